@@ -1,0 +1,107 @@
+"""The interface that every kind of confinement has."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+class Memory(NamedTuple):
+    resident_bytes: int
+    virtual_bytes: int
+
+
+class Enclosure(abc.ABC):
+    """The processes of one attempt."""
+
+    @abc.abstractmethod
+    def create(self, cpus: list[int], mem_bytes: int) -> None:
+        """Set the limits up. Called in the shepherd."""
+
+    @abc.abstractmethod
+    def enter(self) -> None:
+        """Move the calling process in. Called in the job's first process, before it drops root."""
+
+    @abc.abstractmethod
+    def pids(self) -> list[int]:
+        """Every living process inside."""
+
+    @abc.abstractmethod
+    def cpu_seconds(self) -> float:
+        """CPU time used so far, ended processes included."""
+
+    @abc.abstractmethod
+    def resident_bytes(self) -> int:
+        """Memory in use now, without the page cache."""
+
+    @abc.abstractmethod
+    def over_memory(self) -> bool:
+        """Whether the job has passed its memory limit."""
+
+    def peak_ceiling_bytes(self) -> int | None:
+        """A figure that the job's memory is known never to have passed."""
+        return None
+
+    @abc.abstractmethod
+    def remove(self) -> None:
+        """Undo `create`, as far as it got."""
+
+    def virtual_bytes(self) -> int:
+        return memory_of(self.pids()).virtual_bytes
+
+    def send(self, number: int) -> None:
+        send_to(self.pids(), number)
+
+    def suspend(self) -> None:
+        # A process may fork between the listing and the signal, so repeat until none is new.
+        stopped: set[int] = set()
+        while fresh := set(self.pids()) - stopped:
+            send_to(fresh, signal.SIGSTOP)
+            stopped |= fresh
+
+    def resume(self) -> None:
+        self.send(signal.SIGCONT)
+
+    def kill(self) -> None:
+        """Return once no process is left. One stuck in the kernel keeps its CPUs booked."""
+        pause = 0.001
+        while self.pids():
+            self._kill_once()
+            time.sleep(pause)
+            pause = min(pause * 2, 1)
+
+    def _kill_once(self) -> None:
+        self.send(signal.SIGKILL)
+
+
+class Confiner(abc.ABC):
+    """One means of confinement, as found on this node."""
+
+    kind: str
+
+    @abc.abstractmethod
+    def enclosure(self, name: str) -> Enclosure:
+        """The enclosure of that name, whether or not it has been created."""
+
+
+def send_to(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def memory_of(pids: Iterable[int]) -> Memory:
+    virtual = resident = 0
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as file:
+            size, pages = map(int, file.read().split()[:2])
+            virtual += size
+            resident += pages
+    return Memory(resident * PAGE_BYTES, virtual * PAGE_BYTES)

@@ -1,0 +1,299 @@
+"""The node's daemon: it serves one link at a time, and forks a shepherd for each attempt.
+
+It never blocks and never touches a user's paths, so its heartbeat means that it is well. All that
+it knows is in the spool, so a successor can take over from it at any moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from typing import cast
+
+from . import confinement, facts
+from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
+from .shepherd import Shepherd, salvage
+from .spool import FORMAT, Spool
+
+IDLE_SECONDS = 60
+
+
+class Link:
+    """The controller's end of a session: descriptors that the link process handed over."""
+
+    def __init__(self, holder: socket.socket, reading: int, writing: int) -> None:
+        self.holder, self.reading, self.writing = holder, reading, writing
+        self.reader = LineReader()
+        self.unsent = bytearray()
+        self.heard_at = time.monotonic()
+        os.set_blocking(reading, False)
+        os.set_blocking(writing, False)
+
+    def flush(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            del self.unsent[: os.write(self.writing, self.unsent)]
+
+    def close(self) -> None:
+        os.close(self.reading)
+        os.close(self.writing)
+        self.holder.close()
+
+
+class Daemon:
+    def __init__(self, spool: Spool, listener: socket.socket, build: str) -> None:
+        self.spool, self.listener, self.build = spool, listener, build
+        self.identity = spool.identity()
+        self.confiner = confinement.best(self._cgroup_name("probe"))
+        self.boot = facts.boot_id()
+        self.links: list[Link] = []
+        self.leader: Link | None = None
+        self.known: set[int] = set()
+        self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
+        self.cpus: dict[int, list[int]] = {}
+        self.cpu_load = Counter(dict.fromkeys(sorted(os.sched_getaffinity(0)), 0))
+        self.poll = select.poll()
+        self.handlers: dict[int, Callable[[], None]] = {}
+        self.replaced = False
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(spool.news, 0o600)
+        self.news = os.open(spool.news, os.O_RDWR | os.O_NONBLOCK)
+        self.news_reader = LineReader()
+
+    def run(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        os.getgrouplist("root", 0)  # Loads the name service's libraries once, for every shepherd.
+        gc.freeze()  # So that a shepherd's collector does not copy the daemon's pages.
+        self._watch(self.listener.fileno(), select.POLLIN, self._accept)
+        self._watch(self.news, select.POLLIN, self._read_news)
+        for attempt in self.spool.attempts():
+            self.known.add(attempt)
+            self._adopt(attempt, self.spool.read(attempt).get("claim", {}).get("cpus", []))
+        busy_at = time.monotonic()
+        while not self.replaced and time.monotonic() - busy_at < IDLE_SECONDS:
+            unsent = self.leader and self.leader.unsent
+            ready = [(fd, self.handlers[fd]) for fd, _ in self.poll.poll(10 if unsent else 2000)]
+            for descriptor, handler in ready:
+                if self.handlers.get(descriptor) is handler:  # Not closed, nor reused, just now.
+                    handler()
+            for link in list(self.links):
+                self._tend(link)
+            if self.links or self.shepherds:
+                busy_at = time.monotonic()
+            elif not os.path.exists(self.spool.news):
+                return
+
+    def _watch(self, descriptor: int, events: int, handler: Callable[[], None]) -> None:
+        self.poll.register(descriptor, events)
+        self.handlers[descriptor] = handler
+
+    def _unwatch(self, descriptor: int) -> None:
+        self.poll.unregister(descriptor)
+        del self.handlers[descriptor]
+
+    # Links
+
+    def _accept(self) -> None:
+        holder, _ = self.listener.accept()
+        holder.settimeout(5)
+        try:
+            build, descriptors, _, _ = socket.recv_fds(holder, 4096, 2)
+            reading, writing = descriptors
+        except (OSError, ValueError):
+            holder.close()
+            return
+        link = Link(holder, reading, writing)
+        if build.decode() != self.build:  # The link starts a daemon of its own build.
+            self.replaced = True
+            return
+        with contextlib.suppress(OSError):
+            holder.sendall(b"ok")
+        self.links.append(link)
+        self._watch(reading, select.POLLIN, lambda: self._read_link(link))
+
+    def _tend(self, link: Link) -> None:
+        try:
+            if link.unsent:
+                link.flush()
+        except OSError:
+            self._drop(link)
+        else:
+            if time.monotonic() - link.heard_at > SILENCE_SECONDS:
+                self._drop(link)
+
+    def _drop(self, link: Link) -> None:
+        self._unwatch(link.reading)
+        self.links.remove(link)
+        link.close()
+        if link is self.leader:
+            self.leader = None
+
+    def _read_link(self, link: Link) -> None:
+        try:
+            data = os.read(link.reading, 1 << 20)
+            messages = link.reader.feed(data)
+        except BlockingIOError:
+            return
+        except (OSError, ValueError):
+            data = b""
+        if not data:
+            self._drop(link)
+            return
+        link.heard_at = time.monotonic()
+        for message in messages:
+            if link is self.leader:
+                self._obey(message)
+            elif problem := self._objection(message):
+                link.unsent += encode({"type": "refused", "message": problem})
+                return
+            else:
+                self._welcome(link, message)
+
+    def _objection(self, hello: Message) -> str:
+        if hello.get("type") != "hello" or hello["protocol"] != VERSION:
+            return f"the agent speaks protocol {VERSION}"
+        if self.identity["format"] > FORMAT:
+            return f"the spool {self.spool.path} was written by a newer release"
+        if hello["owner"] != self.identity["owner"]:
+            if self.known or self.leader:
+                return f"the spool {self.spool.path} is in use by another site or node"
+        elif hello["epoch"] < self.identity["epoch"]:
+            return f"a newer leader (epoch {self.identity['epoch']}) has spoken to this node"
+        return ""
+
+    def _welcome(self, link: Link, hello: Message) -> None:
+        if self.leader:
+            self._drop(self.leader)
+        self.leader = link
+        self.identity.update(owner=hello["owner"], epoch=hello["epoch"])
+        self.spool.save_identity(self.identity)
+        found = {**facts.hardware(), **facts.load(), "confinement": self.confiner.kind}
+        self._send(
+            {
+                "type": "welcome",
+                "incarnation": f"{self.boot}/{self.identity['id']}",
+                "facts": {**found, "root": os.getuid() == 0},
+                "attempts": sorted(self.known),
+            }
+        )
+        for attempt in sorted(self.known):
+            self._report(attempt)
+
+    def _send(self, message: Message) -> None:
+        if self.leader:
+            self.leader.unsent += encode(message)
+
+    def _obey(self, message: Message) -> None:
+        kind = message["type"]
+        if kind == "ping":
+            self._send({"type": "pong", "facts": facts.load()})
+        elif kind == "start":
+            self._start(cast(Order, message))
+        elif kind == "forget":
+            for attempt in self.known.intersection(message["attempts"]) - self.shepherds.keys():
+                self.spool.forget(attempt)
+                self.known.remove(attempt)
+        elif control := self.shepherds.get(message["attempt"]):
+            with contextlib.suppress(OSError):
+                os.write(control, encode(message))
+
+    # Attempts
+
+    def _cgroup_name(self, suffix: object) -> str:
+        return f"fairway-{self.identity['id']}-{suffix}"
+
+    def _start(self, order: Order) -> None:
+        attempt = order["attempt"]
+        if attempt in self.known:
+            return
+        self.known.add(attempt)
+        claim: Message = {
+            "type": "claim",
+            "boot": self.boot,
+            "account": order["account"],
+            "cpus": sorted(sorted(self.cpu_load, key=self.cpu_load.__getitem__)[: order["ncpus"]]),
+            "tmpdir": f"{order['scratch'].rstrip('/')}/{order['label']}.{os.urandom(4).hex()}",
+        }
+        enclosure = self.confiner.enclosure(self._cgroup_name(attempt))
+        try:
+            self.spool.record(attempt, claim)
+            self._fork(attempt, lambda fd: Shepherd(self.spool, order, claim, enclosure, fd).run())
+        except OSError as error:
+            message = f"the node cannot take the job: {error}"
+            self._send({"type": "ended", "attempt": attempt, "cause": "launch", "message": message})
+        else:
+            self._adopt(attempt, claim["cpus"])
+
+    def _fork(self, attempt: int, work: Callable[[int], None]) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(self.spool.control(attempt), 0o600)
+        control = os.open(self.spool.control(attempt), os.O_RDWR)
+        try:
+            if os.fork() == 0:
+                try:
+                    os.setsid()
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    os.dup2(control, 3, inheritable=False)
+                    os.closerange(4, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+                    work(3)
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(0)
+        finally:
+            os.close(control)
+
+    def _adopt(self, attempt: int, cpus: list[int]) -> None:
+        try:
+            control = os.open(self.spool.control(attempt), os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:  # Nobody reads it: the shepherd has gone.
+            self._conclude(attempt)
+            return
+        self.shepherds[attempt] = control
+        self.cpus[attempt] = [cpu for cpu in cpus if cpu in self.cpu_load]
+        self.cpu_load.update(self.cpus[attempt])
+        self._watch(control, select.POLLERR, lambda: self._shepherd_left(attempt))
+
+    def _shepherd_left(self, attempt: int) -> None:
+        control = self.shepherds.pop(attempt)
+        self._unwatch(control)
+        os.close(control)
+        self.cpu_load.subtract(self.cpus.pop(attempt))
+        self._conclude(attempt)
+
+    def _conclude(self, attempt: int) -> None:
+        journal = self.spool.read(attempt)
+        if "ended" in journal:
+            self._send(journal["ended"])
+            return
+        rebooted = journal.get("claim", {}).get("boot") != self.boot
+        why = "the node was restarted" if rebooted else "the process that watched it was killed"
+        enclosure = self.confiner.enclosure(self._cgroup_name(attempt))
+        self._fork(attempt, lambda _: salvage(self.spool, attempt, enclosure, why))
+        self._adopt(attempt, [])
+
+    def _report(self, attempt: int) -> None:
+        try:
+            journal = self.spool.read(attempt)
+        except FileNotFoundError:  # The claim could not be written.
+            journal = {}
+        if attempt not in self.shepherds:
+            self._send(journal.get("ended", {"type": "ended", "attempt": attempt, "cause": "lost"}))
+        elif "started" in journal:
+            self._send(journal["started"])
+
+    def _read_news(self) -> None:
+        for message in self.news_reader.feed(os.read(self.news, 1 << 20)):
+            if message["attempt"] not in self.shepherds:
+                continue
+            if message["type"] == "reread":
+                self._report(message["attempt"])
+            else:
+                self._send(message)

@@ -1,0 +1,38 @@
+"""What this machine has, and how busy it is."""
+
+from __future__ import annotations
+
+import os
+
+from .protocol import Message
+
+
+def _memory() -> dict[str, int]:
+    with open("/proc/meminfo") as lines:
+        return {words[0].rstrip(":"): int(words[1]) * 1024 for words in map(str.split, lines)}
+
+
+def hardware() -> Message:
+    system, memory = os.uname(), _memory()
+    return {
+        "hostname": system.nodename,
+        "arch": system.machine,
+        "kernel": system.release,
+        "cpus": len(os.sched_getaffinity(0)),
+        "mem_total": memory["MemTotal"],
+        "swap_total": memory["SwapTotal"],
+    }
+
+
+def load() -> Message:
+    memory = _memory()
+    return {
+        "load": round(os.getloadavg()[1], 2),
+        "mem_free": memory["MemAvailable"],
+        "swap_free": memory["SwapFree"],
+    }
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()

@@ -1,0 +1,78 @@
+"""What the controller and the agent say to each other: one JSON object a line."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, TypedDict
+
+VERSION = 1
+PING_SECONDS = 5
+SILENCE_SECONDS = 30
+
+Message = dict[str, Any]
+
+
+class Output(TypedDict):
+    """Where a stream goes. If `path` is a directory, the file is `name_in_directory` there."""
+
+    path: str
+    name_in_directory: str
+
+
+class EarlySignal(TypedDict):
+    """A signal sent some time before the walltime ends."""
+
+    signal: str
+    seconds_before: int
+    scope: str
+
+
+class Order(TypedDict):
+    """Everything a node needs to run one attempt. In paths, a leading `~` is the user's home."""
+
+    attempt: int
+    label: str
+    account: str
+    allow_system_account: bool
+    ncpus: int
+    mem_bytes: int
+    walltime_seconds: int | None
+    stop_signal: str  # Sent first; KILL follows after the delay.
+    kill_delay_seconds: int
+    early_signals: list[EarlySignal]
+    rlimits: dict[str, tuple[int | None, int | None]]  # Name without RLIMIT_: (soft, hard).
+    scratch: str
+    script: str
+    interpreter: list[str]  # Empty for the account's login shell.
+    arguments: list[str]
+    environment: dict[str, str]
+    # Variables whose value only the node knows: (a place, such as `tmpdir`; text to append).
+    node_environment: dict[str, tuple[str, str]]
+    extra_path: str
+    files: dict[str, str]  # "jobdir/NAME" or "tmpdir/NAME": content.
+    workdir: str
+    umask: int
+    stdin: str
+    stdout: Output
+    stderr: Output | None  # None joins it to stdout.
+    append: bool
+    notes: dict[str, str]  # For each cause of an end, a line to add to the error file.
+    # In a note, {now} becomes the time and {ran} the seconds that the job ran.
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+class LineReader:
+    """Turns a byte stream, cut anywhere, into messages."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        self._pending += data
+        if b"\n" not in data:
+            return []
+        *lines, self._pending = self._pending.split(b"\n")
+        return [json.loads(line) for line in lines if line]

@@ -1,0 +1,65 @@
+"""The site's SSH key, and the pinned keys of its nodes."""
+
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import paramiko
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
+
+
+def create_once(path: Path, content: bytes) -> None:
+    """Write a private file whole, unless it exists. Of two racing writers, one wins."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
+        draft.write(content)
+        draft.flush()
+        os.fsync(draft.fileno())
+        with suppress(FileExistsError):
+            os.link(draft.name, path)
+
+
+def site_key(path: Path) -> paramiko.PKey:
+    """The key that nodes authorise, made on first use."""
+    if not path.exists():
+        private = Ed25519PrivateKey.generate().private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.OpenSSH,
+            serialization.NoEncryption(),
+        )
+        create_once(path, private)
+    return paramiko.PKey.from_path(path)
+
+
+def public_line(key: paramiko.PKey) -> str:
+    return f"{key.get_name()} {key.get_base64()}"
+
+
+def parse_host_key(line: str) -> paramiko.PKey:
+    try:
+        entry = HostKeyEntry.from_line("host " + " ".join(line.split()))
+    except (InvalidHostKey, paramiko.SSHException, ValueError):
+        entry = None
+    if entry is None or entry.key is None:
+        raise ValueError(
+            "this is not a public key such as the line in /etc/ssh/ssh_host_ed25519_key.pub"
+        )
+    return entry.key
+
+
+class Login(NamedTuple):
+    user: str
+    host: str
+    port: int
+
+
+def parse_login(text: str) -> Login:
+    match = re.fullmatch(r"(?:([\w.-]+)@)?(?:([\w.-]+)|\[([\da-fA-F:]+)\])(?::(\d{1,5}))?", text)
+    if not match or not 0 < int(match[4] or 22) < 65536:
+        raise ValueError(f"{text!r} is not of the form user@host or user@host:port")
+    return Login(match[1] or "root", match[2] or match[3], int(match[4] or 22))

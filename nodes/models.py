@@ -1,0 +1,115 @@
+from collections.abc import Callable
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.core.validators import MinValueValidator, RegexValidator
+from django.db import models
+
+from nodes import keys
+from nodes.transport import Target
+
+absolute_path = RegexValidator(r"\A/", "Give a path that starts with /.")
+plain_name = RegexValidator(
+    r"\A[A-Za-z0-9_][A-Za-z0-9_.-]*\Z", "Use letters, digits and the marks _ . - only."
+)
+
+
+class Node(models.Model):
+    """A machine that runs jobs. An admin writes the first fields; the loop writes the rest."""
+
+    name = models.CharField(max_length=64, unique=True, validators=[plain_name])
+    local = models.BooleanField(
+        default=False, help_text="The machine that runs Fairway itself, reached without SSH."
+    )
+    ssh = models.CharField(
+        "SSH login", max_length=300, blank=True, help_text="root@host, or user@host:port."
+    )
+    host_key = models.TextField(
+        blank=True, help_text="The node's public host key. Without one, confirm the key it offers."
+    )
+    spool = models.CharField(
+        max_length=1000,
+        blank=True,
+        validators=[absolute_path],
+        help_text="A directory on the node's own disk, for the agent. Empty for the default.",
+    )
+    scratch = models.CharField(
+        max_length=1000,
+        default="/tmp",
+        validators=[absolute_path],
+        help_text="Where each job's TMPDIR is made.",
+    )
+    cpus = models.PositiveIntegerField(
+        "CPUs", null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: all."
+    )
+    mem_bytes = models.PositiveBigIntegerField(
+        "memory", null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: all."
+    )
+    gpus = models.PositiveIntegerField("GPUs", default=0)
+    features = models.JSONField(default=list, blank=True)
+    resources = models.JSONField(
+        default=dict, blank=True, help_text="This node's values for the site's own resources."
+    )
+    require_cgroups = models.BooleanField(
+        default=False, help_text="Take the node out of service if its agent can make no cgroups."
+    )
+    drained = models.BooleanField(default=False, help_text="Running jobs go on; none starts.")
+    comment = models.CharField(max_length=300, blank=True)
+
+    connected = models.BooleanField(default=False, editable=False)
+    facts = models.JSONField(default=dict, editable=False)
+    last_error = models.TextField(blank=True, editable=False)
+    offered_key = models.TextField(blank=True, editable=False)
+
+    class Meta:
+        ordering = ("name",)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def clean(self) -> None:
+        if self.local == bool(self.ssh):
+            raise ValidationError({"ssh": "Give either an SSH login or `local`, but not both."})
+        if not isinstance(self.features, list) or any(type(f) is not str for f in self.features):
+            raise ValidationError({"features": 'Give a list of words, such as ["avx512"].'})
+        if not isinstance(self.resources, dict):
+            raise ValidationError({"resources": 'Give names and values: {"scratch": "500GB"}.'})
+        checks: dict[str, Callable[[str], Any]] = {
+            "ssh": keys.parse_login,
+            "host_key": keys.parse_host_key,
+        }
+        for field, parse in checks.items():
+            try:
+                if text := getattr(self, field):
+                    parse(text)
+            except ValueError as error:
+                raise ValidationError({field: str(error)}) from None
+
+    @property
+    def total_cpus(self) -> int | None:
+        """As declared, else as found. None until a node that declares none has been reached."""
+        return self.cpus or self.facts.get("cpus")
+
+    @property
+    def total_mem_bytes(self) -> int | None:
+        return self.mem_bytes or self.facts.get("mem_total")
+
+    @property
+    def problem(self) -> str:
+        """Why no job can start here, or nothing."""
+        if not self.connected:
+            return f"not connected: {self.last_error}" if self.last_error else "not connected"
+        return self.objection(self.facts)
+
+    def objection(self, facts: dict[str, Any]) -> str:
+        """Why no job can start here while its agent reports these facts, or nothing."""
+        if self.require_cgroups and facts.get("confinement") == "none":
+            return "its agent can make no cgroups, and the node requires them"
+        return "drained" if self.drained else ""
+
+    def target(self, site_id: str) -> Target:
+        spool = self.spool
+        if self.local and not spool:
+            spool = str(settings.FAIRWAY_HOME / "spool" / str(self.pk))
+        return Target(f"{site_id}-{self.pk}", self.ssh, self.host_key, spool, settings.SSH_KEY_FILE)
