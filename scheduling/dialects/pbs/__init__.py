@@ -1,0 +1,133 @@
+"""PBS: OpenPBS and PBS Professional, with the Torque forms that scripts still carry."""
+
+import shlex
+
+from scheduling.dialects import paths, script, values, variables
+from scheduling.dialects.base import Aliases, Dialect, Run, Setting
+from scheduling.dialects.options import Given, Settings
+from scheduling.dialects.pbs import attributes, options, resources
+from scheduling.dialects.spec import JobSpec, Origin, Submission
+
+_FROM_SUBMITTER = ("HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
+_IN_PATHS = {
+    "PBS_JOBID": "{pbs_id}",
+    "PBS_JOBNAME": "{name}",
+    "PBS_ARRAY_INDEX": "{index}",
+    "PBS_ARRAYID": "{index}",
+    "USER": "{user}",
+}
+
+
+class Pbs(Dialect):
+    name, title = "pbs", "PBS"
+    options = options.QSUB
+    header = script.HeaderRules("#PBS", may_be_indented=True, may_continue=True)
+    no_index = 0
+
+    def begin(self, origin: Origin) -> Submission:
+        return Submission(JobSpec(self.name, umask=0o077, mail_events="a"), origin)
+
+    def _apply(self, settings: Settings, submission: Submission, aliases: Aliases) -> None:
+        spec = submission.spec
+        resources.apply(settings.each("l"), submission, aliases)
+        attributes.apply(settings.each("W"), submission)
+        for given in settings.given:
+            with given.blamed():
+                self._set(given, submission)
+        if "V" in settings:
+            submission.export_all = True
+        if "h" in settings:
+            submission.hold = True
+        if "z" in settings:
+            submission.quiet = True
+        if "P" in settings:  # It beats group_list, whatever their order.
+            spec.project = settings["P"]
+
+    def _set(self, given: Given, submission: Submission) -> None:
+        spec, origin = submission.spec, submission.origin
+        match given.option.key:
+            case "A":
+                spec.labels["account"] = given.value
+            case "o":
+                spec.stdout = _output(given, submission)
+            case "e":
+                spec.stderr = _output(given, submission)
+            case "m":
+                spec.mail_events = "".join(sorted(set(given.value) - set("nj")))
+                spec.mail_each_task = "j" in given.value
+            case "a":
+                spec.not_before = values.next_moment(given.value, origin.now).timestamp()
+            case "S":
+                spec.shell = values.path(given.value.split(",")[0].partition("@")[0])
+            case "J" | "t":
+                spec.array, spec.array_limit = str(given.value[0]), given.value[1]
+            case "v":
+                variables.export(submission, given.value)
+            case "d" | "w":
+                spec.workdir = spec.submit_dir = paths.join(origin.directory, given.value)
+            case "F":
+                submission.arguments = shlex.split(given.value)
+
+    def finish(self, submission: Submission) -> None:
+        spec, environment = submission.spec, submission.origin.environment
+        named = script.shebang(submission.script)
+        # With -S naming the same shell, the first line's options (`bash -l`) still count.
+        same = named and named[0].rpartition("/")[2] == spec.shell.rpartition("/")[2]
+        spec.interpreter = [spec.shell, *(named[1:] if same else ())] if spec.shell else named
+        for name in _FROM_SUBMITTER:
+            if name in environment:
+                submission.environment[f"PBS_O_{name}"] = environment[name]
+
+    def default_output(self, spec: JobSpec, stream: str) -> tuple[str, str]:
+        name = f"{{name}}.{stream[3]}{{job}}" + (".{index}" if spec.array else "")
+        in_directory = "{pbs_id}.OU" if stream == "stdout" else "{pbs_id}.ER"
+        return paths.join(paths.literal(spec.submit_dir), name), in_directory
+
+    def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
+        first = spec.chunks[0]
+        ranks = [
+            share.node
+            for share in run.shares
+            for chunk, count in zip(spec.chunks, share.chunks, strict=True)
+            for _ in range(count * (1 if chunk.mpiprocs is None else chunk.mpiprocs))
+        ]
+        setting.files["jobdir/nodefile"] = "".join(f"{node}\n" for node in ranks)
+        setting.places.update(PBS_NODEFILE=("jobdir", "/nodefile"), PBS_JOBDIR=("workdir", ""))
+        setting.set_path("PBS_O_WORKDIR", spec.submit_dir)
+        setting.variables.update(
+            PBS_JOBID=run.pbs_id,
+            PBS_JOBNAME=spec.name,
+            PBS_QUEUE=run.queue,
+            PBS_O_QUEUE=spec.labels.get("sent_to", run.queue),
+            PBS_O_HOST=spec.submit_host,
+            PBS_O_SYSTEM="Linux",
+            PBS_SERVER=run.server,
+            PBS_ENVIRONMENT="PBS_BATCH",
+            PBS_NODENUM="0",
+            PBS_TASKNUM="1",
+            PBS_NP=str(sum(share.ncpus for share in run.shares)),
+            PBS_NUM_NODES=str(len(run.shares)),
+            PBS_NUM_PPN=str(first.ncpus),
+            ENVIRONMENT="BATCH",
+            NCPUS=str(first.ncpus),
+            OMP_NUM_THREADS=str(first.ompthreads or first.ncpus),
+        )
+        if "account" in spec.labels:
+            setting.variables["PBS_ACCOUNT"] = spec.labels["account"]
+        if run.index is not None:
+            setting.variables.update(
+                PBS_ARRAY_INDEX=str(run.index),
+                PBS_ARRAYID=str(run.index),
+                PBS_ARRAY_ID=f"{run.job}[].{run.server}",
+            )
+        limit = spec.walltime_seconds
+        setting.notes["walltime"] = f"=>> PBS: job killed: walltime {{ran}} exceeded limit {limit}"
+
+
+def _output(given: Given, submission: Submission) -> str:
+    path, on_host = paths.without_host(given.value)
+    directory = paths.literal(submission.origin.directory)
+    template = paths.from_variables(
+        path, {**_IN_PATHS, "PBS_O_WORKDIR": directory}, given, submission
+    )
+    return paths.join("~" if on_host else directory, template.replace("^array_index^", "{index}"))

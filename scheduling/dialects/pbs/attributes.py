@@ -1,0 +1,87 @@
+"""PBS's `-W`: dependencies, staging and the other attributes."""
+
+import re
+
+from scheduling import units
+from scheduling.dialects import values
+from scheduling.dialects.options import Given, one_of, yes_or_no
+from scheduling.dialects.spec import Condition, Staging, Submission
+from scheduling.refusals import Fault, Refusal, excerpt, suggestion
+
+_WITHOUT_EFFECT = {
+    "run_count": "Fairway counts a job's runs itself",
+    "create_resv_from_job": "this release has no reservations",
+    "release_nodes_on_stageout": "a job keeps its nodes to the end",
+    "tolerate_node_failures": "a job ends if it loses a node",
+    "x": "it is meant for Moab",
+}
+_KEYS = ("depend", "block", "group_list", "umask", "sandbox", "stagein", "stageout")
+_OUTCOMES = ("", "ok", "notok", "any")
+_KINDS = [f"{when}{outcome}" for when in ("after", "before") for outcome in _OUTCOMES]
+
+
+def apply(requests: list[Given], submission: Submission) -> None:
+    conditions: list[Condition] | None = None
+    for given in requests:
+        with given.blamed():
+            for item in re.split(r",(?=\w+=)", given.text):
+                key, _, value = item.partition("=")
+                key, value = key.lower(), value.strip("\"'")
+                if key == "depend":
+                    conditions = conditions or []
+                    conditions += _conditions(value)
+                else:
+                    _set(submission, key, value)
+    if conditions is not None:
+        submission.conditions = conditions
+
+
+def _set(submission: Submission, key: str, value: str) -> None:
+    spec = submission.spec
+    if key == "block":
+        submission.wait = yes_or_no(value)
+    elif key == "group_list":
+        spec.project = values.word(re.split("[@,]", value)[0])
+    elif key == "umask":
+        if not re.fullmatch(r"0?[0-7]{1,3}", value):
+            raise ValueError("expected an octal mask such as 022")
+        spec.umask = int(value, 8)
+    elif key == "sandbox":
+        if one_of("home", "private")(value) == "private":
+            submission.warnings.append("sandbox=PRIVATE has no effect: use cd $TMPDIR")
+    elif key == "max_run_subjobs":
+        spec.array_limit = units.parse_count(value)
+    elif key in ("stagein", "stageout"):
+        for item in value.split(","):
+            if not (match := re.fullmatch(r"([^@]+)@([\w.-]+):(.+)", item)):
+                raise ValueError("expected JOB_PATH@HOST:STORAGE_PATH")
+            spec.staging.append(Staging("in" if key == "stagein" else "out", *match.groups()))
+    elif key in _WITHOUT_EFFECT:
+        submission.warnings.append(f"-W {key} has no effect: {_WITHOUT_EFFECT[key]}")
+    else:
+        raise ValueError(f"unknown attribute {excerpt(key)}{suggestion(key, _KEYS)}")
+
+
+def _conditions(text: str) -> list[Condition]:
+    found = []
+    for item in text.split(",") if text else ():
+        # A subjob range has a colon of its own, inside the brackets.
+        kind, *names = re.split(r":(?!\d{1,18}\])", item)
+        # Torque has kinds of its own for arrays, such as afterokarray and afterstartarray.
+        kind = kind.lower().removesuffix("array").removesuffix("start")
+        if kind == "on" and len(names) == 1:
+            found.append(Condition("on", count=units.parse_count(names[0])))
+        elif kind in _KINDS and names:
+            found += (
+                Condition(
+                    kind.replace("before", "after"),
+                    values.job_ref(name),
+                    mirrored=kind.startswith("before"),
+                    needs_run=True,
+                )
+                for name in names
+            )
+        else:
+            hint = "" if kind in _KINDS else suggestion(kind, _KINDS)
+            raise Refusal(Fault.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}")
+    return found

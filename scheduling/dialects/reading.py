@@ -1,0 +1,80 @@
+"""Putting a submission together: a system's defaults, then the directives, then the options."""
+
+import dataclasses
+import posixpath
+from collections.abc import Sequence
+
+from scheduling.dialects import DIALECTS, SLURM, values, variables
+from scheduling.dialects.base import Aliases, Dialect
+from scheduling.dialects.options import Settings
+from scheduling.dialects.spec import Origin, Submission
+from scheduling.refusals import Fault, Refusal, printable
+from scheduling.units import MAX_COUNT
+
+MAX_CONDITIONS = 10_000
+MAX_WARNINGS = 20
+
+
+def dialect_of(text: str, preferred: Dialect) -> Dialect | None:
+    """Whose directives a clean script has. If it has several systems', `preferred` comes first."""
+    candidates = dict.fromkeys((preferred, *DIALECTS.values()))
+    return next((dialect for dialect in candidates if dialect.header.found_in(text)), None)
+
+
+def read(
+    text: str,
+    origin: Origin,
+    command: Dialect,
+    *,
+    header: Dialect | None,
+    options: Sequence[Settings] = (),
+    arguments: Sequence[str] = (),
+    path: str = "STDIN",
+    prefix: str | None = None,
+    aliases: Aliases | None = None,
+) -> Submission:
+    """Read a clean script with `header`'s directives, and `command`'s options, weakest first."""
+    main = SLURM if header is SLURM else command
+    submission = main.begin(origin)
+    spec = submission.spec
+    spec.second_dialect = next((d.name for d in (header, command) if d and d is not main), "")
+    spec.name = printable(posixpath.basename(path))[: values.MAX_NAME_LENGTH] or "job"
+    spec.command, spec.submit_dir, spec.submit_host = path, origin.directory, origin.host
+    submission.script = text
+    if header:
+        rules = (
+            header.header if prefix is None else dataclasses.replace(header.header, prefix=prefix)
+        )
+        directives = rules.read(text, header.options, submission.warnings)
+        header.apply(directives, submission, aliases or {})
+    for settings in options:
+        command.apply(settings, submission, aliases or {})
+    submission.arguments += arguments
+    if submission.export_all:
+        submission.environment = variables.inherited(origin.environment)
+    for name in filter(None, (spec.second_dialect, spec.dialect)):
+        DIALECTS[name].finish(submission)
+    variables.check_size(submission.environment | submission.variables, submission.arguments)
+    check(submission)
+    return submission
+
+
+def check(submission: Submission) -> None:
+    """What no single option shows. A change to a job passes here too."""
+    spec, conditions = submission.spec, submission.conditions or []
+    if len(conditions) > MAX_CONDITIONS:
+        raise Refusal(Fault.TOO_BIG, f"a job may have {MAX_CONDITIONS:,} dependencies at most")
+    if max(spec.total_cpus, spec.total_gpus) > MAX_COUNT:
+        raise Refusal(Fault.NEVER_FITS, f"a job may have {MAX_COUNT:,} cores or GPUs at most")
+    if spec.max_nodes and spec.node_count > spec.max_nodes:
+        raise Refusal(
+            Fault.NEVER_FITS,
+            f"the job's tasks need {spec.node_count} nodes, but it allows {spec.max_nodes}",
+        )
+    if spec.array_in_order and not spec.array:
+        raise Refusal(
+            Fault.DEPENDENCY, "the dependency `same` orders an array's tasks; add --array"
+        )
+    if spec.mem_per_gpu_bytes and not spec.total_gpus:
+        raise Refusal(Fault.GPUS, "--mem-per-gpu needs GPUs; ask for some, or use --mem")
+    submission.warnings = [printable(w) for w in dict.fromkeys(submission.warnings)][:MAX_WARNINGS]

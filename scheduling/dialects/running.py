@@ -1,0 +1,71 @@
+"""What one run of a job finds on its node: variables, files, limits and output paths."""
+
+from typing import NamedTuple
+
+from scheduling.dialects import DIALECTS
+from scheduling.dialects.base import Run, Setting
+from scheduling.dialects.spec import JobSpec
+from scheduling.units import clock, size_text
+
+Limits = dict[str, tuple[int | None, int | None]]
+_LARGEST_LIMIT = 2**63 - 1
+
+
+class Target(NamedTuple):
+    """A path; if it turns out to be a directory, the file is `name_in_directory` there."""
+
+    path: str
+    name_in_directory: str
+
+
+def fill(template: str, spec: JobSpec, run: Run) -> str:
+    return template.format(
+        job=run.job,
+        number=run.number,
+        index=DIALECTS[spec.dialect].no_index if run.index is None else run.index,
+        name=spec.name,
+        user=run.user,
+        node=run.shares[0].node if run.shares else "%N",
+        server=run.server,
+        pbs_id=run.pbs_id,
+    )
+
+
+def outputs(spec: JobSpec, run: Run) -> tuple[Target, Target | None]:
+    """Where stdout and stderr go. None joins stderr to stdout."""
+
+    def target(stream: str) -> Target:
+        path, name = DIALECTS[spec.dialect].default_output(spec, stream)
+        return Target(fill(getattr(spec, stream) or path, spec, run), fill(name, spec, run))
+
+    out, error = target("stdout"), target("stderr")
+    if spec.join or not error.path:
+        return error if spec.join == "error" and error.path else out, None
+    return out, error
+
+
+def setting(spec: JobSpec, run: Run) -> Setting:
+    memory = size_text(run.shares[0].mem_bytes)
+    found = Setting(variables={"FAIRWAY_JOB_ID": str(run.job)})
+    found.notes["memory"] = (
+        f"Cgroup mem limit exceeded: job {run.job} was killed for using more than its {memory}"
+    )
+    if spec.walltime_seconds:
+        found.notes["walltime"] = (
+            f"Job {run.job} was killed at the end of its walltime, {clock(spec.walltime_seconds)}"
+        )
+    for name in filter(None, (spec.second_dialect, spec.dialect)):
+        DIALECTS[name].describe(spec, run, found)
+    return found
+
+
+def process_limits(spec: JobSpec, run: Run) -> Limits:
+    slots = sum(run.shares[0].chunks) if spec.limits_per_slot else 1
+    limits = dict(spec.process_limits)
+    if "AS" in limits:
+        limits.setdefault("DATA", limits["AS"])
+
+    def scaled(value: int | None) -> int | None:
+        return None if value is None else min(value * slots, _LARGEST_LIMIT)
+
+    return {name: (scaled(soft), scaled(hard)) for name, (soft, hard) in limits.items()}

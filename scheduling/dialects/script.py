@@ -1,0 +1,125 @@
+"""A script's text: cleaning it, and finding the directives and the interpreter in it."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from scheduling.dialects.options import DASHES, Settings, Table
+from scheduling.refusals import Fault, Refusal, excerpt
+from scheduling.units import KB, MB, size_text
+
+MAX_SCRIPT_BYTES = 4 * MB
+MAX_HEADER_CHARACTERS = 256 * KB
+
+_TYPOGRAPHIC = str.maketrans(
+    dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " ")
+    | dict.fromkeys("\u200b\u200c\u200d\u2060\ufeff\u00ad", "")
+    | dict.fromkeys("\u201c\u201d\u201e", '"')
+    | dict.fromkeys("\u2018\u2019", "'")
+)
+_BEFORE_COMMENT = re.compile(r"""(?:[^#"'\\]+|\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<=\S)#)*""")
+_OPTION_START = rf"\s*[-{DASHES}]"
+
+
+def decode(data: bytes) -> str:
+    """Bytes that are not UTF-8 are kept, and reach the node as they were."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def clean(text: str) -> str:
+    try:
+        size = len(text.encode("utf-8", "surrogateescape"))
+    except UnicodeError:
+        raise Refusal(Fault.SCRIPT, "the script is not valid Unicode text") from None
+    if size > MAX_SCRIPT_BYTES:
+        raise Refusal(Fault.TOO_BIG, f"a script may be {size_text(MAX_SCRIPT_BYTES)} at most")
+    if "\0" in text:
+        raise Refusal(
+            Fault.SCRIPT,
+            "the script holds NUL bytes: it is a binary program, or was saved as UTF-16; "
+            "submit a text file in the UTF-8 encoding",
+        )
+    text = text.removeprefix("\ufeff")
+    text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    if not text.strip():
+        raise Refusal(Fault.SCRIPT, "the script is empty", "empty")
+    return text
+
+
+def shebang(script: str) -> list[str]:
+    """The interpreter that the first line of text names, and its options."""
+    first = script.lstrip()[:1000].partition("\n")[0].translate(_TYPOGRAPHIC)
+    return first[2:].split() if first.startswith("#!") else []
+
+
+@dataclass(frozen=True)
+class HeaderRules:
+    """Which lines a system takes for directives."""
+
+    prefix: str
+    may_be_indented: bool = False
+    may_follow_commands: bool = False
+    may_continue: bool = False  # After a backslash at the end of the line.
+
+    def found_in(self, script: str) -> bool:
+        return any(re.match(_OPTION_START, text) for _, text in self.directives(script, []))
+
+    def directives(self, script: str, warnings: list[str]) -> Iterator[tuple[int, str]]:
+        """Each directive's line number and its text after the prefix."""
+        if not self.prefix:
+            return
+        marker = re.compile(rf"(\s*)({re.escape(self.prefix)})(?=\s|[-{DASHES}]|$)", re.I)
+        lines = enumerate(script.translate(_TYPOGRAPHIC).split("\n"), 1)
+        first_command = passed_over = 0
+        for number, line in lines:
+            if not (match := marker.match(line)):
+                if not first_command and line.strip()[:1] not in ("", "#", ":"):
+                    first_command = number
+                continue
+            text, why_not = line[match.end() :], ""
+            if first_command and not self.may_follow_commands:
+                why_not = f"it comes after the first command, on line {first_command}"
+            elif match[1] and not self.may_be_indented:
+                why_not = "it is indented"
+            elif match[2] != self.prefix and not re.match(_OPTION_START, text):
+                continue  # Prose, such as "#pbs settings".
+            if why_not:
+                if not passed_over and re.match(_OPTION_START, text):
+                    passed_over = number
+                    warnings.append(f"line {number}: this {self.prefix} is not read: {why_not}")
+                continue
+            parts = [text]
+            while self.may_continue and parts[-1].rstrip().endswith("\\"):
+                parts[-1] = parts[-1].rstrip()[:-1]
+                parts.append(next(lines, (0, ""))[1])
+            yield number, "".join(parts)
+
+    def read(self, script: str, table: Table, warnings: list[str]) -> Settings:
+        given, size = [], 0
+        for number, text in self.directives(script, warnings):
+            if (size := size + len(text) + 8) > MAX_HEADER_CHARACTERS:
+                limit = size_text(MAX_HEADER_CHARACTERS)
+                raise Refusal(Fault.TOO_BIG, f"directives may fill {limit} at most", line=number)
+            settings = table.scan(_words(text, number), line=number)
+            if settings.operands:
+                stray = excerpt(" ".join(settings.operands))
+                raise Refusal(
+                    Fault.DIRECTIVE,
+                    f"{self.prefix} {excerpt(text.strip())}: '{stray}' belongs to no option; "
+                    "quote a value that has blanks, and start a comment with #",
+                    stray,
+                    number,
+                )
+            given += settings.given
+        return Settings(given)
+
+
+def _words(text: str, line: int) -> list[str]:
+    end = match.end() if (match := _BEFORE_COMMENT.match(text)) else 0
+    try:
+        return shlex.split(text[:end] if text[end : end + 1] == "#" else text)
+    except ValueError:
+        shown = excerpt(text.strip())
+        message = f"{shown}: a quote is not closed, or the line ends in a backslash"
+        raise Refusal(Fault.DIRECTIVE, message, shown, line) from None

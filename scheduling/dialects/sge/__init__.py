@@ -1,0 +1,182 @@
+"""Grid Engine, as of Son of Grid Engine 8.1."""
+
+from scheduling.dialects import paths, script, values, variables
+from scheduling.dialects.base import Aliases, Dialect, Run, Setting
+from scheduling.dialects.options import Given, Settings
+from scheduling.dialects.sge import options, resources
+from scheduling.dialects.spec import Condition, JobSpec, Origin, Submission
+
+_FROM_SUBMITTER = ("HOME", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
+_IN_PATHS = {
+    "JOB_ID": "{job}",
+    "JOB_NAME": "{name}",
+    "TASK_ID": "{index}",
+    "SGE_TASK_ID": "{index}",
+    "USER": "{user}",
+    "HOSTNAME": "{node}",
+}
+_ARCHITECTURES = {"x86_64": "lx-amd64", "aarch64": "lx-arm64"}
+
+
+def arch_name(machine: str) -> str:
+    return _ARCHITECTURES.get(machine, f"lx-{machine}") if machine else "-NA-"
+
+
+class GridEngine(Dialect):
+    name, title = "sge", "Grid Engine"
+    options = options.QSUB
+    header = script.HeaderRules("#$", may_follow_commands=True)
+    no_index = 0
+
+    def begin(self, origin: Origin) -> Submission:
+        spec = JobSpec(
+            self.name,
+            append=True,
+            rerunnable=False,
+            stop_signal="KILL",
+            requeue_exit_code=99,
+            error_exit_code=100,
+            launch_failure_is_error=True,
+            mail_each_task=True,
+        )
+        return Submission(spec, origin)
+
+    def _apply(self, settings: Settings, submission: Submission, aliases: Aliases) -> None:
+        requests, soft = [], False
+        for given in settings.given:
+            key = given.option.key
+            soft = key == "soft" or (soft and key != "hard")
+            if soft and key in ("l", "q"):
+                submission.warnings.append(f"-soft {given} has no effect: wishes are not weighed")
+            elif key == "l":
+                requests.append(given)
+            else:
+                with given.blamed():
+                    self._set(given, submission)
+        resources.apply(requests, submission, aliases)
+        if "m" in settings:
+            letters = "".join(given.value for given in settings.each("m"))
+            submission.spec.mail_events = "".join(sorted(set(letters.rpartition("n")[2])))
+        if holds := settings.each("hold_jid", "hold_jid_ad"):
+            submission.conditions = [found for given in holds for found in _conditions(given)]
+
+    def _set(self, given: Given, submission: Submission) -> None:
+        spec, origin = submission.spec, submission.origin
+        match given.option.key:
+            case "q":
+                spec.queues = given.value
+            case "pe":
+                spec.parallel_environment, spec.max_nodes = given.value[0], None
+                resources.set_slots(spec, given.value[1])
+            case "A":
+                spec.labels["account"] = given.value
+            case "ac" | "sc":
+                spec.labels["context"] = given.value
+            case "cwd":
+                spec.workdir = origin.directory
+            case "wd":
+                known = {"USER": paths.literal(origin.environment.get("USER", "$USER"))}
+                template = paths.from_variables(given.value, known, given, submission)
+                spec.workdir = paths.join(origin.directory, template.format())
+            case "o" | "e" | "i" as letter:
+                path = paths.without_host(given.value)[0]
+                stream = {"o": "stdout", "e": "stderr", "i": "stdin"}[letter]
+                setattr(spec, stream, paths.from_variables(path, _IN_PATHS, given, submission))
+            case "a":
+                spec.not_before = values.next_moment(given.value, origin.now).timestamp()
+            case "S":
+                spec.shell = paths.without_host(given.value)[0]
+            case "notify":
+                spec.stop_signal = "USR2"
+            case "t":
+                spec.array = str(given.value)
+            case "v":
+                variables.export(submission, given.value)
+            case "V":
+                submission.export_all = True
+            case "h":
+                submission.hold = True
+            case "sync":
+                submission.wait = given.value
+            case "terse":
+                submission.terse = True
+            case "verify" | "w":
+                submission.test_only = given.value in (True, "p", "v")
+
+    def finish(self, submission: Submission) -> None:
+        spec, environment = submission.spec, submission.origin.environment
+        named = script.shebang(submission.script)
+        programs = [word.rpartition("/")[2] for word in named]
+        shell = spec.shell or "/bin/bash"
+        # As in Grid Engine the first line does not choose the shell, but `bash -l` keeps its -l.
+        same = programs[:1] == [shell.rpartition("/")[2]]
+        spec.interpreter = [shell, *(named[1:] if same else ())]
+        if named and not spec.shell and not {"sh", "bash"} & set(programs):
+            submission.warnings.append(
+                f"Grid Engine scripts are run by {shell}, whatever their first line says; "
+                f"add -S {named[-1] if programs[0] == 'env' else named[0]} to change that"
+            )
+        for name in _FROM_SUBMITTER:
+            if name in environment:
+                submission.environment[f"SGE_O_{name}"] = environment[name]
+
+    def default_output(self, spec: JobSpec, stream: str) -> tuple[str, str]:
+        name = f"{{name}}.{stream[3]}{{job}}" + (".{index}" if spec.array else "")
+        return name, name
+
+    def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
+        slots = {share.node: share.ncpus for share in run.shares}
+        if spec.slots:
+            slots = {share.node: sum(share.chunks) for share in run.shares}
+        indices = spec.indices
+        task = {"ID": run.index, "FIRST": indices.first, "LAST": indices.last}
+        for name, value in {**task, "STEPSIZE": indices.step}.items():
+            setting.variables[f"SGE_TASK_{name}"] = str(value) if spec.array else "undefined"
+        setting.set_path("SGE_O_WORKDIR", spec.submit_dir)
+        setting.variables.update(
+            ARC=arch_name(run.arch),
+            SGE_ARCH=arch_name(run.arch),
+            ENVIRONMENT="BATCH",
+            HOSTNAME=run.shares[0].node,
+            JOB_ID=str(run.job),
+            JOB_NAME=spec.name,
+            REQUEST=spec.name,
+            REQNAME=spec.name,
+            NHOSTS=str(len(slots)),
+            NQUEUES=str(len(slots)),
+            NSLOTS=str(sum(slots.values())),
+            QUEUE=run.queue,
+            RESTARTED=str(min(run.restarts, 1)),
+            SGE_ACCOUNT=spec.labels.get("account", "sge"),
+            SGE_CELL="default",
+            SGE_O_HOST=spec.submit_host,
+        )
+        if run.parallel_environment:
+            setting.variables["PE"] = run.parallel_environment
+        setting.places.update(
+            TMP=("tmpdir", ""),
+            JOB_SCRIPT=("jobdir", "/script"),
+            PE_HOSTFILE=("jobdir", "/pe_hostfile"),
+            SGE_JOB_SPOOL_DIR=("jobdir", ""),
+            SGE_CWD_PATH=("workdir", ""),
+            SGE_STDIN_PATH=("stdin", ""),
+            SGE_STDOUT_PATH=("stdout", ""),
+            SGE_STDERR_PATH=("stderr", ""),
+        )
+        setting.files["jobdir/pe_hostfile"] = "".join(
+            f"{node} {count} {run.queue}@{node} UNDEFINED\n" for node, count in slots.items()
+        )
+        if spec.slots:
+            setting.files["tmpdir/machines"] = "".join(f"{n}\n" * c for n, c in slots.items())
+
+
+def _conditions(given: Given) -> list[Condition]:
+    by_task = given.option.key == "hold_jid_ad"
+    with given.blamed():
+        return [
+            Condition("afterany", values.job_ref(word), task_by_task=by_task)
+            if word[0].isdigit()
+            else Condition("afterany", name=word, task_by_task=by_task)
+            for word in given.value
+            if word.upper() != "NONE"
+        ]

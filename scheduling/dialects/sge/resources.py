@@ -1,0 +1,145 @@
+"""Grid Engine's `-l`: requirements, limits for each process, and amounts for each slot."""
+
+import re
+
+from scheduling import units
+from scheduling.dialects import values
+from scheduling.dialects.base import Aliases
+from scheduling.dialects.options import Given, yes_or_no
+from scheduling.dialects.spec import UNLIMITED, Chunk, JobSpec, Submission, WarningSignal
+from scheduling.refusals import Fault, excerpt
+
+GRACE_SECONDS = 60  # From s_rt's warning to the end, for a job without h_rt.
+
+RESOURCES = {
+    "h_rt": "The longest that the job may run: seconds, or `H:M:S`. Also `rt`.",
+    "s_rt": "When the job gets USR1. Without `h_rt`, it is killed a minute later.",
+    "memory": "Memory for each slot. A number alone is GB. Also `mem`.",
+    "scratch": "Scratch space for each slot. A number alone is GB.",
+    "gpus": "GPUs for the whole job. Also `gpu`, `ngpus`.",
+    "slots": "That many cores on one node, with no parallel environment.",
+    "h_vmem": "Address space for each slot; also its memory, if nothing else says.",
+    "h_rss": "Memory for each slot, if `memory` does not say.",
+    "h_data": "Data segment for each slot; by default `h_vmem`.",
+    "h_stack": "Stack for each slot.",
+    "h_core": "Core file size for each slot.",
+    "h_fsize": "File size for each slot.",
+    "h_cpu": "CPU time for each slot. Also `cput`.",
+    "hostname": "Nodes, as patterns joined by `|`; `!` before them excludes. Also `h`.",
+    "arch": "The nodes' architecture, such as `lx-amd64` or `x86_64`. Also `a`.",
+    "qname": "The same as `-q`.",
+    "exclusive": "Share no node with other jobs. Also `excl`.",
+    "mem_free": "Memory that must be free on the node; likewise `swap_free`, `virtual_free`.",
+    "mem_total": "Memory that the node must have; likewise `swap_total`, `virtual_total`.",
+    "num_proc": "Cores that the node must have.",
+}
+_SYNONYMS = {
+    "h": "hostname", "a": "arch", "q": "qname", "s": "slots", "excl": "exclusive",
+    "mem": "memory", "gpu": "gpus", "ngpus": "gpus", "cput": "h_cpu", "p": "num_proc",
+    "mf": "mem_free", "sf": "swap_free", "vf": "virtual_free",
+    "mt": "mem_total", "st": "swap_total", "vt": "virtual_total",
+}  # fmt: skip
+_LIMITS = {
+    "vmem": "AS", "rss": "RSS", "data": "DATA", "stack": "STACK",
+    "core": "CORE", "fsize": "FSIZE", "cpu": "CPU", "rt": "",
+}  # fmt: skip
+_MINIMUM = re.compile(r"(mem|swap|virtual)_(free|total)")
+
+
+def size(text: str, bare: int = 1) -> int:
+    """As in Grid Engine, `k`, `m` and `g` are powers of 1000, and `K`, `M` and `G` of 1024."""
+    return units.parse_size(text, bare=bare, decimal_lower_case=True)
+
+
+def duration(text: str) -> int:
+    if text.count(":") == 1:
+        raise ValueError("two fields could be hours or minutes; write H:M:S, such as 2:30:00")
+    return units.parse_duration(re.sub(r"(?<![^:])(?=:|\Z)", "0", text) if ":" in text else text)
+
+
+def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> None:
+    spec = submission.spec
+    wanted: dict[str, tuple[str, Given]] = {}
+    for given in requests:
+        with given.blamed(Fault.RESOURCE_VALUE):
+            for item in given.text.removesuffix(",").split(","):
+                name, equals, text = item.strip().partition("=")
+                if not re.fullmatch(r"[A-Za-z_][\w.-]{0,63}", name, re.A):
+                    raise ValueError(f"expected resource=value at '{excerpt(item)}'")
+                name = aliases.get(name.lower(), name.lower())
+                name = _SYNONYMS.get(name, f"h_{name}" if name in _LIMITS else name)
+                wanted[name] = (text if equals else "true", given)
+    # Of the resources that state memory, the later in this order has the last word.
+    order = ("s_vmem", "h_vmem", "s_rss", "h_rss", "memory")
+    for name in sorted(wanted, key=lambda name: order.index(name) if name in order else -1):
+        text, given = wanted[name]
+        with given.blamed(Fault.RESOURCE_VALUE):
+            try:
+                _set(spec, name, text)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+    if "s_rt" in wanted and spec.walltime_seconds is None and spec.warning_signals:
+        spec.walltime_seconds = spec.warning_signals[-1].seconds + GRACE_SECONDS
+
+
+def set_slots(spec: JobSpec, slots: list[tuple[int, int]]) -> None:
+    """A slot is a chunk of one core, and keeps what was asked for each."""
+    old = spec.chunks[0]
+    spec.chunks = [Chunk(slots[0][0], 1, old.mem_bytes, resources=old.resources)]
+    spec.slots, spec.count_given = slots, True
+
+
+def _set(spec: JobSpec, name: str, text: str) -> None:
+    if name[:2] in ("h_", "s_") and name[2:] in _LIMITS:
+        _set_limit(spec, name[2:], name[0] == "h", text)
+    elif name == "memory":
+        _set_memory(spec, size(text, bare=units.GB))
+    elif name == "scratch":
+        spec.chunks[0].resources["scratch"] = units.exact_size(size(text, bare=units.GB))
+    elif name == "gpus":
+        spec.clear_gpus()
+        spec.gpus_per_job = 1 if text.lower() == "true" else units.parse_count(text, 0)
+    elif name == "slots":
+        set_slots(spec, [(units.parse_count(text),) * 2])
+        spec.max_nodes = 1
+    elif name == "hostname":
+        patterns = values.word(text.lstrip("!").strip("()")).split("|")
+        setattr(spec, "excluded_hosts" if text.startswith("!") else "hosts", patterns)
+    elif name == "arch":
+        spec.arch = values.word(text)
+    elif name == "qname":
+        spec.queues = values.word(text).split("|")
+    elif name == "exclusive":
+        spec.exclusive = yes_or_no(text)
+    elif name == "num_proc":
+        spec.minimums[name] = units.parse_count(text)
+    elif _MINIMUM.fullmatch(name):
+        spec.minimums[name] = size(text)
+    else:
+        spec.chunks[0].resources[name] = values.word(text)
+
+
+def _set_memory(spec: JobSpec, per_slot: int) -> None:
+    if per_slot < units.MB:
+        raise ValueError("a slot needs 1M at least; a size without a unit is in bytes")
+    spec.clear_memory()
+    spec.mem_per_cpu_bytes = per_slot
+
+
+def _set_limit(spec: JobSpec, name: str, hard: bool, text: str) -> None:
+    value = None
+    if text.lower() != "infinity":
+        value = duration(text) if name in ("rt", "cpu") else size(text)
+    if name == "rt":
+        if value == 0:
+            raise ValueError("it must be a second at least")
+        if hard:
+            spec.walltime_seconds = value or UNLIMITED
+        elif value:
+            spec.warning_signals = [WarningSignal("USR1", value, "all", from_start=True)]
+        return
+    soft_now, hard_now = spec.process_limits.get(_LIMITS[name], (None, None))
+    spec.process_limits[_LIMITS[name]] = (soft_now, value) if hard else (value, hard_now)
+    spec.limits_per_slot = True
+    if name in ("vmem", "rss") and value is not None:
+        _set_memory(spec, value)

@@ -1,0 +1,163 @@
+"""Slurm, as of 22.05."""
+
+import re
+from itertools import groupby
+
+from scheduling.dialects import hostlist, paths, script, variables
+from scheduling.dialects.base import Aliases, Dialect, Run, Setting
+from scheduling.dialects.options import Given, Settings
+from scheduling.dialects.slurm import forms, options, resources
+from scheduling.dialects.spec import JobSpec, Origin, Submission
+from scheduling.refusals import Fault, Refusal, printable
+from scheduling.units import MB
+
+MAX_LABEL_LENGTH = 1024
+
+
+class Slurm(Dialect):
+    name, title = "slurm", "Slurm"
+    options = options.SBATCH
+    header = script.HeaderRules("#SBATCH")
+    no_index = 4294967294
+
+    def begin(self, origin: Origin) -> Submission:
+        spec = JobSpec(
+            self.name,
+            workdir=origin.directory,
+            umask=origin.umask,
+            tasks_have_numbers=True,
+            cancel_if_dependency_fails=False,
+        )
+        return Submission(spec, origin, export_all=True)
+
+    def _apply(self, settings: Settings, submission: Submission, aliases: Aliases) -> None:
+        spec = submission.spec
+        resources.apply(settings, submission, aliases)
+        for given in settings.given:
+            with given.blamed():
+                self._set(given, submission)
+        if "mail-type" in settings:
+            # Scripts often give one line for each type, so they add up; NONE starts afresh.
+            letters = ""
+            for given in settings.each("mail-type"):
+                letters = letters + given.value if given.value else ""
+            spec.mail_events = "".join(sorted(set(letters) - set("j?")))
+            spec.mail_each_task = "j" in letters
+            if "?" in letters:
+                submission.warnings.append("no mail is sent at a percentage of the time limit")
+
+    def _set(self, given: Given, submission: Submission) -> None:
+        spec, origin = submission.spec, submission.origin
+        key = given.option.key
+        if key in ("output", "error", "input", "chdir"):
+            for variable in re.findall(r"\$\{?\w+\}?", given.text)[:1]:
+                paths.warn_of_variable(variable, given, submission)
+        match key:
+            case "array":
+                spec.array, spec.array_limit = str(given.value[0]), given.value[1]
+            case "dependency":
+                spec.array_in_order = any(found.kind == "same" for found in given.value)
+                submission.conditions = [found for found in given.value if found.kind != "same"]
+            case "begin":
+                spec.not_before = forms.moment(given.value, origin.now).timestamp()
+            case "chdir":
+                spec.workdir = paths.join(origin.directory, given.value)
+            case "export":
+                _export(given.value, submission)
+            case "requeue" | "no-requeue":
+                spec.rerunnable = key == "requeue"
+            case "comment" | "wckey":
+                if len(given.value) > MAX_LABEL_LENGTH:
+                    raise ValueError(f"it may have {MAX_LABEL_LENGTH} characters at most")
+                spec.labels[key] = printable(given.value)
+            case "hold" | "wait" | "quiet":
+                setattr(submission, key, True)
+            case "parsable":
+                submission.terse = True
+            case "test-only":
+                submission.test_only = True
+
+    def finish(self, submission: Submission) -> None:
+        spec = submission.spec
+        spec.interpreter = [spec.shell] if spec.shell else script.shebang(submission.script)
+        if not spec.interpreter and not spec.second_dialect:
+            raise Refusal(
+                Fault.SCRIPT,
+                "the first line must name an interpreter (a shebang), such as #!/bin/bash",
+                "shebang",
+                line=1,
+            )
+
+    def default_output(self, spec: JobSpec, stream: str) -> tuple[str, str]:
+        name = "slurm-{job}_{index}" if spec.array else "slurm-{job}"
+        if stream == "stdout":
+            return f"{name}.out", f"{name}.out"
+        return "", f"{name}.err"
+
+    def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
+        nodes = hostlist.fold(share.node for share in run.shares)
+        here, first = run.shares[0], spec.chunks[0]
+        tasks = [sum(share.chunks) for share in run.shares]
+        found: dict[str, object] = {
+            "CLUSTER_NAME": run.server,
+            "JOB_ID": run.number,
+            "JOBID": run.number,
+            "JOB_NAME": spec.name,
+            "JOB_USER": run.user,
+            "JOB_ACCOUNT": run.project,
+            "JOB_PARTITION": run.queue,
+            "JOB_NODELIST": nodes,
+            "NODELIST": nodes,
+            "JOB_NUM_NODES": len(run.shares),
+            "NNODES": len(run.shares),
+            "JOB_CPUS_PER_NODE": _repeats([share.ncpus for share in run.shares]),
+            "CPUS_ON_NODE": here.ncpus,
+            "TASKS_PER_NODE": _repeats(tasks),
+            "SUBMIT_HOST": spec.submit_host,
+            "NTASKS_PER_NODE": spec.chunks_per_node,
+            "CPUS_PER_TASK": first.ompthreads and first.ncpus,
+            "RESTART_COUNT": run.restarts or None,
+            "GPUS": spec.gpus_per_job or None,
+            "GPUS_PER_NODE": spec.gpus_per_node or None,
+            "GPUS_PER_TASK": first.ngpus or None,
+            "GPUS_ON_NODE": here.ngpus or None,
+            "NODE_ALIASES": "(null)",
+            **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS", "PRIO_PROCESS"), 0),
+        }
+        if spec.count_given or spec.chunks_per_node:
+            found.update(NTASKS=sum(tasks), NPROCS=sum(tasks))
+        if spec.mem_per_cpu_bytes and not spec.mem_is_default:
+            found["MEM_PER_CPU"] = spec.mem_per_cpu_bytes // MB
+        elif not spec.mem_is_default:
+            found["MEM_PER_NODE"] = here.mem_bytes // MB
+        if spec.array:
+            indices = spec.indices
+            found.update(ARRAY_JOB_ID=run.job, ARRAY_TASK_ID=run.index)
+            found.update(ARRAY_TASK_COUNT=len(indices), ARRAY_TASK_STEP=indices.step)
+            found.update(ARRAY_TASK_MIN=indices.first, ARRAY_TASK_MAX=indices.last)
+        setting.variables.update({f"SLURM_{k}": str(v) for k, v in found.items() if v is not None})
+        setting.variables.update(SLURMD_NODENAME=here.node, HOSTNAME=here.node, ENVIRONMENT="BATCH")
+        setting.set_path("SLURM_SUBMIT_DIR", spec.submit_dir)
+        setting.places.update(
+            SLURM_JOB_UID=("uid", ""), SLURM_JOB_GID=("gid", ""), SLURM_TASK_PID=("pid", "")
+        )
+        stopped = f"slurmstepd: error: *** JOB {run.number} ON {here.node} CANCELLED AT {{now}}"
+        setting.notes["cancelled"] = f"{stopped} ***"
+        setting.notes["walltime"] = f"{stopped} DUE TO TIME LIMIT ***"
+        setting.notes["requeue"] = f"{stopped} DUE TO JOB REQUEUE ***"
+
+
+def _export(text: str, submission: Submission) -> None:
+    wanted = variables.parse_list(text)
+    words = {name.upper() for name, value in wanted.items() if value is None}
+    submission.export_all = "ALL" in words
+    submission.variables = {} if submission.export_all else {"SLURM_EXPORT_ENV": text}
+    modes = ("ALL", "NONE", "NIL")
+    named = {n: value for n, value in wanted.items() if value is not None or n.upper() not in modes}
+    variables.export(submission, named)
+
+
+def _repeats(counts: list[int]) -> str:
+    """`4(x2),1`."""
+    runs = [(count, len(list(run))) for count, run in groupby(counts)]
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)

@@ -1,0 +1,197 @@
+"""Values as Slurm writes them. Parsers raise ValueError."""
+
+import re
+from datetime import datetime, timedelta
+
+from scheduling import units
+from scheduling.dialects import values
+from scheduling.dialects.options import PLAIN_DASHES
+from scheduling.dialects.paths import literal
+from scheduling.dialects.spec import UNLIMITED, Condition, WarningSignal
+from scheduling.refusals import Fault, Refusal, excerpt, suggestion
+
+MAX_ALTERNATIVES = 1000
+_MAIL = {
+    "NONE": "", "BEGIN": "b", "END": "e", "FAIL": "f", "REQUEUE": "r", "ALL": "befr",
+    "INVALID_DEPEND": "a", "TIME_LIMIT": "t", "ARRAY_TASKS": "j", "STAGE_OUT": "",
+    "TIME_LIMIT_90": "?", "TIME_LIMIT_80": "?", "TIME_LIMIT_50": "?",
+}  # fmt: skip
+_DEPENDENCIES = ("after", "afterany", "afterok", "afternotok", "aftercorr", "singleton", "same")
+_IN_PATHS = {"A": "job", "a": "index", "j": "number", "J": "number"}
+_TEXT_IN_PATHS = {"x": "{name}", "u": "{user}", "N": "{node}", "s": "batch", "%": "%"}
+_NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
+_SECONDS = {"": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
+
+
+def time_limit(text: str) -> int:
+    """Seconds, rounded up to whole minutes."""
+    text = text.translate(PLAIN_DASHES)
+    if text.lower() in ("unlimited", "infinite", "-1"):
+        return UNLIMITED
+    try:
+        seconds = units.parse_duration(text + "0" if re.fullmatch(r"\d+-", text) else text, bare=60)
+    except ValueError:
+        raise ValueError("expected MINUTES, M:S, H:M:S, D-H, D-H:M or D-H:M:S") from None
+    return -(-seconds // 60) * 60
+
+
+def memory(text: str) -> int:
+    if 0 < (size := units.parse_size(text, bare=units.MB)) < units.MB:
+        raise ValueError("a job needs 1M at least")
+    return size
+
+
+def node_range(text: str) -> tuple[int, int]:
+    low, dash, high = text.translate(PLAIN_DASHES).partition("-")
+    least = units.parse_count(low)
+    return least, units.parse_count(high, least) if dash else least
+
+
+def typed_count(text: str) -> tuple[str, int]:
+    """`2`, `a100:2` or `a100`."""
+    kind, _, count = text.rpartition(":")
+    if not kind and re.fullmatch(r"[A-Za-z][\w.-]*", count, re.A):
+        return count, 1
+    return kind and values.word(kind), units.parse_count(count, 0)
+
+
+def generic_resources(text: str) -> dict[str, str]:
+    """`gpu:a100:2,licence` gives what follows each name."""
+    found = {}
+    for item in values.words(text) if text.lower() != "none" else ():
+        name, _, rest = item.removeprefix("gres:").removeprefix("gres/").partition(":")
+        if not re.fullmatch(r"[A-Za-z_][\w.@-]{0,63}", name, re.A):
+            raise ValueError("expected NAME[:TYPE][:COUNT], such as gpu:2")
+        found[name.lower()] = rest or "1"
+    return found
+
+
+def constraint(text: str) -> list[list[str]]:
+    """Lists of features, of which a node must have all of one: from `a&(b|c)`."""
+    tokens = re.findall(r"[\w.:=+-]+|\S", re.sub(r"\*\d+", "", text))[::-1]
+    problem = ValueError("expected features joined by & and |, such as avx2&(ib|opa)")
+
+    def expression(depth: int) -> list[list[str]]:
+        result = term(depth)
+        while tokens and tokens[-1] in "&,|":  # As in Slurm, from left to right.
+            either, other = tokens.pop() == "|", term(depth)
+            if len(result) * len(other) > MAX_ALTERNATIVES:
+                raise ValueError(f"it has more than {MAX_ALTERNATIVES} alternatives")
+            result = result + other if either else [a + b for a in result for b in other]
+        return result
+
+    def term(depth: int) -> list[list[str]]:
+        token = tokens.pop() if tokens else "?"
+        if token in "([" and depth < 10:
+            inner = expression(depth + 1)
+            if tokens and tokens.pop() in ")]":
+                return inner
+        elif token[0].isalnum():
+            return [[token]]
+        raise problem
+
+    if not text:
+        return []
+    if len(tokens) > 2 * MAX_ALTERNATIVES:
+        raise ValueError(f"it names more than {MAX_ALTERNATIVES} features")
+    result = expression(0)
+    if tokens:
+        raise problem
+    return result
+
+
+def mail_types(text: str) -> str:
+    """JobSpec's letters, with `j` for each task and `?` for mail that Fairway does not send."""
+    letters = ""
+    for name in text.upper().split(","):
+        if name not in _MAIL:
+            raise ValueError(f"unknown type {excerpt(name)}{suggestion(name, _MAIL)}")
+        letters += _MAIL[name]
+    return letters
+
+
+def warning_signal(text: str) -> list[WarningSignal]:
+    if not (match := re.fullmatch(r"(?:([RB]{1,2}):)?(\w+)(?:@(\d+))?", text, re.I | re.A)):
+        raise ValueError("expected [B:]SIGNAL[@SECONDS], such as USR1@90")
+    seconds = units.parse_count(match[3] or "60", 0, 65535)
+    to_script = "B" in (match[1] or "").upper()
+    return [
+        WarningSignal(values.signal_name(match[2]), seconds, "script" if to_script else "steps")
+    ]
+
+
+def dependencies(text: str) -> list[Condition]:
+    if "," in text and "?" in text:
+        raise Refusal(Fault.DEPENDENCY, "join conditions by , (all) or by ? (any), not by both")
+    either = "?" in text
+    found: list[Condition] = []
+    for item in re.split(r"[,?](?![\d,:-]{0,1000}\])", text) if text not in ("", "0") else ():
+        kind, *names = re.split(r":(?!\d{1,18}\])", item)
+        kind = kind.lower()
+        if kind[:1].isdigit():  # Ids alone go on with the type before them, or mean afterany.
+            last = found[-1] if found else Condition("afterany")
+            kind, names = "aftercorr" if last.task_by_task else last.kind, [kind, *names]
+        if kind not in _DEPENDENCIES or kind.startswith("after") != bool(names):
+            hint = "" if kind in _DEPENDENCIES else suggestion(kind, _DEPENDENCIES)
+            raise Refusal(Fault.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}")
+        if not names:
+            found.append(Condition(kind, alternative=either))
+        for name in names:
+            job, plus, minutes = name.partition("+")
+            if plus and kind != "after":
+                raise Refusal(Fault.DEPENDENCY, "only the type `after` takes a delay")
+            found.append(
+                Condition(
+                    "afterok" if kind == "aftercorr" else kind,
+                    values.job_ref(job),
+                    task_by_task=kind == "aftercorr",
+                    count=60 * units.parse_count(minutes or "0", 0),
+                    alternative=either,
+                )
+            )
+    return found
+
+
+def moment(text: str, now: datetime, *, upcoming: bool = True) -> datetime:
+    """A time of day that has passed means tomorrow's, if it should be `upcoming`."""
+    lower = text.lower()
+    midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
+    if match := re.fullmatch(r"now(?:([+-]\d{1,9})(|second|minute|hour|day|week)s?)?", lower, re.A):
+        seconds = int(match[1] or 0) * _SECONDS[match[2] or ""]
+        if abs(seconds) > units.MAX_SECONDS:
+            raise ValueError("that is more than 100 years away")
+        return datetime.fromtimestamp(now.timestamp() + seconds, now.tzinfo)
+    if lower in ("today", "tomorrow"):
+        return midnight + timedelta(days=lower == "tomorrow")
+    if lower in _NAMED_HOURS:
+        lower = f"{_NAMED_HOURS[lower]}:00"
+    times = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p", "%I%p")
+    dates = ("%Y-%m-%d", "%m/%d/%y", "%m%d%y", "%m.%d.%y")
+    both = [f"{date}{mark}{time}" for date in dates for mark in "T-" for time in times[:2]]
+    for form in (*times, *dates, *both):
+        try:
+            found = datetime.strptime(lower[:40].replace(" ", ""), form)
+        except ValueError:
+            continue
+        if form not in times:
+            return values.within_reason(found.replace(tzinfo=now.tzinfo))
+        found = datetime.combine(now.date(), found.time(), now.tzinfo)
+        return found + timedelta(days=upcoming and found < now)
+    raise ValueError("expected a time such as 16:00, now+1hour, tomorrow or 2030-01-31T08:00")
+
+
+def path_template(text: str, task: int = 0, step: str = "batch") -> str:
+    """A template (see paths.py) from a file name with `%j` and its like."""
+    if "\\" in values.path(text):
+        return literal(text.replace("\\", ""))
+
+    def field(match: re.Match[str]) -> str:
+        width, letter = min(int(match[1] or 1), 10), match[2]
+        if letter in _IN_PATHS:
+            in_step = f".{step}" if letter == "J" and step != "batch" else ""
+            return f"{{{_IN_PATHS[letter]}:0{width or 1}}}{in_step}"
+        if letter in "tn":
+            return f"{task if letter == 't' else 0:0{width or 1}}"
+        return step if letter == "s" else _TEXT_IN_PATHS[letter]
+
+    return re.sub(r"%([0-9]{0,3})([AajJtnxuNs%])", field, literal(text))

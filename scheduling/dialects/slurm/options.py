@@ -1,0 +1,172 @@
+"""The options of sbatch."""
+
+from functools import partial
+
+from scheduling import units
+from scheduling.dialects import hostlist, values
+from scheduling.dialects.options import Option, Table, one_of, yes_or_no
+from scheduling.dialects.slurm import forms
+
+_count = units.parse_count
+_TOPOLOGY = "Fairway counts cores, and knows no sockets, threads or switches"
+_BOUND = "every job is bound to its cores and memory"
+_NO_SUCH = "Fairway has no such feature"
+
+
+def _hosts(text: str) -> list[str]:
+    return hostlist.expand(text) if text else []
+
+
+def _nice(text: str) -> int:
+    return -units.parse_count(text or "100", -2147483645, 2147483645)
+
+
+def _appends(text: str) -> bool:
+    return one_of("append", "truncate")(text) == "append"
+
+
+def _ignored(reason: str, *synopses: str) -> list[Option]:
+    pairs = (synopsis.partition("=") for synopsis in synopses)
+    return [Option(names, argument, ignored=reason) for names, _, argument in pairs]
+
+
+# fmt: off
+SIZE = (
+    Option("-n --ntasks", "N", "Tasks to make room for.", _count),
+    Option("-c --cpus-per-task", "N", "Cores for each task.", _count),
+    Option("-N --nodes", "MIN[-MAX]", "Nodes to use.", forms.node_range),
+    Option("--tasks-per-node --ntasks-per-node", "N", "Tasks on each node.", _count),
+    Option("--mem", "SIZE", "Memory on each node; a number alone is MB, 0 is all.", forms.memory),
+    Option("--mem-per-cpu", "SIZE", "Memory for each core.", forms.memory),
+    Option("--mem-per-gpu", "SIZE", "Memory for each GPU.", forms.memory),
+    Option("--gres", "NAME[:TYPE]:N,...", "GPUs or site resources on each node.",
+           forms.generic_resources),
+    Option("-G --gpus", "N", "GPUs for the whole job; TYPE:N needs the feature TYPE.",
+           forms.typed_count),
+    Option("--gpus-per-node", "N", "GPUs on each node.", forms.typed_count),
+    Option("--gpus-per-task", "N", "GPUs for each task.", forms.typed_count),
+    Option("--cpus-per-gpu", "N", "Cores for each GPU.", _count, sets="cpus_per_gpu"),
+    Option("--ntasks-per-gpu", "N", "Tasks for each GPU.", _count),
+    Option("--mincpus", "N", "Cores that each node must have.", _count),
+    Option("--tmp", "SIZE", "Scratch space on each node.",
+           partial(units.parse_size, bare=units.MB)),
+    Option("-L --licenses", "NAME[:N],...", "Site resources for the whole job.",
+           forms.generic_resources),
+    Option("--exclusive", "[user]", "Share no node with other jobs."),
+    Option("-C --constraint", "FEATURES", "Features that nodes must have, with & and |.",
+           forms.constraint, sets="features"),
+    Option("-w --nodelist", "NODES", "Nodes that the job must use.", _hosts, sets="required_hosts"),
+    Option("-x --exclude", "NODES", "Nodes to avoid.", _hosts, sets="excluded_hosts"),
+)
+
+WITHOUT_EFFECT = (
+    *_ignored("queues and projects set limits and priority", "-q --qos=NAME", "--priority=N"),
+    *_ignored("a job gets its whole time limit or waits", "--time-min=TIME"),
+    *_ignored("there are no deadlines", "--deadline=TIME"),
+    *_ignored("the site decides whether cores are shared", "-s --oversubscribe", "-O --overcommit"),
+    *_ignored("a job ends if it loses a node", "-k --no-kill=[off]"),
+    *_ignored(
+        _TOPOLOGY, "-B --extra-node-info=S:C:T", "--sockets-per-node=N", "--cores-per-socket=N",
+        "--threads-per-core=N", "--ntasks-per-core=N", "--ntasks-per-socket=N", "--hint=HINT",
+        "--gpus-per-socket=N", "--switches=N", "--contiguous", "-S --core-spec=N",
+        "--thread-spec=N", "-m --distribution=METHOD", "--spread-job", "--use-min-nodes",
+    ),
+    *_ignored(_BOUND, "--mem-bind=TYPE", "--gpu-bind=TYPE", "--gres-flags=FLAG"),
+    *_ignored(
+        _NO_SUCH, "--prefer=FEATURES", "--cpu-freq=F", "--gpu-freq=F", "--network=TYPE",
+        "--profile=TYPE", "--acctg-freq=N", "--power=FLAGS", "--reboot", "--delay-boot=MINUTES",
+        "--mcs-label=LABEL", "--batch=FEATURES", "--cluster-constraint=FEATURES",
+        "--propagate=[LIMITS]", "--get-user-env=[MODE]",
+    ),
+)
+
+SBATCH = Table(
+    "sbatch [options] [script [arguments]]",
+    Option("-J --job-name", "NAME", "The job's name.", values.job_name, sets="name"),
+    Option("-p --partition", "QUEUE,...", "Queues, of which any will do.", values.words,
+           sets="queues"),
+    Option("-A --account", "PROJECT", "The project to charge.", values.word, sets="project"),
+    Option("-t --time", "TIME", "The time limit: minutes, H:M:S or D-H:M:S.", forms.time_limit,
+           sets="walltime_seconds"),
+    *SIZE,
+    Option("-a --array", "LIST[%MAX]", "Run an array, at most MAX tasks at once.", values.array),
+    Option("-d --dependency", "TYPE:ID,...",
+           "after, afterok, afternotok, afterany, aftercorr, singleton or same.",
+           forms.dependencies),
+    Option("--kill-on-invalid-dep", "yes|no", "Cancel the job if its dependency cannot be met.",
+           yes_or_no, sets="cancel_if_dependency_fails"),
+    Option("-b --begin", "TIME", "The earliest start: 16:00, now+1hour, 2030-01-31T08:00."),
+    Option("-H --hold", help="Submit the job held."),
+    Option("--nice", "[N]", "Start after your other jobs.", _nice, sets="priority"),
+    Option("--reservation", "NAME", "A reservation; stored with the job.", values.word,
+           sets="reservation"),
+    Option("-D --chdir", "DIRECTORY", "Start there, not in this directory.", values.path),
+    Option("-o --output", "PATH", "The output file; %j %A %a %x %u %N are filled in.",
+           forms.path_template, sets="stdout"),
+    Option("-e --error", "PATH", "The error file; by default the output file.",
+           forms.path_template, sets="stderr"),
+    Option("-i --input", "PATH", "The file for standard input.", forms.path_template, sets="stdin"),
+    Option("--open-mode", "append|truncate", "How to open existing output files.", _appends,
+           sets="append"),
+    Option("--export", "ALL|NONE|NAME[=VALUE],...", "Variables for the job (ALL)."),
+    Option("--wrap", "COMMAND", "Run this command in place of a script."),
+    Option("--mail-type", "TYPE,...", "BEGIN, END, FAIL, REQUEUE, TIME_LIMIT, ARRAY_TASKS, ALL.",
+           forms.mail_types),
+    Option("--mail-user", "ADDRESS,...", "Who gets the mail.", values.addresses, sets="mail_to"),
+    Option("--signal", "SIGNAL[@SECONDS]",
+           "Signal srun's tasks before the time limit; after B:, the script.",
+           forms.warning_signal, sets="warning_signals"),
+    Option("--requeue", help="The job may be run again (the default)."),
+    Option("--no-requeue", help="The job may not be run again."),
+    Option("--comment", "TEXT", "A label for the job."),
+    Option("--wckey", "TEXT", "Another label."),
+    Option("-W --wait", help="Wait for the job, and exit with its status."),
+    Option("--wait-all-nodes", "0|1", "A job always starts with all of its nodes ready."),
+    Option("--parsable", help="Print only the job's id."),
+    Option("-Q --quiet", help="Do not print the job's id."),
+    Option("-v --verbose", help="Accepted; there is no more to say."),
+    Option("--test-only", help="Only check the job."),
+    Option("--ignore-pbs", help="Do not read other systems' directives."),
+    Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
+    *WITHOUT_EFFECT,
+    Option("--uid", "USER", refused="a job always runs as its owner"),
+    Option("--gid", "GROUP", refused="a job always runs with its owner's groups"),
+    Option("--container", "PATH", refused="start the container in the script"),
+    Option("--bb", "SPEC", refused="there are no burst buffers"),
+    Option("--bbf", "FILE", refused="there are no burst buffers"),
+    Option("--export-file", "FILE", refused="set the variables, and use --export"),
+    Option("-F --nodefile", "FILE", refused="name the nodes with --nodelist"),
+    Option("-V --version", help="Print the version."),
+    Option("-h --usage --help", help="Print this text."),
+)
+# fmt: on
+
+# The variables that stand for options. They beat the script, and lose to the command line.
+FROM_ENVIRONMENT = {
+    f"SBATCH_{name}": f"--{option}"
+    for name, option in {
+        "ACCOUNT": "account",
+        "ARRAY_INX": "array",
+        "CONSTRAINT": "constraint",
+        "CPUS_PER_GPU": "cpus-per-gpu",
+        "ERROR": "error",
+        "EXPORT": "export",
+        "GPUS": "gpus",
+        "GPUS_PER_NODE": "gpus-per-node",
+        "GPUS_PER_TASK": "gpus-per-task",
+        "GRES": "gres",
+        "INPUT": "input",
+        "JOB_NAME": "job-name",
+        "MEM_PER_CPU": "mem-per-cpu",
+        "MEM_PER_GPU": "mem-per-gpu",
+        "MEM_PER_NODE": "mem",
+        "OPEN_MODE": "open-mode",
+        "OUTPUT": "output",
+        "PARTITION": "partition",
+        "QOS": "qos",
+        "RESERVATION": "reservation",
+        "SIGNAL": "signal",
+        "TIMELIMIT": "time",
+        "WCKEY": "wckey",
+    }.items()
+}

@@ -1,0 +1,97 @@
+"""Slurm's many ways to state a job's size. A task becomes a chunk."""
+
+from scheduling import units
+from scheduling.dialects.base import Aliases
+from scheduling.dialects.options import Given, Settings
+from scheduling.dialects.slurm import forms
+from scheduling.dialects.spec import JobSpec, Submission
+from scheduling.refusals import Fault, Refusal
+
+_MEMORY = {
+    "mem": "mem_per_node_bytes",
+    "mem-per-cpu": "mem_per_cpu_bytes",
+    "mem-per-gpu": "mem_per_gpu_bytes",
+}
+
+
+def apply(settings: Settings, submission: Submission, aliases: Aliases) -> None:
+    spec = submission.spec
+    _set_memory(settings, spec)
+    for given in settings.given:
+        with given.blamed():
+            _set(given, spec, aliases)
+    if settings.each("ntasks", "nodes", "ntasks-per-node", "nodelist"):
+        _count_tasks(settings, submission)
+    if "ntasks-per-gpu" in settings:
+        if spec.total_gpus and not spec.count_given:
+            spec.chunks[0].count = spec.total_gpus * settings["ntasks-per-gpu"]
+            spec.count_given = True
+        elif not spec.total_gpus:
+            spec.gpus_per_job = -(-spec.chunk_count // settings["ntasks-per-gpu"])
+    if spec.cpus_per_gpu and spec.total_gpus and "cpus-per-task" not in settings:
+        spec.chunks[0].ncpus = -(-spec.cpus_per_gpu * spec.total_gpus // spec.chunk_count)
+
+
+def _set_memory(settings: Settings, spec: JobSpec) -> None:
+    ways = [key for key in _MEMORY if key in settings]
+    if len(ways) > 1:
+        with settings.last(ways[1]).blamed():
+            message = "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive."
+            raise Refusal(Fault.CONFLICT, message, message)
+    for key in ways:
+        spec.clear_memory()
+        setattr(spec, _MEMORY[key if settings[key] else "mem"], settings[key])
+
+
+def _set(given: Given, spec: JobSpec, aliases: Aliases) -> None:
+    match given.option.key:
+        case "cpus-per-task":
+            for chunk in spec.chunks:
+                chunk.ncpus = chunk.ompthreads = given.value
+        case "gpus" | "gpus-per-node" | "gpus-per-task" as key:
+            _set_gpus(spec, key, *given.value)
+        case "gres":
+            for name, amount in given.value.items():
+                meaning = aliases.get(name, name)
+                if meaning in ("gpu", "gpus"):
+                    _set_gpus(spec, "gpus-per-node", *forms.typed_count(amount))
+                else:
+                    spec.node_resources[meaning] = amount
+        case "licenses":
+            spec.job_resources.update(given.value)
+        case "tmp":
+            spec.node_resources["scratch"] = units.exact_size(given.value)
+        case "mincpus":
+            spec.minimums["num_proc"] = given.value
+        case "exclusive":
+            spec.exclusive = True
+
+
+def _set_gpus(spec: JobSpec, way: str, kind: str, count: int) -> None:
+    spec.clear_gpus()
+    if way == "gpus-per-task":
+        spec.chunks[0].ngpus = count
+    else:
+        setattr(spec, "gpus_per_job" if way == "gpus" else "gpus_per_node", count)
+    if kind:
+        spec.features = [[*features, kind] for features in spec.features or [[]]]
+
+
+def _count_tasks(settings: Settings, submission: Submission) -> None:
+    spec = submission.spec
+    spec.min_nodes, spec.max_nodes = settings.get("nodes", (spec.min_nodes, spec.max_nodes))
+    spec.chunks_per_node = settings.get("ntasks-per-node", spec.chunks_per_node)
+    if spec.max_nodes and len(spec.required_hosts) > spec.max_nodes:  # Choose among them.
+        spec.hosts, spec.required_hosts = spec.required_hosts, []
+    if "ntasks" in settings:
+        spec.chunks, spec.slots, spec.count_given = spec.chunks[:1], [], True
+        spec.chunks[0].count = settings["ntasks"]
+    elif not spec.count_given:
+        nodes = max(spec.min_nodes, len(spec.required_hosts))
+        spec.chunks[0].count = nodes * (spec.chunks_per_node or 1)
+    if spec.chunk_count < spec.min_nodes:
+        submission.warnings.append(
+            f"can't run {spec.chunk_count} processes on {spec.min_nodes} nodes, "
+            f"setting nnodes to {spec.chunk_count}"
+        )
+        spec.min_nodes = spec.max_nodes = spec.chunk_count

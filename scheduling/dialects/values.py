@@ -1,0 +1,130 @@
+"""Values that the three systems write alike. Parsers raise ValueError."""
+
+import re
+import signal
+from datetime import datetime, timedelta
+
+from scheduling import units
+from scheduling.dialects.options import PLAIN_DASHES
+from scheduling.dialects.spec import JobRef
+from scheduling.indices import MAX_INDEX, MAX_TASKS, IndexSet
+from scheduling.refusals import Fault, Refusal, excerpt, printable
+
+MAX_NAME_LENGTH = 230
+MAX_RECIPIENTS = 50
+_JOB_REF = re.compile(
+    r"""(?P<number>\d{1,18})
+        (?: _?\[(?P<bracketed>[\d,:-]*)(?:%\d+)?\] | [_.](?P<bare>\d[\d,:-]*) | _\* )?
+        (?: \.[A-Za-z_][\w.-]* | (?<=\])\.[\w.-]+ )? (?:@[\w.-]+)?""",
+    re.X | re.A,
+)
+_ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]{1,64}(@[^\W_][\w.-]{0,252}(?<!\.))?")
+
+
+def job_name(text: str) -> str:
+    if not text.strip() or len(text) > MAX_NAME_LENGTH:
+        raise ValueError(f"a name has 1 to {MAX_NAME_LENGTH} characters")
+    if re.search(r"[\x00-\x1f\x7f]", text):
+        raise ValueError("a name cannot hold line breaks or other control characters")
+    return printable(text)
+
+
+def file_safe_name(text: str) -> str:
+    if "/" in text:
+        raise ValueError("a name cannot hold a /, since output files are named after it")
+    return job_name(text)
+
+
+def word(text: str) -> str:
+    """The name of a queue, a project or the like."""
+    if not text or len(text) > 1000 or not text.isprintable():
+        raise ValueError("expected a name")
+    return text
+
+
+def words(text: str) -> list[str]:
+    return [word(part.strip()) for part in text.split(",")]
+
+
+def path(text: str) -> str:
+    if not text or len(text) > 4000:
+        raise ValueError("expected a path of 1 to 4000 characters")
+    return text
+
+
+def addresses(text: str) -> list[str]:
+    found = [address.strip() for address in text.split(",") if address.strip()]
+    if not 0 < len(found) <= MAX_RECIPIENTS:
+        raise ValueError(f"expected 1 to {MAX_RECIPIENTS} addresses, separated by commas")
+    for address in found:
+        if not _ADDRESS.fullmatch(address):
+            raise ValueError(f"{excerpt(address)} is not a mail address or a user's name")
+    return found
+
+
+def job_ref(text: str) -> JobRef:
+    """Any system's id: `12`, `12.server`, `12[].server`, `12[3]`, `12_[1-3]`, `12.1-9:2`."""
+    if match := _JOB_REF.fullmatch(text):
+        try:
+            indices = IndexSet.parse(match["bracketed"] or match["bare"] or "")
+            return JobRef(int(match["number"]), indices or None, text)
+        except ValueError:
+            pass
+    raise Refusal(Fault.BAD_ID, f"{excerpt(text)} is not a job id", excerpt(text))
+
+
+def array(text: str) -> tuple[IndexSet, int | None]:
+    """Indices and the most that may run at once, from `1-9:2,20%4`. Never expands a range."""
+    ranges, percent, limit = text.translate(PLAIN_DASHES).partition("%")
+    try:
+        indices = IndexSet.parse(ranges.removeprefix("[").removesuffix("]") or "?")
+        most = units.parse_count(limit, 0) if percent else None
+    except ValueError as error:
+        raise Refusal(Fault.ARRAY, str(error)) from None
+    if sum(map(len, indices.pieces)) > MAX_TASKS:
+        raise Refusal(Fault.ARRAY_SIZE, f"an array may have {MAX_TASKS:,} tasks at most")
+    if indices.last > MAX_INDEX:
+        raise Refusal(Fault.ARRAY, f"an index may be {MAX_INDEX} at most")
+    return indices, most or None
+
+
+def signal_name(text: str) -> str:
+    """`USR1`, from `USR1`, `SIGUSR1`, `usr1` or `10`."""
+    try:
+        if re.fullmatch(r"\d{1,2}", text, re.A):
+            return signal.Signals(int(text)).name[3:]
+        return signal.Signals["SIG" + text.upper().removeprefix("SIG")].name[3:]
+    except (KeyError, ValueError):
+        raise ValueError(f"{excerpt(text)} is not the name or number of a signal") from None
+
+
+def touch_time(text: str) -> str:
+    """Check the form `[[[[CC]YY]MM]DD]hhmm[.SS]`."""
+    if not re.fullmatch(r"(\d\d){2,6}(\.\d\d)?", text, re.A):
+        raise ValueError("expected a time of the form [[[[CC]YY]MM]DD]hhmm[.SS]")
+    return text
+
+
+def next_moment(text: str, now: datetime) -> datetime:
+    """The time that a `touch_time` names: the next such, if the day or month is left out."""
+    digits, _, seconds = text.partition(".")
+    minute, hour, *date = (int(digits[i : i + 2]) for i in range(len(digits) - 2, -1, -2))
+    moment = now.replace(hour=hour, minute=minute, second=int(seconds or 0), microsecond=0)
+    if len(date) >= 2:
+        year = now.year if len(date) == 2 else (date[3] if date[3:] else 20) * 100 + date[2]
+        moment = moment.replace(year=year, month=date[1], day=date[0])
+        # A date a little while back means "now", one far back means next year.
+        if len(date) == 2 and moment < now - timedelta(days=31):
+            moment = moment.replace(year=year + 1)
+        return within_reason(moment)
+    for _ in range(64):
+        if moment >= now.replace(second=0, microsecond=0) and date in ([], [moment.day]):
+            return moment
+        moment += timedelta(days=1)
+    raise ValueError("there is no such day")
+
+
+def within_reason(moment: datetime) -> datetime:
+    if not 1971 <= moment.year <= 2200:
+        raise ValueError("the year must be between 1971 and 2200")
+    return moment

@@ -1,0 +1,68 @@
+"""Which of the submitter's variables a job gets."""
+
+import re
+
+from scheduling.dialects.spec import Submission
+from scheduling.refusals import Fault, Refusal, excerpt
+from scheduling.units import KB, MB, size_text
+
+MAX_ENVIRONMENT_BYTES = 1 * MB
+MAX_VARIABLE_BYTES = 127 * KB  # Linux starts no program with a longer variable or argument.
+
+_NAME = r"[A-Za-z_]\w*"
+_NEXT = rf"(?:,\s*(?={_NAME}(?:[=,]|\Z))|,?\Z)"
+_ITEM = re.compile(
+    rf"""({_NAME}) (?: = (?: "([^"]*)" | '([^']*)' | ((?:\\,|.)*?) ) )? {_NEXT}""",
+    re.X | re.S | re.A,
+)
+# What a job that submits another must not hand down. Slurm's settings for srun do pass.
+_OF_A_RUNNING_JOB = re.compile(
+    r"PBS_(?!DPREFIX|DEFAULT).*|SGE_(?!ROOT|CELL).*|FAIRWAY_JOB_.*|SLURMD_NODENAME"
+    r"|SLURM_(JOB.*|ARRAY_.*|STEP.*|N(TASKS.*|PROCS|NODES|ODE.*)|MEM_PER_.*|CPUS_.*|GPUS.*|SUBMIT_.*"
+    r"|TASKS?_.*|PROCID|LOCALID|GTIDS|RESTART_COUNT|EXPORT_ENV)"
+    r"|JOB_(ID|NAME|SCRIPT)|NSLOTS|NHOSTS|NQUEUES|PE|PE_HOSTFILE|RESTARTED|CUDA_VISIBLE_DEVICES"
+)
+
+
+def parse_list(text: str) -> dict[str, str | None]:
+    """Read `A,B=1,C='x,y'`. A comma that no name follows, or that is escaped, is in the value."""
+    if len(text) > MAX_ENVIRONMENT_BYTES:
+        raise ValueError(f"variables may fill {size_text(MAX_ENVIRONMENT_BYTES)} at most")
+    found: dict[str, str | None] = {}
+    position = 0
+    while position < len(text) or not found:
+        if not (match := _ITEM.match(text, position)):
+            raise ValueError(f"expected NAME or NAME=value at '{excerpt(text[position:])}'")
+        name, double, single, bare = match.groups()
+        quoted = single if double is None else double
+        found[name] = quoted if bare is None else bare.replace("\\,", ",")
+        position = match.end()
+    return found
+
+
+def export(submission: Submission, wanted: dict[str, str | None]) -> None:
+    """Pass variables on; one without a value takes the submitter's."""
+    for name, value in wanted.items():
+        if value is None and (value := submission.origin.environment.get(name)) is None:
+            submission.warnings.append(f"{name} is not set here, so the job does not get it")
+        else:
+            submission.variables[name] = value
+
+
+def inherited(environment: dict[str, str]) -> dict[str, str]:
+    return {name: v for name, v in environment.items() if not _OF_A_RUNNING_JOB.fullmatch(name)}
+
+
+def check_size(environment: dict[str, str], arguments: list[str]) -> None:
+    items = [f"{name}={value}" for name, value in environment.items()] + arguments
+    sizes = [len(item.encode("utf-8", "replace")) + 9 for item in items]
+    if sizes and max(sizes) > MAX_VARIABLE_BYTES:
+        name = excerpt(items[sizes.index(max(sizes))].partition("=")[0])
+        limit = size_text(MAX_VARIABLE_BYTES)
+        raise Refusal(Fault.TOO_BIG, f"{name}: a variable or argument may be {limit} at most")
+    if sum(sizes) > MAX_ENVIRONMENT_BYTES:
+        raise Refusal(
+            Fault.TOO_BIG,
+            f"the job's environment and arguments fill {size_text(sum(sizes))}; "
+            f"the limit is {size_text(MAX_ENVIRONMENT_BYTES)}",
+        )

@@ -1,0 +1,68 @@
+"""Saying no to a user. Each command turns the kind of fault into its own system's wording."""
+
+import difflib
+import enum
+from collections.abc import Iterable
+
+
+class Fault(enum.Enum):
+    OPTION = enum.auto()
+    VALUE = enum.auto()
+    DIRECTIVE = enum.auto()
+    SCRIPT = enum.auto()
+    UNREADABLE = enum.auto()
+    TOO_BIG = enum.auto()
+    UNSUPPORTED = enum.auto()
+    RESOURCE = enum.auto()
+    RESOURCE_VALUE = enum.auto()
+    SELECT_WITH_RESOURCE = enum.auto()
+    SELECT_WITH_NODES = enum.auto()
+    CONFLICT = enum.auto()
+    QUEUE = enum.auto()
+    QUEUE_CLOSED = enum.auto()
+    PROJECT = enum.auto()
+    PARALLEL_ENVIRONMENT = enum.auto()
+    HOST = enum.auto()
+    FEATURE = enum.auto()
+    GPUS = enum.auto()
+    WALLTIME = enum.auto()
+    NEVER_FITS = enum.auto()
+    ARRAY = enum.auto()
+    ARRAY_SIZE = enum.auto()
+    DEPENDENCY = enum.auto()
+    BAD_ID = enum.auto()
+    UNKNOWN_JOB = enum.auto()
+    FINISHED = enum.auto()
+    STATE = enum.auto()
+    PERMISSION = enum.auto()
+
+
+class Refusal(Exception):
+    """`subject` is the option, name or id at fault; `line` is its line in the script."""
+
+    def __init__(
+        self, fault: Fault, message: str, subject: str = "", line: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.fault, self.message, self.subject, self.line = fault, message, subject, line
+
+    def __str__(self) -> str:
+        return printable(f"line {self.line}: {self.message}" if self.line else self.message)
+
+
+def printable(text: str) -> str:
+    """Text that a database, a terminal and a mail header can all take: one line of Unicode."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
+
+
+def excerpt(text: str) -> str:
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """'; did you mean X?', or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower()[:80], by_lower_case, n=1, cutoff=0.7)
+    return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
