@@ -1,0 +1,52 @@
+from contextlib import nullcontext
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.db import models
+from django.http import HttpRequest, HttpResponse
+from django.utils.text import capfirst
+
+from scheduling.form_fields import DurationField, SizeField
+from scheduling.lifecycle.turn import take_turn
+
+
+class SettingsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    """For what the loop reads. A change takes the turn first, as every other writer does."""
+
+    def formfield_for_dbfield(
+        self, db_field: "models.Field[Any, Any]", request: HttpRequest, **kwargs: Any
+    ) -> forms.Field | None:
+        for suffix, kind in (("_bytes", SizeField), ("_seconds", DurationField)):
+            if db_field.name.endswith(suffix):
+                example = "Such as 64GB." if kind is SizeField else "HH:MM:SS."
+                return kind(
+                    label=capfirst(db_field.verbose_name),
+                    required=not db_field.blank,
+                    initial=db_field.get_default(),
+                    help_text=f"{example} {db_field.help_text}",
+                )
+        return super().formfield_for_dbfield(db_field, request, **kwargs)
+
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        with take_turn() if request.method == "POST" else nullcontext():
+            return super().changeform_view(request, *args, **kwargs)
+
+    def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        with take_turn() if request.method == "POST" else nullcontext():
+            return super().changelist_view(request, *args, **kwargs)
+
+    def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        with take_turn() if request.method == "POST" else nullcontext():
+            return super().delete_view(request, *args, **kwargs)
+
+
+class ReadOnly:
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False

@@ -1,0 +1,1 @@
+"""Every change to a job. Pages, API, admin, commands and the loop all come through here."""

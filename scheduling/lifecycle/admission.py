@@ -1,0 +1,235 @@
+"""Whether the site takes a job: its project, its queue, its defaults and the limits."""
+
+import copy
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from django.contrib.auth.models import User
+
+from scheduling import units
+from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
+from scheduling.models import Project, Queue
+from scheduling.planner import matching
+from scheduling.planner.cluster import BOUNDLESS, CPUS, GPUS, MEM, Host
+from scheduling.planner.demand import Demand, demand_of
+from scheduling.planner.plan import NODES_PER_JOB, fit_when_idle
+from scheduling.refusals import Fault, Refusal, excerpt, suggestion
+from scheduling.site_view import SiteView
+
+MEMORY_PER_UNKNOWN_CORE = 512 * units.MB
+
+
+class Admitted(NamedTuple):
+    spec: JobSpec  # With the defaults filled in, and only the queues that admit it.
+    queue: Queue
+    project: Project
+    first_node: str  # Where it would run on an idle cluster.
+
+
+def admit(submission: Submission, owner: User, view: SiteView, *, new: bool = True) -> Admitted:
+    try:
+        project = _project(submission.spec, owner, view)
+        spec, first_node = _route(submission.spec, view, new)
+    except Refusal as refusal:
+        lines = (n for text, n in submission.lines.items() if refusal.subject in text)
+        refusal.line = next(lines, None) if refusal.subject else None
+        raise
+    spec.project = project.name
+    submission.warnings += _warnings(spec, view)
+    return Admitted(spec, view.queues[spec.queues[0].partition("@")[0]], project, first_node)
+
+
+def projects_of(user: User, view: SiteView) -> list[Project]:
+    """Those that the user may charge, the default first."""
+    own = Project.objects.filter(memberships__user=user).order_by("memberships__id")
+    return list(dict.fromkeys([*own, *view.open_projects]))
+
+
+def _project(spec: JobSpec, owner: User, view: SiteView) -> Project:
+    allowed = projects_of(owner, view)
+    if not spec.project:
+        label = spec.labels.get("account", "").lower()
+        if not allowed:
+            message = f"{owner.username} is in no project; ask an admin to add you to one"
+            raise Refusal(Fault.PROJECT, message)
+        return next((p for p in allowed if p.name.lower() == label), allowed[0])
+    if owner.is_superuser:
+        allowed += Project.objects.filter(name__iexact=spec.project)
+    if found := [p for p in allowed if p.name.lower() == spec.project.lower()]:
+        return next((p for p in found if p.name == spec.project), found[0])
+    yours = ", ".join(project.name for project in allowed) or "none"
+    message = f"you are in no project called {excerpt(spec.project)}; yours are: {yours}"
+    raise Refusal(Fault.PROJECT, message, spec.project)
+
+
+def _named_queues(spec: JobSpec, view: SiteView) -> list[tuple[str, str]]:
+    """Each queue that the job names, with the node pattern after its `@`."""
+    if not view.default_queue:
+        raise Refusal(Fault.QUEUE, "this site has no queues yet")
+    named = []
+    for entry in spec.queues or [view.default_queue.name]:
+        pattern, _, node = entry.partition("@")
+        matches = [
+            name for name in view.queues if fnmatchcase(name.lower(), pattern.lower() or "*")
+        ]
+        if not matches:
+            hint = suggestion(pattern, view.queues) or f"; there are: {', '.join(view.queues)}"
+            raise Refusal(Fault.QUEUE, f"there is no queue {excerpt(pattern)}{hint}", pattern)
+        named += [(name, node) for name in ([pattern] if pattern in view.queues else matches)]
+    # As in Grid Engine, a parallel environment leads to the queues that offer it.
+    if spec.parallel_environment and not spec.queues:
+        named += [(name, "") for name in view.cluster.queues if (name, "") not in named]
+    return named
+
+
+def _route(wanted: JobSpec, view: SiteView, new: bool) -> tuple[JobSpec, str]:
+    named = _named_queues(wanted, view)
+    _check_names(wanted, [node for _, node in named if node], view)
+    admitted: list[tuple[JobSpec, str]] = []
+    refusals: list[Refusal] = []
+    for name, node in named:
+        for destination in view.destinations(name):
+            spec = copy.deepcopy(admitted[0][0] if admitted else wanted)
+            spec.queues = [f"{destination}@{node}" if node else destination]
+            try:
+                for step in dict.fromkeys((name, destination)):
+                    _check_queue(spec, view.queues[step], view, new, step == destination)
+                _fill_defaults(spec, view.hosts_of(destination), view)
+                admitted.append((spec, _check_fit(spec, view)))
+            except Refusal as refusal:
+                refusals.append(refusal)
+            else:
+                if name != destination:
+                    spec.labels.setdefault("sent_to", name)
+                break
+    if not admitted:
+        telling = [r for r in refusals if r.fault != Fault.PARALLEL_ENVIRONMENT] or refusals
+        # Of several queues' objections, one to the size says more than one to the walltime.
+        telling = [r for r in telling if r.fault != Fault.WALLTIME][:1] or telling
+        text = "; ".join(dict.fromkeys(refusal.message for refusal in telling))
+        raise Refusal(telling[0].fault, text, telling[0].subject)
+    spec, first_node = admitted[0]
+    spec.queues = list(dict.fromkeys(other.queues[0] for other, _ in admitted))
+    return spec, first_node
+
+
+def _check_names(spec: JobSpec, in_queues: list[str], view: SiteView) -> None:
+    hosts, offered = view.cluster.hosts, [e.name for e in view.cluster.environments]
+    in_chunks = [chunk.host for chunk in spec.chunks if chunk.host]
+    for name in (*spec.required_hosts, *in_chunks, *in_queues):
+        if not any(host.is_called(name) for host in hosts):
+            hint = suggestion(name, (host.name for host in hosts))
+            raise Refusal(Fault.HOST, f"there is no node {excerpt(name)}{hint}", name)
+    wanted = spec.parallel_environment
+    if wanted and not any(fnmatchcase(name.lower(), wanted.lower()) for name in offered):
+        message = f"there is no parallel environment {excerpt(wanted)}; there are: "
+        raise Refusal(Fault.PARALLEL_ENVIRONMENT, message + (", ".join(offered) or "none"), wanted)
+
+
+def _check_queue(spec: JobSpec, queue: Queue, view: SiteView, new: bool, last: bool) -> None:
+    if new and not queue.enabled:
+        raise Refusal(Fault.QUEUE_CLOSED, f"the queue {queue} takes no new jobs", queue.name)
+    size, most = len(spec.indices), queue.max_array_size or view.site.max_array_size
+    if new and size > most:
+        where = f"in the queue {queue}" if queue.max_array_size else "at this site"
+        raise Refusal(
+            Fault.ARRAY_SIZE, f"the array has {size:,} tasks; the limit {where} is {most}"
+        )
+    low, high = queue.min_walltime_seconds or 0, queue.max_walltime_seconds
+    if spec.walltime_seconds is None:
+        spec.walltime_seconds = queue.default_walltime_seconds or high
+        if spec.walltime_seconds is None and not last:
+            return
+    if spec.walltime_seconds is None:
+        usual = view.site.default_walltime_seconds
+        spec.walltime_seconds = max(usual, low) if usual else UNLIMITED
+    seconds = spec.walltime_seconds or BOUNDLESS
+    if not low <= seconds <= (high or BOUNDLESS):
+        asked = units.clock(seconds) if spec.walltime_seconds else "unlimited"
+        side, limit = ("below the minimum", low) if seconds < low else ("above the maximum", high)
+        message = f"walltime {asked} is {side} of the queue {queue}, {units.clock(limit or 0)}"
+        raise Refusal(Fault.WALLTIME, message)
+
+
+def _fill_defaults(spec: JobSpec, hosts: list[Host], view: SiteView) -> None:
+    if spec.mem_is_default:
+        spec.clear_memory()
+    for chunk in spec.chunks:
+        chunk.ncpus = chunk.ncpus or view.site.default_ncpus
+    ways = (spec.mem_per_cpu_bytes, spec.mem_per_gpu_bytes, spec.mem_per_node_bytes)
+    if spec.mem_per_job_bytes or any(way is not None for way in ways):
+        return
+    known = [h.capacity for h in hosts if BOUNDLESS not in (h.capacity[CPUS], h.capacity[MEM])]
+    per_core = min((has[MEM] // has[CPUS] for has in known), default=MEMORY_PER_UNKNOWN_CORE)
+    per_core = max(per_core // units.MB, 1) * units.MB
+    spec.mem_is_default = not any(chunk.mem_bytes for chunk in spec.chunks)
+    for chunk in spec.chunks:
+        usual = view.site.default_mem_bytes or per_core * (chunk.ncpus or 1)
+        chunk.mem_bytes = chunk.mem_bytes or usual
+    # Many sites use mem_free as the request itself, so the default limit is never below it.
+    free = max(spec.minimums.get(name, 0) for name in ("mem_free", "virtual_free"))
+    if spec.mem_is_default and free > spec.total_mem_bytes:
+        spec.mem_per_node_bytes = free - spec.total_mem_bytes
+
+
+def _check_fit(spec: JobSpec, view: SiteView) -> str:
+    demand = demand_of(spec, view.cluster.resources)
+    if found := fit_when_idle(view.cluster, demand):
+        return found[1][0].host.name
+    raise _why_never(spec, demand, view)
+
+
+def _why_never(spec: JobSpec, demand: Demand, view: SiteView) -> Refusal:
+    cluster, queue = view.cluster, spec.queues[0]
+    if not (options := matching.choices(cluster, demand)):
+        message = f"the queue {queue} does not offer {demand.parallel_environment}"
+        return Refusal(Fault.PARALLEL_ENVIRONMENT, message, demand.parallel_environment)
+    if not (hosts := options[0].hosts):
+        unmet = (matching.mismatch(h, demand) for h in view.hosts_of(queue.partition("@")[0]))
+        if requirement := next(filter(None, unmet), ""):
+            fault = Fault.FEATURE if "features" in requirement else Fault.NEVER_FITS
+            return Refusal(fault, f"no node of the queue {queue} has {requirement}")
+        return Refusal(Fault.NEVER_FITS, f"the queue {queue} has no nodes")
+    one_node = demand.max_nodes == 1 or options[0].rule == "single" or spec.chunk_count == 1
+    for name, wanted in demand.total().items():
+        pool = cluster.resources[name].total if name in cluster.resources else None
+        has = [host.capacity.get(name, 0) for host in hosts]
+        largest = max(dict(piece.amounts).get(name, 0) for piece in demand.pieces)
+        largest = wanted if one_node else largest + dict(demand.each_node).get(name, 0)
+        if pool is not None:
+            over, limit, where = wanted, pool, "; the whole cluster has"
+        elif largest > max(has):
+            over, limit, where = (
+                largest,
+                max(has),
+                f" on one node; the most in the queue {queue} is",
+            )
+        else:
+            over, limit, where = wanted, sum(has), f"; all the nodes of the queue {queue} have"
+        if over > limit:
+            default = " (the site's default)" if name == MEM and spec.mem_is_default else ""
+            asked, most = cluster.describe({name: over}), cluster.describe({name: limit})
+            fault = Fault.GPUS if name == GPUS and not limit else Fault.NEVER_FITS
+            return Refusal(fault, f"the job asks for {asked}{default}{where} {most}")
+    if demand.min_nodes > len(hosts):
+        problem = f"needs {demand.min_nodes} nodes; the queue {queue} has {len(hosts)} that suit it"
+    elif (rule := options[0].rule).isdigit():
+        problem = f"must ask {options[0].parallel_environment} for whole nodes of {rule} slots"
+    else:
+        problem = f"does not fit on the nodes of the queue {queue} in the way that it asks"
+    return Refusal(Fault.NEVER_FITS, f"the job {problem}")
+
+
+def _warnings(spec: JobSpec, view: SiteView) -> list[str]:
+    warnings = []
+    if spec.chunk_count > 1:
+        demand = demand_of(spec, view.cluster.resources)
+        if not fit_when_idle(view.cluster, demand, NODES_PER_JOB):
+            warnings.append("the job needs several nodes, so it waits: this release uses only one")
+    if spec.staging:
+        warnings.append("stagein and stageout are stored, but this release copies no files")
+    if spec.checkpoint:
+        warnings.append("the checkpoint request is stored, but this release takes no checkpoints")
+    if spec.reservation:
+        warnings.append("this release has no reservations, so the job waits until that is changed")
+    return warnings

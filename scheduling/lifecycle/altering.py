@@ -1,0 +1,71 @@
+"""Changing a job after its submission."""
+
+import copy
+from collections.abc import Callable
+
+from scheduling.dialects import reading
+from scheduling.dialects.spec import Origin, Submission
+from scheduling.lifecycle import dependencies, loading
+from scheduling.lifecycle.admission import admit
+from scheduling.lifecycle.batch import Actor, Batch
+from scheduling.lifecycle.control import check_open
+from scheduling.lifecycle.submitting import start_time
+from scheduling.lifecycle.turn import changing
+from scheduling.models import Job
+from scheduling.refusals import Fault, Refusal
+from scheduling.states import ACTIVE, WAITING
+
+# All that may change while a job runs: the rest has been granted, or told to the node.
+_ALTERABLE_WHILE_RUNNING = {
+    "name", "labels", "priority", "walltime_seconds", "array_limit", "rerunnable",
+    "mail_events", "mail_each_task", "mail_to",
+}  # fmt: skip
+
+
+def alter(
+    job_id: int, edit: Callable[[Submission], None], origin: Origin, actor: Actor
+) -> list[str]:
+    """Change a job within the limits that a submission has. Returns warnings."""
+    with changing(actor) as batch:
+        job = loading.with_live_tasks(Job.objects.filter(id=job_id).select_related("owner"))[job_id]
+        check_open(batch, job)
+        if not job.live:
+            raise Refusal(Fault.FINISHED, f"job {job.id} has already finished", str(job.id))
+        old, change = job.spec, Submission(copy.deepcopy(job.spec), origin)
+        edit(change)
+        reading.check(change)
+        admitted = admit(change, job.owner, batch.view, new=change.spec.queues != old.queues)
+        changed = {name for name, value in vars(change.spec).items() if value != getattr(old, name)}
+        if any(task.state in ACTIVE for task in job.live):
+            _check_running(batch, job, change, changed)
+        if changed <= _ALTERABLE_WHILE_RUNNING:  # Its size stays as it was admitted.
+            job.set_spec(change.spec)
+        else:
+            job.set_spec(admitted.spec)
+            job.queue, job.project = admitted.queue, admitted.project
+        if "not_before" in changed:
+            job.not_before = start_time(job.spec)
+        if change.conditions is not None:
+            dependencies.record(batch, job, change.conditions, new=False)
+            changed.add("dependencies")
+        for task in job.live:
+            if task.state in WAITING:
+                batch.wait(task)
+        words = sorted(name.removesuffix("_seconds").removesuffix("_bytes") for name in changed)
+        batch.note(job, "altered", f"Changed: {', '.join(words).replace('_', ' ') or 'nothing'}")
+        return change.warnings
+
+
+def _check_running(batch: Batch, job: Job, change: Submission, changed: set[str]) -> None:
+    waits_too = any(task.state not in ACTIVE for task in job.live)
+    # An array's waiting tasks may change, but not the kinds of chunk that its attempts count.
+    same_kinds = len(change.spec.chunks) == len(job.spec.chunks)
+    fixed = changed - _ALTERABLE_WHILE_RUNNING if not (waits_too and same_kinds) else set()
+    if fixed or "project" in changed or (change.conditions is not None and not waits_too):
+        message = f"job {job.id} is running: only its name, walltime, mail and labels can change"
+        raise Refusal(Fault.STATE, message, str(job.id))
+    if "walltime_seconds" in changed:
+        new, old = change.spec.walltime_seconds, job.walltime_seconds
+        if old and (not new or new > old) and not batch.actor.is_admin:
+            message = "only an admin may lengthen the walltime of a running job"
+            raise Refusal(Fault.PERMISSION, message, str(job.id))

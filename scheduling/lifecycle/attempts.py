@@ -1,0 +1,143 @@
+"""An attempt's course: dispatched, started, measured, ended; and what its end makes of the task."""
+
+import signal
+from datetime import UTC, datetime
+
+from nodes.agent.protocol import Message
+from scheduling import units
+from scheduling.indices import IndexSet
+from scheduling.lifecycle.batch import Batch
+from scheduling.models import Attempt, Job, Task
+from scheduling.planner.cluster import CPUS, GPUS, MEM
+from scheduling.planner.plan import Start
+from scheduling.states import State
+
+MOST_RUNS_AFTER_LOSS = 5
+_USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
+
+
+def dispatch(batch: Batch, job: Job, start: Start, incarnation: str) -> Attempt:
+    """Give the job's lowest queued index an attempt."""
+    row = min((t for t in job.live if t.state == State.QUEUED), key=lambda t: t.first_index)
+    task = batch.split(row, IndexSet.of(row.first_index)) or row
+    if job.array and job.spec.tasks_have_numbers and task.number is None:
+        is_last = task.first_index == job.spec.indices.last
+        task.number = job.id if is_last else batch.new_number()
+    grants = start.grants
+    task.runs += 1
+    task.attempt = attempt = Attempt(
+        job=job,
+        task=task,
+        node_id=grants[0].host.id,
+        queue=start.queue,
+        parallel_environment=start.parallel_environment,
+        placement=[
+            {"node": g.host.id, "name": g.host.name, "chunks": g.copies, "amounts": dict(g.amounts)}
+            for g in grants
+        ],
+        ncpus=sum(grant.amounts[CPUS] for grant in grants),
+        mem_bytes=sum(grant.amounts[MEM] for grant in grants),
+        ngpus=sum(grant.amounts[GPUS] for grant in grants),
+        epoch=batch.turn.epoch,
+        incarnation=incarnation,
+        dispatched_at=batch.now,
+    )
+    job.queue_id = batch.view.queues[start.queue].pk
+    batch.touch(job, attempt)
+    batch.move(task, State.STARTING)
+    size = f"{units.counted(attempt.ncpus, 'core')} and {units.size_text(attempt.mem_bytes)}"
+    batch.note(task, "dispatched", f"Sent to {attempt.node_name}, with {size}")
+    return attempt
+
+
+def started(batch: Batch, attempt: Attempt, report: Message) -> None:
+    if attempt.started_at:
+        return
+    task, job = attempt.task, attempt.job
+    attempt.started_at = attempt.measured_at = _moment(report["started_at"], attempt, batch)
+    attempt.stdout, attempt.stderr = report["stdout"], report["stderr"]
+    batch.touch(job, attempt)
+    if task.state == State.STARTING:
+        batch.move(task, State.RUNNING)
+    batch.note(task, "started", f"Started on {attempt.node_name}")
+    batch.tell(task, "b")
+    if job.started_at is None:
+        job.started_at = attempt.started_at
+        batch.tell_of_array(job)
+
+
+def measured(batch: Batch, attempt: Attempt, report: Message) -> None:
+    for name in _USAGE:
+        setattr(attempt, name, report.get(name, getattr(attempt, name)))
+    attempt.measured_at = batch.now
+    batch.measured(attempt)
+
+
+def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
+    if "started_at" in report:
+        started(batch, attempt, report)
+    measured(batch, attempt, report)
+    attempt.ended_at = _moment(report.get("ended_at", batch.now.timestamp()), attempt, batch)
+    attempt.exit_code, attempt.signal = report.get("exit_code"), report.get("signal")
+    attempt.stdout = report.get("stdout", attempt.stdout)
+    attempt.stderr = report.get("stderr", attempt.stderr)
+    attempt.cause = report["cause"] or ("signal" if attempt.signal else "exit")
+    # A request to stop has the last word, unless the job had ended by itself before it was made.
+    if attempt.stop_asked_at and (report["cause"] or attempt.ended_at >= attempt.stop_asked_at):
+        attempt.cause = attempt.stop_cause
+    _conclude(batch, attempt.task, attempt, _describe(attempt, report.get("message", "")))
+
+
+def _moment(stamp: float, attempt: Attempt, batch: Batch) -> datetime:
+    """A node's time, kept between the dispatch and now in case its clock is wrong."""
+    earliest = attempt.started_at or attempt.dispatched_at
+    return max(earliest, min(datetime.fromtimestamp(stamp, UTC), batch.now))
+
+
+def _describe(attempt: Attempt, detail: str) -> str:
+    match attempt.cause:
+        case "exit":
+            return f"Exited with status {attempt.exit_code}"
+        case "signal":
+            return f"Killed by signal {attempt.signal} ({signal.strsignal(attempt.signal or 1)})"
+        case "memory":
+            return f"Killed for using more than its {units.size_text(attempt.mem_bytes)} of memory"
+        case "walltime":
+            limit = units.clock(attempt.job.walltime_seconds or attempt.running_seconds)
+            return f"Killed at the end of its walltime, {limit}"
+        case "launch":
+            return f"Could not start on {attempt.node_name}: {detail}"
+        case "lost":
+            return (
+                f"Lost on the node {attempt.node_name}: {detail or 'it has no record of the job'}"
+            )
+        case "requeue":
+            return "Stopped, to be run again"
+    return attempt.task.message or "Cancelled"
+
+
+def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
+    job, spec, cause = task.job, task.job.spec, attempt.cause
+    code = attempt.exit_code if cause == "exit" else -1
+    # A job that a node may have begun is run again only if it allows that.
+    may_rerun = cause == "lost" and spec.rerunnable and task.runs < MOST_RUNS_AFTER_LOSS
+    wants_rerun = cause == "requeue" or code == spec.requeue_exit_code
+    in_error = code == spec.error_exit_code or (cause == "launch" and spec.launch_failure_is_error)
+    batch.note(task, "ended", text)
+    if (may_rerun or wants_rerun or in_error) and attempt.stop_cause == "cancelled":
+        batch.move(task, State.CANCELLED, "cancelled", task.message)
+    elif may_rerun or wants_rerun:
+        batch.wait(task)
+        batch.note(task, "requeued", "Back in the queue")
+        batch.tell(task, "r")
+    elif in_error:
+        batch.move(task, State.ERROR, cause, f"In error until cleared by `qmod -cj`: {text}")
+        batch.tell(task, "a")
+    else:
+        state = State.CANCELLED if cause == "cancelled" else State.FAILED
+        batch.move(task, State.COMPLETED if code == 0 else state, cause, "" if code == 0 else text)
+        if (status := attempt.exit_status) is not None:
+            job.exit_status = max(status, job.exit_status or 0) if job.array else status
+        occasions = "e" * bool(attempt.started_at) + "f" * bool(code) + "t" * (cause == "walltime")
+        batch.tell(task, occasions + "a" * (cause in ("memory", "walltime", "launch", "lost")))
+    task.attempt = None

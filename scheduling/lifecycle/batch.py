@@ -1,0 +1,158 @@
+"""The one place where tasks change state. A batch gathers changes, and writes them together with
+their events and mail, in a few statements however many there are."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, NamedTuple, TypeVar
+
+from django.contrib.auth.models import User
+from django.db import models
+from django.utils import timezone
+
+from scheduling import mail, states
+from scheduling.indices import IndexSet
+from scheduling.lifecycle.reasons import job_reason
+from scheduling.models import Attempt, Dependency, Event, Job, Mail, Payload, Task, Turn
+from scheduling.refusals import printable
+from scheduling.site_view import SiteView
+from scheduling.states import FINISHED, State
+
+Row = TypeVar("Row", bound=models.Model)
+
+
+class Actor(NamedTuple):
+    user: User | None = None  # None is Fairway itself.
+    host: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.user.username}@{self.host}" if self.user else ""
+
+    @property
+    def is_admin(self) -> bool:
+        return self.user is None or self.user.is_superuser
+
+
+class Batch:
+    def __init__(self, turn: Turn, view: SiteView, actor: Actor) -> None:
+        self.turn, self.view, self.actor, self.now = turn, view, actor, timezone.now()
+        self.jobs: dict[int, Job] = {}
+        self.moved: list[Task] = []  # In order, for whoever follows up on dependencies.
+        self.orders: list[tuple[int, dict[str, Any]]] = []  # For agents, with the job's id.
+        self._first_number = turn.next_number
+        self._rows: dict[int, models.Model] = {}
+        self._last_ends: dict[int, datetime] = {}
+        self._events: list[Event] = []
+        self._mail: list[Mail] = []
+
+    def new_number(self) -> int:
+        self.turn.next_number += 1
+        return self.turn.next_number - 1
+
+    def touch(self, job: Job, *rows: Task | Attempt | Dependency | Payload) -> None:
+        """Have these written."""
+        self.jobs[job.id] = job
+        self._rows.update((id(row), row) for row in rows)
+
+    def measured(self, attempt: Attempt) -> None:
+        """Have an attempt written whose job has not changed."""
+        self._rows[id(attempt)] = attempt
+
+    def note(self, about: Job | Task, kind: str, text: str) -> None:
+        job = about if isinstance(about, Job) else about.job
+        event = Event(job=job, at=self.now, kind=kind, actor=str(self.actor), text=printable(text))
+        if isinstance(about, Task):
+            event.indices, event.attempt = str(about.indices) if job.array else "", about.attempt
+        self._events.append(event)
+        self.touch(job)
+
+    def tell(self, task: Task, occasions: str) -> None:
+        """Send the mail that the job asked for on these occasions (letters of `mail_events`)."""
+        task.job.aborted_count += len(task.indices) * ("a" in occasions)
+        if not task.job.array or task.job.spec.mail_each_task:
+            self._mail += mail.about_task(task, occasions, self.view.site)
+
+    def tell_of_array(self, job: Job) -> None:
+        """An array that has no mail for each task has one as it begins and one as it ends."""
+        if job.array and not job.spec.mail_each_task:
+            self._mail += mail.about_array(job, self.view.site)
+
+    def split(self, task: Task, indices: IndexSet | None) -> Task | None:
+        """The row for those of a task's indices that are among `indices`, or for all if None."""
+        rest = IndexSet() if indices is None else task.indices - indices
+        if not rest:
+            return task
+        if not (part := task.indices - rest):
+            return None
+        copied = ("state", "holds", "blocked", "cause", "message", "ended_at")
+        new = Task(job=task.job, **{name: getattr(task, name) for name in copied})
+        new.indices, new.first_index = part, part.first
+        task.indices, task.first_index = rest, rest.first
+        if not task.is_finished:
+            task.job.live.append(new)
+        self.touch(task.job, task, new)
+        return new
+
+    def move(self, task: Task, state: State, cause: str = "", message: str = "") -> None:
+        states.check_move(task.state, state)
+        job, size = task.job, len(task.indices)
+        if task.is_finished:
+            setattr(job, f"{task.state}_count", getattr(job, f"{task.state}_count") - size)
+            job.live.append(task)
+        task.state, task.cause, task.message, task.ended_at = state, cause, printable(message), None
+        if state in FINISHED:
+            setattr(job, f"{state}_count", getattr(job, f"{state}_count") + size)
+            job.live[:] = [other for other in job.live if other is not task]
+            task.ended_at = ended_at = (task.attempt and task.attempt.ended_at) or self.now
+            self._last_ends[job.id] = max(ended_at, self._last_ends.get(job.id, ended_at))
+            if state != State.COMPLETED and not job.array:
+                job.reason = task.message
+        self.moved.append(task)
+        self.touch(job, task)
+
+    def wait(self, task: Task) -> None:
+        """Put a task into the waiting state that fits it now."""
+        if task.holds or task.blocked:
+            state = State.HELD if task.holds else State.BLOCKED
+        else:
+            early = task.job.not_before and task.job.not_before > self.now
+            state = State.DEFERRED if early else State.QUEUED
+        keeps_cause = task.blocked and task.state in states.WAITING
+        if state != task.state:
+            self.move(task, state, *((task.cause, task.message) if keeps_cause else ()))
+        self.touch(task.job, task)
+
+    def save(self) -> None:
+        for job in self.jobs.values():
+            self._sum_up(job)
+        _write(Job, self.jobs.values())
+        for model in (Payload, Task, Attempt, Dependency):
+            _write(model, [row for row in self._rows.values() if isinstance(row, model)])
+        Event.objects.bulk_create(self._events)
+        mail.post(self._mail)
+        if self.turn.next_number != self._first_number:
+            Turn.objects.update(next_number=self.turn.next_number)
+
+    def _sum_up(self, job: Job) -> None:
+        if job.live:
+            job.state = states.job_state({task.state for task in job.live})
+            job.ended_at, job.reason = None, job_reason(job)
+            return
+        job.state = states.job_state([s for s in FINISHED if getattr(job, f"{s}_count")])
+        job.wait_code = job.wait_reason = ""
+        if job.array or job.state == "completed":
+            job.reason = job_reason(job)
+        if job.ended_at is None:
+            job.ended_at = self._last_ends.get(job.id, self.now)
+            self.tell_of_array(job)
+
+
+def _write(model: type[Row], rows: Iterable[Row]) -> None:
+    """Insert or update. An upsert is several times quicker than Django's bulk_update."""
+    key, *others = sorted(model._meta.concrete_fields, key=lambda field: not field.primary_key)
+    model._default_manager.bulk_create(
+        rows,
+        update_conflicts=True,
+        unique_fields=[key.name],
+        update_fields=[field.name for field in others],
+        batch_size=1000,
+    )

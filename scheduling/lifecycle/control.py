@@ -1,0 +1,245 @@
+"""What users and admins do to jobs that they have submitted.
+
+Each action takes a job's tasks, acts on those that are in a state for it, and returns them with
+the state that they had. `perform` runs one action on many jobs in one transaction.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import attempts, loading
+from scheduling.lifecycle.batch import Actor, Batch
+from scheduling.lifecycle.finding import Selection
+from scheduling.lifecycle.turn import changing
+from scheduling.models import Job, Task
+from scheduling.refusals import Fault, Refusal
+from scheduling.states import ACTIVE, FINISHED, WAITING, State
+
+_UNFINISHED = frozenset(State) - FINISHED
+_BEGUN = frozenset({State.STARTING, State.RUNNING})
+
+
+class Change(NamedTuple):
+    indices: IndexSet
+    old_state: str
+
+
+@dataclass
+class Result:
+    job: Job
+    changes: list[Change] = field(default_factory=list)
+    refusal: Refusal | None = None
+
+
+@dataclass(frozen=True)
+class Action:
+    states: frozenset[State]
+    run: Callable[[Batch, Task], None]
+    otherwise: str  # Completes "job 12 is ...", for a job with no task in those states.
+    applies: Callable[[Batch, Task], bool] = lambda batch, task: True
+
+
+def perform(action: Action, selections: Sequence[Selection], actor: Actor) -> list[Result]:
+    results: list[Result] = []
+    if not selections:
+        return results
+    with changing(actor) as batch:
+        ids = sorted({selection.job_id for selection in selections})
+        jobs: dict[int, Job] = {}
+        for start in range(0, len(ids), 400):
+            chosen = Job.objects.filter(id__in=ids[start : start + 400]).select_related("owner")
+            jobs |= loading.with_live_tasks(chosen)
+        for job_id, indices in selections:
+            results.append(result := Result(jobs[job_id]))
+            try:
+                _perform_on(batch, action, result, indices)
+            except Refusal as refusal:
+                result.refusal = refusal
+    return results
+
+
+def _perform_on(batch: Batch, action: Action, result: Result, indices: IndexSet | None) -> None:
+    job = result.job
+    check_open(batch, job)
+    rows = list(job.live)
+    # Finished tasks of a live array are touched only if they are named.
+    if action.states & FINISHED and (indices or not job.live):
+        alone = Job.objects.filter(id=job.id)
+        known = {task.pk for task in rows}
+        finished = loading.tasks_of({job.id: job}, alone, ended_at__isnull=False)
+        rows += [task for task in finished if task.pk not in known]
+    rows = [row for row in rows if indices is None or row.indices & indices]
+    if not rows:
+        raise Refusal(Fault.FINISHED, f"job {job.id} has already finished", str(job.id))
+    for row in sorted(rows, key=lambda task: task.first_index):
+        if row.state in action.states and action.applies(batch, row):
+            task = batch.split(row, indices) or row
+            result.changes.append(Change(task.indices, task.state))
+            action.run(batch, task)
+    if not result.changes and action.otherwise:
+        raise Refusal(Fault.STATE, f"job {job.id} is {action.otherwise}", str(job.id))
+
+
+def check_open(batch: Batch, job: Job) -> None:
+    if batch.actor.user and not job.is_open_to(batch.actor.user):
+        raise Refusal(Fault.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id))
+
+
+def _stop(batch: Batch, task: Task, cause: str, message: str) -> None:
+    """Store the intent. The loop repeats it to the node until the node reports the end."""
+    assert task.attempt
+    task.attempt.stop_cause, task.attempt.stop_asked_at = cause, batch.now
+    batch.touch(task.job, task, task.attempt)
+    if task.state != State.EXITING:
+        batch.move(task, State.EXITING)
+    task.message = message
+
+
+def _is_being_cancelled(task: Task) -> bool:
+    return task.attempt is not None and task.attempt.stop_cause == "cancelled"
+
+
+def cancel(*, force: bool = False, states: frozenset[State] = _UNFINISHED) -> Action:
+    """With `force`, a running job ends now; its processes are killed when the node next answers."""
+
+    def run(batch: Batch, task: Task) -> None:
+        user = batch.actor.user
+        message = f"Cancelled by {user.username}" if user else "Cancelled"
+        batch.note(task, "cancelled", message)
+        by_another = user is None or user.pk != task.job.owner_id
+        if task.attempt:
+            _stop(batch, task, "cancelled", message)
+            batch.tell(task, "a" * by_another)
+            if force:
+                attempts.ended(batch, task.attempt, {"cause": "cancelled"})
+        else:
+            batch.move(task, State.CANCELLED, "cancelled", message)
+            batch.tell(task, "f" + "a" * by_another)
+
+    def applies(batch: Batch, task: Task) -> bool:
+        return force or not _is_being_cancelled(task)
+
+    return Action(states, run, "", applies)
+
+
+def hold(kinds: str = "u") -> Action:
+    """`kinds` has u for the owner's hold, o and s for an admin's. A running task runs on, and the
+    hold takes effect if it is requeued."""
+
+    def run(batch: Batch, task: Task) -> None:
+        _set_holds(batch, task, set(task.holds) | set(kinds))
+        batch.note(task, "held", f"Holds {kinds} set")
+
+    def applies(batch: Batch, task: Task) -> bool:
+        return _may_hold(batch, task, kinds) and not set(kinds) <= set(task.holds)
+
+    return Action(_UNFINISHED, run, "", applies)
+
+
+def release(kinds: str | None = None) -> Action:
+    """By default, every hold that the actor may release."""
+
+    def wanted(batch: Batch) -> str:
+        return kinds or ("uos" if batch.actor.is_admin else "u")
+
+    def run(batch: Batch, task: Task) -> None:
+        released = "".join(kind for kind in task.holds if kind in wanted(batch))
+        _set_holds(batch, task, set(task.holds) - set(released))
+        batch.note(task, "released", f"Holds {released} released")
+
+    def applies(batch: Batch, task: Task) -> bool:
+        releasable = set(task.holds) & set(wanted(batch))
+        return _may_hold(batch, task, "".join(releasable) or task.holds) and bool(releasable)
+
+    return Action(_UNFINISHED, run, "", applies)
+
+
+def _may_hold(batch: Batch, task: Task, kinds: str) -> bool:
+    if set(kinds) - {"u"} and not batch.actor.is_admin:
+        message = "only an admin may set or release an admin's hold"
+        raise Refusal(Fault.PERMISSION, message, str(task.job_id))
+    return True
+
+
+def _set_holds(batch: Batch, task: Task, kinds: set[str]) -> None:
+    task.holds = "".join(kind for kind in "uos" if kind in kinds)
+    batch.touch(task.job, task)
+    if task.state in WAITING:
+        batch.wait(task)
+
+
+def requeue(
+    *, force: bool = False, at_once: bool = False, held: bool = False, finished_too: bool = False
+) -> Action:
+    """`force` overrules a job that is not rerunnable; `at_once` does not wait for its node."""
+
+    def run(batch: Batch, task: Task) -> None:
+        task.holds = task.holds or "u" * held
+        if task.is_finished:
+            task.attempt, task.blocked = None, False
+            task.job.exit_status = task.job.exit_status if task.job.array else None
+            batch.wait(task)
+            batch.note(task, "requeued", "Back in the queue")
+        else:
+            batch.note(task, "requeue", "Asked to stop and run again")
+            _stop(batch, task, "requeue", "")
+            if at_once and task.attempt:
+                attempts.ended(batch, task.attempt, {"cause": "requeue"})
+
+    def applies(batch: Batch, task: Task) -> bool:
+        if not (force or task.job.spec.rerunnable):
+            job_id = str(task.job_id)
+            raise Refusal(Fault.UNSUPPORTED, f"job {job_id} is not rerunnable", job_id)
+        return task.runs > 0 and (task.is_finished or not _is_being_cancelled(task))
+
+    states = (ACTIVE if at_once else ACTIVE - {State.EXITING}) | (
+        FINISHED if finished_too else frozenset()
+    )
+    return Action(states, run, "not running", applies)
+
+
+def suspend() -> Action:
+    def run(batch: Batch, task: Task) -> None:
+        assert task.attempt
+        task.attempt.running_seconds = task.attempt.elapsed_seconds(batch.now)
+        task.attempt.measured_at = batch.now
+        batch.measured(task.attempt)
+        batch.move(task, State.SUSPENDED)
+        batch.note(task, "suspended", "Suspended")
+        batch.tell(task, "s")
+
+    return Action(_BEGUN, run, "not running")
+
+
+def resume() -> Action:
+    def run(batch: Batch, task: Task) -> None:
+        assert task.attempt
+        task.attempt.measured_at = batch.now
+        batch.measured(task.attempt)
+        batch.move(task, State.RUNNING)
+        batch.note(task, "resumed", "Resumed")
+
+    return Action(frozenset({State.SUSPENDED}), run, "not suspended")
+
+
+def clear_error() -> Action:
+    def run(batch: Batch, task: Task) -> None:
+        batch.wait(task)
+        batch.note(task, "cleared", "Error cleared")
+
+    return Action(frozenset({State.ERROR}), run, "not in error")
+
+
+def send_signal(name: str, scope: str) -> Action:
+    def run(batch: Batch, task: Task) -> None:
+        assert task.attempt
+        order = {"type": "signal", "attempt": task.attempt.pk, "signal": name, "scope": scope}
+        batch.orders.append((task.job_id, order))
+        batch.note(task, "signalled", f"Sent the signal {name}")
+
+    return Action(ACTIVE, run, "not running")
+
+
+BY_VERB: dict[str, Callable[[], Action]] = {"cancel": cancel, "hold": hold, "release": release}

@@ -1,0 +1,183 @@
+"""What a dependency means, and recording the ones that a job asks for.
+
+A dependency is about some tasks of its target (`awaited`). As each one's outcome becomes known it
+leaves `unsettled`, and joins `contrary` if it was not the outcome wanted. `on` and `singleton`
+have no target, and count as having the one task 0.
+"""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from scheduling.dialects.spec import Condition
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import finding, loading
+from scheduling.lifecycle.batch import Batch
+from scheduling.models import Dependency, Job, Task
+from scheduling.refusals import Fault, Refusal
+from scheduling.states import FINISHED, WAITING, State
+
+NOTHING, ONLY_TASK = IndexSet(), IndexSet.of(0)
+
+
+class Outcome(NamedTuple):
+    indices: IndexSet
+    state: str
+    runs: int
+
+
+class Verdict(NamedTuple):
+    """Which of the waiting job's tasks must go on waiting, and which of those for ever."""
+
+    unmet: IndexSet
+    hopeless: IndexSet
+
+
+def observe(dependency: Dependency, outcomes: Iterable[Outcome]) -> bool:
+    """Take in the states of some of the target's tasks. Returns whether that settled any."""
+    settled: list[range] = []
+    contrary: list[range] = []
+    kind = dependency.kind
+    for indices, state, runs in outcomes:
+        begun = kind == "after" and state in (State.RUNNING, State.SUSPENDED)
+        if (state in FINISHED or begun) and (indices := indices & dependency.unsettled):
+            settled += indices.pieces
+            good = state == State.COMPLETED
+            unwanted = (kind == "afterok" and not good) or (kind == "afternotok" and good)
+            if unwanted or (dependency.needs_run and not runs):
+                contrary += indices.pieces
+    dependency.unsettled -= IndexSet(settled)
+    dependency.contrary |= IndexSet(contrary)
+    return bool(settled)
+
+
+def status(dependency: Dependency) -> str:
+    """`open`, `met` or `failed`. For an array, afternotok needs just one task to have failed."""
+    if dependency.kind == "afternotok":
+        if dependency.unsettled:
+            return "open"
+        return "failed" if dependency.contrary == dependency.awaited else "met"
+    return "failed" if dependency.contrary else "open" if dependency.unsettled else "met"
+
+
+def verdict(dependencies: Sequence[Dependency], own: IndexSet) -> Verdict:
+    def of_one(dependency: Dependency) -> Verdict:
+        if dependency.task_by_task:
+            return Verdict(dependency.unsettled | dependency.contrary, dependency.contrary)
+        found = status(dependency)
+        return Verdict(NOTHING if found == "met" else own, own if found == "failed" else NOTHING)
+
+    verdicts = [of_one(d) for d in dependencies if not d.alternative]
+    if alternatives := [of_one(d) for d in dependencies if d.alternative]:
+        unmet, hopeless = own, own
+        for one in alternatives:
+            unmet, hopeless = unmet & one.unmet, hopeless & one.hopeless
+        verdicts.append(Verdict(unmet, hopeless))
+    unmet, hopeless = NOTHING, NOTHING
+    for one in verdicts:
+        unmet, hopeless = unmet | one.unmet, hopeless | one.hopeless
+    return Verdict(unmet, hopeless)
+
+
+def outcomes_of(job_id: int) -> list[Outcome]:
+    rows = Task.objects.filter(job=job_id).values_list("indices", "state", "runs")
+    return [Outcome(*row) for row in rows]
+
+
+def record(batch: Batch, job: Job, conditions: Sequence[Condition], *, new: bool) -> None:
+    """Replace the job's dependencies. Its waiting tasks are blocked until the loop has looked."""
+    kept = False
+    if not new:
+        job.dependencies.filter(mirrored=False).delete()
+        kept = job.dependencies.exists()
+    made: list[Dependency] = []
+    waiters: set[int] = set()
+    for condition, selection in _targets(job, conditions):
+        if condition.mirrored and selection:
+            _mirror(batch, job, condition, selection)
+            waiters.add(selection.job_id)
+        else:
+            made.append(_dependency(job, condition, selection))
+    waits_for = {d.target_id for d in made if d.target_id}
+    if (waiters or not new) and _leads_to(waits_for, waiters | {job.id}):
+        raise Refusal(Fault.DEPENDENCY, "the jobs would wait for each other for ever")
+    batch.touch(job, *made)
+    _block(batch, job, bool(made) or kept)
+
+
+def _targets(
+    job: Job, conditions: Sequence[Condition]
+) -> list[tuple[Condition, finding.Selection | None]]:
+    by_id = [(condition, condition.job) for condition in conditions if condition.job]
+    found: list[tuple[Condition, finding.Selection | None]] = []
+    for (condition, ref), selection in zip(
+        by_id, finding.find_all([r for _, r in by_id]), strict=True
+    ):
+        if selection is None:
+            message = f"the job depends on {ref.text}, but there is no such job"
+            raise Refusal(Fault.UNKNOWN_JOB, message, ref.text)
+        found.append((condition, selection))
+    if by_name := [condition for condition in conditions if condition.name]:
+        own = finding.unfinished().filter(owner=job.owner_id).exclude(id=job.id)
+        for other, name in own.values_list("id", "name"):
+            found += [(c, finding.Selection(other)) for c in by_name if fnmatchcase(name, c.name)]
+    whole = [selection.job_id for _, selection in found if selection and not selection.indices]
+    arrays = {j.id: j.array for j in Job.objects.only("array").in_bulk(whole).values()}
+    found = [
+        (c, s and s._replace(indices=s.indices or IndexSet.parse(arrays[s.job_id]) or None))
+        for c, s in found
+    ]
+    return found + [(c, None) for c in conditions if not c.job and not c.name]
+
+
+def _dependency(job: Job, condition: Condition, target: finding.Selection | None) -> Dependency:
+    awaited = (target and target.indices) or ONLY_TASK
+    # Between jobs that are not both arrays, "task by task" can only mean the whole job.
+    by_task = bool(condition.task_by_task and job.array and target and target.indices)
+    if by_task:
+        awaited &= job.spec.indices
+    return Dependency(
+        job=job,
+        kind=condition.kind,
+        target_id=target.job_id if target else None,
+        task_by_task=by_task,
+        alternative=condition.alternative,
+        needs_run=condition.needs_run,
+        count=condition.count,
+        awaited=awaited,
+        unsettled=awaited,
+    )
+
+
+def _mirror(batch: Batch, job: Job, condition: Condition, selection: finding.Selection) -> None:
+    waiter = batch.jobs.get(selection.job_id) or next(
+        iter(loading.with_live_tasks(Job.objects.filter(id=selection.job_id)).values())
+    )
+    if not waiter.is_open_to(job.owner):
+        raise Refusal(Fault.PERMISSION, f"job {waiter.id} is not yours", str(waiter.id))
+    if waiter.started_at or not waiter.live or any(task.runs for task in waiter.live):
+        message = f"job {waiter.id} has already started or ended, so it cannot be made to wait"
+        raise Refusal(Fault.DEPENDENCY, message)
+    own = finding.Selection(job.id, job.spec.indices)
+    dependency = _dependency(waiter, condition, own)
+    dependency.target, dependency.mirrored = job, True
+    batch.touch(waiter, dependency)
+    batch.note(waiter, "altered", f"Made to wait for job {job.id}")
+    _block(batch, waiter, True)
+
+
+def _leads_to(targets: set[int], goals: set[int]) -> bool:
+    """Whether any of `goals` is among `targets`, or among what those wait for in turn."""
+    seen, frontier = set(targets), targets
+    while frontier and not frontier & goals:
+        rows = Dependency.objects.filter(job__in=frontier, job__ended_at=None).exclude(target=None)
+        frontier = set(rows.values_list("target", flat=True)) - seen
+        seen |= frontier
+    return bool(frontier)
+
+
+def _block(batch: Batch, job: Job, blocked: bool) -> None:
+    for task in job.live:
+        if task.state in WAITING:
+            task.blocked, task.cause, task.message = blocked, "", ""
+            batch.wait(task)

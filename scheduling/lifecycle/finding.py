@@ -1,0 +1,53 @@
+"""From an id, as any system writes it, to a job and some of its indices."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from django.db.models import QuerySet
+
+from scheduling.dialects.spec import JobRef
+from scheduling.indices import IndexSet
+from scheduling.models import Job, Task
+from scheduling.refusals import Fault, Refusal
+
+_AT_ONCE = 10_000  # Ids in one query.
+
+
+class Selection(NamedTuple):
+    job_id: int
+    indices: IndexSet | None = None  # None is the whole job.
+
+
+def find_all(refs: Sequence[JobRef]) -> list[Selection | None]:
+    """For each id, what it names, or None."""
+    arrays: dict[int, str] = {}
+    tasks: dict[int | None, Selection] = {}
+    for start in range(0, len(refs), _AT_ONCE):
+        numbers = {ref.number for ref in refs[start : start + _AT_ONCE]}
+        arrays.update(Job.objects.filter(id__in=numbers).values_list("id", "array"))
+        if others := numbers - arrays.keys():
+            rows = Task.objects.filter(number__in=others).values_list("number", "job", "indices")
+            tasks.update({number: Selection(job, indices) for number, job, indices in rows})
+
+    def resolve(ref: JobRef) -> Selection | None:
+        if ref.indices is None:
+            return Selection(ref.number) if ref.number in arrays else tasks.get(ref.number)
+        indices = IndexSet.parse(arrays.get(ref.number, "")) & ref.indices
+        return Selection(ref.number, indices) if indices else None
+
+    return [resolve(ref) for ref in refs]
+
+
+def unknown(ref: JobRef) -> Refusal:
+    text = ref.text or str(ref.number)
+    return Refusal(Fault.UNKNOWN_JOB, f"there is no job {text}", text)
+
+
+def find(ref: JobRef) -> Selection:
+    if found := find_all([ref])[0]:
+        return found
+    raise unknown(ref)
+
+
+def unfinished() -> QuerySet[Job]:
+    return Job.objects.filter(ended_at=None)

@@ -1,0 +1,55 @@
+"""Why a task or a job is where it is, in plain words."""
+
+from django.utils import timezone
+
+from scheduling.models import Job, Task
+from scheduling.planner.plan import Reason
+from scheduling.states import ACTIVE, State
+
+
+def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
+    job = task.job
+    match task.state:
+        case State.HELD:
+            by_admin = task.holds != "u"
+            who = "an admin" if by_admin else "its owner"
+            return Reason("admin_hold" if by_admin else "user_hold", f"Held by {who}")
+        case State.BLOCKED if task.cause == "dependency":
+            return Reason("dependency_failed", task.message)
+        case State.BLOCKED:
+            return Reason("dependency", task.message or "Waiting for the jobs that it depends on")
+        case State.DEFERRED if job.not_before:
+            moment = timezone.localtime(job.not_before)
+            return Reason("start_time", f"Waiting until {moment:%Y-%m-%d %H:%M:%S %Z}")
+        case State.QUEUED if at_array_limit:
+            return Reason("array_limit", "Waiting for earlier tasks of the same array")
+        case State.QUEUED:
+            return Reason(job.wait_code, job.wait_reason)
+    return Reason(task.cause, task.message)
+
+
+def startable(job: Job) -> int:
+    """How many of a job's tasks its own rules would let start now."""
+    queued = [task for task in job.live if task.state == State.QUEUED]
+    count = sum(len(task.indices) for task in queued)
+    limit = 1 if job.spec.array_in_order else job.array_limit
+    if count and limit:
+        count = min(count, limit - sum(task.state in ACTIVE for task in job.live))
+    if count > 0 and job.spec.array_in_order:
+        count = min(job.live, key=lambda task: task.first_index).state == State.QUEUED
+    return max(count, 0)
+
+
+def job_reason(job: Job) -> str:
+    """Empty for a queued job: the planner's reason is kept apart."""
+    if not job.live:
+        parts = {"failed": job.failed_count, "were cancelled": job.cancelled_count}
+        return "; ".join(
+            f"{n:,} of {job.task_count:,} tasks {how}" for how, n in parts.items() if n
+        )
+    if job.state in ("running", "suspended"):
+        return "Being stopped" if all(task.state == State.EXITING for task in job.live) else ""
+    if startable(job):
+        return ""
+    first = min(job.live, key=lambda task: (task.state != State.QUEUED, task.first_index))
+    return task_reason(first, at_array_limit=True).text

@@ -1,0 +1,70 @@
+"""Taking jobs in."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from django.contrib.auth.models import User
+
+from scheduling.dialects.spec import JobSpec, Submission
+from scheduling.lifecycle import dependencies
+from scheduling.lifecycle.admission import Admitted
+from scheduling.lifecycle.batch import Actor, Batch
+from scheduling.lifecycle.turn import changing
+from scheduling.models import Job, Payload, Task
+from scheduling.refusals import Fault, Refusal
+from scheduling.states import State
+
+
+def account_of(user: User) -> str:
+    if not hasattr(user, "profile"):
+        message = f"{user.username} has no Unix account to run jobs as; an admin can bind one"
+        raise Refusal(Fault.PERMISSION, message)
+    return user.profile.account
+
+
+def submit(
+    requests: Sequence[tuple[Submission, Admitted]], owner: User, host: str, key: str = ""
+) -> list[Job]:
+    """All or none. A repeat with the same `key` returns the jobs that the first call made."""
+    account = account_of(owner)
+    digest = hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()[:32]
+    keys = [key and f"{digest}/{position}" for position in range(len(requests))]
+    with changing(Actor(owner, host)) as batch:
+        if key:
+            # The exclusion lets the database use the index, which leaves out jobs with no key.
+            earlier = Job.objects.exclude(submit_key="").filter(owner=owner, submit_key__in=keys)
+            if jobs := sorted(earlier, key=lambda job: job.id):
+                return jobs
+        return [
+            _add(batch, Job(owner=owner, account=account, submit_key=own_key), *request)
+            for request, own_key in zip(requests, keys, strict=True)
+        ]
+
+
+def start_time(spec: JobSpec) -> datetime | None:
+    return datetime.fromtimestamp(spec.not_before, UTC) if spec.not_before else None
+
+
+def _add(batch: Batch, job: Job, submission: Submission, admitted: Admitted) -> Job:
+    spec = admitted.spec
+    job.id, job.submitted_at, job.not_before = batch.new_number(), batch.now, start_time(spec)
+    job.queue, job.project = admitted.queue, admitted.project
+    job.set_spec(spec)
+    task = Task(job=job, indices=spec.indices, first_index=spec.indices.first, state=State.QUEUED)
+    task.holds, job.live = "u" if submission.hold else "", [task]
+    launch = {"arguments": submission.arguments, "environment": submission.environment}
+    launch["named"] = submission.variables
+    batch.touch(
+        job, task, Payload(job=job, script=submission.script, launch_json=json.dumps(launch))
+    )
+    batch.note(
+        job, "submitted", f"Submitted to the queue {job.queue}, for the project {job.project}"
+    )
+    if submission.hold:
+        batch.note(job, "held", "Holds u set")
+    if submission.conditions:
+        dependencies.record(batch, job, submission.conditions, new=True)
+    batch.wait(task)
+    return job

@@ -1,0 +1,35 @@
+"""Writers of job state take turns, by locking one row.
+
+So whoever has the turn sees all that was committed before, and nothing changes under them: the
+loop may trust its memory once it has emptied the inbox, and no two writers can deadlock.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db import transaction
+
+from scheduling import site_view
+from scheduling.lifecycle.batch import Actor, Batch
+from scheduling.loop import wake
+from scheduling.models import Inbox, Turn
+
+
+@contextmanager
+def take_turn() -> Iterator[Turn]:
+    # SQLite has no row locks; there the transaction begins by taking the database's write lock.
+    with transaction.atomic():
+        yield Turn.objects.select_for_update().get()
+
+
+@contextmanager
+def changing(actor: Actor) -> Iterator[Batch]:
+    """A user's change: saved whole at the end of the block, and made known to the loop."""
+    with take_turn() as turn:
+        batch = Batch(turn, site_view.current(turn.settings_version), actor)
+        yield batch
+        if batch.jobs:
+            batch.save()
+            news = [Inbox(job_id=job_id) for job_id in batch.jobs]
+            Inbox.objects.bulk_create(news + [Inbox(job_id=j, order=o) for j, o in batch.orders])
+            wake.send()

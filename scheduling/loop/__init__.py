@@ -1,0 +1,1 @@
+"""The scheduling loop, which a django-q2 worker hosts."""

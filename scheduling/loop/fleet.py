@@ -1,0 +1,103 @@
+"""The loop's side of the nodes: their links, their condition, and what is to be said to them."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from nodes.agent.protocol import Message
+from nodes.links import Links
+from nodes.models import Node
+from scheduling.planner.cluster import Amounts
+from scheduling.refusals import printable
+from scheduling.site_view import SiteView
+
+log = logging.getLogger(__name__)
+_CHANGING = {"load", "mem_free", "swap_free"}
+LOAD_SECONDS = 30
+
+
+@dataclass
+class Contact:
+    incarnation: str = ""  # Empty while the node is not connected.
+    facts: Message = field(default_factory=dict)
+    silent_since: float = field(default_factory=time.monotonic)
+    tried: bool = False
+    error: str = ""
+    saved_at: float = 0
+
+
+class Fleet:
+    def __init__(self, epoch: int) -> None:
+        self.links = Links(epoch)
+        self.contacts: dict[int, Contact] = {}
+        self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
+        self._new_hardware = False
+        Node.objects.update(connected=False)
+
+    def follow(self, view: SiteView) -> None:
+        """Keep a link to each of the site's nodes."""
+        closed = self.links.keep({pk: n.target(view.site.key) for pk, n in view.nodes.items()})
+        Node.objects.filter(pk__in=closed).update(connected=False)
+        kept = {pk: contact for pk, contact in self.contacts.items() if pk not in closed}
+        self.contacts = {pk: kept.get(pk) or Contact() for pk in view.nodes}
+
+    def welcomed(self, node: Node, message: Message) -> None:
+        facts = message["facts"]
+        self.contacts[node.pk] = Contact(message["incarnation"], facts, tried=True)
+        changes = {"connected": True, "facts": facts, "last_error": "", "offered_key": ""}
+        Node.objects.filter(pk=node.pk).update(**changes)
+        log.info("node %s is connected", node)
+        if any(facts[name] != node.facts.get(name) for name in facts.keys() - _CHANGING):
+            self._new_hardware = True
+
+    def found_new_hardware(self) -> bool:
+        """Whether, since the last call, a node has reported other than the site's view has."""
+        found, self._new_hardware = self._new_hardware, False
+        return found
+
+    def lost_link(self, node: Node, message: Message) -> None:
+        contact, error = self.contacts[node.pk], printable(message["message"])
+        if contact.incarnation:
+            contact.incarnation, contact.silent_since = "", time.monotonic()
+        self._unsent.pop(node.pk, None)
+        if error != contact.error:
+            changes = {
+                "connected": False,
+                "last_error": error,
+                "offered_key": message["offered_key"],
+            }
+            Node.objects.filter(pk=node.pk).update(**changes)
+            log.warning("node %s is not connected: %s", node, error)
+        contact.tried, contact.error = True, error
+
+    def heard(self, node_id: int, facts: Message) -> None:
+        contact = self.contacts[node_id]
+        contact.facts.update(facts)
+        if time.monotonic() - contact.saved_at > LOAD_SECONDS:
+            contact.saved_at = time.monotonic()
+            Node.objects.filter(pk=node_id).update(facts=contact.facts)
+
+    def available(self, view: SiteView) -> dict[int, Amounts]:
+        return {
+            pk: contact.facts
+            for pk, contact in self.contacts.items()
+            if contact.incarnation and not view.nodes[pk].objection(contact.facts)
+        }
+
+    def silent_for(self, seconds: float) -> Iterator[int]:
+        """The time counts only while this leader has been listening."""
+        for pk, contact in self.contacts.items():
+            silence = time.monotonic() - contact.silent_since
+            if not contact.incarnation and silence >= seconds and contact.tried:
+                yield pk
+
+    def say(self, node_id: int, *messages: Message) -> None:
+        """Kept until the pass has committed."""
+        self._unsent[node_id] += messages
+
+    def flush(self) -> None:
+        for node_id, messages in self._unsent.items():
+            self.links.send(node_id, messages)
+        self._unsent.clear()

@@ -1,0 +1,115 @@
+"""Running the loop in a django-q2 cluster.
+
+django-q2 polls for tasks and leases them, which suits mail but not a loop that must answer in a
+millisecond and run for months. So the loop is not a task: as each worker starts it tries a file
+lock, and the winner hosts the loop in place of reading the queue. If that worker dies, the cluster
+replaces it and the replacement takes the lock.
+"""
+
+import ctypes
+import fcntl
+import logging
+import os
+import select
+import signal
+import tempfile
+import time
+from typing import Any, NoReturn
+
+from django import db
+from django_q.cluster import Cluster
+from django_q.models import Schedule
+from django_q.signals import post_spawn
+
+from scheduling.loop import wake
+from scheduling.loop.leader import Leader
+from scheduling.mail import outbox
+
+log = logging.getLogger(__name__)
+WATCHDOG_SECONDS = 120
+STOP_SECONDS = 8
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def run_cluster() -> None:
+    """Serve until SIGTERM or SIGINT. No process of the cluster outlives this one."""
+    retries = {"func": outbox.TASK, "schedule_type": Schedule.MINUTES, "minutes": 1}
+    Schedule.objects.get_or_create(name="retry mail", defaults=retries)
+    db.connections.close_all()
+    stop_reading, stop_writing = os.pipe()
+    owner = os.getpid()
+    with tempfile.TemporaryFile() as lock:
+        lock_path = f"/proc/self/fd/{lock.fileno()}"
+
+        def in_child() -> None:
+            die_with_parent()
+            if os.getppid() == owner:  # The sentinel, which forks all the others.
+                os.close(stop_writing)
+                os.setpgid(0, 0)  # A signal to the whole group would hang its shutdown.
+
+        def on_spawn(**_: Any) -> None:
+            own = os.open(lock_path, os.O_RDWR)  # Opened anew, so that the lock is this worker's.
+            try:
+                fcntl.flock(own, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(own)
+            else:
+                _host(stop_reading)
+                os.close(own)
+
+        os.register_at_fork(after_in_child=in_child)
+        post_spawn.connect(on_spawn, weak=False)
+        cluster = Cluster()
+        stops = {signal.SIGTERM, signal.SIGINT}
+        wanted: list[int] = []
+        for number in stops:
+            signal.signal(number, lambda number, _: wanted.append(number))
+        cluster.start()
+        while not wanted and cluster.sentinel.is_alive():
+            time.sleep(0.1)
+        signal.alarm(STOP_SECONDS)
+        os.close(stop_writing)
+        cluster.stop()
+
+
+def _host(stop: int) -> None:
+    """Returns when the cluster is stopping, so that the worker leaves as the others do."""
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        post = wake.open_post()
+        while not post.try_to_lead():
+            if select.select([stop], [], [], 0.5)[0]:
+                return
+        _lead(post, stop)
+    except BaseException:
+        _give_up()
+
+
+def _lead(post: wake.Post, stop: int) -> None:
+    leader = Leader()
+    poll = select.poll()
+    for descriptor in (stop, post.fileno(), leader.fleet.links.fileno()):
+        poll.register(descriptor, select.POLLIN)
+    while True:
+        due = time.monotonic() + leader.patience()
+        while True:
+            signal.alarm(WATCHDOG_SECONDS)  # Ends this worker if a pass hangs.
+            ready = dict(poll.poll(max(0, due - time.monotonic()) * 1000))
+            if stop in ready:
+                signal.alarm(0)
+                return
+            urgent = leader.collect()
+            if urgent or post.fileno() in ready or time.monotonic() >= due:
+                break
+        post.drain()
+        leader.run_pass()
+
+
+def _give_up() -> NoReturn:
+    log.exception("the loop failed; a new worker will take over")
+    time.sleep(0.5)  # In case it fails again at once, as it will while the database is away.
+    os._exit(1)

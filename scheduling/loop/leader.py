@@ -1,0 +1,252 @@
+"""The leader's pass: hear users and nodes, plan, commit once, and only then speak to the nodes.
+
+Any exception ends the process. Its successor starts from the database, and the agents repeat
+every result that was not acknowledged, so nothing here needs to be undone.
+"""
+
+import logging
+import time
+from collections.abc import Iterable
+
+from django.db.models import F, QuerySet
+from django.utils import timezone
+
+from nodes.agent.protocol import Message
+from scheduling import site_view
+from scheduling.lifecycle import attempts, finding, loading
+from scheduling.lifecycle.batch import Actor, Batch
+from scheduling.lifecycle.turn import take_turn
+from scheduling.loop import orders
+from scheduling.loop.backlog import Backlog
+from scheduling.loop.fleet import Fleet
+from scheduling.loop.live import Live
+from scheduling.loop.waiters import Waiters
+from scheduling.models import Attempt, Inbox, Job, Turn
+from scheduling.planner.plan import Snapshot, plan
+from scheduling.states import WAITING, State
+
+log = logging.getLogger(__name__)
+HEARTBEAT_SECONDS = 5
+FIRST_CONTACT_SECONDS = 5  # How long the nodes get before the site is called ready without them.
+
+
+class DeposedError(RuntimeError):
+    """Another leader has raised the epoch."""
+
+
+class Leader:
+    def __init__(self) -> None:
+        with take_turn() as turn:
+            Turn.objects.update(epoch=F("epoch") + 1)
+            self.epoch = turn.epoch + 1
+            self.fleet = Fleet(self.epoch)
+            self.view = site_view.current(turn.settings_version)
+        self.fleet.follow(self.view)
+        self.live = Live()
+        self.waiters = Waiters(self.live.jobs)
+        self.backlog = Backlog(self.view.cluster, self.live.jobs)
+        self._began = time.monotonic()
+        self._beat_at = 0.0
+        self._has_read_all = False
+        self._reports: list[tuple[int, Message]] = []
+        self._to_start: list[Attempt] = []
+        log.info("leading, in epoch %d", self.epoch)
+
+    def patience(self) -> float:
+        """Seconds until the next pass is due, if nothing happens."""
+        if not self._has_read_all:
+            return 0
+        seconds = self._beat_at + HEARTBEAT_SECONDS - time.monotonic() if self._beat_at else 0.25
+        if start_time := self.live.next_start_time:
+            seconds = min(seconds, (start_time - timezone.now()).total_seconds())
+        if any(not contact.incarnation for contact in self.fleet.contacts.values()):
+            seconds = min(seconds, 1)
+        return max(seconds, 0)
+
+    def collect(self) -> bool:
+        """Take in the agents' messages. Returns whether any cannot wait for the next heartbeat."""
+        fresh = list(self.fleet.links.messages())
+        self._reports += fresh
+        return any(message["type"] not in ("pong", "usage") for _, message in fresh)
+
+    def run_pass(self) -> None:
+        with take_turn() as turn:
+            if turn.epoch != self.epoch:
+                raise DeposedError(f"the epoch is {turn.epoch}, not {self.epoch}")
+            self._follow_settings(turn.settings_version)
+            batch = Batch(turn, self.view, Actor())
+            self._hear_users(batch)
+            self._hear_nodes(batch)
+            if self.fleet.found_new_hardware():
+                self._follow_settings(site_view.announce_change())
+                batch.view = self.view
+            self._keep_time(batch)
+            self.waiters.settle(batch)
+            self._start_jobs(batch)
+            batch.save()
+            self._write_orders()
+            self._beat()
+        self.fleet.flush()
+        for job in batch.jobs.values():
+            self._track(job)
+
+    def _follow_settings(self, version: str) -> None:
+        if version != self.view.version:
+            self.view = site_view.current(version)
+            self.fleet.follow(self.view)
+            self.backlog = Backlog(self.view.cluster, self.live.jobs)
+
+    def _track(self, job: Job) -> None:
+        self.live.note_start_time(job)
+        if not job.live:
+            self.waiters.forget(job.id)
+            self.live.forget(job.id)
+
+    # Users
+
+    def _hear_users(self, batch: Batch) -> None:
+        news = list(Inbox.objects.values_list("job_id", "order"))
+        if not self._has_read_all:
+            self._read(batch, finding.unfinished())
+        elif news:
+            self._read(batch, Job.objects.filter(id__in=Inbox.objects.values("job_id")))
+        if news:
+            Inbox.objects.all().delete()  # Nobody else can have written: this is our turn.
+        self._has_read_all = True
+        for _, order in news:
+            if order and (attempt := self.live.attempts.get(order["attempt"])):
+                self.fleet.say(attempt.node_id, order)
+
+    def _read(self, batch: Batch, jobs: QuerySet[Job]) -> None:
+        fresh = loading.with_live_tasks(jobs).values()
+        for job in fresh:
+            for gone in self.live.replace(job):
+                self._disown(gone.node_id, gone.pk)
+            for task in job.live:
+                if task.attempt:
+                    self.fleet.say(task.attempt.node_id, *orders.standing(task.attempt))
+            self.backlog.update(job)
+        self.waiters.read(batch, fresh)
+        for job in fresh:
+            self._track(job)
+            if job.spec.immediate and job.live:
+                batch.touch(job)
+
+    # Nodes
+
+    def _hear_nodes(self, batch: Batch) -> None:
+        reports, self._reports = self._reports, []
+        for node_id, message in reports:
+            if node_id not in self.view.nodes:
+                continue
+            kind, attempt = message["type"], self.live.attempts.get(message.get("attempt", 0))
+            if attempt and attempt.node_id != node_id:
+                attempt = None
+            if kind == "welcome":
+                self.fleet.welcomed(self.view.nodes[node_id], message)
+                self._compare(batch, node_id, message)
+            elif kind == "down":
+                self.fleet.lost_link(self.view.nodes[node_id], message)
+            elif kind == "pong":
+                self.fleet.heard(node_id, message["facts"])
+            elif kind == "started" and attempt:
+                attempts.started(batch, attempt, message)
+            elif kind == "usage" and attempt:
+                attempts.measured(batch, attempt, message)
+            elif kind == "ended":
+                if attempt:
+                    self._end(batch, attempt, message)
+                self.fleet.say(node_id, {"type": "forget", "attempts": [message["attempt"]]})
+
+    def _compare(self, batch: Batch, node_id: int, welcome: Message) -> None:
+        """Settle the differences between our open attempts and the ones that the node knows."""
+        theirs = set(welcome["attempts"])
+        for attempt in self.live.on_node(node_id):
+            if attempt.pk in theirs:
+                theirs.remove(attempt.pk)
+                self.fleet.say(node_id, *orders.standing(attempt))
+            elif attempt.started_at or attempt.incarnation != welcome["incarnation"]:
+                why = "it was restarted, or its spool was emptied"
+                self._end(batch, attempt, {"cause": "lost", "message": why})
+            elif attempt.stop_cause:
+                self._end(batch, attempt, {"cause": attempt.stop_cause})
+            else:  # The order never arrived, and the same agent would know if it had.
+                self._to_start.append(attempt)
+        for stray in theirs:
+            self._disown(node_id, stray)
+
+    def _disown(self, node_id: int, attempt_id: int) -> None:
+        self.fleet.say(node_id, {"type": "stop", "attempt": attempt_id, "cause": "cancelled"})
+
+    def _end(self, batch: Batch, attempt: Attempt, report: Message) -> None:
+        self.live.close(attempt)
+        attempts.ended(batch, attempt, report)
+
+    def _keep_time(self, batch: Batch) -> None:
+        for job in self.live.due(batch.now):
+            for task in job.live:
+                if task.state == State.DEFERRED:
+                    batch.wait(task)
+        for node_id in self.fleet.silent_for(self.view.site.node_grace_seconds):
+            for attempt in self.live.on_node(node_id):
+                self._end(batch, attempt, {"cause": "lost", "message": "it stopped answering"})
+
+    # Starting
+
+    def _start_jobs(self, batch: Batch) -> None:
+        self._update_backlog(batch.jobs.values())
+        snapshot = Snapshot(self.view.cluster, self.live.used, self.fleet.available(self.view))
+        decided = plan(snapshot, self.backlog.by_demand)
+        for start in decided.starts:
+            incarnation = self.fleet.contacts[start.grants[0].host.id].incarnation
+            attempt = attempts.dispatch(batch, self.live.jobs[start.job], start, incarnation)
+            self.live.book(attempt)
+            self._to_start.append(attempt)
+        self._update_backlog(self.live.jobs[job_id] for job_id in {s.job for s in decided.starts})
+        for reason, jobs in self.backlog.changed_reasons(decided.reasons):
+            for job in jobs:
+                job.wait_code, job.wait_reason = reason
+            ids = [job.id for job in jobs if job.id not in batch.jobs]
+            for first in range(0, len(ids), 5000):
+                chosen = Job.objects.filter(id__in=ids[first : first + 5000])
+                chosen.update(wait_code=reason.code, wait_reason=reason.text)
+        self._give_up_immediate_jobs(batch)
+
+    def _update_backlog(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self.backlog.update(job)
+
+    def _give_up_immediate_jobs(self, batch: Batch) -> None:
+        for job in [job for job in batch.jobs.values() if job.spec.immediate]:
+            for task in [task for task in job.live if task.state in WAITING and not task.runs]:
+                text = "It was to start at once or not at all, and could not"
+                batch.note(task, "cancelled", text)
+                batch.move(task, State.CANCELLED, "immediate", text)
+                self.waiters.settle(batch)
+                self._update_backlog(batch.jobs.values())
+
+    def _write_orders(self) -> None:
+        """Attempts have their numbers once the batch is saved."""
+        starting = [attempt for attempt in self._to_start if not attempt.ended_at]
+        self._to_start = []
+        payloads = self.live.payloads({attempt.job_id for attempt in starting})
+        for attempt in starting:
+            self.live.attempts[attempt.pk] = attempt
+            try:
+                order = orders.start(attempt, payloads[attempt.job_id], self.view)
+            except Exception as error:  # One job must not stop the loop again and again.
+                log.exception("cannot describe job %d to its node", attempt.job_id)
+                report = {"type": "ended", "attempt": attempt.pk, "cause": "launch"}
+                self._reports.append((attempt.node_id, {**report, "message": repr(error)}))
+            else:
+                self.fleet.say(attempt.node_id, order)
+                if attempt.task.state == State.SUSPENDED:
+                    self.fleet.say(attempt.node_id, *orders.standing(attempt))
+
+    def _beat(self) -> None:
+        now = time.monotonic()
+        all_tried = all(contact.tried for contact in self.fleet.contacts.values())
+        ready = self._beat_at or all_tried or now - self._began > FIRST_CONTACT_SECONDS
+        if ready and (not self._beat_at or now - self._beat_at >= HEARTBEAT_SECONDS):
+            self._beat_at = now
+            Turn.objects.update(listening_at=timezone.now())

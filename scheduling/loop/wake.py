@@ -1,0 +1,95 @@
+"""Waking the loop, and being its one leader: by PostgreSQL's means, or on SQLite by files."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from django.conf import settings
+from django.db import connection, transaction
+
+CHANNEL = "fairway_loop"
+LEADER_LOCK = 0x46414952
+
+
+def send() -> None:
+    """The loop wakes when the current transaction commits."""
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute(f"NOTIFY {CHANNEL}")
+    else:
+        transaction.on_commit(_send_datagram)
+
+
+def _send_datagram() -> None:
+    # With no loop listening there is nothing to do: the next one reads everything.
+    with suppress(OSError), _address() as address, _datagram_socket() as sender:
+        sender.sendto(b"!", address)
+
+
+def _datagram_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+
+
+@contextmanager
+def _address() -> Iterator[str]:
+    """Short enough for a socket, however long the home's path is."""
+    directory = os.open(settings.PRIVATE_DIR, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/wake"
+    finally:
+        os.close(directory)
+
+
+class Post(Protocol):
+    """The leader's seat. It is given up when the process ends."""
+
+    def try_to_lead(self) -> bool: ...
+    def fileno(self) -> int: ...
+    def drain(self) -> None:
+        """Forget the wake-ups so far. Raises if the seat has been lost."""
+
+
+class _PostgresPost:
+    def __init__(self) -> None:
+        self._connection = connection.get_new_connection(connection.get_connection_params())
+        self._connection.autocommit = True
+        self.fileno = self._connection.fileno
+
+    def try_to_lead(self) -> bool:
+        won = self._connection.execute("SELECT pg_try_advisory_lock(%s)", [LEADER_LOCK]).fetchone()
+        if won[0]:
+            self._connection.execute(f"LISTEN {CHANNEL}")
+        return bool(won[0])
+
+    def drain(self) -> None:
+        list(self._connection.notifies(timeout=0))
+
+
+class _FilePost:
+    def __init__(self) -> None:
+        self._lock = os.open(settings.PRIVATE_DIR / "leader.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        self._socket = _datagram_socket()
+        self.fileno = self._socket.fileno
+
+    def try_to_lead(self) -> bool:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        with _address() as address:
+            with suppress(FileNotFoundError):
+                os.unlink(address)
+            self._socket.bind(address)
+        return True
+
+    def drain(self) -> None:
+        with suppress(BlockingIOError):
+            while True:
+                self._socket.recv(1)
+
+
+def open_post() -> Post:
+    return _PostgresPost() if connection.vendor == "postgresql" else _FilePost()

@@ -1,0 +1,68 @@
+"""The text of a job's mail. It has PBS's layout whatever the job's dialect."""
+
+from django.conf import settings
+
+from scheduling.models import Attempt, Job, Mail, Site, Task
+from scheduling.units import clock
+
+
+def about_task(task: Task, occasions: str, site: Site) -> list[Mail]:
+    job, attempt = task.job, task.attempt
+    if not (wanted := set(occasions) & set(job.spec.mail_events)):
+        return []
+    bodies = []
+    if "b" in wanted:
+        bodies.append(["Begun execution"])
+    if "a" in wanted:
+        bodies.append(["Aborted by the batch system", task.message])
+    if wanted & set("eft"):
+        ran = attempt and attempt.started_at
+        used = _use(attempt) if attempt and ran else []
+        bodies.append(["Execution terminated", *used, task.message])
+    if "r" in wanted:
+        bodies.append(["Requeued, to be run again"])
+    if "s" in wanted:
+        bodies.append(["Suspended"])
+    return [_mail(job, f"[{task.indices}]" if job.array else "", lines, site) for lines in bodies]
+
+
+def about_array(job: Job, site: Site) -> list[Mail]:
+    """As the array begins, or as it ends."""
+    wanted = set(job.spec.mail_events)
+    if job.ended_at is None:
+        return [_mail(job, "[]", ["Begun execution"], site)] if "b" in wanted else []
+    if "e" in wanted or ("f" in wanted and job.state != "completed"):
+        lines = ["Execution terminated", f"Exit_status={job.exit_status or 0}", job.reason]
+        return [_mail(job, "[]", lines, site)]
+    if "a" in wanted and job.aborted_count:
+        return [_mail(job, "[]", ["Aborted by the batch system", job.reason], site)]
+    return []
+
+
+def _use(attempt: Attempt) -> list[str]:
+    return [
+        f"Exit_status={attempt.pbs_exit_status}",
+        *(f"resources_used.{name}={value}" for name, value in resources_used(attempt).items()),
+    ]
+
+
+def resources_used(attempt: Attempt) -> dict[str, object]:
+    return {
+        "cpupercent": attempt.cpu_percent,
+        "cput": clock(attempt.cpu_seconds),
+        "mem": f"{attempt.peak_mem_bytes // 1024}kb",
+        "ncpus": attempt.ncpus,
+        "vmem": f"{attempt.peak_vmem_bytes // 1024}kb",
+        "walltime": clock(attempt.running_seconds),
+    }
+
+
+def _mail(job: Job, indices: str, lines: list[str], site: Site) -> Mail:
+    job_id = f"{job.id}{indices}.{site.name}"
+    names = job.spec.mail_to or [job.owner.email or job.account]
+    recipients = [name if "@" in name else f"{name}@{settings.MAIL_DOMAIN}" for name in names]
+    body = "\n".join([f"PBS Job Id: {job_id}", f"Job Name:   {job.name}", *filter(None, lines)])
+    subject = f"PBS JOB {job_id} ({job.name}): {lines[0]}"
+    return Mail(
+        job=job, recipients=list(dict.fromkeys(recipients)), subject=subject, body=body + "\n"
+    )

@@ -1,0 +1,274 @@
+"""A job is what was submitted, a task is one index of it, and an attempt is one run of a task.
+
+Only lifecycle/ writes these tables.
+"""
+
+import json
+from collections import Counter
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.db import models
+from pydantic import TypeAdapter
+
+from nodes.models import Node
+from scheduling.dialects.base import Share
+from scheduling.dialects.spec import JobSpec
+from scheduling.indices import IndexSet
+from scheduling.models.fields import IndexSetField, OsTextField
+from scheduling.models.projects import Project
+from scheduling.models.queues import Queue
+from scheduling.states import FINISHED, JOB_STATES, State
+
+_SPEC = TypeAdapter(JobSpec)
+
+
+class Job(models.Model):
+    id = models.PositiveBigIntegerField(primary_key=True)
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs")
+    account = models.CharField(max_length=64)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="jobs")
+    queue = models.ForeignKey(Queue, models.PROTECT, related_name="jobs")
+    submit_key = models.CharField(max_length=100, blank=True)
+    spec_json = models.TextField()
+
+    # Copied from the spec, for lists and searches.
+    name = models.CharField(max_length=255)
+    dialect = models.CharField(max_length=8)
+    array = models.TextField(blank=True)
+    array_limit = models.PositiveIntegerField(null=True)
+    task_count = models.PositiveIntegerField()
+    ncpus = models.PositiveIntegerField("cores")
+    mem_bytes = models.PositiveBigIntegerField("memory")
+    ngpus = models.PositiveIntegerField("GPUs")
+    node_count = models.PositiveIntegerField()
+    walltime_seconds = models.PositiveBigIntegerField("walltime", null=True)
+    not_before = models.DateTimeField(null=True)
+
+    # Follow from the tasks.
+    state = models.CharField(max_length=16, choices=[(state, state) for state in JOB_STATES])
+    reason = models.TextField(blank=True)
+    exit_status = models.IntegerField(null=True)
+    completed_count = models.PositiveIntegerField(default=0)
+    failed_count = models.PositiveIntegerField(default=0)
+    cancelled_count = models.PositiveIntegerField(default=0)
+    aborted_count = models.PositiveIntegerField(default=0, help_text="Ended by the system.")
+    submitted_at = models.DateTimeField()
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+
+    # Why the planner has not started its queued tasks.
+    wait_code = models.CharField(max_length=16, blank=True)
+    wait_reason = models.TextField(blank=True)
+
+    live: list["Task"]  # Its unfinished tasks, once lifecycle.loading has read them.
+
+    class Meta:
+        constraints = (
+            models.UniqueConstraint(
+                fields=("owner", "submit_key"), condition=~models.Q(submit_key=""), name="one_key"
+            ),
+        )
+        indexes = (
+            models.Index(fields=("id",), name="job_live", condition=models.Q(ended_at=None)),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.id} {self.name}"
+
+    def get_absolute_url(self) -> str:
+        return f"/jobs/{self.id}/"
+
+    @cached_property
+    def spec(self) -> JobSpec:
+        return _SPEC.validate_python(json.loads(self.spec_json))
+
+    def set_spec(self, spec: JobSpec) -> None:
+        self.spec = spec
+        self.spec_json = json.dumps(_SPEC.dump_python(spec, exclude_defaults=True))
+        self.name, self.dialect, self.task_count = spec.name, spec.dialect, len(spec.indices)
+        self.array, self.array_limit = spec.array, spec.array_limit
+        self.ncpus, self.ngpus, self.node_count = spec.total_cpus, spec.total_gpus, spec.node_count
+        self.mem_bytes, self.walltime_seconds = spec.total_mem_bytes, spec.walltime_seconds or None
+
+    @property
+    def why(self) -> str:
+        """Why it waits, or why it did not complete."""
+        return self.reason or (self.wait_reason if self.state == "queued" else "")
+
+    @property
+    def finished_count(self) -> int:
+        return self.completed_count + self.failed_count + self.cancelled_count
+
+    def is_open_to(self, user: User) -> bool:
+        """Whether the user may see its script, environment and output, and control it."""
+        return user.is_superuser or user.pk == self.owner_id
+
+
+class Payload(models.Model):
+    """What only a start needs, and only the owner and admins may see."""
+
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="payload")
+    script = OsTextField()
+    launch_json = models.TextField()
+
+    def __str__(self) -> str:
+        return f"script of job {self.job_id}"
+
+    @cached_property
+    def launch(self) -> dict[str, Any]:
+        """`arguments`, `environment`, and the variables that were `named`, which beat all."""
+        return dict(json.loads(self.launch_json))
+
+
+class Task(models.Model):
+    """One row stands for all the indices that share a state, until one of them starts."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="tasks")
+    indices = IndexSetField()
+    first_index = models.PositiveIntegerField()
+    number = models.PositiveBigIntegerField(null=True, help_text="A Slurm task's own job id.")
+    state = models.CharField(max_length=16, choices=[(state.value, state.value) for state in State])
+    holds = models.CharField(max_length=3, blank=True, help_text="u by the user, s by an admin.")
+    blocked = models.BooleanField(default=False, help_text="A dependency is not met.")
+    runs = models.PositiveIntegerField(default=0)
+    cause = models.CharField(max_length=16, blank=True)
+    message = models.TextField(blank=True)
+    ended_at = models.DateTimeField(null=True)
+
+    attempt: "Attempt | None" = None  # The open one or, in a listing, the one that it ended with.
+
+    class Meta:
+        indexes = (
+            models.Index(fields=("job",), name="task_live", condition=models.Q(ended_at=None)),
+            models.Index(fields=("number",), name="task_number", condition=~models.Q(number=None)),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.job_id}[{self.indices}]"
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state in FINISHED
+
+    @property
+    def index(self) -> int | None:
+        """The first of its indices; None outside an array."""
+        return self.first_index if self.job.array else None
+
+
+class Attempt(models.Model):
+    job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
+    task = models.ForeignKey(Task, models.CASCADE, related_name="attempts")
+    node = models.ForeignKey(Node, models.PROTECT, related_name="+", help_text="The first node.")
+    queue = models.CharField(max_length=64)
+    parallel_environment = models.CharField(max_length=64, blank=True)
+    placement = models.JSONField(help_text="For each node: its id, name, chunks and amounts.")
+    ncpus = models.PositiveIntegerField("cores")
+    mem_bytes = models.PositiveBigIntegerField("memory")
+    ngpus = models.PositiveIntegerField("GPUs")
+    epoch = models.PositiveBigIntegerField()
+    incarnation = models.CharField(max_length=64, help_text="The node's boot and spool.")
+
+    stop_cause = models.CharField(max_length=16, blank=True)
+    stop_asked_at = models.DateTimeField(null=True)
+    dispatched_at = models.DateTimeField()
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    cause = models.CharField(max_length=16, blank=True)
+    exit_code = models.IntegerField(null=True)
+    signal = models.IntegerField(null=True)
+    stdout = OsTextField(default="")
+    stderr = OsTextField(default="")
+
+    running_seconds = models.FloatField(default=0, help_text="Without time spent suspended.")
+    cpu_seconds = models.FloatField(default=0)
+    peak_mem_bytes = models.PositiveBigIntegerField(default=0)
+    peak_vmem_bytes = models.PositiveBigIntegerField(default=0)
+    measured_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = (
+            models.Index(fields=("job",), name="attempt_open", condition=models.Q(ended_at=None)),
+        )
+
+    def __str__(self) -> str:
+        return f"attempt {self.pk} of job {self.job_id}"
+
+    @property
+    def shares(self) -> list[Share]:
+        parts = ((part, Counter(part["amounts"])) for part in self.placement)
+        return [Share(p["name"], n["cpus"], n["mem"], n["gpus"], p["chunks"]) for p, n in parts]
+
+    @property
+    def node_name(self) -> str:
+        return str(self.placement[0]["name"])
+
+    def elapsed_seconds(self, now: datetime, suspended: bool = False) -> float:
+        """The running time, carried forward from the last measurement."""
+        if self.ended_at or suspended or not self.started_at or not self.measured_at:
+            return self.running_seconds
+        return self.running_seconds + max((now - self.measured_at).total_seconds(), 0)
+
+    @property
+    def exit_status(self) -> int | None:
+        """As a shell reports it. A job killed for memory has 137, whatever its script returned."""
+        if self.cause == "memory":
+            return 137
+        return 128 + self.signal if self.signal else self.exit_code
+
+    @property
+    def pbs_exit_status(self) -> int:
+        limits = {"memory": -27, "walltime": -29, "launch": -1, "lost": -14}
+        return limits.get(self.cause) or (256 + self.signal if self.signal else self.exit_code or 0)
+
+    @property
+    def cpu_percent(self) -> int:
+        return round(100 * self.cpu_seconds / max(self.running_seconds, 1))
+
+
+class Dependency(models.Model):
+    """One condition that `job` waits for. lifecycle/dependencies.py gives the rules."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="dependencies")
+    kind = models.CharField(max_length=16)
+    target = models.ForeignKey(Job, models.CASCADE, null=True, related_name="dependents")
+    task_by_task = models.BooleanField(default=False)
+    alternative = models.BooleanField(default=False)
+    needs_run = models.BooleanField(default=False)
+    mirrored = models.BooleanField(default=False, help_text="The target asked for it.")
+    count = models.PositiveBigIntegerField(default=0)
+    awaited = IndexSetField(default=IndexSet, help_text="The target's tasks that it is about.")
+    unsettled = IndexSetField(default=IndexSet, help_text="Those whose outcome is not yet known.")
+    contrary = IndexSetField(default=IndexSet, help_text="Those whose outcome went against it.")
+
+    class Meta:
+        verbose_name_plural = "dependencies"
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kind}:{self.target_id or self.count}" if self.kind != "singleton" else self.kind
+        )
+
+
+class Event(models.Model):
+    """A job's history. Rows are only ever added."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="events")
+    indices = models.TextField(blank=True, help_text="Empty if it is about the whole job.")
+    attempt = models.ForeignKey(
+        Attempt, models.CASCADE, null=True, db_index=False, related_name="+"
+    )
+    at = models.DateTimeField()
+    kind = models.CharField(max_length=16)
+    actor = models.CharField(max_length=400, blank=True, help_text="user@host; empty for Fairway.")
+    text = models.TextField()
+
+    class Meta:
+        ordering = ("id",)
+
+    def __str__(self) -> str:
+        return self.text

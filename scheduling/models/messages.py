@@ -1,0 +1,35 @@
+"""Rows that one process writes for another, in the transaction that gives rise to them."""
+
+from django.db import models
+from django.utils import timezone
+
+
+class Inbox(models.Model):
+    """Tells the loop to read a job again. The loop deletes what it has read."""
+
+    job_id = models.PositiveBigIntegerField()
+    order = models.JSONField(null=True, help_text="For an agent, such as a signal to send.")
+
+    def __str__(self) -> str:
+        return f"news of job {self.job_id}"
+
+
+class Mail(models.Model):
+    job = models.ForeignKey("Job", models.CASCADE, null=True, related_name="+")
+    recipients = models.JSONField()
+    subject = models.TextField()
+    body = models.TextField()
+    created_at = models.DateTimeField(default=timezone.now)
+    due_at = models.DateTimeField(null=True, help_text="The next try. Empty once sent or given up.")
+    sent_at = models.DateTimeField(null=True)
+    tries = models.PositiveIntegerField(default=0)
+    error = models.TextField(blank=True)
+
+    class Meta:
+        verbose_name_plural = "mail"
+        indexes = (
+            models.Index(fields=("due_at",), name="mail_due", condition=~models.Q(due_at=None)),
+        )
+
+    def __str__(self) -> str:
+        return self.subject

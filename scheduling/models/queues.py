@@ -1,0 +1,95 @@
+from collections.abc import Collection, Mapping
+
+from django.core.exceptions import ValidationError
+from django.core.validators import MinValueValidator, RegexValidator
+from django.db import models
+
+from nodes.models import Node, plain_name
+
+
+class Queue(models.Model):
+    """A set of nodes with limits or, if it has routes, a way into other queues."""
+
+    name = models.CharField(max_length=64, unique=True, validators=[plain_name])
+    nodes = models.ManyToManyField(Node, blank=True, help_text="None chosen: all of them.")
+    min_walltime_seconds = models.PositiveBigIntegerField("min walltime", null=True, blank=True)
+    max_walltime_seconds = models.PositiveBigIntegerField("max walltime", null=True, blank=True)
+    default_walltime_seconds = models.PositiveBigIntegerField(
+        "default walltime", null=True, blank=True, help_text="Empty: the maximum."
+    )
+    max_array_size = models.PositiveIntegerField(
+        null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: the site's."
+    )
+    enabled = models.BooleanField(default=True, help_text="Takes new jobs.")
+    started = models.BooleanField(default=True, help_text="Starts the jobs that it has.")
+
+    class Meta:
+        ordering = ("id",)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def clean(self) -> None:
+        low, high = self.min_walltime_seconds or 0, self.max_walltime_seconds
+        usual = self.default_walltime_seconds
+        if high is not None and high < max(low, 1):
+            raise ValidationError({"max_walltime_seconds": "It is zero, or below the minimum."})
+        if usual is not None and not max(low, 1) <= usual <= (high or usual):
+            raise ValidationError({"default_walltime_seconds": "It is outside the queue's limits."})
+
+
+class Route(models.Model):
+    queue = models.ForeignKey(Queue, models.CASCADE, related_name="routes")
+    destination = models.ForeignKey(Queue, models.PROTECT, related_name="+")
+    position = models.PositiveIntegerField(default=0, help_text="Lower is tried first.")
+
+    class Meta:
+        ordering = ("position", "id")
+        constraints = (models.UniqueConstraint(fields=("queue", "destination"), name="one_route"),)
+
+    def __str__(self) -> str:
+        return f"{self.queue} to {self.destination}"
+
+    @classmethod
+    def by_name(cls) -> dict[str, list[str]]:
+        """Each routing queue's destinations, in order."""
+        routes: dict[str, list[str]] = {}
+        for queue, destination in cls.objects.values_list("queue__name", "destination__name"):
+            routes.setdefault(queue, []).append(destination)
+        return routes
+
+    @staticmethod
+    def refuse_loop(start: str, routes: Mapping[str, Collection[str]]) -> None:
+        paths, seen = [[start]], set()
+        while paths:
+            path = paths.pop()
+            for destination in routes.get(path[-1], ()):
+                if destination == start:
+                    raise ValidationError(f"The routes form a loop: {' to '.join([*path, start])}.")
+                if destination not in seen:
+                    seen.add(destination)
+                    paths.append([*path, destination])
+
+
+class ParallelEnvironment(models.Model):
+    """What Grid Engine's `-pe` names."""
+
+    name = models.CharField(max_length=64, unique=True, validators=[plain_name])
+    rule = models.CharField(
+        max_length=16,
+        default="fill",
+        validators=[
+            RegexValidator(
+                r"\A(fill|single|round_robin|[1-9][0-9]{0,5})\Z",
+                "Use fill, single, round_robin, or the number of slots on each node.",
+            )
+        ],
+        help_text="fill, single, round_robin, or the number of slots on each node.",
+    )
+    queues = models.ManyToManyField(Queue, blank=True, help_text="None chosen: all of them.")
+
+    class Meta:
+        ordering = ("id",)
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,125 @@
+import secrets
+
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
+from django.db import models
+
+from nodes.models import plain_name
+from scheduling.indices import MAX_TASKS
+
+
+def random_key() -> str:
+    return secrets.token_hex(6)
+
+
+class Site(models.Model):
+    """The cluster's settings. There is one row."""
+
+    key = models.CharField(max_length=16, default=random_key, editable=False)
+    name = models.CharField(
+        max_length=64,
+        default="fairway",
+        validators=[plain_name, RegexValidator(r"\A[A-Za-z_]", "Start with a letter.")],
+        help_text="The server part of a PBS job id.",
+    )
+    flavour = models.CharField(
+        max_length=8,
+        choices=[("pbs", "PBS"), ("sge", "Grid Engine")],
+        default="pbs",
+        help_text="Whose qsub and qstat a user gets, unless FAIRWAY_FLAVOUR says otherwise.",
+    )
+    default_queue = models.ForeignKey(
+        "Queue", models.PROTECT, null=True, blank=True, help_text="Empty: the oldest queue."
+    )
+    default_ncpus = models.PositiveIntegerField(
+        "default cores", default=1, validators=[MinValueValidator(1)], help_text="For each chunk."
+    )
+    default_mem_bytes = models.PositiveBigIntegerField(
+        "default memory",
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(1 << 20)],
+        help_text="For each chunk. Empty: a node's memory shared equally among its cores.",
+    )
+    default_walltime_seconds = models.PositiveBigIntegerField(
+        "default walltime", null=True, blank=True, help_text="Empty: no limit."
+    )
+    max_array_size = models.PositiveIntegerField(
+        default=100_000, validators=[MinValueValidator(1), MaxValueValidator(MAX_TASKS)]
+    )
+    backfill_depth = models.PositiveIntegerField(default=5)
+    node_grace_seconds = models.PositiveBigIntegerField(
+        "node grace", default=300, help_text="The silence after which a node's jobs count as lost."
+    )
+    kill_delay_seconds = models.PositiveBigIntegerField(
+        "kill delay", default=10, help_text="From telling a job to stop to killing it."
+    )
+    operator = models.ForeignKey(
+        settings.AUTH_USER_MODEL,
+        models.SET_NULL,
+        null=True,
+        editable=False,
+        help_text="Who ran `fairway up`: the one user whose jobs may run as a system account.",
+    )
+
+    class Meta:
+        verbose_name = verbose_name_plural = "site settings"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Resource(models.Model):
+    """A name of the site's own that jobs may ask for."""
+
+    name = models.CharField(
+        max_length=64,
+        unique=True,
+        validators=[
+            RegexValidator(r"\A[a-z_][a-z0-9_.-]*\Z", "Use lower-case letters and digits.")
+        ],
+    )
+    kind = models.CharField(
+        max_length=8,
+        default="count",
+        choices=[
+            ("count", "count: a number that jobs use up"),
+            ("size", "size: bytes that jobs use up"),
+            ("text", "text: a node's value must match"),
+            ("flag", "flag: a node has it or not"),
+        ],
+    )
+    means = models.CharField(
+        max_length=8,
+        blank=True,
+        choices=[("mem", "memory"), ("gpus", "GPUs"), ("scratch", "scratch space")],
+        help_text="Make the name stand for a built-in resource.",
+    )
+    total = models.PositiveBigIntegerField(
+        null=True, blank=True, help_text="For the whole cluster, such as licences. Empty: by node."
+    )
+
+    class Meta:
+        ordering = ("name",)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def clean(self) -> None:
+        if self.name in ("cpus", "mem", "gpus", "scratch"):
+            raise ValidationError({"name": f"{self.name} is built in."})
+        if self.total is not None and (self.means or self.kind in ("text", "flag")):
+            raise ValidationError({"total": "Only a count or a size of its own has a total."})
+
+
+class Turn(models.Model):
+    """The one row that every writer of job state locks first. See lifecycle/turn.py."""
+
+    epoch = models.PositiveBigIntegerField(default=0)
+    next_number = models.PositiveBigIntegerField(default=1)
+    settings_version = models.CharField(max_length=16, default=random_key)
+    listening_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return f"epoch {self.epoch}"

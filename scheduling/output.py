@@ -1,0 +1,32 @@
+"""Reading a job's output. The agent of the node that ran it opens the file, as the job's owner."""
+
+from django.contrib.auth.models import User
+
+from nodes import streams
+from nodes.transport import NodeError
+from scheduling import site_view
+from scheduling.models import Attempt, Job
+from scheduling.refusals import Fault, Refusal
+
+
+def latest_attempt(job: Job, index: int | None) -> Attempt | None:
+    """Of that task or, with no index, of an array's first task that has begun."""
+    attempts = job.attempts.exclude(stdout="")
+    if index is not None and job.array:
+        attempts = attempts.filter(task__first_index=index)
+    return attempts.order_by("task__first_index", "-id").first()
+
+
+def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> streams.Excerpt:
+    """A negative offset counts from the end."""
+    job, view = attempt.job, site_view.current()
+    if not job.is_open_to(user):
+        raise Refusal(Fault.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id))
+    path = attempt.stderr if stream == "stderr" else attempt.stdout
+    target = view.nodes[attempt.node_id].target(view.site.key)
+    is_operator = job.owner_id == view.site.operator_id
+    try:
+        return streams.read_file(target, job.account, path, offset, limit, allow_system=is_operator)
+    except NodeError as error:
+        message = f"cannot read {path} on {attempt.node_name}: {error}"
+        raise Refusal(Fault.UNREADABLE, message, path) from None

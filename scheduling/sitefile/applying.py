@@ -1,0 +1,151 @@
+"""Making the site agree with a file: all or nothing, and without removing anything."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from django.contrib.auth.hashers import make_password
+from django.contrib.auth.models import User
+from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
+from django.db import models
+
+from nodes.models import Node
+from scheduling import site_view
+from scheduling.lifecycle.turn import take_turn
+from scheduling.models import (
+    Allocation,
+    Membership,
+    ParallelEnvironment,
+    Profile,
+    Project,
+    Queue,
+    Resource,
+    Route,
+    Site,
+)
+from scheduling.refusals import printable, suggestion
+from scheduling.sitefile import schema
+from scheduling.sitefile.schema import SiteFile, SiteFileError
+
+Row = TypeVar("Row", bound=models.Model)
+
+
+def apply(file: SiteFile) -> None:
+    with take_turn():
+        for resource in file.resources:
+            with _at("resources", resource):
+                _put(Resource, {"name": resource.name}, resource.given())
+        for node in file.nodes:
+            with _at("nodes", node):
+                _apply_node(node)
+        _apply_queues(file.queues)
+        for environment in file.parallel_environments:
+            with _at("parallel_environments", environment):
+                row = _put(
+                    ParallelEnvironment, {"name": environment.name}, environment.given("queues")
+                )
+                if environment.queues is not None:
+                    row.queues.set(_named(Queue, environment.queues))
+        for user in file.users:
+            with _at("users", user):
+                _apply_user(user)
+        for project in file.projects:
+            with _at("projects", project):
+                _apply_project(project)
+        with _at("defaults", file.defaults):
+            _put(Site, {}, file.defaults.given())
+        with _at("site", file.site):
+            settings = file.site.given()
+            if file.site.default_queue is not None:
+                settings["default_queue"] = _named(Queue, [file.site.default_queue])[0]
+            _put(Site, {}, settings)
+
+
+@contextmanager
+def _at(section: str, table: schema.Table) -> Iterator[None]:
+    place = f'{section} "{table.name}"' if isinstance(table, schema.Named) else section
+    try:
+        yield
+    except ValidationError as error:
+        field, messages = next(iter(error.update_error_dict({}).items()))
+        known = type(table).model_fields.get(field)
+        key = "" if field == NON_FIELD_ERRORS else f", {(known and known.alias) or field}"
+        raise SiteFileError(printable(f"{place}{key}: {messages[0].messages[0]}")) from None
+    except ValueError as error:
+        raise SiteFileError(printable(f"{place}: {error}")) from None
+
+
+def _put(model: type[Row], key: dict[str, Any], values: dict[str, Any]) -> Row:
+    row = model._default_manager.filter(**key).first() or model(**key)
+    for name, value in values.items():
+        setattr(row, name, value)
+    row.full_clean()
+    row.save()
+    return row
+
+
+def _named(model: type[Row], names: Sequence[str]) -> list[Row]:
+    rows = {str(row): row for row in model._default_manager.all()}
+    for name in names:
+        if name not in rows:
+            raise ValueError(
+                f"there is no {model._meta.verbose_name} {name}{suggestion(name, rows)}"
+            )
+    return [rows[name] for name in dict.fromkeys(names)]
+
+
+def _apply_node(node: schema.NodeTable) -> None:
+    values = node.given()
+    if node.local or node.ssh:  # Either way of reaching it replaces the other.
+        values = {"local": False, "ssh": "", **values}
+    site_view.check_node_resources(node.resources or {})
+    _put(Node, {"name": node.name}, values)
+
+
+def _apply_queues(queues: list[schema.QueueTable]) -> None:
+    rows = {}
+    for queue in queues:
+        with _at("queues", queue):
+            rows[queue.name] = _put(Queue, {"name": queue.name}, queue.given("route_to", "nodes"))
+    for queue in queues:
+        with _at("queues", queue):
+            row = rows[queue.name]
+            if queue.nodes is not None:
+                row.nodes.set(_named(Node, queue.nodes))
+            if queue.route_to is not None:
+                row.routes.all().delete()
+                for position, destination in enumerate(_named(Queue, queue.route_to)):
+                    row.routes.create(destination=destination, position=position)
+    routes = Route.by_name()
+    for queue in queues:
+        with _at("queues", queue):
+            Route.refuse_loop(queue.name, routes)
+
+
+def _apply_user(entry: schema.UserTable) -> User:
+    is_new = not User.objects.filter(username=entry.name).exists()
+    values: dict[str, Any] = {"password": make_password(None)} if is_new else {}
+    given = {"email": entry.email, "is_active": entry.active}
+    given |= {"is_staff": entry.admin, "is_superuser": entry.admin}
+    values |= {name: value for name, value in given.items() if value is not None}
+    user = _put(User, {"username": entry.name}, values)
+    if entry.account or (is_new and entry.account is None):
+        _put(Profile, {"user": user}, {"account": entry.account or entry.name})
+    return user
+
+
+def _apply_project(entry: schema.ProjectTable) -> None:
+    own = entry.given("core_hours", "allocations", "leads", "members", "member_shares")
+    project = _put(Project, {"name": entry.name}, own)
+    if entry.core_hours is not None:
+        undated = {"project": project, "starts_on": None, "ends_on": None}
+        _put(Allocation, undated, {"core_hours": entry.core_hours})
+    for allocation in entry.allocations:
+        dates = {"starts_on": allocation.starts_on, "ends_on": allocation.ends_on}
+        _put(Allocation, {"project": project, **dates}, allocation.given())
+    for name in dict.fromkeys([*entry.members, *entry.leads, *entry.member_shares]):
+        user = _apply_user(schema.UserTable(name=name))
+        values: dict[str, Any] = {"lead": True} if name in entry.leads else {}
+        if name in entry.member_shares:
+            values["shares"] = entry.member_shares[name]
+        _put(Membership, {"project": project, "user": user}, values)

@@ -1,0 +1,193 @@
+"""The keys of a site file. Each field is named as in the model; its alias is the key."""
+
+import tomllib
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+from pydantic import ValidationError as SchemaError
+
+from scheduling import units
+from scheduling.refusals import printable, suggestion
+
+MAX_FILE_BYTES = 16 * units.MB
+
+
+class SiteFileError(Exception):
+    """One message, which names the place and the cause."""
+
+
+def _count_or_size(value: object) -> object:
+    return units.parse_size(value) if isinstance(value, str) else value
+
+
+def _lower(value: object) -> object:
+    return str(value).lower() if type(value) in (str, int) else value
+
+
+Size = Annotated[
+    int, BeforeValidator(lambda v: units.size_with_unit(str(v))), PlainSerializer(units.exact_size)
+]
+Duration = Annotated[
+    int, BeforeValidator(lambda v: units.full_duration(str(v))), PlainSerializer(units.clock)
+]
+Keyword = BeforeValidator(_lower)
+
+
+class Table(BaseModel):
+    """A key that is left out leaves the site's value as it is."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_keys(cls, data: Any) -> Any:
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        for key, value in data.items() if isinstance(data, dict) else ():
+            if key not in keys:
+                raise ValueError(f"unknown key {key}{suggestion(key, keys)}")
+            if "\\x00" in repr(value) and not isinstance(value, list | dict):
+                raise ValueError(f"{key} holds a NUL character")
+        return data
+
+    def given(self, *but: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set - set(but)}
+
+
+class SiteTable(Table):
+    name: str | None = None
+    flavour: Annotated[Literal["pbs", "sge"], Keyword] | None = None
+    default_queue: str | None = None
+    backfill_depth: int | None = None
+    max_array_size: int | None = None
+    node_grace_seconds: Duration | None = Field(None, alias="node_grace")
+    kill_delay_seconds: Duration | None = Field(None, alias="kill_delay")
+
+
+class DefaultsTable(Table):
+    default_ncpus: int | None = Field(None, alias="ncpus")
+    default_mem_bytes: Size | None = Field(None, alias="mem")
+    default_walltime_seconds: Duration | None = Field(None, alias="walltime")
+
+
+class Named(Table):
+    name: str
+
+
+class ResourceTable(Named):
+    kind: Annotated[str, Keyword] | None = None
+    means: Annotated[str, Keyword] | None = None
+    total: Annotated[int, BeforeValidator(_count_or_size)] | None = None
+
+
+class NodeTable(Named):
+    local: bool | None = None
+    ssh: str | None = None
+    host_key: str | None = None
+    spool: str | None = None
+    scratch: str | None = None
+    cpus: int | None = None
+    mem_bytes: Size | None = Field(None, alias="mem")
+    gpus: int | None = None
+    features: list[str] | None = None
+    resources: dict[str, str | int | bool] | None = None
+    require_cgroups: bool | None = None
+    drained: bool | None = None
+    comment: str | None = None
+
+
+class QueueTable(Named):
+    route_to: list[str] | None = None
+    nodes: list[str] | None = None
+    min_walltime_seconds: Duration | None = Field(None, alias="min_walltime")
+    max_walltime_seconds: Duration | None = Field(None, alias="max_walltime")
+    default_walltime_seconds: Duration | None = Field(None, alias="default_walltime")
+    max_array_size: int | None = None
+    enabled: bool | None = None
+    started: bool | None = None
+
+
+class EnvironmentTable(Named):
+    rule: Annotated[str, Keyword] | None = None
+    queues: list[str] | None = None
+
+
+class AllocationTable(Table):
+    core_hours: int
+    gpu_hours: int | None = None
+    starts_on: date | None = None
+    ends_on: date | None = None
+
+
+class ProjectTable(Named):
+    description: str | None = None
+    shares: int | None = None
+    open: bool | None = None
+    core_hours: int | None = None
+    allocations: list[AllocationTable] = []
+    leads: list[str] = []
+    members: list[str] = []
+    member_shares: dict[str, int] = {}
+
+
+class UserTable(Named):
+    email: str | None = None
+    account: str | None = None
+    admin: bool | None = None
+    active: bool | None = None
+
+
+class SiteFile(Table):
+    site: SiteTable = SiteTable.model_construct()
+    defaults: DefaultsTable = DefaultsTable.model_construct()
+    resources: list[ResourceTable] = []
+    nodes: list[NodeTable] = []
+    queues: list[QueueTable] = []
+    parallel_environments: list[EnvironmentTable] = []
+    projects: list[ProjectTable] = []
+    users: list[UserTable] = []
+
+    @model_validator(mode="after")
+    def _each_name_once(self) -> "SiteFile":
+        for key, entries in self:
+            seen = set()
+            for entry in entries if isinstance(entries, list) else ():
+                if entry.name in seen:
+                    raise ValueError(f"[[{key}]] has {entry.name} twice")
+                seen.add(entry.name)
+        return self
+
+
+def read(path: Path) -> SiteFile:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            if len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+                raise SiteFileError(f"it is over {units.size_text(MAX_FILE_BYTES)}")
+        data = tomllib.loads(text)
+    except OSError as error:
+        raise SiteFileError(error.strerror) from None
+    except UnicodeError:
+        raise SiteFileError("its encoding is not UTF-8; save it as UTF-8 text") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SiteFileError(f"it is not valid TOML: {error}") from None
+    try:
+        return SiteFile.model_validate(data)
+    except SchemaError as errors:
+        first = errors.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        raise SiteFileError(printable(f"{_place(first['loc'], data)}{message}")) from None
+
+
+def _place(location: tuple[int | str, ...], data: Any) -> str:
+    """Such as `queues "cpu", max_walltime: `."""
+    words: list[str] = []
+    for step in location:
+        if isinstance(step, int):
+            data = data[step]
+            name = data.get("name") if isinstance(data, dict) else None
+            words[-1] += f' "{name}"' if name else f" number {step + 1}"
+        elif isinstance(data, dict):
+            data = data.get(step)
+            words.append(step)
+    return ", ".join(words) + ": " if words else ""
