@@ -1,0 +1,114 @@
+from typing import Any, cast
+
+from django.contrib.auth.models import User
+from django.http import Http404, HttpResponse
+from django.shortcuts import get_object_or_404
+from rest_framework import serializers, status
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from portal import intake
+from portal.api.serializers import JobSummary, NewJob
+from scheduling import output, site_view, units
+from scheduling.indices import MAX_INDEX
+from scheduling.lifecycle import control
+from scheduling.lifecycle.admission import admit
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.finding import Selection
+from scheduling.lifecycle.submitting import submit
+from scheduling.models import Job
+from scheduling.refusals import Fault, Refusal, printable
+from scheduling.states import JOB_STATES
+
+MAX_JOBS_AT_ONCE = 5000
+_JOBS = Job.objects.select_related("owner", "project", "queue")
+
+
+class ListQuery(serializers.Serializer[None]):
+    state = serializers.ChoiceField(JOB_STATES, required=False)
+    user = serializers.CharField(required=False)
+    before = serializers.IntegerField(required=False, min_value=1, max_value=2**62)
+    limit = serializers.IntegerField(default=100, min_value=1, max_value=1000)
+
+
+class OutputQuery(serializers.Serializer[None]):
+    stream = serializers.ChoiceField(("stdout", "stderr"), default="stdout")
+    task = serializers.IntegerField(default=None, min_value=0, max_value=MAX_INDEX)
+    offset = serializers.IntegerField(default=0, min_value=-(2**62), max_value=2**62)
+
+
+def _checked(serializer: serializers.BaseSerializer[Any]) -> Any:
+    serializer.is_valid(raise_exception=True)
+    return serializer.validated_data
+
+
+class Jobs(APIView):
+    def get(self, request: Request) -> Response:
+        query = _checked(ListQuery(data=request.query_params))
+        lookups = {"state": "state", "user": "owner__username", "before": "id__lt"}
+        jobs = _JOBS.filter(**{lookups[key]: query[key] for key in lookups.keys() & query.keys()})
+        return Response(JobSummary(jobs.order_by("-id")[: query["limit"]], many=True).data)
+
+    def post(self, request: Request) -> Response:
+        """A list is taken whole or not at all."""
+        user, view, many = (
+            cast(User, request.user),
+            site_view.current(),
+            isinstance(request.data, list),
+        )
+        if many and not 0 < len(request.data) <= MAX_JOBS_AT_ONCE:
+            raise Refusal(Fault.TOO_BIG, f"a list has 1 to {MAX_JOBS_AT_ONCE:,} jobs")
+        checked = _checked(NewJob(data=request.data, many=many))
+        requests = []
+        for position, fields in enumerate(checked if many else [checked], 1):
+            try:
+                submission = intake.read(intake.Fields(**fields), view)
+                requests.append((submission, admit(submission, user, view)))
+            except Refusal as refusal:
+                refusal.message += f" (job {position} of the list)" * many
+                raise
+        jobs = submit(
+            requests, user, intake.HOST, printable(request.headers.get("Idempotency-Key", ""))
+        )
+        bodies = [
+            {**summary, "warnings": submission.warnings}
+            for summary, (submission, _) in zip(
+                JobSummary(jobs, many=True).data, requests, strict=False
+            )
+        ]
+        return Response(bodies if many else bodies[0], status.HTTP_201_CREATED)
+
+
+class OneJob(APIView):
+    def get(self, request: Request, job_id: int) -> Response:
+        return Response(JobSummary(get_object_or_404(_JOBS, id=job_id)).data)
+
+    def delete(self, request: Request, job_id: int) -> Response:
+        return JobAction().post(request, job_id, "cancel")
+
+
+class JobAction(APIView):
+    def post(self, request: Request, job_id: int, verb: str) -> Response:
+        job = get_object_or_404(_JOBS, id=job_id)
+        if verb not in control.BY_VERB:
+            raise Http404
+        actor = Actor(cast(User, request.user), intake.HOST)
+        [result] = control.perform(control.BY_VERB[verb](), [Selection(job.id)], actor)
+        if result.refusal:
+            raise result.refusal
+        return Response(JobSummary(result.job).data)
+
+
+class Output(APIView):
+    def get(self, request: Request, job_id: int) -> HttpResponse:
+        job, query = (
+            get_object_or_404(_JOBS, id=job_id),
+            _checked(OutputQuery(data=request.query_params)),
+        )
+        if not (attempt := output.latest_attempt(job, query["task"])):
+            raise Refusal(Fault.STATE, f"job {job.id} has not run, so it has no output")
+        user = cast(User, request.user)
+        data, offset, size = output.read(attempt, query["stream"], query["offset"], units.MB, user)
+        headers = {"X-Offset": offset, "X-Size": size}
+        return HttpResponse(data, content_type="application/octet-stream", headers=headers)

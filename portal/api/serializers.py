@@ -1,0 +1,74 @@
+from collections.abc import Callable
+from typing import Any
+
+from rest_framework import serializers
+
+from portal.intake import Fields
+from scheduling import units
+from scheduling.dialects import values
+from scheduling.models import Job
+from scheduling.refusals import excerpt, printable, suggestion
+
+
+class Parsed(serializers.CharField):
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        super().__init__(required=False, max_length=4000)
+        self.parse = parse
+
+    def run_validation(self, data: Any = serializers.empty) -> Any:
+        try:
+            return self.parse(super().run_validation(data))
+        except ValueError as error:
+            raise serializers.ValidationError(str(error)) from None
+
+
+def _memory(text: str) -> int:
+    if (size := units.size_with_unit(text)) < units.MB:
+        raise ValueError("give 1MB at least")
+    return size
+
+
+def _walltime(text: str) -> int:
+    if not (seconds := units.full_duration(text)):
+        raise ValueError("give a second at least")
+    return seconds
+
+
+class NewJob(serializers.Serializer[Fields]):
+    script = serializers.CharField(trim_whitespace=False)
+    workdir = serializers.CharField(required=False, allow_blank=True, max_length=4000)
+    name = Parsed(values.file_safe_name)
+    project = Parsed(values.word)
+    queue = Parsed(values.word)
+    cores = serializers.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
+    memory = Parsed(_memory)
+    walltime = Parsed(_walltime)
+    mail = serializers.RegexField(r"\A[abe]{1,3}\Z", required=False)
+    mail_to = Parsed(values.addresses)
+    hold = serializers.BooleanField(required=False)
+
+    def to_internal_value(self, data: Any) -> Any:
+        for key in data.keys() - self.fields.keys() if isinstance(data, dict) else ():
+            message = f"This is not a field of a job{suggestion(key, self.fields)}"
+            raise serializers.ValidationError({printable(excerpt(key)): [message]})
+        return super().to_internal_value(data)
+
+
+class JobSummary(serializers.ModelSerializer[Job]):
+    reason = serializers.CharField(source="why")
+    exit_status = serializers.SerializerMethodField()
+    user = serializers.CharField(source="owner.username")
+    project = serializers.CharField(source="project.name")
+    queue = serializers.CharField(source="queue.name")
+
+    class Meta:
+        model = Job
+        fields = (
+            *("id", "name", "state", "reason", "exit_status", "user", "project", "queue"),
+            *("dialect", "ncpus", "mem_bytes", "ngpus", "walltime_seconds", "array", "task_count"),
+            *("completed_count", "failed_count", "cancelled_count"),
+            *("submitted_at", "started_at", "ended_at"),
+        )
+
+    def get_exit_status(self, job: Job) -> int | None:
+        return job.exit_status if job.ended_at else None

@@ -1,0 +1,81 @@
+"""The `fairway` command. What it does not know, it hands to Django's manage.py."""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from portal import VERSION
+
+
+class CommandError(Exception):
+    """Printed as one message, with exit status 1."""
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError("a port is a number from 0 (any free one) to 65535")
+    return int(text)
+
+
+def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+    parser = argparse.ArgumentParser(
+        prog="fairway", epilog="Any other command is Django's: `fairway help` lists them."
+    )
+    parser.add_argument("--version", action="version", version=f"Fairway {VERSION}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, handler: str, text: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text)
+        command.set_defaults(handler=handler)
+        return command
+
+    up = add("up", "up.run", "Run the site in the foreground.")
+    up.add_argument("--site", type=Path, metavar="FILE", help="a site file to apply first")
+    up.add_argument("--port", type=_port, metavar="N", help="8000 by default; 0 for any")
+    up.add_argument("--host", default="127.0.0.1", help="the address to listen on")
+    add("env", "launchers.print_exports", "Print the lines that put qsub and sbatch on PATH.")
+    add("ssh-key", "admin.print_ssh_key", "Print the public key that nodes must authorise.")
+    add("token", "admin.print_token", "Print a new API token.").add_argument("user")
+    add("login-link", "admin.print_link", "Print a one-time sign-in URL.").add_argument("user")
+    site = add("site", "", "Apply or export a site file.").add_subparsers(required=True)
+    apply = site.add_parser("apply", help="Add and change what the file lists.")
+    apply.add_argument("file", type=Path)
+    apply.set_defaults(handler="admin.apply_site")
+    site.add_parser("export", help="Print the site.").set_defaults(handler="admin.export_site")
+    check = add("check", "check.run", "Read a job script, with no server.")
+    check.add_argument("--dialect", type=str.lower, choices=("pbs", "sge", "slurm"))
+    check.add_argument("--json", action="store_true", help="print what it asks for as JSON")
+    check.add_argument("script", metavar="SCRIPT", help="a file, or - for standard input")
+    return parser, list(commands.choices)
+
+
+def set_up_django() -> None:
+    import django
+    from django.core.exceptions import ImproperlyConfigured
+
+    try:
+        django.setup()
+    except OSError as error:
+        raise CommandError(f"cannot use {error.filename}: {error.strerror}") from None
+    except (ImproperlyConfigured, ValueError, KeyError) as error:
+        raise CommandError(f"a FAIRWAY_* variable is wrong: {error}") from None
+
+
+def main() -> None:
+    os.environ["DJANGO_SETTINGS_MODULE"] = "portal.settings"
+    parser, own = _parser()
+    if sys.argv[1:] and sys.argv[1] not in (*own, "-h", "--help", "--version"):
+        from django.core.management import execute_from_command_line
+
+        execute_from_command_line()
+        return
+    options = parser.parse_args()
+    module, _, function = options.handler.partition(".")
+    try:
+        if module in ("up", "admin"):
+            set_up_django()
+        getattr(importlib.import_module(f"portal.cli.{module}"), function)(options)
+    except CommandError as error:
+        sys.exit(f"fairway: {error}")

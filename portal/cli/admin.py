@@ -1,0 +1,75 @@
+"""The small commands of a site's admin."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.management import call_command
+from django.db import OperationalError, connection
+from django.db.migrations.executor import MigrationExecutor
+from django.urls import reverse
+
+from nodes import keys
+from portal import home
+from portal.cli import CommandError
+from scheduling.models import LoginLink, Token
+from scheduling.refusals import printable, suggestion
+from scheduling.sitefile import applying, exporting, schema
+
+
+def migrate() -> None:
+    try:
+        executor = MigrationExecutor(connection)
+    except OperationalError as error:
+        raise CommandError(f"cannot open the database: {printable(str(error))}") from None
+    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+        call_command("migrate", verbosity=0, skip_checks=True)
+
+
+@contextmanager
+def reading(site_file: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except schema.SiteFileError as error:
+        raise CommandError(f"{site_file}: {error}") from None
+
+
+def apply_site(options: Namespace) -> None:
+    with reading(options.file):
+        file = schema.read(options.file)
+        migrate()
+        applying.apply(file)
+    print(f"Applied {options.file}")
+
+
+def export_site(options: Namespace) -> None:
+    migrate()
+    print(exporting.export(), end="")
+
+
+def print_ssh_key(options: Namespace) -> None:
+    print(keys.public_line(keys.site_key(settings.SSH_KEY_FILE)), "fairway")
+
+
+def _user(name: str) -> User:
+    migrate()
+    users = User.objects.filter(is_active=True)
+    if user := users.filter(username=printable(name)).first():
+        return user
+    hint = suggestion(name, users.values_list("username", flat=True))
+    raise CommandError(f"there is no active user {printable(name)}{hint}")
+
+
+def print_token(options: Namespace) -> None:
+    print(Token.issue(_user(options.user)))
+
+
+def login_link(user: User) -> str:
+    return home.address() + reverse("login-link", args=[LoginLink.issue(user)])
+
+
+def print_link(options: Namespace) -> None:
+    print(login_link(_user(options.user)))

@@ -1,0 +1,87 @@
+"""`fairway check`: what a script asks for, or what is wrong with it. It needs no site."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from datetime import datetime
+
+from portal.cli import CommandError
+from scheduling import units
+from scheduling.dialects import DIALECTS, PBS, SGE, reading, script
+from scheduling.dialects.pbs import resources as pbs_resources
+from scheduling.dialects.sge import resources as sge_resources
+from scheduling.dialects.spec import JobSpec, Origin, Submission
+from scheduling.refusals import Refusal, printable, suggestion
+
+
+def run(options: Namespace) -> None:
+    try:
+        with open(0 if options.script == "-" else options.script, "rb") as file:
+            data = file.read(script.MAX_SCRIPT_BYTES + 1)
+        submission = _read(script.clean(script.decode(data)), options)
+    except OSError as error:
+        raise CommandError(printable(f"{options.script}: {error.strerror}")) from None
+    except Refusal as refusal:
+        raise CommandError(printable(f"{options.script}: {refusal}")) from None
+    for warning in submission.warnings + _site_resources(submission):
+        print(printable(f"fairway: {options.script}: warning: {warning}"), file=sys.stderr)
+    print(json.dumps(facts(submission.spec)) if options.json else _summary(submission.spec))
+
+
+def _read(text: str, options: Namespace) -> Submission:
+    flavour = SGE if os.environ.get("FAIRWAY_FLAVOUR", "").lower() == "sge" else PBS
+    dialect = DIALECTS.get(options.dialect) or reading.dialect_of(text, flavour) or flavour
+    origin = Origin(datetime.now().astimezone(), os.getcwd(), environment=dict(os.environ))
+    path = "STDIN" if options.script == "-" else options.script
+    return reading.read(text, origin, dialect, header=dialect, path=path)
+
+
+def _site_resources(submission: Submission) -> list[str]:
+    spec = submission.spec
+    names = {*spec.job_resources, *spec.node_resources}.union(*(c.resources for c in spec.chunks))
+    known = {"pbs": pbs_resources.RESOURCES, "sge": sge_resources.RESOURCES}.get(spec.dialect, {})
+    warnings = []
+    for name in sorted(names - {"scratch"}):
+        line = next(
+            (f"line {n}: " for text, n in submission.lines.items() if name in text.lower()), ""
+        )
+        warnings.append(
+            f"{line}{name} works only where the site defines it{suggestion(name, known)}"
+        )
+    return warnings
+
+
+def facts(spec: JobSpec) -> dict[str, object]:
+    """What the script does not say is null, since it depends on the site."""
+    return {
+        "dialect": spec.dialect,
+        "name": spec.name,
+        "queue": ",".join(spec.queues) or None,
+        "project": spec.project or None,
+        "ncpus": spec.total_cpus,
+        "mem_bytes": spec.total_mem_bytes or None,
+        "ngpus": spec.total_gpus,
+        "walltime_s": spec.walltime_seconds or None,
+        "array_indices": list(spec.indices) if spec.array else None,
+        "array_limit": spec.array_limit,
+        "mail_events": "".join(sorted(set(spec.mail_events.replace("f", "a")) & set("abe"))),
+        "mail_to": spec.mail_to,
+        "join_output": bool(spec.join) or (spec.dialect == "slurm" and not spec.stderr),
+    }
+
+
+def _summary(spec: JobSpec) -> str:
+    memory, walltime = spec.total_mem_bytes, spec.walltime_seconds
+    rows = {
+        "name": spec.name,
+        "queue": ", ".join(spec.queues) or "the site's default",
+        "project": spec.project or "your default",
+        "cores": spec.total_cpus,
+        "memory": units.size_text(memory) if memory else "the site's default",
+        "GPUs": spec.total_gpus,
+        "walltime": units.clock(walltime) if walltime else "the queue's default",
+        "array": spec.array and f"{spec.array} ({units.counted(len(spec.indices), 'task')})",
+    }
+    lines = [f"  {name:<9} {value}" for name, value in rows.items() if value]
+    return "\n".join([f"A valid {DIALECTS[spec.dialect].title} script.", *lines])

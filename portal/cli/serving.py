@@ -1,0 +1,67 @@
+"""The web server's sockets, and gunicorn on them."""
+
+import errno
+import os
+import socket
+from contextlib import suppress
+
+from gunicorn.app.base import BaseApplication
+
+from portal import home
+from portal.cli import CommandError
+
+DEFAULT_PORT = 8000
+
+
+def listen(host: str, port: int | None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    port = DEFAULT_PORT if port is None else port
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise CommandError(f"port {port} is in use; choose another with --port") from None
+        raise CommandError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+
+
+def listen_for_commands() -> socket.socket:
+    """Anyone may connect: the kernel tells the server who it is."""
+    listener = socket.socket(socket.AF_UNIX)
+    with suppress(FileNotFoundError):
+        home.SOCKET.unlink()
+    directory = os.open(home.SOCKET.parent, os.O_PATH)
+    listener.bind(f"/proc/self/fd/{directory}/{home.SOCKET.name}")  # Short, wherever the home is.
+    os.close(directory)
+    home.SOCKET.chmod(0o666)
+    listener.listen(2048)
+    return listener
+
+
+class WebServer(BaseApplication):  # type: ignore[misc]
+    def __init__(self, *listeners: socket.socket) -> None:
+        self.listeners = listeners
+        super().__init__()
+
+    def load_config(self) -> None:
+        workers = os.environ.get("FAIRWAY_WEB_WORKERS") or min(len(os.sched_getaffinity(0)), 4)
+        options = {
+            "bind": [f"fd://{listener.detach()}" for listener in self.listeners],
+            "workers": workers,
+            "worker_class": "gthread",
+            "threads": 6,
+            "preload_app": True,
+            "graceful_timeout": 3,
+            "control_socket_disable": True,
+            "errorlog": str(home.LOGS / "web.log"),
+            "loglevel": "warning",
+            "proc_name": "fairway",
+            # The sockets are inherited, as under systemd, so gunicorn must not unlink them.
+            "when_ready": lambda arbiter: setattr(arbiter, "systemd", True),
+        }
+        for name, value in options.items():
+            self.cfg.set(name, value)
+
+    def load(self) -> object:
+        from portal.wsgi import application
+
+        return application

@@ -1,0 +1,13 @@
+"""The thin program behind qsub, sbatch and the rest.
+
+It is copied into the home under another name and run by the system's Python, so it uses relative
+imports, the standard library alone, and nothing newer than Python 3.9. Its start-up time is the
+cost of every command, so it imports as little as it can.
+"""
+
+COMMANDS = (
+    *("qsub", "qstat", "qdel", "qhold", "qrls", "qalter"),
+    *("qselect", "qsig", "qrerun", "qcat", "qtail", "tracejob", "pbsnodes"),
+    *("qacct", "qhost", "qmod"),
+    *("sbatch", "squeue", "scancel", "sinfo", "sacct", "sacctmgr", "scontrol", "srun"),
+)

@@ -1,0 +1,63 @@
+"""Doing one thing to the jobs that a command names, and going on past those that refuse."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from portal.commands.call import Call
+from scheduling.dialects import values
+from scheduling.dialects.spec import Submission
+from scheduling.lifecycle import altering, control, finding
+from scheduling.lifecycle.finding import Selection
+from scheduling.models import Job
+from scheduling.refusals import Fault, Refusal
+
+Report = Callable[[Call, Refusal], int]
+
+
+class Targets:
+    """The jobs that some ids name. `status` is that of the last refusal, or 0."""
+
+    def __init__(self, call: Call, report: Report) -> None:
+        self.call, self.report, self.status = call, report, 0
+        self.selections: list[Selection] = []
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.status = self.report(self.call, refusal) or self.status
+
+    def add_ids(self, words: Sequence[str]) -> "Targets":
+        refs = []
+        for word in words:
+            try:
+                refs.append(values.job_ref(word))
+            except Refusal as refusal:
+                self.refuse(refusal)
+        for ref, selection in zip(refs, finding.find_all(refs), strict=True):
+            if selection:
+                self.selections.append(selection)
+            else:
+                self.refuse(finding.unknown(ref))
+        return self
+
+    def perform(self, action: control.Action) -> Iterator[control.Result]:
+        """The results of those that did not refuse."""
+        for result in control.perform(action, self.selections, self.call.actor):
+            if result.refusal:
+                self.refuse(result.refusal)
+            else:
+                yield result
+
+    def perform_quietly(self, action: control.Action) -> int:
+        list(self.perform(action))
+        return self.status
+
+    def alter(self, edit: Callable[[Submission], None]) -> Iterator[int]:
+        """The ids of the jobs that took the change."""
+        for job_id, indices in self.selections:
+            try:
+                if indices and len(indices) < Job.objects.get(id=job_id).task_count:
+                    message = f"an array's tasks share their attributes; change job {job_id} whole"
+                    raise Refusal(Fault.UNSUPPORTED, message)
+                self.call.warn(*altering.alter(job_id, edit, self.call.origin, self.call.actor))
+            except Refusal as refusal:
+                self.refuse(refusal)
+            else:
+                yield job_id

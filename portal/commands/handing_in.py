@@ -1,0 +1,42 @@
+"""What qsub and sbatch share: admitting a job, and waiting for it."""
+
+from django.utils import timezone
+
+from portal.commands.call import Call
+from scheduling.dialects.spec import Submission
+from scheduling.lifecycle import loading
+from scheduling.lifecycle.admission import Admitted, admit
+from scheduling.lifecycle.submitting import submit
+from scheduling.models import Job, Task
+from scheduling.states import State
+
+
+def check(call: Call, submission: Submission) -> Admitted:
+    admitted = admit(submission, call.user, call.view)
+    call.warn(*submission.warnings)
+    return admitted
+
+
+def hand_in(call: Call, submission: Submission) -> Job:
+    admitted = admit(submission, call.user, call.view)
+    job = submit([(submission, admitted)], call.user, call.origin.host, call.key)[0]
+    call.warn(*submission.warnings)
+    return job
+
+
+def wait_for(call: Call, job: Job, until: str) -> None:
+    """Begin to wait. The command is then called again, with `call.resume` set."""
+    call.again(f"{call.system} {job.id} {until}", 0.03)
+
+
+def awaited(call: Call) -> tuple[Job, list[Task]]:
+    """The job and its tasks, once it has reached its `end` or `start`, or can go no further."""
+    call.system, job_id, until = call.resume.split()
+    jobs = Job.objects.filter(id=int(job_id))
+    job = jobs.get()
+    _ = call.user
+    stuck = job.state == "held" and job.tasks.filter(ended_at=None, state=State.ERROR).exists()
+    if not (job.ended_at or stuck or (until == "start" and job.started_at)):
+        waited = (timezone.now() - job.submitted_at).total_seconds()
+        call.again(call.resume, min(0.03 + waited / 20, 5))
+    return job, loading.tasks_of({job.id: job}, jobs)

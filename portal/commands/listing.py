@@ -1,0 +1,131 @@
+"""Reading jobs and nodes for the commands that list them."""
+
+import grp
+import pwd
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from django.db.models import QuerySet
+
+from nodes.models import Node
+from scheduling.dialects import running
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import loading, reasons
+from scheduling.lifecycle.finding import Selection
+from scheduling.loop.orders import run_of
+from scheduling.models import Attempt, Job, Site, Task
+from scheduling.planner.plan import Reason
+from scheduling.states import State
+
+
+def tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
+    """In order of job and index, each with its job (and that job's `live`) and its attempt."""
+    found = {job.id: job for job in jobs.order_by("id")}
+    rows = loading.tasks_of(found, jobs, **({} if finished_too else {"ended_at": None}))
+    for job in found.values():
+        job.live = []
+    for task in rows:
+        if not task.is_finished:
+            task.job.live.append(task)
+    return rows
+
+
+def part(task: Task, indices: IndexSet) -> Task:
+    """A copy, for showing only, that stands for just these indices."""
+    if indices == task.indices:
+        return task
+    copy = Task(**{f.attname: getattr(task, f.attname) for f in Task._meta.concrete_fields})
+    copy.job, copy.attempt = task.job, task.attempt
+    copy.indices, copy.first_index = indices, indices.first
+    return copy
+
+
+def selected(rows: Iterable[Task], selections: Sequence[Selection]) -> Iterator[Task]:
+    wanted: defaultdict[int, list[IndexSet | None]] = defaultdict(list)
+    for job_id, indices in selections:
+        wanted[job_id].append(indices)
+    for task in rows:
+        rest = task.indices
+        for indices in wanted.get(task.job_id, ()):
+            rest = IndexSet() if indices is None else rest - indices
+        if chosen := task.indices - rest:
+            yield part(task, chosen)
+
+
+def one_by_one(rows: Iterable[Task]) -> list[Task]:
+    single = [part(task, IndexSet.of(index)) for task in rows for index in task.indices]
+    return sorted(single, key=lambda task: (task.job_id, task.first_index))
+
+
+def folded(rows: Iterable[Task]) -> list[Task]:
+    """With the tasks of a job that have never run, and wait alike, in one row."""
+    groups: dict[object, list[Task]] = {}
+    for task in rows:
+        key = (task.job_id, task.state, task.holds, task.cause, task.pk if task.runs else None)
+        groups.setdefault(key, []).append(task)
+    return [
+        part(first, IndexSet(p for task in (first, *others) for p in task.indices.pieces))
+        if others
+        else first
+        for first, *others in groups.values()
+    ]
+
+
+def reason(task: Task) -> Reason:
+    job = task.job
+    limited = task.state == State.QUEUED and bool(job.array) and not reasons.startable(job)
+    return reasons.task_reason(task, limited)
+
+
+def elapsed(task: Task, now: datetime) -> float:
+    return task.attempt.elapsed_seconds(now, task.state == State.SUSPENDED) if task.attempt else 0
+
+
+def output_paths(task: Task, site: Site) -> tuple[str, str]:
+    """Where stdout and stderr are or, before the start, are expected to be."""
+    if task.attempt and task.attempt.stdout:
+        return task.attempt.stdout, task.attempt.stderr
+    spec = task.job.spec
+    out, error = running.outputs(spec, run_of(task, site))
+    paths = [t.path + t.name_in_directory * t.path.endswith("/") for t in (out, error or out)]
+    stdout, stderr = (p if p[0] in "/~" else f"{spec.workdir}/{p}" for p in paths)
+    return stdout, stderr
+
+
+def unix_ids(account: str) -> tuple[str, str, str]:
+    """The uid, group and gid, as this machine knows them."""
+    try:
+        entry = pwd.getpwnam(account)
+        return str(entry.pw_uid), grp.getgrgid(entry.pw_gid).gr_name, str(entry.pw_gid)
+    except KeyError:
+        return "?", "?", "?"
+
+
+@dataclass
+class NodeUse:
+    node: Node
+    used: Counter[str] = field(default_factory=Counter)
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def cpus(self) -> int:
+        return self.node.total_cpus or 0
+
+    @property
+    def mem_bytes(self) -> int:
+        return self.node.total_mem_bytes or 0
+
+    @property
+    def load(self) -> float | None:
+        return self.node.facts.get("load") if self.node.connected else None
+
+
+def nodes() -> dict[int, NodeUse]:
+    found = {node.pk: NodeUse(node) for node in Node.objects.all()}
+    for attempt in Attempt.objects.filter(ended_at=None).select_related("task", "job"):
+        for share in attempt.placement:
+            found[share["node"]].used.update(share["amounts"])
+            found[share["node"]].attempts.append(attempt)
+    return found

@@ -1,0 +1,194 @@
+"""A job as PBS's attributes, for `qstat -f` and qselect."""
+
+from collections import Counter
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from portal.commands import listing
+from portal.commands.call import Call
+from portal.commands.pbs import ids
+from scheduling import units
+from scheduling.dialects.spec import Chunk, JobSpec
+from scheduling.indices import IndexSet
+from scheduling.mail.compose import resources_used
+from scheduling.models import Attempt, Job, Task
+from scheduling.states import ACTIVE, State
+
+Attributes = dict[str, Any]
+
+
+class Entry(NamedTuple):
+    """A line of qstat: a job with all its tasks, or one subjob."""
+
+    job: Job
+    tasks: list[Task]
+    is_subjob: bool = False
+
+    @property
+    def task(self) -> Task | None:
+        """None for a whole array."""
+        return self.tasks[0] if self.is_subjob or not self.job.array else None
+
+    @property
+    def attempt(self) -> Attempt | None:
+        return self.task.attempt if self.task else None
+
+    @property
+    def letter(self) -> str:
+        return ids.task_letter(self.tasks[0]) if self.is_subjob else ids.job_letter(self.job)
+
+    def id(self, call: Call) -> str:
+        return ids.of_task(self.tasks[0], call) if self.is_subjob else ids.of_job(self.job, call)
+
+
+def size(number: int) -> str:
+    return units.exact_size(number).lower()
+
+
+def exec_host(attempt: Attempt) -> str:
+    return "+".join(f"{s.node}/0" + (f"*{s.ncpus}" if s.ncpus > 1 else "") for s in attempt.shares)
+
+
+def exec_vnode(attempt: Attempt) -> str:
+    return "+".join(
+        f"({s.node}:ncpus={s.ncpus}:mem={s.mem_bytes // 1024}kb"
+        + f":ngpus={s.ngpus}" * bool(s.ngpus)
+        + ")"
+        for s in attempt.shares
+    )
+
+
+def comment(entry: Entry, call: Call) -> str:
+    if attempt := entry.attempt:
+        when = call.local(attempt.dispatched_at)
+        text = f"Job run at {when:%a %b %d at %H:%M} on {exec_vnode(attempt)}"
+        task = attempt.task
+        if task.state == State.COMPLETED:
+            return f"{text} and finished"
+        verb = "was terminated" if task.state == State.CANCELLED else "failed"
+        return f"{text} and {verb}: {task.message}" if task.is_finished else text
+    if entry.letter == "B":
+        when = call.local(entry.job.started_at or call.origin.now)
+        return f"Job Array Began at {when:%a %b %d at %H:%M}"
+    text = listing.reason(entry.task).text if entry.task else entry.job.why
+    return f"Not Running: {text}" if text and entry.letter not in "FX" else text
+
+
+def resource_list(job: Job) -> Attributes:
+    spec = job.spec
+    found = {
+        "mem": size(job.mem_bytes),
+        "mpiprocs": sum(chunk.count * (chunk.mpiprocs or 0) for chunk in spec.chunks),
+        "ncpus": job.ncpus,
+        "ngpus": job.ngpus,
+        "nodect": spec.chunk_count,
+        "place": (spec.place or "free") + ":excl" * spec.exclusive,
+        "select": "+".join(_chunk_text(chunk, spec) for chunk in spec.chunks),
+        "walltime": job.walltime_seconds and units.clock(job.walltime_seconds),
+        **spec.job_resources,
+    }
+    return {name: value for name, value in sorted(found.items()) if value}
+
+
+def _chunk_text(chunk: Chunk, spec: JobSpec) -> str:
+    memory = chunk.mem_bytes or spec.total_mem_bytes // spec.chunk_count
+    parts = {"ncpus": chunk.ncpus, "mem": memory and size(memory), "ngpus": chunk.ngpus}
+    parts |= {"mpiprocs": chunk.mpiprocs, "ompthreads": chunk.ompthreads, "host": chunk.host}
+    named = (f"{name}={value}" for name, value in (parts | chunk.resources).items() if value)
+    return ":".join([str(chunk.count), *named])
+
+
+def of_entry(entry: Entry, call: Call) -> Attributes:
+    job, spec, task, attempt = entry.job, entry.job.spec, entry.task, entry.attempt
+
+    def date(moment: datetime | None) -> str | None:
+        return call.local(moment).ctime() if moment else None
+
+    stdout, stderr = listing.output_paths(entry.tasks[0], call.view.site)
+    if job.array and not task:
+        index = f".{entry.tasks[0].first_index}"
+        stdout, stderr = (
+            p.removesuffix(index) + ".^array_index^" * p.endswith(index) for p in (stdout, stderr)
+        )
+    holds = set("".join(t.holds + "s" * t.blocked for t in entry.tasks if not t.is_finished))
+    started = attempt.started_at if attempt else None if task else job.started_at
+    ended = task.ended_at if task else job.ended_at
+    status = attempt.pbs_exit_status if attempt and ended else None if task else job.exit_status
+    used = attempt and resources_used(attempt)
+    if used and task:
+        used["walltime"] = units.clock(listing.elapsed(task, call.origin.now))
+    found: Attributes = {
+        "Job_Name": job.name,
+        "Job_Owner": f"{job.account}@{spec.submit_host}",
+        "resources_used": used,
+        "job_state": entry.letter,
+        "queue": call.view.queue_names[job.queue_id],
+        "server": call.view.site.name,
+        "Account_Name": spec.labels.get("account"),
+        "Checkpoint": spec.checkpoint or "u",
+        "ctime": date(job.submitted_at),
+        "depend": ",".join(
+            f"{d}.{call.view.site.name}" if d.target_id else str(d) for d in job.dependencies.all()
+        ),
+        "Error_Path": f"{spec.submit_host}:{stderr}",
+        "exec_host": attempt and exec_host(attempt),
+        "exec_vnode": attempt and exec_vnode(attempt),
+        "Execution_Time": date(job.not_before),
+        "Hold_Types": "".join(kind for kind in "uos" if kind in holds) or "n",
+        "Join_Path": {"out": "oe", "error": "eo"}.get(spec.join, "n"),
+        "Keep_Files": "oed",
+        "Mail_Points": (spec.mail_events + "j" * (spec.mail_each_task and bool(job.array))) or "n",
+        "Mail_Users": ",".join(spec.mail_to),
+        "mtime": date(ended or started or job.submitted_at),
+        "Output_Path": f"{spec.submit_host}:{stdout}",
+        "Priority": spec.priority,
+        "qtime": date(job.submitted_at),
+        "Rerunable": str(spec.rerunnable),
+        "Resource_List": resource_list(job),
+        "stime": date(started),
+        "obittime": date(ended),
+        "Shell_Path_List": spec.shell,
+        "stagein": _staging(spec, "in"),
+        "stageout": _staging(spec, "out"),
+        "Variable_List": _variables(job) if job.is_open_to(call.user) else None,
+        "comment": comment(entry, call),
+        "etime": None if holds else date(job.not_before or job.submitted_at),
+        "run_count": task and task.runs,
+        "Exit_status": status if ended else None,
+        **_array(entry, call),
+        "project": spec.project,
+    }
+    return {name: value for name, value in found.items() if value not in (None, "")}
+
+
+def _staging(spec: JobSpec, direction: str) -> str:
+    files = (file for file in spec.staging if file.direction == direction)
+    return ",".join(f"{file.job_path}@{file.host}:{file.storage_path}" for file in files)
+
+
+def _variables(job: Job) -> dict[str, str]:
+    launch, spec = job.payload.launch, job.spec
+    origin = {"PBS_O_WORKDIR": spec.submit_dir, "PBS_O_HOST": spec.submit_host}
+    return {**launch["environment"], **origin, **launch["named"]}
+
+
+def _array(entry: Entry, call: Call) -> Attributes:
+    job = entry.job
+    if entry.is_subjob:
+        return {"array_id": ids.of_job(job, call), "array_index": entry.tasks[0].first_index}
+    if not job.array:
+        return {}
+    counts: Counter[str] = Counter()
+    for task in job.live:
+        word = "Exiting" if task.state == State.EXITING else "Running"
+        counts[word if task.state in ACTIVE else "Queued"] += len(task.indices)
+    counts["Expired"] = job.finished_count
+    waiting = IndexSet(p for t in job.live if t.state not in ACTIVE for p in t.indices.pieces)
+    words = ("Queued", "Running", "Exiting", "Expired")
+    return {
+        "array": "True",
+        "array_state_count": " ".join(f"{word}:{counts[word]}" for word in words),
+        "array_indices_submitted": job.array,
+        "array_indices_remaining": str(waiting) or "-",
+        "max_run_subjobs": job.array_limit,
+    }

@@ -1,0 +1,42 @@
+"""PBS's long form, as text and as JSON."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from portal.commands.call import Call
+from scheduling.refusals import printable
+
+Blocks = Mapping[str, Mapping[str, Any]]
+WIDTH = 78
+
+
+def lines(attributes: Mapping[str, Any], indent: int, *, wrap: bool) -> Iterator[str]:
+    for name, value in attributes.items():
+        pairs = [(name, value)]
+        if name == "Variable_List":
+            pairs = [(name, ",".join(f"{n}={v}".replace(",", "\\,") for n, v in value.items()))]
+        elif isinstance(value, dict):
+            pairs = [(f"{name}.{inner}", item) for inner, item in value.items()]
+        for key, item in pairs:
+            line = f"{' ' * indent}{key} = {printable(str(item))}"
+            if not wrap:
+                yield line
+                continue
+            yield line[:WIDTH]
+            # A continuation starts with a tab, which counts as eight columns.
+            yield from (f"\t{line[i : i + WIDTH - 8]}" for i in range(WIDTH, len(line), WIDTH - 8))
+
+
+def print_text(call: Call, title: str, blocks: Blocks, *, wrap: bool) -> None:
+    for name, attributes in blocks.items():
+        call.print(f"{title}: {name}", *lines(attributes, 4, wrap=wrap), "")
+
+
+def print_json(call: Call, key: str, blocks: Blocks) -> None:
+    document: dict[str, Any] = {
+        "timestamp": int(call.origin.now.timestamp()),
+        "pbs_version": "23.06.06",
+        "pbs_server": call.view.site.name,
+    }
+    call.print(json.dumps(document | ({key: blocks} if blocks else {}), indent=4))

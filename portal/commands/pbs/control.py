@@ -1,0 +1,109 @@
+"""qdel, qhold, qrls, qalter, qsig and qrerun."""
+
+import re
+
+from portal.commands.acting import Targets
+from portal.commands.call import Call
+from portal.commands.pbs import errors
+from scheduling.dialects import PBS, values
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.pbs.options import ALTERABLE
+from scheduling.lifecycle import control
+from scheduling.refusals import Fault, Refusal
+
+
+def _holds(text: str) -> str:
+    if not re.fullmatch(r"n|[uos]{1,3}", text):
+        raise ValueError("expected n, or letters from uos")
+    return text.replace("n", "")
+
+
+def _force(text: str) -> bool:
+    if not re.fullmatch(r"force|suppress_email=-?\d+", text):
+        raise ValueError("expected force")
+    return text == "force"
+
+
+def _signal(text: str) -> str:
+    return text.lower() if text.lower() in ("suspend", "resume") else values.signal_name(text)
+
+
+_COMMON = (
+    Option("--version", help="Print the version."),
+    Option("--help", help="Print this text."),
+)
+_FORCE = Option("-W", "force", "Do not wait for a node that does not answer.", _force)
+_HOLDS = Option("-h", "u|o|s", "The owner's hold (u, the default), or an admin's.", _holds)
+
+QDEL = Table(
+    "qdel [-W force] [-x] job ...",
+    _FORCE,
+    Option("-x", help="Do not mind jobs that have finished. Their history is kept."),
+    *_COMMON,
+)
+QHOLD = Table("qhold [-h u|o|s] job ...", _HOLDS, *_COMMON)
+QRLS = Table("qrls [-h u|o|s] job ...", _HOLDS, *_COMMON)
+QRERUN = Table("qrerun [-W force] job ...", _FORCE, *_COMMON)
+QSIG = Table(
+    "qsig [-s signal] job ...",
+    Option("-s", "SIGNAL", "A name, a number, `suspend` or `resume`; TERM by default.", _signal),
+    *_COMMON,
+)
+QALTER = Table(
+    "qalter options job ...",
+    *ALTERABLE,
+    Option("-h", "u|o|s|n", "Set these holds; n releases them.", _holds),
+    *_COMMON,
+)
+
+
+def _targets(call: Call, settings: Settings) -> Targets:
+    if not settings.operands:
+        raise Refusal(Fault.OPTION, "name a job, such as 12 or 12[3]")
+    return Targets(call, errors.report).add_ids(settings.operands)
+
+
+def qdel(call: Call) -> int:
+    settings = call.read(QDEL)
+    targets = _targets(call, settings)
+    if "x" in settings:
+        targets.report = lambda _, r: 0 if r.fault == Fault.FINISHED else errors.report(call, r)
+    force = any(given.value for given in settings.each("W"))
+    return targets.perform_quietly(control.cancel(force=force))
+
+
+def qhold(call: Call) -> int:
+    settings = call.read(QHOLD)
+    return _targets(call, settings).perform_quietly(control.hold(settings.get("h", "u")))
+
+
+def qrls(call: Call) -> int:
+    settings = call.read(QRLS)
+    return _targets(call, settings).perform_quietly(control.release(settings.get("h", "u")))
+
+
+def qrerun(call: Call) -> int:
+    settings = call.read(QRERUN)
+    return _targets(call, settings).perform_quietly(
+        control.requeue(at_once=settings.get("W", False))
+    )
+
+
+def qsig(call: Call) -> int:
+    settings = call.read(QSIG)
+    name = settings.get("s", "TERM")
+    special = {"suspend": control.suspend(), "resume": control.resume()}
+    action = special.get(name) or control.send_signal(name, "all")
+    return _targets(call, settings).perform_quietly(action)
+
+
+def qalter(call: Call) -> int:
+    settings = QALTER.scan(call.arguments, anywhere=True)
+    call.answer_help(settings, QALTER)
+    targets = _targets(call, settings)
+    changes = Settings(given for given in settings.given if given.option.key != "h")
+    if changes.given:
+        list(targets.alter(lambda change: PBS.apply(changes, change, call.view.aliases)))
+    if "h" in settings:
+        targets.perform_quietly(control.hold(settings["h"]) if settings["h"] else control.release())
+    return targets.status

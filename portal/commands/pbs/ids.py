@@ -1,0 +1,39 @@
+"""Job ids and state letters as PBS writes them."""
+
+from portal.commands.call import Call
+from scheduling.models import Job, Task
+from scheduling.states import State
+
+_LETTERS: dict[str, str] = {
+    State.QUEUED: "Q",
+    State.DEFERRED: "W",
+    State.BLOCKED: "H",
+    State.HELD: "H",
+    State.ERROR: "H",
+    State.STARTING: "R",
+    State.RUNNING: "R",
+    State.SUSPENDED: "S",
+    State.EXITING: "E",
+}
+
+
+def of_job(job: Job, call: Call) -> str:
+    return f"{job.id}{'[]' if job.array else ''}.{call.view.site.name}"
+
+
+def of_task(task: Task, call: Call) -> str:
+    job = task.job
+    return f"{job.id}[{task.indices}].{call.view.site.name}" if job.array else of_job(job, call)
+
+
+def task_letter(task: Task) -> str:
+    return _LETTERS.get(task.state) or ("F" if task.job.ended_at else "X")
+
+
+def job_letter(job: Job) -> str:
+    """Needs `job.live`."""
+    if not job.live:
+        return "F"
+    if job.array and (job.started_at or any(task.runs for task in job.live)):
+        return "B"
+    return min(map(task_letter, job.live), key="RESQWH".index)

@@ -1,0 +1,125 @@
+"""qcat and qtail show a job's output, and tracejob its history."""
+
+import textwrap
+
+from portal.commands.acting import Targets
+from portal.commands.call import Call
+from portal.commands.pbs import attributes, errors, ids
+from scheduling import output, units
+from scheduling.dialects import values
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import finding
+from scheduling.mail.compose import resources_used
+from scheduling.models import Attempt, Event, Job
+from scheduling.refusals import Fault, Refusal
+
+PIECE_BYTES = 4 * units.MB
+
+_ERRORS = Option("-e", help="Show standard error, not standard output.")
+_HELP = Option("-h --help", help="Print this text.")
+QCAT = Table("qcat [-e] job", _ERRORS, _HELP)
+QTAIL = Table(
+    "qtail [-e] [-f] [-n lines] job",
+    _ERRORS,
+    Option("-n", "LINES", "How many of the last lines (10).", lambda t: units.parse_count(t, 0)),
+    Option("-f", help="Go on showing what the job writes, until it ends."),
+    _HELP,
+)
+TRACEJOB = Table(
+    "tracejob [options] job ...",
+    Option("-l", help="Leave out the scheduler's lines."),
+    Option("-s", help="Leave out the server's lines."),
+    Option("-w", "WIDTH", "The width of the terminal (80).", lambda t: units.parse_count(t, 40)),
+    Option("-n", "DAYS", "Accepted; the whole history is always shown.", units.parse_count),
+    Option("-a -m -v -z -q", help="Accepted; there are no other logs."),
+    _HELP,
+)
+
+
+def _attempt(settings: Settings) -> Attempt:
+    if len(settings.operands) != 1:
+        raise Refusal(Fault.OPTION, "name one job, such as 12 or 12[3]")
+    job_id, indices = finding.find(values.job_ref(settings.operands[0]))
+    job = Job.objects.get(id=job_id)
+    if job.array and len(indices or job.spec.indices) > 1:
+        raise Refusal(Fault.OPTION, f"name one subjob, such as {job.id}[{job.spec.indices.first}]")
+    if attempt := output.latest_attempt(job, indices.first if indices else None):
+        return attempt
+    raise Refusal(Fault.STATE, f"job {job.id} has not run, so it has no output", str(job.id))
+
+
+def _show_from(call: Call, settings: Settings, attempt: Attempt, offset: int) -> int:
+    stream = "stderr" if "e" in settings else "stdout"
+    data, start, size = output.read(attempt, stream, offset, PIECE_BYTES, call.user)
+    end = start + len(data)
+    if offset < 0:
+        lines = data.splitlines(keepends=True)
+        data = b"".join(lines[max(0, len(lines) - settings.get("n", 10)) :])
+    call.add("stdout", data)
+    if end < size:
+        call.again(str(end), 0)
+    if "f" in settings and not attempt.ended_at:
+        call.again(str(end), 0.5)
+    return 0
+
+
+def qcat(call: Call) -> int:
+    settings = call.read(QCAT)
+    return _show_from(call, settings, _attempt(settings), int(call.resume or 0))
+
+
+def qtail(call: Call) -> int:
+    settings = call.read(QTAIL)
+    return _show_from(call, settings, _attempt(settings), int(call.resume or -PIECE_BYTES))
+
+
+def tracejob(call: Call) -> int:
+    settings = call.read(TRACEJOB)
+    if not settings.operands:
+        raise Refusal(Fault.OPTION, "name a job, such as 12")
+    targets = Targets(call, errors.report).add_ids(settings.operands)
+    hidden = {given.option.key.upper() for given in settings.each("l", "s")}
+    for job_id, indices in targets.selections:
+        job = Job.objects.get(id=job_id)
+        call.print("", f"Job: {ids.of_job(job, call)}", "")
+        for event in job.events.select_related("attempt"):
+            if indices and event.indices and not IndexSet.parse(event.indices) & indices:
+                continue
+            stamp = f"{call.local(event.at):%m/%d/%Y %H:%M:%S}"
+            for source, text in _log_lines(event, job, call):
+                subjob = f"[{event.indices}] " if event.indices else ""
+                first, *more = textwrap.wrap(
+                    subjob + text,
+                    settings.get("w", 80) - 20,
+                    break_long_words=False,
+                    break_on_hyphens=False,
+                )
+                if source not in hidden:
+                    call.print(f"{stamp}  {source}    {first}", *(" " * 26 + line for line in more))
+    return targets.status
+
+
+def _log_lines(event: Event, job: Job, call: Call) -> list[tuple[str, str]]:
+    """L marks the scheduler's lines, and S the server's."""
+    attempt, queue = event.attempt, call.view.queue_names[job.queue_id]
+    asked = f" at request of {event.actor}" if event.actor else ""
+    if event.kind == "submitted":
+        facts = f"owner = {event.actor}, job name = {job.name}, queue = {queue}"
+        return [
+            ("S", f"enqueuing into {queue}, state Q hop 1"),
+            ("S", f"Job Queued{asked}, {facts}"),
+        ]
+    if event.kind == "dispatched" and attempt:
+        where = f"Scheduler@{call.view.site.name} on exec_vnode {attributes.exec_vnode(attempt)}"
+        return [
+            ("L", "Considering job to run"),
+            ("S", f"Job Run at request of {where}"),
+            ("L", "Job run"),
+        ]
+    if event.kind == "ended" and attempt:
+        used = " ".join(f"resources_used.{n}={v}" for n, v in resources_used(attempt).items())
+        return [("S", event.text), ("S", f"Exit_status={attempt.pbs_exit_status} {used}")]
+    if event.kind == "cancelled" and event.actor:
+        return [("S", f"Job to be deleted{asked}")]
+    return [("L" if event.kind in ("unblocked", "doomed") else "S", event.text + asked)]

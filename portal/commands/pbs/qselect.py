@@ -1,0 +1,99 @@
+"""qselect: the ids of the jobs that meet every test."""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+from portal.commands import listing
+from portal.commands.call import Call
+from portal.commands.pbs import qstat
+from portal.commands.pbs.attributes import Entry
+from scheduling import units
+from scheduling.dialects.options import Option, Settings, Table, yes_or_no
+from scheduling.models import Job
+
+Test = Callable[[Job], bool]
+_RESOURCES: dict[str, tuple[Callable[[str], int], Callable[[Job], int]]] = {
+    "ncpus": (units.parse_count, lambda job: job.ncpus),
+    "ngpus": (lambda text: units.parse_count(text, 0), lambda job: job.ngpus),
+    "nodect": (units.parse_count, lambda job: job.spec.chunk_count),
+    "mem": (units.parse_size, lambda job: job.mem_bytes),
+    "walltime": (units.parse_duration, lambda job: job.walltime_seconds or units.MAX_SECONDS),
+    "": (lambda text: units.parse_count(text, -1024, 1023), lambda job: job.spec.priority),
+}
+
+
+def _comparison(text: str) -> Test:
+    match = re.fullmatch(r"(\w*)(?:\.(eq|ne|ge|gt|le|lt)\.|=)(.+)", text)
+    if not match or match[1] not in _RESOURCES:
+        raise ValueError("expected ncpus, ngpus, nodect, mem or walltime, as in ncpus.gt.4")
+    parse, read = _RESOURCES[match[1]]
+    compare, bound = getattr(operator, match[2] or "eq"), parse(match[3])
+    return lambda job: bool(compare(read(job), bound))
+
+
+def _states(text: str) -> str:
+    if not re.fullmatch(r"[BEFHMQRSTUWX]+", text.upper()):
+        raise ValueError("expected letters from BEFHQRSWX")
+    return text.upper()
+
+
+OPTIONS = Table(
+    "qselect [options]",
+    Option("-u", "USER,...", "Of these users."),
+    Option("-s", "STATES", "In one of these states, such as QH.", _states),
+    Option("-q", "QUEUE", "In this queue."),
+    Option("-N", "NAME", "With this name."),
+    Option("-P", "PROJECT", "Of this project."),
+    Option("-A", "ACCOUNT", "With this account label."),
+    Option("-h", "u|o|s|n", "With just these holds."),
+    Option("-r", "y|n", "Rerunnable or not.", yes_or_no),
+    Option(
+        "-l",
+        "RESOURCE.OP.VALUE,...",
+        "Such as ncpus.gt.4.",
+        lambda t: [*map(_comparison, t.split(","))],
+    ),
+    Option(
+        "-p",
+        ".OP.PRIORITY",
+        "Such as .lt.0.",
+        lambda t: [_comparison(t if t[:1] == "." else f"={t}")],
+    ),
+    Option("-x", help="Add the jobs that ended in the last 14 days."),
+    Option("-H", help="Only those."),
+    Option("-J", help="Only arrays."),
+    Option("-T", help="Subjobs in place of their arrays."),
+    Option("--version", help="Print the version."),
+    Option("--help", help="Print this text."),
+)
+
+
+def run(call: Call) -> int:
+    settings = call.read(OPTIONS)
+    history, subjobs = bool(settings.each("x", "H")), "T" in settings
+    jobs = Job.objects.filter(qstat.current(call, history=history))
+    entries = qstat.entries_of(listing.tasks(jobs, finished_too=history), subjobs=subjobs)
+    chosen = [e for e in entries if (e.task or not subjobs) and _meets(e, settings, call)]
+    call.print(*(entry.id(call) for entry in chosen))
+    return 0
+
+
+def _meets(entry: Entry, settings: Settings, call: Call) -> bool:
+    job = entry.job
+    holds = "".join(sorted({kind for task in entry.tasks for kind in task.holds})) or "n"
+    tests: dict[str, Callable[[Any], object]] = {
+        "u": lambda users: job.account in [user.partition("@")[0] for user in users.split(",")],
+        "s": lambda letters: entry.letter in letters,
+        "q": lambda queue: queue.partition("@")[0] in ("", call.view.queue_names[job.queue_id]),
+        "N": lambda name: job.name == name,
+        "P": lambda project: job.spec.project == project,
+        "A": lambda account: job.spec.labels.get("account") == account,
+        "h": lambda kinds: holds == "".join(sorted(kinds)),
+        "r": lambda wanted: job.spec.rerunnable == wanted,
+        "H": lambda _: job.ended_at,
+        "J": lambda _: job.array,
+        **dict.fromkeys("lp", lambda comparisons: all(test(job) for test in comparisons)),
+    }
+    return all(tests[given.option.key](given.value) for given in settings.each(*tests))

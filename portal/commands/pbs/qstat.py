@@ -1,0 +1,201 @@
+"""PBS's qstat, for jobs. queues.py has its tables of queues and the server."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from itertools import groupby
+
+from django.db.models import Q
+
+from portal.commands import listing
+from portal.commands.acting import Targets
+from portal.commands.call import Call
+from portal.commands.pbs import attributes, blocks, errors, queues
+from portal.commands.pbs.attributes import Entry
+from scheduling import units
+from scheduling.dialects.options import Option, Settings, Table, one_of
+from scheduling.lifecycle.finding import Selection
+from scheduling.models import Job, Task
+from scheduling.refusals import Fault, Refusal
+
+HISTORY = timedelta(days=14)  # How far -x goes back, unless a job is named.
+
+OPTIONS = Table(
+    "qstat [options] [job | queue | @server ...]",
+    Option("-f", help="Show every attribute."),
+    Option("-F", "json", "With -f: as JSON.", one_of("json")),
+    Option("-w", help="Wider columns; with -f, do not wrap lines."),
+    Option("-x", help="Add the jobs that ended in the last 14 days, and any that are named."),
+    Option("-H", help="Only finished jobs, in the layout of -a."),
+    Option("-t", help="Add each subjob of an array."),
+    Option("-J", help="Only arrays; with -t, only subjobs."),
+    Option("-p", help="Show the percentage done in place of the CPU time."),
+    Option("-E", help="Sort the named jobs by id."),
+    Option("-a", help="The layout with requested and elapsed time."),
+    Option("-u", "USER,...", "Only these users' jobs, in the layout of -a."),
+    Option("-r", help="Only running and suspended jobs, in the layout of -a."),
+    Option("-i", help="Only waiting jobs, in the layout of -a."),
+    Option("-n", help="As -a, with each job's nodes."),
+    Option("-s", help="As -a, with each job's comment."),
+    Option("-1", help="With -n or -s, on the job's own line; with -f, do not wrap lines."),
+    Option("-T", help="The same as -a."),
+    Option("-Q", help="Show queues."),
+    Option("-q", help="Show queues with their limits."),
+    Option("-B", help="Show the server."),
+    Option("--version", help="Print the version."),
+    Option("--help", help="Print this text."),
+)
+
+
+def run(call: Call) -> int:
+    settings = call.read(OPTIONS)
+    if settings.each("Q", "q", "B"):
+        return queues.show(call, settings)
+    targets = Targets(call, errors.report)
+    found = [entry for entry in _entries(call, settings, targets) if _is_wanted(entry, settings)]
+    if "f" in settings or "F" in settings:
+        described = {entry.id(call): attributes.of_entry(entry, call) for entry in found}
+        if "F" in settings:
+            blocks.print_json(call, "Jobs", described)
+        else:
+            blocks.print_text(call, "Job Id", described, wrap=not settings.each("w", "1"))
+    elif found and settings.each(*"aurinsHT"):
+        call.print(*_alternative_table(call, found, settings))
+    elif found:
+        call.print(*_table(call, found, settings))
+    return targets.status
+
+
+def entries_of(rows: Iterable[Task], *, subjobs: bool) -> list[Entry]:
+    found = []
+    for _, group in groupby(rows, lambda task: task.job_id):
+        tasks = list(group)
+        found.append(Entry(job := tasks[0].job, tasks))
+        if subjobs and job.array:
+            found += [Entry(job, [task], True) for task in listing.one_by_one(tasks)]
+    return found
+
+
+def current(call: Call, *, history: bool) -> Q:
+    recent = Q(ended_at__gt=call.origin.now - HISTORY) if history else Q()
+    return Q(ended_at=None) | recent
+
+
+def _entries(call: Call, settings: Settings, targets: Targets) -> list[Entry]:
+    history, subjobs = bool(settings.each("x", "H")), "t" in settings
+    places = [word.partition("@")[0] for word in settings.operands if not word[:1].isdigit()]
+    found = []
+    for queue in places if settings.operands else [""]:
+        jobs = Job.objects.filter(current(call, history=history))
+        if queue and queue not in call.view.queues:
+            targets.refuse(Refusal(Fault.QUEUE, f"there is no queue {queue}"))
+            continue
+        if queue:
+            jobs = jobs.filter(queue=call.view.queues[queue])
+        if "u" in settings:
+            jobs = jobs.filter(account__in=[u.partition("@")[0] for u in settings.listed("u")])
+        found += entries_of(listing.tasks(jobs, finished_too=history or subjobs), subjobs=subjobs)
+    named = targets.add_ids([word for word in settings.operands if word[:1].isdigit()]).selections
+    rows = listing.tasks(Job.objects.filter(id__in=[s.job_id for s in named]), finished_too=True)
+    whole = {entry.job.id: entry for entry in entries_of(rows, subjobs=False)}
+    for selection in sorted(named, key=lambda s: s.job_id) if "E" in settings else named:
+        entry = whole[selection.job_id]
+        if entry.job.ended_at and not history:
+            advice = "Job has finished, use -x or -H to obtain historical job information"
+            call.complain(f"qstat: {entry.id(call)} {advice}")
+            targets.status = 35
+        else:
+            found += _named(entry, selection, subjobs)
+    return found
+
+
+def _named(entry: Entry, selection: Selection, subjobs: bool) -> list[Entry]:
+    if selection.indices is None:
+        return entries_of(entry.tasks, subjobs=subjobs)
+    return entries_of(listing.selected(entry.tasks, [selection]), subjobs=True)[1:]
+
+
+def _is_wanted(entry: Entry, settings: Settings) -> bool:
+    letters = {"r": "RSEB", "i": "QHW", "H": "FX"}
+    wanted = "".join(letters[given.option.key] for given in settings.each(*letters))
+    if "J" in settings and not (entry.is_subjob if "t" in settings else entry.job.array):
+        return False
+    users = [user.partition("@")[0] for user in settings.listed("u")]
+    return (not wanted or entry.letter in wanted) and (not users or entry.job.account in users)
+
+
+def _cut(text: str, width: int) -> str:
+    return f"{text:<{width}}" if len(text) <= width else text[: width - 1] + "*"
+
+
+def _table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
+    wide = "w" in settings
+    id_width, width = (30, 15) if wide else (17, 16)
+    use = "% done" if "p" in settings else "Time Use"
+    lines = [
+        f"{'Job id':<{id_width}} {'Name':<{width}} {'User':<{width}}  {use:>8} S Queue",
+        f"{'-' * (id_width - 1)}  {'-' * width} {'-' * width}  -------- - -----" + "-" * 10 * wide,
+    ]
+    for entry in entries:
+        job, attempt = entry.job, entry.attempt
+        used = units.clock(attempt.cpu_seconds) if attempt else "0"
+        job_id = (
+            entry.id(call).removesuffix(call.view.site.name) + call.view.site.name.split(".")[0]
+        )
+        lines.append(
+            f"{_cut(job_id, id_width)} {_cut(job.name, width)} {_cut(job.account, width)}  "
+            f"{_percent(entry, call) if 'p' in settings else used:>8} {entry.letter} "
+            f"{_cut(call.view.queue_names[job.queue_id], width)}"
+        )
+    return lines
+
+
+def _percent(entry: Entry, call: Call) -> str:
+    job, task = entry.job, entry.task
+    if entry.letter in "QWH":
+        return "--"
+    if not task:
+        return str(100 * job.finished_count // job.task_count)
+    if task.is_finished:
+        return "100"
+    walltime = job.walltime_seconds
+    return (
+        str(min(int(100 * listing.elapsed(task, call.origin.now) / walltime), 100))
+        if walltime
+        else "--"
+    )
+
+
+def _alternative_table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
+    widths = (30, 15, 15, 15, 8, 4, 5) if "w" in settings else (15, 8, 8, 10, 6, 3, 3)
+
+    def row(*cells: object) -> str:
+        left = (_cut(str(cell), width) for cell, width in zip(cells[:4], widths, strict=False))
+        sizes = (*widths[4:], 6, 5, 1, 5)
+        return " ".join([*left, *(f"{c!s:>{w}}" for c, w in zip(cells[4:], sizes, strict=True))])
+
+    def hours(seconds: float | None) -> str:
+        return "-- " if seconds is None else units.clock(seconds)[:-3]
+
+    titles = ("Job ID", "Username", "Queue", "Jobname", "SessID", "NDS", "TSK")
+    lines = [
+        "",
+        f"{call.view.site.name}: ",
+        " " * (sum(widths) + 7) + "Req'd  Req'd   Elap",
+        " ".join(f"{t:<{w}}" for t, w in zip(titles, widths, strict=True)) + " Memory Time  S Time",
+        " ".join("-" * width for width in (*widths, 6, 5, 1, 5)),
+    ]
+    for entry in entries:
+        job, attempt = entry.job, entry.attempt
+        memory = attributes.size(job.mem_bytes)
+        if len(memory) > 6:
+            memory = f"{-(-job.mem_bytes // units.GB)}gb"
+        elapsed = listing.elapsed(attempt.task, call.origin.now) if attempt else None
+        cells = (entry.id(call), job.account, call.view.queue_names[job.queue_id], job.name)
+        sizes = ("-- ", job.spec.chunk_count, job.ncpus, memory, hours(job.walltime_seconds))
+        lines.append(row(*cells, *sizes, entry.letter, hours(elapsed)))
+        extras = [attributes.exec_host(attempt) if attempt else " -- "] * ("n" in settings)
+        extras += [attributes.comment(entry, call) or " -- "] if "s" in settings else []
+        if extras and "1" in settings:
+            lines[-1] += " " + extras.pop(0)
+        lines += [f"   {extra}" for extra in extras]
+    return lines

@@ -1,0 +1,129 @@
+"""`qstat -Q`, `-q` and `-B`."""
+
+from collections import Counter, defaultdict
+
+from portal.commands import listing
+from portal.commands.call import Call
+from portal.commands.pbs import blocks, ids
+from portal.commands.pbs.attributes import Attributes, size
+from scheduling import units
+from scheduling.dialects.options import Settings
+from scheduling.lifecycle import finding
+from scheduling.models import Queue
+from scheduling.refusals import Fault, Refusal
+
+_STATES = {"T": "Transit", "Q": "Queued", "H": "Held", "W": "Waiting", "R": "Running"}
+_STATES |= {"E": "Exiting", "B": "Begun"}
+
+
+def show(call: Call, settings: Settings) -> int:
+    counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for job in {task.job_id: task.job for task in listing.tasks(finding.unfinished())}.values():
+        counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
+    site = call.view.site
+    if "B" in settings:
+        total = sum(counts.values(), Counter[str]())
+        title, described = "Server", {site.name: _server(call, total)}
+        table = [
+            "Server             Max   Tot   Que   Run   Hld   Wat   Trn   Ext Status",
+            "---------------- ----- ----- ----- ----- ----- ----- ----- ----- -----------",
+            f"{site.name:<16.16}     0 {total.total():5} {_columns(total)} Active",
+        ]
+    else:
+        queues = _named(call, settings)
+        title, described = "Queue", {q.name: _queue(call, q, counts[q.pk]) for q in queues}
+        table = (_states if "Q" in settings else _limits)(call, queues, counts)
+    if "F" in settings:
+        blocks.print_json(call, title, described)
+    elif "f" in settings:
+        blocks.print_text(call, title, described, wrap="w" not in settings)
+    else:
+        call.print(*table)
+    return 0
+
+
+def _named(call: Call, settings: Settings) -> list[Queue]:
+    names = [name for word in settings.operands if (name := word.partition("@")[0])]
+    for name in names:
+        if name not in call.view.queues:
+            raise Refusal(Fault.QUEUE, f"there is no queue {name}")
+    return [call.view.queues[name] for name in names or call.view.queues]
+
+
+def _columns(count: Counter[str]) -> str:
+    return " ".join(f"{count[letter] + count['B'] * (letter == 'R'):5}" for letter in "QRHWTE")
+
+
+def _states(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) -> list[str]:
+    return [
+        "Queue              Max   Tot Ena Str   Que   Run   Hld   Wat   Trn   Ext Type",
+        "---------------- ----- ----- --- --- ----- ----- ----- ----- ----- ----- ----",
+        *(
+            f"{queue.name:<16.16}     0 {counts[queue.pk].total():5} "
+            f"{'yes' if queue.enabled else 'no':>3} {'yes' if queue.started else 'no':>3} "
+            f"{_columns(counts[queue.pk])} {'Rout' if queue.name in call.view.routes else 'Exec'}"
+            for queue in queues
+        ),
+    ]
+
+
+def _limits(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) -> list[str]:
+    lines = [
+        "",
+        f"server: {call.view.site.name}",
+        "",
+        "Queue            Memory CPU Time Walltime Node   Run   Que   Lm  State",
+        "---------------- ------ -------- -------- ---- ----- ----- ----  -----",
+    ]
+    all_running = all_waiting = 0
+    for queue in queues:
+        count, limit = counts[queue.pk], queue.max_walltime_seconds
+        running = count["R"] + count["B"] + count["E"]
+        all_running, all_waiting = all_running + running, all_waiting + count.total() - running
+        walltime = units.clock(limit) if limit else "--   "
+        walltime = walltime if len(walltime) <= 8 else walltime[:-3]
+        lines.append(
+            f"{queue.name:<16.16}   --      --    {walltime:>8}  --  {running:5} "
+            f"{count.total() - running:5}   --   {'DE'[queue.enabled]} {'SR'[queue.started]}"
+        )
+    return [*lines, f"{'':47}----- -----", f"{'':47}{all_running:5} {all_waiting:5}"]
+
+
+def _totals(count: Counter[str]) -> Attributes:
+    by_state = " ".join(f"{word}:{count[letter]}" for letter, word in _STATES.items())
+    return {"total_jobs": count.total(), "state_count": by_state}
+
+
+def _queue(call: Call, queue: Queue, count: Counter[str]) -> Attributes:
+    def walltime(seconds: int | None) -> Attributes | None:
+        return {"walltime": units.clock(seconds)} if seconds else None
+
+    routes = call.view.routes.get(queue.name)
+    found = {
+        "queue_type": "Route" if routes else "Execution",
+        **_totals(count),
+        "resources_max": walltime(queue.max_walltime_seconds),
+        "resources_min": walltime(queue.min_walltime_seconds),
+        "resources_default": walltime(queue.default_walltime_seconds),
+        "route_destinations": routes and ",".join(routes),
+        "max_array_size": queue.max_array_size,
+        "enabled": str(queue.enabled),
+        "started": str(queue.started),
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _server(call: Call, count: Counter[str]) -> Attributes:
+    site = call.view.site
+    memory = {"mem": size(site.default_mem_bytes)} if site.default_mem_bytes else {}
+    return {
+        "server_state": "Active",
+        "server_host": site.name,
+        "scheduling": "True",
+        **_totals(count),
+        "default_queue": str(call.view.default_queue),
+        "default_chunk": {"ncpus": site.default_ncpus, **memory},
+        "max_array_size": site.max_array_size,
+        "job_history_enable": "True",
+        "pbs_version": "23.06.06",
+    }

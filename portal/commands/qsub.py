@@ -1,0 +1,141 @@
+"""qsub, for PBS and for Grid Engine."""
+
+import shlex
+
+from portal.commands import handing_in
+from portal.commands.call import Call
+from portal.commands.pbs import ids
+from portal.commands.sge import layout
+from scheduling.dialects import DIALECTS, PBS, SGE, reading
+from scheduling.dialects.options import Settings
+from scheduling.dialects.spec import Submission
+from scheduling.models import Job, Task
+from scheduling.refusals import Fault, Refusal
+from scheduling.states import State
+
+TABLES = {"pbs": PBS.options, "sge": SGE.options}
+
+
+def run(call: Call) -> int:
+    if call.resume:
+        return _report_end(call)
+    submission = _read(call)
+    if submission.test_only:
+        handing_in.check(call, submission)
+        call.print("verification: found suitable queue(s)")
+        return 0
+    job = handing_in.hand_in(call, submission)
+    if call.system == "sge":
+        _announce(call, job, submission.terse)
+    elif not submission.quiet:
+        call.print(ids.of_job(job, call))
+    if submission.wait or submission.spec.immediate:
+        handing_in.wait_for(call, job, "end" if submission.wait else "start")
+    return 0
+
+
+def _read(call: Call) -> Submission:
+    """`call.system` follows from the options so far; the script's directives have the last word."""
+    settings = TABLES[call.system].scan(call.arguments)
+    call.answer_help(settings, TABLES[call.system])
+    for given in settings.given:
+        if given.option.refused:
+            raise Refusal(Fault.UNSUPPORTED, f"{given.name}: {given.option.refused}")
+    path, *arguments = settings.operands or ["-"]
+    if _is_command(call, settings):
+        return _read_command(call, settings)
+    if path == "-" and call.at_terminal and not call.has_script:
+        call.complain("Job script will be read from standard input. Submit with CTRL+D.")
+    text = call.script("" if path == "-" else path)
+    prefix = settings.get(
+        "C", call.environment.get("PBS_DPREFIX") if call.system == "pbs" else None
+    )
+    header = DIALECTS[call.system]
+    if prefix is None:
+        header = reading.dialect_of(text, header) or header
+    if header in (PBS, SGE) and header.name != call.system:
+        call.system = header.name
+        try:
+            settings = header.options.scan(call.arguments)
+        except Refusal as refusal:
+            refusal.message += f" (the script has {header.title} directives)"
+            raise
+    return reading.read(
+        text,
+        call.origin,
+        DIALECTS[call.system],
+        header=header,
+        options=[settings],
+        arguments=arguments,
+        path="STDIN" if path == "-" else path,
+        prefix=prefix,
+        aliases=call.view.aliases,
+    )
+
+
+def _is_command(call: Call, settings: Settings) -> bool:
+    if call.system == "sge":
+        return bool(settings.get("b"))
+    before = call.arguments[: len(call.arguments) - len(settings.operands)]
+    return before[-1:] == ["--"] and bool(settings.operands)
+
+
+def _read_command(call: Call, settings: Settings) -> Submission:
+    if not (words := settings.operands):
+        raise Refusal(Fault.SCRIPT, "-b y needs a command to run", "empty")
+    # Grid Engine hands the words to a shell as they are; PBS runs the program itself.
+    by_shell = call.system == "sge" and settings.get("shell", True)
+    text = "#!/bin/sh\n" + (" ".join(words) if by_shell else f"exec {shlex.join(words)}") + "\n"
+    name = (words[0].split() or ["STDIN"])[0] if call.system == "sge" else "STDIN"
+    return reading.read(
+        text,
+        call.origin,
+        DIALECTS[call.system],
+        header=None,
+        options=[settings],
+        path=name,
+        aliases=call.view.aliases,
+    )
+
+
+def _announce(call: Call, job: Job, terse: bool) -> None:
+    job_id = f"{job.id}.{layout.submitted_range(job)}" if job.array else str(job.id)
+    kind = "job-array" if job.array else "job"
+    call.print(job_id if terse else f'Your {kind} {job_id} ("{job.name}") has been submitted')
+
+
+def _report_end(call: Call) -> int:
+    job, tasks = handing_in.awaited(call)
+    if call.system == "pbs":
+        return _pbs_status(call, job)
+    if any(task.cause == "immediate" for task in tasks):
+        call.complain("Your qsub request could not be scheduled; try again later.")
+        return 1
+    if call.resume.endswith("start") and job.started_at:
+        call.print(f"Your immediate job {job.id} has been successfully scheduled.")
+        return 0
+    statuses = [_sge_status(call, task) for task in tasks if task.is_finished or task.cause]
+    return next(filter(None, statuses), 0)
+
+
+def _pbs_status(call: Call, job: Job) -> int:
+    if job.exit_status is None:
+        call.complain(f"qsub: {ids.of_job(job, call)} did not run: {job.why}")
+        return 3
+    return job.exit_status or int(job.state != "completed")
+
+
+def _sge_status(call: Call, task: Task) -> int:
+    name = f"{task.job.id}.{task.indices}" if task.job.array else str(task.job.id)
+    attempt = task.attempt
+    if task.state == State.ERROR or not attempt or attempt.exit_status is None:
+        call.complain(f"Unable to run job {name}: {task.message}")
+        return 1
+    if task.state == State.COMPLETED:
+        call.print(f"Job {name} exited with exit code 0.")
+        return 0
+    if task.cause == "exit":
+        call.complain(f"Job {name} exited with exit code {attempt.exit_code}.")
+        return attempt.exit_status
+    call.complain(f"Job {name} exited because of signal {layout.signal_name(attempt)}")
+    return 1

@@ -1,0 +1,74 @@
+"""Which function answers each command, and whose wording a refusal gets."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from portal.commands import flavours, qsub
+from portal.commands.call import Call
+from portal.commands.pbs import control as pbs_control
+from portal.commands.pbs import errors as pbs_errors
+from portal.commands.pbs import logs, pbsnodes, qselect
+from portal.commands.pbs import qstat as pbs_qstat
+from portal.commands.sge import control as sge_control
+from portal.commands.sge import errors as sge_errors
+from portal.commands.sge import qacct, qhost
+from portal.commands.sge import qstat as sge_qstat
+from portal.commands.slurm import errors as slurm_errors
+from portal.commands.slurm import sacct, sacctmgr, sbatch, scancel, scontrol, sinfo, squeue, srun
+from scheduling.dialects.options import Table
+from scheduling.refusals import Refusal
+
+
+class Command(NamedTuple):
+    options: Table
+    run: Callable[[Call], int]
+
+
+PBS = {
+    "qsub": Command(qsub.TABLES["pbs"], qsub.run),
+    "qstat": Command(pbs_qstat.OPTIONS, pbs_qstat.run),
+    "qdel": Command(pbs_control.QDEL, pbs_control.qdel),
+    "qhold": Command(pbs_control.QHOLD, pbs_control.qhold),
+    "qrls": Command(pbs_control.QRLS, pbs_control.qrls),
+    "qalter": Command(pbs_control.QALTER, pbs_control.qalter),
+    "qsig": Command(pbs_control.QSIG, pbs_control.qsig),
+    "qrerun": Command(pbs_control.QRERUN, pbs_control.qrerun),
+    "qselect": Command(qselect.OPTIONS, qselect.run),
+    "qcat": Command(logs.QCAT, logs.qcat),
+    "qtail": Command(logs.QTAIL, logs.qtail),
+    "tracejob": Command(logs.TRACEJOB, logs.tracejob),
+    "pbsnodes": Command(pbsnodes.OPTIONS, pbsnodes.run),
+}
+SGE = {
+    "qsub": Command(qsub.TABLES["sge"], qsub.run),
+    "qstat": Command(sge_qstat.OPTIONS, sge_qstat.run),
+    "qdel": Command(sge_control.QDEL, sge_control.qdel),
+    "qhold": Command(sge_control.QHOLD, sge_control.qhold),
+    "qrls": Command(sge_control.QRLS, sge_control.qrls),
+    "qalter": Command(sge_control.QALTER, sge_control.qalter),
+    "qmod": Command(sge_control.QMOD, sge_control.qmod),
+    "qacct": Command(qacct.OPTIONS, qacct.run),
+    "qhost": Command(qhost.OPTIONS, qhost.run),
+}
+SLURM = {
+    module.__name__.rpartition(".")[2]: Command(module.OPTIONS, module.run)
+    for module in (sbatch, srun, squeue, scancel, scontrol, sinfo, sacct, sacctmgr)
+}
+SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
+_REPORTERS = {"pbs": pbs_errors.report, "sge": sge_errors.report, "slurm": slurm_errors.report}
+
+
+def run(call: Call) -> int:
+    tables = {
+        name: found[call.name].options for name, found in SYSTEMS.items() if call.name in found
+    }
+    if not tables:
+        call.complain(f"{call.name}: Fairway has no such command")
+        return 127
+    call.system = next(iter(tables))
+    try:
+        if len(tables) > 1:
+            call.system = flavours.choose(call, tables)
+        return SYSTEMS[call.system][call.name].run(call)
+    except Refusal as refusal:
+        return _REPORTERS[call.system](call, refusal)

@@ -1,0 +1,204 @@
+"""Grid Engine's qdel, qhold, qrls, qalter and qmod."""
+
+import re
+from fnmatch import fnmatchcase
+
+from portal.commands.acting import Targets
+from portal.commands.call import Call
+from portal.commands.sge import errors, layout
+from scheduling.dialects import SGE
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.sge.options import ALTERABLE, tasks
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import control, finding
+from scheduling.lifecycle.control import Result
+from scheduling.lifecycle.finding import Selection
+from scheduling.models import Job
+from scheduling.refusals import Fault, Refusal
+from scheduling.states import ACTIVE
+
+
+def _holds(text: str) -> str:
+    if not re.fullmatch(r"n|[uos]{1,3}|[UOS]{1,3}", text):
+        raise ValueError("expected letters from uos")
+    return text
+
+
+def _table(usage: str, *options: Option) -> Table:
+    return Table(usage, *options, Option("--help -help", help="Print this text."), whole_words=True)
+
+
+_USERS = Option(
+    "-u", "USER,...", "All jobs of these users; `all` or `*` is everyone's, for admins."
+)
+_TASKS = Option("-t", "FIRST[-LAST[:STEP]]", "Only these tasks.", tasks)
+_HOLDS = Option("-h", "u|o|s", "The owner's hold (u, the default), or an admin's.", _holds)
+_FORCE = Option("-f", help="Do not wait for a node that does not answer.")
+
+QDEL = _table("qdel [-f] [-u users] [job[.tasks] | name ...] [-t tasks]", _FORCE, _USERS, _TASKS)
+QHOLD = _table("qhold [-h u|o|s] [-u users] [job[.tasks] | name ...]", _HOLDS, _USERS, _TASKS)
+QRLS = _table("qrls [-h u|o|s] [-u users] [job[.tasks] | name ...]", _HOLDS, _USERS, _TASKS)
+QALTER = _table(
+    "qalter options job ...",
+    *ALTERABLE,
+    Option("-h", "u|o|s|n", "Set these holds; capitals or n release them.", _holds),
+    _USERS,
+)
+QMOD = _table(
+    "qmod [-f] action job[.tasks] ...",
+    Option("-s -sj", help="Suspend. The job keeps its cores and memory, and its walltime stops."),
+    Option("-us -usj", help="Resume."),
+    Option("-r -rj", help="Stop the job and put it back in the queue."),
+    Option("-cj", help="Clear the error state."),
+    Option("-c", help="For a job in error, the same as -cj. This release takes no checkpoints."),
+    Option("-f", help="With -r: even if the job is not rerunnable."),
+)
+
+
+def _targets(call: Call, settings: Settings) -> Targets:
+    """Jobs are named by id or by a pattern for their name; lists may have commas."""
+    words = [
+        word
+        for operand in settings.operands
+        for word in re.split(r",(?=\D|\d+\.)|(?<!\.\d),", operand)
+    ]
+    users = settings.listed("u")
+    if not words and not users:
+        raise Refusal(Fault.OPTION, "name a job, or users with -u")
+    targets = Targets(call, errors.report).add_ids([w for w in words if w[:1].isdigit()])
+    everyone = bool({"all", "*"} & set(users))
+    if everyone and not call.user.is_superuser:
+        raise Refusal(Fault.PERMISSION, f'"{call.account}" must be manager to modify all jobs')
+    patterns = [word for word in words if not word[:1].isdigit()] if words else ["*"]
+    owned = finding.unfinished().order_by("id")
+    owned = owned if everyone else owned.filter(account__in=users or [call.account])
+    for pattern in patterns:
+        names = owned.values_list("id", "name")
+        if found := [
+            Selection(i) for i, name in names if pattern == "all" or fnmatchcase(name, pattern)
+        ]:
+            targets.selections += found
+        elif words:
+            targets.refuse(Refusal(Fault.UNKNOWN_JOB, "", pattern))
+        else:
+            call.print(f"There is no job registered for the following users: {','.join(users)}")
+            targets.status = 1
+    if "t" in settings:
+        targets.selections = [Selection(s.job_id, settings["t"]) for s in targets.selections]
+    return targets
+
+
+def _names(result: Result) -> list[str]:
+    job = result.job
+    if not job.array:
+        return [f"job {job.id}"]
+    return [f"job-array task {job.id}.{layout.task_list(c.indices)}" for c in result.changes]
+
+
+def qdel(call: Call) -> int:
+    settings = call.read(QDEL)
+    targets, who = _targets(call, settings), call.account
+    for result in targets.perform(control.cancel(force="f" in settings)):
+        job = result.job
+        running = [change for change in result.changes if change.old_state in ACTIVE]
+        for name in _names(Result(job, running)) if running else ():
+            call.print(f"{who} has registered the {name} for deletion")
+        waiting = IndexSet(p for c in result.changes if c not in running for p in c.indices.pieces)
+        if waiting and any(
+            task.state not in ACTIVE or not task.attempt or not task.attempt.stop_cause
+            for task in job.live
+        ):
+            call.print(
+                f"{who} has deleted job-array tasks {layout.task_list(waiting)} of job {job.id}"
+            )
+        elif waiting:
+            call.print(f"{who} has deleted job {job.id}")
+        elif not running:
+            call.print(f"job {job.id} is already in deletion")
+    return targets.status
+
+
+def _change_holds(targets: Targets, action: control.Action) -> int:
+    for result in targets.perform(action):
+        whole = sum(len(change.indices) for change in result.changes) in (0, result.job.task_count)
+        names = [f"job {result.job.id}"] if whole else _names(result)
+        targets.call.print(*(f"modified hold of {name}" for name in names))
+    return targets.status
+
+
+def qhold(call: Call) -> int:
+    settings = call.read(QHOLD)
+    return _change_holds(
+        _targets(call, settings), control.hold(settings.get("h", "u").lower().strip("n"))
+    )
+
+
+def qrls(call: Call) -> int:
+    settings = call.read(QRLS)
+    return _change_holds(
+        _targets(call, settings), control.release(settings.get("h", "u").lower().strip("n"))
+    )
+
+
+def qalter(call: Call) -> int:
+    settings = QALTER.scan(call.arguments, anywhere=True)
+    call.answer_help(settings, QALTER)
+    targets = _targets(call, settings)
+    if settings.get("w") in ("p", "v"):
+        for job in Job.objects.filter(id__in=[s.job_id for s in targets.selections]):
+            call.print(
+                f"Job {job.id}: {job.why}" if job.why else "verification: found suitable queue(s)"
+            )
+        return targets.status
+    changes = Settings(given for given in settings.given if given.option.key not in ("h", "u"))
+    what = {"N": "job name", "l": "hard resource list", "q": "hard queue list", "P": "project"}
+    if changes.given:
+        for job_id in targets.alter(lambda change: SGE.apply(changes, change, call.view.aliases)):
+            keys = dict.fromkeys(given.option.key for given in changes.given)
+            call.print(*(f"modified {what.get(key, f'-{key}')} of job {job_id}" for key in keys))
+    if kinds := settings.get("h"):
+        releases = kinds == "n" or kinds.isupper()
+        _change_holds(
+            targets, control.release(kinds.lower().strip("n")) if releases else control.hold(kinds)
+        )
+    return targets.status
+
+
+def qmod(call: Call) -> int:
+    settings = call.read(QMOD)
+    who, force = call.account, "f" in settings
+    actions = {
+        "sj": (control.suspend(), f"{who} - suspended {{}}"),
+        "usj": (control.resume(), f"{who} - unsuspended {{}}"),
+        "rj": (
+            control.requeue(force=force),
+            f"{'Forced' if force else 'Pushed'} rescheduling of {{}}",
+        ),
+        "cj": (control.clear_error(), f"{call.actor} cleared error state of {{}}"),
+    }
+    actions["c"] = actions["cj"]
+    if len(keys := {given.option.key for given in settings.each(*actions)}) != 1:
+        raise Refusal(Fault.OPTION, "give one of -sj, -usj, -rj and -cj")
+    action, wording = actions[key := keys.pop()]
+    targets = _targets(call, settings)
+    targets.report = lambda _, refusal: _report_qmod(call, key, refusal)
+    for result in targets.perform(action):
+        call.print(*(wording.replace("{}", name) for name in _names(result)))
+    return targets.status
+
+
+def _report_qmod(call: Call, key: str, refusal: Refusal) -> int:
+    job_id = refusal.subject
+    if refusal.fault == Fault.UNSUPPORTED:
+        call.print(f"The job {job_id} is not rerunable; add -f to requeue it all the same.")
+    elif refusal.fault != Fault.STATE or key == "rj":
+        return errors.report(call, refusal)
+    elif key in ("c", "cj"):
+        checkpoints = ", and this release takes no checkpoints" * (key == "c")
+        call.print(f"Job {job_id} is not in error state{checkpoints}")
+    elif Job.objects.get(id=job_id).state == ("suspended" if key == "sj" else "running"):
+        call.print(f"{call.account} - job {job_id} is already {'un' * (key == 'usj')}suspended")
+        return 0
+    else:
+        return errors.report(call, refusal)
+    return 1

@@ -1,0 +1,127 @@
+"""`qstat -j`."""
+
+from fnmatch import fnmatchcase
+
+from portal.commands import listing
+from portal.commands.call import Call
+from portal.commands.sge import layout, rows, xml
+from scheduling import units
+from scheduling.lifecycle import finding
+from scheduling.models import Job, Task
+from scheduling.refusals import printable
+from scheduling.states import ACTIVE, State
+
+
+def show(call: Call, words: list[str], *, as_xml: bool) -> int:
+    names = list(finding.unfinished().values_list("id", "name"))
+    matches = {
+        word: [
+            i for i, name in names if word.partition(".")[0] == str(i) or fnmatchcase(name, word)
+        ]
+        for word in words
+    }
+    chosen = Job.objects.filter(id__in={i for found in matches.values() for i in found})
+    jobs = list({task.job_id: task.job for task in listing.tasks(chosen)}.values())
+    if not jobs and as_xml:
+        xml.print_document(call, ("unknown_jobs ", [("ST_name", word) for word in words]))
+    elif not jobs:
+        call.complain("Following jobs do not exist: ", ", ".join(words))
+        return 1
+    elif as_xml:
+        xml.print_info(call, [("djob_info", [_element(job) for job in jobs])], "detailed_job_info")
+    for job in () if as_xml else jobs:
+        call.print(
+            "=" * 62,
+            *(printable(f"{name + ':':<27} {v}") for name, v in _facts(job, call) if v != ""),
+        )
+    return 0
+
+
+def explain(call: Call, pending: list[Task]) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for task in pending:
+        by_reason.setdefault(listing.reason(task).text, []).append(str(task.job_id))
+    for text, job_ids in by_reason.items():
+        call.print(text or "Not yet considered", "\t" + ",\t".join(dict.fromkeys(job_ids)), "")
+
+
+def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
+    spec = job.spec
+    uid, group, gid = listing.unix_ids(job.account)
+    launch = job.payload.launch if job.is_open_to(call.user) else {}
+    origin = launch.get("environment", {})
+    successors = job.dependents.filter(job__ended_at=None).values_list("job", flat=True)
+    facts: list[tuple[str, object]] = [
+        ("job_number", job.id),
+        ("exec_file", f"job_scripts/{job.id}"),
+        ("submission_time", call.local(job.submitted_at).ctime()),
+        ("owner", job.account),
+        ("uid", uid),
+        ("group", group),
+        ("gid", gid),
+        *((f"sge_o_{n.lower()}", origin.get(f"SGE_O_{n}", "")) for n in ("HOME", "PATH", "SHELL")),
+        ("sge_o_workdir", spec.submit_dir),
+        ("sge_o_host", spec.submit_host),
+        ("execution_time", call.local(job.not_before).ctime() if job.not_before else ""),
+        ("account", spec.labels.get("account", "sge")),
+        ("cwd", "" if spec.workdir == "~" else spec.workdir),
+        ("merge", "y" if spec.join else ""),
+        ("hard resource_list", ",".join(f"{n}={v}" for n, v in layout.requests(job).items())),
+        ("mail_options", spec.mail_events),
+        ("mail_list", ",".join(spec.mail_to) or f"{job.account}@{spec.submit_host}"),
+        ("notify", str(spec.stop_signal == "USR2").upper()),
+        ("job_name", job.name),
+        ("priority", spec.priority or ""),
+        ("jobshare", 0),
+        ("hard_queue_list", ",".join(spec.queues)),
+        ("restart", "y" if spec.rerunnable else ""),
+        ("env_list", ",".join(f"{n}={v}" for n, v in launch.get("named", {}).items())),
+        ("job_args", ",".join(launch.get("arguments", ()))),
+        ("script_file", spec.command),
+        (
+            "parallel environment",
+            spec.parallel_environment
+            and f"{spec.parallel_environment} range: {rows.slot_ranges(spec.slots)}",
+        ),
+        (
+            "jid_predecessor_list",
+            ",".join(
+                str(d.target_id) for d in job.dependencies.all() if d.target_id and d.unsettled
+            ),
+        ),
+        ("jid_successor_list", ",".join(map(str, successors))),
+        ("project", spec.project),
+        ("context", spec.labels.get("context", "")),
+        ("job-array tasks", layout.submitted_range(job) if job.array else ""),
+        ("maximum concurrency", job.array_limit or ""),
+    ]
+    for task in job.live:
+        number = task.first_index if job.array else 1
+        if attempt := task.attempt:
+            peak = layout.size(attempt.peak_vmem_bytes, 3) if attempt.peak_vmem_bytes else "N/A"
+            cpu = units.clock(attempt.cpu_seconds)
+            facts.append((f"usage {number:9}", f"cpu={cpu}, vmem={peak}, maxvmem={peak}"))
+        elif task.state == State.ERROR:
+            facts.append((f"error reason {number:10}", task.message))
+    waits = (listing.reason(task).text for task in job.live if task.state not in ACTIVE)
+    return facts + [("scheduling info", text) for text in dict.fromkeys(waits)]
+
+
+def _element(job: Job) -> xml.Element:
+    requests = [
+        ("element", [("CE_name", n), ("CE_stringval", v)]) for n, v in layout.requests(job).items()
+    ]
+    return (
+        "element",
+        [
+            ("JB_job_number", job.id),
+            ("JB_submission_time", int(job.submitted_at.timestamp())),
+            ("JB_owner", job.account),
+            ("JB_project", job.spec.project),
+            ("JB_hard_resource_list", requests),
+            ("JB_job_name", job.name),
+            ("JB_script_file", job.spec.command),
+            ("JB_cwd", job.spec.workdir),
+            ("JB_pe", job.spec.parallel_environment or None),
+        ],
+    )

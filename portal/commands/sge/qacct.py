@@ -1,0 +1,168 @@
+"""qacct: a record for each attempt that has ended, or their sums."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import timedelta
+from fnmatch import fnmatchcase
+
+from django.db.models import QuerySet
+
+from portal.commands import listing
+from portal.commands.call import Call
+from portal.commands.sge import layout
+from scheduling import units
+from scheduling.dialects import values
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.sge.options import tasks
+from scheduling.models import Attempt
+
+OPTIONS = Table(
+    "qacct [options]",
+    Option("-j", "[JOB]", "Each job's record; an id or a name's pattern picks some."),
+    Option("-o", "[USER]", "Sum by user, or only this one."),
+    Option("-P", "[PROJECT]", "Sum by project, or only this one."),
+    Option("-q", "[QUEUE]", "Sum by queue, or only this one."),
+    Option("-h", "[NODE]", "Sum by node, or only this one."),
+    Option("-pe", "[NAME]", "Sum by parallel environment, or only this one."),
+    Option("-slots", "[N]", "Sum by number of slots, or only this one."),
+    Option("-t", "FIRST[-LAST[:STEP]]", "Only these tasks.", tasks),
+    Option(
+        "-d",
+        "DAYS",
+        "Only jobs started in the last days.",
+        lambda t: units.parse_count(t, 0, 36500),
+    ),
+    Option("-b", "TIME", "Only jobs started from then: [[CC]YY]MMDDhhmm.", values.touch_time),
+    Option("-e", "TIME", "Only jobs started before then.", values.touch_time),
+    Option("--help -help", help="Print this text."),
+    whole_words=True,
+)
+_GROUPS: dict[str, tuple[str, Callable[[Attempt], str]]] = {
+    "h": ("HOST", lambda attempt: attempt.node_name),
+    "q": ("CLUSTER QUEUE", lambda attempt: attempt.queue),
+    "o": ("OWNER", lambda attempt: attempt.job.account),
+    "P": ("PROJECT", lambda attempt: attempt.job.project.name),
+    "pe": ("PE", lambda attempt: attempt.parallel_environment or "NONE"),
+    "slots": ("SLOTS", lambda attempt: str(attempt.ncpus)),
+}
+_SUMS = (
+    "    WALLCLOCK         UTIME         STIME           CPU"
+    "             MEMORY                 IO                IOW"
+)
+_LIMIT = "37  : qmaster enforced h_rt, h_cpu, or h_vmem limit"
+_FAILURES = {
+    "walltime": _LIMIT,
+    "memory": _LIMIT,
+    "requeue": "25  : rescheduling",
+    "launch": "1   : assumedly before job",
+    **dict.fromkeys(("signal", "cancelled", "lost"), "100 : assumedly after job"),
+}
+
+
+def run(call: Call) -> int:
+    settings = call.read(OPTIONS)
+    chosen = (a for a in _attempts(call, settings).iterator(2000) if _is_wanted(a, settings))
+    if "j" in settings:
+        records = [line for attempt in chosen for line in _record(attempt, call)]
+        if settings["j"] and not records:
+            kind = "id" if settings["j"].isdigit() else "name"
+            call.complain(f"error: job {kind} {settings['j']} not found")
+            return 1
+        call.print(*records)
+        return 0
+    keys = [key for key in _GROUPS if key in settings or (key == "h" and "q" in settings)]
+    sums: defaultdict[tuple[str, ...], list[float]] = defaultdict(lambda: [0, 0, 0])
+    for attempt in chosen:
+        total = sums[tuple(_GROUPS[key][1](attempt) for key in keys)]
+        total[:] = map(sum, zip(total, _use(attempt), strict=True))
+    _print_sums(
+        call, [_GROUPS[key][0] for key in keys], dict(sums) or ({} if keys else {(): [0, 0, 0]})
+    )
+    return 0
+
+
+def _attempts(call: Call, settings: Settings) -> QuerySet[Attempt]:
+    found = Attempt.objects.exclude(ended_at=None).select_related("job__project", "task")
+    now = call.origin.now
+    if (job := settings.get("j", "")).isdecimal():
+        found = found.filter(job=int(job[:18]))
+    if "d" in settings:
+        found = found.filter(dispatched_at__gte=now - timedelta(days=settings["d"]))
+    for given in settings.each("b", "e"):
+        with given.blamed():
+            moment = values.next_moment(given.value, now - timedelta(days=1))
+        found = found.filter(**{f"dispatched_at__{'gte' if given.name == '-b' else 'lt'}": moment})
+    return found.order_by("ended_at", "id")
+
+
+def _is_wanted(attempt: Attempt, settings: Settings) -> bool:
+    job = settings.get("j", "")
+    if job and not job.isdecimal() and not fnmatchcase(attempt.job.name, job):
+        return False
+    if "t" in settings and attempt.task.first_index not in settings["t"]:
+        return False
+    queue, _, node = settings.get("q", "").partition("@")
+    wanted = {key: settings.get(key) for key in _GROUPS} | {
+        "q": queue,
+        "h": node or settings.get("h"),
+    }
+    return all(fnmatchcase(_GROUPS[key][1](attempt), text) for key, text in wanted.items() if text)
+
+
+def _use(attempt: Attempt) -> tuple[float, float, float]:
+    """Wall clock, CPU, and memory as gigabytes (at the peak) times CPU seconds."""
+    cpu = attempt.cpu_seconds
+    return attempt.running_seconds, cpu, cpu * attempt.peak_mem_bytes / units.GB
+
+
+def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[float]]) -> None:
+    widths = [max(map(len, column)) for column in zip(titles, *sums, strict=True)]
+
+    def names(cells: tuple[str, ...]) -> str:
+        return "".join(f"{cell:<{width}} " for cell, width in zip(cells, widths, strict=True))
+
+    heading = names(tuple(titles)) + _SUMS
+    call.print(*["Total System Usage"] * (not titles), heading, "=" * len(heading))
+    for group, (wall, cpu, memory) in sorted(sums.items()):
+        figures = (
+            f"{wall:13.0f} {cpu:13.3f} {0:13.3f} {cpu:13.3f} {memory:18.3f} {0:18.3f} {0:18.3f}"
+        )
+        call.print(names(group) + figures)
+
+
+def _record(attempt: Attempt, call: Call) -> list[str]:
+    job, ended = attempt.job, attempt.ended_at or attempt.dispatched_at
+    status = f"{attempt.exit_status or 0:<20}"
+    if attempt.signal:
+        status += f" ({signal.strsignal(attempt.signal)})"
+    facts = {
+        "qname": attempt.queue,
+        "hostname": attempt.node_name,
+        "group": listing.unix_ids(job.account)[1],
+        "owner": job.account,
+        "project": job.project.name,
+        "department": "defaultdepartment",
+        "jobname": job.name,
+        "jobnumber": job.id,
+        "taskid": attempt.task.first_index if job.array else "undefined",
+        "account": job.spec.labels.get("account", "sge"),
+        "priority": job.spec.priority,
+        "qsub_time": call.local(job.submitted_at).ctime(),
+        "start_time": call.local(attempt.started_at).ctime() if attempt.started_at else "-/-",
+        "end_time": call.local(ended).ctime(),
+        "granted_pe": attempt.parallel_environment or "NONE",
+        "slots": attempt.ncpus,
+        "failed": _FAILURES.get(attempt.cause, "0"),
+        "exit_status": status,
+        "ru_wallclock": f"{attempt.running_seconds:.0f}s",
+        "ru_utime": f"{attempt.cpu_seconds:.3f}s",
+        "ru_stime": "0.000s",
+        "ru_maxrss": f"{layout.size(attempt.peak_mem_bytes, 3)}B",
+        "cpu": f"{attempt.cpu_seconds:.3f}s",
+        "mem": f"{_use(attempt)[2]:.3f}GBs",
+        "maxvmem": f"{layout.size(attempt.peak_vmem_bytes, 3)}B",
+        "arid": "undefined",
+        "category": "-l " + ",".join(f"{n}={v}" for n, v in layout.requests(job).items()),
+    }
+    return ["=" * 62, *(f"{name:<12} {value!s:<20}" for name, value in facts.items())]

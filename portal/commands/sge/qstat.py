@@ -1,0 +1,107 @@
+"""Grid Engine's qstat: the list of jobs. details.py and queues.py have its other views."""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from portal.commands import listing
+from portal.commands.acting import Targets
+from portal.commands.call import Call
+from portal.commands.sge import details, errors, layout, queues, rows, xml
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.lifecycle import finding
+from scheduling.models import Task
+from scheduling.refusals import Fault, Refusal
+from scheduling.states import ACTIVE, State
+
+
+def _states(text: str) -> list[str]:
+    if not re.fullmatch(r"(h[uosdja]?|[prsa])+", text):
+        raise ValueError("expected letters from p, r, s, h, hu, hs, hj and a")
+    return re.findall(r"h[uosdja]?|.", text)
+
+
+def _grouping(text: str) -> str:
+    if not re.fullmatch(r"[cdt]+", text):
+        raise ValueError("expected c, d or t")
+    return text
+
+
+OPTIONS = Table(
+    "qstat [options]",
+    Option("-u", "USER,...", "These users' jobs, in place of yours; `*` is everyone's."),
+    Option("-s", "p|r|s|h", "Only pending, running, suspended or held jobs.", _states),
+    Option("-q", "[QUEUE,...]", "Only jobs of these queues; alone, the queues themselves."),
+    Option("-j", "[JOB,...]", "All about these jobs; alone, why each of yours waits."),
+    Option("-f", help="Jobs under their queue and node; with an id, the same as -j."),
+    Option("-F", "[RESOURCE,...]", "As -f, with each node's resources."),
+    Option("-ne", help="With -f, leave out nodes that have no jobs."),
+    Option("-g", "c|d|t", "c: a summary of queues; d: each array task; t: each slot.", _grouping),
+    Option("-t", help="The same as -g t."),
+    Option("-r", help="Add what each job asked for."),
+    Option("-xml", help="As XML."),
+    Option("--help -help", help="Print this text."),
+    whole_words=True,
+)
+
+
+def run(call: Call) -> int:
+    settings = call.read(OPTIONS)
+    grouping = "".join(given.value for given in settings.each("g")) + "t" * ("t" in settings)
+    named = settings.listed("j") + (settings.operands if settings.each("f", "j") else [])
+    if named:
+        return details.show(call, named, as_xml="xml" in settings)
+    instances = queues.instances(call, settings.listed("q"))
+    if settings.listed("q") and not instances:
+        raise Refusal(Fault.QUEUE, "no queues remaining after -q queue selection")
+    if "c" in grouping:
+        queues.summarise(call, instances, as_xml="xml" in settings)
+        return 0
+    targets = Targets(call, errors.report).add_ids(settings.operands)
+    tasks = list(_tasks(call, settings, targets, {i.queue for i in instances}))
+    tasks = listing.one_by_one(tasks) if "d" in grouping else listing.folded(tasks)
+    running = [task for task in tasks if task.state in ACTIVE]
+    pending = [task for task in tasks if task.state not in ACTIVE]
+    if "j" in settings:
+        details.explain(call, pending)
+    elif settings.each("f", "F") or settings.get("q") == "":
+        queues.show(call, settings, instances, running, pending)
+    elif "xml" in settings:
+        sections = {"queue_info": running, "job_info": pending}
+        xml.print_info(
+            call,
+            [(name, [rows.element(t, call) for t in found]) for name, found in sections.items()],
+        )
+    elif tasks:
+        call.print(
+            *rows.table(call, running + pending, by_slot="t" in grouping, requests="r" in settings)
+        )
+    return targets.status
+
+
+def _tasks(call: Call, settings: Settings, targets: Targets, in_queues: set[str]) -> Iterator[Task]:
+    users = settings.listed("u") or ["*" if settings.operands else call.account]
+    jobs = finding.unfinished()
+    if not re.search(r"[*?[]", "".join(users)):
+        jobs = jobs.filter(account__in=users)
+    found = listing.tasks(jobs)
+    for task in listing.selected(found, targets.selections) if settings.operands else found:
+        queue = task.attempt.queue if task.attempt else call.view.queue_names[task.job.queue_id]
+        if any(fnmatchcase(task.job.account, user) for user in users):
+            if not settings.listed("q") or queue in in_queues:
+                if any(_is_in(task, state) for state in settings.get("s", "a")):
+                    yield task
+
+
+def _is_in(task: Task, state: str) -> bool:
+    tests = {
+        "a": True,
+        "p": task.state not in ACTIVE,
+        "r": task.state in ACTIVE and task.state != State.SUSPENDED,
+        "s": task.state == State.SUSPENDED,
+        "h": "h" in layout.state(task),
+        "hj": task.blocked,
+        "hd": task.blocked,
+        "ha": task.state == State.DEFERRED,
+    }
+    return tests[state] if state in tests else state[1] in task.holds

@@ -1,0 +1,112 @@
+"""Values and tables as Slurm writes them."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Generic, NamedTuple, TypeVar
+
+from portal.commands.call import Call
+from scheduling import units
+from scheduling.refusals import Fault, Refusal, printable, suggestion
+
+Row = TypeVar("Row")
+MAX_WIDTH = 10_000
+
+
+def duration(seconds: float | None, *, full: bool = False) -> str:
+    """`9:00`, `1:03:00` or `1-00:00:00`; if `full`, always with two-digit hours."""
+    if seconds is None:
+        return "UNLIMITED"
+    days, rest = divmod(int(seconds), 86400)
+    clock = units.clock(rest)
+    if days or full:
+        return f"{days}-{clock}" if days else clock
+    return clock.removeprefix("00:").removeprefix("0")
+
+
+def moment(call: Call, when: datetime | None, otherwise: str = "N/A") -> str:
+    return f"{call.local(when):%FT%T}" if when else otherwise
+
+
+def size(number: int) -> str:
+    megabytes = -(-number // units.MB)
+    return units.exact_size(megabytes * units.MB).removesuffix("B")
+
+
+class Field(NamedTuple, Generic[Row]):
+    letter: str  # For -o; may be empty.
+    names: str  # For -O, separated by blanks.
+    title: str
+    value: Callable[[Row], object]
+
+
+class Column(NamedTuple, Generic[Row]):
+    field: Field[Row] | None  # None is just the suffix.
+    width: int = 0
+    right: bool = False
+    suffix: str = ""
+
+    def cell(self, text: str) -> str:
+        if self.width:
+            text = text[: self.width]
+            text = text.rjust(self.width) if self.right else text.ljust(self.width)
+        return text + self.suffix
+
+
+def by_letters(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
+    """The columns of a format such as `%.18i %j`."""
+    known = {field.letter: field for field in fields if field.letter}
+    if text.lower() == "%all":
+        text = "|".join(f"%{letter}" for letter in known)
+    start, *parts = text.split("%")
+    columns: list[Column[Row]] = [Column(None, suffix=start)]
+    for part in parts:
+        match = re.fullmatch(r"(?:([.#-]*)(\d{0,4})([A-Za-z]))?(.*)", part, re.S | re.A)
+        if not match or not match[3]:
+            columns.append(Column(None, suffix=part or "%"))
+        elif match[3] not in known:
+            raise Refusal(Fault.VALUE, f"Invalid format specification: {match[3]}")
+        else:
+            columns.append(Column(known[match[3]], int(match[2] or 0), "." in match[1], match[4]))
+    return columns
+
+
+def by_names(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
+    """The columns of a format such as `jobid:.10,state:|`."""
+    known: Mapping[str, Field[Row]] = {n: field for field in fields for n in field.names.split()}
+    columns = []
+    for item in filter(None, text.split(",")):
+        name, colon, rest = item.partition(":")
+        if name.lower() not in known:
+            raise Refusal(
+                Fault.VALUE, f"Invalid format specification: {name}{suggestion(name, known)}"
+            )
+        dot, width, suffix = re.findall(r"(\.?)(\d{0,4})(.*)", rest, re.S | re.A)[0]
+        columns.append(
+            Column(known[name.lower()], int(width or 0) if colon else 20, bool(dot), suffix)
+        )
+    return columns
+
+
+def lines(columns: Sequence[Column[Row]], rows: Sequence[Row], *, heading: bool) -> list[str]:
+    titles = ["".join(c.cell(c.field.title if c.field else "") for c in columns)] if heading else []
+    return titles + [
+        "".join(c.cell(printable(str(c.field.value(row))) if c.field else "") for c in columns)
+        for row in rows
+    ]
+
+
+def sort(rows: list[Row], order: str, fields: Sequence[Field[Row]]) -> None:
+    """By a list of letters such as `P,-t`. Numbers within a value compare as numbers."""
+    known = {field.letter: field for field in fields}
+    for item in reversed([item for item in order.split(",") if item]):
+        if not (field := known.get(item.lstrip("+-#") or "?")):
+            raise Refusal(Fault.VALUE, f"Invalid sort specification: {item}")
+
+        def key(row: Row, field: Field[Row] = field) -> tuple[object, ...]:
+            text = str(field.value(row))
+            parts = re.split(r"([0-9]{1,30})", text)
+            length = len(parts) if field.title.startswith("TIME") else 0  # 59:00 before 1:00:00.
+            return length, [int(part) if i % 2 else part for i, part in enumerate(parts)]
+
+        rows.sort(key=key, reverse=item.startswith("-"))

@@ -1,0 +1,211 @@
+"""A task as Slurm's job record, which squeue, sacct and scontrol all show."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from portal.commands import listing
+from portal.commands.call import Call
+from portal.commands.slurm import layout
+from scheduling.dialects import hostlist
+from scheduling.lifecycle import dependencies
+from scheduling.models import Attempt, Job, Task
+from scheduling.refusals import Fault, Refusal
+from scheduling.states import ACTIVE, State
+
+MIN_JOB_AGE = timedelta(seconds=300)  # How long squeue still lists a finished job.
+CODES = {
+    "PENDING": "PD", "RUNNING": "R", "SUSPENDED": "S", "COMPLETED": "CD", "CANCELLED": "CA",
+    "FAILED": "F", "TIMEOUT": "TO", "NODE_FAIL": "NF", "PREEMPTED": "PR", "BOOT_FAIL": "BF",
+    "DEADLINE": "DL", "OUT_OF_MEMORY": "OOM", "COMPLETING": "CG", "CONFIGURING": "CF",
+    "RESIZING": "RS", "RESV_DEL_HOLD": "RD", "REQUEUED": "RQ", "REQUEUE_FED": "RF",
+    "REQUEUE_HOLD": "RH", "REVOKED": "RV", "SIGNALING": "SI", "SPECIAL_EXIT": "SE",
+    "STAGE_OUT": "SO", "STOPPED": "ST",
+}  # fmt: skip
+_STATES: dict[str, str] = {
+    State.STARTING: "RUNNING",
+    State.RUNNING: "RUNNING",
+    State.SUSPENDED: "SUSPENDED",
+    State.EXITING: "COMPLETING",
+    State.COMPLETED: "COMPLETED",
+    State.CANCELLED: "CANCELLED",
+}
+_FAILURES = {"walltime": "TIMEOUT", "memory": "OUT_OF_MEMORY", "lost": "NODE_FAIL"}
+_REASONS = {
+    "user_hold": "JobHeldUser", "admin_hold": "JobHeldAdmin", "start_time": "BeginTime",
+    "dependency": "Dependency", "dependency_failed": "DependencyNeverSatisfied",
+    "array_limit": "JobArrayTaskLimit", "resources": "Resources", "reservation": "Reservation",
+    "never": "PartitionConfig", "nodes": "PartitionNodeLimit", "queue": "PartitionDown",
+    "unavailable": "ReqNodeNotAvail", "walltime": "TimeLimit", "memory": "OutOfMemory",
+    "launch": "JobLaunchFailure", "lost": "NodeDown", "signal": "RaisedSignal",
+    "exit": "NonZeroExitCode",
+}  # fmt: skip
+
+
+def parse_states(words: list[str]) -> set[str]:
+    names = {**{code: name for name, code in CODES.items()}, **{name: name for name in CODES}}
+    for word in words:
+        if word.upper() not in names and word.lower() != "all":
+            message = f"Invalid job state specified: {word}; valid states are {','.join(CODES)}"
+            raise Refusal(Fault.VALUE, message)
+    everything = any(word.lower() == "all" for word in words)
+    return set(CODES) if everything else {names[word.upper()] for word in words}
+
+
+def split_ids(text: str) -> list[str]:
+    """At the commas that are not inside a list of tasks."""
+    return re.findall(r"(?:\[[^\]]*\]|[^,])+", text)
+
+
+@dataclass
+class Record:
+    task: Task
+    call: Call
+    step: str = ""  # "batch" for the row of the script itself.
+
+    @property
+    def job(self) -> Job:
+        return self.task.job
+
+    @property
+    def attempt(self) -> Attempt | None:
+        return self.task.attempt
+
+    @property
+    def number(self) -> int:
+        return self.task.number or self.job.id
+
+    @property
+    def array_tasks(self) -> str:
+        """Steps are written out, as Slurm does, since its clients cannot read them."""
+        pieces = self.task.indices.pieces
+        text = ",".join(
+            f"{piece.start}-{piece[-1]}"
+            if piece.step == 1 and len(piece) > 1
+            else ",".join(map(str, piece))
+            for piece in pieces
+        )
+        limit = self.job.array_limit
+        return f"{text}%{limit}" if limit and len(self.task.indices) > 1 else text
+
+    @property
+    def id(self) -> str:
+        text = str(self.job.id)
+        if self.job.array:
+            text += (
+                f"_[{self.array_tasks}]" if len(self.task.indices) > 1 else f"_{self.array_tasks}"
+            )
+        return f"{text}.{self.step}" if self.step else text
+
+    @property
+    def state(self) -> str:
+        if self.task.state == State.FAILED:
+            return _FAILURES.get(self.task.cause, "FAILED")
+        return _STATES.get(self.task.state, "PENDING")
+
+    @property
+    def reason(self) -> str:
+        task = self.task
+        if task.state in ACTIVE or task.state == State.COMPLETED:
+            return "None"
+        if task.is_finished and task.cause == "dependency":
+            return _REASONS["dependency_failed"]
+        return _REASONS.get(listing.reason(task).code, "None")
+
+    @property
+    def nodes(self) -> str:
+        return hostlist.fold(share.node for share in self.attempt.shares) if self.attempt else ""
+
+    @property
+    def nodes_or_reason(self) -> str:
+        shows_reason = self.state in ("PENDING", "FAILED", "TIMEOUT", "OUT_OF_MEMORY")
+        return f"({self.reason})" if shows_reason else self.nodes
+
+    @property
+    def partition(self) -> str:
+        return self.attempt.queue if self.attempt else self.call.view.queue_names[self.job.queue_id]
+
+    @property
+    def cpus(self) -> int:
+        return (self.attempt or self.job).ncpus
+
+    @property
+    def node_count(self) -> int:
+        return len(self.attempt.placement) if self.attempt else self.job.node_count
+
+    @property
+    def elapsed(self) -> float:
+        return listing.elapsed(self.task, self.call.origin.now)
+
+    @property
+    def time_left(self) -> float | None:
+        limit = self.job.walltime_seconds
+        return limit and max(limit - int(self.elapsed), 0)
+
+    @property
+    def started_at(self) -> datetime | None:
+        return (self.attempt.started_at or self.attempt.dispatched_at) if self.attempt else None
+
+    @property
+    def ends_at(self) -> datetime | None:
+        if self.task.ended_at or not self.attempt or self.time_left is None:
+            return self.task.ended_at
+        return self.call.origin.now + timedelta(seconds=self.time_left)
+
+    @property
+    def exit_code(self) -> str:
+        if not self.attempt or not self.task.is_finished:
+            return "0:0"
+        special = {"memory": "0:125", "launch": "0:53"}.get(self.task.cause)
+        return special or f"{self.attempt.exit_code or 0}:{self.attempt.signal or 0}"
+
+    @property
+    def memory(self) -> str:
+        """As it was asked for: for each core, or for each node."""
+        spec = self.job.spec
+        return layout.size(spec.mem_per_cpu_bytes or self.job.mem_bytes // self.job.node_count)
+
+    @property
+    def tres(self) -> str:
+        size = self.attempt or self.job
+        text = f"cpu={size.ncpus},mem={layout.size(size.mem_bytes)},node={self.node_count}"
+        return f"{text},billing={size.ncpus}" + f",gres/gpu={size.ngpus}" * bool(size.ngpus)
+
+    @property
+    def gres(self) -> str:
+        return f"gres:gpu:{self.job.ngpus // self.job.node_count}" if self.job.ngpus else "N/A"
+
+    @property
+    def features(self) -> str:
+        return "|".join("&".join(wanted) for wanted in self.job.spec.features) or "(null)"
+
+    @property
+    def dependency(self) -> str:
+        """The conditions that are not met."""
+        words = {"open": "unfulfilled", "failed": "failed"}
+        found = list(self.job.dependencies.order_by("id")) if self.task.blocked else []
+        parts = [
+            f"{'aftercorr:' + str(d.target_id) if d.task_by_task else d}({words[status]})"
+            for d in found
+            if (status := dependencies.status(d)) in words
+        ]
+        return ("?" if any(d.alternative for d in found) else ",").join(parts) or "(null)"
+
+    @property
+    def restarts(self) -> int:
+        return max(self.task.runs - bool(self.attempt), 0)
+
+    @property
+    def priority(self) -> int:
+        """Falls with each job, as in a Slurm that starts jobs in arrival order. 0 is held."""
+        return (
+            0
+            if self.task.holds
+            else max(2**32 - 2**16 - self.job.id + min(self.job.spec.priority, 0), 1)
+        )
+
+    def label(self, name: str, otherwise: str = "(null)") -> str:
+        return self.job.spec.labels.get(name) or otherwise
+
+    def output(self, stream: int) -> str:
+        return listing.output_paths(self.task, self.call.view.site)[stream]

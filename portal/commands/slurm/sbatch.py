@@ -1,0 +1,58 @@
+"""sbatch."""
+
+from portal.commands import handing_in
+from portal.commands.call import Call
+from scheduling.dialects import SLURM, reading, script
+from scheduling.dialects.slurm.options import FROM_ENVIRONMENT
+from scheduling.dialects.spec import Submission
+from scheduling.refusals import Fault, Refusal
+
+OPTIONS = SLURM.options
+
+
+def run(call: Call) -> int:
+    if call.resume:
+        job, _ = handing_in.awaited(call)
+        # As in Slurm, an end by a signal or without a run gives 1.
+        exited = job.tasks.filter(cause="exit", state="failed").exists()
+        return (job.exit_status or 1) if exited else int(job.state != "completed")
+    submission = _read(call)
+    if submission.test_only:
+        admitted = handing_in.check(call, submission)
+        call.complain(
+            f"sbatch: Job is valid: it would use {admitted.spec.total_cpus} processors "
+            f"on nodes {admitted.first_node} in partition {admitted.queue}"
+        )
+        return 0
+    job = handing_in.hand_in(call, submission)
+    if submission.terse or not submission.quiet:
+        call.print(str(job.id) if submission.terse else f"Submitted batch job {job.id}")
+    if submission.wait:
+        handing_in.wait_for(call, job, "end")
+    return 0
+
+
+def _read(call: Call) -> Submission:
+    settings = OPTIONS.scan(call.arguments)
+    call.answer_help(settings, OPTIONS)
+    path, *arguments = settings.operands or ["-"]
+    if "wrap" in settings:
+        if settings.operands:
+            raise Refusal(Fault.SCRIPT, "Script arguments not permitted with --wrap option")
+        text, header, path = script.clean(f"#!/bin/sh\n{settings['wrap']}\n"), None, "wrap"
+    else:
+        text = call.script("" if path == "-" else path)
+        header = SLURM if "ignore-pbs" in settings else reading.dialect_of(text, SLURM) or SLURM
+    given = [
+        f"{o}={call.environment[n]}" for n, o in FROM_ENVIRONMENT.items() if call.environment.get(n)
+    ]
+    return reading.read(
+        text,
+        call.origin,
+        SLURM,
+        header=header,
+        options=[OPTIONS.scan(given), settings],
+        arguments=arguments,
+        path="sbatch" if path == "-" else path,
+        aliases=call.view.aliases,
+    )

@@ -1,0 +1,91 @@
+"""scancel."""
+
+import re
+
+from portal.commands import listing
+from portal.commands.acting import Targets
+from portal.commands.call import Call
+from portal.commands.slurm import records
+from portal.commands.slurm.records import Record
+from scheduling.dialects import hostlist, values
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.lifecycle import control, finding
+from scheduling.lifecycle.finding import Selection
+from scheduling.refusals import Fault, Refusal
+
+OPTIONS = Table(
+    "scancel [options] [job[_tasks] ...]",
+    Option("-u --user", "USER", "This user's jobs."),
+    Option("--me", help="Your jobs."),
+    Option("-n --jobname --name", "NAME", "Jobs with this name."),
+    Option("-t --state", "STATE", "Jobs that are PENDING, RUNNING or SUSPENDED."),
+    Option("-p --partition", "QUEUE", "Jobs in this queue."),
+    Option("-A --account", "PROJECT", "Jobs of this project."),
+    Option("-w --nodelist", "NODES", "Jobs on these nodes.", hostlist.expand),
+    Option("-s --signal", "SIGNAL", "Signal srun's tasks, and do not cancel.", values.signal_name),
+    Option("-b --batch", help="Send the signal to the script alone."),
+    Option("-f --full", help="Send the signal to every process."),
+    Option("-v --verbose", help="Say what is done, and which jobs are unknown."),
+    Option("-Q --quiet", help="Say nothing of jobs that have ended (the default)."),
+    Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
+    Option("-V --version", help="Print the version."),
+    Option("--usage --help", help="Print this text."),
+)
+_FILTERS = ("user", "me", "name", "state", "partition", "account", "nodelist")
+
+
+def run(call: Call) -> int:
+    settings = call.read(OPTIONS)
+    if not settings.operands and not settings.each(*_FILTERS):
+        raise Refusal(Fault.VALUE, "No job identification provided")
+
+    def report(call: Call, refusal: Refusal) -> int:
+        if refusal.fault == Fault.BAD_ID:
+            call.complain(f"scancel: error: Invalid job id {refusal.subject}")
+            return 1
+        gone = {
+            Fault.UNKNOWN_JOB: "Invalid job id specified",
+            Fault.FINISHED: "Job/step already completing or completed",
+        }.get(refusal.fault)
+        if not gone or "verbose" in settings:
+            why = gone or (
+                "Access/permission denied" if refusal.fault == Fault.PERMISSION else refusal
+            )
+            call.complain(f"scancel: error: Kill job error on job id {refusal.subject}: {why}")
+        return 0 if gone else 1
+
+    words = [word for operand in settings.operands for word in records.split_ids(operand)]
+    if steps := [word for word in words if re.fullmatch(r"[\d_]+\.\d+", word)]:
+        raise Refusal(
+            Fault.UNSUPPORTED, f"{steps[0]} names a step; cancel the job, or use --signal"
+        )
+    targets = Targets(call, report).add_ids([word.removesuffix(".batch") for word in words])
+    if settings.each(*_FILTERS):
+        targets.selections = _filtered(call, settings, targets.selections if words else None)
+    if "verbose" in settings:
+        call.complain(*(f"scancel: Terminating job {s.job_id}" for s in targets.selections))
+    if (name := settings.get("signal", "KILL")) == "KILL":
+        return targets.perform_quietly(control.cancel())
+    scope = "all" if "full" in settings else "script" if "batch" in settings else "steps"
+    return targets.perform_quietly(control.send_signal(name, scope))
+
+
+def _filtered(call: Call, settings: Settings, named: list[Selection] | None) -> list[Selection]:
+    jobs = finding.unfinished()
+    if "me" in settings or not (call.user.is_superuser or "user" in settings or named):
+        jobs = jobs.filter(owner=call.user)
+    states = records.parse_states(settings.listed("state"))
+    tasks = listing.tasks(jobs)
+    chosen = []
+    for task in tasks if named is None else listing.selected(tasks, named):
+        row, job = Record(task, call), task.job
+        facts = {"user": job.account, "partition": row.partition, "account": job.spec.project}
+        node = row.attempt.node_name if row.attempt else ""
+        if (
+            all(value in settings.listed(key) for key, value in facts.items() if key in settings)
+            and job.name == settings.get("name", job.name)
+            and node in settings.get("nodelist", [node])
+            and (not states or row.state in states)
+        ):
+            chosen.append(Selection(job.id, task.indices if job.array else None))
+    return chosen

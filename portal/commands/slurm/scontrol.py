@@ -1,0 +1,198 @@
+"""scontrol."""
+
+from collections.abc import Iterable
+
+from portal.commands.acting import Targets
+from portal.commands.call import Call
+from portal.commands.slurm import records, showing
+from scheduling import draining, units
+from scheduling.dialects import SLURM, hostlist, values
+from scheduling.dialects.options import Option, Settings, Table, yes_or_no
+from scheduling.dialects.slurm import forms
+from scheduling.dialects.spec import Submission
+from scheduling.lifecycle import control, finding
+from scheduling.lifecycle.finding import Selection
+from scheduling.models import Job
+from scheduling.refusals import Fault, Refusal, printable, suggestion
+
+OPTIONS = Table(
+    "scontrol [options] show job|partition|node|config|hostnames|hostlist [NAME]\n"
+    "       scontrol hold|uhold|release|requeue|requeuehold|suspend|resume JOB,...\n"
+    "       scontrol update JobId=JOB KEY=VALUE ...\n"
+    "       scontrol update NodeName=NODES State=DRAIN|RESUME [Reason=TEXT]\n"
+    "       scontrol write batch_script JOB -\n"
+    "       scontrol ping",
+    Option("-o --oneliner", help="A line for each record."),
+    Option("-a --all -d --details -Q --quiet -v --verbose", help="Accepted."),
+    Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
+    Option("-V --version", help="Print the version."),
+    Option("-h --usage --help", help="Print this text."),
+)
+# What `update` takes, and the option of sbatch that each stands for.
+JOB_KEYS = {
+    "TimeLimit": "time", "JobName": "job-name", "Name": "job-name", "Partition": "partition",
+    "Account": "account", "NumTasks": "ntasks", "NumNodes": "nodes", "NumCPUs": "",
+    "CPUsPerTask": "cpus-per-task", "MinMemoryNode": "mem", "MinMemoryCPU": "mem-per-cpu",
+    "Gres": "gres", "Features": "constraint", "ReqNodeList": "nodelist", "ExcNodeList": "exclude",
+    "Dependency": "dependency", "StartTime": "begin", "EligibleTime": "begin", "Nice": "nice",
+    "Comment": "comment", "WCKey": "wckey", "StdOut": "output", "StdErr": "error",
+    "WorkDir": "chdir", "MailUser": "mail-user", "MailType": "mail-type", "QOS": "qos",
+    "ReservationName": "reservation", "ArrayTaskThrottle": "", "Requeue": "",
+}  # fmt: skip
+_ACTIONS = {
+    "hold": control.hold,
+    "uhold": control.hold,
+    "release": control.release,
+    "requeue": lambda: control.requeue(finished_too=True),
+    "requeuehold": lambda: control.requeue(finished_too=True, held=True),
+    "suspend": control.suspend,
+    "resume": control.resume,
+}
+
+
+def run(call: Call) -> int:
+    settings = call.read(OPTIONS)
+    verb, *words = settings.operands or [""]
+    verb = verb.lower()
+    if verb in _ACTIONS:
+        return _targets(call, ",".join(words)).perform_quietly(_ACTIONS[verb]())
+    if verb in ("show", "sho", "sh") and words:
+        return _show(call, settings, words)
+    if verb == "update":
+        return _update(call, words)
+    if verb == "write" and words[:1] + words[2:] == ["batch_script", "-"]:
+        job = Job.objects.get(id=finding.find(values.job_ref(words[1])).job_id)
+        if not job.is_open_to(call.user):
+            raise Refusal(Fault.PERMISSION, "Access/permission denied")
+        call.add("stdout", job.payload.script)
+    elif verb == "ping":
+        call.print(f"Slurmctld(primary) at {call.view.site.name} is UP")
+    else:
+        raise Refusal(Fault.OPTION, f"invalid keyword: {' '.join(settings.operands) or '(none)'}")
+    return 0
+
+
+def _report(call: Call, refusal: Refusal) -> int:
+    headline = {
+        Fault.UNKNOWN_JOB: "Invalid job id specified",
+        Fault.BAD_ID: "Invalid job id specified",
+        Fault.FINISHED: "Job has already finished",
+        Fault.PERMISSION: "Access/permission denied",
+    }.get(refusal.fault)
+    call.complain(*[f"{headline} for job {refusal.subject}"] * bool(headline))
+    if refusal.fault not in (Fault.UNKNOWN_JOB, Fault.BAD_ID, Fault.FINISHED):
+        call.complain(f"scontrol: error: {refusal}")
+    return 1
+
+
+def _targets(call: Call, text: str) -> Targets:
+    if not (words := records.split_ids(text)):
+        raise Refusal(Fault.OPTION, "name a job")
+    targets = Targets(call, _report)
+    for key, _, value in (word.rpartition("=") for word in words):
+        if key.lower() in ("name", "jobname"):
+            own = finding.unfinished().filter(owner=call.user, name=printable(value))
+            targets.selections += map(Selection, own.values_list("id", flat=True))
+        else:
+            targets.add_ids([value])
+    return targets
+
+
+def _hosts(text: str) -> list[str]:
+    try:
+        return hostlist.expand(text)
+    except ValueError as error:
+        raise Refusal(Fault.VALUE, f"Invalid hostlist {text}: {error}") from None
+
+
+def _show(call: Call, settings: Settings, words: list[str]) -> int:
+    entity, _, name = words[0].partition("=")
+    entity, name = entity.lower(), name or "".join(words[1:2])
+    blocks: Iterable[showing.Block] = ()
+    try:
+        if entity in ("job", "jobs", "jobid"):
+            if not (blocks := list(showing.jobs(call, name))):
+                call.print("No jobs in the system")
+        elif entity.startswith("part"):
+            blocks = list(showing.partitions(call, name))
+        elif entity.startswith("node"):
+            blocks = list(showing.nodes(call, _hosts(name) if name else []))
+        elif entity.startswith("conf"):
+            call.print(*showing.config(call))
+        elif entity.startswith("hostname"):
+            call.print(*_hosts(name or call.environment.get("SLURM_JOB_NODELIST", "")))
+        elif entity.startswith("hostlist"):
+            call.print(hostlist.fold((sorted if "sorted" in entity else list)(_hosts(name))))
+        elif entity.startswith("res"):
+            call.print("No reservations in the system")
+        else:
+            raise Refusal(Fault.OPTION, f"invalid entity: {entity} for keyword: show")
+    except Refusal as refusal:
+        if refusal.fault in (Fault.UNKNOWN_JOB, Fault.BAD_ID):
+            call.complain("slurm_load_jobs error: Invalid job id specified")
+        elif refusal.fault in (Fault.QUEUE, Fault.HOST):
+            call.print(str(refusal))
+        else:
+            raise
+        return 1
+    for block in blocks:
+        lines = [*map(printable, block)]
+        call.print(" ".join(lines) if "oneliner" in settings else "\n   ".join(lines) + "\n")
+    return 0
+
+
+def _update(call: Call, words: list[str]) -> int:
+    if words and words[0].lower() in ("job", "jobid", "node", "nodename") and words[1:]:
+        words = [f"{words[0]}={words[1]}", *words[2:]]
+    pairs = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise Refusal(Fault.VALUE, f"Invalid input: {word}; write KEY=VALUE")
+        # TimeLimit+=30 is another spelling of TimeLimit=+30.
+        pairs[key.lower().rstrip("+-")] = key[-1:] * key.endswith(("+", "-")) + value
+    if names := pairs.pop("nodename", None) or pairs.pop("node", None):
+        return _update_nodes(call, _hosts(names), pairs)
+    targets = _targets(call, pairs.pop("jobid", "") or pairs.pop("job", ""))
+    list(targets.alter(lambda change: _edit(change, pairs, call)))
+    return targets.status
+
+
+def _edit(change: Submission, pairs: dict[str, str], call: Call) -> None:
+    spec, options = change.spec, []
+    known = {key.lower(): option for key, option in JOB_KEYS.items()}
+    for key, value in pairs.items():
+        try:
+            if key not in known:
+                raise ValueError(f"it cannot be changed{suggestion(key, JOB_KEYS)}")
+            if key == "timelimit" and value[:1] in ("+", "-") and value != "-1":
+                step = forms.time_limit(value[1:]) * (1 if value[0] == "+" else -1)
+                if not spec.walltime_seconds or spec.walltime_seconds + step <= 0:
+                    raise ValueError("the job has no limit, or would have no time left")
+                spec.walltime_seconds += step
+            elif key == "arraytaskthrottle":
+                spec.array_limit = units.parse_count(value, 0) or None
+            elif key == "requeue":
+                spec.rerunnable = yes_or_no(value)
+            elif key == "numcpus":
+                each, rest = divmod(units.parse_count(value), spec.chunk_count)
+                options.append(f"--cpus-per-task={each + bool(rest)}")
+            else:
+                options.append(f"--{known[key]}={value}")
+        except ValueError as error:
+            raise Refusal(Fault.VALUE, f"{key}={value}: {error}") from None
+    SLURM.apply(SLURM.options.scan(options), change, call.view.aliases)
+
+
+def _update_nodes(call: Call, names: list[str], pairs: dict[str, str]) -> int:
+    states = {"drain": True, "down": True, "resume": False, "undrain": False, "idle": False}
+    state = pairs.get("state", "").lower()
+    if pairs.keys() - {"state", "reason"} or state not in states:
+        raise Refusal(Fault.VALUE, "a node takes State=DRAIN or State=RESUME, and Reason=TEXT")
+    by_name = {node.name: pk for pk, node in call.view.nodes.items()}
+    if unknown := [name for name in names if name not in by_name]:
+        raise Refusal(Fault.HOST, f"Invalid node name specified: {unknown[0]}")
+    draining.set_state(
+        [by_name[name] for name in names], call.user, states[state], pairs.get("reason")
+    )
+    return 0

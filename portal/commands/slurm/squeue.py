@@ -1,0 +1,164 @@
+"""squeue."""
+
+from django.db.models import Q
+
+from portal.commands import listing
+from portal.commands.call import Call
+from portal.commands.slurm import layout, records
+from portal.commands.slurm.layout import Field, duration, moment
+from portal.commands.slurm.records import Record
+from scheduling.dialects import hostlist, values
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.lifecycle import finding
+from scheduling.models import Job
+from scheduling.refusals import Refusal, printable
+
+OPTIONS = Table(
+    "squeue [options] [job,...]",
+    Option("-u --users --user", "USER,...", "Only these users' jobs."),
+    Option("--me", help="Only your jobs."),
+    Option("-j --job --jobs", "JOB,...", "Only these jobs."),
+    Option("-t --state --states", "STATE,...", "Only these states; `all` adds recent ends."),
+    Option("-p --partitions --partition", "QUEUE,...", "Only these queues."),
+    Option("-n --name", "NAME,...", "Only jobs with these names."),
+    Option("-A --account", "PROJECT,...", "Only these projects."),
+    Option("-w --nodes --nodelist", "NODES", "Only jobs on these nodes.", hostlist.expand),
+    Option("-o --format", "FORMAT", "Columns by letter, such as `%.18i %j %T`."),
+    Option("-O --Format", "FORMAT", "Columns by name, such as `jobid:10,name,state`."),
+    Option("-S --sort", "LETTERS", "The order, such as `P,-t`."),
+    Option("-l --long", help="More columns."),
+    Option("--start", help="Pending jobs, with their start time if one is set."),
+    Option("-r --array", help="A line for each task of an array."),
+    Option("-s --steps", help="The scripts that are running, as steps."),
+    Option("-h --noheader", help="No heading."),
+    Option("--only-job-state", help="Only ids and states."),
+    Option("-a --all --local --federation --noconvert", help="Accepted; nothing is hidden."),
+    Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
+    Option("-V --version", help="Print the version."),
+    Option("--usage --help", help="Print this text."),
+)
+FIELDS: list[Field[Record]] = [
+    Field("i", "jobarrayid stepid", "JOBID", lambda r: r.id),
+    Field("A", "jobid", "JOBID", lambda r: r.number),
+    Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.id),
+    Field("K", "arraytaskid", "ARRAY_TASK_ID", lambda r: r.array_tasks if r.job.array else "N/A"),
+    Field("j", "name", "NAME", lambda r: r.step or r.job.name),
+    Field("P", "partition", "PARTITION", lambda r: r.partition),
+    Field("u", "username", "USER", lambda r: r.job.account),
+    Field("U", "userid", "UID", lambda r: listing.unix_ids(r.job.account)[0]),
+    Field("g", "groupname", "GROUP", lambda r: listing.unix_ids(r.job.account)[1]),
+    Field("G", "groupid", "GROUP", lambda r: listing.unix_ids(r.job.account)[2]),
+    Field("a", "account", "ACCOUNT", lambda r: r.job.spec.project),
+    Field("T", "state", "STATE", lambda r: r.state),
+    Field("t", "statecompact", "ST", lambda r: records.CODES[r.state]),
+    Field("r", "reason", "REASON", lambda r: r.reason),
+    Field("R", "reasonlist", "NODELIST(REASON)", lambda r: r.nodes_or_reason),
+    Field("N", "nodelist", "NODELIST", lambda r: r.nodes),
+    Field("B", "batchhost", "EXEC_HOST", lambda r: r.attempt.node_name if r.attempt else "n/a"),
+    Field("n", "reqnodes", "REQ_NODES", lambda r: hostlist.fold(r.job.spec.required_hosts)),
+    Field("x", "excnodes", "EXC_NODES", lambda r: hostlist.fold(r.job.spec.excluded_hosts)),
+    Field("Y", "schednodes", "SCHEDNODES", lambda r: "(null)"),
+    Field("M", "timeused", "TIME", lambda r: duration(r.elapsed)),
+    Field("l", "timelimit", "TIME_LIMIT", lambda r: duration(r.job.walltime_seconds)),
+    Field("L", "timeleft", "TIME_LEFT", lambda r: duration(r.time_left)),
+    Field("V", "submittime", "SUBMIT_TIME", lambda r: moment(r.call, r.job.submitted_at)),
+    Field(
+        "S", "starttime", "START_TIME", lambda r: moment(r.call, r.started_at or r.job.not_before)
+    ),
+    Field("e", "endtime", "END_TIME", lambda r: moment(r.call, r.ends_at)),
+    Field("C", "numcpus", "CPUS", lambda r: r.cpus),
+    Field("D", "numnodes", "NODES", lambda r: r.node_count),
+    Field("c", "mincpus", "MIN_CPUS", lambda r: r.job.spec.chunks[0].ncpus),
+    Field("m", "minmemory", "MIN_MEMORY", lambda r: r.memory),
+    Field("d", "mintmpdisk", "MIN_TMP_DISK", lambda r: r.job.spec.node_resources.get("scratch", 0)),
+    Field("b", "gres tres-per-node", "TRES_PER_NODE", lambda r: r.gres),
+    Field("f", "feature", "FEATURES", lambda r: r.features),
+    Field("E", "dependency", "DEPENDENCY", lambda r: r.dependency),
+    Field("k", "comment", "COMMENT", lambda r: r.label("comment")),
+    Field("w", "wckey", "WCKEY", lambda r: r.label("wckey")),
+    Field("o", "command", "COMMAND", lambda r: r.job.spec.command),
+    Field("Z", "workdir", "WORK_DIR", lambda r: r.job.spec.workdir),
+    Field("q", "qos", "QOS", lambda r: "(null)"),
+    Field("v", "reservation", "RESERVATION", lambda r: r.job.spec.reservation or "(null)"),
+    Field("y", "nice", "NICE", lambda r: -r.job.spec.priority),
+    Field("Q", "prioritylong", "PRIORITY", lambda r: r.priority),
+    Field("p", "priority", "PRIORITY", lambda r: f"{r.priority / 2**32:.14f}"),
+    Field("", "numtasks", "TASKS", lambda r: r.job.spec.chunk_count),
+    Field("", "cpus-per-task", "CPUS_PER_TASK", lambda r: r.job.spec.chunks[0].ncpus),
+    Field("", "tres tres-alloc", "TRES_ALLOC", lambda r: r.tres),
+    Field("", "exit_code", "EXIT_CODE", lambda r: r.exit_code),
+    Field("", "restartcnt", "RESTART_COUNT", lambda r: r.restarts),
+    Field("", "requeue", "REQUEUE", lambda r: int(r.job.spec.rerunnable)),
+    Field("", "stdout", "STDOUT", lambda r: r.output(0)),
+    Field("", "stderr", "STDERR", lambda r: r.output(1)),
+    Field("", "cluster", "CLUSTER", lambda r: r.call.view.site.name),
+]
+_LAYOUTS = {
+    "only-job-state": "%.18i %.2t",
+    "steps": "%.15i %.8j %.9P %.8u %.9M %N",
+    "start": "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
+    "long": "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
+}
+_DEFAULT_LAYOUT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
+
+
+def run(call: Call) -> int:
+    settings = call.read(OPTIONS)
+    columns = _columns(call, settings)
+    words = records.split_ids(
+        ",".join([*(g.text for g in settings.each("jobs")), *settings.operands])
+    )
+    try:
+        found = finding.find_all([values.job_ref(word.removesuffix(".batch")) for word in words])
+    except Refusal as refusal:
+        call.complain(f"squeue: error: Invalid job id: {refusal.subject}")
+        return 1
+    if found == [None] and "_" not in words[0]:
+        call.complain("slurm_load_jobs error: Invalid job id specified")
+        return 1
+    rows = _records(call, settings, [s for s in found if s] if words else None)
+    layout.sort(rows, settings.get("sort", call.environment.get("SQUEUE_SORT", "")), FIELDS)
+    heading = "noheader" not in settings
+    if heading and "long" in settings:
+        call.print(call.origin.now.ctime())
+    call.print(*layout.lines(columns, rows, heading=heading))
+    return 0
+
+
+def _columns(call: Call, settings: Settings) -> list[layout.Column[Record]]:
+    fields = FIELDS
+    if "steps" in settings:
+        fields = [FIELDS[0]._replace(title="STEPID"), *FIELDS[1:]]
+    letters = next((text for key, text in _LAYOUTS.items() if key in settings), None)
+    letters = settings.get("format", letters)
+    if names := settings.get("Format", None if letters else call.environment.get("SQUEUE_FORMAT2")):
+        return layout.by_names(names, fields)
+    return layout.by_letters(
+        letters or call.environment.get("SQUEUE_FORMAT") or _DEFAULT_LAYOUT, fields
+    )
+
+
+def _records(call: Call, settings: Settings, named: list[finding.Selection] | None) -> list[Record]:
+    states = records.parse_states(settings.listed("states") or ["PENDING"] * ("start" in settings))
+    with_ended = bool(states - {"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"})
+    since = call.origin.now - records.MIN_JOB_AGE
+    jobs = Job.objects.filter(Q(ended_at=None) | (Q(ended_at__gt=since) if with_ended else Q()))
+    if named is not None:
+        jobs = Job.objects.filter(id__in=[selection.job_id for selection in named])
+    filters = {
+        "account__in": settings.listed("user") + [call.account] * ("me" in settings),
+        "name__in": settings.listed("name"),
+        "project__name__in": settings.listed("account"),
+        "queue__name__in": settings.listed("partition"),
+    }
+    jobs = jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
+    tasks = listing.tasks(jobs, finished_too=with_ended)
+    if named is not None:
+        tasks = list(listing.selected(tasks, named))
+    tasks = listing.one_by_one(tasks) if "array" in settings else listing.folded(tasks)
+    step = "batch" if "steps" in settings else ""
+    rows = [Record(task, call, step) for task in tasks if task.attempt or not step]
+    if "nodelist" in settings:
+        rows = [r for r in rows if r.attempt and r.attempt.node_name in settings["nodelist"]]
+    rows = [row for row in rows if not states or row.state in states]
+    return sorted(rows, key=lambda row: (row.partition, row.state != "PENDING"))

@@ -1,0 +1,27 @@
+"""Where a site keeps its state. Importable without Django."""
+
+import os
+from pathlib import Path
+
+HOME = Path(os.environ.get("FAIRWAY_HOME") or "~/.fairway").expanduser().absolute()
+PRIVATE = HOME / "private"  # The database, the secret and the SSH key.
+LOGS = HOME / "logs"
+MAIL = HOME / "mail"
+COMMANDS = HOME / "bin"
+CLIENT = HOME / "client"
+SOCKET = HOME / "run" / "socket"
+ADDRESS = HOME / "run" / "address"
+
+
+def make() -> None:
+    """Other users must reach the commands and their socket, and nothing else."""
+    modes = {HOME: 0o755, SOCKET.parent: 0o755, PRIVATE: 0o700, LOGS: 0o700, MAIL: 0o700}
+    for directory, mode in modes.items():
+        if not directory.is_dir():
+            directory.mkdir(mode, parents=True, exist_ok=True)
+            directory.chmod(mode)
+
+
+def address() -> str:
+    """The portal's URL, as `fairway up` last recorded it."""
+    return ADDRESS.read_text().strip() if ADDRESS.exists() else "http://127.0.0.1:8000"

@@ -1,0 +1,1 @@
+"""The portal: a module for each topic."""

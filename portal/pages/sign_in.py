@@ -1,0 +1,17 @@
+from django.contrib import messages
+from django.contrib.auth import login
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.views.decorators.http import require_GET
+
+from scheduling.models import LoginLink
+
+
+@require_GET
+def by_link(request: HttpRequest, secret: str) -> HttpResponse:
+    if user := LoginLink.redeem(secret):
+        login(request, user)
+    elif not request.user.is_authenticated:
+        messages.error(request, "That sign-in link has been used, or is more than a day old.")
+        return redirect("login")
+    return redirect("jobs")

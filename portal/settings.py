@@ -1,0 +1,160 @@
+"""Django's settings. A site changes them by the FAIRWAY_* variables in docs/administration.md."""
+
+import secrets
+import socket
+import zlib
+from pathlib import Path
+from typing import Any
+
+import environ
+import tzlocal
+
+from nodes.keys import create_once
+from portal import home
+
+env = environ.Env()
+home.make()
+
+FAIRWAY_HOME = home.HOME
+PRIVATE_DIR = home.PRIVATE
+COMMANDS_DIR = home.COMMANDS
+SSH_KEY_FILE = home.PRIVATE / "ssh_key"
+
+if not (_secret := home.PRIVATE / "secret").exists():
+    create_once(_secret, secrets.token_urlsafe(50).encode())
+SECRET_KEY = _secret.read_text()
+
+ALLOWED_HOSTS = ["127.0.0.1", "localhost", "[::1]", *env.list("FAIRWAY_ALLOWED_HOSTS", default=[])]
+ROOT_URLCONF = "portal.urls"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+TIME_ZONE = env("FAIRWAY_TIME_ZONE", default="") or tzlocal.get_localzone_name() or "UTC"
+USE_I18N = False
+DATA_UPLOAD_MAX_MEMORY_SIZE = 32 * 1024**2
+
+INSTALLED_APPS = [
+    "portal",
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "django_q",
+    "nodes",
+    "scheduling",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "django_htmx.middleware.HtmxMiddleware",
+    "portal.pages.middleware.page_rules",
+]
+
+_database: dict[str, Any] = {
+    "ENGINE": "django.db.backends.sqlite3",
+    "NAME": home.PRIVATE / "fairway.sqlite3",
+}
+if _url := env("FAIRWAY_DATABASE_URL", default=""):
+    _database = env.db_url_config(_url)
+if "sqlite" in _database.get("ENGINE", ""):
+    _database["OPTIONS"] = {
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 60,
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
+    }
+else:
+    # A writer that hangs while it has the turn must not stop the site for good.
+    _database.setdefault("OPTIONS", {}).setdefault(
+        "options", "-c idle_in_transaction_session_timeout=60s"
+    )
+DATABASES = {"default": {**_database, "CONN_MAX_AGE": 600, "CONN_HEALTH_CHECKS": True}}
+
+# One worker hosts the loop and the others send mail: see scheduling/loop/host.py.
+Q_CLUSTER = {
+    "name": "fairway",
+    "orm": "default",
+    "workers": 2,
+    "timeout": 90,
+    "retry": 120,
+    "max_attempts": 3,
+    "save_limit": -1,
+    "catch_up": False,
+    "poll": 0.2,
+    "bulk": 1,
+    "queue_limit": 2,
+    "guard_cycle": 0.2,
+    "log_level": "WARNING",
+}
+
+MAIL_DOMAIN = env("FAIRWAY_MAIL_DOMAIN", default="") or socket.gethostname()
+DEFAULT_FROM_EMAIL = env("FAIRWAY_MAIL_FROM", default="") or f"fairway@{MAIL_DOMAIN}"
+EMAIL_BACKEND = "scheduling.mail.files.OneFileEach"
+EMAIL_FILE_PATH = home.MAIL
+EMAIL_TIMEOUT = 20
+if _url := env("FAIRWAY_EMAIL_URL", default=""):
+    globals().update({name: v for name, v in env.email_url_config(_url).items() if v})
+
+# An installed wheel has the templates and static files inside this package.
+_here = Path(__file__).parent
+_assets = _here if (_here / "templates").is_dir() else _here.parent
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [_assets / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ],
+            "builtins": ["portal.pages.filters"],
+        },
+    }
+]
+STATIC_URL = "/static/"
+STATICFILES_DIRS = [] if _assets == _here else [_assets / "static"]
+WHITENOISE_USE_FINDERS = True
+
+# Browsers share cookies among the ports of a host, and two homes must not sign each other out.
+SESSION_COOKIE_NAME = f"fairway_session_{zlib.crc32(bytes(home.HOME)):08x}"
+LOGIN_URL = LOGOUT_REDIRECT_URL = "/login/"
+LOGIN_REDIRECT_URL = "/jobs/"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
+    for name in ("MinimumLength", "CommonPassword", "UserAttributeSimilarity")
+]
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["portal.api.access.BearerToken"],
+    "DEFAULT_PERMISSION_CLASSES": ["rest_framework.permissions.IsAuthenticated"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_PARSER_CLASSES": ["portal.api.access.BoundedJson"],
+    "EXCEPTION_HANDLER": "portal.api.errors.answer_refusals",
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {
+        "file": {
+            "class": "logging.handlers.WatchedFileHandler",
+            "filename": home.LOGS / "fairway.log",
+            "formatter": "line",
+            "delay": True,
+        }
+    },
+    "root": {"handlers": ["file"], "level": "INFO"},
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        "django-q": {"handlers": ["file"], "level": "WARNING", "propagate": False},
+        "paramiko": {"level": "CRITICAL"},  # The loop logs each link's trouble itself, once.
+    },
+}

@@ -1,0 +1,16 @@
+"""Settings for tests that run in-process, and for mypy. They never touch a real home."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+os.environ["FAIRWAY_HOME"] = _home = tempfile.mkdtemp(prefix="fairway-test-")
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+for _name in [name for name in os.environ if name.startswith("FAIRWAY_")]:
+    if _name not in ("FAIRWAY_HOME", "FAIRWAY_TEST_DATABASE"):
+        del os.environ[_name]
+
+from portal.settings import *  # noqa: E402, F403
+
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
