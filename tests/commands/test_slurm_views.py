@@ -1,0 +1,163 @@
+"""What squeue, sacct, sinfo, scontrol and scancel print."""
+
+import re
+import uuid
+
+import pytest
+
+from tests.support.waiting import until
+
+
+def test_squeue_formats(sh):
+    job_id = sh.submit(
+        "sbatch -H -J array_test -p short -t 90 -n 4 -c 2 --mem 1G -a 1-7:2,20 --wrap true"
+    )
+    assert sh("squeue -o '%i|%A|%F|%K|%j|%T|%t|%M|%l|%L|%C|%D|%m|%N|%r|%R'").splitlines() == [
+        "JOBID|JOBID|ARRAY_JOB_ID|ARRAY_TASK_ID|NAME|STATE|ST|TIME|TIME_LIMIT|TIME_LEFT|CPUS|NODES"
+        "|MIN_MEMORY|NODELIST|REASON|NODELIST(REASON)",
+        f"{job_id}_[1,3,5,7,20]|{job_id}|{job_id}|1,3,5,7,20|array_test|PENDING|PD|0:00|1:30:00"
+        "|1:30:00|8|1|1G||JobHeldUser|(JobHeldUser)",
+    ]
+    assert sh("squeue -o '%10P|%.4j|%4j|'") == "PARTITION |NAME|NAME|\nshort     |arra|arra|\n"
+    assert sh("squeue -O jobid,arraytaskid:12,state:.10,name:\\|").splitlines() == [
+        "JOBID               ARRAY_TASK_I     STATENAME|",
+        f"{job_id:<20}1,3,5,7,20     PENDINGarray_test|",
+    ]
+    assert sh(f"squeue -rh -o %K -S -i -j {job_id}_[3-7]").split() == ["7", "5", "3"]
+    assert len(sh("squeue -l").splitlines()) == 3
+    assert "SCHEDNODES" in sh("squeue --start")
+    assert sh("squeue -h -o %all").count("|") > 30
+
+
+def test_squeue_lists_a_finished_job_only_when_asked_for_its_state(sh):
+    name = uuid.uuid4().hex
+    job_id = sh.site.wait(sh.submit(f"sbatch -J {name} --wrap 'exit 1'"))["id"]
+    assert sh(f"squeue -h -j {job_id}") == ""
+    assert sh(f"squeue -h -t all -n {name} -o '%i %T %r'") == f"{job_id} FAILED NonZeroExitCode\n"
+
+
+def test_sacct(sh):
+    name = uuid.uuid4().hex
+    failed = sh.site.wait(sh.submit(f"sbatch -J {name} -c 2 --wrap 'exit 3'"))["id"]
+    array = sh.submit(f"sbatch -H -J {name} -a 4-9%2 --wrap true")
+    sh(f"scancel {array}_8")
+    assert sh(f"sacct -j {failed}").splitlines() == [
+        "JobID           JobName  Partition    Account  AllocCPUS      State ExitCode ",
+        "------------ ---------- ---------- ---------- ---------- ---------- -------- ",
+        f"{failed:<12} {name[:9]}+        cpu    general          2     FAILED      3:0 ",
+        f"{f'{failed}.batch':<12}      batch               general          2     FAILED      3:0 ",
+    ]
+    assert sh(
+        f"sacct -X -o JobID,State,NodeList --parsable2 -j {failed} -j {array}"
+    ).splitlines() == [
+        "JobID|State|NodeList",
+        f"{failed}|FAILED|n01",
+        f"{array}_[4-7,9%2]|PENDING|None assigned",
+        f"{array}_8|CANCELLED|None assigned",
+    ]
+    window = "--starttime 2020-01-01T00:00 --endtime now"
+    assert (
+        sh(f"sacct -Xnp {window} --name {name} -s F --format=JobIdRaw,exit") == f"{failed}|3:0|\n"
+    )
+    assert re.fullmatch(r"\n\d+K\n", sh(f"sacct -nP -j {failed} -o MaxRSS"))
+    assert sh(f"sacct -nX -j {failed} -o nodelist%-6") == "n01    \n"
+    assert sh(f"sacct -nPX -j {failed} -o ALL").count("|") > 30
+
+
+def test_sinfo(sh):
+    assert sh("sinfo -p short").splitlines() == [
+        "PARTITION AVAIL  TIMELIMIT  NODES  STATE NODELIST",
+        "short        up 1-00:00:00      1   idle n01",
+    ]
+    assert sh("sinfo -h -o %P").split()[:2] == ["RouteQ*", "cpu"]
+    sh.begin("sbatch -c 8", f"#!/bin/sh\n{sh.gate}")
+    assert sh("sinfo -h -p all.q -o '%P %a %l %D %t %C %m %N %G'") == (
+        "all.q up infinite 1 mix 8/24/0/32 262144 n01 gpu:2\n"
+    )
+    assert sh("sinfo -h -o %C") == "8/24/0/32\n"
+    assert (
+        sh("sinfo -s -p short").splitlines()[1] == "short        up 1-00:00:00          1/0/0/1 n01"
+    )
+    assert sh("sinfo -N -l -p short").splitlines()[2].split()[:5] == [
+        "n01",
+        "1",
+        "short",
+        "mixed",
+        "32",
+    ]
+
+
+def test_scontrol_shows_and_updates(sh):
+    job_id = sh.submit("sbatch --begin=now+1hour -t 10 -J first --wrap true")
+    sh(f"scontrol update JobId={job_id} TimeLimit+=10 JobName=second Partition=short NumCPUs=3")
+    shown = dict(re.findall(r"(\S+?)=(\S*)", sh(f"scontrol show job {job_id}")))
+    wanted = {"JobName": "second", "JobState": "PENDING", "Reason": "BeginTime", "NumCPUs": "3"}
+    wanted |= {"TimeLimit": "00:20:00", "Partition": "short"}
+    wanted["StdOut"] = f"{sh.directory}/slurm-{job_id}.out"
+    assert wanted.items() <= shown.items()
+    assert "above the maximum" in sh.run(f"scontrol update job {job_id} TimeLimit=2-0").stderr
+    sh(f"scontrol update jobid={job_id} starttime=now")
+    assert sh.site.wait(job_id)["state"] == "completed"
+    assert "MaxTime=1-00:00:00" in sh("scontrol show partition short")
+    assert "CPUTot=32" in sh("scontrol -o show node n01")
+    assert re.search(r"^MaxArraySize += 1001$", sh("scontrol show config"), re.M)
+    assert sh("scontrol show hostnames 'n[08-10],m7'").split() == ["n08", "n09", "n10", "m7"]
+    assert sh("scontrol show hostlist n01,n02,n03,n07,m7") == "n[01-03,07],m7\n"
+    assert sh(f"scontrol write batch_script {job_id} -") == "#!/bin/sh\ntrue\n"
+
+
+def test_scancel_by_name_and_state_and_with_a_signal(sh):
+    running = sh.begin("sbatch -J a -o out", f"#!/bin/bash\ntrap 'echo caught' USR2\n{sh.gate}")
+    waiting = [sh.submit(f"sbatch -H -J {name} --wrap true") for name in "ab"]
+    sh("scancel -n a -t PENDING")
+    assert sh("squeue -h -S i -o %i").split() == [str(running), str(waiting[1])]
+    sh(f"scancel {running} --signal SIGUSR2 -b")
+    sh.wait_for("out", "caught")
+    sh(f"scancel --me --clusters=all; scancel 9999999 {waiting[0]}")
+    until(lambda: sh("squeue -h") == "")
+
+
+def test_scancel_of_anothers_job_fails(sh, guest):
+    job_id = sh.submit("sbatch -H --wrap true")
+    assert "Access/permission denied" in guest.run(f"scancel {job_id}").stderr
+    guest("scancel -t PENDING")
+    assert sh.site.job(job_id)["state"] == "held"
+
+
+FAILED = "sbatch: error: Batch job submission failed: "
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "status"),
+    [
+        ("sbatch /dev/null", "sbatch: error: Batch script is empty!", 1),
+        ("echo date | sbatch", "sbatch: error: For instance: #!/bin/sh", 1),
+        ("sbatch missing.sh", "sbatch: error: Unable to open file missing.sh", 1),
+        ("sbatch -p nope", FAILED + "Invalid partition name specified", 1),
+        ("sbatch -t abc", "sbatch: error: Invalid --time specification", 255),
+        ("sbatch --mem=abc", "sbatch: error: Invalid --mem specification", 255),
+        ("sbatch --mem=999G", FAILED + "Requested node configuration is not available", 1),
+        ("sbatch -N 2", FAILED + "Requested node configuration is not available", 1),
+        ("sbatch -n 0", 'sbatch: error: Invalid numeric value "0" for --ntasks.', 1),
+        ("sbatch -C nope", FAILED + "Invalid feature specification", 1),
+        ("sbatch -w nope", FAILED + "Invalid node name specified", 1),
+        ("sbatch -d afterok:9999999", FAILED + "Job dependency problem", 1),
+        ("sbatch --array=5-1", FAILED + "Invalid job array specification", 1),
+        ("sbatch --bogus", "sbatch: unrecognized option '--bogus'", 255),
+        ("sbatch --begin=never", "sbatch: error: Invalid --begin specification", 255),
+        (
+            "sbatch --wrap true a",
+            "sbatch: error: Script arguments not permitted with --wrap option",
+            1,
+        ),
+        ("squeue -j 9999999", "slurm_load_jobs error: Invalid job id specified", 1),
+        ("squeue -j abc", "squeue: error: Invalid job id: abc", 1),
+        ("scontrol show job 9999999", "slurm_load_jobs error: Invalid job id specified", 1),
+        ("scancel abc", "scancel: error: Invalid job id abc", 1),
+        ("scancel", "scancel: error: No job identification provided", 1),
+    ],
+)
+def test_errors_have_the_text_and_status_of_slurm(sh, command, line, status):
+    done = sh.run(command, "#!/bin/sh\ntrue\n")
+    assert line in done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (status, "")

@@ -1,0 +1,157 @@
+import itertools
+import os
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.support import needs
+from tests.support.servers import Postgres, Smtp
+from tests.support.site import Guest, Shell, Site
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+# The trial, and the way that a real site runs.
+SETUPS = [
+    "sqlite-local",
+    pytest.param("postgresql-ssh", marks=pytest.mark.needs("postgresql", "sshd")),
+]
+_left_out = Counter()
+
+
+def pytest_addoption(parser):
+    text = "fail if a test cannot run because a part of the system is missing"
+    parser.addoption("--leave-nothing-out", action="store_true", help=text)
+
+
+def pytest_configure(config):
+    os.umask(0o022)
+    missing = [name for name in needs.PARTS if not needs.has(name)]
+    if missing and config.getoption("leave_nothing_out"):
+        advice = "; ".join(needs.PARTS[name][1] for name in missing)
+        raise pytest.UsageError(f"some tests cannot run: {advice}")
+
+
+def pytest_collection_modifyitems(config, items):
+    kept, dropped = [], []
+    for item in items:
+        wanted = {name for mark in item.iter_markers("needs") for name in mark.args}
+        wanted |= {"root"} if "guest" in item.fixturenames else set()
+        wanted |= {"chromium"} if "browser" in item.fixturenames else set()
+        missing = sorted(name for name in wanted if not needs.has(name))
+        _left_out.update((name, item.nodeid.partition("::")[0]) for name in missing)
+        (dropped if missing else kept).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
+    if hasattr(config, "workeroutput"):
+        config.workeroutput["left_out"] = dict(_left_out)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    for key, count in getattr(node, "workeroutput", {}).get("left_out", {}).items():
+        _left_out[key] = count
+
+
+def pytest_terminal_summary(terminalreporter):
+    for part in sorted({part for part, _ in _left_out}):
+        files = {file: count for (name, file), count in _left_out.items() if name == part}
+        terminalreporter.section(f"{sum(files.values())} tests left out: {needs.PARTS[part][1]}")
+        terminalreporter.line(", ".join(f"{file} ({count})" for file, count in files.items()))
+
+
+class World:
+    """What the tests of one process share, each part made when it is first wanted."""
+
+    def __init__(self, stack):
+        self.stack = stack
+        # Not pytest's own temporary directory, which other users cannot enter.
+        self.root = Path(tempfile.mkdtemp(prefix="fairway-")).resolve()
+        self.root.chmod(0o755)
+        stack.callback(shutil.rmtree, self.root, ignore_errors=True)
+        self._numbers, self._parts = itertools.count(), {}
+
+    def path(self):
+        return self.root / str(next(self._numbers))
+
+    def directory(self):
+        (path := self.path()).mkdir()
+        return path
+
+    def once(self, name, make, close):
+        if name not in self._parts:
+            self._parts[name] = make()
+            self.stack.callback(getattr(self._parts[name], close))
+        return self._parts[name]
+
+    def new_site(self, setup, smtp=None):
+        if setup.startswith("sqlite"):
+            return Site(self.path(), smtp=smtp)
+        postgres = self.once("postgres", lambda: Postgres(self.path()), "stop")
+        return Site(self.path(), postgres.new_database(), smtp)
+
+    def guest(self):
+        return self.once("guest", lambda: Guest(self.path()), "remove")
+
+    def centre(self, setup):
+        def start():
+            text = (Path(__file__).parent / "support" / "centre.toml").read_text()
+            text += f'[[users]]\nname = "{guest.name}"\n' if guest else ""
+            site = self.new_site(setup, smtp)
+            return site.up(text.replace("\nNODE\n", "\n" + site.node_keys(ssh="ssh" in setup)))
+
+        guest = self.guest() if needs.has("root") else None
+        smtp = self.once(f"smtp {setup}", lambda: Smtp().start(), "stop")
+        return self.once(setup, start, "close")
+
+
+@pytest.fixture(scope="session")
+def world():
+    with ExitStack() as stack:
+        yield World(stack)
+
+
+@pytest.fixture(params=SETUPS)
+def setup(request):
+    return request.param
+
+
+@pytest.fixture
+def site(world, setup):
+    """The shared site of support/centre.toml, with no job in it."""
+    site = world.centre(setup)
+    logged = site.log().count("Traceback")
+    site.smtp.messages.clear()
+    yield site
+    site.clear()
+    assert site.log().count("Traceback") == logged, site.log()
+
+
+@pytest.fixture
+def sh(world, site):
+    """The shell of the site's admin."""
+    return Shell(site, world.directory())
+
+
+@pytest.fixture
+def guest(world, site):
+    """The shell of an ordinary user."""
+    return Shell(site, world.directory(), world.guest().name)
+
+
+@pytest.fixture
+def new_site(world):
+    """Makes sites of the test's own, not yet started."""
+    with ExitStack() as stack:
+
+        def make(setup="sqlite-local", smtp=None):
+            site = world.new_site(setup, smtp)
+            stack.callback(site.close)
+            return site
+
+        yield make

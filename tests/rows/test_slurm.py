@@ -1,0 +1,298 @@
+"""Rows S1 to S7: sbatch, arrays, dependencies and srun."""
+
+import uuid
+
+import pytest
+
+from tests.support.waiting import until
+
+ARRAY_JOB = """
+    #!/bin/bash
+    #SBATCH --job-name=array_test
+    #SBATCH --partition=short  # here: short; elsewhere: cpu_short
+    #SBATCH --nodes=1
+    #SBATCH --ntasks=4
+    #SBATCH --cpus-per-task=2
+    #SBATCH --output=out_array_%A_%a.out
+    #SBATCH --error=err_array_%A_%a.err
+    #SBATCH --array=1-8
+
+    echo "task" $SLURM_ARRAY_TASK_ID
+    srun ./app --input data_${SLURM_ARRAY_TASK_ID}.inp
+"""
+
+
+def test_s1_a_script_with_arguments_writes_one_file_here(sh):
+    sh.write("hello.sh", '#!/bin/bash\necho "$PWD $1/$2"; echo err >&2\n')
+    printed = sh("sbatch hello.sh -n 'b c'")
+    job_id = sh.site.wait(int(printed.removeprefix("Submitted batch job ")))["id"]
+    assert sh.read(f"slurm-{job_id}.out") == f"{sh.directory} -n/b c\nerr\n"
+    assert sh(f"stat -c %a slurm-{job_id}.out") == "644\n"
+
+
+def test_s1_s5_each_task_of_an_array_starts_its_ranks(sh):
+    sh.write("app", '#!/bin/bash\necho "$SLURM_PROCID/$SLURM_NTASKS $*"\n')
+    sh.write("array.job.sh", ARRAY_JOB)
+    job_id = sh.finish("sbatch array.job.sh")
+    first, *ranks = sh.read(f"out_array_{job_id}_6.out").splitlines()
+    assert first == "task 6"
+    assert sorted(ranks) == [f"{rank}/4 --input data_6.inp" for rank in range(4)]
+    assert sh(f"cat err_array_{job_id}_[1-8].err") == ""
+
+
+def test_s1_patterns_in_file_names(sh):
+    job_id = sh.finish("sbatch -J '{pat}' -o '%x.%j.%A.%a.%u.%N.%7j.%%.%z' --wrap true")
+    name = f"{{pat}}.{job_id}.{job_id}.4294967294.{sh.account}.n01.{job_id:07}.%.%z"
+    assert [path.name for path in sh.directory.iterdir()] == [name]
+
+
+def test_s1_everyday_options(sh):
+    sh("mkdir sub")
+    options = "--time=1:30 --mem-per-cpu 1G -c2 --gres=gpu:a100:1 --acco local --chdir sub -o out"
+    printed = sh(f"sbatch --parsable {options} --export=NONE --wrap 'env -0 > env'", MINE="1")
+    job = sh.site.wait(int(printed))
+    assert (job["walltime_seconds"], job["mem_bytes"], job["ngpus"]) == (120, 2 << 30, 1)
+    assert (job["project"], job["name"], sh.read("sub/out")) == ("local", "wrap", "")
+    assert "MINE" not in sh.variables("sub/env")
+    sh.finish("sbatch --export=ALL,NEW=a,b=c --wrap 'env -0 > env'", MINE="1")
+    assert {"MINE": "1", "NEW": "a", "b": "c"}.items() <= sh.variables("env").items()
+
+
+def test_s1_the_command_line_beats_the_environment_which_beats_the_script(sh):
+    sh.write("job.sh", "#!/bin/sh\n#SBATCH -J script --mem=1G -t 5\n")
+    for command, name in {"sbatch": "env", "sbatch -J cli --mem-per-cpu=2G": "cli"}.items():
+        job = sh.site.job(sh.submit(f"{command} -H job.sh", SBATCH_JOB_NAME="env"))
+        assert (job["name"], job["walltime_seconds"]) == (name, 300)
+
+
+def test_s1_wait_returns_the_status(sh):
+    assert sh.run("sbatch --wait --wrap 'exit 3'").returncode == 3
+    assert sh.run("sbatch -W -a 1-3 --wrap 'exit $SLURM_ARRAY_TASK_ID'").returncode == 3
+    assert sh.run("sbatch -W --wrap 'kill -9 $$'").returncode == 1
+
+
+def test_s1_fail_mail_comes_for_any_failure(sh):
+    address = f"{uuid.uuid4().hex}@example.org"
+    sbatch = f"sbatch --mail-type=FAIL --mail-user={address} --wrap"
+    sh.finish(f"{sbatch} true")
+    sh.site.wait(sh.submit(f"{sbatch} 'exit 4'"))
+    [message] = sh.site.smtp.to(address, 1)
+    assert "Exit_status=4" in message.lines
+
+
+@pytest.mark.parametrize(("scope", "hit"), [("B:", "script"), ("", "rank")])
+def test_s1_a_warning_signal_goes_to_the_script_or_to_the_ranks(sh, scope, hit):
+    sh.write(
+        "rank", "#!/bin/bash\ntrap 'echo rank >> hit; exit' USR1; while :; do sleep .1; done\n"
+    )
+    script = "#!/bin/bash\ntrap 'echo script >> hit; exit' USR1\nsrun ./rank & wait\n"
+    sh.finish(f"sbatch -t 1 --signal={scope}USR1@57", script)
+    assert sh.read("hit") == f"{hit}\n"
+
+
+@pytest.mark.parametrize(
+    ("ranges", "indices"),
+    [
+        ("0-15", range(16)),
+        ("1,2,9,22,31", [1, 2, 9, 22, 31]),
+        ("1-7:2", [1, 3, 5, 7]),
+        ("1-7:2,20", [1, 3, 5, 7, 20]),
+        ("5000", [5000]),
+    ],
+)
+def test_s2_ranges_lists_and_steps(sh, ranges, indices):
+    job_id = sh.finish(f"sbatch --array={ranges} --wrap true")
+    assert {path.name for path in sh.directory.iterdir()} == {
+        f"slurm-{job_id}_{i}.out" for i in indices
+    }
+
+
+def test_s2_a_throttle_caps_the_running_tasks(sh):
+    job_id = sh.submit("sbatch --array=1-100%10 -o /dev/null", f"#!/bin/bash\n{sh.gate}")
+    waiting = f"{job_id}_[11-100%10] JobArrayTaskLimit\n"
+    until(lambda: sh("squeue -h -t PD -o '%i %r'") == waiting)
+    sh(f"scancel {job_id}_3")
+    until(lambda: sh("squeue -h -t PD -o %K") == "12-100%10\n")
+    sh(f"scontrol update JobId={job_id} ArrayTaskThrottle=12")
+    until(lambda: len(sh("squeue -h -t R").splitlines()) == 12)
+
+
+def test_s3_the_largest_array_counts_tasks(sh):
+    sh("sbatch -H --array=1-1001 --wrap true")
+    for options, limit in {
+        "--array=1-1002": "the limit at this site is 1001",
+        "--array=1-201 -p short": "the limit in the queue short is 200",
+        "--array=1-999999999": "1,000,000 tasks at most",
+    }.items():
+        done = sh.run(f"sbatch {options} --wrap true")
+        assert (done.returncode, limit in done.stderr) == (1, True)
+        assert done.stderr.endswith(
+            "Batch job submission failed: Invalid job array specification\n"
+        )
+
+
+def test_s4_same_runs_the_tasks_one_after_another(sh):
+    sh.write(
+        "job.sh", "#!/bin/sh\necho +$SLURM_ARRAY_TASK_ID >> log; sleep .05; echo - >> log; false\n"
+    )
+    sh.site.wait(sh.submit("sbatch --dependency=same --array=1-8 job.sh"))
+    assert sh.read("log").split() == [word for index in range(1, 9) for word in (f"+{index}", "-")]
+
+
+def test_s5_a_list_of_files_by_index(sh):
+    sh.write("app", '#!/bin/sh\necho "$*"\n')
+    sh.write("list.txt", "A.dat\nB.dat\nC.dat\nD.dat\n")
+    body = 'INPUT=$(sed -n "${SLURM_ARRAY_TASK_ID}p" list.txt)\nsrun ./app --input ${INPUT}\n'
+    job_id = sh.finish("sbatch", f"#!/bin/bash\n#SBATCH --array=1-4\n{body}")
+    assert sh.read(f"slurm-{job_id}_3.out") == "--input C.dat\n"
+
+
+def test_s5_steps_labels_files_and_statuses(sh):
+    script = """#!/bin/bash
+        srun -l sh -c 'echo $SLURM_STEP_ID' | sort
+        srun -n 1 sh -c 'exit 7'; echo "status $?"
+        srun -n 9 true; echo "status $?"
+        srun -n 1 nope; echo "status $?"
+        echo in | srun --unbuffered --output r_%t_%s.txt cat
+    """
+    job_id = sh.finish("sbatch -n 2 -c 2 -o out -e err", script)
+    assert sh.read("out").splitlines() == ["0: 0", "1: 0", "status 7", "status 1", "status 2"]
+    assert sh.read("err").splitlines()[:2] == [
+        "srun: error: n01: task 0: Exited with exit code 7",
+        f"srun: error: Unable to create step for job {job_id}: More processors requested than permitted",
+    ]
+    assert (sh.read("r_0_3.txt"), sh.read("r_1_3.txt")) == ("in\n", "")
+    assert "only inside a job" in sh.run("srun hostname").stderr
+
+
+def test_s5_steps_side_by_side_wait_for_cores(sh):
+    step = "srun -n1 --exclusive sh -c 'echo + >> log; sleep .1; echo - >> log' &"
+    sh.finish("sbatch -n 2", f"#!/bin/bash\nfor i in 1 2 3 4 5 6; do {step} done; wait\n")
+    marks = sh.read("log").split()
+    assert len(marks) == 12
+    assert max(marks[:end].count("+") - marks[:end].count("-") for end in range(12)) <= 2
+
+
+def test_s6_squeue_folds_waiting_tasks_and_scancel_takes_ranges(sh):
+    job_id = sh.submit("sbatch -J example -p short -c 10 --array=1-8", f"#!/bin/sh\n{sh.gate}")
+    until(lambda: "(Resources)" in sh("squeue"))
+    heading, waiting, *running = sh(f"squeue -u {sh.account}").splitlines()
+    assert (
+        heading
+        == "             JOBID PARTITION     NAME     USER ST       TIME  NODES NODELIST(REASON)"
+    )
+    start = f"    short  example {sh.account:>8.8}"
+    assert waiting == f"{f'{job_id}_[4-8]':>18} {start} PD       0:00      1 (Resources)"
+    assert [line.split()[::7] for line in running] == [[f"{job_id}_{i}", "n01"] for i in (1, 2, 3)]
+    sh(f"scancel {job_id}_7 {job_id}_[1-3]")
+    until(
+        lambda: (
+            sh("squeue -h -o '%i %t'").split()
+            == f"{job_id}_8 PD {job_id}_4 R {job_id}_5 R {job_id}_6 R".split()
+        )
+    )
+    assert "CANCELLED AT" in sh.read(f"slurm-{job_id}_1.out")
+    sh(f"scancel {job_id}")
+    assert sh.site.wait(job_id)["cancelled_count"] == 8
+
+
+def test_s7_environment(sh):
+    job_id = sh.finish(
+        "sbatch -a 3-7:2%1 -n 2 -c 2 --mem 1G --wrap 'env -0 > env.$SLURM_ARRAY_TASK_ID'"
+    )
+    wanted = {
+        "ARRAY_JOB_ID": str(job_id),
+        "ARRAY_TASK_ID": "7",
+        "ARRAY_TASK_COUNT": "3",
+        "ARRAY_TASK_MIN": "3",
+        "ARRAY_TASK_MAX": "7",
+        "ARRAY_TASK_STEP": "2",
+        "JOB_ID": str(job_id),
+        "CPUS_ON_NODE": "4",
+        "CPUS_PER_TASK": "2",
+        "MEM_PER_NODE": "1024",
+        "NTASKS": "2",
+        "JOB_NODELIST": "n01",
+        "JOB_PARTITION": "cpu",
+        "SUBMIT_DIR": str(sh.directory),
+    }
+    assert {f"SLURM_{n}": value for n, value in wanted.items()}.items() <= sh.variables(
+        "env.7"
+    ).items()
+    own_id = sh.variables("env.3")["SLURM_JOB_ID"]
+    assert sh(f"sacct -nPX -j {own_id} -o JobID") == f"{job_id}_3\n"
+
+
+def test_a_job_that_submits_another_hands_down_nothing_of_its_own(sh):
+    sh.write("inner.sh", "#!/bin/sh\nenv -0 > env.new; mv env.new env\n")
+    sh.finish("sbatch -a 4 -n 2 --wrap 'sbatch inner.sh'")
+    sh.wait_for("env")
+    assert not {"SLURM_ARRAY_TASK_ID", "SLURM_NTASKS"} & sh.variables("env").keys()
+
+
+def test_a_failed_dependency_waits_and_says_so_unless_told_to_cancel(sh):
+    first = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}exit 1")
+    stays = sh.submit(f"sbatch -d afterok:{first} --wrap true")
+    goes = sh.submit(f"sbatch -d afterok:{first} --kill-on-invalid-dep=yes --wrap true")
+    either = sh.submit(f"sbatch -d 'afterok:{first}?afternotok:{first}' --wrap true")
+    assert sh(f"squeue -h -j {stays} -o '%r %E'") == f"Dependency afterok:{first}(unfulfilled)\n"
+    sh.open_gate()
+    assert (sh.site.wait(goes)["state"], sh.site.wait(either)["state"]) == (
+        "cancelled",
+        "completed",
+    )
+    assert (
+        sh("squeue -h -o '%i %r %E'")
+        == f"{stays} DependencyNeverSatisfied afterok:{first}(failed)\n"
+    )
+    sh(f"scontrol update JobId={stays} Dependency=")
+    assert sh.site.wait(stays)["state"] == "completed"
+
+
+def test_dependencies_on_arrays(sh):
+    array = sh.submit("sbatch -H -a 1-3 --wrap '[ $SLURM_ARRAY_TASK_ID != 2 ]'")
+    each = sh.submit(
+        f"sbatch -a 1-3 -d aftercorr:{array} --wrap 'echo $SLURM_ARRAY_TASK_ID >> ran'"
+    )
+    on_one = sh.submit(f"sbatch -d afterok:{array}_3 --wrap true")
+    on_failure = sh.submit(f"sbatch -d afternotok:{array} --wrap true")
+    on_all = sh.submit(f"sbatch -d afterok:{array} --wrap true")
+    sh(f"scontrol release {array}_3")
+    assert sh.site.wait(on_one)["state"] == "completed"
+    assert sh.wait_for("ran", "\n") == "3\n"
+    sh(f"scontrol release {array}")
+    assert sh.site.wait(on_failure)["state"] == "completed"
+    never = f"{each}_2 DependencyNeverSatisfied\n{on_all} DependencyNeverSatisfied\n"
+    until(lambda: sh("squeue -h -o '%i %r'") == never)
+    assert sh.read("ran") == "3\n1\n"
+
+
+def test_singleton_waits_for_every_earlier_namesake(sh):
+    sh.begin("sbatch -J only", f"#!/bin/sh\n{sh.gate}echo 1 >> log")
+    ids = [sh.submit(f"sbatch -J only -d singleton --wrap 'echo {n} >> log'") for n in (2, 3, 4)]
+    sh(f"scancel {ids[0]}")
+    sh.finish("sbatch -J other -d singleton --wrap true")
+    assert not (sh.directory / "log").exists()
+    sh.open_gate()
+    sh.site.wait(ids[2])
+    assert sh.read("log").split() == ["1", "3", "4"]
+
+
+def test_after_with_a_delay_becomes_a_start_time(sh):
+    first = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")
+    later = sh.submit(f"sbatch -d after:{first}+30 --wrap true")
+    until(lambda: sh(f"squeue -h -j {later} -o %r") == "BeginTime\n")
+
+
+def test_requeue_from_inside_runs_the_job_again(sh):
+    script = 'echo "run $SLURM_RESTART_COUNT"; [ "$SLURM_RESTART_COUNT" ] || scontrol requeue $SLURM_JOB_ID'
+    job_id = sh.finish("sbatch -o out", f"#!/bin/sh\n{script}\n")
+    assert [line for line in sh.read("out").splitlines() if "REQUEUE" not in line] == [
+        "run ",
+        "run 1",
+    ]
+    sh(f"scontrol requeuehold {job_id}")
+    assert sh.site.job(job_id)["state"] == "held"
+    sh(f"scontrol release {job_id}")
+    sh.wait_for("out", "run 2")
+    assert sh.site.wait(job_id)["completed_count"] == 1

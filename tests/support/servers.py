@@ -1,0 +1,138 @@
+"""Private servers on loopback, each in a directory of its own."""
+
+import email
+import email.policy
+import os
+import pwd
+import signal
+import subprocess
+import uuid
+
+import psycopg
+from aiosmtpd.controller import Controller
+
+from tests.support import needs
+from tests.support.waiting import free_port, is_listening, until
+
+ME = pwd.getpwuid(os.getuid()).pw_name
+
+
+class Postgres:
+    def __init__(self, directory):
+        self.directory, self.port = directory, free_port()
+        directory.mkdir()
+        self._as = {"cwd": directory}
+        if os.getuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            os.chown(directory, nobody.pw_uid, nobody.pw_gid)
+            self._as |= {"user": nobody.pw_uid, "group": nobody.pw_gid}
+        initdb = [f"{needs.postgres_directory()}/initdb", "--no-sync", "--auth=trust"]
+        initdb += ["--username=fairway", "--encoding=UTF8", "--locale=C", "data"]
+        subprocess.run(initdb, check=True, capture_output=True, **self._as)
+        self.start()
+
+    def start(self):
+        command = [f"{needs.postgres_directory()}/postgres", "-D", "data", "-p", str(self.port)]
+        command += ["-h", "127.0.0.1", "-k", ""]
+        with open(self.directory / "log", "a") as log:
+            self._process = subprocess.Popen(command, stderr=log, **self._as)
+        until(self._answers, "PostgreSQL")
+
+    def _answers(self):
+        try:
+            psycopg.connect(self._url("postgres")).close()
+        except psycopg.OperationalError:
+            return False
+        return True
+
+    def _url(self, name):
+        return f"postgresql://fairway@127.0.0.1:{self.port}/{name}"
+
+    def new_database(self):
+        name = f"site_{uuid.uuid4().hex}"
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def stop(self):
+        self._process.send_signal(signal.SIGINT)
+        self._process.wait()
+
+
+class Sshd:
+    def __init__(self, directory, authorised_key):
+        self.directory, self.port = directory, free_port()
+        directory.mkdir()
+        keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / "host_key"]
+        subprocess.run(keygen, check=True)
+        self.host_key = " ".join((directory / "host_key.pub").read_text().split()[:2])
+        (directory / "authorized_keys").write_text(authorised_key)
+        (directory / "config").write_text(
+            f"ListenAddress 127.0.0.1:{self.port}\n"
+            f"HostKey {directory}/host_key\n"
+            f"AuthorizedKeysFile {directory}/authorized_keys\n"
+            "PidFile none\nStrictModes no\nPasswordAuthentication no\nUsePAM no\n"
+            "KbdInteractiveAuthentication no\nSubsystem sftp internal-sftp\n"
+        )
+        if os.getuid() == 0:
+            os.makedirs("/run/sshd", exist_ok=True)
+        self.start()
+
+    @property
+    def login(self):
+        return f"{ME}@127.0.0.1:{self.port}"
+
+    def start(self):
+        command = [needs.SSHD, "-D", "-f", self.directory / "config", "-E", self.directory / "log"]
+        self._process = subprocess.Popen(command)
+        until(lambda: is_listening(self.port), "sshd")
+
+    def stop(self):
+        """With the sessions that it has, which would outlive it."""
+        pid = self._process.pid
+        if self._process.poll() is None:
+            sessions = children_of(pid)
+            sessions += [inner for session in sessions for inner in children_of(session)]
+            for process in (pid, *sessions):
+                subprocess.run(["kill", "-KILL", str(process)], capture_output=True)
+            self._process.wait()
+
+
+def children_of(pid):
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
+    return [int(word) for word in found.stdout.split()]
+
+
+class Smtp:
+    def __init__(self):
+        self.port, self.messages, self._controller = free_port(), [], None
+
+    @property
+    def url(self):
+        return f"smtp://127.0.0.1:{self.port}"
+
+    def start(self):
+        self._controller = Controller(self, "127.0.0.1", self.port, ready_timeout=30)
+        self._controller.start()
+        return self
+
+    def stop(self):
+        if self._controller:
+            self._controller.stop()
+            self._controller = None
+
+    async def handle_DATA(self, server, session, envelope):
+        message = email.message_from_bytes(envelope.content, policy=email.policy.default)
+        message.recipients = envelope.rcpt_tos
+        message.lines = message.get_content().splitlines()
+        self.messages.append(message)
+        return "250 OK"
+
+    def to(self, address, count):
+        """The messages for an address, once there are that many."""
+
+        def found():
+            return [message for message in self.messages if address in message.recipients]
+
+        until(lambda: len(found()) >= count, lambda: f"{count} messages; there are {len(found())}")
+        return found()

@@ -1,0 +1,209 @@
+"""A real `fairway up`, and a user of it."""
+
+import fcntl
+import os
+import pwd
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import requests
+
+from tests.support.servers import ME, Sshd
+from tests.support.waiting import until
+
+FAIRWAY = [sys.executable, str(Path(__file__).parents[2] / "manage.py")]
+ENDED = ("completed", "failed", "cancelled")
+
+
+class Site:
+    def __init__(self, directory, database_url="", smtp=None):
+        self.directory, self.home, self.smtp = directory, directory / "home", smtp
+        self.scratch, self.spool = directory / "scratch", directory / "spool"
+        self.scratch.mkdir(parents=True)
+        self.environment = {n: v for n, v in os.environ.items() if not n.startswith("FAIRWAY_")}
+        self.environment |= {"FAIRWAY_HOME": str(self.home), "FAIRWAY_WEB_WORKERS": "1"}
+        self.environment |= {"FAIRWAY_DATABASE_URL": database_url, "FAIRWAY_TIME_ZONE": "UTC"}
+        self.environment["FAIRWAY_EMAIL_URL"] = smtp.url if smtp else ""
+        self.process = self.sshd = None
+        self.port, self._tokens = 0, {}
+
+    def fairway(self, *arguments, check=True):
+        command = [*FAIRWAY, *map(str, arguments)]
+        done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def node_keys(self, *, ssh):
+        """The lines of a site file that say how to reach this site's one node."""
+        places = f'scratch = "{self.scratch}"\nspool = "{self.spool}"\n'
+        if not ssh:
+            return places + "local = true\n"
+        self.sshd = self.sshd or Sshd(self.directory / "sshd", self.fairway("ssh-key").stdout)
+        return places + f'ssh = "{self.sshd.login}"\nhost_key = "{self.sshd.host_key}"\n'
+
+    def site_file(self, text):
+        (path := self.directory / "site.toml").write_text(textwrap.dedent(text))
+        return path
+
+    def up(self, text=None):
+        command = [*FAIRWAY, "up", "--port", str(self.port)]
+        command += ["--site", self.site_file(text)] if text else []
+        with open(output := self.directory / "up.out", "w") as file:
+            self.process = subprocess.Popen(command, env=self.environment, stdout=file, stderr=file)
+        until(lambda: "ready" in output.read_text() or self.process.poll() is not None, self.log)
+        self.printed = output.read_text()
+        assert "Fairway is ready" in self.printed, self.printed
+        self.link, self.url, port = re.search(
+            r"((http://.*:(\d+))/login/\w+/)", self.printed
+        ).groups()
+        self.port = int(port)
+        return self
+
+    def down(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(30)
+
+    def log(self):
+        files = [*self.home.glob("logs/*"), *self.directory.glob("**/spool/**/agent.log")]
+        return "".join(path.read_text() for path in files)
+
+    def api(self, method, path, user=ME, headers=None, **options):
+        if user not in self._tokens:
+            self._tokens[user] = self.fairway("token", user).stdout.strip()
+        headers = {"Authorization": f"Bearer {self._tokens[user]}", **(headers or {})}
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(method, f"{self.url}/api/v1/{path}", headers=headers, **options)
+
+    def job(self, job_id):
+        return self.api("GET", f"jobs/{job_id}/").json()
+
+    def wait(self, job_id, *states):
+        """The job, once it is in one of the states; by default, once it has ended."""
+        return until(
+            lambda: (job := self.job(job_id))["state"] in (states or ENDED) and job,
+            lambda: f"{states or 'the end'} of {self.job(job_id)}\n{self.log()}",
+        )
+
+    def clear(self):
+        """Leave no job behind."""
+        admin = Shell(self, self.directory)
+        if admin.run("squeue -h").stdout:
+            admin.run("qdel -u all")
+            until(lambda: not admin("squeue -h"), "the jobs to end")
+
+    def close(self):
+        if self.process and self.process.poll() is None:
+            self.clear()
+            self.down()
+        if self.sshd:
+            self.sshd.stop()
+        for news in list(self.directory.glob("**/spool/**/news")):
+            news.unlink()  # An idle agent leaves when its spool has gone.
+
+
+class Shell:
+    """A user's shell, in a directory of its own."""
+
+    def __init__(self, site, directory, account=ME):
+        self.site, self.directory, self.account = site, directory, account
+        entry = pwd.getpwnam(account)
+        self.home = Path(entry.pw_dir)
+        self.environment = {"PATH": f"{site.home}/bin:/usr/local/bin:/usr/bin:/bin", "TZ": "UTC"}
+        self.environment |= {"HOME": entry.pw_dir, "USER": account, "LOGNAME": account}
+        self._as = {"cwd": directory, "umask": 0o022}
+        if account != ME:
+            self._as |= {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": []}
+            os.chown(directory, entry.pw_uid, entry.pw_gid)
+
+    def start(self, command, **variables):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        text = {"encoding": "utf-8", "errors": "surrogateescape"}
+        environment = self.environment | variables
+        return subprocess.Popen(
+            ["bash", "-c", command], env=environment, **pipes, **text, **self._as
+        )
+
+    def run(self, command, stdin="", **variables):
+        process = self.start(command, **variables)
+        stdout, stderr = process.communicate(stdin, timeout=200)
+        return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+    def __call__(self, command, stdin="", **variables):
+        """The output of a command that must succeed."""
+        done = self.run(command, stdin, **variables)
+        assert done.returncode == 0, f"{done}\n{self.site.log()}"
+        return done.stdout
+
+    def submit(self, command, stdin="", **variables):
+        """The number of the job that a command makes."""
+        return int(re.search(r"\d+", self(command, stdin, **variables))[0])
+
+    def finish(self, command, stdin="", **variables):
+        """The id of a job that must complete."""
+        job = self.site.wait(self.submit(command, stdin, **variables))
+        assert job["state"] == "completed", job
+        return job["id"]
+
+    def begin(self, command, stdin="", **variables):
+        """The id of a job that has reached the gate."""
+        (self.directory / "reached").unlink(missing_ok=True)
+        job_id = self.submit(command, stdin, **variables)
+        self.wait_for("reached")
+        return job_id
+
+    @property
+    def gate(self):
+        """Lines for a script: it waits at them until `open_gate`."""
+        return f": > {self.directory}/reached; until [ -e {self.directory}/open ]; do sleep .05; done\n"
+
+    def open_gate(self):
+        (self.directory / "open").touch()
+
+    def write(self, name, text):
+        path = self.directory / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(textwrap.dedent(text).lstrip("\n").encode("utf-8", "surrogateescape"))
+        path.chmod(0o755)
+        return path
+
+    def read(self, name):
+        return (self.directory / name).read_bytes().decode("utf-8", "surrogateescape")
+
+    def wait_for(self, name, text=""):
+        path = self.directory / name
+        until(lambda: path.exists() and text in path.read_text(), f"{text!r} in {name}")
+        return path.read_text()
+
+    def variables(self, name):
+        """From a file that `env -0` wrote."""
+        return dict(item.split("=", 1) for item in self.read(name).split("\0") if item)
+
+
+class Guest:
+    """A second Unix account, in a group besides its own."""
+
+    def __init__(self, directory):
+        self.name, self.group = f"fairway{os.getpid()}", f"fairway{os.getpid()}x"
+        self.home = directory
+        self._change("groupadd", self.group)
+        self._change(
+            "useradd", "-m", "-d", directory, "-s", "/bin/bash", "-G", self.group, self.name
+        )
+
+    def remove(self):
+        self._change("userdel", "-f", self.name)
+        self._change("groupdel", self.group)
+        shutil.rmtree(self.home)
+
+    def _change(self, *command):
+        with open(__file__) as lock:  # Test processes take turns.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            subprocess.run(
+                [f"/usr/sbin/{command[0]}", *command[1:]], check=True, capture_output=True
+            )
