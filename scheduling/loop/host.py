@@ -102,8 +102,8 @@ def _lead(post: wake.Post, stop: int) -> None:
             if stop in ready:
                 signal.alarm(0)
                 return
-            urgent = leader.collect()
-            if urgent or post.fileno() in ready or time.monotonic() >= due:
+            due = min(due, time.monotonic() + leader.collect())
+            if post.fileno() in ready or time.monotonic() >= due:
                 break
         post.drain()
         leader.run_pass()

@@ -5,6 +5,7 @@ every result that was not acknowledged, so nothing here needs to be undone.
 """
 
 import logging
+import math
 import time
 from collections.abc import Iterable
 
@@ -28,6 +29,8 @@ from scheduling.states import WAITING, State
 log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 5
 FIRST_CONTACT_SECONDS = 5  # How long the nodes get before the site is called ready without them.
+# A short job's end follows its start so closely that one pass can record both.
+_CAN_WAIT = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "started": 0.025}
 
 
 class DeposedError(RuntimeError):
@@ -63,11 +66,11 @@ class Leader:
             seconds = min(seconds, 1)
         return max(seconds, 0)
 
-    def collect(self) -> bool:
-        """Take in the agents' messages. Returns whether any cannot wait for the next heartbeat."""
+    def collect(self) -> float:
+        """Take in the agents' messages. Returns for how many seconds they can wait."""
         fresh = list(self.fleet.links.messages())
         self._reports += fresh
-        return any(message["type"] not in ("pong", "usage") for _, message in fresh)
+        return min((_CAN_WAIT.get(message["type"], 0) for _, message in fresh), default=math.inf)
 
     def run_pass(self) -> None:
         with take_turn() as turn:
