@@ -24,7 +24,9 @@ class Trial:
         return subprocess.check_output(command, text=True, cwd=self.times.parent).strip()
 
     def results(self, count: int) -> list[float]:
-        while self.times.read_text().count("\n") < count or subprocess.check_output(["squeue", "-h"]):
+        while self.times.read_text().count("\n") < count or subprocess.check_output(
+            ["squeue", "-h"]
+        ):
             time.sleep(0.2)
         found = sorted(map(float, self.times.read_text().split()))
         if len(found) != count:

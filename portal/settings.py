@@ -135,7 +135,7 @@ REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["portal.api.access.BearerToken"],
     "DEFAULT_PERMISSION_CLASSES": ["rest_framework.permissions.IsAuthenticated"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
-    "DEFAULT_PARSER_CLASSES": ["portal.api.access.BoundedJson"],
+    "DEFAULT_PARSER_CLASSES": ["portal.api.access.Json"],
     "EXCEPTION_HANDLER": "portal.api.errors.answer_refusals",
 }
 

@@ -1,10 +1,13 @@
 from typing import Any
 
+from django.conf import settings
+from django.core.exceptions import RequestDataTooBig
 from rest_framework import status
 from rest_framework.response import Response
 from rest_framework.views import exception_handler
 
 from scheduling.refusals import Fault, Refusal
+from scheduling.units import size_text
 
 _STATUS = {
     Fault.PERMISSION: status.HTTP_403_FORBIDDEN,
@@ -15,6 +18,9 @@ _STATUS = {
 
 
 def answer_refusals(error: Exception, context: dict[str, Any]) -> Response | None:
+    if isinstance(error, RequestDataTooBig):
+        detail = f"A request may be {size_text(settings.DATA_UPLOAD_MAX_MEMORY_SIZE)} at most."
+        return Response({"detail": detail}, status.HTTP_413_REQUEST_ENTITY_TOO_LARGE)
     if isinstance(error, Refusal):
         body = {"detail": str(error), "code": error.fault.name.lower(), "line": error.line}
         return Response(body, _STATUS.get(error.fault, status.HTTP_400_BAD_REQUEST))

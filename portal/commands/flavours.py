@@ -23,23 +23,23 @@ def of_user(call: Call) -> str:
 def choose(call: Call, tables: Mapping[str, Table]) -> str:
     """The system that alone has one of the options given, else the user's flavour."""
     readings: dict[str, Settings] = {}
-    understood = {}  # Systems that know every option, but may dislike a value.
+    refusals: dict[str, Refusal] = {}
     for system, table in tables.items():
         try:
             readings[system] = table.scan(call.arguments, anywhere=call.name != "qsub")
         except Refusal as refusal:
-            understood[system] = refusal.fault != Fault.OPTION
-            # `-pe` is Grid Engine's, even if what follows is wrong.
-            if system == "sge" and len(name := refusal.message.split()[0]) > 2:
-                if name in table.by_name:
-                    return system
-    if "sge" in readings and any(len(g.option.key) > 1 for g in readings["sge"].given):
-        if "help" not in readings["sge"] or "-help" in call.arguments:
-            return "sge"
-    if len(readings) == 1:
-        return next(iter(readings))
-    if not readings and sum(understood.values()) == 1:
-        return max(understood, key=understood.__getitem__)
+            refusals[system] = refusal
+    # getopt would read some of Grid Engine's words as several letters: -notify as -n -o tify.
+    if "sge" in readings:
+        used = [given.name for given in readings["sge"].given]
+    else:
+        used = refusals["sge"].message.split()[:1] + ([] if readings else call.arguments)
+    if any(len(word) > 2 and word != "--help" and word in tables["sge"].by_name for word in used):
+        return "sge"
+    # Both have -j, but no value suits both. Any other bad value is the user's own system's to name.
+    ruled_out = [s for s, r in refusals.items() if r.fault == Fault.OPTION or r.subject == "-j"]
+    if len(ruled_out) == 1:
+        return next(system for system in tables if system not in ruled_out)
     requests = " ".join(given.text for found in readings.values() for given in found.each("l"))
     names = set(re.findall(r"(?:^|[ ,:])(\w+)=", requests.lower()))
     if bool(names & _ONLY_PBS) != bool(names & _ONLY_SGE):

@@ -1,6 +1,7 @@
 """qsub, for PBS and for Grid Engine."""
 
 import shlex
+from contextlib import suppress
 
 from portal.commands import handing_in
 from portal.commands.call import Call
@@ -36,7 +37,7 @@ def run(call: Call) -> int:
 
 def _read(call: Call) -> Submission:
     """`call.system` follows from the options so far; the script's directives have the last word."""
-    settings = TABLES[call.system].scan(call.arguments)
+    settings = _scan_by_either(call)
     call.answer_help(settings, TABLES[call.system])
     for given in settings.given:
         if given.option.refused:
@@ -53,13 +54,15 @@ def _read(call: Call) -> Submission:
     header = DIALECTS[call.system]
     if prefix is None:
         header = reading.dialect_of(text, header) or header
-    if header in (PBS, SGE) and header.name != call.system:
-        call.system = header.name
-        try:
-            settings = header.options.scan(call.arguments)
-        except Refusal as refusal:
-            refusal.message += f" (the script has {header.title} directives)"
-            raise
+    by_options = call.system
+    call.system = header.name if header in (PBS, SGE) else by_options
+    try:
+        settings = TABLES[call.system].scan(call.arguments)
+    except Refusal as refusal:
+        refusal.message += f" (the script has {header.title} directives)" * (
+            call.system != by_options
+        )
+        raise
     return reading.read(
         text,
         call.origin,
@@ -71,6 +74,19 @@ def _read(call: Call) -> Submission:
         prefix=prefix,
         aliases=call.view.aliases,
     )
+
+
+def _scan_by_either(call: Call) -> Settings:
+    """Enough to find the script, whose directives may show that the other system is meant."""
+    try:
+        return TABLES[call.system].scan(call.arguments)
+    except Refusal as refusal:
+        with suppress(Refusal):
+            other = TABLES["sge" if call.system == "pbs" else "pbs"].scan(call.arguments)
+            is_sge_word = any(len(w) > 2 and w in SGE.options.by_name for w in call.arguments)
+            if refusal.fault != Fault.OPTION and not is_sge_word and "b" not in other:
+                return other
+        raise
 
 
 def _is_command(call: Call, settings: Settings) -> bool:

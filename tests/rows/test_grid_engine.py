@@ -190,7 +190,7 @@ def test_g7_s_rt_warns_and_h_rt_kills(sh):
     done = sh.run("qsub -cwd -o out -sync y -l s_rt=1,h_rt=3", script)
     assert (done.returncode, done.stderr.split()[2:]) == (
         1,
-        "exited because of signal SIGKILL".split(),
+        ["exited", "because", "of", "signal", "SIGKILL"],
     )
     assert sh.read("out") == "warned\n"
 

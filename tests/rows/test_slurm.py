@@ -159,7 +159,8 @@ def test_s5_steps_labels_files_and_statuses(sh):
     assert sh.read("out").splitlines() == ["0: 0", "1: 0", "status 7", "status 1", "status 2"]
     assert sh.read("err").splitlines()[:2] == [
         "srun: error: n01: task 0: Exited with exit code 7",
-        f"srun: error: Unable to create step for job {job_id}: More processors requested than permitted",
+        f"srun: error: Unable to create step for job {job_id}: "
+        "More processors requested than permitted",
     ]
     assert (sh.read("r_0_3.txt"), sh.read("r_1_3.txt")) == ("in\n", "")
     assert "only inside a job" in sh.run("srun hostname").stderr
@@ -285,7 +286,7 @@ def test_after_with_a_delay_becomes_a_start_time(sh):
 
 
 def test_requeue_from_inside_runs_the_job_again(sh):
-    script = 'echo "run $SLURM_RESTART_COUNT"; [ "$SLURM_RESTART_COUNT" ] || scontrol requeue $SLURM_JOB_ID'
+    script = 'n=$SLURM_RESTART_COUNT; echo "run $n"; [ "$n" ] || scontrol requeue $SLURM_JOB_ID'
     job_id = sh.finish("sbatch -o out", f"#!/bin/sh\n{script}\n")
     assert [line for line in sh.read("out").splitlines() if "REQUEUE" not in line] == [
         "run ",

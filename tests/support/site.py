@@ -29,11 +29,11 @@ class Site:
         self.environment |= {"FAIRWAY_HOME": str(self.home), "FAIRWAY_WEB_WORKERS": "1"}
         self.environment |= {"FAIRWAY_DATABASE_URL": database_url, "FAIRWAY_TIME_ZONE": "UTC"}
         self.environment["FAIRWAY_EMAIL_URL"] = smtp.url if smtp else ""
-        self.process = self.sshd = None
+        self.program, self.process, self.sshd = FAIRWAY, None, None
         self.port, self._tokens = 0, {}
 
     def fairway(self, *arguments, check=True):
-        command = [*FAIRWAY, *map(str, arguments)]
+        command = [*self.program, *map(str, arguments)]
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
         assert not check or done.returncode == 0, done.stderr
         return done
@@ -51,7 +51,7 @@ class Site:
         return path
 
     def up(self, text=None):
-        command = [*FAIRWAY, "up", "--port", str(self.port)]
+        command = [*self.program, "up", "--port", str(self.port)]
         command += ["--site", self.site_file(text)] if text else []
         with open(output := self.directory / "up.out", "w") as file:
             self.process = subprocess.Popen(command, env=self.environment, stdout=file, stderr=file)
@@ -160,7 +160,8 @@ class Shell:
     @property
     def gate(self):
         """Lines for a script: it waits at them until `open_gate`."""
-        return f": > {self.directory}/reached; until [ -e {self.directory}/open ]; do sleep .05; done\n"
+        here = self.directory
+        return f": > {here}/reached; until [ -e {here}/open ]; do sleep .05; done\n"
 
     def open_gate(self):
         (self.directory / "open").touch()

@@ -209,7 +209,9 @@ def _time(call: Call, settings: Settings, key: str) -> datetime:
 
 def _records(call: Call, settings: Settings) -> list[Record]:
     words = records.split_ids(",".join(given.text for given in settings.each("jobs")))
-    refs = [values.job_ref(re.sub(r"\.(batch|extern|\d+)\Z", "", word)) for word in words]
+    # Of a job's steps only the script is recorded, so an id such as 12.0 matches nothing.
+    kept = [word for word in words if not re.search(r"\.(extern|\d+)\Z", word)]
+    refs = [values.job_ref(word.removesuffix(".batch")) for word in kept]
     named = [selection for selection in finding.find_all(refs) if selection]
     jobs = Job.objects.filter(id__in=[s.job_id for s in named]) if words else Job.objects.all()
     if "starttime" in settings or not words:

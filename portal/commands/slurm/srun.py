@@ -5,7 +5,8 @@ from django.db.models import Q
 from portal.client import wire
 from portal.commands import listing
 from portal.commands.call import Answered, Call
-from scheduling.dialects import running, values, variables
+from scheduling.dialects import SLURM, running, values, variables
+from scheduling.dialects.base import Setting
 from scheduling.dialects.options import Option, Settings, Table, one_of
 from scheduling.dialects.slurm import forms
 from scheduling.dialects.slurm.options import SIZE, WITHOUT_EFFECT
@@ -59,7 +60,10 @@ def run(call: Call) -> int:
     task, attempt = _enclosing(call)
     ranks, cores_each = _size(call, settings, task, attempt)
     node = attempt.node_name
+    # Some callers drop the job's variables first, and count on srun to set them again.
+    SLURM.describe(task.job.spec, run_of(task, call.view.site), of_job := Setting())
     shared = {
+        **{n[6:]: value for n, value in of_job.variables.items() if n.startswith("SLURM_")},
         **dict.fromkeys(("NTASKS", "NPROCS", "TASKS_PER_NODE"), ranks),
         **dict.fromkeys(("STEP_NUM_TASKS", "STEP_TASKS_PER_NODE"), ranks),
         "STEP_NODELIST": node,

@@ -1,0 +1,124 @@
+"""Reaching nodes, and whom a job runs as."""
+
+import grp
+import os
+import pwd
+import subprocess
+
+import pytest
+
+from nodes.agent.confinement.cgroup_v1 import own_directories
+from tests.support.site import Shell
+from tests.support.waiting import until
+
+
+def test_a_second_users_job_has_that_users_uid_and_groups(world, guest):
+    guest.finish("sbatch -o out --wrap 'id -u; id -g; id -G; stat -c %u $TMPDIR'")
+    entry, extra = pwd.getpwnam(guest.account), grp.getgrnam(world.guest().group).gr_gid
+    uid, gid = entry.pw_uid, entry.pw_gid
+    assert guest.read("out").splitlines() == [str(uid), str(gid), f"{gid} {extra}", str(uid)]
+
+
+def test_a_job_cannot_write_or_show_what_its_owner_could_not(guest, sh):
+    secret = sh.write("secret", "root's own")
+    secret.chmod(0o600)
+    job = guest.site.wait(guest.submit(f"sbatch -o {secret} --wrap true"))
+    assert job["reason"].endswith(f"cannot write to {secret}: Permission denied")
+    job_id = guest.finish(f"sbatch -o out --wrap 'ln -sf {secret} out'")
+    done = guest.run(f"qcat {job_id}")
+    assert (done.stdout, "Permission denied" in done.stderr) == ("", True)
+    assert secret.read_text() == "root's own"
+
+
+@pytest.mark.needs("root")
+def test_system_accounts_and_strangers_run_nothing(world, new_site):
+    site = new_site()
+    node = f'[[nodes]]\nname = "n01"\n{site.node_keys(ssh=False)}'
+    site.up(f'{node}[[users]]\nname = "mallet"\naccount = "root"\n')
+    job = site.api("POST", "jobs/", user="mallet", json={"script": "true"}).json()
+    assert "root is a system account" in site.wait(job["id"])["reason"]
+    done = Shell(site, world.directory(), "nobody").run("squeue")
+    assert "the account nobody is not known to Fairway" in done.stderr
+
+
+@pytest.mark.needs("cgroups")
+def test_a_jobs_cgroups_lie_beneath_the_agents_and_go_with_the_job(sh):
+    sh.finish("sbatch -o out --wrap 'grep :memory: /proc/self/cgroup /proc/$PPID/cgroup'")
+    job, agent = (line.rpartition(":")[2] for line in sh.read("out").splitlines())
+    assert os.path.dirname(job) == agent
+    assert not any(
+        os.path.exists(f"{d}/{os.path.basename(job)}") for d in own_directories().values()
+    )
+
+
+def test_use_is_measured(sh):
+    busy = "import time\nx = b'x' * 80_000_000\nwhile time.process_time() < 1: pass"
+    job_id = sh.finish("sbatch", f"#!/usr/bin/python3\n{busy}\n")
+    seconds, kilobytes = sh(f"sacct -nP -j {job_id} -o TotalCPU,MaxRSS").split()[1].split("|")
+    assert 1 <= float(seconds.removeprefix("00:")) < 10
+    assert 78_000 < int(kilobytes.removesuffix("K")) < 130_000
+
+
+def test_a_missing_directory_or_interpreter_fails_with_the_cause(sh):
+    job = sh.site.wait(sh.submit("sbatch -D /no/such/place --wrap true"))
+    assert "cannot enter the working directory /no/such/place" in job["reason"]
+    job = sh.site.wait(sh.submit("sbatch -o out", "#!/no/such/shell\n"))
+    assert "cannot run /no/such/shell" in job["reason"] and "/no/such/shell" in sh.read("out")
+
+
+@pytest.mark.needs("sshd")
+def test_a_node_is_used_only_with_its_pinned_host_key(world, new_site):
+    site = new_site()
+    node = f'[[nodes]]\nname = "n01"\n{site.node_keys(ssh=True)}'
+    other = world.directory() / "key"
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", other], check=True)
+    site.up(node.replace(site.sshd.host_key, other.with_suffix(".pub").read_text().strip()))
+    assert "is not the pinned one" in site.printed
+    sh = Shell(site, world.directory())
+    job_id = sh.submit("sbatch --wrap true")
+    until(lambda: site.job(job_id)["reason"])
+    assert not site.spool.exists()
+    site.fairway("site", "apply", site.site_file(node))
+    assert site.wait(job_id)["state"] == "completed"
+
+
+@pytest.mark.needs("sshd")
+def test_a_node_that_refuses_the_sites_key_says_what_to_do(new_site):
+    site = new_site()
+    node = f'[[nodes]]\nname = "n01"\n{site.node_keys(ssh=True)}'
+    (site.sshd.directory / "authorized_keys").write_text("")
+    assert "`fairway ssh-key`" in site.up(node).printed
+
+
+def test_jobs_go_to_the_nodes_that_suit_them_and_a_wider_one_waits(world, new_site):
+    site = new_site()
+    nodes = "".join(
+        f'[[nodes]]\nname = "{name}"\nlocal = true\ncpus = 2\nmem = "2GB"\nfeatures = ["{name}x"]\n'
+        for name in "ab"
+    )
+    site.up(nodes + '[[queues]]\nname = "any"\n[[queues]]\nname = "second"\nnodes = ["b"]\n')
+    sh = Shell(site, world.directory())
+    for options in ("", "-C bx", "-p second", "-x a", "-w b"):
+        sh.finish(f"sbatch {options} -o out --open-mode=append --wrap 'echo $SLURMD_NODENAME'")
+    assert sh.read("out").split() == list("abbbb")
+    done = sh.run("qsub -l select=2:ncpus=2,place=scatter -W stagein=in@store:/data/in", "true")
+    assert "needs several nodes" in done.stderr and "copies no files" in done.stderr
+    until(lambda: "needs several nodes" in sh(f"qstat -fw {done.stdout}"))
+    assert "stagein = in@store:/data/in" in sh(f"qstat -fw {done.stdout}")
+
+
+def test_a_sites_own_resources(sh):
+    assert (
+        sh.site.job(sh.finish("qsub -cwd -pe mpi 2 -l rmem=2G,gpu_type=a100", "true"))["mem_bytes"]
+        == 4 << 30
+    )
+    assert (
+        "no node of the queue cpu has gpu_type=h100"
+        in sh.run("qsub -l gpu_type=h100", "true").stderr
+    )
+    sh.begin("sbatch -L licence:2", f"#!/bin/sh\n{sh.gate}")
+    second = sh.submit("qsub -l licence=1", "true")
+    assert "1 of licence" in until(lambda: sh.site.job(second)["reason"])
+    assert "the whole cluster has 2 of licence" in sh.run("qsub -l licence=3", "true").stderr
+    sh.open_gate()
+    assert sh.site.wait(second)["state"] == "completed"

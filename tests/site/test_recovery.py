@@ -1,0 +1,176 @@
+"""No job is lost or run twice when the portal, the loop, a link, an agent or a server goes away."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import Postgres, Smtp, children_of
+from tests.support.site import Shell, Site
+from tests.support.waiting import is_alive, until
+
+over_ssh = pytest.mark.needs("sshd")
+
+
+@pytest.fixture
+def start(world, new_site):
+    def start(setup, grace="00:05:00", smtp=None):
+        site = new_site(setup, smtp)
+        node = (
+            f'[[nodes]]\nname = "n01"\ncpus = 8\nmem = "8GB"\n{site.node_keys(ssh="ssh" in setup)}'
+        )
+        site.up(f'[site]\nnode_grace = "{grace}"\nkill_delay = "00:00:01"\n{node}')
+        return site, Shell(site, world.directory())
+
+    return start
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def loop_worker(site):
+    """The process of the site that watches its links, as only the leader does."""
+
+    def search(pid):
+        descriptors = Path(f"/proc/{pid}/fd").iterdir()
+        if any("eventfd" in os.path.realpath(path) for path in descriptors):
+            return pid
+        return next(filter(None, map(search, children_of(pid))), None)
+
+    return search(site.process.pid)
+
+
+def test_kill_9_in_the_middle_of_an_array_runs_every_task_once(start, setup):
+    site, sh = start(setup)
+    job_id = sh.submit("qsub -d . -o /dev/null -j oe -J 1-300", "echo $PBS_ARRAY_INDEX >> ran")
+    for progress in (40, 150):
+        until(lambda done=progress: len(sh.wait_for("ran").split()) >= done)
+        site.down(signal.SIGKILL)
+        assert len(sh.read("ran").split()) < 300
+        site.up()
+    assert site.wait(job_id)["completed_count"] == 300
+    assert sorted(map(int, sh.read("ran").split())) == list(range(1, 301))
+    until(lambda: not list(site.spool.glob("attempts/*")), "the spool to empty")
+
+
+def test_a_killed_loop_is_replaced_and_a_waiting_client_never_notices(start, setup):
+    site, sh = start(setup)
+    first = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")
+    waiting = sh.start(f"sbatch --parsable --wait -d afterok:{first} --wrap 'exit 4'")
+    waiting.stdout.readline()
+    os.kill(loop_worker(site), signal.SIGKILL)
+    sh.open_gate()
+    waiting.communicate(timeout=60)
+    assert waiting.returncode == 4
+    assert "epoch 2" in site.log()
+
+
+def test_srun_in_a_running_job_waits_for_the_portal(start):
+    site, sh = start("sqlite-local")
+    job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}srun echo step")
+    site.down()
+    sh.open_gate()
+    sh.wait_for("out", "waiting for it")
+    assert site.up().wait(job_id)["state"] == "completed"
+    assert sh.read("out").endswith("step\n")
+
+
+def test_a_job_outlives_its_agent_but_not_its_shepherd(start, setup):
+    site, sh = start(setup)
+    script = f"#!/bin/sh\necho $$ $PPID > pids\n{sh.gate}exit 6"
+    job_id = sh.begin("sbatch", script)
+    os.kill(parent_of(int(sh.read("pids").split()[1])), signal.SIGKILL)
+    until(lambda: site.log().count("is connected") == 2, "a new agent")
+    sh.open_gate()
+    assert site.wait(job_id)["exit_status"] == 6
+
+    sh("rm open")
+    job_id = sh.begin("sbatch --no-requeue", script)
+    process, shepherd = map(int, sh.read("pids").split())
+    os.kill(shepherd, signal.SIGKILL)
+    assert "the process that watched it was killed" in site.wait(job_id)["reason"]
+    until(lambda: not is_alive(process), "the job's process to be killed")
+    assert list(site.scratch.iterdir()) == []
+
+
+@over_ssh
+def test_a_link_comes_back_with_the_result_and_takes_the_cancel_that_waited(start):
+    site, sh = start("sqlite-ssh")
+    ends = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done")
+    cancelled = sh.begin("sbatch --wrap 'echo $$ > pid; : > reached; exec sleep 999'")
+    site.sshd.stop()
+    until(lambda: "down*" in sh("sinfo"))
+    sh(f"scancel {cancelled}")
+    later = sh.submit("sbatch --wrap true")
+    assert "down or drained" in until(lambda: site.job(later)["reason"])
+    sh.open_gate()
+    sh.wait_for("out", "done")
+    site.sshd.start()
+    states = [site.wait(job_id)["state"] for job_id in (ends, cancelled, later)]
+    assert states == ["completed", "cancelled", "completed"]
+    assert not is_alive(int(sh.read("pid")))
+
+
+@over_ssh
+def test_after_the_grace_a_job_is_rerun_or_failed_and_its_old_run_killed(start):
+    site, sh = start("sqlite-ssh", grace="00:00:02")
+    script = f"#!/bin/sh\necho $$ >> pids.$SLURM_JOB_ID\n{sh.gate}"
+    again, once = sh.begin("sbatch", script), sh.begin("sbatch --no-requeue", script)
+    site.sshd.stop()
+    assert site.wait(once)["reason"] == "Lost on the node n01: it stopped answering"
+    site.wait(again, "queued")
+    site.sshd.start()
+    until(lambda: len(sh.read(f"pids.{again}").split()) == 2)
+    old = [int(sh.read(f"pids.{job_id}").split()[0]) for job_id in (again, once)]
+    until(lambda: not any(map(is_alive, old)), "the old runs to be killed")
+    sh.open_gate()
+    assert site.wait(again)["state"] == "completed"
+
+
+@over_ssh
+def test_p13_force_ends_a_job_whose_node_does_not_answer(start):
+    site, sh = start("sqlite-ssh")
+    job_id = sh.begin("qsub -d .", f"echo $$ > pid\n{sh.gate}")
+    site.sshd.stop()
+    sh(f"qdel {job_id}")
+    assert re.search(r" E batch", sh("qstat"))
+    sh(f"qdel -W force -x {job_id}")
+    assert (sh("qstat"), site.job(job_id)["state"]) == ("", "cancelled")
+    site.sshd.start()
+    until(lambda: not is_alive(int(sh.read("pid"))), "the job's process to be killed")
+
+
+@pytest.mark.needs("postgresql")
+def test_a_restart_of_postgresql_loses_nothing(world):
+    postgres = Postgres(world.path())
+    site = Site(world.path(), postgres.new_database())
+    try:
+        sh = Shell(site.up(), world.directory())
+        job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done")
+        postgres.stop()
+        sh.open_gate()
+        sh.wait_for("out", "done")
+        postgres.start()
+        assert site.wait(job_id)["state"] == "completed"
+        sh.finish("sbatch --wrap true")
+    finally:
+        site.close()
+        postgres.stop()
+
+
+def test_mail_waits_for_a_server_that_is_away(start):
+    smtp = Smtp()
+    site, sh = start("sqlite-local", smtp=smtp)
+    sh.finish("qsub -m e -M someone@example.org", "true")
+    rows = "from scheduling.models import Mail; rows = Mail.objects.exclude(error='')"
+    retry = f"{rows}; from django.utils.timezone import now; print(rows.update(due_at=now()))"
+    until(lambda: site.fairway("shell", "-v0", "-c", retry).stdout == "1\n", "a failed try")
+    try:
+        smtp.start()
+        sh.finish("qsub -m b -M other@example.org", "true")
+        assert "Execution terminated" in smtp.to("someone@example.org", 1)[0].lines
+    finally:
+        smtp.stop()
