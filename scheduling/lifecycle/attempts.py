@@ -13,6 +13,7 @@ from scheduling.planner.plan import Start
 from scheduling.states import State
 
 MOST_RUNS_AFTER_LOSS = 5
+MOST_RUNS_BY_EXIT_CODE = 100  # Then it is in error, and whoever clears that allows as many more.
 _USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
 
 
@@ -123,6 +124,8 @@ def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
     may_rerun = cause == "lost" and spec.rerunnable and task.runs < MOST_RUNS_AFTER_LOSS
     wants_rerun = cause == "requeue" or code == spec.requeue_exit_code
     in_error = code == spec.error_exit_code or (cause == "launch" and spec.launch_failure_is_error)
+    if code == spec.requeue_exit_code and task.runs % MOST_RUNS_BY_EXIT_CODE == 0:
+        wants_rerun, in_error, text = False, True, f"{text}, {task.runs} times"
     batch.note(task, "ended", text)
     if (may_rerun or wants_rerun or in_error) and attempt.stop_cause == "cancelled":
         batch.move(task, State.CANCELLED, "cancelled", task.message)

@@ -32,7 +32,7 @@ def about_array(job: Job, site: Site) -> list[Mail]:
     if job.ended_at is None:
         return [_mail(job, "[]", ["Begun execution"], site)] if "b" in wanted else []
     if "e" in wanted or ("f" in wanted and job.state != "completed"):
-        lines = ["Execution terminated", f"Exit_status={job.exit_status or 0}", job.reason]
+        lines = ["Execution terminated", f"Exit_status={job.pbs_array_status}", job.reason]
         return [_mail(job, "[]", lines, site)]
     if "a" in wanted and job.aborted_count:
         return [_mail(job, "[]", ["Aborted by the batch system", job.reason], site)]

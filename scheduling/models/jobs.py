@@ -103,6 +103,10 @@ class Job(models.Model):
     def finished_count(self) -> int:
         return self.completed_count + self.failed_count + self.cancelled_count
 
+    @property
+    def pbs_array_status(self) -> int:
+        return 0 if self.state == "completed" else 2 if self.aborted_count else 1
+
     def is_open_to(self, user: User) -> bool:
         """Whether the user may see its script, environment and output, and control it."""
         return user.is_superuser or user.pk == self.owner_id

@@ -117,6 +117,11 @@ def test_g1_exit_99_runs_again_and_100_is_an_error(sh):
     assert sh.site.wait(after)["state"] == "completed"
 
 
+def test_g1_a_job_that_always_exits_99_does_not_run_for_ever(sh):
+    job_id = sh.submit("qsub -cwd", "exit 99")
+    until(lambda: "status 99, 100 times" in sh.site.job(job_id)["reason"])
+
+
 def test_g1_notify_warns_before_the_kill(sh):
     job_id = sh.begin("qsub -cwd -o out -notify", f"trap 'echo warned; exit' USR2\n{sh.gate}")
     assert sh(f"qdel {job_id}") == f"{sh.account} has registered the job {job_id} for deletion\n"

@@ -113,7 +113,9 @@ def of_entry(entry: Entry, call: Call) -> Attributes:
     holds = set("".join(t.holds + "s" * t.blocked for t in entry.tasks if not t.is_finished))
     started = attempt.started_at if attempt else None if task else job.started_at
     ended = task.ended_at if task else job.ended_at
-    status = attempt.pbs_exit_status if attempt and ended else None if task else job.exit_status
+    status = (
+        attempt.pbs_exit_status if attempt and ended else None if task else job.pbs_array_status
+    )
     used = attempt and resources_used(attempt)
     if used and task:
         used["walltime"] = units.clock(listing.elapsed(task, call.origin.now))
