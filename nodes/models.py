@@ -47,6 +47,9 @@ class Node(models.Model):
         "memory", null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: all."
     )
     gpus = models.PositiveIntegerField("GPUs", default=0)
+    jobs_per_core = models.PositiveIntegerField(
+        default=1, validators=[MinValueValidator(1)], help_text="Above 1, jobs share its cores."
+    )
     features = models.JSONField(default=list, blank=True)
     resources = models.JSONField(
         default=dict, blank=True, help_text="This node's values for the site's own resources."

@@ -28,6 +28,8 @@ class Fields:
     mail: str = ""
     mail_to: list[str] | None = None
     hold: bool = False
+    requirements: str = ""
+    reservation: str = ""
 
 
 def read(fields: Fields, view: SiteView) -> Submission:
@@ -58,6 +60,8 @@ def _overlay(fields: Fields, spec: JobSpec) -> None:
     spec.queues = [fields.queue] if fields.queue else spec.queues
     spec.walltime_seconds = fields.walltime or spec.walltime_seconds
     spec.mail_events, spec.mail_to = fields.mail or spec.mail_events, fields.mail_to or spec.mail_to
+    spec.requirements = fields.requirements or spec.requirements
+    spec.reservation = fields.reservation or spec.reservation
     if fields.cores and fields.cores != spec.total_cpus:
         first = spec.chunks[0]
         if spec.slots:

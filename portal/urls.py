@@ -22,6 +22,7 @@ urlpatterns = [
     path("projects/", projects.index, name="projects"),
     path("projects/<str:name>/", projects.page, name="project"),
     path("api/v1/jobs/", api.Jobs.as_view()),
+    path("api/v1/jobs/estimate/", api.Estimate.as_view()),
     path("api/v1/jobs/<int:job_id>/", api.OneJob.as_view()),
     path("api/v1/jobs/<int:job_id>/output/", api.Output.as_view()),
     path("api/v1/jobs/<int:job_id>/<slug:verb>/", api.JobAction.as_view()),

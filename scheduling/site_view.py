@@ -1,17 +1,33 @@
 """The site's settings, queues and nodes, read once for each change to any of them."""
 
+import re
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
+from django.contrib.auth.models import User
 from django.db.models import signals
+from django.utils import timezone
 
 from nodes.models import Node
 from scheduling.loop import wake
-from scheduling.models import ParallelEnvironment, Project, Queue, Resource, Route, Site, Turn
+from scheduling.models import (
+    Allocation,
+    Limit,
+    Membership,
+    ParallelEnvironment,
+    Project,
+    Queue,
+    Reservation,
+    Resource,
+    Route,
+    Site,
+    Turn,
+)
 from scheduling.models.site import random_key
 from scheduling.planner import cluster as planning
 from scheduling.planner.cluster import BOUNDLESS, Cluster, Host, ResourceRule
+from scheduling.refusals import Fault, Refusal, excerpt
 
 
 class SiteView:
@@ -20,7 +36,11 @@ class SiteView:
     def __init__(self, version: str) -> None:
         self.version = version
         self.site = Site.objects.get()
-        self.queues = {queue.name: queue for queue in Queue.objects.all()}
+        self.queues = {q.name: q for q in Queue.objects.prefetch_related("users", "projects")}
+        ahead = Reservation.objects.filter(ends_at__gt=timezone.now())
+        self.reservations = list(ahead.prefetch_related("users", "projects"))
+        self._user_names: dict[int, str] = {}
+        self._project_names: dict[int, str] = {}
         self.nodes = {node.pk: node for node in Node.objects.all()}
         self.open_projects = list(Project.objects.filter(open=True).order_by("id"))
         self.queue_names = {queue.pk: name for name, queue in self.queues.items()}
@@ -34,12 +54,32 @@ class SiteView:
             queues=self._queue_rules(),
             environments=_environment_rules(),
             resources=rules,
+            limits=_limit_rules(),
+            reservations={str(r.id): _window(r) for r in self.reservations},
+            policy=planning.Policy(
+                self.site.backfill_depth, self.site.fair_share_points, self.site.age_points
+            ),
         )
+
+    def owner(self, user_id: int, project_id: int) -> planning.Owner:
+        if user_id not in self._user_names:
+            self._user_names = dict(User.objects.values_list("id", "username"))
+        if project_id not in self._project_names:
+            self._project_names = dict(Project.objects.values_list("id", "name"))
+        return planning.Owner(self._user_names[user_id], self._project_names[project_id])
 
     @property
     def default_queue(self) -> Queue | None:
         wanted = self.site.default_queue_id
         return next((queue for queue in self.queues.values() if wanted in (None, queue.pk)), None)
+
+    def reservation(self, text: str) -> Reservation:
+        """By its name, its number, or an id such as `R12.server`."""
+        number = re.sub(r"\A[RSM]?(\d+)(\..*)?\Z", r"\1", text)
+        for found in self.reservations:
+            if (text == found.name or number == str(found.id)) and found.ends_at > timezone.now():
+                return found
+        raise Refusal(Fault.RESERVATION, f"there is no reservation {excerpt(text)}", text)
 
     def destinations(self, queue: str) -> list[str]:
         """The queues with nodes that a queue stands for: itself, or where its routes lead."""
@@ -61,7 +101,16 @@ class SiteView:
         for queue, node in Queue.nodes.through.objects.values_list("queue_id", "node_id"):
             members[queue].add(node)
         return {
-            name: planning.QueueRule(name, frozenset(members[queue.pk]) or None, queue.started)
+            name: planning.QueueRule(
+                name,
+                hosts=frozenset(members[queue.pk]) or None,
+                started=queue.started,
+                priority=queue.priority,
+                spread=queue.placement == "spread",
+                urgent=queue.urgent,
+                preemption=queue.preemption,
+                grace_seconds=queue.preemption_grace_seconds,
+            )
             for name, queue in self.queues.items()
             if name not in self.routes
         }
@@ -74,10 +123,28 @@ def _environment_rules() -> tuple[planning.EnvironmentRule, ...]:
     )
 
 
+def _limit_rules() -> tuple[planning.LimitRule, ...]:
+    def rule(limit: Limit) -> planning.LimitRule:
+        queue, project, user = (str(row or "") for row in (limit.queue, limit.project, limit.user))
+        caps = (limit.running_jobs, limit.cores, limit.gpus, limit.queued_jobs)
+        jobs, cores, gpus, queued = (BOUNDLESS if cap is None else cap for cap in caps)
+        return planning.LimitRule(
+            limit.name, queue, project, user, limit.per, jobs, cores, gpus, queued
+        )
+
+    return tuple(map(rule, Limit.objects.select_related("queue", "project", "user")))
+
+
+def _window(reservation: Reservation) -> planning.Window:
+    times = tuple((start, end) for start, end in reservation.times)
+    parts = {part["node"]: part["amounts"] for part in reservation.placement}
+    return planning.Window(str(reservation), times, parts)
+
+
 def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
     """A node that has never been reached may have anything that it does not declare."""
     capacity = {
-        planning.CPUS: node.total_cpus or BOUNDLESS,
+        planning.CPUS: (node.total_cpus or 0) * node.jobs_per_core or BOUNDLESS,
         planning.MEM: node.total_mem_bytes or BOUNDLESS,
         planning.GPUS: node.gpus,
         planning.SCRATCH: BOUNDLESS,
@@ -98,6 +165,8 @@ def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
         features=frozenset(feature.lower() for feature in node.features),
         attributes=attributes,
         swap_bytes=node.facts.get("swap_total", BOUNDLESS),
+        jobs_per_core=node.jobs_per_core,
+        facts={"kernel": node.facts.get("kernel", "").lower()},
     )
 
 
@@ -132,8 +201,9 @@ def announce_change(**_: Any) -> str:
 
 
 def watch_for_changes() -> None:
-    for model in (Site, Queue, Route, Node, Resource, ParallelEnvironment, Project):
+    of_cluster = (Site, Queue, Route, Node, Resource, ParallelEnvironment, Limit, Reservation)
+    for model in (*of_cluster, Project, Membership, Allocation):
         signals.post_save.connect(announce_change, model)
         signals.post_delete.connect(announce_change, model)
-    for through in (Queue.nodes.through, ParallelEnvironment.queues.through):
-        signals.m2m_changed.connect(announce_change, through)
+        for field in model._meta.many_to_many:
+            signals.m2m_changed.connect(announce_change, field.remote_field.through)

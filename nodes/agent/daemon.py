@@ -58,6 +58,7 @@ class Daemon:
         self.known: set[int] = set()
         self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
         self.cpus: dict[int, list[int]] = {}
+        self.lent: dict[int, list[int]] = {}
         self.cpu_load = Counter(dict.fromkeys(sorted(os.sched_getaffinity(0)), 0))
         self.poll = select.poll()
         self.handlers: dict[int, Callable[[], None]] = {}
@@ -203,6 +204,17 @@ class Daemon:
         elif control := self.shepherds.get(message["attempt"]):
             with contextlib.suppress(OSError):
                 os.write(control, encode(message))
+            if "frees_cpus" in message:
+                self._lend_cpus(message["attempt"], message["frees_cpus"])
+
+    def _lend_cpus(self, attempt: int, lends: bool) -> None:
+        """The job that preempts another should get the CPUs that the other has left idle."""
+        if lends and attempt not in self.lent:
+            self.lent[attempt], self.cpus[attempt] = self.cpus[attempt], []
+            self.cpu_load.subtract(self.lent[attempt])
+        elif not lends and attempt in self.lent:
+            self.cpus[attempt] = self.lent.pop(attempt)
+            self.cpu_load.update(self.cpus[attempt])
 
     # Attempts
 
@@ -266,6 +278,7 @@ class Daemon:
         self._unwatch(control)
         os.close(control)
         self.cpu_load.subtract(self.cpus.pop(attempt))
+        self.lent.pop(attempt, None)
         self._conclude(attempt)
 
     def _conclude(self, attempt: int) -> None:

@@ -9,8 +9,8 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal import intake
-from portal.api.serializers import JobSummary, NewJob
-from scheduling import output, site_view, units
+from portal.api.serializers import JobSummary, NewJob, expectation
+from scheduling import outlook, output, site_view, units
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import control
 from scheduling.lifecycle.admission import admit
@@ -78,6 +78,19 @@ class Jobs(APIView):
             )
         ]
         return Response(bodies if many else bodies[0], status.HTTP_201_CREATED)
+
+
+class Estimate(APIView):
+    def post(self, request: Request) -> Response:
+        """What would become of a job, without submitting it."""
+        user, view = cast(User, request.user), site_view.current()
+        submission = intake.read(intake.Fields(**_checked(NewJob(data=request.data))), view)
+        admitted = admit(submission, user, view)
+        reason, expected = outlook.try_out(admitted, user, view)
+        where = {"queue": admitted.queue.name, "project": admitted.project.name}
+        return Response(
+            {**where, "reason": reason, **expectation(expected), "warnings": submission.warnings}
+        )
 
 
 class OneJob(APIView):

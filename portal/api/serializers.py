@@ -4,7 +4,7 @@ from typing import Any
 from rest_framework import serializers
 
 from portal.intake import Fields
-from scheduling import units
+from scheduling import outlook, requirements, site_view, units
 from scheduling.dialects import values
 from scheduling.models import Job
 from scheduling.refusals import excerpt, printable, suggestion
@@ -45,6 +45,8 @@ class NewJob(serializers.Serializer[Fields]):
     walltime = Parsed(_walltime)
     mail = serializers.RegexField(r"\A[abe]{1,3}\Z", required=False)
     mail_to = Parsed(values.addresses)
+    requirements = Parsed(requirements.checked)
+    reservation = Parsed(values.word)
     hold = serializers.BooleanField(required=False)
 
     def to_internal_value(self, data: Any) -> Any:
@@ -52,6 +54,14 @@ class NewJob(serializers.Serializer[Fields]):
             message = f"This is not a field of a job{suggestion(key, self.fields)}"
             raise serializers.ValidationError({printable(excerpt(key)): [message]})
         return super().to_internal_value(data)
+
+
+def expectation(expected: outlook.Expectation) -> dict[str, Any]:
+    return {
+        "expected_start": expected.start,
+        "protected": expected.protected,
+        "advice": expected.advice,
+    }
 
 
 class JobSummary(serializers.ModelSerializer[Job]):
@@ -69,6 +79,14 @@ class JobSummary(serializers.ModelSerializer[Job]):
             *("completed_count", "failed_count", "cancelled_count"),
             *("submitted_at", "started_at", "ended_at"),
         )
+
+    def to_representation(self, job: Job) -> dict[str, Any]:
+        expected = outlook.Expectation()
+        if job.state == "queued":
+            if "outlook" not in self.context:  # One reading serves a whole list.
+                self.context["outlook"] = outlook.Reader(site_view.current())  # type: ignore[index]
+            expected = self.context["outlook"].of(job)
+        return super().to_representation(job) | expectation(expected)
 
     def get_exit_status(self, job: Job) -> int | None:
         return job.exit_status if job.ended_at else None

@@ -19,6 +19,16 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _count(text: str, most: int = 10**9) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= most:
+        raise argparse.ArgumentTypeError(f"expected a number from 1 to {most}")
+    return int(text)
+
+
+def _days(text: str) -> int:
+    return _count(text, 36500)
+
+
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     parser = argparse.ArgumentParser(
         prog="fairway", epilog="Any other command is Django's: `fairway help` lists them."
@@ -48,6 +58,19 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     check.add_argument("--dialect", type=str.lower, choices=("pbs", "sge", "slurm"))
     check.add_argument("--json", action="store_true", help="print what it asks for as JSON")
     check.add_argument("script", metavar="SCRIPT", help="a file, or - for standard input")
+    simulate = add("simulate", "simulate.run", "Replay jobs through the planner, with no server.")
+    simulate.add_argument(
+        "trace", nargs="?", type=Path, metavar="TRACE", help="an SWF file, or .gz"
+    )
+    simulate.add_argument("--cpus", type=_count, metavar="N", help="the trace's processors")
+    simulate.add_argument(
+        "--policy", type=str.lower, choices=("easy", "site"), help="site by default"
+    )
+    simulate.add_argument(
+        "--history", type=_days, metavar="DAYS", help="the site's own recent jobs"
+    )
+    simulate.add_argument("--site", type=Path, metavar="FILE", help="changes to compare with")
+    simulate.add_argument("--json", action="store_true", help="print the figures as JSON")
     return parser, list(commands.choices)
 
 

@@ -8,6 +8,7 @@ cost of every command, so it imports as little as it can.
 COMMANDS = (
     *("qsub", "qstat", "qdel", "qhold", "qrls", "qalter"),
     *("qselect", "qsig", "qrerun", "qcat", "qtail", "tracejob", "pbsnodes"),
+    *("pbs_rsub", "pbs_rstat", "pbs_rdel", "qrsub", "qrstat", "qrdel", "sshare", "sprio"),
     *("qacct", "qhost", "qmod"),
     *("sbatch", "squeue", "scancel", "sinfo", "sacct", "sacctmgr", "scontrol", "srun"),
 )

@@ -17,6 +17,7 @@ from scheduling.dialects import script
 from scheduling.dialects.options import Settings, Table
 from scheduling.dialects.spec import Origin
 from scheduling.lifecycle.batch import Actor
+from scheduling.outlook import Reader
 from scheduling.refusals import Fault, Refusal, printable
 from scheduling.site_view import SiteView
 
@@ -88,6 +89,10 @@ class Call:
     @cached_property
     def view(self) -> SiteView:
         return site_view.current()
+
+    @cached_property
+    def outlook(self) -> Reader:
+        return Reader(self.view)
 
     def local(self, moment: datetime) -> datetime:
         return moment.astimezone(self.zone)

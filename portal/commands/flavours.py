@@ -34,7 +34,7 @@ def choose(call: Call, tables: Mapping[str, Table]) -> str:
         used = [given.name for given in readings["sge"].given]
     else:
         used = refusals["sge"].message.split()[:1] + ([] if readings else call.arguments)
-    if any(len(word) > 2 and word != "--help" and word in tables["sge"].by_name for word in used):
+    if any(len(word) > 2 and word[1] != "-" and word in tables["sge"].by_name for word in used):
         return "sge"
     # Both have -j, but no value suits both. Any other bad value is the user's own system's to name.
     ruled_out = [s for s, r in refusals.items() if r.fault == Fault.OPTION or r.subject == "-j"]

@@ -3,6 +3,7 @@
 from django.utils import timezone
 
 from portal.commands.call import Call
+from scheduling import outlook
 from scheduling.dialects.spec import Submission
 from scheduling.lifecycle import loading
 from scheduling.lifecycle.admission import Admitted, admit
@@ -11,10 +12,10 @@ from scheduling.models import Job, Task
 from scheduling.states import State
 
 
-def check(call: Call, submission: Submission) -> Admitted:
+def check(call: Call, submission: Submission) -> tuple[Admitted, outlook.Trial]:
     admitted = admit(submission, call.user, call.view)
     call.warn(*submission.warnings)
-    return admitted
+    return admitted, outlook.try_out(admitted, call.user, call.view)
 
 
 def hand_in(call: Call, submission: Submission) -> Job:

@@ -16,7 +16,8 @@ from scheduling.lifecycle import loading, reasons
 from scheduling.lifecycle.finding import Selection
 from scheduling.loop.orders import run_of
 from scheduling.models import Attempt, Job, Site, Task
-from scheduling.planner.plan import Reason
+from scheduling.outlook import Expectation, Reader
+from scheduling.planner.limits import Reason
 from scheduling.states import State
 
 
@@ -79,6 +80,16 @@ def reason(task: Task) -> Reason:
     return reasons.task_reason(task, limited)
 
 
+def expectation(task: Task, reader: Reader) -> Expectation:
+    """That of a job's next task stands for all its queued ones."""
+    return reader.of(task.job) if task.state in (State.QUEUED, State.DEFERRED) else Expectation()
+
+
+def explanation(task: Task, reader: Reader) -> str:
+    """The reason, and what smaller request would start now."""
+    return ". ".join(filter(None, (reason(task).text, expectation(task, reader).advice)))
+
+
 def elapsed(task: Task, now: datetime) -> float:
     return task.attempt.elapsed_seconds(now, task.state == State.SUSPENDED) if task.attempt else 0
 
@@ -111,7 +122,7 @@ class NodeUse:
 
     @property
     def cpus(self) -> int:
-        return self.node.total_cpus or 0
+        return (self.node.total_cpus or 0) * self.node.jobs_per_core
 
     @property
     def mem_bytes(self) -> int:
@@ -126,6 +137,7 @@ def nodes() -> dict[int, NodeUse]:
     found = {node.pk: NodeUse(node) for node in Node.objects.all()}
     for attempt in Attempt.objects.filter(ended_at=None).select_related("task", "job"):
         for share in attempt.placement:
-            found[share["node"]].used.update(share["amounts"])
-            found[share["node"]].attempts.append(attempt)
+            if use := found.get(share["node"]):
+                use.used.update(share["amounts"] | ({"cpus": 0} if attempt.preempted else {}))
+                use.attempts.append(attempt)
     return found

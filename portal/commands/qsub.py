@@ -22,8 +22,15 @@ def run(call: Call) -> int:
         return _report_end(call)
     submission = _read(call)
     if submission.test_only:
-        handing_in.check(call, submission)
-        call.print("verification: found suitable queue(s)")
+        _, (reason, expected) = handing_in.check(call, submission)
+        start = (
+            f"Expected to start at {call.local(expected.start):%m/%d/%Y %T}"
+            if expected.start
+            else ""
+        )
+        call.print(
+            *filter(None, (reason, expected.advice, start)), "verification: found suitable queue(s)"
+        )
         return 0
     job = handing_in.hand_in(call, submission)
     if call.system == "sge":
@@ -83,7 +90,9 @@ def _scan_by_either(call: Call) -> Settings:
     except Refusal as refusal:
         with suppress(Refusal):
             other = TABLES["sge" if call.system == "pbs" else "pbs"].scan(call.arguments)
-            is_sge_word = any(len(w) > 2 and w in SGE.options.by_name for w in call.arguments)
+            is_sge_word = any(
+                len(w) > 2 and w[1] != "-" and w in SGE.options.by_name for w in call.arguments
+            )
             if refusal.fault != Fault.OPTION and not is_sge_word and "b" not in other:
                 return other
         raise

@@ -9,12 +9,25 @@ from portal.commands.pbs import control as pbs_control
 from portal.commands.pbs import errors as pbs_errors
 from portal.commands.pbs import logs, pbsnodes, qselect
 from portal.commands.pbs import qstat as pbs_qstat
+from portal.commands.pbs import reservations as pbs_reservations
 from portal.commands.sge import control as sge_control
 from portal.commands.sge import errors as sge_errors
 from portal.commands.sge import qacct, qhost
 from portal.commands.sge import qstat as sge_qstat
+from portal.commands.sge import reservations as sge_reservations
 from portal.commands.slurm import errors as slurm_errors
-from portal.commands.slurm import sacct, sacctmgr, sbatch, scancel, scontrol, sinfo, squeue, srun
+from portal.commands.slurm import (
+    sacct,
+    sacctmgr,
+    sbatch,
+    scancel,
+    scontrol,
+    sinfo,
+    sprio,
+    squeue,
+    srun,
+    sshare,
+)
 from scheduling.dialects.options import Table
 from scheduling.refusals import Refusal
 
@@ -38,6 +51,9 @@ PBS = {
     "qtail": Command(logs.QTAIL, logs.qtail),
     "tracejob": Command(logs.TRACEJOB, logs.tracejob),
     "pbsnodes": Command(pbsnodes.OPTIONS, pbsnodes.run),
+    "pbs_rsub": Command(pbs_reservations.RSUB, pbs_reservations.rsub),
+    "pbs_rstat": Command(pbs_reservations.RSTAT, pbs_reservations.rstat),
+    "pbs_rdel": Command(pbs_reservations.RDEL, pbs_reservations.rdel),
 }
 SGE = {
     "qsub": Command(qsub.TABLES["sge"], qsub.run),
@@ -49,10 +65,13 @@ SGE = {
     "qmod": Command(sge_control.QMOD, sge_control.qmod),
     "qacct": Command(qacct.OPTIONS, qacct.run),
     "qhost": Command(qhost.OPTIONS, qhost.run),
+    "qrsub": Command(sge_reservations.QRSUB, sge_reservations.qrsub),
+    "qrstat": Command(sge_reservations.QRSTAT, sge_reservations.qrstat),
+    "qrdel": Command(sge_reservations.QRDEL, sge_reservations.qrdel),
 }
 SLURM = {
     module.__name__.rpartition(".")[2]: Command(module.OPTIONS, module.run)
-    for module in (sbatch, srun, squeue, scancel, scontrol, sinfo, sacct, sacctmgr)
+    for module in (sbatch, srun, squeue, scancel, scontrol, sinfo, sacct, sacctmgr, sshare, sprio)
 }
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
 _REPORTERS = {"pbs": pbs_errors.report, "sge": sge_errors.report, "slurm": slurm_errors.report}

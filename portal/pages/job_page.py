@@ -13,12 +13,14 @@ from django.views.decorators.http import require_POST
 from portal import intake
 from portal.pages.requests import SignedIn
 from scheduling import output as job_output
+from scheduling import site_view
 from scheduling.dialects import DIALECTS
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import control
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.finding import Selection
 from scheduling.models import Job
+from scheduling.outlook import Reader
 from scheduling.refusals import Refusal
 from scheduling.units import KB
 
@@ -58,6 +60,7 @@ def _status(request: SignedIn, job: Job) -> dict[str, Any]:
         "is_open": is_open,
         "dialect": DIALECTS[job.dialect].title,
         "attempt": attempt,
+        "expected": Reader(site_view.current()).of(job) if job.state == "queued" else None,
         "elapsed": attempt and attempt.elapsed_seconds(timezone.now(), suspended),
         "is_held": live.exclude(holds="").exists(),
         "events": list(job.events.order_by("-id")[:ROWS_SHOWN])[::-1] if is_open else [],

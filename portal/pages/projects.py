@@ -2,10 +2,11 @@ from django.contrib.auth.decorators import login_required
 from django.core.exceptions import PermissionDenied
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
+from django.utils import timezone
 
 from portal.pages.requests import SignedIn
 from scheduling import site_view
-from scheduling.accounting import usage
+from scheduling.accounting import ledger, usage
 from scheduling.lifecycle.admission import projects_of
 from scheduling.models import Project
 from scheduling.refusals import printable
@@ -34,9 +35,11 @@ def page(request: SignedIn, name: str) -> HttpResponse:
         dict.fromkeys(project.memberships.values_list("user__username", flat=True), 0.0) | hours
     )
     sees_books = user.is_superuser or user.username in leads
+    balance = ledger.balances(timezone.localdate()).get(project.name)
     context = {
         "project": project,
         "leads": leads,
+        "left": balance and max(balance[0], 0) / 3600,
         "used": sum(hours.values()),
         "members": [row for row in members.items() if sees_books or row[0] == user.username],
     }

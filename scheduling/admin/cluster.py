@@ -50,7 +50,10 @@ class NodeAdmin(SettingsAdmin):
     fieldsets = (
         (None, {"fields": ("name", "condition", "confinement", "drained", "comment")}),
         ("Reaching it", {"fields": ("local", "ssh", "host_key", "key_offered", "spool")}),
-        ("What it has", {"fields": ("cpus", "mem_bytes", "gpus", "features", "resources")}),
+        (
+            "What it has",
+            {"fields": ("cpus", "mem_bytes", "gpus", "jobs_per_core", "features", "resources")},
+        ),
         ("Its jobs", {"fields": ("scratch", "require_cgroups")}),
     )
 
@@ -113,9 +116,9 @@ class RouteInline(admin.TabularInline):  # type: ignore[type-arg]
 
 @admin.register(Queue)
 class QueueAdmin(SettingsAdmin):
-    list_display = ("name", "walltime", "routes_to", "enabled", "started")
+    list_display = ("name", "walltime", "routes_to", "priority", "urgent", "enabled", "started")
     list_editable = ("enabled", "started")
-    filter_horizontal = ("nodes",)
+    filter_horizontal = ("nodes", "users", "projects")
     inlines = (RouteInline,)
 
     def walltime(self, queue: Queue) -> str:

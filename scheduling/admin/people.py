@@ -33,7 +33,7 @@ admin.site.unregister(User)
 
 
 @admin.register(User)
-class PersonAdmin(UserAdmin):  # type: ignore[type-arg]
+class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
     list_display = ("username", "profile__account", "email", "is_superuser", "is_active")
     inlines = (ProfileInline, MembershipInline)
 
@@ -46,7 +46,7 @@ class ProjectAdmin(SettingsAdmin):
 
 
 @admin.register(Allocation)
-class AllocationAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class AllocationAdmin(SettingsAdmin):
     list_display = ("project", "core_hours", "gpu_hours", "starts_on", "ends_on")
     autocomplete_fields = ("project",)
 

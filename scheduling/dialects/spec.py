@@ -68,6 +68,7 @@ class JobSpec:
     node_resources: dict[str, str] = field(default_factory=dict)
     job_resources: dict[str, str] = field(default_factory=dict)
     walltime_seconds: int | None = None
+    walltime_is_default: bool = False
     process_limits: dict[str, tuple[int | None, int | None]] = field(default_factory=dict)
     limits_per_slot: bool = False
 
@@ -86,7 +87,8 @@ class JobSpec:
     features: list[list[str]] = field(default_factory=list)  # All of any one of the lists.
     arch: str = ""
     minimums: dict[str, int] = field(default_factory=dict)  # mem_free and its like.
-    reservation: str = ""
+    requirements: str = ""  # See scheduling/requirements.py.
+    reservation: str = ""  # Its number, once admitted.
 
     # Order.
     array: str = ""

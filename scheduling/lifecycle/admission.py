@@ -1,18 +1,21 @@
 """Whether the site takes a job: its project, its queue, its defaults and the limits."""
 
 import copy
+import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
-from scheduling import units
+from scheduling import requirements, units
+from scheduling.dialects import hostlist
 from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
+from scheduling.lifecycle import never
 from scheduling.models import Project, Queue
 from scheduling.planner import matching
-from scheduling.planner.cluster import BOUNDLESS, CPUS, GPUS, MEM, Host
-from scheduling.planner.demand import Demand, demand_of
-from scheduling.planner.plan import NODES_PER_JOB, fit_when_idle
+from scheduling.planner.cluster import BOUNDLESS, CPUS, MEM, Host, Owner
+from scheduling.planner.demand import demand_of
+from scheduling.planner.placement import when_idle
 from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 from scheduling.site_view import SiteView
 
@@ -23,20 +26,21 @@ class Admitted(NamedTuple):
     spec: JobSpec  # With the defaults filled in, and only the queues that admit it.
     queue: Queue
     project: Project
-    first_node: str  # Where it would run on an idle cluster.
+    nodes: str  # Where it would run on an idle cluster.
 
 
 def admit(submission: Submission, owner: User, view: SiteView, *, new: bool = True) -> Admitted:
     try:
         project = _project(submission.spec, owner, view)
-        spec, first_node = _route(submission.spec, view, new)
+        _enter_reservation(submission.spec, owner, project, view)
+        spec, nodes = _route(submission.spec, owner, project, view, new)
     except Refusal as refusal:
         lines = (n for text, n in submission.lines.items() if refusal.subject in text)
         refusal.line = next(lines, None) if refusal.subject else None
         raise
     spec.project = project.name
-    submission.warnings += _warnings(spec, view)
-    return Admitted(spec, view.queues[spec.queues[0].partition("@")[0]], project, first_node)
+    submission.warnings += _warnings(spec)
+    return Admitted(spec, view.queues[spec.queues[0].partition("@")[0]], project, nodes)
 
 
 def projects_of(user: User, view: SiteView) -> list[Project]:
@@ -62,7 +66,7 @@ def _project(spec: JobSpec, owner: User, view: SiteView) -> Project:
     raise Refusal(Fault.PROJECT, message, spec.project)
 
 
-def _named_queues(spec: JobSpec, view: SiteView) -> list[tuple[str, str]]:
+def named_queues(spec: JobSpec, view: SiteView) -> list[tuple[str, str]]:
     """Each queue that the job names, with the node pattern after its `@`."""
     if not view.default_queue:
         raise Refusal(Fault.QUEUE, "this site has no queues yet")
@@ -82,9 +86,11 @@ def _named_queues(spec: JobSpec, view: SiteView) -> list[tuple[str, str]]:
     return named
 
 
-def _route(wanted: JobSpec, view: SiteView, new: bool) -> tuple[JobSpec, str]:
-    named = _named_queues(wanted, view)
-    _check_names(wanted, [node for _, node in named if node], view)
+def _route(
+    wanted: JobSpec, owner: User, project: Project, view: SiteView, new: bool
+) -> tuple[JobSpec, str]:
+    named = named_queues(wanted, view)
+    check_names(wanted, [node for _, node in named if node], view)
     admitted: list[tuple[JobSpec, str]] = []
     refusals: list[Refusal] = []
     for name, node in named:
@@ -93,9 +99,10 @@ def _route(wanted: JobSpec, view: SiteView, new: bool) -> tuple[JobSpec, str]:
             spec.queues = [f"{destination}@{node}" if node else destination]
             try:
                 for step in dict.fromkeys((name, destination)):
+                    _check_access(view.queues[step], owner, project)
                     _check_queue(spec, view.queues[step], view, new, step == destination)
-                _fill_defaults(spec, view.hosts_of(destination), view)
-                admitted.append((spec, _check_fit(spec, view)))
+                fill_defaults(spec, view.hosts_of(destination), view)
+                admitted.append((spec, _check_fit(spec, Owner(owner.username, project.name), view)))
             except Refusal as refusal:
                 refusals.append(refusal)
             else:
@@ -108,18 +115,24 @@ def _route(wanted: JobSpec, view: SiteView, new: bool) -> tuple[JobSpec, str]:
         telling = [r for r in telling if r.fault != Fault.WALLTIME][:1] or telling
         text = "; ".join(dict.fromkeys(refusal.message for refusal in telling))
         raise Refusal(telling[0].fault, text, telling[0].subject)
-    spec, first_node = admitted[0]
+    spec, nodes = admitted[0]
     spec.queues = list(dict.fromkeys(other.queues[0] for other, _ in admitted))
-    return spec, first_node
+    return spec, nodes
 
 
-def _check_names(spec: JobSpec, in_queues: list[str], view: SiteView) -> None:
+def check_names(spec: JobSpec, in_queues: list[str], view: SiteView) -> None:
     hosts, offered = view.cluster.hosts, [e.name for e in view.cluster.environments]
     in_chunks = [chunk.host for chunk in spec.chunks if chunk.host]
     for name in (*spec.required_hosts, *in_chunks, *in_queues):
         if not any(host.is_called(name) for host in hosts):
             hint = suggestion(name, (host.name for host in hosts))
             raise Refusal(Fault.HOST, f"there is no node {excerpt(name)}{hint}", name)
+    known = {*matching.ATTRIBUTE_NAMES, *view.cluster.resources}
+    for name in (
+        sorted(requirements.parse(spec.requirements).names - known) if spec.requirements else ()
+    ):
+        hint = suggestion(name, known) or "; put a text in quotes"
+        raise Refusal(Fault.RESOURCE, f"nodes have no attribute {excerpt(name)}{hint}", name)
     wanted = spec.parallel_environment
     if wanted and not any(fnmatchcase(name.lower(), wanted.lower()) for name in offered):
         message = f"there is no parallel environment {excerpt(wanted)}; there are: "
@@ -151,7 +164,9 @@ def _check_queue(spec: JobSpec, queue: Queue, view: SiteView, new: bool, last: b
         raise Refusal(Fault.WALLTIME, message)
 
 
-def _fill_defaults(spec: JobSpec, hosts: list[Host], view: SiteView) -> None:
+def fill_defaults(
+    spec: JobSpec, hosts: list[Host], view: SiteView, *, for_many_jobs: bool = False
+) -> None:
     if spec.mem_is_default:
         spec.clear_memory()
     for chunk in spec.chunks:
@@ -165,6 +180,8 @@ def _fill_defaults(spec: JobSpec, hosts: list[Host], view: SiteView) -> None:
     spec.mem_is_default = not any(chunk.mem_bytes for chunk in spec.chunks)
     for chunk in spec.chunks:
         usual = view.site.default_mem_bytes or per_core * (chunk.ncpus or 1)
+        if for_many_jobs:  # A reservation's cores are of no use without their part of the memory.
+            usual = max(usual, per_core * (chunk.ncpus or 1))
         chunk.mem_bytes = chunk.mem_bytes or usual
     # Many sites use mem_free as the request itself, so the default limit is never below it.
     free = max(spec.minimums.get(name, 0) for name in ("mem_free", "virtual_free"))
@@ -172,64 +189,56 @@ def _fill_defaults(spec: JobSpec, hosts: list[Host], view: SiteView) -> None:
         spec.mem_per_node_bytes = free - spec.total_mem_bytes
 
 
-def _check_fit(spec: JobSpec, view: SiteView) -> str:
-    demand = demand_of(spec, view.cluster.resources)
-    if found := fit_when_idle(view.cluster, demand):
-        return found[1][0].host.name
-    raise _why_never(spec, demand, view)
+def _check_fit(spec: JobSpec, owner: Owner, view: SiteView) -> str:
+    cluster = view.cluster
+    need = matching.need_of(cluster, demand_of(spec, cluster.resources))
+    if not (found := when_idle(cluster, need)):
+        raise never.why(spec, need, view)
+    for scope in cluster.scopes(owner, found[0].queue):
+        caps = {"running job": scope.rule.jobs, "core": scope.rule.cores, "GPU": scope.rule.gpus}
+        cores = sum(grant.cores for grant in found[1]) if spec.exclusive else need.cpus
+        for (noun, cap), wanted in zip(caps.items(), (1, cores, need.gpus), strict=True):
+            if wanted > cap:
+                message = f"the job alone is over the limit of {units.counted(cap, noun)} {scope}"
+                raise Refusal(Fault.LIMIT, message)
+    return hostlist.fold(grant.host.name for grant in found[1])
 
 
-def _why_never(spec: JobSpec, demand: Demand, view: SiteView) -> Refusal:
-    cluster, queue = view.cluster, spec.queues[0]
-    if not (options := matching.choices(cluster, demand)):
-        message = f"the queue {queue} does not offer {demand.parallel_environment}"
-        return Refusal(Fault.PARALLEL_ENVIRONMENT, message, demand.parallel_environment)
-    if not (hosts := options[0].hosts):
-        unmet = (matching.mismatch(h, demand) for h in view.hosts_of(queue.partition("@")[0]))
-        if requirement := next(filter(None, unmet), ""):
-            fault = Fault.FEATURE if "features" in requirement else Fault.NEVER_FITS
-            return Refusal(fault, f"no node of the queue {queue} has {requirement}")
-        return Refusal(Fault.NEVER_FITS, f"the queue {queue} has no nodes")
-    one_node = demand.max_nodes == 1 or options[0].rule == "single" or spec.chunk_count == 1
-    for name, wanted in demand.total().items():
-        pool = cluster.resources[name].total if name in cluster.resources else None
-        has = [host.capacity.get(name, 0) for host in hosts]
-        largest = max(dict(piece.amounts).get(name, 0) for piece in demand.pieces)
-        largest = wanted if one_node else largest + dict(demand.each_node).get(name, 0)
-        if pool is not None:
-            over, limit, where = wanted, pool, "; the whole cluster has"
-        elif largest > max(has):
-            over, limit, where = (
-                largest,
-                max(has),
-                f" on one node; the most in the queue {queue} is",
-            )
-        else:
-            over, limit, where = wanted, sum(has), f"; all the nodes of the queue {queue} have"
-        if over > limit:
-            default = " (the site's default)" if name == MEM and spec.mem_is_default else ""
-            asked, most = cluster.describe({name: over}), cluster.describe({name: limit})
-            fault = Fault.GPUS if name == GPUS and not limit else Fault.NEVER_FITS
-            return Refusal(fault, f"the job asks for {asked}{default}{where} {most}")
-    if demand.min_nodes > len(hosts):
-        problem = f"needs {demand.min_nodes} nodes; the queue {queue} has {len(hosts)} that suit it"
-    elif (rule := options[0].rule).isdigit():
-        problem = f"must ask {options[0].parallel_environment} for whole nodes of {rule} slots"
-    else:
-        problem = f"does not fit on the nodes of the queue {queue} in the way that it asks"
-    return Refusal(Fault.NEVER_FITS, f"the job {problem}")
+def _check_access(queue: Queue, owner: User, project: Project) -> None:
+    users, projects = queue.users.all(), queue.projects.all()
+    if (users or projects) and owner not in users and project not in projects:
+        message = f"the queue {queue} is not open to {owner} or to the project {project}"
+        raise Refusal(Fault.PERMISSION, message)
 
 
-def _warnings(spec: JobSpec, view: SiteView) -> list[str]:
+def _enter_reservation(spec: JobSpec, owner: User, project: Project, view: SiteView) -> None:
+    """PBS names a reservation as a queue."""
+    named = spec.queues[0] if len(spec.queues) == 1 else ""
+    if re.fullmatch(r"[RSM]\d+(\.[\w.-]+)?", named) and named not in view.queues:
+        spec.reservation, spec.queues = named, []
+    if not spec.reservation:
+        return
+    reservation = view.reservation(spec.reservation)
+    invited = owner in reservation.users.all() or project in reservation.projects.all()
+    if not (
+        owner.is_superuser
+        or owner.pk == reservation.owner_id
+        or (invited and not reservation.maintenance)
+    ):
+        raise Refusal(Fault.PERMISSION, f"the reservation {reservation} is not open to {owner}")
+    spec.reservation, length = str(reservation.id), reservation.duration_seconds
+    if spec.walltime_seconds and spec.walltime_seconds > length and not spec.walltime_is_default:
+        limit = f"the reservation {reservation}, {units.clock(length)}"
+        raise Refusal(
+            Fault.WALLTIME, f"walltime {units.clock(spec.walltime_seconds)} is longer than {limit}"
+        )
+    spec.walltime_is_default = spec.walltime_is_default or not spec.walltime_seconds
+
+
+def _warnings(spec: JobSpec) -> list[str]:
     warnings = []
-    if spec.chunk_count > 1:
-        demand = demand_of(spec, view.cluster.resources)
-        if not fit_when_idle(view.cluster, demand, NODES_PER_JOB):
-            warnings.append("the job needs several nodes, so it waits: this release uses only one")
     if spec.staging:
         warnings.append("stagein and stageout are stored, but this release copies no files")
     if spec.checkpoint:
         warnings.append("the checkpoint request is stored, but this release takes no checkpoints")
-    if spec.reservation:
-        warnings.append("this release has no reservations, so the job waits until that is changed")
     return warnings

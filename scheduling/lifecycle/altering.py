@@ -17,7 +17,8 @@ from scheduling.states import ACTIVE, WAITING
 
 # All that may change while a job runs: the rest has been granted, or told to the node.
 _ALTERABLE_WHILE_RUNNING = {
-    "name", "labels", "priority", "walltime_seconds", "array_limit", "rerunnable",
+    "name", "labels", "priority", "walltime_seconds", "walltime_is_default",
+    "array_limit", "rerunnable",
     "mail_events", "mail_each_task", "mail_to",
 }  # fmt: skip
 
@@ -34,6 +35,8 @@ def alter(
         old, change = job.spec, Submission(copy.deepcopy(job.spec), origin)
         edit(change)
         reading.check(change)
+        if change.spec.walltime_seconds != old.walltime_seconds:
+            change.spec.walltime_is_default = False
         admitted = admit(change, job.owner, batch.view, new=change.spec.queues != old.queues)
         changed = {name for name, value in vars(change.spec).items() if value != getattr(old, name)}
         if any(task.state in ACTIVE for task in job.live):
@@ -43,6 +46,10 @@ def alter(
         else:
             job.set_spec(admitted.spec)
             job.queue, job.project = admitted.queue, admitted.project
+        for task in job.live if "walltime_seconds" in changed else ():
+            if task.attempt:
+                task.attempt.walltime_seconds = job.walltime_seconds
+                batch.touch(job, task.attempt)
         if "not_before" in changed:
             job.not_before = start_time(job.spec)
         if change.conditions is not None:
@@ -51,7 +58,10 @@ def alter(
         for task in job.live:
             if task.state in WAITING:
                 batch.wait(task)
-        words = sorted(name.removesuffix("_seconds").removesuffix("_bytes") for name in changed)
+        words = sorted(
+            name.removesuffix("_seconds").removesuffix("_bytes")
+            for name in changed - {"walltime_is_default"}
+        )
         batch.note(job, "altered", f"Changed: {', '.join(words).replace('_', ' ') or 'nothing'}")
         return change.warnings
 
@@ -66,6 +76,9 @@ def _check_running(batch: Batch, job: Job, change: Submission, changed: set[str]
         raise Refusal(Fault.STATE, message, str(job.id))
     if "walltime_seconds" in changed:
         new, old = change.spec.walltime_seconds, job.walltime_seconds
+        if job.spec.reservation:
+            message = "the walltime of a job that is running in a reservation cannot change"
+            raise Refusal(Fault.STATE, message, str(job.id))
         if old and (not new or new > old) and not batch.actor.is_admin:
             message = "only an admin may lengthen the walltime of a running job"
             raise Refusal(Fault.PERMISSION, message, str(job.id))

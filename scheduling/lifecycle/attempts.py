@@ -5,11 +5,12 @@ from datetime import UTC, datetime
 
 from nodes.agent.protocol import Message
 from scheduling import units
+from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
 from scheduling.lifecycle.batch import Batch
 from scheduling.models import Attempt, Job, Task
-from scheduling.planner.cluster import CPUS, GPUS, MEM
-from scheduling.planner.plan import Start
+from scheduling.planner.cluster import FOR_EVER
+from scheduling.planner.search import Start
 from scheduling.states import State
 
 MOST_RUNS_AFTER_LOSS = 5
@@ -24,30 +25,35 @@ def dispatch(batch: Batch, job: Job, start: Start, incarnation: str) -> Attempt:
     if job.array and job.spec.tasks_have_numbers and task.number is None:
         is_last = task.first_index == job.spec.indices.last
         task.number = job.id if is_last else batch.new_number()
-    grants = start.grants
+    grants, amounts = start.grants, batch.view.cluster.amounts
+    placement = [
+        {"node": host.id, "name": host.name, "chunks": copies, "amounts": amounts(granted)}
+        | {"cores": min(granted[0], host.cores)}
+        for host, copies, granted in grants
+    ]
     task.runs += 1
     task.attempt = attempt = Attempt(
         job=job,
         task=task,
         node_id=grants[0].host.id,
-        queue=start.queue,
-        parallel_environment=start.parallel_environment,
-        placement=[
-            {"node": g.host.id, "name": g.host.name, "chunks": g.copies, "amounts": dict(g.amounts)}
-            for g in grants
-        ],
-        ncpus=sum(grant.amounts[CPUS] for grant in grants),
-        mem_bytes=sum(grant.amounts[MEM] for grant in grants),
-        ngpus=sum(grant.amounts[GPUS] for grant in grants),
+        queue=start.choice.queue,
+        parallel_environment=start.choice.parallel_environment,
+        placement=placement,
+        ncpus=sum(grant.cores for grant in grants),
+        mem_bytes=sum(grant.amounts[1] for grant in grants),
+        ngpus=sum(grant.amounts[2] for grant in grants),
+        walltime_seconds=start.seconds if start.seconds < FOR_EVER else None,
         epoch=batch.turn.epoch,
         incarnation=incarnation,
         dispatched_at=batch.now,
     )
-    job.queue_id = batch.view.queues[start.queue].pk
+    job.queue_id = batch.view.queues[attempt.queue].pk
     batch.touch(job, attempt)
     batch.move(task, State.STARTING)
     size = f"{units.counted(attempt.ncpus, 'core')} and {units.size_text(attempt.mem_bytes)}"
-    batch.note(task, "dispatched", f"Sent to {attempt.node_name}, with {size}")
+    batch.note(
+        task, "dispatched", f"Sent to {hostlist.fold(g.host.name for g in grants)}, with {size}"
+    )
     return attempt
 
 
@@ -79,6 +85,7 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
         started(batch, attempt, report)
     measured(batch, attempt, report)
     attempt.ended_at = _moment(report.get("ended_at", batch.now.timestamp()), attempt, batch)
+    batch.ended.append(attempt)
     attempt.exit_code, attempt.signal = report.get("exit_code"), report.get("signal")
     attempt.stdout = report.get("stdout", attempt.stdout)
     attempt.stderr = report.get("stderr", attempt.stderr)
@@ -104,7 +111,7 @@ def _describe(attempt: Attempt, detail: str) -> str:
         case "memory":
             return f"Killed for using more than its {units.size_text(attempt.mem_bytes)} of memory"
         case "walltime":
-            limit = units.clock(attempt.job.walltime_seconds or attempt.running_seconds)
+            limit = units.clock(attempt.walltime_seconds or attempt.running_seconds)
             return f"Killed at the end of its walltime, {limit}"
         case "launch":
             return f"Could not start on {attempt.node_name}: {detail}"
@@ -113,7 +120,7 @@ def _describe(attempt: Attempt, detail: str) -> str:
                 f"Lost on the node {attempt.node_name}: {detail or 'it has no record of the job'}"
             )
         case "requeue":
-            return "Stopped, to be run again"
+            return f"{attempt.task.message or 'Stopped'}, to be run again"
     return attempt.task.message or "Cancelled"
 
 

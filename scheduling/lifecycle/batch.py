@@ -10,6 +10,7 @@ from django.db import models
 from django.utils import timezone
 
 from scheduling import mail, states
+from scheduling.accounting import ledger
 from scheduling.indices import IndexSet
 from scheduling.lifecycle.reasons import job_reason
 from scheduling.models import Attempt, Dependency, Event, Job, Mail, Payload, Task, Turn
@@ -37,6 +38,7 @@ class Batch:
         self.turn, self.view, self.actor, self.now = turn, view, actor, timezone.now()
         self.jobs: dict[int, Job] = {}
         self.moved: list[Task] = []  # In order, for whoever follows up on dependencies.
+        self.ended: list[Attempt] = []
         self.orders: list[tuple[int, dict[str, Any]]] = []  # For agents, with the job's id.
         self._first_number = turn.next_number
         self._rows: dict[int, models.Model] = {}
@@ -128,6 +130,7 @@ class Batch:
         for model in (Payload, Task, Attempt, Dependency):
             _write(model, [row for row in self._rows.values() if isinstance(row, model)])
         Event.objects.bulk_create(self._events)
+        ledger.charge(self.ended)
         mail.post(self._mail)
         if self.turn.next_number != self._first_number:
             Turn.objects.update(next_number=self.turn.next_number)

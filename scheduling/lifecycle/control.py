@@ -87,7 +87,7 @@ def check_open(batch: Batch, job: Job) -> None:
         raise Refusal(Fault.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id))
 
 
-def _stop(batch: Batch, task: Task, cause: str, message: str) -> None:
+def stop(batch: Batch, task: Task, cause: str, message: str) -> None:
     """Store the intent. The loop repeats it to the node until the node reports the end."""
     assert task.attempt
     task.attempt.stop_cause, task.attempt.stop_asked_at = cause, batch.now
@@ -110,7 +110,7 @@ def cancel(*, force: bool = False, states: frozenset[State] = _UNFINISHED) -> Ac
         batch.note(task, "cancelled", message)
         by_another = user is None or user.pk != task.job.owner_id
         if task.attempt:
-            _stop(batch, task, "cancelled", message)
+            stop(batch, task, "cancelled", message)
             batch.tell(task, "a" * by_another)
             if force:
                 attempts.ended(batch, task.attempt, {"cause": "cancelled"})
@@ -184,7 +184,7 @@ def requeue(
             batch.note(task, "requeued", "Back in the queue")
         else:
             batch.note(task, "requeue", "Asked to stop and run again")
-            _stop(batch, task, "requeue", "")
+            stop(batch, task, "requeue", "")
             if at_once and task.attempt:
                 attempts.ended(batch, task.attempt, {"cause": "requeue"})
 
@@ -221,7 +221,13 @@ def resume() -> Action:
         batch.move(task, State.RUNNING)
         batch.note(task, "resumed", "Resumed")
 
-    return Action(frozenset({State.SUSPENDED}), run, "not suspended")
+    def applies(batch: Batch, task: Task) -> bool:
+        if task.attempt and task.attempt.preempted:
+            message = f"job {task.job_id} was preempted, and resumes when its cores are free"
+            raise Refusal(Fault.PERMISSION, message, str(task.job_id))
+        return True
+
+    return Action(frozenset({State.SUSPENDED}), run, "not suspended", applies)
 
 
 def clear_error() -> Action:

@@ -3,7 +3,7 @@
 from django.utils import timezone
 
 from scheduling.models import Job, Task
-from scheduling.planner.plan import Reason
+from scheduling.planner.limits import Reason
 from scheduling.states import ACTIVE, State
 
 
@@ -47,7 +47,9 @@ def job_reason(job: Job) -> str:
         return "; ".join(
             f"{n:,} of {job.task_count:,} tasks {how}" for how, n in parts.items() if n
         )
-    if job.state in ("running", "suspended"):
+    if job.state == "suspended":
+        return next((task.message for task in job.live if task.state == State.SUSPENDED), "")
+    if job.state == "running":
         return "Being stopped" if all(task.state == State.EXITING for task in job.live) else ""
     if startable(job):
         return ""

@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from django.contrib.auth.models import User
 
+from scheduling import units
 from scheduling.dialects.spec import JobSpec, Submission
 from scheduling.lifecycle import dependencies
 from scheduling.lifecycle.admission import Admitted
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.turn import changing
 from scheduling.models import Job, Payload, Task
+from scheduling.planner.cluster import BOUNDLESS, Owner
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import State
 
@@ -37,10 +40,24 @@ def submit(
             earlier = Job.objects.exclude(submit_key="").filter(owner=owner, submit_key__in=keys)
             if jobs := sorted(earlier, key=lambda job: job.id):
                 return jobs
+        _check_queued_limits(batch, owner, [admitted for _, admitted in requests])
         return [
             _add(batch, Job(owner=owner, account=account, submit_key=own_key), *request)
             for request, own_key in zip(requests, keys, strict=True)
         ]
+
+
+def _check_queued_limits(batch: Batch, owner: User, new: list[Admitted]) -> None:
+    cluster = batch.view.cluster
+    owners = ((Owner(owner.username, job.project.name), job.queue.name) for job in new)
+    for scope, count in Counter(s for job in owners for s in cluster.scopes(*job)).items():
+        if (most := scope.rule.queued_jobs) < BOUNDLESS:
+            names = {"owner__username": scope.user, "project__name": scope.project}
+            names["queue__name"] = scope.rule.queue
+            waiting = Job.objects.filter(ended_at=None, state__in=("queued", "held"))
+            if count + waiting.filter(**{k: v for k, v in names.items() if v}).count() > most:
+                limit = units.counted(most, "queued job")
+                raise Refusal(Fault.LIMIT, f"that would pass the limit of {limit} {scope}")
 
 
 def start_time(spec: JobSpec) -> datetime | None:

@@ -13,17 +13,17 @@ from django.db.models import F, QuerySet
 from django.utils import timezone
 
 from nodes.agent.protocol import Message
-from scheduling import site_view
-from scheduling.lifecycle import attempts, finding, loading
+from scheduling import picture, site_view
+from scheduling.lifecycle import attempts, control, finding, loading
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.turn import take_turn
 from scheduling.loop import orders
-from scheduling.loop.backlog import Backlog
+from scheduling.loop.books import Books
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
+from scheduling.loop.starter import Starter
 from scheduling.loop.waiters import Waiters
 from scheduling.models import Attempt, Inbox, Job, Turn
-from scheduling.planner.plan import Snapshot, plan
 from scheduling.states import WAITING, State
 
 log = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ class Leader:
             self.fleet = Fleet(self.epoch)
             self.view = site_view.current(turn.settings_version)
         self.fleet.follow(self.view)
-        self.live = Live()
+        self.live, self.books = Live(self.view), Books()
         self.waiters = Waiters(self.live.jobs)
-        self.backlog = Backlog(self.view.cluster, self.live.jobs)
+        self.starter = Starter(self.live, self.fleet, self.books, self.view)
         self._began = time.monotonic()
         self._beat_at = 0.0
         self._has_read_all = False
@@ -60,8 +60,10 @@ class Leader:
         if not self._has_read_all:
             return 0
         seconds = self._beat_at + HEARTBEAT_SECONDS - time.monotonic() if self._beat_at else 0.25
-        if start_time := self.live.next_start_time:
-            seconds = min(seconds, (start_time - timezone.now()).total_seconds())
+        deadline = min(
+            self.live.next_deadline, self.starter.look_again_at, self.starter.forecast_at
+        )
+        seconds = min(seconds, deadline - time.time())
         if any(not contact.incarnation for contact in self.fleet.contacts.values()):
             seconds = min(seconds, 1)
         return max(seconds, 0)
@@ -79,6 +81,7 @@ class Leader:
             self._follow_settings(turn.settings_version)
             batch = Batch(turn, self.view, Actor())
             self._hear_users(batch)
+            self.books.read_balances(batch.now)
             self._hear_nodes(batch)
             if self.fleet.found_new_hardware():
                 self._follow_settings(site_view.announce_change())
@@ -97,7 +100,9 @@ class Leader:
         if version != self.view.version:
             self.view = site_view.current(version)
             self.fleet.follow(self.view)
-            self.backlog = Backlog(self.view.cluster, self.live.jobs)
+            self.live.follow(self.view, timezone.now())
+            self.books.distrust()
+            self.starter = Starter(self.live, self.fleet, self.books, self.view)
 
     def _track(self, job: Job) -> None:
         self.live.note_start_time(job)
@@ -116,19 +121,23 @@ class Leader:
         if news:
             Inbox.objects.all().delete()  # Nobody else can have written: this is our turn.
         self._has_read_all = True
-        for _, order in news:
-            if order and (attempt := self.live.attempts.get(order["attempt"])):
+        self._pass_on(order for _, order in news if order)
+
+    def _pass_on(self, wishes: Iterable[Message]) -> None:
+        for order in wishes:
+            if attempt := self.live.attempts.get(order["attempt"]):
                 self.fleet.say(attempt.node_id, order)
 
     def _read(self, batch: Batch, jobs: QuerySet[Job]) -> None:
         fresh = loading.with_live_tasks(jobs).values()
         for job in fresh:
-            for gone in self.live.replace(job):
+            for gone in self.live.replace(job, batch.now):
+                self.books.distrust()
                 self._disown(gone.node_id, gone.pk)
             for task in job.live:
                 if task.attempt:
                     self.fleet.say(task.attempt.node_id, *orders.standing(task.attempt))
-            self.backlog.update(job)
+        self.starter.update(fresh)
         self.waiters.read(batch, fresh)
         for job in fresh:
             self._track(job)
@@ -148,8 +157,10 @@ class Leader:
             if kind == "welcome":
                 self.fleet.welcomed(self.view.nodes[node_id], message)
                 self._compare(batch, node_id, message)
+                self.starter.expect_change()
             elif kind == "down":
                 self.fleet.lost_link(self.view.nodes[node_id], message)
+                self.starter.expect_change()
             elif kind == "pong":
                 self.fleet.heard(node_id, message["facts"])
             elif kind == "started" and attempt:
@@ -184,6 +195,9 @@ class Leader:
     def _end(self, batch: Batch, attempt: Attempt, report: Message) -> None:
         self.live.close(attempt)
         attempts.ended(batch, attempt, report)
+        self.books.spend(
+            attempt, self.view.owner(attempt.job.owner_id, attempt.job.project_id).project
+        )
 
     def _keep_time(self, batch: Batch) -> None:
         for job in self.live.due(batch.now):
@@ -193,31 +207,31 @@ class Leader:
         for node_id in self.fleet.silent_for(self.view.site.node_grace_seconds):
             for attempt in self.live.on_node(node_id):
                 self._end(batch, attempt, {"cause": "lost", "message": "it stopped answering"})
+        for job in [self.live.jobs[job_id] for job_id in self.live.in_reservations]:
+            window = self.view.cluster.reservations.get(job.spec.reservation)
+            if not (window and window.current(int(batch.now.timestamp()))):
+                self._close_reservation(batch, job)
+
+    def _close_reservation(self, batch: Batch, job: Job) -> None:
+        """A job that runs to its reservation's end is stopped by its own walltime."""
+        text = "Its reservation has ended, or was deleted"
+        for task in list(job.live):
+            if not (attempt := task.attempt):
+                batch.note(task, "cancelled", text)
+                batch.move(task, State.CANCELLED, "cancelled", text)
+                batch.tell(task, "af")
+            elif not attempt.stop_cause:
+                if self.live.board.runs[picture.key_of(attempt)].end > batch.now.timestamp() + 2:
+                    control.stop(batch, task, "cancelled", text)
+                    self.fleet.say(attempt.node_id, *orders.standing(attempt))
 
     # Starting
 
     def _start_jobs(self, batch: Batch) -> None:
-        self._update_backlog(batch.jobs.values())
-        snapshot = Snapshot(self.view.cluster, self.live.used, self.fleet.available(self.view))
-        decided = plan(snapshot, self.backlog.by_demand)
-        for start in decided.starts:
-            incarnation = self.fleet.contacts[start.grants[0].host.id].incarnation
-            attempt = attempts.dispatch(batch, self.live.jobs[start.job], start, incarnation)
-            self.live.book(attempt)
-            self._to_start.append(attempt)
-        self._update_backlog(self.live.jobs[job_id] for job_id in {s.job for s in decided.starts})
-        for reason, jobs in self.backlog.changed_reasons(decided.reasons):
-            for job in jobs:
-                job.wait_code, job.wait_reason = reason
-            ids = [job.id for job in jobs if job.id not in batch.jobs]
-            for first in range(0, len(ids), 5000):
-                chosen = Job.objects.filter(id__in=ids[first : first + 5000])
-                chosen.update(wait_code=reason.code, wait_reason=reason.text)
+        self._to_start += self.starter.start_jobs(batch)
         self._give_up_immediate_jobs(batch)
-
-    def _update_backlog(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            self.backlog.update(job)
+        self.starter.explain(batch)
+        self._pass_on(order for _, order in batch.orders)
 
     def _give_up_immediate_jobs(self, batch: Batch) -> None:
         for job in [job for job in batch.jobs.values() if job.spec.immediate]:
@@ -226,7 +240,7 @@ class Leader:
                 batch.note(task, "cancelled", text)
                 batch.move(task, State.CANCELLED, "immediate", text)
                 self.waiters.settle(batch)
-                self._update_backlog(batch.jobs.values())
+                self.starter.update(batch.jobs.values())
 
     def _write_orders(self) -> None:
         """Attempts have their numbers once the batch is saved."""
@@ -243,7 +257,7 @@ class Leader:
                 self._reports.append((attempt.node_id, {**report, "message": repr(error)}))
             else:
                 self.fleet.say(attempt.node_id, order)
-                if attempt.task.state == State.SUSPENDED:
+                if attempt.task.state != State.STARTING:
                     self.fleet.say(attempt.node_id, *orders.standing(attempt))
 
     def _beat(self) -> None:

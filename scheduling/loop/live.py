@@ -1,48 +1,63 @@
 """The unfinished jobs, in memory, and what their attempts use."""
 
 import heapq
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
 from datetime import datetime
 
+from scheduling import picture
 from scheduling.models import Attempt, Job, Payload
+from scheduling.planner.board import Board
+from scheduling.site_view import SiteView
 from scheduling.states import State
 
 
 class Live:
-    def __init__(self) -> None:
+    def __init__(self, view: SiteView) -> None:
+        self.view, self.board = view, Board(view.cluster)
         self.jobs: dict[int, Job] = {}
-        self.attempts: dict[int, Attempt] = {}
-        self.used: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self.attempts: dict[int, Attempt] = {}  # The open ones that have been saved.
+        self.by_key: dict[Hashable, Attempt] = {}  # All open ones, as the board knows them.
+        self.on_notice: dict[Hashable, Attempt] = {}  # Those that are to be preempted.
+        self.in_reservations: set[int] = set()
         self._payloads: dict[int, Payload] = {}
         self._start_times: list[tuple[datetime, int]] = []
         self._timed: set[tuple[datetime, int]] = set()
 
-    def replace(self, job: Job) -> list[Attempt]:
+    def follow(self, view: SiteView, now: datetime) -> None:
+        self.view, self.board = view, picture.board_of([*self.by_key.values()], view, now)
+
+    def replace(self, job: Job, now: datetime) -> list[Attempt]:
         """Take a job as just read. Returns the attempts that someone else has ended."""
         old = self.jobs.get(job.id)
         before = [task.attempt for task in old.live if task.attempt] if old else []
         for attempt in before:
             self.close(attempt)
         self.jobs[job.id] = job
+        (self.in_reservations.add if job.spec.reservation else self.in_reservations.discard)(job.id)
         for task in job.live:
             if task.attempt:
-                self.book(task.attempt)
+                self.book(task.attempt, now)
                 self.attempts[task.attempt.pk] = task.attempt
         return [attempt for attempt in before if attempt.pk not in self.attempts]
 
     def forget(self, job_id: int) -> None:
         del self.jobs[job_id]
+        self.in_reservations.discard(job_id)
         self._payloads.pop(job_id, None)
 
-    def book(self, attempt: Attempt) -> None:
-        for part in attempt.placement:
-            self.used[part["node"]].update(part["amounts"])
+    def book(self, attempt: Attempt, now: datetime) -> None:
+        """Put an open attempt on the board, as it is now."""
+        self.board.put(run := picture.run_of(attempt, self.view, now))
+        self.by_key[run.key] = attempt
+        self.on_notice.pop(run.key, None)
+        if attempt.preempt_at and not (attempt.preempted or attempt.stop_cause):
+            self.on_notice[run.key] = attempt
 
     def close(self, attempt: Attempt) -> None:
-        del self.attempts[attempt.pk]
-        for part in attempt.placement:
-            self.used[part["node"]].subtract(part["amounts"])
+        del self.attempts[attempt.pk], self.by_key[key := picture.key_of(attempt)]
+        self.on_notice.pop(key, None)
+        self.board.remove(key)
 
     def on_node(self, node_id: int) -> list[Attempt]:
         return [attempt for attempt in self.attempts.values() if attempt.node_id == node_id]
@@ -61,8 +76,11 @@ class Live:
                 heapq.heappush(self._start_times, entry)
 
     @property
-    def next_start_time(self) -> datetime | None:
-        return self._start_times[0][0] if self._start_times else None
+    def next_deadline(self) -> float:
+        """In Unix time."""
+        moments = [attempt.preempt_at for attempt in self.on_notice.values()]
+        moments += [moment for moment, _ in self._start_times[:1]]
+        return min((moment.timestamp() for moment in moments if moment), default=math.inf)
 
     def due(self, now: datetime) -> Iterator[Job]:
         while self._start_times and self._start_times[0][0] <= now:

@@ -41,10 +41,10 @@ def start(attempt: Attempt, payload: Payload, view: SiteView) -> Message:
         allow_system_account=job.owner_id == view.site.operator_id,
         ncpus=run.shares[0].ncpus,
         mem_bytes=run.shares[0].mem_bytes,
-        walltime_seconds=job.walltime_seconds,
+        walltime_seconds=attempt.walltime_seconds,
         stop_signal=spec.stop_signal,
         kill_delay_seconds=view.site.kill_delay_seconds,
-        early_signals=_early_signals(spec),
+        early_signals=_early_signals(spec, attempt.walltime_seconds),
         rlimits=running.process_limits(spec, run),
         scratch=node.scratch,
         script=payload.script,
@@ -73,8 +73,8 @@ def _output(target: running.Target) -> Output:
     return Output(path=target.path, name_in_directory=target.name_in_directory)
 
 
-def _early_signals(spec: JobSpec) -> list[EarlySignal]:
-    if not (walltime := spec.walltime_seconds):
+def _early_signals(spec: JobSpec, walltime: int | None) -> list[EarlySignal]:
+    if not walltime:
         return []
     return [
         EarlySignal(
@@ -92,6 +92,7 @@ def standing(attempt: Attempt) -> list[Message]:
         return [{"type": "stop", "attempt": attempt.pk, "cause": attempt.stop_cause}]
     suspended = attempt.task.state == State.SUSPENDED
     return [
-        {"type": "suspend" if suspended else "resume", "attempt": attempt.pk},
-        {"type": "walltime", "attempt": attempt.pk, "seconds": attempt.job.walltime_seconds},
+        {"type": "suspend" if suspended else "resume", "attempt": attempt.pk}
+        | {"frees_cpus": attempt.preempted},
+        {"type": "walltime", "attempt": attempt.pk, "seconds": attempt.walltime_seconds},
     ]

@@ -2,7 +2,7 @@ from django.db import migrations
 
 
 def create(apps, schema_editor):
-    for name in ("Site", "Turn"):
+    for name in ("Site", "Turn", "Outlook"):
         apps.get_model("scheduling", name).objects.create()
 
 

@@ -1,7 +1,8 @@
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Task
-from scheduling.models.messages import Inbox, Mail
+from scheduling.models.messages import Inbox, Mail, Outlook
 from scheduling.models.people import LoginLink, Profile, Token
-from scheduling.models.projects import Allocation, Membership, Project
+from scheduling.models.policy import Limit, Reservation
+from scheduling.models.projects import Allocation, Membership, Project, Usage
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
 from scheduling.models.site import Resource, Site, Turn
 
@@ -12,18 +13,22 @@ __all__ = [
     "Event",
     "Inbox",
     "Job",
+    "Limit",
     "LoginLink",
     "Mail",
     "Membership",
+    "Outlook",
     "ParallelEnvironment",
     "Payload",
     "Profile",
     "Project",
     "Queue",
+    "Reservation",
     "Resource",
     "Route",
     "Site",
     "Task",
     "Token",
     "Turn",
+    "Usage",
 ]

@@ -177,6 +177,12 @@ class Attempt(models.Model):
     epoch = models.PositiveBigIntegerField()
     incarnation = models.CharField(max_length=64, help_text="The node's boot and spool.")
 
+    walltime_seconds = models.PositiveBigIntegerField(
+        null=True, help_text="The job's, or less if its reservation ends sooner."
+    )
+    preempt_at = models.DateTimeField(null=True)
+    preempt_how = models.CharField(max_length=8, blank=True)
+    preempted = models.BooleanField(default=False, help_text="Suspended, and without its cores.")
     stop_cause = models.CharField(max_length=16, blank=True)
     stop_asked_at = models.DateTimeField(null=True)
     dispatched_at = models.DateTimeField()
@@ -205,7 +211,7 @@ class Attempt(models.Model):
     @property
     def shares(self) -> list[Share]:
         parts = ((part, Counter(part["amounts"])) for part in self.placement)
-        return [Share(p["name"], n["cpus"], n["mem"], n["gpus"], p["chunks"]) for p, n in parts]
+        return [Share(p["name"], p["cores"], n["mem"], n["gpus"], p["chunks"]) for p, n in parts]
 
     @property
     def node_name(self) -> str:

@@ -33,3 +33,14 @@ class Mail(models.Model):
 
     def __str__(self) -> str:
         return self.subject
+
+
+class Outlook(models.Model):
+    """The loop's latest forecast. There is one row; scheduling/outlook.py reads it."""
+
+    prospects = models.JSONField(default=dict, help_text="By job: start, protected, advice.")
+    curve = models.JSONField(default=list, help_text="Ranks, each with a start.")
+    factors = models.JSONField(default=list, help_text="User, project and fair-share factor.")
+
+    def __str__(self) -> str:
+        return "outlook"

@@ -1,10 +1,12 @@
 from collections.abc import Collection, Mapping
 
+from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models
 
 from nodes.models import Node, plain_name
+from scheduling.models.projects import Project
 
 
 class Queue(models.Model):
@@ -20,6 +22,29 @@ class Queue(models.Model):
     max_array_size = models.PositiveIntegerField(
         null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: the site's."
     )
+    users = models.ManyToManyField(
+        settings.AUTH_USER_MODEL,
+        blank=True,
+        related_name="+",
+        help_text="With any users or projects chosen, only their jobs are taken.",
+    )
+    projects = models.ManyToManyField(Project, blank=True, related_name="+")
+    priority = models.IntegerField(default=0, help_text="Points added to its jobs' priority.")
+    placement = models.CharField(
+        max_length=8,
+        default="pack",
+        choices=[("pack", "pack: the fullest node"), ("spread", "spread: the least loaded node")],
+    )
+    urgent = models.BooleanField(default=False, help_text="Its jobs go first, and preempt others.")
+    preemption = models.CharField(
+        max_length=8,
+        blank=True,
+        choices=[(how, how) for how in ("suspend", "requeue", "cancel")],
+        help_text="How its jobs give way to urgent jobs and reservations. Empty: they do not.",
+    )
+    preemption_grace_seconds = models.PositiveBigIntegerField(
+        "preemption grace", default=0, help_text="The notice that they get."
+    )
     enabled = models.BooleanField(default=True, help_text="Takes new jobs.")
     started = models.BooleanField(default=True, help_text="Starts the jobs that it has.")
 
@@ -32,6 +57,8 @@ class Queue(models.Model):
     def clean(self) -> None:
         low, high = self.min_walltime_seconds or 0, self.max_walltime_seconds
         usual = self.default_walltime_seconds
+        if self.urgent and self.preemption:
+            raise ValidationError({"preemption": "An urgent queue's jobs are never preempted."})
         if high is not None and high < max(low, 1):
             raise ValidationError({"max_walltime_seconds": "It is zero, or below the minimum."})
         if usual is not None and not max(low, 1) <= usual <= (high or usual):

@@ -48,7 +48,17 @@ class Site(models.Model):
     max_array_size = models.PositiveIntegerField(
         default=100_000, validators=[MinValueValidator(1), MaxValueValidator(MAX_TASKS)]
     )
-    backfill_depth = models.PositiveIntegerField(default=5)
+    backfill_depth = models.PositiveIntegerField(
+        default=5,
+        validators=[MaxValueValidator(200)],
+        help_text="How many blocked jobs get a protected start. 0 turns backfilling off.",
+    )
+    fair_share_points = models.PositiveIntegerField(
+        default=1000, help_text="The priority that the best fair share gives."
+    )
+    age_points = models.PositiveIntegerField(
+        default=1000, validators=[MinValueValidator(1)], help_text="The priority for a week's wait."
+    )
     node_grace_seconds = models.PositiveBigIntegerField(
         "node grace", default=300, help_text="The silence after which a node's jobs count as lost."
     )

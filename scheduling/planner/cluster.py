@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from scheduling import units
 
@@ -10,9 +12,17 @@ from scheduling import units
 CPUS, MEM, GPUS, SCRATCH = "cpus", "mem", "gpus", "scratch"
 BOUNDLESS = 2**62
 Amounts = Mapping[str, int]
+Vector = tuple[int, ...]  # The same, in the order of `Cluster.dimensions`.
+WEEK = 7 * 86400
+FOR_EVER = 10**10  # The seconds that a job with no walltime is taken to run.
 
 
-@dataclass(frozen=True)
+class Owner(NamedTuple):
+    user: str
+    project: str
+
+
+@dataclass(frozen=True, eq=False)
 class Host:
     id: int
     name: str
@@ -22,6 +32,12 @@ class Host:
     features: frozenset[str] = frozenset()
     attributes: Mapping[str, str] = field(default_factory=dict)
     swap_bytes: int = BOUNDLESS
+    jobs_per_core: int = 1  # `capacity` counts each core that many times.
+    facts: Mapping[str, Any] = field(default_factory=dict)  # More for requirements to test.
+
+    @cached_property
+    def cores(self) -> int:
+        return self.capacity[CPUS] // self.jobs_per_core
 
     def is_called(self, pattern: str) -> bool:
         """By its name here or its own host name, with or without a domain."""
@@ -35,6 +51,67 @@ class QueueRule:
     name: str
     hosts: frozenset[int] | None = None  # None is all of them.
     started: bool = True
+    priority: int = 0
+    spread: bool = False  # To the least loaded node, in place of the fullest.
+    urgent: bool = False
+    preemption: str = ""  # How its jobs give way: suspend, requeue or cancel.
+    grace_seconds: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class LimitRule:
+    """A cap on the jobs that match, all together or for each user or project."""
+
+    name: str
+    queue: str = ""
+    project: str = ""
+    user: str = ""
+    per: str = ""
+    jobs: int = BOUNDLESS
+    cores: int = BOUNDLESS
+    gpus: int = BOUNDLESS
+    queued_jobs: int = BOUNDLESS
+
+
+class Scope(NamedTuple):
+    """The jobs that count together against a limit."""
+
+    rule: LimitRule
+    user: str
+    project: str
+
+    def __str__(self) -> str:
+        parts = {"for the user": self.user, "in the project": self.project}
+        parts["in the queue"] = self.rule.queue
+        return (
+            " ".join(f"{words} {name}" for words, name in parts.items() if name) or "at this site"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A reservation: the same amounts of the same hosts, at each of its times."""
+
+    name: str
+    times: tuple[tuple[int, int], ...]
+    parts: Mapping[int, Amounts]
+
+    def current(self, now: int) -> tuple[int, int] | None:
+        """The time that is on, or else the next."""
+        return next((time for time in self.times if time[1] > now), None)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A job's priority is points for its fair share, its age and its queue."""
+
+    backfill_depth: int = 5
+    fair_share_points: int = 1000  # For a factor of 1.
+    age_points: int = 1000  # For each week, with no ceiling, so that no job starves.
+
+    def seconds(self, points: float) -> float:
+        """The wait that is worth that many points."""
+        return points * WEEK / self.age_points
 
 
 @dataclass(frozen=True)
@@ -72,6 +149,47 @@ class Cluster:
     queues: Mapping[str, QueueRule]
     environments: tuple[EnvironmentRule, ...] = ()
     resources: Mapping[str, ResourceRule] = field(default_factory=dict)
+    limits: tuple[LimitRule, ...] = ()
+    reservations: Mapping[str, Window] = field(default_factory=dict)
+    policy: Policy = Policy()
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def dimensions(self) -> tuple[str, ...]:
+        return (CPUS, MEM, GPUS, *(name for name, r in self.resources.items() if r.is_consumed))
+
+    @cached_property
+    def pools(self) -> dict[str, int]:
+        return {name: r.total for name, r in self.resources.items() if r.total is not None}
+
+    def vector(self, amounts: Amounts) -> Vector:
+        return tuple(amounts.get(name, 0) for name in self.dimensions)
+
+    def amounts(self, vector: Vector) -> dict[str, int]:
+        return {
+            name: amount for name, amount in zip(self.dimensions, vector, strict=True) if amount
+        }
+
+    def size(self, amounts: Amounts) -> Vector:
+        """A host's capacity. What the whole cluster shares does not limit it."""
+        return self.vector({**amounts, **dict.fromkeys(self.pools, BOUNDLESS)})
+
+    @cached_property
+    def sizes(self) -> dict[int, Vector]:
+        return {host.id: self.size(host.capacity) for host in self.hosts}
+
+    def scopes(self, owner: Owner, queue: str) -> list[Scope]:
+        return [
+            Scope(
+                rule,
+                owner.user if rule.per == "user" else rule.user,
+                owner.project if rule.per == "project" else rule.project,
+            )
+            for rule in self.limits
+            if rule.queue in ("", queue)
+            and rule.project in ("", owner.project)
+            and rule.user in ("", owner.user)
+        ]
 
     def describe(self, amounts: Amounts) -> str:
         """Such as '4 cores and 8 GB of memory'."""

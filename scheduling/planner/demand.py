@@ -39,6 +39,7 @@ class Demand:
     arch: str = ""
     attributes: tuple[tuple[str, str], ...] = ()
     minimums: Items = ()
+    requirements: str = ""
     reservation: str = ""
 
     def total(self) -> Counter[str]:
@@ -108,5 +109,6 @@ def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
         arch=spec.arch.lower(),
         attributes=tuple(sorted(attributes.items())),
         minimums=tuple(sorted(spec.minimums.items())),
+        requirements=spec.requirements,
         reservation=spec.reservation,
     )

@@ -1,10 +1,12 @@
 """Which queues, parallel environments and nodes a demand could use, however busy they are."""
 
-import functools
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from operator import add
 from typing import NamedTuple
 
-from scheduling.planner.cluster import CPUS, MEM, Amounts, Cluster, Host
+from scheduling import requirements
+from scheduling.planner.cluster import MEM, Amounts, Cluster, Host
 from scheduling.planner.demand import Demand
 
 # Each architecture as uname, Debian and the Grid Engines spell it.
@@ -14,35 +16,99 @@ _ARCHITECTURES = {
 }
 
 
+_REMEMBERED = 20_000
+ATTRIBUTES = {
+    "name": "The node's name in Fairway; `hostname` is its own.",
+    "arch": "As `uname -m` prints it.",
+    "os": "`linux`.",
+    "kernel": "As `uname -r` prints it.",
+    "cpus": "Its cores; likewise `gpus`.",
+    "mem_total": "Its memory; likewise `swap_total`.",
+    "features": "The set of its features.",
+}
+ATTRIBUTE_NAMES = {*ATTRIBUTES, "hostname", "gpus", "swap_total"}
+
+
 class Choice(NamedTuple):
     queue: str
     parallel_environment: str
     rule: str
     hosts: tuple[Host, ...]
+    ids: frozenset[int]
 
 
-@functools.lru_cache(maxsize=4096)
-def choices(cluster: Cluster, demand: Demand) -> tuple[Choice, ...]:
+class Need:
+    """A demand, worked out for one cluster. Equal demands share one, which hashes fast."""
+
+    def __init__(self, cluster: Cluster, demand: Demand, choices: tuple[Choice, ...]) -> None:
+        self.demand, self.choices = demand, choices
+        self.pieces = [cluster.vector(dict(piece.amounts)) for piece in demand.pieces]
+        self.copies = [piece.copies for piece in demand.pieces]
+        self.each = cluster.vector(dict(demand.each_node))
+        self.first = tuple(map(add, self.each, cluster.vector(dict(demand.first_node))))
+        self.total = cluster.vector(demand.total())
+        self.cpus, self.gpus = self.total[0], self.total[2]
+        self.is_pooled = any(demand.total()[name] for name in cluster.pools)
+        self.on_one_node = demand.max_nodes == 1 or (sum(self.copies) == 1 and not demand.slots)
+        # The least that a node must have free to be of any use.
+        least = tuple(map(min, zip(*self.pieces, strict=True)))
+        self.least = self.total if self.on_one_node else tuple(map(add, least, self.each))
+        queue = cluster.queues.get(choices[0].queue) if choices else None
+        self.is_urgent, self.queue_points = (queue.urgent, queue.priority) if queue else (False, 0)
+
+
+def need_of(cluster: Cluster, demand: Demand) -> Need:
+    if not (need := cluster.memo.get(demand)):
+        if len(cluster.memo) > _REMEMBERED:
+            cluster.memo.clear()
+        # Demands that differ only in size suit the same nodes.
+        kind = replace(demand, pieces=(), each_node=(), first_node=(), slots=(), min_nodes=1)
+        if (found := cluster.memo.get(kind)) is None:
+            found = cluster.memo[kind] = _choices(cluster, kind)
+        need = cluster.memo[demand] = Need(cluster, demand, found)
+    return need
+
+
+def _choices(cluster: Cluster, demand: Demand) -> tuple[Choice, ...]:
     suitable = [host for host in cluster.hosts if not mismatch(host, demand)]
+    window = cluster.reservations.get(demand.reservation)
     found = []
     for entry in demand.queues:
         name, _, pattern = entry.partition("@")
-        if not (queue := cluster.queues.get(name)):
+        if not (queue := cluster.queues.get(name)) or (demand.reservation and not window):
             continue
+        allowed = window.parts if window else queue.hosts
         hosts = tuple(
             host
             for host in suitable
-            if (queue.hosts is None or host.id in queue.hosts) and host.is_called(pattern or "*")
+            if (allowed is None or host.id in allowed) and (not pattern or host.is_called(pattern))
         )
-        if not demand.parallel_environment:
-            found.append(Choice(name, "", "fill", hosts))
-        for offer in cluster.environments if demand.parallel_environment else ():
-            offered_here = name in offer.queues or not offer.queues
-            if offered_here and fnmatchcase(
-                offer.name.lower(), demand.parallel_environment.lower()
+        ids, wanted = frozenset(host.id for host in hosts), demand.parallel_environment.lower()
+        if not wanted:
+            found.append(Choice(name, "", "fill", hosts, ids))
+        for offer in cluster.environments if wanted else ():
+            if (name in offer.queues or not offer.queues) and fnmatchcase(
+                offer.name.lower(), wanted
             ):
-                found.append(Choice(name, offer.name, offer.rule, hosts))
+                found.append(Choice(name, offer.name, offer.rule, hosts, ids))
     return tuple(found)
+
+
+def _attributes(host: Host) -> dict[str, object]:
+    flags = {"True": True, "False": False}
+    return {
+        **host.capacity,
+        **{name: flags.get(value, value) for name, value in host.attributes.items()},
+        **host.facts,
+        "name": host.name.lower(),
+        "hostname": host.hostname.lower(),
+        "arch": host.arch,
+        "os": "linux",
+        "cpus": host.cores,
+        "mem_total": host.capacity[MEM],
+        "swap_total": host.swap_bytes,
+        "features": host.features,
+    }
 
 
 def mismatch(host: Host, demand: Demand) -> str:
@@ -61,6 +127,11 @@ def mismatch(host: Host, demand: Demand) -> str:
         has = host.attributes.get(name, "False" if wanted in ("True", "False") else "")
         if not any(fnmatchcase(has, pattern) for pattern in wanted.split("|")):
             return f"{name}={wanted}"
+    if demand.requirements:
+        test, read = requirements.parse(demand.requirements)
+        unknown = not host.arch and read & {"arch", "kernel", "hostname", "swap_total"}
+        if not unknown and not test(_attributes(host)):
+            return f"what the job requires: {demand.requirements}"
     idle = {"mem_free": host.capacity[MEM], "swap_free": host.swap_bytes}
     return next((f"enough {name}" for name in lacking(host, idle, demand)), "")
 
@@ -70,7 +141,7 @@ def lacking(host: Host, measured: Amounts, demand: Demand) -> list[str]:
     if not demand.minimums:
         return []
     has = {
-        "num_proc": host.capacity[CPUS],
+        "num_proc": host.cores,
         "mem_total": host.capacity[MEM],
         "swap_total": host.swap_bytes,
         "virtual_total": host.capacity[MEM] + host.swap_bytes,

@@ -1,149 +1,191 @@
-"""One pass: first fit, in the order of the requests. Jobs of one shape are judged together."""
+"""One pass over the waiting jobs, in order of priority.
 
-import heapq
-from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+A job that fits starts. The first few that do not get a protected start, which no later job may
+delay. Working one out is dear, so it is put off until a later job is about to start.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from scheduling.planner.cluster import BOUNDLESS, Amounts, Cluster, Host
-from scheduling.planner.demand import Demand
-from scheduling.planner.matching import Choice, choices, lacking
-from scheduling.planner.placement import Grant, place
+from scheduling.planner.backlog import Backlog, Kind, Walk
+from scheduling.planner.board import Run
+from scheduling.planner.cluster import FOR_EVER, Scope
+from scheduling.planner.matching import Choice, Need
+from scheduling.planner.preemption import Preemption, Preemptor
+from scheduling.planner.search import Search, Snapshot, Start
+from scheduling.planner.timeline import span
 
-NODES_PER_JOB = 1  # Agents cannot yet start one job together.
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    cluster: Cluster
-    used: Mapping[int, Amounts] = field(default_factory=dict)  # By host.
-    # The hosts that take jobs now, each with its `mem_free` and `swap_free`.
-    available: Mapping[int, Amounts] = field(default_factory=dict)
-
-
-class Request(NamedTuple):
-    rank: tuple[int, ...]  # Lower goes first.
-    job: int
-    tasks: int  # How many may start now.
-
-
-class Start(NamedTuple):
-    job: int
-    queue: str
-    parallel_environment: str
-    grants: list[Grant]
-
-
-class Reason(NamedTuple):
-    code: str
-    text: str
+MOST_URGENT_JOBS = 50  # That one pass makes room for.
+STARVING_SECONDS = 86400  # After this wait at a limit, later jobs under it stand back.
 
 
 class Plan(NamedTuple):
     starts: list[Start]
-    reasons: dict[Demand, Reason]  # For each shape of which some task still waits.
+    preemptions: list[Preemption]
+    resumes: list[Hashable]  # The keys of suspended runs that get their cores back.
+    look_again_at: int | None
 
 
-class _Room:
-    """What is free, as this pass gives it away."""
-
-    def __init__(self, cluster: Cluster, used: Mapping[int, Amounts]) -> None:
-        self.used = used
-        self.by_host: dict[int, dict[str, int]] = {}
-        self.pools = {
-            name: rule.total - sum(amounts.get(name, 0) for amounts in used.values())
-            for name, rule in cluster.resources.items()
-            if rule.total is not None
-        }
-
-    def __call__(self, host: Host) -> Amounts:
-        if host.id not in self.by_host:
-            used = self.used.get(host.id, {})
-            self.by_host[host.id] = {n: has - used.get(n, 0) for n, has in host.capacity.items()}
-        return ChainMap(self.pools, self.by_host[host.id]) if self.pools else self.by_host[host.id]
-
-    def allows(self, grants: list[Grant]) -> bool:
-        wanted = sum((grant.amounts for grant in grants), Counter[str]())
-        return all(wanted[name] <= max(left, 0) for name, left in self.pools.items())
-
-    def take(self, grants: list[Grant]) -> None:
-        for grant in grants:
-            for name, amount in grant.amounts.items():
-                (self.pools if name in self.pools else self.by_host[grant.host.id])[name] -= amount
+def plan(snapshot: Snapshot, backlog: Backlog, now: int) -> Plan:
+    if not (backlog.heads or snapshot.board.paused or backlog.cluster.reservations):
+        return Plan([], [], [], None)
+    return _Pass(snapshot, backlog, now).run()
 
 
-def plan(snapshot: Snapshot, waiting: Mapping[Demand, Iterable[Request]]) -> Plan:
-    """Each shape's requests must come in rank order. They are read only as far as they start."""
-    room, result = _Room(snapshot.cluster, snapshot.used), Plan([], {})
-    heads: list[tuple[Request, Demand, Iterator[Request]]] = []
+def earliest(search: Search, job: int, kind: Kind, choices: list[Choice]) -> Start | None:
+    starts = filter(None, (search.earliest(job, kind, choice) for choice in choices))
+    return min(starts, key=lambda start: start.at, default=None)
 
-    def advance(demand: Demand, requests: Iterator[Request]) -> None:
-        if request := next(requests, None):
-            heapq.heappush(heads, (request, demand, requests))
 
-    for demand, requests in waiting.items():
-        advance(demand, iter(requests))
-    while heads:
-        request, demand, rest = heapq.heappop(heads)
-        usable = _usable(snapshot, demand)
-        for _ in range(request.tasks):
-            if not (found := _fit(demand, usable, room, NODES_PER_JOB)):
-                result.reasons[demand] = _explain(snapshot, demand, usable)
+def count_as_running(search: Search, job: int, kind: Kind, choice: Choice) -> None:
+    """A protected job keeps its place under limits too, or a later job could take that."""
+    if search.cluster.limits or search.snapshot.balances:
+        need = kind.need
+        parts = ((0, need.total),)
+        search.board.count(
+            Run(None, job, kind.owner, choice.queue, parts, need.cpus, kind.seconds, 0, 0)
+        )
+
+
+def resume_or_protect(search: Search) -> list[Hashable]:
+    """Jobs that were suspended for others get their cores back before any ordinary job starts."""
+    board, now, resumed = search.board, search.now, []
+    for run in sorted((board.runs[key] for key in board.paused), key=lambda r: (r.started, r.job)):
+        left = run.seconds_left or 0
+        if not run.yields:  # It is being stopped.
+            continue
+        lines = [
+            (search.lines[host], (amounts[0], *[0] * len(amounts[1:])))
+            for host, amounts in run.parts
+        ]
+        if all(line.from_now(now, now + span(left))[0] >= cores[0] for line, cores in lines):
+            search.book(run, undo=True)
+            search.book(run._replace(seconds_left=None, stop_at=None, end=now + left))
+            resumed.append(run.key)
+            continue
+        for at in sorted({max(time, now + 1) for line, _ in lines for time in line.times}):
+            if all(line.window(at, at + span(left))[0] >= cores[0] for line, cores in lines):
+                for line, cores in lines:
+                    search.lines[line.host.id] = line.booked(at, at + left, cores)
                 break
-            choice, grants = found
-            room.take(grants)
-            result.starts.append(Start(request.job, *choice[:2], grants))
-        else:
-            advance(demand, rest)
-    return result
+    return resumed
 
 
-def fit_when_idle(
-    cluster: Cluster, demand: Demand, most_nodes: int = BOUNDLESS
-) -> tuple[Choice, list[Grant]] | None:
-    """Where the demand would go if nothing ran, or None if it can never run."""
-    return _fit(demand, choices(cluster, demand), _Room(cluster, {}), most_nodes)
+class Places:
+    """How many more jobs get a protected start. Urgent jobs and each reservation have their own."""
+
+    def __init__(self, depth: int) -> None:
+        self._depth, self._taken = depth, Counter[tuple[bool, str]]()
+
+    def left(self, need: Need) -> bool:
+        most = MOST_URGENT_JOBS if need.is_urgent else self._depth
+        return self._taken.get((need.is_urgent, need.demand.reservation), 0) < most
+
+    def take(self, need: Need) -> None:
+        self._taken[need.is_urgent, need.demand.reservation] += 1
 
 
-def _usable(snapshot: Snapshot, demand: Demand) -> list[Choice]:
-    def takes(host: Host) -> bool:
-        measured = snapshot.available.get(host.id)
-        return measured is not None and not lacking(host, measured, demand)
+class _Pass:
+    def __init__(self, snapshot: Snapshot, backlog: Backlog, now: int) -> None:
+        self.search, self.walk = Search(snapshot, now), Walk(backlog)
+        self.preemptor = Preemptor(self.search)
+        self.depth = backlog.cluster.policy.backfill_depth
+        self.places = Places(self.depth)
+        self.put_off: list[tuple[int, Kind, list[Choice]]] = []
+        self.too_long: dict[Need, int] = {}  # The walltime from which a need is known not to fit.
+        self.closed_hosts: set[int] = set()
+        self.closed_scopes: set[Scope] = set()
+        self.starts: list[Start] = []
 
-    return [
-        choice._replace(hosts=tuple(filter(takes, choice.hosts)))
-        for choice in choices(snapshot.cluster, demand)
-        if snapshot.cluster.queues[choice.queue].started and not demand.reservation
-    ]
+    def run(self) -> Plan:
+        search, resumes = self.search, None
+        look_again_at = self.preemptor.for_reservations() if search.cluster.reservations else None
+        for kind, waiter in self.walk:
+            if not kind.need.is_urgent:
+                if resumes is None:
+                    resumes = resume_or_protect(search)
+                if not search.board.open:
+                    break
+            if all(self._consider(waiter.job, kind, waiter.since) for _ in range(waiter.tasks)):
+                self.walk.go_on()
+        resumes = resume_or_protect(search) if resumes is None else resumes
+        return Plan(self.starts, list(self.preemptor.decided.values()), resumes, look_again_at)
 
+    def _consider(self, job: int, kind: Kind, since: float) -> bool:
+        """Start or protect one task. Returns whether the next of its kind is worth a look."""
+        search, need = self.search, kind.need
+        has_place = self.places.left(need) or not self.depth
+        if need not in self.too_long and not search.might_fit(need):
+            self.too_long[need] = 0
+        hopeless = kind.seconds >= self.too_long.get(need, FOR_EVER + 1)
+        if hopeless and not has_place:
+            self.walk.skip_from[need] = self.too_long[need]
+            return False
+        if not (usable := search.snapshot.usable(need)):
+            self.walk.skip_from[need] = 0
+            return False
+        allowed = self._allowed(kind, usable, since)
+        if not allowed or (not hopeless and self._start(job, kind, allowed)):
+            return bool(allowed)
+        demand = need.demand
+        if (
+            not hopeless
+            and len(allowed) == len(usable)
+            and not (demand.exclusive or demand.reservation)
+        ):
+            self.too_long[need] = kind.seconds
+        choices = [choice for choice, _ in allowed]
+        if not self.depth and not need.is_urgent and not demand.reservation:
+            self.closed_hosts.update(*(choice.ids for choice in choices))
+            self.walk.skip_from[need] = 0
+        elif self.places.left(need):
+            self._protect(job, kind, choices)
+            return True
+        return False
 
-def _fit(
-    demand: Demand, candidates: Iterable[Choice], room: _Room, most_nodes: int
-) -> tuple[Choice, list[Grant]] | None:
-    for choice in candidates:
-        grants = place(demand, choice.rule, choice.hosts, room, most_nodes)
-        if grants and room.allows(grants):
-            return choice, grants
-    return None
+    def _allowed(
+        self, kind: Kind, usable: tuple[Choice, ...], since: float
+    ) -> list[tuple[Choice, int]]:
+        search, allowed = self.search, []
+        for choice in usable:
+            cores, reason, scope = search.allowance(kind, choice)
+            if reason and scope and search.now - since > STARVING_SECONDS:
+                if reason.code == "core_limit" and kind.need.cpus <= scope.rule.cores:
+                    self.closed_scopes.add(scope)
+            if not reason and not (
+                self.closed_scopes
+                and self.closed_scopes.intersection(search.cluster.scopes(kind.owner, choice.queue))
+            ):
+                allowed.append((choice, cores))
+        return allowed
 
+    def _start(self, job: int, kind: Kind, allowed: list[tuple[Choice, int]]) -> bool:
+        for choice, cores in allowed:
+            if self.closed_hosts and not kind.need.demand.reservation:
+                choice = choice._replace(ids=choice.ids - self.closed_hosts)
+            start = self.search.at_once(job, kind, choice, cores)
+            if start and self.put_off:
+                self._protect_those_put_off()
+                start = self.search.at_once(job, kind, choice, cores)
+            if start:
+                self.search.start(start)
+                self.starts.append(start)
+                return True
+        return False
 
-def _explain(snapshot: Snapshot, demand: Demand, usable: list[Choice]) -> Reason:
-    cluster = snapshot.cluster
-    wanted = cluster.describe(demand.total())
-    if _fit(demand, usable, _Room(cluster, {}), NODES_PER_JOB):
-        what = "a whole node" if demand.exclusive else wanted
-        return Reason("resources", f"Waiting for {what} to be free")
-    if demand.reservation:
-        return Reason("reservation", f"Waiting for the reservation {demand.reservation}")
-    if not fit_when_idle(cluster, demand):
-        return Reason("never", f"Its queue's nodes cannot give {wanted} as they are set up now")
-    if not fit_when_idle(cluster, demand, NODES_PER_JOB):
-        return Reason("nodes", "It needs several nodes, and this release runs each job on one")
-    if not usable:
-        return Reason("queue", "An admin has stopped its queue from starting jobs")
-    for host in (host for choice in choices(cluster, demand) for host in choice.hosts):
-        if host.id in snapshot.available:
-            for name in lacking(host, snapshot.available[host.id], demand):
-                return Reason("resources", f"Waiting for a node with enough {name}")
-    return Reason("unavailable", "The nodes that could run it are down or drained")
+    def _protect(self, job: int, kind: Kind, choices: list[Choice]) -> None:
+        need = kind.need
+        self.places.take(need)
+        self.put_off.append((job, kind, choices))
+        if need.is_urgent:
+            if not need.demand.reservation:
+                self.preemptor.for_job(job, kind, choices[0])
+            self._protect_those_put_off()
+        count_as_running(self.search, job, kind, choices[0])
+
+    def _protect_those_put_off(self) -> None:
+        for waiting in self.put_off:
+            if start := earliest(self.search, *waiting):
+                self.search.protect(start)
+        self.put_off.clear()

@@ -14,6 +14,7 @@ from scheduling import site_view
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import (
     Allocation,
+    Limit,
     Membership,
     ParallelEnvironment,
     Profile,
@@ -38,6 +39,12 @@ def apply(file: SiteFile) -> None:
         for node in file.nodes:
             with _at("nodes", node):
                 _apply_node(node)
+        for user in file.users:
+            with _at("users", user):
+                _apply_user(user)
+        for project in file.projects:
+            with _at("projects", project):
+                _apply_project(project)
         _apply_queues(file.queues)
         for environment in file.parallel_environments:
             with _at("parallel_environments", environment):
@@ -46,12 +53,13 @@ def apply(file: SiteFile) -> None:
                 )
                 if environment.queues is not None:
                     row.queues.set(_named(Queue, environment.queues))
-        for user in file.users:
-            with _at("users", user):
-                _apply_user(user)
-        for project in file.projects:
-            with _at("projects", project):
-                _apply_project(project)
+        for limit in file.limits:
+            with _at("limits", limit):
+                values = limit.given()
+                for key, model in {"queue": Queue, "project": Project, "user": User}.items():
+                    if key in values:
+                        values[key] = _named(model, [values[key]])[0] if values[key] else None
+                _put(Limit, {"name": limit.name}, values)
         with _at("defaults", file.defaults):
             _put(Site, {}, file.defaults.given())
         with _at("site", file.site):
@@ -106,12 +114,15 @@ def _apply_queues(queues: list[schema.QueueTable]) -> None:
     rows = {}
     for queue in queues:
         with _at("queues", queue):
-            rows[queue.name] = _put(Queue, {"name": queue.name}, queue.given("route_to", "nodes"))
+            rows[queue.name] = _put(
+                Queue, {"name": queue.name}, queue.given("route_to", "nodes", "users", "projects")
+            )
     for queue in queues:
         with _at("queues", queue):
             row = rows[queue.name]
-            if queue.nodes is not None:
-                row.nodes.set(_named(Node, queue.nodes))
+            for key, model in {"nodes": Node, "users": User, "projects": Project}.items():
+                if (names := getattr(queue, key)) is not None:
+                    getattr(row, key).set(_named(model, names))
             if queue.route_to is not None:
                 row.routes.all().delete()
                 for position, destination in enumerate(_named(Queue, queue.route_to)):

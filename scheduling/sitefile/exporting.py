@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.db import models
 
 from nodes.models import Node
-from scheduling.models import ParallelEnvironment, Project, Queue, Resource, Route, Site
+from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource, Route, Site
 from scheduling.sitefile import schema
 
 AnyTable = TypeVar("AnyTable", bound=schema.Table)
@@ -23,7 +23,14 @@ def export() -> str:
         resources=[_table(schema.ResourceTable, row) for row in Resource.objects.all()],
         nodes=[_table(schema.NodeTable, row) for row in Node.objects.all()],
         queues=[
-            _table(schema.QueueTable, row, route_to=routes.get(row.name), nodes=_names(row.nodes))
+            _table(
+                schema.QueueTable,
+                row,
+                route_to=routes.get(row.name),
+                nodes=_names(row.nodes),
+                users=_names(row.users),
+                projects=_names(row.projects),
+            )
             for row in Queue.objects.prefetch_related("nodes")
         ],
         parallel_environments=[
@@ -32,6 +39,14 @@ def export() -> str:
         ],
         projects=[_project(row) for row in Project.objects.order_by("id")],
         users=[_user(row) for row in User.objects.select_related("profile").order_by("id")],
+        limits=[
+            _table(
+                schema.LimitTable,
+                row,
+                **{k: str(getattr(row, k) or "") for k in ("queue", "project", "user")},
+            )
+            for row in Limit.objects.all()
+        ],
     )
     sections = file.model_dump(by_alias=True, exclude_defaults=True)
     # Each entry as a [[table]] of its own, which tomli_w would write inline if it were short.

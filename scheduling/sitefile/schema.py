@@ -60,6 +60,8 @@ class SiteTable(Table):
     flavour: Annotated[Literal["pbs", "sge"], Keyword] | None = None
     default_queue: str | None = None
     backfill_depth: int | None = None
+    fair_share_points: int | None = None
+    age_points: int | None = None
     max_array_size: int | None = None
     node_grace_seconds: Duration | None = Field(None, alias="node_grace")
     kill_delay_seconds: Duration | None = Field(None, alias="kill_delay")
@@ -90,6 +92,7 @@ class NodeTable(Named):
     cpus: int | None = None
     mem_bytes: Size | None = Field(None, alias="mem")
     gpus: int | None = None
+    jobs_per_core: int | None = None
     features: list[str] | None = None
     resources: dict[str, str | int | bool] | None = None
     require_cgroups: bool | None = None
@@ -104,6 +107,13 @@ class QueueTable(Named):
     max_walltime_seconds: Duration | None = Field(None, alias="max_walltime")
     default_walltime_seconds: Duration | None = Field(None, alias="default_walltime")
     max_array_size: int | None = None
+    users: list[str] | None = None
+    projects: list[str] | None = None
+    priority: int | None = None
+    placement: Annotated[str, Keyword] | None = None
+    urgent: bool | None = None
+    preemption: Annotated[str, Keyword] | None = None
+    preemption_grace_seconds: Duration | None = Field(None, alias="preemption_grace")
     enabled: bool | None = None
     started: bool | None = None
 
@@ -138,6 +148,17 @@ class UserTable(Named):
     active: bool | None = None
 
 
+class LimitTable(Named):
+    queue: str | None = None
+    project: str | None = None
+    user: str | None = None
+    per: Annotated[str, Keyword] | None = None
+    running_jobs: int | None = None
+    cores: int | None = None
+    gpus: int | None = None
+    queued_jobs: int | None = None
+
+
 class SiteFile(Table):
     site: SiteTable = SiteTable.model_construct()
     defaults: DefaultsTable = DefaultsTable.model_construct()
@@ -147,6 +168,7 @@ class SiteFile(Table):
     parallel_environments: list[EnvironmentTable] = []
     projects: list[ProjectTable] = []
     users: list[UserTable] = []
+    limits: list[LimitTable] = []
 
     @model_validator(mode="after")
     def _each_name_once(self) -> "SiteFile":

@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from django.urls import reverse
 
 from nodes.models import Node
-from scheduling.models import Job, Project, Queue, Route, Token
+from scheduling.models import Job, Project, Queue, Reservation, Route, Token
 from scheduling.sitefile import applying, schema
 
 pytestmark = pytest.mark.django_db
@@ -119,3 +119,22 @@ def test_an_admin_adds_a_node_drains_it_and_holds_a_job(as_, job):
     assert Job.objects.get().why == "Held by an admin"
     client.post(reverse("admin:scheduling_project_delete", args=[job.project_id]), {"post": "yes"})
     assert Project.objects.count() == 1
+
+
+def test_an_admin_makes_a_reservation_and_is_told_of_a_conflict(as_):
+    client, url = as_("boss"), reverse("admin:scheduling_reservation_add")
+    form = {"starts_at_0": "2099-01-05", "starts_at_1": "08:00", "duration_seconds": "04:00:00"}
+    assert (
+        client.post(url, form | {"cores": 3, "recurrence": "FREQ=WEEKLY;COUNT=4"}).status_code
+        == 302
+    )
+    made = Reservation.objects.get()
+    assert (made.cores, len(made.times), made.owner.username) == (3, 4, "boss")
+    assert (
+        "3 cores on n01"
+        in client.get(reverse("admin:scheduling_reservation_change", args=[made.pk])).text
+    )
+    refused = client.post(url, form | {"starts_at_0": "2099-01-12", "nodes": Node.objects.get().pk})
+    assert f"it conflicts with the reservation {made}" in refused.text
+    refused = as_("owner").post("/jobs/new/", {"script": f"#PBS -q {made}\n"})
+    assert "is not open to owner" in refused.text

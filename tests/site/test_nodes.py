@@ -90,7 +90,7 @@ def test_a_node_that_refuses_the_sites_key_says_what_to_do(new_site):
     assert "`fairway ssh-key`" in site.up(node).printed
 
 
-def test_jobs_go_to_the_nodes_that_suit_them_and_a_wider_one_waits(world, new_site):
+def test_jobs_go_to_the_nodes_that_suit_them_and_a_wider_one_spans_them(world, new_site):
     site = new_site()
     nodes = "".join(
         f'[[nodes]]\nname = "{name}"\nlocal = true\ncpus = 2\nmem = "2GB"\nfeatures = ["{name}x"]\n'
@@ -101,10 +101,10 @@ def test_jobs_go_to_the_nodes_that_suit_them_and_a_wider_one_waits(world, new_si
     for options in ("", "-C bx", "-p second", "-x a", "-w b"):
         sh.finish(f"sbatch {options} -o out --open-mode=append --wrap 'echo $SLURMD_NODENAME'")
     assert sh.read("out").split() == list("abbbb")
-    done = sh.run("qsub -l select=2:ncpus=2,place=scatter -W stagein=in@store:/data/in", "true")
-    assert "needs several nodes" in done.stderr and "copies no files" in done.stderr
-    until(lambda: "needs several nodes" in sh(f"qstat -fw {done.stdout}"))
-    assert "stagein = in@store:/data/in" in sh(f"qstat -fw {done.stdout}")
+    wide = "qsub -o wide -l select=2:ncpus=2:mpiprocs=2 -W stagein=in@store:/data/in,block=true"
+    done = sh.run(wide, "cat $PBS_NODEFILE")
+    assert ("copies no files" in done.stderr, sh.read("wide").split()) == (True, list("aabb"))
+    assert "stagein = in@store:/data/in" in sh(f"qstat -xfw {done.stdout}")
 
 
 def test_a_sites_own_resources(sh):

@@ -66,11 +66,14 @@ def comment(entry: Entry, call: Call) -> str:
         if task.state == State.COMPLETED:
             return f"{text} and finished"
         verb = "was terminated" if task.state == State.CANCELLED else "failed"
-        return f"{text} and {verb}: {task.message}" if task.is_finished else text
+        if task.is_finished:
+            return f"{text} and {verb}: {task.message}"
+        return f"{text}. {task.message}" if task.message else text
     if entry.letter == "B":
         when = call.local(entry.job.started_at or call.origin.now)
         return f"Job Array Began at {when:%a %b %d at %H:%M}"
-    text = listing.reason(entry.task).text if entry.task else entry.job.why
+    first = entry.task or next(iter(entry.job.live), None)
+    text = listing.explanation(first, call.outlook) if first else entry.job.why
     return f"Not Running: {text}" if text and entry.letter not in "FX" else text
 
 
@@ -84,6 +87,7 @@ def resource_list(job: Job) -> Attributes:
         "nodect": spec.chunk_count,
         "place": (spec.place or "free") + ":excl" * spec.exclusive,
         "select": "+".join(_chunk_text(chunk, spec) for chunk in spec.chunks),
+        "requirements": spec.requirements,
         "walltime": job.walltime_seconds and units.clock(job.walltime_seconds),
         **spec.job_resources,
     }
@@ -116,6 +120,8 @@ def of_entry(entry: Entry, call: Call) -> Attributes:
     status = (
         attempt.pbs_exit_status if attempt and ended else None if task else job.pbs_array_status
     )
+    starts = (listing.expectation(t, call.outlook).start for t in entry.tasks)
+    expected = next(filter(None, starts), None)
     used = attempt and resources_used(attempt)
     if used and task:
         used["walltime"] = units.clock(listing.elapsed(task, call.origin.now))
@@ -155,6 +161,7 @@ def of_entry(entry: Entry, call: Call) -> Attributes:
         "Variable_List": _variables(job) if job.is_open_to(call.user) else None,
         "comment": comment(entry, call),
         "etime": None if holds else date(job.not_before or job.submitted_at),
+        "estimated": {"start_time": date(expected)} if expected else None,
         "run_count": task and task.runs,
         "Exit_status": status if ended else None,
         **_array(entry, call),

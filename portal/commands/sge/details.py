@@ -103,7 +103,9 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
             facts.append((f"usage {number:9}", f"cpu={cpu}, vmem={peak}, maxvmem={peak}"))
         elif task.state == State.ERROR:
             facts.append((f"error reason {number:10}", task.message))
-    waits = (listing.reason(task).text for task in job.live if task.state not in ACTIVE)
+    waits = (listing.explanation(t, call.outlook) for t in job.live if t.state not in ACTIVE)
+    if start := call.outlook.of(job).start:
+        facts.append(("estimated start time", call.local(start).ctime()))
     return facts + [("scheduling info", text) for text in dict.fromkeys(waits)]
 
 

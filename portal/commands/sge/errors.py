@@ -32,7 +32,7 @@ def report(call: Call, refusal: Refusal) -> int:
             else f'denied: job "{subject}" does not exist'
         )
         return 3 if call.name in ("qhold", "qrls") else 1
-    if call.name in ("qstat", "qacct", "qhost"):
+    if call.name in ("qstat", "qacct", "qhost", "qrsub", "qrstat", "qrdel"):
         call.complain(f"error: {refusal}")
     else:
         call.print(f"denied: {refusal}")

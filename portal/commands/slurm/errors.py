@@ -10,6 +10,10 @@ _FAILED = {
     Fault.PROJECT: "Invalid account or account/partition combination specified",
     Fault.WALLTIME: "Requested time limit is invalid (missing or exceeds some limit)",
     Fault.NEVER_FITS: _NO_NODES,
+    Fault.LIMIT: (
+        "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+    ),
+    Fault.RESERVATION: "Requested reservation is invalid",
     Fault.HOST: "Invalid node name specified",
     Fault.FEATURE: "Invalid feature specification",
     Fault.GPUS: "Invalid generic resource (gres) specification",
@@ -36,7 +40,7 @@ def report(call: Call, refusal: Refusal) -> int:
         call.complain(*(f"{name}: {line}" for line in (*lines, refusal)))
         call.complain(f'Try "{name} --help" for more information')
         return 255 if submitting else 1
-    if refusal.fault == Fault.CONFLICT:
+    if refusal.fault == Fault.CONFLICT and submitting:
         call.complain(f"{name}: fatal: {refusal.subject}")
         return 1
     lines, status = _submission_lines(refusal) if name == "sbatch" else ([str(refusal)], 1)

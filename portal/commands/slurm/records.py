@@ -10,6 +10,7 @@ from portal.commands.slurm import layout
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import dependencies
 from scheduling.models import Attempt, Job, Task
+from scheduling.outlook import Priority
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import ACTIVE, State
 
@@ -35,10 +36,11 @@ _REASONS = {
     "user_hold": "JobHeldUser", "admin_hold": "JobHeldAdmin", "start_time": "BeginTime",
     "dependency": "Dependency", "dependency_failed": "DependencyNeverSatisfied",
     "array_limit": "JobArrayTaskLimit", "resources": "Resources", "reservation": "Reservation",
-    "never": "PartitionConfig", "nodes": "PartitionNodeLimit", "queue": "PartitionDown",
+    "never": "PartitionConfig", "priority": "Priority", "queue": "PartitionDown",
     "unavailable": "ReqNodeNotAvail", "walltime": "TimeLimit", "memory": "OutOfMemory",
     "launch": "JobLaunchFailure", "lost": "NodeDown", "signal": "RaisedSignal",
-    "exit": "NonZeroExitCode",
+    "exit": "NonZeroExitCode", "job_limit": "AssocMaxJobsLimit", "core_limit": "AssocGrpCpuLimit",
+    "gpu_limit": "AssocGrpGRES", "allocation": "AssocGrpCPUMinutesLimit",
 }  # fmt: skip
 
 
@@ -139,7 +141,7 @@ class Record:
 
     @property
     def time_left(self) -> float | None:
-        limit = self.job.walltime_seconds
+        limit = (self.attempt or self.job).walltime_seconds
         return limit and max(limit - int(self.elapsed), 0)
 
     @property
@@ -196,13 +198,18 @@ class Record:
         return max(self.task.runs - bool(self.attempt), 0)
 
     @property
+    def points(self) -> Priority:
+        return self.call.outlook.priority(self.job, self.call.origin.now)
+
+    @property
     def priority(self) -> int:
-        """Falls with each job, as in a Slurm that starts jobs in arrival order. 0 is held."""
-        return (
-            0
-            if self.task.holds
-            else max(2**32 - 2**16 - self.job.id + min(self.job.spec.priority, 0), 1)
-        )
+        """As in Slurm, 0 means held."""
+        return 0 if self.task.holds else max(self.points.total, 1)
+
+    @property
+    def starts_at(self) -> datetime | None:
+        """When it did, or is expected to."""
+        return self.started_at or listing.expectation(self.task, self.call.outlook).start
 
     def label(self, name: str, otherwise: str = "(null)") -> str:
         return self.job.spec.labels.get(name) or otherwise

@@ -2,9 +2,11 @@
 
 from portal.commands import handing_in
 from portal.commands.call import Call
+from portal.commands.slurm.layout import moment
 from scheduling.dialects import SLURM, reading, script
 from scheduling.dialects.slurm.options import FROM_ENVIRONMENT
 from scheduling.dialects.spec import Submission
+from scheduling.models import Turn
 from scheduling.refusals import Fault, Refusal
 
 OPTIONS = SLURM.options
@@ -18,10 +20,13 @@ def run(call: Call) -> int:
         return (job.exit_status or 1) if exited else int(job.state != "completed")
     submission = _read(call)
     if submission.test_only:
-        admitted = handing_in.check(call, submission)
+        admitted, (reason, expected) = handing_in.check(call, submission)
+        number = Turn.objects.get().next_number
         call.complain(
-            f"sbatch: Job is valid: it would use {admitted.spec.total_cpus} processors "
-            f"on nodes {admitted.first_node} in partition {admitted.queue}"
+            f"sbatch: Job {number} to start at {moment(call, expected.start, 'an unknown time')} "
+            f"using {admitted.spec.total_cpus} processors on nodes {admitted.nodes} "
+            f"in partition {admitted.queue}",
+            *(f"sbatch: {text}" for text in (reason, expected.advice) if text),
         )
         return 0
     job = handing_in.hand_in(call, submission)

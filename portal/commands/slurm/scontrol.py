@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
+from portal.commands import reserved
 from portal.commands.acting import Targets
 from portal.commands.call import Call
-from portal.commands.slurm import records, showing
+from portal.commands.slurm import records, reservations, showing
 from scheduling import draining, units
 from scheduling.dialects import SLURM, hostlist, values
 from scheduling.dialects.options import Option, Settings, Table, yes_or_no
@@ -16,10 +17,12 @@ from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal, printable, suggestion
 
 OPTIONS = Table(
-    "scontrol [options] show job|partition|node|config|hostnames|hostlist [NAME]\n"
+    "scontrol [options] show job|partition|node|reservation|config|hostnames|hostlist [NAME]\n"
     "       scontrol hold|uhold|release|requeue|requeuehold|suspend|resume JOB,...\n"
     "       scontrol update JobId=JOB KEY=VALUE ...\n"
     "       scontrol update NodeName=NODES State=DRAIN|RESUME [Reason=TEXT]\n"
+    "       scontrol create reservation StartTime=TIME Duration=TIME Nodes=NODES|CoreCnt=N ...\n"
+    "       scontrol delete ReservationName=NAME\n"
     "       scontrol write batch_script JOB -\n"
     "       scontrol ping",
     Option("-o --oneliner", help="A line for each record."),
@@ -60,6 +63,11 @@ def run(call: Call) -> int:
         return _show(call, settings, words)
     if verb == "update":
         return _update(call, words)
+    if verb == "create" and words[:1] and words[0].lower().startswith("res"):
+        return reservations.create(call, _pairs(words if "=" in words[0] else words[1:]))
+    if verb == "delete" and words[:1] and words[0].lower().startswith("res"):
+        reserved.delete(call, words[-1].rpartition("=")[2])
+        return 0
     if verb == "write" and words[:1] + words[2:] == ["batch_script", "-"]:
         job = Job.objects.get(id=finding.find(values.job_ref(words[1])).job_id)
         if not job.is_open_to(call.user):
@@ -124,7 +132,8 @@ def _show(call: Call, settings: Settings, words: list[str]) -> int:
         elif entity.startswith("hostlist"):
             call.print(hostlist.fold((sorted if "sorted" in entity else list)(_hosts(name))))
         elif entity.startswith("res"):
-            call.print("No reservations in the system")
+            if not (blocks := list(reservations.show(call, name))):
+                call.print("No reservations in the system")
         else:
             raise Refusal(Fault.OPTION, f"invalid entity: {entity} for keyword: show")
     except Refusal as refusal:
@@ -141,9 +150,7 @@ def _show(call: Call, settings: Settings, words: list[str]) -> int:
     return 0
 
 
-def _update(call: Call, words: list[str]) -> int:
-    if words and words[0].lower() in ("job", "jobid", "node", "nodename") and words[1:]:
-        words = [f"{words[0]}={words[1]}", *words[2:]]
+def _pairs(words: list[str]) -> dict[str, str]:
     pairs = {}
     for word in words:
         key, equals, value = word.partition("=")
@@ -151,6 +158,13 @@ def _update(call: Call, words: list[str]) -> int:
             raise Refusal(Fault.VALUE, f"Invalid input: {word}; write KEY=VALUE")
         # TimeLimit+=30 is another spelling of TimeLimit=+30.
         pairs[key.lower().rstrip("+-")] = key[-1:] * key.endswith(("+", "-")) + value
+    return pairs
+
+
+def _update(call: Call, words: list[str]) -> int:
+    if words and words[0].lower() in ("job", "jobid", "node", "nodename") and words[1:]:
+        words = [f"{words[0]}={words[1]}", *words[2:]]
+    pairs = _pairs(words)
     if names := pairs.pop("nodename", None) or pairs.pop("node", None):
         return _update_nodes(call, _hosts(names), pairs)
     targets = _targets(call, pairs.pop("jobid", "") or pairs.pop("job", ""))

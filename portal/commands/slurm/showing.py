@@ -37,7 +37,7 @@ def _job(row: Record, call: Call) -> Block:
     array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
     array += f" ArrayTaskThrottle={job.array_limit}" if job.array_limit else ""
     eligible = None if row.task.blocked or row.task.holds else job.not_before or job.submitted_at
-    why = listing.reason(row.task).text if not row.attempt or row.task.is_finished else ""
+    why = listing.explanation(row.task, call.outlook)
     return [
         f"JobId={row.number}{array} JobName={job.name}",
         f"UserId={job.account}({uid}) GroupId={group}({gid}) MCS_label=N/A",
@@ -49,7 +49,7 @@ def _job(row: Record, call: Call) -> Block:
         f"TimeLimit={duration(job.walltime_seconds, full=True)} TimeMin=N/A",
         f"SubmitTime={moment(call, job.submitted_at)} "
         f"EligibleTime={moment(call, eligible, 'Unknown')}",
-        f"StartTime={moment(call, row.started_at, 'Unknown')} "
+        f"StartTime={moment(call, row.starts_at, 'Unknown')} "
         f"EndTime={moment(call, row.ends_at, 'Unknown')} Deadline=N/A",
         f"Partition={row.partition} AllocNode:Sid={spec.submit_host}:0",
         f"ReqNodeList={hostlist.fold(spec.required_hosts) or '(null)'} "

@@ -27,7 +27,7 @@ OPTIONS = Table(
     Option("-O --Format", "FORMAT", "Columns by name, such as `jobid:10,name,state`."),
     Option("-S --sort", "LETTERS", "The order, such as `P,-t`."),
     Option("-l --long", help="More columns."),
-    Option("--start", help="Pending jobs, with their start time if one is set."),
+    Option("--start", help="Pending jobs, with their expected start."),
     Option("-r --array", help="A line for each task of an array."),
     Option("-s --steps", help="The scripts that are running, as steps."),
     Option("-h --noheader", help="No heading."),
@@ -62,9 +62,7 @@ FIELDS: list[Field[Record]] = [
     Field("l", "timelimit", "TIME_LIMIT", lambda r: duration(r.job.walltime_seconds)),
     Field("L", "timeleft", "TIME_LEFT", lambda r: duration(r.time_left)),
     Field("V", "submittime", "SUBMIT_TIME", lambda r: moment(r.call, r.job.submitted_at)),
-    Field(
-        "S", "starttime", "START_TIME", lambda r: moment(r.call, r.started_at or r.job.not_before)
-    ),
+    Field("S", "starttime", "START_TIME", lambda r: moment(r.call, r.starts_at)),
     Field("e", "endtime", "END_TIME", lambda r: moment(r.call, r.ends_at)),
     Field("C", "numcpus", "CPUS", lambda r: r.cpus),
     Field("D", "numnodes", "NODES", lambda r: r.node_count),

@@ -80,8 +80,8 @@ def run(call: Call) -> int:
         "variables": _variables(shared) + "".join(f"{n}={value}\0" for n, value in added.items()),
         "directory": settings.get("chdir", ""),
         "node": node,
-        "cores": min(ranks * cores_each, attempt.ncpus) * waits,
-        "job_cores": attempt.ncpus,
+        "cores": min(ranks * cores_each, attempt.shares[0].ncpus) * waits,
+        "job_cores": attempt.shares[0].ncpus,
         "label": "1" * ("label" in settings),
         "append": "1"
         * (
@@ -110,15 +110,17 @@ def _enclosing(call: Call) -> tuple[Task, Attempt]:
 
 def _size(call: Call, settings: Settings, task: Task, attempt: Attempt) -> tuple[int, int]:
     ranks = settings.get("ntasks", settings.get("ntasks-per-node", sum(attempt.shares[0].chunks)))
-    usual = min(task.job.spec.chunks[0].ncpus or 1, max(attempt.ncpus // ranks, 1))
+    usual = min(task.job.spec.chunks[0].ncpus or 1, max(attempt.shares[0].ncpus // ranks, 1))
     cores_each = settings.get("cpus-per-task", usual)
     if not settings.each("ntasks", "ntasks-per-node"):
-        ranks = max(min(ranks, attempt.ncpus // cores_each), 1)
+        ranks = max(min(ranks, attempt.shares[0].ncpus // cores_each), 1)
     problem = ""
-    if settings.get("nodes", (1, 1))[0] > 1:
+    if settings.get("nodes", (len(attempt.placement),))[0] > 1 and settings.get("ntasks") != 1:
         problem = "Requested node configuration is not available"
+        if len(attempt.placement) > 1:
+            problem = "this release starts tasks only on the job's first node; add -N 1"
     elif ranks * cores_each > (
-        MAX_OVERCOMMITTED_RANKS if "overcommit" in settings else attempt.ncpus
+        MAX_OVERCOMMITTED_RANKS if "overcommit" in settings else attempt.shares[0].ncpus
     ):
         problem = "More processors requested than permitted"
     if problem:

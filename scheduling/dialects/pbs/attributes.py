@@ -10,7 +10,7 @@ from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 
 _WITHOUT_EFFECT = {
     "run_count": "Fairway counts a job's runs itself",
-    "create_resv_from_job": "this release has no reservations",
+    "create_resv_from_job": "make one with pbs_rsub",
     "release_nodes_on_stageout": "a job keeps its nodes to the end",
     "tolerate_node_failures": "a job ends if it loses a node",
     "x": "it is meant for Moab",

@@ -2,7 +2,7 @@
 
 import re
 
-from scheduling import units
+from scheduling import requirements, units
 from scheduling.dialects import values, variables
 from scheduling.dialects.options import Option, Table, one_of, yes_or_no
 
@@ -61,6 +61,13 @@ ALTERABLE = (
     Option("-S", "SHELL", "The program that runs the script.", values.path),
     Option("-W", "KEY=VALUE,...", "depend, block, group_list, umask, sandbox, stagein, stageout."),
     Option("-c", "WHEN", "Checkpointing; stored with the job.", _checkpoint, sets="checkpoint"),
+    Option(
+        "--requirements",
+        "EXPRESSION",
+        "What its nodes must be like.",
+        requirements.checked,
+        sets="requirements",
+    ),
     Option("-R", "oe", ignored="output files are always kept"),
     Option("-u", "USER", ignored="a job always runs as its owner"),
 )

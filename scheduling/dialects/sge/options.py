@@ -2,7 +2,7 @@
 
 import re
 
-from scheduling import units
+from scheduling import requirements, units
 from scheduling.dialects import values, variables
 from scheduling.dialects.options import PLAIN_DASHES, Option, Table, one_of, yes_or_no
 from scheduling.indices import IndexSet
@@ -82,12 +82,21 @@ ALTERABLE = (
     Option("-notify", help="Send USR2 some seconds before the job is killed."),
     Option("-hard", help="The -l and -q that follow must be met (the default)."),
     Option("-soft", help="The -l and -q that follow are wishes; they are dropped with a warning."),
-    Option("-ar", "ID", "A reservation; stored with the job.", values.word, sets="reservation"),
+    Option("-ar", "ID", "The reservation to run in.", values.word, sets="reservation"),
+    Option(
+        "--requirements",
+        "EXPRESSION",
+        "What its nodes must be like.",
+        requirements.checked,
+        sets="requirements",
+    ),
     Option("-ckpt", "NAME", "Checkpointing; stored with the job.", values.word, sets="checkpoint"),
     Option("-ac", "NAME=VALUE,...", "A label for the job.", values.word),
     Option("-sc", "NAME=VALUE,...", "The same as -ac.", values.word),
     Option("-w", "e|w|n|p|v", "With p or v, only check the job.", one_of(*"ewnpv")),
-    Option("-R", "y|n", parse=yes_or_no, ignored="the site decides which waiting jobs get room"),
+    Option(
+        "-R", "y|n", parse=yes_or_no, ignored="the first blocked jobs always get a protected start"
+    ),
     Option("-c", "WHEN", ignored="this release takes no checkpoints"),
     Option("-dc", "NAME,...", ignored="labels cannot be removed"),
     Option("-js", "SHARE", ignored="shares belong to projects and their members"),

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from scheduling import units
+from scheduling import requirements, units
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, Table, one_of, yes_or_no
 from scheduling.dialects.slurm import forms
@@ -55,6 +55,8 @@ SIZE = (
     Option("--exclusive", "[user]", "Share no node with other jobs."),
     Option("-C --constraint", "FEATURES", "Features that nodes must have, with & and |.",
            forms.constraint, sets="features"),
+    Option("--requirements", "EXPRESSION", "What its nodes must be like.",
+           requirements.checked, sets="requirements"),
     Option("-w --nodelist", "NODES", "Nodes that the job must use.", _hosts, sets="required_hosts"),
     Option("-x --exclude", "NODES", "Nodes to avoid.", _hosts, sets="excluded_hosts"),
 )
@@ -97,8 +99,8 @@ SBATCH = Table(
            yes_or_no, sets="cancel_if_dependency_fails"),
     Option("-b --begin", "TIME", "The earliest start: 16:00, now+1hour, 2030-01-31T08:00."),
     Option("-H --hold", help="Submit the job held."),
-    Option("--nice", "[N]", "Start after your other jobs.", _nice, sets="priority"),
-    Option("--reservation", "NAME", "A reservation; stored with the job.", values.word,
+    Option("--nice", "[N]", "Take N points off its priority.", _nice, sets="priority"),
+    Option("--reservation", "NAME", "The reservation to run in.", values.word,
            sets="reservation"),
     Option("-D --chdir", "DIRECTORY", "Start there, not in this directory.", values.path),
     Option("-o --output", "PATH", "The output file; %j %A %a %x %u %N are filled in.",
@@ -125,7 +127,7 @@ SBATCH = Table(
     Option("--parsable", help="Print only the job's id."),
     Option("-Q --quiet", help="Do not print the job's id."),
     Option("-v --verbose", help="Accepted; there is no more to say."),
-    Option("--test-only", help="Only check the job."),
+    Option("--test-only", help="Only say when the job would start."),
     Option("--ignore-pbs", help="Do not read other systems' directives."),
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
     *WITHOUT_EFFECT,

@@ -1,0 +1,130 @@
+"""pbs_rsub, pbs_rstat and pbs_rdel."""
+
+import zoneinfo
+from contextlib import suppress
+from datetime import datetime
+
+from portal.commands import reserved
+from portal.commands.call import Call
+from portal.commands.pbs import blocks, errors
+from scheduling import reservations, units
+from scheduling.dialects import PBS, values
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.models import Reservation
+from scheduling.refusals import Fault, Refusal, printable
+
+_COMMON = (
+    Option("--version", help="Print the version."),
+    Option("--help", help="Print this text."),
+)
+RSUB = Table(
+    "pbs_rsub -R start (-E end | -D duration) [options] [--hosts node ...]",
+    Option("-R", "TIME", "The start: [[[[CC]YY]MM]DD]hhmm[.SS].", values.touch_time),
+    Option("-E", "TIME", "The end.", values.touch_time),
+    Option("-D", "DURATION", "The length: [[H:]M:]S.", units.parse_duration),
+    Option("-l", "RESOURCE=VALUE,...", "What to reserve, as for a job; walltime is the length."),
+    Option("-N", "NAME", "A name, which jobs may use in place of its id."),
+    Option("-U", "USER,...", "Who else may use it.", values.words),
+    Option("-G", "PROJECT,...", "Projects whose jobs may use it.", values.words),
+    Option("-r", "RULE", "Repeat it, as in FREQ=WEEKLY;COUNT=10. PBS_TZID names the time zone."),
+    Option("--hosts", help="A maintenance window on the whole of the nodes that follow."),
+    Option("-I", "SECONDS", "Accepted; the answer always comes at once."),
+    Option("-m", "EVENTS", ignored="reservations send no mail"),
+    Option("-M", "ADDRESS,...", ignored="reservations send no mail"),
+    *_COMMON,
+)
+RSTAT = Table(
+    "pbs_rstat [-B | -f | -S] [reservation ...]",
+    Option("-B", help="Only the ids."),
+    Option("-F -f", help="Every attribute."),
+    Option("-S", help="A table (the default)."),
+    *_COMMON,
+)
+RDEL = Table("pbs_rdel reservation ...", *_COMMON)
+
+
+def rsub(call: Call) -> int:
+    settings = call.read(RSUB)
+    with suppress(KeyError, ValueError, OSError):
+        call.zone = zoneinfo.ZoneInfo(call.environment["PBS_TZID"])
+    request = PBS.begin(call.origin)
+    PBS.apply(Settings(settings.each("l")), request, call.view.aliases)
+    if bool(settings.operands) != ("hosts" in settings):
+        raise Refusal(Fault.OPTION, "name nodes after --hosts, and nothing else without an option")
+    start, seconds = reserved.period(
+        call, settings, "R", "E", settings.get("D", request.spec.walltime_seconds)
+    )
+    reservation = Reservation(
+        name=settings.get("N", ""),
+        owner=call.user,
+        maintenance="hosts" in settings,
+        starts_at=start,
+        duration_seconds=seconds,
+        recurrence=printable(settings.get("r", "")).strip("'\"")[:200],
+    )
+    wanted = reservations.whole_nodes(settings.operands) if settings.operands else request.spec
+    users, projects = (
+        [name.lstrip("+").partition("@")[0] for name in settings.get(key, [])] for key in "UG"
+    )
+    reservations.create(reservation, wanted, call.zone, users, projects)
+    call.print(f"{reservation}.{call.view.site.name} CONFIRMED")
+    return 0
+
+
+def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
+    start, end, active = reserved.next_time(reservation, call)
+    parts = reservation.placement
+    found = {
+        "Reserve_Name": reservation.name or "NULL",
+        "Reserve_Owner": reservation.owner.username,
+        "reserve_state": "RESV_RUNNING" if active else "RESV_CONFIRMED",
+        "reserve_start": start.ctime(),
+        "reserve_end": end.ctime(),
+        "reserve_duration": reservation.duration_seconds,
+        "queue": str(reservation),
+        "Resource_List": {"ncpus": reservation.cores, "nodect": len(parts)},
+        "resv_nodes": "+".join(f"({p['name']}:ncpus={p['amounts']['cpus']})" for p in parts),
+        "Authorized_Users": ",".join(reserved.users(reservation)),
+        "reserve_rrule": reservation.recurrence,
+        "reserve_count": len(reservation.times),
+    }
+    return {name: value for name, value in found.items() if value != ""}
+
+
+def rstat(call: Call) -> int:
+    settings, server = call.read(RSTAT), call.view.site.name
+    found = [*map(call.view.reservation, settings.operands)] or list(reservations.current())
+    if "f" in settings:
+        described = {f"{one}.{server}": _attributes(one, call) for one in found}
+        blocks.print_text(call, "Resv ID", described, wrap=False)
+    elif "B" in settings:
+        call.print(*(f"Name: {one}.{server}" for one in found))
+    elif found:
+        call.print(
+            "Resv ID         Queue         User     State             Start / Duration / End",
+            "-" * 79,
+        )
+        for one in found:
+            start, end, active = reserved.next_time(one, call)
+            call.print(
+                f"{f'{one}.{server}':<15} {one!s:<13} {one.owner.username:<8.8} "
+                f"{'RN' if active else 'CO':<5} "
+                f"{_short(start):>16} / {one.duration_seconds} / {_short(end)}"
+            )
+    return 0
+
+
+def _short(moment: datetime) -> str:
+    return f"{moment:%a %b %d %H:%M}"
+
+
+def rdel(call: Call) -> int:
+    settings, status = call.read(RDEL), 0
+    if not settings.operands:
+        raise Refusal(Fault.OPTION, "name a reservation, such as R12")
+    for word in settings.operands:
+        try:
+            reserved.delete(call, word)
+        except Refusal as refusal:
+            status = errors.report(call, refusal)
+    return status

@@ -1,0 +1,75 @@
+"""qrsub, qrstat and qrdel."""
+
+from portal.commands import reserved
+from portal.commands.call import Call
+from scheduling import reservations, units
+from scheduling.dialects import SGE, values
+from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.sge.resources import duration
+from scheduling.models import Reservation
+from scheduling.refusals import Fault, Refusal
+
+_HELP = Option("--help -help", help="Print this text.")
+_AS_FOR_JOBS = ("l", "pe", "q")
+QRSUB = Table(
+    "qrsub [-a start] (-e end | -d duration) [options]",
+    Option("-a", "TIME", "The start, by default now: [[CC]YY]MMDDhhmm[.SS].", values.touch_time),
+    Option("-e", "TIME", "The end.", values.touch_time),
+    Option("-d", "DURATION", "The length: seconds, or H:M:S.", duration),
+    *(option for option in SGE.options.options if option.key in _AS_FOR_JOBS),
+    Option("-N", "NAME", "A name, which jobs may use in place of its id."),
+    Option("-u", "USER,...", "Who else may use it.", values.words),
+    Option("-P", "PROJECT,...", "Projects whose jobs may use it.", values.words),
+    _HELP,
+    whole_words=True,
+)
+QRSTAT = Table(
+    "qrstat [-ar id,...]", Option("-ar", "ID,...", "All about these."), _HELP, whole_words=True
+)
+QRDEL = Table("qrdel id ...", _HELP, whole_words=True)
+
+
+def qrsub(call: Call) -> int:
+    settings, request = call.read(QRSUB), SGE.begin(call.origin)
+    SGE.apply(Settings(settings.each(*_AS_FOR_JOBS)), request, call.view.aliases)
+    start, seconds = reserved.period(call, settings, "a", "e", settings.get("d"))
+    made = Reservation(
+        name=settings.get("N", ""), owner=call.user, starts_at=start, duration_seconds=seconds
+    )
+    reservations.create(made, request.spec, call.zone, settings.get("u", []), settings.get("P", []))
+    call.print(f"Your advance reservation {made.id} has been granted")
+    return 0
+
+
+def qrstat(call: Call) -> int:
+    named = [*map(call.view.reservation, call.read(QRSTAT).listed("ar"))]
+    rows = []
+    for one in named or reservations.current():
+        start, end, active = reserved.next_time(one, call)
+        facts = {
+            "id": str(one.id),
+            "name": one.name,
+            "owner": one.owner.username,
+            "state": "wr"[active],
+        }
+        facts |= {"start_time": f"{start:%m/%d/%Y %T}", "end_time": f"{end:%m/%d/%Y %T}"}
+        facts["duration"] = units.clock(one.duration_seconds)
+        if named:
+            facts["granted_slots_list"] = ",".join(
+                f"{p['name']}={p['amounts']['cpus']}" for p in one.placement
+            )
+            call.print("-" * 80, *(f"{name:<30} {value}" for name, value in facts.items()))
+        else:
+            rows.append("{:>7} {:<10.10} {:<12.12} {:<5} {:<20} {:<20} {}".format(*facts.values()))
+    if rows:
+        heading = f"{'ar-id':<8}{'name':<11}{'owner':<13}state {'start at':<21}{'end at':<21}"
+        call.print(heading + "duration", "-" * 90, *rows)
+    return 0
+
+
+def qrdel(call: Call) -> int:
+    if not (words := [w for operand in call.read(QRDEL).operands for w in operand.split(",")]):
+        raise Refusal(Fault.OPTION, "name a reservation")
+    for word in words:
+        call.print(f"{call.account} has deleted advance_reservation {reserved.delete(call, word)}")
+    return 0

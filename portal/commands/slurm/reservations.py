@@ -1,0 +1,77 @@
+"""scontrol's `create`, `show` and `delete` of reservations."""
+
+from collections.abc import Iterator
+
+from portal.commands import reserved
+from portal.commands.call import Call
+from portal.commands.slurm.layout import duration, moment
+from scheduling import reservations, units
+from scheduling.dialects import hostlist
+from scheduling.dialects.slurm import forms
+from scheduling.dialects.spec import Chunk, JobSpec
+from scheduling.models import Reservation
+from scheduling.refusals import Fault, Refusal, printable, suggestion
+
+_KEYS = (
+    *("ReservationName", "StartTime", "EndTime", "Duration"),
+    *("Nodes", "NodeCnt", "CoreCnt", "Users", "Accounts", "Flags"),
+)
+_REPEATS = {"daily": "FREQ=DAILY;COUNT=366", "weekly": "FREQ=WEEKLY;COUNT=53"}
+
+
+def create(call: Call, pairs: dict[str, str]) -> int:
+    known = {key.lower(): key for key in _KEYS} | {"user": "Users", "account": "Accounts"}
+    given = {known.get(key, key): printable(value) for key, value in pairs.items()}
+    flags, now = set(filter(None, given.get("Flags", "").lower().split(","))), call.origin.now
+    try:
+        for word in [*(given.keys() - set(_KEYS)), *(flags - {"maint", *_REPEATS})]:
+            raise ValueError(f"{word} is not supported{suggestion(word, _KEYS)}")
+        start, end = (
+            forms.moment(given[k], now) if k in given else None for k in ("StartTime", "EndTime")
+        )
+        seconds = (
+            forms.time_limit(given["Duration"]) or 365 * 86400 if "Duration" in given else None
+        )
+        wanted = _size(call, given)
+    except ValueError as error:
+        raise Refusal(Fault.VALUE, f"Error creating the reservation: {error}") from None
+    start, seconds = reserved.span(now, start, end, seconds)
+    made = Reservation(
+        name=given.get("ReservationName", ""), owner=call.user, maintenance="maint" in flags
+    )
+    made.starts_at, made.duration_seconds = start, seconds
+    made.recurrence = next((rule for flag, rule in _REPEATS.items() if flag in flags), "")
+    users, projects = (
+        [*filter(None, given.get(key, "").split(","))] for key in ("Users", "Accounts")
+    )
+    reservations.create(made, wanted, call.zone, users, projects)
+    call.print(f"Reservation created: {made.name or made}")
+    return 0
+
+
+def _size(call: Call, given: dict[str, str]) -> JobSpec:
+    text = given.get("Nodes", "")
+    everything = [host.name for host in call.view.cluster.hosts]
+    names = everything if text.upper() == "ALL" else hostlist.expand(text) if text else []
+    if "CoreCnt" in given:
+        return JobSpec("slurm", chunks=[Chunk(units.parse_count(given["CoreCnt"]), 1)], hosts=names)
+    if "NodeCnt" in given:
+        chunks = [Chunk(units.parse_count(given["NodeCnt"]), 1)]
+        return JobSpec("slurm", chunks=chunks, hosts=names, place="scatter", exclusive=True)
+    if not names:
+        raise ValueError("give Nodes, NodeCnt or CoreCnt")
+    return reservations.whole_nodes(names)
+
+
+def show(call: Call, name: str) -> Iterator[list[str]]:
+    for one in [call.view.reservation(name)] if name else reservations.current():
+        start, end, active = reserved.next_time(one, call)
+        projects = ",".join(project.name for project in one.projects.all()) or "(null)"
+        yield [
+            f"ReservationName={one.name or one} StartTime={moment(call, start)} "
+            f"EndTime={moment(call, end)} Duration={duration(one.duration_seconds, full=True)}",
+            f"Nodes={hostlist.fold(one.node_names)} NodeCnt={len(one.placement)} "
+            f"CoreCnt={one.cores} Flags={'MAINT' * one.maintenance}",
+            f"Users={','.join(reserved.users(one))} Accounts={projects} "
+            f"State={'ACTIVE' if active else 'INACTIVE'}",
+        ]

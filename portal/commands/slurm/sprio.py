@@ -1,0 +1,62 @@
+"""sprio: what each waiting job's priority is made of."""
+
+from portal.commands import listing
+from portal.commands.call import Call
+from portal.commands.slurm import layout
+from portal.commands.slurm.layout import Field
+from portal.commands.slurm.records import Record
+from scheduling.dialects.options import Option, Table
+from scheduling.lifecycle import finding
+from scheduling.states import ACTIVE
+
+OPTIONS = Table(
+    "sprio [options]",
+    Option("-j --jobs", "JOB,...", "Only these jobs."),
+    Option("-u --user", "USER,...", "Only these users' jobs."),
+    Option("-p --partition", "QUEUE,...", "Only these queues."),
+    Option("-l --long", help="Add the user and the project."),
+    Option("-n --norm", help="Age in weeks and the fair-share factor, in place of points."),
+    Option("-w --weights", help="The points for a week's wait, and for the best fair share."),
+    Option("-o --format", "FORMAT", "Columns by letter: i r u o Y A a F f P N."),
+    Option("-S --sort", "LETTERS", "The order, such as `-Y`."),
+    Option("-h --noheader", help="No heading."),
+    Option("-V --version", help="Print the version."),
+    Option("--usage --help", help="Print this text."),
+)
+FIELDS: list[Field[Record]] = [
+    Field("i", "", "JOBID", lambda r: r.job.id),
+    Field("r", "", "PARTITION", lambda r: r.partition),
+    Field("u", "", "USER", lambda r: r.job.account),
+    Field("o", "", "ACCOUNT", lambda r: r.job.spec.project),
+    Field("Y", "", "PRIORITY", lambda r: r.points.total),
+    Field("A", "", "AGE", lambda r: round(r.points.age)),
+    Field("a", "", "AGE", lambda r: f"{r.points.age / r.call.view.site.age_points:.7f}"),
+    Field("F", "", "FAIRSHARE", lambda r: round(r.points.fair_share)),
+    Field("f", "", "FAIRSHARE", lambda r: f"{r.call.outlook.factor(r.job):.7f}"),
+    Field("P", "", "PARTITION", lambda r: r.points.queue),
+    Field("N", "", "NICE", lambda r: -r.points.own),
+]
+
+
+def run(call: Call) -> int:
+    settings, site = call.read(OPTIONS), call.view.site
+    if "weights" in settings:
+        call.print(
+            f"{'':15}        AGE  FAIRSHARE",
+            f"{'Weights':>15} {site.age_points:10} {site.fair_share_points:10}",
+        )
+        return 0
+    who = "%.8u %.8o " * ("long" in settings)
+    parts = "%.10a %.10f" if "norm" in settings else "%.10A %.10F"
+    columns = layout.by_letters(
+        settings.get("format", f"%.15i %-9r {who}%.10Y {parts} %.10P %.10N"), FIELDS
+    )
+    waiting = {t.job_id: t for t in listing.tasks(finding.unfinished()) if t.state not in ACTIVE}
+    rows = []
+    for row in (Record(task, call) for task in waiting.values()):
+        facts = {"jobs": str(row.job.id), "user": row.job.account, "partition": row.partition}
+        if all(value in settings.listed(key) for key, value in facts.items() if key in settings):
+            rows.append(row)
+    layout.sort(rows, settings.get("sort", ""), FIELDS)
+    call.print(*layout.lines(columns, rows, heading="noheader" not in settings))
+    return 0

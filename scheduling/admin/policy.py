@@ -1,0 +1,107 @@
+"""Limits and reservations."""
+
+from typing import Any, cast
+
+from django import forms
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.http import HttpRequest
+from django.utils import timezone
+
+from nodes.models import Node
+from scheduling import reservations, units
+from scheduling.admin.base import SettingsAdmin
+from scheduling.dialects import hostlist
+from scheduling.dialects.spec import Chunk, JobSpec
+from scheduling.models import Limit, Reservation
+from scheduling.refusals import Refusal
+
+
+@admin.register(Limit)
+class LimitAdmin(SettingsAdmin):
+    list_display = (
+        "name",
+        "queue",
+        "project",
+        "user",
+        "per",
+        "running_jobs",
+        "cores",
+        "gpus",
+        "queued_jobs",
+    )
+    autocomplete_fields = ("project", "user")
+
+
+class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
+    owner: User
+    nodes = forms.ModelMultipleChoiceField(
+        Node.objects.all(), required=False, help_text="Whole, unless you give a number of cores."
+    )
+    cores = forms.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
+
+    def _post_clean(self) -> None:
+        super()._post_clean()  # type: ignore[misc]
+        if self.errors:
+            return
+        names, cores = (
+            [node.name for node in self.cleaned_data["nodes"]],
+            self.cleaned_data["cores"],
+        )
+        if not (names or cores):
+            self.add_error("nodes", "Choose nodes, or give a number of cores.")
+            return
+        some_cores = JobSpec("pbs", chunks=[Chunk(cores or 1, 1)], hosts=names)
+        self.instance.owner = self.owner
+        try:
+            wanted = some_cores if cores else reservations.whole_nodes(names)
+            reservations.settle(self.instance, wanted, timezone.get_current_timezone())
+        except Refusal as refusal:
+            self.add_error(None, f"It cannot be made: {refusal}.")
+
+
+@admin.register(Reservation)
+class ReservationAdmin(SettingsAdmin):
+    """Its times and nodes are settled when it is made. Deleting it cancels its jobs."""
+
+    list_display = ("__str__", "name", "owner", "starts_at", "length", "recurrence", "holds")
+    filter_horizontal = ("users", "projects")
+
+    def length(self, reservation: Reservation) -> str:
+        return units.clock(reservation.duration_seconds)
+
+    def holds(self, reservation: Reservation) -> str:
+        return (
+            f"{units.counted(reservation.cores, 'core')} on {hostlist.fold(reservation.node_names)}"
+        )
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        return (
+            ("name", "owner", "maintenance", "starts_at", "length", "recurrence", "holds")
+            if obj
+            else ()
+        )
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        new = (
+            "name",
+            "maintenance",
+            "starts_at",
+            "duration_seconds",
+            "recurrence",
+            "nodes",
+            "cores",
+        )
+        return (*(self.get_readonly_fields(request, obj) or new), "users", "projects")
+
+    def get_form(
+        self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
+    ) -> Any:
+        if obj is None:
+            kwargs["form"] = type("Form", (NewReservation,), {"owner": cast(User, request.user)})
+        return super().get_form(request, obj, change, **kwargs)
+
+    def save_model(self, request: HttpRequest, obj: Reservation, form: Any, change: bool) -> None:
+        if not change:
+            reservations.number(obj)
+        obj.save()

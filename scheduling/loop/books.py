@@ -1,0 +1,49 @@
+"""The loop's copy of balances and fair share."""
+
+import time
+from datetime import datetime
+
+from django.utils import timezone
+
+from scheduling.accounting import ledger
+from scheduling.models import Attempt
+from scheduling.planner import fair_tree
+from scheduling.planner.backlog import Backlog
+from scheduling.planner.cluster import Owner
+from scheduling.site_view import SiteView
+
+BALANCE_SECONDS = 60  # Allocations begin and end with the day.
+SHARE_SECONDS = 1
+
+
+class Books:
+    def __init__(self) -> None:
+        self.balances: dict[str, tuple[int, int]] = {}
+        self.owners: set[Owner] = set()  # Of the jobs that have waited since fair share was read.
+        self._balances_due = self._shares_due = 0.0
+
+    def distrust(self) -> None:
+        self._balances_due = self._shares_due = 0
+
+    def read_balances(self, now: datetime) -> None:
+        """Call before the pass has ended any attempt."""
+        if time.monotonic() >= self._balances_due:
+            self.balances = ledger.balances(timezone.localdate(now))
+            self._balances_due = time.monotonic() + BALANCE_SECONDS
+
+    def spend(self, attempt: Attempt, project: str) -> None:
+        if balance := self.balances.get(project):
+            seconds = attempt.running_seconds
+            cores, gpus = round(attempt.ncpus * seconds), round(attempt.ngpus * seconds)
+            self.balances[project] = balance[0] - cores, balance[1] - gpus
+
+    def rank(
+        self, backlog: Backlog, uncharged: list[Attempt], view: SiteView, now: datetime
+    ) -> None:
+        """Bring the backlog's order up to date, at a small fraction of the loop's time."""
+        began = time.monotonic()
+        if backlog.lanes and (began >= self._shares_due or self.owners - backlog.factors.keys()):
+            self.owners = {kind.owner for kind in backlog.lanes}
+            standings = ledger.shares(view, uncharged, self.owners, now).standings()
+            backlog.set_factors(fair_tree.factors(standings))
+            self._shares_due = began + max(SHARE_SECONDS, 50 * (time.monotonic() - began))

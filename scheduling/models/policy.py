@@ -1,0 +1,83 @@
+"""Limits and reservations."""
+
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.db import models
+from django.utils import timezone
+
+from nodes.models import plain_name
+from scheduling.models.projects import Project
+from scheduling.models.queues import Queue
+
+
+class Limit(models.Model):
+    """A cap on the jobs that match its queue, project and user. An empty one matches all."""
+
+    name = models.CharField(max_length=64, unique=True, validators=[plain_name])
+    queue = models.ForeignKey(Queue, models.CASCADE, null=True, blank=True, related_name="+")
+    project = models.ForeignKey(Project, models.CASCADE, null=True, blank=True, related_name="+")
+    user = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.CASCADE, null=True, blank=True, related_name="+"
+    )
+    per = models.CharField(
+        max_length=8,
+        blank=True,
+        choices=[("user", "each user"), ("project", "each project")],
+        help_text="Empty: all the matching jobs count together.",
+    )
+    running_jobs = models.PositiveIntegerField(null=True, blank=True, help_text="Each task counts.")
+    cores = models.PositiveIntegerField(null=True, blank=True)
+    gpus = models.PositiveIntegerField("GPUs", null=True, blank=True)
+    queued_jobs = models.PositiveIntegerField(
+        null=True, blank=True, help_text="Queued or held. An array counts once."
+    )
+
+    class Meta:
+        ordering = ("name",)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def clean(self) -> None:
+        if (self.running_jobs, self.cores, self.gpus, self.queued_jobs) == (None,) * 4:
+            raise ValidationError("Give one of running_jobs, cores, gpus and queued_jobs at least.")
+
+
+class Reservation(models.Model):
+    """Resources that only its own jobs may use, at set times. See scheduling/reservations.py."""
+
+    id = models.PositiveBigIntegerField("number", primary_key=True, editable=False)
+    name = models.CharField(max_length=64, blank=True, validators=[plain_name])
+    owner = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", editable=False
+    )
+    maintenance = models.BooleanField(default=False, help_text="Only admins' jobs may run in it.")
+    starts_at = models.DateTimeField()
+    duration_seconds = models.PositiveBigIntegerField("duration")
+    recurrence = models.CharField(
+        max_length=200, blank=True, help_text="Such as FREQ=WEEKLY;BYDAY=MO,TH;COUNT=20."
+    )
+    users = models.ManyToManyField(
+        settings.AUTH_USER_MODEL, blank=True, related_name="+", help_text="Who else may use it."
+    )
+    projects = models.ManyToManyField(Project, blank=True, related_name="+")
+    times = models.JSONField(editable=False, help_text="Each start and end, in Unix time.")
+    placement = models.JSONField(
+        editable=False, help_text="For each node: its id, name and amounts."
+    )
+    ends_at = models.DateTimeField(editable=False, db_index=True)
+    created_at = models.DateTimeField(default=timezone.now, editable=False)
+
+    class Meta:
+        ordering = ("starts_at", "id")
+
+    def __str__(self) -> str:
+        return f"{'M' if self.maintenance else 'S' if self.recurrence else 'R'}{self.id}"
+
+    @property
+    def cores(self) -> int:
+        return sum(part["amounts"]["cpus"] for part in self.placement)
+
+    @property
+    def node_names(self) -> list[str]:
+        return [part["name"] for part in self.placement]

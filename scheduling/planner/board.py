@@ -1,0 +1,140 @@
+"""What is running, as timelines and as counts against limits."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from operator import add, neg
+from typing import NamedTuple
+
+from scheduling.planner.cluster import BOUNDLESS, FOR_EVER, Cluster, Host, Owner, Scope, Vector
+from scheduling.planner.timeline import Event, Timeline, booking
+
+POOL = -1  # The host that stands for what the whole cluster shares, such as licences.
+OPEN_ENDED_SECONDS = 86400  # What is set aside of an allocation for a job with no walltime.
+Use = tuple[int, int, int]  # Jobs, cores, GPUs; or, for a project, 0 and their seconds.
+
+
+class Run(NamedTuple):
+    key: Hashable
+    job: int
+    owner: Owner
+    queue: str
+    parts: tuple[tuple[int, Vector], ...]  # By host.
+    cores: int
+    seconds: int  # Its walltime.
+    started: int
+    end: int
+    reservation: str = ""
+    yields: str = ""  # How it can be preempted: suspend, requeue or cancel.
+    stop_at: int | None = None  # When it will be, if that has been decided.
+    seconds_left: int | None = None  # Set while it is suspended for another job.
+
+    @property
+    def gpus(self) -> int:
+        return sum(amounts[2] for _, amounts in self.parts)
+
+    def effect(self, amounts: Vector) -> tuple[Vector, list[Event]]:
+        """What it holds now of one of its parts, and when it gives that back."""
+        if self.seconds_left is None and (self.stop_at is None or self.stop_at >= self.end):
+            return amounts, [(self.end, False, amounts)]
+        kept = (0, *amounts[1:])  # A suspended job gives up only its cores.
+        for_good = (self.started + FOR_EVER, False, kept)
+        if self.stop_at is None or self.seconds_left is not None:
+            return kept, [for_good]
+        if self.yields != "suspend":
+            return amounts, [(self.stop_at, False, amounts)]
+        return amounts, [(self.stop_at, False, (amounts[0], *[0] * len(kept[1:]))), for_good]
+
+
+def set_aside(cores: int, gpus: int, seconds: int) -> Use:
+    seconds = OPEN_ENDED_SECONDS if seconds >= FOR_EVER else seconds
+    return 0, cores * seconds, gpus * seconds
+
+
+class Board:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.runs: dict[Hashable, Run] = {}
+        self.on_host: defaultdict[int, set[Hashable]] = defaultdict(set)
+        self.paused: set[Hashable] = set()
+        self.use: dict[Scope | str, Use] = {}  # For each limit's scope, and each project.
+        # The whole cluster's timelines are under "", and each reservation has its own.
+        self.spaces: dict[str, dict[int, Timeline]] = {}
+        reserved: defaultdict[int, list[Event]] = defaultdict(list)
+        hosts = {host.id: host for host in cluster.hosts}
+        for name, window in cluster.reservations.items():
+            edges = [0, *(edge for time in window.times for edge in time), BOUNDLESS]
+            gaps = list(zip(edges[::2], edges[1::2], strict=True))
+            self.spaces[name] = {}
+            for host_id in window.parts.keys() & hosts.keys():
+                amounts = cluster.vector(window.parts[host_id])
+                for place in (host_id, POOL) if cluster.pools else (host_id,):
+                    reserved[place] += (e for time in window.times for e in booking(*time, amounts))
+                closed = (event for gap in gaps for event in booking(*gap, amounts))
+                size = cluster.size(window.parts[host_id])
+                self.spaces[name][host_id] = Timeline.idle(hosts[host_id], size, closed)
+        self.spaces[""] = {
+            n: Timeline.idle(h, cluster.sizes[n], reserved[n]) for n, h in hosts.items()
+        }
+        self.open = set(hosts)  # Those with a free core.
+        if cluster.pools:
+            size = tuple(cluster.pools.get(name, BOUNDLESS) for name in cluster.dimensions)
+            self.spaces[""][POOL] = Timeline.idle(Host(POOL, "", {}), size, reserved[POOL])
+
+    def draft(self) -> "Board":
+        """A copy to plan on with `book` and `count`. It shares the index of runs with this one."""
+        other = copy.copy(self)
+        other.spaces = {name: lines.copy() for name, lines in self.spaces.items()}
+        other.open, other.use = self.open.copy(), self.use.copy()
+        return other
+
+    def put(self, run: Run) -> None:
+        self.remove(run.key)
+        self.runs[run.key] = run
+        for host, _ in run.parts:
+            self.on_host[host].add(run.key)
+        if run.seconds_left is not None:
+            self.paused.add(run.key)
+        self.book(run)
+        self.count(run)
+
+    def remove(self, key: Hashable) -> None:
+        if run := self.runs.pop(key, None):
+            for host, _ in run.parts:
+                self.on_host[host].discard(key)
+            self.paused.discard(key)
+            self.book(run, undo=True)
+            self.count(run, undo=True)
+
+    def count(self, run: Run, *, undo: bool = False) -> None:
+        gpus = run.gpus
+        uses: list[tuple[Scope | str, Use]] = [
+            (run.owner.project, set_aside(run.cores, gpus, run.seconds))
+        ]
+        uses += [(s, (1, run.cores, gpus)) for s in self.cluster.scopes(run.owner, run.queue)]
+        for key, use in uses:
+            jobs, cores, cards = map(
+                add, self.use.get(key, (0, 0, 0)), map(neg, use) if undo else use
+            )
+            self.use[key] = jobs, cores, cards
+
+    def book(self, run: Run, *, undo: bool = False) -> None:
+        for space, host, held, events in self._entries(run):
+            if line := self.spaces[space].get(host):
+                line = self.spaces[space][host] = (line.minus if undo else line.plus)(held, events)
+                if not space and host != POOL:
+                    (self.open.add if line.free[0] > 0 else self.open.discard)(host)
+
+    def _entries(self, run: Run) -> Iterator[tuple[str, int, Vector, list[Event]]]:
+        window = self.cluster.reservations.get(run.reservation)
+        for host, amounts in run.parts:
+            held, events = run.effect(amounts)
+            if window:
+                yield run.reservation, host, held, events
+                # What it holds comes out of its reservation, and must not count twice.
+                if (time := window.current(run.started)) and time[0] <= run.started < run.end:
+                    back = (min(time[1], run.end), True, tuple(map(neg, amounts)))
+                    events = [*events, (time[0], False, amounts), back]
+            yield "", host, held, events
+            if self.cluster.pools and any(amounts[3:]):
+                yield "", POOL, held, events

@@ -1,0 +1,214 @@
+"""Why each job waits, when it should start, and what smaller request would start now.
+
+An estimate supposes that every job runs for its whole walltime, and that no new job comes first.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from scheduling import units
+from scheduling.planner.backlog import Backlog, Kind, Walk
+from scheduling.planner.board import set_aside
+from scheduling.planner.cluster import CPUS, FOR_EVER, MEM
+from scheduling.planner.limits import Reason
+from scheduling.planner.matching import Choice, Need, lacking
+from scheduling.planner.placement import when_idle
+from scheduling.planner.plan import Places, count_as_running, earliest, resume_or_protect
+from scheduling.planner.search import Search, Snapshot, Start
+
+HOST_VISITS = 10_000  # So many hosts are searched in all, to place the first jobs one by one.
+MOST_PLACED = 200
+CURVE_POINTS = 100
+
+
+class Prospect(NamedTuple):
+    start: int | None  # None if it cannot be told.
+    protected: bool = False
+    advice: str = ""
+
+
+class Forecast(NamedTuple):
+    reasons: dict[Kind, Reason]
+    prospects: dict[int, Prospect]  # For the first jobs.
+    curve: list[tuple[float, int]]  # For the others: up to each rank, a start from the work ahead.
+
+
+def forecast(snapshot: Snapshot, backlog: Backlog, now: int, also: int | None = None) -> Forecast:
+    """The job `also` gets a prospect however far back it is."""
+    reasons = _Reasons(Search(snapshot, now))
+    seer = _Seer(snapshot, backlog, now)
+    seer.place_the_first()
+    if also is not None and also not in seer.prospects and also in backlog.entries:
+        seer.place(also, backlog.entries[also][0].kind)
+    return Forecast(
+        {kind: reasons.of(kind) for kind in backlog.lanes}, seer.prospects, seer.curve()
+    )
+
+
+class _Reasons:
+    def __init__(self, search: Search) -> None:
+        self.search, self._by_need = search, dict[Need, Reason]()
+
+    def of(self, kind: Kind) -> Reason:
+        search, need = self.search, kind.need
+        if search.cluster.limits or search.snapshot.balances:
+            objections = [search.allowance(kind, c).reason for c in search.snapshot.usable(need)]
+            if objections and objections[0] and all(objections):
+                return objections[0]
+        if not (reason := self._by_need.get(need)):
+            reason = self._by_need[need] = self._of_need(kind._replace(seconds=0))
+        return reason
+
+    def _of_need(self, kind: Kind) -> Reason:
+        search, need, demand = self.search, kind.need, kind.need.demand
+        cluster, available = search.cluster, search.snapshot.available
+        wanted = cluster.describe(demand.total())
+        if window := cluster.reservations.get(demand.reservation):
+            if (time := window.current(search.now)) and time[0] > search.now:
+                return Reason("reservation", f"Waiting for the reservation {window.name}")
+        if usable := search.snapshot.usable(need):
+            if search.might_fit(need) and any(search.at_once(0, kind, c) for c in usable):
+                text = "Starting now would delay a job of higher priority, or a reservation"
+                return Reason("priority", text)
+            what = "whole nodes" if demand.exclusive else wanted
+            return Reason("resources", f"Waiting for {what} to be free")
+        if not when_idle(cluster, need):
+            return Reason("never", f"Its queue's nodes cannot give {wanted} as they are set up now")
+        if not any(cluster.queues[choice.queue].started for choice in need.choices):
+            return Reason("queue", "An admin has stopped its queue from starting jobs")
+        for host in (host for choice in need.choices for host in choice.hosts):
+            for name in lacking(host, available[host.id], demand) if host.id in available else ():
+                return Reason("resources", f"Waiting for a node with enough {name}")
+        return Reason("unavailable", "The nodes that could run it are down or drained")
+
+
+class _Seer:
+    def __init__(self, snapshot: Snapshot, backlog: Backlog, now: int) -> None:
+        self.backlog, self.now = backlog, now
+        self.firm = Search(
+            snapshot, now
+        )  # With the protected starts, which a new job must respect.
+        resume_or_protect(self.firm)
+        self.full = Search(snapshot, now, self.firm.board)  # With every job placed so far.
+        self.depth = backlog.cluster.policy.backfill_depth
+        self.places = Places(self.depth)
+        self.protected: list[Start] = []
+        self.prospects: dict[int, Prospect] = {}
+        self.latest = now
+
+    def place_the_first(self) -> None:
+        hosts = len(self.backlog.cluster.hosts) or 1
+        budget, walk = max(self.depth, min(MOST_PLACED, HOST_VISITS // hosts)), Walk(self.backlog)
+        for kind, waiter in walk:
+            for _ in range(min(waiter.tasks, max(self.depth, 10))):
+                budget -= 1
+                if not self.place(waiter.job, kind):
+                    break
+            if budget <= 0:
+                break
+            walk.go_on()
+
+    def place(self, job: int, kind: Kind) -> bool:
+        firm, need = self.firm, kind.need
+        usable = list(firm.snapshot.usable(need))
+        allowed = [choice for choice in usable if not firm.allowance(kind, choice).reason]
+        if allowed and (start := self._at_once(job, kind, allowed)):
+            firm.start(start)
+            self.full.start(start)
+            self.prospects.setdefault(job, Prospect(self.now))
+            return True
+        advice = "" if job in self.prospects or not allowed else self._advice(kind, allowed)
+        if protected := bool(allowed) and self.places.left(need):
+            self.places.take(need)
+            if start := earliest(firm, job, kind, allowed):
+                firm.protect(start)
+                count_as_running(firm, job, kind, start.choice)
+                self.protected.append(start)
+        elif allowed:
+            start = earliest(self.full, job, kind, allowed)
+        else:
+            start = self._past_the_limit(job, kind, usable[0]) if usable else None
+        known = start.at if start and start.at < self.now + FOR_EVER // 2 else None
+        if start:
+            self.full.protect(start)
+            self.latest = max(self.latest, start.at)
+        self.prospects.setdefault(job, Prospect(known, protected and bool(start), advice))
+        return start is not None
+
+    def _at_once(self, job: int, kind: Kind, choices: list[Choice]) -> Start | None:
+        if not self.firm.might_fit(kind.need) or (not self.depth and self.latest > self.now):
+            return None
+        return next(filter(None, (self.firm.at_once(job, kind, c) for c in choices)), None)
+
+    def _past_the_limit(self, job: int, kind: Kind, choice: Choice) -> Start | None:
+        """Not before the first of the jobs that fill the limit has ended."""
+        cluster, (_, _, scope) = self.firm.cluster, self.firm.allowance(kind, choice)
+        runs = [*self.firm.board.runs.values(), *(start.run() for start in self.protected)]
+        ends = [run.end for run in runs if scope and scope in cluster.scopes(run.owner, run.queue)]
+        return self.full.earliest(job, kind, choice, min(ends)) if ends else None
+
+    def _advice(self, kind: Kind, choices: list[Choice]) -> str:
+        need, demand = kind.need, kind.need.demand
+        if demand.reservation or not self.firm.board.open:
+            return ""
+
+        def fits(smaller: Kind) -> bool:
+            return self._at_once(0, smaller, choices) is not None
+
+        def resized(copies: int, **amounts: int) -> Kind:
+            piece = demand.pieces[0]
+            items = tuple((name, amounts.get(name, amount)) for name, amount in piece.amounts)
+            pieces, nodes = (
+                (piece._replace(copies=copies, amounts=items),),
+                min(demand.min_nodes, copies),
+            )
+            changed = replace(demand, pieces=pieces, slots=(), min_nodes=nodes)
+            return kind._replace(need=Need(self.firm.cluster, changed, need.choices))
+
+        ways = []
+        if fits(kind._replace(seconds=60)):
+            longest = min(kind.seconds, units.MAX_SECONDS) // 60
+            minutes = _most(longest, lambda n: fits(kind._replace(seconds=n * 60)))
+            ways.append(f"a walltime of {units.clock(minutes * 60)}")
+        if len(need.pieces) == 1:
+            copies, (cores, memory, *_) = need.copies[0], need.pieces[0]
+            if copies > 1 and (count := _most(copies, lambda n: fits(resized(n)))):
+                ways.append(units.counted(count * cores, "core"))
+            elif copies == 1 and (count := _most(cores, lambda n: fits(resized(1, **{CPUS: n})))):
+                ways.append(units.counted(count, "core"))
+            step = 256 * units.MB
+            if count := _most(memory // step, lambda n: fits(resized(copies, **{MEM: n * step}))):
+                ways.append(f"{units.size_text(count * step * copies)} of memory")
+        return f"It would start now with {', or with '.join(ways)}" if ways else ""
+
+    def curve(self) -> list[tuple[float, int]]:
+        cluster, up = self.backlog.cluster, self.firm.snapshot.available
+        cores = sum(cluster.sizes[host][0] for host in up)
+        if not cores or len(self.prospects) == len(self.backlog.entries):
+            return []
+        work = sorted(
+            (
+                waiter.since - lane.lead,
+                waiter.tasks * set_aside(lane.kind.need.cpus, 0, lane.kind.seconds)[1],
+            )
+            for job, (lane, waiter) in self.backlog.entries.items()
+            if job not in self.prospects
+        )
+        points, ahead, every = [], 0, -(-len(work) // CURVE_POINTS)
+        for position, (rank, seconds) in enumerate(work, 1):
+            if position % every == 0 or position == len(work):
+                points.append((rank, self.latest + ahead // cores))
+            ahead += seconds
+        return [point for point in points if point[1] < self.now + FOR_EVER // 2]
+
+
+def _most(limit: int, fits: Callable[[int], bool]) -> int:
+    """The greatest number up to `limit` that fits, or 0."""
+    if limit < 1 or not fits(1):
+        return 0
+    low, high = 1, limit
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+    return low

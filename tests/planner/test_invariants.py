@@ -1,0 +1,147 @@
+"""What must hold on any cluster, with any jobs, all through a simulated run."""
+
+from collections import Counter, defaultdict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scheduling.planner.cluster import LimitRule, Owner, QueueRule, ResourceRule, Window
+from scheduling.planner.forecast import forecast
+from scheduling.planner.matching import need_of
+from scheduling.planner.placement import when_idle
+from scheduling.simulation.engine import Arrival, Simulation
+from scheduling.units import GB
+from tests.planner.scenario import Scenario, demand, host
+
+RESOURCES = {"licence": ResourceRule("count", total=3)}
+HOSTS = st.lists(
+    st.tuples(st.integers(2, 8), st.integers(4, 12), st.integers(0, 2)), min_size=1, max_size=4
+)
+PLACES = [{}, {}, {"place": "pack"}, {"place": "scatter"}, {"exclusive": True}]
+PLACES += [{"job_resources": {"licence": "2"}}, {"node_resources": {"licence": "1"}}]
+PLACES += [
+    {"slots": [(1, 5)], "parallel_environment": rule, "cores": 1, "count": 1}
+    for rule in ("fill", "round_robin")
+]
+
+
+@st.composite
+def arrivals(draw, queues=("q",), reservations=("",)):
+    size = {"cores": draw(st.integers(1, 4)), "count": draw(st.integers(1, 3))}
+    size |= {"gigabytes": draw(st.integers(1, 4)), "gpus": draw(st.sampled_from([0, 0, 0, 1]))}
+    size |= draw(st.sampled_from(PLACES))
+    where = {
+        "queue": draw(st.sampled_from(queues)),
+        "reservation": draw(st.sampled_from(reservations)),
+    }
+    walltime = draw(st.integers(1, 40)) * 10
+    owner = Owner(draw(st.sampled_from("abc")), draw(st.sampled_from("xy")))
+    ran = draw(st.sampled_from([walltime, walltime // 3]))
+    return Arrival(
+        draw(st.integers(1, 200)),
+        owner,
+        demand(resources=RESOURCES, **size, **where),
+        walltime,
+        ran,
+    )
+
+
+def cluster_of(hosts, **more):
+    return Scenario(
+        *(host(n, *size) for n, size in enumerate(hosts)), resources=RESOURCES, **more
+    ).cluster
+
+
+def assert_within_capacity(simulation, _):
+    """Counted afresh from the runs, and not from the timelines that the planner keeps."""
+    cluster, now = simulation.cluster, simulation.now
+    used, outside, counts = defaultdict(Counter), defaultdict(Counter), defaultdict(Counter)
+    for run in simulation.board.runs.values():
+        for node, vector in run.parts:
+            amounts = cluster.amounts(vector) | ({} if run.seconds_left is None else {"cpus": 0})
+            used[node].update(amounts)
+            outside[node].update({} if run.reservation else amounts)
+        for scope in cluster.scopes(run.owner, run.queue):
+            counts[scope].update(jobs=1, cores=run.cores, gpus=run.gpus)
+        if run.reservation:
+            assert any(
+                a <= now and run.end <= b for a, b in cluster.reservations[run.reservation].times
+            )
+    for window in cluster.reservations.values():
+        for node, amounts in (
+            window.parts.items() if any(a <= now < b for a, b in window.times) else ()
+        ):
+            outside[node].update(amounts)
+    assert sum(use["licence"] for use in used.values()) <= 3
+    for node in cluster.hosts:
+        for use in (used[node.id], outside[node.id]):
+            assert all(use[name] <= has for name, has in node.capacity.items())
+    for scope, count in counts.items():
+        assert all(count[name] <= getattr(scope.rule, name) for name in count)
+    assert all(cores >= 0 for cores, _ in simulation.balances.values())
+
+
+@settings(max_examples=300)
+@given(
+    HOSTS,
+    st.lists(
+        arrivals(queues=("q", "q", "urgent"), reservations=("", "", "", "7")),
+        min_size=5,
+        max_size=25,
+    ),
+    st.sampled_from(["", "suspend", "requeue"]),
+    st.sampled_from([0, 1, 5]),
+    st.sampled_from(
+        [(), (LimitRule("a", per="user", jobs=2), LimitRule("b", project="x", cores=8, gpus=2))]
+    ),
+)
+def test_nothing_is_overbooked_no_limit_is_passed_and_every_job_that_can_run_does(
+    hosts, jobs, how, depth, limits
+):
+    queues = [QueueRule("q", preemption=how, grace_seconds=15), QueueRule("urgent", urgent=True)]
+    window = Window("R7", ((150, 450), (700, 1000)), {0: {"cpus": 2, "mem": 4 * GB}})
+    cluster = cluster_of(
+        hosts, depth=depth, queues=queues, limits=limits, reservations={"7": window}
+    )
+    simulation = Simulation(cluster, jobs)
+    simulation.balances["y"] = (4000, 10**9)
+    simulation.run(assert_within_capacity)
+    assert not simulation.board.runs
+    for job in jobs:
+        need = need_of(cluster, job.demand)
+        capped = limits and (need.cpus > 8 or need.gpus > 2 or job.demand.exclusive)
+        if (
+            job.owner.project == "x"
+            and when_idle(cluster, need)
+            and not (capped or job.demand.reservation)
+        ):
+            assert job.ended is not None
+
+
+@settings(max_examples=300)
+@given(HOSTS, st.lists(arrivals(), min_size=5, max_size=25), st.sampled_from([1, 3, 5]))
+def test_no_protected_start_is_delayed_by_a_lower_job(hosts, jobs, depth):
+    """After a pass, each protected job can still start as early as without the lower starts."""
+    simulation = Simulation(cluster := cluster_of(hosts, depth=depth), jobs)
+    simulation.backlog.set_factors({job.owner: 0.5 for job in jobs})
+    simulation._share_out = lambda: None
+    promised = {}
+
+    def check(simulation, decided):
+        board, backlog, now = simulation.board, simulation.backlog, simulation.now
+        found = forecast(simulation.snapshot, backlog, now).prospects
+        protected = [job for job, prospect in found.items() if prospect.protected]
+        for job in protected:
+            lower = [board.runs[start.job] for start in decided.starts if start.job > job]
+            for run in lower:
+                board.remove(run.key)
+            without = forecast(simulation.snapshot, backlog, now).prospects[job]
+            for run in lower:
+                board.put(run)
+            assert found[job].start <= without.start or not without.protected
+        for job in protected[:1]:
+            promised.setdefault(job, found[job].start)
+
+    simulation.run(check)
+    assert cluster.policy.backfill_depth == depth
+    assert all(simulation.jobs[job].started <= start for job, start in promised.items())

@@ -1,0 +1,177 @@
+"""Rows P4, G3 and C2 to C4, C12 and C13: where a job goes, and who gives way."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scheduling import requirements
+from scheduling.dialects.spec import Chunk
+from scheduling.planner.cluster import QueueRule, ResourceRule, Window
+from scheduling.units import GB
+from tests.planner.scenario import NOW, Scenario, host, hours
+
+
+def slots(rule, low, high=None):
+    return {"count": low, "slots": [(low, high or low)], "parallel_environment": rule}
+
+
+@pytest.mark.parametrize(
+    ("request_", "wanted"),
+    [
+        ({"cores": 3, "count": 2}, {"n0": 2}),
+        ({"cores": 3, "count": 4}, {"n0": 2, "n1": 1, "n2": 1}),
+        ({"count": 3, "place": "scatter"}, {"n0": 1, "n1": 1, "n2": 1}),
+        ({"count": 7, "min_nodes": 2, "max_nodes": 2}, {"n0": 4, "n1": 3}),
+        ({"chunks": [Chunk(1, 8, GB), Chunk(2, 4, GB)]}, {"n0": 1, "n1": 1, "n2": 1}),
+        (slots("fill", 10), {"n0": 8, "n1": 2}),
+        (slots("fill", 2, 99), {"n0": 8, "n1": 4, "n2": 4}),
+        (slots("single", 2, 99), {"n0": 8}),
+        (slots("round_robin", 5), {"n0": 1, "n1": 2, "n2": 2}),
+        (slots("4", 5, 11), {"n1": 4, "n2": 4}),
+    ],
+)
+def test_p4_g3_chunks_and_slots_over_mixed_nodes(request_, wanted):
+    cluster = Scenario(8, 4, 4)
+    cluster.submit(**request_)
+    assert sorted(cluster.placed().values()) == sorted(wanted.values())
+
+
+def test_p4_pack_means_one_node():
+    cluster = Scenario(8, 8)
+    assert cluster.reason(cluster.submit(cores=3, count=3, place="pack")).code == "never"
+
+
+def test_an_exclusive_job_waits_for_an_idle_node_and_takes_all_of_it():
+    cluster = Scenario(4, 4)
+    cluster.running(cores=1, hours_left=1, on=0)
+    cluster.submit(exclusive=True), cluster.submit(cores=4)
+    [start] = cluster.plan().starts
+    assert [(g.host.name, g.amounts) for g in start.grants] == [("n1", (4, 1000 * GB, 0))]
+
+
+def test_c3_a_time_shared_node_takes_several_jobs_a_core_but_no_wider_job():
+    cluster = Scenario(host(0, 2, jobs_per_core=3))
+    cluster.submit(cores=2, tasks=5)
+    assert len(cluster.starts()) == 3
+    assert cluster.reason(cluster.submit(cores=3)).code == "never"
+
+
+@pytest.mark.parametrize(("spread", "nodes"), [(False, "1111"), (True, "2021")])
+def test_c12_a_queue_packs_or_spreads(spread, nodes):
+    cluster = Scenario(8, 8, 8, queues=[QueueRule("q", spread=spread)])
+    cluster.running(cores=1, hours_left=1, on=1)
+    cluster.available[0]["load"] = 3
+    cluster.submit(tasks=4)
+    found = "".join(str(start.grants[0].host.id) for start in cluster.plan().starts)
+    assert found[:2] == nodes[:2] and sorted(found) == sorted(nodes)
+
+
+def test_a_licence_is_shared_by_the_whole_cluster_and_protected_like_a_core():
+    cluster = Scenario(4, 4, resources={"licence": ResourceRule("count", total=3)})
+    first = cluster.submit(walltime=2, job_resources={"licence": "2"})
+    all_three = cluster.submit(job_resources={"licence": "3"})
+    cluster.submit(walltime=3, job_resources={"licence": "1"})
+    short = cluster.submit(job_resources={"licence": "1"})
+    assert cluster.starts() == [first, short]
+    assert cluster.prospect(all_three).start == NOW + hours(2)
+
+
+@pytest.mark.parametrize(
+    ("text", "nodes"),
+    [
+        ('arch == "x86_64" and mem_total >= 64GB and "avx512" in features', {"n1"}),
+        ("ARCH != 'x86_64' || !(cpus < 16)", {"n1", "n2"}),
+        ('name in ["n0", "n2"] and "avx512" not in features', {"n0", "n2"}),
+        ('name like "n[01]" and not gpus', {"n0"}),
+        ('cpus > "many" or absent == 1', set()),
+    ],
+)
+def test_c2_c4_requirements(text, nodes):
+    big = host(1, 16, 64, gpus=1, features=frozenset({"avx512"}))
+    cluster = Scenario(host(0, 8, 32), big, host(2, 8, 128, arch="aarch64"))
+    cluster.submit(exclusive=True, tasks=3, requirements=text)
+    assert {start.grants[0].host.name for start in cluster.plan().starts} == nodes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "__import__('os').system('true')",
+        "a ==",
+        "a b",
+        "(" * 99,
+        "not " * 99 + "a",
+        "1 < 2 < 3",
+        "a" * 5000,
+    ],
+)
+def test_c4_what_is_not_a_requirement_is_refused(text):
+    with pytest.raises(ValueError, match=r"expected|at most"):
+        requirements.parse(text)
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [*"()[],<!='\"", "a", "f", "1", "2gb", "'x'", "and", "not", "in", "like", "²"]
+        ),
+        max_size=9,
+    )
+)
+def test_c4_any_text_is_a_requirement_or_is_refused(words):
+    with suppress(ValueError):
+        test = requirements.parse(" ".join(words)).test
+        assert bool(test({"a": 1, "f": frozenset("x")})) in (True, False)
+
+
+def preemptible(how, grace=0, **more):
+    queues = [QueueRule("q", preemption=how, grace_seconds=grace), QueueRule("now", urgent=True)]
+    return Scenario(8, 8, queues=queues, **more)
+
+
+def victims(cluster):
+    return {run.job: run.stop_at - NOW for run, _ in cluster.plan().preemptions}
+
+
+def test_c13_the_jobs_that_lose_the_least_work_give_way_after_the_grace():
+    cluster = preemptible("requeue", grace=60)
+    cluster.running(cores=8, hours_left=9, ran=1, on=0)
+    cluster.running(cores=3, hours_left=9, ran=5, on=1)
+    cluster.running(cores=1, hours_left=9, ran=0.1, on=1)
+    young = cluster.running(cores=4, hours_left=9, ran=1, on=1)
+    cluster.submit(cores=4, queue="now")
+    assert victims(cluster) == {young: 60}
+    cluster.board.put(cluster.plan().preemptions[0].run)
+    assert victims(cluster) == {}
+
+
+def test_c13_nobody_gives_way_in_vain_or_to_an_ordinary_job():
+    cluster = preemptible("suspend")
+    for node in (0, 1):
+        cluster.running(cores=8, hours_left=9, gigabytes=900, on=node)
+    cluster.submit(cores=4)
+    cluster.submit(cores=4, gigabytes=200, queue="now")  # A suspended job keeps its memory.
+    assert victims(cluster) == {}
+    cluster.submit(cores=8, count=2, gigabytes=50, queue="now")
+    assert len(victims(cluster)) == 2
+
+
+def test_c13_a_suspended_job_resumes_before_any_other_starts():
+    cluster = preemptible("suspend")
+    cluster.running(cores=8, hours_left=9, on=1)
+    paused = cluster.running(cores=8, hours_left=9, on=0)
+    cluster.board.put(cluster.board.runs[paused]._replace(stop_at=NOW, seconds_left=hours(9)))
+    cluster.submit(waited=500)
+    assert (cluster.plan().resumes, cluster.starts()) == ([paused], [])
+
+
+def test_c13_a_reservation_preempts_at_its_start_with_notice():
+    window = Window("R7", ((NOW + 100, NOW + 900),), {0: {"cpus": 4}})
+    cluster = preemptible("cancel", grace=60, reservations={"7": window})
+    cluster.running(cores=4, hours_left=9, ran=3)
+    young = cluster.running(cores=4, hours_left=9)
+    assert (victims(cluster), cluster.plan().look_again_at) == ({}, NOW + 40)
+    cluster.now += 40
+    assert victims(cluster) == {young: 100}
