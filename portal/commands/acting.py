@@ -30,6 +30,7 @@ class Targets:
                 refs.append(values.job_ref(word))
             except Refusal as refusal:
                 self.refuse(refusal)
+        self.call.check_servers(*(ref.server for ref in refs))
         for ref, selection in zip(refs, finding.find_all(refs), strict=True):
             if selection:
                 self.selections.append(selection)
@@ -39,9 +40,38 @@ class Targets:
 
     def perform(self, action: control.Action) -> Iterator[control.Result]:
         """The results of those that did not refuse."""
-        for result in control.perform(action, self.selections, self.call.actor):
-            if result.refusal:
-                self.refuse(result.refusal)
+        results = control.perform(action, self.selections, self.call.actor)
+        for selection, result in zip(self.selections, results, strict=True):
+            if refusal := result.refusal:
+                # PBS names the subjob in every refusal; the others only when it has gone.
+                if result.job.array and (
+                    self.call.system == "pbs" or refusal.fault == Fault.FINISHED
+                ):
+                    refusal.subject = self._array_id(selection)
+                self.refuse(refusal)
+            else:
+                yield result
+
+    def _array_id(self, selection: Selection) -> str:
+        job_id, indices = selection
+        if self.call.system == "pbs":
+            return f"{job_id}[{indices or ''}]"
+        if not indices:
+            return str(job_id)
+        if self.call.system == "sge":
+            return f"{job_id}.{indices}"
+        return f"{job_id}_[{indices}]" if len(indices) > 1 else f"{job_id}_{indices}"
+
+    def release(self, kinds: str) -> Iterator[control.Result]:
+        """A dependency shows as a system hold, but is not one that can be released."""
+        for result in self.perform(control.release(kinds)):
+            job = result.job
+            if "s" in kinds and not result.changes and any(task.blocked for task in job.live):
+                message = (
+                    f"job {job.id} is held by a dependency; "
+                    f"remove that with `qalter -W depend= {job.id}`"
+                )
+                self.refuse(Refusal(Fault.STATE, message, str(job.id)))
             else:
                 yield result
 

@@ -13,7 +13,7 @@ from django.utils import timezone
 from portal import VERSION
 from portal.client import wire
 from scheduling import site_view
-from scheduling.dialects import script
+from scheduling.dialects import script, values
 from scheduling.dialects.options import Settings, Table
 from scheduling.dialects.spec import Origin
 from scheduling.lifecycle.batch import Actor
@@ -144,6 +144,9 @@ class Call:
 
     def warn(self, *warnings: str) -> None:
         self.complain(*(f"{self.name}: warning: {warning}" for warning in warnings))
+
+    def check_servers(self, *named: str) -> None:
+        self.warn(*values.server_warnings(named, self.view.site.name))
 
     def exit(self, status: int) -> NoReturn:
         self.add("exit", str(status))

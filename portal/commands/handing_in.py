@@ -15,6 +15,7 @@ from scheduling.states import State
 def check(call: Call, submission: Submission) -> tuple[Admitted, outlook.Trial]:
     admitted = admit(submission, call.user, call.view)
     call.warn(*submission.warnings)
+    call.check_servers(*submission.servers)
     return admitted, outlook.try_out(admitted, call.user, call.view)
 
 
@@ -22,6 +23,7 @@ def hand_in(call: Call, submission: Submission) -> Job:
     admitted = admit(submission, call.user, call.view)
     job = submit([(submission, admitted)], call.user, call.origin.host, call.key)[0]
     call.warn(*submission.warnings)
+    call.check_servers(*submission.servers)
     return job
 
 

@@ -18,6 +18,7 @@ from scheduling.loop.orders import run_of
 from scheduling.models import Attempt, Job, Site, Task
 from scheduling.outlook import Expectation, Reader
 from scheduling.planner.limits import Reason
+from scheduling.site_view import SiteView
 from scheduling.states import State
 
 
@@ -72,6 +73,23 @@ def folded(rows: Iterable[Task]) -> list[Task]:
         else first
         for first, *others in groups.values()
     ]
+
+
+def queues(task: Task, view: SiteView) -> list[str]:
+    """The queue that it started in or, until then, each that it may start in."""
+    if task.attempt:
+        return [task.attempt.queue]
+    named = [*dict.fromkeys(entry.partition("@")[0] for entry in task.job.spec.queues)]
+    return named if len(named) > 1 else [view.queue_names[task.job.queue_id]]
+
+
+def is_in_queues(task: Task, wanted: Sequence[str], view: SiteView) -> bool:
+    """A routing queue has the jobs that it routed. With no queue wanted, any will do."""
+    if not wanted:
+        return True
+    route = task.job.spec.labels.get("sent_to", "")
+    accepted = {*wanted, *(view.destinations(route) if route in wanted else ())}
+    return not accepted.isdisjoint(queues(task, view))
 
 
 def reason(task: Task) -> Reason:

@@ -145,7 +145,8 @@ def _report_end(call: Call) -> int:
 
 def _pbs_status(call: Call, job: Job) -> int:
     if job.exit_status is None:
-        call.complain(f"qsub: {ids.of_job(job, call)} did not run: {job.why}")
+        outcome = "ended without an exit status" if job.started_at else "did not run"
+        call.complain(f"qsub: {ids.of_job(job, call)} {outcome}: {job.why}")
         return 3
     return job.exit_status or int(job.state != "completed")
 

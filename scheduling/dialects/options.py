@@ -95,8 +95,15 @@ class Settings:
     def each(self, *keys: str) -> list[Given]:
         return [item for item in self.given if item.option.key in keys]
 
+    def refuse_empty(self, *keys: str) -> None:
+        """An unset shell variable must not turn a filter into one that lets everything through."""
+        for item in self.each(*keys):
+            if item.option.argument[:1] not in ("", "[") and not item.text.strip(", "):
+                raise Refusal(Fault.VALUE, f"the value of {item.name} is empty", item.name)
+
     def listed(self, key: str) -> list[str]:
         """The comma-separated words of every use of an option."""
+        self.refuse_empty(key)
         return [word for item in self.each(key) for word in item.text.split(",") if word]
 
 

@@ -92,6 +92,7 @@ class JobSpec:
 
     # Order.
     array: str = ""
+    array_as_given: str = ""  # Only shown: 1-10:2, where `array` is 1-9:2.
     array_limit: int | None = None
     array_in_order: bool = False
     tasks_have_numbers: bool = False
@@ -127,6 +128,9 @@ class JobSpec:
     mail_events: str = ""
     mail_each_task: bool = False
     mail_to: list[str] = field(default_factory=list)
+
+    # What it was before each change that came after a start, with the time of the change.
+    earlier: list[tuple[float, "JobSpec"]] = field(default_factory=list)
 
     @property
     def indices(self) -> IndexSet:
@@ -184,6 +188,7 @@ class JobRef:
     number: int
     indices: IndexSet | None = None
     text: str = field(default="", compare=False)
+    server: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -223,6 +228,7 @@ class Submission:
     environment: dict[str, str] = field(default_factory=dict)  # Taken over from the submitter.
     variables: dict[str, str] = field(default_factory=dict)  # Passed by name.
     conditions: list[Condition] | None = None  # None leaves a job's own as they are.
+    server: str = ""  # From PBS's `-q queue@server`.
     hold: bool | None = None
     wait: bool = False
     quiet: bool = False
@@ -230,3 +236,8 @@ class Submission:
     test_only: bool = False
     warnings: list[str] = field(default_factory=list)
     lines: dict[str, int] = field(default_factory=dict)  # For a value, the line that gave it.
+
+    @property
+    def servers(self) -> list[str]:
+        """Those that its queue and its dependencies name."""
+        return [self.server, *(c.job.server for c in self.conditions or () if c.job)]

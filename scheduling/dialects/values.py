@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from scheduling import units
@@ -14,8 +15,8 @@ MAX_NAME_LENGTH = 230
 MAX_RECIPIENTS = 50
 _JOB_REF = re.compile(
     r"""(?P<number>\d{1,18})
-        (?: _?\[(?P<bracketed>[\d,:-]*)(?:%\d+)?\] | [_.](?P<bare>\d[\d,:-]*) | _\* )?
-        (?: \.[A-Za-z_][\w.-]* | (?<=\])\.[\w.-]+ )? (?:@[\w.-]+)?""",
+        (?: (?!_\[\])_?\[(?P<bracketed>[\d,:-]*)(?:%\d+)?\] | [_.](?P<bare>\d[\d,:-]*) | _\* )?
+        (?P<suffix> \.[A-Za-z_][\w.-]* | (?<=\])\.[\w.-]+ )? (?P<at>@[\w.-]+)?""",
     re.X | re.A,
 )
 _ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]{1,64}(@[^\W_][\w.-]{0,252}(?<!\.))?")
@@ -67,10 +68,20 @@ def job_ref(text: str) -> JobRef:
     if match := _JOB_REF.fullmatch(text):
         try:
             indices = IndexSet.parse(match["bracketed"] or match["bare"] or "")
-            return JobRef(int(match["number"]), indices or None, text)
+            server = (match["at"] or match["suffix"] or "")[1:]
+            return JobRef(int(match["number"]), indices or None, text, server)
         except ValueError:
             pass
     raise Refusal(Fault.BAD_ID, f"{excerpt(text)} is not a job id", excerpt(text))
+
+
+def server_warnings(named: Iterable[str], own: str) -> list[str]:
+    """One for each server that is not this site, with or without a domain."""
+    return [
+        f"the server {excerpt(name)} is not this one; using {own}"
+        for name in dict.fromkeys(named)
+        if name and name.partition(".")[0].lower() != own.partition(".")[0].lower()
+    ]
 
 
 def array(text: str) -> tuple[IndexSet, int | None]:

@@ -1,10 +1,11 @@
 """Changing a job after its submission."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 
-from scheduling.dialects import reading
-from scheduling.dialects.spec import Origin, Submission
+from scheduling.dialects import reading, values
+from scheduling.dialects.spec import JobSpec, Origin, Submission
 from scheduling.lifecycle import dependencies, loading
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.batch import Actor, Batch
@@ -35,6 +36,10 @@ def alter(
         old, change = job.spec, Submission(copy.deepcopy(job.spec), origin)
         edit(change)
         reading.check(change)
+        change.warnings += values.server_warnings(change.servers, batch.view.site.name)
+        labels = change.spec.labels
+        if change.conditions is not None and labels.get("hold_jid") == old.labels.get("hold_jid"):
+            labels.pop("hold_jid", None)  # Another system's command has replaced them.
         if change.spec.walltime_seconds != old.walltime_seconds:
             change.spec.walltime_is_default = False
         admitted = admit(change, job.owner, batch.view, new=change.spec.queues != old.queues)
@@ -44,6 +49,7 @@ def alter(
         if changed <= _ALTERABLE_WHILE_RUNNING:  # Its size stays as it was admitted.
             job.set_spec(change.spec)
         else:
+            admitted.spec.earlier = _history(batch, job)
             job.set_spec(admitted.spec)
             job.queue, job.project = admitted.queue, admitted.project
         for task in job.live if "walltime_seconds" in changed else ():
@@ -64,6 +70,15 @@ def alter(
         )
         batch.note(job, "altered", f"Changed: {', '.join(words).replace('_', ' ') or 'nothing'}")
         return change.warnings
+
+
+def _history(batch: Batch, job: Job) -> list[tuple[float, JobSpec]]:
+    """Keep the request that is being replaced, if a task has started with it."""
+    earlier = job.spec.earlier
+    last = job.attempts.order_by("id").values_list("dispatched_at", flat=True).last()
+    if not last or (earlier and last.timestamp() <= earlier[-1][0]):
+        return earlier
+    return [*earlier, (batch.now.timestamp(), dataclasses.replace(job.spec, earlier=[]))]
 
 
 def _check_running(batch: Batch, job: Job, change: Submission, changed: set[str]) -> None:

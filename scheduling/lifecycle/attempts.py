@@ -15,6 +15,7 @@ from scheduling.states import State
 
 MOST_RUNS_AFTER_LOSS = 5
 MOST_RUNS_BY_EXIT_CODE = 100  # Then it is in error, and whoever clears that allows as many more.
+ABORTS = ("memory", "walltime", "launch", "lost")  # Ends that are the system's doing.
 _USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
 
 
@@ -96,6 +97,12 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
     _conclude(batch, attempt.task, attempt, _describe(attempt, report.get("message", "")))
 
 
+def abandon(batch: Batch, attempt: Attempt) -> None:
+    """End one that was asked to stop, as killed now, without waiting for its node's report."""
+    report = {"cause": attempt.stop_cause, "signal": int(signal.SIGKILL)}
+    ended(batch, attempt, report | {"running_seconds": attempt.elapsed_seconds(batch.now)})
+
+
 def _moment(stamp: float, attempt: Attempt, batch: Batch) -> datetime:
     """A node's time, kept between the dispatch and now in case its clock is wrong."""
     earliest = attempt.started_at or attempt.dispatched_at
@@ -149,5 +156,5 @@ def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
         if (status := attempt.exit_status) is not None:
             job.exit_status = max(status, job.exit_status or 0) if job.array else status
         occasions = "e" * bool(attempt.started_at) + "f" * bool(code) + "t" * (cause == "walltime")
-        batch.tell(task, occasions + "a" * (cause in ("memory", "walltime", "launch", "lost")))
+        batch.tell(task, occasions + "a" * (cause in ABORTS))
     task.attempt = None

@@ -72,14 +72,26 @@ def _perform_on(batch: Batch, action: Action, result: Result, indices: IndexSet 
         rows += [task for task in finished if task.pk not in known]
     rows = [row for row in rows if indices is None or row.indices & indices]
     if not rows:
-        raise Refusal(Fault.FINISHED, f"job {job.id} has already finished", str(job.id))
+        which = f"task {indices} of job {job.id}" if indices and job.array else f"job {job.id}"
+        raise Refusal(Fault.FINISHED, f"{which} has already finished", str(job.id))
     for row in sorted(rows, key=lambda task: task.first_index):
         if row.state in action.states and action.applies(batch, row):
             task = batch.split(row, indices) or row
             result.changes.append(Change(task.indices, task.state))
             action.run(batch, task)
+    if any(change.old_state in FINISHED for change in result.changes):
+        _forget_old_ends(job)
     if not result.changes and action.otherwise:
         raise Refusal(Fault.STATE, f"job {job.id} is {action.otherwise}", str(job.id))
+
+
+def _forget_old_ends(job: Job) -> None:
+    """After finished tasks went back to the queue, only those that stay finished count."""
+    live = {task.pk for task in job.live}
+    stored = loading.tasks_of({job.id: job}, Job.objects.filter(id=job.id), ended_at__isnull=False)
+    statuses = (task.attempt.exit_status for task in stored if task.attempt and task.pk not in live)
+    job.exit_status = max((status for status in statuses if status is not None), default=None)
+    job.aborted_count = min(job.aborted_count, job.failed_count + job.cancelled_count)
 
 
 def check_open(batch: Batch, job: Job) -> None:
@@ -91,6 +103,8 @@ def stop(batch: Batch, task: Task, cause: str, message: str) -> None:
     """Store the intent. The loop repeats it to the node until the node reports the end."""
     assert task.attempt
     task.attempt.stop_cause, task.attempt.stop_asked_at = cause, batch.now
+    if task.state == State.SUSPENDED:  # The time that it stood still is not running time.
+        task.attempt.measured_at = batch.now
     batch.touch(task.job, task, task.attempt)
     if task.state != State.EXITING:
         batch.move(task, State.EXITING)
@@ -113,7 +127,7 @@ def cancel(*, force: bool = False, states: frozenset[State] = _UNFINISHED) -> Ac
             stop(batch, task, "cancelled", message)
             batch.tell(task, "a" * by_another)
             if force:
-                attempts.ended(batch, task.attempt, {"cause": "cancelled"})
+                attempts.abandon(batch, task.attempt)
         else:
             batch.move(task, State.CANCELLED, "cancelled", message)
             batch.tell(task, "f" + "a" * by_another)
@@ -179,14 +193,15 @@ def requeue(
         task.holds = task.holds or "u" * held
         if task.is_finished:
             task.attempt, task.blocked = None, False
-            task.job.exit_status = task.job.exit_status if task.job.array else None
+            if task.cause in attempts.ABORTS and task.job.aborted_count:
+                task.job.aborted_count -= 1
             batch.wait(task)
             batch.note(task, "requeued", "Back in the queue")
         else:
             batch.note(task, "requeue", "Asked to stop and run again")
             stop(batch, task, "requeue", "")
             if at_once and task.attempt:
-                attempts.ended(batch, task.attempt, {"cause": "requeue"})
+                attempts.abandon(batch, task.attempt)
 
     def applies(batch: Batch, task: Task) -> bool:
         if not (force or task.job.spec.rerunnable):

@@ -3,6 +3,7 @@
 Only lifecycle/ writes these tables.
 """
 
+import copy
 import json
 from collections import Counter
 from datetime import datetime
@@ -163,6 +164,11 @@ class Task(models.Model):
         """The first of its indices; None outside an array."""
         return self.first_index if self.job.array else None
 
+    @property
+    def request(self) -> Job:
+        """What it asks for or, once it has started, asked for then."""
+        return self.attempt.request if self.attempt else self.job
+
 
 class Attempt(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
@@ -213,6 +219,18 @@ class Attempt(models.Model):
         parts = ((part, Counter(part["amounts"])) for part in self.placement)
         return [Share(p["name"], p["cores"], n["mem"], n["gpus"], p["chunks"]) for p, n in parts]
 
+    @cached_property
+    def request(self) -> Job:
+        """The job, for showing only, with the resources that it asked for when this run began."""
+        job, began = self.job, self.dispatched_at.timestamp()
+        spec = next((spec for until, spec in job.spec.earlier if began <= until), None)
+        if spec or job.array:
+            job = copy.copy(job)
+            if spec:
+                job.set_spec(spec)
+            job.walltime_seconds = self.walltime_seconds
+        return job
+
     @property
     def node_name(self) -> str:
         return str(self.placement[0]["name"])
@@ -233,7 +251,11 @@ class Attempt(models.Model):
     @property
     def pbs_exit_status(self) -> int:
         limits = {"memory": -27, "walltime": -29, "launch": -1, "lost": -14}
-        return limits.get(self.cause) or (256 + self.signal if self.signal else self.exit_code or 0)
+        if self.cause in limits or self.signal:
+            return limits.get(self.cause) or 256 + (self.signal or 0)
+        if self.exit_code is None:  # Stopped before its script could give a status.
+            return {"cancelled": 271, "requeue": -11}.get(self.cause, -1)
+        return self.exit_code
 
     @property
     def cpu_percent(self) -> int:

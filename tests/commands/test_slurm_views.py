@@ -1,5 +1,6 @@
 """What squeue, sacct, sinfo, scontrol and scancel print."""
 
+import os
 import re
 import uuid
 
@@ -25,6 +26,11 @@ def test_squeue_formats(sh):
     ]
     assert sh(f"squeue -rh -o %K -S -i -j {job_id}_[3-7]").split() == ["7", "5", "3"]
     assert len(sh("squeue -l").splitlines()) == 3
+    assert sh("squeue -o '%.4l|%4L|%.2M'") == "TIME|TIME|TI\n1:30:00|1:30:00|0:00\n"
+    assert sh(f"squeue -h -u {os.getuid()} -o %F") == f"{job_id}\n"
+    unknown = sh.run("squeue -h -u nope")
+    assert (unknown.returncode, unknown.stdout) == (0, "")
+    assert unknown.stderr == "squeue: error: Invalid user: nope\n"
     assert "SCHEDNODES" in sh("squeue --start")
     assert sh("squeue -h -o %all").count("|") > 30
 
@@ -59,6 +65,8 @@ def test_sacct(sh):
     assert (
         sh(f"sacct -Xnp {window} --name {name} -s F --format=JobIdRaw,exit") == f"{failed}|3:0|\n"
     )
+    since_new_year = f"sacct -XnP -S 01/01 -u {os.getuid()} --name {name} -s PD -o State"
+    assert sh(since_new_year) == "PENDING\n"
     assert re.fullmatch(r"\n\d+K\n", sh(f"sacct -nP -j {failed} -o MaxRSS"))
     assert sh(f"sacct -nX -j {failed} -o nodelist%-6") == "n01    \n"
     assert sh(f"sacct -nPX -j {failed} -o ALL").count("|") > 30
@@ -69,6 +77,7 @@ def test_sinfo(sh):
         "PARTITION AVAIL  TIMELIMIT  NODES  STATE NODELIST",
         "short        up 1-00:00:00      1   idle n01",
     ]
+    assert " 180-00:00:00 " in sh("sinfo -h -p cpu_long")
     assert sh("sinfo -h -o %P").split()[:2] == ["RouteQ*", "cpu"]
     sh.begin("sbatch -c 8", f"#!/bin/sh\n{sh.gate}")
     assert sh("sinfo -h -p all.q -o '%P %a %l %D %t %C %m %N %G'") == (
@@ -117,6 +126,49 @@ def test_scancel_by_name_and_state_and_with_a_signal(sh):
     until(lambda: sh("squeue -h") == "")
 
 
+def test_an_empty_id_or_filter_is_refused_and_cancels_nothing(sh):
+    job_id = sh.submit("sbatch -H -a 1-2 --wrap true")
+    for command in (
+        *(f"scancel {option} ''" for option in ("--me", "-t", "-u", "-n", "-p", "-A", "-w")),
+        *("scancel --me ,", "scancel -t ,", f"scancel '{job_id}_[]'", f"qdel -u '' {job_id}"),
+        *("squeue -h -j ''", "squeue -h -n ''", "sacct -j ''", "qselect -q ''"),
+    ):
+        assert sh.run(command).returncode != 0, command
+    assert sh(f"squeue -h -o %i -j {job_id},") == f"{job_id}_[1-2]\n"
+
+
+def test_queue_filters_find_routed_jobs_and_those_of_several_queues(sh):
+    name = uuid.uuid4().hex
+    routed, direct, either = (
+        sh.submit(f"sbatch -H -J {name} {option} --wrap true")
+        for option in ("", "-p cpu", "-p all.q,short -t 10")
+    )
+    assert sh("squeue -h -p RouteQ -o '%i %P'") == f"{routed} cpu\n"
+    assert sh("squeue -h -p short -o '%i %P'") == f"{either} all.q,short\n"
+    assert sh("squeue -h -p cpu -o %i").split() == [str(routed), str(direct)]
+    assert sh(f"sacct -nPX --name {name} -r RouteQ -o JobID") == f"{routed}\n"
+    assert sh("sprio -h -p RouteQ -o %i") == f"{routed}\n"
+    assert re.findall(r"Job Id: (\d+)", sh("qstat -f RouteQ")) == [str(routed)]
+    assert sh("qselect -q RouteQ") == f"{routed}.hub\n"
+    assert sh("qstat -q short", FAIRWAY_FLAVOUR="sge").splitlines()[2].split()[0] == str(either)
+    sh("scancel -p RouteQ,short")
+    assert sh("squeue -h -o %i") == f"{direct}\n"
+
+
+def test_altering_an_array_leaves_the_request_of_tasks_that_started(sh):
+    job_id = sh.submit("sbatch -H -a 1-3 -t 10 --mem 1G --wrap true")
+    for index, change in ((1, "NumCPUs=2 MinMemoryNode=2G"), (2, "NumCPUs=3 TimeLimit=20")):
+        sh(f"scontrol release {job_id}_{index}")
+        until(lambda done=index: sh.site.job(job_id)["completed_count"] == done)
+        sh(f"scontrol update JobId={job_id} {change}")
+    assert sh(f"sacct -nPX -j {job_id} -o ReqCPUS,ReqMem,TimelimitRaw").split() == [
+        "1|1G|10",
+        "2|2G|10",
+        "3|2G|20",
+    ]
+    assert "Resource_List.mem = 1gb" in sh(f"qstat -fx '{job_id}[1]'")
+
+
 def test_scancel_of_anothers_job_fails(sh, guest):
     job_id = sh.submit("sbatch -H --wrap true")
     assert "Access/permission denied" in guest.run(f"scancel {job_id}").stderr
@@ -154,6 +206,10 @@ FAILED = "sbatch: error: Batch job submission failed: "
         ("squeue -j abc", "squeue: error: Invalid job id: abc", 1),
         ("scontrol show job 9999999", "slurm_load_jobs error: Invalid job id specified", 1),
         ("scancel abc", "scancel: error: Invalid job id abc", 1),
+        ("scancel -v 9999999", "scancel: Terminating job 9999999", 0),
+        ("scancel -u nope", "scancel: error: Invalid user: nope", 1),
+        ("scancel -t ''", "scancel: error: the value of -t is empty", 1),
+        ("squeue -i 5", "squeue: error: -i: use `watch squeue`", 1),
         ("scancel", "scancel: error: No job identification provided", 1),
     ],
 )

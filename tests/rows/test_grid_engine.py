@@ -162,7 +162,10 @@ def test_g5_an_array_with_an_output_directory_and_one_error_file(sh):
 
 @pytest.mark.parametrize("tasks", ["1-10:2", "1:10:2"])
 def test_g5_steps(sh, tasks):
-    job_id = sh.finish(f"qsub -cwd -o out -tc 1 -t {tasks}", "echo $SGE_TASK_ID/$SGE_TASK_STEPSIZE")
+    printed = sh(
+        f"qsub -terse -cwd -o out -tc 1 -t {tasks}", "echo $SGE_TASK_ID/$SGE_TASK_STEPSIZE"
+    )
+    job_id = sh.site.wait(int(printed.removesuffix(".1-10:2\n")))["id"]
     assert sh.read("out").split() == ["1/2", "3/2", "5/2", "7/2", "9/2"]
     assert sh(f"qacct -j {job_id} | grep -c ^taskid") == "5\n"
 
@@ -247,7 +250,7 @@ def test_g11_the_layout_of_qstat(sh, three_jobs):
     user = f"{sh.account:12.12}"
     assert lines == [
         HEADING,
-        "-" * len(HEADING),
+        "-" * 113,
         f"{running:7} 0.50000 par        {user} r     WHEN {'all.q@n01':30}     3        ",
         f"{array:7} 0.50000 a_long_arr {user} r     WHEN {'all.q@n01':30}     1 1",
         f"{array:7} 0.00000 a_long_arr {user} qw    WHEN {'':30}     1 2-8:1",
@@ -275,7 +278,11 @@ def test_g11_filters_and_views(sh, three_jobs):
     assert sh(f"qstat -f {after}") == sh("qstat -j after")
     assert f"scheduling info:            Waiting for job {running} to end\n" in sh("qstat -j after")
     assert f"Waiting for job {running} to end\n\t{after}\n" in sh("qstat -j")
-    assert "Full jobname:     a_long_array_name" in sh("qstat -r")
+    requests = sh("qstat -r")
+    assert "Full jobname:     a_long_array_name" in requests
+    assert f"Predecessor Jobs (request): par\n       Predecessor Jobs: {running}\n" in requests
+    assert re.search(r"cpu=\S+, mem=\d\.\d{5} GB s, io=0.00000 GB, vmem=", sh("qstat -j par"))
+    assert "PENDING JOBS" in sh("qstat -explain E")
     assert sh("qhost").splitlines()[3].split()[:3:2] == ["n01", "32"]
     assert (
         ElementTree.fromstring(sh(f"qstat -xml -j {after}")).findtext(".//JB_job_name") == "after"
@@ -294,6 +301,13 @@ def test_holding_altering_and_deleting_tasks(sh, three_jobs):
         sh(f"qdel {array} -t 7-8")
         == f"{sh.account} has deleted job-array tasks 7,8 of job {array}\n"
     )
+    assert "held by a dependency" in sh.run(f"qrls -h s {after}").stdout
+    other = sh.submit("qsub -h", "true")
+    assert sh(f"qdel {array}.5,{other}").splitlines() == [
+        f"{sh.account} has deleted job-array tasks 5 of job {array}",
+        f"{sh.account} has deleted job {other}",
+    ]
+    assert sh.run(f"qdel {array}.5").stdout == f'denied: job "{array}.5" does not exist\n'
     assert sh("qdel renamed") == f"{sh.account} has deleted job {after}\n"
     sh(f"qdel -u {sh.account}")
     until(lambda: sh("qstat") == "")
@@ -327,6 +341,7 @@ def test_g13_g14_accounting_by_job_slots_and_project(sh):
     sh.finish(f"qsub -cwd -N {name} -P secret", "true")
     record = dict(line.split(None, 1) for line in sh(f"qacct -j {wide}").splitlines()[1:])
     wanted = {"project": "secret", "granted_pe": "mpisingle", "slots": "4", "exit_status": "2"}
+    wanted |= {"io": "0.000B", "iow": "0.000s"}
     assert wanted.items() <= {key: value.strip() for key, value in record.items()}.items()
     assert sh(f"qacct -j {name}").count("jobnumber") == 2
     assert sh(f"qacct -o {sh.account} -slots 4 -j {name}").count("jobnumber") == 1

@@ -70,6 +70,9 @@ def test_p11_the_layout_of_qstat(sh):
     assert wide[3].startswith("Job ID          Username Queue    Jobname    SessID NDS TSK Memory")
     assert wide[5].split()[5:] == ["1", "1", "3500mb", "48:00", "R", "00:00"]
     assert (wide[6], wide[-1]) == ("   n01/0", "   Not Running: Held by its owner")
+    sh(f"qalter -l walltime=168:00:00 {held}")
+    rule, _, long = sh("qstat -a").splitlines()[4:]
+    assert (len(long), long.split()[-3]) == (len(rule), "168:0")
 
 
 def test_p11_finished_jobs_need_x(sh):
@@ -90,6 +93,7 @@ def test_p11_arrays_with_t_and_p(sh):
     job_id = sh.submit("qsub -J 1-4%1", f"[ $PBS_ARRAY_INDEX = 1 ] && exit\n{sh.gate}")
     sh.wait_for("reached")
     assert letters(sh, "-t", f"'{job_id}[]'") == "BXRQQ"
+    assert sh.run(f"qdel '{job_id}[1]'").stderr == f"qdel: Job has finished {job_id}[1].hub\n"
     assert sh(f"qstat -p '{job_id}[]'").splitlines()[2].split()[3] == "25"
     assert [line.split()[0] for line in sh("qstat -Jt").splitlines()[2:4]] == [
         f"{job_id}[1].hub",
@@ -180,6 +184,33 @@ def test_p13_hold_release_and_delete(sh):
     sh(f"qdel -W force -x {waiting}")
 
 
+def test_p13_force_records_a_kill_and_the_time_until_then(sh):
+    sh.write("job.sh", sh.gate)
+    blocking = sh.start("qsub -W block=true job.sh")
+    job_id = blocking.stdout.readline().strip()
+    until(lambda: re.search(r"used.walltime = (?!00:00:00)", sh(f"qstat -f {job_id}")))
+    sh(f"qdel -W force {job_id}")
+    assert (blocking.communicate()[1], blocking.returncode) == ("", 137)
+    record = sh(f"qstat -fx {job_id}")
+    assert "Exit_status = 265" in record and "used.walltime = 00:00:00" not in record
+
+
+def test_p13_another_servers_name_gets_a_warning(sh):
+    warning = "warning: the server other is not this one; using hub\n"
+    done = sh.run("qsub -h", "#PBS -q cpu@other\ntrue\n")
+    assert done.stderr == f"qsub: {warning}"
+    job_id = int(done.stdout.removesuffix(".hub\n"))
+    for command in (
+        f"qstat {job_id}.other",
+        "qstat cpu@other",
+        f"qhold {job_id}.hub@other",
+        f"qalter -q all.q@other {job_id}",
+        f"qsub -W depend=afterok:{job_id}.other",
+    ):
+        assert sh.run(command, "true").stderr == f"{command.split()[0]}: {warning}"
+    assert sh.run(f"qstat {job_id}.hub.example.org cpu@hub").stderr == ""
+
+
 def test_p13_others_cannot_touch_a_job_nor_read_it(sh, guest):
     job_id = sh.begin("qsub -v TOKEN=hidden", sh.gate)
     for command in ("qdel", "qhold", "qsig", "qrerun", "qalter -N mine"):
@@ -243,6 +274,15 @@ def test_p14_deleting_the_head_of_a_chain_deletes_the_chain(sh):
         ids.append(sh.submit(f"qsub -W depend=afterany:{ids[-1]}", "true"))
     sh(f"qdel {ids[0]}")
     assert sh.site.wait(ids[-1])["reason"].endswith(f"job {ids[-2]} never ran")
+
+
+def test_p14_qrls_says_how_to_remove_a_dependency(sh):
+    first = sh.submit("qsub -h", "true")
+    second = sh.submit(f"qsub -W depend=afterok:{first}", "true")
+    done = sh.run(f"qrls -h s {second}")
+    assert done.returncode == 168
+    sh(re.search("`(.*)`", done.stderr)[1])
+    assert sh.site.wait(second)["state"] == "completed"
 
 
 def test_p14_a_circle_is_refused(sh):

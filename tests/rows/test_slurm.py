@@ -297,3 +297,12 @@ def test_requeue_from_inside_runs_the_job_again(sh):
     sh(f"scontrol release {job_id}")
     sh.wait_for("out", "run 2")
     assert sh.site.wait(job_id)["completed_count"] == 1
+
+
+def test_an_arrays_status_forgets_a_failure_that_was_run_again(sh):
+    job_id = sh.submit("sbatch -a 1-3 --wrap '[ -e fixed ] || exit $SLURM_ARRAY_TASK_ID'")
+    assert sh.site.wait(job_id)["exit_status"] == 3
+    sh(f"touch fixed; scontrol requeue {job_id}_2,{job_id}_3")
+    assert sh.site.wait(job_id)["exit_status"] == 1
+    sh(f"scontrol requeue {job_id}_1")
+    assert sh.site.wait(job_id, "completed")["exit_status"] == 0

@@ -152,7 +152,7 @@ def of_entry(entry: Entry, call: Call) -> Attributes:
         "Priority": spec.priority,
         "qtime": date(job.submitted_at),
         "Rerunable": str(spec.rerunnable),
-        "Resource_List": resource_list(job),
+        "Resource_List": resource_list(task.request if task else job),
         "stime": date(started),
         "obittime": date(ended),
         "Shell_Path_List": spec.shell,

@@ -79,7 +79,9 @@ def qhold(call: Call) -> int:
 
 def qrls(call: Call) -> int:
     settings = call.read(QRLS)
-    return _targets(call, settings).perform_quietly(control.release(settings.get("h", "u")))
+    targets = _targets(call, settings)
+    list(targets.release(settings.get("h", "u")))
+    return targets.status
 
 
 def qrerun(call: Call) -> int:

@@ -37,10 +37,13 @@ TRACEJOB = Table(
 )
 
 
-def _attempt(settings: Settings) -> Attempt:
+def _attempt(call: Call, settings: Settings) -> Attempt:
     if len(settings.operands) != 1:
         raise Refusal(Fault.OPTION, "name one job, such as 12 or 12[3]")
-    job_id, indices = finding.find(values.job_ref(settings.operands[0]))
+    ref = values.job_ref(settings.operands[0])
+    if not call.resume:
+        call.check_servers(ref.server)
+    job_id, indices = finding.find(ref)
     job = Job.objects.get(id=job_id)
     if job.array and len(indices or job.spec.indices) > 1:
         raise Refusal(Fault.OPTION, f"name one subjob, such as {job.id}[{job.spec.indices.first}]")
@@ -66,12 +69,12 @@ def _show_from(call: Call, settings: Settings, attempt: Attempt, offset: int) ->
 
 def qcat(call: Call) -> int:
     settings = call.read(QCAT)
-    return _show_from(call, settings, _attempt(settings), int(call.resume or 0))
+    return _show_from(call, settings, _attempt(call, settings), int(call.resume or 0))
 
 
 def qtail(call: Call) -> int:
     settings = call.read(QTAIL)
-    return _show_from(call, settings, _attempt(settings), int(call.resume or -PIECE_BYTES))
+    return _show_from(call, settings, _attempt(call, settings), int(call.resume or -PIECE_BYTES))
 
 
 def tracejob(call: Call) -> int:

@@ -72,6 +72,8 @@ OPTIONS = Table(
 
 def run(call: Call) -> int:
     settings = call.read(OPTIONS)
+    settings.refuse_empty(*"uqNPAh")
+    call.check_servers(settings.get("q", "").partition("@")[2])
     history, subjobs = bool(settings.each("x", "H")), "T" in settings
     jobs = Job.objects.filter(qstat.current(call, history=history))
     entries = qstat.entries_of(listing.tasks(jobs, finished_too=history), subjobs=subjobs)
@@ -86,7 +88,7 @@ def _meets(entry: Entry, settings: Settings, call: Call) -> bool:
     tests: dict[str, Callable[[Any], object]] = {
         "u": lambda users: job.account in [user.partition("@")[0] for user in users.split(",")],
         "s": lambda letters: entry.letter in letters,
-        "q": lambda queue: queue.partition("@")[0] in ("", call.view.queue_names[job.queue_id]),
+        "q": lambda queue: qstat.is_in_queue(entry, queue.partition("@")[0], call),
         "N": lambda name: job.name == name,
         "P": lambda project: job.spec.project == project,
         "A": lambda account: job.spec.labels.get("account") == account,

@@ -80,20 +80,24 @@ def current(call: Call, *, history: bool) -> Q:
     return Q(ended_at=None) | recent
 
 
+def is_in_queue(entry: Entry, queue: str, call: Call) -> bool:
+    return not queue or any(listing.is_in_queues(t, [queue], call.view) for t in entry.tasks)
+
+
 def _entries(call: Call, settings: Settings, targets: Targets) -> list[Entry]:
     history, subjobs = bool(settings.each("x", "H")), "t" in settings
-    places = [word.partition("@")[0] for word in settings.operands if not word[:1].isdigit()]
+    places = [word.partition("@") for word in settings.operands if not word[:1].isdigit()]
+    call.check_servers(*(server for _, _, server in places))
     found = []
-    for queue in places if settings.operands else [""]:
+    for queue in [queue for queue, _, _ in places] if settings.operands else [""]:
         jobs = Job.objects.filter(current(call, history=history))
         if queue and queue not in call.view.queues:
             targets.refuse(Refusal(Fault.QUEUE, f"there is no queue {queue}"))
             continue
-        if queue:
-            jobs = jobs.filter(queue=call.view.queues[queue])
         if "u" in settings:
             jobs = jobs.filter(account__in=[u.partition("@")[0] for u in settings.listed("u")])
-        found += entries_of(listing.tasks(jobs, finished_too=history or subjobs), subjobs=subjobs)
+        entries = entries_of(listing.tasks(jobs, finished_too=history or subjobs), subjobs=subjobs)
+        found += [entry for entry in entries if is_in_queue(entry, queue, call)]
     named = targets.add_ids([word for word in settings.operands if word[:1].isdigit()]).selections
     rows = listing.tasks(Job.objects.filter(id__in=[s.job_id for s in named]), finished_too=True)
     whole = {entry.job.id: entry for entry in entries_of(rows, subjobs=False)}
@@ -137,7 +141,7 @@ def _table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
     ]
     for entry in entries:
         job, attempt = entry.job, entry.attempt
-        used = units.clock(attempt.cpu_seconds) if attempt else "0"
+        used = _cut(units.clock(attempt.cpu_seconds), 8) if attempt else "0"
         job_id = (
             entry.id(call).removesuffix(call.view.site.name) + call.view.site.name.split(".")[0]
         )
@@ -171,10 +175,12 @@ def _alternative_table(call: Call, entries: list[Entry], settings: Settings) -> 
     def row(*cells: object) -> str:
         left = (_cut(str(cell), width) for cell, width in zip(cells[:4], widths, strict=False))
         sizes = (*widths[4:], 6, 5, 1, 5)
-        return " ".join([*left, *(f"{c!s:>{w}}" for c, w in zip(cells[4:], sizes, strict=True))])
+        right = (_cut(f"{c!s:>{w}}", w) for c, w in zip(cells[4:], sizes, strict=True))
+        return " ".join([*left, *right])
 
     def hours(seconds: float | None) -> str:
-        return "-- " if seconds is None else units.clock(seconds)[:-3]
+        """From 100 hours on, the minutes give way: `168:0`, `4320:`."""
+        return "-- " if seconds is None else units.clock(seconds)[:5]
 
     titles = ("Job ID", "Username", "Queue", "Jobname", "SessID", "NDS", "TSK")
     lines = [
@@ -186,12 +192,13 @@ def _alternative_table(call: Call, entries: list[Entry], settings: Settings) -> 
     ]
     for entry in entries:
         job, attempt = entry.job, entry.attempt
-        memory = attributes.size(job.mem_bytes)
+        asked = attempt.request if attempt else job
+        memory = attributes.size(asked.mem_bytes)
         if len(memory) > 6:
-            memory = f"{-(-job.mem_bytes // units.GB)}gb"
+            memory = f"{-(-asked.mem_bytes // units.GB)}gb"
         elapsed = listing.elapsed(attempt.task, call.origin.now) if attempt else None
         cells = (entry.id(call), job.account, call.view.queue_names[job.queue_id], job.name)
-        sizes = ("-- ", job.spec.chunk_count, job.ncpus, memory, hours(job.walltime_seconds))
+        sizes = ("-- ", asked.spec.chunk_count, asked.ncpus, memory, hours(asked.walltime_seconds))
         lines.append(row(*cells, *sizes, entry.letter, hours(elapsed)))
         extras = [attributes.exec_host(attempt) if attempt else " -- "] * ("n" in settings)
         extras += [attributes.comment(entry, call) or " -- "] if "s" in settings else []

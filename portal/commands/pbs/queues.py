@@ -21,6 +21,8 @@ def show(call: Call, settings: Settings) -> int:
     for job in {task.job_id: task.job for task in listing.tasks(finding.unfinished())}.values():
         counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
     site = call.view.site
+    servers = (word if "B" in settings else word.partition("@")[2] for word in settings.operands)
+    call.check_servers(*(name.removeprefix("@") for name in servers))
     if "B" in settings:
         total = sum(counts.values(), Counter[str]())
         title, described = "Server", {site.name: _server(call, total)}

@@ -1,6 +1,7 @@
 """Grid Engine's qdel, qhold, qrls, qalter and qmod."""
 
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from portal.commands.acting import Targets
@@ -56,12 +57,8 @@ QMOD = _table(
 
 
 def _targets(call: Call, settings: Settings) -> Targets:
-    """Jobs are named by id or by a pattern for their name; lists may have commas."""
-    words = [
-        word
-        for operand in settings.operands
-        for word in re.split(r",(?=\D|\d+\.)|(?<!\.\d),", operand)
-    ]
+    """Jobs are named by id or by a pattern for their name. A comma always begins another job."""
+    words = [w for text in settings.operands for w in [*filter(None, text.split(","))] or [text]]
     users = settings.listed("u")
     if not words and not users:
         raise Refusal(Fault.OPTION, "name a job, or users with -u")
@@ -118,8 +115,8 @@ def qdel(call: Call) -> int:
     return targets.status
 
 
-def _change_holds(targets: Targets, action: control.Action) -> int:
-    for result in targets.perform(action):
+def _change_holds(targets: Targets, results: Iterable[Result]) -> int:
+    for result in results:
         whole = sum(len(change.indices) for change in result.changes) in (0, result.job.task_count)
         names = [f"job {result.job.id}"] if whole else _names(result)
         targets.call.print(*(f"modified hold of {name}" for name in names))
@@ -128,16 +125,14 @@ def _change_holds(targets: Targets, action: control.Action) -> int:
 
 def qhold(call: Call) -> int:
     settings = call.read(QHOLD)
-    return _change_holds(
-        _targets(call, settings), control.hold(settings.get("h", "u").lower().strip("n"))
-    )
+    targets, kinds = _targets(call, settings), settings.get("h", "u").lower().strip("n")
+    return _change_holds(targets, targets.perform(control.hold(kinds)))
 
 
 def qrls(call: Call) -> int:
     settings = call.read(QRLS)
-    return _change_holds(
-        _targets(call, settings), control.release(settings.get("h", "u").lower().strip("n"))
-    )
+    targets, kinds = _targets(call, settings), settings.get("h", "u").lower().strip("n")
+    return _change_holds(targets, targets.release(kinds))
 
 
 def qalter(call: Call) -> int:
@@ -157,10 +152,10 @@ def qalter(call: Call) -> int:
             keys = dict.fromkeys(given.option.key for given in changes.given)
             call.print(*(f"modified {what.get(key, f'-{key}')} of job {job_id}" for key in keys))
     if kinds := settings.get("h"):
-        releases = kinds == "n" or kinds.isupper()
-        _change_holds(
-            targets, control.release(kinds.lower().strip("n")) if releases else control.hold(kinds)
-        )
+        if kinds == "n" or kinds.isupper():
+            _change_holds(targets, targets.release(kinds.lower().strip("n")))
+        else:
+            _change_holds(targets, targets.perform(control.hold(kinds)))
     return targets.status
 
 

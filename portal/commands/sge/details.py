@@ -100,7 +100,8 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
         if attempt := task.attempt:
             peak = layout.size(attempt.peak_vmem_bytes, 3) if attempt.peak_vmem_bytes else "N/A"
             cpu = units.clock(attempt.cpu_seconds)
-            facts.append((f"usage {number:9}", f"cpu={cpu}, vmem={peak}, maxvmem={peak}"))
+            sums = f"cpu={cpu}, mem={layout.gigabyte_seconds(attempt):.5f} GB s, io=0.00000 GB"
+            facts.append((f"usage {number:9}", f"{sums}, vmem={peak}, maxvmem={peak}"))
         elif task.state == State.ERROR:
             facts.append((f"error reason {number:10}", task.message))
     waits = (listing.explanation(t, call.outlook) for t in job.live if t.state not in ACTIVE)

@@ -32,7 +32,12 @@ def task_list(indices: IndexSet) -> str:
 
 def submitted_range(job: Job) -> str:
     indices = job.spec.indices
-    return f"{indices.first}-{indices.last}:{indices.step}"
+    return job.spec.array_as_given or f"{indices.first}-{indices.last}:{indices.step}"
+
+
+def gigabyte_seconds(attempt: Attempt) -> float:
+    """Memory at its peak, times CPU time."""
+    return float(attempt.cpu_seconds * attempt.peak_mem_bytes / units.GB)
 
 
 def signal_name(attempt: Attempt) -> str:

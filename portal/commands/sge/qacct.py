@@ -112,8 +112,7 @@ def _is_wanted(attempt: Attempt, settings: Settings) -> bool:
 
 def _use(attempt: Attempt) -> tuple[float, float, float]:
     """Wall clock, CPU, and memory as gigabytes (at the peak) times CPU seconds."""
-    cpu = attempt.cpu_seconds
-    return attempt.running_seconds, cpu, cpu * attempt.peak_mem_bytes / units.GB
+    return attempt.running_seconds, attempt.cpu_seconds, layout.gigabyte_seconds(attempt)
 
 
 def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[float]]) -> None:
@@ -133,7 +132,9 @@ def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[
 
 def _record(attempt: Attempt, call: Call) -> list[str]:
     job, ended = attempt.job, attempt.ended_at or attempt.dispatched_at
-    status = f"{attempt.exit_status or 0:<20}"
+    # With no status of its own, a job that had begun counts as killed.
+    unreported = 128 + signal.SIGKILL if attempt.started_at else 0
+    status = f"{unreported if attempt.exit_status is None else attempt.exit_status:<20}"
     if attempt.signal:
         status += f" ({signal.strsignal(attempt.signal)})"
     facts = {
@@ -161,8 +162,11 @@ def _record(attempt: Attempt, call: Call) -> list[str]:
         "ru_maxrss": f"{layout.size(attempt.peak_mem_bytes, 3)}B",
         "cpu": f"{attempt.cpu_seconds:.3f}s",
         "mem": f"{_use(attempt)[2]:.3f}GBs",
+        "io": "0.000B",
+        "iow": "0.000s",
         "maxvmem": f"{layout.size(attempt.peak_vmem_bytes, 3)}B",
         "arid": "undefined",
-        "category": "-l " + ",".join(f"{n}={v}" for n, v in layout.requests(job).items()),
+        "category": "-l "
+        + ",".join(f"{n}={v}" for n, v in layout.requests(attempt.request).items()),
     }
     return ["=" * 62, *(f"{name:<12} {value!s:<20}" for name, value in facts.items())]

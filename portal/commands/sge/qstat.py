@@ -8,7 +8,7 @@ from portal.commands import listing
 from portal.commands.acting import Targets
 from portal.commands.call import Call
 from portal.commands.sge import details, errors, layout, queues, rows, xml
-from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.options import Option, Settings, Table, one_of
 from scheduling.lifecycle import finding
 from scheduling.models import Task
 from scheduling.refusals import Fault, Refusal
@@ -35,6 +35,7 @@ OPTIONS = Table(
     Option("-j", "[JOB,...]", "All about these jobs; alone, why each of yours waits."),
     Option("-f", help="Jobs under their queue and node; with an id, the same as -j."),
     Option("-F", "[RESOURCE,...]", "As -f, with each node's resources."),
+    Option("-explain", "a|c|A|E", "As -f, with why each node takes no jobs.", one_of(*"ace")),
     Option("-ne", help="With -f, leave out nodes that have no jobs."),
     Option("-g", "c|d|t", "c: a summary of queues; d: each array task; t: each slot.", _grouping),
     Option("-t", help="The same as -g t."),
@@ -64,7 +65,7 @@ def run(call: Call) -> int:
     pending = [task for task in tasks if task.state not in ACTIVE]
     if "j" in settings:
         details.explain(call, pending)
-    elif settings.each("f", "F") or settings.get("q") == "":
+    elif settings.each(*queues.FULL) or settings.get("q") == "":
         queues.show(call, settings, instances, running, pending)
     elif "xml" in settings:
         sections = {"queue_info": running, "job_info": pending}
@@ -86,9 +87,8 @@ def _tasks(call: Call, settings: Settings, targets: Targets, in_queues: set[str]
         jobs = jobs.filter(account__in=users)
     found = listing.tasks(jobs)
     for task in listing.selected(found, targets.selections) if settings.operands else found:
-        queue = task.attempt.queue if task.attempt else call.view.queue_names[task.job.queue_id]
         if any(fnmatchcase(task.job.account, user) for user in users):
-            if not settings.listed("q") or queue in in_queues:
+            if not settings.listed("q") or in_queues.intersection(listing.queues(task, call.view)):
                 if any(_is_in(task, state) for state in settings.get("s", "a")):
                     yield task
 

@@ -11,7 +11,9 @@ from portal.commands.sge import layout, rows, xml
 from scheduling.dialects.options import Settings
 from scheduling.dialects.sge import arch_name
 from scheduling.models import Task
+from scheduling.refusals import printable
 
+FULL = ("f", "F", "explain")  # The options that put jobs under their queue instances.
 _PENDING = " - PENDING JOBS" * 5
 
 
@@ -75,7 +77,7 @@ def show(
     call: Call, settings: Settings, found: list[Instance], running: list[Task], pending: list[Task]
 ) -> None:
     on = defaultdict(list)
-    for task in running if settings.each("f", "F") else ():
+    for task in running if settings.each(*FULL) else ():
         on[rows.instance(task)].append(task)
     found = [one for one in found if on[one.name] or "ne" not in settings]
     if "xml" in settings:
@@ -91,10 +93,12 @@ def show(
         call.print(
             "-" * 81, f"{one.name:<30.30} BIP   {slots:<14} {load:<8} {arch:<13} {one.states}"
         )
+        if "explain" in settings and one.states:
+            call.print(f"\t{printable(use.node.problem or 'the queue is stopped')}")
         if "F" in settings:
             call.print(*(f"\t{line}" for line in resource_lines(use, settings.listed("F"))))
         call.print(*(rows.under_queue(task, call) for task in on[one.name]))
-    if pending and settings.each("f", "F"):
+    if pending and settings.each(*FULL):
         call.print("", "#" * 76, _PENDING, "#" * 76, *(rows.under_queue(t, call) for t in pending))
 
 

@@ -44,7 +44,7 @@ def under_queue(task: Task, call: Call) -> str:
 
 def table(call: Call, tasks: list[Task], *, by_slot: bool, requests: bool) -> list[str]:
     heading = _HEADING + ("master" if by_slot else "slots") + " ja-task-ID "
-    lines = [heading, "-" * len(heading)]
+    lines = [heading, "-" * (len(heading) - 1)]
     for task in tasks:
         attempt = task.attempt
         middle = f"{'MASTER' if attempt else '':<6}" if by_slot else f"{slots(task):5}"
@@ -58,15 +58,18 @@ def table(call: Call, tasks: list[Task], *, by_slot: bool, requests: bool) -> li
 
 
 def _requests(task: Task) -> list[str]:
-    job, spec = task.job, task.job.spec
+    job, spec = task.job, task.request.spec
     wanted = f"\n{'':25}".join(
-        f"{n}={value} (0.000000)" for n, value in layout.requests(job).items()
+        f"{n}={value} (0.000000)" for n, value in layout.requests(task.request).items()
     )
-    targets = ", ".join(str(d.target_id) for d in job.dependencies.all() if d.target_id)
+    awaited = [d for d in job.dependencies.all() if d.target_id]
+    named = job.spec.labels.get("hold_jid") or ", ".join(str(d.target_id) for d in awaited)
+    targets = ", ".join(str(d.target_id) for d in awaited if d.unsettled)
     facts = {"Full jobname:": job.name}
     if spec.parallel_environment:
         facts["Requested PE:"] = f"{spec.parallel_environment} {slot_ranges(spec.slots)}"
     facts |= {"Hard Resources:": wanted, "Soft Resources:": ""}
+    facts |= {"Predecessor Jobs (request):": named} if named else {}
     facts |= {"Predecessor Jobs:": targets} if targets else {}
     return [f"       {name:<17} {value}" for name, value in (facts | {"Binding:": "NONE"}).items()]
 

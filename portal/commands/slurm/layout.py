@@ -38,6 +38,7 @@ class Field(NamedTuple, Generic[Row]):
     names: str  # For -O, separated by blanks.
     title: str
     value: Callable[[Row], object]
+    overflows: bool = False  # A value is never cut to the column's width, though the title is.
 
 
 class Column(NamedTuple, Generic[Row]):
@@ -46,9 +47,14 @@ class Column(NamedTuple, Generic[Row]):
     right: bool = False
     suffix: str = ""
 
-    def cell(self, text: str) -> str:
+    def of(self, row: Row) -> str:
+        if not self.field:
+            return self.cell("")
+        return self.cell(printable(str(self.field.value(row))), whole=self.field.overflows)
+
+    def cell(self, text: str, *, whole: bool = False) -> str:
         if self.width:
-            text = text[: self.width]
+            text = text if whole else text[: self.width]
             text = text.rjust(self.width) if self.right else text.ljust(self.width)
         return text + self.suffix
 
@@ -90,10 +96,7 @@ def by_names(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
 
 def lines(columns: Sequence[Column[Row]], rows: Sequence[Row], *, heading: bool) -> list[str]:
     titles = ["".join(c.cell(c.field.title if c.field else "") for c in columns)] if heading else []
-    return titles + [
-        "".join(c.cell(printable(str(c.field.value(row))) if c.field else "") for c in columns)
-        for row in rows
-    ]
+    return titles + ["".join(column.of(row) for column in columns) for row in rows]
 
 
 def sort(rows: list[Row], order: str, fields: Sequence[Field[Row]]) -> None:

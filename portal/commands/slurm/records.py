@@ -1,8 +1,11 @@
 """A task as Slurm's job record, which squeue, sacct and scontrol all show."""
 
+import pwd
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+
+from django.contrib.auth.models import User
 
 from portal.commands import listing
 from portal.commands.call import Call
@@ -11,7 +14,7 @@ from scheduling.dialects import hostlist
 from scheduling.lifecycle import dependencies
 from scheduling.models import Attempt, Job, Task
 from scheduling.outlook import Priority
-from scheduling.refusals import Fault, Refusal
+from scheduling.refusals import Fault, Refusal, excerpt, printable
 from scheduling.states import ACTIVE, State
 
 MIN_JOB_AGE = timedelta(seconds=300)  # How long squeue still lists a finished job.
@@ -54,9 +57,29 @@ def parse_states(words: list[str]) -> set[str]:
     return set(CODES) if everything else {names[word.upper()] for word in words}
 
 
-def split_ids(text: str) -> list[str]:
-    """At the commas that are not inside a list of tasks."""
-    return re.findall(r"(?:\[[^\]]*\]|[^,])+", text)
+def split_ids(*texts: str) -> list[str]:
+    """At the commas that are not inside a list of tasks. A text with no id in it stays, so that it
+    is refused as a bad id and not taken for "no job was named"."""
+    return [word for text in texts for word in re.findall(r"(?:\[[^\]]*\]|[^,])+", text) or [text]]
+
+
+def account_of(word: str) -> str | None:
+    """The account that a name or a uid stands for, here or in the record of jobs."""
+    name = printable(word)
+    if User.objects.filter(profile__account=name).exists():
+        return name
+    try:
+        is_uid = re.fullmatch(r"[0-9]{1,9}", name)
+        return (pwd.getpwuid(int(name)) if is_uid else pwd.getpwnam(name)).pw_name
+    except KeyError:
+        return name if Job.objects.filter(account=name).exists() else None
+
+
+def accounts(words: list[str]) -> list[str]:
+    found = {word: account_of(word) for word in words}
+    if unknown := [word for word, account in found.items() if not account]:
+        raise Refusal(Fault.VALUE, f"Invalid user: {excerpt(unknown[0])}")
+    return [*filter(None, found.values())]
 
 
 @dataclass
@@ -125,7 +148,15 @@ class Record:
 
     @property
     def partition(self) -> str:
-        return self.attempt.queue if self.attempt else self.call.view.queue_names[self.job.queue_id]
+        return ",".join(listing.queues(self.task, self.call.view))
+
+    @property
+    def request(self) -> Job:
+        return self.task.request
+
+    @property
+    def time_limit(self) -> int | None:
+        return (self.attempt or self.job).walltime_seconds
 
     @property
     def cpus(self) -> int:
@@ -141,7 +172,7 @@ class Record:
 
     @property
     def time_left(self) -> float | None:
-        limit = (self.attempt or self.job).walltime_seconds
+        limit = self.time_limit
         return limit and max(limit - int(self.elapsed), 0)
 
     @property
@@ -164,8 +195,8 @@ class Record:
     @property
     def memory(self) -> str:
         """As it was asked for: for each core, or for each node."""
-        spec = self.job.spec
-        return layout.size(spec.mem_per_cpu_bytes or self.job.mem_bytes // self.job.node_count)
+        asked = self.request
+        return layout.size(asked.spec.mem_per_cpu_bytes or asked.mem_bytes // asked.node_count)
 
     @property
     def tres(self) -> str:
@@ -175,11 +206,12 @@ class Record:
 
     @property
     def gres(self) -> str:
-        return f"gres:gpu:{self.job.ngpus // self.job.node_count}" if self.job.ngpus else "N/A"
+        asked = self.request
+        return f"gres:gpu:{asked.ngpus // asked.node_count}" if asked.ngpus else "N/A"
 
     @property
     def features(self) -> str:
-        return "|".join("&".join(wanted) for wanted in self.job.spec.features) or "(null)"
+        return "|".join("&".join(wanted) for wanted in self.request.spec.features) or "(null)"
 
     @property
     def dependency(self) -> str:

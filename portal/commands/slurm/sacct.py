@@ -48,6 +48,9 @@ OPTIONS = Table(
     Option(
         "-D --duplicates", ignored="a requeued job is shown with its last run; qacct -j has all"
     ),
+    Option("-T --truncate", refused="times are always a job's own, and not cut to -S and -E"),
+    Option("-q --qos", "QOS,...", refused="jobs have no QOS; choose them with -r or -A"),
+    Option("--json --yaml", refused="use --parsable2, or the portal's API"),
     Option("-L --allclusters --local --noconvert", help="Accepted; there is one cluster."),
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
     Option("-V --version", help="Print the version."),
@@ -93,13 +96,13 @@ FIELDS = {
     "DerivedExitCode": Field(15, lambda r: r.exit_code, "job"),
     "AllocCPUS": Field(10, lambda r: r.cpus),
     "NCPUS": Field(10, lambda r: r.cpus),
-    "ReqCPUS": Field(8, lambda r: r.job.ncpus),
+    "ReqCPUS": Field(8, lambda r: r.request.ncpus),
     "NNodes": Field(8, lambda r: r.node_count),
     "AllocNodes": Field(10, lambda r: r.node_count if r.attempt else 0),
-    "ReqNodes": Field(8, lambda r: r.job.node_count),
+    "ReqNodes": Field(8, lambda r: r.request.node_count),
     "NTasks": Field(8, lambda r: 1, "step"),
     "NodeList": Field(15, lambda r: r.nodes or "None assigned"),
-    "ReqMem": Field(10, lambda r: size(r.job.mem_bytes), "job"),
+    "ReqMem": Field(10, lambda r: size(r.request.mem_bytes), "job"),
     "AllocTRES": Field(10, lambda r: r.tres if r.attempt else ""),
     "ReqTRES": Field(10, lambda r: r.tres, "job"),
     "Submit": Field(19, lambda r: moment(r.call, r.job.submitted_at)),
@@ -110,10 +113,8 @@ FIELDS = {
     "End": Field(19, lambda r: moment(r.call, r.task.ended_at, "Unknown")),
     "Elapsed": Field(10, lambda r: duration(r.elapsed, full=True)),
     "ElapsedRaw": Field(10, lambda r: int(r.elapsed)),
-    "Timelimit": Field(10, lambda r: duration(r.job.walltime_seconds, full=True), "job"),
-    "TimelimitRaw": Field(
-        12, lambda r: -(-(r.job.walltime_seconds or 0) // 60) or "UNLIMITED", "job"
-    ),
+    "Timelimit": Field(10, lambda r: duration(r.time_limit, full=True), "job"),
+    "TimelimitRaw": Field(12, lambda r: -(-(r.time_limit or 0) // 60) or "UNLIMITED", "job"),
     "CPUTime": Field(10, lambda r: duration(int(r.elapsed) * r.cpus, full=True)),
     "CPUTimeRAW": Field(10, lambda r: int(r.elapsed) * r.cpus),
     "TotalCPU": Field(10, _cpu_time),
@@ -208,7 +209,7 @@ def _time(call: Call, settings: Settings, key: str) -> datetime:
 
 
 def _records(call: Call, settings: Settings) -> list[Record]:
-    words = records.split_ids(",".join(given.text for given in settings.each("jobs")))
+    words = records.split_ids(*(given.text for given in settings.each("jobs")))
     # Of a job's steps only the script is recorded, so an id such as 12.0 matches nothing.
     kept = [word for word in words if not re.search(r"\.(extern|\d+)\Z", word)]
     refs = [values.job_ref(word.removesuffix(".batch")) for word in kept]
@@ -222,13 +223,14 @@ def _records(call: Call, settings: Settings) -> list[Record]:
         jobs = jobs.filter(submitted_at__lte=_time(call, settings, "endtime"))
     everyone = words or "allusers" in settings or call.user.is_superuser
     filters = {
-        "account__in": settings.listed("user") or ([] if everyone else [call.account]),
+        "account__in": records.accounts(settings.listed("user"))
+        or ([] if everyone else [call.account]),
         "name__in": settings.listed("name"),
         "project__name__in": settings.listed("accounts"),
-        "queue__name__in": settings.listed("partition"),
     }
     jobs = jobs.filter(**{key: [*map(printable, texts)] for key, texts in filters.items() if texts})
-    tasks = listing.tasks(jobs, finished_too=True)
+    queues, tasks = settings.listed("partition"), listing.tasks(jobs, finished_too=True)
+    tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.view)]
     tasks = list(listing.selected(tasks, named)) if words else tasks
     states = records.parse_states(settings.listed("state"))
     rows = []

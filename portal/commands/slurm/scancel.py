@@ -27,6 +27,9 @@ OPTIONS = Table(
     Option("-f --full", help="Send the signal to every process."),
     Option("-v --verbose", help="Say what is done, and which jobs are unknown."),
     Option("-Q --quiet", help="Say nothing of jobs that have ended (the default)."),
+    Option(
+        "-i --interactive", refused="it cannot ask; check first with squeue and the same filters"
+    ),
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
     Option("-V --version", help="Print the version."),
     Option("--usage --help", help="Print this text."),
@@ -38,6 +41,7 @@ def run(call: Call) -> int:
     settings = call.read(OPTIONS)
     if not settings.operands and not settings.each(*_FILTERS):
         raise Refusal(Fault.VALUE, "No job identification provided")
+    settings.refuse_empty(*_FILTERS)
 
     def report(call: Call, refusal: Refusal) -> int:
         if refusal.fault == Fault.BAD_ID:
@@ -47,6 +51,8 @@ def run(call: Call) -> int:
             Fault.UNKNOWN_JOB: "Invalid job id specified",
             Fault.FINISHED: "Job/step already completing or completed",
         }.get(refusal.fault)
+        if refusal.fault == Fault.UNKNOWN_JOB and "verbose" in settings:
+            call.complain(f"scancel: Terminating job {refusal.subject}")
         if not gone or "verbose" in settings:
             why = gone or (
                 "Access/permission denied" if refusal.fault == Fault.PERMISSION else refusal
@@ -54,8 +60,8 @@ def run(call: Call) -> int:
             call.complain(f"scancel: error: Kill job error on job id {refusal.subject}: {why}")
         return 0 if gone else 1
 
-    words = [word for operand in settings.operands for word in records.split_ids(operand)]
-    if steps := [word for word in words if re.fullmatch(r"[\d_]+\.\d+", word)]:
+    words = records.split_ids(*settings.operands)
+    if steps := [word for word in words if re.fullmatch(r"[\d_]+\.(\d+|extern)", word)]:
         raise Refusal(
             Fault.UNSUPPORTED, f"{steps[0]} names a step; cancel the job, or use --signal"
         )
@@ -75,14 +81,19 @@ def _filtered(call: Call, settings: Settings, named: list[Selection] | None) -> 
     if "me" in settings or not (call.user.is_superuser or "user" in settings or named):
         jobs = jobs.filter(owner=call.user)
     states = records.parse_states(settings.listed("state"))
-    tasks = listing.tasks(jobs)
+    wanted = {
+        "user": records.accounts(settings.listed("user")),
+        "account": settings.listed("account"),
+    }
+    queues, tasks = settings.listed("partition"), listing.tasks(jobs)
     chosen = []
     for task in tasks if named is None else listing.selected(tasks, named):
         row, job = Record(task, call), task.job
-        facts = {"user": job.account, "partition": row.partition, "account": job.spec.project}
+        facts = {"user": job.account, "account": job.spec.project}
         node = row.attempt.node_name if row.attempt else ""
         if (
-            all(value in settings.listed(key) for key, value in facts.items() if key in settings)
+            all(value in wanted[key] for key, value in facts.items() if key in settings)
+            and listing.is_in_queues(task, queues, call.view)
             and job.name == settings.get("name", job.name)
             and node in settings.get("nodelist", [node])
             and (not states or row.state in states)

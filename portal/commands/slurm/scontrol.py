@@ -73,6 +73,10 @@ def run(call: Call) -> int:
         if not job.is_open_to(call.user):
             raise Refusal(Fault.PERMISSION, "Access/permission denied")
         call.add("stdout", job.payload.script)
+    elif verb == "write" and words[:1] == ["batch_script"]:
+        raise Refusal(Fault.UNSUPPORTED, "use `scontrol write batch_script JOB - > FILE`")
+    elif verb == "top":
+        raise Refusal(Fault.UNSUPPORTED, "there is no top; put your other jobs behind with Nice=N")
     elif verb == "ping":
         call.print(f"Slurmctld(primary) at {call.view.site.name} is UP")
     else:
@@ -94,10 +98,10 @@ def _report(call: Call, refusal: Refusal) -> int:
 
 
 def _targets(call: Call, text: str) -> Targets:
-    if not (words := records.split_ids(text)):
+    if not text.strip(","):
         raise Refusal(Fault.OPTION, "name a job")
     targets = Targets(call, _report)
-    for key, _, value in (word.rpartition("=") for word in words):
+    for key, _, value in (word.rpartition("=") for word in records.split_ids(text)):
         if key.lower() in ("name", "jobname"):
             own = finding.unfinished().filter(owner=call.user, name=printable(value))
             targets.selections += map(Selection, own.values_list("id", flat=True))
@@ -131,6 +135,8 @@ def _show(call: Call, settings: Settings, words: list[str]) -> int:
             call.print(*_hosts(name or call.environment.get("SLURM_JOB_NODELIST", "")))
         elif entity.startswith("hostlist"):
             call.print(hostlist.fold((sorted if "sorted" in entity else list)(_hosts(name))))
+        elif entity.startswith("step"):
+            raise Refusal(Fault.UNSUPPORTED, "steps are not recorded; use `scontrol show job`")
         elif entity.startswith("res"):
             if not (blocks := list(reservations.show(call, name))):
                 call.print("No reservations in the system")

@@ -32,7 +32,7 @@ def jobs(call: Call, name: str) -> Iterator[Block]:
 
 
 def _job(row: Record, call: Call) -> Block:
-    job, spec = row.job, row.job.spec
+    job, spec, asked = row.job, row.job.spec, row.request.spec
     uid, group, gid = listing.unix_ids(job.account)
     array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
     array += f" ArrayTaskThrottle={job.array_limit}" if job.array_limit else ""
@@ -46,7 +46,7 @@ def _job(row: Record, call: Call) -> Block:
         f"Requeue={int(spec.rerunnable)} Restarts={row.restarts} BatchFlag=1 Reboot=0 "
         f"ExitCode={row.exit_code}",
         f"RunTime={duration(row.elapsed, full=True)} "
-        f"TimeLimit={duration(job.walltime_seconds, full=True)} TimeMin=N/A",
+        f"TimeLimit={duration(row.time_limit, full=True)} TimeMin=N/A",
         f"SubmitTime={moment(call, job.submitted_at)} "
         f"EligibleTime={moment(call, eligible, 'Unknown')}",
         f"StartTime={moment(call, row.starts_at, 'Unknown')} "
@@ -56,11 +56,11 @@ def _job(row: Record, call: Call) -> Block:
         f"ExcNodeList={hostlist.fold(spec.excluded_hosts) or '(null)'}",
         f"NodeList={row.nodes}",
         *([f"BatchHost={row.attempt.node_name}"] if row.attempt else []),
-        f"NumNodes={row.node_count} NumCPUs={row.cpus} NumTasks={spec.chunk_count} "
-        f"CPUs/Task={spec.chunks[0].ncpus} ReqB:S:C:T=0:0:*:*",
+        f"NumNodes={row.node_count} NumCPUs={row.cpus} NumTasks={asked.chunk_count} "
+        f"CPUs/Task={asked.chunks[0].ncpus} ReqB:S:C:T=0:0:*:*",
         f"TRES={row.tres}",
-        f"MinCPUsNode={spec.chunks[0].ncpus} "
-        f"MinMemory{'CPU' if spec.mem_per_cpu_bytes else 'Node'}={row.memory} MinTmpDiskNode=0",
+        f"MinCPUsNode={asked.chunks[0].ncpus} "
+        f"MinMemory{'CPU' if asked.mem_per_cpu_bytes else 'Node'}={row.memory} MinTmpDiskNode=0",
         f"Features={row.features} DelayBoot=00:00:00",
         f"OverSubscribe={'NO' if spec.exclusive else 'OK'} Contiguous=0 "
         "Licenses=(null) Network=(null)",
@@ -72,7 +72,7 @@ def _job(row: Record, call: Call) -> Block:
         f"StdErr={row.output(1)}",
         f"StdIn={spec.stdin}",
         f"StdOut={row.output(0)}",
-        *([f"TresPerNode={row.gres}"] if job.ngpus else []),
+        *([f"TresPerNode={row.gres}"] if row.request.ngpus else []),
         *([f"MailUser={','.join(spec.mail_to)}"] if spec.mail_to else []),
     ]
 

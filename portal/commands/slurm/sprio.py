@@ -2,7 +2,7 @@
 
 from portal.commands import listing
 from portal.commands.call import Call
-from portal.commands.slurm import layout
+from portal.commands.slurm import layout, records
 from portal.commands.slurm.layout import Field
 from portal.commands.slurm.records import Record
 from scheduling.dialects.options import Option, Table
@@ -52,10 +52,12 @@ def run(call: Call) -> int:
         settings.get("format", f"%.15i %-9r {who}%.10Y {parts} %.10P %.10N"), FIELDS
     )
     waiting = {t.job_id: t for t in listing.tasks(finding.unfinished()) if t.state not in ACTIVE}
-    rows = []
+    wanted = {"jobs": settings.listed("jobs"), "user": records.accounts(settings.listed("user"))}
+    queues, rows = settings.listed("partition"), []
     for row in (Record(task, call) for task in waiting.values()):
-        facts = {"jobs": str(row.job.id), "user": row.job.account, "partition": row.partition}
-        if all(value in settings.listed(key) for key, value in facts.items() if key in settings):
+        facts = {"jobs": str(row.job.id), "user": row.job.account}
+        chosen = all(value in wanted[key] for key, value in facts.items() if wanted[key])
+        if chosen and listing.is_in_queues(row.task, queues, call.view):
             rows.append(row)
     layout.sort(rows, settings.get("sort", ""), FIELDS)
     call.print(*layout.lines(columns, rows, heading="noheader" not in settings))

@@ -32,6 +32,9 @@ OPTIONS = Table(
     Option("-s --steps", help="The scripts that are running, as steps."),
     Option("-h --noheader", help="No heading."),
     Option("--only-job-state", help="Only ids and states."),
+    Option("-i --iterate", "SECONDS", refused="use `watch squeue`"),
+    Option("-q --qos", "QOS,...", refused="jobs have no QOS; choose them with -p or -A"),
+    Option("--json --yaml", refused="use -o with a separator, or the portal's API"),
     Option("-a --all --local --federation --noconvert", help="Accepted; nothing is hidden."),
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
     Option("-V --version", help="Print the version."),
@@ -58,15 +61,15 @@ FIELDS: list[Field[Record]] = [
     Field("n", "reqnodes", "REQ_NODES", lambda r: hostlist.fold(r.job.spec.required_hosts)),
     Field("x", "excnodes", "EXC_NODES", lambda r: hostlist.fold(r.job.spec.excluded_hosts)),
     Field("Y", "schednodes", "SCHEDNODES", lambda r: "(null)"),
-    Field("M", "timeused", "TIME", lambda r: duration(r.elapsed)),
-    Field("l", "timelimit", "TIME_LIMIT", lambda r: duration(r.job.walltime_seconds)),
-    Field("L", "timeleft", "TIME_LEFT", lambda r: duration(r.time_left)),
+    Field("M", "timeused", "TIME", lambda r: duration(r.elapsed), overflows=True),
+    Field("l", "timelimit", "TIME_LIMIT", lambda r: duration(r.time_limit), overflows=True),
+    Field("L", "timeleft", "TIME_LEFT", lambda r: duration(r.time_left), overflows=True),
     Field("V", "submittime", "SUBMIT_TIME", lambda r: moment(r.call, r.job.submitted_at)),
     Field("S", "starttime", "START_TIME", lambda r: moment(r.call, r.starts_at)),
     Field("e", "endtime", "END_TIME", lambda r: moment(r.call, r.ends_at)),
     Field("C", "numcpus", "CPUS", lambda r: r.cpus),
     Field("D", "numnodes", "NODES", lambda r: r.node_count),
-    Field("c", "mincpus", "MIN_CPUS", lambda r: r.job.spec.chunks[0].ncpus),
+    Field("c", "mincpus", "MIN_CPUS", lambda r: r.request.spec.chunks[0].ncpus),
     Field("m", "minmemory", "MIN_MEMORY", lambda r: r.memory),
     Field("d", "mintmpdisk", "MIN_TMP_DISK", lambda r: r.job.spec.node_resources.get("scratch", 0)),
     Field("b", "gres tres-per-node", "TRES_PER_NODE", lambda r: r.gres),
@@ -81,8 +84,8 @@ FIELDS: list[Field[Record]] = [
     Field("y", "nice", "NICE", lambda r: -r.job.spec.priority),
     Field("Q", "prioritylong", "PRIORITY", lambda r: r.priority),
     Field("p", "priority", "PRIORITY", lambda r: f"{r.priority / 2**32:.14f}"),
-    Field("", "numtasks", "TASKS", lambda r: r.job.spec.chunk_count),
-    Field("", "cpus-per-task", "CPUS_PER_TASK", lambda r: r.job.spec.chunks[0].ncpus),
+    Field("", "numtasks", "TASKS", lambda r: r.request.spec.chunk_count),
+    Field("", "cpus-per-task", "CPUS_PER_TASK", lambda r: r.request.spec.chunks[0].ncpus),
     Field("", "tres tres-alloc", "TRES_ALLOC", lambda r: r.tres),
     Field("", "exit_code", "EXIT_CODE", lambda r: r.exit_code),
     Field("", "restartcnt", "RESTART_COUNT", lambda r: r.restarts),
@@ -103,9 +106,7 @@ _DEFAULT_LAYOUT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 def run(call: Call) -> int:
     settings = call.read(OPTIONS)
     columns = _columns(call, settings)
-    words = records.split_ids(
-        ",".join([*(g.text for g in settings.each("jobs")), *settings.operands])
-    )
+    words = records.split_ids(*(g.text for g in settings.each("jobs")), *settings.operands)
     try:
         found = finding.find_all([values.job_ref(word.removesuffix(".batch")) for word in words])
     except Refusal as refusal:
@@ -143,14 +144,17 @@ def _records(call: Call, settings: Settings, named: list[finding.Selection] | No
     jobs = Job.objects.filter(Q(ended_at=None) | (Q(ended_at__gt=since) if with_ended else Q()))
     if named is not None:
         jobs = Job.objects.filter(id__in=[selection.job_id for selection in named])
+    users = {word: records.account_of(word) for word in settings.listed("user")}
+    call.complain(*(f"squeue: error: Invalid user: {word}" for word in users if not users[word]))
     filters = {
-        "account__in": settings.listed("user") + [call.account] * ("me" in settings),
+        "account__in": [users[word] or word for word in users]
+        + [call.account] * ("me" in settings),
         "name__in": settings.listed("name"),
         "project__name__in": settings.listed("account"),
-        "queue__name__in": settings.listed("partition"),
     }
     jobs = jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
-    tasks = listing.tasks(jobs, finished_too=with_ended)
+    queues, tasks = settings.listed("partition"), listing.tasks(jobs, finished_too=with_ended)
+    tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.view)]
     if named is not None:
         tasks = list(listing.selected(tasks, named))
     tasks = listing.one_by_one(tasks) if "array" in settings else listing.folded(tasks)

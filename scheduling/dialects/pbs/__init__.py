@@ -48,6 +48,8 @@ class Pbs(Dialect):
         match given.option.key:
             case "A":
                 spec.labels["account"] = given.value
+            case "q":
+                submission.server = given.text.partition("@")[2]
             case "o":
                 spec.stdout = _output(given, submission)
             case "e":

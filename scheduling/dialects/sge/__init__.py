@@ -1,5 +1,7 @@
 """Grid Engine, as of Son of Grid Engine 8.1."""
 
+import re
+
 from scheduling.dialects import paths, script, values, variables
 from scheduling.dialects.base import Aliases, Dialect, Run, Setting
 from scheduling.dialects.options import Given, Settings
@@ -59,6 +61,7 @@ class GridEngine(Dialect):
             submission.spec.mail_events = "".join(sorted(set(letters.rpartition("n")[2])))
         if holds := settings.each("hold_jid", "hold_jid_ad"):
             submission.conditions = [found for given in holds for found in _conditions(given)]
+            submission.spec.labels["hold_jid"] = ", ".join(w for one in holds for w in one.value)
 
     def _set(self, given: Given, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
@@ -90,6 +93,8 @@ class GridEngine(Dialect):
                 spec.stop_signal = "USR2"
             case "t":
                 spec.array = str(given.value)
+                stepped = re.fullmatch(r"0*(\d+)[-:]0*(\d+):0*(\d+)", given.text)
+                spec.array_as_given = "{}-{}:{}".format(*stepped.groups()) if stepped else ""
             case "v":
                 variables.export(submission, given.value)
             case "V":

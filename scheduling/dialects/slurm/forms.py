@@ -165,6 +165,11 @@ def moment(text: str, now: datetime, *, upcoming: bool = True) -> datetime:
         return midnight + timedelta(days=lower == "tomorrow")
     if lower in _NAMED_HOURS:
         lower = f"{_NAMED_HOURS[lower]}:00"
+    if match := re.fullmatch(r"(\d\d?)[/.](\d\d?)([t-].+)?|(\d\d)(\d\d)", lower, re.A):
+        # A day with no year is the next such or, if it need not be `upcoming`, the last.
+        day, today = (int(match[1] or match[4]), int(match[2] or match[5])), (now.month, now.day)
+        year = now.year + (day < today if upcoming else -(day > today))
+        lower = f"{year}-{day[0]}-{day[1]}{match[3] or ''}"
     times = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p", "%I%p")
     dates = ("%Y-%m-%d", "%m/%d/%y", "%m%d%y", "%m.%d.%y")
     both = [f"{date}{mark}{time}" for date in dates for mark in "T-" for time in times[:2]]
