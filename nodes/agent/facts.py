@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 
+from . import gpus
 from .protocol import Message
 
 
@@ -13,7 +15,7 @@ def _memory() -> dict[str, int]:
 
 
 def hardware() -> Message:
-    system, memory = os.uname(), _memory()
+    system, memory, cards = os.uname(), _memory(), gpus.discover()
     return {
         "hostname": system.nodename,
         "arch": system.machine,
@@ -21,6 +23,9 @@ def hardware() -> Message:
         "cpus": len(os.sched_getaffinity(0)),
         "mem_total": memory["MemTotal"],
         "swap_total": memory["SwapTotal"],
+        "gpus": len(cards),
+        "gpu_models": [card.model for card in cards],
+        "python": ".".join(map(str, sys.version_info[:3])),
     }
 
 

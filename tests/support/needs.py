@@ -4,6 +4,7 @@ import functools
 import glob
 import os
 import shutil
+import subprocess
 
 from nodes.agent import confinement
 
@@ -19,6 +20,19 @@ def chromium():
     return shutil.which("chromium") or shutil.which("chromium-browser")
 
 
+def programs(*names):
+    return all(map(shutil.which, names))
+
+
+def namespaces():
+    if os.getuid() != 0 or not programs("ip", "unshare"):
+        return False
+    # In a mount namespace of its own, so that nothing of the trial is left.
+    trial = "mkdir -p /run/netns && mount -t tmpfs none /run/netns && ip netns add trial"
+    command = ["unshare", "--mount", "--uts", "--net", "sh", "-c", trial]
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
 PARTS = {
     "postgresql": (postgres_directory, "install postgresql"),
     "sshd": (lambda: os.path.exists(SSHD), "install openssh-server"),
@@ -28,6 +42,13 @@ PARTS = {
         lambda: confinement.best(f"fairway-probe-{os.getpid()}").kind != "none",
         "run as root on a machine with cgroup v1",
     ),
+    "mpi": (
+        lambda: programs("mpicc.openmpi", "mpicc.mpich"),
+        "install openmpi-bin libopenmpi-dev mpich libmpich-dev gcc",
+    ),
+    "xvfb": (lambda: programs("Xvfb", "xauth", "xdpyinfo"), "install xvfb xauth x11-utils"),
+    "modules": (lambda: os.path.exists("/etc/profile.d/modules.sh"), "install environment-modules"),
+    "namespaces": (namespaces, "run as root where `ip netns` and `unshare` work"),
 }
 
 

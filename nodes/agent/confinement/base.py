@@ -7,7 +7,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -22,12 +22,16 @@ class Enclosure(abc.ABC):
     """The processes of one attempt."""
 
     @abc.abstractmethod
-    def create(self, cpus: list[int], mem_bytes: int) -> None:
-        """Set the limits up. Called in the shepherd."""
+    def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
+        """Set the limits up. Called in the shepherd.
+
+        The job can neither open nor make the character devices that `denied_devices` are paths
+        of, under any name, where the confiner `denies_devices`.
+        """
 
     @abc.abstractmethod
     def enter(self) -> None:
-        """Move the calling process in. Called in the job's first process, before it drops root."""
+        """Move the caller in: any single-threaded child of the shepherd, before it drops root."""
 
     @abc.abstractmethod
     def pids(self) -> list[int]:
@@ -85,6 +89,7 @@ class Confiner(abc.ABC):
     """One means of confinement, as found on this node."""
 
     kind: str
+    denies_devices = False
 
     @abc.abstractmethod
     def enclosure(self, name: str) -> Enclosure:
@@ -95,6 +100,16 @@ def send_to(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def with_variable(entry: str) -> list[int]:
+    """The processes that were started with this NAME=VALUE in their environment."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+            if os.fsencode(entry) in file.read().split(b"\0"):
+                found.append(int(pid))
+    return found
 
 
 def memory_of(pids: Iterable[int]) -> Memory:

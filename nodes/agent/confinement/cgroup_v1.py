@@ -7,6 +7,7 @@ import errno
 import os
 import signal
 import time
+from collections.abc import Sequence
 
 from .base import Confiner, Enclosure
 
@@ -81,7 +82,7 @@ class _Cgroups(Enclosure):
         self.directories = set(paths.values())  # Controllers may share a hierarchy.
         self.memory_nodes = confiner.memory_nodes
 
-    def create(self, cpus: list[int], mem_bytes: int) -> None:
+    def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
         for directory in self.directories:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(directory, 0o755)

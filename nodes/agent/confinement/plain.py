@@ -10,6 +10,7 @@ import contextlib
 import os
 import resource
 from collections import defaultdict
+from collections.abc import Sequence
 
 from .base import Confiner, Enclosure, memory_of
 
@@ -51,7 +52,7 @@ def _proportional_bytes(pid: int) -> int:
 
 
 class _Descendants(Enclosure):
-    def create(self, cpus: list[int], mem_bytes: int) -> None:
+    def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
         self.cpus, self.mem_bytes = cpus, mem_bytes
 
     def enter(self) -> None:
