@@ -5,6 +5,7 @@ import email.policy
 import os
 import pwd
 import signal
+import socket
 import subprocess
 import uuid
 
@@ -12,7 +13,7 @@ import psycopg
 from aiosmtpd.controller import Controller
 
 from tests.support import needs
-from tests.support.waiting import free_port, is_listening, until
+from tests.support.waiting import free_port, until
 
 ME = pwd.getpwuid(os.getuid()).pw_name
 
@@ -60,19 +61,25 @@ class Postgres:
 
 
 class Sshd:
-    def __init__(self, directory, authorised_key):
-        self.directory, self.port = directory, free_port()
+    """`settings` are lines for its configuration, which win over the usual ones.
+
+    For one in a test host, `inside` is the command that enters the host.
+    """
+
+    def __init__(self, directory, authorised_key, settings="", sftp=True, address=None, inside=()):
+        self.directory, self._inside = directory, inside
+        self.address, self.port = (address, 22) if address else ("127.0.0.1", free_port())
         directory.mkdir()
         keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / "host_key"]
         subprocess.run(keygen, check=True)
         self.host_key = " ".join((directory / "host_key.pub").read_text().split()[:2])
         (directory / "authorized_keys").write_text(authorised_key)
         (directory / "config").write_text(
-            f"ListenAddress 127.0.0.1:{self.port}\n"
+            f"{settings}\nListenAddress {self.address}:{self.port}\n"
             f"HostKey {directory}/host_key\n"
             f"AuthorizedKeysFile {directory}/authorized_keys\n"
             "PidFile none\nStrictModes no\nPasswordAuthentication no\nUsePAM no\n"
-            "KbdInteractiveAuthentication no\nSubsystem sftp internal-sftp\n"
+            "KbdInteractiveAuthentication no\n" + ("Subsystem sftp internal-sftp\n" if sftp else "")
         )
         if os.getuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
@@ -80,12 +87,16 @@ class Sshd:
 
     @property
     def login(self):
-        return f"{ME}@127.0.0.1:{self.port}"
+        return f"{ME}@{self.address}:{self.port}"
 
     def start(self):
         command = [needs.SSHD, "-D", "-f", self.directory / "config", "-E", self.directory / "log"]
-        self._process = subprocess.Popen(command)
-        until(lambda: is_listening(self.port), "sshd")
+        self._process = subprocess.Popen([*self._inside, *command], cwd="/")
+        until(self._listens, "sshd")
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex((self.address, self.port)) == 0
 
     def stop(self):
         """With the sessions that it has, which would outlive it."""

@@ -1,0 +1,183 @@
+"""Hosts for tests: each has its own network, name, mounts and sshd. For root only.
+
+They share this machine's processes, accounts and files. A namespace is held by a process that
+reads a pipe from ours, so the network goes away even if the tests are killed.
+"""
+
+import contextlib
+import ipaddress
+import json
+import os
+import pwd
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+from tests.support.servers import Sshd
+from tests.support.waiting import until
+
+# Set aside for tests of networks by RFC 2544.
+ADDRESSES = ipaddress.ip_network("198.18.0.0/15")
+# What Open MPI and MPICH must be told on these hosts. With a /sys of their own, nothing.
+MPI_VARIABLES = {}
+IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin") or "ip"
+
+
+def _must(*command):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    assert done.returncode == 0, done
+    return done.stdout
+
+
+class _Namespaces:
+    def __init__(self, kinds, script):
+        """`script` is run in them first."""
+        command = ["unshare", *kinds, "sh", "-ec", f"{script}\necho ready\nexec cat"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._holder = subprocess.Popen(command, cwd="/", text=True, **pipes)
+        said = self._holder.stdout.readline()
+        assert said == "ready\n", said + self._holder.communicate()[0]
+        self.pid = self._holder.pid
+        self.enter = ["nsenter", f"--target={self.pid}", *kinds]
+        self._network = os.readlink(f"/proc/{self.pid}/ns/net")
+
+    def ip(self, command):
+        _must(*self.enter, IP, *command.split())
+
+    def pids(self):
+        found = []
+        for entry in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{entry}/ns/net") == self._network:
+                    found.append(int(entry))
+        return [pid for pid in found if pid != self.pid]
+
+    def _kill_all(self):
+        for pid in (pids := self.pids()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return not pids
+
+    def close(self):
+        # The holder goes last: after it, the namespace's number may be given to another.
+        until(self._kill_all, lambda: f"the end of {self.pids()}")
+        self._holder.kill()
+        self._holder.communicate()
+
+
+class Network:
+    """A bridge in a namespace of its own, with a cable to this machine and one to each host."""
+
+    def __init__(self, directory):
+        self.directory, self.hosts = directory, []
+        directory.mkdir(exist_ok=True)
+        self.names = directory / "hosts"
+        self.names.write_text("127.0.0.1 localhost\n")
+        self._switch = _Namespaces(["--net"], f"{IP} link add name switch up type bridge")
+        self._cable, self.subnet = self._claim_subnet()
+        self.address = str(self.subnet[1])
+        self._switch.ip("link set uplink master switch up")
+        _must(IP, "address", "add", f"{self.address}/24", "dev", self._cable)
+        _must(IP, "link", "set", self._cable, "up")
+
+    def _claim_subnet(self):
+        """The cable is named after its subnet, so the kernel gives each to one process only."""
+        routes = json.loads(_must(IP, "-4", "-json", "route", "show", "table", "all"))
+        used = [ipaddress.ip_network(r["dst"], False) for r in routes if r["dst"] != "default"]
+        refusal = "this machine has routes to them all"
+        for number, subnet in enumerate(ADDRESSES.subnets(new_prefix=24)):
+            if any(subnet.overlaps(other) for other in used):
+                continue
+            cable = f"fairway{number}"
+            command = f"link add {cable} type veth peer name uplink netns {self._switch.pid}"
+            done = subprocess.run([IP, *command.split()], capture_output=True, text=True)
+            if done.returncode == 0:
+                return cable, subnet
+            refusal = done.stderr
+        self._switch.close()
+        raise AssertionError(f"no subnet of {ADDRESSES} can be had: {refusal}")
+
+    def host(self, name, authorised_key, hide=()):
+        """Start a host. On it, each directory in `hide` is empty."""
+        number = len(self.hosts) + 2
+        host = Host(self, name, str(self.subnet[number]), hide)
+        self.hosts.append(host)
+        with open(self.names, "a") as names:  # In place, since the hosts have it mounted.
+            names.write(f"{host.address} {name}\n")
+        port = f"port{number}"
+        self._switch.ip(f"link add {port} type veth peer name eth0 netns {host.namespaces.pid}")
+        self._switch.ip(f"link set {port} master switch up")
+        host.boot(authorised_key)
+        return host
+
+    def close(self):
+        if not self._switch:
+            return
+        for host in self.hosts:
+            host.close()
+        _must(IP, "link", "delete", self._cable)
+        self._switch.close()
+        self._switch = None
+        shutil.rmtree(self.directory)
+
+
+class Host:
+    def __init__(self, network, name, address, hide):
+        self.name, self.address, self.sshd = name, address, None
+        self.directory = network.directory / name
+        self.spool, self.scratch = self.directory / "spool", self.directory / "scratch"
+        self.scratch.mkdir(parents=True)
+        (sysfs := self.directory / "sys").mkdir()
+        steps = [
+            ["hostname", name],
+            ["mount", "--bind", network.names, "/etc/hosts"],
+            ["mount", "-t", "tmpfs", "tmpfs", "/dev/shm"],
+            # MPI libraries find the interfaces in /sys, which shows those of whoever mounted it.
+            ["mount", "-t", "sysfs", "sysfs", sysfs],
+            ["mount", "--rbind", "/sys/fs/cgroup", sysfs / "fs/cgroup"],
+            ["mount", "--move", sysfs, "/sys"],
+            *(["mount", "-t", "tmpfs", "tmpfs", path] for path in hide),
+        ]
+        script = "\n".join(shlex.join(map(str, step)) for step in steps)
+        self.namespaces = _Namespaces(["--net", "--uts", "--mount"], script)
+
+    def boot(self, authorised_key):
+        self.namespaces.ip("link set lo up")
+        self.namespaces.ip(f"address add {self.address}/24 dev eth0")
+        self.namespaces.ip("link set eth0 up")
+        place = {"address": self.address, "inside": self.namespaces.enter}
+        self.sshd = Sshd(self.directory / "sshd", authorised_key, **place)
+        self.login, self.host_key = self.sshd.login, self.sshd.host_key
+
+    @property
+    def keys(self):
+        """The lines of a site file that say how to reach it."""
+        values = {"ssh": self.login, "host_key": self.host_key}
+        values |= {"spool": self.spool, "scratch": self.scratch}
+        return "".join(f'{key} = "{value}"\n' for key, value in values.items())
+
+    def prefix(self, account=None):
+        """Words for root to put before a command. It keeps its variables and its directory."""
+        enter = f'exec {shlex.join(self.namespaces.enter)} env --chdir="$PWD" "$@"'
+        words = ["sh", "-c", enter, "sh"]
+        if account:
+            entry = pwd.getpwnam(account)
+            words += ["setpriv", f"--reuid={entry.pw_uid}", f"--regid={entry.pw_gid}"]
+            words += ["--init-groups"]
+        return words
+
+    def run(self, command, account=None):
+        """A line for the shell, or a list of words."""
+        words = ["bash", "-c", command] if isinstance(command, str) else command
+        words = [*self.prefix(account), *words]
+        return subprocess.run(words, cwd="/", capture_output=True, text=True, timeout=200)
+
+    def pids(self):
+        return self.namespaces.pids()
+
+    def close(self):
+        if self.sshd:
+            self.sshd.stop()
+        self.namespaces.close()
