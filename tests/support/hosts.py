@@ -13,7 +13,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 from tests.support.servers import Sshd
 from tests.support.waiting import until
