@@ -40,13 +40,25 @@ class Node(models.Model):
         validators=[absolute_path],
         help_text="Where each job's TMPDIR is made.",
     )
+    shared_files = models.BooleanField(
+        default=True, help_text="It sees users' directories. If not, jobs' output is copied back."
+    )
+    submit_host = models.BooleanField(
+        default=False, help_text="Users may run commands on it outside their jobs."
+    )
     cpus = models.PositiveIntegerField(
-        "CPUs", null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: all."
+        "CPUs", null=True, blank=True, help_text="Empty: all. 0 for a host that takes no jobs."
     )
     mem_bytes = models.PositiveBigIntegerField(
         "memory", null=True, blank=True, validators=[MinValueValidator(1)], help_text="Empty: all."
     )
-    gpus = models.PositiveIntegerField("GPUs", default=0)
+    gpus = models.PositiveIntegerField("GPUs", null=True, blank=True, help_text="Empty: all.")
+    gpu_devices = models.JSONField(
+        "GPU devices",
+        default=list,
+        blank=True,
+        help_text="A device file for each GPU. Empty: the NVIDIA cards that are found.",
+    )
     jobs_per_core = models.PositiveIntegerField(
         default=1, validators=[MinValueValidator(1)], help_text="Above 1, jobs share its cores."
     )
@@ -76,6 +88,11 @@ class Node(models.Model):
             raise ValidationError({"ssh": "Give either an SSH login or `local`, but not both."})
         if not isinstance(self.features, list) or any(type(f) is not str for f in self.features):
             raise ValidationError({"features": 'Give a list of words, such as ["avx512"].'})
+        devices = self.gpu_devices
+        if not isinstance(devices, list) or any(str(path)[:1] != "/" for path in devices):
+            raise ValidationError({"gpu_devices": 'Give a list of paths: ["/dev/nvidia0"].'})
+        if devices and len(set(devices)) < (self.gpus or len(devices)):
+            raise ValidationError({"gpu_devices": "Give a device of its own for each GPU."})
         if not isinstance(self.resources, dict):
             raise ValidationError({"resources": 'Give names and values: {"scratch": "500GB"}.'})
         checks: dict[str, Callable[[str], Any]] = {
@@ -92,7 +109,12 @@ class Node(models.Model):
     @property
     def total_cpus(self) -> int | None:
         """As declared, else as found. None until a node that declares none has been reached."""
-        return self.cpus or self.facts.get("cpus")
+        return self.facts.get("cpus") if self.cpus is None else self.cpus
+
+    @property
+    def total_gpus(self) -> int:
+        found = len(self.gpu_devices) or self.facts.get("gpus", 0)
+        return int(found if self.gpus is None else self.gpus)
 
     @property
     def total_mem_bytes(self) -> int | None:
@@ -109,6 +131,8 @@ class Node(models.Model):
         """Why no job can start here while its agent reports these facts, or nothing."""
         if self.require_cgroups and facts.get("confinement") == "none":
             return "its agent can make no cgroups, and the node requires them"
+        if self.gpus and 0 < facts.get("gpus", 0) < self.gpus and not self.gpu_devices:
+            return f"it should have {self.gpus} GPUs, and {facts['gpus']} were found"
         return "drained" if self.drained else ""
 
     def target(self, site_id: str) -> Target:

@@ -82,4 +82,4 @@ def board_of(attempts: list[Attempt], view: SiteView, now: datetime) -> Board:
 
 def available_nodes() -> dict[int, Amounts]:
     """As the loop last wrote it down."""
-    return {node.pk: node.facts for node in Node.objects.all() if not node.problem}
+    return {node.pk: node.facts for node in Node.objects.exclude(cpus=0) if not node.problem}

@@ -50,7 +50,7 @@ class SiteView:
         rules = {r.name: ResourceRule(r.kind, r.total) for r in resources if not r.means}
         rules[planning.SCRATCH] = ResourceRule("size")
         self.cluster = Cluster(
-            hosts=tuple(_host(node, rules) for node in self.nodes.values()),
+            hosts=tuple(_host(node, rules) for node in self.nodes.values() if node.cpus != 0),
             queues=self._queue_rules(),
             environments=_environment_rules(),
             resources=rules,
@@ -146,7 +146,7 @@ def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
     capacity = {
         planning.CPUS: (node.total_cpus or 0) * node.jobs_per_core or BOUNDLESS,
         planning.MEM: node.total_mem_bytes or BOUNDLESS,
-        planning.GPUS: node.gpus,
+        planning.GPUS: node.total_gpus,
         planning.SCRATCH: BOUNDLESS,
     }
     attributes = {}

@@ -11,6 +11,10 @@ def main() -> None:
         from .link import join
 
         join(sys.argv[2], build=os.path.basename(sys.argv[0]))
+    elif sys.argv[1] == "survey":
+        from . import survey
+
+        survey.serve()
     else:
         from .files import serve
 

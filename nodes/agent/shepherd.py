@@ -17,7 +17,7 @@ import time
 
 from . import accounts, launch, scratch
 from .confinement import Enclosure
-from .confinement.base import send_to
+from .confinement.base import send_to, with_variable
 from .protocol import LineReader, Message, Order, encode
 from .spool import Spool
 
@@ -274,6 +274,11 @@ def salvage(spool: Spool, attempt: int, enclosure: Enclosure, message: str) -> N
     enclosure.kill()
     enclosure.remove()
     if claim := journal.get("claim"):
+        # Without cgroups, the job's processes were known only as the shepherd's descendants.
+        mark = f"FAIRWAY_JOB_DIR={scratch.job_directory(claim['tmpdir'])}"
+        while strays := with_variable(mark):
+            send_to(strays, signal.SIGKILL)
+            time.sleep(0.01)
         with contextlib.suppress(accounts.AccountError):
             scratch.remove(claim["tmpdir"], accounts.look_up(claim["account"], True), [])
     result = {**journal.get("started", {}), "type": "ended", "attempt": attempt}

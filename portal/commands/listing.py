@@ -152,7 +152,7 @@ class NodeUse:
 
 
 def nodes() -> dict[int, NodeUse]:
-    found = {node.pk: NodeUse(node) for node in Node.objects.all()}
+    found = {node.pk: NodeUse(node) for node in Node.objects.exclude(cpus=0)}
     for attempt in Attempt.objects.filter(ended_at=None).select_related("task", "job"):
         for share in attempt.placement:
             if use := found.get(share["node"]):

@@ -30,6 +30,9 @@ class NodeForm(forms.ModelForm):  # type: ignore[type-arg]
     def clean_features(self) -> Any:
         return self.cleaned_data["features"] or []
 
+    def clean_gpu_devices(self) -> Any:
+        return self.cleaned_data["gpu_devices"] or []
+
     def clean_resources(self) -> Any:
         values = self.cleaned_data["resources"] or {}
         try:
@@ -52,13 +55,14 @@ class NodeAdmin(SettingsAdmin):
         ("Reaching it", {"fields": ("local", "ssh", "host_key", "key_offered", "spool")}),
         (
             "What it has",
-            {"fields": ("cpus", "mem_bytes", "gpus", "jobs_per_core", "features", "resources")},
+            {"fields": ("cpus", "mem_bytes", "jobs_per_core", "features", "resources")},
         ),
-        ("Its jobs", {"fields": ("scratch", "require_cgroups")}),
+        ("GPUs", {"fields": ("gpus", "gpu_devices")}),
+        ("Its users", {"fields": ("scratch", "shared_files", "submit_host", "require_cgroups")}),
     )
 
     def condition(self, node: Node) -> str:
-        return node.problem or "takes jobs"
+        return node.problem or ("connected; takes no jobs" if node.cpus == 0 else "takes jobs")
 
     @admin.display(description="cores")
     def total_cores(self, node: Node) -> int | None:

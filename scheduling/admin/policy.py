@@ -36,7 +36,9 @@ class LimitAdmin(SettingsAdmin):
 class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
     owner: User
     nodes = forms.ModelMultipleChoiceField(
-        Node.objects.all(), required=False, help_text="Whole, unless you give a number of cores."
+        Node.objects.exclude(cpus=0),
+        required=False,
+        help_text="Whole, unless you give a number of cores.",
     )
     cores = forms.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
 

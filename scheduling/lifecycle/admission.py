@@ -15,7 +15,7 @@ from scheduling.models import Project, Queue
 from scheduling.planner import matching
 from scheduling.planner.cluster import BOUNDLESS, CPUS, MEM, Host, Owner
 from scheduling.planner.demand import demand_of
-from scheduling.planner.placement import when_idle
+from scheduling.planner.placement import least_granted, when_idle
 from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 from scheduling.site_view import SiteView
 
@@ -196,8 +196,8 @@ def _check_fit(spec: JobSpec, owner: Owner, view: SiteView) -> str:
         raise never.why(spec, need, view)
     for scope in cluster.scopes(owner, found[0].queue):
         caps = {"running job": scope.rule.jobs, "core": scope.rule.cores, "GPU": scope.rule.gpus}
-        cores = sum(grant.cores for grant in found[1]) if spec.exclusive else need.cpus
-        for (noun, cap), wanted in zip(caps.items(), (1, cores, need.gpus), strict=True):
+        least = least_granted(cluster, need, found[0])
+        for (noun, cap), wanted in zip(caps.items(), (1, *least), strict=True):
             if wanted > cap:
                 message = f"the job alone is over the limit of {units.counted(cap, noun)} {scope}"
                 raise Refusal(Fault.LIMIT, message)

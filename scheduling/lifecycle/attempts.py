@@ -1,6 +1,7 @@
 """An attempt's course: dispatched, started, measured, ended; and what its end makes of the task."""
 
 import signal
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from nodes.agent.protocol import Message
@@ -19,7 +20,7 @@ ABORTS = ("memory", "walltime", "launch", "lost")  # Ends that are the system's 
 _USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
 
 
-def dispatch(batch: Batch, job: Job, start: Start, incarnation: str) -> Attempt:
+def dispatch(batch: Batch, job: Job, start: Start, incarnations: Mapping[int, str]) -> Attempt:
     """Give the job's lowest queued index an attempt."""
     row = min((t for t in job.live if t.state == State.QUEUED), key=lambda t: t.first_index)
     task = batch.split(row, IndexSet.of(row.first_index)) or row
@@ -29,7 +30,7 @@ def dispatch(batch: Batch, job: Job, start: Start, incarnation: str) -> Attempt:
     grants, amounts = start.grants, batch.view.cluster.amounts
     placement = [
         {"node": host.id, "name": host.name, "chunks": copies, "amounts": amounts(granted)}
-        | {"cores": min(granted[0], host.cores)}
+        | {"cores": min(granted[0], host.cores), "incarnation": incarnations[host.id]}
         for host, copies, granted in grants
     ]
     task.runs += 1
@@ -45,7 +46,6 @@ def dispatch(batch: Batch, job: Job, start: Start, incarnation: str) -> Attempt:
         ngpus=sum(grant.amounts[2] for grant in grants),
         walltime_seconds=start.seconds if start.seconds < FOR_EVER else None,
         epoch=batch.turn.epoch,
-        incarnation=incarnation,
         dispatched_at=batch.now,
     )
     job.queue_id = batch.view.queues[attempt.queue].pk

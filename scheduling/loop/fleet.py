@@ -83,7 +83,8 @@ class Fleet:
         return {
             pk: contact.facts
             for pk, contact in self.contacts.items()
-            if contact.incarnation and not view.nodes[pk].objection(contact.facts)
+            if contact.incarnation and pk in view.cluster.sizes
+            if not view.nodes[pk].objection(contact.facts)
         }
 
     def silent_for(self, seconds: float) -> Iterator[int]:

@@ -179,7 +179,9 @@ class Leader:
             if attempt.pk in theirs:
                 theirs.remove(attempt.pk)
                 self.fleet.say(node_id, *orders.standing(attempt))
-            elif attempt.started_at or attempt.incarnation != welcome["incarnation"]:
+            elif (
+                attempt.started_at or attempt.placement[0]["incarnation"] != welcome["incarnation"]
+            ):
                 why = "it was restarted, or its spool was emptied"
                 self._end(batch, attempt, {"cause": "lost", "message": why})
             elif attempt.stop_cause:

@@ -78,10 +78,9 @@ class Starter:
                 preempting.resume(batch, attempt := self.live.by_key[key])
                 self._tell_node(attempt, batch)
             for start in decided.starts:
-                incarnation = self.fleet.contacts[start.grants[0].host.id].incarnation
-                started.append(
-                    attempts.dispatch(batch, self.live.jobs[start.job], start, incarnation)
-                )
+                hosts = (grant.host.id for grant in start.grants)
+                boots = {host: self.fleet.contacts[host].incarnation for host in hosts}
+                started.append(attempts.dispatch(batch, self.live.jobs[start.job], start, boots))
                 self.live.book(started[-1], batch.now)
             self.update(self.live.jobs[job] for job in {start.job for start in decided.starts})
             for preemption in decided.preemptions:

@@ -173,15 +173,16 @@ class Task(models.Model):
 class Attempt(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
     task = models.ForeignKey(Task, models.CASCADE, related_name="attempts")
-    node = models.ForeignKey(Node, models.PROTECT, related_name="+", help_text="The first node.")
+    node = models.ForeignKey(
+        Node, models.SET_NULL, null=True, related_name="+", help_text="The first node."
+    )
     queue = models.CharField(max_length=64)
     parallel_environment = models.CharField(max_length=64, blank=True)
-    placement = models.JSONField(help_text="For each node: its id, name, chunks and amounts.")
+    placement = models.JSONField(help_text="For each node: id, name, boot, chunks and amounts.")
     ncpus = models.PositiveIntegerField("cores")
     mem_bytes = models.PositiveBigIntegerField("memory")
     ngpus = models.PositiveIntegerField("GPUs")
     epoch = models.PositiveBigIntegerField()
-    incarnation = models.CharField(max_length=64, help_text="The node's boot and spool.")
 
     walltime_seconds = models.PositiveBigIntegerField(
         null=True, help_text="The job's, or less if its reservation ends sooner."
@@ -199,6 +200,9 @@ class Attempt(models.Model):
     signal = models.IntegerField(null=True)
     stdout = OsTextField(default="")
     stderr = OsTextField(default="")
+    output_host = models.CharField(
+        max_length=255, blank=True, help_text="Where those two were copied to, if they were."
+    )
 
     running_seconds = models.FloatField(default=0, help_text="Without time spent suspended.")
     cpu_seconds = models.FloatField(default=0)
@@ -230,6 +234,10 @@ class Attempt(models.Model):
                 job.set_spec(spec)
             job.walltime_seconds = self.walltime_seconds
         return job
+
+    @property
+    def node_ids(self) -> list[int]:
+        return [part["node"] for part in self.placement]
 
     @property
     def node_name(self) -> str:

@@ -54,7 +54,7 @@ class Site(models.Model):
         help_text="How many blocked jobs get a protected start. 0 turns backfilling off.",
     )
     fair_share_points = models.PositiveIntegerField(
-        default=1000, help_text="The priority that the best fair share gives."
+        default=3000, help_text="The priority that the best fair share gives."
     )
     age_points = models.PositiveIntegerField(
         default=1000, validators=[MinValueValidator(1)], help_text="The priority for a week's wait."
@@ -64,6 +64,20 @@ class Site(models.Model):
     )
     kill_delay_seconds = models.PositiveBigIntegerField(
         "kill delay", default=10, help_text="From telling a job to stop to killing it."
+    )
+    prolog = models.TextField(
+        blank=True, help_text="A shell command that each node of a job runs before it."
+    )
+    epilog = models.TextField(blank=True, help_text="Likewise, after it.")
+    health_check = models.TextField(blank=True, help_text="One that every node runs now and then.")
+    health_check_interval_seconds = models.PositiveBigIntegerField(
+        "health check interval", default=300, validators=[MinValueValidator(1)]
+    )
+    script_time_limit_seconds = models.PositiveBigIntegerField(
+        "script time limit",
+        default=120,
+        validators=[MinValueValidator(1)],
+        help_text="For each of those three. One that fails or takes longer drains its node.",
     )
     operator = models.ForeignKey(
         settings.AUTH_USER_MODEL,

@@ -26,7 +26,7 @@ class Allowance(NamedTuple):
 def allowance(
     board: Board, balances: Balances, kind: Kind, queue: str, cores: int, gpus: int
 ) -> Allowance:
-    most = BOUNDLESS
+    most = most_gpus = BOUNDLESS
     for scope in board.cluster.scopes(kind.owner, queue):
         rule, used = scope.rule, board.use.get(scope, (0, 0, 0))
         caps = {"running job": rule.jobs, "core": rule.cores, "GPU": rule.gpus}
@@ -34,7 +34,7 @@ def allowance(
             if wanted and has + wanted > cap:
                 text = f"It would pass the limit of {units.counted(cap, noun)} {scope}"
                 return Allowance(0, Reason(f"{noun.split()[-1].lower()}_limit", text), scope)
-        most = min(most, rule.cores - used[1])
+        most, most_gpus = min(most, rule.cores - used[1]), min(most_gpus, rule.gpus - used[2])
     project = kind.owner.project
     if balance := balances.get(project):
         held, cost = board.use.get(project, (0, 0, 0))[1:], set_aside(cores, gpus, kind.seconds)[1:]
@@ -44,6 +44,10 @@ def allowance(
                 text += " has too few left" if wanted > total else " is set aside for other jobs"
                 return Allowance(0, Reason("allocation", text))
         most = min(most, (balance[0] - held[0]) * cores // cost[0])
+        most_gpus = min(most_gpus, (balance[1] - held[1]) * cores // cost[0])
+    cores_each, _, gpus_each = kind.need.pieces[0][:3]
+    if kind.need.demand.slots and gpus_each:
+        most = min(most, most_gpus // gpus_each * cores_each)
     return Allowance(most)
 
 

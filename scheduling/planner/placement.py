@@ -73,6 +73,21 @@ def when_idle(
     return None
 
 
+def least_granted(cluster: Cluster, need: Need, choice: Choice) -> tuple[int, int]:
+    """Cores and GPUs. A job that takes whole nodes gets more than it asks for, on the smallest."""
+    if not need.demand.exclusive:
+        return need.cpus, need.gpus
+    if not (least := cluster.memo.get(key := (need, choice.rule, choice.ids))):
+        hosts = sorted(choice.hosts, key=lambda host: (cluster.sizes[host.id][0], host.id))
+        found = when_idle(cluster, need, [choice._replace(hosts=tuple(hosts))])
+        grants = found[1] if found else []
+        least = cluster.memo[key] = (
+            max(need.cpus, sum(grant.cores for grant in grants)),
+            max(need.gpus, sum(grant.amounts[2] for grant in grants)),
+        )
+    return least
+
+
 def _spread(
     need: Need, rooms: list[Room], left: list[int], each: int, node_counts: range
 ) -> list[tuple[Room, list[int]]]:

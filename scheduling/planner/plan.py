@@ -12,6 +12,7 @@ from scheduling.planner.backlog import Backlog, Kind, Walk
 from scheduling.planner.board import Run
 from scheduling.planner.cluster import FOR_EVER, Scope
 from scheduling.planner.matching import Choice, Need
+from scheduling.planner.placement import least_granted
 from scheduling.planner.preemption import Preemption, Preemptor
 from scheduling.planner.search import Search, Snapshot, Start
 from scheduling.planner.timeline import span
@@ -151,7 +152,8 @@ class _Pass:
         for choice in usable:
             cores, reason, scope = search.allowance(kind, choice)
             if reason and scope and search.now - since > STARVING_SECONDS:
-                if reason.code == "core_limit" and kind.need.cpus <= scope.rule.cores:
+                cores_needed = least_granted(search.cluster, kind.need, choice)[0]
+                if reason.code == "core_limit" and cores_needed <= scope.rule.cores:
                     self.closed_scopes.add(scope)
             if not reason and not (
                 self.closed_scopes

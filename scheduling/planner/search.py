@@ -12,7 +12,7 @@ from scheduling.planner.board import POOL, Board, Run
 from scheduling.planner.cluster import BOUNDLESS, Amounts, Vector
 from scheduling.planner.limits import Allowance, Balances, allowance
 from scheduling.planner.matching import Choice, Need, lacking
-from scheduling.planner.placement import Grant, Room, place, when_idle
+from scheduling.planner.placement import Grant, Room, least_granted, place, when_idle
 from scheduling.planner.timeline import Step, span
 
 LATENESS_SECONDS = 60  # By so much a job may be cut short to end with its reservation.
@@ -28,7 +28,7 @@ class Snapshot:
     @cached_property
     def _up(self) -> frozenset[int]:
         up = frozenset(self.available)
-        return self.board.cluster.memo.setdefault(up, up)
+        return self.board.cluster.memo.setdefault(up, up)  # type: ignore[no-any-return]
 
     def usable(self, need: Need) -> tuple[Choice, ...]:
         """The need's choices as far as their queues and nodes take jobs, if it fits in them."""
@@ -43,7 +43,7 @@ class Snapshot:
                 if cluster.queues[choice.queue].started and when_idle(cluster, need, [choice]):
                     found.append(choice)
             found = cluster.memo[need, self._up] = tuple(found)
-        return found  # type: ignore[no-any-return]
+        return found
 
 
 class Start(NamedTuple):
@@ -78,12 +78,10 @@ class Search:
         self._roomiest: tuple[int, list[Vector]] | None = None
 
     def allowance(self, kind: Kind, choice: Choice) -> Allowance:
-        need = kind.need
         if not self.cluster.limits and not self.snapshot.balances:
             return _ANYTHING
-        return allowance(
-            self.board, self.snapshot.balances, kind, choice.queue, need.cpus, need.gpus
-        )
+        least = least_granted(self.cluster, kind.need, choice)
+        return allowance(self.board, self.snapshot.balances, kind, choice.queue, *least)
 
     # Now
 
@@ -120,8 +118,8 @@ class Search:
         return start if self._is_allowed(start) else None
 
     def _is_allowed(self, start: Start) -> bool:
-        """A job that takes whole nodes gets more than it asked for."""
-        if not start.kind.need.demand.exclusive:
+        """A job gets more than it asked for by taking whole nodes, or GPUs on more nodes."""
+        if not (start.kind.need.demand.exclusive or start.kind.need.gpus):
             return True
         run, balances = start.run(), self.snapshot.balances
         return not allowance(

@@ -65,6 +65,11 @@ class SiteTable(Table):
     max_array_size: int | None = None
     node_grace_seconds: Duration | None = Field(None, alias="node_grace")
     kill_delay_seconds: Duration | None = Field(None, alias="kill_delay")
+    prolog: str | None = None
+    epilog: str | None = None
+    health_check: str | None = None
+    health_check_interval_seconds: Duration | None = Field(None, alias="health_check_interval")
+    script_time_limit_seconds: Duration | None = Field(None, alias="script_time_limit")
 
 
 class DefaultsTable(Table):
@@ -92,6 +97,9 @@ class NodeTable(Named):
     cpus: int | None = None
     mem_bytes: Size | None = Field(None, alias="mem")
     gpus: int | None = None
+    gpu_devices: list[str] | None = None
+    shared_files: bool | None = None
+    submit_host: bool | None = None
     jobs_per_core: int | None = None
     features: list[str] | None = None
     resources: dict[str, str | int | bool] | None = None

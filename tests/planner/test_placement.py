@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from scheduling import requirements
 from scheduling.dialects.spec import Chunk
-from scheduling.planner.cluster import QueueRule, ResourceRule, Window
+from scheduling.planner.cluster import LimitRule, QueueRule, ResourceRule, Window
 from scheduling.units import GB
 from tests.planner.scenario import NOW, Scenario, host, hours
 
@@ -175,3 +175,15 @@ def test_c13_a_reservation_preempts_at_its_start_with_notice():
     assert (victims(cluster), cluster.plan().look_again_at) == ({}, NOW + 40)
     cluster.now += 40
     assert victims(cluster) == {young: 100}
+
+
+def test_a_range_of_slots_stays_under_a_limit_on_gpus():
+    cluster = Scenario(host(0, 8, gpus=4), limits=(LimitRule("cap", gpus=2),))
+    cluster.submit(gpus=1, slots=[(1, 4)], parallel_environment="fill")
+    assert cluster.placed() == {"n0": 2}
+
+
+def test_a_job_whose_whole_nodes_would_pass_a_limit_holds_up_no_other():
+    cluster = Scenario(8, depth=0, limits=(LimitRule("cap", cores=4),))
+    whole, small = cluster.submit(exclusive=True, waited=48), cluster.submit()
+    assert (cluster.starts(), cluster.reason(whole).code) == ([small], "core_limit")

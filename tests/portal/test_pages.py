@@ -93,6 +93,7 @@ def test_an_admin_edits_a_queue_in_plain_units_and_cannot_make_a_loop(as_):
     client, cpu = as_("boss"), Queue.objects.get(name="cpu")
     url = reverse("admin:scheduling_queue_change", args=[cpu.pk])
     form = {"name": "cpu", "max_walltime_seconds": "12:00:00", "enabled": "on", "started": "on"}
+    form |= {"priority": 0, "placement": "pack", "preemption_grace_seconds": "00:00:00"}
     form |= {"routes-TOTAL_FORMS": 0, "routes-INITIAL_FORMS": 0}
     assert client.post(url, form).status_code == 302
     assert 'value="12:00:00"' in client.get(url).text
@@ -107,6 +108,7 @@ def test_an_admin_edits_a_queue_in_plain_units_and_cannot_make_a_loop(as_):
 def test_an_admin_adds_a_node_drains_it_and_holds_a_job(as_, job):
     client = as_("boss")
     form = {"name": "n02", "ssh": "root@n02", "mem_bytes": "1.5GB", "gpus": 0, "scratch": "/tmp"}
+    form["jobs_per_core"] = 1
     assert client.post(reverse("admin:nodes_node_add"), form).status_code == 302
     node = Node.objects.get(name="n02")
     client.post(

@@ -77,7 +77,7 @@ def _attributes(use: NodeUse, call: Call) -> Attributes:
             "host": node.name,
             "mem": f"{use.mem_bytes // 1024}kb",
             "ncpus": use.cpus,
-            "ngpus": node.gpus,
+            "ngpus": node.total_gpus,
             "vnode": node.name,
             **({"feature": ",".join(node.features)} if node.features else {}),
             **node.resources,
@@ -104,7 +104,7 @@ def _jobs_table(uses: list[NodeUse]) -> list[str]:
         "--------------- --------------- ------ ----- ------ ------------ ------- ------- ------- -------",
     ]
     for use in uses:
-        jobs, gpus = len(use.attempts), use.node.gpus
+        jobs, gpus = len(use.attempts), use.node.total_gpus
         suspended = sum(attempt.task.state == State.SUSPENDED for attempt in use.attempts)
         memory = f"{_gigabytes(use.mem_bytes - use.used['mem'])}/{_gigabytes(use.mem_bytes)}"
         cores, cards = (
@@ -125,7 +125,7 @@ def _table(uses: list[NodeUse]) -> list[str]:
         "--------------- --------------- -------- -------- --------------- ---------- -------- ------- ------- ------- ---------",
         *(
             f"{use.node.name:<15} {_state(use):<15} --       --       {use.node.name:<15} "
-            f"--         {_gigabytes(use.mem_bytes):>8} {use.cpus:7} {0:7} {use.node.gpus:7} "
+            f"--         {_gigabytes(use.mem_bytes):>8} {use.cpus:7} {0:7} {use.node.total_gpus:7} "
             f"{_comment(use) or '--'}"
             for use in uses
         ),

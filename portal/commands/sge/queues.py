@@ -61,7 +61,7 @@ def resources(use: NodeUse) -> dict[str, object]:
         **{f"hl:{name}": layout.size(value, 3) for name, value in sizes.items()},
         "hc:slots": use.cpus - use.used["cpus"],
         "hc:memory": layout.size(use.mem_bytes - use.used["mem"], 3),
-        "hc:gpus": use.node.gpus - use.used["gpus"],
+        "hc:gpus": use.node.total_gpus - use.used["gpus"],
         "hf:hostname": use.node.name,
         **{f"hf:{name}": value for name, value in use.node.resources.items()},
     }

@@ -49,7 +49,7 @@ def node_reason(use: NodeUse) -> str:
 
 
 def gres(use: NodeUse) -> str:
-    return f"gpu:{use.node.gpus}" if use.node.gpus else "(null)"
+    return f"gpu:{use.node.total_gpus}" if use.node.total_gpus else "(null)"
 
 
 def max_time(queue: Queue, call: Call) -> int | None:
