@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+MAJOR = 195  # Fixed for NVIDIA's cards, in the kernel's list of devices.
+
 
 class Gpu(NamedTuple):
     device: str
@@ -23,11 +25,16 @@ def discover(root: str = "/") -> list[Gpu]:
     for address in sorted(addresses, key=lambda name: (len(name), name.lower())):
         fields = _fields(f"{directory}/{address}/information")
         minor, uuid = fields.get("Device Minor", ""), fields.get("GPU UUID", "")
-        # Before 470 or so, the driver's word for a card that it was told to leave was Blacklisted.
-        if minor.isdigit() and fields.get("GPU Excluded", fields.get("Blacklisted")) != "Yes":
+        if minor.isdigit() and fields.get("GPU Excluded") != "Yes":
             device = os.path.join(root, f"dev/nvidia{minor}")
             found.append(Gpu(device, "" if "?" in uuid else uuid, fields.get("Model", "Unknown")))
     return found
+
+
+def device_numbers(path: str) -> tuple[int, int] | None:
+    """The major and minor numbers that a card's device file has, by its name alone."""
+    _, is_card, minor = path.rpartition("/dev/nvidia")
+    return (MAJOR, int(minor)) if is_card and minor.isdecimal() else None
 
 
 def _fields(path: str) -> dict[str, str]:

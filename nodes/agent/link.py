@@ -10,9 +10,9 @@ import socket
 import sys
 import time
 
-from .spool import Spool
+from . import scope
 
-START_SECONDS = 20
+START_SECONDS = scope.START_SECONDS + 10
 
 
 def _address(directory: int) -> str:
@@ -21,6 +21,10 @@ def _address(directory: int) -> str:
 
 
 def join(spool_path: str, build: str) -> None:
+    if descriptors := scope.handed_over():  # This is the daemon, run again by `_detach`.
+        _, listening = descriptors
+        _be_daemon(spool_path, socket.socket(fileno=listening), build, in_scope=True)
+        return
     directory = os.open(spool_path, os.O_RDONLY)
     deadline = time.monotonic() + START_SECONDS
     while time.monotonic() < deadline:
@@ -29,11 +33,19 @@ def join(spool_path: str, build: str) -> None:
             daemon.connect(_address(directory))
             socket.send_fds(daemon, [build.encode()], [0, 1])
             if daemon.recv(2):
-                daemon.recv(1)  # Returns when the daemon drops the link.
+                _wait_until_dropped(daemon, spool_path)
                 return
         if not _start_daemon(spool_path, build):
             time.sleep(0.05)
     sys.exit(f"the agent did not start; see {spool_path}/agent.log")
+
+
+def _wait_until_dropped(daemon: socket.socket, spool_path: str) -> None:
+    """The session lasts as long as this process. A shell waits in a tenth of Python's memory."""
+    os.dup2(daemon.fileno(), 0)
+    with contextlib.suppress(OSError):
+        os.execve("/bin/sh", ["sh", "-c", "read -r _; exit 0", "fairway-link", spool_path], {})
+    daemon.recv(1)
 
 
 def _start_daemon(spool_path: str, build: str) -> bool:
@@ -51,18 +63,17 @@ def _start_daemon(spool_path: str, build: str) -> bool:
             listener.bind(_address(lock))
             listener.listen()
             if (child := os.fork()) == 0:
-                _be_daemon(spool_path, listener, build)
+                _detach(spool_path, lock, listener, build)
         os.waitpid(child, 0)
         return True
     finally:
         os.close(lock)
 
 
-def _be_daemon(spool_path: str, listener: socket.socket, build: str) -> None:
+def _detach(spool_path: str, lock: int, listener: socket.socket, build: str) -> None:
+    """Leave the session behind, and end with the daemon running as an orphan."""
     try:
         os.setsid()
-        if os.fork():
-            return
         os.chdir("/")
         log = os.open(f"{spool_path}/agent.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -72,10 +83,28 @@ def _be_daemon(spool_path: str, listener: socket.socket, build: str) -> None:
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        from .daemon import Daemon  # The link itself stays small and quick without it.
-
-        Daemon(Spool(spool_path), listener, build).run()
+        if scope.is_offered() and scope.rerun_inside([lock, listener.fileno()]):
+            return
+        if os.fork() == 0:
+            _be_daemon(spool_path, listener, build, in_scope=False)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
         os._exit(0)
+
+
+def _be_daemon(spool_path: str, listener: socket.socket, build: str, *, in_scope: bool) -> None:
+    # The link itself stays quick without these.
+    from .confinement.cgroup_v2 import occupy_scope
+    from .daemon import Daemon
+    from .spool import Spool
+
+    if in_scope:
+        # A new interpreter has set these two again.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        try:
+            occupy_scope()
+        except OSError as error:
+            print(f"cannot divide the agent's scope: {error}", file=sys.stderr, flush=True)
+    Daemon(Spool(spool_path), listener, build).run()

@@ -93,7 +93,18 @@ class Confiner(abc.ABC):
 
     @abc.abstractmethod
     def enclosure(self, name: str) -> Enclosure:
-        """The enclosure of that name, whether or not it has been created."""
+        """The enclosure of that name, whether or not it has been created, and by whom."""
+
+    def passes_trial(self, name: str, denied_devices: Sequence[str] = ()) -> bool:
+        """Whether an enclosure can be made. No process enters it."""
+        probe = self.enclosure(name)
+        try:
+            probe.create(sorted(os.sched_getaffinity(0)), 1 << 30, denied_devices)
+        except OSError:
+            return False
+        finally:
+            probe.remove()
+        return True
 
 
 def send_to(pids: Iterable[int], number: int) -> None:

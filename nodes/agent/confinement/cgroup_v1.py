@@ -3,139 +3,117 @@
 from __future__ import annotations
 
 import contextlib
-import errno
+import functools
 import os
 import signal
 import time
 from collections.abc import Sequence
 
+from . import cgroupfs, devices
 from .base import Confiner, Enclosure
+from .cgroupfs import Place, counters, read, write
 
 CONTROLLERS = ("memory", "cpuset", "cpuacct", "freezer")
 
 
-def _read(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return file.read().decode()
-
-
-def _write(path: str, value: object) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        os.write(descriptor, str(value).encode())
-    finally:
-        os.close(descriptor)
-
-
-def _field(path: str, name: str) -> int:
-    return int(dict(map(str.split, _read(path).splitlines())).get(name, 0))
+def own_places() -> dict[str, Place]:
+    """For each mounted v1 controller that we use, this process's cgroup."""
+    places = cgroupfs.own_places()
+    return {name: places[name] for name in (*CONTROLLERS, "devices") if name in places}
 
 
 def own_directories() -> dict[str, str]:
-    """For each mounted v1 controller that we use, the directory of this process's cgroup."""
-    own = {}
-    for line in _read("/proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        own.update(dict.fromkeys(controllers.split(","), path))
-    found = {}
-    for line in _read("/proc/self/mountinfo").splitlines():
-        fields = line.split()
-        if fields[-3] == "cgroup":
-            root, mount_point = fields[3:5]
-            for controller in set(fields[-1].split(",")).intersection(CONTROLLERS):
-                inside = os.path.relpath(own[controller], root)
-                if not inside.startswith(".."):
-                    found[controller] = os.path.normpath(f"{mount_point}/{inside}")
-    return found
+    return {name: place.directory for name, place in own_places().items()}
 
 
 class CgroupV1(Confiner):
     kind = "cgroup v1"
 
-    def __init__(self, parents: dict[str, str]) -> None:
+    def __init__(self, parents: dict[str, Place]) -> None:
         self.parents = parents
-        self.memory_nodes = _read(f"{parents['cpuset']}/cpuset.mems").strip()
+        self.memory_nodes = read(f"{parents['cpuset'].directory}/cpuset.mems").strip()
 
     @classmethod
     def detect(cls, probe_name: str) -> CgroupV1 | None:
-        parents = own_directories()
-        if set(parents) != set(CONTROLLERS):
+        parents = own_places()
+        if not parents.keys() >= set(CONTROLLERS):
             return None
         try:
             confiner = cls(parents)
-            probe = confiner.enclosure(probe_name)
-            try:
-                probe.create(sorted(os.sched_getaffinity(0)), 1 << 30)
-            finally:
-                probe.remove()
+            # Under a list of allowed devices, the kernel ignores a denial that a wildcard covers.
+            allowed = "devices" in parents and read(f"{parents['devices'].directory}/devices.list")
         except OSError:
             return None
-        return confiner
+        confiner.denies_devices = allowed == "a *:* rwm\n"
+        if confiner.denies_devices and confiner.passes_trial(probe_name, [os.devnull]):
+            return confiner
+        confiner.denies_devices = False
+        return confiner if confiner.passes_trial(probe_name) else None
 
     def enclosure(self, name: str) -> Enclosure:
-        return _Cgroups({c: f"{path}/{name}" for c, path in self.parents.items()}, self)
+        return _Cgroups(name, self)
 
 
 class _Cgroups(Enclosure):
-    def __init__(self, paths: dict[str, str], confiner: CgroupV1) -> None:
-        self.memory, self.cpuset, self.cpuacct, self.freezer = (paths[c] for c in CONTROLLERS)
-        self.directories = set(paths.values())  # Controllers may share a hierarchy.
-        self.memory_nodes = confiner.memory_nodes
+    def __init__(self, name: str, confiner: CgroupV1) -> None:
+        self.name, self.confiner = name, confiner
+
+    @functools.cached_property
+    def paths(self) -> dict[str, str]:
+        """By controller, some of which may share one. Looked for only if not created here."""
+        return {c: parent.find(self.name) for c, parent in self.confiner.parents.items()}
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
-        for directory in self.directories:
+        parents = self.confiner.parents
+        denies = denied_devices and self.confiner.denies_devices
+        used = (*CONTROLLERS, "devices") if denies else CONTROLLERS
+        self.paths = paths = {c: f"{parents[c].directory}/{self.name}" for c in used}
+        for directory in set(paths.values()):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(directory, 0o755)
-        _write(f"{self.cpuset}/cpuset.mems", self.memory_nodes)
-        _write(f"{self.cpuset}/cpuset.cpus", ",".join(map(str, cpus)))
-        _write(f"{self.memory}/memory.limit_in_bytes", mem_bytes)
+        write(f"{paths['cpuset']}/cpuset.mems", self.confiner.memory_nodes)
+        write(f"{paths['cpuset']}/cpuset.cpus", ",".join(map(str, cpus)))
+        write(f"{paths['memory']}/memory.limit_in_bytes", mem_bytes)
         try:
-            _write(f"{self.memory}/memory.memsw.limit_in_bytes", mem_bytes)
+            write(f"{paths['memory']}/memory.memsw.limit_in_bytes", mem_bytes)
         except FileNotFoundError:  # The kernel does not account for swap, so allow none.
-            _write(f"{self.memory}/memory.swappiness", 0)
+            write(f"{paths['memory']}/memory.swappiness", 0)
+        if denies:
+            for major, minor in map(devices.numbers, denied_devices):
+                write(f"{paths['devices']}/devices.deny", f"c {major}:{minor} rwm")
 
     def enter(self) -> None:
         # Writing 0 to `tasks` skips a global lock that costs 10 ms by any other way in.
-        for directory in self.directories:
-            _write(f"{directory}/tasks", 0)
+        for directory in set(self.paths.values()):
+            write(f"{directory}/tasks", 0)
 
     def pids(self) -> list[int]:
-        try:
-            return [int(pid) for pid in _read(f"{self.freezer}/cgroup.procs").split()]
-        except FileNotFoundError:
-            return []
+        return cgroupfs.members(self.paths["freezer"])
 
     def cpu_seconds(self) -> float:
-        return int(_read(f"{self.cpuacct}/cpuacct.usage")) / 1e9
+        return int(read(f"{self.paths['cpuacct']}/cpuacct.usage")) / 1e9
 
     def resident_bytes(self) -> int:
-        stat = f"{self.memory}/memory.stat"
-        return _field(stat, "total_rss") + _field(stat, "total_shmem")
+        stat = counters(f"{self.paths['memory']}/memory.stat")
+        return stat["total_rss"] + stat.get("total_shmem", 0)
 
     def peak_ceiling_bytes(self) -> int:
-        return int(_read(f"{self.memory}/memory.max_usage_in_bytes"))
+        return int(read(f"{self.paths['memory']}/memory.max_usage_in_bytes"))
 
     def over_memory(self) -> bool:
-        return _field(f"{self.memory}/memory.oom_control", "oom_kill") > 0
+        return counters(f"{self.paths['memory']}/memory.oom_control").get("oom_kill", 0) > 0
 
     def _kill_once(self) -> None:
         # Frozen processes cannot fork away from the signal, but they die only once thawed.
-        state = f"{self.freezer}/freezer.state"
+        state = f"{self.paths['freezer']}/freezer.state"
         for _ in range(200):
-            _write(state, "FROZEN")  # Rewritten each time: a fork can leave it FREEZING for good.
-            if _read(state).strip() == "FROZEN":
+            write(state, "FROZEN")  # Rewritten each time: a fork can leave it FREEZING for good.
+            if read(state).strip() == "FROZEN":
                 break
             time.sleep(0.001)
         self.send(signal.SIGKILL)
-        _write(state, "THAWED")
+        write(state, "THAWED")
 
     def remove(self) -> None:
-        for directory in self.directories:
-            for _ in range(500):
-                try:
-                    os.rmdir(directory)
-                except OSError as error:
-                    if error.errno == errno.EBUSY:  # A dying process has yet to leave.
-                        time.sleep(0.01)
-                        continue
-                break
+        for directory in set(self.paths.values()):
+            cgroupfs.remove(directory)
