@@ -26,7 +26,7 @@ CONNECT_SECONDS = 10
 FAILURES = (OSError, EOFError, ValueError, paramiko.SSHException)
 _AS_ROOT_IF_ALLOWED = """\
 uid=$(id -u)
-if [ "$uid" != 0 ] && sudo -n python3 -c '' 2>/dev/null; then
+if [ "$uid" != 0 ] && sudo -n python3 -c '' </dev/null 2>/dev/null; then
     exec sudo -n env FAIRWAY_LOGIN_UID="$uid" python3 -IS -c "$@"
 fi
 exec python3 -IS -c "$@"
@@ -35,6 +35,10 @@ exec python3 -IS -c "$@"
 
 class NodeError(OSError):
     """A node cannot be used, for a reason written for its admin."""
+
+
+class SignInError(NodeError):
+    """The node does not accept the site's key."""
 
 
 class UnknownHostKeyError(NodeError):
@@ -155,7 +159,9 @@ class _Channel:
             self._channel.close()
 
 
-class _Ssh(Connection):
+class Session:
+    """SSH to a node whose host key is the pinned one, with nothing installed there."""
+
     def __init__(self, target: Target) -> None:
         login = keys.parse_login(target.ssh)
         wire = socket.create_connection((login.host, login.port), CONNECT_SECONDS)
@@ -164,7 +170,6 @@ class _Ssh(Connection):
         try:
             self._sign_in(target, login)
             wire.settimeout(2)  # Paramiko polls its socket this often: 0.1 s is dear when idle.
-            self._install(target)
         except BaseException:
             self.close()
             raise
@@ -183,19 +188,48 @@ class _Ssh(Connection):
         try:
             self._transport.auth_publickey(login.user, keys.site_key(target.key_file))
         except paramiko.AuthenticationException:
-            raise NodeError(
+            raise SignInError(
                 f"{login.user} does not accept the site's key: add the line that "
                 "`fairway ssh-key` prints to that account's authorized_keys"
             ) from None
 
-    def _install(self, target: Target) -> None:
+    def run(self, command: list[str]) -> Stream:
+        return _Channel(self._transport, command)
+
+    def run_script(self, script: str) -> Stream:
         # The script travels on stdin, since not every login shell can quote several lines.
-        shell = _Channel(self._transport, ["sh"])
-        script = f"set -- {shlex.join(_bootstrap_arguments(target))}\n{_AS_ROOT_IF_ALLOWED}"
-        shell.sendall(script.encode())
-        found = _bootstrap_answer(shell)
+        shell = self.run(["sh"])
+        shell.sendall(f"{script}\nexit\n".encode())
+        return shell
+
+    def run_python(self, arguments: list[str], lines: str = "") -> Stream:
+        """`python3 -c`, as root if the login may become root, with these lines to read."""
+        script = f"set -- {shlex.join(arguments)}\n{{\n{_AS_ROOT_IF_ALLOWED}}}"
+        return self.run_script(f"{script} <<'.'\n{lines}\n." if lines else script)
+
+    def sftp(self) -> paramiko.SFTPClient:
+        channel = self._transport.open_session(timeout=CONNECT_SECONDS)
+        channel.settimeout(SILENCE_SECONDS)
+        channel.invoke_subsystem("sftp")
+        return paramiko.SFTPClient(channel)
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+class _Ssh(Connection):
+    def __init__(self, target: Target) -> None:
+        self._session = Session(target)
+        try:
+            self._install(target)
+        except BaseException:
+            self.close()
+            raise
+
+    def _install(self, target: Target) -> None:
+        found = _bootstrap_answer(self._session.run_python(_bootstrap_arguments(target)))
         if not found["present"]:
-            with paramiko.SFTPClient.from_transport(self._transport) as sftp:  # type: ignore[union-attr]
+            with self._session.sftp() as sftp:
                 draft = f"{found['path']}.{uuid.uuid4().hex}"
                 sftp.putfo(io.BytesIO(agent_archive().content), draft)
                 sftp.posix_rename(draft, found["path"])
@@ -204,7 +238,7 @@ class _Ssh(Connection):
         self._command = [*sudo, found["python"], "-IS", "-X", "utf8", found["path"]]
 
     def run_agent(self, *arguments: str) -> Stream:
-        return _Channel(self._transport, [*self._command, *arguments])
+        return self._session.run([*self._command, *arguments])
 
     def close(self) -> None:
-        self._transport.close()
+        self._session.close()

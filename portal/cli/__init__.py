@@ -29,6 +29,33 @@ def _days(text: str) -> int:
     return _count(text, 36500)
 
 
+def _add_node_commands(node: argparse.ArgumentParser) -> None:
+    commands = node.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: str, text: str) -> argparse.ArgumentParser:
+        parser = commands.add_parser(name, help=text, description=text)
+        parser.set_defaults(handler=f"node.{function}")
+        return parser
+
+    option = command("add", "add", "Check hosts over SSH, and make them nodes.").add_argument
+    option("hosts", nargs="+", metavar="HOST", help="[user@]host[:port], such as root@n[01-64]")
+    option("-y", "--yes", action="store_true", help="trust new host keys without asking")
+    option("--name", help="the node's name, for one host")
+    option("--queue", action="append", default=[], help="a queue to join; may be repeated")
+    option("--feature", action="append", default=[], help="one that it has; may be repeated")
+    option("--scratch", metavar="DIRECTORY", help="where each job's TMPDIR is made; /tmp if unsaid")
+    option("--spool", metavar="DIRECTORY", help="the agent's, on the node's own disk")
+    option("--submit-host", action="store_true", help="users may run qsub and the rest on it")
+    option("--login-host", action="store_true", help="a submit host that takes no jobs")
+    command("list", "show", "Show the nodes and their states.")
+    drain = command("drain", "drain", "Let running jobs finish, and start no more.")
+    drain.add_argument("--reason", metavar="TEXT", help="shown to users")
+    resume = command("resume", "resume", "Start jobs again.")
+    remove = command("remove", "remove", "Remove idle nodes. Their jobs' history stays.")
+    for parser in (drain, resume, remove):
+        parser.add_argument("nodes", nargs="+", metavar="NODES", help="such as n01,n[05-08]")
+
+
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     parser = argparse.ArgumentParser(
         prog="fairway", epilog="Any other command is Django's: `fairway help` lists them."
@@ -54,6 +81,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     apply.add_argument("file", type=Path)
     apply.set_defaults(handler="admin.apply_site")
     site.add_parser("export", help="Print the site.").set_defaults(handler="admin.export_site")
+    _add_node_commands(add("node", "", "Add, list, drain, resume or remove nodes."))
     check = add("check", "check.run", "Read a job script, with no server.")
     check.add_argument("--dialect", type=str.lower, choices=("pbs", "sge", "slurm"))
     check.add_argument("--json", action="store_true", help="print what it asks for as JSON")
@@ -97,7 +125,7 @@ def main() -> None:
     options = parser.parse_args()
     module, _, function = options.handler.partition(".")
     try:
-        if module in ("up", "admin"):
+        if module in ("up", "admin", "node"):
             set_up_django()
         getattr(importlib.import_module(f"portal.cli.{module}"), function)(options)
     except CommandError as error:

@@ -138,6 +138,7 @@ class Host:
             ["mount", "--rbind", "/sys/fs/cgroup", sysfs / "fs/cgroup"],
             ["mount", "--move", sysfs, "/sys"],
             *(["mount", "-t", "tmpfs", "tmpfs", path] for path in hide),
+            ["mkdir", "-p", "/run/sshd"],
         ]
         script = "\n".join(shlex.join(map(str, step)) for step in steps)
         self.namespaces = _Namespaces(["--net", "--uts", "--mount"], script)

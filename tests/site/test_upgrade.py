@@ -1,0 +1,62 @@
+"""A site is restarted with another agent while jobs run."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from tests.support.site import FAIRWAY, Shell
+from tests.support.waiting import is_alive, until
+
+TREE = Path(FAIRWAY[1]).parent
+
+
+def release(directory):
+    """The command of a copy of Fairway."""
+    for name in ("portal", "scheduling", "nodes", "templates", "static"):
+        shutil.copytree(TREE / name, directory / name)
+    return [sys.executable, shutil.copy(TREE / "manage.py", directory)]
+
+
+def parent(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def test_a_new_agent_takes_over_running_jobs_and_waiting_results(world, new_site, setup):
+    site, tree = new_site(setup), world.directory()
+    site.program = release(tree)
+    keys = site.node_keys(ssh="ssh" in setup)
+    site.up(f'[[nodes]]\nname = "n01"\ncpus = 3\nmem = "3GB"\n{keys}')
+    shells = [Shell(site, world.directory()) for _ in range(3)]
+    script = "#!/bin/sh\necho $PPID >> shepherd\n{}echo done; exit 7\n"
+    goes_on, ends_between, cancelled = (
+        sh.begin("sbatch -o out", script.format(sh.gate)) for sh in shells
+    )
+    shepherds = [int(sh.read("shepherd")) for sh in shells]
+    old_daemon = parent(shepherds[0])
+
+    site.down()
+    shells[1].open_gate()
+    until(lambda: not is_alive(shepherds[1]), "the second job's end")
+    assert is_alive(old_daemon)
+    with open(tree / "nodes/agent/launch.py", "a") as source:
+        source.write("\n# The next release.\n")
+    assert "takes no jobs" not in site.up().printed
+
+    until(lambda: not is_alive(old_daemon), "the old daemon to leave")
+    assert site.wait(ends_between)["exit_status"] == 7
+    assert site.job(goes_on)["state"] == "running"
+    sh = Shell(site, world.directory())
+    sh.finish("sbatch -o out --wrap 'cat /proc/$PPID/cmdline'")
+    old, new = sorted((site.spool / "code").glob("agent-*"), key=lambda path: path.stat().st_mtime)
+    assert str(new) in sh.read("out")
+    assert str(old) in Path(f"/proc/{shepherds[0]}/cmdline").read_text()
+
+    sh(f"scancel {cancelled}")
+    assert site.wait(cancelled)["state"] == "cancelled"
+    shells[0].open_gate()
+    assert site.wait(goes_on)["exit_status"] == 7
+    assert [sh.read("out") for sh in shells[:2]] == ["done\n", "done\n"]
+    assert [int(sh.read("shepherd")) for sh in shells] == shepherds  # None was run twice.
+    until(lambda: not any((site.spool / "attempts").iterdir()), "the results to be acknowledged")
+    assert not any(site.scratch.iterdir())
+    assert "Traceback" not in site.log()
