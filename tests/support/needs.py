@@ -3,12 +3,17 @@
 import functools
 import glob
 import os
+import platform
 import shutil
 import subprocess
+from pathlib import Path
 
-from nodes.agent import confinement
+from nodes.agent import confinement, scope
+from nodes.agent.confinement import cgroupfs
 
 SSHD = "/usr/sbin/sshd"
+CACHE = Path("/var/cache/fairway-tests")  # Filled by tests/install-system-packages.
+QEMU = f"qemu-system-{platform.machine()}"
 
 
 def postgres_directory():
@@ -33,15 +38,41 @@ def namespaces():
     return subprocess.run(command, capture_output=True).returncode == 0
 
 
+def cgroups():
+    """Whether an agent that a test starts gets cgroups. This process is not moved to find out."""
+    if confinement.best(f"fairway-probe-{os.getpid()}").kind != "none":
+        return True
+    unified = cgroupfs.own_places().get(cgroupfs.UNIFIED)
+    if not (unified and os.getuid() == 0 and scope.is_offered()):
+        return False
+    return {"memory", "cpuset"} <= set(
+        Path(unified.mount_point, "cgroup.controllers").read_text().split()
+    )
+
+
+def qemu():
+    parts = [SSHD, CACHE / "kernel/vmlinuz", "/usr/lib/systemd/systemd-logind"]
+    return programs(QEMU, "busybox", "dbus-daemon") and all(map(os.path.exists, parts))
+
+
+@functools.cache
+def python39():
+    """The interpreter itself: what is on PATH may be a wrapper that works only in this shell."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    places = [*pyenv.glob("versions/3.9*/bin/python3.9"), CACHE / "python3.9/bin/python3.9"]
+    for python in filter(None, map(shutil.which, ["python3.9", *places])):
+        command = [python, "-c", "import sys; print(sys.executable)"]
+        if found := subprocess.run(command, capture_output=True, text=True).stdout.strip():
+            return found
+    return None
+
+
 PARTS = {
     "postgresql": (postgres_directory, "install postgresql"),
     "sshd": (lambda: os.path.exists(SSHD), "install openssh-server"),
     "chromium": (chromium, "install chromium"),
     "root": (lambda: os.getuid() == 0, "run as root, which can make a second Unix user"),
-    "cgroups": (
-        lambda: confinement.best(f"fairway-probe-{os.getpid()}").kind != "none",
-        "run as root on a machine with cgroup v1",
-    ),
+    "cgroups": (cgroups, "run as root on a machine with cgroup v1, or with v2 and systemd"),
     "mpi": (
         lambda: programs("mpicc.openmpi", "mpicc.mpich"),
         "install openmpi-bin libopenmpi-dev mpich libmpich-dev gcc",
@@ -49,6 +80,8 @@ PARTS = {
     "xvfb": (lambda: programs("Xvfb", "xauth", "xdpyinfo"), "install xvfb xauth x11-utils"),
     "modules": (lambda: os.path.exists("/etc/profile.d/modules.sh"), "install environment-modules"),
     "namespaces": (namespaces, "run as root where `ip netns` and `unshare` work"),
+    "qemu": (qemu, "run tests/install-system-packages as root, for QEMU and a kernel"),
+    "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
 }
 
 

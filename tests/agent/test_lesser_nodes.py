@@ -1,0 +1,125 @@
+"""The whole agent on a node that has only Python 3.9, and on one that has no cgroups."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from nodes.agent import scope
+from tests.agent.trials import state_of
+from tests.support import needs
+from tests.support.site import Shell
+from tests.support.waiting import is_alive, until
+
+MUST_HIDE_CGROUPS = needs.has("cgroups") or scope.is_offered()
+HIDE_CGROUPS = 'mount -t tmpfs none /sys/fs/cgroup && exec "$@"'
+NODES = [
+    pytest.param("python3.9", marks=pytest.mark.needs("python3.9", "sshd")),
+    pytest.param("no-cgroups", marks=pytest.mark.needs(*["namespaces"] * MUST_HIDE_CGROUPS)),
+]
+# It forks twice and leaves the session, so only the enclosure knows it for the job's.
+ESCAPE = (
+    "(setsid sh -c 'echo $$ > stray; exec sleep 999' &); until [ -s stray ]; do sleep .02; done\n"
+)
+
+
+def start_site(world, node):
+    site = world.new_site("sqlite")
+    keys = site.node_keys(ssh=node == "python3.9")
+    if site.sshd:
+        (programs := world.directory()).joinpath("python3").symlink_to(needs.python39())
+        site.sshd.stop()
+        with open(site.sshd.directory / "config", "a") as config:
+            # Another home, so that no start-up file of the account's changes the PATH.
+            config.write(f"SetEnv PATH={programs}:/usr/bin:/bin HOME={programs}\n")
+        site.sshd.start()
+    elif MUST_HIDE_CGROUPS:
+        site.program = ["unshare", "--mount", "sh", "-c", HIDE_CGROUPS, "sh", *site.program]
+    return site.up(
+        f'[site]\nkill_delay = "00:00:01"\n[[nodes]]\nname = "n01"\ncpus = 4\nmem = "8GB"\n{keys}'
+    )
+
+
+@pytest.fixture(params=NODES)
+def node(request):
+    return request.param
+
+
+@pytest.fixture
+def site(world, node):
+    site = world.once(node, lambda: start_site(world, node), "close")
+    yield site
+    site.clear()
+    assert "Traceback" not in site.log(), site.log()
+
+
+@pytest.fixture
+def sh(world, site):
+    return Shell(site, world.directory())
+
+
+def begin(sh, options=""):
+    """A job at the gate, with the pids of its script, a stray, its shepherd and daemon."""
+    daemon = "$(cut -d' ' -f4 /proc/$PPID/stat)"
+    script = f"#!/bin/sh\n{ESCAPE}echo $$ $(cat stray) $PPID {daemon} > pids\n{sh.gate}exit 6"
+    job_id = sh.begin(f"sbatch {options}", script)
+    return job_id, *map(int, sh.read("pids").split())
+
+
+def test_the_node_is_what_it_is_said_to_be(sh, node):
+    _, script, _, shepherd, _ = begin(sh)
+    if node == "python3.9":
+        assert os.path.samefile(f"/proc/{shepherd}/exe", needs.python39())
+    else:
+        cgroups = [Path(f"/proc/{pid}/cgroup").read_text() for pid in (script, shepherd)]
+        assert cgroups[0] == cgroups[1]
+
+
+def test_a_job_runs_on_its_cpus_and_leaves_only_its_output(sh):
+    script = f"#!/bin/sh\n{ESCAPE}env -u OMP_NUM_THREADS nproc; touch $TMPDIR/x; echo é >&2"
+    job_id = sh.finish("sbatch -o out", script)
+    assert sh.read("out") == sh(f"qcat {job_id}") == "1\né\n"
+    assert not is_alive(int(sh.read("stray")))
+    assert list(sh.site.scratch.iterdir()) == []
+
+
+def test_the_walltime_ends_a_job_that_ignores_the_first_signal(sh):
+    job = sh.site.wait(sh.submit("qsub -l walltime=00:00:01", "trap '' TERM; sleep 999"))
+    assert job["state"] == "failed" and "walltime" in job["reason"]
+
+
+def test_a_job_over_its_memory_is_killed(sh):
+    script = "#!/usr/bin/python3\nimport time\nx = b'x' * 200_000_000\ntime.sleep(999)"
+    job = sh.site.wait(sh.submit("sbatch --mem=50M", script))
+    assert job["exit_status"] == 137 and "more than its 50 MB of memory" in job["reason"]
+
+
+def test_suspend_resume_and_cancel_reach_every_process(sh):
+    job_id, script, stray, _, _ = begin(sh)
+    sh.site.wait(job_id, "running")
+    sh(f"scontrol suspend {job_id}")
+    until(lambda: state_of(stray) == "T", "the job to stop")
+    sh(f"scontrol resume {job_id}")
+    until(lambda: state_of(stray) == "S", "the job to go on")
+    sh(f"scancel {job_id}")
+    assert sh.site.wait(job_id)["state"] == "cancelled"
+    until(lambda: not is_alive(script) and not is_alive(stray), "the processes to end")
+
+
+def test_a_job_outlives_its_daemon(sh):
+    job_id, _, stray, _, daemon = begin(sh)
+    connections = sh.site.log().count("is connected")
+    os.kill(daemon, signal.SIGKILL)
+    until(lambda: sh.site.log().count("is connected") > connections, "a new daemon")
+    sh.open_gate()
+    assert sh.site.wait(job_id)["exit_status"] == 6
+    assert not is_alive(stray)
+
+
+def test_no_process_outlives_a_killed_shepherd(sh):
+    job_id, script, stray, shepherd, _ = begin(sh, "--no-requeue")
+    os.kill(shepherd, signal.SIGKILL)
+    assert "the process that watched it was killed" in sh.site.wait(job_id)["reason"]
+    until(lambda: not is_alive(script) and not is_alive(stray), "the processes to end")
+    assert list(sh.site.scratch.iterdir()) == []

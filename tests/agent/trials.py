@@ -1,0 +1,241 @@
+"""What every kind of enclosure must do, as a program that needs only Python 3.9 and the agent.
+
+    python3 trials.py ARCHIVE KIND [--in-scope] TRIAL ...
+
+It plays the shepherd, so it cannot run inside pytest; and it is also run in the guest machine.
+"""
+
+import ctypes
+import errno
+import os
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+import time
+
+MB = 1 << 20
+CPU = max(os.sched_getaffinity(0))
+BURN = "import time\nwhile time.process_time() < {}: pass"
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+def state_of(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            return file.read().rpartition(")")[2].split()[0]
+    except OSError:
+        return "Z"
+
+
+def shell(box, script):
+    """A shell in the enclosure, or with None outside it."""
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(["sh", "-c", script], preexec_fn=box and box.enter, **streams)
+
+
+def python(box, code):
+    return shell(box, f"{sys.executable} -IS -c '{code}'; exit 0")
+
+
+def processes_enter_at_any_time_and_none_escapes(confiner, box):
+    box.create([CPU], 200 * MB)
+    assert box.pids() == []
+    orphan = int(shell(box, "setsid sleep 999 > /dev/null & echo $!").communicate()[0])
+    assert box.pids() == [orphan]
+    forker = shell(box, "echo; while :; do sleep 999 & sleep .01; done")
+    forker.stdout.readline()
+    seen = until(lambda: len(pids := box.pids()) > 6 and pids)
+    assert {orphan, forker.pid} <= set(seen)
+    box.kill()
+    until(lambda: {state_of(pid) for pid in seen} == {"Z"})
+    assert (forker.wait(), box.pids()) == (-signal.SIGKILL, [])
+    assert shell(box, "echo again").communicate()[0] == "again\n"
+
+
+def what_a_prolog_does_is_not_the_jobs(confiner, box):
+    box.create([CPU], 200 * MB)
+    python(None, BURN.format(1)).wait()
+    helper = int(shell(None, "sleep 999 > /dev/null & echo $!").communicate()[0])
+    try:
+        assert box.pids() == []
+        job = shell(box, "read line")
+        assert box.pids() == [job.pid]
+        box.kill()
+        job.wait()
+        assert state_of(helper) != "Z"
+        assert 0 <= box.cpu_seconds() < 1
+    finally:
+        os.kill(helper, signal.SIGKILL)
+
+
+def use_is_measured(confiner, box):
+    box.create([CPU], 200 * MB)
+    job = python(box, f'x = b"x" * {40 * MB}\n{BURN.format(0.5)}\nprint(flush=True); input()')
+    job.stdout.readline()
+    assert 40 * MB < box.resident_bytes() < box.virtual_bytes()
+    job.communicate("\n")
+    assert box.cpu_seconds() > 0.45 and box.resident_bytes() < 40 * MB
+    assert 40 * MB < (box.peak_ceiling_bytes() or 200 * MB) <= 200 * MB
+    assert not box.over_memory()
+
+
+def suspending_stops_every_process(confiner, box):
+    box.create([CPU], 200 * MB)
+    shell(box, "sleep 999 & echo; wait").stdout.readline()
+    box.suspend()
+    until(lambda: [state_of(pid) for pid in box.pids()] == ["T", "T"])
+    box.resume()
+    until(lambda: [state_of(pid) for pid in box.pids()] == ["S", "S"])
+    box.suspend()
+    box.kill()
+    assert box.pids() == []
+
+
+def a_job_has_its_cpus(confiner, box):
+    box.create([CPU], 200 * MB)
+    show = "print(*os.sched_getaffinity(0))"
+    job = python(box, f"import os; {show}; os.sched_setaffinity(0, range(1024)); {show}")
+    given, widened = job.communicate()[0].splitlines()
+    assert given == str(CPU)
+    assert widened == given or confiner.kind == "none"
+
+
+def too_much_memory_is_seen_whatever_the_exit_status(confiner, box):
+    box.create([CPU], 30 * MB)
+    job = python(box, f'x = b"x" * {90 * MB}; print("got it", flush=True); input()')
+    assert job.stdout.readline() == ("got it\n" if confiner.kind == "none" else "")
+    assert box.over_memory()
+
+
+def a_denied_device_cannot_be_opened_or_made_under_any_name(confiner, box):
+    from fairway_agent import gpus
+
+    zero, full, urandom = (os.stat(f"/dev/{name}").st_rdev for name in ("zero", "full", "urandom"))
+    for name, device in (("a", zero), ("b", full), ("c", urandom)):
+        os.mknod(name, stat.S_IFCHR | 0o666, device)
+    assert confiner.denies_devices
+    box.create([CPU], 200 * MB, ["a", "b", f"{os.getcwd()}/dev/nvidia7"])
+
+    def outcome(action, *arguments):
+        if (pid := os.fork()) == 0:
+            try:
+                box.enter()
+                action(*arguments)
+            except OSError as error:
+                os._exit(error.errno)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    for flags in (os.O_RDONLY, os.O_WRONLY):
+        for path in ("a", "b", "/dev/zero", "/dev/full"):
+            assert outcome(os.open, path, flags) == errno.EPERM, path
+        assert outcome(os.open, "/dev/urandom", flags) == outcome(os.open, os.devnull, flags) == 0
+    assert outcome(os.mknod, "d", stat.S_IFCHR, full) == errno.EPERM
+    assert outcome(os.mknod, "e", stat.S_IFCHR, os.makedev(gpus.MAJOR, 7)) == errno.EPERM
+    assert outcome(os.mknod, "f", stat.S_IFCHR, os.makedev(gpus.MAJOR, 5)) == 0
+    assert outcome(os.mknod, "g", stat.S_IFBLK, full) == 0
+    os.close(os.open("/dev/full", os.O_RDONLY))  # The shepherd keeps its rights.
+
+
+def what_is_no_device_cannot_be_denied(confiner, box):
+    errors = []
+    for path in (".", "missing"):
+        try:
+            box.create([CPU], 200 * MB, [path])
+        except OSError as error:
+            errors.append(error.errno)
+        box.remove()
+    assert errors == [errno.ENODEV, errno.ENOENT]
+
+
+def a_successor_kills_and_removes_what_it_did_not_create(confiner, box):
+    from fairway_agent.confinement import cgroupfs
+
+    def directories():
+        places = cgroupfs.own_places().values()
+        return [path for path in (place.find(box.name) for place in places) if os.path.isdir(path)]
+
+    box.create([CPU], 200 * MB, ["/dev/full"])
+    job = shell(box, "read line")
+    for directory in directories():
+        os.mkdir(f"{directory}/made-by-the-job")
+    successor = confiner.enclosure(box.name)
+    assert successor.pids() == [job.pid]
+    successor.kill()
+    successor.remove()
+    assert (job.wait(), directories()) == (-signal.SIGKILL, [])
+
+
+def swap_is_not_allowed(confiner, box):
+    from fairway_agent.confinement.cgroupfs import read
+
+    box.create([CPU], 200 * MB)
+    if confiner.kind == "cgroup v2":
+        assert read(f"{box.directory}/memory.swap.max") == "0\n"
+    elif os.path.exists(both := f"{box.paths['memory']}/memory.memsw.limit_in_bytes"):
+        assert int(read(both)) == 200 * MB
+    else:
+        assert read(f"{box.paths['memory']}/memory.swappiness") == "0\n"
+
+
+def a_kernel_without_cgroup_kill_freezes_instead(confiner, box):
+    from fairway_agent.confinement import cgroup_v2
+
+    write = cgroup_v2.write
+    cgroup_v2.write = lambda path, value: write(path.replace("cgroup.kill", "absent"), value)
+    processes_enter_at_any_time_and_none_escapes(confiner, box)
+
+
+FOR_ALL = [
+    processes_enter_at_any_time_and_none_escapes,
+    what_a_prolog_does_is_not_the_jobs,
+    use_is_measured,
+    suspending_stops_every_process,
+    a_job_has_its_cpus,
+    too_much_memory_is_seen_whatever_the_exit_status,
+]
+FOR_CGROUPS = [
+    a_denied_device_cannot_be_opened_or_made_under_any_name,
+    what_is_no_device_cannot_be_denied,
+    a_successor_kills_and_removes_what_it_did_not_create,
+    swap_is_not_allowed,
+]
+FOR_V2 = [a_kernel_without_cgroup_kill_freezes_instead]
+
+
+def main(archive, kind, *names):
+    sys.path.insert(0, archive)
+    from fairway_agent import confinement
+    from fairway_agent.confinement import cgroup_v2, plain
+
+    if names[0] == "--in-scope":
+        cgroup_v2.occupy_scope()
+        names = names[1:]
+    name = f"fairway-trial-{os.getpid()}"
+    confiner = plain.Plain() if kind == "none" else confinement.best(name)
+    assert confiner.kind.startswith(kind), confiner.kind
+    ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # A subreaper, as the shepherd is.
+    for trial in names:
+        box = confiner.enclosure(name)
+        # Not in /tmp, which may be mounted so that no device in it opens.
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
+            os.chdir(directory)
+            try:
+                globals()[trial](confiner, box)
+            finally:
+                box.kill()
+                box.remove()
+        print(trial)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
