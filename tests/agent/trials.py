@@ -77,6 +77,22 @@ def what_a_prolog_does_is_not_the_jobs(confiner, box):
         os.kill(helper, signal.SIGKILL)
 
 
+def processes_may_enter_in_any_order(confiner, box):
+    box.create([CPU], 200 * MB)
+    wait, go = os.pipe()
+    if (elder := os.fork()) == 0:
+        try:
+            os.read(wait, 1)
+            box.enter()
+            time.sleep(999)
+        finally:
+            os._exit(1)
+    younger = shell(box, "read line")
+    assert box.pids() == [younger.pid]
+    os.write(go, b".")
+    until(lambda: set(box.pids()) == {elder, younger.pid})
+
+
 def use_is_measured(confiner, box):
     box.create([CPU], 200 * MB)
     job = python(box, f'x = b"x" * {40 * MB}\n{BURN.format(0.5)}\nprint(flush=True); input()')
@@ -198,6 +214,7 @@ def a_kernel_without_cgroup_kill_freezes_instead(confiner, box):
 FOR_ALL = [
     processes_enter_at_any_time_and_none_escapes,
     what_a_prolog_does_is_not_the_jobs,
+    processes_may_enter_in_any_order,
     use_is_measured,
     suspending_stops_every_process,
     a_job_has_its_cpus,

@@ -52,7 +52,7 @@ def cgroups():
 
 def qemu():
     parts = [SSHD, CACHE / "kernel/vmlinuz", "/usr/lib/systemd/systemd-logind"]
-    return programs(QEMU, "busybox", "dbus-daemon") and all(map(os.path.exists, parts))
+    return programs(QEMU, "busybox", "setpriv", "dbus-daemon") and all(map(os.path.exists, parts))
 
 
 @functools.cache

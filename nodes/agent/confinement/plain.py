@@ -6,19 +6,21 @@ widen its own affinity, and can pass its memory limit between two looks.
 
 from __future__ import annotations
 
-import json
 import mmap
 import os
 import resource
+import struct
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from .base import Confiner, Enclosure, memory_of
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 Status = list[bytes]  # The fields of /proc/PID/stat, from the state on.
 _STATE, _PARENT, _TICKS, _CHILDRENS_TICKS, _BORN = 0, 1, slice(11, 15), slice(13, 15), 19
-_SHARED_BYTES, _MOST_OUTSIDERS = 1 << 16, 2000
+_SLOT, _SLOTS = struct.Struct("qqq"), 128
+_PIDS_IN_A_TICK = 10_000
 
 
 class Plain(Confiner):
@@ -46,16 +48,6 @@ def _families() -> dict[int, dict[int, Status]]:
     return children
 
 
-def _children(parent: int) -> dict[int, Status]:
-    try:
-        with open(f"/proc/{parent}/task/{parent}/children") as file:
-            return {
-                pid: status for pid in map(int, file.read().split()) if (status := _status(pid))
-            }
-    except FileNotFoundError:  # The kernel was built without that file.
-        return _families()[parent]
-
-
 def _proportional_bytes(pid: int) -> int:
     try:
         with open(f"/proc/{pid}/smaps_rollup") as lines:
@@ -64,44 +56,53 @@ def _proportional_bytes(pid: int) -> int:
         return memory_of([pid]).resident_bytes
 
 
+class _Entry(NamedTuple):
+    """A process that has entered. Entries sort by age."""
+
+    born: int
+    pid: int
+    earlier_ticks: int  # Used by the children that the shepherd had reaped by then.
+
+
+def _is_older(born: int, pid: int, entry: _Entry) -> bool:
+    """Births are known to a tick. Within one, pids rise, unless they start again from below."""
+    return born < entry.born or (born == entry.born and 0 < entry.pid - pid < _PIDS_IN_A_TICK)
+
+
 class _Descendants(Enclosure):
-    """The shepherd's descendants, but for those that it had when the first process entered."""
+    """The shepherd's descendants, but for a prolog's: those older than any that has entered."""
 
     def __init__(self) -> None:
-        self.page: mmap.mmap | None = None  # On which the first to enter tells the shepherd.
+        # Shared with the children. Those who enter together have different slots, so need no lock.
+        self.slots: mmap.mmap | None = None
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
-        self.cpus, self.mem_bytes, self.shepherd = cpus, mem_bytes, os.getpid()
-        self.page = mmap.mmap(-1, _SHARED_BYTES)
+        self.cpus, self.mem_bytes = cpus, mem_bytes
+        self.slots = mmap.mmap(-1, _SLOTS * _SLOT.size)
 
     def enter(self) -> None:
         os.sched_setaffinity(0, self.cpus)
-        if self.page and not self.page[0]:
-            others = [(p, int(s[_BORN])) for p, s in _children(self.shepherd).items()]
-            others = [other for other in others if other[0] != os.getpid()][:_MOST_OUTSIDERS]
-            ticks = sum(map(int, _status(self.shepherd)[_CHILDRENS_TICKS]))
-            text = json.dumps([ticks, others]).encode()
-            self.page[1 : 1 + len(text)] = text
-            self.page[0] = 1
+        pid = os.getpid()
+        offset = pid % _SLOTS * _SLOT.size
+        if self.slots and not any(_SLOT.unpack_from(self.slots, offset)):
+            ticks = sum(map(int, _status(os.getppid())[_CHILDRENS_TICKS]))
+            _SLOT.pack_into(self.slots, offset, *_Entry(int(_status(pid)[_BORN]), pid, ticks))
 
-    def _before(self) -> tuple[int, list[list[int]]] | None:
-        """What a prolog has left: the ticks that it used, and the pid and birth of each child."""
-        if not self.page or not self.page[0]:
-            return None
-        ticks, outsiders = json.loads(self.page[1 : self.page.find(b"\0")])
-        return ticks, outsiders
+    def _first(self) -> _Entry | None:
+        entries = filter(any, _SLOT.iter_unpack(self.slots or b""))
+        return min(map(_Entry._make, entries), default=None)
 
     def _inside(self) -> dict[int, Status]:
-        if not (before := self._before()):
+        if not (first := self._first()):
             return {}
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
             return {}
-        found, families, parents = {}, _families(), [self.shepherd]
+        found, families, parents = {}, _families(), [os.getpid()]
         while parents:
             for pid, status in families.pop(parents.pop(), {}).items():
-                if [pid, int(status[_BORN])] not in before[1]:
+                if not _is_older(int(status[_BORN]), pid, first):
                     found[pid] = status
                     parents.append(pid)
         return found
@@ -110,11 +111,11 @@ class _Descendants(Enclosure):
         return [pid for pid, status in self._inside().items() if status[_STATE] != b"Z"]
 
     def cpu_seconds(self) -> float:
-        if not (before := self._before()):
+        if not (first := self._first()):
             return 0
         ended = resource.getrusage(resource.RUSAGE_CHILDREN)
         ticks = sum(sum(map(int, status[_TICKS])) for status in self._inside().values())
-        return ended.ru_utime + ended.ru_stime + (ticks - before[0]) / TICKS_PER_SECOND
+        return ended.ru_utime + ended.ru_stime + (ticks - first.earlier_ticks) / TICKS_PER_SECOND
 
     def resident_bytes(self) -> int:
         pids = self.pids()

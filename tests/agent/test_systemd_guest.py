@@ -1,0 +1,200 @@
+"""A node with real systemd, logind and sshd, on each version of cgroups.
+
+Booting is dear, so each test is a series of steps on one machine.
+"""
+
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from nodes.archive import agent_archive
+from tests.agent import trials
+from tests.agent.test_gpus import add_card
+from tests.support.guest_vm import PATIENCE_SECONDS, GuestVm
+from tests.support.site import ENDED, Shell
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.needs("qemu", "root"), pytest.mark.timeout(4 * PATIENCE_SECONDS)]
+
+
+class Trial:
+    """A site whose node is the guest, and a shell in the directory that the two share."""
+
+    def __init__(self, world, site, stack, version):
+        self.site, self.sh, self.version = site, Shell(site, world.directory()), version
+        key = site.fairway("ssh-key").stdout
+        self.vm = GuestVm(world.directory(), self.sh.directory, key, cgroup_version=version)
+        stack.callback(self.vm.stop)
+        stack.callback(lambda: site.process and site.down())
+        self.vm.wait_for_boot()
+
+    def up(self):
+        # Two cards that only the driver's files know of. Their devices are those of others.
+        add_card(self.sh.directory, "0000:01:00.0", 0, "GPU-a")
+        add_card(self.sh.directory, "0000:02:00.0", 1, "GPU-b")
+        self.vm(
+            f"mount --bind {self.sh.directory}/proc/driver /proc/driver"
+            " && mknod /dev/nvidia0 c 1 5 && mknod /dev/nvidia1 c 1 7"
+        )
+        node = f'[[nodes]]\nname = "root"\ngpus = 2\n{self.vm.node_keys()}'
+        self.site.up(f'[defaults]\nmem = "100MB"\n{node}')
+
+    def until(self, condition, what):
+        def explain():
+            logs = self.vm("cat /var/spool/fairway/*/agent.log /var/tmp/*/agent.log; true")
+            return f"{what}\n{self.site.log()}\n{logs}\n{self.vm.log()}"
+
+        return until(condition, explain, PATIENCE_SECONDS)
+
+    def until_gone(self, pid):
+        self.until(lambda: self.vm(f"test -e /proc/{pid} || echo gone"), f"{pid} to end")
+
+    def result(self, job_id):
+        return self.until(
+            lambda: (job := self.site.job(job_id))["state"] in ENDED and job, "the end"
+        )
+
+    def begin(self, user="root", options=""):
+        """A job that waits for a word, with the pids of its script, its shepherd and the daemon."""
+        self.sh.directory.chmod(0o777)
+        script = f"""#!/bin/sh
+#SBATCH --no-requeue -w {user} -o out.%j {options}
+mkfifo /tmp/gate; exec 3<> /tmp/gate
+echo $$ $PPID $(cut -d' ' -f4 /proc/$PPID/stat) .
+read word <&3; echo $word; exit 6
+"""
+        self.vm("rm -f /tmp/gate")
+        request = {"script": script, "workdir": str(self.sh.directory)}
+        job_id = self.site.api("POST", "jobs/", user=user, json=request).json()["id"]
+        out = self.sh.directory / f"out.{job_id}"
+        self.until(lambda: out.exists() and "." in out.read_text(), "the job to start")
+        return job_id, *map(int, out.read_text().split()[:3])
+
+    def cgroup_of(self, pid):
+        lines = [line.split(":", 2) for line in self.vm(f"cat /proc/{pid}/cgroup").splitlines()]
+        return {name: path for _, name, path in lines}["" if self.version == 2 else "memory"]
+
+    def cgroups(self, pattern):
+        """The names, in any hierarchy, that match."""
+        found = self.vm(f"find /sys/fs/cgroup -ignore_readdir_race -type d -name '{pattern}'; true")
+        return set(map(os.path.basename, found.split()))
+
+    def end_agents_sessions(self):
+        """Stop sshd, and have logind kill all that is in any session but the test's own."""
+        self.vm("systemctl stop ssh")
+        own = self.vm("echo session-$XDG_SESSION_ID.scope").strip()
+        others = self.cgroups("session-*.scope") - {own}
+        assert others
+        for name in others:  # One may have ended by itself meanwhile.
+            self.vm(f"loginctl terminate-session {name[len('session-') : -len('.scope')]}; true")
+        self.until(lambda: self.cgroups("session-*.scope") == {own}, "the sessions to be empty")
+
+
+@pytest.fixture
+def boot(world, new_site):
+    with ExitStack() as stack:
+        yield lambda version: Trial(world, new_site(), stack, version)
+
+
+def test_cgroup_v2_under_systemd(boot):
+    trial = boot(2)
+    enclosures_pass_their_trials(trial)
+    trial.up()
+    a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial)
+    a_job_outlives_the_session_that_started_the_agent(trial, "root")
+    a_successor_salvages_the_job_and_the_old_scope_goes(trial)
+    an_account_that_lingers_gets_a_scope_too(trial)
+    without_a_scope_jobs_run_but_end_with_the_session(trial)
+    assert "Traceback" not in trial.site.log() + trial.vm("cat /var/spool/fairway/*/agent.log")
+
+
+def test_cgroup_v1_under_systemd(boot):
+    trial = boot(1)
+    trial.up()
+    a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial)
+    a_job_outlives_the_session_that_started_the_agent(trial, "root")
+    a_successor_salvages_the_job_and_the_old_scope_goes(trial)
+    without_a_scope_jobs_run_but_end_with_the_session(trial)
+
+
+def enclosures_pass_their_trials(trial):
+    here = trial.sh.directory
+    (here / "agent.pyz").write_bytes(agent_archive().content)
+    shutil.copy(trials.__file__, here)
+    names = [each.__name__ for each in trials.FOR_ALL + trials.FOR_CGROUPS + trials.FOR_V2]
+    command = f"python3 -IS {here}/trials.py {here}/agent.pyz 'cgroup v2' --in-scope"
+    passed = trial.vm(f"systemd-run --scope -q -p Delegate=yes {command} {' '.join(names)}")
+    assert passed.split() == names
+
+
+def a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial):
+    script = """#!/bin/sh
+        taskset -pc 0-1 $$ > /dev/null; env -u OMP_NUM_THREADS nproc
+        for card in 0 1; do true 2> /dev/null < /dev/nvidia$card && echo opens || echo denied; done
+        dd if=/dev/zero of=/dev/null bs=200M count=1 2> /dev/null
+        exit 0
+        """
+    job = trial.result(trial.sh.submit("sbatch -o out -e err --gres=gpu:1 --mem=30M", script))
+    assert trial.sh.read("out").split() == ["1", "opens", "denied"], job
+    assert "more than its 30 MB of memory" in job["reason"]
+    assert job["state"] == "failed"
+
+
+def a_job_outlives_the_session_that_started_the_agent(trial, user):
+    job_id, script, shepherd, _ = trial.begin(user)
+    scope = os.path.dirname(trial.cgroup_of(script))
+    assert os.path.basename(scope).startswith("fairway-agent-")
+    assert trial.cgroup_of(shepherd) == scope + "/fairway-agent" * (trial.version == 2)
+    trial.end_agents_sessions()
+    trial.vm(f"kill -0 {script} && echo unheard >> /tmp/gate")
+    trial.until_gone(shepherd)
+    assert trial.site.job(job_id)["state"] not in ENDED
+    trial.vm("systemctl start ssh")
+    assert trial.result(job_id)["exit_status"] == 6
+    assert trial.sh.read(f"out.{job_id}").endswith("unheard\n")
+
+
+def a_successor_salvages_the_job_and_the_old_scope_goes(trial):
+    job_id, script, shepherd, daemon = trial.begin()
+    # Only its cgroup tells that this one is the job's.
+    old_scope, name = trial.cgroup_of(script).split("/")[-2:]
+    join = (
+        f"for procs in $(find /sys/fs/cgroup -name {name}); do echo $! > $procs/cgroup.procs; done"
+    )
+    stray = int(trial.vm(f"sleep 999 > /dev/null 2>&1 & {join}; echo $!"))
+    trial.vm(f"kill -KILL {daemon}")
+    scopes = trial.until(
+        lambda: len(found := trial.cgroups("fairway-agent-*.scope")) == 2 and found, "a new scope"
+    )
+    trial.vm(f"kill -KILL {shepherd}")
+    assert "the process that watched it was killed" in trial.result(job_id)["reason"]
+    assert trial.cgroups(name) == set()
+    trial.until_gone(stray)
+    trial.until(
+        lambda: trial.cgroups("fairway-agent-*.scope") == scopes - {old_scope},
+        "the old scope to go",
+    )
+
+
+def an_account_that_lingers_gets_a_scope_too(trial):
+    trial.vm("loginctl enable-linger ada")
+    node = f'[[nodes]]\nname = "ada"\n{trial.vm.node_keys("ada")}'
+    text = f'[defaults]\nmem = "100MB"\n{node}[[users]]\nname = "ada"\n'
+    trial.site.fairway("site", "apply", trial.site.site_file(text))
+    a_job_outlives_the_session_that_started_the_agent(trial, "ada")
+
+
+def without_a_scope_jobs_run_but_end_with_the_session(trial):
+    job_id, _, _, daemon = trial.begin()
+    trial.vm(f"mount --bind /bin/false /usr/bin/systemd-run; kill -KILL {daemon}; echo > /tmp/gate")
+    assert trial.result(job_id)["exit_status"] == 6
+    _, script, _, daemon = trial.begin()
+    session, job = trial.cgroup_of(daemon), trial.cgroup_of(script)
+    assert os.path.basename(session).startswith("session-")
+    # In v2 the session's cgroup cannot be divided without changing it.
+    assert session == (job if trial.version == 2 else os.path.dirname(job))
+    assert "systemd gave the agent no scope" in trial.vm("cat /var/spool/fairway/*/agent.log")
+    trial.end_agents_sessions()
+    trial.until_gone(script)
