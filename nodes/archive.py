@@ -1,4 +1,4 @@
-"""The agent, packed as one file that `python3` can run."""
+"""The agent and the commands that it installs, packed as one file that `python3` can run."""
 
 import functools
 import hashlib
@@ -6,6 +6,8 @@ import io
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
+
+from django.conf import settings
 
 SOURCE = Path(__file__).parent / "agent"
 
@@ -21,9 +23,10 @@ def agent_archive() -> Archive:
     with zipfile.ZipFile(buffer, "w") as archive:
         entry_point = "from fairway_agent.main import main\nmain()\n"
         archive.writestr(zipfile.ZipInfo("__main__.py"), entry_point)
-        for path in sorted(SOURCE.rglob("*.py")):
-            name = f"fairway_agent/{path.relative_to(SOURCE)}"
-            archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
+        for package, source in {"fairway_agent": SOURCE, "fairway_client": settings.CLIENT}.items():
+            for path in sorted(source.rglob("*.py")):
+                name = f"{package}/{path.relative_to(source)}"
+                archive.writestr(zipfile.ZipInfo(name), path.read_bytes())
     content = buffer.getvalue()
     return Archive(f"agent-{hashlib.sha256(content).hexdigest()[:16]}.pyz", content)
 

@@ -138,5 +138,5 @@ class Node(models.Model):
     def target(self, site_id: str) -> Target:
         spool = self.spool
         if self.local and not spool:
-            spool = str(settings.FAIRWAY_HOME / "spool" / str(self.pk))
+            spool = str(settings.FAIRWAY_HOME / "spool" / str(self.pk or "portal"))
         return Target(f"{site_id}-{self.pk}", self.ssh, self.host_key, spool, settings.SSH_KEY_FILE)

@@ -8,8 +8,8 @@ PRIVATE = HOME / "private"  # The database, the secret and the SSH key.
 LOGS = HOME / "logs"
 MAIL = HOME / "mail"
 COMMANDS = HOME / "bin"
-CLIENT = HOME / "client"
 SOCKET = HOME / "run" / "socket"
+LINES = HOME / "run" / "lines"  # The switchboard's socket.
 ADDRESS = HOME / "run" / "address"
 
 

@@ -18,6 +18,7 @@ home.make()
 FAIRWAY_HOME = home.HOME
 PRIVATE_DIR = home.PRIVATE
 COMMANDS_DIR = home.COMMANDS
+CLIENT = Path(__file__).parent / "client"  # Its source, which nodes get with the agent.
 SSH_KEY_FILE = home.PRIVATE / "ssh_key"
 
 if not (_secret := home.PRIVATE / "secret").exists():

@@ -3,6 +3,7 @@ from django.contrib.auth import views as auth
 from django.urls import path
 from django.views.generic import RedirectView
 
+from portal.api import commands
 from portal.api import jobs as api
 from portal.pages import job_list, job_page, projects, sign_in, submit
 
@@ -26,5 +27,7 @@ urlpatterns = [
     path("api/v1/jobs/<int:job_id>/", api.OneJob.as_view()),
     path("api/v1/jobs/<int:job_id>/output/", api.Output.as_view()),
     path("api/v1/jobs/<int:job_id>/<slug:verb>/", api.JobAction.as_view()),
+    path("api/v1/commands/", commands.Commands.as_view()),
+    path("fairway.pyz", commands.client),
     path("admin/", admin.site.urls),
 ]

@@ -4,7 +4,7 @@ from django.contrib.auth.models import User
 
 from nodes import streams
 from nodes.transport import NodeError
-from scheduling import site_view
+from scheduling import site_view, staging
 from scheduling.models import Attempt, Job
 from scheduling.refusals import Fault, Refusal
 
@@ -23,10 +23,13 @@ def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> 
     if not job.is_open_to(user):
         raise Refusal(Fault.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id))
     path = attempt.stderr if stream == "stderr" else attempt.stdout
-    target = view.nodes[attempt.node_id].target(view.site.key)
+    node = view.nodes.get(attempt.node_ids[0])
+    if attempt.output_host or not node:
+        node = staging.holder(attempt.output_host or job.spec.submit_host, job, view)
+    target = node.target(view.site.key)
     is_operator = job.owner_id == view.site.operator_id
     try:
         return streams.read_file(target, job.account, path, offset, limit, allow_system=is_operator)
     except NodeError as error:
-        message = f"cannot read {path} on {attempt.node_name}: {error}"
+        message = f"cannot read {path} on {node}: {error}"
         raise Refusal(Fault.UNREADABLE, message, path) from None

@@ -65,6 +65,10 @@ class Account(NamedTuple):
         os.waitpid(pid, 0)
 
 
+def is_system_uid(uid: int) -> bool:
+    return uid < FIRST_ORDINARY_UID or uid == NOBODY_UID
+
+
 def look_up(name: str, allow_system: bool) -> Account:
     try:
         entry = pwd.getpwnam(name)
@@ -72,7 +76,7 @@ def look_up(name: str, allow_system: bool) -> Account:
         raise AccountError(f"this node has no Unix account named {name}") from None
     if os.getuid() not in (0, entry.pw_uid):
         raise AccountError(f"the agent on this node is not root, so it cannot act for {name}")
-    if not allow_system and (entry.pw_uid < FIRST_ORDINARY_UID or entry.pw_uid == NOBODY_UID):
+    if not allow_system and is_system_uid(entry.pw_uid):
         raise AccountError(f"{name} is a system account, and jobs may not run as one")
     groups = os.getgrouplist(name, entry.pw_gid)
     shell = entry.pw_shell or "/bin/sh"

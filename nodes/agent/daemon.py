@@ -8,22 +8,25 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import signal
 import socket
 import time
 import traceback
-from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
-from . import confinement, facts
+from . import confinement, facts, hooks
 from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
-from .shepherd import Shepherd, salvage
-from .spool import FORMAT, Spool
+from .salvage import salvage
+from .shepherd import Shepherd
+from .spool import FORMAT, Spool, short_path
+from .stock import Stock
 
 IDLE_SECONDS = 60
+RING_SECONDS = 0.2
 
 
 class Link:
@@ -57,9 +60,7 @@ class Daemon:
         self.leader: Link | None = None
         self.known: set[int] = set()
         self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
-        self.cpus: dict[int, list[int]] = {}
-        self.lent: dict[int, list[int]] = {}
-        self.cpu_load = Counter(dict.fromkeys(sorted(os.sched_getaffinity(0)), 0))
+        self.stock = Stock()
         self.poll = select.poll()
         self.handlers: dict[int, Callable[[], None]] = {}
         self.replaced = False
@@ -67,16 +68,35 @@ class Daemon:
             os.mkfifo(spool.news, 0o600)
         self.news = os.open(spool.news, os.O_RDWR | os.O_NONBLOCK)
         self.news_reader = LineReader()
+        self.bell, self.rang_at = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM), 0.0
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{spool.path}/bell")
+        with short_path(f"{spool.path}/bell") as address:
+            self.bell.bind(address)
+            os.chmod(address, 0o666)
+
+    def _install_commands(self) -> None:
+        """In a child, so that what this imports does not stay in memory."""
+        if (child := os.fork()) == 0:
+            try:
+                importlib.import_module("fairway_client.installing").on_node(self.spool.path)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
 
     def run(self) -> None:
+        self._install_commands()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         os.getgrouplist("root", 0)  # Loads the name service's libraries once, for every shepherd.
         gc.freeze()  # So that a shepherd's collector does not copy the daemon's pages.
         self._watch(self.listener.fileno(), select.POLLIN, self._accept)
         self._watch(self.news, select.POLLIN, self._read_news)
+        self._watch(self.bell.fileno(), select.POLLIN, self._hear_bell)
         for attempt in self.spool.attempts():
             self.known.add(attempt)
-            self._adopt(attempt, self.spool.read(attempt).get("claim", {}).get("cpus", []))
+            self._adopt(attempt, self.spool.read(attempt).get("claim", {}))
         busy_at = time.monotonic()
         while not self.replaced and time.monotonic() - busy_at < IDLE_SECONDS:
             unsent = self.leader and self.leader.unsent
@@ -176,6 +196,7 @@ class Daemon:
         self.identity.update(owner=hello["owner"], epoch=hello["epoch"])
         self.spool.save_identity(self.identity)
         found = {**facts.hardware(), **facts.load(), "confinement": self.confiner.kind}
+        found["denies_devices"] = self.confiner.denies_devices
         self._send(
             {
                 "type": "welcome",
@@ -197,6 +218,8 @@ class Daemon:
             self._send({"type": "pong", "facts": facts.load()})
         elif kind == "start":
             self._start(cast(Order, message))
+        elif kind == "check":
+            self._in_child(lambda: self._check_health(message))
         elif kind == "forget":
             for attempt in self.known.intersection(message["attempts"]) - self.shepherds.keys():
                 self.spool.forget(attempt)
@@ -205,16 +228,34 @@ class Daemon:
             with contextlib.suppress(OSError):
                 os.write(control, encode(message))
             if "frees_cpus" in message:
-                self._lend_cpus(message["attempt"], message["frees_cpus"])
+                self.stock.lend(message["attempt"], message["frees_cpus"])
 
-    def _lend_cpus(self, attempt: int, lends: bool) -> None:
-        """The job that preempts another should get the CPUs that the other has left idle."""
-        if lends and attempt not in self.lent:
-            self.lent[attempt], self.cpus[attempt] = self.cpus[attempt], []
-            self.cpu_load.subtract(self.lent[attempt])
-        elif not lends and attempt in self.lent:
-            self.cpus[attempt] = self.lent.pop(attempt)
-            self.cpu_load.update(self.cpus[attempt])
+    def _hear_bell(self) -> None:
+        self.bell.recv(1)
+        if time.monotonic() - self.rang_at > RING_SECONDS:
+            self.rang_at = time.monotonic()
+            self._send({"type": "ring"})
+
+    def _check_health(self, check: Message) -> None:
+        script, seconds = hooks.start_script(check["command"], check["variables"]), check["seconds"]
+        if problem := hooks.complaint("health check", script, script.wait(seconds), seconds):
+            self.spool.tell({"type": "unwell", "drain": problem})
+
+    def _in_child(self, work: Callable[[], None], kept: int | None = None) -> None:
+        """Of our descriptors the child has only the one that is `kept`, as its number 3."""
+        if os.fork() == 0:
+            try:
+                os.setsid()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                if kept is not None:
+                    os.dup2(kept, 3, inheritable=False)
+                highest = max(map(int, os.listdir("/proc/self/fd")))
+                os.closerange(3 if kept is None else 4, highest + 1)
+                work()
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
 
     # Attempts
 
@@ -226,59 +267,50 @@ class Daemon:
         if attempt in self.known:
             return
         self.known.add(attempt)
+        tmpdir = f"{order['scratch'].rstrip('/')}/{order['label']}"
         claim: Message = {
             "type": "claim",
             "boot": self.boot,
             "account": order["account"],
-            "cpus": sorted(sorted(self.cpu_load, key=self.cpu_load.__getitem__)[: order["ncpus"]]),
-            "tmpdir": f"{order['scratch'].rstrip('/')}/{order['label']}.{os.urandom(4).hex()}",
+            "tmpdir": tmpdir,
+            "jobdir": f"{tmpdir}.job{order['position'] or ''}",
+            "bin": order["commands"] or f"{self.spool.path}/bin",
+            **self.stock.choose(order),
         }
         enclosure = self.confiner.enclosure(self._cgroup_name(attempt))
         try:
             self.spool.record(attempt, claim)
             self._fork(attempt, lambda fd: Shepherd(self.spool, order, claim, enclosure, fd).run())
         except OSError as error:
-            message = f"the node cannot take the job: {error}"
-            self._send({"type": "ended", "attempt": attempt, "cause": "launch", "message": message})
+            fault = dict.fromkeys(("message", "drain"), f"it cannot take a job: {error}")
+            self._send({"type": "ended", "attempt": attempt, "cause": "node", **fault})
         else:
-            self._adopt(attempt, claim["cpus"])
+            self._adopt(attempt, claim)
 
     def _fork(self, attempt: int, work: Callable[[int], None]) -> None:
         with contextlib.suppress(FileExistsError):
             os.mkfifo(self.spool.control(attempt), 0o600)
         control = os.open(self.spool.control(attempt), os.O_RDWR)
         try:
-            if os.fork() == 0:
-                try:
-                    os.setsid()
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    os.dup2(control, 3, inheritable=False)
-                    os.closerange(4, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-                    work(3)
-                except BaseException:
-                    traceback.print_exc()
-                finally:
-                    os._exit(0)
+            self._in_child(lambda: work(3), control)
         finally:
             os.close(control)
 
-    def _adopt(self, attempt: int, cpus: list[int]) -> None:
+    def _adopt(self, attempt: int, claim: Message) -> None:
         try:
             control = os.open(self.spool.control(attempt), os.O_WRONLY | os.O_NONBLOCK)
         except OSError:  # Nobody reads it: the shepherd has gone.
             self._conclude(attempt)
             return
         self.shepherds[attempt] = control
-        self.cpus[attempt] = [cpu for cpu in cpus if cpu in self.cpu_load]
-        self.cpu_load.update(self.cpus[attempt])
+        self.stock.take(attempt, claim)
         self._watch(control, select.POLLERR, lambda: self._shepherd_left(attempt))
 
     def _shepherd_left(self, attempt: int) -> None:
         control = self.shepherds.pop(attempt)
         self._unwatch(control)
         os.close(control)
-        self.cpu_load.subtract(self.cpus.pop(attempt))
-        self.lent.pop(attempt, None)
+        self.stock.give_back(attempt)
         self._conclude(attempt)
 
     def _conclude(self, attempt: int) -> None:
@@ -290,7 +322,7 @@ class Daemon:
         why = "the node was restarted" if rebooted else "the process that watched it was killed"
         enclosure = self.confiner.enclosure(self._cgroup_name(attempt))
         self._fork(attempt, lambda _: salvage(self.spool, attempt, enclosure, why))
-        self._adopt(attempt, [])
+        self._adopt(attempt, journal.get("claim", {}))
 
     def _report(self, attempt: int) -> None:
         try:
@@ -299,12 +331,14 @@ class Daemon:
             journal = {}
         if attempt not in self.shepherds:
             self._send(journal.get("ended", {"type": "ended", "attempt": attempt, "cause": "lost"}))
-        elif "started" in journal:
-            self._send(journal["started"])
+        else:
+            for kind in ("ready", "started", "staging"):
+                if kind in journal:
+                    self._send(journal[kind])
 
     def _read_news(self) -> None:
         for message in self.news_reader.feed(os.read(self.news, 1 << 20)):
-            if message["attempt"] not in self.shepherds:
+            if "attempt" in message and message["attempt"] not in self.shepherds:
                 continue
             if message["type"] == "reread":
                 self._report(message["attempt"])

@@ -1,4 +1,4 @@
-"""Reading part of a user's file, as that user, on a channel of its own."""
+"""A user's files, reached as that user, on a channel of its own."""
 
 from __future__ import annotations
 
@@ -12,6 +12,28 @@ from . import accounts
 from .protocol import encode
 
 DEADLINE_SECONDS = 20
+SFTP_DIRECTORIES = ("lib/openssh", "libexec/openssh", "lib/ssh", "libexec/ssh", "libexec")
+
+
+def sftp_server() -> str | None:
+    paths = (f"/usr/{directory}/sftp-server" for directory in SFTP_DIRECTORIES)
+    return next(filter(os.path.exists, paths), None)
+
+
+def serve_sftp() -> None:
+    """Answer a line of JSON with another, and from then on be OpenSSH's SFTP server."""
+    request = json.loads(sys.stdin.buffer.readline())
+    try:
+        account = accounts.look_up(request["account"], request["allow_system_account"])
+        if not (server := sftp_server()):
+            raise accounts.AccountError("it has no sftp-server, which comes with OpenSSH's server")
+    except accounts.AccountError as error:
+        os.write(1, encode({"error": str(error)}))
+        return
+    account.become()
+    os.chdir("/")
+    os.write(1, encode({"home": account.home}))
+    os.execve(server, [server, "-u", f"{request['umask']:03o}"], {})
 
 
 def serve() -> None:

@@ -1,21 +1,23 @@
-"""The job's first process, from the fork to the exec."""
+"""A process of the job, from the fork to the exec: its script, or the keeper of a session."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import resource
-import signal
 from collections.abc import Iterator
 from typing import NoReturn
 
-from . import scratch
+from . import hooks
 from .accounts import Account
 from .confinement import Enclosure
 from .protocol import Order, Output, encode
 
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 SCRIPT_NAME = "script"
+PROFILE_SECONDS = 60
+# What a process has from its node, and not from whoever started it on another.
+_OF_THE_NODE = ("TMPDIR", "FAIRWAY_JOB_DIR", "FAIRWAY_JOB_BIN", "CUDA_VISIBLE_DEVICES")
 
 
 class LaunchError(Exception):
@@ -23,111 +25,185 @@ class LaunchError(Exception):
 
 
 @contextlib.contextmanager
-def doing(what: str) -> Iterator[None]:
+def doing(what: str, error_class: type[Exception] = LaunchError) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise LaunchError(f"cannot {what}: {getattr(error, 'strerror', None) or error}") from None
+        raise error_class(f"cannot {what}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def become_job(
-    order: Order, account: Account, enclosure: Enclosure, tmpdir: str, report: int
-) -> NoReturn:
-    """Run the script. `report` gets the output paths, then any error, and closes at the exec."""
-    try:
-        signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-        os.setsid()
+class Launcher:
+    """`places` has the attempt's `tmpdir`, `jobdir`, `bin` and `gpus` on this node."""
+
+    def __init__(
+        self, order: Order, account: Account, enclosure: Enclosure, places: dict[str, str]
+    ) -> None:
+        self.order, self.account, self.enclosure = order, account, enclosure
+        self.places = {**places, "home": account.home, "uid": str(account.uid)}
+        self.places.update(gid=str(account.gid), stdin=os.devnull, stdout="", stderr="")
+        self.places["workdir"] = self.users_path(order["workdir"])
+        self.keeps_output = False  # In the job's directory, until it is copied back.
+
+    def users_path(self, path: str) -> str:
+        return os.path.join(self.account.home, self.account.expand(path))
+
+    def write_files(self) -> None:
+        files = {**self.order["files"], f"jobdir/{SCRIPT_NAME}": self.order["script"]}
+        with self.account.borrowed():
+            for name, content in files.items():
+                place, _, leaf = name.partition("/")
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                with open(os.open(f"{self.places[place]}/{leaf}", flags, 0o700), "wb") as file:
+                    file.write(content.encode("utf-8", "surrogateescape"))
+
+    def become_script(self, report: int) -> NoReturn:
+        """`report` gets the output paths, then any error, and closes at the exec."""
+        try:
+            os.setsid()
+            self._enter()
+            with doing(f"enter the working directory {self.places['workdir']}"):
+                os.chdir(self.places["workdir"])
+            self._open_streams()
+            os.write(report, encode({name: self.places[name] for name in ("stdout", "stderr")}))
+            self._execute(self._script_command(), self.order["login"])
+        except BaseException as error:
+            os.write(report, encode({"error": str(error) or repr(error)}))
+        finally:
+            os._exit(127)
+
+    def become_keeper(self, connections: int, is_main: bool) -> NoReturn:
+        """A main session runs the job's own command. Any other is told what to run."""
+        try:
+            os.dup2(connections, 0)
+            self._enter()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            os.dup2(1, 2)
+            command = [f"{self.places['bin']}/fairway-keeper", self.places["workdir"]]
+            if is_main:
+                command += [*self._interpreter(), *self.order["arguments"]]
+            self._execute(command, is_main and self.order["login"])
+        finally:
+            os._exit(127)
+
+    def become_copier(self, direction: str) -> None:
+        """Outside the job's limits. It asks the controller to stage the files, and waits."""
+        self.account.become()
+        kept = [self.places["jobdir"]] * self.keeps_output
+        command = [f"{self.places['bin']}/fairway-stage", direction, self.places["workdir"], *kept]
+        variables = {"FAIRWAY_JOB_ATTEMPT": str(self.order["attempt"])}
+        os.execve(command[0], command, {**variables, "FAIRWAY_JOB_DIR": self.places["jobdir"]})
+
+    def _enter(self) -> None:
+        hooks.fresh_signals()
         with doing("enter the job's cgroup"):
-            enclosure.enter()
-        account.become()
-        jobdir = scratch.job_directory(tmpdir)
-        places = {"home": account.home, "tmpdir": tmpdir, "jobdir": jobdir}
-        places.update(uid=str(account.uid), gid=str(account.gid), pid=str(os.getpid()))
-        with doing(f"write the script to {jobdir}"):
-            _write_files(order, places)
-        os.umask(order["umask"])
-        places["workdir"] = os.path.join(account.home, account.expand(order["workdir"]))
-        with doing(f"enter the working directory {places['workdir']}"):
-            os.chdir(places["workdir"])
-        _open_streams(order, account, places)
-        os.write(report, encode({"stdout": places["stdout"], "stderr": places["stderr"]}))
-        environment = _environment(order, account, places)
-        interpreter = order["interpreter"] or [_login_shell(account)]
-        command = [*interpreter, f"{jobdir}/{SCRIPT_NAME}", *order["arguments"]]
+            self.enclosure.enter()
+        self.account.become()
+        os.umask(self.order["umask"])
+        self.places["pid"] = str(os.getpid())
+
+    def _shell(self) -> str:
+        """Sites often deny logins on nodes by the shell; that is no reason to deny jobs."""
+        shell = self.account.shell
+        return "/bin/sh" if shell.endswith(("/nologin", "/false")) else shell
+
+    def _interpreter(self) -> list[str]:
+        return self.order["interpreter"] or [self._shell()]
+
+    def _script_command(self) -> list[str]:
+        interpreter, script = self._interpreter(), f"{self.places['jobdir']}/{SCRIPT_NAME}"
+        shell = os.path.basename(interpreter[-2]) if len(interpreter) > 1 else ""
+        if shell in ("bash", "sh", "zsh") and interpreter[-1] in ("-l", "--login"):
+            # Some systems' /etc/profile sets PATH afresh, which would lose srun and the rest.
+            interpreter = [*interpreter, "-c", 'PATH=$FAIRWAY_JOB_BIN:$PATH; . "$0"']
+        return [*interpreter, script, *self.order["arguments"]]
+
+    def _execute(self, command: list[str], login: bool) -> None:
+        environment = self._environment({})
+        if login:
+            environment = self._environment(self._after_login(environment))
         with doing("set the job's limits"):
-            _set_limits(order)
-        with doing(f"run {command[0]}"):
-            _execute(command, environment)
-    except BaseException as error:
-        os.write(report, encode({"error": str(error) or repr(error)}))
-    finally:
-        os._exit(127)
+            _set_limits(self.order)
+        program = command[0]
+        with doing(f"run {program}"):
+            # os.execvpe imports a module, which this user may have no right to read.
+            if "/" not in program:
+                found = (f"{directory}/{program}" for directory in environment["PATH"].split(":"))
+                program = next((path for path in found if os.access(path, os.X_OK)), program)
+            os.execve(program, command, environment)
 
+    def _open_streams(self) -> None:
+        order, places = self.order, self.places
 
-def _execute(command: list[str], environment: dict[str, str]) -> None:
-    # os.execvpe imports a module, which this user may have no right to read.
-    program = command[0]
-    if "/" not in program:
-        found = (f"{directory}/{program}" for directory in environment["PATH"].split(":"))
-        program = next((path for path in found if os.access(path, os.X_OK)), program)
-    os.execve(program, command, environment)
+        def resolve(output: Output, stream: str) -> str:
+            if self.keeps_output and output["path"] != os.devnull:
+                return f"{places['jobdir']}/{stream}"
+            start = self.users_path(order["workdir"])
+            path = os.path.join(start, self.account.expand(output["path"]))
+            if path.endswith("/") or os.path.isdir(path):
+                return os.path.join(path, output["name_in_directory"])
+            return path
 
+        def attach(path: str, descriptor: int) -> None:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if order["append"] else os.O_TRUNC)
+            with doing(f"write to {path}"):
+                try:
+                    opened = os.open(path, flags, 0o666)
+                except FileNotFoundError:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    opened = os.open(path, flags, 0o666)
+            os.dup2(opened, descriptor)
 
-def _login_shell(account: Account) -> str:
-    """Sites often deny logins on nodes by the shell; that is no reason to deny jobs."""
-    return "/bin/sh" if account.shell.endswith(("/nologin", "/false")) else account.shell
+        places["stdout"] = places["stderr"] = resolve(order["stdout"], "stdout")
+        if order["stderr"] and order["stderr"] != order["stdout"]:
+            places["stderr"] = resolve(order["stderr"], "stderr")
+        attach(places["stdout"], 1)
+        if places["stderr"] == places["stdout"]:
+            os.dup2(1, 2)
+        else:
+            attach(places["stderr"], 2)
+        places["stdin"] = os.path.join(places["workdir"], self.account.expand(order["stdin"]))
+        with doing(f"read {places['stdin']}"):
+            os.dup2(os.open(places["stdin"], os.O_RDONLY), 0)
 
+    def _environment(self, base: dict[str, str]) -> dict[str, str]:
+        order, account, places = self.order, self.account, self.places
+        environment = {"HOME": account.home, "SHELL": account.shell, "PATH": DEFAULT_PATH, **base}
+        environment.update(order["environment"])
+        environment.update(USER=account.name, LOGNAME=account.name, PWD=places["workdir"])
+        environment.update(TMPDIR=places["tmpdir"], FAIRWAY_JOB_DIR=places["jobdir"])
+        environment.update(FAIRWAY_JOB_BIN=places["bin"], FAIRWAY_JOB_ATTEMPT=str(order["attempt"]))
+        environment["FAIRWAY_JOB_OWN"] = " ".join((*_OF_THE_NODE, *order["own_variables"]))
+        if order["node_gpus"]:
+            environment["CUDA_VISIBLE_DEVICES"] = places["gpus"]
+            environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        for name, (place, suffix) in order["node_environment"].items():
+            environment[name] = places[place] + suffix
+        if places["bin"] not in environment["PATH"].split(":"):
+            environment["PATH"] = f"{places['bin']}:{environment['PATH']}"
+        return environment
 
-def _write_files(order: Order, places: dict[str, str]) -> None:
-    for name, content in {**order["files"], f"jobdir/{SCRIPT_NAME}": order["script"]}.items():
-        place, _, leaf = name.partition("/")
-        descriptor = os.open(f"{places[place]}/{leaf}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700)
-        with open(descriptor, "wb") as file:
-            file.write(content.encode("utf-8", "surrogateescape"))
+    def _after_login(self, environment: dict[str, str]) -> dict[str, str]:
+        """The variables that a login shell ends up with, functions such as `module` among them."""
+        shell, path = self._shell(), f"{self.places['jobdir']}/environment"
+        dump = '/usr/bin/env -0 > "$FAIRWAY_JOB_DIR/environment"'
 
+        def log_in() -> None:
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.execve(shell, [f"-{os.path.basename(shell)}", "-c", dump], environment)
 
-def _open_streams(order: Order, account: Account, places: dict[str, str]) -> None:
-    def resolve(output: Output) -> str:
-        path = os.path.join(places["workdir"], account.expand(output["path"]))
-        if path.endswith("/") or os.path.isdir(path):
-            return os.path.join(path, output["name_in_directory"])
-        return path
-
-    def attach(path: str, descriptor: int) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if order["append"] else os.O_TRUNC)
-        with doing(f"write to {path}"):
-            try:
-                opened = os.open(path, flags, 0o666)
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                opened = os.open(path, flags, 0o666)
-        os.dup2(opened, descriptor)
-
-    places["stdout"] = resolve(order["stdout"])
-    places["stderr"] = resolve(order["stderr"] or order["stdout"])
-    attach(places["stdout"], 1)
-    if places["stderr"] == places["stdout"]:
-        os.dup2(1, 2)
-    else:
-        attach(places["stderr"], 2)
-    places["stdin"] = os.path.join(places["workdir"], account.expand(order["stdin"]))
-    with doing(f"read {places['stdin']}"):
-        os.dup2(os.open(places["stdin"], os.O_RDONLY), 0)
-
-
-def _environment(order: Order, account: Account, places: dict[str, str]) -> dict[str, str]:
-    environment = {"HOME": account.home, "SHELL": account.shell, "PATH": DEFAULT_PATH}
-    environment.update(order["environment"])
-    environment.update(USER=account.name, LOGNAME=account.name, PWD=places["workdir"])
-    environment.update(TMPDIR=places["tmpdir"], FAIRWAY_JOB_DIR=places["jobdir"])
-    for name, (place, suffix) in order["node_environment"].items():
-        environment[name] = places[place] + suffix
-    on_path = order["extra_path"] in environment["PATH"].split(":")
-    if not on_path and os.path.isdir(order["extra_path"]):
-        environment["PATH"] = f"{order['extra_path']}:{environment['PATH']}"
-    return environment
+        profile = hooks.Aside(log_in)
+        status = profile.wait(PROFILE_SECONDS)
+        try:
+            with open(path, "rb") as file:
+                items = os.fsdecode(file.read()).split("\0")
+            os.unlink(path)
+        except OSError:
+            why = hooks.complaint("login shell", profile, status, PROFILE_SECONDS)
+            why = why or "your profile ends the login shell"
+            os.write(2, os.fsencode(f"Warning: the job has no login environment: {why}\n"))
+            return {}
+        pairs = (item.partition("=") for item in items)
+        return {name: value for name, _, value in pairs if name not in ("", "_", "SHLVL")}
 
 
 def _set_limits(order: Order) -> None:

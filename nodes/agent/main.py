@@ -1,4 +1,4 @@
-"""The archive's entry point: `link SPOOL` or `read`."""
+"""The archive's entry point: `link SPOOL`, `gate SPOOL`, `survey`, `sftp` or `read`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ def main() -> None:
         from . import survey
 
         survey.serve()
+    elif sys.argv[1] == "gate":
+        from . import gate
+
+        gate.serve(sys.argv[2])
+    elif sys.argv[1] == "sftp":
+        from .files import serve_sftp
+
+        serve_sftp()
     else:
         from .files import serve
 

@@ -31,11 +31,17 @@ class Order(TypedDict):
     """Everything a node needs to run one attempt. In paths, a leading `~` is the user's home."""
 
     attempt: int
-    label: str
+    label: str  # The name of its TMPDIR, which is the same on all of its nodes.
+    nodes: int
+    position: int  # Among those. The script runs on the first.
+    interactive: bool  # In place of the script, a session runs the interpreter and arguments.
     account: str
     allow_system_account: bool
     ncpus: int
     mem_bytes: int
+    ngpus: int
+    node_gpus: int
+    gpu_devices: list[str]  # Empty for those that the agent finds.
     walltime_seconds: int | None
     stop_signal: str  # Sent first; KILL follows after the delay.
     kill_delay_seconds: int
@@ -48,7 +54,9 @@ class Order(TypedDict):
     environment: dict[str, str]
     # Variables whose value only the node knows: (a place, such as `tmpdir`; text to append).
     node_environment: dict[str, tuple[str, str]]
-    extra_path: str
+    own_variables: list[str]  # Those that a remote rank must not bring from another node.
+    login: bool  # The variables of a login shell lie under the job's.
+    commands: str  # The directory of qsub and the rest. Empty for the agent's own copy.
     files: dict[str, str]  # "jobdir/NAME" or "tmpdir/NAME": content.
     workdir: str
     umask: int
@@ -56,6 +64,16 @@ class Order(TypedDict):
     stdout: Output
     stderr: Output | None  # None joins it to stdout.
     append: bool
+    sandbox: bool  # It starts in its TMPDIR.
+    # Without the user's files it also does, and its output is kept to be staged out.
+    shared_files: bool
+    expected_directories: list[str]  # If one is missing, the node lacks the user's files.
+    stages_in: bool
+    stages_out: bool
+    prolog: str
+    epilog: str
+    script_seconds: int
+    script_environment: dict[str, str]
     notes: dict[str, str]  # For each cause of an end, a line to add to the error file.
     # In a note, {now} becomes the time and {ran} the seconds that the job ran.
 

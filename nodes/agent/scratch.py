@@ -13,28 +13,28 @@ CLEAN_UP_SECONDS = 3600
 _EMPTY = 'chmod -R u+rwX -- "$1"; rm -rf --one-file-system -- "$1"'
 
 
-def job_directory(tmpdir: str) -> str:
-    return f"{tmpdir}.job"
-
-
-def make(tmpdir: str, account: Account) -> None:
+def make(tmpdir: str, jobdir: str, account: Account, shared: bool) -> None:
+    """If `shared`, another of the job's nodes may have made TMPDIR, on a file system of both."""
     root = os.path.dirname(tmpdir)
     if not os.path.isdir(root):
         os.makedirs(root, mode=0o755, exist_ok=True)
     # Where anyone may write, the user makes them: a shared file system may squash root.
     open_to_all = os.stat(root).st_mode & stat.S_IWOTH
-    for path in (tmpdir, job_directory(tmpdir)):
-        if open_to_all:
-            with account.borrowed():
+    for path in (tmpdir, jobdir):
+        try:
+            with account.borrowed() if open_to_all else contextlib.nullcontext():
                 os.mkdir(path, 0o700)
-        else:
-            os.mkdir(path, 0o700)
+        except FileExistsError:
+            found = os.lstat(path)
+            is_own = found.st_uid == account.uid or not open_to_all
+            if not (shared and is_own and stat.S_ISDIR(found.st_mode)):
+                raise
+        if not open_to_all:
             os.chown(path, account.uid, account.gid, follow_symlinks=False)
 
 
-def remove(tmpdir: str, account: Account, job_files: list[str]) -> None:
+def remove(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> None:
     """Remove both directories. Their contents are touched with the user's rights alone."""
-    jobdir = job_directory(tmpdir)
     with account.borrowed():
         for name in job_files:
             with contextlib.suppress(OSError):

@@ -1,13 +1,18 @@
-"""The process that sees one attempt through and writes its result to the spool.
+"""The process that sees one attempt through on one node, and writes its result to the spool.
 
 It needs neither the daemon nor a link: it enforces the walltime itself, and by the time that it
 records the end, every process is dead and the cgroups and TMPDIR are gone.
+
+    prepare (cgroup, TMPDIR, prolog, stage in) -> ready -> go -> run -> stage out -> epilog -> end
+
+Only a job on several nodes waits for `go`. On all but its first node, no script is run.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import json
 import math
 import os
 import resource
@@ -15,13 +20,15 @@ import select
 import signal
 import time
 
-from . import accounts, launch, scratch
+from . import accounts, hooks, launch, scratch
 from .confinement import Enclosure
-from .confinement.base import send_to, with_variable
-from .protocol import LineReader, Message, Order, encode
+from .confinement.base import send_to
+from .protocol import LineReader, Message, Order
+from .sessions import MAIN, Door
 from .spool import Spool
 
 LAUNCH_SECONDS = 120
+ATTACH_SECONDS = 30  # For the client of an interactive job to come.
 NOTE_SECONDS = 30
 LOOK_SECONDS = 1.0
 USAGE_SECONDS = 30.0
@@ -29,17 +36,29 @@ PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
+class NodeFaultError(Exception):
+    """The node is at fault, and the job has not begun."""
+
+
+class _EndedError(Exception):
+    """The attempt ends before it has begun. Its result has the cause."""
+
+
 class Shepherd:
+    launcher: launch.Launcher
+
     def __init__(
         self, spool: Spool, order: Order, claim: Message, enclosure: Enclosure, control: int
     ) -> None:
-        self.spool, self.order, self.enclosure, self.control = spool, order, enclosure, control
-        self.tmpdir, self.cpus = claim["tmpdir"], claim["cpus"]
+        self.spool, self.order, self.claim = spool, order, claim
+        self.enclosure, self.control = enclosure, control
         self.result: Message = {"type": "ended", "attempt": order["attempt"], "cause": ""}
         self.orders = LineReader()
-        self.pid = 0
-        self.status: int | None = None
-        self.has_children = True
+        self.door: Door | None = None
+        self.pid = 0  # The script, or the keeper of an interactive job.
+        self.statuses: dict[int, int | None] = {}  # Of the children that are waited for.
+        self.has_children = False
+        self.may_go = order["nodes"] == 1
         self.began = time.monotonic()
         self.suspended_since: float | None = None
         self.suspended_seconds = 0.0
@@ -47,71 +66,190 @@ class Shepherd:
         self.early_signals = sorted(order["early_signals"], key=lambda s: s["seconds_before"])
         self.peak_resident = self.peak_virtual = 0
 
+    @property
+    def status(self) -> int | None:
+        return self.statuses.get(self.pid)
+
+    @property
+    def stopping(self) -> bool:
+        return self.kill_at < math.inf
+
     def run(self) -> None:
-        order = self.order
         _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        account = None
         try:
-            account = accounts.look_up(order["account"], order["allow_system_account"])
-            self._launch(account)
-        except (accounts.AccountError, launch.LaunchError) as error:
+            account = accounts.look_up(self.order["account"], self.order["allow_system_account"])
+        except accounts.AccountError as error:
+            self.result.update(cause="launch", message=str(error))
+        else:
+            places = {name: self.claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
+            self.launcher = launch.Launcher(self.order, account, self.enclosure, places)
+            self._see_through()
+            self._clean_up(account)
+        self.spool.record_end(self.result)
+
+    def _see_through(self) -> None:
+        try:
+            self._prepare()
+            self._begin()
+        except launch.LaunchError as error:
             self.result.update(cause=self.result["cause"] or "launch", message=str(error))
+        except NodeFaultError as error:
+            self.result.update(cause="node", message=str(error), drain=str(error))
+        except _EndedError:
+            pass
         else:
             self._watch()
-        if self.pid:
+        if self.door:
+            self.door.close()
+            self.door = None
             self._kill_and_measure()
         self.enclosure.remove()
-        if account:
-            self._leave_note(account)
-            names = [name.partition("/")[2] for name in order["files"]]
-            scratch.remove(self.tmpdir, account, [launch.SCRIPT_NAME, *names])
-        record_end(self.spool, self.result)
 
-    def _launch(self, account: accounts.Account) -> None:
-        with launch.doing("make the job's cgroup"):
-            self.enclosure.create(self.cpus, self.order["mem_bytes"])
-        with launch.doing(f"make {self.tmpdir}"):
-            scratch.make(self.tmpdir, account)
-        with launch.doing("start a process"):
+    # Before
+
+    def _prepare(self) -> None:
+        order, claim, launcher = self.order, self.claim, self.launcher
+        if "fault" in claim:
+            raise NodeFaultError(claim["fault"])
+        with launch.doing("make the job's cgroup", NodeFaultError):
+            self.enclosure.create(claim["cpus"], order["mem_bytes"], claim["denied"])
+        with launch.doing(f"make {claim['tmpdir']}", NodeFaultError):
+            scratch.make(claim["tmpdir"], claim["jobdir"], launcher.account, order["nodes"] > 1)
+            launcher.write_files()
+        if problem := self._run_script("prolog", order["prolog"], may_be_stopped=True):
+            raise _EndedError if self.stopping else NodeFaultError(problem)
+        launcher.keeps_output = self._lacks_users_files()
+        if launcher.keeps_output or order["sandbox"]:
+            launcher.places["workdir"] = claim["tmpdir"]
+        if order["stages_in"] and (problem := self._stage("in")):
+            self.result.update({} if self.stopping else {"cause": "stagein", "message": problem})
+            raise _EndedError
+        with launch.doing("make a socket in the spool", NodeFaultError):
+            self.door = Door(self.spool.door(order["attempt"]), self._start_keeper)
+        if not self.may_go:
+            self.spool.announce({"type": "ready", "attempt": order["attempt"]})
+        while not (self.may_go or self.stopping):
+            self._listen(None)
+        if self.stopping:
+            raise _EndedError
+
+    def _lacks_users_files(self) -> bool:
+        order, launcher = self.order, self.launcher
+        if not order["shared_files"] or not order["expected_directories"]:
+            return not order["shared_files"]
+
+        def look() -> None:
+            launcher.account.become()
+            paths = map(launcher.users_path, order["expected_directories"])
+            os._exit(not all(map(os.path.isdir, paths)))
+
+        return self._wait_for(hooks.Aside(look), LAUNCH_SECONDS, may_be_stopped=True) != 0
+
+    def _begin(self) -> None:
+        if self.order["position"] == 0 and not self.order["interactive"]:
+            self._start_script()
+        self.began = time.monotonic()
+        if self.suspended_since is not None:  # It was suspended while it had no process.
+            self.suspended_since = self.began
+            self.enclosure.suspend()
+        self.suspended_seconds, self.result["started_at"] = 0, time.time()
+        self.spool.announce({**self.result, "type": "started"})
+
+    def _start_script(self) -> None:
+        with launch.doing("start a process", NodeFaultError):
             reading, writing = os.pipe()
             self.pid = os.fork()
         if self.pid == 0:
             os.close(self.control)
-            launch.become_job(self.order, account, self.enclosure, self.tmpdir, writing)
+            self.launcher.become_script(writing)
+        self.statuses[self.pid] = None
         os.close(writing)
         reader = LineReader()
         while True:
             if not select.select([reading], [], [], LAUNCH_SECONDS)[0]:
                 raise launch.LaunchError("the job's directory or output files do not answer")
             if not (data := os.read(reading, 65536)):
-                break
+                return
             for line in reader.feed(data):
                 if "error" in line:
                     raise launch.LaunchError(line["error"])
                 self.result.update(line)
-        self.began = time.monotonic()
-        self.result["started_at"] = time.time()
-        started = {**self.result, "type": "started"}
-        with contextlib.suppress(OSError):  # A full disk must not cost a running job.
-            self.spool.record(self.order["attempt"], started)
-        self._tell_daemon(started)
+
+    def _start_keeper(self, name: str, connections: int) -> int:
+        is_main = name == MAIN and self.order["interactive"] and not self.pid
+        if (pid := os.fork()) == 0:
+            os.close(self.control)
+            self.launcher.become_keeper(connections, is_main)
+        if is_main:
+            self.pid, self.statuses[pid] = pid, None
+        return pid
+
+    # Meanwhile
+
+    def _listen(self, seconds: float | None) -> None:
+        """Wait that long at most for an order, a session or the end of a child."""
+        sources = [self.control, self.child_ended]
+        if self.door and not self.stopping and self.suspended_since is None:
+            sources.append(self.door.fileno())
+        ready = select.select(sources, [], [], seconds)[0]
+        if self.child_ended in ready:
+            os.read(self.child_ended, 4096)
+        self._reap()
+        if self.door and self.door.fileno() in ready:
+            self.door.answer()
+        if self.control in ready:
+            for message in self.orders.feed(os.read(self.control, 65536)):
+                self._obey(message)
+
+    def _wait_for(self, child: hooks.Aside, seconds: float, *, may_be_stopped: bool) -> int | None:
+        self.statuses[child.pid], deadline = None, time.monotonic() + seconds
+        while self.statuses[child.pid] is None:
+            if (left := deadline - time.monotonic()) <= 0 or (may_be_stopped and self.stopping):
+                child.kill()
+                break
+            self._listen(min(left, 3600))
+        return self.statuses.pop(child.pid)
+
+    def _run_script(self, what: str, command: str, *, may_be_stopped: bool) -> str:
+        """Returns how it failed."""
+        if not command:
+            return ""
+        seconds, places = self.order["script_seconds"], self.launcher.places
+        variables = {f"FAIRWAY_JOB_{name.upper()}": places[name] for name in ("tmpdir", "gpus")}
+        variables["FAIRWAY_JOB_EXIT_CODE"] = str(self.result.get("exit_code", ""))
+        script = hooks.start_script(command, {**self.order["script_environment"], **variables})
+        status = self._wait_for(script, seconds, may_be_stopped=may_be_stopped)
+        return hooks.complaint(what, script, status, seconds)
+
+    def _stage(self, direction: str) -> str:
+        """Returns what could not be copied. It takes as long as the controller is away."""
+        copier = hooks.Aside(lambda: self.launcher.become_copier(direction))
+        status = self._wait_for(copier, math.inf, may_be_stopped=direction == "in")
+        answer, errors = copier.output(1 << 16)
+        with contextlib.suppress(ValueError):
+            copied = json.loads(answer)
+            self.result.update(
+                {n: copied[n] for n in {"stdout", "stderr", "output_host"} & {*copied}}
+            )
+        return "" if status == 0 else errors.rpartition("\n")[2][:2000] or "the copying was ended"
 
     def _watch(self) -> None:
         """Return when the script has ended or, if it was told to stop, when its time is up."""
         next_look, next_usage = LOOK_SECONDS, 2 * LOOK_SECONDS
         while True:
-            walltime = self.order["walltime_seconds"]
+            walltime, stopping = self.order["walltime_seconds"], self.stopping
             self._reap()
-            stopping = self.kill_at < math.inf
             # After a stop, children get the whole delay to save their work, though the shell died.
-            if self.status is not None and not (stopping and self.has_children):
+            if not self.has_children if stopping else self.status is not None:
                 return
             if time.monotonic() >= self.kill_at:
                 return
             ran = self._running_seconds()
+            if self.order["interactive"] and not self.pid and ran > ATTACH_SECONDS:
+                self._stop("hangup")
             if ran >= next_look:
                 next_look = ran + LOOK_SECONDS * (1 if ran < 60 else 5)
                 if self.enclosure.over_memory():
@@ -121,21 +259,12 @@ class Shepherd:
                 self.peak_virtual = max(self.peak_virtual, self.enclosure.virtual_bytes())
             if ran >= next_usage:
                 next_usage = ran + min(ran, USAGE_SECONDS)
-                self._tell_daemon(
-                    {"type": "usage", "attempt": self.order["attempt"], **self._use()}
-                )
+                self.spool.tell({"type": "usage", "attempt": self.order["attempt"], **self._use()})
             due = next_look
             if walltime is not None and not stopping:
                 due = min(due, self._keep_walltime(walltime, ran))
             timeout = max(0, min(due - ran, self.kill_at - time.monotonic()))
-            if self.suspended_since is not None:
-                timeout = USAGE_SECONDS
-            ready = select.select([self.control, self.child_ended], [], [], timeout)[0]
-            if self.child_ended in ready:
-                os.read(self.child_ended, 4096)
-            if self.control in ready:
-                for message in self.orders.feed(os.read(self.control, 65536)):
-                    self._obey(message)
+            self._listen(timeout if self.suspended_since is None else USAGE_SECONDS)
 
     def _keep_walltime(self, walltime: int, ran: float) -> float:
         """Send what is due, and return the running time at which something is next due."""
@@ -151,20 +280,24 @@ class Shepherd:
         return walltime
 
     def _obey(self, message: Message) -> None:
-        if message["type"] == "stop":
-            self._reap()
-            if self.status is None:
-                self._stop(message["cause"])
-        elif message["type"] == "walltime":
+        kind = message["type"]
+        if "started_at" in self.result and not self.door:  # It is over, but for the cleaning up.
+            return
+        if kind == "stop" and self.status is None and not self.stopping:
+            self._stop(message["cause"])
+            self.result.update({"message": message["message"]} if "message" in message else {})
+        elif kind == "go":
+            self.may_go = True
+        elif kind == "walltime":
             self.order["walltime_seconds"] = message["seconds"]
-        elif message["type"] == "signal":
+        elif kind == "signal" and self.door:
             self._signal(message["signal"], message["scope"])
-        elif message["type"] == "resume":
+        elif kind == "resume":
             self._resume()
-        elif message["type"] == "suspend" and self.suspended_since is None:
-            if self.kill_at == math.inf:
+        elif kind == "suspend" and self.suspended_since is None and not self.stopping:
+            self.suspended_since = time.monotonic()
+            if self.door:
                 self.enclosure.suspend()
-                self.suspended_since = time.monotonic()
 
     def _resume(self) -> None:
         if self.suspended_since is not None:
@@ -173,11 +306,13 @@ class Shepherd:
             self.enclosure.resume()
 
     def _stop(self, cause: str) -> None:
-        if self.kill_at == math.inf:
+        """`done` is for the other nodes of a job whose script has ended."""
+        if not self.stopping:
             self.result["cause"] = cause
-            self.kill_at = time.monotonic() + self.order["kill_delay_seconds"]
-            self._signal(self.order["stop_signal"], "all")
-            self._resume()
+            self.kill_at = time.monotonic() + self.order["kill_delay_seconds"] * (cause != "done")
+            if self.door:
+                self._signal(self.order["stop_signal"], "all")
+                self._resume()
 
     def _signal(self, name: str, scope: str) -> None:
         """Signal `all` processes, the `script` alone, or the process groups of srun's `steps`."""
@@ -185,19 +320,22 @@ class Shepherd:
         if scope == "all":
             self.enclosure.send(number)
         elif scope == "script":
-            send_to([self.pid] if self.status is None else [], number)
+            send_to([self.pid] if self.pid and self.status is None else [], number)
         else:
             # The user wrote these names, so only the job's own processes are believed.
             with contextlib.suppress(OSError):
-                signed_in = set(os.listdir(scratch.job_directory(self.tmpdir)))
+                signed_in = set(os.listdir(self.claim["jobdir"]))
                 pids = self.enclosure.pids()
                 send_to([pid for pid in pids if f"rank.{_group_of(pid)}" in signed_in], number)
 
     def _reap(self) -> None:
+        self.has_children = True
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self.pid:
-                    self.status = ended[1]
+                if self.statuses.get(ended[0], 0) is None:
+                    self.statuses[ended[0]] = ended[1]
+                if self.door:
+                    self.door.forget(ended[0])
         except ChildProcessError:
             self.has_children = False
 
@@ -217,18 +355,41 @@ class Shepherd:
             "peak_vmem_bytes": max(self.peak_virtual, resident),
         }
 
+    # After
+
     def _kill_and_measure(self) -> None:
-        if self.status is None:
+        if self.pid and self.status is None:
             os.kill(self.pid, signal.SIGKILL)
         self.enclosure.kill()
-        status = os.waitpid(self.pid, 0)[1] if self.status is None else self.status
+        if self.pid and self.status is None:
+            self.statuses[self.pid] = os.waitpid(self.pid, 0)[1]
         self._reap()
-        if "started_at" in self.result:
-            if not self.result["cause"] and self.enclosure.over_memory():
-                self.result["cause"] = "memory"
-            code = os.waitstatus_to_exitcode(status)
-            self.result.update({"exit_code": code} if code >= 0 else {"signal": -code})
-            self.result.update(self._use())
+        if "started_at" not in self.result:
+            return
+        result = self.result
+        if result["cause"] in ("", "done") and self.enclosure.over_memory():
+            result["cause"] = "memory"
+        if self.status is not None:
+            code = os.waitstatus_to_exitcode(self.status)
+            result.update({"exit_code": code} if code >= 0 else {"signal": -code})
+            if self.order["interactive"] and code == -signal.SIGHUP:
+                result["cause"] = result["cause"] or "hangup"
+        result.update(self._use())
+
+    def _clean_up(self, account: accounts.Account) -> None:
+        order, claim, result = self.order, self.claim, self.result
+        self._leave_note(account)
+        has_output = self.launcher.keeps_output and "stdout" in result
+        if has_output or (order["stages_out"] and "started_at" in result):
+            where = [self.launcher.places["workdir"], *[claim["jobdir"]] * has_output]
+            self.spool.announce({**result, "type": "staging", "directories": where})
+            if problem := self._stage("out"):
+                result["kept"] = {"problem": problem, "directories": where}
+        if problem := self._run_script("epilog", order["epilog"], may_be_stopped=False):
+            result.setdefault("drain", problem)
+        if "kept" not in result:
+            names = [name.partition("/")[2] for name in order["files"]]
+            scratch.remove(claim["tmpdir"], claim["jobdir"], account, [launch.SCRIPT_NAME, *names])
 
     def _leave_note(self, account: accounts.Account) -> None:
         """Tell the user, in the error file, why the system ended the job."""
@@ -236,7 +397,7 @@ class Shepherd:
         note = self.order["notes"].get(cause, "").replace("{now}", time.strftime("%FT%T"))
         note = note.replace("{ran}", str(round(self.result.get("running_seconds", 0))))
         if cause == "launch":
-            note = f"The job could not start: {self.result['message']}"
+            note = f"The job could not start: {self.result.get('message')}"
         if note and "stderr" in self.result:
 
             def append() -> None:
@@ -248,51 +409,9 @@ class Shepherd:
 
             account.run(append, NOTE_SECONDS)
 
-    def _tell_daemon(self, message: Message) -> None:
-        """Best effort: a daemon that starts later reads the journal."""
-        line = encode(message)
-        if len(line) > select.PIPE_BUF:  # Only shorter writes are kept whole.
-            line = encode({"type": "reread", "attempt": message["attempt"]})
-        with contextlib.suppress(OSError):
-            news = os.open(self.spool.news, os.O_WRONLY | os.O_NONBLOCK)
-            try:
-                os.write(news, line)
-            finally:
-                os.close(news)
-
 
 def _group_of(pid: int) -> int:
     try:
         return os.getpgid(pid)
     except OSError:
         return 0
-
-
-def salvage(spool: Spool, attempt: int, enclosure: Enclosure, message: str) -> None:
-    """Clean up after a shepherd that left no result, and record the attempt as lost."""
-    journal = spool.read(attempt)
-    enclosure.kill()
-    enclosure.remove()
-    if claim := journal.get("claim"):
-        # Without cgroups, the job's processes were known only as the shepherd's descendants.
-        mark = f"FAIRWAY_JOB_DIR={scratch.job_directory(claim['tmpdir'])}"
-        while strays := with_variable(mark):
-            send_to(strays, signal.SIGKILL)
-            time.sleep(0.01)
-        with contextlib.suppress(accounts.AccountError):
-            scratch.remove(claim["tmpdir"], accounts.look_up(claim["account"], True), [])
-    result = {**journal.get("started", {}), "type": "ended", "attempt": attempt}
-    record_end(spool, {**result, "cause": "lost", "message": message})
-
-
-def record_end(spool: Spool, result: Message) -> None:
-    """Write the result, waiting for room if the disk is full."""
-    result["ended_at"] = time.time()
-    while True:
-        try:
-            spool.record(result["attempt"], result, sync=True)
-            return
-        except FileNotFoundError:  # The spool was removed, so nobody will ask.
-            return
-        except OSError:
-            time.sleep(5)

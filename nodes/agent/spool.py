@@ -3,7 +3,11 @@
     identity        which site and node own the spool, and the highest epoch seen
     socket          where a new link meets the daemon
     news            a FIFO on which shepherds tell the daemon of starts and usage
-    attempts/N      the journal of attempt N: a claim, a `started` line, an `ended` line
+    commands        where qsub and the rest meet the gate, if one is open
+    bell            where they ask the daemon to have one opened
+    bin, client     those commands
+    attempts/N      the journal of attempt N: a claim, then each report that is not of usage
+    attempts/N.sock where the gate brings sessions to N's shepherd
     attempts/N.ctl  a FIFO for orders to N's shepherd, which is alive while the FIFO has a reader
 
 Making the journal claims the attempt, so none runs twice. The claim is not synced to disk: only a
@@ -15,10 +19,23 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import select
+import time
+from collections.abc import Iterator
 
 from .protocol import Message, encode
 
 FORMAT = 1
+
+
+@contextlib.contextmanager
+def short_path(path: str) -> Iterator[str]:
+    """A socket's path may be 107 bytes long at most; this one is short wherever the spool is."""
+    directory = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{os.path.basename(path)}"
+    finally:
+        os.close(directory)
 
 
 class Spool:
@@ -47,6 +64,9 @@ class Spool:
     def control(self, attempt: int) -> str:
         return f"{self.journal(attempt)}.ctl"
 
+    def door(self, attempt: int) -> str:
+        return f"{self.journal(attempt)}.sock"
+
     def attempts(self) -> list[int]:
         return sorted(int(name) for name in os.listdir(f"{self.path}/attempts") if name.isdigit())
 
@@ -57,6 +77,35 @@ class Spool:
             if sync:
                 file.flush()
                 os.fdatasync(file.fileno())
+
+    def announce(self, report: Message) -> None:
+        with contextlib.suppress(OSError):  # A full disk must not cost a running job.
+            self.record(report["attempt"], report)
+        self.tell(report)
+
+    def tell(self, message: Message) -> None:
+        """Tell the daemon, as far as one listens: one that starts later reads the journal."""
+        line = encode(message)
+        if len(line) > select.PIPE_BUF:  # Only shorter writes are kept whole.
+            line = encode({"type": "reread", "attempt": message["attempt"]})
+        with contextlib.suppress(OSError):
+            news = os.open(self.news, os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(news, line)
+            finally:
+                os.close(news)
+
+    def record_end(self, result: Message) -> None:
+        """Write the result, waiting for room if the disk is full."""
+        result["ended_at"] = time.time()
+        while True:
+            try:
+                self.record(result["attempt"], result, sync=True)
+                return
+            except FileNotFoundError:  # The spool was removed, so nobody will ask.
+                return
+            except OSError:
+                time.sleep(5)
 
     def read(self, attempt: int) -> dict[str, Message]:
         """The whole entries of a journal, by type."""
@@ -69,6 +118,6 @@ class Spool:
         return entries
 
     def forget(self, attempt: int) -> None:
-        for path in (self.control(attempt), self.journal(attempt)):
+        for path in (self.control(attempt), self.door(attempt), self.journal(attempt)):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)

@@ -3,10 +3,11 @@
 import errno
 import os
 import socket
-from contextlib import suppress
+from pathlib import Path
 
 from gunicorn.app.base import BaseApplication
 
+from nodes.agent.spool import short_path
 from portal import home
 from portal.cli import CommandError
 
@@ -24,15 +25,13 @@ def listen(host: str, port: int | None) -> socket.socket:
         raise CommandError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
 
 
-def listen_for_commands() -> socket.socket:
+def listen_for_commands(path: Path) -> socket.socket:
     """Anyone may connect: the kernel tells the server who it is."""
     listener = socket.socket(socket.AF_UNIX)
-    with suppress(FileNotFoundError):
-        home.SOCKET.unlink()
-    directory = os.open(home.SOCKET.parent, os.O_PATH)
-    listener.bind(f"/proc/self/fd/{directory}/{home.SOCKET.name}")  # Short, wherever the home is.
-    os.close(directory)
-    home.SOCKET.chmod(0o666)
+    path.unlink(missing_ok=True)
+    with short_path(str(path)) as address:
+        listener.bind(address)
+    path.chmod(0o666)
     listener.listen(2048)
     return listener
 

@@ -1,4 +1,4 @@
-"""`fairway up`: prepare the site, then keep the web server and the django-q2 cluster running."""
+"""`fairway up`: prepare the site, then keep its three services running."""
 
 import fcntl
 import gc
@@ -20,7 +20,7 @@ from django.urls import get_resolver
 from django.utils import timezone
 
 from nodes.models import Node
-from portal import home
+from portal import home, switchboard
 from portal.cli import CommandError, admin, launchers, serving
 from scheduling.lifecycle.turn import take_turn
 from scheduling.loop import host
@@ -48,17 +48,24 @@ def run(options: Namespace) -> None:
             trial.fill_gaps(operator, has_site_file=site_file is not None)
     launchers.install()
     _record_address(web)
-    commands = serving.listen_for_commands()
+    commands, lines = map(serving.listen_for_commands, (home.SOCKET, home.LINES))
     _ = get_resolver().url_patterns  # Imported once, for every process that is forked below.
     gc.freeze()
 
-    def run_cluster() -> None:
-        web.close()
-        commands.close()
-        host.run_cluster()
+    def service(serve: Callable[[], object], *unused: socket.socket) -> Callable[[], None]:
+        def run_alone() -> None:
+            for listener in unused:
+                listener.close()
+            serve()
+
+        return run_alone
 
     began = timezone.now()
-    children = Children(run_cluster, lambda: serving.WebServer(web, commands).run())
+    children = Children(
+        service(host.run_cluster, web, commands, lines),
+        service(lambda: serving.WebServer(web, commands).run(), lines),
+        service(lambda: switchboard.run(lines), web, commands),
+    )
     try:
         if _wait_until_ready(children, began):
             _announce(operator)
@@ -68,6 +75,7 @@ def run(options: Namespace) -> None:
     finally:
         children.stop()
         home.SOCKET.unlink(missing_ok=True)
+        home.LINES.unlink(missing_ok=True)
 
 
 def _lock_home() -> None:

@@ -1,8 +1,8 @@
 """The thin program behind qsub, sbatch and the rest.
 
-It is copied into the home under another name and run by the system's Python, so it uses relative
-imports, the standard library alone, and nothing newer than Python 3.9. Its start-up time is the
-cost of every command, so it imports as little as it can.
+It is copied into the home and onto nodes under another name, and run by the system's Python. So it
+uses relative imports, the standard library alone, and nothing newer than Python 3.9. Its start-up
+time is the cost of every command, so it imports as little as it can.
 """
 
 COMMANDS = (
@@ -11,4 +11,6 @@ COMMANDS = (
     *("pbs_rsub", "pbs_rstat", "pbs_rdel", "qrsub", "qrstat", "qrdel", "sshare", "sprio"),
     *("qacct", "qhost", "qmod"),
     *("sbatch", "squeue", "scancel", "sinfo", "sacct", "sacctmgr", "scontrol", "srun"),
+    *("salloc", "qrsh", "qlogin", "qsh", "pbsdsh"),
 )
+INNER_COMMANDS = ("fairway-rsh", "fairway-stage")  # For MPI's launchers, and for the agent.

@@ -1,6 +1,6 @@
 """One run of a command: who called it and how, and the answer so far."""
 
-import pwd
+import json
 import zoneinfo
 from contextlib import suppress
 from datetime import datetime, tzinfo
@@ -12,11 +12,13 @@ from django.utils import timezone
 
 from portal import VERSION
 from portal.client import wire
+from portal.commands.callers import Caller
 from scheduling import site_view
-from scheduling.dialects import script, values
+from scheduling.dialects import paths, script, values
 from scheduling.dialects.options import Settings, Table
 from scheduling.dialects.spec import Origin
 from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.submitting import account_of
 from scheduling.outlook import Reader
 from scheduling.refusals import Fault, Refusal, printable
 from scheduling.site_view import SiteView
@@ -34,8 +36,9 @@ class Answered(Exception):
 
 
 class Call:
-    def __init__(self, fields: wire.Fields, uid: int) -> None:
-        self._fields, self.uid = dict(fields), uid
+    def __init__(self, fields: wire.Fields, caller: Caller | User) -> None:
+        """A user in place of a caller has come with a token, from outside the cluster."""
+        self._fields, self._caller = dict(fields), caller
         self.name, self.key, self.resume = map(self._text, ("name", "key", "resume"))
         self.arguments = self._text("arguments").split("\0")[:-1]
         items = (item.partition("=") for item in self._text("environment").split("\0")[:-1])
@@ -51,20 +54,21 @@ class Call:
 
     @cached_property
     def account(self) -> str:
-        try:
-            return pwd.getpwuid(self.uid).pw_name
-        except KeyError:
-            return str(self.uid)
+        caller = self._caller
+        return caller.account if isinstance(caller, Caller) else account_of(caller)
 
     @cached_property
     def user(self) -> User:
-        """The portal user bound to the caller's Unix account; of several, its namesake."""
-        bound = User.objects.filter(is_active=True, profile__account=self.account)
-        users = sorted(bound.select_related("profile"), key=lambda u: u.username != self.account)
-        if not users:
-            message = f"the account {self.account} is not known to Fairway; ask an admin to add it"
-            raise Refusal(Fault.PERMISSION, message)
-        return users[0]
+        return self._caller.user(self.view) if isinstance(self._caller, Caller) else self._caller
+
+    @property
+    def is_patient(self) -> bool:
+        return bool(self.resume) or "FAIRWAY_JOB_DIR" in self.environment
+
+    def check_reach(self) -> None:
+        if not isinstance(self._caller, Caller):
+            message = "interactive jobs and steps work on the cluster's own hosts; log in to one"
+            raise Refusal(Fault.UNSUPPORTED, message)
 
     @cached_property
     def zone(self) -> tzinfo:
@@ -76,7 +80,7 @@ class Call:
     def origin(self) -> Origin:
         return Origin(
             now=datetime.now(self.zone),
-            directory=self._text("directory") or "~",
+            directory=paths.join("~", self._text("directory") or "~"),
             host=printable(self._text("host"))[:255],
             environment=self.environment,
             umask=int(self._text("umask") or 0o022) & 0o777,
@@ -148,8 +152,14 @@ class Call:
     def check_servers(self, *named: str) -> None:
         self.warn(*values.server_warnings(named, self.view.site.name))
 
-    def exit(self, status: int) -> NoReturn:
-        self.add("exit", str(status))
+    def run(self, **plan: object) -> None:
+        """Have the client run something in a job: see portal/client/running.py."""
+        self.check_reach()
+        self.add("run", json.dumps(plan))
+
+    def exit(self, status: int | None) -> NoReturn:
+        """None is the status of what the client has run."""
+        self.add("exit", "" if status is None else str(status))
         raise Answered
 
     def again(self, resume: str, seconds: float) -> NoReturn:

@@ -3,7 +3,7 @@
 import shlex
 from contextlib import suppress
 
-from portal.commands import handing_in
+from portal.commands import handing_in, interactive
 from portal.commands.call import Call
 from portal.commands.pbs import ids
 from portal.commands.sge import layout
@@ -18,9 +18,15 @@ TABLES = {"pbs": PBS.options, "sge": SGE.options}
 
 
 def run(call: Call) -> int:
+    if call.resume.endswith(interactive.STAGES):
+        return interactive.go_on(call, _manner(call))
     if call.resume:
         return _report_end(call)
     submission = _read(call)
+    if submission.spec.x11 and not (submission.spec.interactive and "DISPLAY" in call.environment):
+        raise Refusal(Fault.UNSUPPORTED, "-X needs -I, and DISPLAY to be set")
+    if submission.spec.interactive:
+        return _begin_interactive(call, submission)
     if submission.test_only:
         _, (reason, expected) = handing_in.check(call, submission)
         start = (
@@ -42,6 +48,21 @@ def run(call: Call) -> int:
     return 0
 
 
+def _begin_interactive(call: Call, submission: Submission) -> int:
+    spec, settings = submission.spec, PBS.options.scan(call.arguments)
+    words = settings.operands if _is_command(call, settings) else [spec.shell] * bool(spec.shell)
+    job = interactive.submit(call, submission, words[:1], words[1:], call.at_terminal)
+    call.print(f"qsub: waiting for job {ids.of_job(job, call)} to start")
+    return interactive.wait(call, job)
+
+
+def _manner(call: Call) -> interactive.Manner:
+    return interactive.Manner(
+        on_start=lambda job, _: call.print(f"qsub: job {ids.of_job(job, call)} ready", ""),
+        on_end=lambda job, _: call.print("", f"qsub: job {ids.of_job(job, call)} completed"),
+    )
+
+
 def _read(call: Call) -> Submission:
     """`call.system` follows from the options so far; the script's directives have the last word."""
     settings = _scan_by_either(call)
@@ -52,6 +73,8 @@ def _read(call: Call) -> Submission:
     path, *arguments = settings.operands or ["-"]
     if _is_command(call, settings):
         return _read_command(call, settings)
+    if call.system == "pbs" and "I" in settings and not settings.operands:
+        return interactive.read(call, PBS, [settings], "STDIN")
     if path == "-" and call.at_terminal and not call.has_script:
         call.complain("Job script will be read from standard input. Submit with CTRL+D.")
     text = call.script("" if path == "-" else path)

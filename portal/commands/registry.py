@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from portal.commands import flavours, qsub
+from portal.commands import flavours, inside, qsub
 from portal.commands.call import Call
 from portal.commands.pbs import control as pbs_control
 from portal.commands.pbs import errors as pbs_errors
@@ -12,13 +12,14 @@ from portal.commands.pbs import qstat as pbs_qstat
 from portal.commands.pbs import reservations as pbs_reservations
 from portal.commands.sge import control as sge_control
 from portal.commands.sge import errors as sge_errors
-from portal.commands.sge import qacct, qhost
+from portal.commands.sge import qacct, qhost, qrsh
 from portal.commands.sge import qstat as sge_qstat
 from portal.commands.sge import reservations as sge_reservations
 from portal.commands.slurm import errors as slurm_errors
 from portal.commands.slurm import (
     sacct,
     sacctmgr,
+    salloc,
     sbatch,
     scancel,
     scontrol,
@@ -51,6 +52,7 @@ PBS = {
     "qtail": Command(logs.QTAIL, logs.qtail),
     "tracejob": Command(logs.TRACEJOB, logs.tracejob),
     "pbsnodes": Command(pbsnodes.OPTIONS, pbsnodes.run),
+    "pbsdsh": Command(inside.PBSDSH, inside.pbsdsh),
     "pbs_rsub": Command(pbs_reservations.RSUB, pbs_reservations.rsub),
     "pbs_rstat": Command(pbs_reservations.RSTAT, pbs_reservations.rstat),
     "pbs_rdel": Command(pbs_reservations.RDEL, pbs_reservations.rdel),
@@ -62,6 +64,7 @@ SGE = {
     "qhold": Command(sge_control.QHOLD, sge_control.qhold),
     "qrls": Command(sge_control.QRLS, sge_control.qrls),
     "qalter": Command(sge_control.QALTER, sge_control.qalter),
+    **dict.fromkeys(("qrsh", "qlogin", "qsh"), Command(qrsh.OPTIONS, qrsh.run)),
     "qmod": Command(sge_control.QMOD, sge_control.qmod),
     "qacct": Command(qacct.OPTIONS, qacct.run),
     "qhost": Command(qhost.OPTIONS, qhost.run),
@@ -71,8 +74,12 @@ SGE = {
 }
 SLURM = {
     module.__name__.rpartition(".")[2]: Command(module.OPTIONS, module.run)
-    for module in (sbatch, srun, squeue, scancel, scontrol, sinfo, sacct, sacctmgr, sshare, sprio)
+    for module in (
+        *(sbatch, srun, salloc, squeue, scancel, scontrol),
+        *(sinfo, sacct, sacctmgr, sshare, sprio),
+    )
 }
+INNER = {"fairway-rsh": inside.rsh, "fairway-stage": inside.stage}
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
 _REPORTERS = {"pbs": pbs_errors.report, "sge": sge_errors.report, "slurm": slurm_errors.report}
 
@@ -81,6 +88,12 @@ def run(call: Call) -> int:
     tables = {
         name: found[call.name].options for name, found in SYSTEMS.items() if call.name in found
     }
+    if call.name in INNER:
+        try:
+            return INNER[call.name](call)
+        except Refusal as refusal:
+            call.complain(f"{call.name}: {refusal}")
+            return 255
     if not tables:
         call.complain(f"{call.name}: Fairway has no such command")
         return 127

@@ -1,6 +1,8 @@
 """The commands' end of the Unix socket. The kernel says who is calling."""
 
+import json
 import logging
+import os
 import socket
 import struct
 from collections.abc import Iterable
@@ -12,39 +14,44 @@ from django.utils import timezone
 from portal.client import wire
 from portal.commands import registry
 from portal.commands.call import Answered, Call
+from portal.commands.callers import Caller
 from scheduling.units import MB
 
 log = logging.getLogger(__name__)
 MAX_CALL_BYTES = 16 * MB
+TOO_LARGE = wire.pack([("stderr", b"The call is too large.\n"), ("exit", b"1"), ("end", b"")])
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
     credentials = environ["gunicorn.socket"].getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    uid = struct.unpack("iII", credentials)[1]
+    # The switchboard speaks for others. Whoever has its account has the database anyway.
+    relayed = environ.get("HTTP_FAIRWAY_CALLER") if uid == os.getuid() else None
     try:
+        caller = Caller(*json.loads(relayed)) if relayed else Caller.here(uid)
         if (length := int(environ.get("CONTENT_LENGTH") or 0)) > MAX_CALL_BYTES:
             raise ValueError("the call is too large")
-        call = Call(
-            wire.unpack(environ["wsgi.input"].read(length)), struct.unpack("iII", credentials)[1]
-        )
+        call = Call(wire.unpack(environ["wsgi.input"].read(length)), caller)
     except ValueError:
         start_response("400 Bad Request", [("Content-Length", "0")])
         return []
     db.close_old_connections()
-    body = wire.pack([*answer(call), ("end", b"")])
+    body = answer(call)
     start_response("200 OK", [("Content-Length", str(len(body)))])
     return [body]
 
 
-def answer(call: Call) -> wire.Fields:
+def answer(call: Call) -> bytes:
     try:
         with timezone.override(call.zone):
             call.exit(registry.run(call))
     except Answered:
         pass
     except Exception as error:
-        if isinstance(error, db.OperationalError) and call.resume:
-            return [("pause", b"2")]  # A wait for a job outlasts a restart of the database.
-        log.exception("%s failed", call.name)
-        call.complain(f"{call.name}: Fairway could not do this; its log tells an admin why")
-        call.add("exit", "1")
-    return call.answer
+        if isinstance(error, db.OperationalError) and call.is_patient:
+            call.answer = [("pause", b"2")]  # A wait for a job outlasts a restart of the database.
+        else:
+            log.exception("%s failed", call.name)
+            call.complain(f"{call.name}: Fairway could not do this; its log tells an admin why")
+            call.add("exit", "1")
+    return wire.pack([*call.answer, ("end", b"")])

@@ -10,7 +10,7 @@ from django.http import HttpRequest
 
 from nodes import keys
 from nodes.models import Node
-from scheduling import site_view, units
+from scheduling import draining, site_view, units
 from scheduling.admin.base import SettingsAdmin
 from scheduling.models import ParallelEnvironment, Queue, Resource, Route, Site
 
@@ -60,6 +60,10 @@ class NodeAdmin(SettingsAdmin):
         ("GPUs", {"fields": ("gpus", "gpu_devices")}),
         ("Its users", {"fields": ("scratch", "shared_files", "submit_host", "require_cgroups")}),
     )
+
+    def get_deleted_objects(self, nodes: Any, request: HttpRequest) -> Any:
+        *found, protected = super().get_deleted_objects(nodes, request)
+        return *found, [*protected, *filter(None, [draining.why_not_removable(list(nodes))])]
 
     def condition(self, node: Node) -> str:
         return node.problem or ("connected; takes no jobs" if node.cpus == 0 else "takes jobs")

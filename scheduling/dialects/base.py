@@ -38,6 +38,11 @@ class Run:
     arch: str
     shares: list[Share]
     restarts: int
+    position: int = 0  # Of the node that it is described for.
+
+    @property
+    def here(self) -> Share:
+        return self.shares[self.position]
 
     @property
     def pbs_id(self) -> str:

@@ -2,13 +2,18 @@
 
 from typing import NamedTuple
 
-from scheduling.dialects import DIALECTS
+from scheduling.dialects import DIALECTS, mpi
 from scheduling.dialects.base import Run, Setting
 from scheduling.dialects.spec import JobSpec
 from scheduling.units import clock, size_text
 
 Limits = dict[str, tuple[int | None, int | None]]
 _LARGEST_LIMIT = 2**63 - 1
+# Variables that differ between a job's nodes, beside those that name a place on one.
+OF_EACH_NODE = (
+    *("HOSTNAME", "ARC", "SGE_ARCH", "PBS_NODENUM", "SLURMD_NODENAME"),
+    *("SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_MEM_PER_NODE", "SLURM_NODEID"),
+)
 
 
 class Target(NamedTuple):
@@ -46,7 +51,8 @@ def outputs(spec: JobSpec, run: Run) -> tuple[Target, Target | None]:
 
 def setting(spec: JobSpec, run: Run) -> Setting:
     memory = size_text(run.shares[0].mem_bytes)
-    found = Setting(variables={"FAIRWAY_JOB_ID": str(run.job)})
+    found = Setting(variables={"FAIRWAY_JOB_ID": str(run.job), "FAIRWAY_JOB_NODE": run.here.node})
+    mpi.describe(spec, run, found)
     found.notes["memory"] = (
         f"Cgroup mem limit exceeded: job {run.job} was killed for using more than its {memory}"
     )
@@ -60,7 +66,7 @@ def setting(spec: JobSpec, run: Run) -> Setting:
 
 
 def process_limits(spec: JobSpec, run: Run) -> Limits:
-    slots = sum(run.shares[0].chunks) if spec.limits_per_slot else 1
+    slots = sum(run.here.chunks) if spec.limits_per_slot else 1
     limits = dict(spec.process_limits)
     if "AS" in limits:
         limits.setdefault("DATA", limits["AS"])

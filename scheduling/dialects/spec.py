@@ -113,6 +113,10 @@ class JobSpec:
     stderr: str = ""
     join: Literal["", "out", "error"] = ""  # Both streams go to that file.
     append: bool = False
+    interactive: Literal["", "terminal", "pipes"] = ""  # Its streams are its client's.
+    x11: bool = False
+    login_environment: bool = False
+    sandbox: bool = False  # It starts in its TMPDIR.
     staging: list[Staging] = field(default_factory=list)
     checkpoint: str = ""
 

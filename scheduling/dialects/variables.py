@@ -2,6 +2,7 @@
 
 import re
 
+from scheduling.dialects import mpi
 from scheduling.dialects.spec import Submission
 from scheduling.refusals import Fault, Refusal, excerpt
 from scheduling.units import KB, MB, size_text
@@ -50,7 +51,9 @@ def export(submission: Submission, wanted: dict[str, str | None]) -> None:
 
 
 def inherited(environment: dict[str, str]) -> dict[str, str]:
-    return {name: v for name, v in environment.items() if not _OF_A_RUNNING_JOB.fullmatch(name)}
+    pinned = mpi.VARIABLES if "FAIRWAY_JOB_ID" in environment else ()
+    kept = (name for name in environment if not _OF_A_RUNNING_JOB.fullmatch(name))
+    return {name: environment[name] for name in kept if name not in pinned}
 
 
 def check_size(environment: dict[str, str], arguments: list[str]) -> None:

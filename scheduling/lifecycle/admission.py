@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
-from scheduling import requirements, units
+from scheduling import requirements, staging, units
 from scheduling.dialects import hostlist
 from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
 from scheduling.lifecycle import never
@@ -107,7 +107,7 @@ def _route(
                 refusals.append(refusal)
             else:
                 if name != destination:
-                    spec.labels.setdefault("sent_to", name)
+                    admitted[0][0].labels.setdefault("sent_to", name)
                 break
     if not admitted:
         telling = [r for r in refusals if r.fault != Fault.PARALLEL_ENVIRONMENT] or refusals
@@ -127,6 +127,8 @@ def check_names(spec: JobSpec, in_queues: list[str], view: SiteView) -> None:
         if not any(host.is_called(name) for host in hosts):
             hint = suggestion(name, (host.name for host in hosts))
             raise Refusal(Fault.HOST, f"there is no node {excerpt(name)}{hint}", name)
+    for wish in spec.staging:
+        staging.check_host(wish.host, view)
     known = {*matching.ATTRIBUTE_NAMES, *view.cluster.resources}
     for name in (
         sorted(requirements.parse(spec.requirements).names - known) if spec.requirements else ()
@@ -237,8 +239,6 @@ def _enter_reservation(spec: JobSpec, owner: User, project: Project, view: SiteV
 
 def _warnings(spec: JobSpec) -> list[str]:
     warnings = []
-    if spec.staging:
-        warnings.append("stagein and stageout are stored, but this release copies no files")
     if spec.checkpoint:
         warnings.append("the checkpoint request is stored, but this release takes no checkpoints")
     return warnings

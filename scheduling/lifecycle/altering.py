@@ -42,7 +42,9 @@ def alter(
             labels.pop("hold_jid", None)  # Another system's command has replaced them.
         if change.spec.walltime_seconds != old.walltime_seconds:
             change.spec.walltime_is_default = False
-        admitted = admit(change, job.owner, batch.view, new=change.spec.queues != old.queues)
+        # The actor may be its owner with fewer rights, as on a node.
+        owner = actor.user if actor.user and actor.user.pk == job.owner_id else job.owner
+        admitted = admit(change, owner, batch.view, new=change.spec.queues != old.queues)
         changed = {name for name, value in vars(change.spec).items() if value != getattr(old, name)}
         if any(task.state in ACTIVE for task in job.live):
             _check_running(batch, job, change, changed)

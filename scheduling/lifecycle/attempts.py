@@ -15,8 +15,17 @@ from scheduling.planner.search import Start
 from scheduling.states import State
 
 MOST_RUNS_AFTER_LOSS = 5
+MOST_NODE_FAULTS = 5
 MOST_RUNS_BY_EXIT_CODE = 100  # Then it is in error, and whoever clears that allows as many more.
-ABORTS = ("memory", "walltime", "launch", "lost")  # Ends that are the system's doing.
+ABORTS = (
+    "memory",
+    "walltime",
+    "launch",
+    "lost",
+    "node",
+    "stagein",
+    "stageout",
+)  # Ends that are the system's doing.
 _USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
 
 
@@ -63,7 +72,7 @@ def started(batch: Batch, attempt: Attempt, report: Message) -> None:
         return
     task, job = attempt.task, attempt.job
     attempt.started_at = attempt.measured_at = _moment(report["started_at"], attempt, batch)
-    attempt.stdout, attempt.stderr = report["stdout"], report["stderr"]
+    attempt.stdout, attempt.stderr = report.get("stdout", ""), report.get("stderr", "")
     batch.touch(job, attempt)
     if task.state == State.STARTING:
         batch.move(task, State.RUNNING)
@@ -90,11 +99,18 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
     attempt.exit_code, attempt.signal = report.get("exit_code"), report.get("signal")
     attempt.stdout = report.get("stdout", attempt.stdout)
     attempt.stderr = report.get("stderr", attempt.stderr)
+    attempt.output_host = report.get("output_host", "")
     attempt.cause = report["cause"] or ("signal" if attempt.signal else "exit")
     # A request to stop has the last word, unless the job had ended by itself before it was made.
     if attempt.stop_asked_at and (report["cause"] or attempt.ended_at >= attempt.stop_asked_at):
         attempt.cause = attempt.stop_cause
-    _conclude(batch, attempt.task, attempt, _describe(attempt, report.get("message", "")))
+    text = _describe(attempt, report.get("message", ""), report.get("node", attempt.node_name))
+    if kept := report.get("kept"):
+        where = f"{' and '.join(kept['directories'])} on {attempt.node_name}"
+        text += f". Staging out failed: {kept['problem']}. Its files are kept in {where}"
+        if attempt.cause == "exit":
+            attempt.cause = "stageout"
+    _conclude(batch, attempt.task, attempt, text)
 
 
 def abandon(batch: Batch, attempt: Attempt) -> None:
@@ -109,23 +125,25 @@ def _moment(stamp: float, attempt: Attempt, batch: Batch) -> datetime:
     return max(earliest, min(datetime.fromtimestamp(stamp, UTC), batch.now))
 
 
-def _describe(attempt: Attempt, detail: str) -> str:
+def _describe(attempt: Attempt, detail: str, node: str) -> str:
     match attempt.cause:
         case "exit":
             return f"Exited with status {attempt.exit_code}"
         case "signal":
             return f"Killed by signal {attempt.signal} ({signal.strsignal(attempt.signal or 1)})"
         case "memory":
-            return f"Killed for using more than its {units.size_text(attempt.mem_bytes)} of memory"
+            limit = units.size_text(next(s.mem_bytes for s in attempt.shares if s.node == node))
+            where = f" on {node}" * (len(attempt.placement) > 1)
+            return f"Killed for using more than its {limit} of memory{where}"
         case "walltime":
             limit = units.clock(attempt.walltime_seconds or attempt.running_seconds)
             return f"Killed at the end of its walltime, {limit}"
-        case "launch":
-            return f"Could not start on {attempt.node_name}: {detail}"
+        case "launch" | "node" | "stagein":
+            return f"Could not start on {node}: {detail}"
         case "lost":
-            return (
-                f"Lost on the node {attempt.node_name}: {detail or 'it has no record of the job'}"
-            )
+            return f"Lost on the node {node}: {detail or 'it has no record of the job'}"
+        case "hangup":
+            return "Its client was closed"
         case "requeue":
             return f"{attempt.task.message or 'Stopped'}, to be run again"
     return attempt.task.message or "Cancelled"
@@ -136,6 +154,10 @@ def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
     code = attempt.exit_code if cause == "exit" else -1
     # A job that a node may have begun is run again only if it allows that.
     may_rerun = cause == "lost" and spec.rerunnable and task.runs < MOST_RUNS_AFTER_LOSS
+    if cause == "node" and not attempt.started_at:  # That was no run, so any job is tried again.
+        task.runs -= 1
+        faults = Attempt.objects.filter(task=task, cause="node").count() + 1
+        may_rerun = faults % MOST_NODE_FAULTS != 0
     wants_rerun = cause == "requeue" or code == spec.requeue_exit_code
     in_error = code == spec.error_exit_code or (cause == "launch" and spec.launch_failure_is_error)
     if code == spec.requeue_exit_code and task.runs % MOST_RUNS_BY_EXIT_CODE == 0:
@@ -151,7 +173,7 @@ def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
         batch.move(task, State.ERROR, cause, f"In error until cleared by `qmod -cj`: {text}")
         batch.tell(task, "a")
     else:
-        state = State.CANCELLED if cause == "cancelled" else State.FAILED
+        state = State.CANCELLED if cause in ("cancelled", "hangup") else State.FAILED
         batch.move(task, State.COMPLETED if code == 0 else state, cause, "" if code == 0 else text)
         if (status := attempt.exit_status) is not None:
             job.exit_status = max(status, job.exit_status or 0) if job.array else status

@@ -26,7 +26,7 @@ def tasks_of(found: dict[int, Job], jobs: QuerySet[Job], **only: object) -> list
     tasks = {task.pk: task for task in rows.order_by("job", "first_index") if task.job_id in found}
     for task in tasks.values():
         task.job = found[task.job_id]
-    if any(task.runs for task in tasks.values()):
+    if any(task.runs or task.cause for task in tasks.values()):
         attempts = Attempt.objects.filter(job__in=ids)
         if only == {"ended_at": None}:
             attempts = attempts.filter(ended_at=None)

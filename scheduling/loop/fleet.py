@@ -1,6 +1,7 @@
 """The loop's side of the nodes: their links, their condition, and what is to be said to them."""
 
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from nodes.agent.protocol import Message
 from nodes.links import Links
 from nodes.models import Node
+from scheduling.models import Attempt
 from scheduling.planner.cluster import Amounts
 from scheduling.refusals import printable
 from scheduling.site_view import SiteView
@@ -26,6 +28,7 @@ class Contact:
     tried: bool = False
     error: str = ""
     saved_at: float = 0
+    checked_at: float = -math.inf
 
 
 class Fleet:
@@ -33,7 +36,7 @@ class Fleet:
         self.links = Links(epoch)
         self.contacts: dict[int, Contact] = {}
         self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
-        self._new_hardware = False
+        self._has_changed = False
         Node.objects.update(connected=False)
 
     def follow(self, view: SiteView) -> None:
@@ -50,12 +53,29 @@ class Fleet:
         Node.objects.filter(pk=node.pk).update(**changes)
         log.info("node %s is connected", node)
         if any(facts[name] != node.facts.get(name) for name in facts.keys() - _CHANGING):
-            self._new_hardware = True
+            self._has_changed = True
 
-    def found_new_hardware(self) -> bool:
-        """Whether, since the last call, a node has reported other than the site's view has."""
-        found, self._new_hardware = self._new_hardware, False
+    def changed_a_node(self) -> bool:
+        """Whether, since the last call, a node has become other than the site's view has it."""
+        found, self._has_changed = self._has_changed, False
         return found
+
+    def drain(self, node_id: int, why: str) -> None:
+        comment = printable(why[:1].upper() + why[1:])[:300]
+        if Node.objects.filter(pk=node_id, drained=False).update(drained=True, comment=comment):
+            log.warning("node %s is drained: %s", Node.objects.get(pk=node_id), comment)
+            self._has_changed = True
+
+    def check_health(self, view: SiteView) -> None:
+        """A node is checked when it connects and when it is resumed, and then at intervals."""
+        site, now = view.site, time.monotonic()
+        for pk, contact in self.contacts.items() if site.health_check else ():
+            if (node := view.nodes[pk]).drained or node.cpus == 0 or not contact.incarnation:
+                contact.checked_at = -math.inf
+            elif now - contact.checked_at >= site.health_check_interval_seconds:
+                contact.checked_at = now
+                check = {"command": site.health_check, "seconds": site.script_time_limit_seconds}
+                self.say(pk, {"type": "check", **check, "variables": {"FAIRWAY_NODE": node.name}})
 
     def lost_link(self, node: Node, message: Message) -> None:
         contact, error = self.contacts[node.pk], printable(message["message"])
@@ -97,6 +117,10 @@ class Fleet:
     def say(self, node_id: int, *messages: Message) -> None:
         """Kept until the pass has committed."""
         self._unsent[node_id] += messages
+
+    def tell(self, attempt: Attempt, *messages: Message) -> None:
+        for node_id in attempt.node_ids:
+            self.say(node_id, *messages)
 
     def flush(self) -> None:
         for node_id, messages in self._unsent.items():

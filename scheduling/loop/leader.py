@@ -14,16 +14,17 @@ from django.utils import timezone
 
 from nodes.agent.protocol import Message
 from scheduling import picture, site_view
-from scheduling.lifecycle import attempts, control, finding, loading
+from scheduling.lifecycle import control, finding, loading
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.turn import take_turn
-from scheduling.loop import orders
+from scheduling.loop import orders, wake
 from scheduling.loop.books import Books
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
+from scheduling.loop.reports import Reports
 from scheduling.loop.starter import Starter
 from scheduling.loop.waiters import Waiters
-from scheduling.models import Attempt, Inbox, Job, Turn
+from scheduling.models import Inbox, Job, Turn
 from scheduling.states import WAITING, State
 
 log = logging.getLogger(__name__)
@@ -51,8 +52,8 @@ class Leader:
         self._began = time.monotonic()
         self._beat_at = 0.0
         self._has_read_all = False
-        self._reports: list[tuple[int, Message]] = []
-        self._to_start: list[Attempt] = []
+        self._heard: list[tuple[int, Message]] = []
+        self.reports = Reports(self.live, self.fleet, self.books)
         log.info("leading, in epoch %d", self.epoch)
 
     def patience(self) -> float:
@@ -70,8 +71,13 @@ class Leader:
 
     def collect(self) -> float:
         """Take in the agents' messages. Returns for how many seconds they can wait."""
-        fresh = list(self.fleet.links.messages())
-        self._reports += fresh
+        fresh = []
+        for node_id, message in self.fleet.links.messages():
+            if message["type"] == "ring":  # A command is waiting there. That needs no pass.
+                wake.ring(node_id)
+            else:
+                fresh.append((node_id, message))
+        self._heard += fresh
         return min((_CAN_WAIT.get(message["type"], 0) for _, message in fresh), default=math.inf)
 
     def run_pass(self) -> None:
@@ -83,9 +89,10 @@ class Leader:
             self._hear_users(batch)
             self.books.read_balances(batch.now)
             self._hear_nodes(batch)
-            if self.fleet.found_new_hardware():
+            if self.fleet.changed_a_node():
                 self._follow_settings(site_view.announce_change())
                 batch.view = self.view
+            self.fleet.check_health(self.view)
             self._keep_time(batch)
             self.waiters.settle(batch)
             self._start_jobs(batch)
@@ -126,17 +133,17 @@ class Leader:
     def _pass_on(self, wishes: Iterable[Message]) -> None:
         for order in wishes:
             if attempt := self.live.attempts.get(order["attempt"]):
-                self.fleet.say(attempt.node_id, order)
+                self.fleet.tell(attempt, order)
 
     def _read(self, batch: Batch, jobs: QuerySet[Job]) -> None:
         fresh = loading.with_live_tasks(jobs).values()
         for job in fresh:
             for gone in self.live.replace(job, batch.now):
                 self.books.distrust()
-                self._disown(gone.node_id, gone.pk)
+                self.reports.disown(gone)
             for task in job.live:
                 if task.attempt:
-                    self.fleet.say(task.attempt.node_id, *orders.standing(task.attempt))
+                    self.fleet.tell(task.attempt, *orders.standing(task.attempt))
         self.starter.update(fresh)
         self.waiters.read(batch, fresh)
         for job in fresh:
@@ -147,59 +154,21 @@ class Leader:
     # Nodes
 
     def _hear_nodes(self, batch: Batch) -> None:
-        reports, self._reports = self._reports, []
+        reports, self._heard = self._heard, []
         for node_id, message in reports:
             if node_id not in self.view.nodes:
                 continue
-            kind, attempt = message["type"], self.live.attempts.get(message.get("attempt", 0))
-            if attempt and attempt.node_id != node_id:
-                attempt = None
-            if kind == "welcome":
+            if (kind := message["type"]) == "welcome":
                 self.fleet.welcomed(self.view.nodes[node_id], message)
-                self._compare(batch, node_id, message)
+                self.reports.compare(batch, node_id, message)
                 self.starter.expect_change()
             elif kind == "down":
                 self.fleet.lost_link(self.view.nodes[node_id], message)
                 self.starter.expect_change()
             elif kind == "pong":
                 self.fleet.heard(node_id, message["facts"])
-            elif kind == "started" and attempt:
-                attempts.started(batch, attempt, message)
-            elif kind == "usage" and attempt:
-                attempts.measured(batch, attempt, message)
-            elif kind == "ended":
-                if attempt:
-                    self._end(batch, attempt, message)
-                self.fleet.say(node_id, {"type": "forget", "attempts": [message["attempt"]]})
-
-    def _compare(self, batch: Batch, node_id: int, welcome: Message) -> None:
-        """Settle the differences between our open attempts and the ones that the node knows."""
-        theirs = set(welcome["attempts"])
-        for attempt in self.live.on_node(node_id):
-            if attempt.pk in theirs:
-                theirs.remove(attempt.pk)
-                self.fleet.say(node_id, *orders.standing(attempt))
-            elif (
-                attempt.started_at or attempt.placement[0]["incarnation"] != welcome["incarnation"]
-            ):
-                why = "it was restarted, or its spool was emptied"
-                self._end(batch, attempt, {"cause": "lost", "message": why})
-            elif attempt.stop_cause:
-                self._end(batch, attempt, {"cause": attempt.stop_cause})
-            else:  # The order never arrived, and the same agent would know if it had.
-                self._to_start.append(attempt)
-        for stray in theirs:
-            self._disown(node_id, stray)
-
-    def _disown(self, node_id: int, attempt_id: int) -> None:
-        self.fleet.say(node_id, {"type": "stop", "attempt": attempt_id, "cause": "cancelled"})
-
-    def _end(self, batch: Batch, attempt: Attempt, report: Message) -> None:
-        self.live.close(attempt)
-        attempts.ended(batch, attempt, report)
-        self.books.spend(
-            attempt, self.view.owner(attempt.job.owner_id, attempt.job.project_id).project
-        )
+            else:
+                self.reports.hear(batch, node_id, message)
 
     def _keep_time(self, batch: Batch) -> None:
         for job in self.live.due(batch.now):
@@ -207,8 +176,7 @@ class Leader:
                 if task.state == State.DEFERRED:
                     batch.wait(task)
         for node_id in self.fleet.silent_for(self.view.site.node_grace_seconds):
-            for attempt in self.live.on_node(node_id):
-                self._end(batch, attempt, {"cause": "lost", "message": "it stopped answering"})
+            self.reports.lose(batch, node_id)
         for job in [self.live.jobs[job_id] for job_id in self.live.in_reservations]:
             window = self.view.cluster.reservations.get(job.spec.reservation)
             if not (window and window.current(int(batch.now.timestamp()))):
@@ -225,12 +193,13 @@ class Leader:
             elif not attempt.stop_cause:
                 if self.live.board.runs[picture.key_of(attempt)].end > batch.now.timestamp() + 2:
                     control.stop(batch, task, "cancelled", text)
-                    self.fleet.say(attempt.node_id, *orders.standing(attempt))
+                    self.fleet.tell(attempt, *orders.standing(attempt))
 
     # Starting
 
     def _start_jobs(self, batch: Batch) -> None:
-        self._to_start += self.starter.start_jobs(batch)
+        for attempt in self.starter.start_jobs(batch):
+            self.reports.unsent += [(attempt, node_id) for node_id in attempt.node_ids]
         self._give_up_immediate_jobs(batch)
         self.starter.explain(batch)
         self._pass_on(order for _, order in batch.orders)
@@ -246,21 +215,23 @@ class Leader:
 
     def _write_orders(self) -> None:
         """Attempts have their numbers once the batch is saved."""
-        starting = [attempt for attempt in self._to_start if not attempt.ended_at]
-        self._to_start = []
-        payloads = self.live.payloads({attempt.job_id for attempt in starting})
-        for attempt in starting:
+        starting = [
+            (attempt, node) for attempt, node in self.reports.unsent if not attempt.ended_at
+        ]
+        self.reports.unsent = []
+        payloads = self.live.payloads({attempt.job_id for attempt, _ in starting})
+        for attempt, node_id in starting:
             self.live.attempts[attempt.pk] = attempt
             try:
-                order = orders.start(attempt, payloads[attempt.job_id], self.view)
+                order = orders.start(attempt, node_id, payloads[attempt.job_id], self.view)
             except Exception as error:  # One job must not stop the loop again and again.
                 log.exception("cannot describe job %d to its node", attempt.job_id)
                 report = {"type": "ended", "attempt": attempt.pk, "cause": "launch"}
-                self._reports.append((attempt.node_id, {**report, "message": repr(error)}))
+                self._heard.append((node_id, {**report, "message": repr(error)}))
             else:
-                self.fleet.say(attempt.node_id, order)
+                self.fleet.say(node_id, order)
                 if attempt.task.state != State.STARTING:
-                    self.fleet.say(attempt.node_id, *orders.standing(attempt))
+                    self.fleet.say(node_id, *orders.standing(attempt))
 
     def _beat(self) -> None:
         now = time.monotonic()

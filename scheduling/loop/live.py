@@ -60,7 +60,7 @@ class Live:
         self.board.remove(key)
 
     def on_node(self, node_id: int) -> list[Attempt]:
-        return [attempt for attempt in self.attempts.values() if attempt.node_id == node_id]
+        return [attempt for attempt in self.attempts.values() if node_id in attempt.node_ids]
 
     def payloads(self, job_ids: set[int]) -> dict[int, Payload]:
         """An array's is kept for its later tasks."""

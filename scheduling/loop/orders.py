@@ -1,6 +1,7 @@
 """From a committed attempt to what its node is told."""
 
 from django.conf import settings
+from django.utils.crypto import salted_hmac
 
 from nodes.agent.protocol import EarlySignal, Message, Order, Output
 from scheduling.dialects import running
@@ -11,7 +12,7 @@ from scheduling.site_view import SiteView
 from scheduling.states import State
 
 
-def run_of(task: Task, site: Site, arch: str = "") -> Run:
+def run_of(task: Task, site: Site, arch: str = "", position: int = 0) -> Run:
     """With no attempt, as much of it as is known."""
     job, attempt = task.job, task.attempt
     return Run(
@@ -26,28 +27,40 @@ def run_of(task: Task, site: Site, arch: str = "") -> Run:
         arch=arch,
         shares=attempt.shares if attempt else [],
         restarts=max(task.runs - 1, 0),
+        position=position,
     )
 
 
-def start(attempt: Attempt, payload: Payload, view: SiteView) -> Message:
-    job, spec, node = attempt.job, attempt.job.spec, view.nodes[attempt.node_id]
-    run = run_of(attempt.task, view.site, node.facts.get("arch", ""))
+def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> Message:
+    job, spec, node, site = attempt.job, attempt.job.spec, view.nodes[node_id], view.site
+    position = attempt.node_ids.index(node_id)
+    run = run_of(attempt.task, site, node.facts.get("arch", ""), position)
+    label = str(job.id) if run.index is None else f"{job.id}.{run.index}"
+    # Nobody else can foresee it, and so make that directory first.
+    token = salted_hmac("tmpdir", f"{site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:8]
+    directions = {wish.direction for wish in spec.staging if not position}
     setting = running.setting(spec, run)
     stdout, stderr = running.outputs(spec, run)
     order = Order(
         attempt=attempt.pk,
-        label=str(job.id) if run.index is None else f"{job.id}.{run.index}",
+        label=f"{label}.{token}",
+        nodes=len(run.shares),
+        position=position,
+        interactive=bool(spec.interactive) and not position,
         account=job.account,
         allow_system_account=job.owner_id == view.site.operator_id,
-        ncpus=run.shares[0].ncpus,
-        mem_bytes=run.shares[0].mem_bytes,
+        ncpus=run.here.ncpus,
+        mem_bytes=run.here.mem_bytes,
+        ngpus=run.here.ngpus,
+        node_gpus=max(node.total_gpus, run.here.ngpus),
+        gpu_devices=node.gpu_devices,
         walltime_seconds=attempt.walltime_seconds,
         stop_signal=spec.stop_signal,
         kill_delay_seconds=view.site.kill_delay_seconds,
         early_signals=_early_signals(spec, attempt.walltime_seconds),
         rlimits=running.process_limits(spec, run),
         scratch=node.scratch,
-        script=payload.script,
+        script="" if position else payload.script,
         interpreter=spec.interpreter,
         arguments=payload.launch["arguments"],
         environment={
@@ -56,7 +69,9 @@ def start(attempt: Attempt, payload: Payload, view: SiteView) -> Message:
             **payload.launch["named"],
         },
         node_environment=setting.places,
-        extra_path=str(settings.COMMANDS_DIR),
+        own_variables=[*running.OF_EACH_NODE, *_on_the_node(setting.places)],
+        login=spec.login_environment,
+        commands=str(settings.COMMANDS_DIR) if node.local else "",
         files=setting.files,
         workdir=spec.workdir,
         umask=spec.umask,
@@ -64,9 +79,29 @@ def start(attempt: Attempt, payload: Payload, view: SiteView) -> Message:
         stdout=_output(stdout),
         stderr=stderr and _output(stderr),
         append=spec.append or run.restarts > 0,
+        sandbox=spec.sandbox,
+        shared_files=node.shared_files,
+        expected_directories=[spec.workdir, spec.submit_dir] if directions else [],
+        stages_in="in" in directions,
+        stages_out="out" in directions,
+        prolog=site.prolog,
+        epilog=site.epilog,
+        script_seconds=site.script_time_limit_seconds,
+        script_environment={
+            "FAIRWAY_NODE": node.name,
+            "FAIRWAY_JOB_ID": label,
+            "FAIRWAY_JOB_USER": job.account,
+            "FAIRWAY_JOB_PROJECT": run.project,
+            "FAIRWAY_JOB_QUEUE": run.queue,
+            "FAIRWAY_JOB_NODES": " ".join(share.node for share in run.shares),
+        },
         notes=setting.notes,
     )
     return {"type": "start", **order}
+
+
+def _on_the_node(places: dict[str, tuple[str, str]]) -> list[str]:
+    return [name for name, (place, _) in places.items() if place in ("tmpdir", "jobdir", "bin")]
 
 
 def _output(target: running.Target) -> Output:

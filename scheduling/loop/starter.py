@@ -103,7 +103,7 @@ class Starter:
     def _tell_node(self, attempt: Attempt, batch: Batch) -> None:
         self.live.book(attempt, batch.now)
         if attempt.pk:  # One that is not yet saved is told with its start.
-            self.fleet.say(attempt.node_id, *orders.standing(attempt))
+            self.fleet.tell(attempt, *orders.standing(attempt))
 
     def explain(self, batch: Batch) -> None:
         """Give the waiting jobs their reasons and estimates, in a small part of the loop's time."""

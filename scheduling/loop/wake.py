@@ -1,14 +1,18 @@
-"""Waking the loop, and being its one leader: by PostgreSQL's means, or on SQLite by files."""
+"""Waking the loop, and being its one leader: by PostgreSQL's means, or on SQLite by files.
+
+The loop wakes the switchboard by the same kind of file.
+"""
 
 import fcntl
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
 from django.conf import settings
 from django.db import connection, transaction
+
+from nodes.agent.spool import short_path
 
 CHANNEL = "fairway_loop"
 LEADER_LOCK = 0x46414952
@@ -23,24 +27,35 @@ def send() -> None:
         transaction.on_commit(_send_datagram)
 
 
-def _send_datagram() -> None:
+def _send_datagram(name: str = "wake", data: bytes = b"!") -> None:
     # With no loop listening there is nothing to do: the next one reads everything.
-    with suppress(OSError), _address() as address, _datagram_socket() as sender:
-        sender.sendto(b"!", address)
+    with suppress(OSError), _address(name) as address, _datagram_socket() as sender:
+        sender.sendto(data, address)
+
+
+def ring(node_id: int) -> None:
+    """Have this host's switchboard open a trunk to a node. The node rings until one is open."""
+    _send_datagram("ring", b"%d" % node_id)
+
+
+def listen_for_rings() -> socket.socket:
+    _bind(bell := _datagram_socket(), "ring")
+    return bell
 
 
 def _datagram_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
 
 
-@contextmanager
-def _address() -> Iterator[str]:
-    """Short enough for a socket, however long the home's path is."""
-    directory = os.open(settings.PRIVATE_DIR, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{directory}/wake"
-    finally:
-        os.close(directory)
+def _address(name: str) -> AbstractContextManager[str]:
+    return short_path(str(settings.PRIVATE_DIR / name))
+
+
+def _bind(listener: socket.socket, name: str) -> None:
+    with _address(name) as address:
+        with suppress(FileNotFoundError):
+            os.unlink(address)
+        listener.bind(address)
 
 
 class Post(Protocol):
@@ -79,10 +94,7 @@ class _FilePost:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        with _address() as address:
-            with suppress(FileNotFoundError):
-                os.unlink(address)
-            self._socket.bind(address)
+        _bind(self._socket, "wake")
         return True
 
     def drain(self) -> None:

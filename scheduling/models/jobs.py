@@ -258,7 +258,8 @@ class Attempt(models.Model):
 
     @property
     def pbs_exit_status(self) -> int:
-        limits = {"memory": -27, "walltime": -29, "launch": -1, "lost": -14}
+        limits = {"memory": -27, "walltime": -29, "lost": -14}
+        limits |= dict.fromkeys(("launch", "node", "stagein"), -1)
         if self.cause in limits or self.signal:
             return limits.get(self.cause) or 256 + (self.signal or 0)
         if self.exit_code is None:  # Stopped before its script could give a status.

@@ -54,7 +54,7 @@ class Site(models.Model):
         help_text="How many blocked jobs get a protected start. 0 turns backfilling off.",
     )
     fair_share_points = models.PositiveIntegerField(
-        default=3000, help_text="The priority that the best fair share gives."
+        default=3500, help_text="The priority that the best fair share gives."
     )
     age_points = models.PositiveIntegerField(
         default=1000, validators=[MinValueValidator(1)], help_text="The priority for a week's wait."

@@ -106,7 +106,7 @@ class Policy:
     """A job's priority is points for its fair share, its age and its queue."""
 
     backfill_depth: int = 5
-    fair_share_points: int = 3000  # For a factor of 1.
+    fair_share_points: int = 3500  # For a factor of 1.
     age_points: int = 1000  # For each week, with no ceiling, so that no job starves.
 
     def seconds(self, points: float) -> float:

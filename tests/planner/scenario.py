@@ -36,7 +36,7 @@ class Scenario:
     def __init__(self, *hosts, depth=5, queues=(), **more):
         hosts = tuple(h if isinstance(h, Host) else host(n, h) for n, h in enumerate(hosts))
         rules = {rule.name: rule for rule in (QueueRule("q"), *queues)}
-        self.cluster = Cluster(hosts, rules, ENVIRONMENTS, policy=Policy(depth), **more)
+        self.cluster = Cluster(hosts, rules, ENVIRONMENTS, policy=Policy(depth, 1000), **more)
         self.board, self.backlog = Board(self.cluster), Backlog(self.cluster)
         self.available = {h.id: {"mem_free": 1 << 50, "swap_free": 0} for h in hosts}
         self.balances, self.now, self._numbers = {}, NOW, itertools.count(1)

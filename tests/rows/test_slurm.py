@@ -163,7 +163,7 @@ def test_s5_steps_labels_files_and_statuses(sh):
         "More processors requested than permitted",
     ]
     assert (sh.read("r_0_3.txt"), sh.read("r_1_3.txt")) == ("in\n", "")
-    assert "only inside a job" in sh.run("srun hostname").stderr
+    assert "not a running job of yours" in sh.run(f"srun --jobid {job_id} hostname").stderr
 
 
 def test_s5_steps_side_by_side_wait_for_cores(sh):

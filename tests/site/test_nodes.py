@@ -101,10 +101,12 @@ def test_jobs_go_to_the_nodes_that_suit_them_and_a_wider_one_spans_them(world, n
     for options in ("", "-C bx", "-p second", "-x a", "-w b"):
         sh.finish(f"sbatch {options} -o out --open-mode=append --wrap 'echo $SLURMD_NODENAME'")
     assert sh.read("out").split() == list("abbbb")
-    wide = "qsub -o wide -l select=2:ncpus=2:mpiprocs=2 -W stagein=in@store:/data/in,block=true"
-    done = sh.run(wide, "cat $PBS_NODEFILE")
-    assert ("copies no files" in done.stderr, sh.read("wide").split()) == (True, list("aabb"))
-    assert "stagein = in@store:/data/in" in sh(f"qstat -xfw {done.stdout}")
+    sh.write("in", "staged\n")
+    staging = f"stagein=in@localhost:{sh.directory}/in"
+    wide = f"qsub -o wide -l select=2:ncpus=2:mpiprocs=2 -W {staging},sandbox=private"
+    job_id = sh.finish(wide, "cat $PBS_NODEFILE in; pbsdsh -n 3 printenv FAIRWAY_JOB_NODE")
+    assert sh.read("wide").split() == [*"aabb", "staged", "b"]
+    assert staging.replace("=", " = ") in sh(f"qstat -xfw {job_id}")
 
 
 def test_a_sites_own_resources(sh):

@@ -110,15 +110,16 @@ class Site:
 class Shell:
     """A user's shell, in a directory of its own."""
 
-    def __init__(self, site, directory, account=ME):
+    def __init__(self, site, directory, account=ME, host=None):
         self.site, self.directory, self.account = site, directory, account
         entry = pwd.getpwnam(account)
         self.home = Path(entry.pw_dir)
         self.environment = {"PATH": f"{site.home}/bin:/usr/local/bin:/usr/bin:/bin", "TZ": "UTC"}
         self.environment |= {"HOME": entry.pw_dir, "USER": account, "LOGNAME": account}
-        self._as = {"cwd": directory, "umask": 0o022}
-        if account != ME:
-            self._as |= {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": []}
+        self.identity = {"cwd": directory, "umask": 0o022}
+        self._prefix = host.prefix(account) if host else []
+        if account != ME and not host:
+            self.identity |= {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": []}
             os.chown(directory, entry.pw_uid, entry.pw_gid)
 
     def start(self, command, **variables):
@@ -126,7 +127,11 @@ class Shell:
         text = {"encoding": "utf-8", "errors": "surrogateescape"}
         environment = self.environment | variables
         return subprocess.Popen(
-            ["bash", "-c", command], env=environment, **pipes, **text, **self._as
+            [*self._prefix, "bash", "-c", command],
+            env=environment,
+            **pipes,
+            **text,
+            **self.identity,
         )
 
     def run(self, command, stdin="", **variables):

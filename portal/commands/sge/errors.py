@@ -23,6 +23,9 @@ def report(call: Call, refusal: Refusal) -> int:
         return 2 if call.name == "qsub" else 1
     if call.name == "qsub":
         return _report_submission(call, refusal)
+    if call.name in ("qrsh", "qlogin", "qsh"):
+        call.complain(f"{call.name}: {refusal}")
+        return 1
     # Grid Engine's qdel, qhold and qmod print their complaints on standard output.
     if fault in (Fault.UNKNOWN_JOB, Fault.FINISHED, Fault.BAD_ID):
         is_qmod = call.name == "qmod"

@@ -34,7 +34,7 @@ _COUNTS = ("--ntasks", "--cpus-per-task", "--ntasks-per-node")
 
 
 def report(call: Call, refusal: Refusal) -> int:
-    name, submitting = call.name, call.name in ("sbatch", "srun")
+    name, submitting = call.name, call.name in ("sbatch", "srun", "salloc")
     if refusal.fault == Fault.OPTION:
         lines = [f"unrecognized option '{refusal.subject}'"] * refusal.message.startswith("unknown")
         call.complain(*(f"{name}: {line}" for line in (*lines, refusal)))

@@ -2,7 +2,7 @@
 
 import shlex
 
-from scheduling.dialects import paths, script, values, variables
+from scheduling.dialects import mpi, paths, script, values, variables
 from scheduling.dialects.base import Aliases, Dialect, Run, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.pbs import attributes, options, resources
@@ -38,6 +38,8 @@ class Pbs(Dialect):
             submission.export_all = True
         if "h" in settings:
             submission.hold = True
+        if "I" in settings:
+            spec.interactive = "terminal"
         if "z" in settings:
             submission.quiet = True
         if "P" in settings:  # It beats group_list, whatever their order.
@@ -72,7 +74,7 @@ class Pbs(Dialect):
 
     def finish(self, submission: Submission) -> None:
         spec, environment = submission.spec, submission.origin.environment
-        named = script.shebang(submission.script)
+        spec.login_environment, named = True, script.shebang(submission.script)
         # With -S naming the same shell, the first line's options (`bash -l`) still count.
         same = named and named[0].rpartition("/")[2] == spec.shell.rpartition("/")[2]
         spec.interpreter = [spec.shell, *(named[1:] if same else ())] if spec.shell else named
@@ -87,13 +89,8 @@ class Pbs(Dialect):
 
     def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
         first = spec.chunks[0]
-        ranks = [
-            share.node
-            for share in run.shares
-            for chunk, count in zip(spec.chunks, share.chunks, strict=True)
-            for _ in range(count * (1 if chunk.mpiprocs is None else chunk.mpiprocs))
-        ]
-        setting.files["jobdir/nodefile"] = "".join(f"{node}\n" for node in ranks)
+        ranks = mpi.ranks_by_node(spec, run).items()
+        setting.files["jobdir/nodefile"] = "".join(f"{node}\n" * count for node, count in ranks)
         setting.places.update(PBS_NODEFILE=("jobdir", "/nodefile"), PBS_JOBDIR=("workdir", ""))
         setting.set_path("PBS_O_WORKDIR", spec.submit_dir)
         setting.variables.update(
@@ -104,8 +101,8 @@ class Pbs(Dialect):
             PBS_O_HOST=spec.submit_host,
             PBS_O_SYSTEM="Linux",
             PBS_SERVER=run.server,
-            PBS_ENVIRONMENT="PBS_BATCH",
-            PBS_NODENUM="0",
+            PBS_ENVIRONMENT="PBS_INTERACTIVE" if spec.interactive else "PBS_BATCH",
+            PBS_NODENUM=str(run.position),
             PBS_TASKNUM="1",
             PBS_NP=str(sum(share.ncpus for share in run.shares)),
             PBS_NUM_NODES=str(len(run.shares)),

@@ -47,14 +47,14 @@ def _set(submission: Submission, key: str, value: str) -> None:
             raise ValueError("expected an octal mask such as 022")
         spec.umask = int(value, 8)
     elif key == "sandbox":
-        if one_of("home", "private")(value) == "private":
-            submission.warnings.append("sandbox=PRIVATE has no effect: use cd $TMPDIR")
+        spec.sandbox = one_of("home", "private")(value) == "private"
     elif key == "max_run_subjobs":
         spec.array_limit = units.parse_count(value)
     elif key in ("stagein", "stageout"):
         for item in value.split(","):
             if not (match := re.fullmatch(r"([^@]+)@([\w.-]+):(.+)", item)):
                 raise ValueError("expected JOB_PATH@HOST:STORAGE_PATH")
+            values.path(item)
             spec.staging.append(Staging("in" if key == "stagein" else "out", *match.groups()))
     elif key in _WITHOUT_EFFECT:
         submission.warnings.append(f"-W {key} has no effect: {_WITHOUT_EFFECT[key]}")

@@ -39,8 +39,6 @@ def _priority(text: str) -> int:
     return units.parse_count(text, -1024, 1023)
 
 
-INTERACTIVE = "this release has no interactive jobs"
-
 ALTERABLE = (
     Option(
         "-N", "NAME", "The job's name; by default the script's.", values.file_safe_name, sets="name"
@@ -87,8 +85,8 @@ QSUB = Table(
     Option("-C", "PREFIX", "What directives start with, in place of #PBS."),
     Option("-z", help="Do not print the job's id."),
     Option("-f", help="Stay in the foreground, as qsub always does."),
-    Option("-I", refused=INTERACTIVE),
-    Option("-X", refused=INTERACTIVE),
+    Option("-I", help="An interactive job. Of a script, only the directives are read."),
+    Option("-X", help="With -I, show its windows on your DISPLAY.", sets="x11"),
     Option("--version", help="Print the version."),
     Option("--help", help="Print this text."),
 )

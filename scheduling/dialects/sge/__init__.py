@@ -110,7 +110,7 @@ class GridEngine(Dialect):
 
     def finish(self, submission: Submission) -> None:
         spec, environment = submission.spec, submission.origin.environment
-        named = script.shebang(submission.script)
+        spec.login_environment, named = True, script.shebang(submission.script)
         programs = [word.rpartition("/")[2] for word in named]
         shell = spec.shell or "/bin/bash"
         # As in Grid Engine the first line does not choose the shell, but `bash -l` keeps its -l.
@@ -142,7 +142,7 @@ class GridEngine(Dialect):
             ARC=arch_name(run.arch),
             SGE_ARCH=arch_name(run.arch),
             ENVIRONMENT="BATCH",
-            HOSTNAME=run.shares[0].node,
+            HOSTNAME=run.here.node,
             JOB_ID=str(run.job),
             JOB_NAME=spec.name,
             REQUEST=spec.name,
@@ -171,7 +171,7 @@ class GridEngine(Dialect):
         setting.files["jobdir/pe_hostfile"] = "".join(
             f"{node} {count} {run.queue}@{node} UNDEFINED\n" for node, count in slots.items()
         )
-        if spec.slots:
+        if spec.slots and not run.position:
             setting.files["tmpdir/machines"] = "".join(f"{n}\n" * c for n, c in slots.items())
 
 

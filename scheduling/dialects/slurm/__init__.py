@@ -12,6 +12,7 @@ from scheduling.refusals import Fault, Refusal, printable
 from scheduling.units import MB
 
 MAX_LABEL_LENGTH = 1024
+_MODULE_COMMAND = re.compile(r"\b(module|ml) ")
 
 
 class Slurm(Dialect):
@@ -80,6 +81,10 @@ class Slurm(Dialect):
     def finish(self, submission: Submission) -> None:
         spec = submission.spec
         spec.interpreter = [spec.shell] if spec.shell else script.shebang(submission.script)
+        # Slurm hands on the submitter's environment, which has `module` if the submitter had it.
+        lacks_modules = "BASH_FUNC_module%%" not in submission.environment
+        uses_modules = lacks_modules and bool(_MODULE_COMMAND.search(submission.script))
+        spec.login_environment |= uses_modules or not submission.export_all
         if not spec.interpreter and not spec.second_dialect:
             raise Refusal(
                 Fault.SCRIPT,
@@ -96,7 +101,7 @@ class Slurm(Dialect):
 
     def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
         nodes = hostlist.fold(share.node for share in run.shares)
-        here, first = run.shares[0], spec.chunks[0]
+        here, first = run.here, spec.chunks[0]
         tasks = [sum(share.chunks) for share in run.shares]
         found: dict[str, object] = {
             "CLUSTER_NAME": run.server,
@@ -122,7 +127,8 @@ class Slurm(Dialect):
             "GPUS_PER_TASK": first.ngpus or None,
             "GPUS_ON_NODE": here.ngpus or None,
             "NODE_ALIASES": "(null)",
-            **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS", "PRIO_PROCESS"), 0),
+            "NODEID": run.position,
+            **dict.fromkeys(("PROCID", "LOCALID", "GTIDS", "PRIO_PROCESS"), 0),
         }
         if spec.count_given or spec.chunks_per_node:
             found.update(NTASKS=sum(tasks), NPROCS=sum(tasks))

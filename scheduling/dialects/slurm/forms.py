@@ -185,18 +185,21 @@ def moment(text: str, now: datetime, *, upcoming: bool = True) -> datetime:
     raise ValueError("expected a time such as 16:00, now+1hour, tomorrow or 2030-01-31T08:00")
 
 
-def path_template(text: str, task: int = 0, step: str = "batch") -> str:
-    """A template (see paths.py) from a file name with `%j` and its like."""
+def path_template(text: str, *, in_step: bool = False) -> str:
+    """A template (see paths.py) from a file name with `%j` and its like.
+
+    What only srun's client knows is left for it, between two NULs: see portal/client/ranks.py.
+    """
     if "\\" in values.path(text):
         return literal(text.replace("\\", ""))
 
     def field(match: re.Match[str]) -> str:
         width, letter = min(int(match[1] or 1), 10), match[2]
         if letter in _IN_PATHS:
-            in_step = f".{step}" if letter == "J" and step != "batch" else ""
-            return f"{{{_IN_PATHS[letter]}:0{width or 1}}}{in_step}"
-        if letter in "tn":
-            return f"{task if letter == 't' else 0:0{width or 1}}"
-        return step if letter == "s" else _TEXT_IN_PATHS[letter]
+            step = ".\0s\0" if letter == "J" and in_step else ""
+            return f"{{{_IN_PATHS[letter]}:0{width or 1}}}{step}"
+        if in_step and letter in "stnN":
+            return f"\0{letter}{width * (letter != 'N')}\0"
+        return "0" * (width or 1) if letter in "tn" else _TEXT_IN_PATHS[letter]
 
     return re.sub(r"%([0-9]{0,3})([AajJtnxuNs%])", field, literal(text))

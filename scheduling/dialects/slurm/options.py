@@ -143,6 +143,15 @@ SBATCH = Table(
 )
 # fmt: on
 
+_ONLY_FOR_SCRIPTS = (
+    "array", "output", "error", "input", "open-mode", "export", "wrap", "requeue", "no-requeue",
+    "wait", "parsable", "test-only", "ignore-pbs",
+)  # fmt: skip
+FOR_ALLOCATIONS = (  # By salloc and srun.
+    *(option for option in SBATCH.options if option.key not in _ONLY_FOR_SCRIPTS),
+    Option("-I --immediate", help="Start at once or not at all.", sets="immediate"),
+)
+
 # The variables that stand for options. They beat the script, and lose to the command line.
 FROM_ENVIRONMENT = {
     f"SBATCH_{name}": f"--{option}"

@@ -1,0 +1,35 @@
+"""qsub, sbatch and the rest, for a machine outside the cluster."""
+
+import io
+import zipfile
+from typing import cast
+
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from rest_framework.exceptions import ParseError
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from portal.client import installing, wire
+from portal.commands import server
+from portal.commands.call import Call
+
+
+class Commands(APIView):
+    def post(self, request: Request) -> HttpResponse:
+        try:
+            call = Call(wire.unpack(request.body), cast(User, request.user))
+        except ValueError:
+            raise ParseError("This is not a call from Fairway's client.") from None
+        return HttpResponse(server.answer(call), content_type="application/octet-stream")
+
+
+def client(request: HttpRequest) -> HttpResponse:
+    """The client as one file, which needs only Python."""
+    buffer = io.BytesIO()
+    buffer.write(b"#!/usr/bin/env python3\n")
+    with zipfile.ZipFile(buffer, "a") as archive:
+        archive.writestr("__main__.py", "from fairway_client.laptop import main\nmain()\n")
+        for name, text in installing.sources().items():
+            archive.writestr(f"fairway_client/{name}", text)
+    return HttpResponse(buffer.getvalue(), content_type="application/zip")

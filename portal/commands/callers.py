@@ -1,0 +1,56 @@
+"""Who is calling, and how far the host that says so is believed."""
+
+import os
+import pwd
+from typing import NamedTuple
+
+from django.contrib.auth.models import User
+
+from nodes.agent.accounts import is_system_uid
+from scheduling.models import Attempt
+from scheduling.refusals import Fault, Refusal
+from scheduling.site_view import SiteView
+
+
+class Caller(NamedTuple):
+    account: str
+    uid: int
+    node: int | None = None  # That names it. None is the kernel of the portal's own host.
+
+    @classmethod
+    def here(cls, uid: int) -> "Caller":
+        try:
+            return cls(pwd.getpwuid(uid).pw_name, uid)
+        except KeyError:
+            return cls(str(uid), uid)
+
+    def user(self, view: SiteView) -> User:
+        """The portal user bound to the account; of several, its namesake."""
+        bound = User.objects.filter(is_active=True, profile__account=self.account)
+        users = sorted(bound.select_related("profile"), key=lambda u: u.username != self.account)
+        if not users:
+            message = f"the account {self.account} is not known to Fairway; ask an admin to add it"
+            raise Refusal(Fault.PERMISSION, message)
+        if self.node is None:
+            return users[0]
+        user = self._vouched_for(users, view)
+        user.is_superuser = user.is_staff = False  # No node's word makes an admin. Never saved.
+        return user
+
+    def _vouched_for(self, users: list[User], view: SiteView) -> User:
+        node = view.nodes.get(self.node or 0)
+        # The operator's jobs may run as a system account, whatever uid a node claims for it.
+        is_privileged = users[0].pk == view.site.operator_id and is_system_uid(os.getuid())
+        if node and node.submit_host and not (is_privileged or is_system_uid(self.uid)):
+            return users[0]
+        running = Attempt.objects.filter(ended_at=None, job__owner__in=users)
+        for owner, placement in running.values_list("job__owner", "placement").iterator():
+            if any(part["node"] == self.node for part in placement):
+                return next(user for user in users if user.pk == owner)
+        why = (
+            "it speaks for no system account"
+            if node and node.submit_host
+            else "it is no submit host"
+        )
+        message = f"{self.account} has no job on {node or 'this node'}, and {why}"
+        raise Refusal(Fault.PERMISSION, message)

@@ -1,0 +1,108 @@
+"""Commands that are run inside a job, to reach its other nodes."""
+
+import json
+
+from django.db.models import Q
+
+from portal.commands.call import Call
+from scheduling import staging, units
+from scheduling.dialects import mpi
+from scheduling.dialects.options import Option, Table
+from scheduling.loop.orders import run_of
+from scheduling.models import Attempt
+from scheduling.refusals import Fault, Refusal, excerpt, printable
+
+PBSDSH = Table(
+    "pbsdsh [options] [--] program [arguments]",
+    Option("-c", "COPIES", "So many, not one for each line of $PBS_NODEFILE.", units.parse_count),
+    Option("-n", "INDEX", "Only for that line, from 0.", lambda text: units.parse_count(text, 0)),
+    Option("-u", help="Torque's: once on each node."),
+    Option("-h", "NODE", "Torque's: only on that node."),
+    Option("-s", help="One after another."),
+    Option("-o -v", help="Accepted; output always comes back to pbsdsh."),
+    Option("--version", help="Print the version."),
+    Option("--help", help="Print this text."),
+)  # fmt: skip
+MAX_COPIES = 10_000
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() and len(text) < 19 else 0
+
+
+def own_attempt(call: Call, number: str = "") -> Attempt | None:
+    """The open attempt of the caller's job of that number; by default, of the job that it is in."""
+    own = Attempt.objects.filter(ended_at=None, job__owner=call.user).select_related("job", "task")
+    if number:
+        named = own.filter(Q(task__number=_number(number)) | Q(job=_number(number)))
+        found = min(named, key=lambda a: a.task.number != _number(number), default=None)
+    else:
+        found = own.filter(pk=_number(call.environment.get("FAIRWAY_JOB_ATTEMPT", ""))).first()
+    if found:
+        found.task.job, found.task.attempt = found.job, found
+    return found
+
+
+def _enclosing(call: Call) -> Attempt:
+    if attempt := own_attempt(call):
+        return attempt
+    raise Refusal(Fault.UNSUPPORTED, f"{call.name} works only inside a running job")
+
+
+def _node(call: Call, attempt: Attempt, host: str) -> str:
+    """MPI may give a node's name, or the one that the node has for itself."""
+    names = {part["node"]: str(part["name"]) for part in attempt.placement}
+    if host in names.values():
+        return host
+    for known in call.view.cluster.hosts:
+        if known.id in names and known.is_called(host):
+            return names[known.id]
+    message = f"{excerpt(host)} is not one of the nodes of job {attempt.job_id}"
+    raise Refusal(Fault.UNSUPPORTED, message)
+
+
+def remote_shell(call: Call, host: str, words: list[str]) -> int:
+    """As rsh does, hand the words to a shell on that node."""
+    attempt = _enclosing(call)
+    command = ["/bin/sh", "-c", " ".join(words)]
+    call.run(attempt=attempt.pk, nodes=[(_node(call, attempt, host), {})], command=command)
+    call.exit(None)
+
+
+def rsh(call: Call) -> int:
+    """With `resume`, a client asks whether an attempt is still open."""
+    if call.resume:
+        return 0 if Attempt.objects.filter(pk=_number(call.resume), ended_at=None).exists() else 3
+    if len(call.arguments) < 2:
+        raise Refusal(Fault.OPTION, "give a node of this job, and a command")
+    return remote_shell(call, call.arguments[0], call.arguments[1:])
+
+
+def pbsdsh(call: Call) -> int:
+    settings, attempt = call.read(PBSDSH, anywhere=False), _enclosing(call)
+    if not settings.operands:
+        raise Refusal(Fault.OPTION, "give a program to run")
+    ranks = mpi.ranks_by_node(attempt.job.spec, run_of(attempt.task, call.view.site))
+    lines = [node for node, count in ranks.items() for _ in range(count)] or list(ranks)
+    if "h" in settings or "u" in settings:
+        lines = [_node(call, attempt, settings["h"])] if "h" in settings else list(ranks)
+    if (copies := settings.get("c", len(lines))) > max(MAX_COPIES, len(lines)):
+        raise Refusal(Fault.TOO_BIG, f"it starts {MAX_COPIES:,} copies at most")
+    numbers, nodes = {node: str(n) for n, node in enumerate(ranks)}, []
+    for index in [settings["n"]] if "n" in settings else range(copies):
+        node = lines[index % len(lines)]
+        own = {"PBS_VNODENUM": str(index), "PBS_TASKNUM": str(index + 2)}
+        nodes.append((node, {**own, "PBS_NODENUM": numbers[node]}))
+    how = {"stdin": False, "in_turn": "s" in settings}
+    call.run(attempt=attempt.pk, nodes=nodes, command=settings.operands, **how)
+    call.exit(None)
+
+
+def stage(call: Call) -> int:
+    """A shepherd calls it, with the direction, the job's directory, and any that has its output."""
+    direction, workdir, jobdir = [*call.arguments, "", "", ""][:3]
+    problems, output = staging.stage(_enclosing(call), call.view, direction, workdir, jobdir)
+    call.print(json.dumps(output))
+    more = f"; and {len(problems) - 3} more" * (len(problems) > 3)
+    call.complain(*[printable("; ".join(problems[:3]) + more)] * bool(problems))
+    return int(bool(problems))

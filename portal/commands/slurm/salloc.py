@@ -1,0 +1,47 @@
+"""salloc: a job that only holds its nodes, while a command runs where salloc does."""
+
+from portal.commands import interactive
+from portal.commands.call import Call
+from scheduling.dialects import SLURM, hostlist
+from scheduling.dialects.base import Setting
+from scheduling.dialects.options import Option, Table
+from scheduling.dialects.slurm.options import FOR_ALLOCATIONS
+from scheduling.loop.orders import run_of
+from scheduling.models import Attempt, Job, Task
+
+OPTIONS = Table(
+    "salloc [options] [command [arguments]]",
+    *FOR_ALLOCATIONS,
+    Option("--x11", "[WHICH]", "Accepted; give it to srun."),
+    Option("--no-shell", refused="use sbatch --wrap 'sleep infinity', and srun --jobid"),
+)
+_ON_A_NODE = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_CPUS_ON_NODE")
+
+
+def run(call: Call) -> int:
+    settings = OPTIONS.scan(call.arguments)
+    call.answer_help(settings, OPTIONS)
+
+    def say(*lines: str) -> None:
+        call.complain(*(f"salloc: {line}" for line in lines if "quiet" not in settings))
+
+    def on_wait(job: Job) -> None:
+        say(f"Pending job allocation {job.id}", f"job {job.id} queued and waiting for resources")
+
+    def on_start(job: Job, attempt: Attempt) -> dict[str, object]:
+        nodes = hostlist.fold(share.node for share in attempt.shares)
+        say(f"Granted job allocation {job.id}", f"Nodes {nodes} are ready for job")
+        SLURM.describe(job.spec, run_of(attempt.task, call.view.site), setting := Setting())
+        found = {n: v for n, v in setting.variables.items() if n.startswith("SLURM_")}
+        variables = {name: value for name, value in found.items() if name not in _ON_A_NODE}
+        return {"here": settings.operands, "here_variables": variables}
+
+    def on_end(job: Job, task: Task) -> None:
+        ended = f"Relinquishing job allocation {job.id}"
+        say(ended if task.cause == "exit" else f"Job allocation {job.id} has been revoked.")
+
+    if call.resume:
+        return interactive.go_on(call, interactive.Manner(on_wait, on_start, on_end))
+    submission = interactive.read(call, SLURM, [settings], [*settings.operands, "interactive"][0])
+    holder = ["-c", 'read -r status; exit "$status"']
+    return interactive.wait(call, interactive.submit(call, submission, ["/bin/sh"], holder, False))

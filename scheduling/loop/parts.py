@@ -1,0 +1,52 @@
+"""An attempt's parts, one on each of its nodes, and the one result that their reports make.
+
+Nothing here is stored. No node is told to forget its report before the whole attempt has ended,
+so a new leader hears them all again.
+"""
+
+from nodes.agent.protocol import Message
+from scheduling.models import Attempt
+
+_SUMMED = ("cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
+_FAULTS = ("memory", "lost", "node", "launch")  # On any node, these end the whole job.
+
+
+class Parts:
+    def __init__(self, attempt: Attempt) -> None:
+        self.names = {part["node"]: part["name"] for part in attempt.placement}
+        self.first = attempt.node_ids[0]
+        self.ready: set[int] = set()
+        self.ended: dict[int, Message] = {}
+        self._latest: dict[int, Message] = {}
+
+    @property
+    def unended(self) -> list[int]:
+        return [node for node in self.names if node not in self.ended]
+
+    def usage(self, node: int, report: Message) -> Message:
+        """Take in one node's figures, and return the job's."""
+        self._latest[node] = {**self._latest.get(node, {}), **report}
+        known = (name for name in _SUMMED if any(name in r for r in self._latest.values()))
+        sums = {name: sum(r.get(name, 0) for r in self._latest.values()) for name in known}
+        return {**self._latest.get(self.first, {}), **sums}
+
+    def _fault(self) -> Message:
+        for node, report in self.ended.items():
+            if node != self.first and report["cause"] in _FAULTS:
+                told = {"cause": report["cause"], "message": report.get("message", "")}
+                return {**told, "node": self.names[node]}
+        return {}
+
+    def stop_order(self) -> Message:
+        """What the nodes that are still at work must be told, if anything."""
+        return {"cause": "done"} if self.first in self.ended else self._fault()
+
+    def result(self) -> Message:
+        for node, report in self.ended.items():
+            self.usage(node, report)
+        whole, fault = self.usage(self.first, self.ended[self.first]), self._fault()
+        # A script often ends by itself on the death of a rank, before the cause is known.
+        if fault and whole["cause"] in ("", fault["cause"]):
+            if whole["cause"] or fault["cause"] == "memory" or whole.get("exit_code") != 0:
+                return {**whole, **fault}
+        return whole

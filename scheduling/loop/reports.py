@@ -1,0 +1,93 @@
+"""What the agents say, and what it makes of the open attempts."""
+
+from nodes.agent.protocol import Message
+from scheduling.lifecycle import attempts
+from scheduling.lifecycle.batch import Batch
+from scheduling.loop import orders
+from scheduling.loop.books import Books
+from scheduling.loop.fleet import Fleet
+from scheduling.loop.live import Live
+from scheduling.loop.parts import Parts
+from scheduling.models import Attempt
+
+
+class Reports:
+    def __init__(self, live: Live, fleet: Fleet, books: Books) -> None:
+        self.live, self.fleet, self.books = live, fleet, books
+        self.unsent: list[tuple[Attempt, int]] = []  # Starts that a node has yet to be told of.
+        self._parts: dict[int, Parts] = {}
+
+    def _of(self, attempt: Attempt) -> Parts:
+        if attempt.pk not in self._parts:
+            self._parts[attempt.pk] = Parts(attempt)
+        return self._parts[attempt.pk]
+
+    def hear(self, batch: Batch, node: int, message: Message) -> None:
+        kind, attempt = message["type"], self.live.attempts.get(message.get("attempt", 0))
+        if "drain" in message:
+            self.fleet.drain(node, message["drain"])
+        if not attempt or node not in self._of(attempt).names:
+            if kind == "ended":
+                self.fleet.say(node, {"type": "forget", "attempts": [message["attempt"]]})
+            return
+        parts = self._of(attempt)
+        if kind == "ready":
+            parts.ready.add(node)
+            if len(parts.ready) == len(parts.names) and not parts.ended:
+                self.fleet.tell(attempt, {"type": "go", "attempt": attempt.pk})
+        elif kind == "started" and node == parts.first:
+            attempts.started(batch, attempt, message)
+        elif kind in ("usage", "staging"):
+            attempts.measured(batch, attempt, parts.usage(node, message))
+            if kind == "staging":
+                batch.note(attempt.task, "staging", "Its files are being staged out")
+        elif kind == "ended":
+            self._end_part(batch, attempt, node, message)
+
+    def compare(self, batch: Batch, node: int, welcome: Message) -> None:
+        """Settle the differences between our open attempts and the ones that the node knows."""
+        theirs = set(welcome["attempts"])
+        for attempt in self.live.on_node(node):
+            parts, own = self._of(attempt), attempt.placement[attempt.node_ids.index(node)]
+            if attempt.pk in theirs:
+                theirs.remove(attempt.pk)
+                self.fleet.say(node, *orders.standing(attempt), *self._stop(attempt))
+            elif attempt.started_at or own["incarnation"] != welcome["incarnation"]:
+                why = "it was restarted, or its spool was emptied"
+                self._end_part(batch, attempt, node, {"cause": "lost", "message": why})
+            elif attempt.stop_cause or parts.stop_order():
+                cause = attempt.stop_cause or parts.stop_order()["cause"]
+                self._end_part(batch, attempt, node, {"cause": cause})
+            else:  # The order never arrived, and the same agent would know if it had.
+                self.unsent.append((attempt, node))
+        for stray in theirs:
+            self.fleet.say(node, {"type": "stop", "attempt": stray, "cause": "cancelled"})
+
+    def lose(self, batch: Batch, node: int) -> None:
+        for attempt in self.live.on_node(node):
+            if node not in self._of(attempt).ended:
+                report = {"cause": "lost", "message": "it stopped answering"}
+                self._end_part(batch, attempt, node, report)
+
+    def disown(self, attempt: Attempt) -> None:
+        """Someone else has ended it, without waiting for its nodes."""
+        self._parts.pop(attempt.pk, None)
+        self.fleet.tell(attempt, {"type": "stop", "attempt": attempt.pk, "cause": "cancelled"})
+        self.fleet.tell(attempt, {"type": "forget", "attempts": [attempt.pk]})
+
+    def _stop(self, attempt: Attempt) -> list[Message]:
+        order = self._of(attempt).stop_order()
+        return [{"type": "stop", "attempt": attempt.pk, **order}] if order else []
+
+    def _end_part(self, batch: Batch, attempt: Attempt, node: int, report: Message) -> None:
+        """The attempt's resources are free only once every node has cleaned up."""
+        parts = self._of(attempt)
+        parts.ended.setdefault(node, report)
+        for other in parts.unended:
+            self.fleet.say(other, *self._stop(attempt))
+        if not parts.unended:
+            self.live.close(attempt)
+            attempts.ended(batch, attempt, self._parts.pop(attempt.pk).result())
+            owner = batch.view.owner(attempt.job.owner_id, attempt.job.project_id)
+            self.books.spend(attempt, owner.project)
+            self.fleet.tell(attempt, {"type": "forget", "attempts": [attempt.pk]})

@@ -1,0 +1,92 @@
+"""A site of several hosts: n1 to n3, `island`, which cannot see users' files, and `login`."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.hosts import Network
+from tests.support.site import Shell
+
+SITE = """
+[site]
+name = "hub"
+kill_delay = "00:00:02"
+node_grace = "00:00:08"
+[defaults]
+mem = "400MB"
+[[queues]]
+name = "cpu"
+nodes = ["n1", "n2", "n3"]
+[[queues]]
+name = "far"
+nodes = ["island"]
+[[parallel_environments]]
+name = "mpi"
+rule = "fill"
+"""
+
+
+class Cluster:
+    def __init__(self, world):
+        self.guest, self.files = world.guest(), world.directory()
+        self.network = world.once("network", lambda: Network(world.path()), "close")
+        self.site = world.new_site("postgresql")
+        key, hidden = self.site.fairway("ssh-key").stdout, [self.files, self.guest.home]
+        self.hosts = {name: self.network.host(name, key) for name in ("n1", "n2", "n3", "login")}
+        self.hosts["island"] = self.network.host("island", key, hide=hidden)
+        text = SITE + f'[[users]]\nname = "{self.guest.name}"\n'
+        for name, host in self.hosts.items():
+            size = "cpus = 0\nsubmit_host = true" if name == "login" else 'cpus = 2\nmem = "4GB"'
+            text += f'[[nodes]]\nname = "{name}"\n{size}\n{host.keys}'
+        self.site.up(text)
+
+    def apply(self, text):
+        self.site.fairway("site", "apply", self.site.site_file(text))
+
+    def close(self):
+        self.site.close()
+
+    def leftovers(self):
+        """Processes of the guest's, TMPDIRs and cgroups, on any host."""
+        found = subprocess.run(["pgrep", "-au", self.guest.name], capture_output=True, text=True)
+        left = [line for line in found.stdout.splitlines() if "<defunct>" not in line]
+        for host in self.hosts.values():
+            left += host.scratch.iterdir()
+            spool = (host.spool / "identity").read_text().partition('"id":"')[2][:8]
+            left += Path("/sys/fs/cgroup").glob(f"**/fairway-{spool}-[0-9]*")
+        return left
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.needs("namespaces", "postgresql", "sshd", "cgroups"))
+
+
+@pytest.fixture
+def cluster(world):
+    cluster = world.once("cluster", lambda: Cluster(world), "close")
+    logged = cluster.site.log().count("Traceback")
+    yield cluster
+    cluster.site.clear()
+    logs = [
+        cluster.site.log(),
+        *((h.spool / "agent.log").read_text() for h in cluster.hosts.values()),
+    ]
+    assert "".join(logs).count("Traceback") == logged, logs
+
+
+@pytest.fixture
+def user(cluster, request):
+    """An ordinary user's shell on the portal's host, in a directory that the island lacks."""
+    (directory := cluster.files / str(len(list(cluster.files.iterdir())))).mkdir()
+    return Shell(cluster.site, directory, cluster.guest.name)
+
+
+@pytest.fixture
+def shell_on(cluster, user):
+    def make(name, account=None):
+        shell = Shell(cluster.site, user.directory, account or user.account, cluster.hosts[name])
+        shell.environment["PATH"] = f"{cluster.hosts[name].spool}/bin:/usr/bin:/bin"
+        return shell
+
+    return make

@@ -1,0 +1,85 @@
+"""Rows P16, G4 and S5: jobs on several nodes."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.needs("mpi")
+WORLD = [f"rank {rank} of 6 on n{rank // 2 + 1}" for rank in range(6)] + ["token 6 sum 15"]
+SCRIPTS = {
+    "pbs": ("qsub", "#PBS -l select=6\n#PBS -j oe\n#PBS -o out\ncd $PBS_O_WORKDIR\nmpiexec {}"),
+    "sge": (
+        "qsub",
+        "#$ -pe mpi 6\n#$ -cwd -j y -o out\nmpirun -np $NSLOTS -machinefile $TMPDIR/machines {}",
+    ),
+    "slurm": ("sbatch", "#SBATCH --ntasks=6\n#SBATCH -o out\nsrun {}"),
+    "slurm mpiexec": ("sbatch", "#SBATCH -N 3 --ntasks-per-node=2\n#SBATCH -o out\nmpiexec {}"),
+}
+
+
+@pytest.fixture(scope="session", params=["openmpi", "mpich"])
+def mpi(request, world):
+    """A directory with the ring program, and that MPI's launchers under their usual names."""
+    directory, source = world.directory(), Path(__file__).parents[1] / "support" / "ring.c"
+    subprocess.run([f"mpicc.{request.param}", "-o", directory / "ring", source], check=True)
+    for name in ("mpiexec", "mpirun"):
+        (directory / name).symlink_to(f"/usr/bin/{name}.{request.param}")
+    return directory
+
+
+def submit(user, mpi, dialect, program="ring", how="submit"):
+    command, text = SCRIPTS[dialect]
+    header, _, last = text.format(program).rpartition("\n")
+    return getattr(user, how)(command, f"#!/bin/bash\n{header}\nPATH={mpi}:$PATH\n{last}\n")
+
+
+@pytest.mark.parametrize("dialect", SCRIPTS)
+def test_p16_g4_s5_one_world_with_its_ranks_on_the_right_hosts(cluster, user, mpi, dialect):
+    job = cluster.site.wait(submit(user, mpi, dialect))
+    assert (sorted(user.read("out").splitlines()), job["state"]) == (WORLD, "completed")
+    assert not cluster.leftovers()
+
+
+def test_g4_qdel_leaves_nothing_on_any_node(cluster, user, mpi):
+    job_id = submit(user, mpi, "sge", "ring met")
+    user.wait_for("met")
+    ranks = subprocess.check_output(["pgrep", "-u", user.account, "-x", "ring"], text=True).split()
+    assert len(ranks) == 6
+    assert all("fairway-" in Path(f"/proc/{pid}/cgroup").read_text() for pid in ranks)
+    assert len([path for path in cluster.leftovers() if "scratch" in str(path)]) >= 6
+    user(f"qdel {job_id}")
+    assert (cluster.site.wait(job_id)["state"], cluster.leftovers()) == ("cancelled", [])
+
+
+def test_s5_an_mpi_program_that_srun_cannot_place_is_stopped_with_advice(cluster, user, mpi):
+    user.write("wrapper", "#!/bin/sh\nexec ring\n")
+    job = cluster.site.wait(submit(user, mpi, "slurm", "./wrapper"))
+    assert "Start it with mpiexec in place of srun" in user.read("out")
+    assert ("of 1 on" in user.read("out"), job["state"]) == (False, "failed")
+
+
+def test_an_mpi_program_also_runs_alone_or_on_one_node(user, mpi):
+    lines = "ring\nsrun -n 1 ring\nmpiexec -n 2 ring"
+    user.finish("sbatch -c 2 -o out", f"#!/bin/sh\nPATH={mpi}:$PATH\n{lines}\n")
+    tokens = [line for line in user.read("out").splitlines() if line.startswith("token")]
+    assert tokens == ["token 1 sum 0", "token 1 sum 0", "token 2 sum 1"]
+
+
+def test_remote_ranks_outlive_a_killed_portal_and_lose_no_output(cluster, user):
+    rank = f"seq 20000; touch at.$SLURM_PROCID; {user.gate}seq 20001 40000\n"
+    user.write("rank", f"#!/bin/sh\n{rank}")
+    job_id = user.submit("sbatch -N 3 -o out --wrap 'srun -l ./rank'")
+    for number in range(3):
+        user.wait_for(f"at.{number}")
+    cluster.site.down(signal.SIGKILL)
+    user.open_gate()
+    until(lambda: b"rank" not in subprocess.run(["pgrep", "-lu", user.account], stdout=-1).stdout)
+    assert cluster.site.up().wait(job_id)["state"] == "completed"
+    lines = user.read("out").splitlines()
+    for number in range(3):
+        own = [line for line in lines if line.startswith(f"{number}: ")]
+        assert own == [f"{number}: {n}" for n in range(1, 40001)]

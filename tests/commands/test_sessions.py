@@ -1,0 +1,52 @@
+"""A conversation over connections that break anywhere, and the dealing of ranks."""
+
+import os
+import random
+import socket
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from portal.client.dealing import deal
+from portal.client.session import Channel, Conversation, serve
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 10**9), st.integers(0, 400_000))
+def test_every_byte_and_note_arrives_once_however_the_way_breaks(seed, size):
+    dice, notes = random.Random(seed), []
+    source, sink = os.memfd_create("source"), os.memfd_create("sink")
+    os.pwrite(source, data := dice.randbytes(size), 0)
+    sender, receiver = Conversation(notes.append), Conversation(notes.append)
+    sender.channels[1], receiver.channels[1] = Channel(source), Channel(None, sink)
+    far_ends = []
+    for number in range(20):
+        sender.tell(number=number)
+    while receiver.channels[1].sink is not None:
+        if not far_ends or dice.random() < 0.05:  # What was on its way is lost.
+            pairs = [socket.socketpair() for _ in range(2)]
+            sender.connect(pairs[0][0])
+            receiver.connect(pairs[1][0])
+            for end in far_ends:
+                end.close()
+            far_ends = [far for _, far in pairs]
+        serve([*sender.watches(), *receiver.watches()], 0)
+        for near, far in (far_ends, far_ends[::-1]):
+            try:
+                far.sendall(near.recv(dice.randrange(1, 30_000), socket.MSG_DONTWAIT))
+            except BlockingIOError:
+                continue
+    assert (os.pread(sink, size + 1, 0), notes) == (data, [{"number": n} for n in range(20)])
+    for descriptor in (source, sink):
+        os.close(descriptor)
+    for connection in (sender.connection, receiver.connection, *far_ends):
+        connection.close()
+
+
+@given(st.integers(1, 20), st.lists(st.integers(0, 6), min_size=1, max_size=6), st.integers(1, 6))
+def test_ranks_are_dealt_whenever_they_fit_and_never_past_the_room(ranks, room, most):
+    dealt = deal(ranks, room, 1, most)
+    assert bool(dealt) == (sum(sorted(room)[-most:]) >= ranks)
+    if dealt:
+        assert sum(dealt) == ranks and sum(map(bool, dealt)) <= most
+        assert all(count <= space for count, space in zip(dealt, room, strict=True))

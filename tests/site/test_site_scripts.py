@@ -1,0 +1,66 @@
+"""Row C6: prolog, epilog and health check."""
+
+import pytest
+
+from tests.support.site import Shell
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def start(world, new_site):
+    def make(nodes=1, **settings):
+        site, directory = new_site(), world.directory()
+        text = "[site]\n" + "".join(f"{key} = '{value}'\n" for key, value in settings.items())
+        for number in range(nodes):
+            text += f'[[nodes]]\nname = "n{number}"\nlocal = true\nscratch = "{site.scratch}"\n'
+        return Shell(site.up(text.replace("HERE", str(directory))), directory)
+
+    return make
+
+
+def test_c6_they_run_around_every_job_without_its_variables(start):
+    facts = "$FAIRWAY_JOB_ID $FAIRWAY_JOB_USER $FAIRWAY_NODE $MINE"
+    sh = start(
+        prolog=f"test -d $FAIRWAY_JOB_TMPDIR && echo before {facts} >> HERE/log",
+        epilog="echo after $FAIRWAY_JOB_EXIT_CODE >> HERE/log",
+    )
+    job = sh.site.wait(sh.submit("sbatch --wrap 'echo job >> log; exit 3'", MINE="x"))
+    assert sh.read("log").splitlines() == [f"before {job['id']} {sh.account} n0", "job", "after 3"]
+
+
+def test_c6_a_failing_prolog_drains_and_requeues_five_times_at_most(start):
+    sh = start(nodes=6, prolog="echo first; echo no licence server >&2; exit 2")
+    job = sh.site.wait(sh.submit("qsub -cwd -r n", "touch ran"))
+    why = "prolog exited with status 2: no licence server"
+    assert (job["state"], job["reason"]) == ("failed", f"Could not start on n4: the {why}")
+    assert sh.site.fairway("node", "list").stdout.count("drained") == 5
+    assert why in sh("scontrol show node n0")
+    assert not (sh.directory / "ran").exists() and not list(sh.site.scratch.iterdir())
+
+
+def test_c6_a_slow_prolog_is_killed_and_the_job_is_new_to_its_next_node(start):
+    sh = start(nodes=2, prolog="test $FAIRWAY_NODE = n1 || sleep 999", script_time_limit="00:00:01")
+    sh.finish("qsub -cwd -o out", "echo $HOSTNAME $RESTARTED")
+    assert sh.read("out") == "n1 0\n"
+    assert "The prolog took more than 1 s" in sh("scontrol show node n0")
+
+
+def test_a_job_can_be_cancelled_in_its_prolog(start):
+    sh = start(prolog="touch HERE/reached; sleep 999")
+    sh(f"scancel {(job_id := sh.begin('sbatch --wrap true'))}")
+    assert (sh.site.wait(job_id)["state"], "drain" in sh("sinfo")) == ("cancelled", False)
+
+
+def test_c6_a_failing_epilog_drains_and_leaves_the_jobs_result(start):
+    sh = start(epilog="echo stale mount; false")
+    sh.finish("sbatch --wrap true")
+    assert "The epilog exited with status 1: stale mount" in sh("scontrol show node n0")
+
+
+def test_a_failing_health_check_drains_and_running_jobs_go_on(start):
+    sh = start(health_check="! cat HERE/sick", health_check_interval="00:00:01")
+    job_id = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")
+    sh.write("sick", "fan stopped")
+    until(lambda: "health check exited with status 1: fan stopped" in sh("scontrol show node n0"))
+    sh.open_gate()
+    assert sh.site.wait(job_id)["state"] == "completed"

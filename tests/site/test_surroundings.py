@@ -1,0 +1,67 @@
+"""Rows C15 and P16: a job's GPUs, and its login environment."""
+
+import os
+import stat
+
+import pytest
+
+from nodes.agent import gpus, stock
+from tests.support.site import Shell
+
+
+def test_c15_no_two_jobs_share_a_gpu(sh):
+    script = f"#!/bin/sh\necho [$CUDA_VISIBLE_DEVICES] >> seen\n{sh.gate}"
+    first = sh.begin("sbatch --gres=gpu:1", script)
+    sh.begin("qsub -d . -l select=1:ngpus=1", script)
+    sh.begin("sbatch", script, CUDA_VISIBLE_DEVICES="0")
+    sh(f"scancel {first}")
+    sh.begin("qsub -cwd -l gpus=1", script)
+    assert sh.read("seen").split() == ["[0]", "[1]", "[]", "[0]"]
+
+
+@pytest.mark.needs("root", "cgroups")
+def test_c15_a_job_can_open_only_its_own_devices(world, new_site):
+    site, devices = new_site(), world.directory()
+    for name, minor in (("a", 5), ("b", 7)):  # Those of /dev/zero and /dev/full.
+        os.mknod(devices / name, stat.S_IFCHR | 0o666, os.makedev(1, minor))
+    node = f'name = "n01"\ncpus = 4\ngpu_devices = ["{devices}/a", "{devices}/b"]\n'
+    sh = Shell(site.up(f"[[nodes]]\n{node}{site.node_keys(ssh=False)}"), devices)
+    script = (
+        "#!/bin/sh\necho $(for d in a b; do head -c1 $d > /dev/null && echo $d; done). >> seen\n"
+    )
+    for options in ("-G 1", "-G 1", ""):
+        sh.begin(f"sbatch {options}", script + sh.gate)
+    assert sh.read("seen").split() == ["a.", "b.", "."]
+
+
+def test_c15_real_cards_are_named_by_uuid(monkeypatch):
+    cards = [gpus.Gpu(f"/dev/nvidia{minor}", f"GPU-{minor}", "A100") for minor in (1, 0, 2)]
+    monkeypatch.setattr(gpus, "discover", lambda: cards)
+    node, order = stock.Stock(), {"ncpus": 1, "ngpus": 2, "node_gpus": 3, "gpu_devices": []}
+    node.take(1, claim := node.choose(order))
+    assert (claim["gpus"], claim["denied"]) == ("GPU-1,GPU-0", ["/dev/nvidia2"])
+    assert "fault" in node.choose(order)
+
+
+@pytest.mark.needs("modules")
+@pytest.mark.parametrize(
+    "command", ["qsub -j oe", "qsub -cwd -j y", "sbatch", "sbatch --export=NONE"]
+)
+def test_p16_module_load_works(sh, command):
+    sh.write("modules/tool/1.0", "#%Module\nsetenv TOOL_HOME /opt/tool\n")
+    lines = f"module use {sh.directory}/modules\nmodule load tool\necho $TOOL_HOME\nsrun true"
+    sh.finish(f"{command} -o out", f"#!/bin/bash\n{lines}\n")
+    assert sh.read("out") == "/opt/tool\n"
+
+
+def test_the_profile_lies_under_what_the_job_was_given(guest):
+    profile = guest.home / ".bash_profile"
+    profile.write_text("echo welcome\nexport ONE=profile TWO=profile\n")
+    try:
+        guest.finish("qsub -v TWO=job -j oe -o out", "echo $ONE $TWO")
+        assert guest.read("out") == "profile job\n"
+        profile.write_text("exec true\n")
+        guest.finish("qsub -j oe -o out", "echo ran")
+        assert "your profile ends the login shell\nran\n" in guest.read("out")
+    finally:
+        profile.unlink()
