@@ -50,6 +50,8 @@ def read(fields: Fields, view: SiteView) -> Submission:
     _overlay(fields, spec)
     submission.hold = submission.hold or fields.hold
     reading.check(submission)
+    if spec.interactive:
+        raise Refusal(Fault.UNSUPPORTED, "an interactive job needs a terminal: use qsub -I")
     if submission.test_only:
         raise Refusal(Fault.UNSUPPORTED, "the script asks only to be checked, so it was not run")
     return submission

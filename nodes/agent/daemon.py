@@ -80,6 +80,7 @@ class Daemon:
         if (child := os.fork()) == 0:
             try:
                 importlib.import_module("fairway_client.installing").on_node(self.spool.path)
+                self.spool.remove_builds_before(self.build)
             except BaseException:
                 traceback.print_exc()
             finally:

@@ -19,11 +19,19 @@ def fresh_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
+def _nameless_file() -> int:
+    """Not every build of Python has memfd_create."""
+    path = f"/dev/shm/fairway-{os.urandom(8).hex()}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    return descriptor
+
+
 class Aside:
     """A child in a process group of its own. Its output goes to memory, so it never blocks."""
 
     def __init__(self, become: Callable[[], object]) -> None:
-        self._streams = [os.memfd_create("aside") for _ in range(2)]
+        self._streams = [_nameless_file() for _ in range(2)]
         self.pid = os.fork()
         if self.pid == 0:
             self._be(become)

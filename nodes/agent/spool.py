@@ -58,6 +58,13 @@ class Spool:
             os.fsync(file.fileno())
         os.replace(file.name, f"{self.path}/identity")
 
+    def remove_builds_before(self, build: str) -> None:
+        """Shepherds of an earlier build have read all that they need of it."""
+        newest = os.stat(f"{self.path}/code/{build}").st_mtime
+        for entry in os.scandir(f"{self.path}/code"):
+            if entry.name.endswith(".pyz") and entry.stat().st_mtime < newest:
+                os.unlink(entry.path)
+
     def journal(self, attempt: int) -> str:
         return f"{self.path}/attempts/{attempt}"
 

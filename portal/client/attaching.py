@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from . import wire
 from .calling import Way, say
 from .ranks import is_from_agent
-from .session import Channel, Conversation, Note, serve
+from .session import Channel, Conversation, Lines, Note, serve
 
 LOST = 255
 _HEARD = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -58,6 +58,8 @@ class Remote:
             say(f"the process that kept this command on {self.node} was killed")
         if self.talk.is_with_stranger or (self.pause and not is_running(self.attempt)):
             self.status = LOST
+            for channel in self.talk.channels.values():
+                channel.has_ended = True
             return
         self.try_at, self.pause = time.monotonic() + self.pause, min(self.pause * 1.3 + 0.02, 2)
         with contextlib.suppress(OSError):
@@ -142,6 +144,8 @@ def attach(
                 else:
                     remote.talk.tell(signal=number)
 
+    for remote in remotes if len(remotes) > 1 else ():
+        remote.talk.channels.update({n: Lines(None, remote.talk.channels[n].sink) for n in (1, 2)})
     left, has_terminal = list(remotes), "size" in remotes[0].wish
     with _signals({*_HEARD, signal.SIGWINCH}) as signals, _raw_keyboard(has_terminal):
         while left:

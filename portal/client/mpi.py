@@ -25,17 +25,22 @@ ADVICE = (
 
 
 def launch_command(step: dict[str, Any], environment: dict[str, str]) -> list[str] | None:
+    import mmap
     import shutil
-    import subprocess
 
     path, name = f"{environment.get('PATH', '')}:.", step["command"][0]
     program = shutil.which(os.path.join(step["directory"] * ("/" in name), name), path=path)
+    ranks = sum(count for _, _, count in step["places"])
     try:
         with open(program or "", "rb") as file:
-            if file.read(4) != b"\x7fELF":
-                return None
+            content = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        # In a step, Open MPI will not even run alone. But one rank is not worth a call of ldd.
+        if content[:4] != b"\x7fELF" or (ranks == 1 and content.find(b"libmpi", 0, 1 << 24) < 0):
+            return None
+        import subprocess
+
         linked = subprocess.run(["ldd", file.name], capture_output=True, env=environment).stdout
-    except OSError:
+    except (OSError, ValueError):
         return None
     if not (found := _LIBRARY.search(os.fsdecode(linked))):
         return None
@@ -48,7 +53,7 @@ def launch_command(step: dict[str, Any], environment: dict[str, str]) -> list[st
     if not (launcher := next(filter(None, (shutil.which(n, path=path) for n in names)), None)):
         return None
     hosts = ",".join(f"{node}:{count}" for _, node, count in step["places"])
-    command = [launcher, "-n", str(sum(count for _, _, count in step["places"]))]
+    command = [launcher, "-n", str(ranks)]
     if is_hydra:
         command += ["-hosts", hosts, *["-l"] * step["label"]]
     else:

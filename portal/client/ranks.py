@@ -45,7 +45,7 @@ def run(step: Step, environment: dict[str, str]) -> int:
     own = range(sum(counts[:place]), sum(counts[: place + 1]))
     environment = {**environment, **step["variables"], **_describe(step, counts, own)}
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})
-    guard = mpi.Guard(sum(counts)) if step["guards_mpi"] else None
+    guard = mpi.Guard(sum(counts)) if step["guards_mpi"] and sum(counts) > 1 else None
     ranks: dict[int, int] = {}
     opened: set[str] = set()
     threads = []

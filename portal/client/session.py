@@ -51,11 +51,25 @@ class Channel:
     def take(self, data: bytes) -> None:
         self.unwritten += data
 
+    def portion(self, most: int) -> int:
+        """How much of what is unwritten to write next."""
+        return min(len(self.unwritten), most)
+
     def close_sink(self) -> None:
         """Called once, when the other side has sent all, or the sink takes no more."""
 
     def close_source(self) -> None:
         """Called once, when it has no more to give."""
+
+
+class Lines(Channel):
+    """For a sink that others write to as well, so that no line is cut in two."""
+
+    def portion(self, most: int) -> int:
+        if whole := self.unwritten.rfind(b"\n", 0, most) + 1:
+            return whole
+        is_due = self.has_ended or len(self.unwritten) >= most
+        return super().portion(most) * is_due
 
 
 class Conversation:
@@ -100,7 +114,7 @@ class Conversation:
                 self._close_sink(channel)
             if channel.source is not None and channel.room > 0:
                 yield channel.source, select.POLLIN, lambda _, n=number: self.read(n)  # type: ignore[misc]
-            if channel.sink is not None and channel.unwritten:
+            if channel.sink is not None and channel.portion(select.PIPE_BUF):
                 yield channel.sink, select.POLLOUT, lambda _, n=number: self._write(n)  # type: ignore[misc]
             elif number > 2 and channel.sink is None and channel.source is None:
                 del self.channels[number]
@@ -139,7 +153,7 @@ class Conversation:
         try:
             # A standard stream is shared with other programs, so it cannot be made not to block.
             most = select.PIPE_BUF if os.get_blocking(channel.sink) else 1 << 16
-            count = os.write(channel.sink, channel.unwritten[:most])
+            count = os.write(channel.sink, channel.unwritten[: channel.portion(most)])
         except BlockingIOError:
             return
         except OSError:

@@ -11,7 +11,6 @@ _PINS = {
     "OMPI_MCA_plm": "rsh",
     "OMPI_MCA_ras": "^slurm,tm,gridengine",
     "OMPI_MCA_ess": "^slurm,tm",
-    "OMPI_MCA_schizo": "^slurm",
     "OMPI_MCA_plm_rsh_disable_qrsh": "1",
     "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
     "OMPI_MCA_orte_keep_fqdn_hostnames": "1",

@@ -1,7 +1,6 @@
 """A site of several hosts: n1 to n3, `island`, which cannot see users' files, and `login`."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -54,7 +53,8 @@ class Cluster:
         for host in self.hosts.values():
             left += host.scratch.iterdir()
             spool = (host.spool / "identity").read_text().partition('"id":"')[2][:8]
-            left += Path("/sys/fs/cgroup").glob(f"**/fairway-{spool}-[0-9]*")
+            search = ["find", "/sys/fs/cgroup", "-name", f"fairway-{spool}-[0-9]*"]
+            left += subprocess.run(search, capture_output=True, text=True).stdout.split()
         return left
 
 

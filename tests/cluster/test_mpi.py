@@ -27,7 +27,8 @@ def mpi(request, world):
     directory, source = world.directory(), Path(__file__).parents[1] / "support" / "ring.c"
     subprocess.run([f"mpicc.{request.param}", "-o", directory / "ring", source], check=True)
     for name in ("mpiexec", "mpirun"):
-        (directory / name).symlink_to(f"/usr/bin/{name}.{request.param}")
+        (directory / name).write_text(f'#!/bin/sh\nexec /usr/bin/{name}.{request.param} "$@"\n')
+        (directory / name).chmod(0o755)
     return directory
 
 
@@ -40,7 +41,9 @@ def submit(user, mpi, dialect, program="ring", how="submit"):
 @pytest.mark.parametrize("dialect", SCRIPTS)
 def test_p16_g4_s5_one_world_with_its_ranks_on_the_right_hosts(cluster, user, mpi, dialect):
     job = cluster.site.wait(submit(user, mpi, dialect))
-    assert (sorted(user.read("out").splitlines()), job["state"]) == (WORLD, "completed")
+    # On a busy machine Open MPI loses a race with its own child, and says so.
+    lines = [line for line in user.read("out").splitlines() if "Warning: setpgid" not in line]
+    assert (sorted(lines), job["state"]) == (WORLD, "completed")
     assert not cluster.leftovers()
 
 

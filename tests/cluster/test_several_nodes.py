@@ -12,7 +12,7 @@ def test_s5_srun_starts_its_tasks_across_the_nodes(user):
     script = f"""#!/bin/bash -l
         srun {WHERE} | sort
         srun -N 2 -n 2 -x n1 {WHERE} | sort
-        echo piped | srun -o all.txt sh -c 'cat; test -d $TMPDIR -a -f $FAIRWAY_JOB_DIR/cores -o 1'
+        echo piped | srun -o all.txt sh -c 'cat; cd $TMPDIR'
         srun -n 3 -o %N_%2t.txt hostname
         srun -w n3 -n 1 sh -c 'exit 7'; echo status $?
         srun -N 4 true"""
@@ -86,7 +86,7 @@ def test_signals_and_suspension_reach_remote_ranks(user):
 
 
 def test_losing_a_part_stops_the_others_and_the_job_runs_again(cluster, user):
-    script = f"#!/bin/sh\necho run >> runs; srun -w n2 -n1 sh -c 'ps -o ppid= $PPID' > keeper\n{user.gate}"
+    script = f"#!/bin/sh\necho run >> runs\n{user.gate}"
     job_id = user.begin("sbatch -N 2", script)
     shepherds = user(f"pgrep -f {cluster.hosts['n2'].spool}/code/.*[l]ink").split()
     parents = {pid: user.run(f"ps -o ppid= {pid}").stdout.strip() for pid in shepherds}

@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+from tests.support.waiting import until
+
 
 def stage(user, inward="", outward="", host="login"):
     def option(key, pairs):
@@ -77,3 +79,18 @@ def test_a_symlink_at_a_staging_or_output_path_gives_no_access(cluster, user, wo
     assert (secret.read_text(), (user.directory / "loot").exists()) == ("root's own", False)
     for directory in cluster.hosts["island"].scratch.iterdir():
         shutil.rmtree(directory)
+
+
+def test_staging_out_waits_for_the_portal(cluster, user):
+    script = "touch $TMPDIR/reached; until [ -e open ]; do sleep .05; done; echo late > result"
+    job_id = user.submit(stage(user, outward=["result result"]), script)
+    island = cluster.hosts["island"]
+    [reached] = until(lambda: list(island.scratch.glob("*/reached")))
+    cluster.site.down()
+    (reached.parent / "open").touch()
+    until(
+        lambda: any(
+            '"staging"' in path.read_text() for path in island.spool.glob("attempts/*[0-9]")
+        )
+    )
+    assert (cluster.site.up().wait(job_id)["state"], user.read("result")) == ("completed", "late\n")

@@ -1,4 +1,4 @@
-"""For whom a host may speak. Root on a node can claim to be anyone, so these tests are root there."""
+"""For whom a host may speak. Root on a node can become any user, as these tests do."""
 
 import json
 

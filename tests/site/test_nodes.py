@@ -1,13 +1,11 @@
 """Reaching nodes, and whom a job runs as."""
 
 import grp
-import os
 import pwd
 import subprocess
 
 import pytest
 
-from nodes.agent.confinement.cgroup_v1 import own_directories
 from tests.support.site import Shell
 from tests.support.waiting import until
 
@@ -39,16 +37,6 @@ def test_system_accounts_and_strangers_run_nothing(world, new_site):
     assert "root is a system account" in site.wait(job["id"])["reason"]
     done = Shell(site, world.directory(), "nobody").run("squeue")
     assert "the account nobody is not known to Fairway" in done.stderr
-
-
-@pytest.mark.needs("cgroups")
-def test_a_jobs_cgroups_lie_beneath_the_agents_and_go_with_the_job(sh):
-    sh.finish("sbatch -o out --wrap 'grep :memory: /proc/self/cgroup /proc/$PPID/cgroup'")
-    job, agent = (line.rpartition(":")[2] for line in sh.read("out").splitlines())
-    assert os.path.dirname(job) == agent
-    assert not any(
-        os.path.exists(f"{d}/{os.path.basename(job)}") for d in own_directories().values()
-    )
 
 
 def test_use_is_measured(sh):

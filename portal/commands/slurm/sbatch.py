@@ -19,6 +19,8 @@ def run(call: Call) -> int:
         exited = job.tasks.filter(cause="exit", state="failed").exists()
         return (job.exit_status or 1) if exited else int(job.state != "completed")
     submission = _read(call)
+    if submission.spec.interactive:
+        raise Refusal(Fault.UNSUPPORTED, "the script has #PBS -I; use qsub, or srun --pty")
     if submission.test_only:
         admitted, (reason, expected) = handing_in.check(call, submission)
         number = Turn.objects.get().next_number

@@ -74,7 +74,7 @@ def run(call: Call) -> int:
         how = {"terminal": "pty" in settings, "x11": "x11" in settings}
         call.run(attempt=attempt.pk, nodes=[(first, shared)], command=settings.operands, **how)
     else:
-        call.run(**plan, step=_step(call, settings, attempt, plan["ranks"]) | {"variables": shared})
+        call.run(**plan, step=_step(call, settings, attempt) | {"variables": shared})
     call.exit(None)
 
 
@@ -151,7 +151,7 @@ def _layout(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def _step(call: Call, settings: Settings, attempt: Attempt, ranks: int) -> dict[str, Any]:
+def _step(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]:
     task, spec = attempt.task, attempt.job.spec
 
     def path(text: str) -> str:
@@ -170,5 +170,5 @@ def _step(call: Call, settings: Settings, attempt: Attempt, ranks: int) -> dict[
         "label": "label" in settings,
         "append": settings.get("open-mode", usual_mode) == "append",
         "kill_on_bad_exit": settings.get("kill-on-bad-exit", "0") != "0",
-        "guards_mpi": ranks > 1 and settings.get("mpi") != "none",
+        "guards_mpi": settings.get("mpi") != "none",
     }
