@@ -77,10 +77,13 @@ class Daemon:
 
     def _install_commands(self) -> None:
         """In a child, so that what this imports does not stay in memory."""
+        if os.path.exists(mark := f"{self.spool.path}/code/{self.build}.installed"):
+            return
         if (child := os.fork()) == 0:
             try:
                 importlib.import_module("fairway_client.installing").on_node(self.spool.path)
                 self.spool.remove_builds_before(self.build)
+                os.close(os.open(mark, os.O_CREAT, 0o600))
             except BaseException:
                 traceback.print_exc()
             finally:

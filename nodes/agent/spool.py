@@ -62,7 +62,8 @@ class Spool:
         """Shepherds of an earlier build have read all that they need of it."""
         newest = os.stat(f"{self.path}/code/{build}").st_mtime
         for entry in os.scandir(f"{self.path}/code"):
-            if entry.name.endswith(".pyz") and entry.stat().st_mtime < newest:
+            is_older = entry.name.endswith(".pyz") and entry.stat().st_mtime < newest
+            if is_older or entry.name.endswith(".installed"):
                 os.unlink(entry.path)
 
     def journal(self, attempt: int) -> str:

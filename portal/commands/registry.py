@@ -64,7 +64,7 @@ SGE = {
     "qhold": Command(sge_control.QHOLD, sge_control.qhold),
     "qrls": Command(sge_control.QRLS, sge_control.qrls),
     "qalter": Command(sge_control.QALTER, sge_control.qalter),
-    **dict.fromkeys(("qrsh", "qlogin", "qsh"), Command(qrsh.OPTIONS, qrsh.run)),
+    **{name: Command(table, qrsh.run) for name, table in qrsh.TABLES.items()},
     "qmod": Command(sge_control.QMOD, sge_control.qmod),
     "qacct": Command(qacct.OPTIONS, qacct.run),
     "qhost": Command(qhost.OPTIONS, qhost.run),

@@ -30,7 +30,7 @@ class Starter:
         self.backlog = Backlog(view.cluster)
         self.look_again_at = math.inf  # In Unix time, as is the next.
         self.forecast_at = time.time() + FORECAST_DELAY_SECONDS
-        self._rested_at = 0.0
+        self._rested_at, self._has_news = 0.0, False
         self._reasons: dict[Kind, Reason] = {}
         self._newcomers: set[int] = set()
         self._published: object = None
@@ -39,6 +39,7 @@ class Starter:
     def update(self, jobs: Iterable[Job]) -> None:
         backlog = self.backlog
         for job in jobs:
+            self._has_news = True
             if tasks := startable(job):
                 kind = picture.kind_of(job, self.view)
                 backlog.put(kind, Waiter(self._since(job, kind), job.id, tasks))
@@ -46,7 +47,7 @@ class Starter:
                 self._newcomers.add(job.id)
             else:
                 backlog.remove(job.id)
-            self.expect_change()
+                self._newcomers.discard(job.id)
 
     def expect_change(self) -> None:
         soon = max(time.time() + FORECAST_DELAY_SECONDS, self._rested_at)
@@ -107,6 +108,9 @@ class Starter:
 
     def explain(self, batch: Batch) -> None:
         """Give the waiting jobs their reasons and estimates, in a small part of the loop's time."""
+        if self._has_news and (self.backlog.entries or self._reasons):
+            self.expect_change()
+        self._has_news = False
         if (began := time.time()) < self.forecast_at:
             return
         found = forecast(self._snapshot(), self.backlog, int(batch.now.timestamp()))

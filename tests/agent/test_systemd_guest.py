@@ -172,10 +172,12 @@ def a_successor_salvages_the_job_and_the_old_scope_goes(trial):
     assert "the process that watched it was killed" in trial.result(job_id)["reason"]
     assert trial.cgroups(name) == set()
     trial.until_gone(stray)
-    trial.until(
-        lambda: trial.cgroups("fairway-agent-*.scope") == scopes - {old_scope},
-        "the old scope to go",
-    )
+    # In v1 systemd may never hear that a scope has emptied.
+    processes = f"find /sys/fs/cgroup -path '*/{old_scope}/cgroup.procs' -exec cat {{}} +; true"
+    trial.until(lambda: not trial.vm(processes), "the old scope to empty")
+    if trial.version == 2:
+        left = scopes - {old_scope}
+        trial.until(lambda: trial.cgroups("fairway-agent-*.scope") == left, "the old scope to go")
 
 
 def an_account_that_lingers_gets_a_scope_too(trial):

@@ -87,7 +87,7 @@ def test_every_command_can_address_a_job_of_any_dialect(sh, submit):
 def test_an_option_without_effect_is_warned_about(sh):
     done = sh.run("sbatch -H", "#!/bin/sh\n#SBATCH --qos=high\n")
     assert done.stderr.startswith("sbatch: warning: line 2: --qos has no effect: ")
-    assert "no interactive jobs" in sh.run("qsub -I").stderr
+    assert "always runs as its owner" in sh.run("sbatch --uid=1 --wrap true").stderr
 
 
 def test_each_command_is_installed_and_has_help(sh):

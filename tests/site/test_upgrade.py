@@ -34,6 +34,7 @@ def test_a_new_agent_takes_over_running_jobs_and_waiting_results(world, new_site
     shepherds = [int(sh.read("shepherd")) for sh in shells]
     old_daemon = parent(shepherds[0])
 
+    [old] = (site.spool / "code").glob("agent-*.pyz")
     site.down()
     shells[1].open_gate()
     until(lambda: not is_alive(shepherds[1]), "the second job's end")
@@ -47,7 +48,7 @@ def test_a_new_agent_takes_over_running_jobs_and_waiting_results(world, new_site
     assert site.job(goes_on)["state"] == "running"
     sh = Shell(site, world.directory())
     sh.finish("sbatch -o out --wrap 'cat /proc/$PPID/cmdline'")
-    old, new = sorted((site.spool / "code").glob("agent-*"), key=lambda path: path.stat().st_mtime)
+    [new] = (site.spool / "code").glob("agent-*.pyz")
     assert str(new) in sh.read("out")
     assert str(old) in Path(f"/proc/{shepherds[0]}/cmdline").read_text()
 

@@ -11,9 +11,7 @@ from scheduling.models import Attempt, Job, Task
 from scheduling.refusals import Fault, Refusal
 
 _FOR_BATCH = ("o", "e", "i", "j", "r", "tc", "hold_jid_ad", "ckpt", "c")
-OPTIONS = Table(
-    "qrsh [options] [command [arguments]]\n       qlogin [options]\n"
-    "       qsh [options] [command [arguments] | -- xterm's options]",
+_OPTIONS = (
     *(option for option in ALTERABLE if option.key not in _FOR_BATCH),
     *(QSUB.by_name[name] for name in ("-v", "-V")),
     Option("-now", "y|n", "Start at once or not at all (y).", yes_or_no, sets="immediate"),
@@ -25,15 +23,23 @@ OPTIONS = Table(
     Option("-b", "y|n", "Accepted; the command is always run on the node.", yes_or_no),
     Option("-verbose", help="Say how the job is getting on."),
     Option("--help -help", help="Print this text."),
-    whole_words=True,
 )  # fmt: skip
+_OPERANDS = {
+    "qrsh": " [command [arguments]]",
+    "qlogin": "",
+    "qsh": " [command [arguments] | -- xterm's options]",
+}
+TABLES = {
+    name: Table(f"{name} [options]{operands}", *_OPTIONS, whole_words=True)
+    for name, operands in _OPERANDS.items()
+}
 
 
 def run(call: Call) -> int:
     words = [p for w in call.arguments for p in re.split(r"(?<=\A-DISPLAY)=", w, maxsplit=1)]
     cut = words.index("--") if "--" in words and call.name == "qsh" else len(words)
     call.arguments, for_xterm = words[:cut], words[cut + 1 :]
-    settings = call.read(OPTIONS, anywhere=False)
+    settings = call.read(TABLES[call.name], anywhere=False)
     talks, command = call.name != "qrsh" or "verbose" in settings, settings.operands
 
     def on_start(job: Job, attempt: Attempt) -> dict[str, object]:
