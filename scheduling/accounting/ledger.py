@@ -9,10 +9,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from datetime import date, datetime, timedelta
 from typing import NamedTuple
 
-from django.db.models import F, Sum
+from django.db.models import Sum
 from django.utils import timezone
 
 from scheduling.models import Allocation, Attempt, Membership, Project, Usage
+from scheduling.models.writing import write
 from scheduling.planner import fair_tree
 from scheduling.planner.cluster import BOUNDLESS, Owner
 from scheduling.site_view import SiteView
@@ -39,11 +40,12 @@ def charge(attempts: Iterable[Attempt]) -> None:
             total[0] += attempt.ncpus * seconds
             total[1] += attempt.ngpus * seconds
             total[2] += _weight(attempt, seconds, attempt.ended_at, _stamp(day))
-    for (project, user, day), figures in sums.items():
-        key = {"project_id": project, "user_id": user, "day": day}
-        amounts = dict(zip(("core_seconds", "gpu_seconds", "weight"), figures, strict=True))
-        if not Usage.objects.filter(**key).update(**{n: F(n) + v for n, v in amounts.items()}):
-            Usage.objects.create(**key, **amounts)
+    names = ("core_seconds", "gpu_seconds", "weight")
+    rows = (
+        Usage(project_id=project, user_id=user, day=day, **dict(zip(names, figures, strict=True)))
+        for (project, user, day), figures in sums.items()
+    )
+    write(rows, sums=names)
 
 
 def balances(today: date) -> dict[str, tuple[int, int]]:

@@ -1,9 +1,8 @@
 """The one place where tasks change state. A batch gathers changes, and writes them together with
 their events and mail, in a few statements however many there are."""
 
-from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from django.contrib.auth.models import User
 from django.db import models
@@ -14,11 +13,10 @@ from scheduling.accounting import ledger
 from scheduling.indices import IndexSet
 from scheduling.lifecycle.reasons import job_reason
 from scheduling.models import Attempt, Dependency, Event, Job, Mail, Payload, Task, Turn
+from scheduling.models.writing import write
 from scheduling.refusals import printable
 from scheduling.site_view import SiteView
 from scheduling.states import FINISHED, State
-
-Row = TypeVar("Row", bound=models.Model)
 
 
 class Actor(NamedTuple):
@@ -126,10 +124,10 @@ class Batch:
     def save(self) -> None:
         for job in self.jobs.values():
             self._sum_up(job)
-        _write(Job, self.jobs.values())
+        write(self.jobs.values())
         for model in (Payload, Task, Attempt, Dependency):
-            _write(model, [row for row in self._rows.values() if isinstance(row, model)])
-        Event.objects.bulk_create(self._events)
+            write(row for row in self._rows.values() if isinstance(row, model))
+        write(self._events)
         ledger.charge(self.ended)
         mail.post(self._mail)
         if self.turn.next_number != self._first_number:
@@ -147,15 +145,3 @@ class Batch:
         if job.ended_at is None:
             job.ended_at = self._last_ends.get(job.id, self.now)
             self.tell_of_array(job)
-
-
-def _write(model: type[Row], rows: Iterable[Row]) -> None:
-    """Insert or update. An upsert is several times quicker than Django's bulk_update."""
-    key, *others = sorted(model._meta.concrete_fields, key=lambda field: not field.primary_key)
-    model._default_manager.bulk_create(
-        rows,
-        update_conflicts=True,
-        unique_fields=[key.name],
-        update_fields=[field.name for field in others],
-        batch_size=1000,
-    )
