@@ -14,7 +14,7 @@ from portal import intake
 from portal.pages.requests import SignedIn
 from scheduling import output as job_output
 from scheduling import site_view
-from scheduling.dialects import DIALECTS
+from scheduling.dialects import DIALECTS, hostlist
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import control
 from scheduling.lifecycle.batch import Actor
@@ -52,6 +52,8 @@ def _readable(text: str) -> str:
 def _status(request: SignedIn, job: Job) -> dict[str, Any]:
     index, is_open = _position(request)["task"], job.is_open_to(request.user)
     attempt = job_output.latest_attempt(job, index)
+    if job.spec.interactive:
+        attempt = job.attempts.exclude(started_at=None).last()
     live = job.tasks.filter(ended_at=None)
     suspended = job.state == "suspended"
     tasks = list(job.tasks.order_by("first_index")[: ROWS_SHOWN + 1]) if job.array else []
@@ -60,6 +62,7 @@ def _status(request: SignedIn, job: Job) -> dict[str, Any]:
         "is_open": is_open,
         "dialect": DIALECTS[job.dialect].title,
         "attempt": attempt,
+        "nodes": attempt and hostlist.fold(attempt.node_names),
         "expected": Reader(site_view.current()).of(job) if job.state == "queued" else None,
         "elapsed": attempt and attempt.elapsed_seconds(timezone.now(), suspended),
         "is_held": live.exclude(holds="").exists(),

@@ -240,6 +240,10 @@ class Attempt(models.Model):
         return [part["node"] for part in self.placement]
 
     @property
+    def node_names(self) -> list[str]:
+        return [part["name"] for part in self.placement]
+
+    @property
     def node_name(self) -> str:
         return str(self.placement[0]["name"])
 

@@ -93,6 +93,10 @@ class Site(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    def clean(self) -> None:
+        for name in ("prolog", "epilog", "health_check"):  # A browser ends lines with CR LF.
+            setattr(self, name, getattr(self, name).replace("\r\n", "\n"))
+
 
 class Resource(models.Model):
     """A name of the site's own that jobs may ask for."""

@@ -116,3 +116,12 @@ def test_srun_and_salloc_from_a_login_host(shell_on):
     done = login.run("salloc -N 2 sh -c 'hostname; srun hostname | sort; exit 4'")
     assert (done.stdout.split(), done.returncode) == (["login", "n1", "n2"], 4)
     assert "Nodes n[1-2] are ready for job" in done.stderr
+
+
+def test_a_job_is_listed_under_each_of_its_nodes(user):
+    job_id = user.begin("qsub -pe mpi 3", user.gate)
+    assert user("squeue -h -w n2 -o '%i %N'") == f"{job_id} n[1-2]\n"
+    listed = user("qstat -f", FAIRWAY_FLAVOUR="sge").splitlines()
+    assert [row.split()[-1] for row in listed if row.split()[0] == str(job_id)] == ["2", "1"]
+    user("scancel --me -w n2")
+    assert user.site.wait(job_id)["state"] == "cancelled"

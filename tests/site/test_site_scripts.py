@@ -2,6 +2,7 @@
 
 import pytest
 
+from scheduling.models import Site
 from tests.support.site import Shell
 from tests.support.waiting import until
 
@@ -43,6 +44,13 @@ def test_c6_a_slow_prolog_is_killed_and_the_job_is_new_to_its_next_node(start):
     sh.finish("qsub -cwd -o out", "echo $HOSTNAME $RESTARTED")
     assert sh.read("out") == "n1 0\n"
     assert "The prolog took more than 1 s" in sh("scontrol show node n0")
+
+
+@pytest.mark.django_db
+def test_a_script_typed_in_a_browser_has_unix_line_ends():
+    site = Site(prolog="cd /tmp\r\ntrue\r\n")
+    site.full_clean()
+    assert site.prolog == "cd /tmp\ntrue\n"
 
 
 def test_a_job_can_be_cancelled_in_its_prolog(start):

@@ -49,7 +49,8 @@ def _attempt(call: Call, settings: Settings) -> Attempt:
         raise Refusal(Fault.OPTION, f"name one subjob, such as {job.id}[{job.spec.indices.first}]")
     if attempt := output.latest_attempt(job, indices.first if indices else None):
         return attempt
-    raise Refusal(Fault.STATE, f"job {job.id} has not run, so it has no output", str(job.id))
+    why = "is interactive" if job.spec.interactive else "has not run"
+    raise Refusal(Fault.STATE, f"job {job.id} {why}, so it has no output", str(job.id))
 
 
 def _show_from(call: Call, settings: Settings, attempt: Attempt, offset: int) -> int:

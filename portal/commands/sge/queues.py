@@ -78,7 +78,8 @@ def show(
 ) -> None:
     on = defaultdict(list)
     for task in running if settings.each(*FULL) else ():
-        on[rows.instance(task)].append(task)
+        for node in task.attempt.node_names if task.attempt else ():
+            on[f"{task.attempt and task.attempt.queue}@{node}"].append(task)
     found = [one for one in found if on[one.name] or "ne" not in settings]
     if "xml" in settings:
         queue_list = [_element(one, [rows.element(t, call) for t in on[one.name]]) for one in found]
@@ -97,7 +98,9 @@ def show(
             call.print(f"\t{printable(use.node.problem or 'the queue is stopped')}")
         if "F" in settings:
             call.print(*(f"\t{line}" for line in resource_lines(use, settings.listed("F"))))
-        call.print(*(rows.under_queue(task, call) for task in on[one.name]))
+        call.print(
+            *(rows.under_queue(task, call, one.name.partition("@")[2]) for task in on[one.name])
+        )
     if pending and settings.each(*FULL):
         call.print("", "#" * 76, _PENDING, "#" * 76, *(rows.under_queue(t, call) for t in pending))
 

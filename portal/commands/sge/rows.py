@@ -38,8 +38,12 @@ def _tasks(task: Task) -> str:
     return layout.task_list(task.indices) if task.job.array else " " * 7
 
 
-def under_queue(task: Task, call: Call) -> str:
-    return f"{_start(task, call)} {slots(task):5} {_tasks(task)}"
+def under_queue(task: Task, call: Call, node: str = "") -> str:
+    """Under a node's queue instance, a job shows the slots that it has there."""
+    here = (
+        [share.ncpus for share in task.attempt.shares if share.node == node] if task.attempt else []
+    )
+    return f"{_start(task, call)} {sum(here) or slots(task):5} {_tasks(task)}"
 
 
 def table(call: Call, tasks: list[Task], *, by_slot: bool, requests: bool) -> list[str]:

@@ -90,12 +90,12 @@ def _filtered(call: Call, settings: Settings, named: list[Selection] | None) -> 
     for task in tasks if named is None else listing.selected(tasks, named):
         row, job = Record(task, call), task.job
         facts = {"user": job.account, "account": job.spec.project}
-        node = row.attempt.node_name if row.attempt else ""
+        nodes = set(row.attempt.node_names if row.attempt else [""])
         if (
             all(value in wanted[key] for key, value in facts.items() if key in settings)
             and listing.is_in_queues(task, queues, call.view)
             and job.name == settings.get("name", job.name)
-            and node in settings.get("nodelist", [node])
+            and nodes.intersection(settings.get("nodelist", nodes))
             and (not states or row.state in states)
         ):
             chosen.append(Selection(job.id, task.indices if job.array else None))

@@ -161,6 +161,6 @@ def _records(call: Call, settings: Settings, named: list[finding.Selection] | No
     step = "batch" if "steps" in settings else ""
     rows = [Record(task, call, step) for task in tasks if task.attempt or not step]
     if "nodelist" in settings:
-        rows = [r for r in rows if r.attempt and r.attempt.node_name in settings["nodelist"]]
+        rows = [r for r in rows if r.attempt and {*r.attempt.node_names} & {*settings["nodelist"]}]
     rows = [row for row in rows if not states or row.state in states]
     return sorted(rows, key=lambda row: (row.partition, row.state != "PENDING"))
