@@ -84,6 +84,7 @@ Q_CLUSTER = {
     "timeout": 90,
     "retry": 120,
     "max_attempts": 3,
+    "recycle": 10**9,  # A worker that leaves makes the whole cluster start again.
     "save_limit": -1,
     "catch_up": False,
     "poll": 0.2,

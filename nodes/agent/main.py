@@ -1,4 +1,4 @@
-"""The archive's entry point: `link SPOOL`, `gate SPOOL`, `survey`, `sftp` or `read`."""
+"""The archive's entry point. `link`, `gate` and `inventory` also take the spool."""
 
 from __future__ import annotations
 
@@ -19,6 +19,10 @@ def main() -> None:
         from . import gate
 
         gate.serve(sys.argv[2])
+    elif sys.argv[1] == "inventory":
+        from . import inventory
+
+        inventory.serve(sys.argv[2])
     elif sys.argv[1] == "sftp":
         from .files import serve_sftp
 

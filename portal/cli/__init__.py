@@ -82,6 +82,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     apply.set_defaults(handler="admin.apply_site")
     site.add_parser("export", help="Print the site.").set_defaults(handler="admin.export_site")
     _add_node_commands(add("node", "", "Add, list, drain, resume or remove nodes."))
+    add("doctor", "doctor.run", "Compare the database with the nodes.")
     check = add("check", "check.run", "Read a job script, with no server.")
     check.add_argument("--dialect", type=str.lower, choices=("pbs", "sge", "slurm"))
     check.add_argument("--json", action="store_true", help="print what it asks for as JSON")
@@ -125,7 +126,7 @@ def main() -> None:
     options = parser.parse_args()
     module, _, function = options.handler.partition(".")
     try:
-        if module in ("up", "admin", "node"):
+        if module in ("up", "admin", "node", "doctor"):
             set_up_django()
         getattr(importlib.import_module(f"portal.cli.{module}"), function)(options)
     except CommandError as error:

@@ -14,10 +14,12 @@ import select
 import signal
 import tempfile
 import time
+from collections import Counter
 from typing import Any, NoReturn
 
 from django import db
 from django_q.cluster import Cluster
+from django_q.conf import Conf
 from django_q.models import Schedule
 from django_q.signals import post_spawn
 
@@ -39,29 +41,41 @@ def run_cluster() -> None:
     """Serve until SIGTERM or SIGINT. No process of the cluster outlives this one."""
     retries = {"func": outbox.TASK, "schedule_type": Schedule.MINUTES, "minutes": 1}
     Schedule.objects.get_or_create(name="retry mail", defaults=retries)
+    outbox.call_a_worker()  # For what a cluster before this one had taken from the queue.
     db.connections.close_all()
     stop_reading, stop_writing = os.pipe()
-    owner = os.getpid()
+    owner, forks = os.getpid(), Counter[int]()
     with tempfile.TemporaryFile() as lock:
         lock_path = f"/proc/self/fd/{lock.fileno()}"
 
+        def take_lock() -> int | None:
+            own = os.open(lock_path, os.O_RDWR)  # Opened anew, so that the lock is this process's.
+            try:
+                fcntl.flock(own, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(own)
+                return None
+            return own
+
         def in_child() -> None:
             die_with_parent()
+            # A process that is killed may take one of django-q2's own locks with it, and stall
+            # every task. Only the loop's worker holds none, so any other loss ends the cluster.
+            if forks[os.getppid()] > Conf.WORKERS + 2:  # With its monitor and its pusher.
+                if (own := take_lock()) is None:
+                    os.kill(os.getppid(), signal.SIGKILL)
+                else:
+                    os.close(own)
             if os.getppid() == owner:  # The sentinel, which forks all the others.
                 os.close(stop_writing)
                 os.setpgid(0, 0)  # A signal to the whole group would hang its shutdown.
 
         def on_spawn(**_: Any) -> None:
-            own = os.open(lock_path, os.O_RDWR)  # Opened anew, so that the lock is this worker's.
-            try:
-                fcntl.flock(own, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(own)
-            else:
+            if (own := take_lock()) is not None:
                 _host(stop_reading)
                 os.close(own)
 
-        os.register_at_fork(after_in_child=in_child)
+        os.register_at_fork(before=lambda: forks.update([os.getpid()]), after_in_child=in_child)
         post_spawn.connect(on_spawn, weak=False)
         cluster = Cluster()
         stops = {signal.SIGTERM, signal.SIGINT}
@@ -71,6 +85,8 @@ def run_cluster() -> None:
         cluster.start()
         while not wanted and cluster.sentinel.is_alive():
             time.sleep(0.1)
+        if not wanted:
+            return  # `fairway up` starts another.
         signal.alarm(STOP_SECONDS)
         os.close(stop_writing)
         cluster.stop()

@@ -21,6 +21,7 @@ from scheduling.loop import orders, wake
 from scheduling.loop.books import Books
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
+from scheduling.loop.losses import Losses
 from scheduling.loop.reports import Reports
 from scheduling.loop.starter import Starter
 from scheduling.loop.waiters import Waiters
@@ -28,7 +29,7 @@ from scheduling.models import Inbox, Job, Turn
 from scheduling.states import WAITING, State
 
 log = logging.getLogger(__name__)
-HEARTBEAT_SECONDS = 5
+HEARTBEAT_SECONDS = 5  # A standby deposes a leader that misses several: see wake.py.
 FIRST_CONTACT_SECONDS = 5  # How long the nodes get before the site is called ready without them.
 # A short job's end follows its start so closely that one pass can record both.
 _CAN_WAIT = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "started": 0.025}
@@ -53,6 +54,7 @@ class Leader:
         self._beat_at = 0.0
         self._has_read_all = False
         self._heard: list[tuple[int, Message]] = []
+        self.losses = Losses(self.live, self.fleet)
         self.reports = Reports(self.live, self.fleet, self.books)
         log.info("leading, in epoch %d", self.epoch)
 
@@ -175,7 +177,7 @@ class Leader:
             for task in job.live:
                 if task.state == State.DEFERRED:
                     batch.wait(task)
-        for node_id in self.fleet.silent_for(self.view.site.node_grace_seconds):
+        for node_id in list(self.losses.nodes(self.view)):
             self.reports.lose(batch, node_id)
         for job in [self.live.jobs[job_id] for job_id in self.live.in_reservations]:
             window = self.view.cluster.reservations.get(job.spec.reservation)

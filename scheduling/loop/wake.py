@@ -6,6 +6,7 @@ The loop wakes the switchboard by the same kind of file.
 import fcntl
 import os
 import socket
+import time
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
@@ -16,6 +17,8 @@ from nodes.agent.spool import short_path
 
 CHANNEL = "fairway_loop"
 LEADER_LOCK = 0x46414952
+HUNG_SECONDS = 20  # Without a heartbeat, after which a standby deposes the leader.
+FIRST_BEAT_SECONDS = 120  # A new leader has every unfinished job to read first.
 
 
 def send() -> None:
@@ -72,12 +75,38 @@ class _PostgresPost:
         self._connection = connection.get_new_connection(connection.get_connection_params())
         self._connection.autocommit = True
         self.fileno = self._connection.fileno
+        self._seen: tuple[object, ...] = ()
+        self._deadline = 0.0
 
     def try_to_lead(self) -> bool:
         won = self._connection.execute("SELECT pg_try_advisory_lock(%s)", [LEADER_LOCK]).fetchone()
         if won[0]:
             self._connection.execute(f"LISTEN {CHANNEL}")
+            name = f"fairway leader {self._connection.info.backend_pid}"
+            with connection.cursor() as cursor:  # So that a standby can end this connection too.
+                cursor.execute("SELECT set_config('application_name', %s, false)", [name])
+        else:
+            self._watch_leader()
         return bool(won[0])
+
+    def _watch_leader(self) -> None:
+        """One that hangs, or is cut off from the database, keeps its lock until it is ended."""
+        seen = self._connection.execute(
+            "SELECT pid, listening_at FROM pg_locks, scheduling_turn WHERE locktype = 'advisory'"
+            " AND granted AND objid = %s"
+            " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+            [LEADER_LOCK],
+        ).fetchone()
+        if seen and seen != self._seen:
+            is_new = bool(self._seen) and seen[0] != self._seen[0]
+            self._seen = seen
+            self._deadline = time.monotonic() + (FIRST_BEAT_SECONDS if is_new else HUNG_SECONDS)
+        elif seen and time.monotonic() > self._deadline:
+            self._connection.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+                " WHERE pid = %s OR application_name = %s",
+                [seen[0], f"fairway leader {seen[0]}"],
+            )
 
     def drain(self) -> None:
         list(self._connection.notifies(timeout=0))

@@ -24,10 +24,10 @@ def post(mails: list[Mail]) -> None:
         for mail in mails:
             mail.due_at = timezone.now()
         Mail.objects.bulk_create(mails)
-        _call_a_worker()
+        call_a_worker()
 
 
-def _call_a_worker() -> None:
+def call_a_worker() -> None:
     from django_q.tasks import async_task  # It reads the settings as it is imported.
 
     async_task(TASK)
@@ -40,7 +40,7 @@ def send_due() -> None:
     try:
         while mail := Mail.objects.filter(due_at__lte=timezone.now()).order_by("id").first():
             if time.monotonic() > deadline:
-                _call_a_worker()
+                call_a_worker()
                 return
             row = Mail.objects.filter(pk=mail.pk)
             lease = {"due_at": timezone.now() + LEASE, "tries": F("tries") + 1}

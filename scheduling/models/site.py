@@ -70,6 +70,10 @@ class Site(models.Model):
     )
     epilog = models.TextField(blank=True, help_text="Likewise, after it.")
     health_check = models.TextField(blank=True, help_text="One that every node runs now and then.")
+    fence = models.TextField(
+        blank=True,
+        help_text="One that the controller runs to turn a silent node off, before its jobs rerun.",
+    )
     health_check_interval_seconds = models.PositiveBigIntegerField(
         "health check interval", default=300, validators=[MinValueValidator(1)]
     )
@@ -77,7 +81,7 @@ class Site(models.Model):
         "script time limit",
         default=120,
         validators=[MinValueValidator(1)],
-        help_text="For each of those three. One that fails or takes longer drains its node.",
+        help_text="For each of those. One that takes longer has failed.",
     )
     operator = models.ForeignKey(
         settings.AUTH_USER_MODEL,
@@ -94,7 +98,7 @@ class Site(models.Model):
         return self.name
 
     def clean(self) -> None:
-        for name in ("prolog", "epilog", "health_check"):  # A browser ends lines with CR LF.
+        for name in ("prolog", "epilog", "health_check", "fence"):  # Browsers send CR LF.
             setattr(self, name, getattr(self, name).replace("\r\n", "\n"))
 
 

@@ -68,6 +68,7 @@ class SiteTable(Table):
     prolog: str | None = None
     epilog: str | None = None
     health_check: str | None = None
+    fence: str | None = None
     health_check_interval_seconds: Duration | None = Field(None, alias="health_check_interval")
     script_time_limit_seconds: Duration | None = Field(None, alias="script_time_limit")
 

@@ -46,6 +46,14 @@ class Site:
         self.sshd = self.sshd or Sshd(self.directory / "sshd", self.fairway("ssh-key").stdout)
         return places + f'ssh = "{self.sshd.login}"\nhost_key = "{self.sshd.host_key}"\n'
 
+    def join(self, other):
+        """Become a second controller of the other's site."""
+        self.environment["FAIRWAY_DATABASE_URL"] = other.environment["FAIRWAY_DATABASE_URL"]
+        (self.home / "private").mkdir(parents=True)
+        for name in ("secret", "ssh_key"):
+            shutil.copy(other.home / "private" / name, self.home / "private")
+        return self
+
     def site_file(self, text):
         (path := self.directory / "site.toml").write_text(textwrap.dedent(text))
         return path

@@ -1,0 +1,94 @@
+"""`fairway doctor`: where the database and the nodes disagree. It changes nothing."""
+
+import json
+import shutil
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import timedelta
+
+from django.utils import timezone
+
+from nodes import transport
+from nodes.agent.protocol import Message
+from nodes.models import Node
+from portal import home
+from portal.cli import CommandError, admin
+from scheduling import units
+from scheduling.loop.wake import HUNG_SECONDS
+from scheduling.models import Attempt, Mail, Site, Task, Turn
+from scheduling.refusals import printable
+from scheduling.states import ACTIVE
+
+SETTLING_SECONDS = 2  # An order or a report may be on its way, so a finding must be made twice.
+LOW_DISK_BYTES = 50 * units.MB
+
+
+def run(options: Namespace) -> None:
+    admin.migrate()
+    if findings := list(_findings()):
+        time.sleep(SETTLING_SECONDS)
+        findings = [finding for finding in _findings() if finding in findings]
+    for finding in findings:
+        print(printable(finding))
+    if findings:
+        raise CommandError(units.counted(len(findings), "problem"))
+    print(f"The database and {units.counted(Node.objects.count(), 'node')} agree.")
+
+
+def _findings() -> Iterator[str]:
+    now, key = timezone.now(), Site.objects.get().key
+    heard = Turn.objects.get().listening_at
+    if not heard or now - heard > timedelta(seconds=HUNG_SECONDS):
+        yield "No scheduler is running: start `fairway up`"
+    if shutil.disk_usage(home.HOME).free < LOW_DISK_BYTES:
+        yield f"The disk of {home.HOME} is nearly full"
+    if Mail.objects.filter(due_at__isnull=False, created_at__lt=now - timedelta(hours=1)).exists():
+        yield "Mail has waited for over an hour: see Mail in the admin"
+    attempts = list(Attempt.objects.filter(ended_at=None))
+    active = dict(Task.objects.filter(state__in=ACTIVE).values_list("pk", "job"))
+    for task in active.keys() - {attempt.task_id for attempt in attempts}:
+        yield f"Job {active[task]} counts as running, but has no open attempt"
+    nodes = list(Node.objects.all())
+    with ThreadPoolExecutor(32) as pool:
+        answers = pool.map(lambda node: _inventory(node.target(key)), nodes)
+        for node, answer in zip(nodes, answers, strict=True):
+            own = {a.pk: a for a in attempts if node.pk in a.node_ids}
+            yield from (f"{node}: {finding}" for finding in _compare(own, answer))
+
+
+def _inventory(target: transport.Target) -> Message:
+    try:
+        with (
+            closing(transport.connect(target)) as link,
+            closing(link.run_agent("inventory", link.spool)) as stream,
+        ):
+            return dict(json.loads(transport.read_all(stream)))
+    except transport.FAILURES as error:
+        return {"error": getattr(error, "strerror", None) or str(error)}
+
+
+def _compare(own: dict[int, Attempt], answer: Message) -> Iterator[str]:
+    if "error" in answer:
+        yield f"cannot be reached ({answer['error']})"
+        yield from (
+            f"job {job} is booked on it" for job in sorted({a.job_id for a in own.values()})
+        )
+        return
+    if answer["free_bytes"] < LOW_DISK_BYTES:
+        yield "the disk of its spool is nearly full"
+    states = {int(number): state for number, state in answer["attempts"].items()}
+    for number in sorted(states.keys() - own.keys()):
+        if states[number] != "ended":
+            yield f"it still has attempt {number}, which the database has given up or never had"
+    for number, attempt in own.items():
+        state = states.get(number)
+        # A part of a larger job waits for the others to end.
+        if state == "ended" and len(attempt.placement) == 1:
+            yield f"job {attempt.job_id} has ended there, and its result has not been collected"
+        elif state == "unwatched":
+            yield f"the process that watched job {attempt.job_id} has gone"
+        elif state is None:
+            yield f"it knows nothing of job {attempt.job_id}, which the database has running there"
