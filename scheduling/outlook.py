@@ -119,4 +119,6 @@ def try_out(admitted: Admitted, owner: User, view: SiteView) -> Trial:
     found = forecast(snapshot, backlog, stamp := int(now.timestamp()), also=0)
     prospect, not_before = found.prospects[0], start_time(admitted.spec)
     reason = "" if prospect.start == stamp else found.reasons[backlog.entries[0][0].kind].text
+    if not_before and not_before > now:
+        reason = f"Waiting until {timezone.localtime(not_before):%Y-%m-%d %H:%M:%S %Z}"
     return Trial(reason, Expectation.of(prospect, not_before))

@@ -75,6 +75,18 @@ def terminal_size() -> list[int]:
     return [24, 80]
 
 
+def _is_in_front() -> bool:
+    """In the background, reading the terminal would stop this process and hold up its job."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return True
+
+
+def _if_in_front(action: Callable[[int], None]) -> Callable[[int], None]:
+    return lambda events: action(events) if _is_in_front() else None
+
+
 @contextlib.contextmanager
 def _raw_keyboard(wanted: bool) -> Iterator[None]:
     """Every key, Ctrl-C too, then goes to the terminal at the far end."""
@@ -152,8 +164,11 @@ def attach(
             for remote in left:
                 remote.keep_connected(way, is_running)
             watches = [watch for remote in left for watch in remote.talk.watches()]
-            unconnected = any(not remote.talk.connection for remote in left)
-            serve([*watches, (signals, select.POLLIN, pass_on)], 0.02 if unconnected else 60)
+            watches = [(n, e, _if_in_front(act) if n == 0 else act) for n, e, act in watches]
+            if is_behind := not _is_in_front():
+                watches = [watch for watch in watches if watch[0] != 0]
+            unsettled = is_behind or any(not remote.talk.connection for remote in left)
+            serve([*watches, (signals, select.POLLIN, pass_on)], 0.02 if unsettled else 60)
             for remote in [remote for remote in left if remote.is_done]:
                 left.remove(remote)
                 remote.talk.disconnect()

@@ -31,7 +31,7 @@ def run(way: Way, request: wire.Fields) -> int:
                     resume = value
                 elif field == "farewell":
                     farewell = value
-                    _interrupt_on_hang_up()
+                    _on_hang_up(interrupt=True)
                 elif field == "pause":
                     time.sleep(float(value))
                 elif field == "run":
@@ -42,16 +42,17 @@ def run(way: Way, request: wire.Fields) -> int:
                     return int(value or status)
     except (KeyboardInterrupt, BrokenPipeError) as error:  # The second as in `qstat | head`.
         if farewell:
+            _on_hang_up(interrupt=False)  # A second signal must not cut this short.
             way.ask(wire.pack([*request, ("resume", farewell)]), False)
         return 130 if isinstance(error, KeyboardInterrupt) else 141
 
 
-def _interrupt_on_hang_up() -> None:
+def _on_hang_up(interrupt: bool) -> None:
     import signal
 
     for number in (signal.SIGHUP, signal.SIGTERM):
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, signal.default_int_handler if interrupt else signal.SIG_IGN)
 
 
 def _directory() -> str:

@@ -64,6 +64,7 @@ def run(step: Step, environment: dict[str, str]) -> int:
             source, streams[position] = os.pipe()
             threads.append(threading.Thread(target=_label, args=(source, target, label)))
         variables = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank - own[0])}
+        variables.update(_own_gpus(step, rank - own[0], environment))
         variables.update(guard.variables(rank) if guard else {})
         if (pid := os.fork()) == 0:
             stdin = paths[0] or os.devnull * (rank > 0)
@@ -79,6 +80,15 @@ def run(step: Step, environment: dict[str, str]) -> int:
     for thread in threads:
         thread.join()
     return status
+
+
+def _own_gpus(step: Step, local_rank: int, environment: dict[str, str]) -> dict[str, str]:
+    visible = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    own, each = step["gpus"][step["place"]], step["gpus_each"]
+    own = own[local_rank * each :][:each] if each else own
+    if not own or max(own) >= len(visible):  # An outer step, or the script, has chosen already.
+        return {}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(visible[position] for position in own)}
 
 
 def _describe(step: Step, counts: list[int], own: range) -> dict[str, str]:
@@ -123,7 +133,10 @@ def _become_rank(step: Step, environment: dict[str, str], stdin: str, streams: l
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         execute(step["command"], {**environment, "SLURM_TASK_PID": str(os.getpid())})
     except OSError as error:
-        _say(f"error: execve(): {error.filename or step['command'][0]}: {error.strerror}")
+        what = {stdin: "cannot read", step["directory"]: "cannot enter"}.get(error.filename)
+        _say(
+            f"error: {what or 'execve():'} {error.filename or step['command'][0]}: {error.strerror}"
+        )
         os._exit(error.errno or 1)
     finally:
         os._exit(1)

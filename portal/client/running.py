@@ -32,7 +32,7 @@ def run(text: bytes, way: Way, request: wire.Fields) -> int:
         wish["x11"] = screen.cookie.hex()
     source = 0 if plan.get("stdin", True) else None
     if "here" in plan:
-        source, local = _run_here(plan["here"], plan["here_variables"])
+        source, has_ended = _run_here(plan["here"], plan["here_variables"])
     remotes = [
         Remote(
             plan["attempt"],
@@ -48,9 +48,9 @@ def run(text: bytes, way: Way, request: wire.Fields) -> int:
         return max(attach([remote], way, request) for remote in remotes)
     status = attach(remotes, way, request, ignored=[signal.SIGINT] * ("here" in plan))
     if "here" in plan:
-        if local.is_alive() and status == 255:
-            say("the allocation has ended; its command goes on")
-        local.join()
+        if not has_ended.is_set():
+            say(f"Job allocation {plan['here_variables']['SLURM_JOB_ID']} has been revoked.")
+        has_ended.wait()
     return status
 
 
@@ -64,7 +64,7 @@ def _screen() -> Any:
         return None
 
 
-def _run_here(command: list[str], variables: dict[str, str]) -> tuple[int, threading.Thread]:
+def _run_here(command: list[str], variables: dict[str, str]) -> tuple[int, threading.Event]:
     """salloc's command runs where salloc does. The job only waits to read its exit status."""
     import shutil
     import subprocess
@@ -79,13 +79,16 @@ def _run_here(command: list[str], variables: dict[str, str]) -> tuple[int, threa
         os.rmdir(steps)
         fail(f"error: cannot run {error.filename}: {error.strerror}")
 
+    ended = threading.Event()
+
     def wait() -> None:
         status = process.wait()
         shutil.rmtree(steps, ignore_errors=True)
+        ended.set()
         os.write(writing, b"%d\n" % (status if status >= 0 else 128 - status))
 
     # The thread must not be the one to take this process's signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    (waiter := threading.Thread(target=wait, daemon=True)).start()
+    threading.Thread(target=wait, daemon=True).start()
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    return reading, waiter
+    return reading, ended

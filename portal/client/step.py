@@ -7,11 +7,12 @@ import fcntl
 import itertools
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from . import mpi, ranks, wire
 from .calling import Way, original_environment, say
-from .dealing import deal
+from .dealing import deal, room_on
 
 Plan = dict[str, Any]
 
@@ -21,13 +22,14 @@ def run(plan: Plan, way: Way, request: wire.Fields) -> int:
     step, environment = plan["step"], original_environment()
     books = environment.get("FAIRWAY_JOB_DIR") or environment.get("FAIRWAY_JOB_STEPS")
     books = books if plan["is_own_job"] else None
-    counts = _take_cores(plan, books if plan["waits"] else None)
+    counts, cards = _take(plan, books if plan["waits"] else None)
     places = [(n, node["name"], counts[n]) for n, node in enumerate(plan["nodes"]) if counts[n]]
     step.update(number=_next_number(books) if books else 0, places=places)
+    step.update(gpus=[cards[n] for n, _, _ in places], gpus_each=plan["each"][1])
     launcher = step["guards_mpi"] and mpi.launch_command(step, environment)
     if launcher:
         step.update(command=launcher, places=[(*places[0][:2], 1)], guards_mpi=False, label=False)
-        step["is_launcher"] = True
+        step.update(is_launcher=True, gpus=[[]])
     if [name for _, name, _ in step["places"]] == [plan["own_node"]]:
         return ranks.run({**step, "place": 0}, environment)
     from .attaching import Remote, attach
@@ -52,32 +54,44 @@ def run(plan: Plan, way: Way, request: wire.Fields) -> int:
     return attach(remotes, way, request, all_or_none=step["kill_on_bad_exit"])
 
 
-def _take_cores(plan: Plan, books: str | None) -> list[int]:
-    """Steps that run side by side wait for each other's cores: a lock on a byte stands for each."""
+def _take(plan: Plan, books: str | None) -> tuple[list[int], list[list[int]]]:
+    """For each node, its count of ranks and which of the job's GPUs there the step has.
 
-    def dealt(free: list[int]) -> list[int] | None:
-        room = [min(n["most"], cores // each) for n, cores in zip(plan["nodes"], free)]
-        return deal(plan["ranks"], room, plan["least_nodes"], plan["most_nodes"])
+    Steps that run side by side wait for each other: a lock on a byte stands for a core or a GPU.
+    """
+    nodes, (cores_each, gpus_each, gpus_per_node) = plan["nodes"], plan["each"]
+    sizes = [node[kind] for kind in ("cores", "gpus") for node in nodes]
+    firsts = [0, *itertools.accumulate(sizes)]
+    everything = [range(first, after) for first, after in zip(firsts, firsts[1:])]
 
-    each, sizes = plan["cores_each"], [node["cores"] for node in plan["nodes"]]
-    if not books:
-        return dealt(sizes) or []
-    has_told, firsts = False, [0, *itertools.accumulate(sizes)]
-    while True:
+    def choose(free: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]], set[int]]:
+        pairs = list(zip(free, free[len(nodes) :]))
+        room = [room_on(n, len(c), len(g), *plan["each"]) for n, (c, g) in zip(nodes, pairs)]
+        counts = deal(plan["ranks"], room, plan["least_nodes"], plan["most_nodes"]) or []
+        cards, kept = [], set[int]()
+        for count, (cores, gpus), first in zip(counts, pairs, firsts[len(nodes) :]):
+            own = gpus[: count and (count * gpus_each or gpus_per_node)]
+            kept.update(cores[: count * cores_each], own)
+            cards.append([gpu - first for gpu in own])
+        return counts, cards, kept
+
+    has_told = False
+    while books:
         with open(f"{books}/cores", "a") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
             held = os.open(f"{books}/cores.held", os.O_RDWR | os.O_CREAT, 0o600)
-            free = [[c for c in range(a, b) if _lock(held, c)] for a, b in zip(firsts, firsts[1:])]
-            if counts := dealt([len(cores) for cores in free]):
-                for count, cores in zip(counts, free):
-                    for core in cores[count * each :]:
-                        fcntl.lockf(held, fcntl.LOCK_UN, 1, core)
-                return counts  # The other locks end with this process.
+            free = [[unit for unit in units if _lock(held, unit)] for units in everything]
+            counts, cards, kept = choose(free)
+            if counts:
+                for unit in set().union(*free) - kept:
+                    fcntl.lockf(held, fcntl.LOCK_UN, 1, unit)
+                return counts, cards  # The other locks end with this process.
             os.close(held)
         if not has_told:
-            say("waiting for other steps of the job to free their cores")
+            say("waiting for other steps of the job to free their cores or GPUs")
             has_told = True
         time.sleep(0.1)
+    return choose(everything)[:2]
 
 
 def _lock(descriptor: int, core: int) -> bool:

@@ -171,6 +171,8 @@ def _pbs_status(call: Call, job: Job) -> int:
         outcome = "ended without an exit status" if job.started_at else "did not run"
         call.complain(f"qsub: {ids.of_job(job, call)} {outcome}: {job.why}")
         return 3
+    if job.state != "completed" and not job.exit_status:
+        call.complain(f"qsub: {ids.of_job(job, call)}: {job.why}")
     return job.exit_status or int(job.state != "completed")
 
 

@@ -40,6 +40,9 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
     token = salted_hmac("tmpdir", f"{site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:8]
     directions = {wish.direction for wish in spec.staging if not position}
     setting = running.setting(spec, run)
+    hosts = [view.nodes[pk].facts.get("hostname") for pk in attempt.node_ids]
+    if len(set(hosts)) < len(hosts):  # Open MPI names its shared memory after the host.
+        setting.variables["OMPI_MCA_btl"] = "^vader,sm"
     stdout, stderr = running.outputs(spec, run)
     order = Order(
         attempt=attempt.pk,

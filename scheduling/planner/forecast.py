@@ -15,6 +15,7 @@ from scheduling.planner.limits import Reason
 from scheduling.planner.matching import Choice, Need, lacking
 from scheduling.planner.placement import when_idle
 from scheduling.planner.plan import Places, count_as_running, earliest, resume_or_protect
+from scheduling.planner.preemption import Preemptor
 from scheduling.planner.search import Search, Snapshot, Start
 
 HOST_VISITS = 10_000  # So many hosts are searched in all, to place the first jobs one by one.
@@ -91,6 +92,7 @@ class _Seer:
         )  # With the protected starts, which a new job must respect.
         resume_or_protect(self.firm)
         self.full = Search(snapshot, now, self.firm.board)  # With every job placed so far.
+        self.preemptor = Preemptor(self.firm)
         self.depth = backlog.cluster.policy.backfill_depth
         self.places = Places(self.depth)
         self.protected: list[Start] = []
@@ -121,6 +123,8 @@ class _Seer:
         advice = "" if job in self.prospects or not allowed else self._advice(kind, allowed)
         if protected := bool(allowed) and self.places.left(need):
             self.places.take(need)
+            if need.is_urgent and not need.demand.reservation:
+                self.preemptor.for_job(job, kind, allowed[0])
             if start := earliest(firm, job, kind, allowed):
                 firm.protect(start)
                 count_as_running(firm, job, kind, start.choice)

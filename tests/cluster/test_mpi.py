@@ -86,3 +86,8 @@ def test_remote_ranks_outlive_a_killed_portal_and_lose_no_output(cluster, user):
     for number in range(3):
         own = [line for line in lines if line.startswith(f"{number}: ")]
         assert own == [f"{number}: {n}" for n in range(1, 40001)]
+
+
+def test_s5_srun_forms_one_world_from_outside_the_job_too(shell_on, mpi):
+    printed = shell_on("login")(f"salloc -Q -n 6 srun {mpi}/ring")
+    assert sorted(line for line in printed.splitlines() if "setpgid" not in line) == WORLD

@@ -66,6 +66,13 @@ def test_c5_a_failed_stage_out_keeps_the_data_and_says_where(cluster, user):
         shutil.rmtree(directory)
 
 
+def test_a_blocking_qsub_fails_with_its_stage_out(cluster, user):
+    done = user.run(f"{stage(user, outward=['nope nope'])} -W block=true", "true")
+    assert (done.returncode, "Staging out failed" in done.stderr) == (1, True)
+    for directory in cluster.hosts["island"].scratch.iterdir():
+        shutil.rmtree(directory)
+
+
 def test_a_symlink_at_a_staging_or_output_path_gives_no_access(cluster, user, world):
     (secret := world.directory() / "secret").write_text("root's own")
     secret.chmod(0o600)

@@ -187,3 +187,10 @@ def test_a_job_whose_whole_nodes_would_pass_a_limit_holds_up_no_other():
     cluster = Scenario(8, depth=0, limits=(LimitRule("cap", cores=4),))
     whole, small = cluster.submit(exclusive=True, waited=48), cluster.submit()
     assert (cluster.starts(), cluster.reason(whole).code) == ([small], "core_limit")
+
+
+def test_c13_an_urgent_jobs_estimate_counts_on_preemption():
+    cluster = preemptible("requeue", grace=60)
+    for node in (0, 1):
+        cluster.running(cores=8, hours_left=9, on=node)
+    assert cluster.prospect(cluster.submit(cores=8, queue="now")).start == NOW + 60

@@ -126,3 +126,39 @@ def test_g10_an_x_client_reaches_the_users_screen(sh, screen):
     assert (stranger.returncode, "pixels" in stranger.stdout) == (1, False)
     assert sh("qrsh -DISPLAY=10.1.1.1:0.0 printenv DISPLAY", **screen) == "10.1.1.1:0.0\n"
     assert "qsh needs DISPLAY" in sh.run("qsh").stderr
+
+
+def test_srun_heeds_its_options_inside_and_outside_a_job(sh):
+    sh("mkdir sub; salloc srun -D sub -o in pwd; srun -D sub -o out pwd")
+    assert sh.read("sub/in") == sh.read("sub/out") == f"{sh.directory}/sub\n"
+    assert sh("salloc srun --pty -D /usr pwd").split()[-1] == "/usr"
+    assert sh("srun --export=ALL,WORD= printenv WORD", WORD="x") == "\n"
+    assert sh("srun -O -n 40 echo x").split() == ["x"] * 40
+    assert "cannot read nope" in sh.run("srun -i nope cat").stderr
+    assert (
+        "Requested nodes are busy"
+        in sh.run("salloc --exclusive env -u SLURM_JOB_ID srun -I true").stderr
+    )
+
+
+def test_salloc_says_at_once_that_its_allocation_has_ended(sh):
+    terminal = Terminal(sh, "salloc cat")
+    job_id = terminal.expect(r"Granted job allocation (\d+)")[1]
+    sh(f"scancel {job_id}")
+    terminal.expect(f"Job allocation {job_id} has been revoked")
+    terminal.type("\x04")
+    assert terminal.process.wait(60) == terminal.close() != 0
+
+
+def test_srun_in_the_background_leaves_the_terminal_alone(sh):
+    terminal = Terminal(sh, "bash --norc -i")
+    terminal.type(f"srun sh -c '{sh.gate.strip()}'\n")
+    sh.wait_for("reached")
+    terminal.type("\x1a")
+    terminal.expect("Stopped")
+    terminal.type("bg; sh -c 'echo be$0; until [ -e open ]; do sleep .05; done' hind\n")
+    terminal.expect("behind")
+    terminal.type("wait %1; echo status $?\n")
+    sh.open_gate()
+    terminal.expect("status 0")
+    terminal.close()

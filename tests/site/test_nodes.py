@@ -3,6 +3,7 @@
 import grp
 import pwd
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -95,6 +96,15 @@ def test_jobs_go_to_the_nodes_that_suit_them_and_a_wider_one_spans_them(world, n
     job_id = sh.finish(wide, "cat $PBS_NODEFILE in; pbsdsh -n 3 printenv FAIRWAY_JOB_NODE")
     assert sh.read("wide").split() == [*"aabb", "staged", "b"]
     assert staging.replace("=", " = ") in sh(f"qstat -xfw {job_id}")
+
+
+@pytest.mark.needs("mpi")
+def test_open_mpi_spans_nodes_that_have_one_host_name(world, new_site):
+    nodes = "".join(f'[[nodes]]\nname = "{name}"\nlocal = true\ncpus = 2\n' for name in "ab")
+    sh = Shell(new_site().up(nodes), world.directory())
+    sh(f"mpicc.openmpi -o ring {Path(__file__).parents[1]}/support/ring.c")
+    as_root = dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1")
+    assert "token 4 sum 6" in sh("srun -n 4 ./ring", **as_root)
 
 
 def test_a_sites_own_resources(sh):

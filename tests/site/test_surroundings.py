@@ -65,3 +65,17 @@ def test_the_profile_lies_under_what_the_job_was_given(guest):
         assert "your profile ends the login shell\nran\n" in guest.read("out")
     finally:
         profile.unlink()
+
+
+def test_c15_steps_and_their_tasks_get_cards_of_their_own(sh):
+    meet = "until [ $(wc -l < side) = 2 ]; do sleep .05; done"
+    script = f"""#!/bin/sh
+        srun -l --gpus-per-task=1 printenv CUDA_VISIBLE_DEVICES | sort
+        srun -n 1 printenv CUDA_VISIBLE_DEVICES
+        for n in 1 2; do
+            srun -n 1 --gres=gpu:1 sh -c 'echo $CUDA_VISIBLE_DEVICES >> side; {meet}' &
+        done; wait; sort side
+        srun --gres=gpu:3 true || true"""
+    sh.finish("sbatch -n 2 --gres=gpu:2 -o out", script)
+    *seen, refusal = sh.read("out").splitlines()
+    assert (seen, "too few GPUs" in refusal) == (["0: 0", "1: 1", "0,1", "0", "1"], True)

@@ -1,5 +1,7 @@
 """salloc: a job that only holds its nodes, while a command runs where salloc does."""
 
+from collections.abc import Callable
+
 from portal.commands import interactive
 from portal.commands.call import Call
 from scheduling.dialects import SLURM, hostlist
@@ -16,6 +18,15 @@ OPTIONS = Table(
     Option("--no-shell", refused="use sbatch --wrap 'sleep infinity', and srun --jobid"),
 )
 _ON_A_NODE = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_CPUS_ON_NODE")
+
+
+def report_if_busy(call: Call) -> Callable[[Job, Task], None]:
+    def on_end(job: Job, task: Task) -> None:
+        if task.cause == "immediate":
+            why = "Unable to allocate resources: Requested nodes are busy"
+            call.complain(f"{call.name}: error: {why}")
+
+    return on_end
 
 
 def run(call: Call) -> int:
@@ -37,8 +48,8 @@ def run(call: Call) -> int:
         return {"here": settings.operands, "here_variables": variables}
 
     def on_end(job: Job, task: Task) -> None:
-        ended = f"Relinquishing job allocation {job.id}"
-        say(ended if task.cause == "exit" else f"Job allocation {job.id} has been revoked.")
+        report_if_busy(call)(job, task)
+        say(*[f"Relinquishing job allocation {job.id}"] * (task.cause == "exit"))
 
     if call.resume:
         return interactive.go_on(call, interactive.Manner(on_wait, on_start, on_end))

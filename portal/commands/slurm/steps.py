@@ -1,0 +1,110 @@
+"""What srun's options make of a job's nodes: the step that the client is to start."""
+
+import posixpath
+from typing import Any
+
+from portal.client.dealing import deal, room_on
+from portal.commands.call import Call
+from scheduling.dialects import running
+from scheduling.dialects.options import Settings
+from scheduling.dialects.slurm import forms
+from scheduling.loop.orders import run_of
+from scheduling.models import Attempt
+from scheduling.refusals import Fault, Refusal
+
+MAX_OVERCOMMITTED_RANKS = 512  # On a node.
+_TOO_MANY = "More processors requested than permitted"
+
+
+def directory_of(call: Call, settings: Settings) -> str:
+    """Empty for the caller's own."""
+    return posixpath.join(call.origin.directory, settings["chdir"]) if "chdir" in settings else ""
+
+
+def layout(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]:
+    """How many ranks, and how many of them each node may have."""
+    shares, wanted = attempt.shares, settings.get("nodelist", [])
+    names = [share.node for share in shares]
+    usable = [n for n in wanted or names if n in names and n not in settings.get("exclude", [])]
+    least, most = settings.get("nodes", (1, None))
+    most = min(most or (least if "nodes" in settings else len(names)), len(usable))
+    per_node = settings.get("ntasks-per-node")
+    tasks = {share.node: per_node or sum(share.chunks) for share in shares}
+    ranks = settings.get("ntasks", sum(tasks[name] for name in usable[:most]))
+    cores = sum(
+        sorted((share.ncpus for share in shares if share.node in usable), reverse=True)[:most]
+    )
+    usual = min(attempt.job.spec.chunks[0].ncpus or 1, max(cores // max(ranks, 1), 1))
+    each = settings.get("cpus-per-task", usual)
+    gpus_each, gpus_per_node = _gpus(settings, attempt, min(most, ranks))
+    nodes: list[dict[str, Any]] = []
+    for share in shares:
+        size = MAX_OVERCOMMITTED_RANKS * each if "overcommit" in settings else share.ncpus
+        cap = tasks[share.node] if per_node or "ntasks" not in settings else ranks
+        nodes.append({"name": share.node, "cores": size, "most": min(cap, size // each)})
+        nodes[-1]["most"] *= share.node in usable
+        nodes[-1]["gpus"] = share.ngpus
+    room = [node["most"] for node in nodes]
+    if not settings.each("ntasks", "ntasks-per-node"):
+        ranks = max(min(ranks, sum(sorted(room, reverse=True)[:most])), 1)
+    least = min(max(least, len(wanted)), ranks)
+    if not set(wanted) <= set(names) or least > len(usable) or not deal(ranks, room, least, most):
+        too_wide = not set(wanted) <= set(names) or least > len(usable)
+        problem = "Requested node configuration is not available" if too_wide else _TOO_MANY
+        number = attempt.task.number or attempt.job_id
+        raise Refusal(Fault.NEVER_FITS, f"Unable to create step for job {number}: {problem}")
+    room = [room_on(n, n["cores"], n["gpus"], each, gpus_each, gpus_per_node) for n in nodes]
+    if not deal(ranks, room, least, most):
+        number, problem = attempt.task.number or attempt.job_id, "the job has too few GPUs"
+        raise Refusal(Fault.GPUS, f"Unable to create step for job {number}: {problem}")
+    is_inside = call.environment.get("FAIRWAY_JOB_ATTEMPT") == str(attempt.pk)
+    waits = not settings.each("overlap", "overcommit", "oversubscribe")
+    return {
+        "attempt": attempt.pk,
+        "nodes": nodes,
+        "ranks": ranks,
+        "each": (each, gpus_each, gpus_per_node),
+        "least_nodes": least,
+        "most_nodes": most,
+        "own_node": call.environment.get("FAIRWAY_JOB_NODE") if is_inside else None,
+        "is_own_job": is_inside or "jobid" not in settings,
+        # A step within a step has its cores.
+        "waits": waits and "SLURM_STEP_ID" not in call.environment,
+    }
+
+
+def _gpus(settings: Settings, attempt: Attempt, nodes: int) -> tuple[int, int]:
+    """For each rank, or on each node. A step that asks for neither shares all of the job's."""
+    if not (asked := settings.each("gpus-per-task", "gpus-per-node", "gpus", "gres")):
+        is_slurms = attempt.job.spec.dialect == "slurm" and not settings.each("overcommit")
+        return attempt.job.spec.chunks[0].ngpus * is_slurms, 0
+    key, value = asked[-1].option.key, asked[-1].value
+    with asked[-1].blamed():
+        count = forms.typed_count(value.get("gpu", "0"))[1] if key == "gres" else value[1]
+    if key == "gpus-per-task":
+        return count, 0
+    return 0, -(-count // max(nodes, 1)) if key == "gpus" else count
+
+
+def describe(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]:
+    task, spec, directory = attempt.task, attempt.job.spec, directory_of(call, settings)
+
+    def path(text: str) -> str:
+        if text.lower() in ("", "all", "none"):
+            return "/dev/null" * (text.lower() == "none")
+        template = forms.path_template(text, in_step=True)
+        filled = running.fill(template, spec, run_of(task, call.view.site))
+        return posixpath.join(directory, filled)
+
+    usual_mode = "append" * (spec.append or task.runs > 1)
+    return {
+        "command": settings.operands,
+        "directory": directory,
+        "stdin": path(settings.get("input", "")),
+        "stdout": path(settings.get("output", "")),
+        "stderr": path(settings.get("error", settings.get("output", ""))),
+        "label": "label" in settings,
+        "append": settings.get("open-mode", usual_mode) == "append",
+        "kill_on_bad_exit": settings.get("kill-on-bad-exit", "0") != "0",
+        "guards_mpi": settings.get("mpi") != "none",
+    }
