@@ -13,6 +13,8 @@ run: .venv/has-requirements
 # For example: make test ARGS="-k p10"
 test: .venv/has-requirements-dev
 	@tests/install-system-packages
+	@# The tests start Fairway hundreds of times, and Python may have been told to cache nothing.
+	@$(BIN)/python -m compileall -q portal scheduling nodes
 	$(BIN)/pytest --numprocesses=3 --dist=worksteal $(ARGS)
 
 check: .venv/has-requirements-dev

@@ -2,6 +2,7 @@ import itertools
 import os
 import shutil
 import tempfile
+import zlib
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -27,6 +28,8 @@ _left_out = Counter()
 def pytest_addoption(parser):
     text = "fail if a test cannot run because a part of the system is missing"
     parser.addoption("--leave-nothing-out", action="store_true", help=text)
+    text = "run every test of a site on both databases, and boot a guest with each cgroup version"
+    parser.addoption("--both-setups", action="store_true", help=text)
 
 
 def pytest_configure(config):
@@ -116,9 +119,15 @@ def world():
         yield World(stack)
 
 
-@pytest.fixture(params=SETUPS)
-def setup(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """Most tests of commands are about text, so the two setups share them out."""
+    if "setup" in metafunc.fixturenames:
+        setups, test = SETUPS, metafunc.definition
+        is_about_text = test.path.parent.name in ("rows", "commands", "clients")
+        has_both = needs.has("postgresql") and needs.has("sshd")
+        if is_about_text and has_both and not metafunc.config.getoption("both_setups"):
+            setups = [SETUPS[zlib.crc32(test.name.encode()) % 2]]
+        metafunc.parametrize("setup", setups)
 
 
 @pytest.fixture

@@ -98,25 +98,23 @@ def boot(world, new_site):
         yield lambda version: Trial(world, new_site(), stack, version)
 
 
-def test_cgroup_v2_under_systemd(boot):
-    trial = boot(2)
-    enclosures_pass_their_trials(trial)
+def pytest_generate_tests(metafunc):
+    """Other tests run v1, though without systemd."""
+    metafunc.parametrize("version", [2, 1] if metafunc.config.getoption("both_setups") else [2])
+
+
+def test_cgroups_under_systemd(boot, version):
+    trial = boot(version)
+    if version == 2:
+        enclosures_pass_their_trials(trial)
     trial.up()
     a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial)
     a_job_outlives_the_session_that_started_the_agent(trial, "root")
     a_successor_salvages_the_job_and_the_old_scope_goes(trial)
-    an_account_that_lingers_gets_a_scope_too(trial)
+    if version == 2:
+        an_account_that_lingers_gets_a_scope_too(trial)
     without_a_scope_jobs_run_but_end_with_the_session(trial)
     assert "Traceback" not in trial.site.log() + trial.vm("cat /var/spool/fairway/*/agent.log")
-
-
-def test_cgroup_v1_under_systemd(boot):
-    trial = boot(1)
-    trial.up()
-    a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial)
-    a_job_outlives_the_session_that_started_the_agent(trial, "root")
-    a_successor_salvages_the_job_and_the_old_scope_goes(trial)
-    without_a_scope_jobs_run_but_end_with_the_session(trial)
 
 
 def enclosures_pass_their_trials(trial):

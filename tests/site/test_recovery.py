@@ -45,7 +45,7 @@ def loop_worker(site):
 
 def test_kill_9_in_the_middle_of_an_array_runs_every_task_once(start, setup):
     site, sh = start(setup)
-    job_id = sh.submit("qsub -d . -o /dev/null -j oe -J 1-300", "echo $PBS_ARRAY_INDEX >> ran")
+    job_id = sh.submit("sbatch -o /dev/null -a 1-300 --wrap 'echo $SLURM_ARRAY_TASK_ID >> ran'")
     for progress in (40, 150):
         until(lambda done=progress: len(sh.wait_for("ran").split()) >= done)
         site.down(signal.SIGKILL)
