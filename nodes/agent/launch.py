@@ -120,7 +120,7 @@ class Launcher:
     def _execute(self, command: list[str], login: bool) -> None:
         environment = self._environment({})
         if login:
-            environment = self._environment(self._after_login(environment))
+            environment = self._environment(self._login_variables(environment))
         with doing("set the job's limits"):
             _set_limits(self.order)
         program = command[0]
@@ -182,9 +182,17 @@ class Launcher:
             environment["PATH"] = f"{places['bin']}:{environment['PATH']}"
         return environment
 
-    def _after_login(self, environment: dict[str, str]) -> dict[str, str]:
-        """The variables that a login shell ends up with, functions such as `module` among them."""
-        shell, path = self._shell(), f"{self.places['jobdir']}/environment"
+    def _login_variables(self, environment: dict[str, str]) -> dict[str, str]:
+        """Only bash exports functions, such as `module`, so a bash script gets those from bash."""
+        found = self._after_login(self._shell(), environment)
+        is_bash = "bash" in map(os.path.basename, self._interpreter()[:2])
+        if is_bash and os.path.basename(self._shell()) != "bash" and os.path.exists("/bin/bash"):
+            of_bash = self._after_login("/bin/bash", environment)
+            found.update((name, of_bash[name]) for name in of_bash if name.startswith("BASH_FUNC_"))
+        return found
+
+    def _after_login(self, shell: str, environment: dict[str, str]) -> dict[str, str]:
+        path = f"{self.places['jobdir']}/environment"
         dump = '/usr/bin/env -0 > "$FAIRWAY_JOB_DIR/environment"'
 
         def log_in() -> None:

@@ -54,6 +54,16 @@ def test_p16_module_load_works(sh, command):
     assert sh.read("out") == "/opt/tool\n"
 
 
+@pytest.mark.needs("modules")
+def test_p16_module_works_in_a_bash_script_whatever_the_login_shell(world, guest):
+    world.guest().set_shell("/bin/sh")
+    try:
+        guest.finish("qsub -j oe -o out", "#!/bin/bash\ntype -t module")
+        assert guest.read("out") == "function\n"
+    finally:
+        world.guest().set_shell("/bin/bash")
+
+
 def test_the_profile_lies_under_what_the_job_was_given(guest):
     profile = guest.home / ".bash_profile"
     profile.write_text("echo welcome\nexport ONE=profile TWO=profile\n")

@@ -210,6 +210,9 @@ class Guest:
             "useradd", "-m", "-d", directory, "-s", "/bin/bash", "-G", self.group, self.name
         )
 
+    def set_shell(self, shell):
+        self._change("usermod", "-s", shell, self.name)
+
     def remove(self):
         self._change("userdel", "-f", self.name)
         self._change("groupdel", self.group)
