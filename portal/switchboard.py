@@ -9,11 +9,9 @@ It keeps nothing. If it restarts, commands call again and sessions go on where t
 
 import asyncio
 import json
-import logging
 import re
 import resource
 import socket
-import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -22,6 +20,7 @@ from typing import TypeVar
 from django import db
 
 from nodes import transport
+from nodes.agent.accounts import peer_uid
 from nodes.agent.protocol import Message
 from nodes.agent.spool import short_path
 from nodes.agent.trunk import End, Line, Socket, Trunk, splice
@@ -35,7 +34,6 @@ from scheduling.loop import wake
 from scheduling.models import Attempt
 from scheduling.refusals import Refusal
 
-log = logging.getLogger(__name__)
 IDLE_SECONDS = 300  # After which a trunk is closed, and its gate leaves the node's memory.
 REQUEST_SECONDS = 60
 Result = TypeVar("Result")
@@ -64,9 +62,7 @@ class Switchboard:
 
     async def serve(self, listener: socket.socket) -> None:
         async def from_here(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            own = writer.get_extra_info("socket")
-            peer = own.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            uid = struct.unpack("iII", peer)[1]
+            uid = peer_uid(writer.get_extra_info("socket"))
             caller = await _in(self._database, lambda: Caller.here(uid))
             await self._answer(Socket(reader, writer), caller)
 

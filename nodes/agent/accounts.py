@@ -6,6 +6,8 @@ import contextlib
 import os
 import pwd
 import signal
+import socket
+import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -63,6 +65,19 @@ class Account(NamedTuple):
             finally:
                 os._exit(0)
         os.waitpid(pid, 0)
+
+
+def peer_uid(connection: socket.socket) -> int:
+    """Who is at the other end of a Unix socket, by the kernel's word."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("iII", credentials)[1])
+
+
+def name_of(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
 
 
 def is_system_uid(uid: int) -> bool:

@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import os
-import pwd
 import resource
 import select
-import socket
-import struct
 
+from .accounts import name_of, peer_uid
 from .protocol import SILENCE_SECONDS, Message
 from .sessions import NAME_BYTES
 from .spool import short_path
@@ -35,13 +33,6 @@ def _send_all(data: bytes) -> None:
         data = data[os.write(1, data) :]
 
 
-def _account(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
 async def _serve(spool: str) -> None:
     async def let_in(line: Line, wanted: Message) -> None:
         try:
@@ -53,9 +44,8 @@ async def _serve(spool: str) -> None:
         await splice(line, shepherd)
 
     async def let_out(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        uid = struct.unpack("iII", peer)[1]
-        account = await asyncio.get_running_loop().run_in_executor(None, _account, uid)
+        uid = peer_uid(writer.get_extra_info("socket"))
+        account = await asyncio.get_running_loop().run_in_executor(None, name_of, uid)
         await splice(Socket(reader, writer), trunk.open({"account": account, "uid": uid}))
 
     os.set_blocking(0, True)

@@ -1,12 +1,11 @@
 """Who is calling, and how far the host that says so is believed."""
 
 import os
-import pwd
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
-from nodes.agent.accounts import is_system_uid
+from nodes.agent.accounts import is_system_uid, name_of
 from scheduling.models import Attempt
 from scheduling.refusals import Fault, Refusal
 from scheduling.site_view import SiteView
@@ -19,10 +18,7 @@ class Caller(NamedTuple):
 
     @classmethod
     def here(cls, uid: int) -> "Caller":
-        try:
-            return cls(pwd.getpwuid(uid).pw_name, uid)
-        except KeyError:
-            return cls(str(uid), uid)
+        return cls(name_of(uid), uid)
 
     def user(self, view: SiteView) -> User:
         """The portal user bound to the account; of several, its namesake."""

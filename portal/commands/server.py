@@ -3,14 +3,13 @@
 import json
 import logging
 import os
-import socket
-import struct
 from collections.abc import Iterable
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from django import db
 from django.utils import timezone
 
+from nodes.agent.accounts import peer_uid
 from portal.client import wire
 from portal.commands import registry
 from portal.commands.call import Answered, Call
@@ -23,8 +22,7 @@ TOO_LARGE = wire.pack([("stderr", b"The call is too large.\n"), ("exit", b"1"), 
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-    credentials = environ["gunicorn.socket"].getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    uid = struct.unpack("iII", credentials)[1]
+    uid = peer_uid(environ["gunicorn.socket"])
     # The switchboard speaks for others. Whoever has its account has the database anyway.
     relayed = environ.get("HTTP_FAIRWAY_CALLER") if uid == os.getuid() else None
     try:

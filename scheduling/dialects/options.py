@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from scheduling import requirements
 from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 
 # What word processors and web pages make of a hyphen.
@@ -44,6 +45,15 @@ class Option:
         if self.ignored:
             return f"Accepted with a warning: {self.ignored}."
         return f"Refused: {self.refused}." if self.refused else self.help
+
+
+REQUIREMENTS = Option(  # Fairway's own, and the same in every dialect.
+    "--requirements",
+    "EXPRESSION",
+    "What its nodes must be like.",
+    requirements.checked,
+    sets="requirements",
+)
 
 
 class Given(NamedTuple):

@@ -2,9 +2,9 @@
 
 import re
 
-from scheduling import requirements, units
+from scheduling import units
 from scheduling.dialects import values, variables
-from scheduling.dialects.options import Option, Table, one_of, yes_or_no
+from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
 
 
 def _queue(text: str) -> list[str]:
@@ -59,13 +59,7 @@ ALTERABLE = (
     Option("-S", "SHELL", "The program that runs the script.", values.path),
     Option("-W", "KEY=VALUE,...", "depend, block, group_list, umask, sandbox, stagein, stageout."),
     Option("-c", "WHEN", "Checkpointing; stored with the job.", _checkpoint, sets="checkpoint"),
-    Option(
-        "--requirements",
-        "EXPRESSION",
-        "What its nodes must be like.",
-        requirements.checked,
-        sets="requirements",
-    ),
+    REQUIREMENTS,
     Option("-R", "oe", ignored="output files are always kept"),
     Option("-u", "USER", ignored="a job always runs as its owner"),
 )

@@ -2,9 +2,9 @@
 
 import re
 
-from scheduling import requirements, units
+from scheduling import units
 from scheduling.dialects import values, variables
-from scheduling.dialects.options import PLAIN_DASHES, Option, Table, one_of, yes_or_no
+from scheduling.dialects.options import PLAIN_DASHES, REQUIREMENTS, Option, Table, one_of, yes_or_no
 from scheduling.indices import IndexSet
 from scheduling.refusals import Fault, Refusal
 
@@ -83,13 +83,7 @@ ALTERABLE = (
     Option("-hard", help="The -l and -q that follow must be met (the default)."),
     Option("-soft", help="The -l and -q that follow are wishes; they are dropped with a warning."),
     Option("-ar", "ID", "The reservation to run in.", values.word, sets="reservation"),
-    Option(
-        "--requirements",
-        "EXPRESSION",
-        "What its nodes must be like.",
-        requirements.checked,
-        sets="requirements",
-    ),
+    REQUIREMENTS,
     Option("-ckpt", "NAME", "Checkpointing; stored with the job.", values.word, sets="checkpoint"),
     Option("-ac", "NAME=VALUE,...", "A label for the job.", values.word),
     Option("-sc", "NAME=VALUE,...", "The same as -ac.", values.word),

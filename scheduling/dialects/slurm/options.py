@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from scheduling import requirements, units
+from scheduling import units
 from scheduling.dialects import hostlist, values
-from scheduling.dialects.options import Option, Table, one_of, yes_or_no
+from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
 from scheduling.dialects.slurm import forms
 
 _count = units.parse_count
@@ -55,8 +55,7 @@ SIZE = (
     Option("--exclusive", "[user]", "Share no node with other jobs."),
     Option("-C --constraint", "FEATURES", "Features that nodes must have, with & and |.",
            forms.constraint, sets="features"),
-    Option("--requirements", "EXPRESSION", "What its nodes must be like.",
-           requirements.checked, sets="requirements"),
+    REQUIREMENTS,
     Option("-w --nodelist", "NODES", "Nodes that the job must use.", _hosts, sets="required_hosts"),
     Option("-x --exclude", "NODES", "Nodes to avoid.", _hosts, sets="excluded_hosts"),
 )
