@@ -3,10 +3,11 @@ from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
-from django.core.validators import MinValueValidator, RegexValidator
+from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
 from django.db import models
 
 from nodes import keys
+from nodes.agent.owner import parse_hours
 from nodes.transport import Target
 
 absolute_path = RegexValidator(r"\A/", "Give a path that starts with /.")
@@ -69,6 +70,28 @@ class Node(models.Model):
     require_cgroups = models.BooleanField(
         default=False, help_text="Take the node out of service if its agent can make no cgroups."
     )
+    harvest = models.BooleanField(
+        default=False,
+        help_text="A workstation: it takes jobs that opt in, while its owner is idle.",
+    )
+    harvest_idle_seconds = models.PositiveBigIntegerField(
+        "idle time",
+        default=900,
+        validators=[MinValueValidator(1)],
+        help_text="From the owner's last activity until jobs run.",
+    )
+    harvest_give_up_seconds = models.PositiveBigIntegerField(
+        "give-up time", default=600, help_text="Jobs leave if the owner is active for this long."
+    )
+    harvest_load = models.FloatField(
+        "owner's load",
+        default=0.5,
+        validators=[MinValueValidator(0.05), MaxValueValidator(100_000)],
+        help_text="The cores that other programs may use while the owner counts as idle.",
+    )
+    harvest_hours = models.CharField(
+        "hours", max_length=300, blank=True, help_text="Such as Mon-Fri 18:00-08:00, Sat-Sun."
+    )
     drained = models.BooleanField(default=False, help_text="Running jobs go on; none starts.")
     comment = models.CharField(max_length=300, blank=True)
 
@@ -98,6 +121,7 @@ class Node(models.Model):
         checks: dict[str, Callable[[str], Any]] = {
             "ssh": keys.parse_login,
             "host_key": keys.parse_host_key,
+            "harvest_hours": parse_hours,
         }
         for field, parse in checks.items():
             try:
@@ -133,7 +157,16 @@ class Node(models.Model):
             return "its agent can make no cgroups, and the node requires them"
         if self.gpus and 0 < facts.get("gpus", 0) < self.gpus and not self.gpu_devices:
             return f"it should have {self.gpus} GPUs, and {facts['gpus']} were found"
-        return "drained" if self.drained else ""
+        if self.drained:
+            return "drained"
+        if self.harvest and facts.get("owner") != "away":
+            return facts.get("owner_sign") or "its owner may be using it"
+        return "it is overloaded" if facts.get("overloaded") else ""
+
+    @property
+    def harvest_rules(self) -> dict[str, Any] | None:
+        names = ("idle_seconds", "give_up_seconds", "load", "hours")
+        return {name: getattr(self, f"harvest_{name}") for name in names} if self.harvest else None
 
     def target(self, site_id: str) -> Target:
         spool = self.spool

@@ -1,7 +1,7 @@
 """Taking nodes out of service, for a while or for good, and bringing them back."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from django.contrib.auth.models import User
 from django.utils import timezone
@@ -9,6 +9,9 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling import site_view
 from scheduling.dialects import hostlist
+from scheduling.lifecycle import control, moving
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.finding import Selection
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import Attempt, Queue, Reservation
 from scheduling.refusals import Fault, Refusal, excerpt, printable
@@ -39,6 +42,13 @@ def running_jobs(nodes: Iterable[Node]) -> dict[int, set[int]]:
         for node_id in wanted.intersection(part["node"] for part in placement):
             jobs[node_id].add(job_id)
     return dict(jobs)
+
+
+def migrate_jobs(nodes: Sequence[Node], actor: Actor) -> list[control.Result]:
+    """Off nodes that have been drained."""
+    jobs = sorted(set().union(*running_jobs(nodes).values()))
+    action = moving.migrate(off=[node.name for node in nodes])
+    return control.perform(action, [Selection(job_id) for job_id in jobs], actor)
 
 
 def why_not_removable(nodes: Iterable[Node]) -> str:

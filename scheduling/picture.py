@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
 from nodes.models import Node
 from scheduling.models import Attempt, Job
@@ -50,7 +51,7 @@ def run_of(attempt: Attempt, view: SiteView, now: datetime) -> Run:
     )
 
 
-def kind_of(job: Job, view: SiteView) -> Kind:
+def kind_of(job: Job, view: SiteView, detour: dict[str, Any] | None = None) -> Kind:
     spec, cluster = job.spec, view.cluster
     try:
         demand = demand_of(spec, cluster.resources)
@@ -59,6 +60,10 @@ def kind_of(job: Job, view: SiteView) -> Kind:
         demand = demand_of(
             replace(spec, chunks=chunks, job_resources={}, node_resources={}, queues=[]), {}
         )
+    if detour:
+        avoid, to = set(detour["avoid"]), set(detour["to"])
+        avoided = (h.id for h in cluster.hosts if h.name in avoid or (to and h.name not in to))
+        demand = replace(demand, avoided=frozenset(avoided))
     owner, may_be_cut = view.owner(job.owner_id, job.project_id), bool(spec.reservation)
     seconds = job.walltime_seconds or FOR_EVER
     return Kind(need_of(cluster, demand), owner, seconds, may_be_cut and spec.walltime_is_default)

@@ -166,7 +166,11 @@ def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
         attributes=attributes,
         swap_bytes=node.facts.get("swap_total", BOUNDLESS),
         jobs_per_core=node.jobs_per_core,
-        facts={"kernel": node.facts.get("kernel", "").lower()},
+        facts={
+            "kernel": node.facts.get("kernel", "").lower(),
+            "criu": bool(node.facts.get("criu")),
+        },
+        harvested=node.harvest,
     )
 
 

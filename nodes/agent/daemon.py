@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import cast
 
 from . import confinement, facts, hooks
+from .owner import LOOK_SECONDS, Owner
 from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
 from .salvage import salvage
 from .shepherd import Shepherd
@@ -64,6 +65,7 @@ class Daemon:
         self.poll = select.poll()
         self.handlers: dict[int, Callable[[], None]] = {}
         self.replaced = False
+        self.owner: Owner | None = None  # Of a workstation.
         with contextlib.suppress(FileExistsError):
             os.mkfifo(spool.news, 0o600)
         self.news = os.open(spool.news, os.O_RDWR | os.O_NONBLOCK)
@@ -104,10 +106,14 @@ class Daemon:
         busy_at = time.monotonic()
         while not self.replaced and time.monotonic() - busy_at < IDLE_SECONDS:
             unsent = self.leader and self.leader.unsent
-            ready = [(fd, self.handlers[fd]) for fd, _ in self.poll.poll(10 if unsent else 2000)]
+            pause = 10 if unsent else 500 if self.owner else 2000
+            ready = [(fd, self.handlers[fd]) for fd, _ in self.poll.poll(pause)]
             for descriptor, handler in ready:
                 if self.handlers.get(descriptor) is handler:  # Not closed, nor reused, just now.
                     handler()
+            if self.owner and time.monotonic() - self.owner.looked_at >= LOOK_SECONDS:
+                if self.owner.look():
+                    self._tell_of_owner()
             for link in list(self.links):
                 self._tend(link)
             if self.links or self.shepherds:
@@ -224,6 +230,8 @@ class Daemon:
             self._start(cast(Order, message))
         elif kind == "check":
             self._in_child(lambda: self._check_health(message))
+        elif kind == "harvest":
+            self._harvest(message["rules"])
         elif kind == "forget":
             for attempt in self.known.intersection(message["attempts"]) - self.shepherds.keys():
                 self.spool.forget(attempt)
@@ -233,6 +241,26 @@ class Daemon:
                 os.write(control, encode(message))
             if "frees_cpus" in message:
                 self.stock.lend(message["attempt"], message["frees_cpus"])
+
+    def _harvest(self, rules: Message | None) -> None:
+        if not (self.owner or rules):
+            return
+        if self.owner and not rules:
+            self.owner.close()
+        self.owner = (self.owner or Owner(rules)) if rules else None
+        if self.owner and rules:
+            self.owner.rules = rules
+            self.owner.look()
+        self._tell_of_owner()
+
+    def _tell_of_owner(self, *attempts: int) -> None:
+        """Jobs stand still for the owner whether or not a controller is listening."""
+        state, sign = (self.owner.state, self.owner.sign) if self.owner else ("away", "")
+        message = {"type": "owner", "state": state, "sign": sign}
+        for attempt in attempts or self.shepherds:
+            with contextlib.suppress(OSError, KeyError):
+                os.write(self.shepherds[attempt], encode(message))
+        self._send(message)
 
     def _hear_bell(self) -> None:
         self.bell.recv(1)
@@ -290,6 +318,8 @@ class Daemon:
             self._send({"type": "ended", "attempt": attempt, "cause": "node", **fault})
         else:
             self._adopt(attempt, claim)
+            if self.owner and self.owner.state != "away":
+                self._tell_of_owner(attempt)
 
     def _fork(self, attempt: int, work: Callable[[int], None]) -> None:
         with contextlib.suppress(FileExistsError):
@@ -319,6 +349,8 @@ class Daemon:
 
     def _conclude(self, attempt: int) -> None:
         journal = self.spool.read(attempt)
+        if "checkpoint" in journal:  # The news of it may not have been read yet.
+            self._send(journal["checkpoint"])
         if "ended" in journal:
             self._send(journal["ended"])
             return
@@ -334,9 +366,11 @@ class Daemon:
         except FileNotFoundError:  # The claim could not be written.
             journal = {}
         if attempt not in self.shepherds:
+            if "checkpoint" in journal:
+                self._send(journal["checkpoint"])
             self._send(journal.get("ended", {"type": "ended", "attempt": attempt, "cause": "lost"}))
         else:
-            for kind in ("ready", "started", "staging"):
+            for kind in ("ready", "started", "checkpoint", "staging"):
                 if kind in journal:
                     self._send(journal[kind])
 

@@ -30,9 +30,10 @@ def hardware() -> Message:
 
 
 def load() -> Message:
-    memory = _memory()
+    with open("/proc/loadavg") as file:
+        memory, five_minutes = _memory(), float(file.read().split()[1])
     return {
-        "load": round(os.getloadavg()[1], 2),
+        "load": five_minutes,
         "mem_free": memory["MemAvailable"],
         "swap_free": memory["SwapFree"],
     }

@@ -97,6 +97,8 @@ class Launcher:
         hooks.fresh_signals()
         with doing("enter the job's cgroup"):
             self.enclosure.enter()
+        if self.order["harvested"]:
+            os.nice(19)
         self.account.become()
         os.umask(self.order["umask"])
         self.places["pid"] = str(os.getpid())

@@ -27,6 +27,16 @@ class EarlySignal(TypedDict):
     scope: str
 
 
+class Checkpointing(TypedDict):
+    method: str  # `signal` or `criu`.
+    signal: str
+    directory: str  # The task's own.
+    key: str  # A secret of the task's, to seal what root will read back.
+    interval_seconds: int  # 0 for none but those that are asked for.
+    time_limit_seconds: int
+    has_one: bool  # An earlier attempt has reported one.
+
+
 class Order(TypedDict):
     """Everything a node needs to run one attempt. In paths, a leading `~` is the user's home."""
 
@@ -70,6 +80,8 @@ class Order(TypedDict):
     expected_directories: list[str]  # If one is missing, the node lacks the user's files.
     stages_in: bool
     stages_out: bool
+    checkpoint: Checkpointing | None
+    harvested: bool  # It runs at the lowest priority, and stands still for the node's owner.
     prolog: str
     epilog: str
     script_seconds: int

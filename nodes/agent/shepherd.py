@@ -15,14 +15,15 @@ import ctypes
 import json
 import math
 import os
-import resource
 import select
 import signal
 import time
 
 from . import accounts, hooks, launch, scratch
+from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .confinement.base import send_to
+from .meter import Meter
 from .protocol import LineReader, Message, Order
 from .sessions import MAIN, Door
 from .spool import Spool
@@ -59,12 +60,12 @@ class Shepherd:
         self.statuses: dict[int, int | None] = {}  # Of the children that are waited for.
         self.has_children = False
         self.may_go = order["nodes"] == 1
-        self.began = time.monotonic()
-        self.suspended_since: float | None = None
-        self.suspended_seconds = 0.0
+        self.meter = Meter(enclosure)
+        self.halts: set[str] = set()  # Why it is suspended: by an `order`, or for the `owner`.
+        self.checkpoints: Checkpoints | None = None
+        self.stop_order: Message | None = None  # One that waits for a last checkpoint.
         self.kill_at = math.inf
         self.early_signals = sorted(order["early_signals"], key=lambda s: s["seconds_before"])
-        self.peak_resident = self.peak_virtual = 0
 
     @property
     def status(self) -> int | None:
@@ -106,6 +107,8 @@ class Shepherd:
             self.door.close()
             self.door = None
             self._kill_and_measure()
+        if self.checkpoints:
+            self._close_checkpoints(self.checkpoints)
         self.enclosure.remove()
 
     # Before
@@ -150,12 +153,14 @@ class Shepherd:
 
     def _begin(self) -> None:
         if self.order["position"] == 0 and not self.order["interactive"]:
+            if rules := self.order["checkpoint"]:
+                self.checkpoints = Checkpoints(rules, self.launcher, self.spool)
+                self.result.update(self.checkpoints.open())
             self._start_script()
-        self.began = time.monotonic()
-        if self.suspended_since is not None:  # It was suspended while it had no process.
-            self.suspended_since = self.began
+        self.meter.start()
+        if self.meter.is_paused:  # It was suspended while it had no process.
             self.enclosure.suspend()
-        self.suspended_seconds, self.result["started_at"] = 0, time.time()
+        self.result["started_at"] = time.time()
         self.spool.announce({**self.result, "type": "started"})
 
     def _start_script(self) -> None:
@@ -192,14 +197,18 @@ class Shepherd:
     def _listen(self, seconds: float | None) -> None:
         """Wait that long at most for an order, a session or the end of a child."""
         sources = [self.control, self.child_ended]
-        if self.door and not self.stopping and self.suspended_since is None:
+        if self.door and not self.stopping and not self.meter.is_paused:
             sources.append(self.door.fileno())
+        if clerk := self.checkpoints and self.checkpoints.clerk:
+            sources.append(clerk.fileno())
         ready = select.select(sources, [], [], seconds)[0]
         if self.child_ended in ready:
             os.read(self.child_ended, 4096)
         self._reap()
         if self.door and self.door.fileno() in ready:
             self.door.answer()
+        if self.checkpoints and clerk and clerk.fileno() in ready:
+            self.checkpoints.hear()
         if self.control in ready:
             for message in self.orders.feed(os.read(self.control, 65536)):
                 self._obey(message)
@@ -243,11 +252,11 @@ class Shepherd:
             walltime, stopping = self.order["walltime_seconds"], self.stopping
             self._reap()
             # After a stop, children get the whole delay to save their work, though the shell died.
-            if not self.has_children if stopping else self.status is not None:
+            if not self._has_processes() if stopping else self.status is not None:
                 return
             if time.monotonic() >= self.kill_at:
                 return
-            ran = self._running_seconds()
+            ran = self.meter.running_seconds()
             if self.order["interactive"] and not self.pid and ran > ATTACH_SECONDS:
                 self._stop("hangup")
             if ran >= next_look:
@@ -255,16 +264,25 @@ class Shepherd:
                 if self.enclosure.over_memory():
                     self.result["cause"] = self.result["cause"] or "memory"
                     return
-                self.peak_resident = max(self.peak_resident, self.enclosure.resident_bytes())
-                self.peak_virtual = max(self.peak_virtual, self.enclosure.virtual_bytes())
+                self.meter.sample()
             if ran >= next_usage:
                 next_usage = ran + min(ran, USAGE_SECONDS)
-                self.spool.tell({"type": "usage", "attempt": self.order["attempt"], **self._use()})
+                usage = {"type": "usage", "attempt": self.order["attempt"], **self.meter.use()}
+                self.spool.tell(usage)
             due = next_look
+            if self.checkpoints and not stopping:
+                due = min(due, self.checkpoints.keep_time(ran, walltime))
+                if self.stop_order and not self.checkpoints.occasion:
+                    self._stop(self.stop_order["cause"])
+                    continue
             if walltime is not None and not stopping:
                 due = min(due, self._keep_walltime(walltime, ran))
             timeout = max(0, min(due - ran, self.kill_at - time.monotonic()))
-            self._listen(timeout if self.suspended_since is None else USAGE_SECONDS)
+            self._listen(USAGE_SECONDS if self.meter.is_paused else timeout)
+
+    def _has_processes(self) -> bool:
+        """The clerk of its checkpoints is a child too, but no part of the job."""
+        return self.has_children and (not self.checkpoints or bool(self.enclosure.pids()))
 
     def _keep_walltime(self, walltime: int, ran: float) -> float:
         """Send what is due, and return the running time at which something is next due."""
@@ -284,25 +302,38 @@ class Shepherd:
         if "started_at" in self.result and not self.door:  # It is over, but for the cleaning up.
             return
         if kind == "stop" and self.status is None and not self.stopping:
-            self._stop(message["cause"])
+            if self.checkpoints and message.get("checkpoint"):
+                if not self.stop_order:
+                    self.stop_order = message
+                    self._follow_halts()
+                    self.checkpoints.take("stop", self.meter.running_seconds())
+            else:
+                self._stop(message["cause"])
             self.result.update({"message": message["message"]} if "message" in message else {})
+        elif kind == "checkpoint" and self.checkpoints and not self.stopping:
+            self.checkpoints.take("asked", self.meter.running_seconds())
         elif kind == "go":
             self.may_go = True
         elif kind == "walltime":
             self.order["walltime_seconds"] = message["seconds"]
         elif kind == "signal" and self.door:
             self._signal(message["signal"], message["scope"])
-        elif kind == "resume":
-            self._resume()
-        elif kind == "suspend" and self.suspended_since is None and not self.stopping:
-            self.suspended_since = time.monotonic()
+        elif kind in ("suspend", "resume"):
+            (self.halts.add if kind == "suspend" else self.halts.discard)("order")
+            self._follow_halts()
+        elif kind == "owner" and self.order["harvested"]:
+            (self.halts.discard if message["state"] == "away" else self.halts.add)("owner")
+            self._follow_halts()
+
+    def _follow_halts(self) -> None:
+        """A job that is being stopped runs, so that it can save its work."""
+        stands = bool(self.halts) and not (self.stopping or self.stop_order)
+        if stands and not self.meter.is_paused:
+            self.meter.pause()
             if self.door:
                 self.enclosure.suspend()
-
-    def _resume(self) -> None:
-        if self.suspended_since is not None:
-            self.suspended_seconds += time.monotonic() - self.suspended_since
-            self.suspended_since = None
+        elif self.meter.is_paused and not stands:
+            self.meter.resume()
             self.enclosure.resume()
 
     def _stop(self, cause: str) -> None:
@@ -312,7 +343,7 @@ class Shepherd:
             self.kill_at = time.monotonic() + self.order["kill_delay_seconds"] * (cause != "done")
             if self.door:
                 self._signal(self.order["stop_signal"], "all")
-                self._resume()
+                self._follow_halts()
 
     def _signal(self, name: str, scope: str) -> None:
         """Signal `all` processes, the `script` alone, or the process groups of srun's `steps`."""
@@ -339,22 +370,6 @@ class Shepherd:
         except ChildProcessError:
             self.has_children = False
 
-    def _running_seconds(self) -> float:
-        return (self.suspended_since or time.monotonic()) - self.began - self.suspended_seconds
-
-    def _use(self) -> Message:
-        # The kernel's peak includes the page cache, and the largest process may not be the only
-        # one, so the truth lies between the two; samples narrow it down.
-        largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-        resident = max(self.peak_resident, largest)
-        resident = min(resident, self.enclosure.peak_ceiling_bytes() or resident)
-        return {
-            "cpu_seconds": round(self.enclosure.cpu_seconds(), 3),
-            "running_seconds": round(self._running_seconds(), 3),
-            "peak_mem_bytes": resident,
-            "peak_vmem_bytes": max(self.peak_virtual, resident),
-        }
-
     # After
 
     def _kill_and_measure(self) -> None:
@@ -374,7 +389,16 @@ class Shepherd:
             result.update({"exit_code": code} if code >= 0 else {"signal": -code})
             if self.order["interactive"] and code == -signal.SIGHUP:
                 result["cause"] = result["cause"] or "hangup"
-        result.update(self._use())
+        result.update(self.meter.use())
+
+    def _close_checkpoints(self, checkpoints: Checkpoints) -> None:
+        result, count = self.result, checkpoints.count
+        has_succeeded = not result["cause"] and result.get("exit_code") == 0
+        checkpoints.close(finished=has_succeeded and not self.stop_order)
+        # Asked for a last checkpoint, a job may well save its state and exit.
+        if self.stop_order and not (has_succeeded and checkpoints.count == count):
+            result["cause"] = result["cause"] or self.stop_order["cause"]
+        result["finished"] = has_succeeded and not result["cause"]
 
     def _clean_up(self, account: accounts.Account) -> None:
         order, claim, result = self.order, self.claim, self.result

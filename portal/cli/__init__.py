@@ -50,10 +50,24 @@ def _add_node_commands(node: argparse.ArgumentParser) -> None:
     command("list", "show", "Show the nodes and their states.")
     drain = command("drain", "drain", "Let running jobs finish, and start no more.")
     drain.add_argument("--reason", metavar="TEXT", help="shown to users")
+    drain.add_argument("--migrate", action="store_true", help="move its rerunnable jobs elsewhere")
     resume = command("resume", "resume", "Start jobs again.")
     remove = command("remove", "remove", "Remove idle nodes. Their jobs' history stays.")
     for parser in (drain, resume, remove):
         parser.add_argument("nodes", nargs="+", metavar="NODES", help="such as n01,n[05-08]")
+
+
+def _add_job_commands(job: argparse.ArgumentParser) -> None:
+    commands = job.add_subparsers(required=True, metavar="COMMAND")
+    for name, text in (
+        ("checkpoint", "Have running jobs save their state."),
+        ("migrate", "Checkpoint running jobs if possible, and continue them elsewhere."),
+    ):
+        parser = commands.add_parser(name, help=text, description=text)
+        parser.set_defaults(handler=f"job.{name}")
+        parser.add_argument("jobs", nargs="+", metavar="JOB", help="such as 12 or 12_3")
+    parser.add_argument("--to", metavar="NODES", help="any other node if unsaid")
+    parser.add_argument("--force", action="store_true", help="even a job that is not rerunnable")
 
 
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
@@ -82,6 +96,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     apply.set_defaults(handler="admin.apply_site")
     site.add_parser("export", help="Print the site.").set_defaults(handler="admin.export_site")
     _add_node_commands(add("node", "", "Add, list, drain, resume or remove nodes."))
+    _add_job_commands(add("job", "", "Checkpoint or migrate running jobs."))
     add("doctor", "doctor.run", "Compare the database with the nodes.")
     check = add("check", "check.run", "Read a job script, with no server.")
     check.add_argument("--dialect", type=str.lower, choices=("pbs", "sge", "slurm"))
@@ -126,7 +141,7 @@ def main() -> None:
     options = parser.parse_args()
     module, _, function = options.handler.partition(".")
     try:
-        if module in ("up", "admin", "node", "doctor"):
+        if module in ("up", "admin", "node", "job", "doctor"):
             set_up_django()
         getattr(importlib.import_module(f"portal.cli.{module}"), function)(options)
     except CommandError as error:

@@ -21,9 +21,10 @@ from nodes.agent.protocol import Message
 from nodes.models import Node
 from nodes.transport import NodeError, Target
 from portal import home
-from portal.cli import CommandError, admin
+from portal.cli import CommandError, admin, job
 from scheduling import draining, units
 from scheduling.dialects import hostlist
+from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import Profile, Queue, Site
 from scheduling.refusals import excerpt, printable, suggestion
@@ -357,6 +358,10 @@ def drain(options: Namespace) -> None:
     nodes = _named(options.nodes)
     draining.change_state([node.pk for node in nodes], True, options.reason)
     jobs = set().union(*draining.running_jobs(nodes).values())
+    if options.migrate:
+        print(f"Drained {_folded(nodes)}")
+        job.report(draining.migrate_jobs(nodes, Actor()), "Moving")
+        return
     left = f"; {units.counted(len(jobs), 'running job')} will go on" if jobs else ""
     print(f"Drained {_folded(nodes)}{left}")
 

@@ -1,14 +1,29 @@
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
 from django.db import models
 from django.http import HttpRequest, HttpResponse
 from django.utils.text import capfirst
 
+from scheduling import units
 from scheduling.form_fields import DurationField, SizeField
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.control import Result
 from scheduling.lifecycle.turn import take_turn
+
+
+def actor_of(request: HttpRequest) -> Actor:
+    return Actor(cast(User, request.user), "portal")
+
+
+def report(request: HttpRequest, results: list[Result], done: str) -> None:
+    for refusal in [result.refusal for result in results if result.refusal][:10]:
+        messages.warning(request, f"Not {done}: {refusal}.")
+    changed = sum(bool(result.changes) for result in results)
+    messages.success(request, f"{units.counted(changed, 'job')} {done}.")
 
 
 class SettingsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]

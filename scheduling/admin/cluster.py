@@ -11,7 +11,7 @@ from django.http import HttpRequest
 from nodes import keys
 from nodes.models import Node
 from scheduling import draining, site_view, units
-from scheduling.admin.base import SettingsAdmin
+from scheduling.admin.base import SettingsAdmin, actor_of, report
 from scheduling.models import ParallelEnvironment, Queue, Resource, Route, Site
 
 
@@ -49,7 +49,7 @@ class NodeAdmin(SettingsAdmin):
     list_filter = ("connected", "drained")
     search_fields = ("name", "ssh")
     readonly_fields = ("condition", "confinement", "key_offered")
-    actions = ("drain", "resume", "trust_key")
+    actions = ("drain", "evacuate", "resume", "trust_key")
     fieldsets = (
         (None, {"fields": ("name", "condition", "confinement", "drained", "comment")}),
         ("Reaching it", {"fields": ("local", "ssh", "host_key", "key_offered", "spool")}),
@@ -59,6 +59,10 @@ class NodeAdmin(SettingsAdmin):
         ),
         ("GPUs", {"fields": ("gpus", "gpu_devices")}),
         ("Its users", {"fields": ("scratch", "shared_files", "submit_host", "require_cgroups")}),
+        (
+            "As a workstation",
+            {"fields": [field.name for field in Node._meta.fields if "harvest" in field.name]},
+        ),
     )
 
     def get_deleted_objects(self, nodes: Any, request: HttpRequest) -> Any:
@@ -86,6 +90,12 @@ class NodeAdmin(SettingsAdmin):
     @admin.action(description="Drain: let jobs finish, and start no more", permissions=["change"])
     def drain(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
         self._change(request, [(node, {"drained": True}) for node in nodes], "drained")
+
+    @admin.action(description="Drain, and migrate its jobs", permissions=["change"])
+    def evacuate(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
+        chosen = list(nodes)
+        self.drain(request, nodes)
+        report(request, draining.migrate_jobs(chosen, actor_of(request)), "moved")
 
     @admin.action(description="Resume: start jobs again", permissions=["change"])
     def resume(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:

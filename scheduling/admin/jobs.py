@@ -1,16 +1,12 @@
 """Jobs and their mail. They are only read here; actions go through lifecycle/."""
 
-from typing import cast
-
-from django.contrib import admin, messages
-from django.contrib.auth.models import User
+from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from scheduling import units
-from scheduling.admin.base import ReadOnly
-from scheduling.lifecycle import control
-from scheduling.lifecycle.batch import Actor
+from scheduling.admin.base import ReadOnly, actor_of, report
+from scheduling.lifecycle import control, moving
 from scheduling.lifecycle.finding import Selection
 from scheduling.models import Attempt, Event, Job, Mail, Task
 
@@ -25,7 +21,7 @@ class JobAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
         *("ncpus", "memory", "ngpus", "walltime", "array", "exit_status"),
         *("submitted_at", "started_at", "ended_at"),
     )
-    actions = ("cancel", "hold", "release")
+    actions = ("cancel", "hold", "release", "checkpoint", "migrate")
     show_full_result_count = False
 
     def memory(self, job: Job) -> str:
@@ -46,15 +42,19 @@ class JobAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
     def release(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
         self._perform(request, jobs, control.release(), "released")
 
+    @admin.action(description="Checkpoint")
+    def checkpoint(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        self._perform(request, jobs, moving.checkpoint(), "asked for a checkpoint")
+
+    @admin.action(description="Migrate: checkpoint if possible, and continue elsewhere")
+    def migrate(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        self._perform(request, jobs, moving.migrate(), "moved")
+
     def _perform(
         self, request: HttpRequest, jobs: QuerySet[Job], action: control.Action, done: str
     ) -> None:
         selections = [Selection(job_id) for job_id in jobs.values_list("id", flat=True)]
-        results = control.perform(action, selections, Actor(cast(User, request.user), "portal"))
-        for refusal in [result.refusal for result in results if result.refusal][:10]:
-            messages.warning(request, f"Not {done}: {refusal}.")
-        changed = sum(bool(result.changes) for result in results)
-        messages.success(request, f"{units.counted(changed, 'job')} {done}.")
+        report(request, control.perform(action, selections, actor_of(request)), done)
 
 
 class HistoryAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]

@@ -27,6 +27,7 @@ class Option:
     sets: str = ""  # The field of JobSpec that takes the value as it is.
     ignored: str = ""  # Why it has no effect here. The user is warned.
     refused: str = ""  # Why going on without it would be wrong.
+    own: bool = False  # Fairway's, and the same in every dialect.
 
     @property
     def names(self) -> list[str]:
@@ -47,12 +48,13 @@ class Option:
         return f"Refused: {self.refused}." if self.refused else self.help
 
 
-REQUIREMENTS = Option(  # Fairway's own, and the same in every dialect.
+REQUIREMENTS = Option(
     "--requirements",
     "EXPRESSION",
     "What its nodes must be like.",
     requirements.checked,
     sets="requirements",
+    own=True,
 )
 
 
@@ -185,6 +187,8 @@ class Table:
         if name in self.by_name or lower in self.by_name:
             return name if name in self.by_name else lower
         matches = {self.by_name[known]: known for known in self.by_name if known.startswith(lower)}
+        # An option of Fairway's own does not spoil an abbreviation that the real system takes.
+        matches = {option: known for option, known in matches.items() if not option.own} or matches
         if len(matches) > 1:
             choices = ", ".join(sorted(matches.values()))
             raise Refusal(Fault.OPTION, f"{name} is ambiguous: {choices}", excerpt(word), line)

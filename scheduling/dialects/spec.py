@@ -118,7 +118,10 @@ class JobSpec:
     login_environment: bool = False
     sandbox: bool = False  # It starts in its TMPDIR.
     staging: list[Staging] = field(default_factory=list)
-    checkpoint: str = ""
+    checkpoint: str = ""  # As PBS's -c or Grid Engine's -ckpt gave it. Any text asks for them.
+    checkpoint_method: str = ""  # See checkpointing.py. Empty for the queue's.
+    checkpoint_seconds: int | None = None  # None for the queue's; 0 for no periodic ones.
+    harvest: bool = False  # It may run on workstations.
 
     # Ending.
     rerunnable: bool = True
@@ -234,6 +237,7 @@ class Submission:
     conditions: list[Condition] | None = None  # None leaves a job's own as they are.
     server: str = ""  # From PBS's `-q queue@server`.
     hold: bool | None = None
+    rerun_is_given: bool = False
     wait: bool = False
     quiet: bool = False
     terse: bool = False

@@ -2,13 +2,14 @@
 
 import copy
 import re
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
 from scheduling import requirements, staging, units
-from scheduling.dialects import hostlist
+from scheduling.dialects import checkpointing, hostlist
 from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
 from scheduling.lifecycle import never
 from scheduling.models import Project, Queue
@@ -38,9 +39,9 @@ def admit(submission: Submission, owner: User, view: SiteView, *, new: bool = Tr
         lines = (n for text, n in submission.lines.items() if refusal.subject in text)
         refusal.line = next(lines, None) if refusal.subject else None
         raise
-    spec.project = project.name
-    submission.warnings += _warnings(spec)
-    return Admitted(spec, view.queues[spec.queues[0].partition("@")[0]], project, nodes)
+    spec.project, queue = project.name, view.queues[spec.queues[0].partition("@")[0]]
+    submission.warnings += _warnings(spec, submission.script, queue, view)
+    return Admitted(spec, queue, project, nodes)
 
 
 def projects_of(user: User, view: SiteView) -> list[Project]:
@@ -237,8 +238,16 @@ def _enter_reservation(spec: JobSpec, owner: User, project: Project, view: SiteV
     spec.walltime_is_default = spec.walltime_is_default or not spec.walltime_seconds
 
 
-def _warnings(spec: JobSpec) -> list[str]:
-    warnings = []
-    if spec.checkpoint:
-        warnings.append("the checkpoint request is stored, but this release takes no checkpoints")
-    return warnings
+def _warnings(spec: JobSpec, script: str, queue: Queue, view: SiteView) -> Iterator[str]:
+    if spec.harvest and not spec.rerunnable:
+        yield "--harvest has no effect: a workstation takes only jobs that may be run again"
+    if not checkpointing.is_asked_for(spec):
+        return
+    if not (chosen := checkpointing.choose(spec, queue.checkpoint, None)):
+        yield "an interactive job takes no checkpoints"
+    elif chosen.method == "signal" and script and "FAIRWAY_CHECKPOINT_DIR" not in script:
+        yield "checkpoints are taken only if the job saves its state in $FAIRWAY_CHECKPOINT_DIR"
+    elif chosen.method == "criu" and spec.node_count > 1:
+        yield "CRIU takes no checkpoints of a job on several nodes"
+    elif chosen.method == "criu" and not any(h.facts["criu"] for h in view.hosts_of(queue.name)):
+        yield f"no checkpoints will be taken: no node of the queue {queue} has CRIU"

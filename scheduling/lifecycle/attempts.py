@@ -12,9 +12,12 @@ from scheduling.lifecycle.batch import Batch
 from scheduling.models import Attempt, Job, Task
 from scheduling.planner.cluster import FOR_EVER
 from scheduling.planner.search import Start
+from scheduling.refusals import printable
 from scheduling.states import State
 
-MOST_RUNS_AFTER_LOSS = 5
+MOST_RUNS_AFTER_LOSS = 5  # Lost attempts that saved nothing.
+MOST_LOSSES = 50
+DETOUR_SECONDS = 600
 MOST_NODE_FAULTS = 5
 MOST_RUNS_BY_EXIT_CODE = 100  # Then it is in error, and whoever clears that allows as many more.
 ABORTS = (
@@ -26,12 +29,18 @@ ABORTS = (
     "stagein",
     "stageout",
 )  # Ends that are the system's doing.
+_OCCASIONS = {"stop": " before it was stopped", "walltime": " before the end of its walltime"}
 _USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
 
 
+def next_in_line(job: Job) -> Task:
+    """The queued task that is being moved, or else the one with the lowest index."""
+    queued = (task for task in job.live if task.state == State.QUEUED)
+    return min(queued, key=lambda task: (not task.detour, task.first_index))
+
+
 def dispatch(batch: Batch, job: Job, start: Start, incarnations: Mapping[int, str]) -> Attempt:
-    """Give the job's lowest queued index an attempt."""
-    row = min((t for t in job.live if t.state == State.QUEUED), key=lambda t: t.first_index)
+    row = next_in_line(job)
     task = batch.split(row, IndexSet.of(row.first_index)) or row
     if job.array and job.spec.tasks_have_numbers and task.number is None:
         is_last = task.first_index == job.spec.indices.last
@@ -42,7 +51,7 @@ def dispatch(batch: Batch, job: Job, start: Start, incarnations: Mapping[int, st
         | {"cores": min(granted[0], host.cores), "incarnation": incarnations[host.id]}
         for host, copies, granted in grants
     ]
-    task.runs += 1
+    task.runs, task.detour = task.runs + 1, None
     task.attempt = attempt = Attempt(
         job=job,
         task=task,
@@ -76,11 +85,33 @@ def started(batch: Batch, attempt: Attempt, report: Message) -> None:
     batch.touch(job, attempt)
     if task.state == State.STARTING:
         batch.move(task, State.RUNNING)
-    batch.note(task, "started", f"Started on {attempt.node_name}")
+    batch.note(task, "started", f"Started on {attempt.node_name}{_origin(task, report)}")
     batch.tell(task, "b")
     if job.started_at is None:
         job.started_at = attempt.started_at
         batch.tell_of_array(job)
+
+
+def _origin(task: Task, report: Message) -> str:
+    if problem := report.get("checkpoint_problem"):
+        return f", without its checkpoints: {problem}"
+    if restored := report.get("restored"):
+        return f", from the checkpoint {restored}"
+    lacks_it = task.checkpoint and "restored" in report
+    return f", from the beginning: the checkpoint {task.checkpoint} is not there" * bool(lacks_it)
+
+
+def checkpointed(batch: Batch, attempt: Attempt, report: Message) -> None:
+    """Of periodic checkpoints only the first is noted, or a month would bring thousands."""
+    task, occasion = attempt.task, _OCCASIONS.get(report["occasion"], "")
+    if "problem" in report:
+        batch.note(task, "checkpoint", f"No checkpoint was taken{occasion}: {report['problem']}")
+    elif report["count"] > attempt.checkpoints:
+        if report["occasion"] != "periodic" or not attempt.checkpoints:
+            batch.note(task, "checkpointed", f"Checkpointed{occasion}, in {report['directory']}")
+        attempt.checkpoints, task.checkpoint = report["count"], printable(report["directory"])
+        attempt.checkpointed_at = _moment(report["at"], attempt, batch)
+        batch.touch(attempt.job, task, attempt)
 
 
 def measured(batch: Batch, attempt: Attempt, report: Message) -> None:
@@ -103,7 +134,12 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
     attempt.cause = report["cause"] or ("signal" if attempt.signal else "exit")
     # A request to stop has the last word, unless the job had ended by itself before it was made.
     if attempt.stop_asked_at and (report["cause"] or attempt.ended_at >= attempt.stop_asked_at):
-        attempt.cause = attempt.stop_cause
+        is_moved = attempt.stop_cause == "requeue" and (attempt.task.detour or attempt.preempt_at)
+        has_succeeded = attempt.cause == "exit" and attempt.exit_code == 0
+        if not (has_succeeded and (is_moved or report.get("finished"))):
+            attempt.cause = attempt.stop_cause
+    if report.get("finished"):
+        attempt.task.checkpoint = ""  # The node has removed it.
     text = _describe(attempt, report.get("message", ""), report.get("node", attempt.node_name))
     if kept := report.get("kept"):
         where = f"{' and '.join(kept['directories'])} on {attempt.node_name}"
@@ -137,7 +173,8 @@ def _describe(attempt: Attempt, detail: str, node: str) -> str:
             return f"Killed for using more than its {limit} of memory{where}"
         case "walltime":
             limit = units.clock(attempt.walltime_seconds or attempt.running_seconds)
-            return f"Killed at the end of its walltime, {limit}"
+            advice = ". Requeue it to go on from its checkpoint" * bool(attempt.task.checkpoint)
+            return f"Killed at the end of its walltime, {limit}{advice}"
         case "launch" | "node" | "stagein":
             return f"Could not start on {node}: {detail}"
         case "lost":
@@ -149,11 +186,18 @@ def _describe(attempt: Attempt, detail: str, node: str) -> str:
     return attempt.task.message or "Cancelled"
 
 
+def _may_be_lost_again(attempt: Attempt) -> bool:
+    """A job may be what brings its nodes down, so there is an end to trying."""
+    lost = Attempt.objects.filter(task=attempt.task, cause="lost")
+    counts = [attempt.checkpoints, *lost.values_list("checkpoints", flat=True)]
+    return counts.count(0) < MOST_RUNS_AFTER_LOSS and len(counts) < MOST_LOSSES
+
+
 def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
     job, spec, cause = task.job, task.job.spec, attempt.cause
     code = attempt.exit_code if cause == "exit" else -1
     # A job that a node may have begun is run again only if it allows that.
-    may_rerun = cause == "lost" and spec.rerunnable and task.runs < MOST_RUNS_AFTER_LOSS
+    may_rerun = cause == "lost" and spec.rerunnable and _may_be_lost_again(attempt)
     if cause == "node" and not attempt.started_at:  # That was no run, so any job is tried again.
         task.runs -= 1
         faults = Attempt.objects.filter(task=task, cause="node").count() + 1
@@ -179,4 +223,6 @@ def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
             job.exit_status = max(status, job.exit_status or 0) if job.array else status
         occasions = "e" * bool(attempt.started_at) + "f" * bool(code) + "t" * (cause == "walltime")
         batch.tell(task, occasions + "a" * (cause in ABORTS))
+    lapses = {"until": batch.now.timestamp() + DETOUR_SECONDS}
+    task.detour = {**task.detour, **lapses} if task.detour and not task.is_finished else None
     task.attempt = None

@@ -215,14 +215,14 @@ def requeue(
     return Action(states, run, "not running", applies)
 
 
-def suspend() -> Action:
+def suspend(why: str = "") -> Action:
     def run(batch: Batch, task: Task) -> None:
         assert task.attempt
         task.attempt.running_seconds = task.attempt.elapsed_seconds(batch.now)
         task.attempt.measured_at = batch.now
         batch.measured(task.attempt)
-        batch.move(task, State.SUSPENDED)
-        batch.note(task, "suspended", "Suspended")
+        batch.move(task, State.SUSPENDED, message=why)
+        batch.note(task, "suspended", why or "Suspended")
         batch.tell(task, "s")
 
     return Action(_BEGUN, run, "not running")
@@ -239,6 +239,9 @@ def resume() -> Action:
     def applies(batch: Batch, task: Task) -> bool:
         if task.attempt and task.attempt.preempted:
             message = f"job {task.job_id} was preempted, and resumes when its cores are free"
+            raise Refusal(Fault.PERMISSION, message, str(task.job_id))
+        if task.attempt and task.attempt.displaced:
+            message = f"job {task.job_id} resumes when the owner of its workstation is idle"
             raise Refusal(Fault.PERMISSION, message, str(task.job_id))
         return True
 

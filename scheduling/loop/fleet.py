@@ -29,6 +29,7 @@ class Contact:
     error: str = ""
     saved_at: float = 0
     checked_at: float = -math.inf
+    harvest_rules: Message | None = field(default_factory=dict)  # As last sent; empty until then.
 
 
 class Fleet:
@@ -45,6 +46,15 @@ class Fleet:
         Node.objects.filter(pk__in=closed).update(connected=False)
         kept = {pk: contact for pk, contact in self.contacts.items() if pk not in closed}
         self.contacts = {pk: kept.get(pk) or Contact() for pk in view.nodes}
+        for node in view.nodes.values():
+            self._set_harvest(node)
+
+    def _set_harvest(self, node: Node) -> None:
+        contact, rules = self.contacts[node.pk], node.harvest_rules
+        if contact.incarnation and rules != contact.harvest_rules:
+            contact.harvest_rules = rules
+            contact.facts.pop("owner", None)
+            self.say(node.pk, {"type": "harvest", "rules": rules})
 
     def welcomed(self, node: Node, message: Message) -> None:
         facts = message["facts"]
@@ -52,6 +62,7 @@ class Fleet:
         changes = {"connected": True, "facts": facts, "last_error": "", "offered_key": ""}
         Node.objects.filter(pk=node.pk).update(**changes)
         log.info("node %s is connected", node)
+        self._set_harvest(node)
         if any(facts[name] != node.facts.get(name) for name in facts.keys() - _CHANGING):
             self._has_changed = True
 
@@ -98,6 +109,11 @@ class Fleet:
         if time.monotonic() - contact.saved_at > LOAD_SECONDS:
             contact.saved_at = time.monotonic()
             Node.objects.filter(pk=node_id).update(facts=contact.facts)
+
+    def learn(self, node_id: int, facts: Message) -> None:
+        """Facts that others must see at once."""
+        self.contacts[node_id].saved_at = -math.inf
+        self.heard(node_id, facts)
 
     def available(self, view: SiteView) -> dict[int, Amounts]:
         return {

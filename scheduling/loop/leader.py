@@ -17,7 +17,8 @@ from scheduling import picture, site_view
 from scheduling.lifecycle import control, finding, loading
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.turn import take_turn
-from scheduling.loop import orders, wake
+from scheduling.loop import orders, wake, workstations
+from scheduling.loop.balancer import Balancer
 from scheduling.loop.books import Books
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
@@ -55,6 +56,7 @@ class Leader:
         self._has_read_all = False
         self._heard: list[tuple[int, Message]] = []
         self.losses = Losses(self.live, self.fleet)
+        self.balancer = Balancer(self.live, self.fleet)
         self.reports = Reports(self.live, self.fleet, self.books)
         log.info("leading, in epoch %d", self.epoch)
 
@@ -96,6 +98,9 @@ class Leader:
                 batch.view = self.view
             self.fleet.check_health(self.view)
             self._keep_time(batch)
+            workstations.follow_owners(batch, self.live, self.fleet)
+            if self.balancer.tend(batch):
+                self.starter.expect_change()
             self.waiters.settle(batch)
             self._start_jobs(batch)
             batch.save()
@@ -167,6 +172,11 @@ class Leader:
             elif kind == "down":
                 self.fleet.lost_link(self.view.nodes[node_id], message)
                 self.starter.expect_change()
+            elif kind == "owner":
+                self.fleet.learn(
+                    node_id, {"owner": message["state"], "owner_sign": message["sign"]}
+                )
+                self.starter.expect_change()
             elif kind == "pong":
                 self.fleet.heard(node_id, message["facts"])
             else:
@@ -177,6 +187,9 @@ class Leader:
             for task in job.live:
                 if task.state == State.DEFERRED:
                     batch.wait(task)
+                if task.detour and task.detour.get("until", math.inf) <= batch.now.timestamp():
+                    task.detour = None
+                    batch.touch(job, task)
         for node_id in list(self.losses.nodes(self.view)):
             self.reports.lose(batch, node_id)
         for job in [self.live.jobs[job_id] for job_id in self.live.in_reservations]:

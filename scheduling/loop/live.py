@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Hashable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 
 from scheduling import picture
 from scheduling.models import Attempt, Job, Payload
@@ -19,6 +19,7 @@ class Live:
         self.attempts: dict[int, Attempt] = {}  # The open ones that have been saved.
         self.by_key: dict[Hashable, Attempt] = {}  # All open ones, as the board knows them.
         self.on_notice: dict[Hashable, Attempt] = {}  # Those that are to be preempted.
+        self.harvesting: dict[Hashable, Attempt] = {}  # Those that may be on workstations.
         self.in_reservations: set[int] = set()
         self._payloads: dict[int, Payload] = {}
         self._start_times: list[tuple[datetime, int]] = []
@@ -50,6 +51,8 @@ class Live:
         """Put an open attempt on the board, as it is now."""
         self.board.put(run := picture.run_of(attempt, self.view, now))
         self.by_key[run.key] = attempt
+        if attempt.job.spec.harvest:
+            self.harvesting[run.key] = attempt
         self.on_notice.pop(run.key, None)
         if attempt.preempt_at and not (attempt.preempted or attempt.stop_cause):
             self.on_notice[run.key] = attempt
@@ -57,6 +60,7 @@ class Live:
     def close(self, attempt: Attempt) -> None:
         del self.attempts[attempt.pk], self.by_key[key := picture.key_of(attempt)]
         self.on_notice.pop(key, None)
+        self.harvesting.pop(key, None)
         self.board.remove(key)
 
     def on_node(self, node_id: int) -> list[Attempt]:
@@ -70,10 +74,17 @@ class Live:
         return found
 
     def note_start_time(self, job: Job) -> None:
+        """And the times at which detours lapse."""
+        moments = [
+            datetime.fromtimestamp(task.detour["until"] + 1, UTC)
+            for task in job.live
+            if task.detour and "until" in task.detour
+        ]
         if job.not_before and any(task.state == State.DEFERRED for task in job.live):
-            if (entry := (job.not_before, job.id)) not in self._timed:
-                self._timed.add(entry)
-                heapq.heappush(self._start_times, entry)
+            moments.append(job.not_before)
+        for entry in {(moment, job.id) for moment in moments} - self._timed:
+            self._timed.add(entry)
+            heapq.heappush(self._start_times, entry)
 
     @property
     def next_deadline(self) -> float:

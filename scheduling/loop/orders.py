@@ -3,10 +3,11 @@
 from django.conf import settings
 from django.utils.crypto import salted_hmac
 
-from nodes.agent.protocol import EarlySignal, Message, Order, Output
+from nodes.agent.protocol import Checkpointing, EarlySignal, Message, Order, Output
 from scheduling.dialects import running
 from scheduling.dialects.base import Run
 from scheduling.dialects.spec import JobSpec
+from scheduling.lifecycle import moving
 from scheduling.models import Attempt, Payload, Site, Task
 from scheduling.site_view import SiteView
 from scheduling.states import State
@@ -87,6 +88,8 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         expected_directories=[spec.workdir, spec.submit_dir] if directions else [],
         stages_in="in" in directions,
         stages_out="out" in directions,
+        checkpoint=None if position else _checkpointing(attempt, label, view),
+        harvested=node.harvest,
         prolog=site.prolog,
         epilog=site.epilog,
         script_seconds=site.script_time_limit_seconds,
@@ -101,6 +104,23 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         notes=setting.notes,
     )
     return {"type": "start", **order}
+
+
+def _checkpointing(attempt: Attempt, label: str, view: SiteView) -> Checkpointing | None:
+    if not (chosen := moving.checkpointing_of(attempt, view)):
+        return None
+    site = view.site
+    directory = site.checkpoint_directory.replace("{user}", attempt.job.account).rstrip("/")
+    latest = attempt.task.checkpoint  # The site's directory may have changed since.
+    return Checkpointing(
+        method=chosen.method,
+        signal=chosen.signal,
+        directory=latest.rpartition("/")[0] or f"{directory}/{label}-{site.key}",
+        key=salted_hmac("checkpoint", f"{site.key} {label}", algorithm="sha256").hexdigest(),
+        interval_seconds=chosen.interval_seconds,
+        time_limit_seconds=site.checkpoint_time_limit_seconds,
+        has_one=bool(latest),
+    )
 
 
 def _on_the_node(places: dict[str, tuple[str, str]]) -> list[str]:
@@ -127,7 +147,9 @@ def _early_signals(spec: JobSpec, walltime: int | None) -> list[EarlySignal]:
 def standing(attempt: Attempt) -> list[Message]:
     """What users have asked of an open attempt. Saying it again does no harm."""
     if attempt.stop_cause:
-        return [{"type": "stop", "attempt": attempt.pk, "cause": attempt.stop_cause}]
+        saves = attempt.stop_cause == "requeue" or attempt.preempt_how == "cancel"
+        stop = {"type": "stop", "attempt": attempt.pk, "cause": attempt.stop_cause}
+        return [{**stop, "checkpoint": saves}]
     suspended = attempt.task.state == State.SUSPENDED
     return [
         {"type": "suspend" if suspended else "resume", "attempt": attempt.pk}

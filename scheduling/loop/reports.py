@@ -37,6 +37,8 @@ class Reports:
                 self.fleet.tell(attempt, {"type": "go", "attempt": attempt.pk})
         elif kind == "started" and node == parts.first:
             attempts.started(batch, attempt, message)
+        elif kind == "checkpoint":
+            attempts.checkpointed(batch, attempt, message)
         elif kind in ("usage", "staging"):
             attempts.measured(batch, attempt, parts.usage(node, message))
             if kind == "staging":

@@ -41,8 +41,9 @@ class Starter:
         for job in jobs:
             self._has_news = True
             if tasks := startable(job):
-                kind = picture.kind_of(job, self.view)
-                backlog.put(kind, Waiter(self._since(job, kind), job.id, tasks))
+                detour = attempts.next_in_line(job).detour  # That is one task's alone.
+                kind = picture.kind_of(job, self.view, detour)
+                backlog.put(kind, Waiter(self._since(job, kind), job.id, 1 if detour else tasks))
                 self.books.owners.add(kind.owner)
                 self._newcomers.add(job.id)
             else:
@@ -79,6 +80,8 @@ class Starter:
                 preempting.resume(batch, attempt := self.live.by_key[key])
                 self._tell_node(attempt, batch)
             for start in decided.starts:
+                if start.kind.need.demand.avoided:  # The job's other tasks were not looked at.
+                    self.look_again_at = 0
                 hosts = (grant.host.id for grant in start.grants)
                 boots = {host: self.fleet.contacts[host].incarnation for host in hosts}
                 started.append(attempts.dispatch(batch, self.live.jobs[start.job], start, boots))

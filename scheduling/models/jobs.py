@@ -143,6 +143,11 @@ class Task(models.Model):
     cause = models.CharField(max_length=16, blank=True)
     message = models.TextField(blank=True)
     ended_at = models.DateTimeField(null=True)
+    checkpoint = models.TextField(default="", db_default="", help_text="Its latest, as a path.")
+    detour = models.JSONField(null=True, help_text="See lifecycle/moving.py.")
+    balanced = models.BooleanField(
+        default=False, db_default=False, help_text="It has been moved off an overloaded node."
+    )
 
     attempt: "Attempt | None" = None  # The open one or, in a listing, the one that it ended with.
 
@@ -190,6 +195,11 @@ class Attempt(models.Model):
     preempt_at = models.DateTimeField(null=True)
     preempt_how = models.CharField(max_length=8, blank=True)
     preempted = models.BooleanField(default=False, help_text="Suspended, and without its cores.")
+    displaced = models.BooleanField(
+        default=False, db_default=False, help_text="Suspended for a workstation's owner."
+    )
+    checkpoints = models.PositiveIntegerField(default=0, db_default=0)
+    checkpointed_at = models.DateTimeField(null=True)
     stop_cause = models.CharField(max_length=16, blank=True)
     stop_asked_at = models.DateTimeField(null=True)
     dispatched_at = models.DateTimeField()

@@ -6,7 +6,15 @@ from django.core.validators import MinValueValidator, RegexValidator
 from django.db import models
 
 from nodes.models import Node, plain_name
+from scheduling.dialects import checkpointing
 from scheduling.models.projects import Project
+
+
+def check_method(text: str) -> None:
+    try:
+        checkpointing.method(text)
+    except ValueError as error:
+        raise ValidationError(f"{text}: {error}.") from None
 
 
 class Queue(models.Model):
@@ -44,6 +52,15 @@ class Queue(models.Model):
     )
     preemption_grace_seconds = models.PositiveBigIntegerField(
         "preemption grace", default=0, help_text="The notice that they get."
+    )
+    checkpoint = models.CharField(
+        max_length=20,
+        blank=True,
+        validators=[check_method],
+        help_text="For jobs that name no method: signal, signal:NAME or criu.",
+    )
+    checkpoint_interval_seconds = models.PositiveBigIntegerField(
+        "checkpoint interval", null=True, blank=True, help_text="Empty: no periodic checkpoints."
     )
     enabled = models.BooleanField(default=True, help_text="Takes new jobs.")
     started = models.BooleanField(default=True, help_text="Starts the jobs that it has.")

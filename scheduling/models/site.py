@@ -83,6 +83,27 @@ class Site(models.Model):
         validators=[MinValueValidator(1)],
         help_text="For each of those. One that takes longer has failed.",
     )
+    checkpoint_directory = models.CharField(
+        max_length=1000,
+        default="~/.fairway/checkpoints",
+        validators=[RegexValidator(r"\A~?/", "Give a path that starts with / or ~/.")],
+        help_text="On a file system that all nodes share. {user} stands for the job's account.",
+    )
+    checkpoint_time_limit_seconds = models.PositiveBigIntegerField(
+        "checkpoint time limit",
+        default=300,
+        validators=[MinValueValidator(1)],
+        help_text="How long a job may take to save its state.",
+    )
+    overload = models.FloatField(
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(0.1), MaxValueValidator(1000)],
+        help_text="The load for each core above which work is moved off a node. Empty: none is.",
+    )
+    overload_seconds = models.PositiveBigIntegerField(
+        "overload time", default=600, help_text="How long the load must last, before each move."
+    )
     operator = models.ForeignKey(
         settings.AUTH_USER_MODEL,
         models.SET_NULL,

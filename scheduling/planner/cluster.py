@@ -34,6 +34,7 @@ class Host:
     swap_bytes: int = BOUNDLESS
     jobs_per_core: int = 1  # `capacity` counts each core that many times.
     facts: Mapping[str, Any] = field(default_factory=dict)  # More for requirements to test.
+    harvested: bool = False
 
     @cached_property
     def cores(self) -> int:

@@ -41,6 +41,8 @@ class Demand:
     minimums: Items = ()
     requirements: str = ""
     reservation: str = ""
+    harvest: bool = False
+    avoided: frozenset[int] = frozenset()  # By a task that is being moved.
 
     def total(self) -> Counter[str]:
         """On the fewest nodes and slots."""
@@ -111,4 +113,5 @@ def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
         minimums=tuple(sorted(spec.minimums.items())),
         requirements=spec.requirements,
         reservation=spec.reservation,
+        harvest=spec.harvest and spec.rerunnable,
     )

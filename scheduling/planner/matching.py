@@ -22,6 +22,7 @@ ATTRIBUTES = {
     "arch": "As `uname -m` prints it.",
     "os": "`linux`.",
     "kernel": "As `uname -r` prints it.",
+    "criu": "Whether it can take transparent checkpoints.",
     "cpus": "Its cores; likewise `gpus`.",
     "mem_total": "Its memory; likewise `swap_total`.",
     "features": "The set of its features.",
@@ -115,8 +116,10 @@ def mismatch(host: Host, demand: Demand) -> str:
     """The first requirement that this node can never meet, or nothing."""
     if demand.hosts and not any(map(host.is_called, demand.hosts)):
         return f"the name {' or '.join(demand.hosts)}"
-    if any(map(host.is_called, demand.excluded_hosts)):
+    if host.id in demand.avoided or any(map(host.is_called, demand.excluded_hosts)):
         return "a name that the job does not exclude"
+    if host.harvested and not demand.harvest:
+        return "room for a job without --harvest: they are workstations"
     if demand.features and not any(wanted <= host.features for wanted in demand.features):
         return "the features " + " or ".join("&".join(sorted(f)) for f in demand.features[:5])
     if demand.arch and host.arch:

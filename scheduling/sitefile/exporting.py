@@ -21,7 +21,7 @@ def export() -> str:
         ),
         defaults=_table(schema.DefaultsTable, site),
         resources=[_table(schema.ResourceTable, row) for row in Resource.objects.all()],
-        nodes=[_table(schema.NodeTable, row) for row in Node.objects.all()],
+        nodes=[_node(row) for row in Node.objects.all()],
         queues=[
             _table(
                 schema.QueueTable,
@@ -77,6 +77,13 @@ def _table(table: type[AnyTable], row: models.Model, **others: Any) -> AnyTable:
     values = {name: getattr(row, name, None) for name in table.model_fields.keys() - others.keys()}
     kept = {name: value for name, value in (values | others).items() if value not in ("", [], {})}
     return table.model_construct(**{name: v for name, v in kept.items() if v is not None})
+
+
+def _node(node: Node) -> schema.NodeTable:
+    of_workstations = (name for name in schema.NodeTable.model_fields if "harvest" in name)
+    return _table(
+        schema.NodeTable, node, **({} if node.harvest else dict.fromkeys(of_workstations))
+    )
 
 
 def _project(project: Project) -> schema.ProjectTable:

@@ -71,6 +71,10 @@ class SiteTable(Table):
     fence: str | None = None
     health_check_interval_seconds: Duration | None = Field(None, alias="health_check_interval")
     script_time_limit_seconds: Duration | None = Field(None, alias="script_time_limit")
+    checkpoint_directory: str | None = None
+    checkpoint_time_limit_seconds: Duration | None = Field(None, alias="checkpoint_time_limit")
+    overload: float | None = None
+    overload_seconds: Duration | None = Field(None, alias="overload_time")
 
 
 class DefaultsTable(Table):
@@ -105,6 +109,11 @@ class NodeTable(Named):
     features: list[str] | None = None
     resources: dict[str, str | int | bool] | None = None
     require_cgroups: bool | None = None
+    harvest: bool | None = None
+    harvest_idle_seconds: Duration | None = Field(None, alias="harvest_idle")
+    harvest_give_up_seconds: Duration | None = Field(None, alias="harvest_give_up")
+    harvest_load: float | None = None
+    harvest_hours: str | None = None
     drained: bool | None = None
     comment: str | None = None
 
@@ -123,6 +132,8 @@ class QueueTable(Named):
     urgent: bool | None = None
     preemption: Annotated[str, Keyword] | None = None
     preemption_grace_seconds: Duration | None = Field(None, alias="preemption_grace")
+    checkpoint: str | None = None
+    checkpoint_interval_seconds: Duration | None = Field(None, alias="checkpoint_interval")
     enabled: bool | None = None
     started: bool | None = None
 

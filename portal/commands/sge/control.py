@@ -11,12 +11,12 @@ from scheduling.dialects import SGE
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.sge.options import ALTERABLE, tasks
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import control, finding
+from scheduling.lifecycle import control, finding, moving
 from scheduling.lifecycle.control import Result
 from scheduling.lifecycle.finding import Selection
 from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal
-from scheduling.states import ACTIVE
+from scheduling.states import ACTIVE, State
 
 
 def _holds(text: str) -> str:
@@ -51,7 +51,7 @@ QMOD = _table(
     Option("-us -usj", help="Resume."),
     Option("-r -rj", help="Stop the job and put it back in the queue."),
     Option("-cj", help="Clear the error state."),
-    Option("-c", help="For a job in error, the same as -cj. This release takes no checkpoints."),
+    Option("-c", help="Checkpoint a running job. For a job in error, the same as -cj."),
     Option("-f", help="With -r: even if the job is not rerunnable."),
 )
 
@@ -171,26 +171,37 @@ def qmod(call: Call) -> int:
         ),
         "cj": (control.clear_error(), f"{call.actor} cleared error state of {{}}"),
     }
-    actions["c"] = actions["cj"]
+    actions["c"] = (_checkpoint_or_clear(), f"{who} - asked for a checkpoint of {{}}")
     if len(keys := {given.option.key for given in settings.each(*actions)}) != 1:
-        raise Refusal(Fault.OPTION, "give one of -sj, -usj, -rj and -cj")
-    action, wording = actions[key := keys.pop()]
+        raise Refusal(Fault.OPTION, "give one of -sj, -usj, -rj, -c and -cj")
+    action = actions[key := keys.pop()][0]
     targets = _targets(call, settings)
     targets.report = lambda _, refusal: _report_qmod(call, key, refusal)
     for result in targets.perform(action):
+        cleared = key == "c" and all(change.old_state == State.ERROR for change in result.changes)
+        wording = actions["cj" if cleared else key][1]
         call.print(*(wording.replace("{}", name) for name in _names(result)))
     return targets.status
 
 
+def _checkpoint_or_clear() -> control.Action:
+    checkpoint, clear = moving.checkpoint(), control.clear_error()
+    return control.Action(
+        checkpoint.states | clear.states,
+        lambda batch, task: (checkpoint if task.attempt else clear).run(batch, task),
+        "neither running nor in error",
+        checkpoint.applies,
+    )
+
+
 def _report_qmod(call: Call, key: str, refusal: Refusal) -> int:
     job_id = refusal.subject
-    if refusal.fault == Fault.UNSUPPORTED:
+    if refusal.fault == Fault.UNSUPPORTED and key == "rj":
         call.print(f"The job {job_id} is not rerunable; add -f to requeue it all the same.")
-    elif refusal.fault != Fault.STATE or key == "rj":
+    elif refusal.fault != Fault.STATE or key in ("rj", "c"):
         return errors.report(call, refusal)
-    elif key in ("c", "cj"):
-        checkpoints = ", and this release takes no checkpoints" * (key == "c")
-        call.print(f"Job {job_id} is not in error state{checkpoints}")
+    elif key == "cj":
+        call.print(f"Job {job_id} is not in error state")
     elif Job.objects.get(id=job_id).state == ("suspended" if key == "sj" else "running"):
         call.print(f"{call.account} - job {job_id} is already {'un' * (key == 'usj')}suspended")
         return 0

@@ -11,7 +11,7 @@ from scheduling.dialects import SLURM, hostlist, values
 from scheduling.dialects.options import Option, Settings, Table, yes_or_no
 from scheduling.dialects.slurm import forms
 from scheduling.dialects.spec import Submission
-from scheduling.lifecycle import control, finding
+from scheduling.lifecycle import control, finding, moving
 from scheduling.lifecycle.finding import Selection
 from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal, printable, suggestion
@@ -19,6 +19,8 @@ from scheduling.refusals import Fault, Refusal, printable, suggestion
 OPTIONS = Table(
     "scontrol [options] show job|partition|node|reservation|config|hostnames|hostlist [NAME]\n"
     "       scontrol hold|uhold|release|requeue|requeuehold|suspend|resume JOB,...\n"
+    "       scontrol checkpoint create JOB,...\n"
+    "       scontrol migrate JOB,... [NodeList=NODES]\n"
     "       scontrol update JobId=JOB KEY=VALUE ...\n"
     "       scontrol update NodeName=NODES State=DRAIN|RESUME [Reason=TEXT]\n"
     "       scontrol create reservation StartTime=TIME Duration=TIME Nodes=NODES|CoreCnt=N ...\n"
@@ -59,6 +61,13 @@ def run(call: Call) -> int:
     verb = verb.lower()
     if verb in _ACTIONS:
         return _targets(call, ",".join(words)).perform_quietly(_ACTIONS[verb]())
+    if verb == "checkpoint":
+        words = words[1:] if words[:1] and words[0].lower() == "create" else words
+        return _targets(call, ",".join(words)).perform_quietly(moving.checkpoint())
+    if verb == "migrate":
+        has_nodes = words[1:] and words[-1].lower().startswith("nodelist=")
+        nodes = _hosts(words.pop().partition("=")[2]) if has_nodes else []
+        return _targets(call, ",".join(words)).perform_quietly(moving.migrate(nodes))
     if verb in ("show", "sho", "sh") and words:
         return _show(call, settings, words)
     if verb == "update":

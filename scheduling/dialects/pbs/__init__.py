@@ -48,6 +48,10 @@ class Pbs(Dialect):
     def _set(self, given: Given, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
         match given.option.key:
+            case "c" if given.text in ("n", "none"):
+                spec.checkpoint_method = "none"
+            case "c" if spec.checkpoint_method == "none":
+                spec.checkpoint_method = ""
             case "A":
                 spec.labels["account"] = given.value
             case "q":

@@ -3,7 +3,7 @@
 import re
 
 from scheduling import units
-from scheduling.dialects import values, variables
+from scheduling.dialects import checkpointing, values, variables
 from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
 
 
@@ -58,8 +58,15 @@ ALTERABLE = (
     Option("-r", "y|n", "Whether the job may be run again (y).", yes_or_no, sets="rerunnable"),
     Option("-S", "SHELL", "The program that runs the script.", values.path),
     Option("-W", "KEY=VALUE,...", "depend, block, group_list, umask, sandbox, stagein, stageout."),
-    Option("-c", "WHEN", "Checkpointing; stored with the job.", _checkpoint, sets="checkpoint"),
+    Option(
+        "-c",
+        "WHEN",
+        "Checkpoints: n, s (when moved), or c=MINUTES.",
+        _checkpoint,
+        sets="checkpoint",
+    ),
     REQUIREMENTS,
+    *checkpointing.OPTIONS,
     Option("-R", "oe", ignored="output files are always kept"),
     Option("-u", "USER", ignored="a job always runs as its owner"),
 )

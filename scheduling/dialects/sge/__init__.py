@@ -2,7 +2,7 @@
 
 import re
 
-from scheduling.dialects import paths, script, values, variables
+from scheduling.dialects import checkpointing, paths, script, values, variables
 from scheduling.dialects.base import Aliases, Dialect, Run, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.sge import options, resources
@@ -71,6 +71,14 @@ class GridEngine(Dialect):
             case "pe":
                 spec.parallel_environment, spec.max_nodes = given.value[0], None
                 resources.set_slots(spec, given.value[1])
+            case "r":
+                submission.rerun_is_given = True
+            case "c" if given.value == "n":
+                spec.checkpoint_method = "none"
+            case "c" if isinstance(given.value, int):
+                spec.checkpoint_seconds = given.value
+            case "c":  # With m, at the queue's interval.
+                spec.checkpoint_seconds = None if "m" in given.value else 0
             case "A":
                 spec.labels["account"] = given.value
             case "ac" | "sc":
@@ -111,6 +119,8 @@ class GridEngine(Dialect):
     def finish(self, submission: Submission) -> None:
         spec, environment = submission.spec, submission.origin.environment
         spec.login_environment, named = True, script.shebang(submission.script)
+        if not submission.rerun_is_given:  # Neither is of any use to a job that runs only once.
+            spec.rerunnable |= spec.harvest or checkpointing.is_asked_for(spec)
         programs = [word.rpartition("/")[2] for word in named]
         shell = spec.shell or "/bin/bash"
         # As in Grid Engine the first line does not choose the shell, but `bash -l` keeps its -l.

@@ -3,7 +3,7 @@
 import re
 
 from scheduling import units
-from scheduling.dialects import values, variables
+from scheduling.dialects import checkpointing, values, variables
 from scheduling.dialects.options import PLAIN_DASHES, REQUIREMENTS, Option, Table, one_of, yes_or_no
 from scheduling.indices import IndexSet
 from scheduling.refusals import Fault, Refusal
@@ -51,6 +51,14 @@ def _limit(text: str) -> int | None:
     return units.parse_count(text, 0) or None
 
 
+def _occasions(text: str) -> str | int:
+    if re.fullmatch(r"n|[smxr]+", text, re.I | re.A):
+        return text.lower()
+    if not text[:1].isdigit():
+        raise ValueError("expected n, letters from smxr, or an interval such as 1:00:00")
+    return units.parse_duration(text)
+
+
 def _join(text: str) -> str:
     return "out" if yes_or_no(text) else ""
 
@@ -84,14 +92,21 @@ ALTERABLE = (
     Option("-soft", help="The -l and -q that follow are wishes; they are dropped with a warning."),
     Option("-ar", "ID", "The reservation to run in.", values.word, sets="reservation"),
     REQUIREMENTS,
-    Option("-ckpt", "NAME", "Checkpointing; stored with the job.", values.word, sets="checkpoint"),
+    *checkpointing.OPTIONS,
+    Option(
+        "-ckpt",
+        "NAME",
+        "Take checkpoints; by CRIU if the name is criu.",
+        values.word,
+        sets="checkpoint",
+    ),
+    Option("-c", "WHEN", "Checkpoints: n, letters from smxr, or an interval.", _occasions),
     Option("-ac", "NAME=VALUE,...", "A label for the job.", values.word),
     Option("-sc", "NAME=VALUE,...", "The same as -ac.", values.word),
     Option("-w", "e|w|n|p|v", "With p or v, only check the job.", one_of(*"ewnpv")),
     Option(
         "-R", "y|n", parse=yes_or_no, ignored="the first blocked jobs always get a protected start"
     ),
-    Option("-c", "WHEN", ignored="this release takes no checkpoints"),
     Option("-dc", "NAME,...", ignored="labels cannot be removed"),
     Option("-js", "SHARE", ignored="shares belong to projects and their members"),
     Option("-dl", "TIME", ignored="there are no deadlines"),

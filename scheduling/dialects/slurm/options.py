@@ -3,7 +3,7 @@
 from functools import partial
 
 from scheduling import units
-from scheduling.dialects import hostlist, values
+from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
 from scheduling.dialects.slurm import forms
 
@@ -56,6 +56,7 @@ SIZE = (
     Option("-C --constraint", "FEATURES", "Features that nodes must have, with & and |.",
            forms.constraint, sets="features"),
     REQUIREMENTS,
+    *checkpointing.OPTIONS,
     Option("-w --nodelist", "NODES", "Nodes that the job must use.", _hosts, sets="required_hosts"),
     Option("-x --exclude", "NODES", "Nodes to avoid.", _hosts, sets="excluded_hosts"),
 )

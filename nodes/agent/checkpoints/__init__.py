@@ -1,0 +1,124 @@
+"""An attempt's checkpoints: when they are due, asking for them, and reporting how that went."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import time
+
+from ..confinement.base import send_to
+from ..launch import Launcher, LaunchError
+from ..protocol import Checkpointing, Message
+from ..spool import Spool
+from .clerk import Clerk
+from .store import Store
+
+OPEN_SECONDS = 120
+PERIODIC = "periodic"
+
+
+class Checkpoints:
+    """For the job's first node. Times are the attempt's running time, so suspension is left out."""
+
+    def __init__(self, rules: Checkpointing, launcher: Launcher, spool: Spool) -> None:
+        self.rules, self.launcher, self.spool = rules, launcher, spool
+        self.attempt = launcher.order["attempt"]
+        self.store = Store(launcher.users_path(rules["directory"]), self.attempt)
+        self.clerk: Clerk | None = None
+        self.count = 0
+        self.occasion = ""  # Of the one that is awaited.
+        self._deadline = math.inf
+        self._next_periodic = rules["interval_seconds"] or math.inf
+        self._last_walltime = 0
+        self._problem = ""
+
+    def open(self) -> Message:
+        """Give the job its variables. Returns what the report of its start should say."""
+        clerk = Clerk(self.store, self.launcher.account)
+        silence = {"problem": f"{self.store.path} does not answer"}
+        if problem := (answer := (clerk.read(OPEN_SECONDS) or [silence])[0]).get("problem"):
+            send_to([clerk.pid], signal.SIGKILL)
+            if self.rules["has_one"]:  # To begin again would throw its work away.
+                raise LaunchError(f"its checkpoint is out of reach: {problem}")
+            return {"restored": "", "checkpoint_problem": problem}
+        self.clerk, self.store.restart = clerk, answer["restart"]
+        self.launcher.order["environment"].update(
+            FAIRWAY_CHECKPOINT_DIR=self.store.next,
+            FAIRWAY_RESTART_DIR=self.store.restart,
+            FAIRWAY_RESTARTED=str(int(bool(self.store.restart))),
+        )
+        return {"restored": self.store.restart}
+
+    def take(self, occasion: str, ran: float) -> None:
+        """Ask for one, unless one is on its way. `occasion` stays set until the answer."""
+        was_awaited, self.occasion = self.occasion, occasion
+        if was_awaited:
+            return
+        self._deadline = ran + self.rules["time_limit_seconds"]
+        if not self.clerk:
+            self._fail(f"{self.store.path} is out of reach")
+        elif problem := self._ask():
+            self._fail(problem)
+        else:
+            self.clerk.tell(b"!")
+
+    def _ask(self) -> str:
+        if self.rules["method"] == "criu":
+            return "this node has no CRIU"
+        names: list[str] = []
+        with contextlib.suppress(OSError):
+            names = os.listdir(self.launcher.places["jobdir"])
+        # The user wrote these names, so only the job's own processes are believed.
+        enlisted = [pid for pid in self.launcher.enclosure.pids() if f"checkpoint.{pid}" in names]
+        send_to(enlisted, signal.Signals[f"SIG{self.rules['signal']}"])
+        return "" if enlisted else "no process of the job has made $FAIRWAY_JOB_DIR/checkpoint.PID"
+
+    def keep_time(self, ran: float, walltime: int | None) -> float:
+        """Do what is due, and return the running time at which something is next due."""
+        if self.occasion and ran >= self._deadline:
+            self._fail(f"it was not done within {self.rules['time_limit_seconds']} s")
+        last = math.inf
+        if walltime and walltime != self._last_walltime:
+            last = walltime - min(self.rules["time_limit_seconds"], walltime / 5)
+            if ran >= last:
+                self._last_walltime, last = walltime, math.inf
+                self.take("walltime", ran)
+        if ran >= self._next_periodic:
+            self._next_periodic = ran + self.rules["interval_seconds"]
+            self.take(self.occasion or PERIODIC, ran)
+        return min(last, self._next_periodic, self._deadline if self.occasion else math.inf)
+
+    def hear(self, seconds: float = 0) -> None:
+        """Take in what the clerk says."""
+        if not self.clerk:
+            return
+        if (messages := self.clerk.read(seconds)) is None:
+            send_to([self.clerk.pid], signal.SIGKILL)
+            self.clerk = None
+        for message in messages or ():
+            if "problem" in message:
+                self._fail(message["problem"])
+            else:
+                self.count, self._problem = self.count + 1, ""
+                saved = {"count": self.count, "directory": message["saved"], "at": time.time()}
+                self.spool.announce(self._report(saved))
+
+    def close(self, *, finished: bool) -> None:
+        """A job may save its state as its last act, so the clerk looks once more."""
+        deadline = time.monotonic() + self.rules["time_limit_seconds"]
+        if self.clerk:
+            self.clerk.tell(b"f" if finished else b"k")
+        while self.clerk:
+            self.hear(deadline - time.monotonic())
+
+    def _fail(self, problem: str) -> None:
+        report = self._report({"problem": problem})
+        if report["occasion"] != PERIODIC or problem != self._problem:
+            self.spool.tell(report)
+        self._problem = problem
+
+    def _report(self, outcome: Message) -> Message:
+        occasion, self.occasion = self.occasion or PERIODIC, ""
+        return {"type": "checkpoint", "attempt": self.attempt, "occasion": occasion, **outcome}

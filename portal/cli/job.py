@@ -1,0 +1,44 @@
+"""`fairway job`: checkpointing and moving running jobs, with an admin's rights."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from portal.cli import CommandError, admin
+from scheduling import units
+from scheduling.dialects import hostlist, values
+from scheduling.lifecycle import control, finding, moving
+from scheduling.lifecycle.batch import Actor
+from scheduling.refusals import Refusal, excerpt, printable
+
+
+def checkpoint(options: Namespace) -> None:
+    _perform(moving.checkpoint(), options.jobs, "Asked for a checkpoint of")
+
+
+def migrate(options: Namespace) -> None:
+    try:
+        nodes = hostlist.expand(options.to) if options.to is not None else []
+    except ValueError as error:
+        raise CommandError(printable(f"--to {excerpt(options.to)}: {error}")) from None
+    _perform(moving.migrate(nodes, force=options.force), options.jobs, "Moving")
+
+
+def _perform(action: control.Action, ids: list[str], doing: str) -> None:
+    admin.migrate()
+    try:
+        selections = [finding.find(values.job_ref(text)) for text in ids]
+    except Refusal as refusal:
+        raise CommandError(str(refusal)) from None
+    report(control.perform(action, selections, Actor()), doing)
+
+
+def report(results: Sequence[control.Result], doing: str) -> None:
+    for result in results:
+        if result.refusal:
+            print(f"fairway: {result.refusal}", file=sys.stderr)
+        elif result.changes:
+            tasks = f"{units.counted(len(result.changes), 'task')} of " * bool(result.job.array)
+            print(f"{doing} {tasks}job {result.job.id}")
+    if any(result.refusal for result in results):
+        sys.exit(1)

@@ -1,0 +1,89 @@
+"""Checkpoints, and moving a running task to other nodes.
+
+A task that is moved gets a *detour*: the nodes that it is to `avoid`, or those that it is to go
+`to`. The detour lapses at `until`, so that no task waits for ever on account of one.
+"""
+
+from collections.abc import Sequence
+
+from scheduling import picture
+from scheduling.dialects import checkpointing, hostlist
+from scheduling.lifecycle import control
+from scheduling.lifecycle.batch import Batch
+from scheduling.lifecycle.control import Action
+from scheduling.models import Attempt, Task
+from scheduling.planner.board import Board
+from scheduling.planner.search import Snapshot
+from scheduling.refusals import Fault, Refusal, excerpt, suggestion
+from scheduling.site_view import SiteView
+from scheduling.states import ACTIVE, State
+
+
+def checkpointing_of(attempt: Attempt, view: SiteView) -> checkpointing.Chosen | None:
+    queue = view.queues.get(attempt.queue)
+    offer = (queue.checkpoint, queue.checkpoint_interval_seconds) if queue else ("", None)
+    chosen = checkpointing.choose(attempt.job.spec, *offer)
+    return None if chosen and chosen.method == "criu" and len(attempt.placement) > 1 else chosen
+
+
+def checkpoint() -> Action:
+    def run(batch: Batch, task: Task) -> None:
+        assert task.attempt
+        batch.orders.append((task.job_id, {"type": "checkpoint", "attempt": task.attempt.pk}))
+        batch.note(task, "checkpoint", "Asked for a checkpoint")
+
+    def applies(batch: Batch, task: Task) -> bool:
+        if task.attempt and not checkpointing_of(task.attempt, batch.view):
+            message = f"job {task.job_id} takes no checkpoints: submit it with --checkpoint"
+            raise Refusal(Fault.UNSUPPORTED, message, str(task.job_id))
+        return True
+
+    return Action(frozenset({State.STARTING, State.RUNNING}), run, "not running", applies)
+
+
+def move(batch: Batch, task: Task, why: str, avoid: Sequence[str], to: Sequence[str] = ()) -> None:
+    """Have it checkpointed if it can be, stopped, and started again."""
+    task.detour = {"avoid": list(avoid), "to": list(to)}
+    batch.note(task, "migrating", why)
+    control.stop(batch, task, "requeue", why)
+
+
+def migrate(to: Sequence[str] = (), *, force: bool = False, off: Sequence[str] = ()) -> Action:
+    """With `off`, only tasks on those nodes, which take no more jobs: such a task may wait."""
+    in_service: list[Snapshot] = []
+
+    def leaves(task: Task) -> list[str]:
+        names = task.attempt.node_names if task.attempt else []
+        return [name for name in names if name not in to and (name in off or not off)]
+
+    def run(batch: Batch, task: Task) -> None:
+        where = f" to {hostlist.fold(to)}" if to else ""
+        move(batch, task, f"Moved from {hostlist.fold(leaves(task))}{where}", leaves(task), to)
+
+    def applies(batch: Batch, task: Task) -> bool:
+        job, view = task.job, batch.view
+
+        def refusal(text: str, fault: Fault = Fault.UNSUPPORTED) -> Refusal:
+            return Refusal(fault, f"job {job.id} {text}", str(job.id))
+
+        names = [node.name for node in view.nodes.values()]
+        for name in set(to) - set(names):
+            message = f"there is no node {excerpt(name)}{suggestion(name, names)}"
+            raise Refusal(Fault.HOST, message, name)
+        if not leaves(task):
+            return False
+        if job.spec.interactive:
+            raise refusal("is interactive, and cannot be moved")
+        if not (force or job.spec.rerunnable):
+            raise refusal("is not rerunnable; force the move to run it again all the same")
+        if not off:
+            if not in_service:
+                in_service.append(Snapshot(Board(view.cluster), picture.available_nodes()))
+            kind = picture.kind_of(job, view, {"avoid": leaves(task), "to": list(to)})
+            if not in_service[0].usable(kind.need):
+                where = f"cannot run on {hostlist.fold(to)}" if to else "has no other node to go to"
+                raise refusal(f"{where} now, so it was left running", Fault.HOST)
+        return True
+
+    otherwise = "" if off else "not running" + f", or is on {hostlist.fold(to)} already" * bool(to)
+    return Action(ACTIVE - {State.EXITING}, run, otherwise, applies)
