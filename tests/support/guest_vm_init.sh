@@ -8,7 +8,9 @@ export PATH=/bin
 
 # In the order of their dependencies. One that is not here is built into the kernel.
 for module in virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci \
-    rng-core virtio-rng failover net_failover virtio_net netfs fscache 9pnet 9pnet_virtio 9p; do
+    rng-core virtio-rng failover net_failover virtio_net netfs fscache 9pnet 9pnet_virtio 9p \
+    crc32c_generic libcrc32c nfnetlink nf_tables \
+    unix_diag inet_diag tcp_diag udp_diag raw_diag netlink_diag af_packet_diag; do
     [ ! -e "/modules/$module.ko" ] || insmod "/modules/$module.ko"
 done
 ip link set lo up

@@ -51,7 +51,7 @@ def cgroups():
 
 
 def qemu():
-    parts = [SSHD, CACHE / "kernel/vmlinuz", "/usr/lib/systemd/systemd-logind"]
+    parts = [SSHD, CACHE / "kernel/modules", "/usr/lib/systemd/systemd-logind", "/usr/sbin/criu"]
     return programs(QEMU, "busybox", "setpriv", "dbus-daemon") and all(map(os.path.exists, parts))
 
 
@@ -80,7 +80,7 @@ PARTS = {
     "xvfb": (lambda: programs("Xvfb", "xauth", "xdpyinfo"), "install xvfb xauth x11-utils"),
     "modules": (lambda: os.path.exists("/etc/profile.d/modules.sh"), "install environment-modules"),
     "namespaces": (namespaces, "run as root where `ip netns` and `unshare` work"),
-    "qemu": (qemu, "run tests/install-system-packages as root, for QEMU and a kernel"),
+    "qemu": (qemu, "run tests/install-system-packages as root, for QEMU, a kernel and CRIU"),
     "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
 }
 
