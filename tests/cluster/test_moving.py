@@ -132,6 +132,18 @@ def test_c9_a_queues_checkpoints_do_not_harm_a_job_that_knows_nothing_of_them(cl
     assert not store(user, job_id)
 
 
+def test_c9_c13_a_job_is_checkpointed_before_it_gives_way(cluster, user):
+    queue = '[[queues]]\nname = "{}"\nnodes = ["n3"]\n{}\n'
+    cluster.apply(
+        queue.format("low", 'preemption = "requeue"') + queue.format("now", "urgent = true")
+    )
+    job_id = begin(user, "sbatch -o out -p low -c 2")
+    user.finish("sbatch -p now --wrap true")
+    history(user, job_id, "Started on n3, from the checkpoint")
+    finish(user, job_id)
+    assert [count for _, count in counts(user)].count(1) == 1
+
+
 @contextlib.contextmanager
 def mounted(host, what, place):
     assert host.run(f"mount {what} {place}").returncode == 0

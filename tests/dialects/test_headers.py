@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from portal.cli.check import facts
-from scheduling.dialects import PBS, reading, script, values
+from scheduling.dialects import PBS, checkpointing, reading, script, values
 from scheduling.dialects.slurm import forms
 from scheduling.dialects.spec import Origin
 from scheduling.refusals import Refusal
@@ -175,3 +175,23 @@ def test_check_needs_no_site_and_answers_in_json_or_on_stderr(tmp_path):
     done = check("#PBS -N one\n".encode("utf-16"))
     assert (done.returncode, done.stdout, "UTF-16" in done.stderr) == (1, "", True)
     assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize(
+    ("header", "queue", "chosen", "rerunnable"),
+    [
+        ("#PBS -N a", ("", 60), None, True),
+        ("#PBS -N a", ("signal:usr2", 60), ("signal", "USR2", 60), True),
+        ("#PBS -c n", ("signal", 60), None, True),
+        ("#PBS -c c=30", ("criu", 60), ("criu", "USR1", 1800), True),
+        ("#PBS -c c", ("", None), ("signal", "USR1", 3600), True),
+        ("#PBS -c enabled,periodic,interval=5", ("", None), ("signal", "USR1", 300), True),
+        ("#$ -ckpt BLCR -c 1:00:00", ("signal", 60), ("criu", "USR1", 3600), True),
+        ("#$ -r n\n#$ -ckpt app -c sx", ("", 60), ("signal", "USR1", 0), False),
+        ("#$ --harvest", ("", None), None, True),
+        ("#SBATCH --Checkpoint=Signal:SIGTERM --ch=/", ("", 9), ("signal", "TERM", 9), True),
+    ],
+)
+def test_c9_a_jobs_word_on_checkpoints_beats_its_queues(header, queue, chosen, rerunnable):
+    spec = read(header).spec
+    assert (checkpointing.choose(spec, *queue), spec.rerunnable) == (chosen, rerunnable)

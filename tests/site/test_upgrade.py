@@ -1,9 +1,12 @@
-"""A site is restarted with another agent while jobs run."""
+"""A site is started on what an earlier release stored, or with another agent while jobs run."""
 
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
+from tests.support.servers import ME
 from tests.support.site import FAIRWAY, Shell
 from tests.support.waiting import is_alive, until
 
@@ -60,4 +63,24 @@ def test_a_new_agent_takes_over_running_jobs_and_waiting_results(world, new_site
     assert [int(sh.read("shepherd")) for sh in shells] == shepherds  # None was run twice.
     until(lambda: not any((site.spool / "attempts").iterdir()), "the results to be acknowledged")
     assert not any(site.scratch.iterdir())
+    assert "Traceback" not in site.log()
+
+
+def test_the_database_of_the_first_release_opens_whole_and_its_jobs_run(world, new_site):
+    site = new_site()
+    (private := site.home / "private").mkdir(parents=True)
+    with closing(sqlite3.connect(private / "fairway.sqlite3")) as database:
+        stored = (Path(__file__).parent / "released/0.1.0.sql").read_text()
+        database.executescript(stored.replace("'root'", f"'{ME}'"))
+    sh = Shell(
+        site.up('[site]\ncheckpoint_directory = "' + str(world.directory()) + '"'),
+        world.directory(),
+    )
+    assert sh("sacct -nXP -S 2026-01-01 -o JobID,JobName,State,CPUTimeRAW").split() == [
+        *("1|done|COMPLETED|4", "2_1|tasks|COMPLETED|0", "2_2|tasks|FAILED|0"),
+        *("2_3|tasks|COMPLETED|0", "5|held|PENDING|0", "6|later|PENDING|0"),
+    ]
+    sh("qrls 5")
+    assert [site.wait(job_id)["state"] for job_id in (5, 6)] == ["completed", "completed"]
+    assert sh.finish("sbatch --wrap true") == 7
     assert "Traceback" not in site.log()
