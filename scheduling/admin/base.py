@@ -26,8 +26,20 @@ def report(request: HttpRequest, results: list[Result], done: str) -> None:
     messages.success(request, f"{units.counted(changed, 'job')} {done}.")
 
 
+class SettingsForm(forms.ModelForm):  # type: ignore[type-arg]
+    """A setting with a default may be left out, as by a program that is older than the setting."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for field in self.instance._meta.fields if self.is_bound else ():
+            if field.has_default() and field.name in self.fields:
+                self.fields[field.name].required &= self.add_prefix(field.name) in self.data
+
+
 class SettingsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     """For what the loop reads. A change takes the turn first, as every other writer does."""
+
+    form = SettingsForm
 
     def formfield_for_dbfield(
         self, db_field: "models.Field[Any, Any]", request: HttpRequest, **kwargs: Any

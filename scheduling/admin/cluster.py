@@ -11,7 +11,7 @@ from django.http import HttpRequest
 from nodes import keys
 from nodes.models import Node
 from scheduling import draining, site_view, units
-from scheduling.admin.base import SettingsAdmin, actor_of, report
+from scheduling.admin.base import SettingsAdmin, SettingsForm, actor_of, report
 from scheduling.models import ParallelEnvironment, Queue, Resource, Route, Site
 
 
@@ -26,7 +26,7 @@ class SiteAdmin(SettingsAdmin):
         return False
 
 
-class NodeForm(forms.ModelForm):  # type: ignore[type-arg]
+class NodeForm(SettingsForm):
     def clean_features(self) -> Any:
         return self.cleaned_data["features"] or []
 
