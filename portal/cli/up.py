@@ -21,7 +21,7 @@ from django.utils import timezone
 
 from nodes.models import Node
 from portal import home, switchboard
-from portal.cli import CommandError, admin, launchers, serving
+from portal.cli import CommandError, admin, launchers, serving, stopped
 from scheduling.lifecycle.turn import take_turn
 from scheduling.loop import host
 from scheduling.models import Turn
@@ -70,8 +70,9 @@ def run(options: Namespace) -> None:
         if _wait_until_ready(children, began):
             _announce(operator)
             db.connections.close_all()
-            while children.tend(60):
-                pass
+            watch = stopped.Watch()
+            while children.tend(stopped.LOOK_SECONDS):
+                watch.look()
     finally:
         children.stop()
         home.SOCKET.unlink(missing_ok=True)

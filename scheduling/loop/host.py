@@ -30,6 +30,7 @@ from scheduling.mail import outbox
 log = logging.getLogger(__name__)
 WATCHDOG_SECONDS = 120
 STOP_SECONDS = 8
+MAIL_SECONDS = 4  # Between looks for mail that is due again. Passes are a heartbeat apart at most.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -106,7 +107,7 @@ def _host(stop: int) -> None:
 
 
 def _lead(post: wake.Post, stop: int) -> None:
-    leader = Leader()
+    leader, mail_at = Leader(), 0.0
     poll = select.poll()
     for descriptor in (stop, post.fileno(), leader.fleet.links.fileno()):
         poll.register(descriptor, select.POLLIN)
@@ -123,6 +124,9 @@ def _lead(post: wake.Post, stop: int) -> None:
                 break
         post.drain()
         leader.run_pass()
+        if time.monotonic() >= mail_at:
+            mail_at = time.monotonic() + MAIL_SECONDS
+            outbox.call_if_overdue()
 
 
 def _give_up() -> NoReturn:

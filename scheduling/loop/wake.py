@@ -4,6 +4,7 @@ The loop wakes the switchboard by the same kind of file.
 """
 
 import fcntl
+import logging
 import os
 import socket
 import time
@@ -15,6 +16,7 @@ from django.db import connection, transaction
 
 from nodes.agent.spool import short_path
 
+log = logging.getLogger(__name__)
 CHANNEL = "fairway_loop"
 LEADER_LOCK = 0x46414952
 HUNG_SECONDS = 20  # Without a heartbeat, after which a standby deposes the leader.
@@ -102,6 +104,7 @@ class _PostgresPost:
             self._seen = seen
             self._deadline = time.monotonic() + (FIRST_BEAT_SECONDS if is_new else HUNG_SECONDS)
         elif seen and time.monotonic() > self._deadline:
+            log.warning("the leader's heartbeat has stopped, so it is deposed")
             self._connection.execute(
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
                 " WHERE pid = %s OR application_name = %s",

@@ -33,8 +33,14 @@ def call_a_worker() -> None:
     async_task(TASK)
 
 
+def call_if_overdue() -> None:
+    """For a mail that is to be tried again, or whose task was lost with a worker."""
+    if Mail.objects.filter(due_at__lte=timezone.now() - timedelta(seconds=1)).exists():
+        call_a_worker()
+
+
 def send_due() -> None:
-    """A django-q2 task, run after each posting and once a minute."""
+    """A django-q2 task, run after each posting, when mail is overdue, and once a minute."""
     deadline = time.monotonic() + WORK_SECONDS
     connection = get_connection()
     try:

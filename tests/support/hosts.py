@@ -13,7 +13,9 @@ import shlex
 import shutil
 import signal
 import subprocess
+import uuid
 
+from tests.support import needs
 from tests.support.servers import Sshd
 from tests.support.waiting import until
 
@@ -53,15 +55,18 @@ class _Namespaces:
                     found.append(int(entry))
         return [pid for pid in found if pid != self.pid]
 
-    def _kill_all(self):
+    def _kill_some(self):
         for pid in (pids := self.pids()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         return not pids
 
+    def kill_all(self):
+        until(self._kill_some, lambda: f"the end of {self.pids()}")
+
     def close(self):
         # The holder goes last: after it, the namespace's number may be given to another.
-        until(self._kill_all, lambda: f"the end of {self.pids()}")
+        self.kill_all()
         self._holder.kill()
         self._holder.communicate()
 
@@ -176,6 +181,21 @@ class Host:
 
     def pids(self):
         return self.namespaces.pids()
+
+    def cut_off(self):
+        """Drop all that comes to it, without a word to the sender."""
+        chain = "add chain inet cut inbound { type filter hook input priority 0; policy drop; }"
+        _must(*self.namespaces.enter, needs.NFT, f"add table inet cut; {chain}")
+
+    def reconnect(self):
+        _must(*self.namespaces.enter, needs.NFT, "delete table inet cut")
+
+    def crash(self):
+        """Every process on it dies, and it has another boot id. `sshd.start()` brings it back."""
+        self.sshd.stop()
+        self.namespaces.kill_all()
+        (boot_id := self.directory / f"boot-{uuid.uuid4()}").write_text(f"{uuid.uuid4()}\n")
+        _must(*self.namespaces.enter, "mount", "--bind", boot_id, "/proc/sys/kernel/random/boot_id")
 
     def close(self):
         if self.sshd:

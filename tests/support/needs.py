@@ -12,6 +12,7 @@ from nodes.agent import confinement, scope
 from nodes.agent.confinement import cgroupfs
 
 SSHD = "/usr/sbin/sshd"
+NFT = "/usr/sbin/nft"
 CACHE = Path("/var/cache/fairway-tests")  # Filled by tests/install-system-packages.
 QEMU = f"qemu-system-{platform.machine()}"
 
@@ -81,6 +82,8 @@ PARTS = {
     "modules": (lambda: os.path.exists("/etc/profile.d/modules.sh"), "install environment-modules"),
     "namespaces": (namespaces, "run as root where `ip netns` and `unshare` work"),
     "qemu": (qemu, "run tests/install-system-packages as root, for QEMU, a kernel and CRIU"),
+    "nftables": (lambda: os.path.exists(NFT), "install nftables"),
+    "qemu": (qemu, "run tests/install-system-packages as root, for QEMU and a kernel"),
     "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
 }
 
