@@ -91,7 +91,7 @@ class Campaign:
         self.token = self.sites[0].fairway("token", ME).stdout.strip()
         self.accepted: dict[int, str] = {}  # Each job's options.
         self.asked = {verb: set[int]() for verb in ("hold", "release", "cancel")}
-        self.faults = Counter[str]()
+        self.faults, self._ends_unasked = Counter[str](), 0
         self._pool = stack.enter_context(ThreadPoolExecutor(32))
         self._ongoing: dict[object, Future[None]] = {}
 
@@ -226,6 +226,7 @@ class Campaign:
             deck.remove(card := next(free, deck[0]))
             if (fault := faults[card]).of in self._ongoing:
                 self._ongoing[fault.of].result()
+            self._check_controllers()
             self._ongoing[fault.of] = outcome = self._pool.submit(fault.inflict)
             if not fault.overlaps:
                 outcome.result()
@@ -233,6 +234,12 @@ class Campaign:
             time.sleep(dice.random() / (4 if brief else 1))
         for outcome in self._ongoing.values():
             outcome.result()
+
+    def _check_controllers(self) -> None:
+        for site in self.sites:
+            if self._is_whole(site) and site.process.poll() is not None:
+                self._ends_unasked += 1
+                site.up()
 
     def _is_whole(self, thing: object) -> bool:
         return thing not in self._ongoing or self._ongoing[thing].done()
@@ -243,6 +250,7 @@ class Campaign:
         work = (jobs, faults, random.Random(seed))
         (users := threading.Thread(target=self.submit, args=work, daemon=True)).start()
         self.inflict(faults, random.Random(seed), brief)
+        self._check_controllers()
         users.join()
         # A hold that a frozen server got, and its user gave up on, may follow the release.
         for (job,) in self.rows("SELECT id FROM scheduling_job WHERE state = 'held'"):
@@ -256,6 +264,7 @@ class Campaign:
         return [path for host in self.hosts for path in leftovers(host.spool, host.scratch)]
 
     def broken_promises(self) -> Iterator[str]:
+        yield from ["a controller ended by itself"] * self._ends_unasked
         yield from self._about_jobs()
         yield from self._about_mail()
         [(charged, used)] = self.rows(_CHARGES)

@@ -15,6 +15,8 @@ from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 def create_once(path: Path, content: bytes) -> None:
     """Write a private file whole, unless it exists. Of two racing writers, one wins."""
+    if path.exists():  # Then a full disk is no obstacle.
+        return
     path.parent.mkdir(mode=0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
         draft.write(content)

@@ -5,9 +5,10 @@ from django.views.generic import RedirectView
 
 from portal.api import commands
 from portal.api import jobs as api
-from portal.pages import job_list, job_page, projects, sign_in, submit
+from portal.pages import errors, job_list, job_page, projects, sign_in, submit
 
 admin.site.site_header = admin.site.site_title = "Fairway admin"
+handler500 = errors.server_error
 
 urlpatterns = [
     path("", RedirectView.as_view(url="/jobs/")),

@@ -34,6 +34,9 @@ def main(spool: str, name: str, archive: str) -> None:
     except OSError as error:
         sys.exit(f"cannot make the spool {spool}: {error.strerror}")
     path = f"{spool}/code/{archive}"
+    disk = os.statvfs(spool)
+    if not os.path.exists(path) and disk.f_blocks and disk.f_bavail * disk.f_frsize < 1024**2:
+        sys.exit(f"the disk of {spool} is full")
     found = {"spool": spool, "path": path, "present": os.path.exists(path)}
     print("\n" + json.dumps({**found, "python": sys.executable, "sudo": login_uid != uid}))
 

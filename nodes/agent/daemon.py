@@ -18,7 +18,7 @@ import traceback
 from collections.abc import Callable
 from typing import cast
 
-from . import confinement, facts, hooks
+from . import confinement, facts, hooks, room
 from .owner import LOOK_SECONDS, Owner
 from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
 from .salvage import salvage
@@ -54,7 +54,7 @@ class Link:
 class Daemon:
     def __init__(self, spool: Spool, listener: socket.socket, build: str) -> None:
         self.spool, self.listener, self.build = spool, listener, build
-        self.identity = spool.identity()
+        self.identity, self.identity_is_saved = spool.identity(), False
         self.confiner = confinement.best(self._cgroup_name("probe"))
         self.boot = facts.boot_id()
         self.links: list[Link] = []
@@ -204,7 +204,9 @@ class Daemon:
             self._drop(self.leader)
         self.leader = link
         self.identity.update(owner=hello["owner"], epoch=hello["epoch"])
-        self.spool.save_identity(self.identity)
+        self.identity_is_saved = False
+        with contextlib.suppress(OSError):  # A full disk must not cost the running jobs their link.
+            self._save_identity()
         found = {**facts.hardware(), **facts.load(), "confinement": self.confiner.kind}
         found["denies_devices"] = self.confiner.denies_devices
         self._send(
@@ -217,6 +219,11 @@ class Daemon:
         )
         for attempt in sorted(self.known):
             self._report(attempt)
+
+    def _save_identity(self) -> None:
+        if not self.identity_is_saved:
+            self.spool.save_identity(self.identity)
+            self.identity_is_saved = True
 
     def _send(self, message: Message) -> None:
         if self.leader:
@@ -232,6 +239,8 @@ class Daemon:
             self._in_child(lambda: self._check_health(message))
         elif kind == "harvest":
             self._harvest(message["rules"])
+        elif kind == "look":
+            self._in_child(lambda: self._look_for_room(message["scratch"]))
         elif kind == "forget":
             for attempt in self.known.intersection(message["attempts"]) - self.shepherds.keys():
                 self.spool.forget(attempt)
@@ -273,6 +282,11 @@ class Daemon:
         if problem := hooks.complaint("health check", script, script.wait(seconds), seconds):
             self.spool.tell({"type": "unwell", "drain": problem})
 
+    def _look_for_room(self, scratch: str) -> None:
+        signal.alarm(SILENCE_SECONDS)
+        if not room.complaint(self.spool.path, scratch):
+            self.spool.tell({"type": "room"})
+
     def _in_child(self, work: Callable[[], None], kept: int | None = None) -> None:
         """Of our descriptors the child has only the one that is `kept`, as its number 3."""
         if os.fork() == 0:
@@ -311,10 +325,12 @@ class Daemon:
         }
         enclosure = self.confiner.enclosure(self._cgroup_name(attempt))
         try:
+            self._save_identity()
             self.spool.record(attempt, claim)
             self._fork(attempt, lambda fd: Shepherd(self.spool, order, claim, enclosure, fd).run())
         except OSError as error:
-            fault = dict.fromkeys(("message", "drain"), f"it cannot take a job: {error}")
+            why = f"it cannot take a job: {error}"
+            fault = {"message": why, "drain": room.complaint(self.spool.path) or why}
             self._send({"type": "ended", "attempt": attempt, "cause": "node", **fault})
         else:
             self._adopt(attempt, claim)

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 VERSION = 1
 PING_SECONDS = 5
 SILENCE_SECONDS = 30
+UNTIL_ROOM = "is full; the node resumes by itself once there is room"  # Ends a reason to drain.
 
 Message = dict[str, Any]
 

@@ -19,7 +19,7 @@ import select
 import signal
 import time
 
-from . import accounts, hooks, launch, scratch
+from . import accounts, hooks, launch, room, scratch
 from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .confinement.base import send_to
@@ -98,7 +98,8 @@ class Shepherd:
         except launch.LaunchError as error:
             self.result.update(cause=self.result["cause"] or "launch", message=str(error))
         except NodeFaultError as error:
-            self.result.update(cause="node", message=str(error), drain=str(error))
+            full = room.complaint(self.spool.path, self.order["scratch"])
+            self.result.update(cause="node", message=str(error), drain=full or str(error))
         except _EndedError:
             pass
         else:

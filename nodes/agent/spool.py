@@ -23,6 +23,7 @@ import select
 import time
 from collections.abc import Iterator
 
+from . import room
 from .protocol import Message, encode
 
 FORMAT = 1
@@ -104,7 +105,7 @@ class Spool:
                 os.close(news)
 
     def record_end(self, result: Message) -> None:
-        """Write the result, waiting for room if the disk is full."""
+        """Write the result. While the disk is full, keep it here and tell the controller."""
         result["ended_at"] = time.time()
         while True:
             try:
@@ -112,8 +113,10 @@ class Spool:
                 return
             except FileNotFoundError:  # The spool was removed, so nobody will ask.
                 return
-            except OSError:
-                time.sleep(5)
+            except OSError as error:
+                why = room.complaint(self.path) or f"cannot write to {self.path}: {error.strerror}"
+                self.tell({"drain": why, **result})
+                time.sleep(1)
 
     def read(self, attempt: int) -> dict[str, Message]:
         """The whole entries of a journal, by type."""

@@ -6,6 +6,7 @@ from rest_framework import status
 from rest_framework.response import Response
 from rest_framework.views import exception_handler
 
+from portal import outages
 from scheduling.refusals import Fault, Refusal
 from scheduling.units import size_text
 
@@ -24,4 +25,7 @@ def answer_refusals(error: Exception, context: dict[str, Any]) -> Response | Non
     if isinstance(error, Refusal):
         body = {"detail": str(error), "code": error.fault.name.lower(), "line": error.line}
         return Response(body, _STATUS.get(error.fault, status.HTTP_400_BAD_REQUEST))
+    if why := outages.explain(error):
+        body = {"detail": why, "code": "unavailable", "line": None}
+        return Response(body, status.HTTP_503_SERVICE_UNAVAILABLE)
     return exception_handler(error, context)

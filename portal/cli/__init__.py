@@ -146,3 +146,7 @@ def main() -> None:
         getattr(importlib.import_module(f"portal.cli.{module}"), function)(options)
     except CommandError as error:
         sys.exit(f"fairway: {error}")
+    except Exception as error:
+        if why := importlib.import_module("portal.outages").explain(error):
+            sys.exit(f"fairway: {why}")
+        raise

@@ -13,7 +13,7 @@ from django.db.migrations.executor import MigrationExecutor
 from django.urls import reverse
 
 from nodes import keys
-from portal import home
+from portal import home, outages
 from portal.cli import CommandError
 from scheduling.models import LoginLink, Token
 from scheduling.refusals import printable, suggestion
@@ -24,7 +24,9 @@ def migrate() -> None:
     try:
         executor = MigrationExecutor(connection)
     except OperationalError as error:
-        raise CommandError(f"cannot open the database: {printable(str(error))}") from None
+        why = outages.explain(error)
+        why = why if why == outages.DATABASE_FULL else printable(str(error))
+        raise CommandError(f"cannot open the database: {why}") from None
     if executor.migration_plan(executor.loader.graph.leaf_nodes()):
         call_command("migrate", verbosity=0, skip_checks=True)
 

@@ -42,9 +42,11 @@ def _findings() -> Iterator[str]:
     now, key = timezone.now(), Site.objects.get().key
     heard = Turn.objects.get().listening_at
     if not heard or now - heard > timedelta(seconds=HUNG_SECONDS):
-        yield "No scheduler is running: start `fairway up`"
-    if shutil.disk_usage(home.HOME).free < LOW_DISK_BYTES:
-        yield f"The disk of {home.HOME} is nearly full"
+        yield "No scheduler is running: start `fairway up`, or see in its log why it stops"
+    disks = {path.stat().st_dev: path for path in (home.MAIL, home.LOGS, home.PRIVATE, home.HOME)}
+    for path in disks.values():
+        if shutil.disk_usage(path).free < LOW_DISK_BYTES:
+            yield f"The disk of {path} is nearly full"
     if Mail.objects.filter(due_at__isnull=False, created_at__lt=now - timedelta(hours=1)).exists():
         yield "Mail has waited for over an hour: see Mail in the admin"
     attempts = list(Attempt.objects.filter(ended_at=None))

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 LOCK_SECONDS = 3  # The processes of a site that was killed a moment ago may still be leaving.
 READY_SECONDS = 120
 STOP_SECONDS = 10
-_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
+_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM}
 
 
 def run(options: Namespace) -> None:
@@ -146,9 +146,9 @@ class Children:
 
     def tend(self, seconds: float) -> bool:
         """Wait that long at most. Returns False when told to stop."""
-        if not (received := signal.sigtimedwait(_SIGNALS, seconds)):
-            return True
-        if received.si_signo != signal.SIGCHLD:
+        # Python's sigtimedwait makes up a signal if this process is stopped past its timeout.
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        if signal.sigwait(_SIGNALS) not in (signal.SIGCHLD, signal.SIGALRM):
             return False
         for pid in list(self._running):
             if os.waitpid(pid, os.WNOHANG)[0]:

@@ -10,6 +10,7 @@ from django import db
 from django.utils import timezone
 
 from nodes.agent.accounts import peer_uid
+from portal import outages
 from portal.client import wire
 from portal.commands import registry
 from portal.commands.call import Answered, Call
@@ -50,6 +51,7 @@ def answer(call: Call) -> bytes:
             call.answer = [("pause", b"2")]  # A wait for a job outlasts a restart of the database.
         else:
             log.exception("%s failed", call.name)
-            call.complain(f"{call.name}: Fairway could not do this; its log tells an admin why")
+            why = outages.explain(error) or "Fairway could not do this; its log tells an admin why"
+            call.complain(f"{call.name}: {why}")
             call.add("exit", "1")
     return wire.pack([*call.answer, ("end", b"")])

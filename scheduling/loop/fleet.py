@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from nodes.agent.protocol import Message
+from nodes.agent.protocol import UNTIL_ROOM, Message
 from nodes.links import Links
 from nodes.models import Node
 from scheduling.models import Attempt
@@ -18,6 +18,7 @@ from scheduling.site_view import SiteView
 log = logging.getLogger(__name__)
 _CHANGING = {"load", "mem_free", "swap_free"}
 LOAD_SECONDS = 30
+ROOM_SECONDS = 4  # Between looks at a full disk: once in each of the leader's heartbeats.
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Contact:
     saved_at: float = 0
     checked_at: float = -math.inf
     harvest_rules: Message | None = field(default_factory=dict)  # As last sent; empty until then.
+    looked_at: float = -math.inf
 
 
 class Fleet:
@@ -77,9 +79,24 @@ class Fleet:
             log.warning("node %s is drained: %s", Node.objects.get(pk=node_id), comment)
             self._has_changed = True
 
+    def has_room(self, node_id: int) -> None:
+        waiting = Node.objects.filter(pk=node_id, drained=True, comment__endswith=UNTIL_ROOM)
+        if waiting.update(drained=False, comment=""):
+            log.info("node %s has room again", Node.objects.get(pk=node_id))
+            self._has_changed = True
+
+    def _look_for_room(self, view: SiteView, now: float) -> None:
+        for pk, node in view.nodes.items():
+            if node.drained and node.comment.endswith(UNTIL_ROOM):
+                contact = self.contacts[pk]
+                if contact.incarnation and now - contact.looked_at >= ROOM_SECONDS:
+                    contact.looked_at = now
+                    self.say(pk, {"type": "look", "scratch": node.scratch})
+
     def check_health(self, view: SiteView) -> None:
         """A node is checked when it connects and when it is resumed, and then at intervals."""
         site, now = view.site, time.monotonic()
+        self._look_for_room(view, now)
         for pk, contact in self.contacts.items() if site.health_check else ():
             if (node := view.nodes[pk]).drained or node.cpus == 0 or not contact.incarnation:
                 contact.checked_at = -math.inf

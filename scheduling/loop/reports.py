@@ -26,6 +26,8 @@ class Reports:
         kind, attempt = message["type"], self.live.attempts.get(message.get("attempt", 0))
         if "drain" in message:
             self.fleet.drain(node, message["drain"])
+        elif kind == "room":
+            self.fleet.has_room(node)
         if not attempt or node not in self._of(attempt).names:
             if kind == "ended":
                 self.fleet.say(node, {"type": "forget", "attempts": [message["attempt"]]})

@@ -14,8 +14,11 @@ class OneFileEach(BaseEmailBackend):
 
     def send_messages(self, email_messages: Sequence[EmailMessage]) -> int:
         for message in email_messages:
-            draft = settings.PRIVATE_DIR / f"mail-{uuid.uuid4().hex}"
-            draft.write_bytes(message.message().as_bytes())
-            name = f"{timezone.now():%Y%m%d-%H%M%S-%f}-{draft.name[-6:]}.eml"
-            draft.rename(settings.EMAIL_FILE_PATH / name)
+            draft = settings.EMAIL_FILE_PATH / f".draft-{uuid.uuid4().hex}"
+            try:
+                draft.write_bytes(message.message().as_bytes())
+                name = f"{timezone.now():%Y%m%d-%H%M%S-%f}-{draft.name[-6:]}.eml"
+                draft.rename(draft.with_name(name))
+            finally:
+                draft.unlink(missing_ok=True)
         return len(email_messages)

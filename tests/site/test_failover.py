@@ -27,16 +27,33 @@ def test_the_standby_takes_over_from_a_leader_that_hangs_or_dies(world, new_site
     second.join(first).up()
     script = f"#!/bin/sh\necho $$ >> pids\n{sh.gate}"
     job_id = sh.begin("sbatch", script)
-    os.kill(hung := loop_worker(first), signal.SIGSTOP)
+    hung = loop_worker(first)
+    for pid in (first.process.pid, hung):  # Its own `fairway up` would replace it sooner.
+        os.kill(pid, signal.SIGSTOP)
     sh.finish("sbatch --wrap 'echo once >> ran'")
     assert "leading, in epoch 2" in second.log()
-    os.kill(hung, signal.SIGCONT)
+    for pid in (first.process.pid, hung):
+        os.kill(pid, signal.SIGCONT)
     until(lambda: not is_alive(hung), "the deposed leader to give up")
     second.down(signal.SIGKILL)
     sh.finish("sbatch --wrap 'echo twice >> ran'")
     sh.open_gate()
     assert first.wait(job_id)["state"] == "completed"
     assert (len(sh.read("pids").split()), sh.read("ran")) == (1, "once\ntwice\n")
+
+
+def test_a_lone_controller_replaces_its_stopped_processes(world, new_site):
+    site = new_site().up()
+    sh = Shell(site, world.directory())
+    job_id = sh.begin("sbatch --no-requeue", f"#!/bin/sh\n{sh.gate}")
+    loop = loop_worker(site)
+    cluster = parent_of(parent_of(loop))
+    for pid in (stopped := {loop, *children_of(site.process.pid)} - {cluster}):
+        os.kill(pid, signal.SIGSTOP)
+    sh.open_gate()
+    until(lambda: not any(map(is_alive, stopped)), "the stopped processes to be killed")
+    assert site.wait(job_id)["state"] == "completed"
+    assert f"process {loop} was stopped by a signal, and is replaced" in site.log()
 
 
 def test_killed_mail_workers_do_not_stall_the_mail(world, new_site):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.leftovers import leftovers
 from tests.support.servers import Postgres, Smtp, children_of
 from tests.support.site import Shell, Site
 from tests.support.waiting import is_alive, until
@@ -119,15 +120,23 @@ def test_after_the_grace_a_job_is_rerun_or_failed_and_its_old_run_killed(start):
     site, sh = start("sqlite-ssh", grace="00:00:02")
     script = f"#!/bin/sh\necho $$ >> pids.$SLURM_JOB_ID\n{sh.gate}"
     again, once = sh.begin("sbatch", script), sh.begin("sbatch --no-requeue", script)
+    script = "#!/bin/sh\n: > reached; until [ -e late ]; do sleep .05; done"
+    late = sh.begin("sbatch --no-requeue", script)
     site.sshd.stop()
     assert site.wait(once)["reason"] == "Lost on the node n01: it stopped answering"
     site.wait(again, "queued")
+    given_up = site.wait(late), sh(history := f"tracejob {late} {once} | tail -n +3")
+    sh("touch late")  # It succeeds, after it was given up.
+    until(lambda: any('"ended"' in path.read_text() for path in site.spool.glob("attempts/*[0-9]")))
     site.sshd.start()
     until(lambda: len(sh.read(f"pids.{again}").split()) == 2)
     old = [int(sh.read(f"pids.{job_id}").split()[0]) for job_id in (again, once)]
     until(lambda: not any(map(is_alive, old)), "the old runs to be killed")
     sh.open_gate()
     assert site.wait(again)["state"] == "completed"
+    until(lambda: not leftovers(site.spool, site.scratch), "the old runs to be forgotten")
+    assert (site.job(late), sh(history)) == given_up
+    assert (site.job(late)["state"], sh(f"tracejob {again}").count("Exited with")) == ("failed", 1)
 
 
 @over_ssh
@@ -165,12 +174,9 @@ def test_mail_waits_for_a_server_that_is_away(start):
     smtp = Smtp()
     site, sh = start("sqlite-local", smtp=smtp)
     sh.finish("qsub -m e -M someone@example.org", "true")
-    rows = "from scheduling.models import Mail; rows = Mail.objects.exclude(error='')"
-    retry = f"{rows}; from django.utils.timezone import now; print(rows.update(due_at=now()))"
-    until(lambda: site.fairway("shell", "-v0", "-c", retry).stdout == "1\n", "a failed try")
+    tried = "from scheduling.models import Mail; print(Mail.objects.exclude(error='').count())"
+    until(lambda: site.fairway("shell", "-v0", "-c", tried).stdout == "1\n", "a failed try")
     try:
-        smtp.start()
-        sh.finish("qsub -m b -M other@example.org", "true")
-        assert "Execution terminated" in smtp.to("someone@example.org", 1)[0].lines
+        assert "Execution terminated" in smtp.start().to("someone@example.org", 1)[0].lines
     finally:
         smtp.stop()

@@ -5,6 +5,7 @@ reads a pipe from ours, so the network goes away even if the tests are killed.
 """
 
 import contextlib
+import errno
 import ipaddress
 import json
 import os
@@ -14,6 +15,7 @@ import shutil
 import signal
 import subprocess
 import uuid
+from pathlib import Path
 
 from tests.support import needs
 from tests.support.servers import Sshd
@@ -47,6 +49,16 @@ class _Namespaces:
     def ip(self, command):
         _must(*self.enter, IP, *command.split())
 
+    def prefix(self, account=None):
+        """Words for root to put before a command. It keeps its variables and its directory."""
+        enter = f'exec {shlex.join(self.enter)} env --chdir="$PWD" "$@"'
+        words = ["sh", "-c", enter, "sh"]
+        if account:
+            entry = pwd.getpwnam(account)
+            words += ["setpriv", f"--reuid={entry.pw_uid}", f"--regid={entry.pw_gid}"]
+            words += ["--init-groups"]
+        return words
+
     def pids(self):
         found = []
         for entry in filter(str.isdigit, os.listdir("/proc")):
@@ -67,8 +79,39 @@ class _Namespaces:
     def close(self):
         # The holder goes last: after it, the namespace's number may be given to another.
         self.kill_all()
+        self.let_go()
+
+    def let_go(self):
         self._holder.kill()
         self._holder.communicate()
+
+
+class Disks:
+    """Small file systems, which only the processes that are started with `prefix()` see."""
+
+    def __init__(self):
+        self._namespaces = _Namespaces(["--mount"], "")
+        self.prefix, self.close = self._namespaces.prefix, self._namespaces.let_go
+
+    def add(self, path, size, options="mode=755"):
+        mount = ["mount", "--mkdir", "-t", "tmpfs", "-o", f"size={size},{options}", "tmpfs", path]
+        _must(*self._namespaces.enter, *mount)
+
+    def outside(self, path):
+        """The name by which this process reaches a file on one."""
+        return Path(f"/proc/{self._namespaces.pid}/root{path}")
+
+    def fill(self, path):
+        with open(self.outside(path) / "filling", "ab", buffering=0) as file:
+            try:
+                while True:
+                    file.write(bytes(1 << 20))
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+
+    def make_room(self, path):
+        (self.outside(path) / "filling").unlink()
 
 
 class Network:
@@ -164,14 +207,7 @@ class Host:
         return "".join(f'{key} = "{value}"\n' for key, value in values.items())
 
     def prefix(self, account=None):
-        """Words for root to put before a command. It keeps its variables and its directory."""
-        enter = f'exec {shlex.join(self.namespaces.enter)} env --chdir="$PWD" "$@"'
-        words = ["sh", "-c", enter, "sh"]
-        if account:
-            entry = pwd.getpwnam(account)
-            words += ["setpriv", f"--reuid={entry.pw_uid}", f"--regid={entry.pw_gid}"]
-            words += ["--init-groups"]
-        return words
+        return self.namespaces.prefix(account)
 
     def run(self, command, account=None):
         """A line for the shell, or a list of words."""
@@ -192,6 +228,9 @@ class Host:
 
     def crash(self):
         """Every process on it dies, and it has another boot id. `sshd.start()` brings it back."""
+        for pid in self.pids():  # So that none lives to see another die.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
         self.sshd.stop()
         self.namespaces.kill_all()
         (boot_id := self.directory / f"boot-{uuid.uuid4()}").write_text(f"{uuid.uuid4()}\n")

@@ -83,7 +83,6 @@ PARTS = {
     "namespaces": (namespaces, "run as root where `ip netns` and `unshare` work"),
     "qemu": (qemu, "run tests/install-system-packages as root, for QEMU, a kernel and CRIU"),
     "nftables": (lambda: os.path.exists(NFT), "install nftables"),
-    "qemu": (qemu, "run tests/install-system-packages as root, for QEMU and a kernel"),
     "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
 }
 

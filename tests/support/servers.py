@@ -19,24 +19,28 @@ ME = pwd.getpwuid(os.getuid()).pw_name
 
 
 class Postgres:
-    def __init__(self, directory):
-        self.directory, self.port = directory, free_port()
+    def __init__(self, directory, disks=None):
+        """With `disks`, its data are on one of them."""
+        self.directory, self.port, self._inside = directory, free_port(), []
         directory.mkdir()
         self._as = {"cwd": directory}
         if os.getuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             os.chown(directory, nobody.pw_uid, nobody.pw_gid)
             self._as |= {"user": nobody.pw_uid, "group": nobody.pw_gid}
+        if disks:
+            disks.add(directory / "data", "120M", f"uid={nobody.pw_uid},mode=700")
+            self._inside, self._as = disks.prefix("nobody"), {"cwd": directory}
         initdb = [f"{needs.postgres_directory()}/initdb", "--no-sync", "--auth=trust"]
         initdb += ["--username=fairway", "--encoding=UTF8", "--locale=C", "data"]
-        subprocess.run(initdb, check=True, capture_output=True, **self._as)
+        subprocess.run([*self._inside, *initdb], check=True, capture_output=True, **self._as)
         self.start()
 
     def start(self):
         command = [f"{needs.postgres_directory()}/postgres", "-D", "data", "-p", str(self.port)]
         command += ["-h", "127.0.0.1", "-k", ""]
         with open(self.directory / "log", "a") as log:
-            self._process = subprocess.Popen(command, stderr=log, **self._as)
+            self._process = subprocess.Popen([*self._inside, *command], stderr=log, **self._as)
         until(self._answers, "PostgreSQL")
 
     def _answers(self):
