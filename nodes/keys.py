@@ -1,16 +1,19 @@
-"""The site's SSH key, and the pinned keys of its nodes."""
+"""The site's SSH key, and the pinned keys of its nodes.
+
+Every `fairway` command loads this, and few need Paramiko, so it is imported where it is used.
+"""
+
+from __future__ import annotations
 
 import os
 import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import paramiko
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
+if TYPE_CHECKING:
+    import paramiko
 
 
 def create_once(path: Path, content: bytes) -> None:
@@ -28,6 +31,10 @@ def create_once(path: Path, content: bytes) -> None:
 
 def site_key(path: Path) -> paramiko.PKey:
     """The key that nodes authorise, made on first use."""
+    import paramiko
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
     if not path.exists():
         private = Ed25519PrivateKey.generate().private_bytes(
             serialization.Encoding.PEM,
@@ -43,6 +50,9 @@ def public_line(key: paramiko.PKey) -> str:
 
 
 def parse_host_key(line: str) -> paramiko.PKey:
+    import paramiko
+    from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
+
     try:
         entry = HostKeyEntry.from_line("host " + " ".join(line.split()))
     except (InvalidHostKey, paramiko.SSHException, ValueError):

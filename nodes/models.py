@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
@@ -8,7 +8,9 @@ from django.db import models
 
 from nodes import keys
 from nodes.agent.owner import parse_hours
-from nodes.transport import Target
+
+if TYPE_CHECKING:
+    from nodes.transport import Target
 
 absolute_path = RegexValidator(r"\A/", "Give a path that starts with /.")
 plain_name = RegexValidator(
@@ -168,7 +170,9 @@ class Node(models.Model):
         names = ("idle_seconds", "give_up_seconds", "load", "hours")
         return {name: getattr(self, f"harvest_{name}") for name in names} if self.harvest else None
 
-    def target(self, site_id: str) -> Target:
+    def target(self, site_id: str) -> "Target":
+        from nodes.transport import Target  # With Paramiko, which most commands do without.
+
         spool = self.spool
         if self.local and not spool:
             spool = str(settings.FAIRWAY_HOME / "spool" / str(self.pk or "portal"))

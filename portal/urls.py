@@ -7,6 +7,7 @@ from portal.api import commands
 from portal.api import jobs as api
 from portal.pages import errors, job_list, job_page, projects, sign_in, submit
 
+admin.autodiscover()
 admin.site.site_header = admin.site.site_title = "Fairway admin"
 handler500 = errors.server_error
 

@@ -1,9 +1,12 @@
 """The `fairway` command. What it does not know, it hands to Django's manage.py."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from portal import VERSION
@@ -118,6 +121,20 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     return parser, list(commands.choices)
 
 
+@contextmanager
+def loading() -> Iterator[None]:
+    """What is loaded lasts as long as the process, so the collector need never search it.
+
+    That saves a third of a small command's time, and keeps pages shared with forked processes.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def set_up_django() -> None:
     import django
     from django.core.exceptions import ImproperlyConfigured
@@ -141,12 +158,16 @@ def main() -> None:
     options = parser.parse_args()
     module, _, function = options.handler.partition(".")
     try:
-        if module in ("up", "admin", "node", "job", "doctor"):
-            set_up_django()
-        getattr(importlib.import_module(f"portal.cli.{module}"), function)(options)
+        with loading():
+            if module in ("up", "admin", "node", "job", "doctor"):
+                set_up_django()
+            handler = getattr(importlib.import_module(f"portal.cli.{module}"), function)
+        handler(options)
     except CommandError as error:
         sys.exit(f"fairway: {error}")
     except Exception as error:
         if why := importlib.import_module("portal.outages").explain(error):
             sys.exit(f"fairway: {why}")
         raise
+    finally:
+        gc.freeze()  # Or the interpreter would search everything once more as it ends.

@@ -1,4 +1,4 @@
-"""The small commands of a site's admin."""
+"""The small commands of a site's admin. Each imports the slow libraries that only it needs."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -17,7 +17,6 @@ from portal import home, outages
 from portal.cli import CommandError
 from scheduling.models import LoginLink, Token
 from scheduling.refusals import printable, suggestion
-from scheduling.sitefile import applying, exporting, schema
 
 
 def migrate() -> None:
@@ -33,6 +32,8 @@ def migrate() -> None:
 
 @contextmanager
 def reading(site_file: Path | None) -> Iterator[None]:
+    from scheduling.sitefile import schema
+
     try:
         yield
     except schema.SiteFileError as error:
@@ -40,6 +41,8 @@ def reading(site_file: Path | None) -> Iterator[None]:
 
 
 def apply_site(options: Namespace) -> None:
+    from scheduling.sitefile import applying, schema
+
     with reading(options.file):
         file = schema.read(options.file)
         migrate()
@@ -48,6 +51,8 @@ def apply_site(options: Namespace) -> None:
 
 
 def export_site(options: Namespace) -> None:
+    from scheduling.sitefile import exporting
+
     migrate()
     print(exporting.export(), end="")
 

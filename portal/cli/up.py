@@ -1,7 +1,6 @@
 """`fairway up`: prepare the site, then keep its three services running."""
 
 import fcntl
-import gc
 import logging
 import os
 import shlex
@@ -21,10 +20,11 @@ from django.utils import timezone
 
 from nodes.models import Node
 from portal import home, switchboard
-from portal.cli import CommandError, admin, launchers, serving, stopped
+from portal.cli import CommandError, admin, launchers, loading, serving, stopped
 from scheduling.lifecycle.turn import take_turn
 from scheduling.loop import host
 from scheduling.models import Turn
+from scheduling.models.jobs import spec_adapter
 from scheduling.sitefile import applying, schema, trial
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,9 @@ def run(options: Namespace) -> None:
     launchers.install()
     _record_address(web)
     commands, lines = map(serving.listen_for_commands, (home.SOCKET, home.LINES))
-    _ = get_resolver().url_patterns  # Imported once, for every process that is forked below.
-    gc.freeze()
+    with loading():  # Once, for every process that is forked below.
+        _ = get_resolver().url_patterns
+        spec_adapter()
 
     def service(serve: Callable[[], object], *unused: socket.socket) -> Callable[[], None]:
         def run_alone() -> None:

@@ -7,13 +7,12 @@ import copy
 import json
 from collections import Counter
 from datetime import datetime
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.db import models
-from pydantic import TypeAdapter
 
 from nodes.models import Node
 from scheduling.dialects.base import Share
@@ -24,7 +23,16 @@ from scheduling.models.projects import Project
 from scheduling.models.queues import Queue
 from scheduling.states import FINISHED, JOB_STATES, State
 
-_SPEC = TypeAdapter(JobSpec)
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+
+@cache
+def spec_adapter() -> "TypeAdapter[JobSpec]":
+    """Built when first wanted: it is slow to build, and most commands read no job."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(JobSpec)
 
 
 class Job(models.Model):
@@ -85,11 +93,11 @@ class Job(models.Model):
 
     @cached_property
     def spec(self) -> JobSpec:
-        return _SPEC.validate_python(json.loads(self.spec_json))
+        return spec_adapter().validate_python(json.loads(self.spec_json))
 
     def set_spec(self, spec: JobSpec) -> None:
         self.spec = spec
-        self.spec_json = json.dumps(_SPEC.dump_python(spec, exclude_defaults=True))
+        self.spec_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
         self.name, self.dialect, self.task_count = spec.name, spec.dialect, len(spec.indices)
         self.array, self.array_limit = spec.array, spec.array_limit
         self.ncpus, self.ngpus, self.node_count = spec.total_cpus, spec.total_gpus, spec.node_count
