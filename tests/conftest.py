@@ -5,14 +5,17 @@ import tempfile
 import zlib
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import hypothesis
 import pytest
 
 from tests.support import needs
+from tests.support.profiles import hide_own_profile
 from tests.support.servers import Postgres, Smtp
 from tests.support.site import Guest, Shell, Site
+from tests.support.templates import Templates
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -34,6 +37,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.umask(0o022)
+    hide_own_profile()
     missing = [name for name in needs.PARTS if not needs.has(name)]
     if missing and config.getoption("leave_nothing_out"):
         advice = "; ".join(needs.PARTS[name][1] for name in missing)
@@ -78,6 +82,7 @@ class World:
         self.root.chmod(0o755)
         stack.callback(shutil.rmtree, self.root, ignore_errors=True)
         self._numbers, self._parts = itertools.count(), {}
+        self._templates = Templates(self)
 
     def path(self):
         return self.root / str(next(self._numbers))
@@ -92,11 +97,13 @@ class World:
             self.stack.callback(getattr(self._parts[name], close))
         return self._parts[name]
 
-    def new_site(self, setup, smtp=None):
-        if setup.startswith("sqlite"):
-            return Site(self.path(), smtp=smtp)
-        postgres = self.once("postgres", lambda: Postgres(self.path()), "stop")
-        return Site(self.path(), postgres.new_database(), smtp)
+    def new_site(self, setup, smtp=None, from_nothing=False):
+        """Only one that starts `from_nothing` runs the migrations itself."""
+        url, fill = "", self._templates.fill_sqlite
+        if not setup.startswith("sqlite"):
+            postgres = self.once("postgres", lambda: Postgres(self.path(), durable=False), "stop")
+            url, fill = postgres.new_database(), partial(self._templates.fill_postgresql, postgres)
+        return Site(self.path(), url, smtp, None if from_nothing else fill)
 
     def guest(self):
         return self.once("guest", lambda: Guest(self.path()), "remove")
@@ -158,8 +165,8 @@ def new_site(world):
     """Makes sites of the test's own, not yet started."""
     with ExitStack() as stack:
 
-        def make(setup="sqlite-local", smtp=None):
-            site = world.new_site(setup, smtp)
+        def make(setup="sqlite-local", smtp=None, from_nothing=False):
+            site = world.new_site(setup, smtp, from_nothing)
             stack.callback(site.close)
             return site
 

@@ -49,7 +49,7 @@ def network(world, site):
 
 
 def node(site, *arguments):
-    command = [*site.program, "node", *map(str, arguments)]
+    command = site.command("node", *arguments)
     streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
     done = subprocess.run(command, env=site.environment, **streams)
     assert "Traceback" not in done.stderr, done.stderr
@@ -129,7 +129,7 @@ def test_a_key_is_trusted_only_when_confirmed_and_is_never_replaced(site, new_ss
     def answering(answer):
         ours, theirs = pty.openpty()
         os.write(ours, answer)
-        command, environment = [*site.program, "node", *arguments], site.environment
+        command, environment = site.command("node", *arguments), site.environment
         with open(ours), open(theirs) as terminal:
             streams = {"stdin": terminal, "stderr": terminal, "stdout": subprocess.PIPE}
             done = subprocess.run(command, env=environment | {"TERM": "xterm"}, **streams)

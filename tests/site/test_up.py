@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from tests.support.servers import children_of
+from tests.support.servers import ME, children_of
 from tests.support.site import Shell, Site
 from tests.support.waiting import is_alive, until
 
@@ -19,8 +19,10 @@ def descendants(pid):
     return [found for child in children_of(pid) for found in (child, *descendants(child))]
 
 
-def test_with_nothing_configured_this_machine_runs_a_job_and_mail_becomes_a_file(world, new_site):
-    site = new_site().up()
+def test_with_nothing_configured_this_machine_runs_a_job_and_mail_becomes_a_file(
+    world, new_site, setup
+):
+    site = new_site(setup, from_nothing=True).up()
     sh = Shell(site, world.directory())
     sh.environment["PATH"] = "/usr/bin:/bin"
     exports = site.fairway("env").stdout
@@ -57,7 +59,7 @@ def test_no_process_of_the_portal_outlives_it_but_a_job_does(world, new_site, nu
 
 
 def test_a_port_in_use_gets_one_message_and_changes_nothing(new_site):
-    site = new_site()
+    site = new_site(from_nothing=True)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         done = site.fairway("up", "--port", port, check=False)
@@ -90,6 +92,13 @@ def test_the_ssh_key_is_the_same_each_time_and_needs_no_running_site(new_site):
     site = new_site()
     first = site.fairway("ssh-key").stdout
     assert first.startswith("ssh-ed25519 ") and site.fairway("ssh-key").stdout == first
+
+
+def test_a_small_command_loads_no_library_that_it_can_do_without(site):
+    command = [sys.executable, "-X", "importtime", *site.program[1:], "token", ME]
+    done = subprocess.run(command, env=site.environment, capture_output=True, text=True, check=True)
+    loaded = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "django" in loaded and not loaded & {"paramiko", "pydantic", "rest_framework", "rich"}
 
 
 def test_other_commands_are_djangos_and_the_migrations_are_complete(new_site):

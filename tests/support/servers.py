@@ -19,9 +19,10 @@ ME = pwd.getpwuid(os.getuid()).pw_name
 
 
 class Postgres:
-    def __init__(self, directory, disks=None):
-        """With `disks`, its data are on one of them."""
+    def __init__(self, directory, disks=None, durable=True):
+        """With `disks`, its data are on one of them. Unless `durable`, it never calls fsync."""
         self.directory, self.port, self._inside = directory, free_port(), []
+        self._durable = durable
         directory.mkdir()
         self._as = {"cwd": directory}
         if os.getuid() == 0:  # PostgreSQL refuses to run as root.
@@ -39,6 +40,7 @@ class Postgres:
     def start(self):
         command = [f"{needs.postgres_directory()}/postgres", "-D", "data", "-p", str(self.port)]
         command += ["-h", "127.0.0.1", "-k", ""]
+        command += [] if self._durable else ["-c", "fsync=off", "-c", "full_page_writes=off"]
         with open(self.directory / "log", "a") as log:
             self._process = subprocess.Popen([*self._inside, *command], stderr=log, **self._as)
         until(self._answers, "PostgreSQL")
@@ -58,6 +60,13 @@ class Postgres:
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return self._url(name)
+
+    def replace(self, url, template_url):
+        """Make one database a copy of another."""
+        name, template = (text.rpartition("/")[2] for text in (url, template_url))
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"DROP DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
 
     def stop(self):
         self._process.send_signal(signal.SIGINT)

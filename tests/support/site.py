@@ -18,10 +18,14 @@ from tests.support.waiting import until
 
 FAIRWAY = [sys.executable, str(Path(__file__).parents[2] / "manage.py")]
 ENDED = ("completed", "failed", "cancelled")
+_MIGRATING = ("up", "site", "node", "job", "token", "login-link", "doctor")
 
 
 class Site:
-    def __init__(self, directory, database_url="", smtp=None):
+    """`fill` may give it a migrated database, just before its first command that wants one."""
+
+    def __init__(self, directory, database_url="", smtp=None, fill=None):
+        self.database_url, self._fill = database_url, fill
         self.directory, self.home, self.smtp = directory, directory / "home", smtp
         self.scratch, self.spool = directory / "scratch", directory / "spool"
         self.scratch.mkdir(parents=True)
@@ -32,8 +36,17 @@ class Site:
         self.program, self.process, self.sshd = FAIRWAY, None, None
         self.port, self._tokens = 0, {}
 
+    def command(self, *arguments):
+        """Another program, or a database of the test's own choosing, starts from nothing."""
+        if self._fill and arguments[0] not in ("ssh-key", "env"):
+            fill, self._fill = self._fill, None
+            is_usual = self.environment.get("FAIRWAY_DATABASE_URL") == self.database_url
+            if is_usual and self.program == FAIRWAY and arguments[0] in _MIGRATING:
+                fill(self)
+        return [*self.program, *map(str, arguments)]
+
     def fairway(self, *arguments, check=True):
-        command = [*self.program, *map(str, arguments)]
+        command = self.command(*arguments)
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
         assert not check or done.returncode == 0, done.stderr
         return done
@@ -49,6 +62,7 @@ class Site:
     def join(self, other):
         """Become a second controller of the other's site."""
         self.environment["FAIRWAY_DATABASE_URL"] = other.environment["FAIRWAY_DATABASE_URL"]
+        other._fill = None
         (self.home / "private").mkdir(parents=True)
         for name in ("secret", "ssh_key"):
             shutil.copy(other.home / "private" / name, self.home / "private")
@@ -59,7 +73,7 @@ class Site:
         return path
 
     def up(self, text=None):
-        command = [*self.program, "up", "--port", str(self.port)]
+        command = self.command("up", "--port", self.port)
         command += ["--site", self.site_file(text)] if text else []
         with open(output := self.directory / "up.out", "w") as file:
             self.process = subprocess.Popen(command, env=self.environment, stdout=file, stderr=file)

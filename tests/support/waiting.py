@@ -3,13 +3,13 @@ import time
 
 
 def until(condition, what="the condition", seconds=60):
-    """The condition's first true value."""
-    deadline, pause = time.monotonic() + seconds, 0.01
+    """The condition's first true value. The pauses grow, since asking may cost a process."""
+    deadline, pause = time.monotonic() + seconds, 0.025
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"gave up waiting for {what() if callable(what) else what}")
         time.sleep(pause)
-        pause = min(pause * 1.3, 0.25)
+        pause = min(pause * 1.5, 0.25)
     return value
 
 
