@@ -62,7 +62,8 @@ class Owner:
             "using the keyboard or mouse": now if self._has_input() else -math.inf,
             "running programs": now if self._load() > self.rules["load"] else -math.inf,
         }
-        if signs[sign := max(signs, key=signs.__getitem__)] > self._active_at:
+        sign = max(signs, key=signs.__getitem__)
+        if signs[sign] > self._active_at:
             self._active_at, self.sign = signs[sign], f"its owner is {sign}"
         if not is_within(parse_hours(self.rules["hours"]), time.localtime(now)):
             self.state, self.sign = "staying", "it is outside the hours in which it takes jobs"
