@@ -71,6 +71,14 @@ def agents(host) -> list[int]:
     return [pid for _, pid in sorted(found)]
 
 
+def is_a_jobs(pid: int) -> bool:
+    """Whether it was forked by a shepherd, which alone has an attempt's FIFO as descriptor 3."""
+    with suppress(OSError):
+        parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
+        return os.readlink(f"/proc/{parent}/fd/3").endswith(".ctl")
+    return False
+
+
 class Campaign:
     def __init__(self, stack: ExitStack) -> None:
         self.root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
@@ -170,6 +178,10 @@ class Campaign:
         def killed(find) -> Callable[[], None]:
             return away(lambda: send(find(), signal.SIGKILL), lambda: None)
 
+        def agent_killed(find) -> Callable[[], None]:
+            """A job's own process looks like an agent's until its exec, and is spared."""
+            return killed(lambda: [pid for pid in find() if not is_a_jobs(pid)])
+
         def frozen(find, seconds=pause) -> Callable[[], None]:
             def inflict() -> None:
                 send(pids := find(), signal.SIGSTOP)
@@ -191,8 +203,8 @@ class Campaign:
             Fault("a controller stopped", site, away(site.down, site.up)),
             Fault("a controller's process killed", site, killed(lambda: one(ours()))),
             Fault("a controller's process frozen", site, frozen(lambda: one(ours()))),
-            Fault("a daemon killed", host, killed(daemon)),
-            Fault("an agent's process killed", host, killed(lambda: one(agents(host)))),
+            Fault("a daemon killed", host, agent_killed(daemon)),
+            Fault("an agent's process killed", host, agent_killed(lambda: one(agents(host)))),
             Fault("an agent's process frozen", host, frozen(lambda: one(agents(host)))),
             Fault("sshd killed", host, away(*sshd)),
             Fault("sshd killed for long", host, away(*sshd, PAST_THE_GRACE), True),

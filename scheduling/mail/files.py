@@ -13,12 +13,15 @@ class OneFileEach(BaseEmailBackend):
     """Each message is a file that mail programs open, and that is never seen half written."""
 
     def send_messages(self, email_messages: Sequence[EmailMessage]) -> int:
+        directory, drafts = settings.EMAIL_FILE_PATH, settings.PRIVATE_DIR
+        if directory.stat().st_dev != drafts.stat().st_dev:  # No rename leads from disk to disk.
+            drafts = directory
         for message in email_messages:
-            draft = settings.EMAIL_FILE_PATH / f".draft-{uuid.uuid4().hex}"
+            draft = drafts / f".mail-{uuid.uuid4().hex}"
             try:
                 draft.write_bytes(message.message().as_bytes())
                 name = f"{timezone.now():%Y%m%d-%H%M%S-%f}-{draft.name[-6:]}.eml"
-                draft.rename(draft.with_name(name))
+                draft.rename(directory / name)
             finally:
                 draft.unlink(missing_ok=True)
         return len(email_messages)
