@@ -147,7 +147,7 @@ LOGGING = {
     "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
     "handlers": {
         "file": {
-            "class": "logging.handlers.WatchedFileHandler",
+            "class": "portal.logs.LogFile",
             "filename": home.LOGS / "fairway.log",
             "formatter": "line",
             "delay": True,

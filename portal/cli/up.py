@@ -153,9 +153,9 @@ class Children:
             return False
         for pid in list(self._running):
             if os.waitpid(pid, os.WNOHANG)[0]:
+                service = self._running.pop(pid)
                 log.error("a service ended, and is started again")
                 time.sleep(0.5)
-                service = self._running.pop(pid)
                 self._running[self._start(service)] = service
         return True
 

@@ -2,14 +2,17 @@
 
 import os
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
 import requests
 
+from nodes.agent import bootstrap
 from tests.site.test_recovery import parent_of
 from tests.support.hosts import Disks
-from tests.support.servers import ME, Postgres
+from tests.support.servers import ME, Postgres, children_of
 from tests.support.site import Shell, Site
 from tests.support.waiting import until
 
@@ -17,6 +20,8 @@ pytestmark = pytest.mark.needs("namespaces")
 FULL = "the disk of Fairway's database is full"
 # It needs new pages of the database, however well they are compressed.
 LARGE = f"#!/bin/sh\n# {os.urandom(300_000).hex()}\n"
+
+QUEUES = "".join(f'[[queues]]\nname = "q{number}"\n' for number in range(200))
 
 
 class OnDisks(Site):
@@ -63,7 +68,7 @@ def shell(world, site):
 def assert_whole(site, sh, ran):
     assert sh.read("ran").split() == ran
     until(lambda: not list(site.disks.outside(site.scratch).iterdir()), "an empty scratch")
-    assert site.fairway("doctor", check=False).stdout == "The database and 1 node agree.\n"
+    until(lambda: not list(site.disks.outside(site.spool).glob("attempts/*")), "an empty spool")
 
 
 @pytest.mark.parametrize("place", ["spool", "scratch"])
@@ -137,12 +142,18 @@ def goes_on(site, sh, job_id, held):
 def test_a_full_home_refuses_new_work_and_loses_none(world, small):
     site, sh = small, shell(world, small)
     job_id, held = refuses_while_full(site, sh, site.home)
-    site.down(signal.SIGKILL)
-    site.disks.fill(site.home)
-    done = site.fairway("up", "--port", "0", "--site", site.site_file("[site]\n"), check=False)
-    assert (done.returncode, done.stderr.count("\n"), "is full" in done.stderr) == (1, 1, True)
+    # With no room even for its log, it outlives its services, which have none to start in.
+    while not (done := sh.run("sbatch --parsable --hold --wrap true")).returncode:
+        held.append(done.stdout.strip())
+    done = site.fairway("site", "apply", site.site_file(QUEUES), check=False)
+    assert (done.returncode, done.stderr.startswith(f"fairway: {FULL}")) == (1, True), done
+    for service in (services := children_of(site.process.pid)):
+        os.kill(service, signal.SIGKILL)
+    printed = site.directory / "up.out"
+    until(lambda: printed.read_text().count("is started again") >= len(services), printed.read_text)
     site.disks.make_room(site.home)
-    goes_on(site.up(), sh, job_id, held)
+    goes_on(site, sh, job_id, held)
+
     check = "from django.db import connection as c; print(*c.cursor().execute('{}').fetchone())"
     assert (
         site.fairway("shell", "-v0", "-c", check.format("PRAGMA integrity_check")).stdout == "ok\n"
@@ -159,3 +170,11 @@ def test_a_full_postgresql_refuses_new_work_and_loses_none(world, stack):
     site.postgres.stop()
     assert "database does not answer" in sh.run("sbatch --wrap true").stderr
     assert site.api("GET", "jobs/").status_code == 503
+
+
+def test_an_agent_is_not_half_installed_on_a_full_disk(world, small):
+    small.disks.add(spool := world.path(), "2M")
+    small.disks.fill(spool)
+    command = [*small.disks.prefix(), sys.executable, "-I", bootstrap.__file__, spool, "n", "a.pyz"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, f"the disk of {spool} is full\n")
