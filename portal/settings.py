@@ -41,6 +41,7 @@ INSTALLED_APPS = [
     "django.contrib.messages",
     "django.contrib.staticfiles",
     "django_q",
+    "drf_spectacular_sidecar",
     "nodes",
     "scheduling",
 ]
@@ -127,7 +128,7 @@ WHITENOISE_USE_FINDERS = True
 # Browsers share cookies among the ports of a host, and two homes must not sign each other out.
 SESSION_COOKIE_NAME = f"fairway_session_{zlib.crc32(bytes(home.HOME)):08x}"
 LOGIN_URL = LOGOUT_REDIRECT_URL = "/login/"
-LOGIN_REDIRECT_URL = "/jobs/"
+LOGIN_REDIRECT_URL = "/"
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword", "UserAttributeSimilarity")
@@ -139,6 +140,20 @@ REST_FRAMEWORK = {
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_PARSER_CLASSES": ["portal.api.access.Json"],
     "EXCEPTION_HANDLER": "portal.api.errors.answer_refusals",
+    "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
+    "DEFAULT_PAGINATION_CLASS": "portal.api.paging.ById",
+    "DEFAULT_THROTTLE_CLASSES": ["portal.api.access.Rate"],
+    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
+}
+API_REQUESTS_A_MINUTE = env.int("FAIRWAY_API_RATE", default=12_000)
+SPECTACULAR_SETTINGS = {
+    "TITLE": "Fairway",
+    "DESCRIPTION": "Make a token on [your profile page](/profile/), and give it under Authorize.",
+    "VERSION": "1",
+    "SCHEMA_PATH_PREFIX": "/api/v1/",
+    "SERVE_INCLUDE_SCHEMA": False,
+    "COMPONENT_SPLIT_REQUEST": True,
+    "POSTPROCESSING_HOOKS": ["portal.api.schema.add_refusals"],
 }
 
 LOGGING = {

@@ -6,6 +6,8 @@ from typing import cast
 
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
+from django.urls import path
+from drf_spectacular.utils import extend_schema
 from rest_framework.exceptions import ParseError
 from rest_framework.request import Request
 from rest_framework.views import APIView
@@ -15,6 +17,7 @@ from portal.commands import server
 from portal.commands.call import Call
 
 
+@extend_schema(exclude=True)
 class Commands(APIView):
     def post(self, request: Request) -> HttpResponse:
         try:
@@ -33,3 +36,8 @@ def client(request: HttpRequest) -> HttpResponse:
         for name, text in installing.sources().items():
             archive.writestr(f"fairway_client/{name}", text)
     return HttpResponse(buffer.getvalue(), content_type="application/zip")
+
+
+urlpatterns = [
+    path("commands/", Commands.as_view()),
+]

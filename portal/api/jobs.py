@@ -3,33 +3,43 @@ from typing import Any, cast
 from django.contrib.auth.models import User
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404
-from rest_framework import serializers, status
+from django.urls import path
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import generics, serializers, status
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal import intake
+from portal.api.access import caller
 from portal.api.serializers import JobSummary, NewJob, expectation
+from portal.job_filter import SUMMARIES, JobFilter
 from scheduling import outlook, output, site_view, units
+from scheduling.dialects.spec import JobRef
 from scheduling.indices import MAX_INDEX
-from scheduling.lifecycle import control
+from scheduling.lifecycle import control, finding
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.finding import Selection
 from scheduling.lifecycle.submitting import submit
 from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal, printable
-from scheduling.states import JOB_STATES
 
 MAX_JOBS_AT_ONCE = 5000
-_JOBS = Job.objects.select_related("owner", "project", "queue")
+_JOBS = SUMMARIES
 
 
-class ListQuery(serializers.Serializer[None]):
-    state = serializers.ChoiceField(JOB_STATES, required=False)
-    user = serializers.CharField(required=False)
-    before = serializers.IntegerField(required=False, min_value=1, max_value=2**62)
-    limit = serializers.IntegerField(default=100, min_value=1, max_value=1000)
+class Wish(serializers.Serializer[None]):
+    action = serializers.ChoiceField(list(control.BY_VERB))
+    ids = serializers.ListField(
+        child=serializers.IntegerField(min_value=1, max_value=2**62), max_length=MAX_JOBS_AT_ONCE
+    )
+
+
+class Outcome(serializers.Serializer[None]):
+    id = serializers.IntegerField()
+    changed = serializers.BooleanField()
+    refusal = serializers.CharField(allow_null=True)
 
 
 class OutputQuery(serializers.Serializer[None]):
@@ -43,15 +53,18 @@ def _checked(serializer: serializers.BaseSerializer[Any]) -> Any:
     return serializer.validated_data
 
 
-class Jobs(APIView):
-    def get(self, request: Request) -> Response:
-        query = _checked(ListQuery(data=request.query_params))
-        lookups = {"state": "state", "user": "owner__username", "before": "id__lt"}
-        jobs = _JOBS.filter(**{lookups[key]: query[key] for key in lookups.keys() & query.keys()})
-        return Response(JobSummary(jobs.order_by("-id")[: query["limit"]], many=True).data)
+class Jobs(generics.ListAPIView[Job]):
+    """Everyone's jobs, newest first."""
 
+    queryset, serializer_class, filterset_class = SUMMARIES, JobSummary, JobFilter
+
+    @extend_schema(
+        request=NewJob,
+        responses={201: JobSummary},
+        parameters=[OpenApiParameter("Idempotency-Key", str, OpenApiParameter.HEADER)],
+    )
     def post(self, request: Request) -> Response:
-        """A list is taken whole or not at all."""
+        """Submit a job, or a list of them. A list is taken whole or not at all."""
         user, view, many = (
             cast(User, request.user),
             site_view.current(),
@@ -81,6 +94,7 @@ class Jobs(APIView):
 
 
 class Estimate(APIView):
+    @extend_schema(request=NewJob, responses=dict)
     def post(self, request: Request) -> Response:
         """What would become of a job, without submitting it."""
         user, view = cast(User, request.user), site_view.current()
@@ -93,6 +107,24 @@ class Estimate(APIView):
         )
 
 
+class ManyJobs(APIView):
+    @extend_schema(request=Wish, responses=Outcome(many=True))
+    def post(self, request: Request) -> Response:
+        """Hold, release or cancel many jobs. One that refuses does not stop the others."""
+        wish = _checked(Wish(data=request.data))
+        refs = [JobRef(number) for number in dict.fromkeys(wish["ids"])]
+        found = finding.find_all(refs)
+        action, actor = control.BY_VERB[wish["action"]](), Actor(caller(request), intake.HOST)
+        results, outcomes = iter(control.perform(action, [*filter(None, found)], actor)), []
+        for ref, selection in zip(refs, found, strict=True):
+            result = selection and next(results)
+            refusal = result.refusal if result else finding.unknown(ref)
+            outcome = {"id": ref.number, "changed": bool(result and result.changes)}
+            outcomes.append({**outcome, "refusal": refusal and str(refusal)})
+        return Response(outcomes)
+
+
+@extend_schema(responses=JobSummary)
 class OneJob(APIView):
     def get(self, request: Request, job_id: int) -> Response:
         return Response(JobSummary(get_object_or_404(_JOBS, id=job_id)).data)
@@ -102,6 +134,12 @@ class OneJob(APIView):
 
 
 class JobAction(APIView):
+    @extend_schema(
+        operation_id="jobs_act",
+        request=None,
+        responses=JobSummary,
+        parameters=[OpenApiParameter("verb", str, OpenApiParameter.PATH, enum=[*control.BY_VERB])],
+    )
     def post(self, request: Request, job_id: int, verb: str) -> Response:
         job = get_object_or_404(_JOBS, id=job_id)
         if verb not in control.BY_VERB:
@@ -114,6 +152,7 @@ class JobAction(APIView):
 
 
 class Output(APIView):
+    @extend_schema(parameters=[OutputQuery], responses={(200, "application/octet-stream"): bytes})
     def get(self, request: Request, job_id: int) -> HttpResponse:
         job, query = (
             get_object_or_404(_JOBS, id=job_id),
@@ -125,3 +164,13 @@ class Output(APIView):
         data, offset, size = output.read(attempt, query["stream"], query["offset"], units.MB, user)
         headers = {"X-Offset": offset, "X-Size": size}
         return HttpResponse(data, content_type="application/octet-stream", headers=headers)
+
+
+urlpatterns = [
+    path("jobs/", Jobs.as_view()),
+    path("jobs/estimate/", Estimate.as_view()),
+    path("jobs/actions/", ManyJobs.as_view()),
+    path("jobs/<int:job_id>/", OneJob.as_view()),
+    path("jobs/<int:job_id>/output/", Output.as_view()),
+    path("jobs/<int:job_id>/<slug:verb>/", JobAction.as_view()),
+]

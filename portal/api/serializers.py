@@ -65,6 +65,10 @@ def expectation(expected: outlook.Expectation) -> dict[str, Any]:
 
 
 class JobSummary(serializers.ModelSerializer[Job]):
+    # These three are filled in below, and declared for the schema.
+    expected_start = serializers.DateTimeField(read_only=True, allow_null=True)
+    protected = serializers.BooleanField(read_only=True, default=False)
+    advice = serializers.CharField(read_only=True, default="")
     reason = serializers.CharField(source="why")
     exit_status = serializers.SerializerMethodField()
     user = serializers.CharField(source="owner.username")
@@ -78,6 +82,7 @@ class JobSummary(serializers.ModelSerializer[Job]):
             *("dialect", "ncpus", "mem_bytes", "ngpus", "walltime_seconds", "array", "task_count"),
             *("completed_count", "failed_count", "cancelled_count"),
             *("submitted_at", "started_at", "ended_at"),
+            *("expected_start", "protected", "advice"),
         )
 
     def to_representation(self, job: Job) -> dict[str, Any]:

@@ -1,37 +1,95 @@
+from typing import Any
+
 from django import forms
+from django.contrib import messages
 from django.contrib.auth.decorators import login_required
 from django.http import HttpResponse
-from django.shortcuts import render
+from django.shortcuts import redirect, render
+from django.urls import path
 
+from portal import intake
+from portal.job_filter import SUMMARIES, JobFilter
 from portal.pages.requests import SignedIn
+from scheduling import site_view, units
+from scheduling.lifecycle import control
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.finding import Selection
 from scheduling.models import Job
-from scheduling.states import JOB_STATES
+from scheduling.outlook import Expectation, Reader
 
 PAGE_SIZE = 50
+MOST_COUNTED = 1000  # To count a long history would take longer than to show a page of it.
+_DONE = {"cancel": "cancelled", "hold": "held", "release": "released"}
 
 
 class Filters(forms.Form):
+    """What the page takes beside the filters that it shares with the API."""
+
     who = forms.ChoiceField(choices=[("", "My jobs"), ("all", "Everyone's jobs")], required=False)
-    state = forms.ChoiceField(
-        choices=[("", "Any state"), *((state, state.title()) for state in JOB_STATES)],
-        required=False,
-    )
     before = forms.IntegerField(required=False, min_value=1, max_value=2**62)
+
+
+class Bulk(forms.Form):
+    verb = forms.ChoiceField(choices=_DONE.items())
+    job = forms.ModelMultipleChoiceField(Job.objects.only("id"))
+
+
+def with_starts(jobs: list[Job]) -> list[tuple[Job, Expectation]]:
+    """What `jobs/table.html` shows."""
+    reader = Reader(site_view.current())
+    return [(job, reader.of(job) if job.state == "queued" else Expectation()) for job in jobs]
 
 
 @login_required
 def page(request: SignedIn) -> HttpResponse:
-    filters = Filters(request.GET)
-    filters.is_valid()  # A filter that makes no sense is left out.
-    chosen = filters.cleaned_data
-    jobs = Job.objects.select_related("owner", "project", "queue").order_by("-id")
-    if not chosen.get("who"):
+    if request.method == "POST":
+        _act(request)
+        return redirect(request.get_full_path())
+    filters, shared = Filters(request.GET), JobFilter(request.GET, SUMMARIES)
+    shared.form.label_suffix = ""
+    filters.is_valid()  # A filter that makes no sense is left out, and the page says so.
+    jobs, chosen = shared.qs, filters.cleaned_data | shared.form.cleaned_data
+    if not (chosen.get("who") or chosen.get("user")):
         jobs = jobs.filter(owner=request.user)
-    if chosen.get("state"):
-        jobs = jobs.filter(state=chosen["state"])
-    if chosen.get("before"):
-        jobs = jobs.filter(id__lt=chosen["before"])
-    found = list(jobs[: PAGE_SIZE + 1])
-    older = found[PAGE_SIZE - 1].id if len(found) > PAGE_SIZE else None
-    context = {"filters": filters, "jobs": found[:PAGE_SIZE], "older": older}
-    return render(request, "jobs/table.html" if request.htmx else "jobs/list.html", context)
+    rest = jobs.filter(id__lt=chosen["before"]) if chosen.get("before") else jobs
+    found = list(rest[: PAGE_SIZE + 1])
+    context: dict[str, Any] = {
+        "filters": filters,
+        "form": shared.form,
+        "chips": _chips(request, shared),
+        "rows": with_starts(found[:PAGE_SIZE]),
+        "count": (count := jobs.values("id")[: MOST_COUNTED + 1].count()),
+        "more_than": MOST_COUNTED if count > MOST_COUNTED else 0,
+        "older": found[PAGE_SIZE - 1].id if len(found) > PAGE_SIZE else None,
+        "is_first": not chosen.get("before"),
+    }
+    return render(request, "jobs/results.html" if request.htmx else "jobs/list.html", context)
+
+
+def _chips(request: SignedIn, shared: JobFilter) -> list[tuple[str, str]]:
+    """Each filter in force, with the query that leaves it out."""
+    chips = []
+    for name, value in shared.form.cleaned_data.items():
+        if value:
+            (query := request.GET.copy()).pop(name)
+            query.pop("before", None)
+            chips.append((f"{shared.form[name].label}: {value}", query.urlencode()))
+    return chips
+
+
+def _act(request: SignedIn) -> None:
+    if not (form := Bulk(request.POST)).is_valid():
+        messages.error(request, "Nothing was done: tick some jobs first.")
+        return
+    verb, selections = (
+        form.cleaned_data["verb"],
+        [Selection(j.id) for j in form.cleaned_data["job"]],
+    )
+    results = control.perform(control.BY_VERB[verb](), selections, Actor(request.user, intake.HOST))
+    for refusal in [result.refusal for result in results if result.refusal][:5]:
+        messages.warning(request, f"Not {_DONE[verb]}: {refusal}.")
+    changed = sum(bool(result.changes) for result in results)
+    messages.success(request, f"{units.counted(changed, 'job')} {_DONE[verb]}.")
+
+
+urlpatterns = [path("jobs/", page, name="jobs")]

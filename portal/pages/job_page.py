@@ -7,6 +7,7 @@ from django.contrib.auth.decorators import login_required
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
+from django.urls import path
 from django.utils import timezone
 from django.views.decorators.http import require_POST
 
@@ -139,3 +140,11 @@ def act(request: SignedIn, job_id: int, verb: str) -> HttpResponse:
     if result.refusal:
         messages.error(request, f"Nothing was done: {result.refusal}.")
     return redirect(job)
+
+
+urlpatterns = [
+    path("jobs/<int:job_id>/", page, name="job"),
+    path("jobs/<int:job_id>/status/", status, name="job-status"),
+    path("jobs/<int:job_id>/output/<slug:stream>/", output, name="job-output"),
+    path("jobs/<int:job_id>/<slug:verb>/", act, name="job-action"),
+]

@@ -1,15 +1,26 @@
 from collections.abc import Callable
+from typing import cast
 
+from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
 from django_htmx.http import HttpResponseClientRefresh
 
-POLICY = "default-src 'self'; frame-ancestors 'none'; form-action 'self'; base-uri 'none'"
+from scheduling.models import Preferences
+
+POLICY = (
+    "default-src 'self'; img-src 'self' data:; object-src 'none'; "
+    "frame-ancestors 'none'; form-action 'self'; base-uri 'none'"
+)
 View = Callable[[HttpRequest], HttpResponse]
 
 
 def page_rules(view: View) -> View:
     def middleware(request: HttpRequest) -> HttpResponse:
-        response = view(request)
+        is_page = not request.path.startswith("/api/") and isinstance(request.user, User)
+        zone = Preferences.of(cast(User, request.user)).time_zone if is_page else ""
+        with timezone.override(zone or None):
+            response = view(request)
         # A session has ended under an open page: show the sign-in page whole, not in a fragment.
         if "HX-Request" in request.headers and response.status_code == 302:
             response = HttpResponseClientRefresh()

@@ -2,6 +2,7 @@ from django.contrib.auth.decorators import login_required
 from django.core.exceptions import PermissionDenied
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
+from django.urls import path
 from django.utils import timezone
 
 from portal.pages.requests import SignedIn
@@ -44,3 +45,9 @@ def page(request: SignedIn, name: str) -> HttpResponse:
         "members": [row for row in members.items() if sees_books or row[0] == user.username],
     }
     return render(request, "projects/project.html", context)
+
+
+urlpatterns = [
+    path("projects/", index, name="projects"),
+    path("projects/<str:name>/", page, name="project"),
+]

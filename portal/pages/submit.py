@@ -8,6 +8,7 @@ from django.contrib.auth.decorators import login_required
 from django.contrib.auth.models import User
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
+from django.urls import path
 
 from portal import intake
 from portal.pages.requests import SignedIn
@@ -94,3 +95,8 @@ def page(request: SignedIn) -> HttpResponse:
                 messages.warning(request, warning)
             return redirect(job)
     return render(request, "jobs/new.html", {"form": form})
+
+
+urlpatterns = [
+    path("jobs/new/", page, name="new-job"),
+]

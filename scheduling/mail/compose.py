@@ -2,7 +2,8 @@
 
 from django.conf import settings
 
-from scheduling.models import Attempt, Job, Mail, Site, Task
+from scheduling.dialects import values
+from scheduling.models import Attempt, Job, Mail, Preferences, Site, Task
 from scheduling.units import clock
 
 
@@ -57,9 +58,14 @@ def resources_used(attempt: Attempt) -> dict[str, object]:
     }
 
 
+def _own_addresses(job: Job) -> list[str]:
+    chosen = Preferences.objects.filter(user=job.owner_id).values_list("mail_to", flat=True).first()
+    return values.addresses(chosen) if chosen else [job.owner.email or job.account]
+
+
 def _mail(job: Job, indices: str, lines: list[str], site: Site) -> Mail:
     job_id = f"{job.id}{indices}.{site.name}"
-    names = job.spec.mail_to or [job.owner.email or job.account]
+    names = job.spec.mail_to or _own_addresses(job)
     recipients = [name if "@" in name else f"{name}@{settings.MAIL_DOMAIN}" for name in names]
     body = "\n".join([f"PBS Job Id: {job_id}", f"Job Name:   {job.name}", *filter(None, lines)])
     subject = f"PBS JOB {job_id} ({job.name}): {lines[0]}"

@@ -1,6 +1,6 @@
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Task
 from scheduling.models.messages import Inbox, Mail, Outlook
-from scheduling.models.people import LoginLink, Profile, Token
+from scheduling.models.people import LoginLink, Preferences, Profile, Token
 from scheduling.models.policy import Limit, Reservation
 from scheduling.models.projects import Allocation, Membership, Project, Usage
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
@@ -20,6 +20,7 @@ __all__ = [
     "Outlook",
     "ParallelEnvironment",
     "Payload",
+    "Preferences",
     "Profile",
     "Project",
     "Queue",

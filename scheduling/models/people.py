@@ -1,12 +1,19 @@
 import hashlib
 import secrets
+import zoneinfo
+from contextlib import suppress
 from datetime import timedelta
 
 from django.conf import settings
 from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
 from django.core.validators import RegexValidator
-from django.db import models
+from django.db import DatabaseError, models, transaction
 from django.utils import timezone
+from django.utils.text import capfirst
+
+from scheduling.dialects import values
+from scheduling.refusals import Fault, Refusal
 
 
 class Profile(models.Model):
@@ -22,6 +29,50 @@ class Profile(models.Model):
 
     def __str__(self) -> str:
         return f"{self.user} runs as {self.account}"
+
+
+def check_time_zone(name: str) -> None:
+    if name not in zoneinfo.available_timezones():
+        raise ValidationError("Give a time zone such as Europe/Zagreb.")
+
+
+def check_addresses(text: str) -> None:
+    try:
+        values.addresses(text)
+    except ValueError as error:
+        raise ValidationError(f"{capfirst(str(error))}.") from None
+
+
+class Preferences(models.Model):
+    """What users set for themselves."""
+
+    user = models.OneToOneField(
+        settings.AUTH_USER_MODEL, models.CASCADE, related_name="preferences"
+    )
+    time_zone = models.CharField(max_length=64, blank=True, validators=[check_time_zone])
+    mail_events = models.CharField(
+        max_length=3,
+        blank=True,
+        validators=[RegexValidator(r"^[abe]*$", "Use the letters a, b and e.")],
+        help_text="The mail that a new job starts with in the portal: aborted, begun, ended.",
+    )
+    mail_to = models.CharField(
+        "send mail to",
+        max_length=1000,
+        blank=True,
+        validators=[check_addresses],
+        help_text="For any job that names no address. Separate several with commas.",
+    )
+
+    class Meta:
+        verbose_name_plural = "preferences"
+
+    def __str__(self) -> str:
+        return f"preferences of {self.user}"
+
+    @classmethod
+    def of(cls, user: User) -> "Preferences":
+        return getattr(user, "preferences", None) or cls(user=user)
 
 
 class Secret(models.Model):
@@ -49,6 +100,11 @@ class Secret(models.Model):
 
 
 class Token(Secret):
+    MOST_EACH = 100  # That users make for themselves.
+
+    name = models.CharField(max_length=100, blank=True, default="")
+    used_at = models.DateTimeField(null=True, editable=False, help_text="To within an hour.")
+
     class Meta:
         verbose_name = "API token"
 
@@ -56,7 +112,17 @@ class Token(Secret):
     def owner_of(cls, secret: str) -> User | None:
         tokens = cls.objects.filter(digest=cls.digest_of(secret), user__is_active=True)
         token = tokens.select_related("user__profile").first()
+        if token and not (token.used_at and timezone.now() - token.used_at < timedelta(hours=1)):
+            with suppress(DatabaseError), transaction.atomic():  # A full disk still allows reading.
+                cls.objects.filter(pk=token.pk).update(used_at=timezone.now())
         return token.user if token else None
+
+    @classmethod
+    def issue_named(cls, user: User, name: str) -> tuple["Token", str]:
+        if cls.objects.filter(user=user).count() >= cls.MOST_EACH:
+            raise Refusal(Fault.LIMIT, f"you have {cls.MOST_EACH} tokens; revoke one first")
+        secret = secrets.token_hex(24)
+        return cls.objects.create(user=user, name=name, digest=cls.digest_of(secret)), secret
 
 
 class LoginLink(Secret):

@@ -1,23 +1,63 @@
 import pytest
+from django.contrib.auth.models import User
 from playwright.sync_api import expect, sync_playwright
 
+from scheduling.sitefile import applying, schema
 from tests.support import needs
 
 expect.set_options(timeout=30_000)
+SITE = {
+    "nodes": [{"name": "n01", "local": True, "cpus": 4, "mem": "8GB"}],
+    "queues": [{"name": "cpu"}, {"name": "entry", "route_to": ["cpu"]}],
+    "parallel_environments": [{"name": "mpi"}],
+    "resources": [{"name": "licence", "total": 2}],
+    "projects": [{"name": "ocean", "core_hours": 5000, "leads": ["lead"], "members": ["owner"]}],
+    "users": [{"name": "outsider"}, {"name": "boss", "admin": True}],
+}
 
 
 @pytest.fixture
-def browser():
-    """A page in Chromium, which must end with no script error and nothing blocked."""
-    with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(
+def as_(client, db):
+    """Django's test client, signed in as a user of SITE. No loop runs."""
+    applying.apply(schema.SiteFile.model_validate(SITE))
+
+    def as_(name):
+        client.force_login(User.objects.get(username=name))
+        return client
+
+    return as_
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    # Playwright's event loop would otherwise make Django refuse to touch the database.
+    with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
+        patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
+        yield playwright.chromium.launch(
             executable_path=needs.chromium(), args=["--no-proxy-server"]
         )
-        page, problems = chromium.new_page(), []
-        page.on("pageerror", problems.append)
-        page.on(
-            "console", lambda line: "Security Policy" in line.text and problems.append(line.text)
-        )
-        yield page
-        chromium.close()
+
+
+@pytest.fixture
+def browser(chromium):
+    """A page in Chromium, which must end with no script error and nothing blocked."""
+    context, problems = chromium.new_context(), []
+    page = context.new_page()
+    page.on("pageerror", problems.append)
+    page.on("console", lambda line: "Security Policy" in line.text and problems.append(line.text))
+    page.on("dialog", lambda dialog: dialog.accept())
+    yield page
+    context.close()
     assert problems == []
+
+
+@pytest.fixture
+def page(browser, sh):
+    """The browser, signed in as the admin of the shared site."""
+    site = sh.site
+    if not hasattr(site, "cookies"):
+        browser.goto(site.fairway("login-link", sh.account).stdout)
+        site.cookies = browser.context.cookies()
+    browser.context.add_cookies(site.cookies)
+    browser.goto(f"{site.url}/jobs/")
+    return browser

@@ -1,13 +1,6 @@
 """The portal in Chromium."""
 
-import pytest
 from playwright.sync_api import expect
-
-
-@pytest.fixture
-def page(browser, sh):
-    browser.goto(sh.site.fairway("login-link", sh.account).stdout)
-    return browser
 
 
 def test_a_job_from_the_form_shows_its_output_as_it_runs_and_sends_mail(page, sh):

@@ -2,33 +2,12 @@
 
 import pytest
 from django.contrib import admin
-from django.contrib.auth.models import User
 from django.urls import reverse
 
 from nodes.models import Node
 from scheduling.models import Job, Project, Queue, Reservation, Route, Token
-from scheduling.sitefile import applying, schema
 
 pytestmark = pytest.mark.django_db
-SITE = {
-    "nodes": [{"name": "n01", "local": True, "cpus": 4, "mem": "8GB"}],
-    "queues": [{"name": "cpu"}, {"name": "entry", "route_to": ["cpu"]}],
-    "parallel_environments": [{"name": "mpi"}],
-    "resources": [{"name": "licence", "total": 2}],
-    "projects": [{"name": "ocean", "core_hours": 5000, "leads": ["lead"], "members": ["owner"]}],
-    "users": [{"name": "outsider"}, {"name": "boss", "admin": True}],
-}
-
-
-@pytest.fixture
-def as_(client):
-    applying.apply(schema.SiteFile.model_validate(SITE))
-
-    def as_(name):
-        client.force_login(User.objects.get(username=name))
-        return client
-
-    return as_
 
 
 @pytest.fixture

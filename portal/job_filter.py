@@ -1,0 +1,40 @@
+"""Which jobs a list shows. The page and the API take the same filters."""
+
+import re
+from datetime import date, datetime, time, timedelta
+
+from django import forms
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+from django_filters import rest_framework as filters
+
+from scheduling.models import Job
+from scheduling.states import JOB_STATES
+
+SUMMARIES = Job.objects.select_related("owner", "project", "queue").order_by("-id")
+_DAY = forms.DateInput({"type": "date"})
+
+
+class JobFilter(filters.FilterSet):  # type: ignore[misc]
+    q = filters.CharFilter(
+        label="Search", method="search", max_length=255, help_text="An id, or part of a name."
+    )
+    state = filters.ChoiceFilter(
+        choices=[(state, state.title()) for state in JOB_STATES], empty_label="Any state"
+    )
+    user = filters.CharFilter("owner__username", label="User")
+    project = filters.CharFilter("project__name", label="Project")
+    queue = filters.CharFilter("queue__name", label="Queue")
+    since = filters.DateFilter(label="Submitted from", method="submitted", widget=_DAY)
+    until = filters.DateFilter(label="Submitted until", method="submitted", widget=_DAY)
+
+    def search(self, jobs: QuerySet[Job], name: str, text: str) -> QuerySet[Job]:
+        number = re.match(r"[0-9]{1,18}(?![^._\[])", text)
+        return jobs.filter(Q(name__icontains=text) | Q(id__in=[int(number[0])] if number else []))
+
+    def submitted(self, jobs: QuerySet[Job], name: str, day: date) -> QuerySet[Job]:
+        day = min(max(day, date(1970, 1, 1)), date(9000, 1, 1))
+        midnight = timezone.make_aware(datetime.combine(day, time()))
+        if name == "since":
+            return jobs.filter(submitted_at__gte=midnight)
+        return jobs.filter(submitted_at__lt=midnight + timedelta(days=1))

@@ -1,0 +1,36 @@
+// What every page does. Pages may have no inline script, so they ask for these by attributes.
+
+const isPolling = (element) => (element.getAttribute("hx-trigger") ?? "").includes("every");
+
+// A refresh must not take away what the user is in the middle of.
+function isInUse(element) {
+  const selection = getSelection();
+  return (
+    element.querySelector(":focus-visible, input:checked:not([checked])") ||
+    (!selection.isCollapsed && selection.containsNode(element, true))
+  );
+}
+
+document.addEventListener("htmx:beforeRequest", (event) => {
+  const element = event.detail.elt;
+  if (isPolling(element) && (document.hidden || ("calm" in element.dataset && isInUse(element)))) {
+    event.preventDefault();
+  }
+});
+
+document.addEventListener("htmx:afterRequest", (event) => {
+  const status = event.detail.xhr.status;
+  if (isPolling(event.detail.elt)) document.getElementById("offline").hidden = status > 0 && status < 500;
+});
+
+document.addEventListener("click", (event) => {
+  const question = event.target.closest("[data-confirm]")?.dataset.confirm;
+  if (question && !confirm(question)) event.preventDefault();
+});
+
+document.addEventListener("change", ({ target }) => {
+  if ("submits" in target.dataset) target.form.requestSubmit();
+  if ("ticks" in target.dataset) {
+    for (const box of target.form.querySelectorAll(`[name="${target.dataset.ticks}"]`)) box.checked = target.checked;
+  }
+});
