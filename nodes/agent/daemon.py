@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import cast
 
 from . import confinement, facts, hooks, room
+from .checkpoints import criu
 from .owner import LOOK_SECONDS, Owner
 from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
 from .salvage import salvage
@@ -56,6 +57,7 @@ class Daemon:
         self.spool, self.listener, self.build = spool, listener, build
         self.identity, self.identity_is_saved = spool.identity(), False
         self.confiner = confinement.best(self._cgroup_name("probe"))
+        self.has_criu = self.confiner.kind != "none" and criu.is_usable()
         self.boot = facts.boot_id()
         self.links: list[Link] = []
         self.leader: Link | None = None
@@ -208,7 +210,7 @@ class Daemon:
         with contextlib.suppress(OSError):  # A full disk must not cost the running jobs their link.
             self._save_identity()
         found = {**facts.hardware(), **facts.load(), "confinement": self.confiner.kind}
-        found["denies_devices"] = self.confiner.denies_devices
+        found.update(denies_devices=self.confiner.denies_devices, criu=self.has_criu)
         self._send(
             {
                 "type": "welcome",
@@ -321,6 +323,7 @@ class Daemon:
             "tmpdir": tmpdir,
             "jobdir": f"{tmpdir}.job{order['position'] or ''}",
             "bin": order["commands"] or f"{self.spool.path}/bin",
+            "criu": self.has_criu,
             **self.stock.choose(order),
         }
         enclosure = self.confiner.enclosure(self._cgroup_name(attempt))

@@ -16,6 +16,7 @@ from .protocol import Order, Output, encode
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 SCRIPT_NAME = "script"
 PROFILE_SECONDS = 60
+HARVESTED_NICE = 19
 # What a process has from its node, and not from whoever started it on another.
 _OF_THE_NODE = ("TMPDIR", "FAIRWAY_JOB_DIR", "FAIRWAY_JOB_BIN", "CUDA_VISIBLE_DEVICES")
 
@@ -43,6 +44,7 @@ class Launcher:
         self.places.update(gid=str(account.gid), stdin=os.devnull, stdout="", stderr="")
         self.places["workdir"] = self.users_path(order["workdir"])
         self.keeps_output = False  # In the job's directory, until it is copied back.
+        self.warning = ""  # For the error file, before the script's first line.
 
     def users_path(self, path: str) -> str:
         return os.path.join(self.account.home, self.account.expand(path))
@@ -64,6 +66,8 @@ class Launcher:
             with doing(f"enter the working directory {self.places['workdir']}"):
                 os.chdir(self.places["workdir"])
             self._open_streams()
+            if self.warning:
+                os.write(2, os.fsencode(f"Warning: {self.warning}\n"))
             os.write(report, encode({name: self.places[name] for name in ("stdout", "stderr")}))
             self._execute(self._script_command(), self.order["login"])
         except BaseException as error:
@@ -98,7 +102,7 @@ class Launcher:
         with doing("enter the job's cgroup"):
             self.enclosure.enter()
         if self.order["harvested"]:
-            os.nice(19)
+            os.nice(HARVESTED_NICE)
         self.account.become()
         os.umask(self.order["umask"])
         self.places["pid"] = str(os.getpid())

@@ -41,7 +41,7 @@ def remove(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> 
                 os.unlink(f"{jobdir}/{name}")
     for path in (tmpdir, jobdir):
         if not _removed(path):
-            _empty(path, account)
+            empty(path, account)
             _removed(path)
 
 
@@ -51,7 +51,7 @@ def _removed(path: str) -> bool:
     return not os.path.lexists(path)
 
 
-def _empty(path: str, account: Account) -> None:
+def empty(path: str, account: Account) -> None:
     def action() -> None:
         if os.path.islink(path):
             os.unlink(path)

@@ -24,7 +24,7 @@ from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .confinement.base import send_to
 from .meter import Meter
-from .protocol import LineReader, Message, Order
+from .protocol import Checkpointing, LineReader, Message, Order
 from .sessions import MAIN, Door
 from .spool import Spool
 
@@ -155,14 +155,28 @@ class Shepherd:
     def _begin(self) -> None:
         if self.order["position"] == 0 and not self.order["interactive"]:
             if rules := self.order["checkpoint"]:
-                self.checkpoints = Checkpoints(rules, self.launcher, self.spool)
-                self.result.update(self.checkpoints.open())
-            self._start_script()
+                self._start_with_checkpoints(rules)
+            else:
+                self._start_script()
         self.meter.start()
         if self.meter.is_paused:  # It was suspended while it had no process.
             self.enclosure.suspend()
         self.result["started_at"] = time.time()
         self.spool.announce({**self.result, "type": "started"})
+
+    def _start_with_checkpoints(self, rules: Checkpointing) -> None:
+        def wait_for(restorer: hooks.Aside) -> int | None:
+            return self._wait_for(restorer, rules["time_limit_seconds"], may_be_stopped=True)
+
+        checkpoints = Checkpoints(rules, self.launcher, self.spool, has_criu=self.claim["criu"])
+        self.checkpoints = checkpoints
+        self.result.update(checkpoints.open())
+        self.pid, status = checkpoints.restore(wait_for, self.result)
+        if self.pid:
+            self.statuses[self.pid] = status
+        else:
+            self._start_script()
+            checkpoints.script_began(self.pid, self.result)
 
     def _start_script(self) -> None:
         with launch.doing("start a process", NodeFaultError):
@@ -331,7 +345,7 @@ class Shepherd:
         stands = bool(self.halts) and not (self.stopping or self.stop_order)
         if stands and not self.meter.is_paused:
             self.meter.pause()
-            if self.door:
+            if "started_at" in self.result:  # Before that, only CRIU may be in there.
                 self.enclosure.suspend()
         elif self.meter.is_paused and not stands:
             self.meter.resume()
@@ -368,6 +382,8 @@ class Shepherd:
                     self.statuses[ended[0]] = ended[1]
                 if self.door:
                     self.door.forget(ended[0])
+                if self.checkpoints:
+                    self.checkpoints.child_ended(*ended)
         except ChildProcessError:
             self.has_children = False
 

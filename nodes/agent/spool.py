@@ -9,6 +9,7 @@
     attempts/N      the journal of attempt N: a claim, then each report that is not of usage
     attempts/N.sock where the gate brings sessions to N's shepherd
     attempts/N.ctl  a FIFO for orders to N's shepherd, which is alive while the FIFO has a reader
+    attempts/N.criu CRIU's images, while a checkpoint of N is taken or restored
 
 Making the journal claims the attempt, so none runs twice. The claim is not synced to disk: only a
 reboot can lose it, and the controller never repeats an order to a different boot.
@@ -20,6 +21,7 @@ import contextlib
 import json
 import os
 import select
+import shutil
 import time
 from collections.abc import Iterator
 
@@ -76,6 +78,9 @@ class Spool:
     def door(self, attempt: int) -> str:
         return f"{self.journal(attempt)}.sock"
 
+    def images(self, attempt: int) -> str:
+        return f"{self.journal(attempt)}.criu"
+
     def attempts(self) -> list[int]:
         return sorted(int(name) for name in os.listdir(f"{self.path}/attempts") if name.isdigit())
 
@@ -129,6 +134,7 @@ class Spool:
         return entries
 
     def forget(self, attempt: int) -> None:
+        shutil.rmtree(self.images(attempt), ignore_errors=True)
         for path in (self.control(attempt), self.door(attempt), self.journal(attempt)):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)

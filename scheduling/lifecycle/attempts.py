@@ -95,6 +95,8 @@ def started(batch: Batch, attempt: Attempt, report: Message) -> None:
 def _origin(task: Task, report: Message) -> str:
     if problem := report.get("checkpoint_problem"):
         return f", without its checkpoints: {problem}"
+    if problem := report.get("restore_problem"):
+        return f", from the beginning: {problem}"
     if restored := report.get("restored"):
         return f", from the checkpoint {restored}"
     lacks_it = task.checkpoint and "restored" in report

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from nodes.archive import agent_archive
-from tests.agent import trials
+from tests.agent import transparent_checkpoints, trials
 from tests.agent.test_gpus import add_card
 from tests.support.guest_vm import PATIENCE_SECONDS, GuestVm
 from tests.support.site import ENDED, Shell
@@ -39,7 +39,7 @@ class Trial:
             " && mknod /dev/nvidia0 c 1 5 && mknod /dev/nvidia1 c 1 7"
         )
         node = f'[[nodes]]\nname = "root"\ngpus = 2\n{self.vm.node_keys()}'
-        self.site.up(f'[defaults]\nmem = "100MB"\n{node}')
+        self.site.up(f'[defaults]\nmem = "100MB"\n{node}[[users]]\nname = "ada"\n')
 
     def until(self, condition, what):
         def explain():
@@ -109,6 +109,8 @@ def test_cgroups_under_systemd(boot, version):
         enclosures_pass_their_trials(trial)
     trial.up()
     a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial)
+    transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(trial)
+    transparent_checkpoints.what_is_unsafe_is_refused_and_the_job_is_told(trial)
     a_job_outlives_the_session_that_started_the_agent(trial, "root")
     a_successor_salvages_the_job_and_the_old_scope_goes(trial)
     if version == 2:

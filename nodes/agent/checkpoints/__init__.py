@@ -7,12 +7,15 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 
+from .. import hooks
 from ..confinement.base import send_to
 from ..launch import Launcher, LaunchError
 from ..protocol import Checkpointing, Message
 from ..spool import Spool
 from .clerk import Clerk
+from .criu import Criu
 from .store import Store
 
 OPEN_SECONDS = 120
@@ -22,17 +25,23 @@ PERIODIC = "periodic"
 class Checkpoints:
     """For the job's first node. Times are the attempt's running time, so suspension is left out."""
 
-    def __init__(self, rules: Checkpointing, launcher: Launcher, spool: Spool) -> None:
+    def __init__(
+        self, rules: Checkpointing, launcher: Launcher, spool: Spool, *, has_criu: bool
+    ) -> None:
         self.rules, self.launcher, self.spool = rules, launcher, spool
         self.attempt = launcher.order["attempt"]
         self.store = Store(launcher.users_path(rules["directory"]), self.attempt)
         self.clerk: Clerk | None = None
+        self.criu: Criu | None = None
+        if has_criu and rules["method"] == "criu":
+            self.criu = Criu(rules, launcher, spool.images(self.attempt))
         self.count = 0
         self.occasion = ""  # Of the one that is awaited.
         self._deadline = math.inf
         self._next_periodic = rules["interval_seconds"] or math.inf
         self._last_walltime = 0
         self._problem = ""
+        self._ended: dict[int, int] | None = None  # Children, while the script's pid is unknown.
 
     def open(self) -> Message:
         """Give the job its variables. Returns what the report of its start should say."""
@@ -44,12 +53,46 @@ class Checkpoints:
                 raise LaunchError(f"its checkpoint is out of reach: {problem}")
             return {"restored": "", "checkpoint_problem": problem}
         self.clerk, self.store.restart = clerk, answer["restart"]
-        self.launcher.order["environment"].update(
-            FAIRWAY_CHECKPOINT_DIR=self.store.next,
-            FAIRWAY_RESTART_DIR=self.store.restart,
-            FAIRWAY_RESTARTED=str(int(bool(self.store.restart))),
-        )
+        if self.rules["method"] == "signal":
+            self.launcher.order["environment"].update(
+                FAIRWAY_CHECKPOINT_DIR=self.store.next,
+                FAIRWAY_RESTART_DIR=self.store.restart,
+                FAIRWAY_RESTARTED=str(int(bool(self.store.restart))),
+            )
         return {"restored": self.store.restart}
+
+    def restore(
+        self, wait_for: Callable[[hooks.Aside], int | None], result: Message
+    ) -> tuple[int, int | None]:
+        """The pid of a script that CRIU has brought back, or 0; and its status, if it has ended."""
+        if self.rules["method"] != "criu" or not self.store.restart:
+            return 0, None
+        if not self.criu:  # To begin again would throw its work away.
+            raise LaunchError("its checkpoint cannot be restored on this node, which has no CRIU")
+        self._ended = {}
+        status = wait_for(self.criu.start_restore(self.store.restart))
+        ended, self._ended = self._ended, None
+        if problem := self.criu.end_restore(status):
+            problem = f"the checkpoint {self.store.restart} cannot be used: {problem}"
+            self.launcher.warning = f"the job starts from the beginning, for {problem}"
+            result.update(restored="", restore_problem=problem)
+            return 0, None
+        result.update(self.criu.outputs())
+        return self.criu.script, ended.get(self.criu.script)
+
+    def script_began(self, pid: int, result: Message) -> None:
+        if self.criu:
+            self.criu.script = pid
+            self.criu.streams = {name: result[name] for name in ("stdout", "stderr")}
+
+    def child_ended(self, pid: int, status: int | None) -> None:
+        if self._ended is not None:
+            self._ended[pid] = status or 0
+        elif self.criu and self.criu.worker and self.criu.worker.pid == pid:
+            if (problem := self.criu.end_dump(status)) and self.occasion:
+                self._fail(problem)
+            elif self.clerk:
+                self.clerk.tell(b"!")
 
     def take(self, occasion: str, ran: float) -> None:
         """Ask for one, unless one is on its way. `occasion` stays set until the answer."""
@@ -66,7 +109,7 @@ class Checkpoints:
 
     def _ask(self) -> str:
         if self.rules["method"] == "criu":
-            return "this node has no CRIU"
+            return self.criu.start_dump(self.store.next) if self.criu else "this node has no CRIU"
         names: list[str] = []
         with contextlib.suppress(OSError):
             names = os.listdir(self.launcher.places["jobdir"])
@@ -107,6 +150,10 @@ class Checkpoints:
 
     def close(self, *, finished: bool) -> None:
         """A job may save its state as its last act, so the clerk looks once more."""
+        if self.criu:
+            if (worker := self.criu.worker) and not finished:  # It may be storing the images.
+                self.child_ended(worker.pid, worker.wait(self.rules["time_limit_seconds"]))
+            self.criu.close()
         deadline = time.monotonic() + self.rules["time_limit_seconds"]
         if self.clerk:
             self.clerk.tell(b"f" if finished else b"k")
