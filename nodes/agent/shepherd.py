@@ -171,7 +171,10 @@ class Shepherd:
         checkpoints = Checkpoints(rules, self.launcher, self.spool, has_criu=self.claim["criu"])
         self.checkpoints = checkpoints
         self.result.update(checkpoints.open())
-        self.pid, status = checkpoints.restore(wait_for, self.result)
+        try:
+            self.pid, status = checkpoints.restore(wait_for, self.result)
+        except launch.LaunchError as error:
+            raise _EndedError if self.stopping else error from None
         if self.pid:
             self.statuses[self.pid] = status
         else:

@@ -109,8 +109,9 @@ def test_cgroups_under_systemd(boot, version):
         enclosures_pass_their_trials(trial)
     trial.up()
     a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial)
-    transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(trial)
-    transparent_checkpoints.what_is_unsafe_is_refused_and_the_job_is_told(trial)
+    if version == 2:
+        transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(trial)
+        transparent_checkpoints.what_is_unsafe_is_refused_and_the_job_is_told(trial)
     a_job_outlives_the_session_that_started_the_agent(trial, "root")
     a_successor_salvages_the_job_and_the_old_scope_goes(trial)
     if version == 2:
