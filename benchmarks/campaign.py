@@ -48,6 +48,11 @@ class Fault(NamedTuple):
     of: object  # Faults overlap, but not two of the same thing.
     inflict: Callable[[], None]
     overlaps: bool = False  # The next does not wait for its end.
+    spares: tuple[object, ...] = ()  # What must stay in order meanwhile, for it to have its effect.
+
+    @property
+    def things(self) -> tuple[object, ...]:
+        return (self.of, *self.spares)
 
 
 def descendants(pid: int) -> list[int]:
@@ -214,10 +219,11 @@ class Campaign:
             Fault("SMTP away", smtp, away(smtp.stop, smtp.start, 3 * pause), True),
         ]
         whole = frozen(lambda: [leader.process.pid, *ours(leader)], PAST_THE_HEARTBEAT)
+        standby = (*self.sites, postgres)  # A restart of these would depose nobody.
         long = [
             Fault("a link cut for long", host, away(*link, PAST_THE_SILENCE), True),
             Fault("a daemon frozen for long", host, frozen(daemon, PAST_THE_SILENCE), True),
-            Fault("the leader's machine frozen for long", leader, whole, True),
+            Fault("the leader's machine frozen for long", leader, whole, True, standby),
             Fault(
                 "a controller's process frozen for long",
                 site,
@@ -234,12 +240,13 @@ class Campaign:
             faults = self._faults(dice, brief)
             deck = deck or dice.sample(range(len(faults)), len(faults))
             # One whose thing is still out of order stays in the deck, if another can be played.
-            free = (n for n in deck if self._is_whole(faults[n].of))
+            free = (n for n in deck if all(map(self._is_whole, faults[n].things)))
             deck.remove(card := next(free, deck[0]))
-            if (fault := faults[card]).of in self._ongoing:
-                self._ongoing[fault.of].result()
+            for thing in self._ongoing.keys() & (fault := faults[card]).things:
+                self._ongoing[thing].result()
             self._check_controllers()
-            self._ongoing[fault.of] = outcome = self._pool.submit(fault.inflict)
+            outcome = self._pool.submit(fault.inflict)
+            self._ongoing |= dict.fromkeys(fault.things, outcome)
             if not fault.overlaps:
                 outcome.result()
             self.faults[fault.name] += 1
