@@ -16,6 +16,7 @@ PAGES = (
     "job_list",
     "submit",
     "job_page",
+    "cluster",
     "projects",
     "profile",
 )
@@ -23,6 +24,7 @@ API = (
     "schema",
     "commands",
     "jobs",
+    "cluster",
     "profile",
 )
 urlpatterns = [

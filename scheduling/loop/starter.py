@@ -135,6 +135,11 @@ class Starter:
                 chosen.update(wait_code=reason.code, wait_reason=reason.text)
         factors = [[*owner, factor] for owner, factor in self.backlog.factors.items()]
         outlook = {"prospects": found.prospects, "curve": found.curve, "factors": factors}
+        outlook["protected"] = [
+            {"job": start.job, "at": start.at, "seconds": start.seconds}
+            | {"cores": {grant.host.name: grant.amounts[0] for grant in start.grants}}
+            for start in found.protected
+        ]
         if outlook != self._published:
             Outlook.objects.update(**outlook)
             self._published = outlook

@@ -41,6 +41,7 @@ class Outlook(models.Model):
     prospects = models.JSONField(default=dict, help_text="By job: start, protected, advice.")
     curve = models.JSONField(default=list, help_text="Ranks, each with a start.")
     factors = models.JSONField(default=list, help_text="User, project and fair-share factor.")
+    protected = models.JSONField(default=list, help_text="Those starts, with cores by node.")
 
     def __str__(self) -> str:
         return "outlook"

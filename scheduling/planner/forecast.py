@@ -3,7 +3,7 @@
 An estimate supposes that every job runs for its whole walltime, and that no new job comes first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Forecast(NamedTuple):
     reasons: dict[Kind, Reason]
     prospects: dict[int, Prospect]  # For the first jobs.
     curve: list[tuple[float, int]]  # For the others: up to each rank, a start from the work ahead.
+    protected: Sequence[Start] = ()
 
 
 def forecast(snapshot: Snapshot, backlog: Backlog, now: int, also: int | None = None) -> Forecast:
@@ -42,9 +43,8 @@ def forecast(snapshot: Snapshot, backlog: Backlog, now: int, also: int | None = 
     seer.place_the_first()
     if also is not None and also not in seer.prospects and also in backlog.entries:
         seer.place(also, backlog.entries[also][0].kind)
-    return Forecast(
-        {kind: reasons.of(kind) for kind in backlog.lanes}, seer.prospects, seer.curve()
-    )
+    by_kind = {kind: reasons.of(kind) for kind in backlog.lanes}
+    return Forecast(by_kind, seer.prospects, seer.curve(), seer.protected)
 
 
 class _Reasons:

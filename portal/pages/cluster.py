@@ -1,0 +1,55 @@
+from django import forms
+from django.contrib.auth.decorators import login_required
+from django.core.paginator import Paginator
+from django.http import HttpResponse
+from django.shortcuts import render
+from django.urls import path
+
+from portal.pages.requests import SignedIn
+from portal.pages.timeline import ROW_HEIGHT, Timeline
+from scheduling import occupancy, site_view
+from scheduling.occupancy import Amounts
+
+NODES_SHOWN = 40
+
+
+class View(forms.Form):
+    queue = forms.ChoiceField(required=False)
+    hours = forms.TypedChoiceField(
+        choices=[("", "Next day"), (6, "Next 6 hours"), (168, "Next week"), (720, "Next month")],
+        coerce=int,
+        required=False,
+    )
+
+
+@login_required
+def page(request: SignedIn) -> HttpResponse:
+    view, form, nodes = site_view.current(), View(request.GET), occupancy.nodes()
+    choices = [("", "All nodes"), *((name, name) for name in view.cluster.queues)]
+    form.fields["queue"].choices = choices  # type: ignore[attr-defined]
+    form.is_valid()  # A choice that makes no sense is left out.
+    timeline, chosen = Timeline(form.cleaned_data.get("hours") or 24), nodes
+    if queue := form.cleaned_data.get("queue"):
+        ids = {host.id for host in view.hosts_of(queue)}
+        chosen = [node for node in nodes if node.id in ids]
+    shown = Paginator(chosen, NODES_SHOWN).get_page(request.GET.get("page"))
+    bookings = occupancy.bookings(view, timeline.end)
+    context = {
+        "site": view.site,
+        "form": form,
+        "total": sum((node.total for node in nodes if node.state != "down"), Amounts()),
+        "used": sum((node.used for node in nodes), Amounts()),
+        "in_service": sum(node.takes_jobs for node in nodes),
+        "node_count": len(nodes),
+        "queues": (queues := occupancy.queues(view, nodes)),
+        "waiting": sum(each.waiting for each in queues),
+        "shown": shown,
+        "timeline": timeline,
+        "rows": timeline.rows(list(shown), bookings),
+        "row_height": ROW_HEIGHT,
+        "ahead": sorted((b for b in bookings if b.kind != "running"), key=lambda b: b.starts_at),
+    }
+    return render(request, "cluster/body.html" if request.htmx else "cluster/cluster.html", context)
+
+
+urlpatterns = [path("cluster/", page, name="cluster")]

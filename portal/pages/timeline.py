@@ -1,0 +1,91 @@
+"""Bookings as boxes: a row for each node, with time across and cores down."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from django.utils import timezone
+
+from scheduling.occupancy import Booking, NodeUse
+
+ROW_HEIGHT = 44
+LABEL_HEIGHT = 13  # A lower box has no room for text.
+MOST_BOXES = 40  # In a row. Beyond that, a job's tasks on the node are drawn as one.
+
+
+class Box(NamedTuple):
+    booking: Booking
+    cores: int
+    left: float  # In per cent, as is the width.
+    width: float
+    top: float
+    height: float
+
+    @property
+    def has_label(self) -> bool:
+        return self.height >= LABEL_HEIGHT
+
+
+class Timeline:
+    """An eighth of it lies in the past."""
+
+    def __init__(self, hours: int) -> None:
+        self.hours, self.now = hours, timezone.now()
+        self.start = self.now - timedelta(hours=hours / 7)
+        self.end = self.now + timedelta(hours=hours)
+        self.now_at = self.position(self.now)
+
+    def position(self, moment: datetime | None) -> float:
+        part = ((moment or self.end) - self.start) / (self.end - self.start)
+        return round(100 * min(max(part, 0), 1), 2)
+
+    def ticks(self) -> Iterator[tuple[float, datetime]]:
+        step = min(max(self.hours // 6, 1), 24) if self.hours <= 168 else 120
+        moment = timezone.localtime(self.start).replace(hour=0, minute=0, second=0, microsecond=0)
+        while (moment := moment + timedelta(hours=step)) < self.end:
+            if 2 < self.position(moment) < 97:
+                yield self.position(moment), moment
+
+    def rows(
+        self, nodes: list[NodeUse], bookings: list[Booking]
+    ) -> list[tuple[NodeUse, list[Box]]]:
+        on_node = defaultdict(list)
+        for booking in bookings:
+            for name, cores in booking.cores.items():
+                on_node[name].append((booking, cores))
+        return [
+            (node, self._stack(_folded(on_node[node.name]), node.total.cores)) for node in nodes
+        ]
+
+    def _stack(self, parts: list[tuple[Booking, int]], size: int) -> list[Box]:
+        """Each box goes to the highest place where it covers no other of its time."""
+        boxes: list[Box] = []
+        for booking, cores in sorted(parts, key=lambda part: _order(part[0], self.end)):
+            left, right = self.position(booking.starts_at), self.position(booking.ends_at)
+            height = ROW_HEIGHT * min(cores / max(size, 1), 1)
+            top, is_frame = 0.0, booking.kind == "reservation"
+            for other in sorted(boxes, key=lambda box: box.top):
+                meets = other.left < right - 0.1 and left < other.left + other.width - 0.1
+                # A reservation's own jobs lie inside it.
+                if meets and is_frame == (other.booking.kind == "reservation"):
+                    if other.top < top + height - 0.01:
+                        top = max(top, other.top + other.height)
+            top = min(top, ROW_HEIGHT - height)
+            boxes.append(Box(booking, cores, left, max(right - left, 0.3), top, height))
+        return boxes
+
+
+def _order(booking: Booking, end: datetime) -> tuple[int, float]:
+    rank = ("reservation", "running", "protected").index(booking.kind)
+    return rank, -(booking.ends_at or end).timestamp()
+
+
+def _folded(parts: list[tuple[Booking, int]]) -> list[tuple[Booking, int]]:
+    if len(parts) <= MOST_BOXES:
+        return parts
+    jobs: dict[object, tuple[Booking, int]] = {}
+    for booking, cores in parts:
+        key = booking.id if booking.kind == "running" else id(booking)
+        jobs[key] = booking, cores + jobs.get(key, (booking, 0))[1]
+    return list(jobs.values())
