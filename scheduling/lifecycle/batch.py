@@ -8,7 +8,7 @@ from django.contrib.auth.models import User
 from django.db import models
 from django.utils import timezone
 
-from scheduling import mail, states
+from scheduling import mail, samples, states
 from scheduling.accounting import ledger
 from scheduling.indices import IndexSet
 from scheduling.lifecycle.reasons import job_reason
@@ -37,6 +37,7 @@ class Batch:
         self.jobs: dict[int, Job] = {}
         self.moved: list[Task] = []  # In order, for whoever follows up on dependencies.
         self.ended: list[Attempt] = []
+        self.samples: list[tuple[int, samples.Point]] = []  # With the attempt's id.
         self.orders: list[tuple[int, dict[str, Any]]] = []  # For agents, with the job's id.
         self._first_number = turn.next_number
         self._rows: dict[int, models.Model] = {}
@@ -128,6 +129,7 @@ class Batch:
         for model in (Payload, Task, Attempt, Dependency):
             write(row for row in self._rows.values() if isinstance(row, model))
         write(self._events)
+        samples.store(self.samples)
         ledger.charge(self.ended)
         mail.post(self._mail)
         if self.turn.next_number != self._first_number:

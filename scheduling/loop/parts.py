@@ -6,8 +6,9 @@ so a new leader hears them all again.
 
 from nodes.agent.protocol import Message
 from scheduling.models import Attempt
+from scheduling.samples import Point, Sampler
 
-_SUMMED = ("cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
+_SUMMED = ("cpu_seconds", "mem_bytes", "peak_mem_bytes", "peak_vmem_bytes")
 _FAULTS = ("memory", "lost", "node", "launch")  # On any node, these end the whole job.
 
 
@@ -18,6 +19,8 @@ class Parts:
         self.ready: set[int] = set()
         self.ended: dict[int, Message] = {}
         self._latest: dict[int, Message] = {}
+        self._sampler = Sampler(attempt.peak_mem_bytes)
+        self._heard: set[int] = set()
 
     @property
     def unended(self) -> list[int]:
@@ -29,6 +32,15 @@ class Parts:
         known = (name for name in _SUMMED if any(name in r for r in self._latest.values()))
         sums = {name: sum(r.get(name, 0) for r in self._latest.values()) for name in known}
         return {**self._latest.get(self.first, {}), **sums}
+
+    def sample(self, node: int, usage: Message) -> Point | None:
+        """A point to store, if one is due. Sums are of one moment once all nodes have reported."""
+        self._heard.add(node)
+        if not self._heard.issuperset(self.unended):
+            return None
+        self._heard.clear()
+        now = Point(*(usage.get(name, 0) for name in Point._fields))
+        return self._sampler.take(now, usage.get("peak_mem_bytes", 0))
 
     def _fault(self) -> Message:
         for node, report in self.ended.items():

@@ -42,9 +42,11 @@ class Reports:
         elif kind == "checkpoint":
             attempts.checkpointed(batch, attempt, message)
         elif kind in ("usage", "staging"):
-            attempts.measured(batch, attempt, parts.usage(node, message))
+            attempts.measured(batch, attempt, usage := parts.usage(node, message))
             if kind == "staging":
                 batch.note(attempt.task, "staging", "Its files are being staged out")
+            elif point := parts.sample(node, usage):
+                batch.samples.append((attempt.pk, point))
         elif kind == "ended":
             self._end_part(batch, attempt, node, message)
 

@@ -1,4 +1,4 @@
-from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Task
+from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
 from scheduling.models.messages import Inbox, Mail, Outlook
 from scheduling.models.people import LoginLink, Preferences, Profile, Token
 from scheduling.models.policy import Limit, Reservation
@@ -27,6 +27,7 @@ __all__ = [
     "Reservation",
     "Resource",
     "Route",
+    "Samples",
     "Site",
     "Task",
     "Token",

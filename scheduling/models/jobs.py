@@ -163,6 +163,7 @@ class Task(models.Model):
         indexes = (
             models.Index(fields=("job",), name="task_live", condition=models.Q(ended_at=None)),
             models.Index(fields=("number",), name="task_number", condition=~models.Q(number=None)),
+            models.Index(fields=("job", "first_index"), name="task_by_index"),
         )
 
     def __str__(self) -> str:
@@ -291,6 +292,19 @@ class Attempt(models.Model):
     @property
     def cpu_percent(self) -> int:
         return round(100 * self.cpu_seconds / max(self.running_seconds, 1))
+
+
+class Samples(models.Model):
+    """What an attempt used over time. scheduling/samples.py gives the format."""
+
+    attempt = models.OneToOneField(Attempt, models.CASCADE, primary_key=True, related_name="+")
+    points = models.BinaryField()
+
+    class Meta:
+        verbose_name_plural = "samples"
+
+    def __str__(self) -> str:
+        return f"samples of attempt {self.attempt_id}"
 
 
 class Dependency(models.Model):
