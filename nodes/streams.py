@@ -1,21 +1,14 @@
-"""Reading users' files through a node, on channels that never pass through the loop."""
+"""Reaching users' files through a node, on channels that never pass through the loop."""
 
-import json
-import threading
-from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Generator
+from typing import Any, NamedTuple
 
-from nodes import transport
-from nodes.agent.protocol import encode
-from nodes.transport import Connection, NodeError, Target
+from nodes import channels, transport
+from nodes.agent.protocol import Message
+from nodes.channels import ErrandError, Key
+from nodes.transport import Target
 
-CHANNELS_PER_NODE = 8  # sshd allows a connection ten sessions by default.
-
-_connections: dict[Target, Connection] = {}
-_connecting: defaultdict[Target, threading.Lock] = defaultdict(threading.Lock)
-_channels: defaultdict[Target, threading.Semaphore] = defaultdict(
-    lambda: threading.Semaphore(CHANNELS_PER_NODE)
-)
+_pool = channels.Pool()
 
 
 class Excerpt(NamedTuple):
@@ -28,41 +21,41 @@ def read_file(
     target: Target, account: str, path: str, offset: int, limit: int, *, allow_system: bool
 ) -> Excerpt:
     """Up to `limit` bytes from `offset` (from the end if negative), read as `account`."""
-    request = {"account": account, "allow_system_account": allow_system, "path": path}
-    line = encode({**request, "offset": offset, "limit": limit})
-    reused = target in _connections
-    try:
+    answer = ask(Key(target, account, allow_system), "read", path=path, offset=offset, limit=limit)
+    return Excerpt(answer["data"], answer["offset"], answer["size"])
+
+
+def ask(key: Key, errand: str, data: bytes = b"", **arguments: Any) -> Message:
+    """The answer to one of `nodes.agent.errands`, with its bytes under `data`."""
+    *_, answer = frames(key, errand, data, **arguments)
+    return answer
+
+
+def frames(
+    key: Key, errand: str, data: bytes = b"", **arguments: Any
+) -> Generator[Message, None, None]:
+    """The parts of an answer as they come. Closing this early ends the errand."""
+    if key.is_long:
+        channels.expect_wait()
+    while True:
+        channel, has_answered = _pool.take(key), False
         try:
-            answer = _ask(target, line)
-        except transport.FAILURES:
-            if not reused:
+            channel.send({"errand": errand, **arguments}, data)
+            while (frame := channel.receive())[0].get("more"):
+                has_answered = True
+                if frame[1]:
+                    yield {"data": frame[1]}
+            break
+        except BaseException as error:
+            is_lost = isinstance(error, transport.FAILURES) and not isinstance(error, ErrandError)
+            _pool.drop(channel, blame_link=is_lost)
+            if not is_lost:
                 raise
-            answer = _ask(target, line)  # The kept connection had died unnoticed.
-    except transport.FAILURES as error:
-        raise NodeError(f"the node does not answer ({error})") from error
-    first_line, _, data = answer.partition(b"\n")
-    header = json.loads(first_line)
-    if "error" in header:
-        raise NodeError(header["error"])
-    return Excerpt(data, header["offset"], header["size"])
-
-
-def _ask(target: Target, request: bytes) -> bytes:
-    with _connecting[target]:
-        if target not in _connections:
-            _connections[target] = transport.connect(target)
-        connection = _connections[target]
-    try:
-        with _channels[target]:
-            stream = connection.run_agent("read")
-            try:
-                stream.sendall(request)
-                if not (answer := transport.read_all(stream)):
-                    raise NodeError(stream.complaint() or "no answer")
-                return answer
-            finally:
-                stream.close()
-    except transport.FAILURES:
-        if _connections.pop(target, None) is connection:
-            connection.close()
-        raise
+            # Unless a kept channel had ended unnoticed.
+            if has_answered or channel.uses == 1 or isinstance(error, TimeoutError):
+                raise ErrandError(channels.silence(error), "STUCK") from error
+    answer, data = frame
+    (_pool.drop if answer.get("code") == "STUCK" else _pool.give_back)(channel)
+    if "error" in answer:
+        raise ErrandError(answer["error"], answer["code"])
+    yield {**answer, "data": data}

@@ -61,6 +61,7 @@ class Target:
 class Stream(Protocol):
     def sendall(self, data: bytes, /) -> None: ...
     def recv(self, size: int, /) -> bytes: ...
+    def settimeout(self, seconds: float, /) -> None: ...
     def close(self) -> None: ...
     def complaint(self) -> str:
         """What the far end wrote to its stderr."""
@@ -115,6 +116,7 @@ class _Child:
                 start_new_session=True,
             )
         self.sendall, self.recv = self._socket.sendall, self._socket.recv
+        self.settimeout = self._socket.settimeout
 
     def complaint(self) -> str:
         return os.pread(self._errors.fileno(), 2000, 0).decode(errors="replace").strip()
@@ -148,6 +150,7 @@ class _Channel:
         self._channel.settimeout(SILENCE_SECONDS)
         self._channel.exec_command(shlex.join(command))
         self.sendall, self.recv = self._channel.sendall, self._channel.recv
+        self.settimeout = self._channel.settimeout
 
     def complaint(self) -> str:
         if not self._channel.recv_stderr_ready():

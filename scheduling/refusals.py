@@ -38,6 +38,9 @@ class Fault(enum.Enum):
     FINISHED = enum.auto()
     STATE = enum.auto()
     PERMISSION = enum.auto()
+    NO_FILE = enum.auto()
+    EXISTS = enum.auto()
+    NO_ROOM = enum.auto()
 
 
 class Refusal(Exception):

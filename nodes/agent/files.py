@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
-import signal
-import stat
 import sys
+import threading
+from collections.abc import Callable
 
 from . import accounts
-from .protocol import encode
+from .errands import Wire, reading, writing
+from .protocol import Message, encode
 
-DEADLINE_SECONDS = 20
 SFTP_DIRECTORIES = ("lib/openssh", "libexec/openssh", "lib/ssh", "libexec/ssh", "libexec")
 
 
@@ -37,20 +38,49 @@ def serve_sftp() -> None:
 
 
 def serve() -> None:
-    """Answer one request with a line of JSON, then the bytes. A negative offset is from the end."""
-    signal.alarm(DEADLINE_SECONDS)
-    request = json.loads(sys.stdin.buffer.readline())
-    data = b""
+    """Become the user that the first line names, and run errands until the channel ends."""
+    hello, wire = json.loads(sys.stdin.buffer.readline()), Wire()
+    modules = [reading, writing]
+    if hello["long"]:  # The user cannot read the agent's archive, so all is imported first.
+        from .errands import trees
+
+        modules.append(trees)
+    errands = {name: value for module in modules for name, value in vars(module).items()}
     try:
-        accounts.look_up(request["account"], request["allow_system_account"]).become()
-        file = os.open(request["path"], os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        status = os.fstat(file)
-        size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-        offset = request["offset"]
-        offset = max(0, size + offset) if offset < 0 else min(offset, size)
-        if offset < size:
-            data = os.pread(file, request["limit"], offset)
-        header = {"size": max(size, offset + len(data)), "offset": offset}
-        sys.stdout.buffer.write(encode(header) + data)
-    except (OSError, accounts.AccountError) as error:
-        sys.stdout.buffer.write(encode({"error": getattr(error, "strerror", None) or str(error)}))
+        account = accounts.look_up(hello["account"], hello["allow_system_account"])
+    except accounts.AccountError as error:
+        return wire.send({"error": str(error), "code": "ACCOUNT"})
+    account.become()
+    os.chdir("/")
+    os.umask(os.umask(0) | 0o022)
+    threading.Thread(target=wire.watch, daemon=True).start()
+    wire.send({})
+    while (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        request = json.loads(line)
+        if size := request.pop("bytes"):
+            request["data"] = sys.stdin.buffer.read(size)
+            if len(request["data"]) < size:
+                return
+        wire.begin()
+        answer = _run(errands[request.pop("errand")], wire, account, request)
+        data = answer.pop("data", b"")
+        wire.send({**answer, "home": account.home}, data)
+
+
+def _run(
+    errand: Callable[..., Message], wire: Wire, account: accounts.Account, request: Message
+) -> Message:
+    request["path"] = os.path.join(account.home, account.expand(request["path"]))
+    if errand is not reading.read:  # As in a shell, `..` undoes the step before it.
+        request["path"] = os.path.normpath("/" + request["path"].lstrip("/"))
+    if "to" in request:
+        request["to"] = account.expand(request["to"])
+    try:
+        return errand(wire, **request)
+    except OSError as error:
+        code = errno.errorcode.get(error.errno or 0, "EIO")
+        return {"error": error.strerror or str(error), "code": code}
+    except RecursionError:
+        return {"error": "its directories are nested too deeply", "code": "ELOOP"}
+    except (ValueError, OverflowError) as error:
+        return {"error": str(error), "code": "EINVAL"}

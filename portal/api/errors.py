@@ -14,6 +14,9 @@ _STATUS = {
     Fault.PERMISSION: status.HTTP_403_FORBIDDEN,
     Fault.FINISHED: status.HTTP_409_CONFLICT,
     Fault.STATE: status.HTTP_409_CONFLICT,
+    Fault.NO_FILE: status.HTTP_404_NOT_FOUND,
+    Fault.EXISTS: status.HTTP_409_CONFLICT,
+    Fault.NO_ROOM: status.HTTP_409_CONFLICT,
     Fault.UNREADABLE: status.HTTP_502_BAD_GATEWAY,
 }
 

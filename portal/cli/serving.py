@@ -46,7 +46,7 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         options = {
             "bind": [f"fd://{listener.detach()}" for listener in self.listeners],
             "workers": workers,
-            "worker_class": "gthread",
+            "worker_class": "portal.threads.Worker",
             "threads": 6,
             "preload_app": True,
             "graceful_timeout": 3,

@@ -1,0 +1,67 @@
+"""The web server's threads. One that must wait for long steps aside, and a new one takes its place.
+
+So slow downloads and dead nodes hold up no other request. Simply having many threads would not
+do, since each keeps a connection to the database.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any
+
+from django.db import connections
+from gunicorn.workers.gthread import ThreadWorker
+
+from nodes import channels
+
+MOST_ASIDE = 300
+_own = threading.local()
+
+
+def step_aside() -> bool:
+    """For the rest of this request. False if too many have already."""
+    pool: Threads | None = getattr(_own, "pool", None)
+    if pool:
+        if not pool.places_aside.acquire(blocking=False):
+            return False
+        _own.pool = None
+        pool.add_thread()
+        for connection in connections.all(initialized_only=True):
+            if not connection.in_atomic_block:
+                connection.close()
+    return True
+
+
+class Threads(Executor):
+    def __init__(self, count: int) -> None:
+        self.places_aside = threading.Semaphore(MOST_ASIDE)
+        self._work = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]]()
+        for _ in range(count):
+            self.add_thread()
+
+    def add_thread(self) -> None:
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        self._work.put((future := Future[Any](), partial(fn, *args, **kwargs)))
+        return future
+
+    def _serve(self) -> None:
+        _own.pool = self
+        while _own.pool:
+            future, call = self._work.get()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
+        self.places_aside.release()
+        connections.close_all()
+
+
+class Worker(ThreadWorker):  # type: ignore[misc]
+    def get_thread_pool(self) -> Threads:
+        channels.step_aside = step_aside
+        return Threads(self.cfg.threads)
