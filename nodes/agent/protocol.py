@@ -32,7 +32,7 @@ class Checkpointing(TypedDict):
     method: str  # `signal` or `criu`.
     signal: str
     directory: str  # The task's own.
-    key: str  # A secret of the task's, to seal what root will read back.
+    key: str  # A secret of the task's, to seal what root will read back. Only for CRIU.
     interval_seconds: int  # 0 for none but those that are asked for.
     time_limit_seconds: int
     has_one: bool  # An earlier attempt has reported one.

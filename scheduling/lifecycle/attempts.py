@@ -34,9 +34,9 @@ _USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
 
 
 def next_in_line(job: Job) -> Task:
-    """The queued task that is being moved, or else the one with the lowest index."""
+    """A queued task that is being moved or has a checkpoint, or else the lowest index."""
     queued = (task for task in job.live if task.state == State.QUEUED)
-    return min(queued, key=lambda task: (not task.detour, task.first_index))
+    return min(queued, key=lambda task: (not (task.detour or task.checkpoint), task.first_index))
 
 
 def dispatch(batch: Batch, job: Job, start: Start, incarnations: Mapping[int, str]) -> Attempt:

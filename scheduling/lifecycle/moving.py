@@ -4,7 +4,9 @@ A task that is moved gets a *detour*: the nodes that it is to `avoid`, or those 
 `to`. The detour lapses at `until`, so that no task waits for ever on account of one.
 """
 
+import copy
 from collections.abc import Sequence
+from typing import Any
 
 from scheduling import picture
 from scheduling.dialects import checkpointing, hostlist
@@ -24,6 +26,18 @@ def checkpointing_of(attempt: Attempt, view: SiteView) -> checkpointing.Chosen |
     offer = (queue.checkpoint, queue.checkpoint_interval_seconds) if queue else ("", None)
     chosen = checkpointing.choose(attempt.job.spec, *offer)
     return None if chosen and chosen.method == "criu" and len(attempt.placement) > 1 else chosen
+
+
+def way_of(task: Task, view: SiteView) -> dict[str, Any] | None:
+    """A task's detour, which for a checkpoint of CRIU's also leaves out the nodes without it."""
+    if task.checkpoint:
+        queue = view.queues[view.queue_names[task.job.queue_id]]
+        chosen = checkpointing.choose(task.job.spec, queue.checkpoint, None)
+        unable = [host.name for host in view.cluster.hosts if not host.facts["criu"]]
+        if chosen and chosen.method == "criu" and unable:
+            detour = task.detour or {"avoid": [], "to": []}
+            return {**detour, "avoid": [*detour["avoid"], *unable]}
+    return task.detour or None
 
 
 def checkpoint() -> Action:
@@ -79,7 +93,8 @@ def migrate(to: Sequence[str] = (), *, force: bool = False, off: Sequence[str] =
         if not off:
             if not in_service:
                 in_service.append(Snapshot(Board(view.cluster), picture.available_nodes()))
-            kind = picture.kind_of(job, view, {"avoid": leaves(task), "to": list(to)})
+            (trial := copy.copy(task)).detour = {"avoid": leaves(task), "to": list(to)}
+            kind = picture.kind_of(job, view, way_of(trial, view))
             if not in_service[0].usable(kind.need):
                 where = f"cannot run on {hostlist.fold(to)}" if to else "has no other node to go to"
                 raise refusal(f"{where} now, so it was left running", Fault.HOST)

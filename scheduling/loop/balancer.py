@@ -66,7 +66,7 @@ class Balancer:
         busy = [other.name for pk, other in view.nodes.items() if pk not in calm]
         candidates = filter(_may_move, self.live.on_node(node.pk))
         for attempt in sorted(candidates, key=lambda attempt: _at_risk(attempt, batch)):
-            kind = picture.kind_of(attempt.job, view)
+            kind = picture.kind_of(attempt.job, view, moving.way_of(attempt.task, view))
             choices = search.snapshot.usable(kind.need)
             if not any(search.at_once(attempt.job_id, kind, choice) for choice in choices):
                 continue

@@ -112,11 +112,13 @@ def _checkpointing(attempt: Attempt, label: str, view: SiteView) -> Checkpointin
     site = view.site
     directory = site.checkpoint_directory.replace("{user}", attempt.job.account).rstrip("/")
     latest = attempt.task.checkpoint  # The site's directory may have changed since.
+    node = view.nodes[attempt.node_ids[0]]
+    key = salted_hmac("checkpoint", f"{site.key} {label}", algorithm="sha256").hexdigest()
     return Checkpointing(
         method=chosen.method,
         signal=chosen.signal,
         directory=latest.rpartition("/")[0] or f"{directory}/{label}-{site.key}",
-        key=salted_hmac("checkpoint", f"{site.key} {label}", algorithm="sha256").hexdigest(),
+        key=key if chosen.method == "criu" and node.facts.get("criu") else "",
         interval_seconds=chosen.interval_seconds,
         time_limit_seconds=site.checkpoint_time_limit_seconds,
         has_one=bool(latest),

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 from scheduling import picture
-from scheduling.lifecycle import attempts, preempting
+from scheduling.lifecycle import attempts, moving, preempting
 from scheduling.lifecycle.batch import Batch
 from scheduling.lifecycle.reasons import startable
 from scheduling.loop import orders
@@ -41,7 +41,7 @@ class Starter:
         for job in jobs:
             self._has_news = True
             if tasks := startable(job):
-                detour = attempts.next_in_line(job).detour  # That is one task's alone.
+                detour = moving.way_of(attempts.next_in_line(job), self.view)  # One task's alone.
                 kind = picture.kind_of(job, self.view, detour)
                 backlog.put(kind, Waiter(self._since(job, kind), job.id, 1 if detour else tasks))
                 self.books.owners.add(kind.owner)

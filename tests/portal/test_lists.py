@@ -73,14 +73,19 @@ def test_links_lead_through_every_page(as_, api):
 def test_lists_make_a_fixed_number_of_queries(as_, api):
     def counts():
         found, client, secret = [], as_("owner"), Token.issue(User.objects.get(username="owner"))
-        for path in ("/", "/jobs/?who=all", "/api/v1/jobs/") * 2:  # The first round fills caches.
+        for path in (
+            "/",
+            "/jobs/?who=all",
+            "/cluster/",
+            "/api/v1/jobs/",
+        ) * 2:  # The first round fills caches.
             with CaptureQueriesContext(connection) as queries:
                 assert (
                     client.get(path, headers={"Authorization": f"Bearer {secret}"}).status_code
                     == 200
                 )
             found.append(len(queries))
-        return found[3:]
+        return found[4:]
 
     submit(api, "first")
     few = counts()

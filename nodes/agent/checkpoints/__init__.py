@@ -33,7 +33,7 @@ class Checkpoints:
         self.store = Store(launcher.users_path(rules["directory"]), self.attempt)
         self.clerk: Clerk | None = None
         self.criu: Criu | None = None
-        if has_criu and rules["method"] == "criu":
+        if has_criu and rules["method"] == "criu" and rules["key"]:
             self.criu = Criu(rules, launcher, spool.images(self.attempt))
         self.count = 0
         self.occasion = ""  # Of the one that is awaited.
