@@ -1,0 +1,62 @@
+"""Making a new job from an earlier one."""
+
+import copy
+
+from django.contrib.auth.models import User
+from django.utils import timezone
+
+from portal import intake
+from scheduling import site_view
+from scheduling.dialects.spec import Origin, Submission
+from scheduling.lifecycle.admission import admit
+from scheduling.lifecycle.submitting import submit
+from scheduling.models import Job
+from scheduling.refusals import Fault, Refusal
+from scheduling.site_view import SiteView
+
+
+def as_submitted(job: Job, user: User, view: SiteView) -> Submission:
+    """What the job asked for, less what tied it to that one time: dependencies, a start time, and
+    a reservation that is over. Not even an admin may: another's script would run as them."""
+    if job.owner_id != user.pk:
+        message = f"job {job.id} belongs to {job.owner}; only your own jobs can be copied"
+        raise Refusal(Fault.PERMISSION, message, str(job.id))
+    if job.spec.interactive:
+        raise Refusal(Fault.UNSUPPORTED, f"job {job.id} was interactive, so it cannot be copied")
+    spec, launch = copy.deepcopy(job.spec), copy.deepcopy(job.payload.launch)
+    spec.earlier, spec.not_before, spec.immediate = [], None, False
+    spec.labels.pop("hold_jid", None)
+    if entry := spec.labels.pop("sent_to", ""):  # At another size it may be routed elsewhere.
+        spec.queues = [entry] if spec.queues[0] in view.destinations(entry) else spec.queues
+    if spec.mem_is_default:
+        spec.clear_memory()
+    if spec.reservation:
+        try:
+            spec.reservation = str(view.reservation(spec.reservation))
+        except Refusal:
+            spec.reservation, spec.walltime_is_default = "", False
+    return Submission(
+        spec,
+        Origin(timezone.localtime(), spec.submit_dir, intake.HOST),
+        job.payload.script,
+        arguments=launch["arguments"],
+        environment=launch["environment"],
+        variables=launch.get("named", {}),
+    )
+
+
+def resubmit(
+    job: Job, user: User, *, memory: int | None = None, walltime: int | None = None
+) -> Job:
+    """The same again, or with so many bytes for the whole job, or so many seconds."""
+    view = site_view.current()
+    submission = as_submitted(job, user, view)
+    spec = submission.spec
+    if memory:
+        intake.set_memory(spec, memory)
+    if walltime:
+        for warning in spec.warning_signals:  # It comes as long before the end as it did.
+            if warning.from_start and spec.walltime_seconds:
+                warning.seconds = max(warning.seconds + walltime - spec.walltime_seconds, 1)
+        spec.walltime_seconds, spec.walltime_is_default = walltime, False
+    return submit([(submission, admit(submission, user, view))], user, intake.HOST)[0]
