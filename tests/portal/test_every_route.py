@@ -1,0 +1,94 @@
+"""Every page and API route, with every method, as each kind of caller. No loop runs here."""
+
+import re
+
+import pytest
+from django.apps import apps
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.urls import get_resolver
+
+from scheduling.models import Job, Token
+
+PUBLIC = {
+    "login/",
+    "login/<slug:secret>/",
+    "logout/",
+    "fairway.pyz",
+    "api/v1/schema/",
+    "api/v1/docs/",
+}
+MARKUP, SECRET = "<img src=x>", "private words"
+VALUES = {
+    "verb": ["cancel", "hold", "release", "requeue", "suspend", "checkpoint", "migrate"],
+    "stream": ["stdout"],
+    "name": ["ocean"],
+    "secret": ["wrong"],
+}
+
+
+def routes(patterns=None, prefix=""):
+    for entry in get_resolver().url_patterns if patterns is None else patterns:
+        route = prefix + str(entry.pattern)
+        if route == "admin/":
+            yield from ("admin/", "admin/scheduling/job/<int:pk>/change/")
+        elif hasattr(entry, "url_patterns"):
+            yield from routes(entry.url_patterns, route)
+        else:
+            yield route
+
+
+def addresses(route):
+    """Whatever a number names, number 1 is the owner's."""
+    if not (found := re.search(r"<(\w+):(\w+)>", route)):
+        return [f"/{route}"]
+    values = ["1"] if found[1] == "int" else VALUES[found[2]]
+    return [each for value in values for each in addresses(route.replace(found[0], value))]
+
+
+def stored():
+    tables = (m for m in apps.get_app_config("scheduling").get_models() if m is not Token)
+    rows = {model.__name__: list(model.objects.order_by("pk").values()) for model in tables}
+    return rows | {"tokens": list(Token.objects.filter(pk=1).values_list("digest"))}
+
+
+@pytest.fixture
+def owned(as_):
+    """Something of every kind that only its owner may see or change."""
+    client = as_("owner")
+    client.post("/profile/", {"new_token": "", "name": SECRET + MARKUP})
+    client.post(
+        "/jobs/new/", {"script": f"#!/bin/sh\n#SBATCH -J '{MARKUP}'\necho {SECRET}{MARKUP}"}
+    )
+    assert Job.objects.get().name == MARKUP
+
+
+@pytest.mark.parametrize("who", ["owner", "lead", "outsider", "anonymous"])
+def test_every_route(as_, owned, client, who):
+    headers, before, seen = {}, stored(), set()
+    if who != "anonymous":
+        headers["Authorization"] = f"Bearer {Token.issue(User.objects.get(username=who))}"
+    for route in routes():
+        for address in addresses(route):
+            methods = (
+                ("get", "post", "put", "patch", "delete") if "api/" in route else ("get", "post")
+            )
+            for method in methods:
+                client.logout() if who == "anonymous" else as_(who)
+                with transaction.atomic():
+                    answer = getattr(client, method)(address, headers=headers)
+                    text, where = answer.getvalue().decode(errors="replace"), (method, address)
+                    after = stored() if method != "get" and who != "owner" else before
+                    transaction.set_rollback(True)
+
+                assert answer.status_code < 500 or answer.status_code == 502, where
+                assert "unsafe" not in answer["Content-Security-Policy"], where
+                assert "default-src 'self'" in answer["Content-Security-Policy"], where
+                if "html" in answer.get("Content-Type", ""):
+                    assert MARKUP not in text, where
+                if who == "anonymous" and route not in PUBLIC:
+                    assert answer.status_code == 401 or "login/" in answer.url, where
+                # Anyone may make things of their own.
+                assert all(row in after[name] for name in before for row in before[name]), where
+                seen.update([address] * (SECRET in text))
+    assert seen >= {"/jobs/1/", "/profile/", "/api/v1/tokens/"} if who == "owner" else not seen
