@@ -19,6 +19,7 @@ PAGES = (
     "cluster",
     "projects",
     "profile",
+    "files",
 )
 API = (
     "schema",
@@ -26,6 +27,7 @@ API = (
     "jobs",
     "cluster",
     "profile",
+    "files",
 )
 urlpatterns = [
     *(path("", include(f"portal.pages.{module}")) for module in PAGES),

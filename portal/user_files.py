@@ -105,6 +105,11 @@ class Entry:
     def parent(self) -> str:
         return posixpath.dirname(self.path)
 
+    @property
+    def is_spelt_plainly(self) -> bool:
+        """So that it can be a job's directory."""
+        return _meant(self.path) == self.path
+
 
 class Listing(NamedTuple):
     entries: list[Entry]

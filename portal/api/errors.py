@@ -21,13 +21,17 @@ _STATUS = {
 }
 
 
+def status_of(refusal: Refusal) -> int:
+    return _STATUS.get(refusal.fault, status.HTTP_400_BAD_REQUEST)
+
+
 def answer_refusals(error: Exception, context: dict[str, Any]) -> Response | None:
     if isinstance(error, RequestDataTooBig):
         detail = f"A request may be {size_text(settings.DATA_UPLOAD_MAX_MEMORY_SIZE)} at most."
         return Response({"detail": detail}, status.HTTP_413_REQUEST_ENTITY_TOO_LARGE)
     if isinstance(error, Refusal):
         body = {"detail": str(error), "code": error.fault.name.lower(), "line": error.line}
-        return Response(body, _STATUS.get(error.fault, status.HTTP_400_BAD_REQUEST))
+        return Response(body, status_of(error))
     if why := outages.explain(error):
         body = {"detail": why, "code": "unavailable", "line": None}
         return Response(body, status.HTTP_503_SERVICE_UNAVAILABLE)

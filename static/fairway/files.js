@@ -1,0 +1,130 @@
+// Making, moving, deleting and editing files.
+
+import { call, page, refresh } from "./files-calls.js";
+import { stopUploads } from "./files-upload.js";
+
+const isDirectory = document.getElementById("listing") !== null;
+const nameOf = (path) => path.slice(path.lastIndexOf("/") + 1);
+const called = (paths) => (paths.length === 1 ? nameOf(paths[0]) : `${paths.length} items`);
+const visit = (path) => location.assign(`/files/?${new URLSearchParams({ path })}`);
+
+function complain(form, message) {
+  const alert = form.querySelector("[role=alert]");
+  [alert.textContent, alert.hidden] = [message, !message];
+}
+
+// The dialog stays open, with what was typed, until `action` succeeds.
+function ask(id, what, action) {
+  const dialog = document.getElementById(id);
+  const form = dialog.querySelector("form");
+  const button = form.querySelector("button:not([type])");
+  form.reset();
+  complain(form, "");
+  button.disabled = false;
+  dialog.querySelector("[data-what]").textContent = what;
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    button.disabled = true;
+    const turn = form.onsubmit;
+    let problem = "";
+    await action(form.elements).catch((error) => (problem = error.message));
+    if (turn === form.onsubmit) {
+      button.disabled = false;
+      complain(form, problem);
+      if (!problem) dialog.close();
+      else if (!dialog.open) dialog.showModal();
+    } else if (problem) {
+      alert(problem); // The dialog has since been opened for something else.
+    }
+    if (isDirectory) refresh("listing");
+  };
+  dialog.showModal();
+  return form.elements;
+}
+
+function chosen(button) {
+  const holder = button.closest("tr, header");
+  const rows = holder ? [holder] : document.querySelectorAll("tbody tr:has(:checked)");
+  return [...rows].map((row) => row.dataset.path);
+}
+
+async function move(path, to) {
+  try {
+    return await call("POST", "move/", {}, { path, to });
+  } catch (error) {
+    if (error.code !== "exists" || !confirm(`That name is taken. Put ${nameOf(path)} in place of what has it?`)) throw error;
+    return call("POST", "move/", {}, { path, to, replace: true });
+  }
+}
+
+const actions = {
+  upload: () => document.getElementById("chooser").click(),
+  stop: stopUploads,
+  make({ dataset: { kind } }) {
+    ask("make", kind, async ({ name }) => {
+      const wish = { path: `${page.dataset.path}/${name.value}`, directory: kind === "directory" };
+      const { path } = await call("POST", "", {}, wish);
+      if (kind === "file") visit(path);
+    });
+  },
+  move(button) {
+    const paths = chosen(button);
+    const slash = paths.length > 1 ? "/" : ""; // Several can only go into a directory.
+    const { to } = ask("move", called(paths), async ({ to }) => {
+      for (; paths.length; paths.shift()) {
+        const { path } = await move(paths[0], to.value + slash);
+        if (!isDirectory) visit(path);
+      }
+    });
+    to.value = slash ? "" : nameOf(paths[0]);
+    to.select();
+  },
+  delete(button) {
+    const paths = chosen(button);
+    ask("delete", called(paths), async () => {
+      for (; paths.length; paths.shift()) await call("DELETE", "", { path: paths[0], recursive: true });
+      if (!isDirectory) visit(`${page.dataset.path}/..`);
+    });
+  },
+};
+
+page.addEventListener("click", ({ target }) => {
+  const button = target.closest("[data-do]");
+  if (button) actions[button.dataset.do](button);
+  if (target.closest("[data-close]")) target.closest("dialog").close();
+});
+
+const editor = document.getElementById("editor");
+if (editor && !editor.elements.text.readOnly) {
+  const { path } = page.dataset;
+  const area = editor.elements.text;
+  const status = editor.querySelector("[role=status]");
+  const conflict = document.getElementById("conflict");
+  let [saved, version, isSaving] = [area.defaultValue, editor.dataset.version, false];
+
+  area.addEventListener("input", () => (status.textContent = area.value === saved ? "" : "Not saved yet"));
+  editor.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    if (isSaving) return;
+    const text = area.value;
+    [isSaving, conflict.hidden] = [true, true];
+    complain(editor, "");
+    try {
+      if (event.submitter?.name === "force") ({ version } = await call("GET", "text/", { path }));
+      ({ version } = await call("PUT", "text/", {}, { path, text, version }));
+      saved = text;
+      status.textContent = area.value === saved ? "Saved" : "Not saved yet";
+      refresh("facts");
+    } catch (error) {
+      complain(editor, error.message);
+      conflict.hidden = error.code !== "state";
+    }
+    isSaving = false;
+  });
+  document.addEventListener("keydown", (event) => {
+    if (event.key !== "s" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    editor.requestSubmit();
+  });
+  addEventListener("beforeunload", (event) => area.value !== saved && event.preventDefault());
+}
