@@ -10,6 +10,7 @@ MAIL = HOME / "mail"
 COMMANDS = HOME / "bin"
 SOCKET = HOME / "run" / "socket"
 LINES = HOME / "run" / "lines"  # The switchboard's socket.
+BROWSERS = PRIVATE / "browsers"  # Where the web server hands WebSockets to the switchboard.
 ADDRESS = HOME / "run" / "address"
 
 

@@ -46,6 +46,7 @@ class Order(TypedDict):
     nodes: int
     position: int  # Among those. The script runs on the first.
     interactive: bool  # In place of the script, a session runs the interpreter and arguments.
+    in_browser: bool  # That session's client is a page, and its user may be at another for now.
     account: str
     allow_system_account: bool
     ncpus: int

@@ -16,6 +16,7 @@ from .spool import short_path
 
 NAME_BYTES = 32
 MAIN = "main"  # The session that is an interactive job.
+BROWSER_SECONDS = 300  # For which a terminal waits for a browser to come, or to come back.
 
 
 class Door:

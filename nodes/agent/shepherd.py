@@ -25,7 +25,7 @@ from .confinement import Enclosure
 from .confinement.base import send_to
 from .meter import Meter
 from .protocol import Checkpointing, LineReader, Message, Order
-from .sessions import MAIN, Door
+from .sessions import BROWSER_SECONDS, MAIN, Door
 from .spool import Spool
 
 LAUNCH_SECONDS = 120
@@ -275,7 +275,8 @@ class Shepherd:
             if time.monotonic() >= self.kill_at:
                 return
             ran = self.meter.running_seconds()
-            if self.order["interactive"] and not self.pid and ran > ATTACH_SECONDS:
+            patience = BROWSER_SECONDS if self.order.get("in_browser") else ATTACH_SECONDS
+            if self.order["interactive"] and not self.pid and ran > patience:
                 self._stop("hangup")
             if ran >= next_look:
                 next_look = ran + LOOK_SECONDS * (1 if ran < 60 else 5)

@@ -27,6 +27,8 @@ from .session import Channel, Conversation, Note, serve
 
 ABSENCE_SECONDS = 600  # For which an interactive job waits for its client, as over a restart.
 HANG_UP_SECONDS = 5
+SCREEN_BYTES = 128 << 10  # What a browser may have yet to show, and is shown again after a reload.
+IUTF8 = 0o40000  # Python's termios names it only from 3.13.
 _OURS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
@@ -47,6 +49,9 @@ class Keeper:
         self.status: int | None = None
         self.terminal: int | None = None
         self.display: x11.Display | None = None
+        self.screen: _Screen | None = None
+        self.has_told, self.patience = False, ABSENCE_SECONDS if self.is_job else math.inf
+        self.conversation.welcome = self._welcome
 
     def run(self) -> NoReturn:
         # The job's signals reach every process in it, and are not meant for this one.
@@ -59,18 +64,19 @@ class Keeper:
         signal.signal(
             signal.SIGTERM, lambda *_: self._signal(signal.SIGHUP if self.terminal else 0)
         )
-        talk, has_told, heard_at = self.conversation, False, time.monotonic()
-        while not (has_told and talk.is_delivered):
+        talk, heard_at = self.conversation, time.monotonic()
+        while not (self.has_told and talk.is_delivered):
             watches = [*talk.watches(), *(self.display.watches() if self.display else ())]
             watches += [(woken, select.POLLIN, lambda _: os.read(woken, 4096) and None)]
-            serve([*watches, (self.door.fileno(), select.POLLIN, self._take_connection)], 60)
-            heard_at = time.monotonic() if talk.connection else heard_at
-            patience = ABSENCE_SECONDS if self.is_job or self.terminal else math.inf
-            if talk.has_hung_up or time.monotonic() - heard_at > patience:
+            watches += [(self.door.fileno(), select.POLLIN, self._take_connection)]
+            was_connected, left = bool(talk.connection), heard_at + self.patience - time.monotonic()
+            serve(watches, 60 if was_connected else min(left, 60))
+            heard_at = time.monotonic() if was_connected or talk.connection else heard_at
+            if talk.has_hung_up or time.monotonic() - heard_at > self.patience:
                 self._hang_up()
-            if not has_told and self._is_over():
+            if not self.has_told and self._is_over():
                 talk.tell(status=self.status)
-                has_told = True
+                self.has_told = True
         self._leave(self.status or 0)
 
     def _take_connection(self, _: int) -> None:
@@ -80,6 +86,18 @@ class Keeper:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
             self.conversation.connect(socket.socket(fileno=descriptor))
+
+    def _welcome(self) -> None:
+        """A browser that knows nothing of the session is shown its latest output."""
+        if not self.screen or not self.terminal:
+            return
+        self.has_told, self.screen.room = False, SCREEN_BYTES
+        self.conversation.channels[0].unwritten.clear()
+        self.conversation.tell(replay=len(self.screen.latest))
+        self.conversation.send(1, bytes(self.screen.latest))
+        with contextlib.suppress(OSError):  # So that an editor draws its screen again.
+            if (group := os.tcgetpgrp(self.terminal)) > 0:
+                os.killpg(group, signal.SIGWINCH)
 
     def _hear(self, note: Note) -> None:
         if "start" in note and not self.pid:
@@ -140,6 +158,13 @@ class Keeper:
             self.display = x11.Display(self.conversation, wish["x11"], own["FAIRWAY_JOB_DIR"])
             environment.update(self.display.variables)
         streams = self._open_streams(wish.get("size"))
+        if self.terminal:
+            self.patience = min(wish.get("patience", math.inf), ABSENCE_SECONDS)
+        if self.terminal and wish.get("browser"):
+            self.conversation.channels[1] = self.screen = _Screen(self.terminal)
+            _use_utf8(self.terminal, environment)
+        else:
+            self.conversation.welcome = None
         if (pid := os.fork()) == 0:
             self._become(wish, streams, environment)
         self.pid = pid
@@ -199,6 +224,26 @@ class _Keyboard(Channel):
     def take(self, data: bytes) -> None:
         super().take(data)
         self.ends_with_line = data.endswith(b"\n")
+
+
+class _Screen(Channel):
+    def __init__(self, terminal: int) -> None:
+        super().__init__(source=terminal)
+        self.room, self.latest = SCREEN_BYTES, bytearray()
+
+    def sending(self, data: bytes) -> None:
+        self.latest += data
+        if (excess := len(self.latest) - SCREEN_BYTES) > 0:
+            # From the start of a line if one is near, so as not to cut a character or a code.
+            del self.latest[: self.latest.find(b"\n", excess, excess + 4096) + 1 or excess]
+
+
+def _use_utf8(terminal: int, environment: dict[str, str]) -> None:
+    modes = termios.tcgetattr(terminal)
+    modes[0] |= IUTF8
+    termios.tcsetattr(terminal, termios.TCSANOW, modes)
+    if environment.get("LANG", "") in ("", "C", "POSIX"):
+        environment["LANG"] = "C.UTF-8"
 
 
 def _set_size(terminal: int, size: list[int]) -> None:

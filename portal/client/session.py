@@ -6,6 +6,9 @@ side counts the frames that it has received, and on a new connection is sent the
 Bytes travel on numbered channels: 0, 1 and 2 are the standard streams, and the others are
 connections to an X server. A channel sends no more than `WINDOW` beyond what the other side has
 written out, so a reader that stalls holds up neither the other channels nor the notes.
+
+A browser is a client too (static/fairway/session.js), and forgets its counts when it is reloaded.
+So a keeper may welcome a stranger: it then takes a new name, and both sides count from nothing.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 HELLO, RECEIVED, NOTE, DATA, END, WRITTEN = range(6)  # The first two are not counted.
+REPLACED = 6  # Nor is this: the last word on a connection whose place another has taken.
 HEADER, COUNT = struct.Struct("!BII"), struct.Struct("!Q")
 WINDOW = 1 << 20
 Note = dict[str, Any]
@@ -51,6 +55,9 @@ class Channel:
     def take(self, data: bytes) -> None:
         self.unwritten += data
 
+    def sending(self, data: bytes) -> None:
+        """Called with all that is read from the source."""
+
     def portion(self, most: int) -> int:
         """How much of what is unwritten to write next."""
         return min(len(self.unwritten), most)
@@ -79,6 +86,7 @@ class Conversation:
         self.is_greeted = False  # On this connection.
         self.has_hung_up = False  # The other side closed it, and meant to.
         self.is_with_stranger = False  # The other side is not the one that it was.
+        self.welcome: Callable[[], None] | None = None  # Called for a stranger, who then stays.
         self._hear, self._own_name, self._their_name = hear, os.urandom(8), b""
         self._unconfirmed: deque[bytes] = deque()
         self._confirmed = self._received = 0
@@ -89,10 +97,17 @@ class Conversation:
         return not self._unconfirmed
 
     def connect(self, connection: _socket.socket, preface: bytes = b"") -> None:
+        if self.connection and self.welcome:
+            with contextlib.suppress(OSError):
+                self.connection.send(self._outgoing + _frame(REPLACED, 0, b""))
         self.disconnect()
         connection.setblocking(False)
         self.connection = connection
-        self._outgoing += preface + _frame(HELLO, 0, COUNT.pack(self._received) + self._own_name)
+        if not self.welcome:  # Otherwise what it says depends on who has come.
+            self._outgoing += preface + self._hello()
+
+    def _hello(self) -> bytes:
+        return _frame(HELLO, 0, COUNT.pack(self._received) + self._own_name)
 
     def disconnect(self) -> None:
         if self.connection:
@@ -102,6 +117,10 @@ class Conversation:
 
     def tell(self, **note: object) -> None:
         self._send(NOTE, 0, json.dumps(note).encode())
+
+    def send(self, number: int, data: bytes) -> None:
+        self.channels[number].room -= len(data)
+        self._send(DATA, number, data)
 
     def _send(self, kind: int, number: int, data: bytes = b"") -> None:
         self._unconfirmed.append(frame := _frame(kind, number, data))
@@ -137,8 +156,8 @@ class Conversation:
             except OSError:  # A terminal says so when its last user has gone.
                 data = b""
             if data:
-                channel.room -= len(data)
-                self._send(DATA, number, data)
+                channel.sending(data)
+                self.send(number, data)
             if not data or channel.room < -WINDOW:
                 self._send(END, number)
                 channel.close_source()
@@ -191,13 +210,21 @@ class Conversation:
             self.disconnect()
 
     def _take_frames(self) -> None:
-        before = self._received
+        has_news = False
         while len(self._incoming) >= HEADER.size:
             kind, number, length = HEADER.unpack_from(self._incoming)
             if len(self._incoming) < (end := HEADER.size + length):
                 break
             data = bytes(self._incoming[HEADER.size : end])
             del self._incoming[:end]
+            if kind == HELLO and self.welcome:
+                if self._their_name != data[COUNT.size :]:
+                    self._unconfirmed.clear()
+                    self._confirmed = self._received = 0
+                    self._own_name, self._their_name = os.urandom(8), data[COUNT.size :]
+                    data = COUNT.pack(0) + self._their_name
+                    self.welcome()
+                self._outgoing += self._hello()
             if kind == HELLO and self._their_name not in (b"", data[COUNT.size :]):
                 self.is_with_stranger = True
                 self.disconnect()
@@ -208,10 +235,10 @@ class Conversation:
                 if kind == HELLO:
                     self._their_name, self.is_greeted = data[COUNT.size :], True
                     self._outgoing += b"".join(self._unconfirmed)
-            else:
-                self._received += 1
+            elif kind != REPLACED:
+                self._received, has_news = self._received + 1, True
                 self._take(kind, number, data)
-        if self._received > before and self.connection:
+        if has_news and self.connection:
             self._outgoing += _frame(RECEIVED, 0, COUNT.pack(self._received))
 
     def _take(self, kind: int, number: int, data: bytes) -> None:

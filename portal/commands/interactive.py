@@ -4,7 +4,7 @@ The client calls again at each stage, with `resume` set to `SYSTEM JOB STAGE`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from django.utils import timezone
 
@@ -50,16 +50,26 @@ def submit(
     call: Call, submission: Submission, program: Sequence[str], words: Sequence[str], terminal: bool
 ) -> Job:
     """With no `program`, the job runs its owner's shell with those `words`."""
-    spec = submission.spec
     call.check_reach()
+    prepare(submission, "terminal" if terminal else "pipes", program, words)
+    return handing_in.hand_in(call, submission)
+
+
+def prepare(
+    submission: Submission,
+    kind: Literal["terminal", "pipes", "browser"],
+    program: Sequence[str] = (),
+    words: Sequence[str] = (),
+) -> None:
+    """Make it an interactive job."""
+    spec = submission.spec
     if spec.array:
         raise Refusal(Fault.UNSUPPORTED, "an interactive job cannot be an array")
-    spec.interactive, spec.interpreter = "terminal" if terminal else "pipes", list(program)
+    spec.interactive, spec.interpreter = kind, list(program)
     spec.rerunnable, spec.launch_failure_is_error = False, False
     spec.requeue_exit_code = spec.error_exit_code = None
     spec.login_environment = spec.login_environment or not submission.export_all
     submission.arguments, submission.script = list(words), "# An interactive job has no script.\n"
-    return handing_in.hand_in(call, submission)
 
 
 def wait(call: Call, job: Job) -> int:

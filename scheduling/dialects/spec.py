@@ -113,7 +113,7 @@ class JobSpec:
     stderr: str = ""
     join: Literal["", "out", "error"] = ""  # Both streams go to that file.
     append: bool = False
-    interactive: Literal["", "terminal", "pipes"] = ""  # Its streams are its client's.
+    interactive: Literal["", "terminal", "pipes", "browser"] = ""  # Its client has its streams.
     x11: bool = False
     login_environment: bool = False
     sandbox: bool = False  # It starts in its TMPDIR.

@@ -51,6 +51,7 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         nodes=len(run.shares),
         position=position,
         interactive=bool(spec.interactive) and not position,
+        in_browser=spec.interactive == "browser",
         account=job.account,
         allow_system_account=job.owner_id == view.site.operator_id,
         ncpus=run.here.ncpus,

@@ -1,0 +1,55 @@
+"""A program's way to a terminal of the portal: a WebSocket, and a session's frames on it."""
+
+import json
+import os
+
+from websockets.sync.client import connect
+
+from portal.client.session import COUNT, DATA, HEADER, HELLO, NOTE, RECEIVED, WRITTEN
+
+
+class WebTerminal:
+    def __init__(self, url, headers, wish):
+        address = url.replace("http", "ws", 1)
+        self.socket = connect(
+            address, additional_headers=headers, proxy=None, legacy=True, max_queue=None
+        )
+        self.shown, self.notes = b"", []
+        self._incoming, self._received = b"", 0
+        self._send(HELLO, 0, COUNT.pack(0) + os.urandom(8))
+        self.tell(start={**wish, "size": [24, 80]})
+
+    def _send(self, kind, channel, data):
+        self.socket.send(HEADER.pack(kind, channel, len(data)) + data)
+
+    def tell(self, **note):
+        self._send(NOTE, 0, json.dumps(note).encode())
+
+    def type(self, text):
+        self._send(DATA, 0, text.encode())
+
+    def take(self, seconds=60, make_room=True):
+        """One message. Raises TimeoutError."""
+        self._incoming += self.socket.recv(seconds)
+        while len(self._incoming) >= HEADER.size:
+            kind, _, length = HEADER.unpack_from(self._incoming)
+            if len(self._incoming) < (end := HEADER.size + length):
+                break
+            data, self._incoming = self._incoming[HEADER.size : end], self._incoming[end:]
+            self._received += kind not in (HELLO, RECEIVED)
+            self.notes += [json.loads(data)] if kind == NOTE else []
+            if kind == DATA:
+                self.shown += data
+                if make_room:
+                    self.make_room(length)
+        self._send(RECEIVED, 0, COUNT.pack(self._received))
+
+    def make_room(self, count):
+        self._send(WRITTEN, 1, COUNT.pack(count))
+
+    def expect(self, text):
+        """What was shown up to that text."""
+        while text.encode() not in self.shown:
+            self.take()
+        before, _, self.shown = self.shown.partition(text.encode())
+        return before.decode(errors="replace")
