@@ -21,6 +21,7 @@ from scheduling import site_view
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submitting import submit
 from scheduling.models import Attempt, Job
+from scheduling.planner.cluster import GPUS
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import State
 
@@ -48,9 +49,11 @@ def start(
     try:
         admitted = admit(submission, user, view)
     except Refusal:
-        if queue or not gpus:
+        # GPUs are often in a queue of their own.
+        having = [q for q in view.queues if any(h.capacity.get(GPUS) for h in view.hosts_of(q))]
+        if queue or not gpus or not having:
             raise
-        submission.spec.queues = ["*"]  # GPUs are often in a queue of their own.
+        submission.spec.queues = having
         admitted = admit(submission, user, view)
     return submit([(submission, admitted)], user, intake.HOST, key)[0]
 

@@ -29,7 +29,7 @@ MINUTES = BROWSER_SECONDS // 60
 class TerminalForm(forms.Form):
     project = forms.ChoiceField(required=False)
     queue = forms.ChoiceField(required=False)
-    cores = forms.IntegerField(required=False, initial=1, min_value=1, max_value=units.MAX_COUNT)
+    cores = forms.IntegerField(initial=1, min_value=1, max_value=units.MAX_COUNT)
     memory = SizeField(required=False, least=units.MB, help_text="Such as 500MB or 8GB.")
     gpus = forms.IntegerField(
         label="GPUs", required=False, initial=0, min_value=0, max_value=units.MAX_COUNT

@@ -69,8 +69,9 @@ screen.attachCustomKeyEventHandler((event) => {
 });
 byId("spoken").onchange = ({ target }) => (screen.options.screenReaderMode = target.checked);
 
+const [words, button] = byId("news").children;
+
 function say(text, action = "") {
-  const [words, button] = byId("news").children;
   byId("news").hidden = !text;
   byId("news").classList.toggle("info", isOver);
   words.textContent = text;
@@ -84,7 +85,7 @@ function stop(text, action) {
   say(text, action);
 }
 
-byId("news").lastElementChild.onclick = () => {
+button.onclick = () => {
   isOver = false;
   session.disconnect();
   session.connect();
@@ -151,13 +152,14 @@ function follow() {
   if (phase === "ended") {
     byId("end")?.remove();
     byId("another").hidden = false;
-    return stop(isOver && isJob && byId("news").lastElementChild.hidden ? byId("news").textContent : "The terminal has closed with its job.");
+    if (!isOver || !button.hidden) stop("The terminal has closed with its job.");
+    return;
   }
   if (phase === "running" && !isOver && !session.isConnected) {
     if (!screen.element) openScreen();
     session.connect();
   }
-  const isSettled = phase === "running" && (isOver ? !byId("news").lastElementChild.hidden : session.isGreeted);
+  const isSettled = phase === "running" && (isOver ? !button.hidden : session.isGreeted);
   lookIn(isSettled ? 15 : 1);
 }
 

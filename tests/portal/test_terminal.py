@@ -63,7 +63,7 @@ def test_a_terminal_outlasts_a_break_a_reload_and_a_restart_and_ends_with_its_sh
     page.keyboard.press("Control+,")
     expect(page.get_by_role("link", name="Job page")).to_be_focused()
     page.locator("#screen").click()
-    enter(page, "exit 0")
+    page.keyboard.type("exit 0\n")
     expect(page.locator("#news")).to_have_text("The shell has ended.")
     expect(page.locator("#state")).to_have_text("completed")
     assert sh.site.job(job_id)["ncpus"] == 2
