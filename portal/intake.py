@@ -127,12 +127,16 @@ def _set_tasks(fields: Fields, spec: JobSpec) -> None:
 
 def set_memory(spec: JobSpec, total: int) -> None:
     spec.clear_memory()
-    each = -(-total // spec.total_cpus)
     if spec.slots:  # Wherever they come to lie, each slot has its part.
-        spec.mem_per_cpu_bytes = each
+        spec.mem_per_cpu_bytes = -(-total // spec.total_cpus)
     else:
         spec.mem_per_job_bytes = total
-    # Grid Engine's h_vmem is a limit too, which would keep the job from using what it is given.
+    raise_memory_limits(spec)
+
+
+def raise_memory_limits(spec: JobSpec) -> None:
+    """Grid Engine's h_vmem is a limit too, which would keep a job from using what it is given."""
+    each = -(-spec.total_mem_bytes // spec.total_cpus)
     for name in spec.process_limits.keys() & {"AS", "RSS"} if spec.limits_per_slot else ():
         soft, hard = spec.process_limits[name]
         spec.process_limits[name] = (soft and max(soft, each), hard and max(hard, each))

@@ -5,14 +5,15 @@ from rest_framework import serializers
 
 from portal.intake import Fields
 from scheduling import outlook, requirements, site_view, units
-from scheduling.dialects import values
+from scheduling.dialects import checkpointing, values
+from scheduling.dialects.writing import fields as forms
 from scheduling.models import Job
 from scheduling.refusals import excerpt, printable, suggestion
 
 
 class Parsed(serializers.CharField):
-    def __init__(self, parse: Callable[[str], Any]) -> None:
-        super().__init__(required=False, max_length=4000)
+    def __init__(self, parse: Callable[[str], Any], help_text: str | None = None) -> None:
+        super().__init__(required=False, max_length=4000, help_text=help_text)
         self.parse = parse
 
     def run_validation(self, data: Any = serializers.empty) -> Any:
@@ -22,16 +23,10 @@ class Parsed(serializers.CharField):
             raise serializers.ValidationError(str(error)) from None
 
 
-def _memory(text: str) -> int:
-    if (size := units.size_with_unit(text)) < units.MB:
-        raise ValueError("give 1MB at least")
-    return size
-
-
-def _walltime(text: str) -> int:
-    if not (seconds := units.full_duration(text)):
-        raise ValueError("give a second at least")
-    return seconds
+def _count(least: int, help_text: str) -> serializers.IntegerField:
+    return serializers.IntegerField(
+        required=False, min_value=least, max_value=units.MAX_COUNT, help_text=help_text
+    )
 
 
 class NewJob(serializers.Serializer[Fields]):
@@ -40,13 +35,24 @@ class NewJob(serializers.Serializer[Fields]):
     name = Parsed(values.file_safe_name)
     project = Parsed(values.word)
     queue = Parsed(values.word)
-    cores = serializers.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
-    memory = Parsed(_memory)
-    walltime = Parsed(_walltime)
+    cores = _count(1, "With `tasks` or `nodes`, for each task.")
+    tasks = _count(1, "Processes of a parallel job, in all.")
+    nodes = _count(1, "To spread the tasks over.")
+    gpus = _count(0, "In all.")
+    memory = Parsed(forms.memory)
+    walltime = Parsed(forms.duration)
     mail = serializers.RegexField(r"\A[abe]{1,3}\Z", required=False)
     mail_to = Parsed(values.addresses)
     requirements = Parsed(requirements.checked)
     reservation = Parsed(values.word)
+    array = Parsed(forms.array, "Such as 1-100, or 1-100%10 for ten at a time.")
+    dependencies = Parsed(forms.dependencies, "Such as afterok:12:13,afterany:14.")
+    checkpoint = Parsed(checkpointing.method, "signal, signal:NAME, criu or none.")
+    checkpoint_every = Parsed(forms.duration)
+    harvest = serializers.BooleanField(required=False)
+    arguments = serializers.ListField(
+        child=serializers.CharField(allow_blank=True, trim_whitespace=False), required=False
+    )
     hold = serializers.BooleanField(required=False)
 
     def to_internal_value(self, data: Any) -> Any:

@@ -1,102 +1,189 @@
+"""The composer."""
+
+import re
 import secrets
-from collections.abc import Callable
 from typing import Any
 
-from django import forms
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required
 from django.contrib.auth.models import User
-from django.http import HttpResponse
+from django.http import HttpResponse, JsonResponse, QueryDict
 from django.shortcuts import redirect, render
+from django.template.loader import render_to_string
 from django.urls import path
+from django.views.decorators.http import require_POST
 
-from portal import intake
+from portal import intake, user_files
+from portal.composer import templates
+from portal.composer.copies import Copy
+from portal.composer.draft import FIRST_SCRIPT, Draft, sentence
+from portal.composer.preview import preview
+from portal.pages.job_form import JobForm, as_data
 from portal.pages.requests import SignedIn
-from scheduling import site_view, units
-from scheduling.dialects import values
-from scheduling.form_fields import DurationField, SizeField
-from scheduling.lifecycle.admission import admit, projects_of
+from scheduling import site_view
+from scheduling.dialects import SGE
+from scheduling.dialects.spec import Submission
+from scheduling.dialects.writing import fields
+from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submitting import submit
-from scheduling.refusals import Refusal
+from scheduling.models import Job, Preferences
+from scheduling.refusals import Fault, Refusal, printable
 from scheduling.site_view import SiteView
 
+RECENT_JOBS = 30
+_OVERRIDES = ("cores", "memory", "walltime")
 
-class JobForm(forms.Form):
-    script = forms.CharField(
-        strip=False,
-        initial='#!/bin/bash\n\necho "Hello from $(hostname)"\n',
-        widget=forms.Textarea({"rows": 22, "spellcheck": "false", "autocapitalize": "off"}),
-        help_text="#PBS, #$ and #SBATCH lines are read. What you fill in beside it beats them.",
-    )
-    name = forms.CharField(required=False)
-    project = forms.ChoiceField(required=False)
-    queue = forms.ChoiceField(required=False)
-    cores = forms.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
-    memory = SizeField(required=False, least=units.MB, help_text="Such as 500MB or 8GB.")
-    walltime = DurationField(required=False, least=1, help_text="HH:MM:SS")
-    workdir = forms.CharField(label="Directory", required=False, max_length=4000)
-    mail = forms.MultipleChoiceField(
-        label="Mail me when it",
-        choices=[("b", "begins"), ("e", "ends"), ("a", "is aborted")],
-        widget=forms.CheckboxSelectMultiple,
-        required=False,
-    )
-    mail_to = forms.CharField(label="Send to", required=False)
-    # A form that is sent twice makes one job.
-    key = forms.CharField(required=False, initial=secrets.token_hex, widget=forms.HiddenInput)
 
-    def __init__(self, data: Any, user: User, view: SiteView) -> None:
-        super().__init__(data, label_suffix="")
-        projects = [project.name for project in projects_of(user, view)]
-        queues = [name for name, queue in view.queues.items() if queue.enabled]
-        offers = {
-            "project": ("".join(projects[:1]), projects),
-            "queue": (view.default_queue, queues),
-        }
-        for name, (usual, names) in offers.items():
-            choices = [("", f"Default ({usual or 'none'})"), *((n, n) for n in names)]
-            self.fields[name].choices = choices  # type: ignore[attr-defined]
-        hints = {"cores": view.site.default_ncpus, "workdir": "~", "mail_to": user.email}
-        for name, hint in hints.items():
-            self.fields[name].widget.attrs["placeholder"] = hint
+def _job_number(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise Refusal(Fault.BAD_ID, "the link names no job")
+    return int(text)
 
-    def _parsed(self, name: str, parse: Callable[[str], Any]) -> Any:
+
+def _open(query: QueryDict, user: User, view: SiteView) -> tuple[Draft, dict[str, Any]]:
+    """What a link asks for, and the form's values that are not in the script."""
+    given, rest = {name: str(text) for name, text in query.items()}, dict[str, Any]()
+    if "copy" in given:
+        copy = Copy(_job_number(given["copy"]), user, view)
+        draft = copy.draft
+        rest = {"copy": copy.job.id, "workdir": copy.workdir, "arguments": copy.arguments}
+    elif "script" in given:
+        draft = Draft(user_files.read_text(user, given["script"]), view)
+        rest = {"workdir": given["script"].rpartition("/")[0]}
+    elif "template" in given:
+        values = {name[2:]: text for name, text in given.items() if name.startswith("p.")}
+        template = templates.find(given["template"], user)
+        draft = templates.use(template, values, given.get("dialect", ""), view)
+    else:
+        draft = Draft(FIRST_SCRIPT, view)
+        if "after" in given and draft.dialect is SGE:  # It cannot wait for a success.
+            draft.preferred = "slurm"
+    if "copy" not in given and "script" not in given:
+        mail, usual = Preferences.of(user).mail_events, draft.read().request.mail
+        if mail and usual in ("", "a"):
+            draft.type_in({"mail": mail})
+    if "after" in given:
+        kind = "afterany" if draft.dialect is SGE else "afterok"
+        draft.change({"dependencies": f"{kind}:{_job_number(given['after'])}"})
+        earlier = Job.objects.filter(owner=user, id=int(given["after"])).first()
+        rest.setdefault("workdir", printable(earlier.spec.submit_dir) if earlier else "")
+    draft.type_in({name: given[name] for name in _OVERRIDES if given.get(name)})
+    rest |= {name: given[name] for name in _OVERRIDES if name in draft.refused and name in given}
+    return draft, rest | {name: given[name] for name in ("workdir",) if name in given}
+
+
+def in_step(form: JobForm, view: SiteView) -> Draft:
+    """The posted script, with the fields that have changed written into it."""
+    data = form.cleaned_data
+    was = (data.get("shown") or {}).get("dialect")
+    draft = Draft(str(form.data.get("script", "")), view, data.get("dialect", ""))
+    if data.get("dialect") and was and data["dialect"] != was:
+        draft.translate(data["dialect"])
+    draft.type_in(form.typed())
+    return draft
+
+
+def _submission(form: JobForm, draft: Draft | None, user: User, view: SiteView) -> Submission:
+    data, beating = form.cleaned_data, dict[str, Any]()
+    if not draft:
+        beating = {name: fields.parse(name, text) for name, text in form.typed().items()}
+        beating["mail_to"] = beating["mail_to"].split(",") if "mail_to" in beating else None
+    text, workdir = draft.script if draft else data["script"], data.get("workdir", "")
+    found = intake.Fields(text, workdir, arguments=data.get("arguments"), **beating)
+    submission = intake.read(found, view)
+    if data.get("copy"):
+        Copy(data["copy"], user, view).carry_over(submission)
+    return submission
+
+
+def _shown(draft: Draft) -> dict[str, str]:
+    return draft.shown() | {"dialect": draft.dialect.name}
+
+
+def _render(
+    request: SignedIn, data: dict[str, Any], refused: dict[str, str], **context: Any
+) -> HttpResponse:
+    form, view = JobForm(data), site_view.current()
+    form.errors.pop("script", None)
+    for name, why in refused.items():
+        if name not in form.errors:
+            form.add_error(name, why)
+    form.offer(request.user, view)
+    if number := form.cleaned_data.get("copy"):
         try:
-            return self.cleaned_data[name] and parse(self.cleaned_data[name])
-        except ValueError as error:
-            raise forms.ValidationError(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
+            context["copy"] = Copy(number, request.user, view)
+        except Refusal as refusal:
+            context["alert"] = sentence(refusal)
+    recent = Job.objects.filter(owner=request.user).only("name", "state").order_by("-id")
+    context |= {"form": form, "recent": recent[:RECENT_JOBS]}
+    return render(request, "jobs/new.html", context)
 
-    def clean_name(self) -> Any:
-        return self._parsed("name", values.file_safe_name)
 
-    def clean_mail_to(self) -> Any:
-        return self._parsed("mail_to", values.addresses)
-
-    def clean_mail(self) -> str:
-        return "".join(sorted(set(self.cleaned_data["mail"])))
+def _begin(request: SignedIn, view: SiteView) -> HttpResponse:
+    alert = ""
+    try:
+        draft, rest = _open(request.GET, request.user, view)
+    except Refusal as refusal:
+        alert, (draft, rest) = sentence(refusal), _open(QueryDict(), request.user, view)
+    data = as_data(_shown(draft)) | rest | {"script": draft.script, "key": secrets.token_hex()}
+    return _render(request, data, draft.refused, alert=alert, notes=draft.notes)
 
 
 @login_required
 def page(request: SignedIn) -> HttpResponse:
     view = site_view.current()
-    form = JobForm(request.POST if request.method == "POST" else None, request.user, view)
-    if form.is_valid():
-        key = form.cleaned_data.pop("key")
-        try:
-            submission = intake.read(intake.Fields(**form.cleaned_data), view)
-            admitted = admit(submission, request.user, view)
-            # After Back, the same form may be changed and sent again: that is another job.
-            key = key and f"{key}{form.cleaned_data}"
-            [job] = submit([(submission, admitted)], request.user, intake.HOST, key)
-        except Refusal as refusal:
-            form.add_error(None, f"The job was not submitted: {refusal}")
-        else:
-            for warning in submission.warnings:
-                messages.warning(request, warning)
-            return redirect(job)
-    return render(request, "jobs/new.html", {"form": form})
+    if request.method != "POST":
+        return _begin(request, view)
+    form, draft, user = JobForm(request.POST), None, request.user
+    form.is_valid()
+    data: dict[str, Any] = request.POST.dict() | {"mail": request.POST.getlist("mail")}
+    refused = {name: str(errors[0]) for name, errors in form.errors.items()}
+    try:
+        if form.cleaned_data.get("shown"):
+            draft = in_step(form, view)
+            refused |= draft.refused
+            agreed = {k: v for k, v in as_data(_shown(draft)).items() if k not in refused}
+            data |= agreed | {"script": draft.script}
+        for name, text in form.typed().items():
+            try:
+                fields.parse(name, text)
+            except ValueError as error:
+                refused[name] = sentence(error)
+        for name, why in refused.items():
+            raise Refusal(Fault.VALUE, f"{form[name].label}: {why}")
+        submission = _submission(form, draft, user, view)
+        # After Back, the same form may be changed and sent again: that is another job.
+        key = form.cleaned_data["key"] and str(sorted((data | {"csrfmiddlewaretoken": ""}).items()))
+        [job] = submit([(submission, admit(submission, user, view))], user, intake.HOST, key)
+    except Refusal as refusal:
+        return _render(request, data, refused, alert=f"The job was not submitted: {refusal}")
+    for warning in submission.warnings:
+        messages.warning(request, warning)
+    return redirect(job)
+
+
+@login_required
+@require_POST
+def check(request: SignedIn) -> HttpResponse:
+    """For the page's script: the form and the script in step, and what would become of the job."""
+    form, view = JobForm(request.POST), site_view.current()
+    form.is_valid()
+    refused = {name: errors[0] for name, errors in form.errors.items() if name != "script"}
+    answer, errors, found = dict[str, Any](), list[Refusal](), None
+    try:
+        draft = in_step(form, view)
+        answer = {"script": draft.script, "fields": _shown(draft), "notes": draft.notes}
+        refused |= draft.refused
+        if not (errors := draft.read().errors):
+            found = preview(_submission(form, draft, request.user, view), request.user, view)
+    except Refusal as refusal:
+        errors = [refusal]
+    html = render_to_string("jobs/preview.html", {"errors": errors, "preview": found})
+    lines = [error.line for error in errors if error.line]
+    return JsonResponse(answer | {"refused": refused, "lines": lines, "html": html})
 
 
 urlpatterns = [
     path("jobs/new/", page, name="new-job"),
+    path("jobs/new/check/", check, name="check-job"),
 ]

@@ -19,6 +19,8 @@ def literal(text: str) -> str:
 def join(directory: str, path: str) -> str:
     if path == "~" or path.startswith("~/"):
         return path
+    if path == ".":
+        return directory
     return posixpath.join(directory, re.sub(r"\A(\./+)+(?=.)", "", path))
 
 

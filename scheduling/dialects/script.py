@@ -101,7 +101,7 @@ class HeaderRules:
             if (size := size + len(text) + 8) > MAX_HEADER_CHARACTERS:
                 limit = size_text(MAX_HEADER_CHARACTERS)
                 raise Refusal(Fault.TOO_BIG, f"directives may fill {limit} at most", line=number)
-            settings = table.scan(_words(text, number), line=number)
+            settings = table.scan(words(text, number), line=number)
             if settings.operands:
                 stray = excerpt(" ".join(settings.operands))
                 raise Refusal(
@@ -115,10 +115,19 @@ class HeaderRules:
         return Settings(given)
 
 
-def _words(text: str, line: int) -> list[str]:
-    end = match.end() if (match := _BEFORE_COMMENT.match(text)) else 0
+def plain(text: str) -> str:
+    """With typographic quotes and blanks as a directive's reader takes them."""
+    return text.translate(_TYPOGRAPHIC)
+
+
+def comment_of(directive: str) -> str:
+    end = match.end() if (match := _BEFORE_COMMENT.match(directive)) else 0
+    return directive[end:] if directive[end : end + 1] == "#" else ""
+
+
+def words(text: str, line: int) -> list[str]:
     try:
-        return shlex.split(text[:end] if text[end : end + 1] == "#" else text)
+        return shlex.split(text.removesuffix(comment_of(text)))
     except ValueError:
         shown = excerpt(text.strip())
         message = f"{shown}: a quote is not closed, or the line ends in a backslash"

@@ -5,6 +5,7 @@ from scheduling.models.policy import Limit, Reservation
 from scheduling.models.projects import Allocation, Membership, Project, Usage
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
 from scheduling.models.site import Resource, Site, Turn
+from scheduling.models.templates import Template
 
 __all__ = [
     "Allocation",
@@ -30,6 +31,7 @@ __all__ = [
     "Samples",
     "Site",
     "Task",
+    "Template",
     "Token",
     "Turn",
     "Usage",

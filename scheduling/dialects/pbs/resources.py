@@ -68,7 +68,7 @@ def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> No
     wanted: dict[str, tuple[str, Given]] = {}
     for given in requests:
         with given.blamed(Fault.RESOURCE_VALUE):
-            for name, text in _pairs(given.text, aliases):
+            for name, text in pairs(given.text, aliases):
                 if not (given.line and name in wanted):
                     wanted[name] = (text, given)
     _check_forms(wanted)
@@ -97,21 +97,21 @@ def _pair(text: str, aliases: Aliases) -> tuple[str, str]:
     return _SYNONYMS.get(name, name), value
 
 
-def _pairs(text: str, aliases: Aliases) -> list[tuple[str, str]]:
-    pairs = []
+def pairs(text: str, aliases: Aliases) -> list[tuple[str, str]]:
+    listed = []
     for item in text.removesuffix(",").split(","):
         name, value = _pair(item, aliases)
         if name in ("select", "nodes"):
             # Job-wide resources are often written into these, and can mean only one thing.
             job_wide = "walltime|place" + ("|mem|pmem|vmem" if name == "nodes" else "")
             inside = re.compile(rf":((?:{job_wide})=.*?)(?={_COLON.pattern}|\+|\Z)", re.I)
-            pairs += [_pair(found, aliases) for found in inside.findall(value)]
-            pairs.append((name, inside.sub("", value)))
+            listed += [_pair(found, aliases) for found in inside.findall(value)]
+            listed.append((name, inside.sub("", value)))
         elif name == "place":
-            pairs.append((name, value))
+            listed.append((name, value))
         else:
-            pairs += [_pair(part, aliases) for part in _COLON.split(item)]
-    return pairs
+            listed += [_pair(part, aliases) for part in _COLON.split(item)]
+    return listed
 
 
 def _check_forms(wanted: dict[str, tuple[str, Given]]) -> None:

@@ -1,0 +1,80 @@
+"""The templates that every site has. Each is written out in whichever dialect is asked for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from scheduling.dialects import parameters
+from scheduling.units import GB
+
+_THREADS = {"slurm": "${SLURM_CPUS_PER_TASK:-1}", "pbs": "$OMP_NUM_THREADS", "sge": "$NSLOTS"}
+_INDEX = {"slurm": "$SLURM_ARRAY_TASK_ID", "pbs": "$PBS_ARRAY_INDEX", "sge": "$SGE_TASK_ID"}
+_PROGRAM = "PROGRAM=./simulate  # The program to run\nINPUT=input.dat  # The file that it is given"
+_RUN = '"$PROGRAM" "$INPUT"'
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    key: str
+    name: str
+    description: str
+    request: dict[str, Any]
+    commands: str
+    parameter_lines: str = _PROGRAM
+    dialects: tuple[str, ...] = ("pbs", "sge", "slurm")
+
+    @property
+    def parameters(self) -> list[parameters.Parameter]:
+        return parameters.from_lines(self.parameter_lines)
+
+    def body(self, dialect: str) -> str:
+        threads = f"export OMP_NUM_THREADS={_THREADS[dialect]}\n" * (dialect != "pbs")
+        commands = self.commands.format(threads=threads, index=_INDEX[dialect])
+        return f"#!/bin/bash\n\n{commands}\n"
+
+
+BUILT_IN = {
+    template.key: template
+    for template in (
+        BuiltIn("serial", "Serial", "One program on one core.", {"memory": GB}, _RUN),
+        BuiltIn(
+            "openmp",
+            "OpenMP",
+            "One program with several threads, on one node.",
+            {"cores": 4, "memory": 4 * GB},
+            f"{{threads}}{_RUN}",
+        ),
+        BuiltIn(
+            "mpi",
+            "MPI",
+            "Many processes that pass messages, on any nodes.",
+            {"tasks": 4, "memory": 4 * GB},
+            f"mpiexec {_RUN}",
+        ),
+        BuiltIn(
+            "hybrid",
+            "Hybrid",
+            "MPI processes, each with several OpenMP threads.",
+            {"tasks": 2, "cores": 2, "memory": 4 * GB},
+            f"{{threads}}mpiexec {_RUN}",
+            dialects=("pbs", "slurm"),  # A slot of Grid Engine is one core.
+        ),
+        BuiltIn(
+            "gpu",
+            "GPU",
+            "One program with a GPU and a few cores to feed it.",
+            {"cores": 2, "gpus": 1, "memory": 8 * GB},
+            f'echo "GPUs: $CUDA_VISIBLE_DEVICES"\n{_RUN}',
+        ),
+        BuiltIn(
+            "array",
+            "Array over a list of files",
+            "One task for each line of a list. Set the array to the number of lines.",
+            {"array": "1-10", "memory": GB},
+            "# Task N takes the file on line N of the list.\n"
+            'file=$(sed -n "{index}"p < "$LIST" | tr -d \'\\r\')\n'
+            'if [ -z "$file" ]; then echo "$LIST has no line {index}" >&2; exit 1; fi\n'
+            '"$PROGRAM" "$file"',
+            "PROGRAM=./analyse  # The program to run\nLIST=files.txt  # A file with a path a line",
+        ),
+    )
+}

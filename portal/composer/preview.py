@@ -1,0 +1,83 @@
+"""What would become of a job, for showing before it is submitted."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from django.contrib.auth.models import User
+from django.utils import timezone
+
+from scheduling import outlook
+from scheduling.accounting import ledger
+from scheduling.dialects.spec import Submission
+from scheduling.lifecycle import finding
+from scheduling.lifecycle.admission import admit
+from scheduling.lifecycle.submitting import account_of
+from scheduling.planner.cluster import BOUNDLESS
+from scheduling.site_view import SiteView
+
+
+@dataclass
+class Preview:
+    """The size is that of one task of an array. The cost is that of all, if they use their whole
+    walltime, and None if there is no end to that. A balance of None has no limit."""
+
+    queue: str
+    project: str
+    ncpus: int
+    mem_bytes: int
+    ngpus: int
+    walltime_seconds: int | None
+    task_count: int
+    core_hours: float | None
+    gpu_hours: float | None
+    core_hours_left: float | None
+    gpu_hours_left: float | None
+    expected_start: datetime | None
+    reason: str  # Empty if it would start now.
+    advice: str
+    warnings: list[str]
+
+
+def preview(submission: Submission, user: User, view: SiteView) -> Preview:
+    """Refuses as a submission would."""
+    account_of(user)
+    admitted = admit(submission, user, view)
+    spec, project, warnings = admitted.spec, admitted.project.name, list(submission.warnings)
+    conditions = [found for found in submission.conditions or () if not found.mirrored]
+    refs = [condition.job for condition in conditions if condition.job]
+    targets = [found.job_id for found in finding.find_all(refs) if found]
+    if len(targets) < len(refs) and spec.dialect != "sge":  # Grid Engine passes over such ids.
+        raise finding.unknown(refs[finding.find_all(refs).index(None)])
+    reason, expected = outlook.try_out(admitted, user, view)
+    start = expected.start
+    if waited_for := list(finding.unfinished().filter(id__in=targets).values_list("id")[:5]):
+        reason, start = f"After job {', '.join(str(row[0]) for row in sorted(waited_for))}", None
+    elif any(not condition.job for condition in conditions):
+        reason, start = "Once its dependencies are met", None
+    if submission.hold:
+        reason, start = "Once you release it", None
+    hours = len(spec.indices) * spec.walltime_seconds / 3600 if spec.walltime_seconds else None
+    costs = [hours and hours * count for count in (spec.total_cpus, spec.total_gpus)]
+    today = timezone.localdate(timezone=timezone.get_default_timezone())
+    balance = ledger.balances(today).get(project, (BOUNDLESS, BOUNDLESS))
+    left = [None if seconds > BOUNDLESS / 2 else seconds / 3600 for seconds in balance]
+    for unit, cost, rest in zip(("core", "GPU"), costs, left, strict=True):
+        if cost and rest is not None and cost > rest:
+            warnings.append(f"it may cost more {unit}-hours than {project} has left")
+    return Preview(
+        queue=admitted.queue.name,
+        project=project,
+        ncpus=spec.total_cpus,
+        mem_bytes=spec.total_mem_bytes,
+        ngpus=spec.total_gpus,
+        walltime_seconds=spec.walltime_seconds or None,
+        task_count=len(spec.indices),
+        core_hours=costs[0],
+        gpu_hours=costs[1],
+        core_hours_left=left[0],
+        gpu_hours_left=left[1],
+        expected_start=start,
+        reason=reason,
+        advice=expected.advice,
+        warnings=warnings,
+    )

@@ -1,0 +1,91 @@
+"""A template's parameters. Each becomes a shell variable, set before the first command.
+
+A value is never pasted where the script uses it, so no quoting there can make a command of it.
+"""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from scheduling.dialects import script
+from scheduling.dialects.writing.header import first_command
+from scheduling.refusals import excerpt
+
+MOST = 50
+MAX_LENGTH = 4000
+_SHELLS = {"sh", "bash", "dash", "ksh", "zsh"}
+_NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
+_ASSIGNMENT = re.compile(rf"""((?:export )?({_NAME})=)(?:[\w@%+=:,./-]|'[^']*'|"[^"$`\\]*")*""")
+Parameter = dict[str, str]  # Its name, default and label.
+
+
+def check_value(name: str, text: str) -> None:
+    """Grid Engine reads directives anywhere, even on the second line of a quoted text."""
+    if len(text) > MAX_LENGTH or not text.isprintable():
+        raise ValueError(f"{name} takes one line of text, of {MAX_LENGTH} characters at most")
+
+
+def check(parameters: Any, text: str) -> None:
+    if not isinstance(parameters, list) or len(parameters) > MOST:
+        raise ValueError(f"a template has a list of {MOST} parameters at most")
+    seen = set()
+    for found in parameters:
+        is_whole = isinstance(found, dict) and found.keys() == {"name", "default", "label"}
+        if not is_whole or not all(isinstance(value, str) for value in found.values()):
+            raise ValueError("a parameter has three texts: name, default and label")
+        if not re.fullmatch(_NAME, name := found["name"]):
+            raise ValueError(f"{excerpt(name)!r} is not a variable's name: use letters, digits, _")
+        if name in seen:
+            raise ValueError(f"{name} is there twice")
+        seen.add(name)
+        check_value(name, found["default"])
+        check_value(name, found["label"])
+    programs = {word.rpartition("/")[2] for word in script.shebang(text)}
+    if parameters and programs and not programs & _SHELLS:
+        raise ValueError("parameters are shell variables, so the script must be for sh or bash")
+
+
+def from_lines(text: str) -> list[Parameter]:
+    """`NAME=default  # label`, one a line. A default is quoted as in the shell if it must be."""
+    found = []
+    for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
+        comment = script.comment_of(line)
+        try:
+            words = " ".join(shlex.split(line.removesuffix(comment)))
+        except ValueError:
+            raise ValueError(f"line {number}: a quote is not closed") from None
+        if words:
+            name, _, default = words.partition("=")
+            label = comment[1:].strip()
+            found.append({"name": name.strip(), "default": default.strip(), "label": label})
+    return found
+
+
+def as_lines(parameters: list[Parameter]) -> str:
+    return "\n".join(
+        f"{p['name']}={p['default'] and shlex.quote(p['default'])}"
+        + (p["label"] and f"  # {p['label']}")
+        for p in parameters
+    )
+
+
+def fill(text: str, parameters: list[Parameter], given: Mapping[str, str]) -> str:
+    """A plain assignment at the top of the script, as an earlier filling left it, is replaced."""
+    values = {found["name"]: found["default"] for found in parameters}
+    if unknown := given.keys() - values.keys():
+        raise ValueError(f"the template has no parameter {excerpt(min(unknown))!r}")
+    values |= given
+    for name, value in values.items():
+        check_value(name, value)
+    lines, missing = text.split("\n"), dict(values)
+    start = first_command(lines)
+    for position, line in enumerate(lines[start:], start):
+        code = line.removesuffix(script.comment_of(line)).rstrip()
+        if not (match := _ASSIGNMENT.fullmatch(code)) and code.strip():
+            break
+        if match and match[2] in values:
+            lines[position] = match[1] + shlex.quote(values[match[2]]) + line[len(code) :]
+            missing.pop(match[2], None)
+    lines[start:start] = [f"{name}={shlex.quote(value)}" for name, value in missing.items()]
+    return "\n".join(lines)

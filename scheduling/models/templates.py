@@ -1,0 +1,54 @@
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db import models
+from django.utils.text import capfirst
+
+from scheduling.dialects import parameters, script
+from scheduling.models.projects import Project
+from scheduling.refusals import Refusal
+
+
+class Template(models.Model):
+    """A script to start from. It is its owner's alone, unless it is shared."""
+
+    MOST_EACH = 500
+
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
+    name = models.CharField(max_length=100)
+    description = models.CharField(max_length=300, blank=True)
+    script = models.TextField()
+    parameters = models.JSONField(
+        default=list, blank=True, help_text="A list; each has a name, a default and a label."
+    )
+    project = models.ForeignKey(
+        Project,
+        models.SET_NULL,
+        null=True,
+        blank=True,
+        related_name="+",
+        help_text="Its members may use the template.",
+    )
+    site_wide = models.BooleanField(default=False, help_text="Every user may use it.")
+
+    class Meta:
+        ordering = ("name", "id")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def clean(self) -> None:
+        self.parameters = self.parameters or []
+        try:
+            self.script = self.script and script.clean(self.script)
+            parameters.check(self.parameters, self.script)
+        except Refusal as refusal:
+            raise ValidationError({"script": f"{capfirst(str(refusal))}."}) from None
+        except ValueError as error:
+            raise ValidationError({"parameters": f"{capfirst(str(error))}."}) from None
+
+    @classmethod
+    def open_to(cls, user: User) -> "models.QuerySet[Template]":
+        projects = Project.objects.filter(memberships__user=user)
+        shared = models.Q(site_wide=True) | models.Q(project__in=projects)
+        return cls.objects.filter(shared | models.Q(owner=user)).select_related("owner", "project")
