@@ -24,6 +24,7 @@ VALUES = {
     "stream": ["stdout"],
     "name": ["ocean"],
     "secret": ["wrong"],
+    "key": ["1", "serial"],
 }
 
 
@@ -60,6 +61,8 @@ def owned(as_):
     client.post(
         "/jobs/new/", {"script": f"#!/bin/sh\n#SBATCH -J '{MARKUP}'\necho {SECRET}{MARKUP}"}
     )
+    template = {"name": MARKUP, "script": SECRET + MARKUP, "parameters": f"A='{MARKUP}' # {MARKUP}"}
+    assert client.post("/templates/new/", template).url == "/templates/1/"
     assert Job.objects.get().name == MARKUP
 
 
