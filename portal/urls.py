@@ -30,6 +30,8 @@ API = (
     "terminals",
     "composer",
     "job_templates",
+    "job_records",
+    "one_job",
     "cluster",
     "profile",
     "files",

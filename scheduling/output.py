@@ -9,12 +9,20 @@ from scheduling.models import Attempt, Job
 from scheduling.refusals import Fault, Refusal
 
 
+def readable(text: str) -> str:
+    """A path or a script for showing: it need not be UTF-8."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
 def latest_attempt(job: Job, index: int | None) -> Attempt | None:
     """Of that task or, with no index, of an array's first task that has begun."""
-    attempts = job.attempts.exclude(stdout="")
+    # Asked by way of the task, so that the database need not sort a large array's attempts.
+    attempts = Attempt.objects.filter(task__job=job).exclude(stdout="").select_related("task")
     if index is not None and job.array:
         attempts = attempts.filter(task__first_index=index)
-    return attempts.order_by("task__first_index", "-id").first()
+    if attempt := attempts.order_by("task__first_index", "-id").first():
+        attempt.job = job
+    return attempt
 
 
 def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> streams.Excerpt:

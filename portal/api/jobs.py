@@ -1,8 +1,6 @@
 from typing import Any, cast
 
 from django.contrib.auth.models import User
-from django.http import Http404, HttpResponse
-from django.shortcuts import get_object_or_404
 from django.urls import path
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import generics, serializers, status
@@ -12,21 +10,20 @@ from rest_framework.views import APIView
 
 from portal import intake
 from portal.api.access import caller
+from portal.api.one_job import JobAction, OneJob, Output, OutputQuery
 from portal.api.serializers import JobSummary, NewJob, expectation
 from portal.job_filter import SUMMARIES, JobFilter
-from scheduling import outlook, output, site_view, units
+from scheduling import outlook, site_view
 from scheduling.dialects.spec import JobRef
-from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import control, finding
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.finding import Selection
 from scheduling.lifecycle.submitting import submit
 from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal, printable
 
+__all__ = ["Estimate", "JobAction", "Jobs", "ManyJobs", "OneJob", "Output", "OutputQuery"]
 MAX_JOBS_AT_ONCE = 5000
-_JOBS = SUMMARIES
 
 
 class Wish(serializers.Serializer[None]):
@@ -40,12 +37,6 @@ class Outcome(serializers.Serializer[None]):
     id = serializers.IntegerField()
     changed = serializers.BooleanField()
     refusal = serializers.CharField(allow_null=True)
-
-
-class OutputQuery(serializers.Serializer[None]):
-    stream = serializers.ChoiceField(("stdout", "stderr"), default="stdout")
-    task = serializers.IntegerField(default=None, min_value=0, max_value=MAX_INDEX)
-    offset = serializers.IntegerField(default=0, min_value=-(2**62), max_value=2**62)
 
 
 def _checked(serializer: serializers.BaseSerializer[Any]) -> Any:
@@ -124,53 +115,8 @@ class ManyJobs(APIView):
         return Response(outcomes)
 
 
-@extend_schema(responses=JobSummary)
-class OneJob(APIView):
-    def get(self, request: Request, job_id: int) -> Response:
-        return Response(JobSummary(get_object_or_404(_JOBS, id=job_id)).data)
-
-    def delete(self, request: Request, job_id: int) -> Response:
-        return JobAction().post(request, job_id, "cancel")
-
-
-class JobAction(APIView):
-    @extend_schema(
-        operation_id="jobs_act",
-        request=None,
-        responses=JobSummary,
-        parameters=[OpenApiParameter("verb", str, OpenApiParameter.PATH, enum=[*control.BY_VERB])],
-    )
-    def post(self, request: Request, job_id: int, verb: str) -> Response:
-        job = get_object_or_404(_JOBS, id=job_id)
-        if verb not in control.BY_VERB:
-            raise Http404
-        actor = Actor(cast(User, request.user), intake.HOST)
-        [result] = control.perform(control.BY_VERB[verb](), [Selection(job.id)], actor)
-        if result.refusal:
-            raise result.refusal
-        return Response(JobSummary(result.job).data)
-
-
-class Output(APIView):
-    @extend_schema(parameters=[OutputQuery], responses={(200, "application/octet-stream"): bytes})
-    def get(self, request: Request, job_id: int) -> HttpResponse:
-        job, query = (
-            get_object_or_404(_JOBS, id=job_id),
-            _checked(OutputQuery(data=request.query_params)),
-        )
-        if not (attempt := output.latest_attempt(job, query["task"])):
-            raise Refusal(Fault.STATE, f"job {job.id} has not run, so it has no output")
-        user = cast(User, request.user)
-        data, offset, size = output.read(attempt, query["stream"], query["offset"], units.MB, user)
-        headers = {"X-Offset": offset, "X-Size": size}
-        return HttpResponse(data, content_type="application/octet-stream", headers=headers)
-
-
 urlpatterns = [
     path("jobs/", Jobs.as_view()),
     path("jobs/estimate/", Estimate.as_view()),
     path("jobs/actions/", ManyJobs.as_view()),
-    path("jobs/<int:job_id>/", OneJob.as_view()),
-    path("jobs/<int:job_id>/output/", Output.as_view()),
-    path("jobs/<int:job_id>/<slug:verb>/", JobAction.as_view()),
 ]

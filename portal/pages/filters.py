@@ -11,6 +11,7 @@ from scheduling import units
 register = template.Library()
 register.filter("size", units.size_text)
 register.filter("clock", units.clock)
+register.filter("exact_size", units.exact_size)
 
 
 @register.simple_tag

@@ -1,149 +1,190 @@
-import codecs
+"""One job's page. While it is open, job.js asks `live` for whatever has changed."""
+
+import secrets
+import threading
 from typing import Any
 
 from django import forms
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required
 from django.core.exceptions import PermissionDenied
-from django.http import Http404, HttpResponse
+from django.http import Http404, HttpResponse, JsonResponse, QueryDict
 from django.shortcuts import get_object_or_404, redirect, render
+from django.template.loader import render_to_string
 from django.urls import path
-from django.utils import timezone
+from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
-from portal import intake
+from portal import job_actions
+from portal.pages import job_logs
+from portal.pages.job_parts import Sight
 from portal.pages.requests import SignedIn
-from scheduling import output as job_output
-from scheduling import site_view
-from scheduling.dialects import DIALECTS, hostlist
+from scheduling import units, workflow
 from scheduling.indices import MAX_INDEX
-from scheduling.lifecycle import control
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.finding import Selection
 from scheduling.models import Job
-from scheduling.outlook import Reader
+from scheduling.output import readable
 from scheduling.refusals import Refusal
-from scheduling.units import KB
 
-TAIL_BYTES = 64 * KB  # A page shows the end of a log, so a long one costs no more than a short one.
-ROWS_SHOWN = 50
+TASKS_A_SECOND = 10_000  # The page of a larger array asks less often, since each answer costs more.
+# However many pages are open and however slow a node is, most threads stay free for other work.
+_readers = threading.BoundedSemaphore(2)
+_DONE = {"checkpoint": "A checkpoint was asked for.", "migrate": "It is being moved."}
+
+
+def _number(most: int = 2**62, least: int = 0) -> forms.IntegerField:
+    return forms.IntegerField(required=False, min_value=least, max_value=most)
 
 
 class Position(forms.Form):
-    task = forms.IntegerField(required=False, min_value=0, max_value=MAX_INDEX)
-    attempt = forms.IntegerField(required=False)
-    offset = forms.IntegerField(required=False, min_value=0, max_value=2**62)
+    """What a page shows, and how far it has got."""
+
+    task, first, last = _number(MAX_INDEX), _number(MAX_INDEX), _number(MAX_INDEX)
+    attempt, offset, stdout, stderr = _number(), _number(), _number(), _number()
+    near = forms.RegexField(
+        rf"\A[0-9]{{1,18}}(,[0-9]{{1,18}}){{0,{workflow.MOST_JOBS}}}\Z", required=False
+    )
 
 
-def _position(request: SignedIn) -> dict[str, Any]:
-    form = Position(request.GET)
+class Size(forms.Form):
+    memory, walltime = _number(units.MAX_BYTES, units.MB), _number(units.MAX_SECONDS, 1)
+    key = forms.CharField(required=False)
+
+
+def _cleaned(form: forms.Form) -> dict[str, Any]:
     if not form.is_valid():
         raise Http404
     return form.cleaned_data
 
 
-def _job(job_id: int) -> Job:
-    return get_object_or_404(Job.objects.select_related("owner", "project", "queue"), id=job_id)
+def _sight(request: SignedIn, job_id: int) -> tuple[Sight, dict[str, Any]]:
+    job = get_object_or_404(Job.objects.select_related("owner", "project", "queue"), id=job_id)
+    at = _cleaned(Position(request.GET))
+    near = [int(number) for number in at["near"].split(",") if number]
+    index = at["task"] if job.array else None
+    sight = Sight(job, request.user, index, at["first"], at["last"], near)
+    if sight.is_open and index is not None and not sight.task:
+        raise Http404
+    return sight, at
 
 
-def _readable(text: str) -> str:
-    return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+def _context(sight: Sight) -> dict[str, Any]:
+    """`span` and `place` are the queries of links that keep the grid, and the task as well."""
+    span, place = QueryDict(mutable=True), QueryDict(mutable=True)
+    for name, value in {"first": sight.first, "last": sight.last, "task": sight.index}.items():
+        for query in () if value is None else (place,) if name == "task" else (span, place):
+            query[name] = str(value)
+    return {"sight": sight, "job": sight.job, "span": span.urlencode(), "place": place.urlencode()}
 
 
-def _status(request: SignedIn, job: Job) -> dict[str, Any]:
-    index, is_open = _position(request)["task"], job.is_open_to(request.user)
-    attempt = job_output.latest_attempt(job, index)
-    if job.spec.interactive:
-        attempt = job.attempts.exclude(started_at=None).last()
-    live = job.tasks.filter(ended_at=None)
-    suspended = job.state == "suspended"
-    tasks = list(job.tasks.order_by("first_index")[: ROWS_SHOWN + 1]) if job.array else []
-    return {
-        "job": job,
-        "is_open": is_open,
-        "dialect": DIALECTS[job.dialect].title,
-        "attempt": attempt,
-        "nodes": attempt and hostlist.fold(attempt.node_names),
-        "expected": Reader(site_view.current()).of(job) if job.state == "queued" else None,
-        "elapsed": attempt and attempt.elapsed_seconds(timezone.now(), suspended),
-        "is_held": live.exclude(holds="").exists(),
-        "events": list(job.events.order_by("-id")[:ROWS_SHOWN])[::-1] if is_open else [],
-        "stdout_path": attempt and _readable(attempt.stdout),
-        "tasks": tasks[:ROWS_SHOWN],
-        "has_more_tasks": len(tasks) > ROWS_SHOWN,
+@login_required
+@never_cache
+def page(request: SignedIn, job_id: int) -> HttpResponse:
+    sight, _ = _sight(request, job_id)
+    if sight.is_open and sight.workflow.links:
+        sight.near = [job.id for job in sight.workflow.jobs]
+    context = {**_context(sight), "stamps": sight.stamps(), "key": secrets.token_urlsafe()}
+    return render(request, "jobs/job.html", context)
+
+
+def _logs(sight: Sight, at: dict[str, Any]) -> dict[str, job_logs.Piece]:
+    """A stream is left out if it cannot be read just now."""
+    attempt = sight.attempt
+    if not sight.streams or not _readers.acquire(timeout=0.05):
+        return {}
+    try:
+        is_same = attempt and attempt.pk == at["attempt"]
+        return {
+            name: job_logs.follow(
+                attempt, name, at[name] if is_same else None, sight.is_over, sight.user
+            )
+            for name in sight.streams
+        }
+    finally:
+        _readers.release()
+
+
+@login_required
+@never_cache
+def live(request: SignedIn, job_id: int) -> HttpResponse:
+    """The parts whose stamps are not the page's, and new output. 204 if there is neither."""
+    sight, at = _sight(request, job_id)
+    context = _context(sight)
+    parts = {
+        name: {"stamp": stamp, "html": render_to_string(f"jobs/parts/{name}.html", context)}
+        for name, stamp in sight.stamps().items()
+        if request.GET.get(name) != stamp
+    }
+    attempt, logs = sight.attempt, _logs(sight, at)
+    is_unread = len(logs) < len(sight.streams)
+    more = sight.may_change or is_unread or any(piece.more for piece in logs.values())
+    is_news = any(piece.text or piece.offset != at[name] for name, piece in logs.items())
+    is_first = logs and at["attempt"] != (attempt.pk if attempt else 0)
+    if more and not (parts or is_news or is_first):
+        return HttpResponse(status=204)
+    return JsonResponse(
+        {
+            "parts": parts,
+            "attempt": attempt.pk if attempt else 0,
+            "logs": {name: _log(sight, name, piece) for name, piece in logs.items()},
+            "more": more or "workflow" in parts,  # The page has yet to name its new neighbours.
+            "pause": 1 + min(sight.job.task_count // TASKS_A_SECOND, 30),
+        }
+    )
+
+
+def _log(sight: Sight, stream: str, piece: job_logs.Piece) -> dict[str, Any]:
+    attempt = sight.attempt
+    return piece._asdict() | {
+        "skipped": piece.skipped and units.size_text(piece.skipped),
+        "path": readable(getattr(attempt, stream, "")),
+        "task": attempt.task.first_index if attempt and sight.job.array else None,
     }
 
 
 @login_required
-def page(request: SignedIn, job_id: int) -> HttpResponse:
-    job = _job(job_id)
-    context = _status(request, job)
-    if context["is_open"]:
-        spec = job.spec
-        is_joined = spec.join or not (
-            spec.stderr or DIALECTS[job.dialect].default_output(spec, "stderr")[0]
-        )
-        streams = {"stdout": "Output"} | ({} if is_joined else {"stderr": "Errors"})
-        context |= {"script": _readable(job.payload.script), "streams": streams}
-        context["task"] = _position(request)["task"]
-    return render(request, "jobs/job.html", context)
-
-
-@login_required
 def status(request: SignedIn, job_id: int) -> HttpResponse:
-    return render(request, "jobs/status_update.html", _status(request, _job(job_id)))
+    """The state and the facts alone, as a fragment."""
+    return render(request, "jobs/status.html", _context(_sight(request, job_id)[0]))
 
 
 @login_required
 def output(request: SignedIn, job_id: int, stream: str) -> HttpResponse:
     """What has been written since `offset`, followed by the element that asks for more."""
-    job, position = _job(job_id), _position(request)
-    if not job.is_open_to(request.user):
+    sight, at = _sight(request, job_id)
+    if not sight.is_open:
         raise PermissionDenied
-    attempt = job_output.latest_attempt(job, position["task"])
-    context = {**position, "job": job, "stream": stream, "more": not job.ended_at}
-    if not attempt:
-        context["note"] = "It did not run." if job.ended_at else "It has not started yet."
-        return render(request, "jobs/output.html", context)
-    offset = position["offset"] if position["attempt"] == attempt.pk else None
-    try:
-        start = -TAIL_BYTES if offset is None else offset
-        excerpt = job_output.read(attempt, stream, start, TAIL_BYTES, request.user)
-        if excerpt.size - excerpt.offset > 8 * TAIL_BYTES:  # It writes faster than anyone reads.
-            excerpt = job_output.read(attempt, stream, -TAIL_BYTES, TAIL_BYTES, request.user)
-    except Refusal as refusal:
-        return render(request, "jobs/output.html", {**context, "note": f"Fairway {refusal}"})
-    end = excerpt.offset + len(excerpt.data)
-    more = context["more"] or end < excerpt.size
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    context |= {
-        "text": decoder.decode(excerpt.data, final=not more),
-        "skipped": max(excerpt.offset - (offset or 0), 0),
-        "attempt": attempt.pk,
-        "offset": end - len(decoder.getstate()[0]),  # Half a character is read again.
-        "more": more,
-        "note": "" if excerpt.size else "Nothing so far." if more else "Nothing was written.",
-    }
+    attempt = sight.attempt
+    offset = at["offset"] if attempt and attempt.pk == at["attempt"] else None
+    piece = job_logs.follow(attempt, stream, offset, sight.is_over, request.user)
+    context = piece._asdict() | {"attempt": attempt and attempt.pk}
+    context["more"] = piece.more or not sight.is_over
     return render(request, "jobs/output.html", context)
 
 
 @login_required
 @require_POST
 def act(request: SignedIn, job_id: int, verb: str) -> HttpResponse:
-    job = _job(job_id)
-    if verb not in control.BY_VERB:
+    sight, _ = _sight(request, job_id)
+    job, user = sight.job, request.user
+    if verb != "resubmit" and verb not in job_actions.BY_VERB:
         raise Http404
-    if not job.is_open_to(request.user):
+    if not sight.is_open:
         raise PermissionDenied
-    actor = Actor(request.user, intake.HOST)
-    [result] = control.perform(control.BY_VERB[verb](), [Selection(job.id)], actor)
-    if result.refusal:
-        messages.error(request, f"Nothing was done: {result.refusal}.")
-    return redirect(job)
+    try:
+        if verb == "resubmit":
+            size = _cleaned(Size({**request.GET.dict(), **request.POST.dict()}))
+            return redirect(job_actions.resubmit(job, user, **size))
+        job_actions.act(job, verb, user, sight.index)
+        if verb in _DONE:
+            messages.success(request, _DONE[verb])
+    except Refusal as refusal:
+        messages.error(request, f"Nothing was done: {refusal}.")
+    return redirect(f"{job.get_absolute_url()}?{_context(sight)['place']}".rstrip("?"))
 
 
 urlpatterns = [
     path("jobs/<int:job_id>/", page, name="job"),
+    path("jobs/<int:job_id>/live/", live, name="job-live"),
     path("jobs/<int:job_id>/status/", status, name="job-status"),
     path("jobs/<int:job_id>/output/<slug:stream>/", output, name="job-output"),
     path("jobs/<int:job_id>/<slug:verb>/", act, name="job-action"),

@@ -8,12 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from django.db.models import F
+
+from scheduling import task_grid
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import attempts, loading
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.finding import Selection
 from scheduling.lifecycle.turn import changing
-from scheduling.models import Job, Task
+from scheduling.models import Attempt, Job, Task
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import ACTIVE, FINISHED, WAITING, State
 
@@ -68,7 +71,10 @@ def _perform_on(batch: Batch, action: Action, result: Result, indices: IndexSet 
     if action.states & FINISHED and (indices or not job.live):
         alone = Job.objects.filter(id=job.id)
         known = {task.pk for task in rows}
-        finished = loading.tasks_of({job.id: job}, alone, ended_at__isnull=False)
+        only: dict[str, object] = {"state__in": action.states & FINISHED}
+        if indices and len(indices) == 1:  # A large array is not read for the sake of one task.
+            only["pk"] = getattr(task_grid.task_at(job, indices.first), "pk", None)
+        finished = loading.tasks_of({job.id: job}, alone, **only)
         rows += [task for task in finished if task.pk not in known]
     rows = [row for row in rows if indices is None or row.indices & indices]
     if not rows:
@@ -88,8 +94,10 @@ def _perform_on(batch: Batch, action: Action, result: Result, indices: IndexSet 
 def _forget_old_ends(job: Job) -> None:
     """After finished tasks went back to the queue, only those that stay finished count."""
     live = {task.pk for task in job.live}
-    stored = loading.tasks_of({job.id: job}, Job.objects.filter(id=job.id), ended_at__isnull=False)
-    statuses = (task.attempt.exit_status for task in stored if task.attempt and task.pk not in live)
+    final = job.attempts.filter(ended_at=F("task__ended_at"))
+    rows = final.values_list("task", "cause", "signal", "exit_code")
+    ends = {row[1:] for row in rows if row[0] not in live}
+    statuses = (Attempt(cause=c, signal=s, exit_code=e).exit_status for c, s, e in ends)
     job.exit_status = max((status for status in statuses if status is not None), default=None)
     job.aborted_count = min(job.aborted_count, job.failed_count + job.cancelled_count)
 

@@ -18,7 +18,7 @@
       return { label, data, ...look, ...(spec.type === "line" ? line : {}) };
     });
     const amount = (value) => `${value.toLocaleString("en", { maximumFractionDigits: 2 })} ${spec.unit ?? ""}`;
-    const time = spec.x === "seconds" ? { type: "linear", bounds: "data", ticks: { callback: clock, maxTicksLimit: 6 } } : {};
+    const time = spec.x === "seconds" ? { type: "linear", bounds: "data", ticks: { callback: clock, maxTicksLimit: 6, includeBounds: false } } : {};
     const callbacks = { label: (item) => `${item.dataset.label}: ${amount(item.parsed.y)}` };
     if (spec.x === "seconds") callbacks.title = ([item]) => clock(item.parsed.x);
     Object.assign(Chart.defaults, { color: colour("quiet"), borderColor: colour("line") });
