@@ -80,7 +80,7 @@ class Socket(APIView):
     )
     def get(self, request: Request, job_id: int) -> HttpResponse:
         """Attach to the shell by a WebSocket, whose binary messages carry a session's frames."""
-        token = request.headers.get("Authorization", "").rpartition(" ")[2]
+        token = request.headers["Authorization"].split()[-1]
         return _terminal(request, job_id).attach(request._request, token=token)
 
 

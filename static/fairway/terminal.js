@@ -30,6 +30,7 @@ function setAttribute(name, value) {
 const screen = new Terminal({
   fontFamily: getComputedStyle(document.body).getPropertyValue("--mono"),
   fontSize: 14,
+  lineHeight: 1.15, // With less, some fonts lose their underscores.
   scrollback: 5000,
   minimumContrastRatio: 4.5,
   theme: { background: "#0d1316", foreground: "#e3e9ec", cursor: "#5fcfc7", selectionBackground: "#2b5f5c" },
