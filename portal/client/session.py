@@ -103,7 +103,7 @@ class Conversation:
         self.disconnect()
         connection.setblocking(False)
         self.connection = connection
-        if not self.welcome:  # Otherwise what it says depends on who has come.
+        if not (self.welcome and self._their_name):  # Otherwise it must first hear who has come.
             self._outgoing += preface + self._hello()
 
     def _hello(self) -> bytes:
@@ -217,7 +217,7 @@ class Conversation:
                 break
             data = bytes(self._incoming[HEADER.size : end])
             del self._incoming[:end]
-            if kind == HELLO and self.welcome:
+            if kind == HELLO and self.welcome and self._their_name:
                 if self._their_name != data[COUNT.size :]:
                     self._unconfirmed.clear()
                     self._confirmed = self._received = 0
