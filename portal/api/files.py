@@ -204,3 +204,5 @@ class Content(APIView):
 
 VIEWS = {"": One, "entries/": Entries, "move/": Move, "text/": Text, "content/": Content}
 urlpatterns = [path(f"files/{route}", view.as_view()) for route, view in VIEWS.items()]
+# `curl -T` would add its file's name to a route that ends in a slash.
+urlpatterns.append(path("files/content", Content.as_view(schema=None)))

@@ -108,7 +108,7 @@ def test_an_upload_appears_whole_and_replaces_only_when_told_to(api, here):
     assert path.read_bytes() == data
     api("put", "content/", b"new", path=path, replace=1)
     assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o750)
-    api("put", "content/", b"", path=here / "empty")
+    api("put", "content", b"", path=here / "empty")
     assert sorted(os.listdir(here)) == ["empty", "input"]
 
 

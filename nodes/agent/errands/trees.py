@@ -100,7 +100,8 @@ def move(wire: Wire, path: str, to: str, replace: bool) -> Message:
         finally:
             with suppress(OSError):
                 _remove(wire, draft, None, os.lstat(draft).st_dev)
-        _remove(wire, path, None, status.st_dev)
+        if os.path.samestat(os.lstat(path), status):  # Else `to` was its name on another mount.
+            _remove(wire, path, None, status.st_dev)
     return {"path": to}
 
 
