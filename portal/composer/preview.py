@@ -56,6 +56,9 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
         reason, start = "Once its dependencies are met", None
     if submission.hold:
         reason, start = "Once you release it", None
+    if spec.workdir == "~" != spec.submit_dir and "_O_WORKDIR" not in submission.script:
+        directive = "#$ -cwd" if spec.dialect == "sge" else "#PBS -d ."
+        warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
     hours = len(spec.indices) * spec.walltime_seconds / 3600 if spec.walltime_seconds else None
     costs = [hours and hours * count for count in (spec.total_cpus, spec.total_gpus)]
     today = timezone.localdate(timezone=timezone.get_default_timezone())

@@ -30,15 +30,15 @@ def script_field(rows: int) -> forms.CharField:
 
 
 class JobForm(forms.Form):
-    script = script_field(20)
+    script = script_field(14)
     dialect = forms.ChoiceField(choices=draft.DIALECT_CHOICES, required=False)
     name = _text("Name", "job")
     project = _choice("Project")
     queue = _choice("Queue")
     cores = _text("Cores", help_text="For each task.", inputmode="numeric")
-    memory = _text("Memory", help_text="In all: 8GB.")
+    memory = _text("Memory", "e.g. 8GB", "In all.")
     walltime = _text("Walltime", help_text="HH:MM:SS")
-    tasks = _text("Tasks", "1", "MPI ranks, in all.", inputmode="numeric")
+    tasks = _text("Tasks", "1", "MPI ranks.", inputmode="numeric")
     nodes = _text("Nodes", "any", inputmode="numeric")
     gpus = _text("GPUs", "0", "In all.", inputmode="numeric")
     workdir = forms.CharField(label="Directory", required=False, max_length=4000)
@@ -65,8 +65,11 @@ class JobForm(forms.Form):
     # A form that is sent twice makes one job.
     key = forms.CharField(required=False, widget=forms.HiddenInput)
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, user: User | None = None, view: SiteView | None = None) -> None:
+        """The user and the view are needed only to show it."""
         super().__init__(data, label_suffix="")
+        if user and view:
+            self._offer(user, view)
 
     def clean_mail(self) -> str:
         return "".join(sorted(set(self.cleaned_data["mail"])))
@@ -89,7 +92,7 @@ class JobForm(forms.Form):
         texts = {name: "on" if value is True else value or "" for name, value in given.items()}
         return {n: text for n, text in texts.items() if text != str(shown.get(n, "")).strip()}
 
-    def offer(self, user: User, view: SiteView) -> None:
+    def _offer(self, user: User, view: SiteView) -> None:
         projects = projects_of(user, view)
         queues = [name for name, queue in view.queues.items() if queue.enabled]
         offers = {

@@ -67,8 +67,13 @@ def _open(query: QueryDict, user: User, view: SiteView) -> tuple[Draft, dict[str
         draft.change({"dependencies": f"{kind}:{_job_number(given['after'])}"})
         earlier = Job.objects.filter(owner=user, id=int(given["after"])).first()
         rest.setdefault("workdir", printable(earlier.spec.submit_dir) if earlier else "")
-    draft.type_in({name: given[name] for name in _OVERRIDES if given.get(name)})
-    rest |= {name: given[name] for name in _OVERRIDES if name in draft.refused and name in given}
+    typed = {name: given[name] for name in _OVERRIDES if given.get(name)}
+    size = draft.read().request
+    if size.tasks and re.fullmatch(r"[0-9]{1,7}", typed.get("cores", "")):  # They are in all.
+        total = int(typed.pop("cores"))
+        typed |= {"cores": str(-(-total // size.tasks))} if size.cores else {"tasks": str(total)}
+    draft.type_in(typed)
+    rest |= {name: text for name, text in typed.items() if name in draft.refused}
     return draft, rest | {name: given[name] for name in ("workdir",) if name in given}
 
 
@@ -103,12 +108,11 @@ def _shown(draft: Draft) -> dict[str, str]:
 def _render(
     request: SignedIn, data: dict[str, Any], refused: dict[str, str], **context: Any
 ) -> HttpResponse:
-    form, view = JobForm(data), site_view.current()
+    form = JobForm(data, request.user, view := site_view.current())
     form.errors.pop("script", None)
     for name, why in refused.items():
         if name not in form.errors:
             form.add_error(name, why)
-    form.offer(request.user, view)
     if number := form.cleaned_data.get("copy"):
         try:
             context["copy"] = Copy(number, request.user, view)

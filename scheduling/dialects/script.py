@@ -18,6 +18,7 @@ _TYPOGRAPHIC = str.maketrans(
     | dict.fromkeys("\u201c\u201d\u201e", '"')
     | dict.fromkeys("\u2018\u2019", "'")
 )
+_TYPOGRAPHIC_MARK = re.compile(f"[{''.join(map(chr, _TYPOGRAPHIC))}]")
 _BEFORE_COMMENT = re.compile(r"""(?:[^#"'\\]+|\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<=\S)#)*""")
 _OPTION_START = rf"\s*[-{DASHES}]"
 
@@ -70,7 +71,7 @@ class HeaderRules:
         if not self.prefix:
             return
         marker = re.compile(rf"(\s*)({re.escape(self.prefix)})(?=\s|[-{DASHES}]|$)", re.I)
-        lines = enumerate(script.translate(_TYPOGRAPHIC).split("\n"), 1)
+        lines = enumerate(plain(script).split("\n"), 1)
         first_command = passed_over = 0
         for number, line in lines:
             if not (match := marker.match(line)):
@@ -117,7 +118,7 @@ class HeaderRules:
 
 def plain(text: str) -> str:
     """With typographic quotes and blanks as a directive's reader takes them."""
-    return text.translate(_TYPOGRAPHIC)
+    return _TYPOGRAPHIC_MARK.sub(lambda mark: mark[0].translate(_TYPOGRAPHIC), text)
 
 
 def comment_of(directive: str) -> str:

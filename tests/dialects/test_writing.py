@@ -78,6 +78,8 @@ def test_what_is_written_is_read_back_and_all_else_stays(system):
         (PBS, "-l select=2:rmem=1gb", {"memory": 8 * GB}, "-l select=2:mem=4GB"),
         (PBS, "-W umask=022,depend=afterok:1", {"dependencies": ""}, "-W umask=022"),
         (SGE, "-pe smp 2 -l h_vmem=1G", {"memory": 8 * GB}, "-pe smp 2 -l h_vmem=4G"),
+        (SGE, "-soft -l h_rt=5", {"walltime": 60}, "-soft -l h_rt=5\n#$ -hard -l h_rt=00:01:00"),
+        (PBS, "-c c=30", {"checkpoint_every": None}, "--checkpoint=signal"),
         (SGE, "-pe smp 2 -l mem=2G", {"cores": 4}, "-pe smp 4 -l memory=1G"),
     ],
 )

@@ -101,6 +101,17 @@ def test_a_copy_has_all_that_the_command_line_gave(as_, system, options):
         assert new.spec.process_limits.get("AS") in (None, (None, 2 * GB))
 
 
+def test_a_link_gives_a_copys_cores_in_all(as_):
+    client, old = as_("owner"), from_command_line("sge", "-pe mpi 4")
+    client.post("/jobs/new/", opened(client, f"copy={old.id}&cores=2"))
+    assert Job.objects.latest("id").spec.slots == [(2, 2)]
+
+
+def test_a_check_warns_of_a_job_that_would_not_start_in_its_directory(as_):
+    answer = as_("owner").post("/jobs/new/check/", {"script": "#$ -N a", "workdir": "/data"})
+    assert "add #$ -cwd to start in /data" in answer.json()["html"]
+
+
 def test_only_its_owner_may_copy_a_job(as_):
     as_("owner")
     job = from_command_line("slurm", "-J a", "#!/bin/sh\necho private words\n")

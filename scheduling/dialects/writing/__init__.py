@@ -15,7 +15,7 @@ from scheduling.dialects.writing.header import Header
 from scheduling.dialects.writing.pbs import PbsWriter
 from scheduling.dialects.writing.sge import GridEngineWriter
 from scheduling.dialects.writing.slurm import SlurmWriter
-from scheduling.refusals import Refusal, excerpt
+from scheduling.refusals import Fault, Refusal, excerpt
 
 MOST_ERRORS = 10
 _WRITERS: dict[str, type[Writer]] = {
@@ -36,6 +36,10 @@ class Reading(NamedTuple):
     errors: list[Refusal]
 
 
+def _are_too_many(errors: list[Refusal]) -> bool:
+    return len(errors) == MOST_ERRORS or any(error.fault == Fault.TOO_BIG for error in errors)
+
+
 def read(text: str, dialect: Dialect, terms: Terms) -> Reading:
     """What a clean script's directives ask for. A wrong line is noted and passed over."""
     origin, errors = Origin(datetime.now(UTC), "/here"), list[Refusal]()
@@ -47,7 +51,7 @@ def read(text: str, dialect: Dialect, terms: Terms) -> Reading:
             break
         except Refusal as refusal:
             errors.append(refusal)
-            if not refusal.line or len(errors) == MOST_ERRORS:
+            if not refusal.line or _are_too_many(errors):
                 text = ""
                 break
             lines, position = text.split("\n"), refusal.line - 1
@@ -66,7 +70,7 @@ def read(text: str, dialect: Dialect, terms: Terms) -> Reading:
 def write(text: str, dialect: Dialect, changes: Mapping[str, Any], terms: Terms) -> str:
     """A clean script with some fields changed. Refuses what the dialect cannot say."""
     before = read(text, dialect, terms)
-    if any(not error.line for error in before.errors) or len(before.errors) == MOST_ERRORS:
+    if any(not error.line for error in before.errors) or _are_too_many(before.errors):
         raise Refusal(before.errors[0].fault, "the directives have errors; mend those first")
     wanted, header = dataclasses.replace(before.request, **changes), Header(text, dialect)
     _WRITERS[dialect.name](header, before.spec, wanted, terms).write(changes)

@@ -33,13 +33,15 @@ class Writer(abc.ABC):
         self.header, self.spec, self.wanted, self.terms = header, spec, wanted, terms
 
     def write(self, changed: Collection[str]) -> None:
+        checkpoints = {"checkpoint", "checkpoint_every"}
+        if checkpoints & set(changed) and self.header.texts("c", "ckpt"):  # They stand for both.
+            changed = checkpoints.union(changed)
         for name, option in (self.plain | _OWN).items():
             if name in changed:
                 value = getattr(self.wanted, name)
                 self.header.put(option, value is True or fields.show(name, value))
         if "checkpoint" in changed:
-            native = () if self.wanted.checkpoint else ("c", "ckpt")
-            self.header.put("--checkpoint", self.wanted.checkpoint, *native)
+            self.header.put("--checkpoint", self.wanted.checkpoint, "c", "ckpt")
         self._write(set(changed))
 
     @abc.abstractmethod

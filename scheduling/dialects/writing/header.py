@@ -57,6 +57,12 @@ class Header:
                 found = _lenient(dialect).scan(script.words(directives[number], number))
                 if not found.operands:
                     line.items = [Item(g.option.key, g.name, g.text) for g in found.given]
+        self._are_wishes = False  # Grid Engine's -soft makes mere wishes of what follows it.
+        for _, items, item in self._find(("soft", "hard", "l", "q")):
+            if item.key in ("soft", "hard"):
+                self._are_wishes = item.key == "soft"
+            elif self._are_wishes:
+                items[items.index(item)] = item._replace(key="wish")
 
     def texts(self, *keys: str) -> list[str]:
         return [item.text for _, _, item in self._find(keys)]
@@ -93,7 +99,8 @@ class Header:
         shebangs = [n for n, line in enumerate(top) if line.text.lstrip().startswith("#!")][:1]
         item = Item(self.dialect.options.by_name[name].key, name, text)
         position = (directives or shebangs or [-1])[-1] + 1
-        self._lines.insert(position, _Line("", [item], is_changed=True))
+        hard = [Item("hard", "-hard", "")] if self._are_wishes and item.key in ("l", "q") else []
+        self._lines.insert(position, _Line("", [*hard, item], is_changed=True))
 
     def disable(self) -> list[str]:
         """Turn the directives into comments. Returns them as they were."""
