@@ -9,6 +9,7 @@ asks what static/fairway/job.js does, and types five keys a second in each termi
 
 import json
 import multiprocessing
+import os
 import random
 import re
 import statistics
@@ -33,6 +34,7 @@ from tests.support.web_terminal import WebTerminal
 
 PAGES, TERMINALS, KEYS_A_SECOND = 50, 10, 5
 WRITER = "while :; do echo step $((n += 1)): residual 0.$RANDOM; sleep 1; done"
+GAP = "from one piece of a page's output to the next"
 Times = dict[str, list[float]]
 
 
@@ -70,7 +72,7 @@ class Browsers:
         [live] = re.findall(r'data-live="([^"]*)"', html)
         has = dict(re.findall(r'data-part="(\w+)" data-stamp="([^"]*)"', html))
         has |= dict.fromkeys(["attempt", "near", *re.findall(r'data-stream="(\w+)"', html)], "")
-        pause = shortest = lines = 0.0
+        pause, shortest, grew_at = 0.0, 0.0, time.perf_counter()
         while not self.closed.wait(pause * random.uniform(0.9, 1.1)):
             with timed(self.times["a job page's poll"]):
                 answer = get(unescape(live), **has)
@@ -81,10 +83,11 @@ class Browsers:
             has |= {name: part["stamp"] for name, part in news["parts"].items()}
             for name, piece in news["logs"].items():
                 has |= {name: piece["offset"], "attempt": news["attempt"]}
-                lines += piece["text"].count("\n")
+                if piece["text"]:
+                    self.times[GAP].append(1000 * (time.perf_counter() - grew_at))
+                    grew_at = time.perf_counter()
             pause = shortest = news["pause"]
-        if not lines:
-            raise RuntimeError(f"the page of job {job} showed no output")
+        self.times[GAP].append(1000 * (time.perf_counter() - grew_at))  # A starved page counts too.
 
     def _shell(self, job: int) -> WebTerminal:
         [wish] = re.findall(r'<script id="wish"[^>]*>(.*?)<', self.tab()(f"/terminal/{job}/").text)
@@ -130,6 +133,19 @@ class Browsers:
         parent.send(dict(self.times))
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of a process and all beneath it."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        children = " ".join(
+            path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")
+        )
+    except OSError:
+        return 0
+    own = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return own + sum(cpu_seconds(int(child)) for child in children.split())
+
+
 def measure(site: Site, shell: Shell, browsers: Browsers, seconds: float) -> Times:
     get, deadline = browsers.tab(), time.monotonic() + seconds
     asks: dict[str, Callable[[], object]] = {
@@ -173,9 +189,11 @@ def run(site: Site, shell: Shell, seconds: float) -> None:
         theirs.close()
         time.sleep(5 * bool(tabs))  # While they open.
         ours.send("start")
+        began, used = time.monotonic(), cpu_seconds(site.process.pid)
         times = measure(site, shell, browsers, seconds)
+        cores = (cpu_seconds(site.process.pid) - used) / (time.monotonic() - began)
         ours.send("end")
-        print(title)
+        print(f"{title}: the controller uses {cores:.2f} cores, without its database")
         for name, found in (times | ours.recv()).items():
             median, late = statistics.median(found), sorted(found)[len(found) * 95 // 100]
             print(f"  {name}: median {median:.1f} ms, 95% within {late:.1f} ms, of {len(found)}")

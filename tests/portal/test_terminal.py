@@ -157,6 +157,10 @@ def test_only_the_owner_comes_to_a_terminal(owner, as_):
         for end in ("", "status/", "socket/"):
             assert as_(name).get(address + end, headers=origin).status_code == 403
 
+    as_("owner").post(re.search(r'id="end"[^>]* action="(.*?)"', as_("owner").get(address).text)[1])
+    assert "The job has ended" in as_("owner").get(address).text
+    assert address not in as_("owner").get("/terminal/").text
+
 
 def test_a_terminal_that_cannot_run_is_refused_and_the_form_is_kept(owner):
     text = owner.post("/terminal/", {"cores": "400", "memory": "3GB"}).text
