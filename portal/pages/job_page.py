@@ -21,7 +21,7 @@ from portal.pages.job_parts import Sight
 from portal.pages.requests import SignedIn
 from scheduling import units, workflow
 from scheduling.indices import MAX_INDEX
-from scheduling.models import Job
+from scheduling.models import Job, Task
 from scheduling.output import readable
 from scheduling.refusals import Refusal
 
@@ -79,9 +79,13 @@ def _context(sight: Sight) -> dict[str, Any]:
 @login_required
 @never_cache
 def page(request: SignedIn, job_id: int) -> HttpResponse:
-    sight, _ = _sight(request, job_id)
-    if sight.is_open and sight.workflow.links:
-        sight.near = [job.id for job in sight.workflow.jobs]
+    try:
+        sight, _ = _sight(request, job_id)
+    except Http404:  # A task of a Slurm array has a job number of its own.
+        task = get_object_or_404(Task.objects.exclude(job=job_id), number=min(job_id, 2**62))
+        return redirect(f"/jobs/{task.job_id}/?task={task.first_index}")
+    if sight.is_open and sight.workflow.links:  # The stamp must be of the graph as it is drawn.
+        sight.neighbours = [(job.id, job.state, job.ended_at) for job in sight.workflow.jobs]
     context = {**_context(sight), "stamps": sight.stamps(), "key": secrets.token_urlsafe()}
     return render(request, "jobs/job.html", context)
 

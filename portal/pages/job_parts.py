@@ -103,7 +103,7 @@ class Sight:
             marks["charts"] = measured
             marks["workflow"] = (self.neighbours, job.dependents.count(), job.reason)
             if job.array:
-                marks["tasks"] = (whole, event)
+                marks["tasks"] = (whole, event, own)
         return {name: f"{zlib.crc32(ascii(mark).encode()):x}" for name, mark in marks.items()}
 
     @property

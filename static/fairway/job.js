@@ -100,6 +100,9 @@ page.addEventListener("keydown", (event) => {
   next.focus();
 });
 
+// The second click of a double click would be told that there is nothing left to do.
+page.addEventListener("click", (event) => event.detail > 1 && event.target.form && event.preventDefault());
+
 const pad = (number) => String(Math.floor(number)).padStart(2, "0");
 setInterval(() => {
   for (const clock of page.querySelectorAll("[data-seconds]")) {
