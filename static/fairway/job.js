@@ -4,6 +4,7 @@
 import { Log } from "./log.js";
 
 const LONGEST_PAUSE = 8; // Seconds.
+const SCROLLING = ".scrolls, .graph, .dense";
 const page = document.getElementById("job");
 const parts = [...page.querySelectorAll("[data-part]")];
 const streams = [...page.querySelectorAll("[data-stream]")].map((card) => ({
@@ -26,12 +27,13 @@ function address() {
 
 function replace(part, { stamp, html }) {
   const selection = getSelection();
-  if (part.matches(":active") || (!selection.isCollapsed && selection.containsNode(part, true))) return false;
+  const isInUse = part.matches(":active") || part.querySelector("input:focus");
+  if (isInUse || (!selection.isCollapsed && selection.containsNode(part, true))) return false;
   const focused = part.contains(document.activeElement) && document.activeElement.id;
-  const scrolled = [...part.querySelectorAll(".scrolls, .graph")].map((box) => [box.scrollLeft, box.scrollTop]);
+  const scrolled = [...part.querySelectorAll(SCROLLING)].map((box) => [box.scrollLeft, box.scrollTop]);
   part.innerHTML = html;
   part.dataset.stamp = stamp;
-  part.querySelectorAll(".scrolls, .graph").forEach((box, position) => box.scrollTo(...(scrolled[position] ?? [0, 0])));
+  part.querySelectorAll(SCROLLING).forEach((box, position) => box.scrollTo(...(scrolled[position] ?? [0, 0])));
   rove(part, focused);
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
   return true;
@@ -101,7 +103,7 @@ page.addEventListener("keydown", (event) => {
 });
 
 // The second click of a double click would be told that there is nothing left to do.
-page.addEventListener("click", (event) => event.detail > 1 && event.target.form && event.preventDefault());
+page.addEventListener("click", (event) => event.detail > 1 && event.target.matches("button") && event.preventDefault());
 
 const pad = (number) => String(Math.floor(number)).padStart(2, "0");
 setInterval(() => {
