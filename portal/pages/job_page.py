@@ -18,6 +18,7 @@ from django.views.decorators.http import require_POST
 from portal import job_actions
 from portal.pages import job_logs
 from portal.pages.job_parts import Sight
+from portal.pages.pacing import Pace
 from portal.pages.requests import SignedIn
 from scheduling import units, workflow
 from scheduling.indices import MAX_INDEX
@@ -28,6 +29,7 @@ from scheduling.refusals import Refusal
 TASKS_A_SECOND = 10_000  # The page of a larger array asks less often, since each answer costs more.
 # However many pages are open and however slow a node is, most threads stay free for other work.
 _readers = threading.BoundedSemaphore(2)
+_pace = Pace()
 _DONE = {"checkpoint": "A checkpoint was asked for.", "migrate": "It is being moved."}
 
 
@@ -111,6 +113,11 @@ def _logs(sight: Sight, at: dict[str, Any]) -> dict[str, job_logs.Piece]:
 @never_cache
 def live(request: SignedIn, job_id: int) -> HttpResponse:
     """The parts whose stamps are not the page's, and new output. 204 if there is neither."""
+    with _pace.answering((request.session.session_key, job_id, request.GET.get("task"))):
+        return _news(request, job_id)
+
+
+def _news(request: SignedIn, job_id: int) -> HttpResponse:
     sight, at = _sight(request, job_id)
     context = _context(sight)
     parts = {
@@ -131,7 +138,7 @@ def live(request: SignedIn, job_id: int) -> HttpResponse:
             "attempt": attempt.pk if attempt else 0,
             "logs": {name: _log(sight, name, piece) for name, piece in logs.items()},
             "more": more or "workflow" in parts,  # The page has yet to name its new neighbours.
-            "pause": 1 + min(sight.job.task_count // TASKS_A_SECOND, 30),
+            "pause": _pace.seconds + min(sight.job.task_count // TASKS_A_SECOND, 30),
         }
     )
 
