@@ -360,8 +360,9 @@ _BUSY = """SELECT id FROM scheduling_job WHERE ended_at IS NULL
     UNION ALL SELECT id FROM scheduling_mail WHERE due_at IS NOT NULL"""
 _STATES = "SELECT id, state FROM scheduling_job"
 _ATTEMPTS = "SELECT job_id, id, cause FROM scheduling_attempt ORDER BY id"
-_CHARGES = """SELECT (SELECT sum(core_seconds) FROM scheduling_usage),
-    (SELECT sum(ncpus * running_seconds) FROM scheduling_attempt)"""
+_CHARGES = """SELECT (SELECT sum(core_seconds + runs) FROM scheduling_usage),
+    (SELECT sum(ncpus * floor(running_seconds) + 1) FROM scheduling_attempt
+        WHERE started_at IS NOT NULL)"""  # One more for each, since most last under a second.
 _OCCASIONS = """
     SELECT job_id, 'Begun execution' FROM scheduling_attempt WHERE started_at IS NOT NULL
     UNION ALL SELECT job_id, 'Requeued, to be run again'

@@ -33,6 +33,7 @@ API = (
     "job_records",
     "one_job",
     "cluster",
+    "projects",
     "profile",
     "files",
 )

@@ -44,6 +44,25 @@ def part(task: Task, indices: IndexSet) -> Task:
     return copy
 
 
+def with_earlier_runs(rows: Iterable[Task], jobs: QuerySet[Job]) -> Iterator[Task]:
+    """Before each task, a copy for showing for each attempt after which it was run again."""
+    ended = defaultdict(list)
+    for attempt in Attempt.objects.filter(job__in=jobs, ended_at__isnull=False).order_by("id"):
+        ended[attempt.task_id].append(attempt)
+    for task in rows:
+        for attempt in ended[task.pk]:
+            if attempt != task.attempt:
+                run = Task(job=task.job, indices=task.indices, first_index=task.first_index)
+                run.state, run.cause = (
+                    State.FAILED,
+                    "lost" if attempt.cause == "lost" else "requeue",
+                )
+                run.number, run.ended_at, run.attempt = task.number, attempt.ended_at, attempt
+                attempt.job = task.job
+                yield run
+        yield task
+
+
 def selected(rows: Iterable[Task], selections: Sequence[Selection]) -> Iterator[Task]:
     wanted: defaultdict[int, list[IndexSet | None]] = defaultdict(list)
     for job_id, indices in selections:

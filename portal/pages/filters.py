@@ -1,6 +1,7 @@
 """What every template may use."""
 
 from typing import Any
+from urllib.parse import urlencode
 
 from django import template
 from django.templatetags.static import static
@@ -32,3 +33,26 @@ def nav(context: Any, address: str, label: str, symbol: str) -> str:
         is_current = False
     link = '<a href="{}" aria-current="{}">{}{}</a>'
     return format_html(link, address, "page" if is_current else "false", icon(symbol), label)
+
+
+@register.simple_tag(takes_context=True)
+def tab(context: Any, address: str, label: str) -> str:
+    """A link to a sister page, for the same period."""
+    request = context["request"]
+    period = urlencode(
+        {name: request.GET[name] for name in ("since", "until") if name in request.GET}
+    )
+    current = "page" if request.path == address else "false"
+    return format_html(
+        '<a href="{}" aria-current="{}">{}</a>',
+        address + f"?{period}" * bool(period),
+        current,
+        label,
+    )
+
+
+@register.filter
+def hours(seconds: float) -> str:
+    """With fewer decimals the more there are."""
+    amount = abs(seconds) / 3600
+    return f"{seconds / 3600:,.{0 if amount >= 100 or not amount else 1 if amount >= 10 else 2}f}"

@@ -1,53 +1,151 @@
+"""A project's books. Every figure is a link to the ledger entries behind it."""
+
+from dataclasses import replace
+from datetime import date, timedelta
+from typing import Any
+
+from django import forms
 from django.contrib.auth.decorators import login_required
-from django.core.exceptions import PermissionDenied
-from django.http import HttpResponse
-from django.shortcuts import get_object_or_404, render
+from django.db.models import Sum
+from django.http import HttpResponse, HttpResponseBadRequest
+from django.http.response import HttpResponseBase
+from django.shortcuts import render
 from django.urls import path
-from django.utils import timezone
 
+from portal import usage_csv
 from portal.pages.requests import SignedIn
+from portal.project_access import Access, Period, access, visible_to
 from scheduling import site_view
-from scheduling.accounting import ledger, usage
-from scheduling.lifecycle.admission import projects_of
-from scheduling.models import Project
-from scheduling.refusals import printable
+from scheduling.accounting import ledger, reports, standing
+from scheduling.accounting.reports import Extract, Figures
+from scheduling.accounting.waits import BANDS
+from scheduling.models import Usage
+from scheduling.planner.cluster import BOUNDLESS
+
+ENTRIES_SHOWN = 100
+MONTHS_DRAWN, BARS_DRAWN = 36, 12
 
 
-def _visible(request: SignedIn) -> list[Project]:
-    if request.user.is_superuser:
-        return list(Project.objects.all())
-    return projects_of(request.user, site_view.current())
+class Entries(Period):
+    wait = forms.ChoiceField(choices=[band[:2] for band in BANDS], required=False)
+    page = forms.IntegerField(required=False, min_value=1, max_value=10**6)
 
 
 @login_required
 def index(request: SignedIn) -> HttpResponse:
-    return render(request, "projects/list.html", {"projects": _visible(request)})
+    projects, today = list(visible_to(request.user)), ledger.today()
+    lately = Usage.objects.filter(day__gt=today - timedelta(days=standing.PACE_DAYS))
+    used = dict(lately.values_list("project").annotate(Sum("core_seconds")))
+    left = {n: cores for n, (cores, _) in ledger.balances(today).items() if cores < BOUNDLESS / 2}
+    led = set(request.user.memberships.filter(lead=True).values_list("project", flat=True))
+    rows = [(p, used.get(p.pk, 0), left.get(p.name), p.pk in led) for p in projects]
+    return render(request, "projects/list.html", {"rows": rows})
+
+
+def _books(request: SignedIn, name: str, form: Period) -> tuple[Access, Extract, dict[str, Any]]:
+    """With a period that makes no sense, all the books are shown, and a notice."""
+    allowed = access(request.user, name)
+    chosen = form.cleaned_data if form.is_valid() else {}
+    extract = Extract(allowed.project, **{n: chosen[n] for n in Period.base_fields if n in chosen})
+    allowed.own(extract)
+    context = {"project": allowed.project, "leads": allowed.leads, "form": form, "extract": extract}
+    return allowed, extract, context
+
+
+def _report(allowed: Access, extract: Extract) -> dict[str, Any]:
+    report, name = reports.report(extract), allowed.user.username
+    if not allowed.leads:
+        report = replace(report, by_user={name: report.by_user.get(name, Figures())})
+    first, last = extract.since or date.min, extract.until or date.max
+    months = [
+        (month, str(max(month, first)), str(min(reports.last_day(month), last)), figures)
+        for month, figures in report.by_month.items()
+    ]
+    return {"report": report, "months": months, "budgets": standing.budgets(extract.project)}
+
+
+def _chart(bars: list[tuple[str, Figures]], kind: str = "core") -> dict[str, Any]:
+    data = [round(getattr(figures, f"{kind.lower()}_seconds") / 3600, 2) for _, figures in bars]
+    labels, series = [label or "corrections" for label, _ in bars], {"label": "Used", "data": data}
+    return {"type": "bar", "labels": labels, "series": [series], "unit": f"{kind}-hours"}
+
+
+def _periods(today: date) -> dict[str, str]:
+    month = today.replace(day=1)
+    before = (month - timedelta(days=1)).replace(day=1)
+    return {
+        "This month": f"since={month}",
+        "Last month": f"since={before}&until={reports.last_day(before)}",
+        "This year": f"since={month.replace(month=1)}",
+        "All time": "",
+    }
 
 
 @login_required
 def page(request: SignedIn, name: str) -> HttpResponse:
-    """Leads and admins see each member's use; members see the total and their own."""
-    project, user = get_object_or_404(Project, name=printable(name)), request.user
-    if project not in _visible(request):
-        raise PermissionDenied
-    leads = project.memberships.filter(lead=True).values_list("user__username", flat=True)
-    hours = usage.core_hours_by_user(project)
-    members = (
-        dict.fromkeys(project.memberships.values_list("user__username", flat=True), 0.0) | hours
-    )
-    sees_books = user.is_superuser or user.username in leads
-    balance = ledger.balances(timezone.localdate()).get(project.name)
-    context = {
-        "project": project,
-        "leads": leads,
-        "left": balance and max(balance[0], 0) / 3600,
-        "used": sum(hours.values()),
-        "members": [row for row in members.items() if sees_books or row[0] == user.username],
+    allowed, extract, context = _books(request, name, Period(request.GET, label_suffix=""))
+    context |= _report(allowed, extract)
+    report, today = context["report"], ledger.today()
+    current = [each for each in context["budgets"].allocations if each.covers(today)]
+    months = [(f"{month:%b %Y}", use) for month, use in report.by_month.items()][-MONTHS_DRAWN:]
+    starts = [each.starts_on for each in current]
+    context |= {
+        "current": current,
+        "counted_from": min(filter(None, starts)) if starts and None not in starts else "",
+        "share": standing.fair_share(allowed.project, site_view.current()),
+        "core_chart": _chart(months),
+        "gpu_chart": report.total.gpu_seconds and _chart(months, "GPU"),
+        "member_chart": allowed.leads and _chart([*report.by_user.items()][:BARS_DRAWN]),
+        "queue_chart": _chart([*report.by_queue.items()][:BARS_DRAWN]),
+        "wait_count": sum(report.waits.values()),
+        "wasteful": reports.most_wasteful(allowed.own(extract)),
+        "periods": _periods(today),
+        "today": today,
     }
     return render(request, "projects/project.html", context)
+
+
+@login_required
+def statement(request: SignedIn, name: str) -> HttpResponse:
+    allowed, extract, context = _books(request, name, Period(request.GET))
+    corrections = allowed.own(extract).charges.filter(attempt=None).select_related("user")
+    context |= _report(allowed, extract)
+    context |= {"corrections": corrections.order_by("day", "id"), "site": site_view.current().site}
+    return render(request, "projects/statement.html", context)
+
+
+@login_required
+def entries(request: SignedIn, name: str) -> HttpResponse:
+    allowed, extract, context = _books(request, name, form := Entries(request.GET))
+    extract, chosen = allowed.own(extract), form.cleaned_data
+    charges, number = extract.charges, chosen.get("page") or 1
+    if band := next((band for band in BANDS if band.key == chosen.get("wait")), None):
+        charges = charges.filter(wait_seconds__gte=band.least, wait_seconds__lt=band.most)
+    charges = charges.select_related("job", "user", "attempt__task").order_by("-day", "-id")
+    found = list(charges[(number - 1) * ENTRIES_SHOWN : number * ENTRIES_SHOWN + 1])
+    context |= {
+        "extract": extract,
+        "band": band,
+        "report": reports.report(extract),
+        "entries": found[:ENTRIES_SHOWN],
+        "number": number,
+        "has_more": len(found) > ENTRIES_SHOWN,
+    }
+    return render(request, "projects/entries.html", context)
+
+
+@login_required
+def usage(request: SignedIn, name: str) -> HttpResponseBase:
+    allowed, extract, _ = _books(request, name, form := Period(request.GET))
+    if not form.is_valid():
+        return HttpResponseBadRequest(form.complaint, content_type="text/plain")
+    return usage_csv.response(allowed.own(extract))
 
 
 urlpatterns = [
     path("projects/", index, name="projects"),
     path("projects/<str:name>/", page, name="project"),
+    path("projects/<str:name>/ledger/", entries, name="project-ledger"),
+    path("projects/<str:name>/statement/", statement, name="project-statement"),
+    path("projects/<str:name>/usage.csv", usage, name="project-csv"),
 ]

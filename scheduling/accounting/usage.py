@@ -1,11 +1,8 @@
-"""An attempt is charged its granted cores times its running time, suspension excluded."""
+"""A project's use, for programs that want only that."""
 
-from django.db.models import F, FloatField, Sum
-
-from scheduling.models import Attempt, Project
+from scheduling.accounting.reports import Extract, report
+from scheduling.models import Project
 
 
 def core_hours_by_user(project: Project) -> dict[str, float]:
-    attempts = Attempt.objects.filter(job__project=project).values_list("job__owner__username")
-    seconds = Sum(F("running_seconds") * F("ncpus"), output_field=FloatField())
-    return {user: total / 3600 for user, total in attempts.annotate(total=seconds)}
+    return {user: own.core_seconds / 3600 for user, own in report(Extract(project)).by_user.items()}

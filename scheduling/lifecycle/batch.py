@@ -84,7 +84,7 @@ class Batch:
             return task
         if not (part := task.indices - rest):
             return None
-        copied = ("state", "holds", "blocked", "cause", "message", "ended_at")
+        copied = ("state", "holds", "blocked", "cause", "message", "ended_at", "freed_at")
         new = Task(job=task.job, **{name: getattr(task, name) for name in copied})
         new.indices, new.first_index = part, part.first
         task.indices, task.first_index = rest, rest.first
@@ -99,6 +99,8 @@ class Batch:
         if task.is_finished:
             setattr(job, f"{task.state}_count", getattr(job, f"{task.state}_count") - size)
             job.live.append(task)
+        if state == State.QUEUED and task.state in states.WAITING:
+            task.freed_at = self.now
         task.state, task.cause, task.message, task.ended_at = state, cause, printable(message), None
         if state in FINISHED:
             setattr(job, f"{state}_count", getattr(job, f"{state}_count") + size)
@@ -125,6 +127,7 @@ class Batch:
     def save(self) -> None:
         for job in self.jobs.values():
             self._sum_up(job)
+        ledger.add_to_jobs(self.ended)
         write(self.jobs.values())
         for model in (Payload, Task, Attempt, Dependency):
             write(row for row in self._rows.values() if isinstance(row, model))

@@ -33,8 +33,7 @@ class Books:
 
     def spend(self, attempt: Attempt, project: str) -> None:
         if balance := self.balances.get(project):
-            seconds = attempt.running_seconds
-            cores, gpus = round(attempt.ncpus * seconds), round(attempt.ngpus * seconds)
+            cores, gpus = (n * attempt.charged_seconds for n in (attempt.ncpus, attempt.ngpus))
             self.balances[project] = balance[0] - cores, balance[1] - gpus
 
     def rank(

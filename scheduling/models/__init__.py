@@ -1,8 +1,9 @@
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
+from scheduling.models.ledger import Charge, Usage
 from scheduling.models.messages import Inbox, Mail, Outlook
 from scheduling.models.people import LoginLink, Preferences, Profile, Token
 from scheduling.models.policy import Limit, Reservation
-from scheduling.models.projects import Allocation, Membership, Project, Usage
+from scheduling.models.projects import Allocation, Membership, Project
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
 from scheduling.models.site import Resource, Site, Turn
 from scheduling.models.templates import Template
@@ -10,6 +11,7 @@ from scheduling.models.templates import Template
 __all__ = [
     "Allocation",
     "Attempt",
+    "Charge",
     "Dependency",
     "Event",
     "Inbox",

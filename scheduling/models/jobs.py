@@ -65,6 +65,10 @@ class Job(models.Model):
     failed_count = models.PositiveIntegerField(default=0)
     cancelled_count = models.PositiveIntegerField(default=0)
     aborted_count = models.PositiveIntegerField(default=0, help_text="Ended by the system.")
+    core_seconds = models.PositiveBigIntegerField(default=0, help_text="Its attempts' charges.")
+    idle_core_seconds = models.PositiveBigIntegerField(
+        default=0, help_text="Of those, what it did not use."
+    )
     submitted_at = models.DateTimeField()
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
@@ -83,6 +87,11 @@ class Job(models.Model):
         )
         indexes = (
             models.Index(fields=("id",), name="job_live", condition=models.Q(ended_at=None)),
+            models.Index(
+                fields=("project", "idle_core_seconds"),
+                name="job_idle",
+                condition=models.Q(idle_core_seconds__gt=0),
+            ),
         )
 
     def __str__(self) -> str:
@@ -152,6 +161,7 @@ class Task(models.Model):
     message = models.TextField(blank=True)
     ended_at = models.DateTimeField(null=True)
     checkpoint = models.TextField(default="", db_default="", help_text="Its latest, as a path.")
+    freed_at = models.DateTimeField(null=True, help_text="From a hold or a dependency.")
     detour = models.JSONField(null=True, help_text="See lifecycle/moving.py.")
     balanced = models.BooleanField(
         default=False, db_default=False, help_text="It has been moved off an overloaded node."
@@ -288,6 +298,11 @@ class Attempt(models.Model):
         if self.exit_code is None:  # Stopped before its script could give a status.
             return {"cancelled": 271, "requeue": -11}.get(self.cause, -1)
         return self.exit_code
+
+    @property
+    def charged_seconds(self) -> int:
+        """Whole ones, so that every report gives the same totals."""
+        return int(self.running_seconds)
 
     @property
     def cpu_percent(self) -> int:

@@ -1,3 +1,7 @@
+from datetime import date
+from importlib import import_module
+from typing import Any
+
 from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.db import models
@@ -55,21 +59,12 @@ class Allocation(models.Model):
         if self.starts_on and self.ends_on and self.ends_on < self.starts_on:
             raise ValidationError({"ends_on": "It is before the start."})
 
+    def covers(self, day: date) -> bool:
+        return (self.starts_on or day) <= day <= (self.ends_on or day)
 
-class Usage(models.Model):
-    """The ledger: what a member's attempts that started on one day have been charged."""
 
-    project = models.ForeignKey(Project, models.PROTECT, related_name="+")
-    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
-    day = models.DateField(db_index=True)
-    core_seconds = models.FloatField(default=0)
-    gpu_seconds = models.FloatField(default=0)
-    weight = models.FloatField(default=0, help_text="For fair share: decayed to the day, in UTC.")
-
-    class Meta:
-        constraints = (
-            models.UniqueConstraint(fields=("project", "user", "day"), name="one_usage"),
-        )
-
-    def __str__(self) -> str:
-        return f"{self.user} in {self.project} on {self.day}"
+def __getattr__(name: str) -> Any:
+    """`Usage` may still be imported from here."""
+    if name != "Usage":
+        raise AttributeError(name)
+    return import_module("scheduling.models.ledger").Usage

@@ -25,6 +25,7 @@ document.addEventListener("htmx:afterRequest", (event) => {
 
 document.addEventListener("click", (event) => {
   const question = event.target.closest("[data-confirm]")?.dataset.confirm;
+  if (event.target.closest("[data-prints]")) print();
   if (question && !confirm(question)) event.preventDefault();
 });
 

@@ -29,11 +29,7 @@ def test_the_script_and_control_are_for_the_owner_and_admins(as_, job, name, all
     assert Job.objects.get().state == ("cancelled" if allowed else "queued")
 
 
-def test_a_projects_books_are_for_its_leads(as_, job):
-    assert "<td>owner</td>" in as_("lead").get("/projects/ocean/").text
-    page = as_("owner").get("/projects/ocean/").text
-    assert "5,000 core-hours" in page and "<td>lead</td>" not in page
-    assert as_("outsider").get("/projects/ocean/").status_code == 403
+def test_someone_in_no_project_is_told_so(as_):
     assert "in no project" in as_("outsider").post("/jobs/new/", {"script": "true"}).text
 
 

@@ -19,13 +19,13 @@ sleep 0.$((SLURM_JOB_ID % 4))"""
 BOOKS = """
 import json
 from scheduling.models import Attempt, Event, Task, Usage
-own, fields = {{"job__in": {jobs}}}, ("id", "ncpus", "running_seconds", "cause")
+own, fields = {{"job__in": {jobs}}}, ("id", "ncpus", "running_seconds", "cause", "started_at")
 print(json.dumps({{
-    "charged": sum(Usage.objects.values_list("core_seconds", flat=True)),
+    "charged": sum(map(sum, Usage.objects.values_list("core_seconds", "runs"))),
     "attempts": list(Attempt.objects.filter(**own).values(*fields)),
     "events": list(Event.objects.filter(**own).values_list("job", "kind", "text")),
     "states": list(Task.objects.filter(**own).values_list("job", "state")),
-}}))"""
+}}, default=str))"""
 
 
 def books(site, jobs):
@@ -95,7 +95,7 @@ def test_racing_commands_leave_legal_histories_true_charges_and_nothing_else(sit
     assert set(runs.values()) == {1}
     assert {a["id"] for a in attempts if a["cause"] == "exit"} <= runs.keys()
     assert runs.keys() <= {a["id"] for a in attempts if a["cause"]}
-    used = sum(a["ncpus"] * a["running_seconds"] for a in attempts)
+    used = sum(a["ncpus"] * int(a["running_seconds"]) + bool(a["started_at"]) for a in attempts)
     assert found["charged"] - before == pytest.approx(used)
     until(
         lambda: not leftovers(site.spool, site.scratch), lambda: leftovers(site.spool, site.scratch)

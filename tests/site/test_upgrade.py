@@ -80,6 +80,11 @@ def test_the_database_of_the_first_release_opens_whole_and_its_jobs_run(world, n
         *("1|done|COMPLETED|4", "2_1|tasks|COMPLETED|0", "2_2|tasks|FAILED|0"),
         *("2_3|tasks|COMPLETED|0", "5|held|PENDING|0", "6|later|PENDING|0"),
     ]
+    assert site.api("GET", "projects/ocean/usage/").json()["total"] == {
+        "core_seconds": 4,
+        "gpu_seconds": 0,
+        "runs": 4,
+    }
     sh("qrls 5")
     assert [site.wait(job_id)["state"] for job_id in (5, 6)] == ["completed", "completed"]
     assert sh.finish("sbatch --wrap true") == 7

@@ -112,7 +112,7 @@ def _is_wanted(attempt: Attempt, settings: Settings) -> bool:
 
 def _use(attempt: Attempt) -> tuple[float, float, float]:
     """Wall clock, CPU, and memory as gigabytes (at the peak) times CPU seconds."""
-    return attempt.running_seconds, attempt.cpu_seconds, layout.gigabyte_seconds(attempt)
+    return attempt.charged_seconds, attempt.cpu_seconds, layout.gigabyte_seconds(attempt)
 
 
 def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[float]]) -> None:
@@ -156,7 +156,7 @@ def _record(attempt: Attempt, call: Call) -> list[str]:
         "slots": attempt.ncpus,
         "failed": _FAILURES.get(attempt.cause, "0"),
         "exit_status": status,
-        "ru_wallclock": f"{attempt.running_seconds:.0f}s",
+        "ru_wallclock": f"{attempt.charged_seconds}s",
         "ru_utime": f"{attempt.cpu_seconds:.3f}s",
         "ru_stime": "0.000s",
         "ru_maxrss": f"{layout.size(attempt.peak_mem_bytes, 3)}B",

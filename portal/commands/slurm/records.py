@@ -35,6 +35,7 @@ _STATES: dict[str, str] = {
     State.CANCELLED: "CANCELLED",
 }
 _FAILURES = {"walltime": "TIMEOUT", "memory": "OUT_OF_MEMORY", "lost": "NODE_FAIL"}
+_FAILURES |= {"requeue": "REQUEUED"}
 _REASONS = {
     "user_hold": "JobHeldUser", "admin_hold": "JobHeldAdmin", "start_time": "BeginTime",
     "dependency": "Dependency", "dependency_failed": "DependencyNeverSatisfied",

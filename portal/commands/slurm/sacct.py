@@ -45,9 +45,7 @@ OPTIONS = Table(
     Option("--delimiter", "TEXT", "With -p or -P, in place of |."),
     Option("--array", help="A line for each waiting task of an array."),
     Option("--units", "K|M|G", ignored="sizes are printed with their unit"),
-    Option(
-        "-D --duplicates", ignored="a requeued job is shown with its last run; qacct -j has all"
-    ),
+    Option("-D --duplicates", help="A line for each run of a job that was requeued."),
     Option("-T --truncate", refused="times are always a job's own, and not cut to -S and -E"),
     Option("-q --qos", "QOS,...", refused="jobs have no QOS; choose them with -r or -A"),
     Option("--json --yaml", refused="use --parsable2, or the portal's API"),
@@ -234,7 +232,8 @@ def _records(call: Call, settings: Settings) -> list[Record]:
     tasks = list(listing.selected(tasks, named)) if words else tasks
     states = records.parse_states(settings.listed("state"))
     rows = []
-    for task in listing.one_by_one(tasks) if "array" in settings else listing.folded(tasks):
+    tasks = listing.one_by_one(tasks) if "array" in settings else listing.folded(tasks)
+    for task in listing.with_earlier_runs(tasks, jobs) if "duplicates" in settings else tasks:
         row, node = Record(task, call), task.attempt.node_name if task.attempt else ""
         if (not states or _state(row) in states) and node in settings.get("nodelist", [node]):
             rows.append(row)

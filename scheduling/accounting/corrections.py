@@ -1,0 +1,77 @@
+"""Putting the books right. Nothing is edited: each correction is a new entry, with a reason."""
+
+from datetime import date
+
+from django.contrib.auth.models import User
+from django.db.models import Max, QuerySet, Sum
+
+from scheduling import site_view
+from scheduling.accounting import ledger
+from scheduling.lifecycle.turn import take_turn
+from scheduling.models import Charge, Job, Project
+from scheduling.refusals import Fault, Refusal, printable
+
+MOST_SECONDS = 10**14
+
+
+def _signed(author: User, reason: str) -> dict[str, str]:
+    if not author.is_superuser:
+        raise Refusal(Fault.PERMISSION, "only an admin may correct the ledger")
+    if not reason.strip():
+        raise Refusal(Fault.VALUE, "a correction needs a reason")
+    return {"author": author.username, "reason": printable(reason.strip())[:300]}
+
+
+def correct(
+    project: Project,
+    user: User,
+    core_seconds: int,
+    gpu_seconds: int = 0,
+    *,
+    reason: str,
+    author: User,
+    day: date | None = None,
+) -> Charge:
+    """A negative amount gives hours back. The day decides which allocation has them."""
+    today = ledger.today()
+    if not 0 < max(abs(core_seconds), abs(gpu_seconds)) <= MOST_SECONDS:
+        raise Refusal(Fault.VALUE, "the amount is zero, or beyond reason")
+    if not date(1970, 1, 1) <= (day or today) <= today:
+        raise Refusal(Fault.VALUE, "the day must not lie in the future, or before 1970")
+    entry = Charge(project=project, user=user, day=day or today, **_signed(author, reason))
+    entry.core_seconds, entry.gpu_seconds = core_seconds, gpu_seconds
+    with take_turn():
+        ledger.enter([(entry, core_seconds)])
+        site_view.announce_change()
+    return entry
+
+
+def refund(job: Job, *, reason: str, author: User) -> list[Charge]:
+    """All that the job has been charged and not yet been given back, on the days of its charges."""
+    signature = _signed(author, reason)
+    with take_turn():
+        own = Charge.objects.filter(project=job.project_id, job=job)
+        sums = own.values_list("day", "queue").annotate(Sum("core_seconds"), Sum("gpu_seconds"))
+        entries = []
+        for day, queue, cores, gpus in sums.order_by("day", "queue"):
+            if cores or gpus:
+                entry = Charge(
+                    project_id=job.project_id, user_id=job.owner_id, job=job, **signature
+                )
+                entry.day, entry.queue = day, queue
+                entry.core_seconds, entry.gpu_seconds = -cores, -gpus
+                entries.append((entry, -_weight_to_return(own.filter(day=day, queue=queue))))
+        if not entries:
+            raise Refusal(Fault.STATE, f"job {job.id} has no charge to give back", str(job.id))
+        ledger.enter(entries)
+        site_view.announce_change()
+    return [entry for entry, _ in entries]
+
+
+def _weight_to_return(charges: QuerySet[Charge]) -> float:
+    """Fair share forgets the attempts that were charged since the last refund."""
+    refunded_to = charges.filter(attempt=None).aggregate(last=Max("id"))["last"] or 0
+    since = charges.filter(id__gt=refunded_to).select_related("attempt")
+    return sum(
+        ledger.weight_on(each.attempt, each.day) for each in since.iterator() if each.attempt
+    )

@@ -1,0 +1,68 @@
+"""The ledger, and its sums by day. Only accounting/ledger.py writes them."""
+
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+
+from scheduling.models.jobs import Attempt, Job
+from scheduling.models.projects import Project
+
+
+class Charge(models.Model):
+    """For one attempt, or a correction. Rows are only ever added."""
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
+    user = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", db_index=False
+    )
+    job = models.ForeignKey(Job, models.PROTECT, null=True, related_name="+", db_index=False)
+    attempt = models.OneToOneField(Attempt, models.PROTECT, null=True, related_name="+")
+    queue = models.CharField(max_length=64, blank=True)
+    day = models.DateField(help_text="On which the attempt started, in the site's time zone.")
+    core_seconds = models.BigIntegerField()
+    gpu_seconds = models.BigIntegerField("GPU seconds")
+    wait_seconds = models.PositiveBigIntegerField(
+        null=True, help_text="Of a task's first attempt, from when it was free to start."
+    )
+    reason = models.CharField(max_length=300, blank=True)
+    author = models.CharField(max_length=150, blank=True)
+    written_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        verbose_name, verbose_name_plural = "ledger entry", "ledger entries"
+        indexes = (
+            models.Index(fields=("project", "day", "id"), name="charge_day"),
+            models.Index(fields=("project", "job"), name="charge_job"),
+        )
+
+    def __str__(self) -> str:
+        return f"ledger entry {self.pk}"
+
+
+class Usage(models.Model):
+    """The sum of a member's charges for one day and queue."""
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+")
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
+    day = models.DateField(db_index=True)
+    queue = models.CharField(max_length=64, blank=True, default="")
+    core_seconds = models.FloatField(default=0)
+    gpu_seconds = models.FloatField(default=0)
+    weight = models.FloatField(default=0, help_text="For fair share: decayed to the day, in UTC.")
+    runs = models.PositiveIntegerField(default=0)
+    wait_seconds = models.PositiveBigIntegerField(default=0)
+    # How many tasks waited up to a minute, and so on: see accounting/waits.py.
+    waits_minute = models.PositiveIntegerField(default=0)
+    waits_quarter = models.PositiveIntegerField(default=0)
+    waits_hour = models.PositiveIntegerField(default=0)
+    waits_shift = models.PositiveIntegerField(default=0)
+    waits_day = models.PositiveIntegerField(default=0)
+    waits_longer = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        constraints = (
+            models.UniqueConstraint(fields=("project", "user", "day", "queue"), name="one_usage"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.user} in {self.project} on {self.day}"

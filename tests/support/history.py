@@ -1,0 +1,62 @@
+"""Past jobs, played through the real lifecycle with a clock of the test's own. No loop runs."""
+
+from datetime import timedelta
+from unittest import mock
+
+from django.contrib.auth.models import User
+
+from portal import intake
+from portal.client import wire
+from portal.commands import server
+from portal.commands.call import Call
+from scheduling import picture, site_view
+from scheduling.lifecycle import attempts, control, loading
+from scheduling.lifecycle.admission import admit
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.submitting import submit
+from scheduling.lifecycle.turn import changing
+from scheduling.models import Job
+from scheduling.planner.placement import when_idle
+from scheduling.planner.search import Start
+
+
+def at(moment):
+    return mock.patch("django.utils.timezone.now", return_value=moment)
+
+
+def submitted(user, options, moment):
+    """The id of a job with these options of sbatch."""
+    owner, view = User.objects.get(username=user), site_view.current()
+    submission = intake.read(intake.Fields(f"#!/bin/sh\n#SBATCH {options}\n"), view)
+    with at(moment):
+        return submit([(submission, admit(submission, owner, view))], owner, "head")[0].id
+
+
+def ran(job_id, start, seconds, *, paused=0, cause="", busy=1.0):
+    """Run the job's next task. With `seconds` of None it is left running."""
+    with at(start), changing(Actor()) as batch:
+        job = loading.with_live_tasks(Job.objects.filter(id=job_id))[job_id]
+        kind = picture.kind_of(job, batch.view)
+        choice, grants = when_idle(batch.view.cluster, kind.need)
+        decided = Start(job_id, kind, choice, grants, 0, kind.seconds)
+        attempt = attempts.dispatch(batch, job, decided, {g.host.id: "" for g in grants})
+        attempts.started(batch, attempt, {"started_at": start.timestamp()})
+        if paused:
+            control.suspend().run(batch, attempt.task)
+    if seconds is not None:
+        end = start + timedelta(seconds=seconds + paused)
+        report = {"cause": cause, "running_seconds": seconds, "ended_at": end.timestamp()}
+        report |= {"cpu_seconds": seconds * attempt.ncpus * busy, "exit_code": 0}
+        with at(end), changing(Actor()) as batch:
+            attempts.ended(batch, attempt, report)
+
+
+def command(user, line, zone="UTC"):
+    """What a command prints."""
+    name, *arguments = line.split()
+    fields = {"name": name, "arguments": "".join(f"{word}\0" for word in arguments)}
+    fields["environment"] = f"TZ={zone}\0"
+    call = Call([(k, v.encode()) for k, v in fields.items()], User.objects.get(username=user))
+    answer = wire.unpack(server.answer(call))
+    assert ("exit", b"0") in answer, answer
+    return b"".join(data for key, data in answer if key == "stdout").decode()
