@@ -127,10 +127,10 @@ def world():
 
 
 def pytest_generate_tests(metafunc):
-    """Most tests of commands are about text, so the two setups share them out."""
+    """Most tests of commands and pages are about text, so the two setups share them out."""
     if "setup" in metafunc.fixturenames:
         setups, test = SETUPS, metafunc.definition
-        is_about_text = test.path.parent.name in ("rows", "commands", "clients")
+        is_about_text = test.path.parent.name in ("rows", "commands", "clients", "portal")
         has_both = needs.has("postgresql") and needs.has("sshd")
         if is_about_text and has_both and not metafunc.config.getoption("both_setups"):
             setups = [SETUPS[zlib.crc32(test.name.encode()) % 2]]

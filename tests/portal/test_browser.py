@@ -56,7 +56,7 @@ def test_a_refused_form_names_the_line_and_keeps_what_was_typed(page, sh):
 
 
 def test_a_long_log_shows_its_end(page, sh):
-    job_id = sh.finish("sbatch --wrap 'seq 2000000'")
+    job_id = sh.finish("sbatch -o log --wrap 'truncate -s 5G log; seq 2000000'")
     page.goto(f"{sh.site.url}/jobs/{job_id}/")
-    expect(page.locator("#stdout")).to_contain_text("14.1 MB not shown")
+    expect(page.locator("#stdout")).to_contain_text("5 GB not shown")
     expect(page.locator("#stdout")).to_contain_text("1999999\n2000000\n")
