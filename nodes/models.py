@@ -101,6 +101,8 @@ class Node(models.Model):
     facts = models.JSONField(default=dict, editable=False)
     last_error = models.TextField(blank=True, editable=False)
     offered_key = models.TextField(blank=True, editable=False)
+    # The comment with which the loop last drained it.
+    last_fault = models.TextField(default="", db_default="", blank=True, editable=False)
 
     class Meta:
         ordering = ("name",)
@@ -145,6 +147,10 @@ class Node(models.Model):
     @property
     def total_mem_bytes(self) -> int | None:
         return self.mem_bytes or self.facts.get("mem_total")
+
+    @property
+    def is_drained_by_fairway(self) -> bool:
+        return self.drained and bool(self.last_fault) and self.comment == self.last_fault
 
     @property
     def problem(self) -> str:

@@ -34,7 +34,7 @@ def admit(submission: Submission, owner: User, view: SiteView, *, new: bool = Tr
     try:
         project = _project(submission.spec, owner, view)
         _enter_reservation(submission.spec, owner, project, view)
-        spec, nodes = _route(submission.spec, owner, project, view, new)
+        spec, nodes = route(submission.spec, owner, project, view, new)
     except Refusal as refusal:
         lines = (n for text, n in submission.lines.items() if refusal.subject in text)
         refusal.line = next(lines, None) if refusal.subject else None
@@ -87,7 +87,7 @@ def named_queues(spec: JobSpec, view: SiteView) -> list[tuple[str, str]]:
     return named
 
 
-def _route(
+def route(
     wanted: JobSpec, owner: User, project: Project, view: SiteView, new: bool
 ) -> tuple[JobSpec, str]:
     named = named_queues(wanted, view)

@@ -1,6 +1,7 @@
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
 from scheduling.models.ledger import Charge, Usage
 from scheduling.models.messages import Inbox, Mail, Outlook
+from scheduling.models.oversight import Replay, Tally, TallyMark
 from scheduling.models.people import LoginLink, Preferences, Profile, Token
 from scheduling.models.policy import Limit, Reservation
 from scheduling.models.projects import Allocation, Membership, Project
@@ -27,11 +28,14 @@ __all__ = [
     "Profile",
     "Project",
     "Queue",
+    "Replay",
     "Reservation",
     "Resource",
     "Route",
     "Samples",
     "Site",
+    "Tally",
+    "TallyMark",
     "Task",
     "Template",
     "Token",

@@ -242,6 +242,11 @@ class Attempt(models.Model):
     class Meta:
         indexes = (
             models.Index(fields=("job",), name="attempt_open", condition=models.Q(ended_at=None)),
+            models.Index(
+                fields=("ended_at",),
+                name="attempt_mishap",
+                condition=models.Q(cause="lost") | models.Q(cause="node"),
+            ),
         )
 
     def __str__(self) -> str:
