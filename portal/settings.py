@@ -40,6 +40,7 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.messages",
     "django.contrib.staticfiles",
+    "auditlog",
     "django_q",
     "drf_spectacular_sidecar",
     "nodes",
@@ -56,7 +57,9 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
     "portal.pages.middleware.page_rules",
+    "portal.pages.middleware.sign_changes",
 ]
+AUDITLOG_USE_FK_STRING_REPRESENTATION = True  # A name outlasts its row; an id does not.
 
 _database: dict[str, Any] = {
     "ENGINE": "django.db.backends.sqlite3",
@@ -116,6 +119,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
+                "portal.pages.announcements.for_every_page",
             ],
             "builtins": ["portal.pages.filters"],
         },

@@ -26,6 +26,7 @@ PAGES = (
 API = (
     "schema",
     "commands",
+    "announcements",
     "jobs",
     "terminals",
     "composer",

@@ -5,6 +5,7 @@ class SchedulingConfig(AppConfig):
     name = "scheduling"
 
     def ready(self) -> None:
-        from scheduling import site_view
+        from scheduling import audit, site_view
 
         site_view.watch_for_changes()
+        audit.watch()

@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from nodes.models import Node
-from scheduling import site_view
+from scheduling import audit, site_view
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import control, moving
 from scheduling.lifecycle.batch import Actor
@@ -31,7 +31,7 @@ def change_state(node_ids: Iterable[int], drained: bool | None, comment: str | N
     if comment is not None or drained is False:
         changes["comment"] = printable(comment or "")[:300]
     with take_turn():
-        Node.objects.filter(pk__in=list(node_ids)).update(**changes)
+        audit.update(Node.objects.filter(pk__in=list(node_ids)), **changes)
         site_view.announce_change()
 
 

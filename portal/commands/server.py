@@ -15,6 +15,7 @@ from portal.client import wire
 from portal.commands import registry
 from portal.commands.call import Answered, Call
 from portal.commands.callers import Caller
+from scheduling import audit
 from scheduling.units import MB
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iter
 
 def answer(call: Call) -> bytes:
     try:
-        with timezone.override(call.zone):
+        with timezone.override(call.zone), audit.through(call.name, lambda: call.user):
             call.exit(registry.run(call))
     except Answered:
         pass

@@ -14,6 +14,7 @@ from portal.job_filter import SUMMARIES
 from portal.pages.job_list import with_starts
 from portal.pages.requests import SignedIn
 from scheduling import occupancy, site_view
+from scheduling.models import Announcement
 
 ROWS_SHOWN = 8
 RECENT = timedelta(days=7)
@@ -31,6 +32,7 @@ def page(request: SignedIn) -> HttpResponse:
     queues = occupancy.queues(site_view.current(), occupancy.nodes())
     open_queues = [queue for queue in queues if queue.takes_jobs and not queue.route_to]
     context = {"counts": counts, "rows": with_starts(shown), "queues": open_queues}
+    context["announcements"] = Announcement.current().exclude(level="urgent")
     return render(request, "dashboard_body.html" if request.htmx else "dashboard.html", context)
 
 

@@ -6,6 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django_htmx.http import HttpResponseClientRefresh
 
+from scheduling import audit
 from scheduling.models import Preferences
 
 POLICY = (
@@ -13,6 +14,15 @@ POLICY = (
     "frame-ancestors 'none'; form-action 'self'; base-uri 'none'"
 )
 View = Callable[[HttpRequest], HttpResponse]
+
+
+def sign_changes(view: View) -> View:
+    def middleware(request: HttpRequest) -> HttpResponse:
+        door = {"admin": "admin", "api": "API"}.get(request.path.split("/")[1], "portal")
+        with audit.through(door, lambda: request.user):  # The API learns its user only later.
+            return view(request)
+
+    return middleware
 
 
 def page_rules(view: View) -> View:

@@ -7,9 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from django.db.models import QuerySet
+
 from nodes.agent.protocol import UNTIL_ROOM, Message
 from nodes.links import Links
 from nodes.models import Node
+from scheduling import audit
 from scheduling.models import Attempt
 from scheduling.planner.cluster import Amounts
 from scheduling.refusals import printable
@@ -32,6 +35,11 @@ class Contact:
     checked_at: float = -math.inf
     harvest_rules: Message | None = field(default_factory=dict)  # As last sent; empty until then.
     looked_at: float = -math.inf
+
+
+def _set(nodes: QuerySet[Node], **values: object) -> int:
+    with audit.through("scheduler", lambda: audit.ITSELF):
+        return audit.update(nodes, **values)
 
 
 class Fleet:
@@ -82,7 +90,7 @@ class Fleet:
 
     def has_room(self, node_id: int) -> None:
         waiting = Node.objects.filter(pk=node_id, drained=True, comment__endswith=UNTIL_ROOM)
-        if waiting.update(drained=False, comment=""):
+        if _set(waiting, drained=False, comment=""):
             log.info("node %s has room again", Node.objects.get(pk=node_id))
             self._has_changed = True
 

@@ -1,3 +1,4 @@
+from scheduling.models.announcements import Announcement
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
 from scheduling.models.ledger import Charge, Usage
 from scheduling.models.messages import Inbox, Mail, Outlook
@@ -11,6 +12,7 @@ from scheduling.models.templates import Template
 
 __all__ = [
     "Allocation",
+    "Announcement",
     "Attempt",
     "Charge",
     "Dependency",

@@ -124,9 +124,10 @@ def _apply_queues(queues: list[schema.QueueTable]) -> None:
                 if (names := getattr(queue, key)) is not None:
                     getattr(row, key).set(_named(model, names))
             if queue.route_to is not None:
-                row.routes.all().delete()
-                for position, destination in enumerate(_named(Queue, queue.route_to)):
-                    row.routes.create(destination=destination, position=position)
+                destinations = _named(Queue, queue.route_to)
+                row.routes.exclude(destination__in=destinations).delete()
+                for position, destination in enumerate(destinations):
+                    _put(Route, {"queue": row, "destination": destination}, {"position": position})
     routes = Route.by_name()
     for queue in queues:
         with _at("queues", queue):
