@@ -11,7 +11,6 @@ Only a job on several nodes waits for `go`. On all but its first node, no script
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import json
 import math
 import os
@@ -21,20 +20,12 @@ import time
 
 from . import accounts, hooks, launch, room, scratch
 from .checkpoints import Checkpoints
-from .confinement import Enclosure
-from .confinement.base import send_to
-from .meter import Meter
-from .protocol import Checkpointing, LineReader, Message, Order
-from .sessions import BROWSER_SECONDS, MAIN, Door
-from .spool import Spool
+from .protocol import Checkpointing, LineReader
+from .sessions import MAIN, Door
+from .supervisor import Supervisor
 
 LAUNCH_SECONDS = 120
-ATTACH_SECONDS = 30  # For the client of an interactive job to come.
 NOTE_SECONDS = 30
-LOOK_SECONDS = 1.0
-USAGE_SECONDS = 30.0
-PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl
 
 
 class NodeFaultError(Exception):
@@ -45,41 +36,11 @@ class _EndedError(Exception):
     """The attempt ends before it has begun. Its result has the cause."""
 
 
-class Shepherd:
+class Shepherd(Supervisor):
     launcher: launch.Launcher
 
-    def __init__(
-        self, spool: Spool, order: Order, claim: Message, enclosure: Enclosure, control: int
-    ) -> None:
-        self.spool, self.order, self.claim = spool, order, claim
-        self.enclosure, self.control = enclosure, control
-        self.result: Message = {"type": "ended", "attempt": order["attempt"], "cause": ""}
-        self.orders = LineReader()
-        self.door: Door | None = None
-        self.pid = 0  # The script, or the keeper of an interactive job.
-        self.statuses: dict[int, int | None] = {}  # Of the children that are waited for.
-        self.has_children = False
-        self.may_go = order["nodes"] == 1
-        self.meter = Meter(enclosure)
-        self.halts: set[str] = set()  # Why it is suspended: by an `order`, or for the `owner`.
-        self.checkpoints: Checkpoints | None = None
-        self.stop_order: Message | None = None  # One that waits for a last checkpoint.
-        self.kill_at = math.inf
-        self.early_signals = sorted(order["early_signals"], key=lambda s: s["seconds_before"])
-
-    @property
-    def status(self) -> int | None:
-        return self.statuses.get(self.pid)
-
-    @property
-    def stopping(self) -> bool:
-        return self.kill_at < math.inf
-
     def run(self) -> None:
-        _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self.child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._adopt_orphans()
         try:
             account = accounts.look_up(self.order["account"], self.order["allow_system_account"])
         except accounts.AccountError as error:
@@ -210,35 +171,7 @@ class Shepherd:
             self.pid, self.statuses[pid] = pid, None
         return pid
 
-    # Meanwhile
-
-    def _listen(self, seconds: float | None) -> None:
-        """Wait that long at most for an order, a session or the end of a child."""
-        sources = [self.control, self.child_ended]
-        if self.door and not self.stopping and not self.meter.is_paused:
-            sources.append(self.door.fileno())
-        if clerk := self.checkpoints and self.checkpoints.clerk:
-            sources.append(clerk.fileno())
-        ready = select.select(sources, [], [], seconds)[0]
-        if self.child_ended in ready:
-            os.read(self.child_ended, 4096)
-        self._reap()
-        if self.door and self.door.fileno() in ready:
-            self.door.answer()
-        if self.checkpoints and clerk and clerk.fileno() in ready:
-            self.checkpoints.hear()
-        if self.control in ready:
-            for message in self.orders.feed(os.read(self.control, 65536)):
-                self._obey(message)
-
-    def _wait_for(self, child: hooks.Aside, seconds: float, *, may_be_stopped: bool) -> int | None:
-        self.statuses[child.pid], deadline = None, time.monotonic() + seconds
-        while self.statuses[child.pid] is None:
-            if (left := deadline - time.monotonic()) <= 0 or (may_be_stopped and self.stopping):
-                child.kill()
-                break
-            self._listen(min(left, 3600))
-        return self.statuses.pop(child.pid)
+    # Before and after
 
     def _run_script(self, what: str, command: str, *, may_be_stopped: bool) -> str:
         """Returns how it failed."""
@@ -262,134 +195,6 @@ class Shepherd:
                 {n: copied[n] for n in {"stdout", "stderr", "output_host"} & {*copied}}
             )
         return "" if status == 0 else errors.rpartition("\n")[2][:2000] or "the copying was ended"
-
-    def _watch(self) -> None:
-        """Return when the script has ended or, if it was told to stop, when its time is up."""
-        next_look, next_usage = LOOK_SECONDS, 2 * LOOK_SECONDS
-        while True:
-            walltime, stopping = self.order["walltime_seconds"], self.stopping
-            self._reap()
-            # After a stop, children get the whole delay to save their work, though the shell died.
-            if not self._has_processes() if stopping else self.status is not None:
-                return
-            if time.monotonic() >= self.kill_at:
-                return
-            ran = self.meter.running_seconds()
-            patience = BROWSER_SECONDS if self.order.get("in_browser") else ATTACH_SECONDS
-            if self.order["interactive"] and not self.pid and ran > patience:
-                self._stop("hangup")
-            if ran >= next_look:
-                next_look = ran + LOOK_SECONDS * (1 if ran < 60 else 5)
-                if self.enclosure.over_memory():
-                    self.result["cause"] = self.result["cause"] or "memory"
-                    return
-                self.meter.sample()
-            if ran >= next_usage:
-                next_usage = ran + min(ran, USAGE_SECONDS)
-                usage = {"type": "usage", "attempt": self.order["attempt"], **self.meter.use()}
-                self.spool.tell(usage)
-            due = next_look
-            if self.checkpoints and not stopping:
-                due = min(due, self.checkpoints.keep_time(ran, walltime))
-                if self.stop_order and not self.checkpoints.occasion:
-                    self._stop(self.stop_order["cause"])
-                    continue
-            if walltime is not None and not stopping:
-                due = min(due, self._keep_walltime(walltime, ran))
-            timeout = max(0, min(due - ran, self.kill_at - time.monotonic()))
-            self._listen(USAGE_SECONDS if self.meter.is_paused else timeout)
-
-    def _has_processes(self) -> bool:
-        """The clerk of its checkpoints is a child too, but no part of the job."""
-        return self.has_children and (not self.checkpoints or bool(self.enclosure.pids()))
-
-    def _keep_walltime(self, walltime: int, ran: float) -> float:
-        """Send what is due, and return the running time at which something is next due."""
-        while self.early_signals:
-            due: float = walltime - self.early_signals[-1]["seconds_before"]
-            # A warning that is longer than the walltime still lets the job set its trap first.
-            if ran < (due := min(due if due > 0 else min(walltime / 2, 30), walltime)):
-                return due
-            early = self.early_signals.pop()
-            self._signal(early["signal"], early["scope"])
-        if ran >= walltime:
-            self._stop("walltime")
-        return walltime
-
-    def _obey(self, message: Message) -> None:
-        kind = message["type"]
-        if "started_at" in self.result and not self.door:  # It is over, but for the cleaning up.
-            return
-        if kind == "stop" and self.status is None and not self.stopping:
-            if self.checkpoints and message.get("checkpoint"):
-                if not self.stop_order:
-                    self.stop_order = message
-                    self._follow_halts()
-                    self.checkpoints.take("stop", self.meter.running_seconds())
-            else:
-                self._stop(message["cause"])
-            self.result.update({"message": message["message"]} if "message" in message else {})
-        elif kind == "checkpoint" and self.checkpoints and not self.stopping:
-            self.checkpoints.take("asked", self.meter.running_seconds())
-        elif kind == "go":
-            self.may_go = True
-        elif kind == "walltime":
-            self.order["walltime_seconds"] = message["seconds"]
-        elif kind == "signal" and self.door:
-            self._signal(message["signal"], message["scope"])
-        elif kind in ("suspend", "resume"):
-            (self.halts.add if kind == "suspend" else self.halts.discard)("order")
-            self._follow_halts()
-        elif kind == "owner" and self.order["harvested"]:
-            (self.halts.discard if message["state"] == "away" else self.halts.add)("owner")
-            self._follow_halts()
-
-    def _follow_halts(self) -> None:
-        """A job that is being stopped runs, so that it can save its work."""
-        stands = bool(self.halts) and not (self.stopping or self.stop_order)
-        if stands and not self.meter.is_paused:
-            self.meter.pause()
-            if "started_at" in self.result:  # Before that, only CRIU may be in there.
-                self.enclosure.suspend()
-        elif self.meter.is_paused and not stands:
-            self.meter.resume()
-            self.enclosure.resume()
-
-    def _stop(self, cause: str) -> None:
-        """`done` is for the other nodes of a job whose script has ended."""
-        if not self.stopping:
-            self.result["cause"] = cause
-            self.kill_at = time.monotonic() + self.order["kill_delay_seconds"] * (cause != "done")
-            if self.door:
-                self._signal(self.order["stop_signal"], "all")
-                self._follow_halts()
-
-    def _signal(self, name: str, scope: str) -> None:
-        """Signal `all` processes, the `script` alone, or the process groups of srun's `steps`."""
-        number = signal.Signals[f"SIG{name}"]
-        if scope == "all":
-            self.enclosure.send(number)
-        elif scope == "script":
-            send_to([self.pid] if self.pid and self.status is None else [], number)
-        else:
-            # The user wrote these names, so only the job's own processes are believed.
-            with contextlib.suppress(OSError):
-                signed_in = set(os.listdir(self.claim["jobdir"]))
-                pids = self.enclosure.pids()
-                send_to([pid for pid in pids if f"rank.{_group_of(pid)}" in signed_in], number)
-
-    def _reap(self) -> None:
-        self.has_children = True
-        try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self.statuses.get(ended[0], 0) is None:
-                    self.statuses[ended[0]] = ended[1]
-                if self.door:
-                    self.door.forget(ended[0])
-                if self.checkpoints:
-                    self.checkpoints.child_ended(*ended)
-        except ChildProcessError:
-            self.has_children = False
 
     # After
 
@@ -453,10 +258,3 @@ class Shepherd:
                 os.write(file, (b"\n" if unfinished else b"") + line + b"\n")
 
             account.run(append, NOTE_SECONDS)
-
-
-def _group_of(pid: int) -> int:
-    try:
-        return os.getpgid(pid)
-    except OSError:
-        return 0
