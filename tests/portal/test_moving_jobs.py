@@ -1,0 +1,54 @@
+"""Rows C10 and C11 from the admin and the job's page, with reports made up in place of a node's."""
+
+import pytest
+from django.urls import reverse
+from django.utils import timezone
+
+from nodes.models import Node
+from scheduling.lifecycle import attempts, loading
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.turn import changing
+from scheduling.models import Job, Task
+from tests.support.history import ran, submitted
+
+
+@pytest.fixture
+def job(as_):
+    Node.objects.create(name="n02", local=True, cpus=4, mem_bytes=8 << 30)
+    Node.objects.update(connected=True)
+    ran(job := submitted("owner", "--checkpoint=signal", timezone.now()), timezone.now(), None)
+    return job
+
+
+def hear(job, *, saved=False, **end):
+    with changing(Actor()) as batch:
+        attempt = loading.with_live_tasks(Job.objects.filter(id=job))[job].live[0].attempt
+        if saved:
+            report = {"occasion": "periodic", "count": 1, "directory": "/saved/1.1", "at": 0}
+            attempts.checkpointed(batch, attempt, report)
+        attempts.ended(batch, attempt, end)
+    return Task.objects.get(job=job)
+
+
+def test_c10_an_admin_migrates_a_job_and_it_avoids_its_node_for_a_while(as_, job):
+    action = {"action": "migrate", "_selected_action": job, "confirmed": "yes"}
+    as_("boss").post(reverse("admin:scheduling_job_changelist"), action)
+    task = hear(job, saved=True, cause="requeue")
+    assert (task.state, task.detour["avoid"], task.checkpoint) == ("queued", ["n01"], "/saved/1.1")
+    assert task.detour["until"] > timezone.now().timestamp()
+
+
+def test_c10_a_job_that_succeeds_as_it_is_being_moved_is_not_run_again(as_, job):
+    as_("owner").post(f"/jobs/{job}/migrate/")
+    assert Task.objects.get().state == "exiting"
+    task = hear(job, cause="", exit_code=0)
+    assert (task.state, task.detour) == ("completed", None)
+
+
+def test_c11_only_losses_that_saved_nothing_count_towards_giving_up(job):
+    states = []
+    for saved in (True, True, True, False, False, False, False, False):
+        states.append(hear(job, saved=saved, cause="lost").state)
+        if states[-1] == "queued":
+            ran(job, timezone.now(), None)
+    assert states == ["queued"] * 7 + ["failed"]
