@@ -1,4 +1,5 @@
 from scheduling.models.announcements import Announcement
+from scheduling.models.imports import ImportedJob, ImportedRecord
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
 from scheduling.models.ledger import Charge, Usage
 from scheduling.models.messages import Inbox, Mail, Outlook
@@ -17,6 +18,8 @@ __all__ = [
     "Charge",
     "Dependency",
     "Event",
+    "ImportedJob",
+    "ImportedRecord",
     "Inbox",
     "Job",
     "Limit",
