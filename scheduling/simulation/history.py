@@ -1,21 +1,29 @@
 """The site's own past jobs, to replay under its present settings or under changed ones."""
 
-from dataclasses import replace
-from datetime import datetime, timedelta
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import NamedTuple
 
+from django.contrib.auth.models import User
 from django.db import transaction
+from django.db.models import Max
 from django.utils import timezone
 
-from scheduling import picture
 from scheduling.accounting import ledger
+from scheduling.dialects.spec import UNLIMITED, JobSpec
+from scheduling.lifecycle import admission
 from scheduling.lifecycle.turn import take_turn
-from scheduling.models import Attempt, Job
-from scheduling.planner.cluster import BOUNDLESS, CPUS, Cluster
+from scheduling.models import Attempt, Event, Job, Project
+from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, Cluster
+from scheduling.planner.demand import Demand, demand_of
+from scheduling.refusals import Refusal
 from scheduling.simulation.engine import Arrival, Simulation
 from scheduling.site_view import SiteView
 from scheduling.sitefile import applying
 from scheduling.sitefile.schema import SiteFile
+
+_JOBS_AT_ONCE = 500
 
 
 class Setting(NamedTuple):
@@ -24,8 +32,47 @@ class Setting(NamedTuple):
 
     @property
     def cluster(self) -> Cluster:
-        hosts = tuple(h for h in self.view.cluster.hosts if h.capacity[CPUS] < BOUNDLESS)
-        return replace(self.view.cluster, hosts=hosts, reservations={})
+        """With every queue started, since one that is stopped today was not when its jobs ran."""
+        cluster = self.view.cluster
+        hosts = tuple(h for h in cluster.hosts if h.capacity[CPUS] < BOUNDLESS)
+        queues = {name: replace(rule, started=True) for name, rule in cluster.queues.items()}
+        return replace(cluster, hosts=hosts, queues=queues, reservations={})
+
+
+class Wish(NamedTuple):
+    """What a job asked for before it was routed. Many jobs share one."""
+
+    owner: User
+    project: Project
+    spec: JobSpec
+
+
+class PastJob(NamedTuple):
+    id: int
+    name: str
+    wish: int
+    runs: list[tuple[int, int]]  # When each task was free to start, and for how long it ran.
+
+
+class Verdict(NamedTuple):
+    """What admission makes of a wish."""
+
+    demand: Demand | None
+    walltime: int = 0
+    refusal: str = ""
+
+
+@dataclass
+class Past:
+    wishes: list[Wish] = field(default_factory=list)
+    jobs: list[PastJob] = field(default_factory=list)
+    is_whole: bool = True  # Else it has only the newest runs.
+
+
+def present() -> Setting:
+    """With a view of its own, which the caller may change."""
+    view = SiteView("")
+    return Setting(view, ledger.shares(view, (), (), timezone.now()))
 
 
 def setting(changes: SiteFile | None) -> Setting:
@@ -33,33 +80,94 @@ def setting(changes: SiteFile | None) -> Setting:
     with take_turn():
         if changes:
             applying.apply(changes)
-        view = SiteView("")
-        found = Setting(view, ledger.shares(view, (), (), timezone.now()))
+        found = present()
         transaction.set_rollback(True)
     return found
 
 
-def replay(under: Setting, days: int) -> Simulation:
-    """Each task's last run, from when it was free to start. Fair share starts from nothing."""
-    since, last_runs = timezone.now() - timedelta(days=days), {}
+def read(days: int, most_runs: int | None = None) -> Past:
+    """Each finished task's last run, of the jobs that were submitted in those days."""
+    since, past, view = timezone.now() - timedelta(days=days), Past(), SiteView("")
     ran = Attempt.objects.filter(job__submitted_at__gte=since, task__ended_at__isnull=False)
-    jobs = Job.objects.filter(submitted_at__gte=since).in_bulk()
-    freed: dict[int, datetime] = {}
-    for job_id, at in Job.objects.filter(
-        submitted_at__gte=since, events__kind__in=("released", "unblocked")
-    ).values_list("id", "events__at"):
-        freed[job_id] = max(at, freed.get(job_id, at))
-    for attempt in ran.exclude(started_at=None).order_by("id").iterator():
-        job = jobs[attempt.job_id]
-        kind = picture.kind_of(job, under.view)
-        ready = max(filter(None, (job.submitted_at, job.not_before, freed.get(job.id))))
-        last_runs[attempt.task_id] = Arrival(
-            submitted=int(min(ready, attempt.dispatched_at).timestamp()),
-            owner=kind.owner,
-            demand=replace(kind.need.demand, reservation=""),
-            walltime=kind.seconds,
-            runs_for=min(max(round(attempt.running_seconds), 1), kind.seconds),
-        )
-    return Simulation(
-        under.cluster, [*last_runs.values()], under.shares.of_projects, under.shares.of_members
+    ran = ran.exclude(started_at=None).order_by("-dispatched_at", "-id")
+    rows = ran.values_list("job", "task", "dispatched_at", "running_seconds", "task__freed_at")
+    tasks: dict[int, dict[int, tuple[float, float, float]]] = {}
+    for count, (job_id, task, sent, seconds, freed) in enumerate(rows.iterator()):
+        if count == most_runs:
+            past.is_whole = False
+            break
+        run = (sent.timestamp(), seconds, freed.timestamp() if freed else 0)
+        tasks.setdefault(job_id, {}).setdefault(task, run)
+    users, projects, ids = User.objects.in_bulk(), Project.objects.in_bulk(), sorted(tasks)
+    known: dict[Hashable, int] = {}
+    for start in range(0, len(ids), _JOBS_AT_ONCE):
+        some = ids[start : start + _JOBS_AT_ONCE]
+        events = Event.objects.filter(job__in=some, kind__in=("released", "unblocked"))
+        released = dict(events.order_by().values_list("job").annotate(Max("at")))
+        for job in Job.objects.filter(id__in=some).order_by("id"):
+            spec = _as_asked(job, view)
+            key = (job.owner_id, job.project_id, repr(spec))
+            if (wish := known.setdefault(key, len(known))) == len(past.wishes):
+                past.wishes.append(Wish(users[job.owner_id], projects[job.project_id], spec))
+            ready = max(filter(None, (job.submitted_at, job.not_before))).timestamp()
+            # Tasks that ran before their own release was recorded take the job's last one.
+            last = released[job.id].timestamp() if job.id in released else 0
+            runs = [
+                (int(min(max(ready, freed or last), sent)), max(round(seconds), 1))
+                for sent, seconds, freed in reversed(tasks[job.id].values())
+            ]
+            past.jobs.append(PastJob(job.id, job.name, wish, runs))
+    return past
+
+
+def _as_asked(job: Job, view: SiteView) -> JobSpec:
+    """Only admission's result is stored, so a default walltime is known by its value."""
+    spec, name = job.spec, view.queue_names[job.queue_id]
+    entry = spec.labels.get("sent_to", "")
+    entry, walltime = entry if entry in view.routes else "", spec.walltime_seconds
+    steps = [view.queues[step] for step in (entry, name) if step]
+    defaults = [q.default_walltime_seconds or q.max_walltime_seconds for q in steps]
+    usual = next(filter(None, (*defaults, view.site.default_walltime_seconds)), UNLIMITED)
+    is_default = spec.walltime_is_default or walltime in (usual, UNLIMITED)
+    return replace(
+        spec,
+        queues=[entry] if entry else spec.queues or [name],
+        walltime_seconds=None if is_default else walltime,
+        # What has no bearing on where it may run, so that more jobs are alike.
+        **{"name": "", "labels": {}, "array": "", "array_as_given": "", "not_before": None},  # type: ignore[arg-type]
+        **{"reservation": "", "command": "", "submit_dir": "", "workdir": "", "stdout": ""},  # type: ignore[arg-type]
+        **{"stderr": "", "staging": [], "earlier": []},  # type: ignore[arg-type]
     )
+
+
+def judge(past: Past, under: Setting) -> list[Verdict]:
+    """One for each wish."""
+
+    def verdict(wish: Wish) -> Verdict:
+        try:
+            spec, _ = admission.route(wish.spec, wish.owner, wish.project, under.view, False)
+            demand = demand_of(spec, under.view.cluster.resources)
+        except Refusal as refusal:
+            return Verdict(None, refusal=refusal.message)
+        return Verdict(demand, spec.walltime_seconds or FOR_EVER)
+
+    return [verdict(wish) for wish in past.wishes]
+
+
+def simulation(past: Past, verdicts: list[Verdict], under: Setting) -> Simulation:
+    """Of the jobs that are admitted. Fair share starts from nothing."""
+    arrivals = []
+    for job in past.jobs:
+        wish, (demand, walltime, _) = past.wishes[job.wish], verdicts[job.wish]
+        if demand:
+            owner = under.view.owner(wish.owner.pk, wish.project.pk)
+            arrivals += [
+                Arrival(ready, owner, demand, walltime, min(seconds, walltime))
+                for ready, seconds in job.runs
+            ]
+    return Simulation(under.cluster, arrivals, under.shares.of_projects, under.shares.of_members)
+
+
+def replay(under: Setting, days: int) -> Simulation:
+    past = read(days)
+    return simulation(past, judge(past, under), under)

@@ -1,0 +1,47 @@
+"""Whether the database answers and the loop beats.
+
+A database that is cut off can leave a query waiting for minutes, so the question is put by a
+thread of its own, which all callers share and none waits long for.
+"""
+
+import threading
+import time
+from contextlib import suppress
+
+from django import db
+from django.utils import timezone
+
+from scheduling.loop.wake import HUNG_SECONDS
+from scheduling.models import Turn
+
+PATIENCE_SECONDS = 2
+RETRY_SECONDS = 10  # After which a probe that hangs is given up for a new one.
+
+
+class _Probe(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.began, self.parts = time.monotonic(), {"database": "failing", "loop": "unknown"}
+        self.start()
+
+    def run(self) -> None:
+        with suppress(db.Error):
+            beat = Turn.objects.values_list("listening_at", flat=True).first()
+            beats = beat and (timezone.now() - beat).total_seconds() <= HUNG_SECONDS
+            self.parts = {"database": "ok", "loop": "ok" if beats else "failing"}
+        db.connections.close_all()
+
+
+_lock = threading.Lock()
+_probe: _Probe | None = None
+
+
+def parts() -> dict[str, str]:
+    """Each is ok, failing or unknown."""
+    global _probe
+    with _lock:
+        if not (_probe and _probe.is_alive() and time.monotonic() < _probe.began + RETRY_SECONDS):
+            _probe = _Probe()
+        probe = _probe
+    probe.join(max(probe.began + PATIENCE_SECONDS - time.monotonic(), 0))
+    return probe.parts

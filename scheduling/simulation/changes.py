@@ -1,0 +1,153 @@
+"""Changes to shares and limits: checked, tried in memory, and at last saved."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db.models import Model
+
+from scheduling import units
+from scheduling.models import Limit, Project, Queue, Site
+from scheduling.planner.cluster import BOUNDLESS, LimitRule
+from scheduling.refusals import Fault, Refusal, excerpt, printable
+from scheduling.simulation import history
+
+_CAPS = {"cores": "cap on cores", "running_jobs": "cap on running jobs"}
+SETTINGS = {
+    "project": {"shares": "shares"},
+    "queue": {
+        "min_walltime_seconds": "min walltime",
+        "max_walltime_seconds": "max walltime",
+        "default_walltime_seconds": "default walltime",
+        "priority": "priority",
+        **_CAPS,  # Kept in the limit that is for the whole queue.
+    },
+    "limit": {**_CAPS, "gpus": "cap on GPUs"},
+    "site": {"backfill_depth": "backfill depth"},
+}
+_MODELS: dict[str, Any] = {"project": Project, "queue": Queue, "limit": Limit}
+MOST_CHANGES = 1000
+
+
+class Change(NamedTuple):
+    kind: str
+    name: str  # Empty for the site.
+    setting: str
+    new: int | None
+    old: int | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"{self.kind} {self.name}".strip()
+
+    @property
+    def label(self) -> str:
+        return SETTINGS[self.kind][self.setting]
+
+    @property
+    def texts(self) -> list[str]:
+        """The old value and the new."""
+        show = units.clock if self.setting.endswith("_seconds") else "{:,}".format
+        return ["none" if value is None else show(value) for value in (self.old, self.new)]
+
+
+def whole_queue_limits() -> dict[int | None, Limit]:
+    """By queue, the first limit that is for all its jobs together."""
+    limits = Limit.objects.filter(project=None, user=None, per="").exclude(queue=None)
+    return {limit.queue_id: limit for limit in limits.reverse()}
+
+
+def _row(change: Change) -> Model:
+    if change.setting not in SETTINGS[change.kind]:
+        known = ", ".join(SETTINGS[change.kind])
+        raise Refusal(Fault.VALUE, f"a {change.kind}'s settings are: {known}")
+    if change.kind == "site":
+        return Site.objects.get()
+    row: Model | None = _MODELS[change.kind].objects.filter(name=printable(change.name)).first()
+    if not row:
+        raise Refusal(Fault.VALUE, f"there is no {change.kind} {excerpt(change.name)}")
+    if not (isinstance(row, Queue) and change.setting in _CAPS):
+        return row
+    if row.routes.exists():
+        raise Refusal(Fault.VALUE, f"the queue {row} only routes, so it takes no cap")
+    name = row.name
+    while Limit.objects.filter(name=name).exists():
+        name += "_"
+    return whole_queue_limits().get(row.pk) or Limit(name=name, queue=row)
+
+
+def _is_empty(row: Model) -> bool:
+    caps = ("running_jobs", "cores", "gpus", "queued_jobs")
+    return isinstance(row, Limit) and all(getattr(row, cap) is None for cap in caps)
+
+
+def edit(wanted: Iterable[Change]) -> dict[Model | str, tuple[Model, list[Change]]]:
+    """The rows that change, valid and unsaved, each with its changes and their old values."""
+    rows: dict[Model | str, tuple[Model, list[Change]]] = {}
+    for change in wanted:
+        row = _row(change)
+        row, made = rows.setdefault(row if row.pk else str(row), (row, []))
+        if any(earlier.setting == change.setting for earlier in made):
+            raise Refusal(Fault.VALUE, f"{change.subject}: its {change.label} is given twice")
+        if (old := getattr(row, change.setting)) != change.new:
+            setattr(row, change.setting, change.new)
+            made.append(change._replace(old=old))
+    for row, made in rows.values():
+        try:
+            if made and not _is_empty(row):
+                changed = {change.setting for change in made}
+                row.clean_fields({field.name for field in row._meta.fields} - changed)
+                row.clean()
+        except ValidationError as error:
+            setting, (text, *_) = next(iter(error.message_dict.items()))
+            label = SETTINGS[made[0].kind].get(setting, setting)
+            raise Refusal(Fault.VALUE, f"{made[0].subject}, {label}: {text.rstrip('.')}") from None
+    return {key: entry for key, entry in rows.items() if entry[1]}
+
+
+def checked(wanted: Iterable[Change]) -> list[Change]:
+    return [change for _, made in edit(wanted).values() for change in made]
+
+
+def setting_with(changes: Iterable[Change]) -> history.Setting:
+    """Nothing is written, so the turn is not needed."""
+    view, shares = found = history.present()
+    cluster = view.cluster
+    queues, limits = dict(cluster.queues), {rule.name: rule for rule in cluster.limits}
+    policy = cluster.policy
+    for row, _ in edit(changes).values():
+        if isinstance(row, Project):
+            shares.of_projects[row.name] = row.shares
+        elif isinstance(row, Site):
+            policy = replace(policy, backfill_depth=row.backfill_depth)
+        elif isinstance(row, Queue):
+            for setting in SETTINGS["queue"].keys() - _CAPS.keys():
+                setattr(view.queues[row.name], setting, getattr(row, setting))
+            if row.name in queues:
+                queues[row.name] = replace(queues[row.name], priority=row.priority)
+        elif isinstance(row, Limit):
+            caps = (row.running_jobs, row.cores, row.gpus)
+            jobs, cores, gpus = (BOUNDLESS if cap is None else cap for cap in caps)
+            rule = limits.get(row.name) or LimitRule(row.name, str(row.queue))
+            limits[row.name] = replace(rule, jobs=jobs, cores=cores, gpus=gpus)
+    view.cluster = replace(cluster, queues=queues, limits=tuple(limits.values()), policy=policy)
+    return found
+
+
+def save(changes: list[Change], user: User, origin: str) -> None:
+    """Call with the turn. Each row gets an entry in the admin's history."""
+    rows = edit(changes).values()
+    for change in (change for _, made in rows for change in made if change not in changes):
+        message = f"{change.subject}: its {change.label} became {change.texts[0]} after the replay"
+        raise Refusal(Fault.STATE, f"{message}; replay again")
+    for row, made in rows:
+        text = "; ".join(f"{c.label} from {c.texts[0]} to {c.texts[1]}" for c in made)
+        action = DELETION if _is_empty(row) else CHANGE if row.pk else ADDITION
+        if action != DELETION:
+            row.save()
+        LogEntry.objects.log_actions(user.pk, [row], action, f"Changed {text}, after {origin}.")  # type: ignore[arg-type]
+        if action == DELETION:
+            row.delete()
