@@ -83,19 +83,21 @@ def _replay_history(options: Namespace) -> None:
         }
         admin.migrate()
         settings = {name: history.setting(file) for name, file in changes.items()}
-    totals, projects = {}, {}
+    totals, projects, past = {}, {}, history.read(options.history)
+    if not past.jobs:
+        raise CommandError(
+            f"no job was submitted and ran in the last {units.counted(options.history, 'day')}"
+        )
     for name, setting in settings.items():
-        simulation = history.replay(setting, options.history)
-        if not simulation.jobs:
-            raise CommandError(
-                f"no job was submitted and ran in the last {units.counted(options.history, 'day')}"
-            )
+        simulation = history.simulation(past, history.judge(past, setting), setting)
+        refused = sum(len(job.runs) for job in past.jobs) - len(simulation.jobs)
         totals[name] = _play(simulation, f"Replaying under the {name} settings")
+        totals[name]["refused"] = refused
         projects[name] = {
             project: summary(
                 [j for j in simulation.jobs if j.owner.project == project], _cores(simulation)
             )
-            for project in sorted({job.owner.project for job in simulation.jobs})
+            for project in sorted({wish.project.name for wish in past.wishes})
         }
     if options.json:
         results = {name: {**totals[name], "projects": projects[name]} for name in totals}
@@ -103,7 +105,7 @@ def _replay_history(options: Namespace) -> None:
         return
     rows = {
         label: [_text(key, t[key]) for t in totals.values()]
-        for key, label in _LABELS.items()
+        for key, label in (_LABELS | {"refused": "jobs refused"}).items()
         if key != "left_out"
     }
     for project in projects["present"]:

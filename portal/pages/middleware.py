@@ -27,7 +27,8 @@ def sign_changes(view: View) -> View:
 
 def page_rules(view: View) -> View:
     def middleware(request: HttpRequest) -> HttpResponse:
-        is_page = not request.path.startswith("/api/") and isinstance(request.user, User)
+        is_for_programs = request.path.startswith(("/api/", "/health"))  # No session is read.
+        is_page = not is_for_programs and isinstance(request.user, User)
         zone = Preferences.of(cast(User, request.user)).time_zone if is_page else ""
         with timezone.override(zone or None):
             response = view(request)

@@ -22,7 +22,7 @@ class _AnyFormat(BaseContentNegotiation):
 
 
 class Metrics(APIView):
-    schema, content_negotiation_class = None, _AnyFormat  # type: ignore[assignment]
+    schema, content_negotiation_class = None, _AnyFormat
 
     def get(self, request: Request) -> HttpResponse:
         registry = CollectorRegistry()

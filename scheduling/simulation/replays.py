@@ -56,7 +56,9 @@ def start(wanted: Iterable[Change], user: User) -> Replay:
     old = list(listed().values_list("pk", flat=True)[KEPT:])
     try:
         with transaction.atomic():
-            replay = Replay.objects.create(author=user.username, changes=[c._asdict() for c in made])
+            replay = Replay.objects.create(
+                author=user.username, changes=[c._asdict() for c in made]
+            )
     except db.IntegrityError:
         raise Refusal(Fault.STATE, "another replay is running; wait for it or stop it") from None
     Replay.objects.filter(pk__in=old).delete()

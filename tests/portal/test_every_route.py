@@ -35,7 +35,7 @@ def routes(patterns=None, prefix=""):
             yield from ("admin/", "admin/scheduling/job/<int:pk>/change/")
         elif hasattr(entry, "url_patterns"):
             yield from routes(entry.url_patterns, route)
-        else:
+        elif route != "health":  # It answers 503 without a loop: see test_monitoring.py.
             yield route
 
 
