@@ -34,7 +34,7 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = 32 * 1024**2
 
 INSTALLED_APPS = [
     "portal",
-    "django.contrib.admin.apps.SimpleAdminConfig",  # portal/urls.py loads the admin's pages.
+    "portal.console_app.ConsoleConfig",  # portal/urls.py loads the admin's pages.
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",

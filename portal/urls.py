@@ -7,7 +7,6 @@ from portal.api import commands
 from portal.pages import errors
 
 admin.autodiscover()
-admin.site.site_header = admin.site.site_title = "Fairway admin"
 handler500 = errors.server_error
 
 PAGES = (

@@ -32,7 +32,13 @@ _WATCHED: tuple[type[models.Model], ...] = (
 )
 _LEFT_OUT = {
     *("id", "key", "digest", "last_login", "used_at", "times"),
-    *("connected", "facts", "last_error", "offered_key"),  # The loop's own, of a node.
+    *(
+        "connected",
+        "facts",
+        "last_error",
+        "last_fault",
+        "offered_key",
+    ),  # The loop's own, of a node.
 }
 # Rows that are edited on another's page, and so belong in its history.
 _PART_OF: dict[type[models.Model], tuple[str, ...]] = {

@@ -1,5 +1,6 @@
 """The small commands of a site's admin. Each imports the slow libraries that only it needs."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,15 @@ def apply_site(options: Namespace) -> None:
         migrate()
         applying.apply(file)
     print(f"Applied {options.file}")
+    warn_of_contradictions()
+
+
+def warn_of_contradictions() -> None:
+    """They refuse no site file, since one that has been applied must go on applying."""
+    from scheduling import contradictions
+
+    for finding in contradictions.find():
+        print(f"fairway: warning: {printable(finding.text)}", file=sys.stderr)
 
 
 def export_site(options: Namespace) -> None:

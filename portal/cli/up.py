@@ -46,6 +46,8 @@ def run(options: Namespace) -> None:
                 applying.apply(site_file)
             operator = trial.make_operator()
             trial.fill_gaps(operator, has_site_file=site_file is not None)
+    if site_file:
+        admin.warn_of_contradictions()
     launchers.install()
     _record_address(web)
     commands, lines = map(serving.listen_for_commands, (home.SOCKET, home.LINES))

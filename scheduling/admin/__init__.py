@@ -1,5 +1,25 @@
 """Django admin, for the nodes too: saving a node takes the turn, which `nodes` knows nothing of."""
 
-from scheduling.admin import cluster, jobs, ledger, people, policy, templates
+from scheduling.admin import (
+    announcements,
+    audit,
+    cluster,
+    jobs,
+    ledger,
+    people,
+    policy,
+    queues,
+    templates,
+)
 
-__all__ = ["cluster", "jobs", "ledger", "people", "policy", "templates"]
+__all__ = [
+    "announcements",
+    "audit",
+    "cluster",
+    "jobs",
+    "ledger",
+    "people",
+    "policy",
+    "queues",
+    "templates",
+]

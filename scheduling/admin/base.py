@@ -1,14 +1,22 @@
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, cast
 
 from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin import helpers
+from django.contrib.admin.utils import unquote
 from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.core.paginator import Paginator
 from django.db import models
 from django.http import HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.utils.functional import cached_property
 from django.utils.text import capfirst
 
-from scheduling import units
+from scheduling import audit, contradictions, units
+from scheduling.admin import keeping
 from scheduling.form_fields import DurationField, SizeField
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.control import Result
@@ -35,8 +43,94 @@ class SettingsForm(forms.ModelForm):  # type: ignore[type-arg]
             if field.has_default() and field.name in self.fields:
                 self.fields[field.name].required &= self.add_prefix(field.name) in self.data
 
+    def clean_name(self) -> str:
+        name, row = str(self.cleaned_data["name"]), self.instance
+        if row.pk and name != row.name and keeping.has_live_jobs(row):
+            raise ValidationError("Unfinished jobs know it by this name. Rename it after them.")
+        return name
 
-class SettingsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+
+class Contradiction(Exception):
+    """Its arguments say what the change would have brought about."""
+
+
+def known_findings() -> set[str]:
+    return {finding.text for finding in contradictions.find()}
+
+
+def check_since(known: set[str], request: HttpRequest, rows: Sequence[models.Model]) -> None:
+    """Refuse a change to these rows that has made settings contradict each other, or warn."""
+    new = [finding for finding in contradictions.find() if finding.text not in known]
+    changed = [*rows, *map(type, rows)]
+    if texts := [f.text for f in new if any(each in f.refuses for each in changed)]:
+        raise Contradiction(*texts)
+    for finding in new[:10]:
+        messages.warning(request, finding.text)
+
+
+def ask_first(
+    page: admin.ModelAdmin,  # type: ignore[type-arg]
+    request: HttpRequest,
+    rows: "models.QuerySet[Any]",
+    verb: str,
+    consequence: str,
+) -> HttpResponse:
+    """The action comes again with `confirmed`: the newest row that the question was about."""
+    count, shown = rows.count(), list(rows.order_by("-pk")[:20])
+    names = ("action", "select_across", helpers.ACTION_CHECKBOX_NAME)
+    carried = [(name, value) for name in names for value in request.POST.getlist(name)]
+    context = {
+        **page.admin_site.each_context(request),
+        "title": f"{verb} {units.counted(count, str(page.opts.verbose_name))}?",
+        "opts": page.opts,
+        "consequence": consequence,
+        "rows": shown,
+        "more": count - len(shown),
+        "carried": [*carried, ("confirmed", shown[0].pk if shown else 0)],
+    }
+    return TemplateResponse(request, "admin/confirm_action.html", context)
+
+
+def confirmed(request: HttpRequest, rows: "models.QuerySet[Any]") -> "models.QuerySet[Any] | None":
+    newest = request.POST.get("confirmed", "")
+    return rows.filter(pk__lte=int(newest)) if newest.isdecimal() and len(newest) < 19 else None
+
+
+class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    """Its history is the audit log's, and what has history is not deleted."""
+
+    HISTORY_SHOWN = 100
+    delete_confirmation_template = "admin/kept.html"
+    object_history_template = "admin/audit_history.html"
+    deletes_in_bulk = False
+    for_superusers: tuple[str, ...] = ()  # Fields through which other staff could gain rights.
+
+    def get_actions(self, request: HttpRequest) -> dict[str, Any]:
+        actions = super().get_actions(request)
+        return {k: v for k, v in actions.items() if self.deletes_in_bulk or k != "delete_selected"}
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        locked = () if request.user.is_superuser else self.for_superusers
+        return (*super().get_readonly_fields(request, obj), *locked)
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        if reasons := [reason for row in objs for reason in keeping.obstacles(row)]:
+            return [], {}, set(), reasons
+        return super().get_deleted_objects(objs, request)
+
+    def history_view(
+        self, request: HttpRequest, object_id: str, extra_context: Any = None
+    ) -> HttpResponse:
+        from scheduling.admin.audit import differences
+
+        row = self.get_object(request, unquote(object_id))
+        found = audit.history(row).select_related("content_type") if row else []
+        entries = [(entry, differences(entry)) for entry in found[: self.HISTORY_SHOWN]]
+        context = {"entries": entries, "most": self.HISTORY_SHOWN}
+        return super().history_view(request, object_id, context)
+
+
+class SettingsAdmin(AuditedAdmin):
     """For what the loop reads. A change takes the turn first, as every other writer does."""
 
     form = SettingsForm
@@ -57,7 +151,31 @@ class SettingsAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         with take_turn() if request.method == "POST" else nullcontext():
-            return super().changeform_view(request, *args, **kwargs)
+            try:
+                return super().changeform_view(request, *args, **kwargs)
+            except Contradiction as found:  # All is undone. Show the form again, with the reasons.
+                vars(request)["contradictions"] = list(found.args)
+                return super().changeform_view(request, *args, **kwargs)
+
+    def get_form(
+        self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
+    ) -> Any:
+        form: Any = super().get_form(request, obj, change, **kwargs)
+        if reasons := vars(request).get("contradictions"):
+
+            def clean(self: forms.BaseForm) -> None:
+                raise ValidationError(reasons)
+
+            return type(form.__name__, (form,), {"clean": clean})
+        return form
+
+    def save_form(self, request: HttpRequest, form: Any, change: bool) -> Any:
+        vars(request)["known_findings"] = known_findings()
+        return super().save_form(request, form, change)
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        super().save_related(request, form, formsets, change)
+        check_since(vars(request)["known_findings"], request, [form.instance])
 
     def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         with take_turn() if request.method == "POST" else nullcontext():
@@ -77,3 +195,29 @@ class ReadOnly:
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
+
+
+class NewestPages(Paginator):  # type: ignore[type-arg]
+    MOST = 10_000
+
+    @cached_property
+    def count(self) -> int:
+        return int(cast(Any, self.object_list).order_by().values("pk")[: self.MOST].count())
+
+
+class LongList(admin.ModelAdmin):  # type: ignore[type-arg]
+    """For tables that only grow: newest first, and never counted or sorted whole."""
+
+    paginator, ordering, sortable_by = NewestPages, ("-id",), ()
+    show_full_result_count, show_facets = False, admin.ShowFacets.NEVER
+
+
+class Rows(admin.TabularInline):  # type: ignore[type-arg]
+    """A table of forms, whose cells have no labels of their own."""
+
+    def formfield_for_dbfield(
+        self, db_field: "models.Field[Any, Any]", request: HttpRequest, **kwargs: Any
+    ) -> forms.Field | None:
+        if field := super().formfield_for_dbfield(db_field, request, **kwargs):
+            field.widget.attrs["aria-label"] = field.label
+        return field

@@ -1,23 +1,44 @@
-"""The site's settings, nodes and queues."""
+"""The site's settings, its nodes, and what they offer."""
 
 from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin.helpers import ActionForm
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 
 from nodes import keys
 from nodes.models import Node
-from scheduling import draining, site_view, units
-from scheduling.admin.base import SettingsAdmin, SettingsForm, actor_of, report
-from scheduling.models import ParallelEnvironment, Queue, Resource, Route, Site
+from scheduling import audit, draining, site_view, units
+from scheduling.admin.base import (
+    SettingsAdmin,
+    SettingsForm,
+    actor_of,
+    ask_first,
+    confirmed,
+    report,
+)
+from scheduling.models import ParallelEnvironment, Resource, Site
 
 
 @admin.register(Site)
 class SiteAdmin(SettingsAdmin):
     list_display = ("name", "flavour", "default_queue")
+    for_superusers = ("prolog", "epilog", "health_check", "fence", "checkpoint_directory")
+
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        groups = {
+            "What a job gets by default": ("default_",),
+            "Scheduling": ("max_array", "backfill", "fair_share", "age_", "overload"),
+            "Scripts": ("prolog", "epilog", "health", "fence", "script"),
+            "Failures and checkpoints": ("node_grace", "kill", "checkpoint"),
+        }
+        names = [f.name for f in Site._meta.fields if f.editable and not f.primary_key]
+        sets = {title: [n for n in names if n.startswith(s)] for title, s in groups.items()}
+        rest = [name for name in names if not any(name in each for each in sets.values())]
+        return [(title or None, {"fields": f}) for title, f in {"": rest, **sets}.items()]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -42,17 +63,56 @@ class NodeForm(SettingsForm):
         return values
 
 
+class WithReason(ActionForm):
+    reason = forms.CharField(label="Reason for draining:", required=False, max_length=300)
+
+
 @admin.register(Node)
 class NodeAdmin(SettingsAdmin):
-    form = NodeForm
-    list_display = ("name", "condition", "total_cores", "total_memory", "confinement", "comment")
+    form, action_form = NodeForm, WithReason
+    for_superusers = (
+        *("name", "local", "ssh", "host_key", "spool", "scratch", "gpu_devices", "submit_host"),
+        "require_cgroups",
+    )
+    list_display = (
+        "name",
+        "condition",
+        "jobs",
+        "total_cores",
+        "total_memory",
+        "confinement",
+        "comment",
+    )
     list_filter = ("connected", "drained")
     search_fields = ("name", "ssh")
-    readonly_fields = ("condition", "confinement", "key_offered")
+    readonly_fields = (
+        "condition",
+        "last_error",
+        "last_fault",
+        "fingerprint",
+        "confinement",
+        "key_offered",
+    )
     actions = ("drain", "evacuate", "resume", "trust_key")
     fieldsets = (
-        (None, {"fields": ("name", "condition", "confinement", "drained", "comment")}),
-        ("Reaching it", {"fields": ("local", "ssh", "host_key", "key_offered", "spool")}),
+        (
+            None,
+            {
+                "fields": (
+                    "name",
+                    "condition",
+                    "last_error",
+                    "last_fault",
+                    "confinement",
+                    "drained",
+                    "comment",
+                )
+            },
+        ),
+        (
+            "Reaching it",
+            {"fields": ("local", "ssh", "host_key", "fingerprint", "key_offered", "spool")},
+        ),
         (
             "What it has",
             {"fields": ("cpus", "mem_bytes", "jobs_per_core", "features", "resources")},
@@ -65,9 +125,28 @@ class NodeAdmin(SettingsAdmin):
         ),
     )
 
-    def get_deleted_objects(self, nodes: Any, request: HttpRequest) -> Any:
-        *found, protected = super().get_deleted_objects(nodes, request)
-        return *found, [*protected, *filter(None, [draining.why_not_removable(list(nodes))])]
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return request.user.is_superuser
+
+    def has_trust_permission(self, request: HttpRequest) -> bool:
+        return request.user.is_superuser
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        listing = super().get_changelist_instance(request)
+        jobs = draining.running_jobs(listing.result_list)
+        for node in listing.result_list:
+            node.job_count = len(jobs.get(node.pk, ()))
+        return listing
+
+    def jobs(self, node: Any) -> int:
+        return int(node.job_count)
+
+    @admin.display(description="pinned key")
+    def fingerprint(self, node: Node) -> str:
+        try:
+            return keys.parse_host_key(node.host_key).fingerprint if node.host_key else "-"
+        except ValueError:  # The form is being shown again, with what was typed.
+            return "-"
 
     def condition(self, node: Node) -> str:
         return node.problem or ("connected; takes no jobs" if node.cpus == 0 else "takes jobs")
@@ -89,69 +168,43 @@ class NodeAdmin(SettingsAdmin):
 
     @admin.action(description="Drain: let jobs finish, and start no more", permissions=["change"])
     def drain(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        self._change(request, [(node, {"drained": True}) for node in nodes], "drained")
+        reason = request.POST.get("reason", "").strip() or None
+        draining.change_state(ids := [node.pk for node in nodes], True, reason)
+        messages.success(request, f"{units.counted(len(ids), 'node')} drained.")
 
     @admin.action(description="Drain, and migrate its jobs", permissions=["change"])
-    def evacuate(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        chosen = list(nodes)
-        self.drain(request, nodes)
+    def evacuate(self, request: HttpRequest, nodes: QuerySet[Node]) -> HttpResponse | None:
+        if (agreed := confirmed(request, nodes)) is None:
+            loss = "Their rerunnable jobs move elsewhere. One with no checkpoint starts again."
+            return ask_first(self, request, nodes, "Drain and empty", loss)
+        chosen = list(agreed)
+        self.drain(request, agreed)
         report(request, draining.migrate_jobs(chosen, actor_of(request)), "moved")
+        return None
 
     @admin.action(description="Resume: start jobs again", permissions=["change"])
     def resume(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        self._change(request, [(node, {"drained": False}) for node in nodes], "resumed")
+        draining.change_state(ids := [node.pk for node in nodes], False)
+        messages.success(request, f"{units.counted(len(ids), 'node')} resumed.")
 
-    @admin.action(description="Trust the host key that it offered", permissions=["change"])
+    @admin.action(description="Trust the host key that it offered", permissions=["trust"])
     def trust_key(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        offers = [
-            (n, {"host_key": n.offered_key, "offered_key": ""}) for n in nodes if n.offered_key
-        ]
-        self._change(request, offers, "given the key offered")
-
-    def _change(self, request: HttpRequest, changes: list[tuple[Node, Any]], what: str) -> None:
-        for node, values in changes:
-            Node.objects.filter(pk=node.pk).update(**values)
-            self.log_change(request, node, what.capitalize())
+        for node in (offering := list(nodes.exclude(offered_key=""))):
+            audit.update(Node.objects.filter(pk=node.pk), host_key=node.offered_key, offered_key="")
         site_view.announce_change()
-        messages.success(request, f"{units.counted(len(changes), 'node')} {what}.")
-
-
-class RouteSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
-    def clean(self) -> None:
-        super().clean()
-        rows = [getattr(form, "cleaned_data", {}) for form in self.forms]
-        names = [str(r["destination"]) for r in rows if r.get("destination") and not r["DELETE"]]
-        stored = Queue.objects.filter(pk=self.instance.pk).first() or self.instance
-        Route.refuse_loop(stored.name, {**Route.by_name(), stored.name: names})
-
-
-class RouteInline(admin.TabularInline):  # type: ignore[type-arg]
-    model, fk_name, formset, extra = Route, "queue", RouteSet, 0
-    verbose_name_plural = (
-        "Routes: with any, this queue only passes jobs to the first that admits them"
-    )
-
-
-@admin.register(Queue)
-class QueueAdmin(SettingsAdmin):
-    list_display = ("name", "walltime", "routes_to", "priority", "urgent", "enabled", "started")
-    list_editable = ("enabled", "started")
-    filter_horizontal = ("nodes", "users", "projects")
-    inlines = (RouteInline,)
-
-    def walltime(self, queue: Queue) -> str:
-        low, high = queue.min_walltime_seconds, queue.max_walltime_seconds
-        limits = {"from": low, "up to": high}
-        return " ".join(f"{word} {units.clock(s)}" for word, s in limits.items() if s) or "any"
-
-    def routes_to(self, queue: Queue) -> str:
-        return ", ".join(route.destination.name for route in queue.routes.all())
+        messages.success(request, f"{units.counted(len(offering), 'node')} given the key offered.")
 
 
 @admin.register(ParallelEnvironment)
 class ParallelEnvironmentAdmin(SettingsAdmin):
-    list_display = ("name", "rule")
+    list_display = ("name", "rule", "offered_in")
     filter_horizontal = ("queues",)
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        return super().get_queryset(request).prefetch_related("queues")
+
+    def offered_in(self, environment: ParallelEnvironment) -> str:
+        return ", ".join(map(str, environment.queues.all())) or "all queues"
 
 
 @admin.register(Resource)

@@ -1,28 +1,72 @@
 """Jobs and their mail. They are only read here; actions go through lifecycle/."""
 
+from typing import Any
+
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.contrib.auth.models import User
+from django.db.models import Max, QuerySet
+from django.http import HttpRequest, HttpResponse
 
 from scheduling import units
-from scheduling.admin.base import ReadOnly, actor_of, report
+from scheduling.admin.base import LongList, ReadOnly, actor_of, ask_first, confirmed, report
 from scheduling.lifecycle import control, moving
 from scheduling.lifecycle.finding import Selection
 from scheduling.models import Attempt, Event, Job, Mail, Task
+from scheduling.states import FINISHED, JOB_STATES, State
+
+NAMES_SEARCHED = 100_000
+Answer = HttpResponse | None
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 19 else None
+
+
+class ByState(admin.SimpleListFilter):
+    title = parameter_name = "state"
+    _SEVERAL = {"active": ("running", "suspended"), "waiting": ("queued", "held")}
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        if model_admin.model is Task:
+            return [(state.value, state.value) for state in State]
+        several = [(name, " or ".join(states)) for name, states in self._SEVERAL.items()]
+        return [*several, *((state, state) for state in JOB_STATES)]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if not (state := self.value()):
+            return queryset
+        rows = queryset if state in FINISHED else queryset.filter(ended_at=None)  # By its index.
+        return rows.filter(state__in=self._SEVERAL.get(state, [state]))
 
 
 @admin.register(Job)
-class JobAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
+class JobAdmin(ReadOnly, LongList):
     list_display = ("id", "name", "owner", "project", "queue", "state", "why", "submitted_at")
-    list_filter = ("state", "queue", "project")
-    search_fields = ("=id", "name", "owner__username")
+    list_filter = (ByState, "queue", "project")
+    list_select_related = ("owner", "project", "queue")
+    search_fields = ("name",)
+    search_help_text = f"An id, a user, or part of the name of one of the last {NAMES_SEARCHED:,}"
     fields = (
         *("id", "name", "owner", "account", "project", "queue", "dialect", "state", "why"),
         *("ncpus", "memory", "ngpus", "walltime", "array", "exit_status"),
         *("submitted_at", "started_at", "ended_at"),
     )
-    actions = ("cancel", "hold", "release", "checkpoint", "migrate")
-    show_full_result_count = False
+    actions = (
+        *("hold", "release", "suspend", "resume", "checkpoint", "migrate", "requeue"),
+        *("cancel", "force_cancel"),
+    )
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Job], search_term: str
+    ) -> tuple[QuerySet[Job], bool]:
+        if not (text := search_term.strip()):
+            return queryset, False
+        if number := _number(text):
+            return queryset.filter(id=number), False
+        if user := User.objects.filter(username=text).first():
+            return queryset.filter(owner=user), False
+        newest = Job.objects.aggregate(id=Max("id"))["id"] or 0
+        return queryset.filter(id__gt=newest - NAMES_SEARCHED, name__icontains=text), False
 
     def memory(self, job: Job) -> str:
         return units.size_text(job.mem_bytes)
@@ -31,8 +75,31 @@ class JobAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
         return units.clock(job.walltime_seconds) if job.walltime_seconds else "no limit"
 
     @admin.action(description="Cancel")
-    def cancel(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._perform(request, jobs, control.cancel(), "cancelled")
+    def cancel(self, request: HttpRequest, jobs: QuerySet[Job]) -> Answer:
+        question = ("Cancel", "Running jobs are stopped, and what they have not saved is lost.")
+        return self._ask(request, jobs, control.cancel(), "cancelled", question)
+
+    @admin.action(description="Cancel by force, without waiting for the node")
+    def force_cancel(self, request: HttpRequest, jobs: QuerySet[Job]) -> Answer:
+        loss = "They end at once. Their processes run on until their nodes next answer."
+        action = control.cancel(force=True)
+        return self._ask(request, jobs, action, "cancelled", ("Forcibly cancel", loss))
+
+    @admin.action(description="Requeue: stop, and run again")
+    def requeue(self, request: HttpRequest, jobs: QuerySet[Job]) -> Answer:
+        question = (
+            "Requeue",
+            "They are stopped, and start again from their last checkpoint or afresh.",
+        )
+        return self._ask(request, jobs, control.requeue(), "requeued", question)
+
+    @admin.action(description="Suspend")
+    def suspend(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        self._perform(request, jobs, control.suspend(), "suspended")
+
+    @admin.action(description="Resume")
+    def resume(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        self._perform(request, jobs, control.resume(), "resumed")
 
     @admin.action(description="Hold, so that the owner cannot release")
     def hold(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
@@ -47,33 +114,56 @@ class JobAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
         self._perform(request, jobs, moving.checkpoint(), "asked for a checkpoint")
 
     @admin.action(description="Migrate: checkpoint if possible, and continue elsewhere")
-    def migrate(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._perform(request, jobs, moving.migrate(), "moved")
+    def migrate(self, request: HttpRequest, jobs: QuerySet[Job]) -> Answer:
+        question = ("Migrate", "A job that takes no checkpoints starts again from the beginning.")
+        return self._ask(request, jobs, moving.migrate(), "moved", question)
+
+    def _ask(
+        self,
+        request: HttpRequest,
+        jobs: QuerySet[Job],
+        action: control.Action,
+        done: str,
+        question: tuple[str, str],
+    ) -> Answer:
+        live = jobs.filter(ended_at=None)
+        if (agreed := confirmed(request, live)) is None and live.exists():
+            return ask_first(self, request, live, *question)
+        self._perform(request, live.none() if agreed is None else agreed, action, done)
+        return None
 
     def _perform(
         self, request: HttpRequest, jobs: QuerySet[Job], action: control.Action, done: str
     ) -> None:
-        selections = [Selection(job_id) for job_id in jobs.values_list("id", flat=True)]
-        report(request, control.perform(action, selections, actor_of(request)), done)
+        """Finished jobs are passed over, so that "select all" costs no more than the queue."""
+        ids = jobs.filter(ended_at=None).values_list("id", flat=True)
+        results = control.perform(action, [Selection(pk) for pk in ids], actor_of(request))
+        report(request, results, done)
 
 
-class HistoryAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
+class HistoryAdmin(ReadOnly, LongList):
     search_fields = ("=job__id",)
     search_help_text = "A job's id"
-    ordering = ("-id",)
-    show_full_result_count = False
+    list_select_related: tuple[str, ...] = ("job",)
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        text = search_term.strip()
+        return queryset.filter(job=_number(text) or 0) if text else queryset, False
 
 
 @admin.register(Task)
 class TaskAdmin(HistoryAdmin):
     list_display = ("job", "indices", "state", "runs", "message")
-    list_filter = ("state",)
+    list_filter = (ByState,)
 
 
 @admin.register(Attempt)
 class AttemptAdmin(HistoryAdmin):
     list_display = ("id", "job", "node", "started_at", "ended_at", "cause", "exit_code")
     list_filter = ("node",)
+    list_select_related = ("job", "node")
     exclude = ("stdout", "stderr")
 
 

@@ -1,11 +1,17 @@
 """Users, projects and their allocations."""
 
-from django.contrib import admin
-from django.contrib.auth.admin import UserAdmin
-from django.contrib.auth.models import User
-from django.http import HttpRequest
+from typing import Any
 
-from scheduling.admin.base import SettingsAdmin
+from django import forms
+from django.contrib import admin
+from django.contrib.auth.admin import GroupAdmin, UserAdmin
+from django.contrib.auth.models import Group, User
+from django.core.exceptions import PermissionDenied, ValidationError
+from django.db.models import Count
+from django.http import HttpRequest, HttpResponse
+
+from scheduling import site_view
+from scheduling.admin.base import AuditedAdmin, Rows, SettingsAdmin
 from scheduling.models import Allocation, Membership, Profile, Project, Token
 
 
@@ -20,42 +26,114 @@ class ProfileInline(admin.StackedInline):  # type: ignore[type-arg]
     has_change_permission = has_delete_permission = has_add_permission
 
 
-class MembershipInline(admin.TabularInline):  # type: ignore[type-arg]
+class NotOnesOwn(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+    editor: User
+
+    def clean(self) -> None:
+        super().clean()
+        for form in self.forms:
+            users = (form.initial.get("user"), form.instance.user_id)
+            if form.has_changed() and self.editor.pk in users:
+                raise ValidationError("Only a superuser may change their own memberships.")
+
+
+class MembershipInline(Rows):
     model, extra = Membership, 0
     autocomplete_fields = ("user", "project")
 
+    def get_formset(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> Any:
+        if not request.user.is_superuser:
+            kwargs["formset"] = type("FormSet", (NotOnesOwn,), {"editor": request.user})
+        return super().get_formset(request, obj, **kwargs)
 
-class AllocationInline(admin.TabularInline):  # type: ignore[type-arg]
-    model, extra = Allocation, 0
+
+class AllocationInline(Rows):
+    """Each is deleted on its own page, which looks at what was drawn on it."""
+
+    model, extra, can_delete, show_change_link = Allocation, 0, False, True
 
 
-admin.site.unregister(User)
+admin.site.unregister([User, Group])
+
+
+@admin.register(Group)
+class RoleAdmin(AuditedAdmin, GroupAdmin):
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.is_superuser
+
+    has_change_permission = has_delete_permission = has_add_permission
 
 
 @admin.register(User)
 class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
     list_display = ("username", "profile__account", "email", "is_superuser", "is_active")
+    list_select_related = ("profile",)
     inlines = (ProfileInline, MembershipInline)
+    readonly_fields = ("last_login", "date_joined")
+    for_superusers = ("username", "is_staff", "is_superuser", "groups", "user_permissions")
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return request.user.is_superuser
+
+    def _may_touch(self, request: HttpRequest, user: User | None) -> bool:
+        return request.user.is_superuser or not (user and (user.is_staff or user.is_superuser))
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self._may_touch(request, obj) and super().has_change_permission(request, obj)
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        allowed = self._may_touch(request, obj) and obj != request.user
+        return allowed and super().has_delete_permission(request, obj)
+
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        """A form that cannot be changed would print the password's hash."""
+        sets = super().get_fieldsets(request, obj)
+        return sets if request.user.is_superuser else [(None, {"fields": ["username"]}), *sets[1:]]
+
+    def user_change_password(
+        self, request: HttpRequest, id: str, form_url: str = ""
+    ) -> HttpResponse:
+        """Whoever sets a user's password can act as them, and reach their files."""
+        if not request.user.is_superuser:
+            raise PermissionDenied
+        return super().user_change_password(request, id, form_url)
+
+    def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
+        super().save_model(request, obj, form, change)
+        site_view.announce_change()  # Limits and queues know users by name.
 
 
 @admin.register(Project)
 class ProjectAdmin(SettingsAdmin):
-    list_display = ("name", "shares", "open", "description")
+    list_display = ("name", "members", "shares", "open", "description")
     search_fields = ("name", "description")
     inlines = (MembershipInline, AllocationInline)
+    ordering = ("name",)
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        return super().get_queryset(request).annotate(member_count=Count("memberships"))
+
+    @admin.display(ordering="member_count")
+    def members(self, project: Any) -> int:
+        return int(project.member_count)
 
 
 @admin.register(Allocation)
 class AllocationAdmin(SettingsAdmin):
     list_display = ("project", "core_hours", "gpu_hours", "starts_on", "ends_on")
     autocomplete_fields = ("project",)
+    search_fields = ("project__name",)
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        return ("project",) if obj else ()
 
 
 @admin.register(Token)
-class TokenAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+class TokenAdmin(AuditedAdmin):
     """`fairway token` makes one. Deleting it here revokes it."""
 
-    list_display = readonly_fields = ("user", "created_at")
+    list_display = readonly_fields = ("user", "name", "created_at", "used_at")
+    deletes_in_bulk = True
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False

@@ -30,6 +30,7 @@ class LimitAdmin(SettingsAdmin):
         "gpus",
         "queued_jobs",
     )
+    list_select_related = ("queue", "project", "user")
     autocomplete_fields = ("project", "user")
 
 
@@ -64,7 +65,7 @@ class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
 
 @admin.register(Reservation)
 class ReservationAdmin(SettingsAdmin):
-    """Its times and nodes are settled when it is made. Deleting it cancels its jobs."""
+    """Its times and nodes are settled when it is made. One with jobs cannot be deleted here."""
 
     list_display = ("__str__", "name", "owner", "starts_at", "length", "recurrence", "holds")
     filter_horizontal = ("users", "projects")

@@ -84,7 +84,7 @@ class Fleet:
     def drain(self, node_id: int, why: str) -> None:
         comment = printable(why[:1].upper() + why[1:])[:300]
         in_service = Node.objects.filter(pk=node_id, drained=False)
-        if in_service.update(drained=True, comment=comment, last_fault=comment):
+        if _set(in_service, drained=True, comment=comment, last_fault=comment):
             log.warning("node %s is drained: %s", Node.objects.get(pk=node_id), comment)
             self._has_changed = True
 

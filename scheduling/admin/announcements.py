@@ -1,0 +1,17 @@
+from django.contrib import admin
+from django.utils import timezone
+
+from scheduling.admin.base import AuditedAdmin
+from scheduling.models import Announcement
+
+
+@admin.register(Announcement)
+class AnnouncementAdmin(AuditedAdmin):
+    list_display = ("title", "level", "shown", "starts_at", "ends_at")
+    list_filter = ("level",)
+    search_fields = ("title", "text")
+    deletes_in_bulk = True
+
+    def shown(self, row: Announcement) -> str:
+        now = timezone.now()
+        return "later" if now < row.starts_at else "over" if (row.ends_at or now) < now else "now"

@@ -1,0 +1,133 @@
+"""Queues and their routes."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin, messages
+from django.db import transaction
+from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.http import HttpRequest
+from django.utils.html import format_html
+
+from scheduling import audit, site_view, units
+from scheduling.admin.base import Contradiction, Rows, SettingsAdmin, check_since, known_findings
+from scheduling.dialects import hostlist
+from scheduling.models import Job, Queue, Route
+
+
+class RouteSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+    def clean(self) -> None:
+        super().clean()
+        rows = [getattr(form, "cleaned_data", {}) for form in self.forms]
+        names = [str(r["destination"]) for r in rows if r.get("destination") and not r["DELETE"]]
+        stored = Queue.objects.filter(pk=self.instance.pk).first() or self.instance
+        Route.refuse_loop(stored.name, {**Route.by_name(), stored.name: names})
+
+
+class RouteInline(Rows):
+    model, fk_name, formset, extra = Route, "queue", RouteSet, 0
+    verbose_name_plural = (
+        "Routes: with any, this queue only passes jobs to the first that admits them"
+    )
+
+
+def _jobs(*states: str) -> Subquery:
+    live = Job.objects.filter(ended_at=None, queue=OuterRef("pk"), state__in=states)
+    return Subquery(live.values("queue").annotate(count=Count("id")).values("count"))
+
+
+@admin.register(Queue)
+class QueueAdmin(SettingsAdmin):
+    list_display = (
+        "name",
+        "state",
+        "running",
+        "waiting",
+        "walltime",
+        "runs_on",
+        "open_to",
+        "priority",
+    )
+    search_fields = ("name",)
+    filter_horizontal = ("nodes", "users", "projects")
+    inlines = (RouteInline,)
+    actions = ("open", "close", "start", "stop")
+    fieldsets = (
+        (None, {"fields": ("name", "enabled", "started")}),
+        (
+            "Limits",
+            {
+                "fields": (
+                    *("min_walltime_seconds", "max_walltime_seconds"),
+                    *("default_walltime_seconds", "max_array_size"),
+                )
+            },
+        ),
+        ("Where its jobs run", {"fields": ("nodes", "placement")}),
+        ("Access", {"fields": ("users", "projects")}),
+        (
+            "Priority and preemption",
+            {"fields": ("priority", "urgent", "preemption", "preemption_grace_seconds")},
+        ),
+        ("Checkpoints", {"fields": ("checkpoint", "checkpoint_interval_seconds")}),
+    )
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        counts = {"running": _jobs("running", "suspended"), "waiting": _jobs("queued", "held")}
+        queues = super().get_queryset(request).annotate(**counts)
+        return queues.prefetch_related("routes__destination", "nodes", "users", "projects")
+
+    def state(self, queue: Queue) -> str:
+        return ("open" if queue.enabled else "closed") + ", stopped" * (not queue.started)
+
+    def running(self, queue: Any) -> str:
+        return self._link(queue, "active", queue.running)
+
+    def waiting(self, queue: Any) -> str:
+        return self._link(queue, "waiting", queue.waiting)
+
+    def _link(self, queue: Queue, state: str, count: int | None) -> str:
+        link = '<a href="/admin/scheduling/job/?queue__id__exact={}&amp;state={}">{}</a>'
+        return format_html(link, queue.pk, state, count) if count else "0"
+
+    def walltime(self, queue: Queue) -> str:
+        low, high = queue.min_walltime_seconds, queue.max_walltime_seconds
+        limits = {"from": low, "up to": high}
+        return " ".join(f"{word} {units.clock(s)}" for word, s in limits.items() if s) or "any"
+
+    def runs_on(self, queue: Queue) -> str:
+        if routes := queue.routes.all():
+            return "routes to " + ", ".join(route.destination.name for route in routes)
+        return hostlist.fold(node.name for node in queue.nodes.all()) or "all nodes"
+
+    def open_to(self, queue: Queue) -> str:
+        names = [*map(str, queue.projects.all()), *map(str, queue.users.all())]
+        return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5) or "all"
+
+    @admin.action(description="Open: take new jobs", permissions=["change"])
+    def open(self, request: HttpRequest, queues: QuerySet[Queue]) -> None:
+        self._change(request, queues, "opened", enabled=True)
+
+    @admin.action(description="Close: take no new jobs", permissions=["change"])
+    def close(self, request: HttpRequest, queues: QuerySet[Queue]) -> None:
+        self._change(request, queues, "closed", enabled=False)
+
+    @admin.action(description="Start: let its waiting jobs start", permissions=["change"])
+    def start(self, request: HttpRequest, queues: QuerySet[Queue]) -> None:
+        self._change(request, queues, "started", started=True)
+
+    @admin.action(description="Stop: keep its jobs waiting", permissions=["change"])
+    def stop(self, request: HttpRequest, queues: QuerySet[Queue]) -> None:
+        self._change(request, queues, "stopped", started=False)
+
+    def _change(self, request: HttpRequest, queues: QuerySet[Queue], done: str, **to: bool) -> None:
+        known, chosen = known_findings(), list(queues)
+        try:
+            with transaction.atomic():
+                count = audit.update(Queue.objects.filter(pk__in=[q.pk for q in chosen]), **to)
+                check_since(known, request, chosen)
+        except Contradiction as found:
+            messages.error(request, f"Nothing was {done}. {' '.join(found.args)}")
+        else:
+            site_view.announce_change()
+            messages.success(request, f"{units.counted(count, 'queue')} {done}.")
