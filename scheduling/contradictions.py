@@ -118,7 +118,7 @@ def _routes(view: SiteView) -> Iterator[Finding]:
             elif first := next(earlier, None):
                 yield Finding(
                     f"Jobs go from {entry} to {end} only while {first} is closed, since {first} "
-                    f"comes first and takes them all. Give {end} a lower position, or limit {first}."
+                    f"comes first and takes them all. Put {end} before it, or limit {first}."
                 )
         usual = entry.default_walltime_seconds or entry.max_walltime_seconds
         if usual and not any(_takes(end, usual) for end in ends):
@@ -163,7 +163,7 @@ def _is_tighter(other: Limit, limit: Limit) -> bool:
 
 def _limits(view: SiteView) -> Iterator[Finding]:
     limits = list(Limit.objects.select_related("queue", "project", "user"))
-    by_scope = defaultdict(list)
+    by_scope: dict[tuple[int | None, ...], list[Limit]] = defaultdict(list)
     for limit in limits:
         by_scope[limit.queue_id, limit.project_id, limit.user_id].append(limit)
     members = set(Membership.objects.values_list("project", "user")) if limits else set()

@@ -124,7 +124,7 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         from scheduling.admin.audit import differences
 
         row = self.get_object(request, unquote(object_id))
-        found = audit.history(row).select_related("content_type") if row else []
+        found: Any = audit.history(row).select_related("content_type") if row else []
         entries = [(entry, differences(entry)) for entry in found[: self.HISTORY_SHOWN]]
         context = {"entries": entries, "most": self.HISTORY_SHOWN}
         return super().history_view(request, object_id, context)
@@ -160,7 +160,7 @@ class SettingsAdmin(AuditedAdmin):
     def get_form(
         self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
     ) -> Any:
-        form: Any = super().get_form(request, obj, change, **kwargs)
+        form: Any = super().get_form(request, obj, change=change, **kwargs)
         if reasons := vars(request).get("contradictions"):
 
             def clean(self: forms.BaseForm) -> None:

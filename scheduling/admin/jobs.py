@@ -1,6 +1,6 @@
 """Jobs and their mail. They are only read here; actions go through lifecycle/."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from django.contrib import admin
 from django.contrib.auth.models import User
@@ -144,7 +144,7 @@ class JobAdmin(ReadOnly, LongList):
 class HistoryAdmin(ReadOnly, LongList):
     search_fields = ("=job__id",)
     search_help_text = "A job's id"
-    list_select_related: tuple[str, ...] = ("job",)
+    list_select_related: ClassVar[tuple[str, ...]] = ("job",)
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str

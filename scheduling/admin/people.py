@@ -5,6 +5,7 @@ from typing import Any
 from django import forms
 from django.contrib import admin
 from django.contrib.auth.admin import GroupAdmin, UserAdmin
+from django.contrib.auth.forms import UserChangeForm
 from django.contrib.auth.models import Group, User
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Count
@@ -67,6 +68,7 @@ class RoleAdmin(AuditedAdmin, GroupAdmin):
 @admin.register(User)
 class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
     list_display = ("username", "profile__account", "email", "is_superuser", "is_active")
+    form = UserChangeForm
     list_select_related = ("profile",)
     inlines = (ProfileInline, MembershipInline)
     readonly_fields = ("last_login", "date_joined")
