@@ -21,6 +21,8 @@ def as_submitted(job: Job, user: User, view: SiteView) -> Submission:
     if job.owner_id != user.pk:
         message = f"job {job.id} belongs to {job.owner}; only your own jobs can be copied"
         raise Refusal(Fault.PERMISSION, message, str(job.id))
+    if job.spec.imported:
+        raise Refusal(Fault.UNSUPPORTED, f"job {job.id} was imported, so it has no script to copy")
     if job.spec.interactive:
         raise Refusal(Fault.UNSUPPORTED, f"job {job.id} was interactive, so it cannot be copied")
     spec, launch = copy.deepcopy(job.spec), copy.deepcopy(job.payload.launch)

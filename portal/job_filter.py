@@ -8,7 +8,7 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 from django_filters import rest_framework as filters
 
-from scheduling.models import Job
+from scheduling.models import ImportedJob, Job
 from scheduling.states import JOB_STATES
 
 SUMMARIES = Job.objects.select_related("owner", "project", "queue").order_by("-id")
@@ -30,7 +30,10 @@ class JobFilter(filters.FilterSet):  # type: ignore[misc]
 
     def search(self, jobs: QuerySet[Job], name: str, text: str) -> QuerySet[Job]:
         number = re.match(r"[0-9]{1,18}(?![^._\[])", text)
-        return jobs.filter(Q(name__icontains=text) | Q(id__in=[int(number[0])] if number else []))
+        if not number:
+            return jobs.filter(name__icontains=text)
+        formerly = ImportedJob.objects.filter(original_id=number[0]).values("job")
+        return jobs.filter(Q(name__icontains=text) | Q(id=int(number[0])) | Q(id__in=formerly))
 
     def submitted(self, jobs: QuerySet[Job], name: str, day: date) -> QuerySet[Job]:
         day = min(max(day, date(1970, 1, 1)), date(9000, 1, 1))

@@ -24,6 +24,7 @@ PAGES = (
     "projects",
     "profile",
     "files",
+    "importing",
 )
 API = (
     "schema",

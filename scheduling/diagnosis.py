@@ -79,6 +79,8 @@ class Diagnosis:
 
 def of(job: Job, view: SiteView, task: Task | None = None) -> Diagnosis | None:
     """Of that task or, for an array, of the commonest way in which its tasks failed."""
+    if job.spec.imported:  # Advice would be about another system, and a script that is not here.
+        return None
     if job.state == "completed":
         return None if job.spec.interactive else _oversized(job, view)
     if task or not job.array:

@@ -73,6 +73,18 @@ def _add_job_commands(job: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="even a job that is not rerunnable")
 
 
+def _add_import_options(parser: argparse.ArgumentParser) -> None:
+    option, kinds = parser.add_argument, ("users", "projects", "sacct", "pbs", "sge")
+    option("kind", type=str.lower, choices=kinds, metavar="KIND", help=", ".join(kinds))
+    option("files", nargs="+", type=Path, metavar="FILE", help="plain, or .gz")
+    option("--apply", action="store_true", help="do it; otherwise it is only a preview")
+    option(
+        "--bind", action="store_true", help="give unbound users the Unix accounts of their names"
+    )
+    option("--time-zone", default="", metavar="ZONE", help="of sacct's times; the site's if unsaid")
+    option("--project", default="", metavar="NAME", help="for past jobs that name none")
+
+
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     parser = argparse.ArgumentParser(
         prog="fairway", epilog="Any other command is Django's: `fairway help` lists them."
@@ -100,6 +112,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     site.add_parser("export", help="Print the site.").set_defaults(handler="admin.export_site")
     _add_node_commands(add("node", "", "Add, list, drain, resume or remove nodes."))
     _add_job_commands(add("job", "", "Checkpoint or migrate running jobs."))
+    _add_import_options(add("import", "importing.run", "Bring in users, projects or past jobs."))
     add("doctor", "doctor.run", "Compare the database with the nodes.")
     check = add("check", "check.run", "Read a job script, with no server.")
     check.add_argument("--dialect", type=str.lower, choices=("pbs", "sge", "slurm"))
@@ -159,7 +172,7 @@ def main() -> None:
     module, _, function = options.handler.partition(".")
     try:
         with loading():
-            if module in ("up", "admin", "node", "job", "doctor"):
+            if module in ("up", "admin", "node", "job", "doctor", "importing"):
                 set_up_django()
             handler = getattr(importlib.import_module(f"portal.cli.{module}"), function)
         handler(options)

@@ -19,6 +19,8 @@ class Button(NamedTuple):
 def offered(sight: "Sight", live: list[tuple[str, str]], noun: str, has_run: bool) -> list[Button]:
     """Those that apply to tasks with these states and holds."""
     now, spec, view = {state for state, _ in live}, sight.job.spec, site_view.current()
+    if spec.imported:
+        return []
     kinds = "uos" if sight.user.is_superuser else "u"
     is_held = any(kind in holds for _, holds in live for kind in kinds)
     waits = any(state in states.WAITING and not holds for state, holds in live)

@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 def streams(job: Job) -> dict[str, str]:
     """Their titles. A job that writes both to one file has just one."""
     spec = job.spec
-    if spec.interactive:
+    if spec.interactive or spec.imported:
         return {}
     is_apart = spec.stderr or DIALECTS[job.dialect].default_output(spec, "stderr")[0]
     return {"stdout": "Output"} | ({"stderr": "Errors"} if is_apart and not spec.join else {})

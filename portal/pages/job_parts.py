@@ -60,6 +60,8 @@ class Sight:
         """The one whose output is shown."""
         if not self.is_open or not self.job.started_at:
             return None
+        if self.job.spec.imported:
+            return self.task.attempts.order_by("ended_at", "id").last() if self.task else None
         if self.job.spec.interactive:
             return self.job.attempts.exclude(started_at=None).order_by("id").last()
         return output.latest_attempt(self.job, self.index)

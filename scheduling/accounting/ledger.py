@@ -92,14 +92,24 @@ def enter(entries: Sequence[tuple[Charge, float]]) -> None:
     write(rows, sums=_SUMS)
 
 
-def balances(today: date, only: Project | None = None) -> dict[str, tuple[int, int]]:
-    """Core-seconds and GPU-seconds left, for each project that has or had an allocation."""
+def balances(
+    today: date, only: Project | None = None, more: Iterable[tuple[str, date, int, int]] = ()
+) -> dict[str, tuple[int, int]]:
+    """Core-seconds and GPU-seconds left, for each project that has or had an allocation.
+
+    `more` is charges to suppose as well: the project's name, the day and the two amounts.
+    """
     allocations, days = defaultdict(list), defaultdict(list)
     for allocation in (only.allocations if only else Allocation.objects).select_related("project"):
         allocations[allocation.project].append(allocation)
     rows = Usage.objects.filter(project__in=allocations).values_list("project", "day")
     for project, *row in rows.annotate(Sum("core_seconds"), Sum("gpu_seconds")).order_by("day"):
         days[project].append(row)
+    ids = {project.name: project.pk for project in allocations}
+    for name, *row in more:
+        days[ids.get(name, 0)].append(row)
+    for charges in days.values():
+        charges.sort(key=lambda charge: charge[0])
     return {
         project.name: (
             _left(

@@ -136,6 +136,8 @@ class JobSpec:
     mail_each_task: bool = False
     mail_to: list[str] = field(default_factory=list)
 
+    imported: str = ""  # Such as "Slurm job 12", for one that another system ran.
+
     # What it was before each change that came after a start, with the time of the change.
     earlier: list[tuple[float, "JobSpec"]] = field(default_factory=list)
 

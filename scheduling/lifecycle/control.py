@@ -66,6 +66,8 @@ def perform(action: Action, selections: Sequence[Selection], actor: Actor) -> li
 def _perform_on(batch: Batch, action: Action, result: Result, indices: IndexSet | None) -> None:
     job = result.job
     check_open(batch, job)
+    if not job.live and job.spec.imported:
+        raise Refusal(Fault.FINISHED, f"job {job.id} was imported, and is history", str(job.id))
     rows = list(job.live)
     # Finished tasks of a live array are touched only if they are named.
     if action.states & FINISHED and (indices or not job.live):

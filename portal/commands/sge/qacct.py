@@ -50,6 +50,7 @@ _SUMS = (
     "    WALLCLOCK         UTIME         STIME           CPU"
     "             MEMORY                 IO                IOW"
 )
+_NOTHING = (0.0,) * len(_SUMS.split())
 _LIMIT = "37  : qmaster enforced h_rt, h_cpu, or h_vmem limit"
 _FAILURES = {
     "walltime": _LIMIT,
@@ -72,12 +73,14 @@ def run(call: Call) -> int:
         call.print(*records)
         return 0
     keys = [key for key in _GROUPS if key in settings or (key == "h" and "q" in settings)]
-    sums: defaultdict[tuple[str, ...], list[float]] = defaultdict(lambda: [0, 0, 0])
+    sums: defaultdict[tuple[str, ...], list[float]] = defaultdict(lambda: list(_NOTHING))
     for attempt in chosen:
         total = sums[tuple(_GROUPS[key][1](attempt) for key in keys)]
         total[:] = map(sum, zip(total, _use(attempt), strict=True))
     _print_sums(
-        call, [_GROUPS[key][0] for key in keys], dict(sums) or ({} if keys else {(): [0, 0, 0]})
+        call,
+        [_GROUPS[key][0] for key in keys],
+        dict(sums) or ({} if keys else {(): list(_NOTHING)}),
     )
     return 0
 
@@ -93,7 +96,7 @@ def _attempts(call: Call, settings: Settings) -> QuerySet[Attempt]:
         with given.blamed():
             moment = values.next_moment(given.value, now - timedelta(days=1))
         found = found.filter(**{f"dispatched_at__{'gte' if given.name == '-b' else 'lt'}": moment})
-    return found.order_by("ended_at", "id")
+    return found.prefetch_related("records").order_by("ended_at", "id")
 
 
 def _is_wanted(attempt: Attempt, settings: Settings) -> bool:
@@ -110,9 +113,15 @@ def _is_wanted(attempt: Attempt, settings: Settings) -> bool:
     return all(fnmatchcase(_GROUPS[key][1](attempt), text) for key, text in wanted.items() if text)
 
 
-def _use(attempt: Attempt) -> tuple[float, float, float]:
-    """Wall clock, CPU, and memory as gigabytes (at the peak) times CPU seconds."""
-    return attempt.charged_seconds, attempt.cpu_seconds, layout.gigabyte_seconds(attempt)
+def _use(attempt: Attempt) -> list[float]:
+    """The columns of _SUMS. Memory is gigabytes (at the peak) times CPU seconds.
+
+    A run imported from Grid Engine has the figures of its records, those of its slaves included.
+    """
+    if imported := [record.sums for record in attempt.records.all() if record.sums]:
+        return [sum(column) for column in zip(*imported, strict=True)]
+    cpu = attempt.cpu_seconds
+    return [attempt.charged_seconds, cpu, 0, cpu, layout.gigabyte_seconds(attempt), 0, 0]
 
 
 def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[float]]) -> None:
@@ -123,11 +132,9 @@ def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[
 
     heading = names(tuple(titles)) + _SUMS
     call.print(*["Total System Usage"] * (not titles), heading, "=" * len(heading))
-    for group, (wall, cpu, memory) in sorted(sums.items()):
-        figures = (
-            f"{wall:13.0f} {cpu:13.3f} {0:13.3f} {cpu:13.3f} {memory:18.3f} {0:18.3f} {0:18.3f}"
-        )
-        call.print(names(group) + figures)
+    for group, (wall, *times, memory, io, iow) in sorted(sums.items()):
+        figures = [f"{wall:13.0f}", *(f"{time:13.3f}" for time in times)]
+        call.print(names(group) + " ".join(figures + [f"{n:18.3f}" for n in (memory, io, iow)]))
 
 
 def _record(attempt: Attempt, call: Call) -> list[str]:
@@ -137,6 +144,7 @@ def _record(attempt: Attempt, call: Call) -> list[str]:
     status = f"{unreported if attempt.exit_status is None else attempt.exit_status:<20}"
     if attempt.signal:
         status += f" ({signal.strsignal(attempt.signal)})"
+    _, user_time, system_time, _, memory, io, iow = _use(attempt)
     facts = {
         "qname": attempt.queue,
         "hostname": attempt.node_name,
@@ -157,16 +165,17 @@ def _record(attempt: Attempt, call: Call) -> list[str]:
         "failed": _FAILURES.get(attempt.cause, "0"),
         "exit_status": status,
         "ru_wallclock": f"{attempt.charged_seconds}s",
-        "ru_utime": f"{attempt.cpu_seconds:.3f}s",
-        "ru_stime": "0.000s",
+        "ru_utime": f"{user_time:.3f}s",
+        "ru_stime": f"{system_time:.3f}s",
         "ru_maxrss": f"{layout.size(attempt.peak_mem_bytes, 3)}B",
         "cpu": f"{attempt.cpu_seconds:.3f}s",
-        "mem": f"{_use(attempt)[2]:.3f}GBs",
-        "io": "0.000B",
-        "iow": "0.000s",
+        "mem": f"{memory:.3f}GBs",
+        "io": f"{layout.size(int(io * units.GB), 3)}B" if io else "0.000B",
+        "iow": f"{iow:.3f}s",
         "maxvmem": f"{layout.size(attempt.peak_vmem_bytes, 3)}B",
         "arid": "undefined",
         "category": "-l "
         + ",".join(f"{n}={v}" for n, v in layout.requests(attempt.request).items()),
     }
+    facts |= {"imported": job.spec.imported} if job.spec.imported else {}
     return ["=" * 62, *(f"{name:<12} {value!s:<20}" for name, value in facts.items())]

@@ -1,0 +1,70 @@
+"""`fairway import`."""
+
+import getpass
+import sys
+from argparse import Namespace
+
+from django.core.exceptions import ValidationError
+
+from nodes.models import plain_name
+from portal.cli import CommandError
+from portal.cli.admin import migrate
+from scheduling.importing import importer
+from scheduling.importing.history import READERS
+from scheduling.importing.report import Report
+from scheduling.importing.sources import Source
+from scheduling.models.people import check_time_zone
+
+
+def _check(options: Namespace) -> None:
+    is_history = options.kind in READERS
+    for flag, value, applies, check in (
+        ("--time-zone", options.time_zone, options.kind == "sacct", check_time_zone),
+        ("--project", options.project, is_history, plain_name),
+        ("--bind", options.bind, not is_history, bool),
+    ):
+        if value and not applies:
+            raise CommandError(f"{flag} has no meaning for {options.kind}")
+        try:
+            if value:
+                check(value)
+        except ValidationError as error:
+            raise CommandError(f"{flag}: {error.messages[0]}") from None
+
+
+def _progress(records: int) -> None:
+    if sys.stderr.isatty():
+        print(f"{records:,} records read", end="\r", file=sys.stderr)
+
+
+def _print(report: Report) -> None:
+    for title, figure in report.totals.items():
+        print(f"{title}: {figure}")
+    bad = [*report.bad, *[f"and {report.unnamed:,} more"] * bool(report.unnamed)]
+    for title, lines in (report.sections | ({"Bad lines": bad} if bad else {})).items():
+        print(f"\n{title}:", *lines, sep="\n  ")
+    hint = " Add --apply to import it." * (report.may_apply and not report.is_applied)
+    print(f"\n{report.verdict}{hint}")
+
+
+def run(options: Namespace) -> None:
+    _check(options)
+    migrate()
+    try:
+        report = importer.run(
+            options.kind,
+            [Source(path, str(path)) for path in options.files],
+            apply=options.apply,
+            time_zone=options.time_zone,
+            project=options.project,
+            bind=options.bind,
+            author=getpass.getuser(),
+            progress=_progress,
+        )
+    except KeyboardInterrupt:
+        raise CommandError("stopped; repeat the command to go on, and nothing is doubled") from None
+    if sys.stderr.isatty():
+        print(end="\x1b[K", file=sys.stderr, flush=True)
+    _print(report)
+    if report.bad_count:
+        sys.exit(1)

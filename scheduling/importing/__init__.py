@@ -1,0 +1,1 @@
+"""Bringing in a site's users, projects and past accounting. See docs/importing.md."""

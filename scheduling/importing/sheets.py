@@ -1,0 +1,119 @@
+"""CSV as spreadsheets save it, and the values in its cells. Nothing ambiguous is guessed."""
+
+import csv
+import re
+from collections.abc import Iterator, Mapping
+from datetime import date
+
+from scheduling import units
+from scheduling.importing.report import Report
+from scheduling.importing.sources import FileError, Source
+from scheduling.refusals import excerpt, suggestion
+
+MOST_CHARACTERS = 16 * units.MB
+_MOST_TITLE_LINES = 20
+_YES, _NO = ("yes", "y", "true", "1", "x"), ("no", "n", "false", "0")
+_PLACEHOLDERS = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "?")
+
+
+def _word(heading: str) -> str:
+    return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
+
+
+def rows(
+    source: Source, columns: Mapping[str, str], report: Report
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line, and its cells that have a value. `columns` maps headings to keys."""
+    lines = list(source._replace(most_characters=MOST_CHARACTERS).lines())
+    skipped, mark = _find_headings(lines, columns)
+    if any(line.strip(',;\t\n "') and line[:4] != "sep=" for line in lines[:skipped]):
+        report.add(
+            "Passed over", f"{source.name}: what is above the headings, in line {skipped + 1}"
+        )
+    reader = csv.reader(lines[skipped:], delimiter=mark, skipinitialspace=True, strict=True)
+    line = skipped + 1
+    try:
+        headings = [cell.strip() for cell in next(reader)]
+        keys = _keys(headings, columns, line)
+        for heading in (h for h, key in zip(headings, keys, strict=True) if h and not key):
+            report.add("Passed over", f"{source.name}: the column {excerpt(heading)}")
+        line = skipped + reader.line_num + 1
+        for row in reader:
+            cells = [" ".join(cell.split()) for cell in row]
+            if not any(cells) or [columns.get(_word(cell), "") for cell in cells] == keys:
+                pass
+            elif any(cells[len(keys) :]) or any(headings[len(cells) :]):
+                why = f"it has {len(cells)} cells, and the headings have {len(keys)}"
+                report.blame(source.name, line, f"{why}; put a cell that has {mark!r} in quotes")
+            elif stray := [c for h, c in zip(headings, cells, strict=False) if c and not h]:
+                report.blame(source.name, line, f"{excerpt(stray[0])} is under no heading")
+            else:
+                pairs = zip(keys, row, strict=False)
+                yield line, {key: cell.strip() for key, cell in pairs if key and cell.strip()}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise FileError(f"its quotes do not pair up, or a cell is huge: {error}", line) from None
+
+
+def _find_headings(lines: list[str], columns: Mapping[str, str]) -> tuple[int, str]:
+    """The line that has the most of them, and the mark between them."""
+    found = []
+    for position, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for mark in ",;\t|":
+            keys = {columns.get(_word(cell), "") for cell in line.split(mark)}
+            if "name" in keys:
+                found.append((-len(keys - {""}), position, -line.count(mark), mark != ",", mark))
+    if not found:
+        names = " or ".join(heading for heading, key in columns.items() if key == "name")
+        raise FileError(f"it has no line of headings with a column called {names}")
+    return min(found)[1], min(found)[-1]
+
+
+def _keys(headings: list[str], columns: Mapping[str, str], line: int) -> list[str]:
+    keys = [columns.get(_word(heading), "") for heading in headings]
+    for heading, key in zip(headings, keys, strict=True):
+        if key and keys.count(key) > 1:
+            both = " and ".join(h for h, k in zip(headings, keys, strict=True) if k == key)
+            raise FileError(f"the columns {both} mean the same; remove or rename one", line)
+        absent = [word for word in columns if columns[word] not in keys]
+        if not key and (hint := suggestion(_word(heading), absent)):
+            raise FileError(f"the column {excerpt(heading)} is not known{hint}", line)
+    return keys
+
+
+def word(text: str) -> str:
+    if text.lower() in _PLACEHOLDERS:
+        raise ValueError("it looks like a mark for no value; leave the cell empty")
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", text, re.I):
+        raise ValueError("a spreadsheet has made a number of it; format the column as text")
+    return text
+
+
+def words(text: str) -> list[str]:
+    parts = re.split(r"[\s,;|]+", re.sub(r"\s*([=:])\s*", r"\1", text))
+    return [word(part) for part in parts if part]
+
+
+def flag(text: str) -> bool:
+    if text.lower() not in (*_YES, *_NO):
+        raise ValueError("write yes or no")
+    return text.lower() in _YES
+
+
+def count(text: str) -> int:
+    """Marks between thousands are taken where they cannot be a decimal mark."""
+    if re.fullmatch(r"\d{1,3}[.,]\d{3}", text, re.A):
+        raise ValueError("its mark could be for thousands or for decimals; write digits only")
+    grouped = r"[1-9]\d{0,2}(?P<mark>[,.'\u2019\s\xa0\u202f])\d{3}(?:(?P=mark)\d{3})*"
+    found = re.fullmatch(rf"(\d+|{grouped})(?:(?!(?P=mark))[.,]0+)?", text, re.A)
+    if not found or len(digits := re.sub(r"\D", "", found[1])) > 12:
+        raise ValueError("write a whole number of up to 12 digits")
+    return int(digits)
+
+
+def day(text: str) -> date:
+    if found := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]0?0:00(?::00)?)?", text, re.A):
+        return date(*map(int, found.groups()))
+    if re.match(r"\d\d?[-/.] ?\d\d?[-/.]", text):
+        raise ValueError("its day and month could be in either order; write dates as YYYY-MM-DD")
+    raise ValueError("write dates as YYYY-MM-DD")

@@ -1,0 +1,53 @@
+"""A file's lines, plain or gzipped, in constant memory."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from scheduling import units
+
+MOST_LINE = 4 * units.MB  # A PBS record names every core of its job.
+
+
+class FileError(Exception):
+    """The rest of the file cannot be read."""
+
+    def __init__(self, why: str, line: int | None = None) -> None:
+        super().__init__(why)
+        self.line = line
+
+
+class Source(NamedTuple):
+    path: Path
+    name: str  # As its user knows it.
+    most_lines: int | None = None
+    most_characters: int | None = None
+
+    def lines(self, errors: str = "strict") -> Iterator[str]:
+        opener = gzip.open if self.name.lower().endswith(".gz") else open
+        number = size = 0
+        try:
+            with opener(self.path, "rt", encoding="utf-8-sig", errors=errors) as file:
+                while line := file.readline(MOST_LINE):
+                    number, size = number + 1, size + len(line)
+                    if number == 1 and ("\0" in line or line.startswith("\x1f")):
+                        raise UnicodeError
+                    self._check(number, size, line)
+                    yield line
+        except UnicodeError:
+            why = "its encoding is not UTF-8; save it as UTF-8 text (in a spreadsheet, CSV UTF-8)"
+            raise FileError(f"{why} or, if it is gzipped, end its name in .gz") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise FileError(f"it is not a whole gzip file: {error}", number or None) from None
+        except OSError as error:
+            raise FileError(error.strerror or str(error)) from None
+
+    def _check(self, number: int, size: int, line: str) -> None:
+        if len(line) == MOST_LINE:
+            raise FileError(f"it is longer than {units.size_text(MOST_LINE)}", number)
+        if self.most_lines and number > self.most_lines:
+            raise FileError(f"the limit here is {self.most_lines:,} lines", number)
+        if self.most_characters and size > self.most_characters:
+            raise FileError(f"the limit here is {units.size_text(self.most_characters)}", number)
