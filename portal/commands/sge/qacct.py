@@ -128,7 +128,8 @@ def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[
     widths = [max(map(len, column)) for column in zip(titles, *sums, strict=True)]
 
     def names(cells: tuple[str, ...]) -> str:
-        return "".join(f"{cell:<{width}} " for cell, width in zip(cells, widths, strict=True))
+        columns = zip(cells, titles, widths, strict=True)
+        return "".join(f"{c:{'>' if t == 'SLOTS' else '<'}{width}} " for c, t, width in columns)
 
     heading = names(tuple(titles)) + _SUMS
     call.print(*["Total System Usage"] * (not titles), heading, "=" * len(heading))
