@@ -22,6 +22,8 @@ PAGES = (
     "what_if",
     "monitoring",
     "projects",
+    "members",
+    "allocations",
     "profile",
     "files",
     "importing",
@@ -39,6 +41,7 @@ API = (
     "oversight",
     "cluster",
     "projects",
+    "leading",
     "profile",
     "files",
 )

@@ -8,7 +8,7 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from scheduling import picture
-from scheduling.accounting import ledger
+from scheduling.accounting import caps, ledger
 from scheduling.lifecycle import loading, reasons
 from scheduling.lifecycle.admission import Admitted
 from scheduling.lifecycle.submitting import start_time
@@ -17,6 +17,7 @@ from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog, Waiter, lead_seconds
 from scheduling.planner.cluster import WEEK, Owner
 from scheduling.planner.forecast import Prospect, forecast
+from scheduling.planner.limits import Members
 from scheduling.planner.search import Snapshot
 from scheduling.site_view import SiteView
 
@@ -79,6 +80,7 @@ class Reader:
             "queue",
             "unavailable",
             "allocation",
+            "membership",
         ):
             return Expectation()
         queue, curve = self.view.queues[self.view.queue_names[job.queue_id]], self._row.curve
@@ -114,8 +116,11 @@ def try_out(admitted: Admitted, owner: User, view: SiteView) -> Trial:
             backlog.put(
                 picture.kind_of(job, view), Waiter(picture.waiting_since(job, view), job.id, tasks)
             )
-    balances = ledger.balances(timezone.localdate(now, timezone.get_default_timezone()))
-    snapshot = Snapshot(picture.board_of(running, view, now), picture.available_nodes(), balances)
+    balances = ledger.balances(today := ledger.today())
+    members = Members(caps.spent(today), caps.outsiders(owners))
+    snapshot = Snapshot(
+        picture.board_of(running, view, now), picture.available_nodes(), balances, members
+    )
     found = forecast(snapshot, backlog, stamp := int(now.timestamp()), also=0)
     prospect, not_before = found.prospects[0], start_time(admitted.spec)
     reason = "" if prospect.start == stamp else found.reasons[backlog.entries[0][0].kind].text

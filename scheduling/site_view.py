@@ -54,7 +54,7 @@ class SiteView:
             queues=self._queue_rules(),
             environments=_environment_rules(),
             resources=rules,
-            limits=_limit_rules(),
+            limits=_limit_rules() + _member_rules(),
             reservations={str(r.id): _window(r) for r in self.reservations},
             policy=planning.Policy(
                 self.site.backfill_depth, self.site.fair_share_points, self.site.age_points
@@ -133,6 +133,23 @@ def _limit_rules() -> tuple[planning.LimitRule, ...]:
         )
 
     return tuple(map(rule, Limit.objects.select_related("queue", "project", "user")))
+
+
+def _member_rules() -> tuple[planning.LimitRule, ...]:
+    """Leads' caps stand beside the admins' limits, and a job must keep to them all."""
+    capped = Membership.objects.exclude(max_cores=None, max_core_hours=None)
+    rows = capped.values_list("project__name", "user__username", "max_cores", "max_core_hours")
+    return tuple(
+        planning.LimitRule(
+            f"{user} in {project}",
+            project=project,
+            user=user,
+            cores=BOUNDLESS if cores is None else cores,
+            of_member=True,
+            core_seconds=BOUNDLESS if hours is None else hours * 3600,
+        )
+        for project, user, cores, hours in rows
+    )
 
 
 def _window(reservation: Reservation) -> planning.Window:

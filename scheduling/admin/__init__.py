@@ -9,6 +9,7 @@ from scheduling.admin import (
     people,
     policy,
     queues,
+    requests,
     templates,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "people",
     "policy",
     "queues",
+    "requests",
     "templates",
 ]

@@ -13,8 +13,8 @@ from scheduling.dialects import checkpointing, hostlist
 from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
 from scheduling.lifecycle import never
 from scheduling.models import Project, Queue
-from scheduling.planner import matching
-from scheduling.planner.cluster import BOUNDLESS, CPUS, MEM, Host, Owner
+from scheduling.planner import limits, matching
+from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, MEM, Host, Owner
 from scheduling.planner.demand import demand_of
 from scheduling.planner.placement import least_granted, when_idle
 from scheduling.refusals import Fault, Refusal, excerpt, suggestion
@@ -198,12 +198,9 @@ def _check_fit(spec: JobSpec, owner: Owner, view: SiteView) -> str:
     if not (found := when_idle(cluster, need)):
         raise never.why(spec, need, view)
     for scope in cluster.scopes(owner, found[0].queue):
-        caps = {"running job": scope.rule.jobs, "core": scope.rule.cores, "GPU": scope.rule.gpus}
         least = least_granted(cluster, need, found[0])
-        for (noun, cap), wanted in zip(caps.items(), (1, *least), strict=True):
-            if wanted > cap:
-                message = f"the job alone is over the limit of {units.counted(cap, noun)} {scope}"
-                raise Refusal(Fault.LIMIT, message)
+        if message := limits.over_alone(scope, *least, spec.walltime_seconds or FOR_EVER):
+            raise Refusal(Fault.LIMIT, message)
     return hostlist.fold(grant.host.name for grant in found[1])
 
 

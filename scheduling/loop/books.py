@@ -1,15 +1,16 @@
-"""The loop's copy of balances and fair share."""
+"""The loop's copy of balances, members' standing and fair share."""
 
 import time
 from datetime import datetime
 
 from django.utils import timezone
 
-from scheduling.accounting import ledger
+from scheduling.accounting import caps, ledger
 from scheduling.models import Attempt
 from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog
 from scheduling.planner.cluster import Owner
+from scheduling.planner.limits import Members
 from scheduling.site_view import SiteView
 
 BALANCE_SECONDS = 60  # Allocations begin and end with the day.
@@ -19,6 +20,8 @@ SHARE_SECONDS = 1
 class Books:
     def __init__(self) -> None:
         self.balances: dict[str, tuple[int, int]] = {}
+        self._spent: dict[Owner, int] = {}
+        self._checked, self._removed = set[Owner](), set[Owner]()
         self.owners: set[Owner] = set()  # Of the jobs that have waited since fair share was read.
         self._balances_due = self._shares_due = 0.0
 
@@ -29,9 +32,19 @@ class Books:
         """Call before the pass has ended any attempt."""
         if time.monotonic() >= self._balances_due:
             self.balances = ledger.balances(timezone.localdate(now))
+            self._spent = caps.spent(timezone.localdate(now))
+            self._checked, self._removed = set(), set()
             self._balances_due = time.monotonic() + BALANCE_SECONDS
 
-    def spend(self, attempt: Attempt, project: str) -> None:
+    def members(self) -> Members:
+        if unchecked := self.owners - self._checked:
+            self._removed |= caps.outsiders(unchecked)
+            self._checked |= unchecked
+        return Members(self._spent, self._removed)
+
+    def spend(self, attempt: Attempt, owner: Owner) -> None:
+        self._spent[owner] = self._spent.get(owner, 0) + attempt.ncpus * attempt.charged_seconds
+        project = owner.project
         if balance := self.balances.get(project):
             cores, gpus = (n * attempt.charged_seconds for n in (attempt.ncpus, attempt.ngpus))
             self.balances[project] = balance[0] - cores, balance[1] - gpus

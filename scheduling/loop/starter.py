@@ -64,7 +64,8 @@ class Starter:
         return since
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self.live.board, self.fleet.available(self.view), self.books.balances)
+        available = self.fleet.available(self.view)
+        return Snapshot(self.live.board, available, self.books.balances, self.books.members())
 
     def start_jobs(self, batch: Batch) -> list[Attempt]:
         self.update(batch.jobs.values())

@@ -8,11 +8,14 @@ from scheduling.models.people import LoginLink, Preferences, Profile, Token
 from scheduling.models.policy import Limit, Reservation
 from scheduling.models.projects import Allocation, Membership, Project
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
+from scheduling.models.requests import AllocationNotice, AllocationRequest
 from scheduling.models.site import Resource, Site, Turn
 from scheduling.models.templates import Template
 
 __all__ = [
     "Allocation",
+    "AllocationNotice",
+    "AllocationRequest",
     "Announcement",
     "Attempt",
     "Charge",

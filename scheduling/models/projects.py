@@ -31,6 +31,12 @@ class Membership(models.Model):
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="memberships")
     lead = models.BooleanField(default=False, help_text="Sees the project's books.")
     shares = models.PositiveIntegerField(default=1, help_text="The weight within the project.")
+    max_cores = models.PositiveIntegerField(
+        "cap on cores", null=True, blank=True, help_text="At once, in this project."
+    )
+    max_core_hours = models.PositiveBigIntegerField(
+        "cap on core-hours", null=True, blank=True, help_text="In the current allocation period."
+    )
 
     class Meta:
         ordering = ("id",)
@@ -58,6 +64,11 @@ class Allocation(models.Model):
     def clean(self) -> None:
         if self.starts_on and self.ends_on and self.ends_on < self.starts_on:
             raise ValidationError({"ends_on": "It is before the start."})
+
+    @property
+    def period(self) -> str:
+        days = {"from": self.starts_on, "until": self.ends_on}
+        return " ".join(f"{word} {day}" for word, day in days.items() if day) or "with no end"
 
     def covers(self, day: date) -> bool:
         return (self.starts_on or day) <= day <= (self.ends_on or day)

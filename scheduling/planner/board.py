@@ -11,7 +11,7 @@ from scheduling.planner.timeline import Event, Timeline, booking
 
 POOL = -1  # The host that stands for what the whole cluster shares, such as licences.
 OPEN_ENDED_SECONDS = 86400  # What is set aside of an allocation for a job with no walltime.
-Use = tuple[int, int, int]  # Jobs, cores, GPUs; or, for a project, 0 and their seconds.
+Use = tuple[int, int, int]  # Jobs, cores, GPUs; or, for a project or member, 0 and their seconds.
 
 
 class Run(NamedTuple):
@@ -57,7 +57,7 @@ class Board:
         self.runs: dict[Hashable, Run] = {}
         self.on_host: defaultdict[int, set[Hashable]] = defaultdict(set)
         self.paused: set[Hashable] = set()
-        self.use: dict[Scope | str, Use] = {}  # For each limit's scope, and each project.
+        self.use: dict[Scope | Owner | str, Use] = {}  # By limit's scope, member and project.
         # The whole cluster's timelines are under "", and each reservation has its own.
         self.spaces: dict[str, dict[int, Timeline]] = {}
         reserved: defaultdict[int, list[Event]] = defaultdict(list)
@@ -108,10 +108,12 @@ class Board:
 
     def count(self, run: Run, *, undo: bool = False) -> None:
         gpus = run.gpus
-        uses: list[tuple[Scope | str, Use]] = [
-            (run.owner.project, set_aside(run.cores, gpus, run.seconds))
-        ]
-        uses += [(s, (1, run.cores, gpus)) for s in self.cluster.scopes(run.owner, run.queue)]
+        aside = set_aside(run.cores, gpus, run.seconds)
+        uses: list[tuple[Scope | Owner | str, Use]] = [(run.owner.project, aside)]
+        for scope in self.cluster.scopes(run.owner, run.queue):
+            uses.append((scope, (1, run.cores, gpus)))
+            if scope.rule.of_member:
+                uses.append((run.owner, aside))
         for key, use in uses:
             jobs, cores, cards = map(
                 add, self.use.get(key, (0, 0, 0)), map(neg, use) if undo else use

@@ -72,6 +72,12 @@ class LimitRule:
     cores: int = BOUNDLESS
     gpus: int = BOUNDLESS
     queued_jobs: int = BOUNDLESS
+    of_member: bool = False  # A lead's cap, for one user in one project.
+    core_seconds: int = BOUNDLESS  # Of such a cap: in the current allocation period.
+
+    @property
+    def noun(self) -> str:
+        return "lead's cap" if self.of_member else "limit"
 
 
 class Scope(NamedTuple):
@@ -180,6 +186,16 @@ class Cluster:
         return {host.id: self.size(host.capacity) for host in self.hosts}
 
     def scopes(self, owner: Owner, queue: str) -> list[Scope]:
+        """Remembered, since a site may have a cap for each of its members."""
+        if (found := self._known_scopes.get(key := (owner, queue))) is None:
+            found = self._known_scopes[key] = self._scopes(owner, queue)
+        return found
+
+    @cached_property
+    def _known_scopes(self) -> dict[tuple[Owner, str], list[Scope]]:
+        return {}
+
+    def _scopes(self, owner: Owner, queue: str) -> list[Scope]:
         return [
             Scope(
                 rule,

@@ -53,7 +53,7 @@ class _Reasons:
 
     def of(self, kind: Kind) -> Reason:
         search, need = self.search, kind.need
-        if search.cluster.limits or search.snapshot.balances:
+        if search.snapshot.has_limits:
             objections = [search.allowance(kind, c).reason for c in search.snapshot.usable(need)]
             if objections and objections[0] and all(objections):
                 return objections[0]

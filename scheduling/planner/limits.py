@@ -1,15 +1,23 @@
-"""Whether limits and the project's allocation let a job start."""
+"""Whether limits, a lead's caps and the project's allocation let a job start."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from scheduling import units
 from scheduling.planner.backlog import Kind
 from scheduling.planner.board import Board, set_aside
-from scheduling.planner.cluster import BOUNDLESS, Scope
+from scheduling.planner.cluster import BOUNDLESS, Owner, Scope
 
 # For each project that has an allocation: core-seconds and GPU-seconds, less what has been charged.
 Balances = Mapping[str, tuple[int, int]]
+
+
+class Members(NamedTuple):
+    spent: Mapping[Owner, int] = {}  # Core-seconds charged in the current allocation period.
+    removed: Set[Owner] = frozenset()
+
+
+NO_MEMBERS = Members()
 
 
 class Reason(NamedTuple):
@@ -24,15 +32,24 @@ class Allowance(NamedTuple):
 
 
 def allowance(
-    board: Board, balances: Balances, kind: Kind, queue: str, cores: int, gpus: int
+    board: Board,
+    balances: Balances,
+    kind: Kind,
+    queue: str,
+    cores: int,
+    gpus: int,
+    members: Members = NO_MEMBERS,
 ) -> Allowance:
+    if (owner := kind.owner) in members.removed:
+        text = f"Its owner is no longer a member of the project {owner.project}"
+        return Allowance(0, Reason("membership", text))
     most = most_gpus = BOUNDLESS
-    for scope in board.cluster.scopes(kind.owner, queue):
+    for scope in (scopes := board.cluster.scopes(owner, queue)):
         rule, used = scope.rule, board.use.get(scope, (0, 0, 0))
         caps = {"running job": rule.jobs, "core": rule.cores, "GPU": rule.gpus}
         for (noun, cap), has, wanted in zip(caps.items(), used, (1, cores, gpus), strict=True):
             if wanted and has + wanted > cap:
-                text = f"It would pass the limit of {units.counted(cap, noun)} {scope}"
+                text = f"It would pass the {rule.noun} of {units.counted(cap, noun)} {scope}"
                 return Allowance(0, Reason(f"{noun.split()[-1].lower()}_limit", text), scope)
         most, most_gpus = min(most, rule.cores - used[1]), min(most_gpus, rule.gpus - used[2])
     project = kind.owner.project
@@ -45,10 +62,33 @@ def allowance(
                 return Allowance(0, Reason("allocation", text))
         most = min(most, (balance[0] - held[0]) * cores // cost[0])
         most_gpus = min(most_gpus, (balance[1] - held[1]) * cores // cost[0])
+    for scope in (each for each in scopes if each.rule.core_seconds < BOUNDLESS):
+        cap, wanted = scope.rule.core_seconds, set_aside(cores, gpus, kind.seconds)[1]
+        total, aside = cap - members.spent.get(owner, 0), board.use.get(owner, (0, 0, 0))[1]
+        if wanted > total - aside:
+            text = (
+                f"It needs {_hours(wanted)} core-hours, and the lead's cap of {_hours(cap)} {scope}"
+            )
+            text += " has too few left" if wanted > total else " is set aside for other jobs"
+            return Allowance(0, Reason("allocation", text))
+        most = min(most, (total - aside) * cores // wanted)
     cores_each, _, gpus_each = kind.need.pieces[0][:3]
     if kind.need.demand.slots and gpus_each:
         most = min(most, most_gpus // gpus_each * cores_each)
     return Allowance(most)
+
+
+def over_alone(scope: Scope, cores: int, gpus: int, seconds: int) -> str:
+    """Why a job could not start under a limit even if nothing else had run."""
+    rule = scope.rule
+    caps = {"running job": rule.jobs, "core": rule.cores, "GPU": rule.gpus}
+    for (noun, cap), wanted in zip(caps.items(), (1, cores, gpus), strict=True):
+        if wanted > cap:
+            return f"the job alone is over the {rule.noun} of {units.counted(cap, noun)} {scope}"
+    if (wanted := set_aside(cores, gpus, seconds)[1]) > rule.core_seconds:
+        over = f"over the {rule.noun} of {_hours(rule.core_seconds)} {scope}"
+        return f"the job alone needs {_hours(wanted)} core-hours, {over}; ask for less walltime"
+    return ""
 
 
 def _hours(seconds: int) -> str:

@@ -41,7 +41,7 @@ def earliest(search: Search, job: int, kind: Kind, choices: list[Choice]) -> Sta
 
 def count_as_running(search: Search, job: int, kind: Kind, choice: Choice) -> None:
     """A protected job keeps its place under limits too, or a later job could take that."""
-    if search.cluster.limits or search.snapshot.balances:
+    if search.snapshot.has_limits:
         need = kind.need
         parts = ((0, need.total),)
         search.board.count(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from scheduling.planner.backlog import Kind
 from scheduling.planner.board import POOL, Board, Run
 from scheduling.planner.cluster import BOUNDLESS, Amounts, Vector
-from scheduling.planner.limits import Allowance, Balances, allowance
+from scheduling.planner.limits import NO_MEMBERS, Allowance, Balances, Members, allowance
 from scheduling.planner.matching import Choice, Need, lacking
 from scheduling.planner.placement import Grant, Room, least_granted, place, when_idle
 from scheduling.planner.timeline import Step, span
@@ -24,6 +24,11 @@ class Snapshot:
     # The hosts that take jobs now, each with its `mem_free`, `swap_free` and `load`.
     available: Mapping[int, Amounts]
     balances: Balances = field(default_factory=dict)
+    members: Members = NO_MEMBERS
+
+    @cached_property
+    def has_limits(self) -> bool:
+        return bool(self.board.cluster.limits or self.balances or self.members.removed)
 
     @cached_property
     def _up(self) -> frozenset[int]:
@@ -78,10 +83,11 @@ class Search:
         self._roomiest: tuple[int, list[Vector]] | None = None
 
     def allowance(self, kind: Kind, choice: Choice) -> Allowance:
-        if not self.cluster.limits and not self.snapshot.balances:
+        if not self.snapshot.has_limits:
             return _ANYTHING
         least = least_granted(self.cluster, kind.need, choice)
-        return allowance(self.board, self.snapshot.balances, kind, choice.queue, *least)
+        balances, members = self.snapshot.balances, self.snapshot.members
+        return allowance(self.board, balances, kind, choice.queue, *least, members)
 
     # Now
 
@@ -123,7 +129,7 @@ class Search:
             return True
         run, balances = start.run(), self.snapshot.balances
         return not allowance(
-            self.board, balances, start.kind, run.queue, run.cores, run.gpus
+            self.board, balances, start.kind, run.queue, run.cores, run.gpus, self.snapshot.members
         ).reason
 
     def _preference(self, host: int, spread: bool) -> tuple[float, int]:

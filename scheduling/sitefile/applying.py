@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, TypeVar
 
 from django.contrib.auth.hashers import make_password
@@ -147,7 +148,10 @@ def _apply_user(entry: schema.UserTable) -> User:
 
 
 def _apply_project(entry: schema.ProjectTable) -> None:
-    own = entry.given("core_hours", "allocations", "leads", "members", "member_shares")
+    terms = {"shares": entry.member_shares, "max_cores": entry.member_cores}
+    terms["max_core_hours"] = entry.member_core_hours
+    of_members = ("leads", "members", "member_shares", "member_cores", "member_core_hours")
+    own = entry.given("core_hours", "allocations", *of_members)
     project = _put(Project, {"name": entry.name}, own)
     if entry.core_hours is not None:
         undated = {"project": project, "starts_on": None, "ends_on": None}
@@ -155,9 +159,8 @@ def _apply_project(entry: schema.ProjectTable) -> None:
     for allocation in entry.allocations:
         dates = {"starts_on": allocation.starts_on, "ends_on": allocation.ends_on}
         _put(Allocation, {"project": project, **dates}, allocation.given())
-    for name in dict.fromkeys([*entry.members, *entry.leads, *entry.member_shares]):
+    for name in dict.fromkeys(chain(entry.members, entry.leads, *terms.values())):
         user = _apply_user(schema.UserTable(name=name))
         values: dict[str, Any] = {"lead": True} if name in entry.leads else {}
-        if name in entry.member_shares:
-            values["shares"] = entry.member_shares[name]
+        values |= {field: table[name] for field, table in terms.items() if name in table}
         _put(Membership, {"project": project, "user": user}, values)

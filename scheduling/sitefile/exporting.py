@@ -98,6 +98,10 @@ def _project(project: Project) -> schema.ProjectTable:
         leads=[m.user.username for m in memberships if m.lead],
         members=[m.user.username for m in memberships],
         member_shares={m.user.username: m.shares for m in memberships if m.shares != 1},
+        member_cores={m.user.username: m.max_cores for m in memberships if m.max_cores is not None},
+        member_core_hours={
+            m.user.username: m.max_core_hours for m in memberships if m.max_core_hours is not None
+        },
     )
 
 

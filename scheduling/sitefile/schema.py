@@ -159,6 +159,8 @@ class ProjectTable(Named):
     leads: list[str] = []
     members: list[str] = []
     member_shares: dict[str, int] = {}
+    member_cores: dict[str, int] = {}
+    member_core_hours: dict[str, int] = {}
 
 
 class UserTable(Named):

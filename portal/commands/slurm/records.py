@@ -45,6 +45,7 @@ _REASONS = {
     "launch": "JobLaunchFailure", "lost": "NodeDown", "signal": "RaisedSignal",
     "exit": "NonZeroExitCode", "job_limit": "AssocMaxJobsLimit", "core_limit": "AssocGrpCpuLimit",
     "gpu_limit": "AssocGrpGRES", "allocation": "AssocGrpCPUMinutesLimit",
+    "membership": "InvalidAccount",
 }  # fmt: skip
 
 

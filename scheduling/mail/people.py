@@ -1,0 +1,29 @@
+"""Mail to users that is about no job."""
+
+from collections.abc import Iterable
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+
+from scheduling.models import Mail, Project
+from scheduling.refusals import printable
+
+
+def leads_of(project: Project) -> QuerySet[User]:
+    leads = User.objects.filter(memberships__project=project, memberships__lead=True)
+    return leads.filter(is_active=True).select_related("profile")
+
+
+def letters(users: Iterable[User], subject: str, *paragraphs: str) -> list[Mail]:
+    """One for each address, so that a bad address loses nobody else's."""
+    body = "\n\n".join(filter(None, paragraphs)) + "\n"
+    return [
+        Mail(recipients=[address], subject=printable(subject), body=body)
+        for address in dict.fromkeys(map(_address, users))
+    ]
+
+
+def _address(user: User) -> str:
+    name = user.email or (user.profile.account if hasattr(user, "profile") else user.username)
+    return name if "@" in name else f"{name}@{settings.MAIL_DOMAIN}"

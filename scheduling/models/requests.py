@@ -1,0 +1,77 @@
+"""What passes between a project's leads and the site about its allocations."""
+
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+
+from scheduling.models.projects import Allocation, Project
+
+
+class AllocationRequest(models.Model):
+    """For a new allocation, or for more hours in one. See accounting/requests.py."""
+
+    class State(models.TextChoices):
+        PENDING = "pending"
+        APPROVED = "approved"
+        REFUSED = "refused"
+        WITHDRAWN = "withdrawn"
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="requests")
+    asked_by = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
+    asked_at = models.DateTimeField(default=timezone.now)
+    enlarges = models.ForeignKey(
+        Allocation, models.PROTECT, null=True, blank=True, related_name="+"
+    )
+    core_hours = models.PositiveBigIntegerField("core-hours", default=0)
+    gpu_hours = models.PositiveBigIntegerField("GPU-hours", default=0)
+    starts_on = models.DateField(null=True, blank=True)
+    ends_on = models.DateField(null=True, blank=True)
+    justification = models.TextField()
+    state = models.CharField(max_length=9, choices=State, default=State.PENDING)
+    granted_core_hours = models.PositiveBigIntegerField("core-hours granted", null=True, blank=True)
+    granted_gpu_hours = models.PositiveBigIntegerField("GPU-hours granted", null=True, blank=True)
+    note = models.TextField(blank=True)
+    closed_by = models.CharField(max_length=150, blank=True)
+    closed_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ("-id",)
+
+    def __str__(self) -> str:
+        return f"Request {self.pk} of {self.project}"
+
+    @property
+    def asked(self) -> str:
+        return _hours(self.core_hours, self.gpu_hours)
+
+    @property
+    def granted(self) -> str:
+        return _hours(self.granted_core_hours, self.granted_gpu_hours)
+
+    @property
+    def purpose(self) -> str:
+        if self.enlarges:
+            return f"added to the allocation {self.enlarges.period}"
+        dates = Allocation(starts_on=self.starts_on, ends_on=self.ends_on)
+        return f"as a new allocation {dates.period}"
+
+
+def _hours(cores: int | None, gpus: int | None) -> str:
+    amounts = {"core": cores, "GPU": gpus}
+    return " and ".join(f"{n:,} {noun}-hour{'s' * (n != 1)}" for noun, n in amounts.items() if n)
+
+
+class AllocationNotice(models.Model):
+    """The leads have been mailed. See accounting/notices.py."""
+
+    allocation = models.ForeignKey(Allocation, models.CASCADE, related_name="+")
+    kind = models.CharField(max_length=16)
+    mark = models.PositiveBigIntegerField(help_text="Its hours then, or its last day's ordinal.")
+
+    class Meta:
+        constraints = (
+            models.UniqueConstraint(fields=("allocation", "kind", "mark"), name="one_notice"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.allocation}"
