@@ -132,7 +132,7 @@ WHITENOISE_USE_FINDERS = True
 # Browsers share cookies among the ports of a host, and two homes must not sign each other out.
 SESSION_COOKIE_NAME = f"fairway_session_{zlib.crc32(bytes(home.HOME)):08x}"
 LOGIN_URL = LOGOUT_REDIRECT_URL = "/login/"
-LOGIN_REDIRECT_URL = "/"
+LOGIN_REDIRECT_URL = "/jobs/"
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword", "UserAttributeSimilarity")

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 import zlib
 from collections import Counter
@@ -37,6 +38,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.umask(0o022)
+    # A shell has its background jobs ignore Ctrl-C, and the tests' commands would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     hide_own_profile()
     missing = [name for name in needs.PARTS if not needs.has(name)]
     if missing and config.getoption("leave_nothing_out"):

@@ -16,7 +16,7 @@ def by_link(request: HttpRequest, secret: str) -> HttpResponse:
     elif not request.user.is_authenticated:
         messages.error(request, "That sign-in link has been used, or is more than a day old.")
         return redirect("login")
-    return redirect("dashboard")
+    return redirect("jobs")
 
 
 urlpatterns = [

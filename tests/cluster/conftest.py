@@ -49,7 +49,8 @@ class Cluster:
     def leftovers(self):
         """Processes of the guest's, TMPDIRs and cgroups, on any host."""
         found = subprocess.run(["pgrep", "-au", self.guest.name], capture_output=True, text=True)
-        left = [line for line in found.stdout.splitlines() if "<defunct>" not in line]
+        no_jobs = ("<defunct>", ".pyz files")  # The portal keeps its readers for a while.
+        left = [line for line in found.stdout.splitlines() if not line.endswith(no_jobs)]
         for host in self.hosts.values():
             left += host.scratch.iterdir()
             spool = (host.spool / "identity").read_text().partition('"id":"')[2][:8]
