@@ -34,6 +34,8 @@ _shares = _as(Project, "shares", sheets.count)
 
 def _members(text: str) -> dict[str, int | None]:
     """Such as `ann bo=3`."""
+    if text.lower() in ("yes", "no", "true", "false", "y", "n", "x", "0", "1"):
+        raise ValueError("this column takes users' names")
     parts = (re.split("[=:]", word, maxsplit=1) for word in sheets.words(text))
     return {_user(name): _shares(rest[0]) if rest else None for name, *rest in parts}
 

@@ -73,6 +73,7 @@ class Store:
         self.known: defaultdict[str, list[Job]] = defaultdict(list)  # By original id.
         self.tasks: dict[tuple[int, int], Task] = {}  # By job and first index.
         self.indices: dict[int, IndexSet] = {}
+        self.singles: defaultdict[int, list[int]] = defaultdict(list)  # Not yet in `indices`.
         self.jobs: dict[int, Job] = {}
         self.changed: dict[int, Task] = {}
         self.made: list[ImportedJob] = []
@@ -147,8 +148,9 @@ class Store:
         """Tasks that never started share a row, which gives up any that turn out to have run."""
         task = self.tasks.get((job.id, indices.first))
         if len(indices) > 1:
-            if not (indices := indices - self.indices[job.id]):
+            if not (indices := indices - self._all_indices(job)):
                 return None
+            self.indices[job.id] |= indices
         elif task and len(task.indices) == 1:
             task.job = job
             return task
@@ -163,10 +165,15 @@ class Store:
             shared.first_index = shared.indices.first
             self.tasks[job.id, shared.first_index] = self.changed[id(shared)] = shared
             self._count(job, shared, 1)
-        self.indices[job.id] |= indices - self.indices[job.id]
+        else:
+            self.singles[job.id].append(indices.first)
         task = Task(job=job, indices=indices, first_index=indices.first)
         self.tasks[job.id, indices.first] = task
         return task
+
+    def _all_indices(self, job: Job) -> IndexSet:
+        self.indices[job.id] |= IndexSet.of(*self.singles.pop(job.id, ()))
+        return self.indices[job.id]
 
     @staticmethod
     def _count(job: Job, task: Task, sign: int) -> None:
@@ -225,7 +232,7 @@ class Store:
     def _save(self) -> None:
         for job in self.jobs.values():
             if job.array:
-                job.spec.array = str(self.indices[job.id])
+                job.spec.array = str(self._all_indices(job))
                 job.set_spec(job.spec)
             job.live = []
             job.state = states.job_state([s for s in FINISHED if getattr(job, f"{s}_count")])

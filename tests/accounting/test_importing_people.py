@@ -62,6 +62,7 @@ def test_projects_as_spreadsheets_save_them(load, text):
         (PROJECTS.replace("2026-12-31", "2025-12-31"), "ends before it starts"),
         (PROJECTS.replace("reef,,,", "reef,,4,"), "line 3: shares is 4 here, and 3 earlier"),
         (PROJECTS.replace("cy", "Owner"), "only in letter case"),
+        ("project,user,lead\nreef,ann,yes\n", "this column takes users' names"),
         (PROJECTS.replace("cy", "N/A"), "mark for no value"),
         (PROJECTS.replace("members", "membres"), "did you mean members?"),
         (PROJECTS.replace("Kelp", '"Kelp'), "line 2: its quotes"),
