@@ -198,7 +198,7 @@ class Save(ForAdmins):
     @extend_schema(request=None, responses=WholeReplay)
     def post(self, request: Request, pk: int) -> Response:
         """Put the changes in force, unless one of those settings has been changed since."""
-        replays.save(get_object_or_404(Replay, pk=pk), caller(request))
+        replays.save(get_object_or_404(Replay, pk=pk))
         return Response(_shown(pk))
 
 

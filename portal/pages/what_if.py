@@ -131,7 +131,7 @@ def replay_page(request: SignedIn, pk: int) -> HttpResponse:
             if "stop" in request.POST:
                 replays.stop(replay)
             elif "save" in request.POST:
-                replays.save(replay, request.user)
+                replays.save(replay)
                 messages.success(request, "The changes are saved, and in force.")
         except Refusal as refusal:
             messages.error(request, _sentence(refusal))

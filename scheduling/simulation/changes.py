@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
-from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db.models import Model
 
@@ -137,17 +135,14 @@ def setting_with(changes: Iterable[Change]) -> history.Setting:
     return found
 
 
-def save(changes: list[Change], user: User, origin: str) -> None:
-    """Call with the turn. Each row gets an entry in the admin's history."""
+def save(changes: list[Change]) -> None:
+    """Call with the turn. A limit that is left with no cap is deleted."""
     rows = edit(changes).values()
     for change in (change for _, made in rows for change in made if change not in changes):
         message = f"{change.subject}: its {change.label} became {change.texts[0]} after the replay"
         raise Refusal(Fault.STATE, f"{message}; replay again")
-    for row, made in rows:
-        text = "; ".join(f"{c.label} from {c.texts[0]} to {c.texts[1]}" for c in made)
-        action = DELETION if _is_empty(row) else CHANGE if row.pk else ADDITION
-        if action != DELETION:
+    for row, _ in rows:
+        if not _is_empty(row):
             row.save()
-        LogEntry.objects.log_actions(user.pk, [row], action, f"Changed {text}, after {origin}.")  # type: ignore[arg-type]
-        if action == DELETION:
+        else:
             row.delete()

@@ -11,7 +11,7 @@ from django.db.models import Max
 from django.utils import timezone
 
 from scheduling.accounting import ledger
-from scheduling.dialects.spec import UNLIMITED, JobSpec
+from scheduling.dialects.spec import UNLIMITED, Chunk, JobSpec
 from scheduling.lifecycle import admission
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import Attempt, Event, Job, Project
@@ -24,6 +24,11 @@ from scheduling.sitefile import applying
 from scheduling.sitefile.schema import SiteFile
 
 _JOBS_AT_ONCE = 500
+# What a replay leaves out of a spec, so that more jobs are alike and are admitted only once.
+_NO_BEARING = {
+    *("name", "labels", "imported", "array", "array_as_given", "not_before", "reservation"),
+    *("command", "submit_dir", "workdir", "stdout", "stderr", "staging", "earlier"),
+}
 
 
 class Setting(NamedTuple):
@@ -129,15 +134,15 @@ def _as_asked(job: Job, view: SiteView) -> JobSpec:
     defaults = [q.default_walltime_seconds or q.max_walltime_seconds for q in steps]
     usual = next(filter(None, (*defaults, view.site.default_walltime_seconds)), UNLIMITED)
     is_default = spec.walltime_is_default or walltime in (usual, UNLIMITED)
-    return replace(
-        spec,
-        queues=[entry] if entry else spec.queues or [name],
-        walltime_seconds=None if is_default else walltime,
-        # What has no bearing on where it may run, so that more jobs are alike.
-        **{"name": "", "labels": {}, "array": "", "array_as_given": "", "not_before": None},  # type: ignore[arg-type]
-        **{"reservation": "", "command": "", "submit_dir": "", "workdir": "", "stdout": ""},  # type: ignore[arg-type]
-        **{"stderr": "", "staging": [], "earlier": []},  # type: ignore[arg-type]
-    )
+    spec = JobSpec(**{key: value for key, value in vars(spec).items() if key not in _NO_BEARING})
+    spec.queues = [entry] if entry else spec.queues or [name]
+    spec.walltime_seconds = None if is_default else walltime
+    cores, nodes = spec.total_cpus, spec.min_nodes
+    if spec.chunk_count == 1 < nodes <= cores and not spec.slots:  # An import knows only totals.
+        each, more = divmod(cores, nodes)
+        sizes = ((more, each + 1), (nodes - more, each))
+        spec.chunks = [Chunk(count=count, ncpus=size) for count, size in sizes if count]
+    return spec
 
 
 def judge(past: Past, under: Setting) -> list[Verdict]:

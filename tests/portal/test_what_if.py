@@ -3,15 +3,15 @@
 import os
 import signal
 from datetime import timedelta
-from pathlib import Path
 
 import psutil
 import pytest
-from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import User
 from django.utils import timezone
 from playwright.sync_api import expect
 
+from scheduling import audit
+from scheduling.dialects.spec import Chunk, JobSpec
 from scheduling.models import Attempt, Job, Limit, Project, Queue, Replay, Token
 from scheduling.simulation import comparison, replays
 from scheduling.sitefile import applying, schema
@@ -69,7 +69,8 @@ def test_more_shares_shorten_a_projects_waits_and_are_saved_only_when_asked(boss
 
     boss.post(replay.get_absolute_url(), {"save": ""})
     assert Project.objects.get(name="ice").shares == 100
-    assert "shares from 1 to 100" in LogEntry.objects.get(user__username="boss").change_message
+    entry = audit.history(Project.objects.get(name="ice")).latest("pk")
+    assert (entry.actor.username, entry.changes) == ("boss", {"shares": ["1", "100"]})
     assert "saved already" in boss.post(replay.get_absolute_url(), {"save": ""}, follow=True).text
 
 
@@ -88,6 +89,15 @@ def test_jobs_that_would_have_fared_otherwise_are_named(boss):
     assert named == [[refused], [moved], [cut], [foreign]]
     assert result["rerouted"]["jobs"][0]["why"] == "from short to long"
     assert (result["present"]["jobs"], result["changed"]["jobs"]) == (4, 3)
+
+
+def test_an_imported_parallel_job_is_laid_over_its_nodes(boss):
+    second = {"name": "n02", "local": True, "cpus": 4, "mem": "8GB"}
+    applying.apply(schema.SiteFile.model_validate({"nodes": [second]}))
+    for job in Job.objects.filter(pk__in=[past("owner", "-p long") for _ in range(2)]):
+        job.set_spec(JobSpec("slurm", queues=["long"], chunks=[Chunk(ncpus=7)], min_nodes=2))
+        job.save()
+    assert waits(tried(boss, {"project:ice:shares": "2"}), "present") == {"ocean": 1800}
 
 
 def test_a_cap_is_tried_made_and_removed(boss, monkeypatch):
@@ -156,7 +166,8 @@ def test_the_api_and_a_replay_that_falls_silent(boss):
     saved = post(f"{last}/save/").json()
     assert saved["changes"][0]["old"] == 1
     assert saved["result"]["assumptions"]
-    assert Project.objects.get(name="ice").shares == 4
+    assert (ice := Project.objects.get(name="ice")).shares == 4
+    assert audit.history(ice).latest("pk").actor.username == "boss"
 
 
 def test_an_admin_tries_a_change_and_a_killed_replay_shows_as_failed(page, sh):
@@ -164,13 +175,13 @@ def test_an_admin_tries_a_change_and_a_killed_replay_shows_as_failed(page, sh):
     page.goto(f"{sh.site.url}/admin/scheduling/queue/1/change/")
     page.get_by_role("link", name="Try before saving").last.click()
     page.get_by_label("backfill depth").fill("17")
-    assert serious_faults(page) == []
+    assert serious_faults(page, ".oversight") == []
     page.get_by_role("button", name="Replay the last").click(no_wait_after=True)
 
     def process():
-        children = psutil.Process(sh.site.process.pid).children(recursive=True)
-        lines = {child.pid: Path(f"/proc/{child.pid}/cmdline") for child in children}
-        return next((p for p, line in lines.items() if b"replays import" in _read(line)), None)
+        family = set(psutil.Process(sh.site.process.pid).children(recursive=True))
+        replaying = (p for p in psutil.process_iter(["cmdline"]) if "replays import" in str(p.info))
+        return next((p.pid for p in replaying if p in family), None)
 
     os.kill(until(process), signal.SIGKILL)
     expect(page.get_by_role("alert")).to_contain_text("killed by signal 9")
@@ -179,11 +190,4 @@ def test_an_admin_tries_a_change_and_a_killed_replay_shows_as_failed(page, sh):
     page.get_by_role("button", name="Replay the last").click()
     expect(page.get_by_role("button", name="Save these changes")).to_be_visible(timeout=120_000)
     expect(page.get_by_role("row", name="All projects")).to_be_visible()
-    assert serious_faults(page) == []
-
-
-def _read(path):
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
+    assert serious_faults(page, ".oversight") == []

@@ -1,12 +1,12 @@
 from axe_playwright_python.sync_playwright import Axe
 
 
-def serious_faults(page):
+def serious_faults(page, within=None):
     """What axe-core finds in the page as it stands, in light and in dark."""
     found = []
     for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)
-        for fault in Axe().run(page).response["violations"]:
+        for fault in Axe().run(page, within).response["violations"]:
             if fault["impact"] in ("serious", "critical"):
                 found += [(scheme, fault["id"], node["html"][:120]) for node in fault["nodes"]]
     return found
