@@ -16,10 +16,10 @@ from django.utils import timezone
 
 from nodes import channels
 from nodes.models import Node
-from scheduling.models import Charge, Tally, TallyMark
+from scheduling.models import Attempt, Charge, Tally, TallyMark
 from scheduling.models.writing import write
 
-AT_ONCE = 20_000
+AT_ONCE = 10_000
 _SUMS = ("core_seconds", "gpu_seconds", "runs", "failures")
 # The ends that a node may be to blame for, beside an exit status. Limits and users cause the rest.
 _FAILURES = ("signal", "launch", "stagein", "stageout")
@@ -59,11 +59,12 @@ def _sums(after: int, upto: int) -> list[Tally]:
     sums = defaultdict[tuple[date, str], list[float]](lambda: [0] * len(_SUMS))
     facts = ("dispatched_at", "started_at", "ended_at", "node", "cause", "exit_code")
     entries = Charge.objects.filter(id__gt=after, id__lte=upto)
-    entries = entries.filter(attempt__ended_at__isnull=False)
-    for cores, gpus, sent, start, end, node, cause, code in entries.values_list(
-        "core_seconds", "gpu_seconds", *(f"attempt__{name}" for name in facts)
-    ):
-        for day, part in spread(start or sent, end):
+    held = {pk: rest for pk, *rest in entries.values_list("attempt", "core_seconds", "gpu_seconds")}
+    # By their ids, since for a join PostgreSQL would read every attempt that there is.
+    attempts = Attempt.objects.filter(pk__in=held.keys() - {None}).values_list("pk", *facts)
+    for pk, sent, start, end, node, cause, code in attempts:
+        cores, gpus = held[pk]
+        for day, part in spread(start or sent, end or sent):
             (total := sums[day, ""])[0] += cores * part
             total[1] += gpus * part
         if node in names:

@@ -108,7 +108,6 @@ def work(pk: int) -> None:
     signal.alarm(MOST_SECONDS)
     with suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    os.nice(10)
     progress = [0]
 
     def beat() -> None:
@@ -121,6 +120,7 @@ def work(pk: int) -> None:
             time.sleep(BEAT_SECONDS)
 
     threading.Thread(target=beat, daemon=True).start()
+    os.nice(5)  # On Linux only this thread, so a busy machine does not silence the beat.
     carry_out(pk, progress)
 
 
