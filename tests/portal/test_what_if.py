@@ -19,6 +19,7 @@ from tests.support import history
 from tests.support.axe import serious_faults
 from tests.support.waiting import until
 
+START = timezone.now() - timedelta(days=9)
 SITE = {
     "queues": [
         {"name": "short", "max_walltime": "4:00:00"},
@@ -36,10 +37,9 @@ def boss(as_):
 
 
 def past(user, options, hours=1, tasks=1):
-    start = timezone.now() - timedelta(days=9)
-    job = history.submitted(user, options + f" -a 1-{tasks}" * (tasks > 1), start)
+    job = history.submitted(user, options + f" -a 1-{tasks}" * (tasks > 1), START)
     for _ in range(tasks):
-        history.ran(job, start, hours * 3600)
+        history.ran(job, START, hours * 3600)
     return job
 
 
