@@ -56,7 +56,7 @@ def test_a_lead_asks_for_hours_and_the_waiting_job_starts(browser, new_site, wor
     page.get_by_role("button", name="Send to the admins").click()
     expect(page.locator(".asked")).to_contain_text("pending")
     assert serious_faults(page) == []
-    assert "allocation of ocean has too few left" in site.job(job)["reason"]
+    until(lambda: "allocation of ocean has too few left" in site.job(job)["reason"])
 
     letter = smtp.to("admin@example.org", 1)[0]
     assert "A finer mesh" in letter.lines
