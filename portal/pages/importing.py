@@ -41,7 +41,7 @@ class Files(forms.FileInput):
 
 
 class FilesField(forms.FileField):
-    def clean(self, data: Any, initial: Any = None) -> list[UploadedFile]:
+    def clean(self, data: Any, initial: Any = None) -> "list[UploadedFile[Any]]":
         one = super().clean
         return [one(file) for file in data or [None]]
 
@@ -71,7 +71,7 @@ class Upload(forms.Form):
     )
 
 
-def _keep(files: list[UploadedFile]) -> str:
+def _keep(files: "list[UploadedFile[Any]]") -> str:
     for old in UPLOADS.glob("*"):
         with suppress(FileNotFoundError):
             if old.stat().st_mtime < time.time() - KEPT_SECONDS:

@@ -31,7 +31,7 @@ READERS: dict[str, tuple[str, Reader]] = {
     "pbs": ("pbs", pbs.read),
     "sge": ("sge", sge.read),
 }
-BATCH = 300
+BATCH = 200
 MOST_BAD_AT_START = 100  # Then it is another kind of file.
 # SQLite has no queue for its lock: a writer that waits tries again ten times a second.
 _PAUSE_SECONDS = 0.11

@@ -1,6 +1,6 @@
 """A job is what was submitted, a task is one index of it, and an attempt is one run of a task.
 
-Only lifecycle/ writes these tables.
+Only lifecycle/ writes these tables, but for the finished jobs that importing/ adds.
 """
 
 import copy
