@@ -29,6 +29,7 @@ _WATCHED: tuple[type[models.Model], ...] = (
     *(tables.Site, Node, tables.Queue, tables.Route, tables.ParallelEnvironment, tables.Resource),
     *(tables.Limit, tables.Reservation, tables.Project, tables.Membership, tables.Allocation),
     *(tables.Template, tables.Announcement, User, Group, tables.Profile, tables.Token),
+    tables.AllocationRequest,
 )
 _LEFT_OUT = {
     *("id", "key", "digest", "last_login", "used_at", "times"),
