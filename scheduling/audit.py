@@ -30,6 +30,7 @@ _WATCHED: tuple[type[models.Model], ...] = (
     *(tables.Limit, tables.Reservation, tables.Project, tables.Membership, tables.Allocation),
     *(tables.Template, tables.Announcement, User, Group, tables.Profile, tables.Token),
     tables.AllocationRequest,
+    tables.AllocationRequest,
 )
 _LEFT_OUT = {
     *("id", "key", "digest", "last_login", "used_at", "times"),
@@ -46,6 +47,7 @@ _PART_OF: dict[type[models.Model], tuple[str, ...]] = {
     tables.Route: ("queue",),
     tables.Membership: ("project", "user"),
     tables.Allocation: ("project",),
+    tables.AllocationRequest: ("project",),
     tables.Profile: ("user",),
     tables.Token: ("user",),
 }

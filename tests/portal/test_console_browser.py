@@ -33,6 +33,9 @@ def test_a_job_is_routed_to_a_new_queue_with_no_restart(browser, new_site, world
         ("quick", "completed"),
         ("batch", "completed"),
     ]
+    page.goto(f"{site.url}/admin/scheduling/limit/add/")
+    expect(page.get_by_role("combobox", name="Project")).to_be_visible()
+    assert serious_faults(page) == []
     page.get_by_role("link", name="Audit log").click()
     row = page.get_by_role("row").filter(has_text="Route entry to quick")
     expect(row).to_contain_text(sh.account)

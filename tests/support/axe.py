@@ -1,5 +1,8 @@
 from axe_playwright_python.sync_playwright import Axe
 
+# To preload a sheet with an @import, axe would add a <style>, which the pages' policy forbids.
+OPTIONS = {"resultTypes": ["violations"], "preload": False}
+
 
 def serious_faults(page, within=None):
     """What axe-core finds in the page as it stands, in light and in dark."""
