@@ -42,9 +42,9 @@ class Books:
             self._checked |= unchecked
         return Members(self._spent, self._removed)
 
-    def spend(self, attempt: Attempt, owner: Owner) -> None:
+    def spend(self, attempt: Attempt, project: str, user: str = "") -> None:
+        owner = Owner(user, project)
         self._spent[owner] = self._spent.get(owner, 0) + attempt.ncpus * attempt.charged_seconds
-        project = owner.project
         if balance := self.balances.get(project):
             cores, gpus = (n * attempt.charged_seconds for n in (attempt.ncpus, attempt.ngpus))
             self.balances[project] = balance[0] - cores, balance[1] - gpus

@@ -95,5 +95,5 @@ class Reports:
             self.live.close(attempt)
             attempts.ended(batch, attempt, self._parts.pop(attempt.pk).result())
             owner = batch.view.owner(attempt.job.owner_id, attempt.job.project_id)
-            self.books.spend(attempt, owner)
+            self.books.spend(attempt, owner.project, owner.user)
             self.fleet.tell(attempt, {"type": "forget", "attempts": [attempt.pk]})
