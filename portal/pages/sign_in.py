@@ -1,6 +1,7 @@
 from django.contrib import messages
 from django.contrib.auth import login
 from django.contrib.auth import views as auth
+from django.contrib.auth.decorators import login_required
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import path
@@ -19,7 +20,14 @@ def by_link(request: HttpRequest, secret: str) -> HttpResponse:
     return redirect("jobs")
 
 
+@login_required
+def signed_in(request: HttpRequest) -> HttpResponse:
+    """Asked by static/fairway/drafts.js."""
+    return HttpResponse(status=204, headers={"Cache-Control": "no-store"})
+
+
 urlpatterns = [
+    path("signed-in/", signed_in),
     path("login/", auth.LoginView.as_view(template_name="sign_in.html"), name="login"),
     path("login/<slug:secret>/", by_link, name="login-link"),
     path("logout/", auth.LogoutView.as_view(), name="logout"),

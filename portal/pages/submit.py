@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from datetime import timedelta
 from typing import Any
 
 from django.contrib import messages
@@ -11,6 +12,7 @@ from django.http import HttpResponse, JsonResponse, QueryDict
 from django.shortcuts import redirect, render
 from django.template.loader import render_to_string
 from django.urls import path
+from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from portal import intake, user_files
@@ -31,6 +33,7 @@ from scheduling.refusals import Fault, Refusal, printable
 from scheduling.site_view import SiteView
 
 RECENT_JOBS = 30
+_DOUBLE_CLICK = timedelta(seconds=3)
 _OVERRIDES = ("cores", "memory", "walltime")
 
 
@@ -140,6 +143,7 @@ def page(request: SignedIn) -> HttpResponse:
         return _begin(request, view)
     form, draft, user = JobForm(request.POST), None, request.user
     form.is_valid()
+    asked_at = timezone.now()
     data: dict[str, Any] = request.POST.dict() | {"mail": request.POST.getlist("mail")}
     refused = {name: str(errors[0]) for name, errors in form.errors.items()}
     try:
@@ -161,6 +165,8 @@ def page(request: SignedIn) -> HttpResponse:
         [job] = submit([(submission, admit(submission, user, view))], user, intake.HOST, key)
     except Refusal as refusal:
         return _render(request, data, refused, alert=f"The job was not submitted: {refusal}")
+    if job.submitted_at < asked_at - _DOUBLE_CLICK:
+        messages.info(request, "You had submitted this already. To run it again, choose Copy.")
     for warning in submission.warnings:
         messages.warning(request, warning)
     return redirect(job)

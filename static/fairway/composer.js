@@ -146,7 +146,7 @@
     if (!job) return byId("recent").focus();
     field.value = [field.value.trim(), `${byId("outcome").value}:${job}`].filter(Boolean).join(",");
     byId("recent").value = "";
-    edited();
+    field.dispatchEvent(new Event("input", { bubbles: true }));
   });
   preview.addEventListener("click", (event) => {
     const number = Number(event.target.dataset.line);
@@ -158,7 +158,7 @@
     script.setSelectionRange(end - rows.at(-1).length, end);
     lines.children[number - 1]?.scrollIntoView({ block: "nearest" });
   });
-  // After Back, the browser has by now put back what was typed.
+  // After Back, the browser or drafts.js has by now put back what was typed.
   addEventListener("pageshow", () => {
     paint();
     preview.ariaBusy = "true";

@@ -23,6 +23,12 @@ document.addEventListener("htmx:afterRequest", (event) => {
   if (isPolling(event.detail.elt)) document.getElementById("offline").hidden = status > 0 && status < 500;
 });
 
+// Signing in again, as in another tab, changes the cookie that a form's token must match.
+document.addEventListener("formdata", ({ formData }) => {
+  const token = document.cookie.match(/(?:^|; )csrftoken=(\w+)/)?.[1];
+  if (token && formData.has("csrfmiddlewaretoken")) formData.set("csrfmiddlewaretoken", token);
+});
+
 document.addEventListener("click", (event) => {
   const question = event.target.closest("[data-confirm]")?.dataset.confirm;
   if (event.target.closest("[data-prints]")) print();

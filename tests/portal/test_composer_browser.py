@@ -77,3 +77,27 @@ def test_a_workflow_of_three_steps(page, sh):
     expect(page.locator("#state")).to_have_text(re.compile("held|blocked"))
     sh.open_gate()
     expect(page.locator("#stdout")).to_have_text("9\n16\n")
+
+
+def test_typing_outlasts_a_reload_back_an_outage_and_the_end_of_a_session(page, sh):
+    page.goto(f"{sh.site.url}/jobs/new/?workdir={sh.directory}")
+    script, send = page.get_by_label("Script"), page.get_by_role("button", name="Submit job")
+    script.fill("#!/bin/sh\necho precious\n")
+    page.get_by_label("Cores").fill("2")
+    page.reload()
+    expect(script).to_have_value(kept := re.compile(r"(ncpus|task)=2.*echo precious", re.S))
+    page.get_by_role("link", name="Dashboard").click()
+    page.go_back()
+    expect(script).to_have_value(kept)
+
+    page.route("**/signed-in/", lambda route: route.abort(), times=1)
+    send.click()
+    expect(page.get_by_text("Nothing was sent, as Fairway does not answer")).to_be_visible()
+    page.context.clear_cookies()
+    send.click()
+    expect(page.get_by_text("Nothing was sent, as you are signed out")).to_be_visible()
+    # Signing in brings a new CSRF cookie.
+    token = {"name": "csrftoken", "value": "n" * 32, "url": sh.site.url}
+    page.context.add_cookies([c for c in sh.site.cookies if c["name"] != "csrftoken"] + [token])
+    send.click()
+    expect(page.locator("#stdout")).to_have_text("precious\n")

@@ -1,0 +1,57 @@
+// Keeps what is typed into a form that has `data-draft`, whose value is the user's name.
+//
+// It is stored with the tab's history entry, so it is there again after Back or a reload. And the
+// form is sent only once Fairway has said that it is there and that the user is still signed in.
+
+(() => {
+  const PAUSE_MS = 500; // Browsers limit how often history may be written.
+  const form = document.querySelector("[data-draft]");
+  const controls = [...form.elements].filter(({ name }) => name && !["csrfmiddlewaretoken", "key"].includes(name));
+  const label = ({ name, type, value }) => (type === "checkbox" ? `${name}=${value}` : name);
+  let [timer, isAsking, maySend] = [0, false, false];
+
+  function keep() {
+    const typed = controls.map((control) => [label(control), control.type === "checkbox" ? control.checked : control.value]);
+    history.replaceState({ user: form.dataset.draft, typed: new Map(typed) }, "");
+  }
+
+  function restore(typed) {
+    for (const control of controls.filter((control) => typed.has(label(control)))) {
+      const value = typed.get(label(control));
+      if (control.options && ![...control.options].some((option) => option.value === value)) control.add(new Option(value, value));
+      control[control.type === "checkbox" ? "checked" : "value"] = value;
+      if (value) control.closest("details")?.setAttribute("open", "");
+    }
+  }
+
+  async function obstacle() {
+    const response = await fetch("/signed-in/", { redirect: "manual" }).catch(() => null);
+    if (response?.type === "opaqueredirect") return "signed-out";
+    return response?.ok ? "" : "away";
+  }
+
+  form.addEventListener("submit", async (event) => {
+    if (maySend) return;
+    event.preventDefault();
+    if (isAsking) return;
+    keep();
+    isAsking = true;
+    const found = await obstacle();
+    isAsking = false;
+    for (const notice of form.querySelectorAll("[data-obstacle]")) {
+      notice.hidden = notice.dataset.obstacle !== found;
+      if (!notice.hidden) notice.scrollIntoView({ block: "nearest" });
+    }
+    maySend = !found;
+    if (maySend) form.requestSubmit(event.submitter);
+    maySend = false;
+  });
+  form.addEventListener("input", () => {
+    clearTimeout(timer);
+    timer = setTimeout(keep, PAUSE_MS);
+  });
+  addEventListener("beforeunload", () => void (timer && keep()));
+  // A link to this page asks for a fresh one, even if the browser reuses the entry.
+  const isReturn = performance.getEntriesByType("navigation")[0]?.type !== "navigate";
+  if (isReturn && history.state?.user === form.dataset.draft) restore(history.state.typed);
+})();
