@@ -45,6 +45,7 @@ def start(
     fields.cores, fields.memory, fields.walltime = cores, memory, walltime or WALLTIME_SECONDS
     submission = intake.read(fields, view)
     submission.spec.gpus_per_job, submission.spec.mail_events = gpus or 0, ""
+    submission.spec.umask = 0o022  # As in a login; PBS's 077 would hide files from one's group.
     interactive.prepare(submission, "browser")
     try:
         admitted = admit(submission, user, view)

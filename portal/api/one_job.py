@@ -1,5 +1,6 @@
 """One job: its summary, its output, and what can be done to it."""
 
+from contextlib import suppress
 from typing import Any
 
 from django.http import Http404, HttpResponse
@@ -7,6 +8,7 @@ from django.shortcuts import get_object_or_404
 from django.urls import path
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers, status
+from rest_framework.exceptions import ParseError, UnsupportedMediaType
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
@@ -56,6 +58,16 @@ def open_job(request: Request, job_id: int) -> Job:
     return job
 
 
+def _refuse_lost_wishes(request: Request, verb: str) -> None:
+    """An action reads no body. To pass over these would act on more tasks, or on other nodes."""
+    with suppress(ParseError, UnsupportedMediaType):
+        body = request.data if isinstance(request.data, dict) else {}
+        if "task" in body:
+            raise Refusal(Fault.VALUE, "give the task in the address, as in ?task=3")
+        if body and verb == "migrate":
+            raise Refusal(Fault.VALUE, "migrate takes no fields; `scontrol migrate` can name nodes")
+
+
 @extend_schema(responses=JobSummary)
 class OneJob(APIView):
     def get(self, request: Request, job_id: int) -> Response:
@@ -85,6 +97,7 @@ class JobAction(APIView):
         if verb not in job_actions.BY_VERB:
             raise Http404
         job, query = open_job(request, job_id), checked(TaskQuery(data=request.query_params))
+        _refuse_lost_wishes(request, verb)
         result = job_actions.act(job, verb, caller(request), query["task"])
         return Response(JobSummary(result.job).data)
 
@@ -111,7 +124,8 @@ class Output(APIView):
         """Up to 1 MB of a job's output. A negative offset counts from the end."""
         job, query = open_job(request, job_id), checked(OutputQuery(data=request.query_params))
         if not (attempt := output.latest_attempt(job, query["task"])):
-            raise Refusal(Fault.STATE, f"job {job.id} has not run, so it has no output")
+            task = f"task {query['task']} of " * bool(job.array and query["task"] is not None)
+            raise Refusal(Fault.STATE, f"{task}job {job.id} has not run, so it has no output")
         user = caller(request)
         data, offset, size = output.read(attempt, query["stream"], query["offset"], units.MB, user)
         headers = {"X-Offset": offset, "X-Size": size}

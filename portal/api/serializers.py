@@ -41,7 +41,11 @@ class NewJob(serializers.Serializer[Fields]):
     gpus = _count(0, "In all.")
     memory = Parsed(forms.memory)
     walltime = Parsed(forms.duration)
-    mail = serializers.RegexField(r"\A[abe]{1,3}\Z", required=False)
+    mail = serializers.RegexField(
+        r"\A[abe]{1,3}\Z",
+        required=False,
+        error_messages={"invalid": "give letters from abe, such as ae"},
+    )
     mail_to = Parsed(values.addresses)
     requirements = Parsed(requirements.checked)
     reservation = Parsed(values.word)

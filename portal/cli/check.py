@@ -8,7 +8,7 @@ from datetime import datetime
 
 from portal.cli import CommandError
 from scheduling import units
-from scheduling.dialects import DIALECTS, PBS, SGE, reading, script
+from scheduling.dialects import DIALECTS, PBS, SGE, checkpointing, reading, script
 from scheduling.dialects.pbs import resources as pbs_resources
 from scheduling.dialects.sge import resources as sge_resources
 from scheduling.dialects.spec import JobSpec, Origin, Submission
@@ -71,6 +71,17 @@ def facts(spec: JobSpec) -> dict[str, object]:
     }
 
 
+def _checkpoints(spec: JobSpec) -> str:
+    if not (chosen := checkpointing.choose(spec, "", None)):
+        return ""
+    method = "CRIU" if chosen.method == "criu" else f"the signal {chosen.signal}"
+    if not spec.checkpoint_method and chosen.method == "signal":
+        method = f"the queue's method, or else {method}"
+    return method + f", every {units.clock(chosen.interval_seconds)}" * bool(
+        chosen.interval_seconds
+    )
+
+
 def _summary(spec: JobSpec) -> str:
     memory, walltime = spec.total_mem_bytes, spec.walltime_seconds
     rows = {
@@ -82,6 +93,8 @@ def _summary(spec: JobSpec) -> str:
         "GPUs": spec.total_gpus,
         "walltime": units.clock(walltime) if walltime else "the queue's default",
         "array": spec.array and f"{spec.array} ({units.counted(len(spec.indices), 'task')})",
+        "saved by": _checkpoints(spec),
+        "harvest": spec.harvest and spec.rerunnable and "it may run on idle workstations",
     }
     lines = [f"  {name:<9} {value}" for name, value in rows.items() if value]
     return "\n".join([f"A valid {DIALECTS[spec.dialect].title} script.", *lines])

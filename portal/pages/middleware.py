@@ -2,7 +2,8 @@ from collections.abc import Callable
 from typing import cast
 
 from django.contrib.auth.models import User
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponsePermanentRedirect, JsonResponse
+from django.urls import is_valid_path
 from django.utils import timezone
 from django_htmx.http import HttpResponseClientRefresh
 
@@ -25,6 +26,14 @@ def sign_changes(view: View) -> View:
     return middleware
 
 
+def _no_such_route(request: HttpRequest) -> HttpResponse:
+    """After the usual 301, most clients would repeat a POST as a GET, and seem to succeed."""
+    if is_valid_path(f"{request.path_info}/"):
+        address = request.get_full_path(force_append_slash=True)
+        return HttpResponsePermanentRedirect(address, preserve_request=request.method != "GET")
+    return JsonResponse({"detail": "There is no such route: see /api/v1/docs/."}, status=404)
+
+
 def page_rules(view: View) -> View:
     def middleware(request: HttpRequest) -> HttpResponse:
         is_for_programs = request.path.startswith(("/api/", "/health"))  # No session is read.
@@ -32,6 +41,9 @@ def page_rules(view: View) -> View:
         zone = Preferences.of(cast(User, request.user)).time_zone if is_page else ""
         with timezone.override(zone or None):
             response = view(request)
+        is_unrouted = response.status_code == 404 and not request.resolver_match
+        if is_unrouted and request.path.startswith("/api/"):
+            response = _no_such_route(request)
         # A session has ended under an open page: show the sign-in page whole, not in a fragment.
         if "HX-Request" in request.headers and response.status_code == 302:
             response = HttpResponseClientRefresh()

@@ -24,6 +24,8 @@ def method(text: str) -> str:
     kind, colon, name = text.strip().lower().partition(":")
     if kind not in ("signal", "criu", "none") or (colon and kind != "signal"):
         raise ValueError("expected signal, signal:NAME, criu or none")
+    if colon and not name:
+        raise ValueError("name a signal after the colon, as in signal:USR2")
     if colon and (name := values.signal_name(name)) in ("KILL", "STOP"):
         raise ValueError(f"no program can catch the signal {name}")
     return kind + colon + name
@@ -48,6 +50,12 @@ OPTIONS = (
     ),
     Option("--harvest", help="It may run on idle workstations.", sets="harvest", own=True),
 )
+
+
+def switch(spec: JobSpec, *, on: bool) -> None:
+    """For `-c`, which names no method but overrules an earlier word on whether to have any."""
+    if not on or spec.checkpoint_method == "none":
+        spec.checkpoint_method = "" if on else "none"
 
 
 def is_asked_for(spec: JobSpec) -> bool:

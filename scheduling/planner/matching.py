@@ -119,7 +119,7 @@ def mismatch(host: Host, demand: Demand) -> str:
     if host.id in demand.avoided or any(map(host.is_called, demand.excluded_hosts)):
         return "a name that the job does not exclude"
     if host.harvested and not demand.harvest:
-        return "room for a job without --harvest: they are workstations"
+        return "room for a job without --harvest, or that is not rerunnable: they are workstations"
     if demand.features and not any(wanted <= host.features for wanted in demand.features):
         return "the features " + " or ".join("&".join(sorted(f)) for f in demand.features[:5])
     if demand.arch and host.arch:

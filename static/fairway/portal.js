@@ -35,6 +35,11 @@ document.addEventListener("click", (event) => {
   if (question && !confirm(question)) event.preventDefault();
 });
 
+// Enter on a list's tick would press whichever of its buttons comes first.
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && event.target.matches("table [type=checkbox]")) event.preventDefault();
+});
+
 document.addEventListener("change", ({ target }) => {
   if ("submits" in target.dataset) target.form.requestSubmit();
   if ("ticks" in target.dataset) {

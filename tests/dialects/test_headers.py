@@ -171,7 +171,8 @@ def test_check_needs_no_site_and_answers_in_json_or_on_stderr(tmp_path):
     both = b"#!/bin/sh\n#PBS -N one\n#SBATCH -J two\n"
     assert json.loads(check(both, "--json").stdout)["name"] == "one"
     assert json.loads(check(both, "--json", "--dialect", "slurm").stdout)["name"] == "two"
-    assert "did you mean walltime?" in check(b"#PBS -l waltime=5\n").stderr
+    done = check(b"#PBS -l waltime=5 -c c=90 --checkpoint criu\n")
+    assert "did you mean walltime?" in done.stderr and "CRIU, every 01:30:00" in done.stdout
     done = check("#PBS -N one\n".encode("utf-16"))
     assert (done.returncode, done.stdout, "UTF-16" in done.stderr) == (1, "", True)
     assert not (tmp_path / "home").exists()
@@ -188,6 +189,14 @@ def test_check_needs_no_site_and_answers_in_json_or_on_stderr(tmp_path):
         ("#PBS -c enabled,periodic,interval=5", ("", None), ("signal", "USR1", 300), True),
         ("#$ -ckpt BLCR -c 1:00:00", ("signal", 60), ("criu", "USR1", 3600), True),
         ("#$ -r n\n#$ -ckpt app -c sx", ("", 60), ("signal", "USR1", 0), False),
+        ("#PBS -c s", ("", 60), ("signal", "USR1", 0), True),
+        ("#PBS -c s\n#PBS -c c", ("", 60), ("signal", "USR1", 60), True),
+        ("#PBS -c c=5\n#PBS --checkpoint none", ("", 60), None, True),
+        ("#PBS -c n\n#PBS --checkpoint criu", ("", 60), ("criu", "USR1", 60), True),
+        ("#PBS --checkpoint-every 1:00:00 -c c=7", ("", 60), ("signal", "USR1", 420), True),
+        ("#PBS -c c=7 --checkpoint-every 1:00:00", ("", 60), ("signal", "USR1", 3600), True),
+        ("#$ -ckpt app -c n\n#$ -c 90", ("", 60), ("signal", "USR1", 90), True),
+        ("#$ -c 90 --checkpoint-every 0:02:00", ("", 60), ("signal", "USR1", 120), True),
         ("#$ --harvest", ("", None), None, True),
         ("#SBATCH --Checkpoint=Signal:SIGTERM --ch=/", ("", 9), ("signal", "TERM", 9), True),
     ],

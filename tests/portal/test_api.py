@@ -88,3 +88,26 @@ def test_a_token_is_needed(site):
 def test_bad_input_gets_a_clear_answer_and_makes_no_job(sh, body, status, text):
     answer = sh.site.api("POST", "jobs/", data=body, headers={"Content-Type": "application/json"})
     assert (answer.status_code, text in answer.text, sh("qstat")) == (status, True, "")
+
+
+def test_a_slip_in_a_request_never_does_something_else(sh):
+    job = {"script": "#!/bin/sh\n#SBATCH -H -a 1-3\ntrue\n", "workdir": str(sh.directory)}
+    made = sh.site.api("POST", "jobs", user=sh.account, json=job)
+    assert made.status_code == 201
+    address = f"jobs/{made.json()['id']}"
+    for verb, body, advice in (
+        ("cancel", {"task": 2}, "?task="),
+        ("migrate", {"to": "n"}, "nodes"),
+    ):
+        answer = sh.site.api("POST", f"{address}/{verb}/", user=sh.account, json=body)
+        assert answer.status_code == 400 and advice in answer.json()["detail"]
+    assert sh.site.api("GET", f"{address}/").json()["cancelled_count"] == 0
+    assert sh.site.api("POST", f"{address}/cancel/", data="x").json()["state"] == "cancelled"
+    assert "no such route" in sh.site.api("GET", "job/").json()["detail"]
+
+
+def test_a_slurm_tasks_own_number_finds_its_array(sh):
+    job_id = sh.finish("sbatch -a 1-2 --wrap 'echo $SLURM_JOB_ID'")
+    for task in (1, 2):
+        found = sh.site.api("GET", f"jobs/?q={sh.read(f'slurm-{job_id}_{task}.out').strip()}")
+        assert job_id in [job["id"] for job in found.json()]

@@ -39,6 +39,7 @@ def test_a_terminal_outlasts_a_break_a_reload_and_a_restart_and_ends_with_its_sh
     job_id = page.url.split("/")[-2]
     page.keyboard.type("kept=$((6*7)); echo job $FAIRWAY_JOB_ID gpu $CUDA_VISIBLE_DEVICES\n")
     expect(page.locator(".xterm-rows")).to_contain_text(f"job {job_id} gpu 0")
+    enter(page, "echo umask=$(umask)", "umask=0022")
     enter(page, r"w='é水'; printf '\e[38;2;250;200;0m%s\e[m\n' ${#w}$w'<b>'", "2é水<b>")
     expect(page.locator(".xterm-rows span", has_text="2é")).to_have_css("color", "rgb(250, 200, 0)")
     assert serious_faults(page) == []

@@ -133,7 +133,7 @@ def of_entry(entry: Entry, call: Call) -> Attributes:
         "queue": call.view.queue_names[job.queue_id],
         "server": call.view.site.name,
         "Account_Name": spec.labels.get("account"),
-        "Checkpoint": spec.checkpoint or "u",
+        "Checkpoint": _checkpoint(spec),
         "ctime": date(job.submitted_at),
         "depend": ",".join(
             f"{d}.{call.view.site.name}" if d.target_id else str(d) for d in job.dependencies.all()
@@ -201,3 +201,14 @@ def _array(entry: Entry, call: Call) -> Attributes:
         "array_indices_remaining": str(waiting) or "-",
         "max_run_subjobs": job.array_limit,
     }
+
+
+def _checkpoint(spec: JobSpec) -> str:
+    """What the job asks for, in the words of `-c`, whichever options it used."""
+    if spec.checkpoint_method == "none":
+        return "n"
+    if spec.checkpoint_seconds:
+        return f"c={-(-spec.checkpoint_seconds // 60)}"
+    if spec.checkpoint_seconds is None and spec.dialect == "pbs" and spec.checkpoint:
+        return spec.checkpoint
+    return "s" if spec.checkpoint or spec.checkpoint_method else "u"

@@ -6,6 +6,7 @@ from portal.commands import listing
 from portal.commands.call import Call
 from portal.commands.sge import layout, rows, xml
 from scheduling import units
+from scheduling.dialects import checkpointing
 from scheduling.lifecycle import finding
 from scheduling.models import Job, Task
 from scheduling.refusals import printable
@@ -51,6 +52,7 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
     launch = job.payload.launch if job.is_open_to(call.user) else {}
     origin = launch.get("environment", {})
     successors = job.dependents.filter(job__ended_at=None).values_list("job", flat=True)
+    saves, every = checkpointing.is_asked_for(spec), spec.checkpoint_seconds
     facts: list[tuple[str, object]] = [
         ("job_number", job.id),
         ("exec_file", f"job_scripts/{job.id}"),
@@ -64,6 +66,8 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
         ("sge_o_host", spec.submit_host),
         ("execution_time", call.local(job.not_before).ctime() if job.not_before else ""),
         ("account", spec.labels.get("account", "sge")),
+        ("checkpoint_object", (spec.checkpoint_method or spec.checkpoint) * saves),
+        ("checkpoint_interval", f"{every} seconds" if saves and every else ""),
         ("cwd", "" if spec.workdir == "~" else spec.workdir),
         ("merge", "y" if spec.join else ""),
         ("hard resource_list", ",".join(f"{n}={v}" for n, v in layout.requests(job).items())),

@@ -14,7 +14,7 @@ from scheduling.dialects.spec import Submission
 from scheduling.lifecycle import control, finding, moving
 from scheduling.lifecycle.finding import Selection
 from scheduling.models import Job
-from scheduling.refusals import Fault, Refusal, printable, suggestion
+from scheduling.refusals import Fault, Refusal, excerpt, printable, suggestion
 
 OPTIONS = Table(
     "scontrol [options] show job|partition|node|reservation|config|hostnames|hostlist [NAME]\n"
@@ -63,10 +63,12 @@ def run(call: Call) -> int:
         return _targets(call, ",".join(words)).perform_quietly(_ACTIONS[verb]())
     if verb == "checkpoint":
         words = words[1:] if words[:1] and words[0].lower() == "create" else words
+        _only_jobs(words, "checkpoint create JOB,...")
         return _targets(call, ",".join(words)).perform_quietly(moving.checkpoint())
     if verb == "migrate":
         has_nodes = words[1:] and words[-1].lower().startswith("nodelist=")
         nodes = _hosts(words.pop().partition("=")[2]) if has_nodes else []
+        _only_jobs(words, "migrate JOB,... [NodeList=NODES]")
         return _targets(call, ",".join(words)).perform_quietly(moving.migrate(nodes))
     if verb in ("show", "sho", "sh") and words:
         return _show(call, settings, words)
@@ -104,6 +106,13 @@ def _report(call: Call, refusal: Refusal) -> int:
     if refusal.fault not in (Fault.UNKNOWN_JOB, Fault.BAD_ID, Fault.FINISHED):
         call.complain(f"scontrol: error: {refusal}")
     return 1
+
+
+def _only_jobs(words: list[str], usage: str) -> None:
+    """To go on past a word such as `disable`, or a node's name, would do what was not meant."""
+    for word in words:
+        if not (word[:1].isdigit() or word.lower().startswith(("job", "name="))):
+            raise Refusal(Fault.OPTION, f"{excerpt(word)} is not a job; use `scontrol {usage}`")
 
 
 def _targets(call: Call, text: str) -> Targets:

@@ -2,7 +2,7 @@
 
 import shlex
 
-from scheduling.dialects import mpi, paths, script, values, variables
+from scheduling.dialects import checkpointing, mpi, paths, script, values, variables
 from scheduling.dialects.base import Aliases, Dialect, Run, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.pbs import attributes, options, resources
@@ -48,10 +48,14 @@ class Pbs(Dialect):
     def _set(self, given: Given, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
         match given.option.key:
-            case "c" if given.text in ("n", "none"):
-                spec.checkpoint_method = "none"
-            case "c" if spec.checkpoint_method == "none":
-                spec.checkpoint_method = ""
+            case "c":
+                checkpointing.switch(spec, on=given.text not in ("n", "none"))
+                if given.text == "s":
+                    spec.checkpoint_seconds = 0
+                elif "=" in given.text or spec.checkpoint_seconds == 0:
+                    spec.checkpoint_seconds = None  # The text has the interval, or the queue.
+            case "checkpoint" | "checkpoint-every":  # Again, so that they beat an earlier -c.
+                setattr(spec, given.option.sets, given.value)
             case "A":
                 spec.labels["account"] = given.value
             case "q":

@@ -73,12 +73,14 @@ class GridEngine(Dialect):
                 resources.set_slots(spec, given.value[1])
             case "r":
                 submission.rerun_is_given = True
-            case "c" if given.value == "n":
-                spec.checkpoint_method = "none"
-            case "c" if isinstance(given.value, int):
-                spec.checkpoint_seconds = given.value
-            case "c":  # With m, at the queue's interval.
-                spec.checkpoint_seconds = None if "m" in given.value else 0
+            case "c":
+                checkpointing.switch(spec, on=given.value != "n")
+                if isinstance(given.value, int):
+                    spec.checkpoint_seconds = given.value
+                elif given.value != "n":  # With m, at the queue's interval.
+                    spec.checkpoint_seconds = None if "m" in given.value else 0
+            case "checkpoint" | "checkpoint-every":  # Again, so that they beat an earlier -c.
+                setattr(spec, given.option.sets, given.value)
             case "A":
                 spec.labels["account"] = given.value
             case "ac" | "sc":
