@@ -8,7 +8,7 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 from django_filters import rest_framework as filters
 
-from scheduling.models import ImportedJob, Job
+from scheduling.models import ImportedJob, Job, Task
 from scheduling.states import JOB_STATES
 
 SUMMARIES = Job.objects.select_related("owner", "project", "queue").order_by("-id")
@@ -33,7 +33,9 @@ class JobFilter(filters.FilterSet):  # type: ignore[misc]
         if not number:
             return jobs.filter(name__icontains=text)
         formerly = ImportedJob.objects.filter(original_id=number[0]).values("job")
-        return jobs.filter(Q(name__icontains=text) | Q(id=int(number[0])) | Q(id__in=formerly))
+        arrays = Task.objects.filter(number=int(number[0])).values_list("job", flat=True)
+        ids = [int(number[0]), *arrays]  # Slurm gives each task a number of its own.
+        return jobs.filter(Q(name__icontains=text) | Q(id__in=ids) | Q(id__in=formerly))
 
     def submitted(self, jobs: QuerySet[Job], name: str, day: date) -> QuerySet[Job]:
         day = min(max(day, date(1970, 1, 1)), date(9000, 1, 1))

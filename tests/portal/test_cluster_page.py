@@ -39,6 +39,7 @@ def test_ticked_jobs_are_held_from_the_keyboard_while_the_list_refreshes(page, s
     page.goto(f"{sh.site.url}/jobs/?state=queued")
     page.get_by_label("Tick all").focus()
     page.keyboard.press("Space")
+    page.keyboard.press("Enter")  # It presses no button.
     with page.expect_console_message(lambda line: line.text == "asked"):
         page.evaluate("addEventListener('htmx:beforeRequest', () => console.log('asked'))")
     for _ in range(3):
