@@ -3,6 +3,9 @@ function nameWidgets() {
   for (const icon of document.querySelectorAll(".search-label-icon:not([role])")) {
     icon.setAttribute("role", "img");
   }
+  for (const box of document.querySelectorAll(".tabular td.delete input:not([aria-label])")) {
+    box.setAttribute("aria-label", "Delete");
+  }
   for (const select of document.querySelectorAll("select.select2-hidden-accessible")) {
     const name = select.getAttribute("aria-label") || select.labels[0]?.textContent || select.name;
     for (const part of select.nextElementSibling.querySelectorAll("[role]")) {
@@ -13,3 +16,4 @@ function nameWidgets() {
 }
 new MutationObserver(nameWidgets).observe(document.body, { childList: true, subtree: true });
 nameWidgets();
+document.getElementById("searchbar")?.setAttribute("aria-label", "Search");

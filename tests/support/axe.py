@@ -9,7 +9,7 @@ def serious_faults(page, within=None):
     found = []
     for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)
-        for fault in Axe().run(page, within).response["violations"]:
+        for fault in Axe().run(page, within, OPTIONS).response["violations"]:
             if fault["impact"] in ("serious", "critical"):
                 found += [(scheme, fault["id"], node["html"][:120]) for node in fault["nodes"]]
     return found
