@@ -68,7 +68,7 @@ class RoleAdmin(AuditedAdmin, GroupAdmin):
 @admin.register(User)
 class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
     list_display = ("username", "profile__account", "email", "is_superuser", "is_active")
-    form = UserChangeForm
+    form = UserChangeForm  # type: ignore[assignment]
     list_select_related = ("profile",)
     inlines = (ProfileInline, MembershipInline)
     readonly_fields = ("last_login", "date_joined")
