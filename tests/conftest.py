@@ -130,12 +130,13 @@ def world():
 
 
 def pytest_generate_tests(metafunc):
-    """Most tests of commands and pages are about text, so the two setups share them out."""
+    """The two setups share out the tests that depend little on either."""
     if "setup" in metafunc.fixturenames:
         setups, test = SETUPS, metafunc.definition
-        is_about_text = test.path.parent.name in ("rows", "commands", "clients", "portal")
+        is_shared_out = test.path.parent.name in ("rows", "commands", "clients", "portal")
+        is_shared_out |= test.path.stem in ("test_node_commands", "test_races", "test_upgrade")
         has_both = needs.has("postgresql") and needs.has("sshd")
-        if is_about_text and has_both and not metafunc.config.getoption("both_setups"):
+        if is_shared_out and has_both and not metafunc.config.getoption("both_setups"):
             setups = [SETUPS[zlib.crc32(test.name.encode()) % 2]]
         metafunc.parametrize("setup", setups)
 

@@ -30,7 +30,7 @@ def test_schemathesis_finds_no_server_error(world, new_site, request):
         "mkdir -p ~/fuzzed; sbatch --wrap true; sbatch -a 1-3 --wrap true"
     )
     token = site.fairway("token", guest.name).stdout.strip()
-    examples = 200 if request.config.getoption("both_setups") else 8
+    examples = 200 if request.config.getoption("both_setups") else 6
     command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()"]
     command += ["run", f"{site.url}/api/v1/schema/", "-H", f"Authorization: Bearer {token}"]
     command += ["--checks=not_a_server_error", "--phases=fuzzing", "--mode=all", "--seed=1"]

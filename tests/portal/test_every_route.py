@@ -1,12 +1,14 @@
 """Every page and API route, with every method, as each kind of caller. No loop runs here."""
 
+import copy
 import re
 
 import pytest
 from django.apps import apps
 from django.contrib.auth.models import User
-from django.db import transaction
+from django.db import connection, transaction
 from django.urls import get_resolver
+from django.utils import timezone
 
 from scheduling.models import Job, Token
 
@@ -68,20 +70,26 @@ def owned(as_):
 
 @pytest.mark.parametrize("who", ["owner", "lead", "outsider", "anonymous"])
 def test_every_route(as_, owned, client, who):
+    client.logout()
     headers, before, seen = {}, stored(), set()
     if who != "anonymous":
         headers["Authorization"] = f"Bearer {Token.issue(User.objects.get(username=who))}"
+        Token.objects.update(used_at=timezone.now())
+        as_(who)
+    cookies = copy.deepcopy(client.cookies)
     for route in routes():
         for address in addresses(route):
             methods = (
                 ("get", "post", "put", "patch", "delete") if "api/" in route else ("get", "post")
             )
             for method in methods:
-                client.logout() if who == "anonymous" else as_(who)
+                client.cookies = copy.deepcopy(cookies)  # It may have signed out.
                 with transaction.atomic():
+                    changes = connection.connection.total_changes
                     answer = getattr(client, method)(address, headers=headers)
                     text, where = answer.getvalue().decode(errors="replace"), (method, address)
-                    after = stored() if method != "get" and who != "owner" else before
+                    has_written = connection.connection.total_changes > changes
+                    after = stored() if has_written and who != "owner" else before
                     transaction.set_rollback(True)
 
                 assert answer.status_code < 500 or answer.status_code == 502, where

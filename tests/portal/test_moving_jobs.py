@@ -31,7 +31,7 @@ def hear(job, *, saved=False, **end):
 
 
 def test_c10_an_admin_migrates_a_job_and_it_avoids_its_node_for_a_while(as_, job):
-    action = {"action": "migrate", "_selected_action": job, "confirmed": "yes"}
+    action = {"action": "migrate", "_selected_action": job, "confirmed": job}
     as_("boss").post(reverse("admin:scheduling_job_changelist"), action)
     task = hear(job, saved=True, cause="requeue")
     assert (task.state, task.detour["avoid"], task.checkpoint) == ("queued", ["n01"], "/saved/1.1")
