@@ -15,7 +15,7 @@ test: .venv/has-requirements-dev
 	@tests/install-system-packages
 	@# The tests start Fairway hundreds of times, and Python may have been told to cache nothing.
 	@$(BIN)/python -m compileall -q portal scheduling nodes
-	$(BIN)/pytest --numprocesses=4 --dist=worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=3 --dist=worksteal $(ARGS)
 
 check: .venv/has-requirements-dev
 	$(BIN)/ruff check .
@@ -36,5 +36,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/has-requirements-dev: requirements-dev.txt .venv/has-requirements
-	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -r requirements-dev.txt
 	@touch $@

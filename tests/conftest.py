@@ -32,7 +32,7 @@ _left_out = Counter()
 def pytest_addoption(parser):
     text = "fail if a test cannot run because a part of the system is missing"
     parser.addoption("--leave-nothing-out", action="store_true", help=text)
-    text = "run every test of a site on both databases, and boot a guest with each cgroup version"
+    text = "run every test of a site on both databases, and all the guest's, in each cgroup version"
     parser.addoption("--both-setups", action="store_true", help=text)
 
 
@@ -135,6 +135,7 @@ def pytest_generate_tests(metafunc):
         setups, test = SETUPS, metafunc.definition
         is_shared_out = test.path.parent.name in ("rows", "commands", "clients", "portal")
         is_shared_out |= test.path.stem in ("test_node_commands", "test_races", "test_upgrade")
+        is_shared_out |= test.path.stem == "test_recovery" and "kill_9" not in test.name
         has_both = needs.has("postgresql") and needs.has("sshd")
         if is_shared_out and has_both and not metafunc.config.getoption("both_setups"):
             setups = [SETUPS[zlib.crc32(test.name.encode()) % 2]]

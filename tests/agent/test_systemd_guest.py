@@ -103,8 +103,9 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("version", [2, 1] if metafunc.config.getoption("both_setups") else [2])
 
 
-def test_cgroups_under_systemd(boot, version):
-    trial = boot(version)
+def test_cgroups_under_systemd(boot, version, request):
+    """The guest is emulated and slow, so the rarer cases wait for --both-setups."""
+    trial, is_thorough = boot(version), request.config.getoption("both_setups")
     if version == 2:
         enclosures_pass_their_trials(trial)
     trial.up()
@@ -113,10 +114,11 @@ def test_cgroups_under_systemd(boot, version):
         transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(trial)
         transparent_checkpoints.what_is_unsafe_is_refused_and_the_job_is_told(trial)
     a_job_outlives_the_session_that_started_the_agent(trial, "root")
-    a_successor_salvages_the_job_and_the_old_scope_goes(trial)
-    if version == 2:
-        an_account_that_lingers_gets_a_scope_too(trial)
-    without_a_scope_jobs_run_but_end_with_the_session(trial)
+    if is_thorough:
+        a_successor_salvages_the_job_and_the_old_scope_goes(trial)
+        if version == 2:
+            an_account_that_lingers_gets_a_scope_too(trial)
+        without_a_scope_jobs_run_but_end_with_the_session(trial)
     assert "Traceback" not in trial.site.log() + trial.vm("cat /var/spool/fairway/*/agent.log")
 
 
