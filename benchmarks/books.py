@@ -5,17 +5,12 @@ python -m benchmarks.books [JOBS]
 
 import statistics
 import sys
-import tempfile
 import time
-from contextlib import ExitStack
 from datetime import date, timedelta
 from pathlib import Path
 
-import requests
-
 from benchmarks import long_history
-from tests.support.servers import ME, Postgres, children_of
-from tests.support.site import Shell, Site
+from tests.support.servers import children_of
 
 MONTH = f"since={date.today() - timedelta(days=400)}&until={date.today() - timedelta(days=370)}"
 PAGES = (
@@ -31,20 +26,7 @@ def resident_mb(pid: int) -> float:
 
 
 def main(count: int) -> None:
-    with ExitStack() as stack:
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
-        root.chmod(0o755)
-        stack.callback((postgres := Postgres(root / "postgres", durable=False)).stop)
-        stack.callback((site := Site(root / "site", url := postgres.new_database())).close)
-        members = [ME, *(f"user{n}" for n in range(49))]
-        project = f'[[projects]]\nname = "ocean"\ncore_hours = 9000000\nmembers = {members}'
-        site.up(f'[[nodes]]\nname = "n01"\n{site.node_keys(ssh=False)}{project}')
-        Shell(site, root).finish("sbatch --wrap true")
-        site.down()
-        long_history.fill(url, count)
-        session = requests.Session()
-        session.trust_env = False
-        session.get(site.up().link)
+    with long_history.site_with(count, project="core_hours = 9000000") as (site, session):
         for page in (*PAGES, *sys.argv[2:]):
             answers = [session.get(site.url + page) for _ in range(11)]
             assert all(answer.ok for answer in answers), site.log()

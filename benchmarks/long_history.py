@@ -1,6 +1,15 @@
 """A long history for a site on PostgreSQL, made by copying one job that really ran."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
 import psycopg
+import requests
+
+from tests.support.servers import ME, Postgres
+from tests.support.site import Shell, Site
 
 DAYS = 1095
 _WHEN = f"now() - ({{count}} - n) * interval '{DAYS} days' / {{count}} - interval '1 day'"
@@ -51,3 +60,27 @@ def fill(url: str, count: int) -> None:
             database.execute(_SUMS)
             database.execute(f"UPDATE scheduling_turn SET next_number = {count + 1}")
         database.execute("VACUUM ANALYZE")
+
+
+@contextmanager
+def site_with(
+    count: int, *, node: str = "", project: str = ""
+) -> Iterator[tuple[Site, requests.Session]]:
+    """A running site with that many jobs in the project `ocean`, and its admin's session."""
+    with ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
+        root.chmod(0o755)
+        stack.callback((postgres := Postgres(root / "postgres", durable=False)).stop)
+        stack.callback((site := Site(root / "site", url := postgres.new_database())).close)
+        members = [ME, *(f"user{n}" for n in range(49))]
+        site.up(
+            f'[[nodes]]\nname = "n01"\n{node}\n{site.node_keys(ssh=False)}'
+            f'[[projects]]\nname = "ocean"\n{project}\nmembers = {members}'
+        )
+        Shell(site, root).finish("sbatch --wrap true")
+        site.down()
+        fill(url, count)
+        session = stack.enter_context(requests.Session())
+        session.trust_env = False
+        session.get(site.up().link)
+        yield site, session

@@ -5,37 +5,18 @@ python -m benchmarks.oversight [JOBS]
 
 import statistics
 import sys
-import tempfile
 import time
-from contextlib import ExitStack
 from datetime import date, timedelta
-from pathlib import Path
-
-import requests
 
 from benchmarks import long_history
-from tests.support.servers import ME, Postgres
-from tests.support.site import Shell, Site
+from tests.support.servers import ME
 
 EVERYTHING = f"since={date.today() - timedelta(days=long_history.DAYS + 1)}"
 PAGES = ("/admin/overview/", f"/admin/overview/?{EVERYTHING}", "/metrics", "/health")
 
 
 def main(count: int) -> None:
-    with ExitStack() as stack:
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
-        root.chmod(0o755)
-        stack.callback((postgres := Postgres(root / "postgres", durable=False)).stop)
-        stack.callback((site := Site(root / "site", url := postgres.new_database())).close)
-        members = [ME, *(f"user{n}" for n in range(49))]
-        node = f'name = "n01"\ncpus = 128\nmem = "512GB"\n{site.node_keys(ssh=False)}'
-        site.up(f'[[nodes]]\n{node}[[projects]]\nname = "ocean"\nmembers = {members}')
-        Shell(site, root).finish("sbatch --wrap true")
-        site.down()
-        long_history.fill(url, count)
-        session = requests.Session()
-        session.trust_env = False
-        session.get(site.up().link)
+    with long_history.site_with(count, node='cpus = 128\nmem = "512GB"') as (site, session):
         session.headers["Authorization"] = f"Bearer {site.fairway('token', ME).stdout.strip()}"
         for page in PAGES:
             answers = [session.get(site.url + page) for _ in range(11)]

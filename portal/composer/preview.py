@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from django.contrib.auth.models import User
-from django.utils import timezone
 
 from scheduling import outlook
 from scheduling.accounting import ledger
@@ -61,7 +60,7 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
     hours = len(spec.indices) * spec.walltime_seconds / 3600 if spec.walltime_seconds else None
     costs = [hours and hours * count for count in (spec.total_cpus, spec.total_gpus)]
-    today = timezone.localdate(timezone=timezone.get_default_timezone())
+    today = ledger.today()
     balance = ledger.balances(today).get(project, (BOUNDLESS, BOUNDLESS))
     left = [None if seconds > BOUNDLESS / 2 else seconds / 3600 for seconds in balance]
     for unit, cost, rest in zip(("core", "GPU"), costs, left, strict=True):

@@ -16,7 +16,7 @@ from portal import usage_csv
 from portal.pages.requests import SignedIn
 from portal.project_access import Access, Period, access, visible_to
 from scheduling import site_view
-from scheduling.accounting import ledger, reports, standing
+from scheduling.accounting import caps, ledger, reports, standing
 from scheduling.accounting.reports import Extract, Figures
 from scheduling.accounting.waits import BANDS
 from scheduling.models import Usage
@@ -88,10 +88,10 @@ def page(request: SignedIn, name: str) -> HttpResponse:
     report, today = context["report"], ledger.today()
     current = [each for each in context["budgets"].allocations if each.covers(today)]
     months = [(f"{month:%b %Y}", use) for month, use in report.by_month.items()][-MONTHS_DRAWN:]
-    starts = [each.starts_on for each in current]
+    start = caps.period_start(current, today)
     context |= {
         "current": current,
-        "counted_from": min(filter(None, starts)) if starts and None not in starts else "",
+        "counted_from": start if start > date.min else "",
         "share": standing.fair_share(allowed.project, site_view.current()),
         "core_chart": _chart(months),
         "gpu_chart": report.total.gpu_seconds and _chart(months, "GPU"),

@@ -6,6 +6,7 @@ A task that is moved gets a *detour*: the nodes that it is to `avoid`, or those 
 
 import copy
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from scheduling import picture
@@ -64,7 +65,10 @@ def move(batch: Batch, task: Task, why: str, avoid: Sequence[str], to: Sequence[
 
 def migrate(to: Sequence[str] = (), *, force: bool = False, off: Sequence[str] = ()) -> Action:
     """With `off`, only tasks on those nodes, which take no more jobs: such a task may wait."""
-    in_service: list[Snapshot] = []
+
+    @cache
+    def in_service(view: SiteView) -> Snapshot:
+        return Snapshot(Board(view.cluster), picture.available_nodes())
 
     def leaves(task: Task) -> list[str]:
         names = task.attempt.node_names if task.attempt else []
@@ -91,11 +95,9 @@ def migrate(to: Sequence[str] = (), *, force: bool = False, off: Sequence[str] =
         if not (force or job.spec.rerunnable):
             raise refusal("is not rerunnable; force the move to run it again all the same")
         if not off:
-            if not in_service:
-                in_service.append(Snapshot(Board(view.cluster), picture.available_nodes()))
             (trial := copy.copy(task)).detour = {"avoid": leaves(task), "to": list(to)}
             kind = picture.kind_of(job, view, way_of(trial, view))
-            if not in_service[0].usable(kind.need):
+            if not in_service(view).usable(kind.need):
                 where = f"cannot run on {hostlist.fold(to)}" if to else "has no other node to go to"
                 raise refusal(f"{where} now, so it was left running", Fault.HOST)
         return True
