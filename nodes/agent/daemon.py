@@ -22,6 +22,7 @@ from . import confinement, facts, hooks, room
 from .checkpoints import criu
 from .owner import LOOK_SECONDS, Owner
 from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
+from .reception import Link, Reception
 from .salvage import salvage
 from .shepherd import Shepherd
 from .spool import FORMAT, Spool, short_path
@@ -31,42 +32,17 @@ IDLE_SECONDS = 60
 RING_SECONDS = 0.2
 
 
-class Link:
-    """The controller's end of a session: descriptors that the link process handed over."""
-
-    def __init__(self, holder: socket.socket, reading: int, writing: int) -> None:
-        self.holder, self.reading, self.writing = holder, reading, writing
-        self.reader = LineReader()
-        self.unsent = bytearray()
-        self.heard_at = time.monotonic()
-        os.set_blocking(reading, False)
-        os.set_blocking(writing, False)
-
-    def flush(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            del self.unsent[: os.write(self.writing, self.unsent)]
-
-    def close(self) -> None:
-        os.close(self.reading)
-        os.close(self.writing)
-        self.holder.close()
-
-
-class Daemon:
+class Daemon(Reception):
     def __init__(self, spool: Spool, listener: socket.socket, build: str) -> None:
-        self.spool, self.listener, self.build = spool, listener, build
+        super().__init__(listener, build)
+        self.spool = spool
         self.identity, self.identity_is_saved = spool.identity(), False
         self.confiner = confinement.best(self._cgroup_name("probe"))
         self.has_criu = self.confiner.kind != "none" and criu.is_usable()
         self.boot = facts.boot_id()
-        self.links: list[Link] = []
-        self.leader: Link | None = None
         self.known: set[int] = set()
         self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
         self.stock = Stock()
-        self.poll = select.poll()
-        self.handlers: dict[int, Callable[[], None]] = {}
-        self.replaced = False
         self.owner: Owner | None = None  # Of a workstation.
         with contextlib.suppress(FileExistsError):
             os.mkfifo(spool.news, 0o600)
@@ -123,71 +99,7 @@ class Daemon:
             elif not os.path.exists(self.spool.news):
                 return
 
-    def _watch(self, descriptor: int, events: int, handler: Callable[[], None]) -> None:
-        self.poll.register(descriptor, events)
-        self.handlers[descriptor] = handler
-
-    def _unwatch(self, descriptor: int) -> None:
-        self.poll.unregister(descriptor)
-        del self.handlers[descriptor]
-
-    # Links
-
-    def _accept(self) -> None:
-        holder, _ = self.listener.accept()
-        holder.settimeout(5)
-        try:
-            build, descriptors, _, _ = socket.recv_fds(holder, 4096, 2)
-            reading, writing = descriptors
-        except (OSError, ValueError):
-            holder.close()
-            return
-        link = Link(holder, reading, writing)
-        if build.decode() != self.build:  # The link starts a daemon of its own build.
-            self.replaced = True
-            return
-        with contextlib.suppress(OSError):
-            holder.sendall(b"ok")
-        self.links.append(link)
-        self._watch(reading, select.POLLIN, lambda: self._read_link(link))
-
-    def _tend(self, link: Link) -> None:
-        try:
-            if link.unsent:
-                link.flush()
-        except OSError:
-            self._drop(link)
-        else:
-            if time.monotonic() - link.heard_at > SILENCE_SECONDS:
-                self._drop(link)
-
-    def _drop(self, link: Link) -> None:
-        self._unwatch(link.reading)
-        self.links.remove(link)
-        link.close()
-        if link is self.leader:
-            self.leader = None
-
-    def _read_link(self, link: Link) -> None:
-        try:
-            data = os.read(link.reading, 1 << 20)
-            messages = link.reader.feed(data)
-        except BlockingIOError:
-            return
-        except (OSError, ValueError):
-            data = b""
-        if not data:
-            self._drop(link)
-            return
-        link.heard_at = time.monotonic()
-        for message in messages:
-            if link is self.leader:
-                self._obey(message)
-            elif problem := self._objection(message):
-                link.unsent += encode({"type": "refused", "message": problem})
-                return
-            else:
-                self._welcome(link, message)
+    # The controller
 
     def _objection(self, hello: Message) -> str:
         if hello.get("type") != "hello" or hello["protocol"] != VERSION:
@@ -226,10 +138,6 @@ class Daemon:
         if not self.identity_is_saved:
             self.spool.save_identity(self.identity)
             self.identity_is_saved = True
-
-    def _send(self, message: Message) -> None:
-        if self.leader:
-            self.leader.unsent += encode(message)
 
     def _obey(self, message: Message) -> None:
         kind = message["type"]
