@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db.models import signals
+from django.db.models import QuerySet, signals
 from django.utils import timezone
 
 from nodes.models import Node
@@ -25,6 +25,7 @@ from scheduling.models import (
     Turn,
 )
 from scheduling.models.site import random_key
+from scheduling.models.statements import prepared
 from scheduling.planner import cluster as planning
 from scheduling.planner.cluster import BOUNDLESS, Cluster, Host, ResourceRule
 from scheduling.refusals import Fault, Refusal, excerpt
@@ -205,9 +206,14 @@ def check_node_resources(values: dict[str, Any]) -> None:
 _cached: SiteView | None = None
 
 
+@prepared
+def _version() -> QuerySet[Turn, tuple[str]]:
+    return Turn.objects.values_list("settings_version")
+
+
 def current(version: str | None = None) -> SiteView:
     global _cached
-    version = version or Turn.objects.values_list("settings_version", flat=True).get()
+    version = version or _version()[0][0]
     view = _cached
     if view is None or view.version != version:
         view = _cached = SiteView(version)

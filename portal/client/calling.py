@@ -1,12 +1,18 @@
 """Reaching the server from the portal's host or from a node, where the kernel names the caller."""
 
 import _socket
-import os
 import sys
 import time
 
 from . import wire
 
+# What `os` is built on. Importing that would add a fifth to the time that a command takes to start.
+if sys.platform == "win32":
+    import nt as system
+else:
+    import posix as system
+
+__all__ = ["Way", "fail", "original_environment", "own_name", "say", "system", "write"]
 RETRY_SECONDS = 20
 
 
@@ -24,16 +30,17 @@ class Way:
         connection = _socket.socket(_socket.AF_UNIX)
         directory = -1
         try:
-            directory = os.open(os.path.dirname(path), os.O_PATH)
+            parent, _, name = path.rpartition("/")
+            directory = system.open(parent, system.O_PATH)
             inside = f"/proc/self/fd/{directory}/"  # An address may be 107 bytes long at most.
             try:
-                connection.connect(inside + os.path.basename(path))
+                connection.connect(inside + name)
             except (FileNotFoundError, ConnectionError):
                 if not self.bell:
                     raise
                 bell = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
                 try:
-                    bell.sendto(b"!", inside + os.path.basename(self.bell))
+                    bell.sendto(b"!", inside + self.bell.rpartition("/")[2])
                 except BlockingIOError:
                     pass
                 finally:
@@ -44,7 +51,7 @@ class Way:
             raise
         finally:
             if directory >= 0:
-                os.close(directory)
+                system.close(directory)
         return connection
 
     def ask_once(self, body: bytes, long: bool = False) -> wire.Fields:
@@ -89,24 +96,29 @@ def _exchange(connection: _socket.socket, body: bytes) -> wire.Fields:
 
 def write(descriptor: int, data: bytes) -> None:
     while data:
-        data = data[os.write(descriptor, data) :]
+        data = data[system.write(descriptor, data) :]
+
+
+def own_name() -> str:
+    return sys.argv[0].replace("\\", "/").rpartition("/")[2]
 
 
 def say(message: str, name: str = "") -> None:
-    line = f"{name or os.path.basename(sys.argv[0])}: {message}\n"
+    line = f"{name or own_name()}: {message}\n"
     write(2, line.encode("utf-8", "surrogateescape"))
 
 
 def fail(message: str) -> None:
     say(message)
-    os._exit(1)
+    system._exit(1)
 
 
 def original_environment() -> "dict[str, str]":
     """As the caller had it: Python sets LC_CTYPE for itself where the locale is C."""
     try:
-        with open("/proc/self/environ", "rb") as file:
-            items = [item.partition("=") for item in os.fsdecode(file.read()).split("\0")]
-        return {name: value for name, equals, value in items if name and equals}
+        with open("/proc/self/environ", "rb", buffering=0) as file:
+            data = file.read()
     except OSError:
-        return dict(os.environ)
+        data = b"\0".join(b"=".join(item) for item in system.environ.items())
+    items = (item.partition("=") for item in data.decode("utf-8", "surrogateescape").split("\0"))
+    return {name: value for name, equals, value in items if name and equals}

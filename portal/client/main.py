@@ -1,26 +1,25 @@
 """Send the command's name, arguments, directory and environment, and do as the answer says."""
 
-import os
 import sys
 import time
 
 from . import wire
-from .calling import Way, fail, original_environment, write
+from .calling import Way, fail, original_environment, own_name, system, write
 
 
 def main(sockets: "tuple[str, str, str]") -> None:
-    os._exit(run(Way(*sockets), describe_call(original_environment(), _directory())))
+    system._exit(run(Way(*sockets), describe_call(original_environment(), _directory())))
 
 
 def run(way: Way, request: wire.Fields) -> int:
     """`farewell` is what to resume with if the user gives up, so that the server can cancel."""
-    name = os.path.basename(sys.argv[0])
+    name = own_name()
     resume = farewell = b""
     status = 0
     try:
         while True:
             # A wait for a job, or a step inside one, outlasts any restart of the portal.
-            patient = bool(resume) or "FAIRWAY_JOB_DIR" in os.environ
+            patient = bool(resume) or b"FAIRWAY_JOB_DIR" in system.environ
             body = wire.pack([*request, ("resume", resume)])
             for field, value in way.ask(body, patient, long=name == "fairway-stage"):
                 if field in ("stdout", "stderr"):
@@ -57,27 +56,28 @@ def _on_hang_up(interrupt: bool) -> None:
 
 def _directory() -> str:
     try:  # The shell's name for it keeps symbolic links, which may differ between nodes.
-        if os.environ["PWD"].startswith("/") and os.path.samefile(os.environ["PWD"], "."):
-            return os.environ["PWD"]
+        named = system.environ[b"PWD"]
+        if named.startswith(b"/") and system.stat(named)[1:3] == system.stat(".")[1:3]:  # Inodes.
+            return named.decode("utf-8", "surrogateescape")
     except (KeyError, OSError):
         pass
     try:
-        return os.getcwd()
+        return system.getcwd()
     except OSError:
         return ""
 
 
 def describe_call(environment: "dict[str, str]", directory: str, host: str = "") -> wire.Fields:
-    os.umask(umask := os.umask(0))
+    system.umask(umask := system.umask(0))
     texts = {
-        "name": os.path.basename(sys.argv[0]),
+        "name": own_name(),
         "arguments": "".join(f"{word}\0" for word in sys.argv[1:]),
         "environment": "".join(f"{name}={value}\0" for name, value in environment.items()),
         "directory": directory,
-        "host": host or os.uname().nodename,
+        "host": host or system.uname().nodename,
         "umask": str(umask),
-        "terminal": str(int(os.isatty(0))),
-        "key": os.urandom(16).hex(),  # Makes it harmless to send the call again.
+        "terminal": str(int(system.isatty(0))),
+        "key": system.urandom(16).hex(),  # Makes it harmless to send the call again.
     }
     return [(name, text.encode("utf-8", "surrogateescape")) for name, text in texts.items()]
 

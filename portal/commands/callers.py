@@ -4,11 +4,18 @@ import os
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
+from django.db.models import QuerySet
 
 from nodes.agent.accounts import is_system_uid, name_of
-from scheduling.models import Attempt
+from scheduling.models import Attempt, Profile
+from scheduling.models.statements import prepared
 from scheduling.refusals import Fault, Refusal
 from scheduling.site_view import SiteView
+
+
+@prepared
+def _bound_to(account: str) -> QuerySet[User]:
+    return User.objects.filter(is_active=True, profile__account=account)
 
 
 class Caller(NamedTuple):
@@ -22,11 +29,12 @@ class Caller(NamedTuple):
 
     def user(self, view: SiteView) -> User:
         """The portal user bound to the account; of several, its namesake."""
-        bound = User.objects.filter(is_active=True, profile__account=self.account)
-        users = sorted(bound.select_related("profile"), key=lambda u: u.username != self.account)
+        users = sorted(_bound_to(self.account), key=lambda user: user.username != self.account)
         if not users:
             message = f"the account {self.account} is not known to Fairway; ask an admin to add it"
             raise Refusal(Fault.PERMISSION, message)
+        for user in users:
+            user.profile = Profile(user=user, account=self.account)  # Which spares reading it.
         if self.node is None:
             return users[0]
         user = self._vouched_for(users, view)

@@ -7,12 +7,14 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
+from django.db.models import QuerySet
 
 from scheduling import requirements, staging, units
 from scheduling.dialects import checkpointing, hostlist
 from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
 from scheduling.lifecycle import never
 from scheduling.models import Project, Queue
+from scheduling.models.statements import prepared
 from scheduling.planner import limits, matching
 from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, MEM, Host, Owner
 from scheduling.planner.demand import demand_of
@@ -44,10 +46,14 @@ def admit(submission: Submission, owner: User, view: SiteView, *, new: bool = Tr
     return Admitted(spec, queue, project, nodes)
 
 
+@prepared
+def _joined_by(user_id: int) -> QuerySet[Project]:
+    return Project.objects.filter(memberships__user=user_id).order_by("memberships__id")
+
+
 def projects_of(user: User, view: SiteView) -> list[Project]:
     """Those that the user may charge, the default first."""
-    own = Project.objects.filter(memberships__user=user).order_by("memberships__id")
-    return list(dict.fromkeys([*own, *view.open_projects]))
+    return list(dict.fromkeys([*_joined_by(user.pk), *view.open_projects]))
 
 
 def _project(spec: JobSpec, owner: User, view: SiteView) -> Project:

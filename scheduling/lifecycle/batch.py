@@ -12,7 +12,7 @@ from scheduling import mail, samples, states
 from scheduling.accounting import ledger
 from scheduling.indices import IndexSet
 from scheduling.lifecycle.reasons import job_reason
-from scheduling.models import Attempt, Dependency, Event, Job, Mail, Payload, Task, Turn
+from scheduling.models import Attempt, Dependency, Event, Job, Mail, Payload, Task, Turn, statements
 from scheduling.models.writing import write
 from scheduling.refusals import printable
 from scheduling.site_view import SiteView
@@ -136,7 +136,7 @@ class Batch:
         ledger.charge(self.ended)
         mail.post(self._mail)
         if self.turn.next_number != self._first_number:
-            Turn.objects.update(next_number=self.turn.next_number)
+            statements.run("UPDATE scheduling_turn SET next_number = %s", [self.turn.next_number])
 
     def _sum_up(self, job: Job) -> None:
         if job.live:

@@ -9,11 +9,14 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from django.db.models import QuerySet
+
 from scheduling.dialects.spec import Condition
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import finding, loading
 from scheduling.lifecycle.batch import Batch
 from scheduling.models import Dependency, Job, Task
+from scheduling.models.statements import prepared
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import FINISHED, WAITING, State
 
@@ -79,9 +82,18 @@ def verdict(dependencies: Sequence[Dependency], own: IndexSet) -> Verdict:
     return Verdict(unmet, hopeless)
 
 
+@prepared
+def of_jobs(job_ids: list[int]) -> QuerySet[Dependency]:
+    return Dependency.objects.filter(job__in=job_ids)
+
+
+@prepared
+def _states_of(job_id: int) -> QuerySet[Task, tuple[IndexSet, str, int]]:
+    return Task.objects.filter(job=job_id).values_list("indices", "state", "runs")
+
+
 def outcomes_of(job_id: int) -> list[Outcome]:
-    rows = Task.objects.filter(job=job_id).values_list("indices", "state", "runs")
-    return [Outcome(*row) for row in rows]
+    return [Outcome(*row) for row in _states_of(job_id)]
 
 
 def record(batch: Batch, job: Job, conditions: Sequence[Condition], *, new: bool) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from django.contrib.auth.models import User
+from django.db.models import BooleanField, QuerySet
+from django.db.models.expressions import RawSQL
 
 from scheduling import units
 from scheduling.dialects.spec import JobSpec, Submission
@@ -15,6 +17,7 @@ from scheduling.lifecycle.admission import Admitted
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.turn import changing
 from scheduling.models import Job, Payload, Task
+from scheduling.models.statements import prepared
 from scheduling.planner.cluster import BOUNDLESS, Owner
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import State
@@ -35,16 +38,23 @@ def submit(
     digest = hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()[:32]
     keys = [key and f"{digest}/{position}" for position in range(len(requests))]
     with changing(Actor(owner, host)) as batch:
-        if key:
-            # The exclusion lets the database use the index, which leaves out jobs with no key.
-            earlier = Job.objects.exclude(submit_key="").filter(owner=owner, submit_key__in=keys)
-            if jobs := sorted(earlier, key=lambda job: job.id):
-                return jobs
+        if key and _made_with(owner.pk, keys[0]):
+            return list(_keyed(owner.pk).filter(submit_key__in=keys).order_by("id"))
         _check_queued_limits(batch, owner, [admitted for _, admitted in requests])
         return [
             _add(batch, Job(owner=owner, account=account, submit_key=own_key), *request)
             for request, own_key in zip(requests, keys, strict=True)
         ]
+
+
+def _keyed(owner_id: int) -> QuerySet[Job]:
+    """The exclusion lets the database use the index, which leaves out jobs with no key."""
+    return Job.objects.filter(RawSQL("NOT (submit_key = '')", [], BooleanField()), owner=owner_id)
+
+
+@prepared
+def _made_with(owner_id: int, key: str) -> QuerySet[Job, tuple[int]]:
+    return _keyed(owner_id).filter(submit_key=key).values_list("id")
 
 
 def _check_queued_limits(batch: Batch, owner: User, new: list[Admitted]) -> None:

@@ -4,22 +4,32 @@ So whoever has the turn sees all that was committed before, and nothing changes 
 loop may trust its memory once it has emptied the inbox, and no two writers can deadlock.
 """
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.db import transaction
+from django.db.models import QuerySet
 
+from nodes.agent.protocol import Message
 from scheduling import site_view
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.loop import wake
-from scheduling.models import Inbox, Turn
+from scheduling.models import Inbox, Turn, statements
+from scheduling.models.statements import prepared
+from scheduling.models.writing import write
+
+
+@prepared
+def _locked() -> QuerySet[Turn]:
+    return Turn.objects.select_for_update()
 
 
 @contextmanager
 def take_turn() -> Iterator[Turn]:
     # SQLite has no row locks; there the transaction begins by taking the database's write lock.
     with transaction.atomic():
-        yield Turn.objects.select_for_update().get()
+        yield _locked()[0]
 
 
 @contextmanager
@@ -31,5 +41,11 @@ def changing(actor: Actor) -> Iterator[Batch]:
         if batch.jobs:
             batch.save()
             news = [Inbox(job_id=job_id) for job_id in batch.jobs]
-            Inbox.objects.bulk_create(news + [Inbox(job_id=j, order=o) for j, o in batch.orders])
+            write(news + [Inbox(job_id=j, order=o) for j, o in batch.orders])
             wake.send()
+
+
+def empty_inbox() -> list[tuple[int, Message | None]]:
+    """For the loop, in its turn: the jobs that others have changed, and any orders for them."""
+    rows = statements.run('DELETE FROM scheduling_inbox RETURNING id, job_id, "order"')
+    return [(job_id, order and json.loads(order)) for _, job_id, order in sorted(rows)]

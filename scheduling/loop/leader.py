@@ -7,16 +7,16 @@ every result that was not acknowledged, so nothing here needs to be undone.
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from django.db.models import F, QuerySet
+from django.db.models import F
 from django.utils import timezone
 
 from nodes.agent.protocol import Message
 from scheduling import picture, site_view
 from scheduling.lifecycle import control, finding, loading
 from scheduling.lifecycle.batch import Actor, Batch
-from scheduling.lifecycle.turn import take_turn
+from scheduling.lifecycle.turn import empty_inbox, take_turn
 from scheduling.loop import orders, wake, workstations
 from scheduling.loop.balancer import Balancer
 from scheduling.loop.books import Books
@@ -26,7 +26,7 @@ from scheduling.loop.losses import Losses
 from scheduling.loop.reports import Reports
 from scheduling.loop.starter import Starter
 from scheduling.loop.waiters import Waiters
-from scheduling.models import Inbox, Job, Turn
+from scheduling.models import Job, Turn
 from scheduling.states import WAITING, State
 
 log = logging.getLogger(__name__)
@@ -127,13 +127,11 @@ class Leader:
     # Users
 
     def _hear_users(self, batch: Batch) -> None:
-        news = list(Inbox.objects.values_list("job_id", "order"))
+        news = empty_inbox()
         if not self._has_read_all:
-            self._read(batch, finding.unfinished())
+            self._read(batch, loading.with_live_tasks(finding.unfinished()).values())
         elif news:
-            self._read(batch, Job.objects.filter(id__in=Inbox.objects.values("job_id")))
-        if news:
-            Inbox.objects.all().delete()  # Nobody else can have written: this is our turn.
+            self._read(batch, loading.by_ids({job_id for job_id, _ in news}))
         self._has_read_all = True
         self._pass_on(order for _, order in news if order)
 
@@ -142,8 +140,7 @@ class Leader:
             if attempt := self.live.attempts.get(order["attempt"]):
                 self.fleet.tell(attempt, order)
 
-    def _read(self, batch: Batch, jobs: QuerySet[Job]) -> None:
-        fresh = loading.with_live_tasks(jobs).values()
+    def _read(self, batch: Batch, fresh: Collection[Job]) -> None:
         for job in fresh:
             for gone in self.live.replace(job, batch.now):
                 self.books.distrust()

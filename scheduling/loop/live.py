@@ -5,11 +5,19 @@ import math
 from collections.abc import Hashable, Iterator
 from datetime import UTC, datetime
 
+from django.db.models import QuerySet
+
 from scheduling import picture
 from scheduling.models import Attempt, Job, Payload
+from scheduling.models.statements import prepared
 from scheduling.planner.board import Board
 from scheduling.site_view import SiteView
 from scheduling.states import State
+
+
+@prepared
+def _payloads(job_ids: list[int]) -> QuerySet[Payload]:
+    return Payload.objects.filter(job__in=job_ids)
 
 
 class Live:
@@ -69,7 +77,7 @@ class Live:
     def payloads(self, job_ids: set[int]) -> dict[int, Payload]:
         """An array's is kept for its later tasks."""
         found = {job_id: self._payloads[job_id] for job_id in job_ids & self._payloads.keys()}
-        found |= Payload.objects.in_bulk(job_ids - found.keys())
+        found |= {payload.pk: payload for payload in _payloads([*job_ids - found.keys()])}
         self._payloads |= {job_id: found[job_id] for job_id in job_ids if self.jobs[job_id].array}
         return found
 

@@ -37,7 +37,7 @@ class Waiters:
         blocked = [job.id for job in fresh if any(task.blocked for task in job.live)]
         targets = {job.id for job in fresh if job.id in self._on_target}
         for start in range(0, len(blocked), 500):
-            for dependency in Dependency.objects.filter(job__in=blocked[start : start + 500]):
+            for dependency in rules.of_jobs(blocked[start : start + 500]):
                 dependency.job = self._jobs[dependency.job_id]
                 self._of_job.setdefault(dependency.job_id, []).append(dependency)
                 if dependency.target_id and dependency.unsettled:

@@ -15,6 +15,7 @@ from django.conf import settings
 from django.db import connection, transaction
 
 from nodes.agent.spool import short_path
+from scheduling.models import statements
 
 log = logging.getLogger(__name__)
 CHANNEL = "fairway_loop"
@@ -26,8 +27,7 @@ FIRST_BEAT_SECONDS = 120  # A new leader has every unfinished job to read first.
 def send() -> None:
     """The loop wakes when the current transaction commits."""
     if connection.vendor == "postgresql":
-        with connection.cursor() as cursor:
-            cursor.execute(f"NOTIFY {CHANNEL}")
+        statements.run(f"NOTIFY {CHANNEL}")
     else:
         transaction.on_commit(_send_datagram)
 

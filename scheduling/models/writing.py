@@ -1,31 +1,26 @@
-"""Writing many rows quickly. A pass is short enough that building SQL in the ORM is most of it."""
+"""Writing many rows quickly. A pass is short enough that building SQL in the ORM is most of it.
 
-from collections.abc import Iterable, Sequence
+PostgreSQL gets the rows as one JSON value, so that the statement is the same however many they are.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from datetime import date
 from functools import cache
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS, connections, models
+from django.db import DEFAULT_DB_ALIAS, connection, models
+
+from scheduling.models import statements
 
 MOST_VALUES = 30_000  # In one statement; SQLite takes 32,766.
-Fields = tuple["models.Field[Any, Any]", ...]
-
-
-@cache
-def _parts(
-    model: type[models.Model], keyed: bool, sums: tuple[str, ...]
-) -> tuple[Fields, str, str]:
-    """The fields to write, and the SQL before and after their values."""
-    meta = model._meta
-    fields = tuple(field for field in meta.concrete_fields if keyed or not field.primary_key)
-    table, key = f'"{meta.db_table}"', f'"{meta.pk.column}"'
-    columns = [f'"{field.column}"' for field in fields]
-    if sums:
-        same = ", ".join(column for column in columns if column.strip('"') not in sums)
-        changes = (f'"{name}" = {table}."{name}" + EXCLUDED."{name}"' for name in sums)
-    else:
-        same, changes = key, (f"{name} = EXCLUDED.{name}" for name in columns if name != key)
-    conflict = f"ON CONFLICT ({same}) DO UPDATE SET {', '.join(changes)}" * (keyed or bool(sums))
-    return fields, f"INSERT INTO {table} ({', '.join(columns)})", f"{conflict} RETURNING {key}"
+_PLAIN: dict[type, Callable[[Any], object]] = {
+    models.ForeignKey: int,
+    models.IntegerField: int,
+    models.FloatField: float,
+    models.CharField: str,
+    models.TextField: str,
+}
 
 
 def write(rows: Iterable[models.Model], sums: tuple[str, ...] = ()) -> None:
@@ -36,24 +31,70 @@ def write(rows: Iterable[models.Model], sums: tuple[str, ...] = ()) -> None:
     rows = list(rows)
     for group in ([r for r in rows if r.pk is not None], [r for r in rows if r.pk is None]):
         if group:
-            fields, head, tail = _parts(type(group[0]), group[0].pk is not None, sums)
-            for start in range(0, len(group), size := MOST_VALUES // len(fields)):
-                _insert(group[start : start + size], fields, head, tail)
+            as_json = statements.on_postgresql()
+            upsert = _upsert(type(group[0]), group[0].pk is not None, sums, as_json)
+            for start in range(0, len(group), size := MOST_VALUES // len(upsert.columns)):
+                upsert.run(group[start : start + size])
 
 
-def _insert(rows: Sequence[models.Model], fields: Fields, head: str, tail: str) -> None:
-    connection, values = connections[DEFAULT_DB_ALIAS], []
-    for row in rows:
-        for field in fields:
-            value = getattr(row, field.attname)
-            # It may point to a row that had no key yet when it was made.
-            if value is None and (other := row._state.fields_cache.get(field.name)):
-                row.__dict__[field.attname] = value = other.pk
-            values.append(field.get_db_prep_save(value, connection))
-    places = ", ".join([f"({', '.join(['%s'] * len(fields))})"] * len(rows))
-    with connection.cursor() as cursor:
-        cursor.execute(f"{head} VALUES {places} {tail}", values)
+class _Upsert:
+    def __init__(
+        self, model: type[models.Model], keyed: bool, sums: tuple[str, ...], as_json: bool
+    ) -> None:
+        meta, self.as_json = model._meta, as_json
+        fields = [field for field in meta.concrete_fields if keyed or not field.primary_key]
+        self.columns = [(field.attname, self._converter(field)) for field in fields]
+        self.relations = [(field.attname, field.name) for field in fields if field.is_relation]
+        table, key = f'"{meta.db_table}"', f'"{meta.pk.column}"'
+        names = [f'"{field.column}"' for field in fields]
+        if sums:
+            same = ", ".join(name for name in names if name.strip('"') not in sums)
+            changes = (f'"{name}" = {table}."{name}" + EXCLUDED."{name}"' for name in sums)
+        else:
+            same, changes = key, (f"{name} = EXCLUDED.{name}" for name in names if name != key)
+        listed = ", ".join(names)
+        self.head = f"INSERT INTO {table} ({listed})"
+        self.source = f"SELECT {listed} FROM json_populate_recordset(NULL::{table}, %s)"
+        conflict = f"ON CONFLICT ({same}) DO UPDATE SET {', '.join(changes)}"
+        self.tail = conflict * (keyed or bool(sums)) + f" RETURNING {key}" * (not keyed)
+
+    def _converter(self, field: "models.Field[Any, Any]") -> Callable[[Any], object]:
+        if plain := next((to for kind, to in _PLAIN.items() if isinstance(field, kind)), None):
+            return plain
+        if not self.as_json:
+            return lambda value: field.get_db_prep_save(value, connection)
+        return field.get_prep_value
+
+    def _values(self, row: models.Model) -> dict[str, object]:
+        own = row.__dict__
+        for attname, name in self.relations:  # It may point to a row that had no key back then.
+            if own[attname] is None and (other := row._state.fields_cache.get(name)):
+                own[attname] = other.pk
+        return {
+            name: None if (value := getattr(row, name)) is None else convert(value)
+            for name, convert in self.columns
+        }
+
+    def run(self, rows: Sequence[models.Model]) -> None:
+        records = [self._values(row) for row in rows]
+        values: list[object]
+        if self.as_json:
+            source, values = self.source, [_encode(records)]
+        else:
+            places = f"({', '.join(['%s'] * len(self.columns))})"
+            source = f"VALUES {', '.join([places] * len(rows))}"
+            values = [value for record in records for value in record.values()]
+        keys = statements.run(f"{self.head} {source} {self.tail}", values)
         # Keys are given out in the order of the rows, but need not come back in it.
-        for row, (key,) in zip(rows, sorted(cursor.fetchall()), strict=True):
-            row.pk = key if row.pk is None else row.pk
+        for row, (key,) in zip(rows, sorted(keys), strict=False):
+            row.pk = key
+        for row in rows:
             row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
+
+
+def _as_text(value: date | bytes) -> str:
+    return value.isoformat() if isinstance(value, date) else f"\\x{value.hex()}"
+
+
+_upsert = cache(_Upsert)
+_encode = json.JSONEncoder(default=_as_text, ensure_ascii=False, separators=(",", ":")).encode
