@@ -14,20 +14,19 @@ import random
 import re
 import statistics
 import sys
-import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from html import unescape
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import requests
 
-from tests.support.servers import Postgres
+from benchmarks.with_site import running_site
 from tests.support.site import Shell, Site
 from tests.support.waiting import until
 from tests.support.web_terminal import WebTerminal
@@ -205,18 +204,8 @@ def run(site: Site, shell: Shell, seconds: float) -> None:
 
 
 def main(seconds: float) -> None:
-    with ExitStack() as stack:
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
-        root.chmod(0o755)
-        postgres = Postgres(root / "postgres")
-        stack.callback(postgres.stop)
-        site = Site(root / "site", postgres.new_database())
-        stack.callback(site.close)
-        del site.environment["FAIRWAY_WEB_WORKERS"]
-        site.up(f'[[nodes]]\nname = "n01"\ncpus = 80\nmem = "320GB"\n{site.node_keys(ssh=True)}')
-        run(site, Shell(site, root), seconds)
-        if "Traceback" in (log := site.log()):
-            sys.exit(log)
+    with running_site(80) as site:
+        run(site, Shell(site, site.directory.parent), seconds)
 
 
 if __name__ == "__main__":

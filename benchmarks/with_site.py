@@ -9,28 +9,44 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.support.servers import Postgres
 from tests.support.site import Site
 
 
-def main(command: list[str]) -> int:
+@contextmanager
+def fresh_site() -> Iterator[Site]:
+    """Not yet up. Its directory's parent is for the caller's own files."""
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
         root.chmod(0o755)
-        postgres = Postgres(root / "postgres")
-        stack.callback(postgres.stop)
-        site = Site(root / "site", postgres.new_database())
-        stack.callback(site.close)
+        stack.callback((postgres := Postgres(root / "postgres")).stop)
+        stack.callback((site := Site(root / "site", postgres.new_database())).close)
         del site.environment["FAIRWAY_WEB_WORKERS"]
-        site.up(f'[[nodes]]\nname = "n01"\ncpus = 16\nmem = "64GB"\n{site.node_keys(ssh=True)}')
-        path = f"{site.home}/bin:{os.environ['PATH']}"
-        status = subprocess.call(command, env={**os.environ, "PATH": path})
+        yield site
         if "Traceback" in (log := site.log()):
-            print(log, file=sys.stderr)
-        return status
+            sys.exit(log)
+
+
+def real_node(site: Site, cores: int = 16) -> str:
+    """For a site file."""
+    size = f'cpus = {cores}\nmem = "{4 * cores}GB"'
+    return f'[[nodes]]\nname = "n01"\n{size}\n{site.node_keys(ssh=True)}'
+
+
+@contextmanager
+def running_site(cores: int = 16) -> Iterator[Site]:
+    with fresh_site() as site:
+        yield site.up(real_node(site, cores))
+
+
+def main(command: list[str]) -> int:
+    with running_site() as site:
+        path = f"{site.home}/bin:{os.environ['PATH']}"
+        return subprocess.call(command, env={**os.environ, "PATH": path})
 
 
 if __name__ == "__main__":
