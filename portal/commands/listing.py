@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from operator import attrgetter
 
 from django.db.models import QuerySet
 
 from nodes.models import Node
+from portal.commands import briefs
 from scheduling.dialects import running
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import loading, reasons
@@ -20,6 +22,8 @@ from scheduling.outlook import Expectation, Reader
 from scheduling.planner.limits import Reason
 from scheduling.site_view import SiteView
 from scheduling.states import State
+
+_AT_ONCE = 10_000  # Ids in one query.
 
 
 def tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
@@ -32,6 +36,15 @@ def tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
         if not task.is_finished:
             task.job.live.append(task)
     return rows
+
+
+def briefly(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
+    """As `tasks`, for a table: see briefs.py."""
+    rows, others = briefs.read(jobs)
+    for start in range(0, len(others), _AT_ONCE):
+        some = Job.objects.filter(id__in=others[start : start + _AT_ONCE])
+        rows += tasks(some, finished_too=finished_too)
+    return sorted(rows, key=attrgetter("job_id"))
 
 
 def part(task: Task, indices: IndexSet) -> Task:
@@ -82,33 +95,35 @@ def one_by_one(rows: Iterable[Task]) -> list[Task]:
 
 def folded(rows: Iterable[Task]) -> list[Task]:
     """With the tasks of a job that have never run, and wait alike, in one row."""
-    groups: dict[object, list[Task]] = {}
+    found: list[Task] = []
+    groups: dict[object, tuple[int, list[Task]]] = {}
     for task in rows:
-        key = (task.job_id, task.state, task.holds, task.cause, task.pk if task.runs else None)
-        groups.setdefault(key, []).append(task)
-    return [
-        part(first, IndexSet(p for task in (first, *others) for p in task.indices.pieces))
-        if others
-        else first
-        for first, *others in groups.values()
-    ]
+        if not task.runs and task.job.array:
+            key = (task.job_id, task.state, task.holds, task.cause)
+            place, group = groups.setdefault(key, (len(found), []))
+            group.append(task)
+            if place < len(found):
+                continue
+        found.append(task)
+    for place, group in groups.values():
+        if len(group) > 1:
+            found[place] = part(group[0], IndexSet(p for t in group for p in t.indices.pieces))
+    return found
 
 
 def queues(task: Task, view: SiteView) -> list[str]:
     """The queue that it started in or, until then, each that it may start in."""
     if task.attempt:
         return [task.attempt.queue]
-    named = [*dict.fromkeys(entry.partition("@")[0] for entry in task.job.spec.queues)]
-    return named if len(named) > 1 else [view.queue_names[task.job.queue_id]]
+    return (task.job.queue_choices or view.queue_names[task.job.queue_id]).split(",")
 
 
 def is_in_queues(task: Task, wanted: Sequence[str], view: SiteView) -> bool:
     """A routing queue has the jobs that it routed. With no queue wanted, any will do."""
-    if not wanted:
+    if not wanted or not (own := set(queues(task, view))).isdisjoint(wanted):
         return True
-    route = task.job.spec.labels.get("sent_to", "")
-    accepted = {*wanted, *(view.destinations(route) if route in wanted else ())}
-    return not accepted.isdisjoint(queues(task, view))
+    routes = [name for name in wanted if not own.isdisjoint(view.destinations(name))]
+    return bool(routes) and task.job.spec.labels.get("sent_to") in routes
 
 
 def reason(task: Task) -> Reason:

@@ -37,10 +37,12 @@ def spec_adapter() -> "TypeAdapter[JobSpec]":
 
 class Job(models.Model):
     id = models.PositiveBigIntegerField(primary_key=True)
-    owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs")
+    owner = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs", db_index=False
+    )
     account = models.CharField(max_length=64)
-    project = models.ForeignKey(Project, models.PROTECT, related_name="jobs")
-    queue = models.ForeignKey(Queue, models.PROTECT, related_name="jobs")
+    project = models.ForeignKey(Project, models.PROTECT, related_name="jobs", db_index=False)
+    queue = models.ForeignKey(Queue, models.PROTECT, related_name="jobs", db_index=False)
     submit_key = models.CharField(max_length=100, blank=True)
     spec_json = models.TextField()
 
@@ -56,6 +58,9 @@ class Job(models.Model):
     node_count = models.PositiveIntegerField()
     walltime_seconds = models.PositiveBigIntegerField("walltime", null=True)
     not_before = models.DateTimeField(null=True)
+    queue_choices = models.TextField(
+        blank=True, default="", db_default="", help_text="With commas, if it names several queues."
+    )
 
     # Follow from the tasks.
     state = models.CharField(max_length=16, choices=[(state, state) for state in JOB_STATES])
@@ -88,6 +93,18 @@ class Job(models.Model):
         indexes = (
             models.Index(fields=("id",), name="job_live", condition=models.Q(ended_at=None)),
             models.Index(
+                fields=("account",), name="job_live_of", condition=models.Q(ended_at=None)
+            ),
+            models.Index(
+                fields=("ended_at",), name="job_ended", condition=models.Q(ended_at__isnull=False)
+            ),
+            # For lists, newest first. On PostgreSQL, migration 0014 adds one for parts of names.
+            models.Index(fields=("owner", "id"), name="job_by_owner"),
+            models.Index(fields=("project", "id"), name="job_by_project"),
+            models.Index(fields=("queue", "id"), name="job_by_queue"),
+            models.Index(fields=("state", "id"), name="job_by_state"),
+            models.Index(fields=("id", "submitted_at"), name="job_submitted"),
+            models.Index(
                 fields=("project", "idle_core_seconds"),
                 name="job_idle",
                 condition=models.Q(idle_core_seconds__gt=0),
@@ -111,6 +128,8 @@ class Job(models.Model):
         self.array, self.array_limit = spec.array, spec.array_limit
         self.ncpus, self.ngpus, self.node_count = spec.total_cpus, spec.total_gpus, spec.node_count
         self.mem_bytes, self.walltime_seconds = spec.total_mem_bytes, spec.walltime_seconds or None
+        named = dict.fromkeys(entry.partition("@")[0] for entry in spec.queues)
+        self.queue_choices = ",".join(named) if len(named) > 1 else ""
 
     @property
     def why(self) -> str:
@@ -149,7 +168,7 @@ class Payload(models.Model):
 class Task(models.Model):
     """One row stands for all the indices that share a state, until one of them starts."""
 
-    job = models.ForeignKey(Job, models.CASCADE, related_name="tasks")
+    job = models.ForeignKey(Job, models.CASCADE, related_name="tasks", db_index=False)
     indices = IndexSetField()
     first_index = models.PositiveIntegerField()
     number = models.PositiveBigIntegerField(null=True, help_text="A Slurm task's own job id.")

@@ -32,8 +32,8 @@ def task_letter(task: Task) -> str:
 
 def job_letter(job: Job) -> str:
     """Needs `job.live`."""
-    if not job.live:
+    if not (live := job.live):
         return "F"
-    if job.array and (job.started_at or any(task.runs for task in job.live)):
+    if job.array and (job.started_at or any(task.runs for task in live)):
         return "B"
-    return min(map(task_letter, job.live), key="RESQWH".index)
+    return min(map(task_letter, live), key="RESQWH".index)

@@ -51,7 +51,7 @@ def run(call: Call) -> int:
     if settings.each("Q", "q", "B"):
         return queues.show(call, settings)
     targets = Targets(call, errors.report)
-    found = [entry for entry in _entries(call, settings, targets) if _is_wanted(entry, settings)]
+    found = _wanted(_entries(call, settings, targets), settings)
     if "f" in settings or "F" in settings:
         described = {entry.id(call): attributes.of_entry(entry, call) for entry in found}
         if "F" in settings:
@@ -96,7 +96,8 @@ def _entries(call: Call, settings: Settings, targets: Targets) -> list[Entry]:
             continue
         if "u" in settings:
             jobs = jobs.filter(account__in=[u.partition("@")[0] for u in settings.listed("u")])
-        entries = entries_of(listing.tasks(jobs, finished_too=history or subjobs), subjobs=subjobs)
+        read = listing.tasks if settings.each("f", "F") else listing.briefly
+        entries = entries_of(read(jobs, finished_too=history or subjobs), subjobs=subjobs)
         found += [entry for entry in entries if is_in_queue(entry, queue, call)]
     named = targets.add_ids([word for word in settings.operands if word[:1].isdigit()]).selections
     rows = listing.tasks(Job.objects.filter(id__in=[s.job_id for s in named]), finished_too=True)
@@ -118,17 +119,21 @@ def _named(entry: Entry, selection: Selection, subjobs: bool) -> list[Entry]:
     return entries_of(listing.selected(entry.tasks, [selection]), subjobs=True)[1:]
 
 
-def _is_wanted(entry: Entry, settings: Settings) -> bool:
+def _wanted(entries: list[Entry], settings: Settings) -> list[Entry]:
     letters = {"r": "RSEB", "i": "QHW", "H": "FX"}
     wanted = "".join(letters[given.option.key] for given in settings.each(*letters))
-    if "J" in settings and not (entry.is_subjob if "t" in settings else entry.job.array):
-        return False
+    if "J" in settings:
+        entries = [e for e in entries if (e.is_subjob if "t" in settings else e.job.array)]
     users = [user.partition("@")[0] for user in settings.listed("u")]
-    return (not wanted or entry.letter in wanted) and (not users or entry.job.account in users)
+    return [
+        e
+        for e in entries
+        if (not wanted or e.letter in wanted) and (not users or e.job.account in users)
+    ]
 
 
 def _cut(text: str, width: int) -> str:
-    return f"{text:<{width}}" if len(text) <= width else text[: width - 1] + "*"
+    return text.ljust(width) if len(text) <= width else text[: width - 1] + "*"
 
 
 def _table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
@@ -139,15 +144,15 @@ def _table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
         f"{'Job id':<{id_width}} {'Name':<{width}} {'User':<{width}}  {use:>8} S Queue",
         f"{'-' * (id_width - 1)}  {'-' * width} {'-' * width}  -------- - -----" + "-" * 10 * wide,
     ]
+    server = call.view.site.name
+    short, as_percent = server.split(".")[0], "p" in settings
     for entry in entries:
         job, attempt = entry.job, entry.attempt
         used = _cut(units.clock(attempt.cpu_seconds), 8) if attempt else "0"
-        job_id = (
-            entry.id(call).removesuffix(call.view.site.name) + call.view.site.name.split(".")[0]
-        )
+        job_id = entry.id(call).removesuffix(server) + short
         lines.append(
             f"{_cut(job_id, id_width)} {_cut(job.name, width)} {_cut(job.account, width)}  "
-            f"{_percent(entry, call) if 'p' in settings else used:>8} {entry.letter} "
+            f"{_percent(entry, call) if as_percent else used:>8} {entry.letter} "
             f"{_cut(call.view.queue_names[job.queue_id], width)}"
         )
     return lines

@@ -18,7 +18,7 @@ _STATES |= {"E": "Exiting", "B": "Begun"}
 
 def show(call: Call, settings: Settings) -> int:
     counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    for job in {task.job_id: task.job for task in listing.tasks(finding.unfinished())}.values():
+    for job in {task.job_id: task.job for task in listing.briefly(finding.unfinished())}.values():
         counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
     site = call.view.site
     servers = (word if "B" in settings else word.partition("@")[2] for word in settings.operands)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import cache
 
 from portal.commands import listing
 from portal.commands.acting import Targets
@@ -85,11 +86,14 @@ def _tasks(call: Call, settings: Settings, targets: Targets, in_queues: set[str]
     jobs = finding.unfinished()
     if not re.search(r"[*?[]", "".join(users)):
         jobs = jobs.filter(account__in=users)
-    found = listing.tasks(jobs)
+    if settings.operands:
+        jobs = jobs.filter(id__in=[selection.job_id for selection in targets.selections])
+    found, states, by_queue = listing.briefly(jobs), settings.get("s"), settings.listed("q")
+    is_listed = cache(lambda account: any(fnmatchcase(account, user) for user in users))
     for task in listing.selected(found, targets.selections) if settings.operands else found:
-        if any(fnmatchcase(task.job.account, user) for user in users):
-            if not settings.listed("q") or in_queues.intersection(listing.queues(task, call.view)):
-                if any(_is_in(task, state) for state in settings.get("s", "a")):
+        if is_listed(task.job.account):
+            if not by_queue or in_queues.intersection(listing.queues(task, call.view)):
+                if not states or any(_is_in(task, state) for state in states):
                     yield task
 
 

@@ -1,7 +1,7 @@
 """Values and tables as Slurm writes them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar
 
@@ -39,6 +39,7 @@ class Field(NamedTuple, Generic[Row]):
     title: str
     value: Callable[[Row], object]
     overflows: bool = False  # A value is never cut to the column's width, though the title is.
+    alike: bool = False  # Rows of one kind have the same value, so it is worked out once.
 
 
 class Column(NamedTuple, Generic[Row]):
@@ -47,16 +48,15 @@ class Column(NamedTuple, Generic[Row]):
     right: bool = False
     suffix: str = ""
 
-    def of(self, row: Row) -> str:
-        if not self.field:
-            return self.cell("")
-        return self.cell(printable(str(self.field.value(row))), whole=self.field.overflows)
+    def texts(self, rows: Iterable[Row]) -> list[str]:
+        texts = [*map(str, map(self.field.value, rows))] if self.field else ["" for _ in rows]
+        return texts if "".join(texts).isprintable() else [*map(printable, texts)]
 
-    def cell(self, text: str, *, whole: bool = False) -> str:
-        if self.width:
-            text = text if whole else text[: self.width]
-            text = text.rjust(self.width) if self.right else text.ljust(self.width)
-        return text + self.suffix
+    def pattern(self, *, title: bool) -> str:
+        """For the % operator."""
+        whole = not self.width or (self.field and self.field.overflows and not title)
+        size = f"{'' if self.right else '-'}{self.width or ''}{'' if whole else f'.{self.width}'}"
+        return f"%{size}s{self.suffix.replace('%', '%%')}"
 
 
 def by_letters(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
@@ -94,9 +94,27 @@ def by_names(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
     return columns
 
 
-def lines(columns: Sequence[Column[Row]], rows: Sequence[Row], *, heading: bool) -> list[str]:
-    titles = ["".join(c.cell(c.field.title if c.field else "") for c in columns)] if heading else []
-    return titles + ["".join(column.of(row) for column in columns) for row in rows]
+def lines(
+    columns: Sequence[Column[Row]],
+    rows: Sequence[Row],
+    *,
+    heading: bool,
+    kinds: Sequence[object] = (),
+) -> list[str]:
+    """`kinds` has that of each row, if some fields are `alike`."""
+    samples = dict(zip(kinds, rows, strict=False))
+
+    def texts(column: Column[Row]) -> Iterable[str]:
+        if not samples or (column.field and not column.field.alike):
+            return column.texts(rows)
+        return map(
+            dict(zip(samples, column.texts(samples.values()), strict=True)).__getitem__, kinds
+        )
+
+    titles = "".join(c.pattern(title=True) % (c.field.title if c.field else "") for c in columns)
+    pattern = "".join(column.pattern(title=False) for column in columns)
+    cells = zip(*map(texts, columns), strict=True) if columns else [()] * len(rows)
+    return [titles] * heading + [pattern % line for line in cells]
 
 
 def sort(rows: list[Row], order: str, fields: Sequence[Field[Row]]) -> None:

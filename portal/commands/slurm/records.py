@@ -84,7 +84,7 @@ def accounts(words: list[str]) -> list[str]:
     return [*filter(None, found.values())]
 
 
-@dataclass
+@dataclass(slots=True)
 class Record:
     task: Task
     call: Call
@@ -117,8 +117,8 @@ class Record:
 
     @property
     def id(self) -> str:
-        text = str(self.job.id)
-        if self.job.array:
+        text = str(self.task.job_id)
+        if self.task.job.array:
             text += (
                 f"_[{self.array_tasks}]" if len(self.task.indices) > 1 else f"_{self.array_tasks}"
             )

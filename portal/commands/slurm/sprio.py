@@ -51,12 +51,13 @@ def run(call: Call) -> int:
     columns = layout.by_letters(
         settings.get("format", f"%.15i %-9r {who}%.10Y {parts} %.10P %.10N"), FIELDS
     )
-    waiting = {t.job_id: t for t in listing.tasks(finding.unfinished()) if t.state not in ACTIVE}
     wanted = {"jobs": settings.listed("jobs"), "user": records.accounts(settings.listed("user"))}
+    jobs = finding.unfinished()
+    jobs = jobs.filter(account__in=wanted["user"]) if wanted["user"] else jobs
+    waiting = {t.job_id: t for t in listing.briefly(jobs) if t.state not in ACTIVE}
     queues, rows = settings.listed("partition"), []
     for row in (Record(task, call) for task in waiting.values()):
-        facts = {"jobs": str(row.job.id), "user": row.job.account}
-        chosen = all(value in wanted[key] for key, value in facts.items() if wanted[key])
+        chosen = not wanted["jobs"] or str(row.job.id) in wanted["jobs"]
         if chosen and listing.is_in_queues(row.task, queues, call.view):
             rows.append(row)
     layout.sort(rows, settings.get("sort", ""), FIELDS)

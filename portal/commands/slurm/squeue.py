@@ -2,7 +2,7 @@
 
 from django.db.models import Q
 
-from portal.commands import listing
+from portal.commands import briefs, listing
 from portal.commands.call import Call
 from portal.commands.slurm import layout, records
 from portal.commands.slurm.layout import Field, duration, moment
@@ -46,22 +46,22 @@ FIELDS: list[Field[Record]] = [
     Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.id),
     Field("K", "arraytaskid", "ARRAY_TASK_ID", lambda r: r.array_tasks if r.job.array else "N/A"),
     Field("j", "name", "NAME", lambda r: r.step or r.job.name),
-    Field("P", "partition", "PARTITION", lambda r: r.partition),
+    Field("P", "partition", "PARTITION", lambda r: r.partition, alike=True),
     Field("u", "username", "USER", lambda r: r.job.account),
     Field("U", "userid", "UID", lambda r: listing.unix_ids(r.job.account)[0]),
     Field("g", "groupname", "GROUP", lambda r: listing.unix_ids(r.job.account)[1]),
     Field("G", "groupid", "GROUP", lambda r: listing.unix_ids(r.job.account)[2]),
     Field("a", "account", "ACCOUNT", lambda r: r.job.spec.project),
-    Field("T", "state", "STATE", lambda r: r.state),
-    Field("t", "statecompact", "ST", lambda r: records.CODES[r.state]),
-    Field("r", "reason", "REASON", lambda r: r.reason),
-    Field("R", "reasonlist", "NODELIST(REASON)", lambda r: r.nodes_or_reason),
-    Field("N", "nodelist", "NODELIST", lambda r: r.nodes),
+    Field("T", "state", "STATE", lambda r: r.state, alike=True),
+    Field("t", "statecompact", "ST", lambda r: records.CODES[r.state], alike=True),
+    Field("r", "reason", "REASON", lambda r: r.reason, alike=True),
+    Field("R", "reasonlist", "NODELIST(REASON)", lambda r: r.nodes_or_reason, alike=True),
+    Field("N", "nodelist", "NODELIST", lambda r: r.nodes, alike=True),
     Field("B", "batchhost", "EXEC_HOST", lambda r: r.attempt.node_name if r.attempt else "n/a"),
     Field("n", "reqnodes", "REQ_NODES", lambda r: hostlist.fold(r.job.spec.required_hosts)),
     Field("x", "excnodes", "EXC_NODES", lambda r: hostlist.fold(r.job.spec.excluded_hosts)),
     Field("Y", "schednodes", "SCHEDNODES", lambda r: "(null)"),
-    Field("M", "timeused", "TIME", lambda r: duration(r.elapsed), overflows=True),
+    Field("M", "timeused", "TIME", lambda r: duration(r.elapsed), overflows=True, alike=True),
     Field("l", "timelimit", "TIME_LIMIT", lambda r: duration(r.time_limit), overflows=True),
     Field("L", "timeleft", "TIME_LEFT", lambda r: duration(r.time_left), overflows=True),
     Field("V", "submittime", "SUBMIT_TIME", lambda r: moment(r.call, r.job.submitted_at)),
@@ -120,7 +120,8 @@ def run(call: Call) -> int:
     heading = "noheader" not in settings
     if heading and "long" in settings:
         call.print(call.origin.now.ctime())
-    call.print(*layout.lines(columns, rows, heading=heading))
+    kinds = [briefs.kind(row.task) for row in rows]
+    call.print(*layout.lines(columns, rows, heading=heading, kinds=kinds))
     return 0
 
 
@@ -153,8 +154,11 @@ def _records(call: Call, settings: Settings, named: list[finding.Selection] | No
         "project__name__in": settings.listed("account"),
     }
     jobs = jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
-    queues, tasks = settings.listed("partition"), listing.tasks(jobs, finished_too=with_ended)
-    tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.view)]
+    if states and not with_ended and "PENDING" not in states:
+        jobs = jobs.filter(state__in=("running", "suspended"))
+    tasks = listing.briefly(jobs, finished_too=with_ended)
+    if queues := settings.listed("partition"):
+        tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.view)]
     if named is not None:
         tasks = list(listing.selected(tasks, named))
     tasks = listing.one_by_one(tasks) if "array" in settings else listing.folded(tasks)
@@ -162,5 +166,14 @@ def _records(call: Call, settings: Settings, named: list[finding.Selection] | No
     rows = [Record(task, call, step) for task in tasks if task.attempt or not step]
     if "nodelist" in settings:
         rows = [r for r in rows if r.attempt and {*r.attempt.node_names} & {*settings["nodelist"]}]
-    rows = [row for row in rows if not states or row.state in states]
-    return sorted(rows, key=lambda row: (row.partition, row.state != "PENDING"))
+    kinds = [briefs.kind(row.task) for row in rows]
+    sections: dict[tuple[str, bool], list[Record]] = {}
+    section_of = {
+        kind: sections.setdefault((row.partition, row.state != "PENDING"), [])
+        for kind, row in dict(zip(kinds, rows, strict=True)).items()
+        if not states or row.state in states
+    }
+    for kind, row in zip(kinds, rows, strict=True):
+        if kind in section_of:
+            section_of[kind].append(row)
+    return [row for key in sorted(sections) for row in sections[key]]
