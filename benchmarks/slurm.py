@@ -90,7 +90,14 @@ def running() -> Iterator[dict[str, str]]:
             return asked.stdout == b"idle\n"
 
         files = [f"--{name}-file={root}/{name}" for name in ("key", "pid", "seed")]
-        start("munged", "--foreground", "--force", "--num-threads=10", f"--socket={root}/munge", *files)
+        start(
+            "munged",
+            "--foreground",
+            "--force",
+            "--num-threads=10",
+            f"--socket={root}/munge",
+            *files,
+        )
         until((root / "munge").exists, "munged")
         start("slurmctld", "-Dc")
         start("slurmd", "-Dc")

@@ -79,7 +79,7 @@ else:
         "options", "-c idle_in_transaction_session_timeout=60s"
     )
     _database["OPTIONS"].setdefault("prepare_threshold", 1)  # For models/statements.py alone.
-DATABASES = {"default": {**_database, "CONN_MAX_AGE": 600, "CONN_HEALTH_CHECKS": True}}
+DATABASES = {"default": {**_database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 
 # One worker hosts the loop and the others send mail: see scheduling/loop/host.py.
 Q_CLUSTER = {

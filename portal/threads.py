@@ -6,6 +6,7 @@ do, since each keeps a connection to the database.
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -17,6 +18,7 @@ from gunicorn.workers.gthread import ThreadWorker
 from nodes import channels
 
 MOST_ASIDE = 300
+Work = tuple[Future[Any], Callable[[], Any]]
 _own = threading.local()
 
 
@@ -35,9 +37,12 @@ def step_aside() -> bool:
 
 
 class Threads(Executor):
+    """Work goes to the thread that had some last, whose connection has its statements prepared."""
+
     def __init__(self, count: int) -> None:
         self.places_aside = threading.Semaphore(MOST_ASIDE)
-        self._work = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]]()
+        self._lock, self._waiting = threading.Lock(), deque[Work]()
+        self._idle: list[queue.SimpleQueue[Work]] = []
         for _ in range(count):
             self.add_thread()
 
@@ -45,13 +50,22 @@ class Threads(Executor):
         threading.Thread(target=self._serve, daemon=True).start()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        self._work.put((future := Future[Any](), partial(fn, *args, **kwargs)))
+        work = (future := Future[Any](), partial(fn, *args, **kwargs))
+        with self._lock:
+            (self._idle.pop().put if self._idle else self._waiting.append)(work)
         return future
+
+    def _next(self) -> Work:
+        with self._lock:
+            if self._waiting:
+                return self._waiting.popleft()
+            self._idle.append(tray := queue.SimpleQueue[Work]())
+        return tray.get()
 
     def _serve(self) -> None:
         _own.pool = self
         while _own.pool:
-            future, call = self._work.get()
+            future, call = self._next()
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(call())

@@ -38,10 +38,13 @@ class SiteView:
         self.version = version
         self.site = Site.objects.get()
         self.queues = {q.name: q for q in Queue.objects.prefetch_related("users", "projects")}
+        self.guests = {n: ({*q.users.all()}, {*q.projects.all()}) for n, q in self.queues.items()}
         ahead = Reservation.objects.filter(ends_at__gt=timezone.now())
         self.reservations = list(ahead.prefetch_related("users", "projects"))
         self._user_names: dict[int, str] = {}
         self._project_names: dict[int, str] = {}
+        self._joined: dict[int, list[Project]] = {}
+        self._samples: dict[str, list[Host]] = {}
         self.nodes = {node.pk: node for node in Node.objects.all()}
         self.open_projects = list(Project.objects.filter(open=True).order_by("id"))
         self.queue_names = {queue.pk: name for name, queue in self.queues.items()}
@@ -68,6 +71,13 @@ class SiteView:
         if project_id not in self._project_names:
             self._project_names = dict(Project.objects.values_list("id", "name"))
         return planning.Owner(self._user_names[user_id], self._project_names[project_id])
+
+    def joined_by(self, user_id: int) -> list[Project]:
+        """In the order of joining."""
+        if user_id not in self._joined:
+            joined = Project.objects.filter(memberships__user=user_id)
+            self._joined[user_id] = list(joined.order_by("memberships__id"))
+        return self._joined[user_id]
 
     @property
     def default_queue(self) -> Queue | None:
@@ -96,6 +106,12 @@ class SiteView:
     def hosts_of(self, queue: str) -> list[Host]:
         sets = [self.cluster.queues[name].hosts for name in self.destinations(queue)]
         return [h for h in self.cluster.hosts if any(ids is None or h.id in ids for ids in sets)]
+
+    def one_of_each_size(self, queue: str) -> list[Host]:
+        if queue not in self._samples:
+            by_size = {self.cluster.sizes[host.id]: host for host in self.hosts_of(queue)}
+            self._samples[queue] = list(by_size.values())
+        return self._samples[queue]
 
     def _queue_rules(self) -> dict[str, planning.QueueRule]:
         members = defaultdict(set)

@@ -145,6 +145,7 @@ def loading() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(10_000)  # At Python's 700, a list of jobs is searched over and over.
         gc.enable()
 
 

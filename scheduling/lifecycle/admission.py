@@ -1,20 +1,17 @@
 """Whether the site takes a job: its project, its queue, its defaults and the limits."""
 
-import copy
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
 
 from scheduling import requirements, staging, units
 from scheduling.dialects import checkpointing, hostlist
 from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
 from scheduling.lifecycle import never
 from scheduling.models import Project, Queue
-from scheduling.models.statements import prepared
 from scheduling.planner import limits, matching
 from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, MEM, Host, Owner
 from scheduling.planner.demand import demand_of
@@ -46,14 +43,9 @@ def admit(submission: Submission, owner: User, view: SiteView, *, new: bool = Tr
     return Admitted(spec, queue, project, nodes)
 
 
-@prepared
-def _joined_by(user_id: int) -> QuerySet[Project]:
-    return Project.objects.filter(memberships__user=user_id).order_by("memberships__id")
-
-
 def projects_of(user: User, view: SiteView) -> list[Project]:
     """Those that the user may charge, the default first."""
-    return list(dict.fromkeys([*_joined_by(user.pk), *view.open_projects]))
+    return list(dict.fromkeys([*view.joined_by(user.pk), *view.open_projects]))
 
 
 def _project(spec: JobSpec, owner: User, view: SiteView) -> Project:
@@ -102,13 +94,13 @@ def route(
     refusals: list[Refusal] = []
     for name, node in named:
         for destination in view.destinations(name):
-            spec = copy.deepcopy(admitted[0][0] if admitted else wanted)
+            spec = (admitted[0][0] if admitted else wanted).copy()
             spec.queues = [f"{destination}@{node}" if node else destination]
             try:
                 for step in dict.fromkeys((name, destination)):
-                    _check_access(view.queues[step], owner, project)
+                    _check_access(step, owner, project, view)
                     _check_queue(spec, view.queues[step], view, new, step == destination)
-                fill_defaults(spec, view.hosts_of(destination), view)
+                fill_defaults(spec, view.one_of_each_size(destination), view)
                 admitted.append((spec, _check_fit(spec, Owner(owner.username, project.name), view)))
             except Refusal as refusal:
                 refusals.append(refusal)
@@ -210,8 +202,8 @@ def _check_fit(spec: JobSpec, owner: Owner, view: SiteView) -> str:
     return hostlist.fold(grant.host.name for grant in found[1])
 
 
-def _check_access(queue: Queue, owner: User, project: Project) -> None:
-    users, projects = queue.users.all(), queue.projects.all()
+def _check_access(queue: str, owner: User, project: Project, view: SiteView) -> None:
+    users, projects = view.guests[queue]
     if (users or projects) and owner not in users and project not in projects:
         message = f"the queue {queue} is not open to {owner} or to the project {project}"
         raise Refusal(Fault.PERMISSION, message)

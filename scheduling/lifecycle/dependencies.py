@@ -134,7 +134,7 @@ def _targets(
         for other, name in own.values_list("id", "name"):
             found += [(c, finding.Selection(other)) for c in by_name if fnmatchcase(name, c.name)]
     whole = [selection.job_id for _, selection in found if selection and not selection.indices]
-    arrays = {j.id: j.array for j in Job.objects.only("array").in_bulk(whole).values()}
+    arrays = dict(finding.arrays_of(whole))
     found = [
         (c, s and s._replace(indices=s.indices or IndexSet.parse(arrays[s.job_id]) or None))
         for c, s in found

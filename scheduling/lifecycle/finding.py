@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 from scheduling.dialects.spec import JobRef
 from scheduling.indices import IndexSet
 from scheduling.models import Job, Task
+from scheduling.models.statements import prepared
 from scheduling.refusals import Fault, Refusal
 
 _AT_ONCE = 10_000  # Ids in one query.
@@ -18,13 +19,18 @@ class Selection(NamedTuple):
     indices: IndexSet | None = None  # None is the whole job.
 
 
+@prepared
+def arrays_of(job_ids: list[int]) -> QuerySet[Job, tuple[int, str]]:
+    return Job.objects.filter(id__in=job_ids).values_list("id", "array")
+
+
 def find_all(refs: Sequence[JobRef]) -> list[Selection | None]:
     """For each id, what it names, or None."""
     arrays: dict[int, str] = {}
     tasks: dict[int | None, Selection] = {}
     for start in range(0, len(refs), _AT_ONCE):
         numbers = {ref.number for ref in refs[start : start + _AT_ONCE]}
-        arrays.update(Job.objects.filter(id__in=numbers).values_list("id", "array"))
+        arrays.update(arrays_of([*numbers]))
         if others := numbers - arrays.keys():
             rows = Task.objects.filter(number__in=others).values_list("number", "job", "indices")
             tasks.update({number: Selection(job, indices) for number, job, indices in rows})
