@@ -63,7 +63,13 @@ class NewJob(serializers.Serializer[Fields]):
         for key in data.keys() - self.fields.keys() if isinstance(data, dict) else ():
             message = f"This is not a field of a job{suggestion(key, self.fields)}"
             raise serializers.ValidationError({printable(excerpt(key)): [message]})
+        self._given = data if isinstance(data, dict) else {}
         return super().to_internal_value(data)
+
+    @property
+    def _writable_fields(self) -> list[Any]:  # type: ignore[override]
+        """Passing over each absent field the usual way takes an eighth of a long list's time."""
+        return [f for name, f in self.fields.items() if f.required or name in self._given]
 
 
 def expectation(expected: outlook.Expectation) -> dict[str, Any]:
