@@ -67,7 +67,7 @@ class NewJob(serializers.Serializer[Fields]):
         return super().to_internal_value(data)
 
     @property
-    def _writable_fields(self) -> list[Any]:  # type: ignore[override]
+    def _writable_fields(self) -> list[Any]:
         """Passing over each absent field the usual way takes an eighth of a long list's time."""
         return [f for name, f in self.fields.items() if f.required or name in self._given]
 
