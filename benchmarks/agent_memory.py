@@ -1,4 +1,4 @@
-"""The memory of an idle agent: its daemon, and the process that holds its SSH session.
+"""The memory of an idle agent: its daemon, a spare shepherd, and what holds its SSH session.
 
     python -m benchmarks.agent_memory
 
@@ -10,6 +10,7 @@ import os
 import tempfile
 from pathlib import Path
 
+from tests.support.servers import children_of
 from tests.support.site import Shell, Site
 from tests.support.waiting import until
 
@@ -24,6 +25,8 @@ def processes(spool: Path) -> dict[int, str]:
             arguments = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
             if bytes(spool) in arguments:
                 found[int(pid)] = "link" if b"fairway-link" in arguments else "daemon"
+    for pid in [pid for pid, role in found.items() if role == "daemon"]:
+        found.update(dict.fromkeys(children_of(pid), "spare"))
     return found
 
 
@@ -37,7 +40,8 @@ def megabytes(pid: int) -> tuple[float, float]:
 def report(moment: str, spool: Path) -> None:
     def idle() -> dict[int, str]:
         found = processes(spool)
-        return found if sorted(found.values()) == ["daemon", "link"] else {}
+        roles = sorted(found.values())
+        return found if roles in (["daemon", "link"], ["daemon", "link", "spare"]) else {}
 
     rows = {}
     for pid, role in until(idle, "the agent to be idle").items():

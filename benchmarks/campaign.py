@@ -66,7 +66,7 @@ def send(pids: list[int], number: int) -> None:
 
 
 def agents(host) -> list[int]:
-    """The daemon, its shepherds and any gate, the oldest first."""
+    """The daemon, its shepherds, spare or not, and any gate, the oldest first."""
     found = []
     for pid in host.pids():
         with suppress(OSError):

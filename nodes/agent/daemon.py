@@ -1,4 +1,4 @@
-"""The node's daemon: it serves one link at a time, and forks a shepherd for each attempt.
+"""The node's daemon: it serves one link at a time, and gives each attempt to a shepherd.
 
 It never blocks and never touches a user's paths, so its heartbeat means that it is well. All that
 it knows is in the spool, so a successor can take over from it at any moment.
@@ -7,6 +7,7 @@ it knows is in the spool, so a successor can take over from it at any moment.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import gc
 import importlib
 import os
@@ -15,16 +16,16 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
-from . import confinement, facts, hooks, room
+from . import confinement, facts, hooks, room, shepherd
 from .checkpoints import criu
 from .owner import LOOK_SECONDS, Owner
 from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
 from .reception import Link, Reception
 from .salvage import salvage
-from .shepherd import Shepherd
+from .spares import Spares
 from .spool import FORMAT, Spool, short_path
 from .stock import Stock
 
@@ -42,6 +43,7 @@ class Daemon(Reception):
         self.boot = facts.boot_id()
         self.known: set[int] = set()
         self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
+        self.spares = Spares()
         self.stock = Stock()
         self.owner: Owner | None = None  # Of a workstation.
         with contextlib.suppress(FileExistsError):
@@ -78,6 +80,7 @@ class Daemon(Reception):
         self._watch(self.listener.fileno(), select.POLLIN, self._accept)
         self._watch(self.news, select.POLLIN, self._read_news)
         self._watch(self.bell.fileno(), select.POLLIN, self._hear_bell)
+        self._watch(self.spares.offers.fileno(), select.POLLIN, self.spares.hear_offer)
         for attempt in self.spool.attempts():
             self.known.add(attempt)
             self._adopt(attempt, self.spool.read(attempt).get("claim", {}))
@@ -94,6 +97,7 @@ class Daemon(Reception):
                     self._tell_of_owner()
             for link in list(self.links):
                 self._tend(link)
+            self.spares.dismiss(but=1 if self.leader else 0)
             if self.links or self.shepherds:
                 busy_at = time.monotonic()
             elif not os.path.exists(self.spool.news):
@@ -197,16 +201,17 @@ class Daemon(Reception):
         if not room.complaint(self.spool.path, scratch):
             self.spool.tell({"type": "room"})
 
-    def _in_child(self, work: Callable[[], None], kept: int | None = None) -> None:
-        """Of our descriptors the child has only the one that is `kept`, as its number 3."""
+    def _in_child(self, work: Callable[[], None], *kept: int) -> None:
+        """Of our descriptors the child has only those that are `kept`, numbered from 3."""
         if os.fork() == 0:
             try:
                 os.setsid()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                if kept is not None:
-                    os.dup2(kept, 3, inheritable=False)
+                copies = [fcntl.fcntl(own, fcntl.F_DUPFD, 3 + len(kept)) for own in kept]
+                for number, copy in enumerate(copies, 3):
+                    os.dup2(copy, number, inheritable=False)
                 highest = max(map(int, os.listdir("/proc/self/fd")))
-                os.closerange(3 if kept is None else 4, highest + 1)
+                os.closerange(3 + len(kept), highest + 1)
                 work()
             except BaseException:
                 traceback.print_exc()
@@ -217,6 +222,9 @@ class Daemon(Reception):
 
     def _cgroup_name(self, suffix: object) -> str:
         return f"fairway-{self.identity['id']}-{suffix}"
+
+    def _enclosure(self, attempt: int) -> confinement.Enclosure:
+        return self.confiner.enclosure(self._cgroup_name(attempt))
 
     def _start(self, order: Order) -> None:
         attempt = order["attempt"]
@@ -234,11 +242,16 @@ class Daemon(Reception):
             "criu": self.has_criu,
             **self.stock.choose(order),
         }
-        enclosure = self.confiner.enclosure(self._cgroup_name(attempt))
+
+        def serve() -> None:
+            shepherd.serve(self.spool, self._enclosure, (order, claim, 3), desk=4)
+
         try:
             self._save_identity()
             self.spool.record(attempt, claim)
-            self._fork(attempt, lambda fd: Shepherd(self.spool, order, claim, enclosure, fd).run())
+            with self._new_control(attempt) as control:
+                if not self.spares.give(order, claim, control):
+                    self._in_child(serve, control, self.spares.desk.fileno())
         except OSError as error:
             why = f"it cannot take a job: {error}"
             fault = {"message": why, "drain": room.complaint(self.spool.path) or why}
@@ -248,12 +261,13 @@ class Daemon(Reception):
             if self.owner and self.owner.state != "away":
                 self._tell_of_owner(attempt)
 
-    def _fork(self, attempt: int, work: Callable[[int], None]) -> None:
+    @contextlib.contextmanager
+    def _new_control(self, attempt: int) -> Iterator[int]:
         with contextlib.suppress(FileExistsError):
             os.mkfifo(self.spool.control(attempt), 0o600)
         control = os.open(self.spool.control(attempt), os.O_RDWR)
         try:
-            self._in_child(lambda: work(3), control)
+            yield control
         finally:
             os.close(control)
 
@@ -283,8 +297,9 @@ class Daemon(Reception):
             return
         rebooted = journal.get("claim", {}).get("boot") != self.boot
         why = "the node was restarted" if rebooted else "the process that watched it was killed"
-        enclosure = self.confiner.enclosure(self._cgroup_name(attempt))
-        self._fork(attempt, lambda _: salvage(self.spool, attempt, enclosure, why))
+        enclosure = self._enclosure(attempt)
+        with self._new_control(attempt) as control:
+            self._in_child(lambda: salvage(self.spool, attempt, enclosure, why), control)
         self._adopt(attempt, journal.get("claim", {}))
 
     def _report(self, attempt: int) -> None:
@@ -302,7 +317,7 @@ class Daemon(Reception):
                     self._send(journal[kind])
 
     def _read_news(self) -> None:
-        for message in self.news_reader.feed(os.read(self.news, 1 << 20)):
+        for message in self.news_reader.feed(os.read(self.news, 65536)):
             if "attempt" in message and message["attempt"] not in self.shepherds:
                 continue
             if message["type"] == "reread":

@@ -11,13 +11,9 @@ import sys
 import time
 
 from . import scope
+from .spool import Spool, short_path
 
 START_SECONDS = scope.START_SECONDS + 10
-
-
-def _address(directory: int) -> str:
-    """A socket's path may be 107 bytes long at most; this one is short wherever the spool is."""
-    return f"/proc/self/fd/{directory}/socket"
 
 
 def join(spool_path: str, build: str) -> None:
@@ -25,12 +21,12 @@ def join(spool_path: str, build: str) -> None:
         _, listening = descriptors
         _be_daemon(spool_path, socket.socket(fileno=listening), build, in_scope=True)
         return
-    directory = os.open(spool_path, os.O_RDONLY)
     deadline = time.monotonic() + START_SECONDS
     while time.monotonic() < deadline:
         no_daemon = contextlib.suppress(FileNotFoundError, ConnectionError)
         with socket.socket(socket.AF_UNIX) as daemon, no_daemon:
-            daemon.connect(_address(directory))
+            with short_path(f"{spool_path}/socket") as address:
+                daemon.connect(address)
             socket.send_fds(daemon, [build.encode()], [0, 1])
             if daemon.recv(2):
                 _wait_until_dropped(daemon, spool_path)
@@ -57,10 +53,13 @@ def _start_daemon(spool_path: str, build: str) -> bool:
         except BlockingIOError:
             return False
         os.umask(0o077)
-        with socket.socket(socket.AF_UNIX) as listener:
+        with (
+            socket.socket(socket.AF_UNIX) as listener,
+            short_path(f"{spool_path}/socket") as address,
+        ):
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(_address(lock))
-            listener.bind(_address(lock))
+                os.unlink(address)
+            listener.bind(address)
             listener.listen()
             if (child := os.fork()) == 0:
                 _detach(spool_path, lock, listener, build)
@@ -97,7 +96,6 @@ def _be_daemon(spool_path: str, listener: socket.socket, build: str, *, in_scope
     # The link itself stays quick without these.
     from .confinement.cgroup_v2 import occupy_scope
     from .daemon import Daemon
-    from .spool import Spool
 
     if in_scope:
         # A new interpreter has set these two again.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 import time
 
 from .confinement import Enclosure
@@ -41,11 +40,14 @@ class Meter:
         self._peak_resident = max(self._peak_resident, self._resident)
         self._peak_virtual = max(self._peak_virtual, self.enclosure.virtual_bytes())
 
+    def note_process(self, peak_bytes: int) -> None:
+        """One that has ended."""
+        self._peak_resident = max(self._peak_resident, peak_bytes)
+
     def use(self) -> Message:
         # The kernel's peak includes the page cache, and the largest process may not be the only
         # one, so the truth lies between the two; samples narrow it down.
-        largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-        resident = max(self._peak_resident, largest)
+        resident = self._peak_resident
         resident = min(resident, self.enclosure.peak_ceiling_bytes() or resident)
         return {
             "cpu_seconds": round(self.enclosure.cpu_seconds(), 3),

@@ -100,7 +100,7 @@ class Reception(abc.ABC):
 
     def _read_link(self, link: Link) -> None:
         try:
-            data = os.read(link.reading, 1 << 20)
+            data = os.read(link.reading, 65536)
             messages = link.reader.feed(data)
         except BlockingIOError:
             return

@@ -30,3 +30,4 @@ def salvage(spool: Spool, attempt: int, enclosure: Enclosure, message: str) -> N
             with contextlib.suppress(accounts.AccountError):
                 scratch.remove(tmpdir, jobdir, accounts.look_up(claim["account"], True), [])
     spool.record_end({**result, "cause": "lost", "message": message})
+    spool.sync(attempt)

@@ -1,4 +1,4 @@
-"""The process that sees one attempt through on one node, and writes its result to the spool.
+"""The process that sees an attempt through on one node, and writes its result to the spool.
 
 It needs neither the daemon nor a link: it enforces the walltime itself, and by the time that it
 records the end, every process is dead and the cgroups and TMPDIR are gone.
@@ -16,13 +16,17 @@ import math
 import os
 import select
 import signal
+import socket
 import time
+from collections.abc import Callable
 
-from . import accounts, hooks, launch, room, scratch
+from . import accounts, hooks, launch, room, scratch, spares
 from .checkpoints import Checkpoints
+from .confinement import Enclosure
 from .protocol import Checkpointing, LineReader
 from .sessions import MAIN, Door
-from .supervisor import Supervisor
+from .spool import Spool
+from .supervisor import Supervisor, adopt_orphans
 
 LAUNCH_SECONDS = 120
 NOTE_SECONDS = 30
@@ -36,11 +40,35 @@ class _EndedError(Exception):
     """The attempt ends before it has begun. Its result has the cause."""
 
 
+def serve(
+    spool: Spool, enclosure_of: Callable[[int], Enclosure], first: spares.Work, desk: int
+) -> None:
+    """One attempt after another, until one leaves a process or a descriptor behind."""
+    child_ended, daemon = adopt_orphans(), socket.socket(fileno=desk)
+    descriptors = _count_descriptors() - 1  # The control FIFO is the attempt's.
+    work: spares.Work | None = first
+    while work:
+        Shepherd(spool, work, enclosure_of(work[0]["attempt"]), child_ended).run()
+        is_clean = not _has_children() and _count_descriptors() == descriptors
+        work = spares.offer(daemon) if is_clean else None
+
+
+def _count_descriptors() -> int:
+    return len(os.listdir("/proc/self/fd"))
+
+
+def _has_children() -> bool:
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
+
+
 class Shepherd(Supervisor):
     launcher: launch.Launcher
 
     def run(self) -> None:
-        self._adopt_orphans()
         try:
             account = accounts.look_up(self.order["account"], self.order["allow_system_account"])
         except accounts.AccountError as error:
@@ -51,6 +79,8 @@ class Shepherd(Supervisor):
             self._see_through()
             self._clean_up(account)
         self.spool.record_end(self.result)
+        os.close(self.control)  # At this the daemon reports the end.
+        self.spool.sync(self.order["attempt"])
 
     def _see_through(self) -> None:
         try:
@@ -151,6 +181,12 @@ class Shepherd(Supervisor):
             self.launcher.become_script(writing)
         self.statuses[self.pid] = None
         os.close(writing)
+        try:
+            self._hear_launcher(reading)
+        finally:
+            os.close(reading)
+
+    def _hear_launcher(self, reading: int) -> None:
         reader = LineReader()
         while True:
             if not select.select([reading], [], [], LAUNCH_SECONDS)[0]:
@@ -203,7 +239,7 @@ class Shepherd(Supervisor):
             os.kill(self.pid, signal.SIGKILL)
         self.enclosure.kill()
         if self.pid and self.status is None:
-            self.statuses[self.pid] = os.waitpid(self.pid, 0)[1]
+            self._note_end(*os.wait4(self.pid, 0))
         self._reap()
         if "started_at" not in self.result:
             return

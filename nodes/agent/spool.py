@@ -13,6 +13,10 @@
 
 Making the journal claims the attempt, so none runs twice. The claim is not synced to disk: only a
 reboot can lose it, and the controller never repeats an order to a different boot.
+
+A result is synced as soon as it is written, so that it outlasts a power cut while the controller is
+away. Its report does not wait for that: the controller commits what it hears, and a result that has
+reached neither disk is lost in whichever order the two are tried.
 """
 
 from __future__ import annotations
@@ -84,13 +88,22 @@ class Spool:
     def attempts(self) -> list[int]:
         return sorted(int(name) for name in os.listdir(f"{self.path}/attempts") if name.isdigit())
 
-    def record(self, attempt: int, entry: Message, *, sync: bool = False) -> None:
+    def record(self, attempt: int, entry: Message) -> None:
         # The leading line end keeps an entry apart from one that a full disk cut short.
         with open(self.journal(attempt), "ab") as file:
             file.write(b"\n" + encode(entry))
-            if sync:
-                file.flush()
+
+    def sync(self, attempt: int) -> None:
+        try:
+            with open(self.journal(attempt), "rb", buffering=0) as file:
                 os.fdatasync(file.fileno())
+        except FileNotFoundError:  # The controller has committed the result already.
+            pass
+        except OSError as error:
+            self.tell({"type": "unwell", "drain": self._complaint(error)})
+
+    def _complaint(self, error: OSError) -> str:
+        return room.complaint(self.path) or f"cannot write to {self.path}: {error.strerror}"
 
     def announce(self, report: Message) -> None:
         with contextlib.suppress(OSError):  # A full disk must not cost a running job.
@@ -114,13 +127,12 @@ class Spool:
         result["ended_at"] = time.time()
         while True:
             try:
-                self.record(result["attempt"], result, sync=True)
+                self.record(result["attempt"], result)
                 return
             except FileNotFoundError:  # The spool was removed, so nobody will ask.
                 return
             except OSError as error:
-                why = room.complaint(self.path) or f"cannot write to {self.path}: {error.strerror}"
-                self.tell({"drain": why, **result})
+                self.tell({"drain": self._complaint(error), **result})
                 time.sleep(1)
 
     def read(self, attempt: int) -> dict[str, Message]:
@@ -134,7 +146,8 @@ class Spool:
         return entries
 
     def forget(self, attempt: int) -> None:
-        shutil.rmtree(self.images(attempt), ignore_errors=True)
+        if os.access(self.images(attempt), os.F_OK):
+            shutil.rmtree(self.images(attempt), ignore_errors=True)
         for path in (self.control(attempt), self.door(attempt), self.journal(attempt)):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import math
 import os
+import resource
 import select
 import signal
 import time
@@ -15,8 +16,9 @@ from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .confinement.base import send_to
 from .meter import Meter
-from .protocol import LineReader, Message, Order
+from .protocol import LineReader, Message
 from .sessions import BROWSER_SECONDS, Door
+from .spares import Work
 from .spool import Spool
 
 ATTACH_SECONDS = 30  # For the client of an interactive job to come.
@@ -26,12 +28,20 @@ PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
+def adopt_orphans() -> int:
+    """Returns a descriptor that the end of any child makes readable."""
+    _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return child_ended
+
+
 class Supervisor:
-    def __init__(
-        self, spool: Spool, order: Order, claim: Message, enclosure: Enclosure, control: int
-    ) -> None:
-        self.spool, self.order, self.claim = spool, order, claim
-        self.enclosure, self.control = enclosure, control
+    def __init__(self, spool: Spool, work: Work, enclosure: Enclosure, child_ended: int) -> None:
+        order, self.claim, self.control = work
+        self.spool, self.order = spool, order
+        self.enclosure, self.child_ended = enclosure, child_ended
         self.result: Message = {"type": "ended", "attempt": order["attempt"], "cause": ""}
         self.orders = LineReader()
         self.door: Door | None = None
@@ -53,13 +63,6 @@ class Supervisor:
     @property
     def stopping(self) -> bool:
         return self.kill_at < math.inf
-
-    def _adopt_orphans(self) -> None:
-        """And have the end of any child wake `_listen`."""
-        _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self.child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def _listen(self, seconds: float | None) -> None:
         """Wait that long at most for an order, a session or the end of a child."""
@@ -207,15 +210,19 @@ class Supervisor:
     def _reap(self) -> None:
         self.has_children = True
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self.statuses.get(ended[0], 0) is None:
-                    self.statuses[ended[0]] = ended[1]
-                if self.door:
-                    self.door.forget(ended[0])
-                if self.checkpoints:
-                    self.checkpoints.child_ended(*ended)
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                self._note_end(*ended)
         except ChildProcessError:
             self.has_children = False
+
+    def _note_end(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
+        self.meter.note_process(usage.ru_maxrss * 1024)
+        if self.statuses.get(pid, 0) is None:
+            self.statuses[pid] = status
+        if self.door:
+            self.door.forget(pid)
+        if self.checkpoints:
+            self.checkpoints.child_ended(pid, status)
 
 
 def _group_of(pid: int) -> int:

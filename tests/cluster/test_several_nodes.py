@@ -90,7 +90,11 @@ def test_losing_a_part_stops_the_others_and_the_job_runs_again(cluster, user):
     job_id = user.begin("sbatch -N 2", script)
     shepherds = user(f"pgrep -f {cluster.hosts['n2'].spool}/code/.*[l]ink").split()
     parents = {pid: user.run(f"ps -o ppid= {pid}").stdout.strip() for pid in shepherds}
-    [shepherd] = [pid for pid, parent in parents.items() if parent in shepherds]
+    [shepherd] = [
+        pid
+        for pid, parent in parents.items()
+        if parent in shepherds and os.path.realpath(f"/proc/{pid}/fd/3").endswith(".ctl")
+    ]
     os.kill(int(shepherd), signal.SIGKILL)
     user.wait_for("runs", "run\nrun\n")
     user.open_gate()

@@ -56,6 +56,11 @@ def _proportional_bytes(pid: int) -> int:
         return memory_of([pid]).resident_bytes
 
 
+def _reaped_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 class _Entry(NamedTuple):
     """A process that has entered. Entries sort by age."""
 
@@ -79,6 +84,7 @@ class _Descendants(Enclosure):
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
         self.cpus, self.mem_bytes = cpus, mem_bytes
         self.slots = mmap.mmap(-1, _SLOTS * _SLOT.size)
+        self.earlier_seconds = _reaped_seconds()  # Of earlier attempts, and finer than ticks.
 
     def enter(self) -> None:
         os.sched_setaffinity(0, self.cpus)
@@ -113,9 +119,9 @@ class _Descendants(Enclosure):
     def cpu_seconds(self) -> float:
         if not (first := self._first()):
             return 0
-        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        earlier = max(self.earlier_seconds, first.earlier_ticks / TICKS_PER_SECOND)
         ticks = sum(sum(map(int, status[_TICKS])) for status in self._inside().values())
-        return ended.ru_utime + ended.ru_stime + (ticks - first.earlier_ticks) / TICKS_PER_SECOND
+        return _reaped_seconds() - earlier + ticks / TICKS_PER_SECOND
 
     def resident_bytes(self) -> int:
         pids = self.pids()
