@@ -14,8 +14,8 @@ import os
 import select
 import signal
 import socket
+import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import cast
 
@@ -67,7 +67,7 @@ class Daemon(Reception):
                 self.spool.remove_builds_before(self.build)
                 os.close(os.open(mark, os.O_CREAT, 0o600))
             except BaseException:
-                traceback.print_exc()
+                sys.excepthook(*sys.exc_info())
             finally:
                 os._exit(0)
         os.waitpid(child, 0)
@@ -214,7 +214,7 @@ class Daemon(Reception):
                 os.closerange(3 + len(kept), highest + 1)
                 work()
             except BaseException:
-                traceback.print_exc()
+                sys.excepthook(*sys.exc_info())
             finally:
                 os._exit(0)
 

@@ -1,17 +1,19 @@
-"""A process of the job, from the fork to the exec: its script, or the keeper of a session."""
+"""A process of the job, from the fork to the exec: its script, or the keeper of a session.
+
+Each page that it touches on the way is copied, which is most of what a start costs. So it does
+little, and with the plainest means.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import resource
-from collections.abc import Iterator
 from typing import NoReturn
 
 from . import hooks
 from .accounts import Account
 from .confinement import Enclosure
-from .protocol import Order, Output, encode
+from .protocol import Order, Output
 
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 SCRIPT_NAME = "script"
@@ -25,12 +27,19 @@ class LaunchError(Exception):
     pass
 
 
-@contextlib.contextmanager
-def doing(what: str, error_class: type[Exception] = LaunchError) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise error_class(f"cannot {what}: {getattr(error, 'strerror', None) or error}") from None
+class doing:  # noqa: N801
+    """A context in which a failure becomes an error that says what could not be done."""
+
+    def __init__(self, what: str, error_class: type[Exception] = LaunchError) -> None:
+        self.what, self.error_class = what, error_class
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, (OSError, ValueError)):
+            why = getattr(error, "strerror", None) or error
+            raise self.error_class(f"cannot {self.what}: {why}") from None
 
 
 class Launcher:
@@ -59,7 +68,7 @@ class Launcher:
                     file.write(content.encode("utf-8", "surrogateescape"))
 
     def become_script(self, report: int) -> NoReturn:
-        """`report` gets the output paths, then any error, and closes at the exec."""
+        """`report` gets the output paths, each with a NUL, then any error. It closes at the exec."""
         try:
             os.setsid()
             self._enter()
@@ -68,10 +77,10 @@ class Launcher:
             self._open_streams()
             if self.warning:
                 os.write(2, os.fsencode(f"Warning: {self.warning}\n"))
-            os.write(report, encode({name: self.places[name] for name in ("stdout", "stderr")}))
+            os.write(report, _raw(f"{self.places['stdout']}\0{self.places['stderr']}\0"))
             self._execute(self._script_command(), self.order["login"])
         except BaseException as error:
-            os.write(report, encode({"error": str(error) or repr(error)}))
+            os.write(report, _raw((str(error) or repr(error)).replace("\0", "\\0")))
         finally:
             os._exit(127)
 
@@ -98,7 +107,6 @@ class Launcher:
         os.execve(command[0], command, {**variables, "FAIRWAY_JOB_DIR": self.places["jobdir"]})
 
     def _enter(self) -> None:
-        hooks.fresh_signals()
         with doing("enter the job's cgroup"):
             self.enclosure.enter()
         if self.order["harvested"]:
@@ -218,6 +226,10 @@ class Launcher:
             return {}
         pairs = (item.partition("=") for item in items)
         return {name: value for name, _, value in pairs if name not in ("", "_", "SHLVL")}
+
+
+def _raw(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
 
 
 def _set_limits(order: Order) -> None:

@@ -92,8 +92,11 @@ class Order(TypedDict):
     # In a note, {now} becomes the time and {ran} the seconds that the job ran.
 
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
+
 def encode(message: Message) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    return _ENCODER.encode(message).encode() + b"\n"
 
 
 class LineReader:

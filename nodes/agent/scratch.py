@@ -20,17 +20,17 @@ def make(tmpdir: str, jobdir: str, account: Account, shared: bool) -> None:
         os.makedirs(root, mode=0o755, exist_ok=True)
     # Where anyone may write, the user makes them: a shared file system may squash root.
     open_to_all = os.stat(root).st_mode & stat.S_IWOTH
-    for path in (tmpdir, jobdir):
-        try:
-            with account.borrowed() if open_to_all else contextlib.nullcontext():
+    with account.borrowed() if open_to_all else contextlib.nullcontext():
+        for path in (tmpdir, jobdir):
+            try:
                 os.mkdir(path, 0o700)
-        except FileExistsError:
-            found = os.lstat(path)
-            is_own = found.st_uid == account.uid or not open_to_all
-            if not (shared and is_own and stat.S_ISDIR(found.st_mode)):
-                raise
-        if not open_to_all:
-            os.chown(path, account.uid, account.gid, follow_symlinks=False)
+            except FileExistsError:
+                found = os.lstat(path)
+                is_own = found.st_uid == account.uid or not open_to_all
+                if not (shared and is_own and stat.S_ISDIR(found.st_mode)):
+                    raise
+            if not open_to_all:
+                os.chown(path, account.uid, account.gid, follow_symlinks=False)
 
 
 def remove(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> None:
@@ -46,9 +46,11 @@ def remove(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> 
 
 
 def _removed(path: str) -> bool:
-    with contextlib.suppress(OSError):
+    try:
         os.rmdir(path)
-    return not os.path.lexists(path)
+    except OSError:
+        return not os.path.lexists(path)
+    return True
 
 
 def empty(path: str, account: Account) -> None:

@@ -23,7 +23,7 @@ from collections.abc import Callable
 from . import accounts, hooks, launch, room, scratch, spares
 from .checkpoints import Checkpoints
 from .confinement import Enclosure
-from .protocol import Checkpointing, LineReader
+from .protocol import Checkpointing
 from .sessions import MAIN, Door
 from .spool import Spool
 from .supervisor import Supervisor, adopt_orphans
@@ -187,16 +187,15 @@ class Shepherd(Supervisor):
             os.close(reading)
 
     def _hear_launcher(self, reading: int) -> None:
-        reader = LineReader()
-        while True:
-            if not select.select([reading], [], [], LAUNCH_SECONDS)[0]:
-                raise launch.LaunchError("the job's directory or output files do not answer")
+        said = b""
+        while answers := select.select([reading], [], [], LAUNCH_SECONDS)[0]:
             if not (data := os.read(reading, 65536)):
-                return
-            for line in reader.feed(data):
-                if "error" in line:
-                    raise launch.LaunchError(line["error"])
-                self.result.update(line)
+                break
+            said += data
+        *paths, error = said.decode("utf-8", "surrogatepass").split("\0")
+        self.result.update(zip(("stdout", "stderr"), paths))
+        if error or not answers:
+            raise launch.LaunchError(error or "the job's directory or output files do not answer")
 
     def _start_keeper(self, name: str, connections: int) -> int:
         is_main = name == MAIN and self.order["interactive"] and not self.pid

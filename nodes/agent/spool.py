@@ -90,8 +90,10 @@ class Spool:
 
     def record(self, attempt: int, entry: Message) -> None:
         # The leading line end keeps an entry apart from one that a full disk cut short.
-        with open(self.journal(attempt), "ab") as file:
-            file.write(b"\n" + encode(entry))
+        data = b"\n" + encode(entry)
+        with open(self.journal(attempt), "ab", buffering=0) as file:
+            while data:
+                data = data[file.write(data) :]
 
     def sync(self, attempt: int) -> None:
         try:
@@ -138,8 +140,8 @@ class Spool:
     def read(self, attempt: int) -> dict[str, Message]:
         """The whole entries of a journal, by type."""
         entries = {}
-        with open(self.journal(attempt), "rb") as lines:
-            for line in filter(bytes.strip, lines):
+        with open(self.journal(attempt), "rb", buffering=0) as file:
+            for line in filter(None, file.read().split(b"\n")):
                 with contextlib.suppress(ValueError):
                     entry = json.loads(line)
                     entries[entry["type"]] = entry

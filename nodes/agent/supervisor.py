@@ -33,7 +33,9 @@ def adopt_orphans() -> int:
     _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # Caught and not ignored, so that an exec restores them with no work of the child's.
+    for number in (signal.SIGCHLD, signal.SIGPIPE):
+        signal.signal(number, lambda *_: None)
     return child_ended
 
 

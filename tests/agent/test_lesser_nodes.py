@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nodes.agent import scope
+from nodes.agent import scope, spares
 from tests.agent.trials import state_of
 from tests.support import needs
 from tests.support.site import Shell
@@ -82,6 +82,44 @@ def test_a_job_runs_on_its_cpus_and_leaves_only_its_output(sh):
     assert sh.read("out") == sh(f"qcat {job_id}") == "1\né\n"
     assert not is_alive(int(sh.read("stray")))
     assert list(sh.site.scratch.iterdir()) == []
+
+
+def shepherd_of(sh, script="true"):
+    """Runs a job. Returns its shepherd's pid, and the record of its attempt."""
+    job_id = sh.finish("sbatch -o out", f"#!/bin/sh\necho $PPID > pid\n{script}")
+    return int(sh.read("pid")), sh.site.api("GET", f"jobs/{job_id}/attempts/").json()["results"][0]
+
+
+def test_a_spare_shepherd_brings_nothing_from_its_last_job(sh):
+    hog = "x = b'x' * 100_000_000\nimport time\nwhile time.process_time() < .3: pass"
+    look = "ls /proc/$$/fd; grep SigIgn /proc/$$/status"
+
+    def two_jobs_of_one_shepherd():
+        first, before = shepherd_of(sh, f'/usr/bin/python3 -IS -c "{hog}"')
+        second, after = shepherd_of(sh, look)
+        return first == second and (before, after)
+
+    before, after = until(two_jobs_of_one_shepherd)
+    assert before["peak_mem_bytes"] > 100e6 > 50e6 > after["peak_mem_bytes"]
+    assert before["cpu_seconds"] > 0.29 > after["cpu_seconds"]
+    assert sh.read("out").split() == ["0", "1", "10", "2", "SigIgn:", "0" * 16]
+
+
+def test_a_killed_spare_costs_no_job_and_no_spare_outlives_the_daemon(sh):
+    os.kill(spare := shepherd_of(sh)[0], signal.SIGKILL)
+    until(lambda: not is_alive(spare))
+    spare, attempt = shepherd_of(sh, "cut -d' ' -f4 /proc/$PPID/stat")
+    assert attempt["exit_status"] == 0
+    connections = sh.site.log().count("is connected")
+    os.kill(int(sh.read("out")), signal.SIGKILL)
+    until(lambda: not is_alive(spare), "the spare to leave")
+    until(lambda: sh.site.log().count("is connected") > connections, "a new daemon")
+
+
+def test_an_order_too_large_for_a_spare_gets_a_new_shepherd(sh):
+    spare, _ = shepherd_of(sh)
+    shepherd, attempt = shepherd_of(sh, f"# {'x' * spares.MOST_BYTES}\necho whole")
+    assert (shepherd != spare, attempt["exit_status"], sh.read("out")) == (True, 0, "whole\n")
 
 
 def test_the_walltime_ends_a_job_that_ignores_the_first_signal(sh):

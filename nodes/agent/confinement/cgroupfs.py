@@ -50,8 +50,13 @@ def own_places() -> dict[str, Place]:
 
 
 def read(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return os.fsdecode(file.read())
+    descriptor, data = os.open(path, os.O_RDONLY), b""
+    try:
+        while piece := os.read(descriptor, 16384):
+            data += piece
+    finally:
+        os.close(descriptor)
+    return os.fsdecode(data)
 
 
 def write(path: str, value: object) -> None:

@@ -9,8 +9,6 @@ The directory is touched with the user's rights alone.
 from __future__ import annotations
 
 import errno
-import hashlib
-import hmac
 import json
 import os
 import stat
@@ -29,6 +27,10 @@ _MOST_SEAL_BYTES = 64 << 20
 
 class Parcel:
     def __init__(self, path: str, account: Account, key: str) -> None:
+        import hashlib  # Not at the top: OpenSSL would add 4 MB to the daemon, and slow every fork.
+        import hmac
+
+        self._sha256, self._hmac = hashlib.sha256, hmac
         self.path, self.account, self.key = path, account, key
         self.contents: dict[str, tuple[int, str]] = {}
 
@@ -49,7 +51,7 @@ class Parcel:
         return open(self._open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb")
 
     def _signature(self, text: bytes) -> bytes:
-        return hmac.new(self.key.encode(), text, "sha256").hexdigest().encode()
+        return self._hmac.new(self.key.encode(), text, "sha256").hexdigest().encode()
 
     def empty(self) -> None:
         """Remove what a dump that failed has left."""
@@ -60,7 +62,7 @@ class Parcel:
                 os.unlink(f"{self.path}/{name}")
 
     def add(self, name: str, source: BinaryIO) -> None:
-        digest, size = hashlib.sha256(), 0
+        digest, size = self._sha256(), 0
         # With the user's rights while writing too, or root's would pass the user's quota.
         with self._create(name) as file, self.account.borrowed():
             while chunk := source.read(_CHUNK_BYTES):
@@ -78,7 +80,7 @@ class Parcel:
         """The facts that it was sealed with."""
         with open(self._open(SEAL, os.O_RDONLY), "rb") as file:
             signature, _, text = file.read(_MOST_SEAL_BYTES).partition(b"\n")
-        if not hmac.compare_digest(signature, self._signature(text)):
+        if not self._hmac.compare_digest(signature, self._signature(text)):
             raise RefusedError("its seal has been changed, or is that of another job")
         facts: Message = json.loads(text)
         if facts["format"] != FORMAT:
@@ -88,7 +90,7 @@ class Parcel:
 
     def copy(self, name: str, target: BinaryIO) -> None:
         """What was written to `target` is to be believed only once this has returned."""
-        digest, (left, expected) = hashlib.sha256(), self.contents[name]
+        digest, (left, expected) = self._sha256(), self.contents[name]
         with open(self._open(name, os.O_RDONLY), "rb") as file:
             while chunk := file.read(min(left, _CHUNK_BYTES)):
                 digest.update(chunk)
