@@ -8,6 +8,7 @@ what was meant for an earlier one is dropped, since the caller settles all at ea
 
 import os
 import queue
+import resource
 import threading
 import time
 from collections import deque
@@ -92,6 +93,13 @@ def _write(stream: Stream, outbox: Outbox) -> None:
     stream.close()
 
 
+def _allow_descriptors(links: int) -> None:
+    """The usual limit of 1,024 would do for a few hundred nodes."""
+    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if now < (wanted := min(2 * links + 256, most)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+
+
 class Links:
     def __init__(self, epoch: int) -> None:
         self._epoch = epoch
@@ -105,6 +113,7 @@ class Links:
 
     def keep(self, targets: Mapping[int, Target]) -> set[int]:
         """Hold links to just these nodes. Returns those whose link was closed."""
+        _allow_descriptors(len(targets))
         stale = {node for node, link in self._links.items() if targets.get(node) != link.target}
         for node in stale:
             self._links.pop(node).close()

@@ -5,12 +5,13 @@ from datetime import datetime
 from typing import Any
 
 from nodes.models import Node
+from scheduling.dialects.spec import JobSpec
 from scheduling.models import Attempt, Job
 from scheduling.planner.backlog import Kind
 from scheduling.planner.board import Board, Run
-from scheduling.planner.cluster import FOR_EVER, Amounts
+from scheduling.planner.cluster import FOR_EVER, Amounts, Cluster
 from scheduling.planner.demand import demand_of
-from scheduling.planner.matching import need_of
+from scheduling.planner.matching import Need, bound_memory, need_of
 from scheduling.refusals import Refusal
 from scheduling.site_view import SiteView
 from scheduling.states import State
@@ -52,26 +53,36 @@ def run_of(attempt: Attempt, view: SiteView, now: datetime) -> Run:
 
 
 def kind_of(job: Job, view: SiteView, detour: dict[str, Any] | None = None) -> Kind:
-    spec, cluster = job.spec, view.cluster
-    try:
-        demand = demand_of(spec, cluster.resources)
-    except Refusal:  # An admin has removed a resource that it asks for, so nothing suits it.
-        chunks = [replace(chunk, resources={}) for chunk in spec.chunks]
-        demand = demand_of(
-            replace(spec, chunks=chunks, job_resources={}, node_resources={}, queues=[]), {}
-        )
+    shape, cluster = job.shape, view.cluster
+    need = _need(shape, cluster)
     if detour:
         avoid, to = set(detour["avoid"]), set(detour["to"])
         avoided = (h.id for h in cluster.hosts if h.name in avoid or (to and h.name not in to))
-        demand = replace(demand, avoided=frozenset(avoided))
-    owner, may_be_cut = view.owner(job.owner_id, job.project_id), bool(spec.reservation)
+        need = need_of(cluster, replace(need.demand, avoided=frozenset(avoided)))
+    owner, may_be_cut = view.owner(job.owner_id, job.project_id), bool(shape.reservation)
     seconds = job.walltime_seconds or FOR_EVER
-    return Kind(need_of(cluster, demand), owner, seconds, may_be_cut and spec.walltime_is_default)
+    return Kind(need, owner, seconds, may_be_cut and shape.walltime_is_default)
+
+
+def _need(shape: JobSpec, cluster: Cluster) -> Need:
+    if known := cluster.memo.get(key := ("shape", id(shape))):
+        return known[0]  # type: ignore[no-any-return]
+    try:
+        demand = demand_of(shape, cluster.resources)
+    except Refusal:  # An admin has removed a resource that it asks for, so nothing suits it.
+        chunks = [replace(chunk, resources={}) for chunk in shape.chunks]
+        demand = demand_of(
+            replace(shape, chunks=chunks, job_resources={}, node_resources={}, queues=[]), {}
+        )
+    bound_memory(cluster)
+    need = need_of(cluster, demand)
+    cluster.memo[key] = need, shape  # While the shape is kept, no other can have its id.
+    return need
 
 
 def waiting_since(job: Job, view: SiteView) -> float:
     """A job with a negative priority of its own counts as that many points younger."""
-    return job.submitted_at.timestamp() + view.cluster.policy.seconds(max(-job.spec.priority, 0))
+    return job.submitted_at.timestamp() + view.cluster.policy.seconds(max(-job.shape.priority, 0))
 
 
 def open_attempts() -> list[Attempt]:

@@ -32,10 +32,11 @@ def startable(job: Job) -> int:
     """How many of a job's tasks its own rules would let start now."""
     queued = [task for task in job.live if task.state == State.QUEUED]
     count = sum(len(task.indices) for task in queued)
-    limit = 1 if job.spec.array_in_order else job.array_limit
+    in_order = bool(job.array) and job.shape.array_in_order
+    limit = 1 if in_order else job.array_limit
     if count and limit:
         count = min(count, limit - sum(task.state in ACTIVE for task in job.live))
-    if count > 0 and job.spec.array_in_order:
+    if count > 0 and in_order:
         count = min(job.live, key=lambda task: task.first_index).state == State.QUEUED
     return max(count, 0)
 

@@ -1,6 +1,7 @@
 """The loop's copy of balances, members' standing and fair share."""
 
 import time
+from collections.abc import Iterable
 from datetime import datetime
 
 from django.utils import timezone
@@ -50,12 +51,12 @@ class Books:
             self.balances[project] = balance[0] - cores, balance[1] - gpus
 
     def rank(
-        self, backlog: Backlog, uncharged: list[Attempt], view: SiteView, now: datetime
+        self, backlog: Backlog, uncharged: Iterable[Attempt], view: SiteView, now: datetime
     ) -> None:
         """Bring the backlog's order up to date, at a small fraction of the loop's time."""
         began = time.monotonic()
         if backlog.lanes and (began >= self._shares_due or self.owners - backlog.factors.keys()):
-            self.owners = {kind.owner for kind in backlog.lanes}
+            self.owners = set(backlog.of_owner)
             standings = ledger.shares(view, uncharged, self.owners, now).standings()
             backlog.set_factors(fair_tree.factors(standings))
             self._shares_due = began + max(SHARE_SECONDS, 50 * (time.monotonic() - began))

@@ -1,5 +1,6 @@
 """The loop's side of the nodes: their links, their condition, and what is to be said to them."""
 
+import json
 import logging
 import math
 import time
@@ -13,13 +14,14 @@ from nodes.agent.protocol import UNTIL_ROOM, Message
 from nodes.links import Links
 from nodes.models import Node
 from scheduling import audit
-from scheduling.models import Attempt
+from scheduling.models import Attempt, statements
 from scheduling.planner.cluster import Amounts
 from scheduling.refusals import printable
 from scheduling.site_view import SiteView
 
 log = logging.getLogger(__name__)
 _CHANGING = {"load", "mem_free", "swap_free"}
+_SAVE_FACTS = "UPDATE nodes_node SET facts = %s WHERE id = %s"
 LOAD_SECONDS = 30
 ROOM_SECONDS = 4  # Between looks at a full disk: once in each of the leader's heartbeats.
 
@@ -47,7 +49,11 @@ class Fleet:
         self.links = Links(epoch)
         self.contacts: dict[int, Contact] = {}
         self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
+        self.unconnected: set[int] = set()
         self._has_changed = False
+        self._available: dict[int, Amounts] | None = None  # Until a node's condition changes.
+        self._full: list[Node] = []
+        self._check_at = 0.0
         Node.objects.update(connected=False)
 
     def follow(self, view: SiteView) -> None:
@@ -56,6 +62,11 @@ class Fleet:
         Node.objects.filter(pk__in=closed).update(connected=False)
         kept = {pk: contact for pk, contact in self.contacts.items() if pk not in closed}
         self.contacts = {pk: kept.get(pk) or Contact() for pk in view.nodes}
+        self.unconnected = {pk for pk, contact in self.contacts.items() if not contact.incarnation}
+        self._full = [
+            n for n in view.nodes.values() if n.drained and n.comment.endswith(UNTIL_ROOM)
+        ]
+        self._available, self._check_at = None, 0
         for node in view.nodes.values():
             self._set_harvest(node)
 
@@ -69,6 +80,8 @@ class Fleet:
     def welcomed(self, node: Node, message: Message) -> None:
         facts = message["facts"]
         self.contacts[node.pk] = Contact(message["incarnation"], facts, tried=True)
+        self.unconnected.discard(node.pk)
+        self._available, self._check_at = None, 0
         changes = {"connected": True, "facts": facts, "last_error": "", "offered_key": ""}
         Node.objects.filter(pk=node.pk).update(**changes)
         log.info("node %s is connected", node)
@@ -94,19 +107,21 @@ class Fleet:
             log.info("node %s has room again", Node.objects.get(pk=node_id))
             self._has_changed = True
 
-    def _look_for_room(self, view: SiteView, now: float) -> None:
-        for pk, node in view.nodes.items():
-            if node.drained and node.comment.endswith(UNTIL_ROOM):
-                contact = self.contacts[pk]
-                if contact.incarnation and now - contact.looked_at >= ROOM_SECONDS:
-                    contact.looked_at = now
-                    self.say(pk, {"type": "look", "scratch": node.scratch})
+    def _look_for_room(self, now: float) -> None:
+        for node in self._full:
+            contact = self.contacts[node.pk]
+            if contact.incarnation and now - contact.looked_at >= ROOM_SECONDS:
+                contact.looked_at = now
+                self.say(node.pk, {"type": "look", "scratch": node.scratch})
 
     def check_health(self, view: SiteView) -> None:
         """A node is checked when it connects and when it is resumed, and then at intervals."""
         site, now = view.site, time.monotonic()
-        self._look_for_room(view, now)
-        for pk, contact in self.contacts.items() if site.health_check else ():
+        self._look_for_room(now)
+        if not site.health_check or now < self._check_at:
+            return
+        self._check_at = now + min(site.health_check_interval_seconds, 1)
+        for pk, contact in self.contacts.items():
             if (node := view.nodes[pk]).drained or node.cpus == 0 or not contact.incarnation:
                 contact.checked_at = -math.inf
             elif now - contact.checked_at >= site.health_check_interval_seconds:
@@ -118,6 +133,8 @@ class Fleet:
         contact, error = self.contacts[node.pk], printable(message["message"])
         if contact.incarnation:
             contact.incarnation, contact.silent_since = "", time.monotonic()
+            self.unconnected.add(node.pk)
+            self._available = None
         self._unsent.pop(node.pk, None)
         if error != contact.error:
             changes = {
@@ -134,26 +151,28 @@ class Fleet:
         contact.facts.update(facts)
         if time.monotonic() - contact.saved_at > LOAD_SECONDS:
             contact.saved_at = time.monotonic()
-            Node.objects.filter(pk=node_id).update(facts=contact.facts)
+            statements.run(_SAVE_FACTS, [json.dumps(contact.facts), node_id])
 
     def learn(self, node_id: int, facts: Message) -> None:
         """Facts that others must see at once."""
-        self.contacts[node_id].saved_at = -math.inf
+        self.contacts[node_id].saved_at, self._available = -math.inf, None
         self.heard(node_id, facts)
 
     def available(self, view: SiteView) -> dict[int, Amounts]:
-        return {
-            pk: contact.facts
-            for pk, contact in self.contacts.items()
-            if contact.incarnation and pk in view.cluster.sizes
-            if not view.nodes[pk].objection(contact.facts)
-        }
+        if self._available is None:
+            self._available = {
+                pk: contact.facts
+                for pk, contact in self.contacts.items()
+                if contact.incarnation and pk in view.cluster.sizes
+                if not view.nodes[pk].objection(contact.facts)
+            }
+        return self._available
 
     def silent_for(self, seconds: float) -> Iterator[int]:
         """The time counts only while this leader has been listening."""
-        for pk, contact in self.contacts.items():
-            silence = time.monotonic() - contact.silent_since
-            if not contact.incarnation and silence >= seconds and contact.tried:
+        since = time.monotonic() - seconds
+        for pk in self.unconnected:
+            if (contact := self.contacts[pk]).tried and contact.silent_since <= since:
                 yield pk
 
     def say(self, node_id: int, *messages: Message) -> None:

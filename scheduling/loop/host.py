@@ -119,7 +119,8 @@ def _lead(post: wake.Post, stop: int) -> None:
         due = time.monotonic() + leader.patience()
         while True:
             signal.alarm(WATCHDOG_SECONDS)  # Ends this worker if a pass hangs.
-            ready = dict(poll.poll(max(0, due - time.monotonic()) * 1000))
+            pause = min(leader.between_passes(), due - time.monotonic())
+            ready = dict(poll.poll(max(0, pause) * 1000))
             if stop in ready:
                 signal.alarm(0)
                 return

@@ -7,7 +7,8 @@ every result that was not acknowledged, so nothing here needs to be undone.
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 from django.db.models import F
 from django.utils import timezone
@@ -20,7 +21,9 @@ from scheduling.lifecycle.turn import empty_inbox, take_turn
 from scheduling.loop import orders, wake, workstations
 from scheduling.loop.balancer import Balancer
 from scheduling.loop.books import Books
+from scheduling.loop.explainer import Explainer
 from scheduling.loop.fleet import Fleet
+from scheduling.loop.garbage import Collector
 from scheduling.loop.live import Live
 from scheduling.loop.losses import Losses
 from scheduling.loop.reports import Reports
@@ -34,6 +37,7 @@ HEARTBEAT_SECONDS = 5  # A standby deposes a leader that misses several: see wak
 FIRST_CONTACT_SECONDS = 5  # How long the nodes get before the site is called ready without them.
 # A short job's end follows its start so closely that one pass can record both.
 _CAN_WAIT = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "started": 0.025}
+MOST_WAITING_REPORTS = 50  # Or on a large site the next start would wait for thousands.
 
 
 class DeposedError(RuntimeError):
@@ -58,6 +62,7 @@ class Leader:
         self.losses = Losses(self.live, self.fleet)
         self.balancer = Balancer(self.live, self.fleet)
         self.reports = Reports(self.live, self.fleet, self.books)
+        self._explainer, self._collector = Explainer(self._turn), Collector()
         log.info("leading, in epoch %d", self.epoch)
 
     def patience(self) -> float:
@@ -65,11 +70,9 @@ class Leader:
         if not self._has_read_all:
             return 0
         seconds = self._beat_at + HEARTBEAT_SECONDS - time.monotonic() if self._beat_at else 0.25
-        deadline = min(
-            self.live.next_deadline, self.starter.look_again_at, self.starter.forecast_at
-        )
+        deadline = min(self.live.next_deadline, self.starter.look_again_at)
         seconds = min(seconds, deadline - time.time())
-        if any(not contact.incarnation for contact in self.fleet.contacts.values()):
+        if self.fleet.unconnected:
             seconds = min(seconds, 1)
         return max(seconds, 0)
 
@@ -82,12 +85,26 @@ class Leader:
             else:
                 fresh.append((node_id, message))
         self._heard += fresh
+        if len(self._heard) >= MOST_WAITING_REPORTS:
+            return 0
         return min((_CAN_WAIT.get(message["type"], 0) for _, message in fresh), default=math.inf)
 
-    def run_pass(self) -> None:
+    def between_passes(self) -> float:
+        """Do a little of the work that can wait. Returns the seconds until there is more."""
+        if not self._has_read_all:
+            return math.inf
+        self._collector.tend()
+        return self._explainer.work(self.starter)
+
+    @contextmanager
+    def _turn(self) -> Iterator[Turn]:
         with take_turn() as turn:
             if turn.epoch != self.epoch:
                 raise DeposedError(f"the epoch is {turn.epoch}, not {self.epoch}")
+            yield turn
+
+    def run_pass(self) -> None:
+        with self._turn() as turn:
             self._follow_settings(turn.settings_version)
             batch = Batch(turn, self.view, Actor())
             self._hear_users(batch)
@@ -152,7 +169,7 @@ class Leader:
         self.waiters.read(batch, fresh)
         for job in fresh:
             self._track(job)
-            if job.spec.immediate and job.live:
+            if job.shape.immediate and job.live:
                 batch.touch(job)
 
     # Nodes
@@ -190,7 +207,7 @@ class Leader:
         for node_id in list(self.losses.nodes(self.view)):
             self.reports.lose(batch, node_id)
         for job in [self.live.jobs[job_id] for job_id in self.live.in_reservations]:
-            window = self.view.cluster.reservations.get(job.spec.reservation)
+            window = self.view.cluster.reservations.get(job.shape.reservation)
             if not (window and window.current(int(batch.now.timestamp()))):
                 self._close_reservation(batch, job)
 
@@ -213,7 +230,6 @@ class Leader:
         for attempt in self.starter.start_jobs(batch):
             self.reports.unsent += [(attempt, node_id) for node_id in attempt.node_ids]
         self._give_up_immediate_jobs(batch)
-        self.starter.explain(batch)
         self._pass_on(order for _, order in batch.orders)
 
     def _give_up_immediate_jobs(self, batch: Batch) -> None:
@@ -247,7 +263,7 @@ class Leader:
 
     def _beat(self) -> None:
         now = time.monotonic()
-        all_tried = all(contact.tried for contact in self.fleet.contacts.values())
+        all_tried = all(self.fleet.contacts[pk].tried for pk in self.fleet.unconnected)
         ready = self._beat_at or all_tried or now - self._began > FIRST_CONTACT_SECONDS
         if ready and (not self._beat_at or now - self._beat_at >= HEARTBEAT_SECONDS):
             self._beat_at = now

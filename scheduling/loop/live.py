@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Hashable, Iterator
 from datetime import UTC, datetime
+from operator import attrgetter
 
 from django.db.models import QuerySet
 
@@ -43,7 +44,9 @@ class Live:
         for attempt in before:
             self.close(attempt)
         self.jobs[job.id] = job
-        (self.in_reservations.add if job.spec.reservation else self.in_reservations.discard)(job.id)
+        self.in_reservations.discard(job.id)
+        if job.shape.reservation:
+            self.in_reservations.add(job.id)
         for task in job.live:
             if task.attempt:
                 self.book(task.attempt, now)
@@ -72,7 +75,9 @@ class Live:
         self.board.remove(key)
 
     def on_node(self, node_id: int) -> list[Attempt]:
-        return [attempt for attempt in self.attempts.values() if node_id in attempt.node_ids]
+        """Those that have been saved, the oldest first."""
+        found = (self.by_key[key] for key in self.board.on_host.get(node_id, ()))
+        return sorted((attempt for attempt in found if attempt.pk), key=attrgetter("pk"))
 
     def payloads(self, job_ids: set[int]) -> dict[int, Payload]:
         """An array's is kept for its later tasks."""

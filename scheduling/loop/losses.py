@@ -34,8 +34,7 @@ class Losses:
     def nodes(self, view: SiteView) -> Iterator[int]:
         """Those that have been silent for the grace time and, if the site can, been fenced."""
         overdue = set(self.fleet.silent_for(view.site.node_grace_seconds))
-        if overdue:
-            overdue &= {node for a in self.live.attempts.values() for node in a.node_ids}
+        overdue = {node for node in overdue if self.live.board.on_host.get(node)}
         if self._holds_back(view, bool(overdue)):
             overdue = {node for node in overdue if view.nodes[node].drained}
         for node in [node for node in self._fencings if node not in overdue]:

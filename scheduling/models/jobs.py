@@ -7,7 +7,7 @@ import copy
 import json
 from collections import Counter
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
@@ -33,6 +33,19 @@ def spec_adapter() -> "TypeAdapter[JobSpec]":
     from pydantic import TypeAdapter
 
     return TypeAdapter(JobSpec)
+
+
+# What tells one job from the next, and has no bearing on where it can run.
+_OWN_FIELDS = frozenset(
+    {"name", "project", "labels", "walltime_seconds", "array", "array_as_given", "array_limit"}
+    | {"not_before", "submit_dir", "submit_host", "command", "workdir", "interpreter", "stdin"}
+    | {"stdout", "stderr", "staging", "mail_events", "mail_to", "earlier"}
+)
+
+
+@lru_cache(maxsize=4096)
+def _shape(text: str) -> JobSpec:
+    return spec_adapter().validate_python(json.loads(text))
 
 
 class Job(models.Model):
@@ -121,7 +134,16 @@ class Job(models.Model):
     def spec(self) -> JobSpec:
         return spec_adapter().validate_python(json.loads(self.spec_json))
 
+    @cached_property
+    def shape(self) -> JobSpec:
+        """Its spec less `_OWN_FIELDS`, for scheduling. Like jobs share one: never change it."""
+        fields = json.loads(self.spec_json).items()
+        return _shape(
+            json.dumps({name: value for name, value in fields if name not in _OWN_FIELDS})
+        )
+
     def set_spec(self, spec: JobSpec) -> None:
+        self.__dict__.pop("shape", None)
         self.spec = spec
         self.spec_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
         self.name, self.dialect, self.task_count = spec.name, spec.dialect, len(spec.indices)

@@ -53,6 +53,7 @@ class Backlog:
     def __init__(self, cluster: Cluster, factors: Mapping[Owner, float] | None = None) -> None:
         self.cluster, self.factors = cluster, factors or {}
         self.lanes: dict[Kind, Lane] = {}
+        self.of_owner: dict[Owner, set[Lane]] = {}
         self.heads: dict[Need, list[Head]] = {}
         self.entries: dict[int, tuple[Lane, Waiter]] = {}
 
@@ -64,10 +65,13 @@ class Backlog:
         self.remove(waiter.job)
         if not (lane := self.lanes.get(kind)):
             lane = self.lanes[kind] = Lane(kind, self._lead(kind))
-        self._unlist(lane)
+            self.of_owner.setdefault(kind.owner, set()).add(lane)
+        if is_head := not lane.waiters or waiter < lane.waiters[0]:
+            self._unlist(lane)
         insort(lane.waiters, waiter)
         self.entries[waiter.job] = lane, waiter
-        insort(self.heads.setdefault(kind.need, []), lane.head())
+        if is_head:
+            insort(self.heads.setdefault(kind.need, []), lane.head())
 
     def remove(self, job: int) -> None:
         if entry := self.entries.pop(job, None):
@@ -79,6 +83,9 @@ class Backlog:
                 insort(self.heads[need], lane.head())
             else:
                 del self.lanes[lane.kind]
+                self.of_owner[lane.kind.owner].remove(lane)
+                if not self.of_owner[lane.kind.owner]:
+                    del self.of_owner[lane.kind.owner]
                 if not self.heads[need]:
                     del self.heads[need]
 

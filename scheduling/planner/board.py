@@ -88,6 +88,13 @@ class Board:
         other.open, other.use = self.open.copy(), self.use.copy()
         return other
 
+    def frozen(self) -> "Board":
+        """A copy that no later change to this one reaches."""
+        other = self.draft()
+        other.runs, other.paused = self.runs.copy(), self.paused.copy()
+        other.on_host = defaultdict(set, {host: keys.copy() for host, keys in self.on_host.items()})
+        return other
+
     def put(self, run: Run) -> None:
         self.remove(run.key)
         self.runs[run.key] = run

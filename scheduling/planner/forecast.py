@@ -3,12 +3,14 @@
 An estimate supposes that every job runs for its whole walltime, and that no new job comes first.
 """
 
-from collections.abc import Callable, Sequence
+import heapq
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from scheduling import units
-from scheduling.planner.backlog import Backlog, Kind, Walk
+from scheduling.planner.backlog import Backlog, Kind, Lane, Waiter, Walk
 from scheduling.planner.board import set_aside
 from scheduling.planner.cluster import CPUS, FOR_EVER, MEM
 from scheduling.planner.limits import Reason
@@ -21,6 +23,7 @@ from scheduling.planner.search import Search, Snapshot, Start
 HOST_VISITS = 10_000  # So many hosts are searched in all, to place the first jobs one by one.
 MOST_PLACED = 200
 CURVE_POINTS = 100
+JOBS_A_STEP = 1000
 
 
 class Prospect(NamedTuple):
@@ -38,13 +41,32 @@ class Forecast(NamedTuple):
 
 def forecast(snapshot: Snapshot, backlog: Backlog, now: int, also: int | None = None) -> Forecast:
     """The job `also` gets a prospect however far back it is."""
+    steps = forecasting(snapshot, backlog, now, also)
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        found: Forecast = end.value
+    return found
+
+
+def forecasting(
+    snapshot: Snapshot, backlog: Backlog, now: int, also: int | None = None
+) -> Generator[None, None, Forecast]:
+    """The same in short steps. The backlog is read in the first, and may change between them."""
     reasons = _Reasons(Search(snapshot, now))
     seer = _Seer(snapshot, backlog, now)
-    seer.place_the_first()
-    if also is not None and also not in seer.prospects and also in backlog.entries:
-        seer.place(also, backlog.entries[also][0].kind)
-    by_kind = {kind: reasons.of(kind) for kind in backlog.lanes}
-    return Forecast(by_kind, seer.prospects, seer.curve(), seer.protected)
+    kinds, entries = list(backlog.lanes), list(backlog.entries.values())
+    asked = backlog.entries.get(also) if also is not None else None
+    yield from seer.place_the_first()
+    if asked and also not in seer.prospects:
+        seer.place(asked[1].job, asked[0].kind)
+    by_kind = {}
+    for kind in kinds:
+        by_kind[kind] = reasons.of(kind)
+        yield
+    curve = yield from seer.curve(entries)
+    return Forecast(by_kind, seer.prospects, curve, seer.protected)
 
 
 class _Reasons:
@@ -99,17 +121,24 @@ class _Seer:
         self.prospects: dict[int, Prospect] = {}
         self.latest = now
 
-    def place_the_first(self) -> None:
+    def place_the_first(self) -> Iterator[None]:
         hosts = len(self.backlog.cluster.hosts) or 1
-        budget, walk = max(self.depth, min(MOST_PLACED, HOST_VISITS // hosts)), Walk(self.backlog)
-        for kind, waiter in walk:
+        budget, walk = (
+            max(self.depth, min(MOST_PLACED, HOST_VISITS // hosts), 1),
+            Walk(self.backlog),
+        )
+        first = []
+        for entry in islice(walk, budget):
+            first.append(entry)
+            walk.go_on()
+        for kind, waiter in first:
             for _ in range(min(waiter.tasks, max(self.depth, 10))):
+                yield
                 budget -= 1
                 if not self.place(waiter.job, kind):
                     break
             if budget <= 0:
                 break
-            walk.go_on()
 
     def place(self, job: int, kind: Kind) -> bool:
         firm, need = self.firm, kind.need
@@ -186,23 +215,30 @@ class _Seer:
                 ways.append(f"{units.size_text(count * step * copies)} of memory")
         return f"It would start now with {', or with '.join(ways)}" if ways else ""
 
-    def curve(self) -> list[tuple[float, int]]:
+    def curve(
+        self, entries: list[tuple[Lane, Waiter]]
+    ) -> Generator[None, None, list[tuple[float, int]]]:
         cluster, up = self.backlog.cluster, self.firm.snapshot.available
         cores = sum(cluster.sizes[host][0] for host in up)
-        if not cores or len(self.prospects) == len(self.backlog.entries):
+        if not cores or not (count := len(entries) - len(self.prospects)):
             return []
-        work = sorted(
-            (
-                waiter.since - lane.lead,
-                waiter.tasks * set_aside(lane.kind.need.cpus, 0, lane.kind.seconds)[1],
+        parts = []
+        for first in range(0, len(entries), JOBS_A_STEP):
+            part = (
+                (
+                    waiter.since - lane.lead,
+                    waiter.tasks * set_aside(lane.kind.need.cpus, 0, lane.kind.seconds)[1],
+                )
+                for lane, waiter in entries[first : first + JOBS_A_STEP]
+                if waiter.job not in self.prospects
             )
-            for job, (lane, waiter) in self.backlog.entries.items()
-            if job not in self.prospects
-        )
-        points, ahead, every = [], 0, -(-len(work) // CURVE_POINTS)
-        for position, (rank, seconds) in enumerate(work, 1):
-            if position % every == 0 or position == len(work):
+            parts.append(sorted(part))
+            yield
+        points, ahead, every = [], 0, -(-count // CURVE_POINTS)
+        for position, (rank, seconds) in enumerate(heapq.merge(*parts), 1):
+            if position % every == 0 or position == count:
                 points.append((rank, self.latest + ahead // cores))
+                yield
             ahead += seconds
         return [point for point in points if point[1] < self.now + FOR_EVER // 2]
 

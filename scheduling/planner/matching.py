@@ -58,10 +58,14 @@ class Need:
         self.is_urgent, self.queue_points = (queue.urgent, queue.priority) if queue else (False, 0)
 
 
+def bound_memory(cluster: Cluster) -> None:
+    if len(cluster.memo) > _REMEMBERED:
+        cluster.memo.clear()
+
+
 def need_of(cluster: Cluster, demand: Demand) -> Need:
     if not (need := cluster.memo.get(demand)):
-        if len(cluster.memo) > _REMEMBERED:
-            cluster.memo.clear()
+        bound_memory(cluster)
         # Demands that differ only in size suit the same nodes.
         kind = replace(demand, pieces=(), each_node=(), first_node=(), slots=(), min_nodes=1)
         if (found := cluster.memo.get(kind)) is None:

@@ -11,7 +11,7 @@ from scheduling.planner.backlog import Kind
 from scheduling.planner.board import POOL, Board, Run
 from scheduling.planner.cluster import BOUNDLESS, Amounts, Vector
 from scheduling.planner.limits import NO_MEMBERS, Allowance, Balances, Members, allowance
-from scheduling.planner.matching import Choice, Need, lacking
+from scheduling.planner.matching import Choice, Need, bound_memory, lacking
 from scheduling.planner.placement import Grant, Room, least_granted, place, when_idle
 from scheduling.planner.timeline import Step, span
 
@@ -26,6 +26,11 @@ class Snapshot:
     balances: Balances = field(default_factory=dict)
     members: Members = NO_MEMBERS
 
+    def frozen(self) -> "Snapshot":
+        """For work that outlasts a pass."""
+        members = Members(dict(self.members.spent), frozenset(self.members.removed))
+        return Snapshot(self.board.frozen(), self.available, dict(self.balances), members)
+
     @cached_property
     def has_limits(self) -> bool:
         return bool(self.board.cluster.limits or self.balances or self.members.removed)
@@ -33,6 +38,7 @@ class Snapshot:
     @cached_property
     def _up(self) -> frozenset[int]:
         up = frozenset(self.available)
+        bound_memory(self.board.cluster)
         return self.board.cluster.memo.setdefault(up, up)  # type: ignore[no-any-return]
 
     def usable(self, need: Need) -> tuple[Choice, ...]:
