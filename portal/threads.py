@@ -2,23 +2,30 @@
 
 So slow downloads and dead nodes hold up no other request. Simply having many threads would not
 do, since each keeps a connection to the database.
+
+Work that many ask for at once, and that is all CPU, goes through a lane: it gets a few threads
+however much of it waits, and the rest stay free.
 """
 
 import queue
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from django.db import connections
+from django.db import close_old_connections, connections
 from gunicorn.workers.gthread import ThreadWorker
 
 from nodes import channels
 
 MOST_ASIDE = 300
 Work = tuple[Future[Any], Callable[[], Any]]
+# A thread waits this long for a busy one after each query, perhaps while it has the turn.
+SWITCH_SECONDS = 0.0005
+Result = TypeVar("Result")
 _own = threading.local()
 
 
@@ -28,12 +35,39 @@ def step_aside() -> bool:
     if pool:
         if not pool.places_aside.acquire(blocking=False):
             return False
+        _own.has_place = True
+        _leave_pool()
+    return True
+
+
+def _leave_pool() -> None:
+    if pool := getattr(_own, "pool", None):
         _own.pool = None
         pool.add_thread()
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
                 connection.close()
-    return True
+
+
+class Lane:
+    """One call at a time runs where it is. Others step aside, and queue for the lane's threads."""
+
+    def __init__(self, threads: int) -> None:
+        self._in_place, self._threads = threading.Lock(), ThreadPoolExecutor(threads)
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        if self._in_place.acquire(blocking=False):
+            try:
+                return work()
+            finally:
+                self._in_place.release()
+
+        def queued() -> Result:
+            close_old_connections()
+            return work()
+
+        _leave_pool()  # It takes no place from a download. gunicorn limits the connections.
+        return self._threads.submit(queued).result()
 
 
 class Threads(Executor):
@@ -63,7 +97,7 @@ class Threads(Executor):
         return tray.get()
 
     def _serve(self) -> None:
-        _own.pool = self
+        _own.pool, _own.has_place = self, False
         while _own.pool:
             future, call = self._next()
             if future.set_running_or_notify_cancel():
@@ -71,11 +105,13 @@ class Threads(Executor):
                     future.set_result(call())
                 except BaseException as error:
                     future.set_exception(error)
-        self.places_aside.release()
+        if _own.has_place:
+            self.places_aside.release()
         connections.close_all()
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
     def get_thread_pool(self) -> Threads:
         channels.step_aside = step_aside
+        sys.setswitchinterval(SWITCH_SECONDS)
         return Threads(self.cfg.threads)

@@ -1,16 +1,19 @@
 """What the nodes and queues have, what is in use, and what is booked ahead. Anyone may see it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from django.db.models import Count
+from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from nodes.models import Node
 from scheduling.models import Attempt, Job, Outlook
 from scheduling.planner.cluster import CPUS, FOR_EVER, GPUS, MEM
 from scheduling.site_view import SiteView
+
+_MOST_IDS = 10_000  # In one query.
 
 
 @dataclass
@@ -73,16 +76,32 @@ class Booking:
     cores: dict[str, int]  # By node.
 
 
-def nodes() -> list[NodeUse]:
-    used: dict[int, Counter[str]] = {}
-    for placement, preempted in Attempt.objects.filter(ended_at=None).values_list(
-        "placement", "preempted"
-    ):
+def open_attempts(near: Collection[str] | None = None) -> QuerySet[Attempt]:
+    """With `near`, those that may be on these nodes: all that span several, and no other's."""
+    attempts = Attempt.objects.filter(ended_at=None)
+    if near is None:
+        return attempts
+    nodes = Node.objects.filter(name__in=near).values_list("pk", flat=True)
+    found = attempts.filter(Q(node__in=list(nodes)) | Q(placement__1__isnull=False))
+    # By their ids, or PostgreSQL would expect so many that a join had better read every task.
+    ids = list(found.values_list("pk", flat=True)[: _MOST_IDS + 1])
+    return found if len(ids) > _MOST_IDS else attempts.filter(pk__in=ids)
+
+
+def in_use(attempts: QuerySet[Attempt]) -> defaultdict[int, Counter[str]]:
+    """What they hold, by node."""
+    used = defaultdict[int, Counter[str]](Counter)
+    alike = attempts.values_list("placement", "preempted").annotate(Count("id"))
+    for placement, preempted, count in alike:
         for part in placement:
-            amounts = {**part["amounts"], CPUS: 0} if preempted else part["amounts"]
-            used.setdefault(part["node"], Counter()).update(amounts)
-    rows = Node.objects.exclude(cpus=0)
-    return [_node(node, Amounts.of(used.get(node.pk, Counter()))) for node in rows]
+            for name, amount in part["amounts"].items():
+                used[part["node"]][name] += 0 if preempted and name == CPUS else amount * count
+    return used
+
+
+def nodes() -> list[NodeUse]:
+    used = in_use(open_attempts())
+    return [_node(node, Amounts.of(used[node.pk])) for node in Node.objects.exclude(cpus=0)]
 
 
 def _node(node: Node, used: Amounts) -> NodeUse:
@@ -123,10 +142,10 @@ def queues(view: SiteView, all_nodes: list[NodeUse]) -> list[QueueUse]:
     return found
 
 
-def bookings(view: SiteView, until: datetime) -> list[Booking]:
+def bookings(view: SiteView, until: datetime, near: Collection[str] | None = None) -> list[Booking]:
     """Running jobs last for their whole walltime here, as they do for the planner."""
     now, found = timezone.now(), []
-    running = Attempt.objects.filter(ended_at=None, preempted=False)
+    running = open_attempts(near).filter(preempted=False, task__ended_at=None)
     for attempt in running.select_related("job__owner", "task").defer("job__spec_json"):
         job, seconds = attempt.job, attempt.walltime_seconds
         ran = attempt.elapsed_seconds(now, attempt.task.state == "suspended")

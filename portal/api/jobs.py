@@ -11,6 +11,7 @@ from rest_framework.views import APIView
 from portal import intake
 from portal.api.access import caller
 from portal.api.one_job import JobAction, OneJob, Output, OutputQuery
+from portal.api.paging import ByIdsFirst
 from portal.api.serializers import JobSummary, NewJob, expectation
 from portal.job_filter import SUMMARIES, JobFilter
 from scheduling import outlook, site_view
@@ -48,6 +49,7 @@ class Jobs(generics.ListAPIView[Job]):
     """Everyone's jobs, newest first."""
 
     queryset, serializer_class, filterset_class = SUMMARIES, JobSummary, JobFilter
+    pagination_class = ByIdsFirst
 
     @extend_schema(
         request=NewJob,

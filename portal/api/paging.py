@@ -25,13 +25,16 @@ class Position(serializers.Serializer[None]):
 class ById(BasePagination):
     """By id and not by offset, so that a page costs the same however far back it is."""
 
+    def newest(self, queryset: QuerySet[Any], count: int) -> list[Any]:
+        return list(queryset[:count])
+
     def paginate_queryset(  # type: ignore[override]
         self, queryset: QuerySet[Any], request: Request, view: APIView | None = None
     ) -> list[Any]:
         (position := Position(data=request.query_params)).is_valid(raise_exception=True)
         limit, before = map(position.validated_data.get, ("limit", "before"))
         rest = queryset.filter(pk__lt=before) if before else queryset
-        rows, self.headers = list(rest.order_by("-pk")[: limit + 1]), {}
+        rows, self.headers = self.newest(rest.order_by("-pk"), limit + 1), {}
         if len(rows) > limit:
             url = replace_query_param(request.build_absolute_uri(), "before", rows[limit - 1].pk)
             self.headers["Link"] = f'<{url}>; rel="next"'
@@ -47,3 +50,10 @@ class ById(BasePagination):
             for name, field in Position().fields.items()
             if isinstance(field, serializers.IntegerField)
         ]
+
+
+class ByIdsFirst(ById):
+    """For a long table. The search asks for ids alone, which an index can give without the rows."""
+
+    def newest(self, queryset: QuerySet[Any], count: int) -> list[Any]:
+        return list(queryset.filter(pk__in=list(queryset.values_list("pk", flat=True)[:count])))

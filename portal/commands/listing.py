@@ -3,15 +3,17 @@
 import grp
 import pwd
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from operator import attrgetter
 
 from django.db.models import QuerySet
 
 from nodes.models import Node
 from portal.commands import briefs
+from scheduling import occupancy
 from scheduling.dialects import running
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import loading, reasons
@@ -20,10 +22,16 @@ from scheduling.loop.orders import run_of
 from scheduling.models import Attempt, Job, Site, Task
 from scheduling.outlook import Expectation, Reader
 from scheduling.planner.limits import Reason
+from scheduling.refusals import printable
 from scheduling.site_view import SiteView
 from scheduling.states import State
 
 _AT_ONCE = 10_000  # Ids in one query.
+_SHOWN_ON_NODES = (
+    *("placement", "queue", "ncpus", "dispatched_at"),
+    *("task__indices", "task__state", "task__holds", "task__blocked"),
+    *("job__array", "job__name", "job__account"),
+)
 
 
 def tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
@@ -169,8 +177,13 @@ def unix_ids(account: str) -> tuple[str, str, str]:
 @dataclass
 class NodeUse:
     node: Node
-    used: Counter[str] = field(default_factory=Counter)
-    attempts: list[Attempt] = field(default_factory=list)
+    used: Counter[str]
+    _attempts: Callable[[], dict[int, list[Attempt]]]
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Read when first wanted, for all the nodes at once."""
+        return self._attempts()[self.node.pk]
 
     @property
     def cpus(self) -> int:
@@ -185,11 +198,24 @@ class NodeUse:
         return self.node.facts.get("load") if self.node.connected else None
 
 
-def nodes() -> dict[int, NodeUse]:
-    found = {node.pk: NodeUse(node) for node in Node.objects.exclude(cpus=0)}
-    for attempt in Attempt.objects.filter(ended_at=None).select_related("task", "job"):
-        for share in attempt.placement:
-            if use := found.get(share["node"]):
-                use.used.update(share["amounts"] | ({"cpus": 0} if attempt.preempted else {}))
-                use.attempts.append(attempt)
-    return found
+def nodes(names: Sequence[str] = ()) -> dict[int, NodeUse]:
+    """Those of these names, or else all."""
+    rows, attempts = Node.objects.exclude(cpus=0), occupancy.open_attempts()
+    if 0 < len(names) <= _AT_ONCE:
+        names = [*map(printable, names)]
+        rows, attempts = rows.filter(name__in=names), occupancy.open_attempts(names)
+
+    @cache
+    def by_node() -> dict[int, list[Attempt]]:
+        found = defaultdict(list)
+        live = attempts.filter(
+            task__ended_at=None
+        )  # True of all, and lets an index find the tasks.
+        for attempt in live.select_related("task", "job").only(*_SHOWN_ON_NODES).order_by("id"):
+            attempt.task.job, attempt.task.attempt = attempt.job, attempt
+            for node_id in attempt.node_ids:
+                found[node_id].append(attempt)
+        return found
+
+    used = occupancy.in_use(attempts)
+    return {node.pk: NodeUse(node, used[node.pk], by_node) for node in rows}

@@ -79,6 +79,20 @@ SLURM = {
         *(sinfo, sacct, sacctmgr, sshare, sprio),
     )
 }
+LISTINGS = frozenset(
+    {
+        "qstat",
+        "qselect",
+        "pbsnodes",
+        "qhost",
+        "qacct",
+        "squeue",
+        "sinfo",
+        "sacct",
+        "sprio",
+        "sshare",
+    }
+)
 INNER = {"fairway-rsh": inside.rsh, "fairway-stage": inside.stage}
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
 _REPORTERS = {"pbs": pbs_errors.report, "sge": sge_errors.report, "slurm": slurm_errors.report}

@@ -10,7 +10,7 @@ from django import db
 from django.utils import timezone
 
 from nodes.agent.accounts import peer_uid
-from portal import outages
+from portal import outages, threads
 from portal.client import wire
 from portal.commands import registry
 from portal.commands.call import Answered, Call
@@ -21,6 +21,7 @@ from scheduling.units import MB
 log = logging.getLogger(__name__)
 MAX_CALL_BYTES = 16 * MB
 TOO_LARGE = wire.pack([("stderr", b"The call is too large.\n"), ("exit", b"1"), ("end", b"")])
+_listings = threads.Lane(2)
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -42,6 +43,11 @@ def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iter
 
 
 def answer(call: Call) -> bytes:
+    """However many listings are asked for, a submission never queues behind them."""
+    return _listings.run(lambda: _answer(call)) if call.name in registry.LISTINGS else _answer(call)
+
+
+def _answer(call: Call) -> bytes:
     try:
         with timezone.override(call.zone), audit.through(call.name, lambda: call.user):
             call.exit(registry.run(call))

@@ -33,7 +33,7 @@ def page(request: SignedIn) -> HttpResponse:
         ids = {host.id for host in view.hosts_of(queue)}
         chosen = [node for node in nodes if node.id in ids]
     shown = Paginator(chosen, NODES_SHOWN).get_page(request.GET.get("page"))
-    bookings = occupancy.bookings(view, timeline.end)
+    bookings = occupancy.bookings(view, timeline.end, near=[node.name for node in shown])
     context = {
         "site": view.site,
         "form": form,

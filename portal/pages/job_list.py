@@ -51,17 +51,21 @@ def page(request: SignedIn) -> HttpResponse:
     jobs, chosen = shared.qs, filters.cleaned_data | shared.form.cleaned_data
     if not (chosen.get("who") or chosen.get("user")):
         jobs = jobs.filter(owner=request.user)
-    rest = jobs.filter(id__lt=chosen["before"]) if chosen.get("before") else jobs
-    found = list(rest[: PAGE_SIZE + 1])
+    # The search asks for ids alone, which an index can give without the rows.
+    every = jobs.values_list("id", flat=True)
+    ids = list(every[: MOST_COUNTED + 1])
+    count, before = len(ids), chosen.get("before")
+    if before:
+        ids = list(every.filter(id__lt=before)[: PAGE_SIZE + 1])
     context: dict[str, Any] = {
         "filters": filters,
         "form": shared.form,
         "chips": _chips(request, shared),
-        "rows": with_starts(found[:PAGE_SIZE]),
-        "count": (count := jobs.values("id")[: MOST_COUNTED + 1].count()),
+        "rows": with_starts(list(SUMMARIES.filter(id__in=ids[:PAGE_SIZE]))),
+        "count": count,
         "more_than": MOST_COUNTED if count > MOST_COUNTED else 0,
-        "older": found[PAGE_SIZE - 1].id if len(found) > PAGE_SIZE else None,
-        "is_first": not chosen.get("before"),
+        "older": ids[PAGE_SIZE - 1] if len(ids) > PAGE_SIZE else None,
+        "is_first": not before,
     }
     return render(request, "jobs/results.html" if request.htmx else "jobs/list.html", context)
 
@@ -73,7 +77,8 @@ def _chips(request: SignedIn, shared: JobFilter) -> list[tuple[str, str]]:
         if value:
             (query := request.GET.copy()).pop(name)
             query.pop("before", None)
-            chips.append((f"{shared.form[name].label}: {value}", query.urlencode()))
+            text = " or ".join(value) if isinstance(value, list) else value
+            chips.append((f"{shared.form[name].label}: {text}", query.urlencode()))
     return chips
 
 

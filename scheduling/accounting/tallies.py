@@ -2,7 +2,8 @@
 
 The ledger charges a whole run to the day on which it began, which would show a month-long job as
 one impossible day. These sums follow the ledger, which is only added to and in the order of its
-ids, so each entry is read once: when the overview is next wanted.
+ids, so each entry is read once: by a task that runs each minute or, if it comes first, for the
+overview.
 """
 
 from collections import defaultdict
@@ -19,7 +20,9 @@ from nodes.models import Node
 from scheduling.models import Attempt, Charge, Tally, TallyMark
 from scheduling.models.writing import write
 
+TASK = "scheduling.accounting.tallies.keep_up"
 AT_ONCE = 10_000
+AT_ONE_GO = 20 * AT_ONCE  # Some seconds' work: the same worker sends the mail.
 _SUMS = ("core_seconds", "gpu_seconds", "runs", "failures")
 # The ends that a node may be to blame for, beside an exit status. Limits and users cause the rest.
 _FAILURES = ("signal", "launch", "stagein", "stageout")
@@ -41,16 +44,25 @@ def spread(start: datetime, end: datetime) -> Iterator[tuple[date, float]]:
     yield day, (last - at) / (last - first) if last > first else 1
 
 
-def catch_up() -> None:
+def keep_up() -> None:
+    catch_up(until=_mark() + AT_ONE_GO)
+
+
+def _mark() -> int:
+    return TallyMark.objects.filter(pk=1).values_list("entry", flat=True).first() or 0
+
+
+def catch_up(until: int | None = None) -> None:
     newest = Charge.objects.aggregate(id=Max("id"))["id"] or 0
-    while (done := TallyMark.objects.filter(pk=1).values_list("entry").first() or (0,))[0] < newest:
-        if newest - done[0] > AT_ONCE:
+    newest = min(newest, until or newest)
+    while (done := _mark()) < newest:
+        if newest - done > AT_ONCE:
             channels.step_aside()
-        upto = min(done[0] + AT_ONCE, newest)
-        rows = _sums(done[0], upto)
+        upto = min(done + AT_ONCE, newest)
+        rows = _sums(done, upto)
         with transaction.atomic():
             TallyMark.objects.get_or_create(pk=1)
-            if TallyMark.objects.filter(entry=done[0]).update(entry=upto):  # Else another has.
+            if TallyMark.objects.filter(entry=done).update(entry=upto):  # Else another has.
                 write(rows, sums=_SUMS)
 
 

@@ -27,6 +27,7 @@ def index_names(apps, schema_editor):
                 'CREATE INDEX job_name_parts ON scheduling_job USING gin (UPPER(name) gin_trgm_ops) '
                 'WITH (gin_pending_list_limit = 256)'
             )
+            schema_editor.execute('ANALYZE scheduling_job')  # The planner knows nothing of it yet.
     except DatabaseError as error:
         logging.getLogger(__name__).warning('Searches by name will have no index: %s', error)
 

@@ -39,6 +39,10 @@ def listed(client, query):
         ("q=3.fairway", [3]),
         ("q=%25", []),
         ("state=held", [3]),
+        ("state=held&state=queued", [4, 3, 2, 1]),
+        ("state=held&state=failed&state=", [3]),
+        ("state=&user=", [4, 3, 2, 1]),
+        ("user=nobody", []),
         ("user=lead&project=ocean&queue=cpu", [4]),
         ("user=owner&since=2001-01-01&until=9999-12-31", [3, 2, 1]),
         ("until=2001-01-01", []),
@@ -57,6 +61,7 @@ def test_the_page_and_the_api_take_the_same_filters(as_, api, query, wanted):
 def test_a_filter_that_makes_no_sense_is_named(as_, api):
     assert "Enter a valid date" in as_("owner").get("/jobs/?since=soon").text
     assert list(api("get", "jobs/?since=soon").json()) == ["since"]
+    assert list(api("get", "jobs/?state=lost&state=held").json()) == ["state"]
 
 
 def test_links_lead_through_every_page(as_, api):

@@ -15,7 +15,7 @@ from nodes.models import Node
 from scheduling import draining
 from scheduling.accounting import tallies
 from scheduling.loop.fleet import Fleet
-from scheduling.models import Attempt, Event, Mail, Token
+from scheduling.models import Attempt, Event, Mail, TallyMark, Token
 from scheduling.sitefile import applying, schema
 from tests.support import history
 
@@ -49,6 +49,11 @@ def test_time_counts_on_the_days_on_which_it_ran(ask, monkeypatch):
             expected[str((start + timedelta(hours=hour)).astimezone(ZONE).date())] += cores * 3600
         if number == 5:
             ask()  # What has been summed once is not summed again.
+        if number == 10:
+            monkeypatch.setattr(tallies, "AT_ONE_GO", 3)
+            before = TallyMark.objects.get().entry
+            tallies.keep_up()
+            assert TallyMark.objects.get().entry == before + 3
     with history.at(now):
         found, part = ask().json(), ask("since=2025-10-26&until=2025-10-26").json()
     used = {day["day"]: round(day["core_seconds"]) for day in found["days"] if day["core_seconds"]}

@@ -30,7 +30,7 @@ OPTIONS = Table(
 
 def run(call: Call) -> int:
     settings = call.read(OPTIONS)
-    by_name = {use.node.name: use for use in listing.nodes().values()}
+    by_name = {use.node.name: use for use in listing.nodes(settings.operands).values()}
     unknown = [name for name in settings.operands if name not in by_name]
     call.complain(*(f"Node: {name},  Error: Unknown node " for name in unknown))
     chosen = [by_name[name] for name in settings.operands or by_name if name in by_name]

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 
+from django.db.models import Count
+
 from portal.commands import listing
 from portal.commands.call import Call
 from portal.commands.pbs import blocks, ids
@@ -9,7 +11,7 @@ from portal.commands.pbs.attributes import Attributes, size
 from scheduling import units
 from scheduling.dialects.options import Settings
 from scheduling.lifecycle import finding
-from scheduling.models import Queue
+from scheduling.models import Queue, Task
 from scheduling.refusals import Fault, Refusal
 
 _STATES = {"T": "Transit", "Q": "Queued", "H": "Held", "W": "Waiting", "R": "Running"}
@@ -17,10 +19,7 @@ _STATES |= {"E": "Exiting", "B": "Begun"}
 
 
 def show(call: Call, settings: Settings) -> int:
-    counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    for job in {task.job_id: task.job for task in listing.briefly(finding.unfinished())}.values():
-        counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
-    site = call.view.site
+    counts, site = _counts(), call.view.site
     servers = (word if "B" in settings else word.partition("@")[2] for word in settings.operands)
     call.check_servers(*(name.removeprefix("@") for name in servers))
     if "B" in settings:
@@ -42,6 +41,18 @@ def show(call: Call, settings: Settings) -> int:
     else:
         call.print(*table)
     return 0
+
+
+def _counts() -> defaultdict[int, Counter[str]]:
+    """Of each queue's jobs, by their letter. Only for an array does that take several tasks."""
+    counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    single = Task.objects.filter(ended_at=None, job__ended_at=None, job__array="")
+    for queue, state, count in single.values_list("job__queue", "state").annotate(Count("id")):
+        counts[queue][ids.task_letter(Task(state=state)).replace("S", "R")] += count
+    arrays = listing.tasks(finding.unfinished().exclude(array=""))
+    for job in {task.job_id: task.job for task in arrays}.values():
+        counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
+    return counts
 
 
 def _named(call: Call, settings: Settings) -> list[Queue]:

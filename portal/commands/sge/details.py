@@ -1,6 +1,9 @@
 """`qstat -j`."""
 
+import re
 from fnmatch import fnmatchcase
+
+from django.db.models import Q
 
 from portal.commands import listing
 from portal.commands.call import Call
@@ -14,7 +17,11 @@ from scheduling.states import ACTIVE, State
 
 
 def show(call: Call, words: list[str], *, as_xml: bool) -> int:
-    names = list(finding.unfinished().values_list("id", "name"))
+    candidates = finding.unfinished()
+    if not re.search(r"[*?[]", "".join(words)):
+        numbers = [found[0] for word in words if (found := re.match(r"[0-9]{1,18}", word))]
+        candidates = candidates.filter(Q(id__in=numbers) | Q(name__in=[*map(printable, words)]))
+    names = list(candidates.values_list("id", "name"))
     matches = {
         word: [
             i for i, name in names if word.partition(".")[0] == str(i) or fnmatchcase(name, word)

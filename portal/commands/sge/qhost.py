@@ -34,7 +34,7 @@ _COLUMNS = {
 
 def run(call: Call) -> int:
     settings = call.read(OPTIONS)
-    uses = {use.node.name: use for use in listing.nodes().values()}
+    uses = {use.node.name: use for use in listing.nodes(settings.listed("h")).values()}
     for name in settings.listed("h"):
         if name not in uses:
             raise Refusal(Fault.HOST, f'can\'t resolve hostname "{name}"')
@@ -52,7 +52,6 @@ def run(call: Call) -> int:
         for one in (one for one in instances if one.use.node == use.node):
             call.print(f"   {one.queue:<20} BIP   {f'0/{one.used}/{use.cpus}':<13} {one.states}")
         for attempt in use.attempts if settings.each("j", "u") else ():
-            attempt.task.job, attempt.task.attempt = attempt.job, attempt
             if attempt.job.account in (settings.listed("u") or [attempt.job.account]):
                 call.print(f"   {rows.under_queue(attempt.task, call)}")
     return 0

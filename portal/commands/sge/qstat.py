@@ -53,7 +53,8 @@ def run(call: Call) -> int:
     named = settings.listed("j") + (settings.operands if settings.each("f", "j") else [])
     if named:
         return details.show(call, named, as_xml="xml" in settings)
-    instances = queues.instances(call, settings.listed("q"))
+    by_queue = "c" in grouping or settings.each("q", *queues.FULL)
+    instances = queues.instances(call, settings.listed("q")) if by_queue else []
     if settings.listed("q") and not instances:
         raise Refusal(Fault.QUEUE, "no queues remaining after -q queue selection")
     if "c" in grouping:

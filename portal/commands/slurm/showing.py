@@ -112,13 +112,15 @@ def _partition(queue: Queue, uses: list[NodeUse], call: Call) -> Block:
 
 
 def nodes(call: Call, names: list[str]) -> Iterator[Block]:
-    uses = {use.node.name: use for use in listing.nodes().values()}
+    uses = {use.node.name: use for use in listing.nodes(names).values()}
+    view = call.view
+    members = {queue: {host.id for host in view.hosts_of(queue)} for queue in view.queues}
     for name in names or uses:
         if name not in uses:
             raise Refusal(Fault.HOST, f"Node {name} not found")
-        use, view = uses[name], call.view
+        use = uses[name]
         node, features = use.node, ",".join(use.node.features) or "(null)"
-        queues = [q for q in view.queues if any(host.id == node.pk for host in view.hosts_of(q))]
+        queues = [queue for queue, ids in members.items() if node.pk in ids]
         state = {"drained": "idle+drain", "draining": "mixed+drain"}.get(
             s := sinfo.node_state(use), s
         )

@@ -1,0 +1,110 @@
+"""The commands that list, in this process: the same words from briefs as from whole rows."""
+
+import importlib
+import shlex
+import threading
+from datetime import datetime, timedelta
+
+import pytest
+from django.apps import apps
+from django.contrib.auth.models import User
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from portal import threads
+from portal.client import wire
+from portal.commands import call, listing, server
+from portal.commands.slurm import squeue
+from scheduling.models import Job, Queue
+from tests.support import history
+from tests.support.waiting import until
+
+EVERY_NAME = ",".join(field.names.split()[0] + ":|" for field in squeue.FIELDS)
+TABLES = ("squeue", "squeue -l -p cpu -t PD", "squeue -o %m", "qstat", "qstat -a", "sge qstat -u *")
+
+
+def run(line):
+    flavour = "sge" if line.startswith("sge ") else "pbs"
+    name, *words = shlex.split(line.removeprefix("sge "))
+    fields = {"name": name, "arguments": "".join(f"{word}\0" for word in words)}
+    fields["environment"] = f"FAIRWAY_FLAVOUR={flavour}\0"
+    made = call.Call(
+        [(n, v.encode()) for n, v in fields.items()], User.objects.get(username="boss")
+    )
+    answer = wire.unpack(server.answer(made))
+    assert ("exit", b"0") in answer, answer
+    return b"".join(value for name, value in answer if name == "stdout").decode()
+
+
+@pytest.fixture
+def backlog(as_, monkeypatch):
+    now = timezone.now()
+    clock = type("Clock", (datetime,), {"now": staticmethod(now.astimezone)})
+    monkeypatch.setattr(call, "datetime", clock)
+    Queue.objects.create(name="long")
+    start = now - timedelta(hours=1)
+    history.ran(history.submitted("owner", "-J over", start), now - timedelta(minutes=2), 60)
+    history.ran(history.submitted("owner", "-J runs -t 300", start), start, None)
+    history.ran(history.submitted("lead", "-J some -a 1-4%1", start), start, None)
+    for number, options in enumerate(
+        (
+            *("", "-c 2 --mem 1G -t 5", "-H", "-H -p long", "-p long,cpu", "-p entry", "-a 1-3 -H"),
+            *("-d afterok:2", "-d afterok:3", "--begin now+1hour", "--begin now+2hours --nice=5"),
+        )
+    ):
+        history.submitted(("owner", "lead")[number % 2], f"-J é%s{number} {options}", now)
+    Job.objects.filter(name="é%s0").update(wait_code="resources", wait_reason="Waiting for cores")
+
+
+def test_briefs_read_as_whole_rows_do(backlog, monkeypatch):
+    lines = (
+        *TABLES,
+        *(f"squeue -t all -O {EVERY_NAME}", "squeue -r -S -r,j", "squeue --start", "squeue -s"),
+        *("squeue -p entry", "squeue -j 5,6,3_2", "sprio -l", "qstat -x -t", "qstat -p long"),
+        *("qstat -s -n -w", "qstat -i", "sge qstat -u * -r -g d", "sge qstat -u * -xml -s h"),
+        *("sge qstat -u * -f", "sge qstat -u * -j", "sge qstat -u * -q long", "sge qstat 5 6"),
+    )
+    brief = {line: run(line) for line in lines}
+    monkeypatch.setattr(listing, "briefly", listing.tasks)
+    assert brief == {line: run(line) for line in lines}
+    assert all(brief.values())
+    assert run("squeue -h -n é%s0,é%s1,é%s4 -o '%P %r 100%'").splitlines() == [
+        "cpu Resources 100%",
+        "cpu None 100%",
+        "long,cpu None 100%",
+    ]
+    assert run("squeue -h -p entry -o %j") == "é%s5\n"
+    assert run("squeue -h -t R -o %i").split() == ["2", "3_1"]
+
+
+def test_queries_do_not_grow_with_the_jobs_and_none_writes(backlog):
+    def counts():
+        for line in (*TABLES, "qstat -Q", "sinfo", "pbsnodes", "qhost -j", "sge qstat -f -u *"):
+            with CaptureQueriesContext(connection) as queries:
+                run(line)
+            assert all(q["sql"].startswith("SELECT") and "UPDATE" not in q["sql"] for q in queries)
+            yield line, len(queries)
+
+    run("squeue")
+    before, now = dict(counts()), timezone.now()
+    history.submitted("owner", "-J another -c 3", now)
+    history.ran(history.submitted("lead", "", now), now, None)
+    assert dict(counts()) == before
+
+
+def test_the_migration_copies_the_queues_that_a_job_may_choose_from(backlog):
+    wanted = dict(Job.objects.values_list("id", "queue_choices"))
+    Job.objects.update(queue_choices="")
+    importlib.import_module("scheduling.migrations.0014_listing").copy_queue_choices(apps, None)
+    assert dict(Job.objects.values_list("id", "queue_choices")) == wanted
+    assert set(wanted.values()) == {"", "long,cpu"}
+
+
+def test_a_storm_in_a_lane_leaves_the_pool_free():
+    pool, lane, gate, begun = threads.Threads(2), threads.Lane(1), threading.Event(), []
+    storm = [pool.submit(lane.run, lambda: begun.append(1) or gate.wait(30)) for _ in range(20)]
+    assert pool.submit(lambda: "submitted").result(10) == "submitted"
+    until(lambda: len(begun) == 2, "two to begin")
+    gate.set()
+    assert all(future.result(10) for future in storm)
