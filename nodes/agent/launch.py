@@ -27,7 +27,7 @@ class LaunchError(Exception):
     pass
 
 
-class doing:  # noqa: N801
+class doing:
     """A context in which a failure becomes an error that says what could not be done."""
 
     def __init__(self, what: str, error_class: type[Exception] = LaunchError) -> None:
@@ -68,7 +68,7 @@ class Launcher:
                     file.write(content.encode("utf-8", "surrogateescape"))
 
     def become_script(self, report: int) -> NoReturn:
-        """`report` gets the output paths, each with a NUL, then any error. It closes at the exec."""
+        """`report` gets the output paths, each with a NUL, then any error. The exec closes it."""
         try:
             os.setsid()
             self._enter()
