@@ -73,6 +73,8 @@ class JobBrief:
         columns = self.standing.columns
         return columns.parse(columns.value("spec_json", self.id))
 
+    shape = property(attrgetter("spec"))
+
     @property
     def live(self) -> list["TaskBrief"]:
         return [TaskBrief(self, self.id, self.standing)]
