@@ -20,6 +20,7 @@ _TYPOGRAPHIC = str.maketrans(
 )
 _TYPOGRAPHIC_MARK = re.compile(f"[{''.join(map(chr, _TYPOGRAPHIC))}]")
 _BEFORE_COMMENT = re.compile(r"""(?:[^#"'\\]+|\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<=\S)#)*""")
+_QUOTING = re.compile(r"""[#"'\\]""")
 _OPTION_START = rf"\s*[-{DASHES}]"
 
 
@@ -127,6 +128,8 @@ def comment_of(directive: str) -> str:
 
 
 def words(text: str, line: int) -> list[str]:
+    if text.isprintable() and not _QUOTING.search(text):  # Most are, and shlex is slow.
+        return text.split()
     try:
         return shlex.split(text.removesuffix(comment_of(text)))
     except ValueError:

@@ -184,6 +184,6 @@ class Fleet:
             self.say(node_id, *messages)
 
     def flush(self) -> None:
-        for node_id, messages in self._unsent.items():
-            self.links.send(node_id, messages)
+        for node_id, messages in self._unsent.items():  # Tidying up can wait for the starts.
+            self.links.send(node_id, sorted(messages, key=lambda said: said["type"] == "forget"))
         self._unsent.clear()

@@ -1,9 +1,12 @@
 """The text of a job's mail. It has PBS's layout whatever the job's dialect."""
 
 from django.conf import settings
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
 
 from scheduling.dialects import values
-from scheduling.models import Attempt, Job, Mail, Preferences, Site, Task
+from scheduling.models import Attempt, Job, Mail, Site, Task
+from scheduling.models.statements import prepared
 from scheduling.units import clock
 
 
@@ -58,9 +61,14 @@ def resources_used(attempt: Attempt) -> dict[str, object]:
     }
 
 
+@prepared
+def _addresses_of(user_id: int) -> QuerySet[User, tuple[str | None, str]]:
+    return User.objects.filter(pk=user_id).values_list("preferences__mail_to", "email")
+
+
 def _own_addresses(job: Job) -> list[str]:
-    chosen = Preferences.objects.filter(user=job.owner_id).values_list("mail_to", flat=True).first()
-    return values.addresses(chosen) if chosen else [job.owner.email or job.account]
+    [(chosen, of_account)] = _addresses_of(job.owner_id)
+    return values.addresses(chosen) if chosen else [of_account or job.account]
 
 
 def _mail(job: Job, indices: str, lines: list[str], site: Site) -> Mail:

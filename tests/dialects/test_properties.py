@@ -1,5 +1,6 @@
 """No text makes a parser raise anything but a refusal, and what is read can be stored and run."""
 
+import shlex
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import chain
@@ -116,3 +117,9 @@ def test_a_huge_range_is_never_expanded():
 @given(st.lists(st.from_regex(r"[ab]{1,2}[0-9]{0,2}", fullmatch=True), min_size=1, unique=True))
 def test_a_folded_list_of_nodes_expands_to_the_same_nodes(hosts):
     assert sorted(hostlist.expand(hostlist.fold(hosts))) == sorted(hosts)
+
+
+@settings(max_examples=300)
+@given(st.text("ab-= \t\x0b\x1c\xa0\u2003é$"))
+def test_a_directive_with_no_quotes_is_split_as_a_shell_would(text):
+    assert script.words(text, 1) == shlex.split(text)
