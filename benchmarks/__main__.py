@@ -1,0 +1,23 @@
+"""The figures of docs/performance.md for speed and size. Run it as root, on an idle machine."""
+
+import argparse
+import importlib
+import subprocess
+import sys
+
+PARTS = ("rivalry", "intake", "size", "links", "steady")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default, all")
+    parts, failed = parser.parse_args().parts or PARTS, False
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)}")
+    for module in (f"benchmarks.{part}" for part in parts):
+        print(f"\n{importlib.import_module(module).__doc__.splitlines()[0]}", flush=True)
+        failed |= subprocess.call([sys.executable, "-m", module]) != 0
+    return failed
+
+
+sys.exit(main())
