@@ -4,6 +4,9 @@
     NAME      an image, or an archive of one of the attempt's directories
 
 The directory is touched with the user's rights alone.
+
+`hashlib` and `hmac` are imported where they are used, which is in a checkpoint's worker. Their
+OpenSSL would add 4 MB to the daemon and its shepherds, and slow every fork.
 """
 
 from __future__ import annotations
@@ -27,10 +30,6 @@ _MOST_SEAL_BYTES = 64 << 20
 
 class Parcel:
     def __init__(self, path: str, account: Account, key: str) -> None:
-        import hashlib  # Not at the top: OpenSSL would add 4 MB to the daemon, and slow every fork.
-        import hmac
-
-        self._sha256, self._hmac = hashlib.sha256, hmac
         self.path, self.account, self.key = path, account, key
         self.contents: dict[str, tuple[int, str]] = {}
 
@@ -51,7 +50,9 @@ class Parcel:
         return open(self._open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb")
 
     def _signature(self, text: bytes) -> bytes:
-        return self._hmac.new(self.key.encode(), text, "sha256").hexdigest().encode()
+        import hmac
+
+        return hmac.new(self.key.encode(), text, "sha256").hexdigest().encode()
 
     def empty(self) -> None:
         """Remove what a dump that failed has left."""
@@ -62,7 +63,9 @@ class Parcel:
                 os.unlink(f"{self.path}/{name}")
 
     def add(self, name: str, source: BinaryIO) -> None:
-        digest, size = self._sha256(), 0
+        import hashlib
+
+        digest, size = hashlib.sha256(), 0
         # With the user's rights while writing too, or root's would pass the user's quota.
         with self._create(name) as file, self.account.borrowed():
             while chunk := source.read(_CHUNK_BYTES):
@@ -78,9 +81,11 @@ class Parcel:
 
     def unseal(self) -> Message:
         """The facts that it was sealed with."""
+        import hmac
+
         with open(self._open(SEAL, os.O_RDONLY), "rb") as file:
             signature, _, text = file.read(_MOST_SEAL_BYTES).partition(b"\n")
-        if not self._hmac.compare_digest(signature, self._signature(text)):
+        if not hmac.compare_digest(signature, self._signature(text)):
             raise RefusedError("its seal has been changed, or is that of another job")
         facts: Message = json.loads(text)
         if facts["format"] != FORMAT:
@@ -90,7 +95,9 @@ class Parcel:
 
     def copy(self, name: str, target: BinaryIO) -> None:
         """What was written to `target` is to be believed only once this has returned."""
-        digest, (left, expected) = self._sha256(), self.contents[name]
+        import hashlib
+
+        digest, (left, expected) = hashlib.sha256(), self.contents[name]
         with open(self._open(name, os.O_RDONLY), "rb") as file:
             while chunk := file.read(min(left, _CHUNK_BYTES)):
                 digest.update(chunk)
