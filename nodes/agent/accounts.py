@@ -44,10 +44,10 @@ class Account(NamedTuple):
             yield
             return
         groups, gid = os.getgroups(), os.getegid()
-        os.setgroups(self.groups)
-        os.setegid(self.gid)
-        os.seteuid(self.uid)
         try:
+            os.setgroups(self.groups)
+            os.setegid(self.gid)
+            os.seteuid(self.uid)
             yield
         finally:
             os.seteuid(0)
