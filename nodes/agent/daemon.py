@@ -23,7 +23,7 @@ from . import confinement, facts, hooks, room, shepherd
 from .checkpoints import criu
 from .owner import LOOK_SECONDS, Owner
 from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
-from .reception import Link, Reception
+from .reception import FLUSH_SECONDS, Link, Reception
 from .salvage import salvage
 from .spares import Spares
 from .spool import FORMAT, Spool, short_path
@@ -42,6 +42,7 @@ class Daemon(Reception):
         self.has_criu = self.confiner.kind != "none" and criu.is_usable()
         self.boot = facts.boot_id()
         self.known: set[int] = set()
+        self.forgotten: set[int] = set()  # Their files go once the orders at hand are obeyed.
         self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
         self.spares = Spares()
         self.stock = Stock()
@@ -87,8 +88,8 @@ class Daemon(Reception):
         busy_at = time.monotonic()
         while not self.replaced and time.monotonic() - busy_at < IDLE_SECONDS:
             unsent = self.leader and self.leader.unsent
-            pause = 10 if unsent else 500 if self.owner else 2000
-            ready = [(fd, self.handlers[fd]) for fd, _ in self.poll.poll(pause)]
+            pause = FLUSH_SECONDS if unsent else 0.5 if self.owner else 2
+            ready = [(fd, self.handlers[fd]) for fd, _ in self.poll.poll(1000 * pause)]
             for descriptor, handler in ready:
                 if self.handlers.get(descriptor) is handler:  # Not closed, nor reused, just now.
                     handler()
@@ -97,6 +98,7 @@ class Daemon(Reception):
                     self._tell_of_owner()
             for link in list(self.links):
                 self._tend(link)
+            self._remove_forgotten()
             self.spares.dismiss(but=1 if self.leader else 0)
             if self.links or self.shepherds:
                 busy_at = time.monotonic()
@@ -156,9 +158,8 @@ class Daemon(Reception):
         elif kind == "look":
             self._in_child(lambda: self._look_for_room(message["scratch"]))
         elif kind == "forget":
-            for attempt in self.known.intersection(message["attempts"]) - self.shepherds.keys():
-                self.spool.forget(attempt)
-                self.known.remove(attempt)
+            self.forgotten |= self.known.intersection(message["attempts"]) - self.shepherds.keys()
+            self.known -= self.forgotten
         elif control := self.shepherds.get(message["attempt"]):
             with contextlib.suppress(OSError):
                 os.write(control, encode(message))
@@ -226,10 +227,16 @@ class Daemon(Reception):
     def _enclosure(self, attempt: int) -> confinement.Enclosure:
         return self.confiner.enclosure(self._cgroup_name(attempt))
 
+    def _remove_forgotten(self) -> None:
+        while self.forgotten:
+            self.spool.forget(self.forgotten.pop())
+
     def _start(self, order: Order) -> None:
         attempt = order["attempt"]
         if attempt in self.known:
             return
+        if attempt in self.forgotten:  # A database that was restored uses numbers again.
+            self._remove_forgotten()
         self.known.add(attempt)
         tmpdir = f"{order['scratch'].rstrip('/')}/{order['label']}"
         claim: Message = {

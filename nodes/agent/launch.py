@@ -10,7 +10,7 @@ import os
 import resource
 from typing import NoReturn
 
-from . import hooks
+from . import hooks, rawfiles
 from .accounts import Account
 from .confinement import Enclosure
 from .protocol import Order, Output
@@ -63,9 +63,8 @@ class Launcher:
         with self.account.borrowed():
             for name, content in files.items():
                 place, _, leaf = name.partition("/")
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                with open(os.open(f"{self.places[place]}/{leaf}", flags, 0o700), "wb") as file:
-                    file.write(content.encode("utf-8", "surrogateescape"))
+                data = content.encode("utf-8", "surrogateescape")
+                rawfiles.write(f"{self.places[place]}/{leaf}", data, os.O_EXCL, 0o700)
 
     def become_script(self, report: int) -> NoReturn:
         """`report` gets the output paths, each with a NUL, then any error. The exec closes it."""

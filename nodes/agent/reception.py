@@ -12,6 +12,8 @@ from collections.abc import Callable
 
 from .protocol import SILENCE_SECONDS, LineReader, Message, encode
 
+FLUSH_SECONDS = 0.01
+
 
 class Link:
     """The controller's end of a session: descriptors that the link process handed over."""
@@ -20,6 +22,7 @@ class Link:
         self.holder, self.reading, self.writing = holder, reading, writing
         self.reader = LineReader()
         self.unsent = bytearray()
+        self.flush_at = 0.0
         self.heard_at = time.monotonic()
         os.set_blocking(reading, False)
         os.set_blocking(writing, False)
@@ -83,7 +86,7 @@ class Reception(abc.ABC):
 
     def _tend(self, link: Link) -> None:
         try:
-            if link.unsent:
+            if link.unsent and time.monotonic() >= link.flush_at:
                 link.flush()
         except OSError:
             self._drop(link)
@@ -120,5 +123,8 @@ class Reception(abc.ABC):
                 self._welcome(link, message)
 
     def _send(self, message: Message) -> None:
-        if self.leader:
-            self.leader.unsent += encode(message)
+        if link := self.leader:
+            # A short job's start goes with its end, so sshd and the controller wake once for both.
+            can_wait = message["type"] == "started" and not link.unsent
+            link.flush_at = time.monotonic() + FLUSH_SECONDS * can_wait
+            link.unsent += encode(message)

@@ -29,7 +29,7 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from . import room
+from . import rawfiles, room
 from .protocol import Message, encode
 
 FORMAT = 1
@@ -90,10 +90,7 @@ class Spool:
 
     def record(self, attempt: int, entry: Message) -> None:
         # The leading line end keeps an entry apart from one that a full disk cut short.
-        data = b"\n" + encode(entry)
-        with open(self.journal(attempt), "ab", buffering=0) as file:
-            while data:
-                data = data[file.write(data) :]
+        rawfiles.write(self.journal(attempt), b"\n" + encode(entry), os.O_APPEND, 0o600)
 
     def sync(self, attempt: int) -> None:
         try:
@@ -140,11 +137,10 @@ class Spool:
     def read(self, attempt: int) -> dict[str, Message]:
         """The whole entries of a journal, by type."""
         entries = {}
-        with open(self.journal(attempt), "rb", buffering=0) as file:
-            for line in filter(None, file.read().split(b"\n")):
-                with contextlib.suppress(ValueError):
-                    entry = json.loads(line)
-                    entries[entry["type"]] = entry
+        for line in filter(None, rawfiles.read(self.journal(attempt)).split(b"\n")):
+            with contextlib.suppress(ValueError):
+                entry = json.loads(line)
+                entries[entry["type"]] = entry
         return entries
 
     def forget(self, attempt: int) -> None:

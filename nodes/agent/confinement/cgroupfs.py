@@ -7,6 +7,8 @@ import os
 import time
 from typing import NamedTuple
 
+from .. import rawfiles
+
 UNIFIED = ""  # The v2 hierarchy, which /proc/self/cgroup lists with no controller.
 _GONE = (errno.ENOENT, errno.ENODEV)
 
@@ -50,13 +52,7 @@ def own_places() -> dict[str, Place]:
 
 
 def read(path: str) -> str:
-    descriptor, data = os.open(path, os.O_RDONLY), b""
-    try:
-        while piece := os.read(descriptor, 16384):
-            data += piece
-    finally:
-        os.close(descriptor)
-    return os.fsdecode(data)
+    return os.fsdecode(rawfiles.read(path))
 
 
 def write(path: str, value: object) -> None:
