@@ -33,6 +33,15 @@ def make(tmpdir: str, jobdir: str, account: Account, shared: bool) -> None:
                 os.chown(path, account.uid, account.gid, follow_symlinks=False)
 
 
+def hold(*paths: str) -> list[int]:
+    """Descriptors of directories. Removing one then leaves the wait for the disk to its closing."""
+    held = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            held.append(os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW))
+    return held
+
+
 def remove(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> None:
     """Remove both directories. Their contents are touched with the user's rights alone."""
     with account.borrowed():

@@ -69,6 +69,7 @@ class Shepherd(Supervisor):
     launcher: launch.Launcher
 
     def run(self) -> None:
+        self.removed: list[int] = []  # Its directories, held until the end has been reported.
         try:
             account = accounts.look_up(self.order["account"], self.order["allow_system_account"])
         except accounts.AccountError as error:
@@ -81,6 +82,8 @@ class Shepherd(Supervisor):
         self.spool.record_end(self.result)
         os.close(self.control)  # At this the daemon reports the end.
         self.spool.sync(self.order["attempt"])
+        for directory in self.removed:
+            os.close(directory)
 
     def _see_through(self) -> None:
         try:
@@ -274,6 +277,7 @@ class Shepherd(Supervisor):
             result.setdefault("drain", problem)
         if "kept" not in result:
             names = [name.partition("/")[2] for name in order["files"]]
+            self.removed = scratch.hold(claim["tmpdir"], claim["jobdir"])
             scratch.remove(claim["tmpdir"], claim["jobdir"], account, [launch.SCRIPT_NAME, *names])
 
     def _leave_note(self, account: accounts.Account) -> None:
