@@ -1,6 +1,7 @@
 """The processes of a running site, and what they use."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from tests.support.site import Site
@@ -35,3 +36,20 @@ def megabytes(pid: int, measure: str = "VmRSS") -> float:
 
 def descriptors(pid: int) -> int:
     return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def holders(path: Path) -> set[int]:
+    """Those that have the file open."""
+    found = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            if any(os.readlink(entry) == str(path) for entry in os.scandir(f"/proc/{pid}/fd")):
+                found.add(int(pid))
+    return found
+
+
+def daemon_of(site: Site) -> int:
+    """The agent's, on the site's one node. Its shepherds may have the same files open."""
+    found = holders(site.spool / "news")
+    [daemon] = found.difference(*map(children, found))
+    return daemon
