@@ -167,12 +167,13 @@ class Session:
 
     def __init__(self, target: Target) -> None:
         login = keys.parse_login(target.ssh)
-        wire = socket.create_connection((login.host, login.port), CONNECT_SECONDS)
+        wire = self._wire = socket.create_connection((login.host, login.port), CONNECT_SECONDS)
         wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Saves 40 ms a round trip.
         self._transport = paramiko.Transport(wire)
         try:
             self._sign_in(target, login)
-            wire.settimeout(2)  # Paramiko polls its socket this often: 0.1 s is dear when idle.
+            # Paramiko looks this often for whether it was closed. Its 0.1 s is dear when idle.
+            wire.settimeout(SILENCE_SECONDS)
         except BaseException:
             self.close()
             raise
@@ -217,6 +218,8 @@ class Session:
         return paramiko.SFTPClient(channel)
 
     def close(self) -> None:
+        with suppress(OSError):
+            self._wire.shutdown(socket.SHUT_RDWR)  # Wakes the threads that read and write it.
         self._transport.close()
 
 
