@@ -29,11 +29,12 @@ _DRAWS = """
     CREATE TEMPORARY TABLE draw AS
     SELECT {last} + n AS n, {first} + abs(hashtext('shape' || n / 5)) % {shapes} AS model,
         3600 * (ARRAY{hours})[1 + abs(hashtext('time' || n / 5)) % {hour_count}] AS seconds,
-        now() - ({count} - n) * interval '1 day' / {count} AS moment, member, team, team_name
+        now() - ({count} - n) * interval '1 day' / {count} AS moment, members.*
     FROM generate_series(1, {count}) n JOIN (
         SELECT row_number() OVER () - 1 AS place, user_id AS member, p.id AS team,
-            p.name AS team_name
+            username AS member_name, p.name AS team_name
         FROM scheduling_membership JOIN scheduling_project p ON p.id = project_id
+            JOIN auth_user u ON u.id = user_id
         WHERE p.name LIKE 'team%'
     ) members ON place = abs(hashtext('owner' || n / 5)) % {users}
     ORDER BY 1"""
@@ -42,7 +43,7 @@ _SPEC = """(spec_json::jsonb || jsonb_build_object('name', 'case' || n, 'project
 _COPIES = {
     "job": {"id": "n", "owner_id": "member", "project_id": "team", "name": "'case' || n"}
     | {"submit_key": "''", "spec_json": _SPEC, "walltime_seconds": "seconds"}
-    | {"submitted_at": "moment", "wait_code": "''", "wait_reason": "''"},
+    | {"account": "member_name", "submitted_at": "moment", "wait_code": "''", "wait_reason": "''"},
     "task": {"id": "nextval(pg_get_serial_sequence('scheduling_task', 'id'))", "job_id": "n"},
     "payload": {"job_id": "n"},
 }

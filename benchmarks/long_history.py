@@ -15,11 +15,13 @@ DAYS = 1095
 _WHEN = f"now() - ({{count}} - n) * interval '{DAYS} days' / {{count}} - interval '1 day'"
 # Users come in turn for some hours each, as people submit in batches.
 _USER = "({users})[1 + (n / 50) % {user_count}]"
+_ACCOUNT = "({accounts})[1 + (n / 50) % {user_count}]"
 _QUEUE = "(ARRAY['cpu', 'long', 'gpu'])[1 + n % 7 % 3]"
 _SECONDS = "(n::bigint * 7919 % 20000)"
 _COPIES = {
     "job": {
         **{"id": "n", "owner_id": _USER, "submit_key": "''", "name": "'run' || n % 1000"},
+        "account": _ACCOUNT,
         **{"core_seconds": _SECONDS, "idle_core_seconds": f"{_SECONDS} / (2 + n % 9)"},
         **dict.fromkeys(("submitted_at", "started_at", "ended_at"), _WHEN),
     },
@@ -41,21 +43,37 @@ _SUMS = """
     SELECT project_id, user_id, day, queue, sum(core_seconds), 0, sum(core_seconds), count(*),
         sum(wait_seconds), count(*), 0, 0, 0, 0, 0
     FROM scheduling_charge GROUP BY 1, 2, 3, 4"""
+_INDEXES = """
+    SELECT indexrelid::regclass::text, pg_get_indexdef(indexrelid) FROM pg_index
+    WHERE indrelid = %s::regclass AND NOT indisunique"""
+
+
+@contextmanager
+def _without_indexes(database: psycopg.Connection, table: str) -> Iterator[None]:
+    """Building one anew is far quicker than adding a million rows to it."""
+    indexes = dict(database.execute(_INDEXES, [table]).fetchall())
+    for name in indexes:
+        database.execute(f"DROP INDEX {name}")
+    yield
+    for definition in indexes.values():
+        database.execute(definition)
 
 
 def fill(url: str, count: int) -> None:
     """The site must have run job 1 and no other. The copies are shared among all its users."""
     with psycopg.connect(url, autocommit=True) as database:
         database.execute("SET session_replication_role = replica")  # No checks of foreign keys.
-        users = [pk for (pk,) in database.execute("SELECT id FROM auth_user")]
-        facts = {"count": count, "users": f"ARRAY{users}", "user_count": len(users)}
+        users = dict(database.execute("SELECT id, username FROM auth_user").fetchall())
+        facts = {"count": count, "users": f"ARRAY{[*users]}", "user_count": len(users)}
+        facts["accounts"] = f"ARRAY{[*users.values()]}"
         with database.transaction():
             for name, changes in _COPIES.items():
                 table = f"scheduling_{name}"
                 columns = [c.name for c in database.execute(f"SELECT * FROM {table}").description]
                 values = ", ".join(changes.get(c, f'"{c}"').format(**facts) for c in columns)
                 rows = f"SELECT {values} FROM {table}, generate_series(2, {count}) n"
-                database.execute(f"INSERT INTO {table} {rows}")
+                with _without_indexes(database, table):
+                    database.execute(f"INSERT INTO {table} {rows}")
                 database.execute(f"SELECT setval(pg_get_serial_sequence('{table}', 'id'), {count})")
             database.execute(_SUMS)
             database.execute(f"UPDATE scheduling_turn SET next_number = {count + 1}")

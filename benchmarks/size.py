@@ -103,7 +103,8 @@ def lists(site: Site, shell: Shell) -> None:
         session.get(site.link).raise_for_status()
         page = timed(lambda: session.get(f"{site.url}/jobs/").raise_for_status())
         print(f"  the job list: {sample(page, LISTS)}")
-    count = shell("squeue -h -u user7").count("\n")
+    if not (count := shell("squeue -h -u user7").count("\n")):
+        raise RuntimeError("squeue -u lists no jobs")
     print(f"  squeue -u, {count} jobs: {sample(timed(lambda: shell('squeue -u user7')), LISTS)}")
 
 
