@@ -18,7 +18,7 @@ from scheduling import picture, site_view
 from scheduling.lifecycle import control, finding, loading
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.turn import empty_inbox, take_turn
-from scheduling.loop import orders, wake, workstations
+from scheduling.loop import orders, table_statistics, wake, workstations
 from scheduling.loop.balancer import Balancer
 from scheduling.loop.books import Books
 from scheduling.loop.explainer import Explainer
@@ -63,6 +63,7 @@ class Leader:
         self.balancer = Balancer(self.live, self.fleet)
         self.reports = Reports(self.live, self.fleet, self.books)
         self._explainer, self._collector = Explainer(self._turn), Collector()
+        self._statistics = table_statistics.Watch()
         log.info("leading, in epoch %d", self.epoch)
 
     def patience(self) -> float:
@@ -94,6 +95,7 @@ class Leader:
         if not self._has_read_all:
             return math.inf
         self._collector.tend()
+        self._statistics.tend(len(self.live.jobs))
         return self._explainer.work(self.starter)
 
     @contextmanager

@@ -5,6 +5,7 @@ import re
 import signal
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from tests.support.leftovers import leftovers
@@ -180,3 +181,14 @@ def test_mail_waits_for_a_server_that_is_away(start):
         assert "Execution terminated" in smtp.start().to("someone@example.org", 1)[0].lines
     finally:
         smtp.stop()
+
+
+@pytest.mark.needs("postgresql")
+def test_postgresql_is_told_when_the_queue_has_grown(new_site):
+    site = new_site("postgresql-local").up()
+    held = [{"script": "#!/bin/sh\n#SBATCH --hold\ntrue\n"}] * 501
+    site.api("POST", "jobs/", json=held).raise_for_status()
+    asked = "SELECT relname FROM pg_stat_user_tables WHERE last_analyze IS NOT NULL ORDER BY 1"
+    with psycopg.connect(site.database_url, autocommit=True) as database:
+        tables = [("scheduling_job",), ("scheduling_task",)]
+        until(lambda: database.execute(asked).fetchall() == tables, "the samples")
