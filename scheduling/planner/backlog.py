@@ -55,6 +55,7 @@ class Backlog:
         self.lanes: dict[Kind, Lane] = {}
         self.of_owner: dict[Owner, set[Lane]] = {}
         self.heads: dict[Need, list[Head]] = {}
+        self.shortest: dict[Need, int] = {}  # No lane of the need has a shorter walltime.
         self.entries: dict[int, tuple[Lane, Waiter]] = {}
 
     def _lead(self, kind: Kind) -> float:
@@ -66,6 +67,7 @@ class Backlog:
         if not (lane := self.lanes.get(kind)):
             lane = self.lanes[kind] = Lane(kind, self._lead(kind))
             self.of_owner.setdefault(kind.owner, set()).add(lane)
+            self.shortest[kind.need] = min(kind.seconds, self.shortest.get(kind.need, FOR_EVER))
         if is_head := not lane.waiters or waiter < lane.waiters[0]:
             self._unlist(lane)
         insort(lane.waiters, waiter)
@@ -87,7 +89,7 @@ class Backlog:
                 if not self.of_owner[lane.kind.owner]:
                     del self.of_owner[lane.kind.owner]
                 if not self.heads[need]:
-                    del self.heads[need]
+                    del self.heads[need], self.shortest[need]
 
     def _unlist(self, lane: Lane) -> None:
         if lane.waiters:
@@ -114,7 +116,7 @@ class Walk:
     def __init__(self, backlog: Backlog) -> None:
         # For a need, the walltime from which its other lanes are passed over unseen.
         self.skip_from: dict[Need, int] = {}
-        self._heads = backlog.heads
+        self._heads, self._shortest = backlog.heads, backlog.shortest
         self._heap = [(h[0][0], h[0][1], h[0][3], 0, 0) for h in backlog.heads.values()]
         heapq.heapify(self._heap)
         self._current: tuple[Lane, int] | None = None
@@ -126,7 +128,10 @@ class Walk:
             self._current = lane, index
             need = lane.kind.need
             yield lane.kind, lane.waiters[index]
-            if not index and (limit := self.skip_from.get(need, FOR_EVER + 1)):
+            if (
+                not index
+                and (limit := self.skip_from.get(need, FOR_EVER + 1)) > self._shortest[need]
+            ):
                 later = enumerate(islice(self._heads[need], position + 1, None), position + 1)
                 for place, (rank, job, seconds, other) in later:
                     if seconds < limit:

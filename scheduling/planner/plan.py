@@ -1,7 +1,8 @@
 """One pass over the waiting jobs, in order of priority.
 
 A job that fits starts. The first few that do not get a protected start, which no later job may
-delay. Working one out is dear, so it is put off until a later job is about to start.
+delay. Working one out is dear, so it is put off until a later job is about to start
+on a node that it could use.
 """
 
 from collections import Counter
@@ -167,7 +168,7 @@ class _Pass:
             if self.closed_hosts and not kind.need.demand.reservation:
                 choice = choice._replace(ids=choice.ids - self.closed_hosts)
             start = self.search.at_once(job, kind, choice, cores)
-            if start and self.put_off:
+            if start and self._might_delay(kind.need, choice):
                 self._protect_those_put_off()
                 start = self.search.at_once(job, kind, choice, cores)
             if start:
@@ -175,6 +176,11 @@ class _Pass:
                 self.starts.append(start)
                 return True
         return False
+
+    def _might_delay(self, need: Need, choice: Choice) -> bool:
+        """Whether a start has nodes or the site's pools in common with a job that was put off."""
+        wanted = (other.ids for _, _, choices in self.put_off for other in choices)
+        return any(need.is_pooled or not choice.ids.isdisjoint(ids) for ids in wanted)
 
     def _protect(self, job: int, kind: Kind, choices: list[Choice]) -> None:
         need = kind.need
