@@ -21,6 +21,7 @@ from nodes.agent.protocol import Message
 from nodes.transport import NodeError, Stream, Target
 
 LONGEST_PAUSE_SECONDS = 10
+MANY_LINKS = 100  # With more, each is pinged half as often: pings are all that idle links cost.
 Outbox = queue.SimpleQueue[bytes | None]
 
 
@@ -32,7 +33,7 @@ class _Link(threading.Thread):
         self.target, self.epoch, self.deliver = target, epoch, deliver
         self.closed = threading.Event()
         self.stream: Stream | None = None
-        self.pause = 0.1
+        self.pause, self.ping_seconds = 0.1, protocol.PING_SECONDS
 
     def run(self) -> None:
         while not self.closed.is_set():
@@ -55,7 +56,7 @@ class _Link(threading.Thread):
             stack.callback(outbox.put, None)
             hello = {"protocol": protocol.VERSION, "owner": self.target.owner, "epoch": self.epoch}
             outbox.put(protocol.encode({"type": "hello", **hello}))
-            threading.Thread(target=_write, args=(stream, outbox), daemon=True).start()
+            threading.Thread(target=self._write, args=(stream, outbox), daemon=True).start()
             reader = protocol.LineReader()
             while not self.closed.is_set():
                 if not (data := stream.recv(1 << 20)):
@@ -76,21 +77,20 @@ class _Link(threading.Thread):
         if self.stream:
             threading.Thread(target=self.stream.close, daemon=True).start()
 
-
-def _write(stream: Stream, outbox: Outbox) -> None:
-    """Send what is queued, and a ping every few seconds so that each side hears the other."""
-    ping, ping_at = protocol.encode({"type": "ping"}), time.monotonic() + protocol.PING_SECONDS
-    with suppress(*transport.FAILURES):
-        while True:
-            if (quiet := ping_at - time.monotonic()) <= 0:
-                stream.sendall(ping)
-                ping_at = time.monotonic() + protocol.PING_SECONDS
-                continue
-            with suppress(queue.Empty):
-                if (data := outbox.get(timeout=quiet)) is None:
-                    return
-                stream.sendall(data)
-    stream.close()
+    def _write(self, stream: Stream, outbox: Outbox) -> None:
+        """Send what is queued, and a ping every few seconds so that each side hears the other."""
+        ping, ping_at = protocol.encode({"type": "ping"}), time.monotonic() + self.ping_seconds
+        with suppress(*transport.FAILURES):
+            while True:
+                if (quiet := ping_at - time.monotonic()) <= 0:
+                    stream.sendall(ping)
+                    ping_at = time.monotonic() + self.ping_seconds
+                    continue
+                with suppress(queue.Empty):
+                    if (data := outbox.get(timeout=quiet)) is None:
+                        return
+                    stream.sendall(data)
+        stream.close()
 
 
 def _allow_descriptors(links: int) -> None:
@@ -126,6 +126,8 @@ class Links:
 
             self._links[node] = _Link(targets[node], self._epoch, deliver)
             self._links[node].start()
+        for link in self._links.values():
+            link.ping_seconds = protocol.PING_SECONDS * (2 if len(targets) > MANY_LINKS else 1)
         return stale
 
     def messages(self) -> Iterator[tuple[int, Message]]:
