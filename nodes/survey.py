@@ -46,6 +46,30 @@ class Findings(NamedTuple):
     warnings: list[str]
 
 
+def seconds_ahead(their_time: float, asked_at: float) -> float:
+    """By how much, at least, a clock that has just answered differs from this host's."""
+    return their_time - min(max(their_time, asked_at), time.time())
+
+
+def clock_warnings(ahead: float) -> Iterator[str]:
+    if abs(ahead) > CLOCK_TOLERANCE_SECONDS:
+        side = "ahead of" if ahead > 0 else "behind"
+        yield f"its clock is {abs(ahead):.0f} seconds {side} the server's: run NTP on both"
+
+
+def confinement_warnings(facts: Message, user: str) -> Iterator[str]:
+    if not facts["root"]:
+        yield (
+            f"{user} is neither root nor allowed `sudo -n`, so only that account's jobs can run "
+            "there: log in as root, or give it sudo without a password"
+        )
+    if facts["confinement"] == "none":
+        yield (
+            "the agent can make no cgroups, so only CPU affinity and a memory watchdog hold its "
+            "jobs: it needs root, and cgroups mounted for writing"
+        )
+
+
 def offered_key(target: Target) -> str:
     """The host key that a host shows. The site's key is not tried."""
     with _explained(target):
@@ -62,7 +86,7 @@ def survey(target: Target, scratch: str, accounts: Sequence[str]) -> Findings:
         _check_sftp(session)
         asked_at = time.time()
         answer = _ask(session, {"spool": target.spool, "scratch": scratch, "accounts": accounts})
-        ahead = answer["time"] - min(max(answer["time"], asked_at), time.time())
+        ahead = seconds_ahead(answer["time"], asked_at)
         problems = [
             f"its {place} cannot be used ({problem}): mend that, or choose another with --{place}"
             for place in ("spool", "scratch")
@@ -169,22 +193,11 @@ def _ask(session: Session, request: Message) -> Message:
         raise NodeError(f"the agent does not run there: {cause}") from None
 
 
-def _warnings(answer: Message, user: str, seconds_ahead: float) -> Iterator[str]:
-    if not answer["facts"]["root"]:
-        yield (
-            f"{user} is neither root nor allowed `sudo -n`, so only that account's jobs can run "
-            "there: log in as root, or give it sudo without a password"
-        )
-    if answer["facts"]["confinement"] == "none":
-        yield (
-            "the agent can make no cgroups, so only CPU affinity and a memory watchdog hold its "
-            "jobs: it needs root, and cgroups mounted for writing"
-        )
+def _warnings(answer: Message, user: str, ahead: float) -> Iterator[str]:
+    yield from confinement_warnings(answer["facts"], user)
     if not answer["sftp_server"]:
         yield "it has no sftp-server program, which staging needs: install OpenSSH's"
-    if abs(seconds_ahead) > CLOCK_TOLERANCE_SECONDS:
-        side = "ahead of" if seconds_ahead > 0 else "behind"
-        yield f"its clock is {abs(seconds_ahead):.0f} seconds {side} the server's: run NTP on both"
+    yield from clock_warnings(ahead)
     if missing := answer["missing_accounts"]:
         more = f" and {len(missing) - 10} more" if len(missing) > 10 else ""
         yield (

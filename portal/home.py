@@ -1,7 +1,11 @@
-"""Where a site keeps its state. Importable without Django."""
+"""Where a site keeps its state, and where it is reached. Importable without Django."""
 
 import os
 from pathlib import Path
+
+from portal import settings_file
+
+settings_file.load()
 
 HOME = Path(os.environ.get("FAIRWAY_HOME") or "~/.fairway").expanduser().absolute()
 PRIVATE = HOME / "private"  # The database, the secret and the SSH key.
@@ -10,8 +14,10 @@ MAIL = HOME / "mail"
 COMMANDS = HOME / "bin"
 SOCKET = HOME / "run" / "socket"
 LINES = HOME / "run" / "lines"  # The switchboard's socket.
+WEB = HOME / "run" / "web"  # The portal's socket, for nginx.
 BROWSERS = PRIVATE / "browsers"  # Where the web server hands WebSockets to the switchboard.
 ADDRESS = HOME / "run" / "address"
+URL = os.environ.get("FAIRWAY_URL", "").strip().rstrip("/")
 
 
 def make() -> None:
@@ -24,5 +30,5 @@ def make() -> None:
 
 
 def address() -> str:
-    """The portal's URL, as `fairway up` last recorded it."""
-    return ADDRESS.read_text().strip() if ADDRESS.exists() else "http://127.0.0.1:8000"
+    """The portal's URL: the site's own, or else as `fairway up` last recorded it."""
+    return URL or (ADDRESS.read_text().strip() if ADDRESS.exists() else "http://127.0.0.1:8000")

@@ -10,7 +10,8 @@ import environ
 import tzlocal
 
 from nodes.keys import create_once
-from portal import home
+from portal import home, logs, site_url
+from portal.sign_on import settings as sign_on
 
 env = environ.Env()
 home.make()
@@ -26,6 +27,19 @@ if not (_secret := home.PRIVATE / "secret").exists():
 SECRET_KEY = _secret.read_text()
 
 ALLOWED_HOSTS = ["127.0.0.1", "localhost", "[::1]", *env.list("FAIRWAY_ALLOWED_HOSTS", default=[])]
+SITE_URL = site_url.clean(home.URL) if home.URL else ""
+if SITE_URL:
+    ALLOWED_HOSTS.append(site_url.host(SITE_URL))
+    CSRF_TRUSTED_ORIGINS = [SITE_URL]
+# A site in production. gunicorn takes a request's scheme from a proxy on this host, and no other.
+IS_DEPLOYED = SITE_URL.startswith("https:")
+SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = IS_DEPLOYED
+SECURE_SSL_HOST = SITE_URL.partition("://")[2] or None
+SECURE_HSTS_SECONDS = 365 * 86400 * IS_DEPLOYED
+SECURE_HSTS_INCLUDE_SUBDOMAINS = env.bool("FAIRWAY_HSTS_SUBDOMAINS", default=True)
+SECURE_HSTS_PRELOAD = SECURE_HSTS_INCLUDE_SUBDOMAINS
+if not SECURE_HSTS_INCLUDE_SUBDOMAINS:
+    SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 ROOT_URLCONF = "portal.urls"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TIME_ZONE = env("FAIRWAY_TIME_ZONE", default="") or tzlocal.get_localzone_name() or "UTC"
@@ -45,6 +59,7 @@ INSTALLED_APPS = [
     "drf_spectacular_sidecar",
     "nodes",
     "scheduling",
+    *sign_on.APPS,
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
@@ -58,6 +73,7 @@ MIDDLEWARE = [
     "django_htmx.middleware.HtmxMiddleware",
     "portal.pages.middleware.page_rules",
     "portal.pages.middleware.sign_changes",
+    *sign_on.MIDDLEWARE,
 ]
 AUDITLOG_USE_FK_STRING_REPRESENTATION = True  # A name outlasts its row; an id does not.
 
@@ -138,6 +154,7 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword", "UserAttributeSimilarity")
 ]
+globals().update(sign_on.SETTINGS)
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["portal.api.access.BearerToken"],
@@ -164,7 +181,7 @@ SPECTACULAR_SETTINGS = {
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "formatters": {"line": {"()": logs.formatter(env("FAIRWAY_LOG_FORMAT", default=""))}},
     "handlers": {
         "file": {
             "class": "portal.logs.LogFile",

@@ -1,4 +1,4 @@
-"""The web server's entry point. Its Unix socket serves the commands, and TCP the portal."""
+"""The web server's entry point. One Unix socket serves the commands, and all else the portal."""
 
 import os
 import socket
@@ -10,11 +10,15 @@ from django.core.wsgi import get_wsgi_application
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "portal.settings")
 _portal = get_wsgi_application()
 
+from portal import home, proxy  # noqa: E402
 from portal.commands import server  # noqa: E402  (It needs Django to be set up.)
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
     peer = environ.get("gunicorn.socket")
     if peer and peer.family == socket.AF_UNIX:
-        return server.application(environ, start_response)
+        if os.path.basename(peer.getsockname()) == home.SOCKET.name:
+            return server.application(environ, start_response)
+    if peer:
+        environ["REMOTE_ADDR"] = proxy.client_address(peer, environ)
     return _portal(environ, start_response)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 
 from .protocol import encode
 from .spool import Spool
@@ -22,4 +23,5 @@ def serve(path: str) -> None:
         with contextlib.suppress(FileNotFoundError):  # It has just been forgotten.
             states[attempt] = _state(spool, attempt)
     room = os.statvfs(path)
-    print(encode({"attempts": states, "free_bytes": room.f_bavail * room.f_frsize}).decode())
+    free_bytes = room.f_bavail * room.f_frsize
+    print(encode({"attempts": states, "free_bytes": free_bytes, "time": time.time()}).decode())

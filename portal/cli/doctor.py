@@ -1,7 +1,8 @@
-"""`fairway doctor`: where the database and the nodes disagree. It changes nothing."""
+"""`fairway doctor`: what is set up amiss, and where the database and the nodes disagree."""
 
 import json
 import shutil
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,13 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
 
+from django.conf import settings
 from django.utils import timezone
 
-from nodes import transport
+from nodes import survey, transport
 from nodes.agent.protocol import Message
 from nodes.models import Node
 from portal import home
 from portal.cli import CommandError, admin
+from portal.deployment import checks
 from scheduling import units
 from scheduling.loop.wake import HUNG_SECONDS
 from scheduling.models import Attempt, Mail, Site, Task, Turn
@@ -28,9 +31,15 @@ LOW_DISK_BYTES = 50 * units.MB
 
 def run(options: Namespace) -> None:
     admin.migrate()
-    if findings := list(_findings()):
+    answers = _ask_nodes()
+    flaws = [*checks.of_controller(), *checks.of_nodes(answers)]
+    if findings := list(_findings(answers)):
         time.sleep(SETTLING_SECONDS)
-        findings = [finding for finding in _findings() if finding in findings]
+        findings = [finding for finding in _findings(_ask_nodes()) if finding in findings]
+    if settings.IS_DEPLOYED:
+        findings += flaws
+    else:  # A trial may do without cgroups, for one.
+        sys.stderr.writelines(f"fairway: warning: {printable(flaw)}\n" for flaw in flaws)
     for finding in findings:
         print(printable(finding))
     if findings:
@@ -38,11 +47,17 @@ def run(options: Namespace) -> None:
     print(f"The database and {units.counted(Node.objects.count(), 'node')} agree.")
 
 
-def _findings() -> Iterator[str]:
-    now, key = timezone.now(), Site.objects.get().key
+def _ask_nodes() -> dict[Node, Message]:
+    nodes, key = list(Node.objects.all()), Site.objects.get().key
+    with ThreadPoolExecutor(32) as pool:
+        return dict(zip(nodes, pool.map(lambda n: _inventory(n.target(key)), nodes), strict=True))
+
+
+def _findings(answers: dict[Node, Message]) -> Iterator[str]:
+    now = timezone.now()
     heard = Turn.objects.get().listening_at
     if not heard or now - heard > timedelta(seconds=HUNG_SECONDS):
-        yield "No scheduler is running: start `fairway up`, or see in its log why it stops"
+        yield "No scheduler is running: start `fairway up` or fairway-scheduler, or see its log"
     disks = {path.stat().st_dev: path for path in (home.MAIL, home.LOGS, home.PRIVATE, home.HOME)}
     for path in disks.values():
         if shutil.disk_usage(path).free < LOW_DISK_BYTES:
@@ -53,21 +68,20 @@ def _findings() -> Iterator[str]:
     active = dict(Task.objects.filter(state__in=ACTIVE).values_list("pk", "job"))
     for task in active.keys() - {attempt.task_id for attempt in attempts}:
         yield f"Job {active[task]} counts as running, but has no open attempt"
-    nodes = list(Node.objects.all())
-    with ThreadPoolExecutor(32) as pool:
-        answers = pool.map(lambda node: _inventory(node.target(key)), nodes)
-        for node, answer in zip(nodes, answers, strict=True):
-            own = {a.pk: a for a in attempts if node.pk in a.node_ids}
-            yield from (f"{node}: {finding}" for finding in _compare(own, answer))
+    for node, answer in answers.items():
+        own = {a.pk: a for a in attempts if node.pk in a.node_ids}
+        yield from (f"{node}: {finding}" for finding in _compare(own, answer))
 
 
 def _inventory(target: transport.Target) -> Message:
+    asked_at = time.time()
     try:
         with (
             closing(transport.connect(target)) as link,
             closing(link.run_agent("inventory", link.spool)) as stream,
         ):
-            return dict(json.loads(transport.read_all(stream)))
+            answer = json.loads(transport.read_all(stream))
+        return {**answer, "ahead": survey.seconds_ahead(answer["time"], asked_at)}
     except transport.FAILURES as error:
         return {"error": getattr(error, "strerror", None) or str(error)}
 

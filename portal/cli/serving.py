@@ -5,7 +5,9 @@ import os
 import socket
 from pathlib import Path
 
+from django.conf import settings
 from gunicorn.app.base import BaseApplication
+from gunicorn.glogging import Logger
 
 from nodes.agent.spool import short_path
 from portal import home
@@ -25,6 +27,15 @@ def listen(host: str, port: int | None) -> socket.socket:
         raise CommandError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
 
 
+def record_address(listener: socket.socket) -> None:
+    name, port = listener.getsockname()[:2]
+    if name in ("0.0.0.0", "::"):
+        name = socket.gethostname()
+    name = f"[{name}]" if ":" in name else name
+    settings.ALLOWED_HOSTS.append(name)
+    home.ADDRESS.write_text(f"http://{name}:{port}\n")
+
+
 def listen_for_commands(path: Path) -> socket.socket:
     """Anyone may connect: the kernel tells the server who it is."""
     listener = socket.socket(socket.AF_UNIX)
@@ -34,6 +45,26 @@ def listen_for_commands(path: Path) -> socket.socket:
     path.chmod(0o666)
     listener.listen(2048)
     return listener
+
+
+def answers(path: Path) -> bool:
+    """Whether a worker serves the commands' socket, which takes connections before any does."""
+    with socket.socket(socket.AF_UNIX) as way, short_path(str(path)) as address:
+        way.settimeout(1)
+        try:
+            way.connect(address)
+            way.sendall(b"POST / HTTP/1.0\r\nContent-Length: 1\r\n\r\n?")  # It is no call.
+            return way.recv(5) == b"HTTP/"
+        except OSError:
+            return False
+
+
+class SharedLog(Logger):  # type: ignore[misc]
+    """gunicorn's complaints go where all others do."""
+
+    def setup(self, cfg: object) -> None:
+        super().setup(cfg)
+        self.error_log.handlers, self.error_log.propagate = [], True
 
 
 class WebServer(BaseApplication):  # type: ignore[misc]
@@ -51,8 +82,8 @@ class WebServer(BaseApplication):  # type: ignore[misc]
             "preload_app": True,
             "graceful_timeout": 3,
             "control_socket_disable": True,
-            "errorlog": str(home.LOGS / "web.log"),
             "loglevel": "warning",
+            "logger_class": "portal.cli.serving.SharedLog",
             "proc_name": "fairway",
             # The sockets are inherited, as under systemd, so gunicorn must not unlink them.
             "when_ready": lambda arbiter: setattr(arbiter, "systemd", True),

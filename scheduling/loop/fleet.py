@@ -84,7 +84,7 @@ class Fleet:
         self._available, self._check_at = None, 0
         changes = {"connected": True, "facts": facts, "last_error": "", "offered_key": ""}
         Node.objects.filter(pk=node.pk).update(**changes)
-        log.info("node %s is connected", node)
+        log.info("node %s is connected", node, extra={"node": node})
         self._set_harvest(node)
         if any(facts[name] != node.facts.get(name) for name in facts.keys() - _CHANGING):
             self._has_changed = True
@@ -143,7 +143,7 @@ class Fleet:
                 "offered_key": message["offered_key"],
             }
             Node.objects.filter(pk=node.pk).update(**changes)
-            log.warning("node %s is not connected: %s", node, error)
+            log.warning("node %s is not connected: %s", node, error, extra={"node": node})
         contact.tried, contact.error = True, error
 
     def heard(self, node_id: int, facts: Message) -> None:

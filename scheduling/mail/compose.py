@@ -75,6 +75,8 @@ def _mail(job: Job, indices: str, lines: list[str], site: Site) -> Mail:
     job_id = f"{job.id}{indices}.{site.name}"
     names = job.spec.mail_to or _own_addresses(job)
     recipients = [name if "@" in name else f"{name}@{settings.MAIL_DOMAIN}" for name in names]
+    if settings.SITE_URL:
+        lines = [*lines, f"{settings.SITE_URL}/jobs/{job.id}/"]
     body = "\n".join([f"PBS Job Id: {job_id}", f"Job Name:   {job.name}", *filter(None, lines)])
     subject = f"PBS JOB {job_id} ({job.name}): {lines[0]}"
     return Mail(

@@ -30,16 +30,20 @@ def make_operator() -> User:
     return user
 
 
+def make_defaults() -> None:
+    if not Queue.objects.exists():
+        Queue.objects.create(name="batch")
+    if not Project.objects.exists():
+        Project.objects.create(name="default", open=True)
+
+
 def fill_gaps(operator: User, *, has_site_file: bool) -> None:
     if not has_site_file and not Node.objects.exists():
         Node.objects.create(name=_this_machine(), local=True)
         if not ParallelEnvironment.objects.exists():
             for name, rule in (("smp", "single"), ("mpi", "fill"), ("mpisingle", "single")):
                 ParallelEnvironment.objects.create(name=name, rule=rule)
-    if not Queue.objects.exists():
-        Queue.objects.create(name="batch")
-    if not Project.objects.exists():
-        Project.objects.create(name="default", open=True)
-    elif not operator.memberships.exists() and not Project.objects.filter(open=True).exists():
+    make_defaults()
+    if not operator.memberships.exists() and not Project.objects.filter(open=True).exists():
         project, _ = Project.objects.get_or_create(name="admins")
         Membership.objects.create(project=project, user=operator, lead=True)

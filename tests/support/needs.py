@@ -82,6 +82,10 @@ PARTS = {
     "modules": (lambda: os.path.exists("/etc/profile.d/modules.sh"), "install environment-modules"),
     "namespaces": (namespaces, "run as root where `ip netns` and `unshare` work"),
     "qemu": (qemu, "run tests/install-system-packages as root, for QEMU, a kernel and CRIU"),
+    "nginx": (
+        lambda: os.path.exists("/usr/sbin/nginx") and programs("sudo", "openssl"),
+        "install nginx-light sudo openssl",
+    ),
     "nftables": (lambda: os.path.exists(NFT), "install nftables"),
     "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
 }

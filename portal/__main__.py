@@ -1,0 +1,5 @@
+"""`python -m portal` is `fairway`."""
+
+from portal.cli import main
+
+main()

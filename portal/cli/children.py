@@ -1,0 +1,65 @@
+"""Keeping forked processes running."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from django import db
+
+from scheduling.loop import host
+
+log = logging.getLogger(__name__)
+STOP_SECONDS = 10
+_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal.SIGALRM}
+
+
+class Children:
+    """Forked services. One that ends is started again, and none outlives this process."""
+
+    def __init__(self, *services: Callable[[], object]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        self._running = {self._start(service): service for service in services}
+
+    def _start(self, service: Callable[[], object]) -> int:
+        db.connections.close_all()
+        parent = os.getpid()
+        if pid := os.fork():
+            return pid
+        try:
+            host.die_with_parent()
+            os.register_at_fork(after_in_child=host.die_with_parent)
+            os.setpgid(0, 0)  # Ctrl-C reaches only the parent, which stops each in good order.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+            if os.getppid() == parent:
+                service()
+        except Exception:
+            log.exception("a service failed")
+        finally:
+            os._exit(0)
+
+    def tend(self, seconds: float) -> bool:
+        """Wait that long at most. Returns False when told to stop."""
+        # Python's sigtimedwait makes up a signal if this process is stopped past its timeout.
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        if signal.sigwait(_SIGNALS) not in (signal.SIGCHLD, signal.SIGALRM):
+            return False
+        for pid in list(self._running):
+            if os.waitpid(pid, os.WNOHANG)[0]:
+                service = self._running.pop(pid)
+                log.error("a service ended, and is started again")
+                time.sleep(0.5)
+                self._running[self._start(service)] = service
+        return True
+
+    def stop(self) -> None:
+        for pid in self._running:
+            os.kill(pid, signal.SIGTERM)
+        deadline, left = time.monotonic() + STOP_SECONDS, set(self._running)
+        while left := {pid for pid in left if not os.waitpid(pid, os.WNOHANG)[0]}:
+            if time.monotonic() > deadline:
+                for pid in left:
+                    os.kill(pid, signal.SIGKILL)
+            signal.sigtimedwait({signal.SIGCHLD}, 0.1)

@@ -1,0 +1,146 @@
+"""`fairway deploy`: the files of a controller, and scripts for the site's other hosts."""
+
+import os
+import pwd
+import re
+import shlex
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from portal import site_url
+from portal.cli import CommandError, set_up_django
+from portal.deployment import writing
+
+# These go into units, nginx's file and shell scripts, each of which quotes in its own way.
+_PLAIN_PATH = re.compile(r"(/[\w.+-]+)+", re.A)
+_MOST_HOME_LENGTH = 95  # For nginx, a socket's path has 107 bytes at most.
+
+
+def _account(name: str) -> str:
+    if not re.fullmatch(r"[a-z_][a-z\d_-]{0,31}", name, re.A) or name == "root":
+        raise CommandError(f"--account: {name!r} is not the name of an account other than root")
+    return name
+
+
+def _described(options: Namespace) -> writing.Controller:
+    try:
+        url = site_url.clean(options.url)
+    except ValueError as error:
+        raise CommandError(f"--url: {error}") from None
+    if not url.startswith("https:"):
+        raise CommandError("--url must begin with https://, since passwords travel to it")
+    if not re.fullmatch(r"(postgres(ql)?|psql|pgsql)://\S+", options.database):
+        raise CommandError("--database: expected postgresql://user:password@host/name")
+    if not re.fullmatch(r"smtp(s|\+tls|\+ssl)?://\S+", options.email):
+        raise CommandError("--email: expected smtp://host:25 or smtp+tls://user:password@host:587")
+    home = options.home.rstrip("/")
+    for name, path in (("--home", home), ("Fairway's Python", sys.executable)):
+        if not _PLAIN_PATH.fullmatch(path):
+            raise CommandError(f"{name}, {path!r}, must be a full path of letters, digits and ._+-")
+        if not options.into and path.startswith(("/home/", "/root/", "/tmp/", "/var/tmp/")):
+            raise CommandError(f"{name}, {path}, is hidden from services: use /opt or /var/lib")
+    if len(home) > _MOST_HOME_LENGTH:
+        raise CommandError(f"--home may be {_MOST_HOME_LENGTH} characters long at most")
+    return writing.Controller(url, options.database, options.email, _account(options.account), home)
+
+
+def controller(options: Namespace) -> None:
+    site, owner = _described(options), None
+    if not options.into:
+        if os.getuid() != 0:
+            raise CommandError("only root can write these files; to see them, give --into")
+        try:
+            owner = pwd.getpwnam(site.account)
+        except KeyError:
+            advice = f"useradd --system --home-dir {site.home} {site.account}"
+            raise CommandError(f"there is no account {site.account}: run `{advice}`") from None
+    os.umask(0o022)
+    try:
+        for file in site.files():
+            path = Path(options.into or "/", file.path.lstrip("/"))
+            # The admin goes on to add to the settings, so they are never replaced.
+            print(_put(path, file, options.replace and file.path != writing.SETTINGS))
+        if owner:
+            os.chown(writing.SETTINGS, 0, owner.pw_gid)
+            os.chmod(writing.SETTINGS, 0o640)
+            os.makedirs(site.home, exist_ok=True)
+            os.chown(site.home, owner.pw_uid, owner.pw_gid)
+            os.chmod(site.home, 0o755)
+    except OSError as error:
+        raise CommandError(f"cannot write {error.filename}: {error.strerror}") from None
+
+
+def _put(path: Path, file: writing.File, replace: bool) -> str:
+    if path.exists():
+        if path.read_bytes() == file.text.encode():
+            return f"Unchanged {path}"
+        if not replace:
+            return f"Kept {path}, which differs from what these options give"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(file.text.encode())
+    os.chmod(draft.name, file.mode)
+    os.replace(draft.name, path)
+    return f"Wrote {path}"
+
+
+def _print_node_script(options: Namespace, more: str = "", add_options: str = "") -> None:
+    set_up_django()
+    from django.conf import settings
+
+    from nodes import keys
+
+    key, account = keys.public_line(keys.site_key(settings.SSH_KEY_FILE)), _account(options.account)
+    print(
+        writing.filled("node.sh", account=account, key=key, more=more, options=add_options), end=""
+    )
+
+
+def node(options: Namespace) -> None:
+    _print_node_script(options)
+
+
+def login_host(options: Namespace) -> None:
+    set_up_django()
+    from portal.cli import admin
+    from scheduling.models import Site
+
+    admin.migrate()
+    commands = f"/var/spool/fairway/{Site.objects.get().key}-*/bin"
+    profile = shlex.quote(writing.filled("profile.sh", commands=commands))
+    more = f"(umask 022 && printf %s {profile} >/etc/profile.d/fairway.sh)\n"
+    _print_node_script(options, more, "--login-host ")
+
+
+def second_controller(options: Namespace) -> None:
+    set_up_django()
+    from django.conf import settings
+
+    from nodes import keys
+    from nodes.models import Node
+    from portal.cli import admin
+
+    if not (settings.IS_DEPLOYED and (settings_file := os.environ.get("FAIRWAY_SETTINGS"))):
+        raise CommandError("this host was not set up by `fairway deploy controller`")
+    database = settings.DATABASES["default"]
+    if re.match(r"$|/|localhost$|127\.|::1$", database.get("HOST") or ""):
+        raise CommandError(
+            f"another host cannot reach this database: in {settings_file}, "
+            "give FAIRWAY_DATABASE_URL the name of a PostgreSQL server"
+        )
+    admin.migrate()
+    if local := Node.objects.filter(local=True).first():
+        raise CommandError(f"the node {local} is reached without SSH: remove it first")
+    keys.site_key(settings.SSH_KEY_FILE)
+    texts = {
+        "settings_text": Path(settings_file).read_text("utf-8"),
+        "secret": settings.SECRET_KEY,
+        "ssh_key": settings.SSH_KEY_FILE.read_text(),
+        "url": settings.SITE_URL,
+        "home": str(settings.FAIRWAY_HOME),
+        "account": pwd.getpwuid(os.getuid()).pw_name,
+    }
+    quoted = {name: shlex.quote(text) for name, text in texts.items()}
+    print(writing.filled("second-controller.sh", **quoted), end="")

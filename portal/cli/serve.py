@@ -1,0 +1,38 @@
+"""`fairway serve`: one service of a production site. It makes no admin, and no node."""
+
+import os
+import socket
+from argparse import Namespace
+
+from portal import home
+from portal.cli import CommandError, admin, services, serving
+from scheduling.lifecycle.turn import take_turn
+from scheduling.models import Site
+from scheduling.sitefile import trial
+
+
+def run(options: Namespace) -> None:
+    is_web, has_port = options.service == "web", options.port is not None
+    if has_port and not is_web:
+        raise CommandError("the scheduler listens on no port")
+    services.claim(options.service)
+    web = [serving.listen(options.host, options.port)] if has_port else []
+    admin.migrate()
+    with take_turn():
+        trial.make_defaults()
+        if (site := Site.objects.get()).operator:  # Whose jobs, in a trial, may run as root.
+            site.operator = None
+            site.save()
+    if has_port:
+        serving.record_address(web[0])
+    if is_web:
+        web.append(serving.listen_for_commands(home.WEB))
+    services.run(lambda: _announce(options.service), scheduler=not is_web, web=web)
+
+
+def _announce(service: str) -> None:
+    where = f", for {home.address()}/" if service == "web" else ""
+    print(f"Fairway is ready: {service}{where}", flush=True)
+    if address := os.environ.get("NOTIFY_SOCKET"):  # As sd_notify(3) describes.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.sendto(b"READY=1", f"\0{address[1:]}" if address[0] == "@" else address)

@@ -1,0 +1,1 @@
+"""A site in production: the files that set it up, and the checks of it."""

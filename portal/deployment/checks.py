@@ -1,0 +1,124 @@
+"""What `fairway doctor` finds amiss in how a site is set up. Each finding says what to do."""
+
+import http.client
+import os
+import smtplib
+import ssl
+import stat
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+
+from django.conf import settings
+from django.core import checks
+from django.core.mail import get_connection
+from django.db import connection
+
+from nodes import keys, survey
+from nodes.agent.protocol import Message
+from nodes.models import Node
+from portal import home, site_url
+
+PATIENCE_SECONDS = 10
+CERTIFICATE_DAYS = 14
+_POSTGRESQL = """
+    SELECT extract(epoch FROM clock_timestamp())::float, current_setting('fsync'),
+        current_setting('synchronous_commit'), current_setting('server_encoding'),
+        current_setting('max_connections')::int, (SELECT sum(numbackends) FROM pg_stat_database)"""
+
+
+def of_controller() -> Iterator[str]:
+    yield from _database()
+    yield from _mail()
+    yield from _file_modes()
+    if settings.IS_DEPLOYED:
+        if os.getuid() == 0:
+            yield "Fairway runs as root: give it an account, as `fairway deploy controller` does"
+        yield from _portal(settings.SITE_URL)
+        found = checks.run_checks(include_deployment_checks=True, tags=[checks.Tags.security])
+        yield from (f"{each.id}: {each.msg}" for each in found if not each.is_silenced())
+
+
+def of_nodes(answers: Mapping[Node, Message]) -> Iterator[str]:
+    for node, answer in answers.items():
+        found = [*survey.clock_warnings(answer.get("ahead", 0))]
+        if node.cpus != 0 and node.facts.keys() >= {"root", "confinement"}:
+            user = keys.parse_login(node.ssh).user if node.ssh else "Fairway's account"
+            found += survey.confinement_warnings(node.facts, user)
+        yield from (f"{node}: {text}" for text in found)
+
+
+def _database() -> Iterator[str]:
+    if connection.vendor != "postgresql":
+        if settings.IS_DEPLOYED:
+            yield "The database is SQLite, which is for trials: move it to PostgreSQL"
+        return
+    asked_at = time.time()
+    with connection.cursor() as cursor:
+        cursor.execute(_POSTGRESQL)
+        now, fsync, synchronous_commit, encoding, most, connections = cursor.fetchone()
+    for text in survey.clock_warnings(survey.seconds_ahead(now, asked_at)):
+        yield f"PostgreSQL: {text}"
+    for name, value in (("fsync", fsync), ("synchronous_commit", synchronous_commit)):
+        if value == "off":
+            yield f"PostgreSQL: {name} is off, so a power cut could lose accepted jobs: turn it on"
+    if encoding != "UTF8":
+        yield f"PostgreSQL: the database is in {encoding}: restore a backup into one in UTF8"
+    if connections > 0.9 * most:
+        yield f"PostgreSQL: {connections} of {most} connections are in use: raise max_connections"
+
+
+def _mail() -> Iterator[str]:
+    if not settings.EMAIL_BACKEND.startswith("django.core.mail.backends.smtp."):
+        if settings.IS_DEPLOYED:
+            yield "No mail is sent: set FAIRWAY_EMAIL_URL"
+        return
+    try:
+        with get_connection(timeout=PATIENCE_SECONDS):
+            pass
+    except (OSError, smtplib.SMTPException) as error:
+        server = f"{settings.EMAIL_HOST}:{settings.EMAIL_PORT}"
+        yield f"The mail server {server} cannot be used ({error}): check FAIRWAY_EMAIL_URL"
+
+
+def _file_modes() -> Iterator[str]:
+    secrets = (home.PRIVATE / "secret", settings.SSH_KEY_FILE)
+    forbidden = dict.fromkeys((home.PRIVATE, home.LOGS, home.MAIL, *secrets), 0o077)
+    public = (home.HOME, home.COMMANDS, home.SOCKET.parent)
+    forbidden |= dict.fromkeys(public, 0o022)
+    for path, bits in forbidden.items():
+        if path.exists():
+            if (status := path.stat()).st_mode & bits:
+                yield f"{path} is open to other accounts: chmod {_mode(status) & ~bits:o} {path}"
+            if status.st_uid != os.getuid():
+                yield f"{path} belongs to another account than Fairway's: chown it"
+    if name := os.environ.get("FAIRWAY_SETTINGS"):
+        if (status := os.stat(name)).st_mode & 0o027:
+            yield f"{name} is open to other accounts: chmod {_mode(status) & ~0o027:o} {name}"
+    if settings.IS_DEPLOYED:
+        for path in filter(Path.exists, {*public, *home.HOME.parents}):
+            if not path.stat().st_mode & stat.S_IXOTH:
+                yield f"Neither nginx nor users' commands can enter {path}: chmod o+x {path}"
+
+
+def _mode(status: os.stat_result) -> int:
+    return stat.S_IMODE(status.st_mode)
+
+
+def _portal(url: str) -> Iterator[str]:
+    host, port = site_url.host(url).strip("[]"), site_url.port(url)
+    try:
+        with closing(http.client.HTTPSConnection(host, port, timeout=PATIENCE_SECONDS)) as way:
+            way.request("GET", "/login/")
+            ends = way.sock.getpeercert()["notAfter"]
+            status = way.getresponse().status
+    except ssl.SSLCertVerificationError as error:
+        yield f"The certificate of {url} is not trusted here ({error.verify_message}): replace it"
+    except (OSError, http.client.HTTPException) as error:
+        yield f"{url} does not answer ({error}): check nginx, and the name in DNS"
+    else:
+        if ssl.cert_time_to_seconds(ends) < time.time() + CERTIFICATE_DAYS * 86400:
+            yield f"The certificate of {url} ends on {ends}: renew it"
+        if status >= 400:
+            yield f"{url} answers with status {status}: see `systemctl status fairway-web`"
