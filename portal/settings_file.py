@@ -18,7 +18,7 @@ def load() -> None:
         sys.exit(f"fairway: {path} is not UTF-8 text")
     found = {}
     for line in lines:
-        if line.error or (line.key and line.value is None):
+        if line.error or (line.key and line.value is None) or "\0" in line.original.string:
             text = line.original.string  # It begins with the blank lines before it.
             number = line.original.line + text[: len(text) - len(text.lstrip())].count("\n")
             sys.exit(f"fairway: {path}, line {number}: expected NAME=value")

@@ -44,7 +44,8 @@ def set_up_django() -> None:
 def main() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "portal.settings"
     parser, own = build()
-    if sys.argv[1:] and sys.argv[1] not in (*own, "-h", "--help", "--version"):
+    is_django_check = sys.argv[1:2] == ["check"] and "--deploy" in sys.argv  # Ours reads a script.
+    if is_django_check or (sys.argv[1:] and sys.argv[1] not in (*own, "-h", "--help", "--version")):
         from django.core.management import execute_from_command_line
 
         execute_from_command_line()

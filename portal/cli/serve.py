@@ -27,12 +27,13 @@ def run(options: Namespace) -> None:
         serving.record_address(web[0])
     if is_web:
         web.append(serving.listen_for_commands(home.WEB))
-    services.run(lambda: _announce(options.service), scheduler=not is_web, web=web)
+    notices = os.environ.pop("NOTIFY_SOCKET", "")  # Or gunicorn would write to it too.
+    services.run(lambda: _announce(options.service, notices), scheduler=not is_web, web=web)
 
 
-def _announce(service: str) -> None:
+def _announce(service: str, address: str) -> None:
     where = f", for {home.address()}/" if service == "web" else ""
     print(f"Fairway is ready: {service}{where}", flush=True)
-    if address := os.environ.get("NOTIFY_SOCKET"):  # As sd_notify(3) describes.
+    if address:  # As sd_notify(3) describes.
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
             systemd.sendto(b"READY=1", f"\0{address[1:]}" if address[0] == "@" else address)

@@ -7,6 +7,7 @@ reads a pipe from ours, so the network goes away even if the tests are killed.
 import contextlib
 import errno
 import ipaddress
+import itertools
 import json
 import os
 import pwd
@@ -118,7 +119,7 @@ class Network:
     """A bridge in a namespace of its own, with a cable to this machine and one to each host."""
 
     def __init__(self, directory):
-        self.directory, self.hosts = directory, []
+        self.directory, self.hosts, self._numbers = directory, [], itertools.count(2)
         directory.mkdir(exist_ok=True)
         self.names = directory / "hosts"
         self.names.write_text("127.0.0.1 localhost\n")
@@ -148,16 +149,22 @@ class Network:
 
     def host(self, name, authorised_key, hide=()):
         """Start a host. On it, each directory in `hide` is empty."""
-        number = len(self.hosts) + 2
-        host = Host(self, name, str(self.subnet[number]), hide)
-        self.hosts.append(host)
-        with open(self.names, "a") as names:  # In place, since the hosts have it mounted.
-            names.write(f"{host.address} {name}\n")
-        port = f"port{number}"
-        self._switch.ip(f"link add {port} type veth peer name eth0 netns {host.namespaces.pid}")
-        self._switch.ip(f"link set {port} master switch up")
+        self.hosts.append(host := Host(self, name, hide))
+        host.address = self.plug_in(name, host.namespaces.pid)
         host.boot(authorised_key)
         return host
+
+    def plug_in(self, name, pid):
+        """Give a process's network namespace an `eth0`. Returns the address that it is to have."""
+        number = next(self._numbers)
+        self.add_name(name, address := str(self.subnet[number]))
+        self._switch.ip(f"link add port{number} type veth peer name eth0 netns {pid}")
+        self._switch.ip(f"link set port{number} master switch up")
+        return address
+
+    def add_name(self, name, address):
+        with open(self.names, "a") as names:  # In place, since the hosts have it mounted.
+            names.write(f"{address} {name}\n")
 
     def close(self):
         if not self._switch:
@@ -171,8 +178,8 @@ class Network:
 
 
 class Host:
-    def __init__(self, network, name, address, hide):
-        self.name, self.address, self.sshd = name, address, None
+    def __init__(self, network, name, hide):
+        self.name, self.address, self.sshd = name, None, None
         self.directory = network.directory / name
         self.spool, self.scratch = self.directory / "spool", self.directory / "scratch"
         self.scratch.mkdir(parents=True)

@@ -6,12 +6,14 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from nodes.agent import confinement, scope
 from nodes.agent.confinement import cgroupfs
 
 SSHD = "/usr/sbin/sshd"
+SLAPD = "/usr/sbin/slapd"
 NFT = "/usr/sbin/nft"
 CACHE = Path("/var/cache/fairway-tests")  # Filled by tests/install-system-packages.
 QEMU = f"qemu-system-{platform.machine()}"
@@ -56,6 +58,14 @@ def qemu():
     return programs(QEMU, "busybox", "setpriv", "dbus-daemon") and all(map(os.path.exists, parts))
 
 
+def machines():
+    """Whether a test machine can boot, and run this environment's libraries on its own Python."""
+    version = f"/usr/bin/python3.{sys.version_info.minor}"
+    parts = [version, SSHD, SLAPD, "/lib/systemd/systemd", "/usr/sbin/nginx", "/usr/sbin/logrotate"]
+    is_installed = all(map(os.path.exists, parts)) and programs("sudo", "pg_ctlcluster")
+    return is_installed and has("namespaces") and has("cgroups")
+
+
 @functools.cache
 def python39():
     """The interpreter itself: what is on PATH may be a wrapper that works only in this shell."""
@@ -86,6 +96,7 @@ PARTS = {
         lambda: os.path.exists("/usr/sbin/nginx") and programs("sudo", "openssl"),
         "install nginx-light sudo openssl",
     ),
+    "machines": (machines, "run tests/install-system-packages as root on Debian, with its Python"),
     "nftables": (lambda: os.path.exists(NFT), "install nftables"),
     "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
 }
