@@ -8,27 +8,31 @@ from pathlib import Path
 
 from django.conf import settings
 from django.contrib.auth.models import User
-from django.core.management import call_command
-from django.db import OperationalError, connection
-from django.db.migrations.executor import MigrationExecutor
+from django.db import OperationalError
 from django.urls import reverse
 
 from nodes import keys
-from portal import home, outages
+from portal import home, migrating, outages
 from portal.cli import CommandError
 from scheduling.models import LoginLink, Token
 from scheduling.refusals import printable, suggestion
 
 
-def migrate() -> None:
+@contextmanager
+def opening_database() -> Iterator[None]:
     try:
-        executor = MigrationExecutor(connection)
+        yield
     except OperationalError as error:
         why = outages.explain(error)
         why = why if why == outages.DATABASE_FULL else printable(str(error))
         raise CommandError(f"cannot open the database: {why}") from None
-    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
-        call_command("migrate", verbosity=0, skip_checks=True)
+    except migrating.NewerError as error:
+        raise CommandError(f"the database {error}") from None
+
+
+def migrate() -> None:
+    with opening_database():
+        migrating.migrate()
 
 
 @contextmanager
