@@ -26,7 +26,10 @@ from scheduling.models import ParallelEnvironment, Resource, Site
 @admin.register(Site)
 class SiteAdmin(SettingsAdmin):
     list_display = ("name", "flavour", "default_queue")
-    for_superusers = ("prolog", "epilog", "health_check", "fence", "checkpoint_directory")
+    for_superusers = (
+        *("prolog", "epilog", "health_check", "fence", "checkpoint_directory"),
+        *("keep_events_days", "keep_samples_days", "keep_mail_days", "keep_audit_days"),
+    )
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
         groups = {
@@ -34,6 +37,7 @@ class SiteAdmin(SettingsAdmin):
             "Scheduling": ("max_array", "backfill", "fair_share", "age_", "overload"),
             "Scripts": ("prolog", "epilog", "health", "fence", "script"),
             "Failures and checkpoints": ("node_grace", "kill", "checkpoint"),
+            "Retention": ("keep_",),
         }
         names = [f.name for f in Site._meta.fields if f.editable and not f.primary_key]
         sets = {title: [n for n in names if n.startswith(s)] for title, s in groups.items()}

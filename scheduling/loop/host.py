@@ -23,6 +23,7 @@ from django_q.conf import Conf
 from django_q.models import Schedule
 from django_q.signals import post_spawn
 
+from scheduling import retention
 from scheduling.accounting import notices, tallies
 from scheduling.lifecycle.turn import take_turn
 from scheduling.loop import wake
@@ -44,7 +45,9 @@ def run_cluster() -> None:
     """Serve until SIGTERM or SIGINT. No process of the cluster outlives this one."""
     with take_turn():  # Or two controllers that start together would each make them.
         mail = {"retry mail": outbox.TASK, "allocation mail": notices.TASK}
-        for name, task in (mail | {"daily sums": tallies.TASK}).items():
+        for name, task in (
+            mail | {"daily sums": tallies.TASK, "retention": retention.TASK}
+        ).items():
             each_minute = {"func": task, "schedule_type": Schedule.MINUTES, "minutes": 1}
             Schedule.objects.get_or_create(name=name, defaults=each_minute)
     outbox.call_a_worker()  # For what a cluster before this one had taken from the queue.

@@ -13,6 +13,16 @@ def random_key() -> str:
     return secrets.token_hex(6)
 
 
+def _days(label: str, what: str) -> "models.PositiveIntegerField[int | None, int | None]":
+    return models.PositiveIntegerField(
+        label,
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(1), MaxValueValidator(36500)],
+        help_text=f"In days. {what} Empty: for ever.",
+    )
+
+
 class Site(models.Model):
     """The cluster's settings. There is one row."""
 
@@ -104,6 +114,10 @@ class Site(models.Model):
     overload_seconds = models.PositiveBigIntegerField(
         "overload time", default=600, help_text="How long the load must last, before each move."
     )
+    keep_events_days = _days("keep events", "Jobs' histories, from the end of each job.")
+    keep_samples_days = _days("keep samples", "Jobs' charts of CPU and memory, likewise.")
+    keep_mail_days = _days("keep mail", "Mail that was sent or given up.")
+    keep_audit_days = _days("keep the audit log", "Changes to settings.")
     operator = models.ForeignKey(
         settings.AUTH_USER_MODEL,
         models.SET_NULL,

@@ -26,6 +26,12 @@ def _lower(value: object) -> object:
     return str(value).lower() if type(value) in (str, int) else value
 
 
+def _days(value: object) -> object:
+    if isinstance(value, str) and "".join(value.lower().split()) != "forever":
+        raise ValueError('expected a number of days, without quotes, or "forever"')
+    return None if isinstance(value, str) else value
+
+
 Size = Annotated[
     int, BeforeValidator(lambda v: units.size_with_unit(str(v))), PlainSerializer(units.exact_size)
 ]
@@ -33,6 +39,7 @@ Duration = Annotated[
     int, BeforeValidator(lambda v: units.full_duration(str(v))), PlainSerializer(units.clock)
 ]
 Keyword = BeforeValidator(_lower)
+Days = Annotated[int | None, BeforeValidator(_days)]
 
 
 class Table(BaseModel):
@@ -75,6 +82,10 @@ class SiteTable(Table):
     checkpoint_time_limit_seconds: Duration | None = Field(None, alias="checkpoint_time_limit")
     overload: float | None = None
     overload_seconds: Duration | None = Field(None, alias="overload_time")
+    keep_events_days: Days = None
+    keep_samples_days: Days = None
+    keep_mail_days: Days = None
+    keep_audit_days: Days = None
 
 
 class DefaultsTable(Table):

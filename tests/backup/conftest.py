@@ -1,0 +1,1 @@
+from tests.portal.conftest import as_  # noqa: F401
