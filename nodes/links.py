@@ -25,6 +25,10 @@ MANY_LINKS = 100  # With more, each is pinged half as often: pings are all that 
 Outbox = queue.SimpleQueue[bytes | None]
 
 
+class _LedError(NodeError):
+    """The node is well, and follows another leader of this site."""
+
+
 class _Link(threading.Thread):
     def __init__(
         self, target: Target, epoch: int, deliver: Callable[["_Link", list[Message]], None]
@@ -42,7 +46,8 @@ class _Link(threading.Thread):
             except Exception as error:  # Whatever went wrong, the node is tried again.
                 problem = "no heartbeat" if isinstance(error, TimeoutError) else str(error)
                 down = {"type": "down", "message": problem or type(error).__name__}
-                self.deliver(self, [{**down, "offered_key": getattr(error, "offered", "")}])
+                down["offered_key"] = getattr(error, "offered", "")
+                self.deliver(self, [{**down, "is_led": isinstance(error, _LedError)}])
             self.closed.wait(self.pause)
             self.pause = min(self.pause * 2, LONGEST_PAUSE_SECONDS)
 
@@ -67,7 +72,9 @@ class _Link(threading.Thread):
                     raise NodeError(f"its login shell prints text: {data[:80]!r}") from None
                 for message in messages:
                     if message["type"] == "refused":
-                        raise NodeError(message["message"])
+                        raise (_LedError if message.get("is_led") else NodeError)(
+                            message["message"]
+                        )
                     if message["type"] == "welcome":
                         message["outbox"], self.pause = outbox, 0.1
                 self.deliver(self, messages)

@@ -19,10 +19,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import cast
 
-from . import confinement, facts, hooks, room, shepherd
+from . import confinement, facts, hooks, memory, room, shepherd
 from .checkpoints import criu
 from .owner import LOOK_SECONDS, Owner
-from .protocol import SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
+from .protocol import LEAP, SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
 from .reception import FLUSH_SECONDS, Link, Reception
 from .salvage import salvage
 from .spares import Spares
@@ -109,21 +109,25 @@ class Daemon(Reception):
 
     def _objection(self, hello: Message) -> str:
         if hello.get("type") != "hello" or hello["protocol"] != VERSION:
-            return f"the agent speaks protocol {VERSION}"
-        if self.identity["format"] > FORMAT:
-            return f"the spool {self.spool.path} was written by a newer release"
+            theirs = hello.get("protocol")
+            return f"the agent speaks version {VERSION} of the protocol, and not version {theirs}"
         if hello["owner"] != self.identity["owner"]:
             if self.known or self.leader:
                 return f"the spool {self.spool.path} is in use by another site or node"
         elif hello["epoch"] < self.identity["epoch"]:
             return f"a newer leader (epoch {self.identity['epoch']}) has spoken to this node"
+        elif self.leader and hello["epoch"] - self.identity["epoch"] > LEAP // 2:
+            return "this site was restored from another, which still leads the node"
         return ""
+
+    def _is_anothers(self, hello: Message) -> bool:
+        return bool(self.leader) and hello.get("owner") == self.identity["owner"]
 
     def _welcome(self, link: Link, hello: Message) -> None:
         if self.leader:
             self._drop(self.leader)
         self.leader = link
-        self.identity.update(owner=hello["owner"], epoch=hello["epoch"])
+        self.identity.update(format=FORMAT, owner=hello["owner"], epoch=hello["epoch"])
         self.identity_is_saved = False
         with contextlib.suppress(OSError):  # A full disk must not cost the running jobs their link.
             self._save_identity()
@@ -133,7 +137,7 @@ class Daemon(Reception):
             {
                 "type": "welcome",
                 "incarnation": f"{self.boot}/{self.identity['id']}",
-                "facts": {**found, "root": os.getuid() == 0},
+                "facts": {**found, "root": os.getuid() == 0, "spool_id": self.identity["id"]},
                 "attempts": sorted(self.known),
             }
         )
@@ -235,7 +239,7 @@ class Daemon(Reception):
         attempt = order["attempt"]
         if attempt in self.known:
             return
-        if attempt in self.forgotten:  # A database that was restored uses numbers again.
+        if attempt in self.forgotten:  # A database that was put back by hand uses numbers again.
             self._remove_forgotten()
         self.known.add(attempt)
         tmpdir = f"{order['scratch'].rstrip('/')}/{order['label']}"
@@ -253,9 +257,14 @@ class Daemon(Reception):
         def serve() -> None:
             shepherd.serve(self.spool, self._enclosure, (order, claim, 3), desk=4)
 
+        if (order.get("number") or 0) > self.identity.get("job_number", 0):
+            self.identity["job_number"] = order["number"] + memory.SPARE_NUMBERS
+            self.identity_is_saved = False
         try:
             self._save_identity()
             self.spool.record(attempt, claim)
+            if order.get("runs_once") and not order["position"]:
+                memory.note_start(self.spool.path, order)
             with self._new_control(attempt) as control:
                 if not self.spares.give(order, claim, control):
                     self._in_child(serve, control, self.spares.desk.fileno())

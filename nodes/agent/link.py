@@ -10,8 +10,8 @@ import socket
 import sys
 import time
 
-from . import scope
-from .spool import Spool, short_path
+from . import memory, scope
+from .spool import FORMAT, Spool, short_path
 
 START_SECONDS = scope.START_SECONDS + 10
 
@@ -21,6 +21,12 @@ def join(spool_path: str, build: str) -> None:
         _, listening = descriptors
         _be_daemon(spool_path, socket.socket(fileno=listening), build, in_scope=True)
         return
+    # Before a daemon of this build replaces one that can read the spool, or touches its jobs.
+    if (found := Spool(spool_path).identity()["format"]) > FORMAT:
+        sys.exit(
+            f"the spool {spool_path} was written by a newer release: "
+            f"it has the format {found}, and this release reads up to {FORMAT}"
+        )
     deadline = time.monotonic() + START_SECONDS
     while time.monotonic() < deadline:
         no_daemon = contextlib.suppress(FileNotFoundError, ConnectionError)
@@ -39,6 +45,7 @@ def join(spool_path: str, build: str) -> None:
 def _wait_until_dropped(daemon: socket.socket, spool_path: str) -> None:
     """The session lasts as long as this process. A shell waits in a tenth of Python's memory."""
     os.dup2(daemon.fileno(), 0)
+    memory.mark_as_linked(spool_path)
     with contextlib.suppress(OSError):
         os.execve("/bin/sh", ["sh", "-c", "read -r _; exit 0", "fairway-link", spool_path], {})
     daemon.recv(1)

@@ -1,4 +1,4 @@
-"""The archive's entry point. `link`, `gate` and `inventory` also take the spool."""
+"""The archive's entry point. `link`, `gate`, `inventory` and `memory` also take the spool."""
 
 from __future__ import annotations
 
@@ -23,6 +23,10 @@ def main() -> None:
         from . import inventory
 
         inventory.serve(sys.argv[2])
+    elif sys.argv[1] == "memory":
+        from . import memory
+
+        memory.serve(sys.argv[2], int(sys.argv[3]))
     elif sys.argv[1] == "sftp":
         from .files import serve_sftp
 

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 VERSION = 1
 PING_SECONDS = 5
 SILENCE_SECONDS = 30
+LEAP = 1_000_000  # A restore raises the epoch by this at least, and a new leader by one.
 UNTIL_ROOM = "is full; the node resumes by itself once there is room"  # Ends a reason to drain.
 
 Message = dict[str, Any]
@@ -43,6 +44,8 @@ class Order(TypedDict):
 
     attempt: int
     label: str  # The name of its TMPDIR, which is the same on all of its nodes.
+    number: int  # The job's, or the task's own.
+    runs_once: bool  # It is not rerunnable.
     nodes: int
     position: int  # Among those. The script runs on the first.
     interactive: bool  # In place of the script, a session runs the interpreter and arguments.

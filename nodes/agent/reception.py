@@ -51,6 +51,10 @@ class Reception(abc.ABC):
         """Why this link may not lead, or nothing."""
 
     @abc.abstractmethod
+    def _is_anothers(self, hello: Message) -> bool:
+        """Whether a leader of the same site has the node's attempts in hand."""
+
+    @abc.abstractmethod
     def _welcome(self, link: Link, hello: Message) -> None:
         """Make it the leader."""
 
@@ -117,7 +121,8 @@ class Reception(abc.ABC):
             if link is self.leader:
                 self._obey(message)
             elif problem := self._objection(message):
-                link.unsent += encode({"type": "refused", "message": problem})
+                refusal = {"message": problem, "is_led": self._is_anothers(message)}
+                link.unsent += encode({"type": "refused", **refusal})
                 return
             else:
                 self._welcome(link, message)

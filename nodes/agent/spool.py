@@ -1,6 +1,7 @@
 """The agent's memory on local disk.
 
-    identity        which site and node own the spool, and the highest epoch seen
+    identity        the format, which site and node own the spool, and the highest numbers seen
+    started         the starts of jobs that are not rerunnable: see memory.py
     socket          where a new link meets the daemon
     news            a FIFO on which shepherds tell the daemon of starts and usage
     commands        where qsub and the rest meet the gate, if one is open

@@ -13,7 +13,8 @@ def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
         case State.HELD:
             by_admin = task.holds != "u"
             who = "an admin" if by_admin else "its owner"
-            return Reason("admin_hold" if by_admin else "user_hold", f"Held by {who}")
+            text = task.message if task.cause == "restored" else f"Held by {who}"
+            return Reason("admin_hold" if by_admin else "user_hold", text)
         case State.BLOCKED if task.cause == "dependency":
             return Reason("dependency_failed", task.message)
         case State.BLOCKED:

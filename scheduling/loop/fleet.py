@@ -37,6 +37,7 @@ class Contact:
     checked_at: float = -math.inf
     harvest_rules: Message | None = field(default_factory=dict)  # As last sent; empty until then.
     looked_at: float = -math.inf
+    strays: set[int] = field(default_factory=set)  # Attempts being stopped that are not ours.
 
 
 def _set(nodes: QuerySet[Node], **values: object) -> int:
@@ -135,6 +136,10 @@ class Fleet:
             contact.incarnation, contact.silent_since = "", time.monotonic()
             self.unconnected.add(node.pk)
             self._available = None
+        if message.get("is_led"):  # It is not silent, so it is neither fenced nor given up.
+            contact.silent_since = math.inf
+        else:
+            contact.silent_since = min(contact.silent_since, time.monotonic())
         self._unsent.pop(node.pk, None)
         if error != contact.error:
             changes = {
@@ -158,6 +163,11 @@ class Fleet:
         self.contacts[node_id].saved_at, self._available = -math.inf, None
         self.heard(node_id, facts)
 
+    def stray_ended(self, node_id: int, attempt: int) -> None:
+        if attempt in (strays := self.contacts[node_id].strays):
+            strays.remove(attempt)
+            self._available = None
+
     def available(self, view: SiteView) -> dict[int, Amounts]:
         if self._available is None:
             self._available = {
@@ -165,6 +175,7 @@ class Fleet:
                 for pk, contact in self.contacts.items()
                 if contact.incarnation and pk in view.cluster.sizes
                 if not view.nodes[pk].objection(contact.facts)
+                if not (contact.strays and view.nodes[pk].total_gpus)  # They may hold its GPUs.
             }
         return self._available
 

@@ -48,6 +48,8 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
     order = Order(
         attempt=attempt.pk,
         label=f"{label}.{token}",
+        number=run.number,
+        runs_once=not spec.rerunnable,
         nodes=len(run.shares),
         position=position,
         interactive=bool(spec.interactive) and not position,

@@ -30,6 +30,7 @@ class Reports:
             self.fleet.has_room(node)
         if not attempt or node not in self._of(attempt).names:
             if kind == "ended":
+                self.fleet.stray_ended(node, message["attempt"])
                 self.fleet.say(node, {"type": "forget", "attempts": [message["attempt"]]})
             return
         parts = self._of(attempt)
@@ -60,12 +61,15 @@ class Reports:
                 self.fleet.say(node, *orders.standing(attempt), *self._stop(attempt))
             elif attempt.started_at or own["incarnation"] != welcome["incarnation"]:
                 why = "it was restarted, or its spool was emptied"
+                if not own["incarnation"]:
+                    why = "it may have ended after the backup from which the site was restored"
                 self._end_part(batch, attempt, node, {"cause": "lost", "message": why})
             elif attempt.stop_cause or parts.stop_order():
                 cause = attempt.stop_cause or parts.stop_order()["cause"]
                 self._end_part(batch, attempt, node, {"cause": cause})
             else:  # The order never arrived, and the same agent would know if it had.
                 self.unsent.append((attempt, node))
+        self.fleet.contacts[node].strays = theirs
         for stray in theirs:
             self.fleet.say(node, {"type": "stop", "attempt": stray, "cause": "cancelled"})
 
