@@ -8,7 +8,7 @@ from pathlib import Path
 
 from django.conf import settings
 from django.contrib.auth.models import User
-from django.db import OperationalError
+from django.db import DatabaseError, OperationalError
 from django.urls import reverse
 
 from nodes import keys
@@ -26,6 +26,8 @@ def opening_database() -> Iterator[None]:
         why = outages.explain(error)
         why = why if why == outages.DATABASE_FULL else printable(str(error))
         raise CommandError(f"cannot open the database: {why}") from None
+    except DatabaseError as error:
+        raise CommandError(f"cannot use the database: {printable(str(error))}") from None
     except migrating.NewerError as error:
         raise CommandError(f"the database {error}") from None
 
@@ -56,12 +58,12 @@ def apply_site(options: Namespace) -> None:
     warn_of_contradictions()
 
 
-def warn_of_contradictions() -> None:
+def warn_of_contradictions(*more: str) -> None:
     """They refuse no site file, since one that has been applied must go on applying."""
     from scheduling import contradictions
 
-    for finding in contradictions.find():
-        print(f"fairway: warning: {printable(finding.text)}", file=sys.stderr)
+    for text in (*more, *(finding.text for finding in contradictions.find())):
+        print(f"fairway: warning: {printable(text)}", file=sys.stderr)
 
 
 def export_site(options: Namespace) -> None:

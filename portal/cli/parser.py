@@ -6,7 +6,7 @@ from pathlib import Path
 from portal import VERSION
 
 # The modules that are imported only once Django has been set up.
-WITH_DJANGO = ("up", "serve", "admin", "node", "job", "doctor", "importing")
+WITH_DJANGO = ("up", "serve", "admin", "node", "job", "doctor", "importing", "backup")
 
 
 def _port(text: str) -> int:
@@ -134,6 +134,15 @@ def build() -> tuple[argparse.ArgumentParser, list[str]]:
     _add_job_commands(add("job", "", "Checkpoint or migrate running jobs."))
     _add_import_options(add("import", "importing.run", "Bring in users, projects or past jobs."))
     add("doctor", "doctor.run", "Check the set-up, and compare the database with the nodes.")
+    backup = add("backup", "backup.save", "Save the whole site in one file, while it runs.")
+    backup.add_argument(
+        "path", metavar="PATH", help="a file, a directory, or - for standard output"
+    )
+    restore = add("restore", "backup.restore", "Bring a saved site back into an empty home.")
+    restore.add_argument("path", metavar="PATH", help="a file, or - for standard input")
+    option = restore.add_mutually_exclusive_group().add_argument
+    option("--check", action="store_true", help="only see whether the file is whole")
+    option("--rehearsal", action="store_true", help="make a copy that cannot reach the nodes")
     check = add("check", "check.run", "Read a job script, with no server.")
     check.add_argument("--dialect", type=str.lower, choices=("pbs", "sge", "slurm"))
     check.add_argument("--json", action="store_true", help="print what it asks for as JSON")

@@ -6,6 +6,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from tests.backup.support import RELEASED, execute, migrated
 from tests.support.servers import ME
 from tests.support.site import FAIRWAY, Shell
 from tests.support.waiting import is_alive, until
@@ -70,7 +71,7 @@ def test_the_database_of_the_first_release_opens_whole_and_its_jobs_run(world, n
     site = new_site()
     (private := site.home / "private").mkdir(parents=True)
     with closing(sqlite3.connect(private / "fairway.sqlite3")) as database:
-        stored = (Path(__file__).parent / "released/0.1.0.sql").read_text()
+        stored = (RELEASED / "0.1.0.sql").read_text()
         database.executescript(stored.replace("'root'", f"'{ME}'"))
     sh = Shell(
         site.up('[site]\ncheckpoint_directory = "' + str(world.directory()) + '"'),
@@ -89,3 +90,18 @@ def test_the_database_of_the_first_release_opens_whole_and_its_jobs_run(world, n
     assert [site.wait(job_id)["state"] for job_id in (5, 6)] == ["completed", "completed"]
     assert sh.finish("sbatch --wrap true") == 7
     assert "Traceback" not in site.log()
+
+
+def test_a_backup_of_the_released_database_restores_and_is_migrated(new_site, setup):
+    site, sample = migrated(new_site(setup)), RELEASED / "backup-1.gz"
+    assert "Restored 5 jobs and 5 charges" in site.fairway("restore", sample).stdout
+    assert (site.home / "private/secret").read_text() == "sample"
+    jobs = execute(site, "SELECT id, name, state, queue_choices FROM scheduling_job ORDER BY id")
+    assert jobs == [
+        (1, "done", "failed", ""),
+        (2, "stopped", "cancelled", ""),
+        (3, "tasks", "failed", ""),
+        (6, "held", "held", "batch,long"),  # A later migration has worked that out.
+        (7, "later", "held", ""),
+    ]
+    assert execute(site, "SELECT keep_events_days FROM scheduling_site") == [(None,)]

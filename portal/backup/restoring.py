@@ -1,0 +1,148 @@
+"""From a file to a site that is ready to start. All of it is one transaction."""
+
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from django.apps import apps
+from django.conf import settings
+from django.core.management import call_command
+from django.db import DataError, IntegrityError, connection
+from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.recorder import MigrationRecorder
+
+from nodes.keys import create_once
+from portal import home, migrating
+from portal.backup import BackupError, databases, file, resuming
+from portal.backup.saving import Progress
+from scheduling.refusals import excerpt, printable
+
+# The tables that have rows as soon as they are migrated.
+_NEVER_EMPTY = {"django_migrations", "django_content_type", "auth_permission"}
+_NEVER_EMPTY |= {"scheduling_site", "scheduling_turn", "scheduling_outlook"}
+
+
+def check(backup: file.Reader) -> dict[str, int]:
+    """Read all of it, and change nothing. Returns how many rows each table has."""
+    return {
+        table.table: sum(map(len, batches))
+        for _, table, batches in _tables(backup, _models_of(backup.header))
+    }
+
+
+def refuse_unless_empty() -> None:
+    """A database that was migrated, by some command, and never used counts as empty."""
+    ours = {model._meta.db_table for model in apps.get_models(include_auto_created=True)}
+    for table in sorted(set(connection.introspection.table_names()) - _NEVER_EMPTY):
+        if table not in ours or databases.has_rows(table):
+            name = connection.settings_dict["NAME"]
+            advice = "make a new one" if connection.vendor == "postgresql" else "use another home"
+            raise BackupError(f"the database {name} is not empty: {advice}")
+
+
+def restore(backup: file.Reader, progress: Progress, *, is_rehearsal: bool) -> list[str]:
+    """Returns what its admin should know."""
+    header, database = backup.header, databases.current()
+    models = _models_of(header)
+    _refuse_anothers_home(header)
+    with database.rebuilding():
+        progress("Making the tables")
+        if not MigrationRecorder(connection).applied_migrations().keys() <= {*header.migrations}:
+            database.drop(connection.introspection.table_names())
+        _migrate(header.migrations)
+        try:
+            _load(database, backup, models, progress)
+        except (DataError, IntegrityError) as error:
+            why = "; ".join(printable(line)[:300] for line in str(error).splitlines())
+            raise BackupError(f"this database refuses some of its rows: {why}") from None
+        progress("Migrating")
+        if _migrate(MigrationLoader(None).graph.leaf_nodes()):
+            call_command("migrate", verbosity=0, skip_checks=True)  # Gives new models permissions.
+        _replace(home.PRIVATE / "secret", header.secret)
+        if is_rehearsal:
+            return resuming.for_rehearsal(header)
+        notes = _put_key(header.ssh_key)
+        progress("Asking the nodes what they have run since")
+        return notes + resuming.for_service(header)
+
+
+def _refuse_anothers_home(header: file.Header) -> None:
+    """The site's own will do, as when only its database is lost or is being moved."""
+    sqlite = home.PRIVATE / "fairway.sqlite3"
+    signs = [home.ADDRESS, home.BROWSERS, *[sqlite] * (connection.vendor != "sqlite")]
+    if header.secret != settings.SECRET_KEY and any(path.exists() for path in signs):
+        raise BackupError(f"{home.HOME} is not empty: another site has run from it")
+
+
+def _models_of(header: file.Header) -> dict[str, databases.Model]:
+    loader = MigrationLoader(None)
+    try:
+        migrating.refuse_unknown(loader, header.migrations)
+    except migrating.NewerError as error:
+        raise BackupError(f"it {error}") from None
+    return databases.models_at(loader, header.migrations)
+
+
+def _migrate(wanted: list[tuple[str, str]]) -> bool:
+    """Returns whether there was anything to do."""
+
+    def after_each(step: str, *_: object) -> None:
+        if step == "apply_success" and connection.vendor == "postgresql":
+            connection.check_constraints()  # A table that awaits a check cannot be altered.
+
+    executor = MigrationExecutor(connection, after_each)
+    graph = executor.loader.graph
+    needed = {step for key in wanted if key in graph.nodes for step in graph.forwards_plan(key)}
+    plan = executor.migration_plan(graph.leaf_nodes())
+    if plan := [step for step in plan if (step[0].app_label, step[0].name) in needed]:
+        executor.migrate(None, plan)
+    return bool(plan)
+
+
+def _tables(
+    backup: file.Reader, models: dict[str, databases.Model]
+) -> Iterator[tuple[databases.Model, file.Table, Iterator[list[list[object]]]]]:
+    awaited = dict(models)
+    for table, batches in backup.tables():
+        model = awaited.pop(table.table, None)
+        if not model or sorted(table.columns) != sorted(databases.kinds(model)):
+            name = printable(excerpt(table.table))
+            raise BackupError(f"it is damaged: its table {name} is not as its migrations made it")
+        yield model, table, batches
+    if awaited:
+        raise BackupError(f"it is damaged: it lacks the table {min(awaited)}")
+
+
+def _load(
+    database: databases.Database,
+    backup: file.Reader,
+    models: dict[str, databases.Model],
+    progress: Progress,
+) -> None:
+    databases.empty(models)
+    with database.in_bulk(list(models)):
+        for model, table, batches in _tables(backup, models):
+            progress(f"Restoring {table.table}")
+            database.load(model, table.columns, batches)
+            if table.last_id:
+                database.set_last_id(model, table.last_id)
+        progress("Building indexes")
+
+
+def _replace(path: Path, text: str) -> None:
+    create_once(draft := path.with_name(f"{path.name}.{secrets.token_hex(4)}"), text.encode())
+    draft.replace(path)
+
+
+def _put_key(text: str) -> list[str]:
+    path, notes = settings.SSH_KEY_FILE, []
+    if text and path.exists() and path.read_text() != text:
+        _replace(kept := path.with_suffix(".before-restore"), path.read_text())
+        notes.append(
+            f"The site's SSH key has replaced this home's, which is now {kept}. "
+            "A node that was prepared with that one must be prepared again."
+        )
+    if text:
+        _replace(path, text)
+    return notes

@@ -1,0 +1,49 @@
+"""A backup is of the tables as they are: it never migrates, so it can come before an upgrade."""
+
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from django.conf import settings
+from django.db import connection
+from django.db.migrations.loader import MigrationLoader
+from django.utils import timezone
+
+from portal import home, migrating
+from portal.backup import BackupError, databases, file
+
+Progress = Callable[[str], None]
+
+
+def save(to: IO[bytes], progress: Progress) -> dict[str, int]:
+    """Returns how many rows each table had."""
+    database, key, counts = databases.current(), settings.SSH_KEY_FILE, dict[str, int]()
+
+    def batches(name: str, model: databases.Model) -> Iterator[file.Rows]:
+        counts[name] = 0
+        for rows in database.read(model):
+            counts[name] += len(rows)
+            progress(f"Saving {name}: {counts[name]:,} rows")
+            yield rows
+
+    def tables() -> Iterator[tuple[file.Table, Iterator[file.Rows]]]:
+        for name, model in sorted(models.items()):
+            last_id = database.last_id(model) if model._meta.auto_field else 0
+            columns = list(databases.kinds(model))
+            yield file.Table(table=name, columns=columns, last_id=last_id), batches(name, model)
+
+    made_at = timezone.now()
+    with database.snapshot():
+        loader = MigrationLoader(connection)
+        migrating.refuse_unknown(loader, applied := sorted(loader.applied_migrations))
+        if "scheduling_site" not in (models := databases.models_at(loader, applied)):
+            raise BackupError(f"the database of {home.HOME} holds no site")
+        header = file.Header(
+            made_at=made_at,
+            home=str(home.HOME),
+            time_zone=settings.TIME_ZONE,
+            migrations=applied,
+            secret=settings.SECRET_KEY,
+            ssh_key=key.read_text() if key.exists() else "",
+        )
+        file.write(to, header, tables())
+    return counts
