@@ -52,7 +52,8 @@ def measure(title: str, site: Site, *arguments: object, is_up: bool = False) -> 
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, title
     seconds, megabytes = time.monotonic() - began, usage.ru_maxrss * 1024 / 1e6
-    print(f"{title}: {seconds:.0f} s, {megabytes:.0f} MB of memory; {felt}", flush=True)
+    own = f"{usage.ru_utime + usage.ru_stime:.0f} s of its own CPU, {megabytes:.0f} MB of memory"
+    print(f"{title}: {seconds:.0f} s, {own}; {felt}", flush=True)
 
 
 def back_up_and_prune(name: str, site: Site, path: Path) -> None:

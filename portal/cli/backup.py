@@ -22,6 +22,7 @@ from scheduling.models import Charge, Job, Turn
 from scheduling.refusals import printable
 
 _IN_A_DIRECTORY = "fairway-{}.backup"
+_OPEN_TO_ALL = "the file is readable by anyone, and has the site's SSH key: `chmod 600` it"
 
 
 @contextmanager
@@ -73,7 +74,7 @@ def _stream(target: int | Path) -> Iterator[IO[bytes]]:
                 os.fchmod(to.fileno(), 0o600)
             except PermissionError:  # Another account's shell has opened it.
                 if mode & 0o007:
-                    raise BackupError("anyone could read it there: run `umask 077` first") from None
+                    print(f"fairway: warning: {_OPEN_TO_ALL}", file=sys.stderr)
         yield to
         to.flush()
         if is_file:
