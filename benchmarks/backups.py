@@ -16,12 +16,15 @@ from pathlib import Path
 import psycopg
 
 from benchmarks import long_history
+from tests.backup.support import execute
+from tests.support.profiles import hide_own_profile
 from tests.support.site import Shell, Site
 
 _MORE = """
     INSERT INTO scheduling_payload (job_id, script, launch_json)
     SELECT n, script, launch_json FROM scheduling_payload, generate_series(2, {count}) n;
     UPDATE scheduling_job SET ended_at = now() - interval '1095 days' WHERE id = 1;
+    UPDATE scheduling_event SET at = now() - interval '1095 days';
     INSERT INTO scheduling_event (job_id, indices, attempt_id, at, kind, actor, text)
     SELECT job.id, indices, job.id, job.ended_at, kind, actor, text
     FROM scheduling_event event, scheduling_job job WHERE job.id > 1 ORDER BY job.id, event.id"""
@@ -61,12 +64,15 @@ def back_up_and_prune(name: str, site: Site, path: Path) -> None:
     measure(f"Backup of {name}", site, "backup", path, is_up=True)
     print(f"The file has {path.stat().st_size / 1e6:.0f} MB")
     site.fairway("site", "apply", site.site_file("[site]\nkeep_events_days = 30"))
-    print(f"{name}, while old events are removed: {idle(site, 125)}", flush=True)
+    print(f"{name}, while old events are removed: {idle(site, 125)}")
+    [(oldest,)] = execute(site, "SELECT min(id) FROM scheduling_event")
+    print(f"{oldest - 1:,} events were removed in that time", flush=True)
     site.clear()
     site.down()
 
 
 def main(count: int) -> None:
+    hide_own_profile()
     with long_history.site_with(count) as (site, _):
         with psycopg.connect(site.database_url, autocommit=True) as database:
             database.execute(_MORE.format(count=count))
