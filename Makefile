@@ -13,6 +13,8 @@ run: .venv/has-requirements
 # For example: make test ARGS="-k p10"
 test: .venv/has-requirements-dev
 	@tests/install-system-packages
+	@# It compiles against those packages. Without it, pytest leaves its tests out and says so.
+	-@$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-ldap.txt
 	@# The tests start Fairway hundreds of times, and Python may have been told to cache nothing.
 	@$(BIN)/python -m compileall -q portal scheduling nodes
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=3 --dist=worksteal $(ARGS)

@@ -16,9 +16,10 @@ GROUPS: dict[str, tuple[str | tuple[str, str], ...]] = {
     "Policy": ("Site", "Limit", ("Try before saving", "/admin/what-if/"), "Template"),
     "Projects": ("Project", "Allocation", "AllocationRequest", "Charge"),
     "People": ("User", "Group", "Token", ("Import", "/admin/import/")),
+    "Sign-on": ("Identity", "GroupRule", "AccessAttempt"),
     "Records": ("Task", "Attempt", "Event", "Mail"),
 }
-_NAMES = {"LogEntry": "Audit log", "Mail": "Mail"}
+_NAMES = {"LogEntry": "Audit log", "Mail": "Mail", "AccessAttempt": "Failed sign-ins"}
 
 
 class Console(admin.AdminSite):

@@ -154,6 +154,7 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword", "UserAttributeSimilarity")
 ]
+SIGN_ON_SOURCES, LOCK_OUT = sign_on.SOURCES, sign_on.LOCK_OUT
 globals().update(sign_on.SETTINGS)
 
 REST_FRAMEWORK = {

@@ -11,6 +11,7 @@ handler500 = errors.server_error
 
 PAGES = (
     "sign_in",
+    "passwords",
     "dashboard",
     "job_list",
     "submit",

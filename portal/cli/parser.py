@@ -6,7 +6,7 @@ from pathlib import Path
 from portal import VERSION
 
 # The modules that are imported only once Django has been set up.
-WITH_DJANGO = ("up", "serve", "admin", "node", "job", "doctor", "importing", "backup")
+WITH_DJANGO = ("up", "serve", "admin", "node", "job", "doctor", "importing", "backup", "people")
 
 
 def _port(text: str) -> int:
@@ -125,6 +125,10 @@ def build() -> tuple[argparse.ArgumentParser, list[str]]:
     add("ssh-key", "admin.print_ssh_key", "Print the public key that nodes must authorise.")
     add("token", "admin.print_token", "Print a new API token.").add_argument("user")
     add("login-link", "admin.print_link", "Print a one-time sign-in URL.").add_argument("user")
+    unlock = add("unlock", "people.unlock", "Lift a lock-out after failed sign-ins.")
+    unlock.add_argument("who", metavar="NAME_OR_ADDRESS")
+    sync = add("sync-directory", "people.sync_directory", "Compare users with the LDAP directory.")
+    sync.add_argument("--force", action="store_true", help="even if most of them have left it")
     site = add("site", "", "Apply or export a site file.").add_subparsers(required=True)
     apply = site.add_parser("apply", help="Add and change what the file lists.")
     apply.add_argument("file", type=Path)

@@ -19,6 +19,7 @@ from nodes import keys, survey
 from nodes.agent.protocol import Message
 from nodes.models import Node
 from portal import home, site_url
+from portal.sign_on import checks as sign_on
 
 PATIENCE_SECONDS = 10
 CERTIFICATE_DAYS = 14
@@ -32,6 +33,7 @@ def of_controller() -> Iterator[str]:
     yield from _database()
     yield from _mail()
     yield from _file_modes()
+    yield from sign_on.findings()
     if settings.IS_DEPLOYED:
         if os.getuid() == 0:
             yield "Fairway runs as root: give it an account, as `fairway deploy controller` does"

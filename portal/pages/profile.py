@@ -14,6 +14,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from portal.pages.requests import SignedIn
+from portal.sign_on import passwords, unix_accounts
 from scheduling.models import Preferences, Token
 from scheduling.refusals import Refusal
 
@@ -67,6 +68,8 @@ def page(request: SignedIn) -> HttpResponse:
             token_form.add_error("name", f"No token was made: {refusal}.")
     tokens = Token.objects.filter(user=request.user).order_by("-id")
     context = {"form": form, "token_form": token_form, "tokens": tokens, "secret": secret}
+    context["keeper"] = passwords.keeper_of(request.user)
+    context["why_no_account"] = unix_accounts.explanation(request.user)
     return render(request, "profile/profile.html", context)
 
 

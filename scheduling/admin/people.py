@@ -72,7 +72,8 @@ class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
     list_select_related = ("profile",)
     inlines = (ProfileInline, MembershipInline)
     readonly_fields = ("last_login", "date_joined")
-    for_superusers = ("username", "is_staff", "is_superuser", "groups", "user_permissions")
+    # Whoever has a user's mail can choose their password.
+    for_superusers = ("username", "email", "is_staff", "is_superuser", "groups", "user_permissions")
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return request.user.is_superuser

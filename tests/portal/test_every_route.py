@@ -15,6 +15,11 @@ from scheduling.models import Job, Token
 PUBLIC = {
     "login/",
     "login/<slug:secret>/",
+    "login/oidc/start/",
+    "login/oidc/callback/",
+    "login/password/forgotten/",
+    "login/password/<slug:uidb64>/<slug:token>/",
+    "admin/login/",
     "logout/",
     "fairway.pyz",
     "api/v1/schema/",
@@ -26,6 +31,8 @@ VALUES = {
     "stream": ["stdout"],
     "name": ["ocean"],
     "secret": ["wrong"],
+    "uidb64": ["MQ", "wrong"],
+    "token": ["wrong"],
     "key": ["1", "serial"],
 }
 

@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from nodes.agent import confinement, scope
@@ -97,6 +98,11 @@ PARTS = {
         "install nginx-light sudo openssl",
     ),
     "machines": (machines, "run tests/install-system-packages as root on Debian, with its Python"),
+    "openssl": (lambda: programs("openssl"), "install openssl"),
+    "slapd": (
+        lambda: os.path.exists(SLAPD) and programs("ldapadd", "openssl") and find_spec("ldap"),
+        "install slapd ldap-utils openssl gcc python3-dev libldap-dev libsasl2-dev",
+    ),
     "nftables": (lambda: os.path.exists(NFT), "install nftables"),
     "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
 }

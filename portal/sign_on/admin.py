@@ -1,0 +1,132 @@
+"""The admin's pages about signing in."""
+
+from datetime import timedelta
+from typing import Any
+
+from axes.models import AccessAttempt
+from django.conf import settings
+from django.contrib import admin, messages
+from django.contrib.admin.utils import unquote
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from portal.sign_on import ending, groups, lock_out
+from portal.sign_on.models import GroupRule, Identity, configured
+from scheduling import audit, units
+from scheduling.admin.base import ReadOnly, SettingsAdmin
+from scheduling.admin.people import PersonAdmin
+
+
+class OfASource(SettingsAdmin):
+    """Each gives away a user's files or a project's hours, so no lesser permission is enough."""
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.is_superuser
+
+    has_change_permission = has_delete_permission = has_add_permission
+
+    def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
+        return {
+            "kind": next(iter(configured()), ""),
+            **super().get_changeform_initial_data(request),
+        }
+
+
+@admin.register(Identity)
+class IdentityAdmin(OfASource):
+    list_display = ("user", "kind", "name", "user__profile__account", "why_no_account", "seen_at")
+    list_select_related = ("user__profile",)
+    list_filter = ("kind",)
+    search_fields = ("user__username", "name")
+    autocomplete_fields = ("user",)
+    ordering = ("user__username", "kind")
+    actions = ("match_by_name",)
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        found = ("issuer", "subject", "its_groups", "seen_at", "why_no_account")
+        return ("user", "kind", "name", *found) if obj and obj.subject else ()
+
+    @admin.display(description="groups")
+    def its_groups(self, identity: Identity) -> str:
+        return ", ".join(identity.groups)
+
+    @admin.action(description="Match by name again", permissions=["change"])
+    def match_by_name(self, request: HttpRequest, rows: QuerySet[Identity]) -> None:
+        count = units.counted(audit.update(rows, issuer="", subject=""), "user")
+        messages.success(request, f"{count} will be matched by name at the next sign-in.")
+
+    def delete_model(self, request: HttpRequest, obj: Identity) -> None:
+        super().delete_model(request, obj)
+        groups.Rules().apply(obj.user)
+        if obj.subject:
+            ending.end_everything(obj.user)
+
+
+@admin.register(GroupRule)
+class GroupRuleAdmin(OfASource):
+    list_display = ("group", "kind", "project", "lead")
+    search_fields = ("group", "project__name")
+    autocomplete_fields = ("project",)
+    ordering = ("group", "project")
+
+    def save_model(self, request: HttpRequest, obj: GroupRule, form: Any, change: bool) -> None:
+        super().save_model(request, obj, form, change)
+        groups.apply_to_members_of(obj.group, form.initial.get("group", ""))
+
+    def delete_model(self, request: HttpRequest, obj: GroupRule) -> None:
+        super().delete_model(request, obj)
+        groups.apply_to_members_of(obj.group)
+
+
+@admin.register(AccessAttempt)
+class LockOutAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
+    list_display = ("username", "ip_address", "failures", "locked", "counts_until")
+    list_display_links = None
+    fields = ("username", "ip_address")
+    search_fields = ("username", "ip_address")
+    ordering = ("-attempt_time",)
+    actions = ("lift",)
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        """A password may have been typed as a name."""
+        return request.user.is_superuser
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return lock_out.recent()
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return super().changelist_view(request, {"title": "Failed sign-ins"})
+
+    def failures(self, row: Any) -> int:
+        return int(row.failures_since_start)
+
+    def locked(self, row: Any) -> str:
+        return "yes" if lock_out.is_locked(row.username, row.ip_address) else "no"
+
+    def counts_until(self, row: Any) -> Any:
+        return row.attempt_time + timedelta(minutes=settings.LOCK_OUT.minutes)
+
+    @admin.action(description="Lift the lock-out", permissions=["view"])
+    def lift(self, request: HttpRequest, rows: QuerySet[Any]) -> None:
+        for name, address in set(rows.values_list("username", "ip_address")):
+            lock_out.lift(lock_out.recent().filter(username=name, ip_address=address))
+        messages.success(request, "They may try again.")
+
+
+admin.site.unregister(User)
+
+
+@admin.register(User)
+class SigningPersonAdmin(PersonAdmin):
+    def user_change_password(
+        self, request: HttpRequest, id: str, form_url: str = ""
+    ) -> HttpResponse:
+        user = self.get_object(request, unquote(id)) if request.user.is_superuser else None
+        if user and (identity := Identity.in_force(user).exclude(subject="").first()):
+            keeper = configured()[identity.kind].noun
+            advice = "To give them one here, delete their identity first."
+            messages.error(request, f"{user}'s password is kept by {keeper}. {advice}")
+            return redirect("admin:auth_user_change", user.pk)
+        return super().user_change_password(request, id, form_url)

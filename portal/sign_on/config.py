@@ -1,0 +1,174 @@
+"""The FAIRWAY_* variables about signing in, checked as Fairway starts. It needs no Django."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
+from importlib.util import find_spec
+from typing import Any, ClassVar, TypeVar
+from urllib.parse import urlsplit
+
+from scheduling.refusals import suggestion
+
+_YES = dict.fromkeys(("yes", "true", "on", "1"), "yes")
+_NO = dict.fromkeys(("no", "false", "off", "0"), "no")
+_LDAP_URL = (
+    r"(ldaps?://([\w-]{1,63}(\.[\w-]{1,63})*\.?|\[[a-f\d:]+\])(:\d{1,5})?|ldapi://[\w%.-]*)/?"
+)
+Kind = TypeVar("Kind", bound="Section")
+
+
+def _one_of(default: str, *more: str) -> Any:
+    return field(default=default, metadata={"words": _YES | _NO | {word: word for word in more}})
+
+
+def is_loopback(url: str) -> bool:
+    parts = urlsplit(url)
+    return parts.scheme == "ldapi" or parts.hostname in ("localhost", "127.0.0.1", "::1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """Each field is the variable FAIRWAY_<KIND>_<FIELD>."""
+
+    kind: ClassVar[str]
+
+    @classmethod
+    def variable(cls, name: str) -> str:
+        return f"FAIRWAY_{cls.kind}_{name}".upper()
+
+    @classmethod
+    def read(cls: type[Kind], variables: Mapping[str, str]) -> Kind:
+        known, values = {cls.variable(each.name): each for each in fields(cls)}, {}
+        for name, text in variables.items():
+            if name.startswith(cls.variable("")) and text.strip():
+                if name not in known:  # A misspelt restriction must not let everybody in.
+                    raise ValueError(f"there is no {name}{suggestion(name, known)}")
+                values[known[name].name] = _value(name, known[name], text)
+        for name, each in known.items():
+            if each.default is MISSING and each.name not in values:
+                raise ValueError(f"{name} must be set too")
+        return cls(**values)
+
+
+def _value(name: str, spec: "Field[Any]", text: str) -> Any:
+    text = text.strip() if spec.repr else text  # Spaces may belong to a secret.
+    if words := spec.metadata.get("words"):
+        if text.lower() not in words:
+            raise ValueError(f"{name} is {' or '.join(dict.fromkeys(words.values()))}, not {text}")
+        return words[text.lower()]
+    if spec.type is int:
+        if not text.isdecimal() or not 0 < int(text) <= 100_000:
+            raise ValueError(f"{name} is a number from 1 to 100000, not {text}")
+        return int(text)
+    if name.endswith("_PATTERN"):
+        try:
+            count = re.compile(text).groups
+        except re.error as error:
+            raise ValueError(f"{name} is no regular expression: {error}") from None
+        if count != 1:
+            raise ValueError(f"{name} needs one pair of brackets, around the part to keep")
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class LockOut(Section):
+    kind = "lockout"
+
+    failures: int = 5
+    address_failures: int = 100
+    minutes: int = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Section):
+    """What vouches for people, with the admin's rules for them."""
+
+    noun: ClassVar[str]
+
+    ca_file: str = ""
+    name: str = ""
+    name_pattern: str = ""
+    account: str = ""
+    account_pattern: str = ""
+    project_pattern: str = ""
+    require_group: str = ""
+    adopt: str = _one_of("no", "all")
+    new_users: str = _one_of("yes")
+
+
+def kept_part(pattern: str, text: str) -> str:
+    """Nothing, unless the whole text fits the pattern."""
+    found = re.fullmatch(pattern or "(.*)", text, re.IGNORECASE | re.ASCII)
+    return (found and found[1]) or ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Directory(Source):
+    kind, noun = "ldap", "the directory"
+
+    url: str
+    base: str
+    group_base: str = ""
+    user_filter: str = "(objectClass=*)"
+    name: str = "uid"
+    bind_dn: str = ""
+    bind_password: str = field(default="", repr=False)
+    start_tls: str = _one_of("")
+
+    def __post_init__(self) -> None:
+        for url in self.urls:
+            if (
+                not re.fullmatch(_LDAP_URL, url, re.IGNORECASE | re.ASCII)
+                or urlsplit(url).port == 0
+            ):
+                raise ValueError("FAIRWAY_LDAP_URL is such as ldaps://ldap.example.org")
+        if bool(self.bind_dn) != bool(self.bind_password):
+            raise ValueError("FAIRWAY_LDAP_BIND_DN and FAIRWAY_LDAP_BIND_PASSWORD go together")
+        for name in ("name", "account"):
+            if not re.fullmatch(r"[\w.-]*", getattr(self, name), re.ASCII):
+                raise ValueError(f"{self.variable(name)} is an attribute's name, such as uid")
+        if not find_spec("django_auth_ldap"):
+            raise ValueError(
+                "FAIRWAY_LDAP_URL needs Fairway's extra `ldap`: install gcc, python3-dev, "
+                "libldap-dev and libsasl2-dev, then run `pip install django-auth-ldap` beside it"
+            )
+
+    @property
+    def urls(self) -> list[str]:
+        return self.url.replace(",", " ").split()
+
+    def starts_tls(self, url: str) -> bool:
+        is_wanted = self.start_tls == "yes" if self.start_tls else not is_loopback(url)
+        return is_wanted and urlsplit(url).scheme == "ldap"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provider(Source):
+    kind, noun = "oidc", "the identity provider"
+
+    issuer: str
+    client_id: str
+    client_secret: str = field(repr=False)
+    label: str = "single sign-on"
+    scopes: str = "openid profile email"
+    name: str = "preferred_username"
+    groups: str = "groups"
+
+    def __post_init__(self) -> None:
+        if not is_safe_address(self.issuer):
+            raise ValueError("FAIRWAY_OIDC_ISSUER is such as https://id.example.org/realms/main")
+
+
+def is_safe_address(url: str) -> bool:
+    parts = urlsplit(url)
+    return bool(parts.hostname) and parts.scheme in ("https", "http")[: 1 + is_loopback(url)]
+
+
+def sources(variables: Mapping[str, str]) -> dict[str, Source]:
+    """Each is off without its first variable, so that one line turns it off."""
+    switches: dict[type[Source], str] = {Directory: "url", Provider: "issuer"}
+    return {
+        source.kind: source.read(variables)
+        for source, name in switches.items()
+        if variables.get(source.variable(name), "").strip()
+    }

@@ -1,0 +1,74 @@
+"""Who may have a password of Fairway's own, and the mail with which they choose a new one."""
+
+import logging
+from datetime import timedelta
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.contrib.auth.tokens import PasswordResetTokenGenerator
+from django.core.mail import EmailMessage
+from django.db.models import Q
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.http import urlsafe_base64_encode
+
+from portal import home
+from portal.sign_on.admitting import may_adopt
+from portal.sign_on.models import Identity, ResetLink, configured
+
+log = logging.getLogger(__name__)
+MAILS_AN_HOUR = 3  # To one user.
+
+
+def keeper_of(user: User) -> str:
+    """What has the user's password, or is to have it. Nothing, if that is Fairway."""
+    if identity := Identity.in_force(user).first():
+        return configured()[identity.kind].noun
+    waiting = (source.noun for source in configured().values() if may_adopt(source, user))
+    return "" if user.has_usable_password() else next(waiting, "")
+
+
+def may_reset(user: User) -> bool:
+    """An admin who has chosen to have no password is not given one by mail."""
+    is_allowed = user.has_usable_password() or not (user.is_staff or user.is_superuser)
+    return is_allowed and user.is_active and bool(user.email) and not keeper_of(user)
+
+
+class Tokens(PasswordResetTokenGenerator):
+    def check_token(self, user: User | None, token: str | None) -> bool:
+        if not (user and token and may_reset(user) and super().check_token(user, token)):
+            return False
+        return ResetLink.objects.filter(user=user, digest=ResetLink.digest_of(token)).exists()
+
+
+def mail_reset_links(name_or_address: str) -> None:
+    """A django-q2 task, so that the page takes as long whoever is named.
+
+    It is no row of Mail, which staff can read. If sending fails, django-q2 tries twice more.
+    """
+    lifetime = timedelta(seconds=settings.PASSWORD_RESET_TIMEOUT)
+    ResetLink.objects.filter(created_at__lt=timezone.now() - lifetime).delete()
+    named = Q(username__iexact=name_or_address) | Q(email__iexact=name_or_address)
+    for user in filter(may_reset, User.objects.filter(named)):
+        if ResetLink.objects.filter(user=user).count() < MAILS_AN_HOUR:
+            token = Tokens().make_token(user)  # Within one second, it is the same.
+            link, is_new = ResetLink.objects.get_or_create(
+                user=user, digest=ResetLink.digest_of(token)
+            )
+            try:
+                if is_new:
+                    _letter(user, token).send()
+            except OSError as error:
+                link.delete()
+                log.error("The mail for %s's new password was not sent: %s", user, error)
+                raise
+
+
+def _letter(user: User, token: str) -> EmailMessage:
+    route = reverse("new-password", args=[urlsafe_base64_encode(b"%d" % user.pk), token])
+    body = (
+        f"To choose a new password for {user.username}, open this link. It works once, within an "
+        f"hour.\n\n{home.address()}{route}\n\nIf you did not ask for it, you need do nothing.\n"
+    )
+    headers = {"Auto-Submitted": "auto-generated"}
+    return EmailMessage("A new password for Fairway", body, to=[user.email], headers=headers)
