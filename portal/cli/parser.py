@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from portal import VERSION
+from portal.client import SHELLS
 
 # The modules that are imported only once Django has been set up.
 WITH_DJANGO = ("up", "serve", "admin", "node", "job", "doctor", "importing", "backup", "people")
@@ -122,6 +123,8 @@ def build() -> tuple[argparse.ArgumentParser, list[str]]:
     serve.add_argument("--host", default="127.0.0.1", help="the address of that port")
     _add_deploy_commands(add("deploy", "", "Write the files of a production site."))
     add("env", "launchers.print_exports", "Print the lines that put qsub and sbatch on PATH.")
+    completion = add("completion", "completion.run", "Print a shell's completion for fairway.")
+    completion.add_argument("shell", type=str.lower, choices=SHELLS)
     add("ssh-key", "admin.print_ssh_key", "Print the public key that nodes must authorise.")
     add("token", "admin.print_token", "Print a new API token.").add_argument("user")
     add("login-link", "admin.print_link", "Print a one-time sign-in URL.").add_argument("user")

@@ -13,4 +13,6 @@ COMMANDS = (
     *("sbatch", "squeue", "scancel", "sinfo", "sacct", "sacctmgr", "scontrol", "srun"),
     *("salloc", "qrsh", "qlogin", "qsh", "pbsdsh"),
 )
-INNER_COMMANDS = ("fairway-rsh", "fairway-stage")  # For MPI's launchers, and for the agent.
+# For MPI's launchers, for the agent, and for shells.
+INNER_COMMANDS = ("fairway-rsh", "fairway-stage", "fairway-completion")
+SHELLS = ("bash", "zsh", "fish", "tcsh")  # Those that have completion.

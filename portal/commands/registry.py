@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from portal.commands import flavours, inside, qsub
+from portal.commands import completion, flavours, inside, qsub
 from portal.commands.call import Call
 from portal.commands.pbs import control as pbs_control
 from portal.commands.pbs import errors as pbs_errors
@@ -93,8 +93,12 @@ LISTINGS = frozenset(
         "sshare",
     }
 )
-INNER = {"fairway-rsh": inside.rsh, "fairway-stage": inside.stage}
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
+INNER: dict[str, Callable[[Call], int]] = {
+    "fairway-rsh": inside.rsh,
+    "fairway-stage": inside.stage,
+    "fairway-completion": lambda call: completion.run(call, SYSTEMS),
+}
 _REPORTERS = {"pbs": pbs_errors.report, "sge": sge_errors.report, "slurm": slurm_errors.report}
 
 

@@ -1,0 +1,24 @@
+"""`fairway completion`. That of qsub, sbatch and the rest is in portal/commands/completion.py."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import shtab
+
+from portal.cli.parser import build
+
+
+def _mark_paths(parser: ArgumentParser) -> None:
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for command in action.choices.values():
+                _mark_paths(command)
+        elif action.metavar == "DIRECTORY":
+            action.complete = shtab.DIRECTORY  # type: ignore[attr-defined]
+        elif action.type is Path or action.metavar == "SCRIPT":
+            action.complete = shtab.FILE  # type: ignore[attr-defined]
+
+
+def run(options: Namespace) -> None:
+    _mark_paths(parser := build()[0])
+    print(shtab.complete(parser, options.shell))
