@@ -103,6 +103,7 @@ PARTS = {
         lambda: os.path.exists(SLAPD) and programs("ldapadd", "openssl") and find_spec("ldap"),
         "install slapd ldap-utils openssl gcc python3-dev libldap-dev libsasl2-dev",
     ),
+    "curl": (lambda: programs("curl", "jq"), "install curl jq"),
     "nftables": (lambda: os.path.exists(NFT), "install nftables"),
     "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
 }
