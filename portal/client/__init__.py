@@ -15,4 +15,4 @@ COMMANDS = (
 )
 # For MPI's launchers, for the agent, and for shells.
 INNER_COMMANDS = ("fairway-rsh", "fairway-stage", "fairway-completion")
-SHELLS = ("bash", "zsh", "fish", "tcsh")  # Those that have completion.
+SHELLS = ("bash", "zsh", "fish")  # In tcsh, shtab completes no file after an option.

@@ -49,4 +49,4 @@ def test_fairway_and_the_commands_complete_options_choices_and_files(sh):
 
     assert all("parsable" in sh(f"fairway-completion {shell}") for shell in SHELLS)
     done = sh.run("fairway-completion")
-    assert (done.returncode, done.stderr) == (2, "usage: fairway-completion bash|zsh|fish|tcsh\n")
+    assert (done.returncode, done.stderr) == (2, "usage: fairway-completion bash|zsh|fish\n")
