@@ -72,7 +72,7 @@ def test_every_fairway_command_is_one_that_exists_even_where_it_is_not_run():
     for name in PAGES:
         text = "".join(e.text for e in examples_in(name) if e.language in ("sh", "console"))
         for line in re.findall(r"(?:^|/bin/|[$&;(] ?| do )fairway ([^|;<>#&)\n]*)", text, re.M):
-            words, count = shlex.split(line), count + 1
+            words, count = line.replace("'", "").split(), count + 1
             if words[0] in own:
                 assert parser.parse_known_args(words)[1] == [], (name, line)
             else:
