@@ -121,7 +121,7 @@ class People:
             report.has_news = bool(file.users or file.projects)
             if apply and report.may_apply:
                 try:
-                    applying.apply(file)
+                    applying.apply(file, keep_grants=False)  # The report names each change.
                     report.is_applied = True
                 except schema.SiteFileError as error:
                     report.blame(", ".join(source.name for source in sources), None, error)

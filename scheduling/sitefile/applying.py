@@ -15,6 +15,7 @@ from scheduling import site_view
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import (
     Allocation,
+    AllocationRequest,
     Limit,
     Membership,
     ParallelEnvironment,
@@ -32,7 +33,10 @@ from scheduling.sitefile.schema import SiteFile, SiteFileError
 Row = TypeVar("Row", bound=models.Model)
 
 
-def apply(file: SiteFile) -> None:
+def apply(file: SiteFile, *, keep_grants: bool = True) -> list[str]:
+    """A file may be older than an approved request for hours, so with `keep_grants` it lowers no
+    allocation that one has enlarged. Returns a warning for each figure that was not taken."""
+    warnings = []
     with take_turn():
         for resource in file.resources:
             with _at("resources", resource):
@@ -45,7 +49,7 @@ def apply(file: SiteFile) -> None:
                 _apply_user(user)
         for project in file.projects:
             with _at("projects", project):
-                _apply_project(project)
+                warnings += _apply_project(project, keep_grants)
         _apply_queues(file.queues)
         for environment in file.parallel_environments:
             with _at("parallel_environments", environment):
@@ -68,6 +72,7 @@ def apply(file: SiteFile) -> None:
             if file.site.default_queue is not None:
                 settings["default_queue"] = _named(Queue, [file.site.default_queue])[0]
             _put(Site, {}, settings)
+    return warnings
 
 
 @contextmanager
@@ -147,20 +152,44 @@ def _apply_user(entry: schema.UserTable) -> User:
     return user
 
 
-def _apply_project(entry: schema.ProjectTable) -> None:
+def _apply_allocation(
+    project: Project, entry: schema.AllocationTable, keep_grants: bool
+) -> list[str]:
+    dates, values = {"starts_on": entry.starts_on, "ends_on": entry.ends_on}, entry.given()
+    warnings = []
+    if keep_grants and (stored := project.allocations.filter(**dates).first()):
+        approved = project.requests.filter(
+            models.Q(enlarges=stored) | models.Q(enlarges=None, **dates),
+            state=AllocationRequest.State.APPROVED,
+        )
+        for field, noun in {"core_hours": "core", "gpu_hours": "GPU"}.items():
+            has, wanted = getattr(stored, field), values.get(field)
+            is_lower = has is not None and wanted is not None and wanted < has
+            if is_lower and (grant := approved.filter(**{f"granted_{field}__gt": 0}).first()):
+                del values[field]
+                warnings.append(
+                    f"{project} keeps {has:,} {noun}-hours, not the file's {wanted:,}, since "
+                    f"{grant.closed_by} approved request {grant.pk}. Put {has} in the file, or "
+                    "lower the allocation in the admin."
+                )
+    _put(Allocation, {"project": project, **dates}, values)
+    return warnings
+
+
+def _apply_project(entry: schema.ProjectTable, keep_grants: bool) -> list[str]:
     terms = {"shares": entry.member_shares, "max_cores": entry.member_cores}
     terms["max_core_hours"] = entry.member_core_hours
     of_members = ("leads", "members", "member_shares", "member_cores", "member_core_hours")
     own = entry.given("core_hours", "allocations", *of_members)
     project = _put(Project, {"name": entry.name}, own)
+    allocations, warnings = entry.allocations, []
     if entry.core_hours is not None:
-        undated = {"project": project, "starts_on": None, "ends_on": None}
-        _put(Allocation, undated, {"core_hours": entry.core_hours})
-    for allocation in entry.allocations:
-        dates = {"starts_on": allocation.starts_on, "ends_on": allocation.ends_on}
-        _put(Allocation, {"project": project, **dates}, allocation.given())
+        allocations = [schema.AllocationTable(core_hours=entry.core_hours), *allocations]
+    for allocation in allocations:
+        warnings += _apply_allocation(project, allocation, keep_grants)
     for name in dict.fromkeys(chain(entry.members, entry.leads, *terms.values())):
         user = _apply_user(schema.UserTable(name=name))
         values: dict[str, Any] = {"lead": True} if name in entry.leads else {}
         values |= {field: table[name] for field, table in terms.items() if name in table}
         _put(Membership, {"project": project, "user": user}, values)
+    return warnings

@@ -1,7 +1,7 @@
 """What leads do: members, caps and requests for hours. No loop runs; the planner is asked."""
 
 import tomllib
-from datetime import timedelta
+from datetime import date, timedelta
 
 import pytest
 from django.contrib.auth.models import User
@@ -45,7 +45,7 @@ def as_(as_):
 
 
 def configure(**sections):
-    applying.apply(schema.SiteFile.model_validate(sections))
+    return applying.apply(schema.SiteFile.model_validate(sections))
 
 
 def user(name):
@@ -203,6 +203,28 @@ def test_a_request_is_answered_once(as_):
         {"core_hours": 1, "starts_on": "2999-01-02", "ends_on": "2999-01-01"},
     ):
         assert ask(**wrong).status_code == 400, wrong
+
+
+def test_an_older_site_file_does_not_undo_what_was_granted(as_):
+    def hours():
+        return list(Allocation.objects.values_list("core_hours", "gpu_hours"))
+
+    def file(core_hours, gpu_hours=10):
+        dated = {"core_hours": 7, "gpu_hours": gpu_hours, "ends_on": date(2999, 1, 1)}
+        return [{"name": "ocean", "core_hours": core_hours, "allocations": [dated]}]
+
+    assert configure(projects=file(4000)) == []
+    ocean, own = Project.objects.get(name="ocean"), Allocation.objects.first()
+    asked = requests.ask(ocean, user("lead"), "Tides", core_hours=600, enlarges=own.pk)
+    requests.approve(asked, user("boss"), 600, 0)
+    asked = requests.ask(ocean, user("lead"), "Waves", gpu_hours=5, ends_on=date(2999, 1, 1))
+    requests.approve(asked, user("boss"), 0, 5)
+    cores, gpus = configure(projects=file(4000))
+    assert cores.startswith("ocean keeps 4,600 core-hours, not the file's 4,000, since boss")
+    assert gpus.startswith("ocean keeps 15 GPU-hours")
+    assert configure(**tomllib.loads(exporting.export())) == []
+    assert hours() == [(4600, None), (7, 15)]
+    assert (configure(projects=file(9000, 20)), hours()) == ([], [(9000, None), (7, 20)])
 
 
 def test_leads_are_warned_once_and_again_after_an_enlargement(as_):
