@@ -30,17 +30,10 @@ _WATCHED: tuple[type[models.Model], ...] = (
     *(tables.Limit, tables.Reservation, tables.Project, tables.Membership, tables.Allocation),
     *(tables.Template, tables.Announcement, User, Group, tables.Profile, tables.Token),
     tables.AllocationRequest,
-    tables.AllocationRequest,
 )
 _LEFT_OUT = {
     *("id", "key", "digest", "last_login", "used_at", "times"),
-    *(
-        "connected",
-        "facts",
-        "last_error",
-        "last_fault",
-        "offered_key",
-    ),  # The loop's own, of a node.
+    *("connected", "facts", "last_error", "last_fault", "offered_key"),  # The loop's, of a node.
 }
 # Rows that are edited on another's page, and so belong in its history.
 _PART_OF: dict[type[models.Model], tuple[str, ...]] = {

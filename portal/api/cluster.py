@@ -10,6 +10,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
+from portal.api.errors import checked
 from scheduling import occupancy, site_view
 
 
@@ -69,8 +70,8 @@ class Timeline(APIView):
     @extend_schema(parameters=[Horizon], responses=Booking(many=True))
     def get(self, request: Request) -> Response:
         """Running jobs, and the reservations and protected starts of the next hours."""
-        (query := Horizon(data=request.query_params)).is_valid(raise_exception=True)
-        until = timezone.now() + timedelta(hours=query.validated_data["hours"])
+        query = checked(Horizon(data=request.query_params))
+        until = timezone.now() + timedelta(hours=query["hours"])
         bookings = occupancy.bookings(site_view.current(), until)
         return Response(serializers.ListSerializer(bookings, child=Booking()).data)
 

@@ -12,6 +12,7 @@ from rest_framework.views import APIView
 
 from portal import intake
 from portal.api.access import caller
+from portal.api.errors import checked
 from portal.composer.copies import Copy
 from portal.composer.draft import FIELDS, Draft
 from portal.composer.preview import preview
@@ -101,8 +102,7 @@ class Compose(APIView):
     @extend_schema(request=Edit, responses=Edited)
     def post(self, request: Request) -> Response:
         """Read a script's directives, change or translate them, and see what it would cost."""
-        (edit := Edit(data=request.data)).is_valid(raise_exception=True)
-        wish, view, found = edit.validated_data, site_view.current(), None
+        wish, view, found = checked(Edit(data=request.data)), site_view.current(), None
         draft = Draft(wish["script"], view)
         if "dialect" in wish:
             draft.translate(wish["dialect"])

@@ -4,6 +4,7 @@ from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
 from rest_framework import status
 from rest_framework.response import Response
+from rest_framework.serializers import BaseSerializer
 from rest_framework.views import exception_handler
 
 from portal import outages
@@ -19,6 +20,12 @@ _STATUS = {
     Fault.NO_ROOM: status.HTTP_409_CONFLICT,
     Fault.UNREADABLE: status.HTTP_502_BAD_GATEWAY,
 }
+
+
+def checked(serializer: BaseSerializer[Any]) -> Any:
+    """Its data, or else an answer of 400 with the messages under each field's name."""
+    serializer.is_valid(raise_exception=True)
+    return serializer.validated_data
 
 
 def status_of(refusal: Refusal) -> int:

@@ -16,6 +16,7 @@ from rest_framework.views import APIView
 
 from portal import transfers, user_files
 from portal.api.access import caller
+from portal.api.errors import checked
 from portal.api.paging import MOST_ROWS
 from portal.user_files import Files
 
@@ -102,29 +103,24 @@ class UploadProgress(FilePath):
     done = serializers.BooleanField()
 
 
-def _read(shape: type[_Shape], data: Any) -> dict[str, Any]:
-    (serializer := shape(data=data)).is_valid(raise_exception=True)
-    return dict(serializer.validated_data)
-
-
 class One(APIView):
     @extend_schema(operation_id="files_describe", parameters=[FilePath], responses=FileEntry)
     def get(self, request: Request) -> Response:
         """Describe a file or directory, or what a link leads to."""
-        wish = _read(FilePath, request.query_params)
+        wish = checked(FilePath(data=request.query_params))
         return Response(FileEntry(Files(caller(request)).describe(**wish)).data)
 
     @extend_schema(operation_id="files_make", request=NewFile, responses={201: FilePath})
     def post(self, request: Request) -> Response:
         """Make an empty file or a directory."""
-        wish = _read(NewFile, request.data)
+        wish = checked(NewFile(data=request.data))
         kind = "directory" if wish["directory"] else "file"
         return Response({"path": Files(caller(request)).make(wish["path"], kind)}, 201)
 
     @extend_schema(operation_id="files_delete", parameters=[Deletion], responses={204: None})
     def delete(self, request: Request) -> Response:
         """Delete for good. A link is removed, never followed."""
-        Files(caller(request)).delete(**_read(Deletion, request.query_params))
+        Files(caller(request)).delete(**checked(Deletion(data=request.query_params)))
         return Response(status=204)
 
 
@@ -132,7 +128,7 @@ class Entries(APIView):
     @extend_schema(parameters=[ListingQuery], responses=FileEntry(many=True))
     def get(self, request: Request) -> Response:
         """List a directory. `X-Total` counts its entries, and `Link` leads to the next page."""
-        wish = _read(ListingQuery, request.query_params)
+        wish = checked(ListingQuery(data=request.query_params))
         listing = Files(caller(request)).entries(**wish)
         headers = {"X-Total": str(listing.total)}
         if (offset := wish["offset"] + wish["limit"]) < listing.total:
@@ -145,21 +141,25 @@ class Move(APIView):
     @extend_schema(operation_id="files_move", request=FileMove, responses=FilePath)
     def post(self, request: Request) -> Response:
         """Rename or move, also to another file system."""
-        return Response({"path": Files(caller(request)).move(**_read(FileMove, request.data))})
+        return Response(
+            {"path": Files(caller(request)).move(**checked(FileMove(data=request.data)))}
+        )
 
 
 class Text(APIView):
     @extend_schema(parameters=[FilePath], responses=FileText)
     def get(self, request: Request) -> Response:
         """Read a UTF-8 file of up to 2 MB."""
-        wish = _read(FilePath, request.query_params)
+        wish = checked(FilePath(data=request.query_params))
         text = Files(caller(request)).text(**wish)
         return Response({**wish, "text": text.text, "version": text.version})
 
     @extend_schema(request=FileText, responses=FileVersion)
     def put(self, request: Request) -> Response:
         """Save text, keeping the file's mode and line ends. 409 if it has changed meanwhile."""
-        return Response({"version": Files(caller(request)).save(**_read(FileText, request.data))})
+        return Response(
+            {"version": Files(caller(request)).save(**checked(FileText(data=request.data)))}
+        )
 
 
 class _WhateverIsAccepted(DefaultContentNegotiation):
@@ -179,7 +179,7 @@ class Content(APIView):
     )
     def get(self, request: Request) -> HttpResponseBase:
         """Download a file, or a `Range` of it. A directory comes as an `archive`."""
-        wish = _read(DownloadQuery, request.query_params)
+        wish = checked(DownloadQuery(data=request.query_params))
         return transfers.download(request._request, Files(caller(request)), **wish)
 
     @extend_schema(
@@ -190,7 +190,7 @@ class Content(APIView):
     )
     def put(self, request: Request) -> Response:
         """Upload a file, at once or in parts in order. It appears when its last byte has come."""
-        wish = _read(UploadQuery, request.query_params)
+        wish = checked(UploadQuery(data=request.query_params))
         return Response(transfers.receive(request._request, Files(caller(request)), **wish))
 
     @extend_schema(
@@ -198,7 +198,7 @@ class Content(APIView):
     )
     def delete(self, request: Request) -> Response:
         """Give up an upload in parts."""
-        Files(caller(request)).discard(**_read(UploadName, request.query_params))
+        Files(caller(request)).discard(**checked(UploadName(data=request.query_params)))
         return Response(status=204)
 
 

@@ -12,7 +12,8 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.access import caller
-from portal.api.one_job import TaskQuery, checked, open_job
+from portal.api.errors import checked
+from portal.api.one_job import TaskQuery, open_job
 from scheduling import diagnosis, output, samples, site_view, task_grid, workflow
 from scheduling.models import Attempt, Event, Job, Task
 from scheduling.states import State

@@ -11,6 +11,7 @@ from rest_framework.views import APIView
 
 from portal.api.access import caller
 from portal.api.composer import Script, script_of, texts_in
+from portal.api.errors import checked
 from portal.composer import templates
 from portal.composer.built_in import BUILT_IN
 from scheduling import site_view
@@ -109,8 +110,8 @@ class Fill(APIView):
     def post(self, request: Request, key: str) -> Response:
         """A script to submit, from a stored template's id or the key of one that is built in."""
         template = templates.find(key, caller(request))
-        (filling := Filling(data=request.data)).is_valid(raise_exception=True)
-        values, dialect = filling.validated_data["values"], filling.validated_data.get("dialect")
+        filling = checked(Filling(data=request.data))
+        values, dialect = filling["values"], filling.get("dialect")
         draft = templates.use(template, values, dialect or "", site_view.current())
         return Response(script_of(draft))
 

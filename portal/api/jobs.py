@@ -1,4 +1,4 @@
-from typing import Any, cast
+from typing import cast
 
 from django.contrib.auth.models import User
 from django.urls import path
@@ -10,6 +10,7 @@ from rest_framework.views import APIView
 
 from portal import intake
 from portal.api.access import caller
+from portal.api.errors import checked
 from portal.api.one_job import JobAction, OneJob, Output, OutputQuery
 from portal.api.paging import ByIdsFirst
 from portal.api.serializers import JobSummary, NewJob, expectation
@@ -40,11 +41,6 @@ class Outcome(serializers.Serializer[None]):
     refusal = serializers.CharField(allow_null=True)
 
 
-def _checked(serializer: serializers.BaseSerializer[Any]) -> Any:
-    serializer.is_valid(raise_exception=True)
-    return serializer.validated_data
-
-
 class Jobs(generics.ListAPIView[Job]):
     """Everyone's jobs, newest first."""
 
@@ -65,9 +61,9 @@ class Jobs(generics.ListAPIView[Job]):
         )
         if many and not 0 < len(request.data) <= MAX_JOBS_AT_ONCE:
             raise Refusal(Fault.TOO_BIG, f"a list has 1 to {MAX_JOBS_AT_ONCE:,} jobs")
-        checked = _checked(NewJob(data=request.data, many=many))
+        wishes = checked(NewJob(data=request.data, many=many))
         requests = []
-        for position, fields in enumerate(checked if many else [checked], 1):
+        for position, fields in enumerate(wishes if many else [wishes], 1):
             try:
                 submission = intake.read(intake.Fields(**fields), view)
                 requests.append((submission, admit(submission, user, view)))
@@ -91,7 +87,7 @@ class Estimate(APIView):
     def post(self, request: Request) -> Response:
         """What would become of a job, without submitting it."""
         user, view = cast(User, request.user), site_view.current()
-        submission = intake.read(intake.Fields(**_checked(NewJob(data=request.data))), view)
+        submission = intake.read(intake.Fields(**checked(NewJob(data=request.data))), view)
         admitted = admit(submission, user, view)
         reason, expected = outlook.try_out(admitted, user, view)
         where = {"queue": admitted.queue.name, "project": admitted.project.name}
@@ -104,7 +100,7 @@ class ManyJobs(APIView):
     @extend_schema(request=Wish, responses=Outcome(many=True))
     def post(self, request: Request) -> Response:
         """Hold, release or cancel many jobs. One that refuses does not stop the others."""
-        wish = _checked(Wish(data=request.data))
+        wish = checked(Wish(data=request.data))
         refs = [JobRef(number) for number in dict.fromkeys(wish["ids"])]
         found = finding.find_all(refs)
         action, actor = control.BY_VERB[wish["action"]](), Actor(caller(request), intake.HOST)

@@ -12,6 +12,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.access import caller
+from portal.api.errors import checked
 from portal.project_access import access
 from scheduling import units
 from scheduling.accounting import caps, ledger, members, requests
@@ -72,11 +73,6 @@ def _led(request: Request, name: str) -> Project:
     return access(caller(request), name, to_lead=True).project
 
 
-def _given(kind: type[serializers.Serializer[Any]], request: Request) -> dict[str, Any]:
-    (wanted := kind(data=request.data)).is_valid(raise_exception=True)
-    return dict(wanted.validated_data)
-
-
 class Members(generics.ListAPIView[Membership]):
     """For leads: the members, with their shares and caps."""
 
@@ -88,7 +84,7 @@ class Members(generics.ListAPIView[Membership]):
     @extend_schema(request=NewMember, responses={201: Member})
     def post(self, request: Request, name: str) -> Response:
         """Add a user of the site to the project."""
-        project, given = _led(request, name), _given(NewMember, request)
+        project, given = _led(request, name), checked(NewMember(data=request.data))
         return Response(Member(members.add(project, given.pop("user"), **given)).data, status=201)
 
 
@@ -97,7 +93,9 @@ class OneMember(APIView):
     def patch(self, request: Request, name: str, member_id: int) -> Response:
         """Set a member's shares or caps. What is left out stays as it is."""
         member = get_object_or_404(_led(request, name).memberships, pk=member_id)
-        return Response(Member(members.change(member, **_given(MemberTerms, request))).data)
+        return Response(
+            Member(members.change(member, **checked(MemberTerms(data=request.data)))).data
+        )
 
     @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str, member_id: int) -> Response:
@@ -126,7 +124,9 @@ class Requests(generics.ListAPIView[AllocationRequest]):
     @extend_schema(request=Asking, responses={201: Asked})
     def post(self, request: Request, name: str) -> Response:
         """Ask the admins for a new allocation, or for more hours in one."""
-        asked = requests.ask(_led(request, name), caller(request), **_given(Asking, request))
+        asked = requests.ask(
+            _led(request, name), caller(request), **checked(Asking(data=request.data))
+        )
         return Response(Asked(asked).data, status=201)
 
 

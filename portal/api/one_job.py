@@ -15,6 +15,7 @@ from rest_framework.views import APIView
 
 from portal import job_actions
 from portal.api.access import caller
+from portal.api.errors import checked as checked
 from portal.api.serializers import JobSummary, NewJob
 from portal.job_filter import SUMMARIES
 from scheduling import output, units
@@ -44,11 +45,6 @@ class NewSize(serializers.Serializer[None]):
             message = "Only memory and walltime can be changed."
             raise serializers.ValidationError({printable(excerpt(key)): [message]})
         return super().to_internal_value(data)
-
-
-def checked(serializer: serializers.BaseSerializer[Any]) -> Any:
-    serializer.is_valid(raise_exception=True)
-    return serializer.validated_data
 
 
 def open_job(request: Request, job_id: int) -> Job:

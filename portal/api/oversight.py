@@ -13,6 +13,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.access import caller
+from portal.api.errors import checked
 from portal.site_period import SitePeriod
 from scheduling import overview
 from scheduling.models import Replay
@@ -169,8 +170,8 @@ class Replays(ForAdmins, generics.ListAPIView[Replay]):
     @extend_schema(request=ReplayWish, responses={202: WholeReplay})
     def post(self, request: Request) -> Response:
         """Replay the last 30 days under the present and the changed settings. Nothing is saved."""
-        (wish := ReplayWish(data=request.data)).is_valid(raise_exception=True)
-        wanted = [changes.Change(**change) for change in wish.validated_data["changes"]]
+        wish = checked(ReplayWish(data=request.data))
+        wanted = [changes.Change(**change) for change in wish["changes"]]
         replay = replays.start(wanted, caller(request))
         return Response(WholeReplay(replay).data, status.HTTP_202_ACCEPTED)
 

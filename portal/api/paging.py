@@ -10,6 +10,8 @@ from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
+from portal.api.errors import checked
+
 MOST_ROWS = 1000
 
 
@@ -31,8 +33,8 @@ class ById(BasePagination):
     def paginate_queryset(  # type: ignore[override]
         self, queryset: QuerySet[Any], request: Request, view: APIView | None = None
     ) -> list[Any]:
-        (position := Position(data=request.query_params)).is_valid(raise_exception=True)
-        limit, before = map(position.validated_data.get, ("limit", "before"))
+        position = checked(Position(data=request.query_params))
+        limit, before = map(position.get, ("limit", "before"))
         rest = queryset.filter(pk__lt=before) if before else queryset
         rows, self.headers = self.newest(rest.order_by("-pk"), limit + 1), {}
         if len(rows) > limit:

@@ -16,6 +16,7 @@ from rest_framework.views import APIView
 
 from portal import usage_csv
 from portal.api.access import caller
+from portal.api.errors import checked
 from portal.project_access import Access, Period, access, visible_to
 from scheduling import site_view
 from scheduling.accounting import corrections, reports, standing
@@ -162,8 +163,7 @@ class Ledger(generics.ListAPIView[Charge]):
     def post(self, request: Request, name: str) -> Response:
         """For admins: add a correction or a refund."""
         project, author = access(caller(request), name, to_lead=True).project, caller(request)
-        (wanted := Correction(data=request.data)).is_valid(raise_exception=True)
-        fields = dict(wanted.validated_data)
+        fields = checked(Correction(data=request.data))
         if "job" in fields:
             if fields["core_seconds"] or fields["gpu_seconds"]:
                 raise Refusal(Fault.VALUE, "a job is refunded whole: give a job, or amounts")

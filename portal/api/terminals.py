@@ -13,6 +13,7 @@ from rest_framework.views import APIView
 
 from portal import terminals
 from portal.api.access import caller
+from portal.api.errors import checked
 from portal.api.serializers import JobSummary, NewJob
 from scheduling import units
 from scheduling.indices import MAX_INDEX
@@ -42,8 +43,8 @@ class TerminalState(serializers.Serializer[terminals.Terminal]):
 
 
 def _terminal(request: Request, job_id: int) -> terminals.Terminal:
-    (query := WhichTask(data=request.query_params)).is_valid(raise_exception=True)
-    return terminals.Terminal.of(caller(request), job_id, query.validated_data.get("task"))
+    query = checked(WhichTask(data=request.query_params))
+    return terminals.Terminal.of(caller(request), job_id, query.get("task"))
 
 
 class Terminals(generics.ListAPIView[Job]):
@@ -61,9 +62,9 @@ class Terminals(generics.ListAPIView[Job]):
     )
     def post(self, request: Request) -> Response:
         """Start a job whose command is your shell. Left unattached for five minutes, it ends."""
-        (wanted := NewTerminal(data=request.data)).is_valid(raise_exception=True)
+        wanted = checked(NewTerminal(data=request.data))
         key = printable(request.headers.get("Idempotency-Key", ""))
-        job = terminals.start(caller(request), **wanted.validated_data, key=key)
+        job = terminals.start(caller(request), **wanted, key=key)
         return Response(JobSummary(job).data, status.HTTP_201_CREATED)
 
 

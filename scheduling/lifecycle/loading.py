@@ -67,7 +67,7 @@ def _join(
     tasks = {task.pk: task for task in rows if task.job_id in found}
     for task in tasks.values():
         task.job = found[task.job_id]
-    if any(task.runs or task.cause for task in tasks.values()):
+    if any(task.runs or task.is_finished for task in tasks.values()):  # No other has an attempt.
         for attempt in attempts():
             if (owner := tasks.get(attempt.task_id)) and attempt.ended_at == owner.ended_at:
                 attempt.task, attempt.job, owner.attempt = owner, owner.job, attempt
