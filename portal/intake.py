@@ -70,6 +70,7 @@ def read(fields: Fields, view: SiteView) -> Submission:
     if (fields.harvest or fields.checkpoint) and spec.dialect == "sge":
         spec.rerunnable |= not submission.rerun_is_given
     reading.check(submission)
+    submission.warnings += values.server_warnings(submission.servers, view.site.name)
     if spec.interactive:
         raise Refusal(Fault.UNSUPPORTED, "an interactive job needs a terminal: use qsub -I")
     if submission.test_only:

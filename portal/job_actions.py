@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from django.contrib.auth.models import User
 
@@ -25,7 +26,7 @@ def _rerun_failed() -> control.Action:
     return replace(again, states=states, otherwise=otherwise, applies=lambda batch, task: True)
 
 
-BY_VERB: dict[str, Callable[[], control.Action]] = {
+BY_VERB: dict[str, Callable[..., control.Action]] = {
     **control.BY_VERB,
     "requeue": lambda: control.requeue(finished_too=True),
     "rerun-failed": _rerun_failed,
@@ -42,8 +43,10 @@ def check_open(job: Job, user: User) -> None:
         raise Refusal(Fault.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id))
 
 
-def act(job: Job, verb: str, user: User, index: int | None = None) -> control.Result:
-    """On the whole job, or on one task of an array."""
+def act(
+    job: Job, verb: str, user: User, index: int | None = None, **options: Any
+) -> control.Result:
+    """On the whole job, or on one task of an array. `options` are those of the verb's action."""
     check_open(job, user)
     indices = None
     if index is not None:
@@ -57,7 +60,7 @@ def act(job: Job, verb: str, user: User, index: int | None = None) -> control.Re
             raise Refusal(Fault.STATE, f"job {job.id} is without failed tasks")
         indices = indices or job.spec.indices  # Finished tasks of a live array must be named.
     actor = Actor(user, intake.HOST)
-    [result] = control.perform(BY_VERB[verb](), [Selection(job.id, indices)], actor)
+    [result] = control.perform(BY_VERB[verb](**options), [Selection(job.id, indices)], actor)
     if result.refusal:
         raise result.refusal
     return result

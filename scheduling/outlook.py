@@ -9,7 +9,8 @@ from django.utils import timezone
 
 from scheduling import picture
 from scheduling.accounting import caps, ledger
-from scheduling.lifecycle import loading, reasons
+from scheduling.dialects.spec import Submission
+from scheduling.lifecycle import finding, loading, reasons
 from scheduling.lifecycle.admission import Admitted
 from scheduling.lifecycle.submitting import start_time
 from scheduling.models import Job, Outlook
@@ -94,6 +95,25 @@ class Reader:
 class Trial(NamedTuple):
     reason: str  # Empty if it would start now.
     expectation: Expectation
+
+
+def try_submission(
+    submission: Submission, admitted: Admitted, owner: User, view: SiteView
+) -> Trial:
+    """As `try_out`, unless a hold or a dependency would keep the job from the planner."""
+    conditions = [found for found in submission.conditions or () if not found.mirrored]
+    refs = [condition.job for condition in conditions if condition.job]
+    found = finding.find_all(refs)
+    if None in found and admitted.spec.dialect != "sge":  # Grid Engine passes over such ids.
+        raise finding.unknown(refs[found.index(None)])
+    targets = finding.unfinished().filter(id__in=[each.job_id for each in found if each])
+    if submission.hold:
+        return Trial("Once you release it", Expectation())
+    if waited_for := targets.order_by("id").values_list("id", flat=True)[:5]:
+        return Trial(f"After job {', '.join(map(str, waited_for))}", Expectation())
+    if len(refs) < len(conditions):
+        return Trial("Once its dependencies are met", Expectation())
+    return try_out(admitted, owner, view)
 
 
 def try_out(admitted: Admitted, owner: User, view: SiteView) -> Trial:

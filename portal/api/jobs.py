@@ -89,7 +89,7 @@ class Estimate(APIView):
         user, view = cast(User, request.user), site_view.current()
         submission = intake.read(intake.Fields(**checked(NewJob(data=request.data))), view)
         admitted = admit(submission, user, view)
-        reason, expected = outlook.try_out(admitted, user, view)
+        reason, expected = outlook.try_submission(submission, admitted, user, view)
         where = {"queue": admitted.queue.name, "project": admitted.project.name}
         return Response(
             {**where, "reason": reason, **expectation(expected), "warnings": submission.warnings}

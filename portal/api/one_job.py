@@ -1,6 +1,5 @@
 """One job: its summary, its output, and what can be done to it."""
 
-from contextlib import suppress
 from typing import Any
 
 from django.http import Http404, HttpResponse
@@ -16,9 +15,10 @@ from rest_framework.views import APIView
 from portal import job_actions
 from portal.api.access import caller
 from portal.api.errors import checked as checked
-from portal.api.serializers import JobSummary, NewJob
+from portal.api.serializers import JobSummary, NewJob, Parsed
 from portal.job_filter import SUMMARIES
 from scheduling import output, units
+from scheduling.dialects import hostlist
 from scheduling.indices import MAX_INDEX
 from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal, excerpt, printable
@@ -33,6 +33,11 @@ class TaskQuery(serializers.Serializer[None]):
 class OutputQuery(TaskQuery):
     stream = serializers.ChoiceField(("stdout", "stderr"), default="stdout")
     offset = serializers.IntegerField(default=0, min_value=-(2**62), max_value=2**62)
+
+
+class Migration(serializers.Serializer[None]):
+    nodes = Parsed(hostlist.expand, "Where it is to go, such as `n07` or `n[01-04]`.")
+    force = serializers.BooleanField(default=False, help_text="Even if it is not rerunnable.")
 
 
 class NewSize(serializers.Serializer[None]):
@@ -54,14 +59,23 @@ def open_job(request: Request, job_id: int) -> Job:
     return job
 
 
-def _refuse_lost_wishes(request: Request, verb: str) -> None:
-    """An action reads no body. To pass over these would act on more tasks, or on other nodes."""
-    with suppress(ParseError, UnsupportedMediaType):
-        body = request.data if isinstance(request.data, dict) else {}
-        if "task" in body:
-            raise Refusal(Fault.VALUE, "give the task in the address, as in ?task=3")
-        if body and verb == "migrate":
-            raise Refusal(Fault.VALUE, "migrate takes no fields; `scontrol migrate` can name nodes")
+def _options(request: Request, verb: str) -> dict[str, Any]:
+    """To pass over a slip in the body would act on more tasks, or on other nodes."""
+    try:
+        body = request.data
+    except (ParseError, UnsupportedMediaType):
+        is_empty_form = request.content_type.startswith("multipart/") and not request._request.POST
+        if verb == "migrate" and not is_empty_form:
+            raise
+        return {}
+    if isinstance(body, dict) and "task" in body:
+        raise Refusal(Fault.VALUE, "give the task in the address, as in ?task=3")
+    if verb != "migrate" or not body:
+        return {}
+    wish = checked(Migration(data=body))
+    if body.keys() - wish.keys():
+        raise Refusal(Fault.VALUE, "migrate takes only the fields nodes and force")
+    return {"to": wish.get("nodes", ()), "force": wish["force"]}
 
 
 @extend_schema(responses=JobSummary)
@@ -78,7 +92,7 @@ class OneJob(APIView):
 class JobAction(APIView):
     @extend_schema(
         operation_id="jobs_act",
-        request=None,
+        request=Migration,
         responses=JobSummary,
         parameters=[
             OpenApiParameter("verb", str, OpenApiParameter.PATH, enum=[*job_actions.BY_VERB]),
@@ -88,13 +102,14 @@ class JobAction(APIView):
     def post(self, request: Request, job_id: int, verb: str) -> Response:
         """Act on a job, or on one task of an array.
 
-        `rerun-failed` queues the failed tasks again, even if the job is not rerunnable.
+        `rerun-failed` queues the failed tasks again, even if the job is not rerunnable. Only
+        `migrate` takes a body.
         """
         if verb not in job_actions.BY_VERB:
             raise Http404
         job, query = open_job(request, job_id), checked(TaskQuery(data=request.query_params))
-        _refuse_lost_wishes(request, verb)
-        result = job_actions.act(job, verb, caller(request), query["task"])
+        options = _options(request, verb)
+        result = job_actions.act(job, verb, caller(request), query["task"], **options)
         return Response(JobSummary(result.job).data)
 
 

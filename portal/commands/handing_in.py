@@ -16,7 +16,7 @@ def check(call: Call, submission: Submission) -> tuple[Admitted, outlook.Trial]:
     admitted = admit(submission, call.user, call.view)
     call.warn(*submission.warnings)
     call.check_servers(*submission.servers)
-    return admitted, outlook.try_out(admitted, call.user, call.view)
+    return admitted, outlook.try_submission(submission, admitted, call.user, call.view)
 
 
 def hand_in(call: Call, submission: Submission) -> Job:

@@ -42,19 +42,7 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
     account_of(user)
     admitted = admit(submission, user, view)
     spec, project, warnings = admitted.spec, admitted.project.name, list(submission.warnings)
-    conditions = [found for found in submission.conditions or () if not found.mirrored]
-    refs = [condition.job for condition in conditions if condition.job]
-    targets = [found.job_id for found in finding.find_all(refs) if found]
-    if len(targets) < len(refs) and spec.dialect != "sge":  # Grid Engine passes over such ids.
-        raise finding.unknown(refs[finding.find_all(refs).index(None)])
-    reason, expected = outlook.try_out(admitted, user, view)
-    start = expected.start
-    if waited_for := list(finding.unfinished().filter(id__in=targets).values_list("id")[:5]):
-        reason, start = f"After job {', '.join(str(row[0]) for row in sorted(waited_for))}", None
-    elif any(not condition.job for condition in conditions):
-        reason, start = "Once its dependencies are met", None
-    if submission.hold:
-        reason, start = "Once you release it", None
+    reason, expected = outlook.try_submission(submission, admitted, user, view)
     if spec.workdir == "~" != spec.submit_dir and "_O_WORKDIR" not in submission.script:
         directive = "#$ -cwd" if spec.dialect == "sge" else "#PBS -d ."
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
@@ -78,7 +66,7 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
         gpu_hours=costs[1],
         core_hours_left=left[0],
         gpu_hours_left=left[1],
-        expected_start=start,
+        expected_start=expected.start,
         reason=reason,
         advice=expected.advice,
         warnings=warnings,

@@ -7,6 +7,7 @@ def test_qalter_overrules_what_was_said_before_and_qstat_shows_it(sh):
         assert f"Checkpoint = {shown}\n" in sh(f"qalter {options} {job_id} && qstat -f {job_id}")
     words = " ".join(sh(f"qalter -ckpt app -c 90 {job_id} && qstat -j {job_id}").split())
     assert "checkpoint_object: app checkpoint_interval: 90 seconds" in words
+    assert "Checkpoint=signal:USR1 CheckpointEvery=00:01:30 " in sh(f"scontrol show job {job_id}")
 
 
 def test_scontrol_does_nothing_if_a_word_is_not_a_job(sh):

@@ -1,6 +1,7 @@
 """Rows C10 and C11 from the admin and the job's page, with reports made up in place of a node's."""
 
 import pytest
+from django.contrib.auth.models import User
 from django.urls import reverse
 from django.utils import timezone
 
@@ -8,8 +9,8 @@ from nodes.models import Node
 from scheduling.lifecycle import attempts, loading
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.turn import changing
-from scheduling.models import Job, Task
-from tests.support.history import ran, submitted
+from scheduling.models import Job, Task, Token
+from tests.support.history import command, ran, submitted
 
 
 @pytest.fixture
@@ -36,6 +37,23 @@ def test_c10_an_admin_migrates_a_job_and_it_avoids_its_node_for_a_while(as_, job
     task = hear(job, saved=True, cause="requeue")
     assert (task.state, task.detour["avoid"], task.checkpoint) == ("queued", ["n01"], "/saved/1.1")
     assert task.detour["until"] > timezone.now().timestamp()
+
+
+def test_c10_the_api_names_the_nodes_and_passes_over_no_slip(client, job):
+    def migrate(body, content_type="application/json"):
+        token = Token.issue(User.objects.get(username="owner"))
+        headers = {"Authorization": f"Bearer {token}"}
+        return client.post(f"/api/v1/jobs/{job}/migrate/", body, content_type, headers=headers)
+
+    for slip in ({"node": "n02"}, {"nodes": "n03"}, {"nodes": "n["}, ["n02"], '{"nodes": '):
+        assert migrate(slip).status_code == 400, slip
+    assert migrate('{"nodes": "n02"}', "application/x-www-form-urlencoded").status_code == 415
+    assert migrate({"nodes": "n01"}).status_code == 409
+    assert migrate({"nodes": "n02", "force": True}).status_code == 200
+    assert hear(job, saved=True, cause="requeue").detour["to"] == ["n02"]
+    shown = "Checkpoint=signal:USR1 CheckpointEvery=NONE LastCheckpoint="
+    assert f"{shown}/saved/1.1\n" in command("owner", f"scontrol show job {job}")
+    assert f"{shown}(null)\n" in command("outsider", f"scontrol show job {job}")
 
 
 def test_c10_a_job_that_succeeds_as_it_is_being_moved_is_not_run_again(as_, job):

@@ -209,6 +209,8 @@ def test_p13_another_servers_name_gets_a_warning(sh):
     ):
         assert sh.run(command, "true").stderr == f"{command.split()[0]}: {warning}"
     assert sh.run(f"qstat {job_id}.hub.example.org cpu@hub").stderr == ""
+    made = sh.site.api("POST", "jobs/", json={"script": "#PBS -h -q cpu@other\ntrue\n"}).json()
+    assert [f"warning: {text}\n" for text in made["warnings"]] == [warning]
 
 
 def test_p13_others_cannot_touch_a_job_nor_read_it(sh, guest):
@@ -329,9 +331,11 @@ def test_qselect_and_pbsnodes(sh):
         sh("pbsnodes -a").splitlines()
     )
     assert sh("pbsnodes -aSj").splitlines()[3].split()[6:] == ["24/32", "0/0", "2/2", str(running)]
-    sh("pbsnodes -o -C 'new disk' n01")
+    why = "new disk, which the vendor has promised for Tuesday"
+    sh(f"pbsnodes -o -C '{why}' n01")
     try:
-        assert sh("pbsnodes -l").split() == ["n01", "offline", "new", "disk"]
+        assert sh("pbsnodes -l").split() == ["n01", "offline", *why.split()]
+        assert sh("sinfo -R -h") == f"{why} n01\n"
         sh(f"qrls {held}")
         until(lambda: "down or drained" in sh.site.job(held)["reason"])
     finally:

@@ -115,6 +115,12 @@ def test_q5_four_hours_backfill_and_five_do_not_and_everyone_is_told_why(sh):
     body = {"script": "true", "cores": 40, "walltime": "04:00:00"}
     answer = sh.site.api("POST", "jobs/estimate/", json=body).json()
     assert answer["reason"] == "" and abs(seconds(answer["expected_start"]) - time.time()) < 30
+    answer = sh.site.api("POST", "jobs/estimate/", json=body | {"hold": True}).json()
+    assert (answer["reason"], answer["expected_start"]) == ("Once you release it", None)
+    for option, why in {"-H": "Once you release it", f"-d after:{big}": f"After job {big}"}.items():
+        trial = sh.run(f"sbatch --test-only {option} -t 5 --wrap true").stderr
+        assert "to start at an unknown time" in trial and trial.endswith(f"sbatch: {why}\n")
+    assert sh.run("sbatch --test-only -d afterok:9999999 --wrap true").returncode == 1
     assert len(sh("qselect").split()) == 3
 
 

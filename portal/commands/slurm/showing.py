@@ -10,7 +10,7 @@ from portal.commands.listing import NodeUse
 from portal.commands.slurm import layout, records, sinfo
 from portal.commands.slurm.layout import duration, moment
 from portal.commands.slurm.records import Record
-from scheduling.dialects import hostlist, values
+from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.lifecycle import finding
 from scheduling.models import Job, Queue
 from scheduling.refusals import Fault, Refusal
@@ -65,6 +65,7 @@ def _job(row: Record, call: Call) -> Block:
         f"OverSubscribe={'NO' if spec.exclusive else 'OK'} Contiguous=0 "
         "Licenses=(null) Network=(null)",
         *([f"Reservation={spec.reservation}"] if spec.reservation else []),
+        *_checkpoints(row, call),
         f"Command={_command(row)}",
         f"WorkDir={spec.workdir}",
         *([f"Comment={spec.labels['comment']}"] if spec.labels.get("comment") else []),
@@ -75,6 +76,18 @@ def _job(row: Record, call: Call) -> Block:
         *([f"TresPerNode={row.gres}"] if row.request.ngpus else []),
         *([f"MailUser={','.join(spec.mail_to)}"] if spec.mail_to else []),
     ]
+
+
+def _checkpoints(row: Record, call: Call) -> Block:
+    """Slurm has no such line, so only a job that takes them gets one."""
+    queue = call.view.queues[call.view.queue_names[row.job.queue_id]]
+    offer = queue.checkpoint, queue.checkpoint_interval_seconds
+    if not (chosen := checkpointing.choose(row.job.spec, *offer)):
+        return []
+    method = chosen.method + f":{chosen.signal}" * (chosen.method == "signal")
+    every = duration(chosen.interval_seconds, full=True) if chosen.interval_seconds else "NONE"
+    last = (row.job.is_open_to(call.user) and row.task.checkpoint) or "(null)"
+    return [f"Checkpoint={method} CheckpointEvery={every} LastCheckpoint={last}"]
 
 
 def _command(row: Record) -> str:

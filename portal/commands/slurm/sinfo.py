@@ -193,7 +193,7 @@ def _columns(call: Call, settings: Settings, single: list[Group]) -> list[layout
     node = max([8, *(len(one.use.node.name) for one in single)])
     usual = call.environment.get("SINFO_FORMAT") or f"%{queue}P %.5a %.10l %.6D %.6t %N"
     if "list-reasons" in settings:
-        usual = "%40E %N"
+        usual = f"%{max([40, *(len(node_reason(one.use)) for one in single)])}E %N"
     elif "summarize" in settings:
         usual = f"%{queue}P %.5a %.10l %.16F %N"
     elif "Node" in settings:
