@@ -21,6 +21,7 @@ from typing import cast
 
 from . import confinement, facts, hooks, memory, room, shepherd
 from .checkpoints import criu
+from .kept import Sweeper
 from .owner import LOOK_SECONDS, Owner
 from .protocol import LEAP, SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
 from .reception import FLUSH_SECONDS, Link, Reception
@@ -46,6 +47,7 @@ class Daemon(Reception):
         self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
         self.spares = Spares()
         self.stock = Stock()
+        self.sweeper = Sweeper(spool.path, self._in_child)
         self.owner: Owner | None = None  # Of a workstation.
         with contextlib.suppress(FileExistsError):
             os.mkfifo(spool.news, 0o600)
@@ -99,6 +101,7 @@ class Daemon(Reception):
             for link in list(self.links):
                 self._tend(link)
             self._remove_forgotten()
+            self.sweeper.tend()
             self.spares.dismiss(but=1 if self.leader else 0)
             if self.links or self.shepherds:
                 busy_at = time.monotonic()

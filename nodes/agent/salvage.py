@@ -6,7 +6,7 @@ import contextlib
 import signal
 import time
 
-from . import accounts, scratch
+from . import accounts, kept, scratch
 from .confinement import Enclosure
 from .confinement.base import send_to, with_variable
 from .spool import Spool
@@ -25,7 +25,9 @@ def salvage(spool: Spool, attempt: int, enclosure: Enclosure, message: str) -> N
             send_to(strays, signal.SIGKILL)
             time.sleep(0.01)
         if "staging" in journal:
-            result["kept"] = {"problem": message, "directories": journal["staging"]["directories"]}
+            result["kept"] = kept.note(
+                spool.path, claim, message, journal["staging"]["directories"]
+            )
         else:
             with contextlib.suppress(accounts.AccountError):
                 scratch.remove(tmpdir, jobdir, accounts.look_up(claim["account"], True), [])

@@ -20,7 +20,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from . import accounts, hooks, launch, room, scratch, spares
+from . import accounts, hooks, kept, launch, room, scratch, spares
 from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .protocol import Checkpointing
@@ -272,7 +272,7 @@ class Shepherd(Supervisor):
             where = [self.launcher.places["workdir"], *[claim["jobdir"]] * has_output]
             self.spool.announce({**result, "type": "staging", "directories": where})
             if problem := self._stage("out"):
-                result["kept"] = {"problem": problem, "directories": where}
+                result["kept"] = kept.note(self.spool.path, claim, problem, where)
         if problem := self._run_script("epilog", order["epilog"], may_be_stopped=False):
             result.setdefault("drain", problem)
         if "kept" not in result:

@@ -11,6 +11,7 @@
     attempts/N.sock where the gate brings sessions to N's shepherd
     attempts/N.ctl  a FIFO for orders to N's shepherd, which is alive while the FIFO has a reader
     attempts/N.criu CRIU's images, while a checkpoint of N is taken or restored
+    kept/           notes of files that could not be staged out: see kept.py
 
 Making the journal claims the attempt, so none runs twice. The claim is not synced to disk: only a
 reboot can lose it, and the controller never repeats an order to a different boot.

@@ -146,6 +146,7 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
     if kept := report.get("kept"):
         where = f"{' and '.join(kept['directories'])} on {attempt.node_name}"
         text += f". Staging out failed: {kept['problem']}. Its files are kept in {where}"
+        text += f" for {kept['days']} days" if "days" in kept else ""
         if attempt.cause == "exit":
             attempt.cause = "stageout"
     _conclude(batch, attempt.task, attempt, text)

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,20 @@ def test_a_start_is_reported_though_nothing_follows_it(agent):
         assert agent.hear("started")["attempt"] == 1
         (agent.directory / "open").touch()
         assert agent.hear("ended")["exit_code"] == 0
+
+
+def test_c5_files_that_could_not_be_staged_out_go_after_30_days(agent):
+    with agent.link():
+        for attempt, label in enumerate(("old", "new"), 1):
+            unable = {"label": label, "stages_out": True, "commands": "/nowhere", "sandbox": True}
+            agent.send(agent.order(attempt, f"{PARENTS} > pids", **unable))
+            assert agent.hear("ended")["kept"]["days"] == 30
+        for label, days in {"old": 30.1, "new": 29.9}.items():
+            os.utime(agent.spool / f"kept/{label}.job", (0, time.time() - days * 86400))
+        os.kill(int((agent.directory / "old/pids").read_text().split()[1]), signal.SIGKILL)
+    with agent.link():
+        until(lambda: os.listdir(agent.spool / "kept") == ["new.job"], "the old note to go")
+    assert sorted(path.name for path in agent.directory.iterdir()) == ["new", "new.job", "spool"]
 
 
 def test_the_daemon_does_without_openssl(agent):

@@ -58,7 +58,7 @@ def test_c5_a_failed_stage_out_keeps_the_data_and_says_where(cluster, user):
     options = stage(user, outward=["result closed/result", "other other"], host="localhost")
     job = cluster.site.wait(user.submit(options, "echo dear > result; echo also > other"))
     kept = re.search(
-        r"Permission denied\. Its files are kept in (\S+) and (\S+) on island", job["reason"]
+        r"denied\. Its files are kept in (\S+) and (\S+) on island for 30 days", job["reason"]
     )
     assert (job["state"], job["exit_status"], user.read("other")) == ("failed", 0, "also\n")
     assert (Path(kept[1]) / "result").read_text() == "dear\n"
