@@ -41,6 +41,7 @@ API = (
     "job_records",
     "one_job",
     "oversight",
+    "site",
     "cluster",
     "using",
     "projects",

@@ -1,4 +1,4 @@
-"""What a project's leads do: keep its members, and ask for hours."""
+"""What a project's leads do: keep its members, and ask for hours. Admins answer them."""
 
 from typing import Any
 
@@ -13,10 +13,12 @@ from rest_framework.views import APIView
 
 from portal.api.access import caller
 from portal.api.errors import checked
+from portal.api.oversight import Superuser
 from portal.project_access import access
 from scheduling import units
 from scheduling.accounting import caps, ledger, members, requests
 from scheduling.models import Allocation, AllocationRequest, Membership, Project
+from scheduling.refusals import Fault, Refusal
 
 
 def _amount(most: int, **options: Any) -> serializers.IntegerField:
@@ -60,6 +62,14 @@ class Asking(serializers.Serializer[None]):
     ends_on = serializers.DateField(required=False, allow_null=True)
 
 
+class Answer(serializers.Serializer[None]):
+    note = serializers.CharField(default="", allow_blank=True, max_length=requests.MOST_CHARACTERS)
+
+
+class Granting(Answer):
+    core_hours, gpu_hours = _amount(requests.MOST_HOURS), _amount(requests.MOST_HOURS)
+
+
 class Asked(serializers.ModelSerializer[AllocationRequest]):
     asked_by = serializers.CharField(source="asked_by.username")
     state = serializers.CharField(help_text="pending, approved, refused or withdrawn.")
@@ -71,6 +81,10 @@ class Asked(serializers.ModelSerializer[AllocationRequest]):
 
 def _led(request: Request, name: str) -> Project:
     return access(caller(request), name, to_lead=True).project
+
+
+def _asked(request: Request, name: str, request_id: int) -> AllocationRequest:
+    return get_object_or_404(_led(request, name).requests, pk=request_id)
 
 
 class Members(generics.ListAPIView[Membership]):
@@ -134,8 +148,33 @@ class Withdrawal(APIView):
     @extend_schema(request=None, responses=Asked)
     def post(self, request: Request, name: str, request_id: int) -> Response:
         """Withdraw a request that has no answer yet."""
-        asked = get_object_or_404(_led(request, name).requests, pk=request_id)
+        asked = _asked(request, name, request_id)
         requests.withdraw(asked, caller(request))
+        return Response(Asked(asked).data)
+
+
+class Approval(APIView):
+    permission_classes = (Superuser,)
+
+    @extend_schema(request=Granting, responses=Asked)
+    def post(self, request: Request, name: str, request_id: int) -> Response:
+        """For admins: grant the hours that were asked for, or others."""
+        asked, wish = _asked(request, name, request_id), checked(Granting(data=request.data))
+        if request.data.keys() - wish.keys():  # A slip must not grant all that was asked.
+            raise Refusal(Fault.VALUE, "give only core_hours, gpu_hours and note")
+        hours = {"core_hours": asked.core_hours, "gpu_hours": asked.gpu_hours}
+        requests.approve(asked, caller(request), **(hours | wish))
+        return Response(Asked(asked).data)
+
+
+class Refusing(APIView):
+    permission_classes = (Superuser,)
+
+    @extend_schema(request=Answer, responses=Asked)
+    def post(self, request: Request, name: str, request_id: int) -> Response:
+        """For admins: refuse a request, with a note that says why."""
+        asked = _asked(request, name, request_id)
+        requests.refuse(asked, caller(request), **checked(Answer(data=request.data)))
         return Response(Asked(asked).data)
 
 
@@ -145,4 +184,6 @@ urlpatterns = [
     path("projects/<str:name>/allocations/", Allocations.as_view()),
     path("projects/<str:name>/requests/", Requests.as_view()),
     path("projects/<str:name>/requests/<int:request_id>/withdraw/", Withdrawal.as_view()),
+    path("projects/<str:name>/requests/<int:request_id>/approve/", Approval.as_view()),
+    path("projects/<str:name>/requests/<int:request_id>/refuse/", Refusing.as_view()),
 ]

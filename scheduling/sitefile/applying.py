@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
@@ -92,6 +92,8 @@ def _at(section: str, table: schema.Table) -> Iterator[None]:
 def _put(model: type[Row], key: dict[str, Any], values: dict[str, Any]) -> Row:
     row = model._default_manager.filter(**key).first() or model(**key)
     for name, value in values.items():
+        if value is None and not (field := cast(Any, model._meta.get_field(name))).null:
+            value = field.get_default()  # A null of JSON's.
         setattr(row, name, value)
     row.full_clean()
     row.save()

@@ -14,6 +14,15 @@ AnyTable = TypeVar("AnyTable", bound=schema.Table)
 
 
 def export() -> str:
+    # Each entry as a [[table]] of its own, which tomli_w would write inline if it were short.
+    return "\n".join(
+        (f"[[{key}]]\n" if isinstance(section, list) else f"[{key}]\n") + _lines(entry)
+        for key, section in sections().items()
+        for entry in (section if isinstance(section, list) else [section])
+    )
+
+
+def sections() -> dict[str, Any]:
     site, routes = Site.objects.get(), Route.by_name()
     file = schema.SiteFile.model_construct(
         site=_table(
@@ -48,13 +57,7 @@ def export() -> str:
             for row in Limit.objects.all()
         ],
     )
-    sections = file.model_dump(by_alias=True, exclude_defaults=True)
-    # Each entry as a [[table]] of its own, which tomli_w would write inline if it were short.
-    return "\n".join(
-        (f"[[{key}]]\n" if isinstance(section, list) else f"[{key}]\n") + _lines(entry)
-        for key, section in sections.items()
-        for entry in (section if isinstance(section, list) else [section])
-    )
+    return file.model_dump(by_alias=True, exclude_defaults=True)
 
 
 def _lines(entry: dict[str, Any]) -> str:

@@ -32,6 +32,13 @@ def _days(value: object) -> object:
     return None if isinstance(value, str) else value
 
 
+def _holds_nul(value: object) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    texts = value if isinstance(value, list) else [value]
+    return any(isinstance(text, str) and "\0" in text for text in texts)
+
+
 Size = Annotated[
     int, BeforeValidator(lambda v: units.size_with_unit(str(v))), PlainSerializer(units.exact_size)
 ]
@@ -40,6 +47,8 @@ Duration = Annotated[
 ]
 Keyword = BeforeValidator(_lower)
 Days = Annotated[int | None, BeforeValidator(_days)]
+# JSON has no dates of its own.
+Day = Annotated[date, BeforeValidator(lambda v: date.fromisoformat(v) if isinstance(v, str) else v)]
 
 
 class Table(BaseModel):
@@ -54,7 +63,7 @@ class Table(BaseModel):
         for key, value in data.items() if isinstance(data, dict) else ():
             if key not in keys:
                 raise ValueError(f"unknown key {key}{suggestion(key, keys)}")
-            if "\\x00" in repr(value) and not isinstance(value, list | dict):
+            if _holds_nul(value):
                 raise ValueError(f"{key} holds a NUL character")
         return data
 
@@ -157,8 +166,8 @@ class EnvironmentTable(Named):
 class AllocationTable(Table):
     core_hours: int
     gpu_hours: int | None = None
-    starts_on: date | None = None
-    ends_on: date | None = None
+    starts_on: Day | None = None
+    ends_on: Day | None = None
 
 
 class ProjectTable(Named):
@@ -226,6 +235,10 @@ def read(path: Path) -> SiteFile:
         raise SiteFileError("its encoding is not UTF-8; save it as UTF-8 text") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SiteFileError(f"it is not valid TOML: {error}") from None
+    return parse(data)
+
+
+def parse(data: object) -> SiteFile:
     try:
         return SiteFile.model_validate(data)
     except SchemaError as errors:

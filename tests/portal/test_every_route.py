@@ -33,6 +33,7 @@ VALUES = {
     "secret": ["wrong"],
     "uidb64": ["MQ", "wrong"],
     "token": ["wrong"],
+    "section": ["projects"],
     "key": ["1", "serial"],
 }
 

@@ -1,0 +1,104 @@
+"""For admins: the site's settings, under the keys of a site file."""
+
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db import models
+from django.http import Http404
+from django.shortcuts import get_object_or_404
+from django.urls import path
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from nodes.models import Node
+from portal.api.access import caller
+from portal.api.oversight import Superuser
+from portal.project_access import access
+from scheduling import contradictions
+from scheduling.admin import keeping
+from scheduling.lifecycle.turn import take_turn
+from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource
+from scheduling.refusals import Fault, Refusal
+from scheduling.sitefile import applying, exporting, schema
+
+_SECTIONS: dict[str, tuple[type[models.Model], str]] = {
+    "resources": (Resource, "name"),
+    "nodes": (Node, "name"),
+    "queues": (Queue, "name"),
+    "parallel_environments": (ParallelEnvironment, "name"),
+    "projects": (Project, "name"),
+    "users": (User, "username"),
+    "limits": (Limit, "name"),
+}
+
+
+class Applied(serializers.Serializer[None]):
+    warnings = serializers.ListField(
+        child=serializers.CharField(), help_text="Settings that now contradict each other."
+    )
+
+
+class Settings(APIView):
+    permission_classes = (Superuser,)
+
+    @extend_schema(responses=dict)
+    def get(self, request: Request) -> Response:
+        """For admins: what `fairway site export` prints, as JSON."""
+        return Response(exporting.sections())
+
+    @extend_schema(request=dict, responses=Applied)
+    def patch(self, request: Request) -> Response:
+        """For admins: add or change queues, nodes, projects, allocations and the rest.
+
+        The body has the keys of a site file, and is taken whole or not at all. What is left out
+        stays as it is, and null empties a setting.
+        """
+        try:
+            applying.apply(schema.parse(request.data), keep_grants=False)
+        except schema.SiteFileError as error:
+            raise Refusal(Fault.VALUE, str(error)) from None
+        return Response({"warnings": [finding.text for finding in contradictions.find()]})
+
+
+def _delete(rows: "models.QuerySet[Any]") -> Response:
+    with take_turn():
+        if reasons := keeping.obstacles(row := get_object_or_404(rows)):
+            raise Refusal(Fault.STATE, f"{row} cannot be deleted. {' '.join(reasons)}")
+        row.delete()
+    return Response(status=204)
+
+
+class Entry(APIView):
+    permission_classes = (Superuser,)
+
+    @extend_schema(
+        operation_id="site_delete",
+        parameters=[OpenApiParameter("section", str, OpenApiParameter.PATH, enum=[*_SECTIONS])],
+        responses={204: None},
+    )
+    def delete(self, request: Request, section: str, name: str) -> Response:
+        """For admins: delete an entry, unless it has history or other settings rest on it."""
+        if section not in _SECTIONS or not name.isprintable():
+            raise Http404
+        model, key = _SECTIONS[section]
+        return _delete(model._default_manager.filter(**{key: name}))
+
+
+class OneAllocation(APIView):
+    permission_classes = (Superuser,)
+
+    @extend_schema(responses={204: None})
+    def delete(self, request: Request, name: str, allocation_id: int) -> Response:
+        """For admins: delete an allocation that no job has drawn on."""
+        project = access(caller(request), name, to_lead=True).project
+        return _delete(project.allocations.filter(pk=allocation_id))
+
+
+urlpatterns = [
+    path("site/", Settings.as_view()),
+    path("site/<slug:section>/<str:name>/", Entry.as_view()),
+    path("projects/<str:name>/allocations/<int:allocation_id>/", OneAllocation.as_view()),
+]
