@@ -8,7 +8,6 @@ what was meant for an earlier one is dropped, since the caller settles all at ea
 
 import os
 import queue
-import resource
 import threading
 import time
 from collections import deque
@@ -16,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 
 from nodes import transport
-from nodes.agent import protocol
+from nodes.agent import descriptors, protocol
 from nodes.agent.protocol import Message
 from nodes.transport import NodeError, Stream, Target
 
@@ -100,13 +99,6 @@ class _Link(threading.Thread):
         stream.close()
 
 
-def _allow_descriptors(links: int) -> None:
-    """The usual limit of 1,024 would do for a few hundred nodes."""
-    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if now < (wanted := min(2 * links + 256, most)):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
-
-
 class Links:
     def __init__(self, epoch: int) -> None:
         self._epoch = epoch
@@ -120,7 +112,7 @@ class Links:
 
     def keep(self, targets: Mapping[int, Target]) -> set[int]:
         """Hold links to just these nodes. Returns those whose link was closed."""
-        _allow_descriptors(len(targets))
+        descriptors.allow(2 * len(targets) + 256)
         stale = {node for node, link in self._links.items() if targets.get(node) != link.target}
         for node in stale:
             self._links.pop(node).close()

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import os
-import resource
 import select
 
+from . import descriptors
 from .accounts import name_of, peer_uid
 from .protocol import SILENCE_SECONDS, Message
 from .sessions import NAME_BYTES
@@ -19,8 +19,7 @@ from .trunk import Line, Socket, Trunk, splice
 
 
 def serve(spool: str) -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    descriptors.allow()
     asyncio.new_event_loop().run_until_complete(_serve(spool))
 
 

@@ -8,7 +8,6 @@ from django.contrib.auth.models import User
 from scheduling import outlook
 from scheduling.accounting import ledger
 from scheduling.dialects.spec import Submission
-from scheduling.lifecycle import finding
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submitting import account_of
 from scheduling.planner.cluster import BOUNDLESS

@@ -10,11 +10,11 @@ It keeps nothing. If it restarts, commands call again and sessions go on where t
 
 import asyncio
 import json
-import resource
 import socket
 
 from django import db
 
+from nodes.agent import descriptors
 from nodes.agent.accounts import peer_uid
 from nodes.agent.protocol import Message
 from nodes.agent.trunk import End, Socket
@@ -31,8 +31,7 @@ REQUEST_SECONDS = 60
 
 
 def run(listener: socket.socket) -> None:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    descriptors.allow()
     asyncio.run(Switchboard().serve(listener))
 
 

@@ -11,14 +11,13 @@ import contextlib
 import fcntl
 import os
 import re
-import resource
 import shutil
 import signal
 import stat
 from collections.abc import Collection, Iterator
 from typing import NoReturn
 
-from ... import scratch
+from ... import descriptors, scratch
 from ...launch import HARVESTED_NICE, Launcher
 from ...protocol import Message, encode
 from . import tools
@@ -45,8 +44,7 @@ def restore(launcher: Launcher, parcel: Parcel, work: str) -> None:
     images.renew(account.groups, nice)
     with _saved_directories(launcher, parcel, f"{work}/tar.log"):
         _show_under_old_names(launcher, facts["names"])
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        descriptors.allow()
         with account.borrowed():
             os.umask(launcher.order["umask"])
             opened = {file.id: _reopen(file, facts["streams"].values()) for file in files}
