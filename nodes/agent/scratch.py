@@ -48,10 +48,18 @@ def remove(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> 
         for name in job_files:
             with contextlib.suppress(OSError):
                 os.unlink(f"{jobdir}/{name}")
-    for path in (tmpdir, jobdir):
+    for path in (jobdir,) if _is_first_nodes(tmpdir, jobdir, account) else (tmpdir, jobdir):
         if not _removed(path):
             empty(path, account)
             _removed(path)
+
+
+def _is_first_nodes(tmpdir: str, jobdir: str, account: Account) -> bool:
+    """In a shared root, the job's first node may have yet to stage TMPDIR out, or be keeping it."""
+    try:
+        return jobdir != f"{tmpdir}.job" and os.lstat(f"{tmpdir}.job").st_uid == account.uid
+    except OSError:
+        return False
 
 
 def _removed(path: str) -> bool:

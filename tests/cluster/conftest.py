@@ -23,6 +23,16 @@ nodes = ["island"]
 [[parallel_environments]]
 name = "mpi"
 rule = "fill"
+[[parallel_environments]]
+name = "mpi_rr"
+rule = "round_robin"
+[[parallel_environments]]
+name = "p2-mpisingle"
+rule = "single"
+[[parallel_environments]]
+name = "mpifull"
+rule = 2
+queues = ["cpu"]
 """
 
 
@@ -41,7 +51,7 @@ class Cluster:
         self.site.up(text)
 
     def apply(self, text):
-        self.site.fairway("site", "apply", self.site.site_file(text))
+        self.site.apply(text)
 
     def close(self):
         self.site.close()

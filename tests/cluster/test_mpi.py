@@ -47,6 +47,30 @@ def test_p16_g4_s5_one_world_with_its_ranks_on_the_right_hosts(cluster, user, mp
     assert not cluster.leftovers()
 
 
+@pytest.mark.needs("modules")
+def test_p16_a_hybrid_job_loads_its_mpi_as_a_module(user, mpi):
+    user.write("modules/mpi/x86_64", f"#%Module\nprepend-path PATH {mpi}\n")
+    user.write("hybrid", '#!/bin/sh\necho "$(hostname) has $OMP_NUM_THREADS"; exec ring\n')
+    script = f"""#!/bin/bash
+#PBS -l select=3:ncpus=2:mem=1GB
+module use {user.directory}/modules
+module load mpi/x86_64
+cd ${{PBS_O_WORKDIR}}
+mpiexec --bind-to none ./hybrid
+"""
+    user.finish("qsub -o out", script)
+    wanted = {"n1 has 2", "n2 has 2", "n3 has 2", "rank 2 of 3 on n3", "token 3 sum 3"}
+    assert wanted <= set(user.read("out").splitlines())
+
+
+def test_g5_the_tasks_of_an_array_may_be_parallel(user, mpi):
+    header = "#$ -N seeker\n#$ -o ./out/\n#$ -e errors\n#$ -pe mpi 3\n#$ -t 1-2\n"
+    line = f"PATH={mpi}:$PATH mpiexec -machinefile $TMPDIR/machines ring"
+    job_id = user.finish("qsub -cwd", f"{header}{line}\n")
+    for task in (1, 2):
+        assert "token 3 sum 3" in user.read(f"out/seeker.o{job_id}.{task}")
+
+
 def test_g4_qdel_leaves_nothing_on_any_node(cluster, user, mpi):
     job_id = submit(user, mpi, "sge", "ring met")
     user.wait_for("met")

@@ -96,7 +96,7 @@ def test_sinfo(sh):
     ]
 
 
-def test_scontrol_shows_and_updates(sh):
+def test_c14_scontrol_shows_and_updates(sh):
     job_id = sh.submit("sbatch --begin=now+1hour -t 10 -J first --wrap true")
     sh(f"scontrol update JobId={job_id} TimeLimit+=10 JobName=second Partition=short NumCPUs=3")
     shown = dict(re.findall(r"(\S+?)=(\S*)", sh(f"scontrol show job {job_id}")))

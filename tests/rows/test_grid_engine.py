@@ -55,6 +55,17 @@ def test_g1_a_project_and_a_program_on_the_path(sh):
     assert (sh.read("s.out"), sh.site.job(job_id)["project"]) == ("solved\n", "local")
 
 
+def test_g1_g12_mail_variables_and_a_rerunnable_job(sh):
+    address = f"{uuid.uuid4().hex}@example.org"
+    header = f"#$ -cwd -o out -r y\n#$ -M {address} -m be\n#$ -v MINE,SET=1\n"
+    job_id = sh.begin("qsub", f"{header}echo $MINE $SET $OTHER\n{sh.gate}", MINE="x", OTHER="y")
+    sh(f"qmod -r {job_id}")
+    sh.wait_for("out", "x 1\nx 1\n")
+    sh.open_gate()
+    events = [message.lines[2] for message in sh.site.smtp.to(address, 3)]
+    assert sorted(events) == ["Begun execution", "Begun execution", "Execution terminated"]
+
+
 def test_g1_scratch_work_with_a_missing_output_directory(sh):
     header = "#$ -N scratch\n#$ -cwd\n#$ -o output/scratch.out\n#$ -j y\n\n"
     sh.finish("qsub", header + "cd $TMPDIR\npwd > test\ncp test $SGE_O_WORKDIR\necho warn >&2\n")
@@ -173,12 +184,14 @@ def test_g5_steps(sh, tasks):
 def test_g6_requirements(sh):
     met = f"arch={os.uname().machine},hostname=n0*,mem_free=1M,swap_free=0,virtual_free=1M"
     sh.finish(f"qsub -cwd -l {met},mem_total=200G,swap_total=0,virtual_total=1G", "true")
+    sh("qsub -h -l 'hostname=n02|n01'", "true")
     for unmet in (
         "arch=sol-sparc64",
         "hostname=n02",
         "mem_total=1T",
         "mem_free=1T",
         "swap_total=9T",
+        *(f"{name}=9T" for name in ("swap_free", "virtual_free", "virtual_total")),
     ):
         done = sh.run(f"qsub -l {unmet}", "true")
         assert done.stderr.startswith("Unable to run job: error: no suitable queues\nno node of")
@@ -191,6 +204,12 @@ def test_g7_limits_are_multiplied_by_the_slots(sh):
     kilobytes = [3 << 20, 3 << 20, 3 << 10, 24 << 10, 30 << 10]
     assert [int(word) for word in sh.read("out").split()] == [*kilobytes, 300, 1500 << 10]
     assert (job["walltime_seconds"], job["mem_bytes"]) == (600, 1500 << 20)
+
+
+def test_g7_soft_and_hard_limits_and_data_of_its_own(sh):
+    script = "for flag in Sv Hv Hd Sc; do ulimit -$flag; done"
+    sh.finish("qsub -cwd -o out -l s_vmem=1G,h_vmem=2G,data=512M,h_core=0", script)
+    assert [int(word) for word in sh.read("out").split()] == [1 << 20, 2 << 20, 512 << 10, 0]
 
 
 def test_g7_s_rt_warns_and_h_rt_kills(sh):

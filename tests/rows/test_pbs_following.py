@@ -260,6 +260,16 @@ def test_p14_on_and_before(sh):
     assert sh.read("both") == "1\n2\n"
 
 
+def test_p14_before_frees_at_the_start_and_beforenotok_at_a_failure(sh):
+    early, rescue, sequel = (sh.submit("qsub -W depend=on:1", "true") for _ in range(3))
+    conditions = f"before:{early},beforenotok:{rescue},beforeok:{sequel}"
+    first = sh.begin(f"qsub -W depend={conditions}", f"{sh.gate}false")
+    assert sh.site.wait(early)["state"] == "completed"
+    assert letters(sh, rescue, sequel, first) == "HHR"
+    sh.open_gate()
+    assert [sh.site.wait(job)["state"] for job in (rescue, sequel)] == ["completed", "cancelled"]
+
+
 def test_p14_a_finished_job_is_judged_by_its_end_and_an_unknown_one_refused(sh):
     good = sh.finish("qsub", "true")
     sh.finish(f"qsub -W depend=afterok:{good}", "true")

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 import requests
@@ -101,6 +102,11 @@ class Site:
         with requests.Session() as session:
             session.trust_env = False
             return session.request(method, f"{self.url}/api/v1/{path}", headers=headers, **options)
+
+    def apply(self, text):
+        """Change a running site as `fairway site apply` would, at a tenth of the cost."""
+        answer = self.api("PATCH", "site/", json=tomllib.loads(text))
+        assert answer.ok, answer.text
 
     def job(self, job_id):
         return self.api("GET", f"jobs/{job_id}/").json()

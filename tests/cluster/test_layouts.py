@@ -1,0 +1,60 @@
+"""Rows G3, G10, C3 and P7 on real hosts: where slots go, and what the nodes share."""
+
+import re
+import shutil
+from pathlib import Path
+
+from tests.support.waiting import until
+
+
+def test_g3_each_parallel_environment_lays_out_its_slots(user):
+    def hosts(request):
+        user.finish(f"rm -f out; qsub -cwd -o out -pe {request}", "cat $TMPDIR/machines")
+        names = user.read("out").split()
+        return sorted(map(names.count, set(names)), reverse=True)
+
+    assert hosts("'*mpi' 3") == [2, 1]
+    assert hosts("mpi_rr 3") == [1, 1, 1]
+    assert hosts("'*mpisingle' 1-6") == [2]
+    assert hosts("mpifull 3-5") == [2, 2]
+    for request in ("p2-mpisingle 3", "mpifull 3", "mpifull 2 -q far"):
+        assert "no suitable queues" in user.run(f"qsub -pe {request}", "true").stderr
+
+
+def test_g2_g10_qrsh_goes_to_the_node_that_it_names(user):
+    program = user.write("where", "#!/bin/sh\nhostname\n")
+    assert user(f"qrsh -q cpu@n2.local {program}") == "n2\n"
+
+
+def test_c3_only_a_time_shared_node_runs_more_jobs_than_it_has_cores(cluster, user):
+    script = f"#!/bin/sh\n{user.gate}"
+    user.begin("sbatch -w n1 -c 2", script)
+    second = user.submit("sbatch -w n1 -c 2 --wrap true")
+    assert until(lambda: cluster.site.job(second)["reason"]).startswith("Waiting for 2 cores")
+    cluster.apply('[[nodes]]\nname = "n1"\njobs_per_core = 2\n')
+    try:
+        assert cluster.site.wait(second)["state"] == "completed"
+        assert user("squeue -h -o %t") == "R\n"
+    finally:
+        cluster.apply('[[nodes]]\nname = "n1"\njobs_per_core = 1\n')
+
+
+def test_p7_a_shared_scratch_root_gives_one_tmpdir_that_the_first_node_removes(cluster, user):
+    def use(root_of):
+        roots = (f'[[nodes]]\nname = "{n}"\nscratch = "{root_of(n)}"\n' for n in ("n1", "n2", "n3"))
+        cluster.apply("".join(roots))
+
+    qsub = "qsub -l select=3:ncpus=2 -j oe -o out"
+    script = "pbsdsh -- sh -c 'touch $TMPDIR/$(hostname)'; ls $TMPDIR"
+    use(lambda name: cluster.hosts["n1"].scratch)
+    try:
+        user.finish(qsub, script)
+        assert (user.read("out").split(), cluster.leftovers()) == (["n1", "n2", "n3"], [])
+        staging = f"-W sandbox=private,stageout=n2@login:/closed/{user.account}"
+        job = cluster.site.wait(user.submit(f"{qsub} {staging}", script))
+        kept = Path(re.search(r"kept in (\S+)", job["reason"])[1])
+        assert sorted(path.name for path in kept.iterdir()) == ["n1", "n2", "n3"]
+    finally:
+        use(lambda name: cluster.hosts[name].scratch)
+        for directory in cluster.hosts["n1"].scratch.iterdir():
+            shutil.rmtree(directory)
