@@ -18,6 +18,8 @@ from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import State
 
+check_open = control.check_owner
+
 
 def _rerun_failed() -> control.Action:
     """Whoever asks for this means it, so it does not matter whether the job is rerunnable."""
@@ -36,11 +38,6 @@ BY_VERB: dict[str, Callable[..., control.Action]] = {
     "migrate": moving.migrate,
     "clear-error": control.clear_error,
 }
-
-
-def check_open(job: Job, user: User) -> None:
-    if not job.is_open_to(user):
-        raise Refusal(Fault.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id))
 
 
 def act(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from django.contrib.auth.models import User
 from django.db.models import F
 
 from scheduling import task_grid
@@ -105,7 +106,12 @@ def _forget_old_ends(job: Job) -> None:
 
 
 def check_open(batch: Batch, job: Job) -> None:
-    if batch.actor.user and not job.is_open_to(batch.actor.user):
+    if batch.actor.user:
+        check_owner(job, batch.actor.user)
+
+
+def check_owner(job: Job, user: User) -> None:
+    if not job.is_open_to(user):
         raise Refusal(Fault.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id))
 
 

@@ -24,8 +24,6 @@ from tests.support.waiting import until
 
 # Set aside for tests of networks by RFC 2544.
 ADDRESSES = ipaddress.ip_network("198.18.0.0/15")
-# What Open MPI and MPICH must be told on these hosts. With a /sys of their own, nothing.
-MPI_VARIABLES = {}
 IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin") or "ip"
 
 
