@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 
+import h11
 from django import db
 
 from nodes.agent.spool import short_path
@@ -18,6 +18,7 @@ from portal.commands.callers import Caller
 from portal.switchboard.threads import with_database
 
 _COPYING = ThreadPoolExecutor(8)
+_OK = b"HTTP/1.0 200 OK\r\n\r\n"
 
 
 async def answer(end: End, caller: Caller, body: bytes) -> None:
@@ -27,33 +28,38 @@ async def answer(end: End, caller: Caller, body: bytes) -> None:
             with closing(db.connection):
                 return server.answer(call)
 
-        await end.write(b"HTTP/1.0 200 OK\r\n\r\n" + await with_database(stage, _COPYING))
+        await end.write(_OK + await with_database(stage, _COPYING))
         return
     with short_path(str(home.SOCKET)) as address:
         web = Socket(*await asyncio.open_unix_connection(address))
     try:
-        lines = ["POST / HTTP/1.0", f"Content-Length: {len(body)}"]
-        lines += [f"Fairway-Caller: {json.dumps(caller)}", "", ""]
-        await web.write("\r\n".join(lines).encode() + body)
-        received = bytearray()
-        with suppress(OSError):
-            while not received.endswith(b"end 0\n") or not _is_whole(received):
-                if not (data := await web.read()):
-                    break
-                received += data
-        await end.write(bytes(received))
+        headers = {"Host": "fairway", "Connection": "close", "Content-Length": str(len(body))}
+        headers["Fairway-Caller"] = json.dumps(caller)
+        http = h11.Connection(h11.CLIENT)
+        head = http.send(h11.Request(method="POST", target="/", headers=[*headers.items()]))
+        await web.write(head + body)
+        await end.write(_OK + await _body(http, web))
     finally:
         web.drop()
 
 
-def _is_whole(answer: bytearray) -> bool:
-    head, _, body = answer.partition(b"\r\n\r\n")
-    return len(body) >= _length(bytes(head))
-
-
-def _length(head: bytes) -> int:
-    found = re.search(rb"Content-Length: (\d{1,12})", head)
-    return int(found[1]) if found else 0
+async def _body(http: h11.Connection, end: End) -> bytes:
+    """Of the next request or response. Raises ValueError if it is cut short or is not HTTP."""
+    body = bytearray()
+    try:
+        while not isinstance(event := http.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                http.receive_data(await end.read())
+            elif isinstance(event, h11.Data):
+                body += event.data
+                if http.our_role is h11.SERVER and len(body) > server.MAX_CALL_BYTES:
+                    await end.write(_OK + server.TOO_LARGE)
+                    raise ValueError
+            elif not isinstance(event, h11.Request | h11.Response):
+                raise ValueError
+    except h11.RemoteProtocolError:
+        raise ValueError from None
+    return bytes(body)
 
 
 async def read_to(end: End, data: bytes, mark: bytes) -> tuple[bytes, bytes]:
@@ -66,13 +72,7 @@ async def read_to(end: End, data: bytes, mark: bytes) -> tuple[bytes, bytes]:
 
 
 async def read_body(end: End, data: bytes) -> bytes:
-    head, start = await read_to(end, data, b"\r\n\r\n")
-    if (length := _length(head)) > server.MAX_CALL_BYTES:
-        await end.write(b"HTTP/1.0 200 OK\r\n\r\n" + server.TOO_LARGE)
-        raise ValueError
-    body = bytearray(start)
-    while len(body) < length:
-        if not (more := await end.read()):
-            raise ValueError
-        body += more
-    return bytes(body)
+    """`data` is what has come after the request's first line."""
+    http = h11.Connection(h11.SERVER)
+    http.receive_data(b"POST / HTTP/1.0\r\n" + data)
+    return await _body(http, end)
