@@ -21,13 +21,15 @@ _PINS = {
 }
 # With cores to spare, a user may start more ranks or threads than there are lines in the host file.
 _UNBOUND = {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_hwloc_base_binding_policy": "none"}
+# In $TMPDIR/machines or PBS_NODEFILE, Open MPI would take a node named once for all of its cores.
+_LINE_FOR_LINE = {"OMPI_MCA_orte_set_default_slots": "1"}
 _PLACES = {
     "OMPI_MCA_orte_default_hostfile": ("jobdir", "/hosts.openmpi"),
     "OMPI_MCA_plm_rsh_agent": ("bin", "/fairway-rsh"),
     "HYDRA_HOST_FILE": ("jobdir", "/hosts.hydra"),
     "HYDRA_LAUNCHER_EXEC": ("bin", "/fairway-rsh"),
 }
-VARIABLES = frozenset({*_PINS, *_UNBOUND, *_PLACES})
+VARIABLES = frozenset({*_PINS, *_UNBOUND, *_LINE_FOR_LINE, *_PLACES})
 
 
 def ranks_by_node(spec: JobSpec, run: Run) -> dict[str, int]:
@@ -44,6 +46,8 @@ def describe(spec: JobSpec, run: Run, setting: Setting) -> None:
     setting.variables.update(_PINS)
     if any(share.ncpus > ranks[share.node] for share in run.shares):
         setting.variables.update(_UNBOUND)
+    if 1 in ranks.values():
+        setting.variables.update(_LINE_FOR_LINE)
     setting.places.update(_PLACES)
     hosts = [(node, count) for node, count in ranks.items() if count]
     setting.files["jobdir/hosts.openmpi"] = "".join(f"{node} slots={n}\n" for node, n in hosts)

@@ -17,8 +17,9 @@ def test_g3_each_parallel_environment_lays_out_its_slots(user):
     assert hosts("mpi_rr 3") == [1, 1, 1]
     assert hosts("'*mpisingle' 1-6") == [2]
     assert hosts("mpifull 3-5") == [2, 2]
-    for request in ("p2-mpisingle 3", "mpifull 3", "mpifull 2 -q far"):
+    for request in ("p2-mpisingle 3", "mpifull 3"):
         assert "no suitable queues" in user.run(f"qsub -pe {request}", "true").stderr
+    assert "far does not offer mpifull" in user.run("qsub -pe mpifull 2 -q far", "true").stderr
 
 
 def test_g2_g10_qrsh_goes_to_the_node_that_it_names(user):

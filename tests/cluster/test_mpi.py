@@ -57,10 +57,12 @@ module use {user.directory}/modules
 module load mpi/x86_64
 cd ${{PBS_O_WORKDIR}}
 mpiexec --bind-to none ./hybrid
+mpiexec -machinefile $PBS_NODEFILE hostname > hosts
 """
     user.finish("qsub -o out", script)
     wanted = {"n1 has 2", "n2 has 2", "n3 has 2", "rank 2 of 3 on n3", "token 3 sum 3"}
     assert wanted <= set(user.read("out").splitlines())
+    assert sorted(user.read("hosts").split()) == ["n1", "n2", "n3"]
 
 
 def test_g5_the_tasks_of_an_array_may_be_parallel(user, mpi):
