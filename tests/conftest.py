@@ -85,7 +85,7 @@ class World:
         self.root.chmod(0o755)
         stack.callback(shutil.rmtree, self.root, ignore_errors=True)
         self._numbers, self._parts = itertools.count(), {}
-        self._templates = Templates(self)
+        self._templates, self._scopes = Templates(self), []
 
     def path(self):
         return self.root / str(next(self._numbers))
@@ -94,11 +94,21 @@ class World:
         (path := self.path()).mkdir()
         return path
 
-    def once(self, name, make, close):
+    def once(self, name, make, close, within=""):
+        """A part that only the tests `within` a file or directory use is closed after them."""
         if name not in self._parts:
-            self._parts[name] = make()
-            self.stack.callback(getattr(self._parts[name], close))
+            part, own = make(), self.stack.enter_context(ExitStack())
+            self._parts[name] = part
+            own.callback(self._parts.pop, name)
+            own.callback(getattr(part, close))
+            self._scopes.append((within, own))
         return self._parts[name]
+
+    def leave_for(self, path):
+        """Even an idle site takes a hundredth of a core."""
+        for within, own in reversed(self._scopes):
+            if within and not path.is_relative_to(within):
+                own.close()
 
     def new_site(self, setup, smtp=None, from_nothing=False):
         """Only one that starts `from_nothing` runs the migrations itself."""
@@ -127,6 +137,11 @@ class World:
 def world():
     with ExitStack() as stack:
         yield World(stack)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _leave_parts_behind(world, request):
+    world.leave_for(request.path)
 
 
 def pytest_generate_tests(metafunc):

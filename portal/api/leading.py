@@ -160,7 +160,7 @@ class Approval(APIView):
     def post(self, request: Request, name: str, request_id: int) -> Response:
         """For admins: grant the hours that were asked for, or others."""
         asked, wish = _asked(request, name, request_id), checked(Granting(data=request.data))
-        if request.data.keys() - wish.keys():  # A slip must not grant all that was asked.
+        if set(request.data) - wish.keys():  # A slip must not grant all that was asked.
             raise Refusal(Fault.VALUE, "give only core_hours, gpu_hours and note")
         hours = {"core_hours": asked.core_hours, "gpu_hours": asked.gpu_hours}
         requests.approve(asked, caller(request), **(hours | wish))

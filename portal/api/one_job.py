@@ -73,7 +73,7 @@ def _options(request: Request, verb: str) -> dict[str, Any]:
     if verb != "migrate" or not body:
         return {}
     wish = checked(Migration(data=body))
-    if body.keys() - wish.keys():
+    if set(body) - wish.keys():
         raise Refusal(Fault.VALUE, "migrate takes only the fields nodes and force")
     return {"to": wish.get("nodes", ()), "force": wish["force"]}
 

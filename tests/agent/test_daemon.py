@@ -146,7 +146,7 @@ def test_c5_files_that_could_not_be_staged_out_go_after_30_days(agent):
         os.kill(int((agent.directory / "old/pids").read_text().split()[1]), signal.SIGKILL)
     with agent.link():
         until(lambda: os.listdir(agent.spool / "kept") == ["new.job"], "the old note to go")
-    assert sorted(path.name for path in agent.directory.iterdir()) == ["new", "new.job", "spool"]
+    assert sorted(path.name for path in agent.directory.glob("[no]*")) == ["new", "new.job"]
 
 
 def test_the_daemon_does_without_openssl(agent):

@@ -48,7 +48,7 @@ def node(request):
 
 @pytest.fixture
 def site(world, node):
-    site = world.once(node, lambda: start_site(world, node), "close")
+    site = world.once(node, lambda: start_site(world, node), "close", within=__file__)
     yield site
     site.clear()
     assert "Traceback" not in site.log(), site.log()

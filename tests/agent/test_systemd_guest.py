@@ -24,7 +24,7 @@ class Trial:
 
     def __init__(self, world, site, stack, version):
         self.site, self.sh, self.version = site, Shell(site, world.directory()), version
-        key = site.fairway("ssh-key").stdout
+        key = site.public_key()
         self.vm = GuestVm(world.directory(), self.sh.directory, key, cgroup_version=version)
         stack.callback(self.vm.stop)
         stack.callback(lambda: site.process and site.down())

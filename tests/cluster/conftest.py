@@ -1,12 +1,14 @@
 """A site of several hosts: n1 to n3, `island`, which cannot see users' files, and `login`."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.support.hosts import Network
 from tests.support.site import Shell
 
+HERE = Path(__file__).parent
 SITE = """
 [site]
 name = "hub"
@@ -39,9 +41,9 @@ queues = ["cpu"]
 class Cluster:
     def __init__(self, world):
         self.guest, self.files = world.guest(), world.directory()
-        self.network = world.once("network", lambda: Network(world.path()), "close")
+        self.network = world.once("network", lambda: Network(world.path()), "close", HERE)
         self.site = world.new_site("postgresql")
-        key, hidden = self.site.fairway("ssh-key").stdout, [self.files, self.guest.home]
+        key, hidden = self.site.public_key(), [self.files, self.guest.home]
         self.hosts = {name: self.network.host(name, key) for name in ("n1", "n2", "n3", "login")}
         self.hosts["island"] = self.network.host("island", key, hide=hidden)
         text = SITE + f'[[users]]\nname = "{self.guest.name}"\n'
@@ -75,7 +77,7 @@ def pytest_itemcollected(item):
 
 @pytest.fixture
 def cluster(world):
-    cluster = world.once("cluster", lambda: Cluster(world), "close")
+    cluster = world.once("cluster", lambda: Cluster(world), "close", within=HERE)
     logged = cluster.site.log().count("Traceback")
     yield cluster
     cluster.site.clear()

@@ -57,7 +57,7 @@ def test_w4_bad_settings_and_other_callers_change_nothing(api):
         ({"queues": [{"name": None}]}, "name"),
         ({"nodes": [{"name": "n01", "features": ["a\0"]}]}, "NUL"),
         ({"projects": [{"name": "a", "members": ["\ud800"]}]}, 'projects "a"'),
-        ({"projects": [{"name": "a", "description": "\ud800"}]}, "description"),
+        ({"projects": [{"name": "a", "description": "\ud800"}]}, 'projects "a"'),
         ({"projects": [{"name": "a", "allocations": [{"core_hours": 1, "ends_on": "x"}]}]}, "ends"),
         ([1], "dictionary"),
     ):

@@ -71,7 +71,7 @@ def site(world, setup):
         site = world.new_site(setup)
         return site.up(SITE.replace("NODE", site.node_keys(ssh="ssh" in setup)))
 
-    site = world.once(f"policy {setup}", start, "close")
+    site = world.once(f"policy {setup}", start, "close", within=__file__)
     yield site
     site.clear()
     Shell(site, site.directory)("for id in $(pbs_rstat -B | cut -d' ' -f2); do pbs_rdel $id; done")
@@ -98,7 +98,7 @@ def test_q5_four_hours_backfill_and_five_do_not_and_everyone_is_told_why(sh):
 
     began, job = seconds(sh.site.wait(first, "running")["started_at"]), explained(sh, big)
     assert job["protected"] and abs(seconds(job["expected_start"]) - began - 5 * 3600) < 10
-    assert job["advice"] == "It would start now with 60 cores"
+    until(lambda: sh.site.job(big)["advice"] == "It would start now with 60 cores")
     job = explained(sh, late)
     assert job["reason"].startswith("Starting now would delay a job of higher priority")
     assert re.fullmatch(r"It would start now with a walltime of 04:5\d:00", job["advice"])

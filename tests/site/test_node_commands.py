@@ -23,7 +23,7 @@ RUN = 'eval "$SSH_ORIGINAL_COMMAND"'
 def site(new_site):
     """Not started."""
     site = new_site()
-    site.key = site.fairway("ssh-key").stdout
+    site.key = site.public_key()
     return site
 
 

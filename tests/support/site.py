@@ -1,24 +1,31 @@
 """A real `fairway up`, and a user of it."""
 
 import fcntl
+import hashlib
 import os
 import pwd
 import re
+import secrets
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import tomllib
+from contextlib import closing
 from pathlib import Path
 
+import psycopg
 import requests
 
+from nodes import keys
 from tests.support.servers import ME, Sshd
 from tests.support.waiting import until
 
 FAIRWAY = [sys.executable, str(Path(__file__).parents[2] / "manage.py")]
 ENDED = ("completed", "failed", "cancelled")
+SQLITE_FILE = "private/fairway.sqlite3"
 _MIGRATING = ("up", "site", "node", "job", "token", "login-link", "doctor")
 
 
@@ -37,12 +44,16 @@ class Site:
         self.program, self.process, self.sshd = FAIRWAY, None, None
         self.port, self._tokens = 0, {}
 
+    def _is_usual(self):
+        """Whether its home and database are where, and what, the tests expect."""
+        found = [self.environment.get(f"FAIRWAY_{name}") for name in ("HOME", "DATABASE_URL")]
+        return self.program == FAIRWAY and found == [str(self.home), self.database_url]
+
     def command(self, *arguments):
         """Another program, or a database of the test's own choosing, starts from nothing."""
         if self._fill and arguments[0] not in ("ssh-key", "env"):
             fill, self._fill = self._fill, None
-            is_usual = self.environment.get("FAIRWAY_DATABASE_URL") == self.database_url
-            if is_usual and self.program == FAIRWAY and arguments[0] in _MIGRATING:
+            if self._is_usual() and arguments[0] in _MIGRATING:
                 fill(self)
         return [*self.program, *map(str, arguments)]
 
@@ -52,12 +63,33 @@ class Site:
         assert not check or done.returncode == 0, done.stderr
         return done
 
+    def public_key(self):
+        """What `fairway ssh-key` prints, without the half second that a command takes."""
+        if not self._is_usual():
+            return self.fairway("ssh-key").stdout
+        self.home.mkdir(exist_ok=True)
+        return f"{keys.public_line(keys.site_key(self.home / 'private/ssh_key'))} fairway\n"
+
+    def _new_token(self, user):
+        """As `fairway token` makes one, likewise."""
+        if not self._is_usual():
+            return self.fairway("token", user).stdout.strip()
+        secret = secrets.token_hex(24)
+        insert = f"""INSERT INTO scheduling_token (user_id, digest, created_at, name)
+            SELECT id, '{hashlib.sha256(secret.encode()).hexdigest()}', CURRENT_TIMESTAMP, ''
+            FROM auth_user WHERE username = '{user}'"""
+        url, path = self.database_url, self.home / SQLITE_FILE
+        with closing(psycopg.connect(url) if url else sqlite3.connect(path, 60)) as database:
+            assert database.execute(insert).rowcount == 1, f"there is no user {user}"
+            database.commit()
+        return secret
+
     def node_keys(self, *, ssh):
         """The lines of a site file that say how to reach this site's one node."""
         places = f'scratch = "{self.scratch}"\nspool = "{self.spool}"\n'
         if not ssh:
             return places + "local = true\n"
-        self.sshd = self.sshd or Sshd(self.directory / "sshd", self.fairway("ssh-key").stdout)
+        self.sshd = self.sshd or Sshd(self.directory / "sshd", self.public_key())
         return places + f'ssh = "{self.sshd.login}"\nhost_key = "{self.sshd.host_key}"\n'
 
     def join(self, other):
@@ -97,7 +129,7 @@ class Site:
 
     def api(self, method, path, user=ME, headers=None, **options):
         if user not in self._tokens:
-            self._tokens[user] = self.fairway("token", user).stdout.strip()
+            self._tokens[user] = self._new_token(user)
         headers = {"Authorization": f"Bearer {self._tokens[user]}", **(headers or {})}
         with requests.Session() as session:
             session.trust_env = False

@@ -6,11 +6,10 @@ from contextlib import closing
 
 import psycopg
 
-from tests.support.site import Site
+from tests.support.site import SQLITE_FILE, Site
 
 # A migration draws the site's key, which names its spools and cgroups: no two sites may share one.
 _NEW_KEY = "UPDATE scheduling_site SET key = '{}'"
-_FILE = "private/fairway.sqlite3"
 
 
 class Templates:
@@ -27,9 +26,9 @@ class Templates:
         return self._sites[kind]
 
     def fill_sqlite(self, site):
-        if (path := site.home / _FILE).exists():
+        if (path := site.home / SQLITE_FILE).exists():
             return
-        template = self._migrated("sqlite", str).home / _FILE
+        template = self._migrated("sqlite", str).home / SQLITE_FILE
         site.home.mkdir(exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
         with closing(sqlite3.connect(template)) as source, closing(sqlite3.connect(path)) as copy:
