@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import date
 from functools import cache
 from typing import Any
+from uuid import UUID
 
 from django.db import DEFAULT_DB_ALIAS, connection, models
 
@@ -92,8 +93,8 @@ class _Upsert:
             row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
 
 
-def _as_text(value: date | bytes) -> str:
-    return value.isoformat() if isinstance(value, date) else f"\\x{value.hex()}"
+def _as_text(value: date | UUID | bytes) -> str:
+    return str(value) if isinstance(value, date | UUID) else f"\\x{value.hex()}"
 
 
 _upsert = cache(_Upsert)

@@ -4,6 +4,7 @@ import gzip
 import random
 from datetime import UTC, datetime, timedelta
 
+import psycopg
 import pytest
 from django.contrib.auth.models import User
 from django.db.models import Sum
@@ -244,3 +245,14 @@ def test_a_file_that_is_cut_short_or_missing_is_named(as_, tmp_path):
     sources = [Source(tmp_path / name, name) for name in ("log", "log.gz", "none")]
     cut, packed, missing = importer.run("pbs", sources, apply=True).bad
     assert ("cut short" in cut, "gzip" in packed, "No such file" in missing) == (True,) * 3
+
+
+@pytest.mark.needs("postgresql")
+def test_history_goes_into_postgresql_too(new_site):
+    site = new_site("postgresql")
+    (path := site.directory / "accounting").write_text(f"{sge(1, 10, 100, slots=4)}\n")
+    site.fairway("site", "apply", site.site_file(""))
+    for _ in range(2):
+        site.fairway("import", "sge", path, "--apply")
+    with psycopg.connect(site.database_url) as database:
+        assert database.execute("SELECT core_seconds FROM scheduling_job").fetchall() == [(400,)]

@@ -6,8 +6,7 @@ import pytest
 from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
 
-from portal import cli
-from portal.cli import importing
+from portal.cli import importing, parser
 from scheduling.importing import importer, sheets
 from scheduling.importing.sources import Source
 from scheduling.models import Profile, Project
@@ -101,7 +100,7 @@ def test_users_get_only_what_the_file_gives(load, tmp_path, capsys):
     assert not (hasattr(bo, "profile") or bo.has_usable_password() or bo.is_staff)
 
     words = ["import", "users", str(tmp_path / "a.csv"), "--bind", "--apply"]
-    importing.run(cli._parser()[0].parse_args(words))
+    importing.run(parser.build()[0].parse_args(words))
     assert "bo: account from none to bo\n\nImported." in capsys.readouterr().out
     assert Profile.objects.get(user=ann).account == "a1"
 
