@@ -12,7 +12,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from tests.support import needs
+from tests.support import needs, order
 from tests.support.profiles import hide_own_profile
 from tests.support.servers import Postgres, Smtp
 from tests.support.site import Guest, Shell, Site
@@ -56,7 +56,8 @@ def pytest_collection_modifyitems(config, items):
         missing = sorted(name for name in wanted if not needs.has(name))
         _left_out.update((name, item.nodeid.partition("::")[0]) for name in missing)
         (dropped if missing else kept).append(item)
-    items[:] = kept
+    processes = getattr(config, "workerinput", {}).get("workercount")
+    items[:] = order.arrange(kept, processes) if processes else kept
     config.hook.pytest_deselected(items=dropped)
     if hasattr(config, "workeroutput"):
         config.workeroutput["left_out"] = dict(_left_out)

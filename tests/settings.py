@@ -10,6 +10,8 @@ atexit.register(shutil.rmtree, _home, ignore_errors=True)
 for _name in [name for name in os.environ if name.startswith("FAIRWAY_")]:
     if _name not in ("FAIRWAY_HOME", "FAIRWAY_TEST_DATABASE"):
         del os.environ[_name]
+# The URL of a PostgreSQL server on which Django may make a database, in place of SQLite.
+os.environ["FAIRWAY_DATABASE_URL"] = os.environ.get("FAIRWAY_TEST_DATABASE", "")
 
 from portal.settings import *  # noqa: E402, F403
 

@@ -1,5 +1,6 @@
 import pytest
 from django.contrib.auth.models import User
+from django.db import connection
 from playwright.sync_api import expect, sync_playwright
 
 from scheduling.sitefile import applying, schema
@@ -14,11 +15,17 @@ SITE = {
     "projects": [{"name": "ocean", "core_hours": 5000, "leads": ["lead"], "members": ["owner"]}],
     "users": [{"name": "outsider"}, {"name": "boss", "admin": True}],
 }
+RESTART_COUNTERS = """
+    SELECT setval(sequencename::text, 1, false) FROM pg_sequences
+    WHERE sequencename ~ '^(scheduling|nodes|auth_user)_' AND sequencename !~ '_(site|turn|outlook)_'
+"""
 
 
 @pytest.fixture
 def as_(client, db):
     """Django's test client, signed in as a user of SITE. No loop runs."""
+    if connection.vendor == "postgresql":  # Its counters outlast a test's transaction.
+        connection.cursor().execute(RESTART_COUNTERS)
     applying.apply(schema.SiteFile.model_validate(SITE))
 
     def as_(name):

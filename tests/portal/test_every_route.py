@@ -63,6 +63,13 @@ def stored():
     return rows | {"tokens": list(Token.objects.filter(pk=1).values_list("digest"))}
 
 
+def writes():
+    """A value that differs from the last if anything may have been written since."""
+    if connection.vendor == "sqlite":
+        return connection.connection.total_changes
+    return object()
+
+
 @pytest.fixture
 def owned(as_):
     """Something of every kind that only its owner may see or change."""
@@ -93,10 +100,10 @@ def test_every_route(as_, owned, client, who):
             for method in methods:
                 client.cookies = copy.deepcopy(cookies)  # It may have signed out.
                 with transaction.atomic():
-                    changes = connection.connection.total_changes
+                    changes = writes()
                     answer = getattr(client, method)(address, headers=headers)
                     text, where = answer.getvalue().decode(errors="replace"), (method, address)
-                    has_written = connection.connection.total_changes > changes
+                    has_written = writes() != changes
                     after = stored() if has_written and who != "owner" else before
                     transaction.set_rollback(True)
 
