@@ -14,7 +14,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-START_SECONDS = 15
+START_SECONDS = 45  # Giving up on a node that is only busy would cost its jobs their cgroups.
 _HANDOVER = "FAIRWAY_AGENT_DESCRIPTORS"
 
 

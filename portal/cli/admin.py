@@ -53,9 +53,9 @@ def apply_site(options: Namespace) -> None:
     with reading(options.file):
         file = schema.read(options.file)
         migrate()
-        applying.apply(file)
+        warnings = applying.apply(file)
     print(f"Applied {options.file}")
-    warn_of_contradictions()
+    warn_of_contradictions(*warnings)
 
 
 def warn_of_contradictions(*more: str) -> None:

@@ -22,12 +22,11 @@ def run(options: Namespace) -> None:
         web = serving.listen(options.host, options.port)
         admin.migrate()
         with take_turn():
-            if site_file:
-                applying.apply(site_file)
+            warnings = applying.apply(site_file) if site_file else []
             operator = trial.make_operator()
             trial.fill_gaps(operator, has_site_file=site_file is not None)
     if site_file:
-        admin.warn_of_contradictions()
+        admin.warn_of_contradictions(*warnings)
     serving.record_address(web)
     services.run(lambda: _announce(operator), scheduler=True, web=[web])
 

@@ -17,7 +17,8 @@ SITE = {
 }
 RESTART_COUNTERS = """
     SELECT setval(sequencename::text, 1, false) FROM pg_sequences
-    WHERE sequencename ~ '^(scheduling|nodes|auth_user)_' AND sequencename !~ '_(site|turn|outlook)_'
+    WHERE sequencename ~ '^(scheduling|nodes|auth_user)_'
+    AND sequencename !~ '_(site|turn|outlook)_'
 """
 
 
