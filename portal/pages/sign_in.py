@@ -11,7 +11,7 @@ from django.contrib.auth.decorators import login_required
 from django.contrib.auth.forms import AuthenticationForm
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import redirect, render
 from django.urls import path
 from django.utils.cache import add_never_cache_headers
@@ -62,7 +62,7 @@ class SignIn(auth.LoginView):
 
     def form_valid(self, form: AuthenticationForm) -> HttpResponse:
         _let_in(self.request, form.get_user())
-        return redirect(self.get_success_url())
+        return HttpResponseRedirect(self.get_success_url())
 
 
 def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
@@ -90,7 +90,7 @@ def by_provider(request: HttpRequest, is_back: bool) -> HttpResponse:
         user = admitting.admit(provider.receive(request, source))
         wanted = request.session.pop("oidc_login_next", None)  # The library has checked it.
         _let_in(request, user)
-        return redirect(wanted if wanted and wanted.startswith("/") else "jobs")
+        return HttpResponseRedirect(wanted or settings.LOGIN_REDIRECT_URL)
     except NotLetIn as refusal:
         messages.error(request, str(refusal))
     except Unusable as why:

@@ -36,7 +36,7 @@ class OfASource(SettingsAdmin):
 
 @admin.register(Identity)
 class IdentityAdmin(OfASource):
-    list_display = ("user", "kind", "name", "user__profile__account", "why_no_account", "seen_at")
+    list_display = ("user", "kind", "name", "unix_account")
     list_select_related = ("user__profile",)
     list_filter = ("kind",)
     search_fields = ("user__username", "name")
@@ -47,6 +47,11 @@ class IdentityAdmin(OfASource):
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
         found = ("issuer", "subject", "its_groups", "seen_at", "why_no_account")
         return ("user", "kind", "name", *found) if obj and obj.subject else ()
+
+    def unix_account(self, identity: Identity) -> str:
+        if hasattr(identity.user, "profile"):
+            return identity.user.profile.account
+        return f"None: {identity.why_no_account or 'there is none yet'}"
 
     @admin.display(description="groups")
     def its_groups(self, identity: Identity) -> str:
@@ -120,11 +125,23 @@ admin.site.unregister(User)
 
 @admin.register(User)
 class SigningPersonAdmin(PersonAdmin):
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
+        sets = super().get_fieldsets(request, obj)
+        if obj and Identity.linked(obj):
+            return [(None, {"fields": ["username", "signs_in_through"]}), *sets[1:]]
+        return sets
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        return (*super().get_readonly_fields(request, obj), "signs_in_through")
+
+    def signs_in_through(self, user: User) -> str:
+        return "; ".join(f"{i.get_kind_display()}, as {i.name}" for i in Identity.linked(user))
+
     def user_change_password(
         self, request: HttpRequest, id: str, form_url: str = ""
     ) -> HttpResponse:
         user = self.get_object(request, unquote(id)) if request.user.is_superuser else None
-        if user and (identity := Identity.in_force(user).exclude(subject="").first()):
+        if user and (identity := Identity.linked(user).first()):
             keeper = configured()[identity.kind].noun
             advice = "To give them one here, delete their identity first."
             messages.error(request, f"{user}'s password is kept by {keeper}. {advice}")

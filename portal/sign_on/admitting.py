@@ -2,7 +2,7 @@
 
 import logging
 import unicodedata
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
@@ -40,10 +40,10 @@ def admit(person: Person) -> User:
         with signed_by(person.source), take_turn():
             if not person.has_required_group:
                 raise NotLetIn("You are in no group that may use this cluster. Ask an admin.")
-            identity = _identity(person, name := _name(person))
+            identity = _identity(person, _name(person))
             if not (user := identity.user).is_active:
                 raise NotLetIn(DISABLED)
-            identity.issuer, identity.subject, identity.name = person.issuer, person.subject, name
+            identity.issuer, identity.subject = person.issuer, person.subject
             if user.has_usable_password():
                 user.set_unusable_password()
             unix_accounts.bind(identity, account, why_not)
@@ -62,6 +62,8 @@ def bring_up_to_date(identity: Identity, person: Person, rules: groups.Rules) ->
             setattr(user, field, value)
     user.save(update_fields=["password", "email", "first_name", "last_name"])
     identity.groups, identity.seen_at = sorted(map(printable, person.groups)), timezone.now()
+    with suppress(NotLetIn):
+        identity.name = _name(person)
     identity.save()
     rules.apply(user)
 

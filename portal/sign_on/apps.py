@@ -4,7 +4,7 @@ from django.apps import AppConfig
 
 
 class SignOnConfig(AppConfig):
-    name = "portal.sign_on"
+    name, verbose_name = "portal.sign_on", "Sign-on"
 
     def ready(self) -> None:
         from auditlog.registry import auditlog

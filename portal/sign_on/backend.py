@@ -11,15 +11,19 @@ from portal.sign_on.config import Directory
 from portal.sign_on.models import Identity, configured
 from portal.sign_on.person import NotLetIn, Unusable
 
+LONGEST = 4096
+
 
 class Passwords:
     def authenticate(self, request: HttpRequest, username: str, password: str) -> User:
         """Besides Django's refusal of a wrong password, it raises NotLetIn and Unusable."""
+        if max(len(username), len(password)) > LONGEST:  # A directory would hang up.
+            raise PermissionDenied
         found = User.objects.filter(username__iexact=username)  # PostgreSQL's notion is wider.
         alike = [each for each in found if each.username.lower() == username.lower()]
         name = alike[0].username if len(alike) == 1 else username
         user = AllowAllUsersModelBackend().authenticate(request, name, password)
-        if user and not Identity.in_force(user).exclude(subject="").exists():
+        if user and not Identity.linked(user).exists():
             if not user.is_active:
                 raise NotLetIn(admitting.DISABLED)
             return user

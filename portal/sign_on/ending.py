@@ -35,7 +35,8 @@ def end_everything(user: User) -> None:
 
 
 def _before_saving(instance: User, raw: bool, update_fields: Any, **_: Any) -> None:
-    if raw or not instance.pk or (update_fields and "is_active" not in update_fields):
+    # Django saves each of these alone at a sign-in, the password to give it a stronger hash.
+    if raw or not instance.pk or update_fields in ({"last_login"}, {"password"}):
         return
     if not (old := User.objects.filter(pk=instance.pk).first()):
         return

@@ -49,6 +49,11 @@ class Identity(models.Model):
         """A site that has turned a source off may give its users passwords."""
         return cls.objects.filter(user=user, kind__in=configured()).order_by("kind")
 
+    @classmethod
+    def linked(cls, user: User) -> "models.QuerySet[Identity]":
+        """Those that have taken the place of the user's password."""
+        return cls.in_force(user).exclude(subject="")
+
 
 class GroupRule(models.Model):
     """The people of a group are members of a project."""

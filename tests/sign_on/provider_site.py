@@ -83,7 +83,7 @@ call_command("migrate", run_syncdb=True, verbosity=0)
 User.objects.create_user("someone", password="secret")
 Application.objects.create(
     client_id="fairway",
-    client_secret="the-clients-secret",
+    client_secret="a+secret/of 100%41",
     client_type="confidential",
     authorization_grant_type="authorization-code",
     algorithm="RS256",

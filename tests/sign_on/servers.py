@@ -109,7 +109,7 @@ class Provider:
         self.certificate, _ = certificate(directory)
         self.issuer = f"https://127.0.0.1:{port}/o"
         self.variables = {"ISSUER": self.issuer, "CA_FILE": str(self.certificate)}
-        self.variables |= {"CLIENT_ID": "fairway", "CLIENT_SECRET": "the-clients-secret"}
+        self.variables |= {"CLIENT_ID": "fairway", "CLIENT_SECRET": "a+secret/of 100%41"}
         command = [sys.executable, Path(__file__).parent / "provider_site.py", str(port)]
         with open(log := directory / "log", "w") as file:
             self._process = subprocess.Popen(command, cwd=directory, stderr=file)

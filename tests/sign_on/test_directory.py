@@ -58,6 +58,7 @@ def test_nothing_but_the_name_and_its_password_will_do(directory):
         assert WRONG in sign_in(name).text, name
     for password in ("", " ", PASSWORD.upper(), PASSWORD + "\0x"):
         assert not sign_in("ann", password).who
+    assert WRONG in sign_in("a" * 300_000, address="192.0.2.2").text
     from portal.sign_on.directory import visit
 
     with visit(configured()["ldap"]) as asking:
@@ -92,6 +93,7 @@ def test_a_namesake_becomes_an_existing_user_only_if_the_admin_says_so(directory
         visitor = sign_in(name)
         assert visitor.who == name * (name in taken)
         assert ("already a user called" in visitor.text) == (name not in taken)
+    assert before.session.exists(before.session.session_key) == ("carl" not in taken)
     assert before.who == sign_in("carl", LOCAL).who == "carl" * ("carl" not in taken)
     assert sign_in("boss", LOCAL).who == "boss"
     directory.person("other", mail="boss@example.org")
@@ -108,6 +110,7 @@ def test_an_admin_links_one_user_who_then_has_no_password_here(directory, boss):
     new = {"new_password1": LOCAL, "new_password2": LOCAL, "password1": LOCAL, "password2": LOCAL}
     assert "kept by the directory" in visitor.send("/profile/password/", **new).text
     assert "kept by the directory" in boss.send(f"/admin/auth/user/{carl.pk}/password/", **new).text
+    assert "LDAP, as cberg" in boss.text and "Set password" not in boss.text
     assert not user("carl").has_usable_password()
     carl.set_password(LOCAL)  # As `fairway changepassword` would.
     carl.save()
@@ -228,7 +231,7 @@ def test_those_who_never_sign_in_again_are_kept_up_with(directory):
     directory.group("ocean", member=directory.dn("anna"))
     directory.remove(dns[1])
     syncing.in_background()
-    assert projects_of("ann") == {"ocean": False}
+    assert projects_of("ann") == {"ocean": False} and user("ann").identities.get().name == "anna"
     assert [visitor.who for visitor in visitors] == ["ann", "", "cy", "di"]
     assert not Token.objects.exists()
 

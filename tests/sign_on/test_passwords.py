@@ -100,6 +100,16 @@ def test_the_admins_door_leads_to_the_admin():
     assert "carl, who is no admin" in sign_in("carl", LOCAL, at="/admin/login/").text
 
 
+def test_signing_in_leads_to_no_other_site():
+    for wanted, reached in [
+        ("/profile/", "/profile/"),
+        ("word", "word"),
+        ("//192.0.2.9", "/jobs/"),
+    ]:
+        form = {"username": "carl", "password": LOCAL, "next": wanted}
+        assert Visitor().post("/login/", form).url == reached
+
+
 def test_a_forgotten_password_is_replaced_by_mail(ask, mailoutbox):
     elsewhere = sign_in("carl", LOCAL)
     lock()
