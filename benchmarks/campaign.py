@@ -30,6 +30,7 @@ import requests
 from nodes.agent.protocol import SILENCE_SECONDS
 from tests.support.hosts import Network
 from tests.support.leftovers import leftovers
+from tests.support.profiles import hide_own_profile
 from tests.support.servers import ME, Postgres, Smtp, children_of
 from tests.support.site import Site
 from tests.support.waiting import until
@@ -381,6 +382,7 @@ def main() -> int:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--brief", action="store_true")
     options, began = parser.parse_args(), time.monotonic()
+    hide_own_profile()  # A version manager that is killed there may keep its lock for good.
     with ExitStack() as stack:
         (campaign := Campaign(stack)).run(**vars(options))
         broken = list(campaign.broken_promises())

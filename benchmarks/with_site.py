@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from tests.support.profiles import hide_own_profile
 from tests.support.servers import Postgres
 from tests.support.site import Site
 
@@ -20,6 +21,7 @@ from tests.support.site import Site
 @contextmanager
 def fresh_site() -> Iterator[Site]:
     """Not yet up. Its directory's parent is for the caller's own files."""
+    hide_own_profile()
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
         root.chmod(0o755)

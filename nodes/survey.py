@@ -141,10 +141,7 @@ def _output(stream: Stream) -> tuple[str, str]:
             while len(data) < MOST_BYTES and (more := stream.recv(MOST_BYTES)):
                 data += more
         except TimeoutError:
-            raise NodeError(
-                "a command there did not finish: look for a hung mount, or for a start-up file "
-                "of the login shell that waits"
-            ) from None
+            raise NodeError(transport.HUNG) from None
         return data.decode(errors="replace"), stream.complaint()
 
 

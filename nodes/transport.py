@@ -24,6 +24,10 @@ from nodes.archive import agent_archive, bootstrap_source
 CONNECT_SECONDS = 10
 # What a connection that has failed, or a peer that talks nonsense, can raise.
 FAILURES = (OSError, EOFError, ValueError, paramiko.SSHException)
+HUNG = (
+    "a command there did not finish: look for a hung mount, or for a start-up file of the login "
+    "shell that waits"
+)
 _AS_ROOT_IF_ALLOWED = """\
 uid=$(id -u)
 if [ "$uid" != 0 ] && sudo -n python3 -c '' </dev/null 2>/dev/null; then
@@ -97,6 +101,8 @@ def _bootstrap_answer(stream: Stream) -> dict[str, str]:
         if not last_line.startswith(b"{"):
             raise NodeError(f"cannot install the agent: {stream.complaint() or 'no answer'}")
         return dict(json.loads(last_line))
+    except TimeoutError:
+        raise NodeError(HUNG) from None
     finally:
         stream.close()
 

@@ -125,7 +125,7 @@ def second_controller(options: Namespace) -> None:
     if not (settings.IS_DEPLOYED and (settings_file := os.environ.get("FAIRWAY_SETTINGS"))):
         raise CommandError("this host was not set up by `fairway deploy controller`")
     database = settings.DATABASES["default"]
-    if re.match(r"$|/|localhost$|127\.|::1$", database.get("HOST") or ""):
+    if re.match(r"$|/|localhost$|127\.|::1$", str(database.get("HOST") or "")):
         raise CommandError(
             f"another host cannot reach this database: in {settings_file}, "
             "give FAIRWAY_DATABASE_URL the name of a PostgreSQL server"

@@ -83,7 +83,7 @@ def _inventory(target: transport.Target) -> Message:
             answer = json.loads(transport.read_all(stream))
         return {**answer, "ahead": survey.seconds_ahead(answer["time"], asked_at)}
     except transport.FAILURES as error:
-        return {"error": getattr(error, "strerror", None) or str(error)}
+        return {"error": getattr(error, "strerror", None) or str(error) or "no answer"}
 
 
 def _compare(own: dict[int, Attempt], answer: Message) -> Iterator[str]:

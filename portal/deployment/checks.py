@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import cast
 
 from django.conf import settings
 from django.core import checks
@@ -113,7 +114,7 @@ def _portal(url: str) -> Iterator[str]:
     try:
         with closing(http.client.HTTPSConnection(host, port, timeout=PATIENCE_SECONDS)) as way:
             way.request("GET", "/login/")
-            ends = way.sock.getpeercert()["notAfter"]
+            ends = str((cast(ssl.SSLSocket, way.sock).getpeercert() or {})["notAfter"])
             status = way.getresponse().status
     except ssl.SSLCertVerificationError as error:
         yield f"The certificate of {url} is not trusted here ({error.verify_message}): replace it"
