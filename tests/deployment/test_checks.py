@@ -8,10 +8,10 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from nodes import survey
+from nodes import keys, survey, transport
 from nodes.models import Node
 from portal.deployment import checks
-from tests.support.servers import Smtp
+from tests.support.servers import Smtp, Sshd
 from tests.support.waiting import free_port
 
 
@@ -33,6 +33,17 @@ def test_a_slow_answer_is_not_taken_for_a_wrong_clock():
     now = time.time()
     assert survey.seconds_ahead(now - 50, asked_at=now - 100) == 0
     assert survey.seconds_ahead(now - 150, asked_at=now - 100) == pytest.approx(-50)
+
+
+@pytest.mark.needs("sshd")
+def test_a_login_shell_that_hangs_is_named(world, monkeypatch, request):
+    key_file = world.directory() / "key"
+    public = keys.public_line(keys.site_key(key_file))
+    sshd = Sshd(world.path(), public, "ForceCommand cat >/dev/null")
+    request.addfinalizer(sshd.stop)
+    monkeypatch.setattr(transport, "SILENCE_SECONDS", 0.5)
+    with pytest.raises(transport.NodeError, match="start-up file of the login shell"):
+        transport.connect(transport.Target("site", sshd.login, sshd.host_key, "", key_file))
 
 
 def test_the_mail_server_is_tried(settings):
