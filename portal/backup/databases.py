@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import psycopg
 from django.core.management.color import no_style
-from django.db import connection, models, transaction
+from django.db import DataError, connection, models, transaction
 from django.db.migrations.loader import MigrationLoader
 
 from portal import migrating
@@ -183,7 +184,10 @@ class _Postgresql(Database):
             cursor.copy(f"COPY {into} FROM STDIN (FREEZE)") as copy,
         ):
             for row in rows:
-                copy.write_row(row)
+                try:
+                    copy.write_row(row)
+                except psycopg.DataError as error:  # Unlike the server's own, it names no row.
+                    raise DataError(f"{error}, in row {row[0]} of {into.split()[0]}") from None
 
 
 class _Sqlite(Database):
