@@ -3,6 +3,7 @@
 Added to the library are discovery, and the checks of a token's issuer, audience and subject.
 """
 
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote_plus
 
@@ -53,22 +54,19 @@ class _Configured:
     def __init__(self, source: Provider) -> None:
         self.source, self.facts = source, (facts := discover(source))
         methods = facts.get("token_endpoint_auth_methods_supported") or ["client_secret_basic"]
-        is_basic = "client_secret_basic" in methods
-        # RFC 6749 has it escaped in that header, and the library does not do so.
-        secret = quote_plus(source.client_secret) if is_basic else source.client_secret
         self._settings = {
             "OIDC_OP_AUTHORIZATION_ENDPOINT": facts["authorization_endpoint"],
             "OIDC_OP_TOKEN_ENDPOINT": facts["token_endpoint"],
             "OIDC_OP_USER_ENDPOINT": facts.get("userinfo_endpoint"),
             "OIDC_OP_JWKS_ENDPOINT": facts["jwks_uri"],
             "OIDC_RP_CLIENT_ID": source.client_id,
-            "OIDC_RP_CLIENT_SECRET": secret,
+            "OIDC_RP_CLIENT_SECRET": source.client_secret,
             "OIDC_RP_SIGN_ALGO": "RS256",
             "OIDC_RP_SCOPES": " ".join(
                 dict.fromkeys(["openid", *source.scopes.replace(",", " ").split()])
             ),
             "OIDC_AUTHENTICATION_CALLBACK_URL": "oidc-callback",
-            "OIDC_TOKEN_USE_BASIC_AUTH": is_basic,
+            "OIDC_TOKEN_USE_BASIC_AUTH": "client_secret_basic" in methods,
             "OIDC_USE_PKCE": True,
             "OIDC_VERIFY_SSL": source.ca_file or True,
             "OIDC_TIMEOUT": PATIENCE_SECONDS,
@@ -84,6 +82,14 @@ class _Departure(_Configured, OIDCAuthenticationRequestView):  # type: ignore[mi
 
 
 class _Return(_Configured, OIDCAuthenticationBackend):  # type: ignore[misc]
+    def get_token(self, payload: Claims) -> Any:
+        """RFC 6749 escapes the secret in a header, but some providers want it as it is."""
+        escaped = quote_plus(secret := self.source.client_secret)
+        if escaped != secret and self.get_settings("OIDC_TOKEN_USE_BASIC_AUTH"):
+            with suppress(requests.HTTPError):
+                return super().get_token(payload | {"client_secret": escaped})
+        return super().get_token(payload)
+
     def get_payload_data(self, token: str, key: Any) -> Claims:
         claims: Claims = jwt.decode(
             token,
