@@ -6,6 +6,8 @@
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
   const pad = (number) => String(Math.floor(number)).padStart(2, "0");
   const clock = (seconds) => `${Math.floor(seconds / 3600)}:${pad((seconds / 60) % 60)}:${pad(seconds % 60)}`;
+  // The last tick is where the data ends, which may be right beside the one before.
+  const timeTick = (value, n, ticks) => (n > 1 && value - ticks[n - 1].value < 0.9 * (ticks[1].value - ticks[0].value) ? null : clock(value));
   const drawn = new Set();
 
   function draw(canvas) {
@@ -18,7 +20,7 @@
       return { label, data, ...look, ...(spec.type === "line" ? line : {}) };
     });
     const amount = (value) => `${value.toLocaleString("en", { maximumFractionDigits: 2 })} ${spec.unit ?? ""}`;
-    const time = spec.x === "seconds" ? { type: "linear", bounds: "data", ticks: { callback: clock, maxTicksLimit: 6, includeBounds: false } } : {};
+    const time = spec.x === "seconds" ? { type: "linear", bounds: "data", ticks: { callback: timeTick, maxTicksLimit: 6, includeBounds: false } } : {};
     const callbacks = { label: (item) => `${item.dataset.label}: ${amount(item.parsed.y)}` };
     if (spec.x === "seconds") callbacks.title = ([item]) => clock(item.parsed.x);
     Object.assign(Chart.defaults, { color: colour("quiet"), borderColor: colour("line") });
