@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 def files_in(*directories):
     paths = (path for name in directories for path in (ROOT / name).rglob("*"))
-    return {str(p.relative_to(ROOT)) for p in paths if p.is_file() and p.suffix != ".pyc"}
+    return {str(p.relative_to(ROOT)) for p in paths if p.is_file() and "__pycache__" not in p.parts}
 
 
 def test_the_wheel_has_every_file_its_licences_and_dependencies_that_the_pins_meet(tmp_path):
