@@ -70,7 +70,7 @@ def _balances(user: User, view: SiteView) -> list[Balance]:
 
 
 def guide(user: User, view: SiteView, queue: str = "") -> Guide:
-    """The examples are for `queue`, if the user may use it."""
+    """The examples are for `queue`, or else for the usual one."""
     terms, projects = queues.terms(user, view), _balances(user, view)
     with_nodes = [each.name for each in terms if each.size]
     kinds = hardware.node_kinds(with_nodes, view)
@@ -79,7 +79,6 @@ def guide(user: User, view: SiteView, queue: str = "") -> Guide:
     spent = {
         p.name for p in projects if p.core_seconds_left is not None and p.core_seconds_left <= 0
     }
-    queue = queue if any(each.name == queue for each in terms) else ""
     return Guide(
         site=view.site.name,
         flavour=view.site.flavour,

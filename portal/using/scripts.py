@@ -52,7 +52,7 @@ def _requests(user: User, queue: str, spent: set[str], view: SiteView) -> Iterat
     ways = [
         (name, end, project)
         for name, projects in queues.open_to(user, view).items()
-        if queue in ("", name)
+        if queue.lower() in ("", name.lower())
         for project in filter(None, projects)
         for end in queues.ways_on(name, user, project, view)
     ]
@@ -86,7 +86,11 @@ def examples(user: User, queue: str, spent: set[str], view: SiteView) -> list[Ex
                 break
             except Refusal as refusal:
                 problems.append(sentence(refusal.message))
-        problem = "" if script else next(iter(problems), "No queue takes your projects' jobs.")
+        problem = (
+            ""
+            if script
+            else next(iter(problems), f"No {'such ' * bool(queue)}queue is open to you.")
+        )
         command = "sbatch" if name == "slurm" else "qsub"
         found.append(Example(name, dialect.title, command, script, problem))
     return found

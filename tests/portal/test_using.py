@@ -158,7 +158,9 @@ def test_the_script_avoids_what_would_not_run_or_says_why_there_is_none(api, as_
     def example(query=""):
         return api(f"using/{query}").json()["examples"][-1]
 
-    assert "--partition=entry\n" in example()["script"] == example("?queue=theirs")["script"]
+    assert "--partition=entry\n" in example()["script"] == example("?queue=ENTRY")["script"]
+    assert example("?queue=theirs") == example("?queue=nowhere")
+    assert example("?queue=theirs")["problem"] == "No such queue is open to you."
     assert "--account=ocean\n" in example()["script"]
     apply('projects = [{ name = "ocean", core_hours = 0 }]')
     assert "--account=anyone\n" in example()["script"]
