@@ -16,6 +16,7 @@ from nodes.models import Node
 from portal import home
 from portal.backup import databases
 from portal.backup.file import Header
+from portal.sign_on.models import ResetLink
 from scheduling import audit, units
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
@@ -58,7 +59,8 @@ def for_rehearsal(header: Header) -> list[str]:
 
 def _tidy(header: Header) -> list[str]:
     Inbox.objects.all().delete()  # A signal would be sent twice.
-    LoginLink.objects.all().delete()  # Each works once.
+    for links in (LoginLink, ResetLink):  # Each works once.
+        links.objects.all().delete()
     Turn.objects.update(listening_at=None)
     Node.objects.update(connected=False)
     # A node that does not know an attempt may have run it and forgotten: it is never sent again.

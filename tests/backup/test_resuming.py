@@ -5,14 +5,16 @@ from datetime import timedelta
 
 import pytest
 from django.conf import settings
+from django.contrib.auth.models import User
 from django.utils import timezone
 
 from nodes import recall
 from nodes.models import Node
 from portal.backup import file, resuming
+from portal.sign_on.models import ResetLink
 from scheduling import site_view
 from scheduling.loop.fleet import Contact, Fleet
-from scheduling.models import Attempt, Job, Site, Turn
+from scheduling.models import Attempt, Job, LoginLink, Site, Turn
 from tests.support.history import at, command, ran, submitted
 from tests.support.waiting import free_port
 
@@ -43,10 +45,15 @@ def test_numbers_never_meet_though_one_backup_is_restored_twice_and_its_node_is_
     assert Job.objects.values_list("state", "reason").get(id=once) == ("queued", "")
 
 
-def test_numbers_pass_the_nodes_own_when_the_clock_is_behind(header, monkeypatch):
+def test_numbers_pass_the_nodes_own_when_the_clock_is_behind_and_no_link_works_twice(
+    header, monkeypatch
+):
     ahead = recall.Memory("", highest=5 * 10**15, job_number=10**9)
     monkeypatch.setattr(recall, "ask", lambda nodes, *_: dict.fromkeys(nodes, ahead))
+    for links in (LoginLink, ResetLink):
+        links.issue(User.objects.get(username="owner"))
     assert resuming.for_service(header) == []
+    assert not LoginLink.objects.exists() and not ResetLink.objects.exists()
     turn = Turn.objects.get()
     assert turn.epoch >= ahead.highest + recall.LEAP and turn.next_number > ahead.job_number
 
