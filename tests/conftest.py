@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import shutil
@@ -61,6 +62,12 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=dropped)
     if hasattr(config, "workeroutput"):
         config.workeroutput["left_out"] = dict(_left_out)
+
+
+def pytest_collection_finish():
+    """As Fairway's own processes do. The collector took a ninth of the in-process tests' time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.hookimpl(optionalhook=True)

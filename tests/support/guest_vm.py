@@ -68,8 +68,11 @@ class GuestVm:
         board, terminal = BOARDS[platform.machine()]
         options = f"console={terminal} quiet panic=-1 mitigations=off systemd.unit=ssh.service"
         options += f" systemd.unified_cgroup_hierarchy={cgroup_version - 1}"
+        # Code is translated once for each address, so programs should always load at the same.
+        options += " norandmaps nokaslr cryptomgr.notests init_on_alloc=0"
         command = ["setpriv", "--pdeathsig", "KILL"]  # So that it ends with a test that is killed.
-        command += [needs.QEMU, *board, "-accel", "tcg", "-smp", "2", "-m", "1024", "-no-reboot"]
+        command += [needs.QEMU, *board, "-smp", "2", "-m", "1024", "-no-reboot"]
+        command += ["-accel", "tcg,thread=single"]  # With a thread for each CPU it costs far more.
         command += ["-nodefaults", "-display", "none", "-serial", "stdio", "-append", options]
         command += ["-kernel", needs.CACHE / "kernel/vmlinuz", "-initrd", directory / "initrd"]
         command += ["-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{self.port}-:22"]
