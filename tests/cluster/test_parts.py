@@ -1,0 +1,51 @@
+"""The result of a job on several nodes, when the leader that began to end it is replaced."""
+
+from itertools import permutations
+
+import pytest
+
+from scheduling.loop.parts import Parts
+from scheduling.models import Attempt
+
+NODES = (1, 2, 3)
+GIVEN_UP = {"cause": "lost", "message": "it stopped answering"}
+
+
+def parts():
+    return Parts(Attempt(placement=[{"node": n, "name": f"n{n}"} for n in NODES]))
+
+
+@pytest.mark.parametrize("silent", NODES)
+def test_c11_the_node_that_was_given_up_is_the_one_blamed(silent):
+    leader = parts()
+    leader.ended[silent] = GIVEN_UP
+    for node in leader.unended:
+        leader.ended[node] = {"cause": leader.stop_order()["cause"]}
+    result = leader.result()
+    assert result.items() >= GIVEN_UP.items() and result.get("node", "n1") == f"n{silent}"
+
+
+@pytest.mark.parametrize("silent", NODES)
+@pytest.mark.parametrize("order", list(permutations(NODES)))
+def test_c11_a_job_is_still_lost_under_a_leader_that_never_gave_its_node_up(silent, order):
+    old = parts()
+    old.ended[silent] = GIVEN_UP
+    told = {"cause": old.stop_order()["cause"]}
+
+    came_back_in_time = parts()
+    came_back_in_time.ended = dict.fromkeys(order, told)
+    assert came_back_in_time.result()["cause"] == "lost"
+
+    still_at_work = parts()
+    still_at_work.ended = {node: told for node in order if node != silent}
+    assert still_at_work.stop_order()["cause"] == "lost"
+
+
+def test_the_others_end_with_the_script_whichever_is_heard_first():
+    leader = parts()
+    leader.ended[2] = {"cause": "done"}
+    assert leader.stop_order() == {}
+    leader.ended[1] = {"cause": "", "exit_code": 0}
+    assert leader.stop_order() == {"cause": "done"}
+    leader.ended[3] = {"cause": "done"}
+    assert leader.result() == {"cause": "", "exit_code": 0}
