@@ -86,14 +86,14 @@ def pytest_terminal_summary(terminalreporter):
 class World:
     """What the tests of one process share, each part made when it is first wanted."""
 
-    def __init__(self, stack):
+    def __init__(self, stack, shared=None):
         self.stack = stack
         # Not pytest's own temporary directory, which other users cannot enter.
         self.root = Path(tempfile.mkdtemp(prefix="fairway-")).resolve()
         self.root.chmod(0o755)
         stack.callback(shutil.rmtree, self.root, ignore_errors=True)
         self._numbers, self._parts = itertools.count(), {}
-        self._templates, self._scopes = Templates(self), []
+        self._templates, self._scopes = Templates(self, shared or self.directory()), []
 
     def path(self):
         return self.root / str(next(self._numbers))
@@ -142,9 +142,10 @@ class World:
 
 
 @pytest.fixture(scope="session")
-def world():
+def world(request, tmp_path_factory):
+    is_one_of_several = hasattr(request.config, "workerinput")
     with ExitStack() as stack:
-        yield World(stack)
+        yield World(stack, tmp_path_factory.getbasetemp().parent if is_one_of_several else None)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -26,7 +26,9 @@ def postgres_directory():
 
 
 def chromium():
-    return shutil.which("chromium") or shutil.which("chromium-browser")
+    """The first takes a quarter of the whole browser's time to open a page."""
+    names = ("chromium-headless-shell", "chromium", "chromium-browser")
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 def programs(*names):

@@ -1,34 +1,62 @@
 """Migrated databases with nothing else in them. A copy costs far less than the migrations."""
 
+import fcntl
 import secrets
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import psycopg
 
+from tests.support import needs
 from tests.support.site import SQLITE_FILE, Site
 
 # A migration draws the site's key, which names its spools and cgroups: no two sites may share one.
 _NEW_KEY = "UPDATE scheduling_site SET key = '{}'"
 
 
+def _run(program, *arguments):
+    command = [f"{needs.postgres_directory()}/{program}", *arguments]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
 class Templates:
     """Each method fills a site's database, unless the test has put something there."""
 
-    def __init__(self, world):
-        self._world, self._sites = world, {}
+    def __init__(self, world, shared):
+        """The processes of one run leave each other what they have migrated in `shared`."""
+        self._world, self._shared, self._postgresql = world, shared, None
 
-    def _migrated(self, kind, new_database):
-        if kind not in self._sites:
-            site = Site(self._world.path(), new_database())
-            site.fairway("site", "export")
-            self._sites[kind] = site
-        return self._sites[kind]
+    def _saved(self, name, save):
+        with open(self._shared / f"{name}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (path := self._shared / name).exists():
+                save(draft := path.with_suffix(".draft"))
+                draft.rename(path)
+        return path
+
+    def _migrate(self, url=""):
+        (site := Site(self._world.path(), url)).fairway("site", "export")
+        return site
+
+    def _save_sqlite(self, path):
+        with closing(sqlite3.connect(self._migrate().home / SQLITE_FILE)) as database:
+            database.execute("VACUUM INTO ?", [str(path)])
+
+    def _postgresql_template(self, postgres):
+        def save(path):
+            _run("pg_dump", "--file", path, self._migrate(postgres.new_database()).database_url)
+
+        if not self._postgresql:
+            dump, url = self._saved("migrated.sql", save), postgres.new_database()
+            _run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", "--file", dump, url)
+            self._postgresql = url
+        return self._postgresql
 
     def fill_sqlite(self, site):
         if (path := site.home / SQLITE_FILE).exists():
             return
-        template = self._migrated("sqlite", str).home / SQLITE_FILE
+        template = self._saved("migrated.sqlite3", self._save_sqlite)
         site.home.mkdir(exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
         with closing(sqlite3.connect(template)) as source, closing(sqlite3.connect(path)) as copy:
@@ -40,7 +68,6 @@ class Templates:
         with psycopg.connect(site.database_url) as connection:
             if connection.execute("SELECT FROM pg_tables WHERE schemaname = 'public'").rowcount:
                 return
-        template = self._migrated("postgresql", postgres.new_database)
-        postgres.replace(site.database_url, template.database_url)
+        postgres.replace(site.database_url, self._postgresql_template(postgres))
         with psycopg.connect(site.database_url) as connection:
             connection.execute(_NEW_KEY.format(secrets.token_hex(6)))
