@@ -53,15 +53,17 @@ class Parts:
         """What the nodes that are still at work must be told, if anything."""
         if self.first not in self.ended:
             return self._fault()
+        if (report := self.ended[self.first])["cause"] != "lost":
+            return {"cause": "done"}
         # That a node was given up is known only here. A new leader learns it from the others' ends.
-        return {"cause": "lost" if self.ended[self.first]["cause"] == "lost" else "done"}
+        return {"cause": "lost", "message": report.get("message", "")}
 
     def result(self) -> Message:
         for node, report in self.ended.items():
             self.usage(node, report)
         whole, fault = self.usage(self.first, self.ended[self.first]), self._fault()
-        if whole["cause"] == "lost" and whole.get("message"):
-            return whole  # The others only repeat what they were told.
+        if whole["cause"] == "lost" and next(iter(self.ended)) == self.first:
+            return whole  # The others ended later, and only repeat what they were told.
         # A script often ends by itself on the death of a rank, before the cause is known.
         if fault and whole["cause"] in ("", fault["cause"]):
             if whole["cause"] or fault["cause"] == "memory" or whole.get("exit_code") != 0:

@@ -11,6 +11,11 @@ NODES = (1, 2, 3)
 GIVEN_UP = {"cause": "lost", "message": "it stopped answering"}
 
 
+def obeyed(order):
+    """A shepherd's report repeats these two."""
+    return {"cause": order["cause"], "message": order.get("message", "")}
+
+
 def parts():
     return Parts(Attempt(placement=[{"node": n, "name": f"n{n}"} for n in NODES]))
 
@@ -20,7 +25,7 @@ def test_c11_the_node_that_was_given_up_is_the_one_blamed(silent):
     leader = parts()
     leader.ended[silent] = GIVEN_UP
     for node in leader.unended:
-        leader.ended[node] = {"cause": leader.stop_order()["cause"]}
+        leader.ended[node] = obeyed(leader.stop_order())
     result = leader.result()
     assert result.items() >= GIVEN_UP.items() and result.get("node", "n1") == f"n{silent}"
 
@@ -30,7 +35,7 @@ def test_c11_the_node_that_was_given_up_is_the_one_blamed(silent):
 def test_c11_a_job_is_still_lost_under_a_leader_that_never_gave_its_node_up(silent, order):
     old = parts()
     old.ended[silent] = GIVEN_UP
-    told = {"cause": old.stop_order()["cause"]}
+    told = obeyed(old.stop_order())
 
     came_back_in_time = parts()
     came_back_in_time.ended = dict.fromkeys(order, told)
