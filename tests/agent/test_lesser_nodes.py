@@ -87,7 +87,7 @@ def test_a_job_runs_on_its_cpus_and_leaves_only_its_output(sh):
 def shepherd_of(sh, script="true"):
     """Runs a job. Returns its shepherd's pid, and the record of its attempt."""
     job_id = sh.finish("sbatch -o out", f"#!/bin/sh\necho $PPID > pid\n{script}")
-    return int(sh.read("pid")), sh.site.api("GET", f"jobs/{job_id}/attempts/").json()["results"][0]
+    return int(sh.read("pid")), sh.site.api("GET", f"jobs/{job_id}/attempts/").json()[0]
 
 
 def test_a_spare_shepherd_brings_nothing_from_its_last_job(sh):
