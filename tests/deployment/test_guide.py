@@ -11,7 +11,7 @@ from tests.deployment.guide import PASSWORD, PORTAL, Room, step
 from tests.support import needs
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.needs("machines", "chromium"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.needs("machines", "chromium", "curl"), pytest.mark.timeout(600)]
 TWO_NODES = "#!/bin/bash\n#SBATCH -N 2 -n 2 -A physics --mem 200M --mail-type END\n"
 TWO_NODES += "srun sh -c 'echo $(id -un) on $(hostname)' | sort\n"
 
@@ -44,6 +44,7 @@ def test_the_guide_leads_to_a_site_that_a_directory_user_works_on(room):
     use_the_portal(head, link)
     assert submit(login) == "researcher on n01\nresearcher on n02\n"
     until(lambda: f"https://{PORTAL}/jobs/1/" in head("journalctl -u mail"), head.journal)
+    move_a_large_file(head)
     check_the_logs(head, link)
     check_the_doctor(head)
     add_a_second_controller(room, head, login, n01)
@@ -87,6 +88,17 @@ def as_researcher(machine, command):
 
 def submit(machine):
     return as_researcher(machine, "sbatch --wait -Q -o out && cat out && rm out")
+
+
+def move_a_large_file(head):
+    """Larger than any other request may be."""
+    head(f"""
+        curl="curl -sSf --oauth2-bearer $(fairway token researcher)"
+        address=https://{PORTAL}/api/v1/files/content/?path=large
+        head -c 40M /dev/urandom >large
+        $curl --data-binary @large -X PUT -H 'Content-Type: application/octet-stream' $address
+        $curl $address | cmp - large
+        test $(stat -c %U /home/researcher/large) = researcher""")
 
 
 def check_the_logs(head, link):
