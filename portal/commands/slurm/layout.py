@@ -48,14 +48,23 @@ class Column(NamedTuple, Generic[Row]):
     right: bool = False
     suffix: str = ""
 
+    def of(self, row: Row) -> str:
+        return self.pattern() % self.texts([row])[0]
+
+    def cell(self, text: str, *, whole: bool = False) -> str:
+        return self._pattern(whole) % text
+
     def texts(self, rows: Iterable[Row]) -> list[str]:
         texts = [*map(str, map(self.field.value, rows))] if self.field else ["" for _ in rows]
         return texts if "".join(texts).isprintable() else [*map(printable, texts)]
 
-    def pattern(self, *, title: bool) -> str:
+    def pattern(self) -> str:
         """For the % operator."""
-        whole = not self.width or (self.field and self.field.overflows and not title)
-        size = f"{'' if self.right else '-'}{self.width or ''}{'' if whole else f'.{self.width}'}"
+        return self._pattern(whole=bool(self.field and self.field.overflows))
+
+    def _pattern(self, whole: bool) -> str:
+        cut = f".{self.width}" if self.width and not whole else ""
+        size = f"{'' if self.right else '-'}{self.width or ''}{cut}"
         return f"%{size}s{self.suffix.replace('%', '%%')}"
 
 
@@ -111,8 +120,8 @@ def lines(
             dict(zip(samples, column.texts(samples.values()), strict=True)).__getitem__, kinds
         )
 
-    titles = "".join(c.pattern(title=True) % (c.field.title if c.field else "") for c in columns)
-    pattern = "".join(column.pattern(title=False) for column in columns)
+    titles = "".join(c.cell(c.field.title if c.field else "") for c in columns)
+    pattern = "".join(column.pattern() for column in columns)
     cells = zip(*map(texts, columns), strict=True) if columns else [()] * len(rows)
     return [titles] * heading + [pattern % line for line in cells]
 
