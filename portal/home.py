@@ -17,7 +17,7 @@ LINES = HOME / "run" / "lines"  # The switchboard's socket.
 WEB = HOME / "run" / "web"  # The portal's socket, for nginx.
 BROWSERS = PRIVATE / "browsers"  # Where the web server hands WebSockets to the switchboard.
 ADDRESS = HOME / "run" / "address"
-URL = os.environ.get("FAIRWAY_URL", "").strip().rstrip("/")
+URL = os.environ.get("FAIRWAY_SITE_URL", "").strip().rstrip("/")
 
 
 def make() -> None:

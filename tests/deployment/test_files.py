@@ -31,7 +31,7 @@ def test_any_password_reaches_the_settings_whole_and_no_other_file(tmp_path):
     write(tmp_path, "--database", database)
     settings = tmp_path / "etc/fairway/settings.env"
     assert read_settings(settings) == {
-        "FAIRWAY_URL": "https://cluster.example.org",
+        "FAIRWAY_SITE_URL": "https://cluster.example.org",
         "FAIRWAY_DATABASE_URL": database,
         "FAIRWAY_EMAIL_URL": "smtp://localhost:25",
         "FAIRWAY_HOME": "/var/lib/fairway",
@@ -89,14 +89,14 @@ def test_the_url_is_written_as_a_browser_writes_its_origin():
 def test_settings_are_read_as_people_save_them(tmp_path):
     path = tmp_path / "settings.env"
     text = (
-        '\ufeff# Ours\r\n\r\nfairway_url = "https://a"  \r\nexport FAIRWAY_HOME=/a # here\r\nTZ=UTC'
+        '\ufeff# Ours\r\n\r\nfairway_site_url = "https://a"  \r\nexport FAIRWAY_HOME=/a #\r\nTZ=UTC'
     )
     path.write_bytes(text.encode())
-    wanted = {"FAIRWAY_URL": "https://a", "FAIRWAY_HOME": "/b", "TZ": "UTC"}
+    wanted = {"FAIRWAY_SITE_URL": "https://a", "FAIRWAY_HOME": "/b", "TZ": "UTC"}
     assert read_settings(path, FAIRWAY_HOME="/b") == wanted
     for content, complaint in [
-        (b"A=1\n\n\nFAIRWAY_URL https://a\n", "line 4: expected NAME=value"),
-        (b"A=1\nFAIRWAY_URL\n", "line 2: expected NAME=value"),
+        (b"A=1\n\n\nFAIRWAY_SITE_URL https://a\n", "line 4: expected NAME=value"),
+        (b"A=1\nFAIRWAY_SITE_URL\n", "line 2: expected NAME=value"),
         (b"A='open\n", "line 1: expected NAME=value"),
         ("A=1".encode("utf-16"), "is not UTF-8"),
         ("A=1".encode("utf-16-le"), "line 1: expected NAME=value"),
