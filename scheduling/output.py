@@ -5,6 +5,7 @@ from django.contrib.auth.models import User
 from nodes import streams
 from nodes.transport import NodeError
 from scheduling import site_view, staging
+from scheduling.lifecycle.control import check_owner
 from scheduling.models import Attempt, Job
 from scheduling.refusals import Fault, Refusal
 
@@ -28,8 +29,7 @@ def latest_attempt(job: Job, index: int | None) -> Attempt | None:
 def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> streams.Excerpt:
     """A negative offset counts from the end."""
     job, view = attempt.job, site_view.current()
-    if not job.is_open_to(user):
-        raise Refusal(Fault.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id))
+    check_owner(job, user)
     path = attempt.stderr if stream == "stderr" else attempt.stdout
     node = view.nodes.get(attempt.node_ids[0])
     if attempt.output_host or not node:

@@ -151,6 +151,17 @@ def test_p12_qcat_and_qtail_show_a_running_jobs_output(sh):
     assert following.communicate()[0] == "last\n"
 
 
+def test_p12_qtail_f_waits_for_a_job_to_start(sh):
+    runs, never = (sh.submit("qsub -h", "seq 12") for _ in range(2))
+    assert "has not run" in sh.run(f"qtail {runs}").stderr
+    following = [sh.start(f"qtail -f {job_id}") for job_id in (runs, never)]
+    for job_id, process in zip((runs, never), following, strict=True):
+        assert process.stderr.readline() == f"qtail: waiting for job {job_id} to start\n"
+    sh(f"qrls {runs}; qdel {never}")
+    assert following[0].communicate() == (sh("seq 12"), "")
+    assert "has not run" in following[1].communicate()[1]
+
+
 def test_p12_qcat_shows_a_file_longer_than_one_answer(sh):
     job_id = sh.finish("qsub -o out", "seq 1500000")
     assert sh(f"qcat {job_id} | cmp - out && echo same") == "same\n"

@@ -9,7 +9,7 @@ from scheduling import output, units
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import finding
+from scheduling.lifecycle import control, finding
 from scheduling.mail.compose import resources_used
 from scheduling.models import Attempt, Event, Job
 from scheduling.refusals import Fault, Refusal
@@ -49,6 +49,13 @@ def _attempt(call: Call, settings: Settings) -> Attempt:
         raise Refusal(Fault.OPTION, f"name one subjob, such as {job.id}[{job.spec.indices.first}]")
     if attempt := output.latest_attempt(job, indices.first if indices else None):
         return attempt
+    if "f" in settings and not job.spec.interactive:
+        control.check_owner(job, call.user)
+        waiting = job.tasks.filter(ended_at=None).values_list("indices", flat=True)
+        if any(not indices or indices & each for each in waiting):
+            if not call.resume:
+                call.complain(f"qtail: waiting for job {job.id} to start")
+            call.again("0", 1)
     why = "is interactive" if job.spec.interactive else "has not run"
     raise Refusal(Fault.STATE, f"job {job.id} {why}, so it has no output", str(job.id))
 
