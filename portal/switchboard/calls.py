@@ -52,10 +52,13 @@ async def _body(http: h11.Connection, end: End) -> bytes:
                 http.receive_data(await end.read())
             elif isinstance(event, h11.Data):
                 body += event.data
-                if http.our_role is h11.SERVER and len(body) > server.MAX_CALL_BYTES:
+            elif isinstance(event, h11.Request):
+                headers = dict(event.headers)
+                is_unbounded = b"transfer-encoding" in headers
+                if is_unbounded or int(headers.get(b"content-length", 0)) > server.MAX_CALL_BYTES:
                     await end.write(_OK + server.TOO_LARGE)
                     raise ValueError
-            elif not isinstance(event, h11.Request | h11.Response):
+            elif not isinstance(event, h11.Response):
                 raise ValueError
     except h11.RemoteProtocolError:
         raise ValueError from None

@@ -1,4 +1,4 @@
-"""Rows G3, G10, C3 and P7 on real hosts: where slots go, and what the nodes share."""
+"""Rows G3, G10, C1, C3, C12 and P7 on real hosts: where slots go, and what the nodes share."""
 
 import re
 import shutil
@@ -59,3 +59,19 @@ def test_p7_a_shared_scratch_root_gives_one_tmpdir_that_the_first_node_removes(c
         use(lambda name: cluster.hosts[name].scratch)
         for directory in cluster.hosts["n1"].scratch.iterdir():
             shutil.rmtree(directory)
+
+
+def test_c1_an_interactive_job_may_be_parallel(user):
+    hosts = user("qsub -I -l select=3:ncpus=2", "pbsdsh hostname; exit")
+    assert {"n1", "n2", "n3"} <= set(hosts.split())
+    assert user("qrsh -pe mpi_rr 3 'sort $TMPDIR/machines'").split() == ["n1", "n2", "n3"]
+
+
+def test_c12_a_queue_that_spreads_gives_each_job_the_emptiest_node(cluster, user):
+    cluster.apply('[[queues]]\nname = "cpu"\nplacement = "spread"\n')
+    try:
+        for _ in range(3):
+            user.begin("sbatch", f"#!/bin/sh\n{user.gate}")
+        assert sorted(user("squeue -h -o %N").split()) == ["n1", "n2", "n3"]
+    finally:
+        cluster.apply('[[queues]]\nname = "cpu"\nplacement = "pack"\n')

@@ -63,6 +63,21 @@ def test_a_session_reaches_only_the_callers_own_job_on_its_own_nodes(
     assert answers("n2", user.read("id"), "n1") == "False\n"
 
 
+def test_the_switchboard_refuses_a_call_that_is_too_large_or_not_http(cluster, user):
+    user.write(
+        "call",
+        f"""
+        #!/usr/bin/python3
+        import socket, sys
+        line = socket.socket(socket.AF_UNIX); line.connect("{cluster.site.home}/run/lines")
+        line.sendall(b"POST / HTTP/1.0\\r\\nContent-Length: %s\\r\\n\\r\\n" % sys.argv[1].encode())
+        print(line.recv(200))
+        """,
+    )
+    assert "The call is too large" in user("./call 99999999999")
+    assert user("./call many") == "b''\n"
+
+
 def test_only_the_switchboard_may_name_another_caller(cluster, user):
     user.write(
         "claim",

@@ -364,10 +364,13 @@ def test_g13_g14_accounting_by_job_slots_and_project(sh):
     assert wanted.items() <= {key: value.strip() for key, value in record.items()}.items()
     assert sh(f"qacct -j {name}").count("jobnumber") == 2
     assert sh(f"qacct -o {sh.account} -slots 4 -j {name}").count("jobnumber") == 1
+    assert name in sh(f"qacct -o {sh.account} -slots 4 -j")
     assert sh("qacct").startswith("Total System Usage\n    WALLCLOCK         UTIME")
     for options, first in {
         "-P secret": "secret",
         "-h": "n01",
+        "-h n01": "n01",
+        f"-o {sh.account}": sh.account,
         "-q cpu": "n01",
         "-pe mpisingle": "mpisingle",
     }.items():

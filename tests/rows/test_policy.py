@@ -124,6 +124,13 @@ def test_q5_four_hours_backfill_and_five_do_not_and_everyone_is_told_why(sh):
     assert len(sh("qselect").split()) == 3
 
 
+def test_q6_the_first_five_blocked_jobs_are_protected(sh):
+    sh.begin("qsub -l ncpus=68,walltime=5:00:00", sh.gate)
+    ids = [sh.submit("qsub -l ncpus=128,mem=1gb,walltime=1:00:00", "true") for _ in range(7)]
+    wanted = [True] * 5 + [False] * 2
+    until(lambda: [explained(sh, job_id)["protected"] for job_id in ids] == wanted)
+
+
 def test_q7_the_project_that_has_used_less_goes_first(sh):
     sh.begin("qsub -P heavy -l ncpus=128", sh.gate)
     script = f"echo $PBS_JOBNAME >> {sh.directory}/order"
