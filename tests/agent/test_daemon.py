@@ -16,6 +16,7 @@ import pytest
 
 from nodes.agent.protocol import VERSION, Order, encode
 from nodes.archive import agent_archive
+from tests.support.signals import ignored_signals
 from tests.support.waiting import is_alive, until
 
 PARENTS = "echo $PPID $(cut -d' ' -f4 /proc/$PPID/stat)"  # The shepherd and the daemon.
@@ -93,7 +94,7 @@ def test_a_job_inherits_the_same_from_a_spare_as_from_a_new_shepherd(agent):
 
     with agent.link():
         *_, fresh = agent.run(1, look, account="nobody")
-        assert "(nobody)" in fresh and f"SigIgn:\t{'0' * 16}" in fresh
+        assert "(nobody)" in fresh and ignored_signals(fresh) == []
         assert until(after_another_users_job) == fresh
 
 

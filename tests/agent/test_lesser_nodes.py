@@ -9,6 +9,7 @@ import pytest
 from nodes.agent import scope, spares
 from tests.agent.trials import state_of
 from tests.support import needs
+from tests.support.signals import ignored_signals
 from tests.support.site import Shell
 from tests.support.waiting import is_alive, until
 
@@ -102,7 +103,8 @@ def test_a_spare_shepherd_brings_nothing_from_its_last_job(sh):
     before, after = until(two_jobs_of_one_shepherd)
     assert before["peak_mem_bytes"] > 100e6 > 50e6 > after["peak_mem_bytes"]
     assert before["cpu_seconds"] > 0.29 > after["cpu_seconds"]
-    assert sh.read("out").split() == ["0", "1", "10", "2", "SigIgn:", "0" * 16]
+    assert sh.read("out").split()[:-2] == ["0", "1", "10", "2"]
+    assert ignored_signals(sh.read("out")) == []
 
 
 def test_a_killed_spare_costs_no_job_and_no_spare_outlives_the_daemon(sh):
