@@ -132,12 +132,18 @@ def test_q6_the_first_five_blocked_jobs_are_protected(sh):
 
 
 def test_q7_the_project_that_has_used_less_goes_first(sh):
-    sh.begin("qsub -P heavy -l ncpus=128", sh.gate)
+    first = sh.begin("qsub -P heavy -l ncpus=128", sh.gate)
     script = f"echo $PBS_JOBNAME >> {sh.directory}/order"
     ids = [
         sh.submit(f"qsub -P {name} -N {name} -l ncpus=128", script) for name in ("heavy", "light")
     ]
+
+    def seconds_run():
+        return int(sh(f"sacct -nX -j {first} -o elapsedraw"))
+
+    enough = seconds_run() + 3  # The replay below counts whole seconds, and must see a wait.
     until(lambda: sh("sprio -h -S -Y -o %o").split() == ["light", "heavy"])
+    until(lambda: seconds_run() >= enough)
     rows = {line.split("|")[0]: line.split("|") for line in sh("sshare -nPU").split()}
     assert float(rows["light"][-1]) > float(rows["heavy"][-1])
     sh.open_gate()
