@@ -81,20 +81,24 @@ def agent():
 
 @pytest.mark.needs("root")
 def test_a_job_inherits_the_same_from_a_spare_as_from_a_new_shepherd(agent):
+    # grep tells of itself, since a shell blocks signals while it forks. Bash hands on the mask
+    # that it was given, where dash clears it.
     look = """id; umask; pwd; nice; ls /proc/$$/fd; cat /proc/$$/limits
-        grep -E '^(Sig(Blk|Ign)|[UG]id|Groups|Cap)' /proc/$$/status; env | grep -v ATTEMPT"""
+        grep -E '^(Sig(Blk|Ign)|[UG]id|Groups|Cap)' /proc/self/status; env | grep -v ATTEMPT"""
     other = {"account": "daemon", "umask": 0o077, "harvested": True, "sandbox": True}
     other.update(environment={"SECRET": "1"}, rlimits={"NOFILE": (64, 64)})
+    looker = {"account": "nobody", "interpreter": ["/bin/bash"]}
     attempts = iter(range(2, 1000))
 
     def after_another_users_job():
         first, *_ = agent.run(next(attempts), "trap '' HUP; sleep 999 &", **other)
-        second, _, seen = agent.run(next(attempts), look, account="nobody")
+        second, _, seen = agent.run(next(attempts), look, **looker)
         return first == second and seen
 
     with agent.link():
-        *_, fresh = agent.run(1, look, account="nobody")
+        *_, fresh = agent.run(1, look, **looker)
         assert "(nobody)" in fresh and ignored_signals(fresh) == []
+        assert "SigBlk:\t0000000000000000" in fresh
         assert until(after_another_users_job) == fresh
 
 
