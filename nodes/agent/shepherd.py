@@ -48,7 +48,8 @@ def serve(
     descriptors = _count_descriptors() - 1  # The control FIFO is the attempt's.
     work: spares.Work | None = first
     while work:
-        Shepherd(spool, work, enclosure_of(work[0]["attempt"]), child_ended).run()
+        order, claim, control = work
+        Shepherd(spool, order, claim, enclosure_of(order["attempt"]), control).run(child_ended)
         is_clean = not _has_children() and _count_descriptors() == descriptors
         work = spares.offer(daemon) if is_clean else None
 
@@ -68,7 +69,8 @@ def _has_children() -> bool:
 class Shepherd(Supervisor):
     launcher: launch.Launcher
 
-    def run(self) -> None:
+    def run(self, child_ended: int | None = None) -> None:
+        self.child_ended = adopt_orphans() if child_ended is None else child_ended
         self.removed: list[int] = []  # Its directories, held until the end has been reported.
         try:
             account = accounts.look_up(self.order["account"], self.order["allow_system_account"])

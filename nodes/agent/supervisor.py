@@ -16,9 +16,8 @@ from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .confinement.base import send_to
 from .meter import Meter
-from .protocol import LineReader, Message
+from .protocol import LineReader, Message, Order
 from .sessions import BROWSER_SECONDS, Door
-from .spares import Work
 from .spool import Spool
 
 ATTACH_SECONDS = 30  # For the client of an interactive job to come.
@@ -40,10 +39,13 @@ def adopt_orphans() -> int:
 
 
 class Supervisor:
-    def __init__(self, spool: Spool, work: Work, enclosure: Enclosure, child_ended: int) -> None:
-        order, self.claim, self.control = work
-        self.spool, self.order = spool, order
-        self.enclosure, self.child_ended = enclosure, child_ended
+    child_ended: int  # From `adopt_orphans`.
+
+    def __init__(
+        self, spool: Spool, order: Order, claim: Message, enclosure: Enclosure, control: int
+    ) -> None:
+        self.spool, self.order, self.claim = spool, order, claim
+        self.enclosure, self.control = enclosure, control
         self.result: Message = {"type": "ended", "attempt": order["attempt"], "cause": ""}
         self.orders = LineReader()
         self.door: Door | None = None

@@ -10,6 +10,7 @@ from portal import home
 from portal.cli import admin, services, serving
 from portal.cli.children import STOP_SECONDS as STOP_SECONDS
 from portal.cli.children import Children as Children
+from portal.cli.children import log as log
 from portal.cli.services import LOCK_SECONDS as LOCK_SECONDS
 from portal.cli.services import READY_SECONDS as READY_SECONDS
 from scheduling.lifecycle.turn import take_turn

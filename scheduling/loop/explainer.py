@@ -8,11 +8,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
-from scheduling.loop.starter import Starter
 from scheduling.models import Job, Outlook
 from scheduling.planner.forecast import Forecast, forecasting
 from scheduling.planner.limits import Reason
+
+if TYPE_CHECKING:
+    from scheduling.loop.starter import Starter
 
 DELAY_SECONDS = 0.03  # Starts come first.
 AGE_SECONDS = 30
@@ -31,7 +34,7 @@ class Explainer:
         self._began = self._worked = 0.0
         self._published: object = None
 
-    def work(self, starter: Starter) -> float:
+    def work(self, starter: "Starter") -> float:
         """Do a slice if one is due. Returns the seconds until the next is."""
         now = time.monotonic()
         if starter is not self._starter:  # The settings have changed.
@@ -42,7 +45,7 @@ class Explainer:
         if not self._steps:
             if (wait := max(self._due, self._rested_at) - now) > 0:
                 return wait
-            self._steps, self._began, self._worked = self._explain(starter), now, 0
+            self._steps, self._began, self._worked = self.steps(starter), now, 0
             self._due = now + AGE_SECONDS if starter.backlog.entries else math.inf
         for _ in self._steps:
             if time.monotonic() - now >= SLICE_SECONDS:
@@ -53,7 +56,8 @@ class Explainer:
         self._rested_at = self._began + min(REST * self._worked, AGE_SECONDS + 2 * self._worked)
         return 0
 
-    def _explain(self, starter: Starter) -> Iterator[None]:
+    def steps(self, starter: "Starter") -> Iterator[None]:
+        """One forecast and its writing, which may be left off at any step."""
         backlog, jobs = starter.backlog, starter.live.jobs
         found = yield from forecasting(starter.snapshot().frozen(), backlog, int(time.time()))
         outlook = _outlook(found)
@@ -72,7 +76,7 @@ class Explainer:
             self._write(starter, outlook, stale)
 
     def _write(
-        self, starter: Starter, outlook: dict[str, object], reasons: dict[int, Reason]
+        self, starter: "Starter", outlook: dict[str, object], reasons: dict[int, Reason]
     ) -> None:
         alike = defaultdict(list)
         for job_id in reasons.keys() & starter.backlog.entries.keys():

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from itertools import chain, takewhile
 
 from scheduling import picture
 from scheduling.lifecycle import attempts, moving, preempting
 from scheduling.lifecycle.batch import Batch
 from scheduling.lifecycle.reasons import startable
-from scheduling.loop import orders
+from scheduling.loop import explainer, orders
 from scheduling.loop.books import Books
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
@@ -17,6 +18,8 @@ from scheduling.planner.backlog import Backlog, Kind, Waiter
 from scheduling.planner.plan import plan
 from scheduling.planner.search import Snapshot
 from scheduling.site_view import SiteView
+
+FORECAST_DELAY_SECONDS, FORECAST_AGE_SECONDS = explainer.DELAY_SECONDS, explainer.AGE_SECONDS
 
 
 class Starter:
@@ -42,6 +45,11 @@ class Starter:
 
     def expect_change(self) -> None:
         self.has_news = True
+
+    def explain(self, batch: Batch) -> None:
+        """All reasons and estimates at once, in the batch's turn. The leader does it in slices."""
+        for _ in explainer.Explainer(nullcontext).steps(self):
+            pass
 
     def _since(self, job: Job, kind: Kind) -> float:
         """A positive priority of its own puts a job just ahead of its owner's lesser ones."""

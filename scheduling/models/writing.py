@@ -15,6 +15,7 @@ from django.db import DEFAULT_DB_ALIAS, connection, models
 from scheduling.models import statements
 
 MOST_VALUES = 30_000  # In one statement; SQLite takes 32,766.
+Fields = tuple["models.Field[Any, Any]", ...]
 _PLAIN: dict[type, Callable[[Any], object]] = {
     models.ForeignKey: int,
     models.IntegerField: int,
@@ -43,7 +44,7 @@ class _Upsert:
         self, model: type[models.Model], keyed: bool, sums: tuple[str, ...], as_json: bool
     ) -> None:
         meta, self.as_json = model._meta, as_json
-        fields = [field for field in meta.concrete_fields if keyed or not field.primary_key]
+        fields: Fields = tuple(f for f in meta.concrete_fields if keyed or not f.primary_key)
         self.columns = [(field.attname, self._converter(field)) for field in fields]
         self.relations = [(field.attname, field.name) for field in fields if field.is_relation]
         table, key = f'"{meta.db_table}"', f'"{meta.pk.column}"'
