@@ -2,24 +2,28 @@
 
 Only a job that is no array and has never run gets one: it has a single task and no attempt. They
 answer to the names of `Job` and `Task`, so what a column means is written once, for both.
+
+The database hands over jobs that wait alike as one row, a crowd.
 """
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, cast
 
-from django.db.models import FilteredRelation, Q, QuerySet
+from django.db.models import Aggregate, FilteredRelation, Q, QuerySet, TextField
 
 from scheduling.dialects.spec import JobSpec
 from scheduling.indices import IndexSet
 from scheduling.models import Job, Task
 from scheduling.states import WAITING
 
-_OWN = ("id", "name", "account", "ncpus", "node_count", "walltime_seconds")
 _STANDING = (
     *("task__state", "task__holds", "task__blocked", "task__cause", "task__message"),
     *("queue_id", "queue_choices", "wait_code", "wait_reason"),
+    *("account", "ncpus", "node_count", "walltime_seconds"),
 )
 
 
@@ -38,7 +42,7 @@ class Columns:
 
 @dataclass(eq=False)
 class Standing:
-    """Where jobs wait, and why. All those that agree in this share one."""
+    """Whose jobs they are, how large, and where and why they wait. A crowd has one."""
 
     columns: Columns
     state: str
@@ -50,6 +54,10 @@ class Standing:
     queue_choices: str
     wait_code: str
     wait_reason: str
+    account: str
+    ncpus: int
+    node_count: int
+    walltime_seconds: int | None
 
 
 def _shared(name: str) -> property:
@@ -58,11 +66,11 @@ def _shared(name: str) -> property:
 
 class JobBrief:
     array, array_limit, ended_at = "", None, None
-    queue_id, queue_choices, wait_code, wait_reason = map(_shared, _STANDING[5:])
+    queue_id, queue_choices, wait_code, wait_reason = map(_shared, _STANDING[5:9])
+    account, ncpus, node_count, walltime_seconds = map(_shared, _STANDING[9:])
 
-    def __init__(self, own: tuple[Any, ...], standing: Standing) -> None:
-        self.id, self.name, self.account, self.ncpus, self.node_count, self.walltime_seconds = own
-        self.standing = standing
+    def __init__(self, job_id: int, name: str, standing: Standing) -> None:
+        self.id, self.name, self.standing = job_id, name, standing
 
     def __getattr__(self, name: str) -> Any:
         setattr(self, name, value := self.standing.columns.value(name, self.id))
@@ -100,28 +108,51 @@ class TaskBrief:
         return self.job
 
 
+@dataclass(slots=True)
+class Crowd(TaskBrief):
+    """One of the jobs, which stands for them all."""
+
+    ids: list[int]
+    names: list[str]
+
+
+class _Listed(Aggregate):
+    """As JSON. Those of one query list their rows in the same order."""
+
+    function, template = "json_agg", "CAST(%(function)s(%(expressions)s) AS text)"
+    output_field = TextField()
+
+    def as_sqlite(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        return self.as_sql(compiler, connection, function="json_group_array", **extra)
+
+
 def read(jobs: QuerySet[Job]) -> tuple[list[Task], list[int]]:
-    """The task of each job that can have a brief, and the ids of the other jobs."""
+    """The crowds of the jobs that can have a brief, and the ids of the other jobs."""
     columns = Columns(jobs)
-    briefs, others = [], []
-    standings: dict[tuple[Any, ...], Standing | None] = {}
+    crowds, others = [], []
     # Every job comes once. One that can have no brief comes without a task, and so has no state.
     single = FilteredRelation("tasks", condition=Q(array="", tasks__ended_at=None, tasks__runs=0))
-    rows = jobs.alias(task=single).values_list(*_OWN, *_STANDING)
-    split = len(_OWN)
-    for row in rows:
-        key = row[split:]
-        try:
-            standing = standings[key]
-        except KeyError:
-            standing = standings[key] = Standing(columns, *key) if key[0] in WAITING else None
-        if standing:
-            briefs.append(TaskBrief(JobBrief(row[:split], standing), row[0], standing))
+    rows = jobs.alias(task=single).order_by().values_list(*_STANDING)
+    for *shared, id_list, name_list in rows.annotate(ids=_Listed("id"), names=_Listed("name")):
+        ids, standing = json.loads(id_list), Standing(columns, *shared)
+        if standing.state in WAITING:
+            names = json.loads(name_list)
+            crowds.append(Crowd(JobBrief(ids[0], names[0], standing), ids[0], standing, ids, names))
         else:
-            others.append(row[0])
-    return cast(list[Task], briefs), others
+            others += ids
+    return cast(list[Task], crowds), others
 
 
-def kind(task: Task) -> object:
-    """The same for tasks that are sure to agree in their state, reason and queues."""
-    return getattr(task, "standing", None) or id(task)
+def members(task: Task) -> list[Task]:
+    """Of a crowd. Any other task is its only one."""
+    if not isinstance(crowd := cast(object, task), Crowd):
+        return [task]
+    standing, jobs = crowd.standing, zip(crowd.ids, crowd.names, strict=True)
+    return cast(
+        list[Task], [TaskBrief(JobBrief(i, name, standing), i, standing) for i, name in jobs]
+    )
+
+
+def spread(tasks: Iterable[Task]) -> list[Task]:
+    """With each crowd's members in its place, and in order of job."""
+    return sorted((member for task in tasks for member in members(task)), key=attrgetter("job_id"))

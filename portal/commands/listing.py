@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
-from operator import attrgetter
 
 from django.db.models import QuerySet
 
@@ -48,11 +47,16 @@ def tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
 
 def briefly(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
     """As `tasks`, for a table: see briefs.py."""
+    return briefs.spread(in_crowds(jobs, finished_too=finished_too))
+
+
+def in_crowds(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
+    """As `briefly`, with one row for jobs that wait alike. Only a job's own tasks are in order."""
     rows, others = briefs.read(jobs)
     for start in range(0, len(others), _AT_ONCE):
         some = Job.objects.filter(id__in=others[start : start + _AT_ONCE])
         rows += tasks(some, finished_too=finished_too)
-    return sorted(rows, key=attrgetter("job_id"))
+    return rows
 
 
 def part(task: Task, indices: IndexSet) -> Task:

@@ -54,6 +54,14 @@ def backlog(as_, monkeypatch):
         )
     ):
         history.submitted(("owner", "lead")[number % 2], f"-J é%s{number} {options}", now)
+    for number in range(6):  # Two crowds, mixed, whose members differ in all that they can.
+        options = (
+            f"-J 'crowd {number}%s\"' -t 7 -c {1 + number % 2} --mem {number + 1}M --nice={number}"
+        )
+        options += (
+            f" --comment c{number} -D /{number} -o {number} -p {('cpu', 'entry')[number > 3]}"
+        )
+        history.submitted("owner", options, now - timedelta(minutes=number))
     Job.objects.filter(name="é%s0").update(wait_code="resources", wait_reason="Waiting for cores")
 
 
@@ -61,12 +69,19 @@ def test_briefs_read_as_whole_rows_do(backlog, monkeypatch):
     lines = (
         *TABLES,
         *(f"squeue -t all -O {EVERY_NAME}", "squeue -r -S -r,j", "squeue --start", "squeue -s"),
+        *(
+            "squeue -r",
+            "squeue -o %all",
+            "squeue -O ,",
+            "squeue -o %.3j%%%3i|",
+            "squeue -t PD,R -w n1",
+        ),
         *("squeue -p entry", "squeue -j 5,6,3_2", "sprio -l", "qstat -x -t", "qstat -p long"),
         *("qstat -s -n -w", "qstat -i", "sge qstat -u * -r -g d", "sge qstat -u * -xml -s h"),
         *("sge qstat -u * -f", "sge qstat -u * -j", "sge qstat -u * -q long", "sge qstat 5 6"),
     )
     brief = {line: run(line) for line in lines}
-    monkeypatch.setattr(listing, "briefly", listing.tasks)
+    monkeypatch.setattr(listing, "in_crowds", listing.tasks)
     assert brief == {line: run(line) for line in lines}
     assert all(brief.values())
     assert run("squeue -h -n é%s0,é%s1,é%s4 -o '%P %r 100%'").splitlines() == [
@@ -74,7 +89,7 @@ def test_briefs_read_as_whole_rows_do(backlog, monkeypatch):
         "cpu None 100%",
         "long,cpu None 100%",
     ]
-    assert run("squeue -h -p entry -o %j") == "é%s5\n"
+    assert run("squeue -h -p entry -o %j") == 'é%s5\ncrowd 4%s"\ncrowd 5%s"\n'
     assert run("squeue -h -t R -o %i").split() == ["2", "3_1"]
 
 

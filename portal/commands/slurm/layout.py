@@ -39,7 +39,6 @@ class Field(NamedTuple, Generic[Row]):
     title: str
     value: Callable[[Row], object]
     overflows: bool = False  # A value is never cut to the column's width, though the title is.
-    alike: bool = False  # Rows of one kind have the same value, so it is worked out once.
 
 
 class Column(NamedTuple, Generic[Row]):
@@ -103,26 +102,10 @@ def by_names(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
     return columns
 
 
-def lines(
-    columns: Sequence[Column[Row]],
-    rows: Sequence[Row],
-    *,
-    heading: bool,
-    kinds: Sequence[object] = (),
-) -> list[str]:
-    """`kinds` has that of each row, if some fields are `alike`."""
-    samples = dict(zip(kinds, rows, strict=False))
-
-    def texts(column: Column[Row]) -> Iterable[str]:
-        if not samples or (column.field and not column.field.alike):
-            return column.texts(rows)
-        return map(
-            dict(zip(samples, column.texts(samples.values()), strict=True)).__getitem__, kinds
-        )
-
+def lines(columns: Sequence[Column[Row]], rows: Sequence[Row], *, heading: bool) -> list[str]:
     titles = "".join(c.cell(c.field.title if c.field else "") for c in columns)
     pattern = "".join(column.pattern() for column in columns)
-    cells = zip(*map(texts, columns), strict=True) if columns else [()] * len(rows)
+    cells = zip(*(c.texts(rows) for c in columns), strict=True) if columns else [()] * len(rows)
     return [titles] * heading + [pattern % line for line in cells]
 
 

@@ -4,7 +4,7 @@ from django.db.models import Q
 
 from portal.commands import briefs, listing
 from portal.commands.call import Call
-from portal.commands.slurm import layout, records
+from portal.commands.slurm import crowds, layout, records
 from portal.commands.slurm.layout import Field, duration, moment
 from portal.commands.slurm.records import Record
 from scheduling.dialects import hostlist, values
@@ -46,22 +46,22 @@ FIELDS: list[Field[Record]] = [
     Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.id),
     Field("K", "arraytaskid", "ARRAY_TASK_ID", lambda r: r.array_tasks if r.job.array else "N/A"),
     Field("j", "name", "NAME", lambda r: r.step or r.job.name),
-    Field("P", "partition", "PARTITION", lambda r: r.partition, alike=True),
+    Field("P", "partition", "PARTITION", lambda r: r.partition),
     Field("u", "username", "USER", lambda r: r.job.account),
     Field("U", "userid", "UID", lambda r: listing.unix_ids(r.job.account)[0]),
     Field("g", "groupname", "GROUP", lambda r: listing.unix_ids(r.job.account)[1]),
     Field("G", "groupid", "GROUP", lambda r: listing.unix_ids(r.job.account)[2]),
     Field("a", "account", "ACCOUNT", lambda r: r.job.spec.project),
-    Field("T", "state", "STATE", lambda r: r.state, alike=True),
-    Field("t", "statecompact", "ST", lambda r: records.CODES[r.state], alike=True),
-    Field("r", "reason", "REASON", lambda r: r.reason, alike=True),
-    Field("R", "reasonlist", "NODELIST(REASON)", lambda r: r.nodes_or_reason, alike=True),
-    Field("N", "nodelist", "NODELIST", lambda r: r.nodes, alike=True),
+    Field("T", "state", "STATE", lambda r: r.state),
+    Field("t", "statecompact", "ST", lambda r: records.CODES[r.state]),
+    Field("r", "reason", "REASON", lambda r: r.reason),
+    Field("R", "reasonlist", "NODELIST(REASON)", lambda r: r.nodes_or_reason),
+    Field("N", "nodelist", "NODELIST", lambda r: r.nodes),
     Field("B", "batchhost", "EXEC_HOST", lambda r: r.attempt.node_name if r.attempt else "n/a"),
     Field("n", "reqnodes", "REQ_NODES", lambda r: hostlist.fold(r.job.spec.required_hosts)),
     Field("x", "excnodes", "EXC_NODES", lambda r: hostlist.fold(r.job.spec.excluded_hosts)),
     Field("Y", "schednodes", "SCHEDNODES", lambda r: "(null)"),
-    Field("M", "timeused", "TIME", lambda r: duration(r.elapsed), overflows=True, alike=True),
+    Field("M", "timeused", "TIME", lambda r: duration(r.elapsed), overflows=True),
     Field("l", "timelimit", "TIME_LIMIT", lambda r: duration(r.time_limit), overflows=True),
     Field("L", "timeleft", "TIME_LEFT", lambda r: duration(r.time_left), overflows=True),
     Field("V", "submittime", "SUBMIT_TIME", lambda r: moment(r.call, r.job.submitted_at)),
@@ -115,13 +115,17 @@ def run(call: Call) -> int:
     if found == [None] and "_" not in words[0]:
         call.complain("slurm_load_jobs error: Invalid job id specified")
         return 1
-    rows = _records(call, settings, [s for s in found if s] if words else None)
-    layout.sort(rows, settings.get("sort", call.environment.get("SQUEUE_SORT", "")), FIELDS)
+    order = settings.get("sort", call.environment.get("SQUEUE_SORT", ""))
+    sections = _sections(call, settings, [s for s in found if s] if words else None, bool(order))
+    if order:
+        layout.sort(rows := [row for section in sections for row in section], order, FIELDS)
+        lines = layout.lines(columns, rows, heading=False)
+    else:
+        lines = [line for section in sections for line in crowds.lines(columns, section)]
     heading = "noheader" not in settings
     if heading and "long" in settings:
         call.print(call.origin.now.ctime())
-    kinds = [briefs.kind(row.task) for row in rows]
-    call.print(*layout.lines(columns, rows, heading=heading, kinds=kinds))
+    call.print(*layout.lines(columns, [], heading=heading), *lines)
     return 0
 
 
@@ -138,7 +142,10 @@ def _columns(call: Call, settings: Settings) -> list[layout.Column[Record]]:
     )
 
 
-def _records(call: Call, settings: Settings, named: list[finding.Selection] | None) -> list[Record]:
+def _sections(
+    call: Call, settings: Settings, named: list[finding.Selection] | None, one_by_one: bool
+) -> list[list[Record]]:
+    """Of each queue, the jobs that wait and then the others. They are in crowds if they may be."""
     states = records.parse_states(settings.listed("states") or ["PENDING"] * ("start" in settings))
     with_ended = bool(states - {"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"})
     since = call.origin.now - records.MIN_JOB_AGE
@@ -156,8 +163,10 @@ def _records(call: Call, settings: Settings, named: list[finding.Selection] | No
     jobs = jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
     if states and not with_ended and "PENDING" not in states:
         jobs = jobs.filter(state__in=("running", "suspended"))
-    tasks = listing.briefly(jobs, finished_too=with_ended)
-    if queues := settings.listed("partition"):
+    tasks, queues = listing.in_crowds(jobs, finished_too=with_ended), settings.listed("partition")
+    if one_by_one or named is not None or call.view.routes.keys() & queues:
+        tasks = briefs.spread(tasks)
+    if queues:
         tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.view)]
     if named is not None:
         tasks = list(listing.selected(tasks, named))
@@ -166,14 +175,8 @@ def _records(call: Call, settings: Settings, named: list[finding.Selection] | No
     rows = [Record(task, call, step) for task in tasks if task.attempt or not step]
     if "nodelist" in settings:
         rows = [r for r in rows if r.attempt and {*r.attempt.node_names} & {*settings["nodelist"]}]
-    kinds = [briefs.kind(row.task) for row in rows]
     sections: dict[tuple[str, bool], list[Record]] = {}
-    section_of = {
-        kind: sections.setdefault((row.partition, row.state != "PENDING"), [])
-        for kind, row in dict(zip(kinds, rows, strict=True)).items()
-        if not states or row.state in states
-    }
-    for kind, row in zip(kinds, rows, strict=True):
-        if kind in section_of:
-            section_of[kind].append(row)
-    return [row for key in sorted(sections) for row in sections[key]]
+    for row in rows:
+        if not states or row.state in states:
+            sections.setdefault((row.partition, row.state != "PENDING"), []).append(row)
+    return [sections[key] for key in sorted(sections)]
