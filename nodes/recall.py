@@ -1,9 +1,7 @@
 """Asking nodes what they remember, for a site that is being restored. It changes nothing there."""
 
-import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 
 from nodes import transport
@@ -30,14 +28,9 @@ def ask(nodes: Sequence[Node], site_key: str, after_attempt: int) -> dict[Node, 
 
 
 def _ask(node: Node, target: transport.Target, after_attempt: int) -> Memory:
-    try:
-        with (
-            closing(transport.connect(target)) as link,
-            closing(link.run_agent("memory", link.spool, str(after_attempt))) as stream,
-        ):
-            answer = json.loads(transport.read_all(stream).strip().rpartition(b"\n")[2])
-    except transport.FAILURES as error:
-        return Memory(f"it cannot be reached ({getattr(error, 'strerror', None) or error})")
+    answer = transport.ask(target, "memory", str(after_attempt))
+    if "error" in answer:
+        return Memory(f"it cannot be reached ({answer['error']})")
     if answer["owner"] not in (None, target.owner):
         return Memory("its spool is another site's")
     doubts = {

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,7 +18,7 @@ from typing import Protocol
 import paramiko
 
 from nodes import keys
-from nodes.agent.protocol import SILENCE_SECONDS
+from nodes.agent.protocol import SILENCE_SECONDS, Message
 from nodes.archive import agent_archive, bootstrap_source
 
 CONNECT_SECONDS = 10
@@ -91,15 +91,28 @@ def read_all(stream: Stream) -> bytes:
     return b"".join(iter(lambda: stream.recv(1 << 20), b""))
 
 
+def ask(target: Target, command: str, *arguments: str) -> Message:
+    """The answer of one of the agent's commands about its spool, or the cause as its `error`."""
+    try:
+        with (
+            closing(connect(target)) as link,
+            closing(link.run_agent(command, link.spool, *arguments)) as stream,
+        ):
+            return _answer(stream, "the agent failed")
+    except FAILURES as error:
+        return {"error": getattr(error, "strerror", None) or str(error) or "no answer"}
+
+
 def _bootstrap_arguments(target: Target) -> list[str]:
     return [bootstrap_source(), target.spool, target.owner, agent_archive().name]
 
 
-def _bootstrap_answer(stream: Stream) -> dict[str, str]:
+def _answer(stream: Stream, failure: str = "cannot install the agent") -> Message:
+    """A login's start-up files may have printed something before it."""
     try:
         last_line = read_all(stream).strip().rpartition(b"\n")[2]
         if not last_line.startswith(b"{"):
-            raise NodeError(f"cannot install the agent: {stream.complaint() or 'no answer'}")
+            raise NodeError(f"{failure}: {stream.complaint() or 'no answer'}")
         return dict(json.loads(last_line))
     except TimeoutError:
         raise NodeError(HUNG) from None
@@ -139,7 +152,7 @@ class _Child:
 class _Local(Connection):
     def __init__(self, target: Target) -> None:
         command = [sys.executable, "-IS", "-c", *_bootstrap_arguments(target)]
-        found = _bootstrap_answer(_Child(command))
+        found = _answer(_Child(command))
         self.spool, self._archive = found["spool"], found["path"]
         keys.create_once(Path(self._archive), agent_archive().content)
 
@@ -239,7 +252,7 @@ class _Ssh(Connection):
             raise
 
     def _install(self, target: Target) -> None:
-        found = _bootstrap_answer(self._session.run_python(_bootstrap_arguments(target)))
+        found = _answer(self._session.run_python(_bootstrap_arguments(target)))
         if not found["present"]:
             with self._session.sftp() as sftp:
                 draft = f"{found['path']}.{uuid.uuid4().hex}"

@@ -1,13 +1,11 @@
 """`fairway doctor`: what is set up amiss, and where the database and the nodes disagree."""
 
-import json
 import shutil
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from datetime import timedelta
 
 from django.conf import settings
@@ -75,15 +73,9 @@ def _findings(answers: dict[Node, Message]) -> Iterator[str]:
 
 def _inventory(target: transport.Target) -> Message:
     asked_at = time.time()
-    try:
-        with (
-            closing(transport.connect(target)) as link,
-            closing(link.run_agent("inventory", link.spool)) as stream,
-        ):
-            answer = json.loads(transport.read_all(stream))
-        return {**answer, "ahead": survey.seconds_ahead(answer["time"], asked_at)}
-    except transport.FAILURES as error:
-        return {"error": getattr(error, "strerror", None) or str(error) or "no answer"}
+    if "error" not in (answer := transport.ask(target, "inventory")):
+        answer["ahead"] = survey.seconds_ahead(answer["time"], asked_at)
+    return answer
 
 
 def _compare(own: dict[int, Attempt], answer: Message) -> Iterator[str]:

@@ -80,3 +80,18 @@ def test_the_portal_is_tried_with_its_certificate(tmp_path, monkeypatch):
             server.shutdown()
     assert "is not trusted here (self-signed certificate)" in untrusted
     assert ending.endswith("renew it") and "status 404" in status
+
+
+@pytest.mark.needs("sshd")
+def test_a_question_to_a_node_is_answered_through_a_talkative_login(world, request):
+    directory = world.directory()
+    public = keys.public_line(keys.site_key(directory / "key"))
+    greeting = 'ForceCommand [ -z "${SSH_ORIGINAL_COMMAND##*sftp*}" ] && exec /usr/lib/sftp-server;'
+    sshd = Sshd(world.path(), public, f'{greeting} echo Welcome; eval "$SSH_ORIGINAL_COMMAND"')
+    request.addfinalizer(sshd.stop)
+    spool = str(directory / "spool")
+    target = transport.Target("site", sshd.login, sshd.host_key, spool, directory / "key")
+    assert transport.ask(target, "inventory")["attempts"] == {}
+    assert transport.ask(target, "memory", "0")["started"] == []
+    sshd.stop()
+    assert transport.ask(target, "inventory") == {"error": "Connection refused"}
