@@ -17,6 +17,7 @@ LINES = HOME / "run" / "lines"  # The switchboard's socket.
 WEB = HOME / "run" / "web"  # The portal's socket, for nginx.
 BROWSERS = PRIVATE / "browsers"  # Where the web server hands WebSockets to the switchboard.
 ADDRESS = HOME / "run" / "address"
+LOCKS = {"scheduler": PRIVATE / "up.lock", "web": PRIVATE / "web.lock"}  # Held while each runs.
 URL = os.environ.get("FAIRWAY_SITE_URL", "").strip().rstrip("/")
 
 

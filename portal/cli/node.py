@@ -69,7 +69,7 @@ def _condition(node: Node, site_is_up: bool) -> tuple[str, str]:
 
 def _site_is_up() -> bool:
     """The scheduler's parent holds this lock, and tries again if it finds it taken for a moment."""
-    lock = os.open(home.PRIVATE / "up.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    lock = os.open(home.LOCKS["scheduler"], os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:

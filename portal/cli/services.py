@@ -20,12 +20,11 @@ from scheduling.models.jobs import spec_adapter
 
 LOCK_SECONDS = 3  # The processes of a site that was killed a moment ago may still be leaving.
 READY_SECONDS = 120
-_LOCKS = {"scheduler": "up.lock", "web": "web.lock"}
 
 
 def claim(service: str) -> None:
     """A home has one of each service."""
-    lock = os.open(home.PRIVATE / _LOCKS[service], os.O_RDWR | os.O_CREAT, 0o600)
+    lock = os.open(home.LOCKS[service], os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + LOCK_SECONDS
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):

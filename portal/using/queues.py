@@ -9,7 +9,7 @@ from scheduling import units
 from scheduling.accounting import ledger
 from scheduling.accounting.caps import used_by_members
 from scheduling.dialects.spec import JobSpec
-from scheduling.lifecycle.admission import fill_defaults, projects_of
+from scheduling.lifecycle.admission import default_walltime, fill_defaults, has_access, projects_of
 from scheduling.models import Project
 from scheduling.planner.cluster import BOUNDLESS, CPUS, GPUS, MEM, LimitRule
 from scheduling.site_view import SiteView
@@ -71,9 +71,7 @@ def bounded(amount: int) -> int | None:
 
 
 def _lets_in(queue: str, user: User, project: Project | None, view: SiteView) -> bool:
-    users, projects = view.guests[queue]
-    is_guest = not (users or projects) or user in users or project in projects
-    return view.queues[queue].enabled and is_guest
+    return view.queues[queue].enabled and has_access(queue, user, project, view)
 
 
 def ways_on(queue: str, user: User, project: Project | None, view: SiteView) -> list[str]:
@@ -111,9 +109,6 @@ def terms(user: User, view: SiteView) -> list[QueueTerms]:
     for name, projects in open_to(user, view).items():
         queue, is_route = view.queues[name], name in view.routes
         reached = {end for project in projects for end in ways_on(name, user, project, view)}
-        usual = queue.default_walltime_seconds or queue.max_walltime_seconds
-        if not (usual or is_route) and site.default_walltime_seconds:
-            usual = max(site.default_walltime_seconds, queue.min_walltime_seconds or 0)
         found.append(
             QueueTerms(
                 name=name,
@@ -123,7 +118,7 @@ def terms(user: User, view: SiteView) -> list[QueueTerms]:
                 route_to=[end for end in view.destinations(name) if is_route and end in reached],
                 min_walltime_seconds=queue.min_walltime_seconds or None,
                 max_walltime_seconds=queue.max_walltime_seconds,
-                default_walltime_seconds=usual,
+                default_walltime_seconds=default_walltime(queue, view, not is_route) or None,
                 max_array_size=min(arrays[name], max(arrays[end] for end in reached)),
                 size=None if is_route else _size(name, view),
                 priority=queue.priority,

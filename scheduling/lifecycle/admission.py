@@ -151,18 +151,23 @@ def _check_queue(spec: JobSpec, queue: Queue, view: SiteView, new: bool, last: b
         )
     low, high = queue.min_walltime_seconds or 0, queue.max_walltime_seconds
     if spec.walltime_seconds is None:
-        spec.walltime_seconds = queue.default_walltime_seconds or high
-        if spec.walltime_seconds is None and not last:
+        spec.walltime_seconds = default_walltime(queue, view, last)
+        if spec.walltime_seconds is None:
             return
-    if spec.walltime_seconds is None:
-        usual = view.site.default_walltime_seconds
-        spec.walltime_seconds = max(usual, low) if usual else UNLIMITED
     seconds = spec.walltime_seconds or BOUNDLESS
     if not low <= seconds <= (high or BOUNDLESS):
         asked = units.clock(seconds) if spec.walltime_seconds else "unlimited"
         side, limit = ("below the minimum", low) if seconds < low else ("above the maximum", high)
         message = f"walltime {asked} is {side} of the queue {queue}, {units.clock(limit or 0)}"
         raise Refusal(Fault.WALLTIME, message)
+
+
+def default_walltime(queue: Queue, view: SiteView, last: bool) -> int | None:
+    """None leaves it to the queue that this one routes to."""
+    if (own := queue.default_walltime_seconds or queue.max_walltime_seconds) or not last:
+        return own
+    usual = view.site.default_walltime_seconds
+    return max(usual, queue.min_walltime_seconds or 0) if usual else UNLIMITED
 
 
 def fill_defaults(
@@ -202,9 +207,13 @@ def _check_fit(spec: JobSpec, owner: Owner, view: SiteView) -> str:
     return hostlist.fold(grant.host.name for grant in found[1])
 
 
-def _check_access(queue: str, owner: User, project: Project, view: SiteView) -> None:
+def has_access(queue: str, user: User, project: Project | None, view: SiteView) -> bool:
     users, projects = view.guests[queue]
-    if (users or projects) and owner not in users and project not in projects:
+    return not (users or projects) or user in users or project in projects
+
+
+def _check_access(queue: str, owner: User, project: Project, view: SiteView) -> None:
+    if not has_access(queue, owner, project, view):
         message = f"the queue {queue} is not open to {owner} or to the project {project}"
         raise Refusal(Fault.PERMISSION, message)
 

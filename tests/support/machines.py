@@ -17,7 +17,6 @@ from tests.support.servers import children_of
 from tests.support.waiting import until
 
 BOOT = Path(__file__).with_name("machine_boot.sh")
-ROOT = "/"
 _KINDS = ["--mount", "--uts", "--ipc", "--net", "--pid", "--cgroup"]
 _WITHHELD = "-sys_module,-sys_time,-sys_rawio,-sys_boot,-syslog,-mknod,-audit_control"
 _ROOTS_VARIABLES = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "HOME": "/root", "LANG": "C.UTF-8"}
@@ -33,7 +32,7 @@ class Machine:
         joins = [f"echo $$ >{shlex.quote(path)}/cgroup.procs" for path in self._cgroups]
         command = ["sh", "-ec", "\n".join([*joins, 'exec "$@"']), "sh"]
         command += ["setpriv", "--pdeathsig=KILL", "unshare", *_KINDS, "--kill-child"]
-        command += ["sh", BOOT, name, ROOT, self.directory, _WITHHELD, prepare]
+        command += ["sh", BOOT, name, "/", self.directory, _WITHHELD, prepare]
         command += [
             word for pair in {"/etc/hosts": network.names, **shared}.items() for word in pair
         ]
