@@ -26,7 +26,7 @@ from tests.support.site import Shell, Site
 from tests.support.waiting import until
 
 NODES, FINISHED_FOR_EACH_WAITING = 1000, 10
-STARTS, LISTS, ARRAY_TASKS, ARRAYS, STORM_CLIENTS = 60, 10, 1000, 3, 2
+STARTS, LISTS, ARRAY_TASKS, ARRAYS, STORM_CLIENTS = 60, 10, 1000, 5, 2
 
 
 def run_jobs(shell: Shell, count: int = 1) -> float:
@@ -113,7 +113,8 @@ def takeover(site: Site, shell: Shell) -> float:
     return run_jobs(shell)
 
 
-def measure(site: Site, empty_rate: float, *, with_storm: bool) -> None:
+def measure(site: Site, *, with_storm: bool) -> float:
+    """Returns the array's rate."""
     shell, loop = Shell(site, site.directory.parent), processes.loop_of(site)
     waiting, running = (large_site.jobs(site, state) for state in ("queued", "running"))
     finished = large_site.ask(site, "SELECT count(ended_at) FROM scheduling_job")
@@ -124,8 +125,7 @@ def measure(site: Site, empty_rate: float, *, with_storm: bool) -> None:
     share = (processes.cpu_seconds(loop) - used) / (time.monotonic() - began)
     print(f"  meanwhile the loop uses {share:.0%} of a core")
     lists(site, shell)
-    rate = array_rate(shell)
-    print(f"  an array runs at {rate:.0f} tasks a second, {rate / empty_rate:.0%} of an empty site")
+    print(f"  an array runs at {(rate := array_rate(shell)):.0f} tasks a second")
     if with_storm:
         storm(shell)
     now, most = (processes.megabytes(loop, name) for name in ("VmRSS", "VmHWM"))
@@ -133,16 +133,26 @@ def measure(site: Site, empty_rate: float, *, with_storm: bool) -> None:
     print(
         f"  from killing the leader to its successor's first start: {takeover(site, shell):.1f} s"
     )
+    return rate
 
 
-def main(sizes: tuple[int, ...] = (10_000, 100_000)) -> None:
+def measure_empty() -> float:
     with running_site() as site:
         shell = Shell(site, site.directory.parent)
         print(f"An empty site\n  a small job starts: {sample(lambda: run_jobs(shell), LISTS)}")
-        print(f"  an array runs at {(empty_rate := array_rate(shell)):.0f} tasks a second")
+        print(f"  an array runs at {(rate := array_rate(shell)):.0f} tasks a second")
+    return rate
+
+
+def main(sizes: tuple[int, ...] = (10_000, 100_000)) -> None:
+    """A shared machine's speed drifts, so each large site is measured between two empty ones."""
+    before = measure_empty()
     for waiting in sizes:
         with large_site.large_site(NODES, waiting, FINISHED_FOR_EACH_WAITING * waiting) as site:
-            measure(site, empty_rate, with_storm=waiting == max(sizes))
+            rate = measure(site, with_storm=waiting == max(sizes))
+        after = measure_empty()
+        print(f"The large site's array ran at {2 * rate / (before + after):.0%} of the empty ones'")
+        before = after
 
 
 if __name__ == "__main__":
