@@ -157,6 +157,14 @@ class Sight:
         return list(events[:EVENTS_SHOWN])[::-1] if self.is_open else []
 
     @property
+    def history_days(self) -> int | None:
+        """How long the site keeps a history, if that of this job has been removed for it."""
+        days, ended_at = site_view.current().site.keep_events_days, self.job.ended_at
+        if not (days and ended_at and self.is_open) or self.job.spec.imported:
+            return None
+        return days if ended_at < timezone.now() - timedelta(days=days) else None
+
+    @property
     def directory(self) -> str:
         return output.readable(self.job.spec.workdir)
 

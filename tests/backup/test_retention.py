@@ -71,6 +71,8 @@ def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypat
     assert books() == before
     for path in (f"/jobs/{old}/", f"/jobs/{old}/?task=2", "/projects/ocean/", "/admin/overview/"):
         assert client.get(path).status_code == 200
+    notices = [b"keeps it for 30 days" in client.get(f"/jobs/{n}/").content for n in (old, new)]
+    assert notices == [True, False]
     assert f"Job: {old}" in command("boss", f"tracejob {old}")
 
     keep(keep_audit_days=30)
