@@ -9,7 +9,13 @@ from django.utils import timezone
 
 from scheduling import picture, site_view
 from scheduling.accounting import corrections, ledger, notices, requests
+from scheduling.lifecycle import finding, loading
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.turn import changing
 from scheduling.loop.books import Books
+from scheduling.loop.fleet import Fleet
+from scheduling.loop.live import Live
+from scheduling.loop.starter import Starter
 from scheduling.models import (
     Allocation,
     AllocationRequest,
@@ -85,6 +91,14 @@ def mailed():
 def spend(cores, gpus=0):
     project, signed = Project.objects.get(name="ocean"), {"reason": "x", "author": user("boss")}
     corrections.correct(project, user("owner"), cores * 3600, gpus * 3600, **signed)
+
+
+def test_reasons_can_be_given_all_at_once(as_):
+    waiting, live = job("-c 2"), Live(view := site_view.current())
+    live.jobs |= loading.with_live_tasks(finding.unfinished())
+    with changing(Actor()) as batch:
+        Starter(live, Fleet(1), Books(), view).explain(batch)
+    assert Job.objects.get(id=waiting).wait_code == "unavailable"
 
 
 def test_a_cap_on_cores_holds_beside_an_admins_limit(as_):
