@@ -67,6 +67,12 @@ class Remote:
             self.talk.connect(way.open_line(), b"SESSION %s\n" % json.dumps(wanted).encode())
 
 
+class _RawKeyboard(Channel):
+    def close_source(self) -> None:
+        """Its window was closed. Passed on as the end of input, that would enter a partial line."""
+        raise KeyboardInterrupt
+
+
 def terminal_size() -> list[int]:
     for descriptor in range(3):
         with contextlib.suppress(OSError):
@@ -159,6 +165,8 @@ def attach(
     for remote in remotes if len(remotes) > 1 else ():
         remote.talk.channels.update({n: Lines(None, remote.talk.channels[n].sink) for n in (1, 2)})
     left, has_terminal = list(remotes), "size" in remotes[0].wish
+    if has_terminal and remotes[0].talk.channels[0].source == 0 and os.isatty(0):
+        remotes[0].talk.channels[0] = _RawKeyboard(0)
     with _signals({*_HEARD, signal.SIGWINCH}) as signals, _raw_keyboard(has_terminal):
         while left:
             for remote in left:

@@ -57,6 +57,17 @@ def test_closing_the_client_ends_the_job(sh, how):
     assert (sh.site.wait(job_id)["state"], is_alive(pid)) == ("cancelled", False)
 
 
+def test_a_closed_window_does_not_enter_a_half_typed_line(sh):
+    terminal = Terminal(sh, "env --ignore-signal=HUP qrsh")  # As if that signal came late.
+    terminal.type("echo [$JOB_ID]\n")
+    job_id = terminal.expect(r"\[(\d+)\]")[1]
+    terminal.type(f"cd {sh.directory}; : > entered")
+    terminal.expect("tered")
+    terminal.close()
+    assert sh.site.wait(job_id)["state"] == "cancelled"
+    assert not (sh.directory / "entered").exists()
+
+
 def test_g10_now_is_the_default_and_a_wait_can_be_given_up(sh):
     sh.begin("sbatch --exclusive", f"#!/bin/sh\n{sh.gate}")
     done = sh.run("qrsh hostname")
