@@ -215,7 +215,7 @@ class Pool:
         while True:
             link, is_new = self._join(channel)
             try:
-                channel.stream = link.connection.run_agent("files")
+                channel.stream = channel.stream or link.connection.run_agent("files")
                 channel.send({**hello, "long": key.is_long})
                 answer = channel.receive()[0]
                 break
@@ -232,7 +232,10 @@ class Pool:
             raise self._failed(key, answer["error"], answer["code"])
 
     def _join(self, channel: Channel) -> tuple[_Link, bool]:
-        """Give it a place on a connection, and say whether that is a new one."""
+        """Give it a place on a connection, and say whether that is a new one.
+
+        On a new one it gets its stream at once, before others can take all the sessions.
+        """
         target = channel.key.target
         with self._connecting.setdefault(target, threading.Lock()):
             with self._changed:
@@ -242,12 +245,14 @@ class Pool:
                         channel.link, link.channels = link, link.channels + 1
                         return link, False
             try:
-                channel.link = _Link(transport.connect(target), target, channels=1)
+                channel.link = new = _Link(transport.connect(target), target, 1, is_sound=False)
+                with self._changed:
+                    self._links.append(new)
+                channel.stream = new.connection.run_agent("files")
             except transport.FAILURES as error:
                 raise self._failed(target, silence(error), "AWAY") from error
-            with self._changed:
-                self._links.append(channel.link)
-            return channel.link, True
+            new.is_sound = True
+            return new, True
 
     def _failed(self, culprit: Target | Key, message: str, code: str) -> ErrandError:
         """For a while, others get the same answer at once."""

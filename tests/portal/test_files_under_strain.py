@@ -51,6 +51,20 @@ def test_many_reads_share_a_few_channels_that_end_when_idle(pool, sshd, monkeypa
 
 
 @pytest.mark.needs("sshd")
+def test_whoever_makes_a_connection_does_not_lose_its_sessions_to_others(pool, sshd, monkeypatch):
+    key, joining = Key(sshd.target, ME, True), pool._join
+
+    def overtaken(channel):
+        monkeypatch.setattr(pool, "_join", joining)
+        joined = joining(channel)
+        assert pool.take(key).stream and pool.take(key).stream  # All that this sshd allows.
+        return joined
+
+    monkeypatch.setattr(pool, "_join", overtaken)
+    assert read(sshd.target) == b"The pool"
+
+
+@pytest.mark.needs("sshd")
 def test_a_node_that_went_away_is_named_and_then_used_again(pool, sshd):
     read(sshd.target)
     sshd.stop()
