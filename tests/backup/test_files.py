@@ -50,7 +50,9 @@ def test_a_backup_that_lacks_a_part_is_refused_though_its_checksum_is_right(comp
     assert "not as its migrations" in complaint(packed([lines[0], lines[1] | {"columns": ["x"]}]))
 
 
-@pytest.mark.parametrize("data", [b"", b"SQLite format 3\0", gzip.compress(b"--\n-- a dump\n" * 9)])
+@pytest.mark.parametrize(
+    "data", [b"", b"SQLite format 3\0", gzip.compress(b"--\n-- a dump\n" * 9, mtime=0)]
+)
 def test_another_kind_of_file_is_refused(complaint, data):
     assert complaint(data) == "it is not a file that `fairway backup` wrote"
 
