@@ -43,6 +43,7 @@ API = (
     "oversight",
     "site",
     "cluster",
+    "reservations",
     "using",
     "projects",
     "leading",

@@ -42,10 +42,22 @@ def current() -> QuerySet[Reservation]:
 
 
 def whole_nodes(names: Sequence[str]) -> JobSpec:
-    chunks = [Chunk(len(names), ncpus=1)]
-    return JobSpec(
-        "pbs", chunks=chunks, required_hosts=list(names), place="scatter", exclusive=True
-    )
+    hosts = list(dict.fromkeys(names))
+    chunks = [Chunk(len(hosts), ncpus=1)]
+    return JobSpec("pbs", chunks=chunks, required_hosts=hosts, place="scatter", exclusive=True)
+
+
+def check_nodes(names: Sequence[str]) -> None:
+    """A request may choose among nodes that do not all exist, so `settle` lets a slip pass."""
+    admission.check_names(whole_nodes(names), [], site_view.current())
+
+
+def cores_or_nodes(cores: int | None, names: Sequence[str]) -> JobSpec:
+    """So many cores, among these nodes if any are named; or else the whole of them."""
+    if not cores:
+        return whole_nodes(names)
+    check_nodes(names)
+    return JobSpec("pbs", chunks=[Chunk(cores, 1)], hosts=list(names))
 
 
 def _starts(reservation: Reservation, zone: tzinfo) -> list[datetime]:
@@ -161,11 +173,12 @@ def create(
     zone: tzinfo,
     users: Sequence[str] = (),
     projects: Sequence[str] = (),
+    users_by: str = "profile__account",
 ) -> None:
     with take_turn():
-        people = list(User.objects.filter(profile__account__in=users))
+        people = User.objects.filter(**{f"{users_by}__in": users})
         groups = list(Project.objects.filter(name__in=projects))
-        known = {user.profile.account for user in people}, {project.name for project in groups}
+        known = set(people.values_list(users_by, flat=True)), {group.name for group in groups}
         for name in [*(set(users) - known[0]), *(set(projects) - known[1])]:
             raise Refusal(Fault.PROJECT, f"there is no user or project {excerpt(name)}")
         settle(reservation, wanted, zone)

@@ -14,11 +14,11 @@ from rest_framework.views import APIView
 from portal.api.access import caller
 from portal.api.errors import checked
 from portal.api.oversight import Superuser
+from portal.api.serializers import Strict
 from portal.project_access import access
 from scheduling import units
 from scheduling.accounting import caps, ledger, members, requests
 from scheduling.models import Allocation, AllocationRequest, Membership, Project
-from scheduling.refusals import Fault, Refusal
 
 
 def _amount(most: int, **options: Any) -> serializers.IntegerField:
@@ -62,7 +62,8 @@ class Asking(serializers.Serializer[None]):
     ends_on = serializers.DateField(required=False, allow_null=True)
 
 
-class Answer(serializers.Serializer[None]):
+class Answer(Strict[None]):
+    subject = "an answer"
     note = serializers.CharField(default="", allow_blank=True, max_length=requests.MOST_CHARACTERS)
 
 
@@ -160,8 +161,6 @@ class Approval(APIView):
     def post(self, request: Request, name: str, request_id: int) -> Response:
         """For admins: grant the hours that were asked for, or others."""
         asked, wish = _asked(request, name, request_id), checked(Granting(data=request.data))
-        if set(request.data) - wish.keys():  # A slip must not grant all that was asked.
-            raise Refusal(Fault.VALUE, "give only core_hours, gpu_hours and note")
         hours = {"core_hours": asked.core_hours, "gpu_hours": asked.gpu_hours}
         requests.approve(asked, caller(request), **(hours | wish))
         return Response(Asked(asked).data)

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from rest_framework import serializers
 
@@ -10,10 +10,26 @@ from scheduling.dialects.writing import fields as forms
 from scheduling.models import Job
 from scheduling.refusals import excerpt, printable, suggestion
 
+Instance = TypeVar("Instance")
+
+
+class Strict(serializers.Serializer[Instance]):
+    """It refuses a key that it does not know, where a slip would change what is asked for."""
+
+    subject: str
+
+    def to_internal_value(self, data: Any) -> Any:
+        for key in data.keys() - self.fields.keys() if isinstance(data, dict) else ():
+            message = f"This is not a field of {self.subject}{suggestion(key, self.fields)}"
+            raise serializers.ValidationError({printable(excerpt(key)): [message]})
+        return super().to_internal_value(data)
+
 
 class Parsed(serializers.CharField):
-    def __init__(self, parse: Callable[[str], Any], help_text: str | None = None) -> None:
-        super().__init__(required=False, max_length=4000, help_text=help_text)
+    def __init__(
+        self, parse: Callable[[str], Any], help_text: str | None = None, required: bool = False
+    ) -> None:
+        super().__init__(required=required, max_length=4000, help_text=help_text)
         self.parse = parse
 
     def run_validation(self, data: Any = serializers.empty) -> Any:
@@ -29,7 +45,8 @@ def _count(least: int, help_text: str) -> serializers.IntegerField:
     )
 
 
-class NewJob(serializers.Serializer[Fields]):
+class NewJob(Strict[Fields]):
+    subject = "a job"
     script = serializers.CharField(trim_whitespace=False)
     workdir = serializers.CharField(required=False, allow_blank=True, max_length=4000)
     name = Parsed(values.file_safe_name)
@@ -60,9 +77,6 @@ class NewJob(serializers.Serializer[Fields]):
     hold = serializers.BooleanField(required=False)
 
     def to_internal_value(self, data: Any) -> Any:
-        for key in data.keys() - self.fields.keys() if isinstance(data, dict) else ():
-            message = f"This is not a field of a job{suggestion(key, self.fields)}"
-            raise serializers.ValidationError({printable(excerpt(key)): [message]})
         self._given = data if isinstance(data, dict) else {}
         return super().to_internal_value(data)
 

@@ -12,7 +12,6 @@ from nodes.models import Node
 from scheduling import reservations, units
 from scheduling.admin.base import SettingsAdmin
 from scheduling.dialects import hostlist
-from scheduling.dialects.spec import Chunk, JobSpec
 from scheduling.models import Limit, Reservation
 from scheduling.refusals import Refusal
 
@@ -54,10 +53,9 @@ class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
         if not (names or cores):
             self.add_error("nodes", "Choose nodes, or give a number of cores.")
             return
-        some_cores = JobSpec("pbs", chunks=[Chunk(cores or 1, 1)], hosts=names)
         self.instance.owner = self.owner
         try:
-            wanted = some_cores if cores else reservations.whole_nodes(names)
+            wanted = reservations.cores_or_nodes(cores, names)
             reservations.settle(self.instance, wanted, timezone.get_current_timezone())
         except Refusal as refusal:
             self.add_error(None, f"It cannot be made: {refusal}.")

@@ -3,6 +3,7 @@ from django.contrib.auth.models import User
 from django.db import connection
 from playwright.sync_api import expect, sync_playwright
 
+from scheduling.models import Token
 from scheduling.sitefile import applying, schema
 from tests.support import needs
 
@@ -34,6 +35,16 @@ def as_(client, db):
         return client
 
     return as_
+
+
+@pytest.fixture
+def api(as_, client):
+    def call(method, path, body=None, user="boss"):
+        headers = {"Authorization": f"Bearer {Token.issue(User.objects.get(username=user))}"}
+        options = {"content_type": "application/json", "headers": headers}
+        return getattr(client, method)(f"/api/v1/{path}", body, **options)
+
+    return call
 
 
 @pytest.fixture(scope="module")

@@ -1,21 +1,9 @@
 """Row W4 for admins: what they do in the admin, by the API. No loop runs here."""
 
-import pytest
 from auditlog.models import LogEntry
-from django.contrib.auth.models import User
 
 from scheduling import site_view
-from scheduling.models import Allocation, Queue, Token
-
-
-@pytest.fixture
-def api(as_, client):
-    def call(method, path, body=None, user="boss"):
-        headers = {"Authorization": f"Bearer {Token.issue(User.objects.get(username=user))}"}
-        options = {"content_type": "application/json", "headers": headers}
-        return getattr(client, method)(f"/api/v1/{path}", body, **options)
-
-    return call
+from scheduling.models import Allocation, Queue
 
 
 def test_w4_an_admin_manages_queues_nodes_projects_and_allocations(api):

@@ -227,6 +227,7 @@ def test_c7_a_conflict_is_named_and_deleting_a_reservation_frees_it(sh):
     create = "scontrol create reservation ReservationName=fix StartTime=now+9days Duration=60"
     assert sh(f"{create} Nodes=ALL Flags=maint") == "Reservation created: fix\n"
     sh("scontrol delete ReservationName=fix")
+    assert "there is no node typo" in sh.run(f"{create} CoreCnt=1 Nodes=typo").stderr
     assert "needs FREQ" in sh.run(f"pbs_rsub -R {stamp(99)} -D 5 -r FREQ=DAILY").stderr
 
 

@@ -53,6 +53,7 @@ def _size(call: Call, given: dict[str, str]) -> JobSpec:
     text = given.get("Nodes", "")
     everything = [host.name for host in call.view.cluster.hosts]
     names = everything if text.upper() == "ALL" else hostlist.expand(text) if text else []
+    reservations.check_nodes(names)
     if "CoreCnt" in given:
         return JobSpec("slurm", chunks=[Chunk(units.parse_count(given["CoreCnt"]), 1)], hosts=names)
     if "NodeCnt" in given:
