@@ -68,7 +68,8 @@ def _send(mail: Mail, connection: BaseEmailBackend) -> bool:
         codes = [error.smtp_code] if isinstance(error, smtplib.SMTPDataError) else []
         if isinstance(error, smtplib.SMTPRecipientsRefused):
             codes = [code for code, _ in error.recipients.values()]
-        this_mail_alone = bool(codes) or isinstance(error, ValueError)
+        # An untrusted certificate raises an error of both kinds, and is no fault of this mail.
+        this_mail_alone = bool(codes) or not isinstance(error, OSError)
         for_good = this_mail_alone and all(code >= 500 for code in codes)
         now = timezone.now()
         pause = timedelta(seconds=min(5 * 2 ** min(mail.tries, 10), 900))
