@@ -1,17 +1,27 @@
-# Any Python from 3.11 on that can make a virtual environment.
-PYTHON ?= $(shell for python in /usr/bin/python3 python3 python3.13 python3.12 python3.11; do \
-	$$python -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
-	&& echo $$python && break; done)
-BIN := .venv/bin
+# Any Python from 3.11 on that can make a virtual environment. The system's comes first, since
+# every user can run it.
+PYTHONS := /usr/bin/python3 python3 python3.14 python3.13 python3.12 python3.11 python
+SUITS := -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))'
+# For example: make test PYTHON=python3.14 VENV=.venv-3.14
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# An environment is made anew if its Python has gone, or if PYTHON names another.
+IDENTITY := -c 'import os, sys; print(os.path.realpath(sys.base_prefix), sys.version_info[:2])'
+HAS := $(shell $(BIN)/python $(IDENTITY) 2>/dev/null)
+WANTS := $(if $(PYTHON),$(shell $(PYTHON) $(IDENTITY) 2>/dev/null),$(HAS))
+ifneq ($(or $(HAS),none),$(WANTS))
+.PHONY: $(BIN)/pip
+endif
 
 .PHONY: run test check docs
 
 # For example: make run ARGS="--port 8080 --site site.toml"
-run: .venv/has-requirements
+run: $(VENV)/has-requirements
 	@exec $(BIN)/fairway up $(ARGS)
 
 # For example: make test ARGS="-k p10"
-test: .venv/has-requirements-dev
+test: $(VENV)/has-requirements-dev
 	@tests/install-system-packages
 	@# It compiles against those packages. Without it, pytest leaves its tests out and says so.
 	-@$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-ldap.txt
@@ -19,24 +29,27 @@ test: .venv/has-requirements-dev
 	@$(BIN)/python -m compileall -q portal scheduling nodes
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=3 --dist=worksteal $(ARGS)
 
-check: .venv/has-requirements-dev
+check: $(VENV)/has-requirements-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/has-requirements-dev
+docs: $(VENV)/has-requirements-dev
 	$(BIN)/python -m tests.support.reference
 
 $(BIN)/pip:
-	@test -n "$(PYTHON)" || { \
-		echo "Fairway needs Python 3.11 or later with venv (on Debian: python3-venv)" >&2; exit 1; }
-	$(PYTHON) -m venv .venv
+	@test -e $(VENV)/pyvenv.cfg || test -z "$$(ls -A $(VENV) 2>/dev/null)" || { \
+		echo "$(VENV) is not a virtual environment: remove it, or choose another VENV" >&2; exit 1; }
+	@for python in $(or $(PYTHON),$(PYTHONS)); do \
+		if $$python $(SUITS) 2>/dev/null; then exec $$python -m venv --clear $(VENV); fi; done; \
+	echo "Fairway needs Python 3.11 or later with venv (on Debian: python3-venv)," \
+		"and tried $(or $(PYTHON),$(PYTHONS))" >&2; exit 1
 
-.venv/has-requirements: requirements.txt pyproject.toml | $(BIN)/pip
+$(VENV)/has-requirements: requirements.txt pyproject.toml $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements.txt --editable .
 	@touch $@
 
-.venv/has-requirements-dev: requirements-dev.txt .venv/has-requirements
+$(VENV)/has-requirements-dev: requirements-dev.txt $(VENV)/has-requirements
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -r requirements-dev.txt
 	@touch $@

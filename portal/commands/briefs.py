@@ -92,8 +92,11 @@ class JobBrief:
         return Job(id=self.id).dependencies
 
 
-@dataclass(slots=True)
+@dataclass
 class TaskBrief:
+    # Not `slots=True`, which from Python 3.13 on fails on a property that is no Python function.
+    __slots__ = ("job", "job_id", "standing")
+
     job: JobBrief
     job_id: int
     standing: Standing

@@ -48,7 +48,9 @@ class Switchboard:
         browsers.listen(self._trunks)
         bell = wake.listen_for_rings()
         asyncio.get_running_loop().add_reader(bell, lambda: self._trunks.to(int(bell.recv(32))))
-        await (await asyncio.start_unix_server(from_here, sock=listener)).serve_forever()
+        # From Python 3.13 on, start_unix_server looks up the name by which the socket was bound,
+        # and that was a path through a descriptor which has since been closed.
+        await (await asyncio.start_server(from_here, sock=listener)).serve_forever()
 
     async def _answer(self, end: End, caller: Caller) -> None:
         try:

@@ -9,6 +9,7 @@ replaces it and the replacement takes the lock.
 import ctypes
 import fcntl
 import logging
+import multiprocessing
 import os
 import select
 import signal
@@ -43,6 +44,9 @@ def die_with_parent() -> None:
 
 def run_cluster() -> None:
     """Serve until SIGTERM or SIGINT. No process of the cluster outlives this one."""
+    # django-q2 forks its workers, but makes their locks for the default start method. Python
+    # 3.14's would add a process to track them, and leave them in /dev/shm after a kill.
+    multiprocessing.set_start_method("fork", force=True)
     with take_turn():  # Or two controllers that start together would each make them.
         mail = {"retry mail": outbox.TASK, "allocation mail": notices.TASK}
         for name, task in (
