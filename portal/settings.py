@@ -1,5 +1,6 @@
 """Django's settings. A site changes them by the FAIRWAY_* variables in docs/administration.md."""
 
+import re
 import secrets
 import socket
 import zlib
@@ -90,11 +91,8 @@ if "sqlite" in _database.get("ENGINE", ""):
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
     }
 else:
-    # A writer that hangs while it has the turn must not stop the site for good.
-    _database.setdefault("OPTIONS", {}).setdefault(
-        "options", "-c idle_in_transaction_session_timeout=60s"
-    )
-    _database["OPTIONS"].setdefault("prepare_threshold", 1)  # For models/statements.py alone.
+    # For models/statements.py alone.
+    _database.setdefault("OPTIONS", {}).setdefault("prepare_threshold", 1)
 DATABASES = {"default": {**_database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 
 # One worker hosts the loop and the others send mail: see scheduling/loop/host.py.
@@ -121,7 +119,11 @@ EMAIL_BACKEND = "scheduling.mail.files.OneFileEach"
 EMAIL_FILE_PATH = home.MAIL
 EMAIL_TIMEOUT = 20
 if _url := env("FAIRWAY_EMAIL_URL", default=""):
-    globals().update({name: v for name, v in env.email_url_config(_url).items() if v})
+    # django-environ takes smtps for STARTTLS. Everywhere else it means TLS from the start.
+    _mail = env.email_url_config(re.sub(r"(?i)\A\s*smtps:", "smtp+ssl:", _url))
+    if _mail.get("EMAIL_USE_SSL"):
+        EMAIL_PORT = 465
+    globals().update({name: value for name, value in _mail.items() if value})
 
 # An installed wheel has the templates and static files inside this package.
 _here = Path(__file__).parent

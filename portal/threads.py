@@ -22,6 +22,7 @@ from gunicorn.workers.gthread import ThreadWorker
 from nodes import channels
 
 MOST_ASIDE = 300
+SPARE_SECONDS = 10  # After which a spare thread closes its connection, which a pooler may need.
 Work = tuple[Future[Any], Callable[[], Any]]
 # A thread waits this long for a busy one after each query, perhaps while it has the turn.
 SWITCH_SECONDS = 0.0005
@@ -94,7 +95,12 @@ class Threads(Executor):
             if self._waiting:
                 return self._waiting.popleft()
             self._idle.append(tray := queue.SimpleQueue[Work]())
-        return tray.get()
+        while True:
+            try:
+                return tray.get(timeout=SPARE_SECONDS)
+            except queue.Empty:
+                if self._idle[-1:] != [tray]:  # The last is the next to get work.
+                    connections.close_all()
 
     def _serve(self) -> None:
         _own.pool, _own.has_place = self, False

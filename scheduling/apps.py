@@ -6,6 +6,8 @@ class SchedulingConfig(AppConfig):
 
     def ready(self) -> None:
         from scheduling import audit, site_view
+        from scheduling.models import connections
 
+        connections.watch()
         site_view.watch_for_changes()
         audit.watch()

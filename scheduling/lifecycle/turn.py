@@ -47,5 +47,9 @@ def changing(actor: Actor) -> Iterator[Batch]:
 
 def empty_inbox() -> list[tuple[int, Message | None]]:
     """For the loop, in its turn: the jobs that others have changed, and any orders for them."""
-    rows = statements.run('DELETE FROM scheduling_inbox RETURNING id, job_id, "order"')
+    columns = 'id, job_id, "order"'
+    if statements.on_postgresql():
+        rows = statements.run(f"DELETE FROM scheduling_inbox RETURNING {columns}")
+    elif rows := statements.run(f"SELECT {columns} FROM scheduling_inbox"):
+        statements.run("DELETE FROM scheduling_inbox")  # SQLite has RETURNING only from 3.35 on.
     return [(job_id, order and json.loads(order)) for _, job_id, order in sorted(rows)]

@@ -16,12 +16,14 @@ from django.db import connection, transaction
 
 from nodes.agent.spool import short_path
 from scheduling.models import statements
+from scheduling.models.connections import POSTGRESQL_SESSION
 
 log = logging.getLogger(__name__)
 CHANNEL = "fairway_loop"
 LEADER_LOCK = 0x46414952
 HUNG_SECONDS = 20  # Without a heartbeat, after which a standby deposes the leader.
 FIRST_BEAT_SECONDS = 120  # A new leader has every unfinished job to read first.
+KEEP_ALIVE_SECONDS = 4  # Poolers and firewalls drop a connection that only listens.
 
 
 def send() -> None:
@@ -76,20 +78,23 @@ class _PostgresPost:
     def __init__(self) -> None:
         self._connection = connection.get_new_connection(connection.get_connection_params())
         self._connection.autocommit = True
+        self._connection.execute(POSTGRESQL_SESSION)
         self.fileno = self._connection.fileno
         self._seen: tuple[object, ...] = ()
-        self._deadline = 0.0
+        self._deadline = self._used_at = 0.0
 
     def try_to_lead(self) -> bool:
-        won = self._connection.execute("SELECT pg_try_advisory_lock(%s)", [LEADER_LOCK]).fetchone()
-        if won[0]:
+        # The server is asked for its process id, since a pooler makes up the one that libpq has.
+        query = "SELECT pg_try_advisory_lock(%s), pg_backend_pid()"
+        has_won, pid = self._connection.execute(query, [LEADER_LOCK]).fetchone()
+        if has_won:
             self._connection.execute(f"LISTEN {CHANNEL}")
-            name = f"fairway leader {self._connection.info.backend_pid}"
+            name = f"fairway leader {pid}"
             with connection.cursor() as cursor:  # So that a standby can end this connection too.
                 cursor.execute("SELECT set_config('application_name', %s, false)", [name])
         else:
             self._watch_leader()
-        return bool(won[0])
+        return bool(has_won)
 
     def _watch_leader(self) -> None:
         """One that hangs, or is cut off from the database, keeps its lock until it is ended."""
@@ -112,6 +117,9 @@ class _PostgresPost:
             )
 
     def drain(self) -> None:
+        if time.monotonic() - self._used_at > KEEP_ALIVE_SECONDS:
+            self._used_at = time.monotonic()
+            self._connection.execute("SELECT 1")
         list(self._connection.notifies(timeout=0))
 
 

@@ -13,8 +13,9 @@ from uuid import UUID
 from django.db import DEFAULT_DB_ALIAS, connection, models
 
 from scheduling.models import statements
+from scheduling.models.connections import most_sqlite_values
 
-MOST_VALUES = 30_000  # In one statement; SQLite takes 32,766.
+MOST_VALUES = 30_000  # In one statement.
 Fields = tuple["models.Field[Any, Any]", ...]
 _PLAIN: dict[type, Callable[[Any], object]] = {
     models.ForeignKey: int,
@@ -29,13 +30,15 @@ def write(rows: Iterable[models.Model], sums: tuple[str, ...] = ()) -> None:
     """Insert or update rows of one model, and give the new ones their keys.
 
     With `sums`, those fields are added to the row that agrees in all the others, if there is one.
+    Such rows get no keys.
     """
     rows = list(rows)
     for group in ([r for r in rows if r.pk is not None], [r for r in rows if r.pk is None]):
         if group:
             as_json = statements.on_postgresql()
             upsert = _upsert(type(group[0]), group[0].pk is not None, sums, as_json)
-            for start in range(0, len(group), size := MOST_VALUES // len(upsert.columns)):
+            most = MOST_VALUES if as_json else min(MOST_VALUES, most_sqlite_values(connection))
+            for start in range(0, len(group), size := most // len(upsert.columns)):
                 upsert.run(group[start : start + size])
 
 
@@ -58,7 +61,8 @@ class _Upsert:
         self.head = f"INSERT INTO {table} ({listed})"
         self.source = f"SELECT {listed} FROM json_populate_recordset(NULL::{table}, %s)"
         conflict = f"ON CONFLICT ({same}) DO UPDATE SET {', '.join(changes)}"
-        self.tail = conflict * (keyed or bool(sums)) + f" RETURNING {key}" * (not keyed)
+        self.gives_keys = not (keyed or sums)
+        self.tail = f"RETURNING {key}" * as_json if self.gives_keys else conflict
 
     def _converter(self, field: "models.Field[Any, Any]") -> Callable[[Any], object]:
         if plain := next((to for kind, to in _PLAIN.items() if isinstance(field, kind)), None):
@@ -87,6 +91,10 @@ class _Upsert:
             source = f"VALUES {', '.join([places] * len(rows))}"
             values = [value for record in records for value in record.values()]
         keys = statements.run(f"{self.head} {source} {self.tail}", values)
+        if self.gives_keys and not self.as_json:
+            # SQLite has RETURNING only from 3.35 on. It has one writer, so the keys are in a row.
+            [(last,)] = statements.run("SELECT last_insert_rowid()")
+            keys = [(last - back,) for back in range(len(rows))]
         # Keys are given out in the order of the rows, but need not come back in it.
         for row, (key,) in zip(rows, sorted(keys), strict=False):
             row.pk = key
