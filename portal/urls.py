@@ -27,6 +27,7 @@ PAGES = (
     "members",
     "allocations",
     "profile",
+    "addresses",
     "files",
     "importing",
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django.db.models import Model
 
-from scheduling import units
+from scheduling import units, user_rules
 from scheduling.models import Job, Limit, Membership, ParallelEnvironment, Queue, Resource, Site
 from scheduling.planner.cluster import BOUNDLESS, CPUS, MEM
 from scheduling.site_view import SiteView
@@ -24,8 +24,12 @@ class Finding(NamedTuple):
 
 def find() -> list[Finding]:
     view = SiteView("")
-    checks = (_queues, _routes, _defaults, _limits, _resources)
+    checks = (_queues, _routes, _defaults, _limits, _resources, _users)
     return [finding for check in checks for finding in check(view)]
+
+
+def _users(view: SiteView) -> Iterator[Finding]:
+    return map(Finding, user_rules.standing_violations())
 
 
 def _queues(view: SiteView) -> Iterator[Finding]:

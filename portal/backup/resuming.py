@@ -16,14 +16,14 @@ from nodes.models import Node
 from portal import home
 from portal.backup import databases
 from portal.backup.file import Header
-from portal.sign_on.models import ResetLink
+from portal.sign_on.models import LINKS
 from scheduling import audit, units
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import control, finding
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.mail import people
-from scheduling.models import Attempt, Inbox, LoginLink, Mail, Site, Task, Turn
+from scheduling.models import Attempt, Inbox, Mail, Site, Task, Turn
 from scheduling.models.site import random_key
 from scheduling.states import WAITING, State
 
@@ -59,7 +59,7 @@ def for_rehearsal(header: Header) -> list[str]:
 
 def _tidy(header: Header) -> list[str]:
     Inbox.objects.all().delete()  # A signal would be sent twice.
-    for links in (LoginLink, ResetLink):  # Each works once.
+    for links in LINKS:  # One may have been used since.
         links.objects.all().delete()
     Turn.objects.update(listening_at=None)
     Node.objects.update(connected=False)

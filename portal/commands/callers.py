@@ -15,7 +15,7 @@ from scheduling.site_view import SiteView
 
 @prepared
 def _bound_to(account: str) -> QuerySet[User]:
-    return User.objects.filter(is_active=True, profile__account=account)
+    return User.objects.filter(profile__account=account)
 
 
 class Caller(NamedTuple):
@@ -28,11 +28,20 @@ class Caller(NamedTuple):
         return cls(name_of(uid), uid)
 
     def user(self, view: SiteView) -> User:
-        """The portal user bound to the account; of several, its namesake."""
+        """The portal user bound to the account.
+
+        A site from before user_rules.py may have several. The caller is then the account's
+        namesake or, if it has none, might be any of them: so none of them may be disabled.
+        """
         users = sorted(_bound_to(self.account), key=lambda user: user.username != self.account)
         if not users:
             message = f"the account {self.account} is not known to Fairway; ask an admin to add it"
             raise Refusal(Fault.PERMISSION, message)
+        for user in users[:1] if users[0].username == self.account else users:
+            if not user.is_active:
+                message = f"the account {self.account} belongs to {user}, who is disabled"
+                raise Refusal(Fault.PERMISSION, f"{message}; ask an admin")
+        users = [user for user in users if user.is_active]
         for user in users:
             user.profile = Profile(user=user, account=self.account)  # Which spares reading it.
         if self.node is None:

@@ -22,6 +22,12 @@ from portal.sign_on.models import configured
 from scheduling import audit
 
 REQUESTS_AN_HOUR = 20  # From one address, to each web process.
+_ASKED = (
+    "If that user may have a password here, and their profile names an address for password "
+    "resets, a link is on its way there. It works for an hour, and at most "
+    f"{passwords.MAILS_AN_HOUR} are sent in an hour. The address for jobs' mail gets none. "
+    "If none comes, ask an admin."
+)
 
 
 def _plainly(form: Any) -> Any:
@@ -68,8 +74,7 @@ def ask_for_mail(request: HttpRequest) -> HttpResponse:
     if form.is_valid():
         if not _has_asked_too_often(request):
             async_task("portal.sign_on.passwords.mail_reset_links", form.cleaned_data["who"])
-            text = "If that user may have a password here, and has a mail address, a link is on its"
-            messages.success(request, f"{text} way. It works for an hour.")
+            messages.success(request, _ASKED)
             return redirect("login")
         form.add_error("who", "Too many requests have come from your address. Try in an hour.")
         status = 429

@@ -14,7 +14,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from portal.pages.requests import SignedIn
-from portal.sign_on import passwords, unix_accounts
+from portal.sign_on import addresses, passwords, unix_accounts
 from scheduling.models import Preferences, Token
 from scheduling.refusals import Refusal
 
@@ -40,6 +40,8 @@ class PreferencesForm(forms.ModelForm):  # type: ignore[type-arg]
         own = ("", f"The site's ({settings.TIME_ZONE})")
         self.fields["time_zone"].choices = [own, *zones]  # type: ignore[attr-defined]
         self.fields["mail_to"].widget.attrs["placeholder"] = instance.user.email
+        self.fields["mail_to"].label = "Send jobs' mail to"
+        self.fields["mail_to"].help_text += " Password resets do not go here."
 
     def clean_mail_events(self) -> str:
         return "".join(sorted(set(self.cleaned_data["mail_events"])))
@@ -69,6 +71,8 @@ def page(request: SignedIn) -> HttpResponse:
     tokens = Token.objects.filter(user=request.user).order_by("-id")
     context = {"form": form, "token_form": token_form, "tokens": tokens, "secret": secret}
     context["keeper"] = passwords.keeper_of(request.user)
+    context["may_reset"] = passwords.may_reset(request.user)
+    context["pending"] = addresses.pending(request.user)
     context["why_no_account"] = unix_accounts.explanation(request.user)
     return render(request, "profile/profile.html", context)
 

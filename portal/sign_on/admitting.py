@@ -38,6 +38,11 @@ def admit(person: Person) -> User:
         account, why_not = "", str(reason)
     try:
         with signed_by(person.source), take_turn():
+            if not person.has_required_group and (why := person.why_groups_unknown):
+                raise NotLetIn(
+                    f"Only some groups may use this cluster, and yours are unknown: {why}. "
+                    "Tell an admin."
+                )
             if not person.has_required_group:
                 raise NotLetIn("You are in no group that may use this cluster. Ask an admin.")
             identity = _identity(person, _name(person))
@@ -61,11 +66,16 @@ def bring_up_to_date(identity: Identity, person: Person, rules: groups.Rules) ->
         if (value := printable(getattr(person, field))) and _is_valid(field, value):
             setattr(user, field, value)
     user.save(update_fields=["password", "email", "first_name", "last_name"])
-    identity.groups, identity.seen_at = sorted(map(printable, person.groups)), timezone.now()
+    identity.seen_at = timezone.now()
     with suppress(NotLetIn):
         identity.name = _name(person)
+    if not person.why_groups_unknown:
+        identity.groups = sorted(map(printable, person.groups))
     identity.save()
-    rules.apply(user)
+    if not person.why_groups_unknown:
+        rules.apply(user)
+    elif identity.groups or rules.use_groups_of(person.source):
+        log.warning("The projects of %s stay as they are: %s", user, person.why_groups_unknown)
 
 
 def _is_valid(field: str, value: str) -> bool:

@@ -153,6 +153,7 @@ class Provider(Source):
     scopes: str = "openid profile email"
     name: str = "preferred_username"
     groups: str = "groups"
+    omits_empty_groups: str = _one_of("no")
 
     def __post_init__(self) -> None:
         if not is_safe_address(self.issuer):

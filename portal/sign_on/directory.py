@@ -175,12 +175,23 @@ class Visit:
             for entry in self._users(f"(|{''.join(subjects[start : start + _AT_ONCE])})")
         }
 
+    def _groups(self, entry: Entry) -> tuple[frozenset[str], str]:
+        """The names of its groups, or why they are unknown.
+
+        A limit that one person's groups exceed must not stop the others from being compared.
+        """
+        classes = "".join(f"(objectClass={name})" for name in _GROUP_CLASSES)
+        base = self._source.group_base or self._source.base
+        search = Search(base, ldap.SCOPE_SUBTREE, f"(|{classes})", ["cn"])
+        try:
+            groups = [group for kind in _GROUP_TYPES for group in kind.user_groups(entry, search)]
+        except (ldap.SIZELIMIT_EXCEEDED, ldap.ADMINLIMIT_EXCEEDED, ldap.TIMELIMIT_EXCEEDED) as cut:
+            return frozenset(), f"the directory cut the list of groups short ({_why(cut)})"
+        return frozenset(group.first("cn") for group in groups) - {""}, ""
+
     def person(self, entry: Entry) -> Person:
         source, uid = self._source, entry.first("uidNumber")
-        classes = "".join(f"(objectClass={name})" for name in _GROUP_CLASSES)
-        base = source.group_base or source.base
-        search = Search(base, ldap.SCOPE_SUBTREE, f"(|{classes})", ["cn"])
-        groups = [group for kind in _GROUP_TYPES for group in kind.user_groups(entry, search)]
+        groups, why_unknown = self._groups(entry)
         return Person(
             source=source,
             subject=self._subject(entry),
@@ -190,7 +201,8 @@ class Visit:
             last_name=entry.first("sn"),
             account=entry.first(source.account),
             uid=int(uid) if uid.removeprefix("-").isdecimal() else None,
-            groups=frozenset(group.first("cn") for group in groups) - {""},
+            groups=groups,
+            why_groups_unknown=why_unknown,
         )
 
 

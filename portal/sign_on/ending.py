@@ -10,8 +10,8 @@ from django.db import transaction
 from django.db.models import signals
 from django.utils import timezone
 
-from portal.sign_on.models import ResetLink
-from scheduling.models import LoginLink, Token
+from portal.sign_on.models import LINKS, AddressLink
+from scheduling.models import Token
 
 
 @lru_cache(maxsize=20_000)  # A site file may disable hundreds of users at once.
@@ -28,15 +28,28 @@ def end_sessions(user: User) -> None:
 
 
 @transaction.atomic
-def end_everything(user: User) -> None:
-    for kind in (Token, LoginLink, ResetLink):
+def end_sessions_and_links(user: User) -> None:
+    for kind in LINKS:
         kind.objects.filter(user=user).delete()
     end_sessions(user)
 
 
+@transaction.atomic
+def end_everything(user: User) -> None:
+    Token.objects.filter(user=user).delete()
+    end_sessions_and_links(user)
+
+
+def _is_rehashed(user: User) -> bool:
+    """Django keeps a new password on the user until it is saved, but not one that it rehashes."""
+    return user.has_usable_password() and vars(user).get("_password") is None
+
+
 def _before_saving(instance: User, raw: bool, update_fields: Any, **_: Any) -> None:
     # Django saves each of these alone at a sign-in, the password to give it a stronger hash.
-    if raw or not instance.pk or update_fields in ({"last_login"}, {"password"}):
+    if raw or not instance.pk or update_fields == {"last_login"}:
+        return
+    if update_fields == {"password"} and _is_rehashed(instance):
         return
     if not (old := User.objects.filter(pk=instance.pk).first()):
         return
@@ -45,7 +58,9 @@ def _before_saving(instance: User, raw: bool, update_fields: Any, **_: Any) -> N
     if old.is_active != instance.is_active:
         end_everything(instance)
     elif old.password != instance.password:
-        end_sessions(instance)
+        end_sessions_and_links(instance)
+    elif old.email != instance.email:  # Django's reset links lapse by themselves.
+        AddressLink.objects.filter(user=instance).delete()
 
 
 def watch() -> None:

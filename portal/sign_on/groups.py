@@ -2,7 +2,7 @@
 
 from django.contrib.auth.models import User
 
-from portal.sign_on.config import kept_part
+from portal.sign_on.config import Source, kept_part
 from portal.sign_on.models import Grant, GroupRule, Identity, configured
 from scheduling.models import Membership, Project
 
@@ -12,6 +12,9 @@ class Rules:
         self._rules = list(GroupRule.objects.all())
         self._projects = dict(Project.objects.values_list("name", "pk"))
         self._projects = {name.lower(): pk for name, pk in self._projects.items()} | self._projects
+
+    def use_groups_of(self, source: Source) -> bool:
+        return bool(source.project_pattern) or any(r.kind == source.kind for r in self._rules)
 
     def _wanted(self, user: User) -> dict[int, bool]:
         """Projects, and whether the user is to lead each."""

@@ -3,7 +3,7 @@ from django.contrib.auth.models import User
 from django.db import models
 
 from portal.sign_on.config import Source
-from scheduling.models import Membership, Project
+from scheduling.models import LoginLink, Membership, Project
 from scheduling.models.people import Secret
 
 KINDS = (("ldap", "LDAP"), ("oidc", "OpenID Connect"))
@@ -85,3 +85,12 @@ class Grant(models.Model):
 
 class ResetLink(Secret):
     """One that was mailed. Django's token is good only while its row is here."""
+
+
+class AddressLink(Secret):
+    """A user's request for a new mail address, which the link that is mailed there confirms."""
+
+    address = models.EmailField()
+
+
+LINKS = (LoginLink, ResetLink, AddressLink)  # Each works once.

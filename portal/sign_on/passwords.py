@@ -28,10 +28,14 @@ def keeper_of(user: User) -> str:
     return "" if user.has_usable_password() else next(waiting, "")
 
 
-def may_reset(user: User) -> bool:
+def is_staff_without_password(user: User) -> bool:
     """An admin who has chosen to have no password is not given one by mail."""
-    is_allowed = user.has_usable_password() or not (user.is_staff or user.is_superuser)
-    return is_allowed and user.is_active and bool(user.email) and not keeper_of(user)
+    return (user.is_staff or user.is_superuser) and not user.has_usable_password()
+
+
+def may_reset(user: User) -> bool:
+    is_reachable = user.is_active and bool(user.email)
+    return is_reachable and not is_staff_without_password(user) and not keeper_of(user)
 
 
 class Tokens(PasswordResetTokenGenerator):

@@ -17,9 +17,11 @@ class Person:
     account: str = ""  # The value that the admin's rule points to.
     uid: int | None = None
     groups: frozenset[str] = frozenset()
+    why_groups_unknown: str = ""  # If there is a reason, `groups` is empty and says nothing.
 
     @property
     def has_required_group(self) -> bool:
+        """False while a group is required and the person's groups are unknown."""
         wanted = {name.strip().lower() for name in self.source.require_group.split(",")} - {""}
         return not wanted or any(group.lower() in wanted for group in self.groups)
 

@@ -109,7 +109,8 @@ class _Return(_Configured, OIDCAuthenticationBackend):  # type: ignore[misc]
         more = self.OIDC_OP_USER_ENDPOINT and self.get_userinfo(access_token, id_token, payload)
         if more and more["sub"] != payload["sub"]:
             raise ValueError("the token and the user's details are about different people")
-        return {**payload, **(more or {}), "iss": payload["iss"]}
+        given = {name: value for name, value in (more or {}).items() if value is not None}
+        return {**payload, **given, "iss": payload["iss"]}
 
 
 def send_there(request: HttpRequest, source: Provider) -> HttpResponse:
@@ -149,8 +150,7 @@ def _person(source: Provider, claims: Claims) -> Person:
 
     if not 0 < len(subject := text("sub")) <= 255 or not subject.isprintable():
         raise Unusable("its token has no usable subject")
-    groups = claims.get(source.groups)
-    groups = groups if isinstance(groups, list) else [groups]
+    groups, why_unknown = _groups(source, claims)
     return Person(
         source=source,
         issuer=claims["iss"],
@@ -160,5 +160,26 @@ def _person(source: Provider, claims: Claims) -> Person:
         first_name=text("given_name"),
         last_name=text("family_name"),
         account=text(source.account),
-        groups=frozenset(group for group in groups if isinstance(group, str)),
+        groups=groups,
+        why_groups_unknown=why_unknown,
     )
+
+
+def _groups(source: Provider, claims: Claims) -> tuple[frozenset[str], str]:
+    """The person's groups, or why they are unknown.
+
+    For someone in over 200 groups, Entra ID sends `_claim_names` or `hasgroups` and no list.
+    """
+    value = claims.get(source.groups)
+    listed = value if isinstance(value, list) else [] if value in (None, "") else [value]
+    if names := frozenset(group for group in listed if isinstance(group, str)):
+        return names, ""
+    elsewhere = claims.get("_claim_names")
+    is_elsewhere = isinstance(elsewhere, dict) and source.groups in elsewhere
+    if is_elsewhere or str(claims.get("hasgroups")).lower() == "true":
+        return names, "the identity provider left the groups out, as it does if there are too many"
+    if listed:
+        return names, f"the identity provider's claim {source.groups} is not a list of names"
+    if value is None and source.omits_empty_groups == "no":
+        return names, f"the identity provider sent no claim called {source.groups}"
+    return names, ""

@@ -5,13 +5,15 @@ import math
 import time
 from typing import NamedTuple
 
+from django.contrib.auth.models import User
 from django.db.models import F
 from django_q.models import Schedule
 
-from portal.sign_on import admitting, groups
+from portal.sign_on import admitting, ending, groups
 from portal.sign_on.config import Directory
 from portal.sign_on.models import Identity, configured
 from portal.sign_on.person import Person, Unusable
+from scheduling import user_rules
 from scheduling.lifecycle.turn import take_turn
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,18 @@ def in_background() -> None:
             log.error("Users were not compared with the directory: %s", why)
 
 
+def _disable(user: User) -> bool:
+    """The last admin stays active, so that `fairway login-link` can still let someone in."""
+    if user.is_superuser and (why := user_rules.why_needed_as_admin(user)):
+        ending.end_everything(user)
+        log.error("%s has left the directory, and is signed out but not disabled. %s", user, why)
+        return False
+    user.is_active = False
+    user.save()
+    log.warning("%s is disabled, by the directory's word", user)
+    return True
+
+
 def sync(source: Directory, *, seconds: float = math.inf, force: bool = False) -> Result:
     """Raises Unusable."""
     from portal.sign_on import directory
@@ -55,8 +69,9 @@ def sync(source: Directory, *, seconds: float = math.inf, force: bool = False) -
             if subject in entries and time.monotonic() < deadline:
                 people[subject] = visit.person(entries[subject])
     gone = {subject for subject in subjects if subject not in entries}
-    outside = {subject for subject, person in people.items() if not person.has_required_group}
-    looks_wrong = len(gone) > max(1, len(subjects) / 2) or len(outside) > max(1, len(people) / 2)
+    known = {subject: p for subject, p in people.items() if not p.why_groups_unknown}
+    outside = {subject for subject, person in known.items() if not person.has_required_group}
+    looks_wrong = len(gone) > max(1, len(subjects) / 2) or len(outside) > max(1, len(known) / 2)
     if looks_wrong and not force:
         raise Unusable(
             f"{len(gone | outside)} of {len(subjects)} users seem to have left, so nothing was "
@@ -69,11 +84,8 @@ def sync(source: Directory, *, seconds: float = math.inf, force: bool = False) -
                 continue
             if subject in people:
                 admitting.bring_up_to_date(identity, people[subject], rules)
-            if subject in gone or subject in outside:
-                identity.user.is_active = False
-                identity.user.save()
+            if (subject in gone or subject in outside) and _disable(identity.user):
                 disabled.append(identity.user.username)
-                log.warning("%s is disabled, by the directory's word", identity.user)
         if time.monotonic() > deadline + seconds:
             break
     return Result(len(gone) + len(people), sorted(disabled))

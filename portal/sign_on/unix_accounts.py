@@ -12,6 +12,7 @@ from nodes.models import Node
 from portal.sign_on.config import kept_part
 from portal.sign_on.models import Identity
 from portal.sign_on.person import Person
+from scheduling import user_rules
 from scheduling.models import Profile
 
 
@@ -58,8 +59,8 @@ def bind(identity: Identity, account: str, why_not: str) -> None:
         identity.had_account, why_not = True, ""
     elif identity.user.identities.filter(had_account=True).exists():
         why_not = "an admin has taken it away"
-    elif account and Profile.objects.filter(account__iexact=account).exists():
-        why_not = f"{account} is bound to another user"
+    elif account and user_rules.is_anothers(account, identity.user):
+        why_not = f"{account} is bound to another user, or is their name"
     elif account:
         Profile.objects.create(user=identity.user, account=account)
         identity.had_account = True

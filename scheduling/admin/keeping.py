@@ -10,7 +10,7 @@ from django.db import models
 from django.db.models import Count, Q
 
 from nodes.models import Node
-from scheduling import draining
+from scheduling import draining, user_rules
 from scheduling.accounting import ledger
 from scheduling.models import (
     Allocation,
@@ -124,6 +124,8 @@ def _settings(row: models.Model) -> Iterator[str]:
         yield from each(shared, "Others use their template {}. Give it another owner first.")
         if Site.objects.filter(operator=row).exists():
             yield "They run `fairway up`."
+        if why := user_rules.why_needed_as_admin(row):
+            yield why
     if isinstance(row, Group) and row.user_set.exists():
         yield "It has members, who would lose its permissions. Take them out first."
     if isinstance(row, Resource):

@@ -11,8 +11,8 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 
-from scheduling import site_view
-from scheduling.admin.base import AuditedAdmin, Rows, SettingsAdmin
+from scheduling import site_view, user_rules
+from scheduling.admin.base import AuditedAdmin, Contradiction, Rows, SettingsAdmin
 from scheduling.models import Allocation, Membership, Profile, Project, Token
 
 
@@ -102,8 +102,14 @@ class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
         return super().user_change_password(request, id, form_url)
 
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
+        vars(request)["users_before"] = user_rules.snapshot()
         super().save_model(request, obj, form, change)
         site_view.announce_change()  # Limits and queues know users by name.
+
+    def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
+        super().save_related(request, form, formsets, change)
+        if broken := [*user_rules.violations(vars(request)["users_before"], user_rules.snapshot())]:
+            raise Contradiction(*broken)
 
 
 @admin.register(Project)

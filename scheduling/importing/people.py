@@ -11,6 +11,7 @@ from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db import models
 
+from scheduling import user_rules
 from scheduling.importing import sheets
 from scheduling.importing.report import Report
 from scheduling.importing.sources import FileError, Source
@@ -99,6 +100,22 @@ def _differences(old: Values, new: Values) -> Iterator[str]:
             yield f"{key.replace('_', ' ')} from {_shown(old[key])} to {_shown(value)}"
 
 
+def _violations(changes: Sequence[schema.UserTable]) -> Iterator[str]:
+    """Found before anything is applied, so that a preview shows them."""
+    before = user_rules.snapshot()
+    after, keys = dict(before), {user.name: key for key, user in before.items()}
+    for change in changes:
+        key = keys.get(change.name, change.name)
+        user = before.get(key, user_rules.Rights(change.name))
+        user = user._replace(account=change.account or user.account)
+        if change.active is not None:
+            user = user._replace(is_active=change.active)
+        if change.admin is not None:
+            user = user._replace(is_staff=change.admin, is_superuser=change.admin)
+        after[key] = user
+    return user_rules.violations(before, after)
+
+
 class People:
     def __init__(self, kind: str, *, bind: bool) -> None:
         self.kind, self.bind, self.report = kind, bind, Report(is_whole=True)
@@ -119,12 +136,15 @@ class People:
                 {"users": [*self._changed_users()], "projects": [*self._changed_projects()]}
             )
             report.has_news = bool(file.users or file.projects)
+            names = ", ".join(source.name for source in sources)
+            for why in _violations(file.users):
+                report.blame(names, None, why)
             if apply and report.may_apply:
                 try:
                     applying.apply(file, keep_grants=False)  # The report names each change.
                     report.is_applied = True
                 except schema.SiteFileError as error:
-                    report.blame(", ".join(source.name for source in sources), None, error)
+                    report.blame(names, None, error)
         return report
 
     def _read(self, source: Source) -> int:

@@ -11,7 +11,7 @@ from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
 from django.db import models
 
 from nodes.models import Node
-from scheduling import site_view
+from scheduling import site_view, user_rules
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import (
     Allocation,
@@ -38,6 +38,7 @@ def apply(file: SiteFile, *, keep_grants: bool = True) -> list[str]:
     allocation that one has enlarged. Returns a warning for each figure that was not taken."""
     warnings = []
     with take_turn():
+        users_before = user_rules.snapshot()
         for resource in file.resources:
             with _at("resources", resource):
                 _put(Resource, {"name": resource.name}, resource.given())
@@ -50,6 +51,8 @@ def apply(file: SiteFile, *, keep_grants: bool = True) -> list[str]:
         for project in file.projects:
             with _at("projects", project):
                 warnings += _apply_project(project, keep_grants)
+        if why := next(user_rules.violations(users_before, user_rules.snapshot()), ""):
+            raise SiteFileError(printable(f"users: {why}"))
         _apply_queues(file.queues)
         for environment in file.parallel_environments:
             with _at("parallel_environments", environment):

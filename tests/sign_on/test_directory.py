@@ -243,6 +243,33 @@ def test_those_who_never_sign_in_again_are_kept_up_with(directory):
     assert syncing.sync(configured()["ldap"], force=True) == (3, ["cy", "di"])
 
 
+def test_a_list_of_groups_that_is_cut_short_changes_nothing_and_stops_nobody_else(directory):
+    directory.configure(project_pattern="(.+)", require_group="ocean")
+    dns = [directory.person(name) for name in ("ann", "bo", "cy")]
+    directory.group("ocean", member=dns)
+    assert all(sign_in(name).who for name in ("ann", "bo", "cy"))
+    group = {"objectClass": "groupOfNames", "member": dns[0]}
+    entries = [ldif(f"cn=g{number},{directory.base}", **group) for number in range(130)]
+    directory.slapd.tool("ldapadd", text="\n".join(entries))
+    directory.remove(dns[1])
+    assert syncing.sync(configured()["ldap"]).disabled == ["bo"]
+    assert "yours are unknown: the directory cut the list of groups short" in sign_in("ann").text
+    directory.configure(project_pattern="(.+)")
+    assert sign_in("ann").who == "ann" and projects_of("ann") == {"ocean": False}
+
+
+def test_the_last_admin_is_signed_out_but_not_disabled_when_they_leave(directory):
+    dn = directory.person("ann")
+    visitor = sign_in("ann")
+    apply(users=[{"name": "ann", "admin": True}, {"name": "boss", "admin": False}])
+    Token.issue(user("ann"))
+    directory.remove(dn)
+    assert syncing.sync(configured()["ldap"], force=True).disabled == []
+    assert user("ann").is_active and not visitor.who and not Token.objects.exists()
+    apply(users=[{"name": "boss", "admin": True}])
+    assert syncing.sync(configured()["ldap"]).disabled == ["ann"]
+
+
 def test_more_users_than_the_server_gives_at_once(directory):
     from portal.sign_on.directory import visit
 

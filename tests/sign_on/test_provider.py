@@ -43,12 +43,35 @@ def test_a_person_signs_in_and_reaches_the_page_that_they_wanted(provider):
     assert (ann.identities.get().issuer, hasattr(ann, "profile")) == (provider.issuer, False)
 
     visitor = come(
-        provider, "renamed", f"{START}?next=//192.0.2.9/", sub="id of Ann", email="a@b.c"
+        provider, "renamed", f"{START}?next=//192.0.2.9/", sub="id of Ann", email="a@b.c", groups=[]
     )
     assert (visitor.who, visitor.page.redirect_chain[0][0]) == ("ann", "/jobs/")
     assert (user("ann").email, ann.memberships.count()) == ("ann@example.org", 0)
     apply(users=[{"name": "ann", "active": False}])
     assert "has been disabled" in come(provider, "Ann").text
+
+
+def test_unknown_groups_change_nothing_and_let_nobody_past_a_required_group(provider):
+    provider.configure(project_pattern="(.+)")
+    come(provider, "ann", token={"groups": ["ocean"]}, details={"groups": None})
+    for claims, why in [
+        ({"_claim_names": {"groups": "src1"}}, "if there are too many"),
+        ({"_claim_names": {"groups": "src1"}, "groups": []}, "if there are too many"),
+        ({"hasgroups": True}, "if there are too many"),
+        ({"groups": [{"id": 7}]}, "is not a list of names"),
+        ({}, "sent no claim called groups"),
+    ]:
+        provider.configure(project_pattern="(.+)")
+        assert come(provider, "ann", token=claims).who == "ann"
+        provider.configure(project_pattern="(.+)", require_group="ocean")
+        visitor = come(provider, "ann", token=claims)
+        assert not visitor.who and why in visitor.text
+        assert user("ann").memberships.count() == 1 and Identity.objects.get().groups == ["ocean"]
+    provider.configure(project_pattern="(.+)", omits_empty_groups="yes")
+    come(provider, "ann", hasgroups=True)
+    assert user("ann").memberships.exists()
+    come(provider, "ann")
+    assert not user("ann").memberships.exists()
 
 
 def test_no_name_or_address_takes_over_a_user(provider):

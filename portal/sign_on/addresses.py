@@ -1,0 +1,79 @@
+"""A user's change of their own mail address, which is the one that gets password resets.
+
+Whoever reads that mail can become the user. So the request needs the password, the link works only
+for the user's own session (the address may be mistyped), and the old address is told.
+"""
+
+import logging
+import secrets
+from datetime import timedelta
+
+from django.contrib.auth.models import User
+from django.core.mail import EmailMessage
+from django.db import transaction
+from django.db.models import QuerySet
+from django.urls import reverse
+from django.utils import timezone
+
+from portal import home
+from portal.sign_on.models import AddressLink
+from portal.sign_on.passwords import MAILS_AN_HOUR, keeper_of
+from scheduling import mail
+from scheduling.mail import people
+from scheduling.refusals import Fault, Refusal
+
+log = logging.getLogger(__name__)
+LIFETIME = timedelta(hours=1)
+
+
+def _recent(user: User) -> QuerySet[AddressLink]:
+    return AddressLink.objects.filter(user=user, created_at__gt=timezone.now() - LIFETIME)
+
+
+def pending(user: User) -> AddressLink | None:
+    """Only the latest request can be confirmed."""
+    return None if keeper_of(user) else _recent(user).order_by("id").last()
+
+
+def request_change(user: User, address: str) -> None:
+    from django_q.tasks import async_task
+
+    AddressLink.objects.filter(created_at__lt=timezone.now() - LIFETIME).delete()
+    if _recent(user).count() >= MAILS_AN_HOUR:
+        raise Refusal(Fault.LIMIT, f"you have asked {MAILS_AN_HOUR} times within an hour")
+    link = AddressLink.objects.create(user=user, address=address, digest=secrets.token_hex(32))
+    async_task(f"{__name__}.mail_link", link.pk)
+
+
+def mail_link(link_id: int) -> None:
+    """A django-q2 task. It makes the secret itself, so that no queue or outbox holds it."""
+    secret, rows = secrets.token_hex(24), AddressLink.objects.filter(pk=link_id)
+    if not (rows.update(digest=AddressLink.digest_of(secret)) and (link := rows.first())):
+        return
+    name, route = link.user.username, reverse("confirm-address", args=[secret])
+    body = (
+        f"To make this the address of {name}, open this link while you are signed in. It works "
+        f"once, within an hour.\n\n{home.address()}{route}\n\n"
+        "If you did not ask for it, you need do nothing.\n"
+    )
+    subject, headers = "Confirm your address for Fairway", {"Auto-Submitted": "auto-generated"}
+    try:
+        EmailMessage(subject, body, to=[link.address], headers=headers).send()
+    except OSError as error:
+        log.error("The mail for %s's new address was not sent: %s", name, error)
+        raise
+
+
+def find(user: User, secret: str) -> AddressLink | None:
+    link = pending(user)
+    return link if link and link.digest == AddressLink.digest_of(secret) else None
+
+
+@transaction.atomic
+def confirm(user: User, link: AddressLink) -> None:
+    if user.email:
+        text = f"The address of {user.username} is now {link.address}. Password resets go there."
+        advice = "If you did not change it, tell an admin at once."
+        mail.post(people.letters([user], "Your address for Fairway has changed", text, advice))
+    user.email = link.address
+    user.save(update_fields=["email"])
