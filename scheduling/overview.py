@@ -97,6 +97,7 @@ def overview(since: date, until: date) -> Overview:
     running = running.select_related("job", "task").only(
         *("job__project", "task__state", "ncpus", "ngpus"),
         *("started_at", "ended_at", "measured_at", "running_seconds"),
+        *("suspended_by", "preempted", "displaced"),
     )
     for attempt in running:
         seconds = attempt.elapsed_seconds(now, attempt.task.state == State.SUSPENDED)

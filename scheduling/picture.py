@@ -28,8 +28,8 @@ def run_of(attempt: Attempt, view: SiteView, now: datetime) -> Run:
     end = stamp + left
     if state == State.EXITING:
         end = min(end, stamp + view.site.kill_delay_seconds)
-    elif state == State.SUSPENDED and not attempt.preempted:  # Nobody knows until when.
-        end = stamp + FOR_EVER
+    elif state == State.SUSPENDED and not (attempt.preempted or attempt.is_suspended_by_choice):
+        end = stamp + FOR_EVER  # Nobody knows until when.
     queue, yields = cluster.queues.get(attempt.queue), attempt.preempt_how
     if queue and not (yields or queue.urgent or job.spec.reservation or state == State.EXITING):
         yields = (

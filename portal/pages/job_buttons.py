@@ -16,6 +16,11 @@ class Button(NamedTuple):
     question: str = ""
 
 
+def _may_resume(sight: "Sight") -> bool:
+    running = (sight.task or sight.job).attempts.filter(ended_at=None)
+    return sight.user.is_superuser or running.exclude(suspended_by="admin").exists()
+
+
 def offered(sight: "Sight", live: list[tuple[str, str]], noun: str, has_run: bool) -> list[Button]:
     """Those that apply to tasks with these states and holds."""
     now, spec, view = {state for state, _ in live}, sight.job.spec, site_view.current()
@@ -39,7 +44,7 @@ def offered(sight: "Sight", live: list[tuple[str, str]], noun: str, has_run: boo
         Button("release", "Release"): is_held,
         Button("clear-error", "Clear the error"): State.ERROR in now,
         Button("suspend", "Suspend"): runs and not spec.interactive,
-        Button("resume", "Resume"): State.SUSPENDED in now,
+        Button("resume", "Resume"): State.SUSPENDED in now and _may_resume(sight),
         Button("checkpoint", "Checkpoint"): saves,
         Button("migrate", "Migrate", f"Move this {noun} to other nodes? {loss}"): (
             saves and may_rerun and is_single and len(view.nodes) > 1

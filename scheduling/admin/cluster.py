@@ -36,7 +36,7 @@ class SiteAdmin(SettingsAdmin):
             "What a job gets by default": ("default_",),
             "Scheduling": ("max_array", "backfill", "fair_share", "age_", "overload"),
             "Scripts": ("prolog", "epilog", "health", "fence", "script"),
-            "Failures and checkpoints": ("node_grace", "kill", "checkpoint"),
+            "Failures and checkpoints": ("node_grace", "kill", "max_proc", "checkpoint"),
             "Retention": ("keep_",),
         }
         names = [f.name for f in Site._meta.fields if f.editable and not f.primary_key]

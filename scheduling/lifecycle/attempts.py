@@ -8,6 +8,7 @@ from nodes.agent.protocol import Message
 from scheduling import units
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
+from scheduling.lifecycle import launch_failures
 from scheduling.lifecycle.batch import Batch
 from scheduling.models import Attempt, Job, Task
 from scheduling.planner.cluster import FOR_EVER
@@ -82,7 +83,11 @@ def started(batch: Batch, attempt: Attempt, report: Message) -> None:
     task, job = attempt.task, attempt.job
     attempt.started_at = attempt.measured_at = _moment(report["started_at"], attempt, batch)
     attempt.stdout, attempt.stderr = report.get("stdout", ""), report.get("stderr", "")
+    attempt.running_seconds = report.get("running_seconds", 0)  # Staging in may have taken some.
     batch.touch(job, attempt)
+    if task.failed_launches:
+        task.failed_launches = None
+        batch.touch(job, task)
     if task.state == State.STARTING:
         batch.move(task, State.RUNNING)
     batch.note(task, "started", f"Started on {attempt.node_name}{_origin(task, report)}")
@@ -133,6 +138,7 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
     attempt.stdout = report.get("stdout", attempt.stdout)
     attempt.stderr = report.get("stderr", attempt.stderr)
     attempt.output_host = report.get("output_host", "")
+    attempt.unconfirmed = report.get("unconfirmed", False)
     attempt.cause = report["cause"] or ("signal" if attempt.signal else "exit")
     # A request to stop has the last word, unless the job had ended by itself before it was made.
     if attempt.stop_asked_at and (report["cause"] or attempt.ended_at >= attempt.stop_asked_at):
@@ -142,7 +148,17 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
             attempt.cause = attempt.stop_cause
     if report.get("finished"):
         attempt.task.checkpoint = ""  # The node has removed it.
-    text = _describe(attempt, report.get("message", ""), report.get("node", attempt.node_name))
+    node = report.get("node", attempt.node_name)
+    text = _describe(attempt, report.get("message", ""), node)
+    if attempt.cause == "launch" and not attempt.started_at:
+        if launch_failures.try_again(batch, attempt.task, node, report):
+            return _put_back(batch, attempt.task, text)
+        if others := [n for n in launch_failures.failed_nodes(attempt.task) if n != node]:
+            text += f". Nor could it on {hostlist.fold(others)}"
+    if most := report.get("process_limit"):
+        reached = f"It reached its limit of {most:,} processes and threads on a node"
+        batch.note(attempt.task, "limit", reached)
+        text += f". {reached}"
     if kept := report.get("kept"):
         where = f"{' and '.join(kept['directories'])} on {attempt.node_name}"
         text += f". Staging out failed: {kept['problem']}. Its files are kept in {where}"
@@ -154,7 +170,7 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
 
 def abandon(batch: Batch, attempt: Attempt) -> None:
     """End one that was asked to stop, as killed now, without waiting for its node's report."""
-    report = {"cause": attempt.stop_cause, "signal": int(signal.SIGKILL)}
+    report = {"cause": attempt.stop_cause, "signal": int(signal.SIGKILL), "unconfirmed": True}
     ended(batch, attempt, report | {"running_seconds": attempt.elapsed_seconds(batch.now)})
 
 
@@ -196,6 +212,14 @@ def _may_be_lost_again(attempt: Attempt) -> bool:
     return counts.count(0) < MOST_RUNS_AFTER_LOSS and len(counts) < MOST_LOSSES
 
 
+def _put_back(batch: Batch, task: Task, text: str) -> None:
+    """After an attempt that was no run of the task."""
+    batch.note(task, "ended", text)
+    batch.wait(task)
+    batch.note(task, "requeued", "Back in the queue" + ", for another node" * bool(task.detour))
+    task.runs, task.attempt = task.runs - 1, None
+
+
 def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
     job, spec, cause = task.job, task.job.spec, attempt.cause
     code = attempt.exit_code if cause == "exit" else -1
@@ -229,3 +253,5 @@ def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
     lapses = {"until": batch.now.timestamp() + DETOUR_SECONDS}
     task.detour = {**task.detour, **lapses} if task.detour and not task.is_finished else None
     task.attempt = None
+    if task.is_finished or task.state == State.ERROR:
+        task.failed_launches = None

@@ -13,7 +13,7 @@ from django.db.models import F
 
 from scheduling import task_grid
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import attempts, loading
+from scheduling.lifecycle import attempts, loading, suspension
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.finding import Selection
 from scheduling.lifecycle.turn import changing
@@ -119,8 +119,8 @@ def stop(batch: Batch, task: Task, cause: str, message: str) -> None:
     """Store the intent. The loop repeats it to the node until the node reports the end."""
     assert task.attempt
     task.attempt.stop_cause, task.attempt.stop_asked_at = cause, batch.now
-    if task.state == State.SUSPENDED:  # The time that it stood still is not running time.
-        task.attempt.measured_at = batch.now
+    if task.state == State.SUSPENDED:
+        suspension.update_clock(batch, task)
     batch.touch(task.job, task, task.attempt)
     if task.state != State.EXITING:
         batch.move(task, State.EXITING)
@@ -223,6 +223,7 @@ def requeue(
         if not (force or task.job.spec.rerunnable):
             job_id = str(task.job_id)
             raise Refusal(Fault.UNSUPPORTED, f"job {job_id} is not rerunnable", job_id)
+        check_not_suspended_by_admin(batch, task)
         return task.runs > 0 and (task.is_finished or not _is_being_cancelled(task))
 
     states = (ACTIVE if at_once else ACTIVE - {State.EXITING}) | (
@@ -231,37 +232,48 @@ def requeue(
     return Action(states, run, "not running", applies)
 
 
-def suspend(why: str = "") -> Action:
-    def run(batch: Batch, task: Task) -> None:
-        assert task.attempt
-        task.attempt.running_seconds = task.attempt.elapsed_seconds(batch.now)
-        task.attempt.measured_at = batch.now
-        batch.measured(task.attempt)
-        batch.move(task, State.SUSPENDED, message=why)
-        batch.note(task, "suspended", why or "Suspended")
-        batch.tell(task, "s")
+def suspend() -> Action:
+    """An admin's suspension of another's job is free, and takes the place of its owner's."""
 
-    return Action(_BEGUN, run, "not running")
+    def party(batch: Batch, task: Task) -> str:
+        user = batch.actor.user
+        return "owner" if user and user.pk == task.job.owner_id else "admin"
+
+    def run(batch: Batch, task: Task) -> None:
+        suspension.impose(batch, task, suspended_by=party(batch, task))
+
+    def applies(batch: Batch, task: Task) -> bool:
+        assert task.attempt
+        overrules = party(batch, task) == "admin" and task.attempt.suspended_by != "admin"
+        return task.state != State.SUSPENDED or overrules
+
+    return Action(_BEGUN | {State.SUSPENDED}, run, "not running", applies)
 
 
 def resume() -> Action:
     def run(batch: Batch, task: Task) -> None:
-        assert task.attempt
-        task.attempt.measured_at = batch.now
-        batch.measured(task.attempt)
-        batch.move(task, State.RUNNING)
-        batch.note(task, "resumed", "Resumed")
+        suspension.lift(batch, task, suspended_by="")
 
     def applies(batch: Batch, task: Task) -> bool:
-        if task.attempt and task.attempt.preempted:
+        assert task.attempt
+        check_not_suspended_by_admin(batch, task)
+        if task.attempt.preempted and not task.attempt.suspended_by:
             message = f"job {task.job_id} was preempted, and resumes when its cores are free"
             raise Refusal(Fault.PERMISSION, message, str(task.job_id))
-        if task.attempt and task.attempt.displaced:
+        if task.attempt.displaced and not task.attempt.suspended_by:
             message = f"job {task.job_id} resumes when the owner of its workstation is idle"
             raise Refusal(Fault.PERMISSION, message, str(task.job_id))
         return True
 
     return Action(frozenset({State.SUSPENDED}), run, "not suspended", applies)
+
+
+def check_not_suspended_by_admin(batch: Batch, task: Task) -> None:
+    """Before anything that would have a task run again. Its owner may still cancel it."""
+    by_admin = task.state == State.SUSPENDED and task.attempt and task.attempt.suspended_by
+    if by_admin == "admin" and not batch.actor.is_admin:
+        message = f"job {task.job_id} was suspended by an admin, and only an admin may resume it"
+        raise Refusal(Fault.PERMISSION, message, str(task.job_id))
 
 
 def clear_error() -> Action:
@@ -279,7 +291,13 @@ def send_signal(name: str, scope: str) -> Action:
         batch.orders.append((task.job_id, order))
         batch.note(task, "signalled", f"Sent the signal {name}")
 
-    return Action(ACTIVE, run, "not running")
+    def applies(batch: Batch, task: Task) -> bool:
+        if name == "CONT" and task.state == State.SUSPENDED:
+            message = f"job {task.job_id} is suspended: resume it, in place of sending it CONT"
+            raise Refusal(Fault.UNSUPPORTED, message, str(task.job_id))
+        return True
+
+    return Action(ACTIVE, run, "not running", applies)
 
 
 BY_VERB: dict[str, Callable[[], Action]] = {"cancel": cancel, "hold": hold, "release": release}

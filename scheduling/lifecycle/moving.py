@@ -90,6 +90,7 @@ def migrate(to: Sequence[str] = (), *, force: bool = False, off: Sequence[str] =
             raise Refusal(Fault.HOST, message, name)
         if not leaves(task):
             return False
+        control.check_not_suspended_by_admin(batch, task)
         if job.spec.interactive:
             raise refusal("is interactive, and cannot be moved")
         if not (force or job.spec.rerunnable):

@@ -2,11 +2,10 @@
 
 from datetime import UTC, datetime
 
-from scheduling.lifecycle import control
+from scheduling.lifecycle import control, suspension
 from scheduling.lifecycle.batch import Batch
 from scheduling.models import Attempt
 from scheduling.planner.preemption import Preemption
-from scheduling.states import State
 
 _DONE = {"suspend": "suspended", "requeue": "requeued", "cancel": "cancelled"}
 
@@ -26,10 +25,7 @@ def give_notice(batch: Batch, attempt: Attempt, preemption: Preemption) -> None:
 def enforce(batch: Batch, attempt: Attempt) -> None:
     task, message = attempt.task, attempt.task.message or "Preempted"
     if attempt.preempt_how == "suspend":
-        if task.state != State.SUSPENDED:
-            control.suspend().run(batch, task)
-        attempt.preempted, task.message = True, message
-        batch.touch(attempt.job, attempt, task)
+        suspension.impose(batch, task, message, preempted=True)
     elif attempt.preempt_how == "requeue":
         control.stop(batch, task, "requeue", message)
     else:
@@ -38,5 +34,5 @@ def enforce(batch: Batch, attempt: Attempt) -> None:
 
 
 def resume(batch: Batch, attempt: Attempt) -> None:
-    attempt.preempted, attempt.preempt_at, attempt.preempt_how = False, None, ""
-    control.resume().run(batch, attempt.task)
+    attempt.preempt_at, attempt.preempt_how = None, ""
+    suspension.lift(batch, attempt.task, preempted=False)

@@ -4,13 +4,12 @@ The node suspends them by itself, at once. Here that is written down and carried
 nodes.
 """
 
-from scheduling.lifecycle import control, moving
+from scheduling.lifecycle import moving, suspension
 from scheduling.lifecycle.batch import Batch
 from scheduling.loop import orders
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
 from scheduling.models import Attempt
-from scheduling.states import State
 
 
 def follow_owners(batch: Batch, live: Live, fleet: Fleet) -> None:
@@ -34,15 +33,12 @@ def _follow(batch: Batch, attempt: Attempt, fleet: Fleet) -> bool:
         why = f"Moved from {taken[0]}, as {facts[taken[0]]['owner_sign']}"
         moving.move(batch, task, why, avoid=())
     elif taken := [name for name, state in states.items() if state == "back"]:
-        if task.state == State.SUSPENDED:
+        if attempt.displaced:
             return False
         why = f"Suspended on {taken[0]}, as {facts[taken[0]]['owner_sign']}"
-        control.suspend(why).run(batch, task)
-        attempt.displaced = True
+        suspension.impose(batch, task, why, displaced=True)
     elif attempt.displaced and None not in states.values():
-        attempt.displaced = False
-        if task.state == State.SUSPENDED and not attempt.preempted:
-            control.resume().run(batch, task)
+        suspension.lift(batch, task, displaced=False)
     else:
         return False
     return True

@@ -204,6 +204,7 @@ class Task(models.Model):
     checkpoint = models.TextField(default="", db_default="", help_text="Its latest, as a path.")
     freed_at = models.DateTimeField(null=True, help_text="From a hold or a dependency.")
     detour = models.JSONField(null=True, help_text="See lifecycle/moving.py.")
+    failed_launches = models.JSONField(null=True, help_text="See lifecycle/launch_failures.py.")
     balanced = models.BooleanField(
         default=False, db_default=False, help_text="It has been moved off an overloaded node."
     )
@@ -258,6 +259,12 @@ class Attempt(models.Model):
     displaced = models.BooleanField(
         default=False, db_default=False, help_text="Suspended for a workstation's owner."
     )
+    suspended_by = models.CharField(
+        max_length=8, blank=True, default="", db_default="", help_text="`owner` or `admin`."
+    )
+    unconfirmed = models.BooleanField(
+        default=False, db_default=False, help_text="It was ended without word from a node."
+    )
     checkpoints = models.PositiveIntegerField(default=0, db_default=0)
     checkpointed_at = models.DateTimeField(null=True)
     stop_cause = models.CharField(max_length=16, blank=True)
@@ -274,7 +281,7 @@ class Attempt(models.Model):
         max_length=255, blank=True, help_text="Where those two were copied to, if they were."
     )
 
-    running_seconds = models.FloatField(default=0, help_text="Without time spent suspended.")
+    running_seconds = models.FloatField(default=0, help_text="The time that is charged.")
     cpu_seconds = models.FloatField(default=0)
     peak_mem_bytes = models.PositiveBigIntegerField(default=0)
     peak_vmem_bytes = models.PositiveBigIntegerField(default=0)
@@ -322,9 +329,15 @@ class Attempt(models.Model):
     def node_name(self) -> str:
         return str(self.placement[0]["name"])
 
+    @property
+    def is_suspended_by_choice(self) -> bool:
+        """Its owner alone keeps it suspended, so its walltime and its charge run on."""
+        return self.suspended_by == "owner" and not (self.preempted or self.displaced)
+
     def elapsed_seconds(self, now: datetime, suspended: bool = False) -> float:
-        """The running time, carried forward from the last measurement."""
-        if self.ended_at or suspended or not self.started_at or not self.measured_at:
+        """The time that counts as walltime and is charged, carried forward to now."""
+        is_stopped = suspended and not self.is_suspended_by_choice
+        if self.ended_at or is_stopped or not self.started_at or not self.measured_at:
             return self.running_seconds
         return self.running_seconds + max((now - self.measured_at).total_seconds(), 0)
 

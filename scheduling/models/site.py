@@ -75,6 +75,13 @@ class Site(models.Model):
     kill_delay_seconds = models.PositiveBigIntegerField(
         "kill delay", default=10, help_text="From telling a job to stop to killing it."
     )
+    max_processes = models.PositiveIntegerField(
+        "most processes",
+        null=True,
+        blank=True,
+        validators=[MinValueValidator(16), MaxValueValidator(4_000_000)],
+        help_text="Processes and threads of one job on one node. Empty: by its cores.",
+    )
     prolog = models.TextField(
         blank=True, help_text="A shell command that each node of a job runs before it."
     )

@@ -81,6 +81,7 @@ class SiteTable(Table):
     max_array_size: int | None = None
     node_grace_seconds: Duration | None = Field(None, alias="node_grace")
     kill_delay_seconds: Duration | None = Field(None, alias="kill_delay")
+    max_processes: int | None = None
     prolog: str | None = None
     epilog: str | None = None
     health_check: str | None = None

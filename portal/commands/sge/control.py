@@ -47,7 +47,7 @@ QALTER = _table(
 )
 QMOD = _table(
     "qmod [-f] action job[.tasks] ...",
-    Option("-s -sj", help="Suspend. The job keeps its cores and memory, and its walltime stops."),
+    Option("-s -sj", help="Suspend. Your own job keeps its cores, and its walltime runs on."),
     Option("-us -usj", help="Resume."),
     Option("-r -rj", help="Stop the job and put it back in the queue."),
     Option("-cj", help="Clear the error state."),

@@ -1,0 +1,90 @@
+"""Where a task goes that could not be launched. Reports are made up."""
+
+import pytest
+from django.utils import timezone
+
+from nodes.models import Node
+from scheduling import picture, site_view
+from scheduling.lifecycle import attempts, launch_failures, loading, moving
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.turn import changing, take_turn
+from scheduling.models import Job, Task
+from scheduling.planner.placement import when_idle
+from scheduling.planner.search import Start
+from tests.support.history import submitted
+
+
+@pytest.fixture
+def nodes(as_):
+    def make(count):
+        for number in range(2, count + 1):
+            Node.objects.create(name=f"n{number:02}", local=True, cpus=4, mem_bytes=8 << 30)
+        Node.objects.update(connected=True)
+        with take_turn():
+            site_view.announce_change()
+
+    return make
+
+
+def submit(options="--no-requeue", user="owner"):
+    return submitted(user, options, timezone.now())
+
+
+def launch(job_id, **report):
+    """Send its next task to the first node that it may go to, where it fails. Returns the node."""
+    with changing(Actor()) as batch:
+        job = loading.with_live_tasks(Job.objects.filter(id=job_id))[job_id]
+        kind = picture.kind_of(
+            job, batch.view, moving.way_of(attempts.next_in_line(job), batch.view)
+        )
+        choice, grants = when_idle(batch.view.cluster, kind.need)
+        start = Start(job_id, kind, choice, grants, 0, kind.seconds)
+        attempt = attempts.dispatch(batch, job, start, {grant.host.id: "" for grant in grants})
+    with changing(Actor()) as batch:
+        attempts.ended(batch, attempt, {"cause": "launch", "message": "no such place", **report})
+    return attempt.node_name
+
+
+def tries(job_id, **report):
+    names = []
+    while Job.objects.get(id=job_id).state == "queued":
+        names.append(launch(job_id, **report))
+    return names
+
+
+@pytest.mark.parametrize(("count", "tried"), [(1, 1), (3, 3), (9, launch_failures.MOST_NODES)])
+def test_a_task_that_fails_everywhere_is_tried_once_on_each_of_a_few_nodes(nodes, count, tried):
+    nodes(count)
+    names = tries(job_id := submit())
+    assert len(names) == len(set(names)) == tried
+    job, task = Job.objects.get(id=job_id), Task.objects.get()
+    assert job.reason.startswith(f"Could not start on {names[-1]}: no such place")
+    assert (job.state, task.runs, task.failed_launches) == ("failed", 1, None)
+
+
+def test_no_task_waits_for_a_node_that_is_out_of_service_or_that_it_may_not_use(nodes):
+    nodes(4)
+    Node.objects.filter(name="n02").update(drained=True)
+    Node.objects.filter(name="n03").update(connected=False)
+    assert tries(submit("--exclude n04")) == ["n01"]
+    assert tries(submit(), final=True) == ["n01"]
+
+
+def test_an_array_that_can_start_nowhere_soon_gets_one_try_a_task(nodes):
+    nodes(2)
+    assert len(tries(submit("-a 1-10"))) == 10 + launch_failures.MOST_HOPELESS_TASKS
+
+
+def test_a_job_on_two_nodes_avoids_only_the_one_that_failed(nodes):
+    nodes(3)
+    launch(job_id := submit("-N 2"), node="n02")
+    assert Task.objects.get().detour["avoid"] == ["n02"]
+    assert tries(job_id) == ["n01"]
+
+
+def test_doubts_are_waived_once_no_other_node_is_left(nodes):
+    nodes(2)
+    job_id = submit()
+    assert (launch(job_id), launch(job_id, doubtful=True)) == ("n01", "n02")
+    assert not launch_failures.is_cautious(Task.objects.get())
+    assert tries(job_id) == ["n02"]

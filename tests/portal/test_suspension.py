@@ -1,0 +1,100 @@
+"""Whose suspension stops a job's clock, and who may undo it. Reports are made up."""
+
+import random
+from datetime import timedelta
+
+import pytest
+from django.contrib.auth.models import User
+from django.utils import timezone
+
+from scheduling import picture, site_view
+from scheduling.lifecycle import attempts, control, loading, moving, preempting, suspension
+from scheduling.lifecycle.batch import Actor
+from scheduling.lifecycle.finding import Selection
+from scheduling.lifecycle.turn import changing
+from scheduling.models import Attempt, Job
+from scheduling.planner.cluster import FOR_EVER
+from tests.support.history import at, command, ran, submitted
+
+START = timezone.now().replace(microsecond=0) - timedelta(days=1)
+
+
+def after(seconds):
+    return START + timedelta(seconds=seconds)
+
+
+def running(user="owner"):
+    ran(job := submitted(user, "-n 2 -t 600", START), START, None)
+    return job
+
+
+def act(action, job, user, seconds):
+    with at(after(seconds)):
+        actor = Actor(User.objects.get(username=user))
+        return control.perform(action, [Selection(job)], actor)[0].refusal
+
+
+def attempt_of(job):
+    return loading.with_live_tasks(Job.objects.filter(id=job))[job].live[0].attempt
+
+
+@pytest.mark.parametrize(
+    ("owner", "by", "charged"),
+    [("owner", "owner", 100), ("lead", "lead", 100), ("owner", "boss", 10)],
+)
+def test_only_a_suspension_by_someone_else_stops_the_walltime_and_the_charge(
+    as_, owner, by, charged
+):
+    User.objects.filter(username="lead").update(is_superuser=True)
+    act(control.suspend(), job := running(owner), by, 10)
+    run = picture.run_of(attempt_of(job), site_view.current(), after(100))
+    stamp = after(100).timestamp()
+    assert run.end == stamp + (36000 - 100 if by == owner else FOR_EVER)
+    elapsed = int(command(owner, f"sacct -nPX -j {job} -o ElapsedRaw"))  # A day has passed.
+    assert elapsed >= 86400 if by == owner else elapsed == 10
+    act(control.cancel(force=True), job, "boss", 100)
+    assert Job.objects.get(id=job).core_seconds == 2 * charged
+
+
+def test_an_owner_cannot_undo_an_admins_suspension(as_):
+    act(control.suspend(), job := running(), "owner", 10)
+    assert not act(control.suspend(), job, "boss", 20)
+    for action in (control.resume(), control.requeue(), moving.migrate()):
+        assert "only an admin may resume it" in str(act(action, job, "owner", 30))
+    assert "is suspended" in str(act(control.send_signal("CONT", "all"), job, "owner", 30))
+    assert act(control.suspend(), job, "owner", 30)
+    assert "Resume" not in as_("owner").get(f"/jobs/{job}/").text
+    assert "Resume" in as_("boss").get(f"/jobs/{job}/").text
+    assert not act(control.resume(), job, "boss", 40)
+    assert attempt_of(job).elapsed_seconds(after(50)) == 30
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_job_runs_when_no_ground_is_left_and_pays_unless_another_stops_it(as_, seed):
+    job, chance, grounds, paid = running(), random.Random(seed), set(), 0
+    for second in range(1, 30):
+        paid += not grounds - {"owner"}
+        ground = chance.choice(["owner", "boss", "preempted", "displaced"])
+        is_set = ground in grounds
+        if ground in ("owner", "boss"):
+            refusal = act(control.resume() if is_set else control.suspend(), job, ground, second)
+            if refusal:
+                assert ground == "owner" and grounds
+                continue
+            grounds -= {"owner"} if ground == "boss" else set()
+        else:
+            with at(after(second)), changing(Actor()) as batch:
+                attempt = attempt_of(job)
+                if ground == "displaced":
+                    change = suspension.lift if is_set else suspension.impose
+                    why = () if is_set else ("Its owner is back",)
+                    change(batch, attempt.task, *why, displaced=not is_set)
+                else:
+                    attempt.preempt_how = "suspend"
+                    (preempting.resume if is_set else preempting.enforce)(batch, attempt)
+        grounds ^= {ground}
+        assert Job.objects.get(id=job).state == ("suspended" if grounds else "running")
+    with at(after(29)), changing(Actor()) as batch:
+        control.stop(batch, (attempt := attempt_of(job)).task, "cancelled", "")
+        attempts.abandon(batch, attempt)
+    assert Attempt.objects.get().charged_seconds == paid
