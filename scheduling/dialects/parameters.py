@@ -5,10 +5,10 @@ A value is never pasted where the script uses it, so no quoting there can make a
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from scheduling.dialects import script
+from scheduling.dialects import assignments, script
 from scheduling.dialects.writing.header import first_command
 from scheduling.refusals import excerpt
 
@@ -16,7 +16,10 @@ MOST = 50
 MAX_LENGTH = 4000
 _SHELLS = {"sh", "bash", "dash", "ksh", "zsh"}
 _NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
-_ASSIGNMENT = re.compile(rf"""((?:export )?({_NAME})=)(?:[\w@%+=:,./-]|'[^']*'|"[^"$`\\]*")*""")
+_CHOSEN_SHELL = re.compile(
+    r"""^[ \t]*#(?:PBS|\$)(?:[ \t][^#\n]*)?[ \t]-S[ \t]*["']?([\w./-]+)""", re.M
+)
+_CONSTANT = re.compile(rf"""(?:export )?({_NAME})=(?:[\w@%+=:,./-]|'[^']*'|"[^"$`\\]*")*""")
 Parameter = dict[str, str]  # Its name, default and label.
 
 
@@ -41,9 +44,8 @@ def check(parameters: Any, text: str) -> None:
         seen.add(name)
         check_value(name, found["default"])
         check_value(name, found["label"])
-    programs = {word.rpartition("/")[2] for word in script.shebang(text)}
-    if parameters and programs and not programs & _SHELLS:
-        raise ValueError("parameters are shell variables, so the script must be for sh or bash")
+    if seen:
+        _replaceable(text, seen)
 
 
 def from_lines(text: str) -> list[Parameter]:
@@ -70,22 +72,52 @@ def as_lines(parameters: list[Parameter]) -> str:
     )
 
 
+def _replaceable(text: str, names: Collection[str]) -> list[assignments.Assignment]:
+    """The assignments that would take these variables' values away. One that builds on the value,
+    as `A=$(realpath "$A")` does, stays; one that only gives a default does not."""
+    programs = {word.rpartition("/")[2] for word in script.shebang(text)}
+    chosen = [path.rpartition("/")[2] for path in _CHOSEN_SHELL.findall(text)]
+    if (programs and not programs & _SHELLS) or not _SHELLS.issuperset(chosen):
+        raise ValueError("parameters are shell variables, so the script must be for sh or bash")
+    found: list[assignments.Assignment] = []
+    for each in assignments.find(text):
+        if each.name not in names or (found and each.start < found[-1].end):
+            continue
+        value = text[each.start : each.end].partition("=")[2]
+        is_default = re.fullmatch(rf'"?\$\{{{each.name}:?[-=][^}}]*\}}"?', value)
+        unquoted = value if '"' in value else re.sub(r"'[^']*'", "", value)
+        if not is_default and re.search(rf"(?<!\\)\$(\{{#?|\(\(.*?\b)?{each.name}\b", unquoted):
+            continue
+        if not each.is_plain:
+            line = text.count("\n", 0, each.start) + 1
+            raise ValueError(
+                f"line {line} of the script sets {each.name} in a way that would replace the "
+                f"parameter's value; write {each.name}=value there, or use another name"
+            )
+        found.append(each)
+    return found
+
+
 def fill(text: str, parameters: list[Parameter], given: Mapping[str, str]) -> str:
-    """A plain assignment at the top of the script, as an earlier filling left it, is replaced."""
+    """Each value is set before the first command, and wherever else the script assigns it."""
     values = {found["name"]: found["default"] for found in parameters}
     if unknown := given.keys() - values.keys():
         raise ValueError(f"the template has no parameter {excerpt(min(unknown))!r}")
     values |= given
     for name, value in values.items():
         check_value(name, value)
-    lines, missing = text.split("\n"), dict(values)
+    settings = {name: f"{name}={shlex.quote(value)}" for name, value in values.items()}
+    pieces, end = [], 0
+    for found in _replaceable(text, values) if values else ():
+        pieces += [text[end : found.start], settings[found.name]]
+        end = found.end
+    lines = "".join([*pieces, text[end:]]).split("\n")
     start = first_command(lines)
-    for position, line in enumerate(lines[start:], start):
+    for line in lines[start:]:  # Those that the script begins with are set early enough.
         code = line.removesuffix(script.comment_of(line)).rstrip()
-        if not (match := _ASSIGNMENT.fullmatch(code)) and code.strip():
+        if not (match := _CONSTANT.fullmatch(code)) and code.strip():
             break
-        if match and match[2] in values:
-            lines[position] = match[1] + shlex.quote(values[match[2]]) + line[len(code) :]
-            missing.pop(match[2], None)
-    lines[start:start] = [f"{name}={shlex.quote(value)}" for name, value in missing.items()]
+        if match:
+            settings.pop(match[1], None)
+    lines[start:start] = settings.values()
     return "\n".join(lines)
