@@ -138,20 +138,39 @@ def save(wire: Wire, path: str, old_size: int, data: bytes = b"") -> Message:
             check()
             os.rename(draft, path)
     else:  # A new file would lose its owner, its group or its other names.
-        _overwrite(path, old_size, after)
+        _overwrite(path, before, after)
     return {}
 
 
-def _overwrite(path: str, old_size: int, data: bytes) -> None:
-    """What makes it longer comes first, so that a full disk leaves it as it was."""
-    try:
-        with open(path, "r+b") as file:
-            file.seek(old_size)
-            file.write(data[old_size:])
-    except OSError:
-        os.truncate(path, old_size)
-        raise
-    with open(path, "r+b") as file:
-        file.write(data)
-        file.truncate()
+def _overwrite(path: str, old: bytes, new: bytes) -> None:
+    """A full disk leaves the file as it was.
+
+    What makes it longer is stored first, since NFS reports a full disk only at `fsync`. Where
+    writing over old blocks also needs room, as with copy-on-write, the old text is put back.
+    """
+    with open(path, "r+b", buffering=0) as file:
+
+        def store(data: bytes, offset: int) -> None:
+            while offset < len(data):
+                offset += os.pwrite(file.fileno(), data[offset:], offset)
+            os.fsync(file.fileno())
+
+        try:
+            store(new, len(old))
+        except OSError:
+            file.truncate(len(old))
+            raise
+        try:
+            store(new[: len(old)], 0)
+        except OSError as error:
+            try:
+                file.truncate(len(old))
+                store(old, 0)
+            except OSError:
+                text = (
+                    f"{error.strerror}, and the file may be damaged: keep your text and save again"
+                )
+                raise OSError(errno.EIO, text) from None
+            raise
+        file.truncate(len(new))
         os.fsync(file.fileno())
