@@ -46,6 +46,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TIME_ZONE = env("FAIRWAY_TIME_ZONE", default="") or tzlocal.get_localzone_name() or "UTC"
 USE_I18N = False
 DATA_UPLOAD_MAX_MEMORY_SIZE = 32 * 1024**2
+DATA_UPLOAD_MAX_NUMBER_FIELDS = 50_000  # A project's page in the admin has seven for each member.
 
 INSTALLED_APPS = [
     "portal",
@@ -74,6 +75,7 @@ MIDDLEWARE = [
     "django_htmx.middleware.HtmxMiddleware",
     "portal.pages.middleware.page_rules",
     "portal.pages.middleware.sign_changes",
+    "portal.pages.repeats.ActOnce",
     *sign_on.MIDDLEWARE,
 ]
 AUDITLOG_USE_FK_STRING_REPRESENTATION = True  # A name outlasts its row; an id does not.

@@ -17,9 +17,10 @@ _CAPS = ("running_jobs", "cores", "gpus", "queued_jobs")
 
 class Finding(NamedTuple):
     text: str
-    # The admin refuses a change to one of these rows, or kinds of row, that brings it about.
+    # A change to one of these rows, or kinds of row, is refused if it brings this about.
     # Any other change only gets a warning: it is right in itself, and the rest must follow it.
     refuses: tuple[Model | type[Model], ...] = ()
+    stops_jobs: bool = False  # Then a site file is refused for it too: see setting_checks.py.
 
 
 def find() -> list[Finding]:
@@ -47,6 +48,7 @@ def _queues(view: SiteView) -> Iterator[Finding]:
             f"The queue {queue} has unfinished jobs, which cannot start there once it has routes. "
             "Move them or let them finish, or make a new queue for the routes.",
             (queue,),
+            stops_jobs=True,
         )
     for queue in routing:
         if queue.urgent or queue.preemption or queue.priority or not queue.started:
@@ -185,7 +187,7 @@ def _limits(view: SiteView) -> Iterator[Finding]:
             if not (limit.user or limit.project):
                 where = f" in {limit.queue}" if limit.queue else ""
                 text = f"The limit {limit} refuses every job{where}. Close or stop queues instead."
-                yield Finding(text, (limit,))
+                yield Finding(text, (limit,), stops_jobs=True)
         hosts = view.hosts_of(limit.queue.name) if limit.queue else view.cluster.hosts
         if limit.cores and hosts and limit.cores > (all_ := sum(h.capacity[CPUS] for h in hosts)):
             if all(host.jobs_per_core == 1 for host in hosts):

@@ -14,7 +14,7 @@ from django.contrib.sessions.models import Session
 from django.db import models
 from django.utils import timezone
 
-from scheduling.models import Event, LoginLink, Mail, Samples, Site
+from scheduling.models import Event, LoginLink, Mail, Samples, SentForm, Site
 
 TASK = "scheduling.retention.prune"
 AT_ONCE = 500
@@ -55,6 +55,7 @@ def _round(days: dict[str, int | None]) -> Iterator[None]:
         expired.filter(pk__in=keys).delete()
         yield
     LoginLink.objects.filter(created_at__lt=now - LoginLink.LIFETIME).delete()
+    SentForm.prune()
     for name, rule in _RULES.items():
         if count := days[name]:
             yield from _old_rows(rule, now - timedelta(days=count))

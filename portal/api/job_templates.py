@@ -29,6 +29,9 @@ class TemplateParameter(serializers.Serializer[None]):
 class StoredTemplate(serializers.ModelSerializer[Template]):
     owner = serializers.CharField(source="owner.username", read_only=True)
     script = serializers.CharField(trim_whitespace=False)
+    arguments = serializers.ListField(
+        child=serializers.CharField(allow_blank=True, trim_whitespace=False), required=False
+    )
     parameters = serializers.ListField(child=TemplateParameter(), required=False)
     project = serializers.CharField(
         required=False, allow_null=True, help_text="Its members may use the template."
@@ -38,7 +41,7 @@ class StoredTemplate(serializers.ModelSerializer[Template]):
         model = Template
         fields = (
             *("id", "owner", "name", "description", "script", "parameters"),
-            *("project", "site_wide"),
+            *("workdir", "arguments", "project", "site_wide"),
         )
 
     def validate_project(self, name: str | None) -> Project | None:
@@ -79,6 +82,11 @@ class Filling(serializers.Serializer[None]):
     )
 
 
+class Filled(Script):
+    workdir = serializers.CharField(help_text="Submit it and the arguments with the script.")
+    arguments = serializers.ListField(child=serializers.CharField())
+
+
 class _Stored(generics.GenericAPIView[Template]):
     """Your templates, and those that are shared with you."""
 
@@ -106,14 +114,16 @@ class BuiltInTemplates(APIView):
 
 
 class Fill(APIView):
-    @extend_schema(request=Filling, responses=Script)
+    @extend_schema(request=Filling, responses=Filled)
     def post(self, request: Request, key: str) -> Response:
         """A script to submit, from a stored template's id or the key of one that is built in."""
         template = templates.find(key, caller(request))
         filling = checked(Filling(data=request.data))
         values, dialect = filling["values"], filling.get("dialect")
         draft = templates.use(template, values, dialect or "", site_view.current())
-        return Response(script_of(draft))
+        return Response(
+            script_of(draft) | {n: getattr(template, n) for n in ("workdir", "arguments")}
+        )
 
 
 urlpatterns = [

@@ -22,6 +22,7 @@ from scheduling.admin import keeping
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource
 from scheduling.refusals import Fault, Refusal
+from scheduling.setting_checks import checked_change
 from scheduling.sitefile import applying, exporting, schema
 
 _SECTIONS: dict[str, tuple[type[models.Model], str]] = {
@@ -57,7 +58,9 @@ class Settings(APIView):
         stays as it is, and null empties a setting.
         """
         try:
-            applying.apply(schema.parse(request.data), keep_grants=False)
+            file = schema.parse(request.data)
+            with checked_change():
+                applying.apply(file, keep_grants=False)
         except schema.SiteFileError as error:
             raise Refusal(Fault.VALUE, str(error)) from None
         return Response({"warnings": [finding.text for finding in contradictions.find()]})

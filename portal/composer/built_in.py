@@ -21,6 +21,8 @@ class BuiltIn:
     commands: str
     parameter_lines: str = _PROGRAM
     dialects: tuple[str, ...] = ("pbs", "sge", "slurm")
+    workdir: str = ""
+    arguments: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> list[parameters.Parameter]:

@@ -1,18 +1,46 @@
 """What every template may use."""
 
+import secrets
 from typing import Any
 from urllib.parse import urlencode
 
 from django import template
+from django.template.defaulttags import CsrfTokenNode
 from django.templatetags.static import static
 from django.utils.html import format_html
 
-from scheduling import units
+from scheduling import form_merging, units
 
 register = template.Library()
 register.filter("size", units.size_text)
 register.filter("clock", units.clock)
 register.filter("exact_size", units.exact_size)
+
+
+@register.simple_tag(takes_context=True)
+def csrf_token(context: Any) -> str:
+    """Django's tag, which every form that posts has, and the form's id: see repeats.py.
+
+    Chromium and Safari know a form by the names of its first two controls. The second has a random
+    name, so after Back they restore nothing by position into a page that they have fetched anew.
+    static/fairway/form-state.js restores by name.
+    """
+    return format_html(
+        '{}<input type="hidden" name="{}" disabled>'
+        '<input type="hidden" name="form_id" value="{}" data-user="{}">',
+        CsrfTokenNode().render(context),
+        f"unique-{secrets.token_hex(4)}",
+        secrets.token_hex(16),
+        getattr(context.get("user"), "pk", None) or "",
+    )
+
+
+@register.simple_tag
+def baseline(form: Any, inlines: Any = ()) -> str:
+    """For a form that edits stored values: see scheduling/form_merging.py."""
+    rows = [row for inline in inlines for row in inline.formset]
+    value = form_merging.baseline_of([form, *rows])
+    return format_html('<input type="hidden" name="{}" value="{}">', form_merging.BASELINE, value)
 
 
 @register.simple_tag

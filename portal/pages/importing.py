@@ -22,6 +22,7 @@ from django.views.decorators.cache import never_cache
 
 from nodes.models import plain_name
 from portal import home
+from portal.pages import repeats
 from portal.pages.requests import SignedIn
 from scheduling import units
 from scheduling.importing import importer
@@ -144,7 +145,8 @@ def page(request: SignedIn) -> HttpResponse:
         report = _preview(request, form)
     context = {"title": "Import", "form": form, "report": report}
     context |= {"waiting": request.session.get("import"), "most": (MOST_BYTES, MOST_LINES)}
-    return render(request, "admin/import.html", admin.site.each_context(request) | context)
+    response = render(request, "admin/import.html", admin.site.each_context(request) | context)
+    return repeats.acted(response) if report and report.is_applied else response
 
 
 urlpatterns = [path("admin/import/", page, name="import")]

@@ -37,7 +37,7 @@ def offered(sight: "Sight", live: list[tuple[str, str]], noun: str, has_run: boo
     again = Button(
         "rerun-failed" if has_failed else "requeue",
         "Run again",
-        f"Run this {noun} again? Its output may be overwritten.",
+        f"Run this {noun} again? What it prints is added to its output files.",
     )
     offers = {
         Button("hold", "Hold"): waits,

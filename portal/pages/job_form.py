@@ -26,7 +26,8 @@ def _choice(label: str) -> forms.CharField:
 
 
 def script_field(rows: int) -> forms.CharField:
-    return forms.CharField(strip=False, widget=forms.Textarea(_PLAIN | {"rows": rows}))
+    attributes = _PLAIN | {"rows": rows, "data-starter": draft.FIRST_SCRIPT}
+    return forms.CharField(strip=False, widget=forms.Textarea(attributes))
 
 
 class JobForm(forms.Form):

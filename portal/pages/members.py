@@ -13,7 +13,9 @@ from portal.project_access import access
 from scheduling import units
 from scheduling.accounting import caps, ledger, members
 from scheduling.accounting.requests import MOST_HOURS
-from scheduling.models import Project
+from scheduling.form_merging import merging
+from scheduling.lifecycle.turn import take_turn
+from scheduling.models import Membership, Project
 from scheduling.refusals import Refusal
 
 
@@ -24,6 +26,7 @@ def _cap(label: str, most: int) -> forms.IntegerField:
     )
 
 
+@merging
 class Terms(forms.Form):
     shares = forms.IntegerField(min_value=0, max_value=units.MAX_COUNT)
     max_cores = _cap("Cores at once", units.MAX_COUNT)
@@ -72,14 +75,18 @@ def page(request: SignedIn, name: str) -> HttpResponse:
 @require_POST
 def change(request: SignedIn, name: str, member_id: int) -> HttpResponse:
     project = access(request.user, name, to_lead=True).project
-    member = get_object_or_404(project.memberships, pk=member_id)
+    with take_turn():
+        return _change(request, project, get_object_or_404(project.memberships, pk=member_id))
+
+
+def _change(request: SignedIn, project: Project, member: Membership) -> HttpResponse:
     try:
         if "remove" in request.POST:
             members.remove(member)
             messages.success(request, f"Removed {member.user} from {project}.")
             if member.user == request.user:
                 return redirect("projects")
-        elif (terms := Terms(request.POST)).is_valid():
+        elif (terms := Terms(request.POST, initial=vars(member).copy())).is_valid():
             members.change(member, **terms.cleaned_data)
             messages.success(request, f"Saved the shares and caps of {member.user}.")
         else:

@@ -13,12 +13,15 @@ from django.urls import path
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
+from portal.pages import repeats
 from portal.pages.requests import SignedIn
 from portal.sign_on import addresses, passwords, unix_accounts
+from scheduling.form_merging import merging
 from scheduling.models import Preferences, Token
 from scheduling.refusals import Refusal
 
 
+@merging
 class PreferencesForm(forms.ModelForm):  # type: ignore[type-arg]
     time_zone = forms.ChoiceField(required=False, help_text="For the times on these pages.")
     mail_events = forms.MultipleChoiceField(
@@ -74,7 +77,8 @@ def page(request: SignedIn) -> HttpResponse:
     context["may_reset"] = passwords.may_reset(request.user)
     context["pending"] = addresses.pending(request.user)
     context["why_no_account"] = unix_accounts.explanation(request.user)
-    return render(request, "profile/profile.html", context)
+    response = render(request, "profile/profile.html", context)
+    return repeats.acted(response) if secret else response
 
 
 @login_required

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from datetime import timedelta
+import shlex
 from typing import Any
 
 from django.contrib import messages
@@ -20,6 +20,7 @@ from portal.composer import templates
 from portal.composer.copies import Copy
 from portal.composer.draft import FIRST_SCRIPT, Draft, sentence
 from portal.composer.preview import preview
+from portal.pages import repeats
 from portal.pages.job_form import JobForm, as_data
 from portal.pages.requests import SignedIn
 from scheduling import site_view
@@ -28,12 +29,11 @@ from scheduling.dialects.spec import Submission
 from scheduling.dialects.writing import fields
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submitting import submit
-from scheduling.models import Job, Preferences
+from scheduling.models import Job, Preferences, Template
 from scheduling.refusals import Fault, Refusal, printable
 from scheduling.site_view import SiteView
 
 RECENT_JOBS = 30
-_DOUBLE_CLICK = timedelta(seconds=3)
 _OVERRIDES = ("cores", "memory", "walltime")
 
 
@@ -46,6 +46,7 @@ def _job_number(text: str) -> int:
 def _open(query: QueryDict, user: User, view: SiteView) -> tuple[Draft, dict[str, Any]]:
     """What a link asks for, and the form's values that are not in the script."""
     given, rest = {name: str(text) for name, text in query.items()}, dict[str, Any]()
+    is_own = "copy" in given or "script" in given  # Then it says what mail its user wants.
     if "copy" in given:
         copy = Copy(_job_number(given["copy"]), user, view)
         draft = copy.draft
@@ -57,11 +58,14 @@ def _open(query: QueryDict, user: User, view: SiteView) -> tuple[Draft, dict[str
         values = {name[2:]: text for name, text in given.items() if name.startswith("p.")}
         template = templates.find(given["template"], user)
         draft = templates.use(template, values, given.get("dialect", ""), view)
+        if isinstance(template, Template):
+            rest = {"workdir": template.workdir, "arguments": shlex.join(template.arguments)}
+            is_own = template.owner_id == user.pk
     else:
         draft = Draft(FIRST_SCRIPT, view)
         if "after" in given and draft.dialect is SGE:  # It cannot wait for a success.
             draft.preferred = "slurm"
-    if "copy" not in given and "script" not in given:
+    if not is_own:
         mail, usual = Preferences.of(user).mail_events, draft.read().request.mail
         if mail and usual in ("", "a"):
             draft.type_in({"mail": mail})
@@ -69,7 +73,8 @@ def _open(query: QueryDict, user: User, view: SiteView) -> tuple[Draft, dict[str
         kind = "afterany" if draft.dialect is SGE else "afterok"
         draft.change({"dependencies": f"{kind}:{_job_number(given['after'])}"})
         earlier = Job.objects.filter(owner=user, id=int(given["after"])).first()
-        rest.setdefault("workdir", printable(earlier.spec.submit_dir) if earlier else "")
+        if earlier and not rest.get("workdir"):
+            rest["workdir"] = printable(earlier.spec.submit_dir)
     typed = {name: given[name] for name in _OVERRIDES if given.get(name)}
     size = draft.read().request
     if size.tasks and re.fullmatch(r"[0-9]{1,7}", typed.get("cores", "")):  # They are in all.
@@ -83,12 +88,21 @@ def _open(query: QueryDict, user: User, view: SiteView) -> tuple[Draft, dict[str
 def in_step(form: JobForm, view: SiteView) -> Draft:
     """The posted script, with the fields that have changed written into it."""
     data = form.cleaned_data
-    was = (data.get("shown") or {}).get("dialect")
+    shown = data.get("shown") or {}
+    was = shown.get("dialect")
     draft = Draft(str(form.data.get("script", "")), view, data.get("dialect", ""))
     if data.get("dialect") and was and data["dialect"] != was:
         draft.translate(data["dialect"])
-    draft.type_in(form.typed())
+    draft.type_in((_from_starter(shown, draft) if shown.get("replaced") else {}) | form.typed())
     return draft
+
+
+def _from_starter(shown: dict[str, Any], draft: Draft) -> dict[str, str]:
+    """The fields that were filled in before this script took the starter's place, and of which it
+    says nothing."""
+    blank, now = Draft(FIRST_SCRIPT, draft.view).shown(), draft.shown()
+    filled = {name: str(shown.get(name, usual)) for name, usual in blank.items()}
+    return {n: text for n, text in filled.items() if text != blank[n] and now[n] in ("", blank[n])}
 
 
 def _submission(form: JobForm, draft: Draft | None, user: User, view: SiteView) -> Submission:
@@ -136,36 +150,51 @@ def _begin(request: SignedIn, view: SiteView) -> HttpResponse:
     return _render(request, data, draft.refused, alert=alert, notes=draft.notes)
 
 
+class Posted:
+    """The composer's form as it was sent, to be submitted or saved as a template."""
+
+    def __init__(self, request: SignedIn) -> None:
+        self.request, self.form = request, JobForm(request.POST)
+        self.form.is_valid()
+        self.data: dict[str, Any] = request.POST.dict() | {"mail": request.POST.getlist("mail")}
+        self.refused = {name: str(errors[0]) for name, errors in self.form.errors.items()}
+
+    def draft(self, view: SiteView) -> Draft | None:
+        """Refuses if a field has an error. None if the fields were never in step with a script."""
+        form, draft = self.form, None
+        if form.cleaned_data.get("shown"):
+            draft = in_step(form, view)
+            self.refused |= draft.refused
+            agreed = {k: v for k, v in as_data(_shown(draft)).items() if k not in self.refused}
+            self.data |= agreed | {"script": draft.script}
+        for name, text in form.typed().items():
+            try:
+                fields.parse(name, text)
+            except ValueError as error:
+                self.refused[name] = sentence(error)
+        for name, why in self.refused.items():
+            raise Refusal(Fault.VALUE, f"{form[name].label}: {why}")
+        return draft
+
+    def show_again(self, alert: str) -> HttpResponse:
+        return _render(self.request, self.data, self.refused, alert=alert)
+
+
 @login_required
 def page(request: SignedIn) -> HttpResponse:
     view = site_view.current()
     if request.method != "POST":
         return _begin(request, view)
-    form, draft, user = JobForm(request.POST), None, request.user
-    form.is_valid()
-    asked_at = timezone.now()
-    data: dict[str, Any] = request.POST.dict() | {"mail": request.POST.getlist("mail")}
-    refused = {name: str(errors[0]) for name, errors in form.errors.items()}
+    posted, user, asked_at = Posted(request), request.user, timezone.now()
     try:
-        if form.cleaned_data.get("shown"):
-            draft = in_step(form, view)
-            refused |= draft.refused
-            agreed = {k: v for k, v in as_data(_shown(draft)).items() if k not in refused}
-            data |= agreed | {"script": draft.script}
-        for name, text in form.typed().items():
-            try:
-                fields.parse(name, text)
-            except ValueError as error:
-                refused[name] = sentence(error)
-        for name, why in refused.items():
-            raise Refusal(Fault.VALUE, f"{form[name].label}: {why}")
-        submission = _submission(form, draft, user, view)
+        submission = _submission(posted.form, posted.draft(view), user, view)
         # After Back, the same form may be changed and sent again: that is another job.
-        key = form.cleaned_data["key"] and str(sorted((data | {"csrfmiddlewaretoken": ""}).items()))
+        content = posted.data | {"csrfmiddlewaretoken": "", repeats.FORM_ID: ""}
+        key = posted.form.cleaned_data["key"] and str(sorted(content.items()))
         [job] = submit([(submission, admit(submission, user, view))], user, intake.HOST, key)
     except Refusal as refusal:
-        return _render(request, data, refused, alert=f"The job was not submitted: {refusal}")
-    if job.submitted_at < asked_at - _DOUBLE_CLICK:
+        return posted.show_again(f"The job was not submitted: {refusal}")
+    if job.submitted_at < asked_at - repeats.DOUBLE_CLICK:
         messages.info(request, "You had submitted this already. To run it again, choose Copy.")
     for warning in submission.warnings:
         messages.warning(request, warning)

@@ -12,6 +12,7 @@ from django.urls import path
 from portal.pages.for_admins import for_admins, show
 from portal.pages.requests import SignedIn
 from scheduling.form_fields import DurationField
+from scheduling.form_merging import merging
 from scheduling.models import Limit, Project, Queue, Route, Site
 from scheduling.refusals import Refusal
 from scheduling.simulation import changes, comparison, replays
@@ -30,6 +31,7 @@ def _key(kind: str, name: str, setting: str) -> str:
     return f"{kind}:{name}:{setting}"
 
 
+@merging
 class Settings(forms.Form):
     """A field that is not sent stays as it is. what-if.js sends only those that differ."""
 
@@ -131,7 +133,8 @@ def replay_page(request: SignedIn, pk: int) -> HttpResponse:
             if "stop" in request.POST:
                 replays.stop(replay)
             elif "save" in request.POST:
-                replays.save(replay)
+                for text in replays.save(replay):
+                    messages.warning(request, text)
                 messages.success(request, "The changes are saved, and in force.")
         except Refusal as refusal:
             messages.error(request, _sentence(refusal))

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -9,18 +9,22 @@ from django.contrib.admin.utils import unquote
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
-from django.db import models
+from django.db import models, transaction
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.utils.functional import cached_property
 from django.utils.text import capfirst
 
-from scheduling import audit, contradictions, units
+from scheduling import audit, units
 from scheduling.admin import keeping
 from scheduling.form_fields import DurationField, SizeField
+from scheduling.form_merging import merging, merging_rows
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.control import Result
 from scheduling.lifecycle.turn import take_turn
+from scheduling.setting_checks import Check, Contradiction
+
+ROWS_LISTED = 100  # In a question before an action: one page of a list.
 
 
 def actor_of(request: HttpRequest) -> Actor:
@@ -50,24 +54,6 @@ class SettingsForm(forms.ModelForm):  # type: ignore[type-arg]
         return name
 
 
-class Contradiction(Exception):
-    """Its arguments say what the change would have brought about."""
-
-
-def known_findings() -> set[str]:
-    return {finding.text for finding in contradictions.find()}
-
-
-def check_since(known: set[str], request: HttpRequest, rows: Sequence[models.Model]) -> None:
-    """Refuse a change to these rows that has made settings contradict each other, or warn."""
-    new = [finding for finding in contradictions.find() if finding.text not in known]
-    changed = [*rows, *map(type, rows)]
-    if texts := [f.text for f in new if any(each in f.refuses for each in changed)]:
-        raise Contradiction(*texts)
-    for finding in new[:10]:
-        messages.warning(request, finding.text)
-
-
 def ask_first(
     page: admin.ModelAdmin,  # type: ignore[type-arg]
     request: HttpRequest,
@@ -75,8 +61,9 @@ def ask_first(
     verb: str,
     consequence: str,
 ) -> HttpResponse:
-    """The action comes again with `confirmed`: the newest row that the question was about."""
-    count, shown = rows.count(), list(rows.order_by("-pk")[:20])
+    """The action comes again with `confirmed`: the rows that the question was about."""
+    keys = list(rows.values_list("pk", flat=True))
+    count, shown = len(keys), list(rows.order_by("-pk")[:ROWS_LISTED])
     names = ("action", "select_across", helpers.ACTION_CHECKBOX_NAME)
     carried = [(name, value) for name in names for value in request.POST.getlist(name)]
     context = {
@@ -86,18 +73,22 @@ def ask_first(
         "consequence": consequence,
         "rows": shown,
         "more": count - len(shown),
-        "carried": [*carried, ("confirmed", shown[0].pk if shown else 0)],
+        "carried": [*carried, ("confirmed", ",".join(map(str, keys)))],
     }
     return TemplateResponse(request, "admin/confirm_action.html", context)
 
 
 def confirmed(request: HttpRequest, rows: "models.QuerySet[Any]") -> "models.QuerySet[Any] | None":
-    newest = request.POST.get("confirmed", "")
-    return rows.filter(pk__lte=int(newest)) if newest.isdecimal() and len(newest) < 19 else None
+    """Without those that have come to match the list's filter since the question."""
+    if not (text := request.POST.get("confirmed")):
+        return None
+    keys = set(text.split(","))
+    return rows.exclude(pk__in=[k for k in rows.values_list("pk", flat=True) if str(k) not in keys])
 
 
 class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """Its history is the audit log's, and what has history is not deleted."""
+    """Its history is the audit log's, what has history is not deleted, and a form saves only what
+    its user changed."""
 
     HISTORY_SHOWN = 100
     delete_confirmation_template = "admin/kept.html"
@@ -112,6 +103,23 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
         locked = () if request.user.is_superuser else self.for_superusers
         return (*super().get_readonly_fields(request, obj), *locked)
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        """Locked while it is saved, since the loop and signing in write some of its columns."""
+        row = super().get_object(request, object_id, from_field)
+        if row and request.method == "POST" and transaction.get_connection().in_atomic_block:
+            list(self.model._base_manager.select_for_update(no_key=True).filter(pk=row.pk))
+            return super().get_object(request, object_id, from_field)
+        return row
+
+    def get_form(
+        self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
+    ) -> Any:
+        return merging(super().get_form(request, obj, change=change, **kwargs))
+
+    def get_formsets_with_inlines(self, request: HttpRequest, obj: Any = None) -> Iterator[Any]:
+        for formset, inline in super().get_formsets_with_inlines(request, obj):
+            yield merging_rows(formset), inline
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         if reasons := [reason for row in objs for reason in keeping.obstacles(row)]:
@@ -154,7 +162,7 @@ class SettingsAdmin(AuditedAdmin):
             try:
                 return super().changeform_view(request, *args, **kwargs)
             except Contradiction as found:  # All is undone. Show the form again, with the reasons.
-                vars(request)["contradictions"] = list(found.args)
+                vars(request)["contradictions"] = found.reasons
                 return super().changeform_view(request, *args, **kwargs)
 
     def get_form(
@@ -170,12 +178,13 @@ class SettingsAdmin(AuditedAdmin):
         return form
 
     def save_form(self, request: HttpRequest, form: Any, change: bool) -> Any:
-        vars(request)["known_findings"] = known_findings()
+        vars(request)["check"] = Check()
         return super().save_form(request, form, change)
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         super().save_related(request, form, formsets, change)
-        check_since(vars(request)["known_findings"], request, [form.instance])
+        for text in vars(request)["check"].finish():
+            messages.warning(request, text)
 
     def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         with take_turn() if request.method == "POST" else nullcontext():

@@ -12,8 +12,9 @@ from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 
 from scheduling import site_view, user_rules
-from scheduling.admin.base import AuditedAdmin, Contradiction, Rows, SettingsAdmin
+from scheduling.admin.base import AuditedAdmin, Rows, SettingsAdmin
 from scheduling.models import Allocation, Membership, Profile, Project, Token
+from scheduling.setting_checks import Contradiction
 
 
 class ProfileInline(admin.StackedInline):  # type: ignore[type-arg]

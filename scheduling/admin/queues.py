@@ -4,15 +4,15 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
-from django.db import transaction
 from django.db.models import Count, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest
 from django.utils.html import format_html
 
 from scheduling import audit, site_view, units
-from scheduling.admin.base import Contradiction, Rows, SettingsAdmin, check_since, known_findings
+from scheduling.admin.base import Rows, SettingsAdmin
 from scheduling.dialects import hostlist
 from scheduling.models import Job, Queue, Route
+from scheduling.setting_checks import Contradiction, checked_change
 
 
 class RouteSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
@@ -121,13 +121,13 @@ class QueueAdmin(SettingsAdmin):
         self._change(request, queues, "stopped", started=False)
 
     def _change(self, request: HttpRequest, queues: QuerySet[Queue], done: str, **to: bool) -> None:
-        known, chosen = known_findings(), list(queues)
         try:
-            with transaction.atomic():
-                count = audit.update(Queue.objects.filter(pk__in=[q.pk for q in chosen]), **to)
-                check_since(known, request, chosen)
+            with checked_change() as warnings:
+                count = audit.update(Queue.objects.filter(pk__in=[q.pk for q in queues]), **to)
         except Contradiction as found:
-            messages.error(request, f"Nothing was {done}. {' '.join(found.args)}")
+            messages.error(request, f"Nothing was {done}. {found}.")
         else:
             site_view.announce_change()
+            for text in warnings:
+                messages.warning(request, text)
             messages.success(request, f"{units.counted(count, 'queue')} {done}.")

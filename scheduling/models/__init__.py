@@ -9,6 +9,7 @@ from scheduling.models.policy import Limit, Reservation
 from scheduling.models.projects import Allocation, Membership, Project
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
 from scheduling.models.requests import AllocationNotice, AllocationRequest
+from scheduling.models.sent_forms import SentForm
 from scheduling.models.site import Resource, Site, Turn
 from scheduling.models.templates import Template
 
@@ -41,6 +42,7 @@ __all__ = [
     "Resource",
     "Route",
     "Samples",
+    "SentForm",
     "Site",
     "Tally",
     "TallyMark",

@@ -1,3 +1,5 @@
+import re
+
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
@@ -9,6 +11,10 @@ from scheduling.models.projects import Project
 from scheduling.refusals import Refusal
 
 
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and not re.search(r"[\0\ud800-\udfff]", value)
+
+
 class Template(models.Model):
     """A script to start from. It is its owner's alone, unless it is shared."""
 
@@ -18,6 +24,12 @@ class Template(models.Model):
     name = models.CharField(max_length=100)
     description = models.CharField(max_length=300, blank=True)
     script = models.TextField()
+    workdir = models.CharField(
+        "directory", max_length=4000, blank=True, default="", help_text="Empty: the user's home."
+    )
+    arguments = models.JSONField(
+        default=list, blank=True, help_text="A list: its $1, $2 and so on."
+    )
     parameters = models.JSONField(
         default=list, blank=True, help_text="A list; each has a name, a default and a label."
     )
@@ -38,7 +50,9 @@ class Template(models.Model):
         return self.name
 
     def clean(self) -> None:
-        self.parameters = self.parameters or []
+        self.parameters, self.arguments = self.parameters or [], self.arguments or []
+        if not isinstance(self.arguments, list) or not all(map(_is_text, self.arguments)):
+            raise ValidationError({"arguments": "Give a list of texts."})
         try:
             self.script = self.script and script.clean(self.script)
             parameters.check(self.parameters, self.script)

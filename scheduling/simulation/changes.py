@@ -5,12 +5,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ValidationError
+from django.db import transaction
 from django.db.models import Model
 
 from scheduling import units
+from scheduling.lifecycle.turn import take_turn
 from scheduling.models import Limit, Project, Queue, Site
 from scheduling.planner.cluster import BOUNDLESS, LimitRule
 from scheduling.refusals import Fault, Refusal, excerpt, printable
+from scheduling.setting_checks import checked_change
 from scheduling.simulation import history
 
 _CAPS = {"cores": "cap on cores", "running_jobs": "cap on running jobs"}
@@ -107,7 +110,12 @@ def edit(wanted: Iterable[Change]) -> dict[Model | str, tuple[Model, list[Change
 
 
 def checked(wanted: Iterable[Change]) -> list[Change]:
-    return [change for _, made in edit(wanted).values() for change in made]
+    """With their old values. They are saved and undone, since saving has checks of its own."""
+    with take_turn():
+        changes = [change for _, made in edit(wanted).values() for change in made]
+        save(changes)
+        transaction.set_rollback(True)
+    return changes
 
 
 def setting_with(changes: Iterable[Change]) -> history.Setting:
@@ -135,14 +143,16 @@ def setting_with(changes: Iterable[Change]) -> history.Setting:
     return found
 
 
-def save(changes: list[Change]) -> None:
-    """Call with the turn. A limit that is left with no cap is deleted."""
+def save(changes: list[Change]) -> list[str]:
+    """Call with the turn. A limit that is left with no cap is deleted. Returns any warnings."""
     rows = edit(changes).values()
     for change in (change for _, made in rows for change in made if change not in changes):
         message = f"{change.subject}: its {change.label} became {change.texts[0]} after the replay"
         raise Refusal(Fault.STATE, f"{message}; replay again")
-    for row, _ in rows:
-        if not _is_empty(row):
-            row.save()
-        else:
-            row.delete()
+    with checked_change() as warnings:
+        for row, _ in rows:
+            if not _is_empty(row):
+                row.save()
+            else:
+                row.delete()
+    return warnings

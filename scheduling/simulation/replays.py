@@ -72,12 +72,13 @@ def stop(replay: Replay) -> None:
         raise Refusal(Fault.STATE, "the replay is not running")
 
 
-def save(replay: Replay) -> None:
+def save(replay: Replay) -> list[str]:
+    """Returns any warnings."""
     with take_turn():
         unsaved = Replay.objects.filter(pk=replay.pk, state="done", saved_at=None)
         if not unsaved.update(saved_at=timezone.now()):
             raise Refusal(Fault.STATE, "the replay is not done, or its changes are saved already")
-        changes.save(changes_of(replay))
+        return changes.save(changes_of(replay))
 
 
 def _watch(pk: int) -> None:

@@ -67,6 +67,7 @@
   function take(answer) {
     if (answer.fields) {
       const shown = JSON.parse(byId("id_shown").value || "{}");
+      delete shown.replaced;
       setScript(answer.script);
       for (const [name, value] of Object.entries(answer.fields)) {
         const [control] = controls(name);
@@ -91,7 +92,9 @@
     const asked = edits;
     isAsking = true;
     try {
-      const response = await fetch(form.dataset.check, { method: "POST", body: new FormData(form) });
+      const body = new FormData(form);
+      body.delete("form_id"); // A check changes nothing, so the server need not note it.
+      const response = await fetch(form.dataset.check, { method: "POST", body });
       const answer = await response.json();
       if (asked === edits) take(answer); // An answer about older text is of no use.
     } catch {
@@ -113,14 +116,22 @@
     checkSoon();
   }
 
+  // What the fields had written into the starter is written into its successor, unless that says otherwise.
+  function carryFieldsOver() {
+    const shown = JSON.parse(byId("id_shown").value || "{}");
+    byId("id_shown").value = JSON.stringify({ ...shown, replaced: true });
+  }
+
   async function open(file) {
     if (!file) return;
     if (file.size > MAX_BYTES) return showNotes([`${file.name} was not opened: a script may be 4 MB at most.`]);
+    const wasStarter = starter.isUntouched();
     try {
       script.value = new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer());
     } catch {
       return showNotes([`${file.name} was not opened: it is not text in the UTF-8 encoding.`]);
     }
+    if (wasStarter) carryFieldsOver();
     showNotes([]);
     script.dispatchEvent(new Event("input", { bubbles: true }));
   }
@@ -136,6 +147,7 @@
     else if (event.target.matches("input:not([type=file])")) event.preventDefault();
   });
   byId("upload").addEventListener("change", ({ target }) => open(target.files[0]).then(() => (target.value = "")));
+  script.addEventListener("starterreplaced", carryFieldsOver);
   script.addEventListener("drop", (event) => {
     if (!event.dataTransfer.files.length) return;
     event.preventDefault();

@@ -1,18 +1,19 @@
 // Keeps what is typed into a form that has `data-draft`, whose value is the user's name.
 //
-// It is stored with the tab's history entry, so it is there again after Back or a reload. And the
+// It is stored with the tab's history entry, so it is there again after Back or a reload. So are
+// the hidden fields, by which the server knows a form that is stale or is sent again. And the
 // form is sent only once Fairway has said that it is there and that the user is still signed in.
 
 (() => {
   const PAUSE_MS = 500; // Browsers limit how often history may be written.
   const form = document.querySelector("[data-draft]");
-  const controls = [...form.elements].filter(({ name }) => name && !["csrfmiddlewaretoken", "key"].includes(name));
+  const controls = [...form.elements].filter(({ name }) => name && name !== "csrfmiddlewaretoken");
   const label = ({ name, type, value }) => (type === "checkbox" ? `${name}=${value}` : name);
   let [timer, isAsking, maySend] = [0, false, false];
 
   function keep() {
     const typed = controls.map((control) => [label(control), control.type === "checkbox" ? control.checked : control.value]);
-    history.replaceState({ user: form.dataset.draft, typed: new Map(typed) }, "");
+    history.replaceState({ ...history.state, user: form.dataset.draft, typed: new Map(typed) }, "");
   }
 
   function restore(typed) {

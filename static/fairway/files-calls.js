@@ -36,10 +36,13 @@ function explanation({ response, responseURL, status }) {
 
 let refreshes = 0;
 
-// Take one element anew from the server, so that uploads and typed text stay.
+// Take one element anew from the server, so that uploads, ticks and typed text stay.
 export async function refresh(id) {
   const turn = ++refreshes;
   const html = await fetch(location.href).then((answer) => answer.text(), () => "");
   const fresh = new DOMParser().parseFromString(html, "text/html").getElementById(id);
-  if (fresh && turn === refreshes) document.getElementById(id).replaceWith(fresh);
+  if (!fresh || turn !== refreshes) return;
+  const putTicksBack = formState.holdTicks();
+  document.getElementById(id).replaceWith(fresh);
+  putTicksBack();
 }

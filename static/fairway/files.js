@@ -42,6 +42,12 @@ function ask(id, what, action) {
   return form.elements;
 }
 
+// One name is in the dialog's title.
+function list(id, paths) {
+  const items = paths.map((path) => Object.assign(document.createElement("li"), { textContent: nameOf(path) }));
+  document.querySelector(`#${id} [data-names]`).replaceChildren(...(items.length > 1 ? items : []));
+}
+
 function chosen(button) {
   const holder = button.closest("tr, header");
   const rows = holder ? [holder] : document.querySelectorAll("tbody tr:has(:checked)");
@@ -70,6 +76,7 @@ const actions = {
   move(button) {
     const paths = chosen(button);
     const slash = paths.length > 1 ? "/" : ""; // Several can only go into a directory.
+    list("move", paths);
     const { to } = ask("move", called(paths), async ({ to }) => {
       for (; paths.length; paths.shift()) {
         const { path } = await move(paths[0], to.value + slash);
@@ -81,6 +88,7 @@ const actions = {
   },
   delete(button) {
     const paths = chosen(button);
+    list("delete", paths);
     ask("delete", called(paths), async () => {
       for (; paths.length; paths.shift()) await call("DELETE", "", { path: paths[0], recursive: true });
       if (!isDirectory) visit(`${page.dataset.path}/..`);

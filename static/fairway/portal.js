@@ -23,6 +23,11 @@ document.addEventListener("htmx:afterRequest", (event) => {
   if (isPolling(event.detail.elt)) document.getElementById("offline").hidden = status > 0 && status < 500;
 });
 
+// A job may be ticked while a refresh is on its way.
+let putTicksBack = () => {};
+document.addEventListener("htmx:beforeSwap", () => (putTicksBack = formState.holdTicks()));
+document.addEventListener("htmx:afterSwap", () => putTicksBack());
+
 // Signing in again, as in another tab, changes the cookie that a form's token must match.
 document.addEventListener("formdata", ({ formData }) => {
   const token = document.cookie.match(/(?:^|; )csrftoken=(\w+)/)?.[1];
@@ -30,7 +35,9 @@ document.addEventListener("formdata", ({ formData }) => {
 });
 
 document.addEventListener("click", (event) => {
-  const question = event.target.closest("[data-confirm]")?.dataset.confirm;
+  const button = event.target.closest("[data-confirm]");
+  const ticked = button?.form?.querySelectorAll("[data-title]:checked") ?? [];
+  const question = button && [button.dataset.confirm, ...[...ticked].map(({ dataset }) => dataset.title)].join("\n");
   if (event.target.closest("[data-prints]")) print();
   if (question && !confirm(question)) event.preventDefault();
 });

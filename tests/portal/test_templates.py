@@ -3,11 +3,13 @@
 import subprocess
 
 import pytest
+from django.contrib.auth.models import User
 
 from portal.composer.built_in import BUILT_IN
 from scheduling.dialects import DIALECTS, parameters
-from scheduling.models import Project, Template
+from scheduling.models import Job, Preferences, Project, Template
 from tests.portal.test_composer import api, opened
+from tests.support.forms import form_with
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -84,3 +86,96 @@ def test_the_composers_script_is_offered_as_a_template(as_):
     data = opened(client, "after=3") | {"name": "tide"}
     script = client.post("/templates/new/", data).context["form"]["script"].value()
     assert "-N tide" in script and "afterok" not in script
+
+
+def test_a_saved_job_is_the_same_job_when_the_template_is_used(as_):
+    def job_of(form):
+        job = Job.objects.get(pk=form.send().url.split("/")[-2])
+        return job.spec, job.payload.script, job.payload.launch["arguments"]
+
+    client = as_("owner")
+    Preferences.objects.create(user=User.objects.get(username="owner"), mail_events="be")
+    composer = form_with(client.get("/jobs/new/"), "script")
+    composer.data |= {"workdir": "/data/a b", "arguments": "'x y' '' ' z'", "name": "tide"}
+    composer.data |= {"cores": "2", "memory": "1GB", "mail": ["a"]}
+    wanted = job_of(composer)
+    composer.action = "/templates/new/"
+    refused = composer.send(memory="lots", arguments="'open")
+    assert "The template was not made: Arguments" in refused.text
+    assert set(refused.context["form"].errors) == {"memory", "arguments"}
+    assert form_with(refused, "script").data["workdir"] == ["/data/a b"]
+    address = form_with(composer.send(), "script").send().url
+    assert (
+        job_of(form_with(client.get(f"/jobs/new/?template={address.split('/')[2]}"), "script"))
+        == wanted
+    )
+
+    stored = api(client, address[1:], method="get").json()
+    made = api(client, "templates/", stored).json()
+    filled = api(client, f"templates/{made['id']}/script/", {}).json()
+    body = {name: filled[name] for name in ("script", "workdir", "arguments")}
+    job = Job.objects.get(pk=api(client, "jobs/", body).json()["id"])
+    assert (job.spec, job.payload.script, job.payload.launch["arguments"]) == wanted
+
+
+ASSIGNMENTS = [
+    "A=old",
+    "export A=old B=1",
+    'export "A=old"',
+    "declare -x A='old one'",
+    'readonly A="$HOME/old.csv"  # it\'s the input',
+    "typeset A=$(echo old | tr ')' x)",
+    "B=1; A=`echo old`; B=2",
+    "true && A=${1:-old}",
+    "A=${A:-old}",
+    "if true; then A=old; fi",
+    "if false; then\n  A=old\nfi",
+    "case x in x) A=old ;; esac",
+    "f() { A=old; }; f",
+    "function f { A=old; }; f",
+    "A='old\nA=older'",
+    "export \\\n  A=old\\ one",
+    "2>/dev/null A=old",
+    "A=$'o\\'ld'",
+    'B=$(A=old; printf %s "$A"); A=$A; [ "$B" = "$A" ]',
+]
+
+
+@pytest.mark.parametrize("assignment", ASSIGNMENTS)
+def test_a_parameter_has_its_value_wherever_the_script_assigns_it(assignment):
+    known = parameters.from_lines("A=default")
+    for before in ("", "set -e\n", "cat >/dev/null <<-'E'\n\tit's\n\tE\n: $((1 << 2)) \"#\" # '\n"):
+        for value in ("new.csv", 'it\'s $A; "x"', ""):
+            script = f'#!/bin/bash\n{before}{assignment}\nprintf %s "$A"\n'
+            for given in ("earlier", value):  # A filled script may be saved as a template again.
+                script = parameters.fill(script, known, {"A": given})
+            assert subprocess.check_output(["bash", "-c", script], text=True) == value, script
+
+
+def test_text_and_assignments_that_build_on_the_value_stay():
+    body = 'set -u\nA="$A.gz"\nAB=1\necho A=1 "\nA=2" "$A"\ncat <<E\nA=3\nE\n# A=4\n'
+    assert parameters.fill(body, parameters.from_lines("A=x"), {}) == f"A=x\n{body}"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "#!/bin/tcsh\nset A = old",
+        "#!/usr/bin/env python3\nA = 'old'",
+        "#!/bin/sh\n#PBS -N a -S /bin/csh\nset A = old",
+        "#$ -S /usr/bin/perl\n$A = 1",
+        "setenv A old",
+        "set A = old",
+        "for A in a b; do :; done",
+        "read -r A < list",
+        "A=(a b)",
+        "eval 'A=old'",
+        "((A = 3))",
+    ],
+)
+def test_a_script_in_which_a_parameter_could_not_keep_its_value_is_refused(script):
+    known = parameters.from_lines("A=new")
+    with pytest.raises(ValueError, match=r"sh or bash|line 1 of the script sets A"):
+        parameters.check(known, script)
+    with pytest.raises(ValueError, match=r"sh or bash|line 1 of the script sets A"):
+        parameters.fill(script, known, {})

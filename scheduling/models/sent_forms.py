@@ -1,0 +1,31 @@
+from datetime import timedelta
+
+from django.db import models
+from django.utils import timezone
+
+
+class SentForm(models.Model):
+    """A form that is being handled or has acted, so that a repeat of it does not act again.
+
+    The encrypted columns open only with the form's id, which the browser has and Fairway has not.
+    """
+
+    LIFETIME = timedelta(days=90)
+    ANSWER_LIFETIME = timedelta(hours=1)
+
+    digest = models.CharField(max_length=64, unique=True, help_text="Of user, id and content.")
+    form_digest = models.CharField(max_length=64, db_index=True, help_text="Of user and id.")
+    sent_at = models.DateTimeField(default=timezone.now, db_index=True)
+    location = models.TextField(null=True, help_text="Of the result. Null until there is one.")  # noqa: DJ001
+    answer = models.TextField(blank=True, help_text="Encrypted: the messages, and any page.")
+    content = models.TextField(blank=True, help_text="Encrypted: the values of an edit.")
+
+    def __str__(self) -> str:
+        return f"form sent at {self.sent_at}"
+
+    @classmethod
+    def prune(cls) -> None:
+        now = timezone.now()
+        cls.objects.filter(sent_at__lt=now - cls.LIFETIME).delete()
+        answered = cls.objects.filter(sent_at__lt=now - cls.ANSWER_LIFETIME).exclude(answer="")
+        answered.update(answer="")
