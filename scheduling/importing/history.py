@@ -134,7 +134,7 @@ class History:
         self.wall += run.seconds
         self.cpu += run.cpu_seconds
         self.counts["parts" if run.is_part else "runs" if run.started else "unstarted"] += 1
-        self.doubts.update([run.doubt] * bool(run.doubt))
+        self.doubts.update(run.doubts if run.started else ())
         if not run.is_part:
             self.counts["jobs"] += self._is_first(met, f"{run.original_id} {run.user}")
             day = datetime.fromtimestamp(run.started or run.ended, timezone.get_default_timezone())

@@ -5,9 +5,10 @@ An E record is a job's last run, and an R record an earlier one.
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from zoneinfo import ZoneInfo
 
-from scheduling.importing import runs
+from scheduling.importing import gpus, runs
 from scheduling.importing.runs import Found, Run, whole
 from scheduling.indices import IndexSet
 from scheduling.refusals import excerpt
@@ -53,7 +54,6 @@ def _run(line: str) -> Run | str:
         project=project.removeprefix("_pbs_project_default") or facts.get("account", ""),
         queue=facts.get("queue", ""),
         eligible=whole(facts.get("etime", "0"), "etime") or None,
-        mem_bytes=runs.size(facts.get("Resource_List.mem", "")),
         walltime_seconds=runs.limit(facts.get("Resource_List.walltime", "")),
         cpu_seconds=runs.duration(facts.get("resources_used.cput", "0"), "cput"),
         peak_mem_bytes=runs.size(facts.get("resources_used.mem", "")),
@@ -82,24 +82,43 @@ def _slots(text: str) -> int:
         raise ValueError(f"exec_host has {excerpt(text)} for a host's cores") from None
 
 
+def _chunks(text: str) -> Iterator[tuple[str, str]]:
+    """The resources of `select` or `nodes`, each count multiplied by that of its chunks."""
+    for chunk in filter(None, text.partition("#")[0].split("+")):
+        first = chunk.partition(":")[0]
+        copies = int(first) if re.fullmatch(r"[0-9]{1,9}", first) else 1
+        for name, equals, value in (part.partition("=") for part in chunk.split(":")):
+            if re.fullmatch(r"[0-9]{1,9}", value):
+                yield name, str(copies * int(value))
+            elif equals or name != first:  # A bare word is a property of Torque's nodes.
+                yield name, value or "property"
+
+
 def _size(run: Run, facts: dict[str, str]) -> None:
-    def granted(name: str) -> int:
-        counts = re.findall(rf":{name}=([^:+)]*)", facts.get("exec_vnode", ""))
-        return sum(whole(count, f"{name} in exec_vnode") for count in counts)
-
-    def asked(name: str) -> int:
-        return whole(facts.get(f"Resource_List.{name}", "0"), f"Resource_List.{name}")
-
+    """What was held outranks what was asked for."""
+    held = re.findall(r":([\w.-]+)=([^:+)]*)", facts.get("exec_vnode", ""))
+    prefix = "resource_list."
+    asked = {k[len(prefix) :].lower(): v for k, v in facts.items() if k.lower().startswith(prefix)}
     places = [part.partition("/") for part in facts.get("exec_host", "").split("+") if part]
     run.hosts = list(dict.fromkeys(host for host, _, _ in places))
     slots = sum(_slots(cores) for _, _, cores in places)
-    run.ncpus = granted("ncpus") or max(slots, asked("ncpus"), 1)
-    named = len([gpu for gpu in facts.get("exec_gpus", "").split("+") if gpu])
-    nodes = re.findall(
-        r"(?:^|\+)(\d*)[^+]*?:gpus=(\d{1,9})", facts.get("Resource_List.nodes", ""), re.A
-    )
-    by_node = sum(int(count or 1) * int(gpus) for count, gpus in nodes)
-    run.ngpus = granted("ngpus") or asked("ngpus") or by_node or named
+    wanted = whole(asked.get("ncpus", "0"), "Resource_List.ncpus")
+    # A host that is named once, with no count, may stand for any number of cores.
+    is_counted = len(places) > len(run.hosts) or any(re.search("[*,-]", p[2]) for p in places)
+    cores = sum(whole(count, "ncpus in exec_vnode") for name, count in held if name == "ncpus")
+    run.ncpus = cores or max(slots, 0 if is_counted else wanted, 1)
+    memory = sum(runs.size(value) for name, value in held if name == "mem")
+    run.mem_bytes = memory or runs.size(asked.get("mem", ""))
+
+    devices = facts.get("exec_gpus", "").split("+")
+    named = sum(_slots(device.partition("/")[2]) for device in devices if device)
+    in_chunks = [
+        [*_chunks(asked.get(key, ""))] for key in ("select", "nodes", "neednodes", "nodect")
+    ]
+    generic = re.findall(r"([A-Za-z_]\w*)(?:[:=+]([0-9]+))?", asked.get("gres", ""))
+    requests = [[*asked.items()], *in_chunks, [(name, count or "1") for name, count in generic]]
+    run.ngpus = gpus.count(held) or named or next(filter(None, map(gpus.count, requests)), 0)
+    run.doubts += gpus.doubts(chain(held, *requests), run.ngpus)
 
 
 def _conclude(run: Run, kind: str, facts: dict[str, str]) -> None:

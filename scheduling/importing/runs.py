@@ -48,7 +48,7 @@ class Run:
     sums: list[float] | None = None  # See ImportedRecord.
     is_part: bool = False  # Of a parallel job, whose own record has the charge.
     marks: tuple[object, ...] = ()  # Each tells it from the other records of its task.
-    doubt: str = ""
+    doubts: list[str] = field(default_factory=list)  # The report counts the runs that have each.
 
     def checked(self) -> "Run":
         if not self.user:

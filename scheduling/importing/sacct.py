@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from scheduling import units
 from scheduling.dialects import hostlist
-from scheduling.importing import runs
+from scheduling.importing import gpus, runs
 from scheduling.importing.runs import Found, Run, whole
 from scheduling.importing.sources import FileError
 from scheduling.indices import IndexSet
@@ -44,6 +44,7 @@ _SHAPES = {
     "exitcode": re.compile(r"(\d+:\d+)?"),
     "alloctres": re.compile(r"(.+=.+)?"),
 }
+_GPU_HASH = "7696487"
 _MOST_READINGS = 20_000
 Row = dict[str, str]
 
@@ -138,14 +139,46 @@ def _moments(text: str, what: str, zone: ZoneInfo) -> list[float]:
 
 
 def _resources(text: str) -> dict[str, str]:
-    return dict(part.partition("=")[::2] for part in text.split(","))
+    return dict(part.strip().lower().partition("=")[::2] for part in text.split(",") if part)
+
+
+def _generic_resources(text: str) -> dict[str, str]:
+    """AllocGRES and ReqGRES, which Slurm had before 20.11, in the form of TRES."""
+    found: dict[str, str] = {}
+    for part in re.sub(r"\(.*?\)", "", text.lower()).split(","):
+        part = re.sub(r"\A(per_\w+:)?(gres[:/])?", "", part.strip())
+        name, _, number = part.replace("=", ":").rpartition(":")
+        name, number = (name, number) if name and number.isdecimal() else (part, "1")
+        if name:  # Some releases write a hash in the place of "gpu".
+            found[f"gres/{'gpu' if name == _GPU_HASH else name}"] = number
+    return found
 
 
 def _gpus(granted: dict[str, str]) -> int:
     """A count by type repeats a part of the whole count, if that is there."""
     if "gres/gpu" in granted:
         return whole(granted["gres/gpu"], "gres/gpu")
-    return sum(whole(count, name) for name, count in granted.items() if name[:9] == "gres/gpu:")
+    by_type = sum(whole(count, name) for name, count in granted.items() if name[:9] == "gres/gpu:")
+    return by_type or gpus.count((n.removeprefix("gres/"), v) for n, v in granted.items())
+
+
+def _size(run: Run, row: Row) -> None:
+    """What was held outranks what was asked for."""
+    held, asked = _resources(row.get("alloctres", "")), _resources(row.get("reqtres", ""))
+    cores = held.get("cpu") or row.get("alloccpus") or row.get("ncpus") or asked.get("cpu") or "0"
+    run.ncpus = whole(cores, "the number of cores")
+    run.mem_bytes = runs.size(held.get("mem") or asked.get("mem", ""), bare=units.MB)
+    held_generic = _generic_resources(row.get("allocgres", ""))
+    asked_generic = _generic_resources(row.get("reqgres", ""))
+    # A site that does not track GPUs as TRES has them only in the older columns.
+    run.ngpus = _gpus(held) or _gpus(held_generic) or (0 if held else _gpus(asked))
+    if not run.ngpus and "allocgres" not in row:
+        is_for_job = row.get("reqgres", "").lower().startswith("per_job")
+        nodes = held.get("node") or row.get("allocnodes") or row.get("nnodes") or ""
+        count = int(nodes) if nodes.isdecimal() else len(_hosts(row.get("nodelist", ""))) or 1
+        run.ngpus = _gpus(asked_generic) * (1 if is_for_job else count)
+    every = (*held.items(), *asked.items(), *held_generic.items(), *asked_generic.items())
+    run.doubts += gpus.doubts(every, run.ngpus)
 
 
 def _run(row: Row, job: re.Match[str], zone: ZoneInfo) -> Run | str:
@@ -156,13 +189,10 @@ def _run(row: Row, job: re.Match[str], zone: ZoneInfo) -> Run | str:
         raise ValueError(f"State is {excerpt(state) or 'empty'}, not that of a finished job")
     if "..." in (tasks := (job[2] or job[3] or "").partition("%")[0]):
         raise ValueError("its list of tasks is cut short; export with SLURM_BITSTR_LEN=0")
-    granted = _resources(row.get("alloctres") or row.get("reqtres", ""))
-    cores = granted.get("cpu") or row.get("alloccpus") or row.get("ncpus") or "0"
     run = Run(job[1], IndexSet.parse(tasks) or None, row["user"], 0, None, ends[0])
     run.name, run.project = row.get("jobname", ""), row.get("account", "")
     run.queue, run.cause = row.get("partition", "").partition(",")[0], _CAUSES[state]
-    run.ncpus, run.ngpus = whole(cores, "the number of cores"), _gpus(granted)
-    run.mem_bytes = runs.size(granted.get("mem", ""), bare=units.MB)
+    _size(run, row)
     run.walltime_seconds = runs.limit(row.get("timelimit") or row.get("timelimitraw", ""), bare=60)
     run.cpu_seconds = runs.duration(row.get("totalcpu") or "0", "TotalCPU")
     if fraction := re.search(r"\.\d+\Z", row.get("totalcpu", "")):
@@ -210,9 +240,9 @@ def _time(run: Run, row: Row, starts: list[float], ends: list[float], zone: Zone
             why = "so its length is unclear; export ElapsedRaw too"
             raise ValueError(f"it starts or ends in an hour that clocks in {zone} repeat, {why}")
         if others and misfit(*others[0]) == misfit(*best):
-            run.doubt = "Runs in an hour that the clocks repeat, put in the first of the two"
+            run.doubts += ["Runs in an hour that the clocks repeat, put in the first of the two"]
         elif run.seconds - (best[1] - best[0]) > 60:
-            run.doubt = f"Runs that are longer than their times in {zone} allow"
+            run.doubts += [f"Runs that are longer than their times in {zone} allow"]
     run.submitted = submits[0]
     eligible = _moments(row.get("eligible", ""), "Eligible", zone)
     run.eligible = eligible[0] if eligible and eligible[0] <= (run.started or 0) else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from zoneinfo import ZoneInfo
 
 from scheduling import units
-from scheduling.importing import runs
+from scheduling.importing import gpus, runs
 from scheduling.importing.runs import Found, Run, whole
 from scheduling.indices import IndexSet
 from scheduling.refusals import excerpt
@@ -51,8 +51,7 @@ def _run(line: str) -> Run | str:
     places = {"ru_wallclock": 13, "ru_utime": 14, "ru_stime": 15, "cpu": 36, "mem": 37, "io": 38}
     sums = [*(_amount(fields[n], what) for what, n in places.items()), float(iow)]
     index = 0 if fields[35] == "-1" else whole(fields[35], "task_number")
-    asked = dict(re.findall(r"[ ,](\w+)=([^ ,]+)", category))
-    gpus = next((asked[name] for name in ("gpu", "gpus", "ngpus") if name in asked), "")
+    asked = dict(re.findall(r"[ ,]([\w.-]+)=([^ ,]+)", category))
     slots = whole(fields[34], "slots")
     run = Run(
         original_id=str(whole(fields[5], "job_number")),
@@ -67,7 +66,7 @@ def _run(line: str) -> Run | str:
         queue=_named(fields[0]),
         seconds=sums[0] if started else 0,
         ncpus=max(slots, 1),
-        ngpus=int(gpus) if gpus.isdecimal() else 0,
+        ngpus=gpus.count(asked.items()),
         mem_bytes=runs.size(asked.get("h_vmem", "")) * slots,
         walltime_seconds=runs.limit(asked.get("h_rt", "")),
         hosts=[fields[1]] if _named(fields[1]) else [],
@@ -79,6 +78,9 @@ def _run(line: str) -> Run | str:
         is_part=bool(_named(pe_task)),
         marks=(":".join((fields[1], *fields[8:12], pe_task)),),
     )
+    run.doubts += [] if run.is_part else gpus.doubts(asked.items(), run.ngpus)
+    if run.ngpus and slots > 1 and not run.is_part:
+        run.doubts += ["Parallel runs whose GPUs are taken as the job's, and not as each slot's"]
     _conclude(run, whole(fields[11], "failed"), runs.status(fields[12], "exit_status"))
     return run.checked()
 

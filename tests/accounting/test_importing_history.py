@@ -238,6 +238,65 @@ def test_pbs_and_torque_history(load):
     assert (job(1).name, job(1).state, job(1).node_count) == ("a;b", "completed", 2)
 
 
+def by_sacct(**cells):
+    cells = {"JobID": 1, "User": "owner", "Start": T, "End": T + 1, "State": "COMPLETED"} | cells
+    return "sacct", ["|".join(cells), "|".join(map(str, cells.values()))]
+
+
+def by_pbs(facts):
+    return "pbs", [
+        pbs("E", "1.srv", 0, 1, f"Exit_status=0 {facts}".replace("R.", "Resource_List."))
+    ]
+
+
+def by_sge(request):
+    return "sge", [sge(1, 1, 1).replace("h_rt=0:10:0", request)]
+
+
+@pytest.mark.parametrize(
+    ("record", "cores", "gpus", "noted"),
+    [
+        (by_sacct(AllocCPUS=36, ReqTRES="cpu=1,gres/gpu=2"), 36, 2, ""),
+        (by_sacct(NCPUS=36, AllocTRES="", ReqTRES="cpu=1"), 36, 0, ""),
+        (by_sacct(AllocTRES="cpu=8,gres/gpu=4", ReqTRES="cpu=1,gres/gpu=1"), 8, 4, ""),
+        (by_sacct(AllocTRES="cpu=8,gres/gpu:a100=1,gres/gpu:v100=2,gres/gpumem=9"), 8, 3, ""),
+        (by_sacct(AllocCPUS=2, AllocGRES="gpu:a100:4", ReqTRES="gres/gpu=1"), 2, 4, ""),
+        (by_sacct(AllocTRES="cpu=2", AllocGRES="7696487:2"), 2, 2, ""),
+        (by_sacct(AllocCPUS=2, ReqGRES="gpu:2", NodeList="n[1-3]"), 2, 6, ""),
+        (by_sacct(AllocTRES="cpu=2", ReqTRES="gres/gpu=1"), 2, 0, "gres/gpu"),
+        (by_sacct(AllocTRES="cpu=2,gres/shard=4"), 2, 0, "gres/shard"),
+        (by_pbs("R.gpu=2"), 1, 2, ""),
+        (by_pbs("R.GPUs=2 R.gpu_mem=16000 R.gpu_type=a100"), 1, 2, ""),
+        (by_pbs("R.select=2:ncpus=4:ngpus=2+ngpus=1 R.ncpus=9"), 9, 5, ""),
+        (by_pbs("R.nodect=2:ppn=32:gpu=2"), 1, 4, ""),
+        (by_pbs("R.nodes=12a:gpus=2:shared+2:gpus=1"), 1, 4, ""),
+        (by_pbs("R.gres=gpu:3"), 1, 3, ""),
+        (by_pbs("R.nodes=1:gpus=1 exec_gpus=a-gpu/0-2+b-gpu/0"), 1, 4, ""),
+        (by_pbs("R.ngpus=1 exec_vnode=(a:ncpus=2:gpu=2)+(b:ncpus=2:gpu=2)"), 4, 4, ""),
+        (by_pbs("R.ncpus=8 exec_host=a/0*4"), 4, 0, ""),
+        (by_pbs("R.ncpus=8 exec_host=a/0 R.ngpus=0"), 8, 0, ""),
+        (by_pbs("R.nodes=2:ppn=1:gpu"), 1, 0, "gpu"),
+        (by_pbs("R.a100=2"), 1, 0, "a100"),
+        (by_sge("GPU=2,gpu_arch=volta"), 1, 2, ""),
+        (by_sge("gpu=true"), 1, 1, ""),
+        (by_sge("gpu_card=2.000000"), 1, 2, ""),
+        (by_sge("gpu=0.5"), 1, 0, "gpu"),
+        (by_sge("gpu-a100=2"), 1, 0, "gpu-a100"),
+    ],
+)
+def test_what_was_held_is_charged_and_no_gpu_is_lost_in_silence(load, record, cores, gpus, noted):
+    report = load(*record)
+    assert (report.bad, charged()) == ([], (cores, gpus))
+    note = f"Runs with {noted}, which is not counted as GPUs: 1"
+    assert report.sections.get("Check", []) == [note] * bool(noted)
+
+
+def test_the_memory_that_was_held_outranks_the_request(load):
+    load(*by_pbs("R.mem=1gb exec_vnode=(a:ncpus=1:mem=2097152kb)+(b:ncpus=1:mem=1gb)"))
+    load(*by_sacct(JobID=2, AllocTRES="cpu=1,mem=4G", ReqTRES="mem=1G"))
+    assert [job(n).mem_bytes >> 30 for n in (1, 2)] == [3, 4]
+
+
 def test_a_file_that_is_cut_short_or_missing_is_named(as_, tmp_path):
     record = pbs("E", "1.srv", 0, 60, "Exit_status=0 resources_used.walltime=00:01")
     (tmp_path / "log").write_text(record)
