@@ -76,7 +76,7 @@ class Jobs(generics.ListAPIView[Job]):
         bodies = [
             {**summary, "warnings": submission.warnings}
             for summary, (submission, _) in zip(
-                JobSummary(jobs, many=True).data, requests, strict=False
+                self.get_serializer(jobs, many=True).data, requests, strict=False
             )
         ]
         return Response(bodies if many else bodies[0], status.HTTP_201_CREATED)

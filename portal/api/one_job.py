@@ -82,7 +82,8 @@ def _options(request: Request, verb: str) -> dict[str, Any]:
 class OneJob(APIView):
     def get(self, request: Request, job_id: int) -> Response:
         """A job's summary, which anyone may read."""
-        return Response(JobSummary(get_object_or_404(SUMMARIES, id=job_id)).data)
+        job = get_object_or_404(SUMMARIES, id=job_id)
+        return Response(JobSummary(job, context={"request": request}).data)
 
     def delete(self, request: Request, job_id: int) -> Response:
         """Cancel a job."""
@@ -110,7 +111,7 @@ class JobAction(APIView):
         job, query = open_job(request, job_id), checked(TaskQuery(data=request.query_params))
         options = _options(request, verb)
         result = job_actions.act(job, verb, caller(request), query["task"], **options)
-        return Response(JobSummary(result.job).data)
+        return Response(JobSummary(result.job, context={"request": request}).data)
 
 
 class Resubmit(APIView):
@@ -126,7 +127,7 @@ class Resubmit(APIView):
         new = job_actions.resubmit(
             job, caller(request), size.get("memory"), size.get("walltime"), key
         )
-        return Response(JobSummary(new).data, status.HTTP_201_CREATED)
+        return Response(JobSummary(new, context={"request": request}).data, status.HTTP_201_CREATED)
 
 
 class Output(APIView):

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 from rest_framework import serializers
 
 from portal.intake import Fields
-from scheduling import outlook, requirements, site_view, units
+from scheduling import outlook, privacy, requirements, site_view, units
 from scheduling.dialects import checkpointing, values
 from scheduling.dialects.writing import fields as forms
 from scheduling.models import Job
@@ -99,7 +99,7 @@ class JobSummary(serializers.ModelSerializer[Job]):
     expected_start = serializers.DateTimeField(read_only=True, allow_null=True)
     protected = serializers.BooleanField(read_only=True, default=False)
     advice = serializers.CharField(read_only=True, default="")
-    reason = serializers.CharField(source="why")
+    reason = serializers.SerializerMethodField()
     exit_status = serializers.SerializerMethodField()
     user = serializers.CharField(source="owner.username")
     project = serializers.CharField(source="project.name")
@@ -122,6 +122,9 @@ class JobSummary(serializers.ModelSerializer[Job]):
                 self.context["outlook"] = outlook.Reader(site_view.current())  # type: ignore[index]
             expected = self.context["outlook"].of(job)
         return super().to_representation(job) | expectation(expected)
+
+    def get_reason(self, job: Job) -> str:
+        return privacy.why_for(self.context["request"].user, job)
 
     def get_exit_status(self, job: Job) -> int | None:
         return job.exit_status if job.ended_at else None

@@ -65,14 +65,15 @@ class Terminals(generics.ListAPIView[Job]):
         wanted = checked(NewTerminal(data=request.data))
         key = printable(request.headers.get("Idempotency-Key", ""))
         job = terminals.start(caller(request), **wanted, key=key)
-        return Response(JobSummary(job).data, status.HTTP_201_CREATED)
+        return Response(JobSummary(job, context={"request": request}).data, status.HTTP_201_CREATED)
 
 
 class OneTerminal(APIView):
     @extend_schema(parameters=[WhichTask], responses=TerminalState)
     def get(self, request: Request, job_id: int) -> Response:
         """A terminal of yours, or the shell that any other job of yours would give."""
-        return Response(TerminalState(_terminal(request, job_id)).data)
+        terminal = _terminal(request, job_id)
+        return Response(TerminalState(terminal, context={"request": request}).data)
 
 
 class Socket(APIView):

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 
+from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
 from nodes.models import Node
 from portal.commands import briefs
-from scheduling import occupancy
+from scheduling import occupancy, privacy
 from scheduling.dialects import running
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import loading, reasons
@@ -138,10 +139,13 @@ def is_in_queues(task: Task, wanted: Sequence[str], view: SiteView) -> bool:
     return bool(routes) and task.job.spec.labels.get("sent_to") in routes
 
 
-def reason(task: Task) -> Reason:
+def reason(task: Task, user: User) -> Reason:
     job = task.job
     limited = task.state == State.QUEUED and bool(job.array) and not reasons.startable(job)
-    return reasons.task_reason(task, limited)
+    found = reasons.task_reason(task, limited)
+    if task.message and found.text == task.message:
+        return found._replace(text=privacy.text_for(user, job, found.text))
+    return found
 
 
 def expectation(task: Task, reader: Reader) -> Expectation:
@@ -149,17 +153,19 @@ def expectation(task: Task, reader: Reader) -> Expectation:
     return reader.of(task.job) if task.state in (State.QUEUED, State.DEFERRED) else Expectation()
 
 
-def explanation(task: Task, reader: Reader) -> str:
+def explanation(task: Task, reader: Reader, user: User) -> str:
     """The reason, and what smaller request would start now."""
-    return ". ".join(filter(None, (reason(task).text, expectation(task, reader).advice)))
+    return ". ".join(filter(None, (reason(task, user).text, expectation(task, reader).advice)))
 
 
 def elapsed(task: Task, now: datetime) -> float:
     return task.attempt.elapsed_seconds(now, task.state == State.SUSPENDED) if task.attempt else 0
 
 
-def output_paths(task: Task, site: Site) -> tuple[str, str]:
+def output_paths(task: Task, site: Site, user: User) -> tuple[str, str]:
     """Where stdout and stderr are or, before the start, are expected to be."""
+    if not privacy.is_open(task.job, user):
+        return privacy.HIDDEN, privacy.HIDDEN
     if task.attempt and task.attempt.stdout:
         return task.attempt.stdout, task.attempt.stderr
     spec = task.job.spec

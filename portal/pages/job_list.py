@@ -10,7 +10,7 @@ from django.urls import path
 from portal import intake
 from portal.job_filter import SUMMARIES, JobFilter
 from portal.pages.requests import SignedIn
-from scheduling import site_view, units
+from scheduling import privacy, site_view, units
 from scheduling.lifecycle import control
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.finding import Selection
@@ -57,11 +57,14 @@ def page(request: SignedIn) -> HttpResponse:
     count, before = len(ids), chosen.get("before")
     if before:
         ids = list(every.filter(id__lt=before)[: PAGE_SIZE + 1])
+    shown = list(SUMMARIES.filter(id__in=ids[:PAGE_SIZE]))
+    for job in shown:  # They are never saved.
+        job.reason = privacy.text_for(request.user, job, job.reason)
     context: dict[str, Any] = {
         "filters": filters,
         "form": shared.form,
         "chips": _chips(request, shared),
-        "rows": with_starts(list(SUMMARIES.filter(id__in=ids[:PAGE_SIZE]))),
+        "rows": with_starts(shown),
         "count": count,
         "more_than": MOST_COUNTED if count > MOST_COUNTED else 0,
         "older": ids[PAGE_SIZE - 1] if len(ids) > PAGE_SIZE else None,

@@ -17,7 +17,7 @@ from django.utils import timezone
 
 from portal.pages import job_charts, job_graph, job_logs
 from portal.pages.job_buttons import Button, offered
-from scheduling import diagnosis, output, site_view, states, task_grid, workflow
+from scheduling import diagnosis, output, privacy, site_view, states, task_grid, workflow
 from scheduling.dialects import DIALECTS, hostlist
 from scheduling.indices import MAX_INDEX
 from scheduling.models import Attempt, Event, Job, Task
@@ -39,6 +39,10 @@ class Sight:
     @cached_property
     def is_open(self) -> bool:
         return self.job.is_open_to(self.user)
+
+    @property
+    def why(self) -> str:
+        return privacy.why_for(self.user, self.job)
 
     @property
     def is_own(self) -> bool:
@@ -85,7 +89,7 @@ class Sight:
         job, task, run = self.job, self.task, self.run
         whole = (
             job.state,
-            job.why,
+            self.why,
             job.started_at,
             job.ended_at,
             job.finished_count,

@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.db.models import Max, QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from scheduling import units
+from scheduling import privacy, units
 from scheduling.admin.base import LongList, ReadOnly, actor_of, ask_first, confirmed, report
 from scheduling.lifecycle import control, moving
 from scheduling.lifecycle.finding import Selection
@@ -39,8 +39,30 @@ class ByState(admin.SimpleListFilter):
         return rows.filter(state__in=self._SEVERAL.get(state, [state]))
 
 
+class JobRecords(ReadOnly, LongList):
+    """Staff who are not superusers see no more of a job than any other user does."""
+
+    shortened = ""  # The field for which they get `summary`.
+    private: tuple[str, ...] = ()  # Those that they do not get.
+
+    def _shown(self, request: HttpRequest, names: Any) -> list[Any]:
+        if request.user.is_superuser:
+            return list(names)
+        return ["summary" if n == self.shortened else n for n in names if n not in self.private]
+
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        return self._shown(request, super().get_list_display(request))
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        return self._shown(request, super().get_fields(request, obj))
+
+    def summary(self, row: Any) -> str:
+        return privacy.public_text(getattr(row, self.shortened))
+
+
 @admin.register(Job)
-class JobAdmin(ReadOnly, LongList):
+class JobAdmin(JobRecords):
+    shortened = "why"
     list_display = ("id", "name", "owner", "project", "queue", "state", "why", "submitted_at")
     list_filter = (ByState, "queue", "project")
     list_select_related = ("owner", "project", "queue")
@@ -141,7 +163,7 @@ class JobAdmin(ReadOnly, LongList):
         report(request, results, done)
 
 
-class HistoryAdmin(ReadOnly, LongList):
+class HistoryAdmin(JobRecords):
     search_fields = ("=job__id",)
     search_help_text = "A job's id"
     list_select_related: ClassVar[tuple[str, ...]] = ("job",)
@@ -156,6 +178,7 @@ class HistoryAdmin(ReadOnly, LongList):
 @admin.register(Task)
 class TaskAdmin(HistoryAdmin):
     list_display = ("job", "indices", "state", "runs", "message")
+    shortened, private = "message", ("checkpoint", "failed_launches")
     list_filter = (ByState,)
 
 
@@ -170,8 +193,15 @@ class AttemptAdmin(HistoryAdmin):
 @admin.register(Event)
 class EventAdmin(HistoryAdmin):
     list_display = ("at", "job", "indices", "text", "actor")
+    shortened = "text"
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        """An event's own page has its whole text as the title."""
+        is_open = obj is None or request.user.is_superuser
+        return is_open and super().has_view_permission(request, obj)
 
 
 @admin.register(Mail)
 class MailAdmin(HistoryAdmin):
     list_display = ("subject", "recipients", "sent_at", "due_at", "tries", "error")
+    private = ("body",)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from portal.commands import listing
 from portal.commands.call import Call
 from portal.commands.pbs import ids
-from scheduling import units
+from scheduling import privacy, units
 from scheduling.dialects.spec import Chunk, JobSpec
 from scheduling.indices import IndexSet
 from scheduling.mail.compose import resources_used
@@ -63,17 +63,21 @@ def comment(entry: Entry, call: Call) -> str:
         when = call.local(attempt.dispatched_at)
         text = f"Job run at {when:%a %b %d at %H:%M} on {exec_vnode(attempt)}"
         task = attempt.task
+        message = privacy.text_for(call.user, entry.job, task.message)
         if task.state == State.COMPLETED:
             return f"{text} and finished"
         verb = "was terminated" if task.state == State.CANCELLED else "failed"
         if task.is_finished:
-            return f"{text} and {verb}: {task.message}"
-        return f"{text}. {task.message}" if task.message else text
+            return f"{text} and {verb}: {message}"
+        return f"{text}. {message}" if message else text
     if entry.letter == "B":
         when = call.local(entry.job.started_at or call.origin.now)
         return f"Job Array Began at {when:%a %b %d at %H:%M}"
     first = entry.task or next(iter(entry.job.live), None)
-    text = listing.explanation(first, call.outlook) if first else entry.job.why
+    if first:
+        text = listing.explanation(first, call.outlook, call.user)
+    else:
+        text = privacy.why_for(call.user, entry.job)
     return f"Not Running: {text}" if text and entry.letter not in "FX" else text
 
 
@@ -103,12 +107,13 @@ def _chunk_text(chunk: Chunk, spec: JobSpec) -> str:
 
 
 def of_entry(entry: Entry, call: Call) -> Attributes:
-    job, spec, task, attempt = entry.job, entry.job.spec, entry.task, entry.attempt
+    job, task, attempt = entry.job, entry.task, entry.attempt
+    spec = privacy.spec_for(call.user, job)
 
     def date(moment: datetime | None) -> str | None:
         return call.local(moment).ctime() if moment else None
 
-    stdout, stderr = listing.output_paths(entry.tasks[0], call.view.site)
+    stdout, stderr = listing.output_paths(entry.tasks[0], call.view.site, call.user)
     if job.array and not task:
         index = f".{entry.tasks[0].first_index}"
         stdout, stderr = (

@@ -5,7 +5,7 @@ import textwrap
 from portal.commands.acting import Targets
 from portal.commands.call import Call
 from portal.commands.pbs import attributes, errors, ids
-from scheduling import output, units
+from scheduling import output, privacy, units
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.indices import IndexSet
@@ -115,6 +115,7 @@ def _log_lines(event: Event, job: Job, call: Call) -> list[tuple[str, str]]:
     """L marks the scheduler's lines, and S the server's."""
     attempt, queue = event.attempt, call.view.queue_names[job.queue_id]
     asked = f" at request of {event.actor}" if event.actor else ""
+    text = privacy.text_for(call.user, job, event.text)
     if event.kind == "submitted":
         facts = f"owner = {event.actor}, job name = {job.name}, queue = {queue}"
         return [
@@ -130,7 +131,7 @@ def _log_lines(event: Event, job: Job, call: Call) -> list[tuple[str, str]]:
         ]
     if event.kind == "ended" and attempt:
         used = " ".join(f"resources_used.{n}={v}" for n, v in resources_used(attempt).items())
-        return [("S", event.text), ("S", f"Exit_status={attempt.pbs_exit_status} {used}")]
+        return [("S", text), ("S", f"Exit_status={attempt.pbs_exit_status} {used}")]
     if event.kind == "cancelled" and event.actor:
         return [("S", f"Job to be deleted{asked}")]
-    return [("L" if event.kind in ("unblocked", "doomed") else "S", event.text + asked)]
+    return [("L" if event.kind in ("unblocked", "doomed") else "S", text + asked)]

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from portal.commands.acting import Targets
 from portal.commands.call import Call
 from portal.commands.sge import errors, layout
+from scheduling import privacy
 from scheduling.dialects import SGE
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.sge.options import ALTERABLE, tasks
@@ -141,9 +142,8 @@ def qalter(call: Call) -> int:
     targets = _targets(call, settings)
     if settings.get("w") in ("p", "v"):
         for job in Job.objects.filter(id__in=[s.job_id for s in targets.selections]):
-            call.print(
-                f"Job {job.id}: {job.why}" if job.why else "verification: found suitable queue(s)"
-            )
+            why = privacy.why_for(call.user, job)
+            call.print(f"Job {job.id}: {why}" if why else "verification: found suitable queue(s)")
         return targets.status
     changes = Settings(given for given in settings.given if given.option.key not in ("h", "u"))
     what = {"N": "job name", "l": "hard resource list", "q": "hard queue list", "P": "project"}

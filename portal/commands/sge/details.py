@@ -8,7 +8,7 @@ from django.db.models import Q
 from portal.commands import listing
 from portal.commands.call import Call
 from portal.commands.sge import layout, rows, xml
-from scheduling import units
+from scheduling import privacy, units
 from scheduling.dialects import checkpointing
 from scheduling.lifecycle import finding
 from scheduling.models import Job, Task
@@ -36,7 +36,9 @@ def show(call: Call, words: list[str], *, as_xml: bool) -> int:
         call.complain("Following jobs do not exist: ", ", ".join(words))
         return 1
     elif as_xml:
-        xml.print_info(call, [("djob_info", [_element(job) for job in jobs])], "detailed_job_info")
+        xml.print_info(
+            call, [("djob_info", [_element(job, call) for job in jobs])], "detailed_job_info"
+        )
     for job in () if as_xml else jobs:
         call.print(
             "=" * 62,
@@ -48,13 +50,13 @@ def show(call: Call, words: list[str], *, as_xml: bool) -> int:
 def explain(call: Call, pending: list[Task]) -> None:
     by_reason: dict[str, list[str]] = {}
     for task in pending:
-        by_reason.setdefault(listing.reason(task).text, []).append(str(task.job_id))
+        by_reason.setdefault(listing.reason(task, call.user).text, []).append(str(task.job_id))
     for text, job_ids in by_reason.items():
         call.print(text or "Not yet considered", "\t" + ",\t".join(dict.fromkeys(job_ids)), "")
 
 
 def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
-    spec = job.spec
+    spec = privacy.spec_for(call.user, job)
     uid, group, gid = listing.unix_ids(job.account)
     launch = job.payload.launch if job.is_open_to(call.user) else {}
     origin = launch.get("environment", {})
@@ -114,14 +116,16 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
             sums = f"cpu={cpu}, mem={layout.gigabyte_seconds(attempt):.5f} GB s, io=0.00000 GB"
             facts.append((f"usage {number:9}", f"{sums}, vmem={peak}, maxvmem={peak}"))
         elif task.state == State.ERROR:
-            facts.append((f"error reason {number:10}", task.message))
-    waits = (listing.explanation(t, call.outlook) for t in job.live if t.state not in ACTIVE)
+            facts.append((f"error reason {number:10}", listing.reason(task, call.user).text))
+    waiting = (task for task in job.live if task.state not in ACTIVE)
+    waits = (listing.explanation(task, call.outlook, call.user) for task in waiting)
     if start := call.outlook.of(job).start:
         facts.append(("estimated start time", call.local(start).ctime()))
     return facts + [("scheduling info", text) for text in dict.fromkeys(waits)]
 
 
-def _element(job: Job) -> xml.Element:
+def _element(job: Job, call: Call) -> xml.Element:
+    spec = privacy.spec_for(call.user, job)
     requests = [
         ("element", [("CE_name", n), ("CE_stringval", v)]) for n, v in layout.requests(job).items()
     ]
@@ -131,11 +135,11 @@ def _element(job: Job) -> xml.Element:
             ("JB_job_number", job.id),
             ("JB_submission_time", int(job.submitted_at.timestamp())),
             ("JB_owner", job.account),
-            ("JB_project", job.spec.project),
+            ("JB_project", spec.project),
             ("JB_hard_resource_list", requests),
             ("JB_job_name", job.name),
-            ("JB_script_file", job.spec.command),
-            ("JB_cwd", job.spec.workdir),
-            ("JB_pe", job.spec.parallel_environment or None),
+            ("JB_script_file", spec.command),
+            ("JB_cwd", spec.workdir),
+            ("JB_pe", spec.parallel_environment or None),
         ],
     )

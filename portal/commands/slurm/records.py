@@ -10,6 +10,7 @@ from django.contrib.auth.models import User
 from portal.commands import listing
 from portal.commands.call import Call
 from portal.commands.slurm import layout
+from scheduling import privacy
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import dependencies
 from scheduling.models import Attempt, Job, Task
@@ -137,7 +138,7 @@ class Record:
             return "None"
         if task.is_finished and task.cause == "dependency":
             return _REASONS["dependency_failed"]
-        return _REASONS.get(listing.reason(task).code, "None")
+        return _REASONS.get(listing.reason(task, self.call.user).code, "None")
 
     @property
     def nodes(self) -> str:
@@ -248,5 +249,8 @@ class Record:
     def label(self, name: str, otherwise: str = "(null)") -> str:
         return self.job.spec.labels.get(name) or otherwise
 
+    def path(self, name: str) -> str:
+        return privacy.path_for(self.call.user, self.job, getattr(self.job.spec, name))
+
     def output(self, stream: int) -> str:
-        return listing.output_paths(self.task, self.call.view.site)[stream]
+        return listing.output_paths(self.task, self.call.view.site, self.call.user)[stream]

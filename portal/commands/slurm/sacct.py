@@ -124,7 +124,7 @@ FIELDS = {
     "WCKey": Field(10, lambda r: r.label("wckey", ""), "job"),
     "Constraints": Field(19, lambda r: r.features.replace("(null)", ""), "job"),
     "Priority": Field(10, lambda r: r.priority, "job"),
-    "WorkDir": Field(20, lambda r: r.job.spec.workdir, "job"),
+    "WorkDir": Field(20, lambda r: r.path("workdir"), "job"),
     # Not measured, and so empty, as on a Slurm that does not gather them.
     **dict.fromkeys(
         ("QOS", "UserCPU", "SystemCPU", "MaxDiskRead", "MaxDiskWrite", "AveVMSize", "MaxPages"),

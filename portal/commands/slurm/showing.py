@@ -10,6 +10,7 @@ from portal.commands.listing import NodeUse
 from portal.commands.slurm import layout, records, sinfo
 from portal.commands.slurm.layout import duration, moment
 from portal.commands.slurm.records import Record
+from scheduling import privacy
 from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.lifecycle import finding
 from scheduling.models import Job, Queue
@@ -32,12 +33,12 @@ def jobs(call: Call, name: str) -> Iterator[Block]:
 
 
 def _job(row: Record, call: Call) -> Block:
-    job, spec, asked = row.job, row.job.spec, row.request.spec
+    job, spec, asked = row.job, privacy.spec_for(call.user, row.job), row.request.spec
     uid, group, gid = listing.unix_ids(job.account)
     array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
     array += f" ArrayTaskThrottle={job.array_limit}" if job.array_limit else ""
     eligible = None if row.task.blocked or row.task.holds else job.not_before or job.submitted_at
-    why = listing.explanation(row.task, call.outlook)
+    why = listing.explanation(row.task, call.outlook, call.user)
     return [
         f"JobId={row.number}{array} JobName={job.name}",
         f"UserId={job.account}({uid}) GroupId={group}({gid}) MCS_label=N/A",
@@ -66,7 +67,7 @@ def _job(row: Record, call: Call) -> Block:
         "Licenses=(null) Network=(null)",
         *([f"Reservation={spec.reservation}"] if spec.reservation else []),
         *_checkpoints(row, call),
-        f"Command={_command(row)}",
+        f"Command={privacy.path_for(call.user, job, _command(row))}",
         f"WorkDir={spec.workdir}",
         *([f"Comment={spec.labels['comment']}"] if spec.labels.get("comment") else []),
         *([f"SystemComment={why}"] if why else []),
