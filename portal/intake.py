@@ -56,7 +56,7 @@ def read(fields: Fields, view: SiteView) -> Submission:
     spec = submission.spec
     if not header:  # It was written for no system, so it runs as it would in a shell.
         spec.workdir, spec.interpreter = directory, script.shebang(text) or ["/bin/bash"]
-        submission.warnings.clear()
+        submission.warnings = _unread_directives(text)
     _overlay(fields, spec)
     submission.hold = submission.hold or fields.hold
     if fields.dependencies:
@@ -76,6 +76,14 @@ def read(fields: Fields, view: SiteView) -> Submission:
     if submission.test_only:
         raise Refusal(Fault.UNSUPPORTED, "the script asks only to be checked, so it was not run")
     return submission
+
+
+def _unread_directives(text: str) -> list[str]:
+    """The warnings of every system about directives that stand where it does not read them."""
+    warnings: list[str] = []
+    for dialect in DIALECTS.values():
+        list(dialect.header.directives(text, warnings))
+    return warnings
 
 
 def _overlay(fields: Fields, spec: JobSpec) -> None:

@@ -30,7 +30,6 @@ class Targets:
                 refs.append(values.job_ref(word))
             except Refusal as refusal:
                 self.refuse(refusal)
-        self.call.check_servers(*(ref.server for ref in refs))
         for ref, selection in zip(refs, finding.find_all(refs), strict=True):
             if selection:
                 self.selections.append(selection)

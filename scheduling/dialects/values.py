@@ -69,18 +69,24 @@ def job_ref(text: str) -> JobRef:
         try:
             indices = IndexSet.parse(match["bracketed"] or match["bare"] or "")
             server = (match["at"] or match["suffix"] or "")[1:]
+            server = "" if server in ("batch", "extern") else server  # Slurm's steps.
             return JobRef(int(match["number"]), indices or None, text, server)
         except ValueError:
             pass
     raise Refusal(Fault.BAD_ID, f"{excerpt(text)} is not a job id", excerpt(text))
 
 
+def is_other_server(name: str, own: str) -> bool:
+    """With or without a domain."""
+    return bool(name) and name.partition(".")[0].lower() != own.partition(".")[0].lower()
+
+
 def server_warnings(named: Iterable[str], own: str) -> list[str]:
-    """One for each server that is not this site, with or without a domain."""
+    """One for each server that is not this site."""
     return [
         f"the server {excerpt(name)} is not this one; using {own}"
         for name in dict.fromkeys(named)
-        if name and name.partition(".")[0].lower() != own.partition(".")[0].lower()
+        if is_other_server(name, own)
     ]
 
 

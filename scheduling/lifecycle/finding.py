@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
+from scheduling import site_view
+from scheduling.dialects import values
 from scheduling.dialects.spec import JobRef
 from scheduling.indices import IndexSet
 from scheduling.models import Job, Task
@@ -25,7 +27,8 @@ def arrays_of(job_ids: list[int]) -> QuerySet[Job, tuple[int, str]]:
 
 
 def find_all(refs: Sequence[JobRef]) -> list[Selection | None]:
-    """For each id, what it names, or None."""
+    """For each id, what it names, or None. Another server's job is not ours of that number."""
+    own = _own_server(refs)
     arrays: dict[int, str] = {}
     tasks: dict[int | None, Selection] = {}
     for start in range(0, len(refs), _AT_ONCE):
@@ -36,6 +39,8 @@ def find_all(refs: Sequence[JobRef]) -> list[Selection | None]:
             tasks.update({number: Selection(job, indices) for number, job, indices in rows})
 
     def resolve(ref: JobRef) -> Selection | None:
+        if values.is_other_server(ref.server, own):
+            return None
         if ref.indices is None:
             return Selection(ref.number) if ref.number in arrays else tasks.get(ref.number)
         indices = IndexSet.parse(arrays.get(ref.number, "")) & ref.indices
@@ -44,9 +49,14 @@ def find_all(refs: Sequence[JobRef]) -> list[Selection | None]:
     return [resolve(ref) for ref in refs]
 
 
+def _own_server(refs: Sequence[JobRef]) -> str:
+    return site_view.current().site.name if any(ref.server for ref in refs) else ""
+
+
 def unknown(ref: JobRef) -> Refusal:
-    text = ref.text or str(ref.number)
-    return Refusal(Fault.UNKNOWN_JOB, f"there is no job {text}", text)
+    text, own = ref.text or str(ref.number), _own_server([ref])
+    why = f": this server is {own}" * values.is_other_server(ref.server, own)
+    return Refusal(Fault.UNKNOWN_JOB, f"there is no job {text}{why}", text)
 
 
 def find(ref: JobRef) -> Selection:

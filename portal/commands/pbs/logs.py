@@ -41,8 +41,6 @@ def _attempt(call: Call, settings: Settings) -> Attempt:
     if len(settings.operands) != 1:
         raise Refusal(Fault.OPTION, "name one job, such as 12 or 12[3]")
     ref = values.job_ref(settings.operands[0])
-    if not call.resume:
-        call.check_servers(ref.server)
     job_id, indices = finding.find(ref)
     job = Job.objects.get(id=job_id)
     if job.array and len(indices or job.spec.indices) > 1:
