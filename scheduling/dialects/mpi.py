@@ -1,8 +1,12 @@
-"""Telling Open MPI, and MPICH with its kin, of a job's nodes and of the way to reach them.
+"""Telling Open MPI, MPICH and Intel MPI of a job's nodes and of the way to reach them.
 
 Left alone, each would find PBS's, Grid Engine's or Slurm's variables and try to speak to a daemon
 that is not there. So each is pinned to a plain host file and to `fairway-rsh` in place of ssh.
+Open MPI 4's launcher reads `OMPI_MCA_*`, and that of Open MPI 5 `PRTE_MCA_*`. Intel MPI reads
+MPICH's `HYDRA_*` where it has no `I_MPI_*`.
 """
+
+from collections.abc import Collection
 
 from scheduling.dialects.base import Run, Setting
 from scheduling.dialects.spec import JobSpec
@@ -14,22 +18,48 @@ _PINS = {
     "OMPI_MCA_plm_rsh_disable_qrsh": "1",
     "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
     "OMPI_MCA_orte_keep_fqdn_hostnames": "1",
+    "PRTE_MCA_plm": "ssh",
+    "PRTE_MCA_ras": "^slurm,pbs,gridengine",
+    "PRTE_MCA_ess": "^slurm",
+    "PRTE_MCA_plm_ssh_disable_qrsh": "1",
+    "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
+    "PRTE_MCA_prte_keep_fqdn_hostnames": "1",
+    "I_MPI_HYDRA_BOOTSTRAP": "rsh",
     "HYDRA_LAUNCHER": "rsh",
     "HYDRA_RMK": "user",
     # fairway-rsh brings the variables, and leaves alone those that are the node's own.
     "HYDRA_ENV": "none",
 }
+# Open MPI binds ranks within the cpuset. Where there is none, it takes other jobs' cores.
+UNBOUND = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
 # With cores to spare, a user may start more ranks or threads than there are lines in the host file.
-_UNBOUND = {"OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_hwloc_base_binding_policy": "none"}
+_SPARE_CORES = {
+    **UNBOUND,
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
 # In $TMPDIR/machines or PBS_NODEFILE, Open MPI would take a node named once for all of its cores.
-_LINE_FOR_LINE = {"OMPI_MCA_orte_set_default_slots": "1"}
+_LINE_FOR_LINE = {"OMPI_MCA_orte_set_default_slots": "1", "PRTE_MCA_prte_set_default_slots": "1"}
+# A launcher forks the ranks of its own host, which would be outside the job if the launcher is.
+_NO_FORK = {"HYDRA_LAUNCHER_AUTOFORK": "0", "I_MPI_HYDRA_BOOTSTRAP_AUTOFORK": "0"}
 _PLACES = {
     "OMPI_MCA_orte_default_hostfile": ("jobdir", "/hosts.openmpi"),
     "OMPI_MCA_plm_rsh_agent": ("bin", "/fairway-rsh"),
+    "PRTE_MCA_prte_default_hostfile": ("jobdir", "/hosts.openmpi"),
+    "PRTE_MCA_plm_ssh_agent": ("bin", "/fairway-rsh"),
+    "I_MPI_HYDRA_BOOTSTRAP_EXEC": ("bin", "/fairway-rsh"),
     "HYDRA_HOST_FILE": ("jobdir", "/hosts.hydra"),
     "HYDRA_LAUNCHER_EXEC": ("bin", "/fairway-rsh"),
 }
-VARIABLES = frozenset({*_PINS, *_UNBOUND, *_LINE_FOR_LINE, *_PLACES})
+# Intel MPI has no HYDRA_ENV, and gives every rank the variables of mpiexec. So each starts under a
+# program that puts back its node's own: see portal/client/inheriting.py.
+_REMOTE = {"I_MPI_GTOOL": ("bin", "/fairway-rank:all")}
+VARIABLES = frozenset({*_PINS, *_REMOTE, *_SPARE_CORES, *_LINE_FOR_LINE, *_NO_FORK, *_PLACES})
+# Open MPI cannot be told not to fork, so it is given another name for its own host.
+ALIAS_PREFIX = "in-job-"
 
 
 def ranks_by_node(spec: JobSpec, run: Run) -> dict[str, int]:
@@ -41,14 +71,27 @@ def ranks_by_node(spec: JobSpec, run: Run) -> dict[str, int]:
     }
 
 
-def describe(spec: JobSpec, run: Run, setting: Setting) -> None:
+def describe(spec: JobSpec, run: Run, setting: Setting, aliased: Collection[str] = ()) -> None:
     ranks = ranks_by_node(spec, run)
     setting.variables.update(_PINS)
+    if len(ranks) > 1:
+        setting.places.update(_REMOTE)
     if any(share.ncpus > ranks[share.node] for share in run.shares):
-        setting.variables.update(_UNBOUND)
+        setting.variables.update(_SPARE_CORES)
     if 1 in ranks.values():
         setting.variables.update(_LINE_FOR_LINE)
     setting.places.update(_PLACES)
     hosts = [(node, count) for node, count in ranks.items() if count]
-    setting.files["jobdir/hosts.openmpi"] = "".join(f"{node} slots={n}\n" for node, n in hosts)
+    setting.files["jobdir/hosts.openmpi"] = "".join(
+        f"{ALIAS_PREFIX if node in aliased else ''}{node} slots={n}\n" for node, n in hosts
+    )
     setting.files["jobdir/hosts.hydra"] = "".join(f"{node}:{n}\n" for node, n in hosts)
+
+
+def describe_from_outside(
+    spec: JobSpec, run: Run, setting: Setting, local: Collection[str]
+) -> None:
+    """For a launcher that runs outside the job, on a host that is also the job's `local` nodes."""
+    describe(spec, run, setting, aliased=local)
+    setting.variables.update(_NO_FORK | UNBOUND)
+    setting.places.update(_REMOTE)
