@@ -73,10 +73,13 @@ class Files:
 
 
 @contextmanager
-def open_files(target: Target, account: str, umask: int, *, allow_system: bool) -> Iterator[Files]:
+def open_files(
+    target: Target, account: str, umask: int, groups: list[str | int | None], *, allow_system: bool
+) -> Iterator[Files]:
+    """New files get the first of `groups` that the account is in on that host."""
     with closing(transport.connect(target)) as link, closing(link.run_agent("sftp")) as stream:
         request = {"account": account, "allow_system_account": allow_system, "umask": umask}
-        stream.sendall(encode(request))
+        stream.sendall(encode({**request, "groups": groups}))
         line = b""
         while not line.endswith(b"\n"):
             if not (data := stream.recv(4096)):

@@ -63,7 +63,8 @@ class _Copier:
     def files(self, node: Node) -> sftp.Files:
         if (target := node.target(self.view.site.key)) not in self._open:
             job, is_operator = self.job, self.job.owner_id == self.view.site.operator_id
-            opening = sftp.open_files(target, job.account, job.spec.umask, allow_system=is_operator)
+            umask, groups = job.spec.umask, [job.spec.group, job.spec.submit_gid]
+            opening = sftp.open_files(target, job.account, umask, groups, allow_system=is_operator)
             self._open[target] = self.stack.enter_context(opening)
         return self._open[target]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import grp
 import os
 import pwd
 import signal
@@ -10,6 +11,8 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from .protocol import Order
 
 FIRST_ORDINARY_UID = 1000
 NOBODY_UID = 65534
@@ -29,6 +32,22 @@ class Account(NamedTuple):
 
     def expand(self, path: str) -> str:
         return self.home + path[1:] if path == "~" or path.startswith("~/") else path
+
+    def own_gid(self, group: str) -> int | None:
+        """The id of the group with that name or number, if this account is in it."""
+        try:
+            gid = grp.getgrnam(group).gr_gid if not group.isdecimal() else int(group)
+        except (KeyError, ValueError):
+            return None
+        return gid if gid in self.groups else None
+
+    def in_group(self, *groups: str | int | None) -> Account | None:
+        """This account with the first of these groups that it is in, and that the agent can set."""
+        for group in groups:
+            gid = None if group in (None, "") else self.own_gid(str(group))
+            if gid is not None and (os.getuid() == 0 or gid == os.getgid()):
+                return self._replace(gid=gid)
+        return None
 
     def become(self) -> None:
         """Drop root for good."""
@@ -84,15 +103,37 @@ def is_system_uid(uid: int) -> bool:
     return uid < FIRST_ORDINARY_UID or uid == NOBODY_UID
 
 
-def look_up(name: str, allow_system: bool) -> Account:
+def find(name: str) -> Account:
     try:
         entry = pwd.getpwnam(name)
     except KeyError:
         raise AccountError(f"this node has no Unix account named {name}") from None
-    if os.getuid() not in (0, entry.pw_uid):
-        raise AccountError(f"the agent on this node is not root, so it cannot act for {name}")
-    if not allow_system and is_system_uid(entry.pw_uid):
-        raise AccountError(f"{name} is a system account, and jobs may not run as one")
     groups = os.getgrouplist(name, entry.pw_gid)
     shell = entry.pw_shell or "/bin/sh"
     return Account(name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, shell)
+
+
+def look_up(name: str, allow_system: bool) -> Account:
+    """An account that this agent may act for."""
+    account = find(name)
+    if os.getuid() not in (0, account.uid):
+        raise AccountError(f"the agent on this node is not root, so it cannot act for {name}")
+    if not allow_system and is_system_uid(account.uid):
+        raise AccountError(f"{name} is a system account, and jobs may not run as one")
+    return account
+
+
+def for_job(order: Order) -> tuple[Account, str]:
+    """The job's account with the job's group, and a warning if that is not the submitter's."""
+    account = look_up(order["account"], order["allow_system_account"])
+    group, submit_gid = order.get("group"), order.get("submit_gid")
+    if chosen := account.in_group(group):
+        return chosen, ""
+    why = "the agent on this node is not root"
+    if os.getuid() == 0:
+        why = f"{account.name} is not in it on this node"
+    if order.get("group_is_required"):
+        raise AccountError(f"the job cannot have the group {group}: {why}")
+    if submit_gid is None or (chosen := account.in_group(submit_gid)):
+        return chosen or account, ""
+    return account, f"the job does not have the group {submit_gid} that you submitted it in: {why}"

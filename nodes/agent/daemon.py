@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import cast
 
-from . import confinement, facts, hooks, memory, room, shepherd
+from . import confinement, facts, hooks, memory, rlimits, room, shepherd
 from .checkpoints import criu
 from .kept import Sweeper
 from .owner import LOOK_SECONDS, Owner
@@ -46,7 +46,7 @@ class Daemon(Reception):
         self.forgotten: set[int] = set()  # Their files go once the orders at hand are obeyed.
         self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
         self.spares = Spares()
-        self.stock = Stock()
+        self.stock = Stock(self.confiner.denies_devices)
         self.sweeper = Sweeper(spool.path, self._in_child)
         self.owner: Owner | None = None  # Of a workstation.
         with contextlib.suppress(FileExistsError):
@@ -254,6 +254,7 @@ class Daemon(Reception):
             "jobdir": f"{tmpdir}.job{order['position'] or ''}",
             "bin": order["commands"] or f"{self.spool.path}/bin",
             "criu": self.has_criu,
+            "mark": rlimits.new_mark() if self.confiner.kind == "none" else 0,
             **self.stock.choose(order),
         }
 

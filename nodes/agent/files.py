@@ -31,7 +31,7 @@ def serve_sftp() -> None:
     except accounts.AccountError as error:
         os.write(1, encode({"error": str(error)}))
         return
-    account.become()
+    (account.in_group(*request["groups"]) or account).become()
     os.chdir("/")
     os.write(1, encode({"home": account.home}))
     os.execve(server, [server, "-u", f"{request['umask']:03o}"], {})

@@ -7,10 +7,9 @@ little, and with the plainest means.
 from __future__ import annotations
 
 import os
-import resource
 from typing import NoReturn
 
-from . import hooks, rawfiles
+from . import hooks, rawfiles, rlimits
 from .accounts import Account
 from .confinement import Enclosure
 from .protocol import Order, Output
@@ -43,7 +42,7 @@ class doing:
 
 
 class Launcher:
-    """`places` has the attempt's `tmpdir`, `jobdir`, `bin` and `gpus` on this node."""
+    """`places` has the attempt's `tmpdir`, `jobdir`, `bin`, `gpus` and `cuda_devices` here."""
 
     def __init__(
         self, order: Order, account: Account, enclosure: Enclosure, places: dict[str, str]
@@ -54,6 +53,8 @@ class Launcher:
         self.places["workdir"] = self.users_path(order["workdir"])
         self.keeps_output = False  # In the job's directory, until it is copied back.
         self.warning = ""  # For the error file, before the script's first line.
+        self.mark = 0  # See rlimits.new_mark.
+        self.profile_limits: rlimits.Limits = {}
 
     def users_path(self, path: str) -> str:
         return os.path.join(self.account.home, self.account.expand(path))
@@ -83,10 +84,11 @@ class Launcher:
         finally:
             os._exit(127)
 
-    def become_keeper(self, connections: int, is_main: bool) -> NoReturn:
+    def become_keeper(self, connections: int, is_main: bool, group: str) -> NoReturn:
         """A main session runs the job's own command. Any other is told what to run."""
         try:
             os.dup2(connections, 0)
+            self.account = self.account.in_group(group) or self.account
             self._enter()
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             os.dup2(1, 2)
@@ -110,6 +112,9 @@ class Launcher:
             self.enclosure.enter()
         if self.order["harvested"]:
             os.nice(HARVESTED_NICE)
+        if self.mark:
+            rlimits.set_mark(self.mark)
+        rlimits.raise_hard_limits()
         self.account.become()
         os.umask(self.order["umask"])
         self.places["pid"] = str(os.getpid())
@@ -135,7 +140,7 @@ class Launcher:
         if login:
             environment = self._environment(self._login_variables(environment))
         with doing("set the job's limits"):
-            _set_limits(self.order)
+            rlimits.apply(self.order, self.profile_limits)
         program = command[0]
         with doing(f"run {program}"):
             # os.execvpe imports a module, which this user may have no right to read.
@@ -185,10 +190,13 @@ class Launcher:
         environment.update(USER=account.name, LOGNAME=account.name, PWD=places["workdir"])
         environment.update(TMPDIR=places["tmpdir"], FAIRWAY_JOB_DIR=places["jobdir"])
         environment.update(FAIRWAY_JOB_BIN=places["bin"], FAIRWAY_JOB_ATTEMPT=str(order["attempt"]))
-        environment["FAIRWAY_JOB_OWN"] = " ".join((*_OF_THE_NODE, *order["own_variables"]))
+        environment["FAIRWAY_JOB_TMPDIR"] = places["tmpdir"]  # To tell when TMPDIR is changed.
+        own = [*_OF_THE_NODE, *order["own_variables"]]
         if order["node_gpus"]:
-            environment["CUDA_VISIBLE_DEVICES"] = places["gpus"]
-            environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+            environment["CUDA_VISIBLE_DEVICES"] = places["cuda_devices"]
+            environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # In another, those are other cards.
+            own.append("CUDA_DEVICE_ORDER")
+        environment["FAIRWAY_JOB_OWN"] = " ".join(own)
         for name, (place, suffix) in order["node_environment"].items():
             environment[name] = places[place] + suffix
         if places["bin"] not in environment["PATH"].split(":"):
@@ -197,16 +205,18 @@ class Launcher:
 
     def _login_variables(self, environment: dict[str, str]) -> dict[str, str]:
         """Only bash exports functions, such as `module`, so a bash script gets those from bash."""
-        found = self._after_login(self._shell(), environment)
+        found, self.profile_limits = self._after_login(self._shell(), environment)
         is_bash = "bash" in map(os.path.basename, self._interpreter()[:2])
         if is_bash and os.path.basename(self._shell()) != "bash" and os.path.exists("/bin/bash"):
-            of_bash = self._after_login("/bin/bash", environment)
+            of_bash, _ = self._after_login("/bin/bash", environment)
             found.update((name, of_bash[name]) for name in of_bash if name.startswith("BASH_FUNC_"))
         return found
 
-    def _after_login(self, shell: str, environment: dict[str, str]) -> dict[str, str]:
+    def _after_login(
+        self, shell: str, environment: dict[str, str]
+    ) -> tuple[dict[str, str], rlimits.Limits]:
         path = f"{self.places['jobdir']}/environment"
-        dump = '/usr/bin/env -0 > "$FAIRWAY_JOB_DIR/environment"'
+        dump = '/bin/cat /proc/self/environ /proc/self/limits > "$FAIRWAY_JOB_DIR/environment"'
 
         def log_in() -> None:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -216,28 +226,17 @@ class Launcher:
         status = profile.wait(PROFILE_SECONDS)
         try:
             with open(path, "rb") as file:
-                items = os.fsdecode(file.read()).split("\0")
+                *items, limits = os.fsdecode(file.read()).split("\0")
             os.unlink(path)
         except OSError:
             why = hooks.complaint("login shell", profile, status, PROFILE_SECONDS)
             why = why or "your profile ends the login shell"
             os.write(2, os.fsencode(f"Warning: the job has no login environment: {why}\n"))
-            return {}
+            return {}, {}
         pairs = (item.partition("=") for item in items)
-        return {name: value for name, _, value in pairs if name not in ("", "_", "SHLVL")}
+        variables = {name: value for name, _, value in pairs if name not in ("", "_", "SHLVL")}
+        return variables, rlimits.parse(limits)
 
 
 def _raw(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
-
-
-def _set_limits(order: Order) -> None:
-    def lower(first: int | None, second: int) -> int:
-        if first is None:
-            return second
-        return first if second == resource.RLIM_INFINITY else min(first, second)
-
-    for name, (soft, hard) in order["rlimits"].items():
-        limit = getattr(resource, f"RLIMIT_{name}")
-        ceiling = lower(hard, resource.getrlimit(limit)[1])
-        resource.setrlimit(limit, (lower(soft, ceiling), ceiling))

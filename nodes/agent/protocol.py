@@ -52,6 +52,9 @@ class Order(TypedDict):
     in_browser: bool  # That session's client is a page, and its user may be at another for now.
     account: str
     allow_system_account: bool
+    group: str  # A name or a number. It is used only if the account is in it.
+    group_is_required: bool  # Without it, the job does not start.
+    submit_gid: int | None  # The submitter's group, if not their primary one. `group` beats it.
     ncpus: int
     mem_bytes: int
     ngpus: int
@@ -62,6 +65,8 @@ class Order(TypedDict):
     kill_delay_seconds: int
     early_signals: list[EarlySignal]
     rlimits: dict[str, tuple[int | None, int | None]]  # Name without RLIMIT_: (soft, hard).
+    submit_limits: dict[str, int | None]  # The submitter's soft limits. None is unlimited.
+    submit_limits_only_raise: bool
     scratch: str
     script: str
     interpreter: list[str]  # Empty for the account's login shell.

@@ -6,9 +6,10 @@ import contextlib
 import signal
 import time
 
-from . import accounts, kept, scratch
+from . import accounts, kept, rlimits, scratch
 from .confinement import Enclosure
 from .confinement.base import send_to, with_variable
+from .protocol import Message
 from .spool import Spool
 
 
@@ -21,7 +22,7 @@ def salvage(spool: Spool, attempt: int, enclosure: Enclosure, message: str) -> N
     if claim := journal.get("claim"):
         tmpdir, jobdir = claim["tmpdir"], claim["jobdir"]
         # Without cgroups, the job's processes were known only as the shepherd's descendants.
-        while strays := with_variable(f"FAIRWAY_JOB_DIR={jobdir}"):
+        while strays := _strays(claim):
             send_to(strays, signal.SIGKILL)
             time.sleep(0.01)
         if "staging" in journal:
@@ -33,3 +34,8 @@ def salvage(spool: Spool, attempt: int, enclosure: Enclosure, message: str) -> N
                 scratch.remove(tmpdir, jobdir, accounts.look_up(claim["account"], True), [])
     spool.record_end({**result, "cause": "lost", "message": message})
     spool.sync(attempt)
+
+
+def _strays(claim: Message) -> list[int]:
+    marked = rlimits.marked(claim["mark"]) if claim.get("mark") else []
+    return marked + with_variable(f"FAIRWAY_JOB_DIR={claim['jobdir']}")

@@ -19,6 +19,11 @@ MAIN = "main"  # The session that is an interactive job.
 BROWSER_SECONDS = 300  # For which a terminal waits for a browser to come, or to come back.
 
 
+def group_of(session: str) -> str:
+    """A name may end in a dot and the caller's group id, since only root can give a group."""
+    return session.partition(".")[2]
+
+
 class Door:
     def __init__(self, path: str, start_keeper: Callable[[str, int], int]) -> None:
         """`start_keeper` takes the name and the keeper's end of a socket, and returns a pid."""

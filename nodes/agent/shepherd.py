@@ -24,7 +24,7 @@ from . import accounts, hooks, kept, launch, room, scratch, spares
 from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .protocol import Checkpointing
-from .sessions import MAIN, Door
+from .sessions import MAIN, Door, group_of
 from .spool import Spool
 from .supervisor import Supervisor, adopt_orphans
 
@@ -73,12 +73,14 @@ class Shepherd(Supervisor):
         self.child_ended = adopt_orphans() if child_ended is None else child_ended
         self.removed: list[int] = []  # Its directories, held until the end has been reported.
         try:
-            account = accounts.look_up(self.order["account"], self.order["allow_system_account"])
+            account, warning = accounts.for_job(self.order)
         except accounts.AccountError as error:
             self.result.update(cause="launch", message=str(error))
         else:
             places = {name: self.claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
+            places["cuda_devices"] = self.claim["cuda_devices"]
             self.launcher = launch.Launcher(self.order, account, self.enclosure, places)
+            self.launcher.warning, self.launcher.mark = warning, self.claim["mark"]
             self._see_through()
             self._clean_up(account)
         self.spool.record_end(self.result)
@@ -206,7 +208,7 @@ class Shepherd(Supervisor):
         is_main = name == MAIN and self.order["interactive"] and not self.pid
         if (pid := os.fork()) == 0:
             os.close(self.control)
-            self.launcher.become_keeper(connections, is_main)
+            self.launcher.become_keeper(connections, is_main, group_of(name))
         if is_main:
             self.pid, self.statuses[pid] = pid, None
         return pid

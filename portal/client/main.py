@@ -8,7 +8,8 @@ from .calling import Way, fail, original_environment, own_name, system, write
 
 
 def main(sockets: "tuple[str, str, str]") -> None:
-    system._exit(run(Way(*sockets), describe_call(original_environment(), _directory())))
+    call = describe_call(original_environment(), _directory())
+    system._exit(run(Way(*sockets), [*call, *_describe_process()]))
 
 
 def run(way: Way, request: wire.Fields) -> int:
@@ -65,6 +66,12 @@ def _directory() -> str:
         return system.getcwd()
     except OSError:
         return ""
+
+
+def _describe_process() -> wire.Fields:
+    """The group and the resource limits, which mean something only on the cluster's own hosts."""
+    with open("/proc/self/limits", "rb", buffering=0) as file:
+        return [("gid", b"%d" % system.getgid()), ("limits", file.read())]
 
 
 def describe_call(environment: "dict[str, str]", directory: str, host: str = "") -> wire.Fields:

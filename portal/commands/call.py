@@ -1,6 +1,7 @@
 """One run of a command: who called it and how, and the answer so far."""
 
 import json
+import pwd
 import zoneinfo
 from contextlib import suppress
 from datetime import datetime, tzinfo
@@ -10,6 +11,7 @@ from typing import NoReturn
 from django.contrib.auth.models import User
 from django.utils import timezone
 
+from nodes.agent import rlimits
 from portal import VERSION
 from portal.client import wire
 from portal.commands.callers import Caller
@@ -84,7 +86,25 @@ class Call:
             host=printable(self._text("host"))[:255],
             environment=self.environment,
             umask=int(self._text("umask") or 0o022) & 0o777,
+            gid=None if self._is_in_primary_group() else self.gid,
+            limits={name: soft for name, (soft, _) in self.limits.items()},
         )
+
+    @cached_property
+    def gid(self) -> int | None:
+        """By the caller's own word. A node gives it to a process only if the account is in it."""
+        text = self._text("gid")
+        return int(text) if text.isdecimal() and len(text) <= 10 else None
+
+    def _is_in_primary_group(self) -> bool:
+        try:
+            return self.gid is None or self.gid == pwd.getpwnam(self.account).pw_gid
+        except KeyError:
+            return False
+
+    @cached_property
+    def limits(self) -> rlimits.Limits:
+        return rlimits.parse(self._text("limits"))
 
     @property
     def actor(self) -> Actor:

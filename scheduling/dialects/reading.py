@@ -4,6 +4,7 @@ import dataclasses
 import posixpath
 from collections.abc import Sequence
 
+from nodes.agent import rlimits
 from scheduling.dialects import DIALECTS, SLURM, values, variables
 from scheduling.dialects.base import Aliases, Dialect
 from scheduling.dialects.options import Settings
@@ -52,6 +53,9 @@ def read(
     submission.arguments += arguments
     if submission.export_all:
         submission.environment = variables.inherited(origin.environment)
+    names = rlimits.FROM_A_LOGIN if submission.limit_names is None else submission.limit_names
+    spec.submit_limits = {name: origin.limits[name] for name in names if name in origin.limits}
+    spec.submit_gid = origin.gid
     for name in filter(None, (spec.second_dialect, spec.dialect)):
         DIALECTS[name].finish(submission)
     variables.check_size(submission.environment | submission.variables, submission.arguments)

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
+from nodes.agent.rlimits import LARGEST, Limits
 from scheduling.dialects import DIALECTS, mpi
 from scheduling.dialects.base import Run, Setting
 from scheduling.dialects.spec import JobSpec
 from scheduling.units import clock, size_text
 
-Limits = dict[str, tuple[int | None, int | None]]
-_LARGEST_LIMIT = 2**63 - 1
 # Variables that differ between a job's nodes, beside those that name a place on one.
 OF_EACH_NODE = (
     *("HOSTNAME", "ARC", "SGE_ARCH", "PBS_NODENUM", "SLURMD_NODENAME"),
@@ -72,6 +71,6 @@ def process_limits(spec: JobSpec, run: Run) -> Limits:
         limits.setdefault("DATA", limits["AS"])
 
     def scaled(value: int | None) -> int | None:
-        return None if value is None else min(value * slots, _LARGEST_LIMIT)
+        return None if value is None else min(value * slots, LARGEST)
 
     return {name: (scaled(soft), scaled(hard)) for name, (soft, hard) in limits.items()}

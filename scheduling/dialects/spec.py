@@ -109,6 +109,11 @@ class JobSpec:
     shell: str = ""
     interpreter: list[str] = field(default_factory=list)
     umask: int = 0o022
+    group: str = ""  # A Unix group's name or number. It is used if the owner is in it.
+    group_is_required: bool = False  # Otherwise the job runs without it, as for a project's name.
+    submit_gid: int | None = None  # The submitter's group, if that was not their primary one.
+    submit_limits: dict[str, int | None] = field(default_factory=dict)  # Soft; None is unlimited.
+    submit_limits_only_raise: bool = True  # The node's own hold where they are higher.
     stdin: str = "/dev/null"
     stdout: str = ""
     stderr: str = ""
@@ -229,6 +234,8 @@ class Origin:
     host: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     umask: int = 0o022
+    gid: int | None = None  # The caller's group, if that is not their primary one.
+    limits: dict[str, int | None] = field(default_factory=dict)  # Soft; None is unlimited.
 
 
 @dataclass
@@ -244,6 +251,8 @@ class Submission:
     variables: dict[str, str] = field(default_factory=dict)  # Passed by name.
     conditions: list[Condition] | None = None  # None leaves a job's own as they are.
     server: str = ""  # From PBS's `-q queue@server`.
+    project_before_group: str | None = None  # It stands if PBS's `group_list` names no project.
+    limit_names: tuple[str, ...] | None = None  # The submitter's to pass on; None for the usual.
     hold: bool | None = None
     rerun_is_given: bool = False
     wait: bool = False

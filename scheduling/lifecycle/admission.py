@@ -10,7 +10,7 @@ from django.contrib.auth.models import User
 from scheduling import requirements, staging, units
 from scheduling.dialects import checkpointing, hostlist
 from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
-from scheduling.lifecycle import never
+from scheduling.lifecycle import never, unix_groups
 from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
 from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, MEM, Host, Owner
@@ -31,6 +31,8 @@ class Admitted(NamedTuple):
 
 def admit(submission: Submission, owner: User, view: SiteView, *, new: bool = True) -> Admitted:
     try:
+        if submission.spec.group:
+            unix_groups.check(submission, owner, projects_of(owner, view))
         project = _project(submission.spec, owner, view)
         _enter_reservation(submission.spec, owner, project, view)
         spec, nodes = route(submission.spec, owner, project, view, new)

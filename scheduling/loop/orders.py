@@ -4,7 +4,7 @@ from django.conf import settings
 from django.utils.crypto import salted_hmac
 
 from nodes.agent.protocol import Checkpointing, EarlySignal, Message, Order, Output
-from scheduling.dialects import running
+from scheduling.dialects import mpi, running
 from scheduling.dialects.base import Run
 from scheduling.dialects.spec import JobSpec
 from scheduling.lifecycle import moving
@@ -41,7 +41,10 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
     token = salted_hmac("tmpdir", f"{site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:8]
     directions = {wish.direction for wish in spec.staging if not position}
     setting = running.setting(spec, run)
-    hosts = [view.nodes[pk].facts.get("hostname") for pk in attempt.node_ids]
+    facts = [view.nodes[pk].facts for pk in attempt.node_ids]
+    if any(of.get("confinement") == "none" or not of.get("root") for of in facts):
+        setting.variables.update(mpi.UNBOUND)  # A user's systemd scope has no cpuset either.
+    hosts = [of.get("hostname") for of in facts]
     if len(set(hosts)) < len(hosts):  # Open MPI names its shared memory after the host.
         setting.variables["OMPI_MCA_btl"] = "^vader,sm"
     stdout, stderr = running.outputs(spec, run)
@@ -56,6 +59,9 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         in_browser=spec.interactive == "browser",
         account=job.account,
         allow_system_account=job.owner_id == view.site.operator_id,
+        group=spec.group,
+        group_is_required=spec.group_is_required,
+        submit_gid=spec.submit_gid,
         ncpus=run.here.ncpus,
         mem_bytes=run.here.mem_bytes,
         ngpus=run.here.ngpus,
@@ -66,6 +72,8 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         kill_delay_seconds=view.site.kill_delay_seconds,
         early_signals=_early_signals(spec, attempt.walltime_seconds),
         rlimits=running.process_limits(spec, run),
+        submit_limits=spec.submit_limits,
+        submit_limits_only_raise=spec.submit_limits_only_raise,
         scratch=node.scratch,
         script="" if position else payload.script,
         interpreter=spec.interpreter,

@@ -2,7 +2,9 @@
 
 import os
 
-from nodes.agent import facts, gpus
+import pytest
+
+from nodes.agent import facts, gpus, stock
 from nodes.agent.confinement import devices
 from nodes.agent.gpus import Gpu
 
@@ -49,3 +51,42 @@ def test_the_nodes_facts_list_its_cards(tmp_path, monkeypatch):
     monkeypatch.setattr(gpus.discover, "__defaults__", (str(tmp_path),))
     hardware = facts.hardware()
     assert (hardware["gpus"], hardware["gpu_models"]) == (1, ["Tesla T4"])
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    """The device files of four cards, in bus order. None of them exists yet."""
+    for bus, minor in enumerate((1, 0, 3, 2)):
+        add_card(tmp_path, f"0000:0{bus}:00.0", minor, f"GPU-{bus}")
+    (tmp_path / "dev").mkdir()
+    monkeypatch.setattr(gpus.discover, "__defaults__", (str(tmp_path),))
+    return [card.device for card in gpus.discover()]
+
+
+def claims(denies, sizes, devices=()):
+    node, order = stock.Stock(denies), {"ncpus": 1, "gpu_devices": list(devices)}
+    for attempt, size in enumerate(sizes):
+        claim = node.choose({**order, "ngpus": size, "node_gpus": len(devices) or 4})
+        node.take(attempt, claim)
+        yield claim
+
+
+def test_c15_cuda_counts_from_0_where_the_other_cards_are_denied(cards):
+    first, second, third = claims(True, (1, 2, 2))
+    assert (first["cuda_devices"], second["cuda_devices"]) == ("0", "0,1")
+    assert (second["gpus"], second["denied"]) == ("GPU-1,GPU-2", [cards[0], cards[3]])
+    assert "fault" in third
+
+
+def test_c15_cuda_counts_in_bus_order_where_they_are_not(cards):
+    assert [claim["cuda_devices"] for claim in claims(False, (1, 2, 0))] == ["0", "1,2", ""]
+
+
+def test_c15_a_site_may_list_only_some_of_the_cards(cards):
+    listed = [cards[3], cards[1]]
+    assert [claim["cuda_devices"] for claim in claims(False, (1, 1), listed)] == ["3", "1"]
+    [claim] = claims(True, (1,), listed)
+    assert (claim["cuda_devices"], {*claim["denied"]}) == ("0", {*cards[:3]})
+    for device in listed:  # As in a container that has only these two.
+        open(device, "w").close()
+    assert [claim["cuda_devices"] for claim in claims(False, (1, 1), listed)] == ["1", "0"]

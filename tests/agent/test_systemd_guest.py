@@ -136,11 +136,12 @@ def a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial):
     script = """#!/bin/sh
         taskset -pc 0-1 $$ > /dev/null; env -u OMP_NUM_THREADS nproc
         for card in 0 1; do true 2> /dev/null < /dev/nvidia$card && echo opens || echo denied; done
+        echo $CUDA_VISIBLE_DEVICES $(ulimit -l) $(ulimit -Hs)
         dd if=/dev/zero of=/dev/null bs=200M count=1 2> /dev/null
         exit 0
         """
     job = trial.result(trial.sh.submit("sbatch -o out -e err --gres=gpu:1 --mem=30M", script))
-    assert trial.sh.read("out").split() == ["1", "opens", "denied"], job
+    assert trial.sh.read("out").split() == ["1", "opens", "denied", "0", *["unlimited"] * 2], job
     assert "more than its 30 MB of memory" in job["reason"]
     assert job["state"] == "failed"
 

@@ -5,7 +5,6 @@ import stat
 
 import pytest
 
-from nodes.agent import gpus, stock
 from tests.support.site import Shell
 
 
@@ -26,21 +25,11 @@ def test_c15_a_job_can_open_only_its_own_devices(world, new_site):
         os.mknod(devices / name, stat.S_IFCHR | 0o666, os.makedev(1, minor))
     node = f'name = "n01"\ncpus = 4\ngpu_devices = ["{devices}/a", "{devices}/b"]\n'
     sh = Shell(site.up(f"[[nodes]]\n{node}{site.node_keys(ssh=False)}"), devices)
-    script = (
-        "#!/bin/sh\necho $(for d in a b; do head -c1 $d > /dev/null && echo $d; done). >> seen\n"
-    )
+    opens = "$(for d in a b; do head -c1 $d > /dev/null && echo $d; done)"
+    script = f"#!/bin/sh\necho {opens}.$CUDA_VISIBLE_DEVICES.$CUDA_DEVICE_ORDER >> seen\n"
     for options in ("-G 1", "-G 1", ""):
-        sh.begin(f"sbatch {options}", script + sh.gate)
-    assert sh.read("seen").split() == ["a.", "b.", "."]
-
-
-def test_c15_real_cards_are_named_by_uuid(monkeypatch):
-    cards = [gpus.Gpu(f"/dev/nvidia{minor}", f"GPU-{minor}", "A100") for minor in (1, 0, 2)]
-    monkeypatch.setattr(gpus, "discover", lambda: cards)
-    node, order = stock.Stock(), {"ncpus": 1, "ngpus": 2, "node_gpus": 3, "gpu_devices": []}
-    node.take(1, claim := node.choose(order))
-    assert (claim["gpus"], claim["denied"]) == ("GPU-1,GPU-0", ["/dev/nvidia2"])
-    assert "fault" in node.choose(order)
+        sh.begin(f"sbatch {options}", script + sh.gate, CUDA_DEVICE_ORDER="FASTEST_FIRST")
+    assert sh.read("seen").split() == [f"{seen}.PCI_BUS_ID" for seen in ("a.0", "b.0", ".")]
 
 
 @pytest.mark.needs("modules")

@@ -43,7 +43,7 @@ class Pbs(Dialect):
         if "z" in settings:
             submission.quiet = True
         if "P" in settings:  # It beats group_list, whatever their order.
-            spec.project = settings["P"]
+            spec.project, submission.project_before_group = settings["P"], None
 
     def _set(self, given: Given, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin

@@ -41,7 +41,10 @@ def _set(submission: Submission, key: str, value: str) -> None:
     if key == "block":
         submission.wait = yes_or_no(value)
     elif key == "group_list":
-        spec.project = values.word(re.split("[@,]", value)[0])
+        if submission.project_before_group is None:
+            submission.project_before_group = spec.project
+        spec.project = spec.group = values.word(re.split("[@,]", value)[0])
+        spec.group_is_required = False
     elif key == "umask":
         if not re.fullmatch(r"0?[0-7]{1,3}", value):
             raise ValueError("expected an octal mask such as 022")

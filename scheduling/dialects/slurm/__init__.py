@@ -26,6 +26,7 @@ class Slurm(Dialect):
             self.name,
             workdir=origin.directory,
             umask=origin.umask,
+            submit_limits_only_raise=False,
             tasks_have_numbers=True,
             cancel_if_dependency_fails=False,
         )
@@ -65,6 +66,10 @@ class Slurm(Dialect):
                 spec.workdir = paths.join(origin.directory, given.value)
             case "export":
                 _export(given.value, submission)
+            case "propagate":
+                submission.limit_names = given.value
+            case "gid":
+                spec.group, spec.group_is_required = given.value, True
             case "requeue" | "no-requeue":
                 spec.rerunnable = key == "requeue"
             case "comment" | "wckey":

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from nodes.agent import rlimits
 from scheduling import units
 from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
@@ -23,6 +24,13 @@ def _nice(text: str) -> int:
 
 def _appends(text: str) -> bool:
     return one_of("append", "truncate")(text) == "append"
+
+
+def _limit_names(text: str) -> tuple[str, ...]:
+    words = {word.strip().removeprefix("RLIMIT_") for word in text.upper().split(",")} - {""}
+    if not words <= {"ALL", "NONE", *rlimits.NAMES} or ("NONE" in words and len(words) > 1):
+        raise ValueError(f"expected ALL, NONE, or some of {', '.join(rlimits.NAMES)}")
+    return tuple(name for name in rlimits.NAMES if not words or words & {"ALL", name})
 
 
 def _ignored(reason: str, *synopses: str) -> list[Option]:
@@ -78,7 +86,7 @@ WITHOUT_EFFECT = (
         _NO_SUCH, "--prefer=FEATURES", "--cpu-freq=F", "--gpu-freq=F", "--network=TYPE",
         "--profile=TYPE", "--acctg-freq=N", "--power=FLAGS", "--reboot", "--delay-boot=MINUTES",
         "--mcs-label=LABEL", "--batch=FEATURES", "--cluster-constraint=FEATURES",
-        "--propagate=[LIMITS]", "--get-user-env=[MODE]",
+        "--get-user-env=[MODE]",
     ),
 )
 
@@ -111,6 +119,9 @@ SBATCH = Table(
     Option("--open-mode", "append|truncate", "How to open existing output files.", _appends,
            sets="append"),
     Option("--export", "ALL|NONE|NAME[=VALUE],...", "Variables for the job (ALL)."),
+    Option("--propagate", "[LIMIT,...]",
+           "Your ulimits to pass on, or ALL or NONE (CORE,FSIZE,NOFILE,STACK).", _limit_names),
+    Option("--gid", "GROUP", "Run with this Unix group of yours.", values.word),
     Option("--wrap", "COMMAND", "Run this command in place of a script."),
     Option("--mail-type", "TYPE,...", "BEGIN, END, FAIL, REQUEUE, TIME_LIMIT, ARRAY_TASKS, ALL.",
            forms.mail_types),
@@ -132,7 +143,6 @@ SBATCH = Table(
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
     *WITHOUT_EFFECT,
     Option("--uid", "USER", refused="a job always runs as its owner"),
-    Option("--gid", "GROUP", refused="a job always runs with its owner's groups"),
     Option("--container", "PATH", refused="start the container in the script"),
     Option("--bb", "SPEC", refused="there are no burst buffers"),
     Option("--bbf", "FILE", refused="there are no burst buffers"),

@@ -34,7 +34,8 @@ class PbsWriter(Writer):
         header, spec, wanted = self.header, self.spec, self.wanted
         if "project" in changed:
             header.put("-P", wanted.project)
-            self._put("-W", "group_list", "")
+            if not wanted.project:  # Otherwise -P beats it, and it still names the Unix group.
+                self._put("-W", "group_list", "")
         if changed & {"queue", "reservation"}:  # A reservation is named as a queue.
             reservation = wanted.reservation if "reservation" in changed or not wanted.queue else ""
             header.put("-q", reservation or wanted.queue)
