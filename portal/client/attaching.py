@@ -29,7 +29,8 @@ class Remote:
         self, attempt: int, node: str, wish: Note, streams: Sequence[int | None], name: str = ""
     ) -> None:
         self.attempt, self.node, self.wish = attempt, node, wish
-        self.name = name or os.urandom(12).hex()
+        gid = wish.get("caller", {}).get("gid")  # The shepherd reads it from the session's name.
+        self.name = name or os.urandom(10).hex() + ("" if gid is None else f".{gid}")
         self.status: int | None = None
         self.try_at = self.pause = 0.0
         self.open_x11: Callable[[], Channel] | None = None

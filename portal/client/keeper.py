@@ -21,7 +21,7 @@ import termios
 import time
 from typing import NoReturn
 
-from . import ranks, x11
+from . import inheriting, ranks, x11
 from .calling import original_environment, say
 from .session import Channel, Conversation, Note, serve
 
@@ -148,11 +148,7 @@ class Keeper:
     def _start(self, wish: Note) -> None:
         environment = own = original_environment()
         if "environment" in wish:
-            local = own["FAIRWAY_JOB_OWN"].split()
-            environment = {n: value for n, value in wish["environment"].items() if n not in local}
-            environment.update((name, own[name]) for name in own if name in local)
-            environment.update((n, own[n]) for n in own if n.startswith("FAIRWAY_JOB_"))
-            environment["PATH"] = f"{own['FAIRWAY_JOB_BIN']}:{environment.get('PATH', own['PATH'])}"
+            environment = inheriting.environment(wish["environment"], own)
         environment.update(wish.get("variables", {}))
         if wish.get("x11"):
             self.display = x11.Display(self.conversation, wish["x11"], own["FAIRWAY_JOB_DIR"])
@@ -196,15 +192,14 @@ class Keeper:
             os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
             if self.terminal:
                 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-            places = (
-                wish.get("directory") or self.directory,
-                self.directory,
-                environment["TMPDIR"],
-            )
-            environment["PWD"] = next(filter(os.path.isdir, places))
-            os.chdir(environment["PWD"])
-            if environment["PWD"] not in (places[0], self.directory):
-                say(f"this node has no {places[0]}; starting in $TMPDIR", "fairway")
+            tmpdir = os.environ["TMPDIR"]
+            environment["PWD"] = inheriting.enter_directory(wish, self.directory, tmpdir)
+            if environment["TMPDIR"] != tmpdir:
+                inheriting.make_tmpdir(environment, tmpdir)
+            if "caller" in wish:
+                command = wish.get("step", wish)["command"]
+                inheriting.prepare_intel_ranks(command, wish["environment"], environment)
+                inheriting.set_umask_and_limits(wish["caller"])
             if "step" in wish:
                 os._exit(ranks.run(wish["step"], environment))
             ranks.execute(self.command or wish["command"], environment)

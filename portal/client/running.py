@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import signal
+import sys
 import threading
 from typing import Any
 
@@ -24,7 +25,7 @@ def run(text: bytes, way: Way, request: wire.Fields) -> int:
     wish: dict[str, Any] = {"variables": plan.get("variables", {})}
     if "command" in plan:
         wish.update(command=plan["command"], directory=plan["directory"])
-        wish["environment"] = original_environment()
+        wish.update(environment=original_environment(), caller=plan["caller"])
     if plan.get("terminal"):
         wish["size"] = terminal_size()
         wish["variables"]["TERM"] = os.environ.get("TERM", "xterm")
@@ -32,7 +33,7 @@ def run(text: bytes, way: Way, request: wire.Fields) -> int:
         wish["x11"] = screen.cookie.hex()
     source = 0 if plan.get("stdin", True) else None
     if "here" in plan:
-        source, has_ended = _run_here(plan["here"], plan["here_variables"])
+        source, has_ended = _run_here(plan)
     remotes = [
         Remote(
             plan["attempt"],
@@ -64,7 +65,7 @@ def _screen() -> Any:
         return None
 
 
-def _run_here(command: list[str], variables: dict[str, str]) -> tuple[int, threading.Event]:
+def _run_here(plan: dict[str, Any]) -> tuple[int, threading.Event]:
     """salloc's command runs where salloc does. The job only waits to read its exit status."""
     import shutil
     import subprocess
@@ -72,11 +73,22 @@ def _run_here(command: list[str], variables: dict[str, str]) -> tuple[int, threa
 
     reading, writing = os.pipe()
     steps = tempfile.mkdtemp(prefix="fairway-steps-")
-    environment = {**original_environment(), **variables, "FAIRWAY_JOB_STEPS": steps}
+    # An enclosing job's variables would send steps and ranks to that job.
+    outer = original_environment()
+    environment = {name: outer[name] for name in outer if not name.startswith("FAIRWAY_JOB_")}
+    environment.update(plan["here_variables"], FAIRWAY_JOB_STEPS=steps)
+    environment["FAIRWAY_JOB_TMPDIR"] = environment.get("TMPDIR", "")
+    places = {"jobdir": steps, "bin": os.path.dirname(os.path.abspath(sys.argv[0]))}
+    for name, (place, suffix) in plan["here_places"].items():
+        environment[name] = places[place] + suffix
+    for name, text in plan["here_files"].items():
+        with open(f"{steps}/{os.path.basename(name)}", "w") as file:
+            file.write(text)
+    command = plan["here"]
     try:
         process = subprocess.Popen(command or [os.environ.get("SHELL", "/bin/sh")], env=environment)
     except OSError as error:
-        os.rmdir(steps)
+        shutil.rmtree(steps)
         fail(f"error: cannot run {error.filename}: {error.strerror}")
 
     ended = threading.Event()

@@ -49,7 +49,7 @@ def run(plan: Plan, way: Way, request: wire.Fields) -> int:
     remotes = []
     for place, (_, node, _) in enumerate(step["places"]):
         wish = {"step": {**step, "place": place}, "environment": environment}
-        wish["directory"] = plan["directory"]
+        wish.update(directory=plan["directory"], caller=plan["caller"])
         remotes.append(Remote(plan["attempt"], node, wish, [None if place else 0, *streams]))
     return attach(remotes, way, request, all_or_none=step["kill_on_bad_exit"])
 

@@ -5,6 +5,7 @@ import json
 from django.db.models import Q
 
 from portal.commands.call import Call
+from portal.commands.propagating import from_caller
 from scheduling import staging, units
 from scheduling.dialects import mpi
 from scheduling.dialects.options import Option, Table
@@ -44,7 +45,9 @@ def own_attempt(call: Call, number: str = "") -> Attempt | None:
 
 
 def _enclosing(call: Call) -> Attempt:
-    if attempt := own_attempt(call):
+    """The job that the caller is in, or whose salloc it runs under."""
+    is_inside = "FAIRWAY_JOB_ATTEMPT" in call.environment
+    if attempt := own_attempt(call, "" if is_inside else call.environment.get("SLURM_JOB_ID", "")):
         return attempt
     raise Refusal(Fault.UNSUPPORTED, f"{call.name} works only inside a running job")
 
@@ -52,8 +55,9 @@ def _enclosing(call: Call) -> Attempt:
 def _node(call: Call, attempt: Attempt, host: str) -> str:
     """MPI may give a node's name, or the one that the node has for itself."""
     names = {part["node"]: str(part["name"]) for part in attempt.placement}
-    if host in names.values():
-        return host
+    for name in (host, host.removeprefix(mpi.ALIAS_PREFIX)):
+        if name in names.values():
+            return name
     for known in call.view.cluster.hosts:
         if known.id in names and known.is_called(host):
             return names[known.id]
@@ -61,21 +65,17 @@ def _node(call: Call, attempt: Attempt, host: str) -> str:
     raise Refusal(Fault.UNSUPPORTED, message)
 
 
-def remote_shell(call: Call, host: str, words: list[str]) -> int:
+def remote_shell(call: Call, host: str, words: list[str], *, stdin: bool) -> int:
     """As rsh does, hand the words to a shell on that node."""
     attempt = _enclosing(call)
     command = ["/bin/sh", "-c", " ".join(words)]
-    call.run(attempt=attempt.pk, nodes=[(_node(call, attempt, host), {})], command=command)
+    how = {"stdin": stdin, "caller": from_caller(call, attempt)}
+    call.run(attempt=attempt.pk, nodes=[(_node(call, attempt, host), {})], command=command, **how)
     call.exit(None)
 
 
-def rsh(call: Call) -> int:
-    """With `resume`, a client asks whether an attempt is still open."""
-    if call.resume:
-        return 0 if Attempt.objects.filter(pk=_number(call.resume), ended_at=None).exists() else 3
-    if len(call.arguments) < 2:
-        raise Refusal(Fault.OPTION, "give a node of this job, and a command")
-    return remote_shell(call, call.arguments[0], call.arguments[1:])
+def is_open(attempt: str) -> bool:
+    return Attempt.objects.filter(pk=_number(attempt), ended_at=None).exists()
 
 
 def pbsdsh(call: Call) -> int:
@@ -93,7 +93,7 @@ def pbsdsh(call: Call) -> int:
         node = lines[index % len(lines)]
         own = {"PBS_VNODENUM": str(index), "PBS_TASKNUM": str(index + 2)}
         nodes.append((node, {**own, "PBS_NODENUM": numbers[node]}))
-    how = {"stdin": False, "in_turn": "s" in settings}
+    how = {"stdin": False, "in_turn": "s" in settings, "caller": from_caller(call, attempt)}
     call.run(attempt=attempt.pk, nodes=nodes, command=settings.operands, **how)
     call.exit(None)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from portal.commands import completion, flavours, inside, qsub
+from portal.commands import completion, flavours, inside, qsub, rsh
 from portal.commands.call import Call
 from portal.commands.pbs import control as pbs_control
 from portal.commands.pbs import errors as pbs_errors
@@ -95,7 +95,7 @@ LISTINGS = frozenset(
 )
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
 INNER: dict[str, Callable[[Call], int]] = {
-    "fairway-rsh": inside.rsh,
+    "fairway-rsh": rsh.run,
     "fairway-stage": inside.stage,
     "fairway-completion": lambda call: completion.run(call, SYSTEMS),
 }

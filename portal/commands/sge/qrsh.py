@@ -55,7 +55,7 @@ def run(call: Call) -> int:
     if "inherit" in settings:
         if len(command) < 2:
             raise Refusal(Fault.OPTION, "-inherit needs a node and a command")
-        return inside.remote_shell(call, command[0], command[1:])
+        return inside.remote_shell(call, command[0], command[1:], stdin="nostdin" not in settings)
     if command and call.name == "qlogin":
         raise Refusal(Fault.OPTION, "qlogin takes no command; use qrsh")
     name = {"qrsh": "QRLOGIN", "qlogin": "QLOGIN", "qsh": "INTERACTIVE"}[call.name]

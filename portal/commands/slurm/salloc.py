@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from portal.commands import interactive
 from portal.commands.call import Call
-from scheduling.dialects import SLURM, hostlist
+from scheduling.dialects import SLURM, hostlist, mpi
 from scheduling.dialects.base import Setting
 from scheduling.dialects.options import Option, Table
 from scheduling.dialects.slurm.options import FOR_ALLOCATIONS
@@ -42,10 +42,18 @@ def run(call: Call) -> int:
     def on_start(job: Job, attempt: Attempt) -> dict[str, object]:
         nodes = hostlist.fold(share.node for share in attempt.shares)
         say(f"Granted job allocation {job.id}", f"Nodes {nodes} are ready for job")
-        SLURM.describe(job.spec, run_of(attempt.task, call.view.site), setting := Setting())
+        run = run_of(attempt.task, call.view.site)
+        SLURM.describe(job.spec, run, setting := Setting())
         found = {n: v for n, v in setting.variables.items() if n.startswith("SLURM_")}
         variables = {name: value for name, value in found.items() if name not in _ON_A_NODE}
-        return {"here": settings.operands, "here_variables": variables}
+        local = [host.name for host in call.view.cluster.hosts if host.is_called(call.origin.host)]
+        mpi.describe_from_outside(job.spec, run, for_mpi := Setting(), local)
+        return {
+            "here": settings.operands,
+            "here_variables": {**variables, **for_mpi.variables, "FAIRWAY_JOB_ID": str(job.id)},
+            "here_places": for_mpi.places,
+            "here_files": for_mpi.files,
+        }
 
     def on_end(job: Job, task: Task) -> None:
         report_if_busy(call)(job, task)

@@ -1,7 +1,7 @@
 """srun. In a job, the server describes a step and the client starts its ranks. Outside one, it
 makes an interactive job whose command is that step."""
 
-from portal.commands import inside, interactive
+from portal.commands import inside, interactive, propagating
 from portal.commands.call import Call
 from portal.commands.slurm import steps
 from portal.commands.slurm.salloc import report_if_busy
@@ -67,9 +67,13 @@ def run(call: Call) -> int:
     shared |= _exported(settings)
     if "cpus-per-task" in settings:
         shared["SLURM_CPUS_PER_TASK"] = str(settings["cpus-per-task"])
+    plan["caller"] = propagating.from_caller(call, attempt, settings.get("propagate"))
+    if "gid" in settings:
+        call.warn("--gid has no effect in a job: start srun with sg")
     if "pty" in settings or "x11" in settings:
         first = next(node["name"] for node in plan["nodes"] if node["most"])
         how: dict[str, object] = {"terminal": "pty" in settings, "x11": "x11" in settings}
+        how["caller"] = plan["caller"]
         how["directory"] = steps.directory_of(call, settings) or call.origin.directory
         call.run(attempt=attempt.pk, nodes=[(first, shared)], command=settings.operands, **how)
     else:

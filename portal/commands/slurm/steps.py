@@ -4,6 +4,7 @@ import posixpath
 from typing import Any
 
 from portal.client.dealing import deal, room_on
+from portal.commands import propagating
 from portal.commands.call import Call
 from scheduling.dialects import running
 from scheduling.dialects.options import Settings
@@ -57,7 +58,9 @@ def layout(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]:
     if not deal(ranks, room, least, most):
         number, problem = attempt.task.number or attempt.job_id, "the job has too few GPUs"
         raise Refusal(Fault.GPUS, f"Unable to create step for job {number}: {problem}")
-    is_inside = call.environment.get("FAIRWAY_JOB_ATTEMPT") == str(attempt.pk)
+    is_inside = propagating.is_inside(call, attempt)
+    # srun's own children would have all of its limits, whatever --propagate says.
+    may_fork = is_inside and "propagate" not in settings
     waits = not settings.each("overlap", "overcommit", "oversubscribe")
     return {
         "attempt": attempt.pk,
@@ -66,7 +69,7 @@ def layout(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]:
         "each": (each, gpus_each, gpus_per_node),
         "least_nodes": least,
         "most_nodes": most,
-        "own_node": call.environment.get("FAIRWAY_JOB_NODE") if is_inside else None,
+        "own_node": call.environment.get("FAIRWAY_JOB_NODE") if may_fork else None,
         "is_own_job": is_inside or "jobid" not in settings,
         # A step within a step has its cores.
         "waits": waits and "SLURM_STEP_ID" not in call.environment,
