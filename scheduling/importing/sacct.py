@@ -165,8 +165,10 @@ def _gpus(granted: dict[str, str]) -> int:
 def _size(run: Run, row: Row) -> None:
     """What was held outranks what was asked for."""
     held, asked = _resources(row.get("alloctres", "")), _resources(row.get("reqtres", ""))
-    cores = held.get("cpu") or row.get("alloccpus") or row.get("ncpus") or asked.get("cpu") or "0"
-    run.ncpus = whole(cores, "the number of cores")
+    cores = held.get("cpu") or row.get("alloccpus") or row.get("ncpus")
+    run.ncpus = whole(cores or asked.get("cpu") or "0", "the number of cores")
+    if not cores:
+        run.doubts += ["Runs with no count of the cores that they held, charged for their request"]
     run.mem_bytes = runs.size(held.get("mem") or asked.get("mem", ""), bare=units.MB)
     held_generic = _generic_resources(row.get("allocgres", ""))
     asked_generic = _generic_resources(row.get("reqgres", ""))

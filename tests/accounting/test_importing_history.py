@@ -291,6 +291,11 @@ def test_what_was_held_is_charged_and_no_gpu_is_lost_in_silence(load, record, co
     assert report.sections.get("Check", []) == [note] * bool(noted)
 
 
+def test_a_request_stands_for_the_cores_only_with_a_note(load):
+    [note] = load(*by_sacct(AllocCPUS="", ReqTRES="cpu=3")).sections["Check"]
+    assert "charged for their request: 1" in note and charged() == (3, 0)
+
+
 def test_the_memory_that_was_held_outranks_the_request(load):
     load(*by_pbs("R.mem=1gb exec_vnode=(a:ncpus=1:mem=2097152kb)+(b:ncpus=1:mem=1gb)"))
     load(*by_sacct(JobID=2, AllocTRES="cpu=1,mem=4G", ReqTRES="mem=1G"))
