@@ -53,7 +53,11 @@ def _as_sent(widget: Any, name: str, value: Any) -> Values:
 
 def _comparable(field: forms.BoundField, value: Any) -> list[str]:
     sent = _as_sent(_widget(field), "", value).values()
-    texts = [re.sub(r"\r\n?", "\n", text).strip() for each in sent for text in each]
+    texts = [re.sub(r"\r\n?", "\n", text) for each in sent for text in each]
+    if not isinstance(_widget(field), forms.Textarea):
+        texts = [
+            text.replace("\n", "").strip() for text in texts
+        ]  # Browsers drop line ends.
     if _is_set(field):
         return sorted(set(texts))
     return [
@@ -169,6 +173,8 @@ class Merging(forms.BaseForm):
                 data.setlist(name, texts)
                 if not texts:
                     del data[name]
+            if isinstance(field.field, forms.CharField):
+                field.field.strip = False
         elif theirs not in (before, mine):
             merged = (set(theirs) | (set(mine) - set(before))) - (set(before) - set(mine))
             # An empty list often means "all", so it must be what somebody chose.

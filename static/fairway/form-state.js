@@ -5,7 +5,9 @@
 // too, so that the server knows a form that is sent again. A reload keeps only the ticks of lists.
 // drafts.js does the same for the forms with a script.
 
-window.formState = (() => {
+(() => {
+  const PAGES_KEPT = 50;
+  const DOUBLE_CLICK_MS = 700;
   const NOT_KEPT = ["hidden", "password", "file", "submit", "button"];
   const isTick = ({ type }) => type === "checkbox" || type === "radio";
   const find = (form, name) => form.querySelector(`[name="${name}"]`);
@@ -47,26 +49,35 @@ window.formState = (() => {
   }
 
   const read = (form) => new Map(controlsOf(form).map((control) => [controlKey(control), valueOf(control)]));
-  const rendered = new Map(keptForms().map((form) => [formKey(form), read(form)]));
+  const rendered = new Map(keptForms().map((form) => [form, read(form)]));
+  const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);
+  const editsStored = (form) => find(form, "baseline") !== null;
+
+  // Each value goes with what the page had for it. A new row's defaults are kept too, since one may be the time of day.
+  function stateOf(form) {
+    const values = [...read(form)]
+      .map(([key, value]) => [key, { value, was: rendered.get(form)?.get(key) }])
+      .filter(([, { value, was }]) => !isSame(value, was) || !(editsStored(form) || value === false));
+    return { user: userOf(form), id: find(form, "form_id")?.value, values: Object.fromEntries(values) };
+  }
+
+  // By the tab's history entry. Writing history.state would turn the reload of a POST into a GET.
+  const entry = window.navigation?.currentEntry?.key ?? location.href;
+  const keptPages = () => JSON.parse(sessionStorage.getItem("forms") ?? "[]");
 
   function keep() {
-    const entries = keptForms().map((form) => {
-      const key = formKey(form);
-      return [key, { user: userOf(form), id: find(form, "form_id")?.value, values: read(form), rendered: rendered.get(key) }];
-    });
-    history.replaceState({ ...history.state, forms: new Map(entries) }, "");
+    const forms = Object.fromEntries(keptForms().map((form) => [formKey(form), stateOf(form)]));
+    const others = keptPages().filter((page) => page.entry !== entry);
+    sessionStorage.setItem("forms", JSON.stringify([...others.slice(-PAGES_KEPT), { entry, forms }]));
   }
 
   function restore(form, kept, isReload) {
-    const now = rendered.get(formKey(form));
-    // A form that edits stored values shows what is stored now, wherever that has changed.
-    const isCurrent = (key) => !find(form, "baseline") || String(kept.rendered?.get(key)) === String(now.get(key));
     for (const control of controlsOf(form)) {
-      const key = controlKey(control);
-      const isInList = control.matches("table [type=checkbox]") && !find(form, "baseline");
-      if (!kept.values.has(key) || !isCurrent(key) || (isReload && !isInList)) continue;
-      if (String(kept.values.get(key)) === String(now.get(key))) continue;
-      setValue(control, kept.values.get(key));
+      const [now, { value, was } = {}] = [valueOf(control), kept.values[controlKey(control)]];
+      const isInList = control.matches("table [type=checkbox]") && !editsStored(form);
+      if (value === undefined || isSame(value, now) || (isReload && !isInList)) continue;
+      if (editsStored(form) && !isSame(was, now)) continue; // What is stored has changed, and is shown.
+      setValue(control, value);
       // The admin's list counts and marks its ticked rows.
       if (isInList) addEventListener("load", () => control.dispatchEvent(new Event("change", { bubbles: true })));
     }
@@ -82,13 +93,21 @@ window.formState = (() => {
     };
   }
 
+  addEventListener("pagehide", keep);
+  // The second click of a double click would make the browser drop the first answer and its cookies.
+  let lastSent = {};
+  document.addEventListener("submit", (event) => {
+    if (event.defaultPrevented || event.target.method !== "post") return;
+    if (event.submitter === lastSent.submitter && event.timeStamp - lastSent.at < DOUBLE_CLICK_MS) return event.preventDefault();
+    lastSent = { submitter: event.submitter, at: event.timeStamp };
+  });
+  addEventListener("pageshow", () => (lastSent = {}));
+  window.formState = { holdTicks };
+
   const arrival = performance.getEntriesByType("navigation")[0]?.type;
-  for (const form of arrival === "navigate" ? [] : keptForms()) {
-    const kept = history.state?.forms?.get(formKey(form));
+  const earlier = (arrival !== "navigate" && keptPages().find((page) => page.entry === entry)?.forms) || {};
+  for (const form of keptForms()) {
+    const kept = earlier[formKey(form)];
     if (kept?.user === userOf(form)) restore(form, kept, arrival === "reload");
   }
-  // What is written to history later than this, as at pagehide, may be lost.
-  addEventListener("beforeunload", keep);
-  document.addEventListener("submit", keep);
-  return { holdTicks };
 })();

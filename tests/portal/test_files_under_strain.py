@@ -1,5 +1,7 @@
 """The pool of channels, slow clients and full disks."""
 
+import errno
+import itertools
 import os
 import signal
 import threading
@@ -10,6 +12,7 @@ import pytest
 from django.conf import settings
 
 from nodes import channels, keys, streams
+from nodes.agent.errands import writing
 from nodes.channels import Key
 from nodes.transport import NodeError, Target
 from tests.support.hosts import Disks
@@ -119,3 +122,25 @@ def test_a_full_disk_is_named_and_loses_nothing(sh):
         big.write_text("less")
         assert move(sh.directory / "run", small).ok and not big.exists()
         assert (small / "run/link").is_symlink() and (small / "run/link/big").read_text() == "less"
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+@pytest.mark.parametrize("new", [b"short", b"a text that is longer than the old one"])
+def test_a_file_rewritten_in_place_outlasts_a_disk_that_is_found_full_late(
+    tmp_path, monkeypatch, failing, new
+):
+    """NFS tells of a full disk only when the data are flushed."""
+    (path := tmp_path / "file").write_bytes(old := b"the old text")
+    os.link(path, tmp_path / "other name")
+    calls = itertools.count(1)
+
+    def fsync(descriptor):
+        if next(calls) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="No space"):
+        writing.save(None, str(path), len(old), old + new)
+    assert path.read_bytes() == old
+    writing.save(None, str(path), len(old), old + new)
+    assert (tmp_path / "other name").read_bytes() == new

@@ -10,6 +10,7 @@ from auditlog.models import LogEntry
 from django.conf import settings
 from django.contrib import admin
 from django.contrib.auth.models import Group, User
+from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db.models import F
 from django.utils import timezone
 
@@ -328,6 +329,14 @@ def test_a_tokens_secret_is_shown_again_only_to_its_maker_and_is_not_stored(as_)
     assert secret not in stored and form.data["form_id"][0] not in stored
     as_("lead")
     assert secret not in form.send(name="ci", new_token="").text
+
+
+def test_an_import_that_is_confirmed_twice_shows_its_report_twice(as_):
+    upload = form_with(as_("boss").get("/admin/import/"), "kind")
+    preview = upload.send(kind="users", files=SimpleUploadedFile("a.csv", b"name\nnewcomer\n"))
+    form = form_with(preview, "token")
+    first, second = form.send(), form.send()
+    assert first.context["report"].is_applied and second.text == first.text
 
 
 def test_a_form_that_was_refused_can_act_later(as_):

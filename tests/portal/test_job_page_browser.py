@@ -90,3 +90,14 @@ def test_output_stays_text_and_looks_as_it_would_in_a_terminal(page, sh):
     }""")
     assert all(lines <= 10_001 and length < 1_001_000 for lines, length in sizes)
     assert sizes[2] == [1, 3]
+
+
+def test_running_a_job_again_keeps_the_output_of_its_first_run(page, sh):
+    job_id = sh.submit("sbatch -o out", "#!/bin/sh\ncat word\nexit 1\n")
+    sh.site.wait(job_id, "failed")
+    first = sh.read("out")
+    sh.write("word", "second")
+    page.goto(f"{sh.site.url}/jobs/{job_id}/")
+    page.get_by_role("button", name="Run again").first.click()
+    sh.wait_for("out", "second")
+    assert "word" in first and sh.read("out").startswith(first)
