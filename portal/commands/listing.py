@@ -11,6 +11,7 @@ from functools import cache
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
+from nodes.agent import accounts
 from nodes.models import Node
 from portal.commands import briefs
 from scheduling import occupancy, privacy
@@ -175,13 +176,25 @@ def output_paths(task: Task, site: Site, user: User) -> tuple[str, str]:
     return stdout, stderr
 
 
-def unix_ids(account: str) -> tuple[str, str, str]:
-    """The uid, group and gid, as this machine knows them."""
+def unix_uid(account: str) -> str:
+    """As this machine knows it."""
     try:
-        entry = pwd.getpwnam(account)
-        return str(entry.pw_uid), grp.getgrgid(entry.pw_gid).gr_name, str(entry.pw_gid)
+        return str(pwd.getpwnam(account).pw_uid)
     except KeyError:
-        return "?", "?", "?"
+        return "?"
+
+
+def unix_group(job: Job) -> tuple[str, str]:
+    """The name and id of the group that the job runs with, as this machine knows them."""
+    spec = job.spec
+    try:
+        gid = pwd.getpwnam(job.account).pw_gid
+        if named := [str(group) for group in (spec.group, spec.submit_gid) if group]:
+            own = map(accounts.find(job.account).own_gid, named)
+            gid = next((found for found in own if found is not None), gid)
+        return grp.getgrgid(gid).gr_name, str(gid)
+    except KeyError:
+        return "?", "?"
 
 
 @dataclass

@@ -81,6 +81,7 @@ def group_of(shell, command):
     (out := shell.directory / "out").rename(kept := shell.directory / f"out.{job_id}")
     name = kept.read_text().splitlines()[-1]
     assert grp.getgrgid(kept.stat().st_gid).gr_name == name and not out.exists()
+    assert f"GroupId={name}(" in shell(f"scontrol show job {job_id}")
     return name
 
 
@@ -102,6 +103,9 @@ def test_a_job_has_the_group_that_it_names(guest, group):
     for command in (f"sbatch --gid={group}", f"sbatch --gid={gid}", f"qsub -W group_list={group}"):
         assert group_of(guest, command) == group
     assert guest(f"salloc -Q --gid={group} srun id -gn") == f"{group}\n"
+    for option in ("", f"--gid={group}"):
+        guest(f"sbatch -H {option} --wrap true")
+    assert guest("squeue -h -S i -o %g").split() == [guest.account, group]
 
 
 def test_group_list_chooses_the_project_only_if_there_is_one_of_that_name(guest, group):

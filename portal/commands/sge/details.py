@@ -57,7 +57,7 @@ def explain(call: Call, pending: list[Task]) -> None:
 
 def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
     spec = privacy.spec_for(call.user, job)
-    uid, group, gid = listing.unix_ids(job.account)
+    uid, (group, gid) = listing.unix_uid(job.account), listing.unix_group(job)
     launch = job.payload.launch if job.is_open_to(call.user) else {}
     origin = launch.get("environment", {})
     successors = job.dependents.filter(job__ended_at=None).values_list("job", flat=True)

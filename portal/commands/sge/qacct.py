@@ -149,7 +149,7 @@ def _record(attempt: Attempt, call: Call) -> list[str]:
     facts = {
         "qname": attempt.queue,
         "hostname": attempt.node_name,
-        "group": listing.unix_ids(job.account)[1],
+        "group": listing.unix_group(job)[0],
         "owner": job.account,
         "project": job.project.name,
         "department": "defaultdepartment",

@@ -10,7 +10,7 @@ from portal.commands.slurm.layout import Column
 from portal.commands.slurm.records import Record
 from scheduling.refusals import printable
 
-_SHARED = set("KPuUgGTtrRNBYMlLCDq")  # The columns that follow from a crowd's standing.
+_SHARED = set("KPuUTtrRNBYMlLCDq")  # The columns that follow from a crowd's standing.
 _LISTED = {"i": "ids", "A": "ids", "F": "ids", "j": "names"}  # Those that it has a list for.
 
 

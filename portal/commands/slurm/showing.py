@@ -34,7 +34,7 @@ def jobs(call: Call, name: str) -> Iterator[Block]:
 
 def _job(row: Record, call: Call) -> Block:
     job, spec, asked = row.job, privacy.spec_for(call.user, row.job), row.request.spec
-    uid, group, gid = listing.unix_ids(job.account)
+    uid, (group, gid) = listing.unix_uid(job.account), listing.unix_group(job)
     array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
     array += f" ArrayTaskThrottle={job.array_limit}" if job.array_limit else ""
     eligible = None if row.task.blocked or row.task.holds else job.not_before or job.submitted_at
