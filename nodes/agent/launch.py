@@ -75,6 +75,13 @@ class Launcher:
             with doing(f"enter the working directory {self.places['workdir']}"):
                 os.chdir(self.places["workdir"])
             self._open_streams()
+            if tmpdir := self.order.get("named_tmpdir"):
+                try:
+                    os.makedirs(tmpdir, 0o700, exist_ok=True)
+                except OSError as error:
+                    self.order["named_tmpdir"] = ""
+                    why = f"cannot make TMPDIR {tmpdir}: {error.strerror}; using the job's own"
+                    os.write(2, os.fsencode(f"Warning: {why}\n"))
             if self.warning:
                 os.write(2, os.fsencode(f"Warning: {self.warning}\n"))
             os.write(report, _raw(f"{self.places['stdout']}\0{self.places['stderr']}\0"))
@@ -188,7 +195,8 @@ class Launcher:
         environment = {"HOME": account.home, "SHELL": account.shell, "PATH": DEFAULT_PATH, **base}
         environment.update(order["environment"])
         environment.update(USER=account.name, LOGNAME=account.name, PWD=places["workdir"])
-        environment.update(TMPDIR=places["tmpdir"], FAIRWAY_JOB_DIR=places["jobdir"])
+        tmpdir = order.get("named_tmpdir") or places["tmpdir"]
+        environment.update(TMPDIR=tmpdir, FAIRWAY_JOB_DIR=places["jobdir"])
         environment.update(FAIRWAY_JOB_BIN=places["bin"], FAIRWAY_JOB_ATTEMPT=str(order["attempt"]))
         environment["FAIRWAY_JOB_TMPDIR"] = places["tmpdir"]  # To tell when TMPDIR is changed.
         own = [*_OF_THE_NODE, *order["own_variables"]]

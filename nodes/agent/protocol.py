@@ -68,6 +68,7 @@ class Order(TypedDict):
     submit_limits: dict[str, int | None]  # The submitter's soft limits. None is unlimited.
     submit_limits_only_raise: bool
     scratch: str
+    named_tmpdir: str  # If not empty, the value of TMPDIR in place of the job's own directory.
     script: str
     interpreter: list[str]  # Empty for the account's login shell.
     arguments: list[str]

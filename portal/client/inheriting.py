@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import resource
+from collections.abc import Mapping
 from typing import Any
 
 from .calling import say
@@ -20,14 +21,20 @@ def environment(of_caller: dict[str, str], of_node: dict[str, str]) -> dict[str,
     found["PATH"] = f"{of_node['FAIRWAY_JOB_BIN']}:{found.get('PATH', of_node['PATH'])}"
     if "FAIRWAY_JOB_TMPDIR" in of_caller:  # Otherwise its TMPDIR is that of some login.
         for name in filter(of_caller.get, ("TMPDIR", "TMP")):
-            found[name] = _on_this_node(of_caller[name], of_caller, of_node["TMPDIR"])
+            found[name] = _on_this_node(of_caller[name], of_caller, job_tmpdir(of_node))
     return found
+
+
+def job_tmpdir(of_node: Mapping[str, str]) -> str:
+    """The job's own on this node. A job that began before an upgrade may have only TMPDIR."""
+    return of_node.get("FAIRWAY_JOB_TMPDIR") or of_node["TMPDIR"]
 
 
 def _on_this_node(path: str, of_caller: dict[str, str], tmpdir: str) -> str:
     """A path in the TMPDIR that the caller was given stands for the same in this node's."""
     callers = of_caller.get("FAIRWAY_JOB_TMPDIR")
-    if callers and f"{path}/".startswith(f"{callers}/"):
+    is_jobs = "FAIRWAY_JOB_DIR" in of_caller  # That of salloc's shell may be anywhere.
+    if callers and (path == callers or (is_jobs and path.startswith(f"{callers}/"))):
         return tmpdir + path[len(callers) :]
     return path
 

@@ -192,7 +192,7 @@ class Keeper:
             os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
             if self.terminal:
                 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-            tmpdir = os.environ["TMPDIR"]
+            tmpdir = inheriting.job_tmpdir(os.environ)
             environment["PWD"] = inheriting.enter_directory(wish, self.directory, tmpdir)
             if environment["TMPDIR"] != tmpdir:
                 inheriting.make_tmpdir(environment, tmpdir)

@@ -75,6 +75,8 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         submit_limits=spec.submit_limits,
         submit_limits_only_raise=spec.submit_limits_only_raise,
         scratch=node.scratch,
+        # PBS and Grid Engine replace even a TMPDIR that was passed by name.
+        named_tmpdir=payload.launch["named"].get("TMPDIR", "") if spec.dialect == "slurm" else "",
         script="" if position else payload.script,
         interpreter=spec.interpreter,
         arguments=payload.launch["arguments"],

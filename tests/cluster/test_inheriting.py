@@ -37,6 +37,12 @@ def test_a_task_has_its_own_nodes_tmpdir_unless_its_caller_chose_one_outside(clu
     assert "cannot make TMPDIR /proc/none" in user.read("err")
 
 
+def test_a_tmpdir_that_sbatch_is_given_by_name_holds_on_every_node(user):
+    script = "#!/bin/sh\ntouch $TMPDIR/script; srun sh -c 'touch $TMPDIR/$(hostname)'"
+    user.finish(f"sbatch -N 2 --export=ALL,TMPDIR={user.directory}/kept", script)
+    assert {path.name for path in (user.directory / "kept").iterdir()} == {"script", "n1", "n2"}
+
+
 def test_a_task_says_so_if_its_node_lacks_its_callers_directory(cluster, user):
     script = "#!/bin/sh\nmkdir /dev/shm/only-here; cd /dev/shm/only-here; fairway-rsh n2 pwd"
     user.finish("sbatch -N 2 -o out", script)
@@ -65,7 +71,9 @@ def test_a_limit_for_each_slot_is_each_nodes_own_and_no_caller_passes_it(user):
 def test_a_login_hosts_own_limits_and_tmpdir_do_not_follow_sallocs_steps(cluster, user, shell_on):
     user.write("show", SHOW)
     steps = "umask 027; srun ./show; TMPDIR=$PWD srun ./show"
-    before = "ulimit -Ss 20000; ulimit -n 500; ulimit -t 900; export TMPDIR=/var/tmp"
+    before = (
+        f"ulimit -Ss 20000; ulimit -n 500; ulimit -t 900; export TMPDIR={user.directory.parent}"
+    )
     printed = shell_on("login")(f"{before}; salloc -Q sh -c '{steps}'")
     first, second = map(str.split, printed.splitlines())
     assert (first[1], first[2] != "500", *first[3:5]) == ("20000", True, "unlimited", "0027")
