@@ -4,12 +4,12 @@ import sys
 import time
 
 from . import wire
-from .calling import Way, fail, original_environment, own_name, system, write
+from .calling import Way, fail, original_environment, own_name, say, system, write
 
 
 def main(sockets: "tuple[str, str, str]") -> None:
     call = describe_call(original_environment(), _directory())
-    system._exit(run(Way(*sockets), [*call, *_describe_process()]))
+    system._exit(run(Way(*sockets), [*call, *_describe_process(), *_request_files()]))
 
 
 def run(way: Way, request: wire.Fields) -> int:
@@ -72,6 +72,27 @@ def _describe_process() -> wire.Fields:
     """The group and the resource limits, which mean something only on the cluster's own hosts."""
     with open("/proc/self/limits", "rb", buffering=0) as file:
         return [("gid", b"%d" % system.getgid()), ("limits", file.read())]
+
+
+def _request_files() -> wire.Fields:
+    """Grid Engine's default options. Only the server can tell whether they are meant."""
+    if own_name() not in ("qsub", "qrsh", "qlogin", "qsh"):
+        return []
+    found, home = [], system.environ.get(b"HOME", b"")
+    for field, directory in (("home_requests", home), ("local_requests", b".")):
+        try:
+            with open(directory + b"/.sge_request", "rb", opener=_without_waiting) as file:
+                found.append((field, file.read(65537) or b""))
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            if system.access(directory + b"/.sge_request", system.F_OK):
+                say(f"warning: {directory.decode(errors='replace')}/.sge_request: {error.strerror}")
+    return found
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return system.open(path, flags | system.O_NONBLOCK)
 
 
 def describe_call(environment: "dict[str, str]", directory: str, host: str = "") -> wire.Fields:

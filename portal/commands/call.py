@@ -18,6 +18,7 @@ from portal.commands.callers import Caller
 from scheduling import site_view
 from scheduling.dialects import paths, script, values
 from scheduling.dialects.options import Settings, Table
+from scheduling.dialects.sge import request_files
 from scheduling.dialects.spec import Origin
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.submitting import account_of
@@ -149,6 +150,16 @@ class Call:
             self.add("need", f"{script.MAX_SCRIPT_BYTES + 1} {path}")
             raise Answered
         return script.clean(self._text("script"))
+
+    @property
+    def request_files(self) -> dict[str, str]:
+        """The texts of the caller's .sge_request files, by name and weakest first."""
+        names = {"home_requests": "~/.sge_request", "local_requests": "./.sge_request"}
+        return {name: self._text(key) for key, name in names.items() if key in self._fields}
+
+    @cached_property
+    def sge_defaults(self) -> list[Settings]:
+        return [request_files.read(name, text) for name, text in self.request_files.items()]
 
     @property
     def has_script(self) -> bool:

@@ -9,6 +9,7 @@ from portal.commands.pbs import ids
 from portal.commands.sge import layout
 from scheduling.dialects import DIALECTS, PBS, SGE, reading
 from scheduling.dialects.options import Settings
+from scheduling.dialects.sge import request_files
 from scheduling.dialects.spec import Submission
 from scheduling.models import Job, Task
 from scheduling.refusals import Fault, Refusal
@@ -71,14 +72,14 @@ def _read(call: Call) -> Submission:
         if given.option.refused:
             raise Refusal(Fault.UNSUPPORTED, f"{given.name}: {given.option.refused}")
     path, *arguments = settings.operands or ["-"]
-    if _is_command(call, settings):
+    if _is_command(call, with_defaults := _with_defaults(call, settings)):
         return _read_command(call, settings)
     if call.system == "pbs" and "I" in settings and not settings.operands:
         return interactive.read(call, PBS, [settings], "STDIN")
     if path == "-" and call.at_terminal and not call.has_script:
         call.complain("Job script will be read from standard input. Submit with CTRL+D.")
     text = call.script("" if path == "-" else path)
-    prefix = settings.get(
+    prefix = with_defaults.get(
         "C", call.environment.get("PBS_DPREFIX") if call.system == "pbs" else None
     )
     header = DIALECTS[call.system]
@@ -93,17 +94,32 @@ def _read(call: Call) -> Submission:
             call.system != by_options
         )
         raise
+    if call.request_files and call.system == "pbs" and not reading.dialect_of(text, PBS):
+        call.warn(
+            ".sge_request is not read for a PBS job; FAIRWAY_FLAVOUR=sge makes it Grid Engine's"
+        )
     return reading.read(
         text,
         call.origin,
         DIALECTS[call.system],
         header=header,
+        defaults=_defaults(call),
         options=[settings],
         arguments=arguments,
         path="STDIN" if path == "-" else path,
         prefix=prefix,
         aliases=call.view.aliases,
     )
+
+
+def _defaults(call: Call) -> list[Settings]:
+    return call.sge_defaults if call.system == "sge" else []
+
+
+def _with_defaults(call: Call, settings: Settings) -> Settings:
+    """For the options that say how the script is to be read."""
+    sources = request_files.after_clear([*_defaults(call), settings])
+    return Settings((given for source in sources for given in source.given), settings.operands)
 
 
 def _scan_by_either(call: Call) -> Settings:
@@ -132,7 +148,7 @@ def _read_command(call: Call, settings: Settings) -> Submission:
     if not (words := settings.operands):
         raise Refusal(Fault.SCRIPT, "-b y needs a command to run", "empty")
     # Grid Engine hands the words to a shell as they are; PBS runs the program itself.
-    by_shell = call.system == "sge" and settings.get("shell", True)
+    by_shell = call.system == "sge" and _with_defaults(call, settings).get("shell", True)
     text = "#!/bin/sh\n" + (" ".join(words) if by_shell else f"exec {shlex.join(words)}") + "\n"
     name = (words[0].split() or ["STDIN"])[0] if call.system == "sge" else "STDIN"
     return reading.read(
@@ -140,6 +156,7 @@ def _read_command(call: Call, settings: Settings) -> Submission:
         call.origin,
         DIALECTS[call.system],
         header=None,
+        defaults=_defaults(call),
         options=[settings],
         path=name,
         aliases=call.view.aliases,

@@ -30,6 +30,16 @@ def without_host(text: str) -> tuple[str, bool]:
     return (match[2], bool(match[1])) if match else (text, False)
 
 
+def on_this_site(given: Given, submission: Submission) -> tuple[str, bool]:
+    """As `without_host`, with a warning if the host is not the submitter's own."""
+    path, has_host = without_host(given.value)
+    host = given.value.partition(":")[0]
+    own = ("localhost", submission.origin.host.partition(".")[0].lower())
+    if has_host and host.partition(".")[0].lower() not in own:
+        submission.warnings.append(f"{given}: the host has no effect: the job's node uses {path}")
+    return path, has_host
+
+
 def from_variables(
     text: str, meanings: Mapping[str, str], given: Given, submission: Submission
 ) -> str:

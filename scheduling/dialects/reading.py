@@ -8,6 +8,7 @@ from nodes.agent import rlimits
 from scheduling.dialects import DIALECTS, SLURM, values, variables
 from scheduling.dialects.base import Aliases, Dialect
 from scheduling.dialects.options import Settings
+from scheduling.dialects.sge import request_files
 from scheduling.dialects.spec import Origin, Submission
 from scheduling.refusals import Fault, Refusal, printable
 from scheduling.units import MAX_COUNT
@@ -28,13 +29,17 @@ def read(
     command: Dialect,
     *,
     header: Dialect | None,
+    defaults: Sequence[Settings] = (),
     options: Sequence[Settings] = (),
     arguments: Sequence[str] = (),
     path: str = "STDIN",
     prefix: str | None = None,
     aliases: Aliases | None = None,
 ) -> Submission:
-    """Read a clean script with `header`'s directives, and `command`'s options, weakest first."""
+    """Read a clean script with `header`'s directives, and `command`'s options, weakest first.
+
+    The `defaults` are `command`'s too, and weaker than the directives.
+    """
     main = SLURM if header is SLURM else command
     submission = main.begin(origin)
     spec = submission.spec
@@ -42,14 +47,17 @@ def read(
     spec.name = printable(posixpath.basename(path))[: values.MAX_NAME_LENGTH] or "job"
     spec.command, spec.submit_dir, spec.submit_host = path, origin.directory, origin.host
     submission.script = text
+    directives = Settings()
     if header:
         rules = (
             header.header if prefix is None else dataclasses.replace(header.header, prefix=prefix)
         )
         directives = rules.read(text, header.options, submission.warnings)
-        header.apply(directives, submission, aliases or {})
-    for settings in options:
-        command.apply(settings, submission, aliases or {})
+    readers = [*[command] * len(defaults), header, *[command] * len(options)]
+    sources = request_files.after_clear([*defaults, directives, *options])
+    for reader, settings in zip(readers, sources, strict=True):
+        if reader:
+            reader.apply(settings, submission, aliases or {})
     submission.arguments += arguments
     if submission.export_all:
         submission.environment = variables.inherited(origin.environment)

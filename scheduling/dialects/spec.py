@@ -75,7 +75,7 @@ class JobSpec:
 
     # Placement.
     place: Literal["", "free", "pack", "scatter"] = ""
-    place_group: str = ""
+    place_group: str = ""  # A resource, of which all its nodes have one value; or `host`.
     exclusive: bool = False
     min_nodes: int = 1
     max_nodes: int | None = None
@@ -86,6 +86,7 @@ class JobSpec:
     required_hosts: list[str] = field(default_factory=list)
     excluded_hosts: list[str] = field(default_factory=list)
     features: list[list[str]] = field(default_factory=list)  # All of any one of the lists.
+    same_features: bool = False  # The same one of those lists, on all its nodes.
     arch: str = ""
     minimums: dict[str, int] = field(default_factory=dict)  # mem_free and its like.
     requirements: str = ""  # See scheduling/requirements.py.

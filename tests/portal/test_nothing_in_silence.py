@@ -8,6 +8,7 @@ from portal.client import wire
 from portal.commands import server
 from portal.commands.call import Call
 from scheduling.models import Job
+from scheduling.sitefile import applying, schema
 from tests.support.history import submitted
 
 
@@ -48,3 +49,58 @@ def test_another_servers_job_is_not_ours_of_that_number(as_):
     assert [(each.state, each.name) for each in Job.objects.all()] == [("queued", "job")]
     assert call(f"qdel {job}.Fairway.example.org") == (0, "")
     assert Job.objects.get().state == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("qsub -o laptop.example.org:/a/b", "the host has no effect: the job's node uses /a/b"),
+        ("qsub -cwd -e n07:/a/b", "the host has no effect"),
+        ("qsub -o head.example.org:/a/b -e localhost:c", ""),
+        ("qsub -l cput=100", "limits each process"),
+        ("qsub -l pcput=100", ""),
+        ("sbatch -C x*1", "counts have no effect"),
+    ],
+)
+def test_what_has_no_effect_gets_a_warning(racks, line, warning):
+    status, said = call(line)
+    assert status == 0 and warning in said and bool(said) == bool(warning)
+
+
+@pytest.fixture
+def racks(as_):
+    """Each rack has a feature too. The nodes that come first, and are largest, are in both."""
+    nodes = [
+        {"name": name, "ssh": "fairway@127.0.0.1", "cpus": cpus, "mem": "8GB"}
+        | {"resources": {"rack": name[0]}, "features": [name[0]]}
+        for name, cpus in {"x1": 8, "y1": 8, "y2": 2, "x2": 2, "y3": 2}.items()
+    ]
+    applying.apply(schema.parse({"resources": [{"name": "rack", "kind": "text"}], "nodes": nodes}))
+
+
+def test_sge_request_files_are_weaker_than_directives_and_options(as_):
+    def spec(line, script="#$ -N script\n", **files):
+        assert call(line, script, **usual_files | files) == (0, "")
+        return Job.objects.latest("id").spec
+
+    usual_files = {
+        "home_requests": "\ufeff#\r\n-cwd -j y\r\n\r\n-l h_rt=100,h_vmem=1G -N home -A home\r\n",
+        "local_requests": "-A 'local'  # Here\n-l h_rt=200",
+    }
+    usual = spec("qsub")
+    assert (usual.workdir, usual.join, usual.walltime_seconds) == ("/work", "out", 200)
+    assert (usual.name, usual.labels["account"], usual.total_mem_bytes) == (
+        "script",
+        "local",
+        2**30,
+    )
+    assert spec("qsub -l h_rt=300").walltime_seconds == 300
+    assert spec("qsub -b y true").workdir == "/work"
+    assert spec("qsub -cwd true", local_requests="-b y").command == "true"
+    cleared = spec("qsub", "#$ -p -5 -clear -N kept\n")
+    assert (cleared.workdir, cleared.priority, cleared.name) == ("~", 0, "kept")
+    assert spec("qsub", local_requests="-clear\n").workdir == "~"
+    assert spec("qsub", "#PBS -N other\n", local_requests="-nonsense").join == ""
+    assert ".sge_request is not read for a PBS job" in call("qsub", **usual_files)[1]
+    status, said = call("qsub -cwd", local_requests="-cwd\n-nonsense\n")
+    assert status and "./.sge_request, line 2: unknown option -nonsense" in said

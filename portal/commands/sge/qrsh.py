@@ -5,7 +5,7 @@ import re
 from portal.commands import inside, interactive
 from portal.commands.call import Call
 from scheduling.dialects import SGE
-from scheduling.dialects.options import Option, Table, yes_or_no
+from scheduling.dialects.options import Option, Settings, Table, yes_or_no
 from scheduling.dialects.sge.options import ALTERABLE, QSUB
 from scheduling.models import Attempt, Job, Task
 from scheduling.refusals import Fault, Refusal
@@ -13,7 +13,7 @@ from scheduling.refusals import Fault, Refusal
 _FOR_BATCH = ("o", "e", "i", "j", "r", "tc", "hold_jid_ad", "ckpt", "c")
 _OPTIONS = (
     *(option for option in ALTERABLE if option.key not in _FOR_BATCH),
-    *(QSUB.by_name[name] for name in ("-v", "-V")),
+    *(QSUB.by_name[name] for name in ("-v", "-V", "-clear")),
     Option("-now", "y|n", "Start at once or not at all (y).", yes_or_no, sets="immediate"),
     Option("-pty", "y|n", "Give it a terminal; by default, if it has no command.", yes_or_no),
     Option("-DISPLAY -display", "DISPLAY", "Set DISPLAY to that, and forward nothing."),
@@ -60,7 +60,9 @@ def run(call: Call) -> int:
         raise Refusal(Fault.OPTION, "qlogin takes no command; use qrsh")
     name = {"qrsh": "QRLOGIN", "qlogin": "QLOGIN", "qsh": "INTERACTIVE"}[call.name]
     name = (command[0].split() or [name])[0] if command else name
-    submission = interactive.read(call, SGE, [settings], name)
+    own = TABLES[call.name].by_name  # Defaults that only a batch job can have are passed over.
+    defaults = [Settings(g for g in each.given if g.name in own) for each in call.sge_defaults]
+    submission = interactive.read(call, SGE, [*defaults, settings], name)
     spec = submission.spec
     spec.immediate = settings.get("now", True)
     if "display" in settings:

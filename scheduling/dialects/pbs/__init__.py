@@ -132,7 +132,7 @@ class Pbs(Dialect):
 
 
 def _output(given: Given, submission: Submission) -> str:
-    path, on_host = paths.without_host(given.value)
+    path, on_host = paths.on_this_site(given, submission)
     directory = paths.literal(submission.origin.directory)
     template = paths.from_variables(
         path, {**_IN_PATHS, "PBS_O_WORKDIR": directory}, given, submission

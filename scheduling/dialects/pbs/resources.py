@@ -15,7 +15,7 @@ MAX_CHUNK_KINDS = 1000
 
 RESOURCES = {
     "select": "Chunks: `N:ncpus=:mem=:ngpus=:mpiprocs=:ompthreads=:host=`, kinds joined by `+`.",
-    "place": "`free`, `pack` (one node) or `scatter` (a node for each chunk), and `excl`.",
+    "place": "`free`, `pack` (one node) or `scatter` (a node each); `excl`; `group=RESOURCE`.",
     "walltime": "The longest that the job may run: `[[H:]M:]S` or `D-H:M:S`.",
     "ncpus": "Cores, in one chunk.",
     "mem": "Memory for the whole job. A number alone is bytes.",
@@ -78,6 +78,8 @@ def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> No
         if name in ("vmem", "pmem") and "mem" in wanted:
             submission.warnings.append(f"-l {name} has no effect: mem limits the job's memory")
             continue
+        if name == "cput":
+            submission.warnings.append("-l cput limits each process, and not the sum of them all")
         with given.blamed(Fault.RESOURCE_VALUE):
             _named(name, _set, submission.spec, name, text, aliases)
 

@@ -92,7 +92,7 @@ class GridEngine(Dialect):
                 template = paths.from_variables(given.value, known, given, submission)
                 spec.workdir = paths.join(origin.directory, template.format())
             case "o" | "e" | "i" as letter:
-                path = paths.without_host(given.value)[0]
+                path = paths.on_this_site(given, submission)[0]
                 stream = {"o": "stdout", "e": "stderr", "i": "stdin"}[letter]
                 setattr(spec, stream, paths.from_variables(path, _IN_PATHS, given, submission))
             case "a":

@@ -130,7 +130,7 @@ QSUB = Table(
     Option("-C", "PREFIX", "What directives start with, in place of #$."),
     Option("-jsv", "SCRIPT", ignored="there are no submission verifiers"),
     Option("-pty", "y|n", ignored="batch jobs have no terminal"),
-    Option("-clear", ignored="there are no default request files to clear"),
+    Option("-clear", help="Forget the options so far, such as those of .sge_request."),
     Option("-@", "FILE", refused="put the options in the script, after #$"),
     Option("--help -help", help="Print this text."),
     whole_words=True,

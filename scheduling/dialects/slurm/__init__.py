@@ -55,6 +55,12 @@ class Slurm(Dialect):
             for variable in re.findall(r"\$\{?\w+\}?", given.text)[:1]:
                 paths.warn_of_variable(variable, given, submission)
         match key:
+            case "constraint":
+                spec.same_features = "[" in given.text and len(given.value) > 1
+                if "*" in given.text:
+                    submission.warnings.append(
+                        f"{given}: counts have no effect: every node gets all that is named"
+                    )
             case "array":
                 spec.array, spec.array_limit = str(given.value[0]), given.value[1]
             case "dependency":
