@@ -40,9 +40,10 @@ def _is_set(field: forms.BoundField) -> bool:
 def _as_sent(widget: Any, name: str, value: Any) -> Values:
     """What a browser sends for a widget that shows this value, by the name of each control."""
     if isinstance(widget, forms.MultiWidget):
-        parts = value if isinstance(value, list | tuple) else widget.decompress(value)
+        parts: Any = value if isinstance(value, list | tuple) else widget.decompress(value)
+        suffixes = vars(widget)["widgets_names"]
         found: Values = {}
-        for part, suffix, each in zip(widget.widgets, widget.widgets_names, parts, strict=False):
+        for part, suffix, each in zip(widget.widgets, suffixes, parts, strict=False):
             found |= _as_sent(part, name + suffix, each)
         return found
     if isinstance(widget, forms.CheckboxInput):
@@ -55,9 +56,7 @@ def _comparable(field: forms.BoundField, value: Any) -> list[str]:
     sent = _as_sent(_widget(field), "", value).values()
     texts = [re.sub(r"\r\n?", "\n", text) for each in sent for text in each]
     if not isinstance(_widget(field), forms.Textarea):
-        texts = [
-            text.replace("\n", "").strip() for text in texts
-        ]  # Browsers drop line ends.
+        texts = [text.replace("\n", "").strip() for text in texts]  # Browsers drop line ends.
     if _is_set(field):
         return sorted(set(texts))
     return [
@@ -205,6 +204,7 @@ class MergingRows(forms.BaseModelFormSet):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._conflicts: dict[int, str] = {}
+        self._pk_name = cast(Any, self.model)._meta.pk.name
         if self.is_bound and BASELINE in self.data and self.management_form.is_valid():
             self.data = _prepared(self.data)
             self._renumber(self._rows_to_keep())
@@ -218,12 +218,12 @@ class MergingRows(forms.BaseModelFormSet):  # type: ignore[type-arg]
     def _rows_to_keep(self) -> list[tuple[int, bool, str]]:
         """Each row's position in the POST, whether it is stored, and any conflict."""
         data: Any = self.data
-        page, pk_name = data.page, self.model._meta.pk.name
+        page = data.page
         stored = {str(row.pk) for row in self.get_queryset()}
         kept, added = [], []
         for position in range(self.total_form_count()):
             prefix, is_old = self.add_prefix(position), position < self.initial_form_count()
-            pk = data.get(f"{prefix}-{pk_name}")
+            pk = data.get(f"{prefix}-{self._pk_name}")
             if is_old and pk in stored:
                 kept.append((position, True, ""))
                 continue
@@ -249,7 +249,7 @@ class MergingRows(forms.BaseModelFormSet):  # type: ignore[type-arg]
     def _renumber(self, rows: list[tuple[int, bool, str]]) -> None:
         data: Any = self.data
         positions = {str(old): new for new, (old, _, _) in enumerate(rows)}
-        pattern = re.compile(rf"((?:initial-)?{re.escape(self.prefix)}-)([0-9]+)(-.+)")
+        pattern = re.compile(rf"((?:initial-)?{re.escape(str(self.prefix))}-)([0-9]+)(-.+)")
         saved = data.page.saved = data.page.saved.copy()
         for values in (data, saved):
             found = [(m, values.pop(m[0])) for m in map(pattern.fullmatch, list(values)) if m]
@@ -258,7 +258,7 @@ class MergingRows(forms.BaseModelFormSet):  # type: ignore[type-arg]
                     values.setlist(f"{match[1]}{positions[match[2]]}{match[3]}", texts)
         for position, (_, is_stored, conflict) in enumerate(rows):
             if not is_stored:
-                data.pop(f"{self.add_prefix(position)}-{self.model._meta.pk.name}", None)
+                data.pop(f"{self.add_prefix(position)}-{self._pk_name}", None)
             if conflict:
                 self._conflicts[position] = conflict
         data[self.add_prefix("TOTAL_FORMS")] = str(len(rows))

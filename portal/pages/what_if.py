@@ -12,7 +12,7 @@ from django.urls import path
 from portal.pages.for_admins import for_admins, show
 from portal.pages.requests import SignedIn
 from scheduling.form_fields import DurationField
-from scheduling.form_merging import merging
+from scheduling.form_merging import SAVED_BEFORE, merging
 from scheduling.models import Limit, Project, Queue, Route, Site
 from scheduling.refusals import Refusal
 from scheduling.simulation import changes, comparison, replays
@@ -95,6 +95,7 @@ def form_page(request: SignedIn) -> HttpResponse:
     recent, sent = list(replays.listed().defer("result")[: replays.KEPT]), None
     if request.method == "POST":
         sent = request.POST.dict()
+        sent.pop(SAVED_BEFORE, None)  # What this form sent before was only tried.
     elif earlier := next((r for r in recent if str(r.pk) == request.GET.get("from")), None):
         sent = {_key(*change[:3]): change.new for change in replays.changes_of(earlier)}  # type: ignore[misc]
     form = Settings(sent)

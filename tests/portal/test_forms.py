@@ -248,6 +248,9 @@ def test_a_what_if_sent_without_scripts_tries_only_what_was_changed(as_):
     apply(queues=[{"name": "cpu", "priority": 7, "max_walltime": "01:00:00"}])
     form.send({"project:ocean:shares": 2})
     assert [change["setting"] for change in m.Replay.objects.get().changes] == ["shares"]
+    m.Replay.objects.all().delete()
+    form.send({"project:ocean:shares": 2, "site::backfill_depth": 0})  # After Back.
+    assert len(m.Replay.objects.get().changes) == 2
 
 
 def _correction():
