@@ -8,6 +8,7 @@ It plays the shepherd, so it cannot run inside pytest; and it is also run in the
 import ctypes
 import errno
 import os
+import select
 import signal
 import stat
 import subprocess
@@ -116,6 +117,29 @@ def suspending_stops_every_process(confiner, box):
     assert box.pids() == []
 
 
+def processes_are_limited(confiner, box):
+    box.create([CPU], 200 * MB)
+    box.limit_processes(5)
+    assert not box.reached_process_limit()
+    forks = "for n in 1 2 3 4 5 6 7 8; do sleep 999 > /dev/null & done"
+    shell(box, f"exec 2> /dev/null; {forks}").communicate()
+    is_watched = confiner.kind == "none"
+    assert (len(box.pids()), box.over_process_limit()) == ((8, True) if is_watched else (4, False))
+    assert box.reached_process_limit()
+
+
+def a_frozen_job_cannot_continue_itself(confiner, box):
+    box.create([CPU], 200 * MB)
+    job = shell(box, "read line; echo $line")
+    box.freeze()
+    job.stdin.write("heard\n")
+    job.stdin.flush()
+    os.kill(job.pid, signal.SIGCONT)
+    assert not select.select([job.stdout], [], [], 0.3)[0]
+    box.resume()
+    assert job.stdout.readline() == "heard\n"
+
+
 def a_job_has_its_cpus(confiner, box):
     box.create([CPU], 200 * MB)
     show = "print(*os.sched_getaffinity(0))"
@@ -217,6 +241,7 @@ FOR_ALL = [
     processes_may_enter_in_any_order,
     use_is_measured,
     suspending_stops_every_process,
+    processes_are_limited,
     a_job_has_its_cpus,
     too_much_memory_is_seen_whatever_the_exit_status,
 ]
@@ -225,6 +250,7 @@ FOR_CGROUPS = [
     what_is_no_device_cannot_be_denied,
     a_successor_kills_and_removes_what_it_did_not_create,
     swap_is_not_allowed,
+    a_frozen_job_cannot_continue_itself,
 ]
 FOR_V2 = [a_kernel_without_cgroup_kill_freezes_instead]
 

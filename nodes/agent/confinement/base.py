@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+PROCESSES_PER_CORE, FEWEST_PROCESSES = 2048, 8192
 
 
 class Memory(NamedTuple):
@@ -28,6 +30,18 @@ class Enclosure(abc.ABC):
         The job can neither open nor make the character devices that `denied_devices` are paths
         of, under any name, where the confiner `denies_devices`.
         """
+
+    @abc.abstractmethod
+    def limit_processes(self, most: int) -> None:
+        """Allow so many processes and threads, where that can be done. Called after `create`."""
+
+    @abc.abstractmethod
+    def reached_process_limit(self) -> bool:
+        """Whether a fork was refused for that limit, or would have been with cgroups."""
+
+    def over_process_limit(self) -> bool:
+        """Whether the job has passed that limit, because nothing could refuse its forks."""
+        return False
 
     @abc.abstractmethod
     def enter(self) -> None:
@@ -70,6 +84,10 @@ class Enclosure(abc.ABC):
             send_to(fresh, signal.SIGSTOP)
             stopped |= fresh
 
+    def freeze(self) -> None:
+        """Suspend it so that only `resume` continues it, where that can be done."""
+        self.suspend()
+
     def resume(self) -> None:
         self.send(signal.SIGCONT)
 
@@ -105,6 +123,20 @@ class Confiner(abc.ABC):
         finally:
             probe.remove()
         return True
+
+
+def default_process_limit(ncpus: int) -> int:
+    """Far more than a job needs, and at most half of what the node can have."""
+    return min(max(PROCESSES_PER_CORE * ncpus, FEWEST_PROCESSES), _node_process_limit() // 2)
+
+
+@functools.cache
+def _node_process_limit() -> int:
+    limits = [1 << 22]
+    for name in ("pid_max", "threads-max"):
+        with contextlib.suppress(OSError), open(f"/proc/sys/kernel/{name}", "rb") as file:
+            limits.append(int(file.read()))
+    return min(limits)
 
 
 def send_to(pids: Iterable[int], number: int) -> None:

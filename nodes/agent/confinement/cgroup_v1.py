@@ -19,7 +19,7 @@ CONTROLLERS = ("memory", "cpuset", "cpuacct", "freezer")
 def own_places() -> dict[str, Place]:
     """For each mounted v1 controller that we use, this process's cgroup."""
     places = cgroupfs.own_places()
-    return {name: places[name] for name in (*CONTROLLERS, "devices") if name in places}
+    return {name: places[name] for name in (*CONTROLLERS, "devices", "pids") if name in places}
 
 
 def own_directories() -> dict[str, str]:
@@ -31,6 +31,7 @@ class CgroupV1(Confiner):
 
     def __init__(self, parents: dict[str, Place]) -> None:
         self.parents = parents
+        self.limits_processes = "pids" in parents and os.access(parents["pids"].directory, os.W_OK)
         self.memory_nodes = read(f"{parents['cpuset'].directory}/cpuset.mems").strip()
 
     @classmethod
@@ -82,6 +83,16 @@ class _Cgroups(Enclosure):
             for major, minor in map(devices.numbers, denied_devices):
                 write(f"{paths['devices']}/devices.deny", f"c {major}:{minor} rwm")
 
+    def limit_processes(self, most: int) -> None:
+        if self.confiner.limits_processes:
+            self.paths["pids"] = f"{self.confiner.parents['pids'].directory}/{self.name}"
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.paths["pids"], 0o755)
+            write(f"{self.paths['pids']}/pids.max", most)
+
+    def reached_process_limit(self) -> bool:
+        return "pids" in self.paths and cgroupfs.refused_forks(self.paths["pids"]) > 0
+
     def enter(self) -> None:
         # Writing 0 to `tasks` skips a global lock that costs 10 ms by any other way in.
         for directory in set(self.paths.values()):
@@ -102,6 +113,14 @@ class _Cgroups(Enclosure):
 
     def over_memory(self) -> bool:
         return counters(f"{self.paths['memory']}/memory.oom_control").get("oom_kill", 0) > 0
+
+    def freeze(self) -> None:
+        write(f"{self.paths['freezer']}/freezer.state", "FROZEN")
+
+    def resume(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            write(f"{self.paths['freezer']}/freezer.state", "THAWED")
+        super().resume()
 
     def _kill_once(self) -> None:
         # Frozen processes cannot fork away from the signal, but they die only once thawed.

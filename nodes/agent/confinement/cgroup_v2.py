@@ -30,7 +30,7 @@ def occupy_scope() -> None:
         if "memory" in offered:
             os.mkdir(f"{scope.directory}/{LEAF}", 0o755)
             write(f"{scope.directory}/{LEAF}/cgroup.procs", 0)
-            wanted = (f"+{name}" for name in ("memory", "cpuset") if name in offered)
+            wanted = (f"+{name}" for name in ("memory", "cpuset", "pids") if name in offered)
             write(f"{scope.directory}/cgroup.subtree_control", " ".join(wanted))
 
 
@@ -86,6 +86,13 @@ class _Cgroup(Enclosure):
         if denied_devices and self.confiner.denies_devices:
             devices.deny(self.directory, [devices.numbers(path) for path in denied_devices])
 
+    def limit_processes(self, most: int) -> None:
+        with contextlib.suppress(FileNotFoundError):  # The controller is not delegated.
+            write(f"{self.directory}/pids.max", most)
+
+    def reached_process_limit(self) -> bool:
+        return cgroupfs.refused_forks(self.directory) > 0
+
     def enter(self) -> None:
         write(f"{self.directory}/cgroup.procs", 0)
         if not self.confiner.has_cpuset:
@@ -110,15 +117,25 @@ class _Cgroup(Enclosure):
     def over_memory(self) -> bool:
         return counters(f"{self.directory}/memory.events").get("oom_kill", 0) > 0
 
+    def freeze(self) -> None:
+        self.suspend()
+        self._set_frozen(True)
+
+    def resume(self) -> None:
+        self._set_frozen(False)
+        super().resume()
+
+    def _set_frozen(self, is_frozen: bool) -> None:
+        with contextlib.suppress(OSError):  # Before Linux 5.2.
+            write(f"{self.directory}/cgroup.freeze", int(is_frozen))
+
     def _kill_once(self) -> None:
         try:
             write(f"{self.directory}/cgroup.kill", 1)
         except OSError:  # Before Linux 5.14. Frozen processes cannot fork, and here they can die.
-            with contextlib.suppress(OSError):
-                write(f"{self.directory}/cgroup.freeze", 1)
+            self._set_frozen(True)
             self.send(signal.SIGKILL)
-            with contextlib.suppress(OSError):
-                write(f"{self.directory}/cgroup.freeze", 0)
+            self._set_frozen(False)
 
     def remove(self) -> None:
         cgroupfs.remove(self.directory)

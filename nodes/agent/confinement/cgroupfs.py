@@ -67,6 +67,13 @@ def counters(path: str) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, read(path).splitlines())}
 
 
+def refused_forks(directory: str) -> int:
+    try:
+        return counters(f"{directory}/pids.events")["max"]
+    except FileNotFoundError:
+        return 0
+
+
 def is_gone(error: OSError) -> bool:
     """systemd removes the cgroups of a scope as soon as its last process has ended."""
     return error.errno in _GONE

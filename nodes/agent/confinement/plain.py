@@ -1,11 +1,12 @@
-"""Confinement without cgroups: CPU affinity, and a memory watchdog.
+"""Confinement without cgroups: CPU affinity, and a watchdog for memory and processes.
 
 The shepherd is a subreaper, so even a process that forks twice stays its descendant. A job can
-widen its own affinity, and can pass its memory limit between two looks.
+widen its own affinity, and can pass either limit between two looks.
 """
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import resource
@@ -19,6 +20,7 @@ from .base import Confiner, Enclosure, memory_of
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 Status = list[bytes]  # The fields of /proc/PID/stat, from the state on.
 _STATE, _PARENT, _TICKS, _CHILDRENS_TICKS, _BORN = 0, 1, slice(11, 15), slice(13, 15), 19
+_THREADS = 17
 _SLOT, _SLOTS = struct.Struct("qqq"), 128
 _PIDS_IN_A_TICK = 10_000
 
@@ -80,11 +82,23 @@ class _Descendants(Enclosure):
     def __init__(self) -> None:
         # Shared with the children. Those who enter together have different slots, so need no lock.
         self.slots: mmap.mmap | None = None
+        self.most_processes, self.had_too_many = math.inf, False
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
         self.cpus, self.mem_bytes = cpus, mem_bytes
         self.slots = mmap.mmap(-1, _SLOTS * _SLOT.size)
         self.earlier_seconds = _reaped_seconds()  # Of earlier attempts, and finer than ticks.
+
+    def limit_processes(self, most: int) -> None:
+        self.most_processes = most
+
+    def reached_process_limit(self) -> bool:
+        return self.had_too_many
+
+    def over_process_limit(self) -> bool:
+        count = sum(int(status[_THREADS]) for status in self._inside().values())
+        self.had_too_many |= count > self.most_processes
+        return self.had_too_many
 
     def enter(self) -> None:
         os.sched_setaffinity(0, self.cpus)
