@@ -167,6 +167,8 @@ class Node(models.Model):
             return f"it should have {self.gpus} GPUs, and {facts['gpus']} were found"
         if self.drained:
             return "drained"
+        if facts.get("unchecked"):
+            return "waiting for its health check to pass"
         if self.harvest and facts.get("owner") != "away":
             return facts.get("owner_sign") or "its owner may be using it"
         return "it is overloaded" if facts.get("overloaded") else ""

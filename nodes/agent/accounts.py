@@ -22,6 +22,10 @@ class AccountError(Exception):
     """This agent may not act for that account."""
 
 
+class MissingAccountError(AccountError):
+    pass
+
+
 class Account(NamedTuple):
     name: str
     uid: int
@@ -83,7 +87,8 @@ class Account(NamedTuple):
                 action()
             finally:
                 os._exit(0)
-        os.waitpid(pid, 0)
+        while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):  # By its user, past the alarm.
+            os.kill(pid, signal.SIGKILL)
 
 
 def peer_uid(connection: socket.socket) -> int:
@@ -107,7 +112,7 @@ def find(name: str) -> Account:
     try:
         entry = pwd.getpwnam(name)
     except KeyError:
-        raise AccountError(f"this node has no Unix account named {name}") from None
+        raise MissingAccountError(f"this node has no Unix account named {name}") from None
     groups = os.getgrouplist(name, entry.pw_gid)
     shell = entry.pw_shell or "/bin/sh"
     return Account(name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, shell)

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import cast
 
-from . import confinement, facts, hooks, memory, rlimits, room, shepherd
+from . import confinement, facts, fencing, hooks, memory, rlimits, room, shepherd
 from .checkpoints import criu
 from .kept import Sweeper
 from .owner import LOOK_SECONDS, Owner
@@ -132,6 +132,7 @@ class Daemon(Reception):
         self.leader = link
         self.identity.update(format=FORMAT, owner=hello["owner"], epoch=hello["epoch"])
         self.identity_is_saved = False
+        fencing.note_contact(self.spool.path)
         with contextlib.suppress(OSError):  # A full disk must not cost the running jobs their link.
             self._save_identity()
         found = {**facts.hardware(), **facts.load(), "confinement": self.confiner.kind}
@@ -156,6 +157,7 @@ class Daemon(Reception):
         kind = message["type"]
         if kind == "ping":
             self._send({"type": "pong", "facts": facts.load()})
+            fencing.note_contact(self.spool.path)
         elif kind == "start":
             self._start(cast(Order, message))
         elif kind == "check":
@@ -203,6 +205,8 @@ class Daemon(Reception):
         script, seconds = hooks.start_script(check["command"], check["variables"]), check["seconds"]
         if problem := hooks.complaint("health check", script, script.wait(seconds), seconds):
             self.spool.tell({"type": "unwell", "drain": problem})
+        else:
+            self.spool.tell({"type": "well", "id": check.get("id")})
 
     def _look_for_room(self, scratch: str) -> None:
         signal.alarm(SILENCE_SECONDS)

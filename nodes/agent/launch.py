@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 from typing import NoReturn
 
-from . import hooks, rawfiles, rlimits
+from . import hooks, mounts, rawfiles, rlimits
 from .accounts import Account
 from .confinement import Enclosure
-from .protocol import Order, Output
+from .protocol import Message, Order, Output, encode
 
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 SCRIPT_NAME = "script"
@@ -23,7 +23,11 @@ _OF_THE_NODE = ("TMPDIR", "FAIRWAY_JOB_DIR", "FAIRWAY_JOB_BIN", "CUDA_VISIBLE_DE
 
 
 class LaunchError(Exception):
-    pass
+    """The job has not begun. `facts` are for the report: see docs/agent-protocol.md."""
+
+    def __init__(self, message: str, **facts: object) -> None:
+        super().__init__(message)
+        self.facts: Message = {"message": message, **facts}
 
 
 class doing:
@@ -39,6 +43,22 @@ class doing:
         if isinstance(error, (OSError, ValueError)):
             why = getattr(error, "strerror", None) or error
             raise self.error_class(f"cannot {self.what}: {why}") from None
+
+
+class needing(doing):
+    """As `doing`, for work on a path. The error also says if the node is at fault for that."""
+
+    def __init__(self, what: str, path: str, kind: str = "directory") -> None:
+        super().__init__(what)
+        self.path, self.kind = path, kind
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            super().__exit__(kind, error, trace)
+        except LaunchError as failure:
+            if isinstance(error, OSError) and mounts.is_withheld(self.path):
+                failure.facts["lacks"] = self.kind
+            raise
 
 
 class Launcher:
@@ -68,12 +88,16 @@ class Launcher:
                 rawfiles.write(f"{self.places[place]}/{leaf}", data, os.O_EXCL, 0o700)
 
     def become_script(self, report: int) -> NoReturn:
-        """`report` gets the output paths, each with a NUL, then any error. The exec closes it."""
+        """`report` gets the output paths, each with a NUL, then any error as JSON.
+
+        The exec closes it.
+        """
         try:
             os.setsid()
             self._enter()
-            with doing(f"enter the working directory {self.places['workdir']}"):
-                os.chdir(self.places["workdir"])
+            workdir = self.places["workdir"]
+            with needing(f"enter the working directory {workdir}", workdir):
+                os.chdir(workdir)
             self._open_streams()
             if tmpdir := self.order.get("named_tmpdir"):
                 try:
@@ -87,7 +111,8 @@ class Launcher:
             os.write(report, _raw(f"{self.places['stdout']}\0{self.places['stderr']}\0"))
             self._execute(self._script_command(), self.order["login"])
         except BaseException as error:
-            os.write(report, _raw((str(error) or repr(error)).replace("\0", "\\0")))
+            facts = getattr(error, "facts", {"message": str(error) or repr(error)})
+            os.write(report, encode(facts))
         finally:
             os._exit(127)
 
@@ -149,7 +174,7 @@ class Launcher:
         with doing("set the job's limits"):
             rlimits.apply(self.order, self.profile_limits)
         program = command[0]
-        with doing(f"run {program}"):
+        with needing(f"run {program}", os.path.join("/usr/bin", program), "program"):
             # os.execvpe imports a module, which this user may have no right to read.
             if "/" not in program:
                 found = (f"{directory}/{program}" for directory in environment["PATH"].split(":"))
@@ -170,11 +195,11 @@ class Launcher:
 
         def attach(path: str, descriptor: int) -> None:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if order["append"] else os.O_TRUNC)
-            with doing(f"write to {path}"):
+            with needing(f"write to {path}", os.path.dirname(path)):
                 try:
                     opened = os.open(path, flags, 0o666)
                 except FileNotFoundError:
-                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    self._make_directory(os.path.dirname(path))
                     opened = os.open(path, flags, 0o666)
             os.dup2(opened, descriptor)
 
@@ -187,8 +212,21 @@ class Launcher:
         else:
             attach(places["stderr"], 2)
         places["stdin"] = os.path.join(places["workdir"], self.account.expand(order["stdin"]))
-        with doing(f"read {places['stdin']}"):
+        with needing(f"read {places['stdin']}", os.path.dirname(places["stdin"])):
             os.dup2(os.open(places["stdin"], os.O_RDONLY), 0)
+
+    def _make_directory(self, path: str) -> None:
+        """Not on this node's own disk, in place of a file system that is not mounted."""
+        problem = f"cannot make the directory {path}"
+        if point := mounts.unmounted(path):
+            raise LaunchError(f"{problem}: nothing is mounted on {point}", lacks="directory")
+        own = (self.places["workdir"], self.account.home)
+        point = mounts.possible_mount_point(path, own) if self.order["cautious"] else ""
+        if point and os.access(point, os.W_OK):
+            lacks = "directory" if mounts.is_withheld(path) else ""
+            problem += f": {point} may be a mount point with nothing mounted on it"
+            raise LaunchError(problem, lacks=lacks, doubtful=True)
+        os.makedirs(path, exist_ok=True)
 
     def _environment(self, base: dict[str, str]) -> dict[str, str]:
         order, account, places = self.order, self.account, self.places

@@ -19,10 +19,11 @@ class Meter:
     def is_paused(self) -> bool:
         return self._paused_at is not None
 
-    def start(self) -> None:
-        self._zero = time.monotonic()
+    def start(self, earlier_seconds: float = 0) -> None:
+        now = time.monotonic()
+        self._zero = now - earlier_seconds
         if self.is_paused:
-            self._paused_at = self._zero
+            self._paused_at = now
 
     def pause(self) -> None:
         self._paused_at = time.monotonic()

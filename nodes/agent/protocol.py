@@ -8,6 +8,11 @@ from typing import Any, TypedDict
 VERSION = 1
 PING_SECONDS = 5
 SILENCE_SECONDS = 30
+QUIET_SECONDS = (
+    15  # Without a ping, after which an attempt looks for an order to stop.
+)
+NOTICE_SECONDS = 10  # In which such an attempt has found that order, or has been suspended.
+FREE_STAGING_SECONDS = 60
 LEAP = 1_000_000  # A restore raises the epoch by this at least, and a new leader by one.
 UNTIL_ROOM = "is full; the node resumes by itself once there is room"  # Ends a reason to drain.
 
@@ -39,6 +44,14 @@ class Checkpointing(TypedDict):
     has_one: bool  # An earlier attempt has reported one.
 
 
+class Predecessor(TypedDict):
+    """An earlier attempt of the same task, which may still be running."""
+
+    token: str  # Its `stop_token`.
+    positions: list[int]  # Of the nodes that have not reported its end.
+    quiet_seconds_left: float  # Until they are sure to be looking for an order to stop.
+
+
 class Order(TypedDict):
     """Everything a node needs to run one attempt. In paths, a leading `~` is the user's home."""
 
@@ -58,6 +71,7 @@ class Order(TypedDict):
     ncpus: int
     mem_bytes: int
     ngpus: int
+    max_processes: int | None  # With threads. None for the agent's default.
     node_gpus: int
     gpu_devices: list[str]  # Empty for those that the agent finds.
     walltime_seconds: int | None
@@ -89,6 +103,12 @@ class Order(TypedDict):
     # Without the user's files it also does, and its output is kept to be staged out.
     shared_files: bool
     expected_directories: list[str]  # If one is missing, the node lacks the user's files.
+    # It does not start where there are signs of a missing file system, since another node may have
+    # that. Without this, it does the best that it can here.
+    cautious: bool
+    stop_token: str  # Names the file by which a later attempt stops this one.
+    predecessors: list[Predecessor]
+    free_staging_seconds: int  # In each direction. The rest counts as walltime.
     stages_in: bool
     stages_out: bool
     checkpoint: Checkpointing | None

@@ -3,7 +3,10 @@
 It needs neither the daemon nor a link: it enforces the walltime itself, and by the time that it
 records the end, every process is dead and the cgroups and TMPDIR are gone.
 
-    prepare (cgroup, TMPDIR, prolog, stage in) -> ready -> go -> run -> stage out -> epilog -> end
+    prepare -> ready -> go -> run -> stage out -> epilog -> end
+
+To prepare, it makes the cgroup and TMPDIR, runs the prolog, has any earlier attempt of the task
+stopped, and stages files in. Whatever time the job's owner can draw out counts as walltime.
 
 Only a job on several nodes waits for `go`. On all but its first node, no script is run.
 """
@@ -20,16 +23,21 @@ import socket
 import time
 from collections.abc import Callable
 
-from . import accounts, hooks, kept, launch, room, scratch, spares
+from . import accounts, fencing, hooks, kept, launch, mounts, rawfiles, room, scratch, spares
 from .checkpoints import Checkpoints
 from .confinement import Enclosure
+from .confinement.base import default_process_limit
 from .protocol import Checkpointing
 from .sessions import MAIN, Door, group_of
 from .spool import Spool
-from .supervisor import Supervisor, adopt_orphans
+from .supervisor import LOOK_SECONDS, Supervisor, adopt_orphans
 
 LAUNCH_SECONDS = 120
+LEAST_LAUNCH_SECONDS = 10  # However short the walltime is.
+FREE_LAUNCH_SECONDS = 5  # For a launch that fails.
 NOTE_SECONDS = 30
+MOST_OVERTIME_SECONDS = 3600  # For staging out.
+UNLIMITED_STAGING_SECONDS = 86400  # For a job with no walltime.
 
 
 class NodeFaultError(Exception):
@@ -66,6 +74,12 @@ def _has_children() -> bool:
     return True
 
 
+def _is_in_disk_wait(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return rawfiles.read(f"/proc/{pid}/stat").rpartition(b") ")[2].startswith(b"D")
+    return False
+
+
 class Shepherd(Supervisor):
     launcher: launch.Launcher
 
@@ -75,7 +89,8 @@ class Shepherd(Supervisor):
         try:
             account, warning = accounts.for_job(self.order)
         except accounts.AccountError as error:
-            self.result.update(cause="launch", message=str(error))
+            lacks = "account" if isinstance(error, accounts.MissingAccountError) else ""
+            self.result.update(cause="launch", message=str(error), lacks=lacks)
         else:
             places = {name: self.claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
             places["cuda_devices"] = self.claim["cuda_devices"]
@@ -90,11 +105,14 @@ class Shepherd(Supervisor):
             os.close(directory)
 
     def _see_through(self) -> None:
+        order = self.order
+        if order["stop_token"] and order["shared_files"] and not order["interactive"]:
+            self.watch = fencing.Watch(self.spool.path, order, self.launcher.account, self.control)
         try:
             self._prepare()
             self._begin()
         except launch.LaunchError as error:
-            self.result.update(cause=self.result["cause"] or "launch", message=str(error))
+            self.result.update(error.facts, cause=self.result["cause"] or "launch")
         except NodeFaultError as error:
             full = room.complaint(self.spool.path, self.order["scratch"])
             self.result.update(cause="node", message=str(error), drain=full or str(error))
@@ -106,6 +124,9 @@ class Shepherd(Supervisor):
             self.door.close()
             self.door = None
             self._kill_and_measure()
+        if self.watch:
+            self.watch.close()
+            self.watch = None
         if self.checkpoints:
             self._close_checkpoints(self.checkpoints)
         self.enclosure.remove()
@@ -118,14 +139,20 @@ class Shepherd(Supervisor):
             raise NodeFaultError(claim["fault"])
         with launch.doing("make the job's cgroup", NodeFaultError):
             self.enclosure.create(claim["cpus"], order["mem_bytes"], claim["denied"])
+            self.process_limit = order["max_processes"] or default_process_limit(order["ncpus"])
+            self.enclosure.limit_processes(self.process_limit)
         with launch.doing(f"make {claim['tmpdir']}", NodeFaultError):
             scratch.make(claim["tmpdir"], claim["jobdir"], launcher.account, order["nodes"] > 1)
             launcher.write_files()
         if problem := self._run_script("prolog", order["prolog"], may_be_stopped=True):
             raise _EndedError if self.stopping else NodeFaultError(problem)
+        if order["predecessors"] and order["shared_files"]:
+            self._stop_predecessors()
         launcher.keeps_output = self._lacks_users_files()
         if launcher.keeps_output or order["sandbox"]:
             launcher.places["workdir"] = claim["tmpdir"]
+        elif order["cautious"] and (order["position"] or order["interactive"]):
+            self._check_workdir()
         if order["stages_in"] and (problem := self._stage("in")):
             self.result.update({} if self.stopping else {"cause": "stagein", "message": problem})
             raise _EndedError
@@ -133,10 +160,40 @@ class Shepherd(Supervisor):
             self.door = Door(self.spool.door(order["attempt"]), self._start_keeper)
         if not self.may_go:
             self.spool.announce({"type": "ready", "attempt": order["attempt"]})
-        while not (self.may_go or self.stopping):
+        while not self.stopping and (not self.may_go or "cut off" in self.halts):
             self._listen(None)
         if self.stopping:
             raise _EndedError
+
+    def _stop_predecessors(self) -> None:
+        order, account = self.order, self.launcher.account
+        stopper = hooks.Aside(lambda: fencing.stop_predecessors(order, account))
+        seconds = fencing.KILL_SECONDS + fencing.FILE_SECONDS
+        status = self._wait_for(
+            stopper, seconds, may_be_stopped=True, until=lambda: self.may_proceed
+        )
+        why = stopper.output()[1] or "the job's directories do not answer"
+        if self.may_proceed:
+            account.run(lambda: fencing.withdraw(order, account), fencing.FILE_SECONDS)
+        elif self.stopping:
+            raise _EndedError
+        elif status != 0:
+            raise launch.LaunchError(f"cannot tell its earlier run to stop: {why}")
+
+    def _check_workdir(self) -> None:
+        """Where no script is launched, and so nothing else would notice that it is missing."""
+        workdir = self.launcher.places["workdir"]
+
+        def look() -> None:
+            self.launcher.account.become()
+            os._exit(not os.path.isdir(workdir) and mounts.is_withheld(workdir))
+
+        looker = hooks.Aside(look)
+        status = self._wait_for(looker, LAUNCH_SECONDS, may_be_stopped=True)
+        looker.output()
+        if status != 0 and not self.stopping:
+            problem = f"the working directory {workdir} is missing, or does not answer"
+            raise launch.LaunchError(problem, lacks="directory", doubtful=True)
 
     def _lacks_users_files(self) -> bool:
         order, launcher = self.order, self.launcher
@@ -151,16 +208,27 @@ class Shepherd(Supervisor):
         return self._wait_for(hooks.Aside(look), LAUNCH_SECONDS, may_be_stopped=True) != 0
 
     def _begin(self) -> None:
+        started_at = time.time()
+        self.meter.start(self.result.get("running_seconds", 0))
         if self.order["position"] == 0 and not self.order["interactive"]:
+            self._launch()
+        if self.is_halted:  # It was suspended while it had no process.
+            self.enclosure.suspend()
+        self.result["started_at"] = started_at
+        self.spool.announce({**self.result, "type": "started"})
+
+    def _launch(self) -> None:
+        try:
             if rules := self.order["checkpoint"]:
                 self._start_with_checkpoints(rules)
             else:
                 self._start_script()
-        self.meter.start()
-        if self.meter.is_paused:  # It was suspended while it had no process.
-            self.enclosure.suspend()
-        self.result["started_at"] = time.time()
-        self.spool.announce({**self.result, "type": "started"})
+        except (launch.LaunchError, _EndedError) as error:
+            ran, walltime = self.meter.running_seconds(), self.order["walltime_seconds"]
+            is_nodes_fault = getattr(error, "facts", {}).get("lacks") == "directory"
+            if ran > FREE_LAUNCH_SECONDS and not is_nodes_fault:
+                self.result["running_seconds"] = round(min(ran, walltime or ran), 3)
+            raise
 
     def _start_with_checkpoints(self, rules: Checkpointing) -> None:
         def wait_for(restorer: hooks.Aside) -> int | None:
@@ -194,15 +262,30 @@ class Shepherd(Supervisor):
             os.close(reading)
 
     def _hear_launcher(self, reading: int) -> None:
-        said = b""
-        while answers := select.select([reading], [], [], LAUNCH_SECONDS)[0]:
-            if not (data := os.read(reading, 65536)):
+        """A job that has its files open, and is slow in its login shell, counts as started."""
+        said, walltime = b"", self.order["walltime_seconds"] or math.inf
+        deadline = time.monotonic() + min(max(walltime, LEAST_LAUNCH_SECONDS), LAUNCH_SECONDS)
+        while is_waiting := not self.stopping and time.monotonic() < deadline:
+            if not select.select([reading], [], [], LOOK_SECONDS)[0]:
+                self._listen(0)
+                if said and self.meter.running_seconds() >= walltime:
+                    break
+            elif data := os.read(reading, 65536):
+                said += data
+            else:
                 break
-            said += data
         *paths, error = said.decode("utf-8", "surrogatepass").split("\0")
         self.result.update(zip(("stdout", "stderr"), paths))
-        if error or not answers:
-            raise launch.LaunchError(error or "the job's directory or output files do not answer")
+        if error:
+            raise launch.LaunchError(**json.loads(error))
+        if paths or is_waiting:
+            return
+        if self.stopping:
+            raise _EndedError
+        problem = "the job's directory, input or output files do not answer"
+        if _is_in_disk_wait(self.pid):
+            raise launch.LaunchError(problem, lacks="directory")
+        raise launch.LaunchError(f"{problem}; is one of them a named pipe?", final=True)
 
     def _start_keeper(self, name: str, connections: int) -> int:
         is_main = name == MAIN and self.order["interactive"] and not self.pid
@@ -227,15 +310,36 @@ class Shepherd(Supervisor):
         return hooks.complaint(what, script, status, seconds)
 
     def _stage(self, direction: str) -> str:
-        """Returns what could not be copied. It takes as long as the controller is away."""
+        """Returns what could not be copied.
+
+        Beyond the free seconds, the time counts as walltime, except while the controller is away.
+        Staging out may pass the end of the walltime by as long again, so that results come home.
+        """
+        ran = self.result.get("running_seconds", 0)
+        counted = -float(self.order["free_staging_seconds"] or 0)
+        walltime = self.order["walltime_seconds"] or ran + UNLIMITED_STAGING_SECONDS
+        left, looked_at = max(walltime - ran, 0), time.monotonic()
+        limit = left + min(walltime, MOST_OVERTIME_SECONDS) * (direction == "out")
+
+        def is_late() -> bool:
+            nonlocal counted, looked_at
+            before, looked_at = looked_at, time.monotonic()
+            if not fencing.is_cut_off(self.spool.path):
+                counted += looked_at - before
+            return bool(counted >= limit)
+
         copier = hooks.Aside(lambda: self.launcher.become_copier(direction))
-        status = self._wait_for(copier, math.inf, may_be_stopped=direction == "in")
+        status = self._wait_for(copier, math.inf, may_be_stopped=direction == "in", until=is_late)
+        if counted > 0:
+            self.result["running_seconds"] = round(ran + min(counted, left), 3)
         answer, errors = copier.output(1 << 16)
         with contextlib.suppress(ValueError):
             copied = json.loads(answer)
             self.result.update(
                 {n: copied[n] for n in {"stdout", "stderr", "output_host"} & {*copied}}
             )
+        if status is None and counted >= limit:
+            return "the copying did not end within the job's walltime"
         return "" if status == 0 else errors.rpartition("\n")[2][:2000] or "the copying was ended"
 
     # After
@@ -257,6 +361,8 @@ class Shepherd(Supervisor):
             result.update({"exit_code": code} if code >= 0 else {"signal": -code})
             if self.order["interactive"] and code == -signal.SIGHUP:
                 result["cause"] = result["cause"] or "hangup"
+        if self.enclosure.reached_process_limit():
+            result["process_limit"] = self.process_limit
         result.update(self.meter.use())
 
     def _close_checkpoints(self, checkpoints: Checkpoints) -> None:
@@ -291,6 +397,8 @@ class Shepherd(Supervisor):
         note = note.replace("{ran}", str(round(self.result.get("running_seconds", 0))))
         if cause == "launch":
             note = f"The job could not start: {self.result.get('message')}"
+        if most := self.result.get("process_limit"):
+            note = f"The job reached its limit of {most} processes and threads\n{note}".strip()
         if note and "stderr" in self.result:
 
             def append() -> None:

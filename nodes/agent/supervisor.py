@@ -10,11 +10,13 @@ import resource
 import select
 import signal
 import time
+from collections.abc import Callable
 
 from . import hooks
 from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .confinement.base import send_to
+from .fencing import Watch
 from .meter import Meter
 from .protocol import LineReader, Message, Order
 from .sessions import BROWSER_SECONDS, Door
@@ -22,6 +24,8 @@ from .spool import Spool
 
 ATTACH_SECONDS = 30  # For the client of an interactive job to come.
 LOOK_SECONDS = 1.0
+HALTED_LOOK_SECONDS = 2.0
+HALTED_CPU_SECONDS = 0.05  # More than this shows that a suspended job has been continued.
 USAGE_SECONDS = 30.0
 PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
@@ -54,7 +58,13 @@ class Supervisor:
         self.has_children = False
         self.may_go = order["nodes"] == 1
         self.meter = Meter(enclosure)
-        self.halts: set[str] = set()  # Why it is suspended: by an `order`, or for the `owner`.
+        # Why it is suspended: by its user's `choice`, by another `order`, for a workstation's
+        # `owner`, or while it is `cut off`. Only for the first do its walltime and charge run on.
+        self.halts: set[str] = set()
+        self.is_halted = False
+        self.halted_cpu_seconds: float | None = None
+        self.watch: Watch | None = None
+        self.may_proceed = False  # Its task's earlier attempts are known to have ended.
         self.checkpoints: Checkpoints | None = None
         self.stop_order: Message | None = None  # One that waits for a last checkpoint.
         self.kill_at = math.inf
@@ -71,10 +81,12 @@ class Supervisor:
     def _listen(self, seconds: float | None) -> None:
         """Wait that long at most for an order, a session or the end of a child."""
         sources = [self.control, self.child_ended]
-        if self.door and not self.stopping and not self.meter.is_paused:
+        if self.door and not self.stopping and not self.is_halted:
             sources.append(self.door.fileno())
         if clerk := self.checkpoints and self.checkpoints.clerk:
             sources.append(clerk.fileno())
+        if self.watch:
+            seconds = min(math.inf if seconds is None else seconds, self.watch.seconds_left)
         ready = select.select(sources, [], [], seconds)[0]
         if self.child_ended in ready:
             os.read(self.child_ended, 4096)
@@ -86,19 +98,40 @@ class Supervisor:
         if self.control in ready:
             for message in self.orders.feed(os.read(self.control, 65536)):
                 self._obey(message)
+        if self.watch:
+            self._follow_watch(self.watch)
 
-    def _wait_for(self, child: hooks.Aside, seconds: float, *, may_be_stopped: bool) -> int | None:
+    def _follow_watch(self, watch: Watch) -> None:
+        watch.tend()
+        if watch.has_order:
+            self.result["message"] = "its task was run again while this node was cut off"
+            self._kill_now("lost")
+        elif watch.is_unsure != ("cut off" in self.halts):
+            self.halts ^= {"cut off"}
+            self._follow_halts()
+
+    def _wait_for(
+        self,
+        child: hooks.Aside,
+        seconds: float,
+        *,
+        may_be_stopped: bool,
+        until: Callable[[], bool] = bool,
+    ) -> int | None:
+        """Its wait status, or None if it was killed. `until` is asked every second."""
         self.statuses[child.pid], deadline = None, time.monotonic() + seconds
         while self.statuses[child.pid] is None:
-            if (left := deadline - time.monotonic()) <= 0 or (may_be_stopped and self.stopping):
+            left = deadline - time.monotonic()
+            if left <= 0 or (may_be_stopped and self.stopping) or until():
                 child.kill()
                 break
-            self._listen(min(left, 3600))
+            self._listen(min(left, LOOK_SECONDS))
         return self.statuses.pop(child.pid)
 
     def _watch(self) -> None:
         """Return when the script has ended or, if it was told to stop, when its time is up."""
-        next_look, next_usage = LOOK_SECONDS, 2 * LOOK_SECONDS
+        began = self.meter.running_seconds()
+        next_look, next_usage = began + LOOK_SECONDS, began + 2 * LOOK_SECONDS
         while True:
             walltime, stopping = self.order["walltime_seconds"], self.stopping
             self._reap()
@@ -109,12 +142,14 @@ class Supervisor:
                 return
             ran = self.meter.running_seconds()
             patience = BROWSER_SECONDS if self.order.get("in_browser") else ATTACH_SECONDS
-            if self.order["interactive"] and not self.pid and ran > patience:
+            if self.order["interactive"] and not self.pid and ran - began > patience:
                 self._stop("hangup")
             if ran >= next_look:
                 next_look = ran + LOOK_SECONDS * (1 if ran < 60 else 5)
                 if self.enclosure.over_memory():
                     self.result["cause"] = self.result["cause"] or "memory"
+                    return
+                if self.enclosure.over_process_limit():
                     return
                 self.meter.sample()
             if ran >= next_usage:
@@ -122,7 +157,10 @@ class Supervisor:
                 usage = {"type": "usage", "attempt": self.order["attempt"], **self.meter.use()}
                 self.spool.tell(usage)
             due = next_look
-            if self.checkpoints and not stopping:
+            if self.halts:
+                self._follow_halts()
+                self._keep_halted()
+            if self.checkpoints and not stopping and not self.is_halted:
                 due = min(due, self.checkpoints.keep_time(ran, walltime))
                 if self.stop_order and not self.checkpoints.occasion:
                     self._stop(self.stop_order["cause"])
@@ -130,7 +168,7 @@ class Supervisor:
             if walltime is not None and not stopping:
                 due = min(due, self._keep_walltime(walltime, ran))
             timeout = max(0, min(due - ran, self.kill_at - time.monotonic()))
-            self._listen(USAGE_SECONDS if self.meter.is_paused else timeout)
+            self._listen(HALTED_LOOK_SECONDS if self.meter.is_paused else timeout)
 
     def _has_processes(self) -> bool:
         """The clerk of its checkpoints is a child too, but no part of the job."""
@@ -153,7 +191,9 @@ class Supervisor:
         kind = message["type"]
         if "started_at" in self.result and not self.door:  # It is over, but for the cleaning up.
             return
-        if kind == "stop" and self.status is None and not self.stopping:
+        if kind == "stop" and message.get("at_once"):
+            self._kill_now(message["cause"])
+        elif kind == "stop" and self.status is None and not self.stopping:
             if self.checkpoints and message.get("checkpoint"):
                 if not self.stop_order:
                     self.stop_order = message
@@ -166,27 +206,49 @@ class Supervisor:
             self.checkpoints.take("asked", self.meter.running_seconds())
         elif kind == "go":
             self.may_go = True
+        elif kind == "proceed":
+            self.may_proceed = True
         elif kind == "walltime":
             self.order["walltime_seconds"] = message["seconds"]
         elif kind == "signal" and self.door:
             self._signal(message["signal"], message["scope"])
         elif kind in ("suspend", "resume"):
-            (self.halts.add if kind == "suspend" else self.halts.discard)("order")
+            self.halts -= {"order", "choice"}
+            if kind == "suspend":
+                self.halts.add("choice" if message.get("by_choice") else "order")
             self._follow_halts()
         elif kind == "owner" and self.order["harvested"]:
             (self.halts.discard if message["state"] == "away" else self.halts.add)("owner")
             self._follow_halts()
 
     def _follow_halts(self) -> None:
-        """A job that is being stopped runs, so that it can save its work."""
-        stands = bool(self.halts) and not (self.stopping or self.stop_order)
-        if stands and not self.meter.is_paused:
-            self.meter.pause()
+        """A job that is being stopped, or soon will be, runs so that it can save its work."""
+        halts = set() if self.stopping or self.stop_order else self.halts
+        ran, walltime = self.meter.running_seconds(), self.order["walltime_seconds"]
+        if self.checkpoints and self.checkpoints.is_taking_last(ran, walltime):
+            halts = halts - {"choice"}
+        if bool(halts - {"choice"}) != self.meter.is_paused:
+            (self.meter.resume if self.meter.is_paused else self.meter.pause)()
+            self.halted_cpu_seconds = None
+        if bool(halts) != self.is_halted:
+            self.is_halted = bool(halts)
             if "started_at" in self.result:  # Before that, only CRIU may be in there.
-                self.enclosure.suspend()
-        elif self.meter.is_paused and not stands:
-            self.meter.resume()
-            self.enclosure.resume()
+                (self.enclosure.suspend if halts else self.enclosure.resume)()
+
+    def _keep_halted(self) -> None:
+        """Its user can send it SIGCONT, and would then compute for free."""
+        if self.meter.is_paused:
+            used = self.enclosure.cpu_seconds()
+            if self.halted_cpu_seconds is None:
+                self.halted_cpu_seconds = used
+            elif used > self.halted_cpu_seconds + HALTED_CPU_SECONDS:
+                self.halted_cpu_seconds = used
+                self.enclosure.freeze()
+
+    def _kill_now(self, cause: str) -> None:
+        """For an attempt that has been given up, since its task may be about to run again."""
+        self.result["cause"] = self.result["cause"] or cause
+        self.kill_at = min(self.kill_at, time.monotonic())
 
     def _stop(self, cause: str) -> None:
         """`done` is for the other nodes of a job whose script has ended."""
@@ -220,6 +282,8 @@ class Supervisor:
             self.has_children = False
 
     def _note_end(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
+        if self.watch and pid == self.watch.pid:
+            return self.watch.look_ended(status)
         self.meter.note_process(usage.ru_maxrss * 1024)
         if self.statuses.get(pid, 0) is None:
             self.statuses[pid] = status

@@ -26,6 +26,7 @@ MOST_NODES_IF_STARTED = 20  # For a job that has started somewhere, so its paths
 MOST_TRIES = 40
 MOST_HOPELESS_TASKS = 3  # After so many, an array that has never started gets one try a task.
 AVOID_SECONDS = 600
+HURRIED_SECONDS = 10
 
 
 def failed_nodes(task: Task) -> list[str]:
@@ -40,7 +41,10 @@ def try_again(batch: Batch, task: Task, node: str, report: Message) -> bool:
     """Record a failure, and return whether the task is to wait for another try."""
     entry = {"node": node, "lacks": report.get("lacks", ""), "doubtful": report.get("doubtful")}
     task.failed_launches = failures = [*(task.failed_launches or ()), entry]
-    if not report.get("final") and _has_another_node(batch, task):
+    # A person waits at a terminal, so for a mere doubt the other nodes get one short wait.
+    is_hurried = entry["doubtful"] and task.job.spec.interactive
+    has_waited = is_hurried and len(failures) > len(failed_nodes(task))
+    if not (report.get("final") or has_waited) and _has_another_node(batch, task):
         avoid = failed_nodes(task)
     elif is_cautious(task) and any(each["doubtful"] for each in failures):
         entry["waived"], avoid = True, [each["node"] for each in failures if not each["doubtful"]]
@@ -48,7 +52,7 @@ def try_again(batch: Batch, task: Task, node: str, report: Message) -> bool:
         return False
     # The nodes may be mended while it waits, so they are tried again at doubling intervals.
     seconds = AVOID_SECONDS * 2 ** min(len(failures) - len(failed_nodes(task)), 10)
-    until = batch.now.timestamp() + seconds
+    until = batch.now.timestamp() + (HURRIED_SECONDS if is_hurried else seconds)
     task.detour = {"avoid": avoid, "to": [], "until": until} if avoid else None
     return True
 

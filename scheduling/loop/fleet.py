@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -34,6 +35,9 @@ class Contact:
     tried: bool = False
     error: str = ""
     saved_at: float = 0
+    check: str = ""  # The health check that it must pass; empty while it takes no jobs anyway.
+    check_id: str = ""  # A pass counts only if its check was asked for with this.
+    has_passed: bool = False
     checked_at: float = -math.inf
     harvest_rules: Message | None = field(default_factory=dict)  # As last sent; empty until then.
     looked_at: float = -math.inf
@@ -116,19 +120,41 @@ class Fleet:
                 self.say(node.pk, {"type": "look", "scratch": node.scratch})
 
     def check_health(self, view: SiteView) -> None:
-        """A node is checked when it connects and when it is resumed, and then at intervals."""
+        """Call before jobs are started. A node that has connected or been resumed, or whose check
+        has changed, takes none until it has passed. After that it is checked at intervals."""
         site, now = view.site, time.monotonic()
         self._look_for_room(now)
-        if not site.health_check or now < self._check_at:
+        if now < self._check_at:
             return
-        self._check_at = now + min(site.health_check_interval_seconds, 1)
+        self._check_at = now + 1 if site.health_check else math.inf
         for pk, contact in self.contacts.items():
-            if (node := view.nodes[pk]).drained or node.cpus == 0 or not contact.incarnation:
-                contact.checked_at = -math.inf
-            elif now - contact.checked_at >= site.health_check_interval_seconds:
+            if not contact.incarnation:
+                continue
+            node = view.nodes[pk]
+            command = site.health_check if node.cpus != 0 else ""
+            if contact.check != (wanted := "" if node.drained else command):
+                contact.check, contact.check_id = wanted, secrets.token_hex(8)
+                contact.has_passed, contact.checked_at = False, -math.inf
+            self._mark_unchecked(pk, bool(command) and not contact.has_passed)
+            if wanted and now - contact.checked_at >= site.health_check_interval_seconds:
                 contact.checked_at = now
-                check = {"command": site.health_check, "seconds": site.script_time_limit_seconds}
-                self.say(pk, {"type": "check", **check, "variables": {"FAIRWAY_NODE": node.name}})
+                check = {"id": contact.check_id, "seconds": site.script_time_limit_seconds}
+                variables = {"FAIRWAY_NODE": node.name}
+                self.say(pk, {"type": "check", "command": wanted, "variables": variables, **check})
+
+    def passed_check(self, node_id: int, check_id: str) -> None:
+        if check_id == (contact := self.contacts[node_id]).check_id:
+            contact.has_passed = True
+            self._mark_unchecked(node_id, False)
+
+    def _mark_unchecked(self, node_id: int, is_unchecked: bool) -> None:
+        if self.contacts[node_id].facts.get("unchecked", False) != is_unchecked:
+            self.learn(node_id, {"unchecked": is_unchecked})
+
+    def unchecked(self, view: SiteView) -> frozenset[int]:
+        """The nodes in service that take no jobs until their health check has passed."""
+        contacts = self.contacts.items() if view.site.health_check else ()
+        return frozenset(pk for pk, c in contacts if c.incarnation and c.check and not c.has_passed)
 
     def lost_link(self, node: Node, message: Message) -> None:
         contact, error = self.contacts[node.pk], printable(message["message"])
@@ -162,6 +188,11 @@ class Fleet:
         """Facts that others must see at once."""
         self.contacts[node_id].saved_at, self._available = -math.inf, None
         self.heard(node_id, facts)
+
+    def add_stray(self, node_id: int, attempt: int) -> None:
+        if contact := self.contacts.get(node_id):
+            contact.strays.add(attempt)
+            self._available = None
 
     def stray_ended(self, node_id: int, attempt: int) -> None:
         if attempt in (strays := self.contacts[node_id].strays):

@@ -3,11 +3,19 @@
 from django.conf import settings
 from django.utils.crypto import salted_hmac
 
-from nodes.agent.protocol import Checkpointing, EarlySignal, Message, Order, Output
+from nodes.agent.protocol import (
+    FREE_STAGING_SECONDS,
+    Checkpointing,
+    EarlySignal,
+    Message,
+    Order,
+    Output,
+)
 from scheduling.dialects import mpi, running
 from scheduling.dialects.base import Run
 from scheduling.dialects.spec import JobSpec
-from scheduling.lifecycle import moving
+from scheduling.lifecycle import launch_failures, moving
+from scheduling.loop.fencing import stop_token
 from scheduling.models import Attempt, Payload, Site, Task
 from scheduling.site_view import SiteView
 from scheduling.states import State
@@ -65,6 +73,7 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         ncpus=run.here.ncpus,
         mem_bytes=run.here.mem_bytes,
         ngpus=run.here.ngpus,
+        max_processes=site.max_processes,
         node_gpus=max(node.total_gpus, run.here.ngpus),
         gpu_devices=node.gpu_devices,
         walltime_seconds=attempt.walltime_seconds,
@@ -99,6 +108,10 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         sandbox=spec.sandbox,
         shared_files=node.shared_files,
         expected_directories=[spec.workdir, spec.submit_dir] if directions else [],
+        cautious=launch_failures.is_cautious(attempt.task),
+        stop_token=stop_token(attempt, view),
+        predecessors=[],  # The leader fills them in, since it knows which nodes are connected.
+        free_staging_seconds=FREE_STAGING_SECONDS,
         stages_in="in" in directions,
         stages_out="out" in directions,
         checkpoint=None if position else _checkpointing(attempt, label, view),
@@ -168,6 +181,6 @@ def standing(attempt: Attempt) -> list[Message]:
     suspended = attempt.task.state == State.SUSPENDED
     return [
         {"type": "suspend" if suspended else "resume", "attempt": attempt.pk}
-        | {"frees_cpus": attempt.preempted},
+        | {"frees_cpus": attempt.preempted, "by_choice": attempt.is_suspended_by_choice},
         {"type": "walltime", "attempt": attempt.pk, "seconds": attempt.walltime_seconds},
     ]

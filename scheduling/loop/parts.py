@@ -10,6 +10,7 @@ from scheduling.samples import Point, Sampler
 
 _SUMMED = ("cpu_seconds", "mem_bytes", "peak_mem_bytes", "peak_vmem_bytes")
 _FAULTS = ("memory", "lost", "node", "launch")  # On any node, these end the whole job.
+_OF_A_LAUNCH = {"lacks", "doubtful", "final"}
 
 
 class Parts:
@@ -46,6 +47,7 @@ class Parts:
         for node, report in self.ended.items():
             if node != self.first and report["cause"] in _FAULTS:
                 told = {"cause": report["cause"], "message": report.get("message", "")}
+                told |= {name: report[name] for name in report.keys() & _OF_A_LAUNCH}
                 return {**told, "node": self.names[node]}
         return {}
 
@@ -62,6 +64,9 @@ class Parts:
         for node, report in self.ended.items():
             self.usage(node, report)
         whole, fault = self.usage(self.first, self.ended[self.first]), self._fault()
+        for report in self.ended.values():
+            whole |= {"unconfirmed": True} if report["cause"] == "lost" else {}
+            whole |= {name: report[name] for name in report.keys() & {"process_limit"}}
         if whole["cause"] == "lost" and next(iter(self.ended)) == self.first:
             return whole  # The others ended later, and only repeat what they were told.
         # A script often ends by itself on the death of a rank, before the cause is known.

@@ -5,10 +5,17 @@ from scheduling.lifecycle import attempts
 from scheduling.lifecycle.batch import Batch
 from scheduling.loop import orders
 from scheduling.loop.books import Books
+from scheduling.loop.fencing import Fencing
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
 from scheduling.loop.parts import Parts
+from scheduling.loop.sick_nodes import SickNodes
 from scheduling.models import Attempt
+
+
+def _kill_order(attempt_id: int) -> Message:
+    """For an attempt that is over here. Its task may be running again, so it gets no delay."""
+    return {"type": "stop", "attempt": attempt_id, "cause": "cancelled", "at_once": True}
 
 
 class Reports:
@@ -16,6 +23,7 @@ class Reports:
         self.live, self.fleet, self.books = live, fleet, books
         self.unsent: list[tuple[Attempt, int]] = []  # Starts that a node has yet to be told of.
         self._parts: dict[int, Parts] = {}
+        self.fencing, self._sick_nodes = Fencing(fleet), SickNodes(fleet)
 
     def _of(self, attempt: Attempt) -> Parts:
         if attempt.pk not in self._parts:
@@ -26,11 +34,14 @@ class Reports:
         kind, attempt = message["type"], self.live.attempts.get(message.get("attempt", 0))
         if "drain" in message:
             self.fleet.drain(node, message["drain"])
+        elif kind == "well":
+            self.fleet.passed_check(node, message["id"])
         elif kind == "room":
             self.fleet.has_room(node)
         if not attempt or node not in self._of(attempt).names:
             if kind == "ended":
                 self.fleet.stray_ended(node, message["attempt"])
+                self.fencing.release(batch.view)
                 self.fleet.say(node, {"type": "forget", "attempts": [message["attempt"]]})
             return
         parts = self._of(attempt)
@@ -39,6 +50,8 @@ class Reports:
             if len(parts.ready) == len(parts.names) and not parts.ended:
                 self.fleet.tell(attempt, {"type": "go", "attempt": attempt.pk})
         elif kind == "started" and node == parts.first:
+            self._sick_nodes.note_start(attempt, batch.view)
+            self.fencing.forget(attempt.pk)
             attempts.started(batch, attempt, message)
         elif kind == "checkpoint":
             attempts.checkpointed(batch, attempt, message)
@@ -71,7 +84,8 @@ class Reports:
                 self.unsent.append((attempt, node))
         self.fleet.contacts[node].strays = theirs
         for stray in theirs:
-            self.fleet.say(node, {"type": "stop", "attempt": stray, "cause": "cancelled"})
+            self.fleet.say(node, _kill_order(stray))
+        self.fencing.release(batch.view)
 
     def lose(self, batch: Batch, node: int) -> None:
         for attempt in self.live.on_node(node):
@@ -81,8 +95,11 @@ class Reports:
 
     def disown(self, attempt: Attempt) -> None:
         """Someone else has ended it, without waiting for its nodes."""
-        self._parts.pop(attempt.pk, None)
-        self.fleet.tell(attempt, {"type": "stop", "attempt": attempt.pk, "cause": "cancelled"})
+        for node in self._of(attempt).unended:
+            self.fleet.add_stray(node, attempt.pk)
+        del self._parts[attempt.pk]
+        self.fencing.forget(attempt.pk)
+        self.fleet.tell(attempt, _kill_order(attempt.pk))
         self.fleet.tell(attempt, {"type": "forget", "attempts": [attempt.pk]})
 
     def _stop(self, attempt: Attempt) -> list[Message]:
@@ -97,7 +114,11 @@ class Reports:
             self.fleet.say(other, *self._stop(attempt))
         if not parts.unended:
             self.live.close(attempt)
-            attempts.ended(batch, attempt, self._parts.pop(attempt.pk).result())
+            result = self._parts.pop(attempt.pk).result()
+            if "started_at" in result:
+                self._sick_nodes.note_start(attempt, batch.view)
+            self.fencing.forget(attempt.pk)
+            attempts.ended(batch, attempt, result)
             owner = batch.view.owner(attempt.job.owner_id, attempt.job.project_id)
             self.books.spend(attempt, owner.project, owner.user)
             self.fleet.tell(attempt, {"type": "forget", "attempts": [attempt.pk]})

@@ -1,5 +1,7 @@
 """Where a task goes that could not be launched. Reports are made up."""
 
+from unittest import mock
+
 import pytest
 from django.utils import timezone
 
@@ -8,7 +10,8 @@ from scheduling import picture, site_view
 from scheduling.lifecycle import attempts, launch_failures, loading, moving
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.turn import changing, take_turn
-from scheduling.models import Job, Task
+from scheduling.loop.sick_nodes import SickNodes
+from scheduling.models import Attempt, Job, Task
 from scheduling.planner.placement import when_idle
 from scheduling.planner.search import Start
 from tests.support.history import submitted
@@ -88,3 +91,28 @@ def test_doubts_are_waived_once_no_other_node_is_left(nodes):
     assert (launch(job_id), launch(job_id, doubtful=True)) == ("n01", "n02")
     assert not launch_failures.is_cautious(Task.objects.get())
     assert tries(job_id) == ["n02"]
+
+
+@pytest.mark.parametrize(
+    ("count", "tasks", "drained"),
+    [
+        (2, [(1, "directory", "n01", "n02")] * 3, ["n01"]),
+        (2, [(1, "directory", "n01", "n02")] * 2, []),
+        (2, [(1, "", "n01", "n02")] * 9, []),  # Its owner may have arranged it.
+        (2, [(1, "program", "n01", "n02")] * 9, []),
+        (2, [(user, "program", "n01", "n02") for user in (1, 2, 1)], ["n01"]),
+        (4, [(1, "directory", "n01", "n02")] * 9, []),  # Only n02 is known to have it.
+        (4, [(1, "account", "n01", other) for other in ("n02", "n03", "n02")], ["n01"]),
+        (4, [(user, "directory", "n01 n02 n03", "n04") for user in (1, 2, 3)], []),
+        (9, [(1, "directory", "n01 n02", f"n0{n}") for n in range(3, 10)], ["n01"]),
+    ],
+)
+def test_a_node_is_drained_only_if_it_is_the_exception(nodes, count, tasks, drained):
+    nodes(count)
+    view, fleet = site_view.current(), mock.Mock()
+    judge = SickNodes(fleet)
+    for user, lacks, failed_on, started_on in tasks:
+        task = Task(failed_launches=[{"node": name, "lacks": lacks} for name in failed_on.split()])
+        job, placement = Job(id=1, owner_id=user), [{"name": started_on}]
+        judge.note_start(Attempt(job=job, task=task, queue="cpu", placement=placement), view)
+    assert {view.nodes[call.args[0]].name for call in fleet.drain.call_args_list} == set(drained)

@@ -72,3 +72,35 @@ def test_a_failing_health_check_drains_and_running_jobs_go_on(start):
     until(lambda: "health check exited with status 1: fan stopped" in sh("scontrol show node n0"))
     sh.open_gate()
     assert sh.site.wait(job_id)["state"] == "completed"
+
+
+def test_no_job_starts_until_the_check_has_passed(start):
+    """After the node connects, is resumed, has its check changed, and has a new leader."""
+    check = "echo {} >> HERE/checks; until [ -e HERE/verdict ]; do sleep .05; done; . HERE/verdict"
+    sh = start(health_check=check.format(1))
+
+    def waits_for_the_check(number):
+        until(lambda: len(sh.wait_for("checks").split()) == number)
+        job_id = sh.submit("sbatch --wrap true")
+        until(lambda: "health check" in sh.site.job(job_id)["reason"], lambda: sh.site.job(job_id))
+        assert "waiting for its health check to pass" in sh("scontrol show node n0")
+        return job_id
+
+    def passes(job_id):
+        sh("echo true > draft; mv draft verdict")
+        assert sh.site.wait(job_id)["state"] == "completed"
+        sh("rm verdict")
+
+    job_id = waits_for_the_check(1)
+    sh("echo false > draft; mv draft verdict")
+    until(lambda: "exited with status 1" in sh("scontrol show node n0"))
+    sh("rm verdict; scontrol update NodeName=n0 State=resume")
+    waits_for_the_check(2)
+    assert sh.site.job(job_id)["state"] == "queued"
+    passes(job_id)
+    changed = check.format(2).replace("HERE", str(sh.directory))
+    sh.site.apply(f"[site]\nhealth_check = '{changed}'")
+    passes(waits_for_the_check(3))
+    sh.site.down()
+    sh.site.up()
+    passes(waits_for_the_check(4))

@@ -52,6 +52,9 @@ class Checkpoints:
             if self.rules["has_one"]:  # To begin again would throw its work away.
                 raise LaunchError(f"its checkpoint is out of reach: {problem}")
             return {"restored": "", "checkpoint_problem": problem}
+        if self.rules["has_one"] and not answer["restart"] and self.launcher.order["cautious"]:
+            send_to([clerk.pid], signal.SIGKILL)  # Another node may see it.
+            raise LaunchError("its checkpoint is not on this node", doubtful=True)
         self.clerk, self.store.restart = clerk, answer["restart"]
         if self.rules["method"] == "signal":
             self.launcher.order["environment"].update(
@@ -122,16 +125,23 @@ class Checkpoints:
         """Do what is due, and return the running time at which something is next due."""
         if self.occasion and ran >= self._deadline:
             self._fail(f"it was not done within {self.rules['time_limit_seconds']} s")
-        last = math.inf
-        if walltime and walltime != self._last_walltime:
-            last = walltime - min(self.rules["time_limit_seconds"], walltime / 5)
-            if ran >= last:
-                self._last_walltime, last = walltime, math.inf
-                self.take("walltime", ran)
+        if walltime and ran >= self._last_due(walltime):
+            self._last_walltime = walltime
+            self.take("walltime", ran)
         if ran >= self._next_periodic:
             self._next_periodic = ran + self.rules["interval_seconds"]
             self.take(self.occasion or PERIODIC, ran)
-        return min(last, self._next_periodic, self._deadline if self.occasion else math.inf)
+        deadline = self._deadline if self.occasion else math.inf
+        return min(self._last_due(walltime), self._next_periodic, deadline)
+
+    def _last_due(self, walltime: int | None) -> float:
+        if not walltime or walltime == self._last_walltime:
+            return math.inf
+        return walltime - min(self.rules["time_limit_seconds"], walltime / 5)
+
+    def is_taking_last(self, ran: float, walltime: int | None) -> bool:
+        """Whether the one before the end of the walltime is due, or on its way."""
+        return self.occasion == "walltime" or ran >= self._last_due(walltime)
 
     def hear(self, seconds: float = 0) -> None:
         """Take in what the clerk says."""

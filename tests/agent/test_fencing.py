@@ -1,0 +1,42 @@
+"""An attempt that can ask neither a controller nor its file systems."""
+
+import os
+import pwd
+import time
+
+from nodes.agent import accounts, fencing
+from tests.support.waiting import until
+
+
+def test_it_is_unsure_while_a_mount_hangs_and_then_finds_the_order_left_for_it(
+    tmp_path, monkeypatch
+):
+    def hanging(directory):
+        while (tmp_path / "hung").exists():
+            time.sleep(0.01)
+
+    def tended(name):
+        watch.tend()
+        if watch.pid and (ended := os.waitpid(watch.pid, os.WNOHANG))[0]:
+            watch.look_ended(ended[1])
+        return getattr(watch, name)
+
+    for name in ("LOOK_SECONDS", "ANSWER_SECONDS", "NOTICE_SECONDS"):
+        monkeypatch.setattr(fencing, name, 0.05)
+    (work := tmp_path / "work").mkdir()
+    account = accounts.look_up(pwd.getpwuid(os.getuid()).pw_name, True)._replace(home=str(tmp_path))
+    old = {"workdir": "work", "stdout": {"path": "out"}, "stderr": None}
+    old |= {"stop_token": "t", "position": 0}
+    new = old | {"predecessors": [{"token": "t", "positions": [0], "quiet_seconds_left": 0}]}
+    (tmp_path / "hung").touch()
+    with monkeypatch.context() as patch, open(os.devnull) as control:
+        patch.setattr(fencing, "_refresh", hanging)
+        watch = fencing.Watch(str(tmp_path), old, account, control.fileno())
+        until(lambda: tended("is_unsure"))
+        if (pid := os.fork()) == 0:
+            patch.undo()
+            fencing.stop_predecessors(new, account)
+        assert os.waitpid(pid, 0)[1] == 0
+        assert (os.listdir(work), watch.has_order) == ([], False)
+        (tmp_path / "hung").unlink()
+        until(lambda: tended("has_order"))
