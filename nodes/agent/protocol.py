@@ -8,9 +8,7 @@ from typing import Any, TypedDict
 VERSION = 1
 PING_SECONDS = 5
 SILENCE_SECONDS = 30
-QUIET_SECONDS = (
-    15  # Without a ping, after which an attempt looks for an order to stop.
-)
+QUIET_SECONDS = 15  # Without a ping, after which an attempt looks for an order to stop.
 NOTICE_SECONDS = 10  # In which such an attempt has found that order, or has been suspended.
 FREE_STAGING_SECONDS = 60
 LEAP = 1_000_000  # A restore raises the epoch by this at least, and a new leader by one.
