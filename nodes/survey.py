@@ -14,22 +14,19 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-import paramiko
-
-from nodes import keys, transport
+from nodes import interpreter, keys, transport
 from nodes.agent.protocol import Message
 from nodes.archive import agent_archive
 from nodes.transport import NodeError, Session, Stream, Target
 
-OLDEST_PYTHON = (3, 9)
 CLOCK_TOLERANCE_SECONDS = 30
-MOST_BYTES = 1 << 20
 _MARK = "fairway-survey:"
 # Any Python can run this, so one that is too old is told apart from one that is broken.
 _PROBE = f"""\
 echo {_MARK}
-command -v python3 >/dev/null || {{ echo absent; exit; }}
-python3 -c 'import platform; print(platform.python_version())' </dev/null 2>&1
+{interpreter.CHOOSE}
+command -v "$python" >/dev/null || {{ echo absent; exit; }}
+"$python" -c 'import platform; print(platform.python_version())' </dev/null 2>&1
 """
 _LOADER = """\
 import base64, subprocess, sys, tempfile
@@ -100,7 +97,7 @@ def survey(target: Target, scratch: str, accounts: Sequence[str]) -> Findings:
 
 @contextmanager
 def _explained(target: Target) -> Iterator[None]:
-    user, host, port = keys.parse_login(target.ssh)
+    user, host, port = login = keys.parse_login(target.ssh)
     try:
         yield
     except transport.UnknownHostKeyError as error:
@@ -127,19 +124,14 @@ def _explained(target: Target) -> Iterator[None]:
             f"no sshd listens on port {port}: start it there, or give its port as {host}:PORT"
         ) from None
     except transport.FAILURES as error:
-        raise NodeError(
-            f"no sshd answers on port {port} ({str(error) or type(error).__name__}): check that "
-            "the host is up, that the port is sshd's, and that no firewall is in the way"
-        ) from None
+        raise transport.no_answer(login, str(error) or type(error).__name__) from None
 
 
 def _output(stream: Stream) -> tuple[str, str]:
     """What a command printed, and its complaint."""
-    data = b""
     with closing(stream):
         try:
-            while len(data) < MOST_BYTES and (more := stream.recv(MOST_BYTES)):
-                data += more
+            data = transport.read_all(stream)
         except TimeoutError:
             raise NodeError(transport.HUNG) from None
         return data.decode(errors="replace"), stream.complaint()
@@ -161,19 +153,21 @@ def _check_shell_and_python(session: Session) -> None:
             f"its login shell prints text ({noise[:80]!r}): make its start-up files, such as "
             "~/.bashrc, print only in interactive shells"
         )
-    version, wanted = version.strip(), "Python {}.{} or later".format(*OLDEST_PYTHON)
+    version, wanted = version.strip(), "Python {}.{} or later".format(*interpreter.OLDEST)
     if version == "absent":
         raise NodeError(f"it has no python3 on its PATH: install {wanted}")
     if not (match := re.search(r"^(\d{1,3})\.(\d{1,3})\.\w+\+?\Z", version, re.M)):
         raise NodeError(f"its python3 does not run ({version[-200:]}): install {wanted}")
-    if (int(match[1]), int(match[2])) < OLDEST_PYTHON:
-        raise NodeError(f"its Python {match[0]} is too old: install {wanted} as python3")
+    if (int(match[1]), int(match[2])) < interpreter.OLDEST:
+        raise NodeError(
+            f"its Python {match[0]} is too old: install {wanted}, as python3 or python3.N"
+        )
 
 
 def _check_sftp(session: Session) -> None:
     try:
         session.sftp().close()
-    except (*transport.FAILURES, paramiko.SFTPError):
+    except transport.FAILURES:
         raise NodeError(
             "its sshd has no working SFTP subsystem: put `Subsystem sftp internal-sftp` in "
             "/etc/ssh/sshd_config, and reload sshd"

@@ -1,6 +1,7 @@
 """Running the agent's archive on a node: over SSH, or as a child on this machine."""
 
 import abc
+import copy
 import io
 import json
 import os
@@ -9,7 +10,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import uuid
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,24 +21,29 @@ from typing import Protocol
 
 import paramiko
 
-from nodes import keys
+from nodes import interpreter, keys
 from nodes.agent.protocol import SILENCE_SECONDS, Message
 from nodes.archive import agent_archive, bootstrap_source
+from nodes.deadlines import deadline
 
 CONNECT_SECONDS = 10
+# Between tries of a key that was refused. From 9.8 on, OpenSSH adds a penalty of 5 seconds for
+# each, and turns the host away once 15 are outstanding.
+REFUSED_SECONDS = 10
+MOST_ANSWER_BYTES = 64 * 1024**2
 # What a connection that has failed, or a peer that talks nonsense, can raise.
-FAILURES = (OSError, EOFError, ValueError, paramiko.SSHException)
+FAILURES = (OSError, EOFError, ValueError, paramiko.SSHException, paramiko.SFTPError)
 HUNG = (
     "a command there did not finish: look for a hung mount, or for a start-up file of the login "
     "shell that waits"
 )
-_AS_ROOT_IF_ALLOWED = """\
-uid=$(id -u)
-if [ "$uid" != 0 ] && sudo -n python3 -c '' </dev/null 2>/dev/null; then
-    exec sudo -n env FAIRWAY_LOGIN_UID="$uid" python3 -IS -c "$@"
-fi
-exec python3 -IS -c "$@"
-"""
+_TURNED_AWAY = (
+    "its sshd turns this host away for now, as it does after failed sign-ins (PerSourcePenalties) "
+    "or with too many at once (MaxStartups)"
+)
+# For each login and key that could not sign in: when this process may try again, and the cause.
+_refusals: dict[tuple[keys.Login, Path], tuple[float, "NodeError"]] = {}
+_refusals_lock = threading.Lock()
 
 
 class NodeError(OSError):
@@ -88,7 +97,13 @@ def connect(target: Target) -> Connection:
 
 
 def read_all(stream: Stream) -> bytes:
-    return b"".join(iter(lambda: stream.recv(1 << 20), b""))
+    """Raises TimeoutError also for a command that prints and prints, and never ends."""
+    data, ends_at = bytearray(), time.monotonic() + 4 * SILENCE_SECONDS
+    while more := stream.recv(1 << 20):
+        data += more
+        if time.monotonic() > ends_at or len(data) > MOST_ANSWER_BYTES:
+            raise TimeoutError
+    return bytes(data)
 
 
 def ask(target: Target, command: str, *arguments: str) -> Message:
@@ -163,11 +178,26 @@ class _Local(Connection):
         """Each stream is a process of its own, so nothing is shared."""
 
 
+def _open_channel(
+    transport: paramiko.Transport, what: str, request: Callable[[paramiko.Channel], None]
+) -> paramiko.Channel:
+    """Paramiko would wait for ever for the answer to the request. Other channels are left alone."""
+    channel = transport.open_session(timeout=CONNECT_SECONDS)
+    channel.settimeout(SILENCE_SECONDS)
+    late = NodeError(f"its sshd did not answer the request for {what} in {CONNECT_SECONDS} seconds")
+    try:
+        with deadline(CONNECT_SECONDS, channel.close, late):
+            request(channel)
+    except paramiko.SSHException:
+        channel.close()
+        raise NodeError(f"its sshd refused the request for {what}, or left") from None
+    return channel
+
+
 class _Channel:
     def __init__(self, transport: paramiko.Transport, command: list[str]) -> None:
-        self._channel = transport.open_session(timeout=CONNECT_SECONDS)
-        self._channel.settimeout(SILENCE_SECONDS)
-        self._channel.exec_command(shlex.join(command))
+        line = shlex.join(command)
+        self._channel = _open_channel(transport, "a command", lambda c: c.exec_command(line))
         self.sendall, self.recv = self._channel.sendall, self._channel.recv
         self.settimeout = self._channel.settimeout
 
@@ -181,40 +211,93 @@ class _Channel:
             self._channel.close()
 
 
+def no_answer(login: keys.Login, cause: str) -> NodeError:
+    return NodeError(
+        f"no sshd answers on port {login.port} ({cause}): check that the host is up, "
+        "that the port is sshd's, and that no firewall is in the way"
+    )
+
+
+def _is_turned_away(wire: socket.socket) -> bool:
+    """OpenSSH says so in place of its banner, and Paramiko would report only that there is none."""
+    wire.settimeout(1)  # Some proxies wait for the client to speak first.
+    with suppress(OSError):
+        return wire.recv(64, socket.MSG_PEEK).startswith((b"Not allowed", b"Exceeded MaxStartups"))
+    return False
+
+
 class Session:
     """SSH to a node whose host key is the pinned one, with nothing installed there."""
 
     def __init__(self, target: Target) -> None:
         login = keys.parse_login(target.ssh)
-        wire = self._wire = socket.create_connection((login.host, login.port), CONNECT_SECONDS)
+        who = (login, target.key_file)
+        with _refusals_lock:
+            until, refusal = _refusals.get(who, (0, None)) if target.host_key else (0, None)
+            if refusal:
+                if time.monotonic() < until:
+                    raise copy.copy(refusal)
+                _refusals[who] = (time.monotonic() + REFUSED_SECONDS, refusal)  # One tries for all.
+        try:
+            wire = self._wire = socket.create_connection((login.host, login.port), CONNECT_SECONDS)
+        except OSError as error:
+            _refusals.pop(who, None)  # That is no longer the cause.
+            if isinstance(error, TimeoutError):
+                raise no_answer(login, "the connection timed out") from None
+            raise
+        if _is_turned_away(wire):
+            wire.close()
+            raise copy.copy(refusal) if refusal else NodeError(_TURNED_AWAY)
         wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Saves 40 ms a round trip.
+        # Paramiko would go on for ever writing to a peer that has stopped reading.
+        wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SILENCE_SECONDS * 2000))
         self._transport = paramiko.Transport(wire)
         try:
-            self._sign_in(target, login)
+            self._check_host(target, login)
+            try:
+                self._sign_in(target, login)
+            except NodeError as error:
+                _refusals[who] = (time.monotonic() + REFUSED_SECONDS, copy.copy(error))
+                raise
             # Paramiko looks this often for whether it was closed. Its 0.1 s is dear when idle.
             wire.settimeout(SILENCE_SECONDS)
         except BaseException:
             self.close()
             raise
+        _refusals.pop(who, None)
 
-    def _sign_in(self, target: Target, login: keys.Login) -> None:
+    def _check_host(self, target: Target, login: keys.Login) -> None:
         pinned = keys.parse_host_key(target.host_key) if target.host_key else None
         if pinned:  # Of the node's several keys, ask for the pinned kind first.
             options = self._transport.get_security_options()
             family = "rsa-sha2" if pinned.get_name() == "ssh-rsa" else pinned.get_name()
             options.key_types = sorted(options.key_types, key=lambda t: not t.startswith(family))
-        self._transport.start_client(timeout=CONNECT_SECONDS)
+        with deadline(CONNECT_SECONDS, self.close, no_answer(login, "the handshake timed out")):
+            self._transport.start_client()
         offered = self._transport.get_remote_server_key()
         if pinned is None or offered.asbytes() != pinned.asbytes():
             problem = "is not the pinned one" if pinned else "has not been confirmed"
             raise UnknownHostKeyError(f"its host key {offered.fingerprint} {problem}", offered)
-        try:
-            self._transport.auth_publickey(login.user, keys.site_key(target.key_file))
-        except paramiko.AuthenticationException:
-            raise SignInError(
-                f"{login.user} does not accept the site's key: add the line that "
-                "`fairway ssh-key` prints to that account's authorized_keys"
-            ) from None
+
+    def _sign_in(self, target: Target, login: keys.Login) -> None:
+        """Paramiko raises one error for a refusal, a timeout and a lost connection alike."""
+        self._transport.auth_timeout = None  # type: ignore[assignment]
+        late = NodeError(
+            f"signing in as {login.user} timed out: look there for a hung home directory, "
+            "or a directory of users that does not answer"
+        )
+        with deadline(SILENCE_SECONDS, self.close, late):
+            try:
+                more = self._transport.auth_publickey(login.user, keys.site_key(target.key_file))
+            except paramiko.AuthenticationException:
+                if self._transport.is_active():
+                    raise SignInError(
+                        f"{login.user} does not accept the site's key: add the line that "
+                        "`fairway ssh-key` prints to that account's authorized_keys"
+                    ) from None
+                raise NodeError(f"its sshd left while {login.user} was signing in") from None
+        if not self._transport.is_authenticated():
+            raise NodeError(f"its sshd wants more than a key of {login.user}: {', '.join(more)}")
 
     def run(self, command: list[str]) -> Stream:
         return _Channel(self._transport, command)
@@ -226,14 +309,12 @@ class Session:
         return shell
 
     def run_python(self, arguments: list[str], lines: str = "") -> Stream:
-        """`python3 -c`, as root if the login may become root, with these lines to read."""
-        script = f"set -- {shlex.join(arguments)}\n{{\n{_AS_ROOT_IF_ALLOWED}}}"
+        """Python's `-c`, as root if the login may become root, with these lines to read."""
+        script = f"set -- {shlex.join(arguments)}\n{{\n{interpreter.RUN_AS_ROOT_IF_ALLOWED}}}"
         return self.run_script(f"{script} <<'.'\n{lines}\n." if lines else script)
 
     def sftp(self) -> paramiko.SFTPClient:
-        channel = self._transport.open_session(timeout=CONNECT_SECONDS)
-        channel.settimeout(SILENCE_SECONDS)
-        channel.invoke_subsystem("sftp")
+        channel = _open_channel(self._transport, "SFTP", lambda c: c.invoke_subsystem("sftp"))
         return paramiko.SFTPClient(channel)
 
     def close(self) -> None:
@@ -254,10 +335,13 @@ class _Ssh(Connection):
     def _install(self, target: Target) -> None:
         found = _answer(self._session.run_python(_bootstrap_arguments(target)))
         if not found["present"]:
-            with self._session.sftp() as sftp:
-                draft = f"{found['path']}.{uuid.uuid4().hex}"
-                sftp.putfo(io.BytesIO(agent_archive().content), draft)
-                sftp.posix_rename(draft, found["path"])
+            try:
+                with self._session.sftp() as sftp:
+                    draft = f"{found['path']}.{uuid.uuid4().hex}"
+                    sftp.putfo(io.BytesIO(agent_archive().content), draft)
+                    sftp.posix_rename(draft, found["path"])
+            except TimeoutError:
+                raise NodeError("copying the agent there by SFTP timed out") from None
         self.spool = found["spool"]
         sudo = ["sudo", "-n"] if found["sudo"] else []
         self._command = [*sudo, found["python"], "-IS", "-X", "utf8", found["path"]]

@@ -4,8 +4,10 @@ import os
 import pwd
 import re
 import shlex
+import shutil
 import sys
 import tempfile
+import time
 from argparse import Namespace
 from pathlib import Path
 
@@ -73,29 +75,33 @@ def controller(options: Namespace) -> None:
 
 
 def _put(path: Path, file: writing.File, replace: bool) -> str:
+    note = ""
     if path.exists():
         if path.read_bytes() == file.text.encode():
             return f"Unchanged {path}"
         if not replace:
             return f"Kept {path}, which differs from what these options give"
+        # It may have the admin's own changes. No service reads a file whose name ends so.
+        kept = path.with_name(f"{path.name}.{time.strftime('%Y%m%dT%H%M%S')}~")
+        shutil.copy2(path, kept)
+        note = f", and kept the old one as {kept.name}"
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
         draft.write(file.text.encode())
     os.chmod(draft.name, file.mode)
     os.replace(draft.name, path)
-    return f"Wrote {path}"
+    return f"Wrote {path}{note}"
 
 
 def _print_node_script(options: Namespace, more: str = "", add_options: str = "") -> None:
     set_up_django()
     from django.conf import settings
 
-    from nodes import keys
+    from nodes import interpreter, keys
 
     key, account = keys.public_line(keys.site_key(settings.SSH_KEY_FILE)), _account(options.account)
-    print(
-        writing.filled("node.sh", account=account, key=key, more=more, options=add_options), end=""
-    )
+    values = {"account": account, "key": key, "more": more, "options": add_options}
+    print(writing.filled("node.sh", find_python=interpreter.FIND, **values), end="")
 
 
 def node(options: Namespace) -> None:

@@ -24,10 +24,14 @@ main({arguments})
 
 def _python() -> str:
     own = os.path.realpath(sys.executable)
-    if os.path.realpath(_SYSTEM_PYTHON) == own:
-        return _SYSTEM_PYTHON
-    test = [_SYSTEM_PYTHON, "-IS", "-c", "import sys; sys.exit(sys.version_info < (3, 9))"]
-    return _SYSTEM_PYTHON if os.path.exists(_SYSTEM_PYTHON) and not subprocess.call(test) else own
+    test = ["-IS", "-c", "import sys; sys.exit(sys.version_info < (3, 9))"]
+    # An old system may have a newer Python beside its own.
+    for python in (_SYSTEM_PYTHON, *(f"{_SYSTEM_PYTHON}.{minor}" for minor in range(20, 8, -1))):
+        if os.path.realpath(python) == own:
+            return python
+        if os.access(python, os.X_OK) and not subprocess.call([python, *test]):
+            return python
+    return own
 
 
 def _write(path: Path, text: str, mode: int) -> bool:

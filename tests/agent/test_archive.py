@@ -31,7 +31,7 @@ def test_each_module_comes_with_its_own_bytecode(packed):
     "version", ["own", pytest.param("3.9", marks=pytest.mark.needs("python3.9"))]
 )
 def test_only_the_python_that_made_the_bytecode_uses_it(packed, version):
-    python = needs.python39() if version == "3.9" else sys.executable
+    python = needs.python("3.9") if version == "3.9" else sys.executable
     code = "import sys; sys.path[:0] = sys.argv[1:]; from fairway_agent import daemon as d; "
     command = [python, "-IS", "-c", code + "print(d.__file__)", packed]
     found = subprocess.check_output(command, text=True)

@@ -23,7 +23,7 @@ CASES = [("none", trial.__name__) for trial in trials.FOR_ALL] + [
 @pytest.mark.parametrize(("kind", "trial"), CASES)
 def test_an_enclosure(tmp_path, kind, trial, version):
     (archive := tmp_path / "agent.pyz").write_bytes(agent_archive().content)
-    python = needs.python39() if version == "3.9" else sys.executable
+    python = needs.python("3.9") if version == "3.9" else sys.executable
     command = [python, "-IS", trials.__file__, archive, kind]
     if kind != "none" and scope.is_offered():
         command = ["systemd-run", "--scope", "--quiet", "-pDelegate=yes", *command, "--in-scope"]

@@ -29,7 +29,7 @@ def start_site(world, node):
     site = world.new_site("sqlite")
     keys = site.node_keys(ssh=node == "python3.9")
     if site.sshd:
-        (programs := world.directory()).joinpath("python3").symlink_to(needs.python39())
+        (programs := world.directory()).joinpath("python3").symlink_to(needs.python("3.9"))
         site.sshd.stop()
         with open(site.sshd.directory / "config", "a") as config:
             # Another home, so that no start-up file of the account's changes the PATH.
@@ -71,7 +71,7 @@ def begin(sh, options=""):
 def test_the_node_is_what_it_is_said_to_be(sh, node):
     _, script, _, shepherd, _ = begin(sh)
     if node == "python3.9":
-        assert os.path.samefile(f"/proc/{shepherd}/exe", needs.python39())
+        assert os.path.samefile(f"/proc/{shepherd}/exe", needs.python("3.9"))
     else:
         cgroups = [Path(f"/proc/{pid}/cgroup").read_text() for pid in (script, shepherd)]
         assert cgroups[0] == cgroups[1]

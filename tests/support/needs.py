@@ -17,6 +17,10 @@ SSHD = "/usr/sbin/sshd"
 SLAPD = "/usr/sbin/slapd"
 NFT = "/usr/sbin/nft"
 CACHE = Path("/var/cache/fairway-tests")  # Filled by tests/install-system-packages.
+OLD_SQLITE = CACHE / "sqlite/lib/libsqlite3.so.0"
+NEW_SSHD = CACHE / "openssh/bin/sshd"
+PGBOUNCER = "/usr/sbin/pgbouncer"
+_FROM_CONDA = "install micromamba and run tests/install-system-packages as root"
 QEMU = f"qemu-system-{platform.machine()}"
 
 
@@ -70,12 +74,15 @@ def machines():
 
 
 @functools.cache
-def python39():
+def python(version):
     """The interpreter itself: what is on PATH may be a wrapper that works only in this shell."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    places = [*pyenv.glob("versions/3.9*/bin/python3.9"), CACHE / "python3.9/bin/python3.9"]
-    for python in filter(None, map(shutil.which, ["python3.9", *places])):
-        command = [python, "-c", "import sys; print(sys.executable)"]
+    places = [
+        *pyenv.glob(f"versions/{version}.*/bin/python"),
+        CACHE / f"python{version}/bin/python",
+    ]
+    for program in filter(None, map(shutil.which, [f"python{version}", *places])):
+        command = [program, "-c", "import sys; print(sys.executable)"]
         if found := subprocess.run(command, capture_output=True, text=True).stdout.strip():
             return found
     return None
@@ -107,7 +114,17 @@ PARTS = {
     ),
     "curl": (lambda: programs("curl", "jq"), "install curl jq"),
     "nftables": (lambda: os.path.exists(NFT), "install nftables"),
-    "python3.9": (python39, "install Python 3.9 on PATH or by pyenv, or install micromamba"),
+    "pgbouncer": (lambda: os.path.exists(PGBOUNCER), "install pgbouncer"),
+    "make": (lambda: programs("make"), "install make"),
+    "old sqlite": (OLD_SQLITE.exists, _FROM_CONDA),
+    "new sshd": (NEW_SSHD.exists, _FROM_CONDA),
+    **{
+        f"python{version}": (
+            functools.partial(python, version),
+            f"install Python {version} on PATH or by pyenv, or {_FROM_CONDA}",
+        )
+        for version in ("3.9", "3.11", "3.14")
+    },
 }
 
 

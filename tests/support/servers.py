@@ -8,12 +8,13 @@ import signal
 import socket
 import subprocess
 import uuid
+from urllib.parse import urlsplit
 
 import psycopg
 from aiosmtpd.controller import Controller
 
 from tests.support import needs
-from tests.support.waiting import free_port, until
+from tests.support.waiting import free_port, is_listening, until
 
 ME = pwd.getpwuid(os.getuid()).pw_name
 
@@ -73,14 +74,47 @@ class Postgres:
         self._process.wait()
 
 
+class PgBouncer:
+    """In session mode, and otherwise as it comes. `url` leads through it to that database."""
+
+    def __init__(self, directory, url):
+        server, port = urlsplit(url), free_port()
+        self.url = url.replace(f":{server.port}/", f":{port}/")
+        directory.mkdir()
+        (directory / "users").write_text('"fairway" ""\n')
+        (directory / "config").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"pool_mode = session\nauth_type = trust\nauth_file = {directory}/users\n"
+        )
+        account = ["--user", "nobody"] if os.getuid() == 0 else []
+        with open(directory / "log", "w") as log:
+            command = [needs.PGBOUNCER, *account, directory / "config"]
+            self._process = subprocess.Popen(command, stderr=log)
+        until(lambda: is_listening(port), "PgBouncer")
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+
 class Sshd:
     """`settings` are lines for its configuration, which win over the usual ones.
 
     For one in a test host, `inside` is the command that enters the host.
     """
 
-    def __init__(self, directory, authorised_key, settings="", sftp=True, address=None, inside=()):
-        self.directory, self._inside = directory, inside
+    def __init__(
+        self,
+        directory,
+        authorised_key,
+        settings="",
+        sftp=True,
+        address=None,
+        inside=(),
+        program=needs.SSHD,
+    ):
+        self.directory, self._inside, self._program = directory, inside, program
         self.address, self.port = (address, 22) if address else ("127.0.0.1", free_port())
         directory.mkdir()
         keygen = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", directory / "host_key"]
@@ -103,7 +137,14 @@ class Sshd:
         return f"{ME}@{self.address}:{self.port}"
 
     def start(self):
-        command = [needs.SSHD, "-D", "-f", self.directory / "config", "-E", self.directory / "log"]
+        command = [
+            self._program,
+            "-D",
+            "-f",
+            self.directory / "config",
+            "-E",
+            self.directory / "log",
+        ]
         self._process = subprocess.Popen([*self._inside, *command], cwd="/")
         until(self._listens, "sshd")
 
@@ -128,15 +169,19 @@ def children_of(pid):
 
 
 class Smtp:
-    def __init__(self):
+    def __init__(self, **options):
+        """The options are aiosmtpd's."""
         self.port, self.messages, self._controller = free_port(), [], None
+        self._options = options
 
     @property
     def url(self):
         return f"smtp://127.0.0.1:{self.port}"
 
     def start(self):
-        self._controller = Controller(self, "127.0.0.1", self.port, ready_timeout=30)
+        self._controller = Controller(
+            self, "127.0.0.1", self.port, ready_timeout=30, **self._options
+        )
         self._controller.start()
         return self
 

@@ -79,7 +79,9 @@ class Site:
             SELECT id, '{hashlib.sha256(secret.encode()).hexdigest()}', CURRENT_TIMESTAMP, ''
             FROM auth_user WHERE username = '{user}'"""
         url, path = self.database_url, self.home / SQLITE_FILE
-        with closing(psycopg.connect(url) if url else sqlite3.connect(path, 60)) as database:
+        with closing(
+            psycopg.connect(url) if url else sqlite3.connect(path, timeout=60)
+        ) as database:
             assert database.execute(insert).rowcount == 1, f"there is no user {user}"
             database.commit()
         return secret
@@ -105,12 +107,16 @@ class Site:
         (path := self.directory / "site.toml").write_text(textwrap.dedent(text))
         return path
 
-    def up(self, text=None):
+    def up(self, text=None, seconds=60):
         command = self.command("up", "--port", self.port)
         command += ["--site", self.site_file(text)] if text else []
         with open(output := self.directory / "up.out", "w") as file:
             self.process = subprocess.Popen(command, env=self.environment, stdout=file, stderr=file)
-        until(lambda: "ready" in output.read_text() or self.process.poll() is not None, self.log)
+        until(
+            lambda: "is ready" in output.read_text() or self.process.poll() is not None,
+            self.log,
+            seconds,
+        )
         self.printed = output.read_text()
         assert "Fairway is ready" in self.printed, self.printed
         self.link, self.url, port = re.search(

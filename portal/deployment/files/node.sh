@@ -2,9 +2,9 @@
 # Run as root, this lets Fairway in, as an account that has sudo. Repeating it is harmless.
 set -eu
 account=%%{account}
-for program in python3 sudo; do
-    command -v "$program" >/dev/null || { echo "Install $program first." >&2; exit 1; }
-done
+command -v sudo >/dev/null || { echo "Install sudo first." >&2; exit 1; }
+(
+%%{find_python}) >/dev/null || { echo "Install python3 first, in version 3.9 or later." >&2; exit 1; }
 id "$account" >/dev/null 2>&1 ||
     useradd --system --create-home --home-dir "/var/lib/$account" --shell /bin/sh --password '*' "$account"
 

@@ -1,0 +1,26 @@
+"""Shell text that finds a node's Python: `python3` if it will do, or the newest `python3.N`."""
+
+import shlex
+
+OLDEST = (3, 9)
+_NAMES = " ".join(["python3", *(f"python3.{minor}" for minor in range(20, OLDEST[1] - 1, -1))])
+# It prints the path, or fails.
+FIND = f"""\
+for name in {_NAMES}; do
+    "$name" -IS -c 'import sys; sys.exit(sys.version_info < {OLDEST})' >/dev/null 2>&1 &&
+        command -v "$name" && exit
+done </dev/null
+exit 1
+"""
+# With none that will do, `python3` is left to say what is wrong.
+CHOOSE = f"python=$({FIND}) || python=python3\n"
+# Root looks on its own PATH, which sudo sets, before it looks on the login's.
+_FIND_AS_ROOT = shlex.quote(f"PATH=$PATH:$1\n{FIND}")
+RUN_AS_ROOT_IF_ALLOWED = f"""\
+uid=$(id -u)
+if [ "$uid" != 0 ] && python=$(sudo -n env sh -c {_FIND_AS_ROOT} sh "$PATH" </dev/null 2>/dev/null)
+then
+    exec sudo -n env FAIRWAY_LOGIN_UID="$uid" "$python" -IS -c "$@"
+fi
+{CHOOSE}exec "$python" -IS -c "$@"
+"""
