@@ -290,6 +290,8 @@ class Campaign:
         [(charged, used)] = self.rows(_CHARGES)
         if abs(charged - used) > 0.01:
             yield f"{charged} core-seconds were charged for {used}"
+        with suppress(AssertionError):  # A process that was killed again and again must settle.
+            until(lambda: "keeps dying" not in self.sites[0].fairway("doctor", check=False).stdout)
         if (doctor := self.sites[0].fairway("doctor", check=False)).returncode:
             yield doctor.stdout
         yield from (f"{path} is left" for path in self._leftovers())

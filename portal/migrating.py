@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,13 +12,20 @@ from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 
 from portal import VERSION, home
+from portal.health import processes
+from scheduling.loop import wake
 from scheduling.refusals import excerpt
 
 LOCK = 0x46414953  # One of PostgreSQL's advisory locks. The leader has the one before.
+LEAVING_SECONDS = 3  # For the processes of a site that was stopped a moment ago.
 
 
 class NewerError(Exception):
     """Its text completes "the database ..." or "the backup ..."."""
+
+
+class InUseError(Exception):
+    """Its text completes "the database ..."."""
 
 
 @contextmanager
@@ -57,10 +65,29 @@ def _is_behind() -> bool:
     return bool(executor.migration_plan(executor.loader.graph.leaf_nodes()))
 
 
+def _where_running() -> str:
+    if any(map(processes.is_running, home.LOCKS)):
+        return f"from {home.HOME}"
+    return "on another controller" if wake.has_leader() else ""
+
+
+def refuse_if_in_use() -> None:
+    """Services of this release start only once the database is migrated, so any other is older."""
+    deadline = time.monotonic() + LEAVING_SECONDS
+    while (where := _where_running()) and _is_behind():
+        if time.monotonic() > deadline:
+            raise InUseError(
+                f"must be migrated for this release, but an earlier one is still running {where}: "
+                "stop Fairway on every controller first. Jobs run on meanwhile"
+            )
+        time.sleep(0.1)
+
+
 def migrate() -> None:
     with lock(shared=True):
         if not _is_behind():
             return
     with lock():
         if _is_behind():  # Else another has done it meanwhile.
+            refuse_if_in_use()
             call_command("migrate", verbosity=0, skip_checks=True)

@@ -126,6 +126,7 @@ if _url := env("FAIRWAY_EMAIL_URL", default=""):
     if _mail.get("EMAIL_USE_SSL"):
         EMAIL_PORT = 465
     globals().update({name: value for name, value in _mail.items() if value})
+CHOSEN_EMAIL_BACKEND, EMAIL_BACKEND = EMAIL_BACKEND, "portal.mail.backend"
 
 # An installed wheel has the templates and static files inside this package.
 _here = Path(__file__).parent

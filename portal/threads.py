@@ -20,6 +20,7 @@ from django.db import close_old_connections, connections
 from gunicorn.workers.gthread import ThreadWorker
 
 from nodes import channels
+from scheduling import process_records
 
 MOST_ASIDE = 300
 SPARE_SECONDS = 10  # After which a spare thread closes its connection, which a pooler may need.
@@ -117,6 +118,19 @@ class Threads(Executor):
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
+    def init_process(self) -> None:
+        """It returns when the worker ends."""
+        process_records.begin("web")
+        try:
+            super().init_process()
+        except BaseException as error:
+            process_records.note_failure(error)
+            raise
+
+    def run(self) -> None:
+        process_records.note_ready()
+        super().run()
+
     def get_thread_pool(self) -> Threads:
         channels.step_aside = step_aside
         sys.setswitchinterval(SWITCH_SECONDS)

@@ -16,6 +16,7 @@ from nodes.keys import create_once
 from portal import home, migrating
 from portal.backup import BackupError, databases, file, resuming
 from portal.backup.saving import Progress
+from portal.models import Rehearsal
 from scheduling.refusals import excerpt, printable
 
 # The tables that have rows as soon as they are migrated.
@@ -60,7 +61,9 @@ def restore(backup: file.Reader, progress: Progress, *, is_rehearsal: bool) -> l
         if _migrate(MigrationLoader(None).graph.leaf_nodes()):
             call_command("migrate", verbosity=0, skip_checks=True)  # Gives new models permissions.
         _replace(home.PRIVATE / "secret", header.secret)
+        Rehearsal.objects.all().delete()
         if is_rehearsal:
+            Rehearsal.objects.create()
             return resuming.for_rehearsal(header)
         notes = _put_key(header.ssh_key)
         progress("Asking the nodes what they have run since")

@@ -28,7 +28,7 @@ def opening_database() -> Iterator[None]:
         raise CommandError(f"cannot open the database: {why}") from None
     except DatabaseError as error:
         raise CommandError(f"cannot use the database: {printable(str(error))}") from None
-    except migrating.NewerError as error:
+    except (migrating.NewerError, migrating.InUseError) as error:
         raise CommandError(f"the database {error}") from None
 
 

@@ -17,6 +17,7 @@ from nodes.models import Node
 from portal import home
 from portal.cli import CommandError, admin
 from portal.deployment import checks
+from portal.health import controllers, processes
 from scheduling import units
 from scheduling.loop.wake import HUNG_SECONDS
 from scheduling.models import Attempt, Mail, Site, Task, Turn
@@ -31,9 +32,10 @@ def run(options: Namespace) -> None:
     admin.migrate()
     answers = _ask_nodes()
     flaws = [*checks.of_controller(), *checks.of_nodes(answers)]
-    if findings := list(_findings(answers)):
+    findings = list(_findings(answers))
+    if findings or any(_processes()):
         time.sleep(SETTLING_SECONDS)
-        findings = [finding for finding in _findings(_ask_nodes()) if finding in findings]
+        findings = [*_processes(), *(f for f in _findings(_ask_nodes()) if f in findings)]
     if settings.IS_DEPLOYED:
         findings += flaws
     else:  # A trial may do without cgroups, for one.
@@ -51,11 +53,24 @@ def _ask_nodes() -> dict[Node, Message]:
         return dict(zip(nodes, pool.map(lambda n: _inventory(n.target(key)), nodes), strict=True))
 
 
+def _processes() -> Iterator[str]:
+    heard = Turn.objects.get().listening_at
+    beats = heard and timezone.now() - heard <= timedelta(seconds=HUNG_SECONDS)
+    if not beats:
+        yield "No scheduler is running: start `fairway up` or fairway-scheduler, or see its log"
+    is_controller = any(lock.exists() for lock in home.LOCKS.values())
+    for service in processes.PARTS:
+        if is_controller and not processes.is_running(service) and (beats or service == "web"):
+            advice = f"start `fairway up` or fairway-{service}, or see its log"
+            yield f"The {service} service is not running on this controller: {advice}"
+    for trouble in processes.troubles(processes.running_parts()):
+        yield f"The {trouble}; see {home.LOGS}"
+    for controller, trouble in controllers.of_others():
+        yield f"On the controller {controller}, the {trouble}"
+
+
 def _findings(answers: dict[Node, Message]) -> Iterator[str]:
     now = timezone.now()
-    heard = Turn.objects.get().listening_at
-    if not heard or now - heard > timedelta(seconds=HUNG_SECONDS):
-        yield "No scheduler is running: start `fairway up` or fairway-scheduler, or see its log"
     disks = {path.stat().st_dev: path for path in (home.MAIL, home.LOGS, home.PRIVATE, home.HOME)}
     for path in disks.values():
         if shutil.disk_usage(path).free < LOW_DISK_BYTES:

@@ -5,7 +5,7 @@ import socket
 from argparse import Namespace
 
 from portal import home
-from portal.cli import CommandError, admin, services, serving
+from portal.cli import CommandError, services, serving
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import Site
 from scheduling.sitefile import trial
@@ -15,9 +15,9 @@ def run(options: Namespace) -> None:
     is_web, has_port = options.service == "web", options.port is not None
     if has_port and not is_web:
         raise CommandError("the scheduler listens on no port")
-    services.claim(options.service)
+    services.refuse_if_running(options.service)
     web = [serving.listen(options.host, options.port)] if has_port else []
-    admin.migrate()
+    services.migrate_and_claim(options.service)
     with take_turn():
         trial.make_defaults()
         if (site := Site.objects.get()).operator:  # Whose jobs, in a trial, may run as root.

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -12,26 +13,47 @@ from django.urls import get_resolver
 from django.utils import timezone
 
 from portal import home, switchboard
-from portal.cli import CommandError, launchers, loading, serving, stopped
+from portal.cli import CommandError, admin, launchers, loading, reporting, serving, stopped
 from portal.cli.children import Children
+from portal.health import processes
+from scheduling import process_records
 from scheduling.loop import host
 from scheduling.models import Turn
 from scheduling.models.jobs import spec_adapter
 
 LOCK_SECONDS = 3  # The processes of a site that was killed a moment ago may still be leaving.
 READY_SECONDS = 120
+SILENT_SECONDS = 15  # After which a slow start says what it is waiting for.
 
 
-def claim(service: str) -> None:
-    """A home has one of each service."""
+def claim(service: str) -> int:
+    """A home has one of each service. The claim lasts until the descriptor is closed."""
     lock = os.open(home.LOCKS[service], os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + LOCK_SECONDS
     while time.monotonic() < deadline:
         with suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
+            return lock
         time.sleep(0.05)
     raise CommandError(f"Fairway is already running from {home.HOME}, at {home.address()}")
+
+
+def refuse_if_running(*services: str) -> None:
+    for service in services:
+        os.close(claim(service))
+
+
+def migrate_and_claim(*services: str) -> None:
+    """In this order, since a database is not migrated while a service of its home is claimed."""
+    waiting = "the database is slow to answer, is being migrated, or is locked by another process"
+    (timer := threading.Timer(SILENT_SECONDS, reporting.say, [waiting])).start()
+    try:
+        admin.migrate()
+    finally:
+        timer.cancel()
+        timer.join()
+    for service in services:
+        claim(service)
 
 
 def _alone(serve: Callable[[], object], *unused: socket.socket) -> Callable[[], None]:
@@ -48,32 +70,60 @@ def run(
 ) -> None:
     """Until told to stop. `web` has the portal's sockets, if this is to serve them."""
     with ExitStack() as stack:
-        began = timezone.now()
-        services, listeners, awaited = [], list(web), dict[str, Callable[[], bool]]()
+        began, listeners = timezone.now(), list(web)
+        parts = [*processes.PARTS["scheduler"] * scheduler, *processes.PARTS["web"] * bool(web)]
+        services, proofs = dict[str, Callable[[], object]](), dict[str, Callable[[], bool]]()
         if web:
             launchers.install()
             commands, lines = map(serving.listen_for_commands, (home.SOCKET, home.LINES))
             for path in (home.SOCKET, home.LINES):
                 stack.callback(path.unlink, missing_ok=True)
             listeners += [commands, lines]
-            services.append(_alone(lambda: serving.WebServer(*web, commands).run(), lines))
-            services.append(_alone(lambda: switchboard.run(lines), *web, commands))
-            awaited["web server"] = lambda: serving.answers(home.SOCKET)
+            services["web"] = _alone(lambda: serving.WebServer(*web, commands).run(), lines)
+            services["switchboard"] = _alone(lambda: switchboard.run(lines), *web, commands)
+            proofs["web"] = lambda: serving.answers(home.SOCKET)
         if scheduler:
-            services.insert(0, _alone(host.run_cluster, *listeners))
-            awaited["scheduling loop"] = Turn.objects.filter(listening_at__gt=began).exists
+            services = {"tasks": _alone(host.run_cluster, *listeners), **services}
+            proofs["loop"] = Turn.objects.filter(listening_at__gt=began).exists
         with loading():  # Once, for every process that is forked below.
             _ = get_resolver().url_patterns
             spec_adapter()
-        stack.callback((children := Children(*services)).stop)
-        for name, is_ready in awaited.items():
-            while not is_ready():
-                if not children.tend(0.05):
-                    return
-                if (timezone.now() - began).total_seconds() > READY_SECONDS:
-                    raise CommandError(f"the {name} did not start; see {home.LOGS}")
+        for part in parts:
+            process_records.forget(part)
+        stack.callback((children := Children(services)).stop)
+        reporter = reporting.Reporter(parts)
+        if not _await(children, parts, proofs, reporter):
+            return
         announce()
         db.connections.close_all()
         watch = stopped.Watch()
         while children.tend(stopped.LOOK_SECONDS):
             watch.look()
+            reporter.report(processes.troubles(parts))
+
+
+def _await(
+    children: Children,
+    parts: Sequence[str],
+    proofs: dict[str, Callable[[], bool]],
+    reporter: reporting.Reporter,
+) -> bool:
+    """Until all parts work at once. Returns False when told to stop."""
+    began = time.monotonic()
+    while children.tend(0.05):
+        troubles = processes.troubles(parts)
+        for part in proofs.keys() - {trouble.part for trouble in troubles}:
+            with suppress(db.Error):  # The parts that need the database say what is wrong with it.
+                if proofs[part]():
+                    del proofs[part]
+                    continue
+            troubles.append(processes.Trouble(part, "does not answer"))
+        waited = time.monotonic() - began
+        if not (troubles or any(map(processes.has_just_died, parts))):
+            reporter.report([])
+            return True
+        if waited > READY_SECONDS:
+            why = "; ".join(f"the {trouble}" for trouble in troubles) or "its processes keep dying"
+            raise CommandError(f"it did not start: {why}; see {home.LOGS}")
+        reporter.report([t for t in troubles if t.error or waited > SILENT_SECONDS])
+    return False

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,10 +27,13 @@ def _stopped_below(pid: int) -> Iterator[int]:
 
 class Watch:
     def __init__(self) -> None:
-        self._looks = Counter[int]()
+        self._looks, self._looked_at = Counter[int](), 0.0
 
     def look(self) -> None:
         """Kill what stays stopped below this process. Its parent then replaces it."""
+        if time.monotonic() < self._looked_at + 0.9 * LOOK_SECONDS:
+            return  # A child's end woke the caller.
+        self._looked_at = time.monotonic()
         self._looks = Counter({pid: self._looks[pid] + 1 for pid in _stopped_below(os.getpid())})
         for pid, looks in self._looks.items():
             if looks >= MOST_LOOKS:

@@ -8,11 +8,6 @@ from django.contrib.auth.models import User
 from nodes.models import Node
 from portal import home
 from portal.cli import admin, services, serving
-from portal.cli.children import STOP_SECONDS as STOP_SECONDS
-from portal.cli.children import Children as Children
-from portal.cli.children import log as log
-from portal.cli.services import LOCK_SECONDS as LOCK_SECONDS
-from portal.cli.services import READY_SECONDS as READY_SECONDS
 from scheduling.lifecycle.turn import take_turn
 from scheduling.sitefile import applying, schema, trial
 
@@ -21,10 +16,9 @@ def run(options: Namespace) -> None:
     # All that can be refused comes before anything is changed.
     with admin.reading(options.site):
         site_file = schema.read(options.site) if options.site else None
-        services.claim("scheduler")
-        services.claim("web")
+        services.refuse_if_running("scheduler", "web")
         web = serving.listen(options.host, options.port)
-        admin.migrate()
+        services.migrate_and_claim("scheduler", "web")
         with take_turn():
             warnings = applying.apply(site_file) if site_file else []
             operator = trial.make_operator()

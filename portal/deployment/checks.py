@@ -14,12 +14,14 @@ from typing import cast
 from django.conf import settings
 from django.core import checks
 from django.core.mail import get_connection
+from django.core.mail.backends import smtp
 from django.db import connection
 
 from nodes import keys, survey
 from nodes.agent.protocol import Message
 from nodes.models import Node
 from portal import home, site_url
+from portal.models import Rehearsal
 from portal.sign_on import checks as sign_on
 
 PATIENCE_SECONDS = 10
@@ -73,12 +75,12 @@ def _database() -> Iterator[str]:
 
 
 def _mail() -> Iterator[str]:
-    if not settings.EMAIL_BACKEND.startswith("django.core.mail.backends.smtp."):
-        if settings.IS_DEPLOYED:
+    if not isinstance(backend := get_connection(timeout=PATIENCE_SECONDS), smtp.EmailBackend):
+        if settings.IS_DEPLOYED and not Rehearsal.objects.exists():
             yield "No mail is sent: set FAIRWAY_EMAIL_URL"
         return
     try:
-        with get_connection(timeout=PATIENCE_SECONDS):
+        with backend:
             pass
     except (OSError, smtplib.SMTPException) as error:
         server = f"{settings.EMAIL_HOST}:{settings.EMAIL_PORT}"

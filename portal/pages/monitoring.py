@@ -33,10 +33,12 @@ class Metrics(APIView):
 
 @never_cache
 def report_health(request: HttpRequest) -> HttpResponse:
-    parts = health.parts()
+    parts, causes = health.report()
     is_well = set(parts.values()) == {"ok"}
     body = {"status": "ok" if is_well else "failing", **parts}
-    response = JsonResponse(body, status=200 if is_well else 503)
+    response = JsonResponse(
+        {**body, "causes": causes} if causes else body, status=200 if is_well else 503
+    )
     response._has_been_logged = True  # type: ignore[attr-defined]  # Or each poll would be.
     return response
 

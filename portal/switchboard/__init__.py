@@ -22,7 +22,7 @@ from portal.commands.callers import Caller
 from portal.switchboard import browsers, calls
 from portal.switchboard.threads import with_database
 from portal.switchboard.trunks import Trunks
-from scheduling import site_view
+from scheduling import process_records, site_view
 from scheduling.loop import wake
 from scheduling.models import Attempt
 from scheduling.refusals import Refusal
@@ -50,7 +50,9 @@ class Switchboard:
         asyncio.get_running_loop().add_reader(bell, lambda: self._trunks.to(int(bell.recv(32))))
         # From Python 3.13 on, start_unix_server looks up the name by which the socket was bound,
         # and that was a path through a descriptor which has since been closed.
-        await (await asyncio.start_server(from_here, sock=listener)).serve_forever()
+        server = await asyncio.start_server(from_here, sock=listener)
+        process_records.note_ready()
+        await server.serve_forever()
 
     async def _answer(self, end: End, caller: Caller) -> None:
         try:

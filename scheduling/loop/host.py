@@ -8,6 +8,7 @@ replaces it and the replacement takes the lock.
 
 import ctypes
 import fcntl
+import itertools
 import logging
 import multiprocessing
 import os
@@ -16,15 +17,17 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from django import db
-from django_q.cluster import Cluster
+from django_q import cluster as django_q_cluster
+from django_q.cluster import Cluster, Sentinel
 from django_q.conf import Conf
 from django_q.models import Schedule
 from django_q.signals import post_spawn
 
-from scheduling import retention
+from scheduling import process_records, retention
 from scheduling.accounting import notices, tallies
 from scheduling.lifecycle.turn import take_turn
 from scheduling.loop import wake
@@ -40,6 +43,32 @@ _PR_SET_PDEATHSIG = 1
 
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class _Failures(logging.Handler):
+    """django-q2 logs the error that ends the process which reads its queue, and raises none."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and record.exc_info[1]:
+            process_records.note_failure(record.exc_info[1])
+
+
+class _Sentinel(Sentinel):  # type: ignore[misc]
+    """It records why it failed, and which signal ended a worker."""
+
+    def start(self) -> None:
+        try:
+            super().start()
+        except Exception as error:
+            log.exception("the django-q2 cluster failed")
+            process_records.note_failure(error)
+            os._exit(1)
+
+    def reincarnate(self, process: Any) -> None:
+        if (process.exitcode or 0) < 0:
+            for part in ("loop", "tasks"):
+                process_records.note_signal(part, process.pid, -process.exitcode)
+        super().reincarnate(process)
 
 
 def run_cluster() -> None:
@@ -87,15 +116,21 @@ def run_cluster() -> None:
             if (own := take_lock()) is not None:
                 _host(stop_reading)
                 os.close(own)
+            else:
+                process_records.begin("tasks")
+                process_records.note_ready()
 
         os.register_at_fork(before=lambda: forks.update([os.getpid()]), after_in_child=in_child)
+        logging.getLogger("django-q").addHandler(_Failures(logging.ERROR))
         post_spawn.connect(on_spawn, weak=False)
+        django_q_cluster.Sentinel = _Sentinel  # There is no setting for it.
         cluster = Cluster()
         stops = {signal.SIGTERM, signal.SIGINT}
         wanted: list[int] = []
         for number in stops:
             signal.signal(number, lambda number, _: wanted.append(number))
-        cluster.start()
+        with suppress(RuntimeError):  # The sentinel has ended, and has recorded the cause.
+            cluster.start()
         while not wanted and cluster.sentinel.is_alive():
             time.sleep(0.1)
         if not wanted:
@@ -107,27 +142,34 @@ def run_cluster() -> None:
 
 def _host(stop: int) -> None:
     """Returns when the cluster is stopping, so that the worker leaves as the others do."""
+    process_records.begin("loop")
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         post = wake.open_post()
-        while not post.try_to_lead():
-            if select.select([stop], [], [], 0.5)[0]:
-                return
+        if not post.try_to_lead():
+            process_records.note_ready()  # As a standby.
+            while not post.try_to_lead():
+                if select.select([stop], [], [], 0.5)[0]:
+                    return
         _lead(post, stop)
-    except BaseException:
+    except BaseException as error:
+        process_records.note_failure(error)
         _give_up()
 
 
 def _lead(post: wake.Post, stop: int) -> None:
-    leader, mail_at = Leader(), 0.0
+    leader, mail_at, is_proven = Leader(), 0.0, False
     poll = select.poll()
     for descriptor in (stop, post.fileno(), leader.fleet.links.fileno()):
         poll.register(descriptor, select.POLLIN)
-    while True:
+    for passes in itertools.count():
         due = time.monotonic() + leader.patience()
         while True:
             signal.alarm(WATCHDOG_SECONDS)  # Ends this worker if a pass hangs.
             pause = min(leader.between_passes(), due - time.monotonic())
+            if passes == 1 and not is_proven:  # It has now done each kind of its work once.
+                is_proven = True
+                process_records.note_ready()
             ready = dict(poll.poll(max(0, pause) * 1000))
             if stop in ready:
                 signal.alarm(0)

@@ -24,6 +24,10 @@ LEADER_LOCK = 0x46414952
 HUNG_SECONDS = 20  # Without a heartbeat, after which a standby deposes the leader.
 FIRST_BEAT_SECONDS = 120  # A new leader has every unfinished job to read first.
 KEEP_ALIVE_SECONDS = 4  # Poolers and firewalls drop a connection that only listens.
+_LEADERS_LOCK = (
+    f"locktype = 'advisory' AND granted AND objid = {LEADER_LOCK}"
+    " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+)
 
 
 def send() -> None:
@@ -99,10 +103,7 @@ class _PostgresPost:
     def _watch_leader(self) -> None:
         """One that hangs, or is cut off from the database, keeps its lock until it is ended."""
         seen = self._connection.execute(
-            "SELECT pid, listening_at FROM pg_locks, scheduling_turn WHERE locktype = 'advisory'"
-            " AND granted AND objid = %s"
-            " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
-            [LEADER_LOCK],
+            f"SELECT pid, listening_at FROM pg_locks, scheduling_turn WHERE {_LEADERS_LOCK}"
         ).fetchone()
         if seen and seen != self._seen:
             is_new = bool(self._seen) and seen[0] != self._seen[0]
@@ -141,6 +142,13 @@ class _FilePost:
         with suppress(BlockingIOError):
             while True:
                 self._socket.recv(1)
+
+
+def has_leader() -> bool:
+    """On any controller of a site that has PostgreSQL."""
+    if connection.vendor != "postgresql":
+        return False
+    return bool(statements.run(f"SELECT 1 FROM pg_locks WHERE {_LEADERS_LOCK}"))
 
 
 def open_post() -> Post:
