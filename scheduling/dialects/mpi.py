@@ -39,7 +39,7 @@ UNBOUND = {
 _SPARE_CORES = {
     **UNBOUND,
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
 }
 # In $TMPDIR/machines or PBS_NODEFILE, Open MPI would take a node named once for all of its cores.
 _LINE_FOR_LINE = {"OMPI_MCA_orte_set_default_slots": "1", "PRTE_MCA_prte_set_default_slots": "1"}
