@@ -32,7 +32,7 @@ _WATCHED: tuple[type[models.Model], ...] = (
     tables.AllocationRequest,
 )
 _LEFT_OUT = {
-    *("id", "key", "digest", "last_login", "used_at", "times"),
+    *("id", "key", "digest", "last_login", "used_at", "times", "request_json", "charged_until"),
     *("connected", "facts", "last_error", "last_fault", "offered_key"),  # The loop's, of a node.
 }
 # Rows that are edited on another's page, and so belong in its history.

@@ -12,7 +12,7 @@ from scheduling.models import Job, Limit, Membership, ParallelEnvironment, Queue
 from scheduling.planner.cluster import BOUNDLESS, CPUS, MEM
 from scheduling.site_view import SiteView
 
-_CAPS = ("running_jobs", "cores", "gpus", "queued_jobs")
+_CAPS = ("running_jobs", "cores", "gpus", "queued_jobs", "queued_tasks")
 
 
 class Finding(NamedTuple):
@@ -183,7 +183,7 @@ def _limits(view: SiteView) -> Iterator[Finding]:
                 f"The limit {limit} can never bind: {tighter} covers its jobs, and is lower.",
                 (limit,),
             )
-        if 0 in (limit.running_jobs, limit.cores, limit.queued_jobs):
+        if 0 in (limit.running_jobs, limit.cores, limit.queued_jobs, limit.queued_tasks):
             if not (limit.user or limit.project):
                 where = f" in {limit.queue}" if limit.queue else ""
                 text = f"The limit {limit} refuses every job{where}. Close or stop queues instead."

@@ -64,7 +64,7 @@ def why_not_removable(nodes: Iterable[Node]) -> str:
             f"jobs are running on {names(jobs)} ({numbers}): `fairway node drain {names(jobs)}`, "
             "then wait for them or cancel them"
         )
-    for reservation in Reservation.objects.filter(ends_at__gt=timezone.now()):
+    for reservation in Reservation.objects.filter(approved=True, ends_at__gt=timezone.now()):
         if held := by_id.keys() & {part["node"] for part in reservation.placement}:
             return f"the reservation {reservation} holds {names(held)}: delete it first"
     for queue in Queue.objects.filter(nodes__in=list(by_id)).distinct():

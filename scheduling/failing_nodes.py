@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime, timedelta
 from django.db.models import Q, Sum
 
 from nodes.models import Node
-from scheduling.accounting.tallies import midnight
+from scheduling.accounting.days import midnight
 from scheduling.models import Attempt, Event, Tally
 
 FEWEST_FAILURES = 5

@@ -1,19 +1,21 @@
 """When a job should start: the loop's forecast for those that wait, and a trial for a new one."""
 
+import logging
 from bisect import bisect_left
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
+from django.db import DatabaseError
 from django.utils import timezone
 
 from scheduling import picture
-from scheduling.accounting import caps, ledger
+from scheduling.accounting import caps, ledger, reserved
 from scheduling.dialects.spec import Submission
-from scheduling.lifecycle import finding, loading, reasons
+from scheduling.lifecycle import dependencies, loading, reasons
 from scheduling.lifecycle.admission import Admitted
-from scheduling.lifecycle.submitting import start_time
-from scheduling.models import Job, Outlook
+from scheduling.lifecycle.submitting import check_room, start_time
+from scheduling.models import Dependency, Job, Outlook, Turn
 from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog, Waiter, lead_seconds
 from scheduling.planner.cluster import WEEK, Owner
@@ -22,6 +24,7 @@ from scheduling.planner.limits import Members
 from scheduling.planner.search import Snapshot
 from scheduling.site_view import SiteView
 
+log = logging.getLogger(__name__)
 RIVALS = 2000  # The oldest waiting jobs that a trial reckons with.
 
 
@@ -29,6 +32,7 @@ class Expectation(NamedTuple):
     start: datetime | None = None
     protected: bool = False
     advice: str = ""
+    is_hopeless: bool = False  # Its dependency can never be met.
 
     @classmethod
     def of(cls, prospect: Prospect, not_before: datetime | None) -> "Expectation":
@@ -62,7 +66,7 @@ class Reader:
             self.view.cluster.policy,
             self.view.queues[self.view.queue_names[job.queue_id]],
         )
-        weeks = max((now - job.submitted_at).total_seconds(), 0) / WEEK
+        weeks = job.age(now) / WEEK
         fair_share = self.factor(job) * policy.fair_share_points
         return Priority(
             weeks * policy.age_points, fair_share, queue.priority, min(job.spec.priority, 0)
@@ -86,7 +90,9 @@ class Reader:
             return Expectation()
         queue, curve = self.view.queues[self.view.queue_names[job.queue_id]], self._row.curve
         lead = lead_seconds(self.view.cluster, self.factor(job), queue.priority, queue.urgent)
-        position = bisect_left(curve, [picture.waiting_since(job, self.view) - lead])
+        position = bisect_left(
+            curve, [picture.waiting_since(job, self.view, timezone.now()) - lead]
+        )
         return Expectation.of(
             Prospect(curve[min(position, len(curve) - 1)][1] if curve else None), None
         )
@@ -94,33 +100,47 @@ class Reader:
 
 class Trial(NamedTuple):
     reason: str  # Empty if it would start now.
-    expectation: Expectation
+    expectation: Expectation = Expectation()
 
 
 def try_submission(
     submission: Submission, admitted: Admitted, owner: User, view: SiteView
 ) -> Trial:
-    """As `try_out`, unless a hold or a dependency would keep the job from the planner."""
-    conditions = [found for found in submission.conditions or () if not found.mirrored]
-    refs = [condition.job for condition in conditions if condition.job]
-    found = finding.find_all(refs)
-    if None in found and admitted.spec.dialect != "sge":  # Grid Engine passes over such ids.
-        raise finding.unknown(refs[found.index(None)])
-    targets = finding.unfinished().filter(id__in=[each.job_id for each in found if each])
-    if submission.hold:
-        return Trial("Once you release it", Expectation())
-    if waited_for := targets.order_by("id").values_list("id", flat=True)[:5]:
-        return Trial(f"After job {', '.join(map(str, waited_for))}", Expectation())
-    if len(refs) < len(conditions):
-        return Trial("Once its dependencies are met", Expectation())
-    return try_out(admitted, owner, view)
-
-
-def try_out(admitted: Admitted, owner: User, view: SiteView) -> Trial:
-    """What the planner would say of the job if it were submitted now."""
-    now = timezone.now()
-    new = Job(id=0, owner=owner, project=admitted.project, submitted_at=now)
+    """What would become of a job if it were submitted now. Refuses as a submission would."""
+    check_room(owner, [admitted], Turn.objects.get(), view)
+    new = Job(id=0, owner=owner, project=admitted.project, not_before=start_time(admitted.spec))
     new.set_spec(admitted.spec)
+    awaited = dependencies.foresee(new, submission.conditions or ())
+    try:
+        return _held_back(new, awaited, bool(submission.hold)) or _planned(new, view)
+    except Exception as error:
+        if isinstance(error, DatabaseError):
+            raise
+        log.exception("the start of a job of %s could not be estimated", owner)
+        return Trial("Fairway could not work out when it would start")
+
+
+def _held_back(job: Job, awaited: list[Dependency], is_held: bool) -> Trial | None:
+    """What would keep all of its tasks from the planner."""
+    own = job.spec.indices
+    unmet, hopeless = dependencies.verdict(awaited, own)
+    if not own - hopeless:
+        return Trial(dependencies.why_hopeless(awaited), Expectation(is_hopeless=True))
+    if is_held:
+        return Trial("Once you release it")
+    if not own - unmet:
+        targets = sorted({d.target_id for d in awaited if d.target_id and d.unsettled})[:5]
+        names = ", ".join(map(str, targets))
+        return Trial(f"After job {names}" if targets else "Once its dependencies are met")
+    for each in (d for d in awaited if d.target_id and d.count):  # Some time after another's start.
+        began = Job.objects.get(id=each.target_id or 0).started_at or timezone.now()
+        due = began + timedelta(seconds=each.count)
+        job.not_before = max(due, job.not_before or due)
+    return None
+
+
+def _planned(new: Job, view: SiteView) -> Trial:
+    now = timezone.now()
     rivals = Job.objects.filter(ended_at=None, state__in=("queued", "running")).order_by("id")[
         :RIVALS
     ]
@@ -133,16 +153,17 @@ def try_out(admitted: Admitted, owner: User, view: SiteView) -> Trial:
     backlog = Backlog(view.cluster, factors)
     for job, tasks in (*jobs.items(), (new, 1)):
         if tasks:
-            backlog.put(
-                picture.kind_of(job, view), Waiter(picture.waiting_since(job, view), job.id, tasks)
-            )
-    balances = ledger.balances(today := ledger.today())
+            since = picture.waiting_since(job, view, now)
+            backlog.put(picture.kind_of(job, view), Waiter(since, job.id, tasks))
+    balances = reserved.balances(today := ledger.today())
     members = Members(caps.spent(today), caps.outsiders(owners))
     snapshot = Snapshot(
         picture.board_of(running, view, now), picture.available_nodes(), balances, members
     )
     found = forecast(snapshot, backlog, stamp := int(now.timestamp()), also=0)
-    prospect, not_before = found.prospects[0], start_time(admitted.spec)
+    for error in found.errors[:1]:
+        log.error("some reasons or estimates could not be worked out", exc_info=error)
+    prospect, not_before = found.prospects[0], new.not_before
     reason = "" if prospect.start == stamp else found.reasons[backlog.entries[0][0].kind].text
     if not_before and not_before > now:
         reason = f"Waiting until {timezone.localtime(not_before):%Y-%m-%d %H:%M:%S %Z}"

@@ -8,11 +8,11 @@ from django.db.models import Count, Min, Q, Sum
 from django.utils import timezone
 
 from nodes.models import Node
-from scheduling.accounting import tallies
+from scheduling.accounting import ledger, tallies
+from scheduling.accounting.days import divide, midnight
 from scheduling.accounting.waits import BANDS
 from scheduling.failing_nodes import FailingNode, failing
 from scheduling.models import Attempt, Job, Mail, Project, Tally, Usage
-from scheduling.states import State
 
 MOST_DAYS = 3660
 
@@ -97,22 +97,19 @@ def overview(since: date, until: date) -> Overview:
     running = running.select_related("job", "task").only(
         *("job__project", "task__state", "ncpus", "ngpus"),
         *("started_at", "ended_at", "measured_at", "running_seconds"),
-        *("suspended_by", "preempted", "displaced"),
+        *("suspended_by", "preempted", "displaced", "charged_so_far", "charged_until"),
     )
     for attempt in running:
-        seconds = attempt.elapsed_seconds(now, attempt.task.state == State.SUSPENDED)
-        parts = list(tallies.spread(attempt.started_at or now, now))
-        for day, part in parts:
+        seconds, project = round(ledger.uncharged_seconds(attempt, now)), attempt.job.project_id
+        for day, part, _ in divide(seconds, ledger.uncharged_since(attempt), now.timestamp()):
             if day in used:
-                used[day][0] += attempt.ncpus * seconds * part
-                used[day][1] += attempt.ngpus * seconds * part
-        if parts[0][0] in used:  # The day that the ledger will charge.
-            project = attempt.job.project_id
-            unbilled[project] = unbilled.get(project, 0) + attempt.ncpus * seconds
+                used[day][0] += attempt.ncpus * part
+                used[day][1] += attempt.ngpus * part
+                unbilled[project] = unbilled.get(project, 0) + attempt.ncpus * part
     days = []
     for day, (core_seconds, gpu_seconds) in used.items():
-        end = min(tallies.midnight(day + timedelta(days=1)), now.timestamp())
-        length = max(end - tallies.midnight(day), 0)
+        end = min(midnight(day + timedelta(days=1)), now.timestamp())
+        length = max(end - midnight(day), 0)
         days.append(Day(core_seconds, gpu_seconds, cores * length, gpus * length, day, length))
     total = Use(*(sum(getattr(day, name) for day in days) for name in Use.__annotations__))
     queues, projects = _queues(since, until), _projects(since, until, unbilled)

@@ -11,6 +11,7 @@ from scheduling.planner.backlog import Kind
 from scheduling.planner.board import Board, Run
 from scheduling.planner.cluster import FOR_EVER, Amounts, Cluster
 from scheduling.planner.demand import demand_of
+from scheduling.planner.errors import handling
 from scheduling.planner.matching import Need, bound_memory, need_of
 from scheduling.refusals import Refusal
 from scheduling.site_view import SiteView
@@ -22,6 +23,11 @@ def key_of(attempt: Attempt) -> tuple[int, int]:
 
 
 def run_of(attempt: Attempt, view: SiteView, now: datetime) -> Run:
+    with handling(attempt.job_id, key_of(attempt)):
+        return _run_of(attempt, view, now)
+
+
+def _run_of(attempt: Attempt, view: SiteView, now: datetime) -> Run:
     job, state, cluster = attempt.job, attempt.task.state, view.cluster
     seconds, stamp = attempt.walltime_seconds or FOR_EVER, int(now.timestamp())
     left = max(seconds - int(attempt.elapsed_seconds(now, state == State.SUSPENDED)), 0)
@@ -32,9 +38,8 @@ def run_of(attempt: Attempt, view: SiteView, now: datetime) -> Run:
         end = stamp + FOR_EVER  # Nobody knows until when.
     queue, yields = cluster.queues.get(attempt.queue), attempt.preempt_how
     if queue and not (yields or queue.urgent or job.spec.reservation or state == State.EXITING):
-        yields = (
-            "" if queue.preemption == "requeue" and not job.spec.rerunnable else queue.preemption
-        )
+        cannot_be_requeued = queue.preemption == "requeue" and not job.spec.rerunnable
+        yields = "cancel" if cannot_be_requeued else queue.preemption
     return Run(
         key=key_of(attempt),
         job=job.id,
@@ -49,6 +54,7 @@ def run_of(attempt: Attempt, view: SiteView, now: datetime) -> Run:
         yields="" if attempt.preempted and state == State.EXITING else yields,
         stop_at=int(attempt.preempt_at.timestamp()) if attempt.preempt_at else None,
         seconds_left=left if attempt.preempted else None,
+        charged=attempt.charged_so_far,
     )
 
 
@@ -80,9 +86,13 @@ def _need(shape: JobSpec, cluster: Cluster) -> Need:
     return need
 
 
-def waiting_since(job: Job, view: SiteView) -> float:
-    """A job with a negative priority of its own counts as that many points younger."""
-    return job.submitted_at.timestamp() + view.cluster.policy.seconds(max(-job.shape.priority, 0))
+def waiting_since(job: Job, view: SiteView, now: datetime) -> float:
+    """When it would have been submitted to have its age now, had nothing held it back.
+
+    A job with a negative priority of its own counts as that many points younger.
+    """
+    since = (job.ageing_since or now).timestamp() - job.age_seconds
+    return since + view.cluster.policy.seconds(max(-job.shape.priority, 0))
 
 
 def open_attempts() -> list[Attempt]:

@@ -40,7 +40,10 @@ class SiteView:
         self.queues = {q.name: q for q in Queue.objects.prefetch_related("users", "projects")}
         self.guests = {n: ({*q.users.all()}, {*q.projects.all()}) for n, q in self.queues.items()}
         ahead = Reservation.objects.filter(ends_at__gt=timezone.now())
-        self.reservations = list(ahead.prefetch_related("users", "projects"))
+        ahead = ahead.select_related("owner", "project").prefetch_related("users", "projects")
+        self.reservations = [each for each in ahead if each.approved]
+        self._unapproved = [each for each in ahead if not each.approved]
+        self.disabled = set(User.objects.filter(is_active=False).values_list("id", flat=True))
         self._user_names: dict[int, str] = {}
         self._project_names: dict[int, str] = {}
         self._joined: dict[int, list[Project]] = {}
@@ -84,12 +87,15 @@ class SiteView:
         wanted = self.site.default_queue_id
         return next((queue for queue in self.queues.values() if wanted in (None, queue.pk)), None)
 
-    def reservation(self, text: str) -> Reservation:
+    def reservation(self, text: str, *, approved_or_not: bool = False) -> Reservation:
         """By its name, its number, or an id such as `R12.server`."""
         number = re.sub(r"\A[RSM]?(\d+)(\..*)?\Z", r"\1", text)
-        for found in self.reservations:
+        for found in (*self.reservations, *self._unapproved):
             if (text == found.name or number == str(found.id)) and found.ends_at > timezone.now():
-                return found
+                if found.approved or approved_or_not:
+                    return found
+                message = f"the reservation {found.name or found} waits for an admin's approval"
+                raise Refusal(Fault.RESERVATION, message, text)
         raise Refusal(Fault.RESERVATION, f"there is no reservation {excerpt(text)}", text)
 
     def destinations(self, queue: str) -> list[str]:
@@ -143,10 +149,10 @@ def _environment_rules() -> tuple[planning.EnvironmentRule, ...]:
 def _limit_rules() -> tuple[planning.LimitRule, ...]:
     def rule(limit: Limit) -> planning.LimitRule:
         queue, project, user = (str(row or "") for row in (limit.queue, limit.project, limit.user))
-        caps = (limit.running_jobs, limit.cores, limit.gpus, limit.queued_jobs)
-        jobs, cores, gpus, queued = (BOUNDLESS if cap is None else cap for cap in caps)
+        caps = (getattr(limit, name) for name in Limit.CAPS)
+        jobs, cores, gpus, queued, tasks = (BOUNDLESS if cap is None else cap for cap in caps)
         return planning.LimitRule(
-            limit.name, queue, project, user, limit.per, jobs, cores, gpus, queued
+            limit.name, queue, project, user, limit.per, jobs, cores, gpus, queued, tasks
         )
 
     return tuple(map(rule, Limit.objects.select_related("queue", "project", "user")))
@@ -172,7 +178,9 @@ def _member_rules() -> tuple[planning.LimitRule, ...]:
 def _window(reservation: Reservation) -> planning.Window:
     times = tuple((start, end) for start, end in reservation.times)
     parts = {part["node"]: part["amounts"] for part in reservation.placement}
-    return planning.Window(str(reservation), times, parts)
+    project = reservation.project
+    payer = planning.Owner(reservation.owner.username, project.name) if project else None
+    return planning.Window(str(reservation), times, parts, payer, reservation.queue)
 
 
 def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
@@ -243,7 +251,22 @@ def announce_change(**_: Any) -> str:
     return version
 
 
+def _before_saving_user(instance: User, **_: Any) -> None:
+    """Users are saved at each sign-in, and only these two changes matter to the view."""
+    unchanged = User.objects.filter(is_active=instance.is_active, username=instance.username)
+    instance.__dict__["changes_view"] = (
+        instance.pk and not unchanged.filter(pk=instance.pk).exists()
+    )
+
+
+def _after_saving_user(instance: User, **_: Any) -> None:
+    if instance.__dict__.pop("changes_view", False):
+        announce_change()
+
+
 def watch_for_changes() -> None:
+    signals.pre_save.connect(_before_saving_user, User)
+    signals.post_save.connect(_after_saving_user, User)
     of_cluster = (Site, Queue, Route, Node, Resource, ParallelEnvironment, Limit, Reservation)
     for model in (*of_cluster, Project, Membership, Allocation):
         signals.post_save.connect(announce_change, model)

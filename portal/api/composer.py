@@ -63,7 +63,8 @@ class ScriptError(serializers.Serializer[None]):
 class Prospects(serializers.Serializer[None]):
     queue = serializers.CharField()
     project = serializers.CharField()
-    ncpus = serializers.IntegerField()
+    ncpus = serializers.IntegerField(help_text="At most, as are its memory and GPUs.")
+    size_may_be_less = serializers.BooleanField()
     mem_bytes = serializers.IntegerField()
     ngpus = serializers.IntegerField()
     walltime_seconds = serializers.IntegerField(allow_null=True)
@@ -73,6 +74,7 @@ class Prospects(serializers.Serializer[None]):
     core_hours_left = serializers.FloatField(allow_null=True)
     gpu_hours_left = serializers.FloatField(allow_null=True)
     expected_start = serializers.DateTimeField(allow_null=True)
+    never_starts = serializers.BooleanField()
     reason = serializers.CharField()
     advice = serializers.CharField()
     warnings = serializers.ListField(child=serializers.CharField())

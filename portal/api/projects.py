@@ -81,7 +81,7 @@ class Entry(serializers.ModelSerializer[Charge]):
         model = Charge
         fields = (
             *("id", "day", "job", "user", "queue", "core_seconds", "gpu_seconds", "wait_seconds"),
-            *("reason", "author", "written_at"),
+            *("reservation", "reason", "author", "written_at"),
         )
 
 
@@ -151,7 +151,7 @@ class UseAsCsv(APIView):
 
 @extend_schema(parameters=PERIOD, methods=["GET"])
 class Ledger(generics.ListAPIView[Charge]):
-    """An entry for each attempt, and the corrections."""
+    """An entry for each day of a run or a reservation, and the corrections."""
 
     queryset, serializer_class = Charge.objects.none(), Entry
 

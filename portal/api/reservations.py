@@ -59,12 +59,13 @@ class MadeReservation(serializers.ModelSerializer[Reservation]):
     users: Any = serializers.StringRelatedField(many=True)
     projects: Any = serializers.StringRelatedField(many=True)
     occurrences = serializers.SerializerMethodField()
+    paid_by = serializers.CharField(source="project", allow_null=True, help_text="A project.")
 
     class Meta:
         model = Reservation
         fields = (
             *("id", "name", "owner", "maintenance", "cores", "nodes", "users", "projects"),
-            *("duration_seconds", "recurrence", "occurrences"),
+            *("duration_seconds", "recurrence", "occurrences", "paid_by", "approved"),
         )
 
     @extend_schema_field(Occurrence(many=True))
@@ -86,7 +87,10 @@ class _Current(generics.GenericAPIView[Reservation]):
 class Reservations(_Current, generics.ListAPIView[Reservation]):
     @extend_schema(request=NewReservation, responses={201: MadeReservation})
     def post(self, request: Request) -> Response:
-        """For admins and leads: reserve cores or nodes. A refusal names what is in the way."""
+        """For admins and leads: reserve cores or nodes. A refusal names what is in the way.
+
+        A lead's is paid for by their project, and a large one holds nothing until it is `approved`.
+        """
         given = checked(NewReservation(data=request.data))
         wanted = reservations.cores_or_nodes(given.pop("cores", None), given.pop("nodes", []))
         users, projects, seconds = map(given.pop, ("users", "projects", "duration"))
@@ -104,7 +108,16 @@ class OneReservation(_Current, generics.RetrieveAPIView[Reservation]):
         return Response(status=204)
 
 
+class Approval(_Current):
+    @extend_schema(request=None)
+    def post(self, request: Request, pk: int) -> Response:
+        """For admins: approve a lead's reservation. To refuse one, delete it."""
+        reservations.approve(reservation := self.get_object(), caller(request))
+        return Response(MadeReservation(reservation).data)
+
+
 urlpatterns = [
     path("reservations/", Reservations.as_view()),
     path("reservations/<int:pk>/", OneReservation.as_view()),
+    path("reservations/<int:pk>/approve/", Approval.as_view()),
 ]

@@ -52,7 +52,7 @@ class Cap(serializers.Serializer[queues.Cap]):
 
     queue, project, by_lead = CharField(), CharField(), BooleanField()
     per = CharField(help_text="user or project. Empty if all jobs that match count together.")
-    running_jobs, queued_jobs = _amount(), _amount()
+    running_jobs, queued_jobs, queued_tasks = _amount(), _amount(), _amount()
     cores, gpus, core_hours = _amount(), _amount(), _amount()
     core_seconds_used = _amount("By you, against a cap on core-hours.")
 

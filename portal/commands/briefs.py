@@ -82,6 +82,7 @@ class JobBrief:
         return columns.parse(columns.value("spec_json", self.id))
 
     shape = property(attrgetter("spec"))
+    age = Job.age
 
     @property
     def live(self) -> list["TaskBrief"]:

@@ -82,7 +82,7 @@ class Call:
     @cached_property
     def origin(self) -> Origin:
         return Origin(
-            now=datetime.now(self.zone),
+            now=timezone.localtime(timezone=self.zone),
             directory=paths.join("~", self._text("directory") or "~"),
             host=printable(self._text("host"))[:255],
             environment=self.environment,

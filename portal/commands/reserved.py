@@ -6,6 +6,7 @@ from portal.commands.call import Call
 from scheduling import reservations
 from scheduling.dialects import values
 from scheduling.dialects.options import Settings
+from scheduling.dialects.spec import JobSpec
 from scheduling.models import Reservation
 from scheduling.refusals import Fault, Refusal
 
@@ -21,7 +22,7 @@ def period(
         with settings.last(key).blamed(Fault.TIME):
             return values.next_moment(settings[key], after)
 
-    now = datetime.now(call.zone)
+    now = call.origin.now.astimezone(call.zone)
     start = moment(start_key, now)
     return span(now, start, moment(end_key, start or now), seconds)
 
@@ -44,7 +45,7 @@ def next_time(reservation: Reservation, call: Call) -> tuple[datetime, datetime,
     return (
         datetime.fromtimestamp(start, call.zone),
         datetime.fromtimestamp(end, call.zone),
-        start <= now,
+        start <= now and reservation.approved,
     )
 
 
@@ -54,9 +55,20 @@ def users(reservation: Reservation) -> list[str]:
     )
 
 
+def find(call: Call, text: str) -> Reservation:
+    return call.view.reservation(text, approved_or_not=True)
+
+
+def create(
+    call: Call, made: Reservation, wanted: JobSpec, users: list[str], projects: list[str]
+) -> None:
+    reservations.create(made, wanted, call.zone, users, projects)
+    call.warn(*reservations.terms(made, call.view))
+
+
 def delete(call: Call, text: str) -> int:
     """Returns its number."""
-    number = call.view.reservation(text).id
+    number = find(call, text).id
     for reservation in Reservation.objects.filter(id=number):
         reservations.delete(reservation, call.user)
     return number

@@ -6,22 +6,27 @@ from datetime import datetime
 from django.contrib.auth.models import User
 
 from scheduling import outlook
-from scheduling.accounting import ledger
-from scheduling.dialects.spec import Submission
+from scheduling.accounting import ledger, reserved
+from scheduling.dialects.spec import JobSpec, Submission
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submitting import account_of
+from scheduling.planner.bounds import least_granted, longest_run, most_granted
 from scheduling.planner.cluster import BOUNDLESS
+from scheduling.planner.demand import demand_of
+from scheduling.planner.matching import need_of
 from scheduling.site_view import SiteView
 
 
 @dataclass
 class Preview:
-    """The size is that of one task of an array. The cost is that of all, if they use their whole
-    walltime, and None if there is no end to that. A balance of None has no limit."""
+    """The size is the most that one task of an array can be granted. The cost is that of all, if
+    they use their whole walltime, and None if there is no end to that. A balance of None has no
+    limit."""
 
     queue: str
     project: str
     ncpus: int
+    size_may_be_less: bool  # It depends on what is free when the job starts.
     mem_bytes: int
     ngpus: int
     walltime_seconds: int | None
@@ -31,6 +36,7 @@ class Preview:
     core_hours_left: float | None
     gpu_hours_left: float | None
     expected_start: datetime | None
+    never_starts: bool
     reason: str  # Empty if it would start now.
     advice: str
     warnings: list[str]
@@ -45,28 +51,47 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
     if spec.workdir == "~" != spec.submit_dir and "_O_WORKDIR" not in submission.script:
         directive = "#$ -cwd" if spec.dialect == "sge" else "#PBS -d ."
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
-    hours = len(spec.indices) * spec.walltime_seconds / 3600 if spec.walltime_seconds else None
-    costs = [hours and hours * count for count in (spec.total_cpus, spec.total_gpus)]
+    cluster = view.cluster
+    need = need_of(cluster, demand_of(spec, cluster.resources))
+    most, seconds = most_granted(cluster, need), longest_run(cluster, need, spec.walltime_seconds)
+    least = min(least_granted(cluster, need, choice) for choice in need.choices)
+    hours = len(spec.indices) * seconds / 3600 if seconds else None
+    if most.mem_bytes >= BOUNDLESS / 2:  # The size of its nodes is not known yet.
+        most = most._replace(mem_bytes=spec.total_mem_bytes)
+    if most.cores >= BOUNDLESS / 2**20:
+        most, hours = most._replace(cores=spec.total_cpus), None
+    costs = [hours and hours * count for count in (most.cores, most.gpus)]
+    if _may_lose_work(spec, view):
+        warnings.append("if it is preempted or moved, and runs again, each run is charged")
     today = ledger.today()
-    balance = ledger.balances(today).get(project, (BOUNDLESS, BOUNDLESS))
+    balance = reserved.balances(today).get(project, (BOUNDLESS, BOUNDLESS))
     left = [None if seconds > BOUNDLESS / 2 else seconds / 3600 for seconds in balance]
+    is_prepaid = cluster.is_prepaid(project, spec.reservation)
     for unit, cost, rest in zip(("core", "GPU"), costs, left, strict=True):
-        if cost and rest is not None and cost > rest:
+        if cost and rest is not None and cost > rest and not is_prepaid:
             warnings.append(f"it may cost more {unit}-hours than {project} has left")
     return Preview(
         queue=admitted.queue.name,
         project=project,
-        ncpus=spec.total_cpus,
-        mem_bytes=spec.total_mem_bytes,
-        ngpus=spec.total_gpus,
-        walltime_seconds=spec.walltime_seconds or None,
+        ncpus=most.cores,
+        size_may_be_less=least != (most.cores, most.gpus),
+        mem_bytes=most.mem_bytes,
+        ngpus=most.gpus,
+        walltime_seconds=seconds,
         task_count=len(spec.indices),
         core_hours=costs[0],
         gpu_hours=costs[1],
         core_hours_left=left[0],
         gpu_hours_left=left[1],
         expected_start=expected.start,
+        never_starts=expected.is_hopeless,
         reason=reason,
         advice=expected.advice,
         warnings=warnings,
     )
+
+
+def _may_lose_work(spec: JobSpec, view: SiteView) -> bool:
+    queues = (view.cluster.queues[name.partition("@")[0]] for name in spec.queues)
+    is_preemptible = any(queue.preemption == "requeue" and not queue.urgent for queue in queues)
+    return spec.rerunnable and not spec.reservation and (is_preemptible or spec.harvest)

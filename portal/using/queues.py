@@ -54,6 +54,7 @@ class Cap:
     by_lead: bool
     running_jobs: int | None
     queued_jobs: int | None
+    queued_tasks: int | None
     cores: int | None
     gpus: int | None
     core_hours: int | None
@@ -62,6 +63,7 @@ class Cap:
     @property
     def amounts(self) -> list[str]:
         caps = {"running job": self.running_jobs, "queued job": self.queued_jobs}
+        caps["queued task"] = self.queued_tasks
         caps |= {"core": self.cores, "GPU": self.gpus, "core-hour": self.core_hours}
         return [units.counted(cap, noun) for noun, cap in caps.items() if cap is not None]
 
@@ -138,6 +140,7 @@ def caps(user: User, queues: Collection[str], view: SiteView) -> list[Cap]:
             *(rule.queue, rule.project, "user" if rule.user else rule.per, rule.of_member),
             running_jobs=bounded(rule.jobs),
             queued_jobs=bounded(rule.queued_jobs),
+            queued_tasks=bounded(rule.queued_tasks),
             cores=bounded(rule.cores),
             gpus=bounded(rule.gpus),
             core_hours=seconds and seconds // 3600,

@@ -70,7 +70,7 @@ def _script(request: dict[str, Any], dialect: str, user: User, view: SiteView) -
     draft.change(request)
     job = admit(intake.read(intake.Fields(draft.script), view), user, view)
     for scope in view.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
-        if not scope.rule.queued_jobs:
+        if not (scope.rule.queued_jobs and scope.rule.queued_tasks):
             raise Refusal(Fault.LIMIT, f"no job may be queued {scope}")
     return draft.script
 

@@ -39,9 +39,9 @@ def correct(
     if not date(1970, 1, 1) <= (day or today) <= today:
         raise Refusal(Fault.VALUE, "the day must not lie in the future, or before 1970")
     entry = Charge(project=project, user=user, day=day or today, **_signed(author, reason))
-    entry.core_seconds, entry.gpu_seconds = core_seconds, gpu_seconds
+    entry.core_seconds, entry.gpu_seconds, entry.weight = core_seconds, gpu_seconds, core_seconds
     with take_turn():
-        ledger.enter([(entry, core_seconds)])
+        ledger.enter([entry])
         site_view.announce_change()
     return entry
 
@@ -60,18 +60,23 @@ def refund(job: Job, *, reason: str, author: User) -> list[Charge]:
                 )
                 entry.day, entry.queue = day, queue
                 entry.core_seconds, entry.gpu_seconds = -cores, -gpus
-                entries.append((entry, -_weight_to_return(own.filter(day=day, queue=queue))))
+                entry.weight = -_weight_of(own.filter(day=day, queue=queue))
+                entries.append(entry)
         if not entries:
             raise Refusal(Fault.STATE, f"job {job.id} has no charge to give back", str(job.id))
         ledger.enter(entries)
         site_view.announce_change()
-    return [entry for entry, _ in entries]
+    return entries
 
 
-def _weight_to_return(charges: QuerySet[Charge]) -> float:
-    """Fair share forgets the attempts that were charged since the last refund."""
-    refunded_to = charges.filter(attempt=None).aggregate(last=Max("id"))["last"] or 0
-    since = charges.filter(id__gt=refunded_to).select_related("attempt")
-    return sum(
-        ledger.weight_on(each.attempt, each.day) for each in since.iterator() if each.attempt
-    )
+def _weight_of(charges: QuerySet[Charge]) -> float:
+    """What they still count for in fair share."""
+    total: float = charges.aggregate(weight=Sum("weight", default=0))["weight"]
+    # An entry with no weight is a whole attempt, unless a refund with none has taken it back.
+    unweighed = charges.filter(weight=None)
+    refunded_to = unweighed.filter(attempt=None).aggregate(last=Max("id"))["last"] or 0
+    for entry in unweighed.filter(id__gt=refunded_to).select_related("attempt").iterator():
+        if (run := entry.attempt) and run.ended_at:
+            end = run.ended_at.timestamp()
+            total += ledger.weight_on(entry.day, run.ncpus, run.running_seconds, end)
+    return total

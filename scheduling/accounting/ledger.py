@@ -1,24 +1,29 @@
 """Shares and budgets: two readings of one ledger.
 
 An attempt is charged its granted cores times its whole seconds of running time, suspension
-excluded, to the day on which it started. Allocations count that as it is, and fair share lets it
-decay.
+excluded. Each day gets the part that ran on it, once that day or the attempt has ended.
+Allocations count that as it is, and fair share lets it decay.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from datetime import date, datetime, timedelta
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from django.db.models import F, Q, Sum
-from django.utils import timezone
 
+from scheduling.accounting import days
+from scheduling.accounting.days import today as today
 from scheduling.accounting.waits import BANDS, band_of
+from scheduling.audit import ITSELF
 from scheduling.models import Allocation, Attempt, Charge, Membership, Project, Usage
 from scheduling.models.writing import write
 from scheduling.planner import fair_tree
 from scheduling.planner.cluster import BOUNDLESS, Owner
 from scheduling.site_view import SiteView
+from scheduling.states import State
 
 _REMEMBERED = timedelta(days=730)  # Far enough back for the start of the longest job.
 _RECENT = timedelta(weeks=12)
@@ -31,22 +36,13 @@ def _stamp(day: date) -> int:
     return (day - _EPOCH).days * 86400
 
 
-def _weight(attempt: Attempt, seconds: float, end: datetime, at: float) -> float:
-    return attempt.ncpus * fair_tree.weight(end.timestamp() - seconds, end.timestamp(), at)
+def _weight(cores: int, seconds: float, end: float, at: float) -> float:
+    return cores * fair_tree.weight(end - seconds, end, at)
 
 
-def today() -> date:
-    """The books keep the site's time, whatever zone a page is shown in."""
-    return timezone.localdate(timezone=timezone.get_default_timezone())
-
-
-def day_of(attempt: Attempt) -> date:
-    return timezone.localdate(attempt.dispatched_at, timezone.get_default_timezone())
-
-
-def weight_on(attempt: Attempt, day: date) -> float:
-    end = attempt.ended_at or attempt.dispatched_at
-    return _weight(attempt, attempt.running_seconds, end, _stamp(day))
+def weight_on(day: date, cores: int, seconds: float, end: float) -> float:
+    """What use that lasted until `end` counts for in fair share, as a day's sum stores it."""
+    return _weight(cores, seconds, end, _stamp(day))
 
 
 def add_to_jobs(attempts: Iterable[Attempt]) -> None:
@@ -57,34 +53,98 @@ def add_to_jobs(attempts: Iterable[Attempt]) -> None:
             attempt.job.idle_core_seconds += max(int(held - attempt.cpu_seconds), 0)
 
 
+def uncharged_since(attempt: Attempt) -> float:
+    """In Unix time."""
+    return (attempt.charged_until or attempt.started_at or attempt.dispatched_at).timestamp()
+
+
+def uncharged_seconds(attempt: Attempt, now: datetime) -> float:
+    elapsed = attempt.elapsed_seconds(now, attempt.task.state == State.SUSPENDED)
+    return max(elapsed - attempt.charged_so_far, 0)
+
+
 def charge(attempts: Iterable[Attempt]) -> None:
     """Call with the turn, for attempts that have just ended and been written."""
+    entries, lost = [], []
+    for attempt in attempts:
+        if attempt.ended_at and (attempt.started_at or attempt.running_seconds):
+            entries += _entries(attempt, attempt.charged_seconds, attempt.ended_at.timestamp())
+            entries[-1].is_last = True
+            lost += [attempt] * attempt.lost_by_site
+    enter(entries)
+    enter(_refunds(lost))
+
+
+def charge_so_far(parts: Iterable[tuple[Attempt, int]], until: datetime) -> None:
+    """Enter what open attempts had run by a midnight. Call with the turn, and then write them."""
     entries = []
-    for attempt in (a for a in attempts if a.ended_at and (a.started_at or a.running_seconds)):
-        job, task, seconds = attempt.job, attempt.task, attempt.charged_seconds
-        entry = Charge(project_id=job.project_id, user_id=job.owner_id, job=job, attempt=attempt)
-        entry.queue, entry.day = attempt.queue, day_of(attempt)
-        entry.core_seconds, entry.gpu_seconds = attempt.ncpus * seconds, attempt.ngpus * seconds
-        if task.runs <= 1:
-            free = max(filter(None, (job.submitted_at, job.not_before, task.freed_at)))
-            entry.wait_seconds = max(int((attempt.dispatched_at - free).total_seconds()), 0)
-        entries.append((entry, weight_on(attempt, entry.day)))
+    for attempt, seconds in parts:
+        entries += _entries(attempt, seconds, until.timestamp())
+        attempt.charged_so_far, attempt.charged_until = seconds, until
     enter(entries)
 
 
-def enter(entries: Sequence[tuple[Charge, float]]) -> None:
-    """Call with the turn. Each entry comes with its weight in fair share."""
+def _entries(attempt: Attempt, seconds: int, until: float) -> list[Charge]:
+    """Those that bring the attempt's charge up to `seconds`."""
+    job, task, since, entries = attempt.job, attempt.task, uncharged_since(attempt), []
+    if (more := seconds - attempt.charged_so_far) < 0:  # Its node's last word was lower.
+        since = until = since - 1
+    for day, part, end in days.divide(more, since, until):
+        entry = Charge(project_id=job.project_id, user_id=job.owner_id, job=job, attempt=attempt)
+        entry.queue, entry.day, entry.is_first, entry.is_last = attempt.queue, day, False, False
+        entry.core_seconds, entry.gpu_seconds = attempt.ncpus * part, attempt.ngpus * part
+        entry.weight = weight_on(day, attempt.ncpus, part, end)
+        entries.append(entry)
+    if not attempt.charged_until:
+        entries[0].is_first = True
+        if task.runs <= 1:
+            free = max(filter(None, (job.submitted_at, job.not_before, task.freed_at)))
+            entries[0].wait_seconds = max(int((attempt.dispatched_at - free).total_seconds()), 0)
+    return entries
+
+
+def _refunds(lost: Sequence[Attempt]) -> list[Charge]:
+    """Work that the site lost is given back: all of a run since its last checkpoint."""
+    refunds: list[Charge] = []
+    for job, attempts in groupby(sorted(lost, key=attrgetter("job_id")), attrgetter("job")):
+        own = Charge.objects.filter(project=job.project_id, job=job)
+        # An admin may have refunded some of it while it ran.
+        sums = own.values_list("day", "queue").annotate(Sum("core_seconds"))
+        unrefunded = {(day, queue): cores for day, queue, cores in sums}
+        for attempt in attempts:
+            seconds = attempt.charged_seconds - attempt.saved_seconds
+            for entry in Charge.objects.filter(attempt=attempt).order_by("-day", "-id"):
+                part = min(seconds, entry.core_seconds // attempt.ncpus)
+                seconds -= part
+                part = min(part, unrefunded[entry.day, entry.queue] // attempt.ncpus)
+                if part:
+                    unrefunded[entry.day, entry.queue] -= part * attempt.ncpus
+                    refunds.append(_refund(entry, attempt, part))
+    return refunds
+
+
+def _refund(entry: Charge, attempt: Attempt, seconds: int) -> Charge:
+    refund = Charge(project_id=entry.project_id, user_id=entry.user_id, job_id=entry.job_id)
+    refund.day, refund.queue, refund.author = entry.day, entry.queue, ITSELF
+    refund.core_seconds, refund.gpu_seconds = -attempt.ncpus * seconds, -attempt.ngpus * seconds
+    refund.weight = (entry.weight or 0) * refund.core_seconds / (entry.core_seconds or 1)
+    refund.reason = "The site lost this work"
+    return refund
+
+
+def enter(entries: Sequence[Charge]) -> None:
+    """Call with the turn."""
     sums = defaultdict[tuple[int, int, date, str], dict[str, Any]](lambda: dict.fromkeys(_SUMS, 0))
-    for entry, weight in entries:
+    for entry in entries:
         total = sums[entry.project_id, entry.user_id, entry.day, entry.queue]
         total["core_seconds"] += entry.core_seconds
         total["gpu_seconds"] += entry.gpu_seconds
-        total["weight"] += weight
-        total["runs"] += entry.attempt_id is not None
+        total["weight"] += entry.weight
+        total["runs"] += entry.attempt_id is not None and entry.is_first
         if entry.wait_seconds is not None:
             total["wait_seconds"] += entry.wait_seconds
             total[band_of(entry.wait_seconds).column] += 1
-    write(entry for entry, _ in entries)
+    write(entries)
     rows = (
         Usage(project_id=project, user_id=user, day=day, queue=queue, **figures)
         for (project, user, day, queue), figures in sums.items()
@@ -99,23 +159,25 @@ def balances(
 
     `more` is charges to suppose as well: the project's name, the day and the two amounts.
     """
-    allocations, days = defaultdict(list), defaultdict(list)
+    allocations, charged = defaultdict(list), defaultdict(list)
     for allocation in (only.allocations if only else Allocation.objects).select_related("project"):
         allocations[allocation.project].append(allocation)
     rows = Usage.objects.filter(project__in=allocations).values_list("project", "day")
     for project, *row in rows.annotate(Sum("core_seconds"), Sum("gpu_seconds")).order_by("day"):
-        days[project].append(row)
+        charged[project].append(row)
     ids = {project.name: project.pk for project in allocations}
     for name, *row in more:
-        days[ids.get(name, 0)].append(row)
-    for charges in days.values():
+        charged[ids.get(name, 0)].append(row)
+    for charges in charged.values():
         charges.sort(key=lambda charge: charge[0])
     return {
         project.name: (
             _left(
-                own, [a.core_hours for a in own], [(d[0], d[1]) for d in days[project.pk]], today
+                own, [a.core_hours for a in own], [(d[0], d[1]) for d in charged[project.pk]], today
             ),
-            _left(own, [a.gpu_hours for a in own], [(d[0], d[2]) for d in days[project.pk]], today),
+            _left(
+                own, [a.gpu_hours for a in own], [(d[0], d[2]) for d in charged[project.pk]], today
+            ),
         )
         for project, own in allocations.items()
     }
@@ -163,9 +225,8 @@ def shares(
         usage[view.owner(user, project)] += weight * 0.5 ** (age / fair_tree.HALF_LIFE)
     usage.update({owner: max(weight, 0) for owner, weight in usage.items()})  # After corrections.
     for attempt in running:
-        seconds = attempt.elapsed_seconds(now, attempt.task.state == "suspended")
-        owner = view.owner(attempt.job.owner_id, attempt.job.project_id)
-        usage[owner] += _weight(attempt, seconds, now, now.timestamp())
+        owner, stamp = view.owner(attempt.job.owner_id, attempt.job.project_id), now.timestamp()
+        usage[owner] += _weight(attempt.ncpus, uncharged_seconds(attempt, now), stamp, stamp)
     members = dict.fromkeys((*usage, *waiting), 1)
     for user, project, count in Membership.objects.values_list("user", "project", "shares"):
         members[view.owner(user, project)] = count

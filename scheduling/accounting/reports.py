@@ -116,7 +116,7 @@ def most_wasteful(extract: Extract, count: int = 10) -> list[Job]:
 
 
 class JobRow(NamedTuple):
-    """A job's charges, less its refunds; or a correction that is about no job."""
+    """A job's charges, less its refunds; or a correction, or a reservation's idle time."""
 
     project: str
     job: int | None
@@ -141,12 +141,14 @@ def job_rows(extract: Extract) -> Iterator[JobRow]:
         last = next(iter(ahead[JOBS_AT_ONCE : JOBS_AT_ONCE + 1]), None)
         some = charges.filter(job__gt=after, **({"job__lte": last} if last else {}))
         for _, group in groupby(some.order_by("job", "id").iterator(JOBS_AT_ONCE), itemgetter(0)):
-            runs, cores, gpus, reasons, about = 0, 0, 0, [], ()
+            runs, cores, gpus, reasons, about = set(), 0, 0, [], ()
             for entry in group:
                 about, (attempt, core_seconds, gpu_seconds, reason) = about or entry[:6], entry[6:]
-                runs, cores, gpus = runs + bool(attempt), cores + core_seconds, gpus + gpu_seconds
+                runs.add(attempt)
+                cores, gpus = cores + core_seconds, gpus + gpu_seconds
                 reasons += [reason] * bool(reason and reason not in reasons)
-            yield JobRow._make((project, *about, runs, cores, gpus, "; ".join(reasons)))
+            figures = len(runs - {None}), cores, gpus
+            yield JobRow._make((project, *about, *figures, "; ".join(reasons)))
         if not last:
             break
         after = last

@@ -8,7 +8,7 @@ from django.utils import timezone
 from scheduling import mail
 from scheduling.accounting import ledger
 from scheduling.lifecycle.turn import take_turn
-from scheduling.mail.people import leads_of, letters
+from scheduling.mail.people import admins, leads_of, letters
 from scheduling.models import Allocation, AllocationRequest, Project
 from scheduling.refusals import Fault, Refusal
 
@@ -127,8 +127,7 @@ def _close(request: AllocationRequest, state: str, user: User, note: str = "") -
 
 
 def _tell_admins(subject: str, *paragraphs: str) -> None:
-    admins = User.objects.filter(is_superuser=True, is_active=True).select_related("profile")
-    mail.post(letters(admins, subject, *paragraphs))
+    mail.post(letters(admins(), subject, *paragraphs))
 
 
 def _tell_leads(request: AllocationRequest, answer: str) -> None:

@@ -7,8 +7,8 @@ from datetime import date, timedelta
 from django.db.models import Min, Sum
 from django.utils import timezone
 
-from scheduling import picture
-from scheduling.accounting import ledger
+from scheduling import picture, site_view
+from scheduling.accounting import days, ledger, reserved
 from scheduling.models import Allocation, Attempt, Project, Usage
 from scheduling.planner.board import set_aside
 from scheduling.planner.cluster import FOR_EVER
@@ -24,7 +24,7 @@ class Budget:
 
     allocated: int | None
     used: int  # Of the allocations that cover today; with no limit, ever.
-    set_aside: int  # For the whole walltime of the attempts that are running.
+    set_aside: int  # For the rest of the running attempts' walltime, and of the reservations.
     a_day: float  # Lately, running attempts included.
     runs_out_on: date | None  # At that pace.
 
@@ -48,20 +48,24 @@ def budgets(project: Project) -> Budgets:
     balance = ledger.balances(today, project).get(project.name, (0, 0))
     own = Usage.objects.filter(project=project)
     running = Attempt.objects.filter(ended_at=None, job__project=project).select_related("task")
-    aside, so_far, first = [0, 0], [0.0, 0.0], own.aggregate(day=Min("day"))["day"] or today
+    so_far, first = [0.0, 0.0], own.aggregate(day=Min("day"))["day"] or today
+    aside = list(reserved.set_aside(today, project).get(project.name, (0, 0)))
+    cluster = site_view.current().cluster
     for attempt in running:
-        seconds = attempt.elapsed_seconds(now, attempt.task.state == "suspended")
-        held = set_aside(attempt.ncpus, attempt.ngpus, attempt.walltime_seconds or FOR_EVER)
+        seconds, walltime = ledger.uncharged_seconds(attempt, now), attempt.walltime_seconds
+        held = set_aside(attempt.ncpus, attempt.ngpus, walltime or FOR_EVER, attempt.charged_so_far)
+        if cluster.is_prepaid(project.name, str(attempt.reservation)):
+            held = 0, 0, 0
         for n, count in enumerate((attempt.ncpus, attempt.ngpus)):
             aside[n], so_far[n] = aside[n] + held[n + 1], so_far[n] + count * seconds
-        first = min(first, ledger.day_of(attempt))
-    days = min((today - first).days + 1, PACE_DAYS)
+        first = min(first, days.day_at(attempt.dispatched_at.timestamp()))
+    length = min((today - first).days + 1, PACE_DAYS)
     sums = {"core": Sum("core_seconds", default=0), "gpu": Sum("gpu_seconds", default=0)}
-    lately = own.filter(day__gt=today - timedelta(days=days)).aggregate(**sums)
+    lately = own.filter(day__gt=today - timedelta(days=length)).aggregate(**sums)
 
     def budget(n: int, kind: str) -> Budget:
         hours = [getattr(each, f"{kind}_hours") for each in current]
-        a_day = max(lately[kind] + so_far[n], 0) / max(days, 1)
+        a_day = max(lately[kind] + so_far[n], 0) / max(length, 1)
         if None in hours or all(getattr(each, f"{kind}_hours") is None for each in allocations):
             return Budget(None, int(own.aggregate(all=sums[kind])["all"]), aside[n], a_day, None)
         lasts = max(balance[n] - so_far[n], 0) / a_day if a_day else math.inf

@@ -1,22 +1,19 @@
 """What really ran on each day, and how runs ended on each node.
 
-The ledger charges a whole run to the day on which it began, which would show a month-long job as
-one impossible day. These sums follow the ledger, which is only added to and in the order of its
-ids, so each entry is read once: by a task that runs each minute or, if it comes first, for the
-overview.
+Refunds and reservations do not count here. These sums follow the ledger, which is only added to and
+in the order of its ids, so each entry is read once: by a task that runs each minute or, if it comes
+first, for the overview.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from datetime import date, datetime, time, timedelta
-from functools import lru_cache
+from datetime import date
 
 from django.db import transaction
 from django.db.models import Max
-from django.utils import timezone
 
 from nodes import channels
 from nodes.models import Node
+from scheduling.accounting import days
 from scheduling.models import Attempt, Charge, Tally, TallyMark
 from scheduling.models.writing import write
 
@@ -26,22 +23,6 @@ AT_ONE_GO = 20 * AT_ONCE  # Some seconds' work: the same worker sends the mail.
 _SUMS = ("core_seconds", "gpu_seconds", "runs", "failures")
 # The ends that a node may be to blame for, beside an exit status. Limits and users cause the rest.
 _FAILURES = ("signal", "launch", "stagein", "stageout")
-
-
-@lru_cache(4096)
-def midnight(day: date) -> float:
-    return datetime.combine(day, time(), timezone.get_default_timezone()).timestamp()
-
-
-def spread(start: datetime, end: datetime) -> Iterator[tuple[date, float]]:
-    """The site's days between two moments, each with its part of the whole."""
-    day = start.astimezone(timezone.get_default_timezone()).date()
-    first = at = start.timestamp()
-    last = end.timestamp()
-    while (boundary := midnight(day + timedelta(days=1))) < last:
-        yield day, (boundary - at) / (last - first)
-        day, at = day + timedelta(days=1), boundary
-    yield day, (last - at) / (last - first) if last > first else 1
 
 
 def keep_up() -> None:
@@ -70,16 +51,21 @@ def _sums(after: int, upto: int) -> list[Tally]:
     names = dict(Node.objects.values_list("pk", "name"))
     sums = defaultdict[tuple[date, str], list[float]](lambda: [0] * len(_SUMS))
     facts = ("dispatched_at", "started_at", "ended_at", "node", "cause", "exit_code")
-    entries = Charge.objects.filter(id__gt=after, id__lte=upto)
-    held = {pk: rest for pk, *rest in entries.values_list("attempt", "core_seconds", "gpu_seconds")}
+    entries = Charge.objects.filter(id__gt=after, id__lte=upto).exclude(attempt=None)
+    rows = entries.values_list("attempt", "day", "core_seconds", "gpu_seconds", "is_last", "weight")
     # By their ids, since for a join PostgreSQL would read every attempt that there is.
-    attempts = Attempt.objects.filter(pk__in=held.keys() - {None}).values_list("pk", *facts)
-    for pk, sent, start, end, node, cause, code in attempts:
-        cores, gpus = held[pk]
-        for day, part in spread(start or sent, end or sent):
-            (total := sums[day, ""])[0] += cores * part
-            total[1] += gpus * part
-        if node in names:
+    attempts = Attempt.objects.filter(pk__in={row[0] for row in rows}).values_list("pk", *facts)
+    known = {pk: rest for pk, *rest in attempts}
+    for pk, day, cores, gpus, is_last, weight in rows:
+        sent, start, end, node, cause, code = known[pk]
+        parts = [(day, cores)]
+        if weight is None:  # It stands for a whole attempt.
+            period = (start or sent).timestamp(), (end or sent).timestamp()
+            parts = [part[:2] for part in days.divide(cores, *period)]
+        for day, part in parts:
+            (total := sums[day, ""])[0] += part
+            total[1] += gpus * part / (cores or 1)
+        if is_last and node in names:
             (total := sums[day, names[node]])[2] += 1
             total[3] += cause in _FAILURES or (cause == "exit" and bool(code))
     return [

@@ -34,7 +34,9 @@ class SiteAdmin(SettingsAdmin):
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
         groups = {
             "What a job gets by default": ("default_",),
-            "Scheduling": ("max_array", "backfill", "fair_share", "age_", "overload"),
+            "Scheduling": (
+                *("max_array", "max_queued", "lead_", "backfill", "fair_share", "age_", "overload"),
+            ),
             "Scripts": ("prolog", "epilog", "health", "fence", "script"),
             "Failures and checkpoints": ("node_grace", "kill", "max_proc", "checkpoint"),
             "Retention": ("keep_",),

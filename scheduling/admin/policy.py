@@ -3,8 +3,9 @@
 from typing import Any, cast
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.auth.models import User
+from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 
@@ -28,6 +29,7 @@ class LimitAdmin(SettingsAdmin):
         "cores",
         "gpus",
         "queued_jobs",
+        "queued_tasks",
     )
     list_select_related = ("queue", "project", "user")
     autocomplete_fields = ("project", "user")
@@ -56,7 +58,8 @@ class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
         self.instance.owner = self.owner
         try:
             wanted = reservations.cores_or_nodes(cores, names)
-            reservations.settle(self.instance, wanted, timezone.get_current_timezone())
+            zone, invited = timezone.get_current_timezone(), self.cleaned_data.get("projects", ())
+            reservations.settle(self.instance, wanted, zone, list(invited))
         except Refusal as refusal:
             self.add_error(None, f"It cannot be made: {refusal}.")
 
@@ -65,8 +68,23 @@ class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
 class ReservationAdmin(SettingsAdmin):
     """Its times and nodes are settled when it is made. One with jobs cannot be deleted here."""
 
-    list_display = ("__str__", "name", "owner", "starts_at", "length", "recurrence", "holds")
+    list_display = (
+        *("__str__", "name", "owner", "project", "starts_at", "length", "recurrence", "holds"),
+        "approved",
+    )
+    list_filter, list_select_related = ("approved",), ("owner", "project")
     filter_horizontal = ("users", "projects")
+    actions = ("approve",)
+
+    @admin.action(description="Approve", permissions=["change"])
+    def approve(self, request: HttpRequest, chosen: QuerySet[Reservation]) -> None:
+        for reservation in chosen:
+            try:
+                reservations.approve(reservation, cast(User, request.user))
+            except Refusal as refusal:
+                messages.error(request, f"{reservation} was not approved: {refusal}.")
+            else:
+                messages.success(request, f"{reservation} is approved.")
 
     def length(self, reservation: Reservation) -> str:
         return units.clock(reservation.duration_seconds)
@@ -77,11 +95,8 @@ class ReservationAdmin(SettingsAdmin):
         )
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
-        return (
-            ("name", "owner", "maintenance", "starts_at", "length", "recurrence", "holds")
-            if obj
-            else ()
-        )
+        settled = ("name", "owner", "maintenance", "starts_at", "length", "recurrence", "holds")
+        return (*settled, "project", "approved") if obj else ()
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
         new = (
@@ -103,6 +118,8 @@ class ReservationAdmin(SettingsAdmin):
         return super().get_form(request, obj, change, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Reservation, form: Any, change: bool) -> None:
-        if not change:
-            reservations.number(obj)
-        obj.save()
+        if not change:  # Afterwards only its lists of users and projects can change.
+            reservations.save(obj)
+
+    def delete_model(self, request: HttpRequest, obj: Reservation) -> None:
+        reservations.remove(obj, cast(User, request.user))

@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from datetime import date, datetime
+from datetime import date
 from itertools import islice
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -16,6 +16,7 @@ from django.utils import timezone
 
 from scheduling import site_view
 from scheduling.accounting import ledger
+from scheduling.accounting.days import divide
 from scheduling.importing import pbs, sacct, sge
 from scheduling.importing.names import Names
 from scheduling.importing.report import Report
@@ -137,9 +138,9 @@ class History:
         self.doubts.update(run.doubts if run.started else ())
         if not run.is_part:
             self.counts["jobs"] += self._is_first(met, f"{run.original_id} {run.user}")
-            day = datetime.fromtimestamp(run.started or run.ended, timezone.get_default_timezone())
-            self.cores[entry.project, day.date()] += run.ncpus * int(run.seconds)
-            self.gpus[entry.project, day.date()] += run.ngpus * int(run.seconds)
+            for day, seconds, _ in divide(int(run.seconds), run.started or run.ended, run.ended):
+                self.cores[entry.project, day] += run.ncpus * seconds
+                self.gpus[entry.project, day] += run.ngpus * seconds
 
     def _describe(self) -> None:
         report, counts, days = self.report, self.counts, [day for _, day in self.cores]

@@ -13,9 +13,10 @@ from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
 from scheduling.lifecycle import never, unix_groups
 from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
+from scheduling.planner.bounds import least_granted, longest_run
 from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, MEM, Host, Owner
 from scheduling.planner.demand import demand_of
-from scheduling.planner.placement import least_granted, when_idle
+from scheduling.planner.placement import when_idle
 from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 from scheduling.site_view import SiteView
 
@@ -202,9 +203,10 @@ def _check_fit(spec: JobSpec, owner: Owner, view: SiteView) -> str:
     need = matching.need_of(cluster, demand_of(spec, cluster.resources))
     if not (found := when_idle(cluster, need)):
         raise never.why(spec, need, view)
+    seconds = longest_run(cluster, need, spec.walltime_seconds)
     for scope in cluster.scopes(owner, found[0].queue):
         least = least_granted(cluster, need, found[0])
-        if message := limits.over_alone(scope, *least, spec.walltime_seconds or FOR_EVER):
+        if message := limits.over_alone(scope, *least, seconds or FOR_EVER):
             raise Refusal(Fault.LIMIT, message)
     return hostlist.fold(grant.host.name for grant in found[1])
 
@@ -235,6 +237,9 @@ def _enter_reservation(spec: JobSpec, owner: User, project: Project, view: SiteV
         or (invited and not reservation.maintenance)
     ):
         raise Refusal(Fault.PERMISSION, f"the reservation {reservation} is not open to {owner}")
+    # A lead cannot give others the nodes of a queue that is closed to them.
+    if reservation.queue in view.queues and owner.pk != reservation.owner_id:
+        _check_access(reservation.queue, owner, project, view)
     spec.reservation, length = str(reservation.id), reservation.duration_seconds
     if spec.walltime_seconds and spec.walltime_seconds > length and not spec.walltime_is_default:
         limit = f"the reservation {reservation}, {units.clock(length)}"
@@ -247,6 +252,10 @@ def _enter_reservation(spec: JobSpec, owner: User, project: Project, view: SiteV
 def _warnings(spec: JobSpec, script: str, queue: Queue, view: SiteView) -> Iterator[str]:
     if spec.harvest and not spec.rerunnable:
         yield "--harvest has no effect: a workstation takes only jobs that may be run again"
+    for name in spec.queues if not (spec.rerunnable or spec.reservation) else ():
+        rule = view.cluster.queues[name.partition("@")[0]]
+        if rule.preemption == "requeue" and not rule.urgent:
+            yield f"the job is not rerunnable, so it is cancelled if it is preempted in {rule.name}"
     if not checkpointing.is_asked_for(spec):
         return
     if not (chosen := checkpointing.choose(spec, queue.checkpoint, None)):

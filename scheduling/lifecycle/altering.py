@@ -2,17 +2,21 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 
+from scheduling import units
 from scheduling.dialects import reading, values
 from scheduling.dialects.spec import JobSpec, Origin, Submission
-from scheduling.lifecycle import dependencies, loading
+from scheduling.lifecycle import dependencies, loading, queued_limits
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.control import check_open
 from scheduling.lifecycle.submitting import start_time
 from scheduling.lifecycle.turn import changing
 from scheduling.models import Job
+from scheduling.planner.board import OPEN_ENDED_SECONDS
+from scheduling.planner.cluster import BOUNDLESS
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import ACTIVE, WAITING
 
@@ -34,6 +38,8 @@ def alter(
         if not job.live:
             raise Refusal(Fault.FINISHED, f"job {job.id} has already finished", str(job.id))
         old, change = job.spec, Submission(copy.deepcopy(job.spec), origin)
+        if job.spec_error:
+            raise Refusal(Fault.STATE, f"the request of job {job.id} cannot be read", str(job.id))
         edit(change)
         reading.check(change)
         change.warnings += values.server_warnings(change.servers, batch.view.site.name)
@@ -51,12 +57,19 @@ def alter(
         if changed <= _ALTERABLE_WHILE_RUNNING:  # Its size stays as it was admitted.
             job.set_spec(change.spec)
         else:
+            tasks = job.task_count - job.finished_count
+            arrival = queued_limits.Arrival(admitted.project.name, admitted.queue.name, tasks)
+            queued_limits.check(owner, [arrival], batch.view, moved=job)
             admitted.spec.earlier = _history(batch, job)
             job.set_spec(admitted.spec)
             job.queue, job.project = admitted.queue, admitted.project
         for task in job.live if "walltime_seconds" in changed else ():
             if task.attempt:
-                task.attempt.walltime_seconds = job.walltime_seconds
+                # A run is charged no more than its walltime, so that must cover what it has had.
+                used = math.ceil(task.attempt.elapsed_seconds(batch.now, task.state == "suspended"))
+                task.attempt.walltime_seconds = job.walltime_seconds and max(
+                    job.walltime_seconds, used
+                )
                 batch.touch(job, task.attempt)
         if "not_before" in changed:
             job.not_before = start_time(job.spec)
@@ -99,3 +112,16 @@ def _check_running(batch: Batch, job: Job, change: Submission, changed: set[str]
         if old and (not new or new > old) and not batch.actor.is_admin:
             message = "only an admin may lengthen the walltime of a running job"
             raise Refusal(Fault.PERMISSION, message, str(job.id))
+        if new and not old and not batch.actor.is_admin:
+            _check_covered(batch, job, new)
+
+
+def _check_covered(batch: Batch, job: Job, walltime_seconds: int) -> None:
+    """A job with no walltime has only a day's hours set aside, which a walltime must not pass."""
+    scopes = batch.view.cluster.scopes(batch.view.owner(job.owner_id, job.project_id), "")
+    if job.project.allocations.exists() or any(s.rule.core_seconds < BOUNDLESS for s in scopes):
+        for attempt in filter(None, (task.attempt for task in job.live)):
+            covered = int(attempt.elapsed_seconds(batch.now)) + OPEN_ENDED_SECONDS
+            if walltime_seconds > (covered := attempt.walltime_seconds or covered):
+                message = f"job {job.id} has hours set aside for {units.clock(covered)} at most"
+                raise Refusal(Fault.PERMISSION, f"{message}; ask an admin for more", str(job.id))

@@ -65,6 +65,7 @@ def dispatch(batch: Batch, job: Job, start: Start, incarnations: Mapping[int, st
         ngpus=sum(grant.amounts[2] for grant in grants),
         walltime_seconds=start.seconds if start.seconds < FOR_EVER else None,
         epoch=batch.turn.epoch,
+        reservation=int(job.spec.reservation) if job.spec.reservation else None,
         dispatched_at=batch.now,
     )
     job.queue_id = batch.view.queues[attempt.queue].pk
@@ -134,6 +135,8 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
     measured(batch, attempt, report)
     attempt.ended_at = _moment(report.get("ended_at", batch.now.timestamp()), attempt, batch)
     batch.ended.append(attempt)
+    if attempt.walltime_seconds:  # The time that it takes to kill a job at its limit is free.
+        attempt.running_seconds = min(attempt.running_seconds, attempt.walltime_seconds)
     attempt.exit_code, attempt.signal = report.get("exit_code"), report.get("signal")
     attempt.stdout = report.get("stdout", attempt.stdout)
     attempt.stderr = report.get("stderr", attempt.stderr)
@@ -146,6 +149,8 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
         has_succeeded = attempt.cause == "exit" and attempt.exit_code == 0
         if not (has_succeeded and (is_moved or report.get("finished"))):
             attempt.cause = attempt.stop_cause
+    was_discarded = attempt.lost_by_site and attempt.cause == "requeue"
+    attempt.lost_by_site = was_discarded or report["cause"] in ("lost", "node")
     if report.get("finished"):
         attempt.task.checkpoint = ""  # The node has removed it.
     node = report.get("node", attempt.node_name)

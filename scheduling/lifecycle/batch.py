@@ -1,17 +1,17 @@
 """The one place where tasks change state. A batch gathers changes, and writes them together with
 their events and mail, in a few statements however many there are."""
 
+import copy
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.contrib.auth.models import User
-from django.db import models
 from django.utils import timezone
 
 from scheduling import mail, samples, states
 from scheduling.accounting import ledger
 from scheduling.indices import IndexSet
-from scheduling.lifecycle.reasons import job_reason
+from scheduling.lifecycle.reasons import job_reason, startable
 from scheduling.models import Attempt, Dependency, Event, Job, Mail, Payload, Task, Turn, statements
 from scheduling.models.writing import write
 from scheduling.refusals import printable
@@ -40,7 +40,7 @@ class Batch:
         self.samples: list[tuple[int, samples.Point]] = []  # With the attempt's id.
         self.orders: list[tuple[int, dict[str, Any]]] = []  # For agents, with the job's id.
         self._first_number = turn.next_number
-        self._rows: dict[int, models.Model] = {}
+        self._rows: dict[int, Task | Attempt | Dependency | Payload] = {}
         self._last_ends: dict[int, datetime] = {}
         self._events: list[Event] = []
         self._mail: list[Mail] = []
@@ -114,8 +114,10 @@ class Batch:
 
     def wait(self, task: Task) -> None:
         """Put a task into the waiting state that fits it now."""
-        if task.holds or task.blocked:
-            state = State.HELD if task.holds else State.BLOCKED
+        if task.holds or task.job.owner_id in self.view.disabled:
+            state = State.HELD
+        elif task.blocked:
+            state = State.BLOCKED
         else:
             early = task.job.not_before and task.job.not_before > self.now
             state = State.DEFERRED if early else State.QUEUED
@@ -136,9 +138,27 @@ class Batch:
         ledger.charge(self.ended)
         mail.post(self._mail)
         if self.turn.next_number != self._first_number:
-            statements.run("UPDATE scheduling_turn SET next_number = %s", [self.turn.next_number])
+            counts = [self.turn.next_number, self.turn.submitted_tasks]
+            statements.run(
+                "UPDATE scheduling_turn SET next_number = %s, submitted_tasks = %s", counts
+            )
+
+    def only(self, job: Job) -> "Batch":
+        """A copy with just that job's changes."""
+        part = copy.copy(self)
+        part.jobs = {job.id: job}
+        part.ended = [attempt for attempt in self.ended if attempt.job is job]
+        part._rows = {key: row for key, row in self._rows.items() if row.job_id == job.id}
+        part._events = [event for event in self._events if event.job_id == job.id]
+        part._mail = [letter for letter in self._mail if letter.job_id == job.id]
+        part.samples = []
+        return part
 
     def _sum_up(self, job: Job) -> None:
+        if not startable(job):
+            job.age_seconds, job.ageing_since = job.age(self.now), None
+        elif not job.ageing_since:
+            job.ageing_since = self.now
         if job.live:
             job.state = states.job_state({task.state for task in job.live})
             job.ended_at, job.reason = None, job_reason(job)

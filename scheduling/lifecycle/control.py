@@ -119,6 +119,10 @@ def stop(batch: Batch, task: Task, cause: str, message: str) -> None:
     """Store the intent. The loop repeats it to the node until the node reports the end."""
     assert task.attempt
     task.attempt.stop_cause, task.attempt.stop_asked_at = cause, batch.now
+    # To be preempted, or to give way to a workstation's owner, is a term that the job accepted.
+    by_another = not batch.actor.user or batch.actor.user.pk != task.job.owner_id
+    on_its_terms = task.attempt.preempt_at or (task.job.spec.harvest and not batch.actor.user)
+    task.attempt.lost_by_site = cause == "requeue" and by_another and not on_its_terms
     if task.state == State.SUSPENDED:
         suspension.update_clock(batch, task)
     batch.touch(task.job, task, task.attempt)

@@ -21,6 +21,12 @@ from scheduling.refusals import Fault, Refusal
 from scheduling.states import FINISHED, WAITING, State
 
 NOTHING, ONLY_TASK = IndexSet(), IndexSet.of(0)
+_WHAT_HAPPENED = {
+    "after": "never started",
+    "afterany": "never ran",
+    "afterok": "did not succeed",
+    "afternotok": "did not fail",
+}
 
 
 class Outcome(NamedTuple):
@@ -115,6 +121,25 @@ def record(batch: Batch, job: Job, conditions: Sequence[Condition], *, new: bool
         raise Refusal(Fault.DEPENDENCY, "the jobs would wait for each other for ever")
     batch.touch(job, *made)
     _block(batch, job, bool(made) or kept)
+
+
+def foresee(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
+    """The dependencies that a job would have if it were submitted now, as they would stand."""
+    found = [
+        _dependency(job, c, target) for c, target in _targets(job, conditions) if not c.mirrored
+    ]
+    for dependency in found:
+        if dependency.target_id:
+            observe(dependency, outcomes_of(dependency.target_id))
+        elif dependency.kind == "singleton":
+            if not finding.unfinished().filter(owner=job.owner_id, name=job.name).exists():
+                dependency.unsettled = NOTHING
+    return found
+
+
+def why_hopeless(dependencies: Sequence[Dependency]) -> str:
+    broken = next(d for d in dependencies if status(d) == "failed")
+    return f"Its dependency can never be met: job {broken.target_id} {_WHAT_HAPPENED[broken.kind]}"
 
 
 def _targets(

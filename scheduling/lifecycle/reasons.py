@@ -10,10 +10,12 @@ from scheduling.states import ACTIVE, State
 def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
     job = task.job
     match task.state:
+        case State.HELD if not task.holds:
+            return Reason("admin_hold", "Held while its owner is disabled")
         case State.HELD:
             by_admin = task.holds != "u"
             who = "an admin" if by_admin else "its owner"
-            text = task.message if task.cause == "restored" else f"Held by {who}"
+            text = task.message if task.cause in ("restored", "fault") else f"Held by {who}"
             return Reason("admin_hold" if by_admin else "user_hold", text)
         case State.BLOCKED if task.cause == "dependency":
             return Reason("dependency_failed", task.message)

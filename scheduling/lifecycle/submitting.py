@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -10,16 +9,16 @@ from django.contrib.auth.models import User
 from django.db.models import BooleanField, QuerySet
 from django.db.models.expressions import RawSQL
 
-from scheduling import units
 from scheduling.dialects.spec import JobSpec, Submission
-from scheduling.lifecycle import dependencies
+from scheduling.lifecycle import dependencies, queued_limits
 from scheduling.lifecycle.admission import Admitted
 from scheduling.lifecycle.batch import Actor, Batch
+from scheduling.lifecycle.queued_limits import Arrival
 from scheduling.lifecycle.turn import changing
-from scheduling.models import Job, Payload, Task
+from scheduling.models import Job, Payload, Task, Turn
 from scheduling.models.statements import prepared
-from scheduling.planner.cluster import BOUNDLESS, Owner
 from scheduling.refusals import Fault, Refusal
+from scheduling.site_view import SiteView
 from scheduling.states import State
 
 
@@ -40,7 +39,8 @@ def submit(
     with changing(Actor(owner, host)) as batch:
         if key and _made_with(owner.pk, keys[0]):
             return list(_keyed(owner.pk).filter(submit_key__in=keys).order_by("id"))
-        _check_queued_limits(batch, owner, [admitted for _, admitted in requests])
+        new = [admitted for _, admitted in requests]
+        batch.turn.submitted_tasks += check_room(owner, new, batch.turn, batch.view)
         return [
             _add(batch, Job(owner=owner, account=account, submit_key=own_key), *request)
             for request, own_key in zip(requests, keys, strict=True)
@@ -57,17 +57,13 @@ def _made_with(owner_id: int, key: str) -> QuerySet[Job, tuple[int]]:
     return _keyed(owner_id).filter(submit_key=key).values_list("id")
 
 
-def _check_queued_limits(batch: Batch, owner: User, new: list[Admitted]) -> None:
-    cluster = batch.view.cluster
-    owners = ((Owner(owner.username, job.project.name), job.queue.name) for job in new)
-    for scope, count in Counter(s for job in owners for s in cluster.scopes(*job)).items():
-        if (most := scope.rule.queued_jobs) < BOUNDLESS:
-            names = {"owner__username": scope.user, "project__name": scope.project}
-            names["queue__name"] = scope.rule.queue
-            waiting = Job.objects.filter(ended_at=None, state__in=("queued", "held"))
-            if count + waiting.filter(**{k: v for k, v in names.items() if v}).count() > most:
-                limit = units.counted(most, "queued job")
-                raise Refusal(Fault.LIMIT, f"that would pass the limit of {limit} {scope}")
+def check_room(owner: User, new: Sequence[Admitted], turn: Turn, view: SiteView) -> int:
+    """Refuse jobs that the queue has no room for. Returns the number of their tasks."""
+    arrivals = [Arrival(job.project.name, job.queue.name, len(job.spec.indices)) for job in new]
+    tasks = sum(arrival.tasks for arrival in arrivals)
+    queued_limits.check(owner, arrivals, view)
+    queued_limits.check_site_limit(owner, tasks, turn.submitted_tasks, view)
+    return tasks
 
 
 def start_time(spec: JobSpec) -> datetime | None:

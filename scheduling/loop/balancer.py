@@ -4,6 +4,7 @@ Such a node takes no new job, and gives up one task for each `overload_time`. No
 this reason twice, so none goes back and forth, even if it is the cause of the load itself.
 """
 
+import logging
 import time
 
 from nodes.models import Node
@@ -15,8 +16,10 @@ from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
 from scheduling.models import Attempt
 from scheduling.planner.search import Search, Snapshot
+from scheduling.site_view import SiteView
 from scheduling.states import State
 
+log = logging.getLogger(__name__)
 LOOK_SECONDS = 2
 MOST_SECONDS_AT_RISK = 3600  # Of work that a move would lose if its last checkpoint failed.
 
@@ -66,9 +69,7 @@ class Balancer:
         busy = [other.name for pk, other in view.nodes.items() if pk not in calm]
         candidates = filter(_may_move, self.live.on_node(node.pk))
         for attempt in sorted(candidates, key=lambda attempt: _at_risk(attempt, batch)):
-            kind = picture.kind_of(attempt.job, view, moving.way_of(attempt.task, view))
-            choices = search.snapshot.usable(kind.need)
-            if not any(search.at_once(attempt.job_id, kind, choice) for choice in choices):
+            if not _fits_elsewhere(attempt, search, view):
                 continue
             if _at_risk(attempt, batch) <= MOST_SECONDS_AT_RISK:
                 attempt.task.balanced = True
@@ -78,6 +79,16 @@ class Balancer:
                 return
             if moving.checkpointing_of(attempt, view):  # If that works, it may move next time.
                 moving.checkpoint().run(batch, attempt.task)
+
+
+def _fits_elsewhere(attempt: Attempt, search: Search, view: SiteView) -> bool:
+    try:
+        kind = picture.kind_of(attempt.job, view, moving.way_of(attempt.task, view))
+        choices = search.snapshot.usable(kind.need)
+        return any(search.at_once(attempt.job_id, kind, choice) for choice in choices)
+    except Exception:  # It can stay where it is.
+        log.exception("cannot tell whether job %d could move", attempt.job_id)
+        return False
 
 
 def _may_move(attempt: Attempt) -> bool:

@@ -2,19 +2,18 @@
 
 import time
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from django.utils import timezone
-
-from scheduling.accounting import caps, ledger
+from scheduling.accounting import caps, days, ledger, reserved
 from scheduling.models import Attempt
 from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog
+from scheduling.planner.board import Board
 from scheduling.planner.cluster import Owner
 from scheduling.planner.limits import Members
 from scheduling.site_view import SiteView
 
-BALANCE_SECONDS = 60  # Allocations begin and end with the day.
+BALANCE_SECONDS = 60
 SHARE_SECONDS = 1
 
 
@@ -29,13 +28,16 @@ class Books:
     def distrust(self) -> None:
         self._balances_due = self._shares_due = 0
 
-    def read_balances(self, now: datetime) -> None:
-        """Call before the pass has ended any attempt."""
-        if time.monotonic() >= self._balances_due:
-            self.balances = ledger.balances(timezone.localdate(now))
-            self._spent = caps.spent(timezone.localdate(now))
-            self._checked, self._removed = set(), set()
-            self._balances_due = time.monotonic() + BALANCE_SECONDS
+    def read_balances(self, now: datetime) -> bool:
+        """Call before the pass has ended any attempt. Returns whether they were due."""
+        if time.monotonic() < self._balances_due:
+            return False
+        today, stamp = days.day_at(now.timestamp()), now.timestamp()
+        change = min(reserved.charge_what_is_over(stamp), days.midnight(today + timedelta(days=1)))
+        self.balances, self._spent = dict(reserved.balances(today)), caps.spent(today)
+        self._checked, self._removed = set(), set()
+        self._balances_due = time.monotonic() + min(BALANCE_SECONDS, change - stamp)
+        return True
 
     def members(self) -> Members:
         if unchecked := self.owners - self._checked:
@@ -43,12 +45,30 @@ class Books:
             self._checked |= unchecked
         return Members(self._spent, self._removed)
 
-    def spend(self, attempt: Attempt, project: str, user: str = "") -> None:
-        owner = Owner(user, project)
-        self._spent[owner] = self._spent.get(owner, 0) + attempt.ncpus * attempt.charged_seconds
-        if balance := self.balances.get(project):
-            cores, gpus = (n * attempt.charged_seconds for n in (attempt.ncpus, attempt.ngpus))
-            self.balances[project] = balance[0] - cores, balance[1] - gpus
+    def charge(self, attempt: Attempt, seconds: int, view: SiteView) -> None:
+        """Call before the ledger brings the attempt's charge up to `seconds`."""
+        owner = view.owner(attempt.job.owner_id, attempt.job.project_id)
+        cores, gpus = (
+            n * (seconds - attempt.charged_so_far) for n in (attempt.ncpus, attempt.ngpus)
+        )
+        self._spent[owner] = self._spent.get(owner, 0) + cores
+        if balance := self.balances.get(owner.project):
+            if not view.cluster.is_prepaid(owner.project, str(attempt.reservation)):
+                self.balances[owner.project] = balance[0] - cores, balance[1] - gpus
+        if attempt.ended_at and attempt.lost_by_site:  # It is about to be refunded.
+            self.distrust()
+
+    def shortage(self, board: Board, attempt: Attempt, view: SiteView) -> str:
+        """What, if anything, has less left than is set aside for the running jobs."""
+        owner = view.owner(attempt.job.owner_id, attempt.job.project_id)
+        if balance := self.balances.get(owner.project):
+            _, cores, gpus = board.use.get(owner.project, (0, 0, 0))
+            if cores > balance[0] or (attempt.ngpus and gpus > balance[1]):
+                return f"the allocation of {owner.project}"
+        wanted = self._spent.get(owner, 0) + board.use.get(owner, (0, 0, 0))[1]
+        if any(wanted > s.rule.core_seconds for s in view.cluster.scopes(owner, attempt.queue)):
+            return "its owner's cap on core-hours"
+        return ""
 
     def rank(
         self, backlog: Backlog, uncharged: Iterable[Attempt], view: SiteView, now: datetime

@@ -3,6 +3,7 @@
 A forecast is of the moment at which it began. What has changed since then is in the next one.
 """
 
+import logging
 import math
 import time
 from collections import defaultdict
@@ -17,6 +18,8 @@ from scheduling.planner.limits import Reason
 if TYPE_CHECKING:
     from scheduling.loop.starter import Starter
 
+log = logging.getLogger(__name__)
+QUIET_SECONDS = 300  # Between two errors in the log.
 DELAY_SECONDS = 0.03  # Starts come first.
 AGE_SECONDS = 30
 SLICE_SECONDS = 0.003
@@ -31,7 +34,7 @@ class Explainer:
         self._rested_at = 0.0
         self._starter: Starter | None = None
         self._steps: Iterator[None] | None = None
-        self._began = self._worked = 0.0
+        self._began = self._worked = self._quiet_until = 0.0
         self._published: object = None
 
     def work(self, starter: "Starter") -> float:
@@ -47,19 +50,30 @@ class Explainer:
                 return wait
             self._steps, self._began, self._worked = self.steps(starter), now, 0
             self._due = now + AGE_SECONDS if starter.backlog.entries else math.inf
-        for _ in self._steps:
-            if time.monotonic() - now >= SLICE_SECONDS:
-                break
-        else:
+        try:
+            for _ in self._steps:
+                if time.monotonic() - now >= SLICE_SECONDS:
+                    break
+            else:
+                self._steps = None
+        except Exception as error:  # A lost database or leadership ends the next pass too.
             self._steps = None
+            self._complain(error)
         self._worked += time.monotonic() - now
         self._rested_at = self._began + min(REST * self._worked, AGE_SECONDS + 2 * self._worked)
         return 0
+
+    def _complain(self, error: Exception) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + QUIET_SECONDS
+            log.error("some reasons or estimates could not be worked out", exc_info=error)
 
     def steps(self, starter: "Starter") -> Iterator[None]:
         """One forecast and its writing, which may be left off at any step."""
         backlog, jobs = starter.backlog, starter.live.jobs
         found = yield from forecasting(starter.snapshot().frozen(), backlog, int(time.time()))
+        for error in found.errors[:1]:
+            self._complain(error)
         outlook = _outlook(found)
         outlook["factors"] = [[*owner, factor] for owner, factor in backlog.factors.items()]
         stale: dict[int, Reason] = {}
@@ -86,10 +100,10 @@ class Explainer:
         with self._turn():
             if outlook != self._published:
                 Outlook.objects.update(**outlook)
-                self._published = outlook
             for reason, ids in alike.items():  # One may have been cancelled since the last pass.
                 waiting = Job.objects.filter(id__in=ids, ended_at=None)
                 waiting.update(wait_code=reason.code, wait_reason=reason.text)
+        self._published = outlook
 
 
 def _outlook(found: Forecast) -> dict[str, object]:

@@ -1,7 +1,8 @@
 """The leader's pass: hear users and nodes, plan, commit once, and only then speak to the nodes.
 
 Any exception ends the process. Its successor starts from the database, and the agents repeat
-every result that was not acknowledged, so nothing here needs to be undone.
+every result that was not acknowledged, so nothing here needs to be undone. If the exception came
+from one job, that job is set aside first, so that the successor does not meet it again.
 """
 
 import logging
@@ -18,9 +19,10 @@ from scheduling import picture, site_view
 from scheduling.lifecycle import control, finding, loading
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.turn import empty_inbox, take_turn
-from scheduling.loop import orders, table_statistics, wake, workstations
+from scheduling.loop import faults, orders, table_statistics, wake, workstations
 from scheduling.loop.balancer import Balancer
 from scheduling.loop.books import Books
+from scheduling.loop.charging import Charger
 from scheduling.loop.explainer import Explainer
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.garbage import Collector
@@ -30,6 +32,7 @@ from scheduling.loop.reports import Reports
 from scheduling.loop.starter import Starter
 from scheduling.loop.waiters import Waiters
 from scheduling.models import Job, Turn
+from scheduling.planner.errors import JobError, handling
 from scheduling.states import WAITING, State
 
 log = logging.getLogger(__name__)
@@ -61,6 +64,9 @@ class Leader:
         self._heard: list[tuple[int, Message]] = []
         self.losses = Losses(self.live, self.fleet)
         self.balancer = Balancer(self.live, self.fleet)
+        self.charger = Charger(self.live, self.fleet, self.books)
+        self._saving: Batch | None = None
+        self._disabled = self.view.disabled  # The users whose jobs have been held.
         self.reports = Reports(self.live, self.fleet, self.books)
         self._explainer, self._collector = Explainer(self._turn), Collector()
         self._statistics = table_statistics.Watch()
@@ -106,12 +112,36 @@ class Leader:
             yield turn
 
     def run_pass(self) -> None:
+        try:
+            self._run_pass()
+        except JobError as error:
+            if not faults.is_outage(error.__cause__):
+                self._set_aside(error)
+            raise
+        except Exception as error:
+            if self._saving and not faults.is_outage(error):
+                if found := faults.unsavable(self._saving, error):
+                    self._set_aside(found)
+            raise
+
+    def _set_aside(self, error: JobError) -> None:
+        with self._turn() as turn:
+            batch = Batch(turn, self.view, Actor())
+            faults.set_aside(batch, loading.by_ids([error.job]), error)
+            batch.save()
+
+    def _run_pass(self) -> None:
         with self._turn() as turn:
             self._follow_settings(turn.settings_version)
             batch = Batch(turn, self.view, Actor())
             self._hear_users(batch)
-            self.books.read_balances(batch.now)
+            if self._disabled != self.view.disabled:
+                self._disabled = self.view.disabled
+                self._follow_owners(batch, self.live.jobs.values())
+            has_new_balances = self.books.read_balances(batch.now)
             self._hear_nodes(batch)
+            if self.charger.charge_past_days(batch) or has_new_balances:
+                self.charger.limit_open_ended_jobs(batch)
             if self.fleet.changed_a_node():
                 self._follow_settings(site_view.announce_change())
                 batch.view = self.view
@@ -122,7 +152,9 @@ class Leader:
                 self.starter.expect_change()
             self.waiters.settle(batch)
             self._start_jobs(batch)
+            self._saving = batch
             batch.save()
+            self._saving = None
             self._write_orders()
             self._beat()
         self.fleet.flush()
@@ -138,7 +170,8 @@ class Leader:
             self.starter = Starter(self.live, self.fleet, self.books, self.view)
 
     def _track(self, job: Job) -> None:
-        self.live.note_start_time(job)
+        with handling(job.id):
+            self.live.note_start_time(job)
         if not job.live:
             self.waiters.forget(job.id)
             self.live.forget(job.id)
@@ -160,19 +193,35 @@ class Leader:
                 self.fleet.tell(attempt, order)
 
     def _read(self, batch: Batch, fresh: Collection[Job]) -> None:
+        fresh = [job for job in fresh if job.id in self.live.jobs or not faults.is_set_aside(job)]
         for job in fresh:
-            for gone in self.live.replace(job, batch.now):
-                self.books.distrust()
-                self.reports.disown(gone)
-            for task in job.live:
-                if task.attempt:
-                    self.fleet.tell(task.attempt, *orders.standing(task.attempt))
-        self.starter.update(fresh)
+            with handling(job.id):
+                for gone in self.live.replace(job, batch.now):
+                    self.books.distrust()
+                    self.reports.disown(gone)
+                for task in job.live:
+                    if task.attempt:
+                        self.fleet.tell(task.attempt, *orders.standing(task.attempt))
+        self.starter.update(fresh, batch.now)
         self.waiters.read(batch, fresh)
         for job in fresh:
             self._track(job)
             if job.shape.immediate and job.live:
                 batch.touch(job)
+        self._follow_owners(batch, fresh)
+
+    def _follow_owners(self, batch: Batch, jobs: Iterable[Job]) -> None:
+        """Hold the waiting tasks of users who are disabled, and free those of users who were."""
+        for job in jobs:
+            is_disabled = job.owner_id in self.view.disabled
+            for task in job.live:
+                if task.state in WAITING and not task.holds:
+                    if is_disabled != (task.state == State.HELD):
+                        batch.wait(task)
+                        kind = "held" if is_disabled else "released"
+                        batch.note(
+                            task, kind, f"Its owner was {'dis' if is_disabled else 'en'}abled"
+                        )
 
     # Nodes
 
@@ -200,18 +249,20 @@ class Leader:
 
     def _keep_time(self, batch: Batch) -> None:
         for job in self.live.due(batch.now):
-            for task in job.live:
-                if task.state == State.DEFERRED:
-                    batch.wait(task)
-                if task.detour and task.detour.get("until", math.inf) <= batch.now.timestamp():
-                    task.detour = None
-                    batch.touch(job, task)
+            with handling(job.id):
+                for task in job.live:
+                    if task.state == State.DEFERRED:
+                        batch.wait(task)
+                    if task.detour and task.detour.get("until", math.inf) <= batch.now.timestamp():
+                        task.detour = None
+                        batch.touch(job, task)
         for node_id in list(self.losses.nodes(self.view)):
             self.reports.lose(batch, node_id)
         for job in [self.live.jobs[job_id] for job_id in self.live.in_reservations]:
             window = self.view.cluster.reservations.get(job.shape.reservation)
             if not (window and window.current(int(batch.now.timestamp()))):
-                self._close_reservation(batch, job)
+                with handling(job.id):
+                    self._close_reservation(batch, job)
 
     def _close_reservation(self, batch: Batch, job: Job) -> None:
         """A job that runs to its reservation's end is stopped by its own walltime."""
@@ -241,7 +292,7 @@ class Leader:
                 batch.note(task, "cancelled", text)
                 batch.move(task, State.CANCELLED, "immediate", text)
                 self.waiters.settle(batch)
-                self.starter.update(batch.jobs.values())
+                self.starter.update(batch.jobs.values(), batch.now)
 
     def _write_orders(self) -> None:
         """Attempts have their numbers once the batch is saved."""

@@ -1,9 +1,12 @@
 """What the agents say, and what it makes of the open attempts."""
 
+import logging
+
 from nodes.agent.protocol import Message
+from scheduling import picture
 from scheduling.lifecycle import attempts
 from scheduling.lifecycle.batch import Batch
-from scheduling.loop import orders
+from scheduling.loop import faults, orders
 from scheduling.loop.books import Books
 from scheduling.loop.fencing import Fencing
 from scheduling.loop.fleet import Fleet
@@ -11,6 +14,9 @@ from scheduling.loop.live import Live
 from scheduling.loop.parts import Parts
 from scheduling.loop.sick_nodes import SickNodes
 from scheduling.models import Attempt
+from scheduling.planner.errors import JobError, handling
+
+log = logging.getLogger(__name__)
 
 
 def _kill_order(attempt_id: int) -> Message:
@@ -44,7 +50,16 @@ class Reports:
                 self.fencing.release(batch.view)
                 self.fleet.say(node, {"type": "forget", "attempts": [message["attempt"]]})
             return
-        parts = self._of(attempt)
+        try:
+            with handling(attempt.job_id, picture.key_of(attempt)):
+                self._hear_of(batch, attempt, node, message)
+        except JobError as error:
+            if kind != "usage" or faults.is_outage(error.__cause__):
+                raise
+            log.exception("a report of the use of job %d is passed over", attempt.job_id)
+
+    def _hear_of(self, batch: Batch, attempt: Attempt, node: int, message: Message) -> None:
+        kind, parts = message["type"], self._of(attempt)
         if kind == "ready":
             parts.ready.add(node)
             if len(parts.ready) == len(parts.names) and not parts.ended:
@@ -107,6 +122,10 @@ class Reports:
         return [{"type": "stop", "attempt": attempt.pk, **order}] if order else []
 
     def _end_part(self, batch: Batch, attempt: Attempt, node: int, report: Message) -> None:
+        with handling(attempt.job_id, picture.key_of(attempt)):
+            self._take_end(batch, attempt, node, report)
+
+    def _take_end(self, batch: Batch, attempt: Attempt, node: int, report: Message) -> None:
         """The attempt's resources are free only once every node has cleaned up."""
         parts = self._of(attempt)
         parts.ended.setdefault(node, report)
@@ -119,6 +138,5 @@ class Reports:
                 self._sick_nodes.note_start(attempt, batch.view)
             self.fencing.forget(attempt.pk)
             attempts.ended(batch, attempt, result)
-            owner = batch.view.owner(attempt.job.owner_id, attempt.job.project_id)
-            self.books.spend(attempt, owner.project, owner.user)
+            self.books.charge(attempt, attempt.charged_seconds, batch.view)
             self.fleet.tell(attempt, {"type": "forget", "attempts": [attempt.pk]})

@@ -3,23 +3,25 @@
 import math
 from collections.abc import Iterable
 from contextlib import nullcontext
+from datetime import datetime
 from itertools import chain, takewhile
+
+from django.utils import timezone
 
 from scheduling import picture
 from scheduling.lifecycle import attempts, moving, preempting
 from scheduling.lifecycle.batch import Batch
 from scheduling.lifecycle.reasons import startable
-from scheduling.loop import explainer, orders
+from scheduling.loop import explainer, faults, orders
 from scheduling.loop.books import Books
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
 from scheduling.models import Attempt, Job
 from scheduling.planner.backlog import Backlog, Kind, Waiter
-from scheduling.planner.plan import plan
-from scheduling.planner.search import Snapshot
+from scheduling.planner.errors import JobError, handling
+from scheduling.planner.plan import Plan, plan
+from scheduling.planner.search import Snapshot, Start
 from scheduling.site_view import SiteView
-
-FORECAST_DELAY_SECONDS, FORECAST_AGE_SECONDS = explainer.DELAY_SECONDS, explainer.AGE_SECONDS
 
 
 class Starter:
@@ -28,20 +30,33 @@ class Starter:
         self.backlog = Backlog(view.cluster)
         self.look_again_at = math.inf  # In Unix time.
         self.has_news = True  # For the explainer.
-        self.update(live.jobs.values())
+        self._errors: dict[int, JobError] = {}  # Of the jobs that are to be set aside.
+        self.update(live.jobs.values(), timezone.now())
 
-    def update(self, jobs: Iterable[Job]) -> None:
-        backlog = self.backlog
+    def update(self, jobs: Iterable[Job], now: datetime) -> None:
         for job in jobs:
-            self.has_news |= bool(backlog.entries)
-            if tasks := startable(job):
-                detour = moving.way_of(attempts.next_in_line(job), self.view)  # One task's alone.
-                kind = picture.kind_of(job, self.view, detour)
-                backlog.put(kind, Waiter(self._since(job, kind), job.id, 1 if detour else tasks))
-                self.books.owners.add(kind.owner)
-                self.has_news = True
-            else:
-                backlog.remove(job.id)
+            try:
+                with handling(job.id):
+                    self._update(job, now)
+            except JobError as error:
+                if not faults.is_harmless(error):
+                    raise
+                self.backlog.remove(job.id)
+                self._errors[job.id] = error
+
+    def _update(self, job: Job, now: datetime) -> None:
+        self.has_news |= bool(self.backlog.entries)
+        if tasks := startable(job):
+            detour = moving.way_of(attempts.next_in_line(job), self.view)  # One task's alone.
+            kind = picture.kind_of(job, self.view, detour)
+            if job.spec_error:
+                raise job.spec_error
+            waiter = Waiter(self._since(job, kind, now), job.id, 1 if detour else tasks)
+            self.backlog.put(kind, waiter)
+            self.books.owners.add(kind.owner)
+            self.has_news = True
+        else:
+            self.backlog.remove(job.id)
 
     def expect_change(self) -> None:
         self.has_news = True
@@ -51,9 +66,9 @@ class Starter:
         for _ in explainer.Explainer(nullcontext).steps(self):
             pass
 
-    def _since(self, job: Job, kind: Kind) -> float:
+    def _since(self, job: Job, kind: Kind, now: datetime) -> float:
         """A positive priority of its own puts a job just ahead of its owner's lesser ones."""
-        since = picture.waiting_since(job, self.view)
+        since = picture.waiting_since(job, self.view, now)
         if (priority := job.shape.priority) > 0:
             for lane in self.backlog.of_owner.get(kind.owner, ()):
                 for waiter in takewhile(lambda other: other.since <= since, lane.waiters):  # noqa: B023
@@ -66,40 +81,71 @@ class Starter:
         return Snapshot(self.live.board, available, self.books.balances, self.books.members())
 
     def start_jobs(self, batch: Batch) -> list[Attempt]:
-        self.update(batch.jobs.values())
+        self.update(batch.jobs.values(), batch.now)
         uncharged = chain(self.live.attempts.values(), batch.ended)
         self.books.rank(self.backlog, uncharged, self.view, batch.now)
         started: list[Attempt] = []
         self._enforce_preemptions(batch)
         while True:
-            decided = plan(self.snapshot(), self.backlog, int(batch.now.timestamp()))
+            decided = self._plan(batch)
             self.look_again_at = decided.look_again_at or math.inf
             for key in decided.resumes:
-                preempting.resume(batch, attempt := self.live.by_key[key])
-                self._tell_node(attempt, batch)
+                with handling((attempt := self.live.by_key[key]).job_id, key):
+                    preempting.resume(batch, attempt)
+                    self._tell_node(attempt, batch)
             for start in decided.starts:
-                if start.kind.need.demand.avoided:  # The job's other tasks were not looked at.
-                    self.look_again_at = 0
-                hosts = (grant.host.id for grant in start.grants)
-                boots = {host: self.fleet.contacts[host].incarnation for host in hosts}
-                started.append(attempts.dispatch(batch, self.live.jobs[start.job], start, boots))
-                self.live.book(started[-1], batch.now)
-            self.update(self.live.jobs[job] for job in {start.job for start in decided.starts})
+                with handling(start.job):
+                    started += self._dispatch(batch, start)
+            self.update((self.live.jobs[job] for job in {s.job for s in decided.starts}), batch.now)
             for preemption in decided.preemptions:
-                preempting.give_notice(
-                    batch, attempt := self.live.by_key[preemption.run.key], preemption
-                )
-                self.live.book(attempt, batch.now)
-            if not self._enforce_preemptions(batch):  # A suspension frees its cores at once.
+                with handling(preemption.run.job, preemption.run.key):
+                    attempt = self.live.by_key[preemption.run.key]
+                    preempting.give_notice(batch, attempt, preemption)
+                    self.live.book(attempt, batch.now)
+            # A suspension frees its cores at once, as does a start that could not be made.
+            if not (self._enforce_preemptions(batch) or self._errors):
                 return started
+
+    def _plan(self, batch: Batch) -> Plan:
+        """Set aside the jobs that raise, and plan without them."""
+        failed: set[Kind] = set()
+        while True:
+            for job_id, error in self._errors.items():
+                if (job := self.live.jobs.get(job_id)) and any(not t.attempt for t in job.live):
+                    faults.set_aside(batch, [job], error)
+            self._errors.clear()
+            try:
+                return plan(self.snapshot(), self.backlog, int(batch.now.timestamp()))
+            except JobError as error:
+                if not faults.is_harmless(error):
+                    raise
+                lane, waiter = self.backlog.entries[error.job]
+                # After a second of one kind, all of that kind go, since planning them is alike.
+                ids = [each.job for each in (lane.waiters if lane.kind in failed else [waiter])]
+                failed.add(lane.kind)
+                faults.set_aside(batch, [self.live.jobs[job_id] for job_id in ids], error)
+                for job_id in ids:
+                    self.backlog.remove(job_id)
+
+    def _dispatch(self, batch: Batch, start: Start) -> list[Attempt]:
+        job = self.live.jobs[start.job]
+        if job.spec and job.spec_error:  # Only its shape had been read. `update` sets it aside.
+            return []
+        if start.kind.need.demand.avoided:  # The job's other tasks were not looked at.
+            self.look_again_at = 0
+        hosts = (grant.host.id for grant in start.grants)
+        boots = {host: self.fleet.contacts[host].incarnation for host in hosts}
+        self.live.book(attempt := attempts.dispatch(batch, job, start, boots), batch.now)
+        return [attempt]
 
     def _enforce_preemptions(self, batch: Batch) -> bool:
         due = [
             a for a in self.live.on_notice.values() if a.preempt_at and a.preempt_at <= batch.now
         ]
         for attempt in due:
-            preempting.enforce(batch, attempt)
-            self._tell_node(attempt, batch)
+            with handling(attempt.job_id, picture.key_of(attempt)):
+                preempting.enforce(batch, attempt)
+                self._tell_node(attempt, batch)
         return bool(due)
 
     def _tell_node(self, attempt: Attempt, batch: Batch) -> None:

@@ -8,14 +8,9 @@ from scheduling.indices import IndexSet
 from scheduling.lifecycle import dependencies as rules
 from scheduling.lifecycle.batch import Batch
 from scheduling.models import Dependency, Job, Task
+from scheduling.planner.errors import handling
 from scheduling.states import WAITING, State
 
-_WHAT_HAPPENED = {
-    "after": "never started",
-    "afterany": "never ran",
-    "afterok": "did not succeed",
-    "afternotok": "did not fail",
-}
 _WHAT_IS_AWAITED = {"after": "start", "afterany": "end", "afterok": "succeed", "afternotok": "fail"}
 
 
@@ -81,19 +76,21 @@ class Waiters:
             unjudged, self._unjudged = sorted(self._unjudged), set()
             for job_id in unjudged:
                 if job_id in self._jobs:
-                    self._judge(batch, self._jobs[job_id], self._of_job.get(job_id, []))
+                    with handling(job_id):
+                        self._judge(batch, self._jobs[job_id], self._of_job.get(job_id, []))
 
     def _observe(self, batch: Batch, target: int, outcomes: list[rules.Outcome]) -> None:
         for waiter in self._on_target.get(target, ()):
-            for dependency in self._of_job[waiter]:
-                if dependency.target_id == target and rules.observe(dependency, outcomes):
-                    job = dependency.job
-                    batch.touch(job, dependency)
-                    self._unjudged.add(waiter)
-                    if dependency.count and not dependency.unsettled:
-                        began = Job.objects.get(id=target).started_at or batch.now
-                        due = began + timedelta(seconds=dependency.count)
-                        job.not_before = max(due, job.not_before or due)
+            with handling(waiter):
+                for dependency in self._of_job[waiter]:
+                    if dependency.target_id == target and rules.observe(dependency, outcomes):
+                        job = dependency.job
+                        batch.touch(job, dependency)
+                        self._unjudged.add(waiter)
+                        if dependency.count and not dependency.unsettled:
+                            began = Job.objects.get(id=target).started_at or batch.now
+                            due = began + timedelta(seconds=dependency.count)
+                            job.not_before = max(due, job.not_before or due)
 
     def _judge(self, batch: Batch, job: Job, dependencies: list[Dependency]) -> None:
         for dependency in dependencies:
@@ -120,8 +117,7 @@ class Waiters:
 
 
 def _doom(batch: Batch, task: Task, dependencies: list[Dependency]) -> None:
-    broken = next(d for d in dependencies if rules.status(d) == "failed")
-    text = f"Its dependency can never be met: job {broken.target_id} {_WHAT_HAPPENED[broken.kind]}"
+    text = rules.why_hopeless(dependencies)
     batch.note(task, "doomed", text)
     if task.job.spec.cancel_if_dependency_fails:
         batch.move(task, State.CANCELLED, "dependency", text)

@@ -4,20 +4,23 @@ The node suspends them by itself, at once. Here that is written down and carried
 nodes.
 """
 
+from scheduling import picture
 from scheduling.lifecycle import moving, suspension
 from scheduling.lifecycle.batch import Batch
 from scheduling.loop import orders
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
 from scheduling.models import Attempt
+from scheduling.planner.errors import handling
 
 
 def follow_owners(batch: Batch, live: Live, fleet: Fleet) -> None:
     for attempt in [a for a in live.harvesting.values() if a.pk and not a.stop_cause]:
-        if _follow(batch, attempt, fleet):
-            batch.touch(attempt.job, attempt, attempt.task)
-            live.book(attempt, batch.now)
-            fleet.tell(attempt, *orders.standing(attempt))
+        with handling(attempt.job_id, picture.key_of(attempt)):
+            if _follow(batch, attempt, fleet):
+                batch.touch(attempt.job, attempt, attempt.task)
+                live.book(attempt, batch.now)
+                fleet.tell(attempt, *orders.standing(attempt))
 
 
 def _follow(batch: Batch, attempt: Attempt, fleet: Fleet) -> bool:

@@ -10,6 +10,10 @@ from scheduling.models import Mail, Project
 from scheduling.refusals import printable
 
 
+def admins() -> QuerySet[User]:
+    return User.objects.filter(is_superuser=True, is_active=True).select_related("profile")
+
+
 def leads_of(project: Project) -> QuerySet[User]:
     leads = User.objects.filter(memberships__project=project, memberships__lead=True)
     return leads.filter(is_active=True).select_related("profile")

@@ -16,7 +16,7 @@ from django.db import models
 
 from nodes.models import Node
 from scheduling.dialects.base import Share
-from scheduling.dialects.spec import JobSpec
+from scheduling.dialects.spec import Chunk, JobSpec
 from scheduling.indices import IndexSet
 from scheduling.models.fields import IndexSetField, OsTextField
 from scheduling.models.projects import Project
@@ -91,11 +91,16 @@ class Job(models.Model):
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
 
+    # Its age counts only the time in which it could have started.
+    age_seconds = models.FloatField(default=0, db_default=0, help_text="Before `ageing_since`.")
+    ageing_since = models.DateTimeField(null=True, help_text="Empty while it could not start.")
+
     # Why the planner has not started its queued tasks.
     wait_code = models.CharField(max_length=16, blank=True)
     wait_reason = models.TextField(blank=True)
 
     live: list["Task"]  # Its unfinished tasks, once lifecycle.loading has read them.
+    spec_error: Exception | None = None  # Set by a reading of `spec` or `shape` that failed.
 
     class Meta:
         constraints = (
@@ -132,15 +137,24 @@ class Job(models.Model):
 
     @cached_property
     def spec(self) -> JobSpec:
-        return spec_adapter().validate_python(json.loads(self.spec_json))
+        try:
+            return spec_adapter().validate_python(json.loads(self.spec_json))
+        except ValueError as error:
+            return self._stand_in(error)
 
     @cached_property
     def shape(self) -> JobSpec:
         """Its spec less `_OWN_FIELDS`, for scheduling. Like jobs share one: never change it."""
-        fields = json.loads(self.spec_json).items()
-        return _shape(
-            json.dumps({name: value for name, value in fields if name not in _OWN_FIELDS})
-        )
+        try:
+            fields = dict(json.loads(self.spec_json)).items()
+            return _shape(json.dumps({name: v for name, v in fields if name not in _OWN_FIELDS}))
+        except (ValueError, TypeError) as error:
+            return self._stand_in(error)
+
+    def _stand_in(self, error: Exception) -> JobSpec:
+        """Enough to list and cancel a job whose spec cannot be read. It suits no queue."""
+        self.spec_error, chunks = error, [Chunk(ncpus=self.ncpus or 1)]
+        return JobSpec(self.dialect or "slurm", name=self.name, array=self.array, chunks=chunks)
 
     def set_spec(self, spec: JobSpec) -> None:
         self.__dict__.pop("shape", None)
@@ -157,6 +171,10 @@ class Job(models.Model):
     def why(self) -> str:
         """Why it waits, or why it did not complete."""
         return self.reason or (self.wait_reason if self.state == "queued" else "")
+
+    def age(self, now: datetime) -> float:
+        """In seconds."""
+        return self.age_seconds + max((now - (self.ageing_since or now)).total_seconds(), 0)
 
     @property
     def finished_count(self) -> int:
@@ -249,6 +267,7 @@ class Attempt(models.Model):
     mem_bytes = models.PositiveBigIntegerField("memory")
     ngpus = models.PositiveIntegerField("GPUs")
     epoch = models.PositiveBigIntegerField()
+    reservation = models.PositiveBigIntegerField(null=True, help_text="Its number.")
 
     walltime_seconds = models.PositiveBigIntegerField(
         null=True, help_text="The job's, or less if its reservation ends sooner."
@@ -287,6 +306,16 @@ class Attempt(models.Model):
     peak_vmem_bytes = models.PositiveBigIntegerField(default=0)
     measured_at = models.DateTimeField(null=True)
 
+    charged_until = models.DateTimeField(
+        null=True, help_text="The last midnight at which it was charged while it ran."
+    )
+    charged_so_far = models.PositiveBigIntegerField(
+        default=0, db_default=0, help_text="Its seconds until then."
+    )
+    lost_by_site = models.BooleanField(
+        default=False, db_default=False, help_text="What no checkpoint saved of it is refunded."
+    )
+
     class Meta:
         indexes = (
             models.Index(fields=("job",), name="attempt_open", condition=models.Q(ended_at=None)),
@@ -294,6 +323,11 @@ class Attempt(models.Model):
                 fields=("ended_at",),
                 name="attempt_mishap",
                 condition=models.Q(cause="lost") | models.Q(cause="node"),
+            ),
+            models.Index(
+                fields=("reservation",),
+                name="attempt_reserved",
+                condition=models.Q(reservation__isnull=False),
             ),
         )
 
@@ -362,6 +396,14 @@ class Attempt(models.Model):
     def charged_seconds(self) -> int:
         """Whole ones, so that every report gives the same totals."""
         return int(self.running_seconds)
+
+    @property
+    def saved_seconds(self) -> int:
+        """Those of them before its last checkpoint."""
+        if not (self.started_at and self.checkpointed_at):
+            return 0
+        seconds = int((self.checkpointed_at - self.started_at).total_seconds())
+        return min(seconds, self.charged_seconds)
 
     @property
     def cpu_percent(self) -> int:

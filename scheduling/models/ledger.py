@@ -9,18 +9,24 @@ from scheduling.models.projects import Project
 
 
 class Charge(models.Model):
-    """For one attempt, or a correction. Rows are only ever added."""
+    """For one day of an attempt or a reservation, or a correction. Rows are only ever added."""
 
     project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
     user = models.ForeignKey(
         settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", db_index=False
     )
     job = models.ForeignKey(Job, models.PROTECT, null=True, related_name="+", db_index=False)
-    attempt = models.OneToOneField(Attempt, models.PROTECT, null=True, related_name="+")
+    attempt = models.ForeignKey(Attempt, models.PROTECT, null=True, related_name="+")
+    is_first = models.BooleanField(default=True, db_default=True, help_text="Of its attempt's.")
+    is_last = models.BooleanField(default=True, db_default=True, help_text="Likewise.")
+    reservation = models.PositiveBigIntegerField(null=True, help_text="Its number.")
     queue = models.CharField(max_length=64, blank=True)
-    day = models.DateField(help_text="On which the attempt started, in the site's time zone.")
+    day = models.DateField(help_text="In the site's time zone.")
     core_seconds = models.BigIntegerField()
     gpu_seconds = models.BigIntegerField("GPU seconds")
+    weight = models.FloatField(
+        null=True, help_text="In fair share. Empty: it has all of its attempt, on the first day."
+    )
     wait_seconds = models.PositiveBigIntegerField(
         null=True, help_text="Of a task's first attempt, from when it was free to start."
     )
@@ -37,6 +43,11 @@ class Charge(models.Model):
 
     def __str__(self) -> str:
         return f"ledger entry {self.pk}"
+
+    @property
+    def seconds(self) -> int:
+        """Of its attempt's running time."""
+        return self.core_seconds // max(self.attempt.ncpus, 1) if self.attempt else 0
 
 
 class Usage(models.Model):

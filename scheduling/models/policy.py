@@ -13,6 +13,8 @@ from scheduling.models.queues import Queue
 class Limit(models.Model):
     """A cap on the jobs that match its queue, project and user. An empty one matches all."""
 
+    CAPS = ("running_jobs", "cores", "gpus", "queued_jobs", "queued_tasks")
+
     name = models.CharField(max_length=64, unique=True, validators=[plain_name])
     queue = models.ForeignKey(Queue, models.CASCADE, null=True, blank=True, related_name="+")
     project = models.ForeignKey(Project, models.CASCADE, null=True, blank=True, related_name="+")
@@ -31,6 +33,9 @@ class Limit(models.Model):
     queued_jobs = models.PositiveIntegerField(
         null=True, blank=True, help_text="Queued or held. An array counts once."
     )
+    queued_tasks = models.PositiveIntegerField(
+        null=True, blank=True, help_text="Those that wait or run. Each task of an array counts."
+    )
 
     class Meta:
         ordering = ("name",)
@@ -39,8 +44,8 @@ class Limit(models.Model):
         return self.name
 
     def clean(self) -> None:
-        if (self.running_jobs, self.cores, self.gpus, self.queued_jobs) == (None,) * 4:
-            raise ValidationError("Give one of running_jobs, cores, gpus and queued_jobs at least.")
+        if all(getattr(self, cap) is None for cap in self.CAPS):
+            raise ValidationError(f"Give one of {', '.join(self.CAPS)} at least.")
 
 
 class Reservation(models.Model):
@@ -68,6 +73,19 @@ class Reservation(models.Model):
     ends_at = models.DateTimeField(editable=False, db_index=True)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
 
+    # A lead's has these too. An admin's is free, and under no limit.
+    project = models.ForeignKey(
+        Project, models.PROTECT, null=True, editable=False, related_name="+", verbose_name="paid by"
+    )
+    queue = models.CharField(
+        max_length=64, default="", editable=False, help_text="Whose nodes and limits it has."
+    )
+    approved = models.BooleanField(
+        default=True, editable=False, help_text="Until an admin approves it, it holds nothing."
+    )
+    request_json = models.TextField(default="", editable=False, help_text="What was asked for.")
+    charged_until = models.DateTimeField(null=True, editable=False)
+
     class Meta:
         ordering = ("starts_at", "id")
 
@@ -77,6 +95,10 @@ class Reservation(models.Model):
     @property
     def cores(self) -> int:
         return sum(part["amounts"]["cpus"] for part in self.placement)
+
+    @property
+    def gpus(self) -> int:
+        return sum(part["amounts"].get("gpus", 0) for part in self.placement)
 
     @property
     def node_names(self) -> list[str]:

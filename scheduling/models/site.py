@@ -58,6 +58,18 @@ class Site(models.Model):
     max_array_size = models.PositiveIntegerField(
         default=100_000, validators=[MinValueValidator(1), MaxValueValidator(MAX_TASKS)]
     )
+    max_queued_tasks = models.PositiveIntegerField(
+        default=MAX_TASKS,
+        validators=[MinValueValidator(1)],
+        help_text="For each user: tasks that wait or run. A job that is no array has one.",
+    )
+    lead_reservation_core_hours = models.PositiveIntegerField(
+        "leads' reservations",
+        null=True,
+        blank=True,
+        help_text="The core-hours that a project may have reserved before an admin must approve."
+        " Empty: half a day of the whole cluster, and 1,000 at most.",
+    )
     backfill_depth = models.PositiveIntegerField(
         default=5,
         validators=[MaxValueValidator(200)],
@@ -192,6 +204,7 @@ class Turn(models.Model):
 
     epoch = models.PositiveBigIntegerField(default=0)
     next_number = models.PositiveBigIntegerField(default=1)
+    submitted_tasks = models.PositiveBigIntegerField(default=0, db_default=0, help_text="Ever.")
     settings_version = models.CharField(max_length=16, default=random_key)
     listening_at = models.DateTimeField(null=True)
 

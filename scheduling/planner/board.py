@@ -12,6 +12,8 @@ from scheduling.planner.timeline import Event, Timeline, booking
 POOL = -1  # The host that stands for what the whole cluster shares, such as licences.
 OPEN_ENDED_SECONDS = 86400  # What is set aside of an allocation for a job with no walltime.
 Use = tuple[int, int, int]  # Jobs, cores, GPUs; or, for a project or member, 0 and their seconds.
+# A limit's scope, the part of it that is in a reservation, a member, or a project's name.
+Counted = Scope | tuple[Scope, str] | Owner | str
 
 
 class Run(NamedTuple):
@@ -28,6 +30,7 @@ class Run(NamedTuple):
     yields: str = ""  # How it can be preempted: suspend, requeue or cancel.
     stop_at: int | None = None  # When it will be, if that has been decided.
     seconds_left: int | None = None  # Set while it is suspended for another job.
+    charged: int = 0  # Of its seconds, those that are in the ledger already.
 
     @property
     def gpus(self) -> int:
@@ -46,8 +49,9 @@ class Run(NamedTuple):
         return amounts, [(self.stop_at, False, (amounts[0], *[0] * len(kept[1:]))), for_good]
 
 
-def set_aside(cores: int, gpus: int, seconds: int) -> Use:
-    seconds = OPEN_ENDED_SECONDS if seconds >= FOR_EVER else seconds
+def set_aside(cores: int, gpus: int, seconds: int, charged: int = 0) -> Use:
+    """For a walltime of `seconds`, of which some may have been charged."""
+    seconds = OPEN_ENDED_SECONDS if seconds >= FOR_EVER else max(seconds - charged, 0)
     return 0, cores * seconds, gpus * seconds
 
 
@@ -57,7 +61,7 @@ class Board:
         self.runs: dict[Hashable, Run] = {}
         self.on_host: defaultdict[int, set[Hashable]] = defaultdict(set)
         self.paused: set[Hashable] = set()
-        self.use: dict[Scope | Owner | str, Use] = {}  # By limit's scope, member and project.
+        self.use: dict[Counted, Use] = {}
         # The whole cluster's timelines are under "", and each reservation has its own.
         self.spaces: dict[str, dict[int, Timeline]] = {}
         reserved: defaultdict[int, list[Event]] = defaultdict(list)
@@ -115,10 +119,14 @@ class Board:
 
     def count(self, run: Run, *, undo: bool = False) -> None:
         gpus = run.gpus
-        aside = set_aside(run.cores, gpus, run.seconds)
-        uses: list[tuple[Scope | Owner | str, Use]] = [(run.owner.project, aside)]
+        aside = set_aside(run.cores, gpus, run.seconds, run.charged)
+        uses: list[tuple[Counted, Use]] = []
+        if not self.cluster.is_prepaid(run.owner.project, run.reservation):
+            uses.append((run.owner.project, aside))
         for scope in self.cluster.scopes(run.owner, run.queue):
             uses.append((scope, (1, run.cores, gpus)))
+            if run.reservation:
+                uses.append(((scope, run.reservation), (1, run.cores, gpus)))
             if scope.rule.of_member:
                 uses.append((run.owner, aside))
         for key, use in uses:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from scheduling import units
@@ -72,6 +73,7 @@ class LimitRule:
     cores: int = BOUNDLESS
     gpus: int = BOUNDLESS
     queued_jobs: int = BOUNDLESS
+    queued_tasks: int = BOUNDLESS
     of_member: bool = False  # A lead's cap, for one user in one project.
     core_seconds: int = BOUNDLESS  # Of such a cap: in the current allocation period.
 
@@ -102,6 +104,20 @@ class Window:
     name: str
     times: tuple[tuple[int, int], ...]
     parts: Mapping[int, Amounts]
+    payer: Owner | None = None  # Of a lead's. It counts against their limits in `queue`.
+    queue: str = ""
+
+    @cached_property
+    def cores(self) -> int:
+        return sum(part.get(CPUS, 0) for part in self.parts.values())
+
+    @cached_property
+    def gpus(self) -> int:
+        return sum(part.get(GPUS, 0) for part in self.parts.values())
+
+    @cached_property
+    def longest_seconds(self) -> int:
+        return max(end - start for start, end in self.times)
 
     def current(self, now: int) -> tuple[int, int] | None:
         """The time that is on, or else the next."""
@@ -184,6 +200,40 @@ class Cluster:
     @cached_property
     def sizes(self) -> dict[int, Vector]:
         return {host.id: self.size(host.capacity) for host in self.hosts}
+
+    @cached_property
+    def scarcity(self) -> dict[int, int]:
+        """For each host, how much it should be spared for the jobs that can run nowhere else.
+
+        Hosts with GPUs rank highest, then those with a counted resource that others lack, then
+        those with over twice the usual memory for each core. Empty if all hosts rank alike.
+        """
+        if not self.hosts:
+            return {}
+        per_core = {host.id: host.capacity[MEM] / host.capacity[CPUS] for host in self.hosts}
+        usual = median_low(per_core.values())
+        own = [name for name in self.dimensions[3:] if name != SCRATCH and name not in self.pools]
+        rare = [name for name in own if not all(host.capacity.get(name) for host in self.hosts)]
+        ranks = {
+            host.id: 4 * bool(host.capacity.get(GPUS))
+            + 2 * any(map(host.capacity.get, rare))
+            + (per_core[host.id] > 2 * usual)
+            for host in self.hosts
+        }
+        return ranks if len(set(ranks.values())) > 1 else {}
+
+    @cached_property
+    def scarcity_ranks(self) -> list[int]:
+        return sorted(set(self.scarcity.values())) or [0]
+
+    @cached_property
+    def paid_reservations(self) -> dict[str, Window]:
+        return {name: window for name, window in self.reservations.items() if window.payer}
+
+    def is_prepaid(self, project: str, reservation: str) -> bool:
+        """Whether the job is in a reservation for which its own project has hours set aside."""
+        window = self.paid_reservations.get(reservation)
+        return bool(window and window.payer and window.payer.project == project)
 
     def scopes(self, owner: Owner, queue: str) -> list[Scope]:
         """Remembered, since a site may have a cap for each of its members."""

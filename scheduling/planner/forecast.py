@@ -1,6 +1,7 @@
 """Why each job waits, when it should start, and what smaller request would start now.
 
 An estimate supposes that every job runs for its whole walltime, and that no new job comes first.
+An exception in the work on one job costs only that job's reason or estimate.
 """
 
 import heapq
@@ -24,6 +25,7 @@ HOST_VISITS = 10_000  # So many hosts are searched in all, to place the first jo
 MOST_PLACED = 200
 CURVE_POINTS = 100
 JOBS_A_STEP = 1000
+UNEXPLAINED = Reason("resources", "Waiting; Fairway could not work out why")
 
 
 class Prospect(NamedTuple):
@@ -37,6 +39,7 @@ class Forecast(NamedTuple):
     prospects: dict[int, Prospect]  # For the first jobs.
     curve: list[tuple[float, int]]  # For the others: up to each rank, a start from the work ahead.
     protected: Sequence[Start] = ()
+    errors: Sequence[Exception] = ()  # For the caller to log.
 
 
 def forecast(snapshot: Snapshot, backlog: Backlog, now: int, also: int | None = None) -> Forecast:
@@ -63,10 +66,14 @@ def forecasting(
         seer.place(asked[1].job, asked[0].kind)
     by_kind = {}
     for kind in kinds:
-        by_kind[kind] = reasons.of(kind)
+        try:
+            by_kind[kind] = reasons.of(kind)
+        except Exception as error:
+            by_kind[kind] = UNEXPLAINED
+            seer.errors.append(error)
         yield
     curve = yield from seer.curve(entries)
-    return Forecast(by_kind, seer.prospects, curve, seer.protected)
+    return Forecast(by_kind, seer.prospects, curve, seer.protected, seer.errors)
 
 
 class _Reasons:
@@ -119,6 +126,7 @@ class _Seer:
         self.places = Places(self.depth)
         self.protected: list[Start] = []
         self.prospects: dict[int, Prospect] = {}
+        self.errors: list[Exception] = []
         self.latest = now
 
     def place_the_first(self) -> Iterator[None]:
@@ -141,6 +149,14 @@ class _Seer:
                 break
 
     def place(self, job: int, kind: Kind) -> bool:
+        try:
+            return self._place(job, kind)
+        except Exception as error:
+            self.prospects.setdefault(job, Prospect(None))
+            self.errors.append(error)
+            return False
+
+    def _place(self, job: int, kind: Kind) -> bool:
         firm, need = self.firm, kind.need
         usable = list(firm.snapshot.usable(need))
         allowed = [choice for choice in usable if not firm.allowance(kind, choice).reason]

@@ -1,6 +1,7 @@
 """Whether limits, a lead's caps and the project's allocation let a job start."""
 
 from collections.abc import Mapping, Set
+from itertools import accumulate
 from typing import NamedTuple
 
 from scheduling import units
@@ -34,48 +35,74 @@ class Allowance(NamedTuple):
 def allowance(
     board: Board,
     balances: Balances,
+    members: Members,
     kind: Kind,
     queue: str,
-    cores: int,
-    gpus: int,
-    members: Members = NO_MEMBERS,
+    size: tuple[int, int],
+    now: int,
 ) -> Allowance:
-    if (owner := kind.owner) in members.removed:
+    """For a job of `size`, in cores and GPUs, that would start now."""
+    owner, reservation, (cores, gpus) = kind.owner, kind.need.demand.reservation, size
+    if owner in members.removed:
         text = f"Its owner is no longer a member of the project {owner.project}"
         return Allowance(0, Reason("membership", text))
     most = most_gpus = BOUNDLESS
     for scope in (scopes := board.cluster.scopes(owner, queue)):
         rule, used = scope.rule, board.use.get(scope, (0, 0, 0))
+        if board.cluster.paid_reservations:
+            idle = reserved_under(board, scope, now, now + kind.seconds, but=reservation)
+            used = used[0], used[1] + idle[0], used[2] + idle[1]
         caps = {"running job": rule.jobs, "core": rule.cores, "GPU": rule.gpus}
         for (noun, cap), has, wanted in zip(caps.items(), used, (1, cores, gpus), strict=True):
             if wanted and has + wanted > cap:
                 text = f"It would pass the {rule.noun} of {units.counted(cap, noun)} {scope}"
                 return Allowance(0, Reason(f"{noun.split()[-1].lower()}_limit", text), scope)
         most, most_gpus = min(most, rule.cores - used[1]), min(most_gpus, rule.gpus - used[2])
-    project = kind.owner.project
-    if balance := balances.get(project):
-        held, cost = board.use.get(project, (0, 0, 0))[1:], set_aside(cores, gpus, kind.seconds)[1:]
+    project, seconds = owner.project, max(set_aside(1, 0, kind.seconds)[1], 1)
+    if (balance := balances.get(project)) and not board.cluster.is_prepaid(project, reservation):
+        held, cost = board.use.get(project, (0, 0, 0))[1:], (cores * seconds, gpus * seconds)
         for noun, total, aside, wanted in zip(("core", "GPU"), balance, held, cost, strict=True):
             if wanted and wanted > total - aside:
-                text = f"It needs {_hours(wanted)} {noun}-hours, and the allocation of {project}"
+                text = f"It needs {hours(wanted)} {noun}-hours, and the allocation of {project}"
                 text += " has too few left" if wanted > total else " is set aside for other jobs"
                 return Allowance(0, Reason("allocation", text))
-        most = min(most, (balance[0] - held[0]) * cores // cost[0])
-        most_gpus = min(most_gpus, (balance[1] - held[1]) * cores // cost[0])
+        most = min(most, (balance[0] - held[0]) // seconds)
+        most_gpus = min(most_gpus, (balance[1] - held[1]) // seconds)
     for scope in (each for each in scopes if each.rule.core_seconds < BOUNDLESS):
-        cap, wanted = scope.rule.core_seconds, set_aside(cores, gpus, kind.seconds)[1]
+        cap, wanted = scope.rule.core_seconds, cores * seconds
         total, aside = cap - members.spent.get(owner, 0), board.use.get(owner, (0, 0, 0))[1]
         if wanted > total - aside:
             text = (
-                f"It needs {_hours(wanted)} core-hours, and the lead's cap of {_hours(cap)} {scope}"
+                f"It needs {hours(wanted)} core-hours, and the lead's cap of {hours(cap)} {scope}"
             )
             text += " has too few left" if wanted > total else " is set aside for other jobs"
             return Allowance(0, Reason("allocation", text))
-        most = min(most, (total - aside) * cores // wanted)
+        most = min(most, (total - aside) // seconds)
     cores_each, _, gpus_each = kind.need.pieces[0][:3]
     if kind.need.demand.slots and gpus_each:
         most = min(most, most_gpus // gpus_each * cores_each)
     return Allowance(most)
+
+
+def reserved_under(
+    board: Board, scope: Scope, start: int, end: int, but: str = ""
+) -> tuple[int, int]:
+    """The cores and GPUs that leads' reservations hold under a limit, at some time in a period.
+
+    What the limit's own jobs have in them is left out, since it is counted as theirs.
+    """
+    cluster, changes = board.cluster, list[tuple[int, int, int]]()
+    for name, window in cluster.paid_reservations.items():
+        assert window.payer
+        if name != but and scope in cluster.scopes(window.payer, window.queue):
+            _, cores, gpus = board.use.get((scope, name), (0, 0, 0))
+            cores, gpus = max(window.cores - cores, 0), max(window.gpus - gpus, 0)
+            for opens, closes in window.times:
+                if opens < end and start < closes:
+                    changes += [(opens, cores, gpus), (closes, -cores, -gpus)]
+    changes.sort()
+    cores, gpus = (max(accumulate((c[n] for c in changes), initial=0)) for n in (1, 2))
+    return cores, gpus
 
 
 def over_alone(scope: Scope, cores: int, gpus: int, seconds: int) -> str:
@@ -86,10 +113,10 @@ def over_alone(scope: Scope, cores: int, gpus: int, seconds: int) -> str:
         if wanted > cap:
             return f"the job alone is over the {rule.noun} of {units.counted(cap, noun)} {scope}"
     if (wanted := set_aside(cores, gpus, seconds)[1]) > rule.core_seconds:
-        over = f"over the {rule.noun} of {_hours(rule.core_seconds)} {scope}"
-        return f"the job alone needs {_hours(wanted)} core-hours, {over}; ask for less walltime"
+        over = f"over the {rule.noun} of {hours(rule.core_seconds)} {scope}"
+        return f"the job alone needs {hours(wanted)} core-hours, {over}; ask for less walltime"
     return ""
 
 
-def _hours(seconds: int) -> str:
+def hours(seconds: int) -> str:
     return f"{seconds / 3600:,.2f}".rstrip("0").rstrip(".")

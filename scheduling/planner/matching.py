@@ -42,7 +42,7 @@ class Need:
     """A demand, worked out for one cluster. Equal demands share one, which hashes fast."""
 
     def __init__(self, cluster: Cluster, demand: Demand, choices: tuple[Choice, ...]) -> None:
-        self.demand, self.choices = demand, choices
+        self.demand, self.choices, self.scarcity = demand, choices, cluster.scarcity
         self.pieces = [cluster.vector(dict(piece.amounts)) for piece in demand.pieces]
         self.copies = [piece.copies for piece in demand.pieces]
         self.each = cluster.vector(dict(demand.each_node))
@@ -76,6 +76,7 @@ def need_of(cluster: Cluster, demand: Demand) -> Need:
 
 def _choices(cluster: Cluster, demand: Demand) -> tuple[Choice, ...]:
     suitable = [host for host in cluster.hosts if not mismatch(host, demand)]
+    suitable.sort(key=lambda host: cluster.scarcity.get(host.id, 0))
     window = cluster.reservations.get(demand.reservation)
     found = []
     for entry in demand.queues:

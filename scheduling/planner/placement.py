@@ -1,6 +1,6 @@
 """Fitting one need into what is free, on as few nodes as its rules allow."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import sub
 from typing import NamedTuple
 
@@ -53,6 +53,13 @@ def place(
     if most_nodes == 1 or sum(wanted) == 1:
         return None
     parts = _spread(need, seen, wanted, each, range(least_nodes, most_nodes + 1))
+    if need.scarcity and parts:  # Do without the scarcest nodes, if that takes no more of them.
+        highest = max(need.scarcity[room.host.id] for room, _ in parts)
+        for rank in sorted({rank for rank in need.scarcity.values() if rank < highest}):
+            plainer = [room for room in seen if need.scarcity[room.host.id] <= rank]
+            if other := _spread(need, plainer, wanted, each, range(least_nodes, len(parts) + 1)):
+                parts = other
+                break
     if parts and least_nodes > 1 and len(wanted) == 1 and not each:
         parts = _evened(need, parts)
     return [_grant(need, *part, not position) for position, part in enumerate(parts)] or None
@@ -62,30 +69,25 @@ def when_idle(
     cluster: Cluster, need: Need, choices: Iterable[Choice] | None = None
 ) -> tuple[Choice, list[Grant]] | None:
     """Where the need would go if nothing ran, or None if it can never run."""
-    window = cluster.reservations.get(need.demand.reservation)
-    sizes = {n: cluster.size(part) for n, part in window.parts.items()} if window else cluster.sizes
     if any(need.demand.total()[name] > total for name, total in cluster.pools.items()):
         return None
     for choice in need.choices if choices is None else choices:
-        rooms = (Room(host, sizes[host.id], sizes[host.id]) for host in choice.hosts)
-        if grants := place(need, choice.rule, rooms):
+        if grants := place(need, choice.rule, idle_rooms(cluster, need, choice)):
             return choice, grants
     return None
 
 
-def least_granted(cluster: Cluster, need: Need, choice: Choice) -> tuple[int, int]:
-    """Cores and GPUs. A job that takes whole nodes gets more than it asks for, on the smallest."""
-    if not need.demand.exclusive:
-        return need.cpus, need.gpus
-    if not (least := cluster.memo.get(key := (need, choice.rule, choice.ids))):
-        hosts = sorted(choice.hosts, key=lambda host: (cluster.sizes[host.id][0], host.id))
-        found = when_idle(cluster, need, [choice._replace(hosts=tuple(hosts))])
-        grants = found[1] if found else []
-        least = cluster.memo[key] = (
-            max(need.cpus, sum(grant.cores for grant in grants)),
-            max(need.gpus, sum(grant.amounts[2] for grant in grants)),
-        )
-    return least
+def idle_rooms(cluster: Cluster, need: Need, choice: Choice) -> Iterator[Room]:
+    window = cluster.reservations.get(need.demand.reservation)
+    for host in choice.hosts:
+        size = cluster.size(window.parts[host.id]) if window else cluster.sizes[host.id]
+        yield Room(host, size, size)
+
+
+def pieces_that_fit(need: Need, rule: str, room: Room) -> int:
+    """How many copies of a need's pieces one node could take."""
+    each = int(rule) if rule.isdigit() else 0
+    return sum(_fill(need, room, [BOUNDLESS] * len(need.pieces), each, False))
 
 
 def _spread(
@@ -95,7 +97,7 @@ def _spread(
     if sum(room.free[0] for room in rooms) < need.cpus:
         return []
     named = [*demand.required_hosts, *(piece.host for piece in demand.pieces if piece.host)]
-    rooms.sort(key=lambda room: -sum(_fill(need, room, left, each, False)))
+    rooms = sorted(rooms, key=lambda room: -sum(_fill(need, room, left, each, False)))
     if named:
         rooms.sort(key=lambda room: not any(map(room.host.is_called, named)))
     parts: list[tuple[Room, list[int]]] = []

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from scheduling.planner.backlog import Backlog, Kind, Walk
 from scheduling.planner.board import Run
+from scheduling.planner.bounds import least_granted
 from scheduling.planner.cluster import FOR_EVER, Scope
+from scheduling.planner.errors import handling
 from scheduling.planner.matching import Choice, Need
-from scheduling.planner.placement import least_granted
 from scheduling.planner.preemption import Preemption, Preemptor
 from scheduling.planner.search import Search, Snapshot, Start
 from scheduling.planner.timeline import span
@@ -30,6 +31,7 @@ class Plan(NamedTuple):
 
 
 def plan(snapshot: Snapshot, backlog: Backlog, now: int) -> Plan:
+    """An exception in the planning of one job is raised as a `JobError`."""
     if not (backlog.heads or snapshot.board.paused or backlog.cluster.reservations):
         return Plan([], [], [], None)
     return _Pass(snapshot, backlog, now).run()
@@ -45,33 +47,37 @@ def count_as_running(search: Search, job: int, kind: Kind, choice: Choice) -> No
     if search.snapshot.has_limits:
         need = kind.need
         parts = ((0, need.total),)
-        search.board.count(
-            Run(None, job, kind.owner, choice.queue, parts, need.cpus, kind.seconds, 0, 0)
-        )
+        run = Run(None, job, kind.owner, choice.queue, parts, need.cpus, kind.seconds, 0, 0)
+        search.board.count(run._replace(reservation=need.demand.reservation))
 
 
 def resume_or_protect(search: Search) -> list[Hashable]:
     """Jobs that were suspended for others get their cores back before any ordinary job starts."""
-    board, now, resumed = search.board, search.now, []
+    board, resumed = search.board, []
     for run in sorted((board.runs[key] for key in board.paused), key=lambda r: (r.started, r.job)):
-        left = run.seconds_left or 0
-        if not run.yields:  # It is being stopped.
-            continue
-        lines = [
-            (search.lines[host], (amounts[0], *[0] * len(amounts[1:])))
-            for host, amounts in run.parts
-        ]
-        if all(line.from_now(now, now + span(left))[0] >= cores[0] for line, cores in lines):
-            search.book(run, undo=True)
-            search.book(run._replace(seconds_left=None, stop_at=None, end=now + left))
-            resumed.append(run.key)
-            continue
-        for at in sorted({max(time, now + 1) for line, _ in lines for time in line.times}):
-            if all(line.window(at, at + span(left))[0] >= cores[0] for line, cores in lines):
-                for line, cores in lines:
-                    search.lines[line.host.id] = line.booked(at, at + left, cores)
-                break
+        with handling(run.job, run.key):
+            if run.yields and _resume_or_protect(search, run):  # Without, it is being stopped.
+                resumed.append(run.key)
     return resumed
+
+
+def _resume_or_protect(search: Search, run: Run) -> bool:
+    now, left = search.now, run.seconds_left or 0
+    lines = [
+        (search.lines[host], (amounts[0], *[0] * len(amounts[1:])))
+        for host, amounts in run.parts
+        if host in search.lines  # An admin may have set a node's cores to 0 since.
+    ]
+    if all(line.from_now(now, now + span(left))[0] >= cores[0] for line, cores in lines):
+        search.book(run, undo=True)
+        search.book(run._replace(seconds_left=None, stop_at=None, end=now + left))
+        return True
+    for at in sorted({max(time, now + 1) for line, _ in lines for time in line.times}):
+        if all(line.window(at, at + span(left))[0] >= cores[0] for line, cores in lines):
+            for line, cores in lines:
+                search.lines[line.host.id] = line.booked(at, at + left, cores)
+            break
+    return False
 
 
 class Places:
@@ -109,8 +115,9 @@ class _Pass:
                     resumes = resume_or_protect(search)
                 if not search.board.open:
                     break
-            if all(self._consider(waiter.job, kind, waiter.since) for _ in range(waiter.tasks)):
-                self.walk.go_on()
+            with handling(waiter.job):
+                if all(self._consider(waiter.job, kind, waiter.since) for _ in range(waiter.tasks)):
+                    self.walk.go_on()
         resumes = resume_or_protect(search) if resumes is None else resumes
         return Plan(self.starts, list(self.preemptor.decided.values()), resumes, look_again_at)
 
@@ -193,7 +200,8 @@ class _Pass:
         count_as_running(self.search, job, kind, choices[0])
 
     def _protect_those_put_off(self) -> None:
-        for waiting in self.put_off:
-            if start := earliest(self.search, *waiting):
-                self.search.protect(start)
+        for job, kind, choices in self.put_off:
+            with handling(job):
+                if start := earliest(self.search, job, kind, choices):
+                    self.search.protect(start)
         self.put_off.clear()

@@ -5,7 +5,7 @@ from operator import ge
 
 from scheduling.planner.board import POOL, Board
 from scheduling.planner.cluster import Vector
-from scheduling.planner.matching import Need
+from scheduling.planner.matching import Choice, Need
 from scheduling.planner.placement import Grant, Room, place
 from scheduling.planner.timeline import Timeline
 
@@ -16,7 +16,7 @@ def _free(line: Timeline, times: Times) -> Vector:
     return tuple(map(min, zip(*(line.window(*time) for time in times), strict=True)))
 
 
-def find_room(board: Board, need: Need, times: Times) -> list[Grant] | None:
+def find_room(board: Board, need: Need, times: Times) -> tuple[Choice, list[Grant]] | None:
     """The same nodes for every time. Jobs that can be preempted are, only if nothing else does."""
     for preempting in (False, True):
         draft = board.draft()
@@ -33,7 +33,7 @@ def find_room(board: Board, need: Need, times: Times) -> list[Grant] | None:
                 for host in choice.hosts
             ]
             if grants := place(need, choice.rule, rooms):
-                return grants
+                return choice, grants
     return None
 
 

@@ -4,15 +4,17 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from operator import add, ge, itemgetter
 from typing import NamedTuple
 
 from scheduling.planner.backlog import Kind
 from scheduling.planner.board import POOL, Board, Run
+from scheduling.planner.bounds import Size, fewest_slots, least_granted, most_granted
 from scheduling.planner.cluster import BOUNDLESS, Amounts, Vector
 from scheduling.planner.limits import NO_MEMBERS, Allowance, Balances, Members, allowance
 from scheduling.planner.matching import Choice, Need, bound_memory, lacking
-from scheduling.planner.placement import Grant, Room, least_granted, place, when_idle
+from scheduling.planner.placement import Grant, Room, place, when_idle
 from scheduling.planner.timeline import Step, span
 
 LATENESS_SECONDS = 60  # By so much a job may be cut short to end with its reservation.
@@ -85,15 +87,20 @@ class Search:
         self.snapshot, self.now = snapshot, now
         self.board = (board or snapshot.board).draft()
         self.cluster, self.lines = self.board.cluster, self.board.spaces[""]
-        self._orders: dict[bool, list[tuple[float, int]]] = {}
+        self._orders: dict[bool, list[tuple[int, float, int]]] = {}
         self._roomiest: tuple[int, list[Vector]] | None = None
 
     def allowance(self, kind: Kind, choice: Choice) -> Allowance:
         if not self.snapshot.has_limits:
             return _ANYTHING
-        least = least_granted(self.cluster, kind.need, choice)
+        return self._allowance(kind, choice.queue, least_granted(self.cluster, kind.need, choice))
+
+    def _allowance(self, kind: Kind, queue: str, size: tuple[int, int]) -> Allowance:
+        window = self.cluster.reservations.get(kind.need.demand.reservation)
+        if window and (time := window.current(self.now)):  # It cannot outlast its reservation.
+            kind = kind._replace(seconds=min(kind.seconds, time[1] - max(time[0], self.now)))
         balances, members = self.snapshot.balances, self.snapshot.members
-        return allowance(self.board, balances, kind, choice.queue, *least, members)
+        return allowance(self.board, balances, members, kind, queue, size, self.now)
 
     # Now
 
@@ -131,19 +138,26 @@ class Search:
 
     def _is_allowed(self, start: Start) -> bool:
         """A job gets more than it asked for by taking whole nodes, or GPUs on more nodes."""
-        if not (start.kind.need.demand.exclusive or start.kind.need.gpus):
+        need = start.kind.need
+        if not (need.demand.exclusive or need.gpus):
             return True
-        run, balances = start.run(), self.snapshot.balances
-        return not allowance(
-            self.board, balances, start.kind, run.queue, run.cores, run.gpus, self.snapshot.members
-        ).reason
+        cores, _, gpus = Size.of(start.grants)
+        reason = self._allowance(start.kind, start.choice.queue, (cores, gpus)).reason
+        return not reason and self._is_as_quoted(need, start.grants)
 
-    def _preference(self, host: int, spread: bool) -> tuple[float, int]:
-        line = self.lines[host]
+    def _is_as_quoted(self, need: Need, grants: list[Grant]) -> bool:
+        """Where suspended jobs keep memory, an exclusive job could spread over more nodes."""
+        if len(grants) == 1 or not need.demand.exclusive:
+            return True
+        size, most = Size.of(grants), most_granted(self.cluster, need)
+        return size.cores <= most.cores and size.gpus <= most.gpus
+
+    def _preference(self, host: int, spread: bool) -> tuple[int, float, int]:
+        line, rank = self.lines[host], self.cluster.scarcity.get(host, 0)
         if not spread:
-            return line.free[0], host
+            return rank, line.free[0], host
         load = self.snapshot.available.get(host, {}).get("load", 0) / line.host.cores
-        return max(1 - line.free[0] / line.size[0], 0) + load / 100, host
+        return rank, max(1 - line.free[0] / line.size[0], 0) + load / 100, host
 
     def _rooms(self, need: Need, choice: Choice, end: int) -> Iterator[Room]:
         spread, least, ids = self.cluster.queues[choice.queue].spread, need.least, choice.ids
@@ -152,7 +166,11 @@ class Search:
                 self._preference(h, spread) for h in self.board.open
             )
         lines, space = self.lines, self.board.spaces[need.demand.reservation]
-        for _, host in order if spread else order[bisect_left(order, (least[0], POOL)) :]:
+        if not spread:  # Pass over the hosts that have too few free cores.
+            starts = (bisect_left(order, (rank, least[0])) for rank in self.cluster.scarcity_ranks)
+            ends = (bisect_left(order, (rank + 1,)) for rank in self.cluster.scarcity_ranks)
+            parts = [order[start:end] for start, end in zip(starts, ends, strict=True)]
+        for _, _, host in order if spread else chain.from_iterable(parts):
             if host in ids and all(map(ge, (line := lines[host]).free, least)):
                 own = space[host]
                 free = own.from_now(self.now, end)
@@ -185,7 +203,7 @@ class Search:
         need, seconds = kind.need, kind.seconds
         length, space = span(seconds), self.board.spaces[need.demand.reservation]
         if window := self.cluster.reservations.get(need.demand.reservation):
-            length = seconds = min(seconds, max(end - start for start, end in window.times))
+            length = seconds = min(seconds, window.longest_seconds)
         whole = need.on_one_node or choice.rule == "single"
         steps: list[Step] = []
         for host in choice.hosts:
@@ -196,8 +214,7 @@ class Search:
         steps.append((BOUNDLESS, POOL, 0))
         usable: dict[int, int] = {}
         at, total, failures, wanted = max(self.now + 1, not_before), 0, 0, need.cpus
-        step = int(choice.rule) if choice.rule.isdigit() else 1
-        least = min((-(-low // step) * step for low, _ in need.demand.slots), default=BOUNDLESS)
+        least, scarcity = fewest_slots(need, choice), self.cluster.scarcity
         for position, (time, host_id, cores) in enumerate(steps):
             if time > at:
                 # After many false hopes, try only some of the times; the last is always tried.
@@ -206,11 +223,15 @@ class Search:
                 ):
                     left = pool and pool.window(at, at + length)
                     if not left or all(map(ge, left, need.total)):
-                        lines = (space[n] for n in sorted(usable) if usable[n])
+                        hosts = sorted(usable)
+                        if scarcity:
+                            hosts.sort(key=lambda host: scarcity.get(host, 0))
+                        lines = (space[n] for n in hosts if usable[n])
                         rooms = (Room(n.host, n.size, n.window(at, at + length)) for n in lines)
                         grants = place(need, choice.rule, rooms, least)
                         if grants and (not left or _within(grants, left)):
-                            return Start(job, kind, choice, grants, at, seconds)
+                            if self._is_as_quoted(need, grants):
+                                return Start(job, kind, choice, grants, at, seconds)
                         failures += 1
                 at = time
             total += cores - usable.get(host_id, 0)

@@ -81,8 +81,7 @@ def _row(change: Change) -> Model:
 
 
 def _is_empty(row: Model) -> bool:
-    caps = ("running_jobs", "cores", "gpus", "queued_jobs")
-    return isinstance(row, Limit) and all(getattr(row, cap) is None for cap in caps)
+    return isinstance(row, Limit) and all(getattr(row, cap) is None for cap in Limit.CAPS)
 
 
 def edit(wanted: Iterable[Change]) -> dict[Model | str, tuple[Model, list[Change]]]:

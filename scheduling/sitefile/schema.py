@@ -78,6 +78,8 @@ class SiteTable(Table):
     backfill_depth: int | None = None
     fair_share_points: int | None = None
     age_points: int | None = None
+    max_queued_tasks: int | None = None
+    lead_reservation_core_hours: int | None = None
     max_array_size: int | None = None
     node_grace_seconds: Duration | None = Field(None, alias="node_grace")
     kill_delay_seconds: Duration | None = Field(None, alias="kill_delay")
@@ -200,6 +202,7 @@ class LimitTable(Named):
     cores: int | None = None
     gpus: int | None = None
     queued_jobs: int | None = None
+    queued_tasks: int | None = None
 
 
 class SiteFile(Table):

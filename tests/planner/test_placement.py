@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scheduling import requirements
 from scheduling.dialects.spec import Chunk
 from scheduling.planner.cluster import LimitRule, QueueRule, ResourceRule, Window
+from scheduling.planner.forecast import forecast
 from scheduling.units import GB
 from tests.planner.scenario import NOW, Scenario, host, hours
 
@@ -194,3 +195,30 @@ def test_c13_an_urgent_jobs_estimate_counts_on_preemption():
     for node in (0, 1):
         cluster.running(cores=8, hours_left=9, on=node)
     assert cluster.prospect(cluster.submit(cores=8, queue="now")).start == NOW + 60
+
+
+@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("scarce", [{"gpus": 2}, {"gigabytes": 9000}])
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"cores": 7}, {"n1"}),
+        ({"exclusive": True}, {"n1"}),
+        ({"cores": 8, "count": 2, "place": "scatter"}, {"n1", "n2"}),
+    ],
+)
+def test_scarce_nodes_are_spared_for_the_jobs_that_need_them(spread, scarce, fields, expected):
+    for cores in (8, 32):
+        cluster = Scenario(host(0, cores, **scarce), 16, 16, queues=[QueueRule("q", spread=spread)])
+        cluster.submit(**fields)
+        assert cluster.placed().keys() == expected
+
+
+def test_a_scarce_node_is_used_when_no_other_is_free_and_by_no_protected_start():
+    cluster = Scenario(host(0, 8, gpus=2), 8)
+    cluster.running(8, 1, on=1)
+    cluster.submit(7)
+    assert cluster.placed() == {"n0": 1}
+    cluster.running(8, 1, on=0)
+    [start] = forecast(cluster.snapshot, cluster.backlog, cluster.now).protected
+    assert start.grants[0].host.name == "n1"

@@ -26,10 +26,8 @@ BEGIN = datetime(2025, 10, 23, tzinfo=UTC)  # The clocks go back on the 26th.
 @pytest.fixture
 def ask(as_, settings):
     settings.TIME_ZONE = ZONE.key
-    tallies.midnight.cache_clear()
     headers = {"Authorization": f"Bearer {Token.issue(User.objects.get(username='boss'))}"}
-    yield lambda query="": as_("boss").get(f"/api/v1/overview/?{query}", headers=headers)
-    tallies.midnight.cache_clear()
+    return lambda query="": as_("boss").get(f"/api/v1/overview/?{query}", headers=headers)
 
 
 def test_time_counts_on_the_days_on_which_it_ran(ask, monkeypatch):

@@ -66,9 +66,13 @@ def rsub(call: Call) -> int:
     users, projects = (
         [name.lstrip("+").partition("@")[0] for name in settings.get(key, [])] for key in "UG"
     )
-    reservations.create(reservation, wanted, call.zone, users, projects)
-    call.print(f"{reservation}.{call.view.site.name} CONFIRMED")
+    reserved.create(call, reservation, wanted, users, projects)
+    call.print(f"{reservation}.{call.view.site.name} {_state(reservation, is_on=False)}")
     return 0
+
+
+def _state(reservation: Reservation, is_on: bool) -> str:
+    return "RUNNING" if is_on else "CONFIRMED" if reservation.approved else "UNCONFIRMED"
 
 
 def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
@@ -77,7 +81,7 @@ def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
     found = {
         "Reserve_Name": reservation.name or "NULL",
         "Reserve_Owner": reservation.owner.username,
-        "reserve_state": "RESV_RUNNING" if active else "RESV_CONFIRMED",
+        "reserve_state": f"RESV_{_state(reservation, active)}",
         "reserve_start": start.ctime(),
         "reserve_end": end.ctime(),
         "reserve_duration": reservation.duration_seconds,
@@ -93,7 +97,8 @@ def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
 
 def rstat(call: Call) -> int:
     settings, server = call.read(RSTAT), call.view.site.name
-    found = [*map(call.view.reservation, settings.operands)] or list(reservations.current())
+    found = [reserved.find(call, word) for word in settings.operands]
+    found = found or list(reservations.current())
     if "f" in settings:
         described = {f"{one}.{server}": _attributes(one, call) for one in found}
         blocks.print_text(call, "Resv ID", described, wrap=False)
@@ -108,7 +113,7 @@ def rstat(call: Call) -> int:
             start, end, active = reserved.next_time(one, call)
             call.print(
                 f"{f'{one}.{server}':<15} {one!s:<13} {one.owner.username:<8.8} "
-                f"{'RN' if active else 'CO':<5} "
+                f"{'RN' if active else _state(one, active)[:2]:<5} "
                 f"{_short(start):>16} / {one.duration_seconds} / {_short(end)}"
             )
     return 0

@@ -36,13 +36,14 @@ def qrsub(call: Call) -> int:
     made = Reservation(
         name=settings.get("N", ""), owner=call.user, starts_at=start, duration_seconds=seconds
     )
-    reservations.create(made, request.spec, call.zone, settings.get("u", []), settings.get("P", []))
-    call.print(f"Your advance reservation {made.id} has been granted")
+    reserved.create(call, made, request.spec, settings.get("u", []), settings.get("P", []))
+    outcome = "has been granted" if made.approved else "waits for an admin's approval"
+    call.print(f"Your advance reservation {made.id} {outcome}")
     return 0
 
 
 def qrstat(call: Call) -> int:
-    named = [*map(call.view.reservation, call.read(QRSTAT).listed("ar"))]
+    named = [reserved.find(call, word) for word in call.read(QRSTAT).listed("ar")]
     rows = []
     for one in named or reservations.current():
         start, end, active = reserved.next_time(one, call)
@@ -50,7 +51,7 @@ def qrstat(call: Call) -> int:
             "id": str(one.id),
             "name": one.name,
             "owner": one.owner.username,
-            "state": "wr"[active],
+            "state": "wr"[active] if one.approved else "hw",
         }
         facts |= {"start_time": f"{start:%m/%d/%Y %T}", "end_time": f"{end:%m/%d/%Y %T}"}
         facts["duration"] = units.clock(one.duration_seconds)

@@ -44,8 +44,8 @@ def create(call: Call, pairs: dict[str, str]) -> int:
     users, projects = (
         [*filter(None, given.get(key, "").split(","))] for key in ("Users", "Accounts")
     )
-    reservations.create(made, wanted, call.zone, users, projects)
-    call.print(f"Reservation created: {made.name or made}")
+    reserved.create(call, made, wanted, users, projects)
+    call.print(f"Reservation {'created' if made.approved else 'requested'}: {made.name or made}")
     return 0
 
 
@@ -65,7 +65,7 @@ def _size(call: Call, given: dict[str, str]) -> JobSpec:
 
 
 def show(call: Call, name: str) -> Iterator[list[str]]:
-    for one in [call.view.reservation(name)] if name else reservations.current():
+    for one in [reserved.find(call, name)] if name else reservations.current():
         start, end, active = reserved.next_time(one, call)
         projects = ",".join(project.name for project in one.projects.all()) or "(null)"
         yield [
@@ -74,5 +74,5 @@ def show(call: Call, name: str) -> Iterator[list[str]]:
             f"Nodes={hostlist.fold(one.node_names)} NodeCnt={len(one.placement)} "
             f"CoreCnt={one.cores} Flags={'MAINT' * one.maintenance}",
             f"Users={','.join(reserved.users(one))} Accounts={projects} "
-            f"State={'ACTIVE' if active else 'INACTIVE'}",
+            f"State={'ACTIVE' if active else 'INACTIVE' if one.approved else 'PENDING'}",
         ]

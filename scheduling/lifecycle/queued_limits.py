@@ -1,0 +1,75 @@
+"""The limits on how many jobs and tasks may be in the queue."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from django.contrib.auth.models import User
+from django.db.models import F, QuerySet, Sum
+
+from scheduling import units
+from scheduling.models import Job
+from scheduling.planner.cluster import BOUNDLESS, Owner, Scope
+from scheduling.refusals import Fault, Refusal
+from scheduling.site_view import SiteView
+
+# For each user whom this process has counted: their tasks, and all that the site had taken by then.
+_counted = WeakKeyDictionary[SiteView, dict[int, tuple[int, int]]]()
+
+
+class Arrival(NamedTuple):
+    project: str
+    queue: str
+    tasks: int
+
+
+def check(
+    owner: User, arrivals: Sequence[Arrival], view: SiteView, *, moved: Job | None = None
+) -> None:
+    """A job that is `moved` to another queue or project is tried only against its new limits."""
+    jobs, tasks, cluster = Counter[Scope](), Counter[Scope](), view.cluster
+    for project, queue, count in arrivals:
+        for scope in cluster.scopes(Owner(owner.username, project), queue):
+            jobs[scope], tasks[scope] = jobs[scope] + 1, tasks[scope] + count
+    if moved:
+        old = view.owner(moved.owner_id, moved.project_id), view.queue_names[moved.queue_id]
+        for scope in cluster.scopes(*old):
+            del jobs[scope]
+    for scope in jobs:
+        if (most := scope.rule.queued_jobs) < BOUNDLESS:
+            if jobs[scope] + _under(scope).filter(state__in=("queued", "held")).count() > most:
+                raise _refusal(most, "queued job", str(scope))
+        if (most := scope.rule.queued_tasks) < BOUNDLESS:
+            if tasks[scope] + _unfinished_tasks(_under(scope)) > most:
+                raise _refusal(most, "queued task", str(scope))
+
+
+def check_site_limit(owner: User, new_tasks: int, submitted_tasks: int, view: SiteView) -> None:
+    """`submitted_tasks` is the site's count of all that it ever took.
+
+    Every submission comes here, so a user's tasks are counted only when they would pass the limit
+    if all that the site has taken since their last count were theirs.
+    """
+    most, counted = view.site.max_queued_tasks, _counted.setdefault(view, {})
+    had, at = counted.get(owner.pk, (most, 0))
+    if had + submitted_tasks - at + new_tasks > most:
+        had = _unfinished_tasks(Job.objects.filter(ended_at=None, owner=owner))
+        counted[owner.pk] = had, submitted_tasks
+        if had + new_tasks > most:
+            raise _refusal(most, "queued task", f"for each user; you have {had:,}")
+
+
+def _under(scope: Scope) -> QuerySet[Job]:
+    names = {"owner__username": scope.user, "project__name": scope.project}
+    names["queue__name"] = scope.rule.queue
+    return Job.objects.filter(ended_at=None, **{key: name for key, name in names.items() if name})
+
+
+def _unfinished_tasks(jobs: QuerySet[Job]) -> int:
+    left = F("task_count") - F("completed_count") - F("failed_count") - F("cancelled_count")
+    return int(jobs.aggregate(tasks=Sum(left, default=0))["tasks"])
+
+
+def _refusal(most: int, noun: str, whose: str) -> Refusal:
+    return Refusal(Fault.LIMIT, f"that would pass the limit of {units.counted(most, noun)} {whose}")

@@ -1,0 +1,92 @@
+"""Charging running jobs day by day, and ending those with no walltime when the hours run out."""
+
+import math
+import time
+from datetime import UTC, datetime, timedelta
+
+from django.utils import timezone
+
+from scheduling import mail, picture
+from scheduling.accounting import days, ledger
+from scheduling.lifecycle.batch import Batch
+from scheduling.loop import orders
+from scheduling.loop.books import Books
+from scheduling.loop.fleet import Fleet
+from scheduling.loop.live import Live
+from scheduling.mail.people import letters
+from scheduling.models import Attempt
+from scheduling.planner.board import OPEN_ENDED_SECONDS
+from scheduling.planner.errors import handling
+from scheduling.states import State
+
+LOOK_SECONDS = 2  # For attempts whose nodes have not reported since midnight.
+AT_ONCE = 500
+
+
+class Charger:
+    def __init__(self, live: Live, fleet: Fleet, books: Books) -> None:
+        self.live, self.fleet, self.books = live, fleet, books
+        self._done_until = -math.inf  # The midnight up to which all have been charged.
+        self._look_at = 0.0
+
+    def charge_past_days(self, batch: Batch) -> bool:
+        """Each attempt once its use at midnight is known. Returns whether any was charged."""
+        midnight = days.midnight(days.day_at(batch.now.timestamp()))
+        if midnight == self._done_until or time.monotonic() < self._look_at:
+            return False
+        self._look_at, until = (
+            time.monotonic() + LOOK_SECONDS,
+            datetime.fromtimestamp(midnight, UTC),
+        )
+        behind = [a for a in self.live.attempts.values() if ledger.uncharged_since(a) < midnight]
+        known = [(a, seconds) for a in behind if (seconds := _run_by(a, until)) is not None]
+        if not behind:
+            self._done_until = midnight
+        for attempt, seconds in (parts := known[:AT_ONCE]):
+            self.books.charge(attempt, seconds, batch.view)
+            batch.measured(attempt)
+        ledger.charge_so_far(parts, until)
+        for attempt, _ in parts:
+            self.live.book(attempt, batch.now)
+        return bool(parts)
+
+    def limit_open_ended_jobs(self, batch: Batch) -> None:
+        """One with no walltime gets a last day when the hours no longer cover another.
+
+        It is free of that again if more hours come meanwhile.
+        """
+        for attempt in list(self.live.attempts.values()):
+            if not (attempt.job.walltime_seconds or attempt.job.shape.reservation):
+                with handling(attempt.job_id, picture.key_of(attempt)):
+                    shortage = self.books.shortage(self.live.board, attempt, batch.view)
+                    if bool(shortage) != bool(attempt.walltime_seconds) and not attempt.stop_cause:
+                        self._set_last_day(batch, attempt, shortage)
+
+    def _set_last_day(self, batch: Batch, attempt: Attempt, shortage: str) -> None:
+        job, text = attempt.job, "There are hours for it again, so it may run on"
+        attempt.walltime_seconds = None
+        if shortage:
+            elapsed = attempt.elapsed_seconds(batch.now, attempt.task.state == State.SUSPENDED)
+            attempt.walltime_seconds = int(elapsed) + OPEN_ENDED_SECONDS
+            end = timezone.localtime(batch.now + timedelta(seconds=OPEN_ENDED_SECONDS))
+            text = f"It has no walltime, and {shortage} cannot cover another day. It will be"
+            text += f" stopped at {end:%F %R %Z}, unless there are more hours by then"
+            if attempt.task is next(task for task in job.live if task.attempt):  # Once for a job.
+                subject = f"Job {job.id} will be stopped in a day"
+                mail.post(letters([job.owner], subject, f"Job {job.id}, {job.name}: {text}."))
+        batch.touch(job, attempt)
+        batch.note(attempt.task, "altered", text)
+        self.live.book(attempt, batch.now)
+        self.fleet.tell(attempt, *orders.standing(attempt))
+
+
+def _run_by(attempt: Attempt, midnight: datetime) -> int | None:
+    """Its whole seconds until then, or None until its node has reported since."""
+    if not (attempt.started_at and attempt.measured_at):
+        return None
+    is_stopped = attempt.task.state == State.SUSPENDED and not attempt.is_suspended_by_choice
+    if attempt.measured_at < midnight and not is_stopped:
+        return None
+    since = max((attempt.measured_at - midnight).total_seconds(), 0)
+    seconds = min(attempt.running_seconds - since, attempt.walltime_seconds or math.inf)
+    return max(int(seconds), attempt.charged_so_far)

@@ -1,0 +1,28 @@
+"""Naming the job whose handling raised an exception, so that the others can go on without it."""
+
+from collections.abc import Hashable
+from types import TracebackType
+
+
+class JobError(Exception):
+    """Its `__cause__` is the exception. With `run`, only that run of the job is at fault."""
+
+    def __init__(self, job: int, run: Hashable = None) -> None:
+        super().__init__(f"job {job} could not be handled")
+        self.job, self.run = job, run
+
+
+class handling:  # Named as contextlib's are. A class costs a fifth of a generator's time.
+    """Within it, an exception becomes a `JobError`. The innermost names the job."""
+
+    __slots__ = ("job", "run")
+
+    def __init__(self, job: int, run: Hashable = None) -> None:
+        self.job, self.run = job, run
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if isinstance(error, Exception) and not isinstance(error, JobError | MemoryError):
+            raise JobError(self.job, self.run) from error

@@ -1,0 +1,235 @@
+"""Making and deleting reservations. One that cannot be honoured is refused, with the conflict."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, tzinfo
+
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from nodes.models import plain_name
+from scheduling import mail, picture, site_view, units
+from scheduling.accounting import reserved
+from scheduling.dialects import hostlist
+from scheduling.dialects.spec import Chunk, JobSpec
+from scheduling.lifecycle import admission, never
+from scheduling.lifecycle.turn import take_turn
+from scheduling.mail.people import admins, letters
+from scheduling.models import Project, Reservation, Turn
+from scheduling.models.jobs import spec_adapter
+from scheduling.planner import reserving
+from scheduling.planner.board import Board
+from scheduling.planner.cluster import FOR_EVER
+from scheduling.planner.demand import demand_of
+from scheduling.planner.matching import Need, need_of
+from scheduling.planner.placement import when_idle
+from scheduling.refusals import Fault, Refusal, excerpt
+from scheduling.reservations import leads
+from scheduling.reservations.times import occurrences
+from scheduling.site_view import SiteView
+
+MOST_UNAPPROVED = 20  # Of one lead's.
+
+
+def current() -> QuerySet[Reservation]:
+    return Reservation.objects.filter(ends_at__gt=timezone.now()).select_related("owner", "project")
+
+
+def whole_nodes(names: Sequence[str]) -> JobSpec:
+    hosts = list(dict.fromkeys(names))
+    chunks = [Chunk(len(hosts), ncpus=1)]
+    return JobSpec("pbs", chunks=chunks, required_hosts=hosts, place="scatter", exclusive=True)
+
+
+def check_nodes(names: Sequence[str]) -> None:
+    """A request may choose among nodes that do not all exist, so `settle` lets a slip pass."""
+    admission.check_names(whole_nodes(names), [], site_view.current())
+
+
+def cores_or_nodes(cores: int | None, names: Sequence[str]) -> JobSpec:
+    """So many cores, among these nodes if any are named; or else the whole of them."""
+    if not cores:
+        return whole_nodes(names)
+    check_nodes(names)
+    return JobSpec("pbs", chunks=[Chunk(cores, 1)], hosts=list(names))
+
+
+def settle(
+    reservation: Reservation, wanted: JobSpec, zone: tzinfo, invited: Sequence[Project] = ()
+) -> None:
+    """Fill in its times, its nodes and who pays. Call with the turn, and `save` it in the same."""
+    view, owner = site_view.current(), reservation.owner
+    if not owner.is_superuser:
+        if reservation.maintenance:
+            raise Refusal(Fault.PERMISSION, "only admins make maintenance windows")
+        reservation.project = leads.payer(owner, invited)
+    if name := reservation.name:
+        try:
+            plain_name(name)
+        except ValidationError as error:
+            raise Refusal(Fault.VALUE, f"{excerpt(name)}: {error.messages[0]}", "-N") from None
+        if (
+            len(name) > 64
+            or re.fullmatch(r"[RSM]?\d+", name)
+            or current().filter(name=name).exists()
+        ):
+            raise Refusal(
+                Fault.VALUE, f"the name {excerpt(name)} is taken, too long, or like an id", "-N"
+            )
+    reservation.request_json = json.dumps(spec_adapter().dump_python(wanted, exclude_defaults=True))
+    _place(reservation, wanted, occurrences(reservation, zone), zone, view)
+    if reservation.project and leads.needs_approval(reservation, view):
+        reservation.approved = False
+        if current().filter(owner=owner, approved=False).count() >= MOST_UNAPPROVED:
+            message = f"you have {MOST_UNAPPROVED} reservations that wait for approval already"
+            raise Refusal(Fault.LIMIT, message)
+
+
+def _place(
+    reservation: Reservation, wanted: JobSpec, times: reserving.Times, zone: tzinfo, view: SiteView
+) -> None:
+    cluster = view.cluster
+    reservation.times, reservation.ends_at = times, datetime.fromtimestamp(times[-1][1], UTC)
+    admission.check_names(wanted, [], view)
+    named = admission.named_queues(wanted, view) if wanted.queues else []
+    wanted.queues = [q for name, _ in named for q in view.destinations(name)] or [*cluster.queues]
+    admission.fill_defaults(wanted, list(cluster.hosts), view, for_many_jobs=True)
+    if not when_idle(cluster, need := need_of(cluster, demand_of(wanted, cluster.resources))):
+        raise never.why(wanted, need, view)
+    if reservation.project:
+        wanted.queues = leads.open_queues(reservation, wanted.queues, view)
+        if not when_idle(cluster, need := need_of(cluster, demand_of(wanted, cluster.resources))):
+            whom = f"{reservation.owner} or to the project {reservation.project}"
+            raise Refusal(Fault.PERMISSION, f"no queue that has those nodes is open to {whom}")
+    board, objection = picture.board_of(picture.open_attempts(), view, timezone.now()), ""
+    while found := reserving.find_room(board, need, times):
+        choice, grants = found
+        for node in (view.nodes[grant.host.id] for grant in grants):
+            if not (node.total_cpus and node.total_mem_bytes):
+                message = f"the size of {node} is not known until it has been reached"
+                raise Refusal(Fault.HOST, message)
+        reservation.placement = [
+            {"node": g.host.id, "name": g.host.name, "amounts": cluster.amounts(g.amounts)}
+            for g in grants
+        ]
+        if not reservation.project:
+            return
+        reservation.queue = choice.queue
+        reservation.charged_until = datetime.fromtimestamp(times[0][0], UTC)
+        if not (over := leads.over_limit(reservation, board)):
+            leads.check_balance(reservation, board)
+            return
+        objection = objection or over  # Another queue may have other limits.
+        need = Need(cluster, need.demand, tuple(c for c in need.choices if c.queue != choice.queue))
+    if objection:
+        raise Refusal(Fault.LIMIT, objection)
+    raise Refusal(Fault.CONFLICT, _conflict(board, need, times, zone))
+
+
+def _conflict(board: Board, need: Need, times: reserving.Times, zone: tzinfo) -> str:
+    jobs, windows = reserving.conflicts(board, need, times)
+    parts = [f"the reservation {name}" for name in windows]
+    for job, end in jobs:
+        is_open_ended = end > times[0][0] + FOR_EVER // 2
+        until = (
+            "has no walltime"
+            if is_open_ended
+            else f"may run until {datetime.fromtimestamp(end, zone):%F %T}"
+        )
+        parts.append(f"job {job}, which {until}")
+    more = f"; and {len(parts) - 5} more" * (len(parts) > 5)
+    return f"it conflicts with {'; '.join(parts[:5]) or 'other use of a shared resource'}{more}"
+
+
+def save(reservation: Reservation) -> None:
+    """Give a new one the next job number, and store it. Call with the turn."""
+    reservation.id = Turn.objects.get().next_number
+    Turn.objects.update(next_number=reservation.id + 1)
+    reservation.save()
+    if not reservation.approved:
+        asks = f"{reservation.owner} asks for {_described(reservation)}."
+        where = "Approve or delete it in the admin, at /admin/scheduling/reservation/"
+        subject = f"{reservation.project} asks for the reservation {reservation}"
+        mail.post(letters(admins(), subject, asks, where))
+
+
+def terms(reservation: Reservation, view: SiteView) -> list[str]:
+    """What a lead should be told on making one."""
+    if not reservation.project:
+        return []
+    told = [f"the project {reservation.project} pays for what no job uses of it"]
+    if not reservation.approved:
+        size = units.counted(leads.free_hours(view), "core-hour")
+        told.append(f"it holds nothing until an admin approves it, as is needed beyond {size}")
+    return told
+
+
+def _described(reservation: Reservation) -> str:
+    start = timezone.localtime(datetime.fromtimestamp(reservation.times[0][0], UTC))
+    size = f"{units.counted(reservation.cores, 'core')} on {hostlist.fold(reservation.node_names)}"
+    count = f", {len(reservation.times)} times" * (len(reservation.times) > 1)
+    return f"{size}, from {start:%F %R %Z} for {units.clock(reservation.duration_seconds)}{count}"
+
+
+def create(
+    reservation: Reservation,
+    wanted: JobSpec,
+    zone: tzinfo,
+    users: Sequence[str] = (),
+    projects: Sequence[str] = (),
+    users_by: str = "profile__account",
+) -> None:
+    with take_turn():
+        people = User.objects.filter(**{f"{users_by}__in": users})
+        groups = sorted(
+            Project.objects.filter(name__in=projects), key=lambda group: projects.index(group.name)
+        )
+        known = set(people.values_list(users_by, flat=True)), {group.name for group in groups}
+        for name in [*(set(users) - known[0]), *(set(projects) - known[1])]:
+            raise Refusal(Fault.PROJECT, f"there is no user or project {excerpt(name)}")
+        settle(reservation, wanted, zone, groups)
+        save(reservation)
+        reservation.users.set(people)
+        reservation.projects.set(groups)
+
+
+def approve(reservation: Reservation, admin: User) -> None:
+    """Its nodes are found anew. Whatever of its time has passed is left out."""
+    if not admin.is_superuser:
+        raise Refusal(Fault.PERMISSION, "only an admin may approve a reservation")
+    with take_turn():
+        if not current().filter(pk=reservation.pk, approved=False).exists():
+            raise Refusal(Fault.STATE, f"{reservation} does not wait for approval")
+        reservation.refresh_from_db()
+        now, zone = int(timezone.now().timestamp()), timezone.get_current_timezone()
+        times = [(max(start, now), end) for start, end in reservation.times if end > now]
+        wanted = spec_adapter().validate_python(json.loads(reservation.request_json))
+        _place(reservation, wanted, times, zone, site_view.current())
+        reservation.approved = True
+        reservation.save()
+        _tell_owner(reservation, "approved", f"{admin} has approved {_described(reservation)}.")
+
+
+def delete(reservation: Reservation, user: User) -> None:
+    if not (user.is_superuser or user == reservation.owner):
+        raise Refusal(Fault.PERMISSION, f"{reservation} belongs to {reservation.owner}")
+    remove(reservation, user)
+
+
+def remove(reservation: Reservation, user: User) -> None:
+    """It is charged until now. The loop then cancels its jobs."""
+    with take_turn():
+        if owing := reserved.unsettled().filter(pk=reservation.pk).first():
+            reserved.charge(owing, timezone.now().timestamp())
+        if current().filter(pk=reservation.pk).exclude(owner=user).exclude(project=None).exists():
+            how = "deleted" if reservation.approved else "refused"
+            _tell_owner(reservation, how, f"{user} has {how} {_described(reservation)}.")
+        reservation.delete()
+
+
+def _tell_owner(reservation: Reservation, how: str, text: str) -> None:
+    subject = f"The reservation {reservation.name or reservation} is {how}"
+    mail.post(letters([reservation.owner], subject, text))

@@ -1,0 +1,117 @@
+"""The terms of a lead's reservation: their queues, their limits, and their project's balance."""
+
+from collections.abc import Sequence
+from datetime import date, datetime
+
+from django.contrib.auth.models import User
+from django.db.models import Q
+from django.utils import timezone
+
+from scheduling import units
+from scheduling.accounting import days, ledger, reserved
+from scheduling.lifecycle.admission import has_access
+from scheduling.models import Project, Reservation
+from scheduling.planner.board import Board
+from scheduling.planner.cluster import BOUNDLESS, Cluster, Owner
+from scheduling.planner.limits import hours, reserved_under
+from scheduling.refusals import Fault, Refusal
+from scheduling.site_view import SiteView
+
+MOST_CORE_HOURS, MOST_CLUSTER_HOURS = 1000, 12  # Without approval, unless the site says otherwise.
+
+
+def payer(lead: User, invited: Sequence[Project]) -> Project:
+    """The first that they lead of the projects that may use it, or else of all."""
+    led = [each.project for each in lead.memberships.filter(lead=True).select_related("project")]
+    if not led:
+        message = "admins and project leads make reservations; ask one of them"
+        raise Refusal(Fault.PERMISSION, message)
+    return next((project for project in invited if project in led), led[0])
+
+
+def open_queues(reservation: Reservation, queues: Sequence[str], view: SiteView) -> list[str]:
+    owner, project = reservation.owner, reservation.project
+    return [q for q in queues if view.queues[q].enabled and has_access(q, owner, project, view)]
+
+
+def over_limit(reservation: Reservation, board: Board) -> str:
+    """Why it may not be had in its queue, beside the jobs and reservations of the same times."""
+    cluster, owner = board.cluster, Owner(reservation.owner.username, str(reservation.project))
+    for scope in cluster.scopes(owner, reservation.queue):
+        rule = scope.rule
+        runs = [r for r in board.runs.values() if scope in cluster.scopes(r.owner, r.queue)]
+        for start, end in reservation.times:
+            cores, gpus = reserved_under(board, scope, start, end)
+            cores += sum(run.cores for run in runs if run.end > start)
+            gpus += sum(run.gpus for run in runs if run.end > start)
+            for noun, cap, used, wanted in (
+                ("running job", rule.jobs, 0, 1),
+                ("core", rule.cores, cores, reservation.cores),
+                ("GPU", rule.gpus, gpus, reservation.gpus),
+            ):
+                if wanted and used + wanted > cap:
+                    text = f"it would pass the {rule.noun} of {units.counted(cap, noun)} {scope}"
+                    return text + f", of which {used:,} may be in use then" * bool(used)
+    return ""
+
+
+def check_balance(reservation: Reservation, board: Board) -> None:
+    """The allocations of its days must cover all of it, beside what is set aside already."""
+    project = reservation.project
+    assert project
+    if not (allocations := list(project.allocations.all())):
+        return
+    own = reserved.to_come(reservation)
+    others = [
+        part for r in reserved.unsettled().filter(project=project) for part in reserved.to_come(r)
+    ]
+    _, cores, gpus = board.use.get(project.name, (0, 0, 0))
+    others.append((project.name, days.today(), cores, gpus))
+    # The balance is the same on all days that the same allocations cover.
+    periods: dict[tuple[bool, ...], date] = {}
+    for _, day, _, _ in own:
+        periods.setdefault(tuple(each.covers(day) for each in allocations), day)
+    for covering, day in periods.items():
+        if not any(covering):
+            raise Refusal(Fault.LIMIT, f"no allocation of the project {project} covers {day}")
+        before = ledger.balances(day, project, others)[project.name]
+        after = ledger.balances(day, project, [*others, *own])[project.name]
+        for noun, has, left in zip(("core", "GPU"), before, after, strict=True):
+            if left < min(has, 0):
+                cost = f"the reservation costs {hours(has - left)} {noun}-hours"
+                raise Refusal(Fault.LIMIT, f"{cost}, and {project} has {hours(max(has, 0))} left")
+
+
+def needs_approval(reservation: Reservation, view: SiteView) -> bool:
+    """The project's and the lead's other reservations count too, so splitting one is no use."""
+    now, cluster = timezone.now(), view.cluster
+    others = Reservation.objects.filter(approved=True, project__isnull=False, ends_at__gt=now)
+    others = others.filter(Q(project=reservation.project) | Q(owner=reservation.owner))
+    total = sum(_size(each, cluster, now) for each in (reservation, *others))
+    return total > free_hours(view) * 3600
+
+
+def free_hours(view: SiteView) -> int:
+    """The core-hours that need no approval."""
+    if (own := view.site.lead_reservation_core_hours) is not None:
+        return own
+    return min(_cores(view.cluster) * MOST_CLUSTER_HOURS, MOST_CORE_HOURS)
+
+
+def _cores(cluster: Cluster) -> int:
+    return sum(size[0] for size in cluster.sizes.values() if size[0] < BOUNDLESS)
+
+
+def _size(reservation: Reservation, cluster: Cluster, now: datetime) -> float:
+    """In core-seconds to come. All of a node's memory or GPUs keep as much from others as all of
+    its cores do, so its largest share of each node counts, or of what the whole cluster shares."""
+    cores = 0.0
+    for part in reservation.placement:
+        if size := cluster.sizes.get(part["node"]):
+            shares = zip(cluster.vector(part["amounts"]), size, strict=True)
+            cores += size[0] * max(held / whole for held, whole in shares if whole)
+    for name, total in cluster.pools.items():
+        held = sum(part["amounts"].get(name, 0) for part in reservation.placement)
+        cores = max(cores, _cores(cluster) * held / (total or 1))
+    stamp = now.timestamp()
+    return cores * sum(max(end - max(start, stamp), 0) for start, end in reservation.times)

@@ -1,0 +1,137 @@
+"""No job stops the scheduler."""
+
+import pytest
+from django.contrib.auth.models import User
+from django.db import DataError, OperationalError
+
+from portal.composer.preview import preview
+from scheduling import site_view
+from scheduling.lifecycle import attempts
+from scheduling.loop import explainer, faults
+from scheduling.loop.waiters import Waiters
+from scheduling.models import Charge, Event, Job, Mail, Turn
+from scheduling.planner import forecast, search
+from scheduling.planner.errors import JobError
+from tests.support.history import command
+
+
+def breaks(monkeypatch, owner, name, when, error=ZeroDivisionError):
+    real = getattr(owner, name)
+
+    def broken(*arguments):
+        if when(*arguments):
+            raise error("broken on purpose")
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, broken)
+
+
+def assert_set_aside(loop, job_id):
+    job = loop.job(job_id)
+    assert (job.state, job.reason) == ("held", faults.REASON)
+    assert job_id in faults.jobs_set_aside()
+    told = Mail.objects.filter(subject=f"The scheduler has set aside job {job_id}")
+    assert [mail.recipients[0].partition("@")[0] for mail in told] == ["boss"]
+
+
+def test_an_exclusive_job_behind_a_reservation_waits_with_a_reason(loop, caplog):
+    command("boss", "scontrol create reservation StartTime=now+30minutes Duration=60 CoreCnt=2")
+    job = loop.submit("--exclusive -t 60")
+    loop.explain()
+    assert loop.job(job).why.endswith("would delay a job of higher priority, or a reservation")
+    found = preview(loop.read("-t 5"), User.objects.get(username="lead"), site_view.current())
+    assert (found.reason, "Traceback" in caplog.text) == ("", False)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(forecast._Reasons, "of"), (forecast._Seer, "_place")])
+def test_an_error_in_advice_costs_only_that_advice(loop, monkeypatch, caplog, api, owner, name):
+    loop.submit("-c 4 -t 60")
+    bad, good = loop.submit("-c 3 -t 60"), loop.submit("-c 2 -t 60")
+    breaks(monkeypatch, owner, name, lambda *arguments: arguments[-1].need.cpus == 3)
+    loop.explain()
+    bad, good = (api("get", f"jobs/{job}/").json() for job in (bad, good))
+    assert good["reason"].startswith("Waiting for 2 cores") and good["expected_start"]
+    assert bad["state"] == "queued" and bad["reason"]
+    assert bad["reason"] == forecast.UNEXPLAINED.text or not bad["expected_start"]
+    assert api("post", "jobs/estimate/", {"script": "true"}, "lead").json()["expected_start"]
+    assert "broken on purpose" in caplog.text
+
+
+def test_a_forecast_that_fails_whole_stops_no_start_and_no_preview(loop, monkeypatch, api):
+    breaks(monkeypatch, forecast, "resume_or_protect", lambda _: True)
+    breaks(monkeypatch, explainer, "_outlook", lambda _: True)
+    first, second = loop.submit("-c 4"), loop.submit("-c 4")
+    loop.explain()
+    loop.end(first)
+    assert loop.states(second) == ["running"]
+    answer = api("post", "jobs/estimate/", {"script": "true"}, "lead")
+    assert "could not work out" in answer.json()["reason"]
+
+
+def test_jobs_that_cannot_be_planned_are_set_aside_in_the_same_pass(loop, monkeypatch):
+    bad, good = [loop.submit("-c 3") for _ in range(5)], loop.submit("-c 2")
+    with monkeypatch.context() as patch:
+        breaks(patch, search.Search, "at_once", lambda _, job, *rest: job in bad)
+        assert loop.states(*bad, good) == ["held"] * 5 + ["running"]
+    assert_set_aside(loop, bad[0])
+    assert (Turn.objects.get().epoch, Mail.objects.count()) == (1, 2)
+    loop.end(good)
+    with pytest.raises(AssertionError, match="only an admin"):
+        command("owner", f"scontrol release {bad[0]}")
+    command("boss", f"scontrol release {bad[0]}")
+    assert loop.states(bad[0]) == ["running"]
+    assert faults.jobs_set_aside() == bad[1:]
+
+
+@pytest.mark.parametrize(
+    "text", ["{", "[1]", '{"dialect": "slurm", "queues": ["cpu"], "workdir": 7}']
+)
+@pytest.mark.parametrize("options", ["-c 1", "-a 1-3"])
+def test_a_job_whose_request_cannot_be_read_is_kept_listed_and_cancelled(loop, as_, text, options):
+    bad, good = loop.submit(options), loop.submit("-c 4")
+    Job.objects.filter(id=bad).update(spec_json=text)
+    assert loop.states(good) == ["running"]
+    assert_set_aside(loop, bad)
+    assert loop.job(bad).spec_json == text
+    assert str(bad) in command("lead", "squeue") and str(bad) in command("lead", "qstat -f")
+    assert faults.REASON in as_("owner").get(f"/jobs/{bad}/").text
+    command("owner", f"scancel {bad}")
+    assert loop.states(bad) == ["cancelled"]
+
+
+@pytest.mark.parametrize("step", ["dispatch", "judge", "start", "end", "save"])
+def test_after_any_other_error_the_next_leader_goes_on_without_the_job(loop, monkeypatch, step):
+    first = loop.submit("-c 1")
+    bad, good = loop.submit(f"-c 2 -d after:{first}"), loop.submit("-c 1")
+
+    def spoil(task, report):
+        task.attempt.peak_mem_bytes = (task.job_id == bad) << 70
+
+    def run():
+        loop.wait(10)
+        loop.end(bad)
+
+    places = {
+        "dispatch": (attempts, "dispatch", lambda _, job, *rest: job.id == bad),
+        "judge": (Waiters, "_judge", lambda _, batch, job, rest: job.id == bad),
+        "start": (attempts, "started", lambda _, attempt, report: attempt.job_id == bad),
+        "end": (attempts, "ended", lambda _, attempt, report: attempt.job_id == bad),
+        "save": (attempts, "_origin", spoil),
+    }
+    breaks(monkeypatch, *places[step])
+    with pytest.raises((JobError, OverflowError, DataError)):
+        run()
+    assert loop.states(first, good) == ["running", "running"]
+    assert_set_aside(loop, bad)
+    assert loop.states(loop.submit("-c 2")) == ["running"]  # Its cores are free again.
+    assert sum(Charge.objects.values_list("core_seconds", flat=True)) == 0
+
+
+def test_a_database_that_is_away_is_no_jobs_fault(loop, monkeypatch):
+    job = loop.submit("-c 1")
+    with monkeypatch.context() as patch:
+        breaks(patch, attempts, "dispatch", lambda *_: True, OperationalError)
+        with pytest.raises(JobError):
+            loop.settle()
+    assert loop.states(job) == ["running"]
+    assert not Event.objects.filter(kind="held").exists()
