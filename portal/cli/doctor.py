@@ -19,12 +19,14 @@ from portal.cli import CommandError, admin
 from portal.deployment import checks
 from portal.health import controllers, processes
 from scheduling import units
+from scheduling.loop import faults
 from scheduling.loop.wake import HUNG_SECONDS
 from scheduling.models import Attempt, Mail, Site, Task, Turn
 from scheduling.refusals import printable
 from scheduling.states import ACTIVE
 
 SETTLING_SECONDS = 2  # An order or a report may be on its way, so a finding must be made twice.
+MOST_JOBS_NAMED = 100
 LOW_DISK_BYTES = 50 * units.MB
 
 
@@ -77,6 +79,12 @@ def _findings(answers: dict[Node, Message]) -> Iterator[str]:
             yield f"The disk of {path} is nearly full"
     if Mail.objects.filter(due_at__isnull=False, created_at__lt=now - timedelta(hours=1)).exists():
         yield "Mail has waited for over an hour: see Mail in the admin"
+    if aside := faults.jobs_set_aside():
+        ids = ", ".join(map(str, aside[:MOST_JOBS_NAMED])) + ", ..." * (
+            len(aside) > MOST_JOBS_NAMED
+        )
+        advice = "see the log, then release or cancel"
+        yield f"The scheduler has set aside {units.counted(len(aside), 'job')}; {advice}: {ids}"
     attempts = list(Attempt.objects.filter(ended_at=None))
     active = dict(Task.objects.filter(state__in=ACTIVE).values_list("pk", "job"))
     for task in active.keys() - {attempt.task_id for attempt in attempts}:
