@@ -19,9 +19,10 @@ NODES = [
     pytest.param("python3.9", marks=pytest.mark.needs("python3.9", "sshd")),
     pytest.param("no-cgroups", marks=pytest.mark.needs(*["namespaces"] * MUST_HIDE_CGROUPS)),
 ]
-# It forks twice and leaves the session, so only the enclosure knows it for the job's.
+# It forks twice, and leaves the session and the job's variables behind.
 ESCAPE = (
-    "(setsid sh -c 'echo $$ > stray; exec sleep 999' &); until [ -s stray ]; do sleep .02; done\n"
+    "(env -i setsid sh -c 'echo $$ > stray; exec sleep 999' &)\n"
+    "until [ -s stray ]; do sleep .02; done\n"
 )
 
 
@@ -83,6 +84,15 @@ def test_a_job_runs_on_its_cpus_and_leaves_only_its_output(sh):
     assert sh.read("out") == sh(f"qcat {job_id}") == "1\né\n"
     assert not is_alive(int(sh.read("stray")))
     assert list(sh.site.scratch.iterdir()) == []
+
+
+@pytest.mark.needs("mpi")
+def test_open_mpi_keeps_to_the_jobs_cpus(sh):
+    begin(sh)  # It has the first CPU, to which Open MPI would bind a rank.
+    show = "grep Cpus_allowed_list /proc/self/status"
+    sh.finish("sbatch -o out", f"#!/bin/sh\n{show}\nmpirun.openmpi --allow-run-as-root {show}")
+    of_script, of_rank = sh.read("out").splitlines()
+    assert of_rank == of_script
 
 
 def shepherd_of(sh, script="true"):
