@@ -20,6 +20,12 @@ sys.path.insert(0, {library!a})
 from fairway_client.{module} import main
 main({arguments})
 """
+# See inheriting.py. Unlike sh, bash hands on exported functions, and with -p it reads no BASH_ENV.
+_RANK = """\
+#!/bin/bash -p
+eval "$FAIRWAY_JOB_RESTORE"
+exec "$@"
+"""
 
 
 def _python() -> str:
@@ -67,6 +73,7 @@ def install(root: Path, calls: str, lines: str, bell: str = "") -> None:
                 python=python, library=str(package.parent), module=module, arguments=arguments
             )
             _write(root / "bin" / name, text, 0o755)
+        _write(root / "bin" / "fairway-rank", _RANK, 0o755)
     finally:
         os.umask(umask)
 

@@ -1,11 +1,13 @@
 """Rows P16, G4 and S5: jobs on several nodes."""
 
+import functools
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.support import mpis
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.needs("mpi")
@@ -21,15 +23,24 @@ SCRIPTS = {
 }
 
 
-@pytest.fixture(scope="session", params=["openmpi", "mpich"])
-def mpi(request, world):
-    """A directory with the ring program, and that MPI's launchers under their usual names."""
-    directory, source = world.directory(), Path(__file__).parents[1] / "support" / "ring.c"
-    subprocess.run([f"mpicc.{request.param}", "-o", directory / "ring", source], check=True)
-    for name in ("mpiexec", "mpirun"):
-        (directory / name).write_text(f'#!/bin/sh\nexec /usr/bin/{name}.{request.param} "$@"\n')
-        (directory / name).chmod(0o755)
-    return directory
+@pytest.fixture(scope="session")
+def built(world):
+    return functools.cache(lambda name: mpis.build(name, world.directory()))
+
+
+@pytest.fixture(params=mpis.OF_DEBIAN)
+def mpi(request, built):
+    return built(request.param)
+
+
+@pytest.fixture(
+    params=[
+        name if name in mpis.OF_DEBIAN else pytest.param(name, marks=pytest.mark.needs("more mpis"))
+        for name in mpis.ALL
+    ]
+)
+def any_mpi(request, built):
+    return built(request.param)
 
 
 def submit(user, mpi, dialect, program="ring", how="submit"):
@@ -117,3 +128,78 @@ def test_remote_ranks_outlive_a_killed_portal_and_lose_no_output(cluster, user):
 def test_s5_srun_forms_one_world_from_outside_the_job_too(shell_on, mpi):
     printed = shell_on("login")(f"salloc -Q -n 6 srun {mpi}/ring")
     assert sorted(line for line in printed.splitlines() if "setpgid" not in line) == WORLD
+
+
+# Each rank tells what it was given, and then joins the others.
+RANK = """#!/bin/bash
+is_inside=$(grep -c "/fairway-.*-$FAIRWAY_JOB_ATTEMPT$" /proc/self/cgroup)
+echo $(hostname) $FAIRWAY_JOB_NODE ${TMPDIR%/*} gpus=$CUDA_VISIBLE_DEVICES $((is_inside > 0)) \\
+    $(ulimit -Ss) $(umask) $MINE > rank.$$
+exec ring
+"""
+CALLER = "ulimit -Ss 20000; umask 007; export MINE=mine"
+
+
+def check_ranks(cluster, user, printed, gpus):
+    assert "token 3 sum 3" in printed.splitlines(), printed
+    seen = sorted(path.read_text() for path in user.directory.glob("rank.*"))
+    assert seen == [
+        f"{node} {node} {cluster.hosts[node].scratch} gpus={gpus.get(node, '')} 1 20000 0007 mine\n"
+        for node in ("n1", "n1", "n2")
+    ]
+
+
+@pytest.fixture
+def gpus(cluster):
+    """Two cards on n1 and one on n2, with the value that a job on each whole node gets."""
+    text = '[[nodes]]\nname = "n1"\ngpus = {}\n[[nodes]]\nname = "n2"\ngpus = {}\n'
+    cluster.apply(text.format(2, 1))
+    yield {"n1": "0,1", "n2": "0"}
+    cluster.apply(text.format(0, 0))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "qsub -d . -j oe -l select=3:ngpus=1",
+        "qsub -cwd -j y -pe mpi 3",
+        "sbatch -n 3 --gpus-per-task=1",
+    ],
+    ids=["pbs", "sge", "slurm"],
+)
+def test_mpirun_stays_in_the_job_and_each_rank_has_its_own_nodes_variables(
+    cluster, user, any_mpi, command, request
+):
+    gpus = request.getfixturevalue("gpus") if "gpus" in command else {}
+    user.write("rank", RANK)
+    script = f"#!/bin/bash\n{CALLER}\nPATH={any_mpi}:$PATH\nmpirun ./rank\n"
+    user.finish(f"{command} -o out", script)
+    check_ranks(cluster, user, user.read("out"), gpus)
+    assert not cluster.leftovers()
+
+
+def test_mpirun_in_sallocs_shell_starts_every_rank_in_the_job(cluster, user, shell_on, any_mpi):
+    """On one of the job's own nodes, where a launcher would rather fork."""
+    user.write("rank", RANK)
+    cluster.apply('[[nodes]]\nname = "n1"\nsubmit_host = true\n')
+    try:
+        printed = shell_on("n1")(f"{CALLER}; PATH={any_mpi}:$PATH salloc -n 3 mpirun ./rank")
+    finally:
+        cluster.apply('[[nodes]]\nname = "n1"\nsubmit_host = false\n')
+    check_ranks(cluster, user, printed, {})
+
+
+@pytest.mark.needs("more mpis")
+@pytest.mark.parametrize("name", [name for name in mpis.ALL if name in ("mpich", "intelmpi")])
+@pytest.mark.parametrize("bootstrap", ["ssh", "slurm"])
+def test_a_script_may_name_another_way_to_reach_its_nodes(cluster, user, built, name, bootstrap):
+    user.write("rank", RANK)
+    line = f"PATH={built(name)}:$PATH mpirun -bootstrap {bootstrap} ./rank"
+    user.finish("sbatch -n 3 -o out", f"#!/bin/bash\n{CALLER}\n{line}\n")
+    check_ranks(cluster, user, user.read("out"), {})
+
+
+def test_a_job_with_cores_to_spare_has_one_rank_for_each_chunk(user, any_mpi):
+    script = f"PATH={any_mpi}:$PATH mpirun hostname"
+    user.finish("qsub -l select=2:ncpus=2 -o out", script)
+    assert sorted(user.read("out").split()) == ["n1", "n2"]

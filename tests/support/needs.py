@@ -21,6 +21,7 @@ OLD_SQLITE = CACHE / "sqlite/lib/libsqlite3.so.0"
 NEW_SSHD = CACHE / "openssh/bin/sshd"
 PGBOUNCER = "/usr/sbin/pgbouncer"
 _FROM_CONDA = "install micromamba and run tests/install-system-packages as root"
+MPIS = ["openmpi5", *["intelmpi"] * (platform.machine() == "x86_64")]  # Those in CACHE.
 QEMU = f"qemu-system-{platform.machine()}"
 
 
@@ -117,6 +118,10 @@ PARTS = {
     "pgbouncer": (lambda: os.path.exists(PGBOUNCER), "install pgbouncer"),
     "make": (lambda: programs("make"), "install make"),
     "old sqlite": (OLD_SQLITE.exists, _FROM_CONDA),
+    "more mpis": (
+        lambda: all((CACHE / name / "bin/mpirun").exists() for name in MPIS),
+        _FROM_CONDA,
+    ),
     "new sshd": (NEW_SSHD.exists, _FROM_CONDA),
     **{
         f"python{version}": (
