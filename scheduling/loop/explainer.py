@@ -77,7 +77,10 @@ class Explainer:
         outlook = _outlook(found)
         outlook["factors"] = [[*owner, factor] for owner, factor in backlog.factors.items()]
         stale: dict[int, Reason] = {}
+        unchecked = starter.fleet.unchecked(starter.view)
         for kind, reason in found.reasons.items():
+            if reason.code == "unavailable" and any(c.ids & unchecked for c in kind.need.choices):
+                reason = Reason(reason.code, "Waiting for nodes to pass their health check")
             for waiter in list(lane.waiters) if (lane := backlog.lanes.get(kind)) else ():
                 job = jobs.get(waiter.job)
                 if job and (job.wait_code, job.wait_reason) != reason:

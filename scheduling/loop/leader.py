@@ -242,6 +242,9 @@ class Leader:
                     node_id, {"owner": message["state"], "owner_sign": message["sign"]}
                 )
                 self.starter.expect_change()
+            elif kind == "well":
+                self.fleet.passed_check(node_id, message["id"])
+                self.starter.expect_change()
             elif kind == "pong":
                 self.fleet.heard(node_id, message["facts"])
             else:
@@ -299,12 +302,13 @@ class Leader:
         starting = [
             (attempt, node) for attempt, node in self.reports.unsent if not attempt.ended_at
         ]
-        self.reports.unsent = []
+        self.reports.unsent, fencing = [], self.reports.fencing
         payloads = self.live.payloads({attempt.job_id for attempt, _ in starting})
         for attempt, node_id in starting:
             self.live.attempts[attempt.pk] = attempt
             try:
                 order = orders.start(attempt, node_id, payloads[attempt.job_id], self.view)
+                order["predecessors"] = fencing.predecessors(attempt, node_id, self.view)
             except Exception as error:  # One job must not stop the loop again and again.
                 log.exception("cannot describe job %d to its node", attempt.job_id)
                 report = {"type": "ended", "attempt": attempt.pk, "cause": "launch"}

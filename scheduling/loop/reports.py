@@ -40,8 +40,6 @@ class Reports:
         kind, attempt = message["type"], self.live.attempts.get(message.get("attempt", 0))
         if "drain" in message:
             self.fleet.drain(node, message["drain"])
-        elif kind == "well":
-            self.fleet.passed_check(node, message["id"])
         elif kind == "room":
             self.fleet.has_room(node)
         if not attempt or node not in self._of(attempt).names:
