@@ -1,7 +1,9 @@
 """Whether the site takes a job: its project, its queue, its defaults and the limits."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
 from scheduling.planner.bounds import least_granted, longest_run
 from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, MEM, Host, Owner
-from scheduling.planner.demand import demand_of
+from scheduling.planner.demand import can_group_by, demand_of
 from scheduling.planner.placement import when_idle
 from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 from scheduling.site_view import SiteView
@@ -36,7 +38,7 @@ def admit(submission: Submission, owner: User, view: SiteView, *, new: bool = Tr
             unix_groups.check(submission, owner, projects_of(owner, view))
         project = _project(submission.spec, owner, view)
         _enter_reservation(submission.spec, owner, project, view)
-        spec, nodes = route(submission.spec, owner, project, view, new)
+        spec, nodes = _route_in_a_group(submission, owner, project, view, new)
     except Refusal as refusal:
         lines = (n for text, n in submission.lines.items() if refusal.subject in text)
         refusal.line = next(lines, None) if refusal.subject else None
@@ -86,6 +88,22 @@ def named_queues(spec: JobSpec, view: SiteView) -> list[tuple[str, str]]:
     if spec.parallel_environment and not spec.queues:
         named += [(name, "") for name in view.cluster.queues if (name, "") not in named]
     return named
+
+
+def _route_in_a_group(
+    submission: Submission, owner: User, project: Project, view: SiteView, new: bool
+) -> tuple[JobSpec, str]:
+    """As in PBS, a job that no one group of nodes could ever hold is spread over several."""
+    spec = submission.spec
+    if group := spec.place_group:
+        why = f"this site has no text or flag resource called {excerpt(group)}"
+        if can_group_by(group, view.cluster.resources):
+            why = f"the job fits on no nodes that have the same {group}"
+            with suppress(Refusal):
+                return route(spec, owner, project, view, new)
+        submission.warnings.append(f"place=group={excerpt(group)} has no effect: {why}")
+        spec = dataclasses.replace(spec, place_group="")
+    return route(spec, owner, project, view, new)
 
 
 def route(

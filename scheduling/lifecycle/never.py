@@ -27,6 +27,9 @@ def why(spec: JobSpec, need: Need, view: SiteView) -> Refusal:
             fault = Fault.FEATURE if "features" in requirement else Fault.NEVER_FITS
             return Refusal(fault, f"no node of the queue {queue} has {requirement}")
         return Refusal(Fault.NEVER_FITS, f"the queue {queue} has no nodes")
+    if demand.same_features and len({option.ids for option in options}) > 1:
+        message = f"in the queue {queue}, no one of the features in brackets has room for the job"
+        return Refusal(Fault.FEATURE, message)
     one_node = demand.max_nodes == 1 or options[0].rule == "single" or spec.chunk_count == 1
     for name, wanted in demand.total().items():
         pool = cluster.resources[name].total if name in cluster.resources else None

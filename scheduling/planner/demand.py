@@ -10,6 +10,7 @@ from scheduling.planner.cluster import BOUNDLESS, CPUS, GPUS, MEM, ResourceRule
 from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 
 Items = tuple[tuple[str, int], ...]
+_NODE_ITSELF = ("host", "vnode")
 _BUILT_IN = ("walltime", "ncpus", "mem", "ngpus", "select", "place", "h_rt", "h_vmem", "memory")
 
 
@@ -36,6 +37,8 @@ class Demand:
     required_hosts: tuple[str, ...] = ()
     excluded_hosts: tuple[str, ...] = ()
     features: tuple[frozenset[str], ...] = ()
+    same_features: bool = False
+    group: str = ""  # The attribute in which all its nodes agree.
     arch: str = ""
     attributes: tuple[tuple[str, str], ...] = ()
     minimums: Items = ()
@@ -51,6 +54,10 @@ class Demand:
         for copies, items in (*parts, (self.min_nodes, self.each_node), (1, self.first_node)):
             total.update({name: copies * amount for name, amount in items})
         return total
+
+
+def can_group_by(name: str, resources: Mapping[str, ResourceRule]) -> bool:
+    return name in _NODE_ITSELF or (name in resources and not resources[name].is_consumed)
 
 
 def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
@@ -92,6 +99,7 @@ def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
         pieces.append(Piece(chunk.count, with_memory(own), chunk.host))
     each_node = amounts(spec.node_resources)
     each_node.update({MEM: spec.mem_per_node_bytes or 0, GPUS: spec.gpus_per_node})
+    on_one_node = spec.place == "pack" or spec.place_group in _NODE_ITSELF
     return Demand(
         queues=tuple(spec.queues),
         pieces=tuple(pieces),
@@ -100,7 +108,7 @@ def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
         slots=tuple(spec.slots),
         parallel_environment=spec.parallel_environment,
         min_nodes=spec.node_count,
-        max_nodes=1 if spec.place == "pack" else spec.max_nodes or BOUNDLESS,
+        max_nodes=1 if on_one_node else spec.max_nodes or BOUNDLESS,
         pieces_per_node=1 if spec.place == "scatter" else spec.chunks_per_node or BOUNDLESS,
         exclusive=spec.exclusive,
         all_memory=spec.mem_per_node_bytes == 0,
@@ -108,6 +116,8 @@ def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
         required_hosts=tuple(spec.required_hosts),
         excluded_hosts=tuple(spec.excluded_hosts),
         features=tuple(frozenset(map(str.lower, wanted)) for wanted in spec.features),
+        same_features=spec.same_features,
+        group=spec.place_group * (not on_one_node and can_group_by(spec.place_group, resources)),
         arch=spec.arch.lower(),
         attributes=tuple(sorted(attributes.items())),
         minimums=tuple(sorted(spec.minimums.items())),

@@ -97,7 +97,27 @@ def _choices(cluster: Cluster, demand: Demand) -> tuple[Choice, ...]:
                 offer.name.lower(), wanted
             ):
                 found.append(Choice(name, offer.name, offer.rule, hosts, ids))
-    return tuple(found)
+    return tuple(part for choice in found for part in _placement_sets(choice, demand))
+
+
+def _placement_sets(choice: Choice, demand: Demand) -> list[Choice]:
+    """A job whose nodes must be alike has a choice for each set of such nodes.
+
+    Nodes that have no value for the attribute are a set too.
+    """
+    if not (demand.group or demand.same_features):
+        return [choice]
+    sets: dict[tuple[str, frozenset[str]], list[Host]] = {}
+    for host in choice.hosts:
+        for wanted in (
+            dict.fromkeys(demand.features) if demand.same_features else [frozenset[str]()]
+        ):
+            if wanted <= host.features:
+                sets.setdefault((host.attributes.get(demand.group, ""), wanted), []).append(host)
+    return [
+        choice._replace(hosts=tuple(hosts), ids=frozenset(host.id for host in hosts))
+        for hosts in sets.values()
+    ] or [choice]
 
 
 def _attributes(host: Host) -> dict[str, object]:

@@ -7,9 +7,9 @@ from django.utils import timezone
 from portal.client import wire
 from portal.commands import server
 from portal.commands.call import Call
-from scheduling.models import Job
+from scheduling.models import Attempt, Job
 from scheduling.sitefile import applying, schema
-from tests.support.history import submitted
+from tests.support.history import ran, submitted
 
 
 def call(line, script="#!/bin/sh\ntrue\n", **more):
@@ -59,6 +59,8 @@ def test_another_servers_job_is_not_ours_of_that_number(as_):
         ("qsub -o head.example.org:/a/b -e localhost:c", ""),
         ("qsub -l cput=100", "limits each process"),
         ("qsub -l pcput=100", ""),
+        ("qsub -l place=scatter:group=row", "this site has no text or flag resource called row"),
+        ("qsub -l select=5:ncpus=1,place=scatter:group=rack", "no nodes that have the same rack"),
         ("sbatch -C x*1", "counts have no effect"),
     ],
 )
@@ -76,6 +78,25 @@ def racks(as_):
         for name, cpus in {"x1": 8, "y1": 8, "y2": 2, "x2": 2, "y3": 2}.items()
     ]
     applying.apply(schema.parse({"resources": [{"name": "rack", "kind": "text"}], "nodes": nodes}))
+
+
+@pytest.mark.parametrize(
+    ("line", "racks_used"),
+    [
+        ("qsub -l select=3:ncpus=2,place=scatter", None),
+        ("qsub -l select=3:ncpus=2,place=scatter:group=rack", {"y"}),
+        ("qsub -l select=6:ncpus=2,place=group=Rack", {"y"}),
+        ("sbatch -N3 -C [x|y]", {"y"}),
+        ("sbatch -N4 -C x|y", None),
+    ],
+)
+def test_a_job_stays_within_one_set_of_like_nodes(racks, line, racks_used):
+    assert call(line) == (0, "")
+    ran(Job.objects.get().id, timezone.now(), None)
+    used = {name[0] for name in Attempt.objects.get().node_names}
+    assert used == racks_used if racks_used else len(used) > 1
+    status, said = call("sbatch -N4 -C [x|y]")
+    assert status and "no one of the features in brackets" in said
 
 
 def test_sge_request_files_are_weaker_than_directives_and_options(as_):
