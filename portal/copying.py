@@ -8,6 +8,7 @@ from django.utils import timezone
 from portal import intake
 from scheduling import site_view
 from scheduling.dialects.spec import Origin, Submission
+from scheduling.lifecycle import environments
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submitting import submit
 from scheduling.models import Job
@@ -30,6 +31,7 @@ def as_submitted(job: Job, user: User, view: SiteView) -> Submission:
     spec.labels.pop("hold_jid", None)
     if entry := spec.labels.pop("sent_to", ""):  # At another size it may be routed elsewhere.
         spec.queues = [entry] if spec.queues[0] in view.destinations(entry) else spec.queues
+    spec.login_environment |= environments.is_erased(job)  # Or it might have no PATH.
     if spec.mem_is_default:
         spec.clear_memory()
     if spec.reservation:
@@ -53,6 +55,7 @@ def resubmit(
     """The same again, or with so many bytes for the whole job, or so many seconds."""
     view = site_view.current()
     submission = as_submitted(job, user, view)
+    environments.check_kept(job)
     spec = submission.spec
     if memory:
         intake.set_memory(spec, memory)

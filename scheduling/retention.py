@@ -1,6 +1,7 @@
 """Removing old records that nothing is worked out from. Jobs, attempts and the ledger all stay.
 
-It never takes the turn, and each statement is short, so even on SQLite a start hardly waits.
+Each statement is short, so even on SQLite a start hardly waits. Only the erasing of jobs'
+environments takes the turn.
 None of these tables has an index by time: their ids are in the order of time, and are walked.
 """
 
@@ -14,6 +15,7 @@ from django.contrib.sessions.models import Session
 from django.db import models
 from django.utils import timezone
 
+from scheduling.lifecycle import environments
 from scheduling.models import Event, LoginLink, Mail, Samples, SentForm, Site
 
 TASK = "scheduling.retention.prune"
@@ -50,6 +52,8 @@ def _old_rows(rule: _Rule, before: datetime) -> Iterator[None]:
 
 def _round(days: dict[str, int | None]) -> Iterator[None]:
     now = timezone.now()
+    if count := days["keep_environment_days"]:
+        yield from environments.erase_ended_before(now - timedelta(days=count))
     expired = Session.objects.filter(expire_date__lt=now)
     while keys := list(expired.values_list("pk", flat=True)[:AT_ONCE]):
         expired.filter(pk__in=keys).delete()
@@ -70,7 +74,8 @@ class Pruner:
         self._due_at = 0.0
 
     def work(self) -> None:
-        days, began = dict(Site.objects.values(*_RULES).get()), time.monotonic()
+        days = dict(Site.objects.values("keep_environment_days", *_RULES).get())
+        began = time.monotonic()
         if days != self._days or began >= self._due_at:
             self._days, self._steps, self._due_at = days, _round(days), began + REST_SECONDS
         for _ in self._steps:

@@ -10,8 +10,31 @@ from django.utils import timezone
 
 from portal import home, migrating
 from portal.backup import BackupError, databases, file
+from scheduling.lifecycle import environments
 
 Progress = Callable[[str], None]
+_PAYLOADS = "scheduling_payload"
+
+
+def _less_environments(
+    payloads: Iterator[file.Rows], models: dict[str, databases.Model]
+) -> Iterator[file.Rows]:
+    """A backup may be kept for ever, so it has the variables only of unfinished jobs."""
+    site = models["scheduling_site"]._default_manager.values().get()
+    if site.get("keep_environment_days", "an earlier release lacks the setting") is None:
+        yield from payloads
+        return
+    jobs = models["scheduling_job"]._default_manager
+    unfinished = set(jobs.filter(ended_at=None).values_list("id", flat=True))
+    columns = list(databases.kinds(models[_PAYLOADS]))
+    job, script, launch = map(columns.index, ("job_id", "script", "launch_json"))
+    for rows in payloads:
+        changed = [list(row) for row in rows]
+        for row in changed:
+            if row[job] not in unfinished:
+                text = bytes(row[script]).decode("utf-8", "surrogateescape")
+                row[launch] = environments.erased(row[launch], text)
+        yield [tuple(row) for row in changed]
 
 
 def save(to: IO[bytes], progress: Progress) -> dict[str, int]:
@@ -20,7 +43,8 @@ def save(to: IO[bytes], progress: Progress) -> dict[str, int]:
 
     def batches(name: str, model: databases.Model) -> Iterator[file.Rows]:
         counts[name] = 0
-        for rows in database.read(model):
+        found = database.read(model)
+        for rows in _less_environments(found, models) if name == _PAYLOADS else found:
             counts[name] += len(rows)
             progress(f"Saving {name}: {counts[name]:,} rows")
             yield rows

@@ -10,6 +10,7 @@ from portal import copying, intake
 from portal.composer.draft import Draft, arguments
 from scheduling.dialects.spec import Submission
 from scheduling.dialects.writing import fields
+from scheduling.lifecycle import environments
 from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal, printable
 from scheduling.site_view import SiteView
@@ -25,6 +26,10 @@ _TOGETHER = (
     ("walltime_seconds", "walltime_is_default"),
     ("queues", "reservation"),
     ("submit_dir", "workdir"),
+)
+_ERASED = (
+    "the environment of job {} was erased after its end, so the copy does not get the variables "
+    "that it was given"
 )
 _TOLD = {
     "stdout": "its output file",
@@ -45,6 +50,8 @@ class Copy:
         self.draft = Draft(text, view, job.dialect)
         if text != original.script:
             self.draft.notes.append("the script is not UTF-8 text: look for \ufffd in it")
+        self._warnings = [_ERASED.format(job.id)] * environments.is_erased(job)
+        self.draft.notes += self._warnings
         self._write_options()
         self.arguments = printable(shlex.join(original.arguments))
         self.workdir = printable(original.spec.submit_dir)
@@ -81,7 +88,8 @@ class Copy:
     def carried(self) -> list[str]:
         """In words, the chief things that the script does not show."""
         old, base = self.original, self._base or self.original
-        found = ["its environment"] * bool(old.environment or old.variables != base.variables)
+        has_variables = bool(old.environment or old.variables != base.variables)
+        found = ["its environment"] * (has_variables and not self._warnings)
         differs = (n for n in _TOLD if getattr(old.spec, n) != getattr(base.spec, n))
         return found + [_TOLD[name] for name in differs]
 
@@ -90,6 +98,7 @@ class Copy:
         old, base = self.original, self._base or new
         if new.arguments == arguments(self.arguments):
             new.arguments = old.arguments
+        new.warnings += self._warnings
         new.environment = old.environment | new.environment
         kept = {n: v for n, v in old.variables.items() if base.variables.get(n) != v}
         edited = {n: v for n, v in new.variables.items() if base.variables.get(n) != v}

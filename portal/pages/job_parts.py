@@ -20,6 +20,7 @@ from portal.pages.job_buttons import Button, offered
 from scheduling import diagnosis, output, privacy, site_view, states, task_grid, workflow
 from scheduling.dialects import DIALECTS, hostlist
 from scheduling.indices import MAX_INDEX
+from scheduling.lifecycle import environments
 from scheduling.models import Attempt, Event, Job, Task
 from scheduling.outlook import Expectation, Reader
 from scheduling.states import State
@@ -39,6 +40,10 @@ class Sight:
     @cached_property
     def is_open(self) -> bool:
         return self.job.is_open_to(self.user)
+
+    @property
+    def is_erased(self) -> bool:
+        return self.is_open and environments.is_erased(self.job)
 
     @property
     def why(self) -> str:

@@ -28,6 +28,7 @@ class SiteAdmin(SettingsAdmin):
     list_display = ("name", "flavour", "default_queue")
     for_superusers = (
         *("prolog", "epilog", "health_check", "fence", "checkpoint_directory"),
+        "keep_environment_days",
         *("keep_events_days", "keep_samples_days", "keep_mail_days", "keep_audit_days"),
     )
 

@@ -13,7 +13,7 @@ from django.db.models import F
 
 from scheduling import task_grid
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import attempts, loading, suspension
+from scheduling.lifecycle import attempts, environments, loading, suspension
 from scheduling.lifecycle.batch import Actor, Batch
 from scheduling.lifecycle.finding import Selection
 from scheduling.lifecycle.turn import changing
@@ -212,6 +212,7 @@ def requeue(
     def run(batch: Batch, task: Task) -> None:
         task.holds = task.holds or "u" * held
         if task.is_finished:
+            environments.check_kept(task.job)
             task.attempt, task.blocked = None, False
             if task.cause in attempts.ABORTS and task.job.aborted_count:
                 task.job.aborted_count -= 1

@@ -195,6 +195,12 @@ class Payload(models.Model):
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="payload")
     script = OsTextField()
     launch_json = models.TextField()
+    erased_at = models.DateTimeField(null=True, help_text="See lifecycle/environments.py.")
+
+    class Meta:
+        indexes = (
+            models.Index(fields=("job",), name="payload_kept", condition=models.Q(erased_at=None)),
+        )
 
     def __str__(self) -> str:
         return f"script of job {self.job_id}"

@@ -1,4 +1,5 @@
 import secrets
+from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
@@ -13,13 +14,16 @@ def random_key() -> str:
     return secrets.token_hex(6)
 
 
-def _days(label: str, what: str) -> "models.PositiveIntegerField[int | None, int | None]":
+def _days(
+    label: str, what: str, **more: Any
+) -> "models.PositiveIntegerField[int | None, int | None]":
     return models.PositiveIntegerField(
         label,
         null=True,
         blank=True,
         validators=[MinValueValidator(1), MaxValueValidator(36500)],
         help_text=f"In days. {what} Empty: for ever.",
+        **more,
     )
 
 
@@ -132,6 +136,9 @@ class Site(models.Model):
     )
     overload_seconds = models.PositiveBigIntegerField(
         "overload time", default=600, help_text="How long the load must last, before each move."
+    )
+    keep_environment_days = _days(
+        "keep environments", "The variables that jobs were given, from each job's end.", default=5
     )
     keep_events_days = _days("keep events", "Jobs' histories, from the end of each job.")
     keep_samples_days = _days("keep samples", "Jobs' charts of CPU and memory, likewise.")

@@ -26,7 +26,10 @@ def sections() -> dict[str, Any]:
     site, routes = Site.objects.get(), Route.by_name()
     file = schema.SiteFile.model_construct(
         site=_table(
-            schema.SiteTable, site, default_queue=site.default_queue and str(site.default_queue)
+            schema.SiteTable,
+            site,
+            default_queue=site.default_queue and str(site.default_queue),
+            keep_environment_days=site.keep_environment_days or "forever",  # It has a default.
         ),
         defaults=_table(schema.DefaultsTable, site),
         resources=[_table(schema.ResourceTable, row) for row in Resource.objects.all()],

@@ -46,7 +46,7 @@ Duration = Annotated[
     int, BeforeValidator(lambda v: units.full_duration(str(v))), PlainSerializer(units.clock)
 ]
 Keyword = BeforeValidator(_lower)
-Days = Annotated[int | None, BeforeValidator(_days)]
+Days = Annotated[int | None, BeforeValidator(_days), PlainSerializer(lambda days: days)]
 # JSON has no dates of its own.
 Day = Annotated[date, BeforeValidator(lambda v: date.fromisoformat(v) if isinstance(v, str) else v)]
 
@@ -94,6 +94,7 @@ class SiteTable(Table):
     checkpoint_time_limit_seconds: Duration | None = Field(None, alias="checkpoint_time_limit")
     overload: float | None = None
     overload_seconds: Duration | None = Field(None, alias="overload_time")
+    keep_environment_days: Days = None
     keep_events_days: Days = None
     keep_samples_days: Days = None
     keep_mail_days: Days = None

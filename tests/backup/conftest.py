@@ -1,1 +1,1 @@
-from tests.portal.conftest import as_  # noqa: F401
+from tests.portal.conftest import api, as_  # noqa: F401
