@@ -237,6 +237,11 @@ class Files:
         """Replace the text that had that version, and return the new version."""
         old, _ = self._whole(path)
         if _version(old) != version:
+            if (
+                _LINE_END.split(old.decode("utf-8-sig", "replace"))[::2]
+                == _LINE_END.split(text)[::2]
+            ):
+                return _version(old)  # It is a repeat, whose first answer was lost.
             message = f"cannot save {path}: it has been changed since you opened it"
             raise Refusal(Fault.STATE, message, path)
         if re.search(r"[\0\ud800-\udfff]", text):

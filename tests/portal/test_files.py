@@ -271,3 +271,12 @@ def test_only_the_users_own_rights_count(guest, sh):
     assert api("PUT", "content/", mine := guest.directory / "mine", data=data).json()["done"]
     assert mine.owner() == guest.account and api("GET", "content/", mine).content == data
     assert api("GET", "", "~").json()["path"] == str(guest.home)
+
+
+def test_a_save_that_is_sent_twice_gets_the_same_answer_and_is_no_conflict(sh):
+    (path := sh.directory / "notes").write_bytes(b"old\r\n")
+    version = sh.site.api("GET", "files/text/", params={"path": path}).json()["version"]
+    body = {"path": str(path), "text": "new\n", "version": version}
+    first, second = (sh.site.api("PUT", "files/text/", json=body) for _ in range(2))
+    assert (second.status_code, second.json(), path.read_bytes()) == (200, first.json(), b"new\r\n")
+    assert sh.site.api("PUT", "files/text/", json=body | {"text": "other\n"}).status_code == 409
