@@ -53,13 +53,13 @@ def apply_site(options: Namespace) -> None:
     with reading(options.file):
         file = schema.read(options.file)
         migrate()
-        warnings = applying.apply(file)
+        warnings = applying.apply_file(file)
     print(f"Applied {options.file}")
     warn_of_contradictions(*warnings)
 
 
 def warn_of_contradictions(*more: str) -> None:
-    """They refuse no site file, since one that has been applied must go on applying."""
+    """All that stand. Few refuse a site file: see scheduling/setting_checks.py."""
     from scheduling import contradictions
 
     for text in (*more, *(finding.text for finding in contradictions.find())):

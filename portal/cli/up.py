@@ -20,7 +20,7 @@ def run(options: Namespace) -> None:
         web = serving.listen(options.host, options.port)
         services.migrate_and_claim("scheduler", "web")
         with take_turn():
-            warnings = applying.apply(site_file) if site_file else []
+            warnings = applying.apply_file(site_file) if site_file else []
             operator = trial.make_operator()
             trial.fill_gaps(operator, has_site_file=site_file is not None)
     if site_file:

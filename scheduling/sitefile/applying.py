@@ -27,10 +27,20 @@ from scheduling.models import (
     Site,
 )
 from scheduling.refusals import printable, suggestion
+from scheduling.setting_checks import Contradiction, checked_change
 from scheduling.sitefile import schema
 from scheduling.sitefile.schema import SiteFile, SiteFileError
 
 Row = TypeVar("Row", bound=models.Model)
+
+
+def apply_file(file: SiteFile) -> list[str]:
+    """As `apply`, with the check for contradictions that a site file gets."""
+    try:
+        with checked_change(is_site_file=True):
+            return apply(file)
+    except Contradiction as found:
+        raise SiteFileError(str(found)) from None
 
 
 def apply(file: SiteFile, *, keep_grants: bool = True) -> list[str]:
