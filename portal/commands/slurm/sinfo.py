@@ -45,7 +45,10 @@ def node_state(use: NodeUse) -> str:
 
 
 def node_reason(use: NodeUse) -> str:
-    return (use.node.problem and (use.node.comment or use.node.problem)) or "none"
+    """A comment explains a node that is drained or down, and no other problem."""
+    node = use.node
+    comment = node.comment if node.drained or not node.connected else ""
+    return (node.problem and (comment or node.problem)) or "none"
 
 
 def gres(use: NodeUse) -> str:
