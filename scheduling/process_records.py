@@ -11,6 +11,7 @@ import fcntl
 import json
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _SIGNALS = {
     "SIGKILL": "it was killed by hand, for lack of memory, or for staying stopped",
 }
 _own: int | None = None  # Forked processes write to their parent's until they begin their own.
+_part = ""
 
 
 @dataclass
@@ -38,15 +40,17 @@ def _directory(part: str) -> Path:
     return Path(settings.PRIVATE_DIR, "processes", part)
 
 
-def _append(descriptor: int | None, **facts: object) -> None:
-    if descriptor is not None:
-        with suppress(OSError):
-            os.write(descriptor, json.dumps(facts).encode() + b"\n")
+def _append(descriptor: int | None, **facts: object) -> bool:
+    line = b"\n" + json.dumps(facts).encode()  # The line before may have been cut short.
+    with suppress(OSError):
+        return descriptor is not None and os.write(descriptor, line) == len(line)
+    return False
 
 
 def begin(part: str) -> None:
     """This process now serves that part of the controller."""
-    global _own
+    global _own, _part
+    _part = part
     if _own is not None:
         os.close(_own)
         _own = None
@@ -54,13 +58,23 @@ def begin(part: str) -> None:
         (directory := _directory(part)).mkdir(parents=True, exist_ok=True)
         read(part)  # Which notes the end of the process that this one replaces.
         draft = directory / f".{time.time_ns()}-{os.getpid()}"
-        _own = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        fcntl.flock(_own, fcntl.LOCK_EX)
-        draft.rename(directory / draft.name[1:])
+        with draft.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            draft.rename(directory / draft.name[1:])
+            _own = os.dup(file.fileno())
 
 
 def note_ready() -> None:
-    _append(_own, is_ready=True)
+    """If the disk is full it is noted later, or a sound process would look dead for good."""
+
+    def keep_trying() -> None:
+        while not _append(_own, is_ready=True):
+            time.sleep(1)
+            if _own is None:
+                begin(_part)
+
+    if _part and not _append(_own, is_ready=True):
+        threading.Thread(target=keep_trying, daemon=True).start()
 
 
 def note_failure(error: BaseException) -> None:
@@ -98,7 +112,7 @@ def _read(path: Path) -> Record:
             has_ended = False
         record = Record()
         for line in file:
-            with suppress(ValueError):  # It was cut short.
+            with suppress(ValueError):  # It is empty, or was cut short.
                 vars(record).update(json.loads(line))
         if has_ended and not record.ended_at:
             record.ended_at = time.time()

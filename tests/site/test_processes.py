@@ -7,6 +7,7 @@ import pytest
 import requests
 
 from portal.health.processes import judge
+from scheduling import process_records
 from scheduling.process_records import Record
 from tests.backup.support import execute
 from tests.support.waiting import free_port, until
@@ -134,6 +135,19 @@ def test_a_part_keeps_dying_until_it_has_outlived_its_pattern(ends, now, keeps_d
     records = [*(Record(True, end) for end in ends), Record(is_ready=True)]
     trouble = judge("web", records, now)
     assert (trouble and trouble.summary) == ("keeps dying (killed)" if keeps_dying else None)
+
+
+def test_a_process_whose_record_cannot_be_written_is_ready_once_it_can(
+    settings, tmp_path, monkeypatch
+):
+    settings.PRIVATE_DIR = tmp_path
+    monkeypatch.setattr(process_records, "_own", None)
+    monkeypatch.setattr(process_records, "_part", "")
+    (obstacle := tmp_path / "processes").touch()
+    process_records.begin("tasks")
+    process_records.note_ready()
+    obstacle.unlink()
+    until(lambda: process_records.read("tasks") == [Record(is_ready=True)])
 
 
 def test_a_database_is_not_migrated_beneath_a_running_site(new_site, setup):
