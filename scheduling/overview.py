@@ -1,18 +1,19 @@
 """The whole site over a period, for its admins. It costs little however many jobs have run."""
 
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
+from operator import itemgetter
 
 from django.db.models import Count, Min, Q, Sum
 from django.utils import timezone
 
-from nodes.models import Node
 from scheduling.accounting import ledger, tallies
-from scheduling.accounting.days import divide, midnight
+from scheduling.accounting.days import divide, midnight, today
 from scheduling.accounting.waits import BANDS
 from scheduling.failing_nodes import FailingNode, failing
-from scheduling.models import Attempt, Job, Mail, Project, Tally, Usage
+from scheduling.models import Attempt, Capacity, Job, Mail, Project, Tally, Usage
 
 MOST_DAYS = 3660
 
@@ -85,9 +86,9 @@ class Overview:
 
 def overview(since: date, until: date) -> Overview:
     tallies.catch_up()
-    now, nodes = timezone.now(), list(Node.objects.exclude(cpus=0))
-    cores = sum((node.total_cpus or 0) * node.jobs_per_core for node in nodes)
-    gpus = sum(node.total_gpus for node in nodes)
+    now, (cores, gpus) = timezone.now(), tallies.capacity()
+    earlier = Capacity.objects.filter(day__lt=today()).order_by("day")
+    sizes = [*earlier.values_list("day", "cores", "gpus"), (today(), cores, gpus)]
     used = {since + timedelta(days=n): [0.0, 0.0] for n in range((until - since).days + 1)}
     ended = Tally.objects.filter(day__range=(since, until), node="")
     for day, *amounts in ended.values_list("day", "core_seconds", "gpu_seconds"):
@@ -110,7 +111,8 @@ def overview(since: date, until: date) -> Overview:
     for day, (core_seconds, gpu_seconds) in used.items():
         end = min(midnight(day + timedelta(days=1)), now.timestamp())
         length = max(end - midnight(day), 0)
-        days.append(Day(core_seconds, gpu_seconds, cores * length, gpus * length, day, length))
+        _, had, cards = sizes[max(bisect_right(sizes, day, key=itemgetter(0)) - 1, 0)]
+        days.append(Day(core_seconds, gpu_seconds, had * length, cards * length, day, length))
     total = Use(*(sum(getattr(day, name) for day in days) for name in Use.__annotations__))
     queues, projects = _queues(since, until), _projects(since, until, unbilled)
     nodes_failing = failing(since, until)

@@ -14,7 +14,7 @@ from django.db.models import Max
 from nodes import channels
 from nodes.models import Node
 from scheduling.accounting import days
-from scheduling.models import Attempt, Charge, Tally, TallyMark
+from scheduling.models import Attempt, Capacity, Charge, Tally, TallyMark
 from scheduling.models.writing import write
 
 TASK = "scheduling.accounting.tallies.keep_up"
@@ -25,7 +25,20 @@ _SUMS = ("core_seconds", "gpu_seconds", "runs", "failures")
 _FAILURES = ("signal", "launch", "stagein", "stageout")
 
 
+def capacity() -> tuple[int, int]:
+    """The cores and GPUs of today's nodes."""
+    nodes = list(Node.objects.exclude(cpus=0))
+    cores = sum((node.total_cpus or 0) * node.jobs_per_core for node in nodes)
+    return cores, sum(node.total_gpus for node in nodes)
+
+
 def keep_up() -> None:
+    cores, gpus = capacity()
+    if cores and Capacity.objects.order_by("day").values_list("cores", "gpus").last() != (
+        cores,
+        gpus,
+    ):
+        Capacity.objects.update_or_create(day=days.today(), defaults={"cores": cores, "gpus": gpus})
     catch_up(until=_mark() + AT_ONE_GO)
 
 

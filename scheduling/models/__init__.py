@@ -3,7 +3,7 @@ from scheduling.models.imports import ImportedJob, ImportedRecord
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
 from scheduling.models.ledger import Charge, Usage
 from scheduling.models.messages import Inbox, Mail, Outlook
-from scheduling.models.oversight import Replay, Tally, TallyMark
+from scheduling.models.oversight import Capacity, Replay, Tally, TallyMark
 from scheduling.models.people import LoginLink, Preferences, Profile, Token
 from scheduling.models.policy import Limit, Reservation
 from scheduling.models.projects import Allocation, Membership, Project
@@ -19,6 +19,7 @@ __all__ = [
     "AllocationRequest",
     "Announcement",
     "Attempt",
+    "Capacity",
     "Charge",
     "Dependency",
     "Event",

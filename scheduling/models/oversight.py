@@ -22,6 +22,20 @@ class Tally(models.Model):
         return f"{self.node or 'the site'} on {self.day}"
 
 
+class Capacity(models.Model):
+    """What the site had from the end of a day on. Only accounting/tallies.py writes it."""
+
+    day = models.DateField(unique=True)
+    cores = models.PositiveBigIntegerField()
+    gpus = models.PositiveBigIntegerField()
+
+    class Meta:
+        verbose_name_plural = "capacities"
+
+    def __str__(self) -> str:
+        return f"{self.cores} cores from {self.day}"
+
+
 class TallyMark(models.Model):
     """The last ledger entry that is in the tallies. There is one row at most."""
 

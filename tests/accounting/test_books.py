@@ -37,7 +37,7 @@ def table(answer):
 
 
 def random_history(dice):
-    """For each run: its job, user, local start and core-seconds."""
+    """For each run: its job, user, local start, cores, seconds and pause."""
     runs = []
     for _ in range(25):
         user, cores, tasks = (
@@ -49,11 +49,12 @@ def random_history(dice):
         moment = day + timedelta(seconds=dice.randrange(6 * 3600))
         job = submitted(user, f"-c {cores}" + f" -a 1-{tasks}" * (tasks > 1), moment)
         for _ in range(tasks):
-            for cause in (*dice.choice(((), (), ("lost",), ("requeue", "lost"))), ""):
+            for cause in (*dice.choice(((), (), ("requeue",), ("requeue", "requeue"))), ""):
                 moment += timedelta(seconds=dice.randrange(2000))
                 seconds, paused = dice.uniform(0, 9000), dice.choice((0, 0, 4000))
                 ran(job, moment, seconds, paused=paused, cause=cause)
-                runs.append((job, user, moment.astimezone(ZoneInfo(ZONE)), cores * int(seconds)))
+                start = moment.astimezone(ZoneInfo(ZONE))
+                runs.append((job, user, start, cores, seconds, paused))
                 moment += timedelta(seconds=seconds + paused)
     return runs
 
@@ -71,11 +72,21 @@ def test_w2_page_csv_api_qacct_and_sacct_agree_to_the_second(as_, api, settings,
         ("11-01", "11-30"),
         ("10-27", "10-27"),
     ):
-        wanted = [run for run in runs if first <= f"{run[2]:%m-%d}" <= last]
-        total, query = sum(run[3] for run in wanted), f"?since=2024-{first}&until=2024-{last}"
+        after = datetime.fromisoformat(f"2024-{last}") + timedelta(days=1)
+        edges = (datetime.fromisoformat(f"2024-{first}"), after)
+        edges = [edge.replace(tzinfo=ZoneInfo(ZONE)).timestamp() for edge in edges]
+        by_job, begun = Counter(), 0
+        for job, user, start, cores, seconds, paused in runs:
+            parts = [
+                min(max((edge - start.timestamp()) / (seconds + paused), 0), 1) for edge in edges
+            ]
+            by_job[job, user] += cores * (
+                round(int(seconds) * parts[1]) - round(int(seconds) * parts[0])
+            )
+            begun += cores * int(seconds) * (first <= f"{start:%m-%d}" <= last)
+        total, query = by_job.total(), f"?since=2024-{first}&until=2024-{last}"
         page = as_("lead").get(f"/projects/ocean/{query}").text
         rows = table(as_("lead").get(f"/projects/ocean/usage.csv{query}"))
-        after = datetime.fromisoformat(f"2024-{last}") + timedelta(days=1)
         period = f"-b 2024{first.replace('-', '')}0000 -e {after:%Y%m%d}0000"
         by_slots = command("lead", f"qacct -P ocean -slots {period}", ZONE).splitlines()[2:]
         assert total > 0
@@ -83,18 +94,21 @@ def test_w2_page_csv_api_qacct_and_sacct_agree_to_the_second(as_, api, settings,
             "page": int(re.search(r'id="total" title="(\d+)', page)[1]),
             "csv": sum(int(row["core_seconds"]) for row in rows),
             "api": api(f"ocean/usage/{query}").json()["total"]["core_seconds"],
-            "ledger": sum(e["core_seconds"] for e in api(f"ocean/ledger/{query}").json()),
+            "ledger": sum(
+                e["core_seconds"] for e in api(f"ocean/ledger/{query}&limit=1000").json()
+            ),
             "qacct": sum(int(line.split()[1]) * int(line.split()[2]) for line in by_slots),
             "sacct": sum(int(n) for start, n in of_sacct if first <= start[5:10] <= last),
-        } == dict.fromkeys(("page", "csv", "api", "ledger", "qacct", "sacct"), total)
+        } == dict.fromkeys(("page", "csv", "api", "ledger"), total) | {
+            "qacct": begun,
+            "sacct": begun,
+        }
+        assert begun == total or (first, last) != ("10-01", "12-30")
         assert (
             f"{total:,} core-seconds" in as_("lead").get(f"/projects/ocean/statement/{query}").text
         )
-        by_job = Counter()
-        for job, user, _, seconds in wanted:
-            by_job[job, user] += seconds
         assert [((int(r["job"]), r["user"]), int(r["core_seconds"])) for r in rows] == [
-            *by_job.items()
+            *(+by_job).items()
         ]
 
 

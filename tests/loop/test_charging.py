@@ -7,7 +7,7 @@ import pytest
 from django.contrib.auth.models import User
 
 from scheduling import site_view
-from scheduling.accounting import corrections, days, ledger, standing
+from scheduling.accounting import corrections, days, ledger, standing, tallies
 from scheduling.models import Allocation, Charge, Mail, Project, Usage
 from tests.support.history import command
 
@@ -151,3 +151,14 @@ def test_a_job_with_no_walltime_gets_a_last_day_when_the_hours_run_out(loop, cap
     assert loop.states(job) == ["running"]
     loop.wait(3 * DAY, HOUR)
     assert (loop.states(job), sum(by_day().values())) == (["failed"], 108)
+
+
+def test_a_days_utilisation_is_of_the_cores_that_the_site_had_then(loop, api):
+    loop.submit("-c 4 -t 10-0")
+    tallies.keep_up()
+    loop.wait(2 * DAY, DAY)
+    loop.apply(nodes=[{"name": "n01", "cpus": 16}])
+    tallies.keep_up()
+    loop.wait(2 * DAY, DAY)
+    found = api("get", "overview/?since=2031-02-01&until=2031-02-03").json()
+    assert [day["utilisation"] for day in found["days"]] == [1, 0.25, 0.25]

@@ -16,6 +16,7 @@ from nodes.agent.confinement import cgroupfs
 SSHD = "/usr/sbin/sshd"
 SLAPD = "/usr/sbin/slapd"
 NFT = "/usr/sbin/nft"
+RELEASE = "f41474f"  # The commit of the last release, whose sites the tests upgrade.
 CACHE = Path("/var/cache/fairway-tests")  # Filled by tests/install-system-packages.
 OLD_SQLITE = CACHE / "sqlite/lib/libsqlite3.so.0"
 NEW_SSHD = CACHE / "openssh/bin/sshd"
@@ -89,6 +90,11 @@ def python(version):
     return None
 
 
+def release():
+    command = ["git", "-C", Path(__file__).parent, "cat-file", "-e", RELEASE]
+    return programs("git") and subprocess.run(command, capture_output=True).returncode == 0
+
+
 PARTS = {
     "postgresql": (postgres_directory, "install postgresql"),
     "sshd": (lambda: os.path.exists(SSHD), "install openssh-server"),
@@ -113,6 +119,7 @@ PARTS = {
         lambda: os.path.exists(SLAPD) and programs("ldapadd", "openssl") and find_spec("ldap"),
         "install slapd ldap-utils openssl gcc python3-dev libldap-dev libsasl2-dev",
     ),
+    "release": (release, "use a git clone with its whole history"),
     "curl": (lambda: programs("curl", "jq"), "install curl jq"),
     "nftables": (lambda: os.path.exists(NFT), "install nftables"),
     "pgbouncer": (lambda: os.path.exists(PGBOUNCER), "install pgbouncer"),
