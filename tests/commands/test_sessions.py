@@ -3,6 +3,7 @@
 import os
 import random
 import socket
+import tempfile
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,11 +12,17 @@ from portal.client.dealing import deal
 from portal.client.session import Channel, Conversation, serve
 
 
+def new_file():
+    """Not every build of Python has memfd_create."""
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 @settings(max_examples=30)
 @given(st.integers(0, 10**9), st.integers(0, 400_000))
 def test_every_byte_and_note_arrives_once_however_the_way_breaks(seed, size):
     dice, notes = random.Random(seed), []
-    source, sink = os.memfd_create("source"), os.memfd_create("sink")
+    source, sink = new_file(), new_file()
     os.pwrite(source, data := dice.randbytes(size), 0)
     sender, receiver = Conversation(notes.append), Conversation(notes.append)
     sender.channels[1], receiver.channels[1] = Channel(source), Channel(None, sink)
