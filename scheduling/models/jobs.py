@@ -40,6 +40,7 @@ _OWN_FIELDS = frozenset(
     {"name", "project", "labels", "walltime_seconds", "array", "array_as_given", "array_limit"}
     | {"not_before", "submit_dir", "submit_host", "command", "workdir", "interpreter", "stdin"}
     | {"stdout", "stderr", "staging", "mail_events", "mail_to", "earlier"}
+    | {"group", "group_is_required", "submit_gid", "submit_limits"}
 )
 
 
