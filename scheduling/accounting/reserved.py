@@ -29,11 +29,11 @@ def _jobs(reservation: Reservation, *, running_too: bool) -> list[Held]:
         return []
     attempts = Attempt.objects.filter(reservation=reservation.pk).exclude(ended_at__lt=since)
     held = []
-    for attempt in attempts.only("started_at", "ended_at", "running_seconds", "ncpus", "ngpus"):
-        if attempt.started_at and (attempt.ended_at or running_too):
-            start = attempt.started_at.timestamp()
-            end = start + attempt.charged_seconds if attempt.ended_at else BOUNDLESS
-            held.append((start, end, attempt.ncpus, attempt.ngpus))
+    rows = attempts.values_list("started_at", "ended_at", "running_seconds", "ncpus", "ngpus")
+    for started_at, ended_at, seconds, cores, gpus in rows:
+        if started_at and (ended_at or running_too):
+            start = started_at.timestamp()
+            held.append((start, start + int(seconds) if ended_at else BOUNDLESS, cores, gpus))
     return held
 
 
@@ -42,12 +42,12 @@ def _idle(
 ) -> Iterator[tuple[date, int, int, float]]:
     """For each day's part of each occurrence: core-seconds, GPU-seconds, and where it ends."""
     since = reservation.charged_until.timestamp() if reservation.charged_until else 0
-    size = reservation.cores, reservation.gpus
+    size, last_end = (reservation.cores, reservation.gpus), max((j[1] for j in jobs), default=0)
     for opens, closes in reservation.times:
         if max(opens, since) < min(closes, until):
             for day, start, end in days.between(max(opens, since), min(closes, until)):
                 cores, gpus = (count * (end - start) for count in size)
-                for began, ended, job_cores, job_gpus in jobs:
+                for began, ended, job_cores, job_gpus in jobs if start < last_end else ():
                     if (seconds := min(end, ended) - max(start, began)) > 0:
                         cores, gpus = cores - job_cores * seconds, gpus - job_gpus * seconds
                 yield day, max(round(cores), 0), max(round(gpus), 0), end

@@ -20,31 +20,33 @@ from scheduling.planner.errors import handling
 from scheduling.states import State
 
 LOOK_SECONDS = 2  # For attempts whose nodes have not reported since midnight.
-AT_ONCE = 500
+AT_ONCE = 500  # In one pass.
 
 
 class Charger:
     def __init__(self, live: Live, fleet: Fleet, books: Books) -> None:
         self.live, self.fleet, self.books = live, fleet, books
         self._done_until = -math.inf  # The midnight up to which all have been charged.
+        self._behind: list[int] = []  # The attempts that are still to be looked at.
         self._look_at = 0.0
 
     def charge_past_days(self, batch: Batch) -> bool:
         """Each attempt once its use at midnight is known. Returns whether any was charged."""
         midnight = days.midnight(days.day_at(batch.now.timestamp()))
-        if midnight == self._done_until or time.monotonic() < self._look_at:
+        if midnight == self._done_until:
             return False
-        self._look_at, until = (
-            time.monotonic() + LOOK_SECONDS,
-            datetime.fromtimestamp(midnight, UTC),
-        )
-        behind = [a for a in self.live.attempts.values() if ledger.uncharged_since(a) < midnight]
-        known = [(a, seconds) for a in behind if (seconds := _run_by(a, until)) is not None]
-        if not behind:
-            self._done_until = midnight
-        for attempt, seconds in (parts := known[:AT_ONCE]):
-            self.books.charge(attempt, seconds, batch.view)
-            batch.measured(attempt)
+        if not self._behind and time.monotonic() >= self._look_at:
+            self._look_at, attempts = time.monotonic() + LOOK_SECONDS, self.live.attempts
+            self._behind = [n for n in attempts if ledger.uncharged_since(attempts[n]) < midnight]
+            if not self._behind:
+                self._done_until = midnight
+        parts, until = list[tuple[Attempt, int]](), datetime.fromtimestamp(midnight, UTC)
+        while self._behind and len(parts) < AT_ONCE:
+            if attempt := self.live.attempts.get(self._behind.pop()):
+                if (seconds := _run_by(attempt, until)) is not None:
+                    self.books.charge(attempt, seconds, batch.view)
+                    batch.measured(attempt)
+                    parts.append((attempt, seconds))
         ledger.charge_so_far(parts, until)
         for attempt, _ in parts:
             self.live.book(attempt, batch.now)

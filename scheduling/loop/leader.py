@@ -135,9 +135,10 @@ class Leader:
             self._follow_settings(turn.settings_version)
             batch = Batch(turn, self.view, Actor())
             self._hear_users(batch)
-            if self._disabled != self.view.disabled:
-                self._disabled = self.view.disabled
-                self._follow_owners(batch, self.live.jobs.values())
+            if self._disabled is not self.view.disabled:
+                changed, self._disabled = self._disabled ^ self.view.disabled, self.view.disabled
+                jobs = self.live.jobs.values() if changed else ()
+                self._follow_owners(batch, (job for job in jobs if job.owner_id in changed))
             has_new_balances = self.books.read_balances(batch.now)
             self._hear_nodes(batch)
             if self.charger.charge_past_days(batch) or has_new_balances:

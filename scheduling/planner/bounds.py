@@ -8,7 +8,7 @@ the most.
 from itertools import accumulate
 from typing import NamedTuple
 
-from scheduling.planner.cluster import BOUNDLESS, Cluster
+from scheduling.planner.cluster import BOUNDLESS, Cluster, Vector
 from scheduling.planner.matching import Choice, Need
 from scheduling.planner.placement import Grant, Room, idle_rooms, pieces_that_fit, place
 
@@ -71,16 +71,16 @@ def _worst_cases(need: Need, rule: str, rooms: list[Room]) -> list[Size]:
         more = 0 if rule.isdigit() else max(nodes - len(on_all), 0)
         return [Size(*(had + more * each for had, each in zip(cases[0], need.each, strict=False)))]
     # A node that can take the whole job is never joined by another.
-    partial = []
-    for room in rooms:
-        alone = place(need, rule, [room]) or []
-        cases.append(Size.of(alone))
-        if sum(sum(grant.copies) for grant in alone) < pieces or rule == "round_robin":
-            partial.append(room)
-    if demand.required_hosts or any(piece.host for piece in demand.pieces):
-        partial = rooms
-    if partial and not (need.on_one_node or rule == "single"):
-        nodes = _most_nodes(need, rule, partial, pieces)
+    partial = rooms
+    if not (demand.required_hosts or any(piece.host for piece in demand.pieces)):
+        samples = {_kind(room): room for room in rooms}
+        alone = {kind: place(need, rule, [room]) or [] for kind, room in samples.items()}
+        cases += map(Size.of, alone.values())
+        if rule != "round_robin":
+            whole = {k for k, grants in alone.items() if grants and sum(grants[0].copies) >= pieces}
+            partial = [room for room in rooms if _kind(room) not in whole]
+    if partial and (partial is rooms or not (need.on_one_node or rule == "single")):
+        nodes = 1 if rule == "single" else _most_nodes(need, rule, partial, pieces)
         wholes = [(min(room.size[0], room.host.cores), *room.size[1:3]) for room in partial]
         largest = [sum(sorted(column)[-nodes:]) for column in zip(*wholes, strict=True)]
         if demand.exclusive:
@@ -91,10 +91,14 @@ def _worst_cases(need: Need, rule: str, rooms: list[Room]) -> list[Size]:
     return cases
 
 
+def _kind(room: Room) -> tuple[Vector, int]:
+    return room.size, room.host.cores
+
+
 def _most_nodes(need: Need, rule: str, rooms: list[Room], pieces: int) -> int:
     """For a job that takes whole nodes, as when only the smallest are free."""
     demand, most = need.demand, min(pieces, need.demand.max_nodes)
-    if len({(room.size, room.host.cores) for room in rooms}) == 1:
+    if len(set(map(_kind, rooms))) == 1:
         if grants := place(need, rule, rooms):
             return len(grants)
     if len(need.pieces) > 1 or rule == "round_robin":

@@ -4,6 +4,7 @@ import pytest
 from django.contrib.auth.models import User
 from django.db import DataError, OperationalError
 
+from portal.cli import doctor
 from portal.composer.preview import preview
 from scheduling import site_view
 from scheduling.lifecycle import attempts
@@ -80,7 +81,8 @@ def test_jobs_that_cannot_be_planned_are_set_aside_in_the_same_pass(loop, monkey
         command("owner", f"scontrol release {bad[0]}")
     command("boss", f"scontrol release {bad[0]}")
     assert loop.states(bad[0]) == ["running"]
-    assert faults.jobs_set_aside() == bad[1:]
+    finding = "The scheduler has set aside 4 jobs; see the log, then release or cancel: 2, 3, 4, 5"
+    assert finding in doctor._findings({})
 
 
 @pytest.mark.parametrize(

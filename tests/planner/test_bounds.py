@@ -1,0 +1,48 @@
+"""Whichever nodes are free, a job is granted no more than the most that it was quoted."""
+
+import random
+
+from scheduling.dialects.spec import Chunk
+from scheduling.planner.bounds import Size, most_granted
+from scheduling.planner.matching import need_of
+from scheduling.planner.placement import idle_rooms, place
+from scheduling.units import GB
+from tests.planner.scenario import Scenario, demand, host
+
+SIZES = [(4, 8, 0), (4, 4, 2), (8, 8, 1), (3, 16, 1), (9, 12, 0), (10, 40, 4)]
+WAYS = [
+    [{"exclusive": True}, {"exclusive": True}, {"mem_per_node_bytes": 0}, {}],
+    [{"place": "pack"}, {"place": "scatter"}, {"min_nodes": 2}, {"max_nodes": 2}, {}, {}, {}],
+    [{"gpus_per_node": 1}, {"gpus_per_job": 3}, {"mem_per_job_bytes": 7 * GB}, {}, {}, {}],
+    [{"required_hosts": ["n0"]}, {"chunks_per_node": 2}, {}, {}, {}, {}],
+]
+
+
+def random_demand(dice):
+    fields = {key: value for ways in WAYS for key, value in dice.choice(ways).items()}
+    if dice.random() < 0.3:
+        low, rule = dice.randint(1, 8), dice.choice(("fill", "single", "round_robin", "4"))
+        slots = [(low, low + dice.choice((0, 3, 20)))]
+        return demand(count=low, slots=slots, parallel_environment=rule, **fields)
+    chunks = [
+        Chunk(dice.randint(1, 7), dice.randint(1, 3), dice.randint(1, 3) * GB)
+        for _ in range(dice.choice((1, 1, 2)))
+    ]
+    return demand(chunks=chunks, **fields)
+
+
+def test_no_choice_of_free_nodes_gives_more_than_the_quote():
+    dice, placed = random.Random(15), 0
+    for _ in range(1500):
+        sizes = dice.choices(dice.sample(SIZES, dice.choice((1, 2, 4))), k=dice.randint(1, 7))
+        cluster = Scenario(*(host(n, *size) for n, size in enumerate(sizes))).cluster
+        need = need_of(cluster, wanted := random_demand(dice))
+        [choice], most = need.choices, most_granted(cluster, need)
+        rooms = list(idle_rooms(cluster, need, choice))
+        for _ in range(8 if place(need, choice.rule, rooms) else 0):  # Else it is refused.
+            free = dice.sample(rooms, dice.randint(1, len(rooms)))
+            if grants := place(need, choice.rule, free):
+                placed += 1
+                size = Size.of(grants)
+                assert all(a <= b for a, b in zip(size, most, strict=True)), (sizes, wanted, grants)
+    assert placed > 3000
