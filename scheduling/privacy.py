@@ -13,7 +13,7 @@ from django.contrib.auth.models import User
 from scheduling.dialects.spec import JobSpec
 from scheduling.models import Job
 
-HIDDEN = "(hidden)"  # In the place of a path.
+HIDDEN = "(private)"  # In the place of a path.
 # After these, the colon is followed only by Fairway's own words.
 _PUBLIC = ("Its dependency can never be met: ", "Changed: ", "Imported: ", "Preempted for ")
 _PATH = re.compile(r"""(?<![\w)])[/~]""")

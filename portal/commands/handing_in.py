@@ -7,6 +7,7 @@ from scheduling import outlook
 from scheduling.dialects.spec import Submission
 from scheduling.lifecycle import loading
 from scheduling.lifecycle.admission import Admitted, admit
+from scheduling.lifecycle.control import check_owner
 from scheduling.lifecycle.submitting import submit
 from scheduling.models import Job, Task
 from scheduling.states import State
@@ -37,7 +38,7 @@ def awaited(call: Call) -> tuple[Job, list[Task]]:
     call.system, job_id, until = call.resume.split()
     jobs = Job.objects.filter(id=int(job_id))
     job = jobs.get()
-    _ = call.user
+    check_owner(job, call.user)  # The caller's client names the job.
     stuck = job.state == "held" and job.tasks.filter(ended_at=None, state=State.ERROR).exists()
     if not (job.ended_at or stuck or (until == "start" and job.started_at)):
         waited = (timezone.now() - job.submitted_at).total_seconds()

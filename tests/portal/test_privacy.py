@@ -9,6 +9,7 @@ from scheduling import privacy, site_view
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submitting import submit
 from scheduling.models import Event, Job, Mail, Task
+from tests.portal.test_nothing_in_silence import call
 from tests.support.history import command, ran
 
 SECRET = "embargoed"
@@ -35,7 +36,7 @@ FAILURE = f"Could not start on n01: cannot enter {SECRET}: No such file or direc
         ("Started on n01, from the checkpoint /home/a, b/3", "Started on n01"),
         ("Checkpointed before it was stopped, in ~/saved", "Checkpointed before it was stopped"),
         ("No checkpoint was taken: criu said KEY=1", "No checkpoint was taken"),
-        ("Kept in /a b/c", "Kept in (hidden)"),
+        ("Kept in /a b/c", "Kept in (private)"),
         ("Its dependency can never be met: job 3 failed", None),
         ("Killed at the end of its walltime, 01:00:00", None),
         ("Killed by signal 29 (I/O possible)", None),
@@ -87,7 +88,13 @@ def test_no_interface_shows_anothers_paths(jobs, as_, api):
         assert SECRET not in command(name, f"qacct -j {jobs[0]}")
     for name in ("owner", "boss"):
         lacking = [where for where, text in seen_by(name).items() if SECRET not in text]
-        assert lacking == ["qstat -j"]  # It explains only the waits that are not errors.
+        assert set(lacking) <= {"qstat -j"}  # That lists only the jobs of its caller.
+
+
+def test_nobody_waits_for_anothers_job_to_hear_its_reason(jobs):
+    Job.objects.update(owner=User.objects.get(username="lead"))
+    status, said = call("qsub", resume=f"pbs {jobs[0]} end")
+    assert status and "belongs to" in said and SECRET not in said
 
 
 def test_staff_who_are_not_superusers_see_no_more(jobs, as_):
