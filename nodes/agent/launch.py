@@ -221,7 +221,7 @@ class Launcher:
         if point := mounts.unmounted(path):
             raise LaunchError(f"{problem}: nothing is mounted on {point}", lacks="directory")
         own = (self.places["workdir"], self.account.home)
-        point = mounts.possible_mount_point(path, own) if self.order["cautious"] else ""
+        point = mounts.possible_mount_point(path, own) if self.order.get("cautious") else ""
         if point and os.access(point, os.W_OK):
             lacks = "directory" if mounts.is_withheld(path) else ""
             problem += f": {point} may be a mount point with nothing mounted on it"

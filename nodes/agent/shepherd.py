@@ -106,7 +106,7 @@ class Shepherd(Supervisor):
 
     def _see_through(self) -> None:
         order = self.order
-        if order["stop_token"] and order["shared_files"] and not order["interactive"]:
+        if order.get("stop_token") and order["shared_files"] and not order["interactive"]:
             self.watch = fencing.Watch(self.spool.path, order, self.launcher.account, self.control)
         try:
             self._prepare()
@@ -139,19 +139,19 @@ class Shepherd(Supervisor):
             raise NodeFaultError(claim["fault"])
         with launch.doing("make the job's cgroup", NodeFaultError):
             self.enclosure.create(claim["cpus"], order["mem_bytes"], claim["denied"])
-            self.process_limit = order["max_processes"] or default_process_limit(order["ncpus"])
+            self.process_limit = order.get("max_processes") or default_process_limit(order["ncpus"])
             self.enclosure.limit_processes(self.process_limit)
         with launch.doing(f"make {claim['tmpdir']}", NodeFaultError):
             scratch.make(claim["tmpdir"], claim["jobdir"], launcher.account, order["nodes"] > 1)
             launcher.write_files()
         if problem := self._run_script("prolog", order["prolog"], may_be_stopped=True):
             raise _EndedError if self.stopping else NodeFaultError(problem)
-        if order["predecessors"] and order["shared_files"]:
+        if order.get("predecessors") and order["shared_files"]:
             self._stop_predecessors()
         launcher.keeps_output = self._lacks_users_files()
         if launcher.keeps_output or order["sandbox"]:
             launcher.places["workdir"] = claim["tmpdir"]
-        elif order["cautious"] and (order["position"] or order["interactive"]):
+        elif order.get("cautious") and (order["position"] or order["interactive"]):
             self._check_workdir()
         if order["stages_in"] and (problem := self._stage("in")):
             self.result.update({} if self.stopping else {"cause": "stagein", "message": problem})
@@ -316,7 +316,7 @@ class Shepherd(Supervisor):
         Staging out may pass the end of the walltime by as long again, so that results come home.
         """
         ran = self.result.get("running_seconds", 0)
-        counted = -float(self.order["free_staging_seconds"] or 0)
+        counted = -float(self.order.get("free_staging_seconds") or 0)
         walltime = self.order["walltime_seconds"] or ran + UNLIMITED_STAGING_SECONDS
         left, looked_at = max(walltime - ran, 0), time.monotonic()
         limit = left + min(walltime, MOST_OVERTIME_SECONDS) * (direction == "out")

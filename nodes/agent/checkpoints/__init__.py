@@ -52,7 +52,7 @@ class Checkpoints:
             if self.rules["has_one"]:  # To begin again would throw its work away.
                 raise LaunchError(f"its checkpoint is out of reach: {problem}")
             return {"restored": "", "checkpoint_problem": problem}
-        if self.rules["has_one"] and not answer["restart"] and self.launcher.order["cautious"]:
+        if self.rules["has_one"] and not answer["restart"] and self.launcher.order.get("cautious"):
             send_to([clerk.pid], signal.SIGKILL)  # Another node may see it.
             raise LaunchError("its checkpoint is not on this node", doubtful=True)
         self.clerk, self.store.restart = clerk, answer["restart"]
