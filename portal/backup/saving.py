@@ -1,6 +1,7 @@
 """A backup is of the tables as they are: it never migrates, so it can come before an upgrade."""
 
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import IO
 
 from django.conf import settings
@@ -11,6 +12,7 @@ from django.utils import timezone
 from portal import home, migrating
 from portal.backup import BackupError, databases, file
 from scheduling.lifecycle import environments
+from scheduling.models import Site
 
 Progress = Callable[[str], None]
 _PAYLOADS = "scheduling_payload"
@@ -19,19 +21,21 @@ _PAYLOADS = "scheduling_payload"
 def _less_environments(
     payloads: Iterator[file.Rows], models: dict[str, databases.Model]
 ) -> Iterator[file.Rows]:
-    """A backup may be kept for ever, so it has the variables only of unfinished jobs."""
+    """Without those that are due to be erased, as they may be in a site that has been stopped."""
     site = models["scheduling_site"]._default_manager.values().get()
-    if site.get("keep_environment_days", "an earlier release lacks the setting") is None:
+    # The database may be an earlier release's, which has no such setting.
+    if (days := site.get("keep_environment_days", Site().keep_environment_days)) is None:
         yield from payloads
         return
     jobs = models["scheduling_job"]._default_manager
-    unfinished = set(jobs.filter(ended_at=None).values_list("id", flat=True))
+    recent = jobs.exclude(ended_at__lt=timezone.now() - timedelta(days=days))
+    kept = set(recent.values_list("id", flat=True))
     columns = list(databases.kinds(models[_PAYLOADS]))
     job, script, launch = map(columns.index, ("job_id", "script", "launch_json"))
     for rows in payloads:
         changed = [list(row) for row in rows]
         for row in changed:
-            if row[job] not in unfinished:
+            if row[job] not in kept:
                 text = bytes(row[script]).decode("utf-8", "surrogateescape")
                 row[launch] = environments.erased(row[launch], text)
         yield [tuple(row) for row in changed]

@@ -105,7 +105,7 @@ def test_a_job_that_exported_nothing_can_always_run_again(ended):
 @pytest.mark.parametrize(
     "kind", ["sqlite", pytest.param("postgresql", marks=pytest.mark.needs("postgresql"))]
 )
-def test_no_file_and_no_backup_keeps_a_finished_jobs_variables(world, new_site, kind):
+def test_no_file_and_no_backup_keeps_an_old_jobs_variables(world, new_site, kind):
     site, path = new_site(kind), world.path()
     site.up(f'[[nodes]]\nname = "n01"\n{site.node_keys(ssh=False)}')
     sh = Shell(site, world.directory())
@@ -113,11 +113,12 @@ def test_no_file_and_no_backup_keeps_a_finished_jobs_variables(world, new_site, 
     done = sh.submit(f"KEY={SECRET} sbatch --wrap true")
     sh.submit("KEY=of-a-waiting-job sbatch -H --wrap true")
     site.wait(done)
+    sh.finish("KEY=of-a-recent-job sbatch --wrap true")
+    execute(site, f"UPDATE scheduling_job SET ended_at = '2020-01-01 00:00:00' WHERE id = {done}")
     site.fairway("backup", path)
     saved = gzip.decompress(path.read_bytes()).decode()
-    assert SECRET not in saved and "of-a-waiting-job" in saved
+    assert SECRET not in saved and "of-a-waiting-job" in saved and "of-a-recent-job" in saved
 
-    execute(site, f"UPDATE scheduling_job SET ended_at = '2020-01-01 00:00:00' WHERE id = {done}")
     site.fairway("shell", "-c", "from scheduling import retention; retention.prune()")
     assert "was erased" in sh.run(f"scontrol requeue {done}").stderr
     site.clear()

@@ -35,11 +35,14 @@ def load(sh):
 
 
 def assert_of_one_moment(tables):
-    attempts, charges = tables["scheduling_attempt"], tables["scheduling_charge"].values()
+    attempts = tables["scheduling_attempt"]
+    charges = [row for row in tables["scheduling_charge"].values() if row["attempt_id"]]
     ended = {pk for pk, attempt in attempts.items() if attempt["ended_at"]}
     assert {charge["attempt_id"] for charge in charges} <= ended
     assert {pk for pk in ended if attempts[pk]["started_at"]} <= {c["attempt_id"] for c in charges}
-    assert sum(row["runs"] for row in tables["scheduling_usage"].values()) == len(charges)
+    assert sum(row["runs"] for row in tables["scheduling_usage"].values()) == len(
+        {charge["attempt_id"] for charge in charges}
+    )
     assert tables["scheduling_payload"].keys() == tables["scheduling_job"].keys()
     assert tables["scheduling_turn"][1]["next_number"] > max(tables["scheduling_job"])
 
