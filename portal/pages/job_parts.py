@@ -153,7 +153,9 @@ class Sight:
     @property
     def deadline(self) -> datetime | None:
         job, run = self.job, self.run
-        if job.array or job.state != "running" or not run or run.ended_at:
+        if job.array or not run or run.ended_at:
+            return None
+        if job.state != "running" and not run.is_suspended_by_choice:
             return None
         left = run.walltime_seconds and timedelta(seconds=run.walltime_seconds - self.elapsed)
         return timezone.now() + left if left else None

@@ -306,3 +306,10 @@ def test_an_arrays_status_forgets_a_failure_that_was_run_again(sh):
     assert sh.site.wait(job_id)["exit_status"] == 1
     sh(f"scontrol requeue {job_id}_1")
     assert sh.site.wait(job_id, "completed")["exit_status"] == 0
+
+
+def test_a_job_that_its_owner_suspends_gives_its_cores_back_at_its_time_limit(sh):
+    job_id = sh.begin("sbatch -t 10", f"#!/bin/sh\n{sh.gate}")
+    sh(f"scontrol suspend {job_id}; qalter -l walltime=3 {job_id}")
+    assert sh.site.wait(job_id)["reason"].startswith("Killed at the end of its walltime")
+    assert sh(f"sacct -nPX -j {job_id} -o ElapsedRaw") == "3\n"
