@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from nodes import transport
-from nodes.agent.memory import is_led as is_led
-from nodes.agent.protocol import LEAP as LEAP
 from nodes.models import Node
 
 AT_ONCE = 64

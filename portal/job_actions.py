@@ -18,8 +18,6 @@ from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal
 from scheduling.states import State
 
-check_open = control.check_owner
-
 
 def _rerun_failed() -> control.Action:
     """Whoever asks for this means it, so it does not matter whether the job is rerunnable."""
@@ -44,7 +42,7 @@ def act(
     job: Job, verb: str, user: User, index: int | None = None, **options: Any
 ) -> control.Result:
     """On the whole job, or on one task of an array. `options` are those of the verb's action."""
-    check_open(job, user)
+    control.check_owner(job, user)
     indices = None
     if index is not None:
         if not (job.array and task_grid.task_at(job, index)):

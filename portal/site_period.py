@@ -6,7 +6,7 @@ from typing import Any
 from django import forms
 
 from portal.project_access import Period
-from scheduling.accounting import ledger
+from scheduling.accounting import days
 from scheduling.overview import MOST_DAYS
 
 USUAL_DAYS = 30
@@ -14,7 +14,7 @@ USUAL_DAYS = 30
 
 class SitePeriod(Period):
     def clean(self) -> dict[str, Any]:
-        given, today = super().clean(), ledger.today()
+        given, today = super().clean(), days.today()
         until = min(given.get("until") or today, today)
         since = given.get("since") or until - timedelta(days=USUAL_DAYS - 1)
         if since > until:

@@ -10,7 +10,7 @@ from django.db import DatabaseError
 from django.utils import timezone
 
 from scheduling import picture
-from scheduling.accounting import caps, ledger, reserved
+from scheduling.accounting import caps, days, ledger, reserved
 from scheduling.dialects.spec import Submission
 from scheduling.lifecycle import dependencies, loading, reasons
 from scheduling.lifecycle.admission import Admitted
@@ -155,7 +155,7 @@ def _planned(new: Job, view: SiteView) -> Trial:
         if tasks:
             since = picture.waiting_since(job, view, now)
             backlog.put(picture.kind_of(job, view), Waiter(since, job.id, tasks))
-    balances = reserved.balances(today := ledger.today())
+    balances = reserved.balances(today := days.today())
     members = Members(caps.spent(today), caps.outsiders(owners))
     snapshot = Snapshot(
         picture.board_of(running, view, now), picture.available_nodes(), balances, members

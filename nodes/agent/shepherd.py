@@ -57,7 +57,7 @@ def serve(
     work: spares.Work | None = first
     while work:
         order, claim, control = work
-        Shepherd(spool, order, claim, enclosure_of(order["attempt"]), control).run(child_ended)
+        Shepherd(spool, order, claim, enclosure_of(order["attempt"]), control, child_ended).run()
         is_clean = not _has_children() and _count_descriptors() == descriptors
         work = spares.offer(daemon) if is_clean else None
 
@@ -83,8 +83,7 @@ def _is_in_disk_wait(pid: int) -> bool:
 class Shepherd(Supervisor):
     launcher: launch.Launcher
 
-    def run(self, child_ended: int | None = None) -> None:
-        self.child_ended = adopt_orphans() if child_ended is None else child_ended
+    def run(self) -> None:
         self.removed: list[int] = []  # Its directories, held until the end has been reported.
         try:
             account, warning = accounts.for_job(self.order)

@@ -90,11 +90,9 @@ class Spool:
     def attempts(self) -> list[int]:
         return sorted(int(name) for name in os.listdir(f"{self.path}/attempts") if name.isdigit())
 
-    def record(self, attempt: int, entry: Message, *, sync: bool = False) -> None:
+    def record(self, attempt: int, entry: Message) -> None:
         # The leading line end keeps an entry apart from one that a full disk cut short.
         rawfiles.write(self.journal(attempt), b"\n" + encode(entry), os.O_APPEND, 0o600)
-        if sync:
-            self.sync(attempt)
 
     def sync(self, attempt: int) -> None:
         try:

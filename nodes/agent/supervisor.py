@@ -43,11 +43,17 @@ def adopt_orphans() -> int:
 
 
 class Supervisor:
-    child_ended: int  # From `adopt_orphans`.
-
     def __init__(
-        self, spool: Spool, order: Order, claim: Message, enclosure: Enclosure, control: int
+        self,
+        spool: Spool,
+        order: Order,
+        claim: Message,
+        enclosure: Enclosure,
+        control: int,
+        child_ended: int,
     ) -> None:
+        """`child_ended` is the descriptor that `adopt_orphans` returns."""
+        self.child_ended = child_ended
         self.spool, self.order, self.claim = spool, order, claim
         self.enclosure, self.control = enclosure, control
         self.result: Message = {"type": "ended", "attempt": order["attempt"], "cause": ""}

@@ -11,7 +11,6 @@ from rest_framework.views import APIView
 from portal import intake
 from portal.api.access import caller
 from portal.api.errors import checked
-from portal.api.one_job import JobAction, OneJob, Output, OutputQuery
 from portal.api.paging import ByIdsFirst
 from portal.api.serializers import JobSummary, NewJob, expectation
 from portal.job_filter import SUMMARIES, JobFilter
@@ -24,7 +23,6 @@ from scheduling.lifecycle.submitting import submit
 from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal, printable
 
-__all__ = ["Estimate", "JobAction", "Jobs", "ManyJobs", "OneJob", "Output", "OutputQuery"]
 MAX_JOBS_AT_ONCE = 5000
 
 

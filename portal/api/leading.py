@@ -17,7 +17,7 @@ from portal.api.oversight import Superuser
 from portal.api.serializers import Strict
 from portal.project_access import access
 from scheduling import units
-from scheduling.accounting import caps, ledger, members, requests
+from scheduling.accounting import caps, days, members, requests
 from scheduling.models import Allocation, AllocationRequest, Membership, Project
 
 
@@ -44,7 +44,7 @@ class Member(NewMember):
 
     def get_core_seconds(self, member: Membership) -> int:
         if self._used is None:  # Read once for a whole list.
-            self._used = caps.used_by_members(member.project, ledger.today())
+            self._used = caps.used_by_members(member.project, days.today())
         return self._used.get(member.user.username, 0)
 
 

@@ -14,12 +14,13 @@ from rest_framework.views import APIView
 
 from portal import job_actions
 from portal.api.access import caller
-from portal.api.errors import checked as checked
+from portal.api.errors import checked
 from portal.api.serializers import JobSummary, NewJob, Parsed
 from portal.job_filter import SUMMARIES
 from scheduling import output, units
 from scheduling.dialects import hostlist
 from scheduling.indices import MAX_INDEX
+from scheduling.lifecycle import control
 from scheduling.models import Job
 from scheduling.refusals import Fault, Refusal, excerpt, printable
 
@@ -55,7 +56,7 @@ class NewSize(serializers.Serializer[None]):
 def open_job(request: Request, job_id: int) -> Job:
     """A job of the caller's, or anyone's for an admin."""
     job = get_object_or_404(Job.objects.all(), id=job_id)
-    job_actions.check_open(job, caller(request))
+    control.check_owner(job, caller(request))
     return job
 
 

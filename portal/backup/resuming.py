@@ -12,6 +12,8 @@ from django.db.models import Max
 from django.utils import timezone
 
 from nodes import recall
+from nodes.agent.memory import is_led
+from nodes.agent.protocol import LEAP
 from nodes.models import Node
 from portal import home
 from portal.backup import databases
@@ -92,7 +94,7 @@ def _settle(node: Node, header: Header) -> list[str]:
         ]
     if node.spool or Path(header.home) == home.HOME or not _is_ours(spool):
         return []
-    if not any(spool.glob("attempts/*")) or recall.is_led(str(spool)):
+    if not any(spool.glob("attempts/*")) or is_led(str(spool)):
         return []
     audit.update(row, spool=str(spool))
     return [
@@ -121,7 +123,7 @@ def _leap(made_at: datetime, last_attempt: int, memories: list[recall.Memory]) -
     turn, microseconds = Turn.objects.get(), time.time_ns() // 1000
     # Each attempt is made in some epoch, and far fewer than a million are made in a second.
     seen = max([turn.epoch, last_attempt, *(memory.highest for memory in memories)])
-    Turn.objects.update(epoch=(mark := max(microseconds, seen + recall.LEAP)))
+    Turn.objects.update(epoch=(mark := max(microseconds, seen + LEAP)))
     databases.current().set_last_id(Attempt, mark)
     seconds = max((timezone.now() - made_at).total_seconds(), 0)
     by_clock = turn.next_number + int(NUMBERS_A_SECOND * seconds)

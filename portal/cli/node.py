@@ -5,8 +5,6 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
-from importlib import import_module
-from typing import Any
 
 from nodes.models import Node
 from portal import home
@@ -16,13 +14,6 @@ from scheduling.dialects import hostlist
 from scheduling.lifecycle.batch import Actor
 from scheduling.lifecycle.turn import take_turn
 from scheduling.refusals import excerpt, printable, suggestion
-
-
-def __getattr__(name: str) -> Any:
-    """Adding needs Paramiko and rich, which the other commands would only wait for."""
-    if name not in ("add", "Candidate", "AT_ONCE"):
-        raise AttributeError(name)
-    return getattr(import_module("portal.cli.node_adding"), name)
 
 
 def confinement(node: Node) -> str:

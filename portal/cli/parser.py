@@ -7,7 +7,18 @@ from portal import VERSION
 from portal.client import SHELLS
 
 # The modules that are imported only once Django has been set up.
-WITH_DJANGO = ("up", "serve", "admin", "node", "job", "doctor", "importing", "backup", "people")
+WITH_DJANGO = (
+    "up",
+    "serve",
+    "admin",
+    "node",
+    "node_adding",
+    "job",
+    "doctor",
+    "importing",
+    "backup",
+    "people",
+)
 
 
 def _port(text: str) -> int:
@@ -29,12 +40,14 @@ def _days(text: str) -> int:
 def _add_node_commands(node: argparse.ArgumentParser) -> None:
     commands = node.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, function: str, text: str) -> argparse.ArgumentParser:
+    def command(name: str, handler: str, text: str) -> argparse.ArgumentParser:
         parser = commands.add_parser(name, help=text, description=text)
-        parser.set_defaults(handler=f"node.{function}")
+        parser.set_defaults(handler=handler)
         return parser
 
-    option = command("add", "add", "Check hosts over SSH, and make them nodes.").add_argument
+    option = command(
+        "add", "node_adding.add", "Check hosts over SSH, and make them nodes."
+    ).add_argument
     option("hosts", nargs="+", metavar="HOST", help="[user@]host[:port], such as root@n[01-64]")
     option("-y", "--yes", action="store_true", help="trust new host keys without asking")
     option("--name", help="the node's name, for one host")
@@ -44,12 +57,12 @@ def _add_node_commands(node: argparse.ArgumentParser) -> None:
     option("--spool", metavar="DIRECTORY", help="the agent's, on the node's own disk")
     option("--submit-host", action="store_true", help="users may run qsub and the rest on it")
     option("--login-host", action="store_true", help="a submit host that takes no jobs")
-    command("list", "show", "Show the nodes and their states.")
-    drain = command("drain", "drain", "Let running jobs finish, and start no more.")
+    command("list", "node.show", "Show the nodes and their states.")
+    drain = command("drain", "node.drain", "Let running jobs finish, and start no more.")
     drain.add_argument("--reason", metavar="TEXT", help="shown to users")
     drain.add_argument("--migrate", action="store_true", help="move its rerunnable jobs elsewhere")
-    resume = command("resume", "resume", "Start jobs again.")
-    remove = command("remove", "remove", "Remove idle nodes. Their jobs' history stays.")
+    resume = command("resume", "node.resume", "Start jobs again.")
+    remove = command("remove", "node.remove", "Remove idle nodes. Their jobs' history stays.")
     for parser in (drain, resume, remove):
         parser.add_argument("nodes", nargs="+", metavar="NODES", help="such as n01,n[05-08]")
 

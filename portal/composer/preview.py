@@ -6,7 +6,7 @@ from datetime import datetime
 from django.contrib.auth.models import User
 
 from scheduling import outlook
-from scheduling.accounting import ledger, reserved
+from scheduling.accounting import days, reserved
 from scheduling.dialects.spec import JobSpec, Submission
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submitting import account_of
@@ -63,7 +63,7 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
     costs = [hours and hours * count for count in (most.cores, most.gpus)]
     if _may_lose_work(spec, view):
         warnings.append("if it is preempted or moved, and runs again, each run is charged")
-    today = ledger.today()
+    today = days.today()
     balance = reserved.balances(today).get(project, (BOUNDLESS, BOUNDLESS))
     left = [None if seconds > BOUNDLESS / 2 else seconds / 3600 for seconds in balance]
     is_prepaid = cluster.is_prepaid(project, spec.reservation)

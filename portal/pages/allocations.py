@@ -12,7 +12,7 @@ from django.views.decorators.http import require_POST
 
 from portal.pages.requests import SignedIn
 from portal.project_access import access
-from scheduling.accounting import ledger, requests
+from scheduling.accounting import days, requests
 from scheduling.models import Allocation
 from scheduling.refusals import Refusal
 
@@ -52,7 +52,7 @@ class Asking(forms.Form):
 
 @login_required
 def page(request: SignedIn, name: str) -> HttpResponse:
-    project, today = access(request.user, name, to_lead=True).project, ledger.today()
+    project, today = access(request.user, name, to_lead=True).project, days.today()
     allocations = sorted(project.allocations.all(), key=lambda a: (not a.covers(today), -a.pk))
     unexpired = [each for each in allocations if (each.ends_on or today) >= today]
     form = Asking(request.POST if request.method == "POST" else None, unexpired)

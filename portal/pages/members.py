@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 from portal.pages.requests import SignedIn
 from portal.project_access import access
 from scheduling import units
-from scheduling.accounting import caps, ledger, members
+from scheduling.accounting import caps, days, members
 from scheduling.accounting.requests import MOST_HOURS
 from scheduling.form_merging import merging
 from scheduling.lifecycle.turn import take_turn
@@ -45,7 +45,7 @@ class Newcomer(forms.Form):
 def _render(
     request: SignedIn, project: Project, newcomer: Newcomer, faulty: dict[int, Terms]
 ) -> HttpResponse:
-    today, rows = ledger.today(), []
+    today, rows = days.today(), []
     used = caps.used_by_members(project, today)
     for member in project.memberships.select_related("user").order_by("-lead", "user__username"):
         terms = faulty.get(member.pk) or Terms(initial=vars(member))

@@ -9,7 +9,7 @@ from django.urls import path
 from portal.pages.for_admins import for_admins, show
 from portal.pages.requests import SignedIn
 from portal.site_period import SitePeriod
-from scheduling.accounting import ledger
+from scheduling.accounting import days
 from scheduling.accounting.waits import BANDS
 from scheduling.overview import Day, overview
 
@@ -42,7 +42,7 @@ def page(request: SignedIn) -> HttpResponse:
     complaint = (form := SitePeriod(request.GET)).complaint
     if complaint:
         (form := SitePeriod({})).is_valid()
-    found, today = overview(**form.cleaned_data), ledger.today()
+    found, today = overview(**form.cleaned_data), days.today()
     context = {
         "found": found,
         "complaint": complaint,

@@ -16,7 +16,7 @@ from portal import usage_csv
 from portal.pages.requests import SignedIn
 from portal.project_access import Access, Period, access, visible_to
 from scheduling import site_view
-from scheduling.accounting import caps, ledger, reports, standing
+from scheduling.accounting import caps, days, ledger, reports, standing
 from scheduling.accounting.reports import Extract, Figures
 from scheduling.accounting.waits import BANDS
 from scheduling.models import Usage
@@ -33,7 +33,7 @@ class Entries(Period):
 
 @login_required
 def index(request: SignedIn) -> HttpResponse:
-    projects, today = list(visible_to(request.user)), ledger.today()
+    projects, today = list(visible_to(request.user)), days.today()
     lately = Usage.objects.filter(day__gt=today - timedelta(days=standing.PACE_DAYS))
     used = dict(lately.values_list("project").annotate(Sum("core_seconds")))
     left = {n: cores for n, (cores, _) in ledger.balances(today).items() if cores < BOUNDLESS / 2}
@@ -85,7 +85,7 @@ def _periods(today: date) -> dict[str, str]:
 def page(request: SignedIn, name: str) -> HttpResponse:
     allowed, extract, context = _books(request, name, Period(request.GET, label_suffix=""))
     context |= _report(allowed, extract)
-    report, today = context["report"], ledger.today()
+    report, today = context["report"], days.today()
     current = [each for each in context["budgets"].allocations if each.covers(today)]
     months = [(f"{month:%b %Y}", use) for month, use in report.by_month.items()][-MONTHS_DRAWN:]
     start = caps.period_start(current, today)

@@ -11,7 +11,7 @@ from nodes.models import Node
 from portal import home
 from portal.using import hardware, queues, scripts
 from portal.using.queues import Cap, QueueTerms
-from scheduling.accounting import ledger, reserved
+from scheduling.accounting import days, reserved
 from scheduling.lifecycle.admission import projects_of
 from scheduling.planner.cluster import BOUNDLESS
 from scheduling.site_view import SiteView
@@ -61,7 +61,7 @@ def _login_host(node: Node, account: str) -> LoginHost:
 
 
 def _balances(user: User, view: SiteView) -> list[Balance]:
-    left, found = reserved.balances(ledger.today()), list[Balance]()
+    left, found = reserved.balances(days.today()), list[Balance]()
     for project in projects_of(user, view):
         amounts = left.get(project.name, (BOUNDLESS, BOUNDLESS))
         cores, gpus = (None if amount > BOUNDLESS / 2 else amount for amount in amounts)

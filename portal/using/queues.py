@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from django.contrib.auth.models import User
 
 from scheduling import units
-from scheduling.accounting import ledger
+from scheduling.accounting import days
 from scheduling.accounting.caps import used_by_members
 from scheduling.dialects.spec import JobSpec
 from scheduling.lifecycle.admission import default_walltime, fill_defaults, has_access, projects_of
@@ -135,7 +135,7 @@ def caps(user: User, queues: Collection[str], view: SiteView) -> list[Cap]:
     def cap(rule: LimitRule) -> Cap:
         seconds, used = bounded(rule.core_seconds), None
         if seconds is not None:
-            used = used_by_members(projects[rule.project], ledger.today()).get(user.username, 0)
+            used = used_by_members(projects[rule.project], days.today()).get(user.username, 0)
         return Cap(
             *(rule.queue, rule.project, "user" if rule.user else rule.per, rule.of_member),
             running_jobs=bounded(rule.jobs),

@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from django.db.models import Max, QuerySet, Sum
 
 from scheduling import site_view
-from scheduling.accounting import ledger
+from scheduling.accounting import days, ledger
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import Charge, Job, Project
 from scheduling.refusals import Fault, Refusal, printable
@@ -33,7 +33,7 @@ def correct(
     day: date | None = None,
 ) -> Charge:
     """A negative amount gives hours back. The day decides which allocation has them."""
-    today = ledger.today()
+    today = days.today()
     if not 0 < max(abs(core_seconds), abs(gpu_seconds)) <= MOST_SECONDS:
         raise Refusal(Fault.VALUE, "the amount is zero, or beyond reason")
     if not date(1970, 1, 1) <= (day or today) <= today:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from django.db.models import F, Q, Sum
 
 from scheduling.accounting import days
-from scheduling.accounting.days import today as today
 from scheduling.accounting.waits import BANDS, band_of
 from scheduling.audit import ITSELF
 from scheduling.models import Allocation, Attempt, Charge, Membership, Project, Usage

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from django.db.models import Max
 
 from scheduling import mail
-from scheduling.accounting import ledger, standing
+from scheduling.accounting import days, ledger, standing
 from scheduling.lifecycle.turn import take_turn
 from scheduling.mail.people import leads_of, letters
 from scheduling.models import Allocation, AllocationNotice, Membership, Project
@@ -33,7 +33,7 @@ class Notice(NamedTuple):
 
 def send_due() -> None:
     """A django-q2 task, run once a minute. It takes the turn only if there is something to say."""
-    today = ledger.today()
+    today = days.today()
     for project in {notice.project for notice in _due(today)}:
         with take_turn():
             for notice in _due(today, project):

@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from scheduling import mail
-from scheduling.accounting import ledger
+from scheduling.accounting import days
 from scheduling.lifecycle.turn import take_turn
 from scheduling.mail.people import admins, leads_of, letters
 from scheduling.models import Allocation, AllocationRequest, Project
@@ -109,7 +109,7 @@ def _check(request: AllocationRequest, core_hours: int, gpu_hours: int) -> None:
         raise Refusal(Fault.VALUE, "give a number of core-hours or of GPU-hours")
     if last < first:
         raise Refusal(Fault.VALUE, "the allocation would end before it begins")
-    if last < ledger.today():
+    if last < days.today():
         raise Refusal(Fault.VALUE, f"the allocation's last day, {last}, has passed")
     if gpu_hours and allocation.pk and allocation.gpu_hours is None:
         raise Refusal(Fault.VALUE, "that allocation has no limit on GPU-hours, so it needs none")

@@ -42,7 +42,7 @@ class Budgets:
 
 
 def budgets(project: Project) -> Budgets:
-    today, now = ledger.today(), timezone.now()
+    today, now = days.today(), timezone.now()
     allocations = list(project.allocations.all())
     current = [each for each in allocations if each.covers(today)]
     balance = ledger.balances(today, project).get(project.name, (0, 0))

@@ -11,7 +11,7 @@ from django.db.models import Count, Q
 
 from nodes.models import Node
 from scheduling import draining, user_rules
-from scheduling.accounting import ledger
+from scheduling.accounting import days
 from scheduling.models import (
     Allocation,
     Attempt,
@@ -87,7 +87,7 @@ def _history(row: models.Model) -> Iterator[str]:
         period = {"day__gte": row.starts_on, "day__lte": row.ends_on}
         used = Usage.objects.filter(project=row.project, **{k: v for k, v in period.items() if v})
         running = Attempt.objects.filter(ended_at=None, job__project=row.project)
-        if used.exists() or (row.covers(ledger.today()) and running.exists()):
+        if used.exists() or (row.covers(days.today()) and running.exists()):
             yield "Jobs have drawn on it. Lower its hours, or give it an earlier end, instead."
 
 

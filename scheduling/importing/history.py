@@ -15,7 +15,7 @@ from django.db import connection
 from django.utils import timezone
 
 from scheduling import site_view
-from scheduling.accounting import ledger
+from scheduling.accounting import days, ledger
 from scheduling.accounting.days import divide
 from scheduling.importing import pbs, sacct, sge
 from scheduling.importing.names import Names
@@ -59,7 +59,7 @@ class History:
     def run(
         self, sources: Sequence[Source], *, apply: bool, progress: Callable[[int], None]
     ) -> Report:
-        before, runs = ledger.balances(today := ledger.today()), self._runs(sources)
+        before, runs = ledger.balances(today := days.today()), self._runs(sources)
         # What has been met is kept in a temporary file, since there may be millions.
         with closing(sqlite3.connect("")) as met:
             met.execute("CREATE TABLE met (key PRIMARY KEY) WITHOUT ROWID")

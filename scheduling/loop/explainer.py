@@ -9,14 +9,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
+from scheduling.loop.starter import Starter
 from scheduling.models import Job, Outlook
 from scheduling.planner.forecast import Forecast, forecasting
 from scheduling.planner.limits import Reason
-
-if TYPE_CHECKING:
-    from scheduling.loop.starter import Starter
 
 log = logging.getLogger(__name__)
 QUIET_SECONDS = 300  # Between two errors in the log.
@@ -37,7 +34,7 @@ class Explainer:
         self._began = self._worked = self._quiet_until = 0.0
         self._published: object = None
 
-    def work(self, starter: "Starter") -> float:
+    def work(self, starter: Starter) -> float:
         """Do a slice if one is due. Returns the seconds until the next is."""
         now = time.monotonic()
         if starter is not self._starter:  # The settings have changed.
@@ -48,7 +45,7 @@ class Explainer:
         if not self._steps:
             if (wait := max(self._due, self._rested_at) - now) > 0:
                 return wait
-            self._steps, self._began, self._worked = self.steps(starter), now, 0
+            self._steps, self._began, self._worked = self._forecast(starter), now, 0
             self._due = now + AGE_SECONDS if starter.backlog.entries else math.inf
         try:
             for _ in self._steps:
@@ -68,7 +65,7 @@ class Explainer:
             self._quiet_until = time.monotonic() + QUIET_SECONDS
             log.error("some reasons or estimates could not be worked out", exc_info=error)
 
-    def steps(self, starter: "Starter") -> Iterator[None]:
+    def _forecast(self, starter: Starter) -> Iterator[None]:
         """One forecast and its writing, which may be left off at any step."""
         backlog, jobs = starter.backlog, starter.live.jobs
         found = yield from forecasting(starter.snapshot().frozen(), backlog, int(time.time()))
@@ -93,7 +90,7 @@ class Explainer:
             self._write(starter, outlook, stale)
 
     def _write(
-        self, starter: "Starter", outlook: dict[str, object], reasons: dict[int, Reason]
+        self, starter: Starter, outlook: dict[str, object], reasons: dict[int, Reason]
     ) -> None:
         alike = defaultdict(list)
         for job_id in reasons.keys() & starter.backlog.entries.keys():

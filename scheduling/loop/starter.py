@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import nullcontext
 from datetime import datetime
 from itertools import chain, takewhile
 
@@ -12,7 +11,7 @@ from scheduling import picture
 from scheduling.lifecycle import attempts, moving, preempting
 from scheduling.lifecycle.batch import Batch
 from scheduling.lifecycle.reasons import startable
-from scheduling.loop import explainer, faults, orders
+from scheduling.loop import faults, orders
 from scheduling.loop.books import Books
 from scheduling.loop.fleet import Fleet
 from scheduling.loop.live import Live
@@ -60,11 +59,6 @@ class Starter:
 
     def expect_change(self) -> None:
         self.has_news = True
-
-    def explain(self, batch: Batch) -> None:
-        """All reasons and estimates at once, in the batch's turn. The leader does it in slices."""
-        for _ in explainer.Explainer(nullcontext).steps(self):
-            pass
 
     def _since(self, job: Job, kind: Kind, now: datetime) -> float:
         """A positive priority of its own puts a job just ahead of its owner's lesser ones."""

@@ -1,6 +1,4 @@
 from datetime import date
-from importlib import import_module
-from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
@@ -72,10 +70,3 @@ class Allocation(models.Model):
 
     def covers(self, day: date) -> bool:
         return (self.starts_on or day) <= day <= (self.ends_on or day)
-
-
-def __getattr__(name: str) -> Any:
-    """`Usage` may still be imported from here."""
-    if name != "Usage":
-        raise AttributeError(name)
-    return import_module("scheduling.models.ledger").Usage

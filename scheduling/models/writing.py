@@ -16,7 +16,6 @@ from scheduling.models import statements
 from scheduling.models.connections import most_sqlite_values
 
 MOST_VALUES = 30_000  # In one statement.
-Fields = tuple["models.Field[Any, Any]", ...]
 _PLAIN: dict[type, Callable[[Any], object]] = {
     models.ForeignKey: int,
     models.IntegerField: int,
@@ -47,7 +46,7 @@ class _Upsert:
         self, model: type[models.Model], keyed: bool, sums: tuple[str, ...], as_json: bool
     ) -> None:
         meta, self.as_json = model._meta, as_json
-        fields: Fields = tuple(f for f in meta.concrete_fields if keyed or not f.primary_key)
+        fields = [f for f in meta.concrete_fields if keyed or not f.primary_key]
         self.columns = [(field.attname, self._converter(field)) for field in fields]
         self.relations = [(field.attname, field.name) for field in fields if field.is_relation]
         table, key = f'"{meta.db_table}"', f'"{meta.pk.column}"'

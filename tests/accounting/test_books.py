@@ -14,7 +14,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from scheduling import site_view
-from scheduling.accounting import ledger, reports
+from scheduling.accounting import days, ledger, reports
 from scheduling.models import Allocation, Charge, Project, Token
 from scheduling.sitefile import applying, schema
 from tests.support.history import command, ran, submitted
@@ -126,7 +126,7 @@ def test_w2_every_figure_opens_onto_the_entries_behind_it(as_):
 
 
 def test_w2_what_is_used_set_aside_and_left_and_when_it_runs_out(as_, api):
-    now, today = timezone.now(), ledger.today()
+    now, today = timezone.now(), days.today()
     ran(
         submitted("owner", "-J idle -c 4", then := now - timedelta(days=9)),
         then,
@@ -194,7 +194,7 @@ def test_w2_refunds_and_corrections_are_new_entries_with_a_reason(as_, api):
     assert api("ocean/ledger/", "boss", refund).json()[0]["core_seconds"] == -7200
     assert api("ocean/ledger/", "boss", refund).status_code == 409
     usage = ledger.shares(site_view.current(), (), (), timezone.now()).usage
-    assert (sum(usage.values()), ledger.balances(ledger.today())["ocean"][0]) == (0, 5000 * 3600)
+    assert (sum(usage.values()), ledger.balances(days.today())["ocean"][0]) == (0, 5000 * 3600)
 
     admin, url = as_("boss"), reverse("admin:scheduling_charge_add")
     form = {"project": Project.objects.get().pk, "user": original["user_id"], "core_hours": "1.5"}

@@ -8,14 +8,8 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from scheduling import picture, site_view
-from scheduling.accounting import corrections, ledger, notices, requests
-from scheduling.lifecycle import finding, loading
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.turn import changing
+from scheduling.accounting import corrections, days, ledger, notices, requests
 from scheduling.loop.books import Books
-from scheduling.loop.fleet import Fleet
-from scheduling.loop.live import Live
-from scheduling.loop.starter import Starter
 from scheduling.models import (
     Allocation,
     AllocationRequest,
@@ -93,14 +87,6 @@ def spend(cores, gpus=0):
     corrections.correct(project, user("owner"), cores * 3600, gpus * 3600, **signed)
 
 
-def test_reasons_can_be_given_all_at_once(as_):
-    waiting, live = job("-c 2"), Live(view := site_view.current())
-    live.jobs |= loading.with_live_tasks(finding.unfinished())
-    with changing(Actor()) as batch:
-        Starter(live, Fleet(1), Books(), view).explain(batch)
-    assert Job.objects.get(id=waiting).wait_code == "unavailable"
-
-
 def test_a_cap_on_cores_holds_beside_an_admins_limit(as_):
     address = f"{API}/members/{member('owner').pk}/"
     assert as_("lead").patch(address, {"max_cores": 2}, **JSON).json()["max_cores"] == 2
@@ -121,7 +107,7 @@ def test_a_cap_on_cores_holds_beside_an_admins_limit(as_):
 
 
 def test_a_cap_on_hours_counts_the_current_period_and_what_is_set_aside(as_):
-    today, now = ledger.today(), timezone.now()
+    today, now = days.today(), timezone.now()
     Allocation.objects.update(starts_on=today - timedelta(days=5))
     ran(job("-c 4 -t 10:00:00"), now - timedelta(days=9), 36000)
     ran(job("-c 4 -t 1:00:00"), now - timedelta(days=2), 3600)
@@ -207,7 +193,7 @@ def test_a_request_is_answered_once(as_):
     # A new allocation must not lift the limit on GPUs.
     Allocation.objects.update(gpu_hours=10)
     answer(as_, ask(core_hours=5, ends_on="2999-01-01").json(), answer="approve", cores=5)
-    assert ledger.balances(ledger.today())["ocean"] == (5605 * 3600, 10 * 3600)
+    assert ledger.balances(days.today())["ocean"] == (5605 * 3600, 10 * 3600)
     for wrong in (
         {},
         {"core_hours": 10**30},
@@ -249,7 +235,7 @@ def test_leads_are_warned_once_and_again_after_an_enlargement(as_):
         assert {name for name, _ in found} <= {"lead"}
         return [subject.removeprefix("ocean: ") for _, subject in found]
 
-    last = ledger.today() + timedelta(days=15)
+    last = days.today() + timedelta(days=15)
     Allocation.objects.update(core_hours=100, gpu_hours=10, ends_on=last)
     spend(79, 7)
     assert warnings() == []

@@ -9,6 +9,7 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from nodes import recall
+from nodes.agent.protocol import LEAP
 from nodes.models import Node
 from portal.backup import file, resuming
 from portal.sign_on.models import ResetLink
@@ -55,7 +56,7 @@ def test_numbers_pass_the_nodes_own_when_the_clock_is_behind_and_no_link_works_t
     assert resuming.for_service(header) == []
     assert not LoginLink.objects.exists() and not ResetLink.objects.exists()
     turn = Turn.objects.get()
-    assert turn.epoch >= ahead.highest + recall.LEAP and turn.next_number > ahead.job_number
+    assert turn.epoch >= ahead.highest + LEAP and turn.next_number > ahead.job_number
 
 
 def test_a_local_node_keeps_a_spool_that_has_jobs_and_is_drained_in_production(

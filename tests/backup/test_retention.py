@@ -8,7 +8,7 @@ from django.contrib.sessions.models import Session
 from django.utils import timezone
 
 from scheduling import retention, samples, site_view
-from scheduling.accounting import ledger
+from scheduling.accounting import days, ledger
 from scheduling.models import Attempt, Event, Mail, Samples
 from scheduling.sitefile import applying, exporting, schema
 from tests.support.history import command, ran, submitted
@@ -38,7 +38,7 @@ def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypat
     def books():
         since = f"{long_ago - day:%Y-%m-%d}"
         return [
-            ledger.balances(ledger.today()),
+            ledger.balances(days.today()),
             ledger.shares(site_view.current(), [], [], now),
             command("boss", f"sacct -a -S {since} -s CD -o JobID,State,CPUTimeRAW,MaxRSS"),
             command("boss", f"qacct -j {old}"),

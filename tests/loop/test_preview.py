@@ -9,7 +9,7 @@ from django.contrib.auth.models import User
 
 from portal.composer.preview import preview
 from scheduling import site_view
-from scheduling.accounting import ledger
+from scheduling.accounting import days, ledger
 from scheduling.loop import faults
 from scheduling.models import Allocation, Charge, Job
 from scheduling.refusals import Refusal
@@ -169,4 +169,4 @@ def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog
         if quote.core_hours is not None:
             assert cores[job] <= round(quote.core_hours * HOUR), options
             assert gpus[job] <= round(quote.gpu_hours * HOUR), options
-    assert min(ledger.balances(ledger.today())["ocean"]) >= 0
+    assert min(ledger.balances(days.today())["ocean"]) >= 0

@@ -22,10 +22,6 @@ def own_places() -> dict[str, Place]:
     return {name: places[name] for name in (*CONTROLLERS, "devices", "pids") if name in places}
 
 
-def own_directories() -> dict[str, str]:
-    return {name: place.directory for name, place in own_places().items()}
-
-
 class CgroupV1(Confiner):
     kind = "cgroup v1"
 

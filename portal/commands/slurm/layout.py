@@ -10,7 +10,6 @@ from scheduling import units
 from scheduling.refusals import Fault, Refusal, printable, suggestion
 
 Row = TypeVar("Row")
-MAX_WIDTH = 10_000
 
 
 def duration(seconds: float | None, *, full: bool = False) -> str:
@@ -47,11 +46,8 @@ class Column(NamedTuple, Generic[Row]):
     right: bool = False
     suffix: str = ""
 
-    def of(self, row: Row) -> str:
-        return self.pattern() % self.texts([row])[0]
-
-    def cell(self, text: str, *, whole: bool = False) -> str:
-        return self._pattern(whole) % text
+    def title(self) -> str:
+        return self._pattern(whole=False) % (self.field.title if self.field else "")
 
     def texts(self, rows: Iterable[Row]) -> list[str]:
         texts = [*map(str, map(self.field.value, rows))] if self.field else ["" for _ in rows]
@@ -103,7 +99,7 @@ def by_names(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
 
 
 def lines(columns: Sequence[Column[Row]], rows: Sequence[Row], *, heading: bool) -> list[str]:
-    titles = "".join(c.cell(c.field.title if c.field else "") for c in columns)
+    titles = "".join(column.title() for column in columns)
     pattern = "".join(column.pattern() for column in columns)
     cells = zip(*(c.texts(rows) for c in columns), strict=True) if columns else [()] * len(rows)
     return [titles] * heading + [pattern % line for line in cells]
