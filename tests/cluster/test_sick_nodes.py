@@ -23,7 +23,8 @@ def test_an_array_completes_elsewhere_and_the_node_is_drained(cluster, user):
     [line] = user("sinfo -hR -o '%N %E'").splitlines()
     assert line.startswith("n1 Jobs that start on other nodes fail to launch here: a directory")
     assert str(cluster.files) not in line
-    [node] = cluster.site.api("GET", "overview/").json()["failing_nodes"]
+    failing = cluster.site.api("GET", "overview/").json()["failing_nodes"]
+    [node] = [node for node in failing if node["drained_by_fairway"]]  # Earlier tests lost others.
     assert (node["name"], node["drained_by_fairway"]) == ("n1", True)
 
 

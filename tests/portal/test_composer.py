@@ -44,7 +44,7 @@ def test_a_check_writes_the_changed_fields_and_says_what_the_job_comes_to(as_):
     [
         ("#PBS -l walltime=<b>\n#PBS -N ok\n#PBS -Y\n", [1, 3], "&lt;b&gt;"),
         ("true\n#$ -q nowhere\n", [2], "there is no queue nowhere"),
-        ("#PBS -W depend=afterok:99\n", [], "There is no job 99"),
+        ("#PBS -W depend=afterok:99\n", [], "depends on 99, but there is no such job"),
         ("#PBS -l ncpus=4,walltime=2000:00:00\n", [], "more core-hours than ocean has left"),
         ("\0", [], "NUL bytes"),
         ("", [], "is empty"),
