@@ -69,7 +69,23 @@ def set_aside(today: date, only: Project | None = None) -> dict[str, tuple[int, 
         until = days.midnight(last + timedelta(days=1)) if last < date.max else BOUNDLESS
         for name, _, cores, gpus in to_come(reservation, until):
             found[name] = found[name][0] + cores, found[name][1] + gpus
+    for name, cores, gpus in _run_and_uncharged(only):
+        found[name] = found[name][0] + cores, found[name][1] + gpus
     return dict(found)
+
+
+def _run_and_uncharged(only: Project | None) -> Iterator[tuple[str, int, int]]:
+    """What a project's jobs have run in time for which its reservation is charged, and they not."""
+    running = Attempt.objects.filter(ended_at=None, reservation__isnull=False).exclude(
+        started_at=None
+    )
+    paid = Reservation.objects.filter(pk__in=running.values("reservation")).exclude(project=None)
+    for reservation in paid.filter(project=only) if only else paid:
+        assert reservation.charged_until
+        for attempt in running.filter(reservation=reservation.pk, job__project=reservation.project):
+            seconds = reservation.charged_until.timestamp() - ledger.uncharged_since(attempt)
+            seconds = max(round(seconds), 0)
+            yield str(reservation.project), attempt.ncpus * seconds, attempt.ngpus * seconds
 
 
 def balances(today: date) -> Balances:

@@ -40,6 +40,14 @@ def test_the_project_pays_once_for_all_that_was_held(loop, as_):
     assert "Reserved as r, and used by no job" in as_("lead").get("/projects/ocean/ledger/").text
 
 
+def test_a_job_that_runs_to_its_end_is_covered_until_it_is_charged(loop):
+    loop.apply(projects=[{"name": "ocean", "core_hours": 4}])
+    reserve("StartTime=now Duration=60 CoreCnt=4 Accounts=ocean")
+    jobs = loop.submit("--reservation r -c 4"), loop.submit("-t 10")
+    loop.wait(HOUR)
+    assert (loop.states(*jobs), cores().left) == (["failed", "queued"], 0)
+
+
 def test_another_projects_job_in_it_pays_for_its_own_part(loop, api):
     loop.apply(projects=[{"name": "ice", "members": ["outsider"]}])
     reserve("StartTime=now Duration=02:00:00 CoreCnt=4 Users=outsider")
