@@ -159,7 +159,8 @@ class _Seer:
     def _place(self, job: int, kind: Kind) -> bool:
         firm, need = self.firm, kind.need
         usable = list(firm.snapshot.usable(need))
-        allowed = [choice for choice in usable if not firm.allowance(kind, choice).reason]
+        limited = (firm.within_limits(kind, choice) for choice in usable)
+        allowed = [choice for choice, allowance in limited if not allowance.reason]
         if allowed and (start := self._at_once(job, kind, allowed)):
             firm.start(start)
             self.full.start(start)
@@ -192,7 +193,7 @@ class _Seer:
 
     def _past_the_limit(self, job: int, kind: Kind, choice: Choice) -> Start | None:
         """Not before the first of the jobs that fill the limit has ended."""
-        cluster, (_, _, scope) = self.firm.cluster, self.firm.allowance(kind, choice)
+        cluster, scope = self.firm.cluster, self.firm.allowance(kind, choice).scope
         runs = [*self.firm.board.runs.values(), *(start.run() for start in self.protected)]
         ends = [run.end for run in runs if scope and scope in cluster.scopes(run.owner, run.queue)]
         return self.full.earliest(job, kind, choice, min(ends)) if ends else None

@@ -30,6 +30,7 @@ class Allowance(NamedTuple):
     cores: int = BOUNDLESS  # The most that one more job may have.
     reason: Reason | None = None  # Why this one may not start.
     scope: Scope | None = None
+    gpus: int = BOUNDLESS  # As `cores`.
 
 
 def allowance(
@@ -81,7 +82,7 @@ def allowance(
     cores_each, _, gpus_each = kind.need.pieces[0][:3]
     if kind.need.demand.slots and gpus_each:
         most = min(most, most_gpus // gpus_each * cores_each)
-    return Allowance(most)
+    return Allowance(most, gpus=max(most_gpus, 0))
 
 
 def reserved_under(

@@ -36,6 +36,7 @@ class Choice(NamedTuple):
     rule: str
     hosts: tuple[Host, ...]
     ids: frozenset[int]
+    allowed: tuple[int, int] | None = None  # The cores and GPUs that limits leave, if that matters.
 
 
 class Need:

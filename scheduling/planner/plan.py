@@ -141,7 +141,7 @@ class _Pass:
         if (
             not hopeless
             and len(allowed) == len(usable)
-            and not (demand.exclusive or demand.reservation)
+            and not (demand.exclusive or demand.reservation or allowed[0][0].allowed)
         ):
             self.too_long[need] = kind.seconds
         choices = [choice for choice, _ in allowed]
@@ -157,10 +157,10 @@ class _Pass:
         self, kind: Kind, usable: tuple[Choice, ...], since: float
     ) -> list[tuple[Choice, int]]:
         search, allowed = self.search, []
-        for choice in usable:
-            cores, reason, scope = search.allowance(kind, choice)
+        for whole in usable:
+            choice, (cores, reason, scope, _) = search.within_limits(kind, whole)
             if reason and scope and search.now - since > STARVING_SECONDS:
-                cores_needed = least_granted(search.cluster, kind.need, choice)[0]
+                cores_needed = least_granted(search.cluster, kind.need, whole)[0]
                 if reason.code == "core_limit" and cores_needed <= scope.rule.cores:
                     self.closed_scopes.add(scope)
             if not reason and not (

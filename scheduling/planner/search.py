@@ -14,7 +14,7 @@ from scheduling.planner.bounds import Size, fewest_slots, least_granted, most_gr
 from scheduling.planner.cluster import BOUNDLESS, Amounts, Vector
 from scheduling.planner.limits import NO_MEMBERS, Allowance, Balances, Members, allowance
 from scheduling.planner.matching import Choice, Need, bound_memory, lacking
-from scheduling.planner.placement import Grant, Room, place, when_idle
+from scheduling.planner.placement import Grant, Room, idle_rooms, place, when_idle
 from scheduling.planner.timeline import Step, span
 
 LATENESS_SECONDS = 60  # By so much a job may be cut short to end with its reservation.
@@ -91,9 +91,33 @@ class Search:
         self._roomiest: tuple[int, list[Vector]] | None = None
 
     def allowance(self, kind: Kind, choice: Choice) -> Allowance:
+        return self.within_limits(kind, choice)[1]
+
+    def within_limits(self, kind: Kind, choice: Choice) -> tuple[Choice, Allowance]:
+        """The choice, less the nodes that would give an exclusive job more than it may have.
+
+        Otherwise such a job would keep them idle for a start that it could never make.
+        """
         if not self.snapshot.has_limits:
-            return _ANYTHING
-        return self._allowance(kind, choice.queue, least_granted(self.cluster, kind.need, choice))
+            return choice, _ANYTHING
+        cluster, need = self.cluster, kind.need
+        left = self._allowance(kind, choice.queue, least_granted(cluster, need, choice))
+        if left.reason or not (need.demand.exclusive or need.each[2]):
+            return choice, left
+        most = most_granted(cluster, need)
+        if most.cores <= left.cores and most.gpus <= left.gpus:
+            return choice, left
+        hosts = choice.hosts
+        if need.demand.exclusive:
+            rooms = idle_rooms(cluster, need, choice)
+            fitting = (r for r in rooms if min(r.size[0], r.host.cores) <= left.cores)
+            hosts = tuple(room.host for room in fitting if room.size[2] <= left.gpus)
+        ids, allowed = frozenset(host.id for host in hosts), (left.cores, left.gpus)
+        smaller = choice._replace(hosts=hosts, ids=ids, allowed=allowed)
+        if not when_idle(cluster, need, [smaller]) and (idle := when_idle(cluster, need, [choice])):
+            cores, _, gpus = Size.of(idle[1])
+            return smaller, self._allowance(kind, choice.queue, (cores, gpus))
+        return smaller, left
 
     def _allowance(self, kind: Kind, queue: str, size: tuple[int, int]) -> Allowance:
         window = self.cluster.reservations.get(kind.need.demand.reservation)
@@ -230,7 +254,9 @@ class Search:
                         rooms = (Room(n.host, n.size, n.window(at, at + length)) for n in lines)
                         grants = place(need, choice.rule, rooms, least)
                         if grants and (not left or _within(grants, left)):
-                            if self._is_as_quoted(need, grants):
+                            if self._is_as_quoted(need, grants) and _is_within_limits(
+                                choice, grants
+                            ):
                                 return Start(job, kind, choice, grants, at, seconds)
                         failures += 1
                 at = time
@@ -256,6 +282,13 @@ def _most_slots(need: Need, cores: int, pool: Vector | None) -> int:
         return BOUNDLESS
     limits = (cores, *pool[1:]) if pool else (cores,)
     return min(has // want for has, want in zip(limits, need.pieces[0], strict=False) if want)
+
+
+def _is_within_limits(choice: Choice, grants: list[Grant]) -> bool:
+    if not choice.allowed:
+        return True
+    size = Size.of(grants)
+    return size.cores <= choice.allowed[0] and size.gpus <= choice.allowed[1]
 
 
 def _within(grants: list[Grant], pool: Vector) -> bool:

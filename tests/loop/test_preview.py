@@ -143,7 +143,7 @@ def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog
     dice, quotes = random.Random(seed), {}
     random_site(loop, dice)
     loop.nodes.overrun = dice.choice((0, 10))
-    for _ in range(30):
+    while len(quotes) < 20:
         (prefix, options), user = request(dice), dice.choice(("owner", "lead"))
         try:
             quote = foreseen(loop, options, prefix, user)
@@ -161,7 +161,7 @@ def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog
     cores, gpus = Counter(), Counter()
     for job, *seconds in Charge.objects.values_list("job", "core_seconds", "gpu_seconds"):
         cores[job], gpus[job] = cores[job] + seconds[0], gpus[job] + seconds[1]
-    assert sum(bool(cores[job]) for job in quotes) >= 1
+    assert sum(bool(cores[job]) for job in quotes) >= 2
     for job, (quote, options) in quotes.items():
         for attempt in loop.job(job).attempts.all():
             assert attempt.ncpus <= quote.ncpus and attempt.ngpus <= quote.ngpus, options

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from scheduling import requirements
 from scheduling.dialects.spec import Chunk
-from scheduling.planner.cluster import LimitRule, QueueRule, ResourceRule, Window
+from scheduling.planner.cluster import LimitRule, Owner, QueueRule, ResourceRule, Window
 from scheduling.planner.forecast import forecast
 from scheduling.units import GB
 from tests.planner.scenario import NOW, Scenario, host, hours
@@ -222,3 +222,17 @@ def test_a_scarce_node_is_used_when_no_other_is_free_and_by_no_protected_start()
     cluster.running(8, 1, on=0)
     [start] = forecast(cluster.snapshot, cluster.backlog, cluster.now).protected
     assert start.grants[0].host.name == "n1"
+
+
+def test_an_exclusive_job_keeps_no_node_idle_that_its_limits_forbid_it():
+    limits = (LimitRule("small", user="user", cores=8, gpus=0),)
+    cluster = Scenario(host(0, 8, gpus=2), 32, 8, limits=limits)
+    cluster.running(8, 5, on=2, owner=Owner("other", "project"))
+    whole = cluster.submit(exclusive=True, waited=1)
+    later = cluster.submit(32, walltime=9, owner=Owner("other", "project"))
+    assert (cluster.starts(), cluster.prospect(whole).start) == ([later], NOW + hours(5))
+
+    cluster = Scenario(host(0, 8, gpus=2), 32, limits=limits)
+    whole = cluster.submit(exclusive=True, waited=1)
+    later = cluster.submit(32, owner=Owner("other", "project"))
+    assert (cluster.starts(), cluster.reason(whole).code) == ([later], "core_limit")

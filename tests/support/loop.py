@@ -121,10 +121,12 @@ class Loop:
         self.leader.between_passes()
 
     def wait(self, seconds, step=None):
-        """Let time pass, with a pass at each run's walltime and at least every `step`."""
+        """Let time pass, with a pass whenever the loop or a node wants one, and every `step`."""
         end = self.settle().stamp + seconds
         while self.stamp < end:
-            stop = min([end, self.stamp + (step or seconds), *self.nodes.deadlines().values()])
+            alarms = self.leader.starter.look_again_at, self.leader.live.next_deadline
+            stops = [end, self.stamp + (step or seconds), *self.nodes.deadlines().values()]
+            stop = min(stops + [alarm for alarm in alarms if alarm > self.stamp])
             self.now += timedelta(seconds=max(stop - self.stamp, 0))
             self.nodes.report()
             self.settle()
