@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.backup.support import execute
 from tests.support import needs
 from tests.support.servers import ME
 from tests.support.site import FAIRWAY, Shell
@@ -17,6 +18,9 @@ name = "n01"
 cpus = 8
 mem = "8GB"
 NODE
+[[users]]
+name = "boss"
+admin = true
 [[projects]]
 name = "ocean"
 leads = ["{ME}"]
@@ -59,7 +63,7 @@ def test_its_jobs_run_on_and_its_totals_do_not_change(world, new_site, setup):
     running = sh.begin("sbatch -A ocean -c 2 -t 60", script)
     paused = sh.begin("sbatch -A ocean -t 60", script)
     array = sh.begin("sbatch -A ocean -a 1-3%1 -t 60", script)
-    sh(f"scontrol suspend {paused}")
+    assert site.api("POST", f"jobs/{paused}/suspend/", user="boss").ok
     waiting = sh.submit("sbatch -A ocean -c 8 -t 10 --wrap true")
     after = sh.submit(f"sbatch -A ocean -t 10 -d afterok:{running} --wrap true")
     held = sh.submit("sbatch -A ocean -t 10 -H --wrap true")
@@ -73,6 +77,8 @@ def test_its_jobs_run_on_and_its_totals_do_not_change(world, new_site, setup):
     site.up()
     assert books(site) == before
     assert [site.job(job)["state"] for job in jobs] == states
+    suspenders = execute(site, "SELECT suspended_by FROM scheduling_attempt WHERE ended_at IS NULL")
+    assert sorted(suspenders) == [("",), ("",), ("admin",)]
     assert "State=INACTIVE" in sh("scontrol show reservation r")
     assert site.fairway("doctor").stdout == "The database and 1 node agree.\n"
 
