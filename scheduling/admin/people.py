@@ -108,9 +108,12 @@ class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
         site_view.announce_change()  # Limits and queues know users by name.
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
-        super().save_related(request, form, formsets, change)
+        # This comes first, or the same fault would also be shown as a warning of what stands.
+        for formset in formsets:
+            self.save_formset(request, form, formset, change=change)
         if broken := [*user_rules.violations(vars(request)["users_before"], user_rules.snapshot())]:
             raise Contradiction(*broken)
+        super().save_related(request, form, [], change)
 
 
 @admin.register(Project)
