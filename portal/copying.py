@@ -27,6 +27,8 @@ def as_submitted(job: Job, user: User, view: SiteView) -> Submission:
     if job.spec.interactive:
         raise Refusal(Fault.UNSUPPORTED, f"job {job.id} was interactive, so it cannot be copied")
     spec, launch = copy.deepcopy(job.spec), copy.deepcopy(job.payload.launch)
+    if job.spec_error or "damaged" in launch:
+        raise Refusal(Fault.UNSUPPORTED, f"the request of job {job.id} cannot be read")
     spec.earlier, spec.not_before, spec.immediate = [], None, False
     spec.labels.pop("hold_jid", None)
     if entry := spec.labels.pop("sent_to", ""):  # At another size it may be routed elsewhere.

@@ -13,6 +13,7 @@ from django.utils import timezone
 
 from scheduling.lifecycle.turn import take_turn
 from scheduling.models import Job, Payload
+from scheduling.models.jobs import read_launch
 from scheduling.refusals import Fault, Refusal
 
 AT_ONCE = 100
@@ -23,7 +24,9 @@ _EXPORT_OPTION = "SLURM_EXPORT_ENV"  # The text of sbatch's --export.
 
 def erased(launch_json: str, script: str) -> str:
     """A payload's `launch_json` without its variables, but for those that the script gives away."""
-    launch = json.loads(launch_json)
+    launch = read_launch(launch_json)
+    if "damaged" in launch:
+        return json.dumps(launch | {"damaged": True, "erased": True})
 
     def is_in_script(name: str, value: str) -> bool:
         if name == _EXPORT_OPTION:

@@ -52,7 +52,7 @@ def set_aside(batch: Batch, jobs: Sequence[Job], error: JobError) -> None:
         tasks = [task for task in job.live if task.state not in ACTIVE and task.cause != CAUSE]
         if error.run or not tasks:
             runs = {picture.key_of(task.attempt): task for task in job.live if task.attempt}
-            tasks = [task for key, task in runs.items() if error.run in (None, key)]
+            tasks += [task for key, task in runs.items() if error.run in (None, key)]
         for task in tasks:
             _hold(batch, task)
     _tell_admins(batch, [job.id for job in jobs], error)

@@ -66,6 +66,7 @@ class Leader:
         self.balancer = Balancer(self.live, self.fleet)
         self.charger = Charger(self.live, self.fleet, self.books)
         self._saving: Batch | None = None
+        self._unsendable: dict[int, JobError] = {}  # By attempt.
         self._disabled = self.view.disabled  # The users whose jobs have been held.
         self.reports = Reports(self.live, self.fleet, self.books)
         self._explainer, self._collector = Explainer(self._turn), Collector()
@@ -74,7 +75,7 @@ class Leader:
 
     def patience(self) -> float:
         """Seconds until the next pass is due, if nothing happens."""
-        if not self._has_read_all:
+        if not self._has_read_all or self._unsendable:
             return 0
         seconds = self._beat_at + HEARTBEAT_SECONDS - time.monotonic() if self._beat_at else 0.25
         deadline = min(self.live.next_deadline, self.starter.look_again_at)
@@ -146,6 +147,7 @@ class Leader:
             if self.fleet.changed_a_node():
                 self._follow_settings(site_view.announce_change())
                 batch.view = self.view
+            self._set_aside_unsendable(batch)
             self.fleet.check_health(self.view)
             self._keep_time(batch)
             workstations.follow_owners(batch, self.live, self.fleet)
@@ -308,16 +310,29 @@ class Leader:
         for attempt, node_id in starting:
             self.live.attempts[attempt.pk] = attempt
             try:
-                order = orders.start(attempt, node_id, payloads[attempt.job_id], self.view)
-                order["predecessors"] = fencing.predecessors(attempt, node_id, self.view)
-            except Exception as error:  # One job must not stop the loop again and again.
-                log.exception("cannot describe job %d to its node", attempt.job_id)
-                report = {"type": "ended", "attempt": attempt.pk, "cause": "launch"}
-                self._heard.append((node_id, {**report, "message": repr(error)}))
+                with handling(attempt.job_id, picture.key_of(attempt)):
+                    if damage := (payload := payloads[attempt.job_id]).launch.get("damaged"):
+                        raise ValueError(f"its arguments and variables cannot be read: {damage}")
+                    order = orders.start(attempt, node_id, payload, self.view)
+                    order["predecessors"] = fencing.predecessors(attempt, node_id, self.view)
+            except JobError as error:
+                if faults.is_outage(error.__cause__):
+                    raise
+                self._unsendable[attempt.pk] = error
             else:
                 self.fleet.say(node_id, order)
                 if attempt.task.state != State.STARTING:
                     self.fleet.say(node_id, *orders.standing(attempt))
+
+    def _set_aside_unsendable(self, batch: Batch) -> None:
+        """The starts that the last pass committed, and could not describe to their nodes."""
+        errors, self._unsendable = self._unsendable, {}
+        for number, error in errors.items():
+            if attempt := self.live.attempts.get(number):
+                self.live.close(attempt)
+                self.live.forget_payload(attempt.job_id)
+                self.reports.disown(attempt)
+                faults.set_aside(batch, [attempt.job], error)
 
     def _beat(self) -> None:
         now = time.monotonic()

@@ -56,6 +56,9 @@ class Live:
     def forget(self, job_id: int) -> None:
         del self.jobs[job_id]
         self.in_reservations.discard(job_id)
+        self.forget_payload(job_id)
+
+    def forget_payload(self, job_id: int) -> None:
         self._payloads.pop(job_id, None)
 
     def book(self, attempt: Attempt, now: datetime) -> None:

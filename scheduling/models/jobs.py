@@ -208,8 +208,20 @@ class Payload(models.Model):
 
     @cached_property
     def launch(self) -> dict[str, Any]:
-        """`arguments`, `environment`, and the variables that were `named`, which beat all."""
-        return dict(json.loads(self.launch_json))
+        return read_launch(self.launch_json)
+
+
+def read_launch(text: str) -> dict[str, Any]:
+    """`arguments`, `environment`, and the variables that were `named`, which beat all.
+
+    If the text cannot be read, they are empty and `damaged` says why, so the job can be listed.
+    """
+    try:
+        launch = {"named": {}} | json.loads(text)
+        parts = {name: dict(launch[name]) for name in ("environment", "named")}
+        return dict(launch | parts | {"arguments": list(launch["arguments"])})
+    except (ValueError, TypeError, KeyError) as error:
+        return {"arguments": [], "environment": {}, "named": {}, "damaged": repr(error)[:100]}
 
 
 class Task(models.Model):

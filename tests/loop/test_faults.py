@@ -7,10 +7,10 @@ from django.db import DataError, OperationalError
 from portal.cli import doctor
 from portal.composer.preview import preview
 from scheduling import site_view
-from scheduling.lifecycle import attempts
+from scheduling.lifecycle import attempts, environments
 from scheduling.loop import explainer, faults
 from scheduling.loop.waiters import Waiters
-from scheduling.models import Charge, Event, Job, Mail, Turn
+from scheduling.models import Charge, Event, Job, Mail, Payload, Turn
 from scheduling.planner import forecast, search
 from scheduling.planner.errors import JobError
 from tests.support.history import command
@@ -99,6 +99,21 @@ def test_a_job_whose_request_cannot_be_read_is_kept_listed_and_cancelled(loop, a
     assert faults.REASON in as_("owner").get(f"/jobs/{bad}/").text
     command("owner", f"scancel {bad}")
     assert loop.states(bad) == ["cancelled"]
+
+
+@pytest.mark.parametrize("text", ["nope", "[]", '{"arguments": 1}'])
+def test_a_job_whose_variables_cannot_be_read_harms_no_listing_and_no_erasing(loop, text):
+    bad, good = loop.submit("-a 1-9 -c 2"), loop.submit("-c 4")
+    sound = Payload.objects.get(job=bad).launch_json
+    Payload.objects.filter(job=bad).update(launch_json=text)
+    assert loop.states(bad, good) == ["held", "running"]
+    assert (faults.jobs_set_aside(), Turn.objects.get().epoch) == ([bad], 1)
+    assert str(bad) in command("owner", "qstat -f")
+    assert '"erased": true' in environments.erased(text, "")
+    Payload.objects.filter(job=bad).update(launch_json=sound)
+    loop.end(good)
+    command("boss", f"scontrol release {bad}")
+    assert loop.states(bad) == ["running"]
 
 
 @pytest.mark.parametrize("step", ["dispatch", "judge", "start", "end", "save"])

@@ -108,7 +108,7 @@ class Loop:
         while True:
             leader.collect()
             leader.run_pass()
-            if not self.nodes.heard:
+            if not (self.nodes.heard or leader._unsendable):
                 self.leader = leader
                 return self
 
