@@ -1,14 +1,16 @@
-"""Stopping an attempt on a node that the controller cannot reach, before its task runs again.
+"""Stopping an attempt on a node that the controller cannot reach.
 
+That is done before its task runs again, and before a job that depends on it starts.
 Such an attempt can spoil the new one's work only through a file system that both nodes reach, so
 that is where the order to stop is put:
 
-    .fairway-stop-TOKEN      written by the new attempt; only the two attempts know the token
+    .fairway-stop-TOKEN      written by the new attempt; only the attempts' nodes know the token
     .fairway-stop-TOKEN.N    the old attempt's answer from its Nth node: empty while its processes
                              are being killed, and `stopped` once they are gone
 
-The files lie in the job's working directory, in those of its output, and in ~/.fairway-stop. Only
-children that have become the user touch them, since NFS may squash root and a mount may hang.
+The files lie in the old attempt's working directory, in those of its output, and in
+~/.fairway-stop. Only children that have become its user touch them, since NFS may squash root and a
+mount may hang.
 
 An attempt looks for the order only while its node hears nothing from a controller. If the file
 systems do not answer either, it is suspended until one or the other does. So a new attempt that has
@@ -28,7 +30,7 @@ from typing import NoReturn
 from . import hooks, rawfiles
 from .accounts import Account
 from .confinement.base import send_to
-from .protocol import NOTICE_SECONDS, QUIET_SECONDS, Order, Predecessor
+from .protocol import NOTICE_SECONDS, QUIET_SECONDS, Order, Paths, Predecessor
 
 LOOK_SECONDS = 3
 ANSWER_SECONDS = 4  # For one look. With the pause before it, this is within NOTICE_SECONDS.
@@ -38,8 +40,8 @@ KEPT_SECONDS = 30 * 86400
 PREFIX = ".fairway-stop"
 _STOPPED = b"stopped\n"
 _TEXT = (
-    b"A job of yours was run again while its earlier node did not answer.\n"
-    b"This file tells the earlier run to stop. Once that node is back, it may be deleted.\n"
+    b"A job of yours was given up while its node did not answer.\n"
+    b"This file tells that run to stop. Once that node is back, it may be deleted.\n"
 )
 _NO_ORDER, _ORDER, _NO_ANSWER = 0, 1, 2
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
@@ -59,7 +61,7 @@ def is_cut_off(spool_path: str) -> bool:
         return True
 
 
-def _directories(order: Order, account: Account) -> list[str]:
+def _directories(order: Paths, account: Account) -> list[str]:
     workdir = os.path.join(account.home, account.expand(order["workdir"]))
     found = [f"{account.home}/{PREFIX}", workdir]
     for output in filter(None, (order["stdout"], order["stderr"])):
@@ -158,23 +160,28 @@ class Watch:
         return False
 
 
-def stop_predecessors(order: Order, account: Account) -> NoReturn:
-    """The new attempt's side, in a child. It exits with 0 when the attempt may start."""
+def stop_predecessors(earlier: list[Predecessor], account: Account) -> NoReturn:
+    """The new attempt's side, in a child. It exits with 0 when the attempt may start.
+
+    `account` is that of the earlier attempts, since no other need have a right to their files.
+    """
     account.become()
-    directories, earlier = _directories(order, account), order["predecessors"]
+    places = [(each, _directories(each["paths"], account)) for each in earlier]
     with contextlib.suppress(OSError):
-        os.mkdir(directories[0], 0o700)
-    for directory in directories:
-        for each in earlier:
+        os.mkdir(f"{account.home}/{PREFIX}", 0o700)
+    for each, directories in places:
+        for directory in directories:
             _write(f"{directory}/{PREFIX}-{each['token']}", _TEXT)
     began = time.monotonic()
     patience = NOTICE_SECONDS + max(each["quiet_seconds_left"] for each in earlier)
-    while not all(sizes := [size for each in earlier for size in _answers(each, directories)]):
+    while not all(sizes := [size for place in places for size in _answers(*place)]):
         if time.monotonic() - began > (KILL_SECONDS if 0 in sizes else patience):
-            _leave_orders(earlier, directories)
+            for directory in {kept for place in places for kept in _leave_orders(*place)}:
+                with contextlib.suppress(OSError):
+                    _remove_old_orders(directory)
             os._exit(0)
         time.sleep(0.2)
-    withdraw(order, account)
+    withdraw(earlier, account)
     os._exit(0)
 
 
@@ -188,30 +195,31 @@ def _answers(predecessor: Predecessor, directories: list[str]) -> list[int | Non
     return found
 
 
-def withdraw(order: Order, account: Account) -> None:
-    """As the user, when the earlier attempts are known to have ended."""
-    _remove(order["predecessors"], _directories(order, account))
-
-
-def _remove(earlier: list[Predecessor], directories: list[str]) -> None:
+def withdraw(earlier: list[Predecessor], account: Account) -> None:
+    """As their user, when the earlier attempts are known to have ended."""
     for each in earlier:
-        for suffix in ("", *(f".{position}" for position in each["positions"])):
-            for directory in directories:
-                with contextlib.suppress(OSError):
-                    os.unlink(f"{directory}/{PREFIX}-{each['token']}{suffix}")
+        for directory in _directories(each["paths"], account):
+            _remove(each, directory)
 
 
-def _leave_orders(earlier: list[Predecessor], directories: list[str]) -> None:
-    """A suspended attempt must find its order when it can look again. One a file system will do."""
-    devices = set()
+def _remove(predecessor: Predecessor, directory: str) -> None:
+    for suffix in ("", *(f".{position}" for position in predecessor["positions"])):
+        with contextlib.suppress(OSError):
+            os.unlink(f"{directory}/{PREFIX}-{predecessor['token']}{suffix}")
+
+
+def _leave_orders(predecessor: Predecessor, directories: list[str]) -> list[str]:
+    """A suspended attempt must find its order when it can look again. One a file system will do.
+
+    Returns the directories in which one is left.
+    """
+    kept: dict[int, str] = {}
     for directory in directories:
         with contextlib.suppress(OSError):
-            device = os.stat(f"{directory}/{PREFIX}-{earlier[0]['token']}").st_dev
-            if device in devices:
-                _remove(earlier, [directory])
-            else:
-                devices.add(device)
-                _remove_old_orders(directory)
+            device = os.stat(f"{directory}/{PREFIX}-{predecessor['token']}").st_dev
+            if kept.setdefault(device, directory) != directory:
+                _remove(predecessor, directory)
+    return list(kept.values())
 
 
 def _remove_old_orders(directory: str) -> None:

@@ -42,9 +42,20 @@ class Checkpointing(TypedDict):
     has_one: bool  # An earlier attempt has reported one.
 
 
-class Predecessor(TypedDict):
-    """An earlier attempt of the same task, which may still be running."""
+class Paths(TypedDict):
+    """Those of an attempt's order that say where it looks for an order to stop."""
 
+    workdir: str
+    stdout: Output
+    stderr: Output | None
+
+
+class Predecessor(TypedDict):
+    """An attempt that may still be running: of the same task, or of a job that this depends on."""
+
+    account: str
+    allow_system_account: bool
+    paths: Paths
     token: str  # Its `stop_token`.
     positions: list[int]  # Of the nodes that have not reported its end.
     quiet_seconds_left: float  # Until they are sure to be looking for an order to stop.

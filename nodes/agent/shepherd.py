@@ -5,7 +5,7 @@ records the end, every process is dead and the cgroups and TMPDIR are gone.
 
     prepare -> ready -> go -> run -> stage out -> epilog -> end
 
-To prepare, it makes the cgroup and TMPDIR, runs the prolog, has any earlier attempt of the task
+To prepare, it makes the cgroup and TMPDIR, runs the prolog, has its predecessors
 stopped, and stages files in. Whatever time the job's owner can draw out counts as walltime.
 
 Only a job on several nodes waits for `go`. On all but its first node, no script is run.
@@ -27,7 +27,7 @@ from . import accounts, fencing, hooks, kept, launch, mounts, rawfiles, room, sc
 from .checkpoints import Checkpoints
 from .confinement import Enclosure
 from .confinement.base import default_process_limit
-from .protocol import Checkpointing
+from .protocol import Checkpointing, Predecessor
 from .sessions import MAIN, Door, group_of
 from .spool import Spool
 from .supervisor import LOOK_SECONDS, Supervisor, adopt_orphans
@@ -105,7 +105,7 @@ class Shepherd(Supervisor):
 
     def _see_through(self) -> None:
         order = self.order
-        if order.get("stop_token") and order["shared_files"] and not order["interactive"]:
+        if order.get("stop_token") and order["shared_files"]:
             self.watch = fencing.Watch(self.spool.path, order, self.launcher.account, self.control)
         try:
             self._prepare()
@@ -165,19 +165,34 @@ class Shepherd(Supervisor):
             raise _EndedError
 
     def _stop_predecessors(self) -> None:
-        order, account = self.order, self.launcher.account
-        stopper = hooks.Aside(lambda: fencing.stop_predecessors(order, account))
+        by_account: dict[tuple[str, bool], list[Predecessor]] = {}
+        for each in self.order["predecessors"]:
+            by_account.setdefault((each["account"], each["allow_system_account"]), []).append(each)
+        for (name, may_be_system), earlier in by_account.items():
+            try:
+                account = accounts.look_up(name, may_be_system)
+            except accounts.AccountError:
+                if self.order["cautious"]:
+                    problem = "cannot stop a job that it depends on without that job's account"
+                    raise launch.LaunchError(problem, doubtful=True) from None
+            else:
+                self._stop_as(account, earlier)
+
+    def _stop_as(self, account: accounts.Account, earlier: list[Predecessor]) -> None:
+        stopper = hooks.Aside(lambda: fencing.stop_predecessors(earlier, account))
         seconds = fencing.KILL_SECONDS + fencing.FILE_SECONDS
         status = self._wait_for(
             stopper, seconds, may_be_stopped=True, until=lambda: self.may_proceed
         )
-        why = stopper.output()[1] or "the job's directories do not answer"
+        errors = stopper.output()[1]
         if self.may_proceed:
-            account.run(lambda: fencing.withdraw(order, account), fencing.FILE_SECONDS)
+            account.run(lambda: fencing.withdraw(earlier, account), fencing.FILE_SECONDS)
         elif self.stopping:
             raise _EndedError
         elif status != 0:
-            raise launch.LaunchError(f"cannot tell its earlier run to stop: {why}")
+            is_own = account.name == self.launcher.account.name  # Another user's paths are private.
+            why = (is_own and errors) or "its directories do not answer"
+            raise launch.LaunchError(f"cannot tell an earlier run to stop: {why}")
 
     def _check_workdir(self) -> None:
         """Where no script is launched, and so nothing else would notice that it is missing."""

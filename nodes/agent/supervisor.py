@@ -70,7 +70,7 @@ class Supervisor:
         self.is_halted = False
         self.halted_cpu_seconds: float | None = None
         self.watch: Watch | None = None
-        self.may_proceed = False  # Its task's earlier attempts are known to have ended.
+        self.may_proceed = False  # Its predecessors are known to have ended.
         self.checkpoints: Checkpoints | None = None
         self.stop_order: Message | None = None  # One that waits for a last checkpoint.
         self.kill_at = math.inf
@@ -110,7 +110,7 @@ class Supervisor:
     def _follow_watch(self, watch: Watch) -> None:
         watch.tend()
         if watch.has_order:
-            self.result["message"] = "its task was run again while this node was cut off"
+            self.result["message"] = "it was given up while this node was cut off"
             self._kill_now("lost")
         elif watch.is_unsure != ("cut off" in self.halts):
             self.halts ^= {"cut off"}

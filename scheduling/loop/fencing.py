@@ -1,47 +1,83 @@
-"""Which earlier attempts of a task may still be running, so that a new one must wait for them.
+"""Which attempts that were given up may still be running, so that a new one must wait for them.
 
-The new attempt's first node stops them through the shared files (nodes/agent/fencing.py). If their
-own nodes report their end first, it is told to proceed.
+They are the earlier attempts of its own task, and those of the jobs that it depends on. The new
+attempt's first node stops them through the shared files (nodes/agent/fencing.py). If their own
+nodes report their end first, it is told to proceed.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from functools import lru_cache
 
+from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
-from django.utils.crypto import salted_hmac
 
 from nodes.agent.protocol import QUIET_SECONDS, Predecessor
-from scheduling.models import Attempt
+from scheduling.loop import orders
+from scheduling.loop.fleet import Fleet
+from scheduling.models import Attempt, Dependency, Job
+from scheduling.models.statements import prepared
 from scheduling.site_view import SiteView
 
-if TYPE_CHECKING:  # It brings Paramiko, which the commands that want only `stop_token` do without.
-    from scheduling.loop.fleet import Fleet
-
-
-def stop_token(attempt: Attempt, view: SiteView) -> str:
-    """Other users cannot foresee it, and so stop the job from a directory that they share."""
-    return salted_hmac("stop", f"{view.site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:20]
+MOST_CACHED = 1024
 
 
 class Fencing:
-    def __init__(self, fleet: "Fleet") -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
         self._waiting: dict[int, tuple[int, list[Attempt]]] = {}  # By attempt, with its first node.
+        self._stopped: set[int] = set()  # Those that an attempt has waited for, and then started.
+        # Each task of an array would otherwise read all the attempts of the array before it.
+        self._left_by_job = lru_cache(MOST_CACHED)(_left_by_job)
+        self._left_by_name = lru_cache(MOST_CACHED)(_left_by_name)
+        self._awaited: dict[int, list[tuple[str, int | None]]] = {}
+
+    def read_dependencies(self, job_ids: Iterable[int]) -> None:
+        """Call with the jobs whose orders are about to be written."""
+        self._awaited = {}
+        for job_id, kind, target in _dependencies(list(job_ids)):
+            self._awaited.setdefault(job_id, []).append((kind, target))
 
     def predecessors(self, attempt: Attempt, node_id: int, view: SiteView) -> list[Predecessor]:
         """For the order that starts the attempt on that node."""
-        if attempt.task.runs < 2 or node_id != attempt.node_ids[0]:
+        if node_id != attempt.node_ids[0]:
             return []
-        earlier = [old for old in _unconfirmed_before(attempt) if self._positions(old, view)]
-        if earlier:
+        found = {old.pk: old for old in self._left_before(attempt.job)}
+        if attempt.task.runs > 1:
+            found.update((old.pk, old) for old in _unconfirmed_before(attempt))
+        earlier = [old for old in found.values() if self._positions(old, view)]
+        if earlier and view.nodes[node_id].shared_files:
             self._waiting[attempt.pk] = node_id, earlier
         return [
             Predecessor(
-                token=stop_token(old, view),
+                account=old.job.account,
+                allow_system_account=old.job.owner_id == view.site.operator_id,
+                paths=orders.paths_of(old, view),
+                token=orders.stop_token(old, view),
                 positions=self._positions(old, view),
                 quiet_seconds_left=_quiet_seconds_left(old, view),
             )
             for old in earlier
         ]
+
+    def _left_before(self, job: Job) -> list[Attempt]:
+        """The unconfirmed attempts of the jobs whose end it has waited for."""
+        found = [*self._left_by_job(job.id)] if job.spec.array_in_order else []
+        for kind, target in self._awaited.get(job.id, ()):
+            if kind == "singleton":
+                found += self._left_by_name(job.owner_id, job.name)
+            elif target and kind != "after":
+                found += self._left_by_job(target)
+        return [old for old in found if old.pk not in self._stopped]
+
+    def note_unconfirmed(self) -> None:
+        """Call when an attempt has been ended without word from one of its nodes."""
+        self._left_by_job.cache_clear()
+        self._left_by_name.cache_clear()
+
+    def note_start(self, attempt_id: int) -> None:
+        """Its predecessors have been stopped, so their other dependants need not wait."""
+        if waiting := self._waiting.pop(attempt_id, None):
+            self._stopped.update(old.pk for old in waiting[1])
 
     def release(self, view: SiteView) -> None:
         """Call when a node has said which attempts it no longer has."""
@@ -62,6 +98,41 @@ class Fencing:
             if may_run and (not node or node.shared_files):
                 found.append(position)
         return found
+
+
+@prepared
+def _dependencies(job_ids: list[int]) -> QuerySet[Dependency, tuple[int, str, int | None]]:
+    return Dependency.objects.filter(job__in=job_ids).values_list("job", "kind", "target")
+
+
+@prepared
+def _unconfirmed_of(job_ids: list[int]) -> QuerySet[Attempt, tuple[int]]:
+    return Attempt.objects.filter(job__in=job_ids, unconfirmed=True).values_list("pk")
+
+
+@prepared
+def _awaited_by_unstarted(job_ids: list[int]) -> QuerySet[Dependency, tuple[int | None]]:
+    return Dependency.objects.filter(job__in=job_ids, job__started_at=None).values_list("target")
+
+
+def _left_by_job(job_id: int) -> list[Attempt]:
+    """A job that never started has stopped nothing, so those that it depended on count too."""
+    jobs, latest = {job_id}, {job_id}
+    while latest := {target for (target,) in _awaited_by_unstarted([*latest]) if target} - jobs:
+        jobs |= latest
+    ids = [pk for (pk,) in _unconfirmed_of([*jobs])]
+    return _not_run_again(Attempt.objects.filter(pk__in=ids)) if ids else []
+
+
+def _left_by_name(owner_id: int, name: str) -> list[Attempt]:
+    found = Attempt.objects.filter(job__owner=owner_id, job__name=name, unconfirmed=True)
+    return _not_run_again(found)
+
+
+def _not_run_again(attempts: QuerySet[Attempt]) -> list[Attempt]:
+    later = Attempt.objects.filter(task=OuterRef("task"), pk__gt=OuterRef("pk"))
+    found = attempts.exclude(Exists(later.exclude(started_at=None)))
+    return list(found.select_related("job", "task__job").order_by("pk"))
 
 
 def _unconfirmed_before(attempt: Attempt) -> list[Attempt]:

@@ -306,7 +306,8 @@ class Leader:
             (attempt, node) for attempt, node in self.reports.unsent if not attempt.ended_at
         ]
         self.reports.unsent, fencing = [], self.reports.fencing
-        payloads = self.live.payloads({attempt.job_id for attempt, _ in starting})
+        payloads = self.live.payloads(job_ids := {attempt.job_id for attempt, _ in starting})
+        fencing.read_dependencies(job_ids)
         for attempt, node_id in starting:
             self.live.attempts[attempt.pk] = attempt
             try:

@@ -1,5 +1,7 @@
 """From a committed attempt to what its node is told."""
 
+from dataclasses import replace
+
 from django.conf import settings
 from django.utils.crypto import salted_hmac
 
@@ -10,12 +12,12 @@ from nodes.agent.protocol import (
     Message,
     Order,
     Output,
+    Paths,
 )
 from scheduling.dialects import mpi, running
 from scheduling.dialects.base import Run
 from scheduling.dialects.spec import JobSpec
 from scheduling.lifecycle import launch_failures, moving
-from scheduling.loop.fencing import stop_token
 from scheduling.models import Attempt, Payload, Site, Task
 from scheduling.site_view import SiteView
 from scheduling.states import State
@@ -38,6 +40,19 @@ def run_of(task: Task, site: Site, arch: str = "", position: int = 0) -> Run:
         restarts=max(task.runs - 1, 0),
         position=position,
     )
+
+
+def stop_token(attempt: Attempt, view: SiteView) -> str:
+    """Other users cannot foresee it, and so stop the job from a directory that they share."""
+    return salted_hmac("stop", f"{view.site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:20]
+
+
+def paths_of(ended: Attempt, view: SiteView) -> Paths:
+    """As they were in the order that started it."""
+    spec = ended.request.spec
+    run = replace(run_of(ended.task, view.site), shares=ended.shares)
+    stdout, stderr = running.outputs(spec, run)
+    return Paths(workdir=spec.workdir, stdout=_output(stdout), stderr=stderr and _output(stderr))
 
 
 def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> Message:

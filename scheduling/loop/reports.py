@@ -64,7 +64,7 @@ class Reports:
                 self.fleet.tell(attempt, {"type": "go", "attempt": attempt.pk})
         elif kind == "started" and node == parts.first:
             self._sick_nodes.note_start(attempt, batch.view)
-            self.fencing.forget(attempt.pk)
+            self.fencing.note_start(attempt.pk)
             attempts.started(batch, attempt, message)
         elif kind == "checkpoint":
             attempts.checkpointed(batch, attempt, message)
@@ -111,6 +111,7 @@ class Reports:
         for node in self._of(attempt).unended:
             self.fleet.add_stray(node, attempt.pk)
         del self._parts[attempt.pk]
+        self.fencing.note_unconfirmed()
         self.fencing.forget(attempt.pk)
         self.fleet.tell(attempt, _kill_order(attempt.pk))
         self.fleet.tell(attempt, {"type": "forget", "attempts": [attempt.pk]})
@@ -134,6 +135,9 @@ class Reports:
             result = self._parts.pop(attempt.pk).result()
             if "started_at" in result:
                 self._sick_nodes.note_start(attempt, batch.view)
+                self.fencing.note_start(attempt.pk)
+            if result.get("unconfirmed"):
+                self.fencing.note_unconfirmed()
             self.fencing.forget(attempt.pk)
             attempts.ended(batch, attempt, result)
             self.books.charge(attempt, attempt.charged_seconds, batch.view)

@@ -27,7 +27,7 @@ def test_it_is_unsure_while_a_mount_hangs_and_then_finds_the_order_left_for_it(
     account = accounts.look_up(pwd.getpwuid(os.getuid()).pw_name, True)._replace(home=str(tmp_path))
     old = {"workdir": "work", "stdout": {"path": "out"}, "stderr": None}
     old |= {"stop_token": "t", "position": 0}
-    new = old | {"predecessors": [{"token": "t", "positions": [0], "quiet_seconds_left": 0}]}
+    new = [{"paths": old, "token": "t", "positions": [0], "quiet_seconds_left": 0}]
     (tmp_path / "hung").touch()
     with monkeypatch.context() as patch, open(os.devnull) as control:
         patch.setattr(fencing, "_refresh", hanging)

@@ -66,3 +66,18 @@ def test_a_job_that_is_requeued_by_force_on_a_connected_node_does_not_overlap_it
     user.write("enough", "")
     assert user.site.wait(job_id)["state"] == "completed"
     assert (len(runs(user, "forced")), list(user.directory.glob(".fairway-stop*"))) == (2, [])
+
+
+def test_a_job_that_is_cancelled_by_force_stops_before_its_dependant_starts(cluster, user):
+    user.write("writer", WRITER)
+    first = user.submit("sbatch -w n2 --no-requeue writer shared")
+    runs(user, "shared")
+    mark = f"echo next >> {user.directory}/log.shared"
+    second = user.submit(f"sbatch -w n1 -d afterany:{first} -D /tmp -o /dev/null --wrap '{mark}'")
+    with cut_off(user, cluster.hosts["n2"]):
+        user(f"qdel -W force {first}")
+        until(lambda: cluster.site.job(second)["state"] == "completed", seconds=120)
+        left = cluster.hosts["n2"].pids()
+        assert not set(map(int, user("pgrep -f '[w]riter' || true").split())) & set(left)
+    assert runs(user, "shared")[1:] == ["next"]
+    assert not list(user.directory.glob(".fairway-stop*"))
