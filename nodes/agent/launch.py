@@ -218,12 +218,12 @@ class Launcher:
     def _make_directory(self, path: str) -> None:
         """Not on this node's own disk, in place of a file system that is not mounted."""
         problem = f"cannot make the directory {path}"
+        lacks = "directory" if mounts.is_withheld(path) else ""
         if point := mounts.unmounted(path):
-            raise LaunchError(f"{problem}: nothing is mounted on {point}", lacks="directory")
+            raise LaunchError(f"{problem}: nothing is mounted on {point}", lacks=lacks)
         own = (self.places["workdir"], self.account.home)
         point = mounts.possible_mount_point(path, own) if self.order.get("cautious") else ""
         if point and os.access(point, os.W_OK):
-            lacks = "directory" if mounts.is_withheld(path) else ""
             problem += f": {point} may be a mount point with nothing mounted on it"
             raise LaunchError(problem, lacks=lacks, doubtful=True)
         os.makedirs(path, exist_ok=True)

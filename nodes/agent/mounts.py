@@ -16,12 +16,25 @@ from . import rawfiles
 _TRANSIENT = ("/proc", "/sys", "/dev", "/run")
 
 
-def is_withheld(path: str) -> bool:
-    """Whether the node is without a directory or file, and the user cannot have arranged that.
+def may_be_unmounted(path: str) -> bool:
+    """Whether a path may be missing because its file system is. That is enough for a doubt.
 
     The nearest directory that does exist is then root's. It is either closed to the user, or empty,
     as a mount point is while nothing is mounted on it. /tmp is neither.
     """
+    return _lacks(path, even_if_open=True)
+
+
+def is_withheld(path: str) -> bool:
+    """Whether the node is without a directory or file, and the user cannot have arranged that.
+
+    This counts towards draining the node. A directory that is open to the user, such as an empty
+    /scratch, may be the node's own, so it counts only if /etc/fstab has a mount missing there.
+    """
+    return not _is_redirected(path) and (_lacks(path, even_if_open=False) or bool(unmounted(path)))
+
+
+def _lacks(path: str, *, even_if_open: bool) -> bool:
     path = os.path.realpath(path)
     if any(_is_within(path, top) for top in _TRANSIENT):
         return False
@@ -29,8 +42,23 @@ def is_withheld(path: str) -> bool:
         found = os.stat(nearest := _nearest(path))
     except OSError as error:
         return error.errno == errno.ESTALE
-    is_open = os.access(nearest, os.W_OK) if os.getuid() else found.st_mode & stat.S_IWOTH
-    return found.st_uid == 0 and (_is_empty(nearest) or (nearest != path and not is_open))
+    if found.st_uid != 0:
+        return False
+    if os.access(nearest, os.W_OK) if os.getuid() else found.st_mode & stat.S_IWOTH:
+        return even_if_open and _is_empty(nearest)
+    return nearest != path or _is_empty(nearest)
+
+
+def _is_redirected(path: str) -> bool:
+    """With `..` or a link of their own, a user can make a path lead elsewhere on each node."""
+    if ".." in path.split("/"):
+        return True
+    while path != os.path.dirname(path):
+        with contextlib.suppress(OSError):
+            if stat.S_ISLNK((found := os.lstat(path)).st_mode) and found.st_uid != 0:
+                return True
+        path = os.path.dirname(path)
+    return False
 
 
 def unmounted(path: str) -> str:

@@ -38,6 +38,7 @@ FREE_LAUNCH_SECONDS = 5  # For a launch that fails.
 NOTE_SECONDS = 30
 MOST_OVERTIME_SECONDS = 3600  # For staging out.
 UNLIMITED_STAGING_SECONDS = 86400  # For a job with no walltime.
+_DOUBT = 3  # An exit status: a directory is missing, and the node need not be at fault.
 
 
 class NodeFaultError(Exception):
@@ -200,14 +201,19 @@ class Shepherd(Supervisor):
 
         def look() -> None:
             self.launcher.account.become()
-            os._exit(not os.path.isdir(workdir) and mounts.is_withheld(workdir))
+            if os.path.isdir(workdir):
+                os._exit(0)
+            os._exit(
+                1 if mounts.is_withheld(workdir) else _DOUBT * mounts.may_be_unmounted(workdir)
+            )
 
         looker = hooks.Aside(look)
         status = self._wait_for(looker, LAUNCH_SECONDS, may_be_stopped=True)
         looker.output()
         if status != 0 and not self.stopping:
             problem = f"the working directory {workdir} is missing, or does not answer"
-            raise launch.LaunchError(problem, lacks="directory", doubtful=True)
+            is_doubt = status is not None and os.waitstatus_to_exitcode(status) == _DOUBT
+            raise launch.LaunchError(problem, lacks="" if is_doubt else "directory", doubtful=True)
 
     def _lacks_users_files(self) -> bool:
         order, launcher = self.order, self.launcher

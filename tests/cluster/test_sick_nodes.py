@@ -61,3 +61,12 @@ def test_output_does_not_go_to_the_disk_beneath_a_missing_mount(cluster, user):
         job_id = user.finish(f"sbatch -w n1 -o {data}/new/out --wrap hostname")
     assert (data / "new/out").read_text() == "n2\n"
     assert f"{data} may be a mount point" in user(f"tracejob {job_id}")
+
+
+def test_a_scratch_directory_that_is_empty_on_one_node_drains_none(cluster, user):
+    (work := user.directory / "scratch/mine").mkdir(parents=True)
+    with mounted(cluster.hosts["n1"], "-t tmpfs -o mode=1777 tmpfs", work.parent):
+        user.finish(f"sbatch -a 1-12 -D {work} -o /dev/null --wrap true")
+        wide = user.finish(f"sbatch -p cpu -N 2 -D {work} -o /dev/null --wrap true")
+    assert "Could not start on n1" in user(f"tracejob {wide}")
+    assert user("sinfo -hR") == ""
