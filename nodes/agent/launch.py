@@ -99,6 +99,7 @@ class Launcher:
             with needing(f"enter the working directory {workdir}", workdir):
                 os.chdir(workdir)
             self._open_streams()
+            self._check_submit_dir()
             if tmpdir := self.order.get("named_tmpdir"):
                 try:
                     os.makedirs(tmpdir, 0o700, exist_ok=True)
@@ -214,6 +215,17 @@ class Launcher:
         places["stdin"] = os.path.join(places["workdir"], self.account.expand(order["stdin"]))
         with needing(f"read {places['stdin']}", os.path.dirname(places["stdin"])):
             os.dup2(os.open(places["stdin"], os.O_RDONLY), 0)
+
+    def _check_submit_dir(self) -> None:
+        """A script whose `cd $PBS_O_WORKDIR` fails goes on in the wrong directory."""
+        order = self.order
+        if not (order.get("submit_dir") and order["cautious"]) or self.keeps_output:
+            return
+        if os.path.isdir(path := self.users_path(order["submit_dir"])):
+            return
+        if order["names_submit_dir"] or mounts.may_be_unmounted(path):
+            lacks = "directory" if mounts.is_withheld(path) else ""
+            raise LaunchError(f"the submit directory {path} is missing", lacks=lacks, doubtful=True)
 
     def _make_directory(self, path: str) -> None:
         """Not on this node's own disk, in place of a file system that is not mounted."""

@@ -103,6 +103,8 @@ class Order(TypedDict):
     commands: str  # The directory of qsub and the rest. Empty for the agent's own copy.
     files: dict[str, str]  # "jobdir/NAME" or "tmpdir/NAME": content.
     workdir: str
+    submit_dir: str  # If not empty, the script may well change to it, so its absence is a doubt.
+    names_submit_dir: bool  # Without this, that holds only if a file system seems to be missing.
     umask: int
     stdin: str
     stdout: Output

@@ -152,7 +152,9 @@ class Shepherd(Supervisor):
         if launcher.keeps_output or order["sandbox"]:
             launcher.places["workdir"] = claim["tmpdir"]
         elif order.get("cautious") and (order["position"] or order["interactive"]):
-            self._check_workdir()
+            self._check_directory("working", launcher.places["workdir"])
+            if order.get("submit_dir"):
+                self._check_directory("submit", launcher.users_path(order["submit_dir"]))
         if order["stages_in"] and (problem := self._stage("in")):
             self.result.update({} if self.stopping else {"cause": "stagein", "message": problem})
             raise _EndedError
@@ -195,23 +197,20 @@ class Shepherd(Supervisor):
             why = (is_own and errors) or "its directories do not answer"
             raise launch.LaunchError(f"cannot tell an earlier run to stop: {why}")
 
-    def _check_workdir(self) -> None:
+    def _check_directory(self, kind: str, path: str) -> None:
         """Where no script is launched, and so nothing else would notice that it is missing."""
-        workdir = self.launcher.places["workdir"]
 
         def look() -> None:
             self.launcher.account.become()
-            if os.path.isdir(workdir):
+            if os.path.isdir(path):
                 os._exit(0)
-            os._exit(
-                1 if mounts.is_withheld(workdir) else _DOUBT * mounts.may_be_unmounted(workdir)
-            )
+            os._exit(1 if mounts.is_withheld(path) else _DOUBT * mounts.may_be_unmounted(path))
 
         looker = hooks.Aside(look)
         status = self._wait_for(looker, LAUNCH_SECONDS, may_be_stopped=True)
         looker.output()
         if status != 0 and not self.stopping:
-            problem = f"the working directory {workdir} is missing, or does not answer"
+            problem = f"the {kind} directory {path} is missing, or does not answer"
             is_doubt = status is not None and os.waitstatus_to_exitcode(status) == _DOUBT
             raise launch.LaunchError(problem, lacks="" if is_doubt else "directory", doubtful=True)
 

@@ -71,6 +71,8 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
     if len(set(hosts)) < len(hosts):  # Open MPI names its shared memory after the host.
         setting.variables["OMPI_MCA_btl"] = "^vader,sm"
     stdout, stderr = running.outputs(spec, run)
+    names_submit_dir = any(name in payload.script for name in running.OF_SUBMIT_DIR)
+    may_enter = names_submit_dir or spec.dialect == "pbs"  # A PBS job starts in its owner's home.
     order = Order(
         attempt=attempt.pk,
         label=f"{label}.{token}",
@@ -115,6 +117,8 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         commands=str(settings.COMMANDS_DIR) if node.local else "",
         files=setting.files,
         workdir=spec.workdir,
+        submit_dir=spec.submit_dir if may_enter and spec.submit_dir != spec.workdir else "",
+        names_submit_dir=names_submit_dir,
         umask=spec.umask,
         stdin=running.fill(spec.stdin, spec, run),
         stdout=_output(stdout),

@@ -70,3 +70,14 @@ def test_a_scratch_directory_that_is_empty_on_one_node_drains_none(cluster, user
         wide = user.finish(f"sbatch -p cpu -N 2 -D {work} -o /dev/null --wrap true")
     assert "Could not start on n1" in user(f"tracejob {wide}")
     assert user("sinfo -hR") == ""
+
+
+def test_a_pbs_job_prefers_a_node_that_has_its_submit_directory(cluster, user):
+    (work := user.directory / "project/run").mkdir(parents=True)
+    script = "cd $PBS_O_WORKDIR 2> /dev/null && hostname || echo without"
+    user.write("job", script)
+    qsub = f"cd {work} && qsub -j oe -o {user.directory}/{{}} {user.directory}/job"
+    with mounted(cluster.hosts["n1"], BARE, work.parent):
+        user.finish(qsub.format("free"))
+        user.finish(qsub.format("bound -l select=1:host=n1"))
+    assert (user.read("free"), user.read("bound")) == ("n2\n", "without\n")
