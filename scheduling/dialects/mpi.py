@@ -78,6 +78,8 @@ def describe(spec: JobSpec, run: Run, setting: Setting, aliased: Collection[str]
         setting.places.update(_REMOTE)
     if any(share.ncpus > ranks[share.node] for share in run.shares):
         setting.variables.update(_SPARE_CORES)
+    if any(share.ncpus < ranks[share.node] for share in run.shares):
+        setting.variables.update(UNBOUND)  # Open MPI 5 refuses to bind two ranks to one core.
     if 1 in ranks.values():
         setting.variables.update(_LINE_FOR_LINE)
     setting.places.update(_PLACES)

@@ -64,7 +64,10 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
     token = salted_hmac("tmpdir", f"{site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:8]
     directions = {wish.direction for wish in spec.staging if not position}
     setting = running.setting(spec, run)
-    facts = [view.nodes[pk].facts for pk in attempt.node_ids]
+    nodes = [view.nodes[pk] for pk in attempt.node_ids]
+    facts = [each.facts for each in nodes]
+    if any(each.cpus and each.cpus > each.facts.get("cpus", each.cpus) for each in nodes):
+        setting.variables.update(mpi.UNBOUND)  # Open MPI 5 refuses to bind two ranks to one core.
     if any(of.get("confinement") == "none" or not of.get("root") for of in facts):
         setting.variables.update(mpi.UNBOUND)  # A user's systemd scope has no cpuset either.
     hosts = [of.get("hostname") for of in facts]

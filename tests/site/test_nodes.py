@@ -1,12 +1,14 @@
 """Reaching nodes, and whom a job runs as."""
 
 import grp
+import os
 import pwd
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.support.needs import CACHE
 from tests.support.site import Shell
 from tests.support.waiting import until
 
@@ -105,6 +107,20 @@ def test_open_mpi_spans_nodes_that_have_one_host_name(world, new_site):
     sh(f"mpicc.openmpi -o ring {Path(__file__).parents[1]}/support/ring.c")
     as_root = dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1")
     assert "token 4 sum 6" in sh("srun -n 4 ./ring", **as_root)
+
+
+@pytest.mark.needs("mpi", "more mpis")
+def test_open_mpi_5_runs_more_ranks_than_a_node_has_real_cores(world, new_site):
+    declared = len(os.sched_getaffinity(0)) + 2
+    node = f'[[nodes]]\nname = "a"\nlocal = true\ncpus = {declared}\nmem = "1TB"\n'
+    sh = Shell(new_site().up(node), world.directory())
+    script = f"#!/bin/sh\n{CACHE}/openmpi5/bin/mpirun --allow-run-as-root echo rank"
+    for command, ranks in (
+        (f"sbatch -n {declared}", declared),
+        ("qsub -l select=1:ncpus=1:mpiprocs=2", 2),
+    ):
+        sh.finish(f"{command} -o out", script)
+        assert sh.read("out").split().count("rank") == ranks
 
 
 def test_a_sites_own_resources(sh):
