@@ -62,7 +62,7 @@ class needing(doing):
 
 
 class Launcher:
-    """`places` has the attempt's `tmpdir`, `jobdir`, `bin`, `gpus` and `cuda_devices` here."""
+    """`places` has the attempt's `tmpdir`, `jobdir`, `bin` and the three lists of its GPUs."""
 
     def __init__(
         self, order: Order, account: Account, enclosure: Enclosure, places: dict[str, str]
@@ -254,6 +254,7 @@ class Launcher:
             environment["CUDA_VISIBLE_DEVICES"] = places["cuda_devices"]
             environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # In another, those are other cards.
             own.append("CUDA_DEVICE_ORDER")
+            environment["FAIRWAY_JOB_GPU_NUMBERS"] = places["gpu_numbers"]  # For srun.
         environment["FAIRWAY_JOB_OWN"] = " ".join(own)
         for name, (place, suffix) in order["node_environment"].items():
             environment[name] = places[place] + suffix

@@ -94,6 +94,7 @@ class Shepherd(Supervisor):
         else:
             places = {name: self.claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
             places["cuda_devices"] = self.claim["cuda_devices"]
+            places["gpu_numbers"] = ",".join(map(str, self.claim["gpu_numbers"]))
             self.launcher = launch.Launcher(self.order, account, self.enclosure, places)
             self.launcher.warning, self.launcher.mark = warning, self.claim["mark"]
             self._see_through()

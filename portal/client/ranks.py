@@ -44,6 +44,7 @@ def run(step: Step, environment: dict[str, str]) -> int:
     place, counts = step["place"], [count for _, _, count in step["places"]]
     own = range(sum(counts[:place]), sum(counts[: place + 1]))
     environment = {**environment, **step["variables"], **_describe(step, counts, own)}
+    environment = {**_step_gpus(step, environment), **environment}  # An outer step's stay.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})
     guard = mpi.Guard(sum(counts)) if step["guards_mpi"] and sum(counts) > 1 else None
     ranks: dict[int, int] = {}
@@ -80,6 +81,15 @@ def run(step: Step, environment: dict[str, str]) -> int:
     for thread in threads:
         thread.join()
     return status
+
+
+def _step_gpus(step: Step, environment: dict[str, str]) -> dict[str, str]:
+    """By the node's numbers, whatever CUDA calls them. A step that chose none has all the job's."""
+    if not (of_job := environment.get("FAIRWAY_JOB_GPU_NUMBERS")):
+        return {}
+    own = step["gpus"][step["place"]]
+    numbers = [n for position, n in enumerate(of_job.split(",")) if not own or position in own]
+    return {"SLURM_STEP_GPUS": ",".join(numbers)}
 
 
 def _own_gpus(step: Step, local_rank: int, environment: dict[str, str]) -> dict[str, str]:

@@ -78,3 +78,16 @@ def test_c15_steps_and_their_tasks_get_cards_of_their_own(sh):
     sh.finish("sbatch -n 2 --gres=gpu:2 -o out", script)
     *seen, refusal = sh.read("out").splitlines()
     assert (seen, "too few GPUs" in refusal) == (["0: 0", "1: 1", "0,1", "0", "1"], True)
+
+
+def test_slurms_variables_have_the_nodes_numbers_for_the_cards(sh):
+    show = "sh -c 'echo ${SLURM_JOB_GPUS-none}/${SLURM_STEP_GPUS-none}'"
+    script = f"#!/bin/sh\n{show}\nsrun -n 1 {show}\n"
+    sh.finish("sbatch -G 2 -o both", f"{script}srun -n 1 --gres=gpu:1 {show}")
+    sh.begin("sbatch -G 1", f"#!/bin/sh\n{sh.gate}")
+    sh.finish("sbatch -G 1 -o second", script)
+    sh.finish("sbatch -o none", script, SLURM_JOB_GPUS="7", SLURM_STEP_GPUS="7")
+    assert sh.read("both").split() == ["0,1/none", "0,1/0,1", "0,1/0"]
+    assert sh.read("second").split() == ["1/none", "1/1"]
+    assert sh.read("none").split() == ["none/none"] * 2
+    assert sh("srun -G 1 printenv SLURM_STEP_GPUS") == "1\n"

@@ -158,6 +158,8 @@ class Slurm(Dialect):
         setting.places.update(
             SLURM_JOB_UID=("uid", ""), SLURM_JOB_GID=("gid", ""), SLURM_TASK_PID=("pid", "")
         )
+        if here.ngpus:
+            setting.places["SLURM_JOB_GPUS"] = ("gpu_numbers", "")
         stopped = f"slurmstepd: error: *** JOB {run.number} ON {here.node} CANCELLED AT {{now}}"
         setting.notes["cancelled"] = f"{stopped} ***"
         setting.notes["walltime"] = f"{stopped} DUE TO TIME LIMIT ***"
