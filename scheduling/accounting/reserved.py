@@ -42,7 +42,10 @@ def _idle(
 ) -> Iterator[tuple[date, int, int, float]]:
     """For each day's part of each occurrence: core-seconds, GPU-seconds, and where it ends."""
     since = reservation.charged_until.timestamp() if reservation.charged_until else 0
-    size, last_end = (reservation.cores, reservation.gpus), max((j[1] for j in jobs), default=0)
+    size, last_end = (
+        (reservation.paid_cores, reservation.gpus),
+        max((j[1] for j in jobs), default=0),
+    )
     for opens, closes in reservation.times:
         if max(opens, since) < min(closes, until):
             for day, start, end in days.between(max(opens, since), min(closes, until)):
@@ -106,7 +109,9 @@ def charge(reservation: Reservation, until: float) -> None:
             entry = entries.setdefault(day, _entry(reservation, day))
             entry.core_seconds += cores
             entry.gpu_seconds += gpus
-            weight = ledger.weight_on(day, reservation.cores, cores / reservation.cores, end)
+            weight = ledger.weight_on(
+                day, reservation.paid_cores, cores / reservation.paid_cores, end
+            )
             entry.weight = (entry.weight or 0) + weight
     ledger.enter([*entries.values()])
     reservation.charged_until = datetime.fromtimestamp(until, UTC)

@@ -49,7 +49,7 @@ class Limit(models.Model):
 
 
 class Reservation(models.Model):
-    """Resources that only its own jobs may use, at set times. See scheduling/reservations.py."""
+    """Resources that only its own jobs may use, at set times. See scheduling/reservations/."""
 
     id = models.PositiveBigIntegerField("number", primary_key=True, editable=False)
     name = models.CharField(max_length=64, blank=True, validators=[plain_name])
@@ -95,6 +95,11 @@ class Reservation(models.Model):
     @property
     def cores(self) -> int:
         return sum(part["amounts"]["cpus"] for part in self.placement)
+
+    @property
+    def paid_cores(self) -> int:
+        """More than `cores` if it holds more than their share of a node's memory."""
+        return sum(part.get("paid_cores", part["amounts"]["cpus"]) for part in self.placement)
 
     @property
     def gpus(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime, tzinfo
 
@@ -81,7 +82,7 @@ def settle(
             )
     reservation.request_json = json.dumps(spec_adapter().dump_python(wanted, exclude_defaults=True))
     _place(reservation, wanted, occurrences(reservation, zone), zone, view)
-    if reservation.project and leads.needs_approval(reservation, view):
+    if reservation.project and leads.why_approval_is_needed(reservation, view):
         reservation.approved = False
         if current().filter(owner=owner, approved=False).count() >= MOST_UNAPPROVED:
             message = f"you have {MOST_UNAPPROVED} reservations that wait for approval already"
@@ -113,6 +114,7 @@ def _place(
                 raise Refusal(Fault.HOST, message)
         reservation.placement = [
             {"node": g.host.id, "name": g.host.name, "amounts": cluster.amounts(g.amounts)}
+            | {"paid_cores": leads.paid_cores(g.amounts, cluster.sizes[g.host.id])}
             for g in grants
         ]
         if not reservation.project:
@@ -162,14 +164,22 @@ def terms(reservation: Reservation, view: SiteView) -> list[str]:
         return []
     told = [f"the project {reservation.project} pays for what no job uses of it"]
     if not reservation.approved:
-        size = units.counted(leads.free_hours(view), "core-hour")
-        told.append(f"it holds nothing until an admin approves it, as is needed beyond {size}")
+        why = leads.why_approval_is_needed(reservation, view)
+        told.append(f"it holds nothing until an admin approves it, {why}".rstrip(", "))
     return told
+
+
+def holdings(reservation: Reservation) -> str:
+    """Such as '4 cores and 8 GB of memory on n01'."""
+    cluster = site_view.current().cluster
+    total = sum((Counter(part["amounts"]) for part in reservation.placement), Counter[str]())
+    amounts = {name: total[name] for name in cluster.dimensions if total[name]}
+    return f"{cluster.describe(amounts)} on {hostlist.fold(reservation.node_names)}"
 
 
 def _described(reservation: Reservation) -> str:
     start = timezone.localtime(datetime.fromtimestamp(reservation.times[0][0], UTC))
-    size = f"{units.counted(reservation.cores, 'core')} on {hostlist.fold(reservation.node_names)}"
+    size = holdings(reservation)
     count = f", {len(reservation.times)} times" * (len(reservation.times) > 1)
     return f"{size}, from {start:%F %R %Z} for {units.clock(reservation.duration_seconds)}{count}"
 

@@ -12,12 +12,13 @@ from scheduling.accounting import days, ledger, reserved
 from scheduling.lifecycle.admission import has_access
 from scheduling.models import Project, Reservation
 from scheduling.planner.board import Board
-from scheduling.planner.cluster import BOUNDLESS, Cluster, Owner
+from scheduling.planner.cluster import BOUNDLESS, Cluster, Owner, Vector
 from scheduling.planner.limits import hours, reserved_under
 from scheduling.refusals import Fault, Refusal
 from scheduling.site_view import SiteView
 
 MOST_CORE_HOURS, MOST_CLUSTER_HOURS = 1000, 12  # Without approval, unless the site says otherwise.
+MOST_DRAINING_HOURS = 48  # Of all of a queue's cores, likewise.
 
 
 def payer(lead: User, invited: Sequence[Project]) -> Project:
@@ -82,13 +83,38 @@ def check_balance(reservation: Reservation, board: Board) -> None:
                 raise Refusal(Fault.LIMIT, f"{cost}, and {project} has {hours(max(has, 0))} left")
 
 
-def needs_approval(reservation: Reservation, view: SiteView) -> bool:
+def why_approval_is_needed(reservation: Reservation, view: SiteView) -> str:
     """The project's and the lead's other reservations count too, so splitting one is no use."""
     now, cluster = timezone.now(), view.cluster
     others = Reservation.objects.filter(approved=True, project__isnull=False, ends_at__gt=now)
     others = others.filter(Q(project=reservation.project) | Q(owner=reservation.owner))
-    total = sum(_size(each, cluster, now) for each in (reservation, *others))
-    return total > free_hours(view) * 3600
+    held = draining = 0.0
+    for each in (reservation, *others.exclude(pk=reservation.pk)):
+        cores = _equivalent_cores(each, cluster)
+        held += cores * sum(max(end - max(start, now.timestamp()), 0) for start, end in each.times)
+        draining += cores * _draining_seconds(each, view, now)
+    if held > (free := free_hours(view)) * 3600:
+        return f"as is needed beyond {units.counted(free, 'core-hour')}"
+    sizes = (cluster.sizes[host.id][0] for host in view.hosts_of(reservation.queue))
+    if draining > max(free, MOST_DRAINING_HOURS * sum(n for n in sizes if n < BOUNDLESS)) * 3600:
+        return "since it would keep long jobs off much of its queue for days before it begins"
+    return ""
+
+
+def _draining_seconds(reservation: Reservation, view: SiteView, now: datetime) -> float:
+    """The time before its occurrences in which a job of the longest walltime cannot start."""
+    queues = (view.queues[name] for name in view.cluster.queues)
+    longest = max((queue.max_walltime_seconds or BOUNDLESS for queue in queues), default=0)
+    seconds, free_from = 0.0, now.timestamp()
+    for start, end in reservation.times:
+        seconds += min(max(start - free_from, 0), longest)
+        free_from = max(free_from, end)
+    return seconds
+
+
+def paid_cores(amounts: Vector, size: Vector) -> int:
+    """For its part of one node: its cores, or as many as go with its memory if that is more."""
+    return max(amounts[0], size[0] * amounts[1] // size[1])
 
 
 def free_hours(view: SiteView) -> int:
@@ -102,9 +128,9 @@ def _cores(cluster: Cluster) -> int:
     return sum(size[0] for size in cluster.sizes.values() if size[0] < BOUNDLESS)
 
 
-def _size(reservation: Reservation, cluster: Cluster, now: datetime) -> float:
-    """In core-seconds to come. All of a node's memory or GPUs keep as much from others as all of
-    its cores do, so its largest share of each node counts, or of what the whole cluster shares."""
+def _equivalent_cores(reservation: Reservation, cluster: Cluster) -> float:
+    """All of a node's memory or GPUs keep as much from others as all of its cores do, so its
+    largest share of each node counts, or of what the whole cluster shares."""
     cores = 0.0
     for part in reservation.placement:
         if size := cluster.sizes.get(part["node"]):
@@ -113,5 +139,4 @@ def _size(reservation: Reservation, cluster: Cluster, now: datetime) -> float:
     for name, total in cluster.pools.items():
         held = sum(part["amounts"].get(name, 0) for part in reservation.placement)
         cores = max(cores, _cores(cluster) * held / (total or 1))
-    stamp = now.timestamp()
-    return cores * sum(max(end - max(start, stamp), 0) for start, end in reservation.times)
+    return cores

@@ -154,3 +154,29 @@ def test_neither_splitting_nor_taking_only_memory_gets_round_approval(loop):
         ("-R 02030000 -D 3:00:00 -l select=1:ncpus=2", "UNCONFIRMED"),
     ):
         assert command("lead", f"pbs_rsub {terms}").split()[1] == state
+
+
+@pytest.mark.parametrize(
+    ("terms", "max_walltime", "state"),
+    [
+        ("-R 209901050900 -D 60", None, "UNCONFIRMED"),
+        ("-R 209901050900 -D 60", "24:00:00", "CONFIRMED"),
+        ("-R 02010900 -D 60", None, "CONFIRMED"),
+        ("-R 02010900 -D 60 -r FREQ=HOURLY;COUNT=360", "24:00:00", "UNCONFIRMED"),
+    ],
+)
+def test_a_short_one_that_keeps_long_jobs_out_for_days_needs_approval(
+    loop, terms, max_walltime, state
+):
+    if max_walltime:
+        loop.apply(queues=[{"name": "cpu", "max_walltime": max_walltime}])
+    assert command("lead", f"pbs_rsub {terms} -l select=1:ncpus=4").split()[1] == state
+
+
+def test_a_nodes_whole_memory_costs_its_cores_and_the_admin_is_told_of_it(loop):
+    command("lead", "pbs_rsub -R 01311300 -D 2:00:00 -l select=1:ncpus=1:mem=8gb")
+    assert cores().set_aside == 2 * 4 * HOUR
+    command("lead", "pbs_rsub -R 02010000 -D 20:00:00 -l select=1:ncpus=1:mem=8gb")
+    assert "1 core and 8 GB of memory on n01" in Mail.objects.get().body
+    loop.wait(4 * HOUR, HOUR)
+    assert by_day() == {"01-31": 8}

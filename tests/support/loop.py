@@ -5,6 +5,7 @@ from collections import deque
 from datetime import timedelta
 
 from django.contrib.auth.models import User
+from django.urls import get_resolver
 from django.utils import timezone
 
 from portal import intake
@@ -81,6 +82,7 @@ class Loop:
     def __init__(self, monkeypatch, now=None):
         self.now = (now or timezone.now()).replace(microsecond=0)
         self.nodes, self.leader = Nodes(self), None
+        get_resolver().check()  # A module that is first imported later would keep the false clock.
         monkeypatch.setattr(timezone, "now", lambda: self.now)
         monkeypatch.setattr(time, "monotonic", lambda: self.stamp)
         monkeypatch.setattr(time, "time", lambda: self.stamp)
