@@ -1,9 +1,12 @@
-"""A form that is sent twice acts once, and the repeat gets the first answer.
+"""A form that is sent twice acts once, and the repeat is told so.
 
 `{% csrf_token %}` gives each form a random id (see filters.py). Before the view runs, a row is
 inserted for the user, the id and what was sent. Its unique index admits one request among all web
 processes; another waits for that one's answer. If the form did not act, the row is removed again.
 So a form acts again if it was changed, was refused or is a new one, and always if it has no id.
+
+Only a double click gets the first answer again, since what that says may have ceased to be true. A
+cookie tells it from a quick Back: a browser that has dropped an answer has not taken its cookie.
 
 A view has acted if it redirects with no message of error, or marks its response with `acted`.
 """
@@ -33,7 +36,9 @@ from scheduling.models import SentForm
 
 FORM_ID = "form_id"
 WAIT_SECONDS = 45
-DOUBLE_CLICK = timedelta(seconds=3)  # A repeat that comes sooner is not remarked on.
+DOUBLE_CLICK = timedelta(seconds=3)  # A repeat that comes later is not one.
+# The number of the last form whose answer the browser has received.
+ANSWERED_COOKIE = f"{settings.SESSION_COOKIE_NAME}_answered"
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 # They may differ when the browser has fetched the page again, and the user has changed nothing.
 _NOT_CONTENT = ("csrfmiddlewaretoken", "key", SAVED_BEFORE)
@@ -87,20 +92,36 @@ class _Sending:
 
     def begin(self) -> HttpResponse | None:
         """The answer to a repeat, or None if this request is the one to act."""
+        has_waited = False
         while True:
             if not (first := self._rows.first()):
                 try:
                     with transaction.atomic():
-                        SentForm.objects.create(digest=self.digest, form_digest=self.form_digest)
+                        self._number = self._rows.create(
+                            digest=self.digest, form_digest=self.form_digest
+                        ).pk
                 except IntegrityError:
                     continue
                 self._add_what_was_saved()
                 return None
             if first.location is not None:
-                return self._answer_again(first)
+                if has_waited or self._is_double_click(first):
+                    return self._answer_again(first)
+                messages.info(
+                    self.request, "You had sent this already, so nothing was done this time."
+                )
+                return HttpResponseRedirect(first.location)
             if timezone.now() - first.sent_at > timedelta(seconds=WAIT_SECONDS):
                 return render(self.request, "unanswered.html", status=409)
+            has_waited = True
             time.sleep(0.05)
+
+    def _is_double_click(self, first: SentForm) -> bool:
+        try:
+            was_received = int(self.request.COOKIES.get(ANSWERED_COOKIE, "")) >= first.pk
+        except ValueError:
+            was_received = False
+        return not was_received and timezone.now() - first.sent_at <= DOUBLE_CLICK
 
     def _add_what_was_saved(self) -> None:
         """After Back, the page's baseline is older than what its user has saved from it."""
@@ -137,6 +158,14 @@ class _Sending:
             answer=self._encrypt([said, None if location else response.text]),
             content=self._encrypt(data.urlencode()) if BASELINE in data else "",
         )
+        response.set_cookie(
+            ANSWERED_COOKIE,
+            str(self._number),
+            max_age=2 * WAIT_SECONDS,
+            secure=settings.SESSION_COOKIE_SECURE,
+            httponly=True,
+            samesite="Lax",
+        )
         if BASELINE in data:  # An edit that was changed back and forth must be saved each time.
             edits = SentForm.objects.filter(form_digest=self.form_digest).exclude(content="")
             edits.exclude(digest=self.digest).delete()
@@ -146,14 +175,12 @@ class _Sending:
         said, page = self._decrypt(first.answer, seconds) or ([], None)
         if page is not None:
             return HttpResponse(page, headers={"Cache-Control": "no-store"})
-        if timezone.now() - first.sent_at > DOUBLE_CLICK:
-            messages.info(self.request, "You had sent this already, so it was not done again.")
-        else:  # The browser has dropped the first answer, and with it the messages.
-            unread: Any = messages.get_messages(self.request)
-            known = [str(each.message) for each in unread._loaded_messages]
-            for level, text, is_html in said:
-                if text not in known:
-                    messages.add_message(self.request, level, mark_safe(text) if is_html else text)
+        # The browser has dropped the first answer, and with it the messages.
+        unread: Any = messages.get_messages(self.request)
+        known = [str(each.message) for each in unread._loaded_messages]
+        for level, text, is_html in said:
+            if text not in known:
+                messages.add_message(self.request, level, mark_safe(text) if is_html else text)
         return HttpResponseRedirect(str(first.location))
 
 

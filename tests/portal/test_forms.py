@@ -15,6 +15,7 @@ from django.db.models import F
 from django.utils import timezone
 
 from nodes.models import Node
+from portal.pages.repeats import ANSWERED_COOKIE
 from portal.sign_on.models import GroupRule, Identity
 from scheduling import models as m
 from scheduling.accounting import requests
@@ -55,6 +56,13 @@ def _reservation():
 
 def time_passes(**span):
     m.SentForm.objects.update(sent_at=F("sent_at") - timedelta(**span))
+
+
+def drop_the_answer(client):
+    """As a browser does at the second click of a double click."""
+    del client.cookies[ANSWERED_COOKIE]
+    client.cookies.pop("messages", None)
+    m.SentForm.objects.update(sent_at=timezone.now() + timedelta(hours=1))
 
 
 def test_every_form_that_posts_has_the_tag_that_gives_it_an_id():
@@ -293,7 +301,9 @@ def test_a_form_that_is_sent_twice_acts_once(as_, kind):
         return form
 
     form = fresh()
-    first, second = form.send(), form.send()
+    first = form.send()
+    drop_the_answer(form.client)
+    second = form.send()
     assert model.objects.count() == 1
     assert (second.status_code, second.get("Location")) == (
         first.status_code,
@@ -318,14 +328,26 @@ def test_a_form_that_is_sent_twice_acts_once(as_, kind):
 def test_the_repeat_of_a_double_click_brings_the_first_message(as_):
     form = form_with((client := as_("owner")).get("/templates/new/"), "script")
     form.send(name="t")
-    del client.cookies["messages"]
-    m.SentForm.objects.update(sent_at=timezone.now() + timedelta(hours=1))
+    drop_the_answer(client)
     assert client.get(form.send(name="t").url).text.count("The template is saved") == 1
+
+
+def test_a_repeat_whose_first_answer_was_seen_claims_no_success_however_soon_it_comes(as_):
+    form = form_with((client := as_("lead")).get("/projects/ocean/members/"), "user")
+    assert "Added outsider" in client.get(form.send(user="outsider").url).text
+    member("outsider").delete()
+    m.SentForm.objects.update(sent_at=timezone.now() + timedelta(hours=1))
+    text = client.get(form.send(user="outsider").url).text
+    assert "You had sent this already" in text and "Added outsider" not in text
 
 
 def test_a_tokens_secret_is_shown_again_only_to_its_maker_and_is_not_stored(as_):
     form = form_with(as_("owner").get("/profile/"), "new_token")
     secret = form.send(name="ci", new_token="").context["secret"]
+    m.SentForm.objects.update(sent_at=timezone.now() + timedelta(hours=1))
+    reloaded = form.client.get(form.send(name="ci", new_token="").url).text
+    assert "You had sent this already" in reloaded and secret not in reloaded
+    drop_the_answer(form.client)
     again = form.send(name="ci", new_token="")
     assert secret in again.text and "no-store" in again["Cache-Control"]
     stored = str(list(m.SentForm.objects.values()))
@@ -338,7 +360,9 @@ def test_an_import_that_is_confirmed_twice_shows_its_report_twice(as_):
     upload = form_with(as_("boss").get("/admin/import/"), "kind")
     preview = upload.send(kind="users", files=SimpleUploadedFile("a.csv", b"name\nnewcomer\n"))
     form = form_with(preview, "token")
-    first, second = form.send(), form.send()
+    first = form.send()
+    drop_the_answer(form.client)
+    second = form.send()
     assert first.context["report"].is_applied and second.text == first.text
 
 

@@ -110,7 +110,7 @@ def test_back_and_save_makes_no_second_row_unless_the_form_was_changed(page, wit
         with tab.expect_navigation():
             tab.locator("[name=_save]").click()
         assert count() == made
-    expect(page.get_by_text(re.compile(f"{SAID}|was added successfully"))).to_be_visible()
+    expect(page.get_by_text(SAID)).to_be_visible()
     page.go_back()
     expect(page.get_by_label("Title")).to_have_value(word)
     page.get_by_label("Title").fill(f"{word} changed")
