@@ -58,7 +58,7 @@ class Cap(serializers.Serializer[queues.Cap]):
 
 
 class Balance(serializers.Serializer[guide.Balance]):
-    """Running jobs have not been charged yet."""
+    """What running jobs have run since the last midnight has not been charged yet."""
 
     name, description, is_default = CharField(), CharField(), BooleanField()
     core_seconds_left, gpu_seconds_left = _amount(), _amount()

@@ -16,10 +16,10 @@ from portal import usage_csv
 from portal.pages.requests import SignedIn
 from portal.project_access import Access, Period, access, visible_to
 from scheduling import site_view
-from scheduling.accounting import caps, days, ledger, reports, standing
+from scheduling.accounting import caps, days, ledger, reports, reserved, standing
 from scheduling.accounting.reports import Extract, Figures
 from scheduling.accounting.waits import BANDS
-from scheduling.models import Usage
+from scheduling.models import Attempt, Usage
 from scheduling.planner.cluster import BOUNDLESS
 
 ENTRIES_SHOWN = 100
@@ -89,8 +89,11 @@ def page(request: SignedIn, name: str) -> HttpResponse:
     current = [each for each in context["budgets"].allocations if each.covers(today)]
     months = [(f"{month:%b %Y}", use) for month, use in report.by_month.items()][-MONTHS_DRAWN:]
     start = caps.period_start(current, today)
+    running = Attempt.objects.filter(ended_at=None, job__project=allowed.project)
     context |= {
         "current": current,
+        "reservations": reserved.unsettled().filter(project=allowed.project),
+        "running": running.values("job").distinct().count(),
         "counted_from": start if start > date.min else "",
         "share": standing.fair_share(allowed.project, site_view.current()),
         "core_chart": _chart(months),

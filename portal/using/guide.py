@@ -25,7 +25,7 @@ class LoginHost:
 
 @dataclass
 class Balance:
-    """What its allocations have left, before running jobs are charged. None is no limit."""
+    """What its allocations have left, after the charges so far. None is no limit."""
 
     name: str
     description: str
