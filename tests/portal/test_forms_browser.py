@@ -125,7 +125,7 @@ def test_back_and_save_makes_no_second_row_unless_the_form_was_changed(page, wit
     expect(page.get_by_text("Successfully deleted 3")).to_be_visible()
 
 
-def test_a_reload_shows_the_same_token_and_requests_at_one_moment_make_one(page, sh):
+def test_a_reload_makes_no_token_and_requests_at_one_moment_make_one(page, sh):
     def tokens():
         return [each for each in sh.site.api("GET", "tokens/").json() if each["name"] == name]
 
@@ -133,9 +133,9 @@ def test_a_reload_shows_the_same_token_and_requests_at_one_moment_make_one(page,
     page.goto(f"{sh.site.url}/profile/")
     page.get_by_label("What is it for?").fill(name)
     press(page, "Make a token")
-    secret = page.locator("#secret").inner_text()
+    expect(page.locator("#secret")).to_be_visible()
     page.reload()
-    expect(page.locator("#secret")).to_have_text(secret)
+    expect(page.get_by_text(SAID)).to_be_visible()
     assert len(tokens()) == 1
 
     cookies = {cookie["name"]: cookie["value"] for cookie in page.context.cookies()}
