@@ -8,10 +8,11 @@ what was typed and a new baseline, so that sending it again replaces the other v
 A POST without a baseline, as a script sends, is taken as it is.
 """
 
+import difflib
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from django import forms
@@ -23,6 +24,9 @@ BASELINE = "baseline"
 # What the same page sent when it last saved. portal/pages/repeats.py adds it to the POST.
 SAVED_BEFORE = "baseline_saved"
 _LONGEST_KEPT = 32  # A longer value is in the baseline as a digest.
+_LONGEST_QUOTED = 200
+_DIFFERENCES_SHOWN = 5
+_LINES_COMPARED = 2000  # From the first that differs. The time grows with their square.
 
 Values = dict[str, list[str]]  # By field: its value in the form in which values are compared.
 FormClass = TypeVar("FormClass", bound=type[forms.BaseForm])
@@ -144,7 +148,47 @@ def _in_words(field: forms.BoundField) -> str:
     elif isinstance(field.field, forms.ChoiceField):
         labels = {str(key): str(label) for key, label in cast(Any, field.field.choices)}
         texts = [labels.get(text, text) for text in texts]
-    return f"“{Truncator(', '.join(texts)).chars(200)}”" if texts else "empty"
+    return f"“{Truncator(', '.join(texts)).chars(_LONGEST_QUOTED)}”" if texts else "empty"
+
+
+def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _excerpt(text: str, other: str) -> str:
+    """From shortly before the first character in which the two differ."""
+    start = max(_common_length(text, other) - 40, 0)
+    rest = Truncator(text[start:].replace("\n", " ⏎ ")).chars(_LONGEST_QUOTED)
+    return f"“{'…' * bool(start)}{rest}”"
+
+
+def _differences(theirs: str, mine: str) -> list[str]:
+    """A sentence for each of the first places in which two texts differ."""
+    stored, typed = (re.split(r"\r\n?|\n", text) for text in (theirs, mine))
+    same = _common_length(stored, typed)
+    stored, typed = (lines[same : same + _LINES_COMPARED] for lines in (stored, typed))
+    found = []
+    for kind, start, end, first, last in difflib.SequenceMatcher(None, stored, typed).get_opcodes():
+        if kind != "equal":
+            now, yours = "\n".join(stored[start:end]), "\n".join(typed[first:last])
+            found.append(
+                f"At line {same + first + 1} it has "
+                f"{_excerpt(now, yours) if start < end else 'nothing'} where you have "
+                f"{_excerpt(yours, now) if first < last else 'nothing'}."
+            )
+    if len(found) > _DIFFERENCES_SHOWN:
+        found[_DIFFERENCES_SHOWN:] = ["There are more differences further on."]
+    return found
+
+
+def _conflict(field: forms.BoundField, data: Any) -> list[str]:
+    changed = "This was changed after you opened the page"
+    again = "Send the form again to replace that with yours."
+    theirs, mine = _stored(field), data.get(field.html_name, "")
+    if isinstance(theirs, str) and ("\n" in theirs or len(theirs) > _LONGEST_QUOTED):
+        return [f"{changed}.", *_differences(theirs, mine), again]
+    return [f"{changed}, and is now {_in_words(field)}. {again}"]
 
 
 class Merging(forms.BaseForm):
@@ -152,7 +196,7 @@ class Merging(forms.BaseForm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.conflicts: dict[str | None, str] = {}
+        self.conflicts: dict[str | None, list[str]] = {}
         if self.is_bound and BASELINE in self.data:
             self.data = data = _prepared(self.data)
             if (row := data.page.rows.get(_key(self))) is not None:
@@ -180,16 +224,15 @@ class Merging(forms.BaseForm):
             if _is_set(field) and (merged or not mine):
                 data.setlist(field.html_name, sorted(merged))
             else:
-                self.conflicts[field.name] = (
-                    f"This was changed after you opened the page, and is now {_in_words(field)}. "
-                    "Send the form again to replace that with yours."
-                )
+                self.conflicts[field.name] = _conflict(field, data)
 
     def full_clean(self) -> None:
         super().full_clean()
-        for name, text in self.conflicts.items():
+        for name, texts in self.conflicts.items():
             vars(self).setdefault("cleaned_data", {})
-            self.add_error(name, ValidationError(text, code="conflict"))
+            self.add_error(
+                name, ValidationError([ValidationError(t, code="conflict") for t in texts])
+            )
 
 
 def merging(form: FormClass) -> FormClass:
@@ -212,7 +255,7 @@ class MergingRows(forms.BaseModelFormSet):  # type: ignore[type-arg]
     def _construct_form(self, i: int, **kwargs: Any) -> Any:
         form = super()._construct_form(i, **kwargs)  # type: ignore[misc]
         if i in self._conflicts:
-            form.conflicts[None] = self._conflicts[i]
+            form.conflicts[None] = [self._conflicts[i]]
         return form
 
     def _rows_to_keep(self) -> list[tuple[int, bool, str]]:

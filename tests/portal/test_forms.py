@@ -147,6 +147,16 @@ def test_hours_a_cap_and_a_drain_outlast_the_saving_of_an_older_form(as_):
     assert list(LogEntry.objects.latest("id").changes) == ["cpus"]
 
 
+def test_a_conflict_in_a_long_text_shows_where_the_two_differ(as_):
+    head, long = "#!/bin/sh\n" + "module load tides\n" * 30, "run " + "x" * 300
+    row = m.Template.objects.create(owner=user("owner"), name="t", script=f"{head}{long} 1\nend\n")
+    form = form_with(as_("owner").get(f"/templates/{row.pk}/edit/"), "script")
+    m.Template.objects.update(script=f"{head}{long} 2\nend\necho <b>\n")
+    text = form.send(script=f"{head}{long} 3\nend\n".replace("\n", "\r\n")).text
+    assert re.search("At line 32 it has “…x+ 2” where you have “…x+ 3”", text)
+    assert "At line 34 it has “echo &lt;b&gt;” where you have nothing" in text
+
+
 def test_a_conflict_saves_nothing_keeps_what_was_typed_and_can_be_overruled(as_):
     form = opened(as_("boss"), m.Project.objects.get())
     m.Allocation.objects.update(core_hours=6000, gpu_hours=3)
