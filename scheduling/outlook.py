@@ -33,6 +33,7 @@ class Expectation(NamedTuple):
     protected: bool = False
     advice: str = ""
     is_hopeless: bool = False  # Its dependency can never be met.
+    not_until: str = ""  # What someone must do before it can start.
 
     @classmethod
     def of(cls, prospect: Prospect, not_before: datetime | None) -> "Expectation":
@@ -164,7 +165,10 @@ def _planned(new: Job, view: SiteView) -> Trial:
     for error in found.errors[:1]:
         log.error("some reasons or estimates could not be worked out", exc_info=error)
     prospect, not_before = found.prospects[0], new.not_before
-    reason = "" if prospect.start == stamp else found.reasons[backlog.entries[0][0].kind].text
+    why = found.reasons[backlog.entries[0][0].kind]
+    reason = "" if prospect.start == stamp else why.text
+    if reason and why.until:
+        return Trial(reason, Expectation(advice=prospect.advice, not_until=why.until))
     if not_before and not_before > now:
         reason = f"Waiting until {timezone.localtime(not_before):%Y-%m-%d %H:%M:%S %Z}"
     return Trial(reason, Expectation.of(prospect, not_before))

@@ -133,6 +133,7 @@ class SiteView:
                 urgent=queue.urgent,
                 preemption=queue.preemption,
                 grace_seconds=queue.preemption_grace_seconds,
+                min_walltime_seconds=queue.min_walltime_seconds or 0,
             )
             for name, queue in self.queues.items()
             if name not in self.routes

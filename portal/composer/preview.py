@@ -37,6 +37,7 @@ class Preview:
     gpu_hours_left: float | None
     expected_start: datetime | None
     never_starts: bool
+    not_until: str  # What someone must do before it can start, if anything.
     reason: str  # Empty if it would start now.
     advice: str
     warnings: list[str]
@@ -85,6 +86,7 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
         gpu_hours_left=left[1],
         expected_start=expected.start,
         never_starts=expected.is_hopeless,
+        not_until=expected.not_until,
         reason=reason,
         advice=expected.advice,
         warnings=warnings,

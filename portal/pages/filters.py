@@ -1,12 +1,14 @@
 """What every template may use."""
 
 import secrets
+from datetime import datetime
 from typing import Any
 from urllib.parse import urlencode
 
 from django import template
 from django.template.defaulttags import CsrfTokenNode
 from django.templatetags.static import static
+from django.utils import dateformat, timezone
 from django.utils.html import format_html
 
 from scheduling import form_merging, units
@@ -77,6 +79,16 @@ def tab(context: Any, address: str, label: str) -> str:
         current,
         label,
     )
+
+
+@register.filter
+def moment(when: datetime | None, clock: str = "H:i") -> str:
+    """A day and a time in the site's zone, with the year unless it is this one."""
+    if not when:
+        return ""
+    local = timezone.localtime(when)
+    year = "" if local.year == timezone.localdate().year else "Y, "
+    return dateformat.format(local, f"M j, {year}{clock}")
 
 
 @register.filter

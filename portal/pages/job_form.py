@@ -8,6 +8,7 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from portal.composer import draft
+from portal.pages.filters import moment
 from scheduling.lifecycle.admission import projects_of
 from scheduling.models import Project, Reservation
 from scheduling.site_view import SiteView
@@ -132,5 +133,5 @@ def _is_open(reservation: Reservation, user: User, projects: list[Project]) -> b
 
 
 def _title(reservation: Reservation) -> str:
-    start = timezone.localtime(reservation.starts_at)
-    return f"{reservation.name or reservation}: {reservation.cores} cores, {start:%b %-d, %H:%M}"
+    start = moment(reservation.starts_at)
+    return f"{reservation.name or reservation}: {reservation.cores} cores, {start}"

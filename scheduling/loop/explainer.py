@@ -80,7 +80,7 @@ class Explainer:
                 reason = Reason(reason.code, "Waiting for nodes to pass their health check")
             for waiter in list(lane.waiters) if (lane := backlog.lanes.get(kind)) else ():
                 job = jobs.get(waiter.job)
-                if job and (job.wait_code, job.wait_reason) != reason:
+                if job and (job.wait_code, job.wait_reason) != (reason.code, reason.text):
                     stale[job.id] = reason
                     if len(stale) == JOBS_A_WRITE:
                         self._write(starter, outlook, stale)
@@ -95,7 +95,7 @@ class Explainer:
         alike = defaultdict(list)
         for job_id in reasons.keys() & starter.backlog.entries.keys():
             if job := starter.live.jobs.get(job_id):
-                job.wait_code, job.wait_reason = reasons[job_id]
+                job.wait_code, job.wait_reason = reasons[job_id].code, reasons[job_id].text
                 alike[reasons[job_id]].append(job_id)
         with self._turn():
             if outlook != self._published:

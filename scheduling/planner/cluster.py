@@ -58,6 +58,7 @@ class QueueRule:
     urgent: bool = False
     preemption: str = ""  # How its jobs give way: suspend, requeue or cancel.
     grace_seconds: int = 0
+    min_walltime_seconds: int = 0
 
 
 @dataclass(frozen=True, eq=False)

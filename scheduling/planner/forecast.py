@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from scheduling import units
 from scheduling.planner.backlog import Backlog, Kind, Lane, Waiter, Walk
-from scheduling.planner.board import set_aside
+from scheduling.planner.board import OPEN_ENDED_SECONDS, set_aside
 from scheduling.planner.cluster import CPUS, FOR_EVER, MEM
 from scheduling.planner.limits import Reason
 from scheduling.planner.matching import Choice, Need, lacking
@@ -25,6 +25,7 @@ HOST_VISITS = 10_000  # So many hosts are searched in all, to place the first jo
 MOST_PLACED = 200
 CURVE_POINTS = 100
 JOBS_A_STEP = 1000
+LONGEST_ADVISED_SECONDS = 30 * 86400
 UNEXPLAINED = Reason("resources", "Waiting; Fairway could not work out why")
 
 
@@ -166,7 +167,7 @@ class _Seer:
             self.full.start(start)
             self.prospects.setdefault(job, Prospect(self.now))
             return True
-        advice = "" if job in self.prospects or not allowed else self._advice(kind, allowed)
+        advice = "" if job in self.prospects else self._advice(kind, usable, allowed)
         if protected := bool(allowed) and self.places.left(need):
             self.places.take(need)
             if need.is_urgent and not need.demand.reservation:
@@ -198,10 +199,36 @@ class _Seer:
         ends = [run.end for run in runs if scope and scope in cluster.scopes(run.owner, run.queue)]
         return self.full.earliest(job, kind, choice, min(ends)) if ends else None
 
-    def _advice(self, kind: Kind, choices: list[Choice]) -> str:
+    def _shorter_walltime(self, kind: Kind, usable: list[Choice]) -> int:
+        """The longest, in seconds, with which it would start now and that its queue takes, or 0."""
+        queues = self.firm.cluster.queues
+
+        def fits(seconds: int, choices: list[Choice]) -> bool:
+            shorter = kind._replace(seconds=seconds)
+            limited = (self.firm.within_limits(shorter, choice) for choice in choices)
+            allowed = [choice for choice, allowance in limited if not allowance.reason]
+            return self._at_once(0, shorter, allowed) is not None
+
+        least = min(queues[choice.queue].min_walltime_seconds for choice in usable)
+        longest = kind.seconds if kind.seconds < FOR_EVER else OPEN_ENDED_SECONDS
+        longest = max(min(longest, LONGEST_ADVISED_SECONDS), least)
+        minutes = _most(longest // 60, lambda n: fits(n * 60, usable))
+        if minutes > 48 * 60:
+            minutes -= minutes % 60
+        taking = [c for c in usable if queues[c.queue].min_walltime_seconds <= minutes * 60]
+        return minutes * 60 if minutes and fits(minutes * 60, taking) else 0
+
+    def _advice(self, kind: Kind, usable: list[Choice], choices: list[Choice]) -> str:
+        """`choices` are those of `usable` in which limits let it start as it is."""
         need, demand = kind.need, kind.need.demand
         if demand.reservation or not self.firm.board.open:
             return ""
+        if not choices:
+            # The day that is set aside for a job with no walltime may be all that keeps it back.
+            seconds = usable and kind.seconds >= FOR_EVER and self._shorter_walltime(kind, usable)
+            return (
+                f"It would start now with a walltime of {units.clock(seconds)}" if seconds else ""
+            )
 
         def fits(smaller: Kind) -> bool:
             return self._at_once(0, smaller, choices) is not None
@@ -217,10 +244,8 @@ class _Seer:
             return kind._replace(need=Need(self.firm.cluster, changed, need.choices))
 
         ways = []
-        if fits(kind._replace(seconds=60)):
-            longest = min(kind.seconds, units.MAX_SECONDS) // 60
-            minutes = _most(longest, lambda n: fits(kind._replace(seconds=n * 60)))
-            ways.append(f"a walltime of {units.clock(minutes * 60)}")
+        if walltime := self._shorter_walltime(kind, usable):
+            ways.append(f"a walltime of {units.clock(walltime)}")
         if len(need.pieces) == 1:
             copies, (cores, memory, *_) = need.copies[0], need.pieces[0]
             if copies > 1 and (count := _most(copies, lambda n: fits(resized(n)))):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from scheduling import units
 from scheduling.planner.backlog import Kind
 from scheduling.planner.board import Board, set_aside
-from scheduling.planner.cluster import BOUNDLESS, Owner, Scope
+from scheduling.planner.cluster import BOUNDLESS, FOR_EVER, Owner, Scope
 
 # For each project that has an allocation: core-seconds and GPU-seconds, less what has been charged.
 Balances = Mapping[str, tuple[int, int]]
@@ -24,6 +24,7 @@ NO_MEMBERS = Members()
 class Reason(NamedTuple):
     code: str
     text: str
+    until: str = ""  # What someone must do first, if no other job's end would let it start.
 
 
 class Allowance(NamedTuple):
@@ -65,8 +66,7 @@ def allowance(
         for noun, total, aside, wanted in zip(("core", "GPU"), balance, held, cost, strict=True):
             if wanted and wanted > total - aside:
                 text = f"It needs {hours(wanted)} {noun}-hours, and the allocation of {project}"
-                text += " has too few left" if wanted > total else " is set aside for other jobs"
-                return Allowance(0, Reason("allocation", text))
+                return _too_few_hours(kind, text, wanted > total, f"{project} has more hours")
         most = min(most, (balance[0] - held[0]) // seconds)
         most_gpus = min(most_gpus, (balance[1] - held[1]) // seconds)
     for scope in (each for each in scopes if each.rule.core_seconds < BOUNDLESS):
@@ -76,13 +76,20 @@ def allowance(
             text = (
                 f"It needs {hours(wanted)} core-hours, and the lead's cap of {hours(cap)} {scope}"
             )
-            text += " has too few left" if wanted > total else " is set aside for other jobs"
-            return Allowance(0, Reason("allocation", text))
+            return _too_few_hours(kind, text, wanted > total, "the lead raises your cap")
         most = min(most, (total - aside) // seconds)
     cores_each, _, gpus_each = kind.need.pieces[0][:3]
     if kind.need.demand.slots and gpus_each:
         most = min(most, most_gpus // gpus_each * cores_each)
     return Allowance(most, gpus=max(most_gpus, 0))
+
+
+def _too_few_hours(kind: Kind, text: str, is_over_all: bool, remedy: str) -> Allowance:
+    text += " has too few left" if is_over_all else " is set aside for other jobs"
+    if kind.seconds >= FOR_EVER:
+        text += ". A day is set aside for a job with no walltime"
+        remedy = f"it has a walltime, or {remedy}"
+    return Allowance(0, Reason("allocation", text, remedy if is_over_all else ""))
 
 
 def reserved_under(

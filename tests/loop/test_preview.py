@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 from django.contrib.auth.models import User
+from django.template.loader import render_to_string
 
 from portal.composer.preview import preview
 from scheduling import site_view
@@ -170,3 +171,22 @@ def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog
             assert cores[job] <= round(quote.core_hours * HOUR), options
             assert gpus[job] <= round(quote.gpu_hours * HOUR), options
     assert min(ledger.balances(days.today())["ocean"]) >= 0
+
+
+def test_a_job_that_needs_more_than_is_left_is_told_what_it_waits_for(loop):
+    def shown(options):
+        return render_to_string("jobs/preview.html", {"preview": foreseen(loop, options)})
+
+    loop.apply(nodes=[node("n01", 32, 64)], projects=[{"name": "ocean", "core_hours": 100}])
+    loop.settle()
+    for options in ("-c 16 -t 10:00:00", "-c 16 -t 10:00:00 --begin now+1hour"):
+        assert "Not until ocean has more hours" in shown(options)
+    text = shown("-c 8")
+    assert "Not until it has a walltime, or ocean has more hours" in text
+    assert "A day is set aside for a job with no walltime" in text
+    assert "It would start now with a walltime of 12:30:00" in text
+    assert loop.states(loop.submit("-c 8 -t 12:30:00")) == ["running"]
+    assert "Not until" not in shown("-c 1 -t 60")  # The running job may leave some hours unused.
+    waiting = loop.submit("-c 8")
+    loop.settle().explain()
+    assert loop.job(waiting).wait_reason.endswith("A day is set aside for a job with no walltime")

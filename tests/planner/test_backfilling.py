@@ -2,7 +2,7 @@
 
 import pytest
 
-from scheduling.planner.cluster import LimitRule, Owner, QueueRule, Window
+from scheduling.planner.cluster import FOR_EVER, LimitRule, Owner, QueueRule, Window
 from scheduling.units import GB
 from tests.planner.scenario import NOW, Scenario, hours
 
@@ -78,6 +78,20 @@ def test_a_waiting_job_is_told_what_would_start_now():
         "It would start now with a walltime of 04:59:00",
     )
     assert [cluster.reason(job).code for job in (big, late)] == ["resources", "priority"]
+
+
+def test_the_advised_walltime_is_one_to_type_and_one_that_the_queue_takes():
+    def advice(hours_left, walltime, least=0):
+        cluster = Scenario(4, queues=[QueueRule("q", min_walltime_seconds=hours(least))])
+        cluster.running(cores=2, hours_left=hours_left)
+        cluster.submit(cores=4, waited=1)
+        return cluster.prospect(cluster.submit(walltime=walltime)).advice.rpartition(" ")[2]
+
+    assert advice(600_000, FOR_EVER / 3600) == "24:00:00"
+    assert advice(600_000, FOR_EVER / 3600, least=30) == "30:00:00"
+    assert advice(600_000, 700_000) == "720:00:00"
+    assert advice(100.5, 200) == "100:00:00"
+    assert (advice(5, 8, least=4), advice(5, 8, least=6)) == ("04:59:00", "")
 
 
 def test_each_other_kind_of_wait_has_its_reason():

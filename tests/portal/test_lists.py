@@ -133,8 +133,8 @@ def test_pages_follow_the_time_zone_and_mail_the_address(as_, api):
         **{**settings, "mail_events": "e"},
     }
     [job_id] = submit(api, "a", mail="a")
-    Job.objects.update(submitted_at="2030-01-01T00:00:00Z")
-    assert "Jan 1, 05:45" in as_("owner").get("/jobs/").text
+    Job.objects.update(submitted_at="2020-01-01T00:00:00Z")
+    assert "Jan 1, 2020, 05:45" in as_("owner").get("/jobs/").text
     as_("boss").post(f"/jobs/{job_id}/cancel/")
     assert Mail.objects.get().recipients == ["me@example.org"]
 
