@@ -12,7 +12,6 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling import reservations, units
 from scheduling.admin.base import SettingsAdmin
-from scheduling.dialects import hostlist
 from scheduling.models import Limit, Reservation
 from scheduling.refusals import Refusal
 
@@ -90,9 +89,7 @@ class ReservationAdmin(SettingsAdmin):
         return units.clock(reservation.duration_seconds)
 
     def holds(self, reservation: Reservation) -> str:
-        return (
-            f"{units.counted(reservation.cores, 'core')} on {hostlist.fold(reservation.node_names)}"
-        )
+        return reservations.holdings(reservation)
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
         settled = ("name", "owner", "maintenance", "starts_at", "length", "recurrence", "holds")
