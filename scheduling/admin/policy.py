@@ -6,7 +6,7 @@ from django import forms
 from django.contrib import admin, messages
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils import timezone
 
 from nodes.models import Node
@@ -67,10 +67,7 @@ class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
 class ReservationAdmin(SettingsAdmin):
     """Its times and nodes are settled when it is made. One with jobs cannot be deleted here."""
 
-    list_display = (
-        *("__str__", "name", "owner", "project", "starts_at", "length", "recurrence", "holds"),
-        "approved",
-    )
+    list_display = ("title", "approved", "holds", "period", "owner", "project")
     list_filter, list_select_related = ("approved",), ("owner", "project")
     filter_horizontal = ("users", "projects")
     actions = ("approve",)
@@ -84,6 +81,22 @@ class ReservationAdmin(SettingsAdmin):
                 messages.error(request, f"{reservation} was not approved: {refusal}.")
             else:
                 messages.success(request, f"{reservation} is approved.")
+
+    def response_change(self, request: HttpRequest, obj: Reservation) -> HttpResponse:
+        if "_approve" not in request.POST:
+            return super().response_change(request, obj)
+        self.approve(request, Reservation.objects.filter(pk=obj.pk))
+        return HttpResponseRedirect(request.get_full_path())
+
+    @admin.display(description="reservation", ordering="id")
+    def title(self, reservation: Reservation) -> str:
+        return f"{reservation} {reservation.name}"
+
+    @admin.display(ordering="starts_at")
+    def period(self, reservation: Reservation) -> str:
+        start = timezone.localtime(reservation.starts_at)
+        times = f", {len(reservation.times)} times" * (len(reservation.times) > 1)
+        return f"{start:%b %-d, %Y, %H:%M} for {self.length(reservation)}{times}"
 
     def length(self, reservation: Reservation) -> str:
         return units.clock(reservation.duration_seconds)

@@ -40,3 +40,19 @@ def test_a_job_is_routed_to_a_new_queue_with_no_restart(browser, new_site, world
     row = page.get_by_role("row").filter(has_text="Route entry to quick")
     expect(row).to_contain_text(sh.account)
     assert serious_faults(page) == []
+
+
+def test_a_laptop_shows_every_digit_and_every_column_of_a_reservation(page, sh):
+    overflows = "box => box.scrollWidth > box.clientWidth"
+    page.set_viewport_size({"width": 1300, "height": 800})
+    page.goto(f"{sh.site.url}/admin/scheduling/site/1/change/")
+    (box := page.get_by_label("Max queued tasks")).fill("2147483647")
+    assert not box.evaluate(overflows)
+    terms = "StartTime=2099-01-05T09:00 Duration=60 CoreCnt=1"
+    sh(f"scontrol create reservation ReservationName=autumn_workshop_of_2099 {terms}")
+    try:
+        page.goto(f"{sh.site.url}/admin/scheduling/reservation/")
+        expect(page.locator("#result_list")).to_contain_text("autumn_workshop_of_2099")
+        assert not page.locator(".results").evaluate(overflows)
+    finally:
+        sh("scontrol delete ReservationName=autumn_workshop_of_2099")
