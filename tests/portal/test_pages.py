@@ -108,7 +108,7 @@ def test_an_admin_makes_a_reservation_and_is_told_of_a_conflict(as_):
     made = Reservation.objects.get()
     assert (made.cores, len(made.times), made.owner.username) == (3, 4, "boss")
     assert (
-        "3 cores on n01"
+        "3 cores and 6 GB of memory on n01"
         in client.get(reverse("admin:scheduling_reservation_change", args=[made.pk])).text
     )
     refused = client.post(url, form | {"starts_at_0": "2099-01-12", "nodes": Node.objects.get().pk})
