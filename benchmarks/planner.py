@@ -10,16 +10,16 @@ import time
 import timeit
 from collections.abc import Callable
 
-from scheduling.dialects.spec import Chunk, JobSpec
+from scheduling.core.jobspec import Chunk, JobSpec
+from scheduling.core.units import GB
 from scheduling.planner.backlog import Backlog, Kind, Waiter
-from scheduling.planner.board import Board, Run
 from scheduling.planner.cluster import Cluster, Host, Owner, QueueRule
-from scheduling.planner.demand import demand_of
 from scheduling.planner.forecast import forecast
 from scheduling.planner.matching import need_of
 from scheduling.planner.plan import Plan, plan
+from scheduling.planner.resource_map import Board, Run
+from scheduling.planner.resource_request import demand_of
 from scheduling.planner.search import Snapshot
-from scheduling.units import GB
 
 NODES, RUNNING, WAITING, USERS, PROJECTS = 1000, 10_000, 100_000, 200, 20
 HOURS = (1, 2, 4, 8, 12, 24, 48, 168)

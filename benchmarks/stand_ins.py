@@ -19,10 +19,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nodes import transport
-from nodes.agent import facts, protocol
+from nodes.agent import protocol
+from nodes.agent.host import facts
+from nodes.agent.job.supervisor import USAGE_SECONDS
 from nodes.agent.protocol import Message
-from nodes.agent.supervisor import USAGE_SECONDS
+from nodes.ssh import transport
 from tests.support.site import Site
 
 CORES, GIGABYTES = 32, 128

@@ -6,11 +6,11 @@ from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator, RegexValidator
 from django.db import models
 
-from nodes import keys
-from nodes.agent.owner import parse_hours
+from nodes.agent.daemon.workstation_activity import parse_hours
+from nodes.ssh import keys
 
 if TYPE_CHECKING:
-    from nodes.transport import Target
+    from nodes.ssh.transport import Target
 
 absolute_path = RegexValidator(r"\A/", "Give a path that starts with /.")
 plain_name = RegexValidator(
@@ -179,7 +179,7 @@ class Node(models.Model):
         return {name: getattr(self, f"harvest_{name}") for name in names} if self.harvest else None
 
     def target(self, site_id: str) -> "Target":
-        from nodes.transport import Target  # With Paramiko, which most commands do without.
+        from nodes.ssh.transport import Target  # With Paramiko, which most commands do without.
 
         spool = self.spool
         if self.local and not spool:

@@ -4,7 +4,7 @@ from django.db import models
 
 
 class ProcessFault(models.Model):
-    """A part of a controller that is failing now. See health/controllers.py."""
+    """A part of a controller that is failing now. See monitoring/controllers.py."""
 
     controller = models.TextField()
     part = models.TextField()

@@ -10,8 +10,8 @@ from typing import Any
 import environ
 import tzlocal
 
-from nodes.keys import create_once
-from portal import home, logs, site_url
+from nodes.ssh.keys import create_once
+from portal.config import home, log_format, site_url
 from portal.sign_on import settings as sign_on
 
 env = environ.Env()
@@ -50,7 +50,7 @@ DATA_UPLOAD_MAX_NUMBER_FIELDS = 50_000  # A project's page in the admin has seve
 
 INSTALLED_APPS = [
     "portal",
-    "portal.console_app.ConsoleConfig",  # portal/urls.py loads the admin's pages.
+    "portal.admin_site.apps.ConsoleConfig",  # portal/urls.py loads the admin's pages.
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
@@ -75,7 +75,7 @@ MIDDLEWARE = [
     "django_htmx.middleware.HtmxMiddleware",
     "portal.pages.middleware.page_rules",
     "portal.pages.middleware.sign_changes",
-    "portal.pages.repeats.ActOnce",
+    "portal.pages.idempotency.ActOnce",
     *sign_on.MIDDLEWARE,
 ]
 AUDITLOG_USE_FK_STRING_REPRESENTATION = True  # A name outlasts its row; an id does not.
@@ -93,11 +93,11 @@ if "sqlite" in _database.get("ENGINE", ""):
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
     }
 else:
-    # For models/statements.py alone.
+    # For db/prepared_queries.py alone.
     _database.setdefault("OPTIONS", {}).setdefault("prepare_threshold", 1)
 DATABASES = {"default": {**_database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 
-# One worker hosts the loop and the others send mail: see scheduling/loop/host.py.
+# One worker hosts the loop and the others send mail: see scheduling/loop/qcluster.py.
 Q_CLUSTER = {
     "name": "fairway",
     "orm": "default",
@@ -143,7 +143,7 @@ TEMPLATES = [
                 "django.contrib.messages.context_processors.messages",
                 "portal.pages.announcements.for_every_page",
             ],
-            "builtins": ["portal.pages.filters"],
+            "builtins": ["portal.pages.template_filters"],
         },
     }
 ]
@@ -187,10 +187,10 @@ SPECTACULAR_SETTINGS = {
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"line": {"()": logs.formatter(env("FAIRWAY_LOG_FORMAT", default=""))}},
+    "formatters": {"line": {"()": log_format.formatter(env("FAIRWAY_LOG_FORMAT", default=""))}},
     "handlers": {
         "file": {
-            "class": "portal.logs.LogFile",
+            "class": "portal.config.log_format.LogFile",
             "filename": home.LOGS / "fairway.log",
             "formatter": "line",
             "delay": True,

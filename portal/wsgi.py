@@ -10,8 +10,9 @@ from django.core.wsgi import get_wsgi_application
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "portal.settings")
 _portal = get_wsgi_application()
 
-from portal import home, proxy  # noqa: E402
 from portal.commands import server  # noqa: E402  (It needs Django to be set up.)
+from portal.config import home
+from portal.server import proxy  # noqa: E402
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

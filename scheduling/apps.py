@@ -5,9 +5,9 @@ class SchedulingConfig(AppConfig):
     name = "scheduling"
 
     def ready(self) -> None:
-        from scheduling import audit, site_view
-        from scheduling.models import connections
+        from scheduling.config import audit, cluster_config
+        from scheduling.db import connections
 
         connections.watch()
-        site_view.watch_for_changes()
+        cluster_config.watch_for_changes()
         audit.watch()

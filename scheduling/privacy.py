@@ -10,7 +10,7 @@ import re
 
 from django.contrib.auth.models import User
 
-from scheduling.dialects.spec import JobSpec
+from scheduling.core.jobspec import JobSpec
 from scheduling.models import Job
 
 HIDDEN = "(private)"  # In the place of a path.

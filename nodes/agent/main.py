@@ -8,30 +8,30 @@ import sys
 
 def main() -> None:
     if sys.argv[1] == "link":
-        from .link import join
+        from .daemon.link import join
 
         join(sys.argv[2], build=os.path.basename(sys.argv[0]))
     elif sys.argv[1] == "survey":
-        from . import survey
+        from . import preflight
 
-        survey.serve()
+        preflight.serve()
     elif sys.argv[1] == "gate":
-        from . import gate
+        from .tunnel import endpoint
 
-        gate.serve(sys.argv[2])
+        endpoint.serve(sys.argv[2])
     elif sys.argv[1] == "inventory":
-        from . import inventory
+        from .state import inventory
 
         inventory.serve(sys.argv[2])
     elif sys.argv[1] == "memory":
-        from . import memory
+        from .state import attempt_history
 
-        memory.serve(sys.argv[2], int(sys.argv[3]))
+        attempt_history.serve(sys.argv[2], int(sys.argv[3]))
     elif sys.argv[1] == "sftp":
-        from .files import serve_sftp
+        from .file_ops.server import serve_sftp
 
         serve_sftp()
     else:
-        from .files import serve
+        from .file_ops.server import serve
 
         serve()

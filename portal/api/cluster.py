@@ -11,7 +11,8 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.errors import checked
-from scheduling import occupancy, site_view
+from scheduling.cluster import occupancy
+from scheduling.config import cluster_config
 
 
 class Amounts(serializers.Serializer[occupancy.Amounts]):
@@ -62,7 +63,7 @@ class Queues(APIView):
     @extend_schema(responses=Queue(many=True))
     def get(self, request: Request) -> Response:
         """Every queue, with what its nodes in service have free."""
-        queues = occupancy.queues(site_view.current(), occupancy.nodes())
+        queues = occupancy.queues(cluster_config.current(), occupancy.nodes())
         return Response([Queue(queue).data for queue in queues])
 
 
@@ -72,7 +73,7 @@ class Timeline(APIView):
         """Running jobs, and the reservations and protected starts of the next hours."""
         query = checked(Horizon(data=request.query_params))
         until = timezone.now() + timedelta(hours=query["hours"])
-        bookings = occupancy.bookings(site_view.current(), until)
+        bookings = occupancy.bookings(cluster_config.current(), until)
         return Response(serializers.ListSerializer(bookings, child=Booking()).data)
 
 

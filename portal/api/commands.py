@@ -12,9 +12,9 @@ from rest_framework.exceptions import ParseError
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from portal.client import installing, wire
+from portal.client import installer, wire
 from portal.commands import server
-from portal.commands.call import Call
+from portal.commands.common.call import Call
 
 
 @extend_schema(exclude=True)
@@ -32,8 +32,8 @@ def client(request: HttpRequest) -> HttpResponse:
     buffer = io.BytesIO()
     buffer.write(b"#!/usr/bin/env python3\n")
     with zipfile.ZipFile(buffer, "a") as archive:
-        archive.writestr("__main__.py", "from fairway_client.laptop import main\nmain()\n")
-        for name, text in installing.sources().items():
+        archive.writestr("__main__.py", "from fairway_client.https import main\nmain()\n")
+        for name, text in installer.sources().items():
             archive.writestr(f"fairway_client/{name}", text)
     return HttpResponse(buffer.getvalue(), content_type="application/zip")
 

@@ -10,15 +10,15 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal import intake
 from portal.api.access import caller
 from portal.api.errors import checked
 from portal.composer.copies import Copy
 from portal.composer.draft import FIELDS, Draft
 from portal.composer.preview import preview
-from scheduling import site_view
+from scheduling.config import cluster_config
+from scheduling.core.errors import Refusal, excerpt, printable, suggestion
 from scheduling.dialects import DIALECTS
-from scheduling.refusals import Refusal, excerpt, printable, suggestion
+from scheduling.lifecycle import job_request
 
 
 def texts(**options: Any) -> serializers.DictField:
@@ -104,14 +104,14 @@ class Compose(APIView):
     @extend_schema(request=Edit, responses=Edited)
     def post(self, request: Request) -> Response:
         """Read a script's directives, change or translate them, and see what it would cost."""
-        wish, view, found = checked(Edit(data=request.data)), site_view.current(), None
+        wish, view, found = checked(Edit(data=request.data)), cluster_config.current(), None
         draft = Draft(wish["script"], view)
         if "dialect" in wish:
             draft.translate(wish["dialect"])
         draft.type_in(wish["changes"])
         if not (errors := draft.read().errors):
             try:
-                submission = intake.read(intake.Fields(draft.script), view)
+                submission = job_request.read(job_request.Fields(draft.script), view)
                 found = dataclasses.asdict(preview(submission, caller(request), view))
             except Refusal as refusal:
                 errors = [refusal]
@@ -124,7 +124,7 @@ class JobCopy(APIView):
     @extend_schema(responses=Copied)
     def get(self, request: Request, job_id: int) -> Response:
         """The script of a job of yours, with the options of its command line as directives."""
-        copy = Copy(job_id, caller(request), site_view.current())
+        copy = Copy(job_id, caller(request), cluster_config.current())
         rest = {"workdir": copy.workdir, "arguments": copy.arguments}
         return Response(script_of(copy.draft) | rest)
 

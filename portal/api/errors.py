@@ -7,9 +7,9 @@ from rest_framework.response import Response
 from rest_framework.serializers import BaseSerializer
 from rest_framework.views import exception_handler
 
-from portal import outages
-from scheduling.refusals import Fault, Refusal
-from scheduling.units import size_text
+from portal.server import outages
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.units import size_text
 
 _STATUS = {
     Fault.PERMISSION: status.HTTP_403_FORBIDDEN,

@@ -14,11 +14,11 @@ from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
-from portal import transfers, user_files
 from portal.api.access import caller
 from portal.api.errors import checked
 from portal.api.paging import MOST_ROWS
-from portal.user_files import Files
+from portal.files import transfers, user_files
+from portal.files.user_files import Files
 
 _Shape = serializers.Serializer[Any]
 _BYTES = "application/octet-stream"

@@ -13,10 +13,13 @@ from rest_framework.views import APIView
 
 from portal.api.access import caller
 from portal.api.errors import checked
-from portal.api.one_job import TaskQuery, open_job
-from scheduling import diagnosis, output, samples, site_view, task_grid, workflow
+from portal.api.job_detail import TaskQuery, open_job
+from scheduling.accounting import usage_samples
+from scheduling.config import cluster_config
+from scheduling.core.states import State
+from scheduling.execution import output
 from scheduling.models import Attempt, Event, Job, Task
-from scheduling.states import State
+from scheduling.reports import diagnosis, task_grid, workflow
 
 
 class JobEvent(serializers.ModelSerializer[Event]):
@@ -56,7 +59,7 @@ class JobAttempt(serializers.ModelSerializer[Attempt]):
         return output.readable(attempt.stderr)
 
 
-class JobSample(serializers.Serializer[samples.Use]):
+class JobSample(serializers.Serializer[usage_samples.Use]):
     running_seconds = serializers.FloatField()
     cores = serializers.FloatField(help_text="Busy on average since the sample before.")
     mem_bytes = serializers.IntegerField(help_text="The most since the sample before.")
@@ -147,7 +150,7 @@ class Samples(APIView):
         if query["task"] is not None:
             attempts = attempts.filter(task__first_index=query["task"])
         attempt = attempts.last()
-        return Response([use._asdict() for use in samples.of(attempt)] if attempt else [])
+        return Response([use._asdict() for use in usage_samples.of(attempt)] if attempt else [])
 
 
 class Dependencies(APIView):
@@ -174,7 +177,7 @@ class Diagnosis(APIView):
         index = checked(TaskQuery(data=request.query_params))["task"]
         if index is not None and not (task := task_grid.task_at(job, index)):
             raise Http404
-        found = diagnosis.of(job, site_view.current(), task)
+        found = diagnosis.of(job, cluster_config.current(), task)
         return Response(JobDiagnosis(found).data) if found else Response(status=204)
 
 

@@ -14,10 +14,10 @@ from portal.api.composer import Script, script_of, texts_in
 from portal.api.errors import checked
 from portal.composer import templates
 from portal.composer.built_in import BUILT_IN
-from scheduling import site_view
+from scheduling.config import cluster_config
+from scheduling.core.errors import printable
 from scheduling.dialects import DIALECTS
 from scheduling.models import Project, Template
-from scheduling.refusals import printable
 
 
 class TemplateParameter(serializers.Serializer[None]):
@@ -120,7 +120,7 @@ class Fill(APIView):
         template = templates.find(key, caller(request))
         filling = checked(Filling(data=request.data))
         values, dialect = filling["values"], filling.get("dialect")
-        draft = templates.use(template, values, dialect or "", site_view.current())
+        draft = templates.use(template, values, dialect or "", cluster_config.current())
         return Response(
             script_of(draft) | {n: getattr(template, n) for n in ("workdir", "arguments")}
         )

@@ -8,20 +8,20 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal import intake
 from portal.api.access import caller
 from portal.api.errors import checked
 from portal.api.paging import ByIdsFirst
 from portal.api.serializers import JobSummary, NewJob, expectation
-from portal.job_filter import SUMMARIES, JobFilter
-from scheduling import outlook, site_view
-from scheduling.dialects.spec import JobRef
-from scheduling.lifecycle import control, finding
+from portal.jobs.filters import SUMMARIES, JobFilter
+from scheduling.config import cluster_config
+from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.jobspec import JobRef
+from scheduling.lifecycle import control, job_request, lookup
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.submitting import submit
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.submit import submit
 from scheduling.models import Job
-from scheduling.refusals import Fault, Refusal, printable
+from scheduling.reports import estimates
 
 MAX_JOBS_AT_ONCE = 5000
 
@@ -54,7 +54,7 @@ class Jobs(generics.ListAPIView[Job]):
         """Submit a job, or a list of them. A list is taken whole or not at all."""
         user, view, many = (
             cast(User, request.user),
-            site_view.current(),
+            cluster_config.current(),
             isinstance(request.data, list),
         )
         if many and not 0 < len(request.data) <= MAX_JOBS_AT_ONCE:
@@ -63,13 +63,13 @@ class Jobs(generics.ListAPIView[Job]):
         requests = []
         for position, fields in enumerate(wishes if many else [wishes], 1):
             try:
-                submission = intake.read(intake.Fields(**fields), view)
+                submission = job_request.read(job_request.Fields(**fields), view)
                 requests.append((submission, admit(submission, user, view)))
             except Refusal as refusal:
                 refusal.message += f" (job {position} of the list)" * many
                 raise
         jobs = submit(
-            requests, user, intake.HOST, printable(request.headers.get("Idempotency-Key", ""))
+            requests, user, job_request.HOST, printable(request.headers.get("Idempotency-Key", ""))
         )
         bodies = [
             {**summary, "warnings": submission.warnings}
@@ -84,10 +84,12 @@ class Estimate(APIView):
     @extend_schema(request=NewJob, responses=dict)
     def post(self, request: Request) -> Response:
         """What would become of a job, without submitting it."""
-        user, view = cast(User, request.user), site_view.current()
-        submission = intake.read(intake.Fields(**checked(NewJob(data=request.data))), view)
+        user, view = cast(User, request.user), cluster_config.current()
+        submission = job_request.read(
+            job_request.Fields(**checked(NewJob(data=request.data))), view
+        )
         admitted = admit(submission, user, view)
-        reason, expected = outlook.try_submission(submission, admitted, user, view)
+        reason, expected = estimates.try_submission(submission, admitted, user, view)
         where = {"queue": admitted.queue.name, "project": admitted.project.name}
         return Response(
             {**where, "reason": reason, **expectation(expected), "warnings": submission.warnings}
@@ -100,12 +102,12 @@ class ManyJobs(APIView):
         """Hold, release or cancel many jobs. One that refuses does not stop the others."""
         wish = checked(Wish(data=request.data))
         refs = [JobRef(number) for number in dict.fromkeys(wish["ids"])]
-        found = finding.find_all(refs)
-        action, actor = control.BY_VERB[wish["action"]](), Actor(caller(request), intake.HOST)
+        found = lookup.find_all(refs)
+        action, actor = control.BY_VERB[wish["action"]](), Actor(caller(request), job_request.HOST)
         results, outcomes = iter(control.perform(action, [*filter(None, found)], actor)), []
         for ref, selection in zip(refs, found, strict=True):
             result = selection and next(results)
-            refusal = result.refusal if result else finding.unknown(ref)
+            refusal = result.refusal if result else lookup.unknown(ref)
             outcome = {"id": ref.number, "changed": bool(result and result.changes)}
             outcomes.append({**outcome, "refusal": refusal and str(refusal)})
         return Response(outcomes)

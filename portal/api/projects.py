@@ -14,15 +14,15 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal import usage_csv
 from portal.api.access import caller
 from portal.api.errors import checked
-from portal.project_access import Access, Period, access, visible_to
-from scheduling import site_view
-from scheduling.accounting import corrections, reports, standing
+from portal.projects import usage_csv
+from portal.projects.permissions import Access, Period, access, visible_to
+from scheduling.accounting import corrections, project_status, reports
 from scheduling.accounting.reports import Extract
+from scheduling.config import cluster_config
+from scheduling.core.errors import Fault, Refusal
 from scheduling.models import Charge, Job, Project
-from scheduling.refusals import Fault, Refusal
 
 PERIOD = [
     OpenApiParameter("since", date, description="The first day, in the site's time zone."),
@@ -38,7 +38,7 @@ class ProjectSummary(serializers.ModelSerializer[Project]):
         fields = ("id", "name", "description", "shares", "open")
 
 
-class Budget(serializers.Serializer[standing.Budget]):
+class Budget(serializers.Serializer[project_status.Budget]):
     """In core-seconds or GPU-seconds. With no limit, `allocated` and `left` are null."""
 
     allocated = serializers.IntegerField(allow_null=True)
@@ -47,7 +47,7 @@ class Budget(serializers.Serializer[standing.Budget]):
     runs_out_on = serializers.DateField(allow_null=True)
 
 
-class FairShare(serializers.Serializer[standing.FairShare]):
+class FairShare(serializers.Serializer[project_status.FairShare]):
     target, used = serializers.FloatField(), serializers.FloatField()
     place, projects = serializers.IntegerField(), serializers.IntegerField()
     meaning = serializers.CharField()
@@ -117,8 +117,8 @@ class OneProject(APIView):
     def get(self, request: Request, name: str) -> Response:
         """Its hours used, set aside and left, when they run out, and its fair share."""
         project = access(caller(request), name).project
-        share = standing.fair_share(project, site_view.current())
-        found = {**vars(standing.budgets(project)), "name": project.name, "fair_share": share}
+        share = project_status.fair_share(project, cluster_config.current())
+        found = {**vars(project_status.budgets(project)), "name": project.name, "fair_share": share}
         return Response(Standing(found).data)
 
 

@@ -14,9 +14,10 @@ from rest_framework.response import Response
 from portal.api.access import caller
 from portal.api.errors import checked
 from portal.api.serializers import Parsed, Strict
-from scheduling import reservations, units
+from scheduling import reservations
+from scheduling.core import units
 from scheduling.dialects import hostlist
-from scheduling.dialects.writing import fields as forms
+from scheduling.dialects.script_editing import fields as forms
 from scheduling.models import Reservation
 
 MOST_NAMES = 5000

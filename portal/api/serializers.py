@@ -3,12 +3,15 @@ from typing import Any, TypeVar
 
 from rest_framework import serializers
 
-from portal.intake import Fields
-from scheduling import outlook, privacy, requirements, site_view, units
+from scheduling import privacy
+from scheduling.config import cluster_config
+from scheduling.core import requirements, units
+from scheduling.core.errors import excerpt, printable, suggestion
 from scheduling.dialects import checkpointing, values
-from scheduling.dialects.writing import fields as forms
+from scheduling.dialects.script_editing import fields as forms
+from scheduling.lifecycle.job_request import Fields
 from scheduling.models import Job
-from scheduling.refusals import excerpt, printable, suggestion
+from scheduling.reports import estimates
 
 Instance = TypeVar("Instance")
 
@@ -86,7 +89,7 @@ class NewJob(Strict[Fields]):
         return [f for name, f in self.fields.items() if f.required or name in self._given]
 
 
-def expectation(expected: outlook.Expectation) -> dict[str, Any]:
+def expectation(expected: estimates.Expectation) -> dict[str, Any]:
     return {
         "expected_start": expected.start,
         "protected": expected.protected,
@@ -116,10 +119,10 @@ class JobSummary(serializers.ModelSerializer[Job]):
         )
 
     def to_representation(self, job: Job) -> dict[str, Any]:
-        expected = outlook.Expectation()
+        expected = estimates.Expectation()
         if job.state == "queued":
             if "outlook" not in self.context:  # One reading serves a whole list.
-                self.context["outlook"] = outlook.Reader(site_view.current())  # type: ignore[index]
+                self.context["outlook"] = estimates.Reader(cluster_config.current())  # type: ignore[index]
             expected = self.context["outlook"].of(job)
         return super().to_representation(job) | expectation(expected)
 

@@ -15,14 +15,14 @@ from rest_framework.views import APIView
 
 from nodes.models import Node
 from portal.api.access import caller
-from portal.api.oversight import Superuser
-from portal.project_access import access
-from scheduling import contradictions
-from scheduling.admin import keeping
-from scheduling.lifecycle.turn import take_turn
+from portal.api.admin_reports import Superuser
+from portal.projects.permissions import access
+from scheduling.admin import delete_guards
+from scheduling.config import validation
+from scheduling.config.change_checks import checked_change
+from scheduling.core.errors import Fault, Refusal
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource
-from scheduling.refusals import Fault, Refusal
-from scheduling.setting_checks import checked_change
 from scheduling.sitefile import applying, exporting, schema
 
 _SECTIONS: dict[str, tuple[type[models.Model], str]] = {
@@ -63,12 +63,12 @@ class Settings(APIView):
                 applying.apply(file, keep_grants=False)
         except schema.SiteFileError as error:
             raise Refusal(Fault.VALUE, str(error)) from None
-        return Response({"warnings": [finding.text for finding in contradictions.find()]})
+        return Response({"warnings": [finding.text for finding in validation.find()]})
 
 
 def _delete(rows: "models.QuerySet[Any]") -> Response:
     with take_turn():
-        if reasons := keeping.obstacles(row := get_object_or_404(rows)):
+        if reasons := delete_guards.obstacles(row := get_object_or_404(rows)):
             raise Refusal(Fault.STATE, f"{row} cannot be deleted. {' '.join(reasons)}")
         row.delete()
     return Response(status=204)

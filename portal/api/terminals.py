@@ -11,14 +11,14 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal import terminals
 from portal.api.access import caller
 from portal.api.errors import checked
 from portal.api.serializers import JobSummary, NewJob
-from scheduling import units
+from portal.jobs import terminals
+from scheduling.core import units
+from scheduling.core.errors import printable
 from scheduling.indices import MAX_INDEX
 from scheduling.models import Job
-from scheduling.refusals import printable
 
 
 class NewTerminal(NewJob):

@@ -15,8 +15,8 @@ from django.core.management.color import no_style
 from django.db import DataError, connection, models, transaction
 from django.db.migrations.loader import MigrationLoader
 
-from portal import migrating
 from portal.backup.file import Rows
+from portal.server import schema_upgrade
 
 Model = type[models.Model]
 BYTES = "BinaryField"
@@ -137,7 +137,7 @@ class _Postgresql(Database):
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         # A snapshot would show a table as empty if a migration rewrote it meanwhile.
-        with migrating.lock(shared=True), transaction.atomic():
+        with schema_upgrade.lock(shared=True), transaction.atomic():
             _run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
             self._be_patient()
             yield

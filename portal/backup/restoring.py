@@ -12,12 +12,13 @@ from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 
-from nodes.keys import create_once
-from portal import home, migrating
-from portal.backup import BackupError, databases, file, resuming
+from nodes.ssh.keys import create_once
+from portal.backup import BackupError, after_restore, databases, file
 from portal.backup.saving import Progress
+from portal.config import home
 from portal.models import Rehearsal
-from scheduling.refusals import excerpt, printable
+from portal.server import schema_upgrade
+from scheduling.core.errors import excerpt, printable
 
 # The tables that have rows as soon as they are migrated.
 _NEVER_EMPTY = {"django_migrations", "django_content_type", "auth_permission"}
@@ -64,10 +65,10 @@ def restore(backup: file.Reader, progress: Progress, *, is_rehearsal: bool) -> l
         Rehearsal.objects.all().delete()
         if is_rehearsal:
             Rehearsal.objects.create()
-            return resuming.for_rehearsal(header)
+            return after_restore.for_rehearsal(header)
         notes = _put_key(header.ssh_key)
         progress("Asking the nodes what they have run since")
-        return notes + resuming.for_service(header)
+        return notes + after_restore.for_service(header)
 
 
 def _refuse_anothers_home(header: file.Header) -> None:
@@ -81,8 +82,8 @@ def _refuse_anothers_home(header: file.Header) -> None:
 def _models_of(header: file.Header) -> dict[str, databases.Model]:
     loader = MigrationLoader(None)
     try:
-        migrating.refuse_unknown(loader, header.migrations)
-    except migrating.NewerError as error:
+        schema_upgrade.refuse_unknown(loader, header.migrations)
+    except schema_upgrade.NewerError as error:
         raise BackupError(f"it {error}") from None
     return databases.models_at(loader, header.migrations)
 

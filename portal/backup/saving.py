@@ -9,8 +9,9 @@ from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 from django.utils import timezone
 
-from portal import home, migrating
 from portal.backup import BackupError, databases, file
+from portal.config import home
+from portal.server import schema_upgrade
 from scheduling.lifecycle import environments
 from scheduling.models import Site
 
@@ -62,7 +63,7 @@ def save(to: IO[bytes], progress: Progress) -> dict[str, int]:
     made_at = timezone.now()
     with database.snapshot():
         loader = MigrationLoader(connection)
-        migrating.refuse_unknown(loader, applied := sorted(loader.applied_migrations))
+        schema_upgrade.refuse_unknown(loader, applied := sorted(loader.applied_migrations))
         if "scheduling_site" not in (models := databases.models_at(loader, applied)):
             raise BackupError(f"the database of {home.HOME} holds no site")
         header = file.Header(

@@ -61,7 +61,7 @@ def main() -> None:
     except CommandError as error:
         sys.exit(f"fairway: {error}")
     except Exception as error:
-        if why := importlib.import_module("portal.outages").explain(error):
+        if why := importlib.import_module("portal.server.outages").explain(error):
             sys.exit(f"fairway: {why}")
         raise
     finally:

@@ -11,11 +11,12 @@ from django.contrib.auth.models import User
 from django.db import DatabaseError, OperationalError
 from django.urls import reverse
 
-from nodes import keys
-from portal import home, migrating, outages
+from nodes.ssh import keys
 from portal.cli import CommandError
+from portal.config import home
+from portal.server import outages, schema_upgrade
+from scheduling.core.errors import printable, suggestion
 from scheduling.models import LoginLink, Token
-from scheduling.refusals import printable, suggestion
 
 
 @contextmanager
@@ -28,13 +29,13 @@ def opening_database() -> Iterator[None]:
         raise CommandError(f"cannot open the database: {why}") from None
     except DatabaseError as error:
         raise CommandError(f"cannot use the database: {printable(str(error))}") from None
-    except (migrating.NewerError, migrating.InUseError) as error:
+    except (schema_upgrade.NewerError, schema_upgrade.InUseError) as error:
         raise CommandError(f"the database {error}") from None
 
 
 def migrate() -> None:
     with opening_database():
-        migrating.migrate()
+        schema_upgrade.migrate()
 
 
 @contextmanager
@@ -59,10 +60,10 @@ def apply_site(options: Namespace) -> None:
 
 
 def warn_of_contradictions(*more: str) -> None:
-    """All that stand. Few refuse a site file: see scheduling/setting_checks.py."""
-    from scheduling import contradictions
+    """All that stand. Few refuse a site file: see scheduling/config/change_checks.py."""
+    from scheduling.config import validation
 
-    for text in (*more, *(finding.text for finding in contradictions.find())):
+    for text in (*more, *(finding.text for finding in validation.find())):
         print(f"fairway: warning: {printable(text)}", file=sys.stderr)
 
 

@@ -14,12 +14,12 @@ from typing import IO
 from django.utils import timezone
 from rich.console import Console
 
-from portal import migrating
 from portal.backup import BackupError, file, restoring, saving
 from portal.cli import CommandError, admin
-from scheduling import units
+from portal.server import schema_upgrade
+from scheduling.core import units
+from scheduling.core.errors import printable
 from scheduling.models import Charge, Job, Turn
-from scheduling.refusals import printable
 
 _IN_A_DIRECTORY = "fairway-{}.backup"
 _OPEN_TO_ALL = "the file is readable by anyone, and has the site's SSH key: `chmod 600` it"
@@ -137,7 +137,7 @@ def restore(options: Namespace) -> None:
     with _working(f"nothing was restored from {name}") as progress, _open(options.path) as source:
         services.claim("scheduler")
         services.claim("web")
-        with migrating.lock():
+        with schema_upgrade.lock():
             restoring.refuse_unless_empty()
             with file.reading(source) as backup:
                 notes = restoring.restore(backup, progress, is_rehearsal=options.rehearsal)

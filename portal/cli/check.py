@@ -7,12 +7,12 @@ from argparse import Namespace
 from datetime import datetime
 
 from portal.cli import CommandError
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Refusal, printable, suggestion
+from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects import DIALECTS, PBS, SGE, checkpointing, reading, script
 from scheduling.dialects.pbs import resources as pbs_resources
 from scheduling.dialects.sge import resources as sge_resources
-from scheduling.dialects.spec import JobSpec, Origin, Submission
-from scheduling.refusals import Refusal, printable, suggestion
 
 
 def run(options: Namespace) -> None:

@@ -11,9 +11,9 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from portal import site_url
 from portal.cli import CommandError, set_up_django
-from portal.deployment import writing
+from portal.config import site_url
+from portal.deployment import config_files
 
 # These go into units, nginx's file and shell scripts, each of which quotes in its own way.
 _PLAIN_PATH = re.compile(r"(/[\w.+-]+)+", re.A)
@@ -26,7 +26,7 @@ def _account(name: str) -> str:
     return name
 
 
-def _described(options: Namespace) -> writing.Controller:
+def _described(options: Namespace) -> config_files.Controller:
     try:
         url = site_url.clean(options.url)
     except ValueError as error:
@@ -45,7 +45,9 @@ def _described(options: Namespace) -> writing.Controller:
             raise CommandError(f"{name}, {path}, is hidden from services: use /opt or /var/lib")
     if len(home) > _MOST_HOME_LENGTH:
         raise CommandError(f"--home may be {_MOST_HOME_LENGTH} characters long at most")
-    return writing.Controller(url, options.database, options.email, _account(options.account), home)
+    return config_files.Controller(
+        url, options.database, options.email, _account(options.account), home
+    )
 
 
 def controller(options: Namespace) -> None:
@@ -63,10 +65,10 @@ def controller(options: Namespace) -> None:
         for file in site.files():
             path = Path(options.into or "/", file.path.lstrip("/"))
             # The admin goes on to add to the settings, so they are never replaced.
-            print(_put(path, file, options.replace and file.path != writing.SETTINGS))
+            print(_put(path, file, options.replace and file.path != config_files.SETTINGS))
         if owner:
-            os.chown(writing.SETTINGS, 0, owner.pw_gid)
-            os.chmod(writing.SETTINGS, 0o640)
+            os.chown(config_files.SETTINGS, 0, owner.pw_gid)
+            os.chmod(config_files.SETTINGS, 0o640)
             os.makedirs(site.home, exist_ok=True)
             os.chown(site.home, owner.pw_uid, owner.pw_gid)
             os.chmod(site.home, 0o755)
@@ -74,7 +76,7 @@ def controller(options: Namespace) -> None:
         raise CommandError(f"cannot write {error.filename}: {error.strerror}") from None
 
 
-def _put(path: Path, file: writing.File, replace: bool) -> str:
+def _put(path: Path, file: config_files.File, replace: bool) -> str:
     note = ""
     if path.exists():
         if path.read_bytes() == file.text.encode():
@@ -97,11 +99,11 @@ def _print_node_script(options: Namespace, more: str = "", add_options: str = ""
     set_up_django()
     from django.conf import settings
 
-    from nodes import interpreter, keys
+    from nodes.ssh import interpreter, keys
 
     key, account = keys.public_line(keys.site_key(settings.SSH_KEY_FILE)), _account(options.account)
     values = {"account": account, "key": key, "more": more, "options": add_options}
-    print(writing.filled("node.sh", find_python=interpreter.FIND, **values), end="")
+    print(config_files.filled("node.sh", find_python=interpreter.FIND, **values), end="")
 
 
 def node(options: Namespace) -> None:
@@ -115,7 +117,7 @@ def login_host(options: Namespace) -> None:
 
     admin.migrate()
     commands = f"/var/spool/fairway/{Site.objects.get().key}-*/bin"
-    profile = shlex.quote(writing.filled("profile.sh", commands=commands))
+    profile = shlex.quote(config_files.filled("profile.sh", commands=commands))
     more = f"(umask 022 && printf %s {profile} >/etc/profile.d/fairway.sh)\n"
     _print_node_script(options, more, "--login-host ")
 
@@ -124,8 +126,8 @@ def second_controller(options: Namespace) -> None:
     set_up_django()
     from django.conf import settings
 
-    from nodes import keys
     from nodes.models import Node
+    from nodes.ssh import keys
     from portal.cli import admin
 
     if not (settings.IS_DEPLOYED and (settings_file := os.environ.get("FAIRWAY_SETTINGS"))):
@@ -149,4 +151,4 @@ def second_controller(options: Namespace) -> None:
         "account": pwd.getpwuid(os.getuid()).pw_name,
     }
     quoted = {name: shlex.quote(text) for name, text in texts.items()}
-    print(writing.filled("second-controller.sh", **quoted), end="")
+    print(config_files.filled("second-controller.sh", **quoted), end="")

@@ -11,19 +11,20 @@ from datetime import timedelta
 from django.conf import settings
 from django.utils import timezone
 
-from nodes import survey, transport
 from nodes.agent.protocol import Message
+from nodes.control import preflight
 from nodes.models import Node
-from portal import home
+from nodes.ssh import transport
 from portal.cli import CommandError, admin
+from portal.config import home
 from portal.deployment import checks
-from portal.health import controllers, processes
-from scheduling import units
-from scheduling.loop import faults
-from scheduling.loop.wake import HUNG_SECONDS
+from portal.monitoring import controllers, processes
+from scheduling.core import units
+from scheduling.core.errors import printable
+from scheduling.core.states import ACTIVE
+from scheduling.db.notify import HUNG_SECONDS
+from scheduling.loop import job_errors
 from scheduling.models import Attempt, Mail, Site, Task, Turn
-from scheduling.refusals import printable
-from scheduling.states import ACTIVE
 
 SETTLING_SECONDS = 2  # An order or a report may be on its way, so a finding must be made twice.
 MOST_JOBS_NAMED = 100
@@ -79,7 +80,7 @@ def _findings(answers: dict[Node, Message]) -> Iterator[str]:
             yield f"The disk of {path} is nearly full"
     if Mail.objects.filter(due_at__isnull=False, created_at__lt=now - timedelta(hours=1)).exists():
         yield "Mail has waited for over an hour: see Mail in the admin"
-    if aside := faults.jobs_set_aside():
+    if aside := job_errors.jobs_set_aside():
         ids = ", ".join(map(str, aside[:MOST_JOBS_NAMED])) + ", ..." * (
             len(aside) > MOST_JOBS_NAMED
         )
@@ -97,7 +98,7 @@ def _findings(answers: dict[Node, Message]) -> Iterator[str]:
 def _inventory(target: transport.Target) -> Message:
     asked_at = time.time()
     if "error" not in (answer := transport.ask(target, "inventory")):
-        answer["ahead"] = survey.seconds_ahead(answer["time"], asked_at)
+        answer["ahead"] = preflight.seconds_ahead(answer["time"], asked_at)
     return answer
 
 

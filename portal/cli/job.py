@@ -5,15 +5,15 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from portal.cli import CommandError, admin
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Refusal, excerpt, printable
 from scheduling.dialects import hostlist, values
-from scheduling.lifecycle import control, finding, moving
-from scheduling.lifecycle.batch import Actor
-from scheduling.refusals import Refusal, excerpt, printable
+from scheduling.lifecycle import control, lookup, migration
+from scheduling.lifecycle.change_set import Actor
 
 
 def checkpoint(options: Namespace) -> None:
-    _perform(moving.checkpoint(), options.jobs, "Asked for a checkpoint of")
+    _perform(migration.checkpoint(), options.jobs, "Asked for a checkpoint of")
 
 
 def migrate(options: Namespace) -> None:
@@ -21,13 +21,13 @@ def migrate(options: Namespace) -> None:
         nodes = hostlist.expand(options.to) if options.to is not None else []
     except ValueError as error:
         raise CommandError(printable(f"--to {excerpt(options.to)}: {error}")) from None
-    _perform(moving.migrate(nodes, force=options.force), options.jobs, "Moving")
+    _perform(migration.migrate(nodes, force=options.force), options.jobs, "Moving")
 
 
 def _perform(action: control.Action, ids: list[str], doing: str) -> None:
     admin.migrate()
     try:
-        selections = [finding.find(values.job_ref(text)) for text in ids]
+        selections = [lookup.find(values.job_ref(text)) for text in ids]
     except Refusal as refusal:
         raise CommandError(str(refusal)) from None
     report(control.perform(action, selections, Actor()), doing)

@@ -3,15 +3,15 @@
 import shlex
 from argparse import Namespace
 
-from portal import home
 from portal.cli import CommandError
-from portal.client import installing
+from portal.client import installer
+from portal.config import home
 
 
 def install() -> None:
     try:
         home.make()
-        installing.install(home.HOME, str(home.SOCKET), str(home.LINES))
+        installer.install(home.HOME, str(home.SOCKET), str(home.LINES))
     except OSError as error:
         raise CommandError(f"cannot write {error.filename}: {error.strerror}") from None
 

@@ -7,13 +7,14 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from nodes.models import Node
-from portal import home
 from portal.cli import CommandError, admin, job
-from scheduling import draining, units
+from portal.config import home
+from scheduling.cluster import draining
+from scheduling.core import units
+from scheduling.core.errors import excerpt, printable, suggestion
 from scheduling.dialects import hostlist
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.turn import take_turn
-from scheduling.refusals import excerpt, printable, suggestion
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.transactions import take_turn
 
 
 def confinement(node: Node) -> str:

@@ -12,7 +12,7 @@ WITH_DJANGO = (
     "serve",
     "admin",
     "node",
-    "node_adding",
+    "node_add",
     "job",
     "doctor",
     "importing",
@@ -46,7 +46,7 @@ def _add_node_commands(node: argparse.ArgumentParser) -> None:
         return parser
 
     option = command(
-        "add", "node_adding.add", "Check hosts over SSH, and make them nodes."
+        "add", "node_add.add", "Check hosts over SSH, and make them nodes."
     ).add_argument
     option("hosts", nargs="+", metavar="HOST", help="[user@]host[:port], such as root@n[01-64]")
     option("-y", "--yes", action="store_true", help="trust new host keys without asking")

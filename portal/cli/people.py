@@ -3,12 +3,12 @@
 from argparse import Namespace
 
 from portal.cli import CommandError, admin
-from portal.sign_on import lock_out, syncing
+from portal.sign_on import directory_sync, lock_out
 from portal.sign_on.config import Directory
 from portal.sign_on.models import configured
 from portal.sign_on.person import Unusable
-from scheduling import units
-from scheduling.refusals import printable
+from scheduling.core import units
+from scheduling.core.errors import printable
 
 
 def unlock(options: Namespace) -> None:
@@ -26,7 +26,7 @@ def sync_directory(options: Namespace) -> None:
     if not isinstance(source := configured().get("ldap"), Directory):
         raise CommandError("this site has no directory: FAIRWAY_LDAP_URL is not set")
     try:
-        result = syncing.sync(source, force=options.force)
+        result = directory_sync.sync(source, force=options.force)
     except Unusable as why:
         raise CommandError(printable(str(why))) from None
     print(f"Compared {units.counted(result.checked, 'user')} with the directory.")

@@ -4,9 +4,10 @@ import os
 import socket
 from argparse import Namespace
 
-from portal import home
-from portal.cli import CommandError, services, serving
-from scheduling.lifecycle.turn import take_turn
+from portal.cli import CommandError, services
+from portal.cli.services import gunicorn_app
+from portal.config import home
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Site
 from scheduling.sitefile import trial
 
@@ -16,7 +17,7 @@ def run(options: Namespace) -> None:
     if has_port and not is_web:
         raise CommandError("the scheduler listens on no port")
     services.refuse_if_running(options.service)
-    web = [serving.listen(options.host, options.port)] if has_port else []
+    web = [gunicorn_app.listen(options.host, options.port)] if has_port else []
     services.migrate_and_claim(options.service)
     with take_turn():
         trial.make_defaults()
@@ -24,9 +25,9 @@ def run(options: Namespace) -> None:
             site.operator = None
             site.save()
     if has_port:
-        serving.record_address(web[0])
+        gunicorn_app.record_address(web[0])
     if is_web:
-        web.append(serving.listen_for_commands(home.WEB))
+        web.append(gunicorn_app.listen_for_commands(home.WEB))
     notices = os.environ.pop("NOTIFY_SOCKET", "")  # Or gunicorn would write to it too.
     services.run(lambda: _announce(options.service, notices), scheduler=not is_web, web=web)
 

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from portal.cli import CommandError, set_up_django
-from scheduling import units
-from scheduling.refusals import printable
+from scheduling.core import units
+from scheduling.core.errors import printable
 from scheduling.simulation import swf
 from scheduling.simulation.engine import Simulation, summary
 

@@ -6,9 +6,10 @@ from argparse import Namespace
 from django.contrib.auth.models import User
 
 from nodes.models import Node
-from portal import home
-from portal.cli import admin, services, serving
-from scheduling.lifecycle.turn import take_turn
+from portal.cli import admin, services
+from portal.cli.services import gunicorn_app
+from portal.config import home
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.sitefile import applying, schema, trial
 
 
@@ -17,7 +18,7 @@ def run(options: Namespace) -> None:
     with admin.reading(options.site):
         site_file = schema.read(options.site) if options.site else None
         services.refuse_if_running("scheduler", "web")
-        web = serving.listen(options.host, options.port)
+        web = gunicorn_app.listen(options.host, options.port)
         services.migrate_and_claim("scheduler", "web")
         with take_turn():
             warnings = applying.apply_file(site_file) if site_file else []
@@ -25,7 +26,7 @@ def run(options: Namespace) -> None:
             trial.fill_gaps(operator, has_site_file=site_file is not None)
     if site_file:
         admin.warn_of_contradictions(*warnings)
-    serving.record_address(web)
+    gunicorn_app.record_address(web)
     services.run(lambda: _announce(operator), scheduler=True, web=[web])
 
 

@@ -4,7 +4,7 @@ import sys
 import time
 
 from . import wire
-from .calling import Way, fail, original_environment, own_name, say, system, write
+from .server_connection import Way, fail, original_environment, own_name, say, system, write
 
 
 def main(sockets: "tuple[str, str, str]") -> None:
@@ -35,9 +35,9 @@ def run(way: Way, request: wire.Fields) -> int:
                 elif field == "pause":
                     time.sleep(float(value))
                 elif field == "run":
-                    from . import running
+                    from . import remote_commands
 
-                    status = running.run(value, way, request)
+                    status = remote_commands.run(value, way, request)
                 elif field == "exit":
                     return int(value or status)
     except (KeyboardInterrupt, BrokenPipeError) as error:  # The second as in `qstat | head`.

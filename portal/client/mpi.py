@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .calling import say
+from .server_connection import say
 
 _LIBRARY = re.compile(r"\b(libmpich\w*\.so[.\d]*|libmpi\.so\.\d+) => (/\S+)")
 ADVICE = (

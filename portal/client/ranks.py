@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import Any
 
 from . import mpi
-from .calling import say
+from .server_connection import say
 
 Step = dict[str, Any]
 _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import mpi, ranks, wire
-from .calling import Way, original_environment, say
-from .dealing import deal, room_on
+from .server_connection import Way, original_environment, say
+from .task_distribution import deal, room_on
 
 Plan = dict[str, Any]
 
@@ -32,7 +32,7 @@ def run(plan: Plan, way: Way, request: wire.Fields) -> int:
         step.update(is_launcher=True, gpus=[[]])
     if [name for _, name, _ in step["places"]] == [plan["own_node"]]:
         return ranks.run({**step, "place": 0}, environment)
-    from .attaching import Remote, attach
+    from .session_client import Remote, attach
 
     streams = [1, 2]
     try:

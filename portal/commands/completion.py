@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 import shtab
 
 from portal.client import SHELLS
-from portal.commands import flavours
-from portal.commands.call import Call
-from portal.using import queues
+from portal.cluster_guide import queues
+from portal.commands.common import flavours
+from portal.commands.common.call import Call
 from scheduling.dialects.options import Option, Table
 from scheduling.lifecycle.admission import projects_of
 

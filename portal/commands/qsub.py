@@ -3,17 +3,17 @@
 import shlex
 from contextlib import suppress
 
-from portal.commands import handing_in, interactive
-from portal.commands.call import Call
+from portal.commands.common import interactive, job_submission
+from portal.commands.common.call import Call
 from portal.commands.pbs import ids
 from portal.commands.sge import layout
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.jobspec import Submission
+from scheduling.core.states import State
 from scheduling.dialects import DIALECTS, PBS, SGE, reading
 from scheduling.dialects.options import Settings
 from scheduling.dialects.sge import request_files
-from scheduling.dialects.spec import Submission
 from scheduling.models import Job, Task
-from scheduling.refusals import Fault, Refusal
-from scheduling.states import State
 
 TABLES = {"pbs": PBS.options, "sge": SGE.options}
 
@@ -29,7 +29,7 @@ def run(call: Call) -> int:
     if submission.spec.interactive:
         return _begin_interactive(call, submission)
     if submission.test_only:
-        _, (reason, expected) = handing_in.check(call, submission)
+        _, (reason, expected) = job_submission.check(call, submission)
         start = (
             f"Expected to start at {call.local(expected.start):%m/%d/%Y %T}"
             if expected.start
@@ -39,13 +39,13 @@ def run(call: Call) -> int:
             *filter(None, (reason, expected.advice, start)), "verification: found suitable queue(s)"
         )
         return 0
-    job = handing_in.hand_in(call, submission)
+    job = job_submission.hand_in(call, submission)
     if call.system == "sge":
         _announce(call, job, submission.terse)
     elif not submission.quiet:
         call.print(ids.of_job(job, call))
     if submission.wait or submission.spec.immediate:
-        handing_in.wait_for(call, job, "end" if submission.wait else "start")
+        job_submission.wait_for(call, job, "end" if submission.wait else "start")
     return 0
 
 
@@ -170,7 +170,7 @@ def _announce(call: Call, job: Job, terse: bool) -> None:
 
 
 def _report_end(call: Call) -> int:
-    job, tasks = handing_in.awaited(call)
+    job, tasks = job_submission.awaited(call)
     if call.system == "pbs":
         return _pbs_status(call, job)
     if any(task.cause == "immediate" for task in tasks):

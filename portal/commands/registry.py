@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from portal.commands import completion, flavours, inside, qsub, rsh
-from portal.commands.call import Call
+from portal.commands import completion, qsub, rsh
+from portal.commands.common import flavours, in_job
+from portal.commands.common.call import Call
 from portal.commands.pbs import control as pbs_control
 from portal.commands.pbs import errors as pbs_errors
 from portal.commands.pbs import logs, pbsnodes, qselect
@@ -29,8 +30,8 @@ from portal.commands.slurm import (
     srun,
     sshare,
 )
+from scheduling.core.errors import Refusal
 from scheduling.dialects.options import Table
-from scheduling.refusals import Refusal
 
 
 class Command(NamedTuple):
@@ -52,7 +53,7 @@ PBS = {
     "qtail": Command(logs.QTAIL, logs.qtail),
     "tracejob": Command(logs.TRACEJOB, logs.tracejob),
     "pbsnodes": Command(pbsnodes.OPTIONS, pbsnodes.run),
-    "pbsdsh": Command(inside.PBSDSH, inside.pbsdsh),
+    "pbsdsh": Command(in_job.PBSDSH, in_job.pbsdsh),
     "pbs_rsub": Command(pbs_reservations.RSUB, pbs_reservations.rsub),
     "pbs_rstat": Command(pbs_reservations.RSTAT, pbs_reservations.rstat),
     "pbs_rdel": Command(pbs_reservations.RDEL, pbs_reservations.rdel),
@@ -96,7 +97,7 @@ LISTINGS = frozenset(
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
 INNER: dict[str, Callable[[Call], int]] = {
     "fairway-rsh": rsh.run,
-    "fairway-stage": inside.stage,
+    "fairway-stage": in_job.stage,
     "fairway-completion": lambda call: completion.run(call, SYSTEMS),
 }
 _REPORTERS = {"pbs": pbs_errors.report, "sge": sge_errors.report, "slurm": slurm_errors.report}

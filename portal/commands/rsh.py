@@ -1,10 +1,10 @@
 """fairway-rsh, which MPI's launchers and other tools call in place of ssh."""
 
-from portal.commands import inside
-from portal.commands.call import Call
+from portal.commands.common import in_job
+from portal.commands.common.call import Call
 from portal.commands.slurm import srun
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects.options import Option, Table
-from scheduling.refusals import Fault, Refusal
 
 OPTIONS = Table(
     "fairway-rsh [options] node command",
@@ -18,7 +18,7 @@ OPTIONS = Table(
 def run(call: Call) -> int:
     """With `resume`, a client asks whether an attempt is still open."""
     if call.resume:
-        return 0 if inside.is_open(call.resume) else 3
+        return 0 if in_job.is_open(call.resume) else 3
     # A script may tell MPICH or Intel MPI to use Slurm. They then pass this program srun's options.
     if "--nodelist" in call.arguments[:8] and call.arguments[0].startswith("-"):
         call.arguments = ["--mpi=none", "--overlap", *call.arguments]
@@ -28,4 +28,4 @@ def run(call: Call) -> int:
     if not after.operands:
         raise Refusal(Fault.OPTION, "give a node of this job, and a command")
     stdin = "n" not in before and "n" not in after
-    return inside.remote_shell(call, before.operands[0], after.operands, stdin=stdin)
+    return in_job.remote_shell(call, before.operands[0], after.operands, stdin=stdin)

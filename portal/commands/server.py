@@ -9,19 +9,19 @@ from wsgiref.types import StartResponse, WSGIEnvironment
 from django import db
 from django.utils import timezone
 
-from nodes.agent.accounts import peer_uid
-from portal import outages, threads
+from nodes.agent.util.accounts import peer_uid
 from portal.client import wire
 from portal.commands import registry
-from portal.commands.call import Answered, Call
-from portal.commands.callers import Caller
-from scheduling import audit
-from scheduling.units import MB
+from portal.commands.common.call import Answered, Call
+from portal.commands.common.callers import Caller
+from portal.server import outages, worker_pool
+from scheduling.config import audit
+from scheduling.core.units import MB
 
 log = logging.getLogger(__name__)
 MAX_CALL_BYTES = 16 * MB
 TOO_LARGE = wire.pack([("stderr", b"The call is too large.\n"), ("exit", b"1"), ("end", b"")])
-_listings = threads.Lane(2)
+_listings = worker_pool.Lane(2)
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from scheduling.core.units import GB
 from scheduling.dialects import parameters
-from scheduling.units import GB
 
 _THREADS = {"slurm": "${SLURM_CPUS_PER_TASK:-1}", "pbs": "$OMP_NUM_THREADS", "sge": "$NSLOTS"}
 _INDEX = {"slurm": "$SLURM_ARRAY_TASK_ID", "pbs": "$PBS_ARRAY_INDEX", "sge": "$SGE_TASK_ID"}

@@ -6,14 +6,13 @@ import shlex
 
 from django.contrib.auth.models import User
 
-from portal import copying, intake
 from portal.composer.draft import Draft, arguments
-from scheduling.dialects.spec import Submission
-from scheduling.dialects.writing import fields
-from scheduling.lifecycle import environments
+from scheduling.config.cluster_config import SiteView
+from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.jobspec import Submission
+from scheduling.dialects.script_editing import fields
+from scheduling.lifecycle import environments, job_request, resubmission
 from scheduling.models import Job
-from scheduling.refusals import Fault, Refusal, printable
-from scheduling.site_view import SiteView
 
 # If one of a group is changed, the others of the original no longer go with it.
 _TOGETHER = (
@@ -45,7 +44,7 @@ class Copy:
         if not (job := Job.objects.filter(id=job_id).first()):
             raise Refusal(Fault.UNKNOWN_JOB, f"there is no job {job_id}")
         self.job, self.view = job, view
-        self.original = original = copying.as_submitted(job, user, view)
+        self.original = original = resubmission.as_submitted(job, user, view)
         text = original.script.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
         self.draft = Draft(text, view, job.dialect)
         if text != original.script:
@@ -63,7 +62,7 @@ class Copy:
 
     def _read(self) -> Submission | None:
         try:
-            return intake.read(intake.Fields(self.draft.script, self.workdir), self.view)
+            return job_request.read(job_request.Fields(self.draft.script, self.workdir), self.view)
         except Refusal:  # The composer shows why.
             return None
 
@@ -112,4 +111,4 @@ class Copy:
                 if group != ("not_before",):
                     vars(new.spec).update({name: getattr(old.spec, name) for name in group})
         if new.spec.total_mem_bytes > old.spec.total_mem_bytes:
-            intake.raise_memory_limits(new.spec)
+            job_request.raise_memory_limits(new.spec)

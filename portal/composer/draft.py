@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from scheduling.dialects import DIALECTS, reading, script, writing
+from scheduling.config.cluster_config import SiteView
+from scheduling.core.errors import Refusal
+from scheduling.dialects import DIALECTS, reading, script, script_editing
 from scheduling.dialects.base import Dialect
-from scheduling.dialects.writing import fields
-from scheduling.refusals import Refusal
-from scheduling.site_view import SiteView
+from scheduling.dialects.script_editing import fields
 
 FIELDS = tuple(name for name in fields.EMPTY if name != "cwd")
 DIALECT_CHOICES = [(name, dialect.title) for name, dialect in DIALECTS.items()]
@@ -55,8 +55,8 @@ class Draft:
     def dialect(self) -> Dialect:
         return self.header or DIALECTS.get(self.preferred, self._flavour)
 
-    def read(self) -> writing.Reading:
-        return writing.read(self.script, self.header or self._flavour, self.terms)
+    def read(self) -> script_editing.Reading:
+        return script_editing.read(self.script, self.header or self._flavour, self.terms)
 
     def shown(self) -> dict[str, str]:
         request = vars(self.read().request)
@@ -78,7 +78,7 @@ class Draft:
         others = [{name: value} for name, value in changes.items() if name not in size]
         for group in filter(None, (size, *others)):
             try:
-                self.script = writing.write(self.script, dialect, group, self.terms)
+                self.script = script_editing.write(self.script, dialect, group, self.terms)
             except Refusal as refusal:
                 self.refused |= dict.fromkeys(group, sentence(refusal))
         self.preferred = dialect.name
@@ -89,7 +89,9 @@ class Draft:
     def translate(self, name: str) -> None:
         if (old := self.header) and old.name != name:
             try:
-                self.script, notes = writing.convert(self.script, old, DIALECTS[name], self.terms)
+                self.script, notes = script_editing.convert(
+                    self.script, old, DIALECTS[name], self.terms
+                )
             except Refusal as refusal:
                 self.refused["dialect"] = sentence(refusal)
                 return

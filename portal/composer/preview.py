@@ -5,16 +5,16 @@ from datetime import datetime
 
 from django.contrib.auth.models import User
 
-from scheduling import outlook
-from scheduling.accounting import days, reserved
-from scheduling.dialects.spec import JobSpec, Submission
+from scheduling.accounting import days, reservation_charges
+from scheduling.config.cluster_config import SiteView
+from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.submitting import account_of
+from scheduling.lifecycle.submit import account_of
 from scheduling.planner.bounds import least_granted, longest_run, most_granted
 from scheduling.planner.cluster import BOUNDLESS
-from scheduling.planner.demand import demand_of
 from scheduling.planner.matching import need_of
-from scheduling.site_view import SiteView
+from scheduling.planner.resource_request import demand_of
+from scheduling.reports import estimates
 
 
 @dataclass
@@ -48,7 +48,7 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
     account_of(user)
     admitted = admit(submission, user, view)
     spec, project, warnings = admitted.spec, admitted.project.name, list(submission.warnings)
-    reason, expected = outlook.try_submission(submission, admitted, user, view)
+    reason, expected = estimates.try_submission(submission, admitted, user, view)
     if spec.workdir == "~" != spec.submit_dir and "_O_WORKDIR" not in submission.script:
         directive = "#$ -cwd" if spec.dialect == "sge" else "#PBS -d ."
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
@@ -65,7 +65,7 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
     if _may_lose_work(spec, view):
         warnings.append("if it is preempted or moved, and runs again, each run is charged")
     today = days.today()
-    balance = reserved.balances(today).get(project, (BOUNDLESS, BOUNDLESS))
+    balance = reservation_charges.balances(today).get(project, (BOUNDLESS, BOUNDLESS))
     left = [None if seconds > BOUNDLESS / 2 else seconds / 3600 for seconds in balance]
     is_prepaid = cluster.is_prepaid(project, spec.reservation)
     for unit, cost, rest in zip(("core", "GPU"), costs, left, strict=True):

@@ -10,10 +10,10 @@ from django.shortcuts import get_object_or_404
 
 from portal.composer.built_in import BUILT_IN, BuiltIn
 from portal.composer.draft import Draft
+from scheduling.config.cluster_config import SiteView
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects import parameters
 from scheduling.models import Project, Template
-from scheduling.refusals import Fault, Refusal
-from scheduling.site_view import SiteView
 
 
 def stored(key: object, user: User) -> Template:

@@ -17,10 +17,11 @@ from django.core.mail import get_connection
 from django.core.mail.backends import smtp
 from django.db import connection
 
-from nodes import keys, survey
 from nodes.agent.protocol import Message
+from nodes.control import preflight
 from nodes.models import Node
-from portal import home, site_url
+from nodes.ssh import keys
+from portal.config import home, site_url
 from portal.models import Rehearsal
 from portal.sign_on import checks as sign_on
 
@@ -47,10 +48,10 @@ def of_controller() -> Iterator[str]:
 
 def of_nodes(answers: Mapping[Node, Message]) -> Iterator[str]:
     for node, answer in answers.items():
-        found = [*survey.clock_warnings(answer.get("ahead", 0))]
+        found = [*preflight.clock_warnings(answer.get("ahead", 0))]
         if node.cpus != 0 and node.facts.keys() >= {"root", "confinement"}:
             user = keys.parse_login(node.ssh).user if node.ssh else "Fairway's account"
-            found += survey.confinement_warnings(node.facts, user)
+            found += preflight.confinement_warnings(node.facts, user)
         yield from (f"{node}: {text}" for text in found)
 
 
@@ -63,7 +64,7 @@ def _database() -> Iterator[str]:
     with connection.cursor() as cursor:
         cursor.execute(_POSTGRESQL)
         now, fsync, synchronous_commit, encoding, most, connections = cursor.fetchone()
-    for text in survey.clock_warnings(survey.seconds_ahead(now, asked_at)):
+    for text in preflight.clock_warnings(preflight.seconds_ahead(now, asked_at)):
         yield f"PostgreSQL: {text}"
     for name, value in (("fsync", fsync), ("synchronous_commit", synchronous_commit)):
         if value == "off":

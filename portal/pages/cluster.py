@@ -7,8 +7,9 @@ from django.urls import path
 
 from portal.pages.requests import SignedIn
 from portal.pages.timeline import ROW_HEIGHT, Timeline
-from scheduling import occupancy, site_view
-from scheduling.occupancy import Amounts
+from scheduling.cluster import occupancy
+from scheduling.cluster.occupancy import Amounts
+from scheduling.config import cluster_config
 
 NODES_SHOWN = 40
 
@@ -24,7 +25,7 @@ class View(forms.Form):
 
 @login_required
 def page(request: SignedIn) -> HttpResponse:
-    view, form, nodes = site_view.current(), View(request.GET), occupancy.nodes()
+    view, form, nodes = cluster_config.current(), View(request.GET), occupancy.nodes()
     choices = [("", "All nodes"), *((name, name) for name in view.cluster.queues)]
     form.fields["queue"].choices = choices  # type: ignore[attr-defined]
     form.is_valid()  # A choice that makes no sense is left out.

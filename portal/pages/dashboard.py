@@ -10,10 +10,11 @@ from django.shortcuts import render
 from django.urls import path
 from django.utils import timezone
 
-from portal.job_filter import SUMMARIES
-from portal.pages.job_list import with_starts
+from portal.jobs.filters import SUMMARIES
+from portal.pages.jobs.job_list import with_starts
 from portal.pages.requests import SignedIn
-from scheduling import occupancy, site_view
+from scheduling.cluster import occupancy
+from scheduling.config import cluster_config
 from scheduling.models import Announcement
 
 ROWS_SHOWN = 8
@@ -29,7 +30,7 @@ def page(request: SignedIn) -> HttpResponse:
         counts.update(dict(jobs.order_by().values_list("state").annotate(Count("id"))))
     shown = list(live[:ROWS_SHOWN])
     shown += own.exclude(ended_at=None)[: max(ROWS_SHOWN - len(shown), 3)]
-    queues = occupancy.queues(site_view.current(), occupancy.nodes())
+    queues = occupancy.queues(cluster_config.current(), occupancy.nodes())
     open_queues = [queue for queue in queues if queue.takes_jobs and not queue.route_to]
     context = {"counts": counts, "rows": with_starts(shown), "queues": open_queues}
     context["announcements"] = Announcement.current().exclude(level="urgent")

@@ -4,7 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from django.template.loader import render_to_string
 from django.views import defaults
 
-from portal import outages
+from portal.server import outages
 
 
 def server_error(request: HttpRequest) -> HttpResponse:

@@ -11,13 +11,13 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 from rest_framework.authentication import SessionAuthentication
 
-from portal import transfers
 from portal.api import errors
 from portal.api import files as api
+from portal.files import transfers
+from portal.files.user_files import SORTS, Entry, Files
 from portal.pages.requests import SignedIn
-from portal.user_files import SORTS, Entry, Files
-from scheduling.refusals import Fault, Refusal
-from scheduling.units import KB
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.units import KB
 
 ROWS = 200
 PREVIEW_BYTES = 64 * KB

@@ -7,7 +7,7 @@ from django.urls import is_valid_path
 from django.utils import timezone
 from django_htmx.http import HttpResponseClientRefresh
 
-from scheduling import audit
+from scheduling.config import audit
 from scheduling.models import Preferences
 
 POLICY = (

@@ -10,8 +10,8 @@ from rest_framework.renderers import BaseRenderer, JSONRenderer
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from portal import health
-from portal.metrics import SiteCollector
+from portal.monitoring import health
+from portal.monitoring.metrics import SiteCollector
 
 
 class _AnyFormat(BaseContentNegotiation):

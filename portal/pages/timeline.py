@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django.utils import timezone
 
-from scheduling.occupancy import Booking, NodeUse
+from scheduling.cluster.occupancy import Booking, NodeUse
 
 ROW_HEIGHT = 44
 LABEL_HEIGHT = 13  # A lower box has no room for text.

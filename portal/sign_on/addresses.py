@@ -15,12 +15,12 @@ from django.db.models import QuerySet
 from django.urls import reverse
 from django.utils import timezone
 
-from portal import home
+from portal.config import home
 from portal.sign_on.models import AddressLink
 from portal.sign_on.passwords import MAILS_AN_HOUR, keeper_of
 from scheduling import mail
+from scheduling.core.errors import Fault, Refusal
 from scheduling.mail import people
-from scheduling.refusals import Fault, Refusal
 
 log = logging.getLogger(__name__)
 LIFETIME = timedelta(hours=1)

@@ -12,11 +12,12 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from portal.sign_on import ending, groups, lock_out
+from portal.sign_on import groups, lock_out, revocation
 from portal.sign_on.models import GroupRule, Identity, configured
-from scheduling import audit, units
 from scheduling.admin.base import ReadOnly, SettingsAdmin
 from scheduling.admin.people import PersonAdmin
+from scheduling.config import audit
+from scheduling.core import units
 
 
 class OfASource(SettingsAdmin):
@@ -66,7 +67,7 @@ class IdentityAdmin(OfASource):
         super().delete_model(request, obj)
         groups.Rules().apply(obj.user)
         if obj.subject:
-            ending.end_everything(obj.user)
+            revocation.end_everything(obj.user)
 
 
 @admin.register(GroupRule)

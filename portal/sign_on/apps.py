@@ -9,10 +9,10 @@ class SignOnConfig(AppConfig):
     def ready(self) -> None:
         from auditlog.registry import auditlog
 
-        from portal.sign_on import ending
+        from portal.sign_on import revocation
         from portal.sign_on.models import GroupRule, Identity
 
-        ending.watch()
+        revocation.watch()
         auditlog.register(GroupRule, include_fields=["kind", "group", "project", "lead"])
         auditlog.register(Identity, include_fields=["user", "kind", "name", "issuer", "subject"])
         logging.getLogger("axes").setLevel(logging.ERROR)  # lock_out.py logs one line instead.

@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest
 
-from portal.sign_on import admitting
+from portal.sign_on import provisioning
 from portal.sign_on.config import Directory
 from portal.sign_on.models import Identity, configured
 from portal.sign_on.person import NotLetIn, Unusable
@@ -25,10 +25,10 @@ class Passwords:
         user = AllowAllUsersModelBackend().authenticate(request, name, password)
         if user and not Identity.linked(user).exists():
             if not user.is_active:
-                raise NotLetIn(admitting.DISABLED)
+                raise NotLetIn(provisioning.DISABLED)
             return user
         if isinstance(source := configured().get("ldap"), Directory):
-            from portal.sign_on import directory, syncing
+            from portal.sign_on import directory, directory_sync
 
             try:
                 with directory.visit(source) as visit:
@@ -40,7 +40,7 @@ class Passwords:
                     user_login_failed.send(__name__, credentials=credentials, request=request)
                 raise
             if person:
-                user = admitting.admit(person)
-                syncing.keep_scheduled()
+                user = provisioning.admit(person)
+                directory_sync.keep_scheduled()
                 return user
         raise PermissionDenied  # The next backend is only for sessions, and must not be asked.

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
-from scheduling.refusals import suggestion
+from scheduling.core.errors import suggestion
 
 _YES = dict.fromkeys(("yes", "true", "on", "1"), "yes")
 _NO = dict.fromkeys(("no", "false", "off", "0"), "no")

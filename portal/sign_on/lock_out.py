@@ -18,7 +18,7 @@ from django.db.models import QuerySet, Sum
 from django.http import HttpRequest
 from django.utils import timezone
 
-from scheduling.refusals import printable
+from scheduling.core.errors import printable
 
 log = logging.getLogger(__name__)
 

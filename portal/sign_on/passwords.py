@@ -12,9 +12,9 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.http import urlsafe_base64_encode
 
-from portal import home
-from portal.sign_on.admitting import may_adopt
+from portal.config import home
 from portal.sign_on.models import Identity, ResetLink, configured
+from portal.sign_on.provisioning import may_adopt
 
 log = logging.getLogger(__name__)
 MAILS_AN_HOUR = 3  # To one user.

@@ -17,7 +17,7 @@ from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 
 from portal.sign_on.config import Provider, is_safe_address
 from portal.sign_on.person import NotLetIn, Person, Unusable
-from scheduling.refusals import excerpt, printable
+from scheduling.core.errors import excerpt, printable
 
 PATIENCE_SECONDS = 5
 AWAY_SECONDS = 1800  # That someone may spend at the provider.
@@ -105,7 +105,7 @@ class _Return(_Configured, OIDCAuthenticationBackend):  # type: ignore[misc]
         return claims
 
     def get_or_create_user(self, access_token: str, id_token: str, payload: Claims) -> Claims:
-        """Only the claims: admitting.py finds the user."""
+        """Only the claims: provisioning.py finds the user."""
         more = self.OIDC_OP_USER_ENDPOINT and self.get_userinfo(access_token, id_token, payload)
         if more and more["sub"] != payload["sub"]:
             raise ValueError("the token and the user's details are about different people")

@@ -26,7 +26,7 @@ SETTINGS: dict[str, Any] = {
     "AXES_HANDLER": "portal.sign_on.lock_out.Handler",
     "AXES_USERNAME_CALLABLE": "portal.sign_on.lock_out.name_in",
     "AXES_CLIENT_IP_CALLABLE": "portal.sign_on.lock_out.address_of",
-    "AXES_LOCKOUT_CALLABLE": "portal.pages.sign_in.locked_out",
+    "AXES_LOCKOUT_CALLABLE": "portal.pages.account.sign_in.locked_out",
     "AXES_RESET_ON_SUCCESS": True,
     "AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT": False,
     "AXES_DISABLE_ACCESS_LOG": True,

@@ -6,13 +6,13 @@ import pwd
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 
-from nodes import keys
-from nodes.agent.accounts import is_system_uid
+from nodes.agent.util.accounts import is_system_uid
 from nodes.models import Node
+from nodes.ssh import keys
 from portal.sign_on.config import kept_part
 from portal.sign_on.models import Identity
 from portal.sign_on.person import Person
-from scheduling import user_rules
+from scheduling.config import user_rules
 from scheduling.models import Profile
 
 

@@ -5,11 +5,11 @@ from datetime import date
 from django.contrib.auth.models import User
 from django.db.models import Max, QuerySet, Sum
 
-from scheduling import site_view
 from scheduling.accounting import days, ledger
-from scheduling.lifecycle.turn import take_turn
+from scheduling.config import cluster_config
+from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Charge, Job, Project
-from scheduling.refusals import Fault, Refusal, printable
 
 MOST_SECONDS = 10**14
 
@@ -42,7 +42,7 @@ def correct(
     entry.core_seconds, entry.gpu_seconds, entry.weight = core_seconds, gpu_seconds, core_seconds
     with take_turn():
         ledger.enter([entry])
-        site_view.announce_change()
+        cluster_config.announce_change()
     return entry
 
 
@@ -65,7 +65,7 @@ def refund(job: Job, *, reason: str, author: User) -> list[Charge]:
         if not entries:
             raise Refusal(Fault.STATE, f"job {job.id} has no charge to give back", str(job.id))
         ledger.enter(entries)
-        site_view.announce_change()
+        cluster_config.announce_change()
     return entries
 
 

@@ -16,13 +16,13 @@ from django.db.models import F, Q, Sum
 
 from scheduling.accounting import days
 from scheduling.accounting.waits import BANDS, band_of
-from scheduling.audit import ITSELF
+from scheduling.config.audit import ITSELF
+from scheduling.config.cluster_config import SiteView
+from scheduling.core.states import State
+from scheduling.db.bulk_upsert import write
 from scheduling.models import Allocation, Attempt, Charge, Membership, Project, Usage
-from scheduling.models.writing import write
 from scheduling.planner import fair_tree
 from scheduling.planner.cluster import BOUNDLESS, Owner
-from scheduling.site_view import SiteView
-from scheduling.states import State
 
 _REMEMBERED = timedelta(days=730)  # Far enough back for the start of the longest job.
 _RECENT = timedelta(weeks=12)

@@ -2,9 +2,9 @@
 
 from django.contrib.auth.models import User
 
-from scheduling.lifecycle.turn import take_turn
+from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Membership, Project
-from scheduling.refusals import Fault, Refusal, excerpt, printable
 
 TERMS = ("shares", "max_cores", "max_core_hours")  # All that a lead may set.
 

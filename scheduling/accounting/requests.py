@@ -7,10 +7,10 @@ from django.utils import timezone
 
 from scheduling import mail
 from scheduling.accounting import days
-from scheduling.lifecycle.turn import take_turn
+from scheduling.core.errors import Fault, Refusal
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.mail.people import admins, leads_of, letters
 from scheduling.models import Allocation, AllocationRequest, Project
-from scheduling.refusals import Fault, Refusal
 
 State = AllocationRequest.State
 MOST_HOURS = 10**11

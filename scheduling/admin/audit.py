@@ -12,8 +12,8 @@ from django.template.loader import render_to_string
 from django.utils import timezone
 from django.utils.text import Truncator, capfirst
 
-from scheduling import units
 from scheduling.admin.base import LongList, ReadOnly
+from scheduling.core import units
 
 import_module("auditlog.admin")
 admin.site.unregister(LogEntry)

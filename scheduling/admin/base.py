@@ -15,14 +15,15 @@ from django.template.response import TemplateResponse
 from django.utils.functional import cached_property
 from django.utils.text import capfirst
 
-from scheduling import audit, units
-from scheduling.admin import keeping
-from scheduling.form_fields import DurationField, SizeField
-from scheduling.form_merging import merging, merging_rows
-from scheduling.lifecycle.batch import Actor
+from scheduling.admin import delete_guards
+from scheduling.config import audit
+from scheduling.config.change_checks import Check, Contradiction
+from scheduling.core import units
+from scheduling.forms.form_fields import DurationField, SizeField
+from scheduling.forms.form_merging import merging, merging_rows
+from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.control import Result
-from scheduling.lifecycle.turn import take_turn
-from scheduling.setting_checks import Check, Contradiction
+from scheduling.lifecycle.transactions import take_turn
 
 ROWS_LISTED = 100  # In a question before an action: one page of a list.
 
@@ -49,7 +50,7 @@ class SettingsForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def clean_name(self) -> str:
         name, row = str(self.cleaned_data["name"]), self.instance
-        if row.pk and name != row.name and keeping.has_live_jobs(row):
+        if row.pk and name != row.name and delete_guards.has_live_jobs(row):
             raise ValidationError("Unfinished jobs know it by this name. Rename it after them.")
         return name
 
@@ -122,7 +123,7 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             yield merging_rows(formset), inline
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
-        if reasons := [reason for row in objs for reason in keeping.obstacles(row)]:
+        if reasons := [reason for row in objs for reason in delete_guards.obstacles(row)]:
             return [], {}, set(), reasons
         return super().get_deleted_objects(objs, request)
 

@@ -9,9 +9,8 @@ from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from nodes import keys
 from nodes.models import Node
-from scheduling import audit, draining, site_view, units
+from nodes.ssh import keys
 from scheduling.admin.base import (
     SettingsAdmin,
     SettingsForm,
@@ -20,6 +19,9 @@ from scheduling.admin.base import (
     confirmed,
     report,
 )
+from scheduling.cluster import draining
+from scheduling.config import audit, cluster_config
+from scheduling.core import units
 from scheduling.models import ParallelEnvironment, Resource, Site
 
 
@@ -64,7 +66,7 @@ class NodeForm(SettingsForm):
     def clean_resources(self) -> Any:
         values = self.cleaned_data["resources"] or {}
         try:
-            site_view.check_node_resources(values if isinstance(values, dict) else {})
+            cluster_config.check_node_resources(values if isinstance(values, dict) else {})
         except ValueError as error:
             raise ValidationError(str(error)) from None
         return values
@@ -198,7 +200,7 @@ class NodeAdmin(SettingsAdmin):
     def trust_key(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
         for node in (offering := list(nodes.exclude(offered_key=""))):
             audit.update(Node.objects.filter(pk=node.pk), host_key=node.offered_key, offered_key="")
-        site_view.announce_change()
+        cluster_config.announce_change()
         messages.success(request, f"{units.counted(len(offering), 'node')} given the key offered.")
 
 

@@ -7,12 +7,13 @@ from django.contrib.auth.models import User
 from django.db.models import Max, QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from scheduling import privacy, units
+from scheduling import privacy
 from scheduling.admin.base import LongList, ReadOnly, actor_of, ask_first, confirmed, report
-from scheduling.lifecycle import control, moving
-from scheduling.lifecycle.finding import Selection
+from scheduling.core import units
+from scheduling.core.states import FINISHED, JOB_STATES, State
+from scheduling.lifecycle import control, migration
+from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Event, Job, Mail, Task
-from scheduling.states import FINISHED, JOB_STATES, State
 
 NAMES_SEARCHED = 100_000
 Answer = HttpResponse | None
@@ -133,12 +134,12 @@ class JobAdmin(JobRecords):
 
     @admin.action(description="Checkpoint")
     def checkpoint(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._perform(request, jobs, moving.checkpoint(), "asked for a checkpoint")
+        self._perform(request, jobs, migration.checkpoint(), "asked for a checkpoint")
 
     @admin.action(description="Migrate: checkpoint if possible, and continue elsewhere")
     def migrate(self, request: HttpRequest, jobs: QuerySet[Job]) -> Answer:
         question = ("Migrate", "A job that takes no checkpoints starts again from the beginning.")
-        return self._ask(request, jobs, moving.migrate(), "moved", question)
+        return self._ask(request, jobs, migration.migrate(), "moved", question)
 
     def _ask(
         self,

@@ -10,8 +10,8 @@ from django.http import HttpRequest
 
 from scheduling.accounting import corrections
 from scheduling.admin.base import ReadOnly, SettingsAdmin
+from scheduling.core.errors import Fault, Refusal
 from scheduling.models import Charge, Job
-from scheduling.refusals import Fault, Refusal
 
 _MOST_HOURS = corrections.MOST_SECONDS // 3600
 

@@ -11,10 +11,10 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 
-from scheduling import site_view, user_rules
 from scheduling.admin.base import AuditedAdmin, Rows, SettingsAdmin
+from scheduling.config import cluster_config, user_rules
+from scheduling.config.change_checks import Contradiction
 from scheduling.models import Allocation, Membership, Profile, Project, Token
-from scheduling.setting_checks import Contradiction
 
 
 class ProfileInline(admin.StackedInline):  # type: ignore[type-arg]
@@ -105,7 +105,7 @@ class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
         vars(request)["users_before"] = user_rules.snapshot()
         super().save_model(request, obj, form, change)
-        site_view.announce_change()  # Limits and queues know users by name.
+        cluster_config.announce_change()  # Limits and queues know users by name.
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         # This comes first, or the same fault would also be shown as a warning of what stands.

@@ -8,11 +8,12 @@ from django.db.models import Count, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from scheduling import audit, site_view, units
 from scheduling.admin.base import Rows, SettingsAdmin
+from scheduling.config import audit, cluster_config
+from scheduling.config.change_checks import Contradiction, checked_change
+from scheduling.core import units
 from scheduling.dialects import hostlist
 from scheduling.models import Job, Queue, Route
-from scheduling.setting_checks import Contradiction, checked_change
 
 
 class RouteSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
@@ -127,7 +128,7 @@ class QueueAdmin(SettingsAdmin):
         except Contradiction as found:
             messages.error(request, f"Nothing was {done}. {found}.")
         else:
-            site_view.announce_change()
+            cluster_config.announce_change()
             for text in warnings:
                 messages.warning(request, text)
             messages.success(request, f"{units.counted(count, 'queue')} {done}.")

@@ -11,10 +11,10 @@ from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.html import format_html
 
-from scheduling.accounting import requests, standing
+from scheduling.accounting import project_status, requests
 from scheduling.admin.base import ReadOnly, SettingsAdmin
+from scheduling.core.errors import Refusal
 from scheduling.models import AllocationRequest
-from scheduling.refusals import Refusal
 
 _ASKED = ("project", "asked_by", "asked_at", "asks_for", "justification", "has_now")
 _ANSWER = ("answer", "cores", "gpus", "remark")
@@ -73,7 +73,7 @@ class RequestAdmin(ReadOnly, SettingsAdmin):
         return f"{asked.asked}, {asked.purpose}"
 
     def has_now(self, asked: AllocationRequest) -> str:
-        budgets = standing.budgets(asked.project)
+        budgets = project_status.budgets(asked.project)
         parts = [
             f"{budget.left / 3600:,.0f} of {budget.allocated // 3600:,} {noun}-hours left"
             for noun, budget in {"core": budgets.cores, "GPU": budgets.gpus}.items()

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects.options import Settings, Table
 from scheduling.dialects.script import HeaderRules
-from scheduling.dialects.spec import JobSpec, Origin, Submission
-from scheduling.refusals import Fault, Refusal
 
 Aliases = Mapping[str, str]  # A site's own name for a resource: mem, gpus or scratch.
 

@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.jobspec import JobSpec
 from scheduling.dialects import values
 from scheduling.dialects.options import Option
-from scheduling.dialects.spec import JobSpec
 
 USUAL_SIGNAL = "USR1"
 USUAL_INTERVAL_SECONDS = 3600

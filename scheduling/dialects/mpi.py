@@ -8,8 +8,8 @@ MPICH's `HYDRA_*` where it has no `I_MPI_*`.
 
 from collections.abc import Collection
 
+from scheduling.core.jobspec import JobSpec
 from scheduling.dialects.base import Run, Setting
-from scheduling.dialects.spec import JobSpec
 
 _PINS = {
     "OMPI_MCA_plm": "rsh",
@@ -55,7 +55,7 @@ _PLACES = {
     "HYDRA_LAUNCHER_EXEC": ("bin", "/fairway-rsh"),
 }
 # Intel MPI has no HYDRA_ENV, and gives every rank the variables of mpiexec. So each starts under a
-# program that puts back its node's own: see portal/client/inheriting.py.
+# program that puts back its node's own: see portal/client/task_environment.py.
 _REMOTE = {"I_MPI_GTOOL": ("bin", "/fairway-rank:all")}
 VARIABLES = frozenset({*_PINS, *_REMOTE, *_SPARE_CORES, *_LINE_FOR_LINE, *_NO_FORK, *_PLACES})
 # Open MPI cannot be told not to fork, so it is given another name for its own host.

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from scheduling import requirements
-from scheduling.refusals import Fault, Refusal, excerpt, suggestion
+from scheduling.core import requirements
+from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
 
 # What word processors and web pages make of a hyphen.
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"

@@ -8,9 +8,9 @@ import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from scheduling.core.errors import excerpt
 from scheduling.dialects import assignments, script
-from scheduling.dialects.writing.header import first_command
-from scheduling.refusals import excerpt
+from scheduling.dialects.script_editing.header import first_command
 
 MOST = 50
 MAX_LENGTH = 4000

@@ -8,8 +8,8 @@ import posixpath
 import re
 from collections.abc import Mapping
 
+from scheduling.core.jobspec import Submission
 from scheduling.dialects.options import Given
-from scheduling.dialects.spec import Submission
 
 
 def literal(text: str) -> str:

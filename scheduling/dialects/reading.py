@@ -4,14 +4,14 @@ import dataclasses
 import posixpath
 from collections.abc import Sequence
 
-from nodes.agent import rlimits
+from nodes.agent.launch import rlimits
+from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.jobspec import Origin, Submission
+from scheduling.core.units import MAX_COUNT
 from scheduling.dialects import DIALECTS, SLURM, values, variables
 from scheduling.dialects.base import Aliases, Dialect
 from scheduling.dialects.options import Settings
 from scheduling.dialects.sge import request_files
-from scheduling.dialects.spec import Origin, Submission
-from scheduling.refusals import Fault, Refusal, printable
-from scheduling.units import MAX_COUNT
 
 MAX_CONDITIONS = 10_000
 MAX_WARNINGS = 20

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.units import KB, MB, size_text
 from scheduling.dialects.options import DASHES, Settings, Table
-from scheduling.refusals import Fault, Refusal, excerpt
-from scheduling.units import KB, MB, size_text
 
 MAX_SCRIPT_BYTES = 4 * MB
 MAX_HEADER_CHARACTERS = 256 * KB

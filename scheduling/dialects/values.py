@@ -5,11 +5,11 @@ import signal
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.core.jobspec import JobRef
 from scheduling.dialects.options import PLAIN_DASHES
-from scheduling.dialects.spec import JobRef
 from scheduling.indices import MAX_INDEX, MAX_TASKS, IndexSet
-from scheduling.refusals import Fault, Refusal, excerpt, printable
 
 MAX_NAME_LENGTH = 230
 MAX_RECIPIENTS = 50

@@ -2,10 +2,10 @@
 
 import re
 
+from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.jobspec import Submission
+from scheduling.core.units import KB, MB, size_text
 from scheduling.dialects import mpi
-from scheduling.dialects.spec import Submission
-from scheduling.refusals import Fault, Refusal, excerpt
-from scheduling.units import KB, MB, size_text
 
 MAX_ENVIRONMENT_BYTES = 1 * MB
 MAX_VARIABLE_BYTES = 127 * KB  # Linux starts no program with a longer variable or argument.

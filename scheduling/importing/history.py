@@ -14,16 +14,16 @@ from zoneinfo import ZoneInfo
 from django.db import connection
 from django.utils import timezone
 
-from scheduling import site_view
 from scheduling.accounting import days, ledger
 from scheduling.accounting.days import divide
+from scheduling.config import cluster_config
 from scheduling.importing import pbs, sacct, sge
 from scheduling.importing.names import Names
 from scheduling.importing.report import Report
 from scheduling.importing.runs import Reader, Run
 from scheduling.importing.sources import FileError, Source
 from scheduling.importing.storing import Entry, Store
-from scheduling.lifecycle.turn import take_turn
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import ImportedRecord, Queue
 from scheduling.planner.cluster import BOUNDLESS
 
@@ -76,7 +76,7 @@ class History:
             finally:
                 if self.report.is_applied:
                     with take_turn():
-                        site_view.announce_change()  # The loop reads the books again.
+                        cluster_config.announce_change()  # The loop reads the books again.
         self._describe()
         more = [(*key, self.cores[key], self.gpus[key]) for key in self.cores if not apply]
         self._compare(before, ledger.balances(today, more=more))

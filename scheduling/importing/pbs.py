@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from zoneinfo import ZoneInfo
 
+from scheduling.core.errors import excerpt
 from scheduling.importing import gpus, runs
 from scheduling.importing.runs import Found, Run, whole
 from scheduling.indices import IndexSet
-from scheduling.refusals import excerpt
 
 _RECORD = re.compile(r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d(?:\.\d+)?;([A-Za-z]);([^;]*);?(.*)", re.A)
 _ID = re.compile(r"(\d{1,18})(?:\[(\d{0,18})\]|-(\d{1,18}))?(?:[.@].*)?", re.A)

@@ -11,13 +11,13 @@ from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from django.db import models
 
-from scheduling import user_rules
+from scheduling.config import user_rules
+from scheduling.core.errors import excerpt, printable, suggestion
 from scheduling.importing import sheets
 from scheduling.importing.report import Report
 from scheduling.importing.sources import FileError, Source
-from scheduling.lifecycle.turn import take_turn
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Allocation, Membership, Profile, Project
-from scheduling.refusals import excerpt, printable, suggestion
 from scheduling.sitefile import applying, schema
 
 Values = dict[str, Any]

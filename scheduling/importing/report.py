@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from scheduling.refusals import printable
+from scheduling.core.errors import printable
 
 MOST_NAMED = 200  # Bad lines. The rest are counted.
 

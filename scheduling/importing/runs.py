@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import excerpt
 from scheduling.indices import MAX_INDEX, MAX_TASKS, IndexSet
-from scheduling.refusals import excerpt
 
 LONGEST_SECONDS = 10 * 366 * 86400
 MOST_CORES = 100_000_000

@@ -7,13 +7,13 @@ from datetime import datetime
 from itertools import combinations_with_replacement, product
 from zoneinfo import ZoneInfo
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import excerpt
 from scheduling.dialects import hostlist
 from scheduling.importing import gpus, runs
 from scheduling.importing.runs import Found, Run, whole
 from scheduling.importing.sources import FileError
 from scheduling.indices import IndexSet
-from scheduling.refusals import excerpt
 
 FORMAT = (
     "JobID,User,Account,Partition,Submit,Eligible,Start,End,ElapsedRaw,State,ExitCode,AllocCPUS,"

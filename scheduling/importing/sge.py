@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from zoneinfo import ZoneInfo
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import excerpt
 from scheduling.importing import gpus, runs
 from scheduling.importing.runs import Found, Run, whole
 from scheduling.indices import IndexSet
-from scheduling.refusals import excerpt
 
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]*)?"
 # After the first 39 fields: the category, which may have colons, iow, pe_taskid and maxvmem.

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from datetime import date
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import excerpt, suggestion
 from scheduling.importing.report import Report
 from scheduling.importing.sources import FileError, Source
-from scheduling.refusals import excerpt, suggestion
 
 MOST_CHARACTERS = 16 * units.MB
 _MOST_TITLE_LINES = 20

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from scheduling import units
+from scheduling.core import units
 
 MOST_LINE = 4 * units.MB  # A PBS record names every core of its job.
 

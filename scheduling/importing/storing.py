@@ -13,19 +13,19 @@ from uuid import UUID
 
 from django.utils import timezone
 
-from scheduling import states
 from scheduling.accounting import ledger
+from scheduling.core import states
+from scheduling.core.errors import printable
+from scheduling.core.jobspec import Chunk, JobSpec
+from scheduling.core.states import FINISHED, State
+from scheduling.db.bulk_upsert import write
 from scheduling.dialects import DIALECTS
-from scheduling.dialects.spec import Chunk, JobSpec
 from scheduling.importing.names import Names
 from scheduling.importing.runs import Run
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import reasons
+from scheduling.lifecycle import task_reasons
 from scheduling.lifecycle.attempts import ABORTS
 from scheduling.models import Attempt, Event, ImportedJob, ImportedRecord, Job, Payload, Task, Turn
-from scheduling.models.writing import write
-from scheduling.refusals import printable
-from scheduling.states import FINISHED, State
 
 # Ids come round again. A record this far from a job's own times is of another job.
 SAME_JOB_WITHIN = timedelta(days=30)
@@ -236,7 +236,7 @@ class Store:
                 job.set_spec(job.spec)
             job.live = []
             job.state = states.job_state([s for s in FINISHED if getattr(job, f"{s}_count")])
-            job.reason = reasons.job_reason(job) if job.array else job.reason
+            job.reason = task_reasons.job_reason(job) if job.array else job.reason
         ledger.add_to_jobs(self.attempts)
         for rows in (self.jobs.values(), self.made, self.changed.values(), self.attempts):
             write(rows)

@@ -9,18 +9,19 @@ from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
-from scheduling import requirements, staging, units
+from scheduling.config.cluster_config import SiteView
+from scheduling.core import requirements, units
+from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
+from scheduling.core.jobspec import UNLIMITED, JobSpec, Submission
 from scheduling.dialects import checkpointing, hostlist
-from scheduling.dialects.spec import UNLIMITED, JobSpec, Submission
-from scheduling.lifecycle import never, unix_groups
+from scheduling.execution import file_staging
+from scheduling.lifecycle import feasibility, unix_groups
 from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
 from scheduling.planner.bounds import least_granted, longest_run
 from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, MEM, Host, Owner
-from scheduling.planner.demand import can_group_by, demand_of
 from scheduling.planner.placement import when_idle
-from scheduling.refusals import Fault, Refusal, excerpt, suggestion
-from scheduling.site_view import SiteView
+from scheduling.planner.resource_request import can_group_by, demand_of
 
 MEMORY_PER_UNKNOWN_CORE = 512 * units.MB
 
@@ -148,7 +149,7 @@ def check_names(spec: JobSpec, in_queues: list[str], view: SiteView) -> None:
             hint = suggestion(name, (host.name for host in hosts))
             raise Refusal(Fault.HOST, f"there is no node {excerpt(name)}{hint}", name)
     for wish in spec.staging:
-        staging.check_host(wish.host, view)
+        file_staging.check_host(wish.host, view)
     known = {*matching.ATTRIBUTE_NAMES, *view.cluster.resources}
     for name in (
         sorted(requirements.parse(spec.requirements).names - known) if spec.requirements else ()
@@ -220,7 +221,7 @@ def _check_fit(spec: JobSpec, owner: Owner, view: SiteView) -> str:
     cluster = view.cluster
     need = matching.need_of(cluster, demand_of(spec, cluster.resources))
     if not (found := when_idle(cluster, need)):
-        raise never.why(spec, need, view)
+        raise feasibility.why(spec, need, view)
     seconds = longest_run(cluster, need, spec.walltime_seconds)
     for scope in cluster.scopes(owner, found[0].queue):
         least = least_granted(cluster, need, found[0])

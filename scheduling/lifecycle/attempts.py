@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from nodes.agent.protocol import Message
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import printable
+from scheduling.core.states import State
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import launch_failures
-from scheduling.lifecycle.batch import Batch
+from scheduling.lifecycle.change_set import Batch
 from scheduling.models import Attempt, Job, Task
 from scheduling.planner.cluster import FOR_EVER
 from scheduling.planner.search import Start
-from scheduling.refusals import printable
-from scheduling.states import State
 
 MOST_RUNS_AFTER_LOSS = 5  # Lost attempts that saved nothing.
 MOST_LOSSES = 50

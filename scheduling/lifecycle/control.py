@@ -11,15 +11,15 @@ from typing import NamedTuple
 from django.contrib.auth.models import User
 from django.db.models import F
 
-from scheduling import task_grid
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.states import ACTIVE, FINISHED, WAITING, State
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import attempts, environments, loading, suspension
-from scheduling.lifecycle.batch import Actor, Batch
-from scheduling.lifecycle.finding import Selection
-from scheduling.lifecycle.turn import changing
+from scheduling.lifecycle.change_set import Actor, Batch
+from scheduling.lifecycle.lookup import Selection
+from scheduling.lifecycle.transactions import changing
 from scheduling.models import Attempt, Job, Task
-from scheduling.refusals import Fault, Refusal
-from scheduling.states import ACTIVE, FINISHED, WAITING, State
+from scheduling.reports import task_grid
 
 _UNFINISHED = frozenset(State) - FINISHED
 _BEGUN = frozenset({State.STARTING, State.RUNNING})

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from scheduling.dialects.spec import Condition
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.jobspec import Condition
+from scheduling.core.states import FINISHED, WAITING, State
+from scheduling.db.prepared_queries import prepared
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import finding, loading
-from scheduling.lifecycle.batch import Batch
+from scheduling.lifecycle import loading, lookup
+from scheduling.lifecycle.change_set import Batch
 from scheduling.models import Dependency, Job, Task
-from scheduling.models.statements import prepared
-from scheduling.refusals import Fault, Refusal
-from scheduling.states import FINISHED, WAITING, State
 
 NOTHING, ONLY_TASK = IndexSet(), IndexSet.of(0)
 _WHAT_HAPPENED = {
@@ -132,7 +132,7 @@ def foresee(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
         if dependency.target_id:
             observe(dependency, outcomes_of(dependency.target_id))
         elif dependency.kind == "singleton":
-            if not finding.unfinished().filter(owner=job.owner_id, name=job.name).exists():
+            if not lookup.unfinished().filter(owner=job.owner_id, name=job.name).exists():
                 dependency.unsettled = NOTHING
     return found
 
@@ -144,22 +144,22 @@ def why_hopeless(dependencies: Sequence[Dependency]) -> str:
 
 def _targets(
     job: Job, conditions: Sequence[Condition]
-) -> list[tuple[Condition, finding.Selection | None]]:
+) -> list[tuple[Condition, lookup.Selection | None]]:
     by_id = [(condition, condition.job) for condition in conditions if condition.job]
-    found: list[tuple[Condition, finding.Selection | None]] = []
+    found: list[tuple[Condition, lookup.Selection | None]] = []
     for (condition, ref), selection in zip(
-        by_id, finding.find_all([r for _, r in by_id]), strict=True
+        by_id, lookup.find_all([r for _, r in by_id]), strict=True
     ):
         if selection is None:
             message = f"the job depends on {ref.text}, but there is no such job"
             raise Refusal(Fault.UNKNOWN_JOB, message, ref.text)
         found.append((condition, selection))
     if by_name := [condition for condition in conditions if condition.name]:
-        own = finding.unfinished().filter(owner=job.owner_id).exclude(id=job.id)
+        own = lookup.unfinished().filter(owner=job.owner_id).exclude(id=job.id)
         for other, name in own.values_list("id", "name"):
-            found += [(c, finding.Selection(other)) for c in by_name if fnmatchcase(name, c.name)]
+            found += [(c, lookup.Selection(other)) for c in by_name if fnmatchcase(name, c.name)]
     whole = [selection.job_id for _, selection in found if selection and not selection.indices]
-    arrays = dict(finding.arrays_of(whole))
+    arrays = dict(lookup.arrays_of(whole))
     found = [
         (c, s and s._replace(indices=s.indices or IndexSet.parse(arrays[s.job_id]) or None))
         for c, s in found
@@ -167,7 +167,7 @@ def _targets(
     return found + [(c, None) for c in conditions if not c.job and not c.name]
 
 
-def _dependency(job: Job, condition: Condition, target: finding.Selection | None) -> Dependency:
+def _dependency(job: Job, condition: Condition, target: lookup.Selection | None) -> Dependency:
     awaited = (target and target.indices) or ONLY_TASK
     # Between jobs that are not both arrays, "task by task" can only mean the whole job.
     by_task = bool(condition.task_by_task and job.array and target and target.indices)
@@ -186,7 +186,7 @@ def _dependency(job: Job, condition: Condition, target: finding.Selection | None
     )
 
 
-def _mirror(batch: Batch, job: Job, condition: Condition, selection: finding.Selection) -> None:
+def _mirror(batch: Batch, job: Job, condition: Condition, selection: lookup.Selection) -> None:
     waiter = batch.jobs.get(selection.job_id) or next(
         iter(loading.with_live_tasks(Job.objects.filter(id=selection.job_id)).values())
     )
@@ -195,7 +195,7 @@ def _mirror(batch: Batch, job: Job, condition: Condition, selection: finding.Sel
     if waiter.started_at or not waiter.live or any(task.runs for task in waiter.live):
         message = f"job {waiter.id} has already started or ended, so it cannot be made to wait"
         raise Refusal(Fault.DEPENDENCY, message)
-    own = finding.Selection(job.id, job.spec.indices)
+    own = lookup.Selection(job.id, job.spec.indices)
     dependency = _dependency(waiter, condition, own)
     dependency.target, dependency.mirrored = job, True
     batch.touch(waiter, dependency)

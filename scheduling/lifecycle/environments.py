@@ -11,10 +11,10 @@ from datetime import datetime
 from django.db import connection
 from django.utils import timezone
 
-from scheduling.lifecycle.turn import take_turn
+from scheduling.core.errors import Fault, Refusal
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Job, Payload
 from scheduling.models.jobs import read_launch
-from scheduling.refusals import Fault, Refusal
 
 AT_ONCE = 100
 # PBS and Grid Engine give every job these copies of HOME, PATH and the like.

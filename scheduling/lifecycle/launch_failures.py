@@ -15,11 +15,11 @@ from django.db.models import Q
 
 from nodes.agent.protocol import Message
 from nodes.models import Node
-from scheduling import picture
-from scheduling.lifecycle.batch import Batch
+from scheduling import planner_input
+from scheduling.core.states import State
+from scheduling.lifecycle.change_set import Batch
 from scheduling.models import Job, Task
 from scheduling.planner.placement import when_idle
-from scheduling.states import State
 
 MOST_NODES = 5
 MOST_NODES_IF_STARTED = 20  # For a job that has started somewhere, so its paths are right.
@@ -65,7 +65,7 @@ def _has_another_node(batch: Batch, task: Task) -> bool:
         return False
     away = Q(drained=True) if job.started_at else Q(drained=True) | Q(connected=False)
     avoid = [*failed, *Node.objects.filter(away).values_list("name", flat=True)]
-    kind = picture.kind_of(job, batch.view, {"avoid": avoid, "to": []})
+    kind = planner_input.kind_of(job, batch.view, {"avoid": avoid, "to": []})
     return bool(when_idle(batch.view.cluster, kind.need))
 
 

@@ -5,8 +5,8 @@ from functools import partial
 
 from django.db.models import QuerySet
 
+from scheduling.db.prepared_queries import prepared
 from scheduling.models import Attempt, Job, Task
-from scheduling.models.statements import prepared
 
 _AT_ONCE = 10_000  # Ids in one query.
 

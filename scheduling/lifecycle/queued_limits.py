@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 from django.contrib.auth.models import User
 from django.db.models import F, QuerySet, Sum
 
-from scheduling import units
+from scheduling.config.cluster_config import SiteView
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
 from scheduling.models import Job
 from scheduling.planner.cluster import BOUNDLESS, Owner, Scope
-from scheduling.refusals import Fault, Refusal
-from scheduling.site_view import SiteView
 
 # For each user whom this process has counted: their tasks, and all that the site had taken by then.
 _counted = WeakKeyDictionary[SiteView, dict[int, tuple[int, int]]]()

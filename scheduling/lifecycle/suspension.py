@@ -5,9 +5,9 @@ An attempt has three grounds for suspension, each in a field of its own: `suspen
 and its charge stop, unless the only ground is its own owner's choice.
 """
 
-from scheduling.lifecycle.batch import Batch
+from scheduling.core.states import State
+from scheduling.lifecycle.change_set import Batch
 from scheduling.models import Task
-from scheduling.states import State
 
 _BY_USER = {
     "owner": "Suspended by its owner. It keeps its cores, so its walltime and its charge run on",

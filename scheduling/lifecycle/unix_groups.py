@@ -2,10 +2,10 @@
 
 from django.contrib.auth.models import User
 
-from nodes.agent import accounts
-from scheduling.dialects.spec import Submission
+from nodes.agent.util import accounts
+from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.jobspec import Submission
 from scheduling.models import Project
-from scheduling.refusals import Fault, Refusal, excerpt
 
 
 def check(submission: Submission, owner: User, own_projects: list[Project]) -> None:

@@ -1,7 +1,7 @@
 """Which attempts that were given up may still be running, so that a new one must wait for them.
 
 They are the earlier attempts of its own task, and those of the jobs that it depends on. The new
-attempt's first node stops them through the shared files (nodes/agent/fencing.py). If their own
+attempt's first node stops them through the shared files (nodes/agent/job/fencing.py). If their own
 nodes report their end first, it is told to proceed.
 """
 
@@ -12,11 +12,11 @@ from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
 from nodes.agent.protocol import QUIET_SECONDS, Predecessor
-from scheduling.loop import orders
-from scheduling.loop.fleet import Fleet
+from scheduling.config.cluster_config import SiteView
+from scheduling.db.prepared_queries import prepared
+from scheduling.execution import launch_requests
+from scheduling.loop.node_manager import Fleet
 from scheduling.models import Attempt, Dependency, Job
-from scheduling.models.statements import prepared
-from scheduling.site_view import SiteView
 
 MOST_CACHED = 1024
 
@@ -51,8 +51,8 @@ class Fencing:
             Predecessor(
                 account=old.job.account,
                 allow_system_account=old.job.owner_id == view.site.operator_id,
-                paths=orders.paths_of(old, view),
-                token=orders.stop_token(old, view),
+                paths=launch_requests.paths_of(old, view),
+                token=launch_requests.stop_token(old, view),
                 positions=self._positions(old, view),
                 quiet_seconds_left=_quiet_seconds_left(old, view),
             )

@@ -4,23 +4,23 @@ The node suspends them by itself, at once. Here that is written down and carried
 nodes.
 """
 
-from scheduling import picture
-from scheduling.lifecycle import moving, suspension
-from scheduling.lifecycle.batch import Batch
-from scheduling.loop import orders
-from scheduling.loop.fleet import Fleet
-from scheduling.loop.live import Live
+from scheduling import planner_input
+from scheduling.execution import launch_requests
+from scheduling.lifecycle import migration, suspension
+from scheduling.lifecycle.change_set import Batch
+from scheduling.loop.active_jobs import Live
+from scheduling.loop.node_manager import Fleet
 from scheduling.models import Attempt
 from scheduling.planner.errors import handling
 
 
 def follow_owners(batch: Batch, live: Live, fleet: Fleet) -> None:
     for attempt in [a for a in live.harvesting.values() if a.pk and not a.stop_cause]:
-        with handling(attempt.job_id, picture.key_of(attempt)):
+        with handling(attempt.job_id, planner_input.key_of(attempt)):
             if _follow(batch, attempt, fleet):
                 batch.touch(attempt.job, attempt, attempt.task)
                 live.book(attempt, batch.now)
-                fleet.tell(attempt, *orders.standing(attempt))
+                fleet.tell(attempt, *launch_requests.standing(attempt))
 
 
 def _follow(batch: Batch, attempt: Attempt, fleet: Fleet) -> bool:
@@ -34,7 +34,7 @@ def _follow(batch: Batch, attempt: Attempt, fleet: Fleet) -> bool:
     states = {name: found.get("owner") for name, found in facts.items()}
     if taken := [name for name, state in states.items() if state == "staying"]:
         why = f"Moved from {taken[0]}, as {facts[taken[0]]['owner_sign']}"
-        moving.move(batch, task, why, avoid=())
+        migration.move(batch, task, why, avoid=())
     elif taken := [name for name, state in states.items() if state == "back"]:
         if attempt.displaced:
             return False

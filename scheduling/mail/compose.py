@@ -4,10 +4,10 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
+from scheduling.core.units import clock
+from scheduling.db.prepared_queries import prepared
 from scheduling.dialects import values
 from scheduling.models import Attempt, Job, Mail, Site, Task
-from scheduling.models.statements import prepared
-from scheduling.units import clock
 
 
 def about_task(task: Task, occasions: str, site: Site) -> list[Mail]:

@@ -9,8 +9,8 @@ from django.core.mail.backends.base import BaseEmailBackend
 from django.db.models import F
 from django.utils import timezone
 
+from scheduling.core.errors import printable
 from scheduling.models import Mail
-from scheduling.refusals import printable
 
 TASK = "scheduling.mail.outbox.send_due"
 LEASE = timedelta(minutes=2)  # A row that a killed worker had claimed is due again after this.

@@ -6,8 +6,8 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
+from scheduling.core.errors import printable
 from scheduling.models import Mail, Project
-from scheduling.refusals import printable
 
 
 def admins() -> QuerySet[User]:

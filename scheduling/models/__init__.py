@@ -2,12 +2,12 @@ from scheduling.models.announcements import Announcement
 from scheduling.models.imports import ImportedJob, ImportedRecord
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
 from scheduling.models.ledger import Charge, Usage
+from scheduling.models.limits import Limit, Reservation
 from scheduling.models.messages import Inbox, Mail, Outlook
-from scheduling.models.oversight import Capacity, Replay, Tally, TallyMark
 from scheduling.models.people import LoginLink, Preferences, Profile, Token
-from scheduling.models.policy import Limit, Reservation
 from scheduling.models.projects import Allocation, Membership, Project
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
+from scheduling.models.reports import Capacity, Replay, Tally, TallyMark
 from scheduling.models.requests import AllocationNotice, AllocationRequest
 from scheduling.models.sent_forms import SentForm
 from scheduling.models.site import Resource, Site, Turn

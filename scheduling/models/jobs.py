@@ -15,13 +15,13 @@ from django.contrib.auth.models import User
 from django.db import models
 
 from nodes.models import Node
+from scheduling.core.jobspec import Chunk, JobSpec
+from scheduling.core.states import FINISHED, JOB_STATES, State
 from scheduling.dialects.base import Share
-from scheduling.dialects.spec import Chunk, JobSpec
 from scheduling.indices import IndexSet
 from scheduling.models.fields import IndexSetField, OsTextField
 from scheduling.models.projects import Project
 from scheduling.models.queues import Queue
-from scheduling.states import FINISHED, JOB_STATES, State
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -240,7 +240,7 @@ class Task(models.Model):
     ended_at = models.DateTimeField(null=True)
     checkpoint = models.TextField(default="", db_default="", help_text="Its latest, as a path.")
     freed_at = models.DateTimeField(null=True, help_text="From a hold or a dependency.")
-    detour = models.JSONField(null=True, help_text="See lifecycle/moving.py.")
+    detour = models.JSONField(null=True, help_text="See lifecycle/migration.py.")
     failed_launches = models.JSONField(null=True, help_text="See lifecycle/launch_failures.py.")
     balanced = models.BooleanField(
         default=False, db_default=False, help_text="It has been moved off an overloaded node."
@@ -430,7 +430,7 @@ class Attempt(models.Model):
 
 
 class Samples(models.Model):
-    """What an attempt used over time. scheduling/samples.py gives the format."""
+    """What an attempt used over time. scheduling/accounting/usage_samples.py gives the format."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, primary_key=True, related_name="+")
     points = models.BinaryField()

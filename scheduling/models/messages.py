@@ -36,7 +36,7 @@ class Mail(models.Model):
 
 
 class Outlook(models.Model):
-    """The loop's latest forecast. There is one row; scheduling/outlook.py reads it."""
+    """The loop's latest forecast. There is one row; scheduling/reports/estimates.py reads it."""
 
     prospects = models.JSONField(default=dict, help_text="By job: start, protected, advice.")
     curve = models.JSONField(default=list, help_text="Ranks, each with a start.")

@@ -12,8 +12,8 @@ from django.db import DatabaseError, models, transaction
 from django.utils import timezone
 from django.utils.text import capfirst
 
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects import values
-from scheduling.refusals import Fault, Refusal
 
 
 class Profile(models.Model):

@@ -62,7 +62,7 @@ def _hours(cores: int | None, gpus: int | None) -> str:
 
 
 class AllocationNotice(models.Model):
-    """The leads have been mailed. See accounting/notices.py."""
+    """The leads have been mailed. See accounting/allocation_alerts.py."""
 
     allocation = models.ForeignKey(Allocation, models.CASCADE, related_name="+")
     kind = models.CharField(max_length=16)

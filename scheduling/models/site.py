@@ -207,7 +207,7 @@ class Resource(models.Model):
 
 
 class Turn(models.Model):
-    """The one row that every writer of job state locks first. See lifecycle/turn.py."""
+    """The one row that every writer of job state locks first. See lifecycle/transactions.py."""
 
     epoch = models.PositiveBigIntegerField(default=0)
     next_number = models.PositiveBigIntegerField(default=1)

@@ -6,9 +6,9 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from django.utils.text import capfirst
 
+from scheduling.core.errors import Refusal
 from scheduling.dialects import parameters, script
 from scheduling.models.projects import Project
-from scheduling.refusals import Refusal
 
 
 def _is_text(value: object) -> bool:

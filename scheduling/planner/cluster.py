@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import median_low
 from typing import Any, NamedTuple
 
-from scheduling import units
+from scheduling.core import units
 
 # Amounts are keyed by these, and by the names of a site's own resources.
 CPUS, MEM, GPUS, SCRATCH = "cpus", "mem", "gpus", "scratch"

@@ -10,15 +10,15 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from scheduling import units
+from scheduling.core import units
 from scheduling.planner.backlog import Backlog, Kind, Lane, Waiter, Walk
-from scheduling.planner.board import OPEN_ENDED_SECONDS, set_aside
 from scheduling.planner.cluster import CPUS, FOR_EVER, MEM
 from scheduling.planner.limits import Reason
 from scheduling.planner.matching import Choice, Need, lacking
 from scheduling.planner.placement import when_idle
 from scheduling.planner.plan import Places, count_as_running, earliest, resume_or_protect
 from scheduling.planner.preemption import Preemptor
+from scheduling.planner.resource_map import OPEN_ENDED_SECONDS, set_aside
 from scheduling.planner.search import Search, Snapshot, Start
 
 HOST_VISITS = 10_000  # So many hosts are searched in all, to place the first jobs one by one.

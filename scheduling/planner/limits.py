@@ -4,10 +4,10 @@ from collections.abc import Mapping, Set
 from itertools import accumulate
 from typing import NamedTuple
 
-from scheduling import units
+from scheduling.core import units
 from scheduling.planner.backlog import Kind
-from scheduling.planner.board import Board, set_aside
 from scheduling.planner.cluster import BOUNDLESS, FOR_EVER, Owner, Scope
+from scheduling.planner.resource_map import Board, set_aside
 
 # For each project that has an allocation: core-seconds and GPU-seconds, less what has been charged.
 Balances = Mapping[str, tuple[int, int]]

@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from operator import add
 from typing import NamedTuple
 
-from scheduling import requirements
+from scheduling.core import requirements
 from scheduling.planner.cluster import MEM, Amounts, Cluster, Host
-from scheduling.planner.demand import Demand
+from scheduling.planner.resource_request import Demand
 
 # Each architecture as uname, Debian and the Grid Engines spell it.
 _ARCHITECTURES = {

@@ -10,12 +10,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from scheduling.planner.backlog import Backlog, Kind, Walk
-from scheduling.planner.board import Run
 from scheduling.planner.bounds import least_granted
 from scheduling.planner.cluster import FOR_EVER, Scope
 from scheduling.planner.errors import handling
 from scheduling.planner.matching import Choice, Need
 from scheduling.planner.preemption import Preemption, Preemptor
+from scheduling.planner.resource_map import Run
 from scheduling.planner.search import Search, Snapshot, Start
 from scheduling.planner.timeline import span
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from scheduling.planner.backlog import Kind
-from scheduling.planner.board import Run
 from scheduling.planner.matching import Choice
+from scheduling.planner.resource_map import Run
 from scheduling.planner.search import Search
 
 Test = Callable[[Collection[Run]], bool]

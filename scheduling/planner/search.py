@@ -9,12 +9,12 @@ from operator import add, ge, itemgetter
 from typing import NamedTuple
 
 from scheduling.planner.backlog import Kind
-from scheduling.planner.board import POOL, Board, Run
 from scheduling.planner.bounds import Size, fewest_slots, least_granted, most_granted
 from scheduling.planner.cluster import BOUNDLESS, Amounts, Vector
 from scheduling.planner.limits import NO_MEMBERS, Allowance, Balances, Members, allowance
 from scheduling.planner.matching import Choice, Need, bound_memory, lacking
 from scheduling.planner.placement import Grant, Room, idle_rooms, place, when_idle
+from scheduling.planner.resource_map import POOL, Board, Run
 from scheduling.planner.timeline import Step, span
 
 LATENESS_SECONDS = 60  # By so much a job may be cut short to end with its reservation.

@@ -12,25 +12,27 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from nodes.models import plain_name
-from scheduling import mail, picture, site_view, units
-from scheduling.accounting import reserved
+from scheduling import mail, planner_input
+from scheduling.accounting import reservation_charges
+from scheduling.config import cluster_config
+from scheduling.config.cluster_config import SiteView
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.dialects import hostlist
-from scheduling.dialects.spec import Chunk, JobSpec
-from scheduling.lifecycle import admission, never
-from scheduling.lifecycle.turn import take_turn
+from scheduling.lifecycle import admission, feasibility
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.mail.people import admins, letters
 from scheduling.models import Project, Reservation, Turn
 from scheduling.models.jobs import spec_adapter
-from scheduling.planner import reserving
-from scheduling.planner.board import Board
+from scheduling.planner import reservation_placement
 from scheduling.planner.cluster import FOR_EVER
-from scheduling.planner.demand import demand_of
 from scheduling.planner.matching import Need, need_of
 from scheduling.planner.placement import when_idle
-from scheduling.refusals import Fault, Refusal, excerpt
+from scheduling.planner.resource_map import Board
+from scheduling.planner.resource_request import demand_of
 from scheduling.reservations import leads
 from scheduling.reservations.times import occurrences
-from scheduling.site_view import SiteView
 
 MOST_UNAPPROVED = 20  # Of one lead's.
 
@@ -47,7 +49,7 @@ def whole_nodes(names: Sequence[str]) -> JobSpec:
 
 def check_nodes(names: Sequence[str]) -> None:
     """A request may choose among nodes that do not all exist, so `settle` lets a slip pass."""
-    admission.check_names(whole_nodes(names), [], site_view.current())
+    admission.check_names(whole_nodes(names), [], cluster_config.current())
 
 
 def cores_or_nodes(cores: int | None, names: Sequence[str]) -> JobSpec:
@@ -62,7 +64,7 @@ def settle(
     reservation: Reservation, wanted: JobSpec, zone: tzinfo, invited: Sequence[Project] = ()
 ) -> None:
     """Fill in its times, its nodes and who pays. Call with the turn, and `save` it in the same."""
-    view, owner = site_view.current(), reservation.owner
+    view, owner = cluster_config.current(), reservation.owner
     if not owner.is_superuser:
         if reservation.maintenance:
             raise Refusal(Fault.PERMISSION, "only admins make maintenance windows")
@@ -90,7 +92,11 @@ def settle(
 
 
 def _place(
-    reservation: Reservation, wanted: JobSpec, times: reserving.Times, zone: tzinfo, view: SiteView
+    reservation: Reservation,
+    wanted: JobSpec,
+    times: reservation_placement.Times,
+    zone: tzinfo,
+    view: SiteView,
 ) -> None:
     cluster = view.cluster
     reservation.times, reservation.ends_at = times, datetime.fromtimestamp(times[-1][1], UTC)
@@ -99,14 +105,17 @@ def _place(
     wanted.queues = [q for name, _ in named for q in view.destinations(name)] or [*cluster.queues]
     admission.fill_defaults(wanted, list(cluster.hosts), view, for_many_jobs=True)
     if not when_idle(cluster, need := need_of(cluster, demand_of(wanted, cluster.resources))):
-        raise never.why(wanted, need, view)
+        raise feasibility.why(wanted, need, view)
     if reservation.project:
         wanted.queues = leads.open_queues(reservation, wanted.queues, view)
         if not when_idle(cluster, need := need_of(cluster, demand_of(wanted, cluster.resources))):
             whom = f"{reservation.owner} or to the project {reservation.project}"
             raise Refusal(Fault.PERMISSION, f"no queue that has those nodes is open to {whom}")
-    board, objection = picture.board_of(picture.open_attempts(), view, timezone.now()), ""
-    while found := reserving.find_room(board, need, times):
+    board, objection = (
+        planner_input.board_of(planner_input.open_attempts(), view, timezone.now()),
+        "",
+    )
+    while found := reservation_placement.find_room(board, need, times):
         choice, grants = found
         for node in (view.nodes[grant.host.id] for grant in grants):
             if not (node.total_cpus and node.total_mem_bytes):
@@ -131,8 +140,8 @@ def _place(
     raise Refusal(Fault.CONFLICT, _conflict(board, need, times, zone))
 
 
-def _conflict(board: Board, need: Need, times: reserving.Times, zone: tzinfo) -> str:
-    jobs, windows = reserving.conflicts(board, need, times)
+def _conflict(board: Board, need: Need, times: reservation_placement.Times, zone: tzinfo) -> str:
+    jobs, windows = reservation_placement.conflicts(board, need, times)
     parts = [f"the reservation {name}" for name in windows]
     for job, end in jobs:
         is_open_ended = end > times[0][0] + FOR_EVER // 2
@@ -171,7 +180,7 @@ def terms(reservation: Reservation, view: SiteView) -> list[str]:
 
 def holdings(reservation: Reservation) -> str:
     """Such as '4 cores and 8 GB of memory on n01'."""
-    cluster = site_view.current().cluster
+    cluster = cluster_config.current().cluster
     total = sum((Counter(part["amounts"]) for part in reservation.placement), Counter[str]())
     amounts = {name: total[name] for name in cluster.dimensions if total[name]}
     return f"{cluster.describe(amounts)} on {hostlist.fold(reservation.node_names)}"
@@ -217,7 +226,7 @@ def approve(reservation: Reservation, admin: User) -> None:
         now, zone = int(timezone.now().timestamp()), timezone.get_current_timezone()
         times = [(max(start, now), end) for start, end in reservation.times if end > now]
         wanted = spec_adapter().validate_python(json.loads(reservation.request_json))
-        _place(reservation, wanted, times, zone, site_view.current())
+        _place(reservation, wanted, times, zone, cluster_config.current())
         reservation.approved = True
         reservation.save()
         _tell_owner(reservation, "approved", f"{admin} has approved {_described(reservation)}.")
@@ -232,8 +241,8 @@ def delete(reservation: Reservation, user: User) -> None:
 def remove(reservation: Reservation, user: User) -> None:
     """It is charged until now. The loop then cancels its jobs."""
     with take_turn():
-        if owing := reserved.unsettled().filter(pk=reservation.pk).first():
-            reserved.charge(owing, timezone.now().timestamp())
+        if owing := reservation_charges.unsettled().filter(pk=reservation.pk).first():
+            reservation_charges.charge(owing, timezone.now().timestamp())
         if current().filter(pk=reservation.pk).exclude(owner=user).exclude(project=None).exists():
             how = "deleted" if reservation.approved else "refused"
             _tell_owner(reservation, how, f"{user} has {how} {_described(reservation)}.")

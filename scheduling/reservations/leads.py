@@ -7,15 +7,15 @@ from django.contrib.auth.models import User
 from django.db.models import Q
 from django.utils import timezone
 
-from scheduling import units
-from scheduling.accounting import days, ledger, reserved
+from scheduling.accounting import days, ledger, reservation_charges
+from scheduling.config.cluster_config import SiteView
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
 from scheduling.lifecycle.admission import has_access
 from scheduling.models import Project, Reservation
-from scheduling.planner.board import Board
 from scheduling.planner.cluster import BOUNDLESS, Cluster, Owner, Vector
 from scheduling.planner.limits import hours, reserved_under
-from scheduling.refusals import Fault, Refusal
-from scheduling.site_view import SiteView
+from scheduling.planner.resource_map import Board
 
 MOST_CORE_HOURS, MOST_CLUSTER_HOURS = 1000, 12  # Without approval, unless the site says otherwise.
 MOST_DRAINING_HOURS = 48  # Of all of a queue's cores, likewise.
@@ -62,9 +62,11 @@ def check_balance(reservation: Reservation, board: Board) -> None:
     assert project
     if not (allocations := list(project.allocations.all())):
         return
-    own = reserved.to_come(reservation)
+    own = reservation_charges.to_come(reservation)
     others = [
-        part for r in reserved.unsettled().filter(project=project) for part in reserved.to_come(r)
+        part
+        for r in reservation_charges.unsettled().filter(project=project)
+        for part in reservation_charges.to_come(r)
     ]
     _, cores, gpus = board.use.get(project.name, (0, 0, 0))
     others.append((project.name, days.today(), cores, gpus))

@@ -7,9 +7,9 @@ from itertools import islice, pairwise
 from dateutil.rrule import rrulestr
 from django.utils import timezone
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, excerpt
 from scheduling.models import Reservation
-from scheduling.refusals import Fault, Refusal, excerpt
 
 MAX_OCCURRENCES = 500
 _DAYS = "(MO|TU|WE|TH|FR|SA|SU)"

@@ -8,12 +8,12 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.db.models import Model
 
-from scheduling import units
-from scheduling.lifecycle.turn import take_turn
+from scheduling.config.change_checks import checked_change
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Limit, Project, Queue, Site
 from scheduling.planner.cluster import BOUNDLESS, LimitRule
-from scheduling.refusals import Fault, Refusal, excerpt, printable
-from scheduling.setting_checks import checked_change
 from scheduling.simulation import history
 
 _CAPS = {"cores": "cap on cores", "running_jobs": "cap on running jobs"}

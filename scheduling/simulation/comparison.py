@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from scheduling import units
+from scheduling.core import units
 from scheduling.simulation import history
 from scheduling.simulation.engine import Arrival, Simulation, summary
 from scheduling.simulation.history import Past, PastJob, Setting, Verdict

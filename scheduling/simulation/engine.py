@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog, Kind, Waiter
-from scheduling.planner.board import Board, Run
 from scheduling.planner.cluster import BOUNDLESS, Cluster, Owner
-from scheduling.planner.demand import Demand
 from scheduling.planner.matching import need_of
 from scheduling.planner.plan import Plan, plan
+from scheduling.planner.resource_map import Board, Run
+from scheduling.planner.resource_request import Demand
 from scheduling.planner.search import Snapshot
 
 SHARE_SECONDS = 3600  # Between two workings-out of fair share.

@@ -11,15 +11,15 @@ from django.db.models import Max
 from django.utils import timezone
 
 from scheduling.accounting import ledger
-from scheduling.dialects.spec import UNLIMITED, Chunk, JobSpec
+from scheduling.config.cluster_config import SiteView
+from scheduling.core.errors import Refusal
+from scheduling.core.jobspec import UNLIMITED, Chunk, JobSpec
 from scheduling.lifecycle import admission
-from scheduling.lifecycle.turn import take_turn
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Attempt, Event, Job, Project
 from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, Cluster
-from scheduling.planner.demand import Demand, demand_of
-from scheduling.refusals import Refusal
+from scheduling.planner.resource_request import Demand, demand_of
 from scheduling.simulation.engine import Arrival, Simulation
-from scheduling.site_view import SiteView
 from scheduling.sitefile import applying
 from scheduling.sitefile.schema import SiteFile
 

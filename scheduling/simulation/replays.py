@@ -22,9 +22,9 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from scheduling.lifecycle.turn import take_turn
+from scheduling.core.errors import Fault, Refusal
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import Replay
-from scheduling.refusals import Fault, Refusal
 from scheduling.simulation import changes, comparison
 from scheduling.simulation.changes import Change
 
@@ -103,7 +103,7 @@ def _watch(pk: int) -> None:
 
 def work(pk: int) -> None:
     """All that the replay's own process does."""
-    from scheduling.loop.host import die_with_parent
+    from scheduling.loop.qcluster import die_with_parent
 
     die_with_parent()
     signal.alarm(MOST_SECONDS)

@@ -5,11 +5,11 @@ import zlib
 from functools import partial
 from pathlib import Path
 
+from scheduling.core.errors import excerpt, printable
+from scheduling.core.units import MAX_SECONDS
 from scheduling.planner.cluster import CPUS, Cluster, Host, Owner, Policy, QueueRule
-from scheduling.planner.demand import Demand, Piece
-from scheduling.refusals import excerpt, printable
+from scheduling.planner.resource_request import Demand, Piece
 from scheduling.simulation.engine import Arrival
-from scheduling.units import MAX_SECONDS
 
 POLICIES = {"easy": Policy(backfill_depth=1, fair_share_points=0), "site": Policy()}
 MAX_JOBS = 5_000_000

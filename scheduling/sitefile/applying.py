@@ -11,8 +11,10 @@ from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
 from django.db import models
 
 from nodes.models import Node
-from scheduling import site_view, user_rules
-from scheduling.lifecycle.turn import take_turn
+from scheduling.config import cluster_config, user_rules
+from scheduling.config.change_checks import Contradiction, checked_change
+from scheduling.core.errors import printable, suggestion
+from scheduling.lifecycle.transactions import take_turn
 from scheduling.models import (
     Allocation,
     AllocationRequest,
@@ -26,8 +28,6 @@ from scheduling.models import (
     Route,
     Site,
 )
-from scheduling.refusals import printable, suggestion
-from scheduling.setting_checks import Contradiction, checked_change
 from scheduling.sitefile import schema
 from scheduling.sitefile.schema import SiteFile, SiteFileError
 
@@ -127,7 +127,7 @@ def _apply_node(node: schema.NodeTable) -> None:
     values = node.given()
     if node.local or node.ssh:  # Either way of reaching it replaces the other.
         values = {"local": False, "ssh": "", **values}
-    site_view.check_node_resources(node.resources or {})
+    cluster_config.check_node_resources(node.resources or {})
     _put(Node, {"name": node.name}, values)
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 from pydantic import ValidationError as SchemaError
 
-from scheduling import units
-from scheduling.refusals import printable, suggestion
+from scheduling.core import units
+from scheduling.core.errors import printable, suggestion
 
 MAX_FILE_BYTES = 16 * units.MB
 

@@ -13,8 +13,8 @@ from django.contrib.auth.models import User
 from django.urls import reverse
 from django.utils import timezone
 
-from scheduling import site_view
 from scheduling.accounting import days, ledger, reports
+from scheduling.config import cluster_config
 from scheduling.models import Allocation, Charge, Project, Token
 from scheduling.sitefile import applying, schema
 from tests.support.history import command, ran, submitted
@@ -193,7 +193,7 @@ def test_w2_refunds_and_corrections_are_new_entries_with_a_reason(as_, api):
     assert api("ocean/ledger/", "lead", refund).status_code == 403
     assert api("ocean/ledger/", "boss", refund).json()[0]["core_seconds"] == -7200
     assert api("ocean/ledger/", "boss", refund).status_code == 409
-    usage = ledger.shares(site_view.current(), (), (), timezone.now()).usage
+    usage = ledger.shares(cluster_config.current(), (), (), timezone.now()).usage
     assert (sum(usage.values()), ledger.balances(days.today())["ocean"][0]) == (0, 5000 * 3600)
 
     admin, url = as_("boss"), reverse("admin:scheduling_charge_add")

@@ -10,8 +10,8 @@ from django.contrib.auth.models import User
 from django.db.models import Sum
 from django.utils import timezone
 
-from scheduling import site_view
 from scheduling.accounting import ledger
+from scheduling.config import cluster_config
 from scheduling.importing import history, importer
 from scheduling.importing.sources import Source
 from scheduling.models import Attempt, Charge, ImportedRecord, Job, Queue, Task, Usage
@@ -129,7 +129,7 @@ def test_numbers_never_collide_and_recent_use_counts_in_fair_share(load):
     load("sge", [sge(before, 10, 5), sge(before, int(now.timestamp()) - T - 4000, 3600)])
     assert submitted("owner", "", now) == before + Job.objects.count() - 1
 
-    usage = ledger.shares(site_view.current(), (), (), now).usage
+    usage = ledger.shares(cluster_config.current(), (), (), now).usage
     assert usage["owner", "ocean"] == pytest.approx(3600, rel=0.01)
 
 

@@ -7,9 +7,11 @@ import pytest
 from django.contrib.auth.models import User
 from django.utils import timezone
 
-from scheduling import picture, site_view
-from scheduling.accounting import corrections, days, ledger, notices, requests
-from scheduling.loop.books import Books
+from scheduling import planner_input
+from scheduling.accounting import allocation_alerts, corrections, days, ledger, requests
+from scheduling.config import cluster_config
+from scheduling.core.errors import Refusal
+from scheduling.loop.accounting_cache import Books
 from scheduling.models import (
     Allocation,
     AllocationRequest,
@@ -25,7 +27,6 @@ from scheduling.planner.backlog import Backlog, Waiter
 from scheduling.planner.forecast import forecast
 from scheduling.planner.plan import plan
 from scheduling.planner.search import Snapshot
-from scheduling.refusals import Refusal
 from scheduling.sitefile import applying, exporting, schema
 from tests.support.history import at, ran, submitted
 
@@ -62,13 +63,13 @@ def job(options, owner="owner"):
 
 def outcome():
     """The queued jobs that start, and the reason of each before any has."""
-    view, now, books = site_view.current(), timezone.now(), Books()
+    view, now, books = cluster_config.current(), timezone.now(), Books()
     backlog = Backlog(view.cluster)
     for each in Job.objects.filter(state="queued"):
-        backlog.put(kind := picture.kind_of(each, view), Waiter(each.id, each.id, 1))
+        backlog.put(kind := planner_input.kind_of(each, view), Waiter(each.id, each.id, 1))
         books.owners.add(kind.owner)
     books.read_balances(now)
-    board = picture.board_of(picture.open_attempts(), view, now)
+    board = planner_input.board_of(planner_input.open_attempts(), view, now)
     up = {host.id: {} for host in view.cluster.hosts}
     snapshot, stamp = Snapshot(board, up, books.balances, books.members()), int(now.timestamp())
     reasons = forecast(snapshot, backlog, stamp).reasons
@@ -229,8 +230,8 @@ def test_an_older_site_file_does_not_undo_what_was_granted(as_):
 
 def test_leads_are_warned_once_and_again_after_an_enlargement(as_):
     def warnings():
-        notices.send_due()
-        notices.send_due()
+        allocation_alerts.send_due()
+        allocation_alerts.send_due()
         found = mailed()
         assert {name for name, _ in found} <= {"lead"}
         return [subject.removeprefix("ocean: ") for _, subject in found]

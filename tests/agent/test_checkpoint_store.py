@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from nodes.agent import owner
 from nodes.agent.checkpoints.store import Store
+from nodes.agent.daemon import workstation_activity
 from tests.support.waiting import until
 
 
@@ -59,17 +59,24 @@ def test_an_attempt_that_was_given_up_changes_nothing(tmp_path):
     ],
 )
 def test_c8_a_workstations_hours(hours, moment, allowed):
-    assert owner.is_within(owner.parse_hours(hours), time.strptime(moment, "%a %H:%M")) == allowed
+    assert (
+        workstation_activity.is_within(
+            workstation_activity.parse_hours(hours), time.strptime(moment, "%a %H:%M")
+        )
+        == allowed
+    )
 
 
 @pytest.mark.parametrize("hours", ["evenings", "18-8", "25:00-08:00", "Mon 18:00"])
 def test_c8_hours_that_are_not_clear_are_refused(hours):
     with pytest.raises(ValueError, match="Expected hours such as"):
-        owner.parse_hours(hours)
+        workstation_activity.parse_hours(hours)
 
 
 def test_c8_the_owners_programs_count_as_activity():
-    watch = owner.Owner({"idle_seconds": 5, "give_up_seconds": 600, "load": 0.01, "hours": ""})
+    watch = workstation_activity.Owner(
+        {"idle_seconds": 5, "give_up_seconds": 600, "load": 0.01, "hours": ""}
+    )
     watch.look()
     with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as busy:
         try:

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from nodes.agent.protocol import VERSION, Order, encode
-from nodes.archive import agent_archive
+from nodes.ssh.agent_package import agent_archive
 from tests.support.signals import ignored_signals
 from tests.support.waiting import is_alive, until
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from nodes.agent import confinement, scope
-from nodes.archive import agent_archive
+from nodes.agent import confinement
+from nodes.agent.daemon import systemd_scope
+from nodes.ssh.agent_package import agent_archive
 from tests.agent import trials
 from tests.support import needs
 
@@ -25,7 +26,7 @@ def test_an_enclosure(tmp_path, kind, trial, version):
     (archive := tmp_path / "agent.pyz").write_bytes(agent_archive().content)
     python = needs.python("3.9") if version == "3.9" else sys.executable
     command = [python, "-IS", trials.__file__, archive, kind]
-    if kind != "none" and scope.is_offered():
+    if kind != "none" and systemd_scope.is_offered():
         command = ["systemd-run", "--scope", "--quiet", "-pDelegate=yes", *command, "--in-scope"]
     done = subprocess.run([*command, trial], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, f"{trial}\n"), done.stderr

@@ -4,7 +4,8 @@ import os
 import pwd
 import time
 
-from nodes.agent import accounts, fencing
+from nodes.agent.job import fencing
+from nodes.agent.util import accounts
 from tests.support.waiting import until
 
 

@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from nodes.agent import facts, gpus, stock
 from nodes.agent.confinement import devices
-from nodes.agent.gpus import Gpu
+from nodes.agent.daemon import resource_allocator
+from nodes.agent.host import facts, gpus
+from nodes.agent.host.gpus import Gpu
 
 
 def add_card(root, address, minor, uuid="GPU-0", model="NVIDIA A100", excluded="No"):
@@ -64,7 +65,7 @@ def cards(tmp_path, monkeypatch):
 
 
 def claims(denies, sizes, devices=()):
-    node, order = stock.Stock(denies), {"ncpus": 1, "gpu_devices": list(devices)}
+    node, order = resource_allocator.Stock(denies), {"ncpus": 1, "gpu_devices": list(devices)}
     for attempt, size in enumerate(sizes):
         claim = node.choose({**order, "ngpus": size, "node_gpus": len(devices) or 4})
         node.take(attempt, claim)

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from nodes.agent import scope, spares
+from nodes.agent.daemon import systemd_scope
+from nodes.agent.job import shepherd_pool
 from tests.agent.trials import state_of
 from tests.support import needs
 from tests.support.signals import ignored_signals
 from tests.support.site import Shell
 from tests.support.waiting import is_alive, until
 
-MUST_HIDE_CGROUPS = needs.has("cgroups") or scope.is_offered()
+MUST_HIDE_CGROUPS = needs.has("cgroups") or systemd_scope.is_offered()
 HIDE_CGROUPS = 'mount -t tmpfs none /sys/fs/cgroup && exec "$@"'
 NODES = [
     pytest.param("python3.9", marks=pytest.mark.needs("python3.9", "sshd")),
@@ -130,7 +131,7 @@ def test_a_killed_spare_costs_no_job_and_no_spare_outlives_the_daemon(sh):
 
 def test_an_order_too_large_for_a_spare_gets_a_new_shepherd(sh):
     spare, _ = shepherd_of(sh)
-    shepherd, attempt = shepherd_of(sh, f"# {'x' * spares.MOST_BYTES}\necho whole")
+    shepherd, attempt = shepherd_of(sh, f"# {'x' * shepherd_pool.MOST_BYTES}\necho whole")
     assert (shepherd != spare, attempt["exit_status"], sh.read("out")) == (True, 0, "whole\n")
 
 

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from nodes.agent import mounts, rawfiles
+from nodes.agent.host import mounts
+from nodes.agent.util import rawfiles
 
 
 @pytest.mark.needs("root")

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from nodes.archive import agent_archive
+from nodes.ssh.agent_package import agent_archive
 from tests.agent import transparent_checkpoints, trials
 from tests.agent.test_gpus import add_card
 from tests.support.guest_vm import PATIENCE_SECONDS, GuestVm

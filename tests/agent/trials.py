@@ -157,7 +157,7 @@ def too_much_memory_is_seen_whatever_the_exit_status(confiner, box):
 
 
 def a_denied_device_cannot_be_opened_or_made_under_any_name(confiner, box):
-    from fairway_agent import gpus
+    from fairway_agent.host import gpus
 
     zero, full, urandom = (os.stat(f"/dev/{name}").st_rdev for name in ("zero", "full", "urandom"))
     for name, device in (("a", zero), ("b", full), ("c", urandom)):

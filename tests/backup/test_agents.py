@@ -7,11 +7,12 @@ import sys
 import time
 from datetime import UTC, datetime
 
-from nodes.agent import memory, protocol, spool
+from nodes.agent import protocol
+from nodes.agent.state import attempt_history, spool
 from scheduling.lifecycle import attempts, loading
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.turn import changing
-from scheduling.loop.parts import Parts
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.transactions import changing
+from scheduling.loop.multinode_results import Parts
 from scheduling.models import Charge, Job
 from tests.agent.test_daemon import agent  # noqa: F401
 from tests.backup.support import RELEASED
@@ -99,17 +100,19 @@ def test_the_controller_takes_the_released_reports(as_):
 
 def test_a_spool_says_when_its_record_of_starts_does_not_reach_back(tmp_path, monkeypatch, capsys):
     def recalled(after):
-        memory.serve(str(tmp_path), after)
+        attempt_history.serve(str(tmp_path), after)
         answer = json.loads(capsys.readouterr().out)
         return answer["is_whole"], answer["started"]
 
-    monkeypatch.setattr(memory, "MOST_BYTES", 10)
+    monkeypatch.setattr(attempt_history, "MOST_BYTES", 10)
     for attempt, label in enumerate(("5.token", "6.0.token"), 1):
-        memory.note_start(str(tmp_path), {"attempt": attempt, "label": label})
+        attempt_history.note_start(str(tmp_path), {"attempt": attempt, "label": label})
     with open(tmp_path / "started", "a") as file:
         file.write("\n9 12")  # A full disk cut it short.
     assert recalled(0) == (True, [[5, None], [6, 0]])
     for attempt in range(3, 8):
-        memory.note_start(str(tmp_path), {"attempt": attempt, "label": f"{attempt}0.token"})
+        attempt_history.note_start(
+            str(tmp_path), {"attempt": attempt, "label": f"{attempt}0.token"}
+        )
     assert recalled(5) == (True, [[60, None], [70, None]])
     assert not recalled(2)[0]

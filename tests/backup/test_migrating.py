@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psycopg
 
-from portal import migrating
+from portal.server import schema_upgrade
 from tests.backup.support import execute, migrated
 from tests.support.waiting import until
 
@@ -18,8 +18,10 @@ def in_anothers_hands(site):
     """Yields what counts the processes that are waiting to migrate."""
     if site.database_url:
         with psycopg.connect(site.database_url) as database:
-            database.execute(f"SELECT pg_advisory_lock_shared({migrating.LOCK})")  # As a backup.
-            waiting = f"SELECT FROM pg_locks WHERE objid = {migrating.LOCK} AND NOT granted"
+            database.execute(
+                f"SELECT pg_advisory_lock_shared({schema_upgrade.LOCK})"
+            )  # As a backup.
+            waiting = f"SELECT FROM pg_locks WHERE objid = {schema_upgrade.LOCK} AND NOT granted"
             yield lambda: database.execute(waiting).rowcount
         return
     lock = os.open(site.home / "private", os.O_RDONLY)

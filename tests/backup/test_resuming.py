@@ -8,13 +8,13 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.utils import timezone
 
-from nodes import recall
 from nodes.agent.protocol import LEAP
+from nodes.control import restore_query
 from nodes.models import Node
-from portal.backup import file, resuming
+from portal.backup import after_restore, file
 from portal.sign_on.models import ResetLink
-from scheduling import site_view
-from scheduling.loop.fleet import Contact, Fleet
+from scheduling.config import cluster_config
+from scheduling.loop.node_manager import Contact, Fleet
 from scheduling.models import Attempt, Job, LoginLink, Site, Turn
 from tests.support.history import at, command, ran, submitted
 from tests.support.waiting import free_port
@@ -33,11 +33,11 @@ def test_numbers_never_meet_though_one_backup_is_restored_twice_and_its_node_is_
     for hours in (1, 2):
         Turn.objects.update(epoch=3, next_number=again + 1)
         with at(now + timedelta(hours=hours)):
-            notes = resuming.for_service(header)
+            notes = after_restore.for_service(header)
         seen.append(Turn.objects.get())
     assert notes[0].endswith(f"may have been started since: {once}.")
     assert notes[1].startswith("What n01 ran is not known: it cannot be reached")
-    assert seen[1].next_number - seen[0].next_number == 3600 * resuming.NUMBERS_A_SECOND
+    assert seen[1].next_number - seen[0].next_number == 3600 * after_restore.NUMBERS_A_SECOND
     assert seen[1].epoch > seen[0].epoch + 1000 > 10**15
     ran(again, now, 1)
     assert Attempt.objects.get().pk > seen[1].epoch
@@ -49,11 +49,11 @@ def test_numbers_never_meet_though_one_backup_is_restored_twice_and_its_node_is_
 def test_numbers_pass_the_nodes_own_when_the_clock_is_behind_and_no_link_works_twice(
     header, monkeypatch
 ):
-    ahead = recall.Memory("", highest=5 * 10**15, job_number=10**9)
-    monkeypatch.setattr(recall, "ask", lambda nodes, *_: dict.fromkeys(nodes, ahead))
+    ahead = restore_query.Memory("", highest=5 * 10**15, job_number=10**9)
+    monkeypatch.setattr(restore_query, "ask", lambda nodes, *_: dict.fromkeys(nodes, ahead))
     for links in (LoginLink, ResetLink):
         links.issue(User.objects.get(username="owner"))
-    assert resuming.for_service(header) == []
+    assert after_restore.for_service(header) == []
     assert not LoginLink.objects.exists() and not ResetLink.objects.exists()
     turn = Turn.objects.get()
     assert turn.epoch >= ahead.highest + LEAP and turn.next_number > ahead.job_number
@@ -62,15 +62,15 @@ def test_numbers_pass_the_nodes_own_when_the_clock_is_behind_and_no_link_works_t
 def test_a_local_node_keeps_a_spool_that_has_jobs_and_is_drained_in_production(
     header, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(recall, "ask", lambda *_: {})
+    monkeypatch.setattr(restore_query, "ask", lambda *_: {})
     (journals := tmp_path / f"spool/{Node.objects.get().pk}/attempts").mkdir(parents=True)
-    assert resuming.for_service(header) == []
+    assert after_restore.for_service(header) == []
     (journals / "7").touch()
-    assert "keeps its spool" in resuming.for_service(header)[0]
+    assert "keeps its spool" in after_restore.for_service(header)[0]
     assert Node.objects.values_list("spool", "drained").get() == (str(journals.parent), False)
     Node.objects.update(facts={"root": True})
     monkeypatch.setattr(os, "getuid", lambda: 65534)
-    assert "n01 is drained" in resuming.for_service(header)[0]
+    assert "n01 is drained" in after_restore.for_service(header)[0]
     assert Node.objects.get().drained
 
 
@@ -78,14 +78,14 @@ def test_a_rehearsal_can_reach_and_fence_no_node(header):
     Site.objects.update(fence="poweroff")
     Node.objects.update(spool="/var/spool/real", host_key="pinned")
     key = Site.objects.get().key
-    resuming.for_rehearsal(header)
+    after_restore.for_rehearsal(header)
     assert Site.objects.exclude(key=key).get().fence == ""
     assert Node.objects.values_list("drained", "spool", "host_key").get() == (True, "", "")
 
 
 def test_gpus_wait_for_the_end_of_attempts_that_the_site_does_not_know(as_):
     Node.objects.update(gpus=1)
-    view, fleet = site_view.SiteView(""), Fleet(1)
+    view, fleet = cluster_config.SiteView(""), Fleet(1)
     [node] = view.nodes
     fleet.contacts[node] = Contact("boot", strays={7})
     assert not fleet.available(view)

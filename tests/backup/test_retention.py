@@ -7,8 +7,9 @@ from auditlog.models import LogEntry
 from django.contrib.sessions.models import Session
 from django.utils import timezone
 
-from scheduling import retention, samples, site_view
-from scheduling.accounting import days, ledger
+from scheduling import retention
+from scheduling.accounting import days, ledger, usage_samples
+from scheduling.config import cluster_config
 from scheduling.models import Attempt, Event, Mail, Samples
 from scheduling.sitefile import applying, exporting, schema
 from tests.support.history import command, ran, submitted
@@ -29,7 +30,7 @@ def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypat
     for _ in range(3):
         ran(old, long_ago, 3600)
     ran(new := submitted("owner", "", now - day), now - day, 60)
-    samples.store([(a.pk, samples.Point(5, 1, 1)) for a in Attempt.objects.all()])
+    usage_samples.store([(a.pk, usage_samples.Point(5, 1, 1)) for a in Attempt.objects.all()])
     for made, due in ((long_ago, None), (long_ago, now), (now, None)):
         Mail.objects.create(recipients=[], created_at=made, due_at=due)
     Session.objects.create(session_key="expired", expire_date=long_ago)
@@ -39,7 +40,7 @@ def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypat
         since = f"{long_ago - day:%Y-%m-%d}"
         return [
             ledger.balances(days.today()),
-            ledger.shares(site_view.current(), [], [], now),
+            ledger.shares(cluster_config.current(), [], [], now),
             command("boss", f"sacct -a -S {since} -s CD -o JobID,State,CPUTimeRAW,MaxRSS"),
             command("boss", f"qacct -j {old}"),
             client.get("/projects/ocean/usage.csv").getvalue(),

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from scheduling.loop.parts import Parts
+from scheduling.loop.multinode_results import Parts
 from scheduling.models import Attempt
 
 NODES = (1, 2, 3)

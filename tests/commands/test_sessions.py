@@ -8,8 +8,8 @@ import tempfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from portal.client.dealing import deal
 from portal.client.session import Channel, Conversation, serve
+from portal.client.task_distribution import deal
 
 
 def new_file():

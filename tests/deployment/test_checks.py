@@ -8,8 +8,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from nodes import keys, survey, transport
+from nodes.control import preflight
 from nodes.models import Node
+from nodes.ssh import keys, transport
 from portal.deployment import checks
 from tests.support.servers import Smtp, Sshd
 from tests.support.waiting import free_port
@@ -31,8 +32,8 @@ def test_a_node_is_named_for_its_clock_its_account_and_its_cgroups():
 
 def test_a_slow_answer_is_not_taken_for_a_wrong_clock():
     now = time.time()
-    assert survey.seconds_ahead(now - 50, asked_at=now - 100) == 0
-    assert survey.seconds_ahead(now - 150, asked_at=now - 100) == pytest.approx(-50)
+    assert preflight.seconds_ahead(now - 50, asked_at=now - 100) == 0
+    assert preflight.seconds_ahead(now - 150, asked_at=now - 100) == pytest.approx(-50)
 
 
 @pytest.mark.needs("sshd")

@@ -10,9 +10,10 @@ from unittest import mock
 
 import pytest
 
-from portal import logs, proxy, settings_file, site_url
 from portal.cli import CommandError, deploy
 from portal.cli.parser import build
+from portal.config import env_file, log_format, site_url
+from portal.server import proxy
 
 
 def write(into, *more):
@@ -22,7 +23,7 @@ def write(into, *more):
 
 def read_settings(path, **variables):
     with mock.patch.dict(os.environ, {"FAIRWAY_SETTINGS": str(path), **variables}, clear=True):
-        settings_file.load()
+        env_file.load()
         return {name: value for name, value in os.environ.items() if name != "FAIRWAY_SETTINGS"}
 
 
@@ -112,8 +113,8 @@ def test_settings_are_read_as_people_save_them(tmp_path):
 def test_no_secret_is_logged(form, settings, monkeypatch, request):
     monkeypatch.setenv("FAIRWAY_LDAP_BIND_PASSWORD", "bound (twice)")
     monkeypatch.setenv("FAIRWAY_DATABASE_URL", "postgresql://me:sea%2Fsalt@db/site")
-    logs._secrets.cache_clear()
-    request.addfinalizer(logs._secrets.cache_clear)
+    log_format._secrets.cache_clear()
+    request.addfinalizer(log_format._secrets.cache_clear)
     told = {
         "cannot bind with bound (twice) today": "cannot bind with [hidden] today",
         "the database refuses sea/salt": "the database refuses [hidden]",
@@ -132,7 +133,7 @@ def test_no_secret_is_logged(form, settings, monkeypatch, request):
                 "loop", logging.ERROR, "", 1, "%s", (message,), sys.exc_info()
             )
         record.node, record.request = "n01", "a cookie"
-        line = logs.formatter(form)().format(record)
+        line = log_format.formatter(form)().format(record)
         assert line.count(shown) == 2 and "a cookie" not in line
         if form == "json":
             entry = json.loads(line)
@@ -147,7 +148,7 @@ def test_only_a_proxy_on_this_host_names_the_client(monkeypatch):
             return proxy.client_address(peer, request)
 
     assert client("127.0.0.1", "192.0.2.1") == "127.0.0.1"  # A trial has no proxy.
-    monkeypatch.setattr("portal.home.URL", "https://cluster.example.org")
+    monkeypatch.setattr("portal.config.home.URL", "https://cluster.example.org")
     assert client("127.0.0.1", "192.0.2.66, 192.0.2.1") == "192.0.2.1"
     assert client("192.0.2.1", "192.0.2.66") == "192.0.2.1"
     near, far = socket.socketpair()

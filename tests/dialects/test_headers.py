@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 import pytest
 
 from portal.cli.check import facts
+from scheduling.core.errors import Refusal
+from scheduling.core.jobspec import Origin
+from scheduling.core.units import GB, MB
 from scheduling.dialects import PBS, checkpointing, reading, script, values
 from scheduling.dialects.slurm import forms
-from scheduling.dialects.spec import Origin
-from scheduling.refusals import Refusal
-from scheduling.units import GB, MB
 from tests.support.site import FAIRWAY
 
 NOW = datetime(2030, 3, 15, 12, 30, tzinfo=UTC)

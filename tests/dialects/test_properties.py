@@ -9,16 +9,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduling.dialects import DIALECTS, hostlist, reading, running, script, values, variables
+from scheduling.core.errors import Refusal
+from scheduling.core.jobspec import Origin
+from scheduling.dialects import (
+    DIALECTS,
+    hostlist,
+    job_environment,
+    reading,
+    script,
+    values,
+    variables,
+)
 from scheduling.dialects.base import Run, Share
 from scheduling.dialects.pbs.resources import RESOURCES as PBS_RESOURCES
 from scheduling.dialects.sge.resources import RESOURCES as SGE_RESOURCES
-from scheduling.dialects.spec import Origin
 from scheduling.indices import IndexSet
 from scheduling.models import Job
 from scheduling.planner.cluster import ResourceRule
-from scheduling.planner.demand import demand_of
-from scheduling.refusals import Refusal
+from scheduling.planner.resource_request import demand_of
 
 ORIGIN = Origin(datetime(2030, 1, 31, tzinfo=UTC), "/w{0}rk", environment={"A": "1", "USER": "{"})
 WORDS = """
@@ -49,7 +57,11 @@ def use(submission):
     run = Run(
         1, 1, spec.indices.first if spec.array else None, "s", "u", "q", "p", "", "", [share], 0
     )
-    running.setting(spec, run), running.outputs(spec, run), running.fill(spec.stdin, spec, run)
+    (
+        job_environment.setting(spec, run),
+        job_environment.outputs(spec, run),
+        job_environment.fill(spec.stdin, spec, run),
+    )
 
 
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from scheduling.dialects import DIALECTS, PBS, SGE, SLURM, writing
-from scheduling.dialects.writing.fields import EMPTY, Terms
-from scheduling.refusals import Refusal
-from scheduling.units import GB
+from scheduling.core.errors import Refusal
+from scheduling.core.units import GB
+from scheduling.dialects import DIALECTS, PBS, SGE, SLURM, script_editing
+from scheduling.dialects.script_editing.fields import EMPTY, Terms
 
 TERMS = Terms({"rmem": "mem"}, {"smp": "single", "mpi": "fill"})
 BODY = "# my notes\n\necho '#PBS -N quoted'  # stays\n"
@@ -50,16 +50,16 @@ def test_what_is_written_is_read_back_and_all_else_stays(system):
     for _ in range(25):
         own = f"{dialect.header.prefix}   -o  out.log   # the log\n"
         text = f"#!/bin/bash\n{own}{BODY}"
-        wanted = vars(writing.read(text, dialect, TERMS).request)
+        wanted = vars(script_editing.read(text, dialect, TERMS).request)
         for _ in range(8):
             wanted |= (changes := some_fields(rng, system))
-            text = writing.write(text, dialect, changes, TERMS)
-            request, _, errors = writing.read(text, dialect, TERMS)
+            text = script_editing.write(text, dialect, changes, TERMS)
+            request, _, errors = script_editing.read(text, dialect, TERMS)
             assert (vars(request), errors) == (wanted, []), text
             assert text.startswith(f"#!/bin/bash\n{own}") and text.endswith(BODY)
         for other in {PBS, SLURM} - {dialect}:
-            converted, notes = writing.convert(text, dialect, other, TERMS)
-            found = vars(writing.read(converted, other, TERMS).request)
+            converted, notes = script_editing.convert(text, dialect, other, TERMS)
+            found = vars(script_editing.read(converted, other, TERMS).request)
             assert found | {"cwd": 0} == wanted | {"cwd": 0}, converted
             assert len(notes) == 1 and not dialect.header.found_in(converted)
 
@@ -85,7 +85,7 @@ def test_what_is_written_is_read_back_and_all_else_stays(system):
 )
 def test_a_directive_changes_where_it_stands(dialect, before, changes, after):
     form = f"#!/bin/sh\n{dialect.header.prefix} {{}}\ntrue\n"
-    assert writing.write(form.format(before), dialect, changes, TERMS) == form.format(after)
+    assert script_editing.write(form.format(before), dialect, changes, TERMS) == form.format(after)
 
 
 @pytest.mark.parametrize(
@@ -99,10 +99,10 @@ def test_a_directive_changes_where_it_stands(dialect, before, changes, after):
 )
 def test_what_a_dialect_cannot_say_is_refused(dialect, changes, why):
     with pytest.raises(Refusal, match=why):
-        writing.write("true\n", dialect, changes, TERMS)
+        script_editing.write("true\n", dialect, changes, TERMS)
 
 
 def test_every_wrong_line_is_named_and_the_others_are_read():
     text = "#!/bin/sh\n#SBATCH --tiem=5\n#SBATCH -J kept\n#SBATCH --mem=lots\n"
-    request, _, errors = writing.read(text, SLURM, TERMS)
+    request, _, errors = script_editing.read(text, SLURM, TERMS)
     assert (request.name, [error.line for error in errors]) == ("kept", [2, 4])

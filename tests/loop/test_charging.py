@@ -6,8 +6,8 @@ from datetime import date
 import pytest
 from django.contrib.auth.models import User
 
-from scheduling import site_view
-from scheduling.accounting import corrections, days, ledger, standing, tallies
+from scheduling.accounting import corrections, daily_rollups, days, ledger, project_status
+from scheduling.config import cluster_config
 from scheduling.models import Allocation, Charge, Mail, Project, Usage
 from tests.support.history import command
 
@@ -25,12 +25,12 @@ def by_day():
 
 
 def cores():
-    return standing.budgets(Project.objects.get(name="ocean")).cores
+    return project_status.budgets(Project.objects.get(name="ocean")).cores
 
 
 def fair_share_use(loop):
     running = loop.leader.live.attempts.values()
-    return sum(ledger.shares(site_view.current(), running, (), loop.now).usage.values())
+    return sum(ledger.shares(cluster_config.current(), running, (), loop.now).usage.values())
 
 
 @pytest.mark.parametrize("step", [5 * HOUR, 40 * DAY], ids=["as it goes", "after an outage"])
@@ -155,10 +155,10 @@ def test_a_job_with_no_walltime_gets_a_last_day_when_the_hours_run_out(loop, cap
 
 def test_a_days_utilisation_is_of_the_cores_that_the_site_had_then(loop, api):
     loop.submit("-c 4 -t 10-0")
-    tallies.keep_up()
+    daily_rollups.keep_up()
     loop.wait(2 * DAY, DAY)
     loop.apply(nodes=[{"name": "n01", "cpus": 16}])
-    tallies.keep_up()
+    daily_rollups.keep_up()
     loop.wait(2 * DAY, DAY)
     found = api("get", "overview/?since=2031-02-01&until=2031-02-03").json()
     assert [day["utilisation"] for day in found["days"]] == [1, 0.25, 0.25]

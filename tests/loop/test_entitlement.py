@@ -3,9 +3,9 @@
 import pytest
 from django.contrib.auth.models import User
 
-from scheduling import site_view
+from scheduling.config import cluster_config
+from scheduling.core.errors import Refusal
 from scheduling.lifecycle.admission import admit
-from scheduling.refusals import Refusal
 from tests.support.history import command
 
 WEEK = 7 * 86400
@@ -91,7 +91,7 @@ def test_a_job_that_cannot_be_requeued_is_cancelled_for_an_urgent_one(loop):
     queues = [{"name": "cpu", "preemption": "requeue"}, {"name": "now", "urgent": True}]
     loop.apply(queues=queues)
     submission = loop.read("--no-requeue")
-    admit(submission, User.objects.get(username="owner"), site_view.current())
+    admit(submission, User.objects.get(username="owner"), cluster_config.current())
     assert "cancelled if it is preempted in cpu" in submission.warnings[0]
     once, again = loop.submit("--no-requeue -c 2"), loop.submit("-c 2")
     loop.wait(60)

@@ -6,10 +6,10 @@ from django.db import DataError, OperationalError
 
 from portal.cli import doctor
 from portal.composer.preview import preview
-from scheduling import site_view
+from scheduling.config import cluster_config
 from scheduling.lifecycle import attempts, environments
-from scheduling.loop import explainer, faults
-from scheduling.loop.waiters import Waiters
+from scheduling.loop import job_errors, reason_updater
+from scheduling.loop.dependency_tracker import Waiters
 from scheduling.models import Charge, Event, Job, Mail, Payload, Turn
 from scheduling.planner import forecast, search
 from scheduling.planner.errors import JobError
@@ -29,8 +29,8 @@ def breaks(monkeypatch, owner, name, when, error=ZeroDivisionError):
 
 def assert_set_aside(loop, job_id):
     job = loop.job(job_id)
-    assert (job.state, job.reason) == ("held", faults.REASON)
-    assert job_id in faults.jobs_set_aside()
+    assert (job.state, job.reason) == ("held", job_errors.REASON)
+    assert job_id in job_errors.jobs_set_aside()
     told = Mail.objects.filter(subject=f"The scheduler has set aside job {job_id}")
     assert [mail.recipients[0].partition("@")[0] for mail in told] == ["boss"]
 
@@ -40,7 +40,7 @@ def test_an_exclusive_job_behind_a_reservation_waits_with_a_reason(loop, caplog)
     job = loop.submit("--exclusive -t 60")
     loop.explain()
     assert loop.job(job).why.endswith("would delay a job of higher priority, or a reservation")
-    found = preview(loop.read("-t 5"), User.objects.get(username="lead"), site_view.current())
+    found = preview(loop.read("-t 5"), User.objects.get(username="lead"), cluster_config.current())
     assert (found.reason, "Traceback" in caplog.text) == ("", False)
 
 
@@ -60,7 +60,7 @@ def test_an_error_in_advice_costs_only_that_advice(loop, monkeypatch, caplog, ap
 
 def test_a_forecast_that_fails_whole_stops_no_start_and_no_preview(loop, monkeypatch, api):
     breaks(monkeypatch, forecast, "resume_or_protect", lambda _: True)
-    breaks(monkeypatch, explainer, "_outlook", lambda _: True)
+    breaks(monkeypatch, reason_updater, "_outlook", lambda _: True)
     first, second = loop.submit("-c 4"), loop.submit("-c 4")
     loop.explain()
     loop.end(first)
@@ -96,7 +96,7 @@ def test_a_job_whose_request_cannot_be_read_is_kept_listed_and_cancelled(loop, a
     assert_set_aside(loop, bad)
     assert loop.job(bad).spec_json == text
     assert str(bad) in command("lead", "squeue") and str(bad) in command("lead", "qstat -f")
-    assert faults.REASON in as_("owner").get(f"/jobs/{bad}/").text
+    assert job_errors.REASON in as_("owner").get(f"/jobs/{bad}/").text
     command("owner", f"scancel {bad}")
     assert loop.states(bad) == ["cancelled"]
 
@@ -107,7 +107,7 @@ def test_a_job_whose_variables_cannot_be_read_harms_no_listing_and_no_erasing(lo
     sound = Payload.objects.get(job=bad).launch_json
     Payload.objects.filter(job=bad).update(launch_json=text)
     assert loop.states(bad, good) == ["held", "running"]
-    assert (faults.jobs_set_aside(), Turn.objects.get().epoch) == ([bad], 1)
+    assert (job_errors.jobs_set_aside(), Turn.objects.get().epoch) == ([bad], 1)
     assert str(bad) in command("owner", "qstat -f")
     assert '"erased": true' in environments.erased(text, "")
     Payload.objects.filter(job=bad).update(launch_json=sound)

@@ -9,19 +9,21 @@ from django.contrib.auth.models import User
 from django.template.loader import render_to_string
 
 from portal.composer.preview import preview
-from scheduling import site_view
 from scheduling.accounting import days, ledger
-from scheduling.loop import faults
+from scheduling.config import cluster_config
+from scheduling.core.errors import Refusal
+from scheduling.core.units import GB
+from scheduling.loop import job_errors
 from scheduling.models import Allocation, Charge, Job
-from scheduling.refusals import Refusal
-from scheduling.units import GB
 from tests.support.history import command
 
 HOUR = 3600
 
 
 def foreseen(loop, options, prefix="#SBATCH", user="owner"):
-    return preview(loop.read(options, prefix), User.objects.get(username=user), site_view.current())
+    return preview(
+        loop.read(options, prefix), User.objects.get(username=user), cluster_config.current()
+    )
 
 
 def node(name, cpus, gigabytes, gpus=0):
@@ -158,7 +160,7 @@ def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog
         for job in Job.objects.filter(state="running", walltime_seconds=None):
             loop.end(job.id)
     loop.wait(24 * HOUR, 6 * HOUR)
-    assert "Traceback" not in caplog.text and not faults.jobs_set_aside()
+    assert "Traceback" not in caplog.text and not job_errors.jobs_set_aside()
     cores, gpus = Counter(), Counter()
     for job, *seconds in Charge.objects.values_list("job", "core_seconds", "gpu_seconds"):
         cores[job], gpus[job] = cores[job] + seconds[0], gpus[job] + seconds[1]

@@ -5,8 +5,8 @@ from datetime import date
 import pytest
 from django.urls import reverse
 
+from scheduling.core.errors import Refusal
 from scheduling.models import Allocation, Mail, Reservation
-from scheduling.refusals import Refusal
 from tests.loop.test_charging import DAY, HOUR, by_day, cores
 from tests.support.history import command
 

@@ -13,7 +13,7 @@ from django.core.management import get_commands
 from django.db import transaction
 
 from portal.cli.parser import build
-from scheduling import contradictions
+from scheduling.config import validation
 from scheduling.sitefile import applying, schema
 from tests.manual import examples
 from tests.support.site import FAIRWAY, Shell
@@ -92,7 +92,7 @@ def test_the_site_files_apply_without_a_contradiction(db):
     for text in found:
         with transaction.atomic():
             applying.apply(schema.SiteFile.model_validate(tomllib.loads(text)))
-            assert not list(contradictions.find()), text
+            assert not list(validation.find()), text
             transaction.set_rollback(True)
 
 

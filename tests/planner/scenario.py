@@ -2,16 +2,16 @@
 
 import itertools
 
-from scheduling.dialects.spec import Chunk, JobSpec
+from scheduling.core.jobspec import Chunk, JobSpec
+from scheduling.core.units import GB
 from scheduling.planner.backlog import Backlog, Kind, Waiter
-from scheduling.planner.board import Board, Run
 from scheduling.planner.cluster import Cluster, EnvironmentRule, Host, Owner, Policy, QueueRule
-from scheduling.planner.demand import demand_of
 from scheduling.planner.forecast import forecast
 from scheduling.planner.matching import need_of
 from scheduling.planner.plan import plan
+from scheduling.planner.resource_map import Board, Run
+from scheduling.planner.resource_request import demand_of
 from scheduling.planner.search import Snapshot
-from scheduling.units import GB
 
 NOW = 1_000_000
 ENVIRONMENTS = tuple(EnvironmentRule(rule, rule) for rule in ("fill", "single", "round_robin", "4"))

@@ -2,8 +2,8 @@
 
 import pytest
 
+from scheduling.core.units import GB
 from scheduling.planner.cluster import FOR_EVER, LimitRule, Owner, QueueRule, Window
-from scheduling.units import GB
 from tests.planner.scenario import NOW, Scenario, hours
 
 FIRST, SECOND = Owner("a", "first"), Owner("b", "second")

@@ -2,11 +2,11 @@
 
 import random
 
-from scheduling.dialects.spec import Chunk
+from scheduling.core.jobspec import Chunk
+from scheduling.core.units import GB
 from scheduling.planner.bounds import Size, most_granted
 from scheduling.planner.matching import need_of
 from scheduling.planner.placement import idle_rooms, place
-from scheduling.units import GB
 from tests.planner.scenario import Scenario, demand, host
 
 SIZES = [(4, 8, 0), (4, 4, 2), (8, 8, 1), (3, 16, 1), (9, 12, 0), (10, 40, 4)]

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scheduling.core.units import GB
 from scheduling.planner.cluster import LimitRule, Owner, QueueRule, ResourceRule, Window
 from scheduling.planner.forecast import forecast
 from scheduling.planner.matching import need_of
 from scheduling.planner.placement import when_idle
 from scheduling.simulation.engine import Arrival, Simulation
-from scheduling.units import GB
 from tests.planner.scenario import Scenario, demand, host
 
 RESOURCES = {"licence": ResourceRule("count", total=3)}

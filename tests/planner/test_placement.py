@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scheduling import requirements
-from scheduling.dialects.spec import Chunk
+from scheduling.core import requirements
+from scheduling.core.jobspec import Chunk
+from scheduling.core.units import GB
 from scheduling.planner.cluster import LimitRule, Owner, QueueRule, ResourceRule, Window
 from scheduling.planner.forecast import forecast
-from scheduling.units import GB
 from tests.planner.scenario import NOW, Scenario, host, hours
 
 

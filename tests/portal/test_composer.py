@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from django.contrib.auth.models import User
 
+from scheduling.core.units import GB
 from scheduling.models import Job, Preferences, Token
-from scheduling.units import GB
 from tests.portal.test_copying import from_command_line
 
 

@@ -13,11 +13,11 @@ from django.utils import timezone
 from nodes.models import Node
 from portal.client import wire
 from portal.commands import server
-from portal.commands.call import Call
-from scheduling import contradictions
+from portal.commands.common.call import Call
 from scheduling import models as m
 from scheduling.admin.base import NewestPages
-from scheduling.loop.fleet import Fleet
+from scheduling.config import validation
+from scheduling.loop.node_manager import Fleet
 from scheduling.sitefile import applying, schema
 from tests.portal.conftest import SITE
 
@@ -111,7 +111,7 @@ def last_entry():
 )
 def test_a_site_file_with_a_contradiction_applies_and_it_is_found(as_, tables, text):
     apply(**tables)
-    assert [text in found.text for found in contradictions.find()] == [True] * bool(text)
+    assert [text in found.text for found in validation.find()] == [True] * bool(text)
 
 
 def test_the_admin_refuses_a_new_contradiction_whole_and_lives_with_an_old_one(as_):

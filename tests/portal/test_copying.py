@@ -4,15 +4,15 @@ import pytest
 from django.contrib.auth.models import User
 from django.utils import timezone
 
-from portal import copying
-from scheduling import site_view
+from scheduling.config import cluster_config
+from scheduling.core.errors import Refusal
+from scheduling.core.jobspec import Origin
+from scheduling.core.units import GB
 from scheduling.dialects import DIALECTS, reading
-from scheduling.dialects.spec import Origin
+from scheduling.lifecycle import resubmission
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.submitting import submit
+from scheduling.lifecycle.submit import submit
 from scheduling.models import Job
-from scheduling.refusals import Refusal
-from scheduling.units import GB
 
 
 def from_command_line(system, options, script="#!/bin/sh\ntrue\n"):
@@ -27,18 +27,20 @@ def from_command_line(system, options, script="#!/bin/sh\ntrue\n"):
         arguments=["two words", "a\nb"],
         path="run.sh",
     )
-    job = submit([(submission, admit(submission, user, site_view.current()))], user, "login")[0]
+    job = submit([(submission, admit(submission, user, cluster_config.current()))], user, "login")[
+        0
+    ]
     return Job.objects.get(id=job.id)
 
 
 def test_a_job_is_resubmitted_at_another_size_without_its_dependencies(as_):
     first = from_command_line("sge", "-N first")
     old = from_command_line("sge", f"-V -q entry -pe mpi 2 -l h_vmem=1G -hold_jid {first.id}")
-    new = copying.resubmit(old, old.owner, memory=6 * GB, walltime=7200)
+    new = resubmission.resubmit(old, old.owner, memory=6 * GB, walltime=7200)
     assert (new.mem_bytes, new.walltime_seconds, new.ncpus) == (6 * GB, 7200, 2)
     assert new.spec.process_limits["AS"] == (None, 3 * GB)
     assert (new.payload.script, new.payload.launch) == (old.payload.script, old.payload.launch)
     assert (old.dependencies.count(), new.dependencies.count()) == (1, 0)
-    assert copying.resubmit(first, first.owner).spec == first.spec
+    assert resubmission.resubmit(first, first.owner).spec == first.spec
     with pytest.raises(Refusal, match="only your own"):
-        copying.resubmit(old, User.objects.get(username="boss"))
+        resubmission.resubmit(old, User.objects.get(username="boss"))

@@ -12,9 +12,9 @@ from django.contrib.auth.models import User
 from hypothesis import given
 from hypothesis import strategies as st
 
-from portal import user_files
+from portal.files import user_files
+from scheduling.core.errors import Refusal
 from scheduling.models import Profile, Token
-from scheduling.refusals import Refusal
 from tests.support.servers import ME
 
 UPLOAD = "ab" * 16

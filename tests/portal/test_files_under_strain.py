@@ -11,10 +11,11 @@ from contextlib import ExitStack, closing
 import pytest
 from django.conf import settings
 
-from nodes import channels, keys, streams
-from nodes.agent.errands import writing
-from nodes.channels import Key
-from nodes.transport import NodeError, Target
+from nodes.agent.file_ops import writing
+from nodes.ssh import keys
+from nodes.ssh.transport import NodeError, Target
+from nodes.user_io import channels, streams
+from nodes.user_io.channels import Key
 from tests.support.hosts import Disks
 from tests.support.servers import ME, Sshd, children_of
 from tests.support.waiting import until

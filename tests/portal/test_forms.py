@@ -15,7 +15,7 @@ from django.db.models import F
 from django.utils import timezone
 
 from nodes.models import Node
-from portal.pages.repeats import ANSWERED_COOKIE
+from portal.pages.idempotency import ANSWERED_COOKIE
 from portal.sign_on.models import GroupRule, Identity
 from scheduling import models as m
 from scheduling.accounting import requests

@@ -8,17 +8,19 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from nodes.models import Node
-from nodes.streams import Excerpt
-from portal.pages import job_logs
-from scheduling import output, samples, task_grid, workflow
+from nodes.user_io.streams import Excerpt
+from portal.pages.jobs import job_logs
+from scheduling.accounting import usage_samples
+from scheduling.core.states import State
+from scheduling.core.units import GB, MB
+from scheduling.execution import output
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import attempts, loading
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.turn import changing
-from scheduling.loop.parts import Parts
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.transactions import changing
+from scheduling.loop.multinode_results import Parts
 from scheduling.models import Attempt, Job, Queue, Samples, Token
-from scheduling.states import State
-from scheduling.units import GB, MB
+from scheduling.reports import task_grid, workflow
 
 RECORDS = ("events", "tasks", "attempts", "samples", "dependencies", "script", "diagnosis")
 
@@ -213,14 +215,14 @@ def test_a_wide_workflow_is_cut_short_but_keeps_what_the_job_waits_for(as_, api,
 
 
 def test_a_month_keeps_a_few_hundred_samples_with_its_peak_and_its_work(submit):
-    attempt, sampler, taken = run(submit()), samples.Sampler(), []
+    attempt, sampler, taken = run(submit()), usage_samples.Sampler(), []
     for seconds in range(30, 31 * 86400, 30):
-        now = samples.Point(seconds, 1.5 * seconds, 3 * GB if seconds == 900_000 else GB)
+        now = usage_samples.Point(seconds, 1.5 * seconds, 3 * GB if seconds == 900_000 else GB)
         if point := sampler.take(now, 0):
             taken.append((attempt.pk, point))
-    samples.store(taken)
-    uses = samples.of(attempt)
-    assert len(taken) < 3000 and 150 <= len(uses) <= samples.MOST_POINTS
+    usage_samples.store(taken)
+    uses = usage_samples.of(attempt)
+    assert len(taken) < 3000 and 150 <= len(uses) <= usage_samples.MOST_POINTS
     assert len(Samples.objects.get().points) <= 8000
     assert {use.cores for use in uses} == {1.5}
     [peak] = [use for use in uses if use.mem_bytes > GB]

@@ -6,11 +6,12 @@ import pytest
 from django.utils import timezone
 
 from nodes.models import Node
-from scheduling import picture, site_view
-from scheduling.lifecycle import attempts, launch_failures, loading, moving
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.turn import changing, take_turn
-from scheduling.loop.sick_nodes import SickNodes
+from scheduling import planner_input
+from scheduling.config import cluster_config
+from scheduling.lifecycle import attempts, launch_failures, loading, migration
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.transactions import changing, take_turn
+from scheduling.loop.launch_failure_drain import SickNodes
 from scheduling.models import Attempt, Job, Task
 from scheduling.planner.placement import when_idle
 from scheduling.planner.search import Start
@@ -24,7 +25,7 @@ def nodes(as_):
             Node.objects.create(name=f"n{number:02}", local=True, cpus=4, mem_bytes=8 << 30)
         Node.objects.update(connected=True)
         with take_turn():
-            site_view.announce_change()
+            cluster_config.announce_change()
 
     return make
 
@@ -37,8 +38,8 @@ def launch(job_id, **report):
     """Send its next task to the first node that it may go to, where it fails. Returns the node."""
     with changing(Actor()) as batch:
         job = loading.with_live_tasks(Job.objects.filter(id=job_id))[job_id]
-        kind = picture.kind_of(
-            job, batch.view, moving.way_of(attempts.next_in_line(job), batch.view)
+        kind = planner_input.kind_of(
+            job, batch.view, migration.way_of(attempts.next_in_line(job), batch.view)
         )
         choice, grants = when_idle(batch.view.cluster, kind.need)
         start = Start(job_id, kind, choice, grants, 0, kind.seconds)
@@ -109,7 +110,7 @@ def test_doubts_are_waived_once_no_other_node_is_left(nodes):
 )
 def test_a_node_is_drained_only_if_it_is_the_exception(nodes, count, tasks, drained):
     nodes(count)
-    view, fleet = site_view.current(), mock.Mock()
+    view, fleet = cluster_config.current(), mock.Mock()
     judge = SickNodes(fleet)
     for user, lacks, failed_on, started_on in tasks:
         task = Task(failed_launches=[{"node": name, "lacks": lacks} for name in failed_on.split()])

@@ -12,10 +12,11 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from portal import threads
 from portal.client import wire
-from portal.commands import call, listing, server
+from portal.commands import server
+from portal.commands.common import call, listing
 from portal.commands.slurm import squeue
+from portal.server import worker_pool
 from scheduling.models import Job, Queue
 from tests.support import history
 from tests.support.waiting import until
@@ -117,7 +118,7 @@ def test_the_migration_copies_the_queues_that_a_job_may_choose_from(backlog):
 
 
 def test_a_storm_in_a_lane_leaves_the_pool_free():
-    pool, lane, gate, begun = threads.Threads(2), threads.Lane(1), threading.Event(), []
+    pool, lane, gate, begun = worker_pool.Threads(2), worker_pool.Lane(1), threading.Event(), []
     storm = [pool.submit(lane.run, lambda: begun.append(1) or gate.wait(30)) for _ in range(20)]
     assert pool.submit(lambda: "submitted").result(10) == "submitted"
     until(lambda: len(begun) == 2, "two to begin")

@@ -6,7 +6,7 @@ from pathlib import Path
 from django.conf import settings
 from django.utils import timezone
 
-from portal.pages.filters import moment
+from portal.pages.template_filters import moment
 
 
 def test_the_year_is_shown_unless_it_is_this_one():

@@ -12,7 +12,7 @@ from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodes.models import Node
-from portal import health
+from portal.monitoring import health
 from scheduling.models import Token
 from tests.support import history
 

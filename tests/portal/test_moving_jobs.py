@@ -7,8 +7,8 @@ from django.utils import timezone
 
 from nodes.models import Node
 from scheduling.lifecycle import attempts, loading
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.turn import changing
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.transactions import changing
 from scheduling.models import Job, Task, Token
 from tests.support.history import command, ran, submitted
 

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from portal.client import wire
 from portal.commands import server
-from portal.commands.call import Call
+from portal.commands.common.call import Call
 from scheduling.models import Attempt, Job
 from scheduling.sitefile import applying, schema
 from tests.support.history import ran, submitted

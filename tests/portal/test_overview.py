@@ -12,9 +12,9 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from nodes.models import Node
-from scheduling import draining
-from scheduling.accounting import tallies
-from scheduling.loop.fleet import Fleet
+from scheduling.accounting import daily_rollups
+from scheduling.cluster import draining
+from scheduling.loop.node_manager import Fleet
 from scheduling.models import Attempt, Event, Mail, TallyMark, Token
 from scheduling.sitefile import applying, schema
 from tests.support import history
@@ -31,7 +31,7 @@ def ask(as_, settings):
 
 
 def test_time_counts_on_the_days_on_which_it_ran(ask, monkeypatch):
-    monkeypatch.setattr(tallies, "AT_ONCE", 4)
+    monkeypatch.setattr(daily_rollups, "AT_ONCE", 4)
     chance, expected, waits, now = random.Random(1), Counter(), [], BEGIN + timedelta(days=7)
     for number in range(13):
         start = BEGIN + timedelta(hours=chance.randrange(96))
@@ -48,9 +48,9 @@ def test_time_counts_on_the_days_on_which_it_ran(ask, monkeypatch):
         if number == 5:
             ask()  # What has been summed once is not summed again.
         if number == 10:
-            monkeypatch.setattr(tallies, "AT_ONE_GO", 3)
+            monkeypatch.setattr(daily_rollups, "AT_ONE_GO", 3)
             before = TallyMark.objects.get().entry
-            tallies.keep_up()
+            daily_rollups.keep_up()
             assert TallyMark.objects.get().entry == before + 3
     with history.at(now):
         found, part = ask().json(), ask("since=2025-10-26&until=2025-10-26").json()

@@ -4,10 +4,11 @@ import pytest
 from django.contrib.auth.models import Permission, User
 from django.utils import timezone
 
-from portal import intake
-from scheduling import privacy, site_view
+from scheduling import privacy
+from scheduling.config import cluster_config
+from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.submitting import submit
+from scheduling.lifecycle.submit import submit
 from scheduling.models import Event, Job, Mail, Task
 from tests.portal.test_nothing_in_silence import call
 from tests.support.history import command, ran
@@ -49,10 +50,12 @@ def test_a_text_is_cut_where_its_details_begin(text, public):
 @pytest.fixture
 def jobs(as_):
     """Of each system, one that has failed and one in error, as an earlier release stored them."""
-    owner, view, now = User.objects.get(username="owner"), site_view.current(), timezone.now()
+    owner, view, now = User.objects.get(username="owner"), cluster_config.current(), timezone.now()
     for state in ("failed", "error"):
         for line in SCRIPTS:
-            wish = intake.read(intake.Fields(f"#!/bin/sh\n{line}\n", f"/data/{SECRET}"), view)
+            wish = job_request.read(
+                job_request.Fields(f"#!/bin/sh\n{line}\n", f"/data/{SECRET}"), view
+            )
             [job] = submit([(wish, admit(wish, owner, view))], owner, "head")
             if state == "failed":
                 ran(job.id, now, 1, cause="walltime")

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from django.utils import timezone
 
-from scheduling import site_view
+from scheduling.config import cluster_config
 from scheduling.models import Job, Profile, Queue, Reservation
 
 LATER = {"starts_at": "2099-01-05T08:00:00Z", "duration": "04:00:00"}
@@ -12,7 +12,7 @@ LATER = {"starts_at": "2099-01-05T08:00:00Z", "duration": "04:00:00"}
 
 def test_w4_a_lead_reserves_cores_for_others_and_gives_them_back(api):
     Queue.objects.filter(name="cpu").update(max_walltime_seconds=86400)
-    site_view.announce_change()
+    cluster_config.announce_change()
     Profile.objects.filter(user__username="owner").update(account="u1042")
     wish = {"name": "class", "cores": 3, "users": ["owner"], "projects": ["ocean"]}
     wish["recurrence"] = "FREQ=WEEKLY;COUNT=2"

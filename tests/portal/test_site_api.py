@@ -2,7 +2,7 @@
 
 from auditlog.models import LogEntry
 
-from scheduling import site_view
+from scheduling.config import cluster_config
 from scheduling.models import Allocation, Queue
 
 
@@ -14,7 +14,7 @@ def test_w4_an_admin_manages_queues_nodes_projects_and_allocations(api):
         "projects": [{"name": "ice", "allocations": [grant], "members": ["owner"]}],
     }
     assert api("patch", "site/", wanted).json() == {"warnings": []}
-    assert site_view.current().queues["short"].max_walltime_seconds == 3600
+    assert cluster_config.current().queues["short"].max_walltime_seconds == 3600
     assert api("get", "nodes/").json()[0]["note"] == "new disk"
     entry = LogEntry.objects.get_for_object(Queue.objects.get(name="short")).last()
     assert (entry.additional_data["who"], entry.additional_data["through"]) == ("boss", "API")
@@ -26,14 +26,14 @@ def test_w4_an_admin_manages_queues_nodes_projects_and_allocations(api):
     emptied = {"queues": [{"name": "short", "max_walltime": None}]}
     emptied["nodes"] = [{"name": "n01", "drained": None, "comment": None}]
     assert api("patch", "site/", emptied).status_code == 200
-    assert site_view.current().queues["short"].max_walltime_seconds is None
+    assert cluster_config.current().queues["short"].max_walltime_seconds is None
     assert "There is a route" in api("delete", "site/queues/cpu/").json()["detail"]
     assert api("delete", "site/projects/ice/").status_code == 409
     paths = [f"projects/ice/allocations/{Allocation.objects.last().pk}/", "site/projects/ice/"]
     for path in (*paths, "site/queues/short/"):
         assert api("delete", path, user="lead").status_code == 403
         assert [api("delete", path).status_code for _ in range(2)] == [204, 404]
-    assert "short" not in site_view.current().queues
+    assert "short" not in cluster_config.current().queues
 
 
 def test_w4_bad_settings_and_other_callers_change_nothing(api):

@@ -7,11 +7,12 @@ import pytest
 from django.contrib.auth.models import User
 from django.utils import timezone
 
-from scheduling import picture, site_view
-from scheduling.lifecycle import attempts, control, loading, moving, preempting, suspension
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.finding import Selection
-from scheduling.lifecycle.turn import changing
+from scheduling import planner_input
+from scheduling.config import cluster_config
+from scheduling.lifecycle import attempts, control, loading, migration, preemption, suspension
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.lookup import Selection
+from scheduling.lifecycle.transactions import changing
 from scheduling.models import Attempt, Job
 from scheduling.planner.cluster import FOR_EVER
 from tests.support.history import at, command, ran, submitted
@@ -47,7 +48,7 @@ def test_only_a_suspension_by_someone_else_stops_the_walltime_and_the_charge(
 ):
     User.objects.filter(username="lead").update(is_superuser=True)
     act(control.suspend(), job := running(owner), by, 10)
-    run = picture.run_of(attempt_of(job), site_view.current(), after(100))
+    run = planner_input.run_of(attempt_of(job), cluster_config.current(), after(100))
     stamp = after(100).timestamp()
     assert run.end == stamp + (36000 - 100 if by == owner else FOR_EVER)
     elapsed = int(command(owner, f"sacct -nPX -j {job} -o ElapsedRaw"))  # A day has passed.
@@ -59,7 +60,7 @@ def test_only_a_suspension_by_someone_else_stops_the_walltime_and_the_charge(
 def test_an_owner_cannot_undo_an_admins_suspension(as_):
     act(control.suspend(), job := running(), "owner", 10)
     assert not act(control.suspend(), job, "boss", 20)
-    for action in (control.resume(), control.requeue(), moving.migrate()):
+    for action in (control.resume(), control.requeue(), migration.migrate()):
         assert "only an admin may resume it" in str(act(action, job, "owner", 30))
     assert "is suspended" in str(act(control.send_signal("CONT", "all"), job, "owner", 30))
     assert act(control.suspend(), job, "owner", 30)
@@ -91,7 +92,7 @@ def test_a_job_runs_when_no_ground_is_left_and_pays_unless_another_stops_it(as_,
                     change(batch, attempt.task, *why, displaced=not is_set)
                 else:
                     attempt.preempt_how = "suspend"
-                    (preempting.resume if is_set else preempting.enforce)(batch, attempt)
+                    (preemption.resume if is_set else preemption.enforce)(batch, attempt)
         grounds ^= {ground}
         assert Job.objects.get(id=job).state == ("suspended" if grounds else "running")
     with at(after(29)), changing(Actor()) as batch:

@@ -8,8 +8,8 @@ from django.contrib.auth.models import User
 from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 
-from portal.client.keeper import SCREEN_BYTES
-from portal.switchboard.browsers import Ticket
+from portal.client.session_host import SCREEN_BYTES
+from portal.gateway.browsers import Ticket
 from scheduling.models import Job, Profile, Token
 from tests.support.axe import serious_faults
 from tests.support.waiting import until

@@ -9,12 +9,12 @@ from django.contrib.auth.models import User
 from playwright.sync_api import expect
 
 from nodes.models import Node
-from portal.using.guide import guide
-from scheduling import site_view
+from portal.cluster_guide.guide import guide
 from scheduling.accounting import corrections
+from scheduling.config import cluster_config
+from scheduling.core.units import GB
 from scheduling.models import Profile, Project, Token
 from scheduling.sitefile import applying, schema
-from scheduling.units import GB
 from tests.support.axe import serious_faults
 
 HOURS = 3600
@@ -108,7 +108,7 @@ def test_w4_it_gives_a_users_own_terms_and_nobody_elses(api, client):
     ocean = Project.objects.get(name="ocean")
     corrections.correct(ocean, owner, core_seconds=20 * HOURS, reason="Elsewhere", author=boss)
     found = api("using/").json()
-    assert found == dataclasses.asdict(guide(owner, site_view.current()))
+    assert found == dataclasses.asdict(guide(owner, cluster_config.current()))
     assert [host["command"] for host in found["login_hosts"]] == [
         *("ssh owner@login1.example.org", "ssh owner@login2")
     ]
@@ -180,7 +180,7 @@ def test_alike_nodes_are_one_row_and_cost_no_queries(as_, django_assert_max_num_
         for n in range(1000)
     )
     Node.objects.bulk_create(Node(name=f"odd{n}", ssh="c", cpus=100 + n) for n in range(40))
-    site_view.announce_change()
+    cluster_config.announce_change()
     (client := as_("owner")).get("/using/")
     with django_assert_max_num_queries(10):
         page = client.get("/using/").text

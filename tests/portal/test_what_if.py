@@ -10,8 +10,8 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 from playwright.sync_api import expect
 
-from scheduling import audit
-from scheduling.dialects.spec import Chunk, JobSpec
+from scheduling.config import audit
+from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.models import Attempt, Job, Limit, Project, Queue, Replay, Token
 from scheduling.simulation import comparison, replays
 from scheduling.sitefile import applying, schema

@@ -7,7 +7,7 @@ from auditlog.models import LogEntry
 from django.contrib.auth.models import User
 from django_q.models import Schedule
 
-from portal.sign_on import checks, syncing
+from portal.sign_on import checks, directory_sync
 from portal.sign_on.models import GroupRule, Identity, configured
 from portal.sign_on.person import Unusable
 from scheduling.models import Membership, Profile, Project, Token
@@ -225,12 +225,12 @@ def test_those_who_never_sign_in_again_are_kept_up_with(directory):
     dns = [directory.person(name) for name in names]
     visitors = [sign_in(name) for name in names]
     Token.issue(user("bo"))
-    assert Schedule.objects.get().func == "portal.sign_on.syncing.in_background"
+    assert Schedule.objects.get().func == "portal.sign_on.directory_sync.in_background"
 
     directory.rename("ann", "anna")
     directory.group("ocean", member=directory.dn("anna"))
     directory.remove(dns[1])
-    syncing.in_background()
+    directory_sync.in_background()
     assert projects_of("ann") == {"ocean": False} and user("ann").identities.get().name == "anna"
     assert [visitor.who for visitor in visitors] == ["ann", "", "cy", "di"]
     assert not Token.objects.exists()
@@ -238,9 +238,9 @@ def test_those_who_never_sign_in_again_are_kept_up_with(directory):
     for mistake in ({"user_filter": "(uid=anna)"}, {"require_group": "ocean"}):
         directory.configure(**mistake)
         with pytest.raises(Unusable, match="2 of 3 users seem to have left"):
-            syncing.sync(configured()["ldap"])
+            directory_sync.sync(configured()["ldap"])
     assert User.objects.filter(is_active=False).count() == 1
-    assert syncing.sync(configured()["ldap"], force=True) == (3, ["cy", "di"])
+    assert directory_sync.sync(configured()["ldap"], force=True) == (3, ["cy", "di"])
 
 
 def test_a_list_of_groups_that_is_cut_short_changes_nothing_and_stops_nobody_else(directory):
@@ -252,7 +252,7 @@ def test_a_list_of_groups_that_is_cut_short_changes_nothing_and_stops_nobody_els
     entries = [ldif(f"cn=g{number},{directory.base}", **group) for number in range(130)]
     directory.slapd.tool("ldapadd", text="\n".join(entries))
     directory.remove(dns[1])
-    assert syncing.sync(configured()["ldap"]).disabled == ["bo"]
+    assert directory_sync.sync(configured()["ldap"]).disabled == ["bo"]
     assert "yours are unknown: the directory cut the list of groups short" in sign_in("ann").text
     directory.configure(project_pattern="(.+)")
     assert sign_in("ann").who == "ann" and projects_of("ann") == {"ocean": False}
@@ -264,10 +264,10 @@ def test_the_last_admin_is_signed_out_but_not_disabled_when_they_leave(directory
     apply(users=[{"name": "ann", "admin": True}, {"name": "boss", "admin": False}])
     Token.issue(user("ann"))
     directory.remove(dn)
-    assert syncing.sync(configured()["ldap"], force=True).disabled == []
+    assert directory_sync.sync(configured()["ldap"], force=True).disabled == []
     assert user("ann").is_active and not visitor.who and not Token.objects.exists()
     apply(users=[{"name": "boss", "admin": True}])
-    assert syncing.sync(configured()["ldap"]).disabled == ["ann"]
+    assert directory_sync.sync(configured()["ldap"]).disabled == ["ann"]
 
 
 def test_more_users_than_the_server_gives_at_once(directory):

@@ -3,7 +3,7 @@
 import pytest
 from django.contrib.auth.models import User
 
-from portal.switchboard.browsers import Ticket
+from portal.gateway.browsers import Ticket
 from scheduling.models import LoginLink, Token
 from tests.sign_on.conftest import LOCAL, Visitor, apply, sign_in, user
 

@@ -11,7 +11,7 @@ from django.db.models import F
 from django.utils.module_loading import import_string
 from django_q.models import OrmQ
 
-from portal import home
+from portal.config import home
 from portal.sign_on import config, passwords
 from portal.sign_on.models import Identity
 from scheduling.models import LoginLink, Mail

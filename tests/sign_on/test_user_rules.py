@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from django.contrib.auth.models import User
 
-from portal.commands.callers import Caller
-from scheduling import contradictions, site_view, user_rules
+from portal.commands.common.callers import Caller
+from scheduling.config import cluster_config, user_rules, validation
+from scheduling.core.errors import Refusal
 from scheduling.importing import importer
 from scheduling.importing.sources import Source
 from scheduling.models import Profile, Token
-from scheduling.refusals import Refusal
 from scheduling.sitefile import schema
 from tests.sign_on.conftest import Visitor, apply, user
 
@@ -108,12 +108,12 @@ def test_a_site_file_is_judged_as_a_whole(people):
 
 def test_a_site_that_already_breaks_the_rules_goes_on_safely(people):
     def caller(account):
-        return Caller(account, 5000).user(site_view.current()).username
+        return Caller(account, 5000).user(cluster_config.current()).username
 
     Profile.objects.filter(user__username="imported").update(account="carl")
     User.objects.filter(username="imported").update(is_superuser=True)
     apply(users=[{"name": "imported", "account": "carl", "email": "new@example.org"}])
-    found = " ".join(finding.text for finding in contradictions.find())
+    found = " ".join(finding.text for finding in validation.find())
     assert "carl is bound to carl and imported" in found and "imported is a superuser" in found
     assert caller("carl") == "carl"
     apply(users=[{"name": "carl", "active": False}])

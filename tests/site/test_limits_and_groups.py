@@ -6,7 +6,7 @@ import resource
 
 import pytest
 
-from nodes.agent import rlimits
+from nodes.agent.launch import rlimits
 from tests.support.site import Shell
 
 STACK_KB = 23456

@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 
-from nodes.agent.files import sftp_server
+from nodes.agent.file_ops.server import sftp_server
 from tests.support.hosts import Network
 from tests.support.servers import ME, Sshd
 from tests.support.site import Shell

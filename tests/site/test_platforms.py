@@ -13,8 +13,8 @@ import pytest
 from django.contrib.auth.models import User
 from django.db import connection
 
+from scheduling.db.bulk_upsert import write
 from scheduling.models import Inbox
-from scheduling.models.writing import write
 from tests.backup.support import execute
 from tests.support import needs
 from tests.support.servers import PgBouncer, Sshd

@@ -6,7 +6,7 @@ import sys
 import pytest
 import requests
 
-from portal.health.processes import judge
+from portal.monitoring.processes import judge
 from scheduling import process_records
 from scheduling.process_records import Record
 from tests.backup.support import execute

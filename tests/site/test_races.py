@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from scheduling.states import ACTIVE, FINISHED, WAITING, State, check_move
+from scheduling.core.states import ACTIVE, FINISHED, WAITING, State, check_move
 from tests.support.leftovers import leftovers
 from tests.support.waiting import until
 

@@ -9,7 +9,8 @@ from contextlib import ExitStack, closing, suppress
 import paramiko
 import pytest
 
-from nodes import keys, links, survey, transport
+from nodes.control import links, preflight
+from nodes.ssh import keys, transport
 from tests.support import needs
 from tests.support.servers import ME, Sshd
 from tests.support.waiting import until
@@ -143,7 +144,7 @@ def test_a_newer_python_is_used_beside_an_old_one_or_none(world, reach, has_pyth
     command = f'PATH={programs}; case "$SSH_ORIGINAL_COMMAND" in *sftp*) '
     command += 'exec /usr/lib/openssh/sftp-server;; *) eval "$SSH_ORIGINAL_COMMAND";; esac'
     _, target = reach(settings=f"ForceCommand {command}")
-    assert survey.survey(target, "/tmp", []).facts["cpus"]
+    assert preflight.survey(target, "/tmp", []).facts["cpus"]
     assert transport.ask(target, "inventory")["attempts"] == {}
     with closing(transport.Session(target)) as session:
         used = transport.read_all(session.run_python(["import sys; print(sys.executable)"]))

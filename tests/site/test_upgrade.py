@@ -43,7 +43,7 @@ def test_a_new_agent_takes_over_running_jobs_and_waiting_results(world, new_site
     shells[1].open_gate()
     until(lambda: not is_alive(shepherds[1]), "the second job's end")
     assert is_alive(old_daemon)
-    with open(tree / "nodes/agent/launch.py", "a") as source:
+    with open(tree / "nodes/agent/launch/job_process.py", "a") as source:
         source.write("\n# The next release.\n")
     assert "takes no jobs" not in site.up().printed
 

@@ -5,16 +5,16 @@ from unittest import mock
 
 from django.contrib.auth.models import User
 
-from portal import intake
 from portal.client import wire
 from portal.commands import server
-from portal.commands.call import Call
-from scheduling import picture, site_view
-from scheduling.lifecycle import attempts, control, loading
+from portal.commands.common.call import Call
+from scheduling import planner_input
+from scheduling.config import cluster_config
+from scheduling.lifecycle import attempts, control, job_request, loading
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.batch import Actor
-from scheduling.lifecycle.submitting import submit
-from scheduling.lifecycle.turn import changing
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.submit import submit
+from scheduling.lifecycle.transactions import changing
 from scheduling.models import Job
 from scheduling.planner.placement import when_idle
 from scheduling.planner.search import Start
@@ -26,8 +26,8 @@ def at(moment):
 
 def submitted(user, options, moment):
     """The id of a job with these options of sbatch."""
-    owner, view = User.objects.get(username=user), site_view.current()
-    submission = intake.read(intake.Fields(f"#!/bin/sh\n#SBATCH {options}\n"), view)
+    owner, view = User.objects.get(username=user), cluster_config.current()
+    submission = job_request.read(job_request.Fields(f"#!/bin/sh\n#SBATCH {options}\n"), view)
     with at(moment):
         return submit([(submission, admit(submission, owner, view))], owner, "head")[0].id
 
@@ -36,7 +36,7 @@ def ran(job_id, start, seconds, *, paused=0, cause="", busy=1.0):
     """Run the job's next task. With `seconds` of None it is left running."""
     with at(start), changing(Actor()) as batch:
         job = loading.with_live_tasks(Job.objects.filter(id=job_id))[job_id]
-        kind = picture.kind_of(job, batch.view)
+        kind = planner_input.kind_of(job, batch.view)
         choice, grants = when_idle(batch.view.cluster, kind.need)
         decided = Start(job_id, kind, choice, grants, 0, kind.seconds)
         attempt = attempts.dispatch(batch, job, decided, {g.host.id: "" for g in grants})

@@ -8,12 +8,12 @@ from django.contrib.auth.models import User
 from django.urls import get_resolver
 from django.utils import timezone
 
-from portal import intake
-from scheduling import site_view
+from scheduling.config import cluster_config
+from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.submitting import submit
-from scheduling.loop import fleet
-from scheduling.loop.leader import Leader
+from scheduling.lifecycle.submit import submit
+from scheduling.loop import node_manager
+from scheduling.loop.scheduler import Leader
 from scheduling.models import Job
 from scheduling.sitefile import applying, schema
 
@@ -86,7 +86,7 @@ class Loop:
         monkeypatch.setattr(timezone, "now", lambda: self.now)
         monkeypatch.setattr(time, "monotonic", lambda: self.stamp)
         monkeypatch.setattr(time, "time", lambda: self.stamp)
-        monkeypatch.setattr(fleet, "Links", lambda epoch: self.nodes.connect())
+        monkeypatch.setattr(node_manager, "Links", lambda epoch: self.nodes.connect())
 
     @property
     def stamp(self):
@@ -96,12 +96,14 @@ class Loop:
         applying.apply(schema.SiteFile.model_validate(sections))
 
     def read(self, options, prefix="#SBATCH"):
-        return intake.read(intake.Fields(f"#!/bin/sh\n{prefix} {options}\n"), site_view.current())
+        return job_request.read(
+            job_request.Fields(f"#!/bin/sh\n{prefix} {options}\n"), cluster_config.current()
+        )
 
     def submit(self, options, user="owner", prefix="#SBATCH"):
         """The new job's id."""
         owner, submission = User.objects.get(username=user), self.read(options, prefix)
-        admitted = admit(submission, owner, site_view.current())
+        admitted = admit(submission, owner, cluster_config.current())
         return submit([(submission, admitted)], owner, "head")[0].id
 
     def settle(self):

@@ -10,8 +10,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from nodes.agent import confinement, scope
+from nodes.agent import confinement
 from nodes.agent.confinement import cgroupfs
+from nodes.agent.daemon import systemd_scope
 
 SSHD = "/usr/sbin/sshd"
 SLAPD = "/usr/sbin/slapd"
@@ -55,7 +56,7 @@ def cgroups():
     if confinement.best(f"fairway-probe-{os.getpid()}").kind != "none":
         return True
     unified = cgroupfs.own_places().get(cgroupfs.UNIFIED)
-    if not (unified and os.getuid() == 0 and scope.is_offered()):
+    if not (unified and os.getuid() == 0 and systemd_scope.is_offered()):
         return False
     return {"memory", "cpuset"} <= set(
         Path(unified.mount_point, "cgroup.controllers").read_text().split()

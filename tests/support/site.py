@@ -19,7 +19,7 @@ from pathlib import Path
 import psycopg
 import requests
 
-from nodes import keys
+from nodes.ssh import keys
 from tests.support.servers import ME, Sshd
 from tests.support.waiting import until
 

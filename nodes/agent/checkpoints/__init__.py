@@ -9,14 +9,14 @@ import signal
 import time
 from collections.abc import Callable
 
-from .. import hooks
 from ..confinement.base import send_to
-from ..launch import Launcher, LaunchError
+from ..launch import hooks
+from ..launch.job_process import Launcher, LaunchError
 from ..protocol import Checkpointing, Message
-from ..spool import Spool
-from .clerk import Clerk
+from ..state.spool import Spool
 from .criu import Criu
 from .store import Store
+from .store_worker import Clerk
 
 OPEN_SECONDS = 120
 PERIODIC = "periodic"

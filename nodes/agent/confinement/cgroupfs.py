@@ -7,7 +7,7 @@ import os
 import time
 from typing import NamedTuple
 
-from .. import rawfiles
+from ..util import rawfiles
 
 UNIFIED = ""  # The v2 hierarchy, which /proc/self/cgroup lists with no controller.
 _GONE = (errno.ENOENT, errno.ENODEV)

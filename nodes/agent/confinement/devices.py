@@ -15,7 +15,7 @@ import struct
 import sys
 from collections.abc import Iterator, Sequence
 
-from .. import gpus
+from ..host import gpus
 
 Numbers = tuple[int, int]  # Major and minor.
 

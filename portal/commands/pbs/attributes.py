@@ -4,15 +4,16 @@ from collections import Counter
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from portal.commands import listing
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
 from portal.commands.pbs import ids
-from scheduling import privacy, units
-from scheduling.dialects.spec import Chunk, JobSpec
+from scheduling import privacy
+from scheduling.core import units
+from scheduling.core.jobspec import Chunk, JobSpec
+from scheduling.core.states import ACTIVE, State
 from scheduling.indices import IndexSet
 from scheduling.mail.compose import resources_used
 from scheduling.models import Attempt, Job, Task
-from scheduling.states import ACTIVE, State
 
 Attributes = dict[str, Any]
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from portal.commands.call import Call
-from scheduling.refusals import printable
+from portal.commands.common.call import Call
+from scheduling.core.errors import printable
 
 Blocks = Mapping[str, Mapping[str, Any]]
 WIDTH = 78

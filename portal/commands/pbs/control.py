@@ -2,14 +2,14 @@
 
 import re
 
-from portal.commands.acting import Targets
-from portal.commands.call import Call
+from portal.commands.common.call import Call
+from portal.commands.common.job_control import Targets
 from portal.commands.pbs import errors
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects import PBS, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.pbs.options import ALTERABLE
 from scheduling.lifecycle import control
-from scheduling.refusals import Fault, Refusal
 
 
 def _holds(text: str) -> str:

@@ -1,7 +1,7 @@
 """Refusals in PBS's words and with its exit status, then a line that says what to change."""
 
-from portal.commands.call import Call
-from scheduling.refusals import Fault, Refusal
+from portal.commands.common.call import Call
+from scheduling.core.errors import Fault, Refusal
 
 _LIMITS = ("Job violates queue and/or server resource limits", 188)
 # The status is PBS's error number modulo 256.

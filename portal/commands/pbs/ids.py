@@ -1,8 +1,8 @@
 """Job ids and state letters as PBS writes them."""
 
-from portal.commands.call import Call
+from portal.commands.common.call import Call
+from scheduling.core.states import State
 from scheduling.models import Job, Task
-from scheduling.states import State
 
 _LETTERS: dict[str, str] = {
     State.QUEUED: "Q",

@@ -2,17 +2,19 @@
 
 import textwrap
 
-from portal.commands.acting import Targets
-from portal.commands.call import Call
+from portal.commands.common.call import Call
+from portal.commands.common.job_control import Targets
 from portal.commands.pbs import attributes, errors, ids
-from scheduling import output, privacy, units
+from scheduling import privacy
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, Settings, Table
+from scheduling.execution import output
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import control, finding
+from scheduling.lifecycle import control, lookup
 from scheduling.mail.compose import resources_used
 from scheduling.models import Attempt, Event, Job
-from scheduling.refusals import Fault, Refusal
 
 PIECE_BYTES = 4 * units.MB
 
@@ -41,7 +43,7 @@ def _attempt(call: Call, settings: Settings) -> Attempt:
     if len(settings.operands) != 1:
         raise Refusal(Fault.OPTION, "name one job, such as 12 or 12[3]")
     ref = values.job_ref(settings.operands[0])
-    job_id, indices = finding.find(ref)
+    job_id, indices = lookup.find(ref)
     job = Job.objects.get(id=job_id)
     if job.array and len(indices or job.spec.indices) > 1:
         raise Refusal(Fault.OPTION, f"name one subjob, such as {job.id}[{job.spec.indices.first}]")

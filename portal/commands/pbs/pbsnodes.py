@@ -1,15 +1,16 @@
 """pbsnodes."""
 # ruff: noqa: E501  (Table headings are kept whole.)
 
-from portal.commands import listing
-from portal.commands.call import Call
-from portal.commands.listing import NodeUse
+from portal.commands.common import listing
+from portal.commands.common.call import Call
+from portal.commands.common.listing import NodeUse
 from portal.commands.pbs import blocks, ids
 from portal.commands.pbs.attributes import Attributes
-from scheduling import draining, units
+from scheduling.cluster import draining
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.states import State
 from scheduling.dialects.options import Option, Table, one_of
-from scheduling.refusals import Fault, Refusal
-from scheduling.states import State
 
 OPTIONS = Table(
     "pbsnodes [options] [node ...]",

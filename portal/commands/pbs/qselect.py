@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from portal.commands import listing
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
 from portal.commands.pbs import qstat
 from portal.commands.pbs.attributes import Entry
-from scheduling import units
+from scheduling.core import units
 from scheduling.dialects.options import Option, Settings, Table, yes_or_no
 from scheduling.models import Job
 

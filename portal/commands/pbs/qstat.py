@@ -6,16 +6,16 @@ from itertools import groupby
 
 from django.db.models import Q
 
-from portal.commands import listing
-from portal.commands.acting import Targets
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
+from portal.commands.common.job_control import Targets
 from portal.commands.pbs import attributes, blocks, errors, queues
 from portal.commands.pbs.attributes import Entry
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects.options import Option, Settings, Table, one_of
-from scheduling.lifecycle.finding import Selection
+from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job, Task
-from scheduling.refusals import Fault, Refusal
 
 HISTORY = timedelta(days=14)  # How far -x goes back, unless a job is named.
 

@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 
 from django.db.models import Count
 
-from portal.commands import listing
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
 from portal.commands.pbs import blocks, ids
 from portal.commands.pbs.attributes import Attributes, size
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects.options import Settings
-from scheduling.lifecycle import finding
+from scheduling.lifecycle import lookup
 from scheduling.models import Queue, Task
-from scheduling.refusals import Fault, Refusal
 
 _STATES = {"T": "Transit", "Q": "Queued", "H": "Held", "W": "Waiting", "R": "Running"}
 _STATES |= {"E": "Exiting", "B": "Begun"}
@@ -49,7 +49,7 @@ def _counts() -> defaultdict[int, Counter[str]]:
     single = Task.objects.filter(ended_at=None, job__ended_at=None, job__array="")
     for queue, state, count in single.values_list("job__queue", "state").annotate(Count("id")):
         counts[queue][ids.task_letter(Task(state=state)).replace("S", "R")] += count
-    arrays = listing.tasks(finding.unfinished().exclude(array=""))
+    arrays = listing.tasks(lookup.unfinished().exclude(array=""))
     for job in {task.job_id: task.job for task in arrays}.values():
         counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
     return counts

@@ -4,14 +4,15 @@ import zoneinfo
 from contextlib import suppress
 from datetime import datetime
 
-from portal.commands import reserved
-from portal.commands.call import Call
+from portal.commands.common import reservation_commands
+from portal.commands.common.call import Call
 from portal.commands.pbs import blocks, errors
-from scheduling import reservations, units
+from scheduling import reservations
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, printable
 from scheduling.dialects import PBS, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.models import Reservation
-from scheduling.refusals import Fault, Refusal, printable
 
 _COMMON = (
     Option("--version", help="Print the version."),
@@ -51,7 +52,7 @@ def rsub(call: Call) -> int:
     PBS.apply(Settings(settings.each("l")), request, call.view.aliases)
     if bool(settings.operands) != ("hosts" in settings):
         raise Refusal(Fault.OPTION, "name nodes after --hosts, and nothing else without an option")
-    start, seconds = reserved.period(
+    start, seconds = reservation_commands.period(
         call, settings, "R", "E", settings.get("D", request.spec.walltime_seconds)
     )
     reservation = Reservation(
@@ -66,7 +67,7 @@ def rsub(call: Call) -> int:
     users, projects = (
         [name.lstrip("+").partition("@")[0] for name in settings.get(key, [])] for key in "UG"
     )
-    reserved.create(call, reservation, wanted, users, projects)
+    reservation_commands.create(call, reservation, wanted, users, projects)
     call.print(f"{reservation}.{call.view.site.name} {_state(reservation, is_on=False)}")
     return 0
 
@@ -76,7 +77,7 @@ def _state(reservation: Reservation, is_on: bool) -> str:
 
 
 def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
-    start, end, active = reserved.next_time(reservation, call)
+    start, end, active = reservation_commands.next_time(reservation, call)
     parts = reservation.placement
     found = {
         "Reserve_Name": reservation.name or "NULL",
@@ -88,7 +89,7 @@ def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
         "queue": str(reservation),
         "Resource_List": {"ncpus": reservation.cores, "nodect": len(parts)},
         "resv_nodes": "+".join(f"({p['name']}:ncpus={p['amounts']['cpus']})" for p in parts),
-        "Authorized_Users": ",".join(reserved.users(reservation)),
+        "Authorized_Users": ",".join(reservation_commands.users(reservation)),
         "reserve_rrule": reservation.recurrence,
         "reserve_count": len(reservation.times),
     }
@@ -97,7 +98,7 @@ def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
 
 def rstat(call: Call) -> int:
     settings, server = call.read(RSTAT), call.view.site.name
-    found = [reserved.find(call, word) for word in settings.operands]
+    found = [reservation_commands.find(call, word) for word in settings.operands]
     found = found or list(reservations.current())
     if "f" in settings:
         described = {f"{one}.{server}": _attributes(one, call) for one in found}
@@ -110,7 +111,7 @@ def rstat(call: Call) -> int:
             "-" * 79,
         )
         for one in found:
-            start, end, active = reserved.next_time(one, call)
+            start, end, active = reservation_commands.next_time(one, call)
             call.print(
                 f"{f'{one}.{server}':<15} {one!s:<13} {one.owner.username:<8.8} "
                 f"{'RN' if active else _state(one, active)[:2]:<5} "
@@ -129,7 +130,7 @@ def rdel(call: Call) -> int:
         raise Refusal(Fault.OPTION, "name a reservation, such as R12")
     for word in settings.operands:
         try:
-            reserved.delete(call, word)
+            reservation_commands.delete(call, word)
         except Refusal as refusal:
             status = errors.report(call, refusal)
     return status

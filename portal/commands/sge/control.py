@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from portal.commands.acting import Targets
-from portal.commands.call import Call
+from portal.commands.common.call import Call
+from portal.commands.common.job_control import Targets
 from portal.commands.sge import errors, layout
 from scheduling import privacy
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import SGE
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.sge.options import ALTERABLE, tasks
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import control, finding, moving
+from scheduling.lifecycle import control, lookup, migration
 from scheduling.lifecycle.control import Result
-from scheduling.lifecycle.finding import Selection
+from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
-from scheduling.refusals import Fault, Refusal
-from scheduling.states import ACTIVE, State
 
 
 def _holds(text: str) -> str:
@@ -68,7 +68,7 @@ def _targets(call: Call, settings: Settings) -> Targets:
     if everyone and not call.user.is_superuser:
         raise Refusal(Fault.PERMISSION, f'"{call.account}" must be manager to modify all jobs')
     patterns = [word for word in words if not word[:1].isdigit()] if words else ["*"]
-    owned = finding.unfinished().order_by("id")
+    owned = lookup.unfinished().order_by("id")
     owned = owned if everyone else owned.filter(account__in=users or [call.account])
     for pattern in patterns:
         names = owned.values_list("id", "name")
@@ -185,7 +185,7 @@ def qmod(call: Call) -> int:
 
 
 def _checkpoint_or_clear() -> control.Action:
-    checkpoint, clear = moving.checkpoint(), control.clear_error()
+    checkpoint, clear = migration.checkpoint(), control.clear_error()
     return control.Action(
         checkpoint.states | clear.states,
         lambda batch, task: (checkpoint if task.attempt else clear).run(batch, task),

@@ -5,19 +5,20 @@ from fnmatch import fnmatchcase
 
 from django.db.models import Q
 
-from portal.commands import listing
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
 from portal.commands.sge import layout, rows, xml
-from scheduling import privacy, units
+from scheduling import privacy
+from scheduling.core import units
+from scheduling.core.errors import printable
+from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import checkpointing
-from scheduling.lifecycle import finding
+from scheduling.lifecycle import lookup
 from scheduling.models import Job, Task
-from scheduling.refusals import printable
-from scheduling.states import ACTIVE, State
 
 
 def show(call: Call, words: list[str], *, as_xml: bool) -> int:
-    candidates = finding.unfinished()
+    candidates = lookup.unfinished()
     if not re.search(r"[*?[]", "".join(words)):
         numbers = [found[0] for word in words if (found := re.match(r"[0-9]{1,18}", word))]
         candidates = candidates.filter(Q(id__in=numbers) | Q(name__in=[*map(printable, words)]))

@@ -1,7 +1,7 @@
 """Refusals in Grid Engine's words and with its exit status, then what to change."""
 
-from portal.commands.call import Call
-from scheduling.refusals import Fault, Refusal
+from portal.commands.common.call import Call
+from scheduling.core.errors import Fault, Refusal
 
 _NO_QUEUE = "error: no suitable queues"
 _UNABLE = {

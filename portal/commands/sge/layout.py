@@ -2,10 +2,10 @@
 
 import signal
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.states import ACTIVE, State
 from scheduling.indices import IndexSet
 from scheduling.models import Attempt, Job, Task
-from scheduling.states import ACTIVE, State
 
 _RUNNING: dict[str, str] = {
     State.STARTING: "t",

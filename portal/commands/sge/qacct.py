@@ -8,10 +8,10 @@ from fnmatch import fnmatchcase
 
 from django.db.models import QuerySet
 
-from portal.commands import listing
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
 from portal.commands.sge import layout
-from scheduling import units
+from scheduling.core import units
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.sge.options import tasks

@@ -1,12 +1,12 @@
 """qhost."""
 
-from portal.commands import listing
-from portal.commands.call import Call
-from portal.commands.listing import NodeUse
+from portal.commands.common import listing
+from portal.commands.common.call import Call
+from portal.commands.common.listing import NodeUse
 from portal.commands.sge import layout, queues, rows, xml
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects.options import Option, Table
 from scheduling.dialects.sge import arch_name
-from scheduling.refusals import Fault, Refusal
 
 OPTIONS = Table(
     "qhost [options]",

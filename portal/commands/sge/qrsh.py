@@ -2,13 +2,13 @@
 
 import re
 
-from portal.commands import inside, interactive
-from portal.commands.call import Call
+from portal.commands.common import in_job, interactive
+from portal.commands.common.call import Call
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects import SGE
 from scheduling.dialects.options import Option, Settings, Table, yes_or_no
 from scheduling.dialects.sge.options import ALTERABLE, QSUB
 from scheduling.models import Attempt, Job, Task
-from scheduling.refusals import Fault, Refusal
 
 _FOR_BATCH = ("o", "e", "i", "j", "r", "tc", "hold_jid_ad", "ckpt", "c")
 _OPTIONS = (
@@ -55,7 +55,7 @@ def run(call: Call) -> int:
     if "inherit" in settings:
         if len(command) < 2:
             raise Refusal(Fault.OPTION, "-inherit needs a node and a command")
-        return inside.remote_shell(call, command[0], command[1:], stdin="nostdin" not in settings)
+        return in_job.remote_shell(call, command[0], command[1:], stdin="nostdin" not in settings)
     if command and call.name == "qlogin":
         raise Refusal(Fault.OPTION, "qlogin takes no command; use qrsh")
     name = {"qrsh": "QRLOGIN", "qlogin": "QLOGIN", "qsh": "INTERACTIVE"}[call.name]

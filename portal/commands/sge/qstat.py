@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
 
-from portal.commands import listing
-from portal.commands.acting import Targets
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
+from portal.commands.common.job_control import Targets
 from portal.commands.sge import details, errors, layout, queues, rows, xml
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.states import ACTIVE, State
 from scheduling.dialects.options import Option, Settings, Table, one_of
-from scheduling.lifecycle import finding
+from scheduling.lifecycle import lookup
 from scheduling.models import Task
-from scheduling.refusals import Fault, Refusal
-from scheduling.states import ACTIVE, State
 
 
 def _states(text: str) -> list[str]:
@@ -84,7 +84,7 @@ def run(call: Call) -> int:
 
 def _tasks(call: Call, settings: Settings, targets: Targets, in_queues: set[str]) -> Iterator[Task]:
     users = settings.listed("u") or ["*" if settings.operands else call.account]
-    jobs = finding.unfinished()
+    jobs = lookup.unfinished()
     if not re.search(r"[*?[]", "".join(users)):
         jobs = jobs.filter(account__in=users)
     if settings.operands:

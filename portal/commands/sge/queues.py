@@ -4,14 +4,14 @@ from collections import defaultdict
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from portal.commands import listing
-from portal.commands.call import Call
-from portal.commands.listing import NodeUse
+from portal.commands.common import listing
+from portal.commands.common.call import Call
+from portal.commands.common.listing import NodeUse
 from portal.commands.sge import layout, rows, xml
+from scheduling.core.errors import printable
 from scheduling.dialects.options import Settings
 from scheduling.dialects.sge import arch_name
 from scheduling.models import Task
-from scheduling.refusals import printable
 
 FULL = ("f", "F", "explain")  # The options that put jobs under their queue instances.
 _PENDING = " - PENDING JOBS" * 5

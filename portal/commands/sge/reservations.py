@@ -1,13 +1,14 @@
 """qrsub, qrstat and qrdel."""
 
-from portal.commands import reserved
-from portal.commands.call import Call
-from scheduling import reservations, units
+from portal.commands.common import reservation_commands
+from portal.commands.common.call import Call
+from scheduling import reservations
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects import SGE, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.sge.resources import duration
 from scheduling.models import Reservation
-from scheduling.refusals import Fault, Refusal
 
 _HELP = Option("--help -help", help="Print this text.")
 _AS_FOR_JOBS = ("l", "pe", "q")
@@ -32,21 +33,23 @@ QRDEL = Table("qrdel id ...", _HELP, whole_words=True)
 def qrsub(call: Call) -> int:
     settings, request = call.read(QRSUB), SGE.begin(call.origin)
     SGE.apply(Settings(settings.each(*_AS_FOR_JOBS)), request, call.view.aliases)
-    start, seconds = reserved.period(call, settings, "a", "e", settings.get("d"))
+    start, seconds = reservation_commands.period(call, settings, "a", "e", settings.get("d"))
     made = Reservation(
         name=settings.get("N", ""), owner=call.user, starts_at=start, duration_seconds=seconds
     )
-    reserved.create(call, made, request.spec, settings.get("u", []), settings.get("P", []))
+    reservation_commands.create(
+        call, made, request.spec, settings.get("u", []), settings.get("P", [])
+    )
     outcome = "has been granted" if made.approved else "waits for an admin's approval"
     call.print(f"Your advance reservation {made.id} {outcome}")
     return 0
 
 
 def qrstat(call: Call) -> int:
-    named = [reserved.find(call, word) for word in call.read(QRSTAT).listed("ar")]
+    named = [reservation_commands.find(call, word) for word in call.read(QRSTAT).listed("ar")]
     rows = []
     for one in named or reservations.current():
-        start, end, active = reserved.next_time(one, call)
+        start, end, active = reservation_commands.next_time(one, call)
         facts = {
             "id": str(one.id),
             "name": one.name,
@@ -72,5 +75,7 @@ def qrdel(call: Call) -> int:
     if not (words := [w for operand in call.read(QRDEL).operands for w in operand.split(",")]):
         raise Refusal(Fault.OPTION, "name a reservation")
     for word in words:
-        call.print(f"{call.account} has deleted advance_reservation {reserved.delete(call, word)}")
+        call.print(
+            f"{call.account} has deleted advance_reservation {reservation_commands.delete(call, word)}"
+        )
     return 0

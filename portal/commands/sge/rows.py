@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from portal.commands.call import Call
+from portal.commands.common.call import Call
 from portal.commands.sge import layout
 from portal.commands.sge.xml import Element
 from scheduling.models import Task

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
 
-from portal.commands.call import Call
-from scheduling.refusals import printable
+from portal.commands.common.call import Call
+from scheduling.core.errors import printable
 
 Element = tuple[str, object]
 _SCHEMA = "http://arc.liv.ac.uk/repos/darcs/sge/source/dist/util/resources/schemas/qstat/qstat.xsd"

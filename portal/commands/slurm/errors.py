@@ -1,7 +1,7 @@
 """Refusals in Slurm's words and with its exit status, after a line that says what to change."""
 
-from portal.commands.call import Call
-from scheduling.refusals import Fault, Refusal
+from portal.commands.common.call import Call
+from scheduling.core.errors import Fault, Refusal
 
 _NO_NODES = "Requested node configuration is not available"
 _FAILED = {

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar
 
-from portal.commands.call import Call
-from scheduling import units
-from scheduling.refusals import Fault, Refusal, printable, suggestion
+from portal.commands.common.call import Call
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, printable, suggestion
 
 Row = TypeVar("Row")
 

@@ -7,16 +7,16 @@ from datetime import datetime, timedelta
 
 from django.contrib.auth.models import User
 
-from portal.commands import listing
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
 from portal.commands.slurm import layout
 from scheduling import privacy
+from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import dependencies
 from scheduling.models import Attempt, Job, Task
-from scheduling.outlook import Priority
-from scheduling.refusals import Fault, Refusal, excerpt, printable
-from scheduling.states import ACTIVE, State
+from scheduling.reports.estimates import Priority
 
 MIN_JOB_AGE = timedelta(seconds=300)  # How long squeue still lists a finished job.
 CODES = {

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
-from portal.commands import reserved
-from portal.commands.call import Call
+from portal.commands.common import reservation_commands
+from portal.commands.common.call import Call
 from portal.commands.slurm.layout import duration, moment
-from scheduling import reservations, units
+from scheduling import reservations
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, printable, suggestion
+from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.dialects import hostlist
 from scheduling.dialects.slurm import forms
-from scheduling.dialects.spec import Chunk, JobSpec
 from scheduling.models import Reservation
-from scheduling.refusals import Fault, Refusal, printable, suggestion
 
 _KEYS = (
     *("ReservationName", "StartTime", "EndTime", "Duration"),
@@ -35,7 +36,7 @@ def create(call: Call, pairs: dict[str, str]) -> int:
         wanted = _size(call, given)
     except ValueError as error:
         raise Refusal(Fault.VALUE, f"Error creating the reservation: {error}") from None
-    start, seconds = reserved.span(now, start, end, seconds)
+    start, seconds = reservation_commands.span(now, start, end, seconds)
     made = Reservation(
         name=given.get("ReservationName", ""), owner=call.user, maintenance="maint" in flags
     )
@@ -44,7 +45,7 @@ def create(call: Call, pairs: dict[str, str]) -> int:
     users, projects = (
         [*filter(None, given.get(key, "").split(","))] for key in ("Users", "Accounts")
     )
-    reserved.create(call, made, wanted, users, projects)
+    reservation_commands.create(call, made, wanted, users, projects)
     call.print(f"Reservation {'created' if made.approved else 'requested'}: {made.name or made}")
     return 0
 
@@ -65,14 +66,14 @@ def _size(call: Call, given: dict[str, str]) -> JobSpec:
 
 
 def show(call: Call, name: str) -> Iterator[list[str]]:
-    for one in [reserved.find(call, name)] if name else reservations.current():
-        start, end, active = reserved.next_time(one, call)
+    for one in [reservation_commands.find(call, name)] if name else reservations.current():
+        start, end, active = reservation_commands.next_time(one, call)
         projects = ",".join(project.name for project in one.projects.all()) or "(null)"
         yield [
             f"ReservationName={one.name or one} StartTime={moment(call, start)} "
             f"EndTime={moment(call, end)} Duration={duration(one.duration_seconds, full=True)}",
             f"Nodes={hostlist.fold(one.node_names)} NodeCnt={len(one.placement)} "
             f"CoreCnt={one.cores} Flags={'MAINT' * one.maintenance}",
-            f"Users={','.join(reserved.users(one))} Accounts={projects} "
+            f"Users={','.join(reservation_commands.users(one))} Accounts={projects} "
             f"State={'ACTIVE' if active else 'INACTIVE' if one.approved else 'PENDING'}",
         ]

@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from django.db.models import Q
 
-from portal.commands import listing
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
 from portal.commands.slurm import records
 from portal.commands.slurm.layout import duration, moment, size
 from portal.commands.slurm.records import Record
+from scheduling.core.errors import Fault, Refusal, printable, suggestion
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.slurm import forms
-from scheduling.lifecycle import finding
+from scheduling.lifecycle import lookup
 from scheduling.models import Job
-from scheduling.refusals import Fault, Refusal, printable, suggestion
 
 TABLE_OPTIONS = (
     Option("-n --noheader", help="No heading."),
@@ -211,7 +211,7 @@ def _records(call: Call, settings: Settings) -> list[Record]:
     # Of a job's steps only the script is recorded, so an id such as 12.0 matches nothing.
     kept = [word for word in words if not re.search(r"\.(extern|\d+)\Z", word)]
     refs = [values.job_ref(word.removesuffix(".batch")) for word in kept]
-    named = [selection for selection in finding.find_all(refs) if selection]
+    named = [selection for selection in lookup.find_all(refs) if selection]
     jobs = Job.objects.filter(id__in=[s.job_id for s in named]) if words else Job.objects.all()
     if "starttime" in settings or not words:
         midnight = forms.moment("today", call.origin.now)

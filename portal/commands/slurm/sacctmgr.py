@@ -2,11 +2,11 @@
 
 from django.contrib.auth.models import User
 
-from portal.commands.call import Call
+from portal.commands.common.call import Call
 from portal.commands.slurm import sacct
+from scheduling.core.errors import Fault, Refusal, printable
 from scheduling.dialects.options import Option, Table
 from scheduling.lifecycle.admission import projects_of
-from scheduling.refusals import Fault, Refusal, printable
 
 OPTIONS = Table(
     "sacctmgr [options] list user|association [USER] [format=User,Account,...]",

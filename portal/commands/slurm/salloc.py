@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from portal.commands import interactive
-from portal.commands.call import Call
+from portal.commands.common import interactive
+from portal.commands.common.call import Call
 from scheduling.dialects import SLURM, hostlist, mpi
 from scheduling.dialects.base import Setting
 from scheduling.dialects.options import Option, Table
 from scheduling.dialects.slurm.options import FOR_ALLOCATIONS
-from scheduling.loop.orders import run_of
+from scheduling.execution.launch_requests import run_of
 from scheduling.models import Attempt, Job, Task
 
 OPTIONS = Table(

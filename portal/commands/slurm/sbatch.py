@@ -1,20 +1,20 @@
 """sbatch."""
 
-from portal.commands import handing_in
-from portal.commands.call import Call
+from portal.commands.common import job_submission
+from portal.commands.common.call import Call
 from portal.commands.slurm.layout import moment
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM, reading, script
 from scheduling.dialects.slurm.options import FROM_ENVIRONMENT
-from scheduling.dialects.spec import Submission
 from scheduling.models import Turn
-from scheduling.refusals import Fault, Refusal
 
 OPTIONS = SLURM.options
 
 
 def run(call: Call) -> int:
     if call.resume:
-        job, _ = handing_in.awaited(call)
+        job, _ = job_submission.awaited(call)
         # As in Slurm, an end by a signal or without a run gives 1.
         exited = job.tasks.filter(cause="exit", state="failed").exists()
         return (job.exit_status or 1) if exited else int(job.state != "completed")
@@ -22,7 +22,7 @@ def run(call: Call) -> int:
     if submission.spec.interactive:
         raise Refusal(Fault.UNSUPPORTED, "the script has #PBS -I; use qsub, or srun --pty")
     if submission.test_only:
-        admitted, (reason, expected) = handing_in.check(call, submission)
+        admitted, (reason, expected) = job_submission.check(call, submission)
         number = Turn.objects.get().next_number
         call.complain(
             f"sbatch: Job {number} to start at {moment(call, expected.start, 'an unknown time')} "
@@ -31,11 +31,11 @@ def run(call: Call) -> int:
             *(f"sbatch: {text}" for text in (reason, expected.advice) if text),
         )
         return 0
-    job = handing_in.hand_in(call, submission)
+    job = job_submission.hand_in(call, submission)
     if submission.terse or not submission.quiet:
         call.print(str(job.id) if submission.terse else f"Submitted batch job {job.id}")
     if submission.wait:
-        handing_in.wait_for(call, job, "end")
+        job_submission.wait_for(call, job, "end")
     return 0
 
 

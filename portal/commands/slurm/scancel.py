@@ -2,16 +2,16 @@
 
 import re
 
-from portal.commands import listing
-from portal.commands.acting import Targets
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
+from portal.commands.common.job_control import Targets
 from portal.commands.slurm import records
 from portal.commands.slurm.records import Record
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, Settings, Table
-from scheduling.lifecycle import control, finding
-from scheduling.lifecycle.finding import Selection
-from scheduling.refusals import Fault, Refusal
+from scheduling.lifecycle import control, lookup
+from scheduling.lifecycle.lookup import Selection
 
 OPTIONS = Table(
     "scancel [options] [job[_tasks] ...]",
@@ -77,7 +77,7 @@ def run(call: Call) -> int:
 
 
 def _filtered(call: Call, settings: Settings, named: list[Selection] | None) -> list[Selection]:
-    jobs = finding.unfinished()
+    jobs = lookup.unfinished()
     if "me" in settings or not (call.user.is_superuser or "user" in settings or named):
         jobs = jobs.filter(owner=call.user)
     states = records.parse_states(settings.listed("state"))

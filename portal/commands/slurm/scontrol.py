@@ -2,19 +2,20 @@
 
 from collections.abc import Iterable
 
-from portal.commands import reserved
-from portal.commands.acting import Targets
-from portal.commands.call import Call
-from portal.commands.slurm import records, reservations, showing
-from scheduling import draining, units
+from portal.commands.common import reservation_commands
+from portal.commands.common.call import Call
+from portal.commands.common.job_control import Targets
+from portal.commands.slurm import records, reservations, scontrol_show
+from scheduling.cluster import draining
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, excerpt, printable, suggestion
+from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM, hostlist, values
 from scheduling.dialects.options import Option, Settings, Table, yes_or_no
 from scheduling.dialects.slurm import forms
-from scheduling.dialects.spec import Submission
-from scheduling.lifecycle import control, finding, moving
-from scheduling.lifecycle.finding import Selection
+from scheduling.lifecycle import control, lookup, migration
+from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
-from scheduling.refusals import Fault, Refusal, excerpt, printable, suggestion
 
 OPTIONS = Table(
     "scontrol [options] show job|partition|node|reservation|config|hostnames|hostlist [NAME]\n"
@@ -64,12 +65,12 @@ def run(call: Call) -> int:
     if verb == "checkpoint":
         words = words[1:] if words[:1] and words[0].lower() == "create" else words
         _only_jobs(words, "checkpoint create JOB,...")
-        return _targets(call, ",".join(words)).perform_quietly(moving.checkpoint())
+        return _targets(call, ",".join(words)).perform_quietly(migration.checkpoint())
     if verb == "migrate":
         has_nodes = words[1:] and words[-1].lower().startswith("nodelist=")
         nodes = _hosts(words.pop().partition("=")[2]) if has_nodes else []
         _only_jobs(words, "migrate JOB,... [NodeList=NODES]")
-        return _targets(call, ",".join(words)).perform_quietly(moving.migrate(nodes))
+        return _targets(call, ",".join(words)).perform_quietly(migration.migrate(nodes))
     if verb in ("show", "sho", "sh") and words:
         return _show(call, settings, words)
     if verb == "update":
@@ -77,10 +78,10 @@ def run(call: Call) -> int:
     if verb == "create" and words[:1] and words[0].lower().startswith("res"):
         return reservations.create(call, _pairs(words if "=" in words[0] else words[1:]))
     if verb == "delete" and words[:1] and words[0].lower().startswith("res"):
-        reserved.delete(call, words[-1].rpartition("=")[2])
+        reservation_commands.delete(call, words[-1].rpartition("=")[2])
         return 0
     if verb == "write" and words[:1] + words[2:] == ["batch_script", "-"]:
-        job = Job.objects.get(id=finding.find(values.job_ref(words[1])).job_id)
+        job = Job.objects.get(id=lookup.find(values.job_ref(words[1])).job_id)
         if not job.is_open_to(call.user):
             raise Refusal(Fault.PERMISSION, "Access/permission denied")
         call.add("stdout", job.payload.script)
@@ -121,7 +122,7 @@ def _targets(call: Call, text: str) -> Targets:
     targets = Targets(call, _report)
     for key, _, value in (word.rpartition("=") for word in records.split_ids(text)):
         if key.lower() in ("name", "jobname"):
-            own = finding.unfinished().filter(owner=call.user, name=printable(value))
+            own = lookup.unfinished().filter(owner=call.user, name=printable(value))
             targets.selections += map(Selection, own.values_list("id", flat=True))
         else:
             targets.add_ids([value])
@@ -138,17 +139,17 @@ def _hosts(text: str) -> list[str]:
 def _show(call: Call, settings: Settings, words: list[str]) -> int:
     entity, _, name = words[0].partition("=")
     entity, name = entity.lower(), name or "".join(words[1:2])
-    blocks: Iterable[showing.Block] = ()
+    blocks: Iterable[scontrol_show.Block] = ()
     try:
         if entity in ("job", "jobs", "jobid"):
-            if not (blocks := list(showing.jobs(call, name))):
+            if not (blocks := list(scontrol_show.jobs(call, name))):
                 call.print("No jobs in the system")
         elif entity.startswith("part"):
-            blocks = list(showing.partitions(call, name))
+            blocks = list(scontrol_show.partitions(call, name))
         elif entity.startswith("node"):
-            blocks = list(showing.nodes(call, _hosts(name) if name else []))
+            blocks = list(scontrol_show.nodes(call, _hosts(name) if name else []))
         elif entity.startswith("conf"):
-            call.print(*showing.config(call))
+            call.print(*scontrol_show.config(call))
         elif entity.startswith("hostname"):
             call.print(*_hosts(name or call.environment.get("SLURM_JOB_NODELIST", "")))
         elif entity.startswith("hostlist"):

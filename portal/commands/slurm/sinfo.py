@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from portal.commands import listing
-from portal.commands.call import Call
-from portal.commands.listing import NodeUse
+from portal.commands.common import listing
+from portal.commands.common.call import Call
+from portal.commands.common.listing import NodeUse
 from portal.commands.slurm import layout
 from portal.commands.slurm.layout import Field, duration
+from scheduling.core.units import MB
 from scheduling.dialects import hostlist
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.models import Queue
-from scheduling.units import MB
 
 OPTIONS = Table(
     "sinfo [options]",

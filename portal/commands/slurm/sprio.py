@@ -1,13 +1,13 @@
 """sprio: what each waiting job's priority is made of."""
 
-from portal.commands import listing
-from portal.commands.call import Call
+from portal.commands.common import listing
+from portal.commands.common.call import Call
 from portal.commands.slurm import layout, records
 from portal.commands.slurm.layout import Field
 from portal.commands.slurm.records import Record
+from scheduling.core.states import ACTIVE
 from scheduling.dialects.options import Option, Table
-from scheduling.lifecycle import finding
-from scheduling.states import ACTIVE
+from scheduling.lifecycle import lookup
 
 OPTIONS = Table(
     "sprio [options]",
@@ -52,7 +52,7 @@ def run(call: Call) -> int:
         settings.get("format", f"%.15i %-9r {who}%.10Y {parts} %.10P %.10N"), FIELDS
     )
     wanted = {"jobs": settings.listed("jobs"), "user": records.accounts(settings.listed("user"))}
-    jobs = finding.unfinished()
+    jobs = lookup.unfinished()
     jobs = jobs.filter(account__in=wanted["user"]) if wanted["user"] else jobs
     waiting = {t.job_id: t for t in listing.briefly(jobs) if t.state not in ACTIVE}
     queues, rows = settings.listed("partition"), []

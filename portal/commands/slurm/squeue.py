@@ -2,16 +2,16 @@
 
 from django.db.models import Q
 
-from portal.commands import briefs, listing
-from portal.commands.call import Call
-from portal.commands.slurm import crowds, layout, records
+from portal.commands.common import listing, pending_rows
+from portal.commands.common.call import Call
+from portal.commands.slurm import layout, records, squeue_grouped
 from portal.commands.slurm.layout import Field, duration, moment
 from portal.commands.slurm.records import Record
+from scheduling.core.errors import Refusal, printable
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, Settings, Table
-from scheduling.lifecycle import finding
+from scheduling.lifecycle import lookup
 from scheduling.models import Job
-from scheduling.refusals import Refusal, printable
 
 OPTIONS = Table(
     "squeue [options] [job,...]",
@@ -108,7 +108,7 @@ def run(call: Call) -> int:
     columns = _columns(call, settings)
     words = records.split_ids(*(g.text for g in settings.each("jobs")), *settings.operands)
     try:
-        found = finding.find_all([values.job_ref(word.removesuffix(".batch")) for word in words])
+        found = lookup.find_all([values.job_ref(word.removesuffix(".batch")) for word in words])
     except Refusal as refusal:
         call.complain(f"squeue: error: Invalid job id: {refusal.subject}")
         return 1
@@ -121,7 +121,7 @@ def run(call: Call) -> int:
         layout.sort(rows := [row for section in sections for row in section], order, FIELDS)
         lines = layout.lines(columns, rows, heading=False)
     else:
-        lines = [line for section in sections for line in crowds.lines(columns, section)]
+        lines = [line for section in sections for line in squeue_grouped.lines(columns, section)]
     heading = "noheader" not in settings
     if heading and "long" in settings:
         call.print(call.origin.now.ctime())
@@ -143,7 +143,7 @@ def _columns(call: Call, settings: Settings) -> list[layout.Column[Record]]:
 
 
 def _sections(
-    call: Call, settings: Settings, named: list[finding.Selection] | None, one_by_one: bool
+    call: Call, settings: Settings, named: list[lookup.Selection] | None, one_by_one: bool
 ) -> list[list[Record]]:
     """Of each queue, the jobs that wait and then the others. They are in crowds if they may be."""
     states = records.parse_states(settings.listed("states") or ["PENDING"] * ("start" in settings))
@@ -165,7 +165,7 @@ def _sections(
         jobs = jobs.filter(state__in=("running", "suspended"))
     tasks, queues = listing.in_crowds(jobs, finished_too=with_ended), settings.listed("partition")
     if one_by_one or named is not None or call.view.routes.keys() & queues:
-        tasks = briefs.spread(tasks)
+        tasks = pending_rows.spread(tasks)
     if queues:
         tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.view)]
     if named is not None:

@@ -1,16 +1,16 @@
 """srun. In a job, the server describes a step and the client starts its ranks. Outside one, it
 makes an interactive job whose command is that step."""
 
-from portal.commands import inside, interactive, propagating
-from portal.commands.call import Call
+from portal.commands.common import in_job, inherited_limits, interactive
+from portal.commands.common.call import Call
 from portal.commands.slurm import steps
 from portal.commands.slurm.salloc import report_if_busy
-from scheduling.dialects import SLURM, running, values, variables
+from scheduling.core.errors import Fault, Refusal
+from scheduling.dialects import SLURM, job_environment, values, variables
 from scheduling.dialects.options import Option, Settings, Table, one_of
 from scheduling.dialects.slurm.options import FOR_ALLOCATIONS
-from scheduling.loop.orders import run_of
+from scheduling.execution.launch_requests import run_of
 from scheduling.models import Attempt, Job
-from scheduling.refusals import Fault, Refusal
 
 _OF_A_STEP = (
     Option("-l --label", help="Start each line of output with the task's rank."),
@@ -52,7 +52,7 @@ def run(call: Call) -> int:
     if not number and "FAIRWAY_JOB_ATTEMPT" not in call.environment:
         if not (number := call.environment.get("SLURM_JOB_ID", "")):
             return _in_a_new_job(call, settings)
-    if not (attempt := inside.own_attempt(call, number)):
+    if not (attempt := in_job.own_attempt(call, number)):
         job = number or call.environment.get("FAIRWAY_JOB_ID", "")
         message = f"Unable to confirm allocation for job {job}: it is not a running job of yours"
         raise Refusal(Fault.UNSUPPORTED, message)
@@ -60,14 +60,16 @@ def run(call: Call) -> int:
         call.warn("--time has no effect: only the job has a time limit")
     plan = steps.layout(call, settings, attempt)
     # Some callers drop the job's variables first, and one outside the job never had them.
-    of_job = running.setting(attempt.job.spec, run_of(attempt.task, call.view.site)).variables
+    of_job = job_environment.setting(
+        attempt.job.spec, run_of(attempt.task, call.view.site)
+    ).variables
     wanted = (n for n in of_job if n.startswith("SLURM_") or n not in call.environment)
-    shared = {name: of_job[name] for name in wanted if name not in running.OF_EACH_NODE}
+    shared = {name: of_job[name] for name in wanted if name not in job_environment.OF_EACH_NODE}
     shared.pop("FAIRWAY_JOB_NODE", None)
     shared |= _exported(settings)
     if "cpus-per-task" in settings:
         shared["SLURM_CPUS_PER_TASK"] = str(settings["cpus-per-task"])
-    plan["caller"] = propagating.from_caller(call, attempt, settings.get("propagate"))
+    plan["caller"] = inherited_limits.from_caller(call, attempt, settings.get("propagate"))
     if "gid" in settings:
         call.warn("--gid has no effect in a job: start srun with sg")
     if "pty" in settings or "x11" in settings:

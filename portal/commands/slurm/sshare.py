@@ -1,11 +1,11 @@
 """sshare: the arithmetic of Fair Tree."""
 
-from portal.commands.call import Call
+from portal.commands.common.call import Call
 from portal.commands.slurm import sacct
-from scheduling import picture
+from scheduling import planner_input
 from scheduling.accounting import ledger
 from scheduling.dialects.options import Option, Table
-from scheduling.lifecycle import finding
+from scheduling.lifecycle import lookup
 from scheduling.lifecycle.admission import projects_of
 from scheduling.planner import fair_tree
 
@@ -30,9 +30,9 @@ def run(call: Call) -> int:
     settings, view, user = call.read(OPTIONS), call.view, call.user
     usual = [name for name in _WIDTHS if "long" in settings or name not in ("NormUsage", "LevelFS")]
     columns = sacct.read_columns(settings.listed("format") or usual, _WIDTHS)
-    waiting = finding.unfinished().values_list("owner", "project").distinct()
+    waiting = lookup.unfinished().values_list("owner", "project").distinct()
     owners = {view.owner(*pair) for pair in waiting}
-    shares = ledger.shares(view, picture.open_attempts(), owners, call.origin.now)
+    shares = ledger.shares(view, planner_input.open_attempts(), owners, call.origin.now)
     factors = fair_tree.factors(shares.standings())
     for project in projects_of(user, view):  # Shown, though it counts only once it is used.
         shares.of_members.setdefault(view.owner(user.pk, project.pk), 1)

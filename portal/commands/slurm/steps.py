@@ -3,15 +3,15 @@
 import posixpath
 from typing import Any
 
-from portal.client.dealing import deal, room_on
-from portal.commands import propagating
-from portal.commands.call import Call
-from scheduling.dialects import running
+from portal.client.task_distribution import deal, room_on
+from portal.commands.common import inherited_limits
+from portal.commands.common.call import Call
+from scheduling.core.errors import Fault, Refusal
+from scheduling.dialects import job_environment
 from scheduling.dialects.options import Settings
 from scheduling.dialects.slurm import forms
-from scheduling.loop.orders import run_of
+from scheduling.execution.launch_requests import run_of
 from scheduling.models import Attempt
-from scheduling.refusals import Fault, Refusal
 
 MAX_OVERCOMMITTED_RANKS = 512  # On a node.
 _TOO_MANY = "More processors requested than permitted"
@@ -58,7 +58,7 @@ def layout(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]:
     if not deal(ranks, room, least, most):
         number, problem = attempt.task.number or attempt.job_id, "the job has too few GPUs"
         raise Refusal(Fault.GPUS, f"Unable to create step for job {number}: {problem}")
-    is_inside = propagating.is_inside(call, attempt)
+    is_inside = inherited_limits.is_inside(call, attempt)
     # srun's own children would have all of its limits, whatever --propagate says.
     may_fork = is_inside and "propagate" not in settings
     waits = not settings.each("overlap", "overcommit", "oversubscribe")
@@ -96,7 +96,7 @@ def describe(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]
         if text.lower() in ("", "all", "none"):
             return "/dev/null" * (text.lower() == "none")
         template = forms.path_template(text, in_step=True)
-        filled = running.fill(template, spec, run_of(task, call.view.site))
+        filled = job_environment.fill(template, spec, run_of(task, call.view.site))
         return posixpath.join(directory, filled)
 
     usual_mode = "append" * (spec.append or task.runs > 1)

@@ -5,14 +5,14 @@ from typing import Any
 from django.core.management import CommandError
 from django.core.management.commands import migrate
 
-from portal import migrating
+from portal.server import schema_upgrade
 
 
 class Command(migrate.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         if not (options["plan"] or options["check_unapplied"]):
             try:
-                migrating.refuse_if_in_use()
-            except migrating.InUseError as error:
+                schema_upgrade.refuse_if_in_use()
+            except schema_upgrade.InUseError as error:
                 raise CommandError(f"the database {error}") from None
         super().handle(*args, **options)

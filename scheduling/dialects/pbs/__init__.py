@@ -2,11 +2,11 @@
 
 import shlex
 
+from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects import checkpointing, mpi, paths, script, values, variables
 from scheduling.dialects.base import Aliases, Dialect, Run, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.pbs import attributes, options, resources
-from scheduling.dialects.spec import JobSpec, Origin, Submission
 
 _FROM_SUBMITTER = ("HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
 _IN_PATHS = {

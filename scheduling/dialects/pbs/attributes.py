@@ -2,11 +2,11 @@
 
 import re
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
+from scheduling.core.jobspec import Condition, Staging, Submission
 from scheduling.dialects import values
 from scheduling.dialects.options import Given, one_of, yes_or_no
-from scheduling.dialects.spec import Condition, Staging, Submission
-from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 
 _WITHOUT_EFFECT = {
     "run_count": "Fairway counts a job's runs itself",

@@ -2,7 +2,7 @@
 
 import re
 
-from scheduling import units
+from scheduling.core import units
 from scheduling.dialects import checkpointing, values, variables
 from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.jobspec import Chunk, JobSpec, Submission
 from scheduling.dialects import values
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import Given
-from scheduling.dialects.spec import Chunk, JobSpec, Submission
-from scheduling.refusals import Fault, Refusal, excerpt
 
 MAX_CHUNK_KINDS = 1000
 

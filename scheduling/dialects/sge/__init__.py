@@ -2,11 +2,11 @@
 
 import re
 
+from scheduling.core.jobspec import Condition, JobSpec, Origin, Submission
 from scheduling.dialects import checkpointing, paths, script, values, variables
 from scheduling.dialects.base import Aliases, Dialect, Run, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.sge import options, resources
-from scheduling.dialects.spec import Condition, JobSpec, Origin, Submission
 
 _FROM_SUBMITTER = ("HOME", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
 _IN_PATHS = {

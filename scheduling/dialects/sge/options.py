@@ -2,11 +2,11 @@
 
 import re
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
 from scheduling.dialects import checkpointing, values, variables
 from scheduling.dialects.options import PLAIN_DASHES, REQUIREMENTS, Option, Table, one_of, yes_or_no
 from scheduling.indices import IndexSet
-from scheduling.refusals import Fault, Refusal
 
 
 def _name(text: str) -> str:

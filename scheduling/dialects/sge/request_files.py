@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.units import KB, size_text
 from scheduling.dialects import script
 from scheduling.dialects.options import Settings
 from scheduling.dialects.sge.options import QSUB
-from scheduling.refusals import Fault, Refusal, excerpt
-from scheduling.units import KB, size_text
 
 MAX_BYTES = 64 * KB  # The client reads one byte more.
 

@@ -2,12 +2,12 @@
 
 import re
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, excerpt
+from scheduling.core.jobspec import UNLIMITED, Chunk, JobSpec, Submission, WarningSignal
 from scheduling.dialects import values
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import Given, yes_or_no
-from scheduling.dialects.spec import UNLIMITED, Chunk, JobSpec, Submission, WarningSignal
-from scheduling.refusals import Fault, excerpt
 
 GRACE_SECONDS = 60  # From s_rt's warning to the end, for a job without h_rt.
 

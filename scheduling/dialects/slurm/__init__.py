@@ -3,13 +3,13 @@
 import re
 from itertools import groupby
 
+from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.jobspec import JobSpec, Origin, Submission
+from scheduling.core.units import MB
 from scheduling.dialects import hostlist, paths, script, variables
 from scheduling.dialects.base import Aliases, Dialect, Run, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.slurm import forms, options, resources
-from scheduling.dialects.spec import JobSpec, Origin, Submission
-from scheduling.refusals import Fault, Refusal, printable
-from scheduling.units import MB
 
 MAX_LABEL_LENGTH = 1024
 _MODULE_COMMAND = re.compile(r"\b(module|ml) ")

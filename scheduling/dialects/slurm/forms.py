@@ -3,12 +3,12 @@
 import re
 from datetime import datetime, timedelta
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
+from scheduling.core.jobspec import UNLIMITED, Condition, WarningSignal
 from scheduling.dialects import values
 from scheduling.dialects.options import PLAIN_DASHES
 from scheduling.dialects.paths import literal
-from scheduling.dialects.spec import UNLIMITED, Condition, WarningSignal
-from scheduling.refusals import Fault, Refusal, excerpt, suggestion
 
 MAX_ALTERNATIVES = 1000
 _MAIL = {

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from nodes.agent import rlimits
-from scheduling import units
+from nodes.agent.launch import rlimits
+from scheduling.core import units
 from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
 from scheduling.dialects.slurm import forms

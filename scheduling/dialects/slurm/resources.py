@@ -1,11 +1,11 @@
 """Slurm's many ways to state a job's size. A task becomes a chunk."""
 
-from scheduling import units
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.slurm import forms
-from scheduling.dialects.spec import JobSpec, Submission
-from scheduling.refusals import Fault, Refusal
 
 _MEMORY = {
     "mem": "mem_per_node_bytes",

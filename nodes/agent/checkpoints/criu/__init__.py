@@ -13,11 +13,11 @@ import shutil
 import signal
 from collections.abc import Callable
 
-from ... import hooks
-from ...launch import Launcher, LaunchError, doing
+from ...launch import hooks
+from ...launch.job_process import Launcher, LaunchError, doing
 from ...protocol import Checkpointing, Message
 from . import dumping, restoring, tools
-from .parcel import Parcel
+from .archive import Parcel
 
 CHECK_SECONDS = 20
 _REFUSED, _OBSTACLE = 1, 2

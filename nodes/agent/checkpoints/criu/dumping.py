@@ -10,11 +10,11 @@ import contextlib
 import os
 import shutil
 
-from ...launch import Launcher
+from ...launch.job_process import Launcher
 from ...protocol import Message
 from . import tools
+from .archive import Parcel
 from .images import Images
-from .parcel import Parcel
 from .tools import RefusedError
 
 DIRECTORIES = ("tmpdir", "jobdir")

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...accounts import Account
+from ...util.accounts import Account
 from .tools import RefusedError
 
 _MAGIC_BYTES = 8

@@ -17,13 +17,14 @@ import stat
 from collections.abc import Collection, Iterator
 from typing import NoReturn
 
-from ... import descriptors, scratch
-from ...launch import HARVESTED_NICE, Launcher
+from ...launch import scratch
+from ...launch.job_process import HARVESTED_NICE, Launcher
 from ...protocol import Message, encode
+from ...util import descriptors
 from . import tools
+from .archive import Parcel
 from .dumping import DIRECTORIES
 from .images import Images, OpenFile, inherited_name
-from .parcel import Parcel
 from .tools import RefusedError
 
 _FRESH = ".fairway-fresh"  # Holds what the new attempt has put in a directory.

@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 
-from ... import hooks
+from ...launch import hooks
 
 NEW_MOUNTS, NEW_PIDS = 0x20000, 0x20000000
 BIND, RECURSIVE, SLAVE, NOSUID_NODEV_NOEXEC = 0x1000, 0x4000, 0x80000, 2 | 4 | 8

@@ -1,0 +1,1 @@
+"""Running one attempt: the shepherd process and all that it does."""

@@ -1,0 +1,1 @@
+"""The tunnel that carries commands and interactive sessions over one SSH channel."""

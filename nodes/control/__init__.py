@@ -1,0 +1,1 @@
+"""The controller's conversations with the agents' daemons."""

@@ -1,0 +1,197 @@
+"""Finding out over SSH what a host has, and what it lacks to be a node.
+
+Each failure is a NodeError that says what to do. The agent is run from a temporary file, so a
+survey neither needs a spool nor touches one that is in use.
+"""
+
+import base64
+import json
+import re
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from nodes.agent.protocol import Message
+from nodes.ssh import interpreter, keys, transport
+from nodes.ssh.agent_package import agent_archive
+from nodes.ssh.transport import NodeError, Session, Stream, Target
+
+CLOCK_TOLERANCE_SECONDS = 30
+_MARK = "fairway-survey:"
+# Any Python can run this, so one that is too old is told apart from one that is broken.
+_PROBE = f"""\
+echo {_MARK}
+{interpreter.CHOOSE}
+command -v "$python" >/dev/null || {{ echo absent; exit; }}
+"$python" -c 'import platform; print(platform.python_version())' </dev/null 2>&1
+"""
+_LOADER = """\
+import base64, subprocess, sys, tempfile
+with tempfile.NamedTemporaryFile(suffix=".pyz") as file:
+    file.write(base64.b64decode(sys.stdin.buffer.readline()))
+    file.flush()
+    command = [sys.executable, "-IS", "-X", "utf8", file.name, "survey"]
+    subprocess.run(command, input=sys.stdin.buffer.readline())
+"""
+
+
+class Findings(NamedTuple):
+    facts: Message
+    warnings: list[str]
+
+
+def seconds_ahead(their_time: float, asked_at: float) -> float:
+    """By how much, at least, a clock that has just answered differs from this host's."""
+    return their_time - min(max(their_time, asked_at), time.time())
+
+
+def clock_warnings(ahead: float) -> Iterator[str]:
+    if abs(ahead) > CLOCK_TOLERANCE_SECONDS:
+        side = "ahead of" if ahead > 0 else "behind"
+        yield f"its clock is {abs(ahead):.0f} seconds {side} the server's: run NTP on both"
+
+
+def confinement_warnings(facts: Message, user: str) -> Iterator[str]:
+    if not facts["root"]:
+        yield (
+            f"{user} is neither root nor allowed `sudo -n`, so only that account's jobs can run "
+            "there: log in as root, or give it sudo without a password"
+        )
+    if facts["confinement"] == "none":
+        yield (
+            "the agent can make no cgroups, so only CPU affinity and a memory watchdog hold its "
+            "jobs: it needs root, and cgroups mounted for writing"
+        )
+
+
+def offered_key(target: Target) -> str:
+    """The host key that a host shows. The site's key is not tried."""
+    with _explained(target):
+        try:
+            Session(replace(target, host_key="")).close()
+        except transport.UnknownHostKeyError as unknown:
+            return unknown.offered
+    raise AssertionError("a session was opened with no pinned key")
+
+
+def survey(target: Target, scratch: str, accounts: Sequence[str]) -> Findings:
+    with _explained(target), closing(Session(target)) as session:
+        _check_shell_and_python(session)
+        _check_sftp(session)
+        asked_at = time.time()
+        answer = _ask(session, {"spool": target.spool, "scratch": scratch, "accounts": accounts})
+        ahead = seconds_ahead(answer["time"], asked_at)
+        problems = [
+            f"its {place} cannot be used ({problem}): mend that, or choose another with --{place}"
+            for place in ("spool", "scratch")
+            if (problem := answer[f"{place}_problem"])
+        ]
+        if problems:
+            raise NodeError("; ".join(problems))
+        user = keys.parse_login(target.ssh).user
+        return Findings(answer["facts"], list(_warnings(answer, user, ahead)))
+
+
+@contextmanager
+def _explained(target: Target) -> Iterator[None]:
+    user, host, port = login = keys.parse_login(target.ssh)
+    try:
+        yield
+    except transport.UnknownHostKeyError as error:
+        pinned = keys.parse_host_key(target.host_key).fingerprint
+        raise NodeError(
+            f"{error}, {pinned}. If the host was reinstalled, check the new key on its console, "
+            "then give it as host_key in the site file or trust it in the admin"
+        ) from None
+    except transport.SignInError:
+        line = keys.public_line(keys.site_key(target.key_file))
+        raise NodeError(
+            f"the site's key is not authorised for {user}: check that sshd lets {user} in, and "
+            f"add this line to ~{user}/.ssh/authorized_keys there: {line} fairway"
+        ) from None
+    except NodeError:
+        raise
+    except (socket.gaierror, UnicodeError):
+        raise NodeError(
+            f"the name {host} does not resolve: correct it, add it to DNS or /etc/hosts, "
+            "or give the address"
+        ) from None
+    except ConnectionRefusedError:
+        raise NodeError(
+            f"no sshd listens on port {port}: start it there, or give its port as {host}:PORT"
+        ) from None
+    except transport.FAILURES as error:
+        raise transport.no_answer(login, str(error) or type(error).__name__) from None
+
+
+def _output(stream: Stream) -> tuple[str, str]:
+    """What a command printed, and its complaint."""
+    with closing(stream):
+        try:
+            data = transport.read_all(stream)
+        except TimeoutError:
+            raise NodeError(transport.HUNG) from None
+        return data.decode(errors="replace"), stream.complaint()
+
+
+def _check_shell_and_python(session: Session) -> None:
+    try:
+        printed, complaint = _output(session.run_script(_PROBE))
+    except NodeError:
+        raise
+    except transport.FAILURES:  # The shell had left before the script was sent.
+        printed = complaint = ""
+    noise, mark, version = printed.partition(_MARK)
+    if not mark:
+        said = (noise or complaint).strip()[:200] or "it says nothing"
+        raise NodeError(f"its login shell runs no commands ({said}): give the account a shell")
+    if noise:
+        raise NodeError(
+            f"its login shell prints text ({noise[:80]!r}): make its start-up files, such as "
+            "~/.bashrc, print only in interactive shells"
+        )
+    version, wanted = version.strip(), "Python {}.{} or later".format(*interpreter.OLDEST)
+    if version == "absent":
+        raise NodeError(f"it has no python3 on its PATH: install {wanted}")
+    if not (match := re.search(r"^(\d{1,3})\.(\d{1,3})\.\w+\+?\Z", version, re.M)):
+        raise NodeError(f"its python3 does not run ({version[-200:]}): install {wanted}")
+    if (int(match[1]), int(match[2])) < interpreter.OLDEST:
+        raise NodeError(
+            f"its Python {match[0]} is too old: install {wanted}, as python3 or python3.N"
+        )
+
+
+def _check_sftp(session: Session) -> None:
+    try:
+        session.sftp().close()
+    except transport.FAILURES:
+        raise NodeError(
+            "its sshd has no working SFTP subsystem: put `Subsystem sftp internal-sftp` in "
+            "/etc/ssh/sshd_config, and reload sshd"
+        ) from None
+
+
+def _ask(session: Session, request: Message) -> Message:
+    lines = f"{base64.b64encode(agent_archive().content).decode()}\n{json.dumps(request)}"
+    printed, complaint = _output(session.run_python([_LOADER], lines))
+    try:
+        return dict(json.loads(printed.strip().rpartition("\n")[2]))
+    except (ValueError, TypeError):
+        cause = complaint.rpartition("\n")[2] or "no answer; look for a hung mount"
+        raise NodeError(f"the agent does not run there: {cause}") from None
+
+
+def _warnings(answer: Message, user: str, ahead: float) -> Iterator[str]:
+    yield from confinement_warnings(answer["facts"], user)
+    if not answer["sftp_server"]:
+        yield "it has no sftp-server program, which staging needs: install OpenSSH's"
+    yield from clock_warnings(ahead)
+    if missing := answer["missing_accounts"]:
+        more = f" and {len(missing) - 10} more" if len(missing) > 10 else ""
+        yield (
+            f"it has no Unix account for {', '.join(missing[:10])}{more}, whose jobs would fail "
+            "there: add the accounts"
+        )

@@ -1,0 +1,45 @@
+"""Asking nodes what they remember, for a site that is being restored. It changes nothing there."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from nodes.models import Node
+from nodes.ssh import transport
+
+AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Memory:
+    doubt: str  # Why it may have started more than it tells, or nothing.
+    started: Sequence[tuple[int, int | None]] = ()  # Jobs that are not rerunnable, with the index.
+    highest: int = 0  # Of the epochs and attempts that it has seen.
+    job_number: int = 0  # It has run none above this.
+    is_led: bool = False
+
+
+def ask(nodes: Sequence[Node], site_key: str, after_attempt: int) -> dict[Node, Memory]:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        answers = pool.map(lambda node: _ask(node, node.target(site_key), after_attempt), nodes)
+        return dict(zip(nodes, answers, strict=True))
+
+
+def _ask(node: Node, target: transport.Target, after_attempt: int) -> Memory:
+    answer = transport.ask(target, "memory", str(after_attempt))
+    if "error" in answer:
+        return Memory(f"it cannot be reached ({answer['error']})")
+    if answer["owner"] not in (None, target.owner):
+        return Memory("its spool is another site's")
+    doubts = {
+        "it is still at work": answer["is_led"],
+        "its record does not reach back to the backup": not answer["is_whole"]
+        or (node.facts and node.facts.get("spool_id") != answer["spool_id"]),
+    }
+    return Memory(
+        next((why for why, applies in doubts.items() if applies), ""),
+        [(job, index) for job, index in answer["started"]],
+        answer["highest"],
+        answer["job_number"],
+        answer["is_led"],
+    )

@@ -1,0 +1,1 @@
+"""Reaching a node over SSH, and running the agent there."""

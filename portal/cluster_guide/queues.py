@@ -1,0 +1,157 @@
+"""The queues that a user may use, and the limits on their jobs there."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from django.contrib.auth.models import User
+
+from scheduling.accounting import days
+from scheduling.accounting.member_caps import used_by_members
+from scheduling.config.cluster_config import SiteView
+from scheduling.core import units
+from scheduling.core.jobspec import JobSpec
+from scheduling.lifecycle.admission import default_walltime, fill_defaults, has_access, projects_of
+from scheduling.models import Project
+from scheduling.planner.cluster import BOUNDLESS, CPUS, GPUS, MEM, LimitRule
+
+
+@dataclass
+class Size:
+    """Cores and memory are None until one of the queue's nodes has been reached."""
+
+    nodes: int
+    cores: int | None  # In all.
+    node_cores: int | None  # The most on one node, as are the next two.
+    node_mem_bytes: int | None
+    node_gpus: int
+    default_mem_bytes: int  # For each chunk, slot or task.
+
+
+@dataclass
+class QueueTerms:
+    name: str
+    is_default: bool
+    starts_jobs: bool
+    only_for: list[str]  # Those of the user's projects that it takes, if it does not take them all.
+    route_to: list[str]
+    min_walltime_seconds: int | None
+    max_walltime_seconds: int | None
+    default_walltime_seconds: int | None
+    max_array_size: int
+    size: Size | None  # A routing queue has none.
+    priority: int
+    urgent: bool
+    preemption: str
+
+
+@dataclass
+class Cap:
+    """An empty queue or project is any. With no `per`, all the jobs that match count together."""
+
+    queue: str
+    project: str
+    per: str
+    by_lead: bool
+    running_jobs: int | None
+    queued_jobs: int | None
+    queued_tasks: int | None
+    cores: int | None
+    gpus: int | None
+    core_hours: int | None
+    core_seconds_used: int | None  # By the user, against `core_hours`.
+
+    @property
+    def amounts(self) -> list[str]:
+        caps = {"running job": self.running_jobs, "queued job": self.queued_jobs}
+        caps["queued task"] = self.queued_tasks
+        caps |= {"core": self.cores, "GPU": self.gpus, "core-hour": self.core_hours}
+        return [units.counted(cap, noun) for noun, cap in caps.items() if cap is not None]
+
+
+def bounded(amount: int) -> int | None:
+    return amount if amount < BOUNDLESS else None
+
+
+def _lets_in(queue: str, user: User, project: Project | None, view: SiteView) -> bool:
+    return view.queues[queue].enabled and has_access(queue, user, project, view)
+
+
+def ways_on(queue: str, user: User, project: Project | None, view: SiteView) -> list[str]:
+    """The queues with nodes that such a job can reach through this one."""
+    ends = view.destinations(queue) if _lets_in(queue, user, project, view) else []
+    return [end for end in ends if _lets_in(end, user, project, view)]
+
+
+def open_to(user: User, view: SiteView) -> dict[str, list[Project | None]]:
+    """Each queue with the projects that it takes. None stands for one that is yet to be joined."""
+    own: list[Project | None] = [*projects_of(user, view)] or [None]
+    found = {name: [p for p in own if ways_on(name, user, p, view)] for name in view.queues}
+    return {name: projects for name, projects in found.items() if projects}
+
+
+def _size(queue: str, view: SiteView) -> Size:
+    hosts, spec = view.hosts_of(queue), JobSpec("slurm")
+    hosts = [host for host in hosts if not host.harvested] or hosts
+    cores = [host.cores for host in hosts if host.capacity[CPUS] < BOUNDLESS]
+    memory = [host.capacity[MEM] for host in hosts if host.capacity[MEM] < BOUNDLESS]
+    fill_defaults(spec, view.one_of_each_size(queue), view)
+    return Size(
+        nodes=len(hosts),
+        cores=sum(cores) or None,
+        node_cores=max(cores, default=None),
+        node_mem_bytes=max(memory, default=None),
+        node_gpus=max((host.capacity[GPUS] for host in hosts), default=0),
+        default_mem_bytes=spec.total_mem_bytes,
+    )
+
+
+def terms(user: User, view: SiteView) -> list[QueueTerms]:
+    found, site, project_count = [], view.site, len(projects_of(user, view))
+    arrays = {name: q.max_array_size or site.max_array_size for name, q in view.queues.items()}
+    for name, projects in open_to(user, view).items():
+        queue, is_route = view.queues[name], name in view.routes
+        reached = {end for project in projects for end in ways_on(name, user, project, view)}
+        found.append(
+            QueueTerms(
+                name=name,
+                is_default=queue == view.default_queue,
+                starts_jobs=queue.started or is_route,
+                only_for=[str(p) for p in projects] if len(projects) < project_count else [],
+                route_to=[end for end in view.destinations(name) if is_route and end in reached],
+                min_walltime_seconds=queue.min_walltime_seconds or None,
+                max_walltime_seconds=queue.max_walltime_seconds,
+                default_walltime_seconds=default_walltime(queue, view, not is_route) or None,
+                max_array_size=min(arrays[name], max(arrays[end] for end in reached)),
+                size=None if is_route else _size(name, view),
+                priority=queue.priority,
+                urgent=queue.urgent,
+                preemption=queue.preemption,
+            )
+        )
+    return found
+
+
+def caps(user: User, queues: Collection[str], view: SiteView) -> list[Cap]:
+    def cap(rule: LimitRule) -> Cap:
+        seconds, used = bounded(rule.core_seconds), None
+        if seconds is not None:
+            used = used_by_members(projects[rule.project], days.today()).get(user.username, 0)
+        return Cap(
+            *(rule.queue, rule.project, "user" if rule.user else rule.per, rule.of_member),
+            running_jobs=bounded(rule.jobs),
+            queued_jobs=bounded(rule.queued_jobs),
+            queued_tasks=bounded(rule.queued_tasks),
+            cores=bounded(rule.cores),
+            gpus=bounded(rule.gpus),
+            core_hours=seconds and seconds // 3600,
+            core_seconds_used=used,
+        )
+
+    projects = {project.name: project for project in projects_of(user, view)}
+    return [
+        cap(rule)
+        for rule in view.cluster.limits
+        if rule.user in ("", user.username)
+        and (not rule.project or rule.project in projects)
+        and (not rule.queue or rule.queue in queues)
+    ]

@@ -1,0 +1,96 @@
+"""A first script for each system. Each has been through admission, as a submission would."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from django.contrib.auth.models import User
+
+from portal.cluster_guide import queues
+from portal.composer.draft import FIRST_SCRIPT, Draft, sentence
+from scheduling.config.cluster_config import SiteView
+from scheduling.core import units
+from scheduling.core.errors import Fault, Refusal
+from scheduling.dialects import DIALECTS
+from scheduling.lifecycle import job_request
+from scheduling.lifecycle.admission import admit
+from scheduling.models import Project
+from scheduling.planner.cluster import BOUNDLESS, MEM, Owner
+
+WALLTIME_SECONDS = 600
+MOST_TRIES = 20
+
+
+@dataclass
+class Example:
+    dialect: str
+    title: str
+    command: str  # That submits it.
+    script: str  # Empty if the site would take none.
+    problem: str = ""  # Why not.
+
+
+def _request(queue: str, end: str, project: Project, view: SiteView) -> dict[str, Any]:
+    steps, hosts = (view.queues[queue], view.queues[end]), view.hosts_of(end)
+    shortest = max(step.min_walltime_seconds or 0 for step in steps)
+    longest = min(step.max_walltime_seconds or BOUNDLESS for step in steps)
+    half_a_node = max((host.capacity[MEM] for host in hosts), default=BOUNDLESS) // 2
+    request = {
+        "name": "hello",
+        "queue": queue,
+        "project": project.name,
+        "cores": 1,
+        "memory": max(min(units.GB, half_a_node) // units.MB, 1) * units.MB,
+        "walltime": min(max(WALLTIME_SECONDS, shortest), longest),
+    }
+    return request | ({"harvest": True} if hosts and all(h.harvested for h in hosts) else {})
+
+
+def _requests(user: User, queue: str, spent: set[str], view: SiteView) -> Iterator[dict[str, Any]]:
+    """Those that would start come first, and among them the user's usual queue and project."""
+    ways = [
+        (name, end, project)
+        for name, projects in queues.open_to(user, view).items()
+        if queue.lower() in ("", name.lower())
+        for project in filter(None, projects)
+        for end in queues.ways_on(name, user, project, view)
+    ]
+
+    def drawbacks(way: tuple[str, str, Project]) -> tuple[bool, ...]:
+        name, end, project = way
+        is_usual = view.queues[name] == view.default_queue
+        return project.name in spent, not view.queues[end].started, not is_usual
+
+    return (_request(*way, view) for way in sorted(ways, key=drawbacks))
+
+
+def _script(request: dict[str, Any], dialect: str, user: User, view: SiteView) -> str:
+    draft = Draft(FIRST_SCRIPT, view, dialect)
+    draft.change(request)
+    job = admit(job_request.read(job_request.Fields(draft.script), view), user, view)
+    for scope in view.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
+        if not (scope.rule.queued_jobs and scope.rule.queued_tasks):
+            raise Refusal(Fault.LIMIT, f"no job may be queued {scope}")
+    return draft.script
+
+
+def examples(user: User, queue: str, spent: set[str], view: SiteView) -> list[Example]:
+    """For that queue, or else any. `spent` names the projects that have no hours left."""
+    found, requests = [], list(islice(_requests(user, queue, spent, view), MOST_TRIES))
+    for name, dialect in DIALECTS.items():
+        script, problems = "", []
+        for request in requests:
+            try:
+                script = _script(request, name, user, view)
+                break
+            except Refusal as refusal:
+                problems.append(sentence(refusal.message))
+        problem = (
+            ""
+            if script
+            else next(iter(problems), f"No {'such ' * bool(queue)}queue is open to you.")
+        )
+        command = "sbatch" if name == "slurm" else "qsub"
+        found.append(Example(name, dialect.title, command, script, problem))
+    return found

@@ -1,0 +1,1 @@
+"""What the commands of PBS, Grid Engine and Slurm share."""

@@ -1,0 +1,92 @@
+"""Doing one thing to the jobs that a command names, and going on past those that refuse."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from portal.commands.common.call import Call
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.jobspec import Submission
+from scheduling.dialects import values
+from scheduling.lifecycle import control, lookup, modify
+from scheduling.lifecycle.lookup import Selection
+from scheduling.models import Job
+
+Report = Callable[[Call, Refusal], int]
+
+
+class Targets:
+    """The jobs that some ids name. `status` is that of the last refusal, or 0."""
+
+    def __init__(self, call: Call, report: Report) -> None:
+        self.call, self.report, self.status = call, report, 0
+        self.selections: list[Selection] = []
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.status = self.report(self.call, refusal) or self.status
+
+    def add_ids(self, words: Sequence[str]) -> "Targets":
+        refs = []
+        for word in words:
+            try:
+                refs.append(values.job_ref(word))
+            except Refusal as refusal:
+                self.refuse(refusal)
+        for ref, selection in zip(refs, lookup.find_all(refs), strict=True):
+            if selection:
+                self.selections.append(selection)
+            else:
+                self.refuse(lookup.unknown(ref))
+        return self
+
+    def perform(self, action: control.Action) -> Iterator[control.Result]:
+        """The results of those that did not refuse."""
+        results = control.perform(action, self.selections, self.call.actor)
+        for selection, result in zip(self.selections, results, strict=True):
+            if refusal := result.refusal:
+                # PBS names the subjob in every refusal; the others only when it has gone.
+                if result.job.array and (
+                    self.call.system == "pbs" or refusal.fault == Fault.FINISHED
+                ):
+                    refusal.subject = self._array_id(selection)
+                self.refuse(refusal)
+            else:
+                yield result
+
+    def _array_id(self, selection: Selection) -> str:
+        job_id, indices = selection
+        if self.call.system == "pbs":
+            return f"{job_id}[{indices or ''}]"
+        if not indices:
+            return str(job_id)
+        if self.call.system == "sge":
+            return f"{job_id}.{indices}"
+        return f"{job_id}_[{indices}]" if len(indices) > 1 else f"{job_id}_{indices}"
+
+    def release(self, kinds: str) -> Iterator[control.Result]:
+        """A dependency shows as a system hold, but is not one that can be released."""
+        for result in self.perform(control.release(kinds)):
+            job = result.job
+            if "s" in kinds and not result.changes and any(task.blocked for task in job.live):
+                message = (
+                    f"job {job.id} is held by a dependency; "
+                    f"remove that with `qalter -W depend= {job.id}`"
+                )
+                self.refuse(Refusal(Fault.STATE, message, str(job.id)))
+            else:
+                yield result
+
+    def perform_quietly(self, action: control.Action) -> int:
+        list(self.perform(action))
+        return self.status
+
+    def alter(self, edit: Callable[[Submission], None]) -> Iterator[int]:
+        """The ids of the jobs that took the change."""
+        for job_id, indices in self.selections:
+            try:
+                if indices and len(indices) < Job.objects.get(id=job_id).task_count:
+                    message = f"an array's tasks share their attributes; change job {job_id} whole"
+                    raise Refusal(Fault.UNSUPPORTED, message)
+                self.call.warn(*modify.alter(job_id, edit, self.call.origin, self.call.actor))
+            except Refusal as refusal:
+                self.refuse(refusal)
+            else:
+                yield job_id

@@ -1,0 +1,170 @@
+"""`scontrol show`: blocks of Key=Value."""
+
+from collections.abc import Iterator
+
+from django.db.models import Q
+
+from portal.commands.common import listing
+from portal.commands.common.call import Call
+from portal.commands.common.listing import NodeUse
+from portal.commands.slurm import layout, records, sinfo
+from portal.commands.slurm.layout import duration, moment
+from portal.commands.slurm.records import Record
+from scheduling import privacy
+from scheduling.core.errors import Fault, Refusal
+from scheduling.core.units import MB
+from scheduling.dialects import checkpointing, hostlist, values
+from scheduling.lifecycle import lookup
+from scheduling.models import Job, Queue
+
+Block = list[str]
+
+
+def jobs(call: Call, name: str) -> Iterator[Block]:
+    if name:
+        selection = lookup.find(values.job_ref(name))
+        rows = listing.tasks(Job.objects.filter(id=selection.job_id), finished_too=True)
+        rows = list(listing.selected(rows, [selection]))
+    else:
+        recent = Q(ended_at=None) | Q(ended_at__gt=call.origin.now - records.MIN_JOB_AGE)
+        rows = listing.tasks(Job.objects.filter(recent), finished_too=True)
+    for task in sorted(listing.folded(rows), key=lambda task: (task.job_id, bool(task.runs))):
+        yield _job(Record(task, call), call)
+
+
+def _job(row: Record, call: Call) -> Block:
+    job, spec, asked = row.job, privacy.spec_for(call.user, row.job), row.request.spec
+    uid, (group, gid) = listing.unix_uid(job.account), listing.unix_group(job)
+    array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
+    array += f" ArrayTaskThrottle={job.array_limit}" if job.array_limit else ""
+    eligible = None if row.task.blocked or row.task.holds else job.not_before or job.submitted_at
+    why = listing.explanation(row.task, call.outlook, call.user)
+    return [
+        f"JobId={row.number}{array} JobName={job.name}",
+        f"UserId={job.account}({uid}) GroupId={group}({gid}) MCS_label=N/A",
+        f"Priority={row.priority} Nice={-spec.priority} Account={spec.project} QOS=(null)",
+        f"JobState={row.state} Reason={row.reason} Dependency={row.dependency}",
+        f"Requeue={int(spec.rerunnable)} Restarts={row.restarts} BatchFlag=1 Reboot=0 "
+        f"ExitCode={row.exit_code}",
+        f"RunTime={duration(row.elapsed, full=True)} "
+        f"TimeLimit={duration(row.time_limit, full=True)} TimeMin=N/A",
+        f"SubmitTime={moment(call, job.submitted_at)} "
+        f"EligibleTime={moment(call, eligible, 'Unknown')}",
+        f"StartTime={moment(call, row.starts_at, 'Unknown')} "
+        f"EndTime={moment(call, row.ends_at, 'Unknown')} Deadline=N/A",
+        f"Partition={row.partition} AllocNode:Sid={spec.submit_host}:0",
+        f"ReqNodeList={hostlist.fold(spec.required_hosts) or '(null)'} "
+        f"ExcNodeList={hostlist.fold(spec.excluded_hosts) or '(null)'}",
+        f"NodeList={row.nodes}",
+        *([f"BatchHost={row.attempt.node_name}"] if row.attempt else []),
+        f"NumNodes={row.node_count} NumCPUs={row.cpus} NumTasks={asked.chunk_count} "
+        f"CPUs/Task={asked.chunks[0].ncpus} ReqB:S:C:T=0:0:*:*",
+        f"TRES={row.tres}",
+        f"MinCPUsNode={asked.chunks[0].ncpus} "
+        f"MinMemory{'CPU' if asked.mem_per_cpu_bytes else 'Node'}={row.memory} MinTmpDiskNode=0",
+        f"Features={row.features} DelayBoot=00:00:00",
+        f"OverSubscribe={'NO' if spec.exclusive else 'OK'} Contiguous=0 "
+        "Licenses=(null) Network=(null)",
+        *([f"Reservation={spec.reservation}"] if spec.reservation else []),
+        *_checkpoints(row, call),
+        f"Command={privacy.path_for(call.user, job, _command(row))}",
+        f"WorkDir={spec.workdir}",
+        *([f"Comment={spec.labels['comment']}"] if spec.labels.get("comment") else []),
+        *([f"SystemComment={why}"] if why else []),
+        f"StdErr={row.output(1)}",
+        f"StdIn={spec.stdin}",
+        f"StdOut={row.output(0)}",
+        *([f"TresPerNode={row.gres}"] if row.request.ngpus else []),
+        *([f"MailUser={','.join(spec.mail_to)}"] if spec.mail_to else []),
+    ]
+
+
+def _checkpoints(row: Record, call: Call) -> Block:
+    """Slurm has no such line, so only a job that takes them gets one."""
+    queue = call.view.queues[call.view.queue_names[row.job.queue_id]]
+    offer = queue.checkpoint, queue.checkpoint_interval_seconds
+    if not (chosen := checkpointing.choose(row.job.spec, *offer)):
+        return []
+    method = chosen.method + f":{chosen.signal}" * (chosen.method == "signal")
+    every = duration(chosen.interval_seconds, full=True) if chosen.interval_seconds else "NONE"
+    last = (row.job.is_open_to(call.user) and row.task.checkpoint) or "(null)"
+    return [f"Checkpoint={method} CheckpointEvery={every} LastCheckpoint={last}"]
+
+
+def _command(row: Record) -> str:
+    spec = row.job.spec
+    if spec.command in ("wrap", "sbatch", "STDIN"):
+        return "(null)"
+    return spec.command if spec.command.startswith("/") else f"{spec.submit_dir}/{spec.command}"
+
+
+def partitions(call: Call, name: str) -> Iterator[Block]:
+    if name and name not in call.view.queues:
+        raise Refusal(Fault.QUEUE, f"Partition {name} not found")
+    uses = listing.nodes()
+    for queue in [call.view.queues[name]] if name else call.view.queues.values():
+        yield _partition(queue, [uses[host.id] for host in call.view.hosts_of(queue.name)], call)
+
+
+def _partition(queue: Queue, uses: list[NodeUse], call: Call) -> Block:
+    cpus, memory = sum(use.cpus for use in uses), sum(use.mem_bytes for use in uses)
+    usual = queue.default_walltime_seconds
+    return [
+        f"PartitionName={queue.name}",
+        "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL",
+        f"AllocNodes=ALL Default={'YES' if queue == call.view.default_queue else 'NO'} QoS=N/A",
+        f"DefaultTime={duration(usual, full=True) if usual else 'NONE'} DisableRootJobs=NO "
+        "ExclusiveUser=NO GraceTime=0 Hidden=NO",
+        f"MaxNodes=UNLIMITED MaxTime={duration(sinfo.max_time(queue, call), full=True)} MinNodes=0 "
+        "LLN=NO MaxCPUsPerNode=UNLIMITED",
+        f"Nodes={hostlist.fold(use.node.name for use in uses)}",
+        f"State={sinfo.queue_state(queue)} TotalCPUs={cpus} TotalNodes={len(uses)} "
+        "SelectTypeParameters=NONE",
+        "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED",
+        f"TRES=cpu={cpus},mem={layout.size(memory)},node={len(uses)},billing={cpus}",
+    ]
+
+
+def nodes(call: Call, names: list[str]) -> Iterator[Block]:
+    uses = {use.node.name: use for use in listing.nodes(names).values()}
+    view = call.view
+    members = {queue: {host.id for host in view.hosts_of(queue)} for queue in view.queues}
+    for name in names or uses:
+        if name not in uses:
+            raise Refusal(Fault.HOST, f"Node {name} not found")
+        use = uses[name]
+        node, features = use.node, ",".join(use.node.features) or "(null)"
+        queues = [queue for queue, ids in members.items() if node.pk in ids]
+        state = {"drained": "idle+drain", "draining": "mixed+drain"}.get(
+            s := sinfo.node_state(use), s
+        )
+        yield [
+            f"NodeName={name} Arch={node.facts.get('arch', 'N/A')} CoresPerSocket=1",
+            f"CPUAlloc={use.used['cpus']} CPUEfctv={use.cpus} CPUTot={use.cpus} "
+            f"CPULoad={use.load or 0:.2f}",
+            f"AvailableFeatures={features}",
+            f"ActiveFeatures={features}",
+            f"Gres={sinfo.gres(use)}",
+            f"NodeAddr={name} NodeHostName={node.facts.get('hostname', name)}",
+            f"RealMemory={use.mem_bytes // MB} AllocMem={use.used['mem'] // MB} "
+            f"FreeMem={node.facts.get('mem_free', 0) // MB} Sockets={use.cpus} Boards=1",
+            f"State={state.upper()} ThreadsPerCore=1 TmpDisk=0 Weight=1",
+            f"Partitions={','.join(queues)}",
+            *([f"Reason={sinfo.node_reason(use)}"] if node.problem else []),
+        ]
+
+
+def config(call: Call) -> list[str]:
+    site = call.view.site
+    found = {
+        "AccountingStorageType": "accounting_storage/slurmdbd",  # Tools take it that sacct works.
+        "ClusterName": site.name,
+        "KillWait": f"{site.kill_delay_seconds} sec",
+        "MaxArraySize": site.max_array_size,
+        "MinJobAge": f"{records.MIN_JOB_AGE.seconds} sec",
+        "SelectType": "select/cons_tres",
+        "SLURM_VERSION": "22.05.8",
+        "SlurmdTimeout": f"{site.node_grace_seconds} sec",
+    }
+    heading = f"Configuration data as of {moment(call, call.origin.now)}"
+    return [heading, *(f"{name:<23} = {value}" for name, value in found.items())]

@@ -1,5 +1,0 @@
-from django.contrib.admin import apps
-
-
-class ConsoleConfig(apps.SimpleAdminConfig):
-    default_site = "portal.console.Console"

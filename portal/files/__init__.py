@@ -1,0 +1,1 @@
+"""Access to users' files, for the Files page and the API."""

@@ -1,0 +1,76 @@
+"""A WebSocket as one end of a line. Its binary messages are a stream of bytes."""
+
+import asyncio
+from contextlib import suppress
+
+from websockets.frames import CloseCode, Frame, Opcode
+from websockets.protocol import State
+from websockets.server import ServerProtocol
+
+from nodes.agent.tunnel.multiplexer import PIECE_BYTES
+
+QUIET_SECONDS = 20  # After one such silence the browser is pinged, and after two it has gone.
+BYTES_A_SECOND = 2 << 20  # So that a terminal that runs `yes` leaves the switchboard time.
+
+
+class WebSocket:
+    """However the browser leaves, the way counts as broken, and so its session waits for it."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._protocol = ServerProtocol(state=State.OPEN, max_size=1 << 20)
+
+    async def read(self) -> bytes:
+        while self._protocol.state is State.OPEN:
+            if not (data := await self._receive()):
+                break
+            self._protocol.receive_data(data)
+            self._flush()
+            frames = [
+                event for event in self._protocol.events_received() if isinstance(event, Frame)
+            ]
+            if any(frame.opcode is Opcode.TEXT for frame in frames):
+                self._close(CloseCode.UNSUPPORTED_DATA)
+            elif data := b"".join(
+                f.data for f in frames if f.opcode in (Opcode.BINARY, Opcode.CONT)
+            ):
+                return data
+        raise ConnectionResetError
+
+    async def _receive(self) -> bytes:
+        for _ in range(2):
+            try:
+                async with asyncio.timeout(QUIET_SECONDS):
+                    return await self._reader.read(PIECE_BYTES)
+            except OSError:  # The timeout, or a fault of the connection.
+                if self._protocol.state is State.OPEN:
+                    self._protocol.send_ping(b"")
+                    self._flush()
+        self._writer.transport.abort()
+        return b""
+
+    async def write(self, data: bytes) -> None:
+        if self._protocol.state is State.OPEN:
+            self._protocol.send_binary(data)
+            self._flush()
+            with suppress(OSError):
+                await self._writer.drain()
+            if len(data) > 1024:
+                await asyncio.sleep(len(data) / BYTES_A_SECOND)
+
+    def finish(self) -> None:
+        self._close(CloseCode.NORMAL_CLOSURE)
+
+    def drop(self) -> None:
+        self._close(CloseCode.TRY_AGAIN_LATER)
+        self._writer.close()
+
+    def _close(self, code: CloseCode) -> None:
+        if self._protocol.state is State.OPEN:
+            self._protocol.send_close(code)
+            self._flush()
+
+    def _flush(self) -> None:
+        data = b"".join(self._protocol.data_to_send())
+        if data and not self._writer.is_closing():
+            self._writer.write(data)

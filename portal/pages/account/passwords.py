@@ -1,0 +1,106 @@
+"""Changing a local password, and choosing a new one by mail."""
+
+import time
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.auth import update_session_auth_hash
+from django.contrib.auth import views as auth
+from django.contrib.auth.decorators import login_required
+from django.contrib.auth.forms import PasswordChangeForm, SetPasswordForm
+from django.core.cache import cache
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import path
+from django.views.decorators.cache import never_cache
+from django.views.decorators.debug import sensitive_post_parameters
+
+from portal.pages.requests import SignedIn
+from portal.sign_on import lock_out, passwords
+from portal.sign_on.models import configured
+from scheduling.config import audit
+
+REQUESTS_AN_HOUR = 20  # From one address, to each web process.
+_ASKED = (
+    "If that user may have a password here, and their profile names an address for password "
+    "resets, a link is on its way there. It works for an hour, and at most "
+    f"{passwords.MAILS_AN_HOUR} are sent in an hour. The address for jobs' mail gets none. "
+    "If none comes, ask an admin."
+)
+
+
+def _plainly(form: Any) -> Any:
+    form.label_suffix = ""
+    form.fields[
+        "new_password1"
+    ].help_text = "At least 8 characters. Not a common one, or your name."
+    form.fields["new_password2"].label, form.fields["new_password2"].help_text = "Once more", ""
+    return form
+
+
+@sensitive_post_parameters()
+@login_required
+@never_cache
+def change(request: SignedIn) -> HttpResponse:
+    if keeper := passwords.keeper_of(request.user):
+        messages.error(request, f"Your password is kept by {keeper}, so change it there.")
+        return redirect("profile")
+    kind = PasswordChangeForm if request.user.has_usable_password() else SetPasswordForm
+    form = _plainly(kind(request.user, request.POST if request.method == "POST" else None))
+    if not form.is_valid():
+        return render(request, "sign_on/password.html", {"form": form})
+    update_session_auth_hash(request, form.save())
+    messages.success(request, "Your password is saved, and you are signed out everywhere else.")
+    return redirect("profile")
+
+
+class WhoForm(forms.Form):
+    who = forms.CharField(label="Username or mail address", max_length=254)
+    who.widget.attrs.update(autofocus=True, autocapitalize="none", autocomplete="username")
+
+
+def _has_asked_too_often(request: HttpRequest) -> bool:
+    key = f"reset/{int(time.time() // 3600)}/{lock_out.address_of(request)}"
+    cache.add(key, 0, timeout=3600)
+    return cache.incr(key) > REQUESTS_AN_HOUR
+
+
+def ask_for_mail(request: HttpRequest) -> HttpResponse:
+    """The answer never depends on who is named."""
+    from django_q.tasks import async_task
+
+    form, status = WhoForm(request.POST if request.method == "POST" else None, label_suffix=""), 200
+    if form.is_valid():
+        if not _has_asked_too_often(request):
+            async_task("portal.sign_on.passwords.mail_reset_links", form.cleaned_data["who"])
+            messages.success(request, _ASKED)
+            return redirect("login")
+        form.add_error("who", "Too many requests have come from your address. Try in an hour.")
+        status = 429
+    context = {"form": form, "sources": configured()}
+    return render(request, "sign_on/forgotten.html", context, status=status)
+
+
+class ChooseByMail(auth.PasswordResetConfirmView):
+    template_name, token_generator = "sign_on/password.html", passwords.Tokens()
+    success_url = "/login/"
+
+    def get_form(self, form_class: Any = None) -> Any:
+        return _plainly(super().get_form(form_class))
+
+    def form_valid(self, form: Any) -> HttpResponse:
+        name = form.user.username
+        with audit.through("password reset", lambda: name):
+            response = super().form_valid(form)
+            here = {"ip_address": lock_out.address_of(self.request)}
+            lock_out.lift(lock_out.recent().filter(username=lock_out.plain_name(name), **here))
+        messages.success(self.request, f"Your password is saved. Sign in with it, as {name}.")
+        return response
+
+
+urlpatterns = [
+    path("profile/password/", change, name="password"),
+    path("login/password/forgotten/", ask_for_mail, name="forgotten"),
+    path("login/password/<slug:uidb64>/<slug:token>/", ChooseByMail.as_view(), name="new-password"),
+]

@@ -1,0 +1,126 @@
+"""The ways in: a password, an identity provider, and a one-time link."""
+
+import logging
+from typing import Any
+
+from django.conf import settings
+from django.contrib import messages
+from django.contrib.auth import login
+from django.contrib.auth import views as auth
+from django.contrib.auth.decorators import login_required
+from django.contrib.auth.forms import AuthenticationForm
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.shortcuts import redirect, render
+from django.urls import path
+from django.utils.cache import add_never_cache_headers
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_GET
+
+from portal.sign_on import provisioning, unix_accounts
+from portal.sign_on.config import Provider
+from portal.sign_on.models import configured
+from portal.sign_on.person import NotLetIn, Unusable
+from portal.sign_on.settings import SESSION_BACKEND
+from scheduling.core import units
+from scheduling.models import LoginLink
+
+log = logging.getLogger(__name__)
+_LATER = "Try again in a while, or tell an admin."
+
+
+def _let_in(request: HttpRequest, user: User) -> None:
+    login(request, user, SESSION_BACKEND)
+    request.session.set_expiry(None)
+    if why := unix_accounts.explanation(user):
+        messages.warning(request, why)
+
+
+class SignInForm(AuthenticationForm):
+    error_messages = {"invalid_login": "The name or the password is wrong."}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs, label_suffix="")
+
+    def clean(self) -> dict[str, Any]:
+        try:
+            return super().clean()
+        except NotLetIn as refusal:
+            raise ValidationError(str(refusal)) from None
+        except Unusable as why:
+            log.error("The directory: %s", why)
+            text = "The directory cannot be asked, so only local passwords work now."
+            raise ValidationError(f"{text} {_LATER}") from None
+
+
+class SignIn(auth.LoginView):
+    template_name, form_class = "sign_in.html", SignInForm
+
+    def get_context_data(self, **kwargs: Any) -> dict[str, Any]:
+        return super().get_context_data(**kwargs, sources=configured())
+
+    def form_valid(self, form: AuthenticationForm) -> HttpResponse:
+        _let_in(self.request, form.get_user())
+        return HttpResponseRedirect(self.get_success_url())
+
+
+def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
+    """django-axes answers with this in place of the sign-in page."""
+    minutes = settings.LOCK_OUT.minutes
+    context = {"form": SignInForm(request), "sources": configured()}
+    context |= {"locked_for": units.counted(minutes, "minute")}
+    context |= {"next": request.POST.get("next", "")}
+    response = render(request, "sign_in.html", context, status=429)
+    response["Retry-After"] = minutes * 60
+    add_never_cache_headers(response)
+    return response
+
+
+@require_GET
+@never_cache
+def by_provider(request: HttpRequest, is_back: bool) -> HttpResponse:
+    if not isinstance(source := configured().get("oidc"), Provider):
+        raise Http404
+    from portal.sign_on import provider
+
+    try:
+        if not is_back:
+            return provider.send_there(request, source)
+        user = provisioning.admit(provider.receive(request, source))
+        wanted = request.session.pop("oidc_login_next", None)  # The library has checked it.
+        _let_in(request, user)
+        return HttpResponseRedirect(wanted or settings.LOGIN_REDIRECT_URL)
+    except NotLetIn as refusal:
+        messages.error(request, str(refusal))
+    except Unusable as why:
+        log.error("The identity provider: %s", why)
+        messages.error(request, f"The identity provider cannot be used now. {_LATER}")
+    return redirect("login")
+
+
+@require_GET
+def by_link(request: HttpRequest, secret: str) -> HttpResponse:
+    if user := LoginLink.redeem(secret):
+        _let_in(request, user)
+    elif not request.user.is_authenticated:
+        messages.error(request, "That sign-in link has been used, or is more than a day old.")
+        return redirect("login")
+    return redirect("jobs")
+
+
+@login_required
+def signed_in(request: HttpRequest) -> HttpResponse:
+    """Asked by static/fairway/drafts.js."""
+    return HttpResponse(status=204, headers={"Cache-Control": "no-store"})
+
+
+urlpatterns = [
+    path("signed-in/", signed_in),
+    path("login/", SignIn.as_view(), name="login"),
+    path("admin/login/", SignIn.as_view(next_page="/admin/", extra_context={"for_admins": True})),
+    path("login/oidc/start/", by_provider, {"is_back": False}, name="oidc-start"),
+    path("login/oidc/callback/", by_provider, {"is_back": True}, name="oidc-callback"),
+    path("login/<slug:secret>/", by_link, name="login-link"),
+    path("logout/", auth.LogoutView.as_view(), name="logout"),
+]

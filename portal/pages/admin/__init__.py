@@ -1,0 +1,1 @@
+"""Fairway's own pages inside Django admin."""

@@ -1,0 +1,1 @@
+"""The pages that list, show and submit jobs."""

@@ -1,0 +1,106 @@
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.auth.decorators import login_required
+from django.http import HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import path
+
+from portal.jobs.filters import SUMMARIES, JobFilter
+from portal.pages.requests import SignedIn
+from scheduling import privacy
+from scheduling.config import cluster_config
+from scheduling.core import units
+from scheduling.lifecycle import control, job_request
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.lookup import Selection
+from scheduling.models import Job
+from scheduling.reports.estimates import Expectation, Reader
+
+PAGE_SIZE = 50
+MOST_COUNTED = 1000  # To count a long history would take longer than to show a page of it.
+_DONE = {"cancel": "cancelled", "hold": "held", "release": "released"}
+
+
+class Filters(forms.Form):
+    """What the page takes beside the filters that it shares with the API."""
+
+    who = forms.ChoiceField(choices=[("", "My jobs"), ("all", "Everyone's jobs")], required=False)
+    before = forms.IntegerField(required=False, min_value=1, max_value=2**62)
+
+
+class Bulk(forms.Form):
+    verb = forms.ChoiceField(choices=_DONE.items())
+    job = forms.ModelMultipleChoiceField(Job.objects.only("id"))
+
+
+def with_starts(jobs: list[Job]) -> list[tuple[Job, Expectation]]:
+    """What `jobs/table.html` shows."""
+    reader = Reader(cluster_config.current())
+    return [(job, reader.of(job) if job.state == "queued" else Expectation()) for job in jobs]
+
+
+@login_required
+def page(request: SignedIn) -> HttpResponse:
+    if request.method == "POST":
+        _act(request)
+        return redirect(request.get_full_path())
+    filters, shared = Filters(request.GET), JobFilter(request.GET, SUMMARIES)
+    shared.form.label_suffix = ""
+    filters.is_valid()  # A filter that makes no sense is left out, and the page says so.
+    jobs, chosen = shared.qs, filters.cleaned_data | shared.form.cleaned_data
+    if not (chosen.get("who") or chosen.get("user")):
+        jobs = jobs.filter(owner=request.user)
+    # The search asks for ids alone, which an index can give without the rows.
+    every = jobs.values_list("id", flat=True)
+    ids = list(every[: MOST_COUNTED + 1])
+    count, before = len(ids), chosen.get("before")
+    if before:
+        ids = list(every.filter(id__lt=before)[: PAGE_SIZE + 1])
+    shown = list(SUMMARIES.filter(id__in=ids[:PAGE_SIZE]))
+    for job in shown:  # They are never saved.
+        job.reason = privacy.text_for(request.user, job, job.reason)
+    context: dict[str, Any] = {
+        "filters": filters,
+        "form": shared.form,
+        "chips": _chips(request, shared),
+        "rows": with_starts(shown),
+        "count": count,
+        "more_than": MOST_COUNTED if count > MOST_COUNTED else 0,
+        "older": ids[PAGE_SIZE - 1] if len(ids) > PAGE_SIZE else None,
+        "is_first": not before,
+    }
+    return render(request, "jobs/results.html" if request.htmx else "jobs/list.html", context)
+
+
+def _chips(request: SignedIn, shared: JobFilter) -> list[tuple[str, str]]:
+    """Each filter in force, with the query that leaves it out."""
+    chips = []
+    for name, value in shared.form.cleaned_data.items():
+        if value:
+            (query := request.GET.copy()).pop(name)
+            query.pop("before", None)
+            text = " or ".join(value) if isinstance(value, list) else value
+            chips.append((f"{shared.form[name].label}: {text}", query.urlencode()))
+    return chips
+
+
+def _act(request: SignedIn) -> None:
+    if not (form := Bulk(request.POST)).is_valid():
+        messages.error(request, "Nothing was done: tick some jobs first.")
+        return
+    verb, selections = (
+        form.cleaned_data["verb"],
+        [Selection(j.id) for j in form.cleaned_data["job"]],
+    )
+    results = control.perform(
+        control.BY_VERB[verb](), selections, Actor(request.user, job_request.HOST)
+    )
+    for refusal in [result.refusal for result in results if result.refusal][:5]:
+        messages.warning(request, f"Not {_DONE[verb]}: {refusal}.")
+    changed = sum(bool(result.changes) for result in results)
+    messages.success(request, f"{units.counted(changed, 'job')} {_DONE[verb]}.")
+
+
+urlpatterns = [path("jobs/", page, name="jobs")]

@@ -1,0 +1,203 @@
+"""One job's page. While it is open, job.js asks `live` for whatever has changed."""
+
+import secrets
+import threading
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.auth.decorators import login_required
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpResponse, JsonResponse, QueryDict
+from django.shortcuts import get_object_or_404, redirect, render
+from django.template.loader import render_to_string
+from django.urls import path
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_POST
+
+from portal.pages.jobs import job_logs
+from portal.pages.jobs.job_page_context import Sight
+from portal.pages.poll_interval import Pace
+from portal.pages.requests import SignedIn
+from scheduling.core import units
+from scheduling.core.errors import Refusal
+from scheduling.execution.output import readable
+from scheduling.indices import MAX_INDEX
+from scheduling.lifecycle import job_actions
+from scheduling.models import Job, Task
+from scheduling.reports import workflow
+
+TASKS_A_SECOND = 10_000  # The page of a larger array asks less often, since each answer costs more.
+# However many pages are open and however slow a node is, most threads stay free for other work.
+_readers = threading.BoundedSemaphore(2)
+_pace = Pace()
+_DONE = {"checkpoint": "A checkpoint was asked for.", "migrate": "It is being moved."}
+
+
+def _number(most: int = 2**62, least: int = 0) -> forms.IntegerField:
+    return forms.IntegerField(required=False, min_value=least, max_value=most)
+
+
+class Position(forms.Form):
+    """What a page shows, and how far it has got."""
+
+    task, first, last = _number(MAX_INDEX), _number(MAX_INDEX), _number(MAX_INDEX)
+    attempt, offset, stdout, stderr = _number(), _number(), _number(), _number()
+    near = forms.RegexField(
+        rf"\A[0-9]{{1,18}}(,[0-9]{{1,18}}){{0,{workflow.MOST_JOBS}}}\Z", required=False
+    )
+
+
+class Size(forms.Form):
+    memory, walltime = _number(units.MAX_BYTES, units.MB), _number(units.MAX_SECONDS, 1)
+    key = forms.CharField(required=False)
+
+
+def _cleaned(form: forms.Form) -> dict[str, Any]:
+    if not form.is_valid():
+        raise Http404
+    return form.cleaned_data
+
+
+def _sight(request: SignedIn, job_id: int) -> tuple[Sight, dict[str, Any]]:
+    job = get_object_or_404(Job.objects.select_related("owner", "project", "queue"), id=job_id)
+    at = _cleaned(Position(request.GET))
+    near = [int(number) for number in at["near"].split(",") if number]
+    index = at["task"] if job.array else None
+    sight = Sight(job, request.user, index, at["first"], at["last"], near)
+    if sight.is_open and index is not None and not sight.task:
+        raise Http404
+    return sight, at
+
+
+def _context(sight: Sight) -> dict[str, Any]:
+    """`span` and `place` are the queries of links that keep the grid, and the task as well."""
+    span, place = QueryDict(mutable=True), QueryDict(mutable=True)
+    for name, value in {"first": sight.first, "last": sight.last, "task": sight.index}.items():
+        for query in () if value is None else (place,) if name == "task" else (span, place):
+            query[name] = str(value)
+    return {"sight": sight, "job": sight.job, "span": span.urlencode(), "place": place.urlencode()}
+
+
+@login_required
+@never_cache
+def page(request: SignedIn, job_id: int) -> HttpResponse:
+    try:
+        sight, _ = _sight(request, job_id)
+    except Http404:  # A task of a Slurm array has a job number of its own.
+        task = get_object_or_404(Task.objects.exclude(job=job_id), number=min(job_id, 2**62))
+        return redirect(f"/jobs/{task.job_id}/?task={task.first_index}")
+    if sight.is_open and sight.workflow.links:  # The stamp must be of the graph as it is drawn.
+        sight.neighbours = [(job.id, job.state, job.ended_at) for job in sight.workflow.jobs]
+    context = {**_context(sight), "stamps": sight.stamps(), "key": secrets.token_urlsafe()}
+    return render(request, "jobs/job.html", context)
+
+
+def _logs(sight: Sight, at: dict[str, Any]) -> dict[str, job_logs.Piece]:
+    """A stream is left out if it cannot be read just now."""
+    attempt = sight.attempt
+    if not sight.streams or not _readers.acquire(timeout=0.05):
+        return {}
+    try:
+        is_same = attempt and attempt.pk == at["attempt"]
+        return {
+            name: job_logs.follow(
+                attempt, name, at[name] if is_same else None, sight.is_over, sight.user
+            )
+            for name in sight.streams
+        }
+    finally:
+        _readers.release()
+
+
+@login_required
+@never_cache
+def live(request: SignedIn, job_id: int) -> HttpResponse:
+    """The parts whose stamps are not the page's, and new output. 204 if there is neither."""
+    with _pace.answering((request.session.session_key, job_id, request.GET.get("task"))):
+        return _news(request, job_id)
+
+
+def _news(request: SignedIn, job_id: int) -> HttpResponse:
+    sight, at = _sight(request, job_id)
+    context = _context(sight)
+    parts = {
+        name: {"stamp": stamp, "html": render_to_string(f"jobs/parts/{name}.html", context)}
+        for name, stamp in sight.stamps().items()
+        if request.GET.get(name) != stamp
+    }
+    attempt, logs = sight.attempt, _logs(sight, at)
+    is_unread = len(logs) < len(sight.streams)
+    more = sight.may_change or is_unread or any(piece.more for piece in logs.values())
+    is_news = any(piece.text or piece.offset != at[name] for name, piece in logs.items())
+    is_first = logs and at["attempt"] != (attempt.pk if attempt else 0)
+    if more and not (parts or is_news or is_first):
+        return HttpResponse(status=204)
+    return JsonResponse(
+        {
+            "parts": parts,
+            "attempt": attempt.pk if attempt else 0,
+            "logs": {name: _log(sight, name, piece) for name, piece in logs.items()},
+            "more": more or "workflow" in parts,  # The page has yet to name its new neighbours.
+            "pause": _pace.seconds + min(sight.job.task_count // TASKS_A_SECOND, 30),
+        }
+    )
+
+
+def _log(sight: Sight, stream: str, piece: job_logs.Piece) -> dict[str, Any]:
+    attempt = sight.attempt
+    return piece._asdict() | {
+        "skipped": piece.skipped and units.size_text(piece.skipped),
+        "path": readable(getattr(attempt, stream, "")),
+        "task": attempt.task.first_index if attempt and sight.job.array else None,
+    }
+
+
+@login_required
+def status(request: SignedIn, job_id: int) -> HttpResponse:
+    """The state and the facts alone, as a fragment."""
+    return render(request, "jobs/status.html", _context(_sight(request, job_id)[0]))
+
+
+@login_required
+def output(request: SignedIn, job_id: int, stream: str) -> HttpResponse:
+    """What has been written since `offset`, followed by the element that asks for more."""
+    sight, at = _sight(request, job_id)
+    if not sight.is_open:
+        raise PermissionDenied
+    attempt = sight.attempt
+    offset = at["offset"] if attempt and attempt.pk == at["attempt"] else None
+    piece = job_logs.follow(attempt, stream, offset, sight.is_over, request.user)
+    context = piece._asdict() | {"attempt": attempt and attempt.pk}
+    context["more"] = piece.more or not sight.is_over
+    return render(request, "jobs/output.html", context)
+
+
+@login_required
+@require_POST
+def act(request: SignedIn, job_id: int, verb: str) -> HttpResponse:
+    sight, _ = _sight(request, job_id)
+    job, user = sight.job, request.user
+    if verb != "resubmit" and verb not in job_actions.BY_VERB:
+        raise Http404
+    if not sight.is_open:
+        raise PermissionDenied
+    try:
+        if verb == "resubmit":
+            size = _cleaned(Size({**request.GET.dict(), **request.POST.dict()}))
+            return redirect(job_actions.resubmit(job, user, **size))
+        job_actions.act(job, verb, user, sight.index)
+        if verb in _DONE:
+            messages.success(request, _DONE[verb])
+    except Refusal as refusal:
+        messages.error(request, f"Nothing was done: {refusal}.")
+    return redirect(f"{job.get_absolute_url()}?{_context(sight)['place']}".rstrip("?"))
+
+
+urlpatterns = [
+    path("jobs/<int:job_id>/", page, name="job"),
+    path("jobs/<int:job_id>/live/", live, name="job-live"),
+    path("jobs/<int:job_id>/status/", status, name="job-status"),
+    path("jobs/<int:job_id>/output/<slug:stream>/", output, name="job-output"),
+    path("jobs/<int:job_id>/<slug:verb>/", act, name="job-action"),
+]

@@ -1,0 +1,241 @@
+"""What one person sees of one job, in parts that are drawn again only when they have changed.
+
+Each part has a template in jobs/parts/ and a *stamp*, which is far cheaper than the part and
+changes whenever the part would. Templates read the rest lazily, so an unchanged part costs nothing.
+"""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db.models import Max, Q
+from django.utils import timezone
+
+from portal.pages.jobs import job_charts, job_graph, job_logs
+from portal.pages.jobs.job_buttons import Button, offered
+from scheduling import privacy
+from scheduling.config import cluster_config
+from scheduling.core import states
+from scheduling.core.states import State
+from scheduling.dialects import DIALECTS, hostlist
+from scheduling.execution import output
+from scheduling.indices import MAX_INDEX
+from scheduling.lifecycle import environments
+from scheduling.models import Attempt, Event, Job, Task
+from scheduling.reports import diagnosis, task_grid, workflow
+from scheduling.reports.estimates import Expectation, Reader
+
+EVENTS_SHOWN = 50
+
+
+@dataclass
+class Sight:
+    job: Job
+    user: User
+    index: int | None = None  # The chosen task of an array.
+    first: int | None = None  # The span of indices that the grid shows.
+    last: int | None = None
+    near: Sequence[int] = ()  # The jobs in the graph that the page has.
+
+    @cached_property
+    def is_open(self) -> bool:
+        return self.job.is_open_to(self.user)
+
+    @property
+    def is_erased(self) -> bool:
+        return self.is_open and environments.is_erased(self.job)
+
+    @property
+    def why(self) -> str:
+        return privacy.why_for(self.user, self.job)
+
+    @property
+    def is_own(self) -> bool:
+        return self.job.owner_id == self.user.pk
+
+    @cached_property
+    def task(self) -> Task | None:
+        """The chosen one, or the only one."""
+        if not self.is_open or (self.job.array and self.index is None):
+            return None
+        return task_grid.task_at(self.job, self.index or 0)
+
+    @property
+    def is_over(self) -> bool:
+        return self.task.is_finished if self.task else bool(self.job.ended_at)
+
+    @cached_property
+    def attempt(self) -> Attempt | None:
+        """The one whose output is shown."""
+        if not self.is_open or not self.job.started_at:
+            return None
+        if self.job.spec.imported:
+            return self.task.attempts.order_by("ended_at", "id").last() if self.task else None
+        if self.job.spec.interactive:
+            return self.job.attempts.exclude(started_at=None).order_by("id").last()
+        return output.latest_attempt(self.job, self.index)
+
+    @property
+    def run(self) -> Attempt | None:
+        """The one whose figures are shown: those of one task do not describe an array."""
+        return self.attempt if self.task else None
+
+    @cached_property
+    def expected(self) -> Expectation:
+        is_queued = self.job.state == "queued"
+        return Reader(cluster_config.current()).of(self.job) if is_queued else Expectation()
+
+    @cached_property
+    def neighbours(self) -> list[tuple[int, str, datetime | None]]:
+        jobs = Job.objects.filter(id__in=self.near).order_by("id")
+        return list(jobs.values_list("id", "state", "ended_at"))
+
+    def stamps(self) -> dict[str, str]:
+        job, task, run = self.job, self.task, self.run
+        whole = (
+            job.state,
+            self.why,
+            job.started_at,
+            job.ended_at,
+            job.finished_count,
+            job.spec_json,
+        )
+        start = self.expected.start and self.expected.start.replace(second=0)
+        outlook = (start, *self.expected[1:])
+        # Every change of a task is an event, so the last one stands for them all.
+        event = self.is_open and job.events.aggregate(last=Max("id"))["last"]
+        own = (task.state, task.runs, task.holds, task.checkpoint) if task else event
+        measured = run and (run.pk, run.measured_at, run.checkpointed_at)
+        marks: dict[str, object] = {"summary": (whole, outlook, own, measured)}
+        marks["facts"] = (whole, own, measured, None if job.array else event)
+        if self.is_open:
+            marks["buttons"] = (whole, own)
+            marks["diagnosis"] = (job.state, job.reason, job.failed_count, task and own)
+            marks["charts"] = measured
+            marks["workflow"] = (self.neighbours, job.dependents.count(), job.reason)
+            if job.array:
+                marks["tasks"] = (whole, event, own)
+        return {name: f"{zlib.crc32(ascii(mark).encode()):x}" for name, mark in marks.items()}
+
+    @property
+    def may_change(self) -> bool:
+        return not self.job.ended_at or any(not ended_at for *_, ended_at in self.neighbours)
+
+    # The rest is for the templates.
+
+    @property
+    def dialect(self) -> str:
+        return DIALECTS[self.job.dialect].title
+
+    @property
+    def nodes(self) -> str:
+        return hostlist.fold(self.run.node_names) if self.run else ""
+
+    @property
+    def elapsed(self) -> float:
+        if self.run and self.task:
+            return self.run.elapsed_seconds(timezone.now(), self.task.state == State.SUSPENDED)
+        job = self.job
+        end = job.ended_at or timezone.now()
+        return (end - (job.started_at or end)).total_seconds()
+
+    @property
+    def waited(self) -> float:
+        job = self.job
+        end = job.started_at or job.ended_at or timezone.now()
+        return max((end - job.submitted_at).total_seconds(), 0)
+
+    @property
+    def lasted(self) -> float:
+        """Of the whole job."""
+        return Sight(self.job, self.user).elapsed if self.job.array else self.elapsed
+
+    @property
+    def deadline(self) -> datetime | None:
+        job, run = self.job, self.run
+        if job.array or not run or run.ended_at:
+            return None
+        if job.state != "running" and not run.is_suspended_by_choice:
+            return None
+        left = run.walltime_seconds and timedelta(seconds=run.walltime_seconds - self.elapsed)
+        return timezone.now() + left if left else None
+
+    @property
+    def events(self) -> list[Event]:
+        events = self.job.events.order_by("-id")
+        if self.job.array and self.task:
+            events = events.filter(Q(indices=str(self.index)) | Q(indices=""))
+        return list(events[:EVENTS_SHOWN])[::-1] if self.is_open else []
+
+    @property
+    def history_days(self) -> int | None:
+        """How long the site keeps a history, if that of this job has been removed for it."""
+        days, ended_at = cluster_config.current().site.keep_events_days, self.job.ended_at
+        if not (days and ended_at and self.is_open) or self.job.spec.imported:
+            return None
+        return days if ended_at < timezone.now() - timedelta(days=days) else None
+
+    @property
+    def directory(self) -> str:
+        return output.readable(self.job.spec.workdir)
+
+    @property
+    def script(self) -> str:
+        return output.readable(self.job.payload.script)
+
+    @property
+    def streams(self) -> dict[str, str]:
+        return job_logs.streams(self.job) if self.is_open else {}
+
+    @property
+    def checkpointed_at(self) -> datetime | None:
+        taken = Attempt.objects.filter(task=self.task).aggregate(last=Max("checkpointed_at"))
+        return taken["last"]  # type: ignore[no-any-return]
+
+    @property
+    def diagnosis(self) -> diagnosis.Diagnosis | None:
+        return diagnosis.of(self.job, cluster_config.current(), self.task)
+
+    @property
+    def charts(self) -> list[dict[str, Any]]:
+        return job_charts.of(self.run) if self.run else []
+
+    @cached_property
+    def cells(self) -> list[task_grid.Cell]:
+        last = MAX_INDEX if self.last is None else self.last
+        return task_grid.cells(self.job, self.first or 0, last)
+
+    @property
+    def totals(self) -> dict[str, int]:
+        return task_grid.totals(self.cells)
+
+    @property
+    def has_spans(self) -> bool:
+        return any(cell.first != cell.last for cell in self.cells)
+
+    @property
+    def task_state(self) -> str:
+        return states.job_state([self.task.state]) if self.task else ""
+
+    @cached_property
+    def workflow(self) -> workflow.Workflow:
+        return workflow.around(self.job, self.user)
+
+    @property
+    def drawing(self) -> job_graph.Drawing:
+        return job_graph.draw(self.workflow)
+
+    @property
+    def job_buttons(self) -> list[Button]:
+        live = self.job.tasks.filter(ended_at=None).values_list("state", "holds").distinct()
+        return offered(self, list(live), "job", bool(self.job.started_at) and not self.job.array)
+
+    @property
+    def task_buttons(self) -> list[Button]:
+        assert self.task
+        live = [] if self.task.is_finished else [(self.task.state, self.task.holds)]
+        return offered(self, live, "task", self.task.runs > 0)

@@ -1,0 +1,131 @@
+import secrets
+from typing import Any
+
+from django import forms
+from django.conf import settings
+from django.contrib.auth.decorators import login_required
+from django.contrib.auth.models import User
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import path
+from django.utils import timezone
+from django.views.decorators.http import require_GET
+
+from nodes.agent.job.sessions import BROWSER_SECONDS
+from portal.jobs import terminals
+from portal.pages.requests import SignedIn
+from scheduling.config import cluster_config
+from scheduling.core import units
+from scheduling.core.errors import Refusal
+from scheduling.forms.form_fields import DurationField, SizeField
+from scheduling.indices import MAX_INDEX
+from scheduling.lifecycle.admission import projects_of
+from scheduling.reports.estimates import Reader
+
+ROWS_SHOWN = 20
+MINUTES = BROWSER_SECONDS // 60
+
+
+class TerminalForm(forms.Form):
+    project = forms.ChoiceField(required=False)
+    queue = forms.ChoiceField(required=False)
+    cores = forms.IntegerField(initial=1, min_value=1, max_value=units.MAX_COUNT)
+    memory = SizeField(required=False, least=units.MB, help_text="Such as 500MB or 8GB.")
+    gpus = forms.IntegerField(
+        label="GPUs", required=False, initial=0, min_value=0, max_value=units.MAX_COUNT
+    )
+    walltime = DurationField(
+        required=False, initial=terminals.WALLTIME_SECONDS, least=1, help_text="HH:MM:SS"
+    )
+    # A form that is sent twice makes one job.
+    key = forms.CharField(required=False, initial=secrets.token_hex, widget=forms.HiddenInput)
+
+    def __init__(self, data: Any, user: User) -> None:
+        super().__init__(data, label_suffix="")
+        view = cluster_config.current()
+        projects = [project.name for project in projects_of(user, view)]
+        queues = [name for name, queue in view.queues.items() if queue.enabled]
+        self._offer("project", "".join(projects[:1]), projects)
+        self._offer("queue", view.default_queue, queues)
+        self.fields["memory"].widget.attrs["placeholder"] = "Default"
+
+    def _offer(self, field: str, usual: object, names: list[str]) -> None:
+        choices = [("", f"Default ({usual or 'none'})"), *((name, name) for name in names)]
+        self.fields[field].choices = choices  # type: ignore[attr-defined]
+
+
+class Which(forms.Form):
+    task = forms.IntegerField(required=False, min_value=0, max_value=MAX_INDEX)
+
+
+@login_required
+def overview(request: SignedIn) -> HttpResponse:
+    form = TerminalForm(request.POST if request.method == "POST" else None, request.user)
+    if form.is_valid():
+        wanted = form.cleaned_data
+        wanted["key"] = wanted["key"] and str(wanted)  # Changed after Back, it is another job.
+        try:
+            job = terminals.start(request.user, **wanted)
+        except Refusal as refusal:
+            form.add_error(None, f"The terminal was not started: {refusal}")
+        else:
+            return redirect("terminal", job.id)
+    own = terminals.own_terminals(request.user)
+    others = terminals.live_jobs(request.user).filter(state="running").exclude(id__in=own)
+    context = {"form": form, "terminals": own, "others": others[:ROWS_SHOWN], "minutes": MINUTES}
+    return render(request, f"terminal/{'lists' if request.htmx else 'overview'}.html", context)
+
+
+def _terminal(request: SignedIn, job_id: int) -> terminals.Terminal:
+    if not (which := Which(request.GET)).is_valid():
+        raise Http404
+    try:
+        return terminals.Terminal.of(request.user, job_id, which.cleaned_data["task"])
+    except Refusal as refusal:
+        raise PermissionDenied(str(refusal)) from None
+
+
+def _state(terminal: terminals.Terminal) -> dict[str, Any]:
+    job, attempt = terminal.job, terminal.attempt
+    context = {"terminal": terminal, "job": job, "attempt": attempt, "minutes": MINUTES}
+    if job.state == "queued":
+        context["expected"] = Reader(cluster_config.current()).of(job)
+    if attempt and attempt.walltime_seconds:
+        used = attempt.elapsed_seconds(timezone.now(), job.state == "suspended")
+        context["left"] = divmod(max(int(attempt.walltime_seconds - used), 0) // 60, 60)
+    return context
+
+
+@login_required
+def page(request: SignedIn, job_id: int) -> HttpResponse:
+    terminal = _terminal(request, job_id)
+    if terminal.task is None and terminal.job.array and terminal.attempt:
+        return redirect(f"{request.path}?task={terminal.attempt.task.first_index}")
+    return render(request, "terminal/terminal.html", _state(terminal))
+
+
+@login_required
+def status(request: SignedIn, job_id: int) -> HttpResponse:
+    return render(request, "terminal/status.html", _state(_terminal(request, job_id)))
+
+
+@login_required
+@require_GET
+def socket(request: SignedIn, job_id: int) -> HttpResponse:
+    # A browser sends the cookie with a WebSocket that any page opens, but says whose page it is.
+    own = f"{request.scheme}://{request.get_host()}"
+    if request.headers.get("Origin") not in (own, *settings.CSRF_TRUSTED_ORIGINS):
+        raise PermissionDenied("only the portal's own pages may open a terminal")
+    try:
+        return _terminal(request, job_id).attach(request, cookie=request.session.session_key or "")
+    except Refusal as refusal:
+        return HttpResponse(str(refusal), "text/plain", status=409)
+
+
+urlpatterns = [
+    path("terminal/", overview, name="terminals"),
+    path("terminal/<int:job_id>/", page, name="terminal"),
+    path("terminal/<int:job_id>/status/", status, name="terminal-status"),
+    path("terminal/<int:job_id>/socket/", socket, name="terminal-socket"),
+]

@@ -1,0 +1,1 @@
+"""The pages of a project: its ledger, members and allocations."""

@@ -1,0 +1,1 @@
+"""What the pages and the API share about projects: who may see them, and CSV export."""

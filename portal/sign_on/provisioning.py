@@ -1,0 +1,120 @@
+"""From a person for whom the directory or the provider vouches to a user."""
+
+import logging
+import unicodedata
+from contextlib import AbstractContextManager, suppress
+
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.utils import timezone
+
+from portal.sign_on import groups, unix_accounts
+from portal.sign_on.config import Source, kept_part
+from portal.sign_on.models import KINDS, Identity
+from portal.sign_on.person import NotLetIn, Person
+from scheduling.config import audit
+from scheduling.core.errors import excerpt, printable
+from scheduling.lifecycle.transactions import take_turn
+
+log = logging.getLogger(__name__)
+DISABLED = "Your access has been disabled. Ask an admin."
+
+
+def signed_by(source: Source) -> AbstractContextManager[None]:
+    return audit.through(dict(KINDS)[source.kind], lambda: audit.ITSELF)
+
+
+def may_adopt(source: Source, user: User) -> bool:
+    """Whether the admin has said that the source's person of this name is this user."""
+    allowed = ("all",) if user.has_usable_password() else ("yes", "all")
+    return source.adopt in allowed and not (user.is_staff or user.is_superuser)
+
+
+def admit(person: Person) -> User:
+    """Raises NotLetIn, and then changes nothing."""
+    try:
+        account, why_not = unix_accounts.by_rule(person), ""
+    except unix_accounts.NoAccount as reason:
+        account, why_not = "", str(reason)
+    try:
+        with signed_by(person.source), take_turn():
+            if not person.has_required_group and (why := person.why_groups_unknown):
+                raise NotLetIn(
+                    f"Only some groups may use this cluster, and yours are unknown: {why}. "
+                    "Tell an admin."
+                )
+            if not person.has_required_group:
+                raise NotLetIn("You are in no group that may use this cluster. Ask an admin.")
+            identity = _identity(person, _name(person))
+            if not (user := identity.user).is_active:
+                raise NotLetIn(DISABLED)
+            identity.issuer, identity.subject = person.issuer, person.subject
+            if user.has_usable_password():
+                user.set_unusable_password()
+            unix_accounts.bind(identity, account, why_not)
+            bring_up_to_date(identity, person, groups.Rules())
+    except NotLetIn as refusal:
+        log.warning("%s was not let in: %s", excerpt(printable(person.name)), refusal)
+        raise
+    return user
+
+
+def bring_up_to_date(identity: Identity, person: Person, rules: groups.Rules) -> None:
+    """Call with the turn."""
+    user = identity.user
+    for field in ("email", "first_name", "last_name"):
+        if (value := printable(getattr(person, field))) and _is_valid(field, value):
+            setattr(user, field, value)
+    user.save(update_fields=["password", "email", "first_name", "last_name"])
+    identity.seen_at = timezone.now()
+    with suppress(NotLetIn):
+        identity.name = _name(person)
+    if not person.why_groups_unknown:
+        identity.groups = sorted(map(printable, person.groups))
+    identity.save()
+    if not person.why_groups_unknown:
+        rules.apply(user)
+    elif identity.groups or rules.use_groups_of(person.source):
+        log.warning("The projects of %s stay as they are: %s", user, person.why_groups_unknown)
+
+
+def _is_valid(field: str, value: str) -> bool:
+    try:
+        User._meta.get_field(field).clean(value, None)  # type: ignore[union-attr]
+    except ValidationError:
+        return False
+    return True
+
+
+def _name(person: Person) -> str:
+    source = person.source
+    if not person.name:
+        raise NotLetIn(f"There is no {source.name} for you in {source.noun}. Tell an admin.")
+    name = kept_part(source.name_pattern, person.name)
+    # Otherwise two names that the source keeps apart could become one here.
+    if not unicodedata.is_normalized("NFKC", name) or not _is_valid("username", name.lower()):
+        raise NotLetIn(f"The name {excerpt(printable(person.name))} cannot be used here.")
+    return name.lower()
+
+
+def _identity(person: Person, name: str) -> Identity:
+    source = person.source
+    known = Identity.objects.filter(kind=source.kind).select_related("user")
+    if found := known.filter(issuer=person.issuer, subject=person.subject).first():
+        return found
+    for expected in known.filter(subject="", name__iexact=name):
+        if expected.name.lower() == name:
+            return expected
+    if namesakes := list(User.objects.filter(username__iexact=name)):
+        user = namesakes[0]
+        is_free = len(namesakes) == 1 and not known.filter(user=user).exists()
+        if not (is_free and user.username.lower() == name and may_adopt(source, user)):
+            raise NotLetIn(
+                f"There is already a user called {name}. If that is you, ask an admin to link "
+                f"it to {source.noun}, under Identities."
+            )
+    elif source.new_users == "yes":
+        user = User.objects.create_user(name)
+    else:
+        raise NotLetIn(f"There is no user called {name} on this cluster yet. Ask an admin.")
+    return Identity(user=user, kind=source.kind)

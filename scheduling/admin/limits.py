@@ -1,0 +1,136 @@
+"""Limits and reservations."""
+
+from typing import Any, cast
+
+from django import forms
+from django.contrib import admin, messages
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils import timezone
+
+from nodes.models import Node
+from scheduling import reservations
+from scheduling.admin.base import SettingsAdmin
+from scheduling.core import units
+from scheduling.core.errors import Refusal
+from scheduling.models import Limit, Reservation
+
+
+@admin.register(Limit)
+class LimitAdmin(SettingsAdmin):
+    list_display = (
+        "name",
+        "queue",
+        "project",
+        "user",
+        "per",
+        "running_jobs",
+        "cores",
+        "gpus",
+        "queued_jobs",
+        "queued_tasks",
+    )
+    list_select_related = ("queue", "project", "user")
+    autocomplete_fields = ("project", "user")
+
+
+class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
+    owner: User
+    nodes = forms.ModelMultipleChoiceField(
+        Node.objects.exclude(cpus=0),
+        required=False,
+        help_text="Whole, unless you give a number of cores.",
+    )
+    cores = forms.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
+
+    def _post_clean(self) -> None:
+        super()._post_clean()  # type: ignore[misc]
+        if self.errors:
+            return
+        names, cores = (
+            [node.name for node in self.cleaned_data["nodes"]],
+            self.cleaned_data["cores"],
+        )
+        if not (names or cores):
+            self.add_error("nodes", "Choose nodes, or give a number of cores.")
+            return
+        self.instance.owner = self.owner
+        try:
+            wanted = reservations.cores_or_nodes(cores, names)
+            zone, invited = timezone.get_current_timezone(), self.cleaned_data.get("projects", ())
+            reservations.settle(self.instance, wanted, zone, list(invited))
+        except Refusal as refusal:
+            self.add_error(None, f"It cannot be made: {refusal}.")
+
+
+@admin.register(Reservation)
+class ReservationAdmin(SettingsAdmin):
+    """Its times and nodes are settled when it is made. One with jobs cannot be deleted here."""
+
+    list_display = ("title", "approved", "holds", "period", "owner", "project")
+    list_filter, list_select_related = ("approved",), ("owner", "project")
+    filter_horizontal = ("users", "projects")
+    actions = ("approve",)
+
+    @admin.action(description="Approve", permissions=["change"])
+    def approve(self, request: HttpRequest, chosen: QuerySet[Reservation]) -> None:
+        for reservation in chosen:
+            try:
+                reservations.approve(reservation, cast(User, request.user))
+            except Refusal as refusal:
+                messages.error(request, f"{reservation} was not approved: {refusal}.")
+            else:
+                messages.success(request, f"{reservation} is approved.")
+
+    def response_change(self, request: HttpRequest, obj: Reservation) -> HttpResponse:
+        if "_approve" not in request.POST:
+            return super().response_change(request, obj)
+        self.approve(request, Reservation.objects.filter(pk=obj.pk))
+        return HttpResponseRedirect(request.get_full_path())
+
+    @admin.display(description="reservation", ordering="id")
+    def title(self, reservation: Reservation) -> str:
+        return f"{reservation} {reservation.name}"
+
+    @admin.display(ordering="starts_at")
+    def period(self, reservation: Reservation) -> str:
+        start = timezone.localtime(reservation.starts_at)
+        times = f", {len(reservation.times)} times" * (len(reservation.times) > 1)
+        return f"{start:%b %-d, %Y, %H:%M} for {self.length(reservation)}{times}"
+
+    def length(self, reservation: Reservation) -> str:
+        return units.clock(reservation.duration_seconds)
+
+    def holds(self, reservation: Reservation) -> str:
+        return reservations.holdings(reservation)
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        settled = ("name", "owner", "maintenance", "starts_at", "length", "recurrence", "holds")
+        return (*settled, "project", "approved") if obj else ()
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        new = (
+            "name",
+            "maintenance",
+            "starts_at",
+            "duration_seconds",
+            "recurrence",
+            "nodes",
+            "cores",
+        )
+        return (*(self.get_readonly_fields(request, obj) or new), "users", "projects")
+
+    def get_form(
+        self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
+    ) -> Any:
+        if obj is None:
+            kwargs["form"] = type("Form", (NewReservation,), {"owner": cast(User, request.user)})
+        return super().get_form(request, obj, change, **kwargs)
+
+    def save_model(self, request: HttpRequest, obj: Reservation, form: Any, change: bool) -> None:
+        if not change:  # Afterwards only its lists of users and projects can change.
+            reservations.save(obj)
+
+    def delete_model(self, request: HttpRequest, obj: Reservation) -> None:
+        reservations.remove(obj, cast(User, request.user))

@@ -1,0 +1,1 @@
+"""The state of the nodes: what is in use, draining, and health."""

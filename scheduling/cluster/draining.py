@@ -1,0 +1,76 @@
+"""Taking nodes out of service, for a while or for good, and bringing them back."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from django.contrib.auth.models import User
+from django.utils import timezone
+
+from nodes.models import Node
+from scheduling.config import audit, cluster_config
+from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.dialects import hostlist
+from scheduling.lifecycle import control, migration
+from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle.lookup import Selection
+from scheduling.lifecycle.transactions import take_turn
+from scheduling.models import Attempt, Queue, Reservation
+
+
+def set_state(
+    node_ids: Iterable[int], user: User, drained: bool | None, comment: str | None = None
+) -> None:
+    if not user.is_superuser:
+        raise Refusal(Fault.PERMISSION, "only an admin may change a node")
+    change_state(node_ids, drained, comment)
+
+
+def change_state(node_ids: Iterable[int], drained: bool | None, comment: str | None = None) -> None:
+    """None leaves that part as it is, except that a node that comes back loses its comment."""
+    changes: dict[str, object] = {} if drained is None else {"drained": drained}
+    if comment is not None or drained is False:
+        changes["comment"] = printable(comment or "")[:300]
+    with take_turn():
+        audit.update(Node.objects.filter(pk__in=list(node_ids)), **changes)
+        cluster_config.announce_change()
+
+
+def running_jobs(nodes: Iterable[Node]) -> dict[int, set[int]]:
+    """By the id of each of these nodes that has any, the jobs with an open attempt on it."""
+    wanted, jobs = {node.pk for node in nodes}, defaultdict(set)
+    for job_id, placement in Attempt.objects.filter(ended_at=None).values_list("job", "placement"):
+        for node_id in wanted.intersection(part["node"] for part in placement):
+            jobs[node_id].add(job_id)
+    return dict(jobs)
+
+
+def migrate_jobs(nodes: Sequence[Node], actor: Actor) -> list[control.Result]:
+    """Off nodes that have been drained."""
+    jobs = sorted(set().union(*running_jobs(nodes).values()))
+    action = migration.migrate(off=[node.name for node in nodes])
+    return control.perform(action, [Selection(job_id) for job_id in jobs], actor)
+
+
+def why_not_removable(nodes: Iterable[Node]) -> str:
+    """What stands in the way and what to do, or nothing. Hold the turn until they are deleted."""
+    by_id = {node.pk: node for node in nodes}
+
+    def names(ids: Iterable[int]) -> str:
+        return hostlist.fold(sorted(by_id[pk].name for pk in ids))
+
+    if jobs := running_jobs(by_id.values()):
+        numbers = excerpt(", ".join(map(str, sorted(set().union(*jobs.values())))))
+        return (
+            f"jobs are running on {names(jobs)} ({numbers}): `fairway node drain {names(jobs)}`, "
+            "then wait for them or cancel them"
+        )
+    for reservation in Reservation.objects.filter(approved=True, ends_at__gt=timezone.now()):
+        if held := by_id.keys() & {part["node"] for part in reservation.placement}:
+            return f"the reservation {reservation} holds {names(held)}: delete it first"
+    for queue in Queue.objects.filter(nodes__in=list(by_id)).distinct():
+        if not queue.nodes.exclude(pk__in=list(by_id)).exists():
+            return (
+                f"the queue {queue} would list no nodes, which means all of them: "
+                "give it another node, or delete it"
+            )
+    return ""

@@ -1,0 +1,276 @@
+"""The site's settings, queues and nodes, read once for each change to any of them."""
+
+import re
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.db.models import QuerySet, signals
+from django.utils import timezone
+
+from nodes.models import Node
+from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.db import notify
+from scheduling.db.prepared_queries import prepared
+from scheduling.models import (
+    Allocation,
+    Limit,
+    Membership,
+    ParallelEnvironment,
+    Project,
+    Queue,
+    Reservation,
+    Resource,
+    Route,
+    Site,
+    Turn,
+)
+from scheduling.models.site import random_key
+from scheduling.planner import cluster as planning
+from scheduling.planner.cluster import BOUNDLESS, Cluster, Host, ResourceRule
+
+
+class SiteView:
+    """Shared between threads, so read-only. Its nodes' load and links may be out of date."""
+
+    def __init__(self, version: str) -> None:
+        self.version = version
+        self.site = Site.objects.get()
+        self.queues = {q.name: q for q in Queue.objects.prefetch_related("users", "projects")}
+        self.guests = {n: ({*q.users.all()}, {*q.projects.all()}) for n, q in self.queues.items()}
+        ahead = Reservation.objects.filter(ends_at__gt=timezone.now())
+        ahead = ahead.select_related("owner", "project").prefetch_related("users", "projects")
+        self.reservations = [each for each in ahead if each.approved]
+        self._unapproved = [each for each in ahead if not each.approved]
+        self.disabled = set(User.objects.filter(is_active=False).values_list("id", flat=True))
+        self._user_names: dict[int, str] = {}
+        self._project_names: dict[int, str] = {}
+        self._joined: dict[int, list[Project]] = {}
+        self._samples: dict[str, list[Host]] = {}
+        self.nodes = {node.pk: node for node in Node.objects.all()}
+        self.open_projects = list(Project.objects.filter(open=True).order_by("id"))
+        self.queue_names = {queue.pk: name for name, queue in self.queues.items()}
+        self.routes = Route.by_name()
+        resources = list(Resource.objects.all())
+        self.aliases = {resource.name: resource.means for resource in resources if resource.means}
+        rules = {r.name: ResourceRule(r.kind, r.total) for r in resources if not r.means}
+        rules[planning.SCRATCH] = ResourceRule("size")
+        self.cluster = Cluster(
+            hosts=tuple(_host(node, rules) for node in self.nodes.values() if node.cpus != 0),
+            queues=self._queue_rules(),
+            environments=_environment_rules(),
+            resources=rules,
+            limits=_limit_rules() + _member_rules(),
+            reservations={str(r.id): _window(r) for r in self.reservations},
+            policy=planning.Policy(
+                self.site.backfill_depth, self.site.fair_share_points, self.site.age_points
+            ),
+        )
+
+    def owner(self, user_id: int, project_id: int) -> planning.Owner:
+        if user_id not in self._user_names:
+            self._user_names = dict(User.objects.values_list("id", "username"))
+        if project_id not in self._project_names:
+            self._project_names = dict(Project.objects.values_list("id", "name"))
+        return planning.Owner(self._user_names[user_id], self._project_names[project_id])
+
+    def joined_by(self, user_id: int) -> list[Project]:
+        """In the order of joining."""
+        if user_id not in self._joined:
+            joined = Project.objects.filter(memberships__user=user_id)
+            self._joined[user_id] = list(joined.order_by("memberships__id"))
+        return self._joined[user_id]
+
+    @property
+    def default_queue(self) -> Queue | None:
+        wanted = self.site.default_queue_id
+        return next((queue for queue in self.queues.values() if wanted in (None, queue.pk)), None)
+
+    def reservation(self, text: str, *, approved_or_not: bool = False) -> Reservation:
+        """By its name, its number, or an id such as `R12.server`."""
+        number = re.sub(r"\A[RSM]?(\d+)(\..*)?\Z", r"\1", text)
+        for found in (*self.reservations, *self._unapproved):
+            if (text == found.name or number == str(found.id)) and found.ends_at > timezone.now():
+                if found.approved or approved_or_not:
+                    return found
+                message = f"the reservation {found.name or found} waits for an admin's approval"
+                raise Refusal(Fault.RESERVATION, message, text)
+        raise Refusal(Fault.RESERVATION, f"there is no reservation {excerpt(text)}", text)
+
+    def destinations(self, queue: str) -> list[str]:
+        """The queues with nodes that a queue stands for: itself, or where its routes lead."""
+        found, pending, seen = [], [queue], set()
+        while pending:
+            if (name := pending.pop()) not in seen:
+                seen.add(name)
+                pending += reversed(self.routes.get(name, ()))
+                if name not in self.routes:
+                    found.append(name)
+        return found
+
+    def hosts_of(self, queue: str) -> list[Host]:
+        sets = [self.cluster.queues[name].hosts for name in self.destinations(queue)]
+        return [h for h in self.cluster.hosts if any(ids is None or h.id in ids for ids in sets)]
+
+    def one_of_each_size(self, queue: str) -> list[Host]:
+        if queue not in self._samples:
+            by_size = {self.cluster.sizes[host.id]: host for host in self.hosts_of(queue)}
+            self._samples[queue] = list(by_size.values())
+        return self._samples[queue]
+
+    def _queue_rules(self) -> dict[str, planning.QueueRule]:
+        members = defaultdict(set)
+        for queue, node in Queue.nodes.through.objects.values_list("queue_id", "node_id"):
+            members[queue].add(node)
+        return {
+            name: planning.QueueRule(
+                name,
+                hosts=frozenset(members[queue.pk]) or None,
+                started=queue.started,
+                priority=queue.priority,
+                spread=queue.placement == "spread",
+                urgent=queue.urgent,
+                preemption=queue.preemption,
+                grace_seconds=queue.preemption_grace_seconds,
+                min_walltime_seconds=queue.min_walltime_seconds or 0,
+            )
+            for name, queue in self.queues.items()
+            if name not in self.routes
+        }
+
+
+def _environment_rules() -> tuple[planning.EnvironmentRule, ...]:
+    return tuple(
+        planning.EnvironmentRule(e.name, e.rule, frozenset(q.name for q in e.queues.all()))
+        for e in ParallelEnvironment.objects.prefetch_related("queues")
+    )
+
+
+def _limit_rules() -> tuple[planning.LimitRule, ...]:
+    def rule(limit: Limit) -> planning.LimitRule:
+        queue, project, user = (str(row or "") for row in (limit.queue, limit.project, limit.user))
+        caps = (getattr(limit, name) for name in Limit.CAPS)
+        jobs, cores, gpus, queued, tasks = (BOUNDLESS if cap is None else cap for cap in caps)
+        return planning.LimitRule(
+            limit.name, queue, project, user, limit.per, jobs, cores, gpus, queued, tasks
+        )
+
+    return tuple(map(rule, Limit.objects.select_related("queue", "project", "user")))
+
+
+def _member_rules() -> tuple[planning.LimitRule, ...]:
+    """Leads' caps stand beside the admins' limits, and a job must keep to them all."""
+    capped = Membership.objects.exclude(max_cores=None, max_core_hours=None)
+    rows = capped.values_list("project__name", "user__username", "max_cores", "max_core_hours")
+    return tuple(
+        planning.LimitRule(
+            f"{user} in {project}",
+            project=project,
+            user=user,
+            cores=BOUNDLESS if cores is None else cores,
+            of_member=True,
+            core_seconds=BOUNDLESS if hours is None else hours * 3600,
+        )
+        for project, user, cores, hours in rows
+    )
+
+
+def _window(reservation: Reservation) -> planning.Window:
+    times = tuple((start, end) for start, end in reservation.times)
+    parts = {part["node"]: part["amounts"] for part in reservation.placement}
+    project = reservation.project
+    payer = planning.Owner(reservation.owner.username, project.name) if project else None
+    return planning.Window(str(reservation), times, parts, payer, reservation.queue)
+
+
+def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
+    """A node that has never been reached may have anything that it does not declare."""
+    capacity = {
+        planning.CPUS: (node.total_cpus or 0) * node.jobs_per_core or BOUNDLESS,
+        planning.MEM: node.total_mem_bytes or BOUNDLESS,
+        planning.GPUS: node.total_gpus,
+        planning.SCRATCH: BOUNDLESS,
+    }
+    attributes = {}
+    for name, value in node.resources.items():
+        with suppress(KeyError, ValueError):  # Its resource has been removed or changed since.
+            if rules[name].is_consumed:
+                capacity[name] = rules[name].amount(str(value))
+            else:
+                attributes[name] = rules[name].attribute(str(value))
+    return Host(
+        node.pk,
+        node.name,
+        capacity,
+        hostname=node.facts.get("hostname", ""),
+        arch=node.facts.get("arch", ""),
+        features=frozenset(feature.lower() for feature in node.features),
+        attributes=attributes,
+        swap_bytes=node.facts.get("swap_total", BOUNDLESS),
+        jobs_per_core=node.jobs_per_core,
+        facts={
+            "kernel": node.facts.get("kernel", "").lower(),
+            "criu": bool(node.facts.get("criu")),
+        },
+        harvested=node.harvest,
+    )
+
+
+def check_node_resources(values: dict[str, Any]) -> None:
+    """Raise ValueError unless each is a resource that nodes can have, with a value of its kind."""
+    rules = {r.name: ResourceRule(r.kind) for r in Resource.objects.filter(means="", total=None)}
+    rules[planning.SCRATCH] = ResourceRule("size")
+    for name, value in values.items():
+        if name not in rules:
+            raise ValueError(f"{name} is not one of the resources of nodes: {', '.join(rules)}")
+        if rules[name].is_consumed:
+            rules[name].amount(str(value))
+
+
+_cached: SiteView | None = None
+
+
+@prepared
+def _version() -> QuerySet[Turn, tuple[str]]:
+    return Turn.objects.values_list("settings_version")
+
+
+def current(version: str | None = None) -> SiteView:
+    global _cached
+    version = version or _version()[0][0]
+    view = _cached
+    if view is None or view.version != version:
+        view = _cached = SiteView(version)
+    return view
+
+
+def announce_change(**_: Any) -> str:
+    """Returns the new version."""
+    Turn.objects.update(settings_version=(version := random_key()))
+    notify.send()
+    return version
+
+
+def _before_saving_user(instance: User, **_: Any) -> None:
+    """Users are saved at each sign-in, and only these two changes matter to the view."""
+    unchanged = User.objects.filter(is_active=instance.is_active, username=instance.username)
+    instance.__dict__["changes_view"] = (
+        instance.pk and not unchanged.filter(pk=instance.pk).exists()
+    )
+
+
+def _after_saving_user(instance: User, **_: Any) -> None:
+    if instance.__dict__.pop("changes_view", False):
+        announce_change()
+
+
+def watch_for_changes() -> None:
+    signals.pre_save.connect(_before_saving_user, User)
+    signals.post_save.connect(_after_saving_user, User)
+    of_cluster = (Site, Queue, Route, Node, Resource, ParallelEnvironment, Limit, Reservation)
+    for model in (*of_cluster, Project, Membership, Allocation):
+        signals.post_save.connect(announce_change, model)
+        signals.post_delete.connect(announce_change, model)
+        for field in model._meta.many_to_many:
+            signals.m2m_changed.connect(announce_change, field.remote_field.through)

@@ -1,0 +1,224 @@
+"""Settings that are each valid, and together cannot mean what was intended."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from django.db.models import Model
+
+from scheduling.config import user_rules
+from scheduling.config.cluster_config import SiteView
+from scheduling.core import units
+from scheduling.models import Job, Limit, Membership, ParallelEnvironment, Queue, Resource, Site
+from scheduling.planner.cluster import BOUNDLESS, CPUS, MEM
+
+_CAPS = ("running_jobs", "cores", "gpus", "queued_jobs", "queued_tasks")
+
+
+class Finding(NamedTuple):
+    text: str
+    # A change to one of these rows, or kinds of row, is refused if it brings this about.
+    # Any other change only gets a warning: it is right in itself, and the rest must follow it.
+    refuses: tuple[Model | type[Model], ...] = ()
+    stops_jobs: bool = False  # Then a site file is refused for it too: see change_checks.py.
+
+
+def find() -> list[Finding]:
+    view = SiteView("")
+    checks = (_queues, _routes, _defaults, _limits, _resources, _users)
+    return [finding for check in checks for finding in check(view)]
+
+
+def _users(view: SiteView) -> Iterator[Finding]:
+    return map(Finding, user_rules.standing_violations())
+
+
+def _queues(view: SiteView) -> Iterator[Finding]:
+    routing = Queue.objects.filter(name__in=list(view.routes))
+    for queue in routing.exclude(nodes=None):
+        yield Finding(
+            f"The queue {queue} has routes, so it runs no jobs itself and its nodes are ignored. "
+            "Give it either nodes or routes.",
+            (queue,),
+        )
+    live = Job.objects.filter(ended_at=None, queue__in=routing)
+    for pk in live.values_list("queue", flat=True).distinct():
+        queue = view.queues[view.queue_names[pk]]
+        yield Finding(
+            f"The queue {queue} has unfinished jobs, which cannot start there once it has routes. "
+            "Move them or let them finish, or make a new queue for the routes.",
+            (queue,),
+            stops_jobs=True,
+        )
+    for queue in routing:
+        if queue.urgent or queue.preemption or queue.priority or not queue.started:
+            yield Finding(
+                f"The queue {queue} has routes, so its priority, preemption and being stopped have "
+                "no effect. Set them on the queues that it leads to."
+            )
+    hosts = {host.id for host in view.cluster.hosts}
+    for name, rule in view.cluster.queues.items():
+        if rule.hosts and not rule.hosts & hosts:
+            text = f"No node of the queue {name} takes jobs. Give it one that has cores."
+            yield Finding(text, (view.queues[name],))
+    for offer in view.cluster.environments:
+        if offer.queues and offer.queues <= view.routes.keys():
+            yield Finding(
+                f"The parallel environment {offer.name} is only in routing queues, where no job "
+                "runs. Choose the queues that they lead to.",
+                (ParallelEnvironment, Queue),
+            )
+
+
+def _walltimes(queue: Queue) -> tuple[int, int]:
+    return queue.min_walltime_seconds or 0, queue.max_walltime_seconds or BOUNDLESS
+
+
+def _takes(queue: Queue, seconds: int) -> bool:
+    low, high = _walltimes(queue)
+    return low <= seconds <= high
+
+
+def _is_restricted(queue: Queue) -> bool:
+    return bool(queue.users.all() or queue.projects.all())
+
+
+def _keeps_apart(one: Queue, other: Queue) -> str:
+    """Why no job can pass both, or nothing."""
+    lows, highs = zip(_walltimes(one), _walltimes(other), strict=True)
+    if max(lows) > min(highs):
+        return "no walltime is within the limits of both"
+    users, projects = (
+        [set(getattr(queue, kind).all()) for queue in (one, other)]
+        for kind in ("users", "projects")
+    )
+    if (all(users) and not any(projects)) or (all(projects) and not any(users)):
+        if not (users[0] & users[1] or projects[0] & projects[1]):
+            return "nobody has access to both"
+    return ""
+
+
+def _takes_all(first: Queue, entry: Queue, later: Queue, view: SiteView) -> bool:
+    """Whether `first` admits every job that could go from `entry` to `later`."""
+    lows, highs = zip(_walltimes(entry), _walltimes(later), strict=True)
+    own, others = (view.cluster.queues[queue.name].hosts for queue in (first, later))
+    return (
+        _takes(first, max(lows))
+        and _takes(first, min(highs))
+        and (own is None or (others is not None and others <= own))
+        and not (_is_restricted(first) or first.max_array_size)
+        and all(rule.queue != first.name for rule in view.cluster.limits)
+        and not any(offer.queues for offer in view.cluster.environments)
+    )
+
+
+def _routes(view: SiteView) -> Iterator[Finding]:
+    for name in view.routes:
+        entry, ends = view.queues[name], [view.queues[end] for end in view.destinations(name)]
+        for position, end in enumerate(ends):
+            earlier = (q for q in ends[:position] if q.enabled and _takes_all(q, entry, end, view))
+            if why := _keeps_apart(entry, end):
+                yield Finding(
+                    f"No job could take the route from {entry} to {end}: {why}.", (Queue,)
+                )
+            elif first := next(earlier, None):
+                yield Finding(
+                    f"Jobs go from {entry} to {end} only while {first} is closed, since {first} "
+                    f"comes first and takes them all. Put {end} before it, or limit {first}."
+                )
+        usual = entry.default_walltime_seconds or entry.max_walltime_seconds
+        if usual and not any(_takes(end, usual) for end in ends):
+            yield Finding(
+                f"A job in {entry} that gives no walltime gets {units.clock(usual)}, which none of "
+                f"the queues that it leads to takes. Give {entry} another default walltime.",
+                (Queue,) if entry.default_walltime_seconds else (),
+            )
+
+
+def _defaults(view: SiteView) -> Iterator[Finding]:
+    if not (queue := view.default_queue):
+        return
+    ends = [view.queues[name] for name in view.destinations(queue.name)]
+    is_open = queue.enabled and any(end.enabled for end in ends)
+    # With every queue closed, the whole site is meant to be.
+    if not is_open and any(view.queues[name].enabled for name in view.cluster.queues):
+        state = "leads only to closed queues" if queue.enabled else "is closed"
+        yield Finding(
+            f"The default queue, {queue}, {state}, so a job that names no queue is refused. "
+            "Choose another default in the site settings, or close every queue.",
+            (Queue, Site),
+        )
+    cores, memory = view.site.default_ncpus, view.site.default_mem_bytes or 0
+    sizes = [host.capacity for host in view.hosts_of(queue.name)]
+    if sizes and not any(cores <= has[CPUS] and memory <= has[MEM] for has in sizes):
+        size = units.counted(cores, "core") + f" and {units.size_text(memory)}" * bool(memory)
+        yield Finding(
+            f"No node of the default queue, {queue}, has the {size} that a job gets by default.",
+            (Queue, Site),
+        )
+
+
+def _is_tighter(other: Limit, limit: Limit) -> bool:
+    """Of a limit on the same jobs or more: whether it is always reached first."""
+    counts_them_together = other.per in ("", limit.per) or getattr(limit, other.per)
+    pairs = ((getattr(other, cap), getattr(limit, cap)) for cap in _CAPS)
+    return bool(counts_them_together) and all(
+        own is None or (theirs is not None and theirs < own) for theirs, own in pairs
+    )
+
+
+def _limits(view: SiteView) -> Iterator[Finding]:
+    limits = list(Limit.objects.select_related("queue", "project", "user"))
+    by_scope: dict[tuple[int | None, ...], list[Limit]] = defaultdict(list)
+    for limit in limits:
+        by_scope[limit.queue_id, limit.project_id, limit.user_id].append(limit)
+    members = set(Membership.objects.values_list("project", "user")) if limits else set()
+    for limit in limits:
+        if why := _why_idle(limit, view, members):
+            yield Finding(f"The limit {limit} can never bind: {why}.", (limit,))
+        scopes = product(*({None, pk} for pk in (limit.queue_id, limit.project_id, limit.user_id)))
+        wider = (other for scope in scopes for other in by_scope.get(scope, ()))
+        if tighter := next((other for other in wider if _is_tighter(other, limit)), None):
+            yield Finding(
+                f"The limit {limit} can never bind: {tighter} covers its jobs, and is lower.",
+                (limit,),
+            )
+        if 0 in (limit.running_jobs, limit.cores, limit.queued_jobs, limit.queued_tasks):
+            if not (limit.user or limit.project):
+                where = f" in {limit.queue}" if limit.queue else ""
+                text = f"The limit {limit} refuses every job{where}. Close or stop queues instead."
+                yield Finding(text, (limit,), stops_jobs=True)
+        hosts = view.hosts_of(limit.queue.name) if limit.queue else view.cluster.hosts
+        if limit.cores and hosts and limit.cores > (all_ := sum(h.capacity[CPUS] for h in hosts)):
+            if all(host.jobs_per_core == 1 for host in hosts):
+                yield Finding(f"The limit {limit} allows {limit.cores} cores, of only {all_}.")
+
+
+def _why_idle(limit: Limit, view: SiteView, members: set[tuple[int, int]]) -> str:
+    user, project = limit.user, limit.project
+    if user and project and not (project.open or user.is_superuser):
+        if (project.pk, user.pk) not in members:
+            return f"{user} is not in the project {project}"
+    if not limit.queue:
+        return ""
+    queue = view.queues[limit.queue.name]
+    if queue.name in view.routes:
+        return f"{queue} only passes jobs on, and they count in the queue where they arrive"
+    users, projects = queue.users.all(), queue.projects.all()
+    if _is_restricted(queue):
+        by_name = users and (not user or user in users)
+        if not (by_name or (projects and (not project or project in projects))):
+            return f"the queue {queue} is not open to {user or project}"
+    return ""
+
+
+def _resources(view: SiteView) -> Iterator[Finding]:
+    by_node = {name for name, rule in view.cluster.resources.items() if rule.total is None}
+    nodes = view.nodes.values()
+    for name in sorted({name for node in nodes for name in node.resources} - by_node):
+        yield Finding(
+            f"Nodes give a value for {name}, which is not a resource that nodes have. "
+            "Take it out of their resources.",
+            (Resource,),
+        )

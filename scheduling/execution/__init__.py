@@ -1,0 +1,1 @@
+"""What passes between a job and its nodes: launch requests, staged files and output."""

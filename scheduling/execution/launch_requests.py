@@ -1,0 +1,208 @@
+"""From a committed attempt to what its node is told."""
+
+from dataclasses import replace
+
+from django.conf import settings
+from django.utils.crypto import salted_hmac
+
+from nodes.agent.protocol import (
+    FREE_STAGING_SECONDS,
+    Checkpointing,
+    EarlySignal,
+    Message,
+    Order,
+    Output,
+    Paths,
+)
+from scheduling.config.cluster_config import SiteView
+from scheduling.core.jobspec import JobSpec
+from scheduling.core.states import State
+from scheduling.dialects import job_environment, mpi
+from scheduling.dialects.base import Run
+from scheduling.lifecycle import launch_failures, migration
+from scheduling.models import Attempt, Payload, Site, Task
+
+
+def run_of(task: Task, site: Site, arch: str = "", position: int = 0) -> Run:
+    """With no attempt, as much of it as is known."""
+    job, attempt = task.job, task.attempt
+    return Run(
+        job=job.id,
+        number=task.number or job.id,
+        index=task.index,
+        server=site.name,
+        user=job.account,
+        queue=attempt.queue if attempt else "",
+        project=job.spec.project,
+        parallel_environment=attempt.parallel_environment if attempt else "",
+        arch=arch,
+        shares=attempt.shares if attempt else [],
+        restarts=max(task.runs - 1, 0),
+        position=position,
+    )
+
+
+def stop_token(attempt: Attempt, view: SiteView) -> str:
+    """Other users cannot foresee it, and so stop the job from a directory that they share."""
+    return salted_hmac("stop", f"{view.site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:20]
+
+
+def paths_of(ended: Attempt, view: SiteView) -> Paths:
+    """As they were in the order that started it."""
+    spec = ended.request.spec
+    run = replace(run_of(ended.task, view.site), shares=ended.shares)
+    stdout, stderr = job_environment.outputs(spec, run)
+    return Paths(workdir=spec.workdir, stdout=_output(stdout), stderr=stderr and _output(stderr))
+
+
+def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> Message:
+    job, spec, node, site = attempt.job, attempt.job.spec, view.nodes[node_id], view.site
+    position = attempt.node_ids.index(node_id)
+    run = run_of(attempt.task, site, node.facts.get("arch", ""), position)
+    label = str(job.id) if run.index is None else f"{job.id}.{run.index}"
+    # Nobody else can foresee it, and so make that directory first.
+    token = salted_hmac("tmpdir", f"{site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:8]
+    directions = {wish.direction for wish in spec.staging if not position}
+    setting = job_environment.setting(spec, run)
+    nodes = [view.nodes[pk] for pk in attempt.node_ids]
+    facts = [each.facts for each in nodes]
+    if any(each.cpus and each.cpus > each.facts.get("cpus", each.cpus) for each in nodes):
+        setting.variables.update(mpi.UNBOUND)  # Open MPI 5 refuses to bind two ranks to one core.
+    if any(of.get("confinement") == "none" or not of.get("root") for of in facts):
+        setting.variables.update(mpi.UNBOUND)  # A user's systemd scope has no cpuset either.
+    hosts = [of.get("hostname") for of in facts]
+    if len(set(hosts)) < len(hosts):  # Open MPI names its shared memory after the host.
+        setting.variables["OMPI_MCA_btl"] = "^vader,sm"
+    stdout, stderr = job_environment.outputs(spec, run)
+    names_submit_dir = any(name in payload.script for name in job_environment.OF_SUBMIT_DIR)
+    may_enter = names_submit_dir or spec.dialect == "pbs"  # A PBS job starts in its owner's home.
+    order = Order(
+        attempt=attempt.pk,
+        label=f"{label}.{token}",
+        number=run.number,
+        runs_once=not spec.rerunnable,
+        nodes=len(run.shares),
+        position=position,
+        interactive=bool(spec.interactive) and not position,
+        in_browser=spec.interactive == "browser",
+        account=job.account,
+        allow_system_account=job.owner_id == view.site.operator_id,
+        group=spec.group,
+        group_is_required=spec.group_is_required,
+        submit_gid=spec.submit_gid,
+        ncpus=run.here.ncpus,
+        mem_bytes=run.here.mem_bytes,
+        ngpus=run.here.ngpus,
+        max_processes=site.max_processes,
+        node_gpus=max(node.total_gpus, run.here.ngpus),
+        gpu_devices=node.gpu_devices,
+        walltime_seconds=attempt.walltime_seconds,
+        stop_signal=spec.stop_signal,
+        kill_delay_seconds=view.site.kill_delay_seconds,
+        early_signals=_early_signals(spec, attempt.walltime_seconds),
+        rlimits=job_environment.process_limits(spec, run),
+        submit_limits=spec.submit_limits,
+        submit_limits_only_raise=spec.submit_limits_only_raise,
+        scratch=node.scratch,
+        # PBS and Grid Engine replace even a TMPDIR that was passed by name.
+        named_tmpdir=payload.launch["named"].get("TMPDIR", "") if spec.dialect == "slurm" else "",
+        script="" if position else payload.script,
+        interpreter=spec.interpreter,
+        arguments=payload.launch["arguments"],
+        environment={
+            **payload.launch["environment"],
+            **setting.variables,
+            **payload.launch["named"],
+        },
+        node_environment=setting.places,
+        own_variables=[*job_environment.OF_EACH_NODE, *_on_the_node(setting.places)],
+        login=spec.login_environment,
+        commands=str(settings.COMMANDS_DIR) if node.local else "",
+        files=setting.files,
+        workdir=spec.workdir,
+        submit_dir=spec.submit_dir if may_enter and spec.submit_dir != spec.workdir else "",
+        names_submit_dir=names_submit_dir,
+        umask=spec.umask,
+        stdin=job_environment.fill(spec.stdin, spec, run),
+        stdout=_output(stdout),
+        stderr=stderr and _output(stderr),
+        append=spec.append or run.restarts > 0,
+        sandbox=spec.sandbox,
+        shared_files=node.shared_files,
+        expected_directories=[spec.workdir, spec.submit_dir] if directions else [],
+        cautious=launch_failures.is_cautious(attempt.task),
+        stop_token=stop_token(attempt, view),
+        predecessors=[],  # The leader fills them in, since it knows which nodes are connected.
+        free_staging_seconds=FREE_STAGING_SECONDS,
+        stages_in="in" in directions,
+        stages_out="out" in directions,
+        checkpoint=None if position else _checkpointing(attempt, label, view),
+        harvested=node.harvest,
+        prolog=site.prolog,
+        epilog=site.epilog,
+        script_seconds=site.script_time_limit_seconds,
+        script_environment={
+            "FAIRWAY_NODE": node.name,
+            "FAIRWAY_JOB_ID": label,
+            "FAIRWAY_JOB_USER": job.account,
+            "FAIRWAY_JOB_PROJECT": run.project,
+            "FAIRWAY_JOB_QUEUE": run.queue,
+            "FAIRWAY_JOB_NODES": " ".join(share.node for share in run.shares),
+        },
+        notes=setting.notes,
+    )
+    return {"type": "start", **order}
+
+
+def _checkpointing(attempt: Attempt, label: str, view: SiteView) -> Checkpointing | None:
+    if not (chosen := migration.checkpointing_of(attempt, view)):
+        return None
+    site = view.site
+    directory = site.checkpoint_directory.replace("{user}", attempt.job.account).rstrip("/")
+    latest = attempt.task.checkpoint  # The site's directory may have changed since.
+    node = view.nodes[attempt.node_ids[0]]
+    key = salted_hmac("checkpoint", f"{site.key} {label}", algorithm="sha256").hexdigest()
+    return Checkpointing(
+        method=chosen.method,
+        signal=chosen.signal,
+        directory=latest.rpartition("/")[0] or f"{directory}/{label}-{site.key}",
+        key=key if chosen.method == "criu" and node.facts.get("criu") else "",
+        interval_seconds=chosen.interval_seconds,
+        time_limit_seconds=site.checkpoint_time_limit_seconds,
+        has_one=bool(latest),
+    )
+
+
+def _on_the_node(places: dict[str, tuple[str, str]]) -> list[str]:
+    return [name for name, (place, _) in places.items() if place in ("tmpdir", "jobdir", "bin")]
+
+
+def _output(target: job_environment.Target) -> Output:
+    return Output(path=target.path, name_in_directory=target.name_in_directory)
+
+
+def _early_signals(spec: JobSpec, walltime: int | None) -> list[EarlySignal]:
+    if not walltime:
+        return []
+    return [
+        EarlySignal(
+            signal=warning.signal,
+            seconds_before=walltime - warning.seconds if warning.from_start else warning.seconds,
+            scope=warning.scope,
+        )
+        for warning in spec.warning_signals
+    ]
+
+
+def standing(attempt: Attempt) -> list[Message]:
+    """What users have asked of an open attempt. Saying it again does no harm."""
+    if attempt.stop_cause:
+        saves = attempt.stop_cause == "requeue" or attempt.preempt_how == "cancel"
+        stop = {"type": "stop", "attempt": attempt.pk, "cause": attempt.stop_cause}
+        return [{**stop, "checkpoint": saves}]
+    suspended = attempt.task.state == State.SUSPENDED
+    return [
+        {"type": "suspend" if suspended else "resume", "attempt": attempt.pk}
+        | {"frees_cpus": attempt.preempted, "by_choice": attempt.is_suspended_by_choice},
+        {"type": "walltime", "attempt": attempt.pk, "seconds": attempt.walltime_seconds},
+    ]

@@ -1,0 +1,44 @@
+"""Reading a job's output. The agent of the node that ran it opens the file, as the job's owner."""
+
+from django.contrib.auth.models import User
+
+from nodes.ssh.transport import NodeError
+from nodes.user_io import streams
+from scheduling.config import cluster_config
+from scheduling.core.errors import Fault, Refusal
+from scheduling.execution import file_staging
+from scheduling.lifecycle.control import check_owner
+from scheduling.models import Attempt, Job
+
+
+def readable(text: str) -> str:
+    """A path or a script for showing: it need not be UTF-8."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
+def latest_attempt(job: Job, index: int | None) -> Attempt | None:
+    """Of that task or, with no index, of an array's first task that has begun."""
+    # Asked by way of the task, so that the database need not sort a large array's attempts.
+    attempts = Attempt.objects.filter(task__job=job).exclude(stdout="").select_related("task")
+    if index is not None and job.array:
+        attempts = attempts.filter(task__first_index=index)
+    if attempt := attempts.order_by("task__first_index", "-id").first():
+        attempt.job = job
+    return attempt
+
+
+def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> streams.Excerpt:
+    """A negative offset counts from the end."""
+    job, view = attempt.job, cluster_config.current()
+    check_owner(job, user)
+    path = attempt.stderr if stream == "stderr" else attempt.stdout
+    node = view.nodes.get(attempt.node_ids[0])
+    if attempt.output_host or not node:
+        node = file_staging.holder(attempt.output_host or job.spec.submit_host, job, view)
+    target = node.target(view.site.key)
+    is_operator = job.owner_id == view.site.operator_id
+    try:
+        return streams.read_file(target, job.account, path, offset, limit, allow_system=is_operator)
+    except NodeError as error:
+        message = f"cannot read {path} on {node}: {error}"
+        raise Refusal(Fault.UNREADABLE, message, path) from None

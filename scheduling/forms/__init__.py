@@ -1,0 +1,1 @@
+"""Form fields and form behaviour that the admin and the portal share."""

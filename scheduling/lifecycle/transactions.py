@@ -1,0 +1,57 @@
+"""Writers of job state take turns, by locking one row.
+
+So whoever has the turn sees all that was committed before, and nothing changes under them: the
+loop may trust its memory once it has emptied the inbox, and no two writers can deadlock.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from nodes.agent.protocol import Message
+from scheduling.config import cluster_config
+from scheduling.db import notify, prepared_queries
+from scheduling.db.bulk_upsert import write
+from scheduling.db.prepared_queries import prepared
+from scheduling.lifecycle.change_set import Actor, Batch
+from scheduling.models import Inbox, Turn
+
+
+@prepared
+def _locked() -> QuerySet[Turn]:
+    return Turn.objects.select_for_update()
+
+
+@contextmanager
+def take_turn() -> Iterator[Turn]:
+    # SQLite has no row locks; there the transaction begins by taking the database's write lock.
+    with transaction.atomic():
+        yield _locked()[0]
+
+
+@contextmanager
+def changing(actor: Actor) -> Iterator[Batch]:
+    """A user's change: saved whole at the end of the block, and made known to the loop."""
+    with take_turn() as turn:
+        batch = Batch(turn, cluster_config.current(turn.settings_version), actor)
+        yield batch
+        if batch.jobs:
+            batch.save()
+            news = [Inbox(job_id=job_id) for job_id in batch.jobs]
+            write(news + [Inbox(job_id=j, order=o) for j, o in batch.orders])
+            notify.send()
+
+
+def empty_inbox() -> list[tuple[int, Message | None]]:
+    """For the loop, in its turn: the jobs that others have changed, and any orders for them."""
+    columns = 'id, job_id, "order"'
+    if prepared_queries.on_postgresql():
+        rows = prepared_queries.run(f"DELETE FROM scheduling_inbox RETURNING {columns}")
+    elif rows := prepared_queries.run(f"SELECT {columns} FROM scheduling_inbox"):
+        prepared_queries.run(
+            "DELETE FROM scheduling_inbox"
+        )  # SQLite has RETURNING only from 3.35 on.
+    return [(job_id, order and json.loads(order)) for _, job_id, order in sorted(rows)]

@@ -1,0 +1,175 @@
+"""What went wrong with a job, in words, and what to do about it."""
+
+import signal
+from dataclasses import dataclass, replace
+
+from django.db.models import Count, Min
+
+from scheduling.config.cluster_config import SiteView
+from scheduling.core.states import State
+from scheduling.core.units import clock, counted, size_text
+from scheduling.models import Attempt, Job, Task
+from scheduling.reports import resource_advice
+
+_LOOK = "The end of its output usually says why."
+_CRASH = "That is a fault in the program, or in a library that it loads."
+_STATUSES = {
+    126: (
+        "A command could not be run",
+        "A file in the script is not executable, or is a directory. Try chmod +x on it.",
+    ),
+    127: (
+        "A command was not found",
+        "Its output names the command. Check the spelling, load its module or activate its "
+        "environment in the script, and write ./program for one in the working directory.",
+    ),
+}
+_SIGNALS = {
+    "SIGSEGV": f"It touched memory that is not its own, or overflowed its stack. {_CRASH}",
+    "SIGBUS": "A file that it had mapped was cut short, or a disk or /dev/shm was full.",
+    "SIGABRT": f"It stopped itself, as on a failed assertion or an uncaught exception. {_LOOK}",
+    "SIGFPE": f"It divided by zero, or trapped an invalid number. {_CRASH}",
+    "SIGILL": "It was probably built for a newer processor than this node's. Build it again "
+    "without -march=native, or ask for nodes of the right kind.",
+    "SIGKILL": "A person or a program killed it, or the node as a whole ran short of memory.",
+    "SIGTERM": "A person or a program told it to stop. The history shows if that was done here.",
+    "SIGPIPE": "It wrote to a pipe whose reader had ended, as when output is piped to head.",
+    "SIGXCPU": "It passed its limit of CPU time. Raise that limit in the script's directives.",
+    "SIGXFSZ": "It wrote a file larger than its limit. Raise that limit, or write less.",
+    **dict.fromkeys(
+        ("SIGUSR1", "SIGUSR2"), "That is usually a warning, which the script must catch with trap."
+    ),
+}
+_CAUSES = {
+    "lost": (
+        "Its node was lost",
+        "That is seldom the job's fault, so run it again. If it happens every time, tell an admin.",
+    ),
+    "node": ("Its node was not fit to start it", "That is not the job's fault. Run it again."),
+    "launch": (
+        "It could not be started",
+        "Check that the working directory, the output paths and the interpreter on the script's "
+        "first line exist on the node, and that you may use them.",
+    ),
+    "stagein": (
+        "Its input could not be staged in",
+        "Check that the files exist on the host that you named, and that you may read them.",
+    ),
+    "stageout": (
+        "Its results could not be staged out",
+        "The work is done. Fetch the files from where they are kept, and do not run it again.",
+    ),
+    "dependency": (
+        "A job that it depends on did not end as required",
+        "Put that job right and submit it again, then submit a copy of this one to follow it.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str  # A task's cause, or `oversized` for a job that succeeded.
+    title: str
+    detail: str
+    advice: str
+    mem_bytes: int | None = None  # These two are the suggested size, where it differs.
+    walltime_seconds: int | None = None
+    task: int | None = None  # Of an array, the one that is described.
+
+
+def of(job: Job, view: SiteView, task: Task | None = None) -> Diagnosis | None:
+    """Of that task or, for an array, of the commonest way in which its tasks failed."""
+    if job.spec.imported:  # Advice would be about another system, and a script that is not here.
+        return None
+    if job.state == "completed":
+        return None if job.spec.interactive else _oversized(job, view)
+    if task or not job.array:
+        return _failure(task or job.tasks.get(), view)
+    if not (job.failed_count or job.cancelled_count or job.state == "held"):
+        return None
+    troubled = job.tasks.exclude(cause__in=("", "cancelled")).exclude(state=State.COMPLETED)
+    causes = troubled.values("cause").annotate(rows=Count("*"), first=Min("first_index"))
+    if not (commonest := causes.order_by("-rows", "first").first()):
+        return None
+    if not (example := job.tasks.filter(first_index=commonest["first"]).first()):
+        return None
+    found = _failure(example, view)
+    if not found or not example.runs:
+        return found
+    others = commonest["rows"] - 1
+    alike = f" {counted(others, 'other task')} failed in a like way." * bool(others)
+    detail = f"Task {example.first_index}: {found.detail}{alike}"
+    return replace(found, detail=detail, task=example.first_index)
+
+
+def _failure(task: Task, view: SiteView) -> Diagnosis | None:
+    cause, detail = task.cause, f"{task.message.rstrip('.')}."
+    if cause in _CAUSES:
+        title, advice = _CAUSES[cause]
+        return Diagnosis(cause, title, detail, advice)
+    attempt = task.attempts.order_by("id").last()
+    if task.state not in (State.FAILED, State.ERROR) or not attempt:
+        return None
+    attempt.job = task.job
+    if cause == "memory":
+        return _out_of_memory(attempt, detail, view)
+    if cause == "walltime":
+        return _out_of_time(attempt, detail, bool(task.checkpoint), view)
+    status = attempt.exit_status or 0
+    name = next((known.name for known in signal.Signals if known == status - 128), "")
+    if attempt.signal or name in _SIGNALS:  # A shell gives 128 and the signal that its child got.
+        title = (
+            f"{'It' if attempt.signal else 'A program in it'} was killed by {name or 'a signal'}"
+        )
+        return Diagnosis(cause, title, detail, _SIGNALS.get(name, _LOOK))
+    title, advice = _STATUSES.get(status, ("The script reported an error", _LOOK))
+    return Diagnosis(cause, title, detail, advice)
+
+
+def _out_of_memory(attempt: Attempt, detail: str, view: SiteView) -> Diagnosis:
+    if size := resource_advice.more_memory(attempt, view):
+        advice = f"It was stopped before it showed how much it needs, so try {size_text(size)}."
+    else:
+        advice = (
+            f"No node of the queue {attempt.queue} has more. Choose another queue, spread the "
+            "job over more nodes, or give it less to do at once."
+        )
+    return Diagnosis("memory", "It ran out of memory", detail, advice, mem_bytes=size)
+
+
+def _out_of_time(attempt: Attempt, detail: str, is_saved: bool, view: SiteView) -> Diagnosis:
+    seconds = None
+    if attempt.job.spec.reservation and attempt.walltime_seconds != attempt.job.walltime_seconds:
+        advice = "Its reservation ended. Run it in a longer one, or outside any."
+    elif seconds := resource_advice.more_walltime(attempt, view):
+        advice = f"If its output shows that it was still making progress, try {clock(seconds)}."
+        advice += " A resubmitted job starts from the beginning." * is_saved
+    else:
+        advice = (
+            f"The queue {attempt.queue} allows no longer. Choose another queue, split the work, "
+            "or have the job take checkpoints."
+        )
+    return Diagnosis("walltime", "It ran out of time", detail, advice, walltime_seconds=seconds)
+
+
+def _oversized(job: Job, view: SiteView) -> Diagnosis | None:
+    if not (attempt := job.attempts.order_by("id").last()):
+        return None
+    needs, used = resource_advice.Needs(job, attempt, view), []
+    if needs.mem_bytes:
+        used += [
+            f"{size_text(needs.peak_mem_bytes)} of its {size_text(attempt.mem_bytes)} of memory"
+        ]
+    if needs.walltime_seconds:
+        asked = clock(job.walltime_seconds or 0)
+        used += [f"{clock(needs.running_seconds)} of its walltime of {asked}"]
+    if not used:
+        return None
+    return Diagnosis(
+        "oversized",
+        "It asked for far more than it used",
+        f"{'No task used more than' if job.array else 'It used'} {', and '.join(used)}.",
+        "A smaller job fits into more gaps, so it starts sooner.",
+        needs.mem_bytes,
+        needs.walltime_seconds,
+    )
