@@ -35,13 +35,13 @@ from tests.support.servers import ME, Postgres, Smtp, children_of
 from tests.support.site import Site
 from tests.support.waiting import until
 
-AT_ONCE = 10  # Jobs in one request.
+BATCH_SIZE = 10  # Jobs in one request.
 SITE = '[site]\nnode_grace = "00:00:03"\nkill_delay = "00:00:01"\n[defaults]\nmem = "100MB"\n'
 PAUSES = (0.2, 0.5, 1, 1, 2, 5)
 PAST_THE_GRACE = 5
 PAST_THE_SILENCE = SILENCE_SECONDS + 12  # The link is dropped, and then the grace runs out.
 PAST_THE_HEARTBEAT = 28  # A standby deposes the leader.
-MOST_RUNS = 5
+MAX_RUNS = 5
 
 
 class Fault(NamedTuple):
@@ -133,10 +133,10 @@ class Campaign:
         shapes = [""] * 5 + ["--no-requeue"] * 3 + ["-N 2", "--mail-type=ALL"]
         shapes += ["--no-requeue --mail-type=ALL"]
         seconds = [0, 0.1, 0.2, 0.3, 0.4, 0.5] * 16 + [4]  # Some are there to be interrupted.
-        for first in range(0, jobs, AT_ONCE):
+        for first in range(0, jobs, BATCH_SIZE):
             while first / jobs > (self.faults.total() + 1) / faults:
                 time.sleep(0.05)
-            options = [dice.choice(shapes) for _ in range(min(AT_ONCE, jobs - first))]
+            options = [dice.choice(shapes) for _ in range(min(BATCH_SIZE, jobs - first))]
             lines = "echo $FAIRWAY_JOB_ID $FAIRWAY_JOB_ATTEMPT >> ran\nsleep {}\n"
             scripts = (
                 f"#!/bin/sh\n#SBATCH -o /dev/null {own}\n{lines.format(dice.choice(seconds))}"
@@ -311,7 +311,7 @@ class Campaign:
                 yield f"attempt {attempt} of job {job} ran {times} times, or is not stored"
         for job, options in self.accepted.items():
             state, own = states.get(job), attempts.get(job, {})
-            causes, allowed = list(own.values()), 1 if "no-requeue" in options else MOST_RUNS
+            causes, allowed = list(own.values()), 1 if "no-requeue" in options else MAX_RUNS
             is_right = {
                 "completed": causes[-1:] == ["exit"] and (job, max(own)) in runs,
                 "failed": causes == ["lost"] * allowed,

@@ -15,7 +15,7 @@ from tests.support.site import Site
 from tests.support.waiting import until
 
 SECONDS = 60  # Two of the periods in which each node's load is saved.
-AT_ONCE = 40  # Agents that are installed together, on the controller's own cores.
+BATCH_SIZE = 40  # Agents that are installed together, on the controller's own cores.
 
 
 def connect(site: Site, count: int) -> None:
@@ -27,7 +27,7 @@ def connect(site: Site, count: int) -> None:
     nodes = [f'[[nodes]]\nname = "n{n}"\n{keys}spool = "{site.spool}/n{n}"\n' for n in range(count)]
     site.up(nodes[0])
     connected = "SELECT count(*) FROM nodes_node WHERE connected"
-    for some in (*range(AT_ONCE, count, AT_ONCE), count):
+    for some in (*range(BATCH_SIZE, count, BATCH_SIZE), count):
         site.fairway("site", "apply", site.site_file("".join(nodes[:some])))
         until(lambda some=some: large_site.ask(site, connected) == some, "the nodes", 300)
 

@@ -12,13 +12,13 @@ from collections.abc import Callable
 
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.core.units import GB
-from scheduling.planner.backlog import Backlog, Kind, Waiter
+from scheduling.planner.backlog import Backlog, JobClass, PendingJob
 from scheduling.planner.cluster import Cluster, Host, Owner, QueueRule
 from scheduling.planner.forecast import forecast
-from scheduling.planner.matching import need_of
+from scheduling.planner.matching import resolve
 from scheduling.planner.plan import Plan, plan
-from scheduling.planner.resource_map import Board, Run
-from scheduling.planner.resource_request import demand_of
+from scheduling.planner.resource_map import ResourceMap, RunningJob
+from scheduling.planner.resource_request import to_resource_request
 from scheduling.planner.search import Snapshot
 
 NODES, RUNNING, WAITING, USERS, PROJECTS = 1000, 10_000, 100_000, 200, 20
@@ -35,41 +35,41 @@ class Centre:
         hosts = (Host(n, f"n{n}", {**size, "gpus": 4 * (n % 10 == 0)}) for n in range(NODES))
         self.cluster = Cluster(tuple(hosts), {"batch": QueueRule("batch")})
         self.owners = [Owner(f"user{n}", f"project{n % PROJECTS}") for n in range(USERS)]
-        self.board = Board(self.cluster)
+        self.resource_map = ResourceMap(self.cluster)
         self.backlog = Backlog(self.cluster, {owner: self.dice.random() for owner in self.owners})
         self.up = {n: {"mem_free": 256 * GB, "swap_free": 0} for n in range(NODES)}
         for number in range(RUNNING):
-            self.board.put(self._running(number))
+            self.resource_map.put(self._running(number))
         for number in range(RUNNING, RUNNING + WAITING):
             since = self.now - self.dice.randrange(3 * 86400)
-            self.backlog.put(self._kind(), Waiter(since, number, 1))
+            self.backlog.put(self._kind(), PendingJob(since, number, 1))
 
-    def _running(self, number: int) -> Run:
+    def _running(self, number: int) -> RunningJob:
         cores = (16, 16, 8, 8, 4, 4, 2, 2, 1, 1)[number // NODES]
         parts = ((number % NODES, self.cluster.vector({"cpus": cores, "mem": 3 * GB * cores})),)
         seconds = 3600 * self.dice.choice(HOURS)
         end, owner = self.now + self.dice.randrange(600, seconds), self.dice.choice(self.owners)
-        return Run(number, number, owner, "batch", parts, cores, seconds, end - seconds, end)
+        return RunningJob(number, number, owner, "batch", parts, cores, seconds, end - seconds, end)
 
-    def _kind(self) -> Kind:
+    def _kind(self) -> JobClass:
         pick = self.dice.choice
         nodes, cores = pick((1,) * 12 + (2, 4, 16, 64)), pick((1, 1, 2, 4, 8, 16, 32, 64))
         gpus = pick((0,) * 18 + (1, 4)) if nodes <= 4 else 0
         chunk = Chunk(nodes, cores, cores * pick((1, 2, 4)) * GB, gpus)
         spec = JobSpec("pbs", queues=["batch"], chunks=[chunk], place=pick(("free", "scatter")))
-        need = need_of(self.cluster, demand_of(spec, {}))
-        return Kind(need, pick(self.owners), 3600 * pick(HOURS))
+        resolved = resolve(self.cluster, to_resource_request(spec, {}))
+        return JobClass(resolved, pick(self.owners), 3600 * pick(HOURS))
 
     def one_pass(self) -> Plan:
-        decided = plan(Snapshot(self.board, self.up), self.backlog, self.now)
+        decided = plan(Snapshot(self.resource_map, self.up), self.backlog, self.now)
         for start in decided.starts:
             self.backlog.remove(start.job)
-            self.board.put(start.run(start.job))
+            self.resource_map.put(start.run(start.job))
         return decided
 
     def end_a_job(self) -> Plan:
         self.now += 1
-        self.board.remove(self.dice.choice(list(self.board.runs)))
+        self.resource_map.remove(self.dice.choice(list(self.resource_map.runs)))
         return self.one_pass()
 
 
@@ -82,8 +82,8 @@ def timed(work: Callable[[], Plan]) -> tuple[float, int]:
 def main() -> None:
     centre = Centre()
     gc.freeze()
-    shapes, kinds = len(centre.backlog.heads), len(centre.backlog.lanes)
-    print(f"{shapes} shapes; {kinds:,} kinds by shape, owner and walltime")
+    shapes, job_classes = len(centre.backlog.heads), len(centre.backlog.class_queues)
+    print(f"{shapes} shapes; {job_classes:,} kinds by shape, owner and walltime")
     print("first pass: {:.0f} ms, {} starts".format(*timed(centre.one_pass)))
     times, starts = zip(*(timed(centre.end_a_job) for _ in range(SINGLE_ENDS)), strict=True)
     high = statistics.quantiles(times, n=20)[-1]
@@ -91,7 +91,7 @@ def main() -> None:
         f"after one job ends: median {statistics.median(times):.1f} ms, "
         f"95th percentile {high:.1f} ms, longest {max(times):.1f} ms, {sum(starts)} starts in all"
     )
-    snapshot, backlog = Snapshot(centre.board, centre.up), centre.backlog
+    snapshot, backlog = Snapshot(centre.resource_map, centre.up), centre.backlog
     shuffled = {owner: centre.dice.random() for owner in centre.owners}
     reordering = timeit.timeit(lambda: backlog.set_factors(shuffled), number=1)
     explaining = timeit.timeit(lambda: forecast(snapshot, backlog, centre.now), number=1)

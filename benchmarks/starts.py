@@ -15,7 +15,7 @@ from pathlib import Path
 
 CORES, ARRAY_TASKS, CHAIN_JOBS, CALLS, WAITING = 16, 1000, 20, 200, 5000
 SINGLE_JOBS, LISTINGS = 9, 9
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
 def run(*command: str) -> str:
@@ -29,7 +29,7 @@ def milliseconds(work: Callable[[], object]) -> float:
 
 
 def wait_until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("the jobs did not all run")

@@ -50,7 +50,7 @@ DATA_UPLOAD_MAX_NUMBER_FIELDS = 50_000  # A project's page in the admin has seve
 
 INSTALLED_APPS = [
     "portal",
-    "portal.admin_site.apps.ConsoleConfig",  # portal/urls.py loads the admin's pages.
+    "portal.admin_site.apps.FairwayAdminConfig",  # portal/urls.py loads the admin's pages.
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",

@@ -11,7 +11,7 @@ os.environ.setdefault("DJANGO_SETTINGS_MODULE", "portal.settings")
 _portal = get_wsgi_application()
 
 from portal.commands import server  # noqa: E402  (It needs Django to be set up.)
-from portal.config import home
+from portal.config import home  # noqa: E402
 from portal.server import proxy  # noqa: E402
 
 

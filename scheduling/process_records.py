@@ -19,7 +19,7 @@ from pathlib import Path
 
 from django.conf import settings
 
-MOST_KEPT = 100  # For each part, of the processes that have ended.
+MAX_KEPT = 100  # For each part, of the processes that have ended.
 _SIGNALS = {
     "SIGALRM": "it hung, and was ended",
     "SIGKILL": "it was killed by hand, for lack of memory, or for staying stopped",
@@ -98,7 +98,7 @@ def read(part: str) -> list[Record]:
     for path in sorted(_directory(part).glob("[0-9]*")):
         with suppress(OSError):
             found.append((path, _read(path)))
-    for path in [path for path, record in found if record.ended_at][:-MOST_KEPT]:
+    for path in [path for path, record in found if record.ended_at][:-MAX_KEPT]:
         path.unlink(missing_ok=True)
     return [record for _, record in found]
 

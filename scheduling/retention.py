@@ -19,7 +19,7 @@ from scheduling.lifecycle import environments
 from scheduling.models import Event, LoginLink, Mail, Samples, SentForm, Site
 
 TASK = "scheduling.retention.prune"
-AT_ONCE = 500
+BATCH_SIZE = 500
 PAUSE_SECONDS = 0.03
 WORK_SECONDS = 5  # Of each minute: the same worker sends the mail.
 REST_SECONDS = 3600
@@ -42,7 +42,7 @@ _RULES = {
 
 def _old_rows(rule: _Rule, before: datetime) -> Iterator[None]:
     rows, last = rule.model._default_manager.order_by("pk"), 0
-    while ids := list(rows.filter(pk__gt=last).values_list("pk", flat=True)[:AT_ONCE]):
+    while ids := list(rows.filter(pk__gt=last).values_list("pk", flat=True)[:BATCH_SIZE]):
         last, some = ids[-1], rows.filter(pk__in=ids)
         if not some.filter(**{f"{rule.made}__lt": before}).exists():
             return
@@ -55,7 +55,7 @@ def _round(days: dict[str, int | None]) -> Iterator[None]:
     if count := days["keep_environment_days"]:
         yield from environments.erase_ended_before(now - timedelta(days=count))
     expired = Session.objects.filter(expire_date__lt=now)
-    while keys := list(expired.values_list("pk", flat=True)[:AT_ONCE]):
+    while keys := list(expired.values_list("pk", flat=True)[:BATCH_SIZE]):
         expired.filter(pk__in=keys).delete()
         yield
     LoginLink.objects.filter(created_at__lt=now - LoginLink.LIFETIME).delete()

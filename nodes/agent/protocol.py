@@ -11,8 +11,10 @@ SILENCE_SECONDS = 30
 QUIET_SECONDS = 15  # Without a ping, after which an attempt looks for an order to stop.
 NOTICE_SECONDS = 10  # In which such an attempt has found that order, or has been suspended.
 FREE_STAGING_SECONDS = 60
-LEAP = 1_000_000  # A restore raises the epoch by this at least, and a new leader by one.
-UNTIL_ROOM = "is full; the node resumes by itself once there is room"  # Ends a reason to drain.
+RESTORE_ID_GAP = 1_000_000  # A restore raises the epoch by this at least, and a new leader by one.
+UNTIL_DISK_SPACE = (
+    "is full; the node resumes by itself once there is room"  # Ends a reason to drain.
+)
 
 Message = dict[str, Any]
 
@@ -61,7 +63,7 @@ class Predecessor(TypedDict):
     quiet_seconds_left: float  # Until they are sure to be looking for an order to stop.
 
 
-class Order(TypedDict):
+class LaunchRequest(TypedDict):
     """Everything a node needs to run one attempt. In paths, a leading `~` is the user's home."""
 
     attempt: int

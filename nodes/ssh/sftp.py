@@ -15,7 +15,7 @@ from nodes.agent.protocol import encode
 from nodes.ssh import transport
 from nodes.ssh.transport import NodeError, Stream, Target
 
-MOST_LEVELS = 100
+MAX_LEVELS = 100
 _REQUESTS_AHEAD = 64
 
 
@@ -97,7 +97,7 @@ def copy(source: Files, path: str, sink: Files, destination: str, level: int = 0
         found.st_mode or 0,
         f"{posixpath.dirname(destination)}/.fairway-{uuid.uuid4().hex}",
     )
-    if stat.S_ISDIR(mode) and level < MOST_LEVELS:
+    if stat.S_ISDIR(mode) and level < MAX_LEVELS:
         names = source.client.listdir(path)
         sink.make_directory(destination)
         for name in names:

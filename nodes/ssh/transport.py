@@ -30,7 +30,7 @@ CONNECT_SECONDS = 10
 # Between tries of a key that was refused. From 9.8 on, OpenSSH adds a penalty of 5 seconds for
 # each, and turns the host away once 15 are outstanding.
 REFUSED_SECONDS = 10
-MOST_ANSWER_BYTES = 64 * 1024**2
+MAX_ANSWER_BYTES = 64 * 1024**2
 # What a connection that has failed, or a peer that talks nonsense, can raise.
 FAILURES = (OSError, EOFError, ValueError, paramiko.SSHException, paramiko.SFTPError)
 HUNG = (
@@ -101,7 +101,7 @@ def read_all(stream: Stream) -> bytes:
     data, ends_at = bytearray(), time.monotonic() + 4 * SILENCE_SECONDS
     while more := stream.recv(1 << 20):
         data += more
-        if time.monotonic() > ends_at or len(data) > MOST_ANSWER_BYTES:
+        if time.monotonic() > ends_at or len(data) > MAX_ANSWER_BYTES:
             raise TimeoutError
     return bytes(data)
 

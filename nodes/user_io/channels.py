@@ -19,18 +19,18 @@ PER_CONNECTION = 8  # sshd allows a connection ten sessions by default.
 PER_NODE = 64  # Of each kind, long and not.
 PER_USER = 4
 LONG_PER_USER = 8
-MOST_WAITING = 60  # For one user's channels.
+MAX_WAITING = 60  # For one user's channels.
 IDLE_SECONDS = 30
 LIFE_SECONDS = 300  # So that a change to a user's groups takes effect.
 PROMPT_SECONDS = 0.25
 RETRY_SECONDS = 5
-MOST_FRAME_BYTES = 64 * 1024**2
+MAX_FRAME_BYTES = 64 * 1024**2
 
 # The web server sets this. It is false if too many threads are waiting already.
-step_aside: Callable[[], bool] = lambda: True  # noqa: E731
+release_worker_slot: Callable[[], bool] = lambda: True  # noqa: E731
 
 
-class ErrandError(NodeError):
+class FileOperationError(NodeError):
     """`code` is an errno's name, or ACCOUNT, STUCK, BUSY or AWAY. After AWAY, nothing was done."""
 
     def __init__(self, message: str, code: str) -> None:
@@ -54,8 +54,8 @@ class _Link:
 
 
 def expect_wait() -> None:
-    if not step_aside():
-        raise ErrandError("the portal is waiting for too many nodes and transfers", "BUSY")
+    if not release_worker_slot():
+        raise FileOperationError("the portal is waiting for too many nodes and transfers", "BUSY")
 
 
 class Channel:
@@ -96,7 +96,7 @@ class Channel:
                 raise
             self.is_late = True
             return expect_wait()
-        if not data or len(self._pending) > MOST_FRAME_BYTES:
+        if not data or len(self._pending) > MAX_FRAME_BYTES:
             raise EOFError(self.stream.complaint() or "it ended the connection")
         self._pending += data
 
@@ -120,7 +120,7 @@ class Pool:
         if not channel:
             expect_wait()
             if not (channel := self._await(key, 2 if key.is_long else SILENCE_SECONDS)):
-                raise ErrandError("too many requests for files are under way", "BUSY")
+                raise FileOperationError("too many requests for files are under way", "BUSY")
         if not channel.stream:
             try:
                 expect_wait()
@@ -165,11 +165,11 @@ class Pool:
         for culprit in (key.target, key):
             until, message, code = self._failures.get(culprit, (0, "", ""))
             if time.monotonic() < until:
-                raise ErrandError(message, code)
+                raise FileOperationError(message, code)
 
     def _await(self, key: Key, seconds: float) -> Channel | None:
         with self._changed:
-            if self._waiting.count(key) >= MOST_WAITING:
+            if self._waiting.count(key) >= MAX_WAITING:
                 return None
             self._waiting.append(key)
             try:
@@ -254,10 +254,10 @@ class Pool:
             new.is_sound = True
             return new, True
 
-    def _failed(self, culprit: Target | Key, message: str, code: str) -> ErrandError:
+    def _failed(self, culprit: Target | Key, message: str, code: str) -> FileOperationError:
         """For a while, others get the same answer at once."""
         self._failures[culprit] = (time.monotonic() + RETRY_SECONDS, message, code)
-        return ErrandError(message, code)
+        return FileOperationError(message, code)
 
 
 def silence(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from nodes.agent.protocol import Message
 from nodes.ssh import transport
 from nodes.ssh.transport import Target
 from nodes.user_io import channels
-from nodes.user_io.channels import ErrandError, Key
+from nodes.user_io.channels import FileOperationError, Key
 
 _pool = channels.Pool()
 
@@ -48,15 +48,17 @@ def frames(
                     yield {"data": frame[1]}
             break
         except BaseException as error:
-            is_lost = isinstance(error, transport.FAILURES) and not isinstance(error, ErrandError)
+            is_lost = isinstance(error, transport.FAILURES) and not isinstance(
+                error, FileOperationError
+            )
             _pool.drop(channel, blame_link=is_lost)
             if not is_lost:
                 raise
             # Unless a kept channel had ended unnoticed.
             if has_answered or channel.uses == 1 or isinstance(error, TimeoutError):
-                raise ErrandError(channels.silence(error), "STUCK") from error
+                raise FileOperationError(channels.silence(error), "STUCK") from error
     answer, data = frame
     (_pool.drop if answer.get("code") == "STUCK" else _pool.give_back)(channel)
     if "error" in answer:
-        raise ErrandError(answer["error"], answer["code"])
+        raise FileOperationError(answer["error"], answer["code"])
     yield {**answer, "data": data}

@@ -1,5 +1,5 @@
 from django.contrib.admin import apps
 
 
-class ConsoleConfig(apps.SimpleAdminConfig):
-    default_site = "portal.admin_site.site.Console"
+class FairwayAdminConfig(apps.SimpleAdminConfig):
+    default_site = "portal.admin_site.site.FairwayAdminSite"

@@ -7,7 +7,7 @@ from django import forms
 
 from portal.projects.permissions import Period
 from scheduling.accounting import days
-from scheduling.reports.overview import MOST_DAYS
+from scheduling.reports.overview import MAX_DAYS
 
 USUAL_DAYS = 30
 
@@ -19,6 +19,6 @@ class SitePeriod(Period):
         since = given.get("since") or until - timedelta(days=USUAL_DAYS - 1)
         if since > until:
             raise forms.ValidationError("The period has not begun yet.")
-        if (until - since).days >= MOST_DAYS:
+        if (until - since).days >= MAX_DAYS:
             raise forms.ValidationError("Choose ten years at most.")
         return {"since": since, "until": until}

@@ -22,7 +22,7 @@ GROUPS: dict[str, tuple[str | tuple[str, str], ...]] = {
 _NAMES = {"LogEntry": "Audit log", "Mail": "Mail", "AccessAttempt": "Failed sign-ins"}
 
 
-class Console(admin.AdminSite):
+class FairwayAdminSite(admin.AdminSite):
     site_header = site_title = "Fairway admin"
     index_title = "Run the cluster"
 

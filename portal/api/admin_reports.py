@@ -15,7 +15,7 @@ from rest_framework.views import APIView
 from portal.admin_site.overview_period import SitePeriod
 from portal.api.access import caller
 from portal.api.errors import checked
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.models import Replay
 from scheduling.reports import overview
 from scheduling.simulation import changes, comparison, replays
@@ -115,7 +115,7 @@ class AffectedJob(serializers.Serializer[None]):
 
 class AffectedJobs(serializers.Serializer[None]):
     count = serializers.IntegerField()
-    jobs = AffectedJob(many=True, help_text=f"The newest {comparison.MOST_NAMED}.")
+    jobs = AffectedJob(many=True, help_text=f"The newest {comparison.MAX_NAMED}.")
 
 
 class ReplayResult(serializers.Serializer[None]):
@@ -131,7 +131,7 @@ class ReplayResult(serializers.Serializer[None]):
 
 
 class ReplayWish(serializers.Serializer[None]):
-    changes = SettingChange(many=True, max_length=changes.MOST_CHANGES)  # type: ignore[call-arg]
+    changes = SettingChange(many=True, max_length=changes.MAX_CHANGES)  # type: ignore[call-arg]
 
 
 class ReplaySummary(serializers.Serializer[Replay]):
@@ -155,7 +155,7 @@ class Overview(ForAdmins):
     def get(self, request: Request) -> Response:
         """Utilisation by day, waits by queue, use by project, failing nodes and pending mail."""
         if complaint := (period := SitePeriod(request.query_params)).complaint:
-            raise Refusal(Fault.VALUE, complaint)
+            raise RequestError(ErrorCode.VALUE, complaint)
         return Response(SiteOverview(overview.overview(**period.cleaned_data)).data)
 
 

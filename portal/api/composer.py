@@ -16,7 +16,7 @@ from portal.composer.copies import Copy
 from portal.composer.draft import FIELDS, Draft
 from portal.composer.preview import preview
 from scheduling.config import cluster_config
-from scheduling.core.errors import Refusal, excerpt, printable, suggestion
+from scheduling.core.errors import RequestError, excerpt, printable, suggestion
 from scheduling.dialects import DIALECTS
 from scheduling.lifecycle import job_request
 
@@ -104,16 +104,16 @@ class Compose(APIView):
     @extend_schema(request=Edit, responses=Edited)
     def post(self, request: Request) -> Response:
         """Read a script's directives, change or translate them, and see what it would cost."""
-        wish, view, found = checked(Edit(data=request.data)), cluster_config.current(), None
-        draft = Draft(wish["script"], view)
+        wish, config, found = checked(Edit(data=request.data)), cluster_config.current(), None
+        draft = Draft(wish["script"], config)
         if "dialect" in wish:
             draft.translate(wish["dialect"])
         draft.type_in(wish["changes"])
         if not (errors := draft.read().errors):
             try:
-                submission = job_request.read(job_request.Fields(draft.script), view)
-                found = dataclasses.asdict(preview(submission, caller(request), view))
-            except Refusal as refusal:
+                submission = job_request.read(job_request.JobRequest(draft.script), config)
+                found = dataclasses.asdict(preview(submission, caller(request), config))
+            except RequestError as refusal:
                 errors = [refusal]
         problems = [{"line": error.line, "message": printable(error.message)} for error in errors]
         rest = {"refused": draft.refused, "problems": problems, "preview": found}

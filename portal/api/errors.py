@@ -8,17 +8,17 @@ from rest_framework.serializers import BaseSerializer
 from rest_framework.views import exception_handler
 
 from portal.server import outages
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.units import size_text
 
 _STATUS = {
-    Fault.PERMISSION: status.HTTP_403_FORBIDDEN,
-    Fault.FINISHED: status.HTTP_409_CONFLICT,
-    Fault.STATE: status.HTTP_409_CONFLICT,
-    Fault.NO_FILE: status.HTTP_404_NOT_FOUND,
-    Fault.EXISTS: status.HTTP_409_CONFLICT,
-    Fault.NO_ROOM: status.HTTP_409_CONFLICT,
-    Fault.UNREADABLE: status.HTTP_502_BAD_GATEWAY,
+    ErrorCode.PERMISSION: status.HTTP_403_FORBIDDEN,
+    ErrorCode.FINISHED: status.HTTP_409_CONFLICT,
+    ErrorCode.STATE: status.HTTP_409_CONFLICT,
+    ErrorCode.NO_FILE: status.HTTP_404_NOT_FOUND,
+    ErrorCode.EXISTS: status.HTTP_409_CONFLICT,
+    ErrorCode.NO_ROOM: status.HTTP_409_CONFLICT,
+    ErrorCode.UNREADABLE: status.HTTP_502_BAD_GATEWAY,
 }
 
 
@@ -28,16 +28,16 @@ def checked(serializer: BaseSerializer[Any]) -> Any:
     return serializer.validated_data
 
 
-def status_of(refusal: Refusal) -> int:
-    return _STATUS.get(refusal.fault, status.HTTP_400_BAD_REQUEST)
+def status_of(refusal: RequestError) -> int:
+    return _STATUS.get(refusal.error_code, status.HTTP_400_BAD_REQUEST)
 
 
 def answer_refusals(error: Exception, context: dict[str, Any]) -> Response | None:
     if isinstance(error, RequestDataTooBig):
         detail = f"A request may be {size_text(settings.DATA_UPLOAD_MAX_MEMORY_SIZE)} at most."
         return Response({"detail": detail}, status.HTTP_413_REQUEST_ENTITY_TOO_LARGE)
-    if isinstance(error, Refusal):
-        body = {"detail": str(error), "code": error.fault.name.lower(), "line": error.line}
+    if isinstance(error, RequestError):
+        body = {"detail": str(error), "code": error.error_code.name.lower(), "line": error.line}
         return Response(body, status_of(error))
     if why := outages.explain(error):
         body = {"detail": why, "code": "unavailable", "line": None}

@@ -16,7 +16,7 @@ from rest_framework.views import APIView
 
 from portal.api.access import caller
 from portal.api.errors import checked
-from portal.api.paging import MOST_ROWS
+from portal.api.paging import MAX_ROWS
 from portal.files import transfers, user_files
 from portal.files.user_files import Files
 
@@ -69,7 +69,7 @@ class ListingQuery(_Shape):
     hidden = serializers.BooleanField(default=False, help_text="Also names that start with a dot.")
     search = _text("A part of the name.", default="", allow_blank=True)
     offset = _count("How many to pass over.", default=0)
-    limit = serializers.IntegerField(default=100, min_value=1, max_value=MOST_ROWS)
+    limit = serializers.IntegerField(default=100, min_value=1, max_value=MAX_ROWS)
 
 
 class FileText(FilePath):

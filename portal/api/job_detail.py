@@ -17,7 +17,7 @@ from portal.api.errors import checked
 from portal.api.serializers import JobSummary, NewJob, Parsed
 from portal.jobs.filters import SUMMARIES
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.dialects import hostlist
 from scheduling.execution import output
 from scheduling.indices import MAX_INDEX
@@ -70,12 +70,12 @@ def _options(request: Request, verb: str) -> dict[str, Any]:
             raise
         return {}
     if isinstance(body, dict) and "task" in body:
-        raise Refusal(Fault.VALUE, "give the task in the address, as in ?task=3")
+        raise RequestError(ErrorCode.VALUE, "give the task in the address, as in ?task=3")
     if verb != "migrate" or not body:
         return {}
     wish = checked(Migration(data=body))
     if set(body) - wish.keys():
-        raise Refusal(Fault.VALUE, "migrate takes only the fields nodes and force")
+        raise RequestError(ErrorCode.VALUE, "migrate takes only the fields nodes and force")
     return {"to": wish.get("nodes", ()), "force": wish["force"]}
 
 
@@ -138,7 +138,9 @@ class Output(APIView):
         job, query = open_job(request, job_id), checked(OutputQuery(data=request.query_params))
         if not (attempt := output.latest_attempt(job, query["task"])):
             task = f"task {query['task']} of " * bool(job.array and query["task"] is not None)
-            raise Refusal(Fault.STATE, f"{task}job {job.id} has not run, so it has no output")
+            raise RequestError(
+                ErrorCode.STATE, f"{task}job {job.id} has not run, so it has no output"
+            )
         user = caller(request)
         data, offset, size = output.read(attempt, query["stream"], query["offset"], units.MB, user)
         headers = {"X-Offset": offset, "X-Size": size}

@@ -11,10 +11,10 @@ from rest_framework.views import APIView
 from portal.api.access import caller
 from portal.api.errors import checked
 from portal.api.paging import ByIdsFirst
-from portal.api.serializers import JobSummary, NewJob, expectation
+from portal.api.serializers import JobSummary, NewJob, start_estimate
 from portal.jobs.filters import SUMMARIES, JobFilter
 from scheduling.config import cluster_config
-from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import JobRef
 from scheduling.lifecycle import control, job_request, lookup
 from scheduling.lifecycle.admission import admit
@@ -26,7 +26,7 @@ from scheduling.reports import estimates
 MAX_JOBS_AT_ONCE = 5000
 
 
-class Wish(serializers.Serializer[None]):
+class BulkAction(serializers.Serializer[None]):
     action = serializers.ChoiceField(list(control.BY_VERB))
     ids = serializers.ListField(
         child=serializers.IntegerField(min_value=1, max_value=2**62), max_length=MAX_JOBS_AT_ONCE
@@ -52,20 +52,20 @@ class Jobs(generics.ListAPIView[Job]):
     )
     def post(self, request: Request) -> Response:
         """Submit a job, or a list of them. A list is taken whole or not at all."""
-        user, view, many = (
+        user, config, many = (
             cast(User, request.user),
             cluster_config.current(),
             isinstance(request.data, list),
         )
         if many and not 0 < len(request.data) <= MAX_JOBS_AT_ONCE:
-            raise Refusal(Fault.TOO_BIG, f"a list has 1 to {MAX_JOBS_AT_ONCE:,} jobs")
+            raise RequestError(ErrorCode.TOO_BIG, f"a list has 1 to {MAX_JOBS_AT_ONCE:,} jobs")
         wishes = checked(NewJob(data=request.data, many=many))
         requests = []
         for position, fields in enumerate(wishes if many else [wishes], 1):
             try:
-                submission = job_request.read(job_request.Fields(**fields), view)
-                requests.append((submission, admit(submission, user, view)))
-            except Refusal as refusal:
+                submission = job_request.read(job_request.JobRequest(**fields), config)
+                requests.append((submission, admit(submission, user, config)))
+            except RequestError as refusal:
                 refusal.message += f" (job {position} of the list)" * many
                 raise
         jobs = submit(
@@ -84,23 +84,23 @@ class Estimate(APIView):
     @extend_schema(request=NewJob, responses=dict)
     def post(self, request: Request) -> Response:
         """What would become of a job, without submitting it."""
-        user, view = cast(User, request.user), cluster_config.current()
+        user, config = cast(User, request.user), cluster_config.current()
         submission = job_request.read(
-            job_request.Fields(**checked(NewJob(data=request.data))), view
+            job_request.JobRequest(**checked(NewJob(data=request.data))), config
         )
-        admitted = admit(submission, user, view)
-        reason, expected = estimates.try_submission(submission, admitted, user, view)
+        admitted = admit(submission, user, config)
+        reason, expected = estimates.dry_run(submission, admitted, user, config)
         where = {"queue": admitted.queue.name, "project": admitted.project.name}
         return Response(
-            {**where, "reason": reason, **expectation(expected), "warnings": submission.warnings}
+            {**where, "reason": reason, **start_estimate(expected), "warnings": submission.warnings}
         )
 
 
 class ManyJobs(APIView):
-    @extend_schema(request=Wish, responses=Outcome(many=True))
+    @extend_schema(request=BulkAction, responses=Outcome(many=True))
     def post(self, request: Request) -> Response:
         """Hold, release or cancel many jobs. One that refuses does not stop the others."""
-        wish = checked(Wish(data=request.data))
+        wish = checked(BulkAction(data=request.data))
         refs = [JobRef(number) for number in dict.fromkeys(wish["ids"])]
         found = lookup.find_all(refs)
         action, actor = control.BY_VERB[wish["action"]](), Actor(caller(request), job_request.HOST)

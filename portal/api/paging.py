@@ -12,7 +12,7 @@ from rest_framework.views import APIView
 
 from portal.api.errors import checked
 
-MOST_ROWS = 1000
+MAX_ROWS = 1000
 
 
 class Position(serializers.Serializer[None]):
@@ -20,7 +20,7 @@ class Position(serializers.Serializer[None]):
         required=False, min_value=1, max_value=2**62, help_text="Only those with a lower id."
     )
     limit = serializers.IntegerField(
-        default=100, min_value=1, max_value=MOST_ROWS, help_text="How many at most; 100 if unsaid."
+        default=100, min_value=1, max_value=MAX_ROWS, help_text="How many at most; 100 if unsaid."
     )
 
 

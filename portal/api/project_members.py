@@ -29,7 +29,7 @@ class MemberTerms(serializers.Serializer[Membership]):
     shares = _amount(units.MAX_COUNT)
     max_cores = _amount(units.MAX_COUNT, allow_null=True, help_text="At once. Null is no cap.")
     max_core_hours = _amount(
-        requests.MOST_HOURS, allow_null=True, help_text="In the current allocation period."
+        requests.MAX_HOURS, allow_null=True, help_text="In the current allocation period."
     )
 
 
@@ -55,8 +55,8 @@ class ProjectAllocation(serializers.ModelSerializer[Allocation]):
 
 
 class Asking(serializers.Serializer[None]):
-    justification = serializers.CharField(max_length=requests.MOST_CHARACTERS)
-    core_hours, gpu_hours = _amount(requests.MOST_HOURS), _amount(requests.MOST_HOURS)
+    justification = serializers.CharField(max_length=requests.MAX_CHARACTERS)
+    core_hours, gpu_hours = _amount(requests.MAX_HOURS), _amount(requests.MAX_HOURS)
     enlarges = _amount(2**62, allow_null=True, help_text="An allocation's id; null for a new one.")
     starts_on = serializers.DateField(required=False, allow_null=True)
     ends_on = serializers.DateField(required=False, allow_null=True)
@@ -64,11 +64,11 @@ class Asking(serializers.Serializer[None]):
 
 class Answer(Strict[None]):
     subject = "an answer"
-    note = serializers.CharField(default="", allow_blank=True, max_length=requests.MOST_CHARACTERS)
+    note = serializers.CharField(default="", allow_blank=True, max_length=requests.MAX_CHARACTERS)
 
 
 class Granting(Answer):
-    core_hours, gpu_hours = _amount(requests.MOST_HOURS), _amount(requests.MOST_HOURS)
+    core_hours, gpu_hours = _amount(requests.MAX_HOURS), _amount(requests.MAX_HOURS)
 
 
 class Asked(serializers.ModelSerializer[AllocationRequest]):

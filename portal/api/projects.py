@@ -19,9 +19,9 @@ from portal.api.errors import checked
 from portal.projects import usage_csv
 from portal.projects.permissions import Access, Period, access, visible_to
 from scheduling.accounting import corrections, project_status, reports
-from scheduling.accounting.reports import Extract
+from scheduling.accounting.reports import UsageQuery
 from scheduling.config import cluster_config
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.models import Charge, Job, Project
 
 PERIOD = [
@@ -96,11 +96,11 @@ class Correction(serializers.Serializer[None]):
     day = serializers.DateField(default=None, allow_null=True)
 
 
-def _extract(request: Request, name: str) -> tuple[Access, Extract]:
+def _extract(request: Request, name: str) -> tuple[Access, UsageQuery]:
     allowed, form = access(caller(request), name), Period(request.query_params)
     if not form.is_valid():
-        raise Refusal(Fault.VALUE, form.complaint)
-    return allowed, Extract(allowed.project, **form.cleaned_data)
+        raise RequestError(ErrorCode.VALUE, form.complaint)
+    return allowed, UsageQuery(allowed.project, **form.cleaned_data)
 
 
 class Projects(generics.ListAPIView[Project]):
@@ -166,7 +166,9 @@ class Ledger(generics.ListAPIView[Charge]):
         fields = checked(Correction(data=request.data))
         if "job" in fields:
             if fields["core_seconds"] or fields["gpu_seconds"]:
-                raise Refusal(Fault.VALUE, "a job is refunded whole: give a job, or amounts")
+                raise RequestError(
+                    ErrorCode.VALUE, "a job is refunded whole: give a job, or amounts"
+                )
             job = get_object_or_404(Job, id=fields["job"], project=project)
             made = corrections.refund(job, reason=fields["reason"], author=author)
         else:

@@ -20,13 +20,13 @@ from scheduling.dialects import hostlist
 from scheduling.dialects.script_editing import fields as forms
 from scheduling.models import Reservation
 
-MOST_NAMES = 5000
+MAX_NAMES = 5000
 
 
 def _names(help_text: str) -> serializers.ListField:
     name = serializers.CharField(max_length=150)
     return serializers.ListField(
-        child=name, default=list, max_length=MOST_NAMES, help_text=help_text
+        child=name, default=list, max_length=MAX_NAMES, help_text=help_text
     )
 
 

@@ -9,7 +9,7 @@ from scheduling.core import requirements, units
 from scheduling.core.errors import excerpt, printable, suggestion
 from scheduling.dialects import checkpointing, values
 from scheduling.dialects.script_editing import fields as forms
-from scheduling.lifecycle.job_request import Fields
+from scheduling.lifecycle.job_request import JobRequest
 from scheduling.models import Job
 from scheduling.reports import estimates
 
@@ -48,7 +48,7 @@ def _count(least: int, help_text: str) -> serializers.IntegerField:
     )
 
 
-class NewJob(Strict[Fields]):
+class NewJob(Strict[JobRequest]):
     subject = "a job"
     script = serializers.CharField(trim_whitespace=False)
     workdir = serializers.CharField(required=False, allow_blank=True, max_length=4000)
@@ -89,7 +89,7 @@ class NewJob(Strict[Fields]):
         return [f for name, f in self.fields.items() if f.required or name in self._given]
 
 
-def expectation(expected: estimates.Expectation) -> dict[str, Any]:
+def start_estimate(expected: estimates.StartEstimate) -> dict[str, Any]:
     return {
         "expected_start": expected.start,
         "protected": expected.protected,
@@ -119,12 +119,12 @@ class JobSummary(serializers.ModelSerializer[Job]):
         )
 
     def to_representation(self, job: Job) -> dict[str, Any]:
-        expected = estimates.Expectation()
+        expected = estimates.StartEstimate()
         if job.state == "queued":
             if "outlook" not in self.context:  # One reading serves a whole list.
-                self.context["outlook"] = estimates.Reader(cluster_config.current())  # type: ignore[index]
+                self.context["outlook"] = estimates.StartEstimator(cluster_config.current())  # type: ignore[index]
             expected = self.context["outlook"].of(job)
-        return super().to_representation(job) | expectation(expected)
+        return super().to_representation(job) | start_estimate(expected)
 
     def get_reason(self, job: Job) -> str:
         return privacy.why_for(self.context["request"].user, job)

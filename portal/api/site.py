@@ -20,8 +20,8 @@ from portal.projects.permissions import access
 from scheduling.admin import delete_guards
 from scheduling.config import validation
 from scheduling.config.change_checks import checked_change
-from scheduling.core.errors import Fault, Refusal
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource
 from scheduling.sitefile import applying, exporting, schema
 
@@ -62,14 +62,14 @@ class Settings(APIView):
             with checked_change():
                 applying.apply(file, keep_grants=False)
         except schema.SiteFileError as error:
-            raise Refusal(Fault.VALUE, str(error)) from None
+            raise RequestError(ErrorCode.VALUE, str(error)) from None
         return Response({"warnings": [finding.text for finding in validation.find()]})
 
 
 def _delete(rows: "models.QuerySet[Any]") -> Response:
-    with take_turn():
+    with scheduler_lock():
         if reasons := delete_guards.obstacles(row := get_object_or_404(rows)):
-            raise Refusal(Fault.STATE, f"{row} cannot be deleted. {' '.join(reasons)}")
+            raise RequestError(ErrorCode.STATE, f"{row} cannot be deleted. {' '.join(reasons)}")
         row.delete()
     return Response(status=204)
 

@@ -11,7 +11,7 @@ from django.contrib.auth.models import User
 from django.db.models import Max
 from django.utils import timezone
 
-from nodes.agent.protocol import LEAP
+from nodes.agent.protocol import RESTORE_ID_GAP
 from nodes.agent.state.attempt_history import is_led
 from nodes.control import restore_query
 from nodes.models import Node
@@ -25,9 +25,9 @@ from scheduling.core.states import WAITING, State
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import control, lookup
-from scheduling.lifecycle.change_set import Actor, Batch
+from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.mail import people
-from scheduling.models import Attempt, Inbox, Mail, Site, Task, Turn
+from scheduling.models import Attempt, Inbox, Mail, SchedulerState, Site, Task
 from scheduling.models.site import random_key
 
 NUMBERS_A_SECOND, SPARE_NUMBERS = 100, 10_000
@@ -64,7 +64,7 @@ def _tidy(header: Header) -> list[str]:
     Inbox.objects.all().delete()  # A signal would be sent twice.
     for links in LINKS:  # One may have been used since.
         links.objects.all().delete()
-    Turn.objects.update(listening_at=None)
+    SchedulerState.objects.update(listening_at=None)
     Node.objects.update(connected=False)
     # A node that does not know an attempt may have run it and forgotten: it is never sent again.
     for pk, placement in list(Attempt.objects.filter(ended_at=None).values_list("pk", "placement")):
@@ -116,27 +116,29 @@ def _as_they_were(header: Header) -> list[Node]:
 # Numbers
 
 
-def _leap(made_at: datetime, last_attempt: int, memories: list[restore_query.Memory]) -> None:
+def _leap(
+    made_at: datetime, last_attempt: int, memories: list[restore_query.AttemptHistory]
+) -> None:
     """Past all that may have been given since, by this site or by another restored before it.
 
     The clock sees to that whichever nodes are away, and the nodes whatever the clock says.
     """
-    turn, microseconds = Turn.objects.get(), time.time_ns() // 1000
+    scheduler_state, microseconds = SchedulerState.objects.get(), time.time_ns() // 1000
     # Each attempt is made in some epoch, and far fewer than a million are made in a second.
-    seen = max([turn.epoch, last_attempt, *(memory.highest for memory in memories)])
-    Turn.objects.update(epoch=(mark := max(microseconds, seen + LEAP)))
+    seen = max([scheduler_state.epoch, last_attempt, *(memory.highest for memory in memories)])
+    SchedulerState.objects.update(epoch=(mark := max(microseconds, seen + RESTORE_ID_GAP)))
     databases.current().set_last_id(Attempt, mark)
     seconds = max((timezone.now() - made_at).total_seconds(), 0)
-    by_clock = turn.next_number + int(NUMBERS_A_SECOND * seconds)
+    by_clock = scheduler_state.next_number + int(NUMBERS_A_SECOND * seconds)
     number = max([by_clock, *(memory.job_number for memory in memories)])
-    Turn.objects.update(next_number=number + SPARE_NUMBERS)
+    SchedulerState.objects.update(next_number=number + SPARE_NUMBERS)
 
 
 # Jobs that are not rerunnable
 
 
 def _hold_what_may_have_run(
-    memories: dict[Node, restore_query.Memory], made_at: datetime
+    memories: dict[Node, restore_query.AttemptHistory], made_at: datetime
 ) -> list[str]:
     ran = defaultdict[int, list[int]](list)
     for memory in memories.values():
@@ -173,12 +175,12 @@ def _hold_what_may_have_run(
 def _hold(selections: list[lookup.Selection], why: str) -> list[int]:
     """Returns the jobs that had something to hold. It is their owners' hold, to release."""
 
-    def run(batch: Batch, task: Task) -> None:
+    def run(changes: JobChangeSet, task: Task) -> None:
         is_free = task.state in WAITING and not task.blocked
-        control.hold().run(batch, task)
-        batch.note(task, "restored", why)
+        control.hold().run(changes, task)
+        changes.add_event(task, "restored", why)
         if is_free:
-            batch.move(task, State.HELD, "restored", why)
+            changes.transition(task, State.HELD, "restored", why)
 
     action, ids = control.Action(_MAY_START, run, ""), []
     for start in range(0, len(selections), _JOBS_AT_ONCE):

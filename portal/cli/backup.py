@@ -19,7 +19,7 @@ from portal.cli import CommandError, admin
 from portal.server import schema_upgrade
 from scheduling.core import units
 from scheduling.core.errors import printable
-from scheduling.models import Charge, Job, Turn
+from scheduling.models import Charge, Job, SchedulerState
 
 _IN_A_DIRECTORY = "fairway-{}.backup"
 _OPEN_TO_ALL = "the file is readable by anyone, and has the site's SSH key: `chmod 600` it"
@@ -143,6 +143,6 @@ def restore(options: Namespace) -> None:
                 notes = restoring.restore(backup, progress, is_rehearsal=options.rehearsal)
     counts = {model._meta.db_table: model.objects.count() for model in (Job, Charge)}
     print(f"Restored {_contents(counts)}, {_origin(backup.header)}.")
-    print(f"The next job will be number {Turn.objects.get().next_number}.")
+    print(f"The next job will be number {SchedulerState.objects.get().next_number}.")
     for note in notes:
         print(printable(note))

@@ -8,7 +8,7 @@ from datetime import datetime
 
 from portal.cli import CommandError
 from scheduling.core import units
-from scheduling.core.errors import Refusal, printable, suggestion
+from scheduling.core.errors import RequestError, printable, suggestion
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects import DIALECTS, PBS, SGE, checkpointing, reading, script
 from scheduling.dialects.pbs import resources as pbs_resources
@@ -22,7 +22,7 @@ def run(options: Namespace) -> None:
         submission = _read(script.clean(script.decode(data)), options)
     except OSError as error:
         raise CommandError(printable(f"{options.script}: {error.strerror}")) from None
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise CommandError(printable(f"{options.script}: {refusal}")) from None
     for warning in submission.warnings + _site_resources(submission):
         print(printable(f"fairway: {options.script}: warning: {warning}"), file=sys.stderr)

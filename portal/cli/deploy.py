@@ -17,7 +17,7 @@ from portal.deployment import config_files
 
 # These go into units, nginx's file and shell scripts, each of which quotes in its own way.
 _PLAIN_PATH = re.compile(r"(/[\w.+-]+)+", re.A)
-_MOST_HOME_LENGTH = 95  # For nginx, a socket's path has 107 bytes at most.
+_MAX_HOME_LENGTH = 95  # For nginx, a socket's path has 107 bytes at most.
 
 
 def _account(name: str) -> str:
@@ -43,8 +43,8 @@ def _described(options: Namespace) -> config_files.Controller:
             raise CommandError(f"{name}, {path!r}, must be a full path of letters, digits and ._+-")
         if not options.into and path.startswith(("/home/", "/root/", "/tmp/", "/var/tmp/")):
             raise CommandError(f"{name}, {path}, is hidden from services: use /opt or /var/lib")
-    if len(home) > _MOST_HOME_LENGTH:
-        raise CommandError(f"--home may be {_MOST_HOME_LENGTH} characters long at most")
+    if len(home) > _MAX_HOME_LENGTH:
+        raise CommandError(f"--home may be {_MAX_HOME_LENGTH} characters long at most")
     return config_files.Controller(
         url, options.database, options.email, _account(options.account), home
     )

@@ -24,10 +24,10 @@ from scheduling.core.errors import printable
 from scheduling.core.states import ACTIVE
 from scheduling.db.notify import HUNG_SECONDS
 from scheduling.loop import job_errors
-from scheduling.models import Attempt, Mail, Site, Task, Turn
+from scheduling.models import Attempt, Mail, SchedulerState, Site, Task
 
 SETTLING_SECONDS = 2  # An order or a report may be on its way, so a finding must be made twice.
-MOST_JOBS_NAMED = 100
+MAX_JOBS_NAMED = 100
 LOW_DISK_BYTES = 50 * units.MB
 
 
@@ -57,7 +57,7 @@ def _ask_nodes() -> dict[Node, Message]:
 
 
 def _processes() -> Iterator[str]:
-    heard = Turn.objects.get().listening_at
+    heard = SchedulerState.objects.get().listening_at
     beats = heard and timezone.now() - heard <= timedelta(seconds=HUNG_SECONDS)
     if not beats:
         yield "No scheduler is running: start `fairway up` or fairway-scheduler, or see its log"
@@ -81,9 +81,7 @@ def _findings(answers: dict[Node, Message]) -> Iterator[str]:
     if Mail.objects.filter(due_at__isnull=False, created_at__lt=now - timedelta(hours=1)).exists():
         yield "Mail has waited for over an hour: see Mail in the admin"
     if aside := job_errors.jobs_set_aside():
-        ids = ", ".join(map(str, aside[:MOST_JOBS_NAMED])) + ", ..." * (
-            len(aside) > MOST_JOBS_NAMED
-        )
+        ids = ", ".join(map(str, aside[:MAX_JOBS_NAMED])) + ", ..." * (len(aside) > MAX_JOBS_NAMED)
         advice = "see the log, then release or cancel"
         yield f"The scheduler has set aside {units.counted(len(aside), 'job')}; {advice}: {ids}"
     attempts = list(Attempt.objects.filter(ended_at=None))

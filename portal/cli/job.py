@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from portal.cli import CommandError, admin
 from scheduling.core import units
-from scheduling.core.errors import Refusal, excerpt, printable
+from scheduling.core.errors import RequestError, excerpt, printable
 from scheduling.dialects import hostlist, values
 from scheduling.lifecycle import control, lookup, migration
 from scheduling.lifecycle.change_set import Actor
@@ -28,7 +28,7 @@ def _perform(action: control.Action, ids: list[str], doing: str) -> None:
     admin.migrate()
     try:
         selections = [lookup.find(values.job_ref(text)) for text in ids]
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise CommandError(str(refusal)) from None
     report(control.perform(action, selections, Actor()), doing)
 

@@ -14,7 +14,7 @@ from scheduling.core import units
 from scheduling.core.errors import excerpt, printable, suggestion
 from scheduling.dialects import hostlist
 from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 
 
 def confinement(node: Node) -> str:
@@ -108,7 +108,7 @@ def resume(options: Namespace) -> None:
 
 def remove(options: Namespace) -> None:
     nodes = _named(options.nodes)
-    with take_turn():
+    with scheduler_lock():
         if reason := draining.why_not_removable(nodes):
             raise CommandError(f"nothing was removed: {reason}")
         Node.objects.filter(pk__in=[node.pk for node in nodes]).delete()

@@ -25,10 +25,10 @@ from scheduling.cluster import draining
 from scheduling.core import units
 from scheduling.core.errors import excerpt, printable, suggestion
 from scheduling.dialects import hostlist
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Profile, Queue, Site
 
-AT_ONCE = 32
+CONCURRENCY = 32
 
 
 @dataclass
@@ -167,7 +167,7 @@ def _in_parallel(title: str, step: Callable[[Candidate], None], hosts: list[Cand
         except NodeError as error:
             host.problem = str(error)
 
-    pool = ThreadPoolExecutor(AT_ONCE)
+    pool = ThreadPoolExecutor(CONCURRENCY)
     try:
         futures = [pool.submit(attempt, host) for host in hosts if not host.problem]
         for future in track(
@@ -203,7 +203,7 @@ def _trusted(hosts: list[Candidate], without_asking: bool) -> bool:
 
 def _enrol(host: Candidate, options: Namespace, queues: list[Queue]) -> None:
     try:
-        with take_turn():
+        with scheduler_lock():
             node, is_new = _save(host, options)
             for queue in queues:
                 if queue.nodes.exists():  # One that lists none has them all, and must keep them.

@@ -7,7 +7,7 @@ from argparse import Namespace
 from portal.cli import CommandError, services
 from portal.cli.services import gunicorn_app
 from portal.config import home
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Site
 from scheduling.sitefile import trial
 
@@ -19,7 +19,7 @@ def run(options: Namespace) -> None:
     services.refuse_if_running(options.service)
     web = [gunicorn_app.listen(options.host, options.port)] if has_port else []
     services.migrate_and_claim(options.service)
-    with take_turn():
+    with scheduler_lock():
         trial.make_defaults()
         if (site := Site.objects.get()).operator:  # Whose jobs, in a trial, may run as root.
             site.operator = None

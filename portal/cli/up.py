@@ -9,7 +9,7 @@ from nodes.models import Node
 from portal.cli import admin, services
 from portal.cli.services import gunicorn_app
 from portal.config import home
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.sitefile import applying, schema, trial
 
 
@@ -20,7 +20,7 @@ def run(options: Namespace) -> None:
         services.refuse_if_running("scheduler", "web")
         web = gunicorn_app.listen(options.host, options.port)
         services.migrate_and_claim("scheduler", "web")
-        with take_turn():
+        with scheduler_lock():
             warnings = applying.apply_file(site_file) if site_file else []
             operator = trial.make_operator()
             trial.fill_gaps(operator, has_site_file=site_file is not None)

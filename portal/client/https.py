@@ -13,7 +13,7 @@ import urllib.request
 
 from . import COMMANDS, wire
 from .main import describe_call, run
-from .server_connection import RETRY_SECONDS, Way, fail
+from .server_connection import RETRY_SECONDS, ServerSockets, fail
 
 USAGE = """\
 usage: python fairway.pyz COMMAND [ARGUMENT ...]
@@ -30,7 +30,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         """The token would go along."""
 
 
-class _Web(Way):
+class _Web(ServerSockets):
     def __init__(self, url: str, token: str) -> None:
         self.url, self.token = f"{url.rstrip('/')}/api/v1/commands/", token
 

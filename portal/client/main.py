@@ -4,15 +4,23 @@ import sys
 import time
 
 from . import wire
-from .server_connection import Way, fail, original_environment, own_name, say, system, write
+from .server_connection import (
+    ServerSockets,
+    fail,
+    original_environment,
+    own_name,
+    say,
+    system,
+    write,
+)
 
 
 def main(sockets: "tuple[str, str, str]") -> None:
     call = describe_call(original_environment(), _directory())
-    system._exit(run(Way(*sockets), [*call, *_describe_process(), *_request_files()]))
+    system._exit(run(ServerSockets(*sockets), [*call, *_describe_process(), *_request_files()]))
 
 
-def run(way: Way, request: wire.Fields) -> int:
+def run(way: ServerSockets, request: wire.Fields) -> int:
     """`farewell` is what to resume with if the user gives up, so that the server can cancel."""
     name = own_name()
     resume = farewell = b""

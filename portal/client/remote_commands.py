@@ -10,10 +10,10 @@ import threading
 from typing import Any
 
 from . import wire
-from .server_connection import Way, fail, original_environment, say
+from .server_connection import ServerSockets, fail, original_environment, say
 
 
-def run(text: bytes, way: Way, request: wire.Fields) -> int:
+def run(text: bytes, way: ServerSockets, request: wire.Fields) -> int:
     plan = json.loads(text)
     plan.setdefault("directory", os.fsdecode(dict(request)["directory"]))
     if "step" in plan:

@@ -12,11 +12,11 @@ if sys.platform == "win32":
 else:
     import posix as system
 
-__all__ = ["Way", "fail", "original_environment", "own_name", "say", "system", "write"]
+__all__ = ["ServerSockets", "fail", "original_environment", "own_name", "say", "system", "write"]
 RETRY_SECONDS = 20
 
 
-class Way:
+class ServerSockets:
     """`calls` and `lines` are sockets for commands and for sessions. On a node both are the gate's,
     which may first have to be asked for at the `bell`."""
 

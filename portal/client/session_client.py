@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from . import wire
 from .ranks import is_from_agent
-from .server_connection import Way, say
+from .server_connection import ServerSockets, say
 from .session import Channel, Conversation, Lines, Note, serve
 
 LOST = 255
@@ -50,7 +50,7 @@ class Remote:
     def is_done(self) -> bool:
         return self.status is not None and not any(self.talk.channels[n].unwritten for n in (1, 2))
 
-    def keep_connected(self, way: Way, is_running: Callable[[int], bool]) -> None:
+    def keep_connected(self, way: ServerSockets, is_running: Callable[[int], bool]) -> None:
         if self.talk.is_greeted:
             self.pause = 0
         if self.talk.connection or self.status is not None or time.monotonic() < self.try_at:
@@ -131,7 +131,7 @@ def _signals(numbers: set[signal.Signals]) -> Iterator[int]:
 
 def attach(
     remotes: list[Remote],
-    way: Way,
+    way: ServerSockets,
     request: wire.Fields,
     *,
     all_or_none: bool = False,

@@ -40,7 +40,7 @@ class _Pipe(Channel):
         os.close(self.source or 0)
 
 
-class Keeper:
+class SessionHost:
     def __init__(self, directory: str, command: list[str]) -> None:
         self.directory, self.command, self.is_job = directory, command, bool(command)
         self.conversation = Conversation(self._hear)
@@ -246,4 +246,4 @@ def _set_size(terminal: int, size: list[int]) -> None:
 
 
 def main() -> None:
-    Keeper(sys.argv[1], sys.argv[2:]).run()
+    SessionHost(sys.argv[1], sys.argv[2:]).run()

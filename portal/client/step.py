@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import mpi, ranks, wire
-from .server_connection import Way, original_environment, say
-from .task_distribution import deal, room_on
+from .server_connection import ServerSockets, original_environment, say
+from .task_distribution import distribute, slots_on
 
 Plan = dict[str, Any]
 
 
-def run(plan: Plan, way: Way, request: wire.Fields) -> int:
+def run(plan: Plan, way: ServerSockets, request: wire.Fields) -> int:
     """`plan` has the job's nodes, each with its cores and the most ranks that it may get."""
     step, environment = plan["step"], original_environment()
     books = environment.get("FAIRWAY_JOB_DIR") or environment.get("FAIRWAY_JOB_STEPS")
@@ -66,8 +66,8 @@ def _take(plan: Plan, books: str | None) -> tuple[list[int], list[list[int]]]:
 
     def choose(free: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]], set[int]]:
         pairs = list(zip(free, free[len(nodes) :]))
-        room = [room_on(n, len(c), len(g), *plan["each"]) for n, (c, g) in zip(nodes, pairs)]
-        counts = deal(plan["ranks"], room, plan["least_nodes"], plan["most_nodes"]) or []
+        room = [slots_on(n, len(c), len(g), *plan["each"]) for n, (c, g) in zip(nodes, pairs)]
+        counts = distribute(plan["ranks"], room, plan["least_nodes"], plan["most_nodes"]) or []
         cards, kept = [], set[int]()
         for count, (cores, gpus), first in zip(counts, pairs, firsts[len(nodes) :]):
             own = gpus[: count and (count * gpus_each or gpus_per_node)]

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def room_on(node: dict[str, Any], cores: int, gpus: int, *each: int) -> int:
+def slots_on(node: dict[str, Any], cores: int, gpus: int, *each: int) -> int:
     """How many ranks fit in those. `each` has a rank's cores and GPUs, and a node's GPUs."""
     cores_each, gpus_each, gpus_per_node = each
     fits: int = min(node["most"], cores // cores_each, gpus // gpus_each if gpus_each else cores)
     return fits * (gpus >= gpus_per_node)
 
 
-def deal(ranks: int, room: Sequence[int], least_nodes: int, most_nodes: int) -> list[int] | None:
+def distribute(
+    ranks: int, room: Sequence[int], least_nodes: int, most_nodes: int
+) -> list[int] | None:
     """How many each node gets, of the `room` that it has, as evenly as that allows."""
     usable = [n for n in range(len(room)) if room[n] > 0]
     count = min(most_nodes, ranks, len(usable))

@@ -12,9 +12,9 @@ from portal.cluster_guide import hardware, queues, scripts
 from portal.cluster_guide.queues import Cap, QueueTerms
 from portal.config import home
 from scheduling.accounting import days, reservation_charges
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.lifecycle.admission import projects_of
-from scheduling.planner.cluster import BOUNDLESS
+from scheduling.planner.cluster import UNLIMITED
 
 
 @dataclass
@@ -60,39 +60,39 @@ def _login_host(node: Node, account: str) -> LoginHost:
     return LoginHost(name, shlex.join(["ssh", f"{account}@{name}" if account else name]))
 
 
-def _balances(user: User, view: SiteView) -> list[Balance]:
+def _balances(user: User, config: ClusterConfig) -> list[Balance]:
     left, found = reservation_charges.balances(days.today()), list[Balance]()
-    for project in projects_of(user, view):
-        amounts = left.get(project.name, (BOUNDLESS, BOUNDLESS))
-        cores, gpus = (None if amount > BOUNDLESS / 2 else amount for amount in amounts)
+    for project in projects_of(user, config):
+        amounts = left.get(project.name, (UNLIMITED, UNLIMITED))
+        cores, gpus = (None if amount > UNLIMITED / 2 else amount for amount in amounts)
         found.append(Balance(project.name, project.description, not found, cores, gpus))
     return found
 
 
-def guide(user: User, view: SiteView, queue: str = "") -> Guide:
+def guide(user: User, config: ClusterConfig, queue: str = "") -> Guide:
     """The examples are for `queue`, or else for the usual one."""
-    terms, projects = queues.terms(user, view), _balances(user, view)
+    terms, projects = queues.terms(user, config), _balances(user, config)
     with_nodes = [each.name for each in terms if each.size]
-    kinds = hardware.node_kinds(with_nodes, view)
+    kinds = hardware.node_kinds(with_nodes, config)
     account = user.profile.account if hasattr(user, "profile") else ""
-    hosts = sorted((n for n in view.nodes.values() if n.submit_host), key=lambda n: n.cpus != 0)
+    hosts = sorted((n for n in config.nodes.values() if n.submit_host), key=lambda n: n.cpus != 0)
     spent = {
         p.name for p in projects if p.core_seconds_left is not None and p.core_seconds_left <= 0
     }
     return Guide(
-        site=view.site.name,
-        flavour=view.site.flavour,
+        site=config.site.name,
+        flavour=config.site.flavour,
         account=account,
         url=home.address(),
         login_hosts=[_login_host(node, account) for node in hosts],
         path_command="" if hosts else f'export PATH={shlex.quote(str(home.COMMANDS))}:"$PATH"',
-        default_cores=view.site.default_ncpus,
+        default_cores=config.site.default_ncpus,
         api_requests_a_minute=settings.API_REQUESTS_A_MINUTE,
         queues=terms,
-        limits=queues.caps(user, with_nodes, view),
+        limits=queues.caps(user, with_nodes, config),
         projects=projects,
         nodes=kinds,
-        extras=hardware.extras(kinds, view),
-        parallel_environments=hardware.environments(with_nodes, view),
-        examples=scripts.examples(user, queue, spent, view) if account and projects else [],
+        extras=hardware.extras(kinds, config),
+        parallel_environments=hardware.environments(with_nodes, config),
+        examples=scripts.examples(user, queue, spent, config) if account and projects else [],
     )

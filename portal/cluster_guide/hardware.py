@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from portal.cluster_guide.queues import bounded
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.dialects import hostlist
 from scheduling.planner.cluster import CPUS, GPUS, MEM, SCRATCH, Host
@@ -55,27 +55,27 @@ class Environment:
     queues: list[str]
 
 
-def _resources(host: Host, view: SiteView) -> dict[str, str]:
-    rules, found = view.cluster.resources, dict(host.attributes)
+def _resources(host: Host, config: ClusterConfig) -> dict[str, str]:
+    rules, found = config.cluster.resources, dict(host.attributes)
     for name, amount in host.capacity.items():
         if name in rules and 0 < amount == bounded(amount):
             found[name] = units.exact_size(amount) if rules[name].kind == "size" else str(amount)
     return dict(sorted(found.items()))
 
 
-def node_kinds(queues: Sequence[str], view: SiteView) -> list[NodeKind]:
+def node_kinds(queues: Sequence[str], config: ClusterConfig) -> list[NodeKind]:
     """The most numerous first. Nodes of one make differ a little in the memory that they report."""
     groups = defaultdict[str, list[NodeKind]](list)
-    rules = [view.cluster.queues[name] for name in queues]
-    for host in view.cluster.hosts:
-        node, memory = view.nodes[host.id], bounded(host.capacity[MEM])
+    rules = [config.cluster.queues[name] for name in queues]
+    for host in config.cluster.hosts:
+        node, memory = config.nodes[host.id], bounded(host.capacity[MEM])
         one = NodeKind(
             *(host.name, 1, bounded(host.capacity[CPUS]) and host.cores, memory),
             gpus=host.capacity[GPUS],
             gpu_models=sorted(set(node.facts.get("gpu_models", ()))) if node.total_gpus else [],
             arch=host.arch,
             features=sorted(host.features),
-            resources=_resources(host, view),
+            resources=_resources(host, config),
             queues=[rule.name for rule in rules if rule.hosts is None or host.id in rule.hosts],
             jobs_per_core=host.jobs_per_core,
             workstation=host.harvested,
@@ -95,7 +95,7 @@ def _required(name: str, description: str, test: str) -> Extra:
     return Extra(name, description, *[f"--requirements '{test}'"] * 3)
 
 
-def extras(kinds: Sequence[NodeKind], view: SiteView) -> list[Extra]:
+def extras(kinds: Sequence[NodeKind], config: ClusterConfig) -> list[Extra]:
     found = []
     if most := max((kind.gpus for kind in kinds), default=0):
         text = f"Up to {most} on a node"
@@ -103,7 +103,7 @@ def extras(kinds: Sequence[NodeKind], view: SiteView) -> list[Extra]:
     if features := [word for kind in kinds for word in kind.features]:
         one = features[0]
         found.append(_required("Features", "Any of those above", f'"{one}" in features'))
-    for name, rule in view.cluster.resources.items():
+    for name, rule in config.cluster.resources.items():
         values = sorted({kind.resources[name] for kind in kinds if name in kind.resources})
         amount = "1GB" if rule.kind == "size" else "1"
         asked = f"-l {name}={amount}"
@@ -122,7 +122,7 @@ def extras(kinds: Sequence[NodeKind], view: SiteView) -> list[Extra]:
     return found
 
 
-def environments(queues: Sequence[str], view: SiteView) -> list[Environment]:
+def environments(queues: Sequence[str], config: ClusterConfig) -> list[Environment]:
     found = [
         Environment(
             each.name,
@@ -130,6 +130,6 @@ def environments(queues: Sequence[str], view: SiteView) -> list[Environment]:
             _RULES.get(each.rule) or f"{each.rule} slots on each node: ask for a multiple",
             [name for name in queues if not each.queues or name in each.queues],
         )
-        for each in view.cluster.environments
+        for each in config.cluster.environments
     ]
     return [each for each in found if each.queues]

@@ -7,12 +7,12 @@ from django.contrib.auth.models import User
 
 from scheduling.accounting import days
 from scheduling.accounting.member_caps import used_by_members
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.jobspec import JobSpec
 from scheduling.lifecycle.admission import default_walltime, fill_defaults, has_access, projects_of
 from scheduling.models import Project
-from scheduling.planner.cluster import BOUNDLESS, CPUS, GPUS, MEM, LimitRule
+from scheduling.planner.cluster import CPUS, GPUS, MEM, UNLIMITED, LimitRule
 
 
 @dataclass
@@ -69,32 +69,32 @@ class Cap:
 
 
 def bounded(amount: int) -> int | None:
-    return amount if amount < BOUNDLESS else None
+    return amount if amount < UNLIMITED else None
 
 
-def _lets_in(queue: str, user: User, project: Project | None, view: SiteView) -> bool:
-    return view.queues[queue].enabled and has_access(queue, user, project, view)
+def _lets_in(queue: str, user: User, project: Project | None, config: ClusterConfig) -> bool:
+    return config.queues[queue].enabled and has_access(queue, user, project, config)
 
 
-def ways_on(queue: str, user: User, project: Project | None, view: SiteView) -> list[str]:
+def ways_on(queue: str, user: User, project: Project | None, config: ClusterConfig) -> list[str]:
     """The queues with nodes that such a job can reach through this one."""
-    ends = view.destinations(queue) if _lets_in(queue, user, project, view) else []
-    return [end for end in ends if _lets_in(end, user, project, view)]
+    ends = config.destinations(queue) if _lets_in(queue, user, project, config) else []
+    return [end for end in ends if _lets_in(end, user, project, config)]
 
 
-def open_to(user: User, view: SiteView) -> dict[str, list[Project | None]]:
+def open_to(user: User, config: ClusterConfig) -> dict[str, list[Project | None]]:
     """Each queue with the projects that it takes. None stands for one that is yet to be joined."""
-    own: list[Project | None] = [*projects_of(user, view)] or [None]
-    found = {name: [p for p in own if ways_on(name, user, p, view)] for name in view.queues}
+    own: list[Project | None] = [*projects_of(user, config)] or [None]
+    found = {name: [p for p in own if ways_on(name, user, p, config)] for name in config.queues}
     return {name: projects for name, projects in found.items() if projects}
 
 
-def _size(queue: str, view: SiteView) -> Size:
-    hosts, spec = view.hosts_of(queue), JobSpec("slurm")
+def _size(queue: str, config: ClusterConfig) -> Size:
+    hosts, spec = config.hosts_of(queue), JobSpec("slurm")
     hosts = [host for host in hosts if not host.harvested] or hosts
-    cores = [host.cores for host in hosts if host.capacity[CPUS] < BOUNDLESS]
-    memory = [host.capacity[MEM] for host in hosts if host.capacity[MEM] < BOUNDLESS]
-    fill_defaults(spec, view.one_of_each_size(queue), view)
+    cores = [host.cores for host in hosts if host.capacity[CPUS] < UNLIMITED]
+    memory = [host.capacity[MEM] for host in hosts if host.capacity[MEM] < UNLIMITED]
+    fill_defaults(spec, config.one_of_each_size(queue), config)
     return Size(
         nodes=len(hosts),
         cores=sum(cores) or None,
@@ -105,24 +105,24 @@ def _size(queue: str, view: SiteView) -> Size:
     )
 
 
-def terms(user: User, view: SiteView) -> list[QueueTerms]:
-    found, site, project_count = [], view.site, len(projects_of(user, view))
-    arrays = {name: q.max_array_size or site.max_array_size for name, q in view.queues.items()}
-    for name, projects in open_to(user, view).items():
-        queue, is_route = view.queues[name], name in view.routes
-        reached = {end for project in projects for end in ways_on(name, user, project, view)}
+def terms(user: User, config: ClusterConfig) -> list[QueueTerms]:
+    found, site, project_count = [], config.site, len(projects_of(user, config))
+    arrays = {name: q.max_array_size or site.max_array_size for name, q in config.queues.items()}
+    for name, projects in open_to(user, config).items():
+        queue, is_route = config.queues[name], name in config.routes
+        reached = {end for project in projects for end in ways_on(name, user, project, config)}
         found.append(
             QueueTerms(
                 name=name,
-                is_default=queue == view.default_queue,
+                is_default=queue == config.default_queue,
                 starts_jobs=queue.started or is_route,
                 only_for=[str(p) for p in projects] if len(projects) < project_count else [],
-                route_to=[end for end in view.destinations(name) if is_route and end in reached],
+                route_to=[end for end in config.destinations(name) if is_route and end in reached],
                 min_walltime_seconds=queue.min_walltime_seconds or None,
                 max_walltime_seconds=queue.max_walltime_seconds,
-                default_walltime_seconds=default_walltime(queue, view, not is_route) or None,
+                default_walltime_seconds=default_walltime(queue, config, not is_route) or None,
                 max_array_size=min(arrays[name], max(arrays[end] for end in reached)),
-                size=None if is_route else _size(name, view),
+                size=None if is_route else _size(name, config),
                 priority=queue.priority,
                 urgent=queue.urgent,
                 preemption=queue.preemption,
@@ -131,7 +131,7 @@ def terms(user: User, view: SiteView) -> list[QueueTerms]:
     return found
 
 
-def caps(user: User, queues: Collection[str], view: SiteView) -> list[Cap]:
+def caps(user: User, queues: Collection[str], config: ClusterConfig) -> list[Cap]:
     def cap(rule: LimitRule) -> Cap:
         seconds, used = bounded(rule.core_seconds), None
         if seconds is not None:
@@ -147,10 +147,10 @@ def caps(user: User, queues: Collection[str], view: SiteView) -> list[Cap]:
             core_seconds_used=used,
         )
 
-    projects = {project.name: project for project in projects_of(user, view)}
+    projects = {project.name: project for project in projects_of(user, config)}
     return [
         cap(rule)
-        for rule in view.cluster.limits
+        for rule in config.cluster.limits
         if rule.user in ("", user.username)
         and (not rule.project or rule.project in projects)
         and (not rule.queue or rule.queue in queues)

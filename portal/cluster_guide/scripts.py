@@ -9,17 +9,17 @@ from django.contrib.auth.models import User
 
 from portal.cluster_guide import queues
 from portal.composer.draft import FIRST_SCRIPT, Draft, sentence
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import DIALECTS
 from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
 from scheduling.models import Project
-from scheduling.planner.cluster import BOUNDLESS, MEM, Owner
+from scheduling.planner.cluster import MEM, UNLIMITED, Owner
 
 WALLTIME_SECONDS = 600
-MOST_TRIES = 20
+MAX_TRIES = 20
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Example:
     problem: str = ""  # Why not.
 
 
-def _request(queue: str, end: str, project: Project, view: SiteView) -> dict[str, Any]:
-    steps, hosts = (view.queues[queue], view.queues[end]), view.hosts_of(end)
+def _request(queue: str, end: str, project: Project, config: ClusterConfig) -> dict[str, Any]:
+    steps, hosts = (config.queues[queue], config.queues[end]), config.hosts_of(end)
     shortest = max(step.min_walltime_seconds or 0 for step in steps)
-    longest = min(step.max_walltime_seconds or BOUNDLESS for step in steps)
-    half_a_node = max((host.capacity[MEM] for host in hosts), default=BOUNDLESS) // 2
+    longest = min(step.max_walltime_seconds or UNLIMITED for step in steps)
+    half_a_node = max((host.capacity[MEM] for host in hosts), default=UNLIMITED) // 2
     request = {
         "name": "hello",
         "queue": queue,
@@ -47,44 +47,46 @@ def _request(queue: str, end: str, project: Project, view: SiteView) -> dict[str
     return request | ({"harvest": True} if hosts and all(h.harvested for h in hosts) else {})
 
 
-def _requests(user: User, queue: str, spent: set[str], view: SiteView) -> Iterator[dict[str, Any]]:
+def _requests(
+    user: User, queue: str, spent: set[str], config: ClusterConfig
+) -> Iterator[dict[str, Any]]:
     """Those that would start come first, and among them the user's usual queue and project."""
     ways = [
         (name, end, project)
-        for name, projects in queues.open_to(user, view).items()
+        for name, projects in queues.open_to(user, config).items()
         if queue.lower() in ("", name.lower())
         for project in filter(None, projects)
-        for end in queues.ways_on(name, user, project, view)
+        for end in queues.ways_on(name, user, project, config)
     ]
 
     def drawbacks(way: tuple[str, str, Project]) -> tuple[bool, ...]:
         name, end, project = way
-        is_usual = view.queues[name] == view.default_queue
-        return project.name in spent, not view.queues[end].started, not is_usual
+        is_usual = config.queues[name] == config.default_queue
+        return project.name in spent, not config.queues[end].started, not is_usual
 
-    return (_request(*way, view) for way in sorted(ways, key=drawbacks))
+    return (_request(*way, config) for way in sorted(ways, key=drawbacks))
 
 
-def _script(request: dict[str, Any], dialect: str, user: User, view: SiteView) -> str:
-    draft = Draft(FIRST_SCRIPT, view, dialect)
+def _script(request: dict[str, Any], dialect: str, user: User, config: ClusterConfig) -> str:
+    draft = Draft(FIRST_SCRIPT, config, dialect)
     draft.change(request)
-    job = admit(job_request.read(job_request.Fields(draft.script), view), user, view)
-    for scope in view.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
+    job = admit(job_request.read(job_request.JobRequest(draft.script), config), user, config)
+    for scope in config.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
         if not (scope.rule.queued_jobs and scope.rule.queued_tasks):
-            raise Refusal(Fault.LIMIT, f"no job may be queued {scope}")
+            raise RequestError(ErrorCode.LIMIT, f"no job may be queued {scope}")
     return draft.script
 
 
-def examples(user: User, queue: str, spent: set[str], view: SiteView) -> list[Example]:
+def examples(user: User, queue: str, spent: set[str], config: ClusterConfig) -> list[Example]:
     """For that queue, or else any. `spent` names the projects that have no hours left."""
-    found, requests = [], list(islice(_requests(user, queue, spent, view), MOST_TRIES))
+    found, requests = [], list(islice(_requests(user, queue, spent, config), MAX_TRIES))
     for name, dialect in DIALECTS.items():
         script, problems = "", []
         for request in requests:
             try:
-                script = _script(request, name, user, view)
+                script = _script(request, name, user, config)
                 break
-            except Refusal as refusal:
+            except RequestError as refusal:
                 problems.append(sentence(refusal.message))
         problem = (
             ""

@@ -55,8 +55,8 @@ def run(call: Call, systems: Mapping[str, Mapping[str, tuple[Table, object]]]) -
         call.complain(f"usage: {call.name} {'|'.join(SHELLS)}")
         return 2
     known = {
-        "QUEUE": list(queues.open_to(call.user, call.view)),
-        "PROJECT": [project.name for project in projects_of(call.user, call.view)],
+        "QUEUE": list(queues.open_to(call.user, call.config)),
+        "PROJECT": [project.name for project in projects_of(call.user, call.config)],
     }
     tables: dict[str, list[Table]] = {}
     for system in dict.fromkeys((flavours.of_user(call), *systems)):

@@ -7,7 +7,7 @@ from portal.commands.common import interactive, job_submission
 from portal.commands.common.call import Call
 from portal.commands.pbs import ids
 from portal.commands.sge import layout
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.core.states import State
 from scheduling.dialects import DIALECTS, PBS, SGE, reading
@@ -25,7 +25,7 @@ def run(call: Call) -> int:
         return _report_end(call)
     submission = _read(call)
     if submission.spec.x11 and not (submission.spec.interactive and "DISPLAY" in call.environment):
-        raise Refusal(Fault.UNSUPPORTED, "-X needs -I, and DISPLAY to be set")
+        raise RequestError(ErrorCode.UNSUPPORTED, "-X needs -I, and DISPLAY to be set")
     if submission.spec.interactive:
         return _begin_interactive(call, submission)
     if submission.test_only:
@@ -39,7 +39,7 @@ def run(call: Call) -> int:
             *filter(None, (reason, expected.advice, start)), "verification: found suitable queue(s)"
         )
         return 0
-    job = job_submission.hand_in(call, submission)
+    job = job_submission.submit_job(call, submission)
     if call.system == "sge":
         _announce(call, job, submission.terse)
     elif not submission.quiet:
@@ -70,7 +70,7 @@ def _read(call: Call) -> Submission:
     call.answer_help(settings, TABLES[call.system])
     for given in settings.given:
         if given.option.refused:
-            raise Refusal(Fault.UNSUPPORTED, f"{given.name}: {given.option.refused}")
+            raise RequestError(ErrorCode.UNSUPPORTED, f"{given.name}: {given.option.refused}")
     path, *arguments = settings.operands or ["-"]
     if _is_command(call, with_defaults := _with_defaults(call, settings)):
         return _read_command(call, settings)
@@ -89,7 +89,7 @@ def _read(call: Call) -> Submission:
     call.system = header.name if header in (PBS, SGE) else by_options
     try:
         settings = TABLES[call.system].scan(call.arguments)
-    except Refusal as refusal:
+    except RequestError as refusal:
         refusal.message += f" (the script has {header.title} directives)" * (
             call.system != by_options
         )
@@ -108,7 +108,7 @@ def _read(call: Call) -> Submission:
         arguments=arguments,
         path="STDIN" if path == "-" else path,
         prefix=prefix,
-        aliases=call.view.aliases,
+        aliases=call.config.aliases,
     )
 
 
@@ -126,13 +126,13 @@ def _scan_by_either(call: Call) -> Settings:
     """Enough to find the script, whose directives may show that the other system is meant."""
     try:
         return TABLES[call.system].scan(call.arguments)
-    except Refusal as refusal:
-        with suppress(Refusal):
+    except RequestError as refusal:
+        with suppress(RequestError):
             other = TABLES["sge" if call.system == "pbs" else "pbs"].scan(call.arguments)
             is_sge_word = any(
                 len(w) > 2 and w[1] != "-" and w in SGE.options.by_name for w in call.arguments
             )
-            if refusal.fault != Fault.OPTION and not is_sge_word and "b" not in other:
+            if refusal.error_code != ErrorCode.OPTION and not is_sge_word and "b" not in other:
                 return other
         raise
 
@@ -146,7 +146,7 @@ def _is_command(call: Call, settings: Settings) -> bool:
 
 def _read_command(call: Call, settings: Settings) -> Submission:
     if not (words := settings.operands):
-        raise Refusal(Fault.SCRIPT, "-b y needs a command to run", "empty")
+        raise RequestError(ErrorCode.SCRIPT, "-b y needs a command to run", "empty")
     # Grid Engine hands the words to a shell as they are; PBS runs the program itself.
     by_shell = call.system == "sge" and _with_defaults(call, settings).get("shell", True)
     text = "#!/bin/sh\n" + (" ".join(words) if by_shell else f"exec {shlex.join(words)}") + "\n"
@@ -159,7 +159,7 @@ def _read_command(call: Call, settings: Settings) -> Submission:
         defaults=_defaults(call),
         options=[settings],
         path=name,
-        aliases=call.view.aliases,
+        aliases=call.config.aliases,
     )
 
 

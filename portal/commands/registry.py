@@ -30,7 +30,7 @@ from portal.commands.slurm import (
     srun,
     sshare,
 )
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.dialects.options import Table
 
 
@@ -110,7 +110,7 @@ def run(call: Call) -> int:
     if call.name in INNER:
         try:
             return INNER[call.name](call)
-        except Refusal as refusal:
+        except RequestError as refusal:
             call.complain(f"{call.name}: {refusal}")
             return 255
     if not tables:
@@ -121,5 +121,5 @@ def run(call: Call) -> int:
         if len(tables) > 1:
             call.system = flavours.choose(call, tables)
         return SYSTEMS[call.system][call.name].run(call)
-    except Refusal as refusal:
+    except RequestError as refusal:
         return _REPORTERS[call.system](call, refusal)

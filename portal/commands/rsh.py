@@ -3,7 +3,7 @@
 from portal.commands.common import in_job
 from portal.commands.common.call import Call
 from portal.commands.slurm import srun
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.options import Option, Table
 
 OPTIONS = Table(
@@ -26,6 +26,6 @@ def run(call: Call) -> int:
     before = OPTIONS.scan(call.arguments)
     after = OPTIONS.scan(before.operands[1:])  # Both rsh and ssh take options after the host too.
     if not after.operands:
-        raise Refusal(Fault.OPTION, "give a node of this job, and a command")
+        raise RequestError(ErrorCode.OPTION, "give a node of this job, and a command")
     stdin = "n" not in before and "n" not in after
     return in_job.remote_shell(call, before.operands[0], after.operands, stdin=stdin)

@@ -21,7 +21,7 @@ from scheduling.core.units import MB
 log = logging.getLogger(__name__)
 MAX_CALL_BYTES = 16 * MB
 TOO_LARGE = wire.pack([("stderr", b"The call is too large.\n"), ("exit", b"1"), ("end", b"")])
-_listings = worker_pool.Lane(2)
+_listings = worker_pool.BoundedPool(2)
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

@@ -7,8 +7,8 @@ import shlex
 from django.contrib.auth.models import User
 
 from portal.composer.draft import Draft, arguments
-from scheduling.config.cluster_config import SiteView
-from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import Submission
 from scheduling.dialects.script_editing import fields
 from scheduling.lifecycle import environments, job_request, resubmission
@@ -40,13 +40,13 @@ _TOLD = {
 
 
 class Copy:
-    def __init__(self, job_id: int, user: User, view: SiteView) -> None:
+    def __init__(self, job_id: int, user: User, config: ClusterConfig) -> None:
         if not (job := Job.objects.filter(id=job_id).first()):
-            raise Refusal(Fault.UNKNOWN_JOB, f"there is no job {job_id}")
-        self.job, self.view = job, view
-        self.original = original = resubmission.as_submitted(job, user, view)
+            raise RequestError(ErrorCode.UNKNOWN_JOB, f"there is no job {job_id}")
+        self.job, self.config = job, config
+        self.original = original = resubmission.as_submitted(job, user, config)
         text = original.script.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
-        self.draft = Draft(text, view, job.dialect)
+        self.draft = Draft(text, config, job.dialect)
         if text != original.script:
             self.draft.notes.append("the script is not UTF-8 text: look for \ufffd in it")
         self._warnings = [_ERASED.format(job.id)] * environments.is_erased(job)
@@ -62,12 +62,14 @@ class Copy:
 
     def _read(self) -> Submission | None:
         try:
-            return job_request.read(job_request.Fields(self.draft.script, self.workdir), self.view)
-        except Refusal:  # The composer shows why.
+            return job_request.read(
+                job_request.JobRequest(self.draft.script, self.workdir), self.config
+            )
+        except RequestError:  # The composer shows why.
             return None
 
     def _write_options(self) -> None:
-        draft, default_queue = self.draft, self.view.default_queue
+        draft, default_queue = self.draft, self.config.default_queue
         wanted = fields.request_of(self.original.spec, draft.terms)
         there = draft.read().request
         if not there.queue and default_queue and wanted.queue == default_queue.name:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from scheduling.config.cluster_config import SiteView
-from scheduling.core.errors import Refusal
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.errors import RequestError
 from scheduling.dialects import DIALECTS, reading, script, script_editing
 from scheduling.dialects.base import Dialect
 from scheduling.dialects.script_editing import fields
@@ -32,7 +32,7 @@ def arguments(text: str) -> list[str]:
 @dataclass
 class Draft:
     script: str
-    view: SiteView
+    config: ClusterConfig
     preferred: str = ""  # The dialect to write in, while the script has no directives.
     refused: dict[str, str] = field(default_factory=dict)  # By field: why it was not written.
     notes: list[str] = field(default_factory=list)
@@ -40,12 +40,12 @@ class Draft:
     def __post_init__(self) -> None:
         """Refuses what is not a script's text."""
         self.script = script.clean(self.script) if self.script.strip() else self.script
-        rules = {found.name: found.rule for found in self.view.cluster.environments}
-        self.terms = fields.Terms(self.view.aliases, rules)
+        rules = {found.name: found.rule for found in self.config.cluster.environments}
+        self.terms = fields.Terms(self.config.aliases, rules)
 
     @property
     def _flavour(self) -> Dialect:
-        return DIALECTS[self.view.site.flavour]
+        return DIALECTS[self.config.site.flavour]
 
     @property
     def header(self) -> Dialect | None:
@@ -67,7 +67,7 @@ class Draft:
         for name, text in typed.items():
             try:
                 changes[name] = fields.parse(name, text)
-            except (ValueError, Refusal) as error:
+            except (ValueError, RequestError) as error:
                 self.refused[name] = sentence(error)
         self.change(changes)
 
@@ -79,7 +79,7 @@ class Draft:
         for group in filter(None, (size, *others)):
             try:
                 self.script = script_editing.write(self.script, dialect, group, self.terms)
-            except Refusal as refusal:
+            except RequestError as refusal:
                 self.refused |= dict.fromkeys(group, sentence(refusal))
         self.preferred = dialect.name
         # Without directives it started in its directory. The first must not send it home.
@@ -92,7 +92,7 @@ class Draft:
                 self.script, notes = script_editing.convert(
                     self.script, old, DIALECTS[name], self.terms
                 )
-            except Refusal as refusal:
+            except RequestError as refusal:
                 self.refused["dialect"] = sentence(refusal)
                 return
             self.notes += notes

@@ -6,14 +6,14 @@ from datetime import datetime
 from django.contrib.auth.models import User
 
 from scheduling.accounting import days, reservation_charges
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import account_of
 from scheduling.planner.bounds import least_granted, longest_run, most_granted
-from scheduling.planner.cluster import BOUNDLESS
-from scheduling.planner.matching import need_of
-from scheduling.planner.resource_request import demand_of
+from scheduling.planner.cluster import UNLIMITED
+from scheduling.planner.matching import resolve
+from scheduling.planner.resource_request import to_resource_request
 from scheduling.reports import estimates
 
 
@@ -43,30 +43,33 @@ class Preview:
     warnings: list[str]
 
 
-def preview(submission: Submission, user: User, view: SiteView) -> Preview:
+def preview(submission: Submission, user: User, config: ClusterConfig) -> Preview:
     """Refuses as a submission would."""
     account_of(user)
-    admitted = admit(submission, user, view)
+    admitted = admit(submission, user, config)
     spec, project, warnings = admitted.spec, admitted.project.name, list(submission.warnings)
-    reason, expected = estimates.try_submission(submission, admitted, user, view)
+    reason, expected = estimates.dry_run(submission, admitted, user, config)
     if spec.workdir == "~" != spec.submit_dir and "_O_WORKDIR" not in submission.script:
         directive = "#$ -cwd" if spec.dialect == "sge" else "#PBS -d ."
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
-    cluster = view.cluster
-    need = need_of(cluster, demand_of(spec, cluster.resources))
-    most, seconds = most_granted(cluster, need), longest_run(cluster, need, spec.walltime_seconds)
-    least = min(least_granted(cluster, need, choice) for choice in need.choices)
+    cluster = config.cluster
+    resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
+    most, seconds = (
+        most_granted(cluster, resolved),
+        longest_run(cluster, resolved, spec.walltime_seconds),
+    )
+    least = min(least_granted(cluster, resolved, candidate) for candidate in resolved.candidates)
     hours = len(spec.indices) * seconds / 3600 if seconds else None
-    if most.mem_bytes >= BOUNDLESS / 2:  # The size of its nodes is not known yet.
+    if most.mem_bytes >= UNLIMITED / 2:  # The size of its nodes is not known yet.
         most = most._replace(mem_bytes=spec.total_mem_bytes)
-    if most.cores >= BOUNDLESS / 2**20:
+    if most.cores >= UNLIMITED / 2**20:
         most, hours = most._replace(cores=spec.total_cpus), None
     costs = [hours and hours * count for count in (most.cores, most.gpus)]
-    if _may_lose_work(spec, view):
+    if _may_lose_work(spec, config):
         warnings.append("if it is preempted or moved, and runs again, each run is charged")
     today = days.today()
-    balance = reservation_charges.balances(today).get(project, (BOUNDLESS, BOUNDLESS))
-    left = [None if seconds > BOUNDLESS / 2 else seconds / 3600 for seconds in balance]
+    balance = reservation_charges.balances(today).get(project, (UNLIMITED, UNLIMITED))
+    left = [None if seconds > UNLIMITED / 2 else seconds / 3600 for seconds in balance]
     is_prepaid = cluster.is_prepaid(project, spec.reservation)
     for unit, cost, rest in zip(("core", "GPU"), costs, left, strict=True):
         if cost and rest is not None and cost > rest and not is_prepaid:
@@ -93,7 +96,7 @@ def preview(submission: Submission, user: User, view: SiteView) -> Preview:
     )
 
 
-def _may_lose_work(spec: JobSpec, view: SiteView) -> bool:
-    queues = (view.cluster.queues[name.partition("@")[0]] for name in spec.queues)
+def _may_lose_work(spec: JobSpec, config: ClusterConfig) -> bool:
+    queues = (config.cluster.queues[name.partition("@")[0]] for name in spec.queues)
     is_preemptible = any(queue.preemption == "requeue" and not queue.urgent for queue in queues)
     return spec.rerunnable and not spec.reservation and (is_preemptible or spec.harvest)

@@ -10,8 +10,8 @@ from django.shortcuts import get_object_or_404
 
 from portal.composer.built_in import BUILT_IN, BuiltIn
 from portal.composer.draft import Draft
-from scheduling.config.cluster_config import SiteView
-from scheduling.core.errors import Fault, Refusal
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import parameters
 from scheduling.models import Project, Template
 
@@ -27,33 +27,33 @@ def find(key: str, user: User) -> Template | BuiltIn:
 
 
 def use(
-    template: Template | BuiltIn, given: Mapping[str, str], dialect: str, view: SiteView
+    template: Template | BuiltIn, given: Mapping[str, str], dialect: str, config: ClusterConfig
 ) -> Draft:
     """`dialect` is for those that are built in; a stored one is in its author's."""
     if isinstance(template, Template):
-        draft = Draft(template.script, view)
+        draft = Draft(template.script, config)
     else:
-        dialect = dialect or view.site.flavour
+        dialect = dialect or config.site.flavour
         dialect = dialect if dialect in template.dialects else "slurm"
-        draft = Draft(template.body(dialect), view, dialect)
+        draft = Draft(template.body(dialect), config, dialect)
         draft.change({"name": template.key})
-        draft.change(template.request | _gpu_queue(template, view) | {"walltime": 3600})
+        draft.change(template.request | _gpu_queue(template, config) | {"walltime": 3600})
         if draft.refused:  # The site has no parallel environment.
-            return use(template, given, "slurm", view)
+            return use(template, given, "slurm", config)
     try:
         draft.script = parameters.fill(draft.script, template.parameters, given)
     except ValueError as error:
-        raise Refusal(Fault.VALUE, str(error)) from None
+        raise RequestError(ErrorCode.VALUE, str(error)) from None
     return draft
 
 
-def _gpu_queue(template: BuiltIn, view: SiteView) -> dict[str, str]:
+def _gpu_queue(template: BuiltIn, config: ClusterConfig) -> dict[str, str]:
     """The first queue with GPUs, if they are wanted and the usual queue has none."""
     if "gpus" not in template.request:
         return {}
-    enabled = (name for name, queue in view.queues.items() if queue.enabled)
-    able = [n for n in enabled if any(host.capacity["gpus"] for host in view.hosts_of(n))]
-    return {"queue": able[0]} if able and str(view.default_queue) not in able else {}
+    enabled = (name for name, queue in config.queues.items() if queue.enabled)
+    able = [n for n in enabled if any(host.capacity["gpus"] for host in config.hosts_of(n))]
+    return {"queue": able[0]} if able and str(config.default_queue) not in able else {}
 
 
 def projects_to_share_with(user: User) -> QuerySet[Project]:
@@ -68,14 +68,18 @@ def may_change(template: Template, user: User) -> bool:
 def check_may_change(template: Template, user: User) -> None:
     if not may_change(template, user):
         who = "an admin" if template.site_wide else f"{template.owner} or an admin"
-        raise Refusal(Fault.PERMISSION, f"only {who} may change this template")
+        raise RequestError(ErrorCode.PERMISSION, f"only {who} may change this template")
 
 
 def save(template: Template, user: User) -> None:
     if template.site_wide and not user.is_superuser:
-        raise Refusal(Fault.PERMISSION, "only an admin may share a template with the whole site")
+        raise RequestError(
+            ErrorCode.PERMISSION, "only an admin may share a template with the whole site"
+        )
     if template.project and template.project not in projects_to_share_with(user):
-        raise Refusal(Fault.PERMISSION, f"you are not a member of {template.project}")
-    if not template.pk and Template.objects.filter(owner=user).count() >= Template.MOST_EACH:
-        raise Refusal(Fault.LIMIT, f"you have {Template.MOST_EACH} templates; delete one first")
+        raise RequestError(ErrorCode.PERMISSION, f"you are not a member of {template.project}")
+    if not template.pk and Template.objects.filter(owner=user).count() >= Template.MAX_EACH:
+        raise RequestError(
+            ErrorCode.LIMIT, f"you have {Template.MAX_EACH} templates; delete one first"
+        )
     template.save()

@@ -25,7 +25,7 @@ from portal.config import home, site_url
 from portal.models import Rehearsal
 from portal.sign_on import checks as sign_on
 
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 CERTIFICATE_DAYS = 14
 _POSTGRESQL = """
     SELECT extract(epoch FROM clock_timestamp())::float, current_setting('fsync'),
@@ -76,7 +76,7 @@ def _database() -> Iterator[str]:
 
 
 def _mail() -> Iterator[str]:
-    if not isinstance(backend := get_connection(timeout=PATIENCE_SECONDS), smtp.EmailBackend):
+    if not isinstance(backend := get_connection(timeout=TIMEOUT_SECONDS), smtp.EmailBackend):
         if settings.IS_DEPLOYED and not Rehearsal.objects.exists():
             yield "No mail is sent: set FAIRWAY_EMAIL_URL"
         return
@@ -115,7 +115,7 @@ def _mode(status: os.stat_result) -> int:
 def _portal(url: str) -> Iterator[str]:
     host, port = site_url.host(url).strip("[]"), site_url.port(url)
     try:
-        with closing(http.client.HTTPSConnection(host, port, timeout=PATIENCE_SECONDS)) as way:
+        with closing(http.client.HTTPSConnection(host, port, timeout=TIMEOUT_SECONDS)) as way:
             way.request("GET", "/login/")
             ends = str((cast(ssl.SSLSocket, way.sock).getpeercert() or {})["notAfter"])
             status = way.getresponse().status

@@ -12,7 +12,7 @@ from django.utils.http import content_disposition_header
 
 from portal.files.user_files import Entry, Files
 from portal.server import worker_pool
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.units import MB
 
 ARCHIVES = ("zip", "tar")
@@ -23,8 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def _go_at_the_clients_pace(request: HttpRequest) -> None:
-    if not worker_pool.step_aside():
-        raise Refusal(Fault.UNREADABLE, "too many transfers are under way; try again in a moment")
+    if not worker_pool.release_worker_slot():
+        raise RequestError(
+            ErrorCode.UNREADABLE, "too many transfers are under way; try again in a moment"
+        )
     if client := request.META.get("gunicorn.socket"):
         client.settimeout(STALL_SECONDS)
 
@@ -82,7 +84,7 @@ def _relayed(pieces: Generator[bytes, None, None]) -> Iterator[bytes]:
     with closing(pieces):
         try:
             yield from pieces
-        except Refusal as refusal:  # Only a broken connection can now tell the client.
+        except RequestError as refusal:  # Only a broken connection can now tell the client.
             log.warning("a download was cut short: %s", refusal)
             raise ConnectionResetError(errno.ECONNRESET, str(refusal)) from None
 
@@ -100,12 +102,12 @@ def receive(
     """The body is a whole file or, if the `upload` is named, its part from `offset` on."""
     length = request.META.get("CONTENT_LENGTH") or "0"
     if "Transfer-Encoding" in request.headers or not re.fullmatch("[0-9]{1,18}", str(length)):
-        raise Refusal(Fault.VALUE, "an upload needs a Content-Length")
+        raise RequestError(ErrorCode.VALUE, "an upload needs a Content-Length")
     end = offset + int(length)
     if bool(upload) != (size is not None) or (offset and not upload):
-        raise Refusal(Fault.VALUE, "a part of a file needs both `upload` and `size`")
+        raise RequestError(ErrorCode.VALUE, "a part of a file needs both `upload` and `size`")
     if end > (size := end if size is None else size):
-        raise Refusal(Fault.VALUE, f"this part ends at byte {end}, but the size is {size}")
+        raise RequestError(ErrorCode.VALUE, f"this part ends at byte {end}, but the size is {size}")
     _go_at_the_clients_pace(request)
     name = upload or secrets.token_hex(16)
     try:
@@ -116,11 +118,11 @@ def receive(
             if len(data) < wanted:
                 if not upload:
                     files.discard(path, name)
-                raise Refusal(Fault.VALUE, "the upload was cut short")
+                raise RequestError(ErrorCode.VALUE, "the upload was cut short")
             written = files.write(path, name, offset, size, data, replace=replace)
             if (offset := offset + wanted) == end:
                 return {"path": written, "received": end, "done": end == size}
-    except Refusal:
+    except RequestError:
         with suppress(OSError):  # A browser reads no answer until it has sent all.
             all(request.read(PIECE_BYTES) for _ in range(DRAINED_PIECES))
         raise

@@ -21,14 +21,14 @@ from django.contrib.auth.models import User
 from nodes.agent.protocol import Message
 from nodes.models import Node
 from nodes.user_io import streams
-from nodes.user_io.channels import ErrandError, Key
+from nodes.user_io.channels import FileOperationError, Key
 from scheduling.config import cluster_config
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.units import MB, size_text
 from scheduling.lifecycle.submit import account_of
 
-MOST_TEXT_BYTES = 2 * MB
-MOST_PATH_BYTES = 4095
+MAX_TEXT_BYTES = 2 * MB
+MAX_PATH_BYTES = 4095
 NODES_TRIED = 3
 SORTS = ("name", "-name", "size", "-size", "modified", "-modified")
 
@@ -37,13 +37,13 @@ _UNSPEAKABLE = re.compile(
 )
 _LINE_END = re.compile(r"(\r\n|\r|\n)")
 _FAULTS = {
-    **dict.fromkeys(("EACCES", "EPERM", "EROFS", "ACCOUNT"), Fault.PERMISSION),
-    **dict.fromkeys(("ENOENT", "ENOTDIR"), Fault.NO_FILE),
-    **dict.fromkeys(("ENOSPC", "EDQUOT"), Fault.NO_ROOM),
-    **dict.fromkeys(("EBUSY", "ENOTEMPTY"), Fault.STATE),
-    **dict.fromkeys(("AWAY", "STUCK", "BUSY", "EIO", "ESTALE", "ENOTCONN"), Fault.UNREADABLE),
-    "EEXIST": Fault.EXISTS,
-    "EFBIG": Fault.TOO_BIG,
+    **dict.fromkeys(("EACCES", "EPERM", "EROFS", "ACCOUNT"), ErrorCode.PERMISSION),
+    **dict.fromkeys(("ENOENT", "ENOTDIR"), ErrorCode.NO_FILE),
+    **dict.fromkeys(("ENOSPC", "EDQUOT"), ErrorCode.NO_ROOM),
+    **dict.fromkeys(("EBUSY", "ENOTEMPTY"), ErrorCode.STATE),
+    **dict.fromkeys(("AWAY", "STUCK", "BUSY", "EIO", "ESTALE", "ENOTCONN"), ErrorCode.UNREADABLE),
+    "EEXIST": ErrorCode.EXISTS,
+    "EFBIG": ErrorCode.TOO_BIG,
 }
 _WORDS = {
     "EEXIST": "that name is taken",
@@ -64,10 +64,12 @@ def _meant(path: str) -> str:
     try:
         raw = path.encode(errors="surrogateescape")
     except UnicodeError:
-        raise Refusal(Fault.VALUE, "the path is not valid text") from None
+        raise RequestError(ErrorCode.VALUE, "the path is not valid text") from None
     raw = re.sub(rb"\\x([0-9a-f]{2})", lambda found: bytes([int(found[1], 16)]), raw)
-    if b"\0" in raw or len(raw) > MOST_PATH_BYTES:
-        raise Refusal(Fault.VALUE, f"a path has at most {MOST_PATH_BYTES} bytes, and no NUL")
+    if b"\0" in raw or len(raw) > MAX_PATH_BYTES:
+        raise RequestError(
+            ErrorCode.VALUE, f"a path has at most {MAX_PATH_BYTES} bytes, and no NUL"
+        )
     return raw.decode(errors="surrogateescape")
 
 
@@ -148,11 +150,11 @@ class Files:
     def _attempt(self, verb: str, path: str, action: Callable[[Key], _T]) -> _T:
         """On the first node that can act for the user."""
         if not self._keys:
-            raise Refusal(Fault.STATE, "no node that has your files is connected")
+            raise RequestError(ErrorCode.STATE, "no node that has your files is connected")
         while True:
             try:
                 return action(self._keys[0])
-            except ErrandError as error:
+            except FileOperationError as error:
                 if error.code not in ("AWAY", "ACCOUNT") or len(self._keys) == 1:
                     raise _refusal(verb, path, error) from None
                 del self._keys[0]
@@ -206,7 +208,7 @@ class Files:
             yield b""
             yield first["data"]
             yield from (frame["data"] for frame in frames)
-        except ErrandError as error:
+        except FileOperationError as error:
             raise _refusal("download", path, error) from None
         finally:
             frames.close()
@@ -217,16 +219,16 @@ class Files:
         return "" if b"\0" in data else data.decode("utf-8-sig", "replace")
 
     def _whole(self, path: str) -> tuple[bytes, bool]:
-        answer = self._ask("read", "head", path, limit=MOST_TEXT_BYTES + 1)
+        answer = self._ask("read", "head", path, limit=MAX_TEXT_BYTES + 1)
         if b"\0" in answer["data"]:
-            raise Refusal(Fault.UNSUPPORTED, f"{path} is not a text file", path)
-        if len(answer["data"]) > MOST_TEXT_BYTES:
-            message = f"{path} is over {size_text(MOST_TEXT_BYTES)}, too big to edit here"
-            raise Refusal(Fault.TOO_BIG, message, path)
+            raise RequestError(ErrorCode.UNSUPPORTED, f"{path} is not a text file", path)
+        if len(answer["data"]) > MAX_TEXT_BYTES:
+            message = f"{path} is over {size_text(MAX_TEXT_BYTES)}, too big to edit here"
+            raise RequestError(ErrorCode.TOO_BIG, message, path)
         try:
             answer["data"].decode()
         except UnicodeError:
-            raise Refusal(Fault.UNSUPPORTED, f"{path} is not UTF-8 text", path) from None
+            raise RequestError(ErrorCode.UNSUPPORTED, f"{path} is not UTF-8 text", path) from None
         return answer["data"], answer["writable"]
 
     def text(self, path: str) -> Text:
@@ -243,20 +245,20 @@ class Files:
             ):
                 return _version(old)  # It is a repeat, whose first answer was lost.
             message = f"cannot save {path}: it has been changed since you opened it"
-            raise Refusal(Fault.STATE, message, path)
+            raise RequestError(ErrorCode.STATE, message, path)
         if re.search(r"[\0\ud800-\udfff]", text):
-            raise Refusal(Fault.VALUE, "text may have no NUL and no half of a character")
-        if len(new := _in_the_manner_of(old, text)) > MOST_TEXT_BYTES:
-            message = f"the text is over {size_text(MOST_TEXT_BYTES)}; upload it as a file"
-            raise Refusal(Fault.TOO_BIG, message, path)
+            raise RequestError(ErrorCode.VALUE, "text may have no NUL and no half of a character")
+        if len(new := _in_the_manner_of(old, text)) > MAX_TEXT_BYTES:
+            message = f"the text is over {size_text(MAX_TEXT_BYTES)}; upload it as a file"
+            raise RequestError(ErrorCode.TOO_BIG, message, path)
         self._ask("save", "save", path, old_size=len(old), data=old + new)
         return _version(new)
 
 
-def _refusal(verb: str, path: str, error: ErrandError) -> Refusal:
+def _refusal(verb: str, path: str, error: FileOperationError) -> RequestError:
     why = _WORDS.get(error.code, str(error))
     message = f"cannot {verb} {path}: {why[:1].lower()}{why[1:]}"
-    return Refusal(_FAULTS.get(error.code, Fault.VALUE), message, path)
+    return RequestError(_FAULTS.get(error.code, ErrorCode.VALUE), message, path)
 
 
 def _version(data: bytes) -> str:

@@ -15,16 +15,16 @@ import socket
 from django import db
 
 from nodes.agent.protocol import Message
-from nodes.agent.tunnel.multiplexer import End, Socket
+from nodes.agent.tunnel.multiplexer import Socket, StreamEndpoint
 from nodes.agent.util import descriptors
 from nodes.agent.util.accounts import peer_uid
 from portal.commands.common.callers import Caller
 from portal.gateway import browsers, calls
 from portal.gateway.threads import with_database
-from portal.gateway.tunnels import Trunks
+from portal.gateway.tunnels import Tunnels
 from scheduling import process_records
 from scheduling.config import cluster_config
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.db import notify
 from scheduling.models import Attempt
 
@@ -33,12 +33,12 @@ REQUEST_SECONDS = 60
 
 def run(listener: socket.socket) -> None:
     descriptors.allow()
-    asyncio.run(Switchboard().serve(listener))
+    asyncio.run(Gateway().serve(listener))
 
 
-class Switchboard:
+class Gateway:
     def __init__(self) -> None:
-        self._trunks = Trunks(self._answer)
+        self._trunks = Tunnels(self._answer)
 
     async def serve(self, listener: socket.socket) -> None:
         async def from_here(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -47,7 +47,7 @@ class Switchboard:
             await self._answer(Socket(reader, writer), caller)
 
         browsers.listen(self._trunks)
-        bell = notify.listen_for_rings()
+        bell = notify.listen_for_tunnel_requests()
         asyncio.get_running_loop().add_reader(bell, lambda: self._trunks.to(int(bell.recv(32))))
         # From Python 3.13 on, start_unix_server looks up the name by which the socket was bound,
         # and that was a path through a descriptor which has since been closed.
@@ -55,7 +55,7 @@ class Switchboard:
         process_records.note_ready()
         await server.serve_forever()
 
-    async def _answer(self, end: End, caller: Caller) -> None:
+    async def _answer(self, end: StreamEndpoint, caller: Caller) -> None:
         try:
             async with asyncio.timeout(REQUEST_SECONDS):
                 first, rest = await calls.read_to(end, b"", b"\n")
@@ -65,12 +65,14 @@ class Switchboard:
                 await self._join(end, caller, json.loads(first.removeprefix(b"SESSION ")), rest)
             else:
                 await calls.answer(end, caller, body)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError, Refusal, db.Error):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError, RequestError, db.Error):
             pass  # To the caller this is a broken way, and it asks the web server why.
         finally:
             end.drop()
 
-    async def _join(self, end: End, caller: Caller, wanted: Message, sent: bytes) -> None:
+    async def _join(
+        self, end: StreamEndpoint, caller: Caller, wanted: Message, sent: bytes
+    ) -> None:
         def find_node() -> int:
             own = Attempt.objects.filter(
                 job__owner=caller.user(cluster_config.current()), ended_at=None

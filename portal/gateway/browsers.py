@@ -22,7 +22,7 @@ from websockets.server import ServerProtocol
 from nodes.agent.state.spool import short_path
 from portal.config import home
 from portal.gateway.threads import with_database
-from portal.gateway.tunnels import Trunks
+from portal.gateway.tunnels import Tunnels
 from portal.gateway.websocket import WebSocket
 from scheduling.models import Token
 
@@ -66,7 +66,7 @@ def hand_over(request: HttpRequest, ticket: Ticket) -> HttpResponse | None:
     return HttpResponse(status=101)
 
 
-def listen(trunks: Trunks) -> None:
+def listen(tunnels: Tunnels) -> None:
     """In the switchboard."""
 
     def take() -> None:
@@ -74,7 +74,7 @@ def listen(trunks: Trunks) -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
             greeting, ticket = json.loads(message)
-            visit = _serve(socket.socket(fileno=descriptor), greeting, Ticket(*ticket), trunks)
+            visit = _serve(socket.socket(fileno=descriptor), greeting, Ticket(*ticket), tunnels)
             visits.add(task := asyncio.create_task(visit))
             task.add_done_callback(visits.discard)
 
@@ -85,7 +85,9 @@ def listen(trunks: Trunks) -> None:
     asyncio.get_running_loop().add_reader(door, take)
 
 
-async def _serve(connection: socket.socket, greeting: str, ticket: Ticket, trunks: Trunks) -> None:
+async def _serve(
+    connection: socket.socket, greeting: str, ticket: Ticket, tunnels: Tunnels
+) -> None:
     async def end_at_sign_out() -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
@@ -97,7 +99,7 @@ async def _serve(connection: socket.socket, greeting: str, ticket: Ticket, trunk
     writer.write(greeting.encode())
     browser, watch = WebSocket(reader, writer), asyncio.create_task(end_at_sign_out())
     try:
-        await trunks.join(browser, ticket.node, ticket.attempt, ticket.session)
+        await tunnels.join(browser, ticket.node, ticket.attempt, ticket.session)
     finally:
         watch.cancel()
         browser.drop()

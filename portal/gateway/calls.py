@@ -9,7 +9,7 @@ import h11
 from django import db
 
 from nodes.agent.state.spool import short_path
-from nodes.agent.tunnel.multiplexer import End, Socket
+from nodes.agent.tunnel.multiplexer import Socket, StreamEndpoint
 from portal.client import wire
 from portal.commands import server
 from portal.commands.common.call import Call
@@ -21,7 +21,7 @@ _COPYING = ThreadPoolExecutor(8)
 _OK = b"HTTP/1.0 200 OK\r\n\r\n"
 
 
-async def answer(end: End, caller: Caller, body: bytes) -> None:
+async def answer(end: StreamEndpoint, caller: Caller, body: bytes) -> None:
     if (call := Call(wire.unpack(body), caller)).name == "fairway-stage":
 
         def stage() -> bytes:
@@ -43,7 +43,7 @@ async def answer(end: End, caller: Caller, body: bytes) -> None:
         web.drop()
 
 
-async def _body(http: h11.Connection, end: End) -> bytes:
+async def _body(http: h11.Connection, end: StreamEndpoint) -> bytes:
     """Of the next request or response. Raises ValueError if it is cut short or is not HTTP."""
     body = bytearray()
     try:
@@ -65,7 +65,7 @@ async def _body(http: h11.Connection, end: End) -> bytes:
     return bytes(body)
 
 
-async def read_to(end: End, data: bytes, mark: bytes) -> tuple[bytes, bytes]:
+async def read_to(end: StreamEndpoint, data: bytes, mark: bytes) -> tuple[bytes, bytes]:
     while mark not in data:
         if len(data) > 4096 or not (more := await end.read()):
             raise ValueError
@@ -74,7 +74,7 @@ async def read_to(end: End, data: bytes, mark: bytes) -> tuple[bytes, bytes]:
     return before, after
 
 
-async def read_body(end: End, data: bytes) -> bytes:
+async def read_body(end: StreamEndpoint, data: bytes) -> bytes:
     """`data` is what has come after the request's first line."""
     http = h11.Connection(h11.SERVER)
     http.receive_data(b"POST / HTTP/1.0\r\n" + data)

@@ -17,7 +17,7 @@ from portal.commands.common import interactive
 from portal.gateway import browsers
 from portal.jobs.filters import SUMMARIES
 from scheduling.config import cluster_config
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
 from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
@@ -40,22 +40,22 @@ def start(
     walltime: int | None = None,
     key: str = "",
 ) -> Job:
-    view = cluster_config.current()
-    fields = job_request.Fields("#!/bin/sh\n", name="terminal", project=project, queue=queue)
+    config = cluster_config.current()
+    fields = job_request.JobRequest("#!/bin/sh\n", name="terminal", project=project, queue=queue)
     fields.cores, fields.memory, fields.walltime = cores, memory, walltime or WALLTIME_SECONDS
-    submission = job_request.read(fields, view)
+    submission = job_request.read(fields, config)
     submission.spec.gpus_per_job, submission.spec.mail_events = gpus or 0, ""
     submission.spec.umask = 0o022  # As in a login; PBS's 077 would hide files from one's group.
     interactive.prepare(submission, "browser")
     try:
-        admitted = admit(submission, user, view)
-    except Refusal:
+        admitted = admit(submission, user, config)
+    except RequestError:
         # GPUs are often in a queue of their own.
-        having = [q for q in view.queues if any(h.capacity.get(GPUS) for h in view.hosts_of(q))]
+        having = [q for q in config.queues if any(h.capacity.get(GPUS) for h in config.hosts_of(q))]
         if queue or not gpus or not having:
             raise
         submission.spec.queues = having
-        admitted = admit(submission, user, view)
+        admitted = admit(submission, user, config)
     return submit([(submission, admitted)], user, job_request.HOST, key)[0]
 
 
@@ -77,7 +77,7 @@ class Terminal:
     def of(cls, user: User, job_id: int, task: int | None = None) -> "Terminal":
         job = get_object_or_404(SUMMARIES, id=job_id)
         if job.owner_id != user.pk:
-            raise Refusal(Fault.PERMISSION, "only a job's owner may open a terminal in it")
+            raise RequestError(ErrorCode.PERMISSION, "only a job's owner may open a terminal in it")
         return cls(job, task if job.array else None)
 
     @property
@@ -102,7 +102,7 @@ class Terminal:
     def attach(self, request: HttpRequest, *, cookie: str = "", token: str = "") -> HttpResponse:
         """Give the request's connection, as a WebSocket, to the session's keeper."""
         if not (attempt := self.attempt):
-            raise Refusal(Fault.STATE, f"job {self.job.id} is not running")
+            raise RequestError(ErrorCode.STATE, f"job {self.job.id} is not running")
         session = MAIN if self.is_job else "browser"
         ticket = browsers.Ticket(
             attempt.node_ids[0], attempt.pk, session, self.job.owner_id, cookie, token
@@ -110,7 +110,9 @@ class Terminal:
         try:
             response = browsers.hand_over(request, ticket)
         except OSError:
-            raise Refusal(Fault.UNREADABLE, "the switchboard does not answer; try again") from None
+            raise RequestError(
+                ErrorCode.UNREADABLE, "the switchboard does not answer; try again"
+            ) from None
         if not response:
-            raise Refusal(Fault.UNSUPPORTED, "this address takes only a WebSocket")
+            raise RequestError(ErrorCode.UNSUPPORTED, "this address takes only a WebSocket")
         return response

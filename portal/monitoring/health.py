@@ -13,9 +13,9 @@ from django.utils import timezone
 
 from portal.monitoring import controllers, processes
 from scheduling.db.notify import HUNG_SECONDS
-from scheduling.models import Turn
+from scheduling.models import SchedulerState
 
-PATIENCE_SECONDS = 2
+TIMEOUT_SECONDS = 2
 RETRY_SECONDS = 10  # After which a probe that hangs is given up for a new one.
 
 
@@ -28,7 +28,7 @@ class _Probe(threading.Thread):
 
     def run(self) -> None:
         with suppress(db.Error):
-            beat = Turn.objects.values_list("listening_at", flat=True).first()
+            beat = SchedulerState.objects.values_list("listening_at", flat=True).first()
             beats = beat and (timezone.now() - beat).total_seconds() <= HUNG_SECONDS
             if beats:
                 self.elsewhere = [trouble for _, trouble in controllers.of_others()]
@@ -57,5 +57,5 @@ def _ask_database() -> _Probe:
         if not (_probe and _probe.is_alive() and time.monotonic() < _probe.began + RETRY_SECONDS):
             _probe = _Probe()
         probe = _probe
-    probe.join(max(probe.began + PATIENCE_SECONDS - time.monotonic(), 0))
+    probe.join(max(probe.began + TIMEOUT_SECONDS - time.monotonic(), 0))
     return probe

@@ -11,10 +11,10 @@ from prometheus_client.registry import Collector
 
 from scheduling.accounting.waits import BANDS
 from scheduling.cluster import occupancy
-from scheduling.models import Job, Project, Queue, Turn, Usage
+from scheduling.models import Job, Project, Queue, SchedulerState, Usage
 from scheduling.reports.overview import pending_mail
 
-MOST_PROJECTS = 200
+MAX_PROJECTS = 200
 NODE_STATES = ("idle", "mixed", "full", "down", "drained", "unavailable")
 LIVE_STATES = ("queued", "held", "running", "suspended")
 
@@ -85,7 +85,7 @@ def _waits(queues: dict[int, str]) -> Metric:
 
 
 def _services() -> Iterator[Metric]:
-    beat, mail = Turn.objects.get().listening_at, pending_mail()
+    beat, mail = SchedulerState.objects.get().listening_at, pending_mail()
     age = (timezone.now() - mail.oldest_at).total_seconds() if mail.oldest_at else 0
     for name, text, value in (
         ("loop_beat_timestamp_seconds", "The loop's last heartbeat.", beat and beat.timestamp()),
@@ -100,7 +100,7 @@ def _projects() -> Iterator[Metric]:
     rows = Usage.objects.values_list("project").annotate(Sum("core_seconds"), Sum("gpu_seconds"))
     used = {pk: (cores, gpus) for pk, cores, gpus in rows}
     projects = sorted(Project.objects.all(), key=lambda p: -used.get(p.pk, (0, 0))[0])
-    projects = projects[:MOST_PROJECTS]
+    projects = projects[:MAX_PROJECTS]
     for n, kind in enumerate(("core", "gpu")):
         own = {project.name: used.get(project.pk, (0, 0))[n] for project in projects}
         yield _gauge(f"project_{kind}_seconds", "Charged so far, less refunds.", "project", own)

@@ -25,24 +25,24 @@ class View(forms.Form):
 
 @login_required
 def page(request: SignedIn) -> HttpResponse:
-    view, form, nodes = cluster_config.current(), View(request.GET), occupancy.nodes()
-    choices = [("", "All nodes"), *((name, name) for name in view.cluster.queues)]
+    config, form, nodes = cluster_config.current(), View(request.GET), occupancy.nodes()
+    choices = [("", "All nodes"), *((name, name) for name in config.cluster.queues)]
     form.fields["queue"].choices = choices  # type: ignore[attr-defined]
     form.is_valid()  # A choice that makes no sense is left out.
     timeline, chosen = Timeline(form.cleaned_data.get("hours") or 24), nodes
     if queue := form.cleaned_data.get("queue"):
-        ids = {host.id for host in view.hosts_of(queue)}
+        ids = {host.id for host in config.hosts_of(queue)}
         chosen = [node for node in nodes if node.id in ids]
     shown = Paginator(chosen, NODES_SHOWN).get_page(request.GET.get("page"))
-    bookings = occupancy.bookings(view, timeline.end, near=[node.name for node in shown])
+    bookings = occupancy.bookings(config, timeline.end, near=[node.name for node in shown])
     context = {
-        "site": view.site,
+        "site": config.site,
         "form": form,
         "total": sum((node.total for node in nodes if node.state != "down"), Amounts()),
         "used": sum((node.used for node in nodes), Amounts()),
         "in_service": sum(node.takes_jobs for node in nodes),
         "node_count": len(nodes),
-        "queues": (queues := occupancy.queues(view, nodes)),
+        "queues": (queues := occupancy.queues(config, nodes)),
         "waiting": sum(each.waiting for each in queues),
         "shown": shown,
         "timeline": timeline,

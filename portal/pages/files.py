@@ -16,7 +16,7 @@ from portal.api import files as api
 from portal.files import transfers
 from portal.files.user_files import SORTS, Entry, Files
 from portal.pages.requests import SignedIn
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.units import KB
 
 ROWS = 200
@@ -72,8 +72,8 @@ def _viewer(files: Files, entry: Entry) -> dict[str, Any]:
         return {}
     try:
         text = files.text(entry.path)
-    except Refusal as refusal:
-        if refusal.fault not in (Fault.TOO_BIG, Fault.UNSUPPORTED):
+    except RequestError as refusal:
+        if refusal.error_code not in (ErrorCode.TOO_BIG, ErrorCode.UNSUPPORTED):
             raise
         why = refusal.message.replace(entry.path, "This", 1)
         return {"why": why, "beginning": files.beginning(entry.path, PREVIEW_BYTES)}
@@ -82,7 +82,7 @@ def _viewer(files: Files, entry: Entry) -> dict[str, Any]:
     return {"text": text, "is_script": is_script}
 
 
-def _refused(request: SignedIn, place: str, refusal: Refusal) -> HttpResponse:
+def _refused(request: SignedIn, place: str, refusal: RequestError) -> HttpResponse:
     context = {"place": place, "refusal": refusal, "above": PurePosixPath(place).parents[:1]}
     return render(request, "files/refused.html", context, status=errors.status_of(refusal))
 
@@ -96,7 +96,7 @@ def browse(request: SignedIn) -> HttpResponse:
         entry = (files := Files(request.user)).describe(place)
         is_directory = entry.kind == "directory"
         context = _listing(request, files, entry) if is_directory else _viewer(files, entry)
-    except Refusal as refusal:
+    except RequestError as refusal:
         return _refused(request, place, refusal)
     context |= {"entry": entry, "crumbs": _crumbs(entry.path, files.home), "home": files.home}
     return render(request, f"files/{'directory' if is_directory else 'file'}.html", context)
@@ -108,9 +108,11 @@ def download(request: SignedIn) -> HttpResponseBase:
     place, archive = request.GET.get("path", ""), request.GET.get("archive", "zip")
     try:
         if not place or archive not in transfers.ARCHIVES:
-            raise Refusal(Fault.VALUE, "name a file to download, or a directory and zip or tar")
+            raise RequestError(
+                ErrorCode.VALUE, "name a file to download, or a directory and zip or tar"
+            )
         return transfers.download(request, Files(request.user), place, archive)
-    except Refusal as refusal:
+    except RequestError as refusal:
         return _refused(request, place, refusal)
 
 

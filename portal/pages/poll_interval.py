@@ -9,7 +9,7 @@ CORES = 0.05
 LONGEST_SECONDS = 30
 
 
-class Pace:
+class PollInterval:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._gone_at: dict[Hashable, float] = {}

@@ -11,7 +11,7 @@ from scheduling.cluster.occupancy import Booking, NodeUse
 
 ROW_HEIGHT = 44
 LABEL_HEIGHT = 13  # A lower box has no room for text.
-MOST_BOXES = 40  # In a row. Beyond that, a job's tasks on the node are drawn as one.
+MAX_BOXES = 40  # In a row. Beyond that, a job's tasks on the node are drawn as one.
 
 
 class Box(NamedTuple):
@@ -82,7 +82,7 @@ def _order(booking: Booking, end: datetime) -> tuple[int, float]:
 
 
 def _folded(parts: list[tuple[Booking, int]]) -> list[tuple[Booking, int]]:
-    if len(parts) <= MOST_BOXES:
+    if len(parts) <= MAX_BOXES:
         return parts
     jobs: dict[object, tuple[Booking, int]] = {}
     for booking, cores in parts:

@@ -10,7 +10,7 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
 from django.shortcuts import get_object_or_404
 
-from scheduling.accounting.reports import Extract
+from scheduling.accounting.reports import UsageQuery
 from scheduling.core.errors import printable
 from scheduling.models import Membership, Project
 
@@ -28,7 +28,7 @@ class Access:
     user: User
     leads: bool
 
-    def own(self, extract: Extract) -> Extract:
+    def own(self, extract: UsageQuery) -> UsageQuery:
         """As much of it as the user may see job by job."""
         if self.leads:
             return extract

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
-from scheduling.accounting.reports import Extract, JobRow, job_rows
+from scheduling.accounting.reports import JobRow, UsageQuery, job_rows
 
 CHUNK_CHARACTERS = 1 << 16
 
@@ -18,7 +18,7 @@ def _text(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
-def _chunks(extract: Extract) -> Iterator[str]:
+def _chunks(extract: UsageQuery) -> Iterator[str]:
     buffer = io.StringIO()
     buffer.write("\ufeff")  # Excel reads UTF-8 only after this mark.
     writer = csv.writer(buffer)
@@ -32,7 +32,7 @@ def _chunks(extract: Extract) -> Iterator[str]:
     yield buffer.getvalue()
 
 
-def response(extract: Extract) -> StreamingHttpResponse:
+def response(extract: UsageQuery) -> StreamingHttpResponse:
     name = "_".join(map(str, filter(None, (extract.project, extract.since, extract.until))))
     headers = {"Content-Disposition": content_disposition_header(True, f"{name}_usage.csv") or ""}
     return StreamingHttpResponse(_chunks(extract), "text/csv; charset=utf-8", headers=headers)

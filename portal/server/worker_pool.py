@@ -22,7 +22,7 @@ from gunicorn.workers.gthread import ThreadWorker
 from nodes.user_io import channels
 from scheduling import process_records
 
-MOST_ASIDE = 300
+MAX_ASIDE = 300
 SPARE_SECONDS = 10  # After which a spare thread closes its connection, which a pooler may need.
 Work = tuple[Future[Any], Callable[[], Any]]
 # A thread waits this long for a busy one after each query, perhaps while it has the turn.
@@ -31,7 +31,7 @@ Result = TypeVar("Result")
 _own = threading.local()
 
 
-def step_aside() -> bool:
+def release_worker_slot() -> bool:
     """For the rest of this request. False if too many have already."""
     pool: Threads | None = getattr(_own, "pool", None)
     if pool:
@@ -51,7 +51,7 @@ def _leave_pool() -> None:
                 connection.close()
 
 
-class Lane:
+class BoundedPool:
     """One call at a time runs where it is. Others step aside, and queue for the lane's threads."""
 
     def __init__(self, threads: int) -> None:
@@ -76,7 +76,7 @@ class Threads(Executor):
     """Work goes to the thread that had some last, whose connection has its statements prepared."""
 
     def __init__(self, count: int) -> None:
-        self.places_aside = threading.Semaphore(MOST_ASIDE)
+        self.places_aside = threading.Semaphore(MAX_ASIDE)
         self._lock, self._waiting = threading.Lock(), deque[Work]()
         self._idle: list[queue.SimpleQueue[Work]] = []
         for _ in range(count):
@@ -132,6 +132,6 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         super().run()
 
     def get_thread_pool(self) -> Threads:
-        channels.step_aside = step_aside
+        channels.release_worker_slot = release_worker_slot
         sys.setswitchinterval(SWITCH_SECONDS)
         return Threads(self.cfg.threads)

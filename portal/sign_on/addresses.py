@@ -19,7 +19,7 @@ from portal.config import home
 from portal.sign_on.models import AddressLink
 from portal.sign_on.passwords import MAILS_AN_HOUR, keeper_of
 from scheduling import mail
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.mail import people
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def request_change(user: User, address: str) -> None:
 
     AddressLink.objects.filter(created_at__lt=timezone.now() - LIFETIME).delete()
     if _recent(user).count() >= MAILS_AN_HOUR:
-        raise Refusal(Fault.LIMIT, f"you have asked {MAILS_AN_HOUR} times within an hour")
+        raise RequestError(ErrorCode.LIMIT, f"you have asked {MAILS_AN_HOUR} times within an hour")
     link = AddressLink.objects.create(user=user, address=address, digest=secrets.token_hex(32))
     async_task(f"{__name__}.mail_link", link.pk)
 

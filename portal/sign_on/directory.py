@@ -20,7 +20,7 @@ from ldap.filter import escape_filter_chars
 from portal.sign_on.config import Directory
 from portal.sign_on.person import Person, Unusable
 
-PATIENCE_SECONDS = 5
+TIMEOUT_SECONDS = 5
 # What stays with an entry when it is renamed, and is never given to another: in 389 Directory
 # Server and FreeIPA, in OpenLDAP, and in Active Directory.
 _IDS = ("nsUniqueId", "entryUUID", "objectGUID")
@@ -75,7 +75,7 @@ def _hangs(url: str) -> bool:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     try:
-        with socket.create_connection((parts.hostname, parts.port or 636), PATIENCE_SECONDS) as way:
+        with socket.create_connection((parts.hostname, parts.port or 636), TIMEOUT_SECONDS) as way:
             tls.wrap_socket(way, server_hostname=parts.hostname).close()
     except OSError as error:
         return isinstance(error, TimeoutError)
@@ -86,10 +86,10 @@ def _connect(source: Directory, url: str) -> Any:
     if _hangs(url):
         raise Unusable(f"{url} gives no answer in time: check that server")
     connection = ldap.initialize(url)
-    connection.timeout = PATIENCE_SECONDS
+    connection.timeout = TIMEOUT_SECONDS
     options = {
-        ldap.OPT_NETWORK_TIMEOUT: PATIENCE_SECONDS,
-        ldap.OPT_TIMEOUT: PATIENCE_SECONDS,
+        ldap.OPT_NETWORK_TIMEOUT: TIMEOUT_SECONDS,
+        ldap.OPT_TIMEOUT: TIMEOUT_SECONDS,
         ldap.OPT_REFERRALS: 0,
         ldap.OPT_X_TLS_REQUIRE_CERT: ldap.OPT_X_TLS_DEMAND,  # Whatever ldap.conf says.
     }

@@ -14,7 +14,7 @@ from portal.sign_on.config import Directory
 from portal.sign_on.models import Identity, configured
 from portal.sign_on.person import Person, Unusable
 from scheduling.config import user_rules
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 
 log = logging.getLogger(__name__)
 EVERY_MINUTES = 15
@@ -29,7 +29,7 @@ class Result(NamedTuple):
 def keep_scheduled() -> None:
     task = {"func": f"{__name__}.in_background", "minutes": EVERY_MINUTES}
     if not Schedule.objects.filter(name="directory", func=task["func"]).exists():
-        with take_turn():
+        with scheduler_lock():
             task["schedule_type"] = Schedule.MINUTES
             Schedule.objects.update_or_create(name="directory", defaults=task)
 
@@ -79,7 +79,7 @@ def sync(source: Directory, *, seconds: float = math.inf, force: bool = False) -
         )
     disabled, rules = [], groups.Rules()
     for subject in (*gone, *people):
-        with provisioning.signed_by(source), take_turn():
+        with provisioning.signed_by(source), scheduler_lock():
             if not (identity := linked.select_related("user").filter(subject=subject).first()):
                 continue
             if subject in people:

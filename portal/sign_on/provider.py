@@ -19,7 +19,7 @@ from portal.sign_on.config import Provider, is_safe_address
 from portal.sign_on.person import NotLetIn, Person, Unusable
 from scheduling.core.errors import excerpt, printable
 
-PATIENCE_SECONDS = 5
+TIMEOUT_SECONDS = 5
 AWAY_SECONDS = 1800  # That someone may spend at the provider.
 CLOCKS_SECONDS = 120
 _ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512")
@@ -31,7 +31,7 @@ def discover(source: Provider) -> Claims:
     """Raises Unusable."""
     url = f"{source.issuer.rstrip('/')}/.well-known/openid-configuration"
     try:
-        answer = requests.get(url, timeout=PATIENCE_SECONDS, verify=source.ca_file or True)
+        answer = requests.get(url, timeout=TIMEOUT_SECONDS, verify=source.ca_file or True)
         answer.raise_for_status()
         facts = dict(answer.json())
     except requests.exceptions.SSLError:
@@ -69,7 +69,7 @@ class _Configured:
             "OIDC_TOKEN_USE_BASIC_AUTH": "client_secret_basic" in methods,
             "OIDC_USE_PKCE": True,
             "OIDC_VERIFY_SSL": source.ca_file or True,
-            "OIDC_TIMEOUT": PATIENCE_SECONDS,
+            "OIDC_TIMEOUT": TIMEOUT_SECONDS,
         }
         super().__init__()
 

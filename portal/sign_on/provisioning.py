@@ -14,14 +14,14 @@ from portal.sign_on.models import KINDS, Identity
 from portal.sign_on.person import NotLetIn, Person
 from scheduling.config import audit
 from scheduling.core.errors import excerpt, printable
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 
 log = logging.getLogger(__name__)
 DISABLED = "Your access has been disabled. Ask an admin."
 
 
 def signed_by(source: Source) -> AbstractContextManager[None]:
-    return audit.through(dict(KINDS)[source.kind], lambda: audit.ITSELF)
+    return audit.through(dict(KINDS)[source.kind], lambda: audit.SYSTEM_ACTOR)
 
 
 def may_adopt(source: Source, user: User) -> bool:
@@ -37,7 +37,7 @@ def admit(person: Person) -> User:
     except unix_accounts.NoAccount as reason:
         account, why_not = "", str(reason)
     try:
-        with signed_by(person.source), take_turn():
+        with signed_by(person.source), scheduler_lock():
             if not person.has_required_group and (why := person.why_groups_unknown):
                 raise NotLetIn(
                     f"Only some groups may use this cluster, and yours are unknown: {why}. "

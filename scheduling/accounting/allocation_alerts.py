@@ -14,7 +14,7 @@ from django.db.models import Max
 
 from scheduling import mail
 from scheduling.accounting import days, ledger, project_status
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.mail.people import leads_of, letters
 from scheduling.models import Allocation, AllocationNotice, Membership, Project
 
@@ -35,7 +35,7 @@ def send_due() -> None:
     """A django-q2 task, run once a minute. It takes the turn only if there is something to say."""
     today = days.today()
     for project in {notice.project for notice in _due(today)}:
-        with take_turn():
+        with scheduler_lock():
             for notice in _due(today, project):
                 AllocationNotice.objects.bulk_create(
                     AllocationNotice(allocation_id=allocation, kind=kind, mark=mark)

@@ -7,18 +7,18 @@ from django.db.models import Max, QuerySet, Sum
 
 from scheduling.accounting import days, ledger
 from scheduling.config import cluster_config
-from scheduling.core.errors import Fault, Refusal, printable
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.core.errors import ErrorCode, RequestError, printable
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Charge, Job, Project
 
-MOST_SECONDS = 10**14
+MAX_SECONDS = 10**14
 
 
 def _signed(author: User, reason: str) -> dict[str, str]:
     if not author.is_superuser:
-        raise Refusal(Fault.PERMISSION, "only an admin may correct the ledger")
+        raise RequestError(ErrorCode.PERMISSION, "only an admin may correct the ledger")
     if not reason.strip():
-        raise Refusal(Fault.VALUE, "a correction needs a reason")
+        raise RequestError(ErrorCode.VALUE, "a correction needs a reason")
     return {"author": author.username, "reason": printable(reason.strip())[:300]}
 
 
@@ -34,13 +34,13 @@ def correct(
 ) -> Charge:
     """A negative amount gives hours back. The day decides which allocation has them."""
     today = days.today()
-    if not 0 < max(abs(core_seconds), abs(gpu_seconds)) <= MOST_SECONDS:
-        raise Refusal(Fault.VALUE, "the amount is zero, or beyond reason")
+    if not 0 < max(abs(core_seconds), abs(gpu_seconds)) <= MAX_SECONDS:
+        raise RequestError(ErrorCode.VALUE, "the amount is zero, or beyond reason")
     if not date(1970, 1, 1) <= (day or today) <= today:
-        raise Refusal(Fault.VALUE, "the day must not lie in the future, or before 1970")
+        raise RequestError(ErrorCode.VALUE, "the day must not lie in the future, or before 1970")
     entry = Charge(project=project, user=user, day=day or today, **_signed(author, reason))
     entry.core_seconds, entry.gpu_seconds, entry.weight = core_seconds, gpu_seconds, core_seconds
-    with take_turn():
+    with scheduler_lock():
         ledger.enter([entry])
         cluster_config.announce_change()
     return entry
@@ -49,7 +49,7 @@ def correct(
 def refund(job: Job, *, reason: str, author: User) -> list[Charge]:
     """All that the job has been charged and not yet been given back, on the days of its charges."""
     signature = _signed(author, reason)
-    with take_turn():
+    with scheduler_lock():
         own = Charge.objects.filter(project=job.project_id, job=job)
         sums = own.values_list("day", "queue").annotate(Sum("core_seconds"), Sum("gpu_seconds"))
         entries = []
@@ -63,7 +63,9 @@ def refund(job: Job, *, reason: str, author: User) -> list[Charge]:
                 entry.weight = -_weight_of(own.filter(day=day, queue=queue))
                 entries.append(entry)
         if not entries:
-            raise Refusal(Fault.STATE, f"job {job.id} has no charge to give back", str(job.id))
+            raise RequestError(
+                ErrorCode.STATE, f"job {job.id} has no charge to give back", str(job.id)
+            )
         ledger.enter(entries)
         cluster_config.announce_change()
     return entries

@@ -15,11 +15,11 @@ from nodes.models import Node
 from nodes.user_io import channels
 from scheduling.accounting import days
 from scheduling.db.bulk_upsert import write
-from scheduling.models import Attempt, Capacity, Charge, Tally, TallyMark
+from scheduling.models import Attempt, Capacity, Charge, DailyRollup, RollupCursor
 
 TASK = "scheduling.accounting.daily_rollups.keep_up"
-AT_ONCE = 10_000
-AT_ONE_GO = 20 * AT_ONCE  # Some seconds' work: the same worker sends the mail.
+BATCH_SIZE = 10_000
+AT_ONE_GO = 20 * BATCH_SIZE  # Some seconds' work: the same worker sends the mail.
 _SUMS = ("core_seconds", "gpu_seconds", "runs", "failures")
 # The ends that a node may be to blame for, beside an exit status. Limits and users cause the rest.
 _FAILURES = ("signal", "launch", "stagein", "stageout")
@@ -43,24 +43,24 @@ def keep_up() -> None:
 
 
 def _mark() -> int:
-    return TallyMark.objects.filter(pk=1).values_list("entry", flat=True).first() or 0
+    return RollupCursor.objects.filter(pk=1).values_list("entry", flat=True).first() or 0
 
 
 def catch_up(until: int | None = None) -> None:
     newest = Charge.objects.aggregate(id=Max("id"))["id"] or 0
     newest = min(newest, until or newest)
     while (done := _mark()) < newest:
-        if newest - done > AT_ONCE:
-            channels.step_aside()
-        upto = min(done + AT_ONCE, newest)
+        if newest - done > BATCH_SIZE:
+            channels.release_worker_slot()
+        upto = min(done + BATCH_SIZE, newest)
         rows = _sums(done, upto)
         with transaction.atomic():
-            TallyMark.objects.get_or_create(pk=1)
-            if TallyMark.objects.filter(entry=done).update(entry=upto):  # Else another has.
+            RollupCursor.objects.get_or_create(pk=1)
+            if RollupCursor.objects.filter(entry=done).update(entry=upto):  # Else another has.
                 write(rows, sums=_SUMS)
 
 
-def _sums(after: int, upto: int) -> list[Tally]:
+def _sums(after: int, upto: int) -> list[DailyRollup]:
     names = dict(Node.objects.values_list("pk", "name"))
     sums = defaultdict[tuple[date, str], list[float]](lambda: [0] * len(_SUMS))
     facts = ("dispatched_at", "started_at", "ended_at", "node", "cause", "exit_code")
@@ -82,6 +82,6 @@ def _sums(after: int, upto: int) -> list[Tally]:
             (total := sums[day, names[node]])[2] += 1
             total[3] += cause in _FAILURES or (cause == "exit" and bool(code))
     return [
-        Tally(day=day, node=node, **dict(zip(_SUMS, figures, strict=True)))
+        DailyRollup(day=day, node=node, **dict(zip(_SUMS, figures, strict=True)))
         for (day, node), figures in sums.items()
     ]

@@ -16,13 +16,13 @@ from django.db.models import F, Q, Sum
 
 from scheduling.accounting import days
 from scheduling.accounting.waits import BANDS, band_of
-from scheduling.config.audit import ITSELF
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.audit import SYSTEM_ACTOR
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.states import State
 from scheduling.db.bulk_upsert import write
 from scheduling.models import Allocation, Attempt, Charge, Membership, Project, Usage
 from scheduling.planner import fair_tree
-from scheduling.planner.cluster import BOUNDLESS, Owner
+from scheduling.planner.cluster import UNLIMITED, Owner
 
 _REMEMBERED = timedelta(days=730)  # Far enough back for the start of the longest job.
 _RECENT = timedelta(weeks=12)
@@ -124,7 +124,7 @@ def _refunds(lost: Sequence[Attempt]) -> list[Charge]:
 
 def _refund(entry: Charge, attempt: Attempt, seconds: int) -> Charge:
     refund = Charge(project_id=entry.project_id, user_id=entry.user_id, job_id=entry.job_id)
-    refund.day, refund.queue, refund.author = entry.day, entry.queue, ITSELF
+    refund.day, refund.queue, refund.author = entry.day, entry.queue, SYSTEM_ACTOR
     refund.core_seconds, refund.gpu_seconds = -attempt.ncpus * seconds, -attempt.ngpus * seconds
     refund.weight = (entry.weight or 0) * refund.core_seconds / (entry.core_seconds or 1)
     refund.reason = "The site lost this work"
@@ -189,7 +189,7 @@ def _left(
     today: date,
 ) -> int:
     """A day's charge comes out of the allocations that cover it, the first to end first."""
-    left: list[float] = [BOUNDLESS if amount is None else amount * 3600 for amount in hours]
+    left: list[float] = [UNLIMITED if amount is None else amount * 3600 for amount in hours]
     order = sorted(range(len(allocations)), key=lambda n: allocations[n].ends_on or date.max)
 
     def covering(day: date) -> list[int]:
@@ -207,12 +207,12 @@ class Shares(NamedTuple):
     of_members: dict[Owner, int]
     usage: dict[Owner, float]  # Core-seconds, decayed to now.
 
-    def standings(self) -> dict[Hashable, fair_tree.Standing]:
+    def standings(self) -> dict[Hashable, fair_tree.FairShareRank]:
         return fair_tree.of_projects(self.of_projects, self.of_members, self.usage)
 
 
 def shares(
-    view: SiteView, running: Iterable[Attempt], waiting: Iterable[Owner], now: datetime
+    config: ClusterConfig, running: Iterable[Attempt], waiting: Iterable[Owner], now: datetime
 ) -> Shares:
     """Running jobs count as they go. A user of an open project has one share in it."""
     usage: defaultdict[Owner, float] = defaultdict(float)
@@ -221,12 +221,12 @@ def shares(
     rows = rows.filter(Q(day__gt=now.date() - _RECENT) | Q(weight__gt=4 * F("core_seconds") + 1))
     for user, project, day, weight in rows.values_list("user", "project", "day", "weight"):
         age = now.timestamp() - _stamp(day)
-        usage[view.owner(user, project)] += weight * 0.5 ** (age / fair_tree.HALF_LIFE)
+        usage[config.owner(user, project)] += weight * 0.5 ** (age / fair_tree.HALF_LIFE)
     usage.update({owner: max(weight, 0) for owner, weight in usage.items()})  # After corrections.
     for attempt in running:
-        owner, stamp = view.owner(attempt.job.owner_id, attempt.job.project_id), now.timestamp()
+        owner, stamp = config.owner(attempt.job.owner_id, attempt.job.project_id), now.timestamp()
         usage[owner] += _weight(attempt.ncpus, uncharged_seconds(attempt, now), stamp, stamp)
     members = dict.fromkeys((*usage, *waiting), 1)
     for user, project, count in Membership.objects.values_list("user", "project", "shares"):
-        members[view.owner(user, project)] = count
+        members[config.owner(user, project)] = count
     return Shares(dict(Project.objects.values_list("name", "shares")), members, dict(usage))

@@ -33,7 +33,7 @@ def spent(today: date) -> dict[Owner, int]:
     }
 
 
-def outsiders(owners: Collection[Owner]) -> set[Owner]:
+def non_members(owners: Collection[Owner]) -> set[Owner]:
     """Those of them who may no longer charge their project."""
     members = Membership.objects.filter(project__name__in={owner.project for owner in owners})
     others = set(owners) - {

@@ -10,10 +10,10 @@ from django.utils import timezone
 from scheduling import planner_input
 from scheduling.accounting import days, ledger, reservation_charges
 from scheduling.config import cluster_config
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.models import Allocation, Attempt, Project, Usage
-from scheduling.planner.cluster import FOR_EVER
-from scheduling.planner.resource_map import set_aside
+from scheduling.planner.cluster import INFINITE_SECONDS
+from scheduling.planner.resource_map import reserved_charge
 
 PACE_DAYS = 30
 FURTHEST_DAYS = 3650
@@ -50,11 +50,13 @@ def budgets(project: Project) -> Budgets:
     own = Usage.objects.filter(project=project)
     running = Attempt.objects.filter(ended_at=None, job__project=project).select_related("task")
     so_far, first = [0.0, 0.0], own.aggregate(day=Min("day"))["day"] or today
-    aside = list(reservation_charges.set_aside(today, project).get(project.name, (0, 0)))
+    aside = list(reservation_charges.reserved_charges(today, project).get(project.name, (0, 0)))
     cluster = cluster_config.current().cluster
     for attempt in running:
         seconds, walltime = ledger.uncharged_seconds(attempt, now), attempt.walltime_seconds
-        held = set_aside(attempt.ncpus, attempt.ngpus, walltime or FOR_EVER, attempt.charged_so_far)
+        held = reserved_charge(
+            attempt.ncpus, attempt.ngpus, walltime or INFINITE_SECONDS, attempt.charged_so_far
+        )
         if cluster.is_prepaid(project.name, str(attempt.reservation)):
             held = 0, 0, 0
         for n, count in enumerate((attempt.ncpus, attempt.ngpus)):
@@ -104,8 +106,8 @@ class FairShare:
         return f"{had}. When jobs must wait, {order}{rest}. A long wait makes up for that."
 
 
-def fair_share(project: Project, view: SiteView) -> FairShare:
-    shares = ledger.shares(view, planner_input.open_attempts(), (), timezone.now())
+def fair_share(project: Project, config: ClusterConfig) -> FairShare:
+    shares = ledger.shares(config, planner_input.open_attempts(), (), timezone.now())
     found, everyone = shares.standings(), sum(shares.usage.values())
     own = sum(use for owner, use in shares.usage.items() if owner.project == project.name)
     level = found[project.name].level

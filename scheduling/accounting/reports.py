@@ -19,7 +19,7 @@ JOBS_AT_ONCE = 2000
 
 
 @dataclass(frozen=True)
-class Extract:
+class UsageQuery:
     """A part of a project's books. Both days belong to it."""
 
     project: Project
@@ -64,7 +64,7 @@ class Report:
     mean_wait_seconds: float | None
 
 
-def report(extract: Extract) -> Report:
+def report(extract: UsageQuery) -> Report:
     sums = [Sum(name) for name in ("core_seconds", "gpu_seconds", "runs")]
     waits = [Sum(name) for name in ("wait_seconds", *(band.column for band in BANDS))]
     total, waited = Figures(), [0] * len(waits)
@@ -101,7 +101,7 @@ def last_day(month: date) -> date:
     return (month.replace(day=28) + timedelta(days=4)).replace(day=1) - timedelta(days=1)
 
 
-def most_wasteful(extract: Extract, count: int = 10) -> list[Job]:
+def most_wasteful(extract: UsageQuery, count: int = 10) -> list[Job]:
     """By the core time that they held and did not use, among jobs that began in the period."""
     jobs = Job.objects.filter(project=extract.project, idle_core_seconds__gt=0)
     for lookup, day, after in (("gte", extract.since, 0), ("lt", extract.until, 1)):
@@ -131,7 +131,7 @@ class JobRow(NamedTuple):
     note: str
 
 
-def job_rows(extract: Extract) -> Iterator[JobRow]:
+def job_rows(extract: UsageQuery) -> Iterator[JobRow]:
     """A few at a time, so that memory stays flat and no transaction is held open meanwhile."""
     names = ("job", "user__username", "job__name", "queue", "job__state", "day", "attempt")
     charges = extract.charges.values_list(*names, "core_seconds", "gpu_seconds", "reason")

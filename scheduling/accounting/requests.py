@@ -7,15 +7,15 @@ from django.utils import timezone
 
 from scheduling import mail
 from scheduling.accounting import days
-from scheduling.core.errors import Fault, Refusal
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.mail.people import admins, leads_of, letters
 from scheduling.models import Allocation, AllocationRequest, Project
 
 State = AllocationRequest.State
-MOST_HOURS = 10**11
-MOST_CHARACTERS = 20_000  # Of a justification or a note.
-MOST_A_DAY = 20  # For one project. Each is mailed to every admin.
+MAX_HOURS = 10**11
+MAX_CHARACTERS = 20_000  # Of a justification or a note.
+MAX_A_DAY = 20  # For one project. Each is mailed to every admin.
 
 
 def ask(
@@ -32,21 +32,23 @@ def ask(
     """`enlarges` is the id of one of the project's allocations; without it, a new one is meant."""
     fields = {"core_hours": core_hours, "gpu_hours": gpu_hours, "enlarges_id": enlarges}
     wanted = {**fields, "starts_on": starts_on, "ends_on": ends_on}
-    with take_turn():
+    with scheduler_lock():
         if enlarges is not None and not project.allocations.filter(pk=enlarges).exists():
-            raise Refusal(Fault.VALUE, f"{project} has no allocation number {enlarges}")
+            raise RequestError(ErrorCode.VALUE, f"{project} has no allocation number {enlarges}")
         if enlarges and (starts_on or ends_on):
-            raise Refusal(
-                Fault.VALUE, "an allocation keeps its dates; ask for a new one for others"
+            raise RequestError(
+                ErrorCode.VALUE, "an allocation keeps its dates; ask for a new one for others"
             )
         request = AllocationRequest(project=project, asked_by=lead, **wanted)
         request.justification = "\n".join(justification.strip().splitlines())
         _check(request, core_hours, gpu_hours)
         if project.requests.filter(state=State.PENDING, **wanted).exists():
-            raise Refusal(Fault.EXISTS, "the same request is waiting for an answer already")
+            raise RequestError(
+                ErrorCode.EXISTS, "the same request is waiting for an answer already"
+            )
         lately = project.requests.filter(asked_at__gt=timezone.now() - timedelta(days=1))
-        if lately.count() >= MOST_A_DAY:
-            raise Refusal(Fault.LIMIT, f"a project may make {MOST_A_DAY} requests a day")
+        if lately.count() >= MAX_A_DAY:
+            raise RequestError(ErrorCode.LIMIT, f"a project may make {MAX_A_DAY} requests a day")
         request.save()
         _tell_admins(
             f"{project} asks for {request.asked}",
@@ -58,7 +60,7 @@ def ask(
 
 
 def withdraw(request: AllocationRequest, lead: User) -> None:
-    with take_turn():
+    with scheduler_lock():
         _close(request, State.WITHDRAWN, lead)
         _tell_admins(
             f"{request.project} withdraws its request for {request.asked}",
@@ -70,7 +72,7 @@ def approve(
     request: AllocationRequest, admin: User, core_hours: int, gpu_hours: int, note: str = ""
 ) -> None:
     """Saving the allocation wakes the loop, so jobs that waited for the hours start."""
-    with take_turn():
+    with scheduler_lock():
         _close(request, State.APPROVED, admin, note)
         _check(request, core_hours, gpu_hours)
         allocation = _allocation(request)
@@ -85,8 +87,8 @@ def approve(
 
 def refuse(request: AllocationRequest, admin: User, note: str) -> None:
     if not note.strip():
-        raise Refusal(Fault.VALUE, "a refusal needs a note that says why")
-    with take_turn():
+        raise RequestError(ErrorCode.VALUE, "a refusal needs a note that says why")
+    with scheduler_lock():
         _close(request, State.REFUSED, admin, note)
         _tell_leads(request, f"{admin} has refused it.")
 
@@ -106,21 +108,25 @@ def _check(request: AllocationRequest, core_hours: int, gpu_hours: int) -> None:
     allocation = _allocation(request)
     first, last = allocation.starts_on or date.min, allocation.ends_on or date.max
     if not (core_hours or gpu_hours):
-        raise Refusal(Fault.VALUE, "give a number of core-hours or of GPU-hours")
+        raise RequestError(ErrorCode.VALUE, "give a number of core-hours or of GPU-hours")
     if last < first:
-        raise Refusal(Fault.VALUE, "the allocation would end before it begins")
+        raise RequestError(ErrorCode.VALUE, "the allocation would end before it begins")
     if last < days.today():
-        raise Refusal(Fault.VALUE, f"the allocation's last day, {last}, has passed")
+        raise RequestError(ErrorCode.VALUE, f"the allocation's last day, {last}, has passed")
     if gpu_hours and allocation.pk and allocation.gpu_hours is None:
-        raise Refusal(Fault.VALUE, "that allocation has no limit on GPU-hours, so it needs none")
+        raise RequestError(
+            ErrorCode.VALUE, "that allocation has no limit on GPU-hours, so it needs none"
+        )
 
 
 def _close(request: AllocationRequest, state: str, user: User, note: str = "") -> None:
     if state != State.WITHDRAWN and not user.is_superuser:
-        raise Refusal(Fault.PERMISSION, "only an admin may answer a request")
+        raise RequestError(ErrorCode.PERMISSION, "only an admin may answer a request")
     request.refresh_from_db()
     if request.state != State.PENDING:
-        raise Refusal(Fault.STATE, f"{request.closed_by} has {request.state} the request already")
+        raise RequestError(
+            ErrorCode.STATE, f"{request.closed_by} has {request.state} the request already"
+        )
     request.state, request.note = state, "\n".join(note.strip().splitlines())
     request.closed_by, request.closed_at = user.username, timezone.now()
     request.save()

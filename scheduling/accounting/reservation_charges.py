@@ -11,9 +11,9 @@ from datetime import UTC, date, datetime, timedelta
 from django.db.models import F, QuerySet
 
 from scheduling.accounting import days, ledger
-from scheduling.config.audit import ITSELF
+from scheduling.config.audit import SYSTEM_ACTOR
 from scheduling.models import Attempt, Charge, Project, Reservation
-from scheduling.planner.cluster import BOUNDLESS
+from scheduling.planner.cluster import UNLIMITED
 from scheduling.planner.limits import Balances
 
 Held = tuple[float, float, int, int]  # From, until, cores and GPUs.
@@ -33,7 +33,7 @@ def _jobs(reservation: Reservation, *, running_too: bool) -> list[Held]:
     for started_at, ended_at, seconds, cores, gpus in rows:
         if started_at and (ended_at or running_too):
             start = started_at.timestamp()
-            held.append((start, start + int(seconds) if ended_at else BOUNDLESS, cores, gpus))
+            held.append((start, start + int(seconds) if ended_at else UNLIMITED, cores, gpus))
     return held
 
 
@@ -56,21 +56,23 @@ def _idle(
                 yield day, max(round(cores), 0), max(round(gpus), 0), end
 
 
-def to_come(reservation: Reservation, until: float = BOUNDLESS) -> list[tuple[str, date, int, int]]:
+def future_charges(
+    reservation: Reservation, until: float = UNLIMITED
+) -> list[tuple[str, date, int, int]]:
     """The most that it can still cost, with its project's jobs in it, for `ledger.balances`."""
     parts = _idle(reservation, until, _jobs(reservation, running_too=False))
     return [(str(reservation.project), day, cores, gpus) for day, cores, gpus, _ in parts]
 
 
-def set_aside(today: date, only: Project | None = None) -> dict[str, tuple[int, int]]:
+def reserved_charges(today: date, only: Project | None = None) -> dict[str, tuple[int, int]]:
     """By project. Days after the end of today's allocations are left to later ones."""
     found = defaultdict[str, tuple[int, int]](lambda: (0, 0))
     for reservation in unsettled().filter(project=only) if only else unsettled():
         assert reservation.project
         ends = [a.ends_on for a in reservation.project.allocations.all() if a.covers(today)]
         last = max((end or date.max for end in ends), default=date.max)
-        until = days.midnight(last + timedelta(days=1)) if last < date.max else BOUNDLESS
-        for name, _, cores, gpus in to_come(reservation, until):
+        until = days.midnight(last + timedelta(days=1)) if last < date.max else UNLIMITED
+        for name, _, cores, gpus in future_charges(reservation, until):
             found[name] = found[name][0] + cores, found[name][1] + gpus
     for name, cores, gpus in _run_and_uncharged(only):
         found[name] = found[name][0] + cores, found[name][1] + gpus
@@ -93,7 +95,7 @@ def _run_and_uncharged(only: Project | None) -> Iterator[tuple[str, int, int]]:
 
 def balances(today: date) -> Balances:
     """What is left for jobs outside their project's reservations."""
-    aside = set_aside(today)
+    aside = reserved_charges(today)
     return {
         name: (cores - aside.get(name, (0, 0))[0], gpus - aside.get(name, (0, 0))[1])
         for name, (cores, gpus) in ledger.balances(today).items()
@@ -121,14 +123,14 @@ def charge(reservation: Reservation, until: float) -> None:
 def _entry(reservation: Reservation, day: date) -> Charge:
     entry = Charge(project_id=reservation.project_id, user_id=reservation.owner_id, day=day)
     entry.core_seconds = entry.gpu_seconds = 0
-    entry.queue, entry.reservation, entry.author = reservation.queue, reservation.pk, ITSELF
+    entry.queue, entry.reservation, entry.author = reservation.queue, reservation.pk, SYSTEM_ACTOR
     entry.reason = f"Reserved as {reservation.name or reservation}, and used by no job"
     return entry
 
 
-def charge_what_is_over(now: float) -> float:
+def charge_finished_periods(now: float) -> float:
     """Each day and each occurrence, once it has ended. Returns when the next occurrence ends."""
-    midnight, next_end = days.midnight(days.day_at(now)), float(BOUNDLESS)
+    midnight, next_end = days.midnight(days.day_at(now)), float(UNLIMITED)
     for reservation in unsettled():
         assert reservation.charged_until
         ends = [end for _, end in reservation.times]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from scheduling.db.bulk_upsert import write
 from scheduling.models import Attempt, Samples
 
-MOST_POINTS = 400
+MAX_POINTS = 400
 _THINNED_POINTS = 300  # At most; and at least half as many.
 _PACKED = struct.Struct("<ddf")
 _AT_ONCE = 10_000  # Ids in one query.
@@ -35,7 +35,7 @@ class Sampler:
         # A new peak was reached between two reports, whatever is in use now.
         self._most = max(self._most, now.mem_bytes, peak_mem_bytes * (peak_mem_bytes > self._peak))
         self._peak = peak_mem_bytes
-        if now.running_seconds - self._stored_at <= now.running_seconds / MOST_POINTS:
+        if now.running_seconds - self._stored_at <= now.running_seconds / MAX_POINTS:
             return None
         point = now._replace(mem_bytes=self._most)
         self._stored_at, self._most = now.running_seconds, 0
@@ -65,7 +65,7 @@ def store(taken: Sequence[tuple[int, Point]]) -> None:
         rows = {key: bytes(packed) for key, packed in stored.values_list("attempt", "points")}
         for attempt, point in some:
             packed = rows.get(attempt, b"") + _PACKED.pack(*point)
-            if len(packed) > MOST_POINTS * _PACKED.size:
+            if len(packed) > MAX_POINTS * _PACKED.size:
                 packed = b"".join(_PACKED.pack(*kept) for kept in _thinned(_unpacked(packed)))
             rows[attempt] = packed
         write(Samples(attempt_id=attempt, points=packed) for attempt, packed in rows.items())

@@ -23,7 +23,7 @@ from scheduling.forms.form_fields import DurationField, SizeField
 from scheduling.forms.form_merging import merging, merging_rows
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.control import Result
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 
 ROWS_LISTED = 100  # In a question before an action: one page of a list.
 
@@ -159,7 +159,7 @@ class SettingsAdmin(AuditedAdmin):
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        with take_turn() if request.method == "POST" else nullcontext():
+        with scheduler_lock() if request.method == "POST" else nullcontext():
             try:
                 return super().changeform_view(request, *args, **kwargs)
             except Contradiction as found:  # All is undone. Show the form again, with the reasons.
@@ -188,11 +188,11 @@ class SettingsAdmin(AuditedAdmin):
             messages.warning(request, text)
 
     def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        with take_turn() if request.method == "POST" else nullcontext():
+        with scheduler_lock() if request.method == "POST" else nullcontext():
             return super().changelist_view(request, *args, **kwargs)
 
     def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        with take_turn() if request.method == "POST" else nullcontext():
+        with scheduler_lock() if request.method == "POST" else nullcontext():
             return super().delete_view(request, *args, **kwargs)
 
 

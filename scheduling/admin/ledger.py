@@ -10,14 +10,14 @@ from django.http import HttpRequest
 
 from scheduling.accounting import corrections
 from scheduling.admin.base import ReadOnly, SettingsAdmin
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.models import Charge, Job
 
-_MOST_HOURS = corrections.MOST_SECONDS // 3600
+_MAX_HOURS = corrections.MAX_SECONDS // 3600
 
 
 def _hours(label: str) -> forms.DecimalField:
-    limits: dict[str, Any] = {"min_value": -_MOST_HOURS, "max_value": _MOST_HOURS}
+    limits: dict[str, Any] = {"min_value": -_MAX_HOURS, "max_value": _MAX_HOURS}
     return forms.DecimalField(
         label=label, required=False, help_text="Negative to give back.", **limits
     )
@@ -47,7 +47,7 @@ class Correction(forms.ModelForm):  # type: ignore[type-arg]
             with transaction.atomic():
                 _ = self.errors or self.enter()
                 transaction.set_rollback(True)
-        except Refusal as refusal:
+        except RequestError as refusal:
             self.add_error(None, f"Nothing was entered: {refusal}.")
 
     def enter(self) -> Charge:
@@ -57,7 +57,7 @@ class Correction(forms.ModelForm):  # type: ignore[type-arg]
         if given["refund"] and not any(amounts):
             return corrections.refund(given["refund"], **signed)[-1]
         if given["refund"] or not (given["project"] and given["user"]):
-            raise Refusal(Fault.VALUE, "give either a job, or a project, a user and hours")
+            raise RequestError(ErrorCode.VALUE, "give either a job, or a project, a user and hours")
         return corrections.correct(
             given["project"], given["user"], *amounts, day=given["day"], **signed
         )

@@ -13,7 +13,7 @@ from nodes.models import Node
 from scheduling import reservations
 from scheduling.admin.base import SettingsAdmin
 from scheduling.core import units
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.models import Limit, Reservation
 
 
@@ -60,7 +60,7 @@ class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
             wanted = reservations.cores_or_nodes(cores, names)
             zone, invited = timezone.get_current_timezone(), self.cleaned_data.get("projects", ())
             reservations.settle(self.instance, wanted, zone, list(invited))
-        except Refusal as refusal:
+        except RequestError as refusal:
             self.add_error(None, f"It cannot be made: {refusal}.")
 
 
@@ -78,7 +78,7 @@ class ReservationAdmin(SettingsAdmin):
         for reservation in chosen:
             try:
                 reservations.approve(reservation, cast(User, request.user))
-            except Refusal as refusal:
+            except RequestError as refusal:
                 messages.error(request, f"{reservation} was not approved: {refusal}.")
             else:
                 messages.success(request, f"{reservation} is approved.")

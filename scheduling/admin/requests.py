@@ -13,7 +13,7 @@ from django.utils.html import format_html
 
 from scheduling.accounting import project_status, requests
 from scheduling.admin.base import ReadOnly, SettingsAdmin
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.models import AllocationRequest
 
 _ASKED = ("project", "asked_by", "asked_at", "asks_for", "justification", "has_now")
@@ -26,15 +26,15 @@ class Answer(forms.ModelForm):  # type: ignore[type-arg]
         choices=[("approve", "Approve"), ("refuse", "Refuse")], widget=forms.RadioSelect
     )
     cores = forms.IntegerField(
-        label="Core-hours to grant", required=False, min_value=0, max_value=requests.MOST_HOURS
+        label="Core-hours to grant", required=False, min_value=0, max_value=requests.MAX_HOURS
     )
     gpus = forms.IntegerField(
-        label="GPU-hours to grant", required=False, min_value=0, max_value=requests.MOST_HOURS
+        label="GPU-hours to grant", required=False, min_value=0, max_value=requests.MAX_HOURS
     )
     remark = forms.CharField(
         label="Note",
         required=False,
-        max_length=requests.MOST_CHARACTERS,
+        max_length=requests.MAX_CHARACTERS,
         widget=forms.Textarea({"rows": 4, "cols": 60}),
         help_text="It is mailed to the project's leads. A refusal needs one.",
     )
@@ -50,7 +50,7 @@ class Answer(forms.ModelForm):  # type: ignore[type-arg]
                 if not self.errors:
                     self.enter(AllocationRequest.objects.get(pk=self.instance.pk))
                 transaction.set_rollback(True)
-        except Refusal as refusal:
+        except RequestError as refusal:
             self.add_error(None, f"It is not answered: {refusal}.")
 
     def enter(self, asked: AllocationRequest) -> None:

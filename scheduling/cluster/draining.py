@@ -8,12 +8,12 @@ from django.utils import timezone
 
 from nodes.models import Node
 from scheduling.config import audit, cluster_config
-from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import control, migration
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Attempt, Queue, Reservation
 
 
@@ -21,7 +21,7 @@ def set_state(
     node_ids: Iterable[int], user: User, drained: bool | None, comment: str | None = None
 ) -> None:
     if not user.is_superuser:
-        raise Refusal(Fault.PERMISSION, "only an admin may change a node")
+        raise RequestError(ErrorCode.PERMISSION, "only an admin may change a node")
     change_state(node_ids, drained, comment)
 
 
@@ -30,7 +30,7 @@ def change_state(node_ids: Iterable[int], drained: bool | None, comment: str | N
     changes: dict[str, object] = {} if drained is None else {"drained": drained}
     if comment is not None or drained is False:
         changes["comment"] = printable(comment or "")[:300]
-    with take_turn():
+    with scheduler_lock():
         audit.update(Node.objects.filter(pk__in=list(node_ids)), **changes)
         cluster_config.announce_change()
 

@@ -10,9 +10,9 @@ from django.db.models import Q, Sum
 
 from nodes.models import Node
 from scheduling.accounting.days import midnight
-from scheduling.models import Attempt, Event, Tally
+from scheduling.models import Attempt, DailyRollup, Event
 
-FEWEST_FAILURES = 5
+MIN_FAILURES = 5
 _BLAMED = re.compile(r"(?:Lost on the node|Could not start on) (\S+): ")
 
 
@@ -33,7 +33,9 @@ class FailingNode:
 
 def failing(since: date, until: date) -> list[FailingNode]:
     """Those that are out of service now come first. The tallies must have caught up."""
-    tallies = Tally.objects.filter(day__range=(since, until)).exclude(node="").values_list("node")
+    tallies = (
+        DailyRollup.objects.filter(day__range=(since, until)).exclude(node="").values_list("node")
+    )
     ends = {name: counts for name, *counts in tallies.annotate(Sum("runs"), Sum("failures"))}
     all_runs, all_failures = (sum(counts[n] for counts in ends.values()) for n in (0, 1))
     nodes = Node.objects.in_bulk()
@@ -63,7 +65,7 @@ def failing(since: date, until: date) -> list[FailingNode]:
 
 def _is_unusual(runs: int, failures: int, other_runs: int, other_failures: int) -> bool:
     """Twice the others' rate, and three standard errors above it."""
-    if failures < FEWEST_FAILURES or not other_runs:
+    if failures < MIN_FAILURES or not other_runs:
         return False
     own, usual = failures / runs, other_failures / other_runs
     pooled = (failures + other_failures) / (runs + other_runs)

@@ -9,11 +9,11 @@ from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from nodes.models import Node
-from scheduling.config.cluster_config import SiteView
-from scheduling.models import Attempt, Job, Outlook
-from scheduling.planner.cluster import CPUS, FOR_EVER, GPUS, MEM
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.models import Attempt, ForecastCache, Job
+from scheduling.planner.cluster import CPUS, GPUS, INFINITE_SECONDS, MEM
 
-_MOST_IDS = 10_000  # In one query.
+_MAX_IDS = 10_000  # In one query.
 
 
 @dataclass
@@ -84,8 +84,8 @@ def open_attempts(near: Collection[str] | None = None) -> QuerySet[Attempt]:
     nodes = Node.objects.filter(name__in=near).values_list("pk", flat=True)
     found = attempts.filter(Q(node__in=list(nodes)) | Q(placement__1__isnull=False))
     # By their ids, or PostgreSQL would expect so many that a join had better read every task.
-    ids = list(found.values_list("pk", flat=True)[: _MOST_IDS + 1])
-    return found if len(ids) > _MOST_IDS else attempts.filter(pk__in=ids)
+    ids = list(found.values_list("pk", flat=True)[: _MAX_IDS + 1])
+    return found if len(ids) > _MAX_IDS else attempts.filter(pk__in=ids)
 
 
 def in_use(attempts: QuerySet[Attempt]) -> defaultdict[int, Counter[str]]:
@@ -117,7 +117,7 @@ def _node(node: Node, used: Amounts) -> NodeUse:
     return NodeUse(node.pk, node.name, state, note, node.features, total, used, load)
 
 
-def queues(view: SiteView, all_nodes: list[NodeUse]) -> list[QueueUse]:
+def queues(config: ClusterConfig, all_nodes: list[NodeUse]) -> list[QueueUse]:
     live = Job.objects.filter(ended_at=None).values_list("queue", "state").annotate(Count("id"))
     counts = Counter({(queue, state): count for queue, state, count in live})
     free = {
@@ -125,12 +125,12 @@ def queues(view: SiteView, all_nodes: list[NodeUse]) -> list[QueueUse]:
         for node in all_nodes
     }
     found = []
-    for name, queue in view.queues.items():
-        ids = {host.id for host in view.hosts_of(name)}
+    for name, queue in config.queues.items():
+        ids = {host.id for host in config.hosts_of(name)}
         own = [node for node in all_nodes if node.id in ids and node.takes_jobs]
         found.append(
             QueueUse(
-                *(name, queue.enabled, queue.started, view.routes.get(name, [])),
+                *(name, queue.enabled, queue.started, config.routes.get(name, [])),
                 *(queue.min_walltime_seconds, queue.max_walltime_seconds),
                 total=sum((node.total for node in own), Amounts()),
                 free=sum((free[node.id] for node in own), Amounts()),
@@ -142,7 +142,9 @@ def queues(view: SiteView, all_nodes: list[NodeUse]) -> list[QueueUse]:
     return found
 
 
-def bookings(view: SiteView, until: datetime, near: Collection[str] | None = None) -> list[Booking]:
+def bookings(
+    config: ClusterConfig, until: datetime, near: Collection[str] | None = None
+) -> list[Booking]:
     """Running jobs last for their whole walltime here, as they do for the planner."""
     now, found = timezone.now(), []
     running = open_attempts(near).filter(preempted=False, task__ended_at=None)
@@ -153,7 +155,7 @@ def bookings(view: SiteView, until: datetime, near: Collection[str] | None = Non
         cores = {part["name"]: part["amounts"][CPUS] for part in attempt.placement}
         who = (job.id, job.name, job.owner.username)
         found.append(Booking("running", *who, attempt.dispatched_at, end, cores))
-    for held in view.reservations:
+    for held in config.reservations:
         cores = {part["name"]: part["amounts"][CPUS] for part in held.placement}
         name = held.name or ("maintenance" if held.maintenance else str(held))
         found += [
@@ -161,12 +163,16 @@ def bookings(view: SiteView, until: datetime, near: Collection[str] | None = Non
             for start, end in held.times
             if start < until.timestamp() and end > now.timestamp()
         ]
-    starts = Outlook.objects.values_list("protected", flat=True).get()
+    starts = ForecastCache.objects.values_list("protected", flat=True).get()
     waiting = Job.objects.filter(ended_at=None).select_related("owner")
     jobs = waiting.in_bulk([start["job"] for start in starts])
     for start in starts:
         if (job := jobs.get(start["job"])) and start["at"] < until.timestamp():  # type: ignore[assignment]
-            end = _moment(start["at"] + start["seconds"]) if start["seconds"] < FOR_EVER else None
+            end = (
+                _moment(start["at"] + start["seconds"])
+                if start["seconds"] < INFINITE_SECONDS
+                else None
+            )
             who = (job.id, job.name, job.owner.username)
             found.append(Booking("protected", *who, _moment(start["at"]), end, start["cores"]))
     return found

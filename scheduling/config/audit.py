@@ -22,7 +22,7 @@ from nodes.models import Node
 from scheduling import models as tables
 from scheduling.core.errors import printable
 
-ITSELF = "Fairway"
+SYSTEM_ACTOR = "Fairway"
 _door = ContextVar[tuple[str, Callable[[], object]] | None]("door", default=None)
 
 _WATCHED: tuple[type[models.Model], ...] = (

@@ -12,19 +12,19 @@ from typing import Any
 from django.db.models import Model
 
 from scheduling.config import validation
-from scheduling.core.errors import Fault, Refusal
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Limit, ParallelEnvironment, Queue, Resource, Route, Site
 
-MOST_WARNINGS = 10
+MAX_WARNINGS = 10
 Row = tuple[type[Model], int]
 
 
-class Contradiction(Refusal):
+class Contradiction(RequestError):
     """What the change would have brought about."""
 
     def __init__(self, *reasons: str) -> None:
-        super().__init__(Fault.VALUE, " ".join(reasons).removesuffix("."))
+        super().__init__(ErrorCode.VALUE, " ".join(reasons).removesuffix("."))
         self.reasons = list(reasons)
 
 
@@ -72,13 +72,13 @@ class Check:
         refusable = [finding for finding in new if finding.stops_jobs or not self._is_site_file]
         if reasons := [f.text for f in refusable if any(map(is_changed, f.refuses))]:
             raise Contradiction(*reasons)
-        return [finding.text for finding in new[:MOST_WARNINGS]]
+        return [finding.text for finding in new[:MAX_WARNINGS]]
 
 
 @contextmanager
 def checked_change(*, is_site_file: bool = False) -> Iterator[list[str]]:
     """The block has the turn, and is undone if it is refused. The list gets the warnings."""
-    with take_turn():
+    with scheduler_lock():
         check, warnings = Check(is_site_file=is_site_file), list[str]()
         yield warnings
         warnings += check.finish()

@@ -10,7 +10,7 @@ from django.db.models import QuerySet, signals
 from django.utils import timezone
 
 from nodes.models import Node
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.db import notify
 from scheduling.db.prepared_queries import prepared
 from scheduling.models import (
@@ -23,22 +23,24 @@ from scheduling.models import (
     Reservation,
     Resource,
     Route,
+    SchedulerState,
     Site,
-    Turn,
 )
 from scheduling.models.site import random_key
 from scheduling.planner import cluster as planning
-from scheduling.planner.cluster import BOUNDLESS, Cluster, Host, ResourceRule
+from scheduling.planner.cluster import UNLIMITED, Cluster, Host, ResourceRule
 
 
-class SiteView:
+class ClusterConfig:
     """Shared between threads, so read-only. Its nodes' load and links may be out of date."""
 
     def __init__(self, version: str) -> None:
         self.version = version
         self.site = Site.objects.get()
         self.queues = {q.name: q for q in Queue.objects.prefetch_related("users", "projects")}
-        self.guests = {n: ({*q.users.all()}, {*q.projects.all()}) for n, q in self.queues.items()}
+        self.access_lists = {
+            n: ({*q.users.all()}, {*q.projects.all()}) for n, q in self.queues.items()
+        }
         ahead = Reservation.objects.filter(ends_at__gt=timezone.now())
         ahead = ahead.select_related("owner", "project").prefetch_related("users", "projects")
         self.reservations = [each for each in ahead if each.approved]
@@ -62,7 +64,7 @@ class SiteView:
             environments=_environment_rules(),
             resources=rules,
             limits=_limit_rules() + _member_rules(),
-            reservations={str(r.id): _window(r) for r in self.reservations},
+            reservations={str(r.id): _advance_reservation(r) for r in self.reservations},
             policy=planning.Policy(
                 self.site.backfill_depth, self.site.fair_share_points, self.site.age_points
             ),
@@ -95,8 +97,8 @@ class SiteView:
                 if found.approved or approved_or_not:
                     return found
                 message = f"the reservation {found.name or found} waits for an admin's approval"
-                raise Refusal(Fault.RESERVATION, message, text)
-        raise Refusal(Fault.RESERVATION, f"there is no reservation {excerpt(text)}", text)
+                raise RequestError(ErrorCode.RESERVATION, message, text)
+        raise RequestError(ErrorCode.RESERVATION, f"there is no reservation {excerpt(text)}", text)
 
     def destinations(self, queue: str) -> list[str]:
         """The queues with nodes that a queue stands for: itself, or where its routes lead."""
@@ -151,7 +153,7 @@ def _limit_rules() -> tuple[planning.LimitRule, ...]:
     def rule(limit: Limit) -> planning.LimitRule:
         queue, project, user = (str(row or "") for row in (limit.queue, limit.project, limit.user))
         caps = (getattr(limit, name) for name in Limit.CAPS)
-        jobs, cores, gpus, queued, tasks = (BOUNDLESS if cap is None else cap for cap in caps)
+        jobs, cores, gpus, queued, tasks = (UNLIMITED if cap is None else cap for cap in caps)
         return planning.LimitRule(
             limit.name, queue, project, user, limit.per, jobs, cores, gpus, queued, tasks
         )
@@ -168,29 +170,29 @@ def _member_rules() -> tuple[planning.LimitRule, ...]:
             f"{user} in {project}",
             project=project,
             user=user,
-            cores=BOUNDLESS if cores is None else cores,
+            cores=UNLIMITED if cores is None else cores,
             of_member=True,
-            core_seconds=BOUNDLESS if hours is None else hours * 3600,
+            core_seconds=UNLIMITED if hours is None else hours * 3600,
         )
         for project, user, cores, hours in rows
     )
 
 
-def _window(reservation: Reservation) -> planning.Window:
+def _advance_reservation(reservation: Reservation) -> planning.AdvanceReservation:
     times = tuple((start, end) for start, end in reservation.times)
     parts = {part["node"]: part["amounts"] for part in reservation.placement}
     project = reservation.project
     payer = planning.Owner(reservation.owner.username, project.name) if project else None
-    return planning.Window(str(reservation), times, parts, payer, reservation.queue)
+    return planning.AdvanceReservation(str(reservation), times, parts, payer, reservation.queue)
 
 
 def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
     """A node that has never been reached may have anything that it does not declare."""
     capacity = {
-        planning.CPUS: (node.total_cpus or 0) * node.jobs_per_core or BOUNDLESS,
-        planning.MEM: node.total_mem_bytes or BOUNDLESS,
+        planning.CPUS: (node.total_cpus or 0) * node.jobs_per_core or UNLIMITED,
+        planning.MEM: node.total_mem_bytes or UNLIMITED,
         planning.GPUS: node.total_gpus,
-        planning.SCRATCH: BOUNDLESS,
+        planning.SCRATCH: UNLIMITED,
     }
     attributes = {}
     for name, value in node.resources.items():
@@ -207,7 +209,7 @@ def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
         arch=node.facts.get("arch", ""),
         features=frozenset(feature.lower() for feature in node.features),
         attributes=attributes,
-        swap_bytes=node.facts.get("swap_total", BOUNDLESS),
+        swap_bytes=node.facts.get("swap_total", UNLIMITED),
         jobs_per_core=node.jobs_per_core,
         facts={
             "kernel": node.facts.get("kernel", "").lower(),
@@ -228,27 +230,27 @@ def check_node_resources(values: dict[str, Any]) -> None:
             rules[name].amount(str(value))
 
 
-_cached: SiteView | None = None
+_cached: ClusterConfig | None = None
 
 
 @prepared
-def _version() -> QuerySet[Turn, tuple[str]]:
-    return Turn.objects.values_list("settings_version")
+def _version() -> QuerySet[SchedulerState, tuple[str]]:
+    return SchedulerState.objects.values_list("settings_version")
 
 
-def current(version: str | None = None) -> SiteView:
+def current(version: str | None = None) -> ClusterConfig:
     global _cached
     version = version or _version()[0][0]
-    view = _cached
-    if view is None or view.version != version:
-        view = _cached = SiteView(version)
-    return view
+    config = _cached
+    if config is None or config.version != version:
+        config = _cached = ClusterConfig(version)
+    return config
 
 
 def announce_change(**_: Any) -> str:
     """Returns the new version."""
-    Turn.objects.update(settings_version=(version := random_key()))
-    notify.send()
+    SchedulerState.objects.update(settings_version=(version := random_key()))
+    notify.wake_scheduler()
     return version
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from django.db.models import Model
 
 from scheduling.config import user_rules
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.models import Job, Limit, Membership, ParallelEnvironment, Queue, Resource, Site
-from scheduling.planner.cluster import BOUNDLESS, CPUS, MEM
+from scheduling.planner.cluster import CPUS, MEM, UNLIMITED
 
 _CAPS = ("running_jobs", "cores", "gpus", "queued_jobs", "queued_tasks")
 
@@ -25,17 +25,17 @@ class Finding(NamedTuple):
 
 
 def find() -> list[Finding]:
-    view = SiteView("")
+    config = ClusterConfig("")
     checks = (_queues, _routes, _defaults, _limits, _resources, _users)
-    return [finding for check in checks for finding in check(view)]
+    return [finding for check in checks for finding in check(config)]
 
 
-def _users(view: SiteView) -> Iterator[Finding]:
+def _users(config: ClusterConfig) -> Iterator[Finding]:
     return map(Finding, user_rules.standing_violations())
 
 
-def _queues(view: SiteView) -> Iterator[Finding]:
-    routing = Queue.objects.filter(name__in=list(view.routes))
+def _queues(config: ClusterConfig) -> Iterator[Finding]:
+    routing = Queue.objects.filter(name__in=list(config.routes))
     for queue in routing.exclude(nodes=None):
         yield Finding(
             f"The queue {queue} has routes, so it runs no jobs itself and its nodes are ignored. "
@@ -44,7 +44,7 @@ def _queues(view: SiteView) -> Iterator[Finding]:
         )
     live = Job.objects.filter(ended_at=None, queue__in=routing)
     for pk in live.values_list("queue", flat=True).distinct():
-        queue = view.queues[view.queue_names[pk]]
+        queue = config.queues[config.queue_names[pk]]
         yield Finding(
             f"The queue {queue} has unfinished jobs, which cannot start there once it has routes. "
             "Move them or let them finish, or make a new queue for the routes.",
@@ -57,13 +57,13 @@ def _queues(view: SiteView) -> Iterator[Finding]:
                 f"The queue {queue} has routes, so its priority, preemption and being stopped have "
                 "no effect. Set them on the queues that it leads to."
             )
-    hosts = {host.id for host in view.cluster.hosts}
-    for name, rule in view.cluster.queues.items():
+    hosts = {host.id for host in config.cluster.hosts}
+    for name, rule in config.cluster.queues.items():
         if rule.hosts and not rule.hosts & hosts:
             text = f"No node of the queue {name} takes jobs. Give it one that has cores."
-            yield Finding(text, (view.queues[name],))
-    for offer in view.cluster.environments:
-        if offer.queues and offer.queues <= view.routes.keys():
+            yield Finding(text, (config.queues[name],))
+    for offer in config.cluster.environments:
+        if offer.queues and offer.queues <= config.routes.keys():
             yield Finding(
                 f"The parallel environment {offer.name} is only in routing queues, where no job "
                 "runs. Choose the queues that they lead to.",
@@ -72,7 +72,7 @@ def _queues(view: SiteView) -> Iterator[Finding]:
 
 
 def _walltimes(queue: Queue) -> tuple[int, int]:
-    return queue.min_walltime_seconds or 0, queue.max_walltime_seconds or BOUNDLESS
+    return queue.min_walltime_seconds or 0, queue.max_walltime_seconds or UNLIMITED
 
 
 def _takes(queue: Queue, seconds: int) -> bool:
@@ -99,25 +99,27 @@ def _keeps_apart(one: Queue, other: Queue) -> str:
     return ""
 
 
-def _takes_all(first: Queue, entry: Queue, later: Queue, view: SiteView) -> bool:
+def _takes_all(first: Queue, entry: Queue, later: Queue, config: ClusterConfig) -> bool:
     """Whether `first` admits every job that could go from `entry` to `later`."""
     lows, highs = zip(_walltimes(entry), _walltimes(later), strict=True)
-    own, others = (view.cluster.queues[queue.name].hosts for queue in (first, later))
+    own, others = (config.cluster.queues[queue.name].hosts for queue in (first, later))
     return (
         _takes(first, max(lows))
         and _takes(first, min(highs))
         and (own is None or (others is not None and others <= own))
         and not (_is_restricted(first) or first.max_array_size)
-        and all(rule.queue != first.name for rule in view.cluster.limits)
-        and not any(offer.queues for offer in view.cluster.environments)
+        and all(rule.queue != first.name for rule in config.cluster.limits)
+        and not any(offer.queues for offer in config.cluster.environments)
     )
 
 
-def _routes(view: SiteView) -> Iterator[Finding]:
-    for name in view.routes:
-        entry, ends = view.queues[name], [view.queues[end] for end in view.destinations(name)]
+def _routes(config: ClusterConfig) -> Iterator[Finding]:
+    for name in config.routes:
+        entry, ends = config.queues[name], [config.queues[end] for end in config.destinations(name)]
         for position, end in enumerate(ends):
-            earlier = (q for q in ends[:position] if q.enabled and _takes_all(q, entry, end, view))
+            earlier = (
+                q for q in ends[:position] if q.enabled and _takes_all(q, entry, end, config)
+            )
             if why := _keeps_apart(entry, end):
                 yield Finding(
                     f"No job could take the route from {entry} to {end}: {why}.", (Queue,)
@@ -136,21 +138,21 @@ def _routes(view: SiteView) -> Iterator[Finding]:
             )
 
 
-def _defaults(view: SiteView) -> Iterator[Finding]:
-    if not (queue := view.default_queue):
+def _defaults(config: ClusterConfig) -> Iterator[Finding]:
+    if not (queue := config.default_queue):
         return
-    ends = [view.queues[name] for name in view.destinations(queue.name)]
+    ends = [config.queues[name] for name in config.destinations(queue.name)]
     is_open = queue.enabled and any(end.enabled for end in ends)
     # With every queue closed, the whole site is meant to be.
-    if not is_open and any(view.queues[name].enabled for name in view.cluster.queues):
+    if not is_open and any(config.queues[name].enabled for name in config.cluster.queues):
         state = "leads only to closed queues" if queue.enabled else "is closed"
         yield Finding(
             f"The default queue, {queue}, {state}, so a job that names no queue is refused. "
             "Choose another default in the site settings, or close every queue.",
             (Queue, Site),
         )
-    cores, memory = view.site.default_ncpus, view.site.default_mem_bytes or 0
-    sizes = [host.capacity for host in view.hosts_of(queue.name)]
+    cores, memory = config.site.default_ncpus, config.site.default_mem_bytes or 0
+    sizes = [host.capacity for host in config.hosts_of(queue.name)]
     if sizes and not any(cores <= has[CPUS] and memory <= has[MEM] for has in sizes):
         size = units.counted(cores, "core") + f" and {units.size_text(memory)}" * bool(memory)
         yield Finding(
@@ -168,14 +170,14 @@ def _is_tighter(other: Limit, limit: Limit) -> bool:
     )
 
 
-def _limits(view: SiteView) -> Iterator[Finding]:
+def _limits(config: ClusterConfig) -> Iterator[Finding]:
     limits = list(Limit.objects.select_related("queue", "project", "user"))
     by_scope: dict[tuple[int | None, ...], list[Limit]] = defaultdict(list)
     for limit in limits:
         by_scope[limit.queue_id, limit.project_id, limit.user_id].append(limit)
     members = set(Membership.objects.values_list("project", "user")) if limits else set()
     for limit in limits:
-        if why := _why_idle(limit, view, members):
+        if why := _why_idle(limit, config, members):
             yield Finding(f"The limit {limit} can never bind: {why}.", (limit,))
         scopes = product(*({None, pk} for pk in (limit.queue_id, limit.project_id, limit.user_id)))
         wider = (other for scope in scopes for other in by_scope.get(scope, ()))
@@ -189,21 +191,21 @@ def _limits(view: SiteView) -> Iterator[Finding]:
                 where = f" in {limit.queue}" if limit.queue else ""
                 text = f"The limit {limit} refuses every job{where}. Close or stop queues instead."
                 yield Finding(text, (limit,), stops_jobs=True)
-        hosts = view.hosts_of(limit.queue.name) if limit.queue else view.cluster.hosts
+        hosts = config.hosts_of(limit.queue.name) if limit.queue else config.cluster.hosts
         if limit.cores and hosts and limit.cores > (all_ := sum(h.capacity[CPUS] for h in hosts)):
             if all(host.jobs_per_core == 1 for host in hosts):
                 yield Finding(f"The limit {limit} allows {limit.cores} cores, of only {all_}.")
 
 
-def _why_idle(limit: Limit, view: SiteView, members: set[tuple[int, int]]) -> str:
+def _why_idle(limit: Limit, config: ClusterConfig, members: set[tuple[int, int]]) -> str:
     user, project = limit.user, limit.project
     if user and project and not (project.open or user.is_superuser):
         if (project.pk, user.pk) not in members:
             return f"{user} is not in the project {project}"
     if not limit.queue:
         return ""
-    queue = view.queues[limit.queue.name]
-    if queue.name in view.routes:
+    queue = config.queues[limit.queue.name]
+    if queue.name in config.routes:
         return f"{queue} only passes jobs on, and they count in the queue where they arrive"
     users, projects = queue.users.all(), queue.projects.all()
     if _is_restricted(queue):
@@ -213,9 +215,9 @@ def _why_idle(limit: Limit, view: SiteView, members: set[tuple[int, int]]) -> st
     return ""
 
 
-def _resources(view: SiteView) -> Iterator[Finding]:
-    by_node = {name for name, rule in view.cluster.resources.items() if rule.total is None}
-    nodes = view.nodes.values()
+def _resources(config: ClusterConfig) -> Iterator[Finding]:
+    by_node = {name for name, rule in config.cluster.resources.items() if rule.total is None}
+    nodes = config.nodes.values()
     for name in sorted({name for node in nodes for name in node.resources} - by_node):
         yield Finding(
             f"Nodes give a value for {name}, which is not a resource that nodes have. "

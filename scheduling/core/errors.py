@@ -5,7 +5,7 @@ import enum
 from collections.abc import Iterable
 
 
-class Fault(enum.Enum):
+class ErrorCode(enum.Enum):
     OPTION = enum.auto()
     VALUE = enum.auto()
     DIRECTIVE = enum.auto()
@@ -43,14 +43,14 @@ class Fault(enum.Enum):
     NO_ROOM = enum.auto()
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     """`subject` is the option, name or id at fault; `line` is its line in the script."""
 
     def __init__(
-        self, fault: Fault, message: str, subject: str = "", line: int | None = None
+        self, error_code: ErrorCode, message: str, subject: str = "", line: int | None = None
     ) -> None:
         super().__init__(message)
-        self.fault, self.message, self.subject, self.line = fault, message, subject, line
+        self.error_code, self.message, self.subject, self.line = error_code, message, subject, line
 
     def __str__(self) -> str:
         return printable(f"line {self.line}: {self.message}" if self.line else self.message)

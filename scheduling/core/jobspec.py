@@ -7,7 +7,7 @@ from typing import Literal
 
 from scheduling.indices import IndexSet
 
-UNLIMITED = 0  # As a walltime. None means that the job did not say.
+UNLIMITED_WALLTIME = 0  # As a walltime. None means that the job did not say.
 
 
 @dataclass

@@ -24,7 +24,7 @@ ACTIVE = frozenset({State.STARTING, State.RUNNING, State.SUSPENDED, State.EXITIN
 FINISHED = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED})
 
 _AFTER_AN_ATTEMPT = WAITING | FINISHED | {State.ERROR}
-MOVES: dict[str, frozenset[State]] = {
+TRANSITIONS: dict[str, frozenset[State]] = {
     **dict.fromkeys(WAITING | {State.ERROR}, WAITING | {State.CANCELLED}),
     State.QUEUED: WAITING | {State.CANCELLED, State.STARTING},
     State.STARTING: _AFTER_AN_ATTEMPT | {State.RUNNING, State.SUSPENDED, State.EXITING},
@@ -46,13 +46,13 @@ _SHOWN_AS = {
 }
 
 
-class IllegalMoveError(RuntimeError):
+class IllegalTransitionError(RuntimeError):
     """A fault in Fairway: callers check a user's request before they move a task."""
 
 
-def check_move(old: str, new: State) -> None:
-    if new not in MOVES[old]:
-        raise IllegalMoveError(f"a task cannot go from {old} to {new}")
+def check_transition(old: str, new: State) -> None:
+    if new not in TRANSITIONS[old]:
+        raise IllegalTransitionError(f"a task cannot go from {old} to {new}")
 
 
 def job_state(task_states: Collection[str]) -> str:

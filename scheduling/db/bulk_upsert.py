@@ -15,7 +15,7 @@ from django.db import DEFAULT_DB_ALIAS, connection, models
 from scheduling.db import prepared_queries
 from scheduling.db.connections import most_sqlite_values
 
-MOST_VALUES = 30_000  # In one statement.
+MAX_VALUES = 30_000  # In one statement.
 _PLAIN: dict[type, Callable[[Any], object]] = {
     models.ForeignKey: int,
     models.IntegerField: int,
@@ -36,7 +36,7 @@ def write(rows: Iterable[models.Model], sums: tuple[str, ...] = ()) -> None:
         if group:
             as_json = prepared_queries.on_postgresql()
             upsert = _upsert(type(group[0]), group[0].pk is not None, sums, as_json)
-            most = MOST_VALUES if as_json else min(MOST_VALUES, most_sqlite_values(connection))
+            most = MAX_VALUES if as_json else min(MAX_VALUES, most_sqlite_values(connection))
             for start in range(0, len(group), size := most // len(upsert.columns)):
                 upsert.run(group[start : start + size])
 

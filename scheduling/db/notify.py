@@ -30,7 +30,7 @@ _LEADERS_LOCK = (
 )
 
 
-def send() -> None:
+def wake_scheduler() -> None:
     """The loop wakes when the current transaction commits."""
     if connection.vendor == "postgresql":
         prepared_queries.run(f"NOTIFY {CHANNEL}")
@@ -44,12 +44,12 @@ def _send_datagram(name: str = "wake", data: bytes = b"!") -> None:
         sender.sendto(data, address)
 
 
-def ring(node_id: int) -> None:
+def request_tunnel(node_id: int) -> None:
     """Have this host's switchboard open a trunk to a node. The node rings until one is open."""
     _send_datagram("ring", b"%d" % node_id)
 
 
-def listen_for_rings() -> socket.socket:
+def listen_for_tunnel_requests() -> socket.socket:
     _bind(bell := _datagram_socket(), "ring")
     return bell
 
@@ -69,7 +69,7 @@ def _bind(listener: socket.socket, name: str) -> None:
         listener.bind(address)
 
 
-class Post(Protocol):
+class LeaderLock(Protocol):
     """The leader's seat. It is given up when the process ends."""
 
     def try_to_lead(self) -> bool: ...
@@ -78,7 +78,7 @@ class Post(Protocol):
         """Forget the wake-ups so far. Raises if the seat has been lost."""
 
 
-class _PostgresPost:
+class _PostgresLeaderLock:
     def __init__(self) -> None:
         self._connection = connection.get_new_connection(connection.get_connection_params())
         self._connection.autocommit = True
@@ -124,7 +124,7 @@ class _PostgresPost:
         list(self._connection.notifies(timeout=0))
 
 
-class _FilePost:
+class _FileLeaderLock:
     def __init__(self) -> None:
         self._lock = os.open(settings.PRIVATE_DIR / "leader.lock", os.O_RDWR | os.O_CREAT, 0o600)
         self._socket = _datagram_socket()
@@ -151,5 +151,5 @@ def has_leader() -> bool:
     return bool(prepared_queries.run(f"SELECT 1 FROM pg_locks WHERE {_LEADERS_LOCK}"))
 
 
-def open_post() -> Post:
-    return _PostgresPost() if connection.vendor == "postgresql" else _FilePost()
+def open_leader_lock() -> LeaderLock:
+    return _PostgresLeaderLock() if connection.vendor == "postgresql" else _FileLeaderLock()

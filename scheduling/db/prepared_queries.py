@@ -16,7 +16,7 @@ from django.db.models.expressions import RawSQL
 
 Arguments = ParamSpec("Arguments")
 Row = TypeVar("Row")
-MOST_IDS = 200  # For more, a plan that knows how many there are is worth its cost.
+MAX_IDS = 200  # For more, a plan that knows how many there are is worth its cost.
 
 
 def on_postgresql() -> bool:
@@ -52,7 +52,7 @@ def prepared(
         lists = [value for value in values if isinstance(value, list)]
         if not all(lists):
             return []
-        if named or not on_postgresql() or any(len(ids) > MOST_IDS for ids in lists):
+        if named or not on_postgresql() or any(len(ids) > MAX_IDS for ids in lists):
             return list(query(*values, **named))
         return compiled(tuple(isinstance(value, list) for value in values)).rows(values)
 

@@ -17,11 +17,11 @@ def analyse() -> None:
         cursor.execute(f"ANALYZE {Job._meta.db_table}, {Task._meta.db_table}")
 
 
-class Watch:
+class GrowthWatcher:
     def __init__(self) -> None:
         self._least = 0  # Since the last sample, of ours or of the database's own.
 
-    def tend(self, unfinished: int) -> None:
+    def poll(self, unfinished: int) -> None:
         self._least = min(self._least, unfinished)
         if unfinished > max(FEW_JOBS, GROWTH * self._least) and connection.vendor == "postgresql":
             from django_q.tasks import async_task  # It reads the settings as it is imported.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects.options import Settings, Table
 from scheduling.dialects.script import HeaderRules
@@ -24,7 +24,7 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunContext:
     """One attempt, as a job's environment describes it."""
 
     job: int
@@ -81,8 +81,8 @@ class Dialect(abc.ABC):
         for given in settings.given:
             option = given.option
             if option.refused:
-                raise Refusal(
-                    Fault.UNSUPPORTED, f"{given}: {option.refused}", given.name, given.line
+                raise RequestError(
+                    ErrorCode.UNSUPPORTED, f"{given}: {option.refused}", given.name, given.line
                 )
             if option.ignored:
                 place = f"line {given.line}: " if given.line else ""
@@ -108,5 +108,5 @@ class Dialect(abc.ABC):
         """Templates for the path of `stdout` or `stderr`, and for its name in a directory."""
 
     @abc.abstractmethod
-    def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
+    def describe(self, spec: JobSpec, run: RunContext, setting: Setting) -> None:
         """Add this system's variables, files and messages."""

@@ -6,7 +6,7 @@ from nodes.agent.launch.rlimits import LARGEST, Limits
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.units import clock, size_text
 from scheduling.dialects import DIALECTS, mpi
-from scheduling.dialects.base import Run, Setting
+from scheduling.dialects.base import RunContext, Setting
 
 # Variables that differ between a job's nodes, beside those that name a place on one.
 OF_EACH_NODE = (
@@ -24,7 +24,7 @@ class Target(NamedTuple):
     name_in_directory: str
 
 
-def fill(template: str, spec: JobSpec, run: Run) -> str:
+def fill(template: str, spec: JobSpec, run: RunContext) -> str:
     return template.format(
         job=run.job,
         number=run.number,
@@ -37,7 +37,7 @@ def fill(template: str, spec: JobSpec, run: Run) -> str:
     )
 
 
-def outputs(spec: JobSpec, run: Run) -> tuple[Target, Target | None]:
+def outputs(spec: JobSpec, run: RunContext) -> tuple[Target, Target | None]:
     """Where stdout and stderr go. None joins stderr to stdout."""
 
     def target(stream: str) -> Target:
@@ -50,7 +50,7 @@ def outputs(spec: JobSpec, run: Run) -> tuple[Target, Target | None]:
     return out, error
 
 
-def setting(spec: JobSpec, run: Run) -> Setting:
+def setting(spec: JobSpec, run: RunContext) -> Setting:
     memory = size_text(run.shares[0].mem_bytes)
     found = Setting(variables={"FAIRWAY_JOB_ID": str(run.job), "FAIRWAY_JOB_NODE": run.here.node})
     mpi.describe(spec, run, found)
@@ -66,7 +66,7 @@ def setting(spec: JobSpec, run: Run) -> Setting:
     return found
 
 
-def process_limits(spec: JobSpec, run: Run) -> Limits:
+def process_limits(spec: JobSpec, run: RunContext) -> Limits:
     slots = sum(run.here.chunks) if spec.limits_per_slot else 1
     limits = dict(spec.process_limits)
     if "AS" in limits:

@@ -9,7 +9,7 @@ MPICH's `HYDRA_*` where it has no `I_MPI_*`.
 from collections.abc import Collection
 
 from scheduling.core.jobspec import JobSpec
-from scheduling.dialects.base import Run, Setting
+from scheduling.dialects.base import RunContext, Setting
 
 _PINS = {
     "OMPI_MCA_plm": "rsh",
@@ -62,7 +62,7 @@ VARIABLES = frozenset({*_PINS, *_REMOTE, *_SPARE_CORES, *_LINE_FOR_LINE, *_NO_FO
 ALIAS_PREFIX = "in-job-"
 
 
-def ranks_by_node(spec: JobSpec, run: Run) -> dict[str, int]:
+def ranks_by_node(spec: JobSpec, run: RunContext) -> dict[str, int]:
     """One for each PBS chunk (or its `mpiprocs`), Grid Engine slot or Slurm task."""
     each = [1 if chunk.mpiprocs is None else chunk.mpiprocs for chunk in spec.chunks]
     return {
@@ -71,7 +71,9 @@ def ranks_by_node(spec: JobSpec, run: Run) -> dict[str, int]:
     }
 
 
-def describe(spec: JobSpec, run: Run, setting: Setting, aliased: Collection[str] = ()) -> None:
+def describe(
+    spec: JobSpec, run: RunContext, setting: Setting, aliased: Collection[str] = ()
+) -> None:
     ranks = ranks_by_node(spec, run)
     setting.variables.update(_PINS)
     if len(ranks) > 1:
@@ -91,7 +93,7 @@ def describe(spec: JobSpec, run: Run, setting: Setting, aliased: Collection[str]
 
 
 def describe_from_outside(
-    spec: JobSpec, run: Run, setting: Setting, local: Collection[str]
+    spec: JobSpec, run: RunContext, setting: Setting, local: Collection[str]
 ) -> None:
     """For a launcher that runs outside the job, on a host that is also the job's `local` nodes."""
     describe(spec, run, setting, aliased=local)

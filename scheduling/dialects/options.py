@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from scheduling.core import requirements
-from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
 
 # What word processors and web pages make of a hyphen.
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
@@ -70,7 +70,7 @@ class Given(NamedTuple):
         return f"{self.name}{joint}{excerpt(self.text)}" if self.option.argument else self.name
 
     @contextmanager
-    def blamed(self, fault: Fault = Fault.VALUE) -> Iterator[None]:
+    def blamed(self, error_code: ErrorCode = ErrorCode.VALUE) -> Iterator[None]:
         """Turn a ValueError into a refusal that quotes this option and its line."""
         try:
             yield
@@ -79,10 +79,10 @@ class Given(NamedTuple):
             if self.line and "$" in self.text:
                 hint = " (directives do not expand variables; give the option on the command line)"
             message = f"{self}: {error}{hint}"
-            raise Refusal(fault, message, self.option.names[-1], self.line) from None
-        except Refusal as refusal:
+            raise RequestError(error_code, message, self.option.names[-1], self.line) from None
+        except RequestError as refusal:
             message = f"{self}: {refusal.message}"
-            raise Refusal(refusal.fault, message, refusal.subject, self.line) from None
+            raise RequestError(refusal.error_code, message, refusal.subject, self.line) from None
 
 
 class Settings:
@@ -111,7 +111,7 @@ class Settings:
         """An unset shell variable must not turn a filter into one that lets everything through."""
         for item in self.each(*keys):
             if item.option.argument[:1] not in ("", "[") and not item.text.strip(", "):
-                raise Refusal(Fault.VALUE, f"the value of {item.name} is empty", item.name)
+                raise RequestError(ErrorCode.VALUE, f"the value of {item.name} is empty", item.name)
 
     def listed(self, key: str) -> list[str]:
         """The comma-separated words of every use of an option."""
@@ -163,7 +163,9 @@ class Table:
             name = self._unabbreviated(name, word, line)
             return [self._take(name, value if equals else None, rest, line)]
         if f"-{word.partition('=')[0]}" in self.by_name and "=" in word:
-            raise Refusal(Fault.OPTION, f"{excerpt(word)}: write two dashes: -{word}", word, line)
+            raise RequestError(
+                ErrorCode.OPTION, f"{excerpt(word)}: write two dashes: -{word}", word, line
+            )
         found = []
         for position in range(1, len(word)):
             name = self._known(f"-{word[position]}", word, line)
@@ -180,7 +182,9 @@ class Table:
         hint = suggestion(typed, self.by_name)
         if len(name) == 2 and name.swapcase() in self.by_name:
             hint = f"; did you mean {name.swapcase()}? Letter case matters"
-        raise Refusal(Fault.OPTION, f"unknown option {excerpt(typed)}{hint}", excerpt(word), line)
+        raise RequestError(
+            ErrorCode.OPTION, f"unknown option {excerpt(typed)}{hint}", excerpt(word), line
+        )
 
     def _unabbreviated(self, name: str, word: str, line: int | None) -> str:
         lower = name.lower()
@@ -191,7 +195,9 @@ class Table:
         matches = {option: known for option, known in matches.items() if not option.own} or matches
         if len(matches) > 1:
             choices = ", ".join(sorted(matches.values()))
-            raise Refusal(Fault.OPTION, f"{name} is ambiguous: {choices}", excerpt(word), line)
+            raise RequestError(
+                ErrorCode.OPTION, f"{name} is ambiguous: {choices}", excerpt(word), line
+            )
         return matches.popitem()[1] if matches else self._known(name, word, line)
 
     def _take(self, name: str, glued: str | None, rest: deque[str], line: int | None) -> Given:
@@ -204,9 +210,9 @@ class Table:
             while rest and len(values) < len(option.argument.split()):
                 values.append(rest.popleft())
             if len(values) < len(option.argument.split()):
-                raise Refusal(Fault.OPTION, f"{name} needs {option.argument}", name, line)
+                raise RequestError(ErrorCode.OPTION, f"{name} needs {option.argument}", name, line)
         elif values:
-            raise Refusal(Fault.OPTION, f"{name} takes no value", name, line)
+            raise RequestError(ErrorCode.OPTION, f"{name} takes no value", name, line)
         given = Given(option, name, " ".join(values), True, line)
         if not option.argument:
             return given

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Sequence
 
 from nodes.agent.launch import rlimits
-from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import Origin, Submission
 from scheduling.core.units import MAX_COUNT
 from scheduling.dialects import DIALECTS, SLURM, values, variables
@@ -75,18 +75,22 @@ def check(submission: Submission) -> None:
     """What no single option shows. A change to a job passes here too."""
     spec, conditions = submission.spec, submission.conditions or []
     if len(conditions) > MAX_CONDITIONS:
-        raise Refusal(Fault.TOO_BIG, f"a job may have {MAX_CONDITIONS:,} dependencies at most")
+        raise RequestError(
+            ErrorCode.TOO_BIG, f"a job may have {MAX_CONDITIONS:,} dependencies at most"
+        )
     if max(spec.total_cpus, spec.total_gpus) > MAX_COUNT:
-        raise Refusal(Fault.NEVER_FITS, f"a job may have {MAX_COUNT:,} cores or GPUs at most")
+        raise RequestError(
+            ErrorCode.NEVER_FITS, f"a job may have {MAX_COUNT:,} cores or GPUs at most"
+        )
     if spec.max_nodes and spec.node_count > spec.max_nodes:
-        raise Refusal(
-            Fault.NEVER_FITS,
+        raise RequestError(
+            ErrorCode.NEVER_FITS,
             f"the job's tasks need {spec.node_count} nodes, but it allows {spec.max_nodes}",
         )
     if spec.array_in_order and not spec.array:
-        raise Refusal(
-            Fault.DEPENDENCY, "the dependency `same` orders an array's tasks; add --array"
+        raise RequestError(
+            ErrorCode.DEPENDENCY, "the dependency `same` orders an array's tasks; add --array"
         )
     if spec.mem_per_gpu_bytes and not spec.total_gpus:
-        raise Refusal(Fault.GPUS, "--mem-per-gpu needs GPUs; ask for some, or use --mem")
+        raise RequestError(ErrorCode.GPUS, "--mem-per-gpu needs GPUs; ask for some, or use --mem")
     submission.warnings = [printable(w) for w in dict.fromkeys(submission.warnings)][:MAX_WARNINGS]

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.units import KB, MB, size_text
 from scheduling.dialects.options import DASHES, Settings, Table
 
@@ -33,19 +33,21 @@ def clean(text: str) -> str:
     try:
         size = len(text.encode("utf-8", "surrogateescape"))
     except UnicodeError:
-        raise Refusal(Fault.SCRIPT, "the script is not valid Unicode text") from None
+        raise RequestError(ErrorCode.SCRIPT, "the script is not valid Unicode text") from None
     if size > MAX_SCRIPT_BYTES:
-        raise Refusal(Fault.TOO_BIG, f"a script may be {size_text(MAX_SCRIPT_BYTES)} at most")
+        raise RequestError(
+            ErrorCode.TOO_BIG, f"a script may be {size_text(MAX_SCRIPT_BYTES)} at most"
+        )
     if "\0" in text:
-        raise Refusal(
-            Fault.SCRIPT,
+        raise RequestError(
+            ErrorCode.SCRIPT,
             "the script holds NUL bytes: it is a binary program, or was saved as UTF-16; "
             "submit a text file in the UTF-8 encoding",
         )
     text = text.removeprefix("\ufeff")
     text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
     if not text.strip():
-        raise Refusal(Fault.SCRIPT, "the script is empty", "empty")
+        raise RequestError(ErrorCode.SCRIPT, "the script is empty", "empty")
     return text
 
 
@@ -102,12 +104,14 @@ class HeaderRules:
         for number, text in self.directives(script, warnings):
             if (size := size + len(text) + 8) > MAX_HEADER_CHARACTERS:
                 limit = size_text(MAX_HEADER_CHARACTERS)
-                raise Refusal(Fault.TOO_BIG, f"directives may fill {limit} at most", line=number)
+                raise RequestError(
+                    ErrorCode.TOO_BIG, f"directives may fill {limit} at most", line=number
+                )
             settings = table.scan(words(text, number), line=number)
             if settings.operands:
                 stray = excerpt(" ".join(settings.operands))
-                raise Refusal(
-                    Fault.DIRECTIVE,
+                raise RequestError(
+                    ErrorCode.DIRECTIVE,
                     f"{self.prefix} {excerpt(text.strip())}: '{stray}' belongs to no option; "
                     "quote a value that has blanks, and start a comment with #",
                     stray,
@@ -135,4 +139,4 @@ def words(text: str, line: int) -> list[str]:
     except ValueError:
         shown = excerpt(text.strip())
         message = f"{shown}: a quote is not closed, or the line ends in a backslash"
-        raise Refusal(Fault.DIRECTIVE, message, shown, line) from None
+        raise RequestError(ErrorCode.DIRECTIVE, message, shown, line) from None

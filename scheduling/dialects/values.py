@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.jobspec import JobRef
 from scheduling.dialects.options import PLAIN_DASHES
 from scheduling.indices import MAX_INDEX, MAX_TASKS, IndexSet
@@ -73,7 +73,7 @@ def job_ref(text: str) -> JobRef:
             return JobRef(int(match["number"]), indices or None, text, server)
         except ValueError:
             pass
-    raise Refusal(Fault.BAD_ID, f"{excerpt(text)} is not a job id", excerpt(text))
+    raise RequestError(ErrorCode.BAD_ID, f"{excerpt(text)} is not a job id", excerpt(text))
 
 
 def is_other_server(name: str, own: str) -> bool:
@@ -97,11 +97,11 @@ def array(text: str) -> tuple[IndexSet, int | None]:
         indices = IndexSet.parse(ranges.removeprefix("[").removesuffix("]") or "?")
         most = units.parse_count(limit, 0) if percent else None
     except ValueError as error:
-        raise Refusal(Fault.ARRAY, str(error)) from None
+        raise RequestError(ErrorCode.ARRAY, str(error)) from None
     if sum(map(len, indices.pieces)) > MAX_TASKS:
-        raise Refusal(Fault.ARRAY_SIZE, f"an array may have {MAX_TASKS:,} tasks at most")
+        raise RequestError(ErrorCode.ARRAY_SIZE, f"an array may have {MAX_TASKS:,} tasks at most")
     if indices.last > MAX_INDEX:
-        raise Refusal(Fault.ARRAY, f"an index may be {MAX_INDEX} at most")
+        raise RequestError(ErrorCode.ARRAY, f"an index may be {MAX_INDEX} at most")
     return indices, most or None
 
 

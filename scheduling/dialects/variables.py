@@ -2,7 +2,7 @@
 
 import re
 
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import Submission
 from scheduling.core.units import KB, MB, size_text
 from scheduling.dialects import mpi
@@ -63,10 +63,12 @@ def check_size(environment: dict[str, str], arguments: list[str]) -> None:
     if sizes and max(sizes) > MAX_VARIABLE_BYTES:
         name = excerpt(items[sizes.index(max(sizes))].partition("=")[0])
         limit = size_text(MAX_VARIABLE_BYTES)
-        raise Refusal(Fault.TOO_BIG, f"{name}: a variable or argument may be {limit} at most")
+        raise RequestError(
+            ErrorCode.TOO_BIG, f"{name}: a variable or argument may be {limit} at most"
+        )
     if sum(sizes) > MAX_ENVIRONMENT_BYTES:
-        raise Refusal(
-            Fault.TOO_BIG,
+        raise RequestError(
+            ErrorCode.TOO_BIG,
             f"the job's environment and arguments fill {size_text(sum(sizes))}; "
             f"the limit is {size_text(MAX_ENVIRONMENT_BYTES)}",
         )

@@ -13,17 +13,17 @@ import paramiko
 from nodes.models import Node
 from nodes.ssh import sftp, transport
 from nodes.ssh.transport import Target
-from scheduling.config.cluster_config import SiteView
-from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
 from scheduling.core.jobspec import Staging
 from scheduling.dialects import job_environment
-from scheduling.execution.launch_requests import run_of
+from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job
 
 
-def node_called(host: str, view: SiteView) -> Node | None:
+def node_called(host: str, config: ClusterConfig) -> Node | None:
     """The node that a host's name stands for. The portal's own machine may not be the site's."""
-    short, nodes = host.lower().partition(".")[0], view.nodes.values()
+    short, nodes = host.lower().partition(".")[0], config.nodes.values()
     if named := [node for node in nodes if node.name.lower() in (host.lower(), short)]:
         return named[0]
     if short in ("localhost", socket.gethostname().lower().partition(".")[0]):
@@ -32,16 +32,16 @@ def node_called(host: str, view: SiteView) -> Node | None:
     return next(known, None)
 
 
-def check_host(host: str, view: SiteView) -> None:
-    if not node_called(host, view):
-        hint = suggestion(host, (node.name for node in view.nodes.values()))
+def check_host(host: str, config: ClusterConfig) -> None:
+    if not node_called(host, config):
+        hint = suggestion(host, (node.name for node in config.nodes.values()))
         message = f"cannot stage files at {excerpt(host)}: it is no node or login host here{hint}"
-        raise Refusal(Fault.HOST, message, host)
+        raise RequestError(ErrorCode.HOST, message, host)
 
 
-def holder(host: str, job: Job, view: SiteView) -> Node:
+def holder(host: str, job: Job, config: ClusterConfig) -> Node:
     """Where to reach the files that the job's owner has on that host."""
-    node = node_called(host, view) or node_called("localhost", view)
+    node = node_called(host, config) or node_called("localhost", config)
     assert node
     if node.local and os.getuid() and job.account != pwd.getpwuid(os.getuid()).pw_name:
         # A portal without root cannot act for users, but a node that shares their files can.
@@ -56,13 +56,13 @@ class Outcome(NamedTuple):
 
 
 class _Copier:
-    def __init__(self, attempt: Attempt, view: SiteView, stack: ExitStack) -> None:
-        self.attempt, self.job, self.view, self.stack = attempt, attempt.job, view, stack
+    def __init__(self, attempt: Attempt, config: ClusterConfig, stack: ExitStack) -> None:
+        self.attempt, self.job, self.config, self.stack = attempt, attempt.job, config, stack
         self.outcome, self._open = Outcome([], {}), dict[Target, sftp.Files]()
 
     def files(self, node: Node) -> sftp.Files:
-        if (target := node.target(self.view.site.key)) not in self._open:
-            job, is_operator = self.job, self.job.owner_id == self.view.site.operator_id
+        if (target := node.target(self.config.site.key)) not in self._open:
+            job, is_operator = self.job, self.job.owner_id == self.config.site.operator_id
             umask, groups = job.spec.umask, [job.spec.group, job.spec.submit_gid]
             opening = sftp.open_files(target, job.account, umask, groups, allow_system=is_operator)
             self._open[target] = self.stack.enter_context(opening)
@@ -70,7 +70,7 @@ class _Copier:
 
     @property
     def at_job(self) -> sftp.Files:
-        return self.files(self.view.nodes[self.attempt.node_ids[0]])
+        return self.files(self.config.nodes[self.attempt.node_ids[0]])
 
     @contextmanager
     def trying(self, what: str) -> Iterator[None]:
@@ -87,7 +87,7 @@ class _Copier:
         )
         inward, far = wish.direction == "in", f"{wish.host}:{remote}"
         with self.trying(f"{far} to {local}" if inward else f"{local} to {far}"):
-            store = self.files(holder(wish.host, self.job, self.view))
+            store = self.files(holder(wish.host, self.job, self.config))
             ends = [
                 (store, store.resolve(remote)),
                 (self.at_job, self.at_job.resolve(local, workdir)),
@@ -102,8 +102,8 @@ class _Copier:
                 sftp.copy(source, path, sink, posixpath.join(target, name) if into else target)
 
     def return_output(self, jobdir: str) -> None:
-        spec, run = self.job.spec, run_of(self.attempt.task, self.view.site)
-        node, found = holder(spec.submit_host, self.job, self.view), dict[str, str]()
+        spec, run = self.job.spec, run_context(self.attempt.task, self.config.site)
+        node, found = holder(spec.submit_host, self.job, self.config), dict[str, str]()
         out, error = job_environment.outputs(spec, run)
         streams = {"stdout": out} | ({"stderr": error} if error and error != out else {})
         before = len(self.outcome.problems)
@@ -121,10 +121,12 @@ class _Copier:
             self.outcome.output.update({"stderr": found["stdout"], **found}, output_host=node.name)
 
 
-def stage(attempt: Attempt, view: SiteView, direction: str, workdir: str, jobdir: str) -> Outcome:
+def stage(
+    attempt: Attempt, config: ClusterConfig, direction: str, workdir: str, jobdir: str
+) -> Outcome:
     """`jobdir` has the job's output, if the node kept that. One failure stops no other copy."""
     with ExitStack() as stack:
-        copier = _Copier(attempt, view, stack)
+        copier = _Copier(attempt, config, stack)
         for wish in attempt.job.spec.staging:
             if wish.direction == direction:
                 copier.stage(wish, workdir)

@@ -9,24 +9,24 @@ from nodes.agent.protocol import (
     FREE_STAGING_SECONDS,
     Checkpointing,
     EarlySignal,
+    LaunchRequest,
     Message,
-    Order,
     Output,
     Paths,
 )
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.states import State
 from scheduling.dialects import job_environment, mpi
-from scheduling.dialects.base import Run
+from scheduling.dialects.base import RunContext
 from scheduling.lifecycle import launch_failures, migration
 from scheduling.models import Attempt, Payload, Site, Task
 
 
-def run_of(task: Task, site: Site, arch: str = "", position: int = 0) -> Run:
+def run_context(task: Task, site: Site, arch: str = "", position: int = 0) -> RunContext:
     """With no attempt, as much of it as is known."""
     job, attempt = task.job, task.attempt
-    return Run(
+    return RunContext(
         job=job.id,
         number=task.number or job.id,
         index=task.index,
@@ -42,29 +42,31 @@ def run_of(task: Task, site: Site, arch: str = "", position: int = 0) -> Run:
     )
 
 
-def stop_token(attempt: Attempt, view: SiteView) -> str:
+def stop_token(attempt: Attempt, config: ClusterConfig) -> str:
     """Other users cannot foresee it, and so stop the job from a directory that they share."""
-    return salted_hmac("stop", f"{view.site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:20]
+    return salted_hmac("stop", f"{config.site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:20]
 
 
-def paths_of(ended: Attempt, view: SiteView) -> Paths:
+def paths_of(ended: Attempt, config: ClusterConfig) -> Paths:
     """As they were in the order that started it."""
     spec = ended.request.spec
-    run = replace(run_of(ended.task, view.site), shares=ended.shares)
+    run = replace(run_context(ended.task, config.site), shares=ended.shares)
     stdout, stderr = job_environment.outputs(spec, run)
     return Paths(workdir=spec.workdir, stdout=_output(stdout), stderr=stderr and _output(stderr))
 
 
-def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> Message:
-    job, spec, node, site = attempt.job, attempt.job.spec, view.nodes[node_id], view.site
+def launch_message(
+    attempt: Attempt, node_id: int, payload: Payload, config: ClusterConfig
+) -> Message:
+    job, spec, node, site = attempt.job, attempt.job.spec, config.nodes[node_id], config.site
     position = attempt.node_ids.index(node_id)
-    run = run_of(attempt.task, site, node.facts.get("arch", ""), position)
+    run = run_context(attempt.task, site, node.facts.get("arch", ""), position)
     label = str(job.id) if run.index is None else f"{job.id}.{run.index}"
     # Nobody else can foresee it, and so make that directory first.
     token = salted_hmac("tmpdir", f"{site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:8]
     directions = {wish.direction for wish in spec.staging if not position}
     setting = job_environment.setting(spec, run)
-    nodes = [view.nodes[pk] for pk in attempt.node_ids]
+    nodes = [config.nodes[pk] for pk in attempt.node_ids]
     facts = [each.facts for each in nodes]
     if any(each.cpus and each.cpus > each.facts.get("cpus", each.cpus) for each in nodes):
         setting.variables.update(mpi.UNBOUND)  # Open MPI 5 refuses to bind two ranks to one core.
@@ -76,7 +78,7 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
     stdout, stderr = job_environment.outputs(spec, run)
     names_submit_dir = any(name in payload.script for name in job_environment.OF_SUBMIT_DIR)
     may_enter = names_submit_dir or spec.dialect == "pbs"  # A PBS job starts in its owner's home.
-    order = Order(
+    order = LaunchRequest(
         attempt=attempt.pk,
         label=f"{label}.{token}",
         number=run.number,
@@ -86,7 +88,7 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         interactive=bool(spec.interactive) and not position,
         in_browser=spec.interactive == "browser",
         account=job.account,
-        allow_system_account=job.owner_id == view.site.operator_id,
+        allow_system_account=job.owner_id == config.site.operator_id,
         group=spec.group,
         group_is_required=spec.group_is_required,
         submit_gid=spec.submit_gid,
@@ -98,7 +100,7 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         gpu_devices=node.gpu_devices,
         walltime_seconds=attempt.walltime_seconds,
         stop_signal=spec.stop_signal,
-        kill_delay_seconds=view.site.kill_delay_seconds,
+        kill_delay_seconds=config.site.kill_delay_seconds,
         early_signals=_early_signals(spec, attempt.walltime_seconds),
         rlimits=job_environment.process_limits(spec, run),
         submit_limits=spec.submit_limits,
@@ -131,12 +133,12 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
         shared_files=node.shared_files,
         expected_directories=[spec.workdir, spec.submit_dir] if directions else [],
         cautious=launch_failures.is_cautious(attempt.task),
-        stop_token=stop_token(attempt, view),
+        stop_token=stop_token(attempt, config),
         predecessors=[],  # The leader fills them in, since it knows which nodes are connected.
         free_staging_seconds=FREE_STAGING_SECONDS,
         stages_in="in" in directions,
         stages_out="out" in directions,
-        checkpoint=None if position else _checkpointing(attempt, label, view),
+        checkpoint=None if position else _checkpointing(attempt, label, config),
         harvested=node.harvest,
         prolog=site.prolog,
         epilog=site.epilog,
@@ -154,13 +156,13 @@ def start(attempt: Attempt, node_id: int, payload: Payload, view: SiteView) -> M
     return {"type": "start", **order}
 
 
-def _checkpointing(attempt: Attempt, label: str, view: SiteView) -> Checkpointing | None:
-    if not (chosen := migration.checkpointing_of(attempt, view)):
+def _checkpointing(attempt: Attempt, label: str, config: ClusterConfig) -> Checkpointing | None:
+    if not (chosen := migration.checkpointing_of(attempt, config)):
         return None
-    site = view.site
+    site = config.site
     directory = site.checkpoint_directory.replace("{user}", attempt.job.account).rstrip("/")
     latest = attempt.task.checkpoint  # The site's directory may have changed since.
-    node = view.nodes[attempt.node_ids[0]]
+    node = config.nodes[attempt.node_ids[0]]
     key = salted_hmac("checkpoint", f"{site.key} {label}", algorithm="sha256").hexdigest()
     return Checkpointing(
         method=chosen.method,
@@ -194,7 +196,7 @@ def _early_signals(spec: JobSpec, walltime: int | None) -> list[EarlySignal]:
     ]
 
 
-def standing(attempt: Attempt) -> list[Message]:
+def desired_state_messages(attempt: Attempt) -> list[Message]:
     """What users have asked of an open attempt. Saying it again does no harm."""
     if attempt.stop_cause:
         saves = attempt.stop_cause == "requeue" or attempt.preempt_how == "cancel"

@@ -5,7 +5,7 @@ from django.contrib.auth.models import User
 from nodes.ssh.transport import NodeError
 from nodes.user_io import streams
 from scheduling.config import cluster_config
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.execution import file_staging
 from scheduling.lifecycle.control import check_owner
 from scheduling.models import Attempt, Job
@@ -29,16 +29,16 @@ def latest_attempt(job: Job, index: int | None) -> Attempt | None:
 
 def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> streams.Excerpt:
     """A negative offset counts from the end."""
-    job, view = attempt.job, cluster_config.current()
+    job, config = attempt.job, cluster_config.current()
     check_owner(job, user)
     path = attempt.stderr if stream == "stderr" else attempt.stdout
-    node = view.nodes.get(attempt.node_ids[0])
+    node = config.nodes.get(attempt.node_ids[0])
     if attempt.output_host or not node:
-        node = file_staging.holder(attempt.output_host or job.spec.submit_host, job, view)
-    target = node.target(view.site.key)
-    is_operator = job.owner_id == view.site.operator_id
+        node = file_staging.holder(attempt.output_host or job.spec.submit_host, job, config)
+    target = node.target(config.site.key)
+    is_operator = job.owner_id == config.site.operator_id
     try:
         return streams.read_file(target, job.account, path, offset, limit, allow_system=is_operator)
     except NodeError as error:
         message = f"cannot read {path} on {node}: {error}"
-        raise Refusal(Fault.UNREADABLE, message, path) from None
+        raise RequestError(ErrorCode.UNREADABLE, message, path) from None

@@ -20,12 +20,12 @@ from scheduling.config import cluster_config
 from scheduling.importing import pbs, sacct, sge
 from scheduling.importing.names import Names
 from scheduling.importing.report import Report
-from scheduling.importing.runs import Reader, Run
+from scheduling.importing.runs import ImportedRun, Reader
 from scheduling.importing.sources import FileError, Source
 from scheduling.importing.storing import Entry, Store
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import ImportedRecord, Queue
-from scheduling.planner.cluster import BOUNDLESS
+from scheduling.planner.cluster import UNLIMITED
 
 READERS: dict[str, tuple[str, Reader]] = {
     "sacct": ("slurm", sacct.read),
@@ -33,7 +33,7 @@ READERS: dict[str, tuple[str, Reader]] = {
     "sge": ("sge", sge.read),
 }
 BATCH = 200
-MOST_BAD_AT_START = 100  # Then it is another kind of file.
+MAX_BAD_AT_START = 100  # Then it is another kind of file.
 # SQLite has no queue for its lock: a writer that waits tries again ten times a second.
 _PAUSE_SECONDS = 0.11
 _MADE = {
@@ -75,14 +75,14 @@ class History:
                     progress(self.counts["read"])
             finally:
                 if self.report.is_applied:
-                    with take_turn():
+                    with scheduler_lock():
                         cluster_config.announce_change()  # The loop reads the books again.
         self._describe()
         more = [(*key, self.cores[key], self.gpus[key]) for key in self.cores if not apply]
         self._compare(before, ledger.balances(today, more=more))
         return self.report
 
-    def _runs(self, sources: Sequence[Source]) -> Iterator[Run]:
+    def _runs(self, sources: Sequence[Source]) -> Iterator[ImportedRun]:
         for source in sources:
             sound = bad = 0
             try:
@@ -90,11 +90,11 @@ class History:
                 for line, found in self.reader(source.lines(errors="replace"), self.zone):
                     if isinstance(found, ValueError):
                         self.report.blame(source.name, line, found)
-                        if (bad := bad + 1) == MOST_BAD_AT_START and not sound:
+                        if (bad := bad + 1) == MAX_BAD_AT_START and not sound:
                             raise FileError(f"its first {bad} lines are bad, so the rest is unread")
                         continue
                     sound += 1
-                    if isinstance(found, Run):
+                    if isinstance(found, ImportedRun):
                         yield found
                     else:
                         self.passed[found] += 1
@@ -110,7 +110,7 @@ class History:
     def _is_first(met: sqlite3.Connection, key: str | bytes) -> bool:
         return met.execute("INSERT OR IGNORE INTO met VALUES (?)", [key]).rowcount == 1
 
-    def _new(self, batch: list[Run], met: sqlite3.Connection) -> list[Entry]:
+    def _new(self, batch: list[ImportedRun], met: sqlite3.Connection) -> list[Entry]:
         keys = [run.keys(self.system) for run in batch]
         stored = self._stored(keys)
         return [
@@ -122,10 +122,10 @@ class History:
     def _store(self, entries: list[Entry]) -> list[Entry]:
         if self.report.is_applied and connection.vendor == "sqlite":
             time.sleep(_PAUSE_SECONDS)
-        with take_turn() as turn:
+        with scheduler_lock() as scheduler_state:
             stored = self._stored([entry.keys for entry in entries])  # By another import, just now.
             entries = [entry for entry in entries if stored.isdisjoint(entry.keys)]
-            Store(turn, self.system, self.names, self.author).take(entries)
+            Store(scheduler_state, self.system, self.names, self.author).take(entries)
         self.report.is_applied = True
         return entries
 
@@ -183,7 +183,7 @@ class History:
         for project in sorted({project for project, _ in self.cores} & before.keys()):
             now = after.get(project, before[project])
             for unit, old, new in zip(("core", "GPU"), before[project], now, strict=True):
-                if old != new and old < BOUNDLESS // 2:
+                if old != new and old < UNLIMITED // 2:
                     stop = ", so its jobs will wait for more" * (new <= 0)
                     text = f"{project}: {unit}-hours left go from {_hours(old)} to {_hours(new)}"
                     self.report.add("Current allocations", text + stop)

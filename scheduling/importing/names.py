@@ -6,7 +6,7 @@ from functools import cache
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
 
-from scheduling.importing.runs import Run
+from scheduling.importing.runs import ImportedRun
 from scheduling.models import Membership, Profile, Project, Queue
 
 UNNAMED = "imported"
@@ -35,7 +35,7 @@ class Names:
             for kind, known in (("projects", self.projects), ("queues", self.queues))
         }
 
-    def of(self, run: Run) -> tuple[str, str, str]:
+    def of(self, run: ImportedRun) -> tuple[str, str, str]:
         """Its user, project and queue, as this site calls them."""
         user = self._bound.get(run.user) or re.sub(r"[^\w.@+-]", "_", run.user[:64])
         if user not in self.users:

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 from scheduling.core.errors import excerpt
 from scheduling.importing import gpus, runs
-from scheduling.importing.runs import Found, Run, whole
+from scheduling.importing.runs import Found, ImportedRun, whole
 from scheduling.indices import IndexSet
 
 _RECORD = re.compile(r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d(?:\.\d+)?;([A-Za-z]);([^;]*);?(.*)", re.A)
@@ -25,7 +25,7 @@ def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[Found]:
     return runs.each_line(lines, _run)
 
 
-def _run(line: str) -> Run | str:
+def _run(line: str) -> ImportedRun | str:
     if not (record := _RECORD.fullmatch(line)):
         raise ValueError("it is not a record of a PBS accounting log")
     kind, job, message = record.groups()
@@ -43,7 +43,7 @@ def _run(line: str) -> Run | str:
     index, project = parts[2] or parts[3], facts.get("project", "")
     submitted = whole(facts.get("ctime") or facts.get("qtime") or "0", "ctime")
     started, ended = whole(facts.get("start", "0"), "start"), whole(facts.get("end", ""), "end")
-    run = Run(
+    run = ImportedRun(
         original_id=str(int(parts[1])),
         indices=IndexSet.of(int(index)) if index else None,
         user=facts.get("user", ""),
@@ -94,7 +94,7 @@ def _chunks(text: str) -> Iterator[tuple[str, str]]:
                 yield name, value or "property"
 
 
-def _size(run: Run, facts: dict[str, str]) -> None:
+def _size(run: ImportedRun, facts: dict[str, str]) -> None:
     """What was held outranks what was asked for."""
     held = re.findall(r":([\w.-]+)=([^:+)]*)", facts.get("exec_vnode", ""))
     prefix = "resource_list."
@@ -121,7 +121,7 @@ def _size(run: Run, facts: dict[str, str]) -> None:
     run.doubts += gpus.doubts(chain(held, *requests), run.ngpus)
 
 
-def _conclude(run: Run, kind: str, facts: dict[str, str]) -> None:
+def _conclude(run: ImportedRun, kind: str, facts: dict[str, str]) -> None:
     if kind == "R" or not run.started:
         run.cause = "requeue" if run.started else "cancelled"
         return

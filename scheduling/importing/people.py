@@ -16,7 +16,7 @@ from scheduling.core.errors import excerpt, printable, suggestion
 from scheduling.importing import sheets
 from scheduling.importing.report import Report
 from scheduling.importing.sources import FileError, Source
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Allocation, Membership, Profile, Project
 from scheduling.sitefile import applying, schema
 
@@ -131,7 +131,7 @@ class People:
     def run(self, sources: Sequence[Source], *, apply: bool) -> Report:
         report, count = self.report, sum(self._read(source) for source in sources)
         report.totals["Rows"] = f"{count:,}"
-        with take_turn() if apply else nullcontext():
+        with scheduler_lock() if apply else nullcontext():
             file = schema.SiteFile.model_validate(
                 {"users": [*self._changed_users()], "projects": [*self._changed_projects()]}
             )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from scheduling.core.errors import printable
 
-MOST_NAMED = 200  # Bad lines. The rest are counted.
+MAX_NAMED = 200  # Bad lines. The rest are counted.
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Report:
 
     def blame(self, file: str, line: int | None, why: object) -> None:
         self.bad_count += 1
-        if len(self.bad) < MOST_NAMED:
+        if len(self.bad) < MAX_NAMED:
             self.bad.append(printable(f"{file}, line {line}: {why}" if line else f"{file}: {why}"))
 
     @property

@@ -13,12 +13,12 @@ from scheduling.core.errors import excerpt
 from scheduling.indices import MAX_INDEX, MAX_TASKS, IndexSet
 
 LONGEST_SECONDS = 10 * 366 * 86400
-MOST_CORES = 100_000_000
+MAX_CORES = 100_000_000
 _EARLIEST = 631152000  # 1990.
 
 
 @dataclass(slots=True)
-class Run:
+class ImportedRun:
     """Times are seconds since 1970. One that never started has no `started`."""
 
     original_id: str
@@ -50,7 +50,7 @@ class Run:
     marks: tuple[object, ...] = ()  # Each tells it from the other records of its task.
     doubts: list[str] = field(default_factory=list)  # The report counts the runs that have each.
 
-    def checked(self) -> "Run":
+    def checked(self) -> "ImportedRun":
         if not self.user:
             raise ValueError("it names no user")
         for moment in filter(None, (self.submitted, self.started, self.eligible)):
@@ -62,7 +62,7 @@ class Run:
             raise ValueError("it ends before it starts")
         if self.seconds > LONGEST_SECONDS:
             raise ValueError("it ran for over ten years")
-        if max(self.ncpus, self.ngpus) > MOST_CORES or self.mem_bytes > units.MAX_BYTES:
+        if max(self.ncpus, self.ngpus) > MAX_CORES or self.mem_bytes > units.MAX_BYTES:
             raise ValueError("its cores, GPUs or memory are beyond reason")
         if self.indices and (self.indices.last > MAX_INDEX or len(self.indices) > MAX_TASKS):
             raise ValueError(f"an array may have {MAX_TASKS:,} tasks, up to number {MAX_INDEX}")
@@ -80,7 +80,7 @@ class Run:
 
 
 # With its line's number: a run, why a line is passed over, or why it is bad.
-Found = tuple[int, Run | str | ValueError]
+Found = tuple[int, ImportedRun | str | ValueError]
 Reader = Callable[[Iterable[str], ZoneInfo], Iterator[Found]]
 
 
@@ -119,12 +119,12 @@ def duration(text: str, what: str) -> int:
         raise ValueError(f"{what} is {excerpt(text) or 'empty'}, not a length of time") from None
 
 
-def each_line(lines: Iterable[str], read: Callable[[str], Run | str]) -> Iterator[Found]:
+def each_line(lines: Iterable[str], read: Callable[[str], ImportedRun | str]) -> Iterator[Found]:
     for number, line in enumerate(lines, 1):
         if (text := line.strip()) and not text.startswith("#"):
             try:
                 found = read(text)
-                if isinstance(found, Run) and not line.endswith("\n"):
+                if isinstance(found, ImportedRun) and not line.endswith("\n"):
                     raise ValueError("it has no line end, so it may have been cut short")
                 yield number, found
             except ValueError as error:

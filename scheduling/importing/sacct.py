@@ -11,7 +11,7 @@ from scheduling.core import units
 from scheduling.core.errors import excerpt
 from scheduling.dialects import hostlist
 from scheduling.importing import gpus, runs
-from scheduling.importing.runs import Found, Run, whole
+from scheduling.importing.runs import Found, ImportedRun, whole
 from scheduling.importing.sources import FileError
 from scheduling.indices import IndexSet
 
@@ -45,14 +45,14 @@ _SHAPES = {
     "alloctres": re.compile(r"(.+=.+)?"),
 }
 _GPU_HASH = "7696487"
-_MOST_READINGS = 20_000
+_MAX_READINGS = 20_000
 Row = dict[str, str]
 
 
 def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[Found]:
     """A job is held back until its steps, which follow it, have told of its memory."""
     headings: list[str] = []
-    held: tuple[int, Run, str] | None = None
+    held: tuple[int, ImportedRun, str] | None = None
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -74,7 +74,7 @@ def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[Found]:
             if held:
                 yield held[:2]
                 held = None
-            if isinstance(found := _run(row, job, zone), Run):
+            if isinstance(found := _run(row, job, zone), ImportedRun):
                 held = number, found, row["jobid"]
             else:
                 yield number, found
@@ -101,7 +101,7 @@ def _row(headings: list[str], cells: list[str]) -> Row:
     if surplus < 0 or not free:
         raise ValueError(f"it has {len(cells)} fields, and the headings have {len(headings)}")
     readings: dict[tuple[str, ...], Row] = {}
-    is_small = math.comb(surplus + len(free) - 1, surplus) <= _MOST_READINGS
+    is_small = math.comb(surplus + len(free) - 1, surplus) <= _MAX_READINGS
     for takers in combinations_with_replacement(free, surplus) if is_small else ():
         row, at = {}, 0
         for heading in headings:
@@ -162,7 +162,7 @@ def _gpus(granted: dict[str, str]) -> int:
     return by_type or gpus.count((n.removeprefix("gres/"), v) for n, v in granted.items())
 
 
-def _size(run: Run, row: Row) -> None:
+def _size(run: ImportedRun, row: Row) -> None:
     """What was held outranks what was asked for."""
     held, asked = _resources(row.get("alloctres", "")), _resources(row.get("reqtres", ""))
     cores = held.get("cpu") or row.get("alloccpus") or row.get("ncpus")
@@ -183,7 +183,7 @@ def _size(run: Run, row: Row) -> None:
     run.doubts += gpus.doubts(every, run.ngpus)
 
 
-def _run(row: Row, job: re.Match[str], zone: ZoneInfo) -> Run | str:
+def _run(row: Row, job: re.Match[str], zone: ZoneInfo) -> ImportedRun | str:
     state = row["state"].partition(" ")[0].upper()
     if not (ends := _moments(row["end"], "End", zone)) or state in ("RUNNING", "SUSPENDED"):
         return "jobs that had not finished"
@@ -191,7 +191,7 @@ def _run(row: Row, job: re.Match[str], zone: ZoneInfo) -> Run | str:
         raise ValueError(f"State is {excerpt(state) or 'empty'}, not that of a finished job")
     if "..." in (tasks := (job[2] or job[3] or "").partition("%")[0]):
         raise ValueError("its list of tasks is cut short; export with SLURM_BITSTR_LEN=0")
-    run = Run(job[1], IndexSet.parse(tasks) or None, row["user"], 0, None, ends[0])
+    run = ImportedRun(job[1], IndexSet.parse(tasks) or None, row["user"], 0, None, ends[0])
     run.name, run.project = row.get("jobname", ""), row.get("account", "")
     run.queue, run.cause = row.get("partition", "").partition(",")[0], _CAUSES[state]
     _size(run, row)
@@ -223,7 +223,9 @@ def _hosts(text: str) -> list[str]:
         return [excerpt(text)] if text else []
 
 
-def _time(run: Run, row: Row, starts: list[float], ends: list[float], zone: ZoneInfo) -> None:
+def _time(
+    run: ImportedRun, row: Row, starts: list[float], ends: list[float], zone: ZoneInfo
+) -> None:
     """Of two readings of a time, the one that agrees with the job's length and its submission."""
     submits = _moments(row.get("submit", ""), "Submit", zone) or [0]
     if starts:
@@ -250,7 +252,7 @@ def _time(run: Run, row: Row, starts: list[float], ends: list[float], zone: Zone
     run.eligible = eligible[0] if eligible and eligible[0] <= (run.started or 0) else None
 
 
-def _conclude(run: Run, state: str, text: str) -> None:
+def _conclude(run: ImportedRun, state: str, text: str) -> None:
     code, _, signal = text.partition(":")
     run.exit_code, number = runs.status(code, "ExitCode"), runs.status(signal or "0", "ExitCode")
     if 0 < number <= 64:

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from scheduling.core import units
 from scheduling.core.errors import excerpt
 from scheduling.importing import gpus, runs
-from scheduling.importing.runs import Found, Run, whole
+from scheduling.importing.runs import Found, ImportedRun, whole
 from scheduling.indices import IndexSet
 
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]*)?"
@@ -37,7 +37,7 @@ def _named(text: str) -> str:
     return "" if text in ("NONE", "UNKNOWN") else text
 
 
-def _run(line: str) -> Run | str:
+def _run(line: str) -> ImportedRun | str:
     if line.startswith("{"):
         raise ValueError("it is JSON; only the format with colons is read")
     fields = line.split(":", 39)
@@ -53,7 +53,7 @@ def _run(line: str) -> Run | str:
     index = 0 if fields[35] == "-1" else whole(fields[35], "task_number")
     asked = dict(re.findall(r"[ ,]([\w.-]+)=([^ ,]+)", category))
     slots = whole(fields[34], "slots")
-    run = Run(
+    run = ImportedRun(
         original_id=str(whole(fields[5], "job_number")),
         indices=IndexSet.of(index) if index else None,
         user=fields[3],
@@ -85,7 +85,7 @@ def _run(line: str) -> Run | str:
     return run.checked()
 
 
-def _conclude(run: Run, failed: int, status: int) -> None:
+def _conclude(run: ImportedRun, failed: int, status: int) -> None:
     if not run.started:
         run.cause = "launch"
         return

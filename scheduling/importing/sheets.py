@@ -10,8 +10,8 @@ from scheduling.core.errors import excerpt, suggestion
 from scheduling.importing.report import Report
 from scheduling.importing.sources import FileError, Source
 
-MOST_CHARACTERS = 16 * units.MB
-_MOST_TITLE_LINES = 20
+MAX_CHARACTERS = 16 * units.MB
+_MAX_TITLE_LINES = 20
 _YES, _NO = ("yes", "y", "true", "1", "x"), ("no", "n", "false", "0")
 _PLACEHOLDERS = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "--", "?")
 
@@ -24,7 +24,7 @@ def rows(
     source: Source, columns: Mapping[str, str], report: Report
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line, and its cells that have a value. `columns` maps headings to keys."""
-    lines = list(source._replace(most_characters=MOST_CHARACTERS).lines())
+    lines = list(source._replace(most_characters=MAX_CHARACTERS).lines())
     skipped, mark = _find_headings(lines, columns)
     if any(line.strip(',;\t\n "') and line[:4] != "sep=" for line in lines[:skipped]):
         report.add(
@@ -58,7 +58,7 @@ def rows(
 def _find_headings(lines: list[str], columns: Mapping[str, str]) -> tuple[int, str]:
     """The line that has the most of them, and the mark between them."""
     found = []
-    for position, line in enumerate(lines[:_MOST_TITLE_LINES]):
+    for position, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for mark in ",;\t|":
             keys = {columns.get(_word(cell), "") for cell in line.split(mark)}
             if "name" in keys:

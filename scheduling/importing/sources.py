@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from scheduling.core import units
 
-MOST_LINE = 4 * units.MB  # A PBS record names every core of its job.
+MAX_LINE = 4 * units.MB  # A PBS record names every core of its job.
 
 
 class FileError(Exception):
@@ -30,7 +30,7 @@ class Source(NamedTuple):
         number = size = 0
         try:
             with opener(self.path, "rt", encoding="utf-8-sig", errors=errors) as file:
-                while line := file.readline(MOST_LINE):
+                while line := file.readline(MAX_LINE):
                     number, size = number + 1, size + len(line)
                     if number == 1 and ("\0" in line or line.startswith("\x1f")):
                         raise UnicodeError
@@ -45,8 +45,8 @@ class Source(NamedTuple):
             raise FileError(error.strerror or str(error)) from None
 
     def _check(self, number: int, size: int, line: str) -> None:
-        if len(line) == MOST_LINE:
-            raise FileError(f"it is longer than {units.size_text(MOST_LINE)}", number)
+        if len(line) == MAX_LINE:
+            raise FileError(f"it is longer than {units.size_text(MAX_LINE)}", number)
         if self.most_lines and number > self.most_lines:
             raise FileError(f"the limit here is {self.most_lines:,} lines", number)
         if self.most_characters and size > self.most_characters:

@@ -21,11 +21,20 @@ from scheduling.core.states import FINISHED, State
 from scheduling.db.bulk_upsert import write
 from scheduling.dialects import DIALECTS
 from scheduling.importing.names import Names
-from scheduling.importing.runs import Run
+from scheduling.importing.runs import ImportedRun
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import task_reasons
 from scheduling.lifecycle.attempts import ABORTS
-from scheduling.models import Attempt, Event, ImportedJob, ImportedRecord, Job, Payload, Task, Turn
+from scheduling.models import (
+    Attempt,
+    Event,
+    ImportedJob,
+    ImportedRecord,
+    Job,
+    Payload,
+    SchedulerState,
+    Task,
+)
 
 # Ids come round again. A record this far from a job's own times is of another job.
 SAME_JOB_WITHIN = timedelta(days=30)
@@ -46,7 +55,7 @@ _ENDS = {
 
 
 class Entry(NamedTuple):
-    run: Run
+    run: ImportedRun
     keys: list[UUID]
     user: str
     project: str
@@ -57,7 +66,7 @@ def _moment(stamp: float) -> datetime:
     return datetime.fromtimestamp(stamp, UTC)
 
 
-def _ending(run: Run) -> tuple[State, str]:
+def _ending(run: ImportedRun) -> tuple[State, str]:
     if run.cause == "exit" and run.exit_code == 0:
         return State.COMPLETED, ""
     text = f"Exited with status {run.exit_code}" if run.exit_code else "Failed"
@@ -68,8 +77,15 @@ def _ending(run: Run) -> tuple[State, str]:
 class Store:
     """For one batch of new records, with the turn."""
 
-    def __init__(self, turn: Turn, system: str, names: Names, author: str) -> None:
-        self.turn, self.system, self.names, self.author = turn, system, names, author
+    def __init__(
+        self, scheduler_state: SchedulerState, system: str, names: Names, author: str
+    ) -> None:
+        self.scheduler_state, self.system, self.names, self.author = (
+            scheduler_state,
+            system,
+            names,
+            author,
+        )
         self.known: defaultdict[str, list[Job]] = defaultdict(list)  # By original id.
         self.tasks: dict[tuple[int, int], Task] = {}  # By job and first index.
         self.indices: dict[int, IndexSet] = {}
@@ -96,7 +112,7 @@ class Store:
         self._save()
         self._join_parts([e.run for e in entries if e.run.parallel_environment or e.run.is_part])
 
-    def _load(self, runs: list[Run]) -> None:
+    def _load(self, runs: list[ImportedRun]) -> None:
         rows = ImportedJob.objects.filter(original_id__in={run.original_id for run in runs})
         for row in rows.select_related("job").order_by("job"):
             if row.job.dialect == self.system:
@@ -112,7 +128,7 @@ class Store:
         found = Task.objects.filter(job__in=wanted, first_index__in=set().union(*wanted.values()))
         self.tasks = {(task.job_id, task.first_index): task for task in found}
 
-    def _find(self, run: Run) -> list[Job]:
+    def _find(self, run: ImportedRun) -> list[Job]:
         since, until = _moment(run.submitted), _moment(run.ended)
         return [
             job
@@ -134,11 +150,15 @@ class Store:
         spec.chunks, spec.gpus_per_job = [Chunk(ncpus=run.ncpus)], run.ngpus
         spec.min_nodes, spec.mem_per_job_bytes = max(len(run.hosts), 1), run.mem_bytes or None
         spec.walltime_seconds, spec.array = run.walltime_seconds, str(run.indices or "")
-        job = Job(id=self.turn.next_number, account=printable(run.user[:64]), project_id=project)
+        job = Job(
+            id=self.scheduler_state.next_number,
+            account=printable(run.user[:64]),
+            project_id=project,
+        )
         job.owner_id, job.queue_id = self.names.users[entry.user], self.names.queues[entry.queue]
         job.submitted_at, job.ended_at = _moment(run.submitted), _moment(run.ended)
         job.set_spec(spec)
-        self.turn.next_number += 1
+        self.scheduler_state.next_number += 1
         self.known[run.original_id].append(job)
         self.indices[job.id] = IndexSet()
         self.made.append(ImportedJob(job=job, original_id=run.original_id))
@@ -234,7 +254,7 @@ class Store:
             if job.array:
                 job.spec.array = str(self._all_indices(job))
                 job.set_spec(job.spec)
-            job.live = []
+            job.live_tasks = []
             job.state = states.job_state([s for s in FINISHED if getattr(job, f"{s}_count")])
             job.reason = task_reasons.job_reason(job) if job.array else job.reason
         ledger.add_to_jobs(self.attempts)
@@ -250,9 +270,9 @@ class Store:
         for attempt in firsts:
             attempt.task.runs = 1
         ledger.charge(firsts)
-        Turn.objects.update(next_number=self.turn.next_number)
+        SchedulerState.objects.update(next_number=self.scheduler_state.next_number)
 
-    def _join_parts(self, runs: list[Run]) -> None:
+    def _join_parts(self, runs: list[ImportedRun]) -> None:
         """Give slave records, and their CPU time, to the attempts during which they started."""
         by_task = {_awaited(run): run for run in runs}
         parts = list(ImportedRecord.objects.exclude(awaits="").filter(awaits__in=by_task))
@@ -285,7 +305,7 @@ class Store:
             write(set(rows))
 
 
-def _awaited(run: Run) -> str:
+def _awaited(run: ImportedRun) -> str:
     return printable(run.task[:200])
 
 

@@ -11,16 +11,16 @@ from scheduling.core.states import State
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import launch_failures
-from scheduling.lifecycle.change_set import Batch
+from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Attempt, Job, Task
-from scheduling.planner.cluster import FOR_EVER
+from scheduling.planner.cluster import INFINITE_SECONDS
 from scheduling.planner.search import Start
 
-MOST_RUNS_AFTER_LOSS = 5  # Lost attempts that saved nothing.
-MOST_LOSSES = 50
-DETOUR_SECONDS = 600
-MOST_NODE_FAULTS = 5
-MOST_RUNS_BY_EXIT_CODE = 100  # Then it is in error, and whoever clears that allows as many more.
+MAX_RUNS_AFTER_LOSS = 5  # Lost attempts that saved nothing.
+MAX_LOSSES = 50
+MIGRATION_CONSTRAINT_SECONDS = 600
+MAX_NODE_FAULTS = 5
+MAX_RUNS_BY_EXIT_CODE = 100  # Then it is in error, and whoever clears that allows as many more.
 ABORTS = (
     "memory",
     "walltime",
@@ -34,68 +34,75 @@ _OCCASIONS = {"stop": " before it was stopped", "walltime": " before the end of 
 _USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
 
 
-def next_in_line(job: Job) -> Task:
+def next_task_to_start(job: Job) -> Task:
     """A queued task that is being moved or has a checkpoint, or else the lowest index."""
-    queued = (task for task in job.live if task.state == State.QUEUED)
-    return min(queued, key=lambda task: (not (task.detour or task.checkpoint), task.first_index))
+    queued = (task for task in job.live_tasks if task.state == State.QUEUED)
+    return min(
+        queued,
+        key=lambda task: (not (task.migration_constraint or task.checkpoint), task.first_index),
+    )
 
 
-def dispatch(batch: Batch, job: Job, start: Start, incarnations: Mapping[int, str]) -> Attempt:
-    row = next_in_line(job)
-    task = batch.split(row, IndexSet.of(row.first_index)) or row
+def dispatch(
+    changes: JobChangeSet, job: Job, start: Start, incarnations: Mapping[int, str]
+) -> Attempt:
+    row = next_task_to_start(job)
+    task = changes.split(row, IndexSet.of(row.first_index)) or row
     if job.array and job.spec.tasks_have_numbers and task.number is None:
         is_last = task.first_index == job.spec.indices.last
-        task.number = job.id if is_last else batch.new_number()
-    grants, amounts = start.grants, batch.view.cluster.amounts
+        task.number = job.id if is_last else changes.new_number()
+    assignments, amounts = start.assignments, changes.config.cluster.amounts
     placement = [
         {"node": host.id, "name": host.name, "chunks": copies, "amounts": amounts(granted)}
         | {"cores": min(granted[0], host.cores), "incarnation": incarnations[host.id]}
-        for host, copies, granted in grants
+        for host, copies, granted in assignments
     ]
-    task.runs, task.detour = task.runs + 1, None
+    task.runs, task.migration_constraint = task.runs + 1, None
     task.attempt = attempt = Attempt(
         job=job,
         task=task,
-        node_id=grants[0].host.id,
-        queue=start.choice.queue,
-        parallel_environment=start.choice.parallel_environment,
+        node_id=assignments[0].host.id,
+        queue=start.candidate.queue,
+        parallel_environment=start.candidate.parallel_environment,
         placement=placement,
-        ncpus=sum(grant.cores for grant in grants),
-        mem_bytes=sum(grant.amounts[1] for grant in grants),
-        ngpus=sum(grant.amounts[2] for grant in grants),
-        walltime_seconds=start.seconds if start.seconds < FOR_EVER else None,
-        epoch=batch.turn.epoch,
+        ncpus=sum(assignment.cores for assignment in assignments),
+        mem_bytes=sum(assignment.amounts[1] for assignment in assignments),
+        ngpus=sum(assignment.amounts[2] for assignment in assignments),
+        walltime_seconds=start.seconds if start.seconds < INFINITE_SECONDS else None,
+        epoch=changes.scheduler_state.epoch,
         reservation=int(job.spec.reservation) if job.spec.reservation else None,
-        dispatched_at=batch.now,
+        dispatched_at=changes.now,
     )
-    job.queue_id = batch.view.queues[attempt.queue].pk
-    batch.touch(job, attempt)
-    batch.move(task, State.STARTING)
+    job.queue_id = changes.config.queues[attempt.queue].pk
+    changes.mark_dirty(job, attempt)
+    changes.transition(task, State.STARTING)
     size = f"{units.counted(attempt.ncpus, 'core')} and {units.size_text(attempt.mem_bytes)}"
-    batch.note(
-        task, "dispatched", f"Sent to {hostlist.fold(g.host.name for g in grants)}, with {size}"
+    changes.add_event(
+        task,
+        "dispatched",
+        f"Sent to {hostlist.fold(g.host.name for g in assignments)}, with {size}",
     )
     return attempt
 
 
-def started(batch: Batch, attempt: Attempt, report: Message) -> None:
+def started(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     if attempt.started_at:
         return
     task, job = attempt.task, attempt.job
-    attempt.started_at = attempt.measured_at = _moment(report["started_at"], attempt, batch)
+    attempt.started_at = attempt.measured_at = _moment(report["started_at"], attempt, changes)
     attempt.stdout, attempt.stderr = report.get("stdout", ""), report.get("stderr", "")
     attempt.running_seconds = report.get("running_seconds", 0)  # Staging in may have taken some.
-    batch.touch(job, attempt)
+    changes.mark_dirty(job, attempt)
     if task.failed_launches:
         task.failed_launches = None
-        batch.touch(job, task)
+        changes.mark_dirty(job, task)
     if task.state == State.STARTING:
-        batch.move(task, State.RUNNING)
-    batch.note(task, "started", f"Started on {attempt.node_name}{_origin(task, report)}")
-    batch.tell(task, "b")
+        changes.transition(task, State.RUNNING)
+    changes.add_event(task, "started", f"Started on {attempt.node_name}{_origin(task, report)}")
+    changes.queue_mail(task, "b")
     if job.started_at is None:
         job.started_at = attempt.started_at
-        batch.tell_of_array(job)
+        changes.queue_array_mail(job)
 
 
 def _origin(task: Task, report: Message) -> str:
@@ -109,32 +116,36 @@ def _origin(task: Task, report: Message) -> str:
     return f", from the beginning: the checkpoint {task.checkpoint} is not there" * bool(lacks_it)
 
 
-def checkpointed(batch: Batch, attempt: Attempt, report: Message) -> None:
+def checkpointed(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     """Of periodic checkpoints only the first is noted, or a month would bring thousands."""
     task, occasion = attempt.task, _OCCASIONS.get(report["occasion"], "")
     if "problem" in report:
-        batch.note(task, "checkpoint", f"No checkpoint was taken{occasion}: {report['problem']}")
+        changes.add_event(
+            task, "checkpoint", f"No checkpoint was taken{occasion}: {report['problem']}"
+        )
     elif report["count"] > attempt.checkpoints:
         if report["occasion"] != "periodic" or not attempt.checkpoints:
-            batch.note(task, "checkpointed", f"Checkpointed{occasion}, in {report['directory']}")
+            changes.add_event(
+                task, "checkpointed", f"Checkpointed{occasion}, in {report['directory']}"
+            )
         attempt.checkpoints, task.checkpoint = report["count"], printable(report["directory"])
-        attempt.checkpointed_at = _moment(report["at"], attempt, batch)
-        batch.touch(attempt.job, task, attempt)
+        attempt.checkpointed_at = _moment(report["at"], attempt, changes)
+        changes.mark_dirty(attempt.job, task, attempt)
 
 
-def measured(batch: Batch, attempt: Attempt, report: Message) -> None:
+def measured(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     for name in _USAGE:
         setattr(attempt, name, report.get(name, getattr(attempt, name)))
-    attempt.measured_at = batch.now
-    batch.measured(attempt)
+    attempt.measured_at = changes.now
+    changes.mark_attempt_dirty(attempt)
 
 
-def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
+def ended(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     if "started_at" in report:
-        started(batch, attempt, report)
-    measured(batch, attempt, report)
-    attempt.ended_at = _moment(report.get("ended_at", batch.now.timestamp()), attempt, batch)
-    batch.ended.append(attempt)
+        started(changes, attempt, report)
+    measured(changes, attempt, report)
+    attempt.ended_at = _moment(report.get("ended_at", changes.now.timestamp()), attempt, changes)
+    changes.ended.append(attempt)
     if attempt.walltime_seconds:  # The time that it takes to kill a job at its limit is free.
         attempt.running_seconds = min(attempt.running_seconds, attempt.walltime_seconds)
     attempt.exit_code, attempt.signal = report.get("exit_code"), report.get("signal")
@@ -145,7 +156,9 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
     attempt.cause = report["cause"] or ("signal" if attempt.signal else "exit")
     # A request to stop has the last word, unless the job had ended by itself before it was made.
     if attempt.stop_asked_at and (report["cause"] or attempt.ended_at >= attempt.stop_asked_at):
-        is_moved = attempt.stop_cause == "requeue" and (attempt.task.detour or attempt.preempt_at)
+        is_moved = attempt.stop_cause == "requeue" and (
+            attempt.task.migration_constraint or attempt.preempt_at
+        )
         has_succeeded = attempt.cause == "exit" and attempt.exit_code == 0
         if not (has_succeeded and (is_moved or report.get("finished"))):
             attempt.cause = attempt.stop_cause
@@ -156,13 +169,13 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
     node = report.get("node", attempt.node_name)
     text = _describe(attempt, report.get("message", ""), node)
     if attempt.cause == "launch" and not attempt.started_at:
-        if launch_failures.try_again(batch, attempt.task, node, report):
-            return _put_back(batch, attempt.task, text)
+        if launch_failures.try_again(changes, attempt.task, node, report):
+            return _put_back(changes, attempt.task, text)
         if others := [n for n in launch_failures.failed_nodes(attempt.task) if n != node]:
             text += f". Nor could it on {hostlist.fold(others)}"
     if most := report.get("process_limit"):
         reached = f"It reached its limit of {most:,} processes and threads on a node"
-        batch.note(attempt.task, "limit", reached)
+        changes.add_event(attempt.task, "limit", reached)
         text += f". {reached}"
     if kept := report.get("kept"):
         where = f"{' and '.join(kept['directories'])} on {attempt.node_name}"
@@ -170,19 +183,19 @@ def ended(batch: Batch, attempt: Attempt, report: Message) -> None:
         text += f" for {kept['days']} days" if "days" in kept else ""
         if attempt.cause == "exit":
             attempt.cause = "stageout"
-    _conclude(batch, attempt.task, attempt, text)
+    _conclude(changes, attempt.task, attempt, text)
 
 
-def abandon(batch: Batch, attempt: Attempt) -> None:
+def abandon(changes: JobChangeSet, attempt: Attempt) -> None:
     """End one that was asked to stop, as killed now, without waiting for its node's report."""
     report = {"cause": attempt.stop_cause, "signal": int(signal.SIGKILL), "unconfirmed": True}
-    ended(batch, attempt, report | {"running_seconds": attempt.elapsed_seconds(batch.now)})
+    ended(changes, attempt, report | {"running_seconds": attempt.elapsed_seconds(changes.now)})
 
 
-def _moment(stamp: float, attempt: Attempt, batch: Batch) -> datetime:
+def _moment(stamp: float, attempt: Attempt, changes: JobChangeSet) -> datetime:
     """A node's time, kept between the dispatch and now in case its clock is wrong."""
     earliest = attempt.started_at or attempt.dispatched_at
-    return max(earliest, min(datetime.fromtimestamp(stamp, UTC), batch.now))
+    return max(earliest, min(datetime.fromtimestamp(stamp, UTC), changes.now))
 
 
 def _describe(attempt: Attempt, detail: str, node: str) -> str:
@@ -214,18 +227,22 @@ def _may_be_lost_again(attempt: Attempt) -> bool:
     """A job may be what brings its nodes down, so there is an end to trying."""
     lost = Attempt.objects.filter(task=attempt.task, cause="lost")
     counts = [attempt.checkpoints, *lost.values_list("checkpoints", flat=True)]
-    return counts.count(0) < MOST_RUNS_AFTER_LOSS and len(counts) < MOST_LOSSES
+    return counts.count(0) < MAX_RUNS_AFTER_LOSS and len(counts) < MAX_LOSSES
 
 
-def _put_back(batch: Batch, task: Task, text: str) -> None:
+def _put_back(changes: JobChangeSet, task: Task, text: str) -> None:
     """After an attempt that was no run of the task."""
-    batch.note(task, "ended", text)
-    batch.wait(task)
-    batch.note(task, "requeued", "Back in the queue" + ", for another node" * bool(task.detour))
+    changes.add_event(task, "ended", text)
+    changes.set_waiting_state(task)
+    changes.add_event(
+        task,
+        "requeued",
+        "Back in the queue" + ", for another node" * bool(task.migration_constraint),
+    )
     task.runs, task.attempt = task.runs - 1, None
 
 
-def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
+def _conclude(changes: JobChangeSet, task: Task, attempt: Attempt, text: str) -> None:
     job, spec, cause = task.job, task.job.spec, attempt.cause
     code = attempt.exit_code if cause == "exit" else -1
     # A job that a node may have begun is run again only if it allows that.
@@ -233,30 +250,38 @@ def _conclude(batch: Batch, task: Task, attempt: Attempt, text: str) -> None:
     if cause == "node" and not attempt.started_at:  # That was no run, so any job is tried again.
         task.runs -= 1
         faults = Attempt.objects.filter(task=task, cause="node").count() + 1
-        may_rerun = faults % MOST_NODE_FAULTS != 0
+        may_rerun = faults % MAX_NODE_FAULTS != 0
     wants_rerun = cause == "requeue" or code == spec.requeue_exit_code
     in_error = code == spec.error_exit_code or (cause == "launch" and spec.launch_failure_is_error)
-    if code == spec.requeue_exit_code and task.runs % MOST_RUNS_BY_EXIT_CODE == 0:
+    if code == spec.requeue_exit_code and task.runs % MAX_RUNS_BY_EXIT_CODE == 0:
         wants_rerun, in_error, text = False, True, f"{text}, {task.runs} times"
-    batch.note(task, "ended", text)
+    changes.add_event(task, "ended", text)
     if (may_rerun or wants_rerun or in_error) and attempt.stop_cause == "cancelled":
-        batch.move(task, State.CANCELLED, "cancelled", task.message)
+        changes.transition(task, State.CANCELLED, "cancelled", task.message)
     elif may_rerun or wants_rerun:
-        batch.wait(task)
-        batch.note(task, "requeued", "Back in the queue")
-        batch.tell(task, "r")
+        changes.set_waiting_state(task)
+        changes.add_event(task, "requeued", "Back in the queue")
+        changes.queue_mail(task, "r")
     elif in_error:
-        batch.move(task, State.ERROR, cause, f"In error until cleared by `qmod -cj`: {text}")
-        batch.tell(task, "a")
+        changes.transition(
+            task, State.ERROR, cause, f"In error until cleared by `qmod -cj`: {text}"
+        )
+        changes.queue_mail(task, "a")
     else:
         state = State.CANCELLED if cause in ("cancelled", "hangup") else State.FAILED
-        batch.move(task, State.COMPLETED if code == 0 else state, cause, "" if code == 0 else text)
+        changes.transition(
+            task, State.COMPLETED if code == 0 else state, cause, "" if code == 0 else text
+        )
         if (status := attempt.exit_status) is not None:
             job.exit_status = max(status, job.exit_status or 0) if job.array else status
         occasions = "e" * bool(attempt.started_at) + "f" * bool(code) + "t" * (cause == "walltime")
-        batch.tell(task, occasions + "a" * (cause in ABORTS))
-    lapses = {"until": batch.now.timestamp() + DETOUR_SECONDS}
-    task.detour = {**task.detour, **lapses} if task.detour and not task.is_finished else None
+        changes.queue_mail(task, occasions + "a" * (cause in ABORTS))
+    lapses = {"until": changes.now.timestamp() + MIGRATION_CONSTRAINT_SECONDS}
+    task.migration_constraint = (
+        {**task.migration_constraint, **lapses}
+        if task.migration_constraint and not task.is_finished
+        else None
+    )
     task.attempt = None
     if task.is_finished or task.state == State.ERROR:
         task.failed_launches = None

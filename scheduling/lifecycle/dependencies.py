@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Condition
 from scheduling.core.states import FINISHED, WAITING, State
 from scheduling.db.prepared_queries import prepared
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import loading, lookup
-from scheduling.lifecycle.change_set import Batch
+from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Dependency, Job, Task
 
 NOTHING, ONLY_TASK = IndexSet(), IndexSet.of(0)
@@ -102,7 +102,7 @@ def outcomes_of(job_id: int) -> list[Outcome]:
     return [Outcome(*row) for row in _states_of(job_id)]
 
 
-def record(batch: Batch, job: Job, conditions: Sequence[Condition], *, new: bool) -> None:
+def record(changes: JobChangeSet, job: Job, conditions: Sequence[Condition], *, new: bool) -> None:
     """Replace the job's dependencies. Its waiting tasks are blocked until the loop has looked."""
     kept = False
     if not new:
@@ -112,18 +112,18 @@ def record(batch: Batch, job: Job, conditions: Sequence[Condition], *, new: bool
     waiters: set[int] = set()
     for condition, selection in _targets(job, conditions):
         if condition.mirrored and selection:
-            _mirror(batch, job, condition, selection)
+            _mirror(changes, job, condition, selection)
             waiters.add(selection.job_id)
         else:
             made.append(_dependency(job, condition, selection))
     waits_for = {d.target_id for d in made if d.target_id}
     if (waiters or not new) and _leads_to(waits_for, waiters | {job.id}):
-        raise Refusal(Fault.DEPENDENCY, "the jobs would wait for each other for ever")
-    batch.touch(job, *made)
-    _block(batch, job, bool(made) or kept)
+        raise RequestError(ErrorCode.DEPENDENCY, "the jobs would wait for each other for ever")
+    changes.mark_dirty(job, *made)
+    _block(changes, job, bool(made) or kept)
 
 
-def foresee(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
+def preview(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
     """The dependencies that a job would have if it were submitted now, as they would stand."""
     found = [
         _dependency(job, c, target) for c, target in _targets(job, conditions) if not c.mirrored
@@ -137,7 +137,7 @@ def foresee(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
     return found
 
 
-def why_hopeless(dependencies: Sequence[Dependency]) -> str:
+def explain_unsatisfiable(dependencies: Sequence[Dependency]) -> str:
     broken = next(d for d in dependencies if status(d) == "failed")
     return f"Its dependency can never be met: job {broken.target_id} {_WHAT_HAPPENED[broken.kind]}"
 
@@ -152,7 +152,7 @@ def _targets(
     ):
         if selection is None:
             message = f"the job depends on {ref.text}, but there is no such job"
-            raise Refusal(Fault.UNKNOWN_JOB, message, ref.text)
+            raise RequestError(ErrorCode.UNKNOWN_JOB, message, ref.text)
         found.append((condition, selection))
     if by_name := [condition for condition in conditions if condition.name]:
         own = lookup.unfinished().filter(owner=job.owner_id).exclude(id=job.id)
@@ -186,21 +186,23 @@ def _dependency(job: Job, condition: Condition, target: lookup.Selection | None)
     )
 
 
-def _mirror(batch: Batch, job: Job, condition: Condition, selection: lookup.Selection) -> None:
-    waiter = batch.jobs.get(selection.job_id) or next(
+def _mirror(
+    changes: JobChangeSet, job: Job, condition: Condition, selection: lookup.Selection
+) -> None:
+    waiter = changes.jobs.get(selection.job_id) or next(
         iter(loading.with_live_tasks(Job.objects.filter(id=selection.job_id)).values())
     )
     if not waiter.is_open_to(job.owner):
-        raise Refusal(Fault.PERMISSION, f"job {waiter.id} is not yours", str(waiter.id))
-    if waiter.started_at or not waiter.live or any(task.runs for task in waiter.live):
+        raise RequestError(ErrorCode.PERMISSION, f"job {waiter.id} is not yours", str(waiter.id))
+    if waiter.started_at or not waiter.live_tasks or any(task.runs for task in waiter.live_tasks):
         message = f"job {waiter.id} has already started or ended, so it cannot be made to wait"
-        raise Refusal(Fault.DEPENDENCY, message)
+        raise RequestError(ErrorCode.DEPENDENCY, message)
     own = lookup.Selection(job.id, job.spec.indices)
     dependency = _dependency(waiter, condition, own)
     dependency.target, dependency.mirrored = job, True
-    batch.touch(waiter, dependency)
-    batch.note(waiter, "altered", f"Made to wait for job {job.id}")
-    _block(batch, waiter, True)
+    changes.mark_dirty(waiter, dependency)
+    changes.add_event(waiter, "altered", f"Made to wait for job {job.id}")
+    _block(changes, waiter, True)
 
 
 def _leads_to(targets: set[int], goals: set[int]) -> bool:
@@ -213,8 +215,8 @@ def _leads_to(targets: set[int], goals: set[int]) -> bool:
     return bool(frontier)
 
 
-def _block(batch: Batch, job: Job, blocked: bool) -> None:
-    for task in job.live:
+def _block(changes: JobChangeSet, job: Job, blocked: bool) -> None:
+    for task in job.live_tasks:
         if task.state in WAITING:
             task.blocked, task.cause, task.message = blocked, "", ""
-            batch.wait(task)
+            changes.set_waiting_state(task)

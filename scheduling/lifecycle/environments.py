@@ -11,12 +11,12 @@ from datetime import datetime
 from django.db import connection
 from django.utils import timezone
 
-from scheduling.core.errors import Fault, Refusal
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Job, Payload
 from scheduling.models.jobs import read_launch
 
-AT_ONCE = 100
+BATCH_SIZE = 100
 # PBS and Grid Engine give every job these copies of HOME, PATH and the like.
 _NOT_EXPORTED = ("PBS_O_", "SGE_O_")
 _EXPORT_OPTION = "SLURM_EXPORT_ENV"  # The text of sbatch's --export.
@@ -47,10 +47,10 @@ def erase_ended_before(moment: datetime) -> Iterator[None]:
     """It yields after each few jobs. It takes the turn, so no job is requeued meanwhile."""
     due = Payload.objects.filter(erased_at=None, job__ended_at__lt=moment).order_by("pk")
     last = 0
-    while ids := list(due.filter(pk__gt=last).values_list("pk", flat=True)[:AT_ONCE]):
+    while ids := list(due.filter(pk__gt=last).values_list("pk", flat=True)[:BATCH_SIZE]):
         last, some = ids[-1], due.filter(pk__in=ids)
         texts = [(erased(row.launch_json, row.script), row.pk) for row in some.all()]
-        with take_turn(), connection.cursor() as cursor:
+        with scheduler_lock(), connection.cursor() as cursor:
             still_due = set(some.values_list("pk", flat=True))
             now = connection.ops.adapt_datetimefield_value(timezone.now())
             cursor.executemany(
@@ -84,4 +84,4 @@ def check_kept(job: Job) -> None:
             f"the environment of job {job.id} was erased after its end, so it cannot run again as "
             "it was; submit it anew, or copy it in the portal"
         )
-        raise Refusal(Fault.UNSUPPORTED, message, str(job.id))
+        raise RequestError(ErrorCode.UNSUPPORTED, message, str(job.id))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from django.utils import timezone
 
-from scheduling.config.cluster_config import SiteView
-from scheduling.core.errors import Fault, Refusal
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Chunk, JobSpec, Origin, Submission
 from scheduling.dialects import DIALECTS, paths, reading, script, values, variables
 from scheduling.dialects.slurm import forms
@@ -15,7 +15,7 @@ HOST = "portal"
 
 
 @dataclass
-class Fields:
+class JobRequest:
     """What is given here beats the script's directives."""
 
     script: str
@@ -42,16 +42,16 @@ class Fields:
     arguments: list[str] | None = None
 
 
-def read(fields: Fields, view: SiteView) -> Submission:
+def read(fields: JobRequest, config: ClusterConfig) -> Submission:
     text = script.clean(fields.script)
     if re.search(r"[\0\ud800-\udfff]", fields.workdir):
-        raise Refusal(Fault.VALUE, "the working directory is not a path")
+        raise RequestError(ErrorCode.VALUE, "the working directory is not a path")
     directory = paths.join("~", fields.workdir.rstrip("/") or fields.workdir or "~")
     origin = Origin(timezone.localtime(), directory, HOST)
-    flavour = DIALECTS[view.site.flavour]
+    flavour = DIALECTS[config.site.flavour]
     header = reading.dialect_of(text, flavour)
     submission = reading.read(
-        text, origin, header or flavour, header=header, path="job", aliases=view.aliases
+        text, origin, header or flavour, header=header, path="job", aliases=config.aliases
     )
     spec = submission.spec
     if not header:  # It was written for no system, so it runs as it would in a shell.
@@ -70,11 +70,15 @@ def read(fields: Fields, view: SiteView) -> Submission:
     if (fields.harvest or fields.checkpoint) and spec.dialect == "sge":
         spec.rerunnable |= not submission.rerun_is_given
     reading.check(submission)
-    submission.warnings += values.server_warnings(submission.servers, view.site.name)
+    submission.warnings += values.server_warnings(submission.servers, config.site.name)
     if spec.interactive:
-        raise Refusal(Fault.UNSUPPORTED, "an interactive job needs a terminal: use qsub -I")
+        raise RequestError(
+            ErrorCode.UNSUPPORTED, "an interactive job needs a terminal: use qsub -I"
+        )
     if submission.test_only:
-        raise Refusal(Fault.UNSUPPORTED, "the script asks only to be checked, so it was not run")
+        raise RequestError(
+            ErrorCode.UNSUPPORTED, "the script asks only to be checked, so it was not run"
+        )
     return submission
 
 
@@ -86,7 +90,7 @@ def _unread_directives(text: str) -> list[str]:
     return warnings
 
 
-def _overlay(fields: Fields, spec: JobSpec) -> None:
+def _overlay(fields: JobRequest, spec: JobSpec) -> None:
     spec.name, spec.project = fields.name or spec.name, fields.project or spec.project
     spec.queues = [fields.queue] if fields.queue else spec.queues
     spec.walltime_seconds = fields.walltime or spec.walltime_seconds
@@ -118,13 +122,15 @@ def _overlay(fields: Fields, spec: JobSpec) -> None:
         spec.array, spec.array_as_given = str(indices), ""
 
 
-def _set_tasks(fields: Fields, spec: JobSpec) -> None:
+def _set_tasks(fields: JobRequest, spec: JobSpec) -> None:
     first, gpus = spec.chunks[0], sum(chunk.count * chunk.ngpus for chunk in spec.chunks)
     memory = sum(chunk.count * (chunk.mem_bytes or 0) for chunk in spec.chunks)
     ranks = sum(chunk.count * (chunk.mpiprocs or 1) for chunk in spec.chunks)
     tasks = fields.tasks or max(ranks, fields.nodes or 1)
     if tasks < (fields.nodes or 1):
-        raise Refusal(Fault.VALUE, f"{fields.nodes} nodes need {fields.nodes} tasks at least")
+        raise RequestError(
+            ErrorCode.VALUE, f"{fields.nodes} nodes need {fields.nodes} tasks at least"
+        )
     cores = fields.cores or (first.ncpus and max(first.ncpus // (first.mpiprocs or 1), 1))
     spec.chunks = [Chunk(tasks, cores, ompthreads=cores, resources=first.resources)]
     spec.count_given, spec.slots, spec.parallel_environment = True, [], ""

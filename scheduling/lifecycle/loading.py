@@ -76,7 +76,7 @@ def _join(
 
 def _give_live_tasks(found: dict[int, Job], tasks: Iterable[Task]) -> Iterable[Job]:
     for job in found.values():
-        job.live = []
+        job.live_tasks = []
     for task in tasks:
-        task.job.live.append(task)
+        task.job.live_tasks.append(task)
     return found.values()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 
 from scheduling.config import cluster_config
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobRef
 from scheduling.db.prepared_queries import prepared
 from scheduling.dialects import values
@@ -53,10 +53,10 @@ def _own_server(refs: Sequence[JobRef]) -> str:
     return cluster_config.current().site.name if any(ref.server for ref in refs) else ""
 
 
-def unknown(ref: JobRef) -> Refusal:
+def unknown(ref: JobRef) -> RequestError:
     text, own = ref.text or str(ref.number), _own_server([ref])
     why = f": this server is {own}" * values.is_other_server(ref.server, own)
-    return Refusal(Fault.UNKNOWN_JOB, f"there is no job {text}{why}", text)
+    return RequestError(ErrorCode.UNKNOWN_JOB, f"there is no job {text}{why}", text)
 
 
 def find(ref: JobRef) -> Selection:

@@ -8,14 +8,14 @@ from weakref import WeakKeyDictionary
 from django.contrib.auth.models import User
 from django.db.models import F, QuerySet, Sum
 
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.models import Job
-from scheduling.planner.cluster import BOUNDLESS, Owner, Scope
+from scheduling.planner.cluster import UNLIMITED, Owner, Scope
 
 # For each user whom this process has counted: their tasks, and all that the site had taken by then.
-_counted = WeakKeyDictionary[SiteView, dict[int, tuple[int, int]]]()
+_counted = WeakKeyDictionary[ClusterConfig, dict[int, tuple[int, int]]]()
 
 
 class Arrival(NamedTuple):
@@ -25,33 +25,35 @@ class Arrival(NamedTuple):
 
 
 def check(
-    owner: User, arrivals: Sequence[Arrival], view: SiteView, *, moved: Job | None = None
+    owner: User, arrivals: Sequence[Arrival], config: ClusterConfig, *, moved: Job | None = None
 ) -> None:
     """A job that is `moved` to another queue or project is tried only against its new limits."""
-    jobs, tasks, cluster = Counter[Scope](), Counter[Scope](), view.cluster
+    jobs, tasks, cluster = Counter[Scope](), Counter[Scope](), config.cluster
     for project, queue, count in arrivals:
         for scope in cluster.scopes(Owner(owner.username, project), queue):
             jobs[scope], tasks[scope] = jobs[scope] + 1, tasks[scope] + count
     if moved:
-        old = view.owner(moved.owner_id, moved.project_id), view.queue_names[moved.queue_id]
+        old = config.owner(moved.owner_id, moved.project_id), config.queue_names[moved.queue_id]
         for scope in cluster.scopes(*old):
             del jobs[scope]
     for scope in jobs:
-        if (most := scope.rule.queued_jobs) < BOUNDLESS:
+        if (most := scope.rule.queued_jobs) < UNLIMITED:
             if jobs[scope] + _under(scope).filter(state__in=("queued", "held")).count() > most:
                 raise _refusal(most, "queued job", str(scope))
-        if (most := scope.rule.queued_tasks) < BOUNDLESS:
+        if (most := scope.rule.queued_tasks) < UNLIMITED:
             if tasks[scope] + _unfinished_tasks(_under(scope)) > most:
                 raise _refusal(most, "queued task", str(scope))
 
 
-def check_site_limit(owner: User, new_tasks: int, submitted_tasks: int, view: SiteView) -> None:
+def check_site_limit(
+    owner: User, new_tasks: int, submitted_tasks: int, config: ClusterConfig
+) -> None:
     """`submitted_tasks` is the site's count of all that it ever took.
 
     Every submission comes here, so a user's tasks are counted only when they would pass the limit
     if all that the site has taken since their last count were theirs.
     """
-    most, counted = view.site.max_queued_tasks, _counted.setdefault(view, {})
+    most, counted = config.site.max_queued_tasks, _counted.setdefault(config, {})
     had, at = counted.get(owner.pk, (most, 0))
     if had + submitted_tasks - at + new_tasks > most:
         had = _unfinished_tasks(Job.objects.filter(ended_at=None, owner=owner))
@@ -71,5 +73,7 @@ def _unfinished_tasks(jobs: QuerySet[Job]) -> int:
     return int(jobs.aggregate(tasks=Sum(left, default=0))["tasks"])
 
 
-def _refusal(most: int, noun: str, whose: str) -> Refusal:
-    return Refusal(Fault.LIMIT, f"that would pass the limit of {units.counted(most, noun)} {whose}")
+def _refusal(most: int, noun: str, whose: str) -> RequestError:
+    return RequestError(
+        ErrorCode.LIMIT, f"that would pass the limit of {units.counted(most, noun)} {whose}"
+    )

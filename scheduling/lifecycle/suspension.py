@@ -6,7 +6,7 @@ and its charge stop, unless the only ground is its own owner's choice.
 """
 
 from scheduling.core.states import State
-from scheduling.lifecycle.change_set import Batch
+from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Task
 
 _BY_USER = {
@@ -15,27 +15,27 @@ _BY_USER = {
 }
 
 
-def update_clock(batch: Batch, task: Task) -> None:
+def update_clock(changes: JobChangeSet, task: Task) -> None:
     """Bring its running time up to now. Call before any change to whether that time runs."""
     attempt = task.attempt
     assert attempt
-    attempt.running_seconds = attempt.elapsed_seconds(batch.now, task.state == State.SUSPENDED)
-    attempt.measured_at = batch.now
-    batch.touch(task.job, task, attempt)
+    attempt.running_seconds = attempt.elapsed_seconds(changes.now, task.state == State.SUSPENDED)
+    attempt.measured_at = changes.now
+    changes.mark_dirty(task.job, task, attempt)
 
 
-def impose(batch: Batch, task: Task, why: str = "", **ground: object) -> None:
-    _set(batch, task, ground)
+def impose(changes: JobChangeSet, task: Task, why: str = "", **ground: object) -> None:
+    _set(changes, task, ground)
     why = why or _BY_USER[str(ground["suspended_by"])]
-    batch.note(task, "suspended", why)
+    changes.add_event(task, "suspended", why)
     if task.state != State.SUSPENDED:
-        batch.move(task, State.SUSPENDED, message=why)
-        batch.tell(task, "s")
+        changes.transition(task, State.SUSPENDED, message=why)
+        changes.queue_mail(task, "s")
     task.message = why
 
 
-def lift(batch: Batch, task: Task, **ground: object) -> None:
-    _set(batch, task, ground)
+def lift(changes: JobChangeSet, task: Task, **ground: object) -> None:
+    _set(changes, task, ground)
     attempt = task.attempt
     if not attempt or task.state != State.SUSPENDED:
         return
@@ -44,11 +44,11 @@ def lift(batch: Batch, task: Task, **ground: object) -> None:
     elif attempt.suspended_by:
         task.message = _BY_USER[attempt.suspended_by]
     else:
-        batch.move(task, State.RUNNING)
-    batch.note(task, "suspended" if task.message else "resumed", task.message or "Resumed")
+        changes.transition(task, State.RUNNING)
+    changes.add_event(task, "suspended" if task.message else "resumed", task.message or "Resumed")
 
 
-def _set(batch: Batch, task: Task, ground: dict[str, object]) -> None:
-    update_clock(batch, task)
+def _set(changes: JobChangeSet, task: Task, ground: dict[str, object]) -> None:
+    update_clock(changes, task)
     for name, value in ground.items():
         setattr(task.attempt, name, value)

@@ -31,31 +31,33 @@ def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
     return Reason(task.cause, task.message)
 
 
-def startable(job: Job) -> int:
+def startable_tasks(job: Job) -> int:
     """How many of a job's tasks its own rules would let start now."""
-    queued = [task for task in job.live if task.state == State.QUEUED]
+    queued = [task for task in job.live_tasks if task.state == State.QUEUED]
     count = sum(len(task.indices) for task in queued)
     in_order = bool(job.array) and job.shape.array_in_order
     limit = 1 if in_order else job.array_limit
     if count and limit:
-        count = min(count, limit - sum(task.state in ACTIVE for task in job.live))
+        count = min(count, limit - sum(task.state in ACTIVE for task in job.live_tasks))
     if count > 0 and in_order:
-        count = min(job.live, key=lambda task: task.first_index).state == State.QUEUED
+        count = min(job.live_tasks, key=lambda task: task.first_index).state == State.QUEUED
     return max(count, 0)
 
 
 def job_reason(job: Job) -> str:
     """Empty for a queued job: the planner's reason is kept apart."""
-    if not job.live:
+    if not job.live_tasks:
         parts = {"failed": job.failed_count, "were cancelled": job.cancelled_count}
         return "; ".join(
             f"{n:,} of {job.task_count:,} tasks {how}" for how, n in parts.items() if n
         )
     if job.state == "suspended":
-        return next((task.message for task in job.live if task.state == State.SUSPENDED), "")
+        return next((task.message for task in job.live_tasks if task.state == State.SUSPENDED), "")
     if job.state == "running":
-        return "Being stopped" if all(task.state == State.EXITING for task in job.live) else ""
-    if startable(job):
+        return (
+            "Being stopped" if all(task.state == State.EXITING for task in job.live_tasks) else ""
+        )
+    if startable_tasks(job):
         return ""
-    first = min(job.live, key=lambda task: (task.state != State.QUEUED, task.first_index))
+    first = min(job.live_tasks, key=lambda task: (task.state != State.QUEUED, task.first_index))
     return task_reason(first, at_array_limit=True).text

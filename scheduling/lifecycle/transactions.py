@@ -16,33 +16,35 @@ from scheduling.config import cluster_config
 from scheduling.db import notify, prepared_queries
 from scheduling.db.bulk_upsert import write
 from scheduling.db.prepared_queries import prepared
-from scheduling.lifecycle.change_set import Actor, Batch
-from scheduling.models import Inbox, Turn
+from scheduling.lifecycle.change_set import Actor, JobChangeSet
+from scheduling.models import Inbox, SchedulerState
 
 
 @prepared
-def _locked() -> QuerySet[Turn]:
-    return Turn.objects.select_for_update()
+def _locked() -> QuerySet[SchedulerState]:
+    return SchedulerState.objects.select_for_update()
 
 
 @contextmanager
-def take_turn() -> Iterator[Turn]:
+def scheduler_lock() -> Iterator[SchedulerState]:
     # SQLite has no row locks; there the transaction begins by taking the database's write lock.
     with transaction.atomic():
         yield _locked()[0]
 
 
 @contextmanager
-def changing(actor: Actor) -> Iterator[Batch]:
+def job_transaction(actor: Actor) -> Iterator[JobChangeSet]:
     """A user's change: saved whole at the end of the block, and made known to the loop."""
-    with take_turn() as turn:
-        batch = Batch(turn, cluster_config.current(turn.settings_version), actor)
-        yield batch
-        if batch.jobs:
-            batch.save()
-            news = [Inbox(job_id=job_id) for job_id in batch.jobs]
-            write(news + [Inbox(job_id=j, order=o) for j, o in batch.orders])
-            notify.send()
+    with scheduler_lock() as scheduler_state:
+        changes = JobChangeSet(
+            scheduler_state, cluster_config.current(scheduler_state.settings_version), actor
+        )
+        yield changes
+        if changes.jobs:
+            changes.save()
+            news = [Inbox(job_id=job_id) for job_id in changes.jobs]
+            write(news + [Inbox(job_id=j, order=o) for j, o in changes.orders])
+            notify.wake_scheduler()
 
 
 def empty_inbox() -> list[tuple[int, Message | None]]:

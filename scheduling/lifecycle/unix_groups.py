@@ -3,7 +3,7 @@
 from django.contrib.auth.models import User
 
 from nodes.agent.util import accounts
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import Submission
 from scheduling.models import Project
 
@@ -18,7 +18,7 @@ def check(submission: Submission, owner: User, own_projects: list[Project]) -> N
             spec.project, spec.group_is_required = submission.project_before_group, True
     elif spec.group_is_required and not _may_be_member(owner, name):
         message = f"{owner.username} is in no Unix group called {excerpt(name)}"
-        raise Refusal(Fault.PERMISSION, message, name)
+        raise RequestError(ErrorCode.PERMISSION, message, name)
 
 
 def _may_be_member(owner: User, group: str) -> bool:

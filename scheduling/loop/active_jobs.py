@@ -9,11 +9,11 @@ from operator import attrgetter
 from django.db.models import QuerySet
 
 from scheduling import planner_input
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.states import State
 from scheduling.db.prepared_queries import prepared
 from scheduling.models import Attempt, Job, Payload
-from scheduling.planner.resource_map import Board
+from scheduling.planner.resource_map import ResourceMap
 
 
 @prepared
@@ -21,9 +21,9 @@ def _payloads(job_ids: list[int]) -> QuerySet[Payload]:
     return Payload.objects.filter(job__in=job_ids)
 
 
-class Live:
-    def __init__(self, view: SiteView) -> None:
-        self.view, self.board = view, Board(view.cluster)
+class ActiveJobs:
+    def __init__(self, config: ClusterConfig) -> None:
+        self.config, self.resource_map = config, ResourceMap(config.cluster)
         self.jobs: dict[int, Job] = {}
         self.attempts: dict[int, Attempt] = {}  # The open ones that have been saved.
         self.by_key: dict[Hashable, Attempt] = {}  # All open ones, as the board knows them.
@@ -34,20 +34,23 @@ class Live:
         self._start_times: list[tuple[datetime, int]] = []
         self._timed: set[tuple[datetime, int]] = set()
 
-    def follow(self, view: SiteView, now: datetime) -> None:
-        self.view, self.board = view, planner_input.board_of([*self.by_key.values()], view, now)
+    def follow(self, config: ClusterConfig, now: datetime) -> None:
+        self.config, self.resource_map = (
+            config,
+            planner_input.to_resource_map([*self.by_key.values()], config, now),
+        )
 
     def replace(self, job: Job, now: datetime) -> list[Attempt]:
         """Take a job as just read. Returns the attempts that someone else has ended."""
         old = self.jobs.get(job.id)
-        before = [task.attempt for task in old.live if task.attempt] if old else []
+        before = [task.attempt for task in old.live_tasks if task.attempt] if old else []
         for attempt in before:
             self.close(attempt)
         self.jobs[job.id] = job
         self.in_reservations.discard(job.id)
         if job.shape.reservation:
             self.in_reservations.add(job.id)
-        for task in job.live:
+        for task in job.live_tasks:
             if task.attempt:
                 self.book(task.attempt, now)
                 self.attempts[task.attempt.pk] = task.attempt
@@ -63,7 +66,7 @@ class Live:
 
     def book(self, attempt: Attempt, now: datetime) -> None:
         """Put an open attempt on the board, as it is now."""
-        self.board.put(run := planner_input.run_of(attempt, self.view, now))
+        self.resource_map.put(run := planner_input.to_running_job(attempt, self.config, now))
         self.by_key[run.key] = attempt
         if attempt.job.spec.harvest:
             self.harvesting[run.key] = attempt
@@ -72,14 +75,14 @@ class Live:
             self.on_notice[run.key] = attempt
 
     def close(self, attempt: Attempt) -> None:
-        del self.attempts[attempt.pk], self.by_key[key := planner_input.key_of(attempt)]
+        del self.attempts[attempt.pk], self.by_key[key := planner_input.run_key(attempt)]
         self.on_notice.pop(key, None)
         self.harvesting.pop(key, None)
-        self.board.remove(key)
+        self.resource_map.remove(key)
 
     def on_node(self, node_id: int) -> list[Attempt]:
         """Those that have been saved, the oldest first."""
-        found = (self.by_key[key] for key in self.board.on_host.get(node_id, ()))
+        found = (self.by_key[key] for key in self.resource_map.on_host.get(node_id, ()))
         return sorted((attempt for attempt in found if attempt.pk), key=attrgetter("pk"))
 
     def payloads(self, job_ids: set[int]) -> dict[int, Payload]:
@@ -92,11 +95,11 @@ class Live:
     def note_start_time(self, job: Job) -> None:
         """And the times at which detours lapse."""
         moments = [
-            datetime.fromtimestamp(task.detour["until"] + 1, UTC)
-            for task in job.live
-            if task.detour and "until" in task.detour
+            datetime.fromtimestamp(task.migration_constraint["until"] + 1, UTC)
+            for task in job.live_tasks
+            if task.migration_constraint and "until" in task.migration_constraint
         ]
-        if job.not_before and any(task.state == State.DEFERRED for task in job.live):
+        if job.not_before and any(task.state == State.DEFERRED for task in job.live_tasks):
             moments.append(job.not_before)
         for entry in {(moment, job.id) for moment in moments} - self._timed:
             self._timed.add(entry)

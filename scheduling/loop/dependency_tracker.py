@@ -7,14 +7,14 @@ from datetime import timedelta
 from scheduling.core.states import WAITING, State
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import dependencies as rules
-from scheduling.lifecycle.change_set import Batch
+from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Dependency, Job, Task
 from scheduling.planner.errors import handling
 
 _WHAT_IS_AWAITED = {"after": "start", "afterany": "end", "afterok": "succeed", "afternotok": "fail"}
 
 
-class Waiters:
+class DependencyTracker:
     def __init__(self, jobs: Mapping[int, Job]) -> None:
         self._jobs = jobs
         self._of_job: dict[int, list[Dependency]] = {}
@@ -23,13 +23,13 @@ class Waiters:
         self._names: dict[int, tuple[int, str]] = {}
         self._unjudged: set[int] = set()
 
-    def read(self, batch: Batch, fresh: Collection[Job]) -> None:
+    def read(self, changes: JobChangeSet, fresh: Collection[Job]) -> None:
         """Catch up with jobs that have just been read, before the batch has changed anything."""
         for job in fresh:
             self.forget(job.id)
             self._names[job.id] = name = (job.owner_id, job.name)
             self._namesakes[name].add(job.id)
-        blocked = [job.id for job in fresh if any(task.blocked for task in job.live)]
+        blocked = [job.id for job in fresh if any(task.blocked for task in job.live_tasks)]
         targets = {job.id for job in fresh if job.id in self._on_target}
         for start in range(0, len(blocked), 500):
             for dependency in rules.of_jobs(blocked[start : start + 500]):
@@ -40,9 +40,9 @@ class Waiters:
                     targets.add(dependency.target_id)
         self._unjudged.update(blocked)
         for target in targets:
-            self._observe(batch, target, rules.outcomes_of(target))
+            self._observe(changes, target, rules.outcomes_of(target))
         for job in fresh:
-            if not job.live:
+            if not job.live_tasks:
                 self._leave_name(job.id)
 
     def forget(self, job_id: int) -> None:
@@ -61,53 +61,53 @@ class Waiters:
             elif self._of_job and (first := min(self._namesakes[name])) in self._of_job:
                 self._unjudged.add(first)
 
-    def settle(self, batch: Batch) -> None:
+    def settle(self, changes: JobChangeSet) -> None:
         """Follow up on every move in the batch, and on those that follow from them."""
         seen = 0
-        while seen < len(batch.moved) or self._unjudged:
+        while seen < len(changes.moved) or self._unjudged:
             outcomes = defaultdict(list)
-            for task in batch.moved[seen:]:
+            for task in changes.moved[seen:]:
                 outcomes[task.job.id].append(rules.Outcome(task.indices, task.state, task.runs))
-                if not task.job.live:
+                if not task.job.live_tasks:
                     self._leave_name(task.job.id)
-            seen = len(batch.moved)
+            seen = len(changes.moved)
             for target in outcomes.keys() & self._on_target.keys():
-                self._observe(batch, target, outcomes[target])
+                self._observe(changes, target, outcomes[target])
             unjudged, self._unjudged = sorted(self._unjudged), set()
             for job_id in unjudged:
                 if job_id in self._jobs:
                     with handling(job_id):
-                        self._judge(batch, self._jobs[job_id], self._of_job.get(job_id, []))
+                        self._judge(changes, self._jobs[job_id], self._of_job.get(job_id, []))
 
-    def _observe(self, batch: Batch, target: int, outcomes: list[rules.Outcome]) -> None:
+    def _observe(self, changes: JobChangeSet, target: int, outcomes: list[rules.Outcome]) -> None:
         for waiter in self._on_target.get(target, ()):
             with handling(waiter):
                 for dependency in self._of_job[waiter]:
                     if dependency.target_id == target and rules.observe(dependency, outcomes):
                         job = dependency.job
-                        batch.touch(job, dependency)
+                        changes.mark_dirty(job, dependency)
                         self._unjudged.add(waiter)
                         if dependency.count and not dependency.unsettled:
-                            began = Job.objects.get(id=target).started_at or batch.now
+                            began = Job.objects.get(id=target).started_at or changes.now
                             due = began + timedelta(seconds=dependency.count)
                             job.not_before = max(due, job.not_before or due)
 
-    def _judge(self, batch: Batch, job: Job, dependencies: list[Dependency]) -> None:
+    def _judge(self, changes: JobChangeSet, job: Job, dependencies: list[Dependency]) -> None:
         for dependency in dependencies:
             if not dependency.target_id and dependency.unsettled and self._is_met(dependency):
                 dependency.unsettled = IndexSet()
-                batch.touch(job, dependency)
+                changes.mark_dirty(job, dependency)
         unmet, hopeless = rules.verdict(dependencies, job.spec.indices)
-        for row in [task for task in job.live if task.blocked and task.state in WAITING]:
-            if (free := row.indices - unmet) and (task := batch.split(row, free)):
+        for row in [task for task in job.live_tasks if task.blocked and task.state in WAITING]:
+            if (free := row.indices - unmet) and (task := changes.split(row, free)):
                 task.blocked = False
-                batch.wait(task)
-                batch.note(task, "unblocked", "Its dependencies are met")
-            if row.blocked and row.cause != "dependency" and (task := batch.split(row, hopeless)):
-                _doom(batch, task, dependencies)
+                changes.set_waiting_state(task)
+                changes.add_event(task, "unblocked", "Its dependencies are met")
+            if row.blocked and row.cause != "dependency" and (task := changes.split(row, hopeless)):
+                _mark_unsatisfiable(changes, task, dependencies)
             if row.blocked and not row.cause and row.message != (text := _awaited(dependencies)):
                 row.message = text
-                batch.touch(job, row)
+                changes.mark_dirty(job, row)
 
     def _is_met(self, dependency: Dependency) -> bool:
         job = dependency.job
@@ -116,15 +116,15 @@ class Waiters:
         return min(self._namesakes.get((job.owner_id, job.name)) or [job.id]) == job.id
 
 
-def _doom(batch: Batch, task: Task, dependencies: list[Dependency]) -> None:
-    text = rules.why_hopeless(dependencies)
-    batch.note(task, "doomed", text)
+def _mark_unsatisfiable(changes: JobChangeSet, task: Task, dependencies: list[Dependency]) -> None:
+    text = rules.explain_unsatisfiable(dependencies)
+    changes.add_event(task, "doomed", text)
     if task.job.spec.cancel_if_dependency_fails:
-        batch.move(task, State.CANCELLED, "dependency", text)
+        changes.transition(task, State.CANCELLED, "dependency", text)
     else:
         task.cause, task.message = "dependency", text
-        batch.touch(task.job, task)
-    batch.tell(task, "af")
+        changes.mark_dirty(task.job, task)
+    changes.queue_mail(task, "af")
 
 
 def _awaited(dependencies: list[Dependency]) -> str:

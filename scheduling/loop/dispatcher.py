@@ -3,35 +3,46 @@
 import math
 from collections.abc import Iterable
 from datetime import datetime
-from itertools import chain, takewhile
+from itertools import chain
 
 from django.utils import timezone
 
 from scheduling import planner_input
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.execution import launch_requests
 from scheduling.lifecycle import attempts, migration, preemption
-from scheduling.lifecycle.change_set import Batch
-from scheduling.lifecycle.task_reasons import startable
+from scheduling.lifecycle.change_set import JobChangeSet
+from scheduling.lifecycle.task_reasons import startable_tasks
 from scheduling.loop import job_errors
-from scheduling.loop.accounting_cache import Books
-from scheduling.loop.active_jobs import Live
-from scheduling.loop.node_manager import Fleet
+from scheduling.loop.accounting_cache import AccountingCache
+from scheduling.loop.active_jobs import ActiveJobs
+from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt, Job
-from scheduling.planner.backlog import Backlog, Kind, Waiter
+from scheduling.planner.backlog import Backlog, JobClass, PendingJob
 from scheduling.planner.errors import JobError, handling
 from scheduling.planner.plan import Plan, plan
 from scheduling.planner.search import Snapshot, Start
 
 
-class Starter:
-    def __init__(self, live: Live, fleet: Fleet, books: Books, view: SiteView) -> None:
-        self.live, self.fleet, self.books, self.view = live, fleet, books, view
-        self.backlog = Backlog(view.cluster)
+class Dispatcher:
+    def __init__(
+        self,
+        active_jobs: ActiveJobs,
+        node_manager: NodeManager,
+        accounting: AccountingCache,
+        config: ClusterConfig,
+    ) -> None:
+        self.active_jobs, self.node_manager, self.accounting, self.config = (
+            active_jobs,
+            node_manager,
+            accounting,
+            config,
+        )
+        self.backlog = Backlog(config.cluster)
         self.look_again_at = math.inf  # In Unix time.
         self.has_news = True  # For the explainer.
         self._errors: dict[int, JobError] = {}  # Of the jobs that are to be set aside.
-        self.update(live.jobs.values(), timezone.now())
+        self.update(active_jobs.jobs.values(), timezone.now())
 
     def update(self, jobs: Iterable[Job], now: datetime) -> None:
         for job in jobs:
@@ -46,14 +57,18 @@ class Starter:
 
     def _update(self, job: Job, now: datetime) -> None:
         self.has_news |= bool(self.backlog.entries)
-        if tasks := startable(job):
-            detour = migration.way_of(attempts.next_in_line(job), self.view)  # One task's alone.
-            kind = planner_input.kind_of(job, self.view, detour)
+        if tasks := startable_tasks(job):
+            migration_constraint = migration.constraint_of(
+                attempts.next_task_to_start(job), self.config
+            )  # One task's alone.
+            job_class = planner_input.to_job_class(job, self.config, migration_constraint)
             if job.spec_error:
                 raise job.spec_error
-            waiter = Waiter(self._since(job, kind, now), job.id, 1 if detour else tasks)
-            self.backlog.put(kind, waiter)
-            self.books.owners.add(kind.owner)
+            pending = PendingJob(
+                self._since(job, job_class, now), job.id, 1 if migration_constraint else tasks
+            )
+            self.backlog.put(job_class, pending)
+            self.accounting.owners.add(job_class.owner)
             self.has_news = True
         else:
             self.backlog.remove(job.id)
@@ -61,89 +76,111 @@ class Starter:
     def expect_change(self) -> None:
         self.has_news = True
 
-    def _since(self, job: Job, kind: Kind, now: datetime) -> float:
+    def _since(self, job: Job, job_class: JobClass, now: datetime) -> float:
         """A positive priority of its own puts a job just ahead of its owner's lesser ones."""
-        since = planner_input.waiting_since(job, self.view, now)
+        since = planner_input.waiting_since(job, self.config, now)
         if (priority := job.shape.priority) > 0:
-            for lane in self.backlog.of_owner.get(kind.owner, ()):
-                for waiter in takewhile(lambda other: other.since <= since, lane.waiters):  # noqa: B023
-                    if self.live.jobs[waiter.job].shape.priority < priority:
-                        since = waiter.since - 0.001
+            for class_queue in self.backlog.of_owner.get(job_class.owner, ()):
+                for pending in class_queue.pending_jobs:
+                    if pending.since > since:
+                        break
+                    if self.active_jobs.jobs[pending.job].shape.priority < priority:
+                        since = pending.since - 0.001
         return since
 
     def snapshot(self) -> Snapshot:
-        available = self.fleet.available(self.view)
-        return Snapshot(self.live.board, available, self.books.balances, self.books.members())
+        available = self.node_manager.available(self.config)
+        return Snapshot(
+            self.active_jobs.resource_map,
+            available,
+            self.accounting.balances,
+            self.accounting.members(),
+        )
 
-    def start_jobs(self, batch: Batch) -> list[Attempt]:
-        self.update(batch.jobs.values(), batch.now)
-        uncharged = chain(self.live.attempts.values(), batch.ended)
-        self.books.rank(self.backlog, uncharged, self.view, batch.now)
+    def start_jobs(self, changes: JobChangeSet) -> list[Attempt]:
+        self.update(changes.jobs.values(), changes.now)
+        uncharged = chain(self.active_jobs.attempts.values(), changes.ended)
+        self.accounting.rank(self.backlog, uncharged, self.config, changes.now)
         started: list[Attempt] = []
-        self._enforce_preemptions(batch)
+        self._enforce_preemptions(changes)
         while True:
-            decided = self._plan(batch)
+            decided = self._plan(changes)
             self.look_again_at = decided.look_again_at or math.inf
             for key in decided.resumes:
-                with handling((attempt := self.live.by_key[key]).job_id, key):
-                    preemption.resume(batch, attempt)
-                    self._tell_node(attempt, batch)
+                with handling((attempt := self.active_jobs.by_key[key]).job_id, key):
+                    preemption.resume(changes, attempt)
+                    self._tell_node(attempt, changes)
             for start in decided.starts:
                 with handling(start.job):
-                    started += self._dispatch(batch, start)
-            self.update((self.live.jobs[job] for job in {s.job for s in decided.starts}), batch.now)
+                    started += self._dispatch(changes, start)
+            self.update(
+                (self.active_jobs.jobs[job] for job in {s.job for s in decided.starts}), changes.now
+            )
             for victim in decided.preemptions:
                 with handling(victim.run.job, victim.run.key):
-                    attempt = self.live.by_key[victim.run.key]
-                    preemption.give_notice(batch, attempt, victim)
-                    self.live.book(attempt, batch.now)
+                    attempt = self.active_jobs.by_key[victim.run.key]
+                    preemption.give_notice(changes, attempt, victim)
+                    self.active_jobs.book(attempt, changes.now)
             # A suspension frees its cores at once, as does a start that could not be made.
-            if not (self._enforce_preemptions(batch) or self._errors):
+            if not (self._enforce_preemptions(changes) or self._errors):
                 return started
 
-    def _plan(self, batch: Batch) -> Plan:
+    def _plan(self, changes: JobChangeSet) -> Plan:
         """Set aside the jobs that raise, and plan without them."""
-        failed: set[Kind] = set()
+        failed: set[JobClass] = set()
         while True:
             for job_id, error in self._errors.items():
-                if (job := self.live.jobs.get(job_id)) and any(not t.attempt for t in job.live):
-                    job_errors.set_aside(batch, [job], error)
+                if (job := self.active_jobs.jobs.get(job_id)) and any(
+                    not t.attempt for t in job.live_tasks
+                ):
+                    job_errors.set_aside(changes, [job], error)
             self._errors.clear()
             try:
-                return plan(self.snapshot(), self.backlog, int(batch.now.timestamp()))
+                return plan(self.snapshot(), self.backlog, int(changes.now.timestamp()))
             except JobError as error:
                 if not job_errors.is_harmless(error):
                     raise
-                lane, waiter = self.backlog.entries[error.job]
+                class_queue, pending = self.backlog.entries[error.job]
                 # After a second of one kind, all of that kind go, since planning them is alike.
-                ids = [each.job for each in (lane.waiters if lane.kind in failed else [waiter])]
-                failed.add(lane.kind)
-                job_errors.set_aside(batch, [self.live.jobs[job_id] for job_id in ids], error)
+                ids = [
+                    each.job
+                    for each in (
+                        class_queue.pending_jobs if class_queue.job_class in failed else [pending]
+                    )
+                ]
+                failed.add(class_queue.job_class)
+                job_errors.set_aside(
+                    changes, [self.active_jobs.jobs[job_id] for job_id in ids], error
+                )
                 for job_id in ids:
                     self.backlog.remove(job_id)
 
-    def _dispatch(self, batch: Batch, start: Start) -> list[Attempt]:
-        job = self.live.jobs[start.job]
+    def _dispatch(self, changes: JobChangeSet, start: Start) -> list[Attempt]:
+        job = self.active_jobs.jobs[start.job]
         if job.spec and job.spec_error:  # Only its shape had been read. `update` sets it aside.
             return []
-        if start.kind.need.demand.avoided:  # The job's other tasks were not looked at.
+        if start.job_class.resolved.request.avoided:  # The job's other tasks were not looked at.
             self.look_again_at = 0
-        hosts = (grant.host.id for grant in start.grants)
-        boots = {host: self.fleet.contacts[host].incarnation for host in hosts}
-        self.live.book(attempt := attempts.dispatch(batch, job, start, boots), batch.now)
+        hosts = (assignment.host.id for assignment in start.assignments)
+        boots = {host: self.node_manager.contacts[host].incarnation for host in hosts}
+        self.active_jobs.book(attempt := attempts.dispatch(changes, job, start, boots), changes.now)
         return [attempt]
 
-    def _enforce_preemptions(self, batch: Batch) -> bool:
+    def _enforce_preemptions(self, changes: JobChangeSet) -> bool:
         due = [
-            a for a in self.live.on_notice.values() if a.preempt_at and a.preempt_at <= batch.now
+            a
+            for a in self.active_jobs.on_notice.values()
+            if a.preempt_at and a.preempt_at <= changes.now
         ]
         for attempt in due:
-            with handling(attempt.job_id, planner_input.key_of(attempt)):
-                preemption.enforce(batch, attempt)
-                self._tell_node(attempt, batch)
+            with handling(attempt.job_id, planner_input.run_key(attempt)):
+                preemption.enforce(changes, attempt)
+                self._tell_node(attempt, changes)
         return bool(due)
 
-    def _tell_node(self, attempt: Attempt, batch: Batch) -> None:
-        self.live.book(attempt, batch.now)
+    def _tell_node(self, attempt: Attempt, changes: JobChangeSet) -> None:
+        self.active_jobs.book(attempt, changes.now)
         if attempt.pk:  # One that is not yet saved is told with its start.
-            self.fleet.tell(attempt, *launch_requests.standing(attempt))
+            self.node_manager.send_to_job_nodes(
+                attempt, *launch_requests.desired_state_messages(attempt)
+            )

@@ -12,23 +12,23 @@ from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
 from nodes.agent.protocol import QUIET_SECONDS, Predecessor
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.db.prepared_queries import prepared
 from scheduling.execution import launch_requests
-from scheduling.loop.node_manager import Fleet
+from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt, Dependency, Job
 
-MOST_CACHED = 1024
+MAX_CACHED = 1024
 
 
 class Fencing:
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet = fleet
+    def __init__(self, node_manager: NodeManager) -> None:
+        self.node_manager = node_manager
         self._waiting: dict[int, tuple[int, list[Attempt]]] = {}  # By attempt, with its first node.
         self._stopped: set[int] = set()  # Those that an attempt has waited for, and then started.
         # Each task of an array would otherwise read all the attempts of the array before it.
-        self._left_by_job = lru_cache(MOST_CACHED)(_left_by_job)
-        self._left_by_name = lru_cache(MOST_CACHED)(_left_by_name)
+        self._left_by_job = lru_cache(MAX_CACHED)(_left_by_job)
+        self._left_by_name = lru_cache(MAX_CACHED)(_left_by_name)
         self._awaited: dict[int, list[tuple[str, int | None]]] = {}
 
     def read_dependencies(self, job_ids: Iterable[int]) -> None:
@@ -37,24 +37,26 @@ class Fencing:
         for job_id, kind, target in _dependencies(list(job_ids)):
             self._awaited.setdefault(job_id, []).append((kind, target))
 
-    def predecessors(self, attempt: Attempt, node_id: int, view: SiteView) -> list[Predecessor]:
+    def predecessors(
+        self, attempt: Attempt, node_id: int, config: ClusterConfig
+    ) -> list[Predecessor]:
         """For the order that starts the attempt on that node."""
         if node_id != attempt.node_ids[0]:
             return []
         found = {old.pk: old for old in self._left_before(attempt.job)}
         if attempt.task.runs > 1:
             found.update((old.pk, old) for old in _unconfirmed_before(attempt))
-        earlier = [old for old in found.values() if self._positions(old, view)]
-        if earlier and view.nodes[node_id].shared_files:
+        earlier = [old for old in found.values() if self._positions(old, config)]
+        if earlier and config.nodes[node_id].shared_files:
             self._waiting[attempt.pk] = node_id, earlier
         return [
             Predecessor(
                 account=old.job.account,
-                allow_system_account=old.job.owner_id == view.site.operator_id,
-                paths=launch_requests.paths_of(old, view),
-                token=launch_requests.stop_token(old, view),
-                positions=self._positions(old, view),
-                quiet_seconds_left=_quiet_seconds_left(old, view),
+                allow_system_account=old.job.owner_id == config.site.operator_id,
+                paths=launch_requests.paths_of(old, config),
+                token=launch_requests.stop_token(old, config),
+                positions=self._positions(old, config),
+                quiet_seconds_left=_quiet_seconds_left(old, config),
             )
             for old in earlier
         ]
@@ -79,21 +81,21 @@ class Fencing:
         if waiting := self._waiting.pop(attempt_id, None):
             self._stopped.update(old.pk for old in waiting[1])
 
-    def release(self, view: SiteView) -> None:
+    def release(self, config: ClusterConfig) -> None:
         """Call when a node has said which attempts it no longer has."""
         for pk, (node_id, earlier) in list(self._waiting.items()):
-            if not any(self._positions(old, view) for old in earlier):
-                self.fleet.say(node_id, {"type": "proceed", "attempt": pk})
+            if not any(self._positions(old, config) for old in earlier):
+                self.node_manager.send_to_node(node_id, {"type": "proceed", "attempt": pk})
                 self.forget(pk)
 
     def forget(self, attempt_id: int) -> None:
         self._waiting.pop(attempt_id, None)
 
-    def _positions(self, old: Attempt, view: SiteView) -> list[int]:
+    def _positions(self, old: Attempt, config: ClusterConfig) -> list[int]:
         """Those of its nodes on which it may still be writing to users' files."""
         found = []
         for position, pk in enumerate(old.node_ids):
-            node, contact = view.nodes.get(pk), self.fleet.contacts.get(pk)
+            node, contact = config.nodes.get(pk), self.node_manager.contacts.get(pk)
             may_run = not contact or not contact.incarnation or old.pk in contact.strays
             if may_run and (not node or node.shared_files):
                 found.append(position)
@@ -145,8 +147,8 @@ def _unconfirmed_before(attempt: Attempt) -> list[Attempt]:
     return found
 
 
-def _quiet_seconds_left(old: Attempt, view: SiteView) -> float:
+def _quiet_seconds_left(old: Attempt, config: ClusterConfig) -> float:
     """Until its nodes have been without word for so long that they look for an order to stop."""
     silent = (timezone.now() - (old.ended_at or timezone.now())).total_seconds()
-    silent += view.site.node_grace_seconds * (old.cause == "lost")
+    silent += config.site.node_grace_seconds * (old.cause == "lost")
     return max(QUIET_SECONDS - silent, 0)

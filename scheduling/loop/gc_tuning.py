@@ -9,16 +9,16 @@ import sys
 import time
 
 GROWTH = 1.2
-LOOK_SECONDS = 5
+POLL_SECONDS = 5
 _NEVER = 2**31 - 1
 
 
-class Collector:
+class GarbageCollector:
     def __init__(self) -> None:
         gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
         self._blocks, self._due = 0, 0.0
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Call between passes, and not before the first."""
         if time.monotonic() >= self._due:
             blocks = sys.getallocatedblocks()
@@ -26,4 +26,4 @@ class Collector:
                 gc.collect()
                 self._blocks = sys.getallocatedblocks()
             self._blocks = min(self._blocks or blocks, blocks)
-            self._due = time.monotonic() + LOOK_SECONDS
+            self._due = time.monotonic() + POLL_SECONDS

@@ -13,8 +13,8 @@ from django.db import DatabaseError, InterfaceError, OperationalError, transacti
 from scheduling import mail, planner_input
 from scheduling.core.errors import printable
 from scheduling.core.states import ACTIVE
-from scheduling.lifecycle.change_set import Batch
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.change_set import JobChangeSet
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.mail.people import admins, letters
 from scheduling.models import Job, Mail, Task
 from scheduling.planner.errors import JobError
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 CAUSE = "fault"
 REASON = "Set aside after an error in Fairway. The admins have been told, and can release it"
 SUBJECT = "The scheduler has set aside"
-MOST_MAILS_AN_HOUR = 10  # To each admin.
+MAX_MAILS_AN_HOUR = 10  # To each admin.
 
 
 def is_outage(error: BaseException | None) -> bool:
@@ -38,7 +38,7 @@ def is_harmless(error: JobError) -> bool:
 
 
 def is_set_aside(job: Job) -> bool:
-    return bool(job.live) and all(task.cause == CAUSE for task in job.live)
+    return bool(job.live_tasks) and all(task.cause == CAUSE for task in job.live_tasks)
 
 
 def jobs_set_aside() -> list[int]:
@@ -46,48 +46,52 @@ def jobs_set_aside() -> list[int]:
     return list(tasks.values_list("job", flat=True).distinct())
 
 
-def set_aside(batch: Batch, jobs: Sequence[Job], error: JobError) -> None:
+def set_aside(changes: JobChangeSet, jobs: Sequence[Job], error: JobError) -> None:
     log.error("job %d is set aside", error.job, exc_info=error.__cause__)
     for job in jobs:
-        tasks = [task for task in job.live if task.state not in ACTIVE and task.cause != CAUSE]
+        tasks = [
+            task for task in job.live_tasks if task.state not in ACTIVE and task.cause != CAUSE
+        ]
         if error.run or not tasks:
-            runs = {planner_input.key_of(task.attempt): task for task in job.live if task.attempt}
+            runs = {
+                planner_input.run_key(task.attempt): task for task in job.live_tasks if task.attempt
+            }
             tasks += [task for key, task in runs.items() if error.run in (None, key)]
         for task in tasks:
-            _hold(batch, task)
-    _tell_admins(batch, [job.id for job in jobs], error)
+            _hold(changes, task)
+    _tell_admins(changes, [job.id for job in jobs], error)
 
 
-def _hold(batch: Batch, task: Task) -> None:
-    batch.note(task, "held", REASON)
+def _hold(changes: JobChangeSet, task: Task) -> None:
+    changes.add_event(task, "held", REASON)
     if attempt := task.attempt:  # Its nodes kill it when they next meet a leader.
-        attempt.ended_at, attempt.cause = batch.now, "requeue"
+        attempt.ended_at, attempt.cause = changes.now, "requeue"
         attempt.unconfirmed = attempt.lost_by_site = True
-        batch.ended.append(attempt)
-        batch.touch(task.job, attempt)
+        changes.ended.append(attempt)
+        changes.mark_dirty(task.job, attempt)
     task.holds = task.holds.replace("s", "") + "s"
-    batch.wait(task)
+    changes.set_waiting_state(task)
     task.cause, task.message, task.attempt = CAUSE, REASON, None
 
 
-def _tell_admins(batch: Batch, ids: list[int], error: JobError) -> None:
+def _tell_admins(changes: JobChangeSet, ids: list[int], error: JobError) -> None:
     which = f"job {error.job}" + f" and {len(ids) - 1:,} like it" * (len(ids) > 1)
     text = f"Fairway could not handle {which}, because of this error. Other jobs go on."
     advice = f"The log has the traceback. To try again, run `scontrol release {error.job}`."
     advice += " `fairway doctor` lists all that are set aside."
     cause = printable(repr(error.__cause__))[:2000]
     mails = letters(admins(), f"{SUBJECT} {which}", text, cause, advice)
-    lately = Mail.objects.filter(created_at__gt=batch.now - timedelta(hours=1))
-    if lately.filter(subject__startswith=SUBJECT).count() < MOST_MAILS_AN_HOUR * len(mails):
+    lately = Mail.objects.filter(created_at__gt=changes.now - timedelta(hours=1))
+    if lately.filter(subject__startswith=SUBJECT).count() < MAX_MAILS_AN_HOUR * len(mails):
         mail.post(mails)
 
 
-def unsavable(batch: Batch, error: Exception) -> JobError | None:
+def unsavable(changes: JobChangeSet, error: Exception) -> JobError | None:
     """The job that kept a batch from being saved, once that has been rolled back."""
-    for job in batch.jobs.values():
+    for job in changes.jobs.values():
         try:
-            with take_turn():
-                batch.only(job).save()
+            with scheduler_lock():
+                changes.only(job).save()
                 transaction.set_rollback(True)
         except Exception as own:
             if type(own) is type(error):

@@ -9,14 +9,14 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.lifecycle import launch_failures
-from scheduling.loop.node_manager import Fleet
+from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt
 
-FEWEST_TASKS = 3
+MIN_TASKS = 3
 REMEMBERED_SECONDS = 86400
-MOST_REMEMBERED = 50  # For each node.
+MAX_REMEMBERED = 50  # For each node.
 NODES_FOR_EACH_DRAINED = 10
 REASON = "Jobs that start on other nodes fail to launch here"
 _LACKS = {
@@ -36,21 +36,21 @@ class _Failure(NamedTuple):
     started_on: set[str]
 
 
-class SickNodes:
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet = fleet
+class LaunchFailureDrainer:
+    def __init__(self, node_manager: NodeManager) -> None:
+        self.node_manager = node_manager
         self._failures: defaultdict[str, list[_Failure]] = defaultdict(list)
         self._drained: set[str] = set()  # Since the view was last read.
-        self._view: SiteView | None = None
+        self._view: ClusterConfig | None = None
 
-    def note_start(self, attempt: Attempt, view: SiteView) -> None:
+    def note_start(self, attempt: Attempt, config: ClusterConfig) -> None:
         """Call before the task's failed launches are forgotten."""
         task, now = attempt.task, time.monotonic()
         if not task.failed_launches or not launch_failures.is_cautious(task):
             return
-        if view is not self._view:
-            self._view, self._drained = view, set()
-        drained = self._drained | {node.name for node in view.nodes.values() if node.drained}
+        if config is not self._view:
+            self._view, self._drained = config, set()
+        drained = self._drained | {node.name for node in config.nodes.values() if node.drained}
         started_on = set(attempt.node_names)
         failed_on = set(launch_failures.failed_nodes(task)) - started_on
         for name, lacks in {each["node"]: each["lacks"] for each in task.failed_launches}.items():
@@ -59,17 +59,17 @@ class SickNodes:
             elif lacks in _LACKS:
                 known = [f for f in self._failures[name] if now - f.at < REMEMBERED_SECONDS]
                 known.append(_Failure(now, attempt.job.owner_id, lacks, failed_on, started_on))
-                self._failures[name] = known[-MOST_REMEMBERED:]
-                if _is_sick(known, others=len(view.hosts_of(attempt.queue)) - 1):
-                    self._drain(name, f"{_LACKS[lacks]} (see job {attempt.job_id})", view)
+                self._failures[name] = known[-MAX_REMEMBERED:]
+                if _is_sick(known, others=len(config.hosts_of(attempt.queue)) - 1):
+                    self._drain(name, f"{_LACKS[lacks]} (see job {attempt.job_id})", config)
 
-    def _drain(self, name: str, why: str, view: SiteView) -> None:
+    def _drain(self, name: str, why: str, config: ClusterConfig) -> None:
         """Many such nodes may differ by design, so only a few are drained. Tasks avoid the rest."""
-        nodes = {node.name: node for node in view.nodes.values()}
+        nodes = {node.name: node for node in config.nodes.values()}
         drained = {n for n, node in nodes.items() if node.drained and REASON in node.comment}
         most = max(len(nodes) // NODES_FOR_EACH_DRAINED, 1)
         if name in nodes and len(drained | self._drained | {name}) <= most:
-            self.fleet.drain(nodes[name].pk, f"{REASON}: {why}")
+            self.node_manager.drain(nodes[name].pk, f"{REASON}: {why}")
             self._drained.add(name)
             del self._failures[name]
 
@@ -78,10 +78,10 @@ def _is_sick(failures: list[_Failure], others: int) -> bool:
     """Whether the node is the exception among its queue's, and not the one that has the files."""
     failed_on = set().union(*(failure.failed_on for failure in failures))
     started_on = set().union(*(failure.started_on for failure in failures))
-    if len(failures) < FEWEST_TASKS or len(failed_on) > max(len(started_on) - 1, 1):
+    if len(failures) < MIN_TASKS or len(failed_on) > max(len(started_on) - 1, 1):
         return False
     if len({failure.user for failure in failures}) > 1:
         return True
     # Nodes often differ in their programs, so one user's choice of interpreter proves nothing.
     telling = sum(failure.lacks != "program" for failure in failures)
-    return telling >= FEWEST_TASKS and len(started_on) >= min(others, 2)
+    return telling >= MIN_TASKS and len(started_on) >= min(others, 2)

@@ -13,7 +13,7 @@ _FAULTS = ("memory", "lost", "node", "launch")  # On any node, these end the who
 _OF_A_LAUNCH = {"lacks", "doubtful", "final"}
 
 
-class Parts:
+class MultinodeResult:
     def __init__(self, attempt: Attempt) -> None:
         self.names = {part["node"]: part["name"] for part in attempt.placement}
         self.first = attempt.node_ids[0]

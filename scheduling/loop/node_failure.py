@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nodes.models import Node
-from scheduling.config.cluster_config import SiteView
-from scheduling.loop.active_jobs import Live
-from scheduling.loop.node_manager import Fleet
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.loop.active_jobs import ActiveJobs
+from scheduling.loop.node_manager import NodeManager
 
 log = logging.getLogger(__name__)
 LARGE_SITE = 8  # Nodes in service.
@@ -24,44 +24,44 @@ class _Fencing(NamedTuple):
     began: float
 
 
-class Losses:
-    def __init__(self, live: Live, fleet: Fleet) -> None:
-        self.live, self.fleet = live, fleet
+class NodeFailureDetector:
+    def __init__(self, active_jobs: ActiveJobs, node_manager: NodeManager) -> None:
+        self.active_jobs, self.node_manager = active_jobs, node_manager
         self._fencings: dict[int, _Fencing] = {}
         self._retry_at: dict[int, float] = {}
         self._is_holding_back = False
 
-    def nodes(self, view: SiteView) -> Iterator[int]:
+    def nodes(self, config: ClusterConfig) -> Iterator[int]:
         """Those that have been silent for the grace time and, if the site can, been fenced."""
-        overdue = set(self.fleet.silent_for(view.site.node_grace_seconds))
-        overdue = {node for node in overdue if self.live.board.on_host.get(node)}
-        if self._holds_back(view, bool(overdue)):
-            overdue = {node for node in overdue if view.nodes[node].drained}
+        overdue = set(self.node_manager.silent_for(config.site.node_grace_seconds))
+        overdue = {node for node in overdue if self.active_jobs.resource_map.on_host.get(node)}
+        if self._holds_back(config, bool(overdue)):
+            overdue = {node for node in overdue if config.nodes[node].drained}
         for node in [node for node in self._fencings if node not in overdue]:
             if self._fencings[node].process.poll() is not None:  # It came back meanwhile.
                 del self._fencings[node]
         for node in sorted(overdue):
-            if not view.site.fence or self._is_fenced(view.nodes[node], view):
+            if not config.site.fence or self._is_fenced(config.nodes[node], config):
                 yield node
 
-    def _holds_back(self, view: SiteView, matters: bool) -> bool:
+    def _holds_back(self, config: ClusterConfig, matters: bool) -> bool:
         """If most of a large site is silent, the fault is more likely here than on the nodes."""
-        nodes = [pk for pk, node in view.nodes.items() if not node.drained] if matters else []
-        silent = sum(not self.fleet.contacts[pk].incarnation for pk in nodes)
+        nodes = [pk for pk, node in config.nodes.items() if not node.drained] if matters else []
+        silent = sum(not self.node_manager.contacts[pk].incarnation for pk in nodes)
         holds = len(nodes) >= LARGE_SITE and silent > len(nodes) / 2
         if holds and not self._is_holding_back:
             log.warning("%d of %d nodes are silent, so no job is given up", silent, len(nodes))
         self._is_holding_back = holds
         return holds
 
-    def _is_fenced(self, node: Node, view: SiteView) -> bool:
+    def _is_fenced(self, node: Node, config: ClusterConfig) -> bool:
         now = time.monotonic()
         if not (fencing := self._fencings.get(node.pk)):
             if now >= self._retry_at.get(node.pk, 0):
-                self._fencings[node.pk] = _Fencing(_start(view.site.fence, node), now)
+                self._fencings[node.pk] = _Fencing(_start(config.site.fence, node), now)
             return False
         if (status := fencing.process.poll()) is None:
-            if now - fencing.began > view.site.script_time_limit_seconds:
+            if now - fencing.began > config.site.script_time_limit_seconds:
                 with suppress(OSError):
                     os.killpg(fencing.process.pid, signal.SIGKILL)
             return False

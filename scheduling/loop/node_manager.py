@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from django.db.models import QuerySet
 
-from nodes.agent.protocol import UNTIL_ROOM, Message
+from nodes.agent.protocol import UNTIL_DISK_SPACE, Message
 from nodes.control.links import Links
 from nodes.models import Node
 from scheduling.config import audit
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import printable
 from scheduling.db import prepared_queries
 from scheduling.models import Attempt
@@ -29,7 +29,7 @@ ROOM_SECONDS = 4  # Between looks at a full disk: once in each of the leader's h
 
 
 @dataclass
-class Contact:
+class NodeConnection:
     incarnation: str = ""  # Empty while the node is not connected.
     facts: Message = field(default_factory=dict)
     silent_since: float = field(default_factory=time.monotonic)
@@ -46,14 +46,14 @@ class Contact:
 
 
 def _set(nodes: QuerySet[Node], **values: object) -> int:
-    with audit.through("scheduler", lambda: audit.ITSELF):
+    with audit.through("scheduler", lambda: audit.SYSTEM_ACTOR):
         return audit.update(nodes, **values)
 
 
-class Fleet:
+class NodeManager:
     def __init__(self, epoch: int) -> None:
         self.links = Links(epoch)
-        self.contacts: dict[int, Contact] = {}
+        self.contacts: dict[int, NodeConnection] = {}
         self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
         self.unconnected: set[int] = set()
         self._has_changed = False
@@ -62,18 +62,18 @@ class Fleet:
         self._check_at = 0.0
         Node.objects.update(connected=False)
 
-    def follow(self, view: SiteView) -> None:
+    def follow(self, config: ClusterConfig) -> None:
         """Keep a link to each of the site's nodes."""
-        closed = self.links.keep({pk: n.target(view.site.key) for pk, n in view.nodes.items()})
+        closed = self.links.keep({pk: n.target(config.site.key) for pk, n in config.nodes.items()})
         Node.objects.filter(pk__in=closed).update(connected=False)
         kept = {pk: contact for pk, contact in self.contacts.items() if pk not in closed}
-        self.contacts = {pk: kept.get(pk) or Contact() for pk in view.nodes}
+        self.contacts = {pk: kept.get(pk) or NodeConnection() for pk in config.nodes}
         self.unconnected = {pk for pk, contact in self.contacts.items() if not contact.incarnation}
         self._full = [
-            n for n in view.nodes.values() if n.drained and n.comment.endswith(UNTIL_ROOM)
+            n for n in config.nodes.values() if n.drained and n.comment.endswith(UNTIL_DISK_SPACE)
         ]
         self._available, self._check_at = None, 0
-        for node in view.nodes.values():
+        for node in config.nodes.values():
             self._set_harvest(node)
 
     def _set_harvest(self, node: Node) -> None:
@@ -81,11 +81,11 @@ class Fleet:
         if contact.incarnation and rules != contact.harvest_rules:
             contact.harvest_rules = rules
             contact.facts.pop("owner", None)
-            self.say(node.pk, {"type": "harvest", "rules": rules})
+            self.send_to_node(node.pk, {"type": "harvest", "rules": rules})
 
     def welcomed(self, node: Node, message: Message) -> None:
         facts = message["facts"]
-        self.contacts[node.pk] = Contact(message["incarnation"], facts, tried=True)
+        self.contacts[node.pk] = NodeConnection(message["incarnation"], facts, tried=True)
         self.unconnected.discard(node.pk)
         self._available, self._check_at = None, 0
         changes = {"connected": True, "facts": facts, "last_error": "", "offered_key": ""}
@@ -108,7 +108,7 @@ class Fleet:
             self._has_changed = True
 
     def has_room(self, node_id: int) -> None:
-        waiting = Node.objects.filter(pk=node_id, drained=True, comment__endswith=UNTIL_ROOM)
+        waiting = Node.objects.filter(pk=node_id, drained=True, comment__endswith=UNTIL_DISK_SPACE)
         if _set(waiting, drained=False, comment=""):
             log.info("node %s has room again", Node.objects.get(pk=node_id))
             self._has_changed = True
@@ -118,12 +118,12 @@ class Fleet:
             contact = self.contacts[node.pk]
             if contact.incarnation and now - contact.looked_at >= ROOM_SECONDS:
                 contact.looked_at = now
-                self.say(node.pk, {"type": "look", "scratch": node.scratch})
+                self.send_to_node(node.pk, {"type": "look", "scratch": node.scratch})
 
-    def check_health(self, view: SiteView) -> None:
+    def check_health(self, config: ClusterConfig) -> None:
         """Call before jobs are started. A node that has connected or been resumed, or whose check
         has changed, takes none until it has passed. After that it is checked at intervals."""
-        site, now = view.site, time.monotonic()
+        site, now = config.site, time.monotonic()
         self._look_for_room(now)
         if now < self._check_at:
             return
@@ -131,7 +131,7 @@ class Fleet:
         for pk, contact in self.contacts.items():
             if not contact.incarnation:
                 continue
-            node = view.nodes[pk]
+            node = config.nodes[pk]
             command = site.health_check if node.cpus != 0 else ""
             if contact.check != (wanted := "" if node.drained else command):
                 contact.check, contact.check_id = wanted, secrets.token_hex(8)
@@ -141,7 +141,9 @@ class Fleet:
                 contact.checked_at = now
                 check = {"id": contact.check_id, "seconds": site.script_time_limit_seconds}
                 variables = {"FAIRWAY_NODE": node.name}
-                self.say(pk, {"type": "check", "command": wanted, "variables": variables, **check})
+                self.send_to_node(
+                    pk, {"type": "check", "command": wanted, "variables": variables, **check}
+                )
 
     def passed_check(self, node_id: int, check_id: str) -> None:
         if check_id == (contact := self.contacts[node_id]).check_id:
@@ -152,9 +154,9 @@ class Fleet:
         if self.contacts[node_id].facts.get("unchecked", False) != is_unchecked:
             self.learn(node_id, {"unchecked": is_unchecked})
 
-    def unchecked(self, view: SiteView) -> frozenset[int]:
+    def unchecked(self, config: ClusterConfig) -> frozenset[int]:
         """The nodes in service that take no jobs until their health check has passed."""
-        contacts = self.contacts.items() if view.site.health_check else ()
+        contacts = self.contacts.items() if config.site.health_check else ()
         return frozenset(pk for pk, c in contacts if c.incarnation and c.check and not c.has_passed)
 
     def lost_link(self, node: Node, message: Message) -> None:
@@ -200,14 +202,14 @@ class Fleet:
             strays.remove(attempt)
             self._available = None
 
-    def available(self, view: SiteView) -> dict[int, Amounts]:
+    def available(self, config: ClusterConfig) -> dict[int, Amounts]:
         if self._available is None:
             self._available = {
                 pk: contact.facts
                 for pk, contact in self.contacts.items()
-                if contact.incarnation and pk in view.cluster.sizes
-                if not view.nodes[pk].objection(contact.facts)
-                if not (contact.strays and view.nodes[pk].total_gpus)  # They may hold its GPUs.
+                if contact.incarnation and pk in config.cluster.sizes
+                if not config.nodes[pk].objection(contact.facts)
+                if not (contact.strays and config.nodes[pk].total_gpus)  # They may hold its GPUs.
             }
         return self._available
 
@@ -218,13 +220,13 @@ class Fleet:
             if (contact := self.contacts[pk]).tried and contact.silent_since <= since:
                 yield pk
 
-    def say(self, node_id: int, *messages: Message) -> None:
+    def send_to_node(self, node_id: int, *messages: Message) -> None:
         """Kept until the pass has committed."""
         self._unsent[node_id] += messages
 
-    def tell(self, attempt: Attempt, *messages: Message) -> None:
+    def send_to_job_nodes(self, attempt: Attempt, *messages: Message) -> None:
         for node_id in attempt.node_ids:
-            self.say(node_id, *messages)
+            self.send_to_node(node_id, *messages)
 
     def flush(self) -> None:
         for node_id, messages in self._unsent.items():  # Tidying up can wait for the starts.

@@ -30,8 +30,8 @@ from django_q.signals import post_spawn
 from scheduling import process_records, retention
 from scheduling.accounting import allocation_alerts, daily_rollups
 from scheduling.db import notify
-from scheduling.lifecycle.transactions import take_turn
-from scheduling.loop.scheduler import Leader
+from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.loop.scheduler import Scheduler
 from scheduling.mail import outbox
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def run_cluster() -> None:
     # django-q2 forks its workers, but makes their locks for the default start method. Python
     # 3.14's would add a process to track them, and leave them in /dev/shm after a kill.
     multiprocessing.set_start_method("fork", force=True)
-    with take_turn():  # Or two controllers that start together would each make them.
+    with scheduler_lock():  # Or two controllers that start together would each make them.
         mail = {"retry mail": outbox.TASK, "allocation mail": allocation_alerts.TASK}
         for name, task in (
             mail | {"daily sums": daily_rollups.TASK, "retention": retention.TASK}
@@ -145,7 +145,7 @@ def _host(stop: int) -> None:
     process_records.begin("loop")
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        post = notify.open_post()
+        post = notify.open_leader_lock()
         if not post.try_to_lead():
             process_records.note_ready()  # As a standby.
             while not post.try_to_lead():
@@ -157,16 +157,16 @@ def _host(stop: int) -> None:
         _give_up()
 
 
-def _lead(post: notify.Post, stop: int) -> None:
-    leader, mail_at, is_proven = Leader(), 0.0, False
+def _lead(post: notify.LeaderLock, stop: int) -> None:
+    scheduler, mail_at, is_proven = Scheduler(), 0.0, False
     poll = select.poll()
-    for descriptor in (stop, post.fileno(), leader.fleet.links.fileno()):
+    for descriptor in (stop, post.fileno(), scheduler.node_manager.links.fileno()):
         poll.register(descriptor, select.POLLIN)
     for passes in itertools.count():
-        due = time.monotonic() + leader.patience()
+        due = time.monotonic() + scheduler.seconds_until_next_pass()
         while True:
             signal.alarm(WATCHDOG_SECONDS)  # Ends this worker if a pass hangs.
-            pause = min(leader.between_passes(), due - time.monotonic())
+            pause = min(scheduler.between_passes(), due - time.monotonic())
             if passes == 1 and not is_proven:  # It has now done each kind of its work once.
                 is_proven = True
                 process_records.note_ready()
@@ -174,11 +174,11 @@ def _lead(post: notify.Post, stop: int) -> None:
             if stop in ready:
                 signal.alarm(0)
                 return
-            due = min(due, time.monotonic() + leader.collect())
+            due = min(due, time.monotonic() + scheduler.collect())
             if post.fileno() in ready or time.monotonic() >= due:
                 break
         post.drain()
-        leader.run_pass()
+        scheduler.run_pass()
         if time.monotonic() >= mail_at:
             mail_at = time.monotonic() + MAIL_SECONDS
             outbox.call_if_overdue()

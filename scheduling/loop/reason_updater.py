@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
-from scheduling.loop.dispatcher import Starter
-from scheduling.models import Job, Outlook
+from scheduling.loop.dispatcher import Dispatcher
+from scheduling.models import ForecastCache, Job
 from scheduling.planner.forecast import Forecast, forecasting
 from scheduling.planner.limits import Reason
 
@@ -24,29 +24,29 @@ REST = 20  # From one forecast to the next, in times the first one's work.
 JOBS_A_WRITE = 200
 
 
-class Explainer:
-    def __init__(self, turn: Callable[[], AbstractContextManager[object]]) -> None:
-        self._turn = turn
+class PendingReasonUpdater:
+    def __init__(self, scheduler_state: Callable[[], AbstractContextManager[object]]) -> None:
+        self._lock = scheduler_state
         self._due = math.inf  # In monotonic time, as is the next.
         self._rested_at = 0.0
-        self._starter: Starter | None = None
+        self._starter: Dispatcher | None = None
         self._steps: Iterator[None] | None = None
         self._began = self._worked = self._quiet_until = 0.0
         self._published: object = None
 
-    def work(self, starter: Starter) -> float:
+    def work(self, dispatcher: Dispatcher) -> float:
         """Do a slice if one is due. Returns the seconds until the next is."""
         now = time.monotonic()
-        if starter is not self._starter:  # The settings have changed.
-            self._starter, self._rested_at = starter, 0
-        if starter.has_news:
-            starter.has_news = False
+        if dispatcher is not self._starter:  # The settings have changed.
+            self._starter, self._rested_at = dispatcher, 0
+        if dispatcher.has_news:
+            dispatcher.has_news = False
             self._due = min(self._due, now + DELAY_SECONDS)
         if not self._steps:
             if (wait := max(self._due, self._rested_at) - now) > 0:
                 return wait
-            self._steps, self._began, self._worked = self._forecast(starter), now, 0
-            self._due = now + AGE_SECONDS if starter.backlog.entries else math.inf
+            self._steps, self._began, self._worked = self._forecast(dispatcher), now, 0
+            self._due = now + AGE_SECONDS if dispatcher.backlog.entries else math.inf
         try:
             for _ in self._steps:
                 if time.monotonic() - now >= SLICE_SECONDS:
@@ -65,41 +65,47 @@ class Explainer:
             self._quiet_until = time.monotonic() + QUIET_SECONDS
             log.error("some reasons or estimates could not be worked out", exc_info=error)
 
-    def _forecast(self, starter: Starter) -> Iterator[None]:
+    def _forecast(self, dispatcher: Dispatcher) -> Iterator[None]:
         """One forecast and its writing, which may be left off at any step."""
-        backlog, jobs = starter.backlog, starter.live.jobs
-        found = yield from forecasting(starter.snapshot().frozen(), backlog, int(time.time()))
+        backlog, jobs = dispatcher.backlog, dispatcher.active_jobs.jobs
+        found = yield from forecasting(dispatcher.snapshot().frozen(), backlog, int(time.time()))
         for error in found.errors[:1]:
             self._complain(error)
         outlook = _outlook(found)
         outlook["factors"] = [[*owner, factor] for owner, factor in backlog.factors.items()]
         stale: dict[int, Reason] = {}
-        unchecked = starter.fleet.unchecked(starter.view)
-        for kind, reason in found.reasons.items():
-            if reason.code == "unavailable" and any(c.ids & unchecked for c in kind.need.choices):
+        unchecked = dispatcher.node_manager.unchecked(dispatcher.config)
+        for job_class, reason in found.reasons.items():
+            if reason.code == "unavailable" and any(
+                c.ids & unchecked for c in job_class.resolved.candidates
+            ):
                 reason = Reason(reason.code, "Waiting for nodes to pass their health check")
-            for waiter in list(lane.waiters) if (lane := backlog.lanes.get(kind)) else ():
-                job = jobs.get(waiter.job)
+            for pending in (
+                list(class_queue.pending_jobs)
+                if (class_queue := backlog.class_queues.get(job_class))
+                else ()
+            ):
+                job = jobs.get(pending.job)
                 if job and (job.wait_code, job.wait_reason) != (reason.code, reason.text):
                     stale[job.id] = reason
                     if len(stale) == JOBS_A_WRITE:
-                        self._write(starter, outlook, stale)
+                        self._write(dispatcher, outlook, stale)
                         stale = {}
                 yield
         if stale or outlook != self._published:
-            self._write(starter, outlook, stale)
+            self._write(dispatcher, outlook, stale)
 
     def _write(
-        self, starter: Starter, outlook: dict[str, object], reasons: dict[int, Reason]
+        self, dispatcher: Dispatcher, outlook: dict[str, object], reasons: dict[int, Reason]
     ) -> None:
         alike = defaultdict(list)
-        for job_id in reasons.keys() & starter.backlog.entries.keys():
-            if job := starter.live.jobs.get(job_id):
+        for job_id in reasons.keys() & dispatcher.backlog.entries.keys():
+            if job := dispatcher.active_jobs.jobs.get(job_id):
                 job.wait_code, job.wait_reason = reasons[job_id].code, reasons[job_id].text
                 alike[reasons[job_id]].append(job_id)
-        with self._turn():
+        with self._lock():
             if outlook != self._published:
-                Outlook.objects.update(**outlook)
+                ForecastCache.objects.update(**outlook)
             for reason, ids in alike.items():  # One may have been cancelled since the last pass.
                 waiting = Job.objects.filter(id__in=ids, ended_at=None)
                 waiting.update(wait_code=reason.code, wait_reason=reason.text)
@@ -109,7 +115,11 @@ class Explainer:
 def _outlook(found: Forecast) -> dict[str, object]:
     protected = [
         {"job": start.job, "at": start.at, "seconds": start.seconds}
-        | {"cores": {grant.host.name: grant.amounts[0] for grant in start.grants}}
+        | {
+            "cores": {
+                assignment.host.name: assignment.amounts[0] for assignment in start.assignments
+            }
+        }
         for start in found.protected
     ]
-    return {"prospects": found.prospects, "curve": found.curve, "protected": protected}
+    return {"planned_starts": found.planned_starts, "curve": found.curve, "protected": protected}

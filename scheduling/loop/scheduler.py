@@ -21,21 +21,21 @@ from scheduling.core.states import WAITING, State
 from scheduling.db import notify, table_statistics
 from scheduling.execution import launch_requests
 from scheduling.lifecycle import control, loading, lookup
-from scheduling.lifecycle.change_set import Actor, Batch
-from scheduling.lifecycle.transactions import empty_inbox, take_turn
+from scheduling.lifecycle.change_set import Actor, JobChangeSet
+from scheduling.lifecycle.transactions import empty_inbox, scheduler_lock
 from scheduling.loop import job_errors, workstations
-from scheduling.loop.accounting_cache import Books
-from scheduling.loop.active_jobs import Live
-from scheduling.loop.agent_reports import Reports
-from scheduling.loop.daily_charges import Charger
-from scheduling.loop.dependency_tracker import Waiters
-from scheduling.loop.dispatcher import Starter
-from scheduling.loop.gc_tuning import Collector
-from scheduling.loop.load_balancer import Balancer
-from scheduling.loop.node_failure import Losses
-from scheduling.loop.node_manager import Fleet
-from scheduling.loop.reason_updater import Explainer
-from scheduling.models import Job, Turn
+from scheduling.loop.accounting_cache import AccountingCache
+from scheduling.loop.active_jobs import ActiveJobs
+from scheduling.loop.agent_reports import AgentReportHandler
+from scheduling.loop.daily_charges import DailyCharger
+from scheduling.loop.dependency_tracker import DependencyTracker
+from scheduling.loop.dispatcher import Dispatcher
+from scheduling.loop.gc_tuning import GarbageCollector
+from scheduling.loop.load_balancer import LoadBalancer
+from scheduling.loop.node_failure import NodeFailureDetector
+from scheduling.loop.node_manager import NodeManager
+from scheduling.loop.reason_updater import PendingReasonUpdater
+from scheduling.models import Job, SchedulerState
 from scheduling.planner.errors import JobError, handling
 
 log = logging.getLogger(__name__)
@@ -43,60 +43,62 @@ HEARTBEAT_SECONDS = 5  # A standby deposes a leader that misses several: see not
 FIRST_CONTACT_SECONDS = 5  # How long the nodes get before the site is called ready without them.
 # A short job's end follows its start so closely that one pass can record both.
 _CAN_WAIT = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "started": 0.025}
-MOST_WAITING_REPORTS = 50  # Or on a large site the next start would wait for thousands.
+MAX_WAITING_REPORTS = 50  # Or on a large site the next start would wait for thousands.
 
 
 class DeposedError(RuntimeError):
     """Another leader has raised the epoch."""
 
 
-class Leader:
+class Scheduler:
     def __init__(self) -> None:
-        with take_turn() as turn:
-            Turn.objects.update(epoch=F("epoch") + 1)
-            self.epoch = turn.epoch + 1
-            self.fleet = Fleet(self.epoch)
-            self.view = cluster_config.current(turn.settings_version)
-        self.fleet.follow(self.view)
-        self.live, self.books = Live(self.view), Books()
-        self.waiters = Waiters(self.live.jobs)
-        self.starter = Starter(self.live, self.fleet, self.books, self.view)
+        with scheduler_lock() as scheduler_state:
+            SchedulerState.objects.update(epoch=F("epoch") + 1)
+            self.epoch = scheduler_state.epoch + 1
+            self.node_manager = NodeManager(self.epoch)
+            self.config = cluster_config.current(scheduler_state.settings_version)
+        self.node_manager.follow(self.config)
+        self.active_jobs, self.accounting = ActiveJobs(self.config), AccountingCache()
+        self.dependency_tracker = DependencyTracker(self.active_jobs.jobs)
+        self.dispatcher = Dispatcher(
+            self.active_jobs, self.node_manager, self.accounting, self.config
+        )
         self._began = time.monotonic()
         self._beat_at = 0.0
         self._has_read_all = False
         self._heard: list[tuple[int, Message]] = []
-        self.losses = Losses(self.live, self.fleet)
-        self.balancer = Balancer(self.live, self.fleet)
-        self.charger = Charger(self.live, self.fleet, self.books)
-        self._saving: Batch | None = None
+        self.losses = NodeFailureDetector(self.active_jobs, self.node_manager)
+        self.balancer = LoadBalancer(self.active_jobs, self.node_manager)
+        self.charger = DailyCharger(self.active_jobs, self.node_manager, self.accounting)
+        self._saving: JobChangeSet | None = None
         self._unsendable: dict[int, JobError] = {}  # By attempt.
-        self._disabled = self.view.disabled  # The users whose jobs have been held.
-        self.reports = Reports(self.live, self.fleet, self.books)
-        self._explainer, self._collector = Explainer(self._turn), Collector()
-        self._statistics = table_statistics.Watch()
+        self._disabled = self.config.disabled  # The users whose jobs have been held.
+        self.reports = AgentReportHandler(self.active_jobs, self.node_manager, self.accounting)
+        self._explainer, self._collector = PendingReasonUpdater(self._lock), GarbageCollector()
+        self._statistics = table_statistics.GrowthWatcher()
         log.info("leading, in epoch %d", self.epoch)
 
-    def patience(self) -> float:
+    def seconds_until_next_pass(self) -> float:
         """Seconds until the next pass is due, if nothing happens."""
         if not self._has_read_all or self._unsendable:
             return 0
         seconds = self._beat_at + HEARTBEAT_SECONDS - time.monotonic() if self._beat_at else 0.25
-        deadline = min(self.live.next_deadline, self.starter.look_again_at)
+        deadline = min(self.active_jobs.next_deadline, self.dispatcher.look_again_at)
         seconds = min(seconds, deadline - time.time())
-        if self.fleet.unconnected:
+        if self.node_manager.unconnected:
             seconds = min(seconds, 1)
         return max(seconds, 0)
 
     def collect(self) -> float:
         """Take in the agents' messages. Returns for how many seconds they can wait."""
         fresh = []
-        for node_id, message in self.fleet.links.messages():
+        for node_id, message in self.node_manager.links.messages():
             if message["type"] == "ring":  # A command is waiting there. That needs no pass.
-                notify.ring(node_id)
+                notify.request_tunnel(node_id)
             else:
                 fresh.append((node_id, message))
         self._heard += fresh
-        if len(self._heard) >= MOST_WAITING_REPORTS:
+        if len(self._heard) >= MAX_WAITING_REPORTS:
             return 0
         return min((_CAN_WAIT.get(message["type"], 0) for _, message in fresh), default=math.inf)
 
@@ -104,16 +106,16 @@ class Leader:
         """Do a little of the work that can wait. Returns the seconds until there is more."""
         if not self._has_read_all:
             return math.inf
-        self._collector.tend()
-        self._statistics.tend(len(self.live.jobs))
-        return self._explainer.work(self.starter)
+        self._collector.poll()
+        self._statistics.poll(len(self.active_jobs.jobs))
+        return self._explainer.work(self.dispatcher)
 
     @contextmanager
-    def _turn(self) -> Iterator[Turn]:
-        with take_turn() as turn:
-            if turn.epoch != self.epoch:
-                raise DeposedError(f"the epoch is {turn.epoch}, not {self.epoch}")
-            yield turn
+    def _lock(self) -> Iterator[SchedulerState]:
+        with scheduler_lock() as scheduler_state:
+            if scheduler_state.epoch != self.epoch:
+                raise DeposedError(f"the epoch is {scheduler_state.epoch}, not {self.epoch}")
+            yield scheduler_state
 
     def run_pass(self) -> None:
         try:
@@ -129,184 +131,203 @@ class Leader:
             raise
 
     def _set_aside(self, error: JobError) -> None:
-        with self._turn() as turn:
-            batch = Batch(turn, self.view, Actor())
-            job_errors.set_aside(batch, loading.by_ids([error.job]), error)
-            batch.save()
+        with self._lock() as scheduler_state:
+            changes = JobChangeSet(scheduler_state, self.config, Actor())
+            job_errors.set_aside(changes, loading.by_ids([error.job]), error)
+            changes.save()
 
     def _run_pass(self) -> None:
-        with self._turn() as turn:
-            self._follow_settings(turn.settings_version)
-            batch = Batch(turn, self.view, Actor())
-            self._hear_users(batch)
-            if self._disabled is not self.view.disabled:
-                changed, self._disabled = self._disabled ^ self.view.disabled, self.view.disabled
-                jobs = self.live.jobs.values() if changed else ()
-                self._follow_owners(batch, (job for job in jobs if job.owner_id in changed))
-            has_new_balances = self.books.read_balances(batch.now)
-            self._hear_nodes(batch)
-            if self.charger.charge_past_days(batch) or has_new_balances:
-                self.charger.limit_open_ended_jobs(batch)
-            if self.fleet.changed_a_node():
+        with self._lock() as scheduler_state:
+            self._follow_settings(scheduler_state.settings_version)
+            changes = JobChangeSet(scheduler_state, self.config, Actor())
+            self._hear_users(changes)
+            if self._disabled is not self.config.disabled:
+                changed, self._disabled = (
+                    self._disabled ^ self.config.disabled,
+                    self.config.disabled,
+                )
+                jobs = self.active_jobs.jobs.values() if changed else ()
+                self._follow_owners(changes, (job for job in jobs if job.owner_id in changed))
+            has_new_balances = self.accounting.read_balances(changes.now)
+            self._hear_nodes(changes)
+            if self.charger.charge_past_days(changes) or has_new_balances:
+                self.charger.limit_open_ended_jobs(changes)
+            if self.node_manager.changed_a_node():
                 self._follow_settings(cluster_config.announce_change())
-                batch.view = self.view
-            self._set_aside_unsendable(batch)
-            self.fleet.check_health(self.view)
-            self._keep_time(batch)
-            workstations.follow_owners(batch, self.live, self.fleet)
-            if self.balancer.tend(batch):
-                self.starter.expect_change()
-            self.waiters.settle(batch)
-            self._start_jobs(batch)
-            self._saving = batch
-            batch.save()
+                changes.config = self.config
+            self._set_aside_unsendable(changes)
+            self.node_manager.check_health(self.config)
+            self._keep_time(changes)
+            workstations.follow_owners(changes, self.active_jobs, self.node_manager)
+            if self.balancer.poll(changes):
+                self.dispatcher.expect_change()
+            self.dependency_tracker.settle(changes)
+            self._start_jobs(changes)
+            self._saving = changes
+            changes.save()
             self._saving = None
             self._write_orders()
             self._beat()
-        self.fleet.flush()
-        for job in batch.jobs.values():
+        self.node_manager.flush()
+        for job in changes.jobs.values():
             self._track(job)
 
     def _follow_settings(self, version: str) -> None:
-        if version != self.view.version:
-            self.view = cluster_config.current(version)
-            self.fleet.follow(self.view)
-            self.live.follow(self.view, timezone.now())
-            self.books.distrust()
-            self.starter = Starter(self.live, self.fleet, self.books, self.view)
+        if version != self.config.version:
+            self.config = cluster_config.current(version)
+            self.node_manager.follow(self.config)
+            self.active_jobs.follow(self.config, timezone.now())
+            self.accounting.invalidate()
+            self.dispatcher = Dispatcher(
+                self.active_jobs, self.node_manager, self.accounting, self.config
+            )
 
     def _track(self, job: Job) -> None:
         with handling(job.id):
-            self.live.note_start_time(job)
-        if not job.live:
-            self.waiters.forget(job.id)
-            self.live.forget(job.id)
+            self.active_jobs.note_start_time(job)
+        if not job.live_tasks:
+            self.dependency_tracker.forget(job.id)
+            self.active_jobs.forget(job.id)
 
     # Users
 
-    def _hear_users(self, batch: Batch) -> None:
+    def _hear_users(self, changes: JobChangeSet) -> None:
         news = empty_inbox()
         if not self._has_read_all:
-            self._read(batch, loading.with_live_tasks(lookup.unfinished()).values())
+            self._read(changes, loading.with_live_tasks(lookup.unfinished()).values())
         elif news:
-            self._read(batch, loading.by_ids({job_id for job_id, _ in news}))
+            self._read(changes, loading.by_ids({job_id for job_id, _ in news}))
         self._has_read_all = True
         self._pass_on(order for _, order in news if order)
 
     def _pass_on(self, wishes: Iterable[Message]) -> None:
         for order in wishes:
-            if attempt := self.live.attempts.get(order["attempt"]):
-                self.fleet.tell(attempt, order)
+            if attempt := self.active_jobs.attempts.get(order["attempt"]):
+                self.node_manager.send_to_job_nodes(attempt, order)
 
-    def _read(self, batch: Batch, fresh: Collection[Job]) -> None:
+    def _read(self, changes: JobChangeSet, fresh: Collection[Job]) -> None:
         fresh = [
-            job for job in fresh if job.id in self.live.jobs or not job_errors.is_set_aside(job)
+            job
+            for job in fresh
+            if job.id in self.active_jobs.jobs or not job_errors.is_set_aside(job)
         ]
         for job in fresh:
             with handling(job.id):
-                for gone in self.live.replace(job, batch.now):
-                    self.books.distrust()
+                for gone in self.active_jobs.replace(job, changes.now):
+                    self.accounting.invalidate()
                     self.reports.disown(gone)
-                for task in job.live:
+                for task in job.live_tasks:
                     if task.attempt:
-                        self.fleet.tell(task.attempt, *launch_requests.standing(task.attempt))
-        self.starter.update(fresh, batch.now)
-        self.waiters.read(batch, fresh)
+                        self.node_manager.send_to_job_nodes(
+                            task.attempt, *launch_requests.desired_state_messages(task.attempt)
+                        )
+        self.dispatcher.update(fresh, changes.now)
+        self.dependency_tracker.read(changes, fresh)
         for job in fresh:
             self._track(job)
-            if job.shape.immediate and job.live:
-                batch.touch(job)
-        self._follow_owners(batch, fresh)
+            if job.shape.immediate and job.live_tasks:
+                changes.mark_dirty(job)
+        self._follow_owners(changes, fresh)
 
-    def _follow_owners(self, batch: Batch, jobs: Iterable[Job]) -> None:
+    def _follow_owners(self, changes: JobChangeSet, jobs: Iterable[Job]) -> None:
         """Hold the waiting tasks of users who are disabled, and free those of users who were."""
         for job in jobs:
-            is_disabled = job.owner_id in self.view.disabled
-            for task in job.live:
+            is_disabled = job.owner_id in self.config.disabled
+            for task in job.live_tasks:
                 if task.state in WAITING and not task.holds:
                     if is_disabled != (task.state == State.HELD):
-                        batch.wait(task)
+                        changes.set_waiting_state(task)
                         kind = "held" if is_disabled else "released"
-                        batch.note(
+                        changes.add_event(
                             task, kind, f"Its owner was {'dis' if is_disabled else 'en'}abled"
                         )
 
     # Nodes
 
-    def _hear_nodes(self, batch: Batch) -> None:
+    def _hear_nodes(self, changes: JobChangeSet) -> None:
         reports, self._heard = self._heard, []
         for node_id, message in reports:
-            if node_id not in self.view.nodes:
+            if node_id not in self.config.nodes:
                 continue
             if (kind := message["type"]) == "welcome":
-                self.fleet.welcomed(self.view.nodes[node_id], message)
-                self.reports.compare(batch, node_id, message)
-                self.starter.expect_change()
+                self.node_manager.welcomed(self.config.nodes[node_id], message)
+                self.reports.compare(changes, node_id, message)
+                self.dispatcher.expect_change()
             elif kind == "down":
-                self.fleet.lost_link(self.view.nodes[node_id], message)
-                self.starter.expect_change()
+                self.node_manager.lost_link(self.config.nodes[node_id], message)
+                self.dispatcher.expect_change()
             elif kind == "owner":
-                self.fleet.learn(
+                self.node_manager.learn(
                     node_id, {"owner": message["state"], "owner_sign": message["sign"]}
                 )
-                self.starter.expect_change()
+                self.dispatcher.expect_change()
             elif kind == "well":
-                self.fleet.passed_check(node_id, message["id"])
-                self.starter.expect_change()
+                self.node_manager.passed_check(node_id, message["id"])
+                self.dispatcher.expect_change()
             elif kind == "pong":
-                self.fleet.heard(node_id, message["facts"])
+                self.node_manager.heard(node_id, message["facts"])
             else:
-                self.reports.hear(batch, node_id, message)
+                self.reports.hear(changes, node_id, message)
 
-    def _keep_time(self, batch: Batch) -> None:
-        for job in self.live.due(batch.now):
+    def _keep_time(self, changes: JobChangeSet) -> None:
+        for job in self.active_jobs.due(changes.now):
             with handling(job.id):
-                for task in job.live:
+                for task in job.live_tasks:
                     if task.state == State.DEFERRED:
-                        batch.wait(task)
-                    if task.detour and task.detour.get("until", math.inf) <= batch.now.timestamp():
-                        task.detour = None
-                        batch.touch(job, task)
-        for node_id in list(self.losses.nodes(self.view)):
-            self.reports.lose(batch, node_id)
-        for job in [self.live.jobs[job_id] for job_id in self.live.in_reservations]:
-            window = self.view.cluster.reservations.get(job.shape.reservation)
-            if not (window and window.current(int(batch.now.timestamp()))):
+                        changes.set_waiting_state(task)
+                    if (
+                        task.migration_constraint
+                        and task.migration_constraint.get("until", math.inf)
+                        <= changes.now.timestamp()
+                    ):
+                        task.migration_constraint = None
+                        changes.mark_dirty(job, task)
+        for node_id in list(self.losses.nodes(self.config)):
+            self.reports.lose(changes, node_id)
+        for job in [self.active_jobs.jobs[job_id] for job_id in self.active_jobs.in_reservations]:
+            advance_reservation = self.config.cluster.reservations.get(job.shape.reservation)
+            if not (
+                advance_reservation and advance_reservation.current(int(changes.now.timestamp()))
+            ):
                 with handling(job.id):
-                    self._close_reservation(batch, job)
+                    self._close_reservation(changes, job)
 
-    def _close_reservation(self, batch: Batch, job: Job) -> None:
+    def _close_reservation(self, changes: JobChangeSet, job: Job) -> None:
         """A job that runs to its reservation's end is stopped by its own walltime."""
         text = "Its reservation has ended, or was deleted"
-        for task in list(job.live):
+        for task in list(job.live_tasks):
             if not (attempt := task.attempt):
-                batch.note(task, "cancelled", text)
-                batch.move(task, State.CANCELLED, "cancelled", text)
-                batch.tell(task, "af")
+                changes.add_event(task, "cancelled", text)
+                changes.transition(task, State.CANCELLED, "cancelled", text)
+                changes.queue_mail(task, "af")
             elif not attempt.stop_cause:
                 if (
-                    self.live.board.runs[planner_input.key_of(attempt)].end
-                    > batch.now.timestamp() + 2
+                    self.active_jobs.resource_map.runs[planner_input.run_key(attempt)].end
+                    > changes.now.timestamp() + 2
                 ):
-                    control.stop(batch, task, "cancelled", text)
-                    self.fleet.tell(attempt, *launch_requests.standing(attempt))
+                    control.stop(changes, task, "cancelled", text)
+                    self.node_manager.send_to_job_nodes(
+                        attempt, *launch_requests.desired_state_messages(attempt)
+                    )
 
     # Starting
 
-    def _start_jobs(self, batch: Batch) -> None:
-        for attempt in self.starter.start_jobs(batch):
+    def _start_jobs(self, changes: JobChangeSet) -> None:
+        for attempt in self.dispatcher.start_jobs(changes):
             self.reports.unsent += [(attempt, node_id) for node_id in attempt.node_ids]
-        self._give_up_immediate_jobs(batch)
-        self._pass_on(order for _, order in batch.orders)
+        self._give_up_immediate_jobs(changes)
+        self._pass_on(order for _, order in changes.orders)
 
-    def _give_up_immediate_jobs(self, batch: Batch) -> None:
-        for job in [job for job in batch.jobs.values() if job.spec.immediate]:
-            for task in [task for task in job.live if task.state in WAITING and not task.runs]:
+    def _give_up_immediate_jobs(self, changes: JobChangeSet) -> None:
+        for job in [job for job in changes.jobs.values() if job.spec.immediate]:
+            for task in [
+                task for task in job.live_tasks if task.state in WAITING and not task.runs
+            ]:
                 text = "It was to start at once or not at all, and could not"
-                batch.note(task, "cancelled", text)
-                batch.move(task, State.CANCELLED, "immediate", text)
-                self.waiters.settle(batch)
-                self.starter.update(batch.jobs.values(), batch.now)
+                changes.add_event(task, "cancelled", text)
+                changes.transition(task, State.CANCELLED, "immediate", text)
+                self.dependency_tracker.settle(changes)
+                self.dispatcher.update(changes.jobs.values(), changes.now)
 
     def _write_orders(self) -> None:
         """Attempts have their numbers once the batch is saved."""
@@ -314,39 +335,43 @@ class Leader:
             (attempt, node) for attempt, node in self.reports.unsent if not attempt.ended_at
         ]
         self.reports.unsent, fencing = [], self.reports.fencing
-        payloads = self.live.payloads(job_ids := {attempt.job_id for attempt, _ in starting})
+        payloads = self.active_jobs.payloads(job_ids := {attempt.job_id for attempt, _ in starting})
         fencing.read_dependencies(job_ids)
         for attempt, node_id in starting:
-            self.live.attempts[attempt.pk] = attempt
+            self.active_jobs.attempts[attempt.pk] = attempt
             try:
-                with handling(attempt.job_id, planner_input.key_of(attempt)):
+                with handling(attempt.job_id, planner_input.run_key(attempt)):
                     if damage := (payload := payloads[attempt.job_id]).launch.get("damaged"):
                         raise ValueError(f"its arguments and variables cannot be read: {damage}")
-                    order = launch_requests.start(attempt, node_id, payload, self.view)
-                    order["predecessors"] = fencing.predecessors(attempt, node_id, self.view)
+                    order = launch_requests.launch_message(attempt, node_id, payload, self.config)
+                    order["predecessors"] = fencing.predecessors(attempt, node_id, self.config)
             except JobError as error:
                 if job_errors.is_outage(error.__cause__):
                     raise
                 self._unsendable[attempt.pk] = error
             else:
-                self.fleet.say(node_id, order)
+                self.node_manager.send_to_node(node_id, order)
                 if attempt.task.state != State.STARTING:
-                    self.fleet.say(node_id, *launch_requests.standing(attempt))
+                    self.node_manager.send_to_node(
+                        node_id, *launch_requests.desired_state_messages(attempt)
+                    )
 
-    def _set_aside_unsendable(self, batch: Batch) -> None:
+    def _set_aside_unsendable(self, changes: JobChangeSet) -> None:
         """The starts that the last pass committed, and could not describe to their nodes."""
         errors, self._unsendable = self._unsendable, {}
         for number, error in errors.items():
-            if attempt := self.live.attempts.get(number):
-                self.live.close(attempt)
-                self.live.forget_payload(attempt.job_id)
+            if attempt := self.active_jobs.attempts.get(number):
+                self.active_jobs.close(attempt)
+                self.active_jobs.forget_payload(attempt.job_id)
                 self.reports.disown(attempt)
-                job_errors.set_aside(batch, [attempt.job], error)
+                job_errors.set_aside(changes, [attempt.job], error)
 
     def _beat(self) -> None:
         now = time.monotonic()
-        all_tried = all(self.fleet.contacts[pk].tried for pk in self.fleet.unconnected)
+        all_tried = all(
+            self.node_manager.contacts[pk].tried for pk in self.node_manager.unconnected
+        )
         ready = self._beat_at or all_tried or now - self._began > FIRST_CONTACT_SECONDS
         if ready and (not self._beat_at or now - self._beat_at >= HEARTBEAT_SECONDS):
             self._beat_at = now
-            Turn.objects.update(listening_at=timezone.now())
+            SchedulerState.objects.update(listening_at=timezone.now())

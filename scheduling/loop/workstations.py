@@ -7,41 +7,45 @@ nodes.
 from scheduling import planner_input
 from scheduling.execution import launch_requests
 from scheduling.lifecycle import migration, suspension
-from scheduling.lifecycle.change_set import Batch
-from scheduling.loop.active_jobs import Live
-from scheduling.loop.node_manager import Fleet
+from scheduling.lifecycle.change_set import JobChangeSet
+from scheduling.loop.active_jobs import ActiveJobs
+from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt
 from scheduling.planner.errors import handling
 
 
-def follow_owners(batch: Batch, live: Live, fleet: Fleet) -> None:
-    for attempt in [a for a in live.harvesting.values() if a.pk and not a.stop_cause]:
-        with handling(attempt.job_id, planner_input.key_of(attempt)):
-            if _follow(batch, attempt, fleet):
-                batch.touch(attempt.job, attempt, attempt.task)
-                live.book(attempt, batch.now)
-                fleet.tell(attempt, *launch_requests.standing(attempt))
+def follow_owners(
+    changes: JobChangeSet, active_jobs: ActiveJobs, node_manager: NodeManager
+) -> None:
+    for attempt in [a for a in active_jobs.harvesting.values() if a.pk and not a.stop_cause]:
+        with handling(attempt.job_id, planner_input.run_key(attempt)):
+            if _follow(changes, attempt, node_manager):
+                changes.mark_dirty(attempt.job, attempt, attempt.task)
+                active_jobs.book(attempt, changes.now)
+                node_manager.send_to_job_nodes(
+                    attempt, *launch_requests.desired_state_messages(attempt)
+                )
 
 
-def _follow(batch: Batch, attempt: Attempt, fleet: Fleet) -> bool:
+def _follow(changes: JobChangeSet, attempt: Attempt, node_manager: NodeManager) -> bool:
     """Returns whether anything changed. Of a node that is not connected nothing is assumed."""
-    task, nodes = attempt.task, batch.view.nodes
+    task, nodes = attempt.task, changes.config.nodes
     facts = {
-        nodes[pk].name: fleet.contacts[pk].facts
+        nodes[pk].name: node_manager.contacts[pk].facts
         for pk in attempt.node_ids
         if pk in nodes and nodes[pk].harvest
     }
     states = {name: found.get("owner") for name, found in facts.items()}
     if taken := [name for name, state in states.items() if state == "staying"]:
         why = f"Moved from {taken[0]}, as {facts[taken[0]]['owner_sign']}"
-        migration.move(batch, task, why, avoid=())
+        migration.move(changes, task, why, avoid=())
     elif taken := [name for name, state in states.items() if state == "back"]:
         if attempt.displaced:
             return False
         why = f"Suspended on {taken[0]}, as {facts[taken[0]]['owner_sign']}"
-        suspension.impose(batch, task, why, displaced=True)
+        suspension.impose(changes, task, why, displaced=True)
     elif attempt.displaced and None not in states.values():
-        suspension.lift(batch, task, displaced=False)
+        suspension.lift(changes, task, displaced=False)
     else:
         return False
     return True

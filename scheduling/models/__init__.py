@@ -3,14 +3,14 @@ from scheduling.models.imports import ImportedJob, ImportedRecord
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
 from scheduling.models.ledger import Charge, Usage
 from scheduling.models.limits import Limit, Reservation
-from scheduling.models.messages import Inbox, Mail, Outlook
+from scheduling.models.messages import ForecastCache, Inbox, Mail
 from scheduling.models.people import LoginLink, Preferences, Profile, Token
 from scheduling.models.projects import Allocation, Membership, Project
 from scheduling.models.queues import ParallelEnvironment, Queue, Route
-from scheduling.models.reports import Capacity, Replay, Tally, TallyMark
+from scheduling.models.reports import Capacity, DailyRollup, Replay, RollupCursor
 from scheduling.models.requests import AllocationNotice, AllocationRequest
 from scheduling.models.sent_forms import SentForm
-from scheduling.models.site import Resource, Site, Turn
+from scheduling.models.site import Resource, SchedulerState, Site
 from scheduling.models.templates import Template
 
 __all__ = [
@@ -21,8 +21,10 @@ __all__ = [
     "Attempt",
     "Capacity",
     "Charge",
+    "DailyRollup",
     "Dependency",
     "Event",
+    "ForecastCache",
     "ImportedJob",
     "ImportedRecord",
     "Inbox",
@@ -31,7 +33,6 @@ __all__ = [
     "LoginLink",
     "Mail",
     "Membership",
-    "Outlook",
     "ParallelEnvironment",
     "Payload",
     "Preferences",
@@ -41,15 +42,14 @@ __all__ = [
     "Replay",
     "Reservation",
     "Resource",
+    "RollupCursor",
     "Route",
     "Samples",
+    "SchedulerState",
     "SentForm",
     "Site",
-    "Tally",
-    "TallyMark",
     "Task",
     "Template",
     "Token",
-    "Turn",
     "Usage",
 ]

@@ -100,7 +100,7 @@ class Job(models.Model):
     wait_code = models.CharField(max_length=16, blank=True)
     wait_reason = models.TextField(blank=True)
 
-    live: list["Task"]  # Its unfinished tasks, once lifecycle.loading has read them.
+    live_tasks: list["Task"]  # Its unfinished tasks, once lifecycle.loading has read them.
     spec_error: Exception | None = None  # Set by a reading of `spec` or `shape` that failed.
 
     class Meta:
@@ -240,7 +240,7 @@ class Task(models.Model):
     ended_at = models.DateTimeField(null=True)
     checkpoint = models.TextField(default="", db_default="", help_text="Its latest, as a path.")
     freed_at = models.DateTimeField(null=True, help_text="From a hold or a dependency.")
-    detour = models.JSONField(null=True, help_text="See lifecycle/migration.py.")
+    migration_constraint = models.JSONField(null=True, help_text="See lifecycle/migration.py.")
     failed_launches = models.JSONField(null=True, help_text="See lifecycle/launch_failures.py.")
     balanced = models.BooleanField(
         default=False, db_default=False, help_text="It has been moved off an overloaded node."

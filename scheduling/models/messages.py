@@ -35,13 +35,16 @@ class Mail(models.Model):
         return self.subject
 
 
-class Outlook(models.Model):
+class ForecastCache(models.Model):
     """The loop's latest forecast. There is one row; scheduling/reports/estimates.py reads it."""
 
-    prospects = models.JSONField(default=dict, help_text="By job: start, protected, advice.")
+    planned_starts = models.JSONField(default=dict, help_text="By job: start, protected, advice.")
     curve = models.JSONField(default=list, help_text="Ranks, each with a start.")
     factors = models.JSONField(default=list, help_text="User, project and fair-share factor.")
     protected = models.JSONField(default=list, help_text="Those starts, with cores by node.")
 
+    class Meta:
+        db_table = "scheduling_outlook"  # The name that backups know.
+
     def __str__(self) -> str:
-        return "outlook"
+        return "forecast"

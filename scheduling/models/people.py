@@ -12,7 +12,7 @@ from django.db import DatabaseError, models, transaction
 from django.utils import timezone
 from django.utils.text import capfirst
 
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import values
 
 
@@ -100,7 +100,7 @@ class Secret(models.Model):
 
 
 class Token(Secret):
-    MOST_EACH = 100  # That users make for themselves.
+    MAX_EACH = 100  # That users make for themselves.
 
     name = models.CharField(max_length=100, blank=True, default="")
     used_at = models.DateTimeField(null=True, editable=False, help_text="To within an hour.")
@@ -119,8 +119,8 @@ class Token(Secret):
 
     @classmethod
     def issue_named(cls, user: User, name: str) -> tuple["Token", str]:
-        if cls.objects.filter(user=user).count() >= cls.MOST_EACH:
-            raise Refusal(Fault.LIMIT, f"you have {cls.MOST_EACH} tokens; revoke one first")
+        if cls.objects.filter(user=user).count() >= cls.MAX_EACH:
+            raise RequestError(ErrorCode.LIMIT, f"you have {cls.MAX_EACH} tokens; revoke one first")
         secret = secrets.token_hex(24)
         return cls.objects.create(user=user, name=name, digest=cls.digest_of(secret)), secret
 

@@ -4,7 +4,7 @@ from django.db import models
 from django.utils import timezone
 
 
-class Tally(models.Model):
+class DailyRollup(models.Model):
     """What really ran on a day. Only accounting/daily_rollups.py writes it."""
 
     day = models.DateField()
@@ -15,7 +15,6 @@ class Tally(models.Model):
     failures = models.PositiveIntegerField(default=0)
 
     class Meta:
-        verbose_name_plural = "tallies"
         constraints = (models.UniqueConstraint(fields=("day", "node"), name="one_tally"),)
 
     def __str__(self) -> str:
@@ -36,13 +35,13 @@ class Capacity(models.Model):
         return f"{self.cores} cores from {self.day}"
 
 
-class TallyMark(models.Model):
-    """The last ledger entry that is in the tallies. There is one row at most."""
+class RollupCursor(models.Model):
+    """The last ledger entry that is in the daily rollups. There is one row at most."""
 
     entry = models.PositiveBigIntegerField(default=0)
 
     def __str__(self) -> str:
-        return f"tallied up to entry {self.entry}"
+        return f"rolled up to entry {self.entry}"
 
 
 class Replay(models.Model):

@@ -206,7 +206,7 @@ class Resource(models.Model):
             raise ValidationError({"total": "Only a count or a size of its own has a total."})
 
 
-class Turn(models.Model):
+class SchedulerState(models.Model):
     """The one row that every writer of job state locks first. See lifecycle/transactions.py."""
 
     epoch = models.PositiveBigIntegerField(default=0)
@@ -214,6 +214,9 @@ class Turn(models.Model):
     submitted_tasks = models.PositiveBigIntegerField(default=0, db_default=0, help_text="Ever.")
     settings_version = models.CharField(max_length=16, default=random_key)
     listening_at = models.DateTimeField(null=True)
+
+    class Meta:
+        db_table = "scheduling_turn"  # The name that backups and older controllers know.
 
     def __str__(self) -> str:
         return f"epoch {self.epoch}"

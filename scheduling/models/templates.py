@@ -6,7 +6,7 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from django.utils.text import capfirst
 
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.dialects import parameters, script
 from scheduling.models.projects import Project
 
@@ -18,7 +18,7 @@ def _is_text(value: object) -> bool:
 class Template(models.Model):
     """A script to start from. It is its owner's alone, unless it is shared."""
 
-    MOST_EACH = 500
+    MAX_EACH = 500
 
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
     name = models.CharField(max_length=100)
@@ -56,7 +56,7 @@ class Template(models.Model):
         try:
             self.script = self.script and script.clean(self.script)
             parameters.check(self.parameters, self.script)
-        except Refusal as refusal:
+        except RequestError as refusal:
             raise ValidationError({"script": f"{capfirst(str(refusal))}."}) from None
         except ValueError as error:
             raise ValidationError({"parameters": f"{capfirst(str(error))}."}) from None

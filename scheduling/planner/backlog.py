@@ -11,136 +11,148 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from scheduling.planner.cluster import FOR_EVER, Cluster, Owner
-from scheduling.planner.matching import Need
+from scheduling.planner.cluster import INFINITE_SECONDS, Cluster, Owner
+from scheduling.planner.matching import ResolvedRequest
 
 
-class Kind(NamedTuple):
+class JobClass(NamedTuple):
     """Jobs of one kind differ only in their age, so they are judged together."""
 
-    need: Need
+    resolved: ResolvedRequest
     owner: Owner
-    seconds: int = FOR_EVER
-    may_be_cut: bool = False  # Short, to end with its reservation.
+    seconds: int = INFINITE_SECONDS
+    may_be_shortened: bool = False  # Short, to end with its reservation.
 
 
-class Waiter(NamedTuple):
+class PendingJob(NamedTuple):
     since: float
     job: int
     tasks: int  # How many may start now.
 
 
-class Lane:
-    __slots__ = ("kind", "lead", "waiters")
+class JobClassQueue:
+    __slots__ = ("job_class", "lead", "pending_jobs")
 
-    def __init__(self, kind: Kind, lead: float) -> None:
-        self.kind, self.lead, self.waiters = kind, lead, list[Waiter]()
+    def __init__(self, job_class: JobClass, lead: float) -> None:
+        self.job_class, self.lead, self.pending_jobs = job_class, lead, list[PendingJob]()
 
     def head(self) -> "Head":
-        first = self.waiters[0]
-        return first.since - self.lead, first.job, self.kind.seconds, self
+        first = self.pending_jobs[0]
+        return first.since - self.lead, first.job, self.job_class.seconds, self
 
 
-Head = tuple[float, int, int, Lane]
+Head = tuple[float, int, int, JobClassQueue]
 
 
 def lead_seconds(cluster: Cluster, factor: float, queue_points: int, urgent: bool) -> float:
     points = factor * cluster.policy.fair_share_points + queue_points
-    return cluster.policy.seconds(points) + urgent * FOR_EVER
+    return cluster.policy.seconds(points) + urgent * INFINITE_SECONDS
 
 
 class Backlog:
     def __init__(self, cluster: Cluster, factors: Mapping[Owner, float] | None = None) -> None:
         self.cluster, self.factors = cluster, factors or {}
-        self.lanes: dict[Kind, Lane] = {}
-        self.of_owner: dict[Owner, set[Lane]] = {}
-        self.heads: dict[Need, list[Head]] = {}
-        self.shortest: dict[Need, int] = {}  # No lane of the need has a shorter walltime.
-        self.entries: dict[int, tuple[Lane, Waiter]] = {}
+        self.class_queues: dict[JobClass, JobClassQueue] = {}
+        self.of_owner: dict[Owner, set[JobClassQueue]] = {}
+        self.heads: dict[ResolvedRequest, list[Head]] = {}
+        self.shortest: dict[
+            ResolvedRequest, int
+        ] = {}  # No lane of the need has a shorter walltime.
+        self.entries: dict[int, tuple[JobClassQueue, PendingJob]] = {}
 
-    def _lead(self, kind: Kind) -> float:
-        factor, need = self.factors.get(kind.owner, 0), kind.need
-        return lead_seconds(self.cluster, factor, need.queue_points, need.is_urgent)
+    def _lead(self, job_class: JobClass) -> float:
+        factor, resolved = self.factors.get(job_class.owner, 0), job_class.resolved
+        return lead_seconds(self.cluster, factor, resolved.queue_points, resolved.is_urgent)
 
-    def put(self, kind: Kind, waiter: Waiter) -> None:
-        self.remove(waiter.job)
-        if not (lane := self.lanes.get(kind)):
-            lane = self.lanes[kind] = Lane(kind, self._lead(kind))
-            self.of_owner.setdefault(kind.owner, set()).add(lane)
-            self.shortest[kind.need] = min(kind.seconds, self.shortest.get(kind.need, FOR_EVER))
-        if is_head := not lane.waiters or waiter < lane.waiters[0]:
-            self._unlist(lane)
-        insort(lane.waiters, waiter)
-        self.entries[waiter.job] = lane, waiter
+    def put(self, job_class: JobClass, pending: PendingJob) -> None:
+        self.remove(pending.job)
+        if not (class_queue := self.class_queues.get(job_class)):
+            class_queue = self.class_queues[job_class] = JobClassQueue(
+                job_class, self._lead(job_class)
+            )
+            self.of_owner.setdefault(job_class.owner, set()).add(class_queue)
+            self.shortest[job_class.resolved] = min(
+                job_class.seconds, self.shortest.get(job_class.resolved, INFINITE_SECONDS)
+            )
+        if is_head := not class_queue.pending_jobs or pending < class_queue.pending_jobs[0]:
+            self._unlist(class_queue)
+        insort(class_queue.pending_jobs, pending)
+        self.entries[pending.job] = class_queue, pending
         if is_head:
-            insort(self.heads.setdefault(kind.need, []), lane.head())
+            insort(self.heads.setdefault(job_class.resolved, []), class_queue.head())
 
     def remove(self, job: int) -> None:
         if entry := self.entries.pop(job, None):
-            lane, waiter = entry
-            need = lane.kind.need
-            self._unlist(lane)
-            del lane.waiters[bisect_left(lane.waiters, waiter)]
-            if lane.waiters:
-                insort(self.heads[need], lane.head())
+            class_queue, pending = entry
+            resolved = class_queue.job_class.resolved
+            self._unlist(class_queue)
+            del class_queue.pending_jobs[bisect_left(class_queue.pending_jobs, pending)]
+            if class_queue.pending_jobs:
+                insort(self.heads[resolved], class_queue.head())
             else:
-                del self.lanes[lane.kind]
-                self.of_owner[lane.kind.owner].remove(lane)
-                if not self.of_owner[lane.kind.owner]:
-                    del self.of_owner[lane.kind.owner]
-                if not self.heads[need]:
-                    del self.heads[need], self.shortest[need]
+                del self.class_queues[class_queue.job_class]
+                self.of_owner[class_queue.job_class.owner].remove(class_queue)
+                if not self.of_owner[class_queue.job_class.owner]:
+                    del self.of_owner[class_queue.job_class.owner]
+                if not self.heads[resolved]:
+                    del self.heads[resolved], self.shortest[resolved]
 
-    def _unlist(self, lane: Lane) -> None:
-        if lane.waiters:
-            heads = self.heads[lane.kind.need]
-            del heads[bisect_left(heads, lane.head()[:2])]
+    def _unlist(self, class_queue: JobClassQueue) -> None:
+        if class_queue.pending_jobs:
+            heads = self.heads[class_queue.job_class.resolved]
+            del heads[bisect_left(heads, class_queue.head()[:2])]
 
     def set_factors(self, factors: Mapping[Owner, float]) -> None:
         changed = {o for o in {*factors, *self.factors} if factors.get(o) != self.factors.get(o)}
         self.factors = factors
-        for need, heads in self.heads.items() if changed else ():
+        for resolved, heads in self.heads.items() if changed else ():
             leads: dict[Owner, float] = {}
-            for position, (_, job, seconds, lane) in enumerate(heads):
-                if (owner := lane.kind.owner) in changed:
+            for position, (_, job, seconds, class_queue) in enumerate(heads):
+                if (owner := class_queue.job_class.owner) in changed:
                     if (lead := leads.get(owner)) is None:
-                        lead = leads[owner] = self._lead(Kind(need, owner))
-                    lane.lead = lead
-                    heads[position] = lane.waiters[0].since - lead, job, seconds, lane
+                        lead = leads[owner] = self._lead(JobClass(resolved, owner))
+                    class_queue.lead = lead
+                    heads[position] = (
+                        class_queue.pending_jobs[0].since - lead,
+                        job,
+                        seconds,
+                        class_queue,
+                    )
             heads.sort()
 
 
-class Walk:
-    """The waiting jobs in order. A lane is left behind unless `go_on` is called for its job."""
+class PriorityOrder:
+    """The waiting jobs in order. A lane is left behind unless `continue_in_class` is called for its job."""
 
     def __init__(self, backlog: Backlog) -> None:
         # For a need, the walltime from which its other lanes are passed over unseen.
-        self.skip_from: dict[Need, int] = {}
+        self.skip_from: dict[ResolvedRequest, int] = {}
         self._heads, self._shortest = backlog.heads, backlog.shortest
         self._heap = [(h[0][0], h[0][1], h[0][3], 0, 0) for h in backlog.heads.values()]
         heapq.heapify(self._heap)
-        self._current: tuple[Lane, int] | None = None
+        self._current: tuple[JobClassQueue, int] | None = None
 
-    def __iter__(self) -> Iterator[tuple[Kind, Waiter]]:
+    def __iter__(self) -> Iterator[tuple[JobClass, PendingJob]]:
         heap = self._heap
         while heap:
-            _, _, lane, index, position = heapq.heappop(heap)
-            self._current = lane, index
-            need = lane.kind.need
-            yield lane.kind, lane.waiters[index]
+            _, _, class_queue, index, position = heapq.heappop(heap)
+            self._current = class_queue, index
+            resolved = class_queue.job_class.resolved
+            yield class_queue.job_class, class_queue.pending_jobs[index]
             if (
                 not index
-                and (limit := self.skip_from.get(need, FOR_EVER + 1)) > self._shortest[need]
+                and (limit := self.skip_from.get(resolved, INFINITE_SECONDS + 1))
+                > self._shortest[resolved]
             ):
-                later = enumerate(islice(self._heads[need], position + 1, None), position + 1)
+                later = enumerate(islice(self._heads[resolved], position + 1, None), position + 1)
                 for place, (rank, job, seconds, other) in later:
                     if seconds < limit:
                         heapq.heappush(heap, (rank, job, other, 0, place))
                         break
 
-    def go_on(self) -> None:
+    def continue_in_class(self) -> None:
         assert self._current
-        lane, index = self._current
-        if index + 1 < len(lane.waiters):
-            since, job, _ = lane.waiters[index + 1]
-            heapq.heappush(self._heap, (since - lane.lead, job, lane, index + 1, 0))
+        class_queue, index = self._current
+        if index + 1 < len(class_queue.pending_jobs):
+            since, job, _ = class_queue.pending_jobs[index + 1]
+            heapq.heappush(self._heap, (since - class_queue.lead, job, class_queue, index + 1, 0))

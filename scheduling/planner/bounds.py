@@ -8,9 +8,15 @@ the most.
 from itertools import accumulate
 from typing import NamedTuple
 
-from scheduling.planner.cluster import BOUNDLESS, Cluster, Vector
-from scheduling.planner.matching import Choice, Need
-from scheduling.planner.placement import Grant, Room, idle_rooms, pieces_that_fit, place
+from scheduling.planner.cluster import UNLIMITED, Cluster, Vector
+from scheduling.planner.matching import CandidateQueue, ResolvedRequest
+from scheduling.planner.placement import (
+    NodeAssignment,
+    NodeAvailability,
+    chunks_that_fit,
+    idle_availability,
+    place,
+)
 
 
 class Size(NamedTuple):
@@ -19,98 +25,133 @@ class Size(NamedTuple):
     gpus: int
 
     @classmethod
-    def of(cls, grants: list[Grant]) -> "Size":
-        mem_bytes, gpus = (sum(grant.amounts[n] for grant in grants) for n in (1, 2))
-        return cls(sum(grant.cores for grant in grants), mem_bytes, gpus)
+    def of(cls, assignments: list[NodeAssignment]) -> "Size":
+        mem_bytes, gpus = (sum(assignment.amounts[n] for assignment in assignments) for n in (1, 2))
+        return cls(sum(assignment.cores for assignment in assignments), mem_bytes, gpus)
 
 
-def least_granted(cluster: Cluster, need: Need, choice: Choice) -> tuple[int, int]:
+def least_granted(
+    cluster: Cluster, resolved: ResolvedRequest, candidate: CandidateQueue
+) -> tuple[int, int]:
     """Cores and GPUs. Each may come from another choice of nodes."""
-    if not need.demand.exclusive:
-        return need.cpus, need.gpus
-    if not (least := cluster.memo.get(key := ("least", need, choice.rule, choice.ids))):
-        rooms, fewest = list(idle_rooms(cluster, need, choice)), fewest_slots(need, choice)
-        orders = (sorted(rooms, key=lambda room: room.size[n]) for n in (0, 2))
-        sizes = [Size.of(place(need, choice.rule, order, fewest) or []) for order in orders]
+    if not resolved.request.exclusive:
+        return resolved.cpus, resolved.gpus
+    if not (least := cluster.memo.get(key := ("least", resolved, candidate.rule, candidate.ids))):
+        availabilities, fewest = (
+            list(idle_availability(cluster, resolved, candidate)),
+            fewest_slots(resolved, candidate),
+        )
+        orders = (
+            sorted(availabilities, key=lambda availability: availability.size[n]) for n in (0, 2)
+        )
+        sizes = [Size.of(place(resolved, candidate.rule, order, fewest) or []) for order in orders]
         least = cluster.memo[key] = (
-            max(need.cpus, min(size.cores for size in sizes)),
-            max(need.gpus, min(size.gpus for size in sizes)),
+            max(resolved.cpus, min(size.cores for size in sizes)),
+            max(resolved.gpus, min(size.gpus for size in sizes)),
         )
     return least
 
 
-def fewest_slots(need: Need, choice: Choice) -> int:
-    step = int(choice.rule) if choice.rule.isdigit() else 1
-    return min((-(-low // step) * step for low, _ in need.demand.slots), default=BOUNDLESS)
+def fewest_slots(resolved: ResolvedRequest, candidate: CandidateQueue) -> int:
+    step = int(candidate.rule) if candidate.rule.isdigit() else 1
+    return min((-(-low // step) * step for low, _ in resolved.request.slots), default=UNLIMITED)
 
 
-def most_granted(cluster: Cluster, need: Need) -> Size:
+def most_granted(cluster: Cluster, resolved: ResolvedRequest) -> Size:
     """In any of its queues, whichever of their nodes are free. Each amount has its own worst case.
 
     A node whose size is not known yet is taken to be like the others, if there are any.
     """
-    if not (most := cluster.memo.get(key := ("most", need))):
-        sizes = [Size(*need.total[:3])]
-        for choice in need.choices:
-            rooms = list(idle_rooms(cluster, need, choice))
-            known = [room for room in rooms if BOUNDLESS not in room.size[:2]]
-            if not place(need, choice.rule, known):
-                known = rooms
-            sizes += _worst_cases(need, choice.rule, known)
+    if not (most := cluster.memo.get(key := ("most", resolved))):
+        sizes = [Size(*resolved.total[:3])]
+        for candidate in resolved.candidates:
+            availabilities = list(idle_availability(cluster, resolved, candidate))
+            known = [
+                availability
+                for availability in availabilities
+                if UNLIMITED not in availability.size[:2]
+            ]
+            if not place(resolved, candidate.rule, known):
+                known = availabilities
+            sizes += _worst_cases(resolved, candidate.rule, known)
         most = cluster.memo[key] = Size(*map(max, zip(*sizes, strict=True)))
     return most
 
 
-def _worst_cases(need: Need, rule: str, rooms: list[Room]) -> list[Size]:
-    demand = need.demand
-    if not (on_all := place(need, rule, rooms)):
+def _worst_cases(
+    resolved: ResolvedRequest, rule: str, availabilities: list[NodeAvailability]
+) -> list[Size]:
+    request = resolved.request
+    if not (on_all := place(resolved, rule, availabilities)):
         return []
-    pieces, cases = sum(sum(grant.copies) for grant in on_all), [Size.of(on_all)]
-    if not (demand.exclusive or demand.all_memory):
-        nodes = min(pieces, len(rooms), 1 if rule == "single" else demand.max_nodes)
+    chunks, cases = sum(sum(assignment.copies) for assignment in on_all), [Size.of(on_all)]
+    if not (request.exclusive or request.all_memory):
+        nodes = min(chunks, len(availabilities), 1 if rule == "single" else request.max_nodes)
         more = 0 if rule.isdigit() else max(nodes - len(on_all), 0)
-        return [Size(*(had + more * each for had, each in zip(cases[0], need.each, strict=False)))]
+        return [
+            Size(*(had + more * each for had, each in zip(cases[0], resolved.each, strict=False)))
+        ]
     # A node that can take the whole job is never joined by another.
-    partial = rooms
-    if not (demand.required_hosts or any(piece.host for piece in demand.pieces)):
-        samples = {_kind(room): room for room in rooms}
-        alone = {kind: place(need, rule, [room]) or [] for kind, room in samples.items()}
+    partial = availabilities
+    if not (request.required_hosts or any(chunk.host for chunk in request.chunks)):
+        samples = {_kind(availability): availability for availability in availabilities}
+        alone = {
+            kind: place(resolved, rule, [availability]) or []
+            for kind, availability in samples.items()
+        }
         cases += map(Size.of, alone.values())
         if rule != "round_robin":
-            whole = {k for k, grants in alone.items() if grants and sum(grants[0].copies) >= pieces}
-            partial = [room for room in rooms if _kind(room) not in whole]
-    if partial and (partial is rooms or not (need.on_one_node or rule == "single")):
-        nodes = 1 if rule == "single" else _most_nodes(need, rule, partial, pieces)
-        wholes = [(min(room.size[0], room.host.cores), *room.size[1:3]) for room in partial]
+            whole = {
+                k
+                for k, assignments in alone.items()
+                if assignments and sum(assignments[0].copies) >= chunks
+            }
+            partial = [
+                availability for availability in availabilities if _kind(availability) not in whole
+            ]
+    if partial and (partial is availabilities or not (resolved.on_one_node or rule == "single")):
+        nodes = 1 if rule == "single" else _most_nodes(resolved, rule, partial, chunks)
+        wholes = [
+            (min(availability.size[0], availability.host.cores), *availability.size[1:3])
+            for availability in partial
+        ]
         largest = [sum(sorted(column)[-nodes:]) for column in zip(*wholes, strict=True)]
-        if demand.exclusive:
+        if request.exclusive:
             cases.append(Size(*largest))
         else:
-            gpus = cases[0].gpus + max(nodes - len(on_all), 0) * need.each[2]
+            gpus = cases[0].gpus + max(nodes - len(on_all), 0) * resolved.each[2]
             cases.append(Size(cases[0].cores, largest[1], gpus))
     return cases
 
 
-def _kind(room: Room) -> tuple[Vector, int]:
-    return room.size, room.host.cores
+def _kind(availability: NodeAvailability) -> tuple[Vector, int]:
+    return availability.size, availability.host.cores
 
 
-def _most_nodes(need: Need, rule: str, rooms: list[Room], pieces: int) -> int:
+def _most_nodes(
+    resolved: ResolvedRequest, rule: str, availabilities: list[NodeAvailability], chunks: int
+) -> int:
     """For a job that takes whole nodes, as when only the smallest are free."""
-    demand, most = need.demand, min(pieces, need.demand.max_nodes)
-    if len(set(map(_kind, rooms))) == 1:
-        if grants := place(need, rule, rooms):
-            return len(grants)
-    if len(need.pieces) > 1 or rule == "round_robin":
+    request, most = resolved.request, min(chunks, resolved.request.max_nodes)
+    if len(set(map(_kind, availabilities))) == 1:
+        if assignments := place(resolved, rule, availabilities):
+            return len(assignments)
+    if len(resolved.chunks) > 1 or rule == "round_robin":
         return most
-    fits = sorted(filter(None, (pieces_that_fit(need, rule, room) for room in rooms)))
-    filled = 1 + sum(total < pieces for total in accumulate(fits))
+    fits = sorted(
+        filter(
+            None, (chunks_that_fit(resolved, rule, availability) for availability in availabilities)
+        )
+    )
+    filled = 1 + sum(total < chunks for total in accumulate(fits))
     # The first node also has what is not shared out, which may push a piece to one more.
-    return min(max(filled + bool(demand.first_node), demand.min_nodes), most)
+    return min(max(filled + bool(request.first_node), request.min_nodes), most)
 
 
-def longest_run(cluster: Cluster, need: Need, walltime_seconds: int | None) -> int | None:
+def longest_run(
+    cluster: Cluster, resolved: ResolvedRequest, walltime_seconds: int | None
+) -> int | None:
     """Its walltime, or its reservation's length if that is less. None has no end."""
-    window = cluster.reservations.get(need.demand.reservation)
-    length = window.longest_seconds if window else None
+    advance_reservation = cluster.reservations.get(resolved.request.reservation)
+    length = advance_reservation.longest_seconds if advance_reservation else None
     return min(filter(None, (walltime_seconds, length)), default=None)

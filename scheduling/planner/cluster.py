@@ -11,11 +11,11 @@ from scheduling.core import units
 
 # Amounts are keyed by these, and by the names of a site's own resources.
 CPUS, MEM, GPUS, SCRATCH = "cpus", "mem", "gpus", "scratch"
-BOUNDLESS = 2**62
+UNLIMITED = 2**62
 Amounts = Mapping[str, int]
 Vector = tuple[int, ...]  # The same, in the order of `Cluster.dimensions`.
 WEEK = 7 * 86400
-FOR_EVER = 10**10  # The seconds that a job with no walltime is taken to run.
+INFINITE_SECONDS = 10**10  # The seconds that a job with no walltime is taken to run.
 
 
 class Owner(NamedTuple):
@@ -32,7 +32,7 @@ class Host:
     arch: str = ""  # Empty until the node has been reached.
     features: frozenset[str] = frozenset()
     attributes: Mapping[str, str] = field(default_factory=dict)
-    swap_bytes: int = BOUNDLESS
+    swap_bytes: int = UNLIMITED
     jobs_per_core: int = 1  # `capacity` counts each core that many times.
     facts: Mapping[str, Any] = field(default_factory=dict)  # More for requirements to test.
     harvested: bool = False
@@ -70,13 +70,13 @@ class LimitRule:
     project: str = ""
     user: str = ""
     per: str = ""
-    jobs: int = BOUNDLESS
-    cores: int = BOUNDLESS
-    gpus: int = BOUNDLESS
-    queued_jobs: int = BOUNDLESS
-    queued_tasks: int = BOUNDLESS
+    jobs: int = UNLIMITED
+    cores: int = UNLIMITED
+    gpus: int = UNLIMITED
+    queued_jobs: int = UNLIMITED
+    queued_tasks: int = UNLIMITED
     of_member: bool = False  # A lead's cap, for one user in one project.
-    core_seconds: int = BOUNDLESS  # Of such a cap: in the current allocation period.
+    core_seconds: int = UNLIMITED  # Of such a cap: in the current allocation period.
 
     @property
     def noun(self) -> str:
@@ -99,7 +99,7 @@ class Scope(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class AdvanceReservation:
     """A reservation: the same amounts of the same hosts, at each of its times."""
 
     name: str
@@ -159,7 +159,7 @@ class ResourceRule:
     def amount(self, text: str) -> int:
         if self.kind == "size":
             return units.parse_size(text)
-        return 1 if text.lower() == "true" else units.parse_count(text, 0, BOUNDLESS)
+        return 1 if text.lower() == "true" else units.parse_count(text, 0, UNLIMITED)
 
     def attribute(self, text: str) -> str:
         if self.kind == "flag":
@@ -174,7 +174,7 @@ class Cluster:
     environments: tuple[EnvironmentRule, ...] = ()
     resources: Mapping[str, ResourceRule] = field(default_factory=dict)
     limits: tuple[LimitRule, ...] = ()
-    reservations: Mapping[str, Window] = field(default_factory=dict)
+    reservations: Mapping[str, AdvanceReservation] = field(default_factory=dict)
     policy: Policy = Policy()
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -196,7 +196,7 @@ class Cluster:
 
     def size(self, amounts: Amounts) -> Vector:
         """A host's capacity. What the whole cluster shares does not limit it."""
-        return self.vector({**amounts, **dict.fromkeys(self.pools, BOUNDLESS)})
+        return self.vector({**amounts, **dict.fromkeys(self.pools, UNLIMITED)})
 
     @cached_property
     def sizes(self) -> dict[int, Vector]:
@@ -228,13 +228,21 @@ class Cluster:
         return sorted(set(self.scarcity.values())) or [0]
 
     @cached_property
-    def paid_reservations(self) -> dict[str, Window]:
-        return {name: window for name, window in self.reservations.items() if window.payer}
+    def paid_reservations(self) -> dict[str, AdvanceReservation]:
+        return {
+            name: advance_reservation
+            for name, advance_reservation in self.reservations.items()
+            if advance_reservation.payer
+        }
 
     def is_prepaid(self, project: str, reservation: str) -> bool:
         """Whether the job is in a reservation for which its own project has hours set aside."""
-        window = self.paid_reservations.get(reservation)
-        return bool(window and window.payer and window.payer.project == project)
+        advance_reservation = self.paid_reservations.get(reservation)
+        return bool(
+            advance_reservation
+            and advance_reservation.payer
+            and advance_reservation.payer.project == project
+        )
 
     def scopes(self, owner: Owner, queue: str) -> list[Scope]:
         """Remembered, since a site may have a cap for each of its members."""

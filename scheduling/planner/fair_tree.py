@@ -19,7 +19,7 @@ class Account(NamedTuple):
     children: Sequence["Account"] | None = None  # None for a user.
 
 
-class Standing(NamedTuple):
+class FairShareRank(NamedTuple):
     level: float  # Its part of its siblings' shares, over its part of their usage.
     rank: int = 0  # Users only. The best has the number of users.
 
@@ -51,7 +51,7 @@ def _levels(accounts: Sequence[Account]) -> list[tuple[float, Account]]:
     return [(level(account), account) for account in siblings]
 
 
-def standings(top: Sequence[Account]) -> dict[Hashable, Standing]:
+def rank_accounts(top: Sequence[Account]) -> dict[Hashable, FairShareRank]:
     levels: dict[Hashable, float] = {}
     places: dict[Hashable, int] = {}  # For each user, how many are strictly ahead.
 
@@ -73,18 +73,18 @@ def standings(top: Sequence[Account]) -> dict[Hashable, Standing]:
 
     visit(_levels(top), None)
     ranks = {key: len(places) - place for key, place in places.items()}
-    return {key: Standing(level, ranks.get(key, 0)) for key, level in levels.items()}
+    return {key: FairShareRank(level, ranks.get(key, 0)) for key, level in levels.items()}
 
 
 def of_projects(
     project_shares: Mapping[str, int], shares: Mapping[Owner, int], usage: Mapping[Owner, float]
-) -> dict[Hashable, Standing]:
+) -> dict[Hashable, FairShareRank]:
     """Keyed by each project's name, and by each owner that has shares or usage."""
     members: dict[str, list[Account]] = {name: [] for name in project_shares}
     for owner in {**usage, **shares}:
         account = Account(owner, shares.get(owner, 1), usage.get(owner, 0))
         members.setdefault(owner.project, []).append(account)
-    return standings(
+    return rank_accounts(
         [
             Account(name, project_shares.get(name, 1), sum(user.usage for user in users), users)
             for name, users in members.items()
@@ -92,6 +92,6 @@ def of_projects(
     )
 
 
-def factors(found: Mapping[Hashable, Standing]) -> dict[Owner, float]:
+def factors(found: Mapping[Hashable, FairShareRank]) -> dict[Owner, float]:
     ranks = {key: standing.rank for key, standing in found.items() if isinstance(key, Owner)}
     return {owner: rank / len(ranks) for owner, rank in ranks.items()}

@@ -5,32 +5,32 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
 from scheduling.core.jobspec import JobSpec
-from scheduling.planner.cluster import BOUNDLESS, CPUS, GPUS, MEM, ResourceRule
+from scheduling.planner.cluster import CPUS, GPUS, MEM, UNLIMITED, ResourceRule
 
 Items = tuple[tuple[str, int], ...]
 _NODE_ITSELF = ("host", "vnode")
 _BUILT_IN = ("walltime", "ncpus", "mem", "ngpus", "select", "place", "h_rt", "h_vmem", "memory")
 
 
-class Piece(NamedTuple):
+class ChunkRequest(NamedTuple):
     copies: int
     amounts: Items
     host: str = ""
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     queues: tuple[str, ...]  # Each is `queue` or `queue@node pattern`.
-    pieces: tuple[Piece, ...]
+    chunks: tuple[ChunkRequest, ...]
     each_node: Items = ()
     first_node: Items = ()
     slots: tuple[tuple[int, int], ...] = ()  # If given, there is one piece, with as many copies.
     parallel_environment: str = ""
     min_nodes: int = 1
-    max_nodes: int = BOUNDLESS
-    pieces_per_node: int = BOUNDLESS
+    max_nodes: int = UNLIMITED
+    chunks_per_node: int = UNLIMITED
     exclusive: bool = False
     all_memory: bool = False
     hosts: tuple[str, ...] = ()
@@ -50,7 +50,7 @@ class Demand:
     def total(self) -> Counter[str]:
         """On the fewest nodes and slots."""
         total: Counter[str] = Counter()
-        parts = [(piece.copies, piece.amounts) for piece in self.pieces]
+        parts = [(chunk.copies, chunk.amounts) for chunk in self.chunks]
         for copies, items in (*parts, (self.min_nodes, self.each_node), (1, self.first_node)):
             total.update({name: copies * amount for name, amount in items})
         return total
@@ -60,7 +60,7 @@ def can_group_by(name: str, resources: Mapping[str, ResourceRule]) -> bool:
     return name in _NODE_ITSELF or (name in resources and not resources[name].is_consumed)
 
 
-def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
+def to_resource_request(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> ResourceRequest:
     """Refuses a resource that the site does not have."""
     attributes: dict[str, str] = {}
 
@@ -69,7 +69,9 @@ def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
         for name, text in wanted.items():
             if not (rule := resources.get(name)):
                 hint = suggestion(name, (*_BUILT_IN, *resources))
-                raise Refusal(Fault.RESOURCE, f"this site has no resource {name}{hint}", name)
+                raise RequestError(
+                    ErrorCode.RESOURCE, f"this site has no resource {name}{hint}", name
+                )
             try:
                 if rule.is_consumed:
                     found[name] = rule.amount(text)
@@ -77,7 +79,7 @@ def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
                     attributes[name] = rule.attribute(text)
             except ValueError as error:
                 message = f"{name}={excerpt(text)}: {error}"
-                raise Refusal(Fault.RESOURCE_VALUE, message, name) from None
+                raise RequestError(ErrorCode.RESOURCE_VALUE, message, name) from None
         return found
 
     def with_memory(found: Counter[str]) -> Items:
@@ -92,24 +94,24 @@ def demand_of(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> Demand:
     sharers = 0 if spec.slots else spec.chunk_count
     shared = Counter({name: sharers and amount // sharers for name, amount in whole_job.items()})
     rest = Counter({name: amount - shared[name] * sharers for name, amount in whole_job.items()})
-    pieces = []
+    chunks = []
     for chunk in spec.chunks:
         own = Counter({CPUS: chunk.ncpus or 1, MEM: chunk.mem_bytes or 0, GPUS: chunk.ngpus})
         own += amounts(chunk.resources) + shared
-        pieces.append(Piece(chunk.count, with_memory(own), chunk.host))
+        chunks.append(ChunkRequest(chunk.count, with_memory(own), chunk.host))
     each_node = amounts(spec.node_resources)
     each_node.update({MEM: spec.mem_per_node_bytes or 0, GPUS: spec.gpus_per_node})
     on_one_node = spec.place == "pack" or spec.place_group in _NODE_ITSELF
-    return Demand(
+    return ResourceRequest(
         queues=tuple(spec.queues),
-        pieces=tuple(pieces),
+        chunks=tuple(chunks),
         each_node=with_memory(each_node),
         first_node=with_memory(rest),
         slots=tuple(spec.slots),
         parallel_environment=spec.parallel_environment,
         min_nodes=spec.node_count,
-        max_nodes=1 if on_one_node else spec.max_nodes or BOUNDLESS,
-        pieces_per_node=1 if spec.place == "scatter" else spec.chunks_per_node or BOUNDLESS,
+        max_nodes=1 if on_one_node else spec.max_nodes or UNLIMITED,
+        chunks_per_node=1 if spec.place == "scatter" else spec.chunks_per_node or UNLIMITED,
         exclusive=spec.exclusive,
         all_memory=spec.mem_per_node_bytes == 0,
         hosts=tuple(spec.hosts),

@@ -16,8 +16,8 @@ from itertools import accumulate, groupby
 from operator import add, itemgetter, neg, sub
 from typing import Any
 
-from scheduling.planner.cluster import BOUNDLESS, Host, Vector
-from scheduling.planner.matching import Need
+from scheduling.planner.cluster import UNLIMITED, Host, Vector
+from scheduling.planner.matching import ResolvedRequest
 
 # When, whether it takes, and the change to what is free. At one time, giving back sorts first.
 Event = tuple[int, bool, Vector]
@@ -79,7 +79,7 @@ class Timeline:
     @property
     def times(self) -> list[int]:
         if self._times is None:
-            self._times = [-BOUNDLESS, *map(itemgetter(0), self.events)]
+            self._times = [-UNLIMITED, *map(itemgetter(0), self.events)]
         return self._times
 
     def _column(self, dimension: int) -> list[int]:
@@ -98,18 +98,18 @@ class Timeline:
     def from_now(self, now: int, end: int) -> Vector:
         return tuple(map(min, self.free, self.window(now, end))) if self.takes else self.free
 
-    def steps(self, need: Need, whole: bool, length: int) -> list[Step]:
+    def steps(self, resolved: ResolvedRequest, whole: bool, length: int) -> list[Step]:
         """For each start time, how many of the need's cores could be here for `length` seconds.
 
         If `whole`, all or none. The count may be too high, but is never too low.
         """
-        if (found := self._memo.get(key := (need, whole, length if self.takes else 0))) is None:
-            found = self._remember(key, self._steps(need, whole, length))
+        if (found := self._memo.get(key := (resolved, whole, length if self.takes else 0))) is None:
+            found = self._remember(key, self._steps(resolved, whole, length))
         return found  # type: ignore[no-any-return]
 
-    def _steps(self, need: Need, whole: bool, length: int) -> list[Step]:
+    def _steps(self, resolved: ResolvedRequest, whole: bool, length: int) -> list[Step]:
         levels, position = [], 0
-        for cores, run in groupby(self._usable(need, whole)):
+        for cores, run in groupby(self._usable(resolved, whole)):
             levels.append((self.times[position], cores))
             position += len(list(run))
         if self.takes and len(levels) > 1:  # A fall is felt as soon as the job would reach it.
@@ -124,20 +124,20 @@ class Timeline:
         skipped = levels[0][1] == 0
         return [(time, self.host.id, cores) for time, cores in levels[skipped:]]
 
-    def _usable(self, need: Need, whole: bool) -> list[int]:
-        demand, least = need.demand, list(need.total if whole else need.least)
+    def _usable(self, resolved: ResolvedRequest, whole: bool) -> list[int]:
+        request, least = resolved.request, list(resolved.total if whole else resolved.least)
         if least[0] > self.host.cores:
             return [0]
-        for dimension in [0] * demand.exclusive + [1] * demand.all_memory:
+        for dimension in [0] * request.exclusive + [1] * request.all_memory:
             least[dimension] = max(least[dimension], self.size[dimension])
-        most = min(need.cpus, self.host.cores)
+        most = min(resolved.cpus, self.host.cores)
         usable = [most] * len(self.times)
-        piece = need.pieces[0] if len(need.pieces) == 1 and not whole else None
-        if piece:
-            usable = [min(most // piece[0], demand.pieces_per_node) * piece[0]] * len(usable)
+        chunk = resolved.chunks[0] if len(resolved.chunks) == 1 and not whole else None
+        if chunk:
+            usable = [min(most // chunk[0], request.chunks_per_node) * chunk[0]] * len(usable)
         for n, want in enumerate(least):
-            if want and piece and piece[n]:
-                each, size, cores = need.each[n], piece[n], piece[0]
+            if want and chunk and chunk[n]:
+                each, size, cores = resolved.each[n], chunk[n], chunk[0]
                 usable = [
                     min(has, (free - each) // size * cores) if free >= want else 0
                     for has, free in zip(usable, self._column(n), strict=True)
@@ -149,6 +149,6 @@ class Timeline:
                 ]
         return (
             usable
-            if piece or whole
+            if chunk or whole
             else list(map(min, usable, (max(c, 0) for c in self._column(0))))
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from django.db.models import Count, Min
 
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.states import State
 from scheduling.core.units import clock, counted, size_text
 from scheduling.models import Attempt, Job, Task
@@ -77,14 +77,14 @@ class Diagnosis:
     task: int | None = None  # Of an array, the one that is described.
 
 
-def of(job: Job, view: SiteView, task: Task | None = None) -> Diagnosis | None:
+def of(job: Job, config: ClusterConfig, task: Task | None = None) -> Diagnosis | None:
     """Of that task or, for an array, of the commonest way in which its tasks failed."""
     if job.spec.imported:  # Advice would be about another system, and a script that is not here.
         return None
     if job.state == "completed":
-        return None if job.spec.interactive else _oversized(job, view)
+        return None if job.spec.interactive else _oversized(job, config)
     if task or not job.array:
-        return _failure(task or job.tasks.get(), view)
+        return _failure(task or job.tasks.get(), config)
     if not (job.failed_count or job.cancelled_count or job.state == "held"):
         return None
     troubled = job.tasks.exclude(cause__in=("", "cancelled")).exclude(state=State.COMPLETED)
@@ -93,7 +93,7 @@ def of(job: Job, view: SiteView, task: Task | None = None) -> Diagnosis | None:
         return None
     if not (example := job.tasks.filter(first_index=commonest["first"]).first()):
         return None
-    found = _failure(example, view)
+    found = _failure(example, config)
     if not found or not example.runs:
         return found
     others = commonest["rows"] - 1
@@ -102,7 +102,7 @@ def of(job: Job, view: SiteView, task: Task | None = None) -> Diagnosis | None:
     return replace(found, detail=detail, task=example.first_index)
 
 
-def _failure(task: Task, view: SiteView) -> Diagnosis | None:
+def _failure(task: Task, config: ClusterConfig) -> Diagnosis | None:
     cause, detail = task.cause, f"{task.message.rstrip('.')}."
     if cause in _CAUSES:
         title, advice = _CAUSES[cause]
@@ -112,9 +112,9 @@ def _failure(task: Task, view: SiteView) -> Diagnosis | None:
         return None
     attempt.job = task.job
     if cause == "memory":
-        return _out_of_memory(attempt, detail, view)
+        return _out_of_memory(attempt, detail, config)
     if cause == "walltime":
-        return _out_of_time(attempt, detail, bool(task.checkpoint), view)
+        return _out_of_time(attempt, detail, bool(task.checkpoint), config)
     status = attempt.exit_status or 0
     name = next((known.name for known in signal.Signals if known == status - 128), "")
     if attempt.signal or name in _SIGNALS:  # A shell gives 128 and the signal that its child got.
@@ -126,8 +126,8 @@ def _failure(task: Task, view: SiteView) -> Diagnosis | None:
     return Diagnosis(cause, title, detail, advice)
 
 
-def _out_of_memory(attempt: Attempt, detail: str, view: SiteView) -> Diagnosis:
-    if size := resource_advice.more_memory(attempt, view):
+def _out_of_memory(attempt: Attempt, detail: str, config: ClusterConfig) -> Diagnosis:
+    if size := resource_advice.more_memory(attempt, config):
         advice = f"It was stopped before it showed how much it needs, so try {size_text(size)}."
     else:
         advice = (
@@ -137,11 +137,11 @@ def _out_of_memory(attempt: Attempt, detail: str, view: SiteView) -> Diagnosis:
     return Diagnosis("memory", "It ran out of memory", detail, advice, mem_bytes=size)
 
 
-def _out_of_time(attempt: Attempt, detail: str, is_saved: bool, view: SiteView) -> Diagnosis:
+def _out_of_time(attempt: Attempt, detail: str, is_saved: bool, config: ClusterConfig) -> Diagnosis:
     seconds = None
     if attempt.job.spec.reservation and attempt.walltime_seconds != attempt.job.walltime_seconds:
         advice = "Its reservation ended. Run it in a longer one, or outside any."
-    elif seconds := resource_advice.more_walltime(attempt, view):
+    elif seconds := resource_advice.more_walltime(attempt, config):
         advice = f"If its output shows that it was still making progress, try {clock(seconds)}."
         advice += " A resubmitted job starts from the beginning." * is_saved
     else:
@@ -152,10 +152,10 @@ def _out_of_time(attempt: Attempt, detail: str, is_saved: bool, view: SiteView) 
     return Diagnosis("walltime", "It ran out of time", detail, advice, walltime_seconds=seconds)
 
 
-def _oversized(job: Job, view: SiteView) -> Diagnosis | None:
+def _oversized(job: Job, config: ClusterConfig) -> Diagnosis | None:
     if not (attempt := job.attempts.order_by("id").last()):
         return None
-    needs, used = resource_advice.Needs(job, attempt, view), []
+    needs, used = resource_advice.ResourceAdvice(job, attempt, config), []
     if needs.mem_bytes:
         used += [
             f"{size_text(needs.peak_mem_bytes)} of its {size_text(attempt.mem_bytes)} of memory"

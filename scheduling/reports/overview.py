@@ -13,9 +13,9 @@ from scheduling.accounting import daily_rollups, ledger
 from scheduling.accounting.days import divide, midnight, today
 from scheduling.accounting.waits import BANDS
 from scheduling.cluster.node_health import FailingNode, failing
-from scheduling.models import Attempt, Capacity, Job, Mail, Project, Tally, Usage
+from scheduling.models import Attempt, Capacity, DailyRollup, Job, Mail, Project, Usage
 
-MOST_DAYS = 3660
+MAX_DAYS = 3660
 
 
 @dataclass
@@ -90,7 +90,7 @@ def overview(since: date, until: date) -> Overview:
     earlier = Capacity.objects.filter(day__lt=today()).order_by("day")
     sizes = [*earlier.values_list("day", "cores", "gpus"), (today(), cores, gpus)]
     used = {since + timedelta(days=n): [0.0, 0.0] for n in range((until - since).days + 1)}
-    ended = Tally.objects.filter(day__range=(since, until), node="")
+    ended = DailyRollup.objects.filter(day__range=(since, until), node="")
     for day, *amounts in ended.values_list("day", "core_seconds", "gpu_seconds"):
         used[day] = amounts
     unbilled: dict[int, float] = {}

@@ -15,7 +15,7 @@ from scheduling.core import states
 from scheduling.indices import MAX_INDEX, IndexSet
 from scheduling.models import Job, Task
 
-MOST_CELLS = 500
+MAX_CELLS = 500
 # A cell takes the first of these that any of its tasks is in.
 URGENCY = ("failed", "running", "suspended", "held", "queued", "cancelled", "completed")
 
@@ -44,9 +44,9 @@ def _within(indices: IndexSet, first: int, last: int) -> list[range]:
 
 def _width(indices: IndexSet) -> int:
     """In indices: a round number of tasks, so that cells begin where people would count from."""
-    if len(indices) <= MOST_CELLS:
+    if len(indices) <= MAX_CELLS:
         return 1
-    least = ((indices.last - indices.first) // (step := indices.step) + 1) / MOST_CELLS
+    least = ((indices.last - indices.first) // (step := indices.step) + 1) / MAX_CELLS
     scale: int = 10 ** int(math.log10(least))
     return step * next(scale * times for times in (1, 2, 5, 10) if scale * times >= least)
 

@@ -7,9 +7,9 @@ from django.db.models import Q
 
 from scheduling.models import Dependency, Job
 
-MOST_JOBS = 30
-MOST_STEPS = 8  # From the job itself.
-MOST_LINKS = 150
+MAX_JOBS = 30
+MAX_STEPS = 8  # From the job itself.
+MAX_LINKS = 150
 
 
 class Link(NamedTuple):
@@ -29,16 +29,16 @@ def around(job: Job, user: User) -> Workflow:
     """Other people's jobs are shown, but are not followed any further."""
     ids, frontier, links, is_whole = {job.id}, {job.id}, dict[Link, None](), True
     known = Dependency.objects.exclude(target=None).order_by("id")
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         found: set[int] = set()
         # What it waits for comes first: a thousand followers must not crowd that out.
         for side in (Q(job__in=frontier), Q(target__in=frontier)):
             rows = known.filter(side).values_list(*Link._fields, "job__owner", "target__owner")
-            is_whole &= len(some := rows[:MOST_LINKS]) < MOST_LINKS
+            is_whole &= len(some := rows[:MAX_LINKS]) < MAX_LINKS
             for *fields, job_owner, target_owner in some:
                 link = Link(*fields)
                 new = {link.job: job_owner, link.target: target_owner}
-                if len(ids | new.keys()) > MOST_JOBS or len(links) >= MOST_LINKS:
+                if len(ids | new.keys()) > MAX_JOBS or len(links) >= MAX_LINKS:
                     is_whole = False
                     continue
                 found |= {n for n in new.keys() - ids if user.is_superuser or new[n] == user.pk}

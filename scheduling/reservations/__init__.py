@@ -15,26 +15,26 @@ from nodes.models import plain_name
 from scheduling import mail, planner_input
 from scheduling.accounting import reservation_charges
 from scheduling.config import cluster_config
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import admission, feasibility
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.mail.people import admins, letters
-from scheduling.models import Project, Reservation, Turn
+from scheduling.models import Project, Reservation, SchedulerState
 from scheduling.models.jobs import spec_adapter
 from scheduling.planner import reservation_placement
-from scheduling.planner.cluster import FOR_EVER
-from scheduling.planner.matching import Need, need_of
-from scheduling.planner.placement import when_idle
-from scheduling.planner.resource_map import Board
-from scheduling.planner.resource_request import demand_of
+from scheduling.planner.cluster import INFINITE_SECONDS
+from scheduling.planner.matching import ResolvedRequest, resolve
+from scheduling.planner.placement import place_on_idle_cluster
+from scheduling.planner.resource_map import ResourceMap
+from scheduling.planner.resource_request import to_resource_request
 from scheduling.reservations import leads
 from scheduling.reservations.times import occurrences
 
-MOST_UNAPPROVED = 20  # Of one lead's.
+MAX_UNAPPROVED = 20  # Of one lead's.
 
 
 def current() -> QuerySet[Reservation]:
@@ -64,31 +64,33 @@ def settle(
     reservation: Reservation, wanted: JobSpec, zone: tzinfo, invited: Sequence[Project] = ()
 ) -> None:
     """Fill in its times, its nodes and who pays. Call with the turn, and `save` it in the same."""
-    view, owner = cluster_config.current(), reservation.owner
+    config, owner = cluster_config.current(), reservation.owner
     if not owner.is_superuser:
         if reservation.maintenance:
-            raise Refusal(Fault.PERMISSION, "only admins make maintenance windows")
+            raise RequestError(ErrorCode.PERMISSION, "only admins make maintenance windows")
         reservation.project = leads.payer(owner, invited)
     if name := reservation.name:
         try:
             plain_name(name)
         except ValidationError as error:
-            raise Refusal(Fault.VALUE, f"{excerpt(name)}: {error.messages[0]}", "-N") from None
+            raise RequestError(
+                ErrorCode.VALUE, f"{excerpt(name)}: {error.messages[0]}", "-N"
+            ) from None
         if (
             len(name) > 64
             or re.fullmatch(r"[RSM]?\d+", name)
             or current().filter(name=name).exists()
         ):
-            raise Refusal(
-                Fault.VALUE, f"the name {excerpt(name)} is taken, too long, or like an id", "-N"
+            raise RequestError(
+                ErrorCode.VALUE, f"the name {excerpt(name)} is taken, too long, or like an id", "-N"
             )
     reservation.request_json = json.dumps(spec_adapter().dump_python(wanted, exclude_defaults=True))
-    _place(reservation, wanted, occurrences(reservation, zone), zone, view)
-    if reservation.project and leads.why_approval_is_needed(reservation, view):
+    _place(reservation, wanted, occurrences(reservation, zone), zone, config)
+    if reservation.project and leads.why_approval_is_needed(reservation, config):
         reservation.approved = False
-        if current().filter(owner=owner, approved=False).count() >= MOST_UNAPPROVED:
-            message = f"you have {MOST_UNAPPROVED} reservations that wait for approval already"
-            raise Refusal(Fault.LIMIT, message)
+        if current().filter(owner=owner, approved=False).count() >= MAX_UNAPPROVED:
+            message = f"you have {MAX_UNAPPROVED} reservations that wait for approval already"
+            raise RequestError(ErrorCode.LIMIT, message)
 
 
 def _place(
@@ -96,55 +98,70 @@ def _place(
     wanted: JobSpec,
     times: reservation_placement.Times,
     zone: tzinfo,
-    view: SiteView,
+    config: ClusterConfig,
 ) -> None:
-    cluster = view.cluster
+    cluster = config.cluster
     reservation.times, reservation.ends_at = times, datetime.fromtimestamp(times[-1][1], UTC)
-    admission.check_names(wanted, [], view)
-    named = admission.named_queues(wanted, view) if wanted.queues else []
-    wanted.queues = [q for name, _ in named for q in view.destinations(name)] or [*cluster.queues]
-    admission.fill_defaults(wanted, list(cluster.hosts), view, for_many_jobs=True)
-    if not when_idle(cluster, need := need_of(cluster, demand_of(wanted, cluster.resources))):
-        raise feasibility.why(wanted, need, view)
+    admission.check_names(wanted, [], config)
+    named = admission.named_queues(wanted, config) if wanted.queues else []
+    wanted.queues = [q for name, _ in named for q in config.destinations(name)] or [*cluster.queues]
+    admission.fill_defaults(wanted, list(cluster.hosts), config, for_many_jobs=True)
+    if not place_on_idle_cluster(
+        cluster, resolved := resolve(cluster, to_resource_request(wanted, cluster.resources))
+    ):
+        raise feasibility.explain_unsatisfiable(wanted, resolved, config)
     if reservation.project:
-        wanted.queues = leads.open_queues(reservation, wanted.queues, view)
-        if not when_idle(cluster, need := need_of(cluster, demand_of(wanted, cluster.resources))):
+        wanted.queues = leads.open_queues(reservation, wanted.queues, config)
+        if not place_on_idle_cluster(
+            cluster, resolved := resolve(cluster, to_resource_request(wanted, cluster.resources))
+        ):
             whom = f"{reservation.owner} or to the project {reservation.project}"
-            raise Refusal(Fault.PERMISSION, f"no queue that has those nodes is open to {whom}")
-    board, objection = (
-        planner_input.board_of(planner_input.open_attempts(), view, timezone.now()),
+            raise RequestError(
+                ErrorCode.PERMISSION, f"no queue that has those nodes is open to {whom}"
+            )
+    resource_map, objection = (
+        planner_input.to_resource_map(planner_input.open_attempts(), config, timezone.now()),
         "",
     )
-    while found := reservation_placement.find_room(board, need, times):
-        choice, grants = found
-        for node in (view.nodes[grant.host.id] for grant in grants):
+    while found := reservation_placement.find_resources(resource_map, resolved, times):
+        candidate, assignments = found
+        for node in (config.nodes[assignment.host.id] for assignment in assignments):
             if not (node.total_cpus and node.total_mem_bytes):
                 message = f"the size of {node} is not known until it has been reached"
-                raise Refusal(Fault.HOST, message)
+                raise RequestError(ErrorCode.HOST, message)
         reservation.placement = [
             {"node": g.host.id, "name": g.host.name, "amounts": cluster.amounts(g.amounts)}
             | {"paid_cores": leads.paid_cores(g.amounts, cluster.sizes[g.host.id])}
-            for g in grants
+            for g in assignments
         ]
         if not reservation.project:
             return
-        reservation.queue = choice.queue
+        reservation.queue = candidate.queue
         reservation.charged_until = datetime.fromtimestamp(times[0][0], UTC)
-        if not (over := leads.over_limit(reservation, board)):
-            leads.check_balance(reservation, board)
+        if not (over := leads.over_limit(reservation, resource_map)):
+            leads.check_balance(reservation, resource_map)
             return
         objection = objection or over  # Another queue may have other limits.
-        need = Need(cluster, need.demand, tuple(c for c in need.choices if c.queue != choice.queue))
+        resolved = ResolvedRequest(
+            cluster,
+            resolved.request,
+            tuple(c for c in resolved.candidates if c.queue != candidate.queue),
+        )
     if objection:
-        raise Refusal(Fault.LIMIT, objection)
-    raise Refusal(Fault.CONFLICT, _conflict(board, need, times, zone))
+        raise RequestError(ErrorCode.LIMIT, objection)
+    raise RequestError(ErrorCode.CONFLICT, _conflict(resource_map, resolved, times, zone))
 
 
-def _conflict(board: Board, need: Need, times: reservation_placement.Times, zone: tzinfo) -> str:
-    jobs, windows = reservation_placement.conflicts(board, need, times)
+def _conflict(
+    resource_map: ResourceMap,
+    resolved: ResolvedRequest,
+    times: reservation_placement.Times,
+    zone: tzinfo,
+) -> str:
+    jobs, windows = reservation_placement.conflicts(resource_map, resolved, times)
     parts = [f"the reservation {name}" for name in windows]
     for job, end in jobs:
-        is_open_ended = end > times[0][0] + FOR_EVER // 2
+        is_open_ended = end > times[0][0] + INFINITE_SECONDS // 2
         until = (
             "has no walltime"
             if is_open_ended
@@ -157,8 +174,8 @@ def _conflict(board: Board, need: Need, times: reservation_placement.Times, zone
 
 def save(reservation: Reservation) -> None:
     """Give a new one the next job number, and store it. Call with the turn."""
-    reservation.id = Turn.objects.get().next_number
-    Turn.objects.update(next_number=reservation.id + 1)
+    reservation.id = SchedulerState.objects.get().next_number
+    SchedulerState.objects.update(next_number=reservation.id + 1)
     reservation.save()
     if not reservation.approved:
         asks = f"{reservation.owner} asks for {_described(reservation)}."
@@ -167,13 +184,13 @@ def save(reservation: Reservation) -> None:
         mail.post(letters(admins(), subject, asks, where))
 
 
-def terms(reservation: Reservation, view: SiteView) -> list[str]:
+def terms(reservation: Reservation, config: ClusterConfig) -> list[str]:
     """What a lead should be told on making one."""
     if not reservation.project:
         return []
     told = [f"the project {reservation.project} pays for what no job uses of it"]
     if not reservation.approved:
-        why = leads.why_approval_is_needed(reservation, view)
+        why = leads.why_approval_is_needed(reservation, config)
         told.append(f"it holds nothing until an admin approves it, {why}".rstrip(", "))
     return told
 
@@ -201,14 +218,14 @@ def create(
     projects: Sequence[str] = (),
     users_by: str = "profile__account",
 ) -> None:
-    with take_turn():
+    with scheduler_lock():
         people = User.objects.filter(**{f"{users_by}__in": users})
         groups = sorted(
             Project.objects.filter(name__in=projects), key=lambda group: projects.index(group.name)
         )
         known = set(people.values_list(users_by, flat=True)), {group.name for group in groups}
         for name in [*(set(users) - known[0]), *(set(projects) - known[1])]:
-            raise Refusal(Fault.PROJECT, f"there is no user or project {excerpt(name)}")
+            raise RequestError(ErrorCode.PROJECT, f"there is no user or project {excerpt(name)}")
         settle(reservation, wanted, zone, groups)
         save(reservation)
         reservation.users.set(people)
@@ -218,10 +235,10 @@ def create(
 def approve(reservation: Reservation, admin: User) -> None:
     """Its nodes are found anew. Whatever of its time has passed is left out."""
     if not admin.is_superuser:
-        raise Refusal(Fault.PERMISSION, "only an admin may approve a reservation")
-    with take_turn():
+        raise RequestError(ErrorCode.PERMISSION, "only an admin may approve a reservation")
+    with scheduler_lock():
         if not current().filter(pk=reservation.pk, approved=False).exists():
-            raise Refusal(Fault.STATE, f"{reservation} does not wait for approval")
+            raise RequestError(ErrorCode.STATE, f"{reservation} does not wait for approval")
         reservation.refresh_from_db()
         now, zone = int(timezone.now().timestamp()), timezone.get_current_timezone()
         times = [(max(start, now), end) for start, end in reservation.times if end > now]
@@ -234,13 +251,13 @@ def approve(reservation: Reservation, admin: User) -> None:
 
 def delete(reservation: Reservation, user: User) -> None:
     if not (user.is_superuser or user == reservation.owner):
-        raise Refusal(Fault.PERMISSION, f"{reservation} belongs to {reservation.owner}")
+        raise RequestError(ErrorCode.PERMISSION, f"{reservation} belongs to {reservation.owner}")
     remove(reservation, user)
 
 
 def remove(reservation: Reservation, user: User) -> None:
     """It is charged until now. The loop then cancels its jobs."""
-    with take_turn():
+    with scheduler_lock():
         if owing := reservation_charges.unsettled().filter(pk=reservation.pk).first():
             reservation_charges.charge(owing, timezone.now().timestamp())
         if current().filter(pk=reservation.pk).exclude(owner=user).exclude(project=None).exists():

@@ -8,17 +8,17 @@ from django.db.models import Q
 from django.utils import timezone
 
 from scheduling.accounting import days, ledger, reservation_charges
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.lifecycle.admission import has_access
 from scheduling.models import Project, Reservation
-from scheduling.planner.cluster import BOUNDLESS, Cluster, Owner, Vector
+from scheduling.planner.cluster import UNLIMITED, Cluster, Owner, Vector
 from scheduling.planner.limits import hours, reserved_under
-from scheduling.planner.resource_map import Board
+from scheduling.planner.resource_map import ResourceMap
 
-MOST_CORE_HOURS, MOST_CLUSTER_HOURS = 1000, 12  # Without approval, unless the site says otherwise.
-MOST_DRAINING_HOURS = 48  # Of all of a queue's cores, likewise.
+MAX_CORE_HOURS, MAX_CLUSTER_HOURS = 1000, 12  # Without approval, unless the site says otherwise.
+MAX_DRAINING_HOURS = 48  # Of all of a queue's cores, likewise.
 
 
 def payer(lead: User, invited: Sequence[Project]) -> Project:
@@ -26,23 +26,28 @@ def payer(lead: User, invited: Sequence[Project]) -> Project:
     led = [each.project for each in lead.memberships.filter(lead=True).select_related("project")]
     if not led:
         message = "admins and project leads make reservations; ask one of them"
-        raise Refusal(Fault.PERMISSION, message)
+        raise RequestError(ErrorCode.PERMISSION, message)
     return next((project for project in invited if project in led), led[0])
 
 
-def open_queues(reservation: Reservation, queues: Sequence[str], view: SiteView) -> list[str]:
+def open_queues(
+    reservation: Reservation, queues: Sequence[str], config: ClusterConfig
+) -> list[str]:
     owner, project = reservation.owner, reservation.project
-    return [q for q in queues if view.queues[q].enabled and has_access(q, owner, project, view)]
+    return [q for q in queues if config.queues[q].enabled and has_access(q, owner, project, config)]
 
 
-def over_limit(reservation: Reservation, board: Board) -> str:
+def over_limit(reservation: Reservation, resource_map: ResourceMap) -> str:
     """Why it may not be had in its queue, beside the jobs and reservations of the same times."""
-    cluster, owner = board.cluster, Owner(reservation.owner.username, str(reservation.project))
+    cluster, owner = (
+        resource_map.cluster,
+        Owner(reservation.owner.username, str(reservation.project)),
+    )
     for scope in cluster.scopes(owner, reservation.queue):
         rule = scope.rule
-        runs = [r for r in board.runs.values() if scope in cluster.scopes(r.owner, r.queue)]
+        runs = [r for r in resource_map.runs.values() if scope in cluster.scopes(r.owner, r.queue)]
         for start, end in reservation.times:
-            cores, gpus = reserved_under(board, scope, start, end)
+            cores, gpus = reserved_under(resource_map, scope, start, end)
             cores += sum(run.cores for run in runs if run.end > start)
             gpus += sum(run.gpus for run in runs if run.end > start)
             for noun, cap, used, wanted in (
@@ -56,19 +61,19 @@ def over_limit(reservation: Reservation, board: Board) -> str:
     return ""
 
 
-def check_balance(reservation: Reservation, board: Board) -> None:
+def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
     """The allocations of its days must cover all of it, beside what is set aside already."""
     project = reservation.project
     assert project
     if not (allocations := list(project.allocations.all())):
         return
-    own = reservation_charges.to_come(reservation)
+    own = reservation_charges.future_charges(reservation)
     others = [
         part
         for r in reservation_charges.unsettled().filter(project=project)
-        for part in reservation_charges.to_come(r)
+        for part in reservation_charges.future_charges(r)
     ]
-    _, cores, gpus = board.use.get(project.name, (0, 0, 0))
+    _, cores, gpus = resource_map.use.get(project.name, (0, 0, 0))
     others.append((project.name, days.today(), cores, gpus))
     # The balance is the same on all days that the same allocations cover.
     periods: dict[tuple[bool, ...], date] = {}
@@ -76,37 +81,41 @@ def check_balance(reservation: Reservation, board: Board) -> None:
         periods.setdefault(tuple(each.covers(day) for each in allocations), day)
     for covering, day in periods.items():
         if not any(covering):
-            raise Refusal(Fault.LIMIT, f"no allocation of the project {project} covers {day}")
+            raise RequestError(
+                ErrorCode.LIMIT, f"no allocation of the project {project} covers {day}"
+            )
         before = ledger.balances(day, project, others)[project.name]
         after = ledger.balances(day, project, [*others, *own])[project.name]
         for noun, has, left in zip(("core", "GPU"), before, after, strict=True):
             if left < min(has, 0):
                 cost = f"the reservation costs {hours(has - left)} {noun}-hours"
-                raise Refusal(Fault.LIMIT, f"{cost}, and {project} has {hours(max(has, 0))} left")
+                raise RequestError(
+                    ErrorCode.LIMIT, f"{cost}, and {project} has {hours(max(has, 0))} left"
+                )
 
 
-def why_approval_is_needed(reservation: Reservation, view: SiteView) -> str:
+def why_approval_is_needed(reservation: Reservation, config: ClusterConfig) -> str:
     """The project's and the lead's other reservations count too, so splitting one is no use."""
-    now, cluster = timezone.now(), view.cluster
+    now, cluster = timezone.now(), config.cluster
     others = Reservation.objects.filter(approved=True, project__isnull=False, ends_at__gt=now)
     others = others.filter(Q(project=reservation.project) | Q(owner=reservation.owner))
     held = draining = 0.0
     for each in (reservation, *others.exclude(pk=reservation.pk)):
         cores = _equivalent_cores(each, cluster)
         held += cores * sum(max(end - max(start, now.timestamp()), 0) for start, end in each.times)
-        draining += cores * _draining_seconds(each, view, now)
-    if held > (free := free_hours(view)) * 3600:
+        draining += cores * _draining_seconds(each, config, now)
+    if held > (free := free_hours(config)) * 3600:
         return f"as is needed beyond {units.counted(free, 'core-hour')}"
-    sizes = (cluster.sizes[host.id][0] for host in view.hosts_of(reservation.queue))
-    if draining > max(free, MOST_DRAINING_HOURS * sum(n for n in sizes if n < BOUNDLESS)) * 3600:
+    sizes = (cluster.sizes[host.id][0] for host in config.hosts_of(reservation.queue))
+    if draining > max(free, MAX_DRAINING_HOURS * sum(n for n in sizes if n < UNLIMITED)) * 3600:
         return "since it would keep long jobs off much of its queue for days before it begins"
     return ""
 
 
-def _draining_seconds(reservation: Reservation, view: SiteView, now: datetime) -> float:
+def _draining_seconds(reservation: Reservation, config: ClusterConfig, now: datetime) -> float:
     """The time before its occurrences in which a job of the longest walltime cannot start."""
-    queues = (view.queues[name] for name in view.cluster.queues)
-    longest = max((queue.max_walltime_seconds or BOUNDLESS for queue in queues), default=0)
+    queues = (config.queues[name] for name in config.cluster.queues)
+    longest = max((queue.max_walltime_seconds or UNLIMITED for queue in queues), default=0)
     seconds, free_from = 0.0, now.timestamp()
     for start, end in reservation.times:
         seconds += min(max(start - free_from, 0), longest)
@@ -119,15 +128,15 @@ def paid_cores(amounts: Vector, size: Vector) -> int:
     return max(amounts[0], size[0] * amounts[1] // size[1])
 
 
-def free_hours(view: SiteView) -> int:
+def free_hours(config: ClusterConfig) -> int:
     """The core-hours that need no approval."""
-    if (own := view.site.lead_reservation_core_hours) is not None:
+    if (own := config.site.lead_reservation_core_hours) is not None:
         return own
-    return min(_cores(view.cluster) * MOST_CLUSTER_HOURS, MOST_CORE_HOURS)
+    return min(_cores(config.cluster) * MAX_CLUSTER_HOURS, MAX_CORE_HOURS)
 
 
 def _cores(cluster: Cluster) -> int:
-    return sum(size[0] for size in cluster.sizes.values() if size[0] < BOUNDLESS)
+    return sum(size[0] for size in cluster.sizes.values() if size[0] < UNLIMITED)
 
 
 def _equivalent_cores(reservation: Reservation, cluster: Cluster) -> float:

@@ -8,7 +8,7 @@ from dateutil.rrule import rrulestr
 from django.utils import timezone
 
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.models import Reservation
 
 MAX_OCCURRENCES = 500
@@ -63,5 +63,5 @@ def occurrences(reservation: Reservation, zone: tzinfo) -> list[tuple[int, int]]
         if any(a[1] > b[0] for a, b in pairwise(times)):
             raise ValueError("its occurrences overlap")
     except (ValueError, OverflowError) as error:
-        raise Refusal(Fault.TIME, f"the reservation's times are wrong: {error}") from None
+        raise RequestError(ErrorCode.TIME, f"the reservation's times are wrong: {error}") from None
     return times

@@ -10,10 +10,10 @@ from django.db.models import Model
 
 from scheduling.config.change_checks import checked_change
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt, printable
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Limit, Project, Queue, Site
-from scheduling.planner.cluster import BOUNDLESS, LimitRule
+from scheduling.planner.cluster import UNLIMITED, LimitRule
 from scheduling.simulation import history
 
 _CAPS = {"cores": "cap on cores", "running_jobs": "cap on running jobs"}
@@ -30,7 +30,7 @@ SETTINGS = {
     "site": {"backfill_depth": "backfill depth"},
 }
 _MODELS: dict[str, Any] = {"project": Project, "queue": Queue, "limit": Limit}
-MOST_CHANGES = 1000
+MAX_CHANGES = 1000
 
 
 class Change(NamedTuple):
@@ -64,16 +64,16 @@ def whole_queue_limits() -> dict[int | None, Limit]:
 def _row(change: Change) -> Model:
     if change.setting not in SETTINGS[change.kind]:
         known = ", ".join(SETTINGS[change.kind])
-        raise Refusal(Fault.VALUE, f"a {change.kind}'s settings are: {known}")
+        raise RequestError(ErrorCode.VALUE, f"a {change.kind}'s settings are: {known}")
     if change.kind == "site":
         return Site.objects.get()
     row: Model | None = _MODELS[change.kind].objects.filter(name=printable(change.name)).first()
     if not row:
-        raise Refusal(Fault.VALUE, f"there is no {change.kind} {excerpt(change.name)}")
+        raise RequestError(ErrorCode.VALUE, f"there is no {change.kind} {excerpt(change.name)}")
     if not (isinstance(row, Queue) and change.setting in _CAPS):
         return row
     if row.routes.exists():
-        raise Refusal(Fault.VALUE, f"the queue {row} only routes, so it takes no cap")
+        raise RequestError(ErrorCode.VALUE, f"the queue {row} only routes, so it takes no cap")
     name = row.name
     while Limit.objects.filter(name=name).exists():
         name += "_"
@@ -91,7 +91,9 @@ def edit(wanted: Iterable[Change]) -> dict[Model | str, tuple[Model, list[Change
         row = _row(change)
         row, made = rows.setdefault(row if row.pk else str(row), (row, []))
         if any(earlier.setting == change.setting for earlier in made):
-            raise Refusal(Fault.VALUE, f"{change.subject}: its {change.label} is given twice")
+            raise RequestError(
+                ErrorCode.VALUE, f"{change.subject}: its {change.label} is given twice"
+            )
         if (old := getattr(row, change.setting)) != change.new:
             setattr(row, change.setting, change.new)
             made.append(change._replace(old=old))
@@ -104,13 +106,15 @@ def edit(wanted: Iterable[Change]) -> dict[Model | str, tuple[Model, list[Change
         except ValidationError as error:
             setting, (text, *_) = next(iter(error.message_dict.items()))
             label = SETTINGS[made[0].kind].get(setting, setting)
-            raise Refusal(Fault.VALUE, f"{made[0].subject}, {label}: {text.rstrip('.')}") from None
+            raise RequestError(
+                ErrorCode.VALUE, f"{made[0].subject}, {label}: {text.rstrip('.')}"
+            ) from None
     return {key: entry for key, entry in rows.items() if entry[1]}
 
 
 def checked(wanted: Iterable[Change]) -> list[Change]:
     """With their old values. They are saved and undone, since saving has checks of its own."""
-    with take_turn():
+    with scheduler_lock():
         changes = [change for _, made in edit(wanted).values() for change in made]
         save(changes)
         transaction.set_rollback(True)
@@ -119,8 +123,8 @@ def checked(wanted: Iterable[Change]) -> list[Change]:
 
 def setting_with(changes: Iterable[Change]) -> history.Setting:
     """Nothing is written, so the turn is not needed."""
-    view, shares = found = history.present()
-    cluster = view.cluster
+    config, shares = found = history.present()
+    cluster = config.cluster
     queues, limits = dict(cluster.queues), {rule.name: rule for rule in cluster.limits}
     policy = cluster.policy
     for row, _ in edit(changes).values():
@@ -130,15 +134,15 @@ def setting_with(changes: Iterable[Change]) -> history.Setting:
             policy = replace(policy, backfill_depth=row.backfill_depth)
         elif isinstance(row, Queue):
             for setting in SETTINGS["queue"].keys() - _CAPS.keys():
-                setattr(view.queues[row.name], setting, getattr(row, setting))
+                setattr(config.queues[row.name], setting, getattr(row, setting))
             if row.name in queues:
                 queues[row.name] = replace(queues[row.name], priority=row.priority)
         elif isinstance(row, Limit):
             caps = (row.running_jobs, row.cores, row.gpus)
-            jobs, cores, gpus = (BOUNDLESS if cap is None else cap for cap in caps)
+            jobs, cores, gpus = (UNLIMITED if cap is None else cap for cap in caps)
             rule = limits.get(row.name) or LimitRule(row.name, str(row.queue))
             limits[row.name] = replace(rule, jobs=jobs, cores=cores, gpus=gpus)
-    view.cluster = replace(cluster, queues=queues, limits=tuple(limits.values()), policy=policy)
+    config.cluster = replace(cluster, queues=queues, limits=tuple(limits.values()), policy=policy)
     return found
 
 
@@ -147,7 +151,7 @@ def save(changes: list[Change]) -> list[str]:
     rows = edit(changes).values()
     for change in (change for _, made in rows for change in made if change not in changes):
         message = f"{change.subject}: its {change.label} became {change.texts[0]} after the replay"
-        raise Refusal(Fault.STATE, f"{message}; replay again")
+        raise RequestError(ErrorCode.STATE, f"{message}; replay again")
     with checked_change() as warnings:
         for row, _ in rows:
             if not _is_empty(row):

@@ -9,7 +9,7 @@ from scheduling.simulation import history
 from scheduling.simulation.engine import Arrival, Simulation, summary
 from scheduling.simulation.history import Past, PastJob, Setting, Verdict
 
-DAYS, MOST_RUNS, MOST_NAMED = 30, 200_000, 100
+DAYS, MAX_RUNS, MAX_NAMED = 30, 200_000, 100
 ASSUMPTIONS = (
     f"Each task that was submitted in the last {DAYS} days and has finished comes again when it "
     "was free to start, and runs once, for as long as its last run did. Users do not adapt.",
@@ -24,7 +24,7 @@ ASSUMPTIONS = (
 
 def compare(present: Setting, changed: Setting, tell: Callable[[int], None]) -> dict[str, Any]:
     """`tell` hears how many percent are done."""
-    past = history.read(DAYS, MOST_RUNS)
+    past = history.read(DAYS, MAX_RUNS)
     before, after = history.judge(past, present), history.judge(past, changed)
     outcomes = defaultdict[str, list[dict[str, Any]]](list)
     for job in past.jobs:
@@ -33,7 +33,7 @@ def compare(present: Setting, changed: Setting, tell: Callable[[int], None]) -> 
             about = {"id": job.id, "name": job.name, "project": wish.project.name}
             outcomes[found[0]].append(about | {"why": found[1]})
     # What today's settings refuse would show as a difference that the changes did not make.
-    after = [new if old.demand else old for old, new in zip(before, after, strict=True)]
+    after = [new if old.request else old for old, new in zip(before, after, strict=True)]
     sides = {
         "present": _play(past, before, present, lambda part: tell(int(50 * part))),
         "changed": _play(past, after, changed, lambda part: tell(int(50 + 50 * part))),
@@ -47,23 +47,26 @@ def compare(present: Setting, changed: Setting, tell: Callable[[int], None]) -> 
             for name in sorted(sides["present"][1])
         ],
         **{
-            kind: {"count": len(outcomes[kind]), "jobs": outcomes[kind][::-1][:MOST_NAMED]}
+            kind: {"count": len(outcomes[kind]), "jobs": outcomes[kind][::-1][:MAX_NAMED]}
             for kind in ("refused", "rerouted", "cut_short", "left_out")
         },
     }
 
 
 def _outcome(job: PastJob, old: Verdict, new: Verdict) -> tuple[str, str] | None:
-    if not old.demand:
+    if not old.request:
         return "left_out", old.refusal
-    if not new.demand:
+    if not new.request:
         return "refused", new.refusal
     longest = max(seconds for _, seconds in job.runs)
     if new.walltime < min(longest, old.walltime):
         ran, limit = units.clock(longest), units.clock(new.walltime)
         return "cut_short", f"it ran for {ran}, and would be killed after {limit}"
-    if new.demand.queues != old.demand.queues:
-        return "rerouted", f"from {', '.join(old.demand.queues)} to {', '.join(new.demand.queues)}"
+    if new.request.queues != old.request.queues:
+        return (
+            "rerouted",
+            f"from {', '.join(old.request.queues)} to {', '.join(new.request.queues)}",
+        )
     return None
 
 

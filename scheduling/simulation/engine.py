@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from scheduling.planner import fair_tree
-from scheduling.planner.backlog import Backlog, Kind, Waiter
-from scheduling.planner.cluster import BOUNDLESS, Cluster, Owner
-from scheduling.planner.matching import need_of
+from scheduling.planner.backlog import Backlog, JobClass, PendingJob
+from scheduling.planner.cluster import UNLIMITED, Cluster, Owner
+from scheduling.planner.matching import resolve
 from scheduling.planner.plan import Plan, plan
-from scheduling.planner.resource_map import Board, Run
-from scheduling.planner.resource_request import Demand
+from scheduling.planner.resource_map import ResourceMap, RunningJob
+from scheduling.planner.resource_request import ResourceRequest
 from scheduling.planner.search import Snapshot
 
 SHARE_SECONDS = 3600  # Between two workings-out of fair share.
@@ -22,7 +22,7 @@ SHORT_SECONDS = 10  # Bounded slowdown counts a shorter job as this long.
 class Arrival:
     submitted: int
     owner: Owner
-    demand: Demand
+    request: ResourceRequest
     walltime: int
     runs_for: int
     # Filled in by the simulation.
@@ -45,11 +45,11 @@ class Simulation:
         shares: Mapping[Owner, int] | None = None,
     ) -> None:
         self.cluster, self.jobs = cluster, sorted(jobs, key=lambda job: job.submitted)
-        self.board, self.backlog = Board(cluster), Backlog(cluster)
-        idle = {"mem_free": BOUNDLESS, "swap_free": BOUNDLESS}
+        self.resource_map, self.backlog = ResourceMap(cluster), Backlog(cluster)
+        idle = {"mem_free": UNLIMITED, "swap_free": UNLIMITED}
         self.balances: dict[str, tuple[int, int]] = {}
         self.snapshot = Snapshot(
-            self.board, {host.id: idle for host in cluster.hosts}, self.balances
+            self.resource_map, {host.id: idle for host in cluster.hosts}, self.balances
         )
         self.now = self.jobs[0].submitted if self.jobs else 0
         self.finished = 0
@@ -67,14 +67,14 @@ class Simulation:
     def run(self, after_pass: Callable[["Simulation", Plan], object] | None = None) -> None:
         jobs = self.jobs
         while self._arrived < len(jobs) or self._alarms:
-            arrival = jobs[self._arrived].submitted if self._arrived < len(jobs) else BOUNDLESS
-            self.now = min(arrival, self._alarms[0][0] if self._alarms else BOUNDLESS)
+            arrival = jobs[self._arrived].submitted if self._arrived < len(jobs) else UNLIMITED
+            self.now = min(arrival, self._alarms[0][0] if self._alarms else UNLIMITED)
             while self._alarms and self._alarms[0][0] <= self.now:
                 self._look_at(heapq.heappop(self._alarms)[1])
             while self._arrived < len(jobs) and jobs[self._arrived].submitted <= self.now:
                 self._queue(self._arrived)
                 self._arrived += 1
-            if self.cluster.policy.fair_share_points and len(self.backlog.lanes) > 1:
+            if self.cluster.policy.fair_share_points and len(self.backlog.class_queues) > 1:
                 if self.now - self._shared_at >= SHARE_SECONDS:
                     self._share_out()
             self._carry_out(decided := plan(self.snapshot, self.backlog, self.now))
@@ -83,56 +83,56 @@ class Simulation:
 
     def _queue(self, number: int) -> None:
         job = self.jobs[number]
-        kind = Kind(need_of(self.cluster, job.demand), job.owner, job.walltime)
-        self.backlog.put(kind, Waiter(job.submitted, number, 1))
+        job_class = JobClass(resolve(self.cluster, job.request), job.owner, job.walltime)
+        self.backlog.put(job_class, PendingJob(job.submitted, number, 1))
 
     def _carry_out(self, decided: Plan) -> None:
-        now, board = self.now, self.board
+        now, resource_map = self.now, self.resource_map
         for start in decided.starts:
             job, run = self.jobs[start.job], start.run(start.job)
             self.backlog.remove(start.job)
             queue = self.cluster.queues[run.queue]
             if queue.preemption and not (queue.urgent or run.reservation):
-                run = run._replace(yields=queue.preemption)
+                run = run._replace(preempt_mode=queue.preemption)
             job.started, job.cores = now, run.cores
             self._go(run, min(job.runs_for, start.seconds))
         for key in decided.resumes:
-            run = board.runs[key]
+            run = resource_map.runs[key]
             going = run._replace(seconds_left=None, stop_at=None, end=now + (run.seconds_left or 0))
             self._go(going, self._work_left.pop(run.job))
         for run, _ in decided.preemptions:
-            board.put(run)
+            resource_map.put(run)
             heapq.heappush(self._alarms, (run.stop_at or now, run.job))
         if decided.look_again_at and (decided.look_again_at, -1) not in self._alarms:
             heapq.heappush(self._alarms, (decided.look_again_at, -1))
 
-    def _go(self, run: Run, seconds: int) -> None:
-        self.board.put(run)
+    def _go(self, run: RunningJob, seconds: int) -> None:
+        self.resource_map.put(run)
         self._ends[run.job], self._counted_to[run.job] = self.now + seconds, self.now
         heapq.heappush(self._alarms, (self.now + seconds, run.job))
 
     def _look_at(self, number: int) -> None:
         if number not in self._ends:
             return
-        run, now = self.board.runs[number], self.now
+        run, now = self.resource_map.runs[number], self.now
         done = self._ends[number] <= now
         if not done and (run.stop_at is None or run.stop_at > now):
             return
         self._charge(run)
         left = self._ends.pop(number) - now
         del self._counted_to[number]
-        if not done and run.yields == "suspend":
+        if not done and run.preempt_mode == "suspend":
             self._work_left[number] = left
-            self.board.put(run._replace(seconds_left=run.end - now))
+            self.resource_map.put(run._replace(seconds_left=run.end - now))
             return
-        self.board.remove(number)
-        if done or run.yields == "cancel":
+        self.resource_map.remove(number)
+        if done or run.preempt_mode == "cancel":
             self.jobs[number].ended = now if done else None
             self.finished += 1
         else:
             self._queue(number)
 
-    def _charge(self, run: Run) -> None:
+    def _charge(self, run: RunningJob) -> None:
         since, self._counted_to[run.job] = self._counted_to[run.job], self.now
         if self.cluster.policy.fair_share_points:
             self._decay_to_now(if_older_than=50 * fair_tree.HALF_LIFE)
@@ -154,7 +154,7 @@ class Simulation:
     def _share_out(self) -> None:
         self._shared_at = self.now
         for number in self._counted_to:
-            self._charge(self.board.runs[number])
+            self._charge(self.resource_map.runs[number])
         found = fair_tree.of_projects(self._project_shares, self._shares, self._usage)
         self.backlog.set_factors(fair_tree.factors(found))
 

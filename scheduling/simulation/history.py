@@ -11,14 +11,14 @@ from django.db.models import Max
 from django.utils import timezone
 
 from scheduling.accounting import ledger
-from scheduling.config.cluster_config import SiteView
-from scheduling.core.errors import Refusal
-from scheduling.core.jobspec import UNLIMITED, Chunk, JobSpec
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.errors import RequestError
+from scheduling.core.jobspec import UNLIMITED_WALLTIME, Chunk, JobSpec
 from scheduling.lifecycle import admission
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Attempt, Event, Job, Project
-from scheduling.planner.cluster import BOUNDLESS, CPUS, FOR_EVER, Cluster
-from scheduling.planner.resource_request import Demand, demand_of
+from scheduling.planner.cluster import CPUS, INFINITE_SECONDS, UNLIMITED, Cluster
+from scheduling.planner.resource_request import ResourceRequest, to_resource_request
 from scheduling.simulation.engine import Arrival, Simulation
 from scheduling.sitefile import applying
 from scheduling.sitefile.schema import SiteFile
@@ -32,19 +32,19 @@ _NO_BEARING = {
 
 
 class Setting(NamedTuple):
-    view: SiteView
+    config: ClusterConfig
     shares: ledger.Shares
 
     @property
     def cluster(self) -> Cluster:
         """With every queue started, since one that is stopped today was not when its jobs ran."""
-        cluster = self.view.cluster
-        hosts = tuple(h for h in cluster.hosts if h.capacity[CPUS] < BOUNDLESS)
+        cluster = self.config.cluster
+        hosts = tuple(h for h in cluster.hosts if h.capacity[CPUS] < UNLIMITED)
         queues = {name: replace(rule, started=True) for name, rule in cluster.queues.items()}
         return replace(cluster, hosts=hosts, queues=queues, reservations={})
 
 
-class Wish(NamedTuple):
+class PastRequest(NamedTuple):
     """What a job asked for before it was routed. Many jobs share one."""
 
     owner: User
@@ -62,27 +62,27 @@ class PastJob(NamedTuple):
 class Verdict(NamedTuple):
     """What admission makes of a wish."""
 
-    demand: Demand | None
+    request: ResourceRequest | None
     walltime: int = 0
     refusal: str = ""
 
 
 @dataclass
 class Past:
-    wishes: list[Wish] = field(default_factory=list)
+    wishes: list[PastRequest] = field(default_factory=list)
     jobs: list[PastJob] = field(default_factory=list)
     is_whole: bool = True  # Else it has only the newest runs.
 
 
 def present() -> Setting:
     """With a view of its own, which the caller may change."""
-    view = SiteView("")
-    return Setting(view, ledger.shares(view, (), (), timezone.now()))
+    config = ClusterConfig("")
+    return Setting(config, ledger.shares(config, (), (), timezone.now()))
 
 
 def setting(changes: SiteFile | None) -> Setting:
     """The site as it would be with those changes, which are then undone."""
-    with take_turn():
+    with scheduler_lock():
         if changes:
             applying.apply(changes)
         found = present()
@@ -92,7 +92,7 @@ def setting(changes: SiteFile | None) -> Setting:
 
 def read(days: int, most_runs: int | None = None) -> Past:
     """Each finished task's last run, of the jobs that were submitted in those days."""
-    since, past, view = timezone.now() - timedelta(days=days), Past(), SiteView("")
+    since, past, config = timezone.now() - timedelta(days=days), Past(), ClusterConfig("")
     ran = Attempt.objects.filter(job__submitted_at__gte=since, task__ended_at__isnull=False)
     ran = ran.exclude(started_at=None).order_by("-dispatched_at", "-id")
     rows = ran.values_list("job", "task", "dispatched_at", "running_seconds", "task__freed_at")
@@ -110,10 +110,10 @@ def read(days: int, most_runs: int | None = None) -> Past:
         events = Event.objects.filter(job__in=some, kind__in=("released", "unblocked"))
         released = dict(events.order_by().values_list("job").annotate(Max("at")))
         for job in Job.objects.filter(id__in=some).order_by("id"):
-            spec = _as_asked(job, view)
+            spec = _as_asked(job, config)
             key = (job.owner_id, job.project_id, repr(spec))
             if (wish := known.setdefault(key, len(known))) == len(past.wishes):
-                past.wishes.append(Wish(users[job.owner_id], projects[job.project_id], spec))
+                past.wishes.append(PastRequest(users[job.owner_id], projects[job.project_id], spec))
             ready = max(filter(None, (job.submitted_at, job.not_before))).timestamp()
             # Tasks that ran before their own release was recorded take the job's last one.
             last = released[job.id].timestamp() if job.id in released else 0
@@ -125,15 +125,17 @@ def read(days: int, most_runs: int | None = None) -> Past:
     return past
 
 
-def _as_asked(job: Job, view: SiteView) -> JobSpec:
+def _as_asked(job: Job, config: ClusterConfig) -> JobSpec:
     """Only admission's result is stored, so a default walltime is known by its value."""
-    spec, name = job.spec, view.queue_names[job.queue_id]
+    spec, name = job.spec, config.queue_names[job.queue_id]
     entry = spec.labels.get("sent_to", "")
-    entry, walltime = entry if entry in view.routes else "", spec.walltime_seconds
-    steps = [view.queues[step] for step in (entry, name) if step]
+    entry, walltime = entry if entry in config.routes else "", spec.walltime_seconds
+    steps = [config.queues[step] for step in (entry, name) if step]
     defaults = [q.default_walltime_seconds or q.max_walltime_seconds for q in steps]
-    usual = next(filter(None, (*defaults, view.site.default_walltime_seconds)), UNLIMITED)
-    is_default = spec.walltime_is_default or walltime in (usual, UNLIMITED)
+    usual = next(
+        filter(None, (*defaults, config.site.default_walltime_seconds)), UNLIMITED_WALLTIME
+    )
+    is_default = spec.walltime_is_default or walltime in (usual, UNLIMITED_WALLTIME)
     spec = JobSpec(**{key: value for key, value in vars(spec).items() if key not in _NO_BEARING})
     spec.queues = [entry] if entry else spec.queues or [name]
     spec.walltime_seconds = None if is_default else walltime
@@ -148,13 +150,13 @@ def _as_asked(job: Job, view: SiteView) -> JobSpec:
 def judge(past: Past, under: Setting) -> list[Verdict]:
     """One for each wish."""
 
-    def verdict(wish: Wish) -> Verdict:
+    def verdict(wish: PastRequest) -> Verdict:
         try:
-            spec, _ = admission.route(wish.spec, wish.owner, wish.project, under.view, False)
-            demand = demand_of(spec, under.view.cluster.resources)
-        except Refusal as refusal:
+            spec, _ = admission.route(wish.spec, wish.owner, wish.project, under.config, False)
+            request = to_resource_request(spec, under.config.cluster.resources)
+        except RequestError as refusal:
             return Verdict(None, refusal=refusal.message)
-        return Verdict(demand, spec.walltime_seconds or FOR_EVER)
+        return Verdict(request, spec.walltime_seconds or INFINITE_SECONDS)
 
     return [verdict(wish) for wish in past.wishes]
 
@@ -163,11 +165,11 @@ def simulation(past: Past, verdicts: list[Verdict], under: Setting) -> Simulatio
     """Of the jobs that are admitted. Fair share starts from nothing."""
     arrivals = []
     for job in past.jobs:
-        wish, (demand, walltime, _) = past.wishes[job.wish], verdicts[job.wish]
-        if demand:
-            owner = under.view.owner(wish.owner.pk, wish.project.pk)
+        wish, (request, walltime, _) = past.wishes[job.wish], verdicts[job.wish]
+        if request:
+            owner = under.config.owner(wish.owner.pk, wish.project.pk)
             arrivals += [
-                Arrival(ready, owner, demand, walltime, min(seconds, walltime))
+                Arrival(ready, owner, request, walltime, min(seconds, walltime))
                 for ready, seconds in job.runs
             ]
     return Simulation(under.cluster, arrivals, under.shares.of_projects, under.shares.of_members)

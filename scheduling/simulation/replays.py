@@ -22,14 +22,14 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from scheduling.core.errors import Fault, Refusal
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Replay
 from scheduling.simulation import changes, comparison
 from scheduling.simulation.changes import Change
 
 log = logging.getLogger(__name__)
-MOST_SECONDS, MOST_BYTES = 1200, 4 * 1024**3
+MAX_SECONDS, MAX_BYTES = 1200, 4 * 1024**3
 BEAT_SECONDS, SILENT_SECONDS = 3, 60
 KEPT = 100
 _PROGRAM = "import django; django.setup(); from {} import work; work({})"
@@ -52,7 +52,7 @@ def changes_of(replay: Replay) -> list[Change]:
 
 def start(wanted: Iterable[Change], user: User) -> Replay:
     if not (made := changes.checked(wanted)):
-        raise Refusal(Fault.VALUE, "nothing differs from the present settings")
+        raise RequestError(ErrorCode.VALUE, "nothing differs from the present settings")
     old = list(listed().values_list("pk", flat=True)[KEPT:])
     try:
         with transaction.atomic():
@@ -60,7 +60,9 @@ def start(wanted: Iterable[Change], user: User) -> Replay:
                 author=user.username, changes=[c._asdict() for c in made]
             )
     except db.IntegrityError:
-        raise Refusal(Fault.STATE, "another replay is running; wait for it or stop it") from None
+        raise RequestError(
+            ErrorCode.STATE, "another replay is running; wait for it or stop it"
+        ) from None
     Replay.objects.filter(pk__in=old).delete()
     transaction.on_commit(threading.Thread(target=_watch, args=[replay.pk], daemon=True).start)
     return replay
@@ -69,15 +71,17 @@ def start(wanted: Iterable[Change], user: User) -> Replay:
 def stop(replay: Replay) -> None:
     """Its process ends at the next beat."""
     if not _running(replay.pk).update(state="stopped"):
-        raise Refusal(Fault.STATE, "the replay is not running")
+        raise RequestError(ErrorCode.STATE, "the replay is not running")
 
 
 def save(replay: Replay) -> list[str]:
     """Returns any warnings."""
-    with take_turn():
+    with scheduler_lock():
         unsaved = Replay.objects.filter(pk=replay.pk, state="done", saved_at=None)
         if not unsaved.update(saved_at=timezone.now()):
-            raise Refusal(Fault.STATE, "the replay is not done, or its changes are saved already")
+            raise RequestError(
+                ErrorCode.STATE, "the replay is not done, or its changes are saved already"
+            )
         return changes.save(changes_of(replay))
 
 
@@ -92,7 +96,7 @@ def _watch(pk: int) -> None:
         )
         why = f"Its process ended with status {status}; see the log."
         if status == -signal.SIGALRM:
-            why = f"It took more than {MOST_SECONDS // 60} minutes. fairway simulate has no limit."
+            why = f"It took more than {MAX_SECONDS // 60} minutes. fairway simulate has no limit."
         elif status < 0:
             why = f"Its process was killed by signal {-status}."
     except OSError as error:
@@ -106,9 +110,9 @@ def work(pk: int) -> None:
     from scheduling.loop.qcluster import die_with_parent
 
     die_with_parent()
-    signal.alarm(MOST_SECONDS)
+    signal.alarm(MAX_SECONDS)
     with suppress(ValueError):  # The limit is lower already.
-        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     progress = [0]
 
     def beat() -> None:
@@ -132,10 +136,10 @@ def carry_out(pk: int, progress: list[int]) -> None:
     try:
         changed = changes.setting_with(changes_of(Replay.objects.get(pk=pk)))
         result = comparison.compare(changes.setting_with([]), changed, tell)
-    except Refusal as refusal:
+    except RequestError as refusal:
         why = f"The settings changed meanwhile: {refusal}."
     except MemoryError:
-        why = f"It needed more than {MOST_BYTES // 1024**3} GB of memory."
+        why = f"It needed more than {MAX_BYTES // 1024**3} GB of memory."
     except Exception:
         log.exception("replay %d failed", pk)
         why = "It met a fault in Fairway; see the log."

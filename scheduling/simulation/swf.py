@@ -8,7 +8,7 @@ from pathlib import Path
 from scheduling.core.errors import excerpt, printable
 from scheduling.core.units import MAX_SECONDS
 from scheduling.planner.cluster import CPUS, Cluster, Host, Owner, Policy, QueueRule
-from scheduling.planner.resource_request import Demand, Piece
+from scheduling.planner.resource_request import ChunkRequest, ResourceRequest
 from scheduling.simulation.engine import Arrival
 
 POLICIES = {"easy": Policy(backfill_depth=1, fair_share_points=0), "site": Policy()}
@@ -31,7 +31,7 @@ def read(path: Path, cpus: int) -> tuple[list[Arrival], int]:
 
     Each user is a project of one. A job with no time request asks for its run time.
     """
-    jobs, left_out, demands = [], 0, dict[int, Demand]()
+    jobs, left_out, demands = [], 0, dict[int, ResourceRequest]()
     try:
         opener = gzip.open if path.suffix.lower() == ".gz" else open
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
@@ -43,7 +43,7 @@ def read(path: Path, cpus: int) -> tuple[list[Arrival], int]:
                     left_out += 1
                     continue
                 if size not in demands:
-                    demands[size] = Demand(("all",), (Piece(1, ((CPUS, size),)),))
+                    demands[size] = ResourceRequest(("all",), (ChunkRequest(1, ((CPUS, size),)),))
                 walltime = asked if asked > 0 else max(ran, 1)
                 owner = Owner(str(user), str(user))
                 jobs.append(Arrival(submitted, owner, demands[size], walltime, min(ran, walltime)))

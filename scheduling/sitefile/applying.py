@@ -14,7 +14,7 @@ from nodes.models import Node
 from scheduling.config import cluster_config, user_rules
 from scheduling.config.change_checks import Contradiction, checked_change
 from scheduling.core.errors import printable, suggestion
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import (
     Allocation,
     AllocationRequest,
@@ -47,7 +47,7 @@ def apply(file: SiteFile, *, keep_grants: bool = True) -> list[str]:
     """A file may be older than an approved request for hours, so with `keep_grants` it lowers no
     allocation that one has enlarged. Returns a warning for each figure that was not taken."""
     warnings = []
-    with take_turn():
+    with scheduler_lock():
         users_before = user_rules.snapshot()
         for resource in file.resources:
             with _at("resources", resource):

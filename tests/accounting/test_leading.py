@@ -10,8 +10,8 @@ from django.utils import timezone
 from scheduling import planner_input
 from scheduling.accounting import allocation_alerts, corrections, days, ledger, requests
 from scheduling.config import cluster_config
-from scheduling.core.errors import Refusal
-from scheduling.loop.accounting_cache import Books
+from scheduling.core.errors import RequestError
+from scheduling.loop.accounting_cache import AccountingCache
 from scheduling.models import (
     Allocation,
     AllocationRequest,
@@ -23,7 +23,7 @@ from scheduling.models import (
     Project,
     Token,
 )
-from scheduling.planner.backlog import Backlog, Waiter
+from scheduling.planner.backlog import Backlog, PendingJob
 from scheduling.planner.forecast import forecast
 from scheduling.planner.plan import plan
 from scheduling.planner.search import Snapshot
@@ -63,15 +63,20 @@ def job(options, owner="owner"):
 
 def outcome():
     """The queued jobs that start, and the reason of each before any has."""
-    view, now, books = cluster_config.current(), timezone.now(), Books()
-    backlog = Backlog(view.cluster)
+    config, now, books = cluster_config.current(), timezone.now(), AccountingCache()
+    backlog = Backlog(config.cluster)
     for each in Job.objects.filter(state="queued"):
-        backlog.put(kind := planner_input.kind_of(each, view), Waiter(each.id, each.id, 1))
+        backlog.put(
+            kind := planner_input.to_job_class(each, config), PendingJob(each.id, each.id, 1)
+        )
         books.owners.add(kind.owner)
     books.read_balances(now)
-    board = planner_input.board_of(planner_input.open_attempts(), view, now)
-    up = {host.id: {} for host in view.cluster.hosts}
-    snapshot, stamp = Snapshot(board, up, books.balances, books.members()), int(now.timestamp())
+    resource_map = planner_input.to_resource_map(planner_input.open_attempts(), config, now)
+    up = {host.id: {} for host in config.cluster.hosts}
+    snapshot, stamp = (
+        Snapshot(resource_map, up, books.balances, books.members()),
+        int(now.timestamp()),
+    )
     reasons = forecast(snapshot, backlog, stamp).reasons
     texts = {n: reasons[lane.kind].text for n, (lane, _) in backlog.entries.items()}
     return [start.job for start in plan(snapshot, backlog, stamp).starts], texts
@@ -91,7 +96,9 @@ def spend(cores, gpus=0):
 def test_a_cap_on_cores_holds_beside_an_admins_limit(as_):
     address = f"{API}/members/{member('owner').pk}/"
     assert as_("lead").patch(address, {"max_cores": 2}, **JSON).json()["max_cores"] == 2
-    with pytest.raises(Refusal, match="alone is over the lead's cap of 2 cores for the user owner"):
+    with pytest.raises(
+        RequestError, match="alone is over the lead's cap of 2 cores for the user owner"
+    ):
         job("-c 3")
     first, second, third, others = job("-c 1"), job("-c 1"), job("-c 1"), job("-c 1", "lead")
     assert outcome()[0] == [first, second, others]
@@ -114,7 +121,7 @@ def test_a_cap_on_hours_counts_the_current_period_and_what_is_set_aside(as_):
     ran(job("-c 4 -t 1:00:00"), now - timedelta(days=2), 3600)
     configure(projects=[{"name": "ocean", "member_core_hours": {"owner": 10}}])
     assert as_("lead").get(f"{API}/members/").json()[-1]["core_seconds"] == 4 * 3600
-    with pytest.raises(Refusal, match="needs 11 core-hours, over the lead's cap of 10"):
+    with pytest.raises(RequestError, match="needs 11 core-hours, over the lead's cap of 10"):
         job("-t 11:00:00")
     big, fits, later, last = (job(f"-t {hours}:00:00") for hours in (7, 4, 3, 2))
     assert outcome()[0] == [fits, last]
@@ -142,7 +149,7 @@ def test_a_removed_members_jobs_run_on_or_wait(as_):
     starts, reasons = outcome()
     assert (starts, Job.objects.get(id=running).state) == ([admins], "running")
     assert reasons[waiting] == "Its owner is no longer a member of the project ocean"
-    with pytest.raises(Refusal, match="no project"):
+    with pytest.raises(RequestError, match="no project"):
         job("-A ocean")
     for name, status in (("Owner", 400), ("own", 400), ("owner", 201), ("owner", 409)):
         assert as_("lead").post(f"{API}/members/", {"user": name}, **JSON).status_code == status
@@ -176,7 +183,7 @@ def test_a_request_is_answered_once(as_):
     stale = AllocationRequest.objects.get()
     answer(as_, asked, answer="approve", cores=600, remark="For now")
     assert "approved the request already" in answer(as_, asked, answer="approve", cores=9)
-    with pytest.raises(Refusal, match="already"):
+    with pytest.raises(RequestError, match="already"):
         requests.approve(stale, user("boss"), 9, 0)
     assert as_("lead").post(f"{API}/requests/{asked['id']}/withdraw/").status_code == 409
     assert Allocation.objects.get().core_hours == 5600
@@ -296,7 +303,7 @@ def test_a_lead_reaches_no_other_project_staff_right_or_unix_account(as_):
     statuses(f"ocean/members/{member('unbound').pk}/")
     own = AllocationRequest.objects.get(project__name="ocean")
     assert own.state == "pending"
-    with pytest.raises(Refusal, match="only an admin"):
+    with pytest.raises(RequestError, match="only an admin"):
         requests.approve(own, user("lead"), 3, 0)
     client.post("/profile/", forged)
     client.patch("/api/v1/profile/", forged, **JSON)

@@ -74,7 +74,7 @@ def test_c8_hours_that_are_not_clear_are_refused(hours):
 
 
 def test_c8_the_owners_programs_count_as_activity():
-    watch = workstation_activity.Owner(
+    watch = workstation_activity.WorkstationActivity(
         {"idle_seconds": 5, "give_up_seconds": 600, "load": 0.01, "hours": ""}
     )
     watch.look()

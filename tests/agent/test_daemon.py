@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from nodes.agent.protocol import VERSION, Order, encode
+from nodes.agent.protocol import VERSION, LaunchRequest, encode
 from nodes.ssh.agent_package import agent_archive
 from tests.support.signals import ignored_signals
 from tests.support.waiting import is_alive, until
@@ -49,7 +49,7 @@ class Agent:
 
     def order(self, attempt, script, **changes):
         return {
-            **dict.fromkeys(Order.__annotations__),
+            **dict.fromkeys(LaunchRequest.__annotations__),
             **{name: {} for name in ("rlimits", "environment", "node_environment", "files")},
             **{name: [] for name in ("early_signals", "arguments", "own_variables")},
             **{"type": "start", "attempt": attempt, "label": "job", "nodes": 1, "position": 0},

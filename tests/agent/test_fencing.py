@@ -17,12 +17,12 @@ def test_it_is_unsure_while_a_mount_hangs_and_then_finds_the_order_left_for_it(
             time.sleep(0.01)
 
     def tended(name):
-        watch.tend()
+        watch.poll()
         if watch.pid and (ended := os.waitpid(watch.pid, os.WNOHANG))[0]:
             watch.look_ended(ended[1])
         return getattr(watch, name)
 
-    for name in ("LOOK_SECONDS", "ANSWER_SECONDS", "NOTICE_SECONDS"):
+    for name in ("POLL_SECONDS", "ANSWER_SECONDS", "NOTICE_SECONDS"):
         monkeypatch.setattr(fencing, name, 0.05)
     (work := tmp_path / "work").mkdir()
     account = accounts.look_up(pwd.getpwuid(os.getuid()).pw_name, True)._replace(home=str(tmp_path))

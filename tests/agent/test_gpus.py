@@ -65,7 +65,10 @@ def cards(tmp_path, monkeypatch):
 
 
 def claims(denies, sizes, devices=()):
-    node, order = resource_allocator.Stock(denies), {"ncpus": 1, "gpu_devices": list(devices)}
+    node, order = (
+        resource_allocator.CpuGpuAllocator(denies),
+        {"ncpus": 1, "gpu_devices": list(devices)},
+    )
     for attempt, size in enumerate(sizes):
         claim = node.choose({**order, "ngpus": size, "node_gpus": len(devices) or 4})
         node.take(attempt, claim)

@@ -131,7 +131,7 @@ def test_a_killed_spare_costs_no_job_and_no_spare_outlives_the_daemon(sh):
 
 def test_an_order_too_large_for_a_spare_gets_a_new_shepherd(sh):
     spare, _ = shepherd_of(sh)
-    shepherd, attempt = shepherd_of(sh, f"# {'x' * shepherd_pool.MOST_BYTES}\necho whole")
+    shepherd, attempt = shepherd_of(sh, f"# {'x' * shepherd_pool.MAX_BYTES}\necho whole")
     assert (shepherd != spare, attempt["exit_status"], sh.read("out")) == (True, 0, "whole\n")
 
 

@@ -12,11 +12,11 @@ import pytest
 from nodes.ssh.agent_package import agent_archive
 from tests.agent import transparent_checkpoints, trials
 from tests.agent.test_gpus import add_card
-from tests.support.guest_vm import PATIENCE_SECONDS, GuestVm
+from tests.support.guest_vm import TIMEOUT_SECONDS, GuestVm
 from tests.support.site import ENDED, Shell
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.needs("qemu", "root"), pytest.mark.timeout(4 * PATIENCE_SECONDS)]
+pytestmark = [pytest.mark.needs("qemu", "root"), pytest.mark.timeout(4 * TIMEOUT_SECONDS)]
 
 
 class Trial:
@@ -46,7 +46,7 @@ class Trial:
             logs = self.vm("cat /var/spool/fairway/*/agent.log /var/tmp/*/agent.log; true")
             return f"{what}\n{self.site.log()}\n{logs}\n{self.vm.log()}"
 
-        return until(condition, explain, PATIENCE_SECONDS)
+        return until(condition, explain, TIMEOUT_SECONDS)
 
     def until_gone(self, pid):
         self.until(lambda: self.vm(f"test -e /proc/{pid} || echo gone"), f"{pid} to end")

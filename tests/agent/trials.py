@@ -47,7 +47,7 @@ def python(box, code):
     return shell(box, f"{sys.executable} -IS -c '{code}'; exit 0")
 
 
-def processes_enter_at_any_time_and_none_escapes(confiner, box):
+def processes_enter_at_any_time_and_none_escapes(cgroup_backend, box):
     box.create([CPU], 200 * MB)
     assert box.pids() == []
     orphan = int(shell(box, "setsid sleep 999 > /dev/null & echo $!").communicate()[0])
@@ -62,7 +62,7 @@ def processes_enter_at_any_time_and_none_escapes(confiner, box):
     assert shell(box, "echo again").communicate()[0] == "again\n"
 
 
-def what_a_prolog_does_is_not_the_jobs(confiner, box):
+def what_a_prolog_does_is_not_the_jobs(cgroup_backend, box):
     box.create([CPU], 200 * MB)
     python(None, BURN.format(1)).wait()
     helper = int(shell(None, "sleep 999 > /dev/null & echo $!").communicate()[0])
@@ -78,7 +78,7 @@ def what_a_prolog_does_is_not_the_jobs(confiner, box):
         os.kill(helper, signal.SIGKILL)
 
 
-def processes_may_enter_in_any_order(confiner, box):
+def processes_may_enter_in_any_order(cgroup_backend, box):
     box.create([CPU], 200 * MB)
     wait, go = os.pipe()
     if (elder := os.fork()) == 0:
@@ -94,7 +94,7 @@ def processes_may_enter_in_any_order(confiner, box):
     until(lambda: set(box.pids()) == {elder, younger.pid})
 
 
-def use_is_measured(confiner, box):
+def use_is_measured(cgroup_backend, box):
     box.create([CPU], 200 * MB)
     job = python(box, f'x = b"x" * {40 * MB}\n{BURN.format(0.5)}\nprint(flush=True); input()')
     job.stdout.readline()
@@ -105,7 +105,7 @@ def use_is_measured(confiner, box):
     assert not box.over_memory()
 
 
-def suspending_stops_every_process(confiner, box):
+def suspending_stops_every_process(cgroup_backend, box):
     box.create([CPU], 200 * MB)
     shell(box, "sleep 999 & echo; wait").stdout.readline()
     box.suspend()
@@ -117,18 +117,18 @@ def suspending_stops_every_process(confiner, box):
     assert box.pids() == []
 
 
-def processes_are_limited(confiner, box):
+def processes_are_limited(cgroup_backend, box):
     box.create([CPU], 200 * MB)
     box.limit_processes(5)
     assert not box.reached_process_limit()
     forks = "for n in 1 2 3 4 5 6 7 8; do sleep 999 > /dev/null & done"
     shell(box, f"exec 2> /dev/null; {forks}").communicate()
-    is_watched = confiner.kind == "none"
+    is_watched = cgroup_backend.kind == "none"
     assert (len(box.pids()), box.over_process_limit()) == ((8, True) if is_watched else (4, False))
     assert box.reached_process_limit()
 
 
-def a_frozen_job_cannot_continue_itself(confiner, box):
+def a_frozen_job_cannot_continue_itself(cgroup_backend, box):
     box.create([CPU], 200 * MB)
     job = shell(box, "read line; echo $line")
     box.freeze()
@@ -140,29 +140,29 @@ def a_frozen_job_cannot_continue_itself(confiner, box):
     assert job.stdout.readline() == "heard\n"
 
 
-def a_job_has_its_cpus(confiner, box):
+def a_job_has_its_cpus(cgroup_backend, box):
     box.create([CPU], 200 * MB)
     show = "print(*os.sched_getaffinity(0))"
     job = python(box, f"import os; {show}; os.sched_setaffinity(0, range(1024)); {show}")
     given, widened = job.communicate()[0].splitlines()
     assert given == str(CPU)
-    assert widened == given or confiner.kind == "none"
+    assert widened == given or cgroup_backend.kind == "none"
 
 
-def too_much_memory_is_seen_whatever_the_exit_status(confiner, box):
+def too_much_memory_is_seen_whatever_the_exit_status(cgroup_backend, box):
     box.create([CPU], 30 * MB)
     job = python(box, f'x = b"x" * {90 * MB}; print("got it", flush=True); input()')
-    assert job.stdout.readline() == ("got it\n" if confiner.kind == "none" else "")
+    assert job.stdout.readline() == ("got it\n" if cgroup_backend.kind == "none" else "")
     assert box.over_memory()
 
 
-def a_denied_device_cannot_be_opened_or_made_under_any_name(confiner, box):
+def a_denied_device_cannot_be_opened_or_made_under_any_name(cgroup_backend, box):
     from fairway_agent.host import gpus
 
     zero, full, urandom = (os.stat(f"/dev/{name}").st_rdev for name in ("zero", "full", "urandom"))
     for name, device in (("a", zero), ("b", full), ("c", urandom)):
         os.mknod(name, stat.S_IFCHR | 0o666, device)
-    assert confiner.denies_devices
+    assert cgroup_backend.denies_devices
     box.create([CPU], 200 * MB, ["a", "b", f"{os.getcwd()}/dev/nvidia7"])
 
     def outcome(action, *arguments):
@@ -186,7 +186,7 @@ def a_denied_device_cannot_be_opened_or_made_under_any_name(confiner, box):
     os.close(os.open("/dev/full", os.O_RDONLY))  # The shepherd keeps its rights.
 
 
-def what_is_no_device_cannot_be_denied(confiner, box):
+def what_is_no_device_cannot_be_denied(cgroup_backend, box):
     errors = []
     for path in (".", "missing"):
         try:
@@ -197,7 +197,7 @@ def what_is_no_device_cannot_be_denied(confiner, box):
     assert errors == [errno.ENODEV, errno.ENOENT]
 
 
-def a_successor_kills_and_removes_what_it_did_not_create(confiner, box):
+def a_successor_kills_and_removes_what_it_did_not_create(cgroup_backend, box):
     from fairway_agent.confinement import cgroupfs
 
     def directories():
@@ -208,18 +208,18 @@ def a_successor_kills_and_removes_what_it_did_not_create(confiner, box):
     job = shell(box, "read line")
     for directory in directories():
         os.mkdir(f"{directory}/made-by-the-job")
-    successor = confiner.enclosure(box.name)
+    successor = cgroup_backend.job_cgroup(box.name)
     assert successor.pids() == [job.pid]
     successor.kill()
     successor.remove()
     assert (job.wait(), directories()) == (-signal.SIGKILL, [])
 
 
-def swap_is_not_allowed(confiner, box):
+def swap_is_not_allowed(cgroup_backend, box):
     from fairway_agent.confinement.cgroupfs import read
 
     box.create([CPU], 200 * MB)
-    if confiner.kind == "cgroup v2":
+    if cgroup_backend.kind == "cgroup v2":
         assert read(f"{box.directory}/memory.swap.max") == "0\n"
     elif os.path.exists(both := f"{box.paths['memory']}/memory.memsw.limit_in_bytes"):
         assert int(read(both)) == 200 * MB
@@ -227,12 +227,12 @@ def swap_is_not_allowed(confiner, box):
         assert read(f"{box.paths['memory']}/memory.swappiness") == "0\n"
 
 
-def a_kernel_without_cgroup_kill_freezes_instead(confiner, box):
+def a_kernel_without_cgroup_kill_freezes_instead(cgroup_backend, box):
     from fairway_agent.confinement import cgroup_v2
 
     write = cgroup_v2.write
     cgroup_v2.write = lambda path, value: write(path.replace("cgroup.kill", "absent"), value)
-    processes_enter_at_any_time_and_none_escapes(confiner, box)
+    processes_enter_at_any_time_and_none_escapes(cgroup_backend, box)
 
 
 FOR_ALL = [
@@ -264,16 +264,16 @@ def main(archive, kind, *names):
         cgroup_v2.occupy_scope()
         names = names[1:]
     name = f"fairway-trial-{os.getpid()}"
-    confiner = plain.Plain() if kind == "none" else confinement.best(name)
-    assert confiner.kind.startswith(kind), confiner.kind
+    cgroup_backend = plain.Plain() if kind == "none" else confinement.best(name)
+    assert cgroup_backend.kind.startswith(kind), cgroup_backend.kind
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # A subreaper, as the shepherd is.
     for trial in names:
-        box = confiner.enclosure(name)
+        box = cgroup_backend.job_cgroup(name)
         # Not in /tmp, which may be mounted so that no device in it opens.
         with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
             os.chdir(directory)
             try:
-                globals()[trial](confiner, box)
+                globals()[trial](cgroup_backend, box)
             finally:
                 box.kill()
                 box.remove()

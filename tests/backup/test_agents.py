@@ -11,8 +11,8 @@ from nodes.agent import protocol
 from nodes.agent.state import attempt_history, spool
 from scheduling.lifecycle import attempts, loading
 from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.transactions import changing
-from scheduling.loop.multinode_results import Parts
+from scheduling.lifecycle.transactions import job_transaction
+from scheduling.loop.multinode_results import MultinodeResult
 from scheduling.models import Charge, Job
 from tests.agent.test_daemon import agent  # noqa: F401
 from tests.backup.support import RELEASED
@@ -86,14 +86,14 @@ def test_the_controller_takes_the_released_reports(as_):
     assert {report["type"] for report in reports} == {"started", "usage", "ended"}
     began = datetime.fromtimestamp(min(reports[0]["started_at"], time.time()), UTC)
     ran(job_id := submitted("owner", "", began), began, None)
-    with changing(Actor()) as batch:
-        attempt = loading.by_ids([job_id])[0].live[0].attempt
-        parts, node = Parts(attempt), attempt.node_id
+    with job_transaction(Actor()) as changes:
+        attempt = loading.by_ids([job_id])[0].live_tasks[0].attempt
+        parts, node = MultinodeResult(attempt), attempt.node_id
         for report in reports[1:-1]:
-            attempts.measured(batch, attempt, usage := parts.usage(node, report))
+            attempts.measured(changes, attempt, usage := parts.usage(node, report))
             assert parts.sample(node, usage).mem_bytes > 0
         parts.ended[node] = reports[-1]
-        attempts.ended(batch, attempt, parts.result())
+        attempts.ended(changes, attempt, parts.result())
     assert Job.objects.values_list("state", "exit_status").get() == ("failed", 7)
     assert Charge.objects.get().core_seconds == int(reports[-1]["running_seconds"]) > 0
 
@@ -104,7 +104,7 @@ def test_a_spool_says_when_its_record_of_starts_does_not_reach_back(tmp_path, mo
         answer = json.loads(capsys.readouterr().out)
         return answer["is_whole"], answer["started"]
 
-    monkeypatch.setattr(attempt_history, "MOST_BYTES", 10)
+    monkeypatch.setattr(attempt_history, "MAX_BYTES", 10)
     for attempt, label in enumerate(("5.token", "6.0.token"), 1):
         attempt_history.note_start(str(tmp_path), {"attempt": attempt, "label": label})
     with open(tmp_path / "started", "a") as file:

@@ -39,7 +39,7 @@ def ended(as_, monkeypatch):
 
     monkeypatch.setattr(retention, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(retention, "WORK_SECONDS", 600)
-    monkeypatch.setattr(environments, "AT_ONCE", 2)
+    monkeypatch.setattr(environments, "BATCH_SIZE", 2)
     return ended
 
 

@@ -8,14 +8,14 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.utils import timezone
 
-from nodes.agent.protocol import LEAP
+from nodes.agent.protocol import RESTORE_ID_GAP
 from nodes.control import restore_query
 from nodes.models import Node
 from portal.backup import after_restore, file
 from portal.sign_on.models import ResetLink
 from scheduling.config import cluster_config
-from scheduling.loop.node_manager import Contact, Fleet
-from scheduling.models import Attempt, Job, LoginLink, Site, Turn
+from scheduling.loop.node_manager import NodeConnection, NodeManager
+from scheduling.models import Attempt, Job, LoginLink, SchedulerState, Site
 from tests.support.history import at, command, ran, submitted
 from tests.support.waiting import free_port
 
@@ -31,10 +31,10 @@ def test_numbers_never_meet_though_one_backup_is_restored_twice_and_its_node_is_
     now, seen = header.made_at, []
     once, again = (submitted("owner", options, now) for options in ("--no-requeue", ""))
     for hours in (1, 2):
-        Turn.objects.update(epoch=3, next_number=again + 1)
+        SchedulerState.objects.update(epoch=3, next_number=again + 1)
         with at(now + timedelta(hours=hours)):
             notes = after_restore.for_service(header)
-        seen.append(Turn.objects.get())
+        seen.append(SchedulerState.objects.get())
     assert notes[0].endswith(f"may have been started since: {once}.")
     assert notes[1].startswith("What n01 ran is not known: it cannot be reached")
     assert seen[1].next_number - seen[0].next_number == 3600 * after_restore.NUMBERS_A_SECOND
@@ -49,14 +49,17 @@ def test_numbers_never_meet_though_one_backup_is_restored_twice_and_its_node_is_
 def test_numbers_pass_the_nodes_own_when_the_clock_is_behind_and_no_link_works_twice(
     header, monkeypatch
 ):
-    ahead = restore_query.Memory("", highest=5 * 10**15, job_number=10**9)
+    ahead = restore_query.AttemptHistory("", highest=5 * 10**15, job_number=10**9)
     monkeypatch.setattr(restore_query, "ask", lambda nodes, *_: dict.fromkeys(nodes, ahead))
     for links in (LoginLink, ResetLink):
         links.issue(User.objects.get(username="owner"))
     assert after_restore.for_service(header) == []
     assert not LoginLink.objects.exists() and not ResetLink.objects.exists()
-    turn = Turn.objects.get()
-    assert turn.epoch >= ahead.highest + LEAP and turn.next_number > ahead.job_number
+    scheduler_state = SchedulerState.objects.get()
+    assert (
+        scheduler_state.epoch >= ahead.highest + RESTORE_ID_GAP
+        and scheduler_state.next_number > ahead.job_number
+    )
 
 
 def test_a_local_node_keeps_a_spool_that_has_jobs_and_is_drained_in_production(
@@ -85,9 +88,9 @@ def test_a_rehearsal_can_reach_and_fence_no_node(header):
 
 def test_gpus_wait_for_the_end_of_attempts_that_the_site_does_not_know(as_):
     Node.objects.update(gpus=1)
-    view, fleet = cluster_config.SiteView(""), Fleet(1)
-    [node] = view.nodes
-    fleet.contacts[node] = Contact("boot", strays={7})
-    assert not fleet.available(view)
-    fleet.stray_ended(node, 7)
-    assert node in fleet.available(view)
+    config, node_manager = cluster_config.ClusterConfig(""), NodeManager(1)
+    [node] = config.nodes
+    node_manager.contacts[node] = NodeConnection("boot", strays={7})
+    assert not node_manager.available(config)
+    node_manager.stray_ended(node, 7)
+    assert node in node_manager.available(config)

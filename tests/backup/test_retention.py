@@ -20,7 +20,7 @@ def keep(**days):
 
 
 def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypatch):
-    monkeypatch.setattr(retention, "AT_ONCE", 2)
+    monkeypatch.setattr(retention, "BATCH_SIZE", 2)
     monkeypatch.setattr(retention, "PAUSE_SECONDS", 0)
     now, day, client = timezone.now(), timedelta(days=1), as_("boss")
     long_ago = now - 60 * day

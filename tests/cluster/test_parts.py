@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from scheduling.loop.multinode_results import Parts
+from scheduling.loop.multinode_results import MultinodeResult
 from scheduling.models import Attempt
 
 NODES = (1, 2, 3)
@@ -17,7 +17,7 @@ def obeyed(order):
 
 
 def parts():
-    return Parts(Attempt(placement=[{"node": n, "name": f"n{n}"} for n in NODES]))
+    return MultinodeResult(Attempt(placement=[{"node": n, "name": f"n{n}"} for n in NODES]))
 
 
 @pytest.mark.parametrize("silent", NODES)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from portal.client.session import Channel, Conversation, serve
-from portal.client.task_distribution import deal
+from portal.client.task_distribution import distribute
 
 
 def new_file():
@@ -52,7 +52,7 @@ def test_every_byte_and_note_arrives_once_however_the_way_breaks(seed, size):
 
 @given(st.integers(1, 20), st.lists(st.integers(0, 6), min_size=1, max_size=6), st.integers(1, 6))
 def test_ranks_are_dealt_whenever_they_fit_and_never_past_the_room(ranks, room, most):
-    dealt = deal(ranks, room, 1, most)
+    dealt = distribute(ranks, room, 1, most)
     assert bool(dealt) == (sum(sorted(room)[-most:]) >= ranks)
     if dealt:
         assert sum(dealt) == ranks and sum(map(bool, dealt)) <= most

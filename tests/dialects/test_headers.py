@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from portal.cli.check import facts
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import Origin
 from scheduling.core.units import GB, MB
 from scheduling.dialects import PBS, checkpointing, reading, script, values
@@ -117,7 +117,7 @@ def test_what_a_header_asks_for(header, wanted):
     ],
 )
 def test_a_refusal_names_the_cause_and_the_likely_fix(header, message):
-    with pytest.raises(Refusal) as refused:
+    with pytest.raises(RequestError) as refused:
         read(header)
     assert message in str(refused.value)
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import Origin
 from scheduling.dialects import (
     DIALECTS,
@@ -20,13 +20,13 @@ from scheduling.dialects import (
     values,
     variables,
 )
-from scheduling.dialects.base import Run, Share
+from scheduling.dialects.base import RunContext, Share
 from scheduling.dialects.pbs.resources import RESOURCES as PBS_RESOURCES
 from scheduling.dialects.sge.resources import RESOURCES as SGE_RESOURCES
 from scheduling.indices import IndexSet
 from scheduling.models import Job
 from scheduling.planner.cluster import ResourceRule
-from scheduling.planner.resource_request import demand_of
+from scheduling.planner.resource_request import to_resource_request
 
 ORIGIN = Origin(datetime(2030, 1, 31, tzinfo=UTC), "/w{0}rk", environment={"A": "1", "USER": "{"})
 WORDS = """
@@ -52,9 +52,9 @@ def use(submission):
     job.set_spec(spec := submission.spec)
     assert Job(spec_json=job.spec_json).spec == spec
     assert spec.name.isprintable()
-    demand_of(spec, {"scratch": ResourceRule("size")})
+    to_resource_request(spec, {"scratch": ResourceRule("size")})
     share = Share("n01", 1, 1, 0, [1] * len(spec.chunks))
-    run = Run(
+    run = RunContext(
         1, 1, spec.indices.first if spec.array else None, "s", "u", "q", "p", "", "", [share], 0
     )
     (
@@ -70,7 +70,7 @@ def use(submission):
 def test_any_options_are_read_or_refused(dialect, data):
     words, in_script = data.draw(option_words(dialect)), data.draw(st.booleans())
     header = f"{dialect.header.prefix} {' '.join(words)}\n" if in_script else ""
-    with suppress(Refusal):
+    with suppress(RequestError):
         text = script.clean(f"#!/bin/sh\n{header}")
         options = [] if in_script else [dialect.options.scan(words, anywhere=True)]
         use(reading.read(text, ORIGIN, dialect, header=dialect, options=options))
@@ -79,14 +79,14 @@ def test_any_options_are_read_or_refused(dialect, data):
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 @given(st.binary(max_size=60), st.binary(max_size=60))
 def test_any_bytes_are_read_or_refused(dialect, before, after):
-    with suppress(Refusal):
+    with suppress(RequestError):
         text = script.clean(script.decode(before + f"\n{dialect.header.prefix} -".encode() + after))
         use(reading.read(text, ORIGIN, dialect, header=dialect))
 
 
 @given(VALUES)
 def test_any_text_is_an_id_or_is_refused(text):
-    with suppress(Refusal):
+    with suppress(RequestError):
         assert values.job_ref(text).number >= 0
 
 

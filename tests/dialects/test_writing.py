@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.core.units import GB
 from scheduling.dialects import DIALECTS, PBS, SGE, SLURM, script_editing
 from scheduling.dialects.script_editing.fields import EMPTY, Terms
@@ -98,7 +98,7 @@ def test_a_directive_changes_where_it_stands(dialect, before, changes, after):
     ],
 )
 def test_what_a_dialect_cannot_say_is_refused(dialect, changes, why):
-    with pytest.raises(Refusal, match=why):
+    with pytest.raises(RequestError, match=why):
         script_editing.write("true\n", dialect, changes, TERMS)
 
 

@@ -29,7 +29,7 @@ def cores():
 
 
 def fair_share_use(loop):
-    running = loop.leader.live.attempts.values()
+    running = loop.scheduler.active_jobs.attempts.values()
     return sum(ledger.shares(cluster_config.current(), running, (), loop.now).usage.values())
 
 

@@ -4,7 +4,7 @@ import pytest
 from django.contrib.auth.models import User
 
 from scheduling.config import cluster_config
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.lifecycle.admission import admit
 from tests.support.history import command
 
@@ -38,14 +38,14 @@ def test_age_is_kept_through_a_hold_and_a_run_and_a_new_leader(loop):
     loop.wait(WEEK)
     loop.apply(queues=[{"name": "cpu", "started": False}])
     command("owner", f"scontrol requeue {job}")
-    loop.settle().leader = None
+    loop.settle().scheduler = None
     assert (loop.states(job), age_points(job)) == (["queued"], 2000)
 
 
 def test_a_limit_on_tasks_counts_each_task_of_an_array(loop):
     loop.apply(limits=[{"name": "few", "per": "user", "queued_jobs": 2, "queued_tasks": 60_000}])
     first = loop.submit("-H -a 1-50000")
-    with pytest.raises(Refusal, match="limit of 60,000 queued tasks for the user owner"):
+    with pytest.raises(RequestError, match="limit of 60,000 queued tasks for the user owner"):
         loop.submit("-H -a 1-50000")
     loop.submit("-H -a 1-50000", "lead")
     command("owner", f"scancel {first}_[1-40000]")
@@ -55,7 +55,9 @@ def test_a_limit_on_tasks_counts_each_task_of_an_array(loop):
 def test_each_user_has_a_million_tasks_by_default(loop):
     jobs = [loop.submit("-H -a 1-100000") for _ in range(10)]
     loop.submit("-H -a 1-100000", "lead")
-    with pytest.raises(Refusal, match="1,000,000 queued tasks for each user; you have 1,000,000"):
+    with pytest.raises(
+        RequestError, match="1,000,000 queued tasks for each user; you have 1,000,000"
+    ):
         loop.submit("-H")
     command("owner", f"scancel {jobs[0]}_1")
     loop.submit("-H")
@@ -75,14 +77,14 @@ def test_a_job_cannot_be_moved_past_a_limit_on_the_queue(loop):
 def test_a_disabled_users_jobs_are_held_until_they_are_enabled(loop, leader_is_away):
     running, waiting, held = loop.submit("-c 4"), loop.submit("-c 4"), loop.submit("-H")
     loop.settle()
-    loop.leader = None if leader_is_away else loop.leader
+    loop.scheduler = None if leader_is_away else loop.scheduler
     loop.apply(users=[{"name": "owner", "active": False}])
     loop.settle().end(running, cause="lost")
     command("boss", f"scontrol release {waiting}")
     assert loop.states(running, waiting) == ["held", "held"]
     assert loop.job(waiting).reason == "Held while its owner is disabled"
     assert " H " in command("boss", f"qstat {waiting}")
-    loop.leader = None if leader_is_away else loop.leader
+    loop.scheduler = None if leader_is_away else loop.scheduler
     loop.apply(users=[{"name": "owner", "active": True}])
     assert loop.states(running, waiting, held) == ["running", "queued", "held"]
 

@@ -9,8 +9,8 @@ from portal.composer.preview import preview
 from scheduling.config import cluster_config
 from scheduling.lifecycle import attempts, environments
 from scheduling.loop import job_errors, reason_updater
-from scheduling.loop.dependency_tracker import Waiters
-from scheduling.models import Charge, Event, Job, Mail, Payload, Turn
+from scheduling.loop.dependency_tracker import DependencyTracker
+from scheduling.models import Charge, Event, Job, Mail, Payload, SchedulerState
 from scheduling.planner import forecast, search
 from scheduling.planner.errors import JobError
 from tests.support.history import command
@@ -44,11 +44,13 @@ def test_an_exclusive_job_behind_a_reservation_waits_with_a_reason(loop, caplog)
     assert (found.reason, "Traceback" in caplog.text) == ("", False)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(forecast._Reasons, "of"), (forecast._Seer, "_place")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(forecast._Reasons, "of"), (forecast._StartTimeEstimator, "_place")]
+)
 def test_an_error_in_advice_costs_only_that_advice(loop, monkeypatch, caplog, api, owner, name):
     loop.submit("-c 4 -t 60")
     bad, good = loop.submit("-c 3 -t 60"), loop.submit("-c 2 -t 60")
-    breaks(monkeypatch, owner, name, lambda *arguments: arguments[-1].need.cpus == 3)
+    breaks(monkeypatch, owner, name, lambda *arguments: arguments[-1].resolved.cpus == 3)
     loop.explain()
     bad, good = (api("get", f"jobs/{job}/").json() for job in (bad, good))
     assert good["reason"].startswith("Waiting for 2 cores") and good["expected_start"]
@@ -75,7 +77,7 @@ def test_jobs_that_cannot_be_planned_are_set_aside_in_the_same_pass(loop, monkey
         breaks(patch, search.Search, "at_once", lambda _, job, *rest: job in bad)
         assert loop.states(*bad, good) == ["held"] * 5 + ["running"]
     assert_set_aside(loop, bad[0])
-    assert (Turn.objects.get().epoch, Mail.objects.count()) == (1, 2)
+    assert (SchedulerState.objects.get().epoch, Mail.objects.count()) == (1, 2)
     loop.end(good)
     with pytest.raises(AssertionError, match="only an admin"):
         command("owner", f"scontrol release {bad[0]}")
@@ -107,7 +109,7 @@ def test_a_job_whose_variables_cannot_be_read_harms_no_listing_and_no_erasing(lo
     sound = Payload.objects.get(job=bad).launch_json
     Payload.objects.filter(job=bad).update(launch_json=text)
     assert loop.states(bad, good) == ["held", "running"]
-    assert (job_errors.jobs_set_aside(), Turn.objects.get().epoch) == ([bad], 1)
+    assert (job_errors.jobs_set_aside(), SchedulerState.objects.get().epoch) == ([bad], 1)
     assert str(bad) in command("owner", "qstat -f")
     assert '"erased": true' in environments.erased(text, "")
     Payload.objects.filter(job=bad).update(launch_json=sound)
@@ -130,7 +132,7 @@ def test_after_any_other_error_the_next_leader_goes_on_without_the_job(loop, mon
 
     places = {
         "dispatch": (attempts, "dispatch", lambda _, job, *rest: job.id == bad),
-        "judge": (Waiters, "_judge", lambda _, batch, job, rest: job.id == bad),
+        "judge": (DependencyTracker, "_judge", lambda _, changes, job, rest: job.id == bad),
         "start": (attempts, "started", lambda _, attempt, report: attempt.job_id == bad),
         "end": (attempts, "ended", lambda _, attempt, report: attempt.job_id == bad),
         "save": (attempts, "_origin", spoil),
@@ -151,4 +153,4 @@ def test_a_database_that_is_away_is_no_jobs_fault(loop, monkeypatch):
         with pytest.raises(JobError):
             loop.settle()
     assert loop.states(job) == ["running"]
-    assert not Event.objects.filter(kind="held").exists()
+    assert not Event.objects.filter(job_class="held").exists()

@@ -32,7 +32,7 @@ def lose_n01(loop):
     node = Node.objects.get(name="n01").pk
     loop.settle().nodes.runs = {key: run for key, run in loop.nodes.runs.items() if key[1] != node}
     loop.nodes.say(node, type="down", message="no route", offered_key="")
-    loop.wait(loop.leader.view.site.node_grace_seconds + 1)
+    loop.wait(loop.scheduler.config.site.node_grace_seconds + 1)
 
 
 @pytest.mark.parametrize("how", ["lost", "cancelled"])
@@ -52,7 +52,7 @@ def test_it_is_stopped_once_as_its_own_user_even_through_a_job_that_never_ran(lo
     first = loop.submit("-w n01 --no-requeue")
     middle = loop.submit(f"-d afterok:{first} --kill-on-invalid-dep=yes")
     lose_n01(loop)
-    loop.leader = None  # The next has only the database to go by.
+    loop.scheduler = None  # The next has only the database to go by.
     lose_n01(loop)
     unrelated = loop.submit("-w n02")
     last = loop.submit(f"-w n02 -d afterany:{middle}", user="lead")

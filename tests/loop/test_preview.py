@@ -11,7 +11,7 @@ from django.template.loader import render_to_string
 from portal.composer.preview import preview
 from scheduling.accounting import days, ledger
 from scheduling.config import cluster_config
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.core.units import GB
 from scheduling.loop import job_errors
 from scheduling.models import Allocation, Charge, Job
@@ -150,8 +150,8 @@ def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog
         (prefix, options), user = request(dice), dice.choice(("owner", "lead"))
         try:
             quote = foreseen(loop, options, prefix, user)
-        except Refusal:
-            with pytest.raises(Refusal):
+        except RequestError:
+            with pytest.raises(RequestError):
                 loop.submit(options, user, prefix)
             continue
         quotes[loop.submit(options, user, prefix)] = quote, options

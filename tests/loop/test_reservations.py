@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 from django.urls import reverse
 
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.models import Allocation, Mail, Reservation
 from tests.loop.test_charging import DAY, HOUR, by_day, cores
 from tests.support.history import command
@@ -98,7 +98,7 @@ def test_it_keeps_to_the_leads_queues_and_opens_them_to_nobody_else(loop):
             reserve(f"StartTime=now Duration=60 {terms}")
     loop.apply(queues=[{"name": "gpu", "users": ["lead"]}])
     reserve("StartTime=now Duration=60 Nodes=g01 Users=owner")
-    with pytest.raises(Refusal, match="the queue gpu is not open to owner"):
+    with pytest.raises(RequestError, match="the queue gpu is not open to owner"):
         loop.submit("--reservation r")
     assert loop.states(loop.submit("--reservation r --gpus 2", "lead")) == ["running"]
 
@@ -131,7 +131,7 @@ def test_a_large_one_holds_nothing_until_an_admin_approves_it(loop, api, as_):
     assert "ocean asks for the reservation" in Mail.objects.get().subject
     assert "State=PENDING" in command("owner", "scontrol show reservation r")
     assert "RESV_UNCONFIRMED" in command("owner", f"pbs_rstat -f R{number}")
-    with pytest.raises(Refusal, match="waits for an admin's approval"):
+    with pytest.raises(RequestError, match="waits for an admin's approval"):
         loop.submit("--reservation r", "lead")
     other = loop.submit("-t 60")
     assert (loop.states(other), cores().set_aside) == (["running"], HOUR)

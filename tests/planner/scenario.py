@@ -4,13 +4,13 @@ import itertools
 
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.core.units import GB
-from scheduling.planner.backlog import Backlog, Kind, Waiter
+from scheduling.planner.backlog import Backlog, JobClass, PendingJob
 from scheduling.planner.cluster import Cluster, EnvironmentRule, Host, Owner, Policy, QueueRule
 from scheduling.planner.forecast import forecast
-from scheduling.planner.matching import need_of
+from scheduling.planner.matching import resolve
 from scheduling.planner.plan import plan
-from scheduling.planner.resource_map import Board, Run
-from scheduling.planner.resource_request import demand_of
+from scheduling.planner.resource_map import ResourceMap, RunningJob
+from scheduling.planner.resource_request import to_resource_request
 from scheduling.planner.search import Snapshot
 
 NOW = 1_000_000
@@ -27,9 +27,11 @@ def host(number, cores, gigabytes=1000, gpus=0, **more):
     return Host(number, f"n{number}", capacity, **{"arch": "x86_64", **more})
 
 
-def demand(cores=1, count=1, gigabytes=1, gpus=0, queue="q", resources=None, **fields):
+def request(cores=1, count=1, gigabytes=1, gpus=0, queue="q", resources=None, **fields):
     chunks = fields.pop("chunks", None) or [Chunk(count, cores, int(gigabytes * GB), gpus)]
-    return demand_of(JobSpec("pbs", queues=[queue], chunks=chunks, **fields), resources or {})
+    return to_resource_request(
+        JobSpec("pbs", queues=[queue], chunks=chunks, **fields), resources or {}
+    )
 
 
 class Scenario:
@@ -37,7 +39,7 @@ class Scenario:
         hosts = tuple(h if isinstance(h, Host) else host(n, h) for n, h in enumerate(hosts))
         rules = {rule.name: rule for rule in (QueueRule("q"), *queues)}
         self.cluster = Cluster(hosts, rules, ENVIRONMENTS, policy=Policy(depth, 1000), **more)
-        self.board, self.backlog = Board(self.cluster), Backlog(self.cluster)
+        self.resource_map, self.backlog = ResourceMap(self.cluster), Backlog(self.cluster)
         self.available = {h.id: {"mem_free": 1 << 50, "swap_free": 0} for h in hosts}
         self.balances, self.now, self._numbers = {}, NOW, itertools.count(1)
 
@@ -45,19 +47,23 @@ class Scenario:
         number, left = next(self._numbers), hours(hours_left)
         parts = ((on, self.cluster.vector({"cpus": cores, "mem": gigabytes * GB})),)
         times = (left + hours(ran), self.now - hours(ran), self.now + left)
-        yields = self.cluster.queues[queue].preemption
-        self.board.put(Run(number, number, owner, queue, parts, cores, *times, yields=yields))
+        preempt_mode = self.cluster.queues[queue].preemption
+        self.resource_map.put(
+            RunningJob(
+                number, number, owner, queue, parts, cores, *times, preempt_mode=preempt_mode
+            )
+        )
         return number
 
     def submit(self, cores=1, walltime=1, owner=SOMEONE, waited=0, tasks=1, **fields):
-        need = need_of(self.cluster, demand(cores, resources=self.cluster.resources, **fields))
-        waiter = Waiter(self.now - hours(waited), next(self._numbers), tasks)
-        self.backlog.put(Kind(need, owner, hours(walltime)), waiter)
-        return waiter.job
+        resolved = resolve(self.cluster, request(cores, resources=self.cluster.resources, **fields))
+        pending = PendingJob(self.now - hours(waited), next(self._numbers), tasks)
+        self.backlog.put(JobClass(resolved, owner, hours(walltime)), pending)
+        return pending.job
 
     @property
     def snapshot(self):
-        return Snapshot(self.board, self.available, self.balances)
+        return Snapshot(self.resource_map, self.available, self.balances)
 
     def plan(self):
         return plan(self.snapshot, self.backlog, self.now)
@@ -68,11 +74,11 @@ class Scenario:
     def placed(self):
         """For the one job that starts: the copies of its pieces on each node."""
         [start] = self.plan().starts
-        return {grant.host.name: sum(grant.copies) for grant in start.grants}
+        return {assignment.host.name: sum(assignment.copies) for assignment in start.assignments}
 
-    def prospect(self, job):
-        return forecast(self.snapshot, self.backlog, self.now).prospects[job]
+    def planned_start(self, job):
+        return forecast(self.snapshot, self.backlog, self.now).planned_starts[job]
 
     def reason(self, job):
         reasons = forecast(self.snapshot, self.backlog, self.now).reasons
-        return reasons[self.backlog.entries[job][0].kind]
+        return reasons[self.backlog.entries[job][0].job_class]

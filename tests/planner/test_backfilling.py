@@ -3,7 +3,13 @@
 import pytest
 
 from scheduling.core.units import GB
-from scheduling.planner.cluster import FOR_EVER, LimitRule, Owner, QueueRule, Window
+from scheduling.planner.cluster import (
+    INFINITE_SECONDS,
+    AdvanceReservation,
+    LimitRule,
+    Owner,
+    QueueRule,
+)
 from tests.planner.scenario import NOW, Scenario, hours
 
 FIRST, SECOND = Owner("a", "first"), Owner("b", "second")
@@ -18,7 +24,7 @@ def test_q5_a_job_backfills_only_if_it_ends_strictly_before_the_protected_start(
     big = cluster.submit(cores=128, walltime=10, owner=FIRST)
 
     assert cluster.starts() == [short] * starts
-    assert cluster.prospect(big)[:2] == (NOW + hours(5), True)
+    assert cluster.planned_start(big)[:2] == (NOW + hours(5), True)
 
 
 def test_q5_a_long_job_may_use_what_the_protected_one_leaves_over():
@@ -38,7 +44,7 @@ def test_q6_the_depth_is_how_many_blocked_jobs_are_protected(depth, starts):
     sixth = cluster.submit(cores=10)
     long = cluster.submit(cores=2, walltime=50)
     assert cluster.starts() == [long] * starts
-    assert cluster.prospect(sixth).protected == (depth == 6)
+    assert cluster.planned_start(sixth).protected == (depth == 6)
 
 
 def test_q6_with_no_backfilling_a_blocked_job_closes_only_its_own_nodes():
@@ -71,8 +77,8 @@ def test_a_waiting_job_is_told_what_would_start_now():
     cluster = Scenario(128)
     cluster.running(cores=68, hours_left=5)
     big, late = cluster.submit(cores=128, walltime=4), cluster.submit(cores=40, walltime=6)
-    assert cluster.prospect(big).advice == "It would start now with 60 cores"
-    assert cluster.prospect(late) == (
+    assert cluster.planned_start(big).advice == "It would start now with 60 cores"
+    assert cluster.planned_start(late) == (
         NOW + hours(9),
         True,
         "It would start now with a walltime of 04:59:00",
@@ -85,10 +91,10 @@ def test_the_advised_walltime_is_one_to_type_and_one_that_the_queue_takes():
         cluster = Scenario(4, queues=[QueueRule("q", min_walltime_seconds=hours(least))])
         cluster.running(cores=2, hours_left=hours_left)
         cluster.submit(cores=4, waited=1)
-        return cluster.prospect(cluster.submit(walltime=walltime)).advice.rpartition(" ")[2]
+        return cluster.planned_start(cluster.submit(walltime=walltime)).advice.rpartition(" ")[2]
 
-    assert advice(600_000, FOR_EVER / 3600) == "24:00:00"
-    assert advice(600_000, FOR_EVER / 3600, least=30) == "30:00:00"
+    assert advice(600_000, INFINITE_SECONDS / 3600) == "24:00:00"
+    assert advice(600_000, INFINITE_SECONDS / 3600, least=30) == "30:00:00"
     assert advice(600_000, 700_000) == "720:00:00"
     assert advice(100.5, 200) == "100:00:00"
     assert (advice(5, 8, least=4), advice(5, 8, least=6)) == ("04:59:00", "")
@@ -99,11 +105,13 @@ def test_each_other_kind_of_wait_has_its_reason():
     del cluster.available[1]
     jobs = [cluster.submit(8), cluster.submit(9), cluster.submit(queue="stopped")]
     assert [cluster.reason(job).code for job in jobs] == ["unavailable", "never", "queue"]
-    assert {cluster.prospect(job).start for job in jobs} == {None}
+    assert {cluster.planned_start(job).start for job in jobs} == {None}
 
 
 def test_c7_jobs_backfill_before_a_reservation_and_only_its_own_run_in_it():
-    window = Window("R7", ((NOW + hours(2), NOW + hours(4)),), {0: {"cpus": 6, "mem": 10 * GB}})
+    window = AdvanceReservation(
+        "R7", ((NOW + hours(2), NOW + hours(4)),), {0: {"cpus": 6, "mem": 10 * GB}}
+    )
     cluster = Scenario(8, reservations={"7": window})
     inside, long = (
         cluster.submit(cores=6, walltime=2, reservation="7"),
@@ -111,7 +119,7 @@ def test_c7_jobs_backfill_before_a_reservation_and_only_its_own_run_in_it():
     )
     short, beside = cluster.submit(cores=6), cluster.submit(cores=2, walltime=9)
     assert cluster.starts() == [short, beside]
-    assert [cluster.prospect(job).start for job in (inside, long)] == [
+    assert [cluster.planned_start(job).start for job in (inside, long)] == [
         NOW + hours(2),
         NOW + hours(4),
     ]
@@ -131,7 +139,7 @@ def test_limits_count_for_each_user_or_for_all():
     wide, narrow = cluster.submit(cores=2, owner=SECOND), cluster.submit(owner=SECOND)
     assert cluster.starts() == [array, array, narrow]
     assert cluster.reason(wide).text == "It would pass the limit of 3 cores in the project second"
-    assert cluster.prospect(wide).start == NOW + hours(3)
+    assert cluster.planned_start(wide).start == NOW + hours(3)
 
 
 def test_a_job_that_has_waited_a_day_at_a_limit_is_no_longer_overtaken():
@@ -153,4 +161,4 @@ def test_a_jobs_whole_request_is_set_aside_of_the_allocation():
         cluster.reason(dear).text
         == "It needs 12 core-hours, and the allocation of first has too few left"
     )
-    assert cluster.prospect(over).start is None
+    assert cluster.planned_start(over).start is None

@@ -5,8 +5,8 @@ import random
 from scheduling.core.jobspec import Chunk
 from scheduling.core.units import GB
 from scheduling.planner.bounds import Size, most_granted
-from scheduling.planner.matching import need_of
-from scheduling.planner.placement import idle_rooms, place
+from scheduling.planner.matching import resolve
+from scheduling.planner.placement import idle_availability, place
 from tests.planner.scenario import Scenario, demand, host
 
 SIZES = [(4, 8, 0), (4, 4, 2), (8, 8, 1), (3, 16, 1), (9, 12, 0), (10, 40, 4)]
@@ -36,13 +36,19 @@ def test_no_choice_of_free_nodes_gives_more_than_the_quote():
     for _ in range(1500):
         sizes = dice.choices(dice.sample(SIZES, dice.choice((1, 2, 4))), k=dice.randint(1, 7))
         cluster = Scenario(*(host(n, *size) for n, size in enumerate(sizes))).cluster
-        need = need_of(cluster, wanted := random_demand(dice))
-        [choice], most = need.choices, most_granted(cluster, need)
-        rooms = list(idle_rooms(cluster, need, choice))
-        for _ in range(8 if place(need, choice.rule, rooms) else 0):  # Else it is refused.
-            free = dice.sample(rooms, dice.randint(1, len(rooms)))
-            if grants := place(need, choice.rule, free):
+        resolved = resolve(cluster, wanted := random_demand(dice))
+        [candidate], most = resolved.candidates, most_granted(cluster, resolved)
+        availabilities = list(idle_availability(cluster, resolved, candidate))
+        for _ in range(
+            8 if place(resolved, candidate.rule, availabilities) else 0
+        ):  # Else it is refused.
+            free = dice.sample(availabilities, dice.randint(1, len(availabilities)))
+            if assignments := place(resolved, candidate.rule, free):
                 placed += 1
-                size = Size.of(grants)
-                assert all(a <= b for a, b in zip(size, most, strict=True)), (sizes, wanted, grants)
+                size = Size.of(assignments)
+                assert all(a <= b for a, b in zip(size, most, strict=True)), (
+                    sizes,
+                    wanted,
+                    assignments,
+                )
     assert placed > 3000

@@ -38,7 +38,7 @@ def test_the_example_of_slurms_fair_tree_gives_its_21_ranks():
     ]
     wanted = {21: "u1 E1 E2 F1 F2", 16: "BB1", 15: "BA1", 14: "u2", 13: "AA1", 12: "AB2", 11: "AB1"}
     wanted |= {10: "D1 DA1", 8: "DA2", 7: "D2 D3 DA3", 4: "G1 GA1", 2: "GA2", 1: "C1"}
-    found = fair_tree.standings(tree)
+    found = fair_tree.rank_accounts(tree)
     ranks = {name: rank for rank, names in wanted.items() for name in names.split()}
     assert {name: standing.rank for name, standing in found.items() if standing.rank} == ranks
     assert [round(found[name].level, 6) for name in "BAD"] == [2.769231, 1.025641, 0.524476]

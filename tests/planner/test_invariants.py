@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scheduling.core.units import GB
-from scheduling.planner.cluster import LimitRule, Owner, QueueRule, ResourceRule, Window
+from scheduling.planner.cluster import AdvanceReservation, LimitRule, Owner, QueueRule, ResourceRule
 from scheduling.planner.forecast import forecast
-from scheduling.planner.matching import need_of
-from scheduling.planner.placement import when_idle
+from scheduling.planner.matching import resolve
+from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.simulation.engine import Arrival, Simulation
 from tests.planner.scenario import Scenario, demand, host
 
@@ -56,7 +56,7 @@ def assert_within_capacity(simulation, _):
     """Counted afresh from the runs, and not from the timelines that the planner keeps."""
     cluster, now = simulation.cluster, simulation.now
     used, outside, counts = defaultdict(Counter), defaultdict(Counter), defaultdict(Counter)
-    for run in simulation.board.runs.values():
+    for run in simulation.resource_map.runs.values():
         for node, vector in run.parts:
             amounts = cluster.amounts(vector) | ({} if run.seconds_left is None else {"cpus": 0})
             used[node].update(amounts)
@@ -99,21 +99,21 @@ def test_nothing_is_overbooked_no_limit_is_passed_and_every_job_that_can_run_doe
     hosts, jobs, how, depth, limits
 ):
     queues = [QueueRule("q", preemption=how, grace_seconds=15), QueueRule("urgent", urgent=True)]
-    window = Window("R7", ((150, 450), (700, 1000)), {0: {"cpus": 2, "mem": 4 * GB}})
+    window = AdvanceReservation("R7", ((150, 450), (700, 1000)), {0: {"cpus": 2, "mem": 4 * GB}})
     cluster = cluster_of(
         hosts, depth=depth, queues=queues, limits=limits, reservations={"7": window}
     )
     simulation = Simulation(cluster, jobs)
     simulation.balances["y"] = (4000, 10**9)
     simulation.run(assert_within_capacity)
-    assert not simulation.board.runs
+    assert not simulation.resource_map.runs
     for job in jobs:
-        need = need_of(cluster, job.demand)
-        capped = limits and (need.cpus > 8 or need.gpus > 2 or job.demand.exclusive)
+        resolved = resolve(cluster, job.request)
+        capped = limits and (resolved.cpus > 8 or resolved.gpus > 2 or job.request.exclusive)
         if (
             job.owner.project == "x"
-            and when_idle(cluster, need)
-            and not (capped or job.demand.reservation)
+            and place_on_idle_cluster(cluster, resolved)
+            and not (capped or job.request.reservation)
         ):
             assert job.ended is not None
 
@@ -128,16 +128,16 @@ def test_no_protected_start_is_delayed_by_a_lower_job(hosts, jobs, depth):
     promised = {}
 
     def check(simulation, decided):
-        board, backlog, now = simulation.board, simulation.backlog, simulation.now
-        found = forecast(simulation.snapshot, backlog, now).prospects
-        protected = [job for job, prospect in found.items() if prospect.protected]
+        resource_map, backlog, now = simulation.resource_map, simulation.backlog, simulation.now
+        found = forecast(simulation.snapshot, backlog, now).planned_starts
+        protected = [job for job, planned_start in found.items() if planned_start.protected]
         for job in protected:
-            lower = [board.runs[start.job] for start in decided.starts if start.job > job]
+            lower = [resource_map.runs[start.job] for start in decided.starts if start.job > job]
             for run in lower:
-                board.remove(run.key)
-            without = forecast(simulation.snapshot, backlog, now).prospects[job]
+                resource_map.remove(run.key)
+            without = forecast(simulation.snapshot, backlog, now).planned_starts[job]
             for run in lower:
-                board.put(run)
+                resource_map.put(run)
             assert found[job].start <= without.start or not without.protected
         for job in protected[:1]:
             promised.setdefault(job, found[job].start)

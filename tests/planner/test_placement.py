@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scheduling.core import requirements
 from scheduling.core.jobspec import Chunk
 from scheduling.core.units import GB
-from scheduling.planner.cluster import LimitRule, Owner, QueueRule, ResourceRule, Window
+from scheduling.planner.cluster import AdvanceReservation, LimitRule, Owner, QueueRule, ResourceRule
 from scheduling.planner.forecast import forecast
 from tests.planner.scenario import NOW, Scenario, host, hours
 
@@ -49,7 +49,7 @@ def test_an_exclusive_job_waits_for_an_idle_node_and_takes_all_of_it():
     cluster.running(cores=1, hours_left=1, on=0)
     cluster.submit(exclusive=True), cluster.submit(cores=4)
     [start] = cluster.plan().starts
-    assert [(g.host.name, g.amounts) for g in start.grants] == [("n1", (4, 1000 * GB, 0))]
+    assert [(g.host.name, g.amounts) for g in start.assignments] == [("n1", (4, 1000 * GB, 0))]
 
 
 def test_c3_a_time_shared_node_takes_several_jobs_a_core_but_no_wider_job():
@@ -65,7 +65,7 @@ def test_c12_a_queue_packs_or_spreads(spread, nodes):
     cluster.running(cores=1, hours_left=1, on=1)
     cluster.available[0]["load"] = 3
     cluster.submit(tasks=4)
-    found = "".join(str(start.grants[0].host.id) for start in cluster.plan().starts)
+    found = "".join(str(start.assignments[0].host.id) for start in cluster.plan().starts)
     assert found[:2] == nodes[:2] and sorted(found) == sorted(nodes)
 
 
@@ -76,7 +76,7 @@ def test_a_licence_is_shared_by_the_whole_cluster_and_protected_like_a_core():
     cluster.submit(walltime=3, job_resources={"licence": "1"})
     short = cluster.submit(job_resources={"licence": "1"})
     assert cluster.starts() == [first, short]
-    assert cluster.prospect(all_three).start == NOW + hours(2)
+    assert cluster.planned_start(all_three).start == NOW + hours(2)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_c2_c4_requirements(text, nodes):
     big = host(1, 16, 64, gpus=1, features=frozenset({"avx512"}))
     cluster = Scenario(host(0, 8, 32), big, host(2, 8, 128, arch="aarch64"))
     cluster.submit(exclusive=True, tasks=3, requirements=text)
-    assert {start.grants[0].host.name for start in cluster.plan().starts} == nodes
+    assert {start.assignments[0].host.name for start in cluster.plan().starts} == nodes
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_c13_the_jobs_that_lose_the_least_work_give_way_after_the_grace():
     young = cluster.running(cores=4, hours_left=9, ran=1, on=1)
     cluster.submit(cores=4, queue="now")
     assert victims(cluster) == {young: 60}
-    cluster.board.put(cluster.plan().preemptions[0].run)
+    cluster.resource_map.put(cluster.plan().preemptions[0].run)
     assert victims(cluster) == {}
 
 
@@ -163,13 +163,15 @@ def test_c13_a_suspended_job_resumes_before_any_other_starts():
     cluster = preemptible("suspend")
     cluster.running(cores=8, hours_left=9, on=1)
     paused = cluster.running(cores=8, hours_left=9, on=0)
-    cluster.board.put(cluster.board.runs[paused]._replace(stop_at=NOW, seconds_left=hours(9)))
+    cluster.resource_map.put(
+        cluster.resource_map.runs[paused]._replace(stop_at=NOW, seconds_left=hours(9))
+    )
     cluster.submit(waited=500)
     assert (cluster.plan().resumes, cluster.starts()) == ([paused], [])
 
 
 def test_c13_a_reservation_preempts_at_its_start_with_notice():
-    window = Window("R7", ((NOW + 100, NOW + 900),), {0: {"cpus": 4}})
+    window = AdvanceReservation("R7", ((NOW + 100, NOW + 900),), {0: {"cpus": 4}})
     cluster = preemptible("cancel", grace=60, reservations={"7": window})
     cluster.running(cores=4, hours_left=9, ran=3)
     young = cluster.running(cores=4, hours_left=9)
@@ -194,7 +196,7 @@ def test_c13_an_urgent_jobs_estimate_counts_on_preemption():
     cluster = preemptible("requeue", grace=60)
     for node in (0, 1):
         cluster.running(cores=8, hours_left=9, on=node)
-    assert cluster.prospect(cluster.submit(cores=8, queue="now")).start == NOW + 60
+    assert cluster.planned_start(cluster.submit(cores=8, queue="now")).start == NOW + 60
 
 
 @pytest.mark.parametrize("spread", [False, True])
@@ -221,7 +223,7 @@ def test_a_scarce_node_is_used_when_no_other_is_free_and_by_no_protected_start()
     assert cluster.placed() == {"n0": 1}
     cluster.running(8, 1, on=0)
     [start] = forecast(cluster.snapshot, cluster.backlog, cluster.now).protected
-    assert start.grants[0].host.name == "n1"
+    assert start.assignments[0].host.name == "n1"
 
 
 def test_an_exclusive_job_keeps_no_node_idle_that_its_limits_forbid_it():
@@ -230,7 +232,7 @@ def test_an_exclusive_job_keeps_no_node_idle_that_its_limits_forbid_it():
     cluster.running(8, 5, on=2, owner=Owner("other", "project"))
     whole = cluster.submit(exclusive=True, waited=1)
     later = cluster.submit(32, walltime=9, owner=Owner("other", "project"))
-    assert (cluster.starts(), cluster.prospect(whole).start) == ([later], NOW + hours(5))
+    assert (cluster.starts(), cluster.planned_start(whole).start) == ([later], NOW + hours(5))
 
     cluster = Scenario(host(0, 8, gpus=2), 32, limits=limits)
     whole = cluster.submit(exclusive=True, waited=1)

@@ -17,7 +17,7 @@ from portal.commands.common.call import Call
 from scheduling import models as m
 from scheduling.admin.base import NewestPages
 from scheduling.config import validation
-from scheduling.loop.node_manager import Fleet
+from scheduling.loop.node_manager import NodeManager
 from scheduling.sitefile import applying, schema
 from tests.portal.conftest import SITE
 
@@ -151,7 +151,7 @@ def test_every_door_signs_the_audit_log(as_):
     call = {"name": b"scontrol", "arguments": b"update\0NodeName=n01\0State=RESUME\0"}
     server.answer(Call(wire.unpack(wire.pack(list(call.items()))), boss))
     assert last_entry()[:2] == ("boss", "scontrol")
-    Fleet.drain(Fleet.__new__(Fleet), node.pk, "the prolog failed")
+    NodeManager.drain(NodeManager.__new__(NodeManager), node.pk, "the prolog failed")
     changes = {"drained": ["False", "True"], "comment": ["", "The prolog failed"]}
     assert last_entry() == ("Fairway", "scheduler", changes)
     headers = {"Authorization": f"Bearer {m.Token.issue(boss)}"}

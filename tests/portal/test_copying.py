@@ -5,7 +5,7 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from scheduling.config import cluster_config
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import Origin
 from scheduling.core.units import GB
 from scheduling.dialects import DIALECTS, reading
@@ -42,5 +42,5 @@ def test_a_job_is_resubmitted_at_another_size_without_its_dependencies(as_):
     assert (new.payload.script, new.payload.launch) == (old.payload.script, old.payload.launch)
     assert (old.dependencies.count(), new.dependencies.count()) == (1, 0)
     assert resubmission.resubmit(first, first.owner).spec == first.spec
-    with pytest.raises(Refusal, match="only your own"):
+    with pytest.raises(RequestError, match="only your own"):
         resubmission.resubmit(old, User.objects.get(username="boss"))

@@ -115,7 +115,9 @@ def test_every_route(as_, owned, client, who):
                 if who == "anonymous" and route not in PUBLIC:
                     assert answer.status_code == 401 or "login/" in answer.url, where
                 if who == "lead" and "/projects/ocean/members/" in address:
-                    after = after | {name: before[name] for name in ("Membership", "Turn")}
+                    after = after | {
+                        name: before[name] for name in ("Membership", "SchedulerState")
+                    }
                 # Anyone may make things of their own.
                 assert all(row in after[name] for name in before for row in before[name]), where
                 seen.update([address] * (SECRET in text))

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from portal.files import user_files
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.models import Profile, Token
 from tests.support.servers import ME
 
@@ -195,10 +195,10 @@ def test_what_is_not_small_text_is_refused_by_name(here, owner):
     cases = {b"\x7fELF\0": "not a text file", b"caf\xe9": "not UTF-8", b"x" * 3 * MB: "over 2 MB"}
     for data, words in cases.items():
         (here / "file").write_bytes(data)
-        with pytest.raises(Refusal, match=words):
+        with pytest.raises(RequestError, match=words):
             user_files.read_text(owner, f"{here}/file")
     for path in ("a\0", r"a\x00", "\ud800", "x" * 5000, "x" * 300, "~/nothing"):
-        with pytest.raises(Refusal):
+        with pytest.raises(RequestError):
             user_files.read_text(owner, path)
 
 

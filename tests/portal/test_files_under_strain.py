@@ -85,7 +85,9 @@ def test_each_thread_that_waits_for_a_silent_node_steps_aside(pool, world, monke
     target = Target("n", "", "", str(world.path()), settings.SSH_KEY_FILE)
     taken = [pool.take(Key(target, ME, True)) for _ in range(channels.PER_USER)]
     aside = set()
-    monkeypatch.setattr(channels, "step_aside", lambda: not aside.add(threading.get_ident()))
+    monkeypatch.setattr(
+        channels, "release_worker_slot", lambda: not aside.add(threading.get_ident())
+    )
     with ThreadPoolExecutor(10) as readers, ExitStack() as stack:
         for channel in taken:
             channel.stream._process.send_signal(signal.SIGSTOP)

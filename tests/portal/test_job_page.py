@@ -17,8 +17,8 @@ from scheduling.execution import output
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import attempts, loading
 from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.transactions import changing
-from scheduling.loop.multinode_results import Parts
+from scheduling.lifecycle.transactions import job_transaction
+from scheduling.loop.multinode_results import MultinodeResult
 from scheduling.models import Attempt, Job, Queue, Samples, Token
 from scheduling.reports import task_grid, workflow
 
@@ -46,22 +46,22 @@ def submit(api):
 
 def run(job_id, **report):
     """Start the job's next task and, if there is a report, end it with that."""
-    with changing(Actor()) as batch:
+    with job_transaction(Actor()) as changes:
         job = loading.with_live_tasks(Job.objects.filter(id=job_id))[job_id]
-        row, node = attempts.next_in_line(job), Node.objects.get()
-        task = batch.split(row, IndexSet.of(row.first_index)) or row
+        row, node = attempts.next_task_to_start(job), Node.objects.get()
+        task = changes.split(row, IndexSet.of(row.first_index)) or row
         part = {"node": node.pk, "name": node.name, "chunks": 1, "cores": 1}
         task.runs += 1
         task.attempt = attempt = Attempt(job=job, task=task, node=node, queue="cpu", epoch=1)
         attempt.placement = [{**part, "amounts": {"mem": job.mem_bytes}}]
         attempt.ncpus, attempt.mem_bytes, attempt.ngpus = 1, job.mem_bytes, 0
-        attempt.walltime_seconds, attempt.dispatched_at = job.walltime_seconds, batch.now
-        batch.move(task, State.STARTING)
+        attempt.walltime_seconds, attempt.dispatched_at = job.walltime_seconds, changes.now
+        changes.transition(task, State.STARTING)
         attempts.started(
-            batch, attempt, {"started_at": batch.now.timestamp(), "stdout": "/dev/null"}
+            changes, attempt, {"started_at": changes.now.timestamp(), "stdout": "/dev/null"}
         )
         if report:
-            attempts.ended(batch, attempt, {"cause": "", **report})
+            attempts.ended(changes, attempt, {"cause": "", **report})
     return attempt
 
 
@@ -189,7 +189,7 @@ def test_the_grid_counts_each_task_once_and_leads_to_any(as_, api, submit, array
     run(job_id, exit_code=0), run(job_id, exit_code=1)
     api("post", f"{job_id}/hold/?task={indices.last}")
     cells = task_grid.cells(job := Job.objects.get())
-    assert len(cells) <= task_grid.MOST_CELLS and cells[0].state == "failed"
+    assert len(cells) <= task_grid.MAX_CELLS and cells[0].state == "failed"
     totals = {"failed": 1, "held": 1, "queued": len(indices) - 3, "completed": 1}
     assert task_grid.totals(cells) == totals
     for cell in (cells[0], cells[len(cells) // 2], cells[-1]):
@@ -206,12 +206,12 @@ def test_a_wide_workflow_is_cut_short_but_keeps_what_the_job_waits_for(as_, api,
     middle = submit(f"-d afterok:{first}")
     api("post", "", [{"script": f"#!/bin/sh\n#SBATCH -d afterany:{middle}\ntrue"}] * 40)
     found = api("get", f"{middle}/dependencies/").json()
-    assert (len(found["jobs"]), found["is_whole"]) == (workflow.MOST_JOBS, False)
+    assert (len(found["jobs"]), found["is_whole"]) == (workflow.MAX_JOBS, False)
     assert found["links"][0] == {"job": middle, "target": first} | {
         "kind": "afterok",
         "task_by_task": False,
     }
-    assert as_("owner").get(f"/jobs/{middle}/").text.count("<rect") == workflow.MOST_JOBS
+    assert as_("owner").get(f"/jobs/{middle}/").text.count("<rect") == workflow.MAX_JOBS
 
 
 def test_a_month_keeps_a_few_hundred_samples_with_its_peak_and_its_work(submit):
@@ -222,7 +222,7 @@ def test_a_month_keeps_a_few_hundred_samples_with_its_peak_and_its_work(submit):
             taken.append((attempt.pk, point))
     usage_samples.store(taken)
     uses = usage_samples.of(attempt)
-    assert len(taken) < 3000 and 150 <= len(uses) <= usage_samples.MOST_POINTS
+    assert len(taken) < 3000 and 150 <= len(uses) <= usage_samples.MAX_POINTS
     assert len(Samples.objects.get().points) <= 8000
     assert {use.cores for use in uses} == {1.5}
     [peak] = [use for use in uses if use.mem_bytes > GB]
@@ -230,7 +230,7 @@ def test_a_month_keeps_a_few_hundred_samples_with_its_peak_and_its_work(submit):
 
 
 def test_a_parallel_job_is_sampled_once_all_its_nodes_have_reported():
-    parts = Parts(Attempt(placement=[{"node": 1, "name": "a"}, {"node": 2, "name": "b"}]))
+    parts = MultinodeResult(Attempt(placement=[{"node": 1, "name": "a"}, {"node": 2, "name": "b"}]))
     report = {"running_seconds": 30, "cpu_seconds": 20, "mem_bytes": 5, "peak_mem_bytes": 5}
     points = [parts.sample(node, parts.usage(node, report)) for node in (1, 1, 2)]
     assert points == [None, None, (30, 40, 10)]

@@ -10,10 +10,10 @@ from scheduling import planner_input
 from scheduling.config import cluster_config
 from scheduling.lifecycle import attempts, launch_failures, loading, migration
 from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.transactions import changing, take_turn
-from scheduling.loop.launch_failure_drain import SickNodes
+from scheduling.lifecycle.transactions import job_transaction, scheduler_lock
+from scheduling.loop.launch_failure_drain import LaunchFailureDrainer
 from scheduling.models import Attempt, Job, Task
-from scheduling.planner.placement import when_idle
+from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.search import Start
 from tests.support.history import submitted
 
@@ -24,7 +24,7 @@ def nodes(as_):
         for number in range(2, count + 1):
             Node.objects.create(name=f"n{number:02}", local=True, cpus=4, mem_bytes=8 << 30)
         Node.objects.update(connected=True)
-        with take_turn():
+        with scheduler_lock():
             cluster_config.announce_change()
 
     return make
@@ -36,16 +36,18 @@ def submit(options="--no-requeue", user="owner"):
 
 def launch(job_id, **report):
     """Send its next task to the first node that it may go to, where it fails. Returns the node."""
-    with changing(Actor()) as batch:
+    with job_transaction(Actor()) as changes:
         job = loading.with_live_tasks(Job.objects.filter(id=job_id))[job_id]
-        kind = planner_input.kind_of(
-            job, batch.view, migration.way_of(attempts.next_in_line(job), batch.view)
+        kind = planner_input.to_job_class(
+            job,
+            changes.config,
+            migration.constraint_of(attempts.next_task_to_start(job), changes.config),
         )
-        choice, grants = when_idle(batch.view.cluster, kind.need)
+        choice, grants = place_on_idle_cluster(changes.config.cluster, kind.resolved)
         start = Start(job_id, kind, choice, grants, 0, kind.seconds)
-        attempt = attempts.dispatch(batch, job, start, {grant.host.id: "" for grant in grants})
-    with changing(Actor()) as batch:
-        attempts.ended(batch, attempt, {"cause": "launch", "message": "no such place", **report})
+        attempt = attempts.dispatch(changes, job, start, {grant.host.id: "" for grant in grants})
+    with job_transaction(Actor()) as changes:
+        attempts.ended(changes, attempt, {"cause": "launch", "message": "no such place", **report})
     return attempt.node_name
 
 
@@ -56,7 +58,7 @@ def tries(job_id, **report):
     return names
 
 
-@pytest.mark.parametrize(("count", "tried"), [(1, 1), (3, 3), (9, launch_failures.MOST_NODES)])
+@pytest.mark.parametrize(("count", "tried"), [(1, 1), (3, 3), (9, launch_failures.MAX_NODES)])
 def test_a_task_that_fails_everywhere_is_tried_once_on_each_of_a_few_nodes(nodes, count, tried):
     nodes(count)
     names = tries(job_id := submit())
@@ -76,13 +78,13 @@ def test_no_task_waits_for_a_node_that_is_out_of_service_or_that_it_may_not_use(
 
 def test_an_array_that_can_start_nowhere_soon_gets_one_try_a_task(nodes):
     nodes(2)
-    assert len(tries(submit("-a 1-10"))) == 10 + launch_failures.MOST_HOPELESS_TASKS
+    assert len(tries(submit("-a 1-10"))) == 10 + launch_failures.MAX_HOPELESS_TASKS
 
 
 def test_a_job_on_two_nodes_avoids_only_the_one_that_failed(nodes):
     nodes(3)
     launch(job_id := submit("-N 2"), node="n02")
-    assert Task.objects.get().detour["avoid"] == ["n02"]
+    assert Task.objects.get().migration_constraint["avoid"] == ["n02"]
     assert tries(job_id) == ["n01"]
 
 
@@ -110,10 +112,12 @@ def test_doubts_are_waived_once_no_other_node_is_left(nodes):
 )
 def test_a_node_is_drained_only_if_it_is_the_exception(nodes, count, tasks, drained):
     nodes(count)
-    view, fleet = cluster_config.current(), mock.Mock()
-    judge = SickNodes(fleet)
+    config, node_manager = cluster_config.current(), mock.Mock()
+    judge = LaunchFailureDrainer(node_manager)
     for user, lacks, failed_on, started_on in tasks:
         task = Task(failed_launches=[{"node": name, "lacks": lacks} for name in failed_on.split()])
         job, placement = Job(id=1, owner_id=user), [{"name": started_on}]
-        judge.note_start(Attempt(job=job, task=task, queue="cpu", placement=placement), view)
-    assert {view.nodes[call.args[0]].name for call in fleet.drain.call_args_list} == set(drained)
+        judge.note_start(Attempt(job=job, task=task, queue="cpu", placement=placement), config)
+    assert {config.nodes[call.args[0]].name for call in node_manager.drain.call_args_list} == set(
+        drained
+    )

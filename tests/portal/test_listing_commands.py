@@ -82,7 +82,7 @@ def test_briefs_read_as_whole_rows_do(backlog, monkeypatch):
         *("sge qstat -u * -f", "sge qstat -u * -j", "sge qstat -u * -q long", "sge qstat 5 6"),
     )
     brief = {line: run(line) for line in lines}
-    monkeypatch.setattr(listing, "in_crowds", listing.tasks)
+    monkeypatch.setattr(listing, "grouped_pending_jobs", listing.tasks)
     assert brief == {line: run(line) for line in lines}
     assert all(brief.values())
     assert run("squeue -h -n é%s0,é%s1,é%s4 -o '%P %r 100%'").splitlines() == [
@@ -118,7 +118,12 @@ def test_the_migration_copies_the_queues_that_a_job_may_choose_from(backlog):
 
 
 def test_a_storm_in_a_lane_leaves_the_pool_free():
-    pool, lane, gate, begun = worker_pool.Threads(2), worker_pool.Lane(1), threading.Event(), []
+    pool, lane, gate, begun = (
+        worker_pool.Threads(2),
+        worker_pool.BoundedPool(1),
+        threading.Event(),
+        [],
+    )
     storm = [pool.submit(lane.run, lambda: begun.append(1) or gate.wait(30)) for _ in range(20)]
     assert pool.submit(lambda: "submitted").result(10) == "submitted"
     until(lambda: len(begun) == 2, "two to begin")

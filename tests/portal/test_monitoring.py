@@ -76,7 +76,7 @@ def test_health_names_what_fails(client, monkeypatch, trouble):
 
     monkeypatch.setattr(QuerySet, "first", last_beat)
     monkeypatch.setattr(health, "_probe", None)
-    monkeypatch.setattr(health, "PATIENCE_SECONDS", 0.1 if trouble == "hangs" else 60)
+    monkeypatch.setattr(health, "TIMEOUT_SECONDS", 0.1 if trouble == "hangs" else 60)
     answer = client.get("/health")
     over.set()
     parts = ("ok", "failing") if "beat" in trouble else ("failing", "unknown")

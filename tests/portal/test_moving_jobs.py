@@ -8,7 +8,7 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling.lifecycle import attempts, loading
 from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.transactions import changing
+from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Job, Task, Token
 from tests.support.history import command, ran, submitted
 
@@ -22,12 +22,12 @@ def job(as_):
 
 
 def hear(job, *, saved=False, **end):
-    with changing(Actor()) as batch:
-        attempt = loading.with_live_tasks(Job.objects.filter(id=job))[job].live[0].attempt
+    with job_transaction(Actor()) as changes:
+        attempt = loading.with_live_tasks(Job.objects.filter(id=job))[job].live_tasks[0].attempt
         if saved:
             report = {"occasion": "periodic", "count": 1, "directory": "/saved/1.1", "at": 0}
-            attempts.checkpointed(batch, attempt, report)
-        attempts.ended(batch, attempt, end)
+            attempts.checkpointed(changes, attempt, report)
+        attempts.ended(changes, attempt, end)
     return Task.objects.get(job=job)
 
 
@@ -35,8 +35,12 @@ def test_c10_an_admin_migrates_a_job_and_it_avoids_its_node_for_a_while(as_, job
     action = {"action": "migrate", "_selected_action": job, "confirmed": job}
     as_("boss").post(reverse("admin:scheduling_job_changelist"), action)
     task = hear(job, saved=True, cause="requeue")
-    assert (task.state, task.detour["avoid"], task.checkpoint) == ("queued", ["n01"], "/saved/1.1")
-    assert task.detour["until"] > timezone.now().timestamp()
+    assert (task.state, task.migration_constraint["avoid"], task.checkpoint) == (
+        "queued",
+        ["n01"],
+        "/saved/1.1",
+    )
+    assert task.migration_constraint["until"] > timezone.now().timestamp()
 
 
 def test_c10_the_api_names_the_nodes_and_passes_over_no_slip(client, job):
@@ -50,7 +54,7 @@ def test_c10_the_api_names_the_nodes_and_passes_over_no_slip(client, job):
     assert migrate('{"nodes": "n02"}', "application/x-www-form-urlencoded").status_code == 415
     assert migrate({"nodes": "n01"}).status_code == 409
     assert migrate({"nodes": "n02", "force": True}).status_code == 200
-    assert hear(job, saved=True, cause="requeue").detour["to"] == ["n02"]
+    assert hear(job, saved=True, cause="requeue").migration_constraint["to"] == ["n02"]
     shown = "Checkpoint=signal:USR1 CheckpointEvery=NONE LastCheckpoint="
     assert f"{shown}/saved/1.1\n" in command("owner", f"scontrol show job {job}")
     assert f"{shown}(null)\n" in command("outsider", f"scontrol show job {job}")
@@ -60,7 +64,7 @@ def test_c10_a_job_that_succeeds_as_it_is_being_moved_is_not_run_again(as_, job)
     as_("owner").post(f"/jobs/{job}/migrate/")
     assert Task.objects.get().state == "exiting"
     task = hear(job, cause="", exit_code=0)
-    assert (task.state, task.detour) == ("completed", None)
+    assert (task.state, task.migration_constraint) == ("completed", None)
 
 
 def test_c11_only_losses_that_saved_nothing_count_towards_giving_up(job):

@@ -14,8 +14,8 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling.accounting import daily_rollups
 from scheduling.cluster import draining
-from scheduling.loop.node_manager import Fleet
-from scheduling.models import Attempt, Event, Mail, TallyMark, Token
+from scheduling.loop.node_manager import NodeManager
+from scheduling.models import Attempt, Event, Mail, RollupCursor, Token
 from scheduling.sitefile import applying, schema
 from tests.support import history
 
@@ -31,7 +31,7 @@ def ask(as_, settings):
 
 
 def test_time_counts_on_the_days_on_which_it_ran(ask, monkeypatch):
-    monkeypatch.setattr(daily_rollups, "AT_ONCE", 4)
+    monkeypatch.setattr(daily_rollups, "BATCH_SIZE", 4)
     chance, expected, waits, now = random.Random(1), Counter(), [], BEGIN + timedelta(days=7)
     for number in range(13):
         start = BEGIN + timedelta(hours=chance.randrange(96))
@@ -49,9 +49,9 @@ def test_time_counts_on_the_days_on_which_it_ran(ask, monkeypatch):
             ask()  # What has been summed once is not summed again.
         if number == 10:
             monkeypatch.setattr(daily_rollups, "AT_ONE_GO", 3)
-            before = TallyMark.objects.get().entry
+            before = RollupCursor.objects.get().entry
             daily_rollups.keep_up()
-            assert TallyMark.objects.get().entry == before + 3
+            assert RollupCursor.objects.get().entry == before + 3
     with history.at(now):
         found, part = ask().json(), ask("since=2025-10-26&until=2025-10-26").json()
     used = {day["day"]: round(day["core_seconds"]) for day in found["days"] if day["core_seconds"]}
@@ -76,7 +76,9 @@ def test_failing_nodes_and_mail_and_their_links(ask, as_):
     Attempt.objects.filter(cause="lost").update(node=Node.objects.get(name="sound"))
     Event.objects.filter(text__startswith="Lost").update(text="Lost on the node lossy: silent")
     Node.objects.exclude(name__in=("off", "serviced")).update(connected=True)
-    Fleet.drain(Fleet.__new__(Fleet), Node.objects.get(name="sick").pk, "its check failed")
+    NodeManager.drain(
+        NodeManager.__new__(NodeManager), Node.objects.get(name="sick").pk, "its check failed"
+    )
     draining.change_state([Node.objects.get(name="serviced").pk], True, "New disks")
     Mail.objects.create(recipients=[], due_at=start, error="refused")
     Mail.objects.create(recipients=[], sent_at=start)

@@ -50,13 +50,17 @@ def test_a_text_is_cut_where_its_details_begin(text, public):
 @pytest.fixture
 def jobs(as_):
     """Of each system, one that has failed and one in error, as an earlier release stored them."""
-    owner, view, now = User.objects.get(username="owner"), cluster_config.current(), timezone.now()
+    owner, config, now = (
+        User.objects.get(username="owner"),
+        cluster_config.current(),
+        timezone.now(),
+    )
     for state in ("failed", "error"):
         for line in SCRIPTS:
             wish = job_request.read(
-                job_request.Fields(f"#!/bin/sh\n{line}\n", f"/data/{SECRET}"), view
+                job_request.JobRequest(f"#!/bin/sh\n{line}\n", f"/data/{SECRET}"), config
             )
-            [job] = submit([(wish, admit(wish, owner, view))], owner, "head")
+            [job] = submit([(wish, admit(wish, owner, config))], owner, "head")
             if state == "failed":
                 ran(job.id, now, 1, cause="walltime")
             else:

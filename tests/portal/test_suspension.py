@@ -12,9 +12,9 @@ from scheduling.config import cluster_config
 from scheduling.lifecycle import attempts, control, loading, migration, preemption, suspension
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
-from scheduling.lifecycle.transactions import changing
+from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Attempt, Job
-from scheduling.planner.cluster import FOR_EVER
+from scheduling.planner.cluster import INFINITE_SECONDS
 from tests.support.history import at, command, ran, submitted
 
 START = timezone.now().replace(microsecond=0) - timedelta(days=1)
@@ -36,7 +36,7 @@ def act(action, job, user, seconds):
 
 
 def attempt_of(job):
-    return loading.with_live_tasks(Job.objects.filter(id=job))[job].live[0].attempt
+    return loading.with_live_tasks(Job.objects.filter(id=job))[job].live_tasks[0].attempt
 
 
 @pytest.mark.parametrize(
@@ -48,9 +48,9 @@ def test_only_a_suspension_by_someone_else_stops_the_walltime_and_the_charge(
 ):
     User.objects.filter(username="lead").update(is_superuser=True)
     act(control.suspend(), job := running(owner), by, 10)
-    run = planner_input.run_of(attempt_of(job), cluster_config.current(), after(100))
+    run = planner_input.to_running_job(attempt_of(job), cluster_config.current(), after(100))
     stamp = after(100).timestamp()
-    assert run.end == stamp + (36000 - 100 if by == owner else FOR_EVER)
+    assert run.end == stamp + (36000 - 100 if by == owner else INFINITE_SECONDS)
     elapsed = int(command(owner, f"sacct -nPX -j {job} -o ElapsedRaw"))  # A day has passed.
     assert elapsed >= 86400 if by == owner else elapsed == 10
     act(control.cancel(force=True), job, "boss", 100)
@@ -84,18 +84,18 @@ def test_a_job_runs_when_no_ground_is_left_and_pays_unless_another_stops_it(as_,
                 continue
             grounds -= {"owner"} if ground == "boss" else set()
         else:
-            with at(after(second)), changing(Actor()) as batch:
+            with at(after(second)), job_transaction(Actor()) as changes:
                 attempt = attempt_of(job)
                 if ground == "displaced":
                     change = suspension.lift if is_set else suspension.impose
                     why = () if is_set else ("Its owner is back",)
-                    change(batch, attempt.task, *why, displaced=not is_set)
+                    change(changes, attempt.task, *why, displaced=not is_set)
                 else:
                     attempt.preempt_how = "suspend"
-                    (preemption.resume if is_set else preemption.enforce)(batch, attempt)
+                    (preemption.resume if is_set else preemption.enforce)(changes, attempt)
         grounds ^= {ground}
         assert Job.objects.get(id=job).state == ("suspended" if grounds else "running")
-    with at(after(29)), changing(Actor()) as batch:
-        control.stop(batch, (attempt := attempt_of(job)).task, "cancelled", "")
-        attempts.abandon(batch, attempt)
+    with at(after(29)), job_transaction(Actor()) as changes:
+        control.stop(changes, (attempt := attempt_of(job)).task, "cancelled", "")
+        attempts.abandon(changes, attempt)
     assert Attempt.objects.get().charged_seconds == paid

@@ -109,7 +109,7 @@ def test_a_cap_is_tried_made_and_removed(boss, monkeypatch):
     assert list(Limit.objects.values_list("queue__name", "running_jobs", "cores")) == [
         ("short", 1, 3)
     ]
-    monkeypatch.setattr(comparison, "MOST_RUNS", 2)
+    monkeypatch.setattr(comparison, "MAX_RUNS", 2)
     replay = tried(boss, {"queue:short:running_jobs": "", "queue:short:cores": ""})
     assert (replay.result["is_whole"], waits(replay, "present")) == (False, {"ocean": 1800})
     boss.post(replay.get_absolute_url(), {"save": ""})

@@ -315,7 +315,7 @@ def test_an_outage_is_explained_and_keeps_no_local_admin_out(directory, slapd):
 
 
 def test_a_server_that_hangs_is_given_up(directory, slapd, monkeypatch):
-    monkeypatch.setattr("portal.sign_on.directory.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("portal.sign_on.directory.TIMEOUT_SECONDS", 0.2)
     slapd.process.send_signal(signal.SIGSTOP)
     try:
         for way in ({}, {"start_tls": "yes"}, {"url": f"ldaps://127.0.0.1:{slapd.tls_port}"}):

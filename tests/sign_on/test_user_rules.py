@@ -8,7 +8,7 @@ from django.contrib.auth.models import User
 
 from portal.commands.common.callers import Caller
 from scheduling.config import cluster_config, user_rules, validation
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.importing import importer
 from scheduling.importing.sources import Source
 from scheduling.models import Profile, Token
@@ -119,5 +119,5 @@ def test_a_site_that_already_breaks_the_rules_goes_on_safely(people):
     apply(users=[{"name": "carl", "active": False}])
     for account in ("carl", "u7"):
         Profile.objects.exclude(user__username="boss").update(account=account)
-        with pytest.raises(Refusal, match="belongs to carl, who is disabled"):
+        with pytest.raises(RequestError, match="belongs to carl, who is disabled"):
             caller(account)

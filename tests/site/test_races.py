@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from scheduling.core.states import ACTIVE, FINISHED, WAITING, State, check_move
+from scheduling.core.states import ACTIVE, FINISHED, WAITING, State, check_transition
 from tests.support.leftovers import leftovers
 from tests.support.waiting import until
 
@@ -67,7 +67,7 @@ def replay(events):
                 assert old in (State.EXITING, *FINISHED)
                 state, is_cancelled = waiting, False
         if state != old:
-            check_move(old, state)
+            check_transition(old, state)
     return state
 
 

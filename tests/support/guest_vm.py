@@ -15,7 +15,7 @@ import paramiko
 from tests.support import needs
 from tests.support.waiting import free_port, until
 
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 BOARDS = {
     "x86_64": (["-machine", "pc"], "ttyS0"),
     "aarch64": (["-machine", "virt", "-cpu", "cortex-a57"], "ttyAMA0"),
@@ -106,9 +106,9 @@ class GuestVm:
             assert self._process.poll() is None, self.log()
             return "sshd is listening" in self.log()
 
-        until(listening, lambda: f"the guest to boot\n{self.log()}", PATIENCE_SECONDS)
+        until(listening, lambda: f"the guest to boot\n{self.log()}", TIMEOUT_SECONDS)
         self._client = paramiko.Transport(("127.0.0.1", self.port))
-        self._client.banner_timeout = self._client.auth_timeout = PATIENCE_SECONDS
+        self._client.banner_timeout = self._client.auth_timeout = TIMEOUT_SECONDS
         self._client.connect(username="root", pkey=self._admin_key)
 
     def log(self):
@@ -120,8 +120,8 @@ class GuestVm:
 
     def __call__(self, command):
         """The output of a command that must succeed, run as root in a session of its own."""
-        with self._client.open_session(timeout=PATIENCE_SECONDS) as channel:
-            channel.settimeout(PATIENCE_SECONDS)
+        with self._client.open_session(timeout=TIMEOUT_SECONDS) as channel:
+            channel.settimeout(TIMEOUT_SECONDS)
             channel.exec_command(command)
             output, errors = channel.makefile().read(), channel.makefile_stderr().read()
             assert channel.recv_exit_status() == 0, f"{command}\n{errors.decode()}"

@@ -14,9 +14,9 @@ from scheduling.lifecycle import attempts, control, job_request, loading
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.submit import submit
-from scheduling.lifecycle.transactions import changing
+from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Job
-from scheduling.planner.placement import when_idle
+from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.search import Start
 
 
@@ -26,29 +26,29 @@ def at(moment):
 
 def submitted(user, options, moment):
     """The id of a job with these options of sbatch."""
-    owner, view = User.objects.get(username=user), cluster_config.current()
-    submission = job_request.read(job_request.Fields(f"#!/bin/sh\n#SBATCH {options}\n"), view)
+    owner, config = User.objects.get(username=user), cluster_config.current()
+    submission = job_request.read(job_request.JobRequest(f"#!/bin/sh\n#SBATCH {options}\n"), config)
     with at(moment):
-        return submit([(submission, admit(submission, owner, view))], owner, "head")[0].id
+        return submit([(submission, admit(submission, owner, config))], owner, "head")[0].id
 
 
 def ran(job_id, start, seconds, *, paused=0, cause="", busy=1.0):
     """Run the job's next task. With `seconds` of None it is left running."""
-    with at(start), changing(Actor()) as batch:
+    with at(start), job_transaction(Actor()) as changes:
         job = loading.with_live_tasks(Job.objects.filter(id=job_id))[job_id]
-        kind = planner_input.kind_of(job, batch.view)
-        choice, grants = when_idle(batch.view.cluster, kind.need)
+        kind = planner_input.to_job_class(job, changes.config)
+        choice, grants = place_on_idle_cluster(changes.config.cluster, kind.resolved)
         decided = Start(job_id, kind, choice, grants, 0, kind.seconds)
-        attempt = attempts.dispatch(batch, job, decided, {g.host.id: "" for g in grants})
-        attempts.started(batch, attempt, {"started_at": start.timestamp()})
+        attempt = attempts.dispatch(changes, job, decided, {g.host.id: "" for g in grants})
+        attempts.started(changes, attempt, {"started_at": start.timestamp()})
         if paused:
-            control.suspend().run(batch, attempt.task)
+            control.suspend().run(changes, attempt.task)
     if seconds is not None:
         end = start + timedelta(seconds=seconds + paused)
         report = {"cause": cause, "running_seconds": seconds, "ended_at": end.timestamp()}
         report |= {"cpu_seconds": seconds * attempt.ncpus * busy, "exit_code": 0}
-        with at(end), changing(Actor()) as batch:
-            attempts.ended(batch, attempt, report)
+        with at(end), job_transaction(Actor()) as changes:
+            attempts.ended(changes, attempt, report)
 
 
 def command(user, line, zone="UTC"):

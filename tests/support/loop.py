@@ -13,7 +13,7 @@ from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import submit
 from scheduling.loop import node_manager
-from scheduling.loop.scheduler import Leader
+from scheduling.loop.scheduler import Scheduler
 from scheduling.models import Job
 from scheduling.sitefile import applying, schema
 
@@ -81,7 +81,7 @@ class Nodes:
 class Loop:
     def __init__(self, monkeypatch, now=None):
         self.now = (now or timezone.now()).replace(microsecond=0)
-        self.nodes, self.leader = Nodes(self), None
+        self.nodes, self.scheduler = Nodes(self), None
         get_resolver().check()  # A module that is first imported later would keep the false clock.
         monkeypatch.setattr(timezone, "now", lambda: self.now)
         monkeypatch.setattr(time, "monotonic", lambda: self.stamp)
@@ -97,7 +97,7 @@ class Loop:
 
     def read(self, options, prefix="#SBATCH"):
         return job_request.read(
-            job_request.Fields(f"#!/bin/sh\n{prefix} {options}\n"), cluster_config.current()
+            job_request.JobRequest(f"#!/bin/sh\n{prefix} {options}\n"), cluster_config.current()
         )
 
     def submit(self, options, user="owner", prefix="#SBATCH"):
@@ -108,27 +108,30 @@ class Loop:
 
     def settle(self):
         """Run passes until the nodes have no more to say. One that raises ends its leader."""
-        leader, self.leader = self.leader or Leader(), None
+        scheduler, self.scheduler = self.scheduler or Scheduler(), None
         while True:
-            leader.collect()
-            leader.run_pass()
-            if not (self.nodes.heard or leader._unsendable):
-                self.leader = leader
+            scheduler.collect()
+            scheduler.run_pass()
+            if not (self.nodes.heard or scheduler._unsendable):
+                self.scheduler = scheduler
                 return self
 
     def explain(self):
         """Give the waiting jobs their reasons and estimates."""
         self.settle().now += timedelta(seconds=1)
-        self.leader.starter.expect_change()
-        self.leader.between_passes()
+        self.scheduler.dispatcher.expect_change()
+        self.scheduler.between_passes()
         self.now += timedelta(seconds=1)
-        self.leader.between_passes()
+        self.scheduler.between_passes()
 
     def wait(self, seconds, step=None):
         """Let time pass, with a pass whenever the loop or a node wants one, and every `step`."""
         end = self.settle().stamp + seconds
         while self.stamp < end:
-            alarms = self.leader.starter.look_again_at, self.leader.live.next_deadline
+            alarms = (
+                self.scheduler.dispatcher.look_again_at,
+                self.scheduler.active_jobs.next_deadline,
+            )
             stops = [end, self.stamp + (step or seconds), *self.nodes.deadlines().values()]
             stop = min(stops + [alarm for alarm in alarms if alarm > self.stamp])
             self.now += timedelta(seconds=max(stop - self.stamp, 0))

@@ -16,7 +16,7 @@ from ..protocol import Checkpointing, Message
 from ..state.spool import Spool
 from .criu import Criu
 from .store import Store
-from .store_worker import Clerk
+from .store_worker import CheckpointStoreWorker
 
 OPEN_SECONDS = 120
 PERIODIC = "periodic"
@@ -31,7 +31,7 @@ class Checkpoints:
         self.rules, self.launcher, self.spool = rules, launcher, spool
         self.attempt = launcher.order["attempt"]
         self.store = Store(launcher.users_path(rules["directory"]), self.attempt)
-        self.clerk: Clerk | None = None
+        self.clerk: CheckpointStoreWorker | None = None
         self.criu: Criu | None = None
         if has_criu and rules["method"] == "criu" and rules["key"]:
             self.criu = Criu(rules, launcher, spool.images(self.attempt))
@@ -45,7 +45,7 @@ class Checkpoints:
 
     def open(self) -> Message:
         """Give the job its variables. Returns what the report of its start should say."""
-        clerk = Clerk(self.store, self.launcher.account)
+        clerk = CheckpointStoreWorker(self.store, self.launcher.account)
         silence = {"problem": f"{self.store.path} does not answer"}
         if problem := (answer := (clerk.read(OPEN_SECONDS) or [silence])[0]).get("problem"):
             send_to([clerk.pid], signal.SIGKILL)
@@ -65,7 +65,7 @@ class Checkpoints:
         return {"restored": self.store.restart}
 
     def restore(
-        self, wait_for: Callable[[hooks.Aside], int | None], result: Message
+        self, wait_for: Callable[[hooks.Subprocess], int | None], result: Message
     ) -> tuple[int, int | None]:
         """The pid of a script that CRIU has brought back, or 0; and its status, if it has ended."""
         if self.rules["method"] != "criu" or not self.store.restart:
@@ -117,7 +117,7 @@ class Checkpoints:
         with contextlib.suppress(OSError):
             names = os.listdir(self.launcher.places["jobdir"])
         # The user wrote these names, so only the job's own processes are believed.
-        enlisted = [pid for pid in self.launcher.enclosure.pids() if f"checkpoint.{pid}" in names]
+        enlisted = [pid for pid in self.launcher.job_cgroup.pids() if f"checkpoint.{pid}" in names]
         send_to(enlisted, signal.Signals[f"SIG{self.rules['signal']}"])
         return "" if enlisted else "no process of the job has made $FAIRWAY_JOB_DIR/checkpoint.PID"
 

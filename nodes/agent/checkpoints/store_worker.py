@@ -17,11 +17,11 @@ from ..protocol import LineReader, Message, encode
 from ..util.accounts import Account
 from .store import Store
 
-LOOK_SECONDS = 2.0  # A job may also save its state unasked.
-CLOSE_LOOK_SECONDS = 0.05
+POLL_SECONDS = 2.0  # A job may also save its state unasked.
+CLOSE_POLL_SECONDS = 0.05
 
 
-class Clerk:
+class CheckpointStoreWorker:
     def __init__(self, store: Store, account: Account) -> None:
         self._socket, theirs = socket.socketpair()
         self._reader = LineReader()
@@ -66,8 +66,8 @@ def _serve(store: Store) -> None:
     say(restart=store.restart)
     asked_at = -float("inf")
     while True:
-        pause = CLOSE_LOOK_SECONDS + (time.monotonic() - asked_at) / 10
-        word = os.read(0, 1) if select.select([0], [], [], min(pause, LOOK_SECONDS))[0] else None
+        pause = CLOSE_POLL_SECONDS + (time.monotonic() - asked_at) / 10
+        word = os.read(0, 1) if select.select([0], [], [], min(pause, POLL_SECONDS))[0] else None
         asked_at = time.monotonic() if word == b"!" else asked_at
         try:
             if store.commit():

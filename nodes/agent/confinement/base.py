@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-PROCESSES_PER_CORE, FEWEST_PROCESSES = 2048, 8192
+PROCESSES_PER_CORE, MIN_PROCESSES = 2048, 8192
 
 
 class Memory(NamedTuple):
@@ -20,7 +20,7 @@ class Memory(NamedTuple):
     virtual_bytes: int
 
 
-class Enclosure(abc.ABC):
+class JobCgroup(abc.ABC):
     """The processes of one attempt."""
 
     @abc.abstractmethod
@@ -103,19 +103,19 @@ class Enclosure(abc.ABC):
         self.send(signal.SIGKILL)
 
 
-class Confiner(abc.ABC):
+class CgroupBackend(abc.ABC):
     """One means of confinement, as found on this node."""
 
     kind: str
     denies_devices = False
 
     @abc.abstractmethod
-    def enclosure(self, name: str) -> Enclosure:
+    def job_cgroup(self, name: str) -> JobCgroup:
         """The enclosure of that name, whether or not it has been created, and by whom."""
 
     def passes_trial(self, name: str, denied_devices: Sequence[str] = ()) -> bool:
         """Whether an enclosure can be made. No process enters it."""
-        probe = self.enclosure(name)
+        probe = self.job_cgroup(name)
         try:
             probe.create(sorted(os.sched_getaffinity(0)), 1 << 30, denied_devices)
         except OSError:
@@ -127,7 +127,7 @@ class Confiner(abc.ABC):
 
 def default_process_limit(ncpus: int) -> int:
     """Far more than a job needs, and at most half of what the node can have."""
-    return min(max(PROCESSES_PER_CORE * ncpus, FEWEST_PROCESSES), _node_process_limit() // 2)
+    return min(max(PROCESSES_PER_CORE * ncpus, MIN_PROCESSES), _node_process_limit() // 2)
 
 
 @functools.cache

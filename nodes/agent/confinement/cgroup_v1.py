@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from . import cgroupfs, devices
-from .base import Confiner, Enclosure
+from .base import CgroupBackend, JobCgroup
 from .cgroupfs import Place, counters, read, write
 
 CONTROLLERS = ("memory", "cpuset", "cpuacct", "freezer")
@@ -22,7 +22,7 @@ def own_places() -> dict[str, Place]:
     return {name: places[name] for name in (*CONTROLLERS, "devices", "pids") if name in places}
 
 
-class CgroupV1(Confiner):
+class CgroupV1(CgroupBackend):
     kind = "cgroup v1"
 
     def __init__(self, parents: dict[str, Place]) -> None:
@@ -36,39 +36,39 @@ class CgroupV1(Confiner):
         if not parents.keys() >= set(CONTROLLERS):
             return None
         try:
-            confiner = cls(parents)
+            cgroup_backend = cls(parents)
             # Under a list of allowed devices, the kernel ignores a denial that a wildcard covers.
             allowed = "devices" in parents and read(f"{parents['devices'].directory}/devices.list")
         except OSError:
             return None
-        confiner.denies_devices = allowed == "a *:* rwm\n"
-        if confiner.denies_devices and confiner.passes_trial(probe_name, [os.devnull]):
-            return confiner
-        confiner.denies_devices = False
-        return confiner if confiner.passes_trial(probe_name) else None
+        cgroup_backend.denies_devices = allowed == "a *:* rwm\n"
+        if cgroup_backend.denies_devices and cgroup_backend.passes_trial(probe_name, [os.devnull]):
+            return cgroup_backend
+        cgroup_backend.denies_devices = False
+        return cgroup_backend if cgroup_backend.passes_trial(probe_name) else None
 
-    def enclosure(self, name: str) -> Enclosure:
+    def job_cgroup(self, name: str) -> JobCgroup:
         return _Cgroups(name, self)
 
 
-class _Cgroups(Enclosure):
-    def __init__(self, name: str, confiner: CgroupV1) -> None:
-        self.name, self.confiner = name, confiner
+class _Cgroups(JobCgroup):
+    def __init__(self, name: str, cgroup_backend: CgroupV1) -> None:
+        self.name, self.cgroup_backend = name, cgroup_backend
 
     @functools.cached_property
     def paths(self) -> dict[str, str]:
         """By controller, some of which may share one. Looked for only if not created here."""
-        return {c: parent.find(self.name) for c, parent in self.confiner.parents.items()}
+        return {c: parent.find(self.name) for c, parent in self.cgroup_backend.parents.items()}
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
-        parents = self.confiner.parents
-        denies = denied_devices and self.confiner.denies_devices
+        parents = self.cgroup_backend.parents
+        denies = denied_devices and self.cgroup_backend.denies_devices
         used = (*CONTROLLERS, "devices") if denies else CONTROLLERS
         self.paths = paths = {c: f"{parents[c].directory}/{self.name}" for c in used}
         for directory in set(paths.values()):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(directory, 0o755)
-        write(f"{paths['cpuset']}/cpuset.mems", self.confiner.memory_nodes)
+        write(f"{paths['cpuset']}/cpuset.mems", self.cgroup_backend.memory_nodes)
         write(f"{paths['cpuset']}/cpuset.cpus", ",".join(map(str, cpus)))
         write(f"{paths['memory']}/memory.limit_in_bytes", mem_bytes)
         try:
@@ -80,8 +80,8 @@ class _Cgroups(Enclosure):
                 write(f"{paths['devices']}/devices.deny", f"c {major}:{minor} rwm")
 
     def limit_processes(self, most: int) -> None:
-        if self.confiner.limits_processes:
-            self.paths["pids"] = f"{self.confiner.parents['pids'].directory}/{self.name}"
+        if self.cgroup_backend.limits_processes:
+            self.paths["pids"] = f"{self.cgroup_backend.parents['pids'].directory}/{self.name}"
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.paths["pids"], 0o755)
             write(f"{self.paths['pids']}/pids.max", most)

@@ -17,7 +17,7 @@ import signal
 from collections.abc import Sequence
 
 from . import cgroupfs, devices
-from .base import Confiner, Enclosure
+from .base import CgroupBackend, JobCgroup
 from .cgroupfs import Place, counters, read, write
 
 LEAF = "fairway-agent"
@@ -34,7 +34,7 @@ def occupy_scope() -> None:
             write(f"{scope.directory}/cgroup.subtree_control", " ".join(wanted))
 
 
-class CgroupV2(Confiner):
+class CgroupV2(CgroupBackend):
     kind = "cgroup v2"
 
     def __init__(self, parent: Place, *, has_cpuset: bool) -> None:
@@ -50,40 +50,40 @@ class CgroupV2(Confiner):
             handed_down = read(f"{parent.directory}/cgroup.subtree_control").split()
         except OSError:
             return None
-        confiner = cls(parent, has_cpuset="cpuset" in handed_down)
-        if "memory" not in handed_down or not confiner.passes_trial(probe_name):
+        cgroup_backend = cls(parent, has_cpuset="cpuset" in handed_down)
+        if "memory" not in handed_down or not cgroup_backend.passes_trial(probe_name):
             return None
-        confiner.denies_devices = True
-        confiner.denies_devices = confiner.passes_trial(probe_name, [os.devnull])
-        return confiner
+        cgroup_backend.denies_devices = True
+        cgroup_backend.denies_devices = cgroup_backend.passes_trial(probe_name, [os.devnull])
+        return cgroup_backend
 
-    def enclosure(self, name: str) -> Enclosure:
+    def job_cgroup(self, name: str) -> JobCgroup:
         return _Cgroup(name, self)
 
 
-class _Cgroup(Enclosure):
-    def __init__(self, name: str, confiner: CgroupV2) -> None:
-        self.name, self.confiner = name, confiner
+class _Cgroup(JobCgroup):
+    def __init__(self, name: str, cgroup_backend: CgroupV2) -> None:
+        self.name, self.cgroup_backend = name, cgroup_backend
 
     @functools.cached_property
     def directory(self) -> str:
         """Looked for only if this process has not created it."""
-        return self.confiner.parent.find(self.name)
+        return self.cgroup_backend.parent.find(self.name)
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
-        self.directory, self.cpus = f"{self.confiner.parent.directory}/{self.name}", cpus
+        self.directory, self.cpus = f"{self.cgroup_backend.parent.directory}/{self.name}", cpus
         try:
             os.mkdir(self.directory, 0o755)
         except FileExistsError:  # Left by a daemon that was killed; its filter must not stay.
             self.remove()
             os.mkdir(self.directory, 0o755)
-        if self.confiner.has_cpuset:
+        if self.cgroup_backend.has_cpuset:
             write(f"{self.directory}/cpuset.cpus", ",".join(map(str, cpus)))
         write(f"{self.directory}/memory.max", mem_bytes)
         for name, value in (("swap.max", 0), ("oom.group", 1)):
             with contextlib.suppress(FileNotFoundError):  # Not in every kernel.
                 write(f"{self.directory}/memory.{name}", value)
-        if denied_devices and self.confiner.denies_devices:
+        if denied_devices and self.cgroup_backend.denies_devices:
             devices.deny(self.directory, [devices.numbers(path) for path in denied_devices])
 
     def limit_processes(self, most: int) -> None:
@@ -95,7 +95,7 @@ class _Cgroup(Enclosure):
 
     def enter(self) -> None:
         write(f"{self.directory}/cgroup.procs", 0)
-        if not self.confiner.has_cpuset:
+        if not self.cgroup_backend.has_cpuset:
             os.sched_setaffinity(0, self.cpus)
 
     def pids(self) -> list[int]:

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .base import Confiner, Enclosure, memory_of
+from .base import CgroupBackend, JobCgroup, memory_of
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 Status = list[bytes]  # The fields of /proc/PID/stat, from the state on.
@@ -25,10 +25,10 @@ _SLOT, _SLOTS = struct.Struct("qqq"), 128
 _PIDS_IN_A_TICK = 10_000
 
 
-class Plain(Confiner):
+class Plain(CgroupBackend):
     kind = "none"
 
-    def enclosure(self, name: str) -> Enclosure:
+    def job_cgroup(self, name: str) -> JobCgroup:
         return _Descendants()
 
 
@@ -76,7 +76,7 @@ def _is_older(born: int, pid: int, entry: _Entry) -> bool:
     return born < entry.born or (born == entry.born and 0 < entry.pid - pid < _PIDS_IN_A_TICK)
 
 
-class _Descendants(Enclosure):
+class _Descendants(JobCgroup):
     """The shepherd's descendants, but for a prolog's: those older than any that has entered."""
 
     def __init__(self) -> None:

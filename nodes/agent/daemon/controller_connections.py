@@ -37,7 +37,7 @@ class Link:
         self.holder.close()
 
 
-class Reception(abc.ABC):
+class ControllerConnections(abc.ABC):
     def __init__(self, listener: socket.socket, build: str) -> None:
         self.listener, self.build = listener, build
         self.links: list[Link] = []

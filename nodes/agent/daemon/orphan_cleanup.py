@@ -6,7 +6,7 @@ import contextlib
 import signal
 import time
 
-from ..confinement import Enclosure
+from ..confinement import JobCgroup
 from ..confinement.base import send_to, with_variable
 from ..job import failed_stageout
 from ..launch import rlimits, scratch
@@ -15,12 +15,12 @@ from ..state.spool import Spool
 from ..util import accounts
 
 
-def salvage(spool: Spool, attempt: int, enclosure: Enclosure, message: str) -> None:
+def clean_up_orphan(spool: Spool, attempt: int, job_cgroup: JobCgroup, message: str) -> None:
     """The attempt is recorded as lost. Files that it had yet to stage out are left in place."""
     journal = spool.read(attempt)
     result = {**journal.get("started", {}), "type": "ended", "attempt": attempt}
-    enclosure.kill()
-    enclosure.remove()
+    job_cgroup.kill()
+    job_cgroup.remove()
     if claim := journal.get("claim"):
         tmpdir, jobdir = claim["tmpdir"], claim["jobdir"]
         # Without cgroups, the job's processes were known only as the shepherd's descendants.

@@ -6,10 +6,10 @@ import os
 from collections import Counter
 
 from ..host import gpus
-from ..protocol import Message, Order
+from ..protocol import LaunchRequest, Message
 
 
-class Stock:
+class CpuGpuAllocator:
     def __init__(self, denies_devices: bool) -> None:
         self._denies_devices = denies_devices
         self._load = Counter(dict.fromkeys(sorted(os.sched_getaffinity(0)), 0))
@@ -17,7 +17,7 @@ class Stock:
         self._lent: set[int] = set()
         self._gpus: dict[int, list[int]] = {}
 
-    def choose(self, order: Order) -> Message:
+    def choose(self, order: LaunchRequest) -> Message:
         """The least used CPUs, and GPUs that no other attempt has, as entries of a claim."""
         cpus = sorted(sorted(self._load, key=self._load.__getitem__)[: order["ncpus"]])
         if not order["node_gpus"]:

@@ -24,35 +24,43 @@ from ..checkpoints import criu
 from ..host import disk_space, facts
 from ..job import fencing, shepherd
 from ..job.failed_stageout import Sweeper
-from ..job.shepherd_pool import Spares
+from ..job.shepherd_pool import ShepherdPool
 from ..launch import hooks, rlimits
-from ..protocol import LEAP, SILENCE_SECONDS, VERSION, LineReader, Message, Order, encode
+from ..protocol import (
+    RESTORE_ID_GAP,
+    SILENCE_SECONDS,
+    VERSION,
+    LaunchRequest,
+    LineReader,
+    Message,
+    encode,
+)
 from ..state import attempt_history
 from ..state.spool import FORMAT, Spool, short_path
-from .controller_connections import FLUSH_SECONDS, Link, Reception
-from .orphan_cleanup import salvage
-from .resource_allocator import Stock
-from .workstation_activity import LOOK_SECONDS, Owner
+from .controller_connections import FLUSH_SECONDS, ControllerConnections, Link
+from .orphan_cleanup import clean_up_orphan
+from .resource_allocator import CpuGpuAllocator
+from .workstation_activity import POLL_SECONDS, WorkstationActivity
 
 IDLE_SECONDS = 60
 RING_SECONDS = 0.2
 
 
-class Daemon(Reception):
+class Daemon(ControllerConnections):
     def __init__(self, spool: Spool, listener: socket.socket, build: str) -> None:
         super().__init__(listener, build)
         self.spool = spool
         self.identity, self.identity_is_saved = spool.identity(), False
-        self.confiner = confinement.best(self._cgroup_name("probe"))
-        self.has_criu = self.confiner.kind != "none" and criu.is_usable()
+        self.cgroup_backend = confinement.best(self._cgroup_name("probe"))
+        self.has_criu = self.cgroup_backend.kind != "none" and criu.is_usable()
         self.boot = facts.boot_id()
         self.known: set[int] = set()
         self.forgotten: set[int] = set()  # Their files go once the orders at hand are obeyed.
         self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
-        self.spares = Spares()
-        self.stock = Stock(self.confiner.denies_devices)
+        self.spares = ShepherdPool()
+        self.stock = CpuGpuAllocator(self.cgroup_backend.denies_devices)
         self.sweeper = Sweeper(spool.path, self._in_child)
-        self.owner: Owner | None = None  # Of a workstation.
+        self.owner: WorkstationActivity | None = None  # Of a workstation.
         with contextlib.suppress(FileExistsError):
             os.mkfifo(spool.news, 0o600)
         self.news = os.open(spool.news, os.O_RDWR | os.O_NONBLOCK)
@@ -99,13 +107,13 @@ class Daemon(Reception):
             for descriptor, handler in ready:
                 if self.handlers.get(descriptor) is handler:  # Not closed, nor reused, just now.
                     handler()
-            if self.owner and time.monotonic() - self.owner.looked_at >= LOOK_SECONDS:
+            if self.owner and time.monotonic() - self.owner.looked_at >= POLL_SECONDS:
                 if self.owner.look():
                     self._tell_of_owner()
             for link in list(self.links):
                 self._tend(link)
             self._remove_forgotten()
-            self.sweeper.tend()
+            self.sweeper.poll()
             self.spares.dismiss(but=1 if self.leader else 0)
             if self.links or self.shepherds:
                 busy_at = time.monotonic()
@@ -123,7 +131,7 @@ class Daemon(Reception):
                 return f"the spool {self.spool.path} is in use by another site or node"
         elif hello["epoch"] < self.identity["epoch"]:
             return f"a newer leader (epoch {self.identity['epoch']}) has spoken to this node"
-        elif self.leader and hello["epoch"] - self.identity["epoch"] > LEAP // 2:
+        elif self.leader and hello["epoch"] - self.identity["epoch"] > RESTORE_ID_GAP // 2:
             return "this site was restored from another, which still leads the node"
         return ""
 
@@ -139,8 +147,8 @@ class Daemon(Reception):
         fencing.note_contact(self.spool.path)
         with contextlib.suppress(OSError):  # A full disk must not cost the running jobs their link.
             self._save_identity()
-        found = {**facts.hardware(), **facts.load(), "confinement": self.confiner.kind}
-        found.update(denies_devices=self.confiner.denies_devices, criu=self.has_criu)
+        found = {**facts.hardware(), **facts.load(), "confinement": self.cgroup_backend.kind}
+        found.update(denies_devices=self.cgroup_backend.denies_devices, criu=self.has_criu)
         self._send(
             {
                 "type": "welcome",
@@ -163,7 +171,7 @@ class Daemon(Reception):
             self._send({"type": "pong", "facts": facts.load()})
             fencing.note_contact(self.spool.path)
         elif kind == "start":
-            self._start(cast(Order, message))
+            self._start(cast(LaunchRequest, message))
         elif kind == "check":
             self._in_child(lambda: self._check_health(message))
         elif kind == "harvest":
@@ -184,7 +192,7 @@ class Daemon(Reception):
             return
         if self.owner and not rules:
             self.owner.close()
-        self.owner = (self.owner or Owner(rules)) if rules else None
+        self.owner = (self.owner or WorkstationActivity(rules)) if rules else None
         if self.owner and rules:
             self.owner.rules = rules
             self.owner.look()
@@ -239,14 +247,14 @@ class Daemon(Reception):
     def _cgroup_name(self, suffix: object) -> str:
         return f"fairway-{self.identity['id']}-{suffix}"
 
-    def _enclosure(self, attempt: int) -> confinement.Enclosure:
-        return self.confiner.enclosure(self._cgroup_name(attempt))
+    def _enclosure(self, attempt: int) -> confinement.JobCgroup:
+        return self.cgroup_backend.job_cgroup(self._cgroup_name(attempt))
 
     def _remove_forgotten(self) -> None:
         while self.forgotten:
             self.spool.forget(self.forgotten.pop())
 
-    def _start(self, order: Order) -> None:
+    def _start(self, order: LaunchRequest) -> None:
         attempt = order["attempt"]
         if attempt in self.known:
             return
@@ -262,7 +270,7 @@ class Daemon(Reception):
             "jobdir": f"{tmpdir}.job{order['position'] or ''}",
             "bin": order["commands"] or f"{self.spool.path}/bin",
             "criu": self.has_criu,
-            "mark": rlimits.new_mark() if self.confiner.kind == "none" else 0,
+            "mark": rlimits.new_mark() if self.cgroup_backend.kind == "none" else 0,
             **self.stock.choose(order),
         }
 
@@ -325,9 +333,9 @@ class Daemon(Reception):
             return
         rebooted = journal.get("claim", {}).get("boot") != self.boot
         why = "the node was restarted" if rebooted else "the process that watched it was killed"
-        enclosure = self._enclosure(attempt)
+        job_cgroup = self._enclosure(attempt)
         with self._new_control(attempt) as control:
-            self._in_child(lambda: salvage(self.spool, attempt, enclosure, why), control)
+            self._in_child(lambda: clean_up_orphan(self.spool, attempt, job_cgroup, why), control)
         self._adopt(attempt, journal.get("claim", {}))
 
     def _report(self, attempt: int) -> None:

@@ -15,7 +15,7 @@ from collections import deque
 
 from ..protocol import Message
 
-LOOK_SECONDS = 1.0
+POLL_SECONDS = 1.0
 LOAD_LOOKS = 3  # The load is a mean over so many.
 DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 DAY, WEEK = 1440, 7 * 1440  # In minutes.
@@ -45,7 +45,7 @@ def is_within(spans: list[tuple[int, int]], moment: time.struct_time) -> bool:
     return not spans or any((minute - start) % WEEK < length for start, length in spans)
 
 
-class Owner:
+class WorkstationActivity:
     def __init__(self, rules: Message) -> None:
         self.rules = rules
         self.state, self.sign = "", ""

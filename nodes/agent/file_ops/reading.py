@@ -14,7 +14,7 @@ from ..protocol import Message
 from ..util.accounts import name_of
 from . import DRAFT, PIECE_BYTES, Wire, open_plain
 
-MOST_ENTRIES = 1_000_000
+MAX_ENTRIES = 1_000_000
 DRAFT_SECONDS = 24 * 3600
 _KINDS = {stat.S_IFDIR: "directory", stat.S_IFREG: "file", stat.S_IFLNK: "link"}
 _NUMBER = re.compile(r"[0-9]+")
@@ -86,10 +86,10 @@ def entries(
                 continue
             if entry.name.startswith(".") and not hidden:
                 concealed += 1
-            elif len(found) < MOST_ENTRIES:
+            elif len(found) < MAX_ENTRIES:
                 found.append(entry)
             else:
-                raise OSError(errno.EFBIG, f"it has over {MOST_ENTRIES:,} entries; search by name")
+                raise OSError(errno.EFBIG, f"it has over {MAX_ENTRIES:,} entries; search by name")
     mounts = _mounted_in(path)
 
     def facts(entry: os.DirEntry[str]) -> dict[str, Any]:

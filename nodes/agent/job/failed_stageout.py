@@ -36,7 +36,7 @@ class Sweeper:
     def __init__(self, spool: str, in_child: Callable[[Callable[[], None]], None]) -> None:
         self._notes, self._in_child, self._due = f"{spool}/kept", in_child, 0.0
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if time.monotonic() >= self._due:
             self._due, oldest = time.monotonic() + SWEEP_SECONDS, time.time() - DAYS * 86400
             with contextlib.suppress(OSError), os.scandir(self._notes) as notes:

@@ -29,11 +29,11 @@ from typing import NoReturn
 
 from ..confinement.base import send_to
 from ..launch import hooks
-from ..protocol import NOTICE_SECONDS, QUIET_SECONDS, Order, Paths, Predecessor
+from ..protocol import NOTICE_SECONDS, QUIET_SECONDS, LaunchRequest, Paths, Predecessor
 from ..util import rawfiles
 from ..util.accounts import Account
 
-LOOK_SECONDS = 3
+POLL_SECONDS = 3
 ANSWER_SECONDS = 4  # For one look. With the pause before it, this is within NOTICE_SECONDS.
 KILL_SECONDS = 120  # For a node that has answered, until its processes are gone.
 FILE_SECONDS = 30
@@ -105,7 +105,9 @@ def _write(path: str, content: bytes) -> None:
 class Watch:
     """The old attempt's side. Each look is a child of its shepherd."""
 
-    def __init__(self, spool_path: str, order: Order, account: Account, control: int) -> None:
+    def __init__(
+        self, spool_path: str, order: LaunchRequest, account: Account, control: int
+    ) -> None:
         self.spool_path, self.order, self.account = spool_path, order, account
         self.control = control
         self.pid = 0
@@ -116,9 +118,9 @@ class Watch:
     @property
     def seconds_left(self) -> float:
         """Until `tend` should next be called."""
-        return 0.5 if self.pid else max(self._looked_at + LOOK_SECONDS - time.monotonic(), 0)
+        return 0.5 if self.pid else max(self._looked_at + POLL_SECONDS - time.monotonic(), 0)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if self.seconds_left and not self.pid:
             return
         is_cut, now = is_cut_off(self.spool_path), time.monotonic()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 
-from ..confinement import Enclosure
+from ..confinement import JobCgroup
 from ..protocol import Message
 
 
-class Meter:
-    def __init__(self, enclosure: Enclosure) -> None:
-        self.enclosure = enclosure
+class UsageMeter:
+    def __init__(self, job_cgroup: JobCgroup) -> None:
+        self.job_cgroup = job_cgroup
         self._paused_at: float | None = None
         self._resident = self._peak_resident = self._peak_virtual = 0
         self.start()
@@ -37,9 +37,9 @@ class Meter:
         return (self._paused_at or time.monotonic()) - self._zero
 
     def sample(self) -> None:
-        self._resident = self.enclosure.resident_bytes()
+        self._resident = self.job_cgroup.resident_bytes()
         self._peak_resident = max(self._peak_resident, self._resident)
-        self._peak_virtual = max(self._peak_virtual, self.enclosure.virtual_bytes())
+        self._peak_virtual = max(self._peak_virtual, self.job_cgroup.virtual_bytes())
 
     def note_process(self, peak_bytes: int) -> None:
         """One that has ended."""
@@ -49,9 +49,9 @@ class Meter:
         # The kernel's peak includes the page cache, and the largest process may not be the only
         # one, so the truth lies between the two; samples narrow it down.
         resident = self._peak_resident
-        resident = min(resident, self.enclosure.peak_ceiling_bytes() or resident)
+        resident = min(resident, self.job_cgroup.peak_ceiling_bytes() or resident)
         return {
-            "cpu_seconds": round(self.enclosure.cpu_seconds(), 3),
+            "cpu_seconds": round(self.job_cgroup.cpu_seconds(), 3),
             "running_seconds": round(self.running_seconds(), 3),
             "mem_bytes": self._resident,
             "peak_mem_bytes": resident,

@@ -24,7 +24,7 @@ def group_of(session: str) -> str:
     return session.partition(".")[2]
 
 
-class Door:
+class SessionListener:
     def __init__(self, path: str, start_keeper: Callable[[str, int], int]) -> None:
         """`start_keeper` takes the name and the keeper's end of a socket, and returns a pid."""
         self._path, self._start_keeper = path, start_keeper

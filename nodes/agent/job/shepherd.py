@@ -24,7 +24,7 @@ import time
 from collections.abc import Callable
 
 from ..checkpoints import Checkpoints
-from ..confinement import Enclosure
+from ..confinement import JobCgroup
 from ..confinement.base import default_process_limit
 from ..host import disk_space, mounts
 from ..launch import hooks, job_process, scratch
@@ -32,14 +32,14 @@ from ..protocol import Checkpointing, Predecessor
 from ..state.spool import Spool
 from ..util import accounts, rawfiles
 from . import failed_stageout, fencing, shepherd_pool
-from .sessions import MAIN, Door, group_of
-from .supervisor import LOOK_SECONDS, Supervisor, adopt_orphans
+from .sessions import MAIN, SessionListener, group_of
+from .supervisor import POLL_SECONDS, Supervisor, adopt_orphans
 
 LAUNCH_SECONDS = 120
-LEAST_LAUNCH_SECONDS = 10  # However short the walltime is.
+MIN_LAUNCH_SECONDS = 10  # However short the walltime is.
 FREE_LAUNCH_SECONDS = 5  # For a launch that fails.
 NOTE_SECONDS = 30
-MOST_OVERTIME_SECONDS = 3600  # For staging out.
+MAX_OVERTIME_SECONDS = 3600  # For staging out.
 UNLIMITED_STAGING_SECONDS = 86400  # For a job with no walltime.
 _DOUBT = 3  # An exit status: a directory is missing, and the node need not be at fault.
 
@@ -53,7 +53,7 @@ class _EndedError(Exception):
 
 
 def serve(
-    spool: Spool, enclosure_of: Callable[[int], Enclosure], first: shepherd_pool.Work, desk: int
+    spool: Spool, enclosure_of: Callable[[int], JobCgroup], first: shepherd_pool.Work, desk: int
 ) -> None:
     """One attempt after another, until one leaves a process or a descriptor behind."""
     child_ended, daemon = adopt_orphans(), socket.socket(fileno=desk)
@@ -98,7 +98,7 @@ class Shepherd(Supervisor):
             places = {name: self.claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
             places["cuda_devices"] = self.claim["cuda_devices"]
             places["gpu_numbers"] = ",".join(map(str, self.claim["gpu_numbers"]))
-            self.launcher = job_process.Launcher(self.order, account, self.enclosure, places)
+            self.launcher = job_process.Launcher(self.order, account, self.job_cgroup, places)
             self.launcher.warning, self.launcher.mark = warning, self.claim["mark"]
             self._see_through()
             self._clean_up(account)
@@ -133,7 +133,7 @@ class Shepherd(Supervisor):
             self.watch = None
         if self.checkpoints:
             self._close_checkpoints(self.checkpoints)
-        self.enclosure.remove()
+        self.job_cgroup.remove()
 
     # Before
 
@@ -142,9 +142,9 @@ class Shepherd(Supervisor):
         if "fault" in claim:
             raise NodeFaultError(claim["fault"])
         with job_process.doing("make the job's cgroup", NodeFaultError):
-            self.enclosure.create(claim["cpus"], order["mem_bytes"], claim["denied"])
+            self.job_cgroup.create(claim["cpus"], order["mem_bytes"], claim["denied"])
             self.process_limit = order.get("max_processes") or default_process_limit(order["ncpus"])
-            self.enclosure.limit_processes(self.process_limit)
+            self.job_cgroup.limit_processes(self.process_limit)
         with job_process.doing(f"make {claim['tmpdir']}", NodeFaultError):
             scratch.make(claim["tmpdir"], claim["jobdir"], launcher.account, order["nodes"] > 1)
             launcher.write_files()
@@ -163,7 +163,7 @@ class Shepherd(Supervisor):
             self.result.update({} if self.stopping else {"cause": "stagein", "message": problem})
             raise _EndedError
         with job_process.doing("make a socket in the spool", NodeFaultError):
-            self.door = Door(self.spool.door(order["attempt"]), self._start_keeper)
+            self.door = SessionListener(self.spool.door(order["attempt"]), self._start_keeper)
         if not self.may_go:
             self.spool.announce({"type": "ready", "attempt": order["attempt"]})
         while not self.stopping and (not self.may_go or "cut off" in self.halts):
@@ -186,7 +186,7 @@ class Shepherd(Supervisor):
                 self._stop_as(account, earlier)
 
     def _stop_as(self, account: accounts.Account, earlier: list[Predecessor]) -> None:
-        stopper = hooks.Aside(lambda: fencing.stop_predecessors(earlier, account))
+        stopper = hooks.Subprocess(lambda: fencing.stop_predecessors(earlier, account))
         seconds = fencing.KILL_SECONDS + fencing.FILE_SECONDS
         status = self._wait_for(
             stopper, seconds, may_be_stopped=True, until=lambda: self.may_proceed
@@ -210,7 +210,7 @@ class Shepherd(Supervisor):
                 os._exit(0)
             os._exit(1 if mounts.is_withheld(path) else _DOUBT * mounts.may_be_unmounted(path))
 
-        looker = hooks.Aside(look)
+        looker = hooks.Subprocess(look)
         status = self._wait_for(looker, LAUNCH_SECONDS, may_be_stopped=True)
         looker.output()
         if status != 0 and not self.stopping:
@@ -230,7 +230,7 @@ class Shepherd(Supervisor):
             paths = map(launcher.users_path, order["expected_directories"])
             os._exit(not all(map(os.path.isdir, paths)))
 
-        return self._wait_for(hooks.Aside(look), LAUNCH_SECONDS, may_be_stopped=True) != 0
+        return self._wait_for(hooks.Subprocess(look), LAUNCH_SECONDS, may_be_stopped=True) != 0
 
     def _begin(self) -> None:
         started_at = time.time()
@@ -238,7 +238,7 @@ class Shepherd(Supervisor):
         if self.order["position"] == 0 and not self.order["interactive"]:
             self._launch()
         if self.is_halted:  # It was suspended while it had no process.
-            self.enclosure.suspend()
+            self.job_cgroup.suspend()
         self.result["started_at"] = started_at
         self.spool.announce({**self.result, "type": "started"})
 
@@ -256,7 +256,7 @@ class Shepherd(Supervisor):
             raise
 
     def _start_with_checkpoints(self, rules: Checkpointing) -> None:
-        def wait_for(restorer: hooks.Aside) -> int | None:
+        def wait_for(restorer: hooks.Subprocess) -> int | None:
             return self._wait_for(restorer, rules["time_limit_seconds"], may_be_stopped=True)
 
         checkpoints = Checkpoints(rules, self.launcher, self.spool, has_criu=self.claim["criu"])
@@ -289,9 +289,9 @@ class Shepherd(Supervisor):
     def _hear_launcher(self, reading: int) -> None:
         """A job that has its files open, and is slow in its login shell, counts as started."""
         said, walltime = b"", self.order["walltime_seconds"] or math.inf
-        deadline = time.monotonic() + min(max(walltime, LEAST_LAUNCH_SECONDS), LAUNCH_SECONDS)
+        deadline = time.monotonic() + min(max(walltime, MIN_LAUNCH_SECONDS), LAUNCH_SECONDS)
         while is_waiting := not self.stopping and time.monotonic() < deadline:
-            if not select.select([reading], [], [], LOOK_SECONDS)[0]:
+            if not select.select([reading], [], [], POLL_SECONDS)[0]:
                 self._listen(0)
                 if said and self.meter.running_seconds() >= walltime:
                     break
@@ -344,7 +344,7 @@ class Shepherd(Supervisor):
         counted = -float(self.order.get("free_staging_seconds") or 0)
         walltime = self.order["walltime_seconds"] or ran + UNLIMITED_STAGING_SECONDS
         left, looked_at = max(walltime - ran, 0), time.monotonic()
-        limit = left + min(walltime, MOST_OVERTIME_SECONDS) * (direction == "out")
+        limit = left + min(walltime, MAX_OVERTIME_SECONDS) * (direction == "out")
 
         def is_late() -> bool:
             nonlocal counted, looked_at
@@ -353,7 +353,7 @@ class Shepherd(Supervisor):
                 counted += looked_at - before
             return bool(counted >= limit)
 
-        copier = hooks.Aside(lambda: self.launcher.become_copier(direction))
+        copier = hooks.Subprocess(lambda: self.launcher.become_copier(direction))
         status = self._wait_for(copier, math.inf, may_be_stopped=direction == "in", until=is_late)
         if counted > 0:
             self.result["running_seconds"] = round(ran + min(counted, left), 3)
@@ -372,21 +372,21 @@ class Shepherd(Supervisor):
     def _kill_and_measure(self) -> None:
         if self.pid and self.status is None:
             os.kill(self.pid, signal.SIGKILL)
-        self.enclosure.kill()
+        self.job_cgroup.kill()
         if self.pid and self.status is None:
             self._note_end(*os.wait4(self.pid, 0))
         self._reap()
         if "started_at" not in self.result:
             return
         result = self.result
-        if result["cause"] in ("", "done") and self.enclosure.over_memory():
+        if result["cause"] in ("", "done") and self.job_cgroup.over_memory():
             result["cause"] = "memory"
         if self.status is not None:
             code = os.waitstatus_to_exitcode(self.status)
             result.update({"exit_code": code} if code >= 0 else {"signal": -code})
             if self.order["interactive"] and code == -signal.SIGHUP:
                 result["cause"] = result["cause"] or "hangup"
-        if self.enclosure.reached_process_limit():
+        if self.job_cgroup.reached_process_limit():
             result["process_limit"] = self.process_limit
         result.update(self.meter.use())
 

@@ -13,20 +13,22 @@ import os
 import socket
 import time
 
-from ..protocol import Message, Order
+from ..protocol import LaunchRequest, Message
 
-MOST_SPARES = 64
+MAX_SPARES = 64
 WAIT_SECONDS = 2
-MOST_BYTES = 100_000  # A larger order goes to a new shepherd, which is born knowing it.
+MAX_BYTES = 100_000  # A larger order goes to a new shepherd, which is born knowing it.
 
-Work = tuple[Order, Message, int]  # With the claim, and the reading end of the control FIFO.
+Work = tuple[
+    LaunchRequest, Message, int
+]  # With the claim, and the reading end of the control FIFO.
 
 
 def _pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-class Spares:
+class ShepherdPool:
     """The daemon's side. Shepherds inherit `desk`, and their offers come out of `offers`."""
 
     def __init__(self) -> None:
@@ -39,10 +41,10 @@ class Spares:
             line.setblocking(False)
             self._waiting.append((time.monotonic(), line))
 
-    def give(self, order: Order, claim: Message, control: int) -> bool:
+    def give(self, order: LaunchRequest, claim: Message, control: int) -> bool:
         """Whether a spare has been given the attempt. If not, none has heard of it."""
         data = marshal.dumps((dict(order), claim))
-        while self._waiting and len(data) <= MOST_BYTES:
+        while self._waiting and len(data) <= MAX_BYTES:
             with self._waiting.pop()[1] as line, contextlib.suppress(OSError):  # It was killed.
                 socket.send_fds(line, [data], [control])
                 return True
@@ -51,7 +53,7 @@ class Spares:
     def dismiss(self, but: int) -> None:
         """Those that have waited in vain, or are too many."""
         waiting, long_ago = self._waiting, time.monotonic() - WAIT_SECONDS
-        while len(waiting) > but and (waiting[0][0] < long_ago or len(waiting) > MOST_SPARES):
+        while len(waiting) > but and (waiting[0][0] < long_ago or len(waiting) > MAX_SPARES):
             waiting.pop(0)[1].close()
 
 
@@ -61,7 +63,7 @@ def offer(desk: socket.socket) -> Work | None:
     with ours, contextlib.suppress(OSError):
         with theirs:
             socket.send_fds(desk, [b"."], [theirs.fileno()])
-        data, descriptors, _, _ = socket.recv_fds(ours, MOST_BYTES, 1)
+        data, descriptors, _, _ = socket.recv_fds(ours, MAX_BYTES, 1)
         if descriptors:
             os.set_inheritable(descriptors[0], False)
             order, claim = marshal.loads(data)

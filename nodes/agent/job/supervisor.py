@@ -13,18 +13,18 @@ import time
 from collections.abc import Callable
 
 from ..checkpoints import Checkpoints
-from ..confinement import Enclosure
+from ..confinement import JobCgroup
 from ..confinement.base import send_to
 from ..launch import hooks
-from ..protocol import LineReader, Message, Order
+from ..protocol import LaunchRequest, LineReader, Message
 from ..state.spool import Spool
 from .fencing import Watch
-from .resource_usage import Meter
-from .sessions import BROWSER_SECONDS, Door
+from .resource_usage import UsageMeter
+from .sessions import BROWSER_SECONDS, SessionListener
 
 ATTACH_SECONDS = 30  # For the client of an interactive job to come.
-LOOK_SECONDS = 1.0
-HALTED_LOOK_SECONDS = 2.0
+POLL_SECONDS = 1.0
+HALTED_POLL_SECONDS = 2.0
 HALTED_CPU_SECONDS = 0.05  # More than this shows that a suspended job has been continued.
 USAGE_SECONDS = 30.0
 PR_SET_CHILD_SUBREAPER = 36
@@ -46,24 +46,24 @@ class Supervisor:
     def __init__(
         self,
         spool: Spool,
-        order: Order,
+        order: LaunchRequest,
         claim: Message,
-        enclosure: Enclosure,
+        job_cgroup: JobCgroup,
         control: int,
         child_ended: int,
     ) -> None:
         """`child_ended` is the descriptor that `adopt_orphans` returns."""
         self.child_ended = child_ended
         self.spool, self.order, self.claim = spool, order, claim
-        self.enclosure, self.control = enclosure, control
+        self.job_cgroup, self.control = job_cgroup, control
         self.result: Message = {"type": "ended", "attempt": order["attempt"], "cause": ""}
         self.orders = LineReader()
-        self.door: Door | None = None
+        self.door: SessionListener | None = None
         self.pid = 0  # The script, or the keeper of an interactive job.
         self.statuses: dict[int, int | None] = {}  # Of the children that are waited for.
         self.has_children = False
         self.may_go = order["nodes"] == 1
-        self.meter = Meter(enclosure)
+        self.meter = UsageMeter(job_cgroup)
         # Why it is suspended: by its user's `choice`, by another `order`, for a workstation's
         # `owner`, or while it is `cut off`. Only for the first do its walltime and charge run on.
         self.halts: set[str] = set()
@@ -108,7 +108,7 @@ class Supervisor:
             self._follow_watch(self.watch)
 
     def _follow_watch(self, watch: Watch) -> None:
-        watch.tend()
+        watch.poll()
         if watch.has_order:
             self.result["message"] = "it was given up while this node was cut off"
             self._kill_now("lost")
@@ -118,7 +118,7 @@ class Supervisor:
 
     def _wait_for(
         self,
-        child: hooks.Aside,
+        child: hooks.Subprocess,
         seconds: float,
         *,
         may_be_stopped: bool,
@@ -131,13 +131,13 @@ class Supervisor:
             if left <= 0 or (may_be_stopped and self.stopping) or until():
                 child.kill()
                 break
-            self._listen(min(left, LOOK_SECONDS))
+            self._listen(min(left, POLL_SECONDS))
         return self.statuses.pop(child.pid)
 
     def _watch(self) -> None:
         """Return when the script has ended or, if it was told to stop, when its time is up."""
         began = self.meter.running_seconds()
-        next_look, next_usage = began + LOOK_SECONDS, began + 2 * LOOK_SECONDS
+        next_look, next_usage = began + POLL_SECONDS, began + 2 * POLL_SECONDS
         while True:
             walltime, stopping = self.order["walltime_seconds"], self.stopping
             self._reap()
@@ -151,11 +151,11 @@ class Supervisor:
             if self.order["interactive"] and not self.pid and ran - began > patience:
                 self._stop("hangup")
             if ran >= next_look:
-                next_look = ran + LOOK_SECONDS * (1 if ran < 60 else 5)
-                if self.enclosure.over_memory():
+                next_look = ran + POLL_SECONDS * (1 if ran < 60 else 5)
+                if self.job_cgroup.over_memory():
                     self.result["cause"] = self.result["cause"] or "memory"
                     return
-                if self.enclosure.over_process_limit():
+                if self.job_cgroup.over_process_limit():
                     return
                 self.meter.sample()
             if ran >= next_usage:
@@ -174,11 +174,11 @@ class Supervisor:
             if walltime is not None and not stopping:
                 due = min(due, self._keep_walltime(walltime, ran))
             timeout = max(0, min(due - ran, self.kill_at - time.monotonic()))
-            self._listen(HALTED_LOOK_SECONDS if self.meter.is_paused else timeout)
+            self._listen(HALTED_POLL_SECONDS if self.meter.is_paused else timeout)
 
     def _has_processes(self) -> bool:
         """The clerk of its checkpoints is a child too, but no part of the job."""
-        return self.has_children and (not self.checkpoints or bool(self.enclosure.pids()))
+        return self.has_children and (not self.checkpoints or bool(self.job_cgroup.pids()))
 
     def _keep_walltime(self, walltime: int, ran: float) -> float:
         """Send what is due, and return the running time at which something is next due."""
@@ -239,17 +239,17 @@ class Supervisor:
         if bool(halts) != self.is_halted:
             self.is_halted = bool(halts)
             if "started_at" in self.result:  # Before that, only CRIU may be in there.
-                (self.enclosure.suspend if halts else self.enclosure.resume)()
+                (self.job_cgroup.suspend if halts else self.job_cgroup.resume)()
 
     def _keep_halted(self) -> None:
         """Its user can send it SIGCONT, and would then compute for free."""
         if self.meter.is_paused:
-            used = self.enclosure.cpu_seconds()
+            used = self.job_cgroup.cpu_seconds()
             if self.halted_cpu_seconds is None:
                 self.halted_cpu_seconds = used
             elif used > self.halted_cpu_seconds + HALTED_CPU_SECONDS:
                 self.halted_cpu_seconds = used
-                self.enclosure.freeze()
+                self.job_cgroup.freeze()
 
     def _kill_now(self, cause: str) -> None:
         """For an attempt that has been given up, since its task may be about to run again."""
@@ -269,14 +269,14 @@ class Supervisor:
         """Signal `all` processes, the `script` alone, or the process groups of srun's `steps`."""
         number = signal.Signals[f"SIG{name}"]
         if scope == "all":
-            self.enclosure.send(number)
+            self.job_cgroup.send(number)
         elif scope == "script":
             send_to([self.pid] if self.pid and self.status is None else [], number)
         else:
             # The user wrote these names, so only the job's own processes are believed.
             with contextlib.suppress(OSError):
                 signed_in = set(os.listdir(self.claim["jobdir"]))
-                pids = self.enclosure.pids()
+                pids = self.job_cgroup.pids()
                 send_to([pid for pid in pids if f"rank.{_group_of(pid)}" in signed_in], number)
 
     def _reap(self) -> None:

@@ -27,7 +27,7 @@ def _nameless_file() -> int:
     return descriptor
 
 
-class Aside:
+class Subprocess:
     """A child in a process group of its own. Its output goes to memory, so it never blocks."""
 
     def __init__(self, become: Callable[[], object]) -> None:
@@ -74,13 +74,13 @@ class Aside:
         return texts
 
 
-def start_script(command: str, variables: dict[str, str]) -> Aside:
+def start_script(command: str, variables: dict[str, str]) -> Subprocess:
     """As the agent's own account, and with no variable that a user chose the name of."""
     environment = {"PATH": SCRIPT_PATH, **variables}
-    return Aside(lambda: os.execve("/bin/sh", ["sh", "-c", command], environment))
+    return Subprocess(lambda: os.execve("/bin/sh", ["sh", "-c", command], environment))
 
 
-def complaint(what: str, script: Aside, status: int | None, seconds: int) -> str:
+def complaint(what: str, script: Subprocess, status: int | None, seconds: int) -> str:
     """Why the script counts as failed, or nothing."""
     out, error = script.output()
     if status == 0:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 from typing import NoReturn
 
-from ..confinement import Enclosure
+from ..confinement import JobCgroup
 from ..host import mounts
-from ..protocol import Message, Order, Output, encode
+from ..protocol import LaunchRequest, Message, Output, encode
 from ..util import rawfiles
 from ..util.accounts import Account
 from . import hooks, rlimits
@@ -67,9 +67,9 @@ class Launcher:
     """`places` has the attempt's `tmpdir`, `jobdir`, `bin` and the three lists of its GPUs."""
 
     def __init__(
-        self, order: Order, account: Account, enclosure: Enclosure, places: dict[str, str]
+        self, order: LaunchRequest, account: Account, job_cgroup: JobCgroup, places: dict[str, str]
     ) -> None:
-        self.order, self.account, self.enclosure = order, account, enclosure
+        self.order, self.account, self.job_cgroup = order, account, job_cgroup
         self.places = {**places, "home": account.home, "uid": str(account.uid)}
         self.places.update(gid=str(account.gid), stdin=os.devnull, stdout="", stderr="")
         self.places["workdir"] = self.users_path(order["workdir"])
@@ -144,7 +144,7 @@ class Launcher:
 
     def _enter(self) -> None:
         with doing("enter the job's cgroup"):
-            self.enclosure.enter()
+            self.job_cgroup.enter()
         if self.order["harvested"]:
             os.nice(HARVESTED_NICE)
         if self.mark:
@@ -283,7 +283,7 @@ class Launcher:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.execve(shell, [f"-{os.path.basename(shell)}", "-c", dump], environment)
 
-        profile = hooks.Aside(log_in)
+        profile = hooks.Subprocess(log_in)
         status = profile.wait(PROFILE_SECONDS)
         try:
             with open(path, "rb") as file:

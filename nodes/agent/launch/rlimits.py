@@ -11,7 +11,7 @@ import os
 import resource
 from typing import Optional
 
-from ..protocol import Order
+from ..protocol import LaunchRequest
 
 # For each name without RLIMIT_, the soft and the hard limit. None is unlimited.
 Limits = dict[str, tuple[Optional[int], Optional[int]]]
@@ -67,7 +67,7 @@ def raise_hard_limits() -> None:
             resource.setrlimit(limit, (hard, hard))
 
 
-def apply(order: Order, of_profile: Limits) -> None:
+def apply(order: LaunchRequest, of_profile: Limits) -> None:
     """Set this process's limits. `of_profile` are those that the login shell ended with."""
     wanted = {name: of_profile[name][0] for name in FROM_A_LOGIN if name in of_profile}
     for name, soft in (order.get("submit_limits") or {}).items():

@@ -12,18 +12,18 @@ import fcntl
 import os
 import re
 
-from ..protocol import Order, encode
+from ..protocol import LaunchRequest, encode
 from ..util import rawfiles
 from .spool import Spool
 
-MOST_BYTES = 8 << 20  # Some 250,000 starts.
+MAX_BYTES = 8 << 20  # Some 250,000 starts.
 SPARE_NUMBERS = 1000  # So that the spool's identity is seldom written.
 
 
-def note_start(spool_path: str, order: Order) -> None:
+def note_start(spool_path: str, order: LaunchRequest) -> None:
     path, task = f"{spool_path}/started", order["label"].rpartition(".")[0].replace(".", " ")
     with contextlib.suppress(FileNotFoundError):
-        if os.stat(path).st_size >= MOST_BYTES:
+        if os.stat(path).st_size >= MAX_BYTES:
             os.replace(path, f"{path}.old")
     # The leading line end keeps a line apart from one that a full disk cut short.
     rawfiles.write(path, f"\n{order['attempt']} {task};".encode(), os.O_APPEND, 0o600)

@@ -15,7 +15,7 @@ from ..protocol import SILENCE_SECONDS, Message
 from ..state.spool import short_path
 from ..util import descriptors
 from ..util.accounts import name_of, peer_uid
-from .multiplexer import Line, Socket, Trunk, splice
+from .multiplexer import Socket, Stream, Tunnel, splice
 
 
 def serve(spool: str) -> None:
@@ -33,7 +33,7 @@ def _send_all(data: bytes) -> None:
 
 
 async def _serve(spool: str) -> None:
-    async def let_in(line: Line, wanted: Message) -> None:
+    async def let_in(line: Stream, wanted: Message) -> None:
         try:
             with short_path(f"{spool}/attempts/{int(wanted['attempt'])}.sock") as path:
                 shepherd = Socket(*await asyncio.open_unix_connection(path))
@@ -45,15 +45,15 @@ async def _serve(spool: str) -> None:
     async def let_out(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         uid = peer_uid(writer.get_extra_info("socket"))
         account = await asyncio.get_running_loop().run_in_executor(None, name_of, uid)
-        await splice(Socket(reader, writer), trunk.open({"account": account, "uid": uid}))
+        await splice(Socket(reader, writer), tunnel.open({"account": account, "uid": uid}))
 
     os.set_blocking(0, True)
     os.set_blocking(1, True)
-    trunk = Trunk(_receive, _send_all, let_in, first_number=1)
+    tunnel = Tunnel(_receive, _send_all, let_in, first_number=1)
     draft = f"{spool}/commands.{os.getpid()}"
     with short_path(draft) as path:
         await asyncio.start_unix_server(let_out, path, backlog=1024)
     os.chmod(draft, 0o666)  # The kernel says who is calling.
     os.replace(draft, f"{spool}/commands")
-    await trunk.run()
+    await tunnel.run()
     os._exit(0)  # All at once, so that no session takes the loss of this gate for a hang-up.

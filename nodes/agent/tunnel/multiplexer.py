@@ -21,12 +21,12 @@ from ..protocol import PING_SECONDS, Message, encode
 OPEN, DATA, END, DROP, PING = range(5)
 HEADER = struct.Struct("!BII")  # Kind, line, length.
 PIECE_BYTES = 1 << 16
-MOST_UNREAD_BYTES = 64 << 20  # Sessions keep far below this by themselves.
-MOST_LINES = 20_000
+MAX_UNREAD_BYTES = 64 << 20  # Sessions keep far below this by themselves.
+MAX_LINES = 20_000
 LINGER_SECONDS = 30
 
 
-class End(Protocol):
+class StreamEndpoint(Protocol):
     async def read(self) -> bytes:
         """Nothing once the far end has closed. Raises ConnectionError if the way has broken."""
 
@@ -63,16 +63,16 @@ class Socket:
         self._writer.close()
 
 
-class Line:
-    def __init__(self, trunk: Trunk, number: int) -> None:
-        self._trunk, self._number = trunk, number
+class Stream:
+    def __init__(self, tunnel: Tunnel, number: int) -> None:
+        self._trunk, self._number = tunnel, number
         self._received: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._unread = 0
 
     def take(self, data: bytes | None) -> None:
         self._received.put_nowait(data)
         self._unread += len(data or b"")
-        if data and self._unread > MOST_UNREAD_BYTES:
+        if data and self._unread > MAX_UNREAD_BYTES:
             self.drop()
 
     async def read(self) -> bytes:
@@ -94,10 +94,10 @@ class Line:
             self.take(None)
 
 
-async def splice(one: End, other: End) -> None:
+async def splice(one: StreamEndpoint, other: StreamEndpoint) -> None:
     """Carry bytes both ways until both have closed, or either has broken."""
 
-    async def carry(source: End, sink: End) -> bool:
+    async def carry(source: StreamEndpoint, sink: StreamEndpoint) -> bool:
         try:
             while data := await source.read():
                 await sink.write(data)
@@ -117,17 +117,17 @@ async def splice(one: End, other: End) -> None:
         other.drop()
 
 
-class Trunk:
+class Tunnel:
     """`receive` and `send_all` block, so each has a thread. `receive` raises after a silence."""
 
     def __init__(
         self,
         receive: Callable[[int], bytes],
         send_all: Callable[[bytes], object],
-        answer: Callable[[Line, Message], Awaitable[None]],
+        answer: Callable[[Stream, Message], Awaitable[None]],
         first_number: int,  # Odd at one end, and even at the other.
     ) -> None:
-        self.lines: dict[int, Line] = {}
+        self.lines: dict[int, Stream] = {}
         self._receive, self._send_all, self._answer = receive, send_all, answer
         self._numbers = itertools.count(first_number, 2)
         self._loop, self._sender = asyncio.get_running_loop(), ThreadPoolExecutor(1)
@@ -135,9 +135,9 @@ class Trunk:
         self._pending = bytearray()
         self._answering: set[asyncio.Future[None]] = set()
 
-    def open(self, header: Message) -> Line:
+    def open(self, header: Message) -> Stream:
         number = next(self._numbers)
-        line = self.lines[number] = Line(self, number)
+        line = self.lines[number] = Stream(self, number)
         self.send(OPEN, number, encode(header))
         if self._broken.is_set():
             line.drop()
@@ -191,10 +191,10 @@ class Trunk:
             self._broken.set()
 
     def _dispatch(self, kind: int, number: int, payload: bytes) -> None:
-        if kind == OPEN and (number in self.lines or len(self.lines) >= MOST_LINES):
+        if kind == OPEN and (number in self.lines or len(self.lines) >= MAX_LINES):
             self.send(DROP, number)
         elif kind == OPEN:
-            opened = self.lines[number] = Line(self, number)
+            opened = self.lines[number] = Stream(self, number)
             self._used_at = self._loop.time()
             self._answering.add(
                 task := asyncio.ensure_future(self._answer(opened, json.loads(payload)))

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..protocol import Order
+from ..protocol import LaunchRequest
 
 FIRST_ORDINARY_UID = 1000
 NOBODY_UID = 65534
@@ -128,7 +128,7 @@ def look_up(name: str, allow_system: bool) -> Account:
     return account
 
 
-def for_job(order: Order) -> tuple[Account, str]:
+def for_job(order: LaunchRequest) -> tuple[Account, str]:
     """The job's account with the job's group, and a warning if that is not the submitter's."""
     account = look_up(order["account"], order["allow_system_account"])
     group, submit_gid = order.get("group"), order.get("submit_gid")

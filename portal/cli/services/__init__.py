@@ -15,12 +15,12 @@ from django.utils import timezone
 from portal import gateway
 from portal.cli import CommandError, admin, launchers, loading
 from portal.cli.services import failure_reports, gunicorn_app, watchdog
-from portal.cli.services.supervisor import Children
+from portal.cli.services.supervisor import Supervisor
 from portal.config import home
 from portal.monitoring import processes
 from scheduling import process_records
 from scheduling.loop import qcluster
-from scheduling.models import Turn
+from scheduling.models import SchedulerState
 from scheduling.models.jobs import spec_adapter
 
 LOCK_SECONDS = 3  # The processes of a site that was killed a moment ago may still be leaving.
@@ -86,33 +86,33 @@ def run(
             proofs["web"] = lambda: gunicorn_app.answers(home.SOCKET)
         if scheduler:
             services = {"tasks": _alone(qcluster.run_cluster, *listeners), **services}
-            proofs["loop"] = Turn.objects.filter(listening_at__gt=began).exists
+            proofs["loop"] = SchedulerState.objects.filter(listening_at__gt=began).exists
         with loading():  # Once, for every process that is forked below.
             _ = get_resolver().url_patterns
             spec_adapter()
         for part in parts:
             process_records.forget(part)
-        stack.callback((children := Children(services)).stop)
+        stack.callback((children := Supervisor(services)).stop)
         reporter = failure_reports.Reporter(parts)
         if not _await(children, parts, proofs, reporter):
             return
         announce()
         db.connections.close_all()
-        watch = watchdog.Watch()
-        while children.tend(watchdog.LOOK_SECONDS):
+        watch = watchdog.Watchdog()
+        while children.poll(watchdog.POLL_SECONDS):
             watch.look()
             reporter.report(processes.troubles(parts))
 
 
 def _await(
-    children: Children,
+    children: Supervisor,
     parts: Sequence[str],
     proofs: dict[str, Callable[[], bool]],
     reporter: failure_reports.Reporter,
 ) -> bool:
     """Until all parts work at once. Returns False when told to stop."""
     began = time.monotonic()
-    while children.tend(0.05):
+    while children.poll(0.05):
         troubles = processes.troubles(parts)
         for part in proofs.keys() - {trouble.part for trouble in troubles}:
             with suppress(db.Error):  # The parts that need the database say what is wrong with it.

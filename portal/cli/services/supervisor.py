@@ -40,7 +40,7 @@ def fork(work: Callable[[], object]) -> int:
         os._exit(0)
 
 
-class Children:
+class Supervisor:
     """Forked services, by the part that each serves. One that ends is started again."""
 
     def __init__(self, services: Mapping[str, Callable[[], object]]) -> None:
@@ -55,7 +55,7 @@ class Children:
 
         return fork(serve)
 
-    def tend(self, seconds: float) -> bool:
+    def poll(self, seconds: float) -> bool:
         """Wait that long at most. Returns False when told to stop."""
         # Python's sigtimedwait makes up a signal if this process is stopped past its timeout.
         signal.setitimer(signal.ITIMER_REAL, seconds)

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 log = logging.getLogger(__name__)
-LOOK_SECONDS = 2
+POLL_SECONDS = 2
 # Looks are counted, not seconds: if the whole site was stopped, so was the one who looks.
-MOST_LOOKS = 4
+MAX_LOOKS = 4
 
 
 def _stopped_below(pid: int) -> Iterator[int]:
@@ -25,18 +25,18 @@ def _stopped_below(pid: int) -> Iterator[int]:
             yield from _stopped_below(child)
 
 
-class Watch:
+class Watchdog:
     def __init__(self) -> None:
         self._looks, self._looked_at = Counter[int](), 0.0
 
     def look(self) -> None:
         """Kill what stays stopped below this process. Its parent then replaces it."""
-        if time.monotonic() < self._looked_at + 0.9 * LOOK_SECONDS:
+        if time.monotonic() < self._looked_at + 0.9 * POLL_SECONDS:
             return  # A child's end woke the caller.
         self._looked_at = time.monotonic()
         self._looks = Counter({pid: self._looks[pid] + 1 for pid in _stopped_below(os.getpid())})
         for pid, looks in self._looks.items():
-            if looks >= MOST_LOOKS:
+            if looks >= MAX_LOOKS:
                 log.error("process %d was stopped by a signal, and is replaced", pid)
                 with suppress(OSError):
                     os.kill(pid, signal.SIGKILL)

@@ -16,15 +16,15 @@ from portal import VERSION
 from portal.client import wire
 from portal.commands.common.callers import Caller
 from scheduling.config import cluster_config
-from scheduling.config.cluster_config import SiteView
-from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import Origin
 from scheduling.dialects import paths, script, values
 from scheduling.dialects.options import Settings, Table
 from scheduling.dialects.sge import request_files
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.submit import account_of
-from scheduling.reports.estimates import Reader
+from scheduling.reports.estimates import StartEstimator
 
 # Programs test these numbers, so each names the release whose behaviour Fairway follows.
 VERSIONS = {
@@ -62,7 +62,7 @@ class Call:
 
     @cached_property
     def user(self) -> User:
-        return self._caller.user(self.view) if isinstance(self._caller, Caller) else self._caller
+        return self._caller.user(self.config) if isinstance(self._caller, Caller) else self._caller
 
     @property
     def is_patient(self) -> bool:
@@ -71,7 +71,7 @@ class Call:
     def check_reach(self) -> None:
         if not isinstance(self._caller, Caller):
             message = "interactive jobs and steps work on the cluster's own hosts; log in to one"
-            raise Refusal(Fault.UNSUPPORTED, message)
+            raise RequestError(ErrorCode.UNSUPPORTED, message)
 
     @cached_property
     def zone(self) -> tzinfo:
@@ -112,12 +112,12 @@ class Call:
         return Actor(self.user, self.origin.host)
 
     @cached_property
-    def view(self) -> SiteView:
+    def config(self) -> ClusterConfig:
         return cluster_config.current()
 
     @cached_property
-    def outlook(self) -> Reader:
-        return Reader(self.view)
+    def estimator(self) -> StartEstimator:
+        return StartEstimator(self.config)
 
     def local(self, moment: datetime) -> datetime:
         return moment.astimezone(self.zone)
@@ -128,7 +128,7 @@ class Call:
         self.answer_help(settings, table)
         for given in settings.given:
             if given.option.refused:
-                raise Refusal(Fault.UNSUPPORTED, f"{given.name}: {given.option.refused}")
+                raise RequestError(ErrorCode.UNSUPPORTED, f"{given.name}: {given.option.refused}")
             if given.option.ignored:
                 self.warn(f"{given.name} has no effect: {given.option.ignored}")
         _ = self.user
@@ -145,7 +145,9 @@ class Call:
     def script(self, path: str = "") -> str:
         """The file at `path`, or standard input. The call starts again once the client sends it."""
         if problem := self._text("unreadable"):
-            raise Refusal(Fault.UNREADABLE, f"cannot read {path or 'the script'}: {problem}", path)
+            raise RequestError(
+                ErrorCode.UNREADABLE, f"cannot read {path or 'the script'}: {problem}", path
+            )
         if "script" not in self._fields:
             self.add("need", f"{script.MAX_SCRIPT_BYTES + 1} {path}")
             raise Answered
@@ -181,7 +183,7 @@ class Call:
         self.complain(*(f"{self.name}: warning: {warning}" for warning in warnings))
 
     def check_servers(self, *named: str) -> None:
-        self.warn(*values.server_warnings(named, self.view.site.name))
+        self.warn(*values.server_warnings(named, self.config.site.name))
 
     def run(self, **plan: object) -> None:
         """Have the client run something in a job: see portal/client/remote_commands.py."""

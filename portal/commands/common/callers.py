@@ -7,8 +7,8 @@ from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
 from nodes.agent.util.accounts import is_system_uid, name_of
-from scheduling.config.cluster_config import SiteView
-from scheduling.core.errors import Fault, Refusal
+from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.db.prepared_queries import prepared
 from scheduling.models import Attempt, Profile
 
@@ -27,7 +27,7 @@ class Caller(NamedTuple):
     def here(cls, uid: int) -> "Caller":
         return cls(name_of(uid), uid)
 
-    def user(self, view: SiteView) -> User:
+    def user(self, config: ClusterConfig) -> User:
         """The portal user bound to the account.
 
         A site from before user_rules.py may have several. The caller is then the account's
@@ -36,24 +36,24 @@ class Caller(NamedTuple):
         users = sorted(_bound_to(self.account), key=lambda user: user.username != self.account)
         if not users:
             message = f"the account {self.account} is not known to Fairway; ask an admin to add it"
-            raise Refusal(Fault.PERMISSION, message)
+            raise RequestError(ErrorCode.PERMISSION, message)
         for user in users[:1] if users[0].username == self.account else users:
             if not user.is_active:
                 message = f"the account {self.account} belongs to {user}, who is disabled"
-                raise Refusal(Fault.PERMISSION, f"{message}; ask an admin")
+                raise RequestError(ErrorCode.PERMISSION, f"{message}; ask an admin")
         users = [user for user in users if user.is_active]
         for user in users:
             user.profile = Profile(user=user, account=self.account)  # Which spares reading it.
         if self.node is None:
             return users[0]
-        user = self._vouched_for(users, view)
+        user = self._vouched_for(users, config)
         user.is_superuser = user.is_staff = False  # No node's word makes an admin. Never saved.
         return user
 
-    def _vouched_for(self, users: list[User], view: SiteView) -> User:
-        node = view.nodes.get(self.node or 0)
+    def _vouched_for(self, users: list[User], config: ClusterConfig) -> User:
+        node = config.nodes.get(self.node or 0)
         # The operator's jobs may run as a system account, whatever uid a node claims for it.
-        is_privileged = users[0].pk == view.site.operator_id and is_system_uid(os.getuid())
+        is_privileged = users[0].pk == config.site.operator_id and is_system_uid(os.getuid())
         if node and node.submit_host and not (is_privileged or is_system_uid(self.uid)):
             return users[0]
         running = Attempt.objects.filter(ended_at=None, job__owner__in=users)
@@ -66,4 +66,4 @@ class Caller(NamedTuple):
             else "it is no submit host"
         )
         message = f"{self.account} has no job on {node or 'this node'}, and {why}"
-        raise Refusal(Fault.PERMISSION, message)
+        raise RequestError(ErrorCode.PERMISSION, message)

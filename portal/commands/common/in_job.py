@@ -7,11 +7,11 @@ from django.db.models import Q
 from portal.commands.common.call import Call
 from portal.commands.common.inherited_limits import from_caller
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.dialects import mpi
 from scheduling.dialects.options import Option, Table
 from scheduling.execution import file_staging
-from scheduling.execution.launch_requests import run_of
+from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt
 
 PBSDSH = Table(
@@ -50,7 +50,7 @@ def _enclosing(call: Call) -> Attempt:
     is_inside = "FAIRWAY_JOB_ATTEMPT" in call.environment
     if attempt := own_attempt(call, "" if is_inside else call.environment.get("SLURM_JOB_ID", "")):
         return attempt
-    raise Refusal(Fault.UNSUPPORTED, f"{call.name} works only inside a running job")
+    raise RequestError(ErrorCode.UNSUPPORTED, f"{call.name} works only inside a running job")
 
 
 def _node(call: Call, attempt: Attempt, host: str) -> str:
@@ -59,11 +59,11 @@ def _node(call: Call, attempt: Attempt, host: str) -> str:
     for name in (host, host.removeprefix(mpi.ALIAS_PREFIX)):
         if name in names.values():
             return name
-    for known in call.view.cluster.hosts:
+    for known in call.config.cluster.hosts:
         if known.id in names and known.is_called(host):
             return names[known.id]
     message = f"{excerpt(host)} is not one of the nodes of job {attempt.job_id}"
-    raise Refusal(Fault.UNSUPPORTED, message)
+    raise RequestError(ErrorCode.UNSUPPORTED, message)
 
 
 def remote_shell(call: Call, host: str, words: list[str], *, stdin: bool) -> int:
@@ -82,13 +82,13 @@ def is_open(attempt: str) -> bool:
 def pbsdsh(call: Call) -> int:
     settings, attempt = call.read(PBSDSH, anywhere=False), _enclosing(call)
     if not settings.operands:
-        raise Refusal(Fault.OPTION, "give a program to run")
-    ranks = mpi.ranks_by_node(attempt.job.spec, run_of(attempt.task, call.view.site))
+        raise RequestError(ErrorCode.OPTION, "give a program to run")
+    ranks = mpi.ranks_by_node(attempt.job.spec, run_context(attempt.task, call.config.site))
     lines = [node for node, count in ranks.items() for _ in range(count)] or list(ranks)
     if "h" in settings or "u" in settings:
         lines = [_node(call, attempt, settings["h"])] if "h" in settings else list(ranks)
     if (copies := settings.get("c", len(lines))) > max(MAX_COPIES, len(lines)):
-        raise Refusal(Fault.TOO_BIG, f"it starts {MAX_COPIES:,} copies at most")
+        raise RequestError(ErrorCode.TOO_BIG, f"it starts {MAX_COPIES:,} copies at most")
     numbers, nodes = {node: str(n) for n, node in enumerate(ranks)}, []
     for index in [settings["n"]] if "n" in settings else range(copies):
         node = lines[index % len(lines)]
@@ -102,7 +102,7 @@ def pbsdsh(call: Call) -> int:
 def stage(call: Call) -> int:
     """A shepherd calls it, with the direction, the job's directory, and any that has its output."""
     direction, workdir, jobdir = [*call.arguments, "", "", ""][:3]
-    problems, output = file_staging.stage(_enclosing(call), call.view, direction, workdir, jobdir)
+    problems, output = file_staging.stage(_enclosing(call), call.config, direction, workdir, jobdir)
     call.print(json.dumps(output))
     more = f"; and {len(problems) - 3} more" * (len(problems) > 3)
     call.complain(*[printable("; ".join(problems[:3]) + more)] * bool(problems))

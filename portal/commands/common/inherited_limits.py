@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nodes.agent.launch import rlimits
 from portal.commands.common.call import Call
 from scheduling.dialects import job_environment
-from scheduling.execution.launch_requests import run_of
+from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt
 
 
@@ -38,7 +38,7 @@ def _of_caller_in_job(call: Call, attempt: Attempt) -> rlimits.Limits:
     node = call.environment.get("FAIRWAY_JOB_NODE")
     if not spec.limits_per_slot or node not in nodes:
         return call.limits
-    run = run_of(attempt.task, call.view.site, position=nodes.index(node))
+    run = run_context(attempt.task, call.config.site, position=nodes.index(node))
     given = {
         name: hard if soft is None else soft
         for name, (soft, hard) in job_environment.process_limits(spec, run).items()

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from portal.commands.common import job_submission
 from portal.commands.common.call import Answered, Call
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import reading
 from scheduling.dialects.base import Dialect
@@ -19,7 +19,7 @@ from scheduling.lifecycle import control, loading, lookup
 from scheduling.models import Attempt, Job, Task
 
 STAGES = ("new", "waiting", "joined", "gone")
-PATIENCE_SECONDS = 0.7  # A job that takes longer to start is said to be waiting.
+TIMEOUT_SECONDS = 0.7  # A job that takes longer to start is said to be waiting.
 
 
 def _nothing(*_: object) -> None:
@@ -42,7 +42,7 @@ def read(call: Call, dialect: Dialect, options: Sequence[Settings], name: str) -
         header=None,
         options=options,
         path=name,
-        aliases=call.view.aliases,
+        aliases=call.config.aliases,
     )
 
 
@@ -52,7 +52,7 @@ def submit(
     """With no `program`, the job runs its owner's shell with those `words`."""
     call.check_reach()
     prepare(submission, "terminal" if terminal else "pipes", program, words)
-    return job_submission.hand_in(call, submission)
+    return job_submission.submit_job(call, submission)
 
 
 def prepare(
@@ -64,7 +64,7 @@ def prepare(
     """Make it an interactive job."""
     spec = submission.spec
     if spec.array:
-        raise Refusal(Fault.UNSUPPORTED, "an interactive job cannot be an array")
+        raise RequestError(ErrorCode.UNSUPPORTED, "an interactive job cannot be an array")
     spec.interactive, spec.interpreter = kind, list(program)
     spec.rerunnable, spec.launch_failure_is_error = False, False
     spec.requeue_exit_code = spec.error_exit_code = None
@@ -81,7 +81,7 @@ def go_on(call: Call, manner: Manner) -> int:
     call.system, number, stage = call.resume.split()
     jobs = Job.objects.filter(id=int(number), owner=call.user)
     if not (job := jobs.first()):
-        raise Refusal(Fault.UNKNOWN_JOB, f"you have no job {number}", number)
+        raise RequestError(ErrorCode.UNKNOWN_JOB, f"you have no job {number}", number)
     if stage == "gone":
         control.perform(control.cancel(), [lookup.Selection(job.id)], call.actor)
         return 130
@@ -98,7 +98,7 @@ def go_on(call: Call, manner: Manner) -> int:
         call.run(**plan | (manner.on_start(job, task.attempt) or {}))
         call.add("resume", f"{call.system} {job.id} joined")
         raise Answered
-    if stage == "new" and waited > PATIENCE_SECONDS and not task.attempt:
+    if stage == "new" and waited > TIMEOUT_SECONDS and not task.attempt:
         manner.on_wait(job)
         stage = "waiting"
     call.again(

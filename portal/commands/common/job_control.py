@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from portal.commands.common.call import Call
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import values
 from scheduling.lifecycle import control, lookup, modify
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
 
-Report = Callable[[Call, Refusal], int]
+Report = Callable[[Call, RequestError], int]
 
 
 class Targets:
@@ -20,7 +20,7 @@ class Targets:
         self.call, self.report, self.status = call, report, 0
         self.selections: list[Selection] = []
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: RequestError) -> None:
         self.status = self.report(self.call, refusal) or self.status
 
     def add_ids(self, words: Sequence[str]) -> "Targets":
@@ -28,7 +28,7 @@ class Targets:
         for word in words:
             try:
                 refs.append(values.job_ref(word))
-            except Refusal as refusal:
+            except RequestError as refusal:
                 self.refuse(refusal)
         for ref, selection in zip(refs, lookup.find_all(refs), strict=True):
             if selection:
@@ -44,7 +44,7 @@ class Targets:
             if refusal := result.refusal:
                 # PBS names the subjob in every refusal; the others only when it has gone.
                 if result.job.array and (
-                    self.call.system == "pbs" or refusal.fault == Fault.FINISHED
+                    self.call.system == "pbs" or refusal.error_code == ErrorCode.FINISHED
                 ):
                     refusal.subject = self._array_id(selection)
                 self.refuse(refusal)
@@ -65,12 +65,12 @@ class Targets:
         """A dependency shows as a system hold, but is not one that can be released."""
         for result in self.perform(control.release(kinds)):
             job = result.job
-            if "s" in kinds and not result.changes and any(task.blocked for task in job.live):
+            if "s" in kinds and not result.changes and any(task.blocked for task in job.live_tasks):
                 message = (
                     f"job {job.id} is held by a dependency; "
                     f"remove that with `qalter -W depend= {job.id}`"
                 )
-                self.refuse(Refusal(Fault.STATE, message, str(job.id)))
+                self.refuse(RequestError(ErrorCode.STATE, message, str(job.id)))
             else:
                 yield result
 
@@ -84,9 +84,9 @@ class Targets:
             try:
                 if indices and len(indices) < Job.objects.get(id=job_id).task_count:
                     message = f"an array's tasks share their attributes; change job {job_id} whole"
-                    raise Refusal(Fault.UNSUPPORTED, message)
+                    raise RequestError(ErrorCode.UNSUPPORTED, message)
                 self.call.warn(*modify.alter(job_id, edit, self.call.origin, self.call.actor))
-            except Refusal as refusal:
+            except RequestError as refusal:
                 self.refuse(refusal)
             else:
                 yield job_id

@@ -13,15 +13,15 @@ from scheduling.models import Job, Task
 from scheduling.reports import estimates
 
 
-def check(call: Call, submission: Submission) -> tuple[Admitted, estimates.Trial]:
-    admitted = admit(submission, call.user, call.view)
+def check(call: Call, submission: Submission) -> tuple[Admitted, estimates.DryRun]:
+    admitted = admit(submission, call.user, call.config)
     call.warn(*submission.warnings)
     call.check_servers(*submission.servers)
-    return admitted, estimates.try_submission(submission, admitted, call.user, call.view)
+    return admitted, estimates.dry_run(submission, admitted, call.user, call.config)
 
 
-def hand_in(call: Call, submission: Submission) -> Job:
-    admitted = admit(submission, call.user, call.view)
+def submit_job(call: Call, submission: Submission) -> Job:
+    admitted = admit(submission, call.user, call.config)
     job = submit([(submission, admitted)], call.user, call.origin.host, call.key)[0]
     call.warn(*submission.warnings)
     call.check_servers(*submission.servers)

@@ -16,17 +16,17 @@ from nodes.models import Node
 from portal.commands.common import pending_rows
 from scheduling import privacy
 from scheduling.cluster import occupancy
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import printable
 from scheduling.core.states import State
 from scheduling.dialects import job_environment
-from scheduling.execution.launch_requests import run_of
+from scheduling.execution.launch_requests import run_context
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import loading, task_reasons
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Job, Site, Task
 from scheduling.planner.limits import Reason
-from scheduling.reports.estimates import Expectation, Reader
+from scheduling.reports.estimates import StartEstimate, StartEstimator
 
 _AT_ONCE = 10_000  # Ids in one query.
 _SHOWN_ON_NODES = (
@@ -41,20 +41,20 @@ def tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
     found = {job.id: job for job in jobs.order_by("id")}
     rows = loading.tasks_of(found, jobs, **({} if finished_too else {"ended_at": None}))
     for job in found.values():
-        job.live = []
+        job.live_tasks = []
     for task in rows:
         if not task.is_finished:
-            task.job.live.append(task)
+            task.job.live_tasks.append(task)
     return rows
 
 
-def briefly(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
+def as_pending_rows(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
     """As `tasks`, for a table: see pending_rows.py."""
-    return pending_rows.spread(in_crowds(jobs, finished_too=finished_too))
+    return pending_rows.spread(grouped_pending_jobs(jobs, finished_too=finished_too))
 
 
-def in_crowds(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
-    """As `briefly`, with one row for jobs that wait alike. Only a job's own tasks are in order."""
+def grouped_pending_jobs(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
+    """As `as_pending_rows`, with one row for jobs that wait alike. Only a job's own tasks are in order."""
     rows, others = pending_rows.read(jobs)
     for start in range(0, len(others), _AT_ONCE):
         some = Job.objects.filter(id__in=others[start : start + _AT_ONCE])
@@ -126,38 +126,40 @@ def folded(rows: Iterable[Task]) -> list[Task]:
     return found
 
 
-def queues(task: Task, view: SiteView) -> list[str]:
+def queues(task: Task, config: ClusterConfig) -> list[str]:
     """The queue that it started in or, until then, each that it may start in."""
     if task.attempt:
         return [task.attempt.queue]
-    return (task.job.queue_choices or view.queue_names[task.job.queue_id]).split(",")
+    return (task.job.queue_choices or config.queue_names[task.job.queue_id]).split(",")
 
 
-def is_in_queues(task: Task, wanted: Sequence[str], view: SiteView) -> bool:
+def is_in_queues(task: Task, wanted: Sequence[str], config: ClusterConfig) -> bool:
     """A routing queue has the jobs that it routed. With no queue wanted, any will do."""
-    if not wanted or not (own := set(queues(task, view))).isdisjoint(wanted):
+    if not wanted or not (own := set(queues(task, config))).isdisjoint(wanted):
         return True
-    routes = [name for name in wanted if not own.isdisjoint(view.destinations(name))]
+    routes = [name for name in wanted if not own.isdisjoint(config.destinations(name))]
     return bool(routes) and task.job.spec.labels.get("sent_to") in routes
 
 
 def reason(task: Task, user: User) -> Reason:
     job = task.job
-    limited = task.state == State.QUEUED and bool(job.array) and not task_reasons.startable(job)
+    limited = (
+        task.state == State.QUEUED and bool(job.array) and not task_reasons.startable_tasks(job)
+    )
     found = task_reasons.task_reason(task, limited)
     if task.message and found.text == task.message:
         return found._replace(text=privacy.text_for(user, job, found.text))
     return found
 
 
-def expectation(task: Task, reader: Reader) -> Expectation:
+def start_estimate(task: Task, reader: StartEstimator) -> StartEstimate:
     """That of a job's next task stands for all its queued ones."""
-    return reader.of(task.job) if task.state in (State.QUEUED, State.DEFERRED) else Expectation()
+    return reader.of(task.job) if task.state in (State.QUEUED, State.DEFERRED) else StartEstimate()
 
 
-def explanation(task: Task, reader: Reader, user: User) -> str:
+def explanation(task: Task, reader: StartEstimator, user: User) -> str:
     """The reason, and what smaller request would start now."""
-    return ". ".join(filter(None, (reason(task, user).text, expectation(task, reader).advice)))
+    return ". ".join(filter(None, (reason(task, user).text, start_estimate(task, reader).advice)))
 
 
 def elapsed(task: Task, now: datetime) -> float:
@@ -171,7 +173,7 @@ def output_paths(task: Task, site: Site, user: User) -> tuple[str, str]:
     if task.attempt and task.attempt.stdout:
         return task.attempt.stdout, task.attempt.stderr
     spec = task.job.spec
-    out, error = job_environment.outputs(spec, run_of(task, site))
+    out, error = job_environment.outputs(spec, run_context(task, site))
     paths = [t.path + t.name_in_directory * t.path.endswith("/") for t in (out, error or out)]
     stdout, stderr = (p if p[0] in "/~" else f"{spec.workdir}/{p}" for p in paths)
     return stdout, stderr

@@ -41,7 +41,7 @@ class Columns:
 
 
 @dataclass(eq=False)
-class Standing:
+class SharedColumns:
     """Whose jobs they are, how large, and where and why they wait. A crowd has one."""
 
     columns: Columns
@@ -64,12 +64,12 @@ def _shared(name: str) -> property:
     return property(attrgetter(f"standing.{name}"))
 
 
-class JobBrief:
+class PendingJobRow:
     array, array_limit, ended_at = "", None, None
     queue_id, queue_choices, wait_code, wait_reason = map(_shared, _STANDING[5:9])
     account, ncpus, node_count, walltime_seconds = map(_shared, _STANDING[9:])
 
-    def __init__(self, job_id: int, name: str, standing: Standing) -> None:
+    def __init__(self, job_id: int, name: str, standing: SharedColumns) -> None:
         self.id, self.name, self.standing = job_id, name, standing
 
     def __getattr__(self, name: str) -> Any:
@@ -85,8 +85,8 @@ class JobBrief:
     age = Job.age
 
     @property
-    def live(self) -> list["TaskBrief"]:
-        return [TaskBrief(self, self.id, self.standing)]
+    def live_tasks(self) -> list["PendingTaskRow"]:
+        return [PendingTaskRow(self, self.id, self.standing)]
 
     @property
     def dependencies(self) -> Any:
@@ -94,13 +94,13 @@ class JobBrief:
 
 
 @dataclass
-class TaskBrief:
+class PendingTaskRow:
     # Not `slots=True`, which from Python 3.13 on fails on a property that is no Python function.
     __slots__ = ("job", "job_id", "standing")
 
-    job: JobBrief
+    job: PendingJobRow
     job_id: int
-    standing: Standing
+    standing: SharedColumns
 
     indices, first_index, index, number = IndexSet.of(0), 0, None, None
     runs, attempt, ended_at, is_finished = 0, None, None, False
@@ -108,12 +108,12 @@ class TaskBrief:
     cause, message = _shared("cause"), _shared("message")
 
     @property
-    def request(self) -> JobBrief:
+    def request(self) -> PendingJobRow:
         return self.job
 
 
 @dataclass(slots=True)
-class Crowd(TaskBrief):
+class JobGroup(PendingTaskRow):
     """One of the jobs, which stands for them all."""
 
     ids: list[int]
@@ -138,10 +138,12 @@ def read(jobs: QuerySet[Job]) -> tuple[list[Task], list[int]]:
     single = FilteredRelation("tasks", condition=Q(array="", tasks__ended_at=None, tasks__runs=0))
     rows = jobs.alias(task=single).order_by().values_list(*_STANDING)
     for *shared, id_list, name_list in rows.annotate(ids=_Listed("id"), names=_Listed("name")):
-        ids, standing = json.loads(id_list), Standing(columns, *shared)
+        ids, standing = json.loads(id_list), SharedColumns(columns, *shared)
         if standing.state in WAITING:
             names = json.loads(name_list)
-            crowds.append(Crowd(JobBrief(ids[0], names[0], standing), ids[0], standing, ids, names))
+            crowds.append(
+                JobGroup(PendingJobRow(ids[0], names[0], standing), ids[0], standing, ids, names)
+            )
         else:
             others += ids
     return cast(list[Task], crowds), others
@@ -149,11 +151,12 @@ def read(jobs: QuerySet[Job]) -> tuple[list[Task], list[int]]:
 
 def members(task: Task) -> list[Task]:
     """Of a crowd. Any other task is its only one."""
-    if not isinstance(crowd := cast(object, task), Crowd):
+    if not isinstance(crowd := cast(object, task), JobGroup):
         return [task]
     standing, jobs = crowd.standing, zip(crowd.ids, crowd.names, strict=True)
     return cast(
-        list[Task], [TaskBrief(JobBrief(i, name, standing), i, standing) for i, name in jobs]
+        list[Task],
+        [PendingTaskRow(PendingJobRow(i, name, standing), i, standing) for i, name in jobs],
     )
 
 

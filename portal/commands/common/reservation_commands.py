@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from portal.commands.common.call import Call
 from scheduling import reservations
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec
 from scheduling.dialects import values
 from scheduling.dialects.options import Settings
@@ -19,7 +19,7 @@ def period(
     def moment(key: str, after: datetime) -> datetime | None:
         if key not in settings:
             return None
-        with settings.last(key).blamed(Fault.TIME):
+        with settings.last(key).blamed(ErrorCode.TIME):
             return values.next_moment(settings[key], after)
 
     now = call.origin.now.astimezone(call.zone)
@@ -34,7 +34,9 @@ def span(
         start = end - timedelta(seconds=seconds) if end and seconds else now.replace(microsecond=0)
     length = int(end.timestamp() - start.timestamp()) if end else seconds
     if length is None or seconds not in (None, length):
-        raise Refusal(Fault.TIME, "give an end or a duration, and if both, ones that agree")
+        raise RequestError(
+            ErrorCode.TIME, "give an end or a duration, and if both, ones that agree"
+        )
     return start, length
 
 
@@ -56,14 +58,14 @@ def users(reservation: Reservation) -> list[str]:
 
 
 def find(call: Call, text: str) -> Reservation:
-    return call.view.reservation(text, approved_or_not=True)
+    return call.config.reservation(text, approved_or_not=True)
 
 
 def create(
     call: Call, made: Reservation, wanted: JobSpec, users: list[str], projects: list[str]
 ) -> None:
     reservations.create(made, wanted, call.zone, users, projects)
-    call.warn(*reservations.terms(made, call.view))
+    call.warn(*reservations.terms(made, call.config))
 
 
 def delete(call: Call, text: str) -> int:

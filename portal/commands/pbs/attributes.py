@@ -74,9 +74,9 @@ def comment(entry: Entry, call: Call) -> str:
     if entry.letter == "B":
         when = call.local(entry.job.started_at or call.origin.now)
         return f"Job Array Began at {when:%a %b %d at %H:%M}"
-    first = entry.task or next(iter(entry.job.live), None)
+    first = entry.task or next(iter(entry.job.live_tasks), None)
     if first:
-        text = listing.explanation(first, call.outlook, call.user)
+        text = listing.explanation(first, call.estimator, call.user)
     else:
         text = privacy.why_for(call.user, entry.job)
     return f"Not Running: {text}" if text and entry.letter not in "FX" else text
@@ -114,7 +114,7 @@ def of_entry(entry: Entry, call: Call) -> Attributes:
     def date(moment: datetime | None) -> str | None:
         return call.local(moment).ctime() if moment else None
 
-    stdout, stderr = listing.output_paths(entry.tasks[0], call.view.site, call.user)
+    stdout, stderr = listing.output_paths(entry.tasks[0], call.config.site, call.user)
     if job.array and not task:
         index = f".{entry.tasks[0].first_index}"
         stdout, stderr = (
@@ -126,7 +126,7 @@ def of_entry(entry: Entry, call: Call) -> Attributes:
     status = (
         attempt.pbs_exit_status if attempt and ended else None if task else job.pbs_array_status
     )
-    starts = (listing.expectation(t, call.outlook).start for t in entry.tasks)
+    starts = (listing.start_estimate(t, call.estimator).start for t in entry.tasks)
     expected = next(filter(None, starts), None)
     used = attempt and resources_used(attempt)
     if used and task:
@@ -136,13 +136,14 @@ def of_entry(entry: Entry, call: Call) -> Attributes:
         "Job_Owner": f"{job.account}@{spec.submit_host}",
         "resources_used": used,
         "job_state": entry.letter,
-        "queue": call.view.queue_names[job.queue_id],
-        "server": call.view.site.name,
+        "queue": call.config.queue_names[job.queue_id],
+        "server": call.config.site.name,
         "Account_Name": spec.labels.get("account"),
         "Checkpoint": _checkpoint(spec),
         "ctime": date(job.submitted_at),
         "depend": ",".join(
-            f"{d}.{call.view.site.name}" if d.target_id else str(d) for d in job.dependencies.all()
+            f"{d}.{call.config.site.name}" if d.target_id else str(d)
+            for d in job.dependencies.all()
         ),
         "Error_Path": f"{spec.submit_host}:{stderr}",
         "exec_host": attempt and exec_host(attempt),
@@ -194,11 +195,11 @@ def _array(entry: Entry, call: Call) -> Attributes:
     if not job.array:
         return {}
     counts: Counter[str] = Counter()
-    for task in job.live:
+    for task in job.live_tasks:
         word = "Exiting" if task.state == State.EXITING else "Running"
         counts[word if task.state in ACTIVE else "Queued"] += len(task.indices)
     counts["Expired"] = job.finished_count
-    waiting = IndexSet(p for t in job.live if t.state not in ACTIVE for p in t.indices.pieces)
+    waiting = IndexSet(p for t in job.live_tasks if t.state not in ACTIVE for p in t.indices.pieces)
     words = ("Queued", "Running", "Exiting", "Expired")
     return {
         "array": "True",

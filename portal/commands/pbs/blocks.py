@@ -37,6 +37,6 @@ def print_json(call: Call, key: str, blocks: Blocks) -> None:
     document: dict[str, Any] = {
         "timestamp": int(call.origin.now.timestamp()),
         "pbs_version": "23.06.06",
-        "pbs_server": call.view.site.name,
+        "pbs_server": call.config.site.name,
     }
     call.print(json.dumps(document | ({key: blocks} if blocks else {}), indent=4))

@@ -5,7 +5,7 @@ import re
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.pbs import errors
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import PBS, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.pbs.options import ALTERABLE
@@ -59,7 +59,7 @@ QALTER = Table(
 
 def _targets(call: Call, settings: Settings) -> Targets:
     if not settings.operands:
-        raise Refusal(Fault.OPTION, "name a job, such as 12 or 12[3]")
+        raise RequestError(ErrorCode.OPTION, "name a job, such as 12 or 12[3]")
     return Targets(call, errors.report).add_ids(settings.operands)
 
 
@@ -67,7 +67,9 @@ def qdel(call: Call) -> int:
     settings = call.read(QDEL)
     targets = _targets(call, settings)
     if "x" in settings:
-        targets.report = lambda _, r: 0 if r.fault == Fault.FINISHED else errors.report(call, r)
+        targets.report = lambda _, r: (
+            0 if r.error_code == ErrorCode.FINISHED else errors.report(call, r)
+        )
     force = any(given.value for given in settings.each("W"))
     return targets.perform_quietly(control.cancel(force=force))
 
@@ -105,7 +107,7 @@ def qalter(call: Call) -> int:
     targets = _targets(call, settings)
     changes = Settings(given for given in settings.given if given.option.key != "h")
     if changes.given:
-        list(targets.alter(lambda change: PBS.apply(changes, change, call.view.aliases)))
+        list(targets.alter(lambda change: PBS.apply(changes, change, call.config.aliases)))
     if "h" in settings:
         targets.perform_quietly(control.hold(settings["h"]) if settings["h"] else control.release())
     return targets.status

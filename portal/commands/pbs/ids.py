@@ -18,12 +18,12 @@ _LETTERS: dict[str, str] = {
 
 
 def of_job(job: Job, call: Call) -> str:
-    return f"{job.id}{'[]' if job.array else ''}.{call.view.site.name}"
+    return f"{job.id}{'[]' if job.array else ''}.{call.config.site.name}"
 
 
 def of_task(task: Task, call: Call) -> str:
     job = task.job
-    return f"{job.id}[{task.indices}].{call.view.site.name}" if job.array else of_job(job, call)
+    return f"{job.id}[{task.indices}].{call.config.site.name}" if job.array else of_job(job, call)
 
 
 def task_letter(task: Task) -> str:
@@ -31,8 +31,8 @@ def task_letter(task: Task) -> str:
 
 
 def job_letter(job: Job) -> str:
-    """Needs `job.live`."""
-    if not (live := job.live):
+    """Needs `job.live_tasks`."""
+    if not (live := job.live_tasks):
         return "F"
     if job.array and (job.started_at or any(task.runs for task in live)):
         return "B"

@@ -7,7 +7,7 @@ from portal.commands.common.job_control import Targets
 from portal.commands.pbs import attributes, errors, ids
 from scheduling import privacy
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.execution import output
@@ -41,12 +41,14 @@ TRACEJOB = Table(
 
 def _attempt(call: Call, settings: Settings) -> Attempt:
     if len(settings.operands) != 1:
-        raise Refusal(Fault.OPTION, "name one job, such as 12 or 12[3]")
+        raise RequestError(ErrorCode.OPTION, "name one job, such as 12 or 12[3]")
     ref = values.job_ref(settings.operands[0])
     job_id, indices = lookup.find(ref)
     job = Job.objects.get(id=job_id)
     if job.array and len(indices or job.spec.indices) > 1:
-        raise Refusal(Fault.OPTION, f"name one subjob, such as {job.id}[{job.spec.indices.first}]")
+        raise RequestError(
+            ErrorCode.OPTION, f"name one subjob, such as {job.id}[{job.spec.indices.first}]"
+        )
     if attempt := output.latest_attempt(job, indices.first if indices else None):
         return attempt
     if "f" in settings and not job.spec.interactive:
@@ -57,7 +59,7 @@ def _attempt(call: Call, settings: Settings) -> Attempt:
                 call.complain(f"qtail: waiting for job {job.id} to start")
             call.again("0", 1)
     why = "is interactive" if job.spec.interactive else "has not run"
-    raise Refusal(Fault.STATE, f"job {job.id} {why}, so it has no output", str(job.id))
+    raise RequestError(ErrorCode.STATE, f"job {job.id} {why}, so it has no output", str(job.id))
 
 
 def _show_from(call: Call, settings: Settings, attempt: Attempt, offset: int) -> int:
@@ -88,7 +90,7 @@ def qtail(call: Call) -> int:
 def tracejob(call: Call) -> int:
     settings = call.read(TRACEJOB)
     if not settings.operands:
-        raise Refusal(Fault.OPTION, "name a job, such as 12")
+        raise RequestError(ErrorCode.OPTION, "name a job, such as 12")
     targets = Targets(call, errors.report).add_ids(settings.operands)
     hidden = {given.option.key.upper() for given in settings.each("l", "s")}
     for job_id, indices in targets.selections:
@@ -113,7 +115,7 @@ def tracejob(call: Call) -> int:
 
 def _log_lines(event: Event, job: Job, call: Call) -> list[tuple[str, str]]:
     """L marks the scheduler's lines, and S the server's."""
-    attempt, queue = event.attempt, call.view.queue_names[job.queue_id]
+    attempt, queue = event.attempt, call.config.queue_names[job.queue_id]
     asked = f" at request of {event.actor}" if event.actor else ""
     text = privacy.text_for(call.user, job, event.text)
     if event.kind == "submitted":
@@ -123,7 +125,7 @@ def _log_lines(event: Event, job: Job, call: Call) -> list[tuple[str, str]]:
             ("S", f"Job Queued{asked}, {facts}"),
         ]
     if event.kind == "dispatched" and attempt:
-        where = f"Scheduler@{call.view.site.name} on exec_vnode {attributes.exec_vnode(attempt)}"
+        where = f"Scheduler@{call.config.site.name} on exec_vnode {attributes.exec_vnode(attempt)}"
         return [
             ("L", "Considering job to run"),
             ("S", f"Job Run at request of {where}"),

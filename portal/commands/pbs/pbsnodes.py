@@ -8,7 +8,7 @@ from portal.commands.pbs import blocks, ids
 from portal.commands.pbs.attributes import Attributes
 from scheduling.cluster import draining
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
 from scheduling.dialects.options import Option, Table, one_of
 
@@ -37,7 +37,7 @@ def run(call: Call) -> int:
     chosen = [by_name[name] for name in settings.operands or by_name if name in by_name]
     if settings.each("o", "r", "C"):
         if not settings.operands:
-            raise Refusal(Fault.OPTION, "name the nodes")
+            raise RequestError(ErrorCode.OPTION, "name the nodes")
         drained = "o" in settings if settings.each("o", "r") else None
         draining.set_state([use.node.pk for use in chosen], call.user, drained, settings.get("C"))
     elif "l" in settings:

@@ -12,7 +12,7 @@ from portal.commands.common.job_control import Targets
 from portal.commands.pbs import attributes, blocks, errors, queues
 from portal.commands.pbs.attributes import Entry
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.options import Option, Settings, Table, one_of
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job, Task
@@ -81,7 +81,7 @@ def current(call: Call, *, history: bool) -> Q:
 
 
 def is_in_queue(entry: Entry, queue: str, call: Call) -> bool:
-    return not queue or any(listing.is_in_queues(t, [queue], call.view) for t in entry.tasks)
+    return not queue or any(listing.is_in_queues(t, [queue], call.config) for t in entry.tasks)
 
 
 def _entries(call: Call, settings: Settings, targets: Targets) -> list[Entry]:
@@ -91,12 +91,12 @@ def _entries(call: Call, settings: Settings, targets: Targets) -> list[Entry]:
     found = []
     for queue in [queue for queue, _, _ in places] if settings.operands else [""]:
         jobs = Job.objects.filter(current(call, history=history))
-        if queue and queue not in call.view.queues:
-            targets.refuse(Refusal(Fault.QUEUE, f"there is no queue {queue}"))
+        if queue and queue not in call.config.queues:
+            targets.refuse(RequestError(ErrorCode.QUEUE, f"there is no queue {queue}"))
             continue
         if "u" in settings:
             jobs = jobs.filter(account__in=[u.partition("@")[0] for u in settings.listed("u")])
-        read = listing.tasks if settings.each("f", "F") else listing.briefly
+        read = listing.tasks if settings.each("f", "F") else listing.as_pending_rows
         entries = entries_of(read(jobs, finished_too=history or subjobs), subjobs=subjobs)
         found += [entry for entry in entries if is_in_queue(entry, queue, call)]
     named = targets.add_ids([word for word in settings.operands if word[:1].isdigit()]).selections
@@ -144,7 +144,7 @@ def _table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
         f"{'Job id':<{id_width}} {'Name':<{width}} {'User':<{width}}  {use:>8} S Queue",
         f"{'-' * (id_width - 1)}  {'-' * width} {'-' * width}  -------- - -----" + "-" * 10 * wide,
     ]
-    server = call.view.site.name
+    server = call.config.site.name
     short, as_percent = server.split(".")[0], "p" in settings
     for entry in entries:
         job, attempt = entry.job, entry.attempt
@@ -153,7 +153,7 @@ def _table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
         lines.append(
             f"{_cut(job_id, id_width)} {_cut(job.name, width)} {_cut(job.account, width)}  "
             f"{_percent(entry, call) if as_percent else used:>8} {entry.letter} "
-            f"{_cut(call.view.queue_names[job.queue_id], width)}"
+            f"{_cut(call.config.queue_names[job.queue_id], width)}"
         )
     return lines
 
@@ -190,7 +190,7 @@ def _alternative_table(call: Call, entries: list[Entry], settings: Settings) -> 
     titles = ("Job ID", "Username", "Queue", "Jobname", "SessID", "NDS", "TSK")
     lines = [
         "",
-        f"{call.view.site.name}: ",
+        f"{call.config.site.name}: ",
         " " * (sum(widths) + 7) + "Req'd  Req'd   Elap",
         " ".join(f"{t:<{w}}" for t, w in zip(titles, widths, strict=True)) + " Memory Time  S Time",
         " ".join("-" * width for width in (*widths, 6, 5, 1, 5)),
@@ -202,7 +202,7 @@ def _alternative_table(call: Call, entries: list[Entry], settings: Settings) -> 
         if len(memory) > 6:
             memory = f"{-(-asked.mem_bytes // units.GB)}gb"
         elapsed = listing.elapsed(attempt.task, call.origin.now) if attempt else None
-        cells = (entry.id(call), job.account, call.view.queue_names[job.queue_id], job.name)
+        cells = (entry.id(call), job.account, call.config.queue_names[job.queue_id], job.name)
         sizes = ("-- ", asked.spec.chunk_count, asked.ncpus, memory, hours(asked.walltime_seconds))
         lines.append(row(*cells, *sizes, entry.letter, hours(elapsed)))
         extras = [attributes.exec_host(attempt) if attempt else " -- "] * ("n" in settings)

@@ -9,7 +9,7 @@ from portal.commands.common.call import Call
 from portal.commands.pbs import blocks, ids
 from portal.commands.pbs.attributes import Attributes, size
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.options import Settings
 from scheduling.lifecycle import lookup
 from scheduling.models import Queue, Task
@@ -19,7 +19,7 @@ _STATES |= {"E": "Exiting", "B": "Begun"}
 
 
 def show(call: Call, settings: Settings) -> int:
-    counts, site = _counts(), call.view.site
+    counts, site = _counts(), call.config.site
     servers = (word if "B" in settings else word.partition("@")[2] for word in settings.operands)
     call.check_servers(*(name.removeprefix("@") for name in servers))
     if "B" in settings:
@@ -58,9 +58,9 @@ def _counts() -> defaultdict[int, Counter[str]]:
 def _named(call: Call, settings: Settings) -> list[Queue]:
     names = [name for word in settings.operands if (name := word.partition("@")[0])]
     for name in names:
-        if name not in call.view.queues:
-            raise Refusal(Fault.QUEUE, f"there is no queue {name}")
-    return [call.view.queues[name] for name in names or call.view.queues]
+        if name not in call.config.queues:
+            raise RequestError(ErrorCode.QUEUE, f"there is no queue {name}")
+    return [call.config.queues[name] for name in names or call.config.queues]
 
 
 def _columns(count: Counter[str]) -> str:
@@ -74,7 +74,7 @@ def _states(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) ->
         *(
             f"{queue.name:<16.16}     0 {counts[queue.pk].total():5} "
             f"{'yes' if queue.enabled else 'no':>3} {'yes' if queue.started else 'no':>3} "
-            f"{_columns(counts[queue.pk])} {'Rout' if queue.name in call.view.routes else 'Exec'}"
+            f"{_columns(counts[queue.pk])} {'Rout' if queue.name in call.config.routes else 'Exec'}"
             for queue in queues
         ),
     ]
@@ -83,7 +83,7 @@ def _states(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) ->
 def _limits(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) -> list[str]:
     lines = [
         "",
-        f"server: {call.view.site.name}",
+        f"server: {call.config.site.name}",
         "",
         "Queue            Memory CPU Time Walltime Node   Run   Que   Lm  State",
         "---------------- ------ -------- -------- ---- ----- ----- ----  -----",
@@ -111,7 +111,7 @@ def _queue(call: Call, queue: Queue, count: Counter[str]) -> Attributes:
     def walltime(seconds: int | None) -> Attributes | None:
         return {"walltime": units.clock(seconds)} if seconds else None
 
-    routes = call.view.routes.get(queue.name)
+    routes = call.config.routes.get(queue.name)
     found = {
         "queue_type": "Route" if routes else "Execution",
         **_totals(count),
@@ -127,14 +127,14 @@ def _queue(call: Call, queue: Queue, count: Counter[str]) -> Attributes:
 
 
 def _server(call: Call, count: Counter[str]) -> Attributes:
-    site = call.view.site
+    site = call.config.site
     memory = {"mem": size(site.default_mem_bytes)} if site.default_mem_bytes else {}
     return {
         "server_state": "Active",
         "server_host": site.name,
         "scheduling": "True",
         **_totals(count),
-        "default_queue": str(call.view.default_queue),
+        "default_queue": str(call.config.default_queue),
         "default_chunk": {"ncpus": site.default_ncpus, **memory},
         "max_array_size": site.max_array_size,
         "job_history_enable": "True",

@@ -9,7 +9,7 @@ from portal.commands.common.call import Call
 from portal.commands.pbs import blocks, errors
 from scheduling import reservations
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.dialects import PBS, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.models import Reservation
@@ -49,9 +49,11 @@ def rsub(call: Call) -> int:
     with suppress(KeyError, ValueError, OSError):
         call.zone = zoneinfo.ZoneInfo(call.environment["PBS_TZID"])
     request = PBS.begin(call.origin)
-    PBS.apply(Settings(settings.each("l")), request, call.view.aliases)
+    PBS.apply(Settings(settings.each("l")), request, call.config.aliases)
     if bool(settings.operands) != ("hosts" in settings):
-        raise Refusal(Fault.OPTION, "name nodes after --hosts, and nothing else without an option")
+        raise RequestError(
+            ErrorCode.OPTION, "name nodes after --hosts, and nothing else without an option"
+        )
     start, seconds = reservation_commands.period(
         call, settings, "R", "E", settings.get("D", request.spec.walltime_seconds)
     )
@@ -68,7 +70,7 @@ def rsub(call: Call) -> int:
         [name.lstrip("+").partition("@")[0] for name in settings.get(key, [])] for key in "UG"
     )
     reservation_commands.create(call, reservation, wanted, users, projects)
-    call.print(f"{reservation}.{call.view.site.name} {_state(reservation, is_on=False)}")
+    call.print(f"{reservation}.{call.config.site.name} {_state(reservation, is_on=False)}")
     return 0
 
 
@@ -97,7 +99,7 @@ def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
 
 
 def rstat(call: Call) -> int:
-    settings, server = call.read(RSTAT), call.view.site.name
+    settings, server = call.read(RSTAT), call.config.site.name
     found = [reservation_commands.find(call, word) for word in settings.operands]
     found = found or list(reservations.current())
     if "f" in settings:
@@ -127,10 +129,10 @@ def _short(moment: datetime) -> str:
 def rdel(call: Call) -> int:
     settings, status = call.read(RDEL), 0
     if not settings.operands:
-        raise Refusal(Fault.OPTION, "name a reservation, such as R12")
+        raise RequestError(ErrorCode.OPTION, "name a reservation, such as R12")
     for word in settings.operands:
         try:
             reservation_commands.delete(call, word)
-        except Refusal as refusal:
+        except RequestError as refusal:
             status = errors.report(call, refusal)
     return status

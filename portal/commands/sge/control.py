@@ -8,7 +8,7 @@ from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.sge import errors, layout
 from scheduling import privacy
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import SGE
 from scheduling.dialects.options import Option, Settings, Table
@@ -62,11 +62,13 @@ def _targets(call: Call, settings: Settings) -> Targets:
     words = [w for text in settings.operands for w in [*filter(None, text.split(","))] or [text]]
     users = settings.listed("u")
     if not words and not users:
-        raise Refusal(Fault.OPTION, "name a job, or users with -u")
+        raise RequestError(ErrorCode.OPTION, "name a job, or users with -u")
     targets = Targets(call, errors.report).add_ids([w for w in words if w[:1].isdigit()])
     everyone = bool({"all", "*"} & set(users))
     if everyone and not call.user.is_superuser:
-        raise Refusal(Fault.PERMISSION, f'"{call.account}" must be manager to modify all jobs')
+        raise RequestError(
+            ErrorCode.PERMISSION, f'"{call.account}" must be manager to modify all jobs'
+        )
     patterns = [word for word in words if not word[:1].isdigit()] if words else ["*"]
     owned = lookup.unfinished().order_by("id")
     owned = owned if everyone else owned.filter(account__in=users or [call.account])
@@ -77,7 +79,7 @@ def _targets(call: Call, settings: Settings) -> Targets:
         ]:
             targets.selections += found
         elif words:
-            targets.refuse(Refusal(Fault.UNKNOWN_JOB, "", pattern))
+            targets.refuse(RequestError(ErrorCode.UNKNOWN_JOB, "", pattern))
         else:
             call.print(f"There is no job registered for the following users: {','.join(users)}")
             targets.status = 1
@@ -104,7 +106,7 @@ def qdel(call: Call) -> int:
         waiting = IndexSet(p for c in result.changes if c not in running for p in c.indices.pieces)
         if waiting and any(
             task.state not in ACTIVE or not task.attempt or not task.attempt.stop_cause
-            for task in job.live
+            for task in job.live_tasks
         ):
             call.print(
                 f"{who} has deleted job-array tasks {layout.task_list(waiting)} of job {job.id}"
@@ -148,7 +150,7 @@ def qalter(call: Call) -> int:
     changes = Settings(given for given in settings.given if given.option.key not in ("h", "u"))
     what = {"N": "job name", "l": "hard resource list", "q": "hard queue list", "P": "project"}
     if changes.given:
-        for job_id in targets.alter(lambda change: SGE.apply(changes, change, call.view.aliases)):
+        for job_id in targets.alter(lambda change: SGE.apply(changes, change, call.config.aliases)):
             keys = dict.fromkeys(given.option.key for given in changes.given)
             call.print(*(f"modified {what.get(key, f'-{key}')} of job {job_id}" for key in keys))
     if kinds := settings.get("h"):
@@ -173,7 +175,7 @@ def qmod(call: Call) -> int:
     }
     actions["c"] = (_checkpoint_or_clear(), f"{who} - asked for a checkpoint of {{}}")
     if len(keys := {given.option.key for given in settings.each(*actions)}) != 1:
-        raise Refusal(Fault.OPTION, "give one of -sj, -usj, -rj, -c and -cj")
+        raise RequestError(ErrorCode.OPTION, "give one of -sj, -usj, -rj, -c and -cj")
     action = actions[key := keys.pop()][0]
     targets = _targets(call, settings)
     targets.report = lambda _, refusal: _report_qmod(call, key, refusal)
@@ -188,17 +190,17 @@ def _checkpoint_or_clear() -> control.Action:
     checkpoint, clear = migration.checkpoint(), control.clear_error()
     return control.Action(
         checkpoint.states | clear.states,
-        lambda batch, task: (checkpoint if task.attempt else clear).run(batch, task),
+        lambda changes, task: (checkpoint if task.attempt else clear).run(changes, task),
         "neither running nor in error",
         checkpoint.applies,
     )
 
 
-def _report_qmod(call: Call, key: str, refusal: Refusal) -> int:
+def _report_qmod(call: Call, key: str, refusal: RequestError) -> int:
     job_id = refusal.subject
-    if refusal.fault == Fault.UNSUPPORTED and key == "rj":
+    if refusal.error_code == ErrorCode.UNSUPPORTED and key == "rj":
         call.print(f"The job {job_id} is not rerunable; add -f to requeue it all the same.")
-    elif refusal.fault != Fault.STATE or key in ("rj", "c"):
+    elif refusal.error_code != ErrorCode.STATE or key in ("rj", "c"):
         return errors.report(call, refusal)
     elif key == "cj":
         call.print(f"Job {job_id} is not in error state")

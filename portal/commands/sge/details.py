@@ -109,7 +109,7 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
         ("job-array tasks", layout.submitted_range(job) if job.array else ""),
         ("maximum concurrency", job.array_limit or ""),
     ]
-    for task in job.live:
+    for task in job.live_tasks:
         number = task.first_index if job.array else 1
         if attempt := task.attempt:
             peak = layout.size(attempt.peak_vmem_bytes, 3) if attempt.peak_vmem_bytes else "N/A"
@@ -118,9 +118,9 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
             facts.append((f"usage {number:9}", f"{sums}, vmem={peak}, maxvmem={peak}"))
         elif task.state == State.ERROR:
             facts.append((f"error reason {number:10}", listing.reason(task, call.user).text))
-    waiting = (task for task in job.live if task.state not in ACTIVE)
-    waits = (listing.explanation(task, call.outlook, call.user) for task in waiting)
-    if start := call.outlook.of(job).start:
+    waiting = (task for task in job.live_tasks if task.state not in ACTIVE)
+    waits = (listing.explanation(task, call.estimator, call.user) for task in waiting)
+    if start := call.estimator.of(job).start:
         facts.append(("estimated start time", call.local(start).ctime()))
     return facts + [("scheduling info", text) for text in dict.fromkeys(waits)]
 

@@ -1,23 +1,25 @@
 """Refusals in Grid Engine's words and with its exit status, then what to change."""
 
 from portal.commands.common.call import Call
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 
 _NO_QUEUE = "error: no suitable queues"
 _UNABLE = {
-    Fault.QUEUE: 'Job was rejected because job requests unknown queue "{}"',
-    Fault.PROJECT: 'job rejected: the requested project "{}" does not exist',
-    Fault.PARALLEL_ENVIRONMENT: (
+    ErrorCode.QUEUE: 'Job was rejected because job requests unknown queue "{}"',
+    ErrorCode.PROJECT: 'job rejected: the requested project "{}" does not exist',
+    ErrorCode.PARALLEL_ENVIRONMENT: (
         'job rejected: the requested parallel environment "{}" does not exist'
     ),
-    Fault.RESOURCE: 'unknown resource "{}"',
-    **dict.fromkeys((Fault.WALLTIME, Fault.NEVER_FITS, Fault.GPUS, Fault.FEATURE), _NO_QUEUE),
+    ErrorCode.RESOURCE: 'unknown resource "{}"',
+    **dict.fromkeys(
+        (ErrorCode.WALLTIME, ErrorCode.NEVER_FITS, ErrorCode.GPUS, ErrorCode.FEATURE), _NO_QUEUE
+    ),
 }
 
 
-def report(call: Call, refusal: Refusal) -> int:
-    fault, subject = refusal.fault, refusal.subject
-    if fault == Fault.OPTION:
+def report(call: Call, refusal: RequestError) -> int:
+    error_code, subject = refusal.error_code, refusal.subject
+    if error_code == ErrorCode.OPTION:
         unknown = [f'invalid option argument "{subject}"'] * refusal.message.startswith("unknown")
         call.complain(*(f"{call.name}: {line}" for line in (*unknown, refusal)))
         return 2 if call.name == "qsub" else 1
@@ -27,7 +29,7 @@ def report(call: Call, refusal: Refusal) -> int:
         call.complain(f"{call.name}: {refusal}")
         return 1
     # Grid Engine's qdel, qhold and qmod print their complaints on standard output.
-    if fault in (Fault.UNKNOWN_JOB, Fault.FINISHED, Fault.BAD_ID):
+    if error_code in (ErrorCode.UNKNOWN_JOB, ErrorCode.FINISHED, ErrorCode.BAD_ID):
         is_qmod = call.name == "qmod"
         call.print(
             f'invalid queue or job "{subject}"'
@@ -42,21 +44,21 @@ def report(call: Call, refusal: Refusal) -> int:
     return 1
 
 
-def _report_submission(call: Call, refusal: Refusal) -> int:
-    fault, subject = refusal.fault, refusal.subject
-    if fault == Fault.UNREADABLE:
+def _report_submission(call: Call, refusal: RequestError) -> int:
+    error_code, subject = refusal.error_code, refusal.subject
+    if error_code == ErrorCode.UNREADABLE:
         why = refusal.message.rpartition(": ")[2]
         call.complain(
             f"Unable to read script file because of error: error opening {subject}: {why}"
         )
         return 14
-    if fault == Fault.VALUE and "digit" not in refusal.message:
+    if error_code == ErrorCode.VALUE and "digit" not in refusal.message:
         call.complain(f"qsub: {refusal}")
         return 7 if subject == "-m" else 2
     lines = [f"job rejected: {refusal}"]
     if subject == "empty":
         lines = ["job rejected: no script in your request"]
-    elif fault in _UNABLE and (subject or "{}" not in _UNABLE[fault]):
-        lines = [_UNABLE[fault].format(subject), str(refusal)]
+    elif error_code in _UNABLE and (subject or "{}" not in _UNABLE[error_code]):
+        lines = [_UNABLE[error_code].format(subject), str(refusal)]
     call.complain(f"Unable to run job: {lines[0]}", *lines[1:], "Exiting.")
     return 1

@@ -4,7 +4,7 @@ from portal.commands.common import listing
 from portal.commands.common.call import Call
 from portal.commands.common.listing import NodeUse
 from portal.commands.sge import layout, queues, rows, xml
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.options import Option, Table
 from scheduling.dialects.sge import arch_name
 
@@ -37,7 +37,7 @@ def run(call: Call) -> int:
     uses = {use.node.name: use for use in listing.nodes(settings.listed("h")).values()}
     for name in settings.listed("h"):
         if name not in uses:
-            raise Refusal(Fault.HOST, f'can\'t resolve hostname "{name}"')
+            raise RequestError(ErrorCode.HOST, f'can\'t resolve hostname "{name}"')
     chosen = [uses[name] for name in settings.listed("h") or uses]
     if "xml" in settings:
         xml.print_document(call, ("qhost", [_element(use) for use in chosen]))

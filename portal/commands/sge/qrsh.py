@@ -4,7 +4,7 @@ import re
 
 from portal.commands.common import in_job, interactive
 from portal.commands.common.call import Call
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SGE
 from scheduling.dialects.options import Option, Settings, Table, yes_or_no
 from scheduling.dialects.sge.options import ALTERABLE, QSUB
@@ -54,10 +54,10 @@ def run(call: Call) -> int:
         return interactive.go_on(call, interactive.Manner(on_start=on_start, on_end=on_end))
     if "inherit" in settings:
         if len(command) < 2:
-            raise Refusal(Fault.OPTION, "-inherit needs a node and a command")
+            raise RequestError(ErrorCode.OPTION, "-inherit needs a node and a command")
         return in_job.remote_shell(call, command[0], command[1:], stdin="nostdin" not in settings)
     if command and call.name == "qlogin":
-        raise Refusal(Fault.OPTION, "qlogin takes no command; use qrsh")
+        raise RequestError(ErrorCode.OPTION, "qlogin takes no command; use qrsh")
     name = {"qrsh": "QRLOGIN", "qlogin": "QLOGIN", "qsh": "INTERACTIVE"}[call.name]
     name = (command[0].split() or [name])[0] if command else name
     own = TABLES[call.name].by_name  # Defaults that only a batch job can have are passed over.
@@ -76,7 +76,9 @@ def run(call: Call) -> int:
         program, arguments = command[:1], command[1:]
     if call.name == "qsh":
         if not (spec.x11 or "DISPLAY" in submission.variables):
-            raise Refusal(Fault.UNSUPPORTED, "qsh needs DISPLAY; log in with ssh -X, or use qrsh")
+            raise RequestError(
+                ErrorCode.UNSUPPORTED, "qsh needs DISPLAY; log in with ssh -X, or use qrsh"
+            )
         program, arguments = (program, arguments) if command else (["xterm"], for_xterm)
     terminal = settings.get("pty", not command and call.name != "qsh" and call.at_terminal)
     job = interactive.submit(call, submission, program, arguments, terminal)

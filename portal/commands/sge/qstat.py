@@ -9,7 +9,7 @@ from portal.commands.common import listing
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.sge import details, errors, layout, queues, rows, xml
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects.options import Option, Settings, Table, one_of
 from scheduling.lifecycle import lookup
@@ -56,7 +56,7 @@ def run(call: Call) -> int:
     by_queue = "c" in grouping or settings.each("q", *queues.FULL)
     instances = queues.instances(call, settings.listed("q")) if by_queue else []
     if settings.listed("q") and not instances:
-        raise Refusal(Fault.QUEUE, "no queues remaining after -q queue selection")
+        raise RequestError(ErrorCode.QUEUE, "no queues remaining after -q queue selection")
     if "c" in grouping:
         queues.summarise(call, instances, as_xml="xml" in settings)
         return 0
@@ -89,11 +89,11 @@ def _tasks(call: Call, settings: Settings, targets: Targets, in_queues: set[str]
         jobs = jobs.filter(account__in=users)
     if settings.operands:
         jobs = jobs.filter(id__in=[selection.job_id for selection in targets.selections])
-    found, states, by_queue = listing.briefly(jobs), settings.get("s"), settings.listed("q")
+    found, states, by_queue = listing.as_pending_rows(jobs), settings.get("s"), settings.listed("q")
     is_listed = cache(lambda account: any(fnmatchcase(account, user) for user in users))
     for task in listing.selected(found, targets.selections) if settings.operands else found:
         if is_listed(task.job.account):
-            if not by_queue or in_queues.intersection(listing.queues(task, call.view)):
+            if not by_queue or in_queues.intersection(listing.queues(task, call.config)):
                 if not states or any(_is_in(task, state) for state in states):
                     yield task
 

@@ -36,14 +36,16 @@ class Instance(NamedTuple):
 
 
 def instances(call: Call, patterns: list[str]) -> list[Instance]:
-    uses, view = listing.nodes(), call.view
+    uses, config = listing.nodes(), call.config
     found = [
         Instance(name, use, not rule.started or bool(use.node.objection(use.node.facts)))
-        for name, rule in view.cluster.queues.items()
-        for use in (uses[host.id] for host in view.hosts_of(name))
+        for name, rule in config.cluster.queues.items()
+        for use in (uses[host.id] for host in config.hosts_of(name))
     ]
     wanted = [p if "@" in p else f"{p}@*" for p in patterns] or ["*"]
-    wanted += [f"{name}@*" for p in patterns if p in view.routes for name in view.destinations(p)]
+    wanted += [
+        f"{name}@*" for p in patterns if p in config.routes for name in config.destinations(p)
+    ]
     return [one for one in found if any(fnmatchcase(one.name, pattern) for pattern in wanted)]
 
 

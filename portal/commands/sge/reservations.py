@@ -4,7 +4,7 @@ from portal.commands.common import reservation_commands
 from portal.commands.common.call import Call
 from scheduling import reservations
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SGE, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.sge.resources import duration
@@ -32,7 +32,7 @@ QRDEL = Table("qrdel id ...", _HELP, whole_words=True)
 
 def qrsub(call: Call) -> int:
     settings, request = call.read(QRSUB), SGE.begin(call.origin)
-    SGE.apply(Settings(settings.each(*_AS_FOR_JOBS)), request, call.view.aliases)
+    SGE.apply(Settings(settings.each(*_AS_FOR_JOBS)), request, call.config.aliases)
     start, seconds = reservation_commands.period(call, settings, "a", "e", settings.get("d"))
     made = Reservation(
         name=settings.get("N", ""), owner=call.user, starts_at=start, duration_seconds=seconds
@@ -73,7 +73,7 @@ def qrstat(call: Call) -> int:
 
 def qrdel(call: Call) -> int:
     if not (words := [w for operand in call.read(QRDEL).operands for w in operand.split(",")]):
-        raise Refusal(Fault.OPTION, "name a reservation")
+        raise RequestError(ErrorCode.OPTION, "name a reservation")
     for word in words:
         call.print(
             f"{call.account} has deleted advance_reservation {reservation_commands.delete(call, word)}"

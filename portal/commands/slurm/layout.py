@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from portal.commands.common.call import Call
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, printable, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
 
 Row = TypeVar("Row")
 
@@ -75,7 +75,7 @@ def by_letters(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
         if not match or not match[3]:
             columns.append(Column(None, suffix=part or "%"))
         elif match[3] not in known:
-            raise Refusal(Fault.VALUE, f"Invalid format specification: {match[3]}")
+            raise RequestError(ErrorCode.VALUE, f"Invalid format specification: {match[3]}")
         else:
             columns.append(Column(known[match[3]], int(match[2] or 0), "." in match[1], match[4]))
     return columns
@@ -88,8 +88,8 @@ def by_names(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
     for item in filter(None, text.split(",")):
         name, colon, rest = item.partition(":")
         if name.lower() not in known:
-            raise Refusal(
-                Fault.VALUE, f"Invalid format specification: {name}{suggestion(name, known)}"
+            raise RequestError(
+                ErrorCode.VALUE, f"Invalid format specification: {name}{suggestion(name, known)}"
             )
         dot, width, suffix = re.findall(r"(\.?)(\d{0,4})(.*)", rest, re.S | re.A)[0]
         columns.append(
@@ -110,7 +110,7 @@ def sort(rows: list[Row], order: str, fields: Sequence[Field[Row]]) -> None:
     known = {field.letter: field for field in fields}
     for item in reversed([item for item in order.split(",") if item]):
         if not (field := known.get(item.lstrip("+-#") or "?")):
-            raise Refusal(Fault.VALUE, f"Invalid sort specification: {item}")
+            raise RequestError(ErrorCode.VALUE, f"Invalid sort specification: {item}")
 
         def key(row: Row, field: Field[Row] = field) -> tuple[object, ...]:
             text = str(field.value(row))

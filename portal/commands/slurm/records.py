@@ -11,7 +11,7 @@ from portal.commands.common import listing
 from portal.commands.common.call import Call
 from portal.commands.slurm import layout
 from scheduling import privacy
-from scheduling.core.errors import Fault, Refusal, excerpt, printable
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import dependencies
@@ -55,7 +55,7 @@ def parse_states(words: list[str]) -> set[str]:
     for word in words:
         if word.upper() not in names and word.lower() != "all":
             message = f"Invalid job state specified: {word}; valid states are {','.join(CODES)}"
-            raise Refusal(Fault.VALUE, message)
+            raise RequestError(ErrorCode.VALUE, message)
     everything = any(word.lower() == "all" for word in words)
     return set(CODES) if everything else {names[word.upper()] for word in words}
 
@@ -81,7 +81,7 @@ def account_of(word: str) -> str | None:
 def accounts(words: list[str]) -> list[str]:
     found = {word: account_of(word) for word in words}
     if unknown := [word for word, account in found.items() if not account]:
-        raise Refusal(Fault.VALUE, f"Invalid user: {excerpt(unknown[0])}")
+        raise RequestError(ErrorCode.VALUE, f"Invalid user: {excerpt(unknown[0])}")
     return [*filter(None, found.values())]
 
 
@@ -151,7 +151,7 @@ class Record:
 
     @property
     def partition(self) -> str:
-        return ",".join(listing.queues(self.task, self.call.view))
+        return ",".join(listing.queues(self.task, self.call.config))
 
     @property
     def request(self) -> Job:
@@ -234,7 +234,7 @@ class Record:
 
     @property
     def points(self) -> Priority:
-        return self.call.outlook.priority(self.job, self.call.origin.now)
+        return self.call.estimator.priority(self.job, self.call.origin.now)
 
     @property
     def priority(self) -> int:
@@ -244,7 +244,7 @@ class Record:
     @property
     def starts_at(self) -> datetime | None:
         """When it did, or is expected to."""
-        return self.started_at or listing.expectation(self.task, self.call.outlook).start
+        return self.started_at or listing.start_estimate(self.task, self.call.estimator).start
 
     def label(self, name: str, otherwise: str = "(null)") -> str:
         return self.job.spec.labels.get(name) or otherwise
@@ -253,4 +253,4 @@ class Record:
         return privacy.path_for(self.call.user, self.job, getattr(self.job.spec, name))
 
     def output(self, stream: int) -> str:
-        return listing.output_paths(self.task, self.call.view.site, self.call.user)[stream]
+        return listing.output_paths(self.task, self.call.config.site, self.call.user)[stream]

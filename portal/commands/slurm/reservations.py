@@ -7,7 +7,7 @@ from portal.commands.common.call import Call
 from portal.commands.slurm.layout import duration, moment
 from scheduling import reservations
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, printable, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.dialects import hostlist
 from scheduling.dialects.slurm import forms
@@ -35,7 +35,7 @@ def create(call: Call, pairs: dict[str, str]) -> int:
         )
         wanted = _size(call, given)
     except ValueError as error:
-        raise Refusal(Fault.VALUE, f"Error creating the reservation: {error}") from None
+        raise RequestError(ErrorCode.VALUE, f"Error creating the reservation: {error}") from None
     start, seconds = reservation_commands.span(now, start, end, seconds)
     made = Reservation(
         name=given.get("ReservationName", ""), owner=call.user, maintenance="maint" in flags
@@ -52,7 +52,7 @@ def create(call: Call, pairs: dict[str, str]) -> int:
 
 def _size(call: Call, given: dict[str, str]) -> JobSpec:
     text = given.get("Nodes", "")
-    everything = [host.name for host in call.view.cluster.hosts]
+    everything = [host.name for host in call.config.cluster.hosts]
     names = everything if text.upper() == "ALL" else hostlist.expand(text) if text else []
     reservations.check_nodes(names)
     if "CoreCnt" in given:

@@ -12,7 +12,7 @@ from portal.commands.common.call import Call
 from portal.commands.slurm import records
 from portal.commands.slurm.layout import duration, moment, size
 from portal.commands.slurm.records import Record
-from scheduling.core.errors import Fault, Refusal, printable, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.dialects.slurm import forms
@@ -87,7 +87,7 @@ FIELDS = {
     "User": Field(9, lambda r: r.job.account, "job"),
     "UID": Field(6, lambda r: listing.unix_uid(r.job.account), "job"),
     "Group": Field(9, lambda r: listing.unix_group(r.job)[0], "job"),
-    "Cluster": Field(10, lambda r: r.call.view.site.name),
+    "Cluster": Field(10, lambda r: r.call.config.site.name),
     "State": Field(10, _state),
     "Reason": Field(22, lambda r: r.reason, "job"),
     "ExitCode": Field(8, lambda r: r.exit_code),
@@ -142,7 +142,7 @@ _DEFAULT_LAYOUT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 def run(call: Call) -> int:
     settings = call.read(OPTIONS)
     if settings.operands:
-        raise Refusal(Fault.VALUE, f"Unknown arguments: {' '.join(settings.operands)}")
+        raise RequestError(ErrorCode.VALUE, f"Unknown arguments: {' '.join(settings.operands)}")
     if "helpformat" in settings:
         call.print(*sorted(FIELDS))
         return 0
@@ -172,8 +172,8 @@ def read_columns(words: list[str], widths: dict[str, int]) -> list[tuple[str, in
             columns += widths.items()
             continue
         if not match or not (names := [name for name in widths if name.lower().startswith(start)]):
-            raise Refusal(
-                Fault.VALUE, f'Invalid field requested: "{word}"{suggestion(word, widths)}'
+            raise RequestError(
+                ErrorCode.VALUE, f'Invalid field requested: "{word}"{suggestion(word, widths)}'
             )
         name = next((name for name in names if name.lower() == start), names[0])
         columns.append((name, int(match[2] or 0) or widths[name]))
@@ -228,7 +228,7 @@ def _records(call: Call, settings: Settings) -> list[Record]:
     }
     jobs = jobs.filter(**{key: [*map(printable, texts)] for key, texts in filters.items() if texts})
     queues, tasks = settings.listed("partition"), listing.tasks(jobs, finished_too=True)
-    tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.view)]
+    tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.config)]
     tasks = list(listing.selected(tasks, named)) if words else tasks
     states = records.parse_states(settings.listed("state"))
     rows = []

@@ -4,7 +4,7 @@ from django.contrib.auth.models import User
 
 from portal.commands.common.call import Call
 from portal.commands.slurm import sacct
-from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.dialects.options import Option, Table
 from scheduling.lifecycle.admission import projects_of
 
@@ -31,7 +31,7 @@ def run(call: Call) -> int:
     verb, entity, *words = [*settings.operands, "", ""]
     if verb not in ("list", "show") or not entity.lower().startswith(("user", "assoc")):
         message = "only `list user` and `list association` work; projects are kept in the portal"
-        raise Refusal(Fault.UNSUPPORTED, message)
+        raise RequestError(ErrorCode.UNSUPPORTED, message)
     pairs = [
         word.rpartition("=") for word in words if word.lower() not in ("", "where", "withassoc")
     ]
@@ -43,13 +43,15 @@ def run(call: Call) -> int:
     users = User.objects.filter(is_active=True, profile__isnull=False).select_related("profile")
     rows: list[list[object]] = []
     for user in users.filter(profile__account__in=names) if names else users:
-        projects = projects_of(user, call.view)
+        projects = projects_of(user, call.config)
         for project in projects:
             facts = {
                 "User": user.profile.account,
                 "Account": project,
                 "DefaultAccount": projects[0],
             }
-            rows.append([{**facts, "Cluster": call.view.site.name}.get(n, "") for n, _ in columns])
+            rows.append(
+                [{**facts, "Cluster": call.config.site.name}.get(n, "") for n, _ in columns]
+            )
     sacct.print_table(call, settings, columns, rows)
     return 0

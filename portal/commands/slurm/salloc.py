@@ -8,7 +8,7 @@ from scheduling.dialects import SLURM, hostlist, mpi
 from scheduling.dialects.base import Setting
 from scheduling.dialects.options import Option, Table
 from scheduling.dialects.slurm.options import FOR_ALLOCATIONS
-from scheduling.execution.launch_requests import run_of
+from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job, Task
 
 OPTIONS = Table(
@@ -42,11 +42,13 @@ def run(call: Call) -> int:
     def on_start(job: Job, attempt: Attempt) -> dict[str, object]:
         nodes = hostlist.fold(share.node for share in attempt.shares)
         say(f"Granted job allocation {job.id}", f"Nodes {nodes} are ready for job")
-        run = run_of(attempt.task, call.view.site)
+        run = run_context(attempt.task, call.config.site)
         SLURM.describe(job.spec, run, setting := Setting())
         found = {n: v for n, v in setting.variables.items() if n.startswith("SLURM_")}
         variables = {name: value for name, value in found.items() if name not in _ON_A_NODE}
-        local = [host.name for host in call.view.cluster.hosts if host.is_called(call.origin.host)]
+        local = [
+            host.name for host in call.config.cluster.hosts if host.is_called(call.origin.host)
+        ]
         mpi.describe_from_outside(job.spec, run, for_mpi := Setting(), local)
         return {
             "here": settings.operands,

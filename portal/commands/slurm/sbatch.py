@@ -3,11 +3,11 @@
 from portal.commands.common import job_submission
 from portal.commands.common.call import Call
 from portal.commands.slurm.layout import moment
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM, reading, script
 from scheduling.dialects.slurm.options import FROM_ENVIRONMENT
-from scheduling.models import Turn
+from scheduling.models import SchedulerState
 
 OPTIONS = SLURM.options
 
@@ -20,10 +20,10 @@ def run(call: Call) -> int:
         return (job.exit_status or 1) if exited else int(job.state != "completed")
     submission = _read(call)
     if submission.spec.interactive:
-        raise Refusal(Fault.UNSUPPORTED, "the script has #PBS -I; use qsub, or srun --pty")
+        raise RequestError(ErrorCode.UNSUPPORTED, "the script has #PBS -I; use qsub, or srun --pty")
     if submission.test_only:
         admitted, (reason, expected) = job_submission.check(call, submission)
-        number = Turn.objects.get().next_number
+        number = SchedulerState.objects.get().next_number
         call.complain(
             f"sbatch: Job {number} to start at {moment(call, expected.start, 'an unknown time')} "
             f"using {admitted.spec.total_cpus} processors on nodes {admitted.nodes} "
@@ -31,7 +31,7 @@ def run(call: Call) -> int:
             *(f"sbatch: {text}" for text in (reason, expected.advice) if text),
         )
         return 0
-    job = job_submission.hand_in(call, submission)
+    job = job_submission.submit_job(call, submission)
     if submission.terse or not submission.quiet:
         call.print(str(job.id) if submission.terse else f"Submitted batch job {job.id}")
     if submission.wait:
@@ -45,7 +45,9 @@ def _read(call: Call) -> Submission:
     path, *arguments = settings.operands or ["-"]
     if "wrap" in settings:
         if settings.operands:
-            raise Refusal(Fault.SCRIPT, "Script arguments not permitted with --wrap option")
+            raise RequestError(
+                ErrorCode.SCRIPT, "Script arguments not permitted with --wrap option"
+            )
         text, header, path = script.clean(f"#!/bin/sh\n{settings['wrap']}\n"), None, "wrap"
     else:
         text = call.script("" if path == "-" else path)
@@ -61,5 +63,5 @@ def _read(call: Call) -> Submission:
         options=[OPTIONS.scan(given), settings],
         arguments=arguments,
         path="sbatch" if path == "-" else path,
-        aliases=call.view.aliases,
+        aliases=call.config.aliases,
     )

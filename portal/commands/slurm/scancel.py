@@ -7,7 +7,7 @@ from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.slurm import records
 from portal.commands.slurm.records import Record
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.lifecycle import control, lookup
@@ -40,30 +40,32 @@ _FILTERS = ("user", "me", "name", "state", "partition", "account", "nodelist")
 def run(call: Call) -> int:
     settings = call.read(OPTIONS)
     if not settings.operands and not settings.each(*_FILTERS):
-        raise Refusal(Fault.VALUE, "No job identification provided")
+        raise RequestError(ErrorCode.VALUE, "No job identification provided")
     settings.refuse_empty(*_FILTERS)
 
-    def report(call: Call, refusal: Refusal) -> int:
-        if refusal.fault == Fault.BAD_ID:
+    def report(call: Call, refusal: RequestError) -> int:
+        if refusal.error_code == ErrorCode.BAD_ID:
             call.complain(f"scancel: error: Invalid job id {refusal.subject}")
             return 1
         gone = {
-            Fault.UNKNOWN_JOB: "Invalid job id specified",
-            Fault.FINISHED: "Job/step already completing or completed",
-        }.get(refusal.fault)
-        if refusal.fault == Fault.UNKNOWN_JOB and "verbose" in settings:
+            ErrorCode.UNKNOWN_JOB: "Invalid job id specified",
+            ErrorCode.FINISHED: "Job/step already completing or completed",
+        }.get(refusal.error_code)
+        if refusal.error_code == ErrorCode.UNKNOWN_JOB and "verbose" in settings:
             call.complain(f"scancel: Terminating job {refusal.subject}")
         if not gone or "verbose" in settings:
             why = gone or (
-                "Access/permission denied" if refusal.fault == Fault.PERMISSION else refusal
+                "Access/permission denied"
+                if refusal.error_code == ErrorCode.PERMISSION
+                else refusal
             )
             call.complain(f"scancel: error: Kill job error on job id {refusal.subject}: {why}")
         return 0 if gone else 1
 
     words = records.split_ids(*settings.operands)
     if steps := [word for word in words if re.fullmatch(r"[\d_]+\.(\d+|extern)", word)]:
-        raise Refusal(
-            Fault.UNSUPPORTED, f"{steps[0]} names a step; cancel the job, or use --signal"
+        raise RequestError(
+            ErrorCode.UNSUPPORTED, f"{steps[0]} names a step; cancel the job, or use --signal"
         )
     targets = Targets(call, report).add_ids([word.removesuffix(".batch") for word in words])
     if settings.each(*_FILTERS):
@@ -93,7 +95,7 @@ def _filtered(call: Call, settings: Settings, named: list[Selection] | None) -> 
         nodes = set(row.attempt.node_names if row.attempt else [""])
         if (
             all(value in wanted[key] for key, value in facts.items() if key in settings)
-            and listing.is_in_queues(task, queues, call.view)
+            and listing.is_in_queues(task, queues, call.config)
             and job.name == settings.get("name", job.name)
             and nodes.intersection(settings.get("nodelist", nodes))
             and (not states or row.state in states)

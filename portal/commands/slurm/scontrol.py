@@ -8,7 +8,7 @@ from portal.commands.common.job_control import Targets
 from portal.commands.slurm import records, reservations, scontrol_show
 from scheduling.cluster import draining
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt, printable, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable, suggestion
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM, hostlist, values
 from scheduling.dialects.options import Option, Settings, Table, yes_or_no
@@ -83,28 +83,32 @@ def run(call: Call) -> int:
     if verb == "write" and words[:1] + words[2:] == ["batch_script", "-"]:
         job = Job.objects.get(id=lookup.find(values.job_ref(words[1])).job_id)
         if not job.is_open_to(call.user):
-            raise Refusal(Fault.PERMISSION, "Access/permission denied")
+            raise RequestError(ErrorCode.PERMISSION, "Access/permission denied")
         call.add("stdout", job.payload.script)
     elif verb == "write" and words[:1] == ["batch_script"]:
-        raise Refusal(Fault.UNSUPPORTED, "use `scontrol write batch_script JOB - > FILE`")
+        raise RequestError(ErrorCode.UNSUPPORTED, "use `scontrol write batch_script JOB - > FILE`")
     elif verb == "top":
-        raise Refusal(Fault.UNSUPPORTED, "there is no top; put your other jobs behind with Nice=N")
+        raise RequestError(
+            ErrorCode.UNSUPPORTED, "there is no top; put your other jobs behind with Nice=N"
+        )
     elif verb == "ping":
-        call.print(f"Slurmctld(primary) at {call.view.site.name} is UP")
+        call.print(f"Slurmctld(primary) at {call.config.site.name} is UP")
     else:
-        raise Refusal(Fault.OPTION, f"invalid keyword: {' '.join(settings.operands) or '(none)'}")
+        raise RequestError(
+            ErrorCode.OPTION, f"invalid keyword: {' '.join(settings.operands) or '(none)'}"
+        )
     return 0
 
 
-def _report(call: Call, refusal: Refusal) -> int:
+def _report(call: Call, refusal: RequestError) -> int:
     headline = {
-        Fault.UNKNOWN_JOB: "Invalid job id specified",
-        Fault.BAD_ID: "Invalid job id specified",
-        Fault.FINISHED: "Job has already finished",
-        Fault.PERMISSION: "Access/permission denied",
-    }.get(refusal.fault)
+        ErrorCode.UNKNOWN_JOB: "Invalid job id specified",
+        ErrorCode.BAD_ID: "Invalid job id specified",
+        ErrorCode.FINISHED: "Job has already finished",
+        ErrorCode.PERMISSION: "Access/permission denied",
+    }.get(refusal.error_code)
     call.complain(*[f"{headline} for job {refusal.subject}"] * bool(headline))
-    if refusal.fault not in (Fault.UNKNOWN_JOB, Fault.BAD_ID, Fault.FINISHED):
+    if refusal.error_code not in (ErrorCode.UNKNOWN_JOB, ErrorCode.BAD_ID, ErrorCode.FINISHED):
         call.complain(f"scontrol: error: {refusal}")
     return 1
 
@@ -113,12 +117,14 @@ def _only_jobs(words: list[str], usage: str) -> None:
     """To go on past a word such as `disable`, or a node's name, would do what was not meant."""
     for word in words:
         if not (word[:1].isdigit() or word.lower().startswith(("job", "name="))):
-            raise Refusal(Fault.OPTION, f"{excerpt(word)} is not a job; use `scontrol {usage}`")
+            raise RequestError(
+                ErrorCode.OPTION, f"{excerpt(word)} is not a job; use `scontrol {usage}`"
+            )
 
 
 def _targets(call: Call, text: str) -> Targets:
     if not text.strip(","):
-        raise Refusal(Fault.OPTION, "name a job")
+        raise RequestError(ErrorCode.OPTION, "name a job")
     targets = Targets(call, _report)
     for key, _, value in (word.rpartition("=") for word in records.split_ids(text)):
         if key.lower() in ("name", "jobname"):
@@ -133,7 +139,7 @@ def _hosts(text: str) -> list[str]:
     try:
         return hostlist.expand(text)
     except ValueError as error:
-        raise Refusal(Fault.VALUE, f"Invalid hostlist {text}: {error}") from None
+        raise RequestError(ErrorCode.VALUE, f"Invalid hostlist {text}: {error}") from None
 
 
 def _show(call: Call, settings: Settings, words: list[str]) -> int:
@@ -155,16 +161,18 @@ def _show(call: Call, settings: Settings, words: list[str]) -> int:
         elif entity.startswith("hostlist"):
             call.print(hostlist.fold((sorted if "sorted" in entity else list)(_hosts(name))))
         elif entity.startswith("step"):
-            raise Refusal(Fault.UNSUPPORTED, "steps are not recorded; use `scontrol show job`")
+            raise RequestError(
+                ErrorCode.UNSUPPORTED, "steps are not recorded; use `scontrol show job`"
+            )
         elif entity.startswith("res"):
             if not (blocks := list(reservations.show(call, name))):
                 call.print("No reservations in the system")
         else:
-            raise Refusal(Fault.OPTION, f"invalid entity: {entity} for keyword: show")
-    except Refusal as refusal:
-        if refusal.fault in (Fault.UNKNOWN_JOB, Fault.BAD_ID):
+            raise RequestError(ErrorCode.OPTION, f"invalid entity: {entity} for keyword: show")
+    except RequestError as refusal:
+        if refusal.error_code in (ErrorCode.UNKNOWN_JOB, ErrorCode.BAD_ID):
             call.complain("slurm_load_jobs error: Invalid job id specified")
-        elif refusal.fault in (Fault.QUEUE, Fault.HOST):
+        elif refusal.error_code in (ErrorCode.QUEUE, ErrorCode.HOST):
             call.print(str(refusal))
         else:
             raise
@@ -180,7 +188,7 @@ def _pairs(words: list[str]) -> dict[str, str]:
     for word in words:
         key, equals, value = word.partition("=")
         if not equals:
-            raise Refusal(Fault.VALUE, f"Invalid input: {word}; write KEY=VALUE")
+            raise RequestError(ErrorCode.VALUE, f"Invalid input: {word}; write KEY=VALUE")
         # TimeLimit+=30 is another spelling of TimeLimit=+30.
         pairs[key.lower().rstrip("+-")] = key[-1:] * key.endswith(("+", "-")) + value
     return pairs
@@ -219,18 +227,20 @@ def _edit(change: Submission, pairs: dict[str, str], call: Call) -> None:
             else:
                 options.append(f"--{known[key]}={value}")
         except ValueError as error:
-            raise Refusal(Fault.VALUE, f"{key}={value}: {error}") from None
-    SLURM.apply(SLURM.options.scan(options), change, call.view.aliases)
+            raise RequestError(ErrorCode.VALUE, f"{key}={value}: {error}") from None
+    SLURM.apply(SLURM.options.scan(options), change, call.config.aliases)
 
 
 def _update_nodes(call: Call, names: list[str], pairs: dict[str, str]) -> int:
     states = {"drain": True, "down": True, "resume": False, "undrain": False, "idle": False}
     state = pairs.get("state", "").lower()
     if pairs.keys() - {"state", "reason"} or state not in states:
-        raise Refusal(Fault.VALUE, "a node takes State=DRAIN or State=RESUME, and Reason=TEXT")
-    by_name = {node.name: pk for pk, node in call.view.nodes.items()}
+        raise RequestError(
+            ErrorCode.VALUE, "a node takes State=DRAIN or State=RESUME, and Reason=TEXT"
+        )
+    by_name = {node.name: pk for pk, node in call.config.nodes.items()}
     if unknown := [name for name in names if name not in by_name]:
-        raise Refusal(Fault.HOST, f"Invalid node name specified: {unknown[0]}")
+        raise RequestError(ErrorCode.HOST, f"Invalid node name specified: {unknown[0]}")
     draining.set_state(
         [by_name[name] for name in names], call.user, states[state], pairs.get("reason")
     )

@@ -11,7 +11,7 @@ from portal.commands.slurm import layout, records, sinfo
 from portal.commands.slurm.layout import duration, moment
 from portal.commands.slurm.records import Record
 from scheduling import privacy
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.units import MB
 from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.lifecycle import lookup
@@ -38,7 +38,7 @@ def _job(row: Record, call: Call) -> Block:
     array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
     array += f" ArrayTaskThrottle={job.array_limit}" if job.array_limit else ""
     eligible = None if row.task.blocked or row.task.holds else job.not_before or job.submitted_at
-    why = listing.explanation(row.task, call.outlook, call.user)
+    why = listing.explanation(row.task, call.estimator, call.user)
     return [
         f"JobId={row.number}{array} JobName={job.name}",
         f"UserId={job.account}({uid}) GroupId={group}({gid}) MCS_label=N/A",
@@ -81,7 +81,7 @@ def _job(row: Record, call: Call) -> Block:
 
 def _checkpoints(row: Record, call: Call) -> Block:
     """Slurm has no such line, so only a job that takes them gets one."""
-    queue = call.view.queues[call.view.queue_names[row.job.queue_id]]
+    queue = call.config.queues[call.config.queue_names[row.job.queue_id]]
     offer = queue.checkpoint, queue.checkpoint_interval_seconds
     if not (chosen := checkpointing.choose(row.job.spec, *offer)):
         return []
@@ -99,11 +99,11 @@ def _command(row: Record) -> str:
 
 
 def partitions(call: Call, name: str) -> Iterator[Block]:
-    if name and name not in call.view.queues:
-        raise Refusal(Fault.QUEUE, f"Partition {name} not found")
+    if name and name not in call.config.queues:
+        raise RequestError(ErrorCode.QUEUE, f"Partition {name} not found")
     uses = listing.nodes()
-    for queue in [call.view.queues[name]] if name else call.view.queues.values():
-        yield _partition(queue, [uses[host.id] for host in call.view.hosts_of(queue.name)], call)
+    for queue in [call.config.queues[name]] if name else call.config.queues.values():
+        yield _partition(queue, [uses[host.id] for host in call.config.hosts_of(queue.name)], call)
 
 
 def _partition(queue: Queue, uses: list[NodeUse], call: Call) -> Block:
@@ -112,7 +112,7 @@ def _partition(queue: Queue, uses: list[NodeUse], call: Call) -> Block:
     return [
         f"PartitionName={queue.name}",
         "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL",
-        f"AllocNodes=ALL Default={'YES' if queue == call.view.default_queue else 'NO'} QoS=N/A",
+        f"AllocNodes=ALL Default={'YES' if queue == call.config.default_queue else 'NO'} QoS=N/A",
         f"DefaultTime={duration(usual, full=True) if usual else 'NONE'} DisableRootJobs=NO "
         "ExclusiveUser=NO GraceTime=0 Hidden=NO",
         f"MaxNodes=UNLIMITED MaxTime={duration(sinfo.max_time(queue, call), full=True)} MinNodes=0 "
@@ -127,11 +127,11 @@ def _partition(queue: Queue, uses: list[NodeUse], call: Call) -> Block:
 
 def nodes(call: Call, names: list[str]) -> Iterator[Block]:
     uses = {use.node.name: use for use in listing.nodes(names).values()}
-    view = call.view
-    members = {queue: {host.id for host in view.hosts_of(queue)} for queue in view.queues}
+    config = call.config
+    members = {queue: {host.id for host in config.hosts_of(queue)} for queue in config.queues}
     for name in names or uses:
         if name not in uses:
-            raise Refusal(Fault.HOST, f"Node {name} not found")
+            raise RequestError(ErrorCode.HOST, f"Node {name} not found")
         use = uses[name]
         node, features = use.node, ",".join(use.node.features) or "(null)"
         queues = [queue for queue, ids in members.items() if node.pk in ids]
@@ -155,7 +155,7 @@ def nodes(call: Call, names: list[str]) -> Iterator[Block]:
 
 
 def config(call: Call) -> list[str]:
-    site = call.view.site
+    site = call.config.site
     found = {
         "AccountingStorageType": "accounting_storage/slurmdbd",  # Tools take it that sacct works.
         "ClusterName": site.name,

@@ -57,7 +57,9 @@ def gres(use: NodeUse) -> str:
 
 def max_time(queue: Queue, call: Call) -> int | None:
     """For a routing queue, that of its most generous destination."""
-    limits = [call.view.queues[n].max_walltime_seconds for n in call.view.destinations(queue.name)]
+    limits = [
+        call.config.queues[n].max_walltime_seconds for n in call.config.destinations(queue.name)
+    ]
     return queue.max_walltime_seconds or (
         None if None in limits else max(filter(None, limits), default=None)
     )
@@ -91,7 +93,7 @@ class Group:
 
     @property
     def starred(self) -> str:
-        return self.queue.name + "*" * (self.queue == self.call.view.default_queue)
+        return self.queue.name + "*" * (self.queue == self.call.config.default_queue)
 
 
 def _slashed(counts: list[int]) -> str:
@@ -142,7 +144,7 @@ FIELDS: list[Field[Group]] = [
     ),
     Field("G", "gres", "GRES", lambda g: gres(g.use)),
     Field("E", "reason", "REASON", lambda g: node_reason(g.use)),
-    Field("V", "cluster", "CLUSTER", lambda g: g.call.view.site.name),
+    Field("V", "cluster", "CLUSTER", lambda g: g.call.config.site.name),
     Field("", "allocmem", "ALLOCMEM", lambda g: g.use.used["mem"] // MB),
     Field("", "gresused", "GRES_USED", lambda g: f"gpu:{g.use.used['gpus']}"),
 ]
@@ -173,8 +175,8 @@ def run(call: Call) -> int:
 def _single_nodes(call: Call, settings: Settings) -> list[Group]:
     uses, states = listing.nodes(), [word.lower() for word in settings.listed("states")]
     found = []
-    for name, queue in call.view.queues.items():
-        for use in (uses[host.id] for host in call.view.hosts_of(name)):
+    for name, queue in call.config.queues.items():
+        for use in (uses[host.id] for host in call.config.hosts_of(name)):
             state = node_state(use).rstrip("*")
             if (
                 name in (settings.listed("partition") or [name])

@@ -30,16 +30,16 @@ FIELDS: list[Field[Record]] = [
     Field("o", "", "ACCOUNT", lambda r: r.job.spec.project),
     Field("Y", "", "PRIORITY", lambda r: r.points.total),
     Field("A", "", "AGE", lambda r: round(r.points.age)),
-    Field("a", "", "AGE", lambda r: f"{r.points.age / r.call.view.site.age_points:.7f}"),
+    Field("a", "", "AGE", lambda r: f"{r.points.age / r.call.config.site.age_points:.7f}"),
     Field("F", "", "FAIRSHARE", lambda r: round(r.points.fair_share)),
-    Field("f", "", "FAIRSHARE", lambda r: f"{r.call.outlook.factor(r.job):.7f}"),
+    Field("f", "", "FAIRSHARE", lambda r: f"{r.call.estimator.factor(r.job):.7f}"),
     Field("P", "", "PARTITION", lambda r: r.points.queue),
     Field("N", "", "NICE", lambda r: -r.points.own),
 ]
 
 
 def run(call: Call) -> int:
-    settings, site = call.read(OPTIONS), call.view.site
+    settings, site = call.read(OPTIONS), call.config.site
     if "weights" in settings:
         call.print(
             f"{'':15}        AGE  FAIRSHARE",
@@ -54,11 +54,11 @@ def run(call: Call) -> int:
     wanted = {"jobs": settings.listed("jobs"), "user": records.accounts(settings.listed("user"))}
     jobs = lookup.unfinished()
     jobs = jobs.filter(account__in=wanted["user"]) if wanted["user"] else jobs
-    waiting = {t.job_id: t for t in listing.briefly(jobs) if t.state not in ACTIVE}
+    waiting = {t.job_id: t for t in listing.as_pending_rows(jobs) if t.state not in ACTIVE}
     queues, rows = settings.listed("partition"), []
     for row in (Record(task, call) for task in waiting.values()):
         chosen = not wanted["jobs"] or str(row.job.id) in wanted["jobs"]
-        if chosen and listing.is_in_queues(row.task, queues, call.view):
+        if chosen and listing.is_in_queues(row.task, queues, call.config):
             rows.append(row)
     layout.sort(rows, settings.get("sort", ""), FIELDS)
     call.print(*layout.lines(columns, rows, heading="noheader" not in settings))

@@ -7,7 +7,7 @@ from portal.commands.common.call import Call
 from portal.commands.slurm import layout, records, squeue_grouped
 from portal.commands.slurm.layout import Field, duration, moment
 from portal.commands.slurm.records import Record
-from scheduling.core.errors import Refusal, printable
+from scheduling.core.errors import RequestError, printable
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, Settings, Table
 from scheduling.lifecycle import lookup
@@ -92,7 +92,7 @@ FIELDS: list[Field[Record]] = [
     Field("", "requeue", "REQUEUE", lambda r: int(r.job.spec.rerunnable)),
     Field("", "stdout", "STDOUT", lambda r: r.output(0)),
     Field("", "stderr", "STDERR", lambda r: r.output(1)),
-    Field("", "cluster", "CLUSTER", lambda r: r.call.view.site.name),
+    Field("", "cluster", "CLUSTER", lambda r: r.call.config.site.name),
 ]
 _LAYOUTS = {
     "only-job-state": "%.18i %.2t",
@@ -109,7 +109,7 @@ def run(call: Call) -> int:
     words = records.split_ids(*(g.text for g in settings.each("jobs")), *settings.operands)
     try:
         found = lookup.find_all([values.job_ref(word.removesuffix(".batch")) for word in words])
-    except Refusal as refusal:
+    except RequestError as refusal:
         call.complain(f"squeue: error: Invalid job id: {refusal.subject}")
         return 1
     if found == [None] and "_" not in words[0]:
@@ -163,11 +163,14 @@ def _sections(
     jobs = jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
     if states and not with_ended and "PENDING" not in states:
         jobs = jobs.filter(state__in=("running", "suspended"))
-    tasks, queues = listing.in_crowds(jobs, finished_too=with_ended), settings.listed("partition")
-    if one_by_one or named is not None or call.view.routes.keys() & queues:
+    tasks, queues = (
+        listing.grouped_pending_jobs(jobs, finished_too=with_ended),
+        settings.listed("partition"),
+    )
+    if one_by_one or named is not None or call.config.routes.keys() & queues:
         tasks = pending_rows.spread(tasks)
     if queues:
-        tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.view)]
+        tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.config)]
     if named is not None:
         tasks = list(listing.selected(tasks, named))
     tasks = listing.one_by_one(tasks) if "array" in settings else listing.folded(tasks)

@@ -5,11 +5,11 @@ from portal.commands.common import in_job, inherited_limits, interactive
 from portal.commands.common.call import Call
 from portal.commands.slurm import steps
 from portal.commands.slurm.salloc import report_if_busy
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SLURM, job_environment, values, variables
 from scheduling.dialects.options import Option, Settings, Table, one_of
 from scheduling.dialects.slurm.options import FOR_ALLOCATIONS
-from scheduling.execution.launch_requests import run_of
+from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job
 
 _OF_A_STEP = (
@@ -43,7 +43,7 @@ def run(call: Call) -> int:
         call.read(OPTIONS, anywhere=False) if not call.resume else OPTIONS.scan(call.arguments)
     )
     if not settings.operands:
-        raise Refusal(Fault.SCRIPT, "No command given to execute.")
+        raise RequestError(ErrorCode.SCRIPT, "No command given to execute.")
     call.check_reach()
     if "pty" in settings and not call.resume:
         files = settings.each("output", "error", "input", "label")
@@ -55,13 +55,13 @@ def run(call: Call) -> int:
     if not (attempt := in_job.own_attempt(call, number)):
         job = number or call.environment.get("FAIRWAY_JOB_ID", "")
         message = f"Unable to confirm allocation for job {job}: it is not a running job of yours"
-        raise Refusal(Fault.UNSUPPORTED, message)
+        raise RequestError(ErrorCode.UNSUPPORTED, message)
     if "time" in settings:
         call.warn("--time has no effect: only the job has a time limit")
     plan = steps.layout(call, settings, attempt)
     # Some callers drop the job's variables first, and one outside the job never had them.
     of_job = job_environment.setting(
-        attempt.job.spec, run_of(attempt.task, call.view.site)
+        attempt.job.spec, run_context(attempt.task, call.config.site)
     ).variables
     wanted = (n for n in of_job if n.startswith("SLURM_") or n not in call.environment)
     shared = {name: of_job[name] for name in wanted if name not in job_environment.OF_EACH_NODE}

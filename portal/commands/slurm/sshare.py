@@ -27,15 +27,15 @@ _WIDTHS |= {"NormUsage": 11, "EffectvUsage": 13, "FairShare": 10, "LevelFS": 10}
 
 
 def run(call: Call) -> int:
-    settings, view, user = call.read(OPTIONS), call.view, call.user
+    settings, config, user = call.read(OPTIONS), call.config, call.user
     usual = [name for name in _WIDTHS if "long" in settings or name not in ("NormUsage", "LevelFS")]
     columns = sacct.read_columns(settings.listed("format") or usual, _WIDTHS)
     waiting = lookup.unfinished().values_list("owner", "project").distinct()
-    owners = {view.owner(*pair) for pair in waiting}
-    shares = ledger.shares(view, planner_input.open_attempts(), owners, call.origin.now)
+    owners = {config.owner(*pair) for pair in waiting}
+    shares = ledger.shares(config, planner_input.open_attempts(), owners, call.origin.now)
     factors = fair_tree.factors(shares.standings())
-    for project in projects_of(user, view):  # Shown, though it counts only once it is used.
-        shares.of_members.setdefault(view.owner(user.pk, project.pk), 1)
+    for project in projects_of(user, config):  # Shown, though it counts only once it is used.
+        shares.of_members.setdefault(config.owner(user.pk, project.pk), 1)
     standings = shares.standings()
     factors = fair_tree.factors(standings) | factors
     everything = sum(shares.usage.values())

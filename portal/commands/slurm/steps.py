@@ -3,14 +3,14 @@
 import posixpath
 from typing import Any
 
-from portal.client.task_distribution import deal, room_on
+from portal.client.task_distribution import distribute, slots_on
 from portal.commands.common import inherited_limits
 from portal.commands.common.call import Call
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import job_environment
 from scheduling.dialects.options import Settings
 from scheduling.dialects.slurm import forms
-from scheduling.execution.launch_requests import run_of
+from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt
 
 MAX_OVERCOMMITTED_RANKS = 512  # On a node.
@@ -49,15 +49,21 @@ def layout(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]:
     if not settings.each("ntasks", "ntasks-per-node"):
         ranks = max(min(ranks, sum(sorted(room, reverse=True)[:most])), 1)
     least = min(max(least, len(wanted)), ranks)
-    if not set(wanted) <= set(names) or least > len(usable) or not deal(ranks, room, least, most):
+    if (
+        not set(wanted) <= set(names)
+        or least > len(usable)
+        or not distribute(ranks, room, least, most)
+    ):
         too_wide = not set(wanted) <= set(names) or least > len(usable)
         problem = "Requested node configuration is not available" if too_wide else _TOO_MANY
         number = attempt.task.number or attempt.job_id
-        raise Refusal(Fault.NEVER_FITS, f"Unable to create step for job {number}: {problem}")
-    room = [room_on(n, n["cores"], n["gpus"], each, gpus_each, gpus_per_node) for n in nodes]
-    if not deal(ranks, room, least, most):
+        raise RequestError(
+            ErrorCode.NEVER_FITS, f"Unable to create step for job {number}: {problem}"
+        )
+    room = [slots_on(n, n["cores"], n["gpus"], each, gpus_each, gpus_per_node) for n in nodes]
+    if not distribute(ranks, room, least, most):
         number, problem = attempt.task.number or attempt.job_id, "the job has too few GPUs"
-        raise Refusal(Fault.GPUS, f"Unable to create step for job {number}: {problem}")
+        raise RequestError(ErrorCode.GPUS, f"Unable to create step for job {number}: {problem}")
     is_inside = inherited_limits.is_inside(call, attempt)
     # srun's own children would have all of its limits, whatever --propagate says.
     may_fork = is_inside and "propagate" not in settings
@@ -96,7 +102,7 @@ def describe(call: Call, settings: Settings, attempt: Attempt) -> dict[str, Any]
         if text.lower() in ("", "all", "none"):
             return "/dev/null" * (text.lower() == "none")
         template = forms.path_template(text, in_step=True)
-        filled = job_environment.fill(template, spec, run_of(task, call.view.site))
+        filled = job_environment.fill(template, spec, run_context(task, call.config.site))
         return posixpath.join(directory, filled)
 
     usual_mode = "append" * (spec.append or task.runs > 1)

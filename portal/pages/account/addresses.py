@@ -14,7 +14,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 
 from portal.pages.requests import SignedIn
 from portal.sign_on import addresses, passwords
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 
 
 class AddressForm(forms.Form):
@@ -52,7 +52,7 @@ def change(request: SignedIn) -> HttpResponse:
     if form.is_valid():
         try:
             addresses.request_change(request.user, address := form.cleaned_data["address"])
-        except Refusal as refusal:
+        except RequestError as refusal:
             form.add_error("address", f"No link was sent: {refusal}.")
         else:
             messages.success(request, f"A link is on its way to {address}. It works for an hour.")

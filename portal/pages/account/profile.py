@@ -16,7 +16,7 @@ from django.views.decorators.http import require_POST
 from portal.pages import idempotency
 from portal.pages.requests import SignedIn
 from portal.sign_on import addresses, passwords, unix_accounts
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.forms.form_merging import merging
 from scheduling.models import Preferences, Token
 
@@ -69,7 +69,7 @@ def page(request: SignedIn) -> HttpResponse:
         try:
             secret = Token.issue_named(request.user, token_form.cleaned_data["name"])[1]
             token_form = TokenForm(label_suffix="")
-        except Refusal as refusal:
+        except RequestError as refusal:
             token_form.add_error("name", f"No token was made: {refusal}.")
     tokens = Token.objects.filter(user=request.user).order_by("-id")
     context = {"form": form, "token_form": token_form, "tokens": tokens, "secret": secret}

@@ -33,8 +33,8 @@ from scheduling.models.people import check_time_zone
 
 UPLOADS = home.PRIVATE / "imports"
 KEPT_SECONDS = 86400
-MOST_BYTES = 64 * units.MB  # A browser waits for the answer. The command has no limit.
-MOST_LINES = 200_000
+MAX_BYTES = 64 * units.MB  # A browser waits for the answer. The command has no limit.
+MAX_LINES = 200_000
 
 
 class Files(forms.FileInput):
@@ -86,7 +86,7 @@ def _keep(files: "list[UploadedFile[Any]]") -> str:
 
 def _sources(waiting: dict[str, Any]) -> list[Source]:
     names = enumerate(waiting["names"])
-    limits = MOST_LINES, 4 * MOST_BYTES
+    limits = MAX_LINES, 4 * MAX_BYTES
     return [Source(UPLOADS / waiting["token"] / str(n), name, *limits) for n, name in names]
 
 
@@ -97,8 +97,8 @@ def _forget(request: SignedIn) -> None:
 
 def _preview(request: SignedIn, form: Upload) -> Report | None:
     options = dict(form.cleaned_data)
-    if sum((file.size or 0) for file in options["files"]) > MOST_BYTES:
-        limit = units.size_text(MOST_BYTES)
+    if sum((file.size or 0) for file in options["files"]) > MAX_BYTES:
+        limit = units.size_text(MAX_BYTES)
         form.add_error("files", f"They are over {limit}. Use the command fairway import.")
         return None
     _forget(request)
@@ -144,7 +144,7 @@ def page(request: SignedIn) -> HttpResponse:
     elif request.method == "POST" and (form := Upload(request.POST, request.FILES)).is_valid():
         report = _preview(request, form)
     context = {"title": "Import", "form": form, "report": report}
-    context |= {"waiting": request.session.get("import"), "most": (MOST_BYTES, MOST_LINES)}
+    context |= {"waiting": request.session.get("import"), "most": (MAX_BYTES, MAX_LINES)}
     response = render(request, "admin/import.html", admin.site.each_context(request) | context)
     return idempotency.acted(response) if report and report.is_applied else response
 

@@ -13,13 +13,13 @@ from scheduling.accounting import days
 from scheduling.accounting.waits import BANDS
 from scheduling.reports.overview import Day, overview
 
-MOST_BARS, PROJECTS_SHOWN = 100, 15
+MAX_BARS, PROJECTS_SHOWN = 100, 15
 PERIODS = {"7 days": 7, "30 days": 30, "90 days": 90, "A year": 365}
 
 
 def _chart(days: list[Day], kind: str, capacity: int) -> dict[str, Any]:
     """How many were busy on average: by day or, if there are many, by whole weeks."""
-    step = 1 if len(days) <= MOST_BARS else 7 * -(-len(days) // (7 * MOST_BARS))
+    step = 1 if len(days) <= MAX_BARS else 7 * -(-len(days) // (7 * MAX_BARS))
     bars = [days[start : start + step] for start in range(0, len(days), step)]
     busy = [
         sum(getattr(day, f"{kind.lower()}_seconds") for day in bar)

@@ -11,7 +11,7 @@ from django.urls import path
 
 from portal.pages.admin.base import for_admins, show
 from portal.pages.requests import SignedIn
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.forms.form_fields import DurationField
 from scheduling.forms.form_merging import SAVED_BEFORE, merging
 from scheduling.models import Limit, Project, Queue, Route, Site
@@ -86,7 +86,7 @@ class Settings(forms.Form):
         ]
 
 
-def _sentence(refusal: Refusal) -> str:
+def _sentence(refusal: RequestError) -> str:
     return f"{refusal.message[:1].upper()}{refusal.message[1:]}."
 
 
@@ -102,7 +102,7 @@ def form_page(request: SignedIn) -> HttpResponse:
     if request.method == "POST" and form.is_valid():
         try:
             return redirect(replays.start(form.wanted(), request.user))
-        except Refusal as refusal:
+        except RequestError as refusal:
             form.add_error(None, _sentence(refusal))
     context = {
         "form": form,
@@ -137,7 +137,7 @@ def replay_page(request: SignedIn, pk: int) -> HttpResponse:
                 for text in replays.save(replay):
                     messages.warning(request, text)
                 messages.success(request, "The changes are saved, and in force.")
-        except Refusal as refusal:
+        except RequestError as refusal:
             messages.error(request, _sentence(refusal))
         return redirect(replay)
     context = {"replay": replay, "changes": replays.changes_of(replay)}
@@ -152,7 +152,7 @@ def replay_page(request: SignedIn, pk: int) -> HttpResponse:
             "chart": _chart(result["projects"]),
             "outcomes": {title: result[kind] for kind, title in OUTCOMES.items()},
             "assumptions": comparison.ASSUMPTIONS,
-            "most_runs": f"{comparison.MOST_RUNS:,}",
+            "most_runs": f"{comparison.MAX_RUNS:,}",
         }
     return show(request, "replay", f"Replay {replay.pk}", context)
 

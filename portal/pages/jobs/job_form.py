@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from portal.composer import draft
 from portal.pages.template_filters import moment
-from scheduling.config.cluster_config import SiteView
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.lifecycle.admission import projects_of
 from scheduling.models import Project, Reservation
 
@@ -67,11 +67,13 @@ class JobForm(forms.Form):
     # A form that is sent twice makes one job.
     key = forms.CharField(required=False, widget=forms.HiddenInput)
 
-    def __init__(self, data: Any, user: User | None = None, view: SiteView | None = None) -> None:
+    def __init__(
+        self, data: Any, user: User | None = None, config: ClusterConfig | None = None
+    ) -> None:
         """The user and the view are needed only to show it."""
         super().__init__(data, label_suffix="")
-        if user and view:
-            self._offer(user, view)
+        if user and config:
+            self._offer(user, config)
 
     def clean_mail(self) -> str:
         return "".join(sorted(set(self.cleaned_data["mail"])))
@@ -94,15 +96,16 @@ class JobForm(forms.Form):
         texts = {name: "on" if value is True else value or "" for name, value in given.items()}
         return {n: text for n, text in texts.items() if text != str(shown.get(n, "")).strip()}
 
-    def _offer(self, user: User, view: SiteView) -> None:
-        projects = projects_of(user, view)
-        queues = [name for name, queue in view.queues.items() if queue.enabled]
+    def _offer(self, user: User, config: ClusterConfig) -> None:
+        projects = projects_of(user, config)
+        queues = [name for name, queue in config.queues.items() if queue.enabled]
         offers = {
             "project": [("", f"Default ({projects[0] if projects else 'none'})")]
             + [(project.name, project.name) for project in projects],
-            "queue": [("", f"Default ({view.default_queue or 'none'})")] + [(q, q) for q in queues],
+            "queue": [("", f"Default ({config.default_queue or 'none'})")]
+            + [(q, q) for q in queues],
             "reservation": [("", "None")]
-            + [(str(r), _title(r)) for r in view.reservations if _is_open(r, user, projects)],
+            + [(str(r), _title(r)) for r in config.reservations if _is_open(r, user, projects)],
             "checkpoint": [
                 ("", "As the queue has it"),
                 ("signal", "On a signal"),
@@ -114,7 +117,7 @@ class JobForm(forms.Form):
             if (value := self[name].value() or "") not in dict(choices):
                 choices.append((value, value))
             self.fields[name].widget.choices = choices
-        hints = {"cores": view.site.default_ncpus, "workdir": "~", "mail_to": user.email}
+        hints = {"cores": config.site.default_ncpus, "workdir": "~", "mail_to": user.email}
         for name, hint in hints.items():
             self.fields[name].widget.attrs["placeholder"] = hint
 

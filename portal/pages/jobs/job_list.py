@@ -16,10 +16,10 @@ from scheduling.lifecycle import control, job_request
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
-from scheduling.reports.estimates import Expectation, Reader
+from scheduling.reports.estimates import StartEstimate, StartEstimator
 
 PAGE_SIZE = 50
-MOST_COUNTED = 1000  # To count a long history would take longer than to show a page of it.
+MAX_COUNTED = 1000  # To count a long history would take longer than to show a page of it.
 _DONE = {"cancel": "cancelled", "hold": "held", "release": "released"}
 
 
@@ -35,10 +35,10 @@ class Bulk(forms.Form):
     job = forms.ModelMultipleChoiceField(Job.objects.only("id"))
 
 
-def with_starts(jobs: list[Job]) -> list[tuple[Job, Expectation]]:
+def with_starts(jobs: list[Job]) -> list[tuple[Job, StartEstimate]]:
     """What `jobs/table.html` shows."""
-    reader = Reader(cluster_config.current())
-    return [(job, reader.of(job) if job.state == "queued" else Expectation()) for job in jobs]
+    reader = StartEstimator(cluster_config.current())
+    return [(job, reader.of(job) if job.state == "queued" else StartEstimate()) for job in jobs]
 
 
 @login_required
@@ -54,7 +54,7 @@ def page(request: SignedIn) -> HttpResponse:
         jobs = jobs.filter(owner=request.user)
     # The search asks for ids alone, which an index can give without the rows.
     every = jobs.values_list("id", flat=True)
-    ids = list(every[: MOST_COUNTED + 1])
+    ids = list(every[: MAX_COUNTED + 1])
     count, before = len(ids), chosen.get("before")
     if before:
         ids = list(every.filter(id__lt=before)[: PAGE_SIZE + 1])
@@ -67,7 +67,7 @@ def page(request: SignedIn) -> HttpResponse:
         "chips": _chips(request, shared),
         "rows": with_starts(shown),
         "count": count,
-        "more_than": MOST_COUNTED if count > MOST_COUNTED else 0,
+        "more_than": MAX_COUNTED if count > MAX_COUNTED else 0,
         "older": ids[PAGE_SIZE - 1] if len(ids) > PAGE_SIZE else None,
         "is_first": not before,
     }

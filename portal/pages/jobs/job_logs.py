@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.core.units import KB
 from scheduling.dialects import DIALECTS
 from scheduling.execution import output
@@ -47,7 +47,7 @@ def follow(
             return follow(attempt, stream, None, is_over, user)
         if excerpt.size - excerpt.offset > 2 * TAIL_BYTES:  # It writes faster than anyone reads.
             excerpt = output.read(attempt, stream, -TAIL_BYTES, TAIL_BYTES, user)
-    except Refusal as refusal:
+    except RequestError as refusal:
         return Piece(
             offset=offset, is_fresh=offset is None, more=is_live, note=f"Fairway {refusal}"
         )

@@ -16,11 +16,11 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from portal.pages.jobs import job_logs
-from portal.pages.jobs.job_page_context import Sight
-from portal.pages.poll_interval import Pace
+from portal.pages.jobs.job_page_context import JobPageContext
+from portal.pages.poll_interval import PollInterval
 from portal.pages.requests import SignedIn
 from scheduling.core import units
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.execution.output import readable
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import job_actions
@@ -30,7 +30,7 @@ from scheduling.reports import workflow
 TASKS_A_SECOND = 10_000  # The page of a larger array asks less often, since each answer costs more.
 # However many pages are open and however slow a node is, most threads stay free for other work.
 _readers = threading.BoundedSemaphore(2)
-_pace = Pace()
+_pace = PollInterval()
 _DONE = {"checkpoint": "A checkpoint was asked for.", "migrate": "It is being moved."}
 
 
@@ -44,7 +44,7 @@ class Position(forms.Form):
     task, first, last = _number(MAX_INDEX), _number(MAX_INDEX), _number(MAX_INDEX)
     attempt, offset, stdout, stderr = _number(), _number(), _number(), _number()
     near = forms.RegexField(
-        rf"\A[0-9]{{1,18}}(,[0-9]{{1,18}}){{0,{workflow.MOST_JOBS}}}\Z", required=False
+        rf"\A[0-9]{{1,18}}(,[0-9]{{1,18}}){{0,{workflow.MAX_JOBS}}}\Z", required=False
     )
 
 
@@ -59,52 +59,73 @@ def _cleaned(form: forms.Form) -> dict[str, Any]:
     return form.cleaned_data
 
 
-def _sight(request: SignedIn, job_id: int) -> tuple[Sight, dict[str, Any]]:
+def _sight(request: SignedIn, job_id: int) -> tuple[JobPageContext, dict[str, Any]]:
     job = get_object_or_404(Job.objects.select_related("owner", "project", "queue"), id=job_id)
     at = _cleaned(Position(request.GET))
     near = [int(number) for number in at["near"].split(",") if number]
     index = at["task"] if job.array else None
-    sight = Sight(job, request.user, index, at["first"], at["last"], near)
-    if sight.is_open and index is not None and not sight.task:
+    page_context = JobPageContext(job, request.user, index, at["first"], at["last"], near)
+    if page_context.is_open and index is not None and not page_context.task:
         raise Http404
-    return sight, at
+    return page_context, at
 
 
-def _context(sight: Sight) -> dict[str, Any]:
+def _context(page_context: JobPageContext) -> dict[str, Any]:
     """`span` and `place` are the queries of links that keep the grid, and the task as well."""
     span, place = QueryDict(mutable=True), QueryDict(mutable=True)
-    for name, value in {"first": sight.first, "last": sight.last, "task": sight.index}.items():
+    for name, value in {
+        "first": page_context.first,
+        "last": page_context.last,
+        "task": page_context.index,
+    }.items():
         for query in () if value is None else (place,) if name == "task" else (span, place):
             query[name] = str(value)
-    return {"sight": sight, "job": sight.job, "span": span.urlencode(), "place": place.urlencode()}
+    return {
+        "sight": page_context,
+        "job": page_context.job,
+        "span": span.urlencode(),
+        "place": place.urlencode(),
+    }
 
 
 @login_required
 @never_cache
 def page(request: SignedIn, job_id: int) -> HttpResponse:
     try:
-        sight, _ = _sight(request, job_id)
+        page_context, _ = _sight(request, job_id)
     except Http404:  # A task of a Slurm array has a job number of its own.
         task = get_object_or_404(Task.objects.exclude(job=job_id), number=min(job_id, 2**62))
         return redirect(f"/jobs/{task.job_id}/?task={task.first_index}")
-    if sight.is_open and sight.workflow.links:  # The stamp must be of the graph as it is drawn.
-        sight.neighbours = [(job.id, job.state, job.ended_at) for job in sight.workflow.jobs]
-    context = {**_context(sight), "stamps": sight.stamps(), "key": secrets.token_urlsafe()}
+    if (
+        page_context.is_open and page_context.workflow.links
+    ):  # The stamp must be of the graph as it is drawn.
+        page_context.neighbours = [
+            (job.id, job.state, job.ended_at) for job in page_context.workflow.jobs
+        ]
+    context = {
+        **_context(page_context),
+        "stamps": page_context.stamps(),
+        "key": secrets.token_urlsafe(),
+    }
     return render(request, "jobs/job.html", context)
 
 
-def _logs(sight: Sight, at: dict[str, Any]) -> dict[str, job_logs.Piece]:
+def _logs(page_context: JobPageContext, at: dict[str, Any]) -> dict[str, job_logs.Piece]:
     """A stream is left out if it cannot be read just now."""
-    attempt = sight.attempt
-    if not sight.streams or not _readers.acquire(timeout=0.05):
+    attempt = page_context.attempt
+    if not page_context.streams or not _readers.acquire(timeout=0.05):
         return {}
     try:
         is_same = attempt and attempt.pk == at["attempt"]
         return {
             name: job_logs.follow(
-                attempt, name, at[name] if is_same else None, sight.is_over, sight.user
+                attempt,
+                name,
+                at[name] if is_same else None,
+                page_context.is_over,
+                page_context.user,
             )
-            for name in sight.streams
+            for name in page_context.streams
         }
     finally:
         _readers.release()
@@ -119,16 +140,16 @@ def live(request: SignedIn, job_id: int) -> HttpResponse:
 
 
 def _news(request: SignedIn, job_id: int) -> HttpResponse:
-    sight, at = _sight(request, job_id)
-    context = _context(sight)
+    page_context, at = _sight(request, job_id)
+    context = _context(page_context)
     parts = {
         name: {"stamp": stamp, "html": render_to_string(f"jobs/parts/{name}.html", context)}
-        for name, stamp in sight.stamps().items()
+        for name, stamp in page_context.stamps().items()
         if request.GET.get(name) != stamp
     }
-    attempt, logs = sight.attempt, _logs(sight, at)
-    is_unread = len(logs) < len(sight.streams)
-    more = sight.may_change or is_unread or any(piece.more for piece in logs.values())
+    attempt, logs = page_context.attempt, _logs(page_context, at)
+    is_unread = len(logs) < len(page_context.streams)
+    more = page_context.may_change or is_unread or any(piece.more for piece in logs.values())
     is_news = any(piece.text or piece.offset != at[name] for name, piece in logs.items())
     is_first = logs and at["attempt"] != (attempt.pk if attempt else 0)
     if more and not (parts or is_news or is_first):
@@ -137,19 +158,19 @@ def _news(request: SignedIn, job_id: int) -> HttpResponse:
         {
             "parts": parts,
             "attempt": attempt.pk if attempt else 0,
-            "logs": {name: _log(sight, name, piece) for name, piece in logs.items()},
+            "logs": {name: _log(page_context, name, piece) for name, piece in logs.items()},
             "more": more or "workflow" in parts,  # The page has yet to name its new neighbours.
-            "pause": _pace.seconds + min(sight.job.task_count // TASKS_A_SECOND, 30),
+            "pause": _pace.seconds + min(page_context.job.task_count // TASKS_A_SECOND, 30),
         }
     )
 
 
-def _log(sight: Sight, stream: str, piece: job_logs.Piece) -> dict[str, Any]:
-    attempt = sight.attempt
+def _log(page_context: JobPageContext, stream: str, piece: job_logs.Piece) -> dict[str, Any]:
+    attempt = page_context.attempt
     return piece._asdict() | {
         "skipped": piece.skipped and units.size_text(piece.skipped),
         "path": readable(getattr(attempt, stream, "")),
-        "task": attempt.task.first_index if attempt and sight.job.array else None,
+        "task": attempt.task.first_index if attempt and page_context.job.array else None,
     }
 
 
@@ -162,36 +183,36 @@ def status(request: SignedIn, job_id: int) -> HttpResponse:
 @login_required
 def output(request: SignedIn, job_id: int, stream: str) -> HttpResponse:
     """What has been written since `offset`, followed by the element that asks for more."""
-    sight, at = _sight(request, job_id)
-    if not sight.is_open:
+    page_context, at = _sight(request, job_id)
+    if not page_context.is_open:
         raise PermissionDenied
-    attempt = sight.attempt
+    attempt = page_context.attempt
     offset = at["offset"] if attempt and attempt.pk == at["attempt"] else None
-    piece = job_logs.follow(attempt, stream, offset, sight.is_over, request.user)
+    piece = job_logs.follow(attempt, stream, offset, page_context.is_over, request.user)
     context = piece._asdict() | {"attempt": attempt and attempt.pk}
-    context["more"] = piece.more or not sight.is_over
+    context["more"] = piece.more or not page_context.is_over
     return render(request, "jobs/output.html", context)
 
 
 @login_required
 @require_POST
 def act(request: SignedIn, job_id: int, verb: str) -> HttpResponse:
-    sight, _ = _sight(request, job_id)
-    job, user = sight.job, request.user
+    page_context, _ = _sight(request, job_id)
+    job, user = page_context.job, request.user
     if verb != "resubmit" and verb not in job_actions.BY_VERB:
         raise Http404
-    if not sight.is_open:
+    if not page_context.is_open:
         raise PermissionDenied
     try:
         if verb == "resubmit":
             size = _cleaned(Size({**request.GET.dict(), **request.POST.dict()}))
             return redirect(job_actions.resubmit(job, user, **size))
-        job_actions.act(job, verb, user, sight.index)
+        job_actions.act(job, verb, user, page_context.index)
         if verb in _DONE:
             messages.success(request, _DONE[verb])
-    except Refusal as refusal:
+    except RequestError as refusal:
         messages.error(request, f"Nothing was done: {refusal}.")
-    return redirect(f"{job.get_absolute_url()}?{_context(sight)['place']}".rstrip("?"))
+    return redirect(f"{job.get_absolute_url()}?{_context(page_context)['place']}".rstrip("?"))
 
 
 urlpatterns = [

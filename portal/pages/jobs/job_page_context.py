@@ -27,13 +27,13 @@ from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import environments
 from scheduling.models import Attempt, Event, Job, Task
 from scheduling.reports import diagnosis, task_grid, workflow
-from scheduling.reports.estimates import Expectation, Reader
+from scheduling.reports.estimates import StartEstimate, StartEstimator
 
 EVENTS_SHOWN = 50
 
 
 @dataclass
-class Sight:
+class JobPageContext:
     job: Job
     user: User
     index: int | None = None  # The chosen task of an array.
@@ -85,9 +85,11 @@ class Sight:
         return self.attempt if self.task else None
 
     @cached_property
-    def expected(self) -> Expectation:
+    def expected(self) -> StartEstimate:
         is_queued = self.job.state == "queued"
-        return Reader(cluster_config.current()).of(self.job) if is_queued else Expectation()
+        return (
+            StartEstimator(cluster_config.current()).of(self.job) if is_queued else StartEstimate()
+        )
 
     @cached_property
     def neighbours(self) -> list[tuple[int, str, datetime | None]]:
@@ -105,12 +107,12 @@ class Sight:
             job.spec_json,
         )
         start = self.expected.start and self.expected.start.replace(second=0)
-        outlook = (start, *self.expected[1:])
+        estimator = (start, *self.expected[1:])
         # Every change of a task is an event, so the last one stands for them all.
         event = self.is_open and job.events.aggregate(last=Max("id"))["last"]
         own = (task.state, task.runs, task.holds, task.checkpoint) if task else event
         measured = run and (run.pk, run.measured_at, run.checkpointed_at)
-        marks: dict[str, object] = {"summary": (whole, outlook, own, measured)}
+        marks: dict[str, object] = {"summary": (whole, estimator, own, measured)}
         marks["facts"] = (whole, own, measured, None if job.array else event)
         if self.is_open:
             marks["buttons"] = (whole, own)
@@ -152,7 +154,7 @@ class Sight:
     @property
     def lasted(self) -> float:
         """Of the whole job."""
-        return Sight(self.job, self.user).elapsed if self.job.array else self.elapsed
+        return JobPageContext(self.job, self.user).elapsed if self.job.array else self.elapsed
 
     @property
     def deadline(self) -> datetime | None:

@@ -23,7 +23,7 @@ from portal.pages.jobs.job_form import JobForm, script_field
 from portal.pages.jobs.submit import Posted
 from portal.pages.requests import SignedIn
 from scheduling.config import cluster_config
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.dialects import parameters
 from scheduling.forms.form_merging import BASELINE, merging
 from scheduling.models import Template
@@ -86,7 +86,7 @@ def one(request: SignedIn, key: str) -> HttpResponse:
     template = templates.find(key, request.user)
     try:
         draft = templates.use(template, {}, "", cluster_config.current())
-    except Refusal as refusal:  # It was saved under rules that let more pass.
+    except RequestError as refusal:  # It was saved under rules that let more pass.
         messages.error(request, f"This template cannot be used until it is edited: {refusal}.")
         draft = Draft(getattr(template, "script", ""), cluster_config.current())
     context: dict[str, Any] = {"template": template, "key": key, "draft": draft}
@@ -100,14 +100,14 @@ def one(request: SignedIn, key: str) -> HttpResponse:
 
 def _from_composer(request: SignedIn) -> HttpResponse:
     """The form of a new template, filled in with the composer's job."""
-    posted, user, view = Posted(request), request.user, cluster_config.current()
+    posted, user, config = Posted(request), request.user, cluster_config.current()
     try:
-        draft = posted.draft(view) or Draft(posted.data["script"], view)
+        draft = posted.draft(config) or Draft(posted.data["script"], config)
         given, left_out = posted.form.cleaned_data, []
         if given["copy"]:
-            copy = Copy(given["copy"], user, view)
+            copy = Copy(given["copy"], user, config)
             left_out += [f"{text}, which job {copy.job.id} was given" for text in copy.carried]
-    except Refusal as refusal:
+    except RequestError as refusal:
         return posted.show_again(f"The template was not made: {refusal}")
     if dependencies := draft.shown()["dependencies"]:  # They are about this one job.
         draft.change({"dependencies": ""})
@@ -145,7 +145,7 @@ def _edit(request: SignedIn, key: str, data: QueryDict | None) -> HttpResponse:
     if form.is_valid():
         try:
             templates.save(template, user)
-        except Refusal as refusal:
+        except RequestError as refusal:
             form.add_error(None, sentence(refusal))
         else:
             messages.success(request, "The template is saved.")

@@ -17,11 +17,11 @@ from portal.jobs import terminals
 from portal.pages.requests import SignedIn
 from scheduling.config import cluster_config
 from scheduling.core import units
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.forms.form_fields import DurationField, SizeField
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle.admission import projects_of
-from scheduling.reports.estimates import Reader
+from scheduling.reports.estimates import StartEstimator
 
 ROWS_SHOWN = 20
 MINUTES = BROWSER_SECONDS // 60
@@ -43,11 +43,11 @@ class TerminalForm(forms.Form):
 
     def __init__(self, data: Any, user: User) -> None:
         super().__init__(data, label_suffix="")
-        view = cluster_config.current()
-        projects = [project.name for project in projects_of(user, view)]
-        queues = [name for name, queue in view.queues.items() if queue.enabled]
+        config = cluster_config.current()
+        projects = [project.name for project in projects_of(user, config)]
+        queues = [name for name, queue in config.queues.items() if queue.enabled]
         self._offer("project", "".join(projects[:1]), projects)
-        self._offer("queue", view.default_queue, queues)
+        self._offer("queue", config.default_queue, queues)
         self.fields["memory"].widget.attrs["placeholder"] = "Default"
 
     def _offer(self, field: str, usual: object, names: list[str]) -> None:
@@ -67,7 +67,7 @@ def overview(request: SignedIn) -> HttpResponse:
         wanted["key"] = wanted["key"] and str(wanted)  # Changed after Back, it is another job.
         try:
             job = terminals.start(request.user, **wanted)
-        except Refusal as refusal:
+        except RequestError as refusal:
             form.add_error(None, f"The terminal was not started: {refusal}")
         else:
             return redirect("terminal", job.id)
@@ -82,7 +82,7 @@ def _terminal(request: SignedIn, job_id: int) -> terminals.Terminal:
         raise Http404
     try:
         return terminals.Terminal.of(request.user, job_id, which.cleaned_data["task"])
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise PermissionDenied(str(refusal)) from None
 
 
@@ -90,7 +90,7 @@ def _state(terminal: terminals.Terminal) -> dict[str, Any]:
     job, attempt = terminal.job, terminal.attempt
     context = {"terminal": terminal, "job": job, "attempt": attempt, "minutes": MINUTES}
     if job.state == "queued":
-        context["expected"] = Reader(cluster_config.current()).of(job)
+        context["expected"] = StartEstimator(cluster_config.current()).of(job)
     if attempt and attempt.walltime_seconds:
         used = attempt.elapsed_seconds(timezone.now(), job.state == "suspended")
         context["left"] = divmod(max(int(attempt.walltime_seconds - used), 0) // 60, 60)
@@ -119,7 +119,7 @@ def socket(request: SignedIn, job_id: int) -> HttpResponse:
         raise PermissionDenied("only the portal's own pages may open a terminal")
     try:
         return _terminal(request, job_id).attach(request, cookie=request.session.session_key or "")
-    except Refusal as refusal:
+    except RequestError as refusal:
         return HttpResponse(str(refusal), "text/plain", status=409)
 
 

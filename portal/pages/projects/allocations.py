@@ -13,7 +13,7 @@ from django.views.decorators.http import require_POST
 from portal.pages.requests import SignedIn
 from portal.projects.permissions import access
 from scheduling.accounting import days, requests
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.models import Allocation
 
 REQUESTS_SHOWN = 100
@@ -21,7 +21,7 @@ REQUESTS_SHOWN = 100
 
 def _hours(label: str) -> forms.IntegerField:
     return forms.IntegerField(
-        label=label, required=False, min_value=0, max_value=requests.MOST_HOURS
+        label=label, required=False, min_value=0, max_value=requests.MAX_HOURS
     )
 
 
@@ -34,7 +34,7 @@ class Asking(forms.Form):
     core_hours, gpu_hours = _hours("Core-hours"), _hours("GPU-hours")
     starts_on, ends_on = _day("First day"), _day("Last day")
     justification = forms.CharField(
-        max_length=requests.MOST_CHARACTERS,
+        max_length=requests.MAX_CHARACTERS,
         widget=forms.Textarea({"rows": 5}),
         help_text="What the hours are for, and how you reached the figure.",
     )
@@ -59,7 +59,7 @@ def page(request: SignedIn, name: str) -> HttpResponse:
     if form.is_valid():
         try:
             requests.ask(project, request.user, **form.cleaned_data)
-        except Refusal as refusal:
+        except RequestError as refusal:
             form.add_error(None, f"Nothing was sent: {refusal}.")
         else:
             messages.success(request, "The admins have your request. Their answer comes by mail.")
@@ -77,7 +77,7 @@ def withdraw(request: SignedIn, name: str, request_id: int) -> HttpResponse:
     try:
         requests.withdraw(get_object_or_404(project.requests, pk=request_id), request.user)
         messages.success(request, "The request is withdrawn.")
-    except Refusal as refusal:
+    except RequestError as refusal:
         messages.error(request, f"Nothing was changed: {refusal}.")
     return redirect("project-allocations", project.name)
 

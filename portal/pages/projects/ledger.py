@@ -23,11 +23,11 @@ from scheduling.accounting import (
     reports,
     reservation_charges,
 )
-from scheduling.accounting.reports import Extract, Figures
+from scheduling.accounting.reports import Figures, UsageQuery
 from scheduling.accounting.waits import BANDS
 from scheduling.config import cluster_config
 from scheduling.models import Attempt, Usage
-from scheduling.planner.cluster import BOUNDLESS
+from scheduling.planner.cluster import UNLIMITED
 
 ENTRIES_SHOWN = 100
 MONTHS_DRAWN, BARS_DRAWN = 36, 12
@@ -43,23 +43,25 @@ def index(request: SignedIn) -> HttpResponse:
     projects, today = list(visible_to(request.user)), days.today()
     lately = Usage.objects.filter(day__gt=today - timedelta(days=project_status.PACE_DAYS))
     used = dict(lately.values_list("project").annotate(Sum("core_seconds")))
-    left = {n: cores for n, (cores, _) in ledger.balances(today).items() if cores < BOUNDLESS / 2}
+    left = {n: cores for n, (cores, _) in ledger.balances(today).items() if cores < UNLIMITED / 2}
     led = set(request.user.memberships.filter(lead=True).values_list("project", flat=True))
     rows = [(p, used.get(p.pk, 0), left.get(p.name), p.pk in led) for p in projects]
     return render(request, "projects/list.html", {"rows": rows})
 
 
-def _books(request: SignedIn, name: str, form: Period) -> tuple[Access, Extract, dict[str, Any]]:
+def _books(request: SignedIn, name: str, form: Period) -> tuple[Access, UsageQuery, dict[str, Any]]:
     """With a period that makes no sense, all the books are shown, and a notice."""
     allowed = access(request.user, name)
     chosen = form.cleaned_data if form.is_valid() else {}
-    extract = Extract(allowed.project, **{n: chosen[n] for n in Period.base_fields if n in chosen})
+    extract = UsageQuery(
+        allowed.project, **{n: chosen[n] for n in Period.base_fields if n in chosen}
+    )
     allowed.own(extract)
     context = {"project": allowed.project, "leads": allowed.leads, "form": form, "extract": extract}
     return allowed, extract, context
 
 
-def _report(allowed: Access, extract: Extract) -> dict[str, Any]:
+def _report(allowed: Access, extract: UsageQuery) -> dict[str, Any]:
     report, name = reports.report(extract), allowed.user.username
     if not allowed.leads:
         report = replace(report, by_user={name: report.by_user.get(name, Figures())})

@@ -11,11 +11,11 @@ from django.views.decorators.http import require_POST
 from portal.pages.requests import SignedIn
 from portal.projects.permissions import access
 from scheduling.accounting import days, member_caps, members
-from scheduling.accounting.requests import MOST_HOURS
+from scheduling.accounting.requests import MAX_HOURS
 from scheduling.core import units
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.forms.form_merging import merging
-from scheduling.lifecycle.transactions import take_turn
+from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Membership, Project
 
 
@@ -30,7 +30,7 @@ def _cap(label: str, most: int) -> forms.IntegerField:
 class Terms(forms.Form):
     shares = forms.IntegerField(min_value=0, max_value=units.MAX_COUNT)
     max_cores = _cap("Cores at once", units.MAX_COUNT)
-    max_core_hours = _cap("Core-hours", MOST_HOURS)
+    max_core_hours = _cap("Core-hours", MAX_HOURS)
 
 
 class Newcomer(forms.Form):
@@ -63,7 +63,7 @@ def page(request: SignedIn, name: str) -> HttpResponse:
     if form.is_valid():
         try:
             member = members.add(project, form.cleaned_data["user"])
-        except Refusal as refusal:
+        except RequestError as refusal:
             form.add_error("user", f"Nobody was added: {refusal}.")
         else:
             messages.success(request, f"Added {member.user} to {project}.")
@@ -75,7 +75,7 @@ def page(request: SignedIn, name: str) -> HttpResponse:
 @require_POST
 def change(request: SignedIn, name: str, member_id: int) -> HttpResponse:
     project = access(request.user, name, to_lead=True).project
-    with take_turn():
+    with scheduler_lock():
         return _change(request, project, get_object_or_404(project.memberships, pk=member_id))
 
 
@@ -91,7 +91,7 @@ def _change(request: SignedIn, project: Project, member: Membership) -> HttpResp
             messages.success(request, f"Saved the shares and caps of {member.user}.")
         else:
             return _render(request, project, Newcomer(label_suffix=""), {member.pk: terms})
-    except Refusal as refusal:
+    except RequestError as refusal:
         messages.error(request, f"Nothing was changed: {refusal}.")
     return redirect("project-members", project.name)
 

@@ -4,7 +4,7 @@ import shlex
 
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects import checkpointing, mpi, paths, script, values, variables
-from scheduling.dialects.base import Aliases, Dialect, Run, Setting
+from scheduling.dialects.base import Aliases, Dialect, RunContext, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.pbs import attributes, options, resources
 
@@ -95,7 +95,7 @@ class Pbs(Dialect):
         in_directory = "{pbs_id}.OU" if stream == "stdout" else "{pbs_id}.ER"
         return paths.join(paths.literal(spec.submit_dir), name), in_directory
 
-    def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
+    def describe(self, spec: JobSpec, run: RunContext, setting: Setting) -> None:
         first = spec.chunks[0]
         ranks = mpi.ranks_by_node(spec, run).items()
         setting.files["jobdir/nodefile"] = "".join(f"{node}\n" * count for node, count in ranks)

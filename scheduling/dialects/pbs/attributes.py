@@ -3,7 +3,7 @@
 import re
 
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
 from scheduling.core.jobspec import Condition, Staging, Submission
 from scheduling.dialects import values
 from scheduling.dialects.options import Given, one_of, yes_or_no
@@ -86,5 +86,7 @@ def _conditions(text: str) -> list[Condition]:
             )
         else:
             hint = "" if kind in _KINDS else suggestion(kind, _KINDS)
-            raise Refusal(Fault.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}")
+            raise RequestError(
+                ErrorCode.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}"
+            )
     return found

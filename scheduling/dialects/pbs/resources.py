@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import Chunk, JobSpec, Submission
 from scheduling.dialects import values
 from scheduling.dialects.base import Aliases
@@ -67,7 +67,7 @@ def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> No
     """Among directives the first value of a resource wins; on the command line, the last."""
     wanted: dict[str, tuple[str, Given]] = {}
     for given in requests:
-        with given.blamed(Fault.RESOURCE_VALUE):
+        with given.blamed(ErrorCode.RESOURCE_VALUE):
             for name, text in pairs(given.text, aliases):
                 if not (given.line and name in wanted):
                     wanted[name] = (text, given)
@@ -80,7 +80,7 @@ def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> No
             continue
         if name == "cput":
             submission.warnings.append("-l cput limits each process, and not the sum of them all")
-        with given.blamed(Fault.RESOURCE_VALUE):
+        with given.blamed(ErrorCode.RESOURCE_VALUE):
             _named(name, _set, submission.spec, name, text, aliases)
 
 
@@ -119,10 +119,12 @@ def pairs(text: str, aliases: Aliases) -> list[tuple[str, str]]:
 def _check_forms(wanted: dict[str, tuple[str, Given]]) -> None:
     for name in ("nodes", *_ONLY_WITHOUT_SELECT) if "select" in wanted else ():
         if name in wanted:
-            fault = Fault.SELECT_WITH_NODES if name == "nodes" else Fault.SELECT_WITH_RESOURCE
+            error_code = (
+                ErrorCode.SELECT_WITH_NODES if name == "nodes" else ErrorCode.SELECT_WITH_RESOURCE
+            )
             fix = "use one or the other" if name == "nodes" else f"write select=1:{name}=..."
             with wanted[name][1].blamed():
-                raise Refusal(fault, f"{name} cannot be used beside select; {fix}", name)
+                raise RequestError(error_code, f"{name} cannot be used beside select; {fix}", name)
 
 
 def _set(spec: JobSpec, name: str, text: str, aliases: Aliases) -> None:

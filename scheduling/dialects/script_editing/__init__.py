@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import JobSpec, Origin
 from scheduling.dialects import SGE, SLURM, script
 from scheduling.dialects.base import Dialect
@@ -17,7 +17,7 @@ from scheduling.dialects.script_editing.pbs import PbsWriter
 from scheduling.dialects.script_editing.sge import GridEngineWriter
 from scheduling.dialects.script_editing.slurm import SlurmWriter
 
-MOST_ERRORS = 10
+MAX_ERRORS = 10
 _WRITERS: dict[str, type[Writer]] = {
     "pbs": PbsWriter,
     "sge": GridEngineWriter,
@@ -33,23 +33,25 @@ _VARIABLES = {
 class Reading(NamedTuple):
     request: Request
     spec: JobSpec
-    errors: list[Refusal]
+    errors: list[RequestError]
 
 
-def _are_too_many(errors: list[Refusal]) -> bool:
-    return len(errors) == MOST_ERRORS or any(error.fault == Fault.TOO_BIG for error in errors)
+def _are_too_many(errors: list[RequestError]) -> bool:
+    return len(errors) == MAX_ERRORS or any(
+        error.error_code == ErrorCode.TOO_BIG for error in errors
+    )
 
 
 def read(text: str, dialect: Dialect, terms: Terms) -> Reading:
     """What a clean script's directives ask for. A wrong line is noted and passed over."""
-    origin, errors = Origin(datetime.now(UTC), "/here"), list[Refusal]()
+    origin, errors = Origin(datetime.now(UTC), "/here"), list[RequestError]()
     while True:
         submission = dialect.begin(origin)
         try:
             settings = dialect.header.read(text, dialect.options, [])
             dialect.apply(settings, submission, terms.aliases)
             break
-        except Refusal as refusal:
+        except RequestError as refusal:
             errors.append(refusal)
             if not refusal.line or _are_too_many(errors):
                 text = ""
@@ -71,7 +73,9 @@ def write(text: str, dialect: Dialect, changes: Mapping[str, Any], terms: Terms)
     """A clean script with some fields changed. Refuses what the dialect cannot say."""
     before = read(text, dialect, terms)
     if any(not error.line for error in before.errors) or _are_too_many(before.errors):
-        raise Refusal(before.errors[0].fault, "the directives have errors; mend those first")
+        raise RequestError(
+            before.errors[0].error_code, "the directives have errors; mend those first"
+        )
     wanted, header = dataclasses.replace(before.request, **changes), Header(text, dialect)
     _WRITERS[dialect.name](header, before.spec, wanted, terms).write(changes)
     new = str(header)
@@ -81,7 +85,7 @@ def write(text: str, dialect: Dialect, changes: Mapping[str, Any], terms: Terms)
     old_lines, lines = set(text.split("\n")), new.split("\n")
     for error in read(new, dialect, terms).errors:
         if error.message not in known and lines[(error.line or 1) - 1] not in old_lines:
-            raise Refusal(error.fault, error.message)
+            raise RequestError(error.error_code, error.message)
     return new
 
 
@@ -89,7 +93,7 @@ def convert(text: str, old: Dialect, new: Dialect, terms: Terms) -> tuple[str, l
     """The script in another dialect, and a note on each thing that was not carried over."""
     request, spec, errors = read(text, old, terms)
     if errors:
-        raise Refusal(errors[0].fault, f"mend line {errors[0].line} first")
+        raise RequestError(errors[0].error_code, f"mend line {errors[0].line} first")
     header, notes = Header(text, old), []
     kept = () if spec.workdir in ("/here", "~") else ("cwd",)
     _WRITERS[old.name](header, spec, Request(), terms).write(EMPTY.keys() - kept)

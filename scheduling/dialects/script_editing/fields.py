@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scheduling.core import requirements, units
-from scheduling.core.errors import Refusal
+from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import JobSpec
 from scheduling.dialects import checkpointing, values
 from scheduling.dialects.base import Aliases
@@ -67,7 +67,7 @@ def duration(text: str) -> int:
 def array(text: str) -> str:
     try:
         indices, limit = values.array(text.replace(" ", ""))
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise ValueError(refusal.message) from None
     return f"{indices}%{limit}" if limit else str(indices)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import script
 from scheduling.dialects.base import Dialect
 from scheduling.dialects.options import Table
@@ -53,7 +53,7 @@ class Header:
                 row = next(rows, (0, ""))[1]
                 line.text += f"\n{row}"
             line.items, line.comment = [], script.comment_of(directives[number])
-            with suppress(Refusal):  # What cannot be read stays as it is.
+            with suppress(RequestError):  # What cannot be read stays as it is.
                 found = _lenient(dialect).scan(script.words(directives[number], number))
                 if not found.operands:
                     line.items = [Item(g.option.key, g.name, g.text) for g in found.given]
@@ -127,7 +127,9 @@ class Header:
     def _option(self, item: Item) -> str:
         table, text = self.dialect.options, script.plain(item.text)
         if not text.replace("\t", " ").isprintable():
-            raise Refusal(Fault.VALUE, "a directive cannot hold line breaks or control characters")
+            raise RequestError(
+                ErrorCode.VALUE, "a directive cannot hold line breaks or control characters"
+            )
         argument = table.by_name[item.name].argument
         if not argument or (argument[0] == "[" and not text):
             return item.name

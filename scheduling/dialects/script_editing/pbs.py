@@ -1,7 +1,7 @@
 import re
 from contextlib import suppress
 
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.pbs import resources
 from scheduling.dialects.script_editing import fields
 from scheduling.dialects.script_editing.base import SIZE, Pairs, Writer, share
@@ -59,8 +59,8 @@ class PbsWriter(Writer):
         wanted, shapes = self.wanted, self.parts("l", "select", "nodes")
         form, text = shapes[0][1].split("=", 1) if shapes and "=" in shapes[0][1] else ("", "")
         if "+" in text:
-            raise Refusal(
-                Fault.VALUE, "the job has several kinds of chunk; change them in its text"
+            raise RequestError(
+                ErrorCode.VALUE, "the job has several kinds of chunk; change them in its text"
             )
         parts = text.split(":") if text else []
         first = parts.pop(0) if parts and "=" not in parts[0] else "1"
@@ -98,7 +98,7 @@ class PbsWriter(Writer):
         tasks = self.wanted.tasks or nodes or 1
         if nodes and tasks % nodes and "tasks" in changed:
             message = f"in PBS all nodes have the same number of tasks: give a multiple of {nodes}"
-            raise Refusal(Fault.VALUE, message)
+            raise RequestError(ErrorCode.VALUE, message)
         each = -(-tasks // nodes) if nodes else 1
         if "nodes" in changed or (nodes and each == 1):
             old = [w for _, p in self.parts("l", "place") for w in p[6:].lower().split(":")]

@@ -1,5 +1,5 @@
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.script_editing.base import SIZE, Writer, share
 from scheduling.dialects.script_editing.header import Header
 
@@ -45,15 +45,21 @@ class GridEngineWriter(Writer):
     def _write_slots(self) -> int:
         tasks, cores = self.wanted.tasks or 1, self.wanted.cores or 1
         if self.wanted.nodes:
-            raise Refusal(Fault.VALUE, "in Grid Engine the parallel environment chooses the nodes")
+            raise RequestError(
+                ErrorCode.VALUE, "in Grid Engine the parallel environment chooses the nodes"
+            )
         if tasks > 1 and cores > 1:
-            raise Refusal(Fault.VALUE, "Grid Engine gives a task one core; give tasks or cores")
+            raise RequestError(
+                ErrorCode.VALUE, "Grid Engine gives a task one core; give tasks or cores"
+            )
         slots, rules = tasks * cores, self.terms.environments
         if tasks > 1:
             spread = [name for name, rule in rules.items() if rule != "single"]
             fitting = sorted(spread, key=lambda name: rules[name].isdigit())
             if not fitting:
-                raise Refusal(Fault.VALUE, "this site has no parallel environment for tasks")
+                raise RequestError(
+                    ErrorCode.VALUE, "this site has no parallel environment for tasks"
+                )
         else:
             fitting = [name for name, rule in rules.items() if rule == "single"]
         old = self.spec.parallel_environment
@@ -68,7 +74,7 @@ class GridEngineWriter(Writer):
             kind, *names = item.split(":")
             if kind.lower() not in jobs or not names:
                 message = "Grid Engine waits only for a job's end, good or bad: use afterany:ID"
-                raise Refusal(Fault.DEPENDENCY, message)
+                raise RequestError(ErrorCode.DEPENDENCY, message)
             jobs[kind.lower()] += names
         for kind, option in _HOLDS.items():
             self.header.put(option, ",".join(jobs[kind]))

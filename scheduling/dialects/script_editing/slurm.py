@@ -1,4 +1,4 @@
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.script_editing.base import Pairs, Writer, share
 from scheduling.dialects.script_editing.header import Header
 
@@ -33,7 +33,7 @@ class SlurmWriter(Writer):
         nodes = wanted.nodes or 1
         if "tasks" in changed:
             if (wanted.tasks or nodes) < nodes:
-                raise Refusal(Fault.VALUE, f"{nodes} nodes need {nodes} tasks at least")
+                raise RequestError(ErrorCode.VALUE, f"{nodes} nodes need {nodes} tasks at least")
             header.put("--ntasks", str(wanted.tasks or ""), "ntasks-per-node")
         elif "nodes" in changed and spec.count_given:
             if spec.chunks_per_node:

@@ -4,7 +4,7 @@ import re
 
 from scheduling.core.jobspec import Condition, JobSpec, Origin, Submission
 from scheduling.dialects import checkpointing, paths, script, values, variables
-from scheduling.dialects.base import Aliases, Dialect, Run, Setting
+from scheduling.dialects.base import Aliases, Dialect, RunContext, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.sge import options, resources
 
@@ -141,7 +141,7 @@ class GridEngine(Dialect):
         name = f"{{name}}.{stream[3]}{{job}}" + (".{index}" if spec.array else "")
         return name, name
 
-    def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
+    def describe(self, spec: JobSpec, run: RunContext, setting: Setting) -> None:
         slots = {share.node: share.ncpus for share in run.shares}
         if spec.slots:
             slots = {share.node: sum(share.chunks) for share in run.shares}

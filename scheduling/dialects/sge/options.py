@@ -3,7 +3,7 @@
 import re
 
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import checkpointing, values, variables
 from scheduling.dialects.options import PLAIN_DASHES, REQUIREMENTS, Option, Table, one_of, yes_or_no
 from scheduling.indices import IndexSet
@@ -39,7 +39,7 @@ def tasks(text: str) -> IndexSet:
     indices, limit = values.array(re.sub(r"\A(\d+):(?=\d)", r"\1-", text))
     if limit or indices.first == 0:
         problem = "limit the running tasks with -tc" if limit else "tasks are numbered from 1"
-        raise Refusal(Fault.ARRAY, problem)
+        raise RequestError(ErrorCode.ARRAY, problem)
     return indices
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from scheduling.core.errors import Fault, Refusal, excerpt
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.units import KB, size_text
 from scheduling.dialects import script
 from scheduling.dialects.options import Settings
@@ -14,18 +14,20 @@ MAX_BYTES = 64 * KB  # The client reads one byte more.
 def read(name: str, text: str) -> Settings:
     """A refusal names the file and the line."""
     if len(text.encode("utf-8", "surrogateescape")) > MAX_BYTES:
-        raise Refusal(Fault.TOO_BIG, f"{name} may be {size_text(MAX_BYTES)} at most")
+        raise RequestError(ErrorCode.TOO_BIG, f"{name} may be {size_text(MAX_BYTES)} at most")
     if "\0" in text:
-        raise Refusal(Fault.SCRIPT, f"{name} is not text in the UTF-8 encoding")
+        raise RequestError(ErrorCode.SCRIPT, f"{name} is not text in the UTF-8 encoding")
     given = []
     for number, line in enumerate(script.plain(text).splitlines(), 1):
         try:
             settings = QSUB.scan(script.words(line.strip(), number))
             if settings.operands:
-                raise Refusal(Fault.OPTION, f"'{excerpt(settings.operands[0])}' is no option")
-        except Refusal as refusal:
+                raise RequestError(
+                    ErrorCode.OPTION, f"'{excerpt(settings.operands[0])}' is no option"
+                )
+        except RequestError as refusal:
             message = f"{name}, line {number}: {refusal.message}"
-            raise Refusal(Fault.DIRECTIVE, message, refusal.subject) from None
+            raise RequestError(ErrorCode.DIRECTIVE, message, refusal.subject) from None
         given += settings.given
     return Settings(given)
 

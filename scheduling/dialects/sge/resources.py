@@ -3,8 +3,8 @@
 import re
 
 from scheduling.core import units
-from scheduling.core.errors import Fault, excerpt
-from scheduling.core.jobspec import UNLIMITED, Chunk, JobSpec, Submission, WarningSignal
+from scheduling.core.errors import ErrorCode, excerpt
+from scheduling.core.jobspec import UNLIMITED_WALLTIME, Chunk, JobSpec, Submission, WarningSignal
 from scheduling.dialects import values
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import Given, yes_or_no
@@ -61,7 +61,7 @@ def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> No
     spec = submission.spec
     wanted: dict[str, tuple[str, Given]] = {}
     for given in requests:
-        with given.blamed(Fault.RESOURCE_VALUE):
+        with given.blamed(ErrorCode.RESOURCE_VALUE):
             for item in given.text.removesuffix(",").split(","):
                 name, equals, text = item.strip().partition("=")
                 if not re.fullmatch(r"[A-Za-z_][\w.-]{0,63}", name, re.A):
@@ -73,7 +73,7 @@ def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> No
     order = ("s_vmem", "h_vmem", "s_rss", "h_rss", "memory")
     for name in sorted(wanted, key=lambda name: order.index(name) if name in order else -1):
         text, given = wanted[name]
-        with given.blamed(Fault.RESOURCE_VALUE):
+        with given.blamed(ErrorCode.RESOURCE_VALUE):
             try:
                 _set(spec, name, text)
             except ValueError as error:
@@ -134,7 +134,7 @@ def _set_limit(spec: JobSpec, name: str, hard: bool, text: str) -> None:
         if value == 0:
             raise ValueError("it must be a second at least")
         if hard:
-            spec.walltime_seconds = value or UNLIMITED
+            spec.walltime_seconds = value or UNLIMITED_WALLTIME
         elif value:
             spec.warning_signals = [WarningSignal("USR1", value, "all", from_start=True)]
         return

@@ -3,11 +3,11 @@
 import re
 from itertools import groupby
 
-from scheduling.core.errors import Fault, Refusal, printable
+from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.core.units import MB
 from scheduling.dialects import hostlist, paths, script, variables
-from scheduling.dialects.base import Aliases, Dialect, Run, Setting
+from scheduling.dialects.base import Aliases, Dialect, RunContext, Setting
 from scheduling.dialects.options import Given, Settings
 from scheduling.dialects.slurm import forms, options, resources
 
@@ -97,8 +97,8 @@ class Slurm(Dialect):
         uses_modules = lacks_modules and bool(_MODULE_COMMAND.search(submission.script))
         spec.login_environment |= uses_modules or not submission.export_all
         if not spec.interpreter and not spec.second_dialect:
-            raise Refusal(
-                Fault.SCRIPT,
+            raise RequestError(
+                ErrorCode.SCRIPT,
                 "the first line must name an interpreter (a shebang), such as #!/bin/bash",
                 "shebang",
                 line=1,
@@ -110,7 +110,7 @@ class Slurm(Dialect):
             return f"{name}.out", f"{name}.out"
         return "", f"{name}.err"
 
-    def describe(self, spec: JobSpec, run: Run, setting: Setting) -> None:
+    def describe(self, spec: JobSpec, run: RunContext, setting: Setting) -> None:
         nodes = hostlist.fold(share.node for share in run.shares)
         here, first = run.here, spec.chunks[0]
         tasks = [sum(share.chunks) for share in run.shares]

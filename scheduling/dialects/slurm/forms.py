@@ -4,8 +4,8 @@ import re
 from datetime import datetime, timedelta
 
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal, excerpt, suggestion
-from scheduling.core.jobspec import UNLIMITED, Condition, WarningSignal
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
+from scheduling.core.jobspec import UNLIMITED_WALLTIME, Condition, WarningSignal
 from scheduling.dialects import values
 from scheduling.dialects.options import PLAIN_DASHES
 from scheduling.dialects.paths import literal
@@ -27,7 +27,7 @@ def time_limit(text: str) -> int:
     """Seconds, rounded up to whole minutes."""
     text = text.translate(PLAIN_DASHES)
     if text.lower() in ("unlimited", "infinite", "-1"):
-        return UNLIMITED
+        return UNLIMITED_WALLTIME
     try:
         seconds = units.parse_duration(text + "0" if re.fullmatch(r"\d+-", text) else text, bare=60)
     except ValueError:
@@ -122,7 +122,9 @@ def warning_signal(text: str) -> list[WarningSignal]:
 
 def dependencies(text: str) -> list[Condition]:
     if "," in text and "?" in text:
-        raise Refusal(Fault.DEPENDENCY, "join conditions by , (all) or by ? (any), not by both")
+        raise RequestError(
+            ErrorCode.DEPENDENCY, "join conditions by , (all) or by ? (any), not by both"
+        )
     either = "?" in text
     found: list[Condition] = []
     for item in re.split(r"[,?](?![\d,:-]{0,1000}\])", text) if text not in ("", "0") else ():
@@ -133,13 +135,15 @@ def dependencies(text: str) -> list[Condition]:
             kind, names = "aftercorr" if last.task_by_task else last.kind, [kind, *names]
         if kind not in _DEPENDENCIES or kind.startswith("after") != bool(names):
             hint = "" if kind in _DEPENDENCIES else suggestion(kind, _DEPENDENCIES)
-            raise Refusal(Fault.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}")
+            raise RequestError(
+                ErrorCode.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}"
+            )
         if not names:
             found.append(Condition(kind, alternative=either))
         for name in names:
             job, plus, minutes = name.partition("+")
             if plus and kind != "after":
-                raise Refusal(Fault.DEPENDENCY, "only the type `after` takes a delay")
+                raise RequestError(ErrorCode.DEPENDENCY, "only the type `after` takes a delay")
             found.append(
                 Condition(
                     "afterok" if kind == "aftercorr" else kind,

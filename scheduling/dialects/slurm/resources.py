@@ -1,7 +1,7 @@
 """Slurm's many ways to state a job's size. A task becomes a chunk."""
 
 from scheduling.core import units
-from scheduling.core.errors import Fault, Refusal
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import Given, Settings
@@ -37,7 +37,7 @@ def _set_memory(settings: Settings, spec: JobSpec) -> None:
     if len(ways) > 1:
         with settings.last(ways[1]).blamed():
             message = "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive."
-            raise Refusal(Fault.CONFLICT, message, message)
+            raise RequestError(ErrorCode.CONFLICT, message, message)
     for key in ways:
         spec.clear_memory()
         setattr(spec, _MEMORY[key if settings[key] else "mem"], settings[key])

@@ -17,7 +17,7 @@ from ...launch import hooks
 from ...launch.job_process import Launcher, LaunchError, doing
 from ...protocol import Checkpointing, Message
 from . import dumping, restoring, tools
-from .archive import Parcel
+from .archive import CheckpointArchive
 
 CHECK_SECONDS = 20
 _REFUSED, _OBSTACLE = 1, 2
@@ -27,7 +27,7 @@ def is_usable() -> bool:
     """It takes up to a second, so ask once."""
     if os.getuid() != 0 or not (criu := tools.find("criu")) or not tools.find("tar"):
         return False
-    check = hooks.Aside(lambda: os.execve(criu, [criu, "check"], {"PATH": hooks.SCRIPT_PATH}))
+    check = hooks.Subprocess(lambda: os.execve(criu, [criu, "check"], {"PATH": hooks.SCRIPT_PATH}))
     status = check.wait(CHECK_SECONDS)
     check.output()
     return status == 0
@@ -38,7 +38,7 @@ class Criu:
 
     def __init__(self, rules: Checkpointing, launcher: Launcher, work: str) -> None:
         self.rules, self.launcher, self.work = rules, launcher, work
-        self.worker: hooks.Aside | None = None
+        self.worker: hooks.Subprocess | None = None
         self.script = self.init = 0
         # The names that the job knows its directories and output by: those of its first attempt.
         self.names = {place: launcher.places[place] for place in dumping.DIRECTORIES}
@@ -65,7 +65,7 @@ class Criu:
         """Returns how it failed."""
         return self._outcome(status)[1]
 
-    def start_restore(self, checkpoint: str) -> hooks.Aside:
+    def start_restore(self, checkpoint: str) -> hooks.Subprocess:
         parcel = self._parcel(checkpoint)
         with doing("start a process"):
             return self._start(lambda: restoring.restore(self.launcher, parcel, self.work))
@@ -101,10 +101,10 @@ class Criu:
             with contextlib.suppress(OSError):
                 os.rmdir(path)
 
-    def _parcel(self, path: str) -> Parcel:
-        return Parcel(path, self.launcher.account, self.rules["key"])
+    def _parcel(self, path: str) -> CheckpointArchive:
+        return CheckpointArchive(path, self.launcher.account, self.rules["key"])
 
-    def _start(self, task: Callable[[], None]) -> hooks.Aside:
+    def _start(self, task: Callable[[], None]) -> hooks.Subprocess:
         def work() -> None:
             os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
             signal.signal(signal.SIGPIPE, signal.SIG_IGN)
@@ -117,7 +117,7 @@ class Criu:
                 os._exit(_REFUSED if isinstance(error, tools.RefusedError) else _OBSTACLE)
             os._exit(0)
 
-        self.worker = hooks.Aside(work)
+        self.worker = hooks.Subprocess(work)
         return self.worker
 
     def _outcome(self, status: int | None) -> tuple[Message, str]:

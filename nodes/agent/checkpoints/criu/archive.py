@@ -25,10 +25,10 @@ from .tools import RefusedError
 SEAL = "seal"
 FORMAT = 1
 _CHUNK_BYTES = 1 << 20
-_MOST_SEAL_BYTES = 64 << 20
+_MAX_SEAL_BYTES = 64 << 20
 
 
-class Parcel:
+class CheckpointArchive:
     def __init__(self, path: str, account: Account, key: str) -> None:
         self.path, self.account, self.key = path, account, key
         self.contents: dict[str, tuple[int, str]] = {}
@@ -84,7 +84,7 @@ class Parcel:
         import hmac
 
         with open(self._open(SEAL, os.O_RDONLY), "rb") as file:
-            signature, _, text = file.read(_MOST_SEAL_BYTES).partition(b"\n")
+            signature, _, text = file.read(_MAX_SEAL_BYTES).partition(b"\n")
         if not hmac.compare_digest(signature, self._signature(text)):
             raise RefusedError("its seal has been changed, or is that of another job")
         facts: Message = json.loads(text)

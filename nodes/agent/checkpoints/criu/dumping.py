@@ -13,7 +13,7 @@ import shutil
 from ...launch.job_process import Launcher
 from ...protocol import Message
 from . import tools
-from .archive import Parcel
+from .archive import CheckpointArchive
 from .images import Images
 from .tools import RefusedError
 
@@ -25,10 +25,10 @@ echo > /proc/$PPID/fd/1 && read -r word < /proc/$PPID/fd/0
 
 
 def dump(
-    launcher: Launcher, parcel: Parcel, work: str, script: int, init: int, facts: Message
+    launcher: Launcher, parcel: CheckpointArchive, work: str, script: int, init: int, facts: Message
 ) -> None:
     """`work` is a directory that only root has. `init` is 0 unless the job was restored."""
-    tools.need_room(work, launcher.enclosure.resident_bytes())
+    tools.need_room(work, launcher.job_cgroup.resident_bytes())
     parcel.empty()
     images = Images(f"{work}/images")
     os.mkdir(images.directory)
@@ -82,13 +82,13 @@ def _refuse_strays(launcher: Launcher, script: int) -> None:
         for thread in os.listdir(f"/proc/{pid}/task"):
             with open(f"/proc/{pid}/task/{thread}/children") as file:
                 unvisited += map(int, file.read().split())
-    for pid in set(launcher.enclosure.pids()) - family:
+    for pid in set(launcher.job_cgroup.pids()) - family:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
             name = file.read().strip()
             raise RefusedError(f"the job's process {name!r} does not descend from its script")
 
 
-def _archive(launcher: Launcher, parcel: Parcel, place: str, log: str) -> None:
+def _archive(launcher: Launcher, parcel: CheckpointArchive, place: str, log: str) -> None:
     reading, writing = os.pipe()
 
     def prepare() -> None:

@@ -22,17 +22,17 @@ from ...launch.job_process import HARVESTED_NICE, Launcher
 from ...protocol import Message, encode
 from ...util import descriptors
 from . import tools
-from .archive import Parcel
+from .archive import CheckpointArchive
 from .dumping import DIRECTORIES
 from .images import Images, OpenFile, inherited_name
 from .tools import RefusedError
 
 _FRESH = ".fairway-fresh"  # Holds what the new attempt has put in a directory.
 _BUILD_ID_WITHIN_BYTES = 1 << 20
-_INIT_LOOK_SECONDS = 0.5
+_INIT_POLL_SECONDS = 0.5
 
 
-def restore(launcher: Launcher, parcel: Parcel, work: str) -> None:
+def restore(launcher: Launcher, parcel: CheckpointArchive, work: str) -> None:
     """Prints the checkpoint's facts, then the pids of the `script` and of its `init`."""
     facts, account = parcel.unseal(), launcher.account
     os.write(1, encode({name: facts[name] for name in ("names", "streams", "keeps_output")}))
@@ -51,11 +51,11 @@ def restore(launcher: Launcher, parcel: Parcel, work: str) -> None:
             opened = {file.id: _reopen(file, facts["streams"].values()) for file in files}
         pids = _revive(launcher, images, work, opened)
     if images.has_stopped_process():  # It was suspended.
-        launcher.enclosure.resume()
+        launcher.job_cgroup.resume()
     os.write(1, encode(pids))
 
 
-def _fetch_images(parcel: Parcel, work: str) -> Images:
+def _fetch_images(parcel: CheckpointArchive, work: str) -> Images:
     """Root works only on this copy, which the user cannot change once it has been checked."""
     sizes = {name: size for name, (size, _) in parcel.contents.items() if name.endswith(".img")}
     tools.need_room(work, sum(sizes.values()))
@@ -67,7 +67,7 @@ def _fetch_images(parcel: Parcel, work: str) -> Images:
 
 
 @contextlib.contextmanager
-def _saved_directories(launcher: Launcher, parcel: Parcel, log: str) -> Iterator[None]:
+def _saved_directories(launcher: Launcher, parcel: CheckpointArchive, log: str) -> Iterator[None]:
     """Fill the attempt's directories from the checkpoint, and undo that if the restore fails."""
     account, directories = launcher.account, [launcher.places[place] for place in DIRECTORIES]
     with account.borrowed():
@@ -86,7 +86,7 @@ def _saved_directories(launcher: Launcher, parcel: Parcel, log: str) -> Iterator
                     file.write(content.encode("utf-8", "surrogateescape"))
         yield
     except BaseException:
-        launcher.enclosure.kill()
+        launcher.job_cgroup.kill()
         account.run(lambda: [*map(_put_back, directories)], scratch.CLEAN_UP_SECONDS)
         raise
     for directory in directories:
@@ -103,7 +103,7 @@ def _put_back(directory: str) -> None:
     os.rmdir(f"{directory}/{_FRESH}")
 
 
-def _unpack(launcher: Launcher, parcel: Parcel, place: str, log: str) -> None:
+def _unpack(launcher: Launcher, parcel: CheckpointArchive, place: str, log: str) -> None:
     reading, writing = os.pipe()
 
     def prepare() -> None:
@@ -158,7 +158,7 @@ def _reopen(file: OpenFile, streams: Collection[str]) -> int:
 
 def _revive(launcher: Launcher, images: Images, work: str, opened: dict[int, int]) -> Message:
     def prepare() -> None:
-        launcher.enclosure.enter()
+        launcher.job_cgroup.enter()
         for descriptor in opened.values():
             os.set_inheritable(descriptor, True)
 
@@ -197,6 +197,6 @@ def _be_init(says_ready: int, hears_of_end: int, images: Images) -> NoReturn:
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
             os.kill(-1, 0)  # Raises once nobody else is left.
-            signal.sigtimedwait([signal.SIGCHLD], _INIT_LOOK_SECONDS)
+            signal.sigtimedwait([signal.SIGCHLD], _INIT_POLL_SECONDS)
     finally:
         os._exit(0)
