@@ -18,8 +18,9 @@ from scheduling.accounting import usage_samples
 from scheduling.config import cluster_config
 from scheduling.core.states import State
 from scheduling.execution import output
+from scheduling.lifecycle import lookup
 from scheduling.models import Attempt, Event, Job, Task
-from scheduling.reports import diagnosis, task_grid, workflow
+from scheduling.reports import diagnosis, workflow
 
 
 class JobEvent(serializers.ModelSerializer[Event]):
@@ -175,7 +176,7 @@ class Diagnosis(APIView):
         """Why a job failed, or that it asked for far too much. 204 if there is nothing to say."""
         job, task = open_job(request, job_id), None
         index = checked(TaskQuery(data=request.query_params))["task"]
-        if index is not None and not (task := task_grid.task_at(job, index)):
+        if index is not None and not (task := lookup.task_at(job, index)):
             raise Http404
         found = diagnosis.of(job, cluster_config.current(), task)
         return Response(JobDiagnosis(found).data) if found else Response(status=204)

@@ -21,7 +21,7 @@ from scheduling.admin import delete_guards
 from scheduling.config import validation
 from scheduling.config.change_checks import checked_change
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource
 from scheduling.sitefile import applying, exporting, schema
 

@@ -22,7 +22,7 @@ from portal.monitoring import controllers, processes
 from scheduling.core import units
 from scheduling.core.errors import printable
 from scheduling.core.states import ACTIVE
-from scheduling.db.notify import HUNG_SECONDS
+from scheduling.db.election import HUNG_SECONDS
 from scheduling.loop import job_errors
 from scheduling.models import Attempt, Mail, SchedulerState, Site, Task
 

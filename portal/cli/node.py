@@ -12,9 +12,9 @@ from portal.config import home
 from scheduling.cluster import draining
 from scheduling.core import units
 from scheduling.core.errors import excerpt, printable, suggestion
+from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
 from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.transactions import scheduler_lock
 
 
 def confinement(node: Node) -> str:

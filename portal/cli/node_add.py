@@ -24,8 +24,8 @@ from portal.cli.node import confinement, print_table
 from scheduling.cluster import draining
 from scheduling.core import units
 from scheduling.core.errors import excerpt, printable, suggestion
+from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
-from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Profile, Queue, Site
 
 CONCURRENCY = 32

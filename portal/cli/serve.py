@@ -7,7 +7,7 @@ from argparse import Namespace
 from portal.cli import CommandError, services
 from portal.cli.services import gunicorn_app
 from portal.config import home
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import Site
 from scheduling.sitefile import trial
 

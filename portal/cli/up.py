@@ -9,7 +9,7 @@ from nodes.models import Node
 from portal.cli import admin, services
 from portal.cli.services import gunicorn_app
 from portal.config import home
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.sitefile import applying, schema, trial
 
 

@@ -12,7 +12,7 @@ from django import db
 from django.utils import timezone
 
 from portal.monitoring import controllers, processes
-from scheduling.db.notify import HUNG_SECONDS
+from scheduling.db.election import HUNG_SECONDS
 from scheduling.models import SchedulerState
 
 TIMEOUT_SECONDS = 2

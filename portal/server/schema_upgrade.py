@@ -15,7 +15,7 @@ from portal import VERSION
 from portal.config import home
 from portal.monitoring import processes
 from scheduling.core.errors import excerpt
-from scheduling.db import notify
+from scheduling.db import election
 
 LOCK = 0x46414953  # One of PostgreSQL's advisory locks. The leader has the one before.
 LEAVING_SECONDS = 3  # For the processes of a site that was stopped a moment ago.
@@ -69,7 +69,7 @@ def _is_behind() -> bool:
 def _where_running() -> str:
     if any(map(processes.is_running, home.LOCKS)):
         return f"from {home.HOME}"
-    return "on another controller" if notify.has_leader() else ""
+    return "on another controller" if election.has_leader() else ""
 
 
 def refuse_if_in_use() -> None:

@@ -14,7 +14,7 @@ from portal.sign_on.config import Directory
 from portal.sign_on.models import Identity, configured
 from portal.sign_on.person import Person, Unusable
 from scheduling.config import user_rules
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 
 log = logging.getLogger(__name__)
 EVERY_MINUTES = 15

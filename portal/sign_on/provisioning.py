@@ -14,7 +14,7 @@ from portal.sign_on.models import KINDS, Identity
 from portal.sign_on.person import NotLetIn, Person
 from scheduling.config import audit
 from scheduling.core.errors import excerpt, printable
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 
 log = logging.getLogger(__name__)
 DISABLED = "Your access has been disabled. Ask an admin."

@@ -14,7 +14,7 @@ from django.db.models import Max
 
 from scheduling import mail
 from scheduling.accounting import days, ledger, project_status
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.mail.people import leads_of, letters
 from scheduling.models import Allocation, AllocationNotice, Membership, Project
 

@@ -8,7 +8,7 @@ from django.db.models import Max, QuerySet, Sum
 from scheduling.accounting import days, ledger
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError, printable
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import Charge, Job, Project
 
 MAX_SECONDS = 10**14

@@ -3,7 +3,7 @@
 from django.contrib.auth.models import User
 
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import Membership, Project
 
 TERMS = ("shares", "max_cores", "max_core_hours")  # All that a lead may set.

@@ -8,7 +8,7 @@ from django.utils import timezone
 from scheduling import mail
 from scheduling.accounting import days
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.mail.people import admins, leads_of, letters
 from scheduling.models import Allocation, AllocationRequest, Project
 

@@ -19,11 +19,11 @@ from scheduling.admin import delete_guards
 from scheduling.config import audit
 from scheduling.config.change_checks import Check, Contradiction
 from scheduling.core import units
+from scheduling.db.locking import scheduler_lock
 from scheduling.forms.form_fields import DurationField, SizeField
 from scheduling.forms.form_merging import merging, merging_rows
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.control import Result
-from scheduling.lifecycle.transactions import scheduler_lock
 
 ROWS_LISTED = 100  # In a question before an action: one page of a list.
 
@@ -130,7 +130,7 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def history_view(
         self, request: HttpRequest, object_id: str, extra_context: Any = None
     ) -> HttpResponse:
-        from scheduling.admin.audit import differences
+        from scheduling.admin.audit_entries import differences
 
         row = self.get_object(request, unquote(object_id))
         found: Any = audit.history(row).select_related("content_type") if row else []

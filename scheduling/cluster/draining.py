@@ -9,11 +9,11 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling.config import audit, cluster_config
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
+from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import control, migration
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
-from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Attempt, Queue, Reservation
 
 

@@ -13,7 +13,7 @@ from django.db.models import Model
 
 from scheduling.config import validation
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import Limit, ParallelEnvironment, Queue, Resource, Route, Site
 
 MAX_WARNINGS = 10

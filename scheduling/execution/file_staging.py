@@ -3,7 +3,6 @@
 import os
 import posixpath
 import pwd
-import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -14,29 +13,11 @@ from nodes.models import Node
 from nodes.ssh import sftp, transport
 from nodes.ssh.transport import Target
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
+from scheduling.config.staging_hosts import node_called
 from scheduling.core.jobspec import Staging
 from scheduling.dialects import job_environment
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job
-
-
-def node_called(host: str, config: ClusterConfig) -> Node | None:
-    """The node that a host's name stands for. The portal's own machine may not be the site's."""
-    short, nodes = host.lower().partition(".")[0], config.nodes.values()
-    if named := [node for node in nodes if node.name.lower() in (host.lower(), short)]:
-        return named[0]
-    if short in ("localhost", socket.gethostname().lower().partition(".")[0]):
-        return next((node for node in nodes if node.local), Node(name="localhost", local=True))
-    known = (n for n in nodes if n.facts.get("hostname", "").lower().partition(".")[0] == short)
-    return next(known, None)
-
-
-def check_host(host: str, config: ClusterConfig) -> None:
-    if not node_called(host, config):
-        hint = suggestion(host, (node.name for node in config.nodes.values()))
-        message = f"cannot stage files at {excerpt(host)}: it is no node or login host here{hint}"
-        raise RequestError(ErrorCode.HOST, message, host)
 
 
 def holder(host: str, job: Job, config: ClusterConfig) -> Node:

@@ -17,13 +17,13 @@ from django.utils import timezone
 from scheduling.accounting import days, ledger
 from scheduling.accounting.days import divide
 from scheduling.config import cluster_config
+from scheduling.db.locking import scheduler_lock
 from scheduling.importing import pbs, sacct, sge
 from scheduling.importing.names import Names
 from scheduling.importing.report import Report
 from scheduling.importing.runs import ImportedRun, Reader
 from scheduling.importing.sources import FileError, Source
 from scheduling.importing.storing import Entry, Store
-from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import ImportedRecord, Queue
 from scheduling.planner.cluster import UNLIMITED
 

@@ -13,10 +13,10 @@ from django.db import models
 
 from scheduling.config import user_rules
 from scheduling.core.errors import excerpt, printable, suggestion
+from scheduling.db.locking import scheduler_lock
 from scheduling.importing import sheets
 from scheduling.importing.report import Report
 from scheduling.importing.sources import FileError, Source
-from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Allocation, Membership, Profile, Project
 from scheduling.sitefile import applying, schema
 

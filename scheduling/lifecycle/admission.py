@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
+from scheduling.config import staging_hosts
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import requirements, units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
 from scheduling.core.jobspec import UNLIMITED_WALLTIME, JobSpec, Submission
 from scheduling.dialects import checkpointing, hostlist
-from scheduling.execution import file_staging
 from scheduling.lifecycle import feasibility, unix_groups
 from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
@@ -157,7 +157,7 @@ def check_names(spec: JobSpec, in_queues: list[str], config: ClusterConfig) -> N
             hint = suggestion(name, (host.name for host in hosts))
             raise RequestError(ErrorCode.HOST, f"there is no node {excerpt(name)}{hint}", name)
     for wish in spec.staging:
-        file_staging.check_host(wish.host, config)
+        staging_hosts.check_host(wish.host, config)
     known = {*matching.ATTRIBUTE_NAMES, *config.cluster.resources}
     for name in (
         sorted(requirements.parse(spec.requirements).names - known) if spec.requirements else ()

@@ -14,12 +14,11 @@ from django.db.models import F
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, FINISHED, WAITING, State
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import attempts, environments, loading, suspension
+from scheduling.lifecycle import attempts, environments, loading, lookup, suspension
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.lookup import Selection
 from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Attempt, Job, Task
-from scheduling.reports import task_grid
 
 _UNFINISHED = frozenset(State) - FINISHED
 _BEGUN = frozenset({State.STARTING, State.RUNNING})
@@ -80,7 +79,7 @@ def _perform_on(
         known = {task.pk for task in rows}
         only: dict[str, object] = {"state__in": action.states & FINISHED}
         if indices and len(indices) == 1:  # A large array is not read for the sake of one task.
-            only["pk"] = getattr(task_grid.task_at(job, indices.first), "pk", None)
+            only["pk"] = getattr(lookup.task_at(job, indices.first), "pk", None)
         finished = loading.tasks_of({job.id: job}, alone, **only)
         rows += [task for task in finished if task.pk not in known]
     rows = [row for row in rows if indices is None or row.indices & indices]

@@ -12,7 +12,7 @@ from django.db import connection
 from django.utils import timezone
 
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import Job, Payload
 from scheduling.models.jobs import read_launch
 

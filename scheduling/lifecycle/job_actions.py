@@ -9,13 +9,13 @@ from django.contrib.auth.models import User
 
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
+from scheduling.db.locking import scheduler_lock
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import control, job_request, loading, migration, resubmission
+from scheduling.lifecycle import control, job_request, loading, lookup, migration, resubmission
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
-from scheduling.lifecycle.transactions import job_transaction, scheduler_lock
+from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Job
-from scheduling.reports import task_grid
 
 
 def _rerun_failed() -> control.Action:
@@ -44,7 +44,7 @@ def act(
     control.check_owner(job, user)
     indices = None
     if index is not None:
-        if not (job.array and task_grid.task_at(job, index)):
+        if not (job.array and lookup.task_at(job, index)):
             raise RequestError(ErrorCode.UNKNOWN_JOB, f"job {job.id} has no task {index}")
         indices = IndexSet.of(index)
     if verb in ("requeue", "rerun-failed") and job.spec.interactive:

@@ -67,3 +67,11 @@ def find(ref: JobRef) -> Selection:
 
 def unfinished() -> QuerySet[Job]:
     return Job.objects.filter(ended_at=None)
+
+
+def task_at(job: Job, index: int) -> Task | None:
+    """The row that stands for that index."""
+    if own := job.tasks.filter(first_index=index).first():
+        return own
+    shared = job.tasks.filter(runs=0, first_index__lt=index).order_by("-first_index")
+    return next((task for task in shared.iterator() if index in task.indices), None)

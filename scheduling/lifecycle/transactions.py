@@ -1,35 +1,16 @@
-"""Writers of job state take turns, by locking one row.
-
-So whoever has the turn sees all that was committed before, and nothing changes under them: the
-loop may trust its memory once it has emptied the inbox, and no two writers can deadlock.
-"""
+"""A user's change to jobs as one transaction, and the inbox that tells the loop of it."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from django.db import transaction
-from django.db.models import QuerySet
-
 from nodes.agent.protocol import Message
 from scheduling.config import cluster_config
 from scheduling.db import notify, prepared_queries
 from scheduling.db.bulk_upsert import write
-from scheduling.db.prepared_queries import prepared
+from scheduling.db.locking import scheduler_lock
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
-from scheduling.models import Inbox, SchedulerState
-
-
-@prepared
-def _locked() -> QuerySet[SchedulerState]:
-    return SchedulerState.objects.select_for_update()
-
-
-@contextmanager
-def scheduler_lock() -> Iterator[SchedulerState]:
-    # SQLite has no row locks; there the transaction begins by taking the database's write lock.
-    with transaction.atomic():
-        yield _locked()[0]
+from scheduling.models import Inbox
 
 
 @contextmanager

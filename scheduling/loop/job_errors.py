@@ -13,8 +13,8 @@ from django.db import DatabaseError, InterfaceError, OperationalError, transacti
 from scheduling import mail, planner_input
 from scheduling.core.errors import printable
 from scheduling.core.states import ACTIVE
+from scheduling.db.locking import scheduler_lock
 from scheduling.lifecycle.change_set import JobChangeSet
-from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.mail.people import admins, letters
 from scheduling.models import Job, Mail, Task
 from scheduling.planner.errors import JobError

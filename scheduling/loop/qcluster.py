@@ -6,7 +6,6 @@ lock, and the winner hosts the loop in place of reading the queue. If that worke
 replaces it and the replacement takes the lock.
 """
 
-import ctypes
 import fcntl
 import itertools
 import logging
@@ -29,8 +28,9 @@ from django_q.signals import post_spawn
 
 from scheduling import process_records, retention
 from scheduling.accounting import allocation_alerts, daily_rollups
-from scheduling.db import notify
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.core.processes import die_with_parent
+from scheduling.db import election
+from scheduling.db.locking import scheduler_lock
 from scheduling.loop.scheduler import Scheduler
 from scheduling.mail import outbox
 
@@ -38,11 +38,6 @@ log = logging.getLogger(__name__)
 WATCHDOG_SECONDS = 120
 STOP_SECONDS = 8
 MAIL_SECONDS = 4  # Between looks for mail that is due again. Passes are a heartbeat apart at most.
-_PR_SET_PDEATHSIG = 1
-
-
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class _Failures(logging.Handler):
@@ -145,7 +140,7 @@ def _host(stop: int) -> None:
     process_records.begin("loop")
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        post = notify.open_leader_lock()
+        post = election.open_leader_lock()
         if not post.try_to_lead():
             process_records.note_ready()  # As a standby.
             while not post.try_to_lead():
@@ -157,7 +152,7 @@ def _host(stop: int) -> None:
         _give_up()
 
 
-def _lead(post: notify.LeaderLock, stop: int) -> None:
+def _lead(post: election.LeaderLock, stop: int) -> None:
     scheduler, mail_at, is_proven = Scheduler(), 0.0, False
     poll = select.poll()
     for descriptor in (stop, post.fileno(), scheduler.node_manager.links.fileno()):

@@ -19,10 +19,11 @@ from scheduling import planner_input
 from scheduling.config import cluster_config
 from scheduling.core.states import WAITING, State
 from scheduling.db import notify, table_statistics
+from scheduling.db.locking import scheduler_lock
 from scheduling.execution import launch_requests
 from scheduling.lifecycle import control, loading, lookup
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
-from scheduling.lifecycle.transactions import empty_inbox, scheduler_lock
+from scheduling.lifecycle.transactions import empty_inbox
 from scheduling.loop import job_errors, workstations
 from scheduling.loop.accounting_cache import AccountingCache
 from scheduling.loop.active_jobs import ActiveJobs
@@ -39,7 +40,7 @@ from scheduling.models import Job, SchedulerState
 from scheduling.planner.errors import JobError, handling
 
 log = logging.getLogger(__name__)
-HEARTBEAT_SECONDS = 5  # A standby deposes a leader that misses several: see notify.py.
+HEARTBEAT_SECONDS = 5  # A standby deposes a leader that misses several: see db/election.py.
 FIRST_CONTACT_SECONDS = 5  # How long the nodes get before the site is called ready without them.
 # A short job's end follows its start so closely that one pass can record both.
 _CAN_WAIT = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "started": 0.025}

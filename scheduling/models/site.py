@@ -207,7 +207,7 @@ class Resource(models.Model):
 
 
 class SchedulerState(models.Model):
-    """The one row that every writer of job state locks first. See lifecycle/transactions.py."""
+    """The one row that every writer of job state locks first. See db/locking.py."""
 
     epoch = models.PositiveBigIntegerField(default=0)
     next_number = models.PositiveBigIntegerField(default=1)

@@ -13,7 +13,7 @@ from django.db.models import Count, F
 
 from scheduling.core import states
 from scheduling.indices import MAX_INDEX, IndexSet
-from scheduling.models import Job, Task
+from scheduling.models import Job
 
 MAX_CELLS = 500
 # A cell takes the first of these that any of its tasks is in.
@@ -28,14 +28,6 @@ class Cell(NamedTuple):
     @property
     def state(self) -> str:
         return next(iter(self.counts))
-
-
-def task_at(job: Job, index: int) -> Task | None:
-    """The row that stands for that index."""
-    if own := job.tasks.filter(first_index=index).first():
-        return own
-    shared = job.tasks.filter(runs=0, first_index__lt=index).order_by("-first_index")
-    return next((task for task in shared.iterator() if index in task.indices), None)
 
 
 def _within(indices: IndexSet, first: int, last: int) -> list[range]:

@@ -19,9 +19,9 @@ from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import Chunk, JobSpec
+from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import admission, feasibility
-from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.mail.people import admins, letters
 from scheduling.models import Project, Reservation, SchedulerState
 from scheduling.models.jobs import spec_adapter

@@ -11,7 +11,7 @@ from django.db.models import Model
 from scheduling.config.change_checks import checked_change
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import Limit, Project, Queue, Site
 from scheduling.planner.cluster import UNLIMITED, LimitRule
 from scheduling.simulation import history

@@ -14,8 +14,8 @@ from scheduling.accounting import ledger
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import UNLIMITED_WALLTIME, Chunk, JobSpec
+from scheduling.db.locking import scheduler_lock
 from scheduling.lifecycle import admission
-from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Attempt, Event, Job, Project
 from scheduling.planner.cluster import CPUS, INFINITE_SECONDS, UNLIMITED, Cluster
 from scheduling.planner.resource_request import ResourceRequest, to_resource_request

@@ -23,7 +23,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import Replay
 from scheduling.simulation import changes, comparison
 from scheduling.simulation.changes import Change
@@ -107,7 +107,7 @@ def _watch(pk: int) -> None:
 
 def work(pk: int) -> None:
     """All that the replay's own process does."""
-    from scheduling.loop.qcluster import die_with_parent
+    from scheduling.core.processes import die_with_parent
 
     die_with_parent()
     signal.alarm(MAX_SECONDS)

@@ -14,7 +14,7 @@ from nodes.models import Node
 from scheduling.config import cluster_config, user_rules
 from scheduling.config.change_checks import Contradiction, checked_change
 from scheduling.core.errors import printable, suggestion
-from scheduling.lifecycle.transactions import scheduler_lock
+from scheduling.db.locking import scheduler_lock
 from scheduling.models import (
     Allocation,
     AllocationRequest,

@@ -8,9 +8,10 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling import planner_input
 from scheduling.config import cluster_config
+from scheduling.db.locking import scheduler_lock
 from scheduling.lifecycle import attempts, launch_failures, loading, migration
 from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.transactions import job_transaction, scheduler_lock
+from scheduling.lifecycle.transactions import job_transaction
 from scheduling.loop.launch_failure_drain import LaunchFailureDrainer
 from scheduling.models import Attempt, Job, Task
 from scheduling.planner.placement import place_on_idle_cluster

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from django import db
 
 from scheduling import process_records
-from scheduling.loop import qcluster
+from scheduling.core import processes
 
 log = logging.getLogger(__name__)
 STOP_SECONDS = 10
@@ -23,8 +23,8 @@ def fork(work: Callable[[], object]) -> int:
     if pid := os.fork():
         return pid
     try:
-        qcluster.die_with_parent()
-        os.register_at_fork(after_in_child=qcluster.die_with_parent)
+        processes.die_with_parent()
+        os.register_at_fork(after_in_child=processes.die_with_parent)
         os.setpgid(0, 0)  # Ctrl-C reaches only the parent, which stops each in good order.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)

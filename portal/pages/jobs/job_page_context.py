@@ -24,7 +24,7 @@ from scheduling.core.states import State
 from scheduling.dialects import DIALECTS, hostlist
 from scheduling.execution import output
 from scheduling.indices import MAX_INDEX
-from scheduling.lifecycle import environments
+from scheduling.lifecycle import environments, lookup
 from scheduling.models import Attempt, Event, Job, Task
 from scheduling.reports import diagnosis, task_grid, workflow
 from scheduling.reports.estimates import StartEstimate, StartEstimator
@@ -62,7 +62,7 @@ class JobPageContext:
         """The chosen one, or the only one."""
         if not self.is_open or (self.job.array and self.index is None):
             return None
-        return task_grid.task_at(self.job, self.index or 0)
+        return lookup.task_at(self.job, self.index or 0)
 
     @property
     def is_over(self) -> bool:

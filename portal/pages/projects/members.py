@@ -14,8 +14,8 @@ from scheduling.accounting import days, member_caps, members
 from scheduling.accounting.requests import MAX_HOURS
 from scheduling.core import units
 from scheduling.core.errors import RequestError
+from scheduling.db.locking import scheduler_lock
 from scheduling.forms.form_merging import merging
-from scheduling.lifecycle.transactions import scheduler_lock
 from scheduling.models import Membership, Project
 
 

@@ -1,0 +1,26 @@
+"""The scheduler lock: one row that every writer of job state locks first.
+
+Whoever holds it sees all that was committed before, and nothing changes meanwhile. So the loop can
+trust its memory once it has emptied the inbox, and no two writers can deadlock.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from scheduling.db.prepared_queries import prepared
+from scheduling.models import SchedulerState
+
+
+@prepared
+def _locked() -> QuerySet[SchedulerState]:
+    return SchedulerState.objects.select_for_update()
+
+
+@contextmanager
+def scheduler_lock() -> Iterator[SchedulerState]:
+    # SQLite has no row locks; there the transaction begins by taking the database's write lock.
+    with transaction.atomic():
+        yield _locked()[0]
