@@ -173,7 +173,7 @@ def _planned(new: Job, config: ClusterConfig) -> DryRun:
     why = found.reasons[backlog.entries[0][0].job_class]
     reason = "" if planned_start.start == stamp else why.text
     if reason and why.until:
-        return DryRun(reason, StartEstimate(advice=prospect.advice, not_until=why.until))
+        return DryRun(reason, StartEstimate(advice=planned_start.advice, not_until=why.until))
     if not_before and not_before > now:
         reason = f"Waiting until {timezone.localtime(not_before):%Y-%m-%d %H:%M:%S %Z}"
     return DryRun(reason, StartEstimate.of(planned_start, not_before))

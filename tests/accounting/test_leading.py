@@ -78,7 +78,7 @@ def outcome():
         int(now.timestamp()),
     )
     reasons = forecast(snapshot, backlog, stamp).reasons
-    texts = {n: reasons[lane.kind].text for n, (lane, _) in backlog.entries.items()}
+    texts = {n: reasons[lane.job_class].text for n, (lane, _) in backlog.entries.items()}
     return [start.job for start in plan(snapshot, backlog, stamp).starts], texts
 
 

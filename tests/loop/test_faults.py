@@ -153,4 +153,4 @@ def test_a_database_that_is_away_is_no_jobs_fault(loop, monkeypatch):
         with pytest.raises(JobError):
             loop.settle()
     assert loop.states(job) == ["running"]
-    assert not Event.objects.filter(job_class="held").exists()
+    assert not Event.objects.filter(kind="held").exists()

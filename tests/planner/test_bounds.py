@@ -7,7 +7,7 @@ from scheduling.core.units import GB
 from scheduling.planner.bounds import Size, most_granted
 from scheduling.planner.matching import resolve
 from scheduling.planner.placement import idle_availability, place
-from tests.planner.scenario import Scenario, demand, host
+from tests.planner.scenario import Scenario, host, request
 
 SIZES = [(4, 8, 0), (4, 4, 2), (8, 8, 1), (3, 16, 1), (9, 12, 0), (10, 40, 4)]
 WAYS = [
@@ -23,12 +23,12 @@ def random_demand(dice):
     if dice.random() < 0.3:
         low, rule = dice.randint(1, 8), dice.choice(("fill", "single", "round_robin", "4"))
         slots = [(low, low + dice.choice((0, 3, 20)))]
-        return demand(count=low, slots=slots, parallel_environment=rule, **fields)
+        return request(count=low, slots=slots, parallel_environment=rule, **fields)
     chunks = [
         Chunk(dice.randint(1, 7), dice.randint(1, 3), dice.randint(1, 3) * GB)
         for _ in range(dice.choice((1, 1, 2)))
     ]
-    return demand(chunks=chunks, **fields)
+    return request(chunks=chunks, **fields)
 
 
 def test_no_choice_of_free_nodes_gives_more_than_the_quote():

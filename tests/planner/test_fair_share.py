@@ -11,7 +11,7 @@ from scheduling.planner import fair_tree
 from scheduling.planner.cluster import WEEK, Owner
 from scheduling.planner.fair_tree import Account as A
 from scheduling.simulation.engine import Arrival, Simulation
-from tests.planner.scenario import Scenario, demand, hours
+from tests.planner.scenario import Scenario, hours, request
 from tests.support.site import FAIRWAY
 
 
@@ -55,7 +55,7 @@ def test_usage_halves_every_week():
 def test_two_projects_that_saturate_a_cluster_for_a_month_get_their_shares():
     owners = [Owner(f"{name}{n}", name) for name in ("large", "small") for n in range(2)]
     jobs = [
-        Arrival(0, owner, demand(cores=2 ** (n % 4)), hours(8), hours(1 + n % 7))
+        Arrival(0, owner, request(cores=2 ** (n % 4)), hours(8), hours(1 + n % 7))
         for n in range(1200)
         for owner in owners
     ]

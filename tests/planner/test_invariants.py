@@ -11,7 +11,7 @@ from scheduling.planner.forecast import forecast
 from scheduling.planner.matching import resolve
 from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.simulation.engine import Arrival, Simulation
-from tests.planner.scenario import Scenario, demand, host
+from tests.planner.scenario import Scenario, host, request
 
 RESOURCES = {"licence": ResourceRule("count", total=3)}
 HOSTS = st.lists(
@@ -40,7 +40,7 @@ def arrivals(draw, queues=("q",), reservations=("",)):
     return Arrival(
         draw(st.integers(1, 200)),
         owner,
-        demand(resources=RESOURCES, **size, **where),
+        request(resources=RESOURCES, **size, **where),
         walltime,
         ran,
     )

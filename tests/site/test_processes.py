@@ -14,7 +14,8 @@ from tests.support.waiting import free_port, until
 
 # Fairway, with a fault in a part for as long as the home has a file of that part's name.
 FAULTY = """
-from portal import cli, home
+from portal import cli
+from portal.config import home
 set_up = cli.set_up_django
 
 def broken(part, owner, name, when=lambda *_: True):
@@ -28,12 +29,13 @@ def broken(part, owner, name, when=lambda *_: True):
 def with_faults():
     set_up()
     from django_q.brokers.orm import ORM
-    from portal import switchboard, threads
-    from scheduling.loop.leader import Leader
-    broken("loop", Leader, "between_passes", lambda leader: leader._beat_at)
-    broken("switchboard", switchboard.browsers, "listen")
+    from portal import gateway
+    from portal.server import worker_pool
+    from scheduling.loop.scheduler import Scheduler
+    broken("loop", Scheduler, "between_passes", lambda scheduler: scheduler._beat_at)
+    broken("switchboard", gateway.browsers, "listen")
     broken("tasks", ORM, "ping")
-    broken("web", threads.Worker, "notify")
+    broken("web", worker_pool.Worker, "notify")
 
 cli.set_up_django = with_faults
 cli.main()
