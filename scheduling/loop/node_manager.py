@@ -51,8 +51,8 @@ def _set(nodes: QuerySet[Node], **values: object) -> int:
 
 
 class NodeManager:
-    def __init__(self, epoch: int) -> None:
-        self.links = Links(epoch)
+    def __init__(self, links: Links) -> None:
+        self.links = links
         self.contacts: dict[int, NodeConnection] = {}
         self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
         self.unconnected: set[int] = set()

@@ -8,13 +8,14 @@ from one job, that job is set aside first, so that the successor does not meet i
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from django.db.models import F
 from django.utils import timezone
 
 from nodes.agent.protocol import Message
+from nodes.control.links import Links
 from scheduling import planner_input
 from scheduling.config import cluster_config
 from scheduling.core.states import WAITING, State
@@ -52,11 +53,12 @@ class DeposedError(RuntimeError):
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, open_links: Callable[[int], Links] = Links) -> None:
+        """Take over as leader. `open_links` makes the links to the nodes for the new epoch."""
         with scheduler_lock() as scheduler_state:
             SchedulerState.objects.update(epoch=F("epoch") + 1)
             self.epoch = scheduler_state.epoch + 1
-            self.node_manager = NodeManager(self.epoch)
+            self.node_manager = NodeManager(open_links(self.epoch))
             self.config = cluster_config.current(scheduler_state.settings_version)
         self.node_manager.follow(self.config)
         self.active_jobs, self.accounting = ActiveJobs(self.config), AccountingCache()
@@ -79,9 +81,14 @@ class Scheduler:
         self._statistics = table_statistics.GrowthWatcher()
         log.info("leading, in epoch %d", self.epoch)
 
+    @property
+    def has_unfinished_work(self) -> bool:
+        """Whether the next pass is due at once, even if no message comes and no time passes."""
+        return not self._has_read_all or bool(self._unsendable)
+
     def seconds_until_next_pass(self) -> float:
         """Seconds until the next pass is due, if nothing happens."""
-        if not self._has_read_all or self._unsendable:
+        if self.has_unfinished_work:
             return 0
         seconds = self._beat_at + HEARTBEAT_SECONDS - time.monotonic() if self._beat_at else 0.25
         deadline = min(self.active_jobs.next_deadline, self.dispatcher.look_again_at)

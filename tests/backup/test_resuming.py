@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from nodes.agent.protocol import RESTORE_ID_GAP
 from nodes.control import restore_query
+from nodes.control.links import Links
 from nodes.models import Node
 from portal.backup import after_restore, file
 from portal.sign_on.models import ResetLink
@@ -88,7 +89,7 @@ def test_a_rehearsal_can_reach_and_fence_no_node(header):
 
 def test_gpus_wait_for_the_end_of_attempts_that_the_site_does_not_know(as_):
     Node.objects.update(gpus=1)
-    config, node_manager = cluster_config.ClusterConfig(""), NodeManager(1)
+    config, node_manager = cluster_config.ClusterConfig(""), NodeManager(Links(1))
     [node] = config.nodes
     node_manager.contacts[node] = NodeConnection("boot", strays={7})
     assert not node_manager.available(config)

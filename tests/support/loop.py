@@ -12,7 +12,6 @@ from scheduling.config import cluster_config
 from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import submit
-from scheduling.loop import node_manager
 from scheduling.loop.scheduler import Scheduler
 from scheduling.models import Job
 from scheduling.sitefile import applying, schema
@@ -29,7 +28,7 @@ class Nodes:
         self.runs = {}  # By attempt and node: its start and its walltime.
         self.overrun = 0  # Seconds that a run takes to die at its walltime.
 
-    def connect(self):
+    def connect(self, epoch):
         self.known = set()
         self.heard.clear()
         return self
@@ -86,7 +85,6 @@ class Loop:
         monkeypatch.setattr(timezone, "now", lambda: self.now)
         monkeypatch.setattr(time, "monotonic", lambda: self.stamp)
         monkeypatch.setattr(time, "time", lambda: self.stamp)
-        monkeypatch.setattr(node_manager, "Links", lambda epoch: self.nodes.connect())
 
     @property
     def stamp(self):
@@ -108,11 +106,11 @@ class Loop:
 
     def settle(self):
         """Run passes until the nodes have no more to say. One that raises ends its leader."""
-        scheduler, self.scheduler = self.scheduler or Scheduler(), None
+        scheduler, self.scheduler = self.scheduler or Scheduler(self.nodes.connect), None
         while True:
             scheduler.collect()
             scheduler.run_pass()
-            if not (self.nodes.heard or scheduler._unsendable):
+            if not (self.nodes.heard or scheduler.has_unfinished_work):
                 self.scheduler = scheduler
                 return self
 
