@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from nodes.agent.protocol import Message
 from scheduling.core import units
 from scheduling.core.errors import printable
+from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import State
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
@@ -99,7 +100,7 @@ def started(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     if task.state == State.STARTING:
         changes.transition(task, State.RUNNING)
     changes.add_event(task, "started", f"Started on {attempt.node_name}{_origin(task, report)}")
-    changes.queue_mail(task, "b")
+    changes.queue_mail(task, MailEvent.BEGIN)
     if job.started_at is None:
         job.started_at = attempt.started_at
         changes.queue_array_mail(job)
@@ -261,12 +262,12 @@ def _conclude(changes: JobChangeSet, task: Task, attempt: Attempt, text: str) ->
     elif may_rerun or wants_rerun:
         changes.set_waiting_state(task)
         changes.add_event(task, "requeued", "Back in the queue")
-        changes.queue_mail(task, "r")
+        changes.queue_mail(task, MailEvent.REQUEUE)
     elif in_error:
         changes.transition(
             task, State.ERROR, cause, f"In error until cleared by `qmod -cj`: {text}"
         )
-        changes.queue_mail(task, "a")
+        changes.queue_mail(task, MailEvent.ABORT)
     else:
         state = State.CANCELLED if cause in ("cancelled", "hangup") else State.FAILED
         changes.transition(
@@ -274,8 +275,13 @@ def _conclude(changes: JobChangeSet, task: Task, attempt: Attempt, text: str) ->
         )
         if (status := attempt.exit_status) is not None:
             job.exit_status = max(status, job.exit_status or 0) if job.array else status
-        occasions = "e" * bool(attempt.started_at) + "f" * bool(code) + "t" * (cause == "walltime")
-        changes.queue_mail(task, occasions + "a" * (cause in ABORTS))
+        has_happened = {
+            MailEvent.END: attempt.started_at is not None,
+            MailEvent.FAIL: bool(code),
+            MailEvent.TIME_LIMIT: cause == "walltime",
+            MailEvent.ABORT: cause in ABORTS,
+        }
+        changes.queue_mail(task, *(event for event in has_happened if has_happened[event]))
     lapses = {"until": changes.now.timestamp() + MIGRATION_CONSTRAINT_SECONDS}
     task.migration_constraint = (
         {**task.migration_constraint, **lapses}

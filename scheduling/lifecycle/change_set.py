@@ -13,6 +13,7 @@ from scheduling.accounting import ledger, usage_samples
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import states
 from scheduling.core.errors import printable
+from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import FINISHED, State
 from scheduling.db import prepared_queries
 from scheduling.db.bulk_upsert import write
@@ -75,11 +76,12 @@ class JobChangeSet:
         self._events.append(event)
         self.mark_dirty(job)
 
-    def queue_mail(self, task: Task, occasions: str) -> None:
-        """Send the mail that the job asked for on these occasions (letters of `mail_events`)."""
-        task.job.aborted_count += len(task.indices) * ("a" in occasions)
+    def queue_mail(self, task: Task, *events: MailEvent) -> None:
+        """Queue the mail that the job asked for about these events."""
+        if MailEvent.ABORT in events:
+            task.job.aborted_count += len(task.indices)
         if not task.job.array or task.job.spec.mail_each_task:
-            self._mail += mail.about_task(task, occasions, self.config.site)
+            self._mail += mail.about_task(task, events, self.config.site)
 
     def queue_array_mail(self, job: Job) -> None:
         """An array that has no mail for each task has one as it begins and one as it ends."""

@@ -12,6 +12,7 @@ from django.contrib.auth.models import User
 from django.db.models import F
 
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import ACTIVE, FINISHED, WAITING, State
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import attempts, environments, loading, lookup, suspension
@@ -150,12 +151,14 @@ def cancel(*, force: bool = False, states: frozenset[State] = _UNFINISHED) -> Ac
         by_another = user is None or user.pk != task.job.owner_id
         if task.attempt:
             stop(changes, task, "cancelled", message)
-            changes.queue_mail(task, "a" * by_another)
+            if by_another:
+                changes.queue_mail(task, MailEvent.ABORT)
             if force:
                 attempts.abandon(changes, task.attempt)
         else:
             changes.transition(task, State.CANCELLED, "cancelled", message)
-            changes.queue_mail(task, "f" + "a" * by_another)
+            events = [MailEvent.FAIL, MailEvent.ABORT] if by_another else [MailEvent.FAIL]
+            changes.queue_mail(task, *events)
 
     def applies(changes: JobChangeSet, task: Task) -> bool:
         return force or not _is_being_cancelled(task)

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from scheduling.core.mail_events import MailEvent
 from scheduling.lifecycle import control, suspension
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Attempt
@@ -34,7 +35,7 @@ def enforce(changes: JobChangeSet, attempt: Attempt) -> None:
         control.stop(changes, task, "requeue", message)
     else:
         control.stop(changes, task, "cancelled", message)
-        changes.queue_mail(task, "a")
+        changes.queue_mail(task, MailEvent.ABORT)
 
 
 def resume(changes: JobChangeSet, attempt: Attempt) -> None:

@@ -5,6 +5,7 @@ An attempt has three grounds for suspension, each in a field of its own: `suspen
 and its charge stop, unless the only ground is its own owner's choice.
 """
 
+from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import State
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Task
@@ -30,7 +31,7 @@ def impose(changes: JobChangeSet, task: Task, why: str = "", **ground: object) -
     changes.add_event(task, "suspended", why)
     if task.state != State.SUSPENDED:
         changes.transition(task, State.SUSPENDED, message=why)
-        changes.queue_mail(task, "s")
+        changes.queue_mail(task, MailEvent.SUSPEND)
     task.message = why
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from datetime import timedelta
 
+from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import WAITING, State
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import dependencies as rules
@@ -124,7 +125,7 @@ def _mark_unsatisfiable(changes: JobChangeSet, task: Task, dependencies: list[De
     else:
         task.cause, task.message = "dependency", text
         changes.mark_dirty(task.job, task)
-    changes.queue_mail(task, "af")
+    changes.queue_mail(task, MailEvent.ABORT, MailEvent.FAIL)
 
 
 def _awaited(dependencies: list[Dependency]) -> str:

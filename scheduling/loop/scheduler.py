@@ -18,6 +18,7 @@ from nodes.agent.protocol import Message
 from nodes.control.links import Links
 from scheduling import planner_input
 from scheduling.config import cluster_config
+from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import WAITING, State
 from scheduling.db import notify, table_statistics
 from scheduling.db.locking import scheduler_lock
@@ -307,7 +308,7 @@ class Scheduler:
             if not (attempt := task.attempt):
                 changes.add_event(task, "cancelled", text)
                 changes.transition(task, State.CANCELLED, "cancelled", text)
-                changes.queue_mail(task, "af")
+                changes.queue_mail(task, MailEvent.ABORT, MailEvent.FAIL)
             elif not attempt.stop_cause:
                 if (
                     self.active_jobs.resource_map.runs[planner_input.run_key(attempt)].end

@@ -1,31 +1,34 @@
 """The text of a job's mail. It has PBS's layout whatever the job's dialect."""
 
+from collections.abc import Iterable
+
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
+from scheduling.core.mail_events import MailEvent
 from scheduling.core.units import clock
 from scheduling.db.prepared_queries import prepared
 from scheduling.dialects import values
 from scheduling.models import Attempt, Job, Mail, Site, Task
 
 
-def about_task(task: Task, occasions: str, site: Site) -> list[Mail]:
+def about_task(task: Task, events: Iterable[MailEvent], site: Site) -> list[Mail]:
     job, attempt = task.job, task.attempt
-    if not (wanted := set(occasions) & set(job.spec.mail_events)):
+    if not (wanted := set(events) & set(job.spec.mail_events)):
         return []
     bodies = []
-    if "b" in wanted:
+    if MailEvent.BEGIN in wanted:
         bodies.append(["Begun execution"])
-    if "a" in wanted:
+    if MailEvent.ABORT in wanted:
         bodies.append(["Aborted by the batch system", task.message])
-    if wanted & set("eft"):
+    if wanted & {MailEvent.END, MailEvent.FAIL, MailEvent.TIME_LIMIT}:
         ran = attempt and attempt.started_at
         used = _use(attempt) if attempt and ran else []
         bodies.append(["Execution terminated", *used, task.message])
-    if "r" in wanted:
+    if MailEvent.REQUEUE in wanted:
         bodies.append(["Requeued, to be run again"])
-    if "s" in wanted:
+    if MailEvent.SUSPEND in wanted:
         bodies.append(["Suspended"])
     return [_mail(job, f"[{task.indices}]" if job.array else "", lines, site) for lines in bodies]
 
@@ -34,11 +37,11 @@ def about_array(job: Job, site: Site) -> list[Mail]:
     """As the array begins, or as it ends."""
     wanted = set(job.spec.mail_events)
     if job.ended_at is None:
-        return [_mail(job, "[]", ["Begun execution"], site)] if "b" in wanted else []
-    if "e" in wanted or ("f" in wanted and job.state != "completed"):
+        return [_mail(job, "[]", ["Begun execution"], site)] if MailEvent.BEGIN in wanted else []
+    if MailEvent.END in wanted or (MailEvent.FAIL in wanted and job.state != "completed"):
         lines = ["Execution terminated", f"Exit_status={job.pbs_array_status}", job.reason]
         return [_mail(job, "[]", lines, site)]
-    if "a" in wanted and job.aborted_count:
+    if MailEvent.ABORT in wanted and job.aborted_count:
         return [_mail(job, "[]", ["Aborted by the batch system", job.reason], site)]
     return []
 
