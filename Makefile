@@ -14,13 +14,13 @@ ifneq ($(or $(HAS),none),$(WANTS))
 .PHONY: $(BIN)/pip
 endif
 
-.PHONY: run test check docs
+.PHONY: run test test-fast check docs
 
 # For example: make run ARGS="--port 8080 --site site.toml"
 run: $(VENV)/has-requirements
 	@exec $(BIN)/fairway up $(ARGS)
 
-# For example: make test ARGS="-k p10"
+# For example: make test ARGS="-k array"
 test: $(VENV)/has-requirements-dev
 	@tests/install-system-packages
 	@# It compiles against those packages. Without it, pytest leaves its tests out and says so.
@@ -28,6 +28,10 @@ test: $(VENV)/has-requirements-dev
 	@# The tests start Fairway hundreds of times, and Python may have been told to cache nothing.
 	@$(BIN)/python -m compileall -q portal scheduling nodes
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=3 --dist=worksteal $(ARGS)
+
+# The tests that run in one process. They need no root, no system package and no live site.
+test-fast: $(VENV)/has-requirements-dev
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m "not live" --numprocesses=2 --dist=worksteal $(ARGS)
 
 check: $(VENV)/has-requirements-dev
 	$(BIN)/ruff check .

@@ -1,10 +1,15 @@
+"""The fixtures that start real servers, and the rules that sort tests into tiers and setups.
+
+A test is `live` if it uses a fixture that starts a server, an agent or a browser, or has a `needs`
+mark. All other tests run in this process and make up `make test-fast`.
+"""
+
 import gc
 import itertools
 import os
 import shutil
 import signal
 import tempfile
-import zlib
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -22,11 +27,13 @@ from tests.support.templates import Templates
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# The trial, and the way that a real site runs.
-SETUPS = [
-    "sqlite-local",
-    pytest.param("postgresql-ssh", marks=pytest.mark.needs("postgresql", "sshd")),
-]
+# The ways to run a live site, each with the parts of the system that it needs: as a trial runs,
+# and as a centre runs. A test gets DEFAULT_SETUP unless it has the mark `both_setups`.
+SETUPS = {"sqlite-local": (), "postgresql-ssh": ("postgresql", "sshd")}
+DEFAULT_SETUP, FALLBACK_SETUP = "postgresql-ssh", "sqlite-local"
+# Every site and server comes from `world`. The agent's tests start it with `agent` or `trial`.
+LIVE_FIXTURES = {"world", "chromium", "agent", "trial"}
+_WORLD = pytest.StashKey()
 _left_out = Counter()
 
 
@@ -42,13 +49,20 @@ def pytest_configure(config):
     # A shell has its background jobs ignore Ctrl-C, and the tests' commands would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     hide_own_profile()
-    missing = [name for name in needs.PARTS if not needs.has(name)]
-    if missing and config.getoption("leave_nothing_out"):
-        advice = "; ".join(needs.PARTS[name][1] for name in missing)
-        raise pytest.UsageError(f"some tests cannot run: {advice}")
+    if config.getoption("leave_nothing_out"):
+        if missing := [name for name in needs.PARTS if not needs.has(name)]:
+            advice = "; ".join(needs.PARTS[name][1] for name in missing)
+            raise pytest.UsageError(f"some tests cannot run: {advice}")
 
 
+def pytest_itemcollected(item):
+    if LIVE_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("needs"):
+        item.add_marker("live")
+
+
+@pytest.hookimpl(trylast=True)  # After -k and -m, so that only the chosen tests are reported.
 def pytest_collection_modifyitems(config, items):
+    """Leave out the tests that this machine cannot run, and order the rest."""
     kept, dropped = [], []
     for item in items:
         wanted = {name for mark in item.iter_markers("needs") for name in mark.args}
@@ -145,25 +159,31 @@ class World:
 def world(request, tmp_path_factory):
     is_one_of_several = hasattr(request.config, "workerinput")
     with ExitStack() as stack:
-        yield World(stack, tmp_path_factory.getbasetemp().parent if is_one_of_several else None)
+        shared = tmp_path_factory.getbasetemp().parent if is_one_of_several else None
+        request.config.stash[_WORLD] = world = World(stack, shared)
+        yield world
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _leave_parts_behind(world, request):
-    world.leave_for(request.path)
+def _close_unused_parts(request):
+    # Asking for the `world` fixture here would make every test a live one.
+    if world := request.config.stash.get(_WORLD, None):
+        world.leave_for(request.path)
 
 
 def pytest_generate_tests(metafunc):
-    """The two setups share out the tests that depend little on either."""
-    if "setup" in metafunc.fixturenames:
-        setups, test = SETUPS, metafunc.definition
-        is_shared_out = test.path.parent.name in ("rows", "commands", "clients", "portal")
-        is_shared_out |= test.path.stem in ("test_node_commands", "test_races", "test_upgrade")
-        is_shared_out |= test.path.stem == "test_recovery" and "kill_9" not in test.name
-        has_both = needs.has("postgresql") and needs.has("sshd")
-        if is_shared_out and has_both and not metafunc.config.getoption("both_setups"):
-            setups = [SETUPS[zlib.crc32(test.name.encode()) % 2]]
-        metafunc.parametrize("setup", setups)
+    """Choose the setups of a test that uses `setup`, as every user of the shared site does."""
+    if "setup" not in metafunc.fixturenames:
+        return
+    is_marked = metafunc.definition.get_closest_marker("both_setups")
+    if is_marked or metafunc.config.getoption("both_setups"):
+        names = list(SETUPS)
+    elif all(map(needs.has, SETUPS[DEFAULT_SETUP])):
+        names = [DEFAULT_SETUP]
+    else:
+        names = [FALLBACK_SETUP]
+    setups = [pytest.param(name, marks=pytest.mark.needs(*SETUPS[name])) for name in names]
+    metafunc.parametrize("setup", setups)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
+import pytest
 
 from portal.server import schema_upgrade
 from tests.backup.support import execute, migrated
@@ -30,6 +31,7 @@ def in_anothers_hands(site):
     os.close(lock)
 
 
+@pytest.mark.both_setups
 def test_processes_that_start_together_migrate_once_and_refuse_a_newer_database(new_site, setup):
     site = migrated(new_site(setup))
     execute(site, "DROP TABLE django_session")

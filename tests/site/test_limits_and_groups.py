@@ -20,6 +20,7 @@ def limits_of(sh, command, before=LOGIN):
     return dict(zip(("STACK", "NOFILE", "CPU", "AS", "NPROC"), seen, strict=True))
 
 
+@pytest.mark.both_setups
 def test_a_job_gets_the_submitters_limits_but_not_those_that_guard_a_login_host(sh):
     of_node = limits_of(sh, "sbatch --propagate=NONE")
     assert not {str(STACK_KB), "300", "900", "9000000", "9000"} & {*of_node.values()}
@@ -53,6 +54,7 @@ def test_a_job_from_the_api_gets_the_limits_of_its_owners_profile(guest):
     assert guest.read("out").split() == [str(STACK_KB), "unlimited"]
 
 
+@pytest.mark.both_setups
 def test_locked_memory_is_all_that_the_node_allows(sh):
     sh.finish("ulimit -l 64; sbatch -o out", "#!/bin/bash\nulimit -Sl; ulimit -Hl")
     soft, hard = sh.read("out").split()
@@ -91,6 +93,7 @@ def in_group(shell, name):
     return other
 
 
+@pytest.mark.both_setups
 def test_a_job_has_the_group_that_it_was_submitted_in(guest, group):
     assert group_of(guest, "sbatch") == guest.account
     for command in ("sbatch", "qsub -j oe", "qsub -cwd -j y", "qsub -j oe -W group_list=local"):
@@ -121,6 +124,7 @@ def test_group_list_chooses_the_project_only_if_there_is_one_of_that_name(guest,
         assert "you are in no project called" in guest.run(f"qsub {options}", "true").stderr
 
 
+@pytest.mark.both_setups
 def test_a_job_never_has_a_group_that_is_not_its_owners(guest):
     assert "is in no Unix group called root" in guest.run("sbatch --gid=root --wrap id").stderr
     job_id = in_group(guest, "root").finish("sbatch -o out --wrap 'id -G'")

@@ -13,6 +13,7 @@ from tests.support.site import Shell
 from tests.support.waiting import until
 
 
+@pytest.mark.both_setups
 def test_a_second_users_job_has_that_users_uid_and_groups(world, guest):
     guest.finish("sbatch -o out --wrap 'id -u; id -g; id -G; stat -c %u $TMPDIR'")
     entry, extra = pwd.getpwnam(guest.account), grp.getgrnam(world.guest().group).gr_gid
@@ -20,6 +21,7 @@ def test_a_second_users_job_has_that_users_uid_and_groups(world, guest):
     assert guest.read("out").splitlines() == [str(uid), str(gid), f"{gid} {extra}", str(uid)]
 
 
+@pytest.mark.both_setups
 def test_a_job_cannot_write_or_show_what_its_owner_could_not(guest, sh):
     secret = sh.write("secret", "root's own")
     secret.chmod(0o600)

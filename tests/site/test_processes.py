@@ -152,6 +152,7 @@ def test_a_process_whose_record_cannot_be_written_is_ready_once_it_can(
     until(lambda: process_records.read("tasks") == [Record(is_ready=True)])
 
 
+@pytest.mark.both_setups
 def test_a_database_is_not_migrated_beneath_a_running_site(new_site, setup):
     site = new_site(setup).up()
     site.public_key()

@@ -71,6 +71,7 @@ def replay(events):
     return state
 
 
+@pytest.mark.both_setups
 def test_racing_commands_leave_legal_histories_true_charges_and_nothing_else(site, sh):
     dice, jobs, before = random.Random(6), [], books(site, [])["charged"]
     for _ in range(ROUNDS):

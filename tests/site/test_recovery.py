@@ -45,6 +45,7 @@ def loop_worker(site):
     return search(site.process.pid)
 
 
+@pytest.mark.both_setups
 def test_kill_9_in_the_middle_of_an_array_runs_every_task_once(start, setup):
     site, sh = start(setup)
     job_id = sh.submit("sbatch -o /dev/null -a 1-300 --wrap 'echo $SLURM_ARRAY_TASK_ID >> ran'")
@@ -58,6 +59,7 @@ def test_kill_9_in_the_middle_of_an_array_runs_every_task_once(start, setup):
     until(lambda: not list(site.spool.glob("attempts/*")), "the spool to empty")
 
 
+@pytest.mark.both_setups
 def test_a_killed_loop_is_replaced_and_a_waiting_client_never_notices(start, setup):
     site, sh = start(setup)
     first = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")

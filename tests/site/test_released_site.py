@@ -49,6 +49,7 @@ def books(site):
 
 
 @pytest.mark.needs("release")
+@pytest.mark.both_setups
 def test_its_jobs_run_on_and_its_totals_do_not_change(world, new_site, setup):
     site, tree = new_site(setup), world.directory()
     command = ["git", "-C", Path(FAIRWAY[1]).parent, "archive", needs.RELEASE]

@@ -53,6 +53,7 @@ def test_p16_module_works_in_a_bash_script_whatever_the_login_shell(world, guest
         world.guest().set_shell("/bin/bash")
 
 
+@pytest.mark.both_setups
 def test_the_profile_lies_under_what_the_job_was_given(guest):
     profile = guest.home / ".bash_profile"
     profile.write_text("echo welcome\nexport ONE=profile TWO=profile\n")

@@ -19,6 +19,7 @@ def descendants(pid):
     return [found for child in children_of(pid) for found in (child, *descendants(child))]
 
 
+@pytest.mark.both_setups
 def test_with_nothing_configured_this_machine_runs_a_job_and_mail_becomes_a_file(
     world, new_site, setup
 ):
@@ -67,6 +68,7 @@ def test_a_port_in_use_gets_one_message_and_changes_nothing(new_site):
     assert (done.returncode, list(site.home.glob("private/*.sqlite3"))) == (1, [])
 
 
+@pytest.mark.both_setups
 def test_a_second_up_in_one_home_is_refused(site):
     done = site.fairway("up", "--port", 0, check=False)
     assert done.stderr == f"fairway: Fairway is already running from {site.home}, at {site.url}\n"

@@ -6,6 +6,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from tests.backup.support import RELEASED, execute, migrated
 from tests.support.servers import ME
 from tests.support.site import FAIRWAY, Shell
@@ -92,6 +94,7 @@ def test_the_database_of_the_first_release_opens_whole_and_its_jobs_run(world, n
     assert "Traceback" not in site.log()
 
 
+@pytest.mark.both_setups
 def test_a_backup_of_the_released_database_restores_and_is_migrated(new_site, setup):
     site, sample = migrated(new_site(setup)), RELEASED / "backup-1.gz"
     assert "Restored 5 jobs and 5 charges" in site.fairway("restore", sample).stdout
