@@ -1,19 +1,23 @@
-"""The figures of docs/performance.md for speed and size. Run it as root, on an idle machine."""
+"""Measure the speed and size figures of docs/performance.md. Run it as root, on an idle machine.
+
+Each part runs in a process of its own.
+"""
 
 import argparse
 import importlib
 import subprocess
 import sys
 
-PARTS = ("rivalry", "intake", "size", "links", "steady")
+PARTS = ("versus_slurm", "submission_rate", "size", "links", "leaks")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default, all")
-    parts, failed = parser.parse_args().parts or PARTS, False
+    parts = parser.parse_args().parts or PARTS
     if unknown := set(parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}")
+    failed = False
     for module in (f"benchmarks.{part}" for part in parts):
         print(f"\n{importlib.import_module(module).__doc__.splitlines()[0]}", flush=True)
         failed |= subprocess.call([sys.executable, "-m", module]) != 0

@@ -1,4 +1,4 @@
-"""The memory of an idle agent: its daemon, a spare shepherd, and what holds its SSH session.
+"""The memory of an idle agent: its daemon, an idle shepherd, and what holds its SSH session.
 
     python -m benchmarks.agent_memory
 
@@ -26,7 +26,7 @@ def processes(spool: Path) -> dict[int, str]:
             if bytes(spool) in arguments:
                 found[int(pid)] = "link" if b"fairway-link" in arguments else "daemon"
     for pid in [pid for pid, role in found.items() if role == "daemon"]:
-        found.update(dict.fromkeys(children_of(pid), "spare"))
+        found.update(dict.fromkeys(children_of(pid), "shepherd"))
     return found
 
 
@@ -41,7 +41,7 @@ def report(moment: str, spool: Path) -> None:
     def idle() -> dict[int, str]:
         found = processes(spool)
         roles = sorted(found.values())
-        return found if roles in (["daemon", "link"], ["daemon", "link", "spare"]) else {}
+        return found if roles in (["daemon", "link"], ["daemon", "link", "shepherd"]) else {}
 
     rows = {}
     for pid, role in until(idle, "the agent to be idle").items():

@@ -1,4 +1,4 @@
-"""Time and memory of backing up and restoring a long history, and what starts feel of it.
+"""The time and memory of a backup and a restore of a long history, and their effect on starts.
 
     python -m benchmarks.backups [JOBS]
 
@@ -30,10 +30,10 @@ _MORE = """
     FROM scheduling_event event, scheduling_job job WHERE job.id > 1 ORDER BY job.id, event.id"""
 
 
-def starts(site: Site, goes_on: Callable[[], bool]) -> str:
-    """From `sbatch` to a job's first instruction."""
+def starts(site: Site, is_running: Callable[[], bool]) -> str:
+    """Time starts, from `sbatch` to a job's first instruction, while `is_running()` is true."""
     sh, waits = Shell(site, site.directory), []
-    while goes_on():
+    while is_running():
         (mark := site.directory / "started").unlink(missing_ok=True)
         began = time.time()
         sh(f"sbatch -o /dev/null --wrap 'date +%s.%N > {mark}'")
@@ -51,12 +51,12 @@ def measure(title: str, site: Site, *arguments: object, is_up: bool = False) -> 
     began, quiet = time.monotonic(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen(site.command(*arguments), env=site.environment, **quiet)
     ended = os.WEXITED | os.WNOHANG | os.WNOWAIT
-    felt = starts(site, lambda: not os.waitid(os.P_PID, process.pid, ended)) if is_up else ""
+    start_times = starts(site, lambda: not os.waitid(os.P_PID, process.pid, ended)) if is_up else ""
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, title
     seconds, megabytes = time.monotonic() - began, usage.ru_maxrss * 1024 / 1e6
     own = f"{usage.ru_utime + usage.ru_stime:.0f} s of its own CPU, {megabytes:.0f} MB of memory"
-    print(f"{title}: {seconds:.0f} s, {own}; {felt}", flush=True)
+    print(f"{title}: {seconds:.0f} s, {own}; {start_times}", flush=True)
 
 
 def back_up_and_prune(name: str, site: Site, path: Path) -> None:

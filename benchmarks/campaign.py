@@ -46,14 +46,16 @@ MAX_RUNS = 5
 
 class Fault(NamedTuple):
     name: str
-    of: object  # Faults overlap, but not two of the same thing.
+    target: object  # Faults overlap, but not two with the same target.
     inflict: Callable[[], None]
     overlaps: bool = False  # The next does not wait for its end.
-    spares: tuple[object, ...] = ()  # What must stay in order meanwhile, for it to have its effect.
+    needs: tuple[
+        object, ...
+    ] = ()  # What must keep working meanwhile, for the fault to take effect.
 
     @property
-    def things(self) -> tuple[object, ...]:
-        return (self.of, *self.spares)
+    def parts(self) -> tuple[object, ...]:
+        return (self.target, *self.needs)
 
 
 def descendants(pid: int) -> list[int]:
@@ -67,7 +69,7 @@ def send(pids: list[int], number: int) -> None:
 
 
 def agents(host) -> list[int]:
-    """The daemon, its shepherds, spare or not, and any gate, the oldest first."""
+    """The daemon, its shepherds, idle or not, and any tunnel endpoint, the oldest first."""
     found = []
     for pid in host.pids():
         with suppress(OSError):
@@ -77,7 +79,7 @@ def agents(host) -> list[int]:
     return [pid for _, pid in sorted(found)]
 
 
-def is_a_jobs(pid: int) -> bool:
+def is_job_process(pid: int) -> bool:
     """Whether it was forked by a shepherd, which alone has an attempt's FIFO as descriptor 3."""
     with suppress(OSError):
         parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]
@@ -116,7 +118,7 @@ class Campaign:
     # Users
 
     def post(self, path: str, body: object = None, key: str = "") -> requests.Response:
-        """As a patient user would: again and again, at either controller."""
+        """Send a request to either controller, again and again until one accepts it."""
         headers = {"Authorization": f"Bearer {self.token}", "Idempotency-Key": key}
         with requests.Session() as session:
             session.trust_env = False
@@ -128,7 +130,7 @@ class Campaign:
                         return answer
                 time.sleep(0.1)
 
-    def submit(self, jobs: int, faults: int, dice: random.Random) -> None:
+    def submit(self, jobs: int, faults: int, rng: random.Random) -> None:
         """In step with the faults, so that neither runs out first."""
         shapes = [""] * 5 + ["--no-requeue"] * 3 + ["-N 2", "--mail-type=ALL"]
         shapes += ["--no-requeue --mail-type=ALL"]
@@ -136,10 +138,10 @@ class Campaign:
         for first in range(0, jobs, BATCH_SIZE):
             while first / jobs > (self.faults.total() + 1) / faults:
                 time.sleep(0.05)
-            options = [dice.choice(shapes) for _ in range(min(BATCH_SIZE, jobs - first))]
+            options = [rng.choice(shapes) for _ in range(min(BATCH_SIZE, jobs - first))]
             lines = "echo $FAIRWAY_JOB_ID $FAIRWAY_JOB_ATTEMPT >> ran\nsleep {}\n"
             scripts = (
-                f"#!/bin/sh\n#SBATCH -o /dev/null {own}\n{lines.format(dice.choice(seconds))}"
+                f"#!/bin/sh\n#SBATCH -o /dev/null {own}\n{lines.format(rng.choice(seconds))}"
                 for own in options
             )
             body = [{"script": script, "workdir": str(self.root)} for script in scripts]
@@ -147,8 +149,8 @@ class Campaign:
             self.accepted.update(zip(made, options, strict=True))
             # These race with the starts and the ends.
             for verbs in (("hold", "release"), ("cancel",), ("hold", "cancel")):
-                job = dice.choice(made)
-                for verb in verbs if dice.random() < 0.3 else ():
+                job = rng.choice(made)
+                for verb in verbs if rng.random() < 0.3 else ():
                     self.asked[verb].add(job)
                     self.post(f"jobs/{job}/{verb}/")
 
@@ -166,9 +168,9 @@ class Campaign:
         }
         return [found[epoch] for epoch in sorted(found)]
 
-    def _faults(self, dice: random.Random, brief: bool) -> list[Fault]:
-        site, host, leader = dice.choice(self.sites), dice.choice(self.hosts), self.leaders()[-1]
-        pause, which = dice.choice(PAUSES[: 4 if brief else None]), dice.random()
+    def _faults(self, rng: random.Random, brief: bool) -> list[Fault]:
+        site, host, leader = rng.choice(self.sites), rng.choice(self.hosts), self.leaders()[-1]
+        pause, which = rng.choice(PAUSES[: 4 if brief else None]), rng.random()
 
         def one(pids: list[int]) -> list[int]:
             return pids[int(which * len(pids)) :][:1]
@@ -185,8 +187,8 @@ class Campaign:
             return away(lambda: send(find(), signal.SIGKILL), lambda: None)
 
         def agent_killed(find) -> Callable[[], None]:
-            """A job's own process looks like an agent's until its exec, and is spared."""
-            return killed(lambda: [pid for pid in find() if not is_a_jobs(pid)])
+            """A job's own process looks like an agent's until its exec, and is left alone."""
+            return killed(lambda: [pid for pid in find() if not is_job_process(pid)])
 
         def frozen(find, seconds=pause) -> Callable[[], None]:
             def inflict() -> None:
@@ -234,35 +236,35 @@ class Campaign:
         ]
         return faults if brief else faults * 2 + long
 
-    def inflict(self, count: int, dice: random.Random, brief: bool) -> None:
-        """The faults are dealt like cards, so that every kind has its turn."""
+    def inflict(self, count: int, rng: random.Random, brief: bool) -> None:
+        """The faults are dealt like cards, so that every one of them occurs."""
         deck: list[int] = []
         for _ in range(count):
-            faults = self._faults(dice, brief)
-            deck = deck or dice.sample(range(len(faults)), len(faults))
-            # One whose thing is still out of order stays in the deck, if another can be played.
-            free = (n for n in deck if all(map(self._is_whole, faults[n].things)))
+            faults = self._faults(rng, brief)
+            deck = deck or rng.sample(range(len(faults)), len(faults))
+            # One whose part is still out of order stays in the deck, if another can be played.
+            free = (n for n in deck if all(map(self._is_working, faults[n].parts)))
             deck.remove(card := next(free, deck[0]))
-            for thing in self._ongoing.keys() & (fault := faults[card]).things:
-                self._ongoing[thing].result()
+            for part in self._ongoing.keys() & (fault := faults[card]).parts:
+                self._ongoing[part].result()
             self._check_controllers()
             outcome = self._pool.submit(fault.inflict)
-            self._ongoing |= dict.fromkeys(fault.things, outcome)
+            self._ongoing |= dict.fromkeys(fault.parts, outcome)
             if not fault.overlaps:
                 outcome.result()
             self.faults[fault.name] += 1
-            time.sleep(dice.random() / (4 if brief else 1))
+            time.sleep(rng.random() / (4 if brief else 1))
         for outcome in self._ongoing.values():
             outcome.result()
 
     def _check_controllers(self) -> None:
         for site in self.sites:
-            if self._is_whole(site) and site.process.poll() is not None:
+            if self._is_working(site) and site.process.poll() is not None:
                 self._ends_unasked += 1
                 site.up()
 
-    def _is_whole(self, thing: object) -> bool:
-        return thing not in self._ongoing or self._ongoing[thing].done()
+    def _is_working(self, part: object) -> bool:
+        return part not in self._ongoing or self._ongoing[part].done()
 
     # The promises
 

@@ -61,14 +61,14 @@ def site_file(site: Site, node_count: int) -> str:
     return text
 
 
-def ask(site: Site, query: str) -> int:
+def query_value(site: Site, query: str) -> int:
     with psycopg.connect(site.database_url) as database:
         return database.execute(query).fetchall()[0][0]
 
 
 def jobs(site: Site, state: str) -> int:
     unfinished = "SELECT count(*) FROM scheduling_job WHERE ended_at IS NULL"
-    return ask(site, f"{unfinished} AND state = '{state}'")
+    return query_value(site, f"{unfinished} AND state = '{state}'")
 
 
 def _copy_jobs(site: Site, models: list[int], count: int) -> None:
@@ -87,7 +87,10 @@ def _copy_jobs(site: Site, models: list[int], count: int) -> None:
 
 
 def fill(site: Site, node_count: int, waiting: int, finished: int) -> None:
-    """Leaves the site down, with enough more jobs than `waiting` to fill its nodes."""
+    """Store the history, the waiting jobs, and enough more to fill the nodes.
+
+    The site is left down.
+    """
     stand_ins.prepare(site)
     shell = Shell(site.up(site_file(site, node_count)), site.directory.parent)
     shell.finish("sbatch -o /dev/null --wrap true")
@@ -97,13 +100,13 @@ def fill(site: Site, node_count: int, waiting: int, finished: int) -> None:
     _copy_jobs(site, models, waiting + 5 * node_count)
 
 
-def settle(site: Site, node_count: int) -> None:
-    """Wait until every node is connected, and every job runs or has been told why it does not."""
+def wait_until_ready(site: Site, node_count: int) -> None:
+    """Wait until every node is connected, and every job runs or has a reason for waiting."""
     connected = "SELECT count(*) FROM nodes_node WHERE connected"
-    until(lambda: ask(site, connected) == node_count, "the nodes", 300)
+    until(lambda: query_value(site, connected) == node_count, "the nodes", 300)
     unexplained = """SELECT count(*) FROM scheduling_job
         WHERE ended_at IS NULL AND state = 'queued' AND wait_code IN ('', 'unavailable')"""
-    until(lambda: not ask(site, unexplained), "the jobs' reasons", 300)
+    until(lambda: not query_value(site, unexplained), "the jobs' reasons", 300)
 
 
 @contextmanager
@@ -113,7 +116,7 @@ def large_site(node_count: int, waiting: int, finished: int) -> Iterator[Site]:
         try:
             fill(site, node_count, waiting, finished)
             with stand_ins.answering(site, ends_a_second=1):
-                settle(site.up(), node_count)
+                wait_until_ready(site.up(), node_count)
                 yield site
         finally:
             if site.process and site.process.poll() is None:

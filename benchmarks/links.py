@@ -29,14 +29,14 @@ def connect(site: Site, count: int) -> None:
     connected = "SELECT count(*) FROM nodes_node WHERE connected"
     for some in (*range(BATCH_SIZE, count, BATCH_SIZE), count):
         site.fairway("site", "apply", site.site_file("".join(nodes[:some])))
-        until(lambda some=some: large_site.ask(site, connected) == some, "the nodes", 300)
+        until(lambda some=some: large_site.query_value(site, connected) == some, "the nodes", 300)
 
 
 def main(count: int = 200) -> None:
     with fresh_site() as site:
         connect(site, count)
         loop, logged = processes.loop_of(site), site.log()
-        others = set(processes.family(site.process.pid)) - {loop}
+        others = set(processes.process_tree(site.process.pid)) - {loop}
         began, before = time.monotonic(), {n: processes.cpu_seconds(n) for n in (loop, *others)}
         time.sleep(SECONDS)
         seconds = time.monotonic() - began

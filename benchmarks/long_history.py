@@ -50,7 +50,7 @@ _INDEXES = """
 
 @contextmanager
 def _without_indexes(database: psycopg.Connection, table: str) -> Iterator[None]:
-    """Building one anew is far quicker than adding a million rows to it."""
+    """Drop a table's indexes meanwhile: building one is far quicker than adding rows to it."""
     indexes = dict(database.execute(_INDEXES, [table]).fetchall())
     for name in indexes:
         database.execute(f"DROP INDEX {name}")

@@ -89,10 +89,12 @@ class Browsers:
         self.times[GAP].append(1000 * (time.perf_counter() - grew_at))  # A starved page counts too.
 
     def _shell(self, job: int) -> WebTerminal:
-        [wish] = re.findall(r'<script id="wish"[^>]*>(.*?)<', self.tab()(f"/terminal/{job}/").text)
+        [request] = re.findall(
+            r'<script id="wish"[^>]*>(.*?)<', self.tab()(f"/terminal/{job}/").text
+        )
         cookie = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
         headers = {"Cookie": cookie, "Origin": self.url}
-        terminal = WebTerminal(f"{self.url}/terminal/{job}/socket/", headers, json.loads(wish))
+        terminal = WebTerminal(f"{self.url}/terminal/{job}/socket/", headers, json.loads(request))
         terminal.type(f"\x15echo $(({(mark := random.randrange(10**9))} + 1))\n")
         terminal.expect(str(mark + 1))
         return terminal
@@ -120,7 +122,7 @@ class Browsers:
         terminal.socket.close()
 
     def play(self, tabs: list[tuple[Callable[[int], None], int]], parent: Connection) -> None:
-        """Each word from the parent is the start, and then the end, of what counts."""
+        """Run the tabs. The parent's two messages start and end the measured time."""
         with ThreadPoolExecutor(len(tabs) or 1) as pool:
             running = [pool.submit(*tab) for tab in tabs]
             parent.recv()
@@ -133,7 +135,7 @@ class Browsers:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of a process and all beneath it."""
+    """The CPU time of a process and all its descendants."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         children = " ".join(
@@ -186,7 +188,8 @@ def run(site: Site, shell: Shell, seconds: float) -> None:
         fork = multiprocessing.get_context("fork")
         fork.Process(target=browsers.play, args=(tabs, theirs), daemon=True).start()
         theirs.close()
-        time.sleep(5 * bool(tabs))  # While they open.
+        if tabs:
+            time.sleep(5)  # While they open.
         ours.send("start")
         began, used = time.monotonic(), cpu_seconds(site.process.pid)
         times = measure(site, shell, browsers, seconds)

@@ -14,13 +14,13 @@ def children(pid: int) -> list[int]:
         return []
 
 
-def family(pid: int) -> list[int]:
-    return [pid, *(found for child in children(pid) for found in family(child))]
+def process_tree(pid: int) -> list[int]:
+    return [pid, *(found for child in children(pid) for found in process_tree(child))]
 
 
 def loop_of(site: Site) -> int:
-    """It has two threads for each node, and the cluster's other processes have one or two."""
-    cluster = family(children(site.process.pid)[0])
+    """The scheduler's pid: it has two threads for each node, more than any other worker."""
+    cluster = process_tree(children(site.process.pid)[0])
     return max(cluster, key=lambda pid: len(os.listdir(f"/proc/{pid}/task")))
 
 
@@ -39,7 +39,7 @@ def descriptors(pid: int) -> int:
 
 
 def holders(path: Path) -> set[int]:
-    """Those that have the file open."""
+    """The processes that have the file open."""
     found = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
@@ -49,7 +49,7 @@ def holders(path: Path) -> set[int]:
 
 
 def daemon_of(site: Site) -> int:
-    """The agent's, on the site's one node. Its shepherds may have the same files open."""
+    """The pid of the agent's daemon on the site's one node. Shepherds may share its files."""
     found = holders(site.spool / "news")
     [daemon] = found.difference(*map(children, found))
     return daemon

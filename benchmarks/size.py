@@ -26,6 +26,7 @@ from tests.support.site import Shell, Site
 from tests.support.waiting import until
 
 NODES, FINISHED_FOR_EACH_WAITING = 1000, 10
+DEFAULT_SIZES = (10_000, 100_000)  # Waiting jobs.
 STARTS, LISTS, ARRAY_TASKS, ARRAYS, STORM_CLIENTS = 60, 10, 1000, 5, 2
 
 
@@ -34,13 +35,14 @@ def run_jobs(shell: Shell, count: int = 1) -> float:
     with tempfile.NamedTemporaryFile(dir=shell.directory) as file:
         times, script = Path(file.name), f"#!/bin/bash\necho $EPOCHREALTIME >> {file.name}\n"
         asked = time.time()
-        shell("sbatch -o /dev/null -t 1" + f" -a 1-{count}" * (count > 1), script)
+        array = f"-a 1-{count}" if count > 1 else ""
+        shell(f"sbatch -o /dev/null -t 1 {array}", script)
         until(lambda: times.read_text().count("\n") == count, "the jobs", 200)
         return max(map(float, times.read_text().split())) - asked
 
 
 def sample(measure: Callable[[], float], count: int) -> str:
-    """At random moments."""
+    """Measure at random moments, and summarise the results."""
     found = []
     for _ in range(count):
         time.sleep(random.uniform(0.05, 0.45))
@@ -78,7 +80,7 @@ def beside(shell: Shell, commands: list[str]) -> Iterator[None]:
 
 
 def busy_seconds() -> float:
-    """Of all CPUs."""
+    """The time for which this machine's CPUs have been busy, in all."""
     ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:8]]
     return (sum(ticks) - ticks[3] - ticks[4]) / os.sysconf("SC_CLK_TCK")
 
@@ -114,10 +116,10 @@ def takeover(site: Site, shell: Shell) -> float:
 
 
 def measure(site: Site, *, with_storm: bool) -> float:
-    """Returns the array's rate."""
+    """Print the site's figures, and return the rate at which it runs an array."""
     shell, loop = Shell(site, site.directory.parent), processes.loop_of(site)
     waiting, running = (large_site.jobs(site, state) for state in ("queued", "running"))
-    finished = large_site.ask(site, "SELECT count(ended_at) FROM scheduling_job")
+    finished = large_site.query_value(site, "SELECT count(ended_at) FROM scheduling_job")
     print(f"{NODES - 1} stand-in nodes and a real one;", end=" ")
     print(f"{waiting:,} jobs waiting, {running:,} running and {finished:,} finished")
     began, used = time.monotonic(), processes.cpu_seconds(loop)
@@ -128,8 +130,8 @@ def measure(site: Site, *, with_storm: bool) -> float:
     print(f"  an array runs at {(rate := array_rate(shell)):.0f} tasks a second")
     if with_storm:
         storm(shell)
-    now, most = (processes.megabytes(loop, name) for name in ("VmRSS", "VmHWM"))
-    print(f"  the loop holds {now:.0f} MB, and has held {most:.0f} at most")
+    now, peak = (processes.megabytes(loop, name) for name in ("VmRSS", "VmHWM"))
+    print(f"  the loop holds {now:.0f} MB, and has held {peak:.0f} at most")
     print(
         f"  from killing the leader to its successor's first start: {takeover(site, shell):.1f} s"
     )
@@ -144,7 +146,7 @@ def measure_empty() -> float:
     return rate
 
 
-def main(sizes: tuple[int, ...] = (10_000, 100_000)) -> None:
+def main(sizes: tuple[int, ...]) -> None:
     """A shared machine's speed drifts, so each large site is measured between two empty ones."""
     before = measure_empty()
     for waiting in sizes:
@@ -157,4 +159,4 @@ def main(sizes: tuple[int, ...] = (10_000, 100_000)) -> None:
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
-    main(*[tuple(map(int, sys.argv[1:]))] * bool(sys.argv[1:]))
+    main(tuple(map(int, sys.argv[1:])) or DEFAULT_SIZES)

@@ -36,7 +36,7 @@ def _settings(root: Path) -> str:
     host = socket.gethostname().partition(".")[0]
     scheduling = ["bf_continue", *(f"{name}={value}" for name, value in _SCHEDULING.items())]
     settings = {
-        "ClusterName": "rival",
+        "ClusterName": "benchmark",
         "SlurmctldHost": f"{host}(127.0.0.1)",
         "SlurmctldPort": free_port(),
         "SlurmdPort": free_port(),
@@ -67,7 +67,7 @@ def _settings(root: Path) -> str:
 
 @contextmanager
 def running() -> Iterator[dict[str, str]]:
-    """Gives the variables with which its commands find it."""
+    """Start the daemons, and yield the variables with which Slurm's commands find them."""
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         raise RuntimeError("Slurm listens where the host's name points, and that is not loopback")
     with ExitStack() as stack:

@@ -31,7 +31,7 @@ _LOGIN = "root@stand-in"
 
 
 def nodes(names: list[str]) -> str:
-    """For a site file."""
+    """The site file's entries for stand-in nodes with these names."""
     keys = f'cpus = {CORES}\nmem = "{GIGABYTES}GB"\nssh = "{_LOGIN}"\n'
     return "".join(f'[[nodes]]\nname = "{name}"\n{keys}' for name in names)
 
@@ -45,11 +45,11 @@ def prepare(site: Site) -> None:
 
 @contextmanager
 def answering(site: Site, ends_a_second: float) -> Iterator[None]:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     serve = _Agents(ends_a_second).serve
 
     def run() -> None:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         asyncio.run(serve(site.environment["STAND_INS"]))
 
     (process := multiprocessing.get_context("fork").Process(target=run, daemon=True)).start()
@@ -86,8 +86,8 @@ class _Agent:
         result = {"cause": cause, "exit_code": 0, "ended_at": time.time()}
         self.report(attempt, "ended", **result, **self.use(attempt))
 
-    def hear(self, order: Message) -> None:
-        kind, attempt = order["type"], order.get("attempt", 0)
+    def handle(self, request: Message) -> None:
+        kind, attempt = request["type"], request.get("attempt", 0)
         load = {"load": random.uniform(0, CORES), "mem_free": 2**35, "swap_free": 0}
         if kind == "hello":
             found = facts.hardware() | load | {"hostname": self.name, "cpus": CORES, "root": True}
@@ -96,14 +96,14 @@ class _Agent:
                 self.send(message)
         elif kind == "ping":
             self.send({"type": "pong", "facts": load})
-        elif kind == "start" and order["nodes"] > 1:
+        elif kind == "start" and request["nodes"] > 1:
             self.report(attempt, "ready")
         elif kind == "start" or (kind == "go" and attempt in self.having("ready")):
             self.report(attempt, "started", started_at=time.time())
         elif kind == "stop" and attempt in self.having("ready", "started"):
-            self.end(attempt, order["cause"])
+            self.end(attempt, request["cause"])
         elif kind == "forget":
-            for attempt in order["attempts"]:
+            for attempt in request["attempts"]:
                 self.reports.pop(attempt, None)
 
 
@@ -112,18 +112,18 @@ class _Agents:
         self.ends_a_second, self.agents = ends_a_second, dict[str, _Agent]()
 
     async def serve(self, path: str) -> None:
-        await asyncio.start_unix_server(self._converse, path, backlog=4096, limit=1 << 24)
+        await asyncio.start_unix_server(self._serve_link, path, backlog=4096, limit=1 << 24)
         await asyncio.gather(self._report_usage(), self._end_jobs())
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         lines = protocol.LineReader()
         with suppress(ConnectionError):
             while data := await reader.read(1 << 16):
-                for order in lines.feed(data):
-                    if order["type"] == "hello":
-                        agent = self.agents.setdefault(order["owner"], _Agent(order["owner"]))
+                for request in lines.feed(data):
+                    if request["type"] == "hello":
+                        agent = self.agents.setdefault(request["owner"], _Agent(request["owner"]))
                         agent.writer = writer
-                    agent.hear(order)
+                    agent.handle(request)
         writer.close()
 
     async def _report_usage(self) -> None:

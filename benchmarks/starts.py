@@ -36,7 +36,7 @@ def wait_until(condition: Callable[[], object]) -> None:
         time.sleep(0.1)
 
 
-class Trial:
+class TimedJobs:
     """Jobs that each write down the time at which they ran."""
 
     def __init__(self, directory: Path, then: str = "") -> None:
@@ -55,7 +55,7 @@ class Trial:
         return sorted(map(float, self.times.read_text().split()))
 
     def results(self, count: int) -> list[float]:
-        """Once the queue is empty."""
+        """Wait for the queue to empty, and return the times at which the jobs ran."""
         self.stamps(count)
         wait_until(lambda: not run("squeue", "-h"))
         if len(found := self.stamps(count)) != count:
@@ -63,40 +63,40 @@ class Trial:
         return found
 
 
-def milliseconds_to_start(trial: Trial) -> float:
+def milliseconds_to_start(jobs: TimedJobs) -> float:
     delays = []
     for done in range(SINGLE_JOBS):
         time.sleep(random.uniform(0.5, 1.5))  # So as not to fall into step with a scheduler's tick.
         asked = time.time()
-        trial.submit()
-        delays.append(trial.stamps(done + 1)[-1] - asked)
+        jobs.submit()
+        delays.append(jobs.stamps(done + 1)[-1] - asked)
     return 1000 * statistics.median(delays)
 
 
-def array_tasks_a_second(trial: Trial) -> float:
+def array_tasks_a_second(jobs: TimedJobs) -> float:
     asked = time.time()
-    trial.submit(f"--array=1-{ARRAY_TASKS}")
-    return ARRAY_TASKS / (trial.results(ARRAY_TASKS)[-1] - asked)
+    jobs.submit(f"--array=1-{ARRAY_TASKS}")
+    return ARRAY_TASKS / (jobs.results(ARRAY_TASKS)[-1] - asked)
 
 
-def milliseconds_a_hop(trial: Trial) -> float:
-    first = last = trial.submit("--hold")
+def milliseconds_a_hop(jobs: TimedJobs) -> float:
+    first = last = jobs.submit("--hold")
     for _ in range(CHAIN_JOBS - 1):
-        last = trial.submit(f"--dependency=afterok:{last}")
+        last = jobs.submit(f"--dependency=afterok:{last}")
     run("scontrol", "release", first)
-    return 1000 * statistics.mean(b - a for a, b in pairwise(trial.results(CHAIN_JOBS)))
+    return 1000 * statistics.mean(b - a for a, b in pairwise(jobs.results(CHAIN_JOBS)))
 
 
-def milliseconds_a_call(trial: Trial) -> float:
-    """One after another, while the earlier ones' jobs run."""
-    taken = [milliseconds(trial.submit) for _ in range(CALLS)]
-    trial.results(CALLS)
+def milliseconds_a_call(jobs: TimedJobs) -> float:
+    """Time `sbatch` calls made one after another, while the earlier calls' jobs run."""
+    taken = [milliseconds(jobs.submit) for _ in range(CALLS)]
+    jobs.results(CALLS)
     return statistics.median(taken)
 
 
 def behind_a_backlog(directory: Path, rounds: int) -> Iterator[tuple[str, float]]:
     """One core is taken for an hour, and the waiting jobs need all. Small ones are backfilled."""
-    blocker, blocked = Trial(directory, "exec sleep 3000"), Trial(directory)
+    blocker, blocked = TimedJobs(directory, "exec sleep 3000"), TimedJobs(directory)
     first = blocker.submit("-t", "60")
     blocker.stamps(1)
     with ThreadPoolExecutor(2) as pool:
@@ -106,7 +106,7 @@ def behind_a_backlog(directory: Path, rounds: int) -> Iterator[tuple[str, float]
             raise RuntimeError(f"{listed} jobs wait, not {WAITING}")
         taken = [milliseconds(lambda: run("squeue")) for _ in range(LISTINGS)]
         yield "squeue with 5,000 waiting, ms", statistics.median(taken)
-        yield "backfill start behind 5,000, ms", milliseconds_to_start(Trial(directory))
+        yield "backfill start behind 5,000, ms", milliseconds_to_start(TimedJobs(directory))
     run("scancel", *ids)
     run("scancel", first)
     blocked.results(0)
@@ -125,7 +125,7 @@ def figures(rounds: int = 1) -> Iterator[tuple[str, float]]:
     with tempfile.TemporaryDirectory() as directory:
         for _ in range(rounds):
             for name, measure in ON_AN_EMPTY_SITE.items():
-                yield name, measure(Trial(Path(directory)))
+                yield name, measure(TimedJobs(Path(directory)))
         yield from behind_a_backlog(Path(directory), rounds)
 
 

@@ -20,7 +20,7 @@ from tests.support.site import Site
 
 @contextmanager
 def fresh_site() -> Iterator[Site]:
-    """Not yet up. Its directory's parent is for the caller's own files."""
+    """Yield a site that is not yet up. The caller may put files in its directory's parent."""
     hide_own_profile()
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
@@ -34,7 +34,7 @@ def fresh_site() -> Iterator[Site]:
 
 
 def real_node(site: Site, cores: int = 16) -> str:
-    """For a site file."""
+    """The site file's entry for a node behind the site's private sshd."""
     size = f'cpus = {cores}\nmem = "{4 * cores}GB"'
     return f'[[nodes]]\nname = "n01"\n{size}\n{site.node_keys(ssh=True)}'
 

@@ -18,7 +18,7 @@ def seconds_to_accept(site: Site, body: object) -> float:
 
 
 def job(number: int) -> dict[str, str]:
-    """It needs the whole node, and so waits."""
+    """A job that needs the whole node, and so waits."""
     header = f"#SBATCH -c 16 -t {number % 50 + 10} -J run-{number} -o /dev/null"
     return {"script": f"#!/bin/bash\n{header}\necho {number}\n"}
 

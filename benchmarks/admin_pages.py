@@ -1,6 +1,6 @@
-"""The overview, metrics and a replay, with a million finished jobs over three years.
+"""Time the site overview, the metrics and a replay, with a million finished jobs over three years.
 
-python -m benchmarks.oversight [JOBS]
+python -m benchmarks.admin_pages [JOBS]
 """
 
 import statistics

@@ -1,6 +1,6 @@
 """Whether memory and open descriptors stay flat while a site works.
 
-    python -m benchmarks.steady [MINUTES]
+    python -m benchmarks.leaks [MINUTES]
 
 The site has PostgreSQL and one node behind sshd. In each round, real jobs come by `sbatch`, `qsub`
 and the API, and pages and listings are asked for. Processes are measured between rounds, once the
@@ -25,7 +25,7 @@ Use = tuple[float, int]  # Megabytes and descriptors.
 
 
 def work(site: Site, shell: Shell, browser: requests.Session, number: int) -> None:
-    """No two rounds' jobs are alike, so that whatever is remembered of each kind adds up."""
+    """No two rounds' jobs are alike, so that whatever is remembered of each job class adds up."""
     own = f"-J round{number} -t {number + 1} --mem {100 + number}M -o /dev/null"
     array = shell.submit(f"sbatch {own} -a 1-20 --wrap true")
     shell(f"sbatch {own} -d afterok:{array} -c 16 --wrap 'srun -n 1 true'")
@@ -42,15 +42,15 @@ def work(site: Site, shell: Shell, browser: requests.Session, number: int) -> No
 
 
 def uses(site: Site) -> dict[str, Use]:
-    cluster, web, switchboard = processes.children(site.process.pid)
+    cluster, web, gateway = processes.children(site.process.pid)
     loop, daemon = processes.loop_of(site), processes.daemon_of(site)
     groups = {
         "the loop": [loop],
-        "the rest of its cluster": [pid for pid in processes.family(cluster) if pid != loop],
+        "the rest of its cluster": [pid for pid in processes.process_tree(cluster) if pid != loop],
         "the web workers": processes.children(web),
-        "the switchboard": [switchboard],
+        "the gateway": [gateway],
         "the agent's daemon": [daemon],
-        "its spare shepherd": processes.children(daemon),
+        "its idle shepherd": processes.children(daemon),
     }
     return {
         name: (sum(map(processes.megabytes, pids)), sum(map(processes.descriptors, pids)))
@@ -82,11 +82,13 @@ def main(minutes: float = 20) -> None:
         while rounds < PARTS or time.monotonic() - began < 60 * minutes:
             work(site, shell, browser, rounds := rounds + 1)
             daemon = processes.daemon_of(site)
-            until(lambda pid=daemon: len(processes.children(pid)) <= 1, "the spares to leave")
+            until(
+                lambda pid=daemon: len(processes.children(pid)) <= 1, "the idle shepherds to exit"
+            )
             for name, use in uses(site).items():
                 samples[name].append(use)
             time.sleep(max(0, began + rounds * ROUND_SECONDS - time.monotonic()))
-        runs = large_site.ask(site, "SELECT count(*) FROM scheduling_attempt")
+        runs = large_site.query_value(site, "SELECT count(*) FROM scheduling_attempt")
     print(f"{runs:,} tasks in {minutes:g} minutes; medians of each {minutes / PARTS:g} minutes")
     for name, found in samples.items():
         print(f"  {name}: {summary(found)}")

@@ -1,6 +1,6 @@
-"""A project's pages and its CSV, with a million finished jobs in that one project.
+"""Time a project's pages and its CSV, with a million finished jobs in that one project.
 
-python -m benchmarks.books [JOBS]
+python -m benchmarks.project_pages [JOBS]
 """
 
 import statistics
@@ -20,7 +20,7 @@ PAGES = (
 
 
 def resident_mb(pid: int) -> float:
-    """Of a process and all its descendants."""
+    """The resident memory of a process and all its descendants."""
     pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
     return pages / 256 + sum(map(resident_mb, children_of(pid)))
 
@@ -36,7 +36,8 @@ def main(count: int) -> None:
         with session.get(f"{site.url}/projects/ocean/usage.csv", stream=True) as answer:
             for number, chunk in enumerate(answer.iter_content(1 << 20)):
                 lines += chunk.count(b"\n")
-                memory += [resident_mb(site.process.pid)] if number % 20 == 0 else []
+                if number % 20 == 0:
+                    memory.append(resident_mb(site.process.pid))
         growth = [f"{mb - memory[0]:.0f}" for mb in (memory[len(memory) // 10], max(memory))]
         print(f"CSV: {lines - 1:,} rows in {time.monotonic() - began:.0f} s")
         print(f"the server grew by {growth[0]} MB over the first tenth, and by {growth[1]} at most")

@@ -1,4 +1,4 @@
-"""Fairway and a tuned Slurm, one after the other, by the measures of starts.py."""
+"""Compare Fairway with a tuned Slurm, one after the other, by the measures of starts.py."""
 
 import argparse
 import os
@@ -29,7 +29,8 @@ def main() -> None:
     if slurm.is_usable():
         with slurm.running() as variables:
             theirs = medians(variables, rounds)
-    print(f"{'':40}{'Fairway':>9}" + f"{'Slurm':>9}{'ratio':>7}" * bool(theirs))
+    slurm_columns = f"{'Slurm':>9}{'ratio':>7}" if theirs else ""
+    print(f"{'':40}{'Fairway':>9}{slurm_columns}")
     for name, figure in ours.items():
         beside = f"{theirs[name]:9.1f}{figure / theirs[name]:7.2f}" if theirs else ""
         print(f"{name:40}{figure:9.1f}{beside}")
