@@ -52,14 +52,14 @@ def _parser(name: str, tables: Iterable[Table], known: dict[str, list[str]]) -> 
 
 def run(call: Call, systems: Mapping[str, Mapping[str, tuple[Table, object]]]) -> int:
     if (shell := " ".join(call.arguments).lower()) not in SHELLS:
-        call.complain(f"usage: {call.name} {'|'.join(SHELLS)}")
+        call.print_error(f"usage: {call.name} {'|'.join(SHELLS)}")
         return 2
     known = {
         "QUEUE": list(queues.open_to(call.user, call.config)),
         "PROJECT": [project.name for project in projects_of(call.user, call.config)],
     }
     tables: dict[str, list[Table]] = {}
-    for system in dict.fromkeys((flavours.of_user(call), *systems)):
+    for system in dict.fromkeys((flavours.user_flavour(call), *systems)):
         for name, (table, _) in systems[system].items():
             tables.setdefault(name, []).append(table)
     call.print(*(shtab.complete(_parser(name, own, known), shell) for name, own in tables.items()))

@@ -6,12 +6,12 @@ from contextlib import suppress
 from portal.commands.common import interactive, job_submission
 from portal.commands.common.call import Call
 from portal.commands.pbs import ids
-from portal.commands.sge import layout
+from portal.commands.sge import formatting
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.core.states import State
 from scheduling.dialects import DIALECTS, PBS, SGE, reading
-from scheduling.dialects.options import Settings
+from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge import request_files
 from scheduling.models import Job, Task
 
@@ -20,7 +20,7 @@ TABLES = {"pbs": PBS.options, "sge": SGE.options}
 
 def run(call: Call) -> int:
     if call.resume.endswith(interactive.STAGES):
-        return interactive.go_on(call, _manner(call))
+        return interactive.resume(call, _manner(call))
     if call.resume:
         return _report_end(call)
     submission = _read(call)
@@ -29,9 +29,9 @@ def run(call: Call) -> int:
     if submission.spec.interactive:
         return _begin_interactive(call, submission)
     if submission.test_only:
-        _, (reason, expected) = job_submission.check(call, submission)
+        _, (reason, expected) = job_submission.dry_run(call, submission)
         start = (
-            f"Expected to start at {call.local(expected.start):%m/%d/%Y %T}"
+            f"Expected to start at {call.local_time(expected.start):%m/%d/%Y %T}"
             if expected.start
             else ""
         )
@@ -43,41 +43,41 @@ def run(call: Call) -> int:
     if call.system == "sge":
         _announce(call, job, submission.terse)
     elif not submission.quiet:
-        call.print(ids.of_job(job, call))
+        call.print(ids.job_id(job, call))
     if submission.wait or submission.spec.immediate:
-        job_submission.wait_for(call, job, "end" if submission.wait else "start")
+        job_submission.start_waiting(call, job, "end" if submission.wait else "start")
     return 0
 
 
 def _begin_interactive(call: Call, submission: Submission) -> int:
-    spec, settings = submission.spec, PBS.options.scan(call.arguments)
-    words = settings.operands if _is_command(call, settings) else [spec.shell] * bool(spec.shell)
+    spec, options = submission.spec, PBS.options.scan(call.arguments)
+    words = options.operands if _is_command(call, options) else [spec.shell] * bool(spec.shell)
     job = interactive.submit(call, submission, words[:1], words[1:], call.at_terminal)
-    call.print(f"qsub: waiting for job {ids.of_job(job, call)} to start")
-    return interactive.wait(call, job)
+    call.print(f"qsub: waiting for job {ids.job_id(job, call)} to start")
+    return interactive.start_waiting(call, job)
 
 
-def _manner(call: Call) -> interactive.Manner:
-    return interactive.Manner(
-        on_start=lambda job, _: call.print(f"qsub: job {ids.of_job(job, call)} ready", ""),
-        on_end=lambda job, _: call.print("", f"qsub: job {ids.of_job(job, call)} completed"),
+def _manner(call: Call) -> interactive.StageHooks:
+    return interactive.StageHooks(
+        on_start=lambda job, _: call.print(f"qsub: job {ids.job_id(job, call)} ready", ""),
+        on_end=lambda job, _: call.print("", f"qsub: job {ids.job_id(job, call)} completed"),
     )
 
 
 def _read(call: Call) -> Submission:
     """`call.system` follows from the options so far; the script's directives have the last word."""
-    settings = _scan_by_either(call)
-    call.answer_help(settings, TABLES[call.system])
-    for given in settings.given:
+    options = _scan_by_either(call)
+    call.handle_help(options, TABLES[call.system])
+    for given in options.given:
         if given.option.refused:
             raise RequestError(ErrorCode.UNSUPPORTED, f"{given.name}: {given.option.refused}")
-    path, *arguments = settings.operands or ["-"]
-    if _is_command(call, with_defaults := _with_defaults(call, settings)):
-        return _read_command(call, settings)
-    if call.system == "pbs" and "I" in settings and not settings.operands:
-        return interactive.read(call, PBS, [settings], "STDIN")
+    path, *arguments = options.operands or ["-"]
+    if _is_command(call, with_defaults := _with_defaults(call, options)):
+        return _read_command(call, options)
+    if call.system == "pbs" and "I" in options and not options.operands:
+        return interactive.read_submission(call, PBS, [options], "STDIN")
     if path == "-" and call.at_terminal and not call.has_script:
-        call.complain("Job script will be read from standard input. Submit with CTRL+D.")
+        call.print_error("Job script will be read from standard input. Submit with CTRL+D.")
     text = call.script("" if path == "-" else path)
     prefix = with_defaults.get(
         "C", call.environment.get("PBS_DPREFIX") if call.system == "pbs" else None
@@ -88,9 +88,9 @@ def _read(call: Call) -> Submission:
     by_options = call.system
     call.system = header.name if header in (PBS, SGE) else by_options
     try:
-        settings = TABLES[call.system].scan(call.arguments)
-    except RequestError as refusal:
-        refusal.message += f" (the script has {header.title} directives)" * (
+        options = TABLES[call.system].scan(call.arguments)
+    except RequestError as error:
+        error.message += f" (the script has {header.title} directives)" * (
             call.system != by_options
         )
         raise
@@ -104,7 +104,7 @@ def _read(call: Call) -> Submission:
         DIALECTS[call.system],
         header=header,
         defaults=_defaults(call),
-        options=[settings],
+        options=[options],
         arguments=arguments,
         path="STDIN" if path == "-" else path,
         prefix=prefix,
@@ -112,43 +112,43 @@ def _read(call: Call) -> Submission:
     )
 
 
-def _defaults(call: Call) -> list[Settings]:
+def _defaults(call: Call) -> list[ParsedOptions]:
     return call.sge_defaults if call.system == "sge" else []
 
 
-def _with_defaults(call: Call, settings: Settings) -> Settings:
+def _with_defaults(call: Call, options: ParsedOptions) -> ParsedOptions:
     """For the options that say how the script is to be read."""
-    sources = request_files.after_clear([*_defaults(call), settings])
-    return Settings((given for source in sources for given in source.given), settings.operands)
+    sources = request_files.after_clear([*_defaults(call), options])
+    return ParsedOptions((given for source in sources for given in source.given), options.operands)
 
 
-def _scan_by_either(call: Call) -> Settings:
+def _scan_by_either(call: Call) -> ParsedOptions:
     """Enough to find the script, whose directives may show that the other system is meant."""
     try:
         return TABLES[call.system].scan(call.arguments)
-    except RequestError as refusal:
+    except RequestError as error:
         with suppress(RequestError):
             other = TABLES["sge" if call.system == "pbs" else "pbs"].scan(call.arguments)
             is_sge_word = any(
                 len(w) > 2 and w[1] != "-" and w in SGE.options.by_name for w in call.arguments
             )
-            if refusal.error_code != ErrorCode.OPTION and not is_sge_word and "b" not in other:
+            if error.error_code != ErrorCode.OPTION and not is_sge_word and "b" not in other:
                 return other
         raise
 
 
-def _is_command(call: Call, settings: Settings) -> bool:
+def _is_command(call: Call, options: ParsedOptions) -> bool:
     if call.system == "sge":
-        return bool(settings.get("b"))
-    before = call.arguments[: len(call.arguments) - len(settings.operands)]
-    return before[-1:] == ["--"] and bool(settings.operands)
+        return bool(options.get("b"))
+    before = call.arguments[: len(call.arguments) - len(options.operands)]
+    return before[-1:] == ["--"] and bool(options.operands)
 
 
-def _read_command(call: Call, settings: Settings) -> Submission:
-    if not (words := settings.operands):
+def _read_command(call: Call, options: ParsedOptions) -> Submission:
+    if not (words := options.operands):
         raise RequestError(ErrorCode.SCRIPT, "-b y needs a command to run", "empty")
     # Grid Engine hands the words to a shell as they are; PBS runs the program itself.
-    by_shell = call.system == "sge" and _with_defaults(call, settings).get("shell", True)
+    by_shell = call.system == "sge" and _with_defaults(call, options).get("shell", True)
     text = "#!/bin/sh\n" + (" ".join(words) if by_shell else f"exec {shlex.join(words)}") + "\n"
     name = (words[0].split() or ["STDIN"])[0] if call.system == "sge" else "STDIN"
     return reading.read(
@@ -157,24 +157,24 @@ def _read_command(call: Call, settings: Settings) -> Submission:
         DIALECTS[call.system],
         header=None,
         defaults=_defaults(call),
-        options=[settings],
+        options=[options],
         path=name,
         aliases=call.config.aliases,
     )
 
 
 def _announce(call: Call, job: Job, terse: bool) -> None:
-    job_id = f"{job.id}.{layout.submitted_range(job)}" if job.array else str(job.id)
+    job_id = f"{job.id}.{formatting.submitted_range(job)}" if job.array else str(job.id)
     kind = "job-array" if job.array else "job"
     call.print(job_id if terse else f'Your {kind} {job_id} ("{job.name}") has been submitted')
 
 
 def _report_end(call: Call) -> int:
-    job, tasks = job_submission.awaited(call)
+    job, tasks = job_submission.poll_job(call)
     if call.system == "pbs":
         return _pbs_status(call, job)
     if any(task.cause == "immediate" for task in tasks):
-        call.complain("Your qsub request could not be scheduled; try again later.")
+        call.print_error("Your qsub request could not be scheduled; try again later.")
         return 1
     if call.resume.endswith("start") and job.started_at:
         call.print(f"Your immediate job {job.id} has been successfully scheduled.")
@@ -186,10 +186,10 @@ def _report_end(call: Call) -> int:
 def _pbs_status(call: Call, job: Job) -> int:
     if job.exit_status is None:
         outcome = "ended without an exit status" if job.started_at else "did not run"
-        call.complain(f"qsub: {ids.of_job(job, call)} {outcome}: {job.why}")
+        call.print_error(f"qsub: {ids.job_id(job, call)} {outcome}: {job.why}")
         return 3
     if job.state != "completed" and not job.exit_status:
-        call.complain(f"qsub: {ids.of_job(job, call)}: {job.why}")
+        call.print_error(f"qsub: {ids.job_id(job, call)}: {job.why}")
     return job.exit_status or int(job.state != "completed")
 
 
@@ -197,13 +197,13 @@ def _sge_status(call: Call, task: Task) -> int:
     name = f"{task.job.id}.{task.indices}" if task.job.array else str(task.job.id)
     attempt = task.attempt
     if task.state == State.ERROR or not attempt or attempt.exit_status is None:
-        call.complain(f"Unable to run job {name}: {task.message}")
+        call.print_error(f"Unable to run job {name}: {task.message}")
         return 1
     if task.state == State.COMPLETED:
         call.print(f"Job {name} exited with exit code 0.")
         return 0
     if task.cause == "exit":
-        call.complain(f"Job {name} exited with exit code {attempt.exit_code}.")
+        call.print_error(f"Job {name} exited with exit code {attempt.exit_code}.")
         return attempt.exit_status
-    call.complain(f"Job {name} exited because of signal {layout.signal_name(attempt)}")
+    call.print_error(f"Job {name} exited because of signal {formatting.signal_name(attempt)}")
     return 1

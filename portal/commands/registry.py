@@ -95,7 +95,7 @@ LISTINGS = frozenset(
     }
 )
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
-INNER: dict[str, Callable[[Call], int]] = {
+HELPER_COMMANDS: dict[str, Callable[[Call], int]] = {
     "fairway-rsh": rsh.run,
     "fairway-stage": in_job.stage,
     "fairway-completion": lambda call: completion.run(call, SYSTEMS),
@@ -107,19 +107,19 @@ def run(call: Call) -> int:
     tables = {
         name: found[call.name].options for name, found in SYSTEMS.items() if call.name in found
     }
-    if call.name in INNER:
+    if call.name in HELPER_COMMANDS:
         try:
-            return INNER[call.name](call)
-        except RequestError as refusal:
-            call.complain(f"{call.name}: {refusal}")
+            return HELPER_COMMANDS[call.name](call)
+        except RequestError as error:
+            call.print_error(f"{call.name}: {error}")
             return 255
     if not tables:
-        call.complain(f"{call.name}: Fairway has no such command")
+        call.print_error(f"{call.name}: Fairway has no such command")
         return 127
     call.system = next(iter(tables))
     try:
         if len(tables) > 1:
-            call.system = flavours.choose(call, tables)
+            call.system = flavours.choose_system(call, tables)
         return SYSTEMS[call.system][call.name].run(call)
-    except RequestError as refusal:
-        return _REPORTERS[call.system](call, refusal)
+    except RequestError as error:
+        return _REPORTERS[call.system](call, error)

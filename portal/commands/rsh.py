@@ -18,7 +18,7 @@ OPTIONS = Table(
 def run(call: Call) -> int:
     """With `resume`, a client asks whether an attempt is still open."""
     if call.resume:
-        return 0 if in_job.is_open(call.resume) else 3
+        return 0 if in_job.is_attempt_open(call.resume) else 3
     # A script may tell MPICH or Intel MPI to use Slurm. They then pass this program srun's options.
     if "--nodelist" in call.arguments[:8] and call.arguments[0].startswith("-"):
         call.arguments = ["--mpi=none", "--overlap", *call.arguments]

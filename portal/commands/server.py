@@ -12,7 +12,7 @@ from django.utils import timezone
 from nodes.agent.util.accounts import peer_uid
 from portal.client import wire
 from portal.commands import registry
-from portal.commands.common.call import Answered, Call
+from portal.commands.common.call import Call, ResponseComplete
 from portal.commands.common.callers import Caller
 from portal.server import outages, worker_pool
 from scheduling.config import audit
@@ -51,14 +51,16 @@ def _answer(call: Call) -> bytes:
     try:
         with timezone.override(call.zone), audit.through(call.name, lambda: call.user):
             call.exit(registry.run(call))
-    except Answered:
+    except ResponseComplete:
         pass
     except Exception as error:
-        if isinstance(error, db.OperationalError) and call.is_patient:
-            call.answer = [("pause", b"2")]  # A wait for a job outlasts a restart of the database.
+        if isinstance(error, db.OperationalError) and call.retries_on_outage:
+            call.response = [
+                ("pause", b"2")
+            ]  # A wait for a job outlasts a restart of the database.
         else:
             log.exception("%s failed", call.name)
             why = outages.explain(error) or "Fairway could not do this; its log tells an admin why"
-            call.complain(f"{call.name}: {why}")
-            call.add("exit", "1")
-    return wire.pack([*call.answer, ("end", b"")])
+            call.print_error(f"{call.name}: {why}")
+            call.send("exit", "1")
+    return wire.pack([*call.response, ("end", b"")])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Origin, Submission
-from scheduling.dialects.options import Settings, Table
+from scheduling.dialects.options import ParsedOptions, Table
 from scheduling.dialects.script import HeaderRules
 
 Aliases = Mapping[str, str]  # A site's own name for a resource: mem, gpus or scratch.
@@ -50,7 +50,7 @@ class RunContext:
 
 
 @dataclass
-class Setting:
+class JobEnvironment:
     """What a job finds when it starts. Places and files are as in the agent's `Order`."""
 
     variables: dict[str, str] = field(default_factory=dict)
@@ -76,9 +76,9 @@ class Dialect(abc.ABC):
     def begin(self, origin: Origin) -> Submission:
         """A job with this system's defaults."""
 
-    def apply(self, settings: Settings, submission: Submission, aliases: Aliases) -> None:
+    def apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
         """Lay one source of options over what the job has so far."""
-        for given in settings.given:
+        for given in options.given:
             option = given.option
             if option.refused:
                 raise RequestError(
@@ -93,10 +93,10 @@ class Dialect(abc.ABC):
                 submission.lines[given.text] = given.line
             else:
                 submission.lines.pop(given.text, None)
-        self._apply(settings, submission, aliases)
+        self._apply(options, submission, aliases)
 
     @abc.abstractmethod
-    def _apply(self, settings: Settings, submission: Submission, aliases: Aliases) -> None:
+    def _apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
         """The options that do more than set one field."""
 
     @abc.abstractmethod
@@ -108,5 +108,5 @@ class Dialect(abc.ABC):
         """Templates for the path of `stdout` or `stderr`, and for its name in a directory."""
 
     @abc.abstractmethod
-    def describe(self, spec: JobSpec, run: RunContext, setting: Setting) -> None:
+    def add_environment(self, spec: JobSpec, run: RunContext, environment: JobEnvironment) -> None:
         """Add this system's variables, files and messages."""

@@ -8,8 +8,8 @@ from scheduling.core.jobspec import JobSpec
 from scheduling.dialects import values
 from scheduling.dialects.options import Option
 
-USUAL_SIGNAL = "USR1"
-USUAL_INTERVAL_SECONDS = 3600
+DEFAULT_SIGNAL = "USR1"
+DEFAULT_INTERVAL_SECONDS = 3600
 # What Grid Engine sites call their checkpointing environments.
 _TRANSPARENT = re.compile(r"criu|blcr|transparent", re.I)
 
@@ -52,7 +52,7 @@ OPTIONS = (
 )
 
 
-def switch(spec: JobSpec, *, on: bool) -> None:
+def set_enabled(spec: JobSpec, *, on: bool) -> None:
     """For `-c`, which names no method but overrules an earlier word on whether to have any."""
     if not on or spec.checkpoint_method == "none":
         spec.checkpoint_method = "" if on else "none"
@@ -74,7 +74,7 @@ def choose(spec: JobSpec, queues_method: str, queues_seconds: int | None) -> Cho
     if seconds is None:
         minutes = re.search(r"\b(?:[cw]|interval)=(\d{1,9})", spec.checkpoint)
         is_periodic = re.match(r"[cw]\Z|.*periodic", spec.checkpoint)
-        usual = queues_seconds or (USUAL_INTERVAL_SECONDS if is_periodic else 0)
+        usual = queues_seconds or (DEFAULT_INTERVAL_SECONDS if is_periodic else 0)
         seconds = int(minutes[1]) * 60 if minutes else usual
     kind, _, signal = text.partition(":")
-    return Chosen(kind, signal or USUAL_SIGNAL, seconds)
+    return Chosen(kind, signal or DEFAULT_SIGNAL, seconds)

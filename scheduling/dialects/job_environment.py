@@ -6,7 +6,7 @@ from nodes.agent.launch.rlimits import LARGEST, Limits
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.units import clock, size_text
 from scheduling.dialects import DIALECTS, mpi
-from scheduling.dialects.base import RunContext, Setting
+from scheduling.dialects.base import JobEnvironment, RunContext
 
 # Variables that differ between a job's nodes, beside those that name a place on one.
 OF_EACH_NODE = (
@@ -50,10 +50,12 @@ def outputs(spec: JobSpec, run: RunContext) -> tuple[Target, Target | None]:
     return out, error
 
 
-def setting(spec: JobSpec, run: RunContext) -> Setting:
+def setting(spec: JobSpec, run: RunContext) -> JobEnvironment:
     memory = size_text(run.shares[0].mem_bytes)
-    found = Setting(variables={"FAIRWAY_JOB_ID": str(run.job), "FAIRWAY_JOB_NODE": run.here.node})
-    mpi.describe(spec, run, found)
+    found = JobEnvironment(
+        variables={"FAIRWAY_JOB_ID": str(run.job), "FAIRWAY_JOB_NODE": run.here.node}
+    )
+    mpi.add_environment(spec, run, found)
     found.notes["memory"] = (
         f"Cgroup mem limit exceeded: job {run.job} was killed for using more than its {memory}"
     )
@@ -62,7 +64,7 @@ def setting(spec: JobSpec, run: RunContext) -> Setting:
             f"Job {run.job} was killed at the end of its walltime, {clock(spec.walltime_seconds)}"
         )
     for name in filter(None, (spec.second_dialect, spec.dialect)):
-        DIALECTS[name].describe(spec, run, found)
+        DIALECTS[name].add_environment(spec, run, found)
     return found
 
 

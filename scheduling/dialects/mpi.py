@@ -9,9 +9,9 @@ MPICH's `HYDRA_*` where it has no `I_MPI_*`.
 from collections.abc import Collection
 
 from scheduling.core.jobspec import JobSpec
-from scheduling.dialects.base import RunContext, Setting
+from scheduling.dialects.base import JobEnvironment, RunContext
 
-_PINS = {
+_LAUNCHER_VARIABLES = {
     "OMPI_MCA_plm": "rsh",
     "OMPI_MCA_ras": "^slurm,tm,gridengine",
     "OMPI_MCA_ess": "^slurm,tm",
@@ -36,16 +36,19 @@ UNBOUND = {
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
 # With cores to spare, a user may start more ranks or threads than there are lines in the host file.
-_SPARE_CORES = {
+_OVERSUBSCRIBE = {
     **UNBOUND,
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
 }
 # In $TMPDIR/machines or PBS_NODEFILE, Open MPI would take a node named once for all of its cores.
-_LINE_FOR_LINE = {"OMPI_MCA_orte_set_default_slots": "1", "PRTE_MCA_prte_set_default_slots": "1"}
+_ONE_SLOT_PER_LINE = {
+    "OMPI_MCA_orte_set_default_slots": "1",
+    "PRTE_MCA_prte_set_default_slots": "1",
+}
 # A launcher forks the ranks of its own host, which would be outside the job if the launcher is.
 _NO_FORK = {"HYDRA_LAUNCHER_AUTOFORK": "0", "I_MPI_HYDRA_BOOTSTRAP_AUTOFORK": "0"}
-_PLACES = {
+_LAUNCHER_PATHS = {
     "OMPI_MCA_orte_default_hostfile": ("jobdir", "/hosts.openmpi"),
     "OMPI_MCA_plm_rsh_agent": ("bin", "/fairway-rsh"),
     "PRTE_MCA_prte_default_hostfile": ("jobdir", "/hosts.openmpi"),
@@ -56,8 +59,17 @@ _PLACES = {
 }
 # Intel MPI has no HYDRA_ENV, and gives every rank the variables of mpiexec. So each starts under a
 # program that puts back its node's own: see portal/client/task_environment.py.
-_REMOTE = {"I_MPI_GTOOL": ("bin", "/fairway-rank:all")}
-VARIABLES = frozenset({*_PINS, *_REMOTE, *_SPARE_CORES, *_LINE_FOR_LINE, *_NO_FORK, *_PLACES})
+_RANK_WRAPPER = {"I_MPI_GTOOL": ("bin", "/fairway-rank:all")}
+VARIABLES = frozenset(
+    {
+        *_LAUNCHER_VARIABLES,
+        *_RANK_WRAPPER,
+        *_OVERSUBSCRIBE,
+        *_ONE_SLOT_PER_LINE,
+        *_NO_FORK,
+        *_LAUNCHER_PATHS,
+    }
+)
 # Open MPI cannot be told not to fork, so it is given another name for its own host.
 ALIAS_PREFIX = "in-job-"
 
@@ -71,31 +83,31 @@ def ranks_by_node(spec: JobSpec, run: RunContext) -> dict[str, int]:
     }
 
 
-def describe(
-    spec: JobSpec, run: RunContext, setting: Setting, aliased: Collection[str] = ()
+def add_environment(
+    spec: JobSpec, run: RunContext, environment: JobEnvironment, aliased: Collection[str] = ()
 ) -> None:
     ranks = ranks_by_node(spec, run)
-    setting.variables.update(_PINS)
+    environment.variables.update(_LAUNCHER_VARIABLES)
     if len(ranks) > 1:
-        setting.places.update(_REMOTE)
+        environment.places.update(_RANK_WRAPPER)
     if any(share.ncpus > ranks[share.node] for share in run.shares):
-        setting.variables.update(_SPARE_CORES)
+        environment.variables.update(_OVERSUBSCRIBE)
     if any(share.ncpus < ranks[share.node] for share in run.shares):
-        setting.variables.update(UNBOUND)  # Open MPI 5 refuses to bind two ranks to one core.
+        environment.variables.update(UNBOUND)  # Open MPI 5 refuses to bind two ranks to one core.
     if 1 in ranks.values():
-        setting.variables.update(_LINE_FOR_LINE)
-    setting.places.update(_PLACES)
+        environment.variables.update(_ONE_SLOT_PER_LINE)
+    environment.places.update(_LAUNCHER_PATHS)
     hosts = [(node, count) for node, count in ranks.items() if count]
-    setting.files["jobdir/hosts.openmpi"] = "".join(
+    environment.files["jobdir/hosts.openmpi"] = "".join(
         f"{ALIAS_PREFIX if node in aliased else ''}{node} slots={n}\n" for node, n in hosts
     )
-    setting.files["jobdir/hosts.hydra"] = "".join(f"{node}:{n}\n" for node, n in hosts)
+    environment.files["jobdir/hosts.hydra"] = "".join(f"{node}:{n}\n" for node, n in hosts)
 
 
-def describe_from_outside(
-    spec: JobSpec, run: RunContext, setting: Setting, local: Collection[str]
+def add_environment_outside_job(
+    spec: JobSpec, run: RunContext, environment: JobEnvironment, local: Collection[str]
 ) -> None:
     """For a launcher that runs outside the job, on a host that is also the job's `local` nodes."""
-    describe(spec, run, setting, aliased=local)
-    setting.variables.update(_NO_FORK | UNBOUND)
-    setting.places.update(_REMOTE)
+    add_environment(spec, run, environment, aliased=local)
+    environment.variables.update(_NO_FORK | UNBOUND)
+    environment.places.update(_RANK_WRAPPER)

@@ -58,7 +58,7 @@ REQUIREMENTS = Option(
 )
 
 
-class Given(NamedTuple):
+class GivenOption(NamedTuple):
     option: Option
     name: str
     text: str
@@ -70,7 +70,7 @@ class Given(NamedTuple):
         return f"{self.name}{joint}{excerpt(self.text)}" if self.option.argument else self.name
 
     @contextmanager
-    def blamed(self, error_code: ErrorCode = ErrorCode.VALUE) -> Iterator[None]:
+    def quoted_in_errors(self, error_code: ErrorCode = ErrorCode.VALUE) -> Iterator[None]:
         """Turn a ValueError into a refusal that quotes this option and its line."""
         try:
             yield
@@ -85,10 +85,10 @@ class Given(NamedTuple):
             raise RequestError(refusal.error_code, message, refusal.subject, self.line) from None
 
 
-class Settings:
+class ParsedOptions:
     """The options of one command line or one script's header, in order, and the other words."""
 
-    def __init__(self, given: Iterable[Given] = (), operands: Iterable[str] = ()) -> None:
+    def __init__(self, given: Iterable[GivenOption] = (), operands: Iterable[str] = ()) -> None:
         self.given, self.operands = list(given), list(operands)
         self._last = {item.option.key: item for item in self.given}
 
@@ -101,22 +101,22 @@ class Settings:
     def get(self, key: str, default: Any = None) -> Any:
         return self._last[key].value if key in self._last else default
 
-    def last(self, key: str) -> Given:
+    def last(self, key: str) -> GivenOption:
         return self._last[key]
 
-    def each(self, *keys: str) -> list[Given]:
+    def occurrences(self, *keys: str) -> list[GivenOption]:
         return [item for item in self.given if item.option.key in keys]
 
     def refuse_empty(self, *keys: str) -> None:
         """An unset shell variable must not turn a filter into one that lets everything through."""
-        for item in self.each(*keys):
+        for item in self.occurrences(*keys):
             if item.option.argument[:1] not in ("", "[") and not item.text.strip(", "):
                 raise RequestError(ErrorCode.VALUE, f"the value of {item.name} is empty", item.name)
 
-    def listed(self, key: str) -> list[str]:
+    def get_list(self, key: str) -> list[str]:
         """The comma-separated words of every use of an option."""
         self.refuse_empty(key)
-        return [word for item in self.each(key) for word in item.text.split(",") if word]
+        return [word for item in self.occurrences(key) for word in item.text.split(",") if word]
 
 
 class Table:
@@ -128,7 +128,7 @@ class Table:
 
     def scan(
         self, words: Sequence[str], *, anywhere: bool = False, line: int | None = None
-    ) -> Settings:
+    ) -> ParsedOptions:
         """Options end at the first other word, unless they may be `anywhere`."""
         rest, given, operands = deque(words), [], []
         while rest:
@@ -141,7 +141,7 @@ class Table:
                 operands.append(word)
                 if not anywhere:
                     break
-        return Settings(given, [*operands, *rest])
+        return ParsedOptions(given, [*operands, *rest])
 
     def _straightened(self, word: str) -> str:
         """Undo typographic dashes in an option's name. One of them may stand for two hyphens."""
@@ -155,7 +155,7 @@ class Table:
             plain = "-" + name[1:]  # The rest may be a value.
         return plain + equals + value
 
-    def _read(self, word: str, rest: deque[str], line: int | None) -> list[Given]:
+    def _read(self, word: str, rest: deque[str], line: int | None) -> list[GivenOption]:
         if self.whole_words:
             return [self._take(self._known(word, word, line), None, rest, line)]
         if word.startswith("--"):
@@ -200,7 +200,9 @@ class Table:
             )
         return matches.popitem()[1] if matches else self._known(name, word, line)
 
-    def _take(self, name: str, glued: str | None, rest: deque[str], line: int | None) -> Given:
+    def _take(
+        self, name: str, glued: str | None, rest: deque[str], line: int | None
+    ) -> GivenOption:
         option = self.by_name[name]
         values = [] if glued is None else [glued]
         if option.argument.startswith("["):
@@ -213,10 +215,10 @@ class Table:
                 raise RequestError(ErrorCode.OPTION, f"{name} needs {option.argument}", name, line)
         elif values:
             raise RequestError(ErrorCode.OPTION, f"{name} takes no value", name, line)
-        given = Given(option, name, " ".join(values), True, line)
+        given = GivenOption(option, name, " ".join(values), True, line)
         if not option.argument:
             return given
-        with given.blamed():
+        with given.quoted_in_errors():
             return given._replace(value=option.parse(given.text))
 
     def help(self) -> str:

@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from scheduling.core.errors import excerpt
-from scheduling.dialects import assignments, script
+from scheduling.dialects import script, shell_assignments
 from scheduling.dialects.script_editing.header import first_command
 
-MOST = 50
+MAX_PARAMETERS = 50
 MAX_LENGTH = 4000
 _SHELLS = {"sh", "bash", "dash", "ksh", "zsh"}
 _NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
@@ -30,8 +30,8 @@ def check_value(name: str, text: str) -> None:
 
 
 def check(parameters: Any, text: str) -> None:
-    if not isinstance(parameters, list) or len(parameters) > MOST:
-        raise ValueError(f"a template has a list of {MOST} parameters at most")
+    if not isinstance(parameters, list) or len(parameters) > MAX_PARAMETERS:
+        raise ValueError(f"a template has a list of {MAX_PARAMETERS} parameters at most")
     seen = set()
     for found in parameters:
         is_whole = isinstance(found, dict) and found.keys() == {"name", "default", "label"}
@@ -45,7 +45,7 @@ def check(parameters: Any, text: str) -> None:
         check_value(name, found["default"])
         check_value(name, found["label"])
     if seen:
-        _replaceable(text, seen)
+        _assignments_to_replace(text, seen)
 
 
 def from_lines(text: str) -> list[Parameter]:
@@ -72,15 +72,17 @@ def as_lines(parameters: list[Parameter]) -> str:
     )
 
 
-def _replaceable(text: str, names: Collection[str]) -> list[assignments.Assignment]:
+def _assignments_to_replace(
+    text: str, names: Collection[str]
+) -> list[shell_assignments.Assignment]:
     """The assignments that would take these variables' values away. One that builds on the value,
     as `A=$(realpath "$A")` does, stays; one that only gives a default does not."""
     programs = {word.rpartition("/")[2] for word in script.shebang(text)}
     chosen = [path.rpartition("/")[2] for path in _CHOSEN_SHELL.findall(text)]
     if (programs and not programs & _SHELLS) or not _SHELLS.issuperset(chosen):
         raise ValueError("parameters are shell variables, so the script must be for sh or bash")
-    found: list[assignments.Assignment] = []
-    for each in assignments.find(text):
+    found: list[shell_assignments.Assignment] = []
+    for each in shell_assignments.find(text):
         if each.name not in names or (found and each.start < found[-1].end):
             continue
         value = text[each.start : each.end].partition("=")[2]
@@ -108,7 +110,7 @@ def fill(text: str, parameters: list[Parameter], given: Mapping[str, str]) -> st
         check_value(name, value)
     settings = {name: f"{name}={shlex.quote(value)}" for name, value in values.items()}
     pieces, end = [], 0
-    for found in _replaceable(text, values) if values else ():
+    for found in _assignments_to_replace(text, values) if values else ():
         pieces += [text[end : found.start], settings[found.name]]
         end = found.end
     lines = "".join([*pieces, text[end:]]).split("\n")

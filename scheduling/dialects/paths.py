@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 
 from scheduling.core.jobspec import Submission
-from scheduling.dialects.options import Given
+from scheduling.dialects.options import GivenOption
 
 
 def literal(text: str) -> str:
@@ -30,7 +30,7 @@ def without_host(text: str) -> tuple[str, bool]:
     return (match[2], bool(match[1])) if match else (text, False)
 
 
-def on_this_site(given: Given, submission: Submission) -> tuple[str, bool]:
+def local_path(given: GivenOption, submission: Submission) -> tuple[str, bool]:
     """As `without_host`, with a warning if the host is not the submitter's own."""
     path, has_host = without_host(given.value)
     host = given.value.partition(":")[0]
@@ -40,8 +40,8 @@ def on_this_site(given: Given, submission: Submission) -> tuple[str, bool]:
     return path, has_host
 
 
-def from_variables(
-    text: str, meanings: Mapping[str, str], given: Given, submission: Submission
+def template_from_variables(
+    text: str, meanings: Mapping[str, str], given: GivenOption, submission: Submission
 ) -> str:
     """A template from a path with `$NAME` or `${NAME}` in it. Other variables stay as text."""
     text = re.sub(r"\A\$(HOME|\{HOME\})(?=/|\Z)", "~", text)
@@ -59,7 +59,7 @@ def from_variables(
     return "".join(pieces)
 
 
-def warn_of_variable(variable: str, given: Given, submission: Submission) -> None:
+def warn_of_variable(variable: str, given: GivenOption, submission: Submission) -> None:
     if given.line:
         warning = f"line {given.line}: {given}: {variable} is not expanded in a directive"
         submission.warnings.append(warning)

@@ -10,7 +10,7 @@ from scheduling.core.jobspec import Origin, Submission
 from scheduling.core.units import MAX_COUNT
 from scheduling.dialects import DIALECTS, SLURM, values, variables
 from scheduling.dialects.base import Aliases, Dialect
-from scheduling.dialects.options import Settings
+from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge import request_files
 
 MAX_CONDITIONS = 10_000
@@ -29,8 +29,8 @@ def read(
     command: Dialect,
     *,
     header: Dialect | None,
-    defaults: Sequence[Settings] = (),
-    options: Sequence[Settings] = (),
+    defaults: Sequence[ParsedOptions] = (),
+    options: Sequence[ParsedOptions] = (),
     arguments: Sequence[str] = (),
     path: str = "STDIN",
     prefix: str | None = None,
@@ -47,7 +47,7 @@ def read(
     spec.name = printable(posixpath.basename(path))[: values.MAX_NAME_LENGTH] or "job"
     spec.command, spec.submit_dir, spec.submit_host = path, origin.directory, origin.host
     submission.script = text
-    directives = Settings()
+    directives = ParsedOptions()
     if header:
         rules = (
             header.header if prefix is None else dataclasses.replace(header.header, prefix=prefix)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.units import KB, MB, size_text
-from scheduling.dialects.options import DASHES, Settings, Table
+from scheduling.dialects.options import DASHES, ParsedOptions, Table
 
 MAX_SCRIPT_BYTES = 4 * MB
 MAX_HEADER_CHARACTERS = 256 * KB
@@ -99,7 +99,7 @@ class HeaderRules:
                 parts.append(next(lines, (0, ""))[1])
             yield number, "".join(parts)
 
-    def read(self, script: str, table: Table, warnings: list[str]) -> Settings:
+    def read(self, script: str, table: Table, warnings: list[str]) -> ParsedOptions:
         given, size = [], 0
         for number, text in self.directives(script, warnings):
             if (size := size + len(text) + 8) > MAX_HEADER_CHARACTERS:
@@ -107,9 +107,9 @@ class HeaderRules:
                 raise RequestError(
                     ErrorCode.TOO_BIG, f"directives may fill {limit} at most", line=number
                 )
-            settings = table.scan(words(text, number), line=number)
-            if settings.operands:
-                stray = excerpt(" ".join(settings.operands))
+            options = table.scan(words(text, number), line=number)
+            if options.operands:
+                stray = excerpt(" ".join(options.operands))
                 raise RequestError(
                     ErrorCode.DIRECTIVE,
                     f"{self.prefix} {excerpt(text.strip())}: '{stray}' belongs to no option; "
@@ -117,8 +117,8 @@ class HeaderRules:
                     stray,
                     number,
                 )
-            given += settings.given
-        return Settings(given)
+            given += options.given
+        return ParsedOptions(given)
 
 
 def plain(text: str) -> str:

@@ -133,7 +133,7 @@ def next_moment(text: str, now: datetime) -> datetime:
         # A date a little while back means "now", one far back means next year.
         if len(date) == 2 and moment < now - timedelta(days=31):
             moment = moment.replace(year=year + 1)
-        return within_reason(moment)
+        return check_year(moment)
     for _ in range(64):
         if moment >= now.replace(second=0, microsecond=0) and date in ([], [moment.day]):
             return moment
@@ -141,7 +141,7 @@ def next_moment(text: str, now: datetime) -> datetime:
     raise ValueError("there is no such day")
 
 
-def within_reason(moment: datetime) -> datetime:
+def check_year(moment: datetime) -> datetime:
     if not 1971 <= moment.year <= 2200:
         raise ValueError("the year must be between 1971 and 2200")
     return moment

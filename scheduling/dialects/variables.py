@@ -17,7 +17,7 @@ _ITEM = re.compile(
     re.X | re.S | re.A,
 )
 # What a job that submits another must not hand down. Slurm's settings for srun do pass.
-_OF_A_RUNNING_JOB = re.compile(
+_NOT_INHERITED = re.compile(
     r"PBS_(?!DPREFIX|DEFAULT).*|SGE_(?!ROOT|CELL).*|SLURMD_NODENAME"
     r"|FAIRWAY_(JOB_.*|CHECKPOINT_DIR|RESTART_DIR|RESTARTED)"
     r"|SLURM_(JOB.*|ARRAY_.*|STEP.*|N(TASKS.*|PROCS|NODES|ODE.*)|MEM_PER_.*|CPUS_.*|GPUS.*|SUBMIT_.*"
@@ -53,7 +53,7 @@ def export(submission: Submission, wanted: dict[str, str | None]) -> None:
 
 def inherited(environment: dict[str, str]) -> dict[str, str]:
     pinned = mpi.VARIABLES if "FAIRWAY_JOB_ID" in environment else ()
-    kept = (name for name in environment if not _OF_A_RUNNING_JOB.fullmatch(name))
+    kept = (name for name in environment if not _NOT_INHERITED.fullmatch(name))
     return {name: environment[name] for name in kept if name not in pinned}
 
 

@@ -82,7 +82,7 @@ def test_briefs_read_as_whole_rows_do(backlog, monkeypatch):
         *("sge qstat -u * -f", "sge qstat -u * -j", "sge qstat -u * -q long", "sge qstat 5 6"),
     )
     brief = {line: run(line) for line in lines}
-    monkeypatch.setattr(listing, "grouped_pending_jobs", listing.tasks)
+    monkeypatch.setattr(listing, "grouped_pending_jobs", listing.load_tasks)
     assert brief == {line: run(line) for line in lines}
     assert all(brief.values())
     assert run("squeue -h -n é%s0,é%s1,é%s4 -o '%P %r 100%'").splitlines() == [

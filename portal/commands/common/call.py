@@ -20,7 +20,7 @@ from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import Origin
 from scheduling.dialects import paths, script, values
-from scheduling.dialects.options import Settings, Table
+from scheduling.dialects.options import ParsedOptions, Table
 from scheduling.dialects.sge import request_files
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.submit import account_of
@@ -34,7 +34,7 @@ VERSIONS = {
 }
 
 
-class Answered(Exception):
+class ResponseComplete(Exception):
     """The answer is complete."""
 
 
@@ -48,7 +48,7 @@ class Call:
         self.environment = {name: value for name, _, value in items}
         self.at_terminal = self._text("terminal") == "1"
         self.system = ""  # Whose version of the command is running: pbs, sge or slurm.
-        self.answer: wire.Fields = []
+        self.response: wire.Fields = []
 
     def _text(self, name: str) -> str:
         return script.decode(self._fields.get(name, b""))
@@ -65,10 +65,10 @@ class Call:
         return self._caller.user(self.config) if isinstance(self._caller, Caller) else self._caller
 
     @property
-    def is_patient(self) -> bool:
+    def retries_on_outage(self) -> bool:
         return bool(self.resume) or "FAIRWAY_JOB_DIR" in self.environment
 
-    def check_reach(self) -> None:
+    def require_cluster_host(self) -> None:
         if not isinstance(self._caller, Caller):
             message = "interactive jobs and steps work on the cluster's own hosts; log in to one"
             raise RequestError(ErrorCode.UNSUPPORTED, message)
@@ -119,26 +119,26 @@ class Call:
     def estimator(self) -> StartEstimator:
         return StartEstimator(self.config)
 
-    def local(self, moment: datetime) -> datetime:
+    def local_time(self, moment: datetime) -> datetime:
         return moment.astimezone(self.zone)
 
-    def read(self, table: Table, *, anywhere: bool = True) -> Settings:
+    def parse_options(self, table: Table, *, anywhere: bool = True) -> ParsedOptions:
         """Scan the arguments, and answer --help and --version. Only known users get further."""
-        settings = table.scan(self.arguments, anywhere=anywhere)
-        self.answer_help(settings, table)
-        for given in settings.given:
+        options = table.scan(self.arguments, anywhere=anywhere)
+        self.handle_help(options, table)
+        for given in options.given:
             if given.option.refused:
                 raise RequestError(ErrorCode.UNSUPPORTED, f"{given.name}: {given.option.refused}")
             if given.option.ignored:
                 self.warn(f"{given.name} has no effect: {given.option.ignored}")
         _ = self.user
-        return settings
+        return options
 
-    def answer_help(self, settings: Settings, table: Table) -> None:
-        if "help" in settings:
+    def handle_help(self, options: ParsedOptions, table: Table) -> None:
+        if "help" in options:
             self.print(*[VERSIONS[self.system]] * (self.system == "sge"), table.help())
             self.exit(0)
-        if "version" in settings:
+        if "version" in options:
             self.print(VERSIONS[self.system])
             self.exit(0)
 
@@ -149,8 +149,8 @@ class Call:
                 ErrorCode.UNREADABLE, f"cannot read {path or 'the script'}: {problem}", path
             )
         if "script" not in self._fields:
-            self.add("need", f"{script.MAX_SCRIPT_BYTES + 1} {path}")
-            raise Answered
+            self.send("need", f"{script.MAX_SCRIPT_BYTES + 1} {path}")
+            raise ResponseComplete
         return script.clean(self._text("script"))
 
     @property
@@ -160,7 +160,7 @@ class Call:
         return {name: self._text(key) for key, name in names.items() if key in self._fields}
 
     @cached_property
-    def sge_defaults(self) -> list[Settings]:
+    def sge_defaults(self) -> list[ParsedOptions]:
         return [request_files.read(name, text) for name, text in self.request_files.items()]
 
     @property
@@ -169,34 +169,34 @@ class Call:
 
     # The answer
 
-    def add(self, name: str, value: str | bytes) -> None:
+    def send(self, name: str, value: str | bytes) -> None:
         data = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
-        self.answer.append((name, data))
+        self.response.append((name, data))
 
     def print(self, *lines: str) -> None:
-        self.add("stdout", "".join(f"{line}\n" for line in lines))
+        self.send("stdout", "".join(f"{line}\n" for line in lines))
 
-    def complain(self, *lines: str) -> None:
-        self.add("stderr", "".join(f"{printable(line)}\n" for line in lines))
+    def print_error(self, *lines: str) -> None:
+        self.send("stderr", "".join(f"{printable(line)}\n" for line in lines))
 
     def warn(self, *warnings: str) -> None:
-        self.complain(*(f"{self.name}: warning: {warning}" for warning in warnings))
+        self.print_error(*(f"{self.name}: warning: {warning}" for warning in warnings))
 
     def check_servers(self, *named: str) -> None:
         self.warn(*values.server_warnings(named, self.config.site.name))
 
-    def run(self, **plan: object) -> None:
+    def run_in_job(self, **plan: object) -> None:
         """Have the client run something in a job: see portal/client/remote_commands.py."""
-        self.check_reach()
-        self.add("run", json.dumps(plan))
+        self.require_cluster_host()
+        self.send("run", json.dumps(plan))
 
     def exit(self, status: int | None) -> NoReturn:
         """None is the status of what the client has run."""
-        self.add("exit", "" if status is None else str(status))
-        raise Answered
+        self.send("exit", "" if status is None else str(status))
+        raise ResponseComplete
 
-    def again(self, resume: str, seconds: float) -> NoReturn:
+    def call_again(self, resume: str, seconds: float) -> NoReturn:
         """Have the client call again with `resume`. No thread of the server waits for a job."""
-        self.add("resume", resume)
-        self.add("pause", str(seconds))
-        raise Answered
+        self.send("resume", resume)
+        self.send("pause", str(seconds))
+        raise ResponseComplete

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.options import Settings, Table
+from scheduling.dialects.options import ParsedOptions, Table
 from scheduling.dialects.pbs.resources import RESOURCES as PBS_RESOURCES
 from scheduling.dialects.sge.resources import RESOURCES as SGE_RESOURCES
 
@@ -13,7 +13,7 @@ _ONLY_PBS = PBS_RESOURCES.keys() - SGE_RESOURCES.keys() - {"mem", "ngpus", "vmem
 _ONLY_SGE = SGE_RESOURCES.keys() - PBS_RESOURCES.keys() - {"gpus"}
 
 
-def of_user(call: Call) -> str:
+def user_flavour(call: Call) -> str:
     flavour = (
         call.environment.get("FAIRWAY_FLAVOUR", "").strip().lower() or call.config.site.flavour
     )
@@ -24,9 +24,9 @@ def of_user(call: Call) -> str:
     return flavour
 
 
-def choose(call: Call, tables: Mapping[str, Table]) -> str:
+def choose_system(call: Call, tables: Mapping[str, Table]) -> str:
     """The system that alone has one of the options given, else the user's flavour."""
-    readings: dict[str, Settings] = {}
+    readings: dict[str, ParsedOptions] = {}
     refusals: dict[str, RequestError] = {}
     for system, table in tables.items():
         try:
@@ -46,8 +46,10 @@ def choose(call: Call, tables: Mapping[str, Table]) -> str:
     ]
     if len(ruled_out) == 1:
         return next(system for system in tables if system not in ruled_out)
-    requests = " ".join(given.text for found in readings.values() for given in found.each("l"))
+    requests = " ".join(
+        given.text for found in readings.values() for given in found.occurrences("l")
+    )
     names = set(re.findall(r"(?:^|[ ,:])(\w+)=", requests.lower()))
     if bool(names & _ONLY_PBS) != bool(names & _ONLY_SGE):
         return "pbs" if names & _ONLY_PBS else "sge"
-    return of_user(call)
+    return user_flavour(call)

@@ -28,7 +28,7 @@ PBSDSH = Table(
 MAX_COPIES = 10_000
 
 
-def _number(text: str) -> int:
+def _parse_id(text: str) -> int:
     return int(text) if text.isdecimal() and len(text) < 19 else 0
 
 
@@ -36,16 +36,16 @@ def own_attempt(call: Call, number: str = "") -> Attempt | None:
     """The open attempt of the caller's job of that number; by default, of the job that it is in."""
     own = Attempt.objects.filter(ended_at=None, job__owner=call.user).select_related("job", "task")
     if number:
-        named = own.filter(Q(task__number=_number(number)) | Q(job=_number(number)))
-        found = min(named, key=lambda a: a.task.number != _number(number), default=None)
+        named = own.filter(Q(task__number=_parse_id(number)) | Q(job=_parse_id(number)))
+        found = min(named, key=lambda a: a.task.number != _parse_id(number), default=None)
     else:
-        found = own.filter(pk=_number(call.environment.get("FAIRWAY_JOB_ATTEMPT", ""))).first()
+        found = own.filter(pk=_parse_id(call.environment.get("FAIRWAY_JOB_ATTEMPT", ""))).first()
     if found:
         found.task.job, found.task.attempt = found.job, found
     return found
 
 
-def _enclosing(call: Call) -> Attempt:
+def _enclosing_attempt(call: Call) -> Attempt:
     """The job that the caller is in, or whose salloc it runs under."""
     is_inside = "FAIRWAY_JOB_ATTEMPT" in call.environment
     if attempt := own_attempt(call, "" if is_inside else call.environment.get("SLURM_JOB_ID", "")):
@@ -53,7 +53,7 @@ def _enclosing(call: Call) -> Attempt:
     raise RequestError(ErrorCode.UNSUPPORTED, f"{call.name} works only inside a running job")
 
 
-def _node(call: Call, attempt: Attempt, host: str) -> str:
+def _node_name(call: Call, attempt: Attempt, host: str) -> str:
     """MPI may give a node's name, or the one that the node has for itself."""
     names = {part["node"]: str(part["name"]) for part in attempt.placement}
     for name in (host, host.removeprefix(mpi.ALIAS_PREFIX)):
@@ -68,42 +68,46 @@ def _node(call: Call, attempt: Attempt, host: str) -> str:
 
 def remote_shell(call: Call, host: str, words: list[str], *, stdin: bool) -> int:
     """As rsh does, hand the words to a shell on that node."""
-    attempt = _enclosing(call)
+    attempt = _enclosing_attempt(call)
     command = ["/bin/sh", "-c", " ".join(words)]
     how = {"stdin": stdin, "caller": from_caller(call, attempt)}
-    call.run(attempt=attempt.pk, nodes=[(_node(call, attempt, host), {})], command=command, **how)
+    call.run_in_job(
+        attempt=attempt.pk, nodes=[(_node_name(call, attempt, host), {})], command=command, **how
+    )
     call.exit(None)
 
 
-def is_open(attempt: str) -> bool:
-    return Attempt.objects.filter(pk=_number(attempt), ended_at=None).exists()
+def is_attempt_open(attempt: str) -> bool:
+    return Attempt.objects.filter(pk=_parse_id(attempt), ended_at=None).exists()
 
 
 def pbsdsh(call: Call) -> int:
-    settings, attempt = call.read(PBSDSH, anywhere=False), _enclosing(call)
-    if not settings.operands:
+    options, attempt = call.parse_options(PBSDSH, anywhere=False), _enclosing_attempt(call)
+    if not options.operands:
         raise RequestError(ErrorCode.OPTION, "give a program to run")
     ranks = mpi.ranks_by_node(attempt.job.spec, run_context(attempt.task, call.config.site))
     lines = [node for node, count in ranks.items() for _ in range(count)] or list(ranks)
-    if "h" in settings or "u" in settings:
-        lines = [_node(call, attempt, settings["h"])] if "h" in settings else list(ranks)
-    if (copies := settings.get("c", len(lines))) > max(MAX_COPIES, len(lines)):
+    if "h" in options or "u" in options:
+        lines = [_node_name(call, attempt, options["h"])] if "h" in options else list(ranks)
+    if (copies := options.get("c", len(lines))) > max(MAX_COPIES, len(lines)):
         raise RequestError(ErrorCode.TOO_BIG, f"it starts {MAX_COPIES:,} copies at most")
     numbers, nodes = {node: str(n) for n, node in enumerate(ranks)}, []
-    for index in [settings["n"]] if "n" in settings else range(copies):
+    for index in [options["n"]] if "n" in options else range(copies):
         node = lines[index % len(lines)]
         own = {"PBS_VNODENUM": str(index), "PBS_TASKNUM": str(index + 2)}
         nodes.append((node, {**own, "PBS_NODENUM": numbers[node]}))
-    how = {"stdin": False, "in_turn": "s" in settings, "caller": from_caller(call, attempt)}
-    call.run(attempt=attempt.pk, nodes=nodes, command=settings.operands, **how)
+    how = {"stdin": False, "in_turn": "s" in options, "caller": from_caller(call, attempt)}
+    call.run_in_job(attempt=attempt.pk, nodes=nodes, command=options.operands, **how)
     call.exit(None)
 
 
 def stage(call: Call) -> int:
     """A shepherd calls it, with the direction, the job's directory, and any that has its output."""
     direction, workdir, jobdir = [*call.arguments, "", "", ""][:3]
-    problems, output = file_staging.stage(_enclosing(call), call.config, direction, workdir, jobdir)
+    problems, output = file_staging.stage(
+        _enclosing_attempt(call), call.config, direction, workdir, jobdir
+    )
     call.print(json.dumps(output))
     more = f"; and {len(problems) - 3} more" * (len(problems) > 3)
-    call.complain(*[printable("; ".join(problems[:3]) + more)] * bool(problems))
+    call.print_error(*[printable("; ".join(problems[:3]) + more)] * bool(problems))
     return int(bool(problems))

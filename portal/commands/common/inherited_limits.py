@@ -9,7 +9,7 @@ from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt
 
 
-def is_inside(call: Call, attempt: Attempt) -> bool:
+def is_caller_in_job(call: Call, attempt: Attempt) -> bool:
     return call.environment.get("FAIRWAY_JOB_ATTEMPT") == str(attempt.pk)
 
 
@@ -18,7 +18,7 @@ def from_caller(
 ) -> dict[str, object]:
     """For portal/client/task_environment.py. `limit_names` are those of srun's --propagate."""
     origin, spec = call.origin, attempt.job.spec
-    if is_inside(call, attempt):
+    if is_caller_in_job(call, attempt):
         gid, limits = call.gid, _of_caller_in_job(call, attempt)
     else:
         # A login host's hard limits are its own, and the job's group stands unless changed since.

@@ -9,24 +9,24 @@ from typing import Literal, NamedTuple
 from django.utils import timezone
 
 from portal.commands.common import job_submission
-from portal.commands.common.call import Answered, Call
+from portal.commands.common.call import Call, ResponseComplete
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import reading
 from scheduling.dialects.base import Dialect
-from scheduling.dialects.options import Settings
+from scheduling.dialects.options import ParsedOptions
 from scheduling.lifecycle import control, loading, lookup
 from scheduling.models import Attempt, Job, Task
 
 STAGES = ("new", "waiting", "joined", "gone")
-TIMEOUT_SECONDS = 0.7  # A job that takes longer to start is said to be waiting.
+REPORT_WAIT_AFTER_SECONDS = 0.7  # A job that takes longer to start is said to be waiting.
 
 
 def _nothing(*_: object) -> None:
     return None
 
 
-class Manner(NamedTuple):
+class StageHooks(NamedTuple):
     """What one command says at each stage. `on_start` may return more for the client's plan."""
 
     on_wait: Callable[[Job], object] = _nothing
@@ -34,7 +34,9 @@ class Manner(NamedTuple):
     on_end: Callable[[Job, Task], object] = _nothing
 
 
-def read(call: Call, dialect: Dialect, options: Sequence[Settings], name: str) -> Submission:
+def read_submission(
+    call: Call, dialect: Dialect, options: Sequence[ParsedOptions], name: str
+) -> Submission:
     return reading.read(
         "#!/bin/sh\n",
         call.origin,
@@ -50,7 +52,7 @@ def submit(
     call: Call, submission: Submission, program: Sequence[str], words: Sequence[str], terminal: bool
 ) -> Job:
     """With no `program`, the job runs its owner's shell with those `words`."""
-    call.check_reach()
+    call.require_cluster_host()
     prepare(submission, "terminal" if terminal else "pipes", program, words)
     return job_submission.submit_job(call, submission)
 
@@ -72,12 +74,12 @@ def prepare(
     submission.arguments, submission.script = list(words), "# An interactive job has no script.\n"
 
 
-def wait(call: Call, job: Job) -> int:
-    call.add("farewell", f"{call.system} {job.id} gone")
-    call.again(f"{call.system} {job.id} new", 0.03)
+def start_waiting(call: Call, job: Job) -> int:
+    call.send("farewell", f"{call.system} {job.id} gone")
+    call.call_again(f"{call.system} {job.id} new", 0.03)
 
 
-def go_on(call: Call, manner: Manner) -> int:
+def resume(call: Call, manner: StageHooks) -> int:
     call.system, number, stage = call.resume.split()
     jobs = Job.objects.filter(id=int(number), owner=call.user)
     if not (job := jobs.first()):
@@ -90,17 +92,17 @@ def go_on(call: Call, manner: Manner) -> int:
     if job.ended_at:
         manner.on_end(job, task)
         if task.cause not in ("exit", "immediate"):
-            call.complain(f"{call.name}: job {job.id}: {job.why}")
+            call.print_error(f"{call.name}: job {job.id}: {job.why}")
         return (job.exit_status or 0) if task.cause == "exit" else job.exit_status or 1
     if stage != "joined" and task.attempt and task.attempt.started_at:
         plan = {"attempt": task.attempt.pk, "nodes": [(task.attempt.node_name, {})], "name": "main"}
         plan |= {"terminal": job.spec.interactive == "terminal", "x11": job.spec.x11}
-        call.run(**plan | (manner.on_start(job, task.attempt) or {}))
-        call.add("resume", f"{call.system} {job.id} joined")
-        raise Answered
-    if stage == "new" and waited > TIMEOUT_SECONDS and not task.attempt:
+        call.run_in_job(**plan | (manner.on_start(job, task.attempt) or {}))
+        call.send("resume", f"{call.system} {job.id} joined")
+        raise ResponseComplete
+    if stage == "new" and waited > REPORT_WAIT_AFTER_SECONDS and not task.attempt:
         manner.on_wait(job)
         stage = "waiting"
-    call.again(
+    call.call_again(
         f"{call.system} {job.id} {stage}", 0.05 if stage == "joined" else min(0.03 + waited / 20, 2)
     )

@@ -13,7 +13,7 @@ from scheduling.models import Job, Task
 from scheduling.reports import estimates
 
 
-def check(call: Call, submission: Submission) -> tuple[Admitted, estimates.DryRun]:
+def dry_run(call: Call, submission: Submission) -> tuple[Admitted, estimates.DryRun]:
     admitted = admit(submission, call.user, call.config)
     call.warn(*submission.warnings)
     call.check_servers(*submission.servers)
@@ -28,12 +28,12 @@ def submit_job(call: Call, submission: Submission) -> Job:
     return job
 
 
-def wait_for(call: Call, job: Job, until: str) -> None:
+def start_waiting(call: Call, job: Job, until: str) -> None:
     """Begin to wait. The command is then called again, with `call.resume` set."""
-    call.again(f"{call.system} {job.id} {until}", 0.03)
+    call.call_again(f"{call.system} {job.id} {until}", 0.03)
 
 
-def awaited(call: Call) -> tuple[Job, list[Task]]:
+def poll_job(call: Call) -> tuple[Job, list[Task]]:
     """The job and its tasks, once it has reached its `end` or `start`, or can go no further."""
     call.system, job_id, until = call.resume.split()
     jobs = Job.objects.filter(id=int(job_id))
@@ -42,5 +42,5 @@ def awaited(call: Call) -> tuple[Job, list[Task]]:
     stuck = job.state == "held" and job.tasks.filter(ended_at=None, state=State.ERROR).exists()
     if not (job.ended_at or stuck or (until == "start" and job.started_at)):
         waited = (timezone.now() - job.submitted_at).total_seconds()
-        call.again(call.resume, min(0.03 + waited / 20, 5))
+        call.call_again(call.resume, min(0.03 + waited / 20, 5))
     return job, loading.tasks_of({job.id: job}, jobs)

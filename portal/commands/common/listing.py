@@ -28,15 +28,15 @@ from scheduling.models import Attempt, Job, Site, Task
 from scheduling.planner.limits import Reason
 from scheduling.reports.estimates import StartEstimate, StartEstimator
 
-_AT_ONCE = 10_000  # Ids in one query.
-_SHOWN_ON_NODES = (
+_MAX_IDS_PER_QUERY = 10_000  # Ids in one query.
+_ATTEMPT_COLUMNS = (
     *("placement", "queue", "ncpus", "dispatched_at"),
     *("task__indices", "task__state", "task__holds", "task__blocked"),
     *("job__array", "job__name", "job__account"),
 )
 
 
-def tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
+def load_tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
     """In order of job and index, each with its job (and that job's `live`) and its attempt."""
     found = {job.id: job for job in jobs.order_by("id")}
     rows = loading.tasks_of(found, jobs, **({} if finished_too else {"ended_at": None}))
@@ -48,21 +48,21 @@ def tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
     return rows
 
 
-def as_pending_rows(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
-    """As `tasks`, for a table: see pending_rows.py."""
+def load_table_rows(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
+    """As `load_tasks`, for a table: see pending_rows.py."""
     return pending_rows.spread(grouped_pending_jobs(jobs, finished_too=finished_too))
 
 
 def grouped_pending_jobs(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
-    """As `as_pending_rows`, with one row for jobs that wait alike. Only a job's own tasks are in order."""
+    """As `load_table_rows`, with one row for jobs that wait alike."""
     rows, others = pending_rows.read(jobs)
-    for start in range(0, len(others), _AT_ONCE):
-        some = Job.objects.filter(id__in=others[start : start + _AT_ONCE])
-        rows += tasks(some, finished_too=finished_too)
+    for start in range(0, len(others), _MAX_IDS_PER_QUERY):
+        some = Job.objects.filter(id__in=others[start : start + _MAX_IDS_PER_QUERY])
+        rows += load_tasks(some, finished_too=finished_too)
     return rows
 
 
-def part(task: Task, indices: IndexSet) -> Task:
+def with_indices(task: Task, indices: IndexSet) -> Task:
     """A copy, for showing only, that stands for just these indices."""
     if indices == task.indices:
         return task
@@ -91,7 +91,7 @@ def with_earlier_runs(rows: Iterable[Task], jobs: QuerySet[Job]) -> Iterator[Tas
         yield task
 
 
-def selected(rows: Iterable[Task], selections: Sequence[Selection]) -> Iterator[Task]:
+def select(rows: Iterable[Task], selections: Sequence[Selection]) -> Iterator[Task]:
     wanted: defaultdict[int, list[IndexSet | None]] = defaultdict(list)
     for job_id, indices in selections:
         wanted[job_id].append(indices)
@@ -100,15 +100,15 @@ def selected(rows: Iterable[Task], selections: Sequence[Selection]) -> Iterator[
         for indices in wanted.get(task.job_id, ()):
             rest = IndexSet() if indices is None else rest - indices
         if chosen := task.indices - rest:
-            yield part(task, chosen)
+            yield with_indices(task, chosen)
 
 
-def one_by_one(rows: Iterable[Task]) -> list[Task]:
-    single = [part(task, IndexSet.of(index)) for task in rows for index in task.indices]
+def expand_arrays(rows: Iterable[Task]) -> list[Task]:
+    single = [with_indices(task, IndexSet.of(index)) for task in rows for index in task.indices]
     return sorted(single, key=lambda task: (task.job_id, task.first_index))
 
 
-def folded(rows: Iterable[Task]) -> list[Task]:
+def fold_arrays(rows: Iterable[Task]) -> list[Task]:
     """With the tasks of a job that have never run, and wait alike, in one row."""
     found: list[Task] = []
     groups: dict[object, tuple[int, list[Task]]] = {}
@@ -122,11 +122,13 @@ def folded(rows: Iterable[Task]) -> list[Task]:
         found.append(task)
     for place, group in groups.values():
         if len(group) > 1:
-            found[place] = part(group[0], IndexSet(p for t in group for p in t.indices.pieces))
+            found[place] = with_indices(
+                group[0], IndexSet(p for t in group for p in t.indices.pieces)
+            )
     return found
 
 
-def queues(task: Task, config: ClusterConfig) -> list[str]:
+def queue_names(task: Task, config: ClusterConfig) -> list[str]:
     """The queue that it started in or, until then, each that it may start in."""
     if task.attempt:
         return [task.attempt.queue]
@@ -135,7 +137,7 @@ def queues(task: Task, config: ClusterConfig) -> list[str]:
 
 def is_in_queues(task: Task, wanted: Sequence[str], config: ClusterConfig) -> bool:
     """A routing queue has the jobs that it routed. With no queue wanted, any will do."""
-    if not wanted or not (own := set(queues(task, config))).isdisjoint(wanted):
+    if not wanted or not (own := set(queue_names(task, config))).isdisjoint(wanted):
         return True
     routes = [name for name in wanted if not own.isdisjoint(config.destinations(name))]
     return bool(routes) and task.job.spec.labels.get("sent_to") in routes
@@ -201,7 +203,7 @@ def unix_group(job: Job) -> tuple[str, str]:
 
 
 @dataclass
-class NodeUse:
+class NodeUsage:
     node: Node
     used: Counter[str]
     _attempts: Callable[[], dict[int, list[Attempt]]]
@@ -224,10 +226,10 @@ class NodeUse:
         return self.node.facts.get("load") if self.node.connected else None
 
 
-def nodes(names: Sequence[str] = ()) -> dict[int, NodeUse]:
+def load_nodes(names: Sequence[str] = ()) -> dict[int, NodeUsage]:
     """Those of these names, or else all."""
     rows, attempts = Node.objects.exclude(cpus=0), occupancy.open_attempts()
-    if 0 < len(names) <= _AT_ONCE:
+    if 0 < len(names) <= _MAX_IDS_PER_QUERY:
         names = [*map(printable, names)]
         rows, attempts = rows.filter(name__in=names), occupancy.open_attempts(names)
 
@@ -237,11 +239,11 @@ def nodes(names: Sequence[str] = ()) -> dict[int, NodeUse]:
         live = attempts.filter(
             task__ended_at=None
         )  # True of all, and lets an index find the tasks.
-        for attempt in live.select_related("task", "job").only(*_SHOWN_ON_NODES).order_by("id"):
+        for attempt in live.select_related("task", "job").only(*_ATTEMPT_COLUMNS).order_by("id"):
             attempt.task.job, attempt.task.attempt = attempt.job, attempt
             for node_id in attempt.node_ids:
                 found[node_id].append(attempt)
         return found
 
     used = occupancy.in_use(attempts)
-    return {node.pk: NodeUse(node, used[node.pk], by_node) for node in rows}
+    return {node.pk: NodeUsage(node, used[node.pk], by_node) for node in rows}

@@ -7,27 +7,27 @@ from scheduling import reservations
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec
 from scheduling.dialects import values
-from scheduling.dialects.options import Settings
+from scheduling.dialects.options import ParsedOptions
 from scheduling.models import Reservation
 
 
-def period(
-    call: Call, settings: Settings, start_key: str, end_key: str, seconds: int | None
+def period_from_options(
+    call: Call, options: ParsedOptions, start_key: str, end_key: str, seconds: int | None
 ) -> tuple[datetime, int]:
     """The start and the length, from any two of start, end and length. The start may be now."""
 
     def moment(key: str, after: datetime) -> datetime | None:
-        if key not in settings:
+        if key not in options:
             return None
-        with settings.last(key).blamed(ErrorCode.TIME):
-            return values.next_moment(settings[key], after)
+        with options.last(key).quoted_in_errors(ErrorCode.TIME):
+            return values.next_moment(options[key], after)
 
     now = call.origin.now.astimezone(call.zone)
     start = moment(start_key, now)
-    return span(now, start, moment(end_key, start or now), seconds)
+    return resolve_period(now, start, moment(end_key, start or now), seconds)
 
 
-def span(
+def resolve_period(
     now: datetime, start: datetime | None, end: datetime | None, seconds: int | None
 ) -> tuple[datetime, int]:
     if not start:
@@ -40,7 +40,7 @@ def span(
     return start, length
 
 
-def next_time(reservation: Reservation, call: Call) -> tuple[datetime, datetime, bool]:
+def next_occurrence(reservation: Reservation, call: Call) -> tuple[datetime, datetime, bool]:
     """The start and end of the occurrence that is on or next, and whether it is on."""
     now = call.origin.now.timestamp()
     start, end = next((time for time in reservation.times if time[1] > now), reservation.times[-1])
@@ -51,7 +51,7 @@ def next_time(reservation: Reservation, call: Call) -> tuple[datetime, datetime,
     )
 
 
-def users(reservation: Reservation) -> list[str]:
+def user_names(reservation: Reservation) -> list[str]:
     return list(
         dict.fromkeys(user.username for user in (reservation.owner, *reservation.users.all()))
     )

@@ -39,7 +39,7 @@ class Entry(NamedTuple):
         return ids.task_letter(self.tasks[0]) if self.is_subjob else ids.job_letter(self.job)
 
     def id(self, call: Call) -> str:
-        return ids.of_task(self.tasks[0], call) if self.is_subjob else ids.of_job(self.job, call)
+        return ids.task_id(self.tasks[0], call) if self.is_subjob else ids.job_id(self.job, call)
 
 
 def size(number: int) -> str:
@@ -61,7 +61,7 @@ def exec_vnode(attempt: Attempt) -> str:
 
 def comment(entry: Entry, call: Call) -> str:
     if attempt := entry.attempt:
-        when = call.local(attempt.dispatched_at)
+        when = call.local_time(attempt.dispatched_at)
         text = f"Job run at {when:%a %b %d at %H:%M} on {exec_vnode(attempt)}"
         task = attempt.task
         message = privacy.text_for(call.user, entry.job, task.message)
@@ -72,7 +72,7 @@ def comment(entry: Entry, call: Call) -> str:
             return f"{text} and {verb}: {message}"
         return f"{text}. {message}" if message else text
     if entry.letter == "B":
-        when = call.local(entry.job.started_at or call.origin.now)
+        when = call.local_time(entry.job.started_at or call.origin.now)
         return f"Job Array Began at {when:%a %b %d at %H:%M}"
     first = entry.task or next(iter(entry.job.live_tasks), None)
     if first:
@@ -107,12 +107,12 @@ def _chunk_text(chunk: Chunk, spec: JobSpec) -> str:
     return ":".join([str(chunk.count), *named])
 
 
-def of_entry(entry: Entry, call: Call) -> Attributes:
+def job_attributes(entry: Entry, call: Call) -> Attributes:
     job, task, attempt = entry.job, entry.task, entry.attempt
     spec = privacy.spec_for(call.user, job)
 
     def date(moment: datetime | None) -> str | None:
-        return call.local(moment).ctime() if moment else None
+        return call.local_time(moment).ctime() if moment else None
 
     stdout, stderr = listing.output_paths(entry.tasks[0], call.config.site, call.user)
     if job.array and not task:
@@ -191,7 +191,7 @@ def _variables(job: Job) -> dict[str, str]:
 def _array(entry: Entry, call: Call) -> Attributes:
     job = entry.job
     if entry.is_subjob:
-        return {"array_id": ids.of_job(job, call), "array_index": entry.tasks[0].first_index}
+        return {"array_id": ids.job_id(job, call), "array_index": entry.tasks[0].first_index}
     if not job.array:
         return {}
     counts: Counter[str] = Counter()

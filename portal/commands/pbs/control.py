@@ -7,7 +7,7 @@ from portal.commands.common.job_control import Targets
 from portal.commands.pbs import errors
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import PBS, values
-from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.dialects.pbs.options import ALTERABLE
 from scheduling.lifecycle import control
 
@@ -57,57 +57,55 @@ QALTER = Table(
 )
 
 
-def _targets(call: Call, settings: Settings) -> Targets:
-    if not settings.operands:
+def _targets(call: Call, options: ParsedOptions) -> Targets:
+    if not options.operands:
         raise RequestError(ErrorCode.OPTION, "name a job, such as 12 or 12[3]")
-    return Targets(call, errors.report).add_ids(settings.operands)
+    return Targets(call, errors.report).add_ids(options.operands)
 
 
 def qdel(call: Call) -> int:
-    settings = call.read(QDEL)
-    targets = _targets(call, settings)
-    if "x" in settings:
+    options = call.parse_options(QDEL)
+    targets = _targets(call, options)
+    if "x" in options:
         targets.report = lambda _, r: (
             0 if r.error_code == ErrorCode.FINISHED else errors.report(call, r)
         )
-    force = any(given.value for given in settings.each("W"))
+    force = any(given.value for given in options.occurrences("W"))
     return targets.perform_quietly(control.cancel(force=force))
 
 
 def qhold(call: Call) -> int:
-    settings = call.read(QHOLD)
-    return _targets(call, settings).perform_quietly(control.hold(settings.get("h", "u")))
+    options = call.parse_options(QHOLD)
+    return _targets(call, options).perform_quietly(control.hold(options.get("h", "u")))
 
 
 def qrls(call: Call) -> int:
-    settings = call.read(QRLS)
-    targets = _targets(call, settings)
-    list(targets.release(settings.get("h", "u")))
+    options = call.parse_options(QRLS)
+    targets = _targets(call, options)
+    list(targets.release(options.get("h", "u")))
     return targets.status
 
 
 def qrerun(call: Call) -> int:
-    settings = call.read(QRERUN)
-    return _targets(call, settings).perform_quietly(
-        control.requeue(at_once=settings.get("W", False))
-    )
+    options = call.parse_options(QRERUN)
+    return _targets(call, options).perform_quietly(control.requeue(at_once=options.get("W", False)))
 
 
 def qsig(call: Call) -> int:
-    settings = call.read(QSIG)
-    name = settings.get("s", "TERM")
+    options = call.parse_options(QSIG)
+    name = options.get("s", "TERM")
     special = {"suspend": control.suspend(), "resume": control.resume()}
     action = special.get(name) or control.send_signal(name, "all")
-    return _targets(call, settings).perform_quietly(action)
+    return _targets(call, options).perform_quietly(action)
 
 
 def qalter(call: Call) -> int:
-    settings = QALTER.scan(call.arguments, anywhere=True)
-    call.answer_help(settings, QALTER)
-    targets = _targets(call, settings)
-    changes = Settings(given for given in settings.given if given.option.key != "h")
+    options = QALTER.scan(call.arguments, anywhere=True)
+    call.handle_help(options, QALTER)
+    targets = _targets(call, options)
+    changes = ParsedOptions(given for given in options.given if given.option.key != "h")
     if changes.given:
         list(targets.alter(lambda change: PBS.apply(changes, change, call.config.aliases)))
-    if "h" in settings:
-        targets.perform_quietly(control.hold(settings["h"]) if settings["h"] else control.release())
+    if "h" in options:
+        targets.perform_quietly(control.hold(options["h"]) if options["h"] else control.release())
     return targets.status

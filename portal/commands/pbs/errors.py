@@ -38,16 +38,16 @@ _WORDING = {
     ErrorCode.STATE: ("Request invalid for state of job {job}", 168),
     ErrorCode.PERMISSION: ("Unauthorized Request  {job}", 159),
 }
-_SAY_IT_ALL = (ErrorCode.BAD_ID, ErrorCode.UNKNOWN_JOB, ErrorCode.FINISHED)
+_NEED_NO_ADVICE = (ErrorCode.BAD_ID, ErrorCode.UNKNOWN_JOB, ErrorCode.FINISHED)
 
 
-def report(call: Call, refusal: RequestError) -> int:
-    headline, status = _WORDING.get(refusal.error_code, ("", 1))
-    job = refusal.subject
+def report(call: Call, error: RequestError) -> int:
+    headline, status = _WORDING.get(error.error_code, ("", 1))
+    job = error.subject
     if "{job}" in headline and job and "." not in job:
         job = f"{job}.{call.config.site.name}"
-    lines = [headline.format(subject=refusal.subject, job=job)] if headline else []
-    if refusal.error_code not in _SAY_IT_ALL or call.name == "qsub":
-        lines.append(str(refusal))
-    call.complain(*(f"{call.name}: {line}" for line in lines))
+    lines = [headline.format(subject=error.subject, job=job)] if headline else []
+    if error.error_code not in _NEED_NO_ADVICE or call.name == "qsub":
+        lines.append(str(error))
+    call.print_error(*(f"{call.name}: {line}" for line in lines))
     return status

@@ -17,13 +17,13 @@ _LETTERS: dict[str, str] = {
 }
 
 
-def of_job(job: Job, call: Call) -> str:
+def job_id(job: Job, call: Call) -> str:
     return f"{job.id}{'[]' if job.array else ''}.{call.config.site.name}"
 
 
-def of_task(task: Task, call: Call) -> str:
+def task_id(task: Task, call: Call) -> str:
     job = task.job
-    return f"{job.id}[{task.indices}].{call.config.site.name}" if job.array else of_job(job, call)
+    return f"{job.id}[{task.indices}].{call.config.site.name}" if job.array else job_id(job, call)
 
 
 def task_letter(task: Task) -> str:

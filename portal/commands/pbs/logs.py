@@ -9,7 +9,7 @@ from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import values
-from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.execution import output
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import control, lookup
@@ -39,10 +39,10 @@ TRACEJOB = Table(
 )
 
 
-def _attempt(call: Call, settings: Settings) -> Attempt:
-    if len(settings.operands) != 1:
+def _attempt(call: Call, options: ParsedOptions) -> Attempt:
+    if len(options.operands) != 1:
         raise RequestError(ErrorCode.OPTION, "name one job, such as 12 or 12[3]")
-    ref = values.job_ref(settings.operands[0])
+    ref = values.job_ref(options.operands[0])
     job_id, indices = lookup.find(ref)
     job = Job.objects.get(id=job_id)
     if job.array and len(indices or job.spec.indices) > 1:
@@ -51,60 +51,60 @@ def _attempt(call: Call, settings: Settings) -> Attempt:
         )
     if attempt := output.latest_attempt(job, indices.first if indices else None):
         return attempt
-    if "f" in settings and not job.spec.interactive:
+    if "f" in options and not job.spec.interactive:
         control.check_owner(job, call.user)
         waiting = job.tasks.filter(ended_at=None).values_list("indices", flat=True)
         if any(not indices or indices & each for each in waiting):
             if not call.resume:
-                call.complain(f"qtail: waiting for job {job.id} to start")
-            call.again("0", 1)
+                call.print_error(f"qtail: waiting for job {job.id} to start")
+            call.call_again("0", 1)
     why = "is interactive" if job.spec.interactive else "has not run"
     raise RequestError(ErrorCode.STATE, f"job {job.id} {why}, so it has no output", str(job.id))
 
 
-def _show_from(call: Call, settings: Settings, attempt: Attempt, offset: int) -> int:
-    stream = "stderr" if "e" in settings else "stdout"
+def _show_from(call: Call, options: ParsedOptions, attempt: Attempt, offset: int) -> int:
+    stream = "stderr" if "e" in options else "stdout"
     data, start, size = output.read(attempt, stream, offset, PIECE_BYTES, call.user)
     end = start + len(data)
     if offset < 0:
         lines = data.splitlines(keepends=True)
-        data = b"".join(lines[max(0, len(lines) - settings.get("n", 10)) :])
-    call.add("stdout", data)
+        data = b"".join(lines[max(0, len(lines) - options.get("n", 10)) :])
+    call.send("stdout", data)
     if end < size:
-        call.again(str(end), 0)
-    if "f" in settings and not attempt.ended_at:
-        call.again(str(end), 0.5)
+        call.call_again(str(end), 0)
+    if "f" in options and not attempt.ended_at:
+        call.call_again(str(end), 0.5)
     return 0
 
 
 def qcat(call: Call) -> int:
-    settings = call.read(QCAT)
-    return _show_from(call, settings, _attempt(call, settings), int(call.resume or 0))
+    options = call.parse_options(QCAT)
+    return _show_from(call, options, _attempt(call, options), int(call.resume or 0))
 
 
 def qtail(call: Call) -> int:
-    settings = call.read(QTAIL)
-    return _show_from(call, settings, _attempt(call, settings), int(call.resume or -PIECE_BYTES))
+    options = call.parse_options(QTAIL)
+    return _show_from(call, options, _attempt(call, options), int(call.resume or -PIECE_BYTES))
 
 
 def tracejob(call: Call) -> int:
-    settings = call.read(TRACEJOB)
-    if not settings.operands:
+    options = call.parse_options(TRACEJOB)
+    if not options.operands:
         raise RequestError(ErrorCode.OPTION, "name a job, such as 12")
-    targets = Targets(call, errors.report).add_ids(settings.operands)
-    hidden = {given.option.key.upper() for given in settings.each("l", "s")}
+    targets = Targets(call, errors.report).add_ids(options.operands)
+    hidden = {given.option.key.upper() for given in options.occurrences("l", "s")}
     for job_id, indices in targets.selections:
         job = Job.objects.get(id=job_id)
-        call.print("", f"Job: {ids.of_job(job, call)}", "")
+        call.print("", f"Job: {ids.job_id(job, call)}", "")
         for event in job.events.select_related("attempt"):
             if indices and event.indices and not IndexSet.parse(event.indices) & indices:
                 continue
-            stamp = f"{call.local(event.at):%m/%d/%Y %H:%M:%S}"
+            stamp = f"{call.local_time(event.at):%m/%d/%Y %H:%M:%S}"
             for source, text in _log_lines(event, job, call):
                 subjob = f"[{event.indices}] " if event.indices else ""
                 first, *more = textwrap.wrap(
                     subjob + text,
-                    settings.get("w", 80) - 20,
+                    options.get("w", 80) - 20,
                     break_long_words=False,
                     break_on_hyphens=False,
                 )

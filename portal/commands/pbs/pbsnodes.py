@@ -3,8 +3,8 @@
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.common.listing import NodeUse
-from portal.commands.pbs import blocks, ids
+from portal.commands.common.listing import NodeUsage
+from portal.commands.pbs import ids, long_format
 from portal.commands.pbs.attributes import Attributes
 from scheduling.cluster import draining
 from scheduling.core import units
@@ -30,65 +30,67 @@ OPTIONS = Table(
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    by_name = {use.node.name: use for use in listing.nodes(settings.operands).values()}
-    unknown = [name for name in settings.operands if name not in by_name]
-    call.complain(*(f"Node: {name},  Error: Unknown node " for name in unknown))
-    chosen = [by_name[name] for name in settings.operands or by_name if name in by_name]
-    if settings.each("o", "r", "C"):
-        if not settings.operands:
+    options = call.parse_options(OPTIONS)
+    by_name = {usage.node.name: usage for usage in listing.load_nodes(options.operands).values()}
+    unknown = [name for name in options.operands if name not in by_name]
+    call.print_error(*(f"Node: {name},  Error: Unknown node " for name in unknown))
+    chosen = [by_name[name] for name in options.operands or by_name if name in by_name]
+    if options.occurrences("o", "r", "C"):
+        if not options.operands:
             raise RequestError(ErrorCode.OPTION, "name the nodes")
-        drained = "o" in settings if settings.each("o", "r") else None
-        draining.set_state([use.node.pk for use in chosen], call.user, drained, settings.get("C"))
-    elif "l" in settings:
-        troubled = [use for use in chosen if use.node.problem]
+        drained = "o" in options if options.occurrences("o", "r") else None
+        draining.set_state(
+            [usage.node.pk for usage in chosen], call.user, drained, options.get("C")
+        )
+    elif "l" in options:
+        troubled = [usage for usage in chosen if usage.node.problem]
         call.print(*(f"{u.node.name:<20} {_state(u):<20} {_comment(u)}" for u in troubled))
-    elif "F" in settings:
-        blocks.print_json(call, "nodes", {u.node.name: _attributes(u, call) for u in chosen})
-    elif "S" in settings:
-        call.print(*(_jobs_table if "j" in settings else _table)(chosen))
+    elif "F" in options:
+        long_format.print_json(call, "nodes", {u.node.name: _attributes(u, call) for u in chosen})
+    elif "S" in options:
+        call.print(*(_jobs_table if "j" in options else _table)(chosen))
     else:
-        for use in chosen:
-            found = _attributes(use, call)
+        for usage in chosen:
+            found = _attributes(usage, call)
             found |= {"jobs": ", ".join(found["jobs"])} if "jobs" in found else {}
-            call.print(use.node.name, *blocks.lines(found, 5, wrap=False), "")
+            call.print(usage.node.name, *long_format.lines(found, 5, wrap=False), "")
     return int(bool(unknown))
 
 
-def _state(use: NodeUse) -> str:
-    node = use.node
+def _state(usage: NodeUsage) -> str:
+    node = usage.node
     words = ["down"] * (not node.connected) + ["offline"] * bool(node.objection(node.facts))
-    return ",".join(words) or ("job-busy" if use.used["cpus"] >= use.cpus else "free")
+    return ",".join(words) or ("job-busy" if usage.used["cpus"] >= usage.cpus else "free")
 
 
-def _comment(use: NodeUse) -> str:
-    return use.node.comment or ("" if use.node.connected else use.node.last_error)
+def _comment(usage: NodeUsage) -> str:
+    return usage.node.comment or ("" if usage.node.connected else usage.node.last_error)
 
 
-def _attributes(use: NodeUse, call: Call) -> Attributes:
-    node = use.node
+def _attributes(usage: NodeUsage, call: Call) -> Attributes:
+    node = usage.node
     found = {
         "Mom": node.facts.get("hostname", node.name),
         "ntype": "PBS",
-        "state": _state(use),
-        "pcpus": use.cpus,
-        "jobs": [ids.of_task(attempt.task, call) for attempt in use.attempts],
+        "state": _state(usage),
+        "pcpus": usage.cpus,
+        "jobs": [ids.task_id(attempt.task, call) for attempt in usage.attempts],
         "resources_available": {
             "arch": "linux",
             "host": node.name,
-            "mem": f"{use.mem_bytes // 1024}kb",
-            "ncpus": use.cpus,
+            "mem": f"{usage.mem_bytes // 1024}kb",
+            "ncpus": usage.cpus,
             "ngpus": node.total_gpus,
             "vnode": node.name,
             **({"feature": ",".join(node.features)} if node.features else {}),
             **node.resources,
         },
         "resources_assigned": {
-            "mem": f"{use.used['mem'] // 1024}kb",
-            "ncpus": use.used["cpus"],
-            "ngpus": use.used["gpus"],
+            "mem": f"{usage.used['mem'] // 1024}kb",
+            "ncpus": usage.used["cpus"],
+            "ngpus": usage.used["gpus"],
         },
-        "comment": _comment(use),
+        "comment": _comment(usage),
         "sharing": "default_shared",
     }
     return {name: value for name, value in found.items() if value not in ("", [])}
@@ -98,36 +100,36 @@ def _gigabytes(size: int) -> str:
     return f"{round(size / units.GB)}gb"
 
 
-def _jobs_table(uses: list[NodeUse]) -> list[str]:
+def _jobs_table(usages: list[NodeUsage]) -> list[str]:
     lines = [
         "                                                        mem       ncpus   nmics   ngpus",
         "vnode           state           njobs   run   susp      f/t        f/t     f/t     f/t   jobs",
         "--------------- --------------- ------ ----- ------ ------------ ------- ------- ------- -------",
     ]
-    for use in uses:
-        jobs, gpus = len(use.attempts), use.node.total_gpus
-        suspended = sum(attempt.task.state == State.SUSPENDED for attempt in use.attempts)
-        memory = f"{_gigabytes(use.mem_bytes - use.used['mem'])}/{_gigabytes(use.mem_bytes)}"
+    for usage in usages:
+        jobs, gpus = len(usage.attempts), usage.node.total_gpus
+        suspended = sum(attempt.task.state == State.SUSPENDED for attempt in usage.attempts)
+        memory = f"{_gigabytes(usage.mem_bytes - usage.used['mem'])}/{_gigabytes(usage.mem_bytes)}"
         cores, cards = (
-            f"{use.cpus - use.used['cpus']}/{use.cpus}",
-            f"{gpus - use.used['gpus']}/{gpus}",
+            f"{usage.cpus - usage.used['cpus']}/{usage.cpus}",
+            f"{gpus - usage.used['gpus']}/{gpus}",
         )
-        numbers = ",".join(dict.fromkeys(str(attempt.job_id) for attempt in use.attempts)) or "--"
+        numbers = ",".join(dict.fromkeys(str(attempt.job_id) for attempt in usage.attempts)) or "--"
         lines.append(
-            f"{use.node.name:<15} {_state(use):<15} {jobs:6} {jobs - suspended:5} {suspended:6} "
+            f"{usage.node.name:<15} {_state(usage):<15} {jobs:6} {jobs - suspended:5} {suspended:6} "
             f"{memory:>12} {cores:>7} {'0/0':>7} {cards:>7} {numbers}"
         )
     return lines
 
 
-def _table(uses: list[NodeUse]) -> list[str]:
+def _table(usages: list[NodeUsage]) -> list[str]:
     return [
         "vnode           state           OS       hardware host            queue        mem     ncpus   nmics   ngpus  comment",
         "--------------- --------------- -------- -------- --------------- ---------- -------- ------- ------- ------- ---------",
         *(
-            f"{use.node.name:<15} {_state(use):<15} --       --       {use.node.name:<15} "
-            f"--         {_gigabytes(use.mem_bytes):>8} {use.cpus:7} {0:7} {use.node.total_gpus:7} "
-            f"{_comment(use) or '--'}"
-            for use in uses
+            f"{usage.node.name:<15} {_state(usage):<15} --       --       {usage.node.name:<15} "
+            f"--         {_gigabytes(usage.mem_bytes):>8} {usage.cpus:7} {0:7} {usage.node.total_gpus:7} "
+            f"{_comment(usage) or '--'}"
+            for usage in usages
         ),
     ]

@@ -10,7 +10,7 @@ from portal.commands.common.call import Call
 from portal.commands.pbs import qstat
 from portal.commands.pbs.attributes import Entry
 from scheduling.core import units
-from scheduling.dialects.options import Option, Settings, Table, yes_or_no
+from scheduling.dialects.options import Option, ParsedOptions, Table, yes_or_no
 from scheduling.models import Job
 
 Test = Callable[[Job], bool]
@@ -71,18 +71,18 @@ OPTIONS = Table(
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    settings.refuse_empty(*"uqNPAh")
-    call.check_servers(settings.get("q", "").partition("@")[2])
-    history, subjobs = bool(settings.each("x", "H")), "T" in settings
-    jobs = Job.objects.filter(qstat.current(call, history=history))
-    entries = qstat.entries_of(listing.tasks(jobs, finished_too=history), subjobs=subjobs)
-    chosen = [e for e in entries if (e.task or not subjobs) and _meets(e, settings, call)]
+    options = call.parse_options(OPTIONS)
+    options.refuse_empty(*"uqNPAh")
+    call.check_servers(options.get("q", "").partition("@")[2])
+    history, subjobs = bool(options.occurrences("x", "H")), "T" in options
+    jobs = Job.objects.filter(qstat.listed_jobs(call, history=history))
+    entries = qstat.to_entries(listing.load_tasks(jobs, finished_too=history), subjobs=subjobs)
+    chosen = [e for e in entries if (e.task or not subjobs) and _meets(e, options, call)]
     call.print(*(entry.id(call) for entry in chosen))
     return 0
 
 
-def _meets(entry: Entry, settings: Settings, call: Call) -> bool:
+def _meets(entry: Entry, options: ParsedOptions, call: Call) -> bool:
     job = entry.job
     holds = "".join(sorted({kind for task in entry.tasks for kind in task.holds})) or "n"
     tests: dict[str, Callable[[Any], object]] = {
@@ -98,4 +98,4 @@ def _meets(entry: Entry, settings: Settings, call: Call) -> bool:
         "J": lambda _: job.array,
         **dict.fromkeys("lp", lambda comparisons: all(test(job) for test in comparisons)),
     }
-    return all(tests[given.option.key](given.value) for given in settings.each(*tests))
+    return all(tests[given.option.key](given.value) for given in options.occurrences(*tests))

@@ -9,11 +9,11 @@ from django.db.models import Q
 from portal.commands.common import listing
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
-from portal.commands.pbs import attributes, blocks, errors, queues
+from portal.commands.pbs import attributes, errors, long_format, qstat_queues
 from portal.commands.pbs.attributes import Entry
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.options import Option, Settings, Table, one_of
+from scheduling.dialects.options import Option, ParsedOptions, Table, one_of
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job, Task
 
@@ -47,35 +47,37 @@ OPTIONS = Table(
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    if settings.each("Q", "q", "B"):
-        return queues.show(call, settings)
+    options = call.parse_options(OPTIONS)
+    if options.occurrences("Q", "q", "B"):
+        return qstat_queues.show(call, options)
     targets = Targets(call, errors.report)
-    found = _wanted(_entries(call, settings, targets), settings)
-    if "f" in settings or "F" in settings:
-        described = {entry.id(call): attributes.of_entry(entry, call) for entry in found}
-        if "F" in settings:
-            blocks.print_json(call, "Jobs", described)
+    found = _filter_entries(_entries(call, options, targets), options)
+    if "f" in options or "F" in options:
+        described = {entry.id(call): attributes.job_attributes(entry, call) for entry in found}
+        if "F" in options:
+            long_format.print_json(call, "Jobs", described)
         else:
-            blocks.print_text(call, "Job Id", described, wrap=not settings.each("w", "1"))
-    elif found and settings.each(*"aurinsHT"):
-        call.print(*_alternative_table(call, found, settings))
+            long_format.print_text(
+                call, "Job Id", described, wrap=not options.occurrences("w", "1")
+            )
+    elif found and options.occurrences(*"aurinsHT"):
+        call.print(*_alternative_table(call, found, options))
     elif found:
-        call.print(*_table(call, found, settings))
+        call.print(*_table(call, found, options))
     return targets.status
 
 
-def entries_of(rows: Iterable[Task], *, subjobs: bool) -> list[Entry]:
+def to_entries(rows: Iterable[Task], *, subjobs: bool) -> list[Entry]:
     found = []
     for _, group in groupby(rows, lambda task: task.job_id):
         tasks = list(group)
         found.append(Entry(job := tasks[0].job, tasks))
         if subjobs and job.array:
-            found += [Entry(job, [task], True) for task in listing.one_by_one(tasks)]
+            found += [Entry(job, [task], True) for task in listing.expand_arrays(tasks)]
     return found
 
 
-def current(call: Call, *, history: bool) -> Q:
+def listed_jobs(call: Call, *, history: bool) -> Q:
     recent = Q(ended_at__gt=call.origin.now - HISTORY) if history else Q()
     return Q(ended_at=None) | recent
 
@@ -84,47 +86,49 @@ def is_in_queue(entry: Entry, queue: str, call: Call) -> bool:
     return not queue or any(listing.is_in_queues(t, [queue], call.config) for t in entry.tasks)
 
 
-def _entries(call: Call, settings: Settings, targets: Targets) -> list[Entry]:
-    history, subjobs = bool(settings.each("x", "H")), "t" in settings
-    places = [word.partition("@") for word in settings.operands if not word[:1].isdigit()]
+def _entries(call: Call, options: ParsedOptions, targets: Targets) -> list[Entry]:
+    history, subjobs = bool(options.occurrences("x", "H")), "t" in options
+    places = [word.partition("@") for word in options.operands if not word[:1].isdigit()]
     call.check_servers(*(server for _, _, server in places))
     found = []
-    for queue in [queue for queue, _, _ in places] if settings.operands else [""]:
-        jobs = Job.objects.filter(current(call, history=history))
+    for queue in [queue for queue, _, _ in places] if options.operands else [""]:
+        jobs = Job.objects.filter(listed_jobs(call, history=history))
         if queue and queue not in call.config.queues:
             targets.refuse(RequestError(ErrorCode.QUEUE, f"there is no queue {queue}"))
             continue
-        if "u" in settings:
-            jobs = jobs.filter(account__in=[u.partition("@")[0] for u in settings.listed("u")])
-        read = listing.tasks if settings.each("f", "F") else listing.as_pending_rows
-        entries = entries_of(read(jobs, finished_too=history or subjobs), subjobs=subjobs)
+        if "u" in options:
+            jobs = jobs.filter(account__in=[u.partition("@")[0] for u in options.get_list("u")])
+        read = listing.load_tasks if options.occurrences("f", "F") else listing.load_table_rows
+        entries = to_entries(read(jobs, finished_too=history or subjobs), subjobs=subjobs)
         found += [entry for entry in entries if is_in_queue(entry, queue, call)]
-    named = targets.add_ids([word for word in settings.operands if word[:1].isdigit()]).selections
-    rows = listing.tasks(Job.objects.filter(id__in=[s.job_id for s in named]), finished_too=True)
-    whole = {entry.job.id: entry for entry in entries_of(rows, subjobs=False)}
-    for selection in sorted(named, key=lambda s: s.job_id) if "E" in settings else named:
+    named = targets.add_ids([word for word in options.operands if word[:1].isdigit()]).selections
+    rows = listing.load_tasks(
+        Job.objects.filter(id__in=[s.job_id for s in named]), finished_too=True
+    )
+    whole = {entry.job.id: entry for entry in to_entries(rows, subjobs=False)}
+    for selection in sorted(named, key=lambda s: s.job_id) if "E" in options else named:
         entry = whole[selection.job_id]
         if entry.job.ended_at and not history:
             advice = "Job has finished, use -x or -H to obtain historical job information"
-            call.complain(f"qstat: {entry.id(call)} {advice}")
+            call.print_error(f"qstat: {entry.id(call)} {advice}")
             targets.status = 35
         else:
-            found += _named(entry, selection, subjobs)
+            found += _selected_entries(entry, selection, subjobs)
     return found
 
 
-def _named(entry: Entry, selection: Selection, subjobs: bool) -> list[Entry]:
+def _selected_entries(entry: Entry, selection: Selection, subjobs: bool) -> list[Entry]:
     if selection.indices is None:
-        return entries_of(entry.tasks, subjobs=subjobs)
-    return entries_of(listing.selected(entry.tasks, [selection]), subjobs=True)[1:]
+        return to_entries(entry.tasks, subjobs=subjobs)
+    return to_entries(listing.select(entry.tasks, [selection]), subjobs=True)[1:]
 
 
-def _wanted(entries: list[Entry], settings: Settings) -> list[Entry]:
+def _filter_entries(entries: list[Entry], options: ParsedOptions) -> list[Entry]:
     letters = {"r": "RSEB", "i": "QHW", "H": "FX"}
-    wanted = "".join(letters[given.option.key] for given in settings.each(*letters))
-    if "J" in settings:
-        entries = [e for e in entries if (e.is_subjob if "t" in settings else e.job.array)]
-    users = [user.partition("@")[0] for user in settings.listed("u")]
+    wanted = "".join(letters[given.option.key] for given in options.occurrences(*letters))
+    if "J" in options:
+        entries = [e for e in entries if (e.is_subjob if "t" in options else e.job.array)]
+    users = [user.partition("@")[0] for user in options.get_list("u")]
     return [
         e
         for e in entries
@@ -136,16 +140,16 @@ def _cut(text: str, width: int) -> str:
     return text.ljust(width) if len(text) <= width else text[: width - 1] + "*"
 
 
-def _table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
-    wide = "w" in settings
+def _table(call: Call, entries: list[Entry], options: ParsedOptions) -> list[str]:
+    wide = "w" in options
     id_width, width = (30, 15) if wide else (17, 16)
-    use = "% done" if "p" in settings else "Time Use"
+    use = "% done" if "p" in options else "Time Use"
     lines = [
         f"{'Job id':<{id_width}} {'Name':<{width}} {'User':<{width}}  {use:>8} S Queue",
         f"{'-' * (id_width - 1)}  {'-' * width} {'-' * width}  -------- - -----" + "-" * 10 * wide,
     ]
     server = call.config.site.name
-    short, as_percent = server.split(".")[0], "p" in settings
+    short, as_percent = server.split(".")[0], "p" in options
     for entry in entries:
         job, attempt = entry.job, entry.attempt
         used = _cut(units.clock(attempt.cpu_seconds), 8) if attempt else "0"
@@ -174,8 +178,8 @@ def _percent(entry: Entry, call: Call) -> str:
     )
 
 
-def _alternative_table(call: Call, entries: list[Entry], settings: Settings) -> list[str]:
-    widths = (30, 15, 15, 15, 8, 4, 5) if "w" in settings else (15, 8, 8, 10, 6, 3, 3)
+def _alternative_table(call: Call, entries: list[Entry], options: ParsedOptions) -> list[str]:
+    widths = (30, 15, 15, 15, 8, 4, 5) if "w" in options else (15, 8, 8, 10, 6, 3, 3)
 
     def row(*cells: object) -> str:
         left = (_cut(str(cell), width) for cell, width in zip(cells[:4], widths, strict=False))
@@ -205,9 +209,9 @@ def _alternative_table(call: Call, entries: list[Entry], settings: Settings) -> 
         cells = (entry.id(call), job.account, call.config.queue_names[job.queue_id], job.name)
         sizes = ("-- ", asked.spec.chunk_count, asked.ncpus, memory, hours(asked.walltime_seconds))
         lines.append(row(*cells, *sizes, entry.letter, hours(elapsed)))
-        extras = [attributes.exec_host(attempt) if attempt else " -- "] * ("n" in settings)
-        extras += [attributes.comment(entry, call) or " -- "] if "s" in settings else []
-        if extras and "1" in settings:
+        extras = [attributes.exec_host(attempt) if attempt else " -- "] * ("n" in options)
+        extras += [attributes.comment(entry, call) or " -- "] if "s" in options else []
+        if extras and "1" in options:
             lines[-1] += " " + extras.pop(0)
         lines += [f"   {extra}" for extra in extras]
     return lines

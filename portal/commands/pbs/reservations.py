@@ -6,12 +6,12 @@ from datetime import datetime
 
 from portal.commands.common import reservation_commands
 from portal.commands.common.call import Call
-from portal.commands.pbs import blocks, errors
+from portal.commands.pbs import errors, long_format
 from scheduling import reservations
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.dialects import PBS, values
-from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.models import Reservation
 
 _COMMON = (
@@ -45,29 +45,29 @@ RDEL = Table("pbs_rdel reservation ...", *_COMMON)
 
 
 def rsub(call: Call) -> int:
-    settings = call.read(RSUB)
+    options = call.parse_options(RSUB)
     with suppress(KeyError, ValueError, OSError):
         call.zone = zoneinfo.ZoneInfo(call.environment["PBS_TZID"])
     request = PBS.begin(call.origin)
-    PBS.apply(Settings(settings.each("l")), request, call.config.aliases)
-    if bool(settings.operands) != ("hosts" in settings):
+    PBS.apply(ParsedOptions(options.occurrences("l")), request, call.config.aliases)
+    if bool(options.operands) != ("hosts" in options):
         raise RequestError(
             ErrorCode.OPTION, "name nodes after --hosts, and nothing else without an option"
         )
-    start, seconds = reservation_commands.period(
-        call, settings, "R", "E", settings.get("D", request.spec.walltime_seconds)
+    start, seconds = reservation_commands.period_from_options(
+        call, options, "R", "E", options.get("D", request.spec.walltime_seconds)
     )
     reservation = Reservation(
-        name=settings.get("N", ""),
+        name=options.get("N", ""),
         owner=call.user,
-        maintenance="hosts" in settings,
+        maintenance="hosts" in options,
         starts_at=start,
         duration_seconds=seconds,
-        recurrence=printable(settings.get("r", "")).strip("'\"")[:200],
+        recurrence=printable(options.get("r", "")).strip("'\"")[:200],
     )
-    wanted = reservations.whole_nodes(settings.operands) if settings.operands else request.spec
+    wanted = reservations.whole_nodes(options.operands) if options.operands else request.spec
     users, projects = (
-        [name.lstrip("+").partition("@")[0] for name in settings.get(key, [])] for key in "UG"
+        [name.lstrip("+").partition("@")[0] for name in options.get(key, [])] for key in "UG"
     )
     reservation_commands.create(call, reservation, wanted, users, projects)
     call.print(f"{reservation}.{call.config.site.name} {_state(reservation, is_on=False)}")
@@ -79,7 +79,7 @@ def _state(reservation: Reservation, is_on: bool) -> str:
 
 
 def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
-    start, end, active = reservation_commands.next_time(reservation, call)
+    start, end, active = reservation_commands.next_occurrence(reservation, call)
     parts = reservation.placement
     found = {
         "Reserve_Name": reservation.name or "NULL",
@@ -91,7 +91,7 @@ def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
         "queue": str(reservation),
         "Resource_List": {"ncpus": reservation.cores, "nodect": len(parts)},
         "resv_nodes": "+".join(f"({p['name']}:ncpus={p['amounts']['cpus']})" for p in parts),
-        "Authorized_Users": ",".join(reservation_commands.users(reservation)),
+        "Authorized_Users": ",".join(reservation_commands.user_names(reservation)),
         "reserve_rrule": reservation.recurrence,
         "reserve_count": len(reservation.times),
     }
@@ -99,13 +99,13 @@ def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
 
 
 def rstat(call: Call) -> int:
-    settings, server = call.read(RSTAT), call.config.site.name
-    found = [reservation_commands.find(call, word) for word in settings.operands]
+    options, server = call.parse_options(RSTAT), call.config.site.name
+    found = [reservation_commands.find(call, word) for word in options.operands]
     found = found or list(reservations.current())
-    if "f" in settings:
+    if "f" in options:
         described = {f"{one}.{server}": _attributes(one, call) for one in found}
-        blocks.print_text(call, "Resv ID", described, wrap=False)
-    elif "B" in settings:
+        long_format.print_text(call, "Resv ID", described, wrap=False)
+    elif "B" in options:
         call.print(*(f"Name: {one}.{server}" for one in found))
     elif found:
         call.print(
@@ -113,7 +113,7 @@ def rstat(call: Call) -> int:
             "-" * 79,
         )
         for one in found:
-            start, end, active = reservation_commands.next_time(one, call)
+            start, end, active = reservation_commands.next_occurrence(one, call)
             call.print(
                 f"{f'{one}.{server}':<15} {one!s:<13} {one.owner.username:<8.8} "
                 f"{'RN' if active else _state(one, active)[:2]:<5} "
@@ -127,12 +127,12 @@ def _short(moment: datetime) -> str:
 
 
 def rdel(call: Call) -> int:
-    settings, status = call.read(RDEL), 0
-    if not settings.operands:
+    options, status = call.parse_options(RDEL), 0
+    if not options.operands:
         raise RequestError(ErrorCode.OPTION, "name a reservation, such as R12")
-    for word in settings.operands:
+    for word in options.operands:
         try:
             reservation_commands.delete(call, word)
-        except RequestError as refusal:
-            status = errors.report(call, refusal)
+        except RequestError as error:
+            status = errors.report(call, error)
     return status

@@ -6,13 +6,13 @@ from fnmatch import fnmatchcase
 
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
-from portal.commands.sge import errors, layout
+from portal.commands.sge import errors, formatting
 from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import SGE
-from scheduling.dialects.options import Option, Settings, Table
-from scheduling.dialects.sge.options import ALTERABLE, tasks
+from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.sge.options import ALTERABLE, task_range
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import control, lookup, migration
 from scheduling.lifecycle.control import Result
@@ -33,7 +33,7 @@ def _table(usage: str, *options: Option) -> Table:
 _USERS = Option(
     "-u", "USER,...", "All jobs of these users; `all` or `*` is everyone's, for admins."
 )
-_TASKS = Option("-t", "FIRST[-LAST[:STEP]]", "Only these tasks.", tasks)
+_TASKS = Option("-t", "FIRST[-LAST[:STEP]]", "Only these tasks.", task_range)
 _HOLDS = Option("-h", "u|o|s", "The owner's hold (u, the default), or an admin's.", _holds)
 _FORCE = Option("-f", help="Do not wait for a node that does not answer.")
 
@@ -57,10 +57,10 @@ QMOD = _table(
 )
 
 
-def _targets(call: Call, settings: Settings) -> Targets:
+def _targets(call: Call, options: ParsedOptions) -> Targets:
     """Jobs are named by id or by a pattern for their name. A comma always begins another job."""
-    words = [w for text in settings.operands for w in [*filter(None, text.split(","))] or [text]]
-    users = settings.listed("u")
+    words = [w for text in options.operands for w in [*filter(None, text.split(","))] or [text]]
+    users = options.get_list("u")
     if not words and not users:
         raise RequestError(ErrorCode.OPTION, "name a job, or users with -u")
     targets = Targets(call, errors.report).add_ids([w for w in words if w[:1].isdigit()])
@@ -83,8 +83,8 @@ def _targets(call: Call, settings: Settings) -> Targets:
         else:
             call.print(f"There is no job registered for the following users: {','.join(users)}")
             targets.status = 1
-    if "t" in settings:
-        targets.selections = [Selection(s.job_id, settings["t"]) for s in targets.selections]
+    if "t" in options:
+        targets.selections = [Selection(s.job_id, options["t"]) for s in targets.selections]
     return targets
 
 
@@ -92,13 +92,13 @@ def _names(result: Result) -> list[str]:
     job = result.job
     if not job.array:
         return [f"job {job.id}"]
-    return [f"job-array task {job.id}.{layout.task_list(c.indices)}" for c in result.changes]
+    return [f"job-array task {job.id}.{formatting.task_list(c.indices)}" for c in result.changes]
 
 
 def qdel(call: Call) -> int:
-    settings = call.read(QDEL)
-    targets, who = _targets(call, settings), call.account
-    for result in targets.perform(control.cancel(force="f" in settings)):
+    options = call.parse_options(QDEL)
+    targets, who = _targets(call, options), call.account
+    for result in targets.perform(control.cancel(force="f" in options)):
         job = result.job
         running = [change for change in result.changes if change.old_state in ACTIVE]
         for name in _names(Result(job, running)) if running else ():
@@ -109,7 +109,7 @@ def qdel(call: Call) -> int:
             for task in job.live_tasks
         ):
             call.print(
-                f"{who} has deleted job-array tasks {layout.task_list(waiting)} of job {job.id}"
+                f"{who} has deleted job-array tasks {formatting.task_list(waiting)} of job {job.id}"
             )
         elif waiting:
             call.print(f"{who} has deleted job {job.id}")
@@ -127,33 +127,33 @@ def _change_holds(targets: Targets, results: Iterable[Result]) -> int:
 
 
 def qhold(call: Call) -> int:
-    settings = call.read(QHOLD)
-    targets, kinds = _targets(call, settings), settings.get("h", "u").lower().strip("n")
+    options = call.parse_options(QHOLD)
+    targets, kinds = _targets(call, options), options.get("h", "u").lower().strip("n")
     return _change_holds(targets, targets.perform(control.hold(kinds)))
 
 
 def qrls(call: Call) -> int:
-    settings = call.read(QRLS)
-    targets, kinds = _targets(call, settings), settings.get("h", "u").lower().strip("n")
+    options = call.parse_options(QRLS)
+    targets, kinds = _targets(call, options), options.get("h", "u").lower().strip("n")
     return _change_holds(targets, targets.release(kinds))
 
 
 def qalter(call: Call) -> int:
-    settings = QALTER.scan(call.arguments, anywhere=True)
-    call.answer_help(settings, QALTER)
-    targets = _targets(call, settings)
-    if settings.get("w") in ("p", "v"):
+    options = QALTER.scan(call.arguments, anywhere=True)
+    call.handle_help(options, QALTER)
+    targets = _targets(call, options)
+    if options.get("w") in ("p", "v"):
         for job in Job.objects.filter(id__in=[s.job_id for s in targets.selections]):
             why = privacy.why_for(call.user, job)
             call.print(f"Job {job.id}: {why}" if why else "verification: found suitable queue(s)")
         return targets.status
-    changes = Settings(given for given in settings.given if given.option.key not in ("h", "u"))
+    changes = ParsedOptions(given for given in options.given if given.option.key not in ("h", "u"))
     what = {"N": "job name", "l": "hard resource list", "q": "hard queue list", "P": "project"}
     if changes.given:
         for job_id in targets.alter(lambda change: SGE.apply(changes, change, call.config.aliases)):
             keys = dict.fromkeys(given.option.key for given in changes.given)
             call.print(*(f"modified {what.get(key, f'-{key}')} of job {job_id}" for key in keys))
-    if kinds := settings.get("h"):
+    if kinds := options.get("h"):
         if kinds == "n" or kinds.isupper():
             _change_holds(targets, targets.release(kinds.lower().strip("n")))
         else:
@@ -162,8 +162,8 @@ def qalter(call: Call) -> int:
 
 
 def qmod(call: Call) -> int:
-    settings = call.read(QMOD)
-    who, force = call.account, "f" in settings
+    options = call.parse_options(QMOD)
+    who, force = call.account, "f" in options
     actions = {
         "sj": (control.suspend(), f"{who} - suspended {{}}"),
         "usj": (control.resume(), f"{who} - unsuspended {{}}"),
@@ -174,10 +174,10 @@ def qmod(call: Call) -> int:
         "cj": (control.clear_error(), f"{call.actor} cleared error state of {{}}"),
     }
     actions["c"] = (_checkpoint_or_clear(), f"{who} - asked for a checkpoint of {{}}")
-    if len(keys := {given.option.key for given in settings.each(*actions)}) != 1:
+    if len(keys := {given.option.key for given in options.occurrences(*actions)}) != 1:
         raise RequestError(ErrorCode.OPTION, "give one of -sj, -usj, -rj, -c and -cj")
     action = actions[key := keys.pop()][0]
-    targets = _targets(call, settings)
+    targets = _targets(call, options)
     targets.report = lambda _, refusal: _report_qmod(call, key, refusal)
     for result in targets.perform(action):
         cleared = key == "c" and all(change.old_state == State.ERROR for change in result.changes)

@@ -17,16 +17,16 @@ _UNABLE = {
 }
 
 
-def report(call: Call, refusal: RequestError) -> int:
-    error_code, subject = refusal.error_code, refusal.subject
+def report(call: Call, error: RequestError) -> int:
+    error_code, subject = error.error_code, error.subject
     if error_code == ErrorCode.OPTION:
-        unknown = [f'invalid option argument "{subject}"'] * refusal.message.startswith("unknown")
-        call.complain(*(f"{call.name}: {line}" for line in (*unknown, refusal)))
+        unknown = [f'invalid option argument "{subject}"'] * error.message.startswith("unknown")
+        call.print_error(*(f"{call.name}: {line}" for line in (*unknown, error)))
         return 2 if call.name == "qsub" else 1
     if call.name == "qsub":
-        return _report_submission(call, refusal)
+        return _report_submission(call, error)
     if call.name in ("qrsh", "qlogin", "qsh"):
-        call.complain(f"{call.name}: {refusal}")
+        call.print_error(f"{call.name}: {error}")
         return 1
     # Grid Engine's qdel, qhold and qmod print their complaints on standard output.
     if error_code in (ErrorCode.UNKNOWN_JOB, ErrorCode.FINISHED, ErrorCode.BAD_ID):
@@ -38,27 +38,27 @@ def report(call: Call, refusal: RequestError) -> int:
         )
         return 3 if call.name in ("qhold", "qrls") else 1
     if call.name in ("qstat", "qacct", "qhost", "qrsub", "qrstat", "qrdel"):
-        call.complain(f"error: {refusal}")
+        call.print_error(f"error: {error}")
     else:
-        call.print(f"denied: {refusal}")
+        call.print(f"denied: {error}")
     return 1
 
 
-def _report_submission(call: Call, refusal: RequestError) -> int:
-    error_code, subject = refusal.error_code, refusal.subject
+def _report_submission(call: Call, error: RequestError) -> int:
+    error_code, subject = error.error_code, error.subject
     if error_code == ErrorCode.UNREADABLE:
-        why = refusal.message.rpartition(": ")[2]
-        call.complain(
+        why = error.message.rpartition(": ")[2]
+        call.print_error(
             f"Unable to read script file because of error: error opening {subject}: {why}"
         )
         return 14
-    if error_code == ErrorCode.VALUE and "digit" not in refusal.message:
-        call.complain(f"qsub: {refusal}")
+    if error_code == ErrorCode.VALUE and "digit" not in error.message:
+        call.print_error(f"qsub: {error}")
         return 7 if subject == "-m" else 2
-    lines = [f"job rejected: {refusal}"]
+    lines = [f"job rejected: {error}"]
     if subject == "empty":
         lines = ["job rejected: no script in your request"]
     elif error_code in _UNABLE and (subject or "{}" not in _UNABLE[error_code]):
-        lines = [_UNABLE[error_code].format(subject), str(refusal)]
-    call.complain(f"Unable to run job: {lines[0]}", *lines[1:], "Exiting.")
+        lines = [_UNABLE[error_code].format(subject), str(error)]
+    call.print_error(f"Unable to run job: {lines[0]}", *lines[1:], "Exiting.")
     return 1

@@ -10,11 +10,11 @@ from django.db.models import QuerySet
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.sge import layout
+from portal.commands.sge import formatting
 from scheduling.core import units
 from scheduling.dialects import values
-from scheduling.dialects.options import Option, Settings, Table
-from scheduling.dialects.sge.options import tasks
+from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.sge.options import task_range
 from scheduling.models import Attempt
 
 OPTIONS = Table(
@@ -26,7 +26,7 @@ OPTIONS = Table(
     Option("-h", "[NODE]", "Sum by node, or only this one."),
     Option("-pe", "[NAME]", "Sum by parallel environment, or only this one."),
     Option("-slots", "[N]", "Sum by number of slots, or only this one."),
-    Option("-t", "FIRST[-LAST[:STEP]]", "Only these tasks.", tasks),
+    Option("-t", "FIRST[-LAST[:STEP]]", "Only these tasks.", task_range),
     Option(
         "-d",
         "DAYS",
@@ -62,17 +62,17 @@ _FAILURES = {
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    chosen = (a for a in _attempts(call, settings).iterator(2000) if _is_wanted(a, settings))
-    if "j" in settings:
+    options = call.parse_options(OPTIONS)
+    chosen = (a for a in _attempts(call, options).iterator(2000) if _is_wanted(a, options))
+    if "j" in options:
         records = [line for attempt in chosen for line in _record(attempt, call)]
-        if settings["j"] and not records:
-            kind = "id" if settings["j"].isdigit() else "name"
-            call.complain(f"error: job {kind} {settings['j']} not found")
+        if options["j"] and not records:
+            kind = "id" if options["j"].isdigit() else "name"
+            call.print_error(f"error: job {kind} {options['j']} not found")
             return 1
         call.print(*records)
         return 0
-    keys = [key for key in _GROUPS if key in settings or (key == "h" and "q" in settings)]
+    keys = [key for key in _GROUPS if key in options or (key == "h" and "q" in options)]
     sums: defaultdict[tuple[str, ...], list[float]] = defaultdict(lambda: list(_NOTHING))
     for attempt in chosen:
         total = sums[tuple(_GROUPS[key][1](attempt) for key in keys)]
@@ -85,30 +85,30 @@ def run(call: Call) -> int:
     return 0
 
 
-def _attempts(call: Call, settings: Settings) -> QuerySet[Attempt]:
+def _attempts(call: Call, options: ParsedOptions) -> QuerySet[Attempt]:
     found = Attempt.objects.exclude(ended_at=None).select_related("job__project", "task")
     now = call.origin.now
-    if (job := settings.get("j", "")).isdecimal():
+    if (job := options.get("j", "")).isdecimal():
         found = found.filter(job=int(job[:18]))
-    if "d" in settings:
-        found = found.filter(dispatched_at__gte=now - timedelta(days=settings["d"]))
-    for given in settings.each("b", "e"):
-        with given.blamed():
+    if "d" in options:
+        found = found.filter(dispatched_at__gte=now - timedelta(days=options["d"]))
+    for given in options.occurrences("b", "e"):
+        with given.quoted_in_errors():
             moment = values.next_moment(given.value, now - timedelta(days=1))
         found = found.filter(**{f"dispatched_at__{'gte' if given.name == '-b' else 'lt'}": moment})
     return found.prefetch_related("records").order_by("ended_at", "id")
 
 
-def _is_wanted(attempt: Attempt, settings: Settings) -> bool:
-    job = settings.get("j", "")
+def _is_wanted(attempt: Attempt, options: ParsedOptions) -> bool:
+    job = options.get("j", "")
     if job and not job.isdecimal() and not fnmatchcase(attempt.job.name, job):
         return False
-    if "t" in settings and attempt.task.first_index not in settings["t"]:
+    if "t" in options and attempt.task.first_index not in options["t"]:
         return False
-    queue, _, node = settings.get("q", "").partition("@")
-    wanted = {key: settings.get(key) for key in _GROUPS} | {
+    queue, _, node = options.get("q", "").partition("@")
+    wanted = {key: options.get(key) for key in _GROUPS} | {
         "q": queue,
-        "h": node or settings.get("h"),
+        "h": node or options.get("h"),
     }
     return all(fnmatchcase(_GROUPS[key][1](attempt), text) for key, text in wanted.items() if text)
 
@@ -121,7 +121,7 @@ def _use(attempt: Attempt) -> list[float]:
     if imported := [record.sums for record in attempt.records.all() if record.sums]:
         return [sum(column) for column in zip(*imported, strict=True)]
     cpu = attempt.cpu_seconds
-    return [attempt.charged_seconds, cpu, 0, cpu, layout.gigabyte_seconds(attempt), 0, 0]
+    return [attempt.charged_seconds, cpu, 0, cpu, formatting.gigabyte_seconds(attempt), 0, 0]
 
 
 def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[float]]) -> None:
@@ -158,9 +158,9 @@ def _record(attempt: Attempt, call: Call) -> list[str]:
         "taskid": attempt.task.first_index if job.array else "undefined",
         "account": job.spec.labels.get("account", "sge"),
         "priority": job.spec.priority,
-        "qsub_time": call.local(job.submitted_at).ctime(),
-        "start_time": call.local(attempt.started_at).ctime() if attempt.started_at else "-/-",
-        "end_time": call.local(ended).ctime(),
+        "qsub_time": call.local_time(job.submitted_at).ctime(),
+        "start_time": call.local_time(attempt.started_at).ctime() if attempt.started_at else "-/-",
+        "end_time": call.local_time(ended).ctime(),
         "granted_pe": attempt.parallel_environment or "NONE",
         "slots": attempt.ncpus,
         "failed": _FAILURES.get(attempt.cause, "0"),
@@ -168,15 +168,15 @@ def _record(attempt: Attempt, call: Call) -> list[str]:
         "ru_wallclock": f"{attempt.charged_seconds}s",
         "ru_utime": f"{user_time:.3f}s",
         "ru_stime": f"{system_time:.3f}s",
-        "ru_maxrss": f"{layout.size(attempt.peak_mem_bytes, 3)}B",
+        "ru_maxrss": f"{formatting.size(attempt.peak_mem_bytes, 3)}B",
         "cpu": f"{attempt.cpu_seconds:.3f}s",
         "mem": f"{memory:.3f}GBs",
-        "io": f"{layout.size(int(io * units.GB), 3)}B" if io else "0.000B",
+        "io": f"{formatting.size(int(io * units.GB), 3)}B" if io else "0.000B",
         "iow": f"{iow:.3f}s",
-        "maxvmem": f"{layout.size(attempt.peak_vmem_bytes, 3)}B",
+        "maxvmem": f"{formatting.size(attempt.peak_vmem_bytes, 3)}B",
         "arid": "undefined",
         "category": "-l "
-        + ",".join(f"{n}={v}" for n, v in layout.requests(attempt.request).items()),
+        + ",".join(f"{n}={v}" for n, v in formatting.requests(attempt.request).items()),
     }
     facts |= {"imported": job.spec.imported} if job.spec.imported else {}
     return ["=" * 62, *(f"{name:<12} {value!s:<20}" for name, value in facts.items())]

@@ -2,8 +2,8 @@
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.common.listing import NodeUse
-from portal.commands.sge import layout, queues, rows, xml
+from portal.commands.common.listing import NodeUsage
+from portal.commands.sge import formatting, qstat_queues, qstat_rows, xml
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.options import Option, Table
 from scheduling.dialects.sge import arch_name
@@ -33,32 +33,39 @@ _COLUMNS = {
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    uses = {use.node.name: use for use in listing.nodes(settings.listed("h")).values()}
-    for name in settings.listed("h"):
-        if name not in uses:
+    options = call.parse_options(OPTIONS)
+    usages = {
+        usage.node.name: usage for usage in listing.load_nodes(options.get_list("h")).values()
+    }
+    for name in options.get_list("h"):
+        if name not in usages:
             raise RequestError(ErrorCode.HOST, f'can\'t resolve hostname "{name}"')
-    chosen = [uses[name] for name in settings.listed("h") or uses]
-    if "xml" in settings:
-        xml.print_document(call, ("qhost", [_element(use) for use in chosen]))
+    chosen = [usages[name] for name in options.get_list("h") or usages]
+    if "xml" in options:
+        xml.print_document(call, ("qhost", [_element(usage) for usage in chosen]))
         return 0
     heading = _row("HOSTNAME", "ARCH", [title for title, _ in _COLUMNS.values()])
     call.print(heading, "-" * len(heading), _row("global", "-", ["-"] * len(_COLUMNS)))
-    instances = queues.instances(call, []) if "q" in settings else []
-    for use in chosen:
-        call.print(_row(use.node.name, _arch(use), _values(use)))
-        if "F" in settings:
-            call.print(*(f"   {line}" for line in queues.resource_lines(use, settings.listed("F"))))
-        for one in (one for one in instances if one.use.node == use.node):
-            call.print(f"   {one.queue:<20} BIP   {f'0/{one.used}/{use.cpus}':<13} {one.states}")
-        for attempt in use.attempts if settings.each("j", "u") else ():
-            if attempt.job.account in (settings.listed("u") or [attempt.job.account]):
-                call.print(f"   {rows.under_queue(attempt.task, call)}")
+    instances = qstat_queues.instances(call, []) if "q" in options else []
+    for usage in chosen:
+        call.print(_row(usage.node.name, _arch(usage), _values(usage)))
+        if "F" in options:
+            call.print(
+                *(
+                    f"   {line}"
+                    for line in qstat_queues.resource_lines(usage, options.get_list("F"))
+                )
+            )
+        for one in (one for one in instances if one.usage.node == usage.node):
+            call.print(f"   {one.queue:<20} BIP   {f'0/{one.used}/{usage.cpus}':<13} {one.states}")
+        for attempt in usage.attempts if options.occurrences("j", "u") else ():
+            if attempt.job.account in (options.get_list("u") or [attempt.job.account]):
+                call.print(f"   {qstat_rows.under_queue(attempt.task, call)}")
     return 0
 
 
-def _arch(use: NodeUse) -> str:
-    return arch_name(use.node.facts.get("arch", ""))
+def _arch(usage: NodeUsage) -> str:
+    return arch_name(usage.node.facts.get("arch", ""))
 
 
 def _row(name: str, arch: str, values: list[str]) -> str:
@@ -66,16 +73,18 @@ def _row(name: str, arch: str, values: list[str]) -> str:
     return f"{name:<23} {arch:<12} {' '.join(cells)}"
 
 
-def _values(use: NodeUse) -> list[str]:
-    facts, total = use.node.facts, layout.size(use.mem_bytes)
-    cores = [str(use.cpus), "-", str(use.cpus), str(use.cpus)]
-    if use.load is None:
+def _values(usage: NodeUsage) -> list[str]:
+    facts, total = usage.node.facts, formatting.size(usage.mem_bytes)
+    cores = [str(usage.cpus), "-", str(usage.cpus), str(usage.cpus)]
+    if usage.load is None:
         return [*cores, "-", total, "-", "-", "-"]
     swap = facts["swap_total"]
     sizes = (facts["mem_total"] - facts["mem_free"], swap, swap - facts["swap_free"])
-    return [*cores, f"{use.load:.2f}", total, *map(layout.size, sizes)]
+    return [*cores, f"{usage.load:.2f}", total, *map(formatting.size, sizes)]
 
 
-def _element(use: NodeUse) -> xml.Element:
-    values = {"arch_string": _arch(use), **dict(zip(_COLUMNS, _values(use), strict=True))}
-    return f"host name='{use.node.name}'", [(f"hostvalue name='{n}'", v) for n, v in values.items()]
+def _element(usage: NodeUsage) -> xml.Element:
+    values = {"arch_string": _arch(usage), **dict(zip(_COLUMNS, _values(usage), strict=True))}
+    return f"host name='{usage.node.name}'", [
+        (f"hostvalue name='{n}'", v) for n, v in values.items()
+    ]

@@ -1,4 +1,4 @@
-"""Grid Engine's qstat: the list of jobs. details.py and queues.py have its other views."""
+"""Grid Engine's qstat: the list of jobs. qstat_details.py and queues.py have its other views."""
 
 import re
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from functools import cache
 from portal.commands.common import listing
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
-from portal.commands.sge import details, errors, layout, queues, rows, xml
+from portal.commands.sge import errors, formatting, qstat_details, qstat_queues, qstat_rows, xml
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, State
-from scheduling.dialects.options import Option, Settings, Table, one_of
+from scheduling.dialects.options import Option, ParsedOptions, Table, one_of
 from scheduling.lifecycle import lookup
 from scheduling.models import Task
 
@@ -48,52 +48,59 @@ OPTIONS = Table(
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    grouping = "".join(given.value for given in settings.each("g")) + "t" * ("t" in settings)
-    named = settings.listed("j") + (settings.operands if settings.each("f", "j") else [])
+    options = call.parse_options(OPTIONS)
+    grouping = "".join(given.value for given in options.occurrences("g")) + "t" * ("t" in options)
+    named = options.get_list("j") + (options.operands if options.occurrences("f", "j") else [])
     if named:
-        return details.show(call, named, as_xml="xml" in settings)
-    by_queue = "c" in grouping or settings.each("q", *queues.FULL)
-    instances = queues.instances(call, settings.listed("q")) if by_queue else []
-    if settings.listed("q") and not instances:
+        return qstat_details.show(call, named, as_xml="xml" in options)
+    by_queue = "c" in grouping or options.occurrences("q", *qstat_queues.FULL_FORMAT_OPTIONS)
+    instances = qstat_queues.instances(call, options.get_list("q")) if by_queue else []
+    if options.get_list("q") and not instances:
         raise RequestError(ErrorCode.QUEUE, "no queues remaining after -q queue selection")
     if "c" in grouping:
-        queues.summarise(call, instances, as_xml="xml" in settings)
+        qstat_queues.print_summary(call, instances, as_xml="xml" in options)
         return 0
-    targets = Targets(call, errors.report).add_ids(settings.operands)
-    tasks = list(_tasks(call, settings, targets, {i.queue for i in instances}))
-    tasks = listing.one_by_one(tasks) if "d" in grouping else listing.folded(tasks)
+    targets = Targets(call, errors.report).add_ids(options.operands)
+    tasks = list(_tasks(call, options, targets, {i.queue for i in instances}))
+    tasks = listing.expand_arrays(tasks) if "d" in grouping else listing.fold_arrays(tasks)
     running = [task for task in tasks if task.state in ACTIVE]
     pending = [task for task in tasks if task.state not in ACTIVE]
-    if "j" in settings:
-        details.explain(call, pending)
-    elif settings.each(*queues.FULL) or settings.get("q") == "":
-        queues.show(call, settings, instances, running, pending)
-    elif "xml" in settings:
+    if "j" in options:
+        qstat_details.explain(call, pending)
+    elif options.occurrences(*qstat_queues.FULL_FORMAT_OPTIONS) or options.get("q") == "":
+        qstat_queues.show(call, options, instances, running, pending)
+    elif "xml" in options:
         sections = {"queue_info": running, "job_info": pending}
         xml.print_info(
             call,
-            [(name, [rows.element(t, call) for t in found]) for name, found in sections.items()],
+            [
+                (name, [qstat_rows.element(t, call) for t in found])
+                for name, found in sections.items()
+            ],
         )
     elif tasks:
         call.print(
-            *rows.table(call, running + pending, by_slot="t" in grouping, requests="r" in settings)
+            *qstat_rows.table(
+                call, running + pending, by_slot="t" in grouping, requests="r" in options
+            )
         )
     return targets.status
 
 
-def _tasks(call: Call, settings: Settings, targets: Targets, in_queues: set[str]) -> Iterator[Task]:
-    users = settings.listed("u") or ["*" if settings.operands else call.account]
+def _tasks(
+    call: Call, options: ParsedOptions, targets: Targets, in_queues: set[str]
+) -> Iterator[Task]:
+    users = options.get_list("u") or ["*" if options.operands else call.account]
     jobs = lookup.unfinished()
     if not re.search(r"[*?[]", "".join(users)):
         jobs = jobs.filter(account__in=users)
-    if settings.operands:
+    if options.operands:
         jobs = jobs.filter(id__in=[selection.job_id for selection in targets.selections])
-    found, states, by_queue = listing.as_pending_rows(jobs), settings.get("s"), settings.listed("q")
+    found, states, by_queue = listing.load_table_rows(jobs), options.get("s"), options.get_list("q")
     is_listed = cache(lambda account: any(fnmatchcase(account, user) for user in users))
-    for task in listing.selected(found, targets.selections) if settings.operands else found:
+    for task in listing.select(found, targets.selections) if options.operands else found:
         if is_listed(task.job.account):
-            if not by_queue or in_queues.intersection(listing.queues(task, call.config)):
+            if not by_queue or in_queues.intersection(listing.queue_names(task, call.config)):
                 if not states or any(_is_in(task, state) for state in states):
                     yield task
 
@@ -104,7 +111,7 @@ def _is_in(task: Task, state: str) -> bool:
         "p": task.state not in ACTIVE,
         "r": task.state in ACTIVE and task.state != State.SUSPENDED,
         "s": task.state == State.SUSPENDED,
-        "h": "h" in layout.state(task),
+        "h": "h" in formatting.state_letters(task),
         "hj": task.blocked,
         "hd": task.blocked,
         "ha": task.state == State.DEFERRED,

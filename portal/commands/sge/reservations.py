@@ -6,7 +6,7 @@ from scheduling import reservations
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SGE, values
-from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.dialects.sge.resources import duration
 from scheduling.models import Reservation
 
@@ -31,14 +31,16 @@ QRDEL = Table("qrdel id ...", _HELP, whole_words=True)
 
 
 def qrsub(call: Call) -> int:
-    settings, request = call.read(QRSUB), SGE.begin(call.origin)
-    SGE.apply(Settings(settings.each(*_AS_FOR_JOBS)), request, call.config.aliases)
-    start, seconds = reservation_commands.period(call, settings, "a", "e", settings.get("d"))
+    options, request = call.parse_options(QRSUB), SGE.begin(call.origin)
+    SGE.apply(ParsedOptions(options.occurrences(*_AS_FOR_JOBS)), request, call.config.aliases)
+    start, seconds = reservation_commands.period_from_options(
+        call, options, "a", "e", options.get("d")
+    )
     made = Reservation(
-        name=settings.get("N", ""), owner=call.user, starts_at=start, duration_seconds=seconds
+        name=options.get("N", ""), owner=call.user, starts_at=start, duration_seconds=seconds
     )
     reservation_commands.create(
-        call, made, request.spec, settings.get("u", []), settings.get("P", [])
+        call, made, request.spec, options.get("u", []), options.get("P", [])
     )
     outcome = "has been granted" if made.approved else "waits for an admin's approval"
     call.print(f"Your advance reservation {made.id} {outcome}")
@@ -46,10 +48,12 @@ def qrsub(call: Call) -> int:
 
 
 def qrstat(call: Call) -> int:
-    named = [reservation_commands.find(call, word) for word in call.read(QRSTAT).listed("ar")]
+    named = [
+        reservation_commands.find(call, word) for word in call.parse_options(QRSTAT).get_list("ar")
+    ]
     rows = []
     for one in named or reservations.current():
-        start, end, active = reservation_commands.next_time(one, call)
+        start, end, active = reservation_commands.next_occurrence(one, call)
         facts = {
             "id": str(one.id),
             "name": one.name,
@@ -72,10 +76,13 @@ def qrstat(call: Call) -> int:
 
 
 def qrdel(call: Call) -> int:
-    if not (words := [w for operand in call.read(QRDEL).operands for w in operand.split(",")]):
+    if not (
+        words := [w for operand in call.parse_options(QRDEL).operands for w in operand.split(",")]
+    ):
         raise RequestError(ErrorCode.OPTION, "name a reservation")
     for word in words:
         call.print(
-            f"{call.account} has deleted advance_reservation {reservation_commands.delete(call, word)}"
+            f"{call.account} has deleted advance_reservation "
+            f"{reservation_commands.delete(call, word)}"
         )
     return 0

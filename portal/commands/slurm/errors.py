@@ -33,35 +33,35 @@ _NO_SCRIPT = (
 _COUNTS = ("--ntasks", "--cpus-per-task", "--ntasks-per-node")
 
 
-def report(call: Call, refusal: RequestError) -> int:
+def report(call: Call, error: RequestError) -> int:
     name, submitting = call.name, call.name in ("sbatch", "srun", "salloc")
-    if refusal.error_code == ErrorCode.OPTION:
-        lines = [f"unrecognized option '{refusal.subject}'"] * refusal.message.startswith("unknown")
-        call.complain(*(f"{name}: {line}" for line in (*lines, refusal)))
-        call.complain(f'Try "{name} --help" for more information')
+    if error.error_code == ErrorCode.OPTION:
+        lines = [f"unrecognized option '{error.subject}'"] * error.message.startswith("unknown")
+        call.print_error(*(f"{name}: {line}" for line in (*lines, error)))
+        call.print_error(f'Try "{name} --help" for more information')
         return 255 if submitting else 1
-    if refusal.error_code == ErrorCode.CONFLICT and submitting:
-        call.complain(f"{name}: fatal: {refusal.subject}")
+    if error.error_code == ErrorCode.CONFLICT and submitting:
+        call.print_error(f"{name}: fatal: {error.subject}")
         return 1
-    lines, status = _submission_lines(refusal) if name == "sbatch" else ([str(refusal)], 1)
-    call.complain(*(f"{name}: error: {line}" for line in lines))
+    lines, status = _submission_lines(error) if name == "sbatch" else ([str(error)], 1)
+    call.print_error(*(f"{name}: error: {line}" for line in lines))
     return status
 
 
-def _submission_lines(refusal: RequestError) -> tuple[list[str], int]:
-    error_code, subject = refusal.error_code, refusal.subject
+def _submission_lines(error: RequestError) -> tuple[list[str], int]:
+    error_code, subject = error.error_code, error.subject
     if error_code == ErrorCode.VALUE and subject in _COUNTS:
-        value = refusal.message.partition(":")[0].replace("=", " ").partition(" ")[2]
-        return [f'Invalid numeric value "{value}" for {subject}.', str(refusal)], 1
+        value = error.message.partition(":")[0].replace("=", " ").partition(" ")[2]
+        return [f'Invalid numeric value "{value}" for {subject}.', str(error)], 1
     if error_code == ErrorCode.VALUE:
-        return [f"Invalid {subject} specification", str(refusal)], 255
+        return [f"Invalid {subject} specification", str(error)], 255
     if error_code == ErrorCode.DIRECTIVE:
-        return [f"Invalid directive found in batch script: {subject}", str(refusal)], 255
+        return [f"Invalid directive found in batch script: {subject}", str(error)], 255
     if error_code == ErrorCode.UNREADABLE:
-        return [f"Unable to open file {subject}", str(refusal)], 1
+        return [f"Unable to open file {subject}", str(error)], 1
     if error_code == ErrorCode.SCRIPT and subject:
         return list(_NO_SCRIPT) if subject == "shebang" else ["Batch script is empty!"], 1
     if error_code not in _FAILED:
-        return [str(refusal)], 1
+        return [str(error)], 1
     lines = [f"invalid partition specified: {subject}"] * (error_code == ErrorCode.QUEUE)
-    return [*lines, str(refusal), f"Batch job submission failed: {_FAILED[error_code]}"], 1
+    return [*lines, str(error), f"Batch job submission failed: {_FAILED[error_code]}"], 1

@@ -9,7 +9,7 @@ from django.contrib.auth.models import User
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.slurm import layout
+from portal.commands.slurm import formatting
 from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.states import ACTIVE, State
@@ -19,7 +19,7 @@ from scheduling.models import Attempt, Job, Task
 from scheduling.reports.estimates import Priority
 
 MIN_JOB_AGE = timedelta(seconds=300)  # How long squeue still lists a finished job.
-CODES = {
+STATE_CODES = {
     "PENDING": "PD", "RUNNING": "R", "SUSPENDED": "S", "COMPLETED": "CD", "CANCELLED": "CA",
     "FAILED": "F", "TIMEOUT": "TO", "NODE_FAIL": "NF", "PREEMPTED": "PR", "BOOT_FAIL": "BF",
     "DEADLINE": "DL", "OUT_OF_MEMORY": "OOM", "COMPLETING": "CG", "CONFIGURING": "CF",
@@ -51,13 +51,18 @@ _REASONS = {
 
 
 def parse_states(words: list[str]) -> set[str]:
-    names = {**{code: name for name, code in CODES.items()}, **{name: name for name in CODES}}
+    names = {
+        **{code: name for name, code in STATE_CODES.items()},
+        **{name: name for name in STATE_CODES},
+    }
     for word in words:
         if word.upper() not in names and word.lower() != "all":
-            message = f"Invalid job state specified: {word}; valid states are {','.join(CODES)}"
+            message = (
+                f"Invalid job state specified: {word}; valid states are {','.join(STATE_CODES)}"
+            )
             raise RequestError(ErrorCode.VALUE, message)
     everything = any(word.lower() == "all" for word in words)
-    return set(CODES) if everything else {names[word.upper()] for word in words}
+    return set(STATE_CODES) if everything else {names[word.upper()] for word in words}
 
 
 def split_ids(*texts: str) -> list[str]:
@@ -66,7 +71,7 @@ def split_ids(*texts: str) -> list[str]:
     return [word for text in texts for word in re.findall(r"(?:\[[^\]]*\]|[^,])+", text) or [text]]
 
 
-def account_of(word: str) -> str | None:
+def find_account(word: str) -> str | None:
     """The account that a name or a uid stands for, here or in the record of jobs."""
     name = printable(word)
     if User.objects.filter(profile__account=name).exists():
@@ -78,15 +83,15 @@ def account_of(word: str) -> str | None:
         return name if Job.objects.filter(account=name).exists() else None
 
 
-def accounts(words: list[str]) -> list[str]:
-    found = {word: account_of(word) for word in words}
+def require_accounts(words: list[str]) -> list[str]:
+    found = {word: find_account(word) for word in words}
     if unknown := [word for word, account in found.items() if not account]:
         raise RequestError(ErrorCode.VALUE, f"Invalid user: {excerpt(unknown[0])}")
     return [*filter(None, found.values())]
 
 
 @dataclass(slots=True)
-class Record:
+class JobRecord:
     task: Task
     call: Call
     step: str = ""  # "batch" for the row of the script itself.
@@ -151,7 +156,7 @@ class Record:
 
     @property
     def partition(self) -> str:
-        return ",".join(listing.queues(self.task, self.call.config))
+        return ",".join(listing.queue_names(self.task, self.call.config))
 
     @property
     def request(self) -> Job:
@@ -199,12 +204,12 @@ class Record:
     def memory(self) -> str:
         """As it was asked for: for each core, or for each node."""
         asked = self.request
-        return layout.size(asked.spec.mem_per_cpu_bytes or asked.mem_bytes // asked.node_count)
+        return formatting.size(asked.spec.mem_per_cpu_bytes or asked.mem_bytes // asked.node_count)
 
     @property
     def tres(self) -> str:
         size = self.attempt or self.job
-        text = f"cpu={size.ncpus},mem={layout.size(size.mem_bytes)},node={self.node_count}"
+        text = f"cpu={size.ncpus},mem={formatting.size(size.mem_bytes)},node={self.node_count}"
         return f"{text},billing={size.ncpus}" + f",gres/gpu={size.ngpus}" * bool(size.ngpus)
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from portal.commands.common import reservation_commands
 from portal.commands.common.call import Call
-from portal.commands.slurm.layout import duration, moment
+from portal.commands.slurm.formatting import duration, timestamp
 from scheduling import reservations
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
@@ -36,7 +36,7 @@ def create(call: Call, pairs: dict[str, str]) -> int:
         wanted = _size(call, given)
     except ValueError as error:
         raise RequestError(ErrorCode.VALUE, f"Error creating the reservation: {error}") from None
-    start, seconds = reservation_commands.span(now, start, end, seconds)
+    start, seconds = reservation_commands.resolve_period(now, start, end, seconds)
     made = Reservation(
         name=given.get("ReservationName", ""), owner=call.user, maintenance="maint" in flags
     )
@@ -67,13 +67,13 @@ def _size(call: Call, given: dict[str, str]) -> JobSpec:
 
 def show(call: Call, name: str) -> Iterator[list[str]]:
     for one in [reservation_commands.find(call, name)] if name else reservations.current():
-        start, end, active = reservation_commands.next_time(one, call)
+        start, end, active = reservation_commands.next_occurrence(one, call)
         projects = ",".join(project.name for project in one.projects.all()) or "(null)"
         yield [
-            f"ReservationName={one.name or one} StartTime={moment(call, start)} "
-            f"EndTime={moment(call, end)} Duration={duration(one.duration_seconds, full=True)}",
+            f"ReservationName={one.name or one} StartTime={timestamp(call, start)} "
+            f"EndTime={timestamp(call, end)} Duration={duration(one.duration_seconds, full=True)}",
             f"Nodes={hostlist.fold(one.node_names)} NodeCnt={len(one.placement)} "
             f"CoreCnt={one.cores} Flags={'MAINT' * one.maintenance}",
-            f"Users={','.join(reservation_commands.users(one))} Accounts={projects} "
+            f"Users={','.join(reservation_commands.user_names(one))} Accounts={projects} "
             f"State={'ACTIVE' if active else 'INACTIVE' if one.approved else 'PENDING'}",
         ]

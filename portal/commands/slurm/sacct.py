@@ -10,11 +10,11 @@ from django.db.models import Q
 from portal.commands.common import listing
 from portal.commands.common.call import Call
 from portal.commands.slurm import records
-from portal.commands.slurm.layout import duration, moment, size
-from portal.commands.slurm.records import Record
+from portal.commands.slurm.formatting import duration, size, timestamp
+from portal.commands.slurm.records import JobRecord
 from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
 from scheduling.dialects import hostlist, values
-from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.dialects.slurm import forms
 from scheduling.lifecycle import lookup
 from scheduling.models import Job
@@ -58,22 +58,22 @@ OPTIONS = Table(
 
 class Field(NamedTuple):
     width: int  # Negative for a column that is flush left.
-    value: Callable[[Record], object]
+    value: Callable[[JobRecord], object]
     rows: str = "both"  # Or only the "job" row, or only the "step" row.
 
 
-def _cpu_time(record: Record) -> str:
+def _cpu_time(record: JobRecord) -> str:
     seconds = record.attempt.cpu_seconds if record.attempt else 0
     if seconds >= 3600 or not seconds:
         return duration(seconds, full=True)
     return f"{int(seconds // 60):02}:{seconds % 60:06.3f}"
 
 
-def _kilobytes(name: str) -> Callable[[Record], str]:
+def _kilobytes(name: str) -> Callable[[JobRecord], str]:
     return lambda record: f"{getattr(record.attempt, name) // 1024}K"
 
 
-def _state(record: Record) -> str:
+def _state(record: JobRecord) -> str:
     state = record.state.replace("COMPLETING", "RUNNING")
     return "CANCELLED" if record.step and state == "TIMEOUT" else state
 
@@ -103,12 +103,12 @@ FIELDS = {
     "ReqMem": Field(10, lambda r: size(r.request.mem_bytes), "job"),
     "AllocTRES": Field(10, lambda r: r.tres if r.attempt else ""),
     "ReqTRES": Field(10, lambda r: r.tres, "job"),
-    "Submit": Field(19, lambda r: moment(r.call, r.job.submitted_at)),
-    "Eligible": Field(19, lambda r: moment(r.call, r.job.not_before or r.job.submitted_at)),
+    "Submit": Field(19, lambda r: timestamp(r.call, r.job.submitted_at)),
+    "Eligible": Field(19, lambda r: timestamp(r.call, r.job.not_before or r.job.submitted_at)),
     "Start": Field(
-        19, lambda r: moment(r.call, r.started_at, "None" if r.task.ended_at else "Unknown")
+        19, lambda r: timestamp(r.call, r.started_at, "None" if r.task.ended_at else "Unknown")
     ),
-    "End": Field(19, lambda r: moment(r.call, r.task.ended_at, "Unknown")),
+    "End": Field(19, lambda r: timestamp(r.call, r.task.ended_at, "Unknown")),
     "Elapsed": Field(10, lambda r: duration(r.elapsed, full=True)),
     "ElapsedRaw": Field(10, lambda r: int(r.elapsed)),
     "Timelimit": Field(10, lambda r: duration(r.time_limit, full=True), "job"),
@@ -140,15 +140,15 @@ _DEFAULT_LAYOUT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    if settings.operands:
-        raise RequestError(ErrorCode.VALUE, f"Unknown arguments: {' '.join(settings.operands)}")
-    if "helpformat" in settings:
+    options = call.parse_options(OPTIONS)
+    if options.operands:
+        raise RequestError(ErrorCode.VALUE, f"Unknown arguments: {' '.join(options.operands)}")
+    if "helpformat" in options:
         call.print(*sorted(FIELDS))
         return 0
     usual = call.environment.get("SACCT_FORMAT") or _DEFAULT_LAYOUT
-    usual = next((text for key, text in _LAYOUTS.items() if key in settings), usual)
-    wanted = settings.listed("format") or usual.split(",")
+    usual = next((text for key, text in _LAYOUTS.items() if key in options), usual)
+    wanted = options.get_list("format") or usual.split(",")
     columns = read_columns(wanted, {name: field.width for name, field in FIELDS.items()})
     fields = [FIELDS[name] for name, _ in columns]
     rows = [
@@ -156,9 +156,9 @@ def run(call: Call) -> int:
             field.value(r) if field.rows in ("both", "step" if r.step else "job") else ""
             for field in fields
         ]
-        for r in _records(call, settings)
+        for r in _records(call, options)
     ]
-    print_table(call, settings, columns, rows)
+    print_table(call, options, columns, rows)
     return 0
 
 
@@ -181,62 +181,62 @@ def read_columns(words: list[str], widths: dict[str, int]) -> list[tuple[str, in
 
 
 def print_table(
-    call: Call, settings: Settings, columns: list[tuple[str, int]], rows: list[list[object]]
+    call: Call, options: ParsedOptions, columns: list[tuple[str, int]], rows: list[list[object]]
 ) -> None:
     def line(cells: list[object]) -> str:
         texts = [printable(str(cell)) for cell in cells]
-        if settings.each("parsable", "parsable2"):
-            mark = settings.get("delimiter", "|")
-            return mark.join(texts) + mark * ("parsable2" not in settings)  # type: ignore[no-any-return]
+        if options.occurrences("parsable", "parsable2"):
+            mark = options.get("delimiter", "|")
+            return mark.join(texts) + mark * ("parsable2" not in options)  # type: ignore[no-any-return]
         pieces = []
         for text, (_, width) in zip(texts, columns, strict=True):
             text = text if len(text) <= abs(width) else text[: abs(width) - 1] + "+"
             pieces.append(text.rjust(width) if width > 0 else text.ljust(-width))
         return " ".join(pieces) + " "
 
-    if "noheader" not in settings:
+    if "noheader" not in options:
         call.print(line([name for name, _ in columns]))
-        if not settings.each("parsable", "parsable2"):
+        if not options.occurrences("parsable", "parsable2"):
             call.print(line(["-" * abs(width) for _, width in columns]))
     call.print(*map(line, rows))
 
 
-def _time(call: Call, settings: Settings, key: str) -> datetime:
-    with settings.last(key).blamed():
-        return forms.moment(settings[key], call.origin.now, upcoming=False)
+def _time(call: Call, options: ParsedOptions, key: str) -> datetime:
+    with options.last(key).quoted_in_errors():
+        return forms.moment(options[key], call.origin.now, upcoming=False)
 
 
-def _records(call: Call, settings: Settings) -> list[Record]:
-    words = records.split_ids(*(given.text for given in settings.each("jobs")))
+def _records(call: Call, options: ParsedOptions) -> list[JobRecord]:
+    words = records.split_ids(*(given.text for given in options.occurrences("jobs")))
     # Of a job's steps only the script is recorded, so an id such as 12.0 matches nothing.
     kept = [word for word in words if not re.search(r"\.(extern|\d+)\Z", word)]
     refs = [values.job_ref(word.removesuffix(".batch")) for word in kept]
     named = [selection for selection in lookup.find_all(refs) if selection]
     jobs = Job.objects.filter(id__in=[s.job_id for s in named]) if words else Job.objects.all()
-    if "starttime" in settings or not words:
+    if "starttime" in options or not words:
         midnight = forms.moment("today", call.origin.now)
-        since = _time(call, settings, "starttime") if "starttime" in settings else midnight
+        since = _time(call, options, "starttime") if "starttime" in options else midnight
         jobs = jobs.filter(Q(ended_at=None) | Q(ended_at__gte=since))
-    if "endtime" in settings:
-        jobs = jobs.filter(submitted_at__lte=_time(call, settings, "endtime"))
-    everyone = words or "allusers" in settings or call.user.is_superuser
+    if "endtime" in options:
+        jobs = jobs.filter(submitted_at__lte=_time(call, options, "endtime"))
+    everyone = words or "allusers" in options or call.user.is_superuser
     filters = {
-        "account__in": records.accounts(settings.listed("user"))
+        "account__in": records.require_accounts(options.get_list("user"))
         or ([] if everyone else [call.account]),
-        "name__in": settings.listed("name"),
-        "project__name__in": settings.listed("accounts"),
+        "name__in": options.get_list("name"),
+        "project__name__in": options.get_list("accounts"),
     }
     jobs = jobs.filter(**{key: [*map(printable, texts)] for key, texts in filters.items() if texts})
-    queues, tasks = settings.listed("partition"), listing.tasks(jobs, finished_too=True)
+    queues, tasks = options.get_list("partition"), listing.load_tasks(jobs, finished_too=True)
     tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.config)]
-    tasks = list(listing.selected(tasks, named)) if words else tasks
-    states = records.parse_states(settings.listed("state"))
+    tasks = list(listing.select(tasks, named)) if words else tasks
+    states = records.parse_states(options.get_list("state"))
     rows = []
-    tasks = listing.one_by_one(tasks) if "array" in settings else listing.folded(tasks)
-    for task in listing.with_earlier_runs(tasks, jobs) if "duplicates" in settings else tasks:
-        row, node = Record(task, call), task.attempt.node_name if task.attempt else ""
-        if (not states or _state(row) in states) and node in settings.get("nodelist", [node]):
+    tasks = listing.expand_arrays(tasks) if "array" in options else listing.fold_arrays(tasks)
+    for task in listing.with_earlier_runs(tasks, jobs) if "duplicates" in options else tasks:
+        row, node = JobRecord(task, call), task.attempt.node_name if task.attempt else ""
+        if (not states or _state(row) in states) and node in options.get("nodelist", [node]):
             rows.append(row)
-            if task.attempt and "allocations" not in settings:
-                rows.append(Record(task, call, "batch"))
+            if task.attempt and "allocations" not in options:
+                rows.append(JobRecord(task, call, "batch"))
     return rows

@@ -27,8 +27,8 @@ _WIDTHS = {
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    verb, entity, *words = [*settings.operands, "", ""]
+    options = call.parse_options(OPTIONS)
+    verb, entity, *words = [*options.operands, "", ""]
     if verb not in ("list", "show") or not entity.lower().startswith(("user", "assoc")):
         message = "only `list user` and `list association` work; projects are kept in the portal"
         raise RequestError(ErrorCode.UNSUPPORTED, message)
@@ -53,5 +53,5 @@ def run(call: Call) -> int:
             rows.append(
                 [{**facts, "Cluster": call.config.site.name}.get(n, "") for n, _ in columns]
             )
-    sacct.print_table(call, settings, columns, rows)
+    sacct.print_table(call, options, columns, rows)
     return 0

@@ -2,7 +2,7 @@
 
 from portal.commands.common import job_submission
 from portal.commands.common.call import Call
-from portal.commands.slurm.layout import moment
+from portal.commands.slurm.formatting import timestamp
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM, reading, script
@@ -14,7 +14,7 @@ OPTIONS = SLURM.options
 
 def run(call: Call) -> int:
     if call.resume:
-        job, _ = job_submission.awaited(call)
+        job, _ = job_submission.poll_job(call)
         # As in Slurm, an end by a signal or without a run gives 1.
         exited = job.tasks.filter(cause="exit", state="failed").exists()
         return (job.exit_status or 1) if exited else int(job.state != "completed")
@@ -22,10 +22,11 @@ def run(call: Call) -> int:
     if submission.spec.interactive:
         raise RequestError(ErrorCode.UNSUPPORTED, "the script has #PBS -I; use qsub, or srun --pty")
     if submission.test_only:
-        admitted, (reason, expected) = job_submission.check(call, submission)
+        admitted, (reason, expected) = job_submission.dry_run(call, submission)
         number = SchedulerState.objects.get().next_number
-        call.complain(
-            f"sbatch: Job {number} to start at {moment(call, expected.start, 'an unknown time')} "
+        call.print_error(
+            f"sbatch: Job {number} to start at "
+            f"{timestamp(call, expected.start, 'an unknown time')} "
             f"using {admitted.spec.total_cpus} processors on nodes {admitted.nodes} "
             f"in partition {admitted.queue}",
             *(f"sbatch: {text}" for text in (reason, expected.advice) if text),
@@ -35,23 +36,23 @@ def run(call: Call) -> int:
     if submission.terse or not submission.quiet:
         call.print(str(job.id) if submission.terse else f"Submitted batch job {job.id}")
     if submission.wait:
-        job_submission.wait_for(call, job, "end")
+        job_submission.start_waiting(call, job, "end")
     return 0
 
 
 def _read(call: Call) -> Submission:
-    settings = OPTIONS.scan(call.arguments)
-    call.answer_help(settings, OPTIONS)
-    path, *arguments = settings.operands or ["-"]
-    if "wrap" in settings:
-        if settings.operands:
+    options = OPTIONS.scan(call.arguments)
+    call.handle_help(options, OPTIONS)
+    path, *arguments = options.operands or ["-"]
+    if "wrap" in options:
+        if options.operands:
             raise RequestError(
                 ErrorCode.SCRIPT, "Script arguments not permitted with --wrap option"
             )
-        text, header, path = script.clean(f"#!/bin/sh\n{settings['wrap']}\n"), None, "wrap"
+        text, header, path = script.clean(f"#!/bin/sh\n{options['wrap']}\n"), None, "wrap"
     else:
         text = call.script("" if path == "-" else path)
-        header = SLURM if "ignore-pbs" in settings else reading.dialect_of(text, SLURM) or SLURM
+        header = SLURM if "ignore-pbs" in options else reading.dialect_of(text, SLURM) or SLURM
     given = [
         f"{o}={call.environment[n]}" for n, o in FROM_ENVIRONMENT.items() if call.environment.get(n)
     ]
@@ -60,7 +61,7 @@ def _read(call: Call) -> Submission:
         call.origin,
         SLURM,
         header=header,
-        options=[OPTIONS.scan(given), settings],
+        options=[OPTIONS.scan(given), options],
         arguments=arguments,
         path="sbatch" if path == "-" else path,
         aliases=call.config.aliases,

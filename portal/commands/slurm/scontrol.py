@@ -11,7 +11,7 @@ from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable, suggestion
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM, hostlist, values
-from scheduling.dialects.options import Option, Settings, Table, yes_or_no
+from scheduling.dialects.options import Option, ParsedOptions, Table, yes_or_no
 from scheduling.dialects.slurm import forms
 from scheduling.lifecycle import control, lookup, migration
 from scheduling.lifecycle.lookup import Selection
@@ -57,8 +57,8 @@ _ACTIONS = {
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    verb, *words = settings.operands or [""]
+    options = call.parse_options(OPTIONS)
+    verb, *words = options.operands or [""]
     verb = verb.lower()
     if verb in _ACTIONS:
         return _targets(call, ",".join(words)).perform_quietly(_ACTIONS[verb]())
@@ -72,7 +72,7 @@ def run(call: Call) -> int:
         _only_jobs(words, "migrate JOB,... [NodeList=NODES]")
         return _targets(call, ",".join(words)).perform_quietly(migration.migrate(nodes))
     if verb in ("show", "sho", "sh") and words:
-        return _show(call, settings, words)
+        return _show(call, options, words)
     if verb == "update":
         return _update(call, words)
     if verb == "create" and words[:1] and words[0].lower().startswith("res"):
@@ -84,7 +84,7 @@ def run(call: Call) -> int:
         job = Job.objects.get(id=lookup.find(values.job_ref(words[1])).job_id)
         if not job.is_open_to(call.user):
             raise RequestError(ErrorCode.PERMISSION, "Access/permission denied")
-        call.add("stdout", job.payload.script)
+        call.send("stdout", job.payload.script)
     elif verb == "write" and words[:1] == ["batch_script"]:
         raise RequestError(ErrorCode.UNSUPPORTED, "use `scontrol write batch_script JOB - > FILE`")
     elif verb == "top":
@@ -95,7 +95,7 @@ def run(call: Call) -> int:
         call.print(f"Slurmctld(primary) at {call.config.site.name} is UP")
     else:
         raise RequestError(
-            ErrorCode.OPTION, f"invalid keyword: {' '.join(settings.operands) or '(none)'}"
+            ErrorCode.OPTION, f"invalid keyword: {' '.join(options.operands) or '(none)'}"
         )
     return 0
 
@@ -107,9 +107,9 @@ def _report(call: Call, refusal: RequestError) -> int:
         ErrorCode.FINISHED: "Job has already finished",
         ErrorCode.PERMISSION: "Access/permission denied",
     }.get(refusal.error_code)
-    call.complain(*[f"{headline} for job {refusal.subject}"] * bool(headline))
+    call.print_error(*[f"{headline} for job {refusal.subject}"] * bool(headline))
     if refusal.error_code not in (ErrorCode.UNKNOWN_JOB, ErrorCode.BAD_ID, ErrorCode.FINISHED):
-        call.complain(f"scontrol: error: {refusal}")
+        call.print_error(f"scontrol: error: {refusal}")
     return 1
 
 
@@ -142,7 +142,7 @@ def _hosts(text: str) -> list[str]:
         raise RequestError(ErrorCode.VALUE, f"Invalid hostlist {text}: {error}") from None
 
 
-def _show(call: Call, settings: Settings, words: list[str]) -> int:
+def _show(call: Call, options: ParsedOptions, words: list[str]) -> int:
     entity, _, name = words[0].partition("=")
     entity, name = entity.lower(), name or "".join(words[1:2])
     blocks: Iterable[scontrol_show.Block] = ()
@@ -171,7 +171,7 @@ def _show(call: Call, settings: Settings, words: list[str]) -> int:
             raise RequestError(ErrorCode.OPTION, f"invalid entity: {entity} for keyword: show")
     except RequestError as refusal:
         if refusal.error_code in (ErrorCode.UNKNOWN_JOB, ErrorCode.BAD_ID):
-            call.complain("slurm_load_jobs error: Invalid job id specified")
+            call.print_error("slurm_load_jobs error: Invalid job id specified")
         elif refusal.error_code in (ErrorCode.QUEUE, ErrorCode.HOST):
             call.print(str(refusal))
         else:
@@ -179,7 +179,7 @@ def _show(call: Call, settings: Settings, words: list[str]) -> int:
         return 1
     for block in blocks:
         lines = [*map(printable, block)]
-        call.print(" ".join(lines) if "oneliner" in settings else "\n   ".join(lines) + "\n")
+        call.print(" ".join(lines) if "oneliner" in options else "\n   ".join(lines) + "\n")
     return 0
 
 

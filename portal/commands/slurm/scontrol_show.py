@@ -6,10 +6,10 @@ from django.db.models import Q
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.common.listing import NodeUse
-from portal.commands.slurm import layout, records, sinfo
-from portal.commands.slurm.layout import duration, moment
-from portal.commands.slurm.records import Record
+from portal.commands.common.listing import NodeUsage
+from portal.commands.slurm import formatting, records, sinfo
+from portal.commands.slurm.formatting import duration, timestamp
+from portal.commands.slurm.records import JobRecord
 from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.units import MB
@@ -23,16 +23,16 @@ Block = list[str]
 def jobs(call: Call, name: str) -> Iterator[Block]:
     if name:
         selection = lookup.find(values.job_ref(name))
-        rows = listing.tasks(Job.objects.filter(id=selection.job_id), finished_too=True)
-        rows = list(listing.selected(rows, [selection]))
+        rows = listing.load_tasks(Job.objects.filter(id=selection.job_id), finished_too=True)
+        rows = list(listing.select(rows, [selection]))
     else:
         recent = Q(ended_at=None) | Q(ended_at__gt=call.origin.now - records.MIN_JOB_AGE)
-        rows = listing.tasks(Job.objects.filter(recent), finished_too=True)
-    for task in sorted(listing.folded(rows), key=lambda task: (task.job_id, bool(task.runs))):
-        yield _job(Record(task, call), call)
+        rows = listing.load_tasks(Job.objects.filter(recent), finished_too=True)
+    for task in sorted(listing.fold_arrays(rows), key=lambda task: (task.job_id, bool(task.runs))):
+        yield _job(JobRecord(task, call), call)
 
 
-def _job(row: Record, call: Call) -> Block:
+def _job(row: JobRecord, call: Call) -> Block:
     job, spec, asked = row.job, privacy.spec_for(call.user, row.job), row.request.spec
     uid, (group, gid) = listing.unix_uid(job.account), listing.unix_group(job)
     array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
@@ -48,10 +48,10 @@ def _job(row: Record, call: Call) -> Block:
         f"ExitCode={row.exit_code}",
         f"RunTime={duration(row.elapsed, full=True)} "
         f"TimeLimit={duration(row.time_limit, full=True)} TimeMin=N/A",
-        f"SubmitTime={moment(call, job.submitted_at)} "
-        f"EligibleTime={moment(call, eligible, 'Unknown')}",
-        f"StartTime={moment(call, row.starts_at, 'Unknown')} "
-        f"EndTime={moment(call, row.ends_at, 'Unknown')} Deadline=N/A",
+        f"SubmitTime={timestamp(call, job.submitted_at)} "
+        f"EligibleTime={timestamp(call, eligible, 'Unknown')}",
+        f"StartTime={timestamp(call, row.starts_at, 'Unknown')} "
+        f"EndTime={timestamp(call, row.ends_at, 'Unknown')} Deadline=N/A",
         f"Partition={row.partition} AllocNode:Sid={spec.submit_host}:0",
         f"ReqNodeList={hostlist.fold(spec.required_hosts) or '(null)'} "
         f"ExcNodeList={hostlist.fold(spec.excluded_hosts) or '(null)'}",
@@ -79,7 +79,7 @@ def _job(row: Record, call: Call) -> Block:
     ]
 
 
-def _checkpoints(row: Record, call: Call) -> Block:
+def _checkpoints(row: JobRecord, call: Call) -> Block:
     """Slurm has no such line, so only a job that takes them gets one."""
     queue = call.config.queues[call.config.queue_names[row.job.queue_id]]
     offer = queue.checkpoint, queue.checkpoint_interval_seconds
@@ -91,7 +91,7 @@ def _checkpoints(row: Record, call: Call) -> Block:
     return [f"Checkpoint={method} CheckpointEvery={every} LastCheckpoint={last}"]
 
 
-def _command(row: Record) -> str:
+def _command(row: JobRecord) -> str:
     spec = row.job.spec
     if spec.command in ("wrap", "sbatch", "STDIN"):
         return "(null)"
@@ -101,13 +101,15 @@ def _command(row: Record) -> str:
 def partitions(call: Call, name: str) -> Iterator[Block]:
     if name and name not in call.config.queues:
         raise RequestError(ErrorCode.QUEUE, f"Partition {name} not found")
-    uses = listing.nodes()
+    usages = listing.load_nodes()
     for queue in [call.config.queues[name]] if name else call.config.queues.values():
-        yield _partition(queue, [uses[host.id] for host in call.config.hosts_of(queue.name)], call)
+        yield _partition(
+            queue, [usages[host.id] for host in call.config.hosts_of(queue.name)], call
+        )
 
 
-def _partition(queue: Queue, uses: list[NodeUse], call: Call) -> Block:
-    cpus, memory = sum(use.cpus for use in uses), sum(use.mem_bytes for use in uses)
+def _partition(queue: Queue, usages: list[NodeUsage], call: Call) -> Block:
+    cpus, memory = sum(usage.cpus for usage in usages), sum(usage.mem_bytes for usage in usages)
     usual = queue.default_walltime_seconds
     return [
         f"PartitionName={queue.name}",
@@ -117,40 +119,40 @@ def _partition(queue: Queue, uses: list[NodeUse], call: Call) -> Block:
         "ExclusiveUser=NO GraceTime=0 Hidden=NO",
         f"MaxNodes=UNLIMITED MaxTime={duration(sinfo.max_time(queue, call), full=True)} MinNodes=0 "
         "LLN=NO MaxCPUsPerNode=UNLIMITED",
-        f"Nodes={hostlist.fold(use.node.name for use in uses)}",
-        f"State={sinfo.queue_state(queue)} TotalCPUs={cpus} TotalNodes={len(uses)} "
+        f"Nodes={hostlist.fold(usage.node.name for usage in usages)}",
+        f"State={sinfo.queue_state(queue)} TotalCPUs={cpus} TotalNodes={len(usages)} "
         "SelectTypeParameters=NONE",
         "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED",
-        f"TRES=cpu={cpus},mem={layout.size(memory)},node={len(uses)},billing={cpus}",
+        f"TRES=cpu={cpus},mem={formatting.size(memory)},node={len(usages)},billing={cpus}",
     ]
 
 
 def nodes(call: Call, names: list[str]) -> Iterator[Block]:
-    uses = {use.node.name: use for use in listing.nodes(names).values()}
+    usages = {usage.node.name: usage for usage in listing.load_nodes(names).values()}
     config = call.config
     members = {queue: {host.id for host in config.hosts_of(queue)} for queue in config.queues}
-    for name in names or uses:
-        if name not in uses:
+    for name in names or usages:
+        if name not in usages:
             raise RequestError(ErrorCode.HOST, f"Node {name} not found")
-        use = uses[name]
-        node, features = use.node, ",".join(use.node.features) or "(null)"
+        usage = usages[name]
+        node, features = usage.node, ",".join(usage.node.features) or "(null)"
         queues = [queue for queue, ids in members.items() if node.pk in ids]
         state = {"drained": "idle+drain", "draining": "mixed+drain"}.get(
-            s := sinfo.node_state(use), s
+            s := sinfo.node_state(usage), s
         )
         yield [
             f"NodeName={name} Arch={node.facts.get('arch', 'N/A')} CoresPerSocket=1",
-            f"CPUAlloc={use.used['cpus']} CPUEfctv={use.cpus} CPUTot={use.cpus} "
-            f"CPULoad={use.load or 0:.2f}",
+            f"CPUAlloc={usage.used['cpus']} CPUEfctv={usage.cpus} CPUTot={usage.cpus} "
+            f"CPULoad={usage.load or 0:.2f}",
             f"AvailableFeatures={features}",
             f"ActiveFeatures={features}",
-            f"Gres={sinfo.gres(use)}",
+            f"Gres={sinfo.gres(usage)}",
             f"NodeAddr={name} NodeHostName={node.facts.get('hostname', name)}",
-            f"RealMemory={use.mem_bytes // MB} AllocMem={use.used['mem'] // MB} "
-            f"FreeMem={node.facts.get('mem_free', 0) // MB} Sockets={use.cpus} Boards=1",
+            f"RealMemory={usage.mem_bytes // MB} AllocMem={usage.used['mem'] // MB} "
+            f"FreeMem={node.facts.get('mem_free', 0) // MB} Sockets={usage.cpus} Boards=1",
             f"State={state.upper()} ThreadsPerCore=1 TmpDisk=0 Weight=1",
             f"Partitions={','.join(queues)}",
-            *([f"Reason={sinfo.node_reason(use)}"] if node.problem else []),
+            *([f"Reason={sinfo.node_reason(usage)}"] if node.problem else []),
         ]
 
 
@@ -166,5 +168,5 @@ def config(call: Call) -> list[str]:
         "SLURM_VERSION": "22.05.8",
         "SlurmdTimeout": f"{site.node_grace_seconds} sec",
     }
-    heading = f"Configuration data as of {moment(call, call.origin.now)}"
+    heading = f"Configuration data as of {timestamp(call, call.origin.now)}"
     return [heading, *(f"{name:<23} = {value}" for name, value in found.items())]

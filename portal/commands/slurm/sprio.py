@@ -2,9 +2,9 @@
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.slurm import layout, records
-from portal.commands.slurm.layout import Field
-from portal.commands.slurm.records import Record
+from portal.commands.slurm import formatting, records
+from portal.commands.slurm.formatting import Field
+from portal.commands.slurm.records import JobRecord
 from scheduling.core.states import ACTIVE
 from scheduling.dialects.options import Option, Table
 from scheduling.lifecycle import lookup
@@ -23,7 +23,7 @@ OPTIONS = Table(
     Option("-V --version", help="Print the version."),
     Option("--usage --help", help="Print this text."),
 )
-FIELDS: list[Field[Record]] = [
+FIELDS: list[Field[JobRecord]] = [
     Field("i", "", "JOBID", lambda r: r.job.id),
     Field("r", "", "PARTITION", lambda r: r.partition),
     Field("u", "", "USER", lambda r: r.job.account),
@@ -39,27 +39,30 @@ FIELDS: list[Field[Record]] = [
 
 
 def run(call: Call) -> int:
-    settings, site = call.read(OPTIONS), call.config.site
-    if "weights" in settings:
+    options, site = call.parse_options(OPTIONS), call.config.site
+    if "weights" in options:
         call.print(
             f"{'':15}        AGE  FAIRSHARE",
             f"{'Weights':>15} {site.age_points:10} {site.fair_share_points:10}",
         )
         return 0
-    who = "%.8u %.8o " * ("long" in settings)
-    parts = "%.10a %.10f" if "norm" in settings else "%.10A %.10F"
-    columns = layout.by_letters(
-        settings.get("format", f"%.15i %-9r {who}%.10Y {parts} %.10P %.10N"), FIELDS
+    who = "%.8u %.8o " * ("long" in options)
+    parts = "%.10a %.10f" if "norm" in options else "%.10A %.10F"
+    columns = formatting.columns_by_letter(
+        options.get("format", f"%.15i %-9r {who}%.10Y {parts} %.10P %.10N"), FIELDS
     )
-    wanted = {"jobs": settings.listed("jobs"), "user": records.accounts(settings.listed("user"))}
+    wanted = {
+        "jobs": options.get_list("jobs"),
+        "user": records.require_accounts(options.get_list("user")),
+    }
     jobs = lookup.unfinished()
     jobs = jobs.filter(account__in=wanted["user"]) if wanted["user"] else jobs
-    waiting = {t.job_id: t for t in listing.as_pending_rows(jobs) if t.state not in ACTIVE}
-    queues, rows = settings.listed("partition"), []
-    for row in (Record(task, call) for task in waiting.values()):
+    waiting = {t.job_id: t for t in listing.load_table_rows(jobs) if t.state not in ACTIVE}
+    queues, rows = options.get_list("partition"), []
+    for row in (JobRecord(task, call) for task in waiting.values()):
         chosen = not wanted["jobs"] or str(row.job.id) in wanted["jobs"]
         if chosen and listing.is_in_queues(row.task, queues, call.config):
             rows.append(row)
-    layout.sort(rows, settings.get("sort", ""), FIELDS)
-    call.print(*layout.lines(columns, rows, heading="noheader" not in settings))
+    formatting.sort(rows, options.get("sort", ""), FIELDS)
+    call.print(*formatting.lines(columns, rows, heading="noheader" not in options))
     return 0

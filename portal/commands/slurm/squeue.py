@@ -4,12 +4,12 @@ from django.db.models import Q
 
 from portal.commands.common import listing, pending_rows
 from portal.commands.common.call import Call
-from portal.commands.slurm import layout, records, squeue_grouped
-from portal.commands.slurm.layout import Field, duration, moment
-from portal.commands.slurm.records import Record
+from portal.commands.slurm import formatting, records, squeue_grouped
+from portal.commands.slurm.formatting import Field, duration, timestamp
+from portal.commands.slurm.records import JobRecord
 from scheduling.core.errors import RequestError, printable
 from scheduling.dialects import hostlist, values
-from scheduling.dialects.options import Option, Settings, Table
+from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.lifecycle import lookup
 from scheduling.models import Job
 
@@ -40,7 +40,7 @@ OPTIONS = Table(
     Option("-V --version", help="Print the version."),
     Option("--usage --help", help="Print this text."),
 )
-FIELDS: list[Field[Record]] = [
+FIELDS: list[Field[JobRecord]] = [
     Field("i", "jobarrayid stepid", "JOBID", lambda r: r.id),
     Field("A", "jobid", "JOBID", lambda r: r.number),
     Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.id),
@@ -53,7 +53,7 @@ FIELDS: list[Field[Record]] = [
     Field("G", "groupid", "GROUP", lambda r: listing.unix_group(r.job)[1]),
     Field("a", "account", "ACCOUNT", lambda r: r.job.spec.project),
     Field("T", "state", "STATE", lambda r: r.state),
-    Field("t", "statecompact", "ST", lambda r: records.CODES[r.state]),
+    Field("t", "statecompact", "ST", lambda r: records.STATE_CODES[r.state]),
     Field("r", "reason", "REASON", lambda r: r.reason),
     Field("R", "reasonlist", "NODELIST(REASON)", lambda r: r.nodes_or_reason),
     Field("N", "nodelist", "NODELIST", lambda r: r.nodes),
@@ -64,9 +64,9 @@ FIELDS: list[Field[Record]] = [
     Field("M", "timeused", "TIME", lambda r: duration(r.elapsed), overflows=True),
     Field("l", "timelimit", "TIME_LIMIT", lambda r: duration(r.time_limit), overflows=True),
     Field("L", "timeleft", "TIME_LEFT", lambda r: duration(r.time_left), overflows=True),
-    Field("V", "submittime", "SUBMIT_TIME", lambda r: moment(r.call, r.job.submitted_at)),
-    Field("S", "starttime", "START_TIME", lambda r: moment(r.call, r.starts_at)),
-    Field("e", "endtime", "END_TIME", lambda r: moment(r.call, r.ends_at)),
+    Field("V", "submittime", "SUBMIT_TIME", lambda r: timestamp(r.call, r.job.submitted_at)),
+    Field("S", "starttime", "START_TIME", lambda r: timestamp(r.call, r.starts_at)),
+    Field("e", "endtime", "END_TIME", lambda r: timestamp(r.call, r.ends_at)),
     Field("C", "numcpus", "CPUS", lambda r: r.cpus),
     Field("D", "numnodes", "NODES", lambda r: r.node_count),
     Field("c", "mincpus", "MIN_CPUS", lambda r: r.request.spec.chunks[0].ncpus),
@@ -104,81 +104,80 @@ _DEFAULT_LAYOUT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 
 
 def run(call: Call) -> int:
-    settings = call.read(OPTIONS)
-    columns = _columns(call, settings)
-    words = records.split_ids(*(g.text for g in settings.each("jobs")), *settings.operands)
+    options = call.parse_options(OPTIONS)
+    columns = _columns(call, options)
+    words = records.split_ids(*(g.text for g in options.occurrences("jobs")), *options.operands)
     try:
         found = lookup.find_all([values.job_ref(word.removesuffix(".batch")) for word in words])
-    except RequestError as refusal:
-        call.complain(f"squeue: error: Invalid job id: {refusal.subject}")
+    except RequestError as error:
+        call.print_error(f"squeue: error: Invalid job id: {error.subject}")
         return 1
     if found == [None] and "_" not in words[0]:
-        call.complain("slurm_load_jobs error: Invalid job id specified")
+        call.print_error("slurm_load_jobs error: Invalid job id specified")
         return 1
-    order = settings.get("sort", call.environment.get("SQUEUE_SORT", ""))
-    sections = _sections(call, settings, [s for s in found if s] if words else None, bool(order))
+    order = options.get("sort", call.environment.get("SQUEUE_SORT", ""))
+    sections = _sections(call, options, [s for s in found if s] if words else None, bool(order))
     if order:
-        layout.sort(rows := [row for section in sections for row in section], order, FIELDS)
-        lines = layout.lines(columns, rows, heading=False)
+        formatting.sort(rows := [row for section in sections for row in section], order, FIELDS)
+        lines = formatting.lines(columns, rows, heading=False)
     else:
         lines = [line for section in sections for line in squeue_grouped.lines(columns, section)]
-    heading = "noheader" not in settings
-    if heading and "long" in settings:
+    heading = "noheader" not in options
+    if heading and "long" in options:
         call.print(call.origin.now.ctime())
-    call.print(*layout.lines(columns, [], heading=heading), *lines)
+    call.print(*formatting.lines(columns, [], heading=heading), *lines)
     return 0
 
 
-def _columns(call: Call, settings: Settings) -> list[layout.Column[Record]]:
+def _columns(call: Call, options: ParsedOptions) -> list[formatting.Column[JobRecord]]:
     fields = FIELDS
-    if "steps" in settings:
+    if "steps" in options:
         fields = [FIELDS[0]._replace(title="STEPID"), *FIELDS[1:]]
-    letters = next((text for key, text in _LAYOUTS.items() if key in settings), None)
-    letters = settings.get("format", letters)
-    if names := settings.get("Format", None if letters else call.environment.get("SQUEUE_FORMAT2")):
-        return layout.by_names(names, fields)
-    return layout.by_letters(
+    letters = next((text for key, text in _LAYOUTS.items() if key in options), None)
+    letters = options.get("format", letters)
+    if names := options.get("Format", None if letters else call.environment.get("SQUEUE_FORMAT2")):
+        return formatting.columns_by_name(names, fields)
+    return formatting.columns_by_letter(
         letters or call.environment.get("SQUEUE_FORMAT") or _DEFAULT_LAYOUT, fields
     )
 
 
 def _sections(
-    call: Call, settings: Settings, named: list[lookup.Selection] | None, one_by_one: bool
-) -> list[list[Record]]:
+    call: Call, options: ParsedOptions, named: list[lookup.Selection] | None, one_by_one: bool
+) -> list[list[JobRecord]]:
     """Of each queue, the jobs that wait and then the others. They are in crowds if they may be."""
-    states = records.parse_states(settings.listed("states") or ["PENDING"] * ("start" in settings))
+    states = records.parse_states(options.get_list("states") or ["PENDING"] * ("start" in options))
     with_ended = bool(states - {"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"})
     since = call.origin.now - records.MIN_JOB_AGE
     jobs = Job.objects.filter(Q(ended_at=None) | (Q(ended_at__gt=since) if with_ended else Q()))
     if named is not None:
         jobs = Job.objects.filter(id__in=[selection.job_id for selection in named])
-    users = {word: records.account_of(word) for word in settings.listed("user")}
-    call.complain(*(f"squeue: error: Invalid user: {word}" for word in users if not users[word]))
+    users = {word: records.find_account(word) for word in options.get_list("user")}
+    call.print_error(*(f"squeue: error: Invalid user: {word}" for word in users if not users[word]))
     filters = {
-        "account__in": [users[word] or word for word in users]
-        + [call.account] * ("me" in settings),
-        "name__in": settings.listed("name"),
-        "project__name__in": settings.listed("account"),
+        "account__in": [users[word] or word for word in users] + [call.account] * ("me" in options),
+        "name__in": options.get_list("name"),
+        "project__name__in": options.get_list("account"),
     }
     jobs = jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
     if states and not with_ended and "PENDING" not in states:
         jobs = jobs.filter(state__in=("running", "suspended"))
     tasks, queues = (
         listing.grouped_pending_jobs(jobs, finished_too=with_ended),
-        settings.listed("partition"),
+        options.get_list("partition"),
     )
     if one_by_one or named is not None or call.config.routes.keys() & queues:
         tasks = pending_rows.spread(tasks)
     if queues:
         tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.config)]
     if named is not None:
-        tasks = list(listing.selected(tasks, named))
-    tasks = listing.one_by_one(tasks) if "array" in settings else listing.folded(tasks)
-    step = "batch" if "steps" in settings else ""
-    rows = [Record(task, call, step) for task in tasks if task.attempt or not step]
-    if "nodelist" in settings:
-        rows = [r for r in rows if r.attempt and {*r.attempt.node_names} & {*settings["nodelist"]}]
-    sections: dict[tuple[str, bool], list[Record]] = {}
+        tasks = list(listing.select(tasks, named))
+    tasks = listing.expand_arrays(tasks) if "array" in options else listing.fold_arrays(tasks)
+    step = "batch" if "steps" in options else ""
+    rows = [JobRecord(task, call, step) for task in tasks if task.attempt or not step]
+    if "nodelist" in options:
+        rows = [r for r in rows if r.attempt and {*r.attempt.node_names} & {*options["nodelist"]}]
+    sections: dict[tuple[str, bool], list[JobRecord]] = {}
     for row in rows:
         if not states or row.state in states:
             sections.setdefault((row.partition, row.state != "PENDING"), []).append(row)

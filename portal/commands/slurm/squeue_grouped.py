@@ -6,23 +6,25 @@ from itertools import chain, repeat
 from operator import itemgetter
 
 from portal.commands.common import pending_rows
-from portal.commands.slurm.layout import Column
-from portal.commands.slurm.records import Record
+from portal.commands.slurm.formatting import Column
+from portal.commands.slurm.records import JobRecord
 from scheduling.core.errors import printable
 
 _SHARED = set("KPuUTtrRNBYMlLCDq")  # The columns that follow from a crowd's standing.
 _LISTED = {"i": "ids", "A": "ids", "F": "ids", "j": "names"}  # Those that it has a list for.
 
 
-def lines(columns: Sequence[Column[Record]], rows: Sequence[Record]) -> list[str]:
+def lines(columns: Sequence[Column[JobRecord]], rows: Sequence[JobRecord]) -> list[str]:
     """In order of job."""
     ids = [getattr(row.task, "ids", [row.task.job_id]) for row in rows]
 
     @cache
-    def everyone() -> list[Record]:
-        return [Record(task, r.call, r.step) for r in rows for task in pending_rows.members(r.task)]
+    def everyone() -> list[JobRecord]:
+        return [
+            JobRecord(task, r.call, r.step) for r in rows for task in pending_rows.members(r.task)
+        ]
 
-    def cells(column: Column[Record]) -> Iterable[str]:
+    def cells(column: Column[JobRecord]) -> Iterable[str]:
         fill = column.pattern().__mod__
         if not column.field or column.field.letter in _SHARED:
             return chain.from_iterable(map(repeat, map(fill, column.texts(rows)), map(len, ids)))

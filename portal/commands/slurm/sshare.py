@@ -27,9 +27,9 @@ _WIDTHS |= {"NormUsage": 11, "EffectvUsage": 13, "FairShare": 10, "LevelFS": 10}
 
 
 def run(call: Call) -> int:
-    settings, config, user = call.read(OPTIONS), call.config, call.user
-    usual = [name for name in _WIDTHS if "long" in settings or name not in ("NormUsage", "LevelFS")]
-    columns = sacct.read_columns(settings.listed("format") or usual, _WIDTHS)
+    options, config, user = call.parse_options(OPTIONS), call.config, call.user
+    usual = [name for name in _WIDTHS if "long" in options or name not in ("NormUsage", "LevelFS")]
+    columns = sacct.read_columns(options.get_list("format") or usual, _WIDTHS)
     waiting = lookup.unfinished().values_list("owner", "project").distinct()
     owners = {config.owner(*pair) for pair in waiting}
     shares = ledger.shares(config, planner_input.open_attempts(), owners, call.origin.now)
@@ -40,7 +40,7 @@ def run(call: Call) -> int:
     factors = fair_tree.factors(standings) | factors
     everything = sum(shares.usage.values())
     led = set(user.memberships.filter(lead=True).values_list("project__name", flat=True))
-    names = settings.listed("users") or ([] if "all" in settings else [user.username])
+    names = options.get_list("users") or ([] if "all" in options else [user.username])
 
     def row(key: object, own: int, among: int, usage: float, of: float) -> dict[str, object]:
         return {
@@ -54,11 +54,11 @@ def run(call: Call) -> int:
 
     rows = []
     for name, count in sorted(shares.of_projects.items()):
-        if name not in (settings.listed("accounts") or [name]):
+        if name not in (options.get_list("accounts") or [name]):
             continue
         members = {o: n for o, n in sorted(shares.of_members.items()) if o.project == name}
         used = sum(shares.usage.get(owner, 0) for owner in members)
-        if "Users" not in settings:
+        if "Users" not in options:
             rows.append(
                 {
                     "Account": name,
@@ -69,9 +69,9 @@ def run(call: Call) -> int:
             may_see = user.is_superuser or name in led or owner.user == user.username
             if may_see and owner.user in (names or [owner.user]):
                 facts = row(owner, own, sum(members.values()), shares.usage.get(owner, 0), used)
-                facts |= {"Account": " " * ("Users" not in settings) + name, "User": owner.user}
+                facts |= {"Account": " " * ("Users" not in options) + name, "User": owner.user}
                 rows.append({**facts, "FairShare": f"{factors[owner]:.6f}"})
     sacct.print_table(
-        call, settings, columns, [[r.get(name, "") for name, _ in columns] for r in rows]
+        call, options, columns, [[r.get(name, "") for name, _ in columns] for r in rows]
     )
     return 0

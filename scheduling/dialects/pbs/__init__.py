@@ -4,12 +4,13 @@ import shlex
 
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects import checkpointing, mpi, paths, script, values, variables
-from scheduling.dialects.base import Aliases, Dialect, RunContext, Setting
-from scheduling.dialects.options import Given, Settings
-from scheduling.dialects.pbs import attributes, options, resources
+from scheduling.dialects.base import Aliases, Dialect, JobEnvironment, RunContext
+from scheduling.dialects.options import GivenOption, ParsedOptions
+from scheduling.dialects.pbs import attributes, resources
+from scheduling.dialects.pbs.options import QSUB
 
-_FROM_SUBMITTER = ("HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
-_IN_PATHS = {
+_SUBMITTER_VARIABLES = ("HOME", "LANG", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
+_PATH_VARIABLES = {
     "PBS_JOBID": "{pbs_id}",
     "PBS_JOBNAME": "{name}",
     "PBS_ARRAY_INDEX": "{index}",
@@ -20,36 +21,36 @@ _IN_PATHS = {
 
 class Pbs(Dialect):
     name, title = "pbs", "PBS"
-    options = options.QSUB
+    options = QSUB
     header = script.HeaderRules("#PBS", may_be_indented=True, may_continue=True)
     no_index = 0
 
     def begin(self, origin: Origin) -> Submission:
         return Submission(JobSpec(self.name, umask=0o077, mail_events="a"), origin)
 
-    def _apply(self, settings: Settings, submission: Submission, aliases: Aliases) -> None:
+    def _apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
         spec = submission.spec
-        resources.apply(settings.each("l"), submission, aliases)
-        attributes.apply(settings.each("W"), submission)
-        for given in settings.given:
-            with given.blamed():
+        resources.apply(options.occurrences("l"), submission, aliases)
+        attributes.apply(options.occurrences("W"), submission)
+        for given in options.given:
+            with given.quoted_in_errors():
                 self._set(given, submission)
-        if "V" in settings:
+        if "V" in options:
             submission.export_all = True
-        if "h" in settings:
+        if "h" in options:
             submission.hold = True
-        if "I" in settings:
+        if "I" in options:
             spec.interactive = "terminal"
-        if "z" in settings:
+        if "z" in options:
             submission.quiet = True
-        if "P" in settings:  # It beats group_list, whatever their order.
-            spec.project, submission.project_before_group = settings["P"], None
+        if "P" in options:  # It beats group_list, whatever their order.
+            spec.project, submission.project_before_group = options["P"], None
 
-    def _set(self, given: Given, submission: Submission) -> None:
+    def _set(self, given: GivenOption, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
         match given.option.key:
             case "c":
-                checkpointing.switch(spec, on=given.text not in ("n", "none"))
+                checkpointing.set_enabled(spec, on=given.text not in ("n", "none"))
                 if given.text == "s":
                     spec.checkpoint_seconds = 0
                 elif "=" in given.text or spec.checkpoint_seconds == 0:
@@ -61,9 +62,9 @@ class Pbs(Dialect):
             case "q":
                 submission.server = given.text.partition("@")[2]
             case "o":
-                spec.stdout = _output(given, submission)
+                spec.stdout = _output_template(given, submission)
             case "e":
-                spec.stderr = _output(given, submission)
+                spec.stderr = _output_template(given, submission)
             case "m":
                 spec.mail_events = "".join(sorted(set(given.value) - set("nj")))
                 spec.mail_each_task = "j" in given.value
@@ -86,7 +87,7 @@ class Pbs(Dialect):
         # With -S naming the same shell, the first line's options (`bash -l`) still count.
         same = named and named[0].rpartition("/")[2] == spec.shell.rpartition("/")[2]
         spec.interpreter = [spec.shell, *(named[1:] if same else ())] if spec.shell else named
-        for name in _FROM_SUBMITTER:
+        for name in _SUBMITTER_VARIABLES:
             if name in environment:
                 submission.environment[f"PBS_O_{name}"] = environment[name]
 
@@ -95,13 +96,13 @@ class Pbs(Dialect):
         in_directory = "{pbs_id}.OU" if stream == "stdout" else "{pbs_id}.ER"
         return paths.join(paths.literal(spec.submit_dir), name), in_directory
 
-    def describe(self, spec: JobSpec, run: RunContext, setting: Setting) -> None:
+    def add_environment(self, spec: JobSpec, run: RunContext, environment: JobEnvironment) -> None:
         first = spec.chunks[0]
         ranks = mpi.ranks_by_node(spec, run).items()
-        setting.files["jobdir/nodefile"] = "".join(f"{node}\n" * count for node, count in ranks)
-        setting.places.update(PBS_NODEFILE=("jobdir", "/nodefile"), PBS_JOBDIR=("workdir", ""))
-        setting.set_path("PBS_O_WORKDIR", spec.submit_dir)
-        setting.variables.update(
+        environment.files["jobdir/nodefile"] = "".join(f"{node}\n" * count for node, count in ranks)
+        environment.places.update(PBS_NODEFILE=("jobdir", "/nodefile"), PBS_JOBDIR=("workdir", ""))
+        environment.set_path("PBS_O_WORKDIR", spec.submit_dir)
+        environment.variables.update(
             PBS_JOBID=run.pbs_id,
             PBS_JOBNAME=spec.name,
             PBS_QUEUE=run.queue,
@@ -120,21 +121,23 @@ class Pbs(Dialect):
             OMP_NUM_THREADS=str(first.ompthreads or first.ncpus),
         )
         if "account" in spec.labels:
-            setting.variables["PBS_ACCOUNT"] = spec.labels["account"]
+            environment.variables["PBS_ACCOUNT"] = spec.labels["account"]
         if run.index is not None:
-            setting.variables.update(
+            environment.variables.update(
                 PBS_ARRAY_INDEX=str(run.index),
                 PBS_ARRAYID=str(run.index),
                 PBS_ARRAY_ID=f"{run.job}[].{run.server}",
             )
         limit = spec.walltime_seconds
-        setting.notes["walltime"] = f"=>> PBS: job killed: walltime {{ran}} exceeded limit {limit}"
+        environment.notes["walltime"] = (
+            f"=>> PBS: job killed: walltime {{ran}} exceeded limit {limit}"
+        )
 
 
-def _output(given: Given, submission: Submission) -> str:
-    path, on_host = paths.on_this_site(given, submission)
+def _output_template(given: GivenOption, submission: Submission) -> str:
+    path, on_host = paths.local_path(given, submission)
     directory = paths.literal(submission.origin.directory)
-    template = paths.from_variables(
-        path, {**_IN_PATHS, "PBS_O_WORKDIR": directory}, given, submission
+    template = paths.template_from_variables(
+        path, {**_PATH_VARIABLES, "PBS_O_WORKDIR": directory}, given, submission
     )
     return paths.join("~" if on_host else directory, template.replace("^array_index^", "{index}"))

@@ -6,7 +6,7 @@ from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
 from scheduling.core.jobspec import Condition, Staging, Submission
 from scheduling.dialects import values
-from scheduling.dialects.options import Given, one_of, yes_or_no
+from scheduling.dialects.options import GivenOption, one_of, yes_or_no
 
 _WITHOUT_EFFECT = {
     "run_count": "Fairway counts a job's runs itself",
@@ -20,10 +20,10 @@ _OUTCOMES = ("", "ok", "notok", "any")
 _KINDS = [f"{when}{outcome}" for when in ("after", "before") for outcome in _OUTCOMES]
 
 
-def apply(requests: list[Given], submission: Submission) -> None:
+def apply(requests: list[GivenOption], submission: Submission) -> None:
     conditions: list[Condition] | None = None
     for given in requests:
-        with given.blamed():
+        with given.quoted_in_errors():
             for item in re.split(r",(?=\w+=)", given.text):
                 key, _, value = item.partition("=")
                 key, value = key.lower(), value.strip("\"'")

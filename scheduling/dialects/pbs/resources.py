@@ -9,7 +9,7 @@ from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import Chunk, JobSpec, Submission
 from scheduling.dialects import values
 from scheduling.dialects.base import Aliases
-from scheduling.dialects.options import Given
+from scheduling.dialects.options import GivenOption
 
 MAX_CHUNK_KINDS = 1000
 
@@ -63,11 +63,11 @@ _IN_CHUNK: dict[str, tuple[str, Callable[[str], object]]] = {
 }
 
 
-def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> None:
+def apply(requests: list[GivenOption], submission: Submission, aliases: Aliases) -> None:
     """Among directives the first value of a resource wins; on the command line, the last."""
-    wanted: dict[str, tuple[str, Given]] = {}
+    wanted: dict[str, tuple[str, GivenOption]] = {}
     for given in requests:
-        with given.blamed(ErrorCode.RESOURCE_VALUE):
+        with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE):
             for name, text in pairs(given.text, aliases):
                 if not (given.line and name in wanted):
                     wanted[name] = (text, given)
@@ -80,7 +80,7 @@ def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> No
             continue
         if name == "cput":
             submission.warnings.append("-l cput limits each process, and not the sum of them all")
-        with given.blamed(ErrorCode.RESOURCE_VALUE):
+        with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE):
             _named(name, _set, submission.spec, name, text, aliases)
 
 
@@ -116,14 +116,14 @@ def pairs(text: str, aliases: Aliases) -> list[tuple[str, str]]:
     return listed
 
 
-def _check_forms(wanted: dict[str, tuple[str, Given]]) -> None:
+def _check_forms(wanted: dict[str, tuple[str, GivenOption]]) -> None:
     for name in ("nodes", *_ONLY_WITHOUT_SELECT) if "select" in wanted else ():
         if name in wanted:
             error_code = (
                 ErrorCode.SELECT_WITH_NODES if name == "nodes" else ErrorCode.SELECT_WITH_RESOURCE
             )
             fix = "use one or the other" if name == "nodes" else f"write select=1:{name}=..."
-            with wanted[name][1].blamed():
+            with wanted[name][1].quoted_in_errors():
                 raise RequestError(error_code, f"{name} cannot be used beside select; {fix}", name)
 
 

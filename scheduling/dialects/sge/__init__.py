@@ -4,12 +4,13 @@ import re
 
 from scheduling.core.jobspec import Condition, JobSpec, Origin, Submission
 from scheduling.dialects import checkpointing, paths, script, values, variables
-from scheduling.dialects.base import Aliases, Dialect, RunContext, Setting
-from scheduling.dialects.options import Given, Settings
-from scheduling.dialects.sge import options, resources
+from scheduling.dialects.base import Aliases, Dialect, JobEnvironment, RunContext
+from scheduling.dialects.options import GivenOption, ParsedOptions
+from scheduling.dialects.sge import resources
+from scheduling.dialects.sge.options import QSUB
 
-_FROM_SUBMITTER = ("HOME", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
-_IN_PATHS = {
+_SUBMITTER_VARIABLES = ("HOME", "LOGNAME", "MAIL", "PATH", "SHELL", "TZ")
+_PATH_VARIABLES = {
     "JOB_ID": "{job}",
     "JOB_NAME": "{name}",
     "TASK_ID": "{index}",
@@ -26,7 +27,7 @@ def arch_name(machine: str) -> str:
 
 class GridEngine(Dialect):
     name, title = "sge", "Grid Engine"
-    options = options.QSUB
+    options = QSUB
     header = script.HeaderRules("#$", may_follow_commands=True)
     no_index = 0
 
@@ -43,9 +44,9 @@ class GridEngine(Dialect):
         )
         return Submission(spec, origin)
 
-    def _apply(self, settings: Settings, submission: Submission, aliases: Aliases) -> None:
+    def _apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
         requests, soft = [], False
-        for given in settings.given:
+        for given in options.given:
             key = given.option.key
             soft = key == "soft" or (soft and key != "hard")
             if soft and key in ("l", "q"):
@@ -53,17 +54,17 @@ class GridEngine(Dialect):
             elif key == "l":
                 requests.append(given)
             else:
-                with given.blamed():
+                with given.quoted_in_errors():
                     self._set(given, submission)
         resources.apply(requests, submission, aliases)
-        if "m" in settings:
-            letters = "".join(given.value for given in settings.each("m"))
+        if "m" in options:
+            letters = "".join(given.value for given in options.occurrences("m"))
             submission.spec.mail_events = "".join(sorted(set(letters.rpartition("n")[2])))
-        if holds := settings.each("hold_jid", "hold_jid_ad"):
+        if holds := options.occurrences("hold_jid", "hold_jid_ad"):
             submission.conditions = [found for given in holds for found in _conditions(given)]
             submission.spec.labels["hold_jid"] = ", ".join(w for one in holds for w in one.value)
 
-    def _set(self, given: Given, submission: Submission) -> None:
+    def _set(self, given: GivenOption, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
         match given.option.key:
             case "q":
@@ -74,7 +75,7 @@ class GridEngine(Dialect):
             case "r":
                 submission.rerun_is_given = True
             case "c":
-                checkpointing.switch(spec, on=given.value != "n")
+                checkpointing.set_enabled(spec, on=given.value != "n")
                 if isinstance(given.value, int):
                     spec.checkpoint_seconds = given.value
                 elif given.value != "n":  # With m, at the queue's interval.
@@ -89,12 +90,16 @@ class GridEngine(Dialect):
                 spec.workdir = origin.directory
             case "wd":
                 known = {"USER": paths.literal(origin.environment.get("USER", "$USER"))}
-                template = paths.from_variables(given.value, known, given, submission)
+                template = paths.template_from_variables(given.value, known, given, submission)
                 spec.workdir = paths.join(origin.directory, template.format())
             case "o" | "e" | "i" as letter:
-                path = paths.on_this_site(given, submission)[0]
+                path = paths.local_path(given, submission)[0]
                 stream = {"o": "stdout", "e": "stderr", "i": "stdin"}[letter]
-                setattr(spec, stream, paths.from_variables(path, _IN_PATHS, given, submission))
+                setattr(
+                    spec,
+                    stream,
+                    paths.template_from_variables(path, _PATH_VARIABLES, given, submission),
+                )
             case "a":
                 spec.not_before = values.next_moment(given.value, origin.now).timestamp()
             case "S":
@@ -133,7 +138,7 @@ class GridEngine(Dialect):
                 f"Grid Engine scripts are run by {shell}, whatever their first line says; "
                 f"add -S {named[-1] if programs[0] == 'env' else named[0]} to change that"
             )
-        for name in _FROM_SUBMITTER:
+        for name in _SUBMITTER_VARIABLES:
             if name in environment:
                 submission.environment[f"SGE_O_{name}"] = environment[name]
 
@@ -141,16 +146,16 @@ class GridEngine(Dialect):
         name = f"{{name}}.{stream[3]}{{job}}" + (".{index}" if spec.array else "")
         return name, name
 
-    def describe(self, spec: JobSpec, run: RunContext, setting: Setting) -> None:
+    def add_environment(self, spec: JobSpec, run: RunContext, environment: JobEnvironment) -> None:
         slots = {share.node: share.ncpus for share in run.shares}
         if spec.slots:
             slots = {share.node: sum(share.chunks) for share in run.shares}
         indices = spec.indices
         task = {"ID": run.index, "FIRST": indices.first, "LAST": indices.last}
         for name, value in {**task, "STEPSIZE": indices.step}.items():
-            setting.variables[f"SGE_TASK_{name}"] = str(value) if spec.array else "undefined"
-        setting.set_path("SGE_O_WORKDIR", spec.submit_dir)
-        setting.variables.update(
+            environment.variables[f"SGE_TASK_{name}"] = str(value) if spec.array else "undefined"
+        environment.set_path("SGE_O_WORKDIR", spec.submit_dir)
+        environment.variables.update(
             ARC=arch_name(run.arch),
             SGE_ARCH=arch_name(run.arch),
             ENVIRONMENT="BATCH",
@@ -169,8 +174,8 @@ class GridEngine(Dialect):
             SGE_O_HOST=spec.submit_host,
         )
         if run.parallel_environment:
-            setting.variables["PE"] = run.parallel_environment
-        setting.places.update(
+            environment.variables["PE"] = run.parallel_environment
+        environment.places.update(
             TMP=("tmpdir", ""),
             JOB_SCRIPT=("jobdir", "/script"),
             PE_HOSTFILE=("jobdir", "/pe_hostfile"),
@@ -180,16 +185,16 @@ class GridEngine(Dialect):
             SGE_STDOUT_PATH=("stdout", ""),
             SGE_STDERR_PATH=("stderr", ""),
         )
-        setting.files["jobdir/pe_hostfile"] = "".join(
+        environment.files["jobdir/pe_hostfile"] = "".join(
             f"{node} {count} {run.queue}@{node} UNDEFINED\n" for node, count in slots.items()
         )
         if spec.slots and not run.position:
-            setting.files["tmpdir/machines"] = "".join(f"{n}\n" * c for n, c in slots.items())
+            environment.files["tmpdir/machines"] = "".join(f"{n}\n" * c for n, c in slots.items())
 
 
-def _conditions(given: Given) -> list[Condition]:
+def _conditions(given: GivenOption) -> list[Condition]:
     by_task = given.option.key == "hold_jid_ad"
-    with given.blamed():
+    with given.quoted_in_errors():
         return [
             Condition("afterany", values.job_ref(word), task_by_task=by_task)
             if word[0].isdigit()

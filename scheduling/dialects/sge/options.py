@@ -35,7 +35,7 @@ def _parallel_environment(text: str) -> tuple[str, list[tuple[int, int]]]:
     return values.word(name), sorted(ranges)
 
 
-def tasks(text: str) -> IndexSet:
+def task_range(text: str) -> IndexSet:
     indices, limit = values.array(re.sub(r"\A(\d+):(?=\d)", r"\1-", text))
     if limit or indices.first == 0:
         problem = "limit the running tasks with -tc" if limit else "tasks are numbered from 1"
@@ -117,7 +117,7 @@ ALTERABLE = (
 QSUB = Table(
     "qsub [options] [script [arguments] | -]",
     *ALTERABLE,
-    Option("-t", "FIRST[-LAST[:STEP]]", "Run an array.", tasks),
+    Option("-t", "FIRST[-LAST[:STEP]]", "Run an array.", task_range),
     Option("-v", "NAME[=VALUE],...", "Pass these variables to the job.", variables.parse_list),
     Option("-V", help="Pass all variables to the job."),
     Option("-h", help="Submit the job held."),

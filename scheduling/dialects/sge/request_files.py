@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.units import KB, size_text
 from scheduling.dialects import script
-from scheduling.dialects.options import Settings
+from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge.options import QSUB
 
 MAX_BYTES = 64 * KB  # The client reads one byte more.
 
 
-def read(name: str, text: str) -> Settings:
+def read(name: str, text: str) -> ParsedOptions:
     """A refusal names the file and the line."""
     if len(text.encode("utf-8", "surrogateescape")) > MAX_BYTES:
         raise RequestError(ErrorCode.TOO_BIG, f"{name} may be {size_text(MAX_BYTES)} at most")
@@ -20,23 +20,23 @@ def read(name: str, text: str) -> Settings:
     given = []
     for number, line in enumerate(script.plain(text).splitlines(), 1):
         try:
-            settings = QSUB.scan(script.words(line.strip(), number))
-            if settings.operands:
+            options = QSUB.scan(script.words(line.strip(), number))
+            if options.operands:
                 raise RequestError(
-                    ErrorCode.OPTION, f"'{excerpt(settings.operands[0])}' is no option"
+                    ErrorCode.OPTION, f"'{excerpt(options.operands[0])}' is no option"
                 )
-        except RequestError as refusal:
-            message = f"{name}, line {number}: {refusal.message}"
-            raise RequestError(ErrorCode.DIRECTIVE, message, refusal.subject) from None
-        given += settings.given
-    return Settings(given)
+        except RequestError as error:
+            message = f"{name}, line {number}: {error.message}"
+            raise RequestError(ErrorCode.DIRECTIVE, message, error.subject) from None
+        given += options.given
+    return ParsedOptions(given)
 
 
-def after_clear(sources: Sequence[Settings]) -> list[Settings]:
+def after_clear(sources: Sequence[ParsedOptions]) -> list[ParsedOptions]:
     """The same sources of options, weakest first, less all that comes before the last -clear."""
     for position in reversed(range(len(sources))):
         if "clear" in (source := sources[position]):
             last = max(n for n, given in enumerate(source.given) if given.option.key == "clear")
-            rest = Settings(source.given[last + 1 :], source.operands)
-            return [*[Settings()] * position, rest, *sources[position + 1 :]]
+            rest = ParsedOptions(source.given[last + 1 :], source.operands)
+            return [*[ParsedOptions()] * position, rest, *sources[position + 1 :]]
     return list(sources)

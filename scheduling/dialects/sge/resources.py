@@ -7,7 +7,7 @@ from scheduling.core.errors import ErrorCode, excerpt
 from scheduling.core.jobspec import UNLIMITED_WALLTIME, Chunk, JobSpec, Submission, WarningSignal
 from scheduling.dialects import values
 from scheduling.dialects.base import Aliases
-from scheduling.dialects.options import Given, yes_or_no
+from scheduling.dialects.options import GivenOption, yes_or_no
 
 GRACE_SECONDS = 60  # From s_rt's warning to the end, for a job without h_rt.
 
@@ -57,11 +57,11 @@ def duration(text: str) -> int:
     return units.parse_duration(re.sub(r"(?<![^:])(?=:|\Z)", "0", text) if ":" in text else text)
 
 
-def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> None:
+def apply(requests: list[GivenOption], submission: Submission, aliases: Aliases) -> None:
     spec = submission.spec
-    wanted: dict[str, tuple[str, Given]] = {}
+    wanted: dict[str, tuple[str, GivenOption]] = {}
     for given in requests:
-        with given.blamed(ErrorCode.RESOURCE_VALUE):
+        with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE):
             for item in given.text.removesuffix(",").split(","):
                 name, equals, text = item.strip().partition("=")
                 if not re.fullmatch(r"[A-Za-z_][\w.-]{0,63}", name, re.A):
@@ -73,7 +73,7 @@ def apply(requests: list[Given], submission: Submission, aliases: Aliases) -> No
     order = ("s_vmem", "h_vmem", "s_rss", "h_rss", "memory")
     for name in sorted(wanted, key=lambda name: order.index(name) if name in order else -1):
         text, given = wanted[name]
-        with given.blamed(ErrorCode.RESOURCE_VALUE):
+        with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE):
             try:
                 _set(spec, name, text)
             except ValueError as error:

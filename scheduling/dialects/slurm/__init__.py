@@ -7,9 +7,10 @@ from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.core.units import MB
 from scheduling.dialects import hostlist, paths, script, variables
-from scheduling.dialects.base import Aliases, Dialect, RunContext, Setting
-from scheduling.dialects.options import Given, Settings
-from scheduling.dialects.slurm import forms, options, resources
+from scheduling.dialects.base import Aliases, Dialect, JobEnvironment, RunContext
+from scheduling.dialects.options import GivenOption, ParsedOptions
+from scheduling.dialects.slurm import forms, resources
+from scheduling.dialects.slurm.options import SBATCH
 
 MAX_LABEL_LENGTH = 1024
 _MODULE_COMMAND = re.compile(r"\b(module|ml) ")
@@ -17,7 +18,7 @@ _MODULE_COMMAND = re.compile(r"\b(module|ml) ")
 
 class Slurm(Dialect):
     name, title = "slurm", "Slurm"
-    options = options.SBATCH
+    options = SBATCH
     header = script.HeaderRules("#SBATCH")
     no_index = 4294967294
 
@@ -32,23 +33,23 @@ class Slurm(Dialect):
         )
         return Submission(spec, origin, export_all=True)
 
-    def _apply(self, settings: Settings, submission: Submission, aliases: Aliases) -> None:
+    def _apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
         spec = submission.spec
-        resources.apply(settings, submission, aliases)
-        for given in settings.given:
-            with given.blamed():
+        resources.apply(options, submission, aliases)
+        for given in options.given:
+            with given.quoted_in_errors():
                 self._set(given, submission)
-        if "mail-type" in settings:
+        if "mail-type" in options:
             # Scripts often give one line for each type, so they add up; NONE starts afresh.
             letters = ""
-            for given in settings.each("mail-type"):
+            for given in options.occurrences("mail-type"):
                 letters = letters + given.value if given.value else ""
             spec.mail_events = "".join(sorted(set(letters) - set("j?")))
             spec.mail_each_task = "j" in letters
             if "?" in letters:
                 submission.warnings.append("no mail is sent at a percentage of the time limit")
 
-    def _set(self, given: Given, submission: Submission) -> None:
+    def _set(self, given: GivenOption, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
         key = given.option.key
         if key in ("output", "error", "input", "chdir"):
@@ -110,7 +111,7 @@ class Slurm(Dialect):
             return f"{name}.out", f"{name}.out"
         return "", f"{name}.err"
 
-    def describe(self, spec: JobSpec, run: RunContext, setting: Setting) -> None:
+    def add_environment(self, spec: JobSpec, run: RunContext, environment: JobEnvironment) -> None:
         nodes = hostlist.fold(share.node for share in run.shares)
         here, first = run.here, spec.chunks[0]
         tasks = [sum(share.chunks) for share in run.shares]
@@ -152,18 +153,22 @@ class Slurm(Dialect):
             found.update(ARRAY_JOB_ID=run.job, ARRAY_TASK_ID=run.index)
             found.update(ARRAY_TASK_COUNT=len(indices), ARRAY_TASK_STEP=indices.step)
             found.update(ARRAY_TASK_MIN=indices.first, ARRAY_TASK_MAX=indices.last)
-        setting.variables.update({f"SLURM_{k}": str(v) for k, v in found.items() if v is not None})
-        setting.variables.update(SLURMD_NODENAME=here.node, HOSTNAME=here.node, ENVIRONMENT="BATCH")
-        setting.set_path("SLURM_SUBMIT_DIR", spec.submit_dir)
-        setting.places.update(
+        environment.variables.update(
+            {f"SLURM_{k}": str(v) for k, v in found.items() if v is not None}
+        )
+        environment.variables.update(
+            SLURMD_NODENAME=here.node, HOSTNAME=here.node, ENVIRONMENT="BATCH"
+        )
+        environment.set_path("SLURM_SUBMIT_DIR", spec.submit_dir)
+        environment.places.update(
             SLURM_JOB_UID=("uid", ""), SLURM_JOB_GID=("gid", ""), SLURM_TASK_PID=("pid", "")
         )
         if here.ngpus:
-            setting.places["SLURM_JOB_GPUS"] = ("gpu_numbers", "")
+            environment.places["SLURM_JOB_GPUS"] = ("gpu_numbers", "")
         stopped = f"slurmstepd: error: *** JOB {run.number} ON {here.node} CANCELLED AT {{now}}"
-        setting.notes["cancelled"] = f"{stopped} ***"
-        setting.notes["walltime"] = f"{stopped} DUE TO TIME LIMIT ***"
-        setting.notes["requeue"] = f"{stopped} DUE TO JOB REQUEUE ***"
+        environment.notes["cancelled"] = f"{stopped} ***"
+        environment.notes["walltime"] = f"{stopped} DUE TO TIME LIMIT ***"
+        environment.notes["requeue"] = f"{stopped} DUE TO JOB REQUEUE ***"
 
 
 def _export(text: str, submission: Submission) -> None:

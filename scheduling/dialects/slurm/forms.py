@@ -183,7 +183,7 @@ def moment(text: str, now: datetime, *, upcoming: bool = True) -> datetime:
         except ValueError:
             continue
         if form not in times:
-            return values.within_reason(found.replace(tzinfo=now.tzinfo))
+            return values.check_year(found.replace(tzinfo=now.tzinfo))
         found = datetime.combine(now.date(), found.time(), now.tzinfo)
         return found + timedelta(days=upcoming and found < now)
     raise ValueError("expected a time such as 16:00, now+1hour, tomorrow or 2030-01-31T08:00")

@@ -157,7 +157,7 @@ _ONLY_FOR_SCRIPTS = (
     "array", "output", "error", "input", "open-mode", "export", "wrap", "requeue", "no-requeue",
     "wait", "parsable", "test-only", "ignore-pbs",
 )  # fmt: skip
-FOR_ALLOCATIONS = (  # By salloc and srun.
+ALLOCATION_OPTIONS = (  # By salloc and srun.
     *(option for option in SBATCH.options if option.key not in _ONLY_FOR_SCRIPTS),
     Option("-I --immediate", help="Start at once or not at all.", sets="immediate"),
 )

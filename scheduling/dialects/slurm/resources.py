@@ -4,7 +4,7 @@ from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.dialects.base import Aliases
-from scheduling.dialects.options import Given, Settings
+from scheduling.dialects.options import GivenOption, ParsedOptions
 from scheduling.dialects.slurm import forms
 
 _MEMORY = {
@@ -14,36 +14,36 @@ _MEMORY = {
 }
 
 
-def apply(settings: Settings, submission: Submission, aliases: Aliases) -> None:
+def apply(options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
     spec = submission.spec
-    _set_memory(settings, spec)
-    for given in settings.given:
-        with given.blamed():
+    _set_memory(options, spec)
+    for given in options.given:
+        with given.quoted_in_errors():
             _set(given, spec, aliases)
-    if settings.each("ntasks", "nodes", "ntasks-per-node", "nodelist"):
-        _count_tasks(settings, submission)
-    if "ntasks-per-gpu" in settings:
+    if options.occurrences("ntasks", "nodes", "ntasks-per-node", "nodelist"):
+        _count_tasks(options, submission)
+    if "ntasks-per-gpu" in options:
         if spec.total_gpus and not spec.count_given:
-            spec.chunks[0].count = spec.total_gpus * settings["ntasks-per-gpu"]
+            spec.chunks[0].count = spec.total_gpus * options["ntasks-per-gpu"]
             spec.count_given = True
         elif not spec.total_gpus:
-            spec.gpus_per_job = -(-spec.chunk_count // settings["ntasks-per-gpu"])
-    if spec.cpus_per_gpu and spec.total_gpus and "cpus-per-task" not in settings:
+            spec.gpus_per_job = -(-spec.chunk_count // options["ntasks-per-gpu"])
+    if spec.cpus_per_gpu and spec.total_gpus and "cpus-per-task" not in options:
         spec.chunks[0].ncpus = -(-spec.cpus_per_gpu * spec.total_gpus // spec.chunk_count)
 
 
-def _set_memory(settings: Settings, spec: JobSpec) -> None:
-    ways = [key for key in _MEMORY if key in settings]
+def _set_memory(options: ParsedOptions, spec: JobSpec) -> None:
+    ways = [key for key in _MEMORY if key in options]
     if len(ways) > 1:
-        with settings.last(ways[1]).blamed():
+        with options.last(ways[1]).quoted_in_errors():
             message = "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive."
             raise RequestError(ErrorCode.CONFLICT, message, message)
     for key in ways:
         spec.clear_memory()
-        setattr(spec, _MEMORY[key if settings[key] else "mem"], settings[key])
+        setattr(spec, _MEMORY[key if options[key] else "mem"], options[key])
 
 
-def _set(given: Given, spec: JobSpec, aliases: Aliases) -> None:
+def _set(given: GivenOption, spec: JobSpec, aliases: Aliases) -> None:
     match given.option.key:
         case "cpus-per-task":
             for chunk in spec.chunks:
@@ -77,15 +77,15 @@ def _set_gpus(spec: JobSpec, way: str, kind: str, count: int) -> None:
         spec.features = [[*features, kind] for features in spec.features or [[]]]
 
 
-def _count_tasks(settings: Settings, submission: Submission) -> None:
+def _count_tasks(options: ParsedOptions, submission: Submission) -> None:
     spec = submission.spec
-    spec.min_nodes, spec.max_nodes = settings.get("nodes", (spec.min_nodes, spec.max_nodes))
-    spec.chunks_per_node = settings.get("ntasks-per-node", spec.chunks_per_node)
+    spec.min_nodes, spec.max_nodes = options.get("nodes", (spec.min_nodes, spec.max_nodes))
+    spec.chunks_per_node = options.get("ntasks-per-node", spec.chunks_per_node)
     if spec.max_nodes and len(spec.required_hosts) > spec.max_nodes:  # Choose among them.
         spec.hosts, spec.required_hosts = spec.required_hosts, []
-    if "ntasks" in settings:
+    if "ntasks" in options:
         spec.chunks, spec.slots, spec.count_given = spec.chunks[:1], [], True
-        spec.chunks[0].count = settings["ntasks"]
+        spec.chunks[0].count = options["ntasks"]
     elif not spec.count_given:
         nodes = max(spec.min_nodes, len(spec.required_hosts))
         spec.chunks[0].count = nodes * (spec.chunks_per_node or 1)

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from portal.commands.common.call import Call
-from portal.commands.sge import layout
+from portal.commands.sge import formatting
 from portal.commands.sge.xml import Element
 from scheduling.models import Task
 
@@ -11,7 +11,7 @@ _HEADING = "job-ID  prior   name       user         state submit/start at     qu
 
 
 def _since(task: Task, call: Call) -> datetime:
-    return call.local(task.attempt.dispatched_at if task.attempt else task.job.submitted_at)
+    return call.local_time(task.attempt.dispatched_at if task.attempt else task.job.submitted_at)
 
 
 def _priority(task: Task) -> str:
@@ -30,12 +30,12 @@ def _start(task: Task, call: Call) -> str:
     job = task.job
     return (
         f"{job.id:7} {_priority(task)} {job.name.replace(' ', '_'):<10.10} {job.account:<12.12} "
-        f"{layout.state(task):<5} {_since(task, call):%m/%d/%Y %H:%M:%S}"
+        f"{formatting.state_letters(task):<5} {_since(task, call):%m/%d/%Y %H:%M:%S}"
     )
 
 
 def _tasks(task: Task) -> str:
-    return layout.task_list(task.indices) if task.job.array else " " * 7
+    return formatting.task_list(task.indices) if task.job.array else " " * 7
 
 
 def under_queue(task: Task, call: Call, node: str = "") -> str:
@@ -64,7 +64,7 @@ def table(call: Call, tasks: list[Task], *, by_slot: bool, requests: bool) -> li
 def _requests(task: Task) -> list[str]:
     job, spec = task.job, task.request.spec
     wanted = f"\n{'':25}".join(
-        f"{n}={value} (0.000000)" for n, value in layout.requests(task.request).items()
+        f"{n}={value} (0.000000)" for n, value in formatting.requests(task.request).items()
     )
     awaited = [d for d in job.dependencies.all() if d.target_id]
     named = job.spec.labels.get("hold_jid") or ", ".join(str(d.target_id) for d in awaited)
@@ -91,10 +91,10 @@ def element(task: Task, call: Call) -> Element:
             ("JAT_prio", _priority(task)),
             ("JB_name", job.name),
             ("JB_owner", job.account),
-            ("state", layout.state(task)),
+            ("state", formatting.state_letters(task)),
             ("JAT_start_time" if running else "JB_submission_time", f"{_since(task, call):%FT%T}"),
             ("queue_name", instance(task)),
             ("slots", slots(task)),
-            ("tasks", layout.task_list(task.indices) if job.array else None),
+            ("tasks", formatting.task_list(task.indices) if job.array else None),
         ],
     )

@@ -6,11 +6,11 @@ from django.db.models import Count
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.pbs import blocks, ids
+from portal.commands.pbs import ids, long_format
 from portal.commands.pbs.attributes import Attributes, size
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.options import Settings
+from scheduling.dialects.options import ParsedOptions
 from scheduling.lifecycle import lookup
 from scheduling.models import Queue, Task
 
@@ -18,11 +18,11 @@ _STATES = {"T": "Transit", "Q": "Queued", "H": "Held", "W": "Waiting", "R": "Run
 _STATES |= {"E": "Exiting", "B": "Begun"}
 
 
-def show(call: Call, settings: Settings) -> int:
+def show(call: Call, options: ParsedOptions) -> int:
     counts, site = _counts(), call.config.site
-    servers = (word if "B" in settings else word.partition("@")[2] for word in settings.operands)
+    servers = (word if "B" in options else word.partition("@")[2] for word in options.operands)
     call.check_servers(*(name.removeprefix("@") for name in servers))
-    if "B" in settings:
+    if "B" in options:
         total = sum(counts.values(), Counter[str]())
         title, described = "Server", {site.name: _server(call, total)}
         table = [
@@ -31,13 +31,13 @@ def show(call: Call, settings: Settings) -> int:
             f"{site.name:<16.16}     0 {total.total():5} {_columns(total)} Active",
         ]
     else:
-        queues = _named(call, settings)
+        queues = _named(call, options)
         title, described = "Queue", {q.name: _queue(call, q, counts[q.pk]) for q in queues}
-        table = (_states if "Q" in settings else _limits)(call, queues, counts)
-    if "F" in settings:
-        blocks.print_json(call, title, described)
-    elif "f" in settings:
-        blocks.print_text(call, title, described, wrap="w" not in settings)
+        table = (_states if "Q" in options else _limits)(call, queues, counts)
+    if "F" in options:
+        long_format.print_json(call, title, described)
+    elif "f" in options:
+        long_format.print_text(call, title, described, wrap="w" not in options)
     else:
         call.print(*table)
     return 0
@@ -49,14 +49,14 @@ def _counts() -> defaultdict[int, Counter[str]]:
     single = Task.objects.filter(ended_at=None, job__ended_at=None, job__array="")
     for queue, state, count in single.values_list("job__queue", "state").annotate(Count("id")):
         counts[queue][ids.task_letter(Task(state=state)).replace("S", "R")] += count
-    arrays = listing.tasks(lookup.unfinished().exclude(array=""))
+    arrays = listing.load_tasks(lookup.unfinished().exclude(array=""))
     for job in {task.job_id: task.job for task in arrays}.values():
         counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
     return counts
 
 
-def _named(call: Call, settings: Settings) -> list[Queue]:
-    names = [name for word in settings.operands if (name := word.partition("@")[0])]
+def _named(call: Call, options: ParsedOptions) -> list[Queue]:
+    names = [name for word in options.operands if (name := word.partition("@")[0])]
     for name in names:
         if name not in call.config.queues:
             raise RequestError(ErrorCode.QUEUE, f"there is no queue {name}")

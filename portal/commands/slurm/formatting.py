@@ -23,8 +23,8 @@ def duration(seconds: float | None, *, full: bool = False) -> str:
     return clock.removeprefix("00:").removeprefix("0")
 
 
-def moment(call: Call, when: datetime | None, otherwise: str = "N/A") -> str:
-    return f"{call.local(when):%FT%T}" if when else otherwise
+def timestamp(call: Call, when: datetime | None, otherwise: str = "N/A") -> str:
+    return f"{call.local_time(when):%FT%T}" if when else otherwise
 
 
 def size(number: int) -> str:
@@ -63,7 +63,7 @@ class Column(NamedTuple, Generic[Row]):
         return f"%{size}s{self.suffix.replace('%', '%%')}"
 
 
-def by_letters(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
+def columns_by_letter(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
     """The columns of a format such as `%.18i %j`."""
     known = {field.letter: field for field in fields if field.letter}
     if text.lower() == "%all":
@@ -81,7 +81,7 @@ def by_letters(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
     return columns
 
 
-def by_names(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
+def columns_by_name(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
     """The columns of a format such as `jobid:.10,state:|`."""
     known: Mapping[str, Field[Row]] = {n: field for field in fields for n in field.names.split()}
     columns = []

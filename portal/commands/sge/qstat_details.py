@@ -7,7 +7,7 @@ from django.db.models import Q
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.sge import layout, rows, xml
+from portal.commands.sge import formatting, qstat_rows, xml
 from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import printable
@@ -30,11 +30,11 @@ def show(call: Call, words: list[str], *, as_xml: bool) -> int:
         for word in words
     }
     chosen = Job.objects.filter(id__in={i for found in matches.values() for i in found})
-    jobs = list({task.job_id: task.job for task in listing.tasks(chosen)}.values())
+    jobs = list({task.job_id: task.job for task in listing.load_tasks(chosen)}.values())
     if not jobs and as_xml:
         xml.print_document(call, ("unknown_jobs ", [("ST_name", word) for word in words]))
     elif not jobs:
-        call.complain("Following jobs do not exist: ", ", ".join(words))
+        call.print_error("Following jobs do not exist: ", ", ".join(words))
         return 1
     elif as_xml:
         xml.print_info(
@@ -66,7 +66,7 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
     facts: list[tuple[str, object]] = [
         ("job_number", job.id),
         ("exec_file", f"job_scripts/{job.id}"),
-        ("submission_time", call.local(job.submitted_at).ctime()),
+        ("submission_time", call.local_time(job.submitted_at).ctime()),
         ("owner", job.account),
         ("uid", uid),
         ("group", group),
@@ -74,13 +74,13 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
         *((f"sge_o_{n.lower()}", origin.get(f"SGE_O_{n}", "")) for n in ("HOME", "PATH", "SHELL")),
         ("sge_o_workdir", spec.submit_dir),
         ("sge_o_host", spec.submit_host),
-        ("execution_time", call.local(job.not_before).ctime() if job.not_before else ""),
+        ("execution_time", call.local_time(job.not_before).ctime() if job.not_before else ""),
         ("account", spec.labels.get("account", "sge")),
         ("checkpoint_object", (spec.checkpoint_method or spec.checkpoint) * saves),
         ("checkpoint_interval", f"{every} seconds" if saves and every else ""),
         ("cwd", "" if spec.workdir == "~" else spec.workdir),
         ("merge", "y" if spec.join else ""),
-        ("hard resource_list", ",".join(f"{n}={v}" for n, v in layout.requests(job).items())),
+        ("hard resource_list", ",".join(f"{n}={v}" for n, v in formatting.requests(job).items())),
         ("mail_options", spec.mail_events),
         ("mail_list", ",".join(spec.mail_to) or f"{job.account}@{spec.submit_host}"),
         ("notify", str(spec.stop_signal == "USR2").upper()),
@@ -95,7 +95,7 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
         (
             "parallel environment",
             spec.parallel_environment
-            and f"{spec.parallel_environment} range: {rows.slot_ranges(spec.slots)}",
+            and f"{spec.parallel_environment} range: {qstat_rows.slot_ranges(spec.slots)}",
         ),
         (
             "jid_predecessor_list",
@@ -106,29 +106,30 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
         ("jid_successor_list", ",".join(map(str, successors))),
         ("project", spec.project),
         ("context", spec.labels.get("context", "")),
-        ("job-array tasks", layout.submitted_range(job) if job.array else ""),
+        ("job-array tasks", formatting.submitted_range(job) if job.array else ""),
         ("maximum concurrency", job.array_limit or ""),
     ]
     for task in job.live_tasks:
         number = task.first_index if job.array else 1
         if attempt := task.attempt:
-            peak = layout.size(attempt.peak_vmem_bytes, 3) if attempt.peak_vmem_bytes else "N/A"
+            peak = formatting.size(attempt.peak_vmem_bytes, 3) if attempt.peak_vmem_bytes else "N/A"
             cpu = units.clock(attempt.cpu_seconds)
-            sums = f"cpu={cpu}, mem={layout.gigabyte_seconds(attempt):.5f} GB s, io=0.00000 GB"
+            sums = f"cpu={cpu}, mem={formatting.gigabyte_seconds(attempt):.5f} GB s, io=0.00000 GB"
             facts.append((f"usage {number:9}", f"{sums}, vmem={peak}, maxvmem={peak}"))
         elif task.state == State.ERROR:
             facts.append((f"error reason {number:10}", listing.reason(task, call.user).text))
     waiting = (task for task in job.live_tasks if task.state not in ACTIVE)
     waits = (listing.explanation(task, call.estimator, call.user) for task in waiting)
     if start := call.estimator.of(job).start:
-        facts.append(("estimated start time", call.local(start).ctime()))
+        facts.append(("estimated start time", call.local_time(start).ctime()))
     return facts + [("scheduling info", text) for text in dict.fromkeys(waits)]
 
 
 def _element(job: Job, call: Call) -> xml.Element:
     spec = privacy.spec_for(call.user, job)
     requests = [
-        ("element", [("CE_name", n), ("CE_stringval", v)]) for n, v in layout.requests(job).items()
+        ("element", [("CE_name", n), ("CE_stringval", v)])
+        for n, v in formatting.requests(job).items()
     ]
     return (
         "element",

@@ -15,7 +15,7 @@ _RUNNING: dict[str, str] = {
 }
 
 
-def state(task: Task) -> str:
+def state_letters(task: Task) -> str:
     held = "h" if task.holds or task.blocked else ""
     if task.state in ACTIVE:
         return held + _RUNNING[task.state]
