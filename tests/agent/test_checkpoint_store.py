@@ -58,7 +58,7 @@ def test_an_attempt_that_was_given_up_changes_nothing(tmp_path):
         ("20:00-24:00", "Thu 23:59", True),
     ],
 )
-def test_c8_a_workstations_hours(hours, moment, allowed):
+def test_a_workstations_hours(hours, moment, allowed):
     assert (
         workstation_activity.is_within(
             workstation_activity.parse_hours(hours), time.strptime(moment, "%a %H:%M")
@@ -68,12 +68,12 @@ def test_c8_a_workstations_hours(hours, moment, allowed):
 
 
 @pytest.mark.parametrize("hours", ["evenings", "18-8", "25:00-08:00", "Mon 18:00"])
-def test_c8_hours_that_are_not_clear_are_refused(hours):
+def test_hours_that_are_not_clear_are_refused(hours):
     with pytest.raises(ValueError, match="Expected hours such as"):
         workstation_activity.parse_hours(hours)
 
 
-def test_c8_the_owners_programs_count_as_activity():
+def test_the_owners_programs_count_as_activity():
     watch = workstation_activity.WorkstationActivity(
         {"idle_seconds": 5, "give_up_seconds": 600, "load": 0.01, "hours": ""}
     )

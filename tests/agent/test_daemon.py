@@ -1,4 +1,4 @@
-"""The daemon and its shepherds, spoken to in their own protocol."""
+"""The daemon and its shepherds, driven directly through the agent protocol."""
 
 import contextlib
 import json
@@ -39,15 +39,15 @@ class Agent:
             self.socket.settimeout(60)
             with self.socket.makefile("rb") as self.lines:
                 self.send({"type": "hello", "protocol": VERSION, "owner": "test", "epoch": 1})
-                yield self.hear("welcome")
+                yield self.receive("welcome")
 
     def send(self, *messages):
         self.socket.sendall(b"".join(map(encode, messages)))
 
-    def hear(self, kind):
+    def receive(self, kind):
         return next(message for message in map(json.loads, self.lines) if message["type"] == kind)
 
-    def order(self, attempt, script, **changes):
+    def start_request(self, attempt, script, **changes):
         return {
             **dict.fromkeys(LaunchRequest.__annotations__),
             **{name: {} for name in ("rlimits", "environment", "node_environment", "files")},
@@ -62,8 +62,8 @@ class Agent:
 
     def run(self, attempt, script, **changes):
         """The pids of its shepherd and daemon, and what else it printed."""
-        self.send(self.order(attempt, f"{PARENTS}\n{script}", **changes))
-        assert self.hear("ended")["exit_code"] == 0
+        self.send(self.start_request(attempt, f"{PARENTS}\n{script}", **changes))
+        assert self.receive("ended")["exit_code"] == 0
         pids, _, rest = self.output(attempt).partition("\n")
         return *map(int, pids.split()), rest
 
@@ -80,23 +80,23 @@ def agent():
 
 
 @pytest.mark.needs("root")
-def test_a_job_inherits_the_same_from_a_spare_as_from_a_new_shepherd(agent):
-    # grep tells of itself, since a shell blocks signals while it forks. Bash hands on the mask
+def test_a_job_inherits_the_same_from_a_reused_shepherd_as_from_a_new_one(agent):
+    # grep shows its own status, since a shell blocks signals while it forks. Bash hands on the mask
     # that it was given, where dash clears it.
-    look = """id; umask; pwd; nice; ls /proc/$$/fd; cat /proc/$$/limits
+    show = """id; umask; pwd; nice; ls /proc/$$/fd; cat /proc/$$/limits
         grep -E '^(Sig(Blk|Ign)|[UG]id|Groups|Cap)' /proc/self/status; env | grep -v ATTEMPT"""
     other = {"account": "daemon", "umask": 0o077, "harvested": True, "sandbox": True}
     other.update(environment={"SECRET": "1"}, rlimits={"NOFILE": (64, 64)})
-    looker = {"account": "nobody", "interpreter": ["/bin/bash"]}
+    observer = {"account": "nobody", "interpreter": ["/bin/bash"]}
     attempts = iter(range(2, 1000))
 
     def after_another_users_job():
         first, *_ = agent.run(next(attempts), "trap '' HUP; sleep 999 &", **other)
-        second, _, seen = agent.run(next(attempts), look, **looker)
+        second, _, seen = agent.run(next(attempts), show, **observer)
         return first == second and seen
 
     with agent.link():
-        *_, fresh = agent.run(1, look, **looker)
+        *_, fresh = agent.run(1, show, **observer)
         assert "(nobody)" in fresh and ignored_signals(fresh) == []
         assert "SigBlk:\t0000000000000000" in fresh
         assert until(after_another_users_job) == fresh
@@ -117,8 +117,8 @@ def test_a_reported_end_outlives_the_daemon_and_is_not_run_again(agent):
         _, daemon, _ = agent.run(1, "echo once")
         os.kill(daemon, signal.SIGKILL)
     with agent.link() as welcome:
-        assert (welcome["attempts"], agent.hear("ended")["exit_code"]) == ([1], 0)
-        agent.send(agent.order(1, "echo twice"))
+        assert (welcome["attempts"], agent.receive("ended")["exit_code"]) == ([1], 0)
+        agent.send(agent.start_request(1, "echo twice"))
         agent.run(2, "")
     assert agent.output(1).split()[2:] == ["once"]
 
@@ -126,26 +126,26 @@ def test_a_reported_end_outlives_the_daemon_and_is_not_run_again(agent):
 def test_a_number_may_be_used_again_as_soon_as_it_is_forgotten(agent):
     with agent.link():
         agent.run(1, "")
-        agent.send({"type": "forget", "attempts": [1]}, agent.order(1, "exit 7"))
-        assert agent.hear("ended")["exit_code"] == 7
+        agent.send({"type": "forget", "attempts": [1]}, agent.start_request(1, "exit 7"))
+        assert agent.receive("ended")["exit_code"] == 7
         agent.send({"type": "forget", "attempts": [1]})
         until(lambda: not os.listdir(agent.spool / "attempts"), "the journal to go")
 
 
 def test_a_start_is_reported_though_nothing_follows_it(agent):
     with agent.link():
-        agent.send(agent.order(1, "until [ -e open ]; do sleep .02; done"))
-        assert agent.hear("started")["attempt"] == 1
+        agent.send(agent.start_request(1, "until [ -e open ]; do sleep .02; done"))
+        assert agent.receive("started")["attempt"] == 1
         (agent.directory / "open").touch()
-        assert agent.hear("ended")["exit_code"] == 0
+        assert agent.receive("ended")["exit_code"] == 0
 
 
-def test_c5_files_that_could_not_be_staged_out_go_after_30_days(agent):
+def test_files_that_could_not_be_staged_out_go_after_30_days(agent):
     with agent.link():
         for attempt, label in enumerate(("old", "new"), 1):
             unable = {"label": label, "stages_out": True, "commands": "/nowhere", "sandbox": True}
-            agent.send(agent.order(attempt, f"{PARENTS} > pids", **unable))
-            assert agent.hear("ended")["kept"]["days"] == 30
+            agent.send(agent.start_request(attempt, f"{PARENTS} > pids", **unable))
+            assert agent.receive("ended")["kept"]["days"] == 30
         for label, days in {"old": 30.1, "new": 29.9}.items():
             os.utime(agent.spool / f"kept/{label}.job", (0, time.time() - days * 86400))
         os.kill(int((agent.directory / "old/pids").read_text().split()[1]), signal.SIGKILL)

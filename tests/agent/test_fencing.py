@@ -1,4 +1,4 @@
-"""An attempt that can ask neither a controller nor its file systems."""
+"""An attempt that can reach neither a controller nor its file systems."""
 
 import os
 import pwd
@@ -9,14 +9,12 @@ from nodes.agent.util import accounts
 from tests.support.waiting import until
 
 
-def test_it_is_unsure_while_a_mount_hangs_and_then_finds_the_order_left_for_it(
-    tmp_path, monkeypatch
-):
+def test_it_is_unsure_while_a_mount_hangs_and_then_finds_its_stop_request(tmp_path, monkeypatch):
     def hanging(directory):
         while (tmp_path / "hung").exists():
             time.sleep(0.01)
 
-    def tended(name):
+    def after_a_poll(name):
         watch.poll()
         if watch.pid and (ended := os.waitpid(watch.pid, os.WNOHANG))[0]:
             watch.look_ended(ended[1])
@@ -33,11 +31,11 @@ def test_it_is_unsure_while_a_mount_hangs_and_then_finds_the_order_left_for_it(
     with monkeypatch.context() as patch, open(os.devnull) as control:
         patch.setattr(fencing, "_refresh", hanging)
         watch = fencing.Watch(str(tmp_path), old, account, control.fileno())
-        until(lambda: tended("is_unsure"))
+        until(lambda: after_a_poll("is_unsure"))
         if (pid := os.fork()) == 0:
             patch.undo()
             fencing.stop_predecessors(new, account)
         assert os.waitpid(pid, 0)[1] == 0
         assert (os.listdir(work), watch.has_order) == ([], False)
         (tmp_path / "hung").unlink()
-        until(lambda: tended("has_order"))
+        until(lambda: after_a_poll("has_order"))

@@ -65,28 +65,28 @@ def cards(tmp_path, monkeypatch):
 
 
 def claims(denies, sizes, devices=()):
-    node, order = (
+    node, request = (
         resource_allocator.CpuGpuAllocator(denies),
         {"ncpus": 1, "gpu_devices": list(devices)},
     )
     for attempt, size in enumerate(sizes):
-        claim = node.choose({**order, "ngpus": size, "node_gpus": len(devices) or 4})
+        claim = node.choose({**request, "ngpus": size, "node_gpus": len(devices) or 4})
         node.take(attempt, claim)
         yield claim
 
 
-def test_c15_cuda_counts_from_0_where_the_other_cards_are_denied(cards):
+def test_cuda_counts_from_0_where_the_other_cards_are_denied(cards):
     first, second, third = claims(True, (1, 2, 2))
     assert (first["cuda_devices"], second["cuda_devices"]) == ("0", "0,1")
     assert (second["gpus"], second["denied"]) == ("GPU-1,GPU-2", [cards[0], cards[3]])
     assert "fault" in third
 
 
-def test_c15_cuda_counts_in_bus_order_where_they_are_not(cards):
+def test_cuda_counts_in_bus_order_where_they_are_not(cards):
     assert [claim["cuda_devices"] for claim in claims(False, (1, 2, 0))] == ["0", "1,2", ""]
 
 
-def test_c15_a_site_may_list_only_some_of_the_cards(cards):
+def test_a_site_may_list_only_some_of_the_cards(cards):
     listed = [cards[3], cards[1]]
     assert [claim["cuda_devices"] for claim in claims(False, (1, 1), listed)] == ["3", "1"]
     [claim] = claims(True, (1,), listed)

@@ -14,9 +14,9 @@ STOPPING = {"stop_signal": "TERM", "kill_delay_seconds": 1}
 
 
 def begin(agent, script, **changes):
-    """The pid of its script."""
-    agent.send(agent.order(1, f"echo $$\n{script}", **STOPPING, **changes))
-    agent.hear("started")
+    """Start a job, and return the pid of its script."""
+    agent.send(agent.start_request(1, f"echo $$\n{script}", **STOPPING, **changes))
+    agent.receive("started")
     return int(until(lambda: agent.output(1)))
 
 
@@ -30,7 +30,7 @@ def test_a_job_that_its_owner_suspends_ends_at_its_walltime(agent):
         agent.send({"type": "suspend", "attempt": 1, "by_choice": True})
         until(lambda: status(pid)[0] == "T")
         agent.send({"type": "walltime", "attempt": 1, "seconds": 2})
-        end = agent.hear("ended")
+        end = agent.receive("ended")
     assert end["cause"] == "walltime" and end["running_seconds"] >= 2
 
 
@@ -48,7 +48,7 @@ def test_a_job_that_another_has_suspended_cannot_be_continued_for_free(agent):
         agent.send({"type": "resume", "attempt": 1})
         until(lambda: status(pid)[0] == "R")
         agent.send({"type": "stop", "attempt": 1, "cause": "cancelled"})
-        assert agent.hear("ended")["signal"] == signal.SIGTERM
+        assert agent.receive("ended")["signal"] == signal.SIGTERM
 
 
 @pytest.mark.parametrize("direction", ["in", "out"])
@@ -57,8 +57,8 @@ def test_staging_that_never_ends_is_charged_and_ends_with_the_walltime(agent, di
     copier.chmod(0o755)
     staging = {f"stages_{direction}": True, "commands": str(agent.directory), **STOPPING}
     with agent.link():
-        agent.send(agent.order(1, "", walltime_seconds=1, **staging))
-        end = agent.hear("ended")
+        agent.send(agent.start_request(1, "", walltime_seconds=1, **staging))
+        end = agent.receive("ended")
     problem = end["message"] if direction == "in" else end["kept"]["problem"]
     assert "did not end within the job's walltime" in problem and end["running_seconds"] >= 1
 
@@ -67,11 +67,11 @@ def test_a_launch_that_waits_on_its_owners_pipe_is_charged_and_can_be_cancelled(
     os.mkfifo(pipe := agent.directory / "pipe")
     stuck = {"stdin": str(pipe), **STOPPING}
     with agent.link():
-        agent.send(agent.order(1, "", **stuck, walltime_seconds=7))
-        agent.send({**agent.order(2, "", **stuck), "label": "other"})
+        agent.send(agent.start_request(1, "", **stuck, walltime_seconds=7))
+        agent.send({**agent.start_request(2, "", **stuck), "label": "other"})
         until((agent.directory / "2.out").exists)
         agent.send({"type": "stop", "attempt": 2, "cause": "cancelled"})
-        ends = {end["attempt"]: end for end in (agent.hear("ended"), agent.hear("ended"))}
+        ends = {end["attempt"]: end for end in (agent.receive("ended"), agent.receive("ended"))}
     assert ends[2]["cause"] == "cancelled"
     assert [ends[1][name] for name in ("cause", "final", "running_seconds")] == ["launch", True, 7]
 
@@ -81,16 +81,18 @@ def test_a_slow_login_shell_counts_as_walltime(agent):
     (agent.directory / ".profile").write_text("sleep 999\n")
     login = {"login": True, "environment": {"HOME": str(agent.directory)}, **STOPPING}
     with agent.link():
-        agent.send(agent.order(1, "", **login, walltime_seconds=1))
-        assert agent.hear("ended")["cause"] == "walltime"
+        agent.send(agent.start_request(1, "", **login, walltime_seconds=1))
+        assert agent.receive("ended")["cause"] == "walltime"
 
 
 @pytest.mark.needs("cgroups", "root")
-def test_a_job_has_a_limit_on_its_processes_and_is_told_of_reaching_it(agent):
+def test_a_job_has_a_limit_on_its_processes_and_a_message_on_reaching_it(agent):
     show = "cat /sys/fs/cgroup/pids$(sed -n 's/.*:pids://p' /proc/self/cgroup)/pids.max ||"
     show += " cat /sys/fs/cgroup$(sed -n 's/^0:://p' /proc/self/cgroup)/pids.max"
     with agent.link():
         assert 4000 <= int(agent.run(1, f"({show}) 2> /dev/null")[2]) <= 8192
-        agent.send(agent.order(2, "for n in $(seq 30); do sleep 999 & done", max_processes=16))
-        assert agent.hear("ended")["process_limit"] == 16
+        agent.send(
+            agent.start_request(2, "for n in $(seq 30); do sleep 999 & done", max_processes=16)
+        )
+        assert agent.receive("ended")["process_limit"] == 16
     assert agent.output(2).endswith("The job reached its limit of 16 processes and threads\n")

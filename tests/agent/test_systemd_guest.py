@@ -1,6 +1,6 @@
 """A node with real systemd, logind and sshd, on each version of cgroups.
 
-Booting is dear, so each test is a series of steps on one machine.
+Booting is slow, so each test is a series of steps on one machine.
 """
 
 import os
@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from nodes.ssh.agent_package import agent_archive
-from tests.agent import transparent_checkpoints, trials
+from tests.agent import cgroup_checks, transparent_checkpoints
 from tests.agent.test_gpus import add_card
 from tests.support.guest_vm import TIMEOUT_SECONDS, GuestVm
 from tests.support.site import ENDED, Shell
@@ -19,7 +19,7 @@ from tests.support.waiting import until
 pytestmark = [pytest.mark.needs("qemu", "root"), pytest.mark.timeout(4 * TIMEOUT_SECONDS)]
 
 
-class Trial:
+class GuestSite:
     """A site whose node is the guest, and a shell in the directory that the two share."""
 
     def __init__(self, world, site, stack, version):
@@ -57,15 +57,15 @@ class Trial:
         )
 
     def begin(self, user="root", options=""):
-        """A job that waits for a word, with the pids of its script, its shepherd and the daemon."""
+        """Start a job that waits. Return its id and the pids of script, shepherd and daemon."""
         self.sh.directory.chmod(0o777)
         script = f"""#!/bin/sh
 #SBATCH --no-requeue -w {user} -o out.%j {options}
-mkfifo /tmp/gate; exec 3<> /tmp/gate
+mkfifo /tmp/input; exec 3<> /tmp/input
 echo $$ $PPID $(cut -d' ' -f4 /proc/$PPID/stat) .
 read word <&3; echo $word; exit 6
 """
-        self.vm("rm -f /tmp/gate")
+        self.vm("rm -f /tmp/input")
         request = {"script": script, "workdir": str(self.sh.directory)}
         job_id = self.site.api("POST", "jobs/", user=user, json=request).json()["id"]
         out = self.sh.directory / f"out.{job_id}"
@@ -95,7 +95,7 @@ read word <&3; echo $word; exit 6
 @pytest.fixture
 def boot(world, new_site):
     with ExitStack() as stack:
-        yield lambda version: Trial(world, new_site(), stack, version)
+        yield lambda version: GuestSite(world, new_site(), stack, version)
 
 
 def pytest_generate_tests(metafunc):
@@ -105,34 +105,37 @@ def pytest_generate_tests(metafunc):
 
 def test_cgroups_under_systemd(boot, version, request):
     """The guest is emulated and slow, so the rarer cases wait for --both-setups."""
-    trial, is_thorough = boot(version), request.config.getoption("both_setups")
+    guest, is_thorough = boot(version), request.config.getoption("both_setups")
     if version == 2:
-        enclosures_pass_their_trials(trial)
-    trial.up()
-    a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial)
+        the_cgroup_backend_passes_its_checks(guest)
+    guest.up()
+    a_job_has_its_cpu_its_card_and_no_more_than_its_memory(guest)
     if version == 2:
-        transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(trial)
-        transparent_checkpoints.what_is_unsafe_is_refused_and_the_job_is_told(trial)
-    a_job_outlives_the_session_that_started_the_agent(trial, "root")
+        transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(guest)
+        transparent_checkpoints.what_is_unsafe_is_refused_and_the_job_is_told(guest)
+    a_job_outlives_the_session_that_started_the_agent(guest, "root")
     if is_thorough:
-        a_successor_salvages_the_job_and_the_old_scope_goes(trial)
+        a_successor_salvages_the_job_and_the_old_scope_goes(guest)
         if version == 2:
-            an_account_that_lingers_gets_a_scope_too(trial)
-        without_a_scope_jobs_run_but_end_with_the_session(trial)
-    assert "Traceback" not in trial.site.log() + trial.vm("cat /var/spool/fairway/*/agent.log")
+            an_account_that_lingers_gets_a_scope_too(guest)
+        without_a_scope_jobs_run_but_end_with_the_session(guest)
+    assert "Traceback" not in guest.site.log() + guest.vm("cat /var/spool/fairway/*/agent.log")
 
 
-def enclosures_pass_their_trials(trial):
-    here = trial.sh.directory
+def the_cgroup_backend_passes_its_checks(guest):
+    here = guest.sh.directory
     (here / "agent.pyz").write_bytes(agent_archive().content)
-    shutil.copy(trials.__file__, here)
-    names = [each.__name__ for each in trials.FOR_ALL + trials.FOR_CGROUPS + trials.FOR_V2]
-    command = f"python3 -IS {here}/trials.py {here}/agent.pyz 'cgroup v2' --in-scope"
-    passed = trial.vm(f"systemd-run --scope -q -p Delegate=yes {command} {' '.join(names)}")
+    shutil.copy(cgroup_checks.__file__, here)
+    names = [
+        each.__name__
+        for each in cgroup_checks.FOR_ALL + cgroup_checks.FOR_CGROUPS + cgroup_checks.FOR_V2
+    ]
+    command = f"python3 -IS {here}/cgroup_checks.py {here}/agent.pyz 'cgroup v2' --in-scope"
+    passed = guest.vm(f"systemd-run --scope -q -p Delegate=yes {command} {' '.join(names)}")
     assert passed.split() == names
 
 
-def a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial):
+def a_job_has_its_cpu_its_card_and_no_more_than_its_memory(guest):
     script = """#!/bin/sh
         taskset -pc 0-1 $$ > /dev/null; env -u OMP_NUM_THREADS nproc
         for card in 0 1; do true 2> /dev/null < /dev/nvidia$card && echo opens || echo denied; done
@@ -140,67 +143,69 @@ def a_job_has_its_cpu_its_card_and_no_more_than_its_memory(trial):
         dd if=/dev/zero of=/dev/null bs=200M count=1 2> /dev/null
         exit 0
         """
-    job = trial.result(trial.sh.submit("sbatch -o out -e err --gres=gpu:1 --mem=30M", script))
-    assert trial.sh.read("out").split() == ["1", "opens", "denied", "0", *["unlimited"] * 2], job
+    job = guest.result(guest.sh.submit("sbatch -o out -e err --gres=gpu:1 --mem=30M", script))
+    assert guest.sh.read("out").split() == ["1", "opens", "denied", "0", *["unlimited"] * 2], job
     assert "more than its 30 MB of memory" in job["reason"]
     assert job["state"] == "failed"
 
 
-def a_job_outlives_the_session_that_started_the_agent(trial, user):
-    job_id, script, shepherd, _ = trial.begin(user)
-    scope = os.path.dirname(trial.cgroup_of(script))
+def a_job_outlives_the_session_that_started_the_agent(guest, user):
+    job_id, script, shepherd, _ = guest.begin(user)
+    scope = os.path.dirname(guest.cgroup_of(script))
     assert os.path.basename(scope).startswith("fairway-agent-")
-    assert trial.cgroup_of(shepherd) == scope + "/fairway-agent" * (trial.version == 2)
-    trial.end_agents_sessions()
-    trial.vm(f"kill -0 {script} && echo unheard >> /tmp/gate")
-    trial.until_gone(shepherd)
-    assert trial.site.job(job_id)["state"] not in ENDED
-    trial.vm("systemctl start ssh")
-    assert trial.result(job_id)["exit_status"] == 6
-    assert trial.sh.read(f"out.{job_id}").endswith("unheard\n")
+    assert guest.cgroup_of(shepherd) == scope + "/fairway-agent" * (guest.version == 2)
+    guest.end_agents_sessions()
+    guest.vm(f"kill -0 {script} && echo unreported >> /tmp/input")
+    guest.until_gone(shepherd)
+    assert guest.site.job(job_id)["state"] not in ENDED
+    guest.vm("systemctl start ssh")
+    assert guest.result(job_id)["exit_status"] == 6
+    assert guest.sh.read(f"out.{job_id}").endswith("unreported\n")
 
 
-def a_successor_salvages_the_job_and_the_old_scope_goes(trial):
-    job_id, script, shepherd, daemon = trial.begin()
-    # Only its cgroup tells that this one is the job's.
-    old_scope, name = trial.cgroup_of(script).split("/")[-2:]
+def a_successor_salvages_the_job_and_the_old_scope_goes(guest):
+    job_id, script, shepherd, daemon = guest.begin()
+    # Only its cgroup shows that this process is the job's.
+    old_scope, name = guest.cgroup_of(script).split("/")[-2:]
     join = (
         f"for procs in $(find /sys/fs/cgroup -name {name}); do echo $! > $procs/cgroup.procs; done"
     )
-    stray = int(trial.vm(f"sleep 999 > /dev/null 2>&1 & {join}; echo $!"))
-    trial.vm(f"kill -KILL {daemon}")
-    scopes = trial.until(
-        lambda: len(found := trial.cgroups("fairway-agent-*.scope")) == 2 and found, "a new scope"
+    stray = int(guest.vm(f"sleep 999 > /dev/null 2>&1 & {join}; echo $!"))
+    guest.vm(f"kill -KILL {daemon}")
+    scopes = guest.until(
+        lambda: len(found := guest.cgroups("fairway-agent-*.scope")) == 2 and found, "a new scope"
     )
-    trial.vm(f"kill -KILL {shepherd}")
-    assert "the process that watched it was killed" in trial.result(job_id)["reason"]
-    assert trial.cgroups(name) == set()
-    trial.until_gone(stray)
-    # In v1 systemd may never hear that a scope has emptied.
+    guest.vm(f"kill -KILL {shepherd}")
+    assert "the process that watched it was killed" in guest.result(job_id)["reason"]
+    assert guest.cgroups(name) == set()
+    guest.until_gone(stray)
+    # In v1 systemd may never learn that a scope has emptied.
     processes = f"find /sys/fs/cgroup -path '*/{old_scope}/cgroup.procs' -exec cat {{}} +; true"
-    trial.until(lambda: not trial.vm(processes), "the old scope to empty")
-    if trial.version == 2:
+    guest.until(lambda: not guest.vm(processes), "the old scope to empty")
+    if guest.version == 2:
         left = scopes - {old_scope}
-        trial.until(lambda: trial.cgroups("fairway-agent-*.scope") == left, "the old scope to go")
+        guest.until(lambda: guest.cgroups("fairway-agent-*.scope") == left, "the old scope to go")
 
 
-def an_account_that_lingers_gets_a_scope_too(trial):
-    trial.vm("loginctl enable-linger ada")
-    node = f'[[nodes]]\nname = "ada"\n{trial.vm.node_keys("ada")}'
+def an_account_that_lingers_gets_a_scope_too(guest):
+    guest.vm("loginctl enable-linger ada")
+    node = f'[[nodes]]\nname = "ada"\n{guest.vm.node_keys("ada")}'
     text = f'[defaults]\nmem = "100MB"\n{node}[[users]]\nname = "ada"\n'
-    trial.site.fairway("site", "apply", trial.site.site_file(text))
-    a_job_outlives_the_session_that_started_the_agent(trial, "ada")
+    guest.site.fairway("site", "apply", guest.site.site_file(text))
+    a_job_outlives_the_session_that_started_the_agent(guest, "ada")
 
 
-def without_a_scope_jobs_run_but_end_with_the_session(trial):
-    job_id, _, _, daemon = trial.begin()
-    trial.vm(f"mount --bind /bin/false /usr/bin/systemd-run; kill -KILL {daemon}; echo > /tmp/gate")
-    assert trial.result(job_id)["exit_status"] == 6
-    _, script, _, daemon = trial.begin()
-    session, job = trial.cgroup_of(daemon), trial.cgroup_of(script)
+def without_a_scope_jobs_run_but_end_with_the_session(guest):
+    job_id, _, _, daemon = guest.begin()
+    guest.vm(
+        f"mount --bind /bin/false /usr/bin/systemd-run; kill -KILL {daemon}; echo > /tmp/input"
+    )
+    assert guest.result(job_id)["exit_status"] == 6
+    _, script, _, daemon = guest.begin()
+    session, job = guest.cgroup_of(daemon), guest.cgroup_of(script)
     assert os.path.basename(session).startswith("session-")
     # In v2 the session's cgroup cannot be divided without changing it.
-    assert session == (job if trial.version == 2 else os.path.dirname(job))
-    assert "systemd gave the agent no scope" in trial.vm("cat /var/spool/fairway/*/agent.log")
-    trial.end_agents_sessions()
-    trial.until_gone(script)
+    assert session == (job if guest.version == 2 else os.path.dirname(job))
+    assert "systemd gave the agent no scope" in guest.vm("cat /var/spool/fairway/*/agent.log")
+    guest.end_agents_sessions()
+    guest.until_gone(script)

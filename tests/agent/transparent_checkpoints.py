@@ -1,4 +1,4 @@
-"""Steps of test_systemd_guest.py, for CRIU does not work on every kernel that runs the tests."""
+"""CRIU's steps in test_systemd_guest.py. CRIU does not work on every kernel that runs tests."""
 
 import re
 import tempfile
@@ -30,15 +30,15 @@ done
 
 
 class Job:
-    """One of ada's, which goes as far as the digit in the file `limit` lets it."""
+    """A job of the user ada, which goes as far as the digit in the file `limit` lets it."""
 
-    def __init__(self, trial, script, limit):
-        self.trial, self.here = trial, Path(tempfile.mkdtemp(dir=trial.sh.directory))
+    def __init__(self, guest, script, limit):
+        self.guest, self.here = guest, Path(tempfile.mkdtemp(dir=guest.sh.directory))
         self.here.chmod(0o777)
-        trial.sh.write(self.here / "input", "input\n")
-        trial.sh.write(self.here / "limit", f"{limit}\n")
+        guest.sh.write(self.here / "input", "input\n")
+        guest.sh.write(self.here / "limit", f"{limit}\n")
         request = {"script": script, "workdir": str(self.here)}
-        self.id = trial.site.api("POST", "jobs/", user="ada", json=request).json()["id"]
+        self.id = guest.site.api("POST", "jobs/", user="ada", json=request).json()["id"]
 
     def allow(self, limit):
         with open(self.here / "limit", "r+") as file:  # So that it is never empty.
@@ -49,51 +49,51 @@ class Job:
         return path.read_text().splitlines() if path.exists() else []
 
     def until_printed(self, line, times=1):
-        self.trial.until(lambda: self.lines().count(line) >= times, f"{line} in the output")
+        self.guest.until(lambda: self.lines().count(line) >= times, f"{line} in the output")
 
     def history(self):
-        return re.sub(r"\n +", " ", self.trial.sh(f"tracejob {self.id}"))  # It folds long lines.
+        return re.sub(r"\n +", " ", self.guest.sh(f"tracejob {self.id}"))  # It folds long lines.
 
     def noted(self, *starts, after=0):
         """The first note in its history, past that many characters, with one of these starts."""
         pattern = re.compile(f"({'|'.join(starts)}).*")
-        return self.trial.until(lambda: pattern.search(self.history(), after), starts)[0]
+        return self.guest.until(lambda: pattern.search(self.history(), after), starts)[0]
 
-    def order(self, command, *starts):
+    def scontrol(self, command, *starts):
         known = len(self.history())
-        self.trial.sh(f"scontrol {command} {self.id}")
+        self.guest.sh(f"scontrol {command} {self.id}")
         return self.noted(*starts, after=known)
 
     def checkpoint(self, command="checkpoint create"):
-        return self.order(command, "Checkpointed", "No checkpoint")
+        return self.scontrol(command, "Checkpointed", "No checkpoint")
 
 
-def a_program_that_knows_nothing_of_them_counts_on(trial):
-    job = Job(trial, COUNTER, 3)
+def a_program_that_knows_nothing_of_them_counts_on(guest):
+    job = Job(guest, COUNTER, 3)
     job.until_printed("3")
     began = job.lines()[0]
-    first_cgroup = trial.cgroup_of(began.split()[1])
+    first_cgroup = guest.cgroup_of(began.split()[1])
     assert job.checkpoint().startswith("Checkpointed")
     job.allow(5)
     job.until_printed("5")
 
-    trial.vm(f"kill -KILL {began.split()[2]}")  # Its shepherd, so the attempt is lost.
+    guest.vm(f"kill -KILL {began.split()[2]}")  # Its shepherd, so the attempt is lost.
     job.until_printed("5", times=2)
     job.noted("Started on root, from the checkpoint")
-    script = trial.vm("pgrep -o -u ada -f /script").strip()
-    assert trial.cgroup_of(script) != first_cgroup
-    assert "/fairway-" in trial.cgroup_of(script).rpartition(".scope")[2]
-    assert trial.vm(f"grep NSpid /proc/{script}/status").split()[2] == began.split()[1]
+    script = guest.vm("pgrep -o -u ada -f /script").strip()
+    assert guest.cgroup_of(script) != first_cgroup
+    assert "/fairway-" in guest.cgroup_of(script).rpartition(".scope")[2]
+    assert guest.vm(f"grep NSpid /proc/{script}/status").split()[2] == began.split()[1]
 
     assert job.checkpoint("requeue").startswith("Checkpointed")  # Of a job that was restored.
     job.allow(9)
-    assert trial.result(job.id)["exit_status"] == 6
+    assert guest.result(job.id)["exit_status"] == 6
     assert job.lines() == [began, *"12345456789", "note 1 2 3 4 5 6 7 8 9 input ada 1"]
-    assert trial.vm(f"find /tmp /var/spool/fairway -name '{job.id}.*.job' -o -name '*.criu'") == ""
+    assert guest.vm(f"find /tmp /var/spool/fairway -name '{job.id}.*.job' -o -name '*.criu'") == ""
 
 
-def what_is_unsafe_is_refused_and_the_job_is_told(trial):
-    job = Job(trial, STEPPER, 1)
+def what_is_unsafe_is_refused_with_a_warning_to_the_job(guest):
+    job = Job(guest, STEPPER, 1)
     job.until_printed("deleted")
     assert job.checkpoint().endswith("the job has a deleted file open")
     job.allow(2)
@@ -101,10 +101,10 @@ def what_is_unsafe_is_refused_and_the_job_is_told(trial):
 
     def refusal_after(change):
         directory = job.checkpoint("requeuehold").rpartition(", in ")[2]
-        trial.until(lambda: trial.site.job(job.id)["state"] == "held", "the job to be held")
-        trial.vm(change.format(directory))
+        guest.until(lambda: guest.site.job(job.id)["state"] == "held", "the job to be held")
+        guest.vm(change.format(directory))
         began = job.lines().count("began")
-        started = job.order("release", "Started")
+        started = job.scontrol("release", "Started")
         job.until_printed("began", began + 1)
         problem = started.partition("from the beginning: ")[2]
         assert f"Warning: the job starts from the beginning, for {problem}" in job.lines("err")
@@ -115,4 +115,4 @@ def what_is_unsafe_is_refused_and_the_job_is_told(trial):
     # From the beginning it cannot open the file either, and so it ends.
     secret = f"echo secret > /root/input; chmod 600 /root/input; ln -sf /root/input {job.here}"
     assert refusal_after(secret).endswith("input again: Permission denied")
-    assert trial.result(job.id)["state"] == "failed"
+    assert guest.result(job.id)["state"] == "failed"

@@ -1,3 +1,5 @@
+"""Helpers that read and write a site's database and its backup files."""
+
 import gzip
 import json
 import sqlite3
@@ -20,7 +22,7 @@ def execute(site, statement):
 
 
 def migrated(site):
-    """Its database is a copy of one that is migrated and has never been used."""
+    """Give the site a copy of a migrated, unused database, and return the site."""
     site.command("doctor")
     return site
 
@@ -35,7 +37,7 @@ def packed(lines):
 
 
 def tables_of(data):
-    """Each one's rows, by their first column. PostgreSQL writes JSON in its own way."""
+    """A backup's rows, by table and first column. JSON is parsed, since databases format it."""
     tables = {}
     for line in lines_of(data)[1:-1]:
         if isinstance(line, dict):

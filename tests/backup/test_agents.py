@@ -52,7 +52,9 @@ def test_the_released_spool_opens_with_its_results_and_a_newer_one_is_left_alone
     with agent.link() as welcome:
         assert welcome["incarnation"].endswith(identity["id"])
         ended, unwatched = welcome["attempts"]
-        results = {report["attempt"]: report for report in (agent.hear("ended") for _ in range(2))}
+        results = {
+            report["attempt"]: report for report in (agent.receive("ended") for _ in range(2))
+        }
         assert (results[ended]["cause"], results[ended]["exit_code"]) == ("", 3)
         assert results[unwatched]["cause"] == "lost" and "started_at" in results[unwatched]
         assert "speaks version 1 of the protocol, and not version 2" in link(
@@ -60,23 +62,23 @@ def test_the_released_spool_opens_with_its_results_and_a_newer_one_is_left_alone
         )
 
 
-def test_the_agent_obeys_the_released_orders(agent):  # noqa: F811
+def test_the_agent_obeys_the_released_requests(agent):  # noqa: F811
     places = {"/srv/sample": str(agent.directory), '"root"': f'"{ME}"'}
     (agent.directory / "scratch").mkdir()
-    hello, *orders = messages("to-agent.jsonl", **places)
+    hello, *requests = messages("to-agent.jsonl", **places)
     [welcome] = [said for said in messages("from-agent.jsonl") if said["type"] == "welcome"]
     assert json.loads(link(agent, hello | {"owner": "test"})).keys() >= welcome.keys()
     with agent.link():
-        agent.send(*(order for order in orders if order["type"] == "start"))
-        starts = {agent.hear("started")["attempt"] for _ in range(2)}
-        agent.send(*(order for order in orders if order["type"] not in ("start", "forget")))
-        causes = {(end := agent.hear("ended"))["attempt"]: end["cause"] for _ in starts}
+        agent.send(*(request for request in requests if request["type"] == "start"))
+        starts = {agent.receive("started")["attempt"] for _ in range(2)}
+        agent.send(*(request for request in requests if request["type"] not in ("start", "forget")))
+        causes = {(end := agent.receive("ended"))["attempt"]: end["cause"] for _ in starts}
         assert causes == {
             said["attempt"]: said["cause"]
             for said in messages("from-agent.jsonl")
             if said["type"] == "ended"
         }
-        agent.send(*(order for order in orders if order["type"] == "forget"))
+        agent.send(*(request for request in requests if request["type"] == "forget"))
     with agent.link() as welcome:
         assert welcome["attempts"] == []
 

@@ -1,4 +1,4 @@
-"""Processes that find the database behind them, or ahead."""
+"""Processes that find a database of an older or a newer release."""
 
 import fcntl
 import os
@@ -15,8 +15,8 @@ from tests.support.waiting import until
 
 
 @contextmanager
-def in_anothers_hands(site):
-    """Yields what counts the processes that are waiting to migrate."""
+def migration_lock_held(site):
+    """Yield a function that counts the processes that are waiting to migrate."""
     if site.database_url:
         with psycopg.connect(site.database_url) as database:
             database.execute(
@@ -37,7 +37,7 @@ def test_processes_that_start_together_migrate_once_and_refuse_a_newer_database(
     execute(site, "DROP TABLE django_session")
     execute(site, "DELETE FROM django_migrations WHERE app = 'sessions'")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with in_anothers_hands(site) as waiting:
+    with migration_lock_held(site) as waiting:
         command = site.command("site", "export")
         processes = [subprocess.Popen(command, env=site.environment, **pipes) for _ in range(2)]
         until(lambda: waiting() == 2, "both to wait")

@@ -104,7 +104,7 @@ def test_a_backup_under_load_restores_on_the_other_database_and_back(world, new_
             is_held = name in ("scheduling_job", "scheduling_task")
             if not (is_held and row.get("job_id", key) == ran_since):
                 assert restored[name][key] == row, name
-    # As if its start had not been heard when the backup was made.
+    # As if its start had not been reported when the backup was made.
     execute(new, f"UPDATE scheduling_attempt SET started_at = NULL WHERE job_id = {ends}")
 
     new._tokens = old._tokens

@@ -1,4 +1,4 @@
-"""Old records go when the site asks, and the books stay whole."""
+"""Old records go when the site asks, and the ledger stays whole."""
 
 from datetime import timedelta
 
@@ -19,7 +19,7 @@ def keep(**days):
     applying.apply(schema.SiteFile.model_validate({"site": days}))
 
 
-def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypatch):
+def test_retention_removes_old_records_and_leaves_the_ledger_whole(as_, monkeypatch):
     monkeypatch.setattr(retention, "BATCH_SIZE", 2)
     monkeypatch.setattr(retention, "PAUSE_SECONDS", 0)
     now, day, client = timezone.now(), timedelta(days=1), as_("boss")
@@ -36,7 +36,7 @@ def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypat
     Session.objects.create(session_key="expired", expire_date=long_ago)
     LogEntry.objects.update(timestamp=long_ago)
 
-    def books():
+    def accounting():
         since = f"{long_ago - day:%Y-%m-%d}"
         return [
             ledger.balances(days.today()),
@@ -49,7 +49,7 @@ def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypat
     def counts():
         return [model.objects.count() for model in (Event, Samples, Mail, LogEntry)]
 
-    before, had, pruner = books(), counts(), retention.Pruner()
+    before, had, pruner = accounting(), counts(), retention.Pruner()
     kept = list(Event.objects.exclude(job=old))
     pruner.work()
     assert counts() == had
@@ -69,7 +69,7 @@ def test_retention_removes_old_records_and_leaves_the_books_whole(as_, monkeypat
         (now, None),
     ]
     assert LogEntry.objects.count() == had[3] + 1
-    assert books() == before
+    assert accounting() == before
     for path in (f"/jobs/{old}/", f"/jobs/{old}/?task=2", "/projects/ocean/", "/admin/overview/"):
         assert client.get(path).status_code == 200
     notices = [b"keeps it for 30 days" in client.get(f"/jobs/{n}/").content for n in (old, new)]

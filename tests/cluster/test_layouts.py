@@ -1,4 +1,4 @@
-"""Rows G3, G10, C1, C3, C12 and P7 on real hosts: where slots go, and what the nodes share."""
+"""On real hosts: where a job's slots go, and what the nodes share."""
 
 import re
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support.waiting import until
 
 
-def test_g3_each_parallel_environment_lays_out_its_slots(user):
+def test_each_parallel_environment_lays_out_its_slots(user):
     def hosts(request):
         user.finish(f"rm -f out; qsub -cwd -o out -pe {request}", "cat $TMPDIR/machines")
         names = user.read("out").split()
@@ -22,12 +22,12 @@ def test_g3_each_parallel_environment_lays_out_its_slots(user):
     assert "far does not offer mpifull" in user.run("qsub -pe mpifull 2 -q far", "true").stderr
 
 
-def test_g2_g10_qrsh_goes_to_the_node_that_it_names(user):
+def test_qrsh_goes_to_the_node_that_it_names(user):
     program = user.write("where", "#!/bin/sh\nhostname\n")
     assert user(f"qrsh -q cpu@n2.local {program}") == "n2\n"
 
 
-def test_c3_only_a_time_shared_node_runs_more_jobs_than_it_has_cores(cluster, user):
+def test_only_a_time_shared_node_runs_more_jobs_than_it_has_cores(cluster, user):
     script = f"#!/bin/sh\n{user.gate}"
     user.begin("sbatch -w n1 -c 2", script)
     second = user.submit("sbatch -w n1 -c 2 --wrap true")
@@ -40,7 +40,7 @@ def test_c3_only_a_time_shared_node_runs_more_jobs_than_it_has_cores(cluster, us
         cluster.apply('[[nodes]]\nname = "n1"\njobs_per_core = 1\n')
 
 
-def test_p7_a_shared_scratch_root_gives_one_tmpdir_that_the_first_node_removes(cluster, user):
+def test_a_shared_scratch_root_gives_one_tmpdir_that_the_first_node_removes(cluster, user):
     def use(root_of):
         roots = (f'[[nodes]]\nname = "{n}"\nscratch = "{root_of(n)}"\n' for n in ("n1", "n2", "n3"))
         cluster.apply("".join(roots))
@@ -61,13 +61,13 @@ def test_p7_a_shared_scratch_root_gives_one_tmpdir_that_the_first_node_removes(c
             shutil.rmtree(directory)
 
 
-def test_c1_an_interactive_job_may_be_parallel(user):
+def test_an_interactive_job_may_be_parallel(user):
     hosts = user("qsub -I -l select=3:ncpus=2", "pbsdsh hostname; exit")
     assert {"n1", "n2", "n3"} <= set(hosts.split())
     assert user("qrsh -pe mpi_rr 3 'sort $TMPDIR/machines'").split() == ["n1", "n2", "n3"]
 
 
-def test_c12_a_queue_that_spreads_gives_each_job_the_emptiest_node(cluster, user):
+def test_a_queue_that_spreads_gives_each_job_the_emptiest_node(cluster, user):
     cluster.apply('[[queues]]\nname = "cpu"\nplacement = "spread"\n')
     try:
         for _ in range(3):

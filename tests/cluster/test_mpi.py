@@ -1,4 +1,4 @@
-"""Rows P16, G4 and S5: jobs on several nodes."""
+"""MPI jobs on several nodes, in each dialect and with each MPI."""
 
 import functools
 import signal
@@ -50,7 +50,7 @@ def submit(user, mpi, dialect, program="ring", how="submit"):
 
 
 @pytest.mark.parametrize("dialect", SCRIPTS)
-def test_p16_g4_s5_one_world_with_its_ranks_on_the_right_hosts(cluster, user, mpi, dialect):
+def test_one_world_with_its_ranks_on_the_right_hosts(cluster, user, mpi, dialect):
     job = cluster.site.wait(submit(user, mpi, dialect))
     # On a busy machine Open MPI loses a race with its own child, and says so.
     lines = [line for line in user.read("out").splitlines() if "Warning: setpgid" not in line]
@@ -59,7 +59,7 @@ def test_p16_g4_s5_one_world_with_its_ranks_on_the_right_hosts(cluster, user, mp
 
 
 @pytest.mark.needs("modules")
-def test_p16_a_hybrid_job_loads_its_mpi_as_a_module(user, mpi):
+def test_a_hybrid_job_loads_its_mpi_as_a_module(user, mpi):
     user.write("modules/mpi/x86_64", f"#%Module\nprepend-path PATH {mpi}\n")
     user.write("hybrid", '#!/bin/sh\necho "$(hostname) has $OMP_NUM_THREADS"; exec ring\n')
     script = f"""#!/bin/bash
@@ -76,7 +76,7 @@ mpiexec -machinefile $PBS_NODEFILE hostname > hosts
     assert sorted(user.read("hosts").split()) == ["n1", "n2", "n3"]
 
 
-def test_g5_the_tasks_of_an_array_may_be_parallel(user, mpi):
+def test_the_tasks_of_an_array_may_be_parallel(user, mpi):
     header = "#$ -N seeker\n#$ -o ./out/\n#$ -e errors\n#$ -pe mpi 3\n#$ -t 1-2\n"
     line = f"PATH={mpi}:$PATH mpiexec -machinefile $TMPDIR/machines ring"
     job_id = user.finish("qsub -cwd", f"{header}{line}\n")
@@ -84,7 +84,7 @@ def test_g5_the_tasks_of_an_array_may_be_parallel(user, mpi):
         assert "token 3 sum 3" in user.read(f"out/seeker.o{job_id}.{task}")
 
 
-def test_g4_qdel_leaves_nothing_on_any_node(cluster, user, mpi):
+def test_qdel_leaves_nothing_on_any_node(cluster, user, mpi):
     job_id = submit(user, mpi, "sge", "ring met")
     user.wait_for("met")
     ranks = subprocess.check_output(["pgrep", "-u", user.account, "-x", "ring"], text=True).split()
@@ -95,7 +95,7 @@ def test_g4_qdel_leaves_nothing_on_any_node(cluster, user, mpi):
     assert (cluster.site.wait(job_id)["state"], cluster.leftovers()) == ("cancelled", [])
 
 
-def test_s5_an_mpi_program_that_srun_cannot_place_is_stopped_with_advice(cluster, user, mpi):
+def test_an_mpi_program_that_srun_cannot_place_is_stopped_with_advice(cluster, user, mpi):
     user.write("wrapper", "#!/bin/sh\nexec ring\n")
     job = cluster.site.wait(submit(user, mpi, "slurm", "./wrapper"))
     assert "Start it with mpiexec in place of srun" in user.read("out")
@@ -125,12 +125,12 @@ def test_remote_ranks_outlive_a_killed_portal_and_lose_no_output(cluster, user):
         assert own == [f"{number}: {n}" for n in range(1, 40001)]
 
 
-def test_s5_srun_forms_one_world_from_outside_the_job_too(shell_on, mpi):
+def test_srun_forms_one_world_from_outside_the_job_too(shell_on, mpi):
     printed = shell_on("login")(f"salloc -Q -n 6 srun {mpi}/ring")
     assert sorted(line for line in printed.splitlines() if "setpgid" not in line) == WORLD
 
 
-# Each rank tells what it was given, and then joins the others.
+# Each rank writes down what it was given, and then joins the others.
 RANK = """#!/bin/bash
 is_inside=$(grep -c "/fairway-.*-$FAIRWAY_JOB_ATTEMPT$" /proc/self/cgroup)
 echo $(hostname) $FAIRWAY_JOB_NODE ${TMPDIR%/*} gpus=$CUDA_VISIBLE_DEVICES $((is_inside > 0)) \\

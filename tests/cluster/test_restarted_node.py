@@ -3,7 +3,7 @@
 from tests.support.waiting import until
 
 
-def test_c11_a_restart_reruns_the_jobs_that_allow_it_and_fails_the_others(cluster, user):
+def test_a_restart_reruns_the_jobs_that_allow_it_and_fails_the_others(cluster, user):
     site, host = cluster.site, cluster.hosts["n3"]
     script = f"echo $FAIRWAY_JOB_ID >> runs; : > $TMPDIR/left\n{user.gate}"
     again = user.begin("qsub -d . -l select=1:host=n3 -r y", script)

@@ -8,7 +8,7 @@ from tests.support.waiting import until
 WHERE = "sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NODEID $(hostname) $SLURMD_NODENAME'"
 
 
-def test_s5_srun_starts_its_tasks_across_the_nodes(user):
+def test_srun_starts_its_tasks_across_the_nodes(user):
     script = f"""#!/bin/bash -l
         srun {WHERE} | sort
         srun -N 2 -n 2 -x n1 {WHERE} | sort
@@ -64,7 +64,7 @@ def test_memory_is_enforced_on_every_node(cluster, user):
     assert not cluster.leftovers()
 
 
-def test_g7_limits_are_multiplied_by_the_slots_on_each_node(user):
+def test_limits_are_multiplied_by_the_slots_on_each_node(user):
     script = "ulimit -f; qrsh -inherit n2 \"bash -c 'ulimit -f'\""
     user.finish("qsub -cwd -o out -pe mpi 3 -l fsize=1M", script)
     assert user.read("out").split() == ["2048", "1024"]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.cluster.test_moving import mounted
+from tests.cluster.test_checkpoints_and_migration import mounted
 from tests.support.waiting import until
 
 BARE = "-t tmpfs -o mode=755 tmpfs"

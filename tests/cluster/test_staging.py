@@ -1,4 +1,4 @@
-"""Row C5, on a node that cannot see the user's files."""
+"""File staging, on a node that cannot see the user's files."""
 
 import os
 import re
@@ -16,7 +16,7 @@ def stage(user, inward="", outward="", host="login"):
     return f"qsub -q far {option('stagein', inward)} {option('stageout', outward)}"
 
 
-def test_c5_files_go_in_and_results_and_output_come_back(cluster, user):
+def test_files_go_in_and_results_and_output_come_back(cluster, user):
     user.write("data/in put.txt", "one\n")
     user.write("data/deep/tool", "#!/bin/sh\necho ran\n")
     (user.directory / "large").write_bytes(content := os.urandom(5 << 20))
@@ -33,7 +33,7 @@ def test_c5_files_go_in_and_results_and_output_come_back(cluster, user):
     assert not cluster.leftovers()
 
 
-def test_c5_a_node_without_shared_files_returns_any_jobs_output(cluster, user):
+def test_a_node_without_shared_files_returns_any_jobs_output(cluster, user):
     cluster.apply('[[nodes]]\nname = "island"\nshared_files = false\n')
     try:
         job_id = user.submit("sbatch -p far -o new/%j --wrap 'echo so far; sleep 99'")
@@ -44,7 +44,7 @@ def test_c5_a_node_without_shared_files_returns_any_jobs_output(cluster, user):
         cluster.apply('[[nodes]]\nname = "island"\nshared_files = true\n')
 
 
-def test_c5_a_failed_stage_in_starts_nothing(cluster, user):
+def test_a_failed_stage_in_starts_nothing(cluster, user):
     job = cluster.site.wait(user.submit(stage(user, ["in missing"]), "true"))
     assert job["reason"] == (
         f"Could not start on island: cannot copy login:{user.directory}/missing to in: No such file"
@@ -53,7 +53,7 @@ def test_c5_a_failed_stage_in_starts_nothing(cluster, user):
     assert "no node or login host" in user.run(stage(user, ["a b"], host="store"), "true").stderr
 
 
-def test_c5_a_failed_stage_out_keeps_the_data_and_says_where(cluster, user):
+def test_a_failed_stage_out_keeps_the_data_and_says_where(cluster, user):
     (user.directory / "closed").mkdir()
     options = stage(user, outward=["result closed/result", "other other"], host="localhost")
     job = cluster.site.wait(user.submit(options, "echo dear > result; echo also > other"))

@@ -1,4 +1,4 @@
-"""docs/installing.md, and a machine room that has what it says a site needs."""
+"""The commands of docs/installing.md, and the machines and servers that it says a site needs."""
 
 import re
 import subprocess
@@ -61,7 +61,7 @@ def step(title):
     return "".join(re.findall(r"^```sh\n(.*?)^```", section, re.M | re.S))
 
 
-class Room:
+class DataCentre:
     def __init__(self, directory):
         self.network = Network(directory)
         self.homes, self._given = directory / "homes", directory / "given"

@@ -115,7 +115,7 @@ def test_no_secret_is_logged(form, settings, monkeypatch, request):
     monkeypatch.setenv("FAIRWAY_DATABASE_URL", "postgresql://me:sea%2Fsalt@db/site")
     log_format._secrets.cache_clear()
     request.addfinalizer(log_format._secrets.cache_clear)
-    told = {
+    logged = {
         "cannot bind with bound (twice) today": "cannot bind with [hidden] today",
         "the database refuses sea/salt": "the database refuses [hidden]",
         "smtp://me:pepper@mail:587 is away": "smtp://me:[hidden]@mail:587 is away",
@@ -125,7 +125,7 @@ def test_no_secret_is_logged(form, settings, monkeypatch, request):
         f"KeyError({settings.SECRET_KEY})": "KeyError([hidden])",
         "node n01 is connected": "node n01 is connected",
     }
-    for message, shown in told.items():
+    for message, shown in logged.items():
         try:
             raise ValueError(message)
         except ValueError:

@@ -7,7 +7,7 @@ import shlex
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.deployment.guide import PASSWORD, PORTAL, Room, step
+from tests.deployment.guide import PASSWORD, PORTAL, DataCentre, step
 from tests.support import needs
 from tests.support.waiting import until
 
@@ -17,18 +17,18 @@ TWO_NODES += "srun sh -c 'echo $(id -un) on $(hostname)' | sort\n"
 
 
 @pytest.fixture
-def room(world):
-    room = Room(world.directory())
-    yield room
-    room.close()
+def centre(world):
+    centre = DataCentre(world.directory())
+    yield centre
+    centre.close()
 
 
-def test_the_guide_leads_to_a_site_that_a_directory_user_works_on(room):
-    head, n01, _, login = map(room.machine, ("head", "n01", "n02", "login"))
-    room.network.add_name(PORTAL, head.address)
-    room.serve_mail(head)
-    room.serve_directory(login)
-    room.install(head)
+def test_the_guide_leads_to_a_site_that_a_directory_user_works_on(centre):
+    head, n01, _, login = map(centre.machine, ("head", "n01", "n02", "login"))
+    centre.network.add_name(PORTAL, head.address)
+    centre.serve_mail(head)
+    centre.serve_directory(login)
+    centre.install(head)
     for title in ("2.", "3."):
         head(step(title))
     link = re.search(f"https://{PORTAL}/login/\\S+", head(step("4.")))[0]
@@ -47,7 +47,7 @@ def test_the_guide_leads_to_a_site_that_a_directory_user_works_on(room):
     move_a_large_file(head)
     check_the_logs(head, link)
     check_the_doctor(head)
-    add_a_second_controller(room, head, login, n01)
+    add_a_second_controller(centre, head, login, n01)
 
 
 def use_the_portal(head, link):
@@ -125,7 +125,7 @@ def check_the_doctor(head):
     head("\n".join(re.findall(r"chmod \d+ \S+", done.stdout)))
 
 
-def add_a_second_controller(room, head, login, n01):
+def add_a_second_controller(centre, head, login, n01):
     refusal = head.run("fairway deploy second-controller")
     assert "another host cannot reach this database" in refusal.stderr and not refusal.stdout
     head("""
@@ -134,7 +134,7 @@ def add_a_second_controller(room, head, login, n01):
         echo host fairway fairway samenet scram-sha-256 | tee -a /etc/postgresql/*/main/pg_hba.conf
         sed -i s,postgresql:///,postgresql://fairway:shared@head/, /etc/fairway/settings.env
         systemctl restart 'postgresql@*'""")
-    room.install(second := room.machine("head2"))
+    centre.install(second := centre.machine("head2"))
     second(step("2.").splitlines()[0])
     head(step("A second controller"))
 

@@ -1,4 +1,4 @@
-"""Row C11: two controllers, lost nodes, and `fairway doctor`."""
+"""Two controllers, lost nodes, and `fairway doctor`."""
 
 import os
 import shutil
@@ -71,7 +71,7 @@ def test_killed_mail_workers_do_not_stall_the_mail(world, new_site):
 
 @over_ssh
 @pytest.mark.parametrize("works", [True, False])
-def test_c11_a_job_is_given_up_only_once_its_node_is_fenced(world, new_site, works):
+def test_a_job_is_given_up_only_once_its_node_is_fenced(world, new_site, works):
     site, log = new_site(), world.directory() / "fenced"
     fence = f"echo $FAIRWAY_NODE $FAIRWAY_HOME >> {log}; exit {int(not works)}"
     sh = up(site, world, f'node_grace = "00:00:01"\nfence = "{fence}"')
@@ -88,7 +88,7 @@ def test_c11_a_job_is_given_up_only_once_its_node_is_fenced(world, new_site, wor
 
 
 @over_ssh
-def test_c11_no_job_is_given_up_while_most_of_a_large_site_is_silent(world, new_site):
+def test_no_job_is_given_up_while_most_of_a_large_site_is_silent(world, new_site):
     site = new_site()
     site.node_keys(ssh=True)
     # With no pinned key these never connect.

@@ -1,4 +1,4 @@
-"""A full disk is named, costs no job, and needs nothing but room."""
+"""A full disk is named, costs no job, and needs nothing but free space."""
 
 import os
 import signal
@@ -72,7 +72,7 @@ def assert_whole(site, sh, ran):
 
 
 @pytest.mark.parametrize("place", ["spool", "scratch"])
-def test_a_node_with_a_full_disk_is_drained_until_there_is_room(world, small, place):
+def test_a_node_with_a_full_disk_is_drained_until_there_is_space(world, small, place):
     site, sh, path = small, shell(world, small), getattr(small, place)
     first = sh.begin("sbatch --no-requeue", f"#!/bin/sh\necho $PPID > shepherd\n{sh.gate}exit 3")
     if place == "spool":  # The result will need a new block.
@@ -89,19 +89,19 @@ def test_a_node_with_a_full_disk_is_drained_until_there_is_room(world, small, pl
     sh.open_gate()
     assert site.wait(first)["exit_status"] == 3
     assert site.job(second)["state"] == "queued"
-    site.disks.make_room(path)
+    site.disks.free_space(path)
     assert site.wait(second)["state"] == "completed"
     assert_whole(site, sh, ["second"])
 
 
-def test_mail_waits_for_room_in_its_directory(world, small):
+def test_mail_waits_for_space_in_its_directory(world, small):
     site, sh, mail = small, shell(world, small), small.home / "mail"
     site.disks.fill(mail)
     sh.finish("qsub -d . -m e", "true")
     errors = "from scheduling.models import Mail; print(Mail.objects.get().error)"
     until(lambda: "No space left" in site.fairway("shell", "-v0", "-c", errors).stdout)
     assert f"The disk of {mail} is nearly full" in site.fairway("doctor", check=False).stdout
-    site.disks.make_room(mail)
+    site.disks.free_space(mail)
     until(lambda: list(site.disks.outside(mail).glob("*.eml")), "the mail")
     [message] = site.disks.outside(mail).iterdir()
     assert "Execution terminated" in message.read_text()
@@ -116,7 +116,7 @@ def refuses_while_full(site, sh, path):
     browser.get(site.fairway("login-link", ME).stdout.strip())
     browser.get(f"{site.url}/jobs/new/")
     site.disks.fill(path)
-    # The database may have room of its own left. What it took then, it keeps.
+    # The database may have space of its own left. What it took then, it keeps.
     held = []
     while not (done := sh.run("sbatch --parsable --hold", LARGE)).returncode:
         held.append(done.stdout.strip())
@@ -142,7 +142,7 @@ def goes_on(site, sh, job_id, held):
 def test_a_full_home_refuses_new_work_and_loses_none(world, small):
     site, sh = small, shell(world, small)
     job_id, held = refuses_while_full(site, sh, site.home)
-    # With no room even for its log, it outlives its services, which have none to start in.
+    # With no space even for its log, it outlives its services, which have none to start in.
     while not (done := sh.run("sbatch --parsable --hold --wrap true")).returncode:
         held.append(done.stdout.strip())
     done = site.fairway("site", "apply", site.site_file(QUEUES), check=False)
@@ -151,7 +151,7 @@ def test_a_full_home_refuses_new_work_and_loses_none(world, small):
         os.kill(service, signal.SIGKILL)
     printed = site.directory / "up.out"
     until(lambda: printed.read_text().count("is started again") >= len(services), printed.read_text)
-    site.disks.make_room(site.home)
+    site.disks.free_space(site.home)
     goes_on(site, sh, job_id, held)
 
     check = "from django.db import connection as c; print(*c.cursor().execute('{}').fetchone())"
@@ -165,7 +165,7 @@ def test_a_full_postgresql_refuses_new_work_and_loses_none(world, stack):
     site = start(world, stack, postgresql=True)
     sh, data = shell(world, site), site.postgres.directory / "data"
     job_id, held = refuses_while_full(site, sh, data)
-    site.disks.make_room(data)
+    site.disks.free_space(data)
     goes_on(site, sh, job_id, held)
     site.postgres.stop()
     assert "database does not answer" in sh.run("sbatch --wrap true").stderr

@@ -151,7 +151,9 @@ def test_a_key_is_trusted_only_when_confirmed_and_is_never_replaced(site, new_ss
     assert exported(site)["n01"]["host_key"] == sshd.host_key
 
 
-def test_each_failing_host_is_told_what_it_lacks_and_the_good_one_is_added(world, site, new_sshd):
+def test_each_failing_host_is_listed_with_what_it_lacks_and_the_good_one_is_added(
+    world, site, new_sshd
+):
     hosts = {
         "does not resolve": "no..name",
         "no sshd listens": f"127.0.0.1:{free_port()}",
@@ -197,14 +199,14 @@ def test_a_host_is_added_with_warnings_of_its_clock_accounts_and_queues(world, s
 
 @pytest.mark.needs("namespaces")
 def test_a_range_of_hosts_and_a_login_host(world, site, network):
-    hosts = [network.host(name, site.key, hide=["/var/spool"]) for name in ("c1", "c2", "door")]
+    hosts = [network.host(name, site.key, hide=["/var/spool"]) for name in ("c1", "c2", "login1")]
     subnet = network.address.rpartition(".")[0]
     assert node(site, "add", "-y", f"{subnet}.[2-3]").returncode == 0
     done = node(site, "add", "-y", hosts[2].address, "--login-host")
     commands = done.stdout.partition("users put ")[2].split()[0]
     assert hosts[2].run(f"test -d {commands.removesuffix('/bin')}/code").returncode == 0
-    door = exported(site)["door"]
-    assert (door["cpus"], door["submit_host"]) == (0, True)
+    login1 = exported(site)["login1"]
+    assert (login1["cpus"], login1["submit_host"]) == (0, True)
     assert listed(site)["c1"][0] == "unknown"
 
     sh = Shell(site.up(), world.directory())

@@ -83,7 +83,7 @@ def test_a_node_that_refuses_the_sites_key_says_what_to_do(new_site):
     assert "`fairway ssh-key`" in site.up(node).printed
 
 
-def test_c2_jobs_go_to_the_nodes_that_suit_them_and_a_wider_one_spans_them(world, new_site):
+def test_jobs_go_to_the_nodes_that_suit_them_and_a_wider_one_spans_them(world, new_site):
     site = new_site()
     nodes = "".join(
         f'[[nodes]]\nname = "{name}"\nlocal = true\ncpus = 2\nmem = "2GB"\nfeatures = ["{name}x"]\n'

@@ -16,7 +16,7 @@ COMMANDS = ["scontrol hold", "scontrol release", "scontrol requeue"] * 2 + ["sca
 SCRIPT = """#!/bin/sh
 echo $FAIRWAY_JOB_ATTEMPT >> ran; : > $TMPDIR/left; sleep 999 &
 sleep 0.$((SLURM_JOB_ID % 4))"""
-BOOKS = """
+READ_RECORDS = """
 import json
 from scheduling.models import Attempt, Event, Task, Usage
 own, fields = {{"job__in": {jobs}}}, ("id", "ncpus", "running_seconds", "cause", "started_at")
@@ -28,8 +28,8 @@ print(json.dumps({{
 }}, default=str))"""
 
 
-def books(site, jobs):
-    return json.loads(site.fairway("shell", "-v0", "-c", BOOKS.format(jobs=jobs)).stdout)
+def records(site, jobs):
+    return json.loads(site.fairway("shell", "-v0", "-c", READ_RECORDS.format(jobs=jobs)).stdout)
 
 
 def replay(events):
@@ -73,12 +73,12 @@ def replay(events):
 
 @pytest.mark.both_setups
 def test_racing_commands_leave_legal_histories_true_charges_and_nothing_else(site, sh):
-    dice, jobs, before = random.Random(6), [], books(site, [])["charged"]
+    rng, jobs, before = random.Random(6), [], records(site, [])["charged"]
     for _ in range(ROUNDS):
         fresh = [sh.submit("sbatch --hold --mem 100M -o /dev/null", SCRIPT) for _ in range(JOBS)]
         lines = [f"scontrol release {','.join(map(str, fresh))}"]
         for _ in range(USERS):
-            lines += [";".join(f"{dice.choice(COMMANDS)} {dice.choice(fresh)}" for _ in range(6))]
+            lines += [";".join(f"{rng.choice(COMMANDS)} {rng.choice(fresh)}" for _ in range(6))]
         said = sh.run(" ".join(f"({line}) &" for line in lines) + " wait").stderr
         assert "Fairway could not" not in said
         jobs += fresh
@@ -86,7 +86,7 @@ def test_racing_commands_leave_legal_histories_true_charges_and_nothing_else(sit
     for job_id in jobs:
         site.wait(job_id)
 
-    found = books(site, jobs)
+    found = records(site, jobs)
     for job_id, state in found["states"]:
         events = [(kind, text) for job, kind, text in found["events"] if job == job_id]
         assert replay(events) == state, events

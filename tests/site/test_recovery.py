@@ -143,7 +143,7 @@ def test_after_the_grace_a_job_is_rerun_or_failed_and_its_old_run_killed(start):
 
 
 @over_ssh
-def test_p13_force_ends_a_job_whose_node_does_not_answer(start):
+def test_force_ends_a_job_whose_node_does_not_answer(start):
     site, sh = start("sqlite-ssh")
     job_id = sh.begin("qsub -d .", f"echo $$ > pid\n{sh.gate}")
     site.sshd.stop()
@@ -186,7 +186,7 @@ def test_mail_waits_for_a_server_that_is_away(start):
 
 
 @pytest.mark.needs("postgresql")
-def test_postgresql_is_told_when_the_queue_has_grown(new_site):
+def test_postgresql_analyses_its_tables_when_the_queue_has_grown(new_site):
     site = new_site("postgresql-local").up()
     held = [{"script": "#!/bin/sh\n#SBATCH --hold\ntrue\n"}] * 501
     site.api("POST", "jobs/", json=held).raise_for_status()

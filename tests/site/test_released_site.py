@@ -36,7 +36,7 @@ JobID|User|Account|Start|End|State|AllocCPUS
 """
 
 
-def books(site):
+def accounting(site):
     report = site.api("GET", "projects/ocean/usage/").json()
     entries = site.api("GET", "projects/ocean/ledger/").json()
     kept = ("id", "day", "job", "user", "core_seconds", "gpu_seconds", "wait_seconds", "reason")
@@ -69,14 +69,14 @@ def test_its_jobs_run_on_and_its_totals_do_not_change(world, new_site, setup):
     after = sh.submit(f"sbatch -A ocean -t 10 -d afterok:{running} --wrap true")
     held = sh.submit("sbatch -A ocean -t 10 -H --wrap true")
     sh("scontrol create reservation ReservationName=r StartTime=now+7days Duration=60 CoreCnt=1")
-    jobs, before = (running, paused, array, waiting, after, held), books(site)
+    jobs, before = (running, paused, array, waiting, after, held), accounting(site)
     states = [site.job(job)["state"] for job in jobs]
     assert states == ["running", "suspended", "running", "queued", "held", "held"]
 
     site.down()
     site.program = FAIRWAY
     site.up()
-    assert books(site) == before
+    assert accounting(site) == before
     assert [site.job(job)["state"] for job in jobs] == states
     suspenders = execute(site, "SELECT suspended_by FROM scheduling_attempt WHERE ended_at IS NULL")
     assert sorted(suspenders) == [("",), ("",), ("admin",)]
@@ -88,7 +88,7 @@ def test_its_jobs_run_on_and_its_totals_do_not_change(world, new_site, setup):
     assert [site.wait(job)["state"] for job in jobs] == ["completed"] * len(jobs)
     assert sh.read("runs") == "once\n" * 5
     ran = sum(map(int, sh("sacct -nPXD -S 2025-01-01 -A ocean -o CPUTimeRAW").split()))
-    assert books(site)["report"]["total"]["core_seconds"] == ran + 3600
+    assert accounting(site)["report"]["total"]["core_seconds"] == ran + 3600
     refund = site.api("POST", "projects/ocean/ledger/", json={"job": 1, "reason": "Not theirs"})
     assert [(e["day"], e["core_seconds"]) for e in refund.json()] == [("2025-01-31", -288 * 3600)]
     days = site.api("GET", "overview/?since=2025-01-31&until=2025-02-01").json()["days"]

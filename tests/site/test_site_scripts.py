@@ -1,4 +1,4 @@
-"""Row C6: prolog, epilog and health check."""
+"""A site's prolog, epilog and health check."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def start(world, new_site):
     return make
 
 
-def test_c6_they_run_around_every_job_without_its_variables(start):
+def test_they_run_around_every_job_without_its_variables(start):
     facts = "$FAIRWAY_JOB_ID $FAIRWAY_JOB_USER $FAIRWAY_NODE $MINE"
     sh = start(
         prolog=f"test -d $FAIRWAY_JOB_TMPDIR && echo before {facts} >> HERE/log",
@@ -29,7 +29,7 @@ def test_c6_they_run_around_every_job_without_its_variables(start):
     assert sh.read("log").splitlines() == [f"before {job['id']} {sh.account} n0", "job", "after 3"]
 
 
-def test_c6_a_failing_prolog_drains_and_requeues_five_times_at_most(start):
+def test_a_failing_prolog_drains_and_requeues_five_times_at_most(start):
     sh = start(nodes=6, prolog="echo first; echo no licence server >&2; exit 2")
     job = sh.site.wait(sh.submit("qsub -cwd -r n", "touch ran"))
     why = "prolog exited with status 2: no licence server"
@@ -39,7 +39,7 @@ def test_c6_a_failing_prolog_drains_and_requeues_five_times_at_most(start):
     assert not (sh.directory / "ran").exists() and not list(sh.site.scratch.iterdir())
 
 
-def test_c6_a_slow_prolog_is_killed_and_the_job_is_new_to_its_next_node(start):
+def test_a_slow_prolog_is_killed_and_the_job_is_new_to_its_next_node(start):
     sh = start(nodes=2, prolog="test $FAIRWAY_NODE = n1 || sleep 999", script_time_limit="00:00:01")
     sh.finish("qsub -cwd -o out", "echo $HOSTNAME $RESTARTED")
     assert sh.read("out") == "n1 0\n"
@@ -59,7 +59,7 @@ def test_a_job_can_be_cancelled_in_its_prolog(start):
     assert (sh.site.wait(job_id)["state"], "drain" in sh("sinfo")) == ("cancelled", False)
 
 
-def test_c6_a_failing_epilog_drains_and_leaves_the_jobs_result(start):
+def test_a_failing_epilog_drains_and_leaves_the_jobs_result(start):
     sh = start(epilog="echo stale mount; false")
     sh.finish("sbatch --wrap true")
     assert "The epilog exited with status 1: stale mount" in sh("scontrol show node n0")

@@ -1,3 +1,5 @@
+"""Checking a page's accessibility with axe-core."""
+
 from axe_playwright_python.sync_playwright import Axe
 
 # To preload a sheet with an @import, axe would add a <style>, which the pages' policy forbids.
@@ -5,7 +7,7 @@ OPTIONS = {"resultTypes": ["violations"], "preload": False}
 
 
 def serious_faults(page, within=None):
-    """What axe-core finds in the page as it stands, in light and in dark."""
+    """The serious faults that axe-core finds in the page, in the light and the dark scheme."""
     found = []
     for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)

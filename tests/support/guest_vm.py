@@ -16,7 +16,7 @@ from tests.support import needs
 from tests.support.waiting import free_port, until
 
 TIMEOUT_SECONDS = 300
-BOARDS = {
+MACHINE_TYPES = {
     "x86_64": (["-machine", "pc"], "ttyS0"),
     "aarch64": (["-machine", "virt", "-cpu", "cortex-a57"], "ttyAMA0"),
 }
@@ -60,18 +60,20 @@ FILES = {
 
 
 class GuestVm:
+    """A QEMU guest, which starts to boot at once. Call it to run a command in it."""
+
     def __init__(self, directory, shared, authorised_key, *, cgroup_version):
         self.directory, self.port = directory, free_port()
         self.console, self._client = directory / "console", None
         self._admin_key = paramiko.ECDSAKey.generate()
         self._pack(shared, authorised_key)
-        board, terminal = BOARDS[platform.machine()]
+        machine_type, terminal = MACHINE_TYPES[platform.machine()]
         options = f"console={terminal} quiet panic=-1 mitigations=off systemd.unit=ssh.service"
         options += f" systemd.unified_cgroup_hierarchy={cgroup_version - 1}"
         # Code is translated once for each address, so programs should always load at the same.
         options += " norandmaps nokaslr cryptomgr.notests init_on_alloc=0"
         command = ["setpriv", "--pdeathsig", "KILL"]  # So that it ends with a test that is killed.
-        command += [needs.QEMU, *board, "-smp", "2", "-m", "1024", "-no-reboot"]
+        command += [needs.QEMU, *machine_type, "-smp", "2", "-m", "1024", "-no-reboot"]
         command += ["-accel", "tcg,thread=single"]  # With a thread for each CPU it costs far more.
         command += ["-nodefaults", "-display", "none", "-serial", "stdio", "-append", options]
         command += ["-kernel", needs.CACHE / "kernel/vmlinuz", "-initrd", directory / "initrd"]

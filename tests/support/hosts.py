@@ -22,7 +22,7 @@ from tests.support import needs
 from tests.support.servers import Sshd
 from tests.support.waiting import until
 
-# Set aside for tests of networks by RFC 2544.
+# Reserved for tests of networks by RFC 2544.
 ADDRESSES = ipaddress.ip_network("198.18.0.0/15")
 IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin") or "ip"
 
@@ -34,8 +34,10 @@ def _must(*command):
 
 
 class _Namespaces:
+    """Linux namespaces, which last as long as the process that holds them."""
+
     def __init__(self, kinds, script):
-        """`script` is run in them first."""
+        """Make namespaces of these kinds, and run `script` in them."""
         command = ["unshare", *kinds, "sh", "-ec", f"{script}\necho ready\nexec cat"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._holder = subprocess.Popen(command, cwd="/", text=True, **pipes)
@@ -49,7 +51,7 @@ class _Namespaces:
         _must(*self.enter, IP, *command.split())
 
     def prefix(self, account=None):
-        """Words for root to put before a command. It keeps its variables and its directory."""
+        """The prefix with which root runs a command here, keeping its variables and directory."""
         enter = f'exec {shlex.join(self.enter)} env --chdir="$PWD" "$@"'
         words = ["sh", "-c", enter, "sh"]
         if account:
@@ -97,7 +99,7 @@ class Disks:
         _must(*self._namespaces.enter, *mount)
 
     def outside(self, path):
-        """The name by which this process reaches a file on one."""
+        """The path by which this process reaches a file on one of these file systems."""
         return Path(f"/proc/{self._namespaces.pid}/root{path}")
 
     def fill(self, path):
@@ -109,7 +111,7 @@ class Disks:
                 if error.errno != errno.ENOSPC:
                     raise
 
-    def make_room(self, path):
+    def free_space(self, path):
         (self.outside(path) / "filling").unlink()
 
 
@@ -176,6 +178,8 @@ class Network:
 
 
 class Host:
+    """A host on the network, with its own name, /dev/shm, spool and scratch directory."""
+
     def __init__(self, network, name, hide):
         self.name, self.address, self.sshd = name, None, None
         self.directory = network.directory / name
@@ -206,7 +210,7 @@ class Host:
 
     @property
     def keys(self):
-        """The lines of a site file that say how to reach it."""
+        """The lines of a site file that say how to reach this host."""
         values = {"ssh": self.login, "host_key": self.host_key}
         values |= {"spool": self.spool, "scratch": self.scratch}
         return "".join(f'{key} = "{value}"\n' for key, value in values.items())
@@ -215,7 +219,7 @@ class Host:
         return self.namespaces.prefix(account)
 
     def run(self, command, account=None):
-        """A line for the shell, or a list of words."""
+        """Run a shell line, or a list of arguments, on this host."""
         words = ["bash", "-c", command] if isinstance(command, str) else command
         words = [*self.prefix(account), *words]
         return subprocess.run(words, cwd="/", capture_output=True, text=True, timeout=200)
@@ -224,7 +228,7 @@ class Host:
         return self.namespaces.pids()
 
     def cut_off(self):
-        """Drop all that comes to it, without a word to the sender."""
+        """Drop every packet that comes to this host, with no reply to the sender."""
         chain = "add chain inet cut inbound { type filter hook input priority 0; policy drop; }"
         _must(*self.namespaces.enter, needs.NFT, f"add table inet cut; {chain}")
 
@@ -232,7 +236,7 @@ class Host:
         _must(*self.namespaces.enter, needs.NFT, "delete table inet cut")
 
     def crash(self):
-        """Every process on it dies, and it has another boot id. `sshd.start()` brings it back."""
+        """Kill the host's processes and change its boot id. `sshd.start()` brings it back."""
         for pid in self.pids():  # So that none lives to see another die.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGSTOP)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def leftovers(spool, scratch):
-    """Journals, TMPDIRs, cgroups and processes. There are none once every job has ended."""
+    """Jobs' journals, TMPDIRs, cgroups and processes. There are none once every job has ended."""
     found = [*spool.glob("attempts/*"), *scratch.iterdir()]
     name = f"fairway-{json.loads((spool / 'identity').read_text())['id']}-[0-9]*"
     for directory, names, _ in os.walk("/sys/fs/cgroup"):

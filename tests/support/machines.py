@@ -23,7 +23,7 @@ _ROOTS_VARIABLES = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "HOME": "/root"
 
 
 class Machine:
-    """`shared` maps its directories to ours. `prepare` runs in it, before systemd does."""
+    """A machine. `shared` maps its directories to ours, and `prepare` runs before systemd."""
 
     def __init__(self, network, name, shared, prepare=""):
         self.name, self.directory = name, network.directory / name
@@ -63,7 +63,7 @@ class Machine:
         return Path(f"/proc/{self.pid}/root{inside}")
 
     def words(self, kinds=_KINDS):
-        """To put before a command. With a cgroup of the machine's, it ends when that does."""
+        """The prefix that runs a command in the machine's namespaces and cgroups."""
         joins = [f"echo $$ >{shlex.quote(path)}/cgroup.procs 2>&-" for path in self._cgroups]
         enter = ["nsenter", f"--target={self.pid}", *kinds, "--root", "--wd"]
         within = ["setpriv", f"--bounding-set={_WITHHELD}", "env", "--chdir=/root"]
@@ -81,7 +81,7 @@ class Machine:
         return done.stdout
 
     def answering(self, script, answer):
-        """The same, at a terminal."""
+        """Run a script at a terminal, and type the answer to its question."""
         command = shlex.quote(f"bash -eo pipefail -c {shlex.quote(script)}")
         return self(f"script --quiet --return --command {command} /dev/null", f"{answer}\n")
 

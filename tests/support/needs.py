@@ -33,7 +33,7 @@ def postgres_directory():
 
 
 def chromium():
-    """The first takes a quarter of the whole browser's time to open a page."""
+    """Chromium's path. The headless shell opens a page in a quarter of the full browser's time."""
     names = ("chromium-headless-shell", "chromium", "chromium-browser")
     return next(filter(None, map(shutil.which, names)), None)
 
@@ -45,9 +45,9 @@ def programs(*names):
 def namespaces():
     if os.getuid() != 0 or not programs("ip", "unshare"):
         return False
-    # In a mount namespace of its own, so that nothing of the trial is left.
-    trial = "mkdir -p /run/netns && mount -t tmpfs none /run/netns && ip netns add trial"
-    command = ["unshare", "--mount", "--uts", "--net", "sh", "-c", trial]
+    # In a mount namespace of its own, so that nothing of the probe is left.
+    probe = "mkdir -p /run/netns && mount -t tmpfs none /run/netns && ip netns add probe"
+    command = ["unshare", "--mount", "--uts", "--net", "sh", "-c", probe]
     return subprocess.run(command, capture_output=True).returncode == 0
 
 
@@ -78,7 +78,7 @@ def machines():
 
 @functools.cache
 def python(version):
-    """The interpreter itself: what is on PATH may be a wrapper that works only in this shell."""
+    """The real path of that Python: what is on PATH may be a wrapper that needs this shell."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     places = [
         *pyenv.glob(f"versions/{version}.*/bin/python"),

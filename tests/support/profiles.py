@@ -14,7 +14,7 @@ _CLONE_NEWNS = 0x20000
 
 
 def hide_own_profile():
-    """From this process and those that it starts, if it may have mounts of its own."""
+    """Hide the profile from this process and its children, if it may make a mount namespace."""
     home = Path(pwd.getpwuid(os.getuid()).pw_dir)
     names = (".bash_profile", ".bash_login", ".profile", ".bashrc")
     files = [home / name for name in names if (home / name).is_file()]

@@ -20,6 +20,8 @@ ME = pwd.getpwuid(os.getuid()).pw_name
 
 
 class Postgres:
+    """A PostgreSQL server, which starts at once."""
+
     def __init__(self, directory, disks=None, durable=True):
         """With `disks`, its data are on one of them. Unless `durable`, it never calls fsync."""
         self.directory, self.port, self._inside = directory, free_port(), []
@@ -75,7 +77,7 @@ class Postgres:
 
 
 class PgBouncer:
-    """In session mode, and otherwise as it comes. `url` leads through it to that database."""
+    """A PgBouncer in session mode, with default settings. `self.url` leads through it."""
 
     def __init__(self, directory, url):
         server, port = urlsplit(url), free_port()
@@ -99,7 +101,7 @@ class PgBouncer:
 
 
 class Sshd:
-    """`settings` are lines for its configuration, which win over the usual ones.
+    """An sshd. `settings` are lines for its configuration, which override the usual ones.
 
     For one in a test host, `inside` is the command that enters the host.
     """
@@ -153,7 +155,7 @@ class Sshd:
             return probe.connect_ex((self.address, self.port)) == 0
 
     def stop(self):
-        """With the sessions that it has, which would outlive it."""
+        """Kill the server and its sessions, which would outlive it."""
         pid = self._process.pid
         if self._process.poll() is None:
             sessions = children_of(pid)
@@ -169,6 +171,8 @@ def children_of(pid):
 
 
 class Smtp:
+    """A mail server that keeps the messages that it receives."""
+
     def __init__(self, **options):
         """The options are aiosmtpd's."""
         self.port, self.messages, self._controller = free_port(), [], None

@@ -1,4 +1,4 @@
-"""A real `fairway up`, and a user of it."""
+"""A real `fairway up`, and the shells and Unix accounts of its users."""
 
 import fcntl
 import hashlib
@@ -30,7 +30,11 @@ _MIGRATING = ("up", "site", "node", "job", "token", "login-link", "doctor")
 
 
 class Site:
-    """`fill` may give it a migrated database, just before its first command that wants one."""
+    """A controller with a home and a database of its own.
+
+    `fill` gives it a migrated database, just before the first command that would migrate one.
+    `program` is the command that stands for `fairway`.
+    """
 
     def __init__(self, directory, database_url="", smtp=None, fill=None):
         self.database_url, self._fill = database_url, fill
@@ -50,7 +54,7 @@ class Site:
         return self.program == FAIRWAY and found == [str(self.home), self.database_url]
 
     def command(self, *arguments):
-        """Another program, or a database of the test's own choosing, starts from nothing."""
+        """The arguments that run `fairway`. Only the usual program and database get `fill`."""
         if self._fill and arguments[0] not in ("ssh-key", "env"):
             fill, self._fill = self._fill, None
             if self._is_usual() and arguments[0] in _MIGRATING:
@@ -71,7 +75,7 @@ class Site:
         return f"{keys.public_line(keys.site_key(self.home / 'private/ssh_key'))} fairway\n"
 
     def _new_token(self, user):
-        """As `fairway token` makes one, likewise."""
+        """Make a token as `fairway token` does, without the half second that a command takes."""
         if not self._is_usual():
             return self.fairway("token", user).stdout.strip()
         secret = secrets.token_hex(24)
@@ -157,7 +161,7 @@ class Site:
         )
 
     def clear(self):
-        """Leave no job behind."""
+        """Cancel every job, and wait until all have ended."""
         admin = Shell(self, self.directory)
         if admin.run("squeue -h").stdout:
             admin.run("qdel -u all")
@@ -212,17 +216,17 @@ class Shell:
         return done.stdout
 
     def submit(self, command, stdin="", **variables):
-        """The number of the job that a command makes."""
+        """Run a command that submits a job, and return the job's id."""
         return int(re.search(r"\d+", self(command, stdin, **variables))[0])
 
     def finish(self, command, stdin="", **variables):
-        """The id of a job that must complete."""
+        """Submit a job that must complete, wait for its end, and return its id."""
         job = self.site.wait(self.submit(command, stdin, **variables))
         assert job["state"] == "completed", job
         return job["id"]
 
     def begin(self, command, stdin="", **variables):
-        """The id of a job that has reached the gate."""
+        """Submit a job, wait until it has made the file `reached`, and return its id."""
         (self.directory / "reached").unlink(missing_ok=True)
         job_id = self.submit(command, stdin, **variables)
         self.wait_for("reached")
@@ -230,7 +234,7 @@ class Shell:
 
     @property
     def gate(self):
-        """Lines for a script: it waits at them until `open_gate`."""
+        """Script lines that make the file `reached`, and then wait until the test lets them."""
         here = self.directory
         return f": > {here}/reached; until [ -e {here}/open ]; do sleep .05; done\n"
 
@@ -253,7 +257,7 @@ class Shell:
         return path.read_text()
 
     def variables(self, name):
-        """From a file that `env -0` wrote."""
+        """Read the variables from a file that `env -0` wrote."""
         return dict(item.split("=", 1) for item in self.read(name).split("\0") if item)
 
 
@@ -277,7 +281,7 @@ class Guest:
         shutil.rmtree(self.home)
 
     def _change(self, *command):
-        with open(__file__) as lock:  # Test processes take turns.
+        with open(__file__) as lock:  # One test process at a time.
             fcntl.flock(lock, fcntl.LOCK_EX)
             subprocess.run(
                 [f"/usr/sbin/{command[0]}", *command[1:]], check=True, capture_output=True

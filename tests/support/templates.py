@@ -24,7 +24,7 @@ class Templates:
     """Each method fills a site's database, unless the test has put something there."""
 
     def __init__(self, world, shared):
-        """The processes of one run leave each other what they have migrated in `shared`."""
+        """The test processes of one run share their migrated databases through `shared`."""
         self._world, self._shared, self._postgresql = world, shared, None
 
     def _saved(self, name, save):

@@ -31,7 +31,7 @@ class Terminal:
         os.write(self._near, text.encode())
 
     def expect(self, pattern):
-        """The next match in what is printed."""
+        """Wait for the next match of the pattern in the output, and return it."""
 
         def found():
             while select.select([self._near], [], [], 0)[0]:
@@ -44,7 +44,7 @@ class Terminal:
         return match
 
     def close(self):
-        """As when its window is closed."""
+        """Hang up, as when the window is closed, and return the command's exit status."""
         os.close(self._near)
         os.close(self.far)
         return self.process.wait(60)

@@ -1,9 +1,11 @@
+"""Waiting for a condition, and the conditions that many tests wait for."""
+
 import socket
 import time
 
 
 def until(condition, what="the condition", seconds=60):
-    """The condition's first true value. The pauses grow, since asking may cost a process."""
+    """Return the condition's first true value. Pauses grow, since a poll may start a process."""
     deadline, pause = time.monotonic() + seconds, 0.025
     while not (value := condition()):
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""A program's way to a terminal of the portal: a WebSocket, and a session's frames on it."""
+"""A client of the portal's terminal: a WebSocket that carries a session's frames."""
 
 import json
 import os
@@ -9,7 +9,9 @@ from portal.client.session import COUNT, DATA, HEADER, HELLO, NOTE, RECEIVED, WR
 
 
 class WebTerminal:
-    def __init__(self, url, headers, wish):
+    """A client in place of the browser. `shown` is the output so far."""
+
+    def __init__(self, url, headers, request):
         address = url.replace("http", "ws", 1)
         self.socket = connect(
             address, additional_headers=headers, proxy=None, legacy=True, max_queue=None
@@ -17,19 +19,19 @@ class WebTerminal:
         self.shown, self.notes = b"", []
         self._incoming, self._received = b"", 0
         self._send(HELLO, 0, COUNT.pack(0) + os.urandom(8))
-        self.tell(start={**wish, "size": [24, 80]})
+        self.send_note(start={**request, "size": [24, 80]})
 
     def _send(self, kind, channel, data):
         self.socket.send(HEADER.pack(kind, channel, len(data)) + data)
 
-    def tell(self, **note):
+    def send_note(self, **note):
         self._send(NOTE, 0, json.dumps(note).encode())
 
     def type(self, text):
         self._send(DATA, 0, text.encode())
 
     def take(self, seconds=60, make_room=True):
-        """One message. Raises TimeoutError."""
+        """Receive one message, or raise TimeoutError."""
         self._incoming += self.socket.recv(seconds)
         while len(self._incoming) >= HEADER.size:
             kind, _, length = HEADER.unpack_from(self._incoming)
@@ -48,7 +50,7 @@ class WebTerminal:
         self._send(WRITTEN, 1, COUNT.pack(count))
 
     def expect(self, text):
-        """What was shown up to that text."""
+        """Wait for the text, and return the output before it."""
         while text.encode() not in self.shown:
             self.take()
         before, _, self.shown = self.shown.partition(text.encode())

@@ -1,8 +1,8 @@
-"""What every kind of enclosure must do, as a program that needs only Python 3.9 and the agent.
+"""Checks that every cgroup backend must pass, as a program that needs only Python 3.9.
 
-    python3 trials.py ARCHIVE KIND [--in-scope] TRIAL ...
+    python3 cgroup_checks.py ARCHIVE KIND [--in-scope] CHECK ...
 
-It plays the shepherd, so it cannot run inside pytest; and it is also run in the guest machine.
+It acts as the shepherd, so it cannot run inside pytest. It is also run in the guest machine.
 """
 
 import ctypes
@@ -37,138 +37,140 @@ def state_of(pid):
         return "Z"
 
 
-def shell(box, script):
-    """A shell in the enclosure, or with None outside it."""
+def shell(cgroup, script):
+    """Start a shell in the job's cgroup, or outside it if `cgroup` is None."""
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    return subprocess.Popen(["sh", "-c", script], preexec_fn=box and box.enter, **streams)
+    return subprocess.Popen(["sh", "-c", script], preexec_fn=cgroup and cgroup.enter, **streams)
 
 
-def python(box, code):
-    return shell(box, f"{sys.executable} -IS -c '{code}'; exit 0")
+def python(cgroup, code):
+    return shell(cgroup, f"{sys.executable} -IS -c '{code}'; exit 0")
 
 
-def processes_enter_at_any_time_and_none_escapes(cgroup_backend, box):
-    box.create([CPU], 200 * MB)
-    assert box.pids() == []
-    orphan = int(shell(box, "setsid sleep 999 > /dev/null & echo $!").communicate()[0])
-    assert box.pids() == [orphan]
-    forker = shell(box, "echo; while :; do sleep 999 & sleep .01; done")
+def processes_enter_at_any_time_and_none_escapes(cgroup_backend, cgroup):
+    cgroup.create([CPU], 200 * MB)
+    assert cgroup.pids() == []
+    orphan = int(shell(cgroup, "setsid sleep 999 > /dev/null & echo $!").communicate()[0])
+    assert cgroup.pids() == [orphan]
+    forker = shell(cgroup, "echo; while :; do sleep 999 & sleep .01; done")
     forker.stdout.readline()
-    seen = until(lambda: len(pids := box.pids()) > 6 and pids)
+    seen = until(lambda: len(pids := cgroup.pids()) > 6 and pids)
     assert {orphan, forker.pid} <= set(seen)
-    box.kill()
+    cgroup.kill()
     until(lambda: {state_of(pid) for pid in seen} == {"Z"})
-    assert (forker.wait(), box.pids()) == (-signal.SIGKILL, [])
-    assert shell(box, "echo again").communicate()[0] == "again\n"
+    assert (forker.wait(), cgroup.pids()) == (-signal.SIGKILL, [])
+    assert shell(cgroup, "echo again").communicate()[0] == "again\n"
 
 
-def what_a_prolog_does_is_not_the_jobs(cgroup_backend, box):
-    box.create([CPU], 200 * MB)
+def what_a_prolog_does_is_not_the_jobs(cgroup_backend, cgroup):
+    cgroup.create([CPU], 200 * MB)
     python(None, BURN.format(1)).wait()
     helper = int(shell(None, "sleep 999 > /dev/null & echo $!").communicate()[0])
     try:
-        assert box.pids() == []
-        job = shell(box, "read line")
-        assert box.pids() == [job.pid]
-        box.kill()
+        assert cgroup.pids() == []
+        job = shell(cgroup, "read line")
+        assert cgroup.pids() == [job.pid]
+        cgroup.kill()
         job.wait()
         assert state_of(helper) != "Z"
-        assert 0 <= box.cpu_seconds() < 1
+        assert 0 <= cgroup.cpu_seconds() < 1
     finally:
         os.kill(helper, signal.SIGKILL)
 
 
-def processes_may_enter_in_any_order(cgroup_backend, box):
-    box.create([CPU], 200 * MB)
+def processes_may_enter_in_any_order(cgroup_backend, cgroup):
+    cgroup.create([CPU], 200 * MB)
     wait, go = os.pipe()
     if (elder := os.fork()) == 0:
         try:
             os.read(wait, 1)
-            box.enter()
+            cgroup.enter()
             time.sleep(999)
         finally:
             os._exit(1)
-    younger = shell(box, "read line")
-    assert box.pids() == [younger.pid]
+    younger = shell(cgroup, "read line")
+    assert cgroup.pids() == [younger.pid]
     os.write(go, b".")
-    until(lambda: set(box.pids()) == {elder, younger.pid})
+    until(lambda: set(cgroup.pids()) == {elder, younger.pid})
 
 
-def use_is_measured(cgroup_backend, box):
-    box.create([CPU], 200 * MB)
-    job = python(box, f'x = b"x" * {40 * MB}\n{BURN.format(0.5)}\nprint(flush=True); input()')
+def use_is_measured(cgroup_backend, cgroup):
+    cgroup.create([CPU], 200 * MB)
+    job = python(cgroup, f'x = b"x" * {40 * MB}\n{BURN.format(0.5)}\nprint(flush=True); input()')
     job.stdout.readline()
-    assert 40 * MB < box.resident_bytes() < box.virtual_bytes()
+    assert 40 * MB < cgroup.resident_bytes() < cgroup.virtual_bytes()
     job.communicate("\n")
-    assert box.cpu_seconds() > 0.45 and box.resident_bytes() < 40 * MB
-    assert 40 * MB < (box.peak_ceiling_bytes() or 200 * MB) <= 200 * MB
-    assert not box.over_memory()
+    assert cgroup.cpu_seconds() > 0.45 and cgroup.resident_bytes() < 40 * MB
+    assert 40 * MB < (cgroup.peak_ceiling_bytes() or 200 * MB) <= 200 * MB
+    assert not cgroup.over_memory()
 
 
-def suspending_stops_every_process(cgroup_backend, box):
-    box.create([CPU], 200 * MB)
-    shell(box, "sleep 999 & echo; wait").stdout.readline()
-    box.suspend()
-    until(lambda: [state_of(pid) for pid in box.pids()] == ["T", "T"])
-    box.resume()
-    until(lambda: [state_of(pid) for pid in box.pids()] == ["S", "S"])
-    box.suspend()
-    box.kill()
-    assert box.pids() == []
+def suspending_stops_every_process(cgroup_backend, cgroup):
+    cgroup.create([CPU], 200 * MB)
+    shell(cgroup, "sleep 999 & echo; wait").stdout.readline()
+    cgroup.suspend()
+    until(lambda: [state_of(pid) for pid in cgroup.pids()] == ["T", "T"])
+    cgroup.resume()
+    until(lambda: [state_of(pid) for pid in cgroup.pids()] == ["S", "S"])
+    cgroup.suspend()
+    cgroup.kill()
+    assert cgroup.pids() == []
 
 
-def processes_are_limited(cgroup_backend, box):
-    box.create([CPU], 200 * MB)
-    box.limit_processes(5)
-    assert not box.reached_process_limit()
+def processes_are_limited(cgroup_backend, cgroup):
+    cgroup.create([CPU], 200 * MB)
+    cgroup.limit_processes(5)
+    assert not cgroup.reached_process_limit()
     forks = "for n in 1 2 3 4 5 6 7 8; do sleep 999 > /dev/null & done"
-    shell(box, f"exec 2> /dev/null; {forks}").communicate()
+    shell(cgroup, f"exec 2> /dev/null; {forks}").communicate()
     is_watched = cgroup_backend.kind == "none"
-    assert (len(box.pids()), box.over_process_limit()) == ((8, True) if is_watched else (4, False))
-    assert box.reached_process_limit()
+    assert (len(cgroup.pids()), cgroup.over_process_limit()) == (
+        (8, True) if is_watched else (4, False)
+    )
+    assert cgroup.reached_process_limit()
 
 
-def a_frozen_job_cannot_continue_itself(cgroup_backend, box):
-    box.create([CPU], 200 * MB)
-    job = shell(box, "read line; echo $line")
-    box.freeze()
-    job.stdin.write("heard\n")
+def a_frozen_job_cannot_continue_itself(cgroup_backend, cgroup):
+    cgroup.create([CPU], 200 * MB)
+    job = shell(cgroup, "read line; echo $line")
+    cgroup.freeze()
+    job.stdin.write("continued\n")
     job.stdin.flush()
     os.kill(job.pid, signal.SIGCONT)
     assert not select.select([job.stdout], [], [], 0.3)[0]
-    box.resume()
-    assert job.stdout.readline() == "heard\n"
+    cgroup.resume()
+    assert job.stdout.readline() == "continued\n"
 
 
-def a_job_has_its_cpus(cgroup_backend, box):
-    box.create([CPU], 200 * MB)
+def a_job_has_its_cpus(cgroup_backend, cgroup):
+    cgroup.create([CPU], 200 * MB)
     show = "print(*os.sched_getaffinity(0))"
-    job = python(box, f"import os; {show}; os.sched_setaffinity(0, range(1024)); {show}")
+    job = python(cgroup, f"import os; {show}; os.sched_setaffinity(0, range(1024)); {show}")
     given, widened = job.communicate()[0].splitlines()
     assert given == str(CPU)
     assert widened == given or cgroup_backend.kind == "none"
 
 
-def too_much_memory_is_seen_whatever_the_exit_status(cgroup_backend, box):
-    box.create([CPU], 30 * MB)
-    job = python(box, f'x = b"x" * {90 * MB}; print("got it", flush=True); input()')
+def too_much_memory_is_seen_whatever_the_exit_status(cgroup_backend, cgroup):
+    cgroup.create([CPU], 30 * MB)
+    job = python(cgroup, f'x = b"x" * {90 * MB}; print("got it", flush=True); input()')
     assert job.stdout.readline() == ("got it\n" if cgroup_backend.kind == "none" else "")
-    assert box.over_memory()
+    assert cgroup.over_memory()
 
 
-def a_denied_device_cannot_be_opened_or_made_under_any_name(cgroup_backend, box):
+def a_denied_device_cannot_be_opened_or_made_under_any_name(cgroup_backend, cgroup):
     from fairway_agent.host import gpus
 
     zero, full, urandom = (os.stat(f"/dev/{name}").st_rdev for name in ("zero", "full", "urandom"))
     for name, device in (("a", zero), ("b", full), ("c", urandom)):
         os.mknod(name, stat.S_IFCHR | 0o666, device)
     assert cgroup_backend.denies_devices
-    box.create([CPU], 200 * MB, ["a", "b", f"{os.getcwd()}/dev/nvidia7"])
+    cgroup.create([CPU], 200 * MB, ["a", "b", f"{os.getcwd()}/dev/nvidia7"])
 
     def outcome(action, *arguments):
         if (pid := os.fork()) == 0:
             try:
-                box.enter()
+                cgroup.enter()
                 action(*arguments)
             except OSError as error:
                 os._exit(error.errno)
@@ -186,53 +188,55 @@ def a_denied_device_cannot_be_opened_or_made_under_any_name(cgroup_backend, box)
     os.close(os.open("/dev/full", os.O_RDONLY))  # The shepherd keeps its rights.
 
 
-def what_is_no_device_cannot_be_denied(cgroup_backend, box):
+def what_is_no_device_cannot_be_denied(cgroup_backend, cgroup):
     errors = []
     for path in (".", "missing"):
         try:
-            box.create([CPU], 200 * MB, [path])
+            cgroup.create([CPU], 200 * MB, [path])
         except OSError as error:
             errors.append(error.errno)
-        box.remove()
+        cgroup.remove()
     assert errors == [errno.ENODEV, errno.ENOENT]
 
 
-def a_successor_kills_and_removes_what_it_did_not_create(cgroup_backend, box):
+def a_successor_kills_and_removes_what_it_did_not_create(cgroup_backend, cgroup):
     from fairway_agent.confinement import cgroupfs
 
     def directories():
         places = cgroupfs.own_places().values()
-        return [path for path in (place.find(box.name) for place in places) if os.path.isdir(path)]
+        return [
+            path for path in (place.find(cgroup.name) for place in places) if os.path.isdir(path)
+        ]
 
-    box.create([CPU], 200 * MB, ["/dev/full"])
-    job = shell(box, "read line")
+    cgroup.create([CPU], 200 * MB, ["/dev/full"])
+    job = shell(cgroup, "read line")
     for directory in directories():
         os.mkdir(f"{directory}/made-by-the-job")
-    successor = cgroup_backend.job_cgroup(box.name)
+    successor = cgroup_backend.job_cgroup(cgroup.name)
     assert successor.pids() == [job.pid]
     successor.kill()
     successor.remove()
     assert (job.wait(), directories()) == (-signal.SIGKILL, [])
 
 
-def swap_is_not_allowed(cgroup_backend, box):
+def swap_is_not_allowed(cgroup_backend, cgroup):
     from fairway_agent.confinement.cgroupfs import read
 
-    box.create([CPU], 200 * MB)
+    cgroup.create([CPU], 200 * MB)
     if cgroup_backend.kind == "cgroup v2":
-        assert read(f"{box.directory}/memory.swap.max") == "0\n"
-    elif os.path.exists(both := f"{box.paths['memory']}/memory.memsw.limit_in_bytes"):
+        assert read(f"{cgroup.directory}/memory.swap.max") == "0\n"
+    elif os.path.exists(both := f"{cgroup.paths['memory']}/memory.memsw.limit_in_bytes"):
         assert int(read(both)) == 200 * MB
     else:
-        assert read(f"{box.paths['memory']}/memory.swappiness") == "0\n"
+        assert read(f"{cgroup.paths['memory']}/memory.swappiness") == "0\n"
 
 
-def a_kernel_without_cgroup_kill_freezes_instead(cgroup_backend, box):
+def a_kernel_without_cgroup_kill_freezes_instead(cgroup_backend, cgroup):
     from fairway_agent.confinement import cgroup_v2
 
     write = cgroup_v2.write
     cgroup_v2.write = lambda path, value: write(path.replace("cgroup.kill", "absent"), value)
-    processes_enter_at_any_time_and_none_escapes(cgroup_backend, box)
+    processes_enter_at_any_time_and_none_escapes(cgroup_backend, cgroup)
 
 
 FOR_ALL = [
@@ -263,21 +267,21 @@ def main(archive, kind, *names):
     if names[0] == "--in-scope":
         cgroup_v2.occupy_scope()
         names = names[1:]
-    name = f"fairway-trial-{os.getpid()}"
+    name = f"fairway-check-{os.getpid()}"
     cgroup_backend = plain.Plain() if kind == "none" else confinement.best(name)
     assert cgroup_backend.kind.startswith(kind), cgroup_backend.kind
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # A subreaper, as the shepherd is.
-    for trial in names:
-        box = cgroup_backend.job_cgroup(name)
+    for check in names:
+        cgroup = cgroup_backend.job_cgroup(name)
         # Not in /tmp, which may be mounted so that no device in it opens.
         with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
             os.chdir(directory)
             try:
-                globals()[trial](cgroup_backend, box)
+                globals()[check](cgroup_backend, cgroup)
             finally:
-                box.kill()
-                box.remove()
-        print(trial)
+                cgroup.kill()
+                cgroup.remove()
+        print(check)
 
 
 if __name__ == "__main__":

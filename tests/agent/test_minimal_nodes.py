@@ -8,7 +8,7 @@ import pytest
 
 from nodes.agent.daemon import systemd_scope
 from nodes.agent.job import shepherd_pool
-from tests.agent.trials import state_of
+from tests.agent.cgroup_checks import state_of
 from tests.support import needs
 from tests.support.signals import ignored_signals
 from tests.support.site import Shell
@@ -63,7 +63,7 @@ def sh(world, site):
 
 
 def begin(sh, options=""):
-    """A job at the gate, with the pids of its script, a stray, its shepherd and daemon."""
+    """Start a job that waits. Return its id and the pids of script, stray, shepherd and daemon."""
     daemon = "$(cut -d' ' -f4 /proc/$PPID/stat)"
     script = f"#!/bin/sh\n{ESCAPE}echo $$ $(cat stray) $PPID {daemon} > pids\n{sh.gate}exit 6"
     job_id = sh.begin(f"sbatch {options}", script)
@@ -102,13 +102,13 @@ def shepherd_of(sh, script="true"):
     return int(sh.read("pid")), sh.site.api("GET", f"jobs/{job_id}/attempts/").json()[0]
 
 
-def test_a_spare_shepherd_brings_nothing_from_its_last_job(sh):
+def test_a_reused_shepherd_brings_nothing_from_its_last_job(sh):
     hog = "x = b'x' * 100_000_000\nimport time\nwhile time.process_time() < .3: pass"
-    look = "ls /proc/$$/fd; grep SigIgn /proc/$$/status"
+    show = "ls /proc/$$/fd; grep SigIgn /proc/$$/status"
 
     def two_jobs_of_one_shepherd():
         first, before = shepherd_of(sh, f'/usr/bin/python3 -IS -c "{hog}"')
-        second, after = shepherd_of(sh, look)
+        second, after = shepherd_of(sh, show)
         return first == second and (before, after)
 
     before, after = until(two_jobs_of_one_shepherd)
@@ -118,21 +118,21 @@ def test_a_spare_shepherd_brings_nothing_from_its_last_job(sh):
     assert ignored_signals(sh.read("out")) == []
 
 
-def test_a_killed_spare_costs_no_job_and_no_spare_outlives_the_daemon(sh):
-    os.kill(spare := shepherd_of(sh)[0], signal.SIGKILL)
-    until(lambda: not is_alive(spare))
-    spare, attempt = shepherd_of(sh, "cut -d' ' -f4 /proc/$PPID/stat")
+def test_a_killed_idle_shepherd_costs_no_job_and_none_outlives_the_daemon(sh):
+    os.kill(idle := shepherd_of(sh)[0], signal.SIGKILL)
+    until(lambda: not is_alive(idle))
+    idle, attempt = shepherd_of(sh, "cut -d' ' -f4 /proc/$PPID/stat")
     assert attempt["exit_status"] == 0
     connections = sh.site.log().count("is connected")
     os.kill(int(sh.read("out")), signal.SIGKILL)
-    until(lambda: not is_alive(spare), "the spare to leave")
+    until(lambda: not is_alive(idle), "the idle shepherd to exit")
     until(lambda: sh.site.log().count("is connected") > connections, "a new daemon")
 
 
-def test_an_order_too_large_for_a_spare_gets_a_new_shepherd(sh):
-    spare, _ = shepherd_of(sh)
+def test_a_request_too_large_for_an_idle_shepherd_gets_a_new_one(sh):
+    idle, _ = shepherd_of(sh)
     shepherd, attempt = shepherd_of(sh, f"# {'x' * shepherd_pool.MAX_BYTES}\necho whole")
-    assert (shepherd != spare, attempt["exit_status"], sh.read("out")) == (True, 0, "whole\n")
+    assert (shepherd != idle, attempt["exit_status"], sh.read("out")) == (True, 0, "whole\n")
 
 
 def test_the_walltime_ends_a_job_that_ignores_the_first_signal(sh):

@@ -1,4 +1,4 @@
-"""Rows C15 and P16: a job's GPUs, and its login environment."""
+"""A job's GPUs, and its login environment."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ import pytest
 from tests.support.site import Shell
 
 
-def test_c15_no_two_jobs_share_a_gpu(sh):
+def test_no_two_jobs_share_a_gpu(sh):
     script = f"#!/bin/sh\necho [$CUDA_VISIBLE_DEVICES] >> seen\n{sh.gate}"
     first = sh.begin("sbatch --gres=gpu:1", script)
     sh.begin("qsub -d . -l select=1:ngpus=1", script)
@@ -19,7 +19,7 @@ def test_c15_no_two_jobs_share_a_gpu(sh):
 
 
 @pytest.mark.needs("root", "cgroups")
-def test_c15_a_job_can_open_only_its_own_devices(world, new_site):
+def test_a_job_can_open_only_its_own_devices(world, new_site):
     site, devices = new_site(), world.directory()
     for name, minor in (("a", 5), ("b", 7)):  # Those of /dev/zero and /dev/full.
         os.mknod(devices / name, stat.S_IFCHR | 0o666, os.makedev(1, minor))
@@ -36,7 +36,7 @@ def test_c15_a_job_can_open_only_its_own_devices(world, new_site):
 @pytest.mark.parametrize(
     "command", ["qsub -j oe", "qsub -cwd -j y", "sbatch", "sbatch --export=NONE"]
 )
-def test_p16_module_load_works(sh, command):
+def test_module_load_works(sh, command):
     sh.write("modules/tool/1.0", "#%Module\nsetenv TOOL_HOME /opt/tool\n")
     lines = f"module use {sh.directory}/modules\nmodule load tool\necho $TOOL_HOME\nsrun true"
     sh.finish(f"{command} -o out", f"#!/bin/bash\n{lines}\n")
@@ -44,7 +44,7 @@ def test_p16_module_load_works(sh, command):
 
 
 @pytest.mark.needs("modules")
-def test_p16_module_works_in_a_bash_script_whatever_the_login_shell(world, guest):
+def test_module_works_in_a_bash_script_whatever_the_login_shell(world, guest):
     world.guest().set_shell("/bin/sh")
     try:
         guest.finish("qsub -j oe -o out", "#!/bin/bash\ntype -t module")
@@ -67,7 +67,7 @@ def test_the_profile_lies_under_what_the_job_was_given(guest):
         profile.unlink()
 
 
-def test_c15_steps_and_their_tasks_get_cards_of_their_own(sh):
+def test_steps_and_their_tasks_get_cards_of_their_own(sh):
     meet = "until [ $(wc -l < side) = 2 ]; do sleep .05; done"
     script = f"""#!/bin/sh
         srun -l --gpus-per-task=1 printenv CUDA_VISIBLE_DEVICES | sort

@@ -1,4 +1,4 @@
-"""Each kind of enclosure that this machine has, on the newest Python and on the oldest."""
+"""Each cgroup backend that this machine has, on the tests' own Python and on the oldest."""
 
 import subprocess
 import sys
@@ -9,27 +9,27 @@ import pytest
 from nodes.agent import confinement
 from nodes.agent.daemon import systemd_scope
 from nodes.ssh.agent_package import agent_archive
-from tests.agent import trials
+from tests.agent import cgroup_checks
 from tests.support import needs
 
-CASES = [("none", trial.__name__) for trial in trials.FOR_ALL] + [
-    pytest.param("cgroup", trial.__name__, marks=pytest.mark.needs("cgroups", "root"))
-    for trial in trials.FOR_ALL + trials.FOR_CGROUPS
+CASES = [("none", check.__name__) for check in cgroup_checks.FOR_ALL] + [
+    pytest.param("cgroup", check.__name__, marks=pytest.mark.needs("cgroups", "root"))
+    for check in cgroup_checks.FOR_ALL + cgroup_checks.FOR_CGROUPS
 ]
 
 
 @pytest.mark.parametrize(
     "version", ["own", pytest.param("3.9", marks=pytest.mark.needs("python3.9"))]
 )
-@pytest.mark.parametrize(("kind", "trial"), CASES)
-def test_an_enclosure(tmp_path, kind, trial, version):
+@pytest.mark.parametrize(("kind", "check"), CASES)
+def test_a_cgroup_backend(tmp_path, kind, check, version):
     (archive := tmp_path / "agent.pyz").write_bytes(agent_archive().content)
     python = needs.python("3.9") if version == "3.9" else sys.executable
-    command = [python, "-IS", trials.__file__, archive, kind]
+    command = [python, "-IS", cgroup_checks.__file__, archive, kind]
     if kind != "none" and systemd_scope.is_offered():
         command = ["systemd-run", "--scope", "--quiet", "-pDelegate=yes", *command, "--in-scope"]
-    done = subprocess.run([*command, trial], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, f"{trial}\n"), done.stderr
+    done = subprocess.run([*command, check], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, f"{check}\n"), done.stderr
 
 
 def test_finding_the_best_confinement_moves_nobody():

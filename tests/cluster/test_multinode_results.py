@@ -11,9 +11,9 @@ NODES = (1, 2, 3)
 GIVEN_UP = {"cause": "lost", "message": "it stopped answering"}
 
 
-def obeyed(order):
-    """A shepherd's report repeats these two."""
-    return {"cause": order["cause"], "message": order.get("message", "")}
+def obeyed(request):
+    """A shepherd's report of an end repeats the cause and message of the stop request."""
+    return {"cause": request["cause"], "message": request.get("message", "")}
 
 
 def parts():
@@ -21,7 +21,7 @@ def parts():
 
 
 @pytest.mark.parametrize("silent", NODES)
-def test_c11_the_node_that_was_given_up_is_the_one_blamed(silent):
+def test_the_node_that_was_given_up_is_the_one_blamed(silent):
     leader = parts()
     leader.ended[silent] = GIVEN_UP
     for node in leader.unended:
@@ -32,21 +32,21 @@ def test_c11_the_node_that_was_given_up_is_the_one_blamed(silent):
 
 @pytest.mark.parametrize("silent", NODES)
 @pytest.mark.parametrize("order", list(permutations(NODES)))
-def test_c11_a_job_is_still_lost_under_a_leader_that_never_gave_its_node_up(silent, order):
+def test_a_job_is_still_lost_under_a_leader_that_never_gave_its_node_up(silent, order):
     old = parts()
     old.ended[silent] = GIVEN_UP
-    told = obeyed(old.stop_order())
+    stopped = obeyed(old.stop_order())
 
     came_back_in_time = parts()
-    came_back_in_time.ended = dict.fromkeys(order, told)
+    came_back_in_time.ended = dict.fromkeys(order, stopped)
     assert came_back_in_time.result()["cause"] == "lost"
 
     still_at_work = parts()
-    still_at_work.ended = {node: told for node in order if node != silent}
+    still_at_work.ended = {node: stopped for node in order if node != silent}
     assert still_at_work.stop_order()["cause"] == "lost"
 
 
-def test_the_others_end_with_the_script_whichever_is_heard_first():
+def test_the_others_end_with_the_script_whichever_is_reported_first():
     leader = parts()
     leader.ended[2] = {"cause": "done"}
     assert leader.stop_order() == {}

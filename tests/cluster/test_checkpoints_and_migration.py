@@ -1,4 +1,4 @@
-"""Rows C8 to C12: checkpoints, migration, load balancing and idle workstations."""
+"""Checkpoints, migration, load balancing and idle workstations."""
 
 import contextlib
 import os
@@ -50,7 +50,7 @@ def finish(user, job_id):
     assert user.site.wait(job_id)["state"] == "completed"
 
 
-def test_c9_c11_a_count_is_saved_its_node_is_killed_and_it_finishes_elsewhere(cluster, user):
+def test_a_count_is_saved_its_node_is_killed_and_it_finishes_elsewhere(cluster, user):
     job_id, host = begin(user), cluster.hosts["n1"]
     assert "asked for a checkpoint" in user(f"qmod -c {job_id}")
     history(user, job_id, "Checkpointed, in")
@@ -71,7 +71,7 @@ def test_c9_c11_a_count_is_saved_its_node_is_killed_and_it_finishes_elsewhere(cl
     until(lambda: "down" not in user("sinfo") and not cluster.leftovers(), cluster.leftovers)
 
 
-def test_c10_a_migrated_job_goes_on_where_it_is_sent(cluster, user):
+def test_a_migrated_job_goes_on_where_it_is_sent(cluster, user):
     job_id = begin(user)
     refused = user.run(f"scontrol migrate {job_id} NodeList=island").stderr
     assert "cannot run on island now, so it was left running" in refused
@@ -90,7 +90,7 @@ def test_c10_a_migrated_job_goes_on_where_it_is_sent(cluster, user):
     assert user(f"tracejob {job_id}").count("Checkpointed before it was stopped") == 2
 
 
-def test_c10_one_task_moves_from_the_start_and_a_job_that_may_not_rerun_stays(user):
+def test_one_task_moves_from_the_start_and_a_job_that_may_not_rerun_stays(user):
     script = f"#!/bin/sh\necho $SLURM_ARRAY_TASK_ID $(hostname) >> log\n{user.gate}"
     array = user.submit("sbatch -a 1-2", script)
     user.wait_for("log", "1 n1"), user.wait_for("log", "2 n1")
@@ -107,7 +107,7 @@ def test_c10_one_task_moves_from_the_start_and_a_job_that_may_not_rerun_stays(us
     assert sorted(user.read("log").splitlines()) == ["1 n1", "2 n1", "2 n2"]
 
 
-def test_c9_an_interrupted_checkpoint_leaves_the_good_one_to_go_on_from(user):
+def test_an_interrupted_checkpoint_leaves_the_good_one_to_go_on_from(user):
     script = """
         cat "$FAIRWAY_RESTART_DIR/state" && exit
         save() {
@@ -122,7 +122,7 @@ def test_c9_an_interrupted_checkpoint_leaves_the_good_one_to_go_on_from(user):
     assert user.site.wait(job_id, "completed") and user.read("out") == "good\n"
 
 
-def test_c9_a_queues_checkpoints_do_not_harm_a_job_that_knows_nothing_of_them(cluster, user):
+def test_a_queues_checkpoints_do_not_harm_a_job_that_knows_nothing_of_them(cluster, user):
     cluster.apply('[[queues]]\nname = "saving"\nnodes = ["n1"]\ncheckpoint = "signal"')
     job_id = user.begin("sbatch -p saving", f"#!/bin/bash\ntrap true EXIT\n{user.gate}")
     user(f"scontrol checkpoint create {job_id}")
@@ -132,7 +132,7 @@ def test_c9_a_queues_checkpoints_do_not_harm_a_job_that_knows_nothing_of_them(cl
     assert not store(user, job_id)
 
 
-def test_c9_c13_a_job_is_checkpointed_before_it_gives_way(cluster, user):
+def test_a_job_is_checkpointed_before_it_gives_way(cluster, user):
     queue = '[[queues]]\nname = "{}"\nnodes = ["n3"]\n{}\n'
     cluster.apply(
         queue.format("low", 'preemption = "requeue"') + queue.format("now", "urgent = true")
@@ -153,7 +153,7 @@ def mounted(host, what, place):
         host.run(f"umount -l {place}")
 
 
-def test_c12_work_leaves_an_overloaded_node_and_is_not_moved_again(cluster, user):
+def test_work_leaves_an_overloaded_node_and_is_not_moved_again(cluster, user):
     (load := user.directory / "loadavg").write_text("9999 9999 9999 1/1 1\n")
     job_id = begin(user)
     cluster.apply('[site]\noverload = 100\noverload_time = "00:00:00"')
@@ -179,7 +179,7 @@ def workstation(cluster):
         cluster.apply('[[nodes]]\nname = "n1"\nharvest = false')
 
 
-def test_c8_a_workstations_owner_leaves_comes_back_and_stays(cluster, user, workstation):
+def test_a_workstations_owner_leaves_comes_back_and_stays(cluster, user, workstation):
     command = [*workstation.prefix(), "python3", "-c", TERMINAL]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1, "text": True}
     with subprocess.Popen(command, **pipes) as owner:
