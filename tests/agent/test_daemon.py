@@ -88,12 +88,15 @@ def test_a_job_inherits_the_same_from_a_reused_shepherd_as_from_a_new_one(agent)
     other = {"account": "daemon", "umask": 0o077, "harvested": True, "sandbox": True}
     other.update(environment={"SECRET": "1"}, rlimits={"NOFILE": (64, 64)})
     observer = {"account": "nobody", "interpreter": ["/bin/bash"]}
-    attempts = iter(range(2, 1000))
+    attempts, used_by_other = iter(range(2, 1000)), set()
 
     def after_another_users_job():
-        first, *_ = agent.run(next(attempts), "trap '' HUP; sleep 999 &", **other)
-        second, _, seen = agent.run(next(attempts), show, **observer)
-        return first == second and seen
+        # Two jobs, since two shepherds alternate if each is still finishing when the next comes.
+        for _ in range(2):
+            shepherd, *_ = agent.run(next(attempts), "trap '' HUP; sleep 999 &", **other)
+            used_by_other.add(shepherd)
+        shepherd, _, seen = agent.run(next(attempts), show, **observer)
+        return shepherd in used_by_other and seen
 
     with agent.link():
         *_, fresh = agent.run(1, show, **observer)
