@@ -15,4 +15,6 @@ os.environ["FAIRWAY_DATABASE_URL"] = os.environ.get("FAIRWAY_TEST_DATABASE", "")
 
 from portal.settings import *  # noqa: E402, F403
 
+# Or WhiteNoise would list every static file again for each test client.
+WHITENOISE_AUTOREFRESH = True
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

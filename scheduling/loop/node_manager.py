@@ -32,7 +32,7 @@ ROOM_SECONDS = 4  # Between looks at a full disk: once in each of the leader's h
 class NodeConnection:
     incarnation: str = ""  # Empty while the node is not connected.
     facts: Message = field(default_factory=dict)
-    silent_since: float = field(default_factory=time.monotonic)
+    silent_since: float = field(default_factory=lambda: time.monotonic())
     tried: bool = False
     error: str = ""
     saved_at: float = 0

@@ -28,7 +28,8 @@ from scheduling.planner.forecast import forecast
 from scheduling.planner.plan import plan
 from scheduling.planner.search import Snapshot
 from scheduling.sitefile import applying, exporting, schema
-from tests.support.history import at, ran, submitted
+from tests.support.clock import frozen_at
+from tests.support.history import ran, submitted
 
 API, JSON = "/api/v1/projects/ocean", {"content_type": "application/json"}
 
@@ -257,9 +258,9 @@ def test_leads_are_warned_once_and_again_after_an_enlargement(as_):
     assert warnings() == []
     spend(70)
     assert warnings() == ["80% of its core-hours are used"]
-    with at(timezone.now() + timedelta(days=2)):
+    with frozen_at(timezone.now() + timedelta(days=2)):
         assert warnings() == [f"an allocation expires on {last}"]
-    with at(timezone.now() + timedelta(days=20)):
+    with frozen_at(timezone.now() + timedelta(days=20)):
         assert warnings() == []
 
 

@@ -17,7 +17,8 @@ from portal.sign_on.models import ResetLink
 from scheduling.config import cluster_config
 from scheduling.loop.node_manager import NodeConnection, NodeManager
 from scheduling.models import Attempt, Job, LoginLink, SchedulerState, Site
-from tests.support.history import at, command, ran, submitted
+from tests.support.clock import frozen_at
+from tests.support.history import command, ran, submitted
 from tests.support.waiting import free_port
 
 
@@ -33,7 +34,7 @@ def test_numbers_never_meet_though_one_backup_is_restored_twice_and_its_node_is_
     once, again = (submitted("owner", options, now) for options in ("--no-requeue", ""))
     for hours in (1, 2):
         SchedulerState.objects.update(epoch=3, next_number=again + 1)
-        with at(now + timedelta(hours=hours)):
+        with frozen_at(now + timedelta(hours=hours)):
             notes = after_restore.for_service(header)
         seen.append(SchedulerState.objects.get())
     assert notes[0].endswith(f"may have been started since: {once}.")

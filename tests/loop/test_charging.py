@@ -39,7 +39,7 @@ def test_each_day_and_allocation_has_its_part_of_a_long_run(loop, api, step):
     later = {"core_hours": 2000, "starts_on": "2031-02-01"}
     loop.apply(projects=[{"name": "ocean", "allocations": [later]}])
     job = loop.submit("-c 2 -t 40-0")
-    loop.wait(30 * DAY, step)
+    loop.advance(30 * DAY, step)
     february = {f"02-{day:02}": 48 for day in range(1, 29)}
     assert by_day() == {"01-31": 24, **february, "03-01": 48}
     assert (cores().used, cores().set_aside) == (29 * 48 * HOUR, 10.5 * 48 * HOUR)
@@ -59,14 +59,11 @@ def test_each_day_and_allocation_has_its_part_of_a_long_run(loop, api, step):
 
 def test_a_day_on_which_an_admin_kept_it_suspended_costs_nothing(loop):
     job = loop.submit("-c 1 -t 10-0")
-    loop.wait(6 * HOUR)
+    loop.advance(6 * HOUR)
     command("boss", f"scontrol suspend {job}")
-    [run] = loop.nodes.runs.values()
-    loop.nodes.runs, stopped = {}, loop.nodes.runs
-    loop.wait(2 * DAY, HOUR)
-    run[0], loop.nodes.runs = run[0] + 2 * DAY, stopped
+    loop.advance(2 * DAY, HOUR)
     command("boss", f"scontrol resume {job}")
-    loop.wait(7 * HOUR, HOUR)
+    loop.advance(7 * HOUR, HOUR)
     loop.end(job)
     assert by_day() == {"01-31": 6, "02-02": 6, "02-03": 1}
 
@@ -80,11 +77,11 @@ def test_days_follow_the_sites_clock_when_it_changes(settings):
 
 def test_a_run_that_is_lost_is_free_and_its_rerun_is_charged(loop, as_):
     job = loop.submit("-c 2 -t 10-0")
-    loop.wait(2 * DAY, 6 * HOUR)
+    loop.advance(2 * DAY, 6 * HOUR)
     assert by_day() == {"01-31": 24, "02-01": 48}
     loop.end(job, cause="lost")
     assert (by_day(), fair_share_use(loop)) == ({}, pytest.approx(0, abs=1e-3))
-    loop.wait(HOUR)
+    loop.advance(HOUR)
     loop.end(job)
     assert by_day() == {"02-02": 2}
     assert "The site lost this work" in as_("lead").get("/projects/ocean/statement/").text
@@ -92,18 +89,18 @@ def test_a_run_that_is_lost_is_free_and_its_rerun_is_charged(loop, as_):
 
 def test_what_a_checkpoint_saved_of_a_lost_run_is_charged(loop):
     job = loop.submit("-c 1 -t 10-0 --checkpoint signal")
-    loop.wait(DAY, 6 * HOUR)
-    [(attempt, node)] = loop.nodes.runs
-    saved = {"occasion": "periodic", "count": 1, "directory": "/saved/1", "at": loop.stamp}
-    loop.nodes.say(node, type="checkpoint", attempt=attempt, **saved)
-    loop.wait(DAY, 6 * HOUR)
+    loop.advance(DAY, 6 * HOUR)
+    [run] = loop.runs(job)
+    saved = {"occasion": "periodic", "count": 1, "directory": "/saved/1"}
+    run.node.report("checkpoint", attempt=run.attempt_id, at=loop.now.timestamp(), **saved)
+    loop.advance(DAY, 6 * HOUR)
     loop.end(job, cause="lost")
     assert by_day() == {"01-31": 12, "02-01": 12}
 
 
 def test_nothing_is_refunded_twice(loop):
     job = loop.submit("-c 1 -t 10-0")
-    loop.wait(DAY, 6 * HOUR)
+    loop.advance(DAY, 6 * HOUR)
     corrections.refund(loop.job(job), reason="Slow", author=User.objects.get(username="boss"))
     loop.end(job, cause="lost")
     assert (by_day(), fair_share_use(loop)) == ({}, pytest.approx(0, abs=1e-3))
@@ -112,23 +109,23 @@ def test_nothing_is_refunded_twice(loop):
 @pytest.mark.parametrize(("user", "hours"), [("owner", {"01-31": 2}), ("boss", {})])
 def test_a_run_that_an_admin_throws_away_is_free(loop, user, hours):
     job = loop.submit("-c 2 -t 10-0")
-    loop.wait(HOUR)
+    loop.advance(HOUR)
     command(user, f"scontrol requeue {job}")
     assert (loop.states(job), by_day()) == (["running"], hours)
 
 
 def test_the_time_that_it_takes_to_kill_a_job_at_its_walltime_is_free(loop):
-    loop.nodes.overrun = 10
+    loop.links.overrun_seconds = 10
     loop.submit("-c 2 -t 60")
-    loop.wait(2 * HOUR)
+    loop.advance(2 * HOUR)
     assert by_day() == {"01-31": 2}
 
 
 def test_a_shorter_walltime_does_not_take_back_what_has_run(loop):
     job = loop.submit("-c 1 -t 5:00:00")
-    loop.wait(3 * HOUR)
+    loop.advance(3 * HOUR)
     command("owner", f"scontrol update JobId={job} TimeLimit=1")
-    loop.wait(60)
+    loop.advance(60)
     assert (loop.states(job), by_day()) == (["failed"], {"01-31": 3})
 
 
@@ -141,24 +138,24 @@ def test_a_job_with_no_walltime_gets_a_last_day_when_the_hours_run_out(loop, cap
 
     grant(50)
     job = loop.submit("-c 1")
-    loop.wait(HOUR)
+    loop.advance(HOUR)
     with pytest.raises(AssertionError, match="has hours set aside for 25:00:00 at most"):
         command("owner", f"scontrol update JobId={job} TimeLimit=2-0")
-    loop.wait(37 * HOUR, HOUR)  # It has been charged 36 hours, and 14 cover no further day.
+    loop.advance(37 * HOUR, HOUR)  # It has been charged 36 hours, and 14 cover no further day.
     assert Mail.objects.get().subject == f"Job {job} will be stopped in a day"
     grant(100)
-    loop.wait(2 * DAY, HOUR)
+    loop.advance(2 * DAY, HOUR)
     assert loop.states(job) == ["running"]
-    loop.wait(3 * DAY, HOUR)
+    loop.advance(3 * DAY, HOUR)
     assert (loop.states(job), sum(by_day().values())) == (["failed"], 108)
 
 
 def test_a_days_utilisation_is_of_the_cores_that_the_site_had_then(loop, api):
     loop.submit("-c 4 -t 10-0")
     daily_rollups.keep_up()
-    loop.wait(2 * DAY, DAY)
+    loop.advance(2 * DAY, DAY)
     loop.apply(nodes=[{"name": "n01", "cpus": 16}])
     daily_rollups.keep_up()
-    loop.wait(2 * DAY, DAY)
+    loop.advance(2 * DAY, DAY)
     found = api("get", "overview/?since=2031-02-01&until=2031-02-03").json()
     assert [day["utilisation"] for day in found["days"]] == [1, 0.25, 0.25]

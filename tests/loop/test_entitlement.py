@@ -18,9 +18,9 @@ def age_points(job):
 @pytest.mark.parametrize("options", ["-H", "--begin now+4weeks", "-d afterany:1"])
 def test_a_job_does_not_age_while_it_could_not_start(loop, options):
     first, parked = loop.submit("-c 4 -t 40-0"), loop.submit(f"-c 4 -t 10 {options}")
-    loop.wait(3 * WEEK)
+    loop.advance(3 * WEEK)
     patient = loop.submit("-c 4 -t 10")
-    loop.wait(WEEK)
+    loop.advance(WEEK)
     command("owner", f"scontrol release {parked}")
     loop.end(first)
     assert loop.states(parked, patient) == ["queued", "running"]
@@ -29,16 +29,17 @@ def test_a_job_does_not_age_while_it_could_not_start(loop, options):
 
 def test_age_is_kept_through_a_hold_and_a_run_and_a_new_leader(loop):
     first, job = loop.submit("-c 4 -t 40-0"), loop.submit("-c 1 -t 40-0")
-    loop.wait(WEEK)
+    loop.advance(WEEK)
     command("owner", f"scontrol hold {job}")
-    loop.wait(WEEK)
+    loop.advance(WEEK)
     command("owner", f"scontrol release {job}")
-    loop.wait(WEEK)
+    loop.advance(WEEK)
     loop.end(first)
-    loop.wait(WEEK)
+    loop.advance(WEEK)
     loop.apply(queues=[{"name": "cpu", "started": False}])
     command("owner", f"scontrol requeue {job}")
-    loop.settle().scheduler = None
+    loop.run_until_idle()
+    loop.stop_scheduler()
     assert (loop.states(job), age_points(job)) == (["queued"], 2000)
 
 
@@ -76,15 +77,18 @@ def test_a_job_cannot_be_moved_past_a_limit_on_the_queue(loop):
 @pytest.mark.parametrize("leader_is_away", [False, True])
 def test_a_disabled_users_jobs_are_held_until_they_are_enabled(loop, leader_is_away):
     running, waiting, held = loop.submit("-c 4"), loop.submit("-c 4"), loop.submit("-H")
-    loop.settle()
-    loop.scheduler = None if leader_is_away else loop.scheduler
+    loop.run_until_idle()
+    if leader_is_away:
+        loop.stop_scheduler()
     loop.apply(users=[{"name": "owner", "active": False}])
-    loop.settle().end(running, cause="lost")
+    loop.run_until_idle()
+    loop.end(running, cause="lost")
     command("boss", f"scontrol release {waiting}")
     assert loop.states(running, waiting) == ["held", "held"]
     assert loop.job(waiting).reason == "Held while its owner is disabled"
     assert " H " in command("boss", f"qstat {waiting}")
-    loop.scheduler = None if leader_is_away else loop.scheduler
+    if leader_is_away:
+        loop.stop_scheduler()
     loop.apply(users=[{"name": "owner", "active": True}])
     assert loop.states(running, waiting, held) == ["running", "queued", "held"]
 
@@ -92,12 +96,12 @@ def test_a_disabled_users_jobs_are_held_until_they_are_enabled(loop, leader_is_a
 def test_a_job_that_cannot_be_requeued_is_cancelled_for_an_urgent_one(loop):
     queues = [{"name": "cpu", "preemption": "requeue"}, {"name": "now", "urgent": True}]
     loop.apply(queues=queues)
-    submission = loop.read("--no-requeue")
+    submission = loop.parse("--no-requeue")
     admit(submission, User.objects.get(username="owner"), cluster_config.current())
     assert "cancelled if it is preempted in cpu" in submission.warnings[0]
     once, again = loop.submit("--no-requeue -c 2"), loop.submit("-c 2")
-    loop.wait(60)
+    loop.advance(60)
     urgent = loop.submit("-p now -c 4 -t 60")
-    loop.wait(600, 60)
+    loop.advance(600, 60)
     assert loop.states(once, again, urgent) == ["cancelled", "queued", "running"]
     assert loop.job(once).reason == f"Preempted for job {urgent}"

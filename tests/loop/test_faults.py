@@ -38,9 +38,9 @@ def assert_set_aside(loop, job_id):
 def test_an_exclusive_job_behind_a_reservation_waits_with_a_reason(loop, caplog):
     command("boss", "scontrol create reservation StartTime=now+30minutes Duration=60 CoreCnt=2")
     job = loop.submit("--exclusive -t 60")
-    loop.explain()
+    loop.update_estimates()
     assert loop.job(job).why.endswith("would delay a job of higher priority, or a reservation")
-    found = preview(loop.read("-t 5"), User.objects.get(username="lead"), cluster_config.current())
+    found = preview(loop.parse("-t 5"), User.objects.get(username="lead"), cluster_config.current())
     assert (found.reason, "Traceback" in caplog.text) == ("", False)
 
 
@@ -51,7 +51,7 @@ def test_an_error_in_advice_costs_only_that_advice(loop, monkeypatch, caplog, ap
     loop.submit("-c 4 -t 60")
     bad, good = loop.submit("-c 3 -t 60"), loop.submit("-c 2 -t 60")
     breaks(monkeypatch, owner, name, lambda *arguments: arguments[-1].resolved.cpus == 3)
-    loop.explain()
+    loop.update_estimates()
     bad, good = (api("get", f"jobs/{job}/").json() for job in (bad, good))
     assert good["reason"].startswith("Waiting for 2 cores") and good["expected_start"]
     assert bad["state"] == "queued" and bad["reason"]
@@ -64,7 +64,7 @@ def test_a_forecast_that_fails_whole_stops_no_start_and_no_preview(loop, monkeyp
     breaks(monkeypatch, forecast, "resume_or_protect", lambda _: True)
     breaks(monkeypatch, reason_updater, "_outlook", lambda _: True)
     first, second = loop.submit("-c 4"), loop.submit("-c 4")
-    loop.explain()
+    loop.update_estimates()
     loop.end(first)
     assert loop.states(second) == ["running"]
     answer = api("post", "jobs/estimate/", {"script": "true"}, "lead")
@@ -127,7 +127,7 @@ def test_after_any_other_error_the_next_leader_goes_on_without_the_job(loop, mon
         task.attempt.peak_mem_bytes = (task.job_id == bad) << 70
 
     def run():
-        loop.wait(10)
+        loop.advance(10)
         loop.end(bad)
 
     places = {
@@ -151,6 +151,6 @@ def test_a_database_that_is_away_is_no_jobs_fault(loop, monkeypatch):
     with monkeypatch.context() as patch:
         breaks(patch, attempts, "dispatch", lambda *_: True, OperationalError)
         with pytest.raises(JobError):
-            loop.settle()
+            loop.run_until_idle()
     assert loop.states(job) == ["running"]
     assert not Event.objects.filter(kind="held").exists()

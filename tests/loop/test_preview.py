@@ -22,7 +22,7 @@ HOUR = 3600
 
 def foreseen(loop, options, prefix="#SBATCH", user="owner"):
     return preview(
-        loop.read(options, prefix), User.objects.get(username=user), cluster_config.current()
+        loop.parse(options, prefix), User.objects.get(username=user), cluster_config.current()
     )
 
 
@@ -51,7 +51,8 @@ def test_the_size_and_cost_are_the_most_that_it_can_be_granted(loop, prefix, opt
 
 def test_the_likely_start_follows_the_dependencies(loop, as_):
     failed, completed, running = (loop.submit("-J same") for _ in range(3))
-    loop.settle().end(failed, exit_code=1)
+    loop.run_until_idle()
+    loop.end(failed, exit_code=1)
     loop.end(completed)
     never = f"Its dependency can never be met: job {failed} did not succeed"
     for dependency, reason in {
@@ -132,7 +133,7 @@ def random_site(loop, dice):
         site={"backfill_depth": dice.choice((0, 1, 5))},
     )
     Allocation.objects.update(gpu_hours=dice.choice((None, 0, 20)))
-    loop.settle()
+    loop.run_until_idle()
     terms = f"StartTime=now+{dice.choice((0, 30, 200))}minutes Duration=120 Accounts=ocean"
     terms += dice.choice((" CoreCnt=2", " CoreCnt=3", " NodeCnt=1"))
     with suppress(AssertionError):  # It may be over a limit.
@@ -145,7 +146,7 @@ def random_site(loop, dice):
 def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog, seed):
     dice, quotes = random.Random(seed), {}
     random_site(loop, dice)
-    loop.nodes.overrun = dice.choice((0, 10))
+    loop.links.overrun_seconds = dice.choice((0, 10))
     while len(quotes) < 20:
         (prefix, options), user = request(dice), dice.choice(("owner", "lead"))
         try:
@@ -155,11 +156,11 @@ def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog
                 loop.submit(options, user, prefix)
             continue
         quotes[loop.submit(options, user, prefix)] = quote, options
-        loop.explain()
-        loop.wait(dice.choice((0, 300, 1800)))
+        loop.update_estimates()
+        loop.advance(dice.choice((0, 300, 1800)))
         for job in Job.objects.filter(state="running", walltime_seconds=None):
             loop.end(job.id)
-    loop.wait(24 * HOUR, 6 * HOUR)
+    loop.advance(24 * HOUR, 6 * HOUR)
     assert "Traceback" not in caplog.text and not job_errors.jobs_set_aside()
     cores, gpus = Counter(), Counter()
     for job, *seconds in Charge.objects.values_list("job", "core_seconds", "gpu_seconds"):
@@ -180,7 +181,7 @@ def test_a_job_that_needs_more_than_is_left_is_told_what_it_waits_for(loop):
         return render_to_string("jobs/preview.html", {"preview": foreseen(loop, options)})
 
     loop.apply(nodes=[node("n01", 32, 64)], projects=[{"name": "ocean", "core_hours": 100}])
-    loop.settle()
+    loop.run_until_idle()
     for options in ("-c 16 -t 10:00:00", "-c 16 -t 10:00:00 --begin now+1hour"):
         assert "Not until ocean has more hours" in shown(options)
     text = shown("-c 8")
@@ -190,5 +191,5 @@ def test_a_job_that_needs_more_than_is_left_is_told_what_it_waits_for(loop):
     assert loop.states(loop.submit("-c 8 -t 12:30:00")) == ["running"]
     assert "Not until" not in shown("-c 1 -t 60")  # The running job may leave some hours unused.
     waiting = loop.submit("-c 8")
-    loop.settle().explain()
+    loop.update_estimates()
     assert loop.job(waiting).wait_reason.endswith("A day is set aside for a job with no walltime")

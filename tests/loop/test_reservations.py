@@ -29,13 +29,13 @@ def test_the_project_pays_once_for_all_that_was_held(loop, as_):
     reserve("StartTime=now+6hours Duration=10:00:00 CoreCnt=4 Accounts=ocean")
     assert (cores().set_aside, cores().left) == (40 * HOUR, 0)
     inside, outside = loop.submit("--reservation r -c 3"), loop.submit("-t 10")
-    loop.wait(7 * HOUR, HOUR)
+    loop.advance(7 * HOUR, HOUR)
     assert loop.states(inside, outside) == ["running", "queued"]
     loop.end(inside)
     assert (cores().used, cores().left) == (3 * HOUR, 0)
-    loop.wait(6 * HOUR, HOUR)
+    loop.advance(6 * HOUR, HOUR)
     assert (by_day(), cores().left) == ({"01-31": 24}, 0)
-    loop.wait(DAY, HOUR)
+    loop.advance(DAY, HOUR)
     assert (by_day(), cores().set_aside) == ({"01-31": 24, "02-01": 16}, 0)
     assert "Reserved as r, and used by no job" in as_("lead").get("/projects/ocean/ledger/").text
 
@@ -44,7 +44,7 @@ def test_a_job_that_runs_to_its_end_is_covered_until_it_is_charged(loop):
     loop.apply(projects=[{"name": "ocean", "core_hours": 4}])
     reserve("StartTime=now Duration=60 CoreCnt=4 Accounts=ocean")
     jobs = loop.submit("--reservation r -c 4"), loop.submit("-t 10")
-    loop.wait(HOUR)
+    loop.advance(HOUR)
     assert (loop.states(*jobs), cores().left) == (["failed", "queued"], 0)
 
 
@@ -52,7 +52,7 @@ def test_another_projects_job_in_it_pays_for_its_own_part(loop, api):
     loop.apply(projects=[{"name": "ice", "members": ["outsider"]}])
     reserve("StartTime=now Duration=02:00:00 CoreCnt=4 Users=outsider")
     loop.submit("--reservation r -c 1 -t 60", "outsider")
-    loop.wait(3 * HOUR, HOUR)
+    loop.advance(3 * HOUR, HOUR)
     used = [api("get", f"projects/{name}/usage/").json()["total"] for name in ("ocean", "ice")]
     assert [each["core_seconds"] / HOUR for each in used] == [7, 1]
 
@@ -60,7 +60,7 @@ def test_another_projects_job_in_it_pays_for_its_own_part(loop, api):
 @pytest.mark.parametrize("way", ["command", "admin"])
 def test_deleting_it_charges_what_has_passed_and_gives_back_the_rest(loop, as_, way):
     reserve("StartTime=now Duration=10:00:00 CoreCnt=2")
-    loop.wait(HOUR)
+    loop.advance(HOUR)
     if way == "command":
         command("lead", "scontrol delete ReservationName=r")
     else:
@@ -71,7 +71,7 @@ def test_deleting_it_charges_what_has_passed_and_gives_back_the_rest(loop, as_, 
 
 def test_an_admins_is_free_and_needs_no_approval(loop):
     assert "created" in reserve("StartTime=now Duration=30-00:00:00 Nodes=ALL", "boss")
-    loop.wait(2 * DAY, DAY)
+    loop.advance(2 * DAY, DAY)
     assert by_day() == {}
 
 
@@ -120,7 +120,7 @@ def test_it_counts_against_limits_beside_jobs_and_other_reservations(loop):
     long, short = loop.submit("-c 2 -t 90"), loop.submit("-c 2 -t 30")
     assert loop.states(long, short) == ["queued", "running"]
     command("owner", f"scancel {long}")
-    loop.wait(HOUR)
+    loop.advance(HOUR)
     jobs = loop.submit("--reservation r -c 2"), loop.submit("-c 1"), loop.submit("-c 1")
     assert loop.states(*jobs) == ["running", "running", "queued"]
 
@@ -137,7 +137,7 @@ def test_a_large_one_holds_nothing_until_an_admin_approves_it(loop, api, as_):
     assert (loop.states(other), cores().set_aside) == (["running"], HOUR)
     assert api("post", f"reservations/{number}/approve/", user="lead").status_code == 403
     assert f"job {other}" in api("post", f"reservations/{number}/approve/").json()["detail"]
-    loop.wait(HOUR)
+    loop.advance(HOUR)
     form = {"action": "approve", "_selected_action": number}
     as_("boss").post(reverse("admin:scheduling_reservation_changelist"), form)
     assert Mail.objects.latest("id").subject == "The reservation r is approved"
@@ -178,5 +178,5 @@ def test_a_nodes_whole_memory_costs_its_cores_and_the_admin_is_told_of_it(loop):
     assert cores().set_aside == 2 * 4 * HOUR
     command("lead", "pbs_rsub -R 02010000 -D 20:00:00 -l select=1:ncpus=1:mem=8gb")
     assert "1 core and 8 GB of memory on n01" in Mail.objects.get().body
-    loop.wait(4 * HOUR, HOUR)
+    loop.advance(4 * HOUR, HOUR)
     assert by_day() == {"01-31": 8}

@@ -7,20 +7,19 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from nodes.models import Node
 from nodes.user_io.streams import Excerpt
 from portal.pages.jobs import job_logs
 from scheduling.accounting import usage_samples
-from scheduling.core.states import State
 from scheduling.core.units import GB, MB
 from scheduling.execution import output
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import attempts, loading
+from scheduling.lifecycle import attempts
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.transactions import job_transaction
 from scheduling.loop.multinode_results import MultinodeResult
 from scheduling.models import Attempt, Job, Queue, Samples, Token
 from scheduling.reports import task_grid, workflow
+from tests.support.history import start_next_task
 
 RECORDS = ("events", "tasks", "attempts", "samples", "dependencies", "script", "diagnosis")
 
@@ -47,16 +46,7 @@ def submit(api):
 def run(job_id, **report):
     """Start the job's next task and, if there is a report, end it with that."""
     with job_transaction(Actor()) as changes:
-        job = loading.with_live_tasks(Job.objects.filter(id=job_id))[job_id]
-        row, node = attempts.next_task_to_start(job), Node.objects.get()
-        task = changes.split(row, IndexSet.of(row.first_index)) or row
-        part = {"node": node.pk, "name": node.name, "chunks": 1, "cores": 1}
-        task.runs += 1
-        task.attempt = attempt = Attempt(job=job, task=task, node=node, queue="cpu", epoch=1)
-        attempt.placement = [{**part, "amounts": {"mem": job.mem_bytes}}]
-        attempt.ncpus, attempt.mem_bytes, attempt.ngpus = 1, job.mem_bytes, 0
-        attempt.walltime_seconds, attempt.dispatched_at = job.walltime_seconds, changes.now
-        changes.transition(task, State.STARTING)
+        attempt = start_next_task(changes, job_id)
         attempts.started(
             changes, attempt, {"started_at": changes.now.timestamp(), "stdout": "/dev/null"}
         )
@@ -128,10 +118,15 @@ def test_the_api_resubmits_once_for_a_key_and_only_for_the_owner(api, submit):
 def test_others_see_only_the_summary(as_, api, submit, name):
     run(job := submit("-a 1-3"), exit_code=127, peak_mem_bytes=77 * MB)
     run(job)
+    # Whole words, since the page has random tokens in which anything short can turn up.
+    secrets = r"private|\bn01\b|77 MB|\b127\b|formaction=.*jobs"
+    assert {"n01", "77 MB", "127"} <= set(
+        re.findall(secrets, as_("owner").get(f"/jobs/{job}/?task=1").text)
+    )
     client = as_(name)
     for path in ("", "?task=1", "live/", "live/?task=1", "status/"):
         page = client.get(f"/jobs/{job}/{path}").text
-        assert "ocean" in page and not re.search("private|n01|77 MB|127|formaction=.*jobs", page)
+        assert "ocean" in page and not re.search(secrets, page)
     for record in RECORDS:
         assert api("get", f"{job}/{record}/", user=name).status_code == 403
         assert api("get", f"{job}/{record}/").status_code == 200

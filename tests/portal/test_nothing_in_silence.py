@@ -1,26 +1,20 @@
 """What a job asks for is honoured, or its owner is told. No loop runs."""
 
 import pytest
-from django.contrib.auth.models import User
 from django.utils import timezone
 
-from portal.client import wire
-from portal.commands import server
-from portal.commands.common.call import Call
 from scheduling.models import Attempt, Job
 from scheduling.sitefile import applying, schema
+from tests.support.commands import Commands
 from tests.support.history import ran, submitted
 
 
 def call(line, script="#!/bin/sh\ntrue\n", **more):
     """The exit status of the owner's command, and its standard error."""
-    name, *arguments = line.split()
-    fields = {"name": name, "arguments": "".join(f"{word}\0" for word in arguments)}
-    fields |= {"script": script, "directory": "/work", "host": "head", **more}
-    encoded = [(key, value.encode()) for key, value in fields.items()]
-    answer = wire.unpack(server.answer(Call(encoded, User.objects.get(username="owner"))))
-    said = b"".join(data for key, data in answer if key == "stderr").decode()
-    return int(dict(answer)["exit"]), said
+    commands = Commands("owner")
+    commands.fields = {"script": script, **more}
+    done = commands.run(line)
+    return done.returncode, done.stderr
 
 
 @pytest.mark.parametrize("directive", ["#SBATCH -t 5", "#PBS -l walltime=300"])

@@ -18,6 +18,7 @@ from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt, Event, Mail, RollupCursor, Token
 from scheduling.sitefile import applying, schema
 from tests.support import history
+from tests.support.clock import frozen_at
 
 ZONE = ZoneInfo("Europe/Berlin")
 BEGIN = datetime(2025, 10, 23, tzinfo=UTC)  # The clocks go back on the 26th.
@@ -52,7 +53,7 @@ def test_time_counts_on_the_days_on_which_it_ran(ask, monkeypatch):
             before = RollupCursor.objects.get().entry
             daily_rollups.keep_up()
             assert RollupCursor.objects.get().entry == before + 3
-    with history.at(now):
+    with frozen_at(now):
         found, part = ask().json(), ask("since=2025-10-26&until=2025-10-26").json()
     used = {day["day"]: round(day["core_seconds"]) for day in found["days"] if day["core_seconds"]}
     assert used == expected

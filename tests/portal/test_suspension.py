@@ -15,7 +15,8 @@ from scheduling.lifecycle.lookup import Selection
 from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Attempt, Job
 from scheduling.planner.cluster import INFINITE_SECONDS
-from tests.support.history import at, command, ran, submitted
+from tests.support.clock import frozen_at
+from tests.support.history import command, ran, submitted
 
 START = timezone.now().replace(microsecond=0) - timedelta(days=1)
 
@@ -30,7 +31,7 @@ def running(user="owner"):
 
 
 def act(action, job, user, seconds):
-    with at(after(seconds)):
+    with frozen_at(after(seconds)):
         actor = Actor(User.objects.get(username=user))
         return control.perform(action, [Selection(job)], actor)[0].refusal
 
@@ -84,7 +85,7 @@ def test_a_job_runs_when_no_ground_is_left_and_pays_unless_another_stops_it(as_,
                 continue
             grounds -= {"owner"} if ground == "boss" else set()
         else:
-            with at(after(second)), job_transaction(Actor()) as changes:
+            with frozen_at(after(second)), job_transaction(Actor()) as changes:
                 attempt = attempt_of(job)
                 if ground == "displaced":
                     change = suspension.lift if is_set else suspension.impose
@@ -95,7 +96,7 @@ def test_a_job_runs_when_no_ground_is_left_and_pays_unless_another_stops_it(as_,
                     (preemption.resume if is_set else preemption.enforce)(changes, attempt)
         grounds ^= {ground}
         assert Job.objects.get(id=job).state == ("suspended" if grounds else "running")
-    with at(after(29)), job_transaction(Actor()) as changes:
+    with frozen_at(after(29)), job_transaction(Actor()) as changes:
         control.stop(changes, (attempt := attempt_of(job)).task, "cancelled", "")
         attempts.abandon(changes, attempt)
     assert Attempt.objects.get().charged_seconds == paid

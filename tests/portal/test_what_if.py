@@ -17,6 +17,7 @@ from scheduling.simulation import comparison, replays
 from scheduling.sitefile import applying, schema
 from tests.support import history
 from tests.support.axe import serious_faults
+from tests.support.clock import frozen_at
 from tests.support.waiting import until
 
 START = timezone.now() - timedelta(days=9)
@@ -159,7 +160,7 @@ def test_the_api_and_a_replay_that_falls_silent(boss):
         assert post("", {"changes": [wish["changes"][0] | wrong]}).status_code == 400
     first = post("").json()["id"]
     assert post("").status_code == post(f"{first}/save/").status_code == 409
-    with history.at(timezone.now() + timedelta(seconds=replays.SILENT_SECONDS + 1)):
+    with frozen_at(timezone.now() + timedelta(seconds=replays.SILENT_SECONDS + 1)):
         assert boss.get("/api/v1/replays/", headers=headers).json()[0]["state"] == "failed"
     assert post(f"{post('').json()['id']}/stop/").json()["state"] == "stopped"
     replays.carry_out(last := post("").json()["id"], [0])
