@@ -1,7 +1,11 @@
+"""The Django app that holds the scheduler."""
+
 from django.apps import AppConfig
 
 
 class SchedulingConfig(AppConfig):
+    """Connects the app's signal handlers when Django starts."""
+
     name = "scheduling"
 
     def ready(self) -> None:

@@ -7,41 +7,48 @@ from itertools import chain, pairwise
 
 MAX_INDEX = 2**31 - 1
 MAX_TASKS = 1_000_000
-_PIECE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?::(\d{1,18}))?)?", re.A)
+_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?::(\d{1,18}))?)?", re.A)
 
 
 class IndexSet:
-    """Immutable. Its pieces ascend, none is empty, and each ends before the next begins."""
+    """An immutable set of array indices, stored as ranges.
+
+    The ranges ascend, none is empty, and each ends before the next begins. Migrations import this
+    module, so it cannot move.
+    """
 
     __slots__ = ("pieces",)
 
     def __init__(self, pieces: Iterable[range] = ()) -> None:
-        ordered = sorted(filter(None, pieces), key=lambda piece: piece.start)
+        ordered = sorted(filter(None, pieces), key=lambda span: span.start)
         if any(a[-1] >= b.start for a, b in pairwise(ordered)):
             if sum(map(len, ordered)) > 2 * MAX_TASKS:
                 raise ValueError(f"overlapping ranges may hold {MAX_TASKS:,} indices at most")
             ordered = [range(i, i + 1) for i in sorted(set(chain(*ordered)))]
-        self.pieces = tuple(_joined(ordered))
+        self.pieces = tuple(_join_adjacent(ordered))
 
     @classmethod
     def of(cls, *indices: int) -> "IndexSet":
+        """Return the set of the given indices."""
         return cls(range(index, index + 1) for index in indices)
 
     @classmethod
     def parse(cls, text: str) -> "IndexSet":
-        """Read `1,5-9,10-20:2`. The empty text is the empty set."""
+        """Parse a text such as `1,5-9,10-20:2`. The empty text is the empty set."""
         pieces = []
         for part in text.split(",") if text else ():
-            if not (match := _PIECE.fullmatch(part.strip())):
+            if not (match := _RANGE.fullmatch(part.strip())):
                 raise ValueError("expected indices such as 1-10, 1-9:2 or 1,4,7")
-            first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+            first = int(match[1])
+            last = int(match[2] or first)
+            step = int(match[3] or 1)
             if last < first or step < 1:
                 raise ValueError("a range must ascend, in steps of 1 or more")
             pieces.append(range(first, last + 1, step))
         return cls(pieces)
 
     def __str__(self) -> str:
-        return ",".join(map(_piece_text, self.pieces))
+        return ",".join(map(_format_range, self.pieces))
 
     def __repr__(self) -> str:
         return f"IndexSet({self})"
@@ -56,7 +63,7 @@ class IndexSet:
         return chain(*self.pieces)
 
     def __contains__(self, index: int) -> bool:
-        position = bisect_right(self.pieces, index, key=lambda piece: piece.start)
+        position = bisect_right(self.pieces, index, key=lambda span: span.start)
         return position > 0 and index in self.pieces[position - 1]
 
     def __eq__(self, other: object) -> bool:
@@ -89,35 +96,38 @@ class IndexSet:
 
     def __sub__(self, other: "IndexSet") -> "IndexSet":
         kept: list[range] = []
-        for piece in self.pieces:
-            position = bisect_left(other.pieces, piece.start, key=lambda cut: cut[-1])
-            while piece and position < len(other.pieces):
-                cut, position = other.pieces[position], position + 1
-                low, high = bisect_left(piece, cut.start), bisect_right(piece, cut[-1])
-                kept.append(piece[:low])
-                middle, piece = piece[low:high], piece[high:]
+        for span in self.pieces:
+            position = bisect_left(other.pieces, span.start, key=lambda cut: cut[-1])
+            while span and position < len(other.pieces):
+                cut = other.pieces[position]
+                position += 1
+                low, high = bisect_left(span, cut.start), bisect_right(span, cut[-1])
+                kept.append(span[:low])
+                middle = span[low:high]  # The part that lies between the ends of `cut`.
+                span = span[high:]
                 if middle and not (middle.step % cut.step == 0 and middle.start in cut):
                     kept += (range(i, i + 1) for i in middle if i not in cut)
-            kept.append(piece)
+            kept.append(span)
         return IndexSet(kept)
 
 
-def _joined(pieces: list[range]) -> list[range]:
+def _join_adjacent(pieces: list[range]) -> list[range]:
+    """Join ascending ranges where one continues the one before it with the same step."""
     joined: list[range] = []
-    for piece in pieces:
+    for span in pieces:
         if joined:
             last = joined[-1]
-            gap = piece.start - last[-1]
-            steps = {gap, *(part.step for part in (last, piece) if len(part) > 1)}
+            gap = span.start - last[-1]
+            steps = {gap, *(part.step for part in (last, span) if len(part) > 1)}
             # Two lone indices make a range only if they are neighbours: `1,9` stays as written.
-            if len(steps) == 1 and (gap == 1 or len(last) + len(piece) > 2):
-                joined[-1] = range(last.start, piece[-1] + 1, gap)
+            if len(steps) == 1 and (gap == 1 or len(last) + len(span) > 2):
+                joined[-1] = range(last.start, span[-1] + 1, gap)
                 continue
-        joined.append(piece)
+        joined.append(span)
     return joined
 
 
-def _piece_text(piece: range) -> str:
-    if len(piece) == 1:
-        return str(piece.start)
-    return f"{piece.start}-{piece[-1]}" + (f":{piece.step}" if piece.step > 1 else "")
+def _format_range(span: range) -> str:
+    if len(span) == 1:
+        return str(span.start)
+    return f"{span.start}-{span[-1]}" + (f":{span.step}" if span.step > 1 else "")

@@ -1,8 +1,8 @@
-"""What a user sees of another's job: its summary, and none of its paths, script or variables.
+"""What a user may see of another user's job: its summary, but no paths, script or variables.
 
 Reasons and events are stored whole, for the owner. They are shortened as they are shown, so the
-rule covers every row that is already stored. Whoever words one puts what a node, a program or an
-exception said after a colon and a blank, and a bare path in a clause of its own.
+rule also covers rows that are already stored. When you word a new reason or event, put any text
+from a node, a program or an exception after ": ", and put a bare path in a clause of its own.
 """
 
 import dataclasses
@@ -13,15 +13,20 @@ from django.contrib.auth.models import User
 from scheduling.core.jobspec import JobSpec
 from scheduling.models import Job
 
-HIDDEN = "(private)"  # In the place of a path.
-# After these, the colon is followed only by Fairway's own words.
-_PUBLIC = ("Its dependency can never be met: ", "Changed: ", "Imported: ", "Preempted for ")
+HIDDEN = "(private)"  # Shown in place of a path.
+# These prefixes are followed only by Fairway's own words, so the text after them is public.
+_PUBLIC_PREFIXES = (
+    "Its dependency can never be met: ",
+    "Changed: ",
+    "Imported: ",
+    "Preempted for ",
+)
 _PATH = re.compile(r"""(?<![\w)])[/~]""")
 
 
 def public_text(text: str) -> str:
-    """A task's message, a job's reason or an event, up to where its details begin."""
-    if not text.startswith(_PUBLIC):
+    """Return a task's message, a job's reason or an event's text without its private details."""
+    if not text.startswith(_PUBLIC_PREFIXES):
         text = text.partition(": ")[0]
     if path := _PATH.search(text):
         before = text[: path.start()]
@@ -30,26 +35,31 @@ def public_text(text: str) -> str:
 
 
 def is_open(job: Job, user: User) -> bool:
-    """As `Job.is_open_to`, and also for the light objects that stand for jobs in listings."""
+    """Apply `Job.is_open_to` to a job, or to one of the light rows that listings use for jobs."""
     return Job.is_open_to(job, user)
 
 
 def text_for(user: User, job: Job, text: str) -> str:
+    """Return as much of a text about the job as the user may see."""
     public = public_text(text)
     return text if text == public or is_open(job, user) else public
 
 
 def why_for(user: User, job: Job) -> str:
-    """`Job.why`. The planner's reason for a wait is about the cluster, and so is anybody's."""
+    """Return as much of the job's reason as the user may see.
+
+    The planner's reason for a wait is about the cluster, and so is public.
+    """
     return text_for(user, job, job.reason) if job.reason else job.why
 
 
 def path_for(user: User, job: Job, path: str) -> str:
+    """Return one of the job's paths, or `HIDDEN` if the user may not see it."""
     return path if not path or is_open(job, user) else HIDDEN
 
 
 def spec_for(user: User, job: Job) -> JobSpec:
-    """For showing only."""
+    """Return the job's spec with whatever the user may not see removed. Use it only for display."""
     spec = job.spec
     if is_open(job, user):
         return spec

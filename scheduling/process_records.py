@@ -1,8 +1,9 @@
-"""What each of a controller's processes says of itself: that it is ready, and why it failed.
+"""A record of each controller process: whether it became ready, and why it failed.
 
-Three different parents restart these processes (Fairway, gunicorn and django-q2), so none of them
-knows the whole story. Instead each process keeps a file of JSON lines in the home, and holds a lock
-on it. A file that is not locked belongs to a process that has ended.
+Three different parents restart these processes (Fairway, gunicorn and django-q2), so no parent has
+the whole history. Instead each process keeps a file of JSON lines in the site's private directory,
+and holds a lock on it. A file that is not locked belongs to a process that has ended. The files are
+grouped by the part of the controller that the process serves.
 
 A record that cannot be written, as on a full disk, never stops a process.
 """
@@ -19,19 +20,22 @@ from pathlib import Path
 
 from django.conf import settings
 
-MAX_KEPT = 100  # For each part, of the processes that have ended.
-_SIGNALS = {
+MAX_KEPT = 100  # Records of ended processes, for each part.
+_SIGNAL_EXPLANATIONS = {
     "SIGALRM": "it hung, and was ended",
     "SIGKILL": "it was killed by hand, for lack of memory, or for staying stopped",
 }
-_own: int | None = None  # Forked processes write to their parent's until they begin their own.
+# A forked process writes to its parent's file until it calls `register`.
+_own_descriptor: int | None = None
 _part = ""
 
 
 @dataclass
 class Record:
+    """What is known about one process."""
+
     is_ready: bool = False
-    ended_at: float | None = None  # When that was first noticed.
+    ended_at: float | None = None  # When the end was first noticed.
     error: str = ""  # The name of an exception or a signal.
     message: str = ""
 
@@ -41,6 +45,7 @@ def _directory(part: str) -> Path:
 
 
 def _append(descriptor: int | None, **facts: object) -> bool:
+    """Append one line of facts to a record, and return whether all of it was written."""
     line = b"\n" + json.dumps(facts).encode()  # The line before may have been cut short.
     with suppress(OSError):
         return descriptor is not None and os.write(descriptor, line) == len(line)
@@ -48,62 +53,67 @@ def _append(descriptor: int | None, **facts: object) -> bool:
 
 
 def begin(part: str) -> None:
-    """This process now serves that part of the controller."""
-    global _own, _part
+    """Start a record for this process, which now serves the given part of the controller."""
+    global _own_descriptor, _part
     _part = part
-    if _own is not None:
-        os.close(_own)
-        _own = None
+    if _own_descriptor is not None:
+        os.close(_own_descriptor)
+        _own_descriptor = None
     with suppress(OSError):
-        (directory := _directory(part)).mkdir(parents=True, exist_ok=True)
-        read(part)  # Which notes the end of the process that this one replaces.
+        directory = _directory(part)
+        directory.mkdir(parents=True, exist_ok=True)
+        read(part)  # Reading records the end of the process that this one replaces.
         draft = directory / f".{time.time_ns()}-{os.getpid()}"
         with draft.open("ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            draft.rename(directory / draft.name[1:])
-            _own = os.dup(file.fileno())
+            draft.rename(directory / draft.name.removeprefix("."))
+            _own_descriptor = os.dup(file.fileno())
 
 
 def note_ready() -> None:
-    """If the disk is full it is noted later, or a sound process would look dead for good."""
+    """Record that this process is ready.
+
+    On a full disk a thread keeps trying, or a healthy process would look dead for good.
+    """
 
     def keep_trying() -> None:
-        while not _append(_own, is_ready=True):
+        while not _append(_own_descriptor, is_ready=True):
             time.sleep(1)
-            if _own is None:
+            if _own_descriptor is None:
                 begin(_part)
 
-    if _part and not _append(_own, is_ready=True):
+    if _part and not _append(_own_descriptor, is_ready=True):
         threading.Thread(target=keep_trying, daemon=True).start()
 
 
 def note_failure(error: BaseException) -> None:
-    if isinstance(error, SystemExit):  # A library has caught the real error, and left.
+    """Record the exception with which this process is about to end."""
+    if isinstance(error, SystemExit):  # A library caught the real error and then exited.
         error = error.__context__ or error
-    _append(_own, error=type(error).__name__, message=str(error)[:500])
+    _append(_own_descriptor, error=type(error).__name__, message=str(error)[:500])
 
 
 def note_signal(part: str, pid: int, number: int) -> None:
-    """For a parent, since a process that is killed cannot say so."""
+    """Record that a signal ended a child process, which cannot record that itself."""
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    why = _SIGNALS.get(name, "it was ended by this signal")
+    explanation = _SIGNAL_EXPLANATIONS.get(name, "it was ended by this signal")
     for path in _directory(part).glob(f"*-{pid}"):
         with suppress(OSError), path.open("ab") as file:
-            _append(file.fileno(), error=name, message=why)
+            _append(file.fileno(), error=name, message=explanation)
 
 
 def read(part: str) -> list[Record]:
-    """The oldest first."""
-    found = []
+    """Return the records of a part's processes, oldest first, and delete the surplus old ones."""
+    records = []
     for path in sorted(_directory(part).glob("[0-9]*")):
         with suppress(OSError):
-            found.append((path, _read(path)))
-    for path in [path for path, record in found if record.ended_at][:-MAX_KEPT]:
+            records.append((path, _read_record(path)))
+    for path in [path for path, record in records if record.ended_at][:-MAX_KEPT]:
         path.unlink(missing_ok=True)
-    return [record for _, record in found]
+    return [record for _, record in records]
 
 
-def _read(path: Path) -> Record:
+def _read_record(path: Path) -> Record:
     with open(os.open(path, os.O_RDWR | os.O_APPEND), "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -112,7 +122,7 @@ def _read(path: Path) -> Record:
             has_ended = False
         record = Record()
         for line in file:
-            with suppress(ValueError):  # It is empty, or was cut short.
+            with suppress(ValueError):  # The line is empty, or was cut short.
                 vars(record).update(json.loads(line))
         if has_ended and not record.ended_at:
             record.ended_at = time.time()
@@ -121,5 +131,6 @@ def _read(path: Path) -> Record:
 
 
 def forget(part: str) -> None:
+    """Delete all the records of a part."""
     for path in _directory(part).glob("*"):
         path.unlink(missing_ok=True)

@@ -1,8 +1,8 @@
-"""Removing old records that nothing is worked out from. Jobs, attempts and the ledger all stay.
+"""Deleting old records from which nothing is computed. Jobs, attempts and the ledger all stay.
 
-Each statement is short, so even on SQLite a start hardly waits. Only the erasing of jobs'
-environments takes the turn.
-None of these tables has an index by time: their ids are in the order of time, and are walked.
+Each statement is short, so even on SQLite a job's start hardly waits. Only the erasing of jobs'
+environments takes the scheduler lock. None of these tables has an index by time, so they are read
+in the order of their ids, which follows time.
 """
 
 import time
@@ -21,15 +21,17 @@ from scheduling.models import Event, LoginLink, Mail, Samples, SentForm, Site
 TASK = "scheduling.retention.prune"
 BATCH_SIZE = 500
 PAUSE_SECONDS = 0.03
-WORK_SECONDS = 5  # Of each minute: the same worker sends the mail.
-REST_SECONDS = 3600
+WORK_SECONDS = 5  # In each minute, because the same worker also sends the mail.
+ROUND_INTERVAL_SECONDS = 3600
 
 
 class _Rule(NamedTuple):
+    """How to find the expired rows of one table."""
+
     model: Any
-    made: str  # The time that follows the order of the ids.
-    over: str  # The time from which a row's age counts. Empty while it is in use.
-    only: models.Q = models.Q()
+    created_field: str  # A time that rises with the ids.
+    age_field: str  # The time from which a row's age counts. It is null while the row is in use.
+    condition: models.Q = models.Q()
 
 
 _RULES = {
@@ -40,17 +42,21 @@ _RULES = {
 }
 
 
-def _old_rows(rule: _Rule, before: datetime) -> Iterator[None]:
-    rows, last = rule.model._default_manager.order_by("pk"), 0
-    while ids := list(rows.filter(pk__gt=last).values_list("pk", flat=True)[:BATCH_SIZE]):
-        last, some = ids[-1], rows.filter(pk__in=ids)
-        if not some.filter(**{f"{rule.made}__lt": before}).exists():
+def _delete_old_rows(rule: _Rule, before: datetime) -> Iterator[None]:
+    """Delete a table's expired rows, yielding after each batch."""
+    rows = rule.model.objects.order_by("pk")
+    last_id = 0
+    while ids := list(rows.filter(pk__gt=last_id).values_list("pk", flat=True)[:BATCH_SIZE]):
+        last_id = ids[-1]
+        batch = rows.filter(pk__in=ids)
+        if not batch.filter(**{f"{rule.created_field}__lt": before}).exists():
             return
-        some.filter(rule.only, **{f"{rule.over}__lt": before}).delete()
+        batch.filter(rule.condition, **{f"{rule.age_field}__lt": before}).delete()
         yield
 
 
-def _round(days: dict[str, int | None]) -> Iterator[None]:
+def _prune_all_tables(days: dict[str, int | None]) -> Iterator[None]:
+    """Prune every table once, yielding after each batch. `days` has the site's `keep_*` values."""
     now = timezone.now()
     if count := days["keep_environment_days"]:
         yield from environments.erase_ended_before(now - timedelta(days=count))
@@ -62,11 +68,11 @@ def _round(days: dict[str, int | None]) -> Iterator[None]:
     SentForm.prune()
     for name, rule in _RULES.items():
         if count := days[name]:
-            yield from _old_rows(rule, now - timedelta(days=count))
+            yield from _delete_old_rows(rule, now - timedelta(days=count))
 
 
 class Pruner:
-    """A round of all the tables begins each hour, and whenever the settings have changed."""
+    """Prunes a few seconds at a time. A round begins each hour, and when the settings change."""
 
     def __init__(self) -> None:
         self._days: dict[str, int | None] = {}
@@ -74,12 +80,15 @@ class Pruner:
         self._due_at = 0.0
 
     def work(self) -> None:
+        """Continue the current round for at most `WORK_SECONDS`."""
         days = dict(Site.objects.values("keep_environment_days", *_RULES).get())
         began = time.monotonic()
         if days != self._days or began >= self._due_at:
-            self._days, self._steps, self._due_at = days, _round(days), began + REST_SECONDS
+            self._days = days
+            self._steps = _prune_all_tables(days)
+            self._due_at = began + ROUND_INTERVAL_SECONDS
         for _ in self._steps:
-            self._due_at = time.monotonic() + REST_SECONDS
+            self._due_at = time.monotonic() + ROUND_INTERVAL_SECONDS
             if time.monotonic() - began > WORK_SECONDS:
                 return
             time.sleep(PAUSE_SECONDS)
@@ -89,5 +98,5 @@ _pruner = Pruner()
 
 
 def prune() -> None:
-    """A django-q2 task, run once a minute."""
+    """Delete some expired records. This django-q2 task runs once a minute."""
     _pruner.work()

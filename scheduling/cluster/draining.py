@@ -20,13 +20,17 @@ from scheduling.models import Attempt, Queue, Reservation
 def set_state(
     node_ids: Iterable[int], user: User, drained: bool | None, comment: str | None = None
 ) -> None:
+    """Drain or resume nodes for a user, who must be an admin. See `set_drained`."""
     if not user.is_superuser:
         raise RequestError(ErrorCode.PERMISSION, "only an admin may change a node")
     change_state(node_ids, drained, comment)
 
 
 def change_state(node_ids: Iterable[int], drained: bool | None, comment: str | None = None) -> None:
-    """None leaves that part as it is, except that a node that comes back loses its comment."""
+    """Drain or resume nodes, or change their comment.
+
+    None leaves a value as it is, except that a node that is resumed loses its comment.
+    """
     changes: dict[str, object] = {} if drained is None else {"drained": drained}
     if comment is not None or drained is False:
         changes["comment"] = printable(comment or "")[:300]
@@ -36,8 +40,9 @@ def change_state(node_ids: Iterable[int], drained: bool | None, comment: str | N
 
 
 def running_jobs(nodes: Iterable[Node]) -> dict[int, set[int]]:
-    """By the id of each of these nodes that has any, the jobs with an open attempt on it."""
-    wanted, jobs = {node.pk for node in nodes}, defaultdict(set)
+    """Return the ids of the jobs with an open attempt on each node. Idle nodes are left out."""
+    wanted = {node.pk for node in nodes}
+    jobs = defaultdict(set)
     for job_id, placement in Attempt.objects.filter(ended_at=None).values_list("job", "placement"):
         for node_id in wanted.intersection(part["node"] for part in placement):
             jobs[node_id].add(job_id)
@@ -45,14 +50,17 @@ def running_jobs(nodes: Iterable[Node]) -> dict[int, set[int]]:
 
 
 def migrate_jobs(nodes: Sequence[Node], actor: Actor) -> list[control.Result]:
-    """Off nodes that have been drained."""
+    """Migrate the running jobs off nodes that have been drained."""
     jobs = sorted(set().union(*running_jobs(nodes).values()))
     action = migration.migrate(off=[node.name for node in nodes])
     return control.perform(action, [Selection(job_id) for job_id in jobs], actor)
 
 
 def why_not_removable(nodes: Iterable[Node]) -> str:
-    """What stands in the way and what to do, or nothing. Hold the turn until they are deleted."""
+    """Return what prevents removing these nodes and what to do about it, or "" if nothing does.
+
+    Hold the scheduler lock from this call until the nodes are deleted.
+    """
     by_id = {node.pk: node for node in nodes}
 
     def names(ids: Iterable[int]) -> str:

@@ -1,7 +1,7 @@
 """What the nodes and queues have, what is in use, and what is booked ahead. Anyone may see it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -14,16 +14,19 @@ from scheduling.models import Attempt, ForecastCache, Job
 from scheduling.planner.cluster import CPUS, GPUS, INFINITE_SECONDS, MEM
 
 _MAX_IDS = 10_000  # In one query.
+BACKFILL_RESERVATION = "protected"  # The API's name for this kind of booking.
 
 
 @dataclass
 class Amounts:
+    """Cores, memory and GPUs, as the pages and the API show them."""
+
     cores: int = 0
     mem_bytes: int = 0
     gpus: int = 0
 
     @classmethod
-    def of(cls, amounts: Counter[str]) -> "Amounts":
+    def from_resources(cls, amounts: Counter[str]) -> "Amounts":
         return cls(amounts[CPUS], amounts[MEM], amounts[GPUS])
 
     def __add__(self, other: "Amounts") -> "Amounts":
@@ -34,6 +37,8 @@ class Amounts:
 
 @dataclass
 class NodeUse:
+    """A node's state, with what it has and how much of that is in use."""
+
     id: int
     name: str
     state: str  # idle, mixed or full while it takes jobs; else down, drained or unavailable.
@@ -47,10 +52,19 @@ class NodeUse:
     def takes_jobs(self) -> bool:
         return self.state in ("idle", "mixed", "full")
 
+    @property
+    def free(self) -> Amounts:
+        """What is not in use. It is never negative, even if the node has shrunk under its jobs."""
+        return Amounts(
+            max(self.total.cores - self.used.cores, 0),
+            max(self.total.mem_bytes - self.used.mem_bytes, 0),
+            max(self.total.gpus - self.used.gpus, 0),
+        )
+
 
 @dataclass
 class QueueUse:
-    """Amounts are those of its nodes that take jobs."""
+    """A queue's state and job counts. The amounts cover only its nodes that take jobs."""
 
     name: str
     takes_jobs: bool
@@ -60,14 +74,16 @@ class QueueUse:
     max_walltime_seconds: int | None
     total: Amounts
     free: Amounts
-    most_cores: int  # Free on one node.
+    most_cores: int  # The largest number of free cores on one node.
     running: int
     waiting: int
 
 
 @dataclass
 class Booking:
-    kind: str  # running, reservation or protected.
+    """A span of time for which cores are held, as the cluster's timeline draws it."""
+
+    kind: str  # "running", "reservation" or `BACKFILL_RESERVATION`.
     id: int
     name: str
     user: str
@@ -77,19 +93,23 @@ class Booking:
 
 
 def open_attempts(near: Collection[str] | None = None) -> QuerySet[Attempt]:
-    """With `near`, those that may be on these nodes: all that span several, and no other's."""
+    """Return the attempts that have not ended.
+
+    With node names in `near`, return only those that may be on these nodes: the attempts whose
+    first node is one of them, and all attempts that span several nodes.
+    """
     attempts = Attempt.objects.filter(ended_at=None)
     if near is None:
         return attempts
     nodes = Node.objects.filter(name__in=near).values_list("pk", flat=True)
-    found = attempts.filter(Q(node__in=list(nodes)) | Q(placement__1__isnull=False))
-    # By their ids, or PostgreSQL would expect so many that a join had better read every task.
-    ids = list(found.values_list("pk", flat=True)[: _MAX_IDS + 1])
-    return found if len(ids) > _MAX_IDS else attempts.filter(pk__in=ids)
+    nearby = attempts.filter(Q(node__in=list(nodes)) | Q(placement__1__isnull=False))
+    # Filter by ids, or PostgreSQL would expect so many rows that a join would scan every task.
+    ids = list(nearby.values_list("pk", flat=True)[: _MAX_IDS + 1])
+    return nearby if len(ids) > _MAX_IDS else attempts.filter(pk__in=ids)
 
 
 def in_use(attempts: QuerySet[Attempt]) -> defaultdict[int, Counter[str]]:
-    """What they hold, by node."""
+    """Return the resources that the attempts hold, by node id. A preempted one holds no cores."""
     used = defaultdict[int, Counter[str]](Counter)
     alike = attempts.values_list("placement", "preempted").annotate(Count("id"))
     for placement, preempted, count in alike:
@@ -100,83 +120,117 @@ def in_use(attempts: QuerySet[Attempt]) -> defaultdict[int, Counter[str]]:
 
 
 def nodes() -> list[NodeUse]:
+    """Return the usage of every node that runs jobs."""
     used = in_use(open_attempts())
-    return [_node(node, Amounts.of(used[node.pk])) for node in Node.objects.exclude(cpus=0)]
+    return [
+        _node_usage(node, Amounts.from_resources(used[node.pk]))
+        for node in Node.objects.exclude(cpus=0)
+    ]
 
 
-def _node(node: Node, used: Amounts) -> NodeUse:
+def _node_usage(node: Node, used: Amounts) -> NodeUse:
     cores = (node.total_cpus or 0) * node.jobs_per_core
-    total, note = Amounts(cores, node.total_mem_bytes or 0, node.total_gpus), node.comment
-    if node.drained or not node.connected:
-        state = "drained" if node.drained else "down"
+    total = Amounts(cores, node.total_mem_bytes or 0, node.total_gpus)
+    note = node.comment
+    if node.drained:
+        state = "drained"
+    elif not node.connected:
+        state = "down"
     elif node.problem:
-        state, note = "unavailable", node.problem
+        state = "unavailable"
+        note = node.problem
+    elif used.cores >= cores:
+        state = "full"
     else:
-        state = "full" if used.cores >= cores else "mixed" if used.cores else "idle"
+        state = "mixed" if used.cores else "idle"
     load = node.facts.get("load") if node.connected else None
     return NodeUse(node.pk, node.name, state, note, node.features, total, used, load)
 
 
 def queues(config: ClusterConfig, all_nodes: list[NodeUse]) -> list[QueueUse]:
-    live = Job.objects.filter(ended_at=None).values_list("queue", "state").annotate(Count("id"))
-    counts = Counter({(queue, state): count for queue, state, count in live})
-    free = {
-        node.id: Amounts(*(max(has - vars(node.used)[n], 0) for n, has in vars(node.total).items()))
-        for node in all_nodes
-    }
-    found = []
+    """Return the usage of every queue, given that of all the nodes."""
+    unfinished = Job.objects.filter(ended_at=None).values_list("queue", "state")
+    counts = Counter({(queue, state): n for queue, state, n in unfinished.annotate(Count("id"))})
+    free = {node.id: node.free for node in all_nodes}
+    rows = []
     for name, queue in config.queues.items():
-        ids = {host.id for host in config.hosts_of(name)}
-        own = [node for node in all_nodes if node.id in ids and node.takes_jobs]
-        found.append(
+        node_ids = {host.id for host in config.hosts_of(name)}
+        in_service = [node for node in all_nodes if node.id in node_ids and node.takes_jobs]
+        rows.append(
             QueueUse(
-                *(name, queue.enabled, queue.started, config.routes.get(name, [])),
-                *(queue.min_walltime_seconds, queue.max_walltime_seconds),
-                total=sum((node.total for node in own), Amounts()),
-                free=sum((free[node.id] for node in own), Amounts()),
-                most_cores=max((free[node.id].cores for node in own), default=0),
+                name=name,
+                takes_jobs=queue.enabled,
+                starts_jobs=queue.started,
+                route_to=config.routes.get(name, []),
+                min_walltime_seconds=queue.min_walltime_seconds,
+                max_walltime_seconds=queue.max_walltime_seconds,
+                total=sum((node.total for node in in_service), Amounts()),
+                free=sum((free[node.id] for node in in_service), Amounts()),
+                most_cores=max((free[node.id].cores for node in in_service), default=0),
                 running=counts[queue.pk, "running"],
                 waiting=counts[queue.pk, "queued"],
             )
         )
-    return found
+    return rows
 
 
 def bookings(
     config: ClusterConfig, until: datetime, near: Collection[str] | None = None
 ) -> list[Booking]:
-    """Running jobs last for their whole walltime here, as they do for the planner."""
-    now, found = timezone.now(), []
+    """Return the running jobs, and the advance and backfill reservations that begin by `until`."""
+    now = timezone.now()
+    return [
+        *_running_jobs(now, near),
+        *_advance_reservations(config, now, until),
+        *_backfill_reservations(until),
+    ]
+
+
+def _running_jobs(now: datetime, near: Collection[str] | None) -> Iterator[Booking]:
+    """Book each running job for its whole walltime, as the planner does."""
     running = open_attempts(near).filter(preempted=False, task__ended_at=None)
     for attempt in running.select_related("job__owner", "task").defer("job__spec_json"):
-        job, seconds = attempt.job, attempt.walltime_seconds
-        ran = attempt.elapsed_seconds(now, attempt.task.state == "suspended")
-        end = now + timedelta(seconds=max(seconds - ran, 0)) if seconds else None
+        job = attempt.job
+        end = None
+        if attempt.walltime_seconds:
+            elapsed = attempt.elapsed_seconds(now, attempt.task.state == "suspended")
+            end = now + timedelta(seconds=max(attempt.walltime_seconds - elapsed, 0))
         cores = {part["name"]: part["amounts"][CPUS] for part in attempt.placement}
-        who = (job.id, job.name, job.owner.username)
-        found.append(Booking("running", *who, attempt.dispatched_at, end, cores))
-    for held in config.reservations:
-        cores = {part["name"]: part["amounts"][CPUS] for part in held.placement}
-        name = held.name or ("maintenance" if held.maintenance else str(held))
-        found += [
-            Booking("reservation", held.id, name, "", _moment(start), _moment(end), cores)
-            for start, end in held.times
-            if start < until.timestamp() and end > now.timestamp()
-        ]
-    starts = ForecastCache.objects.values_list("protected", flat=True).get()
-    waiting = Job.objects.filter(ended_at=None).select_related("owner")
-    jobs = waiting.in_bulk([start["job"] for start in starts])
-    for start in starts:
-        if (job := jobs.get(start["job"])) and start["at"] < until.timestamp():  # type: ignore[assignment]
-            end = (
-                _moment(start["at"] + start["seconds"])
-                if start["seconds"] < INFINITE_SECONDS
-                else None
-            )
-            who = (job.id, job.name, job.owner.username)
-            found.append(Booking("protected", *who, _moment(start["at"]), end, start["cores"]))
-    return found
+        owner = job.owner.username
+        yield Booking("running", job.id, job.name, owner, attempt.dispatched_at, end, cores)
 
 
-def _moment(stamp: float) -> datetime:
+def _advance_reservations(
+    config: ClusterConfig, now: datetime, until: datetime
+) -> Iterator[Booking]:
+    for reservation in config.reservations:
+        cores = {part["name"]: part["amounts"][CPUS] for part in reservation.placement}
+        name = reservation.name or ("maintenance" if reservation.maintenance else str(reservation))
+        for start, end in reservation.times:
+            if start < until.timestamp() and end > now.timestamp():
+                starts_at, ends_at = _to_datetime(start), _to_datetime(end)
+                yield Booking("reservation", reservation.id, name, "", starts_at, ends_at, cores)
+
+
+def _backfill_reservations(until: datetime) -> Iterator[Booking]:
+    planned = ForecastCache.objects.values_list("protected", flat=True).get()
+    unfinished = Job.objects.filter(ended_at=None).select_related("owner")
+    jobs = unfinished.in_bulk([start["job"] for start in planned])
+    for start in planned:
+        job = jobs.get(start["job"])
+        if not job or start["at"] >= until.timestamp():
+            continue
+        has_end = start["seconds"] < INFINITE_SECONDS
+        yield Booking(
+            kind=BACKFILL_RESERVATION,
+            id=job.id,
+            name=job.name,
+            user=job.owner.username,
+            starts_at=_to_datetime(start["at"]),
+            ends_at=_to_datetime(start["at"] + start["seconds"]) if has_end else None,
+            cores=start["cores"],
+        )
+
+
+def _to_datetime(stamp: float) -> datetime:
     return datetime.fromtimestamp(stamp, UTC)

@@ -1,4 +1,7 @@
-"""Saying no to a user. Each command turns the kind of fault into its own system's wording."""
+"""The error for a refused request, and helpers for wording its message.
+
+Each command turns the error's code into the wording and exit status of the system that it imitates.
+"""
 
 import difflib
 import enum
@@ -6,6 +9,8 @@ from collections.abc import Iterable
 
 
 class ErrorCode(enum.Enum):
+    """The reason for which a request was refused."""
+
     OPTION = enum.auto()
     VALUE = enum.auto()
     DIRECTIVE = enum.auto()
@@ -44,31 +49,38 @@ class ErrorCode(enum.Enum):
 
 
 class RequestError(Exception):
-    """`subject` is the option, name or id at fault; `line` is its line in the script."""
+    """A request that Fairway refuses, with a message for the user.
+
+    `subject` is the option, name or id at fault, and `line` is its line number in the job script.
+    """
 
     def __init__(
         self, error_code: ErrorCode, message: str, subject: str = "", line: int | None = None
     ) -> None:
         super().__init__(message)
-        self.error_code, self.message, self.subject, self.line = error_code, message, subject, line
+        self.error_code = error_code
+        self.message = message
+        self.subject = subject
+        self.line = line
 
     def __str__(self) -> str:
         return printable(f"line {self.line}: {self.message}" if self.line else self.message)
 
 
 def printable(text: str) -> str:
-    """Text that a database, a terminal and a mail header can all take: one line of Unicode."""
+    """Return the text as one line that is safe in a database, a terminal and a mail header."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
 
 
 def excerpt(text: str) -> str:
+    """Shorten a text to 80 characters, for quoting it in a message."""
     return text if len(text) <= 80 else text[:77] + "..."
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """'; did you mean X?', or nothing."""
+    """Return the words that suggest the closest known word, or nothing if none is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower()[:80], by_lower_case, n=1, cutoff=0.7)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""

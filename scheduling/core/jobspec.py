@@ -1,4 +1,19 @@
-"""One description of a job for all three systems. Where they differ, a dialect fills in a field."""
+"""`JobSpec`, the one description of a job for Slurm, PBS and Grid Engine, and related types.
+
+Where the three systems differ, the dialect fills in a field. A new option of `sbatch` or `qsub`
+passes through these files, under scheduling/ unless a path says otherwise:
+
+- dialects/slurm/options.py (or pbs/options.py, or sge/options.py) declares the option and the field
+  that it sets. Start there.
+- This file gets the field, with a default that keeps stored jobs as they are.
+- models/jobs.py lists the field in `_FIELDS_IGNORED_BY_PLANNER` if its value differs from job to
+  job and has no effect on placement.
+- If the option acts on the node, execution/launch_requests.py copies it into the `LaunchRequest` of
+  nodes/agent/protocol.py, and nodes/agent/launch/ applies it.
+- If it affects placement, planner/resource_request.py reads it.
+- lifecycle/modify.py decides whether it may be changed after submission.
+- For the web form and the API, see lifecycle/job_request.py and dialects/script_editing/.
+"""
 
 import pickle
 from dataclasses import dataclass, field
@@ -7,13 +22,15 @@ from typing import Literal
 
 from scheduling.indices import IndexSet
 
-UNLIMITED_WALLTIME = 0  # As a walltime. None means that the job did not say.
+UNLIMITED_WALLTIME = 0  # A walltime of None means that the job gave none.
 
 
 @dataclass
 class Chunk:
-    """`count` equal pieces of a job, each of which lies on one node: a PBS chunk, a Grid Engine
-    slot or a Slurm task."""
+    """A group of `count` equal parts of a job, each of which lies on one node.
+
+    A part is a PBS chunk, a Grid Engine slot or a Slurm task.
+    """
 
     count: int = 1
     ncpus: int | None = None
@@ -27,7 +44,7 @@ class Chunk:
 
 @dataclass
 class WarningSignal:
-    """Sent `seconds` before the walltime ends or, if `from_start`, that long after the start."""
+    """A signal sent `seconds` before the walltime ends or, with `from_start`, after the start."""
 
     signal: str
     seconds: int
@@ -37,6 +54,8 @@ class WarningSignal:
 
 @dataclass
 class Staging:
+    """A file to copy from another host before the job runs, or to that host afterwards."""
+
     direction: Literal["in", "out"]
     job_path: str
     host: str
@@ -45,17 +64,21 @@ class Staging:
 
 @dataclass
 class JobSpec:
-    """Stored with the job as JSON, without the defaults: never change a field's default."""
+    """Everything that a job asked for, apart from its script and environment.
+
+    It is stored with the job as JSON, without the default values. So never rename a field or change
+    its default.
+    """
 
     dialect: str
-    second_dialect: str = ""  # A script of one system, given to another's command, gets both.
+    second_dialect: str = ""  # Set when one system's script is given to another system's command.
     name: str = ""
-    queues: list[str] = field(default_factory=list)  # Any one of them; patterns until admitted.
+    queues: list[str] = field(default_factory=list)  # Alternatives; patterns until admission.
     project: str = ""
-    labels: dict[str, str] = field(default_factory=dict)  # account, comment, wckey: only shown.
+    labels: dict[str, str] = field(default_factory=dict)  # account, comment, wckey: for display.
     priority: int = 0
 
-    # Size. Of the ways to state memory, one is in use; likewise for GPUs.
+    # Size. Only one of the ways to state memory is in use, and likewise for GPUs.
     chunks: list[Chunk] = field(default_factory=lambda: [Chunk()])
     count_given: bool = False
     mem_per_cpu_bytes: int | None = None
@@ -75,26 +98,28 @@ class JobSpec:
 
     # Placement.
     place: Literal["", "free", "pack", "scatter"] = ""
-    place_group: str = ""  # A resource, of which all its nodes have one value; or `host`.
+    place_group: str = ""  # `host`, or a resource that must have one value on all the nodes.
     exclusive: bool = False
     min_nodes: int = 1
     max_nodes: int | None = None
     chunks_per_node: int | None = None
     parallel_environment: str = ""  # A pattern.
-    slots: list[tuple[int, int]] = field(default_factory=list)  # Ranges; the most that fits.
+    # Ranges of slot counts. The job gets the largest count that fits.
+    slots: list[tuple[int, int]] = field(default_factory=list)
     hosts: list[str] = field(default_factory=list)  # Patterns; only such nodes are used.
     required_hosts: list[str] = field(default_factory=list)
     excluded_hosts: list[str] = field(default_factory=list)
-    features: list[list[str]] = field(default_factory=list)  # All of any one of the lists.
-    same_features: bool = False  # The same one of those lists, on all its nodes.
+    # A node must have all the features in one of these lists.
+    features: list[list[str]] = field(default_factory=list)
+    same_features: bool = False  # All the job's nodes must match the same list.
     arch: str = ""
-    minimums: dict[str, int] = field(default_factory=dict)  # mem_free and its like.
+    minimums: dict[str, int] = field(default_factory=dict)  # Such as mem_free.
     requirements: str = ""  # See scheduling/core/requirements.py.
-    reservation: str = ""  # Its number, once admitted.
+    reservation: str = ""  # After admission, the reservation's number.
 
-    # Order.
+    # Arrays and timing.
     array: str = ""
-    array_as_given: str = ""  # Only shown: 1-10:2, where `array` is 1-9:2.
+    array_as_given: str = ""  # For display: 1-10:2, where `array` is 1-9:2.
     array_limit: int | None = None
     array_in_order: bool = False
     tasks_have_numbers: bool = False
@@ -102,7 +127,7 @@ class JobSpec:
     immediate: bool = False
     cancel_if_dependency_fails: bool = True
 
-    # Running. Output paths are templates: see paths.py.
+    # Running. Output paths are templates: see dialects/paths.py.
     submit_dir: str = "~"
     submit_host: str = ""
     command: str = ""
@@ -114,21 +139,24 @@ class JobSpec:
     group_is_required: bool = False  # Otherwise the job runs without it, as for a project's name.
     submit_gid: int | None = None  # The submitter's group, if that was not their primary one.
     submit_limits: dict[str, int | None] = field(default_factory=dict)  # Soft; None is unlimited.
-    submit_limits_only_raise: bool = True  # The node's own hold where they are higher.
+    submit_limits_only_raise: bool = True  # The node's limits apply where they are higher.
     stdin: str = "/dev/null"
     stdout: str = ""
     stderr: str = ""
     join: Literal["", "out", "error"] = ""  # Both streams go to that file.
     append: bool = False
-    interactive: Literal["", "terminal", "pipes", "browser"] = ""  # Its client has its streams.
+    # How the user's client is attached to the job's standard streams.
+    interactive: Literal["", "terminal", "pipes", "browser"] = ""
     x11: bool = False
     login_environment: bool = False
-    sandbox: bool = False  # It starts in its TMPDIR.
+    sandbox: bool = False  # The job starts in its TMPDIR.
     staging: list[Staging] = field(default_factory=list)
-    checkpoint: str = ""  # As PBS's -c or Grid Engine's -ckpt gave it. Any text asks for them.
-    checkpoint_method: str = ""  # See checkpointing.py. Empty for the queue's.
-    checkpoint_seconds: int | None = None  # None for the queue's; 0 for no periodic ones.
-    harvest: bool = False  # It may run on workstations.
+    # The value of PBS's -c or Grid Engine's -ckpt. Any text enables checkpoints.
+    checkpoint: str = ""
+    checkpoint_method: str = ""  # See dialects/checkpointing.py. Empty for the queue's default.
+    # None for the queue's interval; 0 for no periodic checkpoints.
+    checkpoint_seconds: int | None = None
+    harvest: bool = False  # The job may run on idle workstations.
 
     # Ending.
     rerunnable: bool = True
@@ -138,19 +166,19 @@ class JobSpec:
     error_exit_code: int | None = None
     launch_failure_is_error: bool = False
 
-    # a aborted, b begun, e ended, f failed in any way, r requeued, s suspended, t timed out.
+    # The letters of the `MailEvent`s that the owner asked for.
     mail_events: str = ""
     mail_each_task: bool = False
     mail_to: list[str] = field(default_factory=list)
 
-    imported: str = ""  # Such as "Slurm job 12", for one that another system ran.
+    imported: str = ""  # For a job that another system ran, its name there: "Slurm job 12".
 
-    # What it was before each change that came after a start, with the time of the change.
+    # For each change that was made after a start, its time and the spec as it was before.
     earlier: list[tuple[float, "JobSpec"]] = field(default_factory=list)
 
     @property
     def indices(self) -> IndexSet:
-        """A job that is not an array has the one task 0."""
+        """The indices of the job's tasks. A job that is not an array has the one task 0."""
         return IndexSet.parse(self.array or "0")
 
     @property
@@ -159,10 +187,11 @@ class JobSpec:
 
     @property
     def node_count(self) -> int:
-        """The fewest nodes that the request itself allows."""
-        most_on_one = 1 if self.place == "scatter" else self.chunks_per_node or self.chunk_count
+        """The smallest number of nodes that the request itself allows."""
+        max_per_node = 1 if self.place == "scatter" else self.chunks_per_node or self.chunk_count
+        needed_for_chunks = -(-self.chunk_count // max_per_node)  # Rounded up.
         named = {chunk.host for chunk in self.chunks if chunk.host} | set(self.required_hosts)
-        return max(self.min_nodes, -(-self.chunk_count // most_on_one), len(named))
+        return max(self.min_nodes, needed_for_chunks, len(named))
 
     @property
     def total_cpus(self) -> int:
@@ -175,7 +204,7 @@ class JobSpec:
 
     @property
     def total_mem_bytes(self) -> int:
-        """On the fewest nodes and slots; 0 if the job does not say."""
+        """The job's memory on the fewest nodes and slots, or 0 if it asks for no amount."""
         return (
             sum(chunk.count * (chunk.mem_bytes or 0) for chunk in self.chunks)
             + (self.mem_per_cpu_bytes or 0) * self.total_cpus
@@ -185,11 +214,12 @@ class JobSpec:
         )
 
     def copy(self) -> "JobSpec":
-        """One that shares nothing with this. `deepcopy` takes ten times as long."""
-        made: JobSpec = pickle.loads(pickle.dumps(self))
-        return made
+        """Return a deep copy. `copy.deepcopy` takes ten times as long."""
+        duplicate: JobSpec = pickle.loads(pickle.dumps(self))
+        return duplicate
 
     def clear_memory(self) -> None:
+        """Remove the memory request, in whichever way it was stated."""
         self.mem_per_cpu_bytes = self.mem_per_gpu_bytes = None
         self.mem_per_node_bytes = self.mem_per_job_bytes = None
         self.mem_is_default = False
@@ -197,6 +227,7 @@ class JobSpec:
             chunk.mem_bytes = None
 
     def clear_gpus(self) -> None:
+        """Remove the GPU counts of the job, its nodes and its chunks."""
         self.gpus_per_node = self.gpus_per_job = 0
         for chunk in self.chunks:
             chunk.ngpus = 0
@@ -214,7 +245,7 @@ class JobRef:
 
 @dataclass(frozen=True)
 class Condition:
-    """A dependency as it was asked for."""
+    """A dependency as the user asked for it, before the jobs that it names are looked up."""
 
     kind: str  # after, afterok, afternotok, afterany, singleton or on.
     job: JobRef | None = None
@@ -241,19 +272,20 @@ class Origin:
 
 @dataclass
 class Submission:
-    """A job on its way in, or a change to one."""
+    """A parsed request to submit or change a job, with the parts that are not in the spec."""
 
     spec: JobSpec
     origin: Origin
     script: str = ""
     arguments: list[str] = field(default_factory=list)
     export_all: bool = False
-    environment: dict[str, str] = field(default_factory=dict)  # Taken over from the submitter.
+    environment: dict[str, str] = field(default_factory=dict)  # Inherited from the submitter.
     variables: dict[str, str] = field(default_factory=dict)  # Passed by name.
-    conditions: list[Condition] | None = None  # None leaves a job's own as they are.
+    conditions: list[Condition] | None = None  # None keeps an existing job's dependencies.
     server: str = ""  # From PBS's `-q queue@server`.
-    project_before_group: str | None = None  # It stands if PBS's `group_list` names no project.
-    limit_names: tuple[str, ...] | None = None  # The submitter's to pass on; None for the usual.
+    project_before_group: str | None = None  # The project to use if PBS's `group_list` names none.
+    # Which of the submitter's resource limits to pass on. None means the usual set.
+    limit_names: tuple[str, ...] | None = None
     hold: bool | None = None
     rerun_is_given: bool = False
     wait: bool = False
@@ -261,9 +293,9 @@ class Submission:
     terse: bool = False
     test_only: bool = False
     warnings: list[str] = field(default_factory=list)
-    lines: dict[str, int] = field(default_factory=dict)  # For a value, the line that gave it.
+    lines: dict[str, int] = field(default_factory=dict)  # The script line that gave each value.
 
     @property
     def servers(self) -> list[str]:
-        """Those that its queue and its dependencies name."""
+        """The server names that appear in the queue and in the dependencies."""
         return [self.server, *(c.job.server for c in self.conditions or () if c.job)]

@@ -7,4 +7,5 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

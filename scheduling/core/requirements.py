@@ -1,9 +1,9 @@
-"""The language in which a job says what kind of node it needs. It is parsed, and never evaluated
-as Python.
+"""The expression language in which a job states what kind of node it needs.
 
     arch == "x86_64" and mem_total >= 64GB and "avx512" in features
 
-A comparison with an attribute that a node lacks, or of a text with a number, is false.
+An expression is parsed, and never evaluated as Python. A comparison with an attribute that a node
+lacks, or of a text with a number, is false.
 """
 
 import operator
@@ -38,25 +38,30 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Requirement(NamedTuple):
+    """A parsed expression: a test of a node's facts, and the names of the facts that it reads."""
+
     test: Term
-    names: frozenset[str]  # The attributes that it reads.
+    names: frozenset[str]
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Requirement:
-    """Raises ValueError. Texts and names are compared in lower case."""
+    """Parse an expression, or raise ValueError. Texts and names are compared in lower case."""
     if len(text) > MAX_LENGTH or not text.isprintable():
         raise ValueError(f"a requirement is one line of {MAX_LENGTH} characters at most")
     parser = _Parser([_SPELLINGS.get(token, token) for token in _TOKEN.findall(text.lower())])
-    test = parser.either(0)
+    test = parser.disjunction(0)
     if parser.tokens:
         raise parser.expected("`and`, `or` or a comparison")
     return Requirement(test, frozenset(parser.names))
 
 
 def checked(text: str) -> str:
-    """The text, if it is a requirement. The empty text is none."""
-    return text.strip() and parse(text.strip()) and text.strip()
+    """Return the stripped text, or raise ValueError. An empty text means no requirement."""
+    text = text.strip()
+    if text:
+        parse(text)
+    return text
 
 
 def _compare(name: str, left: Any, right: Any) -> bool:
@@ -67,36 +72,42 @@ def _compare(name: str, left: Any, right: Any) -> bool:
 
 
 class _Parser:
-    def __init__(self, tokens: list[str]) -> None:
-        self.tokens, self.names = tokens[::-1], set[str]()
+    """A recursive-descent parser that builds a function of the node's facts for each term."""
 
-    def takes(self, *words: str) -> str:
+    def __init__(self, tokens: list[str]) -> None:
+        self.tokens = tokens[::-1]  # Reversed, so that `pop` gives the next token.
+        self.names: set[str] = set()
+
+    def accept(self, *words: str) -> str:
+        """Consume and return the next token if it is one of `words`, or else return ""."""
         return self.tokens.pop() if self.tokens and self.tokens[-1] in words else ""
 
     def expected(self, what: str) -> ValueError:
         place = f"at {excerpt(self.tokens[-1])}" if self.tokens else "at the end"
         return ValueError(f"expected {what} {place}")
 
-    def either(self, depth: int) -> Term:
-        terms = [self.both(depth)]
-        while self.takes("or"):
-            terms.append(self.both(depth))
+    def disjunction(self, depth: int) -> Term:
+        terms = [self.conjunction(depth)]
+        while self.accept("or"):
+            terms.append(self.conjunction(depth))
         return terms[0] if len(terms) == 1 else lambda facts: any(term(facts) for term in terms)
 
-    def both(self, depth: int) -> Term:
+    def conjunction(self, depth: int) -> Term:
         terms = [self.comparison(depth)]
-        while self.takes("and"):
+        while self.accept("and"):
             terms.append(self.comparison(depth))
         return terms[0] if len(terms) == 1 else lambda facts: all(term(facts) for term in terms)
 
     def comparison(self, depth: int) -> Term:
         if depth > MAX_DEPTH:
             raise ValueError(f"a requirement may be nested {MAX_DEPTH} deep at most")
-        if self.takes("not"):
+        if self.accept("not"):
             inner = self.comparison(depth + 1)
             return lambda facts: not inner(facts)
-        left, negated = self.value(depth), bool(self.takes("not"))
-        if not (name := self.takes(*(("in", "like") if negated else _COMPARISONS))):
+        left = self.value(depth)
+        negated = bool(self.accept("not"))
+        name = self.accept("in", "like") if negated else self.accept(*_COMPARISONS)
+        if not name:
             if negated:
                 raise self.expected("`in` or `like`")
             return left
@@ -104,16 +115,16 @@ class _Parser:
         return lambda facts: _compare(name, left(facts), right(facts)) != negated
 
     def value(self, depth: int) -> Term:
-        if self.takes("("):
-            inner = self.either(depth + 1)
-            if not self.takes(")"):
+        if self.accept("("):
+            inner = self.disjunction(depth + 1)
+            if not self.accept(")"):
                 raise self.expected(")")
             return inner
-        if self.takes("["):
+        if self.accept("["):
             items = {self.constant()}
-            while self.takes(","):
+            while self.accept(","):
                 items.add(self.constant())
-            if not self.takes("]"):
+            if not self.accept("]"):
                 raise self.expected("]")
             return lambda _: frozenset(items)
         token = self.tokens[-1] if self.tokens else ""
@@ -125,16 +136,16 @@ class _Parser:
 
     def constant(self) -> object:
         token = self.tokens[-1] if self.tokens else ""
-        found: object
+        value: object
         if len(token) > 1 and token[0] in "\"'":
-            found = token[1:-1]
+            value = token[1:-1]
         elif token in ("true", "false"):
-            found = token == "true"
+            value = token == "true"
         elif re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})?", token):
-            found = float(token)
+            value = float(token)
         elif token[:1].isdecimal():
-            found = units.parse_size(token)
+            value = units.parse_size(token)
         else:
             raise self.expected("an attribute, a number, a size or a text in quotes")
         self.tokens.pop()
-        return found
+        return value

@@ -1,10 +1,12 @@
-"""The states of a task, and the moves between them. docs/architecture.md has the same table."""
+"""The states of a task and the transitions between them, as tabled in docs/architecture.md."""
 
 import enum
 from collections.abc import Collection
 
 
 class State(enum.StrEnum):
+    """The state of a task. A job's state is derived from those of its tasks by `job_state`."""
+
     QUEUED = "queued"
     DEFERRED = "deferred"  # Until its start time.
     BLOCKED = "blocked"  # By a dependency.
@@ -13,7 +15,7 @@ class State(enum.StrEnum):
     STARTING = "starting"  # An attempt is committed; the node has not yet confirmed it.
     RUNNING = "running"
     SUSPENDED = "suspended"
-    EXITING = "exiting"  # Told to stop; its resources are booked until the node confirms.
+    EXITING = "exiting"  # A stop was sent; the resources stay booked until the node confirms it.
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -35,7 +37,7 @@ TRANSITIONS: dict[str, frozenset[State]] = {
 }
 
 JOB_STATES = ("queued", "held", "running", "suspended", "completed", "failed", "cancelled")
-_SHOWN_AS = {
+_TASK_STATES_BY_JOB_STATE = {
     "running": {State.STARTING, State.RUNNING, State.EXITING},
     "suspended": {State.SUSPENDED},
     "queued": {State.QUEUED, State.DEFERRED},
@@ -47,14 +49,16 @@ _SHOWN_AS = {
 
 
 class IllegalTransitionError(RuntimeError):
-    """A fault in Fairway: callers check a user's request before they move a task."""
+    """A bug in Fairway, since callers check a user's request before they change a task's state."""
 
 
 def check_transition(old: str, new: State) -> None:
+    """Raise `IllegalTransitionError` unless `TRANSITIONS` allows the change."""
     if new not in TRANSITIONS[old]:
         raise IllegalTransitionError(f"a task cannot go from {old} to {new}")
 
 
 def job_state(task_states: Collection[str]) -> str:
-    """The first of the public states that any of the tasks is in."""
-    return next(shown for shown, states in _SHOWN_AS.items() if not states.isdisjoint(task_states))
+    """Return a job's state: the first one in the table above that matches any of its tasks."""
+    table = _TASK_STATES_BY_JOB_STATE
+    return next(name for name, states in table.items() if not states.isdisjoint(task_states))

@@ -1,4 +1,4 @@
-"""Sizes, durations and counts, as people write and read them. Parsers raise ValueError."""
+"""Parsing and formatting sizes, durations and counts. The parsers raise ValueError."""
 
 import math
 import re
@@ -14,7 +14,11 @@ _CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,10}(?::\d{1,10}){0,2})(?:\.\d*)?", re
 
 
 def parse_size(text: str, *, bare: int = 1, decimal_lower_case: bool = False) -> int:
-    """Bytes. `bare` is the unit of a number without one; a `w` counts words of 8 bytes."""
+    """Return a size in bytes.
+
+    `default_unit` is the unit of a number that has none, and the suffix `w` counts words of 8
+    bytes. With `decimal_lower_case`, k, m and g are powers of 1000, as in Grid Engine.
+    """
     if not (match := _SIZE.fullmatch(text.strip())):
         raise ValueError("expected a size such as 500MB or 8GB")
     number, prefix, unit = match.groups()
@@ -29,47 +33,52 @@ def parse_size(text: str, *, bare: int = 1, decimal_lower_case: bool = False) ->
 
 
 def parse_duration(text: str, *, bare: int = 1) -> int:
-    """Seconds, from `[[H:]M:]S` or `D-H[:M[:S]]`. `bare` is the unit of a lone number."""
-    if not (match := _CLOCK.fullmatch(text.strip())) or ("." in text and bare != 1):
+    """Return the seconds in `[[H:]M:]S` or `D-H[:M[:S]]`. A lone number is in `default_unit`."""
+    match = _CLOCK.fullmatch(text.strip())
+    if not match or ("." in text and bare != 1):
         raise ValueError("expected a time such as 01:30:00, or 2-00:00:00 for two days")
-    fields = [int(field) for field in match[2].split(":")]
-    if match[1]:
+    days, time_of_day = match.groups()
+    fields = [int(field) for field in time_of_day.split(":")]
+    if days:
         fields += [0] * (3 - len(fields))
     elif len(fields) == 1:
         fields[0] *= bare
-    seconds = int(match[1] or 0) * 86400 + sum(n * 60**i for i, n in enumerate(fields[::-1]))
+    seconds = sum(field * 60**power for power, field in enumerate(reversed(fields)))
+    seconds += int(days or 0) * 86400
     if seconds > MAX_SECONDS:
         raise ValueError("a time may be 100 years at most")
     return seconds
 
 
 def size_with_unit(text: str) -> int:
+    """Return a size in bytes, and refuse a number that has no unit."""
     if not text.strip()[-1:].isalpha():
         raise ValueError("give a size with its unit, such as 500MB or 8GB")
     return parse_size(text)
 
 
 def full_duration(text: str) -> int:
-    """Without all three fields, `2:30` could be hours or minutes."""
+    """Return the seconds in HH:MM:SS. All three are needed, as `2:30` could be hours or minutes."""
     if text.count(":") != 2:
         raise ValueError("give a time as HH:MM:SS, such as 02:30:00")
     return parse_duration(text)
 
 
 def parse_count(text: str, least: int = 1, most: int = MAX_COUNT) -> int:
+    """Return a whole number that lies within the given bounds."""
     if not re.fullmatch(r"[+-]?\d{1,18}", text.strip(), re.A) or not least <= int(text) <= most:
         raise ValueError(f"expected a whole number from {least} to {most}")
     return int(text)
 
 
 def clock(seconds: float) -> str:
-    """HH:MM:SS, with as many hours as it takes."""
+    """Format seconds as HH:MM:SS, with as many hours as it takes."""
     whole = int(seconds)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
 
 
 def exact_size(size: int) -> str:
-    """In the largest unit that loses nothing, so that `parse_size` gives it back."""
+    """Format a size in the largest unit that loses nothing, so that `parse_size` gives it back."""
     for unit, scale in (("TB", TB), ("GB", GB), ("MB", MB), ("KB", KB)):
         if size and size % scale == 0:
             return f"{size // scale}{unit}"
@@ -77,7 +86,7 @@ def exact_size(size: int) -> str:
 
 
 def size_text(size: int) -> str:
-    """Rounded, for people."""
+    """Format a size for people to read, rounded to one decimal."""
     for unit, scale in (("PB", TB * 1024), ("TB", TB), ("GB", GB), ("MB", MB), ("KB", KB)):
         if size >= scale:
             return f"{round(size / scale, 1):g} {unit}"
@@ -85,4 +94,5 @@ def size_text(size: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Format a number with a noun in the singular or plural, such as "1,024 cores"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

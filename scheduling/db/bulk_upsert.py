@@ -1,6 +1,8 @@
-"""Writing many rows quickly. A pass is short enough that building SQL in the ORM is most of it.
+"""Inserting or updating many rows of one model with a statement that is built only once.
 
-PostgreSQL gets the rows as one JSON value, so that the statement is the same however many they are.
+A pass writes so few rows that building the SQL is most of what `bulk_create` costs.
+benchmarks/private_queries.py measures the difference. PostgreSQL gets the rows as one JSON value,
+so that the statement is the same for any number of rows. No model signals are sent.
 """
 
 import json
@@ -13,10 +15,11 @@ from uuid import UUID
 from django.db import DEFAULT_DB_ALIAS, connection, models
 
 from scheduling.db import prepared_queries
-from scheduling.db.connections import most_sqlite_values
+from scheduling.db.connections import max_sqlite_parameters
 
 MAX_VALUES = 30_000  # In one statement.
-_PLAIN: dict[type, Callable[[Any], object]] = {
+# Values of these field types need only a Python conversion, which is faster than Django's.
+_SIMPLE_CONVERTERS: dict[type, Callable[[Any], object]] = {
     models.ForeignKey: int,
     models.IntegerField: int,
     models.FloatField: float,
@@ -26,84 +29,101 @@ _PLAIN: dict[type, Callable[[Any], object]] = {
 
 
 def write(rows: Iterable[models.Model], sums: tuple[str, ...] = ()) -> None:
-    """Insert or update rows of one model, and give the new ones their keys.
+    """Insert or update rows of one model, and set the primary keys of the new ones.
 
-    With `sums`, those fields are added to the row that agrees in all the others, if there is one.
-    Such rows get no keys.
+    The fields named in `sums` are added to the stored row that agrees in all other fields, if there
+    is one. Rows that are written in this way get no primary keys.
     """
     rows = list(rows)
-    for group in ([r for r in rows if r.pk is not None], [r for r in rows if r.pk is None]):
-        if group:
-            as_json = prepared_queries.on_postgresql()
-            upsert = _upsert(type(group[0]), group[0].pk is not None, sums, as_json)
-            most = MAX_VALUES if as_json else min(MAX_VALUES, most_sqlite_values(connection))
-            for start in range(0, len(group), size := most // len(upsert.columns)):
-                upsert.run(group[start : start + size])
+    with_pk = [row for row in rows if row.pk is not None]
+    without_pk = [row for row in rows if row.pk is None]
+    for group, has_pk in ((with_pk, True), (without_pk, False)):
+        if not group:
+            continue
+        as_json = prepared_queries.on_postgresql()
+        upsert = _cached_upsert(type(group[0]), has_pk, sums, as_json)
+        max_values = MAX_VALUES if as_json else min(MAX_VALUES, max_sqlite_parameters(connection))
+        batch_size = max_values // len(upsert.columns)
+        for start in range(0, len(group), batch_size):
+            upsert.run(group[start : start + batch_size])
 
 
 class _Upsert:
+    """The parts of one model's INSERT statement, and a converter for each of its columns."""
+
     def __init__(
-        self, model: type[models.Model], keyed: bool, sums: tuple[str, ...], as_json: bool
+        self, model: type[models.Model], has_pk: bool, sums: tuple[str, ...], as_json: bool
     ) -> None:
-        meta, self.as_json = model._meta, as_json
-        fields = [f for f in meta.concrete_fields if keyed or not f.primary_key]
+        meta = model._meta
+        fields = [field for field in meta.concrete_fields if has_pk or not field.primary_key]
+        self.as_json = as_json
+        self.sets_pks = not (has_pk or sums)
         self.columns = [(field.attname, self._converter(field)) for field in fields]
         self.relations = [(field.attname, field.name) for field in fields if field.is_relation]
-        table, key = f'"{meta.db_table}"', f'"{meta.pk.column}"'
+
+        table = f'"{meta.db_table}"'
+        pk = f'"{meta.pk.column}"'
         names = [f'"{field.column}"' for field in fields]
-        if sums:
-            same = ", ".join(name for name in names if name.strip('"') not in sums)
-            changes = (f'"{name}" = {table}."{name}" + EXCLUDED."{name}"' for name in sums)
-        else:
-            same, changes = key, (f"{name} = EXCLUDED.{name}" for name in names if name != key)
         listed = ", ".join(names)
-        self.head = f"INSERT INTO {table} ({listed})"
-        self.source = f"SELECT {listed} FROM json_populate_recordset(NULL::{table}, %s)"
-        conflict = f"ON CONFLICT ({same}) DO UPDATE SET {', '.join(changes)}"
-        self.gives_keys = not (keyed or sums)
-        self.tail = f"RETURNING {key}" * as_json if self.gives_keys else conflict
+        self.insert_clause = f"INSERT INTO {table} ({listed})"
+        self.json_source = f"SELECT {listed} FROM json_populate_recordset(NULL::{table}, %s)"
+        if sums:
+            unique = ", ".join(name for name in names if name.strip('"') not in sums)
+            updates = (f'"{name}" = {table}."{name}" + EXCLUDED."{name}"' for name in sums)
+            self.last_clause = f"ON CONFLICT ({unique}) DO UPDATE SET {', '.join(updates)}"
+        elif has_pk:
+            updates = (f"{name} = EXCLUDED.{name}" for name in names if name != pk)
+            self.last_clause = f"ON CONFLICT ({pk}) DO UPDATE SET {', '.join(updates)}"
+        else:
+            self.last_clause = f"RETURNING {pk}" if as_json else ""
 
     def _converter(self, field: "models.Field[Any, Any]") -> Callable[[Any], object]:
-        if plain := next((to for kind, to in _PLAIN.items() if isinstance(field, kind)), None):
-            return plain
-        if not self.as_json:
-            return lambda value: field.get_db_prep_save(value, connection)
-        return field.get_prep_value
+        for field_type, convert in _SIMPLE_CONVERTERS.items():
+            if isinstance(field, field_type):
+                return convert
+        if self.as_json:
+            return field.get_prep_value
+        return lambda value: field.get_db_prep_save(value, connection)
 
     def _values(self, row: models.Model) -> dict[str, object]:
-        own = row.__dict__
-        for attname, name in self.relations:  # It may point to a row that had no key back then.
-            if own[attname] is None and (other := row._state.fields_cache.get(name)):
-                own[attname] = other.pk
+        attributes = vars(row)
+        for attname, name in self.relations:
+            # The related row may have had no primary key yet when it was assigned.
+            if attributes[attname] is None and (related := getattr(row, name, None)):
+                attributes[attname] = related.pk
         return {
             name: None if (value := getattr(row, name)) is None else convert(value)
             for name, convert in self.columns
         }
 
     def run(self, rows: Sequence[models.Model]) -> None:
+        """Write the rows in one statement."""
         records = [self._values(row) for row in rows]
-        values: list[object]
+        parameters: list[object]
         if self.as_json:
-            source, values = self.source, [_encode(records)]
+            source = self.json_source
+            parameters = [_encode_json(records)]
         else:
-            places = f"({', '.join(['%s'] * len(self.columns))})"
-            source = f"VALUES {', '.join([places] * len(rows))}"
-            values = [value for record in records for value in record.values()]
-        keys = prepared_queries.run(f"{self.head} {source} {self.tail}", values)
-        if self.gives_keys and not self.as_json:
-            # SQLite has RETURNING only from 3.35 on. It has one writer, so the keys are in a row.
-            [(last,)] = prepared_queries.run("SELECT last_insert_rowid()")
-            keys = [(last - back,) for back in range(len(rows))]
-        # Keys are given out in the order of the rows, but need not come back in it.
-        for row, (key,) in zip(rows, sorted(keys), strict=False):
-            row.pk = key
-        for row in rows:
-            row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
+            placeholders = f"({', '.join(['%s'] * len(self.columns))})"
+            source = f"VALUES {', '.join([placeholders] * len(rows))}"
+            parameters = [value for record in records for value in record.values()]
+        pks = prepared_queries.run(f"{self.insert_clause} {source} {self.last_clause}", parameters)
+        if self.sets_pks and not self.as_json:
+            # SQLite has RETURNING only from 3.35 on. It has one writer, so keys are consecutive.
+            [(last_pk,)] = prepared_queries.run("SELECT last_insert_rowid()")
+            pks = [(last_pk - offset,) for offset in range(len(rows))]
+        # Keys are assigned in the order of the rows, but need not be returned in that order.
+        for row, (pk,) in zip(rows, sorted(pks), strict=False):
+            row.pk = pk
+        for row in rows:  # Mark the instances as stored, as `save` does.
+            row._state.adding = False
+            row._state.db = DEFAULT_DB_ALIAS
 
 
 def _as_text(value: date | UUID | bytes) -> str:
+    """Return PostgreSQL's text form of a value for which JSON has no type."""
     return str(value) if isinstance(value, date | UUID) else f"\\x{value.hex()}"
 
 
-_upsert = cache(_Upsert)
-_encode = json.JSONEncoder(default=_as_text, ensure_ascii=False, separators=(",", ":")).encode
+_cached_upsert = cache(_Upsert)
+_encode_json = json.JSONEncoder(default=_as_text, ensure_ascii=False, separators=(",", ":")).encode

@@ -15,12 +15,13 @@ from scheduling.models import SchedulerState
 
 
 @prepared
-def _locked() -> QuerySet[SchedulerState]:
+def _select_state_for_update() -> QuerySet[SchedulerState]:
     return SchedulerState.objects.select_for_update()
 
 
 @contextmanager
 def scheduler_lock() -> Iterator[SchedulerState]:
+    """Open a transaction, wait for the scheduler lock, and yield the locked row."""
     # SQLite has no row locks; there the transaction begins by taking the database's write lock.
     with transaction.atomic():
-        yield _locked()[0]
+        yield _select_state_for_update()[0]

@@ -1,8 +1,11 @@
-"""Statements that run for every job, at little cost.
+"""Prepared statements for the queries that run for every job.
 
 The ORM builds a query's SQL anew each time, and PostgreSQL then plans it anew, which together take
-several times as long as running it. What comes through here is built once in each process and
-planned once in each connection. SQLite, which is for one machine, takes the usual way.
+several times as long as running it. A query from this module is built once in each process and
+planned once in each connection. SQLite, which is for one machine, uses the ordinary ORM.
+
+This relies on Django's SQL compiler, which is private, and on PostgreSQL it bypasses Django's query
+log. benchmarks/private_queries.py measures what is gained.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +19,7 @@ from django.db.models.expressions import RawSQL
 
 Arguments = ParamSpec("Arguments")
 Row = TypeVar("Row")
-MAX_IDS = 200  # For more, a plan that knows how many there are is worth its cost.
+MAX_IDS = 200  # For a longer list, a plan made for its real length is worth the cost.
 
 
 def on_postgresql() -> bool:
@@ -24,7 +27,10 @@ def on_postgresql() -> bool:
 
 
 def run(sql: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-    """The rows that a statement returns, if any. Its text must be one of few."""
+    """Execute raw SQL, and return the rows that it gives, if any.
+
+    PostgreSQL keeps a plan for each distinct text, so pass whatever varies in `values`.
+    """
     connection = connections[DEFAULT_DB_ALIAS]
     if connection.vendor != "postgresql":
         with connection.cursor() as cursor:
@@ -32,53 +38,60 @@ def run(sql: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
     connection.close_if_health_check_failed()
     connection.ensure_connection()
     connection.validate_no_broken_transaction()
-    with connection.wrap_database_errors:  # Django's own cursor would put the values in the text.
-        answer = psycopg.Cursor(connection.connection).execute(sql, values)
-        return [] if answer.rownumber is None else answer.fetchall()
+    # Django's own cursor would write the values into the SQL, so that no plan could be reused.
+    with connection.wrap_database_errors:
+        result = psycopg.Cursor(connection.connection).execute(sql, values)
+        return [] if result.rownumber is None else result.fetchall()
 
 
 def prepared(
     query: "Callable[Arguments, QuerySet[Any, Row]]",
 ) -> Callable[Arguments, list[Row]]:
-    """Make a function that returns a queryset return its rows: models, or a plain `values_list`.
+    """Turn a function that returns a queryset into one that returns the rows, as a prepared query.
 
-    It must do nothing with its arguments but filter by them. Each is a number, a text, or a list
-    of ids for `__in`.
+    The queryset must give whole models or a plain `values_list`. The function must do nothing with
+    its arguments but filter by them. Each is a number, a string, or a list of ids for `__in`.
     """
-    compiled = cache(lambda are_lists: _Compiled(query, are_lists))
+    compiled = cache(lambda are_lists: _CompiledQuery(query, are_lists))
 
     @wraps(query)
     def rows(*values: Arguments.args, **named: Arguments.kwargs) -> list[Row]:
-        lists = [value for value in values if isinstance(value, list)]
-        if not all(lists):
+        id_lists = [value for value in values if isinstance(value, list)]
+        if not all(id_lists):
             return []
-        if named or not on_postgresql() or any(len(ids) > MAX_IDS for ids in lists):
+        if named or not on_postgresql() or any(len(ids) > MAX_IDS for ids in id_lists):
             return list(query(*values, **named))
         return compiled(tuple(isinstance(value, list) for value in values)).rows(values)
 
     return rows
 
 
-class _Argument(int):
-    """Stands for the one at this position."""
+class _ArgumentPosition(int):
+    """A placeholder among a query's parameters for the function's argument at this position."""
 
 
-class _Compiled:
+class _CompiledQuery:
+    """A queryset's SQL, with what is needed to turn the database's rows into its results."""
+
     def __init__(self, query: Callable[..., QuerySet[Any, Any]], are_lists: Sequence[bool]) -> None:
-        places = [
-            RawSQL("SELECT unnest(%s::bigint[])" if is_list else "%s", [_Argument(position)])
-            for position, is_list in enumerate(are_lists)
-        ]
-        queryset = query(*places)
+        placeholders = []
+        for position, is_list in enumerate(are_lists):
+            sql = "SELECT unnest(%s::bigint[])" if is_list else "%s"
+            placeholders.append(RawSQL(sql, [_ArgumentPosition(position)]))
+        queryset = query(*placeholders)
         self.compiler = compiler = queryset.query.get_compiler(DEFAULT_DB_ALIAS)
         self.sql, self.parameters = compiler.as_sql()
         self.converters = compiler.get_converters([column for column, *_ in compiler.select])
-        self.make: Callable[[Sequence[Any]], object] = tuple
+        self.make_row: Callable[[Sequence[Any]], object] = tuple
         if not queryset.query.values_select:
             names = [field.attname for field in queryset.model._meta.concrete_fields]
             assert len(names) == len(compiler.select), "it must select whole rows of one model"
-            self.make = partial(queryset.model.from_db, DEFAULT_DB_ALIAS, names)
+            self.make_row = partial(queryset.model.from_db, DEFAULT_DB_ALIAS, names)
 
-    def rows(self, values: Sequence[object]) -> list[Any]:
-        found = run(self.sql, [values[p] if type(p) is _Argument else p for p in self.parameters])
-        return list(map(self.make, self.compiler.apply_converters(found, self.converters)))
+    def rows(self, arguments: Sequence[object]) -> list[Any]:
+        parameters = [
+            arguments[parameter] if type(parameter) is _ArgumentPosition else parameter
+            for parameter in self.parameters
+        ]
+        converted = self.compiler.apply_converters(run(self.sql, parameters), self.converters)
+        return list(map(self.make_row, converted))

@@ -1,7 +1,8 @@
-"""Telling PostgreSQL when the queue has grown.
+"""Refreshing PostgreSQL's table statistics when the number of unfinished jobs has grown.
 
-It samples a table anew only after a tenth of the rows have changed, which a long history puts off.
-While it believes that few jobs wait, it joins them pair by pair: minutes for one `squeue`.
+PostgreSQL samples a table again only after a tenth of its rows have changed, which a long history
+delays. While its statistics show few waiting jobs it joins them in nested loops, and one `squeue`
+can take minutes.
 """
 
 from django.db import connection
@@ -9,22 +10,28 @@ from django.db import connection
 from scheduling.models import Job, Task
 
 TASK = "scheduling.db.table_statistics.analyse"
-GROWTH, FEW_JOBS = 4, 500
+GROWTH_FACTOR = 4
+MIN_JOBS = 500  # With no more unfinished jobs than this, any query plan is fast enough.
 
 
 def analyse() -> None:
+    """Have PostgreSQL sample the job and task tables. This is a django-q2 task."""
     with connection.cursor() as cursor:
         cursor.execute(f"ANALYZE {Job._meta.db_table}, {Task._meta.db_table}")
 
 
 class GrowthWatcher:
+    """Queues `analyse` whenever the number of unfinished jobs has grown by `GROWTH_FACTOR`."""
+
     def __init__(self) -> None:
-        self._least = 0  # Since the last sample, of ours or of the database's own.
+        # The lowest count since the last `analyse`. PostgreSQL may have taken its own sample then.
+        self._min_unfinished = 0
 
     def poll(self, unfinished: int) -> None:
-        self._least = min(self._least, unfinished)
-        if unfinished > max(FEW_JOBS, GROWTH * self._least) and connection.vendor == "postgresql":
+        self._min_unfinished = min(self._min_unfinished, unfinished)
+        has_grown = unfinished > max(MIN_JOBS, GROWTH_FACTOR * self._min_unfinished)
+        if has_grown and connection.vendor == "postgresql":
             from django_q.tasks import async_task  # It reads the settings as it is imported.
 
-            self._least = unfinished
+            self._min_unfinished = unfinished
             async_task(TASK)

@@ -21,7 +21,7 @@ from scheduling.models import Attempt, Job
 
 
 def holder(host: str, job: Job, config: ClusterConfig) -> Node:
-    """Where to reach the files that the job's owner has on that host."""
+    """Return the node through which the job's owner reaches their files on the named host."""
     node = node_called(host, config) or node_called("localhost", config)
     assert node
     if node.local and os.getuid() and job.account != pwd.getpwuid(os.getuid()).pw_name:
@@ -32,85 +32,116 @@ def holder(host: str, job: Job, config: ClusterConfig) -> Node:
 
 
 class Outcome(NamedTuple):
+    """The result of staging: a message for each copy that failed, and where the output now is."""
+
     problems: list[str]
     output: dict[str, str]  # `stdout`, `stderr` and `output_host`, once those have been copied.
 
 
 class _Copier:
+    """Makes one attempt's copies over SFTP, as the job's owner, with one session for each node."""
+
     def __init__(self, attempt: Attempt, config: ClusterConfig, stack: ExitStack) -> None:
-        self.attempt, self.job, self.config, self.stack = attempt, attempt.job, config, stack
-        self.outcome, self._open = Outcome([], {}), dict[Target, sftp.Files]()
+        self.attempt = attempt
+        self.job = attempt.job
+        self.config = config
+        self.stack = stack
+        self.outcome = Outcome([], {})
+        self._sessions: dict[Target, sftp.Files] = {}
 
     def files(self, node: Node) -> sftp.Files:
-        if (target := node.target(self.config.site.key)) not in self._open:
-            job, is_operator = self.job, self.job.owner_id == self.config.site.operator_id
-            umask, groups = job.spec.umask, [job.spec.group, job.spec.submit_gid]
-            opening = sftp.open_files(target, job.account, umask, groups, allow_system=is_operator)
-            self._open[target] = self.stack.enter_context(opening)
-        return self._open[target]
+        """Return the session on a node, opening it on first use."""
+        target = node.target(self.config.site.key)
+        if target not in self._sessions:
+            spec = self.job.spec
+            groups = [spec.group, spec.submit_gid]
+            is_operator = self.job.owner_id == self.config.site.operator_id
+            session = sftp.open_files(
+                target, self.job.account, spec.umask, groups, allow_system=is_operator
+            )
+            self._sessions[target] = self.stack.enter_context(session)
+        return self._sessions[target]
 
     @property
-    def at_job(self) -> sftp.Files:
+    def job_node_files(self) -> sftp.Files:
         return self.files(self.config.nodes[self.attempt.node_ids[0]])
 
     @contextmanager
-    def trying(self, what: str) -> Iterator[None]:
+    def recording_failure(self, what: str) -> Iterator[None]:
         try:
             yield
         except (*transport.FAILURES, paramiko.SFTPError) as error:
-            why = getattr(error, "strerror", None) or str(error) or "the connection was lost"
-            self.outcome.problems.append(f"cannot copy {what}: {why}")
+            reason = getattr(error, "strerror", None) or str(error) or "the connection was lost"
+            self.outcome.problems.append(f"cannot copy {what}: {reason}")
 
-    def stage(self, wish: Staging, workdir: str) -> None:
+    def stage(self, request: Staging, workdir: str) -> None:
+        """Carry out one stage-in or stage-out request."""
         index = str(self.attempt.task.first_index)
-        local, remote = (
-            p.replace("^array_index^", index) for p in (wish.job_path, wish.storage_path)
-        )
-        inward, far = wish.direction == "in", f"{wish.host}:{remote}"
-        with self.trying(f"{far} to {local}" if inward else f"{local} to {far}"):
-            store = self.files(holder(wish.host, self.job, self.config))
-            ends = [
-                (store, store.resolve(remote)),
-                (self.at_job, self.at_job.resolve(local, workdir)),
-            ]
-            (source, pattern), (sink, target) = ends if inward else ends[::-1]
-            paths = source.matches(pattern)
-            for path in paths:
-                name = posixpath.basename(path)
-                # A directory that is there under the same name is added to, as on a second run.
-                is_same = name == posixpath.basename(target) and source.is_directory(path)
-                into = len(paths) > 1 or (sink.is_directory(target) and not is_same)
-                sftp.copy(source, path, sink, posixpath.join(target, name) if into else target)
+        job_path = request.job_path.replace("^array_index^", index)
+        storage_path = request.storage_path.replace("^array_index^", index)
+        is_stage_in = request.direction == "in"
+        remote = f"{request.host}:{storage_path}"
+        what = f"{remote} to {job_path}" if is_stage_in else f"{job_path} to {remote}"
+        with self.recording_failure(what):
+            storage = self.files(holder(request.host, self.job, self.config))
+            storage_path = storage.resolve(storage_path)
+            job_path = self.job_node_files.resolve(job_path, workdir)
+            if is_stage_in:
+                _copy_matches(storage, storage_path, self.job_node_files, job_path)
+            else:
+                _copy_matches(self.job_node_files, job_path, storage, storage_path)
 
     def return_output(self, jobdir: str) -> None:
-        spec, run = self.job.spec, run_context(self.attempt.task, self.config.site)
-        node, found = holder(spec.submit_host, self.job, self.config), dict[str, str]()
-        out, error = job_environment.outputs(spec, run)
-        streams = {"stdout": out} | ({"stderr": error} if error and error != out else {})
-        before = len(self.outcome.problems)
+        """Copy the stdout and stderr that the node kept in `jobdir` to the submit host."""
+        spec = self.job.spec
+        run = run_context(self.attempt.task, self.config.site)
+        node = holder(spec.submit_host, self.job, self.config)
+        stdout, stderr = job_environment.outputs(spec, run)
+        streams = {"stdout": stdout}
+        if stderr and stderr != stdout:
+            streams["stderr"] = stderr
+        copied: dict[str, str] = {}
         for stream, target in streams.items():
-            with self.trying(f"its {stream} to {node}:{target.path}"):
-                store = self.files(node)
-                if store.is_directory(path := store.resolve(target.path, spec.workdir)):
+            with self.recording_failure(f"its {stream} to {node}:{target.path}"):
+                storage = self.files(node)
+                path = storage.resolve(target.path, spec.workdir)
+                if storage.is_directory(path):
                     path = posixpath.join(path, target.name_in_directory)
                 if target.path != os.devnull:
-                    store.make_directory(posixpath.dirname(path))
-                    how = "a" if spec.append or run.restarts or path in found.values() else "w"
-                    sftp.pour(self.at_job, f"{jobdir}/{stream}", store, path, how)
-                found[stream] = path
-        if len(self.outcome.problems) == before:
-            self.outcome.output.update({"stderr": found["stdout"], **found}, output_host=node.name)
+                    storage.make_directory(posixpath.dirname(path))
+                    mode = "a" if spec.append or run.restarts or path in copied.values() else "w"
+                    sftp.pour(self.job_node_files, f"{jobdir}/{stream}", storage, path, mode)
+                copied[stream] = path
+        if len(copied) == len(streams):
+            copied.setdefault("stderr", copied["stdout"])
+            self.outcome.output.update(copied, output_host=node.name)
+
+
+def _copy_matches(source: sftp.Files, pattern: str, destination: sftp.Files, target: str) -> None:
+    """Copy the files that match a pattern to `target`, or into it if it is a directory."""
+    paths = source.matches(pattern)
+    for path in paths:
+        name = posixpath.basename(path)
+        # A directory that already exists under the same name is added to, as on a second run.
+        is_same = name == posixpath.basename(target) and source.is_directory(path)
+        goes_inside = len(paths) > 1 or (destination.is_directory(target) and not is_same)
+        sftp.copy(
+            source, path, destination, posixpath.join(target, name) if goes_inside else target
+        )
 
 
 def stage(
     attempt: Attempt, config: ClusterConfig, direction: str, workdir: str, jobdir: str
 ) -> Outcome:
-    """`jobdir` has the job's output, if the node kept that. One failure stops no other copy."""
+    """Make an attempt's copies in one direction, "in" or "out". One failure stops no other copy.
+
+    `jobdir` is the directory with the job's output, if the node kept that to be copied back.
+    """
     with ExitStack() as stack:
         copier = _Copier(attempt, config, stack)
-        for wish in attempt.job.spec.staging:
-            if wish.direction == direction:
-                copier.stage(wish, workdir)
+        for request in attempt.job.spec.staging:
+            if request.direction == direction:
+                copier.stage(request, workdir)
         if direction == "out" and jobdir:
             copier.return_output(jobdir)
         return copier.outcome

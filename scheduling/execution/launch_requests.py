@@ -1,4 +1,7 @@
-"""From a committed attempt to what its node is told."""
+"""Building the messages that make a node start, stop or suspend a committed attempt.
+
+`launch_message` is where a `JobSpec` field that acts on the node is passed to the agent.
+"""
 
 from dataclasses import replace
 
@@ -14,6 +17,7 @@ from nodes.agent.protocol import (
     Output,
     Paths,
 )
+from nodes.models import Node
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.states import State
@@ -24,7 +28,10 @@ from scheduling.models import Attempt, Payload, Site, Task
 
 
 def run_context(task: Task, site: Site, arch: str = "", position: int = 0) -> RunContext:
-    """With no attempt, as much of it as is known."""
+    """Return the values from which a task's variables and output paths are filled in.
+
+    If the task has no attempt, the values that only an attempt has are empty.
+    """
     job, attempt = task.job, task.attempt
     return RunContext(
         job=job.id,
@@ -43,12 +50,15 @@ def run_context(task: Task, site: Site, arch: str = "", position: int = 0) -> Ru
 
 
 def stop_token(attempt: Attempt, config: ClusterConfig) -> str:
-    """Other users cannot foresee it, and so stop the job from a directory that they share."""
+    """Return the secret that a stop request for this attempt must carry.
+
+    Other users cannot predict it, and so cannot stop the job through a directory that they share.
+    """
     return salted_hmac("stop", f"{config.site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:20]
 
 
 def paths_of(ended: Attempt, config: ClusterConfig) -> Paths:
-    """As they were in the order that started it."""
+    """Return the working directory and output paths that an ended attempt was launched with."""
     spec = ended.request.spec
     run = replace(run_context(ended.task, config.site), shares=ended.shares)
     stdout, stderr = job_environment.outputs(spec, run)
@@ -58,34 +68,31 @@ def paths_of(ended: Attempt, config: ClusterConfig) -> Paths:
 def launch_message(
     attempt: Attempt, node_id: int, payload: Payload, config: ClusterConfig
 ) -> Message:
-    job, spec, node, site = attempt.job, attempt.job.spec, config.nodes[node_id], config.site
+    """Return the message that starts an attempt on one of its nodes. The first runs the script."""
+    job = attempt.job
+    spec = job.spec
+    site = config.site
+    node = config.nodes[node_id]
     position = attempt.node_ids.index(node_id)
     run = run_context(attempt.task, site, node.facts.get("arch", ""), position)
     label = str(job.id) if run.index is None else f"{job.id}.{run.index}"
-    # Nobody else can foresee it, and so make that directory first.
+    # Other users cannot predict the token, and so cannot create the job's TMPDIR first.
     token = salted_hmac("tmpdir", f"{site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:8]
-    directions = {wish.direction for wish in spec.staging if not position}
+    is_first_node = position == 0
+    directions = {request.direction for request in spec.staging if is_first_node}
     setting = job_environment.setting(spec, run)
-    nodes = [config.nodes[pk] for pk in attempt.node_ids]
-    facts = [each.facts for each in nodes]
-    if any(each.cpus and each.cpus > each.facts.get("cpus", each.cpus) for each in nodes):
-        setting.variables.update(mpi.UNBOUND)  # Open MPI 5 refuses to bind two ranks to one core.
-    if any(of.get("confinement") == "none" or not of.get("root") for of in facts):
-        setting.variables.update(mpi.UNBOUND)  # A user's systemd scope has no cpuset either.
-    hosts = [of.get("hostname") for of in facts]
-    if len(set(hosts)) < len(hosts):  # Open MPI names its shared memory after the host.
-        setting.variables["OMPI_MCA_btl"] = "^vader,sm"
+    setting.variables.update(_mpi_workarounds([config.nodes[pk] for pk in attempt.node_ids]))
     stdout, stderr = job_environment.outputs(spec, run)
     names_submit_dir = any(name in payload.script for name in job_environment.OF_SUBMIT_DIR)
     may_enter = names_submit_dir or spec.dialect == "pbs"  # A PBS job starts in its owner's home.
-    order = LaunchRequest(
+    request = LaunchRequest(
         attempt=attempt.pk,
         label=f"{label}.{token}",
         number=run.number,
         runs_once=not spec.rerunnable,
         nodes=len(run.shares),
         position=position,
-        interactive=bool(spec.interactive) and not position,
+        interactive=bool(spec.interactive) and is_first_node,
         in_browser=spec.interactive == "browser",
         account=job.account,
         allow_system_account=job.owner_id == config.site.operator_id,
@@ -108,7 +115,7 @@ def launch_message(
         scratch=node.scratch,
         # PBS and Grid Engine replace even a TMPDIR that was passed by name.
         named_tmpdir=payload.launch["named"].get("TMPDIR", "") if spec.dialect == "slurm" else "",
-        script="" if position else payload.script,
+        script=payload.script if is_first_node else "",
         interpreter=spec.interpreter,
         arguments=payload.launch["arguments"],
         environment={
@@ -117,7 +124,7 @@ def launch_message(
             **payload.launch["named"],
         },
         node_environment=setting.places,
-        own_variables=[*job_environment.OF_EACH_NODE, *_on_the_node(setting.places)],
+        own_variables=[*job_environment.OF_EACH_NODE, *_node_local_variables(setting.places)],
         login=spec.login_environment,
         commands=str(settings.COMMANDS_DIR) if node.local else "",
         files=setting.files,
@@ -134,11 +141,11 @@ def launch_message(
         expected_directories=[spec.workdir, spec.submit_dir] if directions else [],
         cautious=launch_failures.is_cautious(attempt.task),
         stop_token=stop_token(attempt, config),
-        predecessors=[],  # The leader fills them in, since it knows which nodes are connected.
+        predecessors=[],  # The scheduler fills these in: it knows which nodes are connected.
         free_staging_seconds=FREE_STAGING_SECONDS,
         stages_in="in" in directions,
         stages_out="out" in directions,
-        checkpoint=None if position else _checkpointing(attempt, label, config),
+        checkpoint=_checkpointing(attempt, label, config) if is_first_node else None,
         harvested=node.harvest,
         prolog=site.prolog,
         epilog=site.epilog,
@@ -153,10 +160,27 @@ def launch_message(
         },
         notes=setting.notes,
     )
-    return {"type": "start", **order}
+    return {"type": "start", **request}
+
+
+def _mpi_workarounds(nodes: list[Node]) -> dict[str, str]:
+    """Return the variables that Open MPI needs to run on these particular nodes."""
+    variables: dict[str, str] = {}
+    for node in nodes:
+        # Open MPI 5 refuses to bind two ranks to one core.
+        is_oversubscribed = node.cpus and node.cpus > node.facts.get("cpus", node.cpus)
+        # An agent without root uses a systemd user scope, which has no cpuset either.
+        lacks_cpuset = node.facts.get("confinement") == "none" or not node.facts.get("root")
+        if is_oversubscribed or lacks_cpuset:
+            variables.update(mpi.UNBOUND)
+    hostnames = {node.facts.get("hostname") for node in nodes}
+    if len(hostnames) < len(nodes):  # Open MPI names its shared memory after the host.
+        variables["OMPI_MCA_btl"] = "^vader,sm"
+    return variables
 
 
 def _checkpointing(attempt: Attempt, label: str, config: ClusterConfig) -> Checkpointing | None:
+    """Return how the agent is to checkpoint the attempt, or None if it takes no checkpoints."""
     if not (chosen := migration.checkpointing_of(attempt, config)):
         return None
     site = config.site
@@ -175,7 +199,8 @@ def _checkpointing(attempt: Attempt, label: str, config: ClusterConfig) -> Check
     )
 
 
-def _on_the_node(places: dict[str, tuple[str, str]]) -> list[str]:
+def _node_local_variables(places: dict[str, tuple[str, str]]) -> list[str]:
+    """Return the names of the variables whose values are paths that differ from node to node."""
     return [name for name, (place, _) in places.items() if place in ("tmpdir", "jobdir", "bin")]
 
 
@@ -197,14 +222,20 @@ def _early_signals(spec: JobSpec, walltime: int | None) -> list[EarlySignal]:
 
 
 def desired_state_messages(attempt: Attempt) -> list[Message]:
-    """What users have asked of an open attempt. Saying it again does no harm."""
+    """Return the messages that bring an open attempt into the state that was asked for.
+
+    Sending them more than once does no harm.
+    """
     if attempt.stop_cause:
-        saves = attempt.stop_cause == "requeue" or attempt.preempt_how == "cancel"
+        takes_checkpoint = attempt.stop_cause == "requeue" or attempt.preempt_how == "cancel"
         stop = {"type": "stop", "attempt": attempt.pk, "cause": attempt.stop_cause}
-        return [{**stop, "checkpoint": saves}]
-    suspended = attempt.task.state == State.SUSPENDED
+        return [{**stop, "checkpoint": takes_checkpoint}]
     return [
-        {"type": "suspend" if suspended else "resume", "attempt": attempt.pk}
-        | {"frees_cpus": attempt.preempted, "by_choice": attempt.is_suspended_by_choice},
+        {
+            "type": "suspend" if attempt.task.state == State.SUSPENDED else "resume",
+            "attempt": attempt.pk,
+            "frees_cpus": attempt.preempted,
+            "by_choice": attempt.is_suspended_by_choice,
+        },
         {"type": "walltime", "attempt": attempt.pk, "seconds": attempt.walltime_seconds},
     ]

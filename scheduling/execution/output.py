@@ -12,13 +12,13 @@ from scheduling.models import Attempt, Job
 
 
 def readable(text: str) -> str:
-    """A path or a script for showing: it need not be UTF-8."""
+    """Replace the bytes of a path or script that are not UTF-8, so that it can be shown."""
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
 def latest_attempt(job: Job, index: int | None) -> Attempt | None:
-    """Of that task or, with no index, of an array's first task that has begun."""
-    # Asked by way of the task, so that the database need not sort a large array's attempts.
+    """Return a task's latest attempt that has output. With no index, use the first such task."""
+    # Filtering through the task spares the database from sorting a large array's attempts.
     attempts = Attempt.objects.filter(task__job=job).exclude(stdout="").select_related("task")
     if index is not None and job.array:
         attempts = attempts.filter(task__first_index=index)
@@ -28,8 +28,9 @@ def latest_attempt(job: Job, index: int | None) -> Attempt | None:
 
 
 def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> streams.Excerpt:
-    """A negative offset counts from the end."""
-    job, config = attempt.job, cluster_config.current()
+    """Read part of an attempt's "stdout" or "stderr". A negative offset counts from the end."""
+    job = attempt.job
+    config = cluster_config.current()
     check_owner(job, user)
     path = attempt.stderr if stream == "stderr" else attempt.stdout
     node = config.nodes.get(attempt.node_ids[0])

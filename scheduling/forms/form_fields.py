@@ -8,7 +8,9 @@ from django.core.exceptions import ValidationError
 from scheduling.core import units
 
 
-class _Quantity(forms.Field):
+class _QuantityField(forms.Field):
+    """A field whose value is an integer, but which is typed and shown with a unit."""
+
     def __init__(self, *, least: int = 0, **options: Any) -> None:
         super().__init__(**options)
         self.least = least
@@ -16,26 +18,40 @@ class _Quantity(forms.Field):
     def parse(self, text: str) -> int:
         raise NotImplementedError
 
-    def show(self, value: int) -> str:
+    def format(self, value: int) -> str:
         raise NotImplementedError
 
     def prepare_value(self, value: Any) -> Any:
-        return self.show(value) if isinstance(value, int) else value
+        return self.format(value) if isinstance(value, int) else value
 
     def to_python(self, value: Any) -> int | None:
-        if not (text := str(self.prepare_value(value) or "").strip()):
+        text = str(self.prepare_value(value) or "").strip()
+        if not text:
             return None
         try:
-            if (number := self.parse(text)) < self.least:
-                raise ValueError(f"give {self.show(self.least)} at least")
+            number = self.parse(text)
+            if number < self.least:
+                raise ValueError(f"give {self.format(self.least)} at least")
         except ValueError as error:
             raise ValidationError(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
         return number
 
 
-class SizeField(_Quantity):
-    parse, show = staticmethod(units.size_with_unit), staticmethod(units.exact_size)  # type: ignore[assignment]
+class SizeField(_QuantityField):
+    """A number of bytes, typed as 500MB or 8GB."""
+
+    def parse(self, text: str) -> int:
+        return units.size_with_unit(text)
+
+    def format(self, value: int) -> str:
+        return units.exact_size(value)
 
 
-class DurationField(_Quantity):
-    parse, show = staticmethod(units.full_duration), staticmethod(units.clock)  # type: ignore[assignment]
+class DurationField(_QuantityField):
+    """A number of seconds, typed as HH:MM:SS."""
+
+    def parse(self, text: str) -> int:
+        return units.full_duration(text)
+
+    def format(self, value: int) -> str:
+        return units.clock(value)

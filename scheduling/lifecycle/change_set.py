@@ -149,9 +149,10 @@ class JobChangeSet:
         ledger.charge(self.ended)
         mail.post(self._mail)
         if self.scheduler_state.next_number != self._first_number:
-            counts = [self.scheduler_state.next_number, self.scheduler_state.submitted_tasks]
             prepared_queries.run(
-                "UPDATE scheduling_turn SET next_number = %s, submitted_tasks = %s", counts
+                f"UPDATE {SchedulerState._meta.db_table}"
+                " SET next_number = %s, submitted_tasks = %s",
+                [self.scheduler_state.next_number, self.scheduler_state.submitted_tasks],
             )
 
     def only(self, job: Job) -> "JobChangeSet":

@@ -54,7 +54,8 @@ def erase_ended_before(moment: datetime) -> Iterator[None]:
             still_due = set(some.values_list("pk", flat=True))
             now = connection.ops.adapt_datetimefield_value(timezone.now())
             cursor.executemany(
-                "UPDATE scheduling_payload SET erased_at = %s, launch_json = %s WHERE job_id = %s",
+                f"UPDATE {Payload._meta.db_table} SET erased_at = %s, launch_json = %s"
+                " WHERE job_id = %s",
                 [(now, text, pk) for text, pk in texts if pk in still_due],
             )
         yield

@@ -30,11 +30,10 @@ def job_transaction(actor: Actor) -> Iterator[JobChangeSet]:
 
 def empty_inbox() -> list[tuple[int, Message | None]]:
     """For the loop, in its turn: the jobs that others have changed, and any orders for them."""
+    table = Inbox._meta.db_table
     columns = 'id, job_id, "order"'
     if prepared_queries.on_postgresql():
-        rows = prepared_queries.run(f"DELETE FROM scheduling_inbox RETURNING {columns}")
-    elif rows := prepared_queries.run(f"SELECT {columns} FROM scheduling_inbox"):
-        prepared_queries.run(
-            "DELETE FROM scheduling_inbox"
-        )  # SQLite has RETURNING only from 3.35 on.
+        rows = prepared_queries.run(f"DELETE FROM {table} RETURNING {columns}")
+    elif rows := prepared_queries.run(f"SELECT {columns} FROM {table}"):
+        prepared_queries.run(f"DELETE FROM {table}")  # SQLite has RETURNING only from 3.35 on.
     return [(job_id, order and json.loads(order)) for _, job_id, order in sorted(rows)]

@@ -7,6 +7,7 @@ from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
 from scheduling.core.mail_events import MailEvent
+from scheduling.core.states import State
 from scheduling.core.units import clock
 from scheduling.db.prepared_queries import prepared
 from scheduling.dialects import values
@@ -14,8 +15,10 @@ from scheduling.models import Attempt, Job, Mail, Site, Task
 
 
 def about_task(task: Task, events: Iterable[MailEvent], site: Site) -> list[Mail]:
-    job, attempt = task.job, task.attempt
-    if not (wanted := set(events) & set(job.spec.mail_events)):
+    """Return a task's mails, unsaved, for those of the events that its job asked for."""
+    job = task.job
+    wanted = set(events) & set(job.spec.mail_events)
+    if not wanted:
         return []
     bodies = []
     if MailEvent.BEGIN in wanted:
@@ -23,30 +26,33 @@ def about_task(task: Task, events: Iterable[MailEvent], site: Site) -> list[Mail
     if MailEvent.ABORT in wanted:
         bodies.append(["Aborted by the batch system", task.message])
     if wanted & {MailEvent.END, MailEvent.FAIL, MailEvent.TIME_LIMIT}:
-        ran = attempt and attempt.started_at
-        used = _use(attempt) if attempt and ran else []
-        bodies.append(["Execution terminated", *used, task.message])
+        attempt = task.attempt
+        usage = _usage_lines(attempt) if attempt and attempt.started_at else []
+        bodies.append(["Execution terminated", *usage, task.message])
     if MailEvent.REQUEUE in wanted:
         bodies.append(["Requeued, to be run again"])
     if MailEvent.SUSPEND in wanted:
         bodies.append(["Suspended"])
-    return [_mail(job, f"[{task.indices}]" if job.array else "", lines, site) for lines in bodies]
+    subscript = f"[{task.indices}]" if job.array else ""
+    return [_build_mail(job, subscript, lines, site) for lines in bodies]
 
 
 def about_array(job: Job, site: Site) -> list[Mail]:
-    """As the array begins, or as it ends."""
+    """Return the mail, if it was asked for, about a whole array that has just begun or ended."""
     wanted = set(job.spec.mail_events)
     if job.ended_at is None:
-        return [_mail(job, "[]", ["Begun execution"], site)] if MailEvent.BEGIN in wanted else []
-    if MailEvent.END in wanted or (MailEvent.FAIL in wanted and job.state != "completed"):
+        return (
+            [_build_mail(job, "[]", ["Begun execution"], site)] if MailEvent.BEGIN in wanted else []
+        )
+    if MailEvent.END in wanted or (MailEvent.FAIL in wanted and job.state != State.COMPLETED):
         lines = ["Execution terminated", f"Exit_status={job.pbs_array_status}", job.reason]
-        return [_mail(job, "[]", lines, site)]
+        return [_build_mail(job, "[]", lines, site)]
     if MailEvent.ABORT in wanted and job.aborted_count:
-        return [_mail(job, "[]", ["Aborted by the batch system", job.reason], site)]
+        return [_build_mail(job, "[]", ["Aborted by the batch system", job.reason], site)]
     return []
 
 
-def _use(attempt: Attempt) -> list[str]:
+def _usage_lines(attempt: Attempt) -> list[str]:
     return [
         f"Exit_status={attempt.pbs_exit_status}",
         *(f"resources_used.{name}={value}" for name, value in resources_used(attempt).items()),
@@ -54,6 +60,7 @@ def _use(attempt: Attempt) -> list[str]:
 
 
 def resources_used(attempt: Attempt) -> dict[str, object]:
+    """Return an attempt's usage under the names and in the formats of PBS's `resources_used`."""
     return {
         "cpupercent": attempt.cpu_percent,
         "cput": clock(attempt.cpu_seconds),
@@ -65,18 +72,19 @@ def resources_used(attempt: Attempt) -> dict[str, object]:
 
 
 @prepared
-def _addresses_of(user_id: int) -> QuerySet[User, tuple[str | None, str]]:
+def _preferred_and_account_address(user_id: int) -> QuerySet[User, tuple[str | None, str]]:
     return User.objects.filter(pk=user_id).values_list("preferences__mail_to", "email")
 
 
-def _own_addresses(job: Job) -> list[str]:
-    [(chosen, of_account)] = _addresses_of(job.owner_id)
-    return values.addresses(chosen) if chosen else [of_account or job.account]
+def _owner_addresses(job: Job) -> list[str]:
+    [(preferred, account_email)] = _preferred_and_account_address(job.owner_id)
+    return values.addresses(preferred) if preferred else [account_email or job.account]
 
 
-def _mail(job: Job, indices: str, lines: list[str], site: Site) -> Mail:
-    job_id = f"{job.id}{indices}.{site.name}"
-    names = job.spec.mail_to or _own_addresses(job)
+def _build_mail(job: Job, subscript: str, lines: list[str], site: Site) -> Mail:
+    """Build a mail whose subject ends with the first of `lines`. Empty lines are left out."""
+    job_id = f"{job.id}{subscript}.{site.name}"
+    names = job.spec.mail_to or _owner_addresses(job)
     recipients = [name if "@" in name else f"{name}@{settings.MAIL_DOMAIN}" for name in names]
     if settings.SITE_URL:
         lines = [*lines, f"{settings.SITE_URL}/jobs/{job.id}/"]

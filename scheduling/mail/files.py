@@ -1,4 +1,4 @@
-"""Mail for a site with no SMTP server."""
+"""An email backend that writes files, for a site with no SMTP server."""
 
 import uuid
 from collections.abc import Sequence
@@ -10,11 +10,12 @@ from django.utils import timezone
 
 
 class OneFileEach(BaseEmailBackend):
-    """Each message is a file that mail programs open, and that is never seen half written."""
+    """Writes each message to its own .eml file, which is never visible half written."""
 
     def send_messages(self, email_messages: Sequence[EmailMessage]) -> int:
-        directory, drafts = settings.EMAIL_FILE_PATH, settings.PRIVATE_DIR
-        if directory.stat().st_dev != drafts.stat().st_dev:  # No rename leads from disk to disk.
+        directory = settings.EMAIL_FILE_PATH
+        drafts = settings.PRIVATE_DIR
+        if directory.stat().st_dev != drafts.stat().st_dev:  # A rename cannot cross file systems.
             drafts = directory
         for message in email_messages:
             draft = drafts / f".mail-{uuid.uuid4().hex}"

@@ -1,4 +1,4 @@
-"""Mail to users that is about no job."""
+"""Mail to admins, project leads and other users that is not about a job."""
 
 from collections.abc import Iterable
 
@@ -15,12 +15,13 @@ def admins() -> QuerySet[User]:
 
 
 def leads_of(project: Project) -> QuerySet[User]:
+    """Return the project's leads who are active users."""
     leads = User.objects.filter(memberships__project=project, memberships__lead=True)
     return leads.filter(is_active=True).select_related("profile")
 
 
 def letters(users: Iterable[User], subject: str, *paragraphs: str) -> list[Mail]:
-    """One for each address, so that a bad address loses nobody else's."""
+    """Return one unsaved mail for each address, so that a bad address affects no other user."""
     body = "\n\n".join(filter(None, paragraphs)) + "\n"
     return [
         Mail(recipients=[address], subject=printable(subject), body=body)
