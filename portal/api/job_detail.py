@@ -21,7 +21,7 @@ from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.dialects import hostlist
 from scheduling.execution import output
 from scheduling.indices import MAX_INDEX
-from scheduling.lifecycle import control, job_actions
+from scheduling.lifecycle import control, job_actions, resubmission
 from scheduling.models import Job
 
 
@@ -109,9 +109,10 @@ class JobAction(APIView):
         """
         if verb not in job_actions.BY_VERB:
             raise Http404
-        job, query = open_job(request, job_id), checked(TaskQuery(data=request.query_params))
+        job = open_job(request, job_id)
+        query = checked(TaskQuery(data=request.query_params))
         options = _options(request, verb)
-        result = job_actions.act(job, verb, caller(request), query["task"], **options)
+        result = job_actions.perform(job, verb, caller(request), query["task"], **options)
         return Response(JobSummary(result.job, context={"request": request}).data)
 
 
@@ -123,9 +124,10 @@ class Resubmit(APIView):
     )
     def post(self, request: Request, job_id: int) -> Response:
         """Submit a job of your own again, with other memory or walltime if you give them."""
-        job, size = open_job(request, job_id), checked(NewSize(data=request.data))
+        job = open_job(request, job_id)
+        size = checked(NewSize(data=request.data))
         key = request.headers.get("Idempotency-Key", "")
-        new = job_actions.resubmit(
+        new = resubmission.resubmit_once(
             job, caller(request), size.get("memory"), size.get("walltime"), key
         )
         return Response(JobSummary(new, context={"request": request}).data, status.HTTP_201_CREATED)
@@ -135,7 +137,8 @@ class Output(APIView):
     @extend_schema(parameters=[OutputQuery], responses={(200, "application/octet-stream"): bytes})
     def get(self, request: Request, job_id: int) -> HttpResponse:
         """Up to 1 MB of a job's output. A negative offset counts from the end."""
-        job, query = open_job(request, job_id), checked(OutputQuery(data=request.query_params))
+        job = open_job(request, job_id)
+        query = checked(OutputQuery(data=request.query_params))
         if not (attempt := output.latest_attempt(job, query["task"])):
             task = f"task {query['task']} of " * bool(job.array and query["task"] is not None)
             raise RequestError(

@@ -16,9 +16,8 @@ from portal.jobs.filters import SUMMARIES, JobFilter
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import JobRef
-from scheduling.lifecycle import control, job_request, lookup
+from scheduling.lifecycle import job_actions, job_request, lookup
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.submit import submit
 from scheduling.models import Job
 from scheduling.reports import estimates
@@ -27,7 +26,7 @@ MAX_JOBS_AT_ONCE = 5000
 
 
 class BulkAction(serializers.Serializer[None]):
-    action = serializers.ChoiceField(list(control.BY_VERB))
+    action = serializers.ChoiceField(sorted(job_actions.BULK_ACTIONS))
     ids = serializers.ListField(
         child=serializers.IntegerField(min_value=1, max_value=2**62), max_length=MAX_JOBS_AT_ONCE
     )
@@ -42,7 +41,9 @@ class Outcome(serializers.Serializer[None]):
 class Jobs(generics.ListAPIView[Job]):
     """Everyone's jobs, newest first."""
 
-    queryset, serializer_class, filterset_class = SUMMARIES, JobSummary, JobFilter
+    queryset = SUMMARIES
+    serializer_class = JobSummary
+    filterset_class = JobFilter
     pagination_class = ByIdsFirst
 
     @extend_schema(
@@ -52,11 +53,9 @@ class Jobs(generics.ListAPIView[Job]):
     )
     def post(self, request: Request) -> Response:
         """Submit a job, or a list of them. A list is taken whole or not at all."""
-        user, config, many = (
-            cast(User, request.user),
-            cluster_config.current(),
-            isinstance(request.data, list),
-        )
+        user = cast(User, request.user)
+        config = cluster_config.current()
+        many = isinstance(request.data, list)
         if many and not 0 < len(request.data) <= MAX_JOBS_AT_ONCE:
             raise RequestError(ErrorCode.TOO_BIG, f"a list has 1 to {MAX_JOBS_AT_ONCE:,} jobs")
         wishes = checked(NewJob(data=request.data, many=many))
@@ -84,7 +83,8 @@ class Estimate(APIView):
     @extend_schema(request=NewJob, responses=dict)
     def post(self, request: Request) -> Response:
         """What would become of a job, without submitting it."""
-        user, config = cast(User, request.user), cluster_config.current()
+        user = cast(User, request.user)
+        config = cluster_config.current()
         submission = job_request.read(
             job_request.JobRequest(**checked(NewJob(data=request.data))), config
         )
@@ -100,16 +100,22 @@ class ManyJobs(APIView):
     @extend_schema(request=BulkAction, responses=Outcome(many=True))
     def post(self, request: Request) -> Response:
         """Hold, release or cancel many jobs. One that refuses does not stop the others."""
-        wish = checked(BulkAction(data=request.data))
-        refs = [JobRef(number) for number in dict.fromkeys(wish["ids"])]
-        found = lookup.find_all(refs)
-        action, actor = control.BY_VERB[wish["action"]](), Actor(caller(request), job_request.HOST)
-        results, outcomes = iter(control.perform(action, [*filter(None, found)], actor)), []
-        for ref, selection in zip(refs, found, strict=True):
-            result = selection and next(results)
+        data = checked(BulkAction(data=request.data))
+        refs = [JobRef(number) for number in dict.fromkeys(data["ids"])]
+        selections = lookup.find_all(refs)
+        known = [selection for selection in selections if selection]
+        results = iter(job_actions.perform_in_bulk(known, data["action"], caller(request)))
+        outcomes = []
+        for ref, selection in zip(refs, selections, strict=True):
+            result = next(results) if selection else None
             refusal = result.refusal if result else lookup.unknown(ref)
-            outcome = {"id": ref.number, "changed": bool(result and result.changes)}
-            outcomes.append({**outcome, "refusal": refusal and str(refusal)})
+            outcomes.append(
+                {
+                    "id": ref.number,
+                    "changed": bool(result and result.changes),
+                    "refusal": str(refusal) if refusal else None,
+                }
+            )
         return Response(outcomes)
 
 

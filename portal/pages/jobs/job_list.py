@@ -12,15 +12,13 @@ from portal.pages.requests import SignedIn
 from scheduling import privacy
 from scheduling.config import cluster_config
 from scheduling.core import units
-from scheduling.lifecycle import control, job_request
-from scheduling.lifecycle.change_set import Actor
+from scheduling.lifecycle import job_actions
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
 from scheduling.reports.estimates import StartEstimate, StartEstimator
 
 PAGE_SIZE = 50
 MAX_COUNTED = 1000  # To count a long history would take longer than to show a page of it.
-_DONE = {"cancel": "cancelled", "hold": "held", "release": "released"}
 
 
 class Filters(forms.Form):
@@ -31,7 +29,7 @@ class Filters(forms.Form):
 
 
 class Bulk(forms.Form):
-    verb = forms.ChoiceField(choices=_DONE.items())
+    verb = forms.ChoiceField(choices=[(verb, verb) for verb in job_actions.BULK_ACTIONS])
     job = forms.ModelMultipleChoiceField(Job.objects.only("id"))
 
 
@@ -44,18 +42,21 @@ def with_starts(jobs: list[Job]) -> list[tuple[Job, StartEstimate]]:
 @login_required
 def page(request: SignedIn) -> HttpResponse:
     if request.method == "POST":
-        _act(request)
+        _perform_bulk_action(request)
         return redirect(request.get_full_path())
-    filters, shared = Filters(request.GET), JobFilter(request.GET, SUMMARIES)
+    filters = Filters(request.GET)
+    shared = JobFilter(request.GET, SUMMARIES)
     shared.form.label_suffix = ""
     filters.is_valid()  # A filter that makes no sense is left out, and the page says so.
-    jobs, chosen = shared.qs, filters.cleaned_data | shared.form.cleaned_data
+    jobs = shared.qs
+    chosen = filters.cleaned_data | shared.form.cleaned_data
     if not (chosen.get("who") or chosen.get("user")):
         jobs = jobs.filter(owner=request.user)
     # The search asks for ids alone, which an index can give without the rows.
     every = jobs.values_list("id", flat=True)
     ids = list(every[: MAX_COUNTED + 1])
-    count, before = len(ids), chosen.get("before")
+    count = len(ids)
+    before = chosen.get("before")
     if before:
         ids = list(every.filter(id__lt=before)[: PAGE_SIZE + 1])
     shown = list(SUMMARIES.filter(id__in=ids[:PAGE_SIZE]))
@@ -70,6 +71,7 @@ def page(request: SignedIn) -> HttpResponse:
         "more_than": MAX_COUNTED if count > MAX_COUNTED else 0,
         "older": ids[PAGE_SIZE - 1] if len(ids) > PAGE_SIZE else None,
         "is_first": not before,
+        "bulk_actions": job_actions.BULK_ACTIONS.values(),
     }
     return render(request, "jobs/results.html" if request.htmx else "jobs/list.html", context)
 
@@ -86,21 +88,18 @@ def _chips(request: SignedIn, shared: JobFilter) -> list[tuple[str, str]]:
     return chips
 
 
-def _act(request: SignedIn) -> None:
-    if not (form := Bulk(request.POST)).is_valid():
+def _perform_bulk_action(request: SignedIn) -> None:
+    form = Bulk(request.POST)
+    if not form.is_valid():
         messages.error(request, "Nothing was done: tick some jobs first.")
         return
-    verb, selections = (
-        form.cleaned_data["verb"],
-        [Selection(j.id) for j in form.cleaned_data["job"]],
-    )
-    results = control.perform(
-        control.BY_VERB[verb](), selections, Actor(request.user, job_request.HOST)
-    )
+    action = job_actions.BULK_ACTIONS[form.cleaned_data["verb"]]
+    selections = [Selection(job.id) for job in form.cleaned_data["job"]]
+    results = job_actions.perform_in_bulk(selections, action.verb, request.user)
     for refusal in [result.refusal for result in results if result.refusal][:5]:
-        messages.warning(request, f"Not {_DONE[verb]}: {refusal}.")
-    changed = sum(bool(result.changes) for result in results)
-    messages.success(request, f"{units.counted(changed, 'job')} {_DONE[verb]}.")
+        messages.warning(request, f"Not {action.past_tense}: {refusal}.")
+    changed = [result for result in results if result.changes]
+    messages.success(request, f"{units.counted(len(changed), 'job')} {action.past_tense}.")
 
 
 urlpatterns = [path("jobs/", page, name="jobs")]

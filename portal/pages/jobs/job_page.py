@@ -23,7 +23,7 @@ from scheduling.core import units
 from scheduling.core.errors import RequestError
 from scheduling.execution.output import readable
 from scheduling.indices import MAX_INDEX
-from scheduling.lifecycle import job_actions
+from scheduling.lifecycle import job_actions, resubmission
 from scheduling.models import Job, Task
 from scheduling.reports import workflow
 
@@ -31,7 +31,6 @@ TASKS_A_SECOND = 10_000  # The page of a larger array asks less often, since eac
 # However many pages are open and however slow a node is, most threads stay free for other work.
 _readers = threading.BoundedSemaphore(2)
 _pace = PollInterval()
-_DONE = {"checkpoint": "A checkpoint was asked for.", "migrate": "It is being moved."}
 
 
 def _number(most: int = 2**62, least: int = 0) -> forms.IntegerField:
@@ -41,15 +40,21 @@ def _number(most: int = 2**62, least: int = 0) -> forms.IntegerField:
 class Position(forms.Form):
     """What a page shows, and how far it has got."""
 
-    task, first, last = _number(MAX_INDEX), _number(MAX_INDEX), _number(MAX_INDEX)
-    attempt, offset, stdout, stderr = _number(), _number(), _number(), _number()
+    task = _number(MAX_INDEX)
+    first = _number(MAX_INDEX)
+    last = _number(MAX_INDEX)
+    attempt = _number()
+    offset = _number()
+    stdout = _number()
+    stderr = _number()
     near = forms.RegexField(
         rf"\A[0-9]{{1,18}}(,[0-9]{{1,18}}){{0,{workflow.MAX_JOBS}}}\Z", required=False
     )
 
 
 class Size(forms.Form):
-    memory, walltime = _number(units.MAX_BYTES, units.MB), _number(units.MAX_SECONDS, 1)
+    memory = _number(units.MAX_BYTES, units.MB)
+    walltime = _number(units.MAX_SECONDS, 1)
     key = forms.CharField(required=False)
 
 
@@ -72,7 +77,8 @@ def _sight(request: SignedIn, job_id: int) -> tuple[JobPageContext, dict[str, An
 
 def _context(page_context: JobPageContext) -> dict[str, Any]:
     """`span` and `place` are the queries of links that keep the grid, and the task as well."""
-    span, place = QueryDict(mutable=True), QueryDict(mutable=True)
+    span = QueryDict(mutable=True)
+    place = QueryDict(mutable=True)
     for name, value in {
         "first": page_context.first,
         "last": page_context.last,
@@ -147,7 +153,8 @@ def _news(request: SignedIn, job_id: int) -> HttpResponse:
         for name, stamp in page_context.stamps().items()
         if request.GET.get(name) != stamp
     }
-    attempt, logs = page_context.attempt, _logs(page_context, at)
+    attempt = page_context.attempt
+    logs = _logs(page_context, at)
     is_unread = len(logs) < len(page_context.streams)
     more = page_context.may_change or is_unread or any(piece.more for piece in logs.values())
     is_news = any(piece.text or piece.offset != at[name] for name, piece in logs.items())
@@ -198,7 +205,8 @@ def output(request: SignedIn, job_id: int, stream: str) -> HttpResponse:
 @require_POST
 def act(request: SignedIn, job_id: int, verb: str) -> HttpResponse:
     page_context, _ = _sight(request, job_id)
-    job, user = page_context.job, request.user
+    job = page_context.job
+    user = request.user
     if verb != "resubmit" and verb not in job_actions.BY_VERB:
         raise Http404
     if not page_context.is_open:
@@ -206,10 +214,10 @@ def act(request: SignedIn, job_id: int, verb: str) -> HttpResponse:
     try:
         if verb == "resubmit":
             size = _cleaned(Size({**request.GET.dict(), **request.POST.dict()}))
-            return redirect(job_actions.resubmit(job, user, **size))
-        job_actions.act(job, verb, user, page_context.index)
-        if verb in _DONE:
-            messages.success(request, _DONE[verb])
+            return redirect(resubmission.resubmit_once(job, user, **size))
+        job_actions.perform(job, verb, user, page_context.index)
+        if message := job_actions.BY_VERB[verb].success_message:
+            messages.success(request, message)
     except RequestError as refusal:
         messages.error(request, f"Nothing was done: {refusal}.")
     return redirect(f"{job.get_absolute_url()}?{_context(page_context)['place']}".rstrip("?"))

@@ -16,7 +16,6 @@ from django.db.models import Max, Q
 from django.utils import timezone
 
 from portal.pages.jobs import job_charts, job_graph, job_logs
-from portal.pages.jobs.job_buttons import Button, offered
 from scheduling import privacy
 from scheduling.config import cluster_config
 from scheduling.core import states
@@ -24,7 +23,7 @@ from scheduling.core.states import State
 from scheduling.dialects import DIALECTS, hostlist
 from scheduling.execution import output
 from scheduling.indices import MAX_INDEX
-from scheduling.lifecycle import environments, lookup
+from scheduling.lifecycle import environments, job_actions, lookup
 from scheduling.models import Attempt, Event, Job, Task
 from scheduling.reports import diagnosis, task_grid, workflow
 from scheduling.reports.estimates import StartEstimate, StartEstimator
@@ -97,7 +96,9 @@ class JobPageContext:
         return list(jobs.values_list("id", "state", "ended_at"))
 
     def stamps(self) -> dict[str, str]:
-        job, task, run = self.job, self.task, self.run
+        job = self.job
+        task = self.task
+        run = self.run
         whole = (
             job.state,
             self.why,
@@ -158,7 +159,8 @@ class JobPageContext:
 
     @property
     def deadline(self) -> datetime | None:
-        job, run = self.job, self.run
+        job = self.job
+        run = self.run
         if job.array or not run or run.ended_at:
             return None
         if job.state != "running" and not run.is_suspended_by_choice:
@@ -176,7 +178,8 @@ class JobPageContext:
     @property
     def history_days(self) -> int | None:
         """How long the site keeps a history, if that of this job has been removed for it."""
-        days, ended_at = cluster_config.current().site.keep_events_days, self.job.ended_at
+        days = cluster_config.current().site.keep_events_days
+        ended_at = self.job.ended_at
         if not (days and ended_at and self.is_open) or self.job.spec.imported:
             return None
         return days if ended_at < timezone.now() - timedelta(days=days) else None
@@ -232,12 +235,11 @@ class JobPageContext:
         return job_graph.draw(self.workflow)
 
     @property
-    def job_buttons(self) -> list[Button]:
-        live = self.job.tasks.filter(ended_at=None).values_list("state", "holds").distinct()
-        return offered(self, list(live), "job", bool(self.job.started_at) and not self.job.array)
+    def job_buttons(self) -> list[job_actions.OfferedButton]:
+        target = job_actions.Target(self.job, self.user, self.task, self.attempt)
+        return job_actions.buttons_for(target)
 
     @property
-    def task_buttons(self) -> list[Button]:
-        assert self.task
-        live = [] if self.task.is_finished else [(self.task.state, self.task.holds)]
-        return offered(self, live, "task", self.task.runs > 0)
+    def task_buttons(self) -> list[job_actions.OfferedButton]:
+        target = job_actions.Target(self.job, self.user, self.task, self.attempt, is_task=True)
+        return job_actions.buttons_for(target)
