@@ -29,31 +29,31 @@ PBS, SGE = "#PBS -N named\ntrue\n", "#$ -N named\ntrue\n"
     ],
 )
 def test_qsub_follows_directives_then_options_then_the_flavour(
-    sh, flavour, options, script, dialect
+    cli, flavour, options, script, dialect
 ):
-    job_id = sh.submit(f"qsub -h {options}", script, FAIRWAY_FLAVOUR=flavour)
-    assert sh.site.job(job_id)["dialect"] == dialect
+    job_id = cli.submit(f"qsub -h {options}", script, FAIRWAY_FLAVOUR=flavour)
+    assert cli.job(job_id)["dialect"] == dialect
 
 
-def test_an_option_of_one_system_with_a_script_of_the_other_says_so(sh):
-    assert "the script has PBS directives" in sh.run("qsub -pe mpi 2", PBS).stderr
+def test_an_option_of_one_system_with_a_script_of_the_other_says_so(cli):
+    assert "the script has PBS directives" in cli.run("qsub -pe mpi 2", PBS).stderr
 
 
 @pytest.mark.parametrize("options", ["-N 1abc", "-t 0-3"])
-def test_a_value_that_only_the_other_system_allows_does_not_choose_it(sh, options):
-    assert "Unable to run job" in sh.run(f"qsub {options}", "true", FAIRWAY_FLAVOUR="sge").stderr
-    assert sh(f"qsub -h {options}", PBS, FAIRWAY_FLAVOUR="sge").endswith(".hub\n")
+def test_a_value_that_only_the_other_system_allows_does_not_choose_it(cli, options):
+    assert "Unable to run job" in cli.run(f"qsub {options}", "true", FAIRWAY_FLAVOUR="sge").stderr
+    assert cli(f"qsub -h {options}", PBS, FAIRWAY_FLAVOUR="sge").endswith(".hub\n")
 
 
-def test_qstat_follows_options_then_the_flavour(sh):
-    sh("qsub -h", "true")
-    assert sh("qstat").startswith("Job id") and sh("qstat -x", FAIRWAY_FLAVOUR="sge").startswith(
+def test_qstat_follows_options_then_the_flavour(cli):
+    cli("qsub -h", "true")
+    assert cli("qstat").startswith("Job id") and cli("qstat -x", FAIRWAY_FLAVOUR="sge").startswith(
         "Job id"
     )
-    assert sh("qstat -g d").startswith("job-ID") and sh("qstat", FAIRWAY_FLAVOUR="SGE").startswith(
-        "job-ID"
-    )
-    assert "must be pbs or sge" in sh.run("qstat", FAIRWAY_FLAVOUR="lsf").stderr
+    assert cli("qstat -g d").startswith("job-ID") and cli(
+        "qstat", FAIRWAY_FLAVOUR="SGE"
+    ).startswith("job-ID")
+    assert "must be pbs or sge" in cli.run("qstat", FAIRWAY_FLAVOUR="lsf").stderr
 
 
 def test_sbatch_reads_other_directives_only_when_it_has_none_of_its_own(sh):
@@ -65,14 +65,16 @@ def test_sbatch_reads_other_directives_only_when_it_has_none_of_its_own(sh):
 
 
 @pytest.mark.parametrize("submit", ["qsub -h -J 1-4", "qsub -h -cwd -t 1-4", "sbatch -H -a 1-4"])
-def test_every_command_can_address_a_job_of_any_dialect(sh, submit):
-    job_id = sh.submit(f"{submit} -o /dev/null -e /dev/null", "#!/bin/sh\n")
-    sh(f"qdel '{job_id}[1]'; scancel {job_id}_2; qdel {job_id}.3", FAIRWAY_FLAVOUR="sge")
-    sh(f"qalter -l walltime=60 {job_id} && qalter -l h_vmem=1G {job_id}")
-    sh(f"scontrol update JobId={job_id} Name=x")
+def test_every_command_can_address_a_job_of_any_dialect(cli, submit):
+    job_id = cli.submit(f"{submit} -o /dev/null -e /dev/null", "#!/bin/sh\n")
+    for command in (f"qdel {job_id}[1]", f"scancel {job_id}_2", f"qdel {job_id}.3"):
+        cli(command, FAIRWAY_FLAVOUR="sge")
+    cli(f"qalter -l walltime=60 {job_id}")
+    cli(f"qalter -l h_vmem=1G {job_id}")
+    cli(f"scontrol update JobId={job_id} Name=x")
     for command in ("qstat -f", "qstat -j", "scontrol show job", "scontrol release"):
-        sh(f"{command} {job_id}")
-    job = sh.site.wait(job_id)
+        cli(f"{command} {job_id}")
+    job = cli.complete(job_id)
     wanted = {
         "cancelled_count": 3,
         "completed_count": 1,
@@ -81,13 +83,13 @@ def test_every_command_can_address_a_job_of_any_dialect(sh, submit):
     }
     assert wanted.items() <= job.items()
     for command in ("sacct -j", "qacct -j", "tracejob", "qstat -xft"):
-        assert str(job_id) in sh(f"{command} {job_id}")
+        assert str(job_id) in cli(f"{command} {job_id}")
 
 
-def test_an_option_without_effect_is_warned_about(sh):
-    done = sh.run("sbatch -H", "#!/bin/sh\n#SBATCH --qos=high\n")
+def test_an_option_without_effect_is_warned_about(cli):
+    done = cli.run("sbatch -H", "#!/bin/sh\n#SBATCH --qos=high\n")
     assert done.stderr.startswith("sbatch: warning: line 2: --qos has no effect: ")
-    assert "always runs as its owner" in sh.run("sbatch --uid=1 --wrap true").stderr
+    assert "always runs as its owner" in cli.run("sbatch --uid=1 --wrap true").stderr
 
 
 def test_each_command_is_installed_and_has_help(sh):

@@ -1,4 +1,4 @@
-"""Rows G1, G2, G5 to G9, G11, G13 and G14, and the commands that steer Grid Engine jobs."""
+"""Submitting, listing and steering Grid Engine jobs."""
 
 import os
 import re
@@ -27,8 +27,20 @@ def guest(guest):
     return guest
 
 
-def states(sh, options=""):
-    return [line.split()[4] for line in sh(f"qstat {options}").splitlines()[2:]]
+@pytest.fixture
+def cli(cli):
+    cli.environment["FAIRWAY_FLAVOUR"] = "sge"
+    return cli
+
+
+@pytest.fixture
+def guest_cli(guest_cli):
+    guest_cli.environment["FAIRWAY_FLAVOUR"] = "sge"
+    return guest_cli
+
+
+def states(commands, options=""):
+    return [line.split()[4] for line in commands(f"qstat {options}").splitlines()[2:]]
 
 
 def test_g1_without_cwd_the_job_and_its_output_go_home(guest):
@@ -73,6 +85,7 @@ def test_g1_scratch_work_with_a_missing_output_directory(sh):
     assert sh.read("output/scratch.out") == "warn\n"
 
 
+@pytest.mark.both_setups
 def test_g1_sync_terse_binary_and_wd(sh):
     done = sh.run("qsub -cwd -sync y", "exit 3")
     assert (done.returncode, done.stderr.split()[2:]) == (
@@ -92,29 +105,31 @@ def test_g1_the_first_line_does_not_choose_the_shell(sh):
     assert sh.read(f"b.STDIN.{sh.account}.0") == "1\n"
 
 
-def test_g1_now_starts_at_once_or_not_at_all(sh):
-    assert "successfully scheduled" in sh("qsub -cwd -now y -pe mpi 32", sh.gate)
-    done = sh.run("qsub -cwd -now y", "true")
+def test_g1_now_starts_at_once_or_not_at_all(cli):
+    assert "successfully scheduled" in cli("qsub -cwd -now y -pe mpi 32", "true")
+    done = cli.run("qsub -cwd -now y", "true")
     assert (done.returncode, "could not be scheduled" in done.stderr) == (1, True)
-    assert states(sh) == ["r"]
+    assert states(cli) == ["r"]
 
 
-def test_g1_hold_jid_waits_for_any_end_by_id_or_name(sh):
-    first = sh.begin("qsub -cwd -N prep_1", f"{sh.gate}exit 1")
-    by_id = sh.submit(f"qsub -cwd -hold_jid {first}", "true")
-    by_name = sh.submit("qsub -cwd -hold_jid 'prep_*,absent'", "true")
-    assert states(sh) == ["r", "hqw", "hqw"]
-    sh.open_gate()
-    assert sh.site.wait(by_id)["state"] == sh.site.wait(by_name)["state"] == "completed"
+def test_g1_hold_jid_waits_for_any_end_by_id_or_name(loop, cli):
+    first = cli.begin("qsub -cwd -N prep_1", "exit 1")
+    by_id = cli.submit(f"qsub -cwd -hold_jid {first}", "true")
+    by_name = cli.submit("qsub -cwd -hold_jid 'prep_*,absent'", "true")
+    assert states(cli) == ["r", "hqw", "hqw"]
+    loop.end(first, exit_code=1)
+    assert loop.states(by_id, by_name) == ["running", "running"]
 
 
-def test_g1_hold_jid_ad_goes_task_by_task(sh):
-    first = sh.submit("qsub -cwd -h -t 1-3", "true")
-    second = sh.submit(f"qsub -cwd -t 1-3 -hold_jid_ad {first}", "echo $SGE_TASK_ID >> ran")
-    sh(f"qrls {first}.2")
-    assert sh.wait_for("ran", "\n") == "2\n"
-    sh(f"qdel {first}")
-    assert sh.site.wait(second)["completed_count"] == 3
+def test_g1_hold_jid_ad_goes_task_by_task(loop, cli):
+    first = cli.submit("qsub -cwd -h -t 1-3", "true")
+    second = cli.submit(f"qsub -cwd -t 1-3 -hold_jid_ad {first}", "true")
+    cli(f"qrls {first}.2")
+    assert not loop.runs(second)
+    loop.end(first)
+    assert [run.request["environment"]["SGE_TASK_ID"] for run in loop.runs(second)] == ["2"]
+    cli(f"qdel {first}")
+    assert cli.complete(second)["completed_count"] == 3
 
 
 def test_g1_exit_99_runs_again_and_100_is_an_error(sh):
@@ -128,9 +143,12 @@ def test_g1_exit_99_runs_again_and_100_is_an_error(sh):
     assert sh.site.wait(after)["state"] == "completed"
 
 
-def test_g1_a_job_that_always_exits_99_does_not_run_for_ever(sh):
-    job_id = sh.submit("qsub -cwd", "exit 99")
-    until(lambda: "status 99, 100 times" in sh.site.job(job_id)["reason"])
+def test_a_job_that_always_exits_99_does_not_run_for_ever(loop, cli):
+    job_id = cli.begin("qsub -cwd", "exit 99")
+    for _ in range(100):
+        loop.end(job_id, exit_code=99)
+    assert states(cli) == ["Eqw"]
+    assert "status 99, 100 times" in cli.job(job_id)["reason"]
 
 
 def test_g1_notify_warns_before_the_kill(sh):
@@ -181,19 +199,19 @@ def test_g5_steps(sh, tasks):
     assert sh(f"qacct -j {job_id} | grep -c ^taskid") == "5\n"
 
 
-def test_g6_requirements(sh):
-    met = f"arch={os.uname().machine},hostname=n0*,mem_free=1M,swap_free=0,virtual_free=1M"
-    sh.finish(f"qsub -cwd -l {met},mem_total=200G,swap_total=0,virtual_total=1G", "true")
-    sh("qsub -h -l 'hostname=n02|n01'", "true")
+def test_g6_requirements(cli):
+    met = "arch=x86_64,hostname=n0*,mem_free=1M,swap_free=0,virtual_free=1M"
+    cli.finish(f"qsub -cwd -l {met},mem_total=200G,swap_total=0,virtual_total=1G", "true")
+    cli("qsub -h -l 'hostname=n02|n01'", "true")
     for unmet in (
         "arch=sol-sparc64",
         "hostname=n02",
         "mem_total=1T",
-        "mem_free=1T",
+        "mem_free=2T",
         "swap_total=9T",
         *(f"{name}=9T" for name in ("swap_free", "virtual_free", "virtual_total")),
     ):
-        done = sh.run(f"qsub -l {unmet}", "true")
+        done = cli.run(f"qsub -l {unmet}", "true")
         assert done.stderr.startswith("Unable to run job: error: no suitable queues\nno node of")
 
 
@@ -222,14 +240,15 @@ def test_g7_s_rt_warns_and_h_rt_kills(sh):
     assert sh.read("out") == "warned\n"
 
 
-def test_g8_memory_and_scratch_are_gigabytes_for_each_slot(sh):
-    job = sh.site.job(sh.finish("qsub -cwd", "#$ -pe mpi 20\n#$ -l memory=10\ntrue\n"))
+def test_g8_memory_and_scratch_are_gigabytes_for_each_slot(loop, cli):
+    job = cli.job(cli.finish("qsub -cwd", "#$ -pe mpi 20\n#$ -l memory=10\ntrue\n"))
     assert job["mem_bytes"] == 200 << 30
     header = "#$ -cwd\n#$ -pe mpisingle 4\n"
-    sh.begin("qsub -l scratch=100", header + sh.gate)
-    second = sh.submit("qsub -l scratch=50", header + "true")
-    assert "200 GB of scratch" in until(lambda: sh.site.job(second)["reason"])
-    assert "500 GB of scratch" in sh.run("qsub -l scratch=200", header + "true").stderr
+    cli.begin("qsub -l scratch=100", header + "true")
+    second = cli.submit("qsub -l scratch=50", header + "true")
+    loop.update_estimates()
+    assert "200 GB of scratch" in cli.job(second)["reason"]
+    assert "500 GB of scratch" in cli.run("qsub -l scratch=200", header + "true").stderr
 
 
 def test_g9_environment(sh):
@@ -255,18 +274,18 @@ def test_g9_environment(sh):
 
 
 @pytest.fixture
-def three_jobs(sh):
-    running = sh.begin("qsub -cwd -q all.q -N par -pe mpi 3", sh.gate)
-    array = sh.begin("qsub -cwd -q all.q -N a_long_array_name -t 1-8 -tc 1", sh.gate)
-    after = sh.submit("qsub -cwd -q short -N after -hold_jid par", "true")
-    until(lambda: states(sh) == ["r", "r", "qw", "hqw"])
+def three_jobs(cli):
+    running = cli.begin("qsub -cwd -q all.q -N par -pe mpi 3", "true")
+    array = cli.begin("qsub -cwd -q all.q -N a_long_array_name -t 1-8 -tc 1", "true")
+    after = cli.submit("qsub -cwd -q short -N after -hold_jid par", "true")
+    assert states(cli) == ["r", "r", "qw", "hqw"]
     return running, array, after
 
 
-def test_g11_the_layout_of_qstat(sh, three_jobs):
+def test_g11_the_layout_of_qstat(cli, three_jobs):
     running, array, after = three_jobs
-    lines = re.sub(r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d", "WHEN", sh("qstat")).splitlines()
-    user = f"{sh.account:12.12}"
+    lines = re.sub(r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d", "WHEN", cli("qstat")).splitlines()
+    user = f"{cli.account:12.12}"
     assert lines == [
         HEADING,
         "-" * 113,
@@ -275,7 +294,7 @@ def test_g11_the_layout_of_qstat(sh, three_jobs):
         f"{array:7} 0.00000 a_long_arr {user} qw    WHEN {'':30}     1 2-8:1",
         f"{after:7} 0.00000 after      {user} hqw   WHEN {'':30}     1        ",
     ]
-    jobs = ElementTree.fromstring(sh("qstat -xml"))
+    jobs = ElementTree.fromstring(cli("qstat -xml"))
     assert [job.findtext("JB_name") for job in jobs.findall("queue_info/job_list")] == [
         "par",
         "a_long_array_name",
@@ -283,53 +302,66 @@ def test_g11_the_layout_of_qstat(sh, three_jobs):
     assert [job.findtext("tasks") for job in jobs.findall("job_info/job_list")] == ["2-8:1", None]
 
 
-def test_g11_filters_and_views(sh, three_jobs):
+def test_g11_filters_and_views(loop, cli, three_jobs):
     running, _, after = three_jobs
-    assert [states(sh, f"-s {s}") for s in "rphs"] == [["r", "r"], ["qw", "hqw"], ["hqw"], []]
-    assert (states(sh, "-q short"), sh("qstat -u nobody")) == (["hqw"], "")
-    assert len(states(sh, "-g d -s p")) == 8
-    assert sh("qstat -g t").count("SLAVE") == 3
-    assert sh("qstat -g c -q all.q").splitlines()[2].split()[2:] == ["4", "0", "28", "32", "0", "0"]
-    full = sh("qstat -s r -f -q all.q")
+    loop.update_estimates()
+    assert [states(cli, f"-s {s}") for s in "rphs"] == [["r", "r"], ["qw", "hqw"], ["hqw"], []]
+    assert (states(cli, "-q short"), cli("qstat -u nobody")) == (["hqw"], "")
+    assert len(states(cli, "-g d -s p")) == 8
+    assert cli("qstat -g t").count("SLAVE") == 3
+    assert cli("qstat -g c -q all.q").splitlines()[2].split()[2:] == [
+        "4",
+        "0",
+        "28",
+        "32",
+        "0",
+        "0",
+    ]
+    full = cli("qstat -s r -f -q all.q")
     assert "all.q@n01                      BIP   0/4/32 " in full and "PENDING" not in full
-    assert "PENDING JOBS" in sh("qstat -f") and "par " not in sh("qstat -q")
-    assert "\thl:num_proc=32\n" in sh("qstat -F")
-    assert sh(f"qstat -f {after}") == sh("qstat -j after")
-    assert f"scheduling info:            Waiting for job {running} to end\n" in sh("qstat -j after")
-    assert f"Waiting for job {running} to end\n\t{after}\n" in sh("qstat -j")
-    requests = sh("qstat -r")
+    assert "PENDING JOBS" in cli("qstat -f") and "par " not in cli("qstat -q")
+    assert "\thl:num_proc=32\n" in cli("qstat -F")
+    assert cli(f"qstat -f {after}") == cli("qstat -j after")
+    assert f"scheduling info:            Waiting for job {running} to end\n" in cli(
+        "qstat -j after"
+    )
+    assert f"Waiting for job {running} to end\n\t{after}\n" in cli("qstat -j")
+    requests = cli("qstat -r")
     assert "Full jobname:     a_long_array_name" in requests
     assert f"Predecessor Jobs (request): par\n       Predecessor Jobs: {running}\n" in requests
-    assert re.search(r"cpu=\S+, mem=\d\.\d{5} GB s, io=0.00000 GB, vmem=", sh("qstat -j par"))
-    assert "PENDING JOBS" in sh("qstat -explain E")
-    assert sh("qhost").splitlines()[3].split()[:3:2] == ["n01", "32"]
+    assert re.search(r"cpu=\S+, mem=\d\.\d{5} GB s, io=0.00000 GB, vmem=", cli("qstat -j par"))
+    assert "PENDING JOBS" in cli("qstat -explain E")
+    assert cli("qhost").splitlines()[3].split()[:3:2] == ["n01", "32"]
     assert (
-        ElementTree.fromstring(sh(f"qstat -xml -j {after}")).findtext(".//JB_job_name") == "after"
+        ElementTree.fromstring(cli(f"qstat -xml -j {after}")).findtext(".//JB_job_name") == "after"
     )
-    assert ElementTree.fromstring(sh("qstat -f -xml")).find(".//Queue-List/job_list") is not None
+    assert ElementTree.fromstring(cli("qstat -f -xml")).find(".//Queue-List/job_list") is not None
 
 
-def test_holding_altering_and_deleting_tasks(sh, three_jobs):
+def test_holding_altering_and_deleting_tasks(cli, three_jobs):
     running, array, after = three_jobs
-    assert sh(f"qhold {running}") == f"modified hold of job {running}\n"
-    sh(f"qhold {array}.5-6")
-    assert [line.split()[-1] for line in sh("qstat -s p").splitlines()[2:4]] == ["2-4:1,7,8", "5,6"]
-    assert states(sh)[0] == "hr"
-    assert sh(f"qalter -N renamed {after}") == f"modified job name of job {after}\n"
-    assert (
-        sh(f"qdel {array} -t 7-8")
-        == f"{sh.account} has deleted job-array tasks 7,8 of job {array}\n"
-    )
-    assert "held by a dependency" in sh.run(f"qrls -h s {after}").stdout
-    other = sh.submit("qsub -h", "true")
-    assert sh(f"qdel {array}.5,{other}").splitlines() == [
-        f"{sh.account} has deleted job-array tasks 5 of job {array}",
-        f"{sh.account} has deleted job {other}",
+    assert cli(f"qhold {running}") == f"modified hold of job {running}\n"
+    cli(f"qhold {array}.5-6")
+    assert [line.split()[-1] for line in cli("qstat -s p").splitlines()[2:4]] == [
+        "2-4:1,7,8",
+        "5,6",
     ]
-    assert sh.run(f"qdel {array}.5").stdout == f'denied: job "{array}.5" does not exist\n'
-    assert sh("qdel renamed") == f"{sh.account} has deleted job {after}\n"
-    sh(f"qdel -u {sh.account}")
-    until(lambda: sh("qstat") == "")
+    assert states(cli)[0] == "hr"
+    assert cli(f"qalter -N renamed {after}") == f"modified job name of job {after}\n"
+    assert (
+        cli(f"qdel {array} -t 7-8")
+        == f"{cli.account} has deleted job-array tasks 7,8 of job {array}\n"
+    )
+    assert "held by a dependency" in cli.run(f"qrls -h s {after}").stdout
+    other = cli.submit("qsub -h", "true")
+    assert cli(f"qdel {array}.5,{other}").splitlines() == [
+        f"{cli.account} has deleted job-array tasks 5 of job {array}",
+        f"{cli.account} has deleted job {other}",
+    ]
+    assert cli.run(f"qdel {array}.5").stdout == f'denied: job "{array}.5" does not exist\n'
+    assert cli("qdel renamed") == f"{cli.account} has deleted job {after}\n"
+    cli(f"qdel -u {cli.account}")
+    assert cli("qstat") == ""
 
 
 def test_g12_suspend_resume_and_requeue(sh):
@@ -346,36 +378,38 @@ def test_g12_suspend_resume_and_requeue(sh):
     until(lambda: len(sh.read("out").split()) == 2)
 
 
-def test_g12_only_an_admin_deletes_everyones_jobs(sh, guest):
-    job_id = guest.submit("qsub -h", "true")
-    assert "must be manager" in guest.run("qdel -u all").stdout
-    assert (sh("qstat"), states(sh, "-u '*'")) == ("", ["hqw"])
-    sh("qdel -u all")
-    assert sh.site.job(job_id)["state"] == "cancelled"
+def test_g12_only_an_admin_deletes_everyones_jobs(cli, guest_cli):
+    job_id = guest_cli.submit("qsub -h", "true")
+    assert "must be manager" in guest_cli.run("qdel -u all").stdout
+    assert (cli("qstat"), states(cli, "-u '*'")) == ("", ["hqw"])
+    cli("qdel -u all")
+    assert cli.job(job_id)["state"] == "cancelled"
 
 
-def test_g13_g14_accounting_by_job_slots_and_project(sh):
-    name = f"acct{uuid.uuid4().hex}"
-    wide = sh.site.wait(sh.submit(f"qsub -cwd -N {name} -P secret -pe mpisingle 4", "exit 2"))["id"]
-    sh.finish(f"qsub -cwd -N {name} -P secret", "true")
-    record = dict(line.split(None, 1) for line in sh(f"qacct -j {wide}").splitlines()[1:])
+def test_g13_g14_accounting_by_job_slots_and_project(loop, cli):
+    name = "acct"
+    wide = cli.begin(f"qsub -cwd -N {name} -P secret -pe mpisingle 4", "exit 2")
+    loop.advance(60)
+    loop.end(wide, exit_code=2)
+    cli.finish(f"qsub -cwd -N {name} -P secret", "true")
+    record = dict(line.split(None, 1) for line in cli(f"qacct -j {wide}").splitlines()[1:])
     wanted = {"project": "secret", "granted_pe": "mpisingle", "slots": "4", "exit_status": "2"}
     wanted |= {"io": "0.000B", "iow": "0.000s"}
     assert wanted.items() <= {key: value.strip() for key, value in record.items()}.items()
-    assert sh(f"qacct -j {name}").count("jobnumber") == 2
-    assert sh(f"qacct -o {sh.account} -slots 4 -j {name}").count("jobnumber") == 1
-    assert name in sh(f"qacct -o {sh.account} -slots 4 -j")
-    assert sh("qacct").startswith("Total System Usage\n    WALLCLOCK         UTIME")
+    assert cli(f"qacct -j {name}").count("jobnumber") == 2
+    assert cli(f"qacct -o {cli.account} -slots 4 -j {name}").count("jobnumber") == 1
+    assert name in cli(f"qacct -o {cli.account} -slots 4 -j")
+    assert cli("qacct").startswith("Total System Usage\n    WALLCLOCK         UTIME")
     for options, first in {
         "-P secret": "secret",
         "-h": "n01",
         "-h n01": "n01",
-        f"-o {sh.account}": sh.account,
+        f"-o {cli.account}": cli.account,
         "-q cpu": "n01",
         "-pe mpisingle": "mpisingle",
     }.items():
-        assert sh(f"qacct {options}").splitlines()[2].split()[0] == first
-    assert "secret" in sh("qacct -P")
+        assert cli(f"qacct {options}").splitlines()[2].split()[0] == first
+    assert "secret" in cli("qacct -P")
 
 
 @pytest.mark.parametrize(
@@ -407,7 +441,8 @@ def test_g13_g14_accounting_by_job_slots_and_project(sh):
         ("qmod -sj 9999999", 'invalid queue or job "9999999"', 1),
     ],
 )
-def test_errors_have_the_text_and_status_of_grid_engine(sh, command, message, status):
-    done = sh.run(command, "true")
+def test_errors_have_the_text_and_status_of_grid_engine(cli, command, message, status):
+    cli.files["/dev/null"] = ""
+    done = cli.run(command, "true")
     assert (done.stdout + done.stderr).startswith(message)
     assert done.returncode == status

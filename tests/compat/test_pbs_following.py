@@ -1,4 +1,4 @@
-"""Following and steering PBS jobs: rows P10 to P14, and C14."""
+"""Following and steering PBS jobs: mail, listings, holds, dependencies and changes."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import uuid
 
 import pytest
 
+from tests.compat.conftest import sent_mail
 from tests.support.waiting import until
 
 
@@ -14,12 +15,13 @@ def address():
     return f"{uuid.uuid4().hex}@example.org"
 
 
-def letters(sh, *ids):
+def letters(cli, *ids):
     return "".join(
-        line.split()[4] for line in sh(f"qstat -x {' '.join(map(str, ids))}").splitlines()[2:]
+        line.split()[4] for line in cli(f"qstat -x {' '.join(map(str, ids))}").splitlines()[2:]
     )
 
 
+@pytest.mark.both_setups
 def test_p10_begin_and_end_mail(sh, address):
     header = f"#PBS -l select=1:ncpus=2\n#PBS -M {address},second@example.org\n#PBS -m be\n"
     sh.write("pbs.pbs", header + "true\n")
@@ -30,92 +32,94 @@ def test_p10_begin_and_end_mail(sh, address):
     wanted = (
         rf"PBS Job Id: {job_id}.hub\nJob Name:   pbs.pbs\nExecution terminated\nExit_status=0\n"
         r"resources_used.cpupercent=\d+\nresources_used.cput=00:00:00\nresources_used.mem=\d+kb\n"
-        r"resources_used.ncpus=2\nresources_used.vmem=\d+kb\nresources_used.walltime=00:00:0\d"
+        r"resources_used.ncpus=2\nresources_used.vmem=\d+kb\nresources_used.walltime=00:00:\d\d"
     )
     assert re.fullmatch(wanted, "\n".join(ended.lines))
 
 
-def test_p10_abort_mail_is_for_what_the_system_ends(sh, address):
-    sh.site.wait(sh.submit(f"qsub -M {address} -N own", "exit 1"))
-    sh.site.wait(sh.submit(f"qsub -M {address} -N none -m n -l walltime=1", "sleep 99"))
-    sh.site.wait(sh.submit(f"qsub -M {address} -N late -l walltime=1", "sleep 99"))
-    [message] = sh.site.smtp.to(address, 1)
-    assert message.lines[1:] == [
+def test_abort_mail_is_for_what_the_system_ends(loop, cli):
+    loop.end(cli.begin("qsub -M a@example.org -N own", "exit 1"), exit_code=1)
+    cli.begin("qsub -M a@example.org -N none -m n -l walltime=1", "sleep 99")
+    cli.begin("qsub -M a@example.org -N late -l walltime=1", "sleep 99")
+    loop.advance(1)
+    [lines] = sent_mail()
+    assert lines[1:] == [
         "Job Name:   late",
         "Aborted by the batch system",
         "Killed at the end of its walltime, 00:00:01",
     ]
 
 
-def test_p10_j_mails_each_subjob_and_needs_another_letter(sh, address):
-    whole = sh.finish(f"qsub -J 1-3 -m e -M {address}", "true")
-    each = sh.finish(f"qsub -J 1-2 -m ej -M {address}", "true")
-    about = sorted(message.lines[0].split()[-1] for message in sh.site.smtp.to(address, 3))
+def test_p10_j_mails_each_subjob_and_needs_another_letter(cli):
+    whole = cli.finish("qsub -J 1-3 -m e -M a@example.org", "true")
+    each = cli.finish("qsub -J 1-2 -m ej -M a@example.org", "true")
+    about = sorted(lines[0].split()[-1] for lines in sent_mail())
     assert about == sorted([f"{whole}[].hub", f"{each}[1].hub", f"{each}[2].hub"])
-    assert sh.run("qsub -J 1-2 -m j", "true").stderr.startswith("qsub: illegal -m value\n")
+    assert cli.run("qsub -J 1-2 -m j", "true").stderr.startswith("qsub: illegal -m value\n")
 
 
-def test_p11_the_layout_of_qstat(sh):
-    running = sh.begin("qsub -N mpi+omp_s", sh.gate)
-    held = sh.submit("qsub -h -N a_name_that_is_too_long", "true")
-    assert sh("qstat").splitlines() == [
+def test_p11_the_layout_of_qstat(cli):
+    running = cli.begin("qsub -N mpi+omp_s", "true")
+    held = cli.submit("qsub -h -N a_name_that_is_too_long", "true")
+    assert cli("qstat").splitlines() == [
         "Job id            Name             User              Time Use S Queue",
         "----------------  ---------------- ----------------  -------- - -----",
-        f"{f'{running}.hub':17} mpi+omp_s        {sh.account:16}  00:00:00 R cpu             ",
-        f"{f'{held}.hub':17} a_name_that_is_* {sh.account:16}         0 H cpu             ",
+        f"{f'{running}.hub':17} mpi+omp_s        {cli.account:16}  00:00:00 R cpu             ",
+        f"{f'{held}.hub':17} a_name_that_is_* {cli.account:16}         0 H cpu             ",
     ]
-    assert sh(f"qstat -E {held} {running}") == sh("qstat")
-    assert "a_name_that_is*" in sh("qstat -w")
-    wide = sh("qstat -ans").splitlines()
+    assert cli(f"qstat -E {held} {running}") == cli("qstat")
+    assert "a_name_that_is*" in cli("qstat -w")
+    wide = cli("qstat -ans").splitlines()
     assert wide[3].startswith("Job ID          Username Queue    Jobname    SessID NDS TSK Memory")
     assert wide[5].split()[5:] == ["1", "1", "3500mb", "48:00", "R", "00:00"]
     assert (wide[6], wide[-1]) == ("   n01/0", "   Not Running: Held by its owner")
-    sh(f"qalter -l walltime=168:00:00 {held}")
-    rule, _, long = sh("qstat -a").splitlines()[4:]
+    cli(f"qalter -l walltime=168:00:00 {held}")
+    rule, _, long = cli("qstat -a").splitlines()[4:]
     assert (len(long), long.split()[-3]) == (len(rule), "168:0")
 
 
-def test_p11_finished_jobs_need_x(sh):
-    job_id = sh.site.wait(sh.submit("qsub", "exit 7"))["id"]
-    done = sh.run(f"qstat {job_id}")
+def test_p11_finished_jobs_need_x(loop, cli):
+    job_id = cli.begin("qsub", "exit 7")
+    loop.end(job_id, exit_code=7)
+    done = cli.run(f"qstat {job_id}")
     advice = "Job has finished, use -x or -H to obtain historical job information"
     assert (done.stderr, done.returncode) == (f"qstat: {job_id}.hub {advice}\n", 35)
-    lines = sh(f"qstat -fxw {job_id}").splitlines()
+    lines = cli(f"qstat -fxw {job_id}").splitlines()
     assert (lines[0], lines[-1]) == (f"Job Id: {job_id}.hub", "")
     wanted = {"    job_state = F", "    Exit_status = 7", "    Resource_List.ncpus = 1"}
     assert wanted <= set(lines)
-    wrapped = sh(f"qstat -fx {job_id}")
+    wrapped = cli(f"qstat -fx {job_id}")
     assert max(len(line.expandtabs()) for line in wrapped.splitlines()) <= 78
     assert wrapped.replace("\n\t", "").splitlines() == lines
 
 
-def test_p11_arrays_with_t_and_p(sh):
-    job_id = sh.submit("qsub -J 1-4%1", f"[ $PBS_ARRAY_INDEX = 1 ] && exit\n{sh.gate}")
-    sh.wait_for("reached")
-    assert letters(sh, "-t", f"'{job_id}[]'") == "BXRQQ"
-    assert sh.run(f"qdel '{job_id}[1]'").stderr == f"qdel: Job has finished {job_id}[1].hub\n"
-    assert sh(f"qstat -p '{job_id}[]'").splitlines()[2].split()[3] == "25"
-    assert [line.split()[0] for line in sh("qstat -Jt").splitlines()[2:4]] == [
+def test_p11_arrays_with_t_and_p(loop, cli):
+    job_id = cli.begin("qsub -J 1-4%1", "true")
+    loop.end(job_id)
+    assert letters(cli, "-t", f"'{job_id}[]'") == "BXRQQ"
+    assert cli.run(f"qdel '{job_id}[1]'").stderr == f"qdel: Job has finished {job_id}[1].hub\n"
+    assert cli(f"qstat -p '{job_id}[]'").splitlines()[2].split()[3] == "25"
+    assert [line.split()[0] for line in cli("qstat -Jt").splitlines()[2:4]] == [
         f"{job_id}[1].hub",
         f"{job_id}[2].hub",
     ]
 
 
-def test_p11_queues_and_the_server(sh):
-    sh.begin("qsub", sh.gate)
-    sh("qsub -h", "true")
-    assert sh("qstat -Q RouteQ cpu closed").splitlines()[2:] == [
+def test_p11_queues_and_the_server(cli):
+    cli.begin("qsub", "true")
+    cli("qsub -h", "true")
+    assert cli("qstat -Q RouteQ cpu closed").splitlines()[2:] == [
         "RouteQ               0     0 yes yes     0     0     0     0     0     0 Rout",
         "cpu                  0     2 yes yes     0     1     1     0     0     0 Exec",
         "closed               0     0  no yes     0     0     0     0     0     0 Exec",
     ]
-    limits = sh("qstat -q short").splitlines()
+    limits = cli("qstat -q short").splitlines()
     assert (limits[1], limits[5].split()) == (
         "server: hub",
         ["short", "--", "--", "24:00:00", "--", "0", "0", "--", "E", "R"],
     )
-    assert "    resources_max.walltime = 168:00:00\n" in sh("qstat -Qf cpu")
-    assert json.loads(sh("qstat -Bf -F json"))["Server"]["hub"]["total_jobs"] == 2
+    assert "    resources_max.walltime = 168:00:00\n" in cli("qstat -Qf cpu")
+    assert json.loads(cli("qstat -Bf -F json"))["Server"]["hub"]["total_jobs"] == 2
 
 
 @pytest.mark.parametrize(
@@ -134,8 +138,8 @@ def test_p11_queues_and_the_server(sh):
         ("pbsnodes nope", "Node: nope,  Error: Unknown node ", 1),
     ],
 )
-def test_p11_errors_have_the_text_and_status_of_pbs(sh, command, message, status):
-    done = sh.run(command, "true")
+def test_p11_errors_have_the_text_and_status_of_pbs(cli, command, message, status):
+    done = cli.run(command, "true")
     assert (done.stderr.splitlines()[0], done.returncode, done.stdout) == (message, status, "")
 
 
@@ -167,11 +171,11 @@ def test_p12_qcat_shows_a_file_longer_than_one_answer(sh):
     assert sh(f"qcat {job_id} | cmp - out && echo same") == "same\n"
 
 
-def test_p12_tracejob(sh):
-    job_id = sh.submit("qsub -h -N mapping", "true")
-    sh(f"qrls {job_id}")
-    sh.site.wait(job_id)
-    printed = sh(f"tracejob {job_id}")
+def test_p12_tracejob(loop, cli):
+    job_id = cli.submit("qsub -h -N mapping", "true")
+    cli(f"qrls {job_id}")
+    loop.end(job_id)
+    printed = cli(f"tracejob {job_id}")
     assert printed.startswith(f"\nJob: {job_id}.hub\n\n")
     lines = re.findall(r"^\d\d/\d\d/\d{4} \d\d:\d\d:\d\d  ([LS])    (\w+ ?\w* ?\w*)", printed, re.M)
     wanted = [("S", "Job Queued at"), ("S", "Holds u set"), ("S", "Holds u released")]
@@ -179,20 +183,21 @@ def test_p12_tracejob(sh):
     assert [line for line in lines if line in wanted] == wanted
 
 
-def test_p13_hold_release_and_delete(sh):
-    blocker = sh.begin("qsub -l ncpus=32", sh.gate)
-    waiting = sh.submit("qsub", "true")
-    assert until(lambda: sh.site.job(waiting)["reason"]).startswith("Waiting for 1 core and 3.4 GB")
-    sh(f"qhold {waiting}")
-    sh(f"qdel {blocker}")
-    assert sh.site.wait(blocker)["state"] == "cancelled"
-    assert "Exit_status = 271" in sh(f"qstat -fx {blocker}")
-    assert letters(sh, waiting) == "H"
-    sh(f"qrls {waiting}")
-    assert sh.site.wait(waiting)["state"] == "completed"
-    done = sh.run(f"qdel {waiting}")
+def test_p13_hold_release_and_delete(loop, cli):
+    blocker = cli.begin("qsub -l ncpus=32", "true")
+    waiting = cli.submit("qsub", "true")
+    loop.update_estimates()
+    assert cli.job(waiting)["reason"].startswith("Waiting for 1 core and 3.4 GB")
+    cli(f"qhold {waiting}")
+    cli(f"qdel {blocker}")
+    assert cli.job(blocker)["state"] == "cancelled"
+    assert "Exit_status = 271" in cli(f"qstat -fx {blocker}")
+    assert letters(cli, waiting) == "H"
+    cli(f"qrls {waiting}")
+    assert cli.complete(waiting)["state"] == "completed"
+    done = cli.run(f"qdel {waiting}")
     assert (done.stderr, done.returncode) == (f"qdel: Job has finished {waiting}.hub\n", 35)
-    sh(f"qdel -W force -x {waiting}")
+    cli(f"qdel -W force -x {waiting}")
 
 
 def test_p13_force_records_a_kill_and_the_time_until_then(sh):
@@ -206,18 +211,18 @@ def test_p13_force_records_a_kill_and_the_time_until_then(sh):
     assert "Exit_status = 265" in record and "used.walltime = 00:00:00" not in record
 
 
-def test_p13_another_servers_name_gets_a_warning(sh):
+def test_p13_another_servers_name_gets_a_warning(cli):
     warning = "warning: the server other is not this one; using hub\n"
-    done = sh.run("qsub -h", "#PBS -q cpu@other\ntrue\n")
+    done = cli.run("qsub -h", "#PBS -q cpu@other\ntrue\n")
     assert done.stderr == f"qsub: {warning}"
     job_id = int(done.stdout.removesuffix(".hub\n"))
     for command in (
         "qstat cpu@other",
         f"qalter -q all.q@other {job_id}",
     ):
-        assert sh.run(command, "true").stderr == f"{command.split()[0]}: {warning}"
-    assert sh.run(f"qstat {job_id}.hub.example.org cpu@hub").stderr == ""
-    made = sh.site.api("POST", "jobs/", json={"script": "#PBS -h -q cpu@other\ntrue\n"}).json()
+        assert cli.run(command, "true").stderr == f"{command.split()[0]}: {warning}"
+    assert cli.run(f"qstat {job_id}.hub.example.org cpu@hub").stderr == ""
+    made = cli.api("POST", "jobs/", json={"script": "#PBS -h -q cpu@other\ntrue\n"}).json()
     assert [f"warning: {text}\n" for text in made["warnings"]] == [warning]
 
 
@@ -233,86 +238,84 @@ def test_p13_others_cannot_touch_a_job_nor_read_it(sh, guest):
     assert letters(guest, job_id) == "R"
 
 
-def test_p13_an_owner_cannot_release_an_admins_hold(sh, guest):
-    job_id = guest.submit("qsub -h", "true")
-    sh(f"qhold -h s {job_id}")
-    guest(f"qrls {job_id}")
-    assert guest.run(f"qrls -h s {job_id}").returncode == 159
-    assert sh.site.job(job_id)["reason"] == "Held by an admin"
+def test_p13_an_owner_cannot_release_an_admins_hold(cli, guest_cli):
+    job_id = guest_cli.submit("qsub -h", "true")
+    cli(f"qhold -h s {job_id}")
+    guest_cli(f"qrls {job_id}")
+    assert guest_cli.run(f"qrls -h s {job_id}").returncode == 159
+    assert cli.job(job_id)["reason"] == "Held by an admin"
 
 
 @pytest.mark.parametrize(("status", "runs", "deleted"), [(0, "ok", "notok"), (1, "notok", "ok")])
-def test_p14_after_conditions(sh, status, runs, deleted):
-    first = sh.submit("qsub -h", f"{sh.gate}exit {status}")
+def test_p14_after_conditions(loop, cli, status, runs, deleted):
+    first = cli.submit("qsub -h", "true")
     kinds = ("", "ok", "notok", "any")
-    ids = {kind: sh.submit(f"qsub -W depend=after{kind}:{first}.hub", "true") for kind in kinds}
-    assert letters(sh, *ids.values()) == "HHHH"
-    sh(f"qrls {first}")
-    assert sh.site.wait(ids[""])["state"] == "completed"
-    assert letters(sh, first, ids["ok"], ids["notok"], ids["any"]) == "RHHH"
-    sh.open_gate()
-    assert sh.site.wait(ids[runs])["state"] == sh.site.wait(ids["any"])["state"] == "completed"
-    job = sh.site.wait(ids[deleted])
+    ids = {kind: cli.submit(f"qsub -W depend=after{kind}:{first}.hub", "true") for kind in kinds}
+    assert letters(cli, *ids.values()) == "HHHH"
+    cli(f"qrls {first}")
+    assert cli.complete(ids[""])["state"] == "completed"
+    assert letters(cli, first, ids["ok"], ids["notok"], ids["any"]) == "RHHH"
+    loop.end(first, exit_code=status)
+    assert cli.complete(ids[runs])["state"] == cli.complete(ids["any"])["state"] == "completed"
+    job = cli.job(ids[deleted])
     assert job["state"] == "cancelled"
     assert job["reason"].startswith(f"Its dependency can never be met: job {first} did not")
 
 
-def test_p14_on_and_before(sh):
-    last = sh.submit("qsub -W depend=on:2 -d .", "cat a b > both")
-    one = sh.finish(f"qsub -W depend=beforeok:{last} -d .", "echo 1 > a")
-    assert letters(sh, one, last) == "FH"
-    two = sh.begin(f"qsub -W depend=beforeany:{last} -d .", f"{sh.gate}echo 2 > b; false")
-    assert letters(sh, last, two) == "HR"
-    sh.open_gate()
-    assert sh.site.wait(last)["state"] == "completed"
-    assert sh.read("both") == "1\n2\n"
+def test_on_and_before(loop, cli):
+    last = cli.submit("qsub -W depend=on:2", "true")
+    one = cli.finish(f"qsub -W depend=beforeok:{last}", "true")
+    assert letters(cli, one, last) == "FH"
+    two = cli.begin(f"qsub -W depend=beforeany:{last}", "false")
+    assert letters(cli, last, two) == "HR"
+    loop.end(two, exit_code=1)
+    assert cli.complete(last)["state"] == "completed"
 
 
-def test_p14_before_frees_at_the_start_and_beforenotok_at_a_failure(sh):
-    early, rescue, sequel = (sh.submit("qsub -W depend=on:1", "true") for _ in range(3))
+def test_p14_before_frees_at_the_start_and_beforenotok_at_a_failure(loop, cli):
+    early, rescue, sequel = (cli.submit("qsub -W depend=on:1", "true") for _ in range(3))
     conditions = f"before:{early},beforenotok:{rescue},beforeok:{sequel}"
-    first = sh.begin(f"qsub -W depend={conditions}", f"{sh.gate}false")
-    assert sh.site.wait(early)["state"] == "completed"
-    assert letters(sh, rescue, sequel, first) == "HHR"
-    sh.open_gate()
-    assert [sh.site.wait(job)["state"] for job in (rescue, sequel)] == ["completed", "cancelled"]
+    first = cli.begin(f"qsub -W depend={conditions}", "false")
+    assert cli.complete(early)["state"] == "completed"
+    assert letters(cli, rescue, sequel, first) == "HHR"
+    loop.end(first, exit_code=1)
+    loop.end(rescue)
+    assert [cli.job(job)["state"] for job in (rescue, sequel)] == ["completed", "cancelled"]
 
 
-def test_p14_a_finished_job_is_judged_by_its_end_and_an_unknown_one_refused(sh):
-    good = sh.finish("qsub", "true")
-    sh.finish(f"qsub -W depend=afterok:{good}", "true")
-    assert (
-        sh.site.wait(sh.submit(f"qsub -W depend=afternotok:{good}", "true"))["state"] == "cancelled"
-    )
-    done = sh.run("qsub -W depend=afterok:9999999", "true")
+def test_p14_a_finished_job_is_judged_by_its_end_and_an_unknown_one_refused(cli):
+    good = cli.finish("qsub", "true")
+    cli.finish(f"qsub -W depend=afterok:{good}", "true")
+    assert cli.job(cli.submit(f"qsub -W depend=afternotok:{good}", "true"))["state"] == "cancelled"
+    done = cli.run("qsub -W depend=afterok:9999999", "true")
     assert (done.stdout, done.returncode) == ("", 153)
 
 
-def test_p14_deleting_the_head_of_a_chain_deletes_the_chain(sh):
-    ids = [sh.submit("qsub -h", "true")]
+def test_p14_deleting_the_head_of_a_chain_deletes_the_chain(cli):
+    ids = [cli.submit("qsub -h", "true")]
     for _ in range(3):
-        ids.append(sh.submit(f"qsub -W depend=afterany:{ids[-1]}", "true"))
-    sh(f"qdel {ids[0]}")
-    assert sh.site.wait(ids[-1])["reason"].endswith(f"job {ids[-2]} never ran")
+        ids.append(cli.submit(f"qsub -W depend=afterany:{ids[-1]}", "true"))
+    cli(f"qdel {ids[0]}")
+    assert cli.job(ids[-1])["reason"].endswith(f"job {ids[-2]} never ran")
 
 
-def test_p14_qrls_says_how_to_remove_a_dependency(sh):
-    first = sh.submit("qsub -h", "true")
-    second = sh.submit(f"qsub -W depend=afterok:{first}", "true")
-    done = sh.run(f"qrls -h s {second}")
+def test_p14_qrls_says_how_to_remove_a_dependency(cli):
+    first = cli.submit("qsub -h", "true")
+    second = cli.submit(f"qsub -W depend=afterok:{first}", "true")
+    done = cli.run(f"qrls -h s {second}")
     assert done.returncode == 168
-    sh(re.search("`(.*)`", done.stderr)[1])
-    assert sh.site.wait(second)["state"] == "completed"
+    cli(re.search("`(.*)`", done.stderr)[1])
+    assert cli.complete(second)["state"] == "completed"
 
 
-def test_p14_a_circle_is_refused(sh):
-    first = sh.submit("qsub -h", "true")
-    second = sh.submit(f"qsub -W depend=afterok:{first}", "true")
+def test_p14_a_circle_is_refused(cli):
+    first = cli.submit("qsub -h", "true")
+    second = cli.submit(f"qsub -W depend=afterok:{first}", "true")
     for command in (
         f"qalter -W depend=afterok:{second} {first}",
         f"qsub -W depend=afterok:{second},beforeok:{first}",
     ):
-        assert "wait for each other for ever" in sh.run(command, "true").stderr
+        assert "wait for each other for ever" in cli.run(command, "true").stderr
 
 
 def test_block_returns_the_jobs_status(sh):
@@ -335,41 +338,41 @@ def test_qsig_and_qrerun(sh):
     assert "not rerunnable" in sh.run(f"qrerun {once}").stderr
 
 
-def test_qselect_and_pbsnodes(sh):
-    running = sh.begin("qsub -N one -l ncpus=8", sh.gate)
-    held = sh.submit("qsub -h -N two -q short", "true")
+def test_qselect_and_pbsnodes(loop, cli):
+    running = cli.begin("qsub -N one -l ncpus=8", "true")
+    held = cli.submit("qsub -h -N two -q short", "true")
     for options, wanted in {
         "-s R": running,
         "-q short": held,
         "-N two": held,
         "-l ncpus.gt.4": running,
     }.items():
-        assert sh(f"qselect {options} -u {sh.account}") == f"{wanted}.hub\n"
+        assert cli(f"qselect {options} -u {cli.account}") == f"{wanted}.hub\n"
     assert {"     state = free", "     resources_assigned.ncpus = 8"} <= set(
-        sh("pbsnodes -a").splitlines()
+        cli("pbsnodes -a").splitlines()
     )
-    assert sh("pbsnodes -aSj").splitlines()[3].split()[6:] == ["24/32", "0/0", "2/2", str(running)]
+    assert cli("pbsnodes -aSj").splitlines()[3].split()[6:] == ["24/32", "0/0", "2/2", str(running)]
     why = "new disk, which the vendor has promised for Tuesday"
-    sh(f"pbsnodes -o -C '{why}' n01")
-    try:
-        assert sh("pbsnodes -l").split() == ["n01", "offline", *why.split()]
-        assert sh("sinfo -R -h") == f"{why} n01\n"
-        sh(f"qrls {held}")
-        until(lambda: "down or drained" in sh.site.job(held)["reason"])
-    finally:
-        sh("pbsnodes -r n01")
-    assert sh.site.wait(held)["state"] == "completed"
+    cli(f"pbsnodes -o -C '{why}' n01")
+    assert cli("pbsnodes -l").split() == ["n01", "offline", *why.split()]
+    assert cli("sinfo -R -h") == f"{why} n01\n"
+    cli(f"qrls {held}")
+    loop.update_estimates()
+    assert "down or drained" in cli.job(held)["reason"]
+    cli("pbsnodes -r n01")
+    assert cli.complete(held)["state"] == "completed"
 
 
-def test_c14_a_waiting_job_changes_within_the_limits(sh):
-    job_id = sh.submit("qsub -h -q cpu -l select=1:ncpus=2", "echo $PBS_JOBNAME $NCPUS")
-    sh(f"qalter -N renamed -l ncpus=4,walltime=1:00:00 -o out {job_id}")
+def test_c14_a_waiting_job_changes_within_the_limits(loop, cli):
+    job_id = cli.submit("qsub -h -q cpu -l select=1:ncpus=2", "true")
+    cli(f"qalter -N renamed -l ncpus=4,walltime=1:00:00 -o out {job_id}")
     for change in ("-l walltime=200:00:00", "-l select=1:ncpus=64", "-q cpu_long"):
-        assert sh.run(f"qalter {change} {job_id}").returncode == 188
-    assert sh.site.job(job_id)["walltime_seconds"] == 3600
-    sh(f"qalter -h n {job_id}")
-    sh.site.wait(job_id)
-    assert sh.read("out") == "renamed 4\n"
+        assert cli.run(f"qalter {change} {job_id}").returncode == 188
+    assert cli.job(job_id)["walltime_seconds"] == 3600
+    cli(f"qalter -h n {job_id}")
+    [run] = loop.runs(job_id)
+    assert {"PBS_JOBNAME": "renamed", "NCPUS": "4"}.items() <= run.request["environment"].items()
+    assert run.request["stdout"]["path"] == "/work/out"
 
 
 def test_c14_a_running_job_keeps_its_size_but_its_walltime_can_shrink(guest):

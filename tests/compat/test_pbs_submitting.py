@@ -1,10 +1,11 @@
-"""Submitting with PBS's qsub: rows P1 to P9, and the queues of Q1 to Q4."""
+"""Submitting with PBS's qsub: options, resources, the job's environment, arrays and queues."""
 
 import json
 import os
 import pty
 import stat
 import subprocess
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,12 @@ import pytest
 from tests.support.waiting import is_alive, until
 
 
-def described(sh, job_id):
-    [job] = json.loads(sh(f"qstat -fx -F json {job_id}"))["Jobs"].values()
+def described(commands, job_id):
+    [job] = json.loads(commands(f"qstat -fx -F json {job_id}"))["Jobs"].values()
     return job
 
 
+@pytest.mark.both_setups
 def test_p1_qsub_prints_the_id_and_copies_the_script(sh):
     sh.write("hello.sh", '#!/bin/bash\n\n#PBS -N hello\necho "Hello world"\n')
     printed = sh("qsub -h hello.sh")
@@ -51,17 +53,19 @@ def test_p1_a_terminal_gets_a_hint(sh):
     assert sh.read(f"STDIN.o{job['id']}") == "typed\n"
 
 
-def test_p1_options_beat_directives_resource_by_resource(sh):
-    sh.write("job.pbs", "#PBS -N inner -q short\n#PBS -l ncpus=2:mem=1GB,walltime=0:10:00\ntrue\n")
-    job_id = sh.submit("qsub -h -q cpu -l select=1:ncpus=4:mem=10GB job.pbs")
-    job = described(sh, job_id)
+def test_p1_options_beat_directives_resource_by_resource(cli):
+    cli.files["job.pbs"] = (
+        "#PBS -N inner -q short\n#PBS -l ncpus=2:mem=1GB,walltime=0:10:00\ntrue\n"
+    )
+    job_id = cli.submit("qsub -h -q cpu -l select=1:ncpus=4:mem=10GB job.pbs")
+    job = described(cli, job_id)
     assert (job["Job_Name"], job["queue"]) == ("inner", "cpu")
     wanted = {"ncpus": 4, "mem": "10gb", "walltime": "00:10:00"}
     assert wanted.items() <= job["Resource_List"].items()
 
 
-def test_p1_help_lists_the_options(sh):
-    assert "-J X-Y[:Z][%MAX]" in sh("qsub --help")
+def test_p1_help_lists_the_options(cli):
+    assert "-J X-Y[:Z][%MAX]" in cli("qsub --help")
 
 
 def test_p1_a_program_after_two_dashes_is_run_as_it_is(sh):
@@ -85,12 +89,12 @@ def test_p2_output_goes_to_files_or_directories_and_can_be_joined(sh):
 @pytest.mark.parametrize(
     "option", ["-P local", "-W group_list=local", "-Wgroup_list=local", "-A local"]
 )
-def test_p2_choosing_the_project(sh, option):
-    assert sh.site.job(sh.submit(f"qsub -h {option}", "true"))["project"] == "local"
+def test_p2_choosing_the_project(cli, option):
+    assert cli.job(cli.submit(f"qsub -h {option}", "true"))["project"] == "local"
 
 
-def test_p2_a_user_cannot_charge_a_project_that_is_not_theirs(guest):
-    done = guest.run("qsub -P secret", "true")
+def test_p2_a_user_cannot_charge_a_project_that_is_not_theirs(guest_cli):
+    done = guest_cli.run("qsub -P secret", "true")
     assert done.returncode == 159
     assert "no project called secret; yours are: general, local" in done.stderr
 
@@ -115,22 +119,22 @@ def test_p2_start_time_rerun_shell_and_priority(sh):
     assert sh.read("out") == "42\n"
 
 
-def test_p2_a_job_starts_when_its_time_comes(sh):
-    when = int(sh("date +%s")) + 2
-    sh.finish(f"qsub -o out -a $(date -d @{when} +%Y%m%d%H%M.%S)", "date +%s")
-    assert int(sh.read("out")) >= when
+def test_a_job_starts_when_its_time_comes(loop, cli):
+    when = loop.now + timedelta(minutes=90, seconds=7)
+    job_id = cli.submit(f"qsub -a {when:%Y%m%d%H%M.%S}", "true")
+    loop.advance(2 * 3600)
+    assert loop.job(job_id).started_at == when
 
 
-def test_p2_priority_orders_a_users_own_jobs(sh):
-    sh.begin("qsub -l select=1:ncpus=32", sh.gate)
-    script = f"echo $PBS_JOBNAME >> {sh.directory}/order"
-    priorities = {"low": -10, "plain": 0, "high": 10}
-    ids = [sh.submit(f"qsub -l ncpus=32 -N {n} -p {p}", script) for n, p in priorities.items()]
-    sh.open_gate()
-    sh.site.wait(ids[0])
-    assert sh.read("order").split() == ["high", "plain", "low"]
+def test_priority_orders_a_users_own_jobs(loop, cli):
+    blocker = cli.begin("qsub -l select=1:ncpus=32", "true")
+    low, plain, high = (cli.submit(f"qsub -l ncpus=32 -p {p}", "true") for p in (-10, 0, 10))
+    for job_id in (blocker, high, plain, low):
+        assert cli("qselect -s R") == f"{job_id}.hub\n"
+        loop.end(job_id)
 
 
+@pytest.mark.both_setups
 def test_p3_output_is_private_and_the_job_starts_at_home(guest):
     job_id = guest.finish("qsub -N where", "pwd")
     assert guest.read(f"where.o{job_id}") == f"{guest.home}\n"
@@ -152,22 +156,23 @@ def test_p3_output_is_private_and_the_job_starts_at_home(guest):
         ("nodes=2:ppn=8,mem=6gb", 16, 6, 0),
     ],
 )
-def test_p4_chunks_add_up(sh, request_, cores, gigabytes, gpus):
-    job = sh.site.job(sh.finish(f"qsub -l {request_}", "true"))
+def test_p4_chunks_add_up(cli, request_, cores, gigabytes, gpus):
+    job = cli.job(cli.finish(f"qsub -l {request_}", "true"))
     assert (job["ncpus"], job["mem_bytes"], job["ngpus"]) == (cores, gigabytes << 30, gpus)
 
 
-def test_p4_a_chunk_never_spans_nodes(sh):
-    done = sh.run("qsub -l select=1:ncpus=33", "true")
+def test_p4_a_chunk_never_spans_nodes(cli):
+    done = cli.run("qsub -l select=1:ncpus=33", "true")
     assert (done.returncode, done.stdout) == (188, "")
     assert "33 cores on one node; the most in the queue cpu is 32 cores" in done.stderr
 
 
-def test_p5_defaults_come_from_the_site(sh):
-    wanted = described(sh, sh.submit("qsub -h -q all.q", "true"))["Resource_List"]
+def test_p5_defaults_come_from_the_site(cli):
+    wanted = described(cli, cli.submit("qsub -h -q all.q", "true"))["Resource_List"]
     assert (wanted["select"], wanted["walltime"]) == ("1:ncpus=1:mem=3500mb", "4320:00:00")
     assert (
-        described(sh, sh.submit("qsub -h -l select=2", "true"))["Resource_List"]["mem"] == "7000mb"
+        described(cli, cli.submit("qsub -h -l select=2", "true"))["Resource_List"]["mem"]
+        == "7000mb"
     )
 
 
@@ -248,6 +253,7 @@ def test_p8_no_process_outlives_its_job(sh):
     assert not is_alive(int(sh.read("pid")))
 
 
+@pytest.mark.both_setups
 def test_p9_an_array_runs_each_index(sh):
     sh.write("hello.sh", "#PBS -N hello\necho $PBS_ARRAY_INDEX $PBS_ARRAY_ID $PBS_JOBID\n")
     printed = sh("qsub -J 1-10:2 hello.sh")
@@ -293,8 +299,8 @@ def test_q1_a_job_is_stopped_when_its_walltime_ends(sh):
         ("-q cpu_long", "cpu_long", "4320:00:00"),
     ],
 )
-def test_q2_q3_routing_and_the_default_walltime(sh, options, queue, walltime):
-    job = described(sh, sh.submit(f"qsub -h {options}", "true"))
+def test_q2_q3_routing_and_the_default_walltime(cli, options, queue, walltime):
+    job = described(cli, cli.submit(f"qsub -h {options}", "true"))
     assert (job["queue"], job["Resource_List"]["walltime"]) == (queue, walltime)
 
 
@@ -307,12 +313,12 @@ def test_q2_q3_routing_and_the_default_walltime(sh, options, queue, walltime):
         ("-l mem=1TB", "the most in the queue cpu is 256 GB of memory"),
     ],
 )
-def test_q1_q4_a_request_outside_the_limits_names_the_limit(sh, options, limit):
-    done = sh.run(f"qsub {options}", "true")
+def test_q1_q4_a_request_outside_the_limits_names_the_limit(cli, options, limit):
+    done = cli.run(f"qsub {options}", "true")
     first, second = done.stderr.splitlines()
     assert (first, done.returncode) == (
         "qsub: Job violates queue and/or server resource limits",
         188,
     )
     assert limit in second
-    assert sh("qstat") == ""
+    assert cli("qstat") == ""

@@ -1,9 +1,10 @@
-"""Rows S1 to S7: sbatch, arrays, dependencies and srun."""
+"""Slurm's sbatch, arrays, dependencies and srun."""
 
-import uuid
+from datetime import timedelta
 
 import pytest
 
+from tests.compat.conftest import SCRIPT, sent_mail
 from tests.support.waiting import until
 
 ARRAY_JOB = """
@@ -22,6 +23,10 @@ ARRAY_JOB = """
 """
 
 
+def running_indices(loop, job_id):
+    return [int(run.request["environment"]["SLURM_ARRAY_TASK_ID"]) for run in loop.runs(job_id)]
+
+
 def test_s1_a_script_with_arguments_writes_one_file_here(sh):
     sh.write("hello.sh", '#!/bin/bash\necho "$PWD $1/$2"; echo err >&2\n')
     printed = sh("sbatch hello.sh -n 'b c'")
@@ -30,6 +35,7 @@ def test_s1_a_script_with_arguments_writes_one_file_here(sh):
     assert sh(f"stat -c %a slurm-{job_id}.out") == "644\n"
 
 
+@pytest.mark.both_setups
 def test_s1_s5_each_task_of_an_array_starts_its_ranks(sh):
     sh.write("app", '#!/bin/bash\necho "$SLURM_PROCID/$SLURM_NTASKS $*"\n')
     sh.write("array.job.sh", ARRAY_JOB)
@@ -58,10 +64,10 @@ def test_s1_everyday_options(sh):
     assert {"MINE": "1", "NEW": "a", "b": "c"}.items() <= sh.variables("env").items()
 
 
-def test_s1_the_command_line_beats_the_environment_which_beats_the_script(sh):
-    sh.write("job.sh", "#!/bin/sh\n#SBATCH -J script --mem=1G -t 5\n")
+def test_s1_the_command_line_beats_the_environment_which_beats_the_script(cli):
+    cli.files["job.sh"] = "#!/bin/sh\n#SBATCH -J script --mem=1G -t 5\n"
     for command, name in {"sbatch": "env", "sbatch -J cli --mem-per-cpu=2G": "cli"}.items():
-        job = sh.site.job(sh.submit(f"{command} -H job.sh", SBATCH_JOB_NAME="env"))
+        job = cli.job(cli.submit(f"{command} -H job.sh", SBATCH_JOB_NAME="env"))
         assert (job["name"], job["walltime_seconds"]) == (name, 300)
 
 
@@ -71,13 +77,12 @@ def test_s1_wait_returns_the_status(sh):
     assert sh.run("sbatch -W --wrap 'kill -9 $$'").returncode == 1
 
 
-def test_s1_fail_mail_comes_for_any_failure(sh):
-    address = f"{uuid.uuid4().hex}@example.org"
-    sbatch = f"sbatch --mail-type=FAIL --mail-user={address} --wrap"
-    sh.finish(f"{sbatch} true")
-    sh.site.wait(sh.submit(f"{sbatch} 'exit 4'"))
-    [message] = sh.site.smtp.to(address, 1)
-    assert "Exit_status=4" in message.lines
+def test_fail_mail_comes_for_any_failure(loop, cli):
+    sbatch = "sbatch --mail-type=FAIL --mail-user=a@example.org --wrap"
+    cli.finish(f"{sbatch} true")
+    loop.end(cli.begin(f"{sbatch} 'exit 4'"), exit_code=4)
+    [lines] = sent_mail()
+    assert "Exit_status=4" in lines
 
 
 @pytest.mark.parametrize(("scope", "hit"), [("B:", "script"), ("", "rank")])
@@ -100,43 +105,43 @@ def test_s1_a_warning_signal_goes_to_the_script_or_to_the_ranks(sh, scope, hit):
         ("5000", [5000]),
     ],
 )
-def test_s2_ranges_lists_and_steps(sh, ranges, indices):
-    job_id = sh.finish(f"sbatch --array={ranges} --wrap true")
-    assert {path.name for path in sh.directory.iterdir()} == {
-        f"slurm-{job_id}_{i}.out" for i in indices
-    }
+def test_ranges_lists_and_steps(loop, cli, ranges, indices):
+    job_id = cli.begin(f"sbatch --array={ranges} --wrap true")
+    assert [run.request["stdout"]["path"] for run in loop.runs(job_id)] == [
+        f"slurm-{job_id}_{index}.out" for index in indices
+    ]
 
 
-def test_s2_a_throttle_caps_the_running_tasks(sh):
-    job_id = sh.submit("sbatch --array=1-100%10 -o /dev/null", f"#!/bin/bash\n{sh.gate}")
+def test_s2_a_throttle_caps_the_running_tasks(loop, cli):
+    job_id = cli.submit("sbatch --array=1-100%10 -o /dev/null", SCRIPT)
+    loop.update_estimates()
     waiting = f"{job_id}_[11-100%10] JobArrayTaskLimit\n"
-    until(lambda: sh("squeue -h -t PD -o '%i %r'") == waiting)
-    sh(f"scancel {job_id}_3")
-    until(lambda: sh("squeue -h -t PD -o %K") == "12-100%10\n")
-    sh(f"scontrol update JobId={job_id} ArrayTaskThrottle=12")
-    until(lambda: len(sh("squeue -h -t R").splitlines()) == 12)
+    assert cli("squeue -h -t PD -o '%i %r'") == waiting
+    cli(f"scancel {job_id}_3")
+    assert cli("squeue -h -t PD -o %K") == "12-100%10\n"
+    cli(f"scontrol update JobId={job_id} ArrayTaskThrottle=12")
+    assert len(cli("squeue -h -t R").splitlines()) == 12
 
 
-def test_s3_the_largest_array_counts_tasks(sh):
-    sh("sbatch -H --array=1-1001 --wrap true")
+def test_s3_the_largest_array_counts_tasks(cli):
+    cli("sbatch -H --array=1-1001 --wrap true")
     for options, limit in {
         "--array=1-1002": "the limit at this site is 1001",
         "--array=1-201 -p short": "the limit in the queue short is 200",
         "--array=1-999999999": "1,000,000 tasks at most",
     }.items():
-        done = sh.run(f"sbatch {options} --wrap true")
+        done = cli.run(f"sbatch {options} --wrap true")
         assert (done.returncode, limit in done.stderr) == (1, True)
         assert done.stderr.endswith(
             "Batch job submission failed: Invalid job array specification\n"
         )
 
 
-def test_s4_same_runs_the_tasks_one_after_another(sh):
-    sh.write(
-        "job.sh", "#!/bin/sh\necho +$SLURM_ARRAY_TASK_ID >> log; sleep .05; echo - >> log; false\n"
-    )
-    sh.site.wait(sh.submit("sbatch --dependency=same --array=1-8 job.sh"))
-    assert sh.read("log").split() == [word for index in range(1, 9) for word in (f"+{index}", "-")]
+def test_same_runs_the_tasks_one_after_another(loop, cli):
+    job_id = cli.submit("sbatch --dependency=same --array=1-8", SCRIPT)
+    for index in range(1, 9):
+        assert running_indices(loop, job_id) == [index]
+        loop.end(job_id, exit_code=1)
 
 
 def test_s5_a_list_of_files_by_index(sh):
@@ -231,60 +236,68 @@ def test_a_job_that_submits_another_hands_down_nothing_of_its_own(sh):
     assert not {"SLURM_ARRAY_TASK_ID", "SLURM_NTASKS"} & sh.variables("env").keys()
 
 
-def test_a_failed_dependency_waits_and_says_so_unless_told_to_cancel(sh):
-    first = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}exit 1")
-    stays = sh.submit(f"sbatch -d afterok:{first} --wrap true")
-    goes = sh.submit(f"sbatch -d afterok:{first} --kill-on-invalid-dep=yes --wrap true")
-    either = sh.submit(f"sbatch -d 'afterok:{first}?afternotok:{first}' --wrap true")
-    assert sh(f"squeue -h -j {stays} -o '%r %E'") == f"Dependency afterok:{first}(unfulfilled)\n"
-    sh.open_gate()
-    assert (sh.site.wait(goes)["state"], sh.site.wait(either)["state"]) == (
+def test_a_failed_dependency_waits_and_says_so_unless_told_to_cancel(loop, cli):
+    first = cli.begin("sbatch", SCRIPT)
+    stays = cli.submit(f"sbatch -d afterok:{first} --wrap true")
+    goes = cli.submit(f"sbatch -d afterok:{first} --kill-on-invalid-dep=yes --wrap true")
+    either = cli.submit(f"sbatch -d 'afterok:{first}?afternotok:{first}' --wrap true")
+    assert cli(f"squeue -h -j {stays} -o '%r %E'") == f"Dependency afterok:{first}(unfulfilled)\n"
+    loop.end(first, exit_code=1)
+    loop.end(either)
+    assert (cli.job(goes)["state"], cli.job(either)["state"]) == (
         "cancelled",
         "completed",
     )
     assert (
-        sh("squeue -h -o '%i %r %E'")
+        cli("squeue -h -o '%i %r %E'")
         == f"{stays} DependencyNeverSatisfied afterok:{first}(failed)\n"
     )
-    sh(f"scontrol update JobId={stays} Dependency=")
-    assert sh.site.wait(stays)["state"] == "completed"
+    cli(f"scontrol update JobId={stays} Dependency=")
+    assert cli.complete(stays)["state"] == "completed"
 
 
-def test_dependencies_on_arrays(sh):
-    array = sh.submit("sbatch -H -a 1-3 --wrap '[ $SLURM_ARRAY_TASK_ID != 2 ]'")
-    each = sh.submit(
-        f"sbatch -a 1-3 -d aftercorr:{array} --wrap 'echo $SLURM_ARRAY_TASK_ID >> ran'"
-    )
-    on_one = sh.submit(f"sbatch -d afterok:{array}_3 --wrap true")
-    on_failure = sh.submit(f"sbatch -d afternotok:{array} --wrap true")
-    on_all = sh.submit(f"sbatch -d afterok:{array} --wrap true")
-    sh(f"scontrol release {array}_3")
-    assert sh.site.wait(on_one)["state"] == "completed"
-    assert sh.wait_for("ran", "\n") == "3\n"
-    sh(f"scontrol release {array}")
-    assert sh.site.wait(on_failure)["state"] == "completed"
+def test_dependencies_on_arrays(loop, cli):
+    array = cli.submit("sbatch -H -a 1-3", SCRIPT)
+    each = cli.submit(f"sbatch -a 1-3 -d aftercorr:{array}", SCRIPT)
+    on_one = cli.submit(f"sbatch -d afterok:{array}_3", SCRIPT)
+    on_failure = cli.submit(f"sbatch -d afternotok:{array}", SCRIPT)
+    on_all = cli.submit(f"sbatch -d afterok:{array}", SCRIPT)
+    cli(f"scontrol release {array}_3")
+    loop.end(array)
+    assert cli.complete(on_one)["state"] == "completed"
+    assert running_indices(loop, each) == [3]
+    loop.end(each)
+    cli(f"scontrol release {array}")
+    first, second = loop.runs(array)
+    first.end(exit_code=0)
+    second.end(exit_code=1)
+    loop.run_until_idle()
+    assert cli.complete(on_failure)["state"] == "completed"
+    assert running_indices(loop, each) == [1]
+    loop.end(each)
     never = f"{each}_2 DependencyNeverSatisfied\n{on_all} DependencyNeverSatisfied\n"
-    until(lambda: sh("squeue -h -o '%i %r'") == never)
-    assert sh.read("ran") == "3\n1\n"
+    assert cli("squeue -h -o '%i %r'") == never
 
 
-def test_singleton_waits_for_every_earlier_namesake(sh):
-    sh.begin("sbatch -J only", f"#!/bin/sh\n{sh.gate}echo 1 >> log")
-    ids = [sh.submit(f"sbatch -J only -d singleton --wrap 'echo {n} >> log'") for n in (2, 3, 4)]
-    sh(f"scancel {ids[0]}")
-    sh.finish("sbatch -J other -d singleton --wrap true")
-    assert not (sh.directory / "log").exists()
-    sh.open_gate()
-    sh.site.wait(ids[2])
-    assert sh.read("log").split() == ["1", "3", "4"]
+def test_singleton_waits_for_every_earlier_namesake(loop, cli):
+    first = cli.begin("sbatch -J only", SCRIPT)
+    second, third, fourth = (cli.submit("sbatch -J only -d singleton", SCRIPT) for _ in range(3))
+    cli(f"scancel {second}")
+    cli.finish("sbatch -J other -d singleton", SCRIPT)
+    for job_id in (first, third, fourth):
+        assert cli("squeue -h -t R -o %i") == f"{job_id}\n"
+        loop.end(job_id)
 
 
-def test_after_with_a_delay_becomes_a_start_time(sh):
-    first = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")
-    later = sh.submit(f"sbatch -d after:{first}+30 --wrap true")
-    until(lambda: sh(f"squeue -h -j {later} -o %r") == "BeginTime\n")
+def test_after_with_a_delay_becomes_a_start_time(loop, cli):
+    first = cli.begin("sbatch", SCRIPT)
+    later = cli.submit(f"sbatch -d after:{first}+30 --wrap true")
+    assert cli(f"squeue -h -j {later} -o %r") == "BeginTime\n"
+    loop.advance(3600)
+    assert loop.job(later).started_at - loop.job(first).started_at == timedelta(minutes=30)
 
 
+@pytest.mark.both_setups
 def test_requeue_from_inside_runs_the_job_again(sh):
     script = 'n=$SLURM_RESTART_COUNT; echo "run $n"; [ "$n" ] || scontrol requeue $SLURM_JOB_ID'
     job_id = sh.finish("sbatch -o out", f"#!/bin/sh\n{script}\n")
@@ -299,17 +312,24 @@ def test_requeue_from_inside_runs_the_job_again(sh):
     assert sh.site.wait(job_id)["completed_count"] == 1
 
 
-def test_an_arrays_status_forgets_a_failure_that_was_run_again(sh):
-    job_id = sh.submit("sbatch -a 1-3 --wrap '[ -e fixed ] || exit $SLURM_ARRAY_TASK_ID'")
-    assert sh.site.wait(job_id)["exit_status"] == 3
-    sh(f"touch fixed; scontrol requeue {job_id}_2,{job_id}_3")
-    assert sh.site.wait(job_id)["exit_status"] == 1
-    sh(f"scontrol requeue {job_id}_1")
-    assert sh.site.wait(job_id, "completed")["exit_status"] == 0
+def test_an_arrays_status_forgets_a_failure_that_was_run_again(loop, cli):
+    job_id = cli.begin("sbatch -a 1-3", SCRIPT)
+    for index, run in enumerate(loop.runs(job_id), 1):
+        run.end(exit_code=index)
+    assert (loop.states(job_id), cli.job(job_id)["exit_status"]) == (["failed"], 3)
+    loop.advance(1)
+    cli(f"scontrol requeue {job_id}_2,{job_id}_3")
+    assert cli.complete(job_id)["exit_status"] == 1
+    loop.advance(1)
+    cli(f"scontrol requeue {job_id}_1")
+    job = cli.complete(job_id)
+    assert (job["state"], job["exit_status"]) == ("completed", 0)
 
 
-def test_a_job_that_its_owner_suspends_gives_its_cores_back_at_its_time_limit(sh):
-    job_id = sh.begin("sbatch -t 10", f"#!/bin/sh\n{sh.gate}")
-    sh(f"scontrol suspend {job_id}; qalter -l walltime=3 {job_id}")
-    assert sh.site.wait(job_id)["reason"].startswith("Killed at the end of its walltime")
-    assert sh(f"sacct -nPX -j {job_id} -o ElapsedRaw") == "3\n"
+def test_a_job_that_its_owner_suspends_gives_its_cores_back_at_its_time_limit(loop, cli):
+    job_id = cli.begin("sbatch -t 10", SCRIPT)
+    cli(f"scontrol suspend {job_id}")
+    cli(f"qalter -l walltime=3 {job_id}")
+    loop.advance(60)
+    assert cli.job(job_id)["reason"].startswith("Killed at the end of its walltime")
+    assert cli(f"sacct -nPX -j {job_id} -o ElapsedRaw") == "3\n"

@@ -1,24 +1,22 @@
-"""The commands that list, in this process: the same words from briefs as from whole rows."""
+"""The commands that list, in this process: the same text from grouped as from whole rows."""
 
 import importlib
-import shlex
 import threading
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 import pytest
 from django.apps import apps
-from django.contrib.auth.models import User
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from portal.client import wire
-from portal.commands import server
-from portal.commands.common import call, listing
+from portal.commands.common import listing
 from portal.commands.slurm import squeue
 from portal.server import worker_pool
 from scheduling.models import Job, Queue
 from tests.support import history
+from tests.support.clock import frozen_at
+from tests.support.commands import Commands
 from tests.support.waiting import until
 
 EVERY_NAME = ",".join(field.names.split()[0] + ":|" for field in squeue.FIELDS)
@@ -27,22 +25,18 @@ TABLES = ("squeue", "squeue -l -p cpu -t PD", "squeue -o %m", "qstat", "qstat -a
 
 def run(line):
     flavour = "sge" if line.startswith("sge ") else "pbs"
-    name, *words = shlex.split(line.removeprefix("sge "))
-    fields = {"name": name, "arguments": "".join(f"{word}\0" for word in words)}
-    fields["environment"] = f"FAIRWAY_FLAVOUR={flavour}\0"
-    made = call.Call(
-        [(n, v.encode()) for n, v in fields.items()], User.objects.get(username="boss")
-    )
-    answer = wire.unpack(server.answer(made))
-    assert ("exit", b"0") in answer, answer
-    return b"".join(value for name, value in answer if name == "stdout").decode()
+    return Commands("boss", FAIRWAY_FLAVOUR=flavour)(line.removeprefix("sge "))
 
 
 @pytest.fixture
-def backlog(as_, monkeypatch):
-    now = timezone.now()
-    clock = type("Clock", (datetime,), {"now": staticmethod(now.astimezone)})
-    monkeypatch.setattr(call, "datetime", clock)
+def now():
+    """The clock stands still, since listings show the time and how long jobs have run."""
+    with frozen_at(timezone.now()):
+        yield timezone.now()
+
+
+@pytest.fixture
+def backlog(as_, now):
     Queue.objects.create(name="long")
     start = now - timedelta(hours=1)
     history.ran(history.submitted("owner", "-J over", start), now - timedelta(minutes=2), 60)
@@ -55,9 +49,9 @@ def backlog(as_, monkeypatch):
         )
     ):
         history.submitted(("owner", "lead")[number % 2], f"-J é%s{number} {options}", now)
-    for number in range(6):  # Two crowds, mixed, whose members differ in all that they can.
+    for number in range(6):  # Two groups, mixed, whose members differ in all that they can.
         options = (
-            f"-J 'crowd {number}%s\"' -t 7 -c {1 + number % 2} --mem {number + 1}M --nice={number}"
+            f"-J 'group {number}%s\"' -t 7 -c {1 + number % 2} --mem {number + 1}M --nice={number}"
         )
         options += (
             f" --comment c{number} -D /{number} -o {number} -p {('cpu', 'entry')[number > 3]}"
@@ -66,7 +60,7 @@ def backlog(as_, monkeypatch):
     Job.objects.filter(name="é%s0").update(wait_code="resources", wait_reason="Waiting for cores")
 
 
-def test_briefs_read_as_whole_rows_do(backlog, monkeypatch):
+def test_grouped_rows_read_as_whole_rows_do(backlog, monkeypatch):
     lines = (
         *TABLES,
         *(f"squeue -t all -O {EVERY_NAME}", "squeue -r -S -r,j", "squeue --start", "squeue -s"),
@@ -81,16 +75,16 @@ def test_briefs_read_as_whole_rows_do(backlog, monkeypatch):
         *("qstat -s -n -w", "qstat -i", "sge qstat -u * -r -g d", "sge qstat -u * -xml -s h"),
         *("sge qstat -u * -f", "sge qstat -u * -j", "sge qstat -u * -q long", "sge qstat 5 6"),
     )
-    brief = {line: run(line) for line in lines}
+    grouped = {line: run(line) for line in lines}
     monkeypatch.setattr(listing, "grouped_pending_jobs", listing.load_tasks)
-    assert brief == {line: run(line) for line in lines}
-    assert all(brief.values())
+    assert grouped == {line: run(line) for line in lines}
+    assert all(grouped.values())
     assert run("squeue -h -n é%s0,é%s1,é%s4 -o '%P %r 100%'").splitlines() == [
         "cpu Resources 100%",
         "cpu None 100%",
         "long,cpu None 100%",
     ]
-    assert run("squeue -h -p entry -o %j") == 'é%s5\ncrowd 4%s"\ncrowd 5%s"\n'
+    assert run("squeue -h -p entry -o %j") == 'é%s5\ngroup 4%s"\ngroup 5%s"\n'
     assert run("squeue -h -t R -o %i").split() == ["2", "3_1"]
 
 
@@ -117,14 +111,14 @@ def test_the_migration_copies_the_queues_that_a_job_may_choose_from(backlog):
     assert set(wanted.values()) == {"", "long,cpu"}
 
 
-def test_a_storm_in_a_lane_leaves_the_pool_free():
-    pool, lane, gate, begun = (
+def test_a_storm_in_a_bounded_pool_leaves_the_other_threads_free():
+    pool, bounded, gate, begun = (
         worker_pool.Threads(2),
         worker_pool.BoundedPool(1),
         threading.Event(),
         [],
     )
-    storm = [pool.submit(lane.run, lambda: begun.append(1) or gate.wait(30)) for _ in range(20)]
+    storm = [pool.submit(bounded.run, lambda: begun.append(1) or gate.wait(30)) for _ in range(20)]
     assert pool.submit(lambda: "submitted").result(10) == "submitted"
     until(lambda: len(begun) == 2, "two to begin")
     gate.set()

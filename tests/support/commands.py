@@ -1,7 +1,7 @@
 """qsub, sbatch and the other commands, answered by the real server code in the test's process.
 
 This stands in for the client program, so no shell expands the line and no local file is read.
-Tests of the client itself use `Shell` of tests/support/site.py, which has the same methods.
+Tests of the client itself use `Shell` of tests/support/site.py, whose methods are alike.
 """
 
 import re
@@ -9,10 +9,12 @@ import shlex
 from subprocess import CompletedProcess
 
 from django.contrib.auth.models import User
+from django.test import Client
 
 from portal.client import wire
 from portal.commands import server
 from portal.commands.common.call import Call
+from scheduling.models import Token
 
 MAX_CALLS = 100  # For one command, which calls again for as long as it waits for a job.
 
@@ -67,6 +69,35 @@ class Commands:
     def submit(self, line, stdin="", **variables):
         """The id of the job that a command makes."""
         return int(re.search(r"\d+", self(line, stdin, **variables))[0])
+
+    def begin(self, line, stdin="", **variables):
+        """The id of a job that must start at once. It runs until the test ends it."""
+        job_id = self.submit(line, stdin, **variables)
+        assert self.loop.states(job_id) == ["running"]
+        return job_id
+
+    def finish(self, line, stdin="", **variables):
+        """The id of a job that must start at once, and whose tasks are then ended with success."""
+        job_id = self.begin(line, stdin, **variables)
+        assert self.complete(job_id)["state"] == "completed"
+        return job_id
+
+    def complete(self, job_id):
+        """End the job's tasks with success for as long as any runs, and return `job(job_id)`."""
+        self.loop.end(job_id)
+        while self.loop.runs(job_id):
+            self.loop.end(job_id)
+        return self.job(job_id)
+
+    def job(self, job_id):
+        """The job as the API shows it to this user."""
+        return self.api("GET", f"jobs/{job_id}/").json()
+
+    def api(self, method, path, json=None):
+        token = Token.issue(User.objects.get(username=self.account))
+        client = Client(headers={"Authorization": f"Bearer {token}"})
+        send = getattr(client, method.lower())
+        return send(f"/api/v1/{path}", json, content_type="application/json")
 
     def _call(self, request):
         fields = [(key, text.encode("utf-8", "surrogateescape")) for key, text in request.items()]
