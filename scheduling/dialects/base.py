@@ -1,4 +1,4 @@
-"""What every dialect provides, and what it is told about a run."""
+"""The interface that each dialect implements, and the data that it gets about a run."""
 
 import abc
 from collections.abc import Mapping
@@ -10,26 +10,26 @@ from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects.options import ParsedOptions, Table
 from scheduling.dialects.script import HeaderRules
 
-Aliases = Mapping[str, str]  # A site's own name for a resource: mem, gpus or scratch.
+Aliases = Mapping[str, str]  # From a site's own resource name to mem, gpus or scratch.
 
 
 class Share(NamedTuple):
-    """The part of a job on one node. `chunks` counts each of the spec's kinds."""
+    """The part of a job that is on one node."""
 
     node: str
     ncpus: int
     mem_bytes: int
     ngpus: int
-    chunks: list[int]
+    chunks: list[int]  # How many of each entry of `JobSpec.chunks` the node has.
 
 
 @dataclass(frozen=True)
 class RunContext:
-    """One attempt, as a job's environment describes it."""
+    """The facts about one attempt that go into the job's environment and output paths."""
 
     job: int
-    number: int
-    index: int | None
+    number: int  # A Slurm array task's own job id; otherwise the same as `job`.
+    index: int | None  # None outside an array.
     server: str
     user: str
     queue: str
@@ -38,27 +38,35 @@ class RunContext:
     arch: str
     shares: list[Share]
     restarts: int
-    position: int = 0  # Of the node that it is described for.
+    position: int = 0  # The index in `shares` of the node whose environment is being built.
 
     @property
     def here(self) -> Share:
+        """The share of the node whose environment is being built."""
         return self.shares[self.position]
 
     @property
     def pbs_id(self) -> str:
-        return f"{self.job}{'' if self.index is None else f'[{self.index}]'}.{self.server}"
+        subjob = "" if self.index is None else f"[{self.index}]"
+        return f"{self.job}{subjob}.{self.server}"
 
 
 @dataclass
 class JobEnvironment:
-    """What a job finds when it starts. Places and files are as in the agent's `Order`."""
+    """The variables, files and messages that a job gets on one node.
+
+    They reach the node in the agent's `LaunchRequest`: see nodes/agent/protocol.py.
+    """
 
     variables: dict[str, str] = field(default_factory=dict)
+    # Variables that only the node can fill in. Each is a key such as "jobdir", and a suffix.
     places: dict[str, tuple[str, str]] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # By "jobdir/NAME" or "tmpdir/NAME".
+    # The line that is added to the job's error file when the job is killed, by cause.
     notes: dict[str, str] = field(default_factory=dict)
 
     def set_path(self, name: str, path: str) -> None:
+        """Set a variable to a path. The node expands a leading `~`, as only it knows the home."""
         if path.startswith("~"):
             self.places[name] = ("home", path[1:])
         else:
@@ -66,18 +74,20 @@ class JobEnvironment:
 
 
 class Dialect(abc.ABC):
+    """One batch system's options, defaults and job environment."""
+
     name: str
     title: str
     options: Table
     header: HeaderRules
-    no_index: int  # What a path's index is outside an array.
+    index_outside_array: int  # The array index in the output paths of a job that is no array.
 
     @abc.abstractmethod
     def begin(self, origin: Origin) -> Submission:
-        """A job with this system's defaults."""
+        """Return a new submission with this system's defaults."""
 
     def apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
-        """Lay one source of options over what the job has so far."""
+        """Apply one source of options, such as a script's header, on top of the submission."""
         for given in options.given:
             option = given.option
             if option.refused:
@@ -85,8 +95,8 @@ class Dialect(abc.ABC):
                     ErrorCode.UNSUPPORTED, f"{given}: {option.refused}", given.name, given.line
                 )
             if option.ignored:
-                place = f"line {given.line}: " if given.line else ""
-                submission.warnings.append(f"{place}{given.name} has no effect: {option.ignored}")
+                prefix = f"line {given.line}: " if given.line else ""
+                submission.warnings.append(f"{prefix}{given.name} has no effect: {option.ignored}")
             elif option.sets:
                 setattr(submission.spec, option.sets, given.value)
             if given.line:
@@ -97,7 +107,7 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def _apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
-        """The options that do more than set one field."""
+        """Apply the options that do more than set one field of the spec."""
 
     @abc.abstractmethod
     def finish(self, submission: Submission) -> None:
@@ -105,8 +115,11 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def default_output(self, spec: JobSpec, stream: str) -> tuple[str, str]:
-        """Templates for the path of `stdout` or `stderr`, and for its name in a directory."""
+        """Return two templates for `stdout` or `stderr`: its default path, and its file name.
+
+        The file name is used when the job's own path turns out to be a directory.
+        """
 
     @abc.abstractmethod
     def add_environment(self, spec: JobSpec, run: RunContext, environment: JobEnvironment) -> None:
-        """Add this system's variables, files and messages."""
+        """Add this system's variables, files and messages for one run."""

@@ -1,4 +1,4 @@
-"""How a job asks for checkpoints, and what that comes to in its queue."""
+"""The checkpoint options, and how a job's request combines with its queue's defaults."""
 
 import re
 from typing import NamedTuple
@@ -15,20 +15,26 @@ _TRANSPARENT = re.compile(r"criu|blcr|transparent", re.I)
 
 
 class Chosen(NamedTuple):
+    """How a job is checkpointed. An interval of 0 means that no periodic checkpoints are taken."""
+
     method: str
     signal: str
     interval_seconds: int
 
 
 def method(text: str) -> str:
+    """Parse the value of --checkpoint into its stored form, such as `signal:USR2`."""
     kind, colon, name = text.strip().lower().partition(":")
     if kind not in ("signal", "criu", "none") or (colon and kind != "signal"):
         raise ValueError("expected signal, signal:NAME, criu or none")
-    if colon and not name:
+    if not colon:
+        return kind
+    if not name:
         raise ValueError("name a signal after the colon, as in signal:USR2")
-    if colon and (name := values.signal_name(name)) in ("KILL", "STOP"):
+    name = values.signal_name(name)
+    if name in ("KILL", "STOP"):
         raise ValueError(f"no program can catch the signal {name}")
-    return kind + colon + name
+    return f"{kind}:{name}"
 
 
 OPTIONS = (
@@ -38,7 +44,7 @@ OPTIONS = (
         "Take checkpoints: signal, signal:NAME, criu or none.",
         method,
         sets="checkpoint_method",
-        own=True,
+        extension=True,
     ),
     Option(
         "--checkpoint-every",
@@ -46,35 +52,49 @@ OPTIONS = (
         "The running time between checkpoints.",
         units.full_duration,
         sets="checkpoint_seconds",
-        own=True,
+        extension=True,
     ),
-    Option("--harvest", help="It may run on idle workstations.", sets="harvest", own=True),
+    Option("--harvest", help="It may run on idle workstations.", sets="harvest", extension=True),
 )
 
 
 def set_enabled(spec: JobSpec, *, on: bool) -> None:
-    """For `-c`, which names no method but overrules an earlier word on whether to have any."""
-    if not on or spec.checkpoint_method == "none":
-        spec.checkpoint_method = "" if on else "none"
+    """Turn checkpoints on or off for qsub's `-c`, which overrides that but names no method."""
+    if not on:
+        spec.checkpoint_method = "none"
+    elif spec.checkpoint_method == "none":
+        spec.checkpoint_method = ""
 
 
 def is_asked_for(spec: JobSpec) -> bool:
-    asks = spec.checkpoint_method or spec.checkpoint or spec.checkpoint_seconds
-    return bool(asks) and spec.checkpoint_method != "none"
+    """Return whether the job itself asks for checkpoints, by any dialect's option."""
+    has_option = spec.checkpoint_method or spec.checkpoint or spec.checkpoint_seconds
+    return bool(has_option) and spec.checkpoint_method != "none"
 
 
-def choose(spec: JobSpec, queues_method: str, queues_seconds: int | None) -> Chosen | None:
-    """The job's word beats its queue's."""
-    named = "criu" if _TRANSPARENT.search(spec.checkpoint) else ""
-    offered = method(queues_method or "none").replace("none", "")
-    text = spec.checkpoint_method or named or offered or "signal" * is_asked_for(spec)
-    if spec.interactive or text in ("", "none"):
+def choose(spec: JobSpec, queue_method: str, queue_seconds: int | None) -> Chosen | None:
+    """Return how the job is checkpointed, or None if it is not. The job overrides its queue."""
+    chosen = _choose_method(spec, queue_method)
+    if spec.interactive or chosen == "none":
         return None
-    seconds = spec.checkpoint_seconds
-    if seconds is None:
-        minutes = re.search(r"\b(?:[cw]|interval)=(\d{1,9})", spec.checkpoint)
-        is_periodic = re.match(r"[cw]\Z|.*periodic", spec.checkpoint)
-        usual = queues_seconds or (DEFAULT_INTERVAL_SECONDS if is_periodic else 0)
-        seconds = int(minutes[1]) * 60 if minutes else usual
-    kind, _, signal = text.partition(":")
-    return Chosen(kind, signal or DEFAULT_SIGNAL, seconds)
+    kind, _, signal = chosen.partition(":")
+    return Chosen(kind, signal or DEFAULT_SIGNAL, _choose_interval(spec, queue_seconds))
+
+
+def _choose_method(spec: JobSpec, queue_method: str) -> str:
+    if spec.checkpoint_method:
+        return spec.checkpoint_method
+    if _TRANSPARENT.search(spec.checkpoint):
+        return "criu"
+    default = method(queue_method or "none")
+    return "signal" if default == "none" and is_asked_for(spec) else default
+
+
+def _choose_interval(spec: JobSpec, queue_seconds: int | None) -> int:
+    if spec.checkpoint_seconds is not None:
+        return spec.checkpoint_seconds
+    # `spec.checkpoint` has the text of PBS's -c, in which an interval is in minutes.
+    if minutes := re.search(r"\b(?:[cw]|interval)=(\d{1,9})", spec.checkpoint):
+        return int(minutes[1]) * 60
+    is_periodic = re.match(r"[cw]\Z|.*periodic", spec.checkpoint)
+    return queue_seconds or (DEFAULT_INTERVAL_SECONDS if is_periodic else 0)

@@ -11,6 +11,7 @@ _ITEM = r"[\w.-]*(?:\[[\d,-]+\][\w.-]*)?"
 
 
 def expand(text: str) -> list[str]:
+    """Return the names in a host list. Raises ValueError if the list is malformed or too long."""
     items = re.split(r",(?![\d,-]{0,1000}\])", text)
     hosts: list[str] = []
     for item in items:
@@ -20,8 +21,10 @@ def expand(text: str) -> list[str]:
         ranges, _, suffix = rest.partition("]")
         if not bracket:
             hosts.append(item)
-        for part in ranges.split(",") if bracket else ():
-            numbers, width = IndexSet.parse(part or "?"), len(part.partition("-")[0])
+            continue
+        for part in ranges.split(","):
+            numbers = IndexSet.parse(part or "?")  # The "?" makes an empty range an error.
+            width = len(part.partition("-")[0])
             if len(hosts) + len(numbers) > MAX_HOSTS:
                 raise ValueError(f"a list may name {MAX_HOSTS:,} nodes at most")
             hosts += (f"{prefix}{number:0{width}}{suffix}" for number in numbers)
@@ -29,12 +32,14 @@ def expand(text: str) -> list[str]:
 
 
 def fold(hosts: Iterable[str]) -> str:
-    def family(host: str) -> tuple[str, int]:
+    """Return the host list for these names. Only names that are next to each other are merged."""
+
+    def stem_and_width(host: str) -> tuple[str, int]:
         stem = host.rstrip("0123456789")
         return stem, len(host) - len(stem)
 
     parts = []
-    for (stem, width), group in groupby(hosts, family):
+    for (stem, width), group in groupby(hosts, stem_and_width):
         members = list(group)
         if len(members) == 1 or not width:
             parts += members

@@ -1,9 +1,9 @@
-"""Telling Open MPI, MPICH and Intel MPI of a job's nodes and of the way to reach them.
+"""Configures Open MPI, MPICH and Intel MPI with a job's nodes and the way to reach them.
 
-Left alone, each would find PBS's, Grid Engine's or Slurm's variables and try to speak to a daemon
-that is not there. So each is pinned to a plain host file and to `fairway-rsh` in place of ssh.
-Open MPI 4's launcher reads `OMPI_MCA_*`, and that of Open MPI 5 `PRTE_MCA_*`. Intel MPI reads
-MPICH's `HYDRA_*` where it has no `I_MPI_*`.
+By default each would find PBS's, Grid Engine's or Slurm's variables and try to contact a daemon
+that is not there. So each is made to use a plain host file, and `fairway-rsh` in place of ssh. Open
+MPI 4's launcher reads `OMPI_MCA_*`, and Open MPI 5's reads `PRTE_MCA_*`. Intel MPI reads MPICH's
+`HYDRA_*` where it has no `I_MPI_*`.
 """
 
 from collections.abc import Collection
@@ -27,15 +27,15 @@ _LAUNCHER_VARIABLES = {
     "I_MPI_HYDRA_BOOTSTRAP": "rsh",
     "HYDRA_LAUNCHER": "rsh",
     "HYDRA_RMK": "user",
-    # fairway-rsh brings the variables, and leaves alone those that are the node's own.
+    # fairway-rsh passes the environment on itself, and keeps the variables that differ by node.
     "HYDRA_ENV": "none",
 }
-# Open MPI binds ranks within the cpuset. Where there is none, it takes other jobs' cores.
+# Open MPI binds ranks within the cpuset. Without a cpuset, it would bind to other jobs' cores.
 UNBOUND = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
-# With cores to spare, a user may start more ranks or threads than there are lines in the host file.
+# A job with more cores than ranks may start more ranks or threads than the host file has slots.
 _OVERSUBSCRIBE = {
     **UNBOUND,
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -70,15 +70,15 @@ VARIABLES = frozenset(
         *_LAUNCHER_PATHS,
     }
 )
-# Open MPI cannot be told not to fork, so it is given another name for its own host.
+# Open MPI has no setting that stops the fork, so its own host is listed under an alias.
 ALIAS_PREFIX = "in-job-"
 
 
 def ranks_by_node(spec: JobSpec, run: RunContext) -> dict[str, int]:
-    """One for each PBS chunk (or its `mpiprocs`), Grid Engine slot or Slurm task."""
-    each = [1 if chunk.mpiprocs is None else chunk.mpiprocs for chunk in spec.chunks]
+    """Count each node's ranks: one per PBS chunk (or `mpiprocs`), slot or Slurm task."""
+    per_chunk = [1 if chunk.mpiprocs is None else chunk.mpiprocs for chunk in spec.chunks]
     return {
-        share.node: sum(ranks * count for ranks, count in zip(each, share.chunks, strict=True))
+        share.node: sum(ranks * count for ranks, count in zip(per_chunk, share.chunks, strict=True))
         for share in run.shares
     }
 
@@ -86,6 +86,7 @@ def ranks_by_node(spec: JobSpec, run: RunContext) -> dict[str, int]:
 def add_environment(
     spec: JobSpec, run: RunContext, environment: JobEnvironment, aliased: Collection[str] = ()
 ) -> None:
+    """Add the MPI variables and host files. Open MPI gets an alias for each `aliased` node."""
     ranks = ranks_by_node(spec, run)
     environment.variables.update(_LAUNCHER_VARIABLES)
     if len(ranks) > 1:
@@ -105,9 +106,12 @@ def add_environment(
 
 
 def add_environment_outside_job(
-    spec: JobSpec, run: RunContext, environment: JobEnvironment, local: Collection[str]
+    spec: JobSpec, run: RunContext, environment: JobEnvironment, local_nodes: Collection[str]
 ) -> None:
-    """For a launcher that runs outside the job, on a host that is also the job's `local` nodes."""
-    add_environment(spec, run, environment, aliased=local)
+    """Add the MPI environment for a launcher that runs outside the job, as under salloc.
+
+    `local_nodes` are the job's nodes that are the same machine as the launcher's host.
+    """
+    add_environment(spec, run, environment, aliased=local_nodes)
     environment.variables.update(_NO_FORK | UNBOUND)
     environment.places.update(_RANK_WRAPPER)

@@ -1,4 +1,9 @@
-"""Options as tables of data, and the one scanner that reads them for every command."""
+"""Option tables, and the scanner that parses the options of every command and directive.
+
+A command declares its options as an `OptionTable`. The same table gives its --help text, its shell
+completion and its section of docs/commands.md. argparse is not used, because it cannot follow both
+getopt's and Grid Engine's rules.
+"""
 
 import re
 import textwrap
@@ -18,16 +23,20 @@ PLAIN_DASHES = str.maketrans(dict.fromkeys(DASHES, "-"))
 
 @dataclass(frozen=True)
 class Option:
-    """`argument` names the value: empty for a flag, in brackets if optional, two words for two."""
+    """One option of a command.
+
+    `argument` names the option's value. It is empty for a flag, in brackets if the value is
+    optional, and two words if the option takes two values.
+    """
 
     spellings: str  # Separated by blanks; the last is the option's key.
     argument: str = ""
     help: str = ""
     parse: Callable[[str], Any] = str
-    sets: str = ""  # The field of JobSpec that takes the value as it is.
-    ignored: str = ""  # Why it has no effect here. The user is warned.
-    refused: str = ""  # Why going on without it would be wrong.
-    own: bool = False  # Fairway's, and the same in every dialect.
+    sets: str = ""  # The field of JobSpec that is set to the parsed value, if that is all it takes.
+    ignored: str = ""  # If set, the option has no effect, and the user is warned with this reason.
+    refused: str = ""  # If set, the command fails with this reason, as ignoring it would be wrong.
+    extension: bool = False  # Added by Fairway, and the same in every dialect.
 
     @property
     def names(self) -> list[str]:
@@ -35,6 +44,7 @@ class Option:
 
     @property
     def key(self) -> str:
+        """The name that code looks the option up by: its last spelling, without the dashes."""
         return self.names[-1].lstrip("-")
 
     @property
@@ -54,24 +64,26 @@ REQUIREMENTS = Option(
     "What its nodes must be like.",
     requirements.checked,
     sets="requirements",
-    own=True,
+    extension=True,
 )
 
 
 class GivenOption(NamedTuple):
+    """One occurrence of an option, on a command line or in a directive."""
+
     option: Option
-    name: str
-    text: str
-    value: Any
-    line: int | None
+    name: str  # The spelling that was used.
+    text: str  # The value as it was typed.
+    value: Any  # The parsed value, or True for a flag.
+    line: int | None  # The directive's line number, or None on a command line.
 
     def __str__(self) -> str:
-        joint = "=" if self.name.startswith("--") else " "
-        return f"{self.name}{joint}{excerpt(self.text)}" if self.option.argument else self.name
+        separator = "=" if self.name.startswith("--") else " "
+        return f"{self.name}{separator}{excerpt(self.text)}" if self.option.argument else self.name
 
     @contextmanager
     def quoted_in_errors(self, error_code: ErrorCode = ErrorCode.VALUE) -> Iterator[None]:
-        """Turn a ValueError into a refusal that quotes this option and its line."""
+        """Re-raise a ValueError or RequestError with a message that quotes this option and line."""
         try:
             yield
         except ValueError as error:
@@ -80,16 +92,20 @@ class GivenOption(NamedTuple):
                 hint = " (directives do not expand variables; give the option on the command line)"
             message = f"{self}: {error}{hint}"
             raise RequestError(error_code, message, self.option.names[-1], self.line) from None
-        except RequestError as refusal:
-            message = f"{self}: {refusal.message}"
-            raise RequestError(refusal.error_code, message, refusal.subject, self.line) from None
+        except RequestError as error:
+            message = f"{self}: {error.message}"
+            raise RequestError(error.error_code, message, error.subject, self.line) from None
 
 
 class ParsedOptions:
-    """The options of one command line or one script's header, in order, and the other words."""
+    """The options of one command line or one script's header, in order, and its operands.
+
+    Looking up an option's key gives the value of its last occurrence.
+    """
 
     def __init__(self, given: Iterable[GivenOption] = (), operands: Iterable[str] = ()) -> None:
-        self.given, self.operands = list(given), list(operands)
+        self.given = list(given)
+        self.operands = list(operands)
         self._last = {item.option.key: item for item in self.given}
 
     def __contains__(self, key: str) -> bool:
@@ -105,46 +121,61 @@ class ParsedOptions:
         return self._last[key]
 
     def occurrences(self, *keys: str) -> list[GivenOption]:
+        """Return every occurrence of these options, in the order given."""
         return [item for item in self.given if item.option.key in keys]
 
+    def has_any(self, *keys: str) -> bool:
+        return any(key in self._last for key in keys)
+
     def refuse_empty(self, *keys: str) -> None:
-        """An unset shell variable must not turn a filter into one that lets everything through."""
+        """Raise if one of these options has an empty value.
+
+        An unset shell variable must not turn a filter into one that lets everything through.
+        """
         for item in self.occurrences(*keys):
             if item.option.argument[:1] not in ("", "[") and not item.text.strip(", "):
                 raise RequestError(ErrorCode.VALUE, f"the value of {item.name} is empty", item.name)
 
     def get_list(self, key: str) -> list[str]:
-        """The comma-separated words of every use of an option."""
+        """Return the comma-separated words of all occurrences of an option."""
         self.refuse_empty(key)
         return [word for item in self.occurrences(key) for word in item.text.split(",") if word]
 
 
 class Table:
-    """A command's options. With `whole_words` they are read as Grid Engine does, else as getopt."""
+    """A command's usage line and options.
+
+    Options are parsed as getopt_long does. With `whole_words` they are parsed as Grid Engine does:
+    `-notify` is one option, and a value is always the next word.
+    """
 
     def __init__(self, usage: str, *options: Option, whole_words: bool = False) -> None:
-        self.usage, self.options, self.whole_words = usage, options, whole_words
+        self.usage = usage
+        self.options = options
+        self.whole_words = whole_words
         self.by_name = {name: option for option in options for name in option.names}
 
     def scan(
         self, words: Sequence[str], *, anywhere: bool = False, line: int | None = None
     ) -> ParsedOptions:
-        """Options end at the first other word, unless they may be `anywhere`."""
-        rest, given, operands = deque(words), [], []
+        """Parse the words. Options end at the first operand, unless they may be `anywhere`."""
+        rest = deque(words)
+        given = []
+        operands = []
         while rest:
-            word = self._straightened(rest.popleft())
+            word = self._with_plain_dashes(rest.popleft())
             if word == "--" and not self.whole_words:
                 break
             if word.startswith("-") and word != "-":
-                given += self._read(word, rest, line)
+                given += self._read_word(word, rest, line)
             else:
                 operands.append(word)
                 if not anywhere:
                     break
         return ParsedOptions(given, [*operands, *rest])
 
-    def _straightened(self, word: str) -> str:
-        """Undo typographic dashes in an option's name. One of them may stand for two hyphens."""
+    def _with_plain_dashes(self, word: str) -> str:
+        """Replace typographic dashes in an option's name. One of them may stand for two hyphens."""
         if word.isascii() or word[0] not in DASHES + "-":
             return word
         name, equals, value = word.partition("=")
@@ -155,27 +186,29 @@ class Table:
             plain = "-" + name[1:]  # The rest may be a value.
         return plain + equals + value
 
-    def _read(self, word: str, rest: deque[str], line: int | None) -> list[GivenOption]:
+    def _read_word(self, word: str, rest: deque[str], line: int | None) -> list[GivenOption]:
+        """Parse a word that starts with a dash. It may hold several options, as `-xvf` does."""
         if self.whole_words:
-            return [self._take(self._known(word, word, line), None, rest, line)]
+            return [self._read_option(self._require_known(word, word, line), None, rest, line)]
         if word.startswith("--"):
             name, equals, value = word.partition("=")
-            name = self._unabbreviated(name, word, line)
-            return [self._take(name, value if equals else None, rest, line)]
+            name = self._expand_abbreviation(name, word, line)
+            return [self._read_option(name, value if equals else None, rest, line)]
         if f"-{word.partition('=')[0]}" in self.by_name and "=" in word:
             raise RequestError(
                 ErrorCode.OPTION, f"{excerpt(word)}: write two dashes: -{word}", word, line
             )
-        found = []
+        given = []
         for position in range(1, len(word)):
-            name = self._known(f"-{word[position]}", word, line)
+            name = self._require_known(f"-{word[position]}", word, line)
             if self.by_name[name].argument:
-                found.append(self._take(name, word[position + 1 :] or None, rest, line))
+                given.append(self._read_option(name, word[position + 1 :] or None, rest, line))
                 break
-            found.append(self._take(name, None, rest, line))
-        return found
+            given.append(self._read_option(name, None, rest, line))
+        return given
 
-    def _known(self, name: str, word: str, line: int | None) -> str:
+    def _require_known(self, name: str, word: str, line: int | None) -> str:
+        """Return `name` if it is an option, and otherwise raise an error with a suggestion."""
         if name in self.by_name:
             return name
         typed = word.partition("=")[0]
@@ -186,25 +219,27 @@ class Table:
             ErrorCode.OPTION, f"unknown option {excerpt(typed)}{hint}", excerpt(word), line
         )
 
-    def _unabbreviated(self, name: str, word: str, line: int | None) -> str:
+    def _expand_abbreviation(self, name: str, word: str, line: int | None) -> str:
         lower = name.lower()
         if name in self.by_name or lower in self.by_name:
             return name if name in self.by_name else lower
         matches = {self.by_name[known]: known for known in self.by_name if known.startswith(lower)}
-        # An option of Fairway's own does not spoil an abbreviation that the real system takes.
-        matches = {option: known for option, known in matches.items() if not option.own} or matches
+        # An extension must not make an abbreviation ambiguous that the real system accepts.
+        native = {option: known for option, known in matches.items() if not option.extension}
+        matches = native or matches
         if len(matches) > 1:
             choices = ", ".join(sorted(matches.values()))
             raise RequestError(
                 ErrorCode.OPTION, f"{name} is ambiguous: {choices}", excerpt(word), line
             )
-        return matches.popitem()[1] if matches else self._known(name, word, line)
+        return matches.popitem()[1] if matches else self._require_known(name, word, line)
 
-    def _take(
-        self, name: str, glued: str | None, rest: deque[str], line: int | None
+    def _read_option(
+        self, name: str, attached: str | None, rest: deque[str], line: int | None
     ) -> GivenOption:
+        """Parse one option. Its value is `attached` to its name, or is taken from `rest`."""
         option = self.by_name[name]
-        values = [] if glued is None else [glued]
+        values = [] if attached is None else [attached]
         if option.argument.startswith("["):
             if self.whole_words and rest and not rest[0].startswith("-"):
                 values.append(rest.popleft())
@@ -222,8 +257,9 @@ class Table:
             return given._replace(value=option.parse(given.text))
 
     def help(self) -> str:
+        """Return the text of --help."""
         lines = [f"usage: {self.usage}", ""]
-        unused = [option.names[-1] for option in self.options if option.ignored]
+        ignored = [option.names[-1] for option in self.options if option.ignored]
         for option in self.options:
             if not option.ignored:
                 text = textwrap.wrap(option.description, 64)
@@ -231,13 +267,15 @@ class Table:
                     text.insert(0, "")
                 lines.append(f"  {option.synopsis:<30}  {text[0]}".rstrip())
                 lines += [" " * 34 + more for more in text[1:]]
-        if unused:
-            note = f"Accepted with a warning, and without effect: {', '.join(unused)}"
+        if ignored:
+            note = f"Accepted with a warning, and without effect: {', '.join(ignored)}"
             lines += ["", *textwrap.wrap(note, 98, break_on_hyphens=False)]
         return "\n".join(lines)
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Return a parser that accepts these lower-case words, in any letter case."""
+
     def parse(text: str) -> str:
         if text.lower() not in choices:
             raise ValueError(f"expected {' or '.join(choices)}")

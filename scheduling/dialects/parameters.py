@@ -1,4 +1,4 @@
-"""A template's parameters. Each becomes a shell variable, set before the first command.
+"""The parameters of a job template. Each becomes a shell variable, set before the first command.
 
 A value is never pasted where the script uses it, so no quoting there can make a command of it.
 """
@@ -20,37 +20,42 @@ _CHOSEN_SHELL = re.compile(
     r"""^[ \t]*#(?:PBS|\$)(?:[ \t][^#\n]*)?[ \t]-S[ \t]*["']?([\w./-]+)""", re.M
 )
 _CONSTANT = re.compile(rf"""(?:export )?({_NAME})=(?:[\w@%+=:,./-]|'[^']*'|"[^"$`\\]*")*""")
-Parameter = dict[str, str]  # Its name, default and label.
+Parameter = dict[str, str]  # The keys are name, default and label.
 
 
 def check_value(name: str, text: str) -> None:
-    """Grid Engine reads directives anywhere, even on the second line of a quoted text."""
+    """Raise ValueError unless the value is one line of printable text.
+
+    Grid Engine reads directives anywhere, even on the second line of a quoted value.
+    """
     if len(text) > MAX_LENGTH or not text.isprintable():
         raise ValueError(f"{name} takes one line of text, of {MAX_LENGTH} characters at most")
 
 
 def check(parameters: Any, text: str) -> None:
+    """Raise ValueError unless the parameters are well formed and can be set in this script."""
     if not isinstance(parameters, list) or len(parameters) > MAX_PARAMETERS:
         raise ValueError(f"a template has a list of {MAX_PARAMETERS} parameters at most")
     seen = set()
-    for found in parameters:
-        is_whole = isinstance(found, dict) and found.keys() == {"name", "default", "label"}
-        if not is_whole or not all(isinstance(value, str) for value in found.values()):
+    for parameter in parameters:
+        has_keys = isinstance(parameter, dict) and parameter.keys() == {"name", "default", "label"}
+        if not has_keys or not all(isinstance(value, str) for value in parameter.values()):
             raise ValueError("a parameter has three texts: name, default and label")
-        if not re.fullmatch(_NAME, name := found["name"]):
+        name = parameter["name"]
+        if not re.fullmatch(_NAME, name):
             raise ValueError(f"{excerpt(name)!r} is not a variable's name: use letters, digits, _")
         if name in seen:
             raise ValueError(f"{name} is there twice")
         seen.add(name)
-        check_value(name, found["default"])
-        check_value(name, found["label"])
+        check_value(name, parameter["default"])
+        check_value(name, parameter["label"])
     if seen:
         _assignments_to_replace(text, seen)
 
 
 def from_lines(text: str) -> list[Parameter]:
-    """`NAME=default  # label`, one a line. A default is quoted as in the shell if it must be."""
-    found = []
+    """Parse lines of the form `NAME=default # label`. A default may be quoted as in the shell."""
+    parameters = []
     for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
         comment = script.comment_of(line)
         try:
@@ -60,66 +65,79 @@ def from_lines(text: str) -> list[Parameter]:
         if words:
             name, _, default = words.partition("=")
             label = comment[1:].strip()
-            found.append({"name": name.strip(), "default": default.strip(), "label": label})
-    return found
+            parameters.append({"name": name.strip(), "default": default.strip(), "label": label})
+    return parameters
 
 
 def as_lines(parameters: list[Parameter]) -> str:
-    return "\n".join(
-        f"{p['name']}={p['default'] and shlex.quote(p['default'])}"
-        + (p["label"] and f"  # {p['label']}")
-        for p in parameters
-    )
+    """Return the text that `from_lines` parses into these parameters."""
+    lines = []
+    for parameter in parameters:
+        default = shlex.quote(parameter["default"]) if parameter["default"] else ""
+        comment = f"  # {parameter['label']}" if parameter["label"] else ""
+        lines.append(f"{parameter['name']}={default}{comment}")
+    return "\n".join(lines)
 
 
 def _assignments_to_replace(
     text: str, names: Collection[str]
 ) -> list[shell_assignments.Assignment]:
-    """The assignments that would take these variables' values away. One that builds on the value,
-    as `A=$(realpath "$A")` does, stays; one that only gives a default does not."""
+    """Return the script's assignments that would overwrite these variables.
+
+    An assignment that builds on the value, as `A=$(realpath "$A")` does, is left alone. One that
+    only gives a default, as `A=${A:-1}` does, is replaced.
+    """
     programs = {word.rpartition("/")[2] for word in script.shebang(text)}
-    chosen = [path.rpartition("/")[2] for path in _CHOSEN_SHELL.findall(text)]
-    if (programs and not programs & _SHELLS) or not _SHELLS.issuperset(chosen):
+    chosen_shells = [path.rpartition("/")[2] for path in _CHOSEN_SHELL.findall(text)]
+    if (programs and not programs & _SHELLS) or not _SHELLS.issuperset(chosen_shells):
         raise ValueError("parameters are shell variables, so the script must be for sh or bash")
-    found: list[shell_assignments.Assignment] = []
-    for each in shell_assignments.find(text):
-        if each.name not in names or (found and each.start < found[-1].end):
+    replaced: list[shell_assignments.Assignment] = []
+    for assignment in shell_assignments.find(text):
+        if assignment.name not in names or (replaced and assignment.start < replaced[-1].end):
             continue
-        value = text[each.start : each.end].partition("=")[2]
-        is_default = re.fullmatch(rf'"?\$\{{{each.name}:?[-=][^}}]*\}}"?', value)
+        value = text[assignment.start : assignment.end].partition("=")[2]
+        is_default = re.fullmatch(rf'"?\$\{{{assignment.name}:?[-=][^}}]*\}}"?', value)
         unquoted = value if '"' in value else re.sub(r"'[^']*'", "", value)
-        if not is_default and re.search(rf"(?<!\\)\$(\{{#?|\(\(.*?\b)?{each.name}\b", unquoted):
+        uses_value = re.search(rf"(?<!\\)\$(\{{#?|\(\(.*?\b)?{assignment.name}\b", unquoted)
+        if uses_value and not is_default:
             continue
-        if not each.is_plain:
-            line = text.count("\n", 0, each.start) + 1
+        if not assignment.is_plain:
+            line = text.count("\n", 0, assignment.start) + 1
             raise ValueError(
-                f"line {line} of the script sets {each.name} in a way that would replace the "
-                f"parameter's value; write {each.name}=value there, or use another name"
+                f"line {line} of the script sets {assignment.name} in a way that would replace "
+                f"the parameter's value; write {assignment.name}=value there, or use another name"
             )
-        found.append(each)
-    return found
+        replaced.append(assignment)
+    return replaced
 
 
 def fill(text: str, parameters: list[Parameter], given: Mapping[str, str]) -> str:
-    """Each value is set before the first command, and wherever else the script assigns it."""
-    values = {found["name"]: found["default"] for found in parameters}
+    """Return the script with each parameter set to its given value, or else its default.
+
+    The value is set before the first command, and wherever else the script assigns the variable.
+    """
+    values = {parameter["name"]: parameter["default"] for parameter in parameters}
     if unknown := given.keys() - values.keys():
         raise ValueError(f"the template has no parameter {excerpt(min(unknown))!r}")
+    if not values:
+        return text
     values |= given
     for name, value in values.items():
         check_value(name, value)
-    settings = {name: f"{name}={shlex.quote(value)}" for name, value in values.items()}
-    pieces, end = [], 0
-    for found in _assignments_to_replace(text, values) if values else ():
-        pieces += [text[end : found.start], settings[found.name]]
-        end = found.end
+    statements = {name: f"{name}={shlex.quote(value)}" for name, value in values.items()}
+    pieces = []
+    end = 0
+    for assignment in _assignments_to_replace(text, values):
+        pieces += [text[end : assignment.start], statements[assignment.name]]
+        end = assignment.end
     lines = "".join([*pieces, text[end:]]).split("\n")
     start = first_command(lines)
-    for line in lines[start:]:  # Those that the script begins with are set early enough.
+    # A variable that is among the script's opening assignments is already set early enough.
+    for line in lines[start:]:
         code = line.removesuffix(script.comment_of(line)).rstrip()
-        if not (match := _CONSTANT.fullmatch(code)) and code.strip():
+        if match := _CONSTANT.fullmatch(code):
+            statements.pop(match[1], None)
+        elif code.strip():
             break
-        if match:
-            settings.pop(match[1], None)
-    lines[start:start] = settings.values()
+    lines[start:start] = statements.values()
     return "\n".join(lines)

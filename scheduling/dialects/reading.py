@@ -1,4 +1,7 @@
-"""Putting a submission together: a system's defaults, then the directives, then the options."""
+"""Builds a submission from a system's defaults, the script's directives and the options given.
+
+Later sources override earlier ones. Every way to submit a job comes through `parse_submission`.
+"""
 
 import dataclasses
 import posixpath
@@ -18,7 +21,10 @@ MAX_WARNINGS = 20
 
 
 def dialect_of(text: str, preferred: Dialect) -> Dialect | None:
-    """Whose directives a clean script has. If it has several systems', `preferred` comes first."""
+    """Return the dialect of a cleaned script's directives, or None if it has no directives.
+
+    If the script has directives of several systems, `preferred` wins.
+    """
     candidates = dict.fromkeys((preferred, *DIALECTS.values()))
     return next((dialect for dialect in candidates if dialect.header.found_in(text)), None)
 
@@ -36,28 +42,32 @@ def read(
     prefix: str | None = None,
     aliases: Aliases | None = None,
 ) -> Submission:
-    """Read a clean script with `header`'s directives, and `command`'s options, weakest first.
+    """Parse a cleaned script and its options into a submission.
 
-    The `defaults` are `command`'s too, and weaker than the directives.
+    `command` is the dialect of the submitting command, and so of `defaults` and `options`. `header`
+    is the dialect whose directives are read, if any, and `prefix` replaces its usual one. From
+    weakest to strongest, the sources are `defaults`, the directives and `options`.
     """
     main = SLURM if header is SLURM else command
     submission = main.begin(origin)
     spec = submission.spec
     spec.second_dialect = next((d.name for d in (header, command) if d and d is not main), "")
     spec.name = printable(posixpath.basename(path))[: values.MAX_NAME_LENGTH] or "job"
-    spec.command, spec.submit_dir, spec.submit_host = path, origin.directory, origin.host
+    spec.command = path
+    spec.submit_dir = origin.directory
+    spec.submit_host = origin.host
     submission.script = text
     directives = ParsedOptions()
     if header:
-        rules = (
-            header.header if prefix is None else dataclasses.replace(header.header, prefix=prefix)
-        )
+        rules = header.header
+        if prefix is not None:
+            rules = dataclasses.replace(rules, prefix=prefix)
         directives = rules.read(text, header.options, submission.warnings)
-    readers = [*[command] * len(defaults), header, *[command] * len(options)]
+    dialects = [*[command] * len(defaults), header, *[command] * len(options)]
     sources = request_files.after_clear([*defaults, directives, *options])
-    for reader, settings in zip(readers, sources, strict=True):
-        if reader:
-            reader.apply(settings, submission, aliases or {})
+    for dialect, source in zip(dialects, sources, strict=True):
+        if dialect:
+            dialect.apply(source, submission, aliases or {})
     submission.arguments += arguments
     if submission.export_all:
         submission.environment = variables.inherited(origin.environment)
@@ -72,9 +82,9 @@ def read(
 
 
 def check(submission: Submission) -> None:
-    """What no single option shows. A change to a job passes here too."""
-    spec, conditions = submission.spec, submission.conditions or []
-    if len(conditions) > MAX_CONDITIONS:
+    """Check the rules that involve several options. Changes to a job are checked here too."""
+    spec = submission.spec
+    if len(submission.conditions or []) > MAX_CONDITIONS:
         raise RequestError(
             ErrorCode.TOO_BIG, f"a job may have {MAX_CONDITIONS:,} dependencies at most"
         )

@@ -1,4 +1,4 @@
-"""A script's text: cleaning it, and finding the directives and the interpreter in it."""
+"""Cleans a job script's text, and finds its directives and its interpreter."""
 
 import re
 import shlex
@@ -25,11 +25,12 @@ _OPTION_START = rf"\s*[-{DASHES}]"
 
 
 def decode(data: bytes) -> str:
-    """Bytes that are not UTF-8 are kept, and reach the node as they were."""
+    """Decode a script. Bytes that are not UTF-8 are preserved, and reach the node unchanged."""
     return data.decode("utf-8", "surrogateescape")
 
 
 def clean(text: str) -> str:
+    """Return the script with Unix line ends and no byte-order mark, or raise if it is unusable."""
     try:
         size = len(text.encode("utf-8", "surrogateescape"))
     except UnicodeError:
@@ -52,14 +53,14 @@ def clean(text: str) -> str:
 
 
 def shebang(script: str) -> list[str]:
-    """The interpreter that the first line of text names, and its options."""
+    """Return the interpreter that the first non-blank line names, and its options."""
     first = script.lstrip()[:1000].partition("\n")[0].translate(_TYPOGRAPHIC)
     return first[2:].split() if first.startswith("#!") else []
 
 
 @dataclass(frozen=True)
 class HeaderRules:
-    """Which lines a system takes for directives."""
+    """The rules by which one system recognises the directives in a script."""
 
     prefix: str
     may_be_indented: bool = False
@@ -67,42 +68,53 @@ class HeaderRules:
     may_continue: bool = False  # After a backslash at the end of the line.
 
     def found_in(self, script: str) -> bool:
+        """Return whether the script has a directive of this system with an option in it."""
         return any(re.match(_OPTION_START, text) for _, text in self.directives(script, []))
 
     def directives(self, script: str, warnings: list[str]) -> Iterator[tuple[int, str]]:
-        """Each directive's line number and its text after the prefix."""
+        """Yield each directive's line number, and its text after the prefix.
+
+        A warning is added for the first directive that is skipped because of where it stands.
+        """
         if not self.prefix:
             return
         marker = re.compile(rf"(\s*)({re.escape(self.prefix)})(?=\s|[-{DASHES}]|$)", re.I)
         lines = enumerate(plain(script).split("\n"), 1)
-        first_command = passed_over = 0
+        first_command = 0
+        has_warned = False
         for number, line in lines:
             if not (match := marker.match(line)):
                 if not first_command and line.strip()[:1] not in ("", "#", ":"):
                     first_command = number
                 continue
-            text, why_not = line[match.end() :], ""
+            indent, prefix = match.groups()
+            text = line[match.end() :]
+            skip_reason = ""
             if first_command and not self.may_follow_commands:
-                why_not = f"it comes after the first command, on line {first_command}"
-            elif match[1] and not self.may_be_indented:
-                why_not = "it is indented"
-            elif match[2] != self.prefix and not re.match(_OPTION_START, text):
+                skip_reason = f"it comes after the first command, on line {first_command}"
+            elif indent and not self.may_be_indented:
+                skip_reason = "it is indented"
+            elif prefix != self.prefix and not re.match(_OPTION_START, text):
                 continue  # Prose, such as "#pbs settings".
-            if why_not:
-                if not passed_over and re.match(_OPTION_START, text):
-                    passed_over = number
-                    warnings.append(f"line {number}: this {self.prefix} is not read: {why_not}")
+            if skip_reason:
+                if not has_warned and re.match(_OPTION_START, text):
+                    has_warned = True
+                    warnings.append(f"line {number}: this {self.prefix} is not read: {skip_reason}")
                 continue
             parts = [text]
             while self.may_continue and parts[-1].rstrip().endswith("\\"):
                 parts[-1] = parts[-1].rstrip()[:-1]
-                parts.append(next(lines, (0, ""))[1])
+                _, continuation = next(lines, (0, ""))
+                parts.append(continuation)
             yield number, "".join(parts)
 
     def read(self, script: str, table: Table, warnings: list[str]) -> ParsedOptions:
-        given, size = [], 0
+        """Parse all of the script's directives with this option table."""
+        given = []
+        size = 0
         for number, text in self.directives(script, warnings):
-            if (size := size + len(text) + 8) > MAX_HEADER_CHARACTERS:
+            size += len(text) + 8  # The prefix counts too, so that empty directives are bounded.
+            if size > MAX_HEADER_CHARACTERS:
                 limit = size_text(MAX_HEADER_CHARACTERS)
                 raise RequestError(
                     ErrorCode.TOO_BIG, f"directives may fill {limit} at most", line=number
@@ -122,17 +134,20 @@ class HeaderRules:
 
 
 def plain(text: str) -> str:
-    """With typographic quotes and blanks as a directive's reader takes them."""
+    """Replace typographic quotes and blanks, as pasted from a web page, with ASCII ones."""
     return _TYPOGRAPHIC_MARK.sub(lambda mark: mark[0].translate(_TYPOGRAPHIC), text)
 
 
 def comment_of(directive: str) -> str:
-    end = match.end() if (match := _BEFORE_COMMENT.match(directive)) else 0
-    return directive[end:] if directive[end : end + 1] == "#" else ""
+    """Return the comment that ends a line, with its `#`, or "" if there is no comment."""
+    match = _BEFORE_COMMENT.match(directive)
+    rest = directive[match.end() :] if match else directive
+    return rest if rest.startswith("#") else ""
 
 
 def words(text: str, line: int) -> list[str]:
-    if text.isprintable() and not _QUOTING.search(text):  # Most are, and shlex is slow.
+    """Split a directive into words as a shell would, without its comment."""
+    if text.isprintable() and not _QUOTING.search(text):  # The usual case; shlex is slow.
         return text.split()
     try:
         return shlex.split(text.removesuffix(comment_of(text)))

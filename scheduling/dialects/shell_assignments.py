@@ -1,7 +1,8 @@
-"""Finding where a script for sh or bash assigns its variables.
+"""Finds where a script for sh or bash assigns its variables.
 
-It splits the text into commands and words, and knows quotes, substitutions, comments and here
-documents, so that it takes no text for an assignment. It does not check the script's grammar.
+The scanner splits the text into commands and words. It understands quotes, substitutions, comments
+and here documents, so that it never mistakes other text for an assignment. It does not check the
+script's grammar.
 """
 
 import re
@@ -21,10 +22,12 @@ _NAMES = re.compile(r"(?<![\w$])([A-Za-z_]\w*)[ \t]*=(?!=)")
 _KEYWORDS = {"if", "then", "elif", "else", "while", "until", "do", "time", "!", "{"}
 _PREFIXES = {"builtin", "command", "exec", "nohup"}
 _DECLARATIONS = {"export", "declare", "typeset", "readonly", "local"}
-_READERS = {"read", "mapfile", "readarray", "getopts", "setenv"}
+_COMMANDS_THAT_ASSIGN = {"read", "mapfile", "readarray", "getopts", "setenv"}
 
 
 class Assignment(NamedTuple):
+    """One place where the script sets a variable."""
+
     name: str
     start: int  # With `end`, the span of `NAME=value` in the script.
     end: int
@@ -32,116 +35,134 @@ class Assignment(NamedTuple):
 
 
 def find(script: str) -> list[Assignment]:
+    """Return the script's assignments, in the order in which they appear."""
     scanner = _Scanner(script)
     try:
-        scanner.commands()
+        scanner.scan_commands()
     except RecursionError:
         raise ValueError("the script's substitutions are nested too deeply") from None
-    return sorted(scanner.found, key=lambda found: found.start)
+    return sorted(scanner.assignments, key=lambda assignment: assignment.start)
 
 
 class _Scanner:
+    """Moves through a script once, and collects its assignments."""
+
     def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
-        self.found: list[Assignment] = []
+        self.text = text
+        self.position = 0
+        self.assignments: list[Assignment] = []
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if match := pattern.match(self.text, self.at):
-            self.at = match.end()
+        """Match the pattern at the current position, and move past the match."""
+        if match := pattern.match(self.text, self.position):
+            self.position = match.end()
         return match
 
     def _skip(self, *starts: str) -> bool:
+        """Move past the first of these texts that comes next, and return whether one did."""
         for start in starts:
-            if self.text.startswith(start, self.at):
-                self.at += len(start)
+            if self.text.startswith(start, self.position):
+                self.position += len(start)
                 return True
         return False
 
-    def commands(self, is_nested: bool = False) -> None:
-        """To the end of the text or, if nested, to the closing parenthesis."""
+    def scan_commands(self, is_nested: bool = False) -> None:
+        """Scan to the end of the text or, if nested, to the closing parenthesis."""
         words: list[tuple[int, int]] = []
         documents: list[re.Match[str]] = []
-        depth, is_target = 0, False
-        while self._take(_BETWEEN_WORDS) and self.at < len(self.text):
-            start, character = self.at, self.text[self.at]
-            if not self.text.startswith("<<<", start) and (match := self._take(_HERE_DOCUMENT)):
+        depth = 0
+        is_redirection_target = False
+        while self._take(_BETWEEN_WORDS) and self.position < len(self.text):
+            start = self.position
+            character = self.text[start]
+            is_here_string = self.text.startswith("<<<", start)
+            if not is_here_string and (match := self._take(_HERE_DOCUMENT)):
                 documents.append(match)
             elif self._take(_REDIRECTION):
-                is_target = True
+                is_redirection_target = True
             elif self._take(_ARITHMETIC):
-                self._note_names(start, self.at)
+                self._record_names(start, self.position)
             elif character in "\n;&|()":
                 self._read_command(words)
-                self.at, words = start + 1, []
-                depth += (character == "(") - (character == ")")
+                self.position = start + 1
+                words = []
+                if character == "(":
+                    depth += 1
+                elif character == ")":
+                    depth -= 1
                 if is_nested and depth < 0:
                     return
                 while character == "\n" and documents:
                     self._skip_document(documents.pop(0))
             else:
-                self._word()
-                words += [(start, self.at)] * (not is_target)
-                is_target = False
+                self._skip_word()
+                if not is_redirection_target:
+                    words.append((start, self.position))
+                is_redirection_target = False
         self._read_command(words)
 
     def _skip_document(self, opening: re.Match[str]) -> None:
-        last = re.escape(re.sub(r"""['"\\]""", "", opening[2]))
+        delimiter = re.escape(re.sub(r"""['"\\]""", "", opening[2]))
         indent = "\t*" if opening[1] else ""
-        end = re.compile(f"^{indent}{last}$", re.M).search(self.text, self.at)
-        self.at = end.end() if end else len(self.text)
+        end = re.compile(f"^{indent}{delimiter}$", re.M).search(self.text, self.position)
+        self.position = end.end() if end else len(self.text)
 
-    def _word(self) -> None:
-        start = self.at
-        while self._take(_PLAIN) or self._quoted_or_expanded():
+    def _skip_word(self) -> None:
+        start = self.position
+        while self._take(_PLAIN) or self._skip_quoted_or_expansion():
             pass
-        is_array = self.text.startswith("=(", self.at - 1) and self.at > start
-        if (is_array and self._skip("(")) or (self.at == start and self._skip("<(", ">(")):
-            self.commands(is_nested=True)
-        self.at = max(self.at, start + 1)  # Past a quote that is never closed.
+        is_array = self.text.startswith("=(", self.position - 1) and self.position > start
+        if (is_array and self._skip("(")) or (self.position == start and self._skip("<(", ">(")):
+            self.scan_commands(is_nested=True)
+        self.position = max(self.position, start + 1)  # Past a quote that is never closed.
 
-    def _quoted_or_expanded(self) -> bool:
+    def _skip_quoted_or_expansion(self) -> bool:
         if not self._skip('"'):
-            return self._expanded()
-        while self._take(_IN_QUOTES) or self._expanded():
+            return self._skip_expansion()
+        while self._take(_IN_QUOTES) or self._skip_expansion():
             pass
         self._skip('"')
         return True
 
-    def _expanded(self) -> bool:
+    def _skip_expansion(self) -> bool:
         if self._skip("${"):
-            while self._take(_IN_BRACES) or self._quoted_or_expanded():
+            while self._take(_IN_BRACES) or self._skip_quoted_or_expansion():
                 pass
             self._skip("}")
         elif self._skip("$"):
             if not self._take(_ARITHMETIC) and self._skip("("):
-                self.commands(is_nested=True)
+                self.scan_commands(is_nested=True)
         else:
             return bool(self._take(_BACKQUOTED))
         return True
 
-    def _note_names(self, start: int, end: int) -> None:
+    def _record_names(self, start: int, end: int) -> None:
+        """Record each `NAME=` in a span of arithmetic, or in the arguments of `eval` or `let`."""
         for match in _NAMES.finditer(self.text, start, end):
-            self.found.append(Assignment(match[1], start, end, is_plain=False))
+            self.assignments.append(Assignment(match[1], start, end, is_plain=False))
 
     def _read_command(self, words: list[tuple[int, int]]) -> None:
-        command, previous = "", ""
+        """Record the assignments of one simple command. Each word is a span of the text."""
+        command = previous = ""
         for position, (start, end) in enumerate(words):
             word = self.text[start:end]
             match = _ASSIGNMENT.match(word)
-            # Only as an argument is a word that is quoted as a whole an assignment.
+            # A word in quotes, "A=1", is an assignment only as an argument of export or the like.
             if match and (command in (*_DECLARATIONS, "env") or not (command or match[1])):
                 is_array = word.startswith("(", match.end())
-                self.found.append(Assignment(match[2], start, end, not is_array))
+                self.assignments.append(Assignment(match[2], start, end, not is_array))
             elif not command or (command == "env" and not word.startswith("-")):
-                is_before = word in _KEYWORDS or word in _PREFIXES or "function" in (word, previous)
-                command = "" if is_before else word.rpartition("/")[2] or word
+                precedes_command = (
+                    word in _KEYWORDS or word in _PREFIXES or "function" in (word, previous)
+                )
+                command = "" if precedes_command else word.rpartition("/")[2] or word
                 if command in ("eval", "let", "set", "@") and words[position + 1 :]:
                     if not self.text.startswith("-", words[position + 1][0]):
-                        self._note_names(end, words[-1][1])
+                        self._record_names(end, words[-1][1])
             elif (
-                command in _READERS
+                command in _COMMANDS_THAT_ASSIGN
                 or (previous == command and command in ("for", "select"))
                 or (command, previous) == ("printf", "-v")
             ):
-                self.found.append(Assignment(word, start, end, is_plain=False))
+                self.assignments.append(Assignment(word, start, end, is_plain=False))
             previous = word

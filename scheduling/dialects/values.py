@@ -1,4 +1,8 @@
-"""Values that the three systems write alike. Parsers raise ValueError."""
+"""Parsers for option values that the three systems write alike.
+
+A parser raises ValueError for bad text, and the scanner adds the option and its line to the
+message. It raises RequestError where the error needs a code of its own.
+"""
 
 import re
 import signal
@@ -31,19 +35,21 @@ def job_name(text: str) -> str:
 
 
 def file_safe_name(text: str) -> str:
+    """Check a job name that also becomes part of file names."""
     if "/" in text:
         raise ValueError("a name cannot hold a /, since output files are named after it")
     return job_name(text)
 
 
 def word(text: str) -> str:
-    """The name of a queue, a project or the like."""
+    """Check the name of a queue, a project or the like."""
     if not text or len(text) > 1000 or not text.isprintable():
         raise ValueError("expected a name")
     return text
 
 
 def words(text: str) -> list[str]:
+    """Parse a comma-separated list of names."""
     return [word(part.strip()) for part in text.split(",")]
 
 
@@ -54,17 +60,18 @@ def path(text: str) -> str:
 
 
 def addresses(text: str) -> list[str]:
-    found = [address.strip() for address in text.split(",") if address.strip()]
-    if not 0 < len(found) <= MAX_RECIPIENTS:
+    """Parse a comma-separated list of mail addresses or user names."""
+    recipients = [address.strip() for address in text.split(",") if address.strip()]
+    if not 0 < len(recipients) <= MAX_RECIPIENTS:
         raise ValueError(f"expected 1 to {MAX_RECIPIENTS} addresses, separated by commas")
-    for address in found:
+    for address in recipients:
         if not _ADDRESS.fullmatch(address):
             raise ValueError(f"{excerpt(address)} is not a mail address or a user's name")
-    return found
+    return recipients
 
 
 def job_ref(text: str) -> JobRef:
-    """Any system's id: `12`, `12.server`, `12[].server`, `12[3]`, `12_[1-3]`, `12.1-9:2`."""
+    """Parse any system's id: `12`, `12.server`, `12[].server`, `12[3]`, `12_[1-3]`, `12.1-9:2`."""
     if match := _JOB_REF.fullmatch(text):
         try:
             indices = IndexSet.parse(match["bracketed"] or match["bare"] or "")
@@ -77,12 +84,12 @@ def job_ref(text: str) -> JobRef:
 
 
 def is_other_server(name: str, own: str) -> bool:
-    """With or without a domain."""
+    """Return whether `name` is a server other than this site, ignoring any domain."""
     return bool(name) and name.partition(".")[0].lower() != own.partition(".")[0].lower()
 
 
 def server_warnings(named: Iterable[str], own: str) -> list[str]:
-    """One for each server that is not this site."""
+    """Return a warning for each named server that is not this site."""
     return [
         f"the server {excerpt(name)} is not this one; using {own}"
         for name in dict.fromkeys(named)
@@ -91,51 +98,53 @@ def server_warnings(named: Iterable[str], own: str) -> list[str]:
 
 
 def array(text: str) -> tuple[IndexSet, int | None]:
-    """Indices and the most that may run at once, from `1-9:2,20%4`. Never expands a range."""
+    """Parse `1-9:2,20%4` into indices and the limit on running tasks. No range is expanded."""
     ranges, percent, limit = text.translate(PLAIN_DASHES).partition("%")
     try:
         indices = IndexSet.parse(ranges.removeprefix("[").removesuffix("]") or "?")
-        most = units.parse_count(limit, 0) if percent else None
+        max_running = units.parse_count(limit, 0) if percent else None
     except ValueError as error:
         raise RequestError(ErrorCode.ARRAY, str(error)) from None
     if sum(map(len, indices.pieces)) > MAX_TASKS:
         raise RequestError(ErrorCode.ARRAY_SIZE, f"an array may have {MAX_TASKS:,} tasks at most")
     if indices.last > MAX_INDEX:
         raise RequestError(ErrorCode.ARRAY, f"an index may be {MAX_INDEX} at most")
-    return indices, most or None
+    return indices, max_running or None
 
 
 def signal_name(text: str) -> str:
-    """`USR1`, from `USR1`, `SIGUSR1`, `usr1` or `10`."""
+    """Return `USR1` for any of `USR1`, `SIGUSR1`, `usr1` and `10`."""
     try:
         if re.fullmatch(r"\d{1,2}", text, re.A):
-            return signal.Signals(int(text)).name[3:]
-        return signal.Signals["SIG" + text.upper().removeprefix("SIG")].name[3:]
+            return signal.Signals(int(text)).name.removeprefix("SIG")
+        return signal.Signals["SIG" + text.upper().removeprefix("SIG")].name.removeprefix("SIG")
     except (KeyError, ValueError):
         raise ValueError(f"{excerpt(text)} is not the name or number of a signal") from None
 
 
 def touch_time(text: str) -> str:
-    """Check the form `[[[[CC]YY]MM]DD]hhmm[.SS]`."""
+    """Check that a time has the form of `touch -t`: `[[[[CC]YY]MM]DD]hhmm[.SS]`."""
     if not re.fullmatch(r"(\d\d){2,6}(\.\d\d)?", text, re.A):
         raise ValueError("expected a time of the form [[[[CC]YY]MM]DD]hhmm[.SS]")
     return text
 
 
 def next_moment(text: str, now: datetime) -> datetime:
-    """The time that a `touch_time` names: the next such, if the day or month is left out."""
+    """Return the time that a `touch_time` names. Without a day or month, it is the next such."""
     digits, _, seconds = text.partition(".")
-    minute, hour, *date = (int(digits[i : i + 2]) for i in range(len(digits) - 2, -1, -2))
+    pairs = [int(digits[i : i + 2]) for i in range(0, len(digits), 2)]
+    century, year, month, day = [None] * (6 - len(pairs)) + pairs[:-2]
+    hour, minute = pairs[-2:]
     moment = now.replace(hour=hour, minute=minute, second=int(seconds or 0), microsecond=0)
-    if len(date) >= 2:
-        year = now.year if len(date) == 2 else (date[3] if date[3:] else 20) * 100 + date[2]
-        moment = moment.replace(year=year, month=date[1], day=date[0])
-        # A date a little while back means "now", one far back means next year.
-        if len(date) == 2 and moment < now - timedelta(days=31):
-            moment = moment.replace(year=year + 1)
+    if month is not None and day is not None:
+        full_year = now.year if year is None else (20 if century is None else century) * 100 + year
+        moment = moment.replace(year=full_year, month=month, day=day)
+        # A date a little while back means "now", and one far back means next year.
+        if year is None and moment < now - timedelta(days=31):
+            moment = moment.replace(year=full_year + 1)
         return check_year(moment)
-    for _ in range(64):
-        if moment >= now.replace(second=0, microsecond=0) and date in ([], [moment.day]):
+    for _ in range(64):  # Any day of the month recurs within two months.
+        if moment >= now.replace(second=0, microsecond=0) and day in (None, moment.day):
             return moment
         moment += timedelta(days=1)
     raise ValueError("there is no such day")

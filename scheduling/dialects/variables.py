@@ -1,4 +1,4 @@
-"""Which of the submitter's variables a job gets."""
+"""Decides which of the submitter's environment variables a job gets."""
 
 import re
 
@@ -16,7 +16,8 @@ _ITEM = re.compile(
     rf"""({_NAME}) (?: = (?: "([^"]*)" | '([^']*)' | ((?:\\,|.)*?) ) )? {_NEXT}""",
     re.X | re.S | re.A,
 )
-# What a job that submits another must not hand down. Slurm's settings for srun do pass.
+# Variables that describe a running job, which a job that it submits must not inherit. Slurm's
+# settings for srun are inherited.
 _NOT_INHERITED = re.compile(
     r"PBS_(?!DPREFIX|DEFAULT).*|SGE_(?!ROOT|CELL).*|SLURMD_NODENAME"
     r"|FAIRWAY_(JOB_.*|CHECKPOINT_DIR|RESTART_DIR|RESTARTED)"
@@ -27,38 +28,46 @@ _NOT_INHERITED = re.compile(
 
 
 def parse_list(text: str) -> dict[str, str | None]:
-    """Read `A,B=1,C='x,y'`. A comma that no name follows, or that is escaped, is in the value."""
+    """Parse `A,B=1,C='x,y'`. A name without a value maps to None.
+
+    A comma is part of a value if it is escaped, or if no name follows it.
+    """
     if len(text) > MAX_ENVIRONMENT_BYTES:
         raise ValueError(f"variables may fill {size_text(MAX_ENVIRONMENT_BYTES)} at most")
-    found: dict[str, str | None] = {}
+    variables: dict[str, str | None] = {}
     position = 0
-    while position < len(text) or not found:
+    while position < len(text) or not variables:
         if not (match := _ITEM.match(text, position)):
             raise ValueError(f"expected NAME or NAME=value at '{excerpt(text[position:])}'")
         name, double, single, bare = match.groups()
         quoted = single if double is None else double
-        found[name] = quoted if bare is None else bare.replace("\\,", ",")
+        variables[name] = quoted if bare is None else bare.replace("\\,", ",")
         position = match.end()
-    return found
+    return variables
 
 
-def export(submission: Submission, wanted: dict[str, str | None]) -> None:
-    """Pass variables on; one without a value takes the submitter's."""
-    for name, value in wanted.items():
-        if value is None and (value := submission.origin.environment.get(name)) is None:
+def export(submission: Submission, variables: dict[str, str | None]) -> None:
+    """Pass these variables to the job. A variable without a value gets the submitter's."""
+    for name, value in variables.items():
+        if value is None:
+            value = submission.origin.environment.get(name)
+        if value is None:
             submission.warnings.append(f"{name} is not set here, so the job does not get it")
         else:
             submission.variables[name] = value
 
 
 def inherited(environment: dict[str, str]) -> dict[str, str]:
-    pinned = mpi.VARIABLES if "FAIRWAY_JOB_ID" in environment else ()
+    """Return the part of the submitter's environment that `qsub -V` or sbatch passes on."""
+    set_for_mpi = mpi.VARIABLES if "FAIRWAY_JOB_ID" in environment else ()
     kept = (name for name in environment if not _NOT_INHERITED.fullmatch(name))
-    return {name: environment[name] for name in kept if name not in pinned}
+    return {name: environment[name] for name in kept if name not in set_for_mpi}
 
 
 def check_size(environment: dict[str, str], arguments: list[str]) -> None:
+    """Raise if the environment and arguments are too large for a program to start with."""
     items = [f"{name}={value}" for name, value in environment.items()] + arguments
+    # The kernel also counts each item's pointer and its closing NUL.
     sizes = [len(item.encode("utf-8", "replace")) + 9 for item in items]
     if sizes and max(sizes) > MAX_VARIABLE_BYTES:
         name = excerpt(items[sizes.index(max(sizes))].partition("=")[0])

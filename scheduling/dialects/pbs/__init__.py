@@ -1,6 +1,7 @@
-"""PBS: OpenPBS and PBS Professional, with the Torque forms that scripts still carry."""
+"""The PBS dialect: OpenPBS and PBS Professional, with the Torque forms that scripts still use."""
 
 import shlex
+from posixpath import basename
 
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.dialects import checkpointing, mpi, paths, script, values, variables
@@ -20,10 +21,13 @@ _PATH_VARIABLES = {
 
 
 class Pbs(Dialect):
-    name, title = "pbs", "PBS"
+    """Parses qsub's options and #PBS directives, and supplies the PBS_* variables."""
+
+    name = "pbs"
+    title = "PBS"
     options = QSUB
     header = script.HeaderRules("#PBS", may_be_indented=True, may_continue=True)
-    no_index = 0
+    index_outside_array = 0
 
     def begin(self, origin: Origin) -> Submission:
         return Submission(JobSpec(self.name, umask=0o077, mail_events="a"), origin)
@@ -34,7 +38,7 @@ class Pbs(Dialect):
         attributes.apply(options.occurrences("W"), submission)
         for given in options.given:
             with given.quoted_in_errors():
-                self._set(given, submission)
+                self._apply_option(given, submission)
         if "V" in options:
             submission.export_all = True
         if "h" in options:
@@ -43,10 +47,11 @@ class Pbs(Dialect):
             spec.interactive = "terminal"
         if "z" in options:
             submission.quiet = True
-        if "P" in options:  # It beats group_list, whatever their order.
-            spec.project, submission.project_before_group = options["P"], None
+        if "P" in options:  # It overrides -W group_list, whichever comes first.
+            spec.project = options["P"]
+            submission.project_before_group = None
 
-    def _set(self, given: GivenOption, submission: Submission) -> None:
+    def _apply_option(self, given: GivenOption, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
         match given.option.key:
             case "c":
@@ -54,8 +59,8 @@ class Pbs(Dialect):
                 if given.text == "s":
                     spec.checkpoint_seconds = 0
                 elif "=" in given.text or spec.checkpoint_seconds == 0:
-                    spec.checkpoint_seconds = None  # The text has the interval, or the queue.
-            case "checkpoint" | "checkpoint-every":  # Again, so that they beat an earlier -c.
+                    spec.checkpoint_seconds = None  # The interval comes from the text or the queue.
+            case "checkpoint" | "checkpoint-every":  # Set again, to override an earlier -c.
                 setattr(spec, given.option.sets, given.value)
             case "A":
                 spec.labels["account"] = given.value
@@ -73,7 +78,8 @@ class Pbs(Dialect):
             case "S":
                 spec.shell = values.path(given.value.split(",")[0].partition("@")[0])
             case "J" | "t":
-                spec.array, spec.array_limit = str(given.value[0]), given.value[1]
+                indices, spec.array_limit = given.value
+                spec.array = str(indices)
             case "v":
                 variables.export(submission, given.value)
             case "d" | "w":
@@ -83,21 +89,28 @@ class Pbs(Dialect):
 
     def finish(self, submission: Submission) -> None:
         spec, environment = submission.spec, submission.origin.environment
-        spec.login_environment, named = True, script.shebang(submission.script)
+        spec.login_environment = True
+        shebang = script.shebang(submission.script)
         # With -S naming the same shell, the first line's options (`bash -l`) still count.
-        same = named and named[0].rpartition("/")[2] == spec.shell.rpartition("/")[2]
-        spec.interpreter = [spec.shell, *(named[1:] if same else ())] if spec.shell else named
+        if not spec.shell:
+            spec.interpreter = shebang
+        elif shebang and basename(shebang[0]) == basename(spec.shell):
+            spec.interpreter = [spec.shell, *shebang[1:]]
+        else:
+            spec.interpreter = [spec.shell]
         for name in _SUBMITTER_VARIABLES:
             if name in environment:
                 submission.environment[f"PBS_O_{name}"] = environment[name]
 
     def default_output(self, spec: JobSpec, stream: str) -> tuple[str, str]:
-        name = f"{{name}}.{stream[3]}{{job}}" + (".{index}" if spec.array else "")
+        name = "{name}.o{job}" if stream == "stdout" else "{name}.e{job}"
+        if spec.array:
+            name += ".{index}"
         in_directory = "{pbs_id}.OU" if stream == "stdout" else "{pbs_id}.ER"
         return paths.join(paths.literal(spec.submit_dir), name), in_directory
 
     def add_environment(self, spec: JobSpec, run: RunContext, environment: JobEnvironment) -> None:
-        first = spec.chunks[0]
+        first_chunk = spec.chunks[0]
         ranks = mpi.ranks_by_node(spec, run).items()
         environment.files["jobdir/nodefile"] = "".join(f"{node}\n" * count for node, count in ranks)
         environment.places.update(PBS_NODEFILE=("jobdir", "/nodefile"), PBS_JOBDIR=("workdir", ""))
@@ -115,10 +128,10 @@ class Pbs(Dialect):
             PBS_TASKNUM="1",
             PBS_NP=str(sum(share.ncpus for share in run.shares)),
             PBS_NUM_NODES=str(len(run.shares)),
-            PBS_NUM_PPN=str(first.ncpus),
+            PBS_NUM_PPN=str(first_chunk.ncpus),
             ENVIRONMENT="BATCH",
-            NCPUS=str(first.ncpus),
-            OMP_NUM_THREADS=str(first.ompthreads or first.ncpus),
+            NCPUS=str(first_chunk.ncpus),
+            OMP_NUM_THREADS=str(first_chunk.ompthreads or first_chunk.ncpus),
         )
         if "account" in spec.labels:
             environment.variables["PBS_ACCOUNT"] = spec.labels["account"]
@@ -135,6 +148,7 @@ class Pbs(Dialect):
 
 
 def _output_template(given: GivenOption, submission: Submission) -> str:
+    """Return the template for -o or -e. A path after `host:` is relative to the home directory."""
     path, on_host = paths.local_path(given, submission)
     directory = paths.literal(submission.origin.directory)
     template = paths.template_from_variables(

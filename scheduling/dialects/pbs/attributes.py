@@ -1,4 +1,4 @@
-"""PBS's `-W`: dependencies, staging and the other attributes."""
+"""Parses PBS's `-W`: dependencies, file staging and the other additional attributes."""
 
 import re
 
@@ -21,22 +21,24 @@ _KINDS = [f"{when}{outcome}" for when in ("after", "before") for outcome in _OUT
 
 
 def apply(requests: list[GivenOption], submission: Submission) -> None:
+    """Apply each `-W`. The dependencies of one source add up, and replace those of earlier ones."""
     conditions: list[Condition] | None = None
     for given in requests:
         with given.quoted_in_errors():
             for item in re.split(r",(?=\w+=)", given.text):
                 key, _, value = item.partition("=")
-                key, value = key.lower(), value.strip("\"'")
+                key = key.lower()
+                value = value.strip("\"'")
                 if key == "depend":
                     conditions = conditions or []
-                    conditions += _conditions(value)
+                    conditions += _parse_dependencies(value)
                 else:
-                    _set(submission, key, value)
+                    _set_attribute(submission, key, value)
     if conditions is not None:
         submission.conditions = conditions
 
 
-def _set(submission: Submission, key: str, value: str) -> None:
+def _set_attribute(submission: Submission, key: str, value: str) -> None:
     spec = submission.spec
     if key == "block":
         submission.wait = yes_or_no(value)
@@ -65,17 +67,18 @@ def _set(submission: Submission, key: str, value: str) -> None:
         raise ValueError(f"unknown attribute {excerpt(key)}{suggestion(key, _KEYS)}")
 
 
-def _conditions(text: str) -> list[Condition]:
-    found = []
+def _parse_dependencies(text: str) -> list[Condition]:
+    """Parse the value of `depend=`. A `before` type is stored as an `after` of the other job."""
+    conditions = []
     for item in text.split(",") if text else ():
         # A subjob range has a colon of its own, inside the brackets.
         kind, *names = re.split(r":(?!\d{1,18}\])", item)
         # Torque has kinds of its own for arrays, such as afterokarray and afterstartarray.
         kind = kind.lower().removesuffix("array").removesuffix("start")
         if kind == "on" and len(names) == 1:
-            found.append(Condition("on", count=units.parse_count(names[0])))
+            conditions.append(Condition("on", count=units.parse_count(names[0])))
         elif kind in _KINDS and names:
-            found += (
+            conditions += (
                 Condition(
                     kind.replace("before", "after"),
                     values.job_ref(name),
@@ -89,4 +92,4 @@ def _conditions(text: str) -> list[Condition]:
             raise RequestError(
                 ErrorCode.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}"
             )
-    return found
+    return conditions

@@ -1,4 +1,8 @@
-"""The options of PBS's qsub and qalter, with Torque's."""
+"""The options of PBS's qsub and qalter, including Torque's.
+
+An option with `sets=` needs no other code in the dialect. Others are applied in __init__.py, or in
+resources.py (`-l`) and attributes.py (`-W`).
+"""
 
 import re
 
@@ -39,6 +43,7 @@ def _priority(text: str) -> int:
     return units.parse_count(text, -1024, 1023)
 
 
+# The options that qalter accepts as well as qsub.
 ALTERABLE = (
     Option(
         "-N", "NAME", "The job's name; by default the script's.", values.file_safe_name, sets="name"

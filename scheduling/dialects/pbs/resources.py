@@ -1,8 +1,8 @@
-"""PBS's `-l`: select statements, Torque's `nodes`, and the resources of the whole job."""
+"""Parses PBS's `-l`: select statements, Torque's `nodes`, and job-wide resources."""
 
 import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
@@ -13,6 +13,7 @@ from scheduling.dialects.options import GivenOption
 
 MAX_CHUNK_KINDS = 1000
 
+# The built-in resources, with their descriptions for docs/commands.md.
 RESOURCES = {
     "select": "Chunks: `N:ncpus=:mem=:ngpus=:mpiprocs=:ompthreads=:host=`, kinds joined by `+`.",
     "place": "`free`, `pack` (one node) or `scatter` (a node each); `excl`; `group=RESOURCE`.",
@@ -37,6 +38,7 @@ RESOURCES = {
 }
 _SYNONYMS = {"gpus": "ngpus", "vnode": "host", "ppn": "ncpus"}
 _ONLY_WITHOUT_SELECT = ("ncpus", "mem", "mpiprocs", "ompthreads", "host", "procs")
+# For each resource that limits a process: its rlimit, and the parser of its value.
 _PROCESS_LIMITS: dict[str, tuple[str, Callable[[str], int]]] = {
     "pvmem": ("AS", units.parse_size),
     "file": ("FSIZE", units.parse_size),
@@ -48,50 +50,56 @@ _COLON = re.compile(r":(?=[A-Za-z_][\w.-]*=)")
 
 
 def _memory(text: str) -> int:
-    if (size := units.parse_size(text)) < units.MB:
+    size = units.parse_size(text)
+    if size < units.MB:
         raise ValueError("a job needs 1MB at least; a size without a unit is in bytes")
     return size
 
 
-_IN_CHUNK: dict[str, tuple[str, Callable[[str], object]]] = {
+# For each resource of a chunk: its field of `Chunk`, and the parser of its value.
+_CHUNK_FIELDS: dict[str, tuple[str, Callable[[str], object]]] = {
     "ncpus": ("ncpus", units.parse_count),
     "mem": ("mem_bytes", _memory),
-    "ngpus": ("ngpus", partial(units.parse_count, least=0)),
-    "mpiprocs": ("mpiprocs", partial(units.parse_count, least=0, most=100_000)),
+    "ngpus": ("ngpus", lambda text: units.parse_count(text, 0)),
+    "mpiprocs": ("mpiprocs", lambda text: units.parse_count(text, 0, 100_000)),
     "ompthreads": ("ompthreads", units.parse_count),
     "host": ("host", values.word),
 }
 
 
 def apply(requests: list[GivenOption], submission: Submission, aliases: Aliases) -> None:
-    """Among directives the first value of a resource wins; on the command line, the last."""
-    wanted: dict[str, tuple[str, GivenOption]] = {}
+    """Apply each `-l`. A resource's first value wins in directives, and its last elsewhere."""
+    requested: dict[str, tuple[str, GivenOption]] = {}
     for given in requests:
         with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE):
             for name, text in pairs(given.text, aliases):
-                if not (given.line and name in wanted):
-                    wanted[name] = (text, given)
-    _check_forms(wanted)
-    shapes_first = sorted(wanted, key=lambda name: name not in ("select", "nodes", "procs"))
+                if not (given.line and name in requested):
+                    requested[name] = (text, given)
+    _check_select_conflicts(requested)
+    shapes_first = sorted(requested, key=lambda name: name not in ("select", "nodes", "procs"))
     for name in shapes_first:
-        text, given = wanted[name]
-        if name in ("vmem", "pmem") and "mem" in wanted:
+        text, given = requested[name]
+        if name in ("vmem", "pmem") and "mem" in requested:
             submission.warnings.append(f"-l {name} has no effect: mem limits the job's memory")
             continue
         if name == "cput":
             submission.warnings.append("-l cput limits each process, and not the sum of them all")
-        with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE):
-            _named(name, _set, submission.spec, name, text, aliases)
+        with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE), _named_in_errors(name):
+            _set_resource(submission.spec, name, text, aliases)
 
 
-def _named(name: str, action: Callable[..., object], *arguments: object) -> None:
+@contextmanager
+def _named_in_errors(name: str) -> Iterator[None]:
+    """Put the resource's name before the message of a ValueError."""
     try:
-        action(*arguments)
+        yield
     except ValueError as error:
-        raise ValueError(f"{excerpt(name)}: {error}" if name != "select" else error) from None
+        # An error inside a select statement already names the part that is wrong.
+        raise ValueError(error if name == "select" else f"{excerpt(name)}: {error}") from None
 
 
-def _pair(text: str, aliases: Aliases) -> tuple[str, str]:
+def _parse_pair(text: str, aliases: Aliases) -> tuple[str, str]:
+    """Split `name=value`, and replace an alias or synonym with the resource's usual name."""
     name, equals, value = text.strip().partition("=")
     if not re.fullmatch(r"[A-Za-z_][\w.-]{0,63}", name, re.A) or not equals or not value:
         raise ValueError(f"expected resource=value, with no blanks, at '{excerpt(text)}'")
@@ -100,34 +108,42 @@ def _pair(text: str, aliases: Aliases) -> tuple[str, str]:
 
 
 def pairs(text: str, aliases: Aliases) -> list[tuple[str, str]]:
-    listed = []
+    """Split the value of one `-l` into the names and values of its resources."""
+    parsed = []
     for item in text.removesuffix(",").split(","):
-        name, value = _pair(item, aliases)
+        name, value = _parse_pair(item, aliases)
         if name in ("select", "nodes"):
             # Job-wide resources are often written into these, and can mean only one thing.
             job_wide = "walltime|place" + ("|mem|pmem|vmem" if name == "nodes" else "")
             inside = re.compile(rf":((?:{job_wide})=.*?)(?={_COLON.pattern}|\+|\Z)", re.I)
-            listed += [_pair(found, aliases) for found in inside.findall(value)]
-            listed.append((name, inside.sub("", value)))
+            parsed += [_parse_pair(part, aliases) for part in inside.findall(value)]
+            parsed.append((name, inside.sub("", value)))
         elif name == "place":
-            listed.append((name, value))
+            parsed.append((name, value))
         else:
-            listed += [_pair(part, aliases) for part in _COLON.split(item)]
-    return listed
+            parsed += [_parse_pair(part, aliases) for part in _COLON.split(item)]
+    return parsed
 
 
-def _check_forms(wanted: dict[str, tuple[str, GivenOption]]) -> None:
-    for name in ("nodes", *_ONLY_WITHOUT_SELECT) if "select" in wanted else ():
-        if name in wanted:
-            error_code = (
-                ErrorCode.SELECT_WITH_NODES if name == "nodes" else ErrorCode.SELECT_WITH_RESOURCE
-            )
-            fix = "use one or the other" if name == "nodes" else f"write select=1:{name}=..."
-            with wanted[name][1].quoted_in_errors():
-                raise RequestError(error_code, f"{name} cannot be used beside select; {fix}", name)
+def _check_select_conflicts(requested: dict[str, tuple[str, GivenOption]]) -> None:
+    """Refuse the older ways to state a job's size beside a select statement, as PBS does."""
+    if "select" not in requested:
+        return
+    for name in ("nodes", *_ONLY_WITHOUT_SELECT):
+        if name not in requested:
+            continue
+        if name == "nodes":
+            error_code = ErrorCode.SELECT_WITH_NODES
+            fix = "use one or the other"
+        else:
+            error_code = ErrorCode.SELECT_WITH_RESOURCE
+            fix = f"write select=1:{name}=..."
+        _, given = requested[name]
+        with given.quoted_in_errors():
+            raise RequestError(error_code, f"{name} cannot be used beside select; {fix}", name)
 
 
-def _set(spec: JobSpec, name: str, text: str, aliases: Aliases) -> None:
+def _set_resource(spec: JobSpec, name: str, text: str, aliases: Aliases) -> None:
     if name in ("select", "nodes", "procs"):
         _set_shape(spec, name, text, aliases)
     elif name == "place":
@@ -145,9 +161,9 @@ def _set(spec: JobSpec, name: str, text: str, aliases: Aliases) -> None:
     elif name == "ncpus" and spec.chunk_count > 1:
         if units.parse_count(text) != spec.total_cpus:
             raise ValueError("the job has several chunks; state its size with select")
-    elif name in _IN_CHUNK:
+    elif name in _CHUNK_FIELDS:
         for chunk in spec.chunks:
-            setattr(chunk, _IN_CHUNK[name][0], _IN_CHUNK[name][1](text))
+            _set_in_chunk(chunk, name, text)
     elif name in _PROCESS_LIMITS:
         limit, parse = _PROCESS_LIMITS[name]
         spec.process_limits[limit] = (parse(text), parse(text))
@@ -160,7 +176,9 @@ def _set(spec: JobSpec, name: str, text: str, aliases: Aliases) -> None:
 
 
 def _set_shape(spec: JobSpec, form: str, text: str, aliases: Aliases) -> None:
-    if len(kinds := text.split("+")) > MAX_CHUNK_KINDS:
+    """Replace the job's chunks with those of `select`, `nodes` or `procs`."""
+    kinds = text.split("+")
+    if len(kinds) > MAX_CHUNK_KINDS:
         raise ValueError(f"a job may have {MAX_CHUNK_KINDS} kinds of chunk at most")
     if form == "select":
         chunks = [_select_chunk(kind, spec, aliases) for kind in kinds]
@@ -172,13 +190,19 @@ def _set_shape(spec: JobSpec, form: str, text: str, aliases: Aliases) -> None:
         spec.clear_memory()
     if any(chunk.ngpus for chunk in chunks):
         spec.clear_gpus()
-    spec.chunks, spec.count_given, spec.slots, spec.parallel_environment = chunks, True, [], ""
-    spec.min_nodes, spec.max_nodes, spec.chunks_per_node = 1, None, None
+    spec.chunks = chunks
+    spec.count_given = True
+    # The job may have been sized before in Grid Engine's or Slurm's terms.
+    spec.slots = []
+    spec.parallel_environment = ""
+    spec.min_nodes = 1
+    spec.max_nodes = spec.chunks_per_node = None
 
 
-def _fill(chunk: Chunk, name: str, value: str) -> None:
-    if name in _IN_CHUNK:
-        setattr(chunk, _IN_CHUNK[name][0], _IN_CHUNK[name][1](value))
+def _set_in_chunk(chunk: Chunk, name: str, value: str) -> None:
+    if name in _CHUNK_FIELDS:
+        field, parse = _CHUNK_FIELDS[name]
+        setattr(chunk, field, parse(value))
     elif name == "vmem":
         chunk.mem_bytes = chunk.mem_bytes or _memory(value)
     else:
@@ -186,17 +210,19 @@ def _fill(chunk: Chunk, name: str, value: str) -> None:
 
 
 def _select_chunk(text: str, spec: JobSpec, aliases: Aliases) -> Chunk:
-    chunk, parts = Chunk(), text.split(":")
+    chunk = Chunk()
+    parts = text.split(":")
     if "=" not in parts[0]:
         try:
             chunk.count = units.parse_count(parts.pop(0))
         except ValueError as error:
             raise ValueError(f"the number of chunks: {error}") from None
-    for name, value in (_pair(part, aliases) for part in parts):
+    for name, value in (_parse_pair(part, aliases) for part in parts):
         if name == "arch":
             spec.arch = values.word(value)
         else:
-            _named(name, _fill, chunk, name, value)
+            with _named_in_errors(name):
+                _set_in_chunk(chunk, name, value)
     return chunk
 
 
@@ -208,7 +234,9 @@ def _torque_chunk(text: str, spec: JobSpec, aliases: Aliases) -> Chunk:
         chunk = Chunk(units.parse_count(first))
     for part in parts:
         if "=" in part:
-            _named(part.partition("=")[0], _fill, chunk, *_pair(part, aliases))
+            name, value = _parse_pair(part, aliases)
+            with _named_in_errors(part.partition("=")[0]):
+                _set_in_chunk(chunk, name, value)
         else:
             spec.features = [[*(spec.features[0] if spec.features else ()), values.word(part)]]
     chunk.ncpus = chunk.mpiprocs = chunk.ncpus or 1
@@ -216,10 +244,15 @@ def _torque_chunk(text: str, spec: JobSpec, aliases: Aliases) -> Chunk:
 
 
 def _set_place(spec: JobSpec, text: str) -> None:
-    spec.place, spec.exclusive, spec.place_group = "", False, ""
+    spec.place = spec.place_group = ""
+    spec.exclusive = False
     for part in text.lower().split(":"):
-        if part in ("free", "pack", "scatter", "vscatter"):
-            spec.place = "free" if part == "free" else "pack" if part == "pack" else "scatter"
+        if part == "free":
+            spec.place = "free"
+        elif part == "pack":
+            spec.place = "pack"
+        elif part in ("scatter", "vscatter"):
+            spec.place = "scatter"
         elif part in ("excl", "exclhost", "shared"):
             spec.exclusive = part != "shared"
         elif part.startswith("group="):

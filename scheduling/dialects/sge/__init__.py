@@ -1,4 +1,4 @@
-"""Grid Engine, as of Son of Grid Engine 8.1."""
+"""The Grid Engine dialect, which follows Son of Grid Engine 8.1."""
 
 import re
 
@@ -22,14 +22,18 @@ _ARCHITECTURES = {"x86_64": "lx-amd64", "aarch64": "lx-arm64"}
 
 
 def arch_name(machine: str) -> str:
+    """Return Grid Engine's name for an architecture that `uname -m` prints."""
     return _ARCHITECTURES.get(machine, f"lx-{machine}") if machine else "-NA-"
 
 
 class GridEngine(Dialect):
-    name, title = "sge", "Grid Engine"
+    """Parses qsub's options and #$ directives, and supplies Grid Engine's variables."""
+
+    name = "sge"
+    title = "Grid Engine"
     options = QSUB
     header = script.HeaderRules("#$", may_follow_commands=True)
-    no_index = 0
+    index_outside_array = 0
 
     def begin(self, origin: Origin) -> Submission:
         spec = JobSpec(
@@ -45,33 +49,38 @@ class GridEngine(Dialect):
         return Submission(spec, origin)
 
     def _apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
-        requests, soft = [], False
+        requests = []
+        soft = False
         for given in options.given:
             key = given.option.key
-            soft = key == "soft" or (soft and key != "hard")
+            if key in ("soft", "hard"):
+                soft = key == "soft"
             if soft and key in ("l", "q"):
                 submission.warnings.append(f"-soft {given} has no effect: wishes are not weighed")
             elif key == "l":
                 requests.append(given)
             else:
                 with given.quoted_in_errors():
-                    self._set(given, submission)
+                    self._apply_option(given, submission)
         resources.apply(requests, submission, aliases)
         if "m" in options:
             letters = "".join(given.value for given in options.occurrences("m"))
+            # Each -m adds its letters, and an n discards the letters before it.
             submission.spec.mail_events = "".join(sorted(set(letters.rpartition("n")[2])))
         if holds := options.occurrences("hold_jid", "hold_jid_ad"):
-            submission.conditions = [found for given in holds for found in _conditions(given)]
-            submission.spec.labels["hold_jid"] = ", ".join(w for one in holds for w in one.value)
+            submission.conditions = [c for given in holds for c in _parse_dependencies(given)]
+            named_jobs = [word for given in holds for word in given.value]
+            submission.spec.labels["hold_jid"] = ", ".join(named_jobs)
 
-    def _set(self, given: GivenOption, submission: Submission) -> None:
+    def _apply_option(self, given: GivenOption, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
         match given.option.key:
             case "q":
                 spec.queues = given.value
             case "pe":
-                spec.parallel_environment, spec.max_nodes = given.value[0], None
-                resources.set_slots(spec, given.value[1])
+                spec.parallel_environment, slots = given.value
+                spec.max_nodes = None
+                resources.set_slots(spec, slots)
             case "r":
                 submission.rerun_is_given = True
             case "c":
@@ -80,7 +89,7 @@ class GridEngine(Dialect):
                     spec.checkpoint_seconds = given.value
                 elif given.value != "n":  # With m, at the queue's interval.
                     spec.checkpoint_seconds = None if "m" in given.value else 0
-            case "checkpoint" | "checkpoint-every":  # Again, so that they beat an earlier -c.
+            case "checkpoint" | "checkpoint-every":  # Set again, to override an earlier -c.
                 setattr(spec, given.option.sets, given.value)
             case "A":
                 spec.labels["account"] = given.value
@@ -93,7 +102,7 @@ class GridEngine(Dialect):
                 template = paths.template_from_variables(given.value, known, given, submission)
                 spec.workdir = paths.join(origin.directory, template.format())
             case "o" | "e" | "i" as letter:
-                path = paths.local_path(given, submission)[0]
+                path, _ = paths.local_path(given, submission)
                 stream = {"o": "stdout", "e": "stderr", "i": "stdin"}[letter]
                 setattr(
                     spec,
@@ -103,7 +112,7 @@ class GridEngine(Dialect):
             case "a":
                 spec.not_before = values.next_moment(given.value, origin.now).timestamp()
             case "S":
-                spec.shell = paths.without_host(given.value)[0]
+                spec.shell, _ = paths.without_host(given.value)
             case "notify":
                 spec.stop_signal = "USR2"
             case "t":
@@ -125,25 +134,29 @@ class GridEngine(Dialect):
 
     def finish(self, submission: Submission) -> None:
         spec, environment = submission.spec, submission.origin.environment
-        spec.login_environment, named = True, script.shebang(submission.script)
-        if not submission.rerun_is_given:  # Neither is of any use to a job that runs only once.
+        spec.login_environment = True
+        shebang = script.shebang(submission.script)
+        if not submission.rerun_is_given:
+            # Harvesting and checkpoints are of no use to a job that cannot be run again.
             spec.rerunnable |= spec.harvest or checkpointing.is_asked_for(spec)
-        programs = [word.rpartition("/")[2] for word in named]
+        programs = [word.rpartition("/")[2] for word in shebang]
         shell = spec.shell or "/bin/bash"
         # As in Grid Engine the first line does not choose the shell, but `bash -l` keeps its -l.
-        same = programs[:1] == [shell.rpartition("/")[2]]
-        spec.interpreter = [shell, *(named[1:] if same else ())]
-        if named and not spec.shell and not {"sh", "bash"} & set(programs):
+        is_same_shell = programs[:1] == [shell.rpartition("/")[2]]
+        spec.interpreter = [shell, *shebang[1:]] if is_same_shell else [shell]
+        if shebang and not spec.shell and not {"sh", "bash"} & set(programs):
             submission.warnings.append(
                 f"Grid Engine scripts are run by {shell}, whatever their first line says; "
-                f"add -S {named[-1] if programs[0] == 'env' else named[0]} to change that"
+                f"add -S {shebang[-1] if programs[0] == 'env' else shebang[0]} to change that"
             )
         for name in _SUBMITTER_VARIABLES:
             if name in environment:
                 submission.environment[f"SGE_O_{name}"] = environment[name]
 
     def default_output(self, spec: JobSpec, stream: str) -> tuple[str, str]:
-        name = f"{{name}}.{stream[3]}{{job}}" + (".{index}" if spec.array else "")
+        name = "{name}.o{job}" if stream == "stdout" else "{name}.e{job}"
+        if spec.array:
+            name += ".{index}"
         return name, name
 
     def add_environment(self, spec: JobSpec, run: RunContext, environment: JobEnvironment) -> None:
@@ -192,13 +205,14 @@ class GridEngine(Dialect):
             environment.files["tmpdir/machines"] = "".join(f"{n}\n" * c for n, c in slots.items())
 
 
-def _conditions(given: GivenOption) -> list[Condition]:
+def _parse_dependencies(given: GivenOption) -> list[Condition]:
+    """Parse -hold_jid or -hold_jid_ad, in which a job is named by its id or by its name."""
     by_task = given.option.key == "hold_jid_ad"
+    conditions = []
     with given.quoted_in_errors():
-        return [
-            Condition("afterany", values.job_ref(word), task_by_task=by_task)
-            if word[0].isdigit()
-            else Condition("afterany", name=word, task_by_task=by_task)
-            for word in given.value
-            if word.upper() != "NONE"
-        ]
+        for word in given.value:
+            if word[0].isdigit():
+                conditions.append(Condition("afterany", values.job_ref(word), task_by_task=by_task))
+            elif word.upper() != "NONE":
+                conditions.append(Condition("afterany", name=word, task_by_task=by_task))
+    return conditions

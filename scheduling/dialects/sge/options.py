@@ -1,4 +1,8 @@
-"""The options of Grid Engine's qsub and qalter."""
+"""The options of Grid Engine's qsub and qalter.
+
+An option with `sets=` needs no other code in the dialect. Others are applied in __init__.py, or in
+resources.py (`-l`).
+"""
 
 import re
 
@@ -22,20 +26,24 @@ def _mail(text: str) -> str:
 
 
 def _parallel_environment(text: str) -> tuple[str, list[tuple[int, int]]]:
-    name, _, wanted = text.rpartition(" ")
+    """Parse `-pe NAME SLOTS` into the name and the acceptable ranges of slots."""
+    name, _, slots = text.rpartition(" ")
     ranges = []
-    for part in wanted.translate(PLAIN_DASHES).split(",", 100):
+    for part in slots.translate(PLAIN_DASHES).split(",", 100):
         low, dash, high = part.partition("-")
         try:
-            least = units.parse_count(low or ("1" if high else ""))
-            most = units.parse_count(high or str(units.MAX_COUNT), least) if dash else least
+            min_slots = units.parse_count(low or ("1" if high else ""))
+            max_slots = (
+                units.parse_count(high or str(units.MAX_COUNT), min_slots) if dash else min_slots
+            )
         except ValueError:
             raise ValueError("expected a number of slots such as 8, 2-4 or 1,2-4") from None
-        ranges.append((least, most))
+        ranges.append((min_slots, max_slots))
     return values.word(name), sorted(ranges)
 
 
 def task_range(text: str) -> IndexSet:
+    """Parse the value of `-t`, such as `1-9:2`."""
     indices, limit = values.array(re.sub(r"\A(\d+):(?=\d)", r"\1-", text))
     if limit or indices.first == 0:
         problem = "limit the running tasks with -tc" if limit else "tasks are numbered from 1"
@@ -47,11 +55,11 @@ def _priority(text: str) -> int:
     return units.parse_count(text, -1023, 1024)
 
 
-def _limit(text: str) -> int | None:
+def _running_limit(text: str) -> int | None:
     return units.parse_count(text, 0) or None
 
 
-def _occasions(text: str) -> str | int:
+def _checkpoint_occasions(text: str) -> str | int:
     if re.fullmatch(r"n|[smxr]+", text, re.I | re.A):
         return text.lower()
     if not text[:1].isdigit():
@@ -63,6 +71,7 @@ def _join(text: str) -> str:
     return "out" if yes_or_no(text) else ""
 
 
+# The options that qalter accepts as well as qsub.
 ALTERABLE = (
     Option("-N", "NAME", "The job's name; by default the script's.", _name, sets="name"),
     Option("-q", "QUEUE[@NODE],...", "Queues, of which any will do.", values.words),
@@ -83,7 +92,7 @@ ALTERABLE = (
     Option("-a", "TIME", "The earliest start: [[CC]YY]MMDDhhmm[.SS].", values.touch_time),
     Option("-hold_jid", "JOB,...", "Wait until these jobs (ids or names) end.", values.words),
     Option("-hold_jid_ad", "JOB,...", "Each task waits for the same task of these.", values.words),
-    Option("-tc", "MAX", "The most tasks that run at once.", _limit, sets="array_limit"),
+    Option("-tc", "MAX", "The most tasks that run at once.", _running_limit, sets="array_limit"),
     Option("-p", "PRIORITY", "From -1023 to 1024, among your jobs.", _priority, sets="priority"),
     Option("-r", "y|n", "Whether the job may be run again (n).", yes_or_no, sets="rerunnable"),
     Option("-S", "SHELL", "The program that runs the script.", values.path),
@@ -100,7 +109,9 @@ ALTERABLE = (
         values.word,
         sets="checkpoint",
     ),
-    Option("-c", "WHEN", "Checkpoints: n, letters from smxr, or an interval.", _occasions),
+    Option(
+        "-c", "WHEN", "Checkpoints: n, letters from smxr, or an interval.", _checkpoint_occasions
+    ),
     Option("-ac", "NAME=VALUE,...", "A label for the job.", values.word),
     Option("-sc", "NAME=VALUE,...", "The same as -ac.", values.word),
     Option("-w", "e|w|n|p|v", "With p or v, only check the job.", one_of(*"ewnpv")),

@@ -1,4 +1,4 @@
-"""Grid Engine's default request files, which hold options of qsub: see sge_request(5)."""
+"""Reads Grid Engine's .sge_request files of default qsub options: see sge_request(5)."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,11 @@ from scheduling.dialects import script
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge.options import QSUB
 
-MAX_BYTES = 64 * KB  # The client reads one byte more.
+MAX_BYTES = 64 * KB  # The client sends one byte more, so that a longer file is noticed.
 
 
 def read(name: str, text: str) -> ParsedOptions:
-    """A refusal names the file and the line."""
+    """Parse the text of the request file called `name`. An error names the file and the line."""
     if len(text.encode("utf-8", "surrogateescape")) > MAX_BYTES:
         raise RequestError(ErrorCode.TOO_BIG, f"{name} may be {size_text(MAX_BYTES)} at most")
     if "\0" in text:
@@ -33,9 +33,10 @@ def read(name: str, text: str) -> ParsedOptions:
 
 
 def after_clear(sources: Sequence[ParsedOptions]) -> list[ParsedOptions]:
-    """The same sources of options, weakest first, less all that comes before the last -clear."""
+    """Return the sources of options, weakest first, without the options before the last -clear."""
     for position in reversed(range(len(sources))):
-        if "clear" in (source := sources[position]):
+        source = sources[position]
+        if "clear" in source:
             last = max(n for n, given in enumerate(source.given) if given.option.key == "clear")
             rest = ParsedOptions(source.given[last + 1 :], source.operands)
             return [*[ParsedOptions()] * position, rest, *sources[position + 1 :]]

@@ -1,4 +1,4 @@
-"""Grid Engine's `-l`: requirements, limits for each process, and amounts for each slot."""
+"""Parses Grid Engine's `-l`: node requirements, process limits, and amounts for each slot."""
 
 import re
 
@@ -11,6 +11,7 @@ from scheduling.dialects.options import GivenOption, yes_or_no
 
 GRACE_SECONDS = 60  # From s_rt's warning to the end, for a job without h_rt.
 
+# The built-in resources, with their descriptions for docs/commands.md.
 RESOURCES = {
     "h_rt": "The longest that the job may run: seconds, or `H:M:S`. Also `rt`.",
     "s_rt": "When the job gets USR1. Without `h_rt`, it is killed a minute later.",
@@ -39,6 +40,7 @@ _SYNONYMS = {
     "mf": "mem_free", "sf": "swap_free", "vf": "virtual_free",
     "mt": "mem_total", "st": "swap_total", "vt": "virtual_total",
 }  # fmt: skip
+# The rlimit for each resource that has an h_ and an s_ form. Run time (rt) is not an rlimit.
 _LIMITS = {
     "vmem": "AS", "rss": "RSS", "data": "DATA", "stack": "STACK",
     "core": "CORE", "fsize": "FSIZE", "cpu": "CPU", "rt": "",
@@ -47,19 +49,21 @@ _MINIMUM = re.compile(r"(mem|swap|virtual)_(free|total)")
 
 
 def size(text: str, bare: int = 1) -> int:
-    """As in Grid Engine, `k`, `m` and `g` are powers of 1000, and `K`, `M` and `G` of 1024."""
+    """Parse a size. As in Grid Engine, `k`, `m` and `g` count in 1000s, and capitals in 1024s."""
     return units.parse_size(text, bare=bare, decimal_lower_case=True)
 
 
 def duration(text: str) -> int:
+    """Parse seconds or `H:M:S`, in which an empty field is 0, as in `1::`."""
     if text.count(":") == 1:
         raise ValueError("two fields could be hours or minutes; write H:M:S, such as 2:30:00")
     return units.parse_duration(re.sub(r"(?<![^:])(?=:|\Z)", "0", text) if ":" in text else text)
 
 
 def apply(requests: list[GivenOption], submission: Submission, aliases: Aliases) -> None:
+    """Apply each `-l`. A resource's last value wins."""
     spec = submission.spec
-    wanted: dict[str, tuple[str, GivenOption]] = {}
+    requested: dict[str, tuple[str, GivenOption]] = {}
     for given in requests:
         with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE):
             for item in given.text.removesuffix(",").split(","):
@@ -68,30 +72,36 @@ def apply(requests: list[GivenOption], submission: Submission, aliases: Aliases)
                     raise ValueError(f"expected resource=value at '{excerpt(item)}'")
                 name = aliases.get(name.lower(), name.lower())
                 name = _SYNONYMS.get(name, f"h_{name}" if name in _LIMITS else name)
-                wanted[name] = (text if equals else "true", given)
-    # Of the resources that state memory, the later in this order has the last word.
+                requested[name] = (text if equals else "true", given)
+    # Of the resources that state memory, the later in this order wins.
     order = ("s_vmem", "h_vmem", "s_rss", "h_rss", "memory")
-    for name in sorted(wanted, key=lambda name: order.index(name) if name in order else -1):
-        text, given = wanted[name]
+    for name in sorted(requested, key=lambda name: order.index(name) if name in order else -1):
+        text, given = requested[name]
         with given.quoted_in_errors(ErrorCode.RESOURCE_VALUE):
             try:
-                _set(spec, name, text)
+                _set_resource(spec, name, text)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
-    if "s_rt" in wanted and spec.walltime_seconds is None and spec.warning_signals:
+    if "s_rt" in requested and spec.walltime_seconds is None and spec.warning_signals:
         spec.walltime_seconds = spec.warning_signals[-1].seconds + GRACE_SECONDS
 
 
 def set_slots(spec: JobSpec, slots: list[tuple[int, int]]) -> None:
-    """A slot is a chunk of one core, and keeps what was asked for each."""
+    """Size the job by its smallest number of slots.
+
+    A slot is a chunk of one core. It keeps the memory and resources that were requested before.
+    """
     old = spec.chunks[0]
-    spec.chunks = [Chunk(slots[0][0], 1, old.mem_bytes, resources=old.resources)]
-    spec.slots, spec.count_given = slots, True
+    min_slots, _ = slots[0]
+    spec.chunks = [Chunk(min_slots, 1, old.mem_bytes, resources=old.resources)]
+    spec.slots = slots
+    spec.count_given = True
 
 
-def _set(spec: JobSpec, name: str, text: str) -> None:
-    if name[:2] in ("h_", "s_") and name[2:] in _LIMITS:
-        _set_limit(spec, name[2:], name[0] == "h", text)
+def _set_resource(spec: JobSpec, name: str, text: str) -> None:
+    prefix, _, limit = name.partition("_")
+    if prefix in ("h", "s") and limit in _LIMITS:
+        _set_limit(spec, limit, text, hard=prefix == "h")
     elif name == "memory":
         _set_memory(spec, size(text, bare=units.GB))
     elif name == "scratch":
@@ -100,7 +110,8 @@ def _set(spec: JobSpec, name: str, text: str) -> None:
         spec.clear_gpus()
         spec.gpus_per_job = 1 if text.lower() == "true" else units.parse_count(text, 0)
     elif name == "slots":
-        set_slots(spec, [(units.parse_count(text),) * 2])
+        count = units.parse_count(text)
+        set_slots(spec, [(count, count)])
         spec.max_nodes = 1
     elif name == "hostname":
         patterns = values.word(text.lstrip("!").strip("()")).split("|")
@@ -126,7 +137,7 @@ def _set_memory(spec: JobSpec, per_slot: int) -> None:
     spec.mem_per_cpu_bytes = per_slot
 
 
-def _set_limit(spec: JobSpec, name: str, hard: bool, text: str) -> None:
+def _set_limit(spec: JobSpec, name: str, text: str, *, hard: bool) -> None:
     value = None
     if text.lower() != "infinity":
         value = duration(text) if name in ("rt", "cpu") else size(text)
@@ -138,8 +149,8 @@ def _set_limit(spec: JobSpec, name: str, hard: bool, text: str) -> None:
         elif value:
             spec.warning_signals = [WarningSignal("USR1", value, "all", from_start=True)]
         return
-    soft_now, hard_now = spec.process_limits.get(_LIMITS[name], (None, None))
-    spec.process_limits[_LIMITS[name]] = (soft_now, value) if hard else (value, hard_now)
+    old_soft, old_hard = spec.process_limits.get(_LIMITS[name], (None, None))
+    spec.process_limits[_LIMITS[name]] = (old_soft, value) if hard else (value, old_hard)
     spec.limits_per_slot = True
     if name in ("vmem", "rss") and value is not None:
         _set_memory(spec, value)

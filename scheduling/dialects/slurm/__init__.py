@@ -1,4 +1,4 @@
-"""Slurm, as of 22.05."""
+"""The Slurm dialect, which follows Slurm 22.05. The options of sbatch are in options.py."""
 
 import re
 from itertools import groupby
@@ -17,10 +17,13 @@ _MODULE_COMMAND = re.compile(r"\b(module|ml) ")
 
 
 class Slurm(Dialect):
-    name, title = "slurm", "Slurm"
+    """Parses sbatch's options and #SBATCH directives, and supplies the SLURM_* variables."""
+
+    name = "slurm"
+    title = "Slurm"
     options = SBATCH
     header = script.HeaderRules("#SBATCH")
-    no_index = 4294967294
+    index_outside_array = 4294967294  # Slurm's NO_VAL.
 
     def begin(self, origin: Origin) -> Submission:
         spec = JobSpec(
@@ -38,18 +41,19 @@ class Slurm(Dialect):
         resources.apply(options, submission, aliases)
         for given in options.given:
             with given.quoted_in_errors():
-                self._set(given, submission)
+                self._apply_option(given, submission)
         if "mail-type" in options:
             # Scripts often give one line for each type, so they add up; NONE starts afresh.
             letters = ""
             for given in options.occurrences("mail-type"):
                 letters = letters + given.value if given.value else ""
-            spec.mail_events = "".join(sorted(set(letters) - set("j?")))
-            spec.mail_each_task = "j" in letters
-            if "?" in letters:
+            events = set(letters) - {forms.MAIL_EACH_TASK, forms.MAIL_UNSUPPORTED}
+            spec.mail_events = "".join(sorted(events))
+            spec.mail_each_task = forms.MAIL_EACH_TASK in letters
+            if forms.MAIL_UNSUPPORTED in letters:
                 submission.warnings.append("no mail is sent at a percentage of the time limit")
 
-    def _set(self, given: GivenOption, submission: Submission) -> None:
+    def _apply_option(self, given: GivenOption, submission: Submission) -> None:
         spec, origin = submission.spec, submission.origin
         key = given.option.key
         if key in ("output", "error", "input", "chdir"):
@@ -63,20 +67,24 @@ class Slurm(Dialect):
                         f"{given}: counts have no effect: every node gets all that is named"
                     )
             case "array":
-                spec.array, spec.array_limit = str(given.value[0]), given.value[1]
+                indices, spec.array_limit = given.value
+                spec.array = str(indices)
             case "dependency":
-                spec.array_in_order = any(found.kind == "same" for found in given.value)
-                submission.conditions = [found for found in given.value if found.kind != "same"]
+                spec.array_in_order = any(condition.kind == "same" for condition in given.value)
+                submission.conditions = [
+                    condition for condition in given.value if condition.kind != "same"
+                ]
             case "begin":
                 spec.not_before = forms.moment(given.value, origin.now).timestamp()
             case "chdir":
                 spec.workdir = paths.join(origin.directory, given.value)
             case "export":
-                _export(given.value, submission)
+                _apply_export(given.value, submission)
             case "propagate":
                 submission.limit_names = given.value
             case "gid":
-                spec.group, spec.group_is_required = given.value, True
+                spec.group = given.value
+                spec.group_is_required = True
             case "requeue" | "no-requeue":
                 spec.rerunnable = key == "requeue"
             case "comment" | "wckey":
@@ -113,9 +121,10 @@ class Slurm(Dialect):
 
     def add_environment(self, spec: JobSpec, run: RunContext, environment: JobEnvironment) -> None:
         nodes = hostlist.fold(share.node for share in run.shares)
-        here, first = run.here, spec.chunks[0]
+        here = run.here
+        first_chunk = spec.chunks[0]
         tasks = [sum(share.chunks) for share in run.shares]
-        found: dict[str, object] = {
+        slurm_variables: dict[str, object] = {
             "CLUSTER_NAME": run.server,
             "JOB_ID": run.number,
             "JOBID": run.number,
@@ -127,35 +136,35 @@ class Slurm(Dialect):
             "NODELIST": nodes,
             "JOB_NUM_NODES": len(run.shares),
             "NNODES": len(run.shares),
-            "JOB_CPUS_PER_NODE": _repeats([share.ncpus for share in run.shares]),
+            "JOB_CPUS_PER_NODE": _run_length_text([share.ncpus for share in run.shares]),
             "CPUS_ON_NODE": here.ncpus,
-            "TASKS_PER_NODE": _repeats(tasks),
+            "TASKS_PER_NODE": _run_length_text(tasks),
             "SUBMIT_HOST": spec.submit_host,
             "NTASKS_PER_NODE": spec.chunks_per_node,
-            "CPUS_PER_TASK": first.ompthreads and first.ncpus,
+            "CPUS_PER_TASK": first_chunk.ompthreads and first_chunk.ncpus,
             "RESTART_COUNT": run.restarts or None,
             "GPUS": spec.gpus_per_job or None,
             "GPUS_PER_NODE": spec.gpus_per_node or None,
-            "GPUS_PER_TASK": first.ngpus or None,
+            "GPUS_PER_TASK": first_chunk.ngpus or None,
             "GPUS_ON_NODE": here.ngpus or None,
             "NODE_ALIASES": "(null)",
             "NODEID": run.position,
             **dict.fromkeys(("PROCID", "LOCALID", "GTIDS", "PRIO_PROCESS"), 0),
         }
         if spec.count_given or spec.chunks_per_node:
-            found.update(NTASKS=sum(tasks), NPROCS=sum(tasks))
+            slurm_variables.update(NTASKS=sum(tasks), NPROCS=sum(tasks))
         if spec.mem_per_cpu_bytes and not spec.mem_is_default:
-            found["MEM_PER_CPU"] = spec.mem_per_cpu_bytes // MB
+            slurm_variables["MEM_PER_CPU"] = spec.mem_per_cpu_bytes // MB
         elif not spec.mem_is_default:
-            found["MEM_PER_NODE"] = here.mem_bytes // MB
+            slurm_variables["MEM_PER_NODE"] = here.mem_bytes // MB
         if spec.array:
             indices = spec.indices
-            found.update(ARRAY_JOB_ID=run.job, ARRAY_TASK_ID=run.index)
-            found.update(ARRAY_TASK_COUNT=len(indices), ARRAY_TASK_STEP=indices.step)
-            found.update(ARRAY_TASK_MIN=indices.first, ARRAY_TASK_MAX=indices.last)
-        environment.variables.update(
-            {f"SLURM_{k}": str(v) for k, v in found.items() if v is not None}
-        )
+            slurm_variables.update(ARRAY_JOB_ID=run.job, ARRAY_TASK_ID=run.index)
+            slurm_variables.update(ARRAY_TASK_COUNT=len(indices), ARRAY_TASK_STEP=indices.step)
+            slurm_variables.update(ARRAY_TASK_MIN=indices.first, ARRAY_TASK_MAX=indices.last)
+        for name, value in slurm_variables.items():
+            if value is not None:
+                environment.variables[f"SLURM_{name}"] = str(value)
         environment.variables.update(
             SLURMD_NODENAME=here.node, HOSTNAME=here.node, ENVIRONMENT="BATCH"
         )
@@ -171,17 +180,19 @@ class Slurm(Dialect):
         environment.notes["requeue"] = f"{stopped} DUE TO JOB REQUEUE ***"
 
 
-def _export(text: str, submission: Submission) -> None:
-    wanted = variables.parse_list(text)
-    words = {name.upper() for name, value in wanted.items() if value is None}
-    submission.export_all = "ALL" in words
+def _apply_export(text: str, submission: Submission) -> None:
+    requested = variables.parse_list(text)
+    bare_words = {name.upper() for name, value in requested.items() if value is None}
+    submission.export_all = "ALL" in bare_words
     submission.variables = {} if submission.export_all else {"SLURM_EXPORT_ENV": text}
     modes = ("ALL", "NONE", "NIL")
-    named = {n: value for n, value in wanted.items() if value is not None or n.upper() not in modes}
+    named = {
+        n: value for n, value in requested.items() if value is not None or n.upper() not in modes
+    }
     variables.export(submission, named)
 
 
-def _repeats(counts: list[int]) -> str:
-    """`4(x2),1`."""
+def _run_length_text(counts: list[int]) -> str:
+    """Write a count for each node as Slurm does: [4, 4, 1] becomes `4(x2),1`."""
     runs = [(count, len(list(run))) for count, run in groupby(counts)]
     return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)

@@ -1,4 +1,4 @@
-"""Values as Slurm writes them. Parsers raise ValueError."""
+"""Parsers for the values of Slurm's options. They raise errors as those of ../values.py do."""
 
 import re
 from datetime import datetime, timedelta
@@ -11,20 +11,23 @@ from scheduling.dialects.options import PLAIN_DASHES
 from scheduling.dialects.paths import literal
 
 MAX_ALTERNATIVES = 1000
+MAIL_EACH_TASK = "j"
+MAIL_UNSUPPORTED = "?"  # A type of mail that Fairway does not send.
+# The other letters are those of `JobSpec.mail_events`.
 _MAIL = {
     "NONE": "", "BEGIN": "b", "END": "e", "FAIL": "f", "REQUEUE": "r", "ALL": "befr",
-    "INVALID_DEPEND": "a", "TIME_LIMIT": "t", "ARRAY_TASKS": "j", "STAGE_OUT": "",
-    "TIME_LIMIT_90": "?", "TIME_LIMIT_80": "?", "TIME_LIMIT_50": "?",
+    "INVALID_DEPEND": "a", "TIME_LIMIT": "t", "ARRAY_TASKS": MAIL_EACH_TASK, "STAGE_OUT": "",
+    **dict.fromkeys(("TIME_LIMIT_90", "TIME_LIMIT_80", "TIME_LIMIT_50"), MAIL_UNSUPPORTED),
 }  # fmt: skip
 _DEPENDENCIES = ("after", "afterany", "afterok", "afternotok", "aftercorr", "singleton", "same")
-_IN_PATHS = {"A": "job", "a": "index", "j": "number", "J": "number"}
+_NUMBERS_IN_PATHS = {"A": "job", "a": "index", "j": "number", "J": "number"}
 _TEXT_IN_PATHS = {"x": "{name}", "u": "{user}", "N": "{node}", "s": "batch", "%": "%"}
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _SECONDS = {"": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 
 
 def time_limit(text: str) -> int:
-    """Seconds, rounded up to whole minutes."""
+    """Parse a time limit into seconds, rounded up to whole minutes."""
     text = text.translate(PLAIN_DASHES)
     if text.lower() in ("unlimited", "infinite", "-1"):
         return UNLIMITED_WALLTIME
@@ -36,19 +39,23 @@ def time_limit(text: str) -> int:
 
 
 def memory(text: str) -> int:
-    if 0 < (size := units.parse_size(text, bare=units.MB)) < units.MB:
+    """Parse a memory size into bytes. A bare number is megabytes."""
+    size = units.parse_size(text, bare=units.MB)
+    if 0 < size < units.MB:
         raise ValueError("a job needs 1M at least")
     return size
 
 
 def node_range(text: str) -> tuple[int, int]:
+    """Parse `2` or `2-4` into the minimum and maximum number of nodes."""
     low, dash, high = text.translate(PLAIN_DASHES).partition("-")
-    least = units.parse_count(low)
-    return least, units.parse_count(high, least) if dash else least
+    min_nodes = units.parse_count(low)
+    max_nodes = units.parse_count(high, min_nodes) if dash else min_nodes
+    return min_nodes, max_nodes
 
 
 def typed_count(text: str) -> tuple[str, int]:
-    """`2`, `a100:2` or `a100`."""
+    """Parse `2`, `a100:2` or `a100` into a type, which may be empty, and a count."""
     kind, _, count = text.rpartition(":")
     if not kind and re.fullmatch(r"[A-Za-z][\w.-]*", count, re.A):
         return count, 1
@@ -56,28 +63,29 @@ def typed_count(text: str) -> tuple[str, int]:
 
 
 def generic_resources(text: str) -> dict[str, str]:
-    """`gpu:a100:2,licence` gives what follows each name."""
-    found = {}
+    """Parse `gpu:a100:2,licence` into the text after each name: "a100:2" and "1"."""
+    resources = {}
     for item in values.words(text) if text.lower() != "none" else ():
         name, _, rest = item.removeprefix("gres:").removeprefix("gres/").partition(":")
         if not re.fullmatch(r"[A-Za-z_][\w.@-]{0,63}", name, re.A):
             raise ValueError("expected NAME[:TYPE][:COUNT], such as gpu:2")
-        found[name.lower()] = rest or "1"
-    return found
+        resources[name.lower()] = rest or "1"
+    return resources
 
 
 def constraint(text: str) -> list[list[str]]:
-    """Lists of features, of which a node must have all of one: from `a&(b|c)`."""
+    """Parse `a&(b|c)` into alternatives: [[a, b], [a, c]]. A node needs all features of one."""
     tokens = re.findall(r"[\w.:=+-]+|\S", re.sub(r"\*\d+", "", text))[::-1]
     problem = ValueError("expected features joined by & and |, such as avx2&(ib|opa)")
 
     def expression(depth: int) -> list[list[str]]:
         result = term(depth)
         while tokens and tokens[-1] in "&,|":  # As in Slurm, from left to right.
-            either, other = tokens.pop() == "|", term(depth)
+            is_or = tokens.pop() == "|"
+            other = term(depth)
             if len(result) * len(other) > MAX_ALTERNATIVES:
                 raise ValueError(f"it has more than {MAX_ALTERNATIVES} alternatives")
-            result = result + other if either else [a + b for a in result for b in other]
+            result = result + other if is_or else [a + b for a in result for b in other]
         return result
 
     def term(depth: int) -> list[list[str]]:
@@ -101,7 +109,7 @@ def constraint(text: str) -> list[list[str]]:
 
 
 def mail_types(text: str) -> str:
-    """JobSpec's letters, with `j` for each task and `?` for mail that Fairway does not send."""
+    """Parse --mail-type into letters: see `_MAIL`."""
     letters = ""
     for name in text.upper().split(","):
         if name not in _MAIL:
@@ -111,53 +119,60 @@ def mail_types(text: str) -> str:
 
 
 def warning_signal(text: str) -> list[WarningSignal]:
+    """Parse --signal: `[B:]SIGNAL[@SECONDS]`."""
     if not (match := re.fullmatch(r"(?:([RB]{1,2}):)?(\w+)(?:@(\d+))?", text, re.I | re.A)):
         raise ValueError("expected [B:]SIGNAL[@SECONDS], such as USR1@90")
-    seconds = units.parse_count(match[3] or "60", 0, 65535)
-    to_script = "B" in (match[1] or "").upper()
-    return [
-        WarningSignal(values.signal_name(match[2]), seconds, "script" if to_script else "steps")
-    ]
+    flags, name, seconds_text = match.groups(default="")
+    seconds = units.parse_count(seconds_text or "60", 0, 65535)
+    to_script = "B" in flags.upper()
+    return [WarningSignal(values.signal_name(name), seconds, "script" if to_script else "steps")]
 
 
 def dependencies(text: str) -> list[Condition]:
+    """Parse --dependency. Conditions are joined by `,` (all must hold) or `?` (any one)."""
     if "," in text and "?" in text:
         raise RequestError(
             ErrorCode.DEPENDENCY, "join conditions by , (all) or by ? (any), not by both"
         )
-    either = "?" in text
-    found: list[Condition] = []
-    for item in re.split(r"[,?](?![\d,:-]{0,1000}\])", text) if text not in ("", "0") else ():
+    if text in ("", "0"):
+        return []
+    is_any = "?" in text
+    conditions: list[Condition] = []
+    for item in re.split(r"[,?](?![\d,:-]{0,1000}\])", text):
         kind, *names = re.split(r":(?!\d{1,18}\])", item)
         kind = kind.lower()
-        if kind[:1].isdigit():  # Ids alone go on with the type before them, or mean afterany.
-            last = found[-1] if found else Condition("afterany")
-            kind, names = "aftercorr" if last.task_by_task else last.kind, [kind, *names]
+        if kind[:1].isdigit():  # Bare ids continue the type before them, or mean afterany.
+            last = conditions[-1] if conditions else Condition("afterany")
+            names = [kind, *names]
+            kind = "aftercorr" if last.task_by_task else last.kind
         if kind not in _DEPENDENCIES or kind.startswith("after") != bool(names):
             hint = "" if kind in _DEPENDENCIES else suggestion(kind, _DEPENDENCIES)
             raise RequestError(
                 ErrorCode.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}"
             )
         if not names:
-            found.append(Condition(kind, alternative=either))
+            conditions.append(Condition(kind, alternative=is_any))
         for name in names:
             job, plus, minutes = name.partition("+")
             if plus and kind != "after":
                 raise RequestError(ErrorCode.DEPENDENCY, "only the type `after` takes a delay")
-            found.append(
+            conditions.append(
                 Condition(
                     "afterok" if kind == "aftercorr" else kind,
                     values.job_ref(job),
                     task_by_task=kind == "aftercorr",
                     count=60 * units.parse_count(minutes or "0", 0),
-                    alternative=either,
+                    alternative=is_any,
                 )
             )
-    return found
+    return conditions
 
 
 def moment(text: str, now: datetime, *, upcoming: bool = True) -> datetime:
-    """A time of day that has passed means tomorrow's, if it should be `upcoming`."""
+    """Parse a time in any of Slurm's forms, such as `16:00`, `now+1hour` or `2030-01-31T08:00`.
+
+    If the time must be `upcoming`, a time of day that has passed means tomorrow's.
+    """
     lower = text.lower()
     midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
     if match := re.fullmatch(r"now(?:([+-]\d{1,9})(|second|minute|hour|day|week)s?)?", lower, re.A):
@@ -165,45 +180,53 @@ def moment(text: str, now: datetime, *, upcoming: bool = True) -> datetime:
         if abs(seconds) > units.MAX_SECONDS:
             raise ValueError("that is more than 100 years away")
         return datetime.fromtimestamp(now.timestamp() + seconds, now.tzinfo)
-    if lower in ("today", "tomorrow"):
-        return midnight + timedelta(days=lower == "tomorrow")
+    if lower == "today":
+        return midnight
+    if lower == "tomorrow":
+        return midnight + timedelta(days=1)
     if lower in _NAMED_HOURS:
         lower = f"{_NAMED_HOURS[lower]}:00"
     if match := re.fullmatch(r"(\d\d?)[/.](\d\d?)([t-].+)?|(\d\d)(\d\d)", lower, re.A):
         # A day with no year is the next such or, if it need not be `upcoming`, the last.
-        day, today = (int(match[1] or match[4]), int(match[2] or match[5])), (now.month, now.day)
-        year = now.year + (day < today if upcoming else -(day > today))
-        lower = f"{year}-{day[0]}-{day[1]}{match[3] or ''}"
+        month, day = int(match[1] or match[4]), int(match[2] or match[5])
+        year = now.year
+        if upcoming and (month, day) < (now.month, now.day):
+            year += 1
+        elif not upcoming and (month, day) > (now.month, now.day):
+            year -= 1
+        lower = f"{year}-{month}-{day}{match[3] or ''}"
     times = ("%H:%M", "%H:%M:%S", "%I:%M%p", "%I:%M:%S%p", "%I%p")
     dates = ("%Y-%m-%d", "%m/%d/%y", "%m%d%y", "%m.%d.%y")
     both = [f"{date}{mark}{time}" for date in dates for mark in "T-" for time in times[:2]]
     for form in (*times, *dates, *both):
         try:
-            found = datetime.strptime(lower[:40].replace(" ", ""), form)
+            parsed = datetime.strptime(lower[:40].replace(" ", ""), form)
         except ValueError:
             continue
         if form not in times:
-            return values.check_year(found.replace(tzinfo=now.tzinfo))
-        found = datetime.combine(now.date(), found.time(), now.tzinfo)
-        return found + timedelta(days=upcoming and found < now)
+            return values.check_year(parsed.replace(tzinfo=now.tzinfo))
+        parsed = datetime.combine(now.date(), parsed.time(), now.tzinfo)
+        return parsed + timedelta(days=1) if upcoming and parsed < now else parsed
     raise ValueError("expected a time such as 16:00, now+1hour, tomorrow or 2030-01-31T08:00")
 
 
 def path_template(text: str, *, in_step: bool = False) -> str:
-    """A template (see paths.py) from a file name with `%j` and its like.
+    """Make a template (see ../paths.py) from a file name with `%j` and the like.
 
-    What only srun's client knows is left for it, between two NULs: see portal/client/ranks.py.
+    In a step, the fields that only srun's client knows, such as the rank, are left for the client
+    between two NULs: see portal/client/ranks.py.
     """
     if "\\" in values.path(text):
         return literal(text.replace("\\", ""))
 
     def field(match: re.Match[str]) -> str:
-        width, letter = min(int(match[1] or 1), 10), match[2]
-        if letter in _IN_PATHS:
+        width = min(int(match[1] or 1), 10)
+        letter = match[2]
+        if letter in _NUMBERS_IN_PATHS:
             step = ".\0s\0" if letter == "J" and in_step else ""
-            return f"{{{_IN_PATHS[letter]}:0{width or 1}}}{step}"
+            return f"{{{_NUMBERS_IN_PATHS[letter]}:0{width or 1}}}{step}"
         if in_step and letter in "stnN":
-            return f"\0{letter}{width * (letter != 'N')}\0"
+            return f"\0{letter}{0 if letter == 'N' else width}\0"
         return "0" * (width or 1) if letter in "tn" else _TEXT_IN_PATHS[letter]
 
     return re.sub(r"%([0-9]{0,3})([AajJtnxuNs%])", field, literal(text))

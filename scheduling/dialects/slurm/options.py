@@ -1,4 +1,18 @@
-"""The options of sbatch."""
+"""The options of sbatch and #SBATCH, most of which salloc and srun share.
+
+To add an option, start with an `Option` in `SBATCH` below, and run `make docs`. An option that acts
+on the node then passes through these files:
+
+1. scheduling/core/jobspec.py: add a field with a default to `JobSpec`, and name it in the
+   option's `sets=`. An option that does more is applied in __init__.py or resources.py here.
+2. scheduling/models/jobs.py: if the field has no bearing on where the job can run, list it
+   among the fields that `Job.shape` leaves out.
+3. nodes/agent/protocol.py: add a key to `LaunchRequest`. An older agent will not know it.
+4. scheduling/execution/launch_requests.py: fill that key in from the spec.
+5. nodes/agent/launch/: act on it as the job starts.
+
+An option that only sets a variable for the job needs step 1, and `Slurm.add_environment`.
+"""
 
 from functools import partial
 
@@ -10,8 +24,8 @@ from scheduling.dialects.slurm import forms
 
 _count = units.parse_count
 _TOPOLOGY = "Fairway counts cores, and knows no sockets, threads or switches"
-_BOUND = "every job is bound to its cores and memory"
-_NO_SUCH = "Fairway has no such feature"
+_ALWAYS_BOUND = "every job is bound to its cores and memory"
+_NO_SUCH_FEATURE = "Fairway has no such feature"
 
 
 def _hosts(text: str) -> list[str]:
@@ -19,6 +33,7 @@ def _hosts(text: str) -> list[str]:
 
 
 def _nice(text: str) -> int:
+    """Parse --nice into the job's priority, which has the opposite sign."""
     return -units.parse_count(text or "100", -2147483645, 2147483645)
 
 
@@ -27,6 +42,7 @@ def _appends(text: str) -> bool:
 
 
 def _limit_names(text: str) -> tuple[str, ...]:
+    """Parse --propagate into the names of rlimits. With no value it means all of them."""
     words = {word.strip().removeprefix("RLIMIT_") for word in text.upper().split(",")} - {""}
     if not words <= {"ALL", "NONE", *rlimits.NAMES} or ("NONE" in words and len(words) > 1):
         raise ValueError(f"expected ALL, NONE, or some of {', '.join(rlimits.NAMES)}")
@@ -34,12 +50,13 @@ def _limit_names(text: str) -> tuple[str, ...]:
 
 
 def _ignored(reason: str, *synopses: str) -> list[Option]:
+    """Make options that are accepted with a warning. A synopsis is such as `-q --qos=NAME`."""
     pairs = (synopsis.partition("=") for synopsis in synopses)
     return [Option(names, argument, ignored=reason) for names, _, argument in pairs]
 
 
 # fmt: off
-SIZE = (
+_RESOURCE_OPTIONS = (
     Option("-n --ntasks", "N", "Tasks to make room for.", _count),
     Option("-c --cpus-per-task", "N", "Cores for each task.", _count),
     Option("-N --nodes", "MIN[-MAX]", "Nodes to use.", forms.node_range),
@@ -69,7 +86,7 @@ SIZE = (
     Option("-x --exclude", "NODES", "Nodes to avoid.", _hosts, sets="excluded_hosts"),
 )
 
-WITHOUT_EFFECT = (
+_IGNORED_OPTIONS = (
     *_ignored("queues and projects set limits and priority", "-q --qos=NAME", "--priority=N"),
     *_ignored("a job gets its whole time limit or waits", "--time-min=TIME"),
     *_ignored("there are no deadlines", "--deadline=TIME"),
@@ -81,9 +98,9 @@ WITHOUT_EFFECT = (
         "--gpus-per-socket=N", "--switches=N", "--contiguous", "-S --core-spec=N",
         "--thread-spec=N", "-m --distribution=METHOD", "--spread-job", "--use-min-nodes",
     ),
-    *_ignored(_BOUND, "--mem-bind=TYPE", "--gpu-bind=TYPE", "--gres-flags=FLAG"),
+    *_ignored(_ALWAYS_BOUND, "--mem-bind=TYPE", "--gpu-bind=TYPE", "--gres-flags=FLAG"),
     *_ignored(
-        _NO_SUCH, "--prefer=FEATURES", "--cpu-freq=F", "--gpu-freq=F", "--network=TYPE",
+        _NO_SUCH_FEATURE, "--prefer=FEATURES", "--cpu-freq=F", "--gpu-freq=F", "--network=TYPE",
         "--profile=TYPE", "--acctg-freq=N", "--power=FLAGS", "--reboot", "--delay-boot=MINUTES",
         "--mcs-label=LABEL", "--batch=FEATURES", "--cluster-constraint=FEATURES",
         "--get-user-env=[MODE]",
@@ -98,7 +115,7 @@ SBATCH = Table(
     Option("-A --account", "PROJECT", "The project to charge.", values.word, sets="project"),
     Option("-t --time", "TIME", "The time limit: minutes, H:M:S or D-H:M:S.", forms.time_limit,
            sets="walltime_seconds"),
-    *SIZE,
+    *_RESOURCE_OPTIONS,
     Option("-a --array", "LIST[%MAX]", "Run an array, at most MAX tasks at once.", values.array),
     Option("-d --dependency", "TYPE:ID,...",
            "after, afterok, afternotok, afterany, aftercorr, singleton or same.",
@@ -141,7 +158,7 @@ SBATCH = Table(
     Option("--test-only", help="Only say when the job would start."),
     Option("--ignore-pbs", help="Do not read other systems' directives."),
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
-    *WITHOUT_EFFECT,
+    *_IGNORED_OPTIONS,
     Option("--uid", "USER", refused="a job always runs as its owner"),
     Option("--container", "PATH", refused="start the container in the script"),
     Option("--bb", "SPEC", refused="there are no burst buffers"),
@@ -157,12 +174,12 @@ _ONLY_FOR_SCRIPTS = (
     "array", "output", "error", "input", "open-mode", "export", "wrap", "requeue", "no-requeue",
     "wait", "parsable", "test-only", "ignore-pbs",
 )  # fmt: skip
-ALLOCATION_OPTIONS = (  # By salloc and srun.
+ALLOCATION_OPTIONS = (  # The options that salloc and srun share.
     *(option for option in SBATCH.options if option.key not in _ONLY_FOR_SCRIPTS),
     Option("-I --immediate", help="Start at once or not at all.", sets="immediate"),
 )
 
-# The variables that stand for options. They beat the script, and lose to the command line.
+# The variables that stand for options. They override directives, but not the command line.
 FROM_ENVIRONMENT = {
     f"SBATCH_{name}": f"--{option}"
     for name, option in {

@@ -1,4 +1,4 @@
-"""Slurm's many ways to state a job's size. A task becomes a chunk."""
+"""Applies the options by which a Slurm job states its size. Each Slurm task becomes a chunk."""
 
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
@@ -15,12 +15,13 @@ _MEMORY = {
 
 
 def apply(options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
+    """Apply the options for memory, cores, GPUs and tasks, and then those that derive from them."""
     spec = submission.spec
     _set_memory(options, spec)
     for given in options.given:
         with given.quoted_in_errors():
-            _set(given, spec, aliases)
-    if options.occurrences("ntasks", "nodes", "ntasks-per-node", "nodelist"):
+            _apply_option(given, spec, aliases)
+    if options.has_any("ntasks", "nodes", "ntasks-per-node", "nodelist"):
         _count_tasks(options, submission)
     if "ntasks-per-gpu" in options:
         if spec.total_gpus and not spec.count_given:
@@ -33,17 +34,18 @@ def apply(options: ParsedOptions, submission: Submission, aliases: Aliases) -> N
 
 
 def _set_memory(options: ParsedOptions, spec: JobSpec) -> None:
-    ways = [key for key in _MEMORY if key in options]
-    if len(ways) > 1:
-        with options.last(ways[1]).quoted_in_errors():
+    keys = [key for key in _MEMORY if key in options]
+    if len(keys) > 1:
+        with options.last(keys[1]).quoted_in_errors():
             message = "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive."
             raise RequestError(ErrorCode.CONFLICT, message, message)
-    for key in ways:
+    for key in keys:
         spec.clear_memory()
+        # Whichever option gives it, 0 means all of a node's memory.
         setattr(spec, _MEMORY[key if options[key] else "mem"], options[key])
 
 
-def _set(given: GivenOption, spec: JobSpec, aliases: Aliases) -> None:
+def _apply_option(given: GivenOption, spec: JobSpec, aliases: Aliases) -> None:
     match given.option.key:
         case "cpus-per-task":
             for chunk in spec.chunks:
@@ -67,24 +69,29 @@ def _set(given: GivenOption, spec: JobSpec, aliases: Aliases) -> None:
             spec.exclusive = True
 
 
-def _set_gpus(spec: JobSpec, way: str, kind: str, count: int) -> None:
+def _set_gpus(spec: JobSpec, key: str, kind: str, count: int) -> None:
     spec.clear_gpus()
-    if way == "gpus-per-task":
+    if key == "gpus-per-task":
         spec.chunks[0].ngpus = count
     else:
-        setattr(spec, "gpus_per_job" if way == "gpus" else "gpus_per_node", count)
+        setattr(spec, "gpus_per_job" if key == "gpus" else "gpus_per_node", count)
     if kind:
         spec.features = [[*features, kind] for features in spec.features or [[]]]
 
 
 def _count_tasks(options: ParsedOptions, submission: Submission) -> None:
+    """Set the numbers of tasks and nodes. Without --ntasks, the tasks follow from the nodes."""
     spec = submission.spec
     spec.min_nodes, spec.max_nodes = options.get("nodes", (spec.min_nodes, spec.max_nodes))
     spec.chunks_per_node = options.get("ntasks-per-node", spec.chunks_per_node)
-    if spec.max_nodes and len(spec.required_hosts) > spec.max_nodes:  # Choose among them.
-        spec.hosts, spec.required_hosts = spec.required_hosts, []
+    if spec.max_nodes and len(spec.required_hosts) > spec.max_nodes:
+        # More nodes are named than the job may use, so any of them will do.
+        spec.hosts = spec.required_hosts
+        spec.required_hosts = []
     if "ntasks" in options:
-        spec.chunks, spec.slots, spec.count_given = spec.chunks[:1], [], True
+        spec.chunks = spec.chunks[:1]
+        spec.slots = []
+        spec.count_given = True
         spec.chunks[0].count = options["ntasks"]
     elif not spec.count_given:
         nodes = max(spec.min_nodes, len(spec.required_hosts))
