@@ -13,11 +13,12 @@ from rest_framework.views import APIView
 from portal.api.access import caller
 from portal.api.errors import checked
 from portal.composer.copies import Copy
-from portal.composer.draft import FIELDS, Draft
+from portal.composer.draft import Draft
 from portal.composer.preview import preview
 from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError, excerpt, printable, suggestion
 from scheduling.dialects import DIALECTS
+from scheduling.dialects.job_fields import FIELDS
 from scheduling.lifecycle import job_request
 
 
@@ -104,11 +105,13 @@ class Compose(APIView):
     @extend_schema(request=Edit, responses=Edited)
     def post(self, request: Request) -> Response:
         """Read a script's directives, change or translate them, and see what it would cost."""
-        wish, config, found = checked(Edit(data=request.data)), cluster_config.current(), None
+        wish = checked(Edit(data=request.data))
+        config = cluster_config.current()
+        found = None
         draft = Draft(wish["script"], config)
         if "dialect" in wish:
             draft.translate(wish["dialect"])
-        draft.type_in(wish["changes"])
+        draft.change_from_text(wish["changes"])
         if not (errors := draft.read().errors):
             try:
                 submission = job_request.read(job_request.JobRequest(draft.script), config)

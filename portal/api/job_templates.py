@@ -90,7 +90,8 @@ class Filled(Script):
 class _Stored(generics.GenericAPIView[Template]):
     """Your templates, and those that are shared with you."""
 
-    serializer_class, queryset = StoredTemplate, Template.objects.none()
+    serializer_class = StoredTemplate
+    queryset = Template.objects.none()
 
     def get_queryset(self) -> QuerySet[Template]:
         return Template.open_to(caller(self.request)) if self.request.user.pk else self.queryset
@@ -119,8 +120,9 @@ class Fill(APIView):
         """A script to submit, from a stored template's id or the key of one that is built in."""
         template = templates.find(key, caller(request))
         filling = checked(Filling(data=request.data))
-        values, dialect = filling["values"], filling.get("dialect")
-        draft = templates.use(template, values, dialect or "", cluster_config.current())
+        values = filling["values"]
+        dialect = filling.get("dialect")
+        draft = templates.to_draft(template, values, dialect or "", cluster_config.current())
         return Response(
             script_of(draft) | {n: getattr(template, n) for n in ("workdir", "arguments")}
         )

@@ -16,8 +16,7 @@ from portal.api.errors import checked
 from portal.api.serializers import Parsed, Strict
 from scheduling import reservations
 from scheduling.core import units
-from scheduling.dialects import hostlist
-from scheduling.dialects.script_editing import fields as forms
+from scheduling.dialects import hostlist, job_fields
 from scheduling.models import Reservation
 
 MAX_NAMES = 5000
@@ -34,14 +33,15 @@ class NewReservation(Strict[None]):
     subject = "a reservation"
     name = serializers.CharField(default="", allow_blank=True, max_length=64)
     starts_at = serializers.DateTimeField(default=timezone.now, help_text="Now, if unsaid.")
-    duration = Parsed(forms.duration, "Such as 02:00:00.", required=True)
+    duration = Parsed(job_fields.parse_duration, "Such as 02:00:00.", required=True)
     recurrence = serializers.CharField(
         default="", allow_blank=True, max_length=200, help_text="Such as FREQ=WEEKLY;COUNT=20."
     )
     nodes = Parsed(hostlist.expand, "Such as n[01-04],g1. Whole, unless `cores` is given.")
     cores = serializers.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
     maintenance = serializers.BooleanField(default=False, help_text="For admins' jobs only.")
-    users, projects = _names("Who else may use it."), _names("Whose jobs may use it.")
+    users = _names("Who else may use it.")
+    projects = _names("Whose jobs may use it.")
 
     def validate(self, given: dict[str, Any]) -> dict[str, Any]:
         if not given.keys() & {"nodes", "cores"}:
@@ -50,7 +50,8 @@ class NewReservation(Strict[None]):
 
 
 class Occurrence(serializers.Serializer[Any]):
-    starts_at, ends_at = serializers.DateTimeField(), serializers.DateTimeField()
+    starts_at = serializers.DateTimeField()
+    ends_at = serializers.DateTimeField()
 
 
 class MadeReservation(serializers.ModelSerializer[Reservation]):

@@ -1,3 +1,8 @@
+"""The serializers and fields that several modules of the API share.
+
+To add a job's attribute to the API's job list, add it to `JobSummarySerializer`.
+"""
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -5,30 +10,40 @@ from rest_framework import serializers
 
 from scheduling import privacy
 from scheduling.config import cluster_config
-from scheduling.core import requirements, units
+from scheduling.core import units
 from scheduling.core.errors import excerpt, printable, suggestion
-from scheduling.dialects import checkpointing, values
-from scheduling.dialects.script_editing import fields as forms
+from scheduling.dialects.job_fields import FIELDS, Field, Kind
 from scheduling.lifecycle.job_request import JobRequest
 from scheduling.models import Job
 from scheduling.reports import estimates
 
 Instance = TypeVar("Instance")
 
+# The order in which the API's documentation lists a job's fields. Any others follow these.
+_DOCUMENTED_ORDER = (
+    *("script", "workdir", "name", "project", "queue", "cores", "tasks", "nodes", "gpus"),
+    *("memory", "walltime", "mail", "mail_to", "requirements", "reservation", "array"),
+    *("dependencies", "checkpoint", "checkpoint_every", "harvest", "arguments", "hold"),
+)
+
 
 class Strict(serializers.Serializer[Instance]):
     """It refuses a key that it does not know, where a slip would change what is asked for."""
 
-    subject: str
+    subject: str  # Completes "This is not a field of ...".
 
     def to_internal_value(self, data: Any) -> Any:
-        for key in data.keys() - self.fields.keys() if isinstance(data, dict) else ():
+        unknown = data.keys() - self.fields.keys() if isinstance(data, dict) else set()
+        if unknown:
+            key = unknown.pop()
             message = f"This is not a field of {self.subject}{suggestion(key, self.fields)}"
             raise serializers.ValidationError({printable(excerpt(key)): [message]})
         return super().to_internal_value(data)
 
 
 class Parsed(serializers.CharField):
+    """A text field whose value is the result of a parser, which raises ValueError."""
+
     def __init__(
         self, parse: Callable[[str], Any], help_text: str | None = None, required: bool = False
     ) -> None:
@@ -42,42 +57,41 @@ class Parsed(serializers.CharField):
             raise serializers.ValidationError(str(error)) from None
 
 
-def _count(least: int, help_text: str) -> serializers.IntegerField:
-    return serializers.IntegerField(
-        required=False, min_value=least, max_value=units.MAX_COUNT, help_text=help_text
-    )
+def serializer_field(field: Field) -> "serializers.Field[Any, Any, Any, Any]":
+    """Return the API's form of an entry in the table of job fields."""
+    match field.kind:
+        case Kind.TEXT | Kind.MENU:
+            return Parsed(field.parse, field.api_help)
+        case Kind.COUNT:
+            return serializers.IntegerField(
+                required=False,
+                min_value=field.min_count,
+                max_value=units.MAX_COUNT,
+                help_text=field.api_help,
+            )
+        case Kind.FLAG:
+            return serializers.BooleanField(required=False, help_text=field.api_help)
+        case Kind.MAIL_EVENTS:
+            return serializers.RegexField(
+                r"\A[abe]{1,3}\Z",
+                required=False,
+                error_messages={"invalid": "give letters from abe, such as ae"},
+            )
 
 
+# A job to submit: a script, and the fields of dialects/job_fields.py.
 class NewJob(Strict[JobRequest]):
     subject = "a job"
     script = serializers.CharField(trim_whitespace=False)
     workdir = serializers.CharField(required=False, allow_blank=True, max_length=4000)
-    name = Parsed(values.file_safe_name)
-    project = Parsed(values.word)
-    queue = Parsed(values.word)
-    cores = _count(1, "With `tasks` or `nodes`, for each task.")
-    tasks = _count(1, "Processes of a parallel job, in all.")
-    nodes = _count(1, "To spread the tasks over.")
-    gpus = _count(0, "In all.")
-    memory = Parsed(forms.memory)
-    walltime = Parsed(forms.duration)
-    mail = serializers.RegexField(
-        r"\A[abe]{1,3}\Z",
-        required=False,
-        error_messages={"invalid": "give letters from abe, such as ae"},
-    )
-    mail_to = Parsed(values.addresses)
-    requirements = Parsed(requirements.checked)
-    reservation = Parsed(values.word)
-    array = Parsed(forms.array, "Such as 1-100, or 1-100%10 for ten at a time.")
-    dependencies = Parsed(forms.dependencies, "Such as afterok:12:13,afterany:14.")
-    checkpoint = Parsed(checkpointing.method, "signal, signal:NAME, criu or none.")
-    checkpoint_every = Parsed(forms.duration)
-    harvest = serializers.BooleanField(required=False)
     arguments = serializers.ListField(
         child=serializers.CharField(allow_blank=True, trim_whitespace=False), required=False
     )
-    hold = serializers.BooleanField(required=False)
+
+    def get_fields(self) -> dict[str, Any]:
+        fields = super().get_fields()
+        fields |= {name: serializer_field(field) for name, field in FIELDS.items()}
+        return {name: fields[name] for name in _DOCUMENTED_ORDER} | fields
 
     def to_internal_value(self, data: Any) -> Any:
         self._given = data if isinstance(data, dict) else {}
@@ -85,11 +99,17 @@ class NewJob(Strict[JobRequest]):
 
     @property
     def _writable_fields(self) -> list[Any]:
-        """Passing over each absent field the usual way takes an eighth of a long list's time."""
-        return [f for name, f in self.fields.items() if f.required or name in self._given]
+        """Validate only the fields that were sent, overriding a private property of DRF.
+
+        Skipping each absent field in DRF's usual way takes an eighth of a long list's time.
+        """
+        return [
+            field for name, field in self.fields.items() if field.required or name in self._given
+        ]
 
 
 def start_estimate(expected: estimates.StartEstimate) -> dict[str, Any]:
+    """Return the API's fields for a job's start estimate."""
     return {
         "expected_start": expected.start,
         "protected": expected.protected,
@@ -121,9 +141,9 @@ class JobSummary(serializers.ModelSerializer[Job]):
     def to_representation(self, job: Job) -> dict[str, Any]:
         expected = estimates.StartEstimate()
         if job.state == "queued":
-            if "outlook" not in self.context:  # One reading serves a whole list.
-                self.context["outlook"] = estimates.StartEstimator(cluster_config.current())  # type: ignore[index]
-            expected = self.context["outlook"].of(job)
+            if "estimator" not in self.context:  # One estimator serves a whole list.
+                self.context["estimator"] = estimates.StartEstimator(cluster_config.current())  # type: ignore[index]
+            expected = self.context["estimator"].of(job)
         return super().to_representation(job) | start_estimate(expected)
 
     def get_reason(self, job: Job) -> str:

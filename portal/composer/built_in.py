@@ -6,18 +6,21 @@ from typing import Any
 from scheduling.core.units import GB
 from scheduling.dialects import parameters
 
-_THREADS = {"slurm": "${SLURM_CPUS_PER_TASK:-1}", "pbs": "$OMP_NUM_THREADS", "sge": "$NSLOTS"}
+_THREADS = {"slurm": "${SLURM_CPUS_PER_TASK:-1}", "sge": "$NSLOTS"}
 _INDEX = {"slurm": "$SLURM_ARRAY_TASK_ID", "pbs": "$PBS_ARRAY_INDEX", "sge": "$SGE_TASK_ID"}
 _PROGRAM = "PROGRAM=./simulate  # The program to run\nINPUT=input.dat  # The file that it is given"
 _RUN = '"$PROGRAM" "$INPUT"'
 
 
 @dataclass(frozen=True)
-class BuiltIn:
+class BuiltInTemplate:
+    """A built-in template. It has the same attributes as a stored `Template`, where they are
+    shared."""
+
     key: str
     name: str
     description: str
-    request: dict[str, Any]
+    fields: dict[str, Any]  # Written into the script as directives.
     commands: str
     parameter_lines: str = _PROGRAM
     dialects: tuple[str, ...] = ("pbs", "sge", "slurm")
@@ -29,7 +32,9 @@ class BuiltIn:
         return parameters.from_lines(self.parameter_lines)
 
     def body(self, dialect: str) -> str:
-        threads = f"export OMP_NUM_THREADS={_THREADS[dialect]}\n" * (dialect != "pbs")
+        """Return the script without its directives."""
+        # A PBS job has OMP_NUM_THREADS already.
+        threads = "" if dialect == "pbs" else f"export OMP_NUM_THREADS={_THREADS[dialect]}\n"
         commands = self.commands.format(threads=threads, index=_INDEX[dialect])
         return f"#!/bin/bash\n\n{commands}\n"
 
@@ -37,22 +42,22 @@ class BuiltIn:
 BUILT_IN = {
     template.key: template
     for template in (
-        BuiltIn("serial", "Serial", "One program on one core.", {"memory": GB}, _RUN),
-        BuiltIn(
+        BuiltInTemplate("serial", "Serial", "One program on one core.", {"memory": GB}, _RUN),
+        BuiltInTemplate(
             "openmp",
             "OpenMP",
             "One program with several threads, on one node.",
             {"cores": 4, "memory": 4 * GB},
             f"{{threads}}{_RUN}",
         ),
-        BuiltIn(
+        BuiltInTemplate(
             "mpi",
             "MPI",
             "Many processes that pass messages, on any nodes.",
             {"tasks": 4, "memory": 4 * GB},
             f"mpiexec {_RUN}",
         ),
-        BuiltIn(
+        BuiltInTemplate(
             "hybrid",
             "Hybrid",
             "MPI processes, each with several OpenMP threads.",
@@ -60,14 +65,14 @@ BUILT_IN = {
             f"{{threads}}mpiexec {_RUN}",
             dialects=("pbs", "slurm"),  # A slot of Grid Engine is one core.
         ),
-        BuiltIn(
+        BuiltInTemplate(
             "gpu",
             "GPU",
             "One program with a GPU and a few cores to feed it.",
             {"cores": 2, "gpus": 1, "memory": 8 * GB},
             f'echo "GPUs: $CUDA_VISIBLE_DEVICES"\n{_RUN}',
         ),
-        BuiltIn(
+        BuiltInTemplate(
             "array",
             "Array over a list of files",
             "One task for each line of a list. Set the array to the number of lines.",

@@ -1,4 +1,4 @@
-"""A script that is being worked on, with the fields that its directives come to."""
+"""A script that is being edited in the composer, and the fields that its directives give."""
 
 import re
 import shlex
@@ -8,22 +8,24 @@ from typing import Any
 
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import RequestError
-from scheduling.dialects import DIALECTS, reading, script, script_editing
+from scheduling.dialects import DIALECTS, job_fields, reading, script, script_editing
 from scheduling.dialects.base import Dialect
-from scheduling.dialects.script_editing import fields
+from scheduling.dialects.script_editing.fields import SiteNames
 
-FIELDS = tuple(name for name in fields.EMPTY if name != "cwd")
 DIALECT_CHOICES = [(name, dialect.title) for name, dialect in DIALECTS.items()]
 FIRST_SCRIPT = '#!/bin/bash\n\necho "Hello from $(hostname)"\n'
-_SIZE = ("nodes", "tasks", "cores")  # They make sense only together, and the rest builds on them.
+# These fields are written together, and first, since memory and GPUs are divided among them.
+_SIZE_FIELDS = ("nodes", "tasks", "cores")
 
 
 def sentence(problem: object) -> str:
+    """Return an error's message with a capital letter and a full stop."""
     text = str(problem)
     return f"{text[:1].upper()}{text[1:].removesuffix('.')}."
 
 
-def arguments(text: str) -> list[str]:
+def parse_arguments(text: str) -> list[str]:
+    """Split a script's arguments as a shell would. Raise ValueError if that fails."""
     if re.search(r"[\0\ud800-\udfff]", text):
         raise ValueError("arguments must be text")
     return shlex.split(text)
@@ -31,69 +33,85 @@ def arguments(text: str) -> list[str]:
 
 @dataclass
 class Draft:
+    """A script, with methods to read and change its directives.
+
+    Creating one raises `RequestError` if the text cannot be a script.
+    """
+
     script: str
     config: ClusterConfig
-    preferred: str = ""  # The dialect to write in, while the script has no directives.
-    refused: dict[str, str] = field(default_factory=dict)  # By field: why it was not written.
+    preferred_dialect: str = ""  # The dialect to write in, while the script has no directives.
+    refused: dict[str, str] = field(default_factory=dict)  # Why each field was not written.
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        """Refuses what is not a script's text."""
         self.script = script.clean(self.script) if self.script.strip() else self.script
-        rules = {found.name: found.rule for found in self.config.cluster.environments}
-        self.terms = fields.Terms(self.config.aliases, rules)
+        rules = {
+            environment.name: environment.rule for environment in self.config.cluster.environments
+        }
+        self.site_names = SiteNames(self.config.aliases, rules)
 
     @property
     def _flavour(self) -> Dialect:
         return DIALECTS[self.config.site.flavour]
 
     @property
-    def header(self) -> Dialect | None:
+    def script_dialect(self) -> Dialect | None:
+        """The dialect of the script's directives, or None if it has none."""
         return reading.dialect_of(self.script, self._flavour)
 
     @property
     def dialect(self) -> Dialect:
-        return self.header or DIALECTS.get(self.preferred, self._flavour)
+        """The dialect in which changes are written."""
+        return self.script_dialect or DIALECTS.get(self.preferred_dialect, self._flavour)
 
-    def read(self) -> script_editing.Reading:
-        return script_editing.read(self.script, self.header or self._flavour, self.terms)
+    def read(self) -> script_editing.ParsedScript:
+        return script_editing.read(
+            self.script, self.script_dialect or self._flavour, self.site_names
+        )
 
     def shown(self) -> dict[str, str]:
-        request = vars(self.read().request)
-        return {name: fields.show(name, request[name]) for name in FIELDS}
+        """Return each field's value as the form shows it."""
+        values = vars(self.read().fields)
+        return {name: job_fields.show(name, values[name]) for name in job_fields.FIELDS}
 
-    def type_in(self, typed: Mapping[str, str]) -> None:
+    def change_from_text(self, typed: Mapping[str, str]) -> None:
+        """Parse fields as a person typed them, and write them. Errors go to `refused`."""
         changes = {}
         for name, text in typed.items():
             try:
-                changes[name] = fields.parse(name, text)
+                changes[name] = job_fields.parse(name, text)
             except (ValueError, RequestError) as error:
                 self.refused[name] = sentence(error)
         self.change(changes)
 
     def change(self, changes: Mapping[str, Any]) -> None:
-        """A field that cannot be written does not keep the others from it."""
-        dialect, was_plain = self.dialect, not self.header
-        size = {name: changes[name] for name in _SIZE if name in changes}
+        """Write fields as directives. One that is refused does not stop the others."""
+        dialect = self.dialect
+        had_no_directives = not self.script_dialect
+        size = {name: changes[name] for name in _SIZE_FIELDS if name in changes}
         others = [{name: value} for name, value in changes.items() if name not in size]
         for group in filter(None, (size, *others)):
             try:
-                self.script = script_editing.write(self.script, dialect, group, self.terms)
+                self.script = script_editing.write(self.script, dialect, group, self.site_names)
             except RequestError as refusal:
                 self.refused |= dict.fromkeys(group, sentence(refusal))
-        self.preferred = dialect.name
-        # Without directives it started in its directory. The first must not send it home.
-        if was_plain and self.header and "cwd" not in changes:
+        self.preferred_dialect = dialect.name
+        # A script with no directives starts in the directory that it is submitted from. Its first
+        # directive must not change that to the home directory.
+        if had_no_directives and self.script_dialect and "cwd" not in changes:
             self.change({"cwd": True})
 
     def translate(self, name: str) -> None:
-        if (old := self.header) and old.name != name:
+        """Convert the directives to the dialect with this name."""
+        old = self.script_dialect
+        if old and old.name != name:
             try:
                 self.script, notes = script_editing.convert(
-                    self.script, old, DIALECTS[name], self.terms
+                    self.script, old, DIALECTS[name], self.site_names
                 )
             except RequestError as refusal:
                 self.refused["dialect"] = sentence(refusal)
                 return
             self.notes += notes
-        self.preferred = name
+        self.preferred_dialect = name

@@ -1,4 +1,4 @@
-"""What would become of a job, for showing before it is submitted."""
+"""The preview of a job before it is submitted: its size, its cost and its expected start."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,9 +19,11 @@ from scheduling.reports import estimates
 
 @dataclass
 class Preview:
-    """The size is the most that one task of an array can be granted. The cost is that of all, if
-    they use their whole walltime, and None if there is no end to that. A balance of None has no
-    limit."""
+    """What a job would get and cost.
+
+    The size is the most that one task can be granted. The cost is that of all tasks if they use
+    their whole walltime, and is None if it has no bound. A balance of None is unlimited.
+    """
 
     queue: str
     project: str
@@ -44,26 +46,28 @@ class Preview:
 
 
 def preview(submission: Submission, user: User, config: ClusterConfig) -> Preview:
-    """Refuses as a submission would."""
+    """Preview a submission. It is refused for the same reasons as a real one."""
     account_of(user)
     admitted = admit(submission, user, config)
-    spec, project, warnings = admitted.spec, admitted.project.name, list(submission.warnings)
+    spec = admitted.spec
+    project = admitted.project.name
+    warnings = list(submission.warnings)
     reason, expected = estimates.dry_run(submission, admitted, user, config)
-    if spec.workdir == "~" != spec.submit_dir and "_O_WORKDIR" not in submission.script:
+    starts_at_home = spec.workdir == "~" and spec.submit_dir != "~"
+    if starts_at_home and "_O_WORKDIR" not in submission.script:
         directive = "#$ -cwd" if spec.dialect == "sge" else "#PBS -d ."
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
     cluster = config.cluster
     resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
-    most, seconds = (
-        most_granted(cluster, resolved),
-        longest_run(cluster, resolved, spec.walltime_seconds),
-    )
+    most = most_granted(cluster, resolved)
+    seconds = longest_run(cluster, resolved, spec.walltime_seconds)
     least = min(least_granted(cluster, resolved, candidate) for candidate in resolved.candidates)
     hours = len(spec.indices) * seconds / 3600 if seconds else None
     if most.mem_bytes >= UNLIMITED / 2:  # The size of its nodes is not known yet.
         most = most._replace(mem_bytes=spec.total_mem_bytes)
     if most.cores >= UNLIMITED / 2**20:
-        most, hours = most._replace(cores=spec.total_cpus), None
+        most = most._replace(cores=spec.total_cpus)
+        hours = None
     costs = [hours and hours * count for count in (most.cores, most.gpus)]
     if _may_lose_work(spec, config):
         warnings.append("if it is preempted or moved, and runs again, each run is charged")
@@ -97,6 +101,7 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
 
 
 def _may_lose_work(spec: JobSpec, config: ClusterConfig) -> bool:
+    """Return whether the job may be requeued by preemption or by a workstation's owner."""
     queues = (config.cluster.queues[name.partition("@")[0]] for name in spec.queues)
     is_preemptible = any(queue.preemption == "requeue" and not queue.urgent for queue in queues)
     return spec.rerunnable and not spec.reservation and (is_preemptible or spec.harvest)

@@ -1,4 +1,7 @@
-"""Reading a job that comes from the form or the API, and so with no command line."""
+"""Turning a job from the form or the API into a `Submission`.
+
+Such a job has a script and fields (see dialects/job_fields.py) in place of a command line.
+"""
 
 import re
 from dataclasses import dataclass
@@ -9,65 +12,58 @@ from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Chunk, JobSpec, Origin, Submission
 from scheduling.dialects import DIALECTS, paths, reading, script, values, variables
+from scheduling.dialects.job_fields import JobFields
 from scheduling.dialects.slurm import forms
 
-HOST = "portal"
+HOST = "portal"  # Recorded as the submit host of such a job.
 
 
 @dataclass
-class JobRequest:
-    """What is given here beats the script's directives."""
+class JobRequest(JobFields):
+    """A script with the fields that override its directives.
+
+    `cores` is for each task if `tasks` or `nodes` is given, and otherwise for the whole job.
+    """
 
     script: str
     workdir: str = ""
-    name: str = ""
-    project: str = ""
-    queue: str = ""
-    cores: int | None = None
-    memory: int | None = None
-    walltime: int | None = None
-    mail: str = ""
-    mail_to: list[str] | None = None
-    hold: bool = False
-    requirements: str = ""
-    reservation: str = ""
-    nodes: int | None = None
-    tasks: int | None = None  # With either of these two, `cores` is for each task.
-    gpus: int | None = None
-    array: str = ""
-    dependencies: str = ""  # As sbatch's --dependency has them.
-    checkpoint: str = ""
-    checkpoint_every: int | None = None
-    harvest: bool = False
     arguments: list[str] | None = None
 
 
-def read(fields: JobRequest, config: ClusterConfig) -> Submission:
-    text = script.clean(fields.script)
-    if re.search(r"[\0\ud800-\udfff]", fields.workdir):
+def read(request: JobRequest, config: ClusterConfig) -> Submission:
+    """Parse the script's directives and apply the request's fields over them."""
+    text = script.clean(request.script)
+    if re.search(r"[\0\ud800-\udfff]", request.workdir):
         raise RequestError(ErrorCode.VALUE, "the working directory is not a path")
-    directory = paths.join("~", fields.workdir.rstrip("/") or fields.workdir or "~")
+    directory = paths.join("~", request.workdir.rstrip("/") or request.workdir or "~")
     origin = Origin(timezone.localtime(), directory, HOST)
     flavour = DIALECTS[config.site.flavour]
-    header = reading.dialect_of(text, flavour)
+    script_dialect = reading.dialect_of(text, flavour)
     submission = reading.read(
-        text, origin, header or flavour, header=header, path="job", aliases=config.aliases
+        text,
+        origin,
+        script_dialect or flavour,
+        header=script_dialect,
+        path="job",
+        aliases=config.aliases,
     )
     spec = submission.spec
-    if not header:  # It was written for no system, so it runs as it would in a shell.
-        spec.workdir, spec.interpreter = directory, script.shebang(text) or ["/bin/bash"]
-        submission.warnings = _unread_directives(text)
-    _overlay(fields, spec)
-    submission.hold = submission.hold or fields.hold
-    if fields.dependencies:
-        found = forms.dependencies(fields.dependencies)
-        spec.array_in_order = any(condition.kind == "same" for condition in found)
-        submission.conditions = [condition for condition in found if condition.kind != "same"]
+    if not script_dialect:  # A script with no directives runs as it would in a shell.
+        spec.workdir = directory
+        spec.interpreter = script.shebang(text) or ["/bin/bash"]
+        submission.warnings = _misplaced_directive_warnings(text)
+    _apply_fields(request, spec)
+    submission.hold = submission.hold or request.hold
+    if request.dependencies:
+        conditions = forms.dependencies(request.dependencies)
+        spec.array_in_order = any(condition.kind == "same" for condition in conditions)
+        submission.conditions = [condition for condition in conditions if condition.kind != "same"]
         spec.labels.pop("hold_jid", None)
-    if fields.arguments:
-        submission.arguments = fields.arguments
+    if request.arguments:
+        submission.arguments = request.arguments
         variables.check_size(submission.variables, submission.arguments)
-    if (fields.harvest or fields.checkpoint) and spec.dialect == "sge":
+    if (request.harvest or request.checkpoint) and spec.dialect == "sge":
+        # Such a job must be able to run again, which is not Grid Engine's default.
         spec.rerunnable |= not submission.rerun_is_given
     reading.check(submission)
     submission.warnings += values.server_warnings(submission.servers, config.site.name)
@@ -82,67 +78,85 @@ def read(fields: JobRequest, config: ClusterConfig) -> Submission:
     return submission
 
 
-def _unread_directives(text: str) -> list[str]:
-    """The warnings of every system about directives that stand where it does not read them."""
+def _misplaced_directive_warnings(text: str) -> list[str]:
+    """Return each dialect's warnings about directives that stand where they are not read."""
     warnings: list[str] = []
     for dialect in DIALECTS.values():
         list(dialect.header.directives(text, warnings))
     return warnings
 
 
-def _overlay(fields: JobRequest, spec: JobSpec) -> None:
-    spec.name, spec.project = fields.name or spec.name, fields.project or spec.project
-    spec.queues = [fields.queue] if fields.queue else spec.queues
-    spec.walltime_seconds = fields.walltime or spec.walltime_seconds
-    spec.mail_events, spec.mail_to = fields.mail or spec.mail_events, fields.mail_to or spec.mail_to
-    spec.requirements = fields.requirements or spec.requirements
-    spec.reservation = fields.reservation or spec.reservation
-    spec.checkpoint_method = fields.checkpoint or spec.checkpoint_method
-    spec.checkpoint_seconds = fields.checkpoint_every or spec.checkpoint_seconds
-    spec.harvest |= fields.harvest
-    if fields.tasks or fields.nodes:
-        _set_tasks(fields, spec)
-    elif fields.cores and fields.cores != spec.total_cpus:
-        first = spec.chunks[0]
-        if spec.slots:
-            first.count, spec.slots = fields.cores, [(fields.cores, fields.cores)]
-        else:
-            memory = sum(chunk.count * (chunk.mem_bytes or 0) for chunk in spec.chunks)
-            gpus = sum(chunk.count * chunk.ngpus for chunk in spec.chunks)
-            whole = Chunk(1, fields.cores, memory or None, gpus, resources=first.resources)
-            whole.ompthreads = fields.cores
-            spec.chunks, spec.min_nodes, spec.chunks_per_node = [whole], 1, None
-    if fields.gpus is not None:
+def _apply_fields(request: JobRequest, spec: JobSpec) -> None:
+    spec.name = request.name or spec.name
+    spec.project = request.project or spec.project
+    spec.queues = [request.queue] if request.queue else spec.queues
+    spec.walltime_seconds = request.walltime or spec.walltime_seconds
+    spec.mail_events = request.mail or spec.mail_events
+    spec.mail_to = request.mail_to.split(",") if request.mail_to else spec.mail_to
+    spec.requirements = request.requirements or spec.requirements
+    spec.reservation = request.reservation or spec.reservation
+    spec.checkpoint_method = request.checkpoint or spec.checkpoint_method
+    spec.checkpoint_seconds = request.checkpoint_every or spec.checkpoint_seconds
+    spec.harvest |= request.harvest
+    if request.tasks or request.nodes:
+        _set_tasks(request, spec)
+    elif request.cores and request.cores != spec.total_cpus:
+        _set_cores(spec, request.cores)
+    if request.gpus is not None:
         spec.clear_gpus()
-        spec.gpus_per_job = fields.gpus
-    if fields.memory:
-        set_memory(spec, fields.memory)
-    if fields.array:
-        indices, spec.array_limit = values.array(fields.array)
-        spec.array, spec.array_as_given = str(indices), ""
+        spec.gpus_per_job = request.gpus
+    if request.memory:
+        set_memory(spec, request.memory)
+    if request.array:
+        indices, spec.array_limit = values.array(request.array)
+        spec.array = str(indices)
+        spec.array_as_given = ""
 
 
-def _set_tasks(fields: JobRequest, spec: JobSpec) -> None:
-    first, gpus = spec.chunks[0], sum(chunk.count * chunk.ngpus for chunk in spec.chunks)
+def _set_cores(spec: JobSpec, cores: int) -> None:
+    """Ask for so many Grid Engine slots or, in other jobs, for one chunk of so many cores."""
+    first = spec.chunks[0]
+    if spec.slots:
+        first.count = cores
+        spec.slots = [(cores, cores)]
+    else:
+        memory = sum(chunk.count * (chunk.mem_bytes or 0) for chunk in spec.chunks)
+        gpus = sum(chunk.count * chunk.ngpus for chunk in spec.chunks)
+        whole = Chunk(1, cores, memory or None, gpus, resources=first.resources)
+        whole.ompthreads = cores
+        spec.chunks = [whole]
+        spec.min_nodes = 1
+        spec.chunks_per_node = None
+
+
+def _set_tasks(request: JobRequest, spec: JobSpec) -> None:
+    """Ask for one chunk for each task, keeping the job's total memory and GPUs."""
+    first = spec.chunks[0]
+    gpus = sum(chunk.count * chunk.ngpus for chunk in spec.chunks)
     memory = sum(chunk.count * (chunk.mem_bytes or 0) for chunk in spec.chunks)
     ranks = sum(chunk.count * (chunk.mpiprocs or 1) for chunk in spec.chunks)
-    tasks = fields.tasks or max(ranks, fields.nodes or 1)
-    if tasks < (fields.nodes or 1):
+    tasks = request.tasks or max(ranks, request.nodes or 1)
+    if tasks < (request.nodes or 1):
         raise RequestError(
-            ErrorCode.VALUE, f"{fields.nodes} nodes need {fields.nodes} tasks at least"
+            ErrorCode.VALUE, f"{request.nodes} nodes need {request.nodes} tasks at least"
         )
-    cores = fields.cores or (first.ncpus and max(first.ncpus // (first.mpiprocs or 1), 1))
+    cores = request.cores or (first.ncpus and max(first.ncpus // (first.mpiprocs or 1), 1))
     spec.chunks = [Chunk(tasks, cores, ompthreads=cores, resources=first.resources)]
-    spec.count_given, spec.slots, spec.parallel_environment = True, [], ""
-    spec.min_nodes, spec.max_nodes, spec.place = fields.nodes or 1, fields.nodes, ""
-    spec.chunks_per_node = fields.nodes and -(-tasks // fields.nodes)
+    spec.count_given = True
+    spec.slots = []
+    spec.parallel_environment = ""
+    spec.min_nodes = request.nodes or 1
+    spec.max_nodes = request.nodes
+    spec.place = ""
+    spec.chunks_per_node = request.nodes and -(-tasks // request.nodes)
     spec.mem_per_job_bytes = spec.mem_per_job_bytes or memory or None
     spec.gpus_per_job += gpus
 
 
 def set_memory(spec: JobSpec, total: int) -> None:
+    """Replace the job's request for memory with `total` bytes for the whole job."""
     spec.clear_memory()
-    if spec.slots:  # Wherever they come to lie, each slot has its part.
+    if spec.slots:  # Slots may be spread over any nodes, so each gets an equal part.
         spec.mem_per_cpu_bytes = -(-total // spec.total_cpus)
     else:
         spec.mem_per_job_bytes = total
@@ -150,8 +164,13 @@ def set_memory(spec: JobSpec, total: int) -> None:
 
 
 def raise_memory_limits(spec: JobSpec) -> None:
-    """Grid Engine's h_vmem is a limit too, which would keep a job from using what it is given."""
-    each = -(-spec.total_mem_bytes // spec.total_cpus)
-    for name in spec.process_limits.keys() & {"AS", "RSS"} if spec.limits_per_slot else ():
+    """Raise the per-slot process limits to the memory that the job now asks for.
+
+    Grid Engine's h_vmem is also a process limit, which would keep the job from using that memory.
+    """
+    if not spec.limits_per_slot:
+        return
+    per_slot = -(-spec.total_mem_bytes // spec.total_cpus)
+    for name in spec.process_limits.keys() & {"AS", "RSS"}:
         soft, hard = spec.process_limits[name]
-        spec.process_limits[name] = (soft and max(soft, each), hard and max(hard, each))
+        spec.process_limits[name] = (soft and max(soft, per_slot), hard and max(hard, per_slot))

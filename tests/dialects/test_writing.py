@@ -7,9 +7,9 @@ import pytest
 from scheduling.core.errors import RequestError
 from scheduling.core.units import GB
 from scheduling.dialects import DIALECTS, PBS, SGE, SLURM, script_editing
-from scheduling.dialects.script_editing.fields import EMPTY, Terms
+from scheduling.dialects.script_editing.fields import EMPTY, SiteNames
 
-TERMS = Terms({"rmem": "mem"}, {"smp": "single", "mpi": "fill"})
+TERMS = SiteNames({"rmem": "mem"}, {"smp": "single", "mpi": "fill"})
 BODY = "# my notes\n\necho '#PBS -N quoted'  # stays\n"
 NAMES = ["tide", "two words", "it's #1", 'a"b\\', "$(reboot)", "-q short", "é=1,x", "x -h"]
 
@@ -50,7 +50,7 @@ def test_what_is_written_is_read_back_and_all_else_stays(system):
     for _ in range(25):
         own = f"{dialect.header.prefix}   -o  out.log   # the log\n"
         text = f"#!/bin/bash\n{own}{BODY}"
-        wanted = vars(script_editing.read(text, dialect, TERMS).request)
+        wanted = vars(script_editing.read(text, dialect, TERMS).fields)
         for _ in range(8):
             wanted |= (changes := some_fields(rng, system))
             text = script_editing.write(text, dialect, changes, TERMS)
@@ -59,7 +59,7 @@ def test_what_is_written_is_read_back_and_all_else_stays(system):
             assert text.startswith(f"#!/bin/bash\n{own}") and text.endswith(BODY)
         for other in {PBS, SLURM} - {dialect}:
             converted, notes = script_editing.convert(text, dialect, other, TERMS)
-            found = vars(script_editing.read(converted, other, TERMS).request)
+            found = vars(script_editing.read(converted, other, TERMS).fields)
             assert found | {"cwd": 0} == wanted | {"cwd": 0}, converted
             assert len(notes) == 1 and not dialect.header.found_in(converted)
 

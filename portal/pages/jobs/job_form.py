@@ -1,4 +1,7 @@
-"""The composer's form. Its fields are texts: the draft judges them, as it writes them."""
+"""The form of the New job page. Its job fields are built from dialects/job_fields.py.
+
+They are all plain text here. The draft validates them as it writes them into the script.
+"""
 
 import json
 from typing import Any
@@ -10,70 +13,66 @@ from django.utils import timezone
 from portal.composer import draft
 from portal.pages.template_filters import moment
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.dialects.job_fields import FIELDS, MAIL_CHOICES, Field, Kind
 from scheduling.lifecycle.admission import projects_of
 from scheduling.models import Project, Reservation
 
-_PLAIN = {"spellcheck": "false", "autocapitalize": "off", "autocomplete": "off"}
+_NO_AUTOCORRECT = {"spellcheck": "false", "autocapitalize": "off", "autocomplete": "off"}
 
 
-def _text(label: str, example: str = "", help_text: str = "", **attrs: str) -> forms.CharField:
-    widget = forms.TextInput(_PLAIN | {"placeholder": example} | attrs)
+def _text(label: str, placeholder: str = "", help_text: str = "", **attrs: str) -> forms.CharField:
+    widget = forms.TextInput(_NO_AUTOCORRECT | {"placeholder": placeholder} | attrs)
     return forms.CharField(label=label, help_text=help_text, required=False, widget=widget)
 
 
-def _choice(label: str) -> forms.CharField:
-    """A script may name what is not on offer. Admission says what is wrong with that."""
-    return forms.CharField(label=label, required=False, widget=forms.Select)
+def _form_field(field: Field) -> forms.Field:
+    match field.kind:
+        case Kind.TEXT:
+            return _text(field.label, field.placeholder, field.form_help)
+        case Kind.COUNT:
+            return _text(field.label, field.placeholder, field.form_help, inputmode="numeric")
+        case Kind.MENU:
+            # Not a ChoiceField: a script may name what is not on offer, and admission has the
+            # better message for that.
+            return forms.CharField(label=field.label, required=False, widget=forms.Select)
+        case Kind.FLAG:
+            return forms.BooleanField(label=field.label, required=False)
+        case Kind.MAIL_EVENTS:
+            return forms.MultipleChoiceField(
+                label=field.label,
+                choices=MAIL_CHOICES,
+                widget=forms.CheckboxSelectMultiple,
+                required=False,
+            )
 
 
 def script_field(rows: int) -> forms.CharField:
-    attributes = _PLAIN | {"rows": rows, "data-starter": draft.FIRST_SCRIPT}
+    attributes = _NO_AUTOCORRECT | {"rows": rows, "data-starter": draft.FIRST_SCRIPT}
     return forms.CharField(strip=False, widget=forms.Textarea(attributes))
 
 
 class JobForm(forms.Form):
+    """A script and its job fields. `copy` is the id of the job that it was copied from, if any."""
+
     script = script_field(14)
     dialect = forms.ChoiceField(choices=draft.DIALECT_CHOICES, required=False)
-    name = _text("Name", "job")
-    project = _choice("Project")
-    queue = _choice("Queue")
-    cores = _text("Cores", help_text="For each task.", inputmode="numeric")
-    memory = _text("Memory", "e.g. 8GB", "In all.")
-    walltime = _text("Walltime", help_text="HH:MM:SS")
-    tasks = _text("Tasks", "1", "MPI ranks.", inputmode="numeric")
-    nodes = _text("Nodes", "any", inputmode="numeric")
-    gpus = _text("GPUs", "0", "In all.", inputmode="numeric")
     workdir = forms.CharField(label="Directory", required=False, max_length=4000)
     arguments = _text("Arguments", help_text="Its $1, $2 and so on. Quote as in the shell.")
-    array = _text("Array", help_text="1-100, or 1-100%10 for ten at a time.")
-    dependencies = _text("Waits for", help_text="Such as afterok:12:13. Or pick a job below.")
-    mail = forms.MultipleChoiceField(
-        label="Mail me when it",
-        choices=[("b", "begins"), ("e", "ends"), ("a", "is aborted")],
-        widget=forms.CheckboxSelectMultiple,
-        required=False,
-    )
-    mail_to = _text("Send to")
-    reservation = _choice("Reservation")
-    requirements = _text("Node requirements", help_text='Such as arch == "x86_64".')
-    checkpoint = _choice("Checkpoints")
-    checkpoint_every = _text("Every", help_text="HH:MM:SS")
-    harvest = forms.BooleanField(label="May run on idle workstations", required=False)
-    hold = forms.BooleanField(label="Hold it until I release it", required=False)
     copy = forms.IntegerField(required=False, min_value=1, max_value=2**62)
-    # What the fields were when they last agreed with the script. Those that differ now are
-    # written into it. Without this, what is filled in beats the directives.
+    # The fields' values when they last agreed with the script. Fields that differ from these are
+    # written into the script. If this is missing, the filled-in fields override the directives.
     shown = forms.JSONField(required=False, widget=forms.HiddenInput)
-    # A form that is sent twice makes one job.
+    # An idempotency key, so that a form that is sent twice makes one job.
     key = forms.CharField(required=False, widget=forms.HiddenInput)
 
     def __init__(
         self, data: Any, user: User | None = None, config: ClusterConfig | None = None
     ) -> None:
-        """The user and the view are needed only to show it."""
+        """`user` and `config` fill the menus, and are needed only to render the form."""
         super().__init__(data, label_suffix="")
+        self.fields.update({name: _form_field(field) for name, field in FIELDS.items()})
         if user and config:
-            self._offer(user, config)
+            self._fill_menus(user, config)
 
     def clean_mail(self) -> str:
         return "".join(sorted(set(self.cleaned_data["mail"])))
@@ -85,27 +84,36 @@ class JobForm(forms.Form):
 
     def clean_arguments(self) -> list[str]:
         try:
-            return draft.arguments(self.cleaned_data["arguments"])
+            return draft.parse_arguments(self.cleaned_data["arguments"])
         except ValueError as error:
             raise forms.ValidationError(draft.sentence(error)) from None
 
-    def typed(self) -> dict[str, str]:
-        """The fields that the script has yet to be told of."""
+    def changed_fields(self) -> dict[str, str]:
+        """Return the text of each field that has not yet been written into the script."""
         shown = self.cleaned_data.get("shown") or {}
-        given = {n: self.cleaned_data[n] for n in draft.FIELDS if n in self.cleaned_data}
-        texts = {name: "on" if value is True else value or "" for name, value in given.items()}
-        return {n: text for n, text in texts.items() if text != str(shown.get(n, "")).strip()}
+        changed = {}
+        for name in FIELDS:
+            if name in self.cleaned_data:
+                value = self.cleaned_data[name]
+                text = "on" if value is True else value or ""
+                if text != str(shown.get(name, "")).strip():
+                    changed[name] = text
+        return changed
 
-    def _offer(self, user: User, config: ClusterConfig) -> None:
+    def _fill_menus(self, user: User, config: ClusterConfig) -> None:
         projects = projects_of(user, config)
         queues = [name for name, queue in config.queues.items() if queue.enabled]
-        offers = {
+        menus = {
             "project": [("", f"Default ({projects[0] if projects else 'none'})")]
             + [(project.name, project.name) for project in projects],
             "queue": [("", f"Default ({config.default_queue or 'none'})")]
-            + [(q, q) for q in queues],
+            + [(name, name) for name in queues],
             "reservation": [("", "None")]
-            + [(str(r), _title(r)) for r in config.reservations if _is_open(r, user, projects)],
+            + [
+                (str(r), _reservation_title(r))
+                for r in config.reservations
+                if _may_use(r, user, projects)
+            ],
             "checkpoint": [
                 ("", "As the queue has it"),
                 ("signal", "On a signal"),
@@ -113,8 +121,9 @@ class JobForm(forms.Form):
                 ("none", "None"),
             ],
         }
-        for name, choices in offers.items():
-            if (value := self[name].value() or "") not in dict(choices):
+        for name, choices in menus.items():
+            value = self[name].value() or ""
+            if value not in dict(choices):
                 choices.append((value, value))
             self.fields[name].widget.choices = choices
         hints = {"cores": config.site.default_ncpus, "workdir": "~", "mail_to": user.email}
@@ -122,12 +131,12 @@ class JobForm(forms.Form):
             self.fields[name].widget.attrs["placeholder"] = hint
 
 
-def as_data(shown: dict[str, str]) -> dict[str, Any]:
-    """What the form holds for a script's fields."""
+def form_data(shown: dict[str, str]) -> dict[str, Any]:
+    """Return the form's data for the fields that a script gives."""
     return {**shown, "mail": list(shown["mail"]), "shown": json.dumps(shown)}
 
 
-def _is_open(reservation: Reservation, user: User, projects: list[Project]) -> bool:
+def _may_use(reservation: Reservation, user: User, projects: list[Project]) -> bool:
     invited = user in reservation.users.all() or set(projects) & set(reservation.projects.all())
     is_own = user.is_superuser or user.pk == reservation.owner_id
     return reservation.ends_at > timezone.now() and bool(
@@ -135,6 +144,6 @@ def _is_open(reservation: Reservation, user: User, projects: list[Project]) -> b
     )
 
 
-def _title(reservation: Reservation) -> str:
+def _reservation_title(reservation: Reservation) -> str:
     start = moment(reservation.starts_at)
     return f"{reservation.name or reservation}: {reservation.cores} cores, {start}"

@@ -1,4 +1,4 @@
-"""Templates: the list, using one, and keeping one's own."""
+"""The pages that list, show, edit and delete job templates."""
 
 import shlex
 from contextlib import nullcontext
@@ -16,11 +16,11 @@ from django.urls import path
 from django.views.decorators.http import require_POST
 
 from portal.composer import templates
-from portal.composer.built_in import BUILT_IN, BuiltIn
+from portal.composer.built_in import BUILT_IN, BuiltInTemplate
 from portal.composer.copies import Copy
 from portal.composer.draft import DIALECT_CHOICES, FIRST_SCRIPT, Draft, sentence
 from portal.pages.jobs.job_form import JobForm, script_field
-from portal.pages.jobs.submit import Posted
+from portal.pages.jobs.submit import PostedJobForm
 from portal.pages.requests import SignedIn
 from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError
@@ -31,8 +31,11 @@ from scheduling.models import Template
 
 @merging
 class TemplateForm(forms.ModelForm):  # type: ignore[type-arg]
+    """The form for a new or a stored template."""
+
     script = script_field(20)
-    arguments, clean_arguments = JobForm.base_fields["arguments"], JobForm.clean_arguments
+    arguments = JobForm.base_fields["arguments"]
+    clean_arguments = JobForm.clean_arguments
     description = forms.CharField(label="What it is for", max_length=300, required=False)
     parameters = forms.CharField(
         required=False,
@@ -54,7 +57,8 @@ class TemplateForm(forms.ModelForm):  # type: ignore[type-arg]
         initial["arguments"] = shlex.join(instance.arguments)
         super().__init__(data, instance=instance, initial=initial, label_suffix="")
         project: Any = self.fields["project"]
-        project.queryset, project.empty_label = templates.projects_to_share_with(user), "No project"
+        project.queryset = templates.projects_to_share_with(user)
+        project.empty_label = "No project"
 
     def clean_parameters(self) -> list[dict[str, str]]:
         try:
@@ -63,35 +67,38 @@ class TemplateForm(forms.ModelForm):  # type: ignore[type-arg]
             raise forms.ValidationError(sentence(error)) from None
 
 
-def _changeable(request: SignedIn, key: str) -> Template:
-    template = templates.stored(key, request.user)
+def _get_changeable(request: SignedIn, key: str) -> Template:
+    """Return a stored template, or refuse if the user may not change it."""
+    template = templates.find_stored(key, request.user)
     if not templates.may_change(template, request.user):
         raise PermissionDenied
     return template
 
 
 @login_required
-def listing(request: SignedIn) -> HttpResponse:
+def template_list(request: SignedIn) -> HttpResponse:
     stored = list(Template.open_to(request.user).defer("script"))
     groups = {
-        "Yours": [found for found in stored if found.owner_id == request.user.pk],
-        "Shared with you": [found for found in stored if found.owner_id != request.user.pk],
+        "Yours": [template for template in stored if template.owner_id == request.user.pk],
+        "Shared with you": [
+            template for template in stored if template.owner_id != request.user.pk
+        ],
         "Built in": list(BUILT_IN.values()),
     }
     return render(request, "job_templates/list.html", {"groups": groups})
 
 
 @login_required
-def one(request: SignedIn, key: str) -> HttpResponse:
+def template_detail(request: SignedIn, key: str) -> HttpResponse:
     template = templates.find(key, request.user)
     try:
-        draft = templates.use(template, {}, "", cluster_config.current())
-    except RequestError as refusal:  # It was saved under rules that let more pass.
+        draft = templates.to_draft(template, {}, "", cluster_config.current())
+    except RequestError as refusal:  # It was saved when the checks were less strict.
         messages.error(request, f"This template cannot be used until it is edited: {refusal}.")
         draft = Draft(getattr(template, "script", ""), cluster_config.current())
     context: dict[str, Any] = {"template": template, "key": key, "draft": draft}
     context["arguments"] = shlex.join(template.arguments)
-    if isinstance(template, BuiltIn):
+    if isinstance(template, BuiltInTemplate):
         context["dialects"] = [pair for pair in DIALECT_CHOICES if pair[0] in template.dialects]
     else:
         context["may_change"] = templates.may_change(template, request.user)
@@ -99,48 +106,56 @@ def one(request: SignedIn, key: str) -> HttpResponse:
 
 
 def _from_composer(request: SignedIn) -> HttpResponse:
-    """The form of a new template, filled in with the composer's job."""
-    posted, user, config = Posted(request), request.user, cluster_config.current()
+    """Show the form for a new template, filled in from the New job page."""
+    posted = PostedJobForm(request)
+    user = request.user
+    config = cluster_config.current()
     try:
         draft = posted.draft(config) or Draft(posted.data["script"], config)
-        given, left_out = posted.form.cleaned_data, []
+        given = posted.form.cleaned_data
+        left_out = []
         if given["copy"]:
             copy = Copy(given["copy"], user, config)
             left_out += [f"{text}, which job {copy.job.id} was given" for text in copy.carried]
     except RequestError as refusal:
         return posted.show_again(f"The template was not made: {refusal}")
-    if dependencies := draft.shown()["dependencies"]:  # They are about this one job.
+    if dependencies := draft.shown()["dependencies"]:  # They name particular jobs.
         draft.change({"dependencies": ""})
         left_out.append(f"its wait for other jobs ({dependencies})")
     template = Template(owner=user, script=draft.script, name=draft.shown()["name"])
-    template.workdir, template.arguments = given["workdir"], given["arguments"]
+    template.workdir = given["workdir"]
+    template.arguments = given["arguments"]
     context = {"form": TemplateForm(None, template, user), "left_out": left_out}
     return render(request, "job_templates/edit.html", context)
 
 
 @login_required
-def edit(request: SignedIn, key: str = "") -> HttpResponse:
+def edit_template(request: SignedIn, key: str = "") -> HttpResponse:
+    """Show or save a template's form. Its row is locked while the form is merged and saved."""
     data = request.POST if request.method == "POST" else None
     if data and not key and "shown" in data:
         return _from_composer(request)
     with transaction.atomic() if data else nullcontext():
         if data and key.isdecimal() and len(key) < 19:
             list(Template.objects.select_for_update().filter(pk=key).only("pk"))
-        return _edit(request, key, data)
+        return _show_or_save(request, key, data)
 
 
-def _edit(request: SignedIn, key: str, data: QueryDict | None) -> HttpResponse:
-    user, is_gone = request.user, False
+def _show_or_save(request: SignedIn, key: str, data: QueryDict | None) -> HttpResponse:
+    user = request.user
+    was_deleted = False
     template = Template(owner=user, script=FIRST_SCRIPT)
     try:
-        template = _changeable(request, key) if key else template
+        template = _get_changeable(request, key) if key else template
     except Http404:
         if not (data and BASELINE in data):
             raise
-        (data := data.copy()).pop(BASELINE)
-        key, is_gone = "", True
+        data = data.copy()
+        data.pop(BASELINE)
+        key = ""
+        was_deleted = True
     form = TemplateForm(data, template, user)
-    if is_gone:
+    if was_deleted:
         form.add_error(None, "The template is no longer there. Save again to make it anew.")
     if form.is_valid():
         try:
@@ -155,16 +170,16 @@ def _edit(request: SignedIn, key: str, data: QueryDict | None) -> HttpResponse:
 
 @login_required
 @require_POST
-def delete(request: SignedIn, key: str) -> HttpResponse:
-    _changeable(request, key).delete()
+def delete_template(request: SignedIn, key: str) -> HttpResponse:
+    _get_changeable(request, key).delete()
     messages.success(request, "The template is deleted.")
     return redirect("templates")
 
 
 urlpatterns = [
-    path("templates/", listing, name="templates"),
-    path("templates/new/", edit, name="new-template"),
-    path("templates/<slug:key>/", one, name="template"),
-    path("templates/<slug:key>/edit/", edit, name="edit-template"),
-    path("templates/<slug:key>/delete/", delete, name="delete-template"),
+    path("templates/", template_list, name="templates"),
+    path("templates/new/", edit_template, name="new-template"),
+    path("templates/<slug:key>/", template_detail, name="template"),
+    path("templates/<slug:key>/edit/", edit_template, name="edit-template"),
+    path("templates/<slug:key>/delete/", delete_template, name="delete-template"),
 ]

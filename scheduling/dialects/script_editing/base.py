@@ -1,4 +1,4 @@
-"""What the three writers share."""
+"""The base class of the three writers, which turn changed fields into directives."""
 
 import abc
 from collections.abc import Collection
@@ -6,73 +6,96 @@ from typing import ClassVar
 
 from scheduling.core import units
 from scheduling.core.jobspec import JobSpec
-from scheduling.dialects.script_editing import fields
-from scheduling.dialects.script_editing.fields import Request, Terms
-from scheduling.dialects.script_editing.header import Header, Item
+from scheduling.dialects import job_fields
+from scheduling.dialects.script_editing.fields import ScriptFields, SiteNames
+from scheduling.dialects.script_editing.header import Header, HeaderOption
 
-SIZE = frozenset(("nodes", "tasks", "cores"))
-_OWN = {
+SIZE_FIELDS = frozenset(("nodes", "tasks", "cores"))
+# Fairway's own options, which are the same in every dialect.
+_FAIRWAY_OPTIONS = {
     "requirements": "--requirements",
     "checkpoint_every": "--checkpoint-every",
     "harvest": "--harvest",
 }
-Pairs = list[tuple[str, str]]
+# The parts of a list such as `-l a=1,b=2`: each part's name, and the part as it is written.
+NamedParts = list[tuple[str, str]]
 
 
-def share(memory: int | None, parts: int) -> str:
-    """One of the equal parts of an amount, rounded up to a whole MB."""
+def memory_share(memory: int | None, parts: int) -> str:
+    """Return one of so many equal parts of an amount of memory, rounded up to a whole MB."""
     return units.exact_size(-(-memory // (parts * units.MB)) * units.MB) if memory else ""
 
 
 class Writer(abc.ABC):
-    """Writes the `changed` fields of `wanted` into a header, which had come to `spec`."""
+    """Writes fields into a script's header, in one dialect.
 
-    plain: ClassVar[dict[str, str]]  # The fields that are one option's value.
+    `spec` is what the header asked for before the change, and `wanted` is what it should ask for.
+    """
 
-    def __init__(self, header: Header, spec: JobSpec, wanted: Request, terms: Terms) -> None:
-        self.header, self.spec, self.wanted, self.terms = header, spec, wanted, terms
+    simple_options: ClassVar[dict[str, str]]  # The fields whose value is simply one option's value.
+
+    def __init__(
+        self, header: Header, spec: JobSpec, wanted: ScriptFields, site_names: SiteNames
+    ) -> None:
+        self.header = header
+        self.spec = spec
+        self.wanted = wanted
+        self.site_names = site_names
 
     def write(self, changed: Collection[str]) -> None:
+        """Write the fields that are named in `changed`."""
         checkpoints = {"checkpoint", "checkpoint_every"}
-        if checkpoints & set(changed) and self.header.texts("c", "ckpt"):  # They stand for both.
+        if checkpoints & set(changed) and self.header.texts("c", "ckpt"):  # Each sets both.
             changed = checkpoints.union(changed)
-        for name, option in (self.plain | _OWN).items():
+        for name, option in (self.simple_options | _FAIRWAY_OPTIONS).items():
             if name in changed:
                 value = getattr(self.wanted, name)
-                self.header.put(option, value is True or fields.show(name, value))
+                self.header.put(option, value is True or job_fields.show(name, value))
         if "checkpoint" in changed:
             self.header.put("--checkpoint", self.wanted.checkpoint, "c", "ckpt")
-        self._write(set(changed))
+        self._write_other_fields(set(changed))
 
     @abc.abstractmethod
-    def _write(self, changed: set[str]) -> None:
-        """The other fields."""
+    def _write_other_fields(self, changed: set[str]) -> None:
+        """Write the changed fields that are not in `simple_options`."""
 
     @staticmethod
     @abc.abstractmethod
     def dependencies(header: Header) -> str:
-        """As the field has them."""
+        """Return the header's dependencies in the form's syntax, such as afterok:1:2."""
 
-    def _pairs(self, key: str, text: str) -> list[tuple[str, str]]:
-        """What each part of a list such as `-l a=1,b=2` is about, and the part as written."""
+    def _split_parts(self, key: str, text: str) -> NamedParts:
+        """Split the value of the option `key` into its named parts."""
         names = ((part.partition("=")[0].strip().lower(), part) for part in text.split(","))
-        return [(self.terms.aliases.get(name, name), part) for name, part in names if part]
+        return [(self.site_names.aliases.get(name, name), part) for name, part in names if part]
 
-    def parts(self, key: str, *names: str) -> Pairs:
-        found = (pair for text in self.header.texts(key) for pair in self._pairs(key, text))
-        return [(name, part) for name, part in found if name in names]
+    def parts(self, key: str, *names: str) -> NamedParts:
+        """Return the parts with any of these names, from every use of the option `key`."""
+        every = (pair for text in self.header.texts(key) for pair in self._split_parts(key, text))
+        return [(name, part) for name, part in every if name in names]
 
     def put_part(self, option: str, part: str, *names: str) -> None:
-        """As `Header.put`, for the parts of such a list that are about any of `names`."""
-        key, left = option.lstrip("-"), [part] if part else []
+        """Replace the first part that has any of `names` with `part`, and remove the others.
 
-        def change(item: Item) -> Item | None:
-            pairs = self._pairs(key, item.text)
+        An empty `part` only removes. If there is nothing to replace, a directive is added.
+        """
+        key = option.lstrip("-")
+        unwritten = part
+
+        def change(item: HeaderOption) -> HeaderOption | None:
+            nonlocal unwritten
+            pairs = self._split_parts(key, item.text)
             if not any(name in names for name, _ in pairs):
                 return item
-            kept = [old if name not in names else left.pop() if left else "" for name, old in pairs]
+            kept = []
+            for name, old in pairs:
+                if name in names:
+                    kept.append(unwritten)
+                    unwritten = ""
+                else:
+                    kept.append(old)
             return item._replace(text=",".join(filter(None, kept))) if any(kept) else None
 
         self.header.edit((key,), change)
-        if left:
+        if unwritten:
             self.header.add(option, part)

@@ -1,49 +1,68 @@
+"""Writing the form's fields as Grid Engine's #$ directives."""
+
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.script_editing.base import SIZE, Writer, share
+from scheduling.dialects.script_editing.base import SIZE_FIELDS, Writer, memory_share
 from scheduling.dialects.script_editing.header import Header
 
-_HOLDS = {"afterany": "-hold_jid", "aftercorr": "-hold_jid_ad"}
-_LIMITS = ("h_vmem", "vmem", "h_rss", "rss")
+_DEPENDENCY_OPTIONS = {"afterany": "-hold_jid", "aftercorr": "-hold_jid_ad"}
+_MEMORY_LIMITS = ("h_vmem", "vmem", "h_rss", "rss")
 
 
 class GridEngineWriter(Writer):
-    plain = {"name": "-N", "project": "-P", "reservation": "-ar", "mail_to": "-M", "hold": "-h"}
+    """Writes Grid Engine's syntax, in which size is a number of slots and memory is per slot."""
+
+    simple_options = {
+        "name": "-N",
+        "project": "-P",
+        "reservation": "-ar",
+        "mail_to": "-M",
+        "hold": "-h",
+    }
 
     @staticmethod
     def dependencies(header: Header) -> str:
-        jobs = {kind: header.texts(option[1:]) for kind, option in _HOLDS.items()}
-        return ",".join(":".join([k, *v]).replace(",", ":") for k, v in jobs.items() if v)
+        jobs = {kind: header.texts(option[1:]) for kind, option in _DEPENDENCY_OPTIONS.items()}
+        return ",".join(
+            ":".join([kind, *ids]).replace(",", ":") for kind, ids in jobs.items() if ids
+        )
 
-    def _write(self, changed: set[str]) -> None:
-        header, spec, wanted = self.header, self.spec, self.wanted
+    def _write_other_fields(self, changed: set[str]) -> None:
+        header = self.header
+        spec = self.spec
+        wanted = self.wanted
         if "queue" in changed:
             header.put("-q", wanted.queue)
             self.put_part("-l", "", "q", "qname")
-        slots = self._write_slots() if changed & SIZE else spec.total_cpus
-        limits = [name for name, _ in self.parts("l", *_LIMITS)]
+        slots = self._write_slots() if changed & SIZE_FIELDS else spec.total_cpus
+        limits = [name for name, _ in self.parts("l", *_MEMORY_LIMITS)]
         if "memory" in changed or (wanted.memory and slots != spec.total_cpus and not limits):
-            name, size = [*limits, "memory"][0], share(wanted.memory, slots).removesuffix("B")
-            names = ("memory", "mem", "s_vmem", "s_rss", *_LIMITS)
-            self.put_part("-l", size and f"{name}={size}", *names)
+            name = limits[0] if limits else "memory"
+            size = memory_share(wanted.memory, slots).removesuffix("B")
+            names = ("memory", "mem", "s_vmem", "s_rss", *_MEMORY_LIMITS)
+            self.put_part("-l", f"{name}={size}" if size else "", *names)
         if "gpus" in changed:
-            self.put_part("-l", f"gpus={wanted.gpus}" * bool(wanted.gpus), "gpus", "gpu", "ngpus")
+            gpus = f"gpus={wanted.gpus}" if wanted.gpus else ""
+            self.put_part("-l", gpus, "gpus", "gpu", "ngpus")
         if "walltime" in changed:
             limit = f"h_rt={units.clock(wanted.walltime)}" if wanted.walltime else ""
             self.put_part("-l", limit, "h_rt", "rt")
         if "array" in changed:
-            indices, _, most = wanted.array.partition("%")
+            indices, _, max_running = wanted.array.partition("%")
             header.put("-t", indices)
-            header.put("-tc", most)
+            header.put("-tc", max_running)
         if "dependencies" in changed:
-            self._write_holds()
+            self._write_dependencies()
         if "mail" in changed:
-            header.put("-m", wanted.mail + "s" * ("s" in spec.mail_events))
+            on_suspend = "s" if "s" in spec.mail_events else ""  # The form has no box for it.
+            header.put("-m", wanted.mail + on_suspend)
         if "cwd" in changed:
             header.put("-cwd", wanted.cwd, "wd")
 
     def _write_slots(self) -> int:
-        tasks, cores = self.wanted.tasks or 1, self.wanted.cores or 1
+        """Ask for the slots, in a parallel environment that fits, and return their number."""
+        tasks = self.wanted.tasks or 1
+        cores = self.wanted.cores or 1
         if self.wanted.nodes:
             raise RequestError(
                 ErrorCode.VALUE, "in Grid Engine the parallel environment chooses the nodes"
@@ -52,7 +71,8 @@ class GridEngineWriter(Writer):
             raise RequestError(
                 ErrorCode.VALUE, "Grid Engine gives a task one core; give tasks or cores"
             )
-        slots, rules = tasks * cores, self.terms.environments
+        slots = tasks * cores
+        rules = self.site_names.environments
         if tasks > 1:
             spread = [name for name, rule in rules.items() if rule != "single"]
             fitting = sorted(spread, key=lambda name: rules[name].isdigit())
@@ -63,18 +83,18 @@ class GridEngineWriter(Writer):
         else:
             fitting = [name for name, rule in rules.items() if rule == "single"]
         old = self.spec.parallel_environment
-        name = old if old in fitting else "".join(fitting[:1])
+        name = old if old in fitting else next(iter(fitting), "")
         self.header.put("-pe", f"{name} {slots}" if name and slots > 1 else "")
         self.put_part("-l", f"slots={slots}" if not name and slots > 1 else "", "slots", "s")
         return slots
 
-    def _write_holds(self) -> None:
-        jobs: dict[str, list[str]] = {kind: [] for kind in _HOLDS}
+    def _write_dependencies(self) -> None:
+        jobs: dict[str, list[str]] = {kind: [] for kind in _DEPENDENCY_OPTIONS}
         for item in filter(None, self.wanted.dependencies.split(",")):
             kind, *names = item.split(":")
             if kind.lower() not in jobs or not names:
                 message = "Grid Engine waits only for a job's end, good or bad: use afterany:ID"
                 raise RequestError(ErrorCode.DEPENDENCY, message)
             jobs[kind.lower()] += names
-        for kind, option in _HOLDS.items():
+        for kind, option in _DEPENDENCY_OPTIONS.items():
             self.header.put(option, ",".join(jobs[kind]))

@@ -1,12 +1,16 @@
+"""Writing the form's fields as #SBATCH directives."""
+
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.script_editing.base import Pairs, Writer, share
+from scheduling.dialects.script_editing.base import NamedParts, Writer, memory_share
 from scheduling.dialects.script_editing.header import Header
 
-_MAIL = {"b": "BEGIN", "e": "END", "a": "FAIL", "r": "REQUEUE", "t": "TIME_LIMIT"}
+_MAIL_TYPES = {"b": "BEGIN", "e": "END", "a": "FAIL", "r": "REQUEUE", "t": "TIME_LIMIT"}
 
 
 class SlurmWriter(Writer):
-    plain = {
+    """Writes sbatch's syntax, in which memory and generic resources are per node."""
+
+    simple_options = {
         "name": "--job-name",
         "project": "--account",
         "queue": "--partition",
@@ -23,13 +27,17 @@ class SlurmWriter(Writer):
     def dependencies(header: Header) -> str:
         return "".join(header.texts("dependency")[-1:])
 
-    def _pairs(self, key: str, text: str) -> Pairs:
-        parts = filter(None, text.split(","))
-        names = ((p.removeprefix("gres:").removeprefix("gres/").split(":")[0], p) for p in parts)
-        return [(self.terms.aliases.get(name.lower(), name.lower()), p) for name, p in names]
+    def _split_parts(self, key: str, text: str) -> NamedParts:
+        pairs = []
+        for part in filter(None, text.split(",")):
+            name = part.removeprefix("gres:").removeprefix("gres/").partition(":")[0].lower()
+            pairs.append((self.site_names.aliases.get(name, name), part))
+        return pairs
 
-    def _write(self, changed: set[str]) -> None:
-        header, spec, wanted = self.header, self.spec, self.wanted
+    def _write_other_fields(self, changed: set[str]) -> None:
+        header = self.header
+        spec = self.spec
+        wanted = self.wanted
         nodes = wanted.nodes or 1
         if "tasks" in changed:
             if (wanted.tasks or nodes) < nodes:
@@ -45,20 +53,28 @@ class SlurmWriter(Writer):
         elif "tasks" not in changed:
             nodes = spec.node_count
         if "memory" in changed or (spec.mem_per_node_bytes and nodes != spec.node_count):
-            size = share(wanted.memory, nodes).removesuffix("B")
+            size = memory_share(wanted.memory, nodes).removesuffix("B")
             header.put("--mem", size, "mem-per-cpu", "mem-per-gpu")
         if "gpus" in changed or (spec.gpus_per_node and nodes != spec.node_count):
             self._write_gpus(nodes)
         if "mail" in changed:
+            # The form has no boxes for REQUEUE and TIME_LIMIT, so the script's choice stays.
             letters = wanted.mail + "".join(set(spec.mail_events) & set("rt"))
-            types = [word for letter, word in _MAIL.items() if letter in letters]
-            header.put("--mail-type", ",".join(types + ["ARRAY_TASKS"] * spec.mail_each_task))
+            types = [word for letter, word in _MAIL_TYPES.items() if letter in letters]
+            if spec.mail_each_task:
+                types.append("ARRAY_TASKS")
+            header.put("--mail-type", ",".join(types))
 
     def _write_gpus(self, nodes: int) -> None:
-        ways, count = ("gpus", "gpus-per-node", "gpus-per-task"), self.wanted.gpus or 0
+        """Write the number of GPUs, keeping their type, and --gres if the number divides evenly."""
+        gpu_options = ("gpus", "gpus-per-node", "gpus-per-task")
+        count = self.wanted.gpus or 0
         in_gres = [part.partition("gpu")[2][1:] for _, part in self.parts("gres", "gpu", "gpus")]
-        old = "".join([*self.header.texts(*ways), *in_gres][-1:]).partition(":")[0]
-        kind = f"{old}:" if old[:1].isalpha() else ""
+        old = "".join([*self.header.texts(*gpu_options), *in_gres][-1:]).partition(":")[0]
+        gpu_type = f"{old}:" if old[:1].isalpha() else ""
         by_node = bool(count and in_gres and count % nodes == 0)
-        self.put_part("--gres", f"gpu:{kind}{count // nodes}" * by_node, "gpu", "gpus")
-        self.header.put("--gpus", f"{kind}{count}" if count and not by_node else "", *ways)
+        gres = f"gpu:{gpu_type}{count // nodes}" if by_node else ""
+        self.put_part("--gres", gres, "gpu", "gpus")
+        self.header.put(
+            "--gpus", f"{gpu_type}{count}" if count and not by_node else "", *gpu_options
+        )
