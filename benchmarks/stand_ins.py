@@ -143,7 +143,7 @@ class _Agents:
 
 
 class _Socket(socket.socket):
-    def complaint(self) -> str:
+    def read_stderr(self) -> str:
         return ""
 
 

@@ -1,3 +1,5 @@
+"""The `Node` model: a machine's configuration, and the last state that its agent reported."""
+
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +21,10 @@ plain_name = RegexValidator(
 
 
 class Node(models.Model):
-    """A machine that runs jobs. An admin writes the first fields; the loop writes the rest."""
+    """A machine that runs jobs.
+
+    An admin or the site file sets the fields up to `comment`, and the scheduler sets the rest.
+    """
 
     name = models.CharField(max_length=64, unique=True, validators=[plain_name])
     local = models.BooleanField(
@@ -101,7 +106,7 @@ class Node(models.Model):
     facts = models.JSONField(default=dict, editable=False)
     last_error = models.TextField(blank=True, editable=False)
     offered_key = models.TextField(blank=True, editable=False)
-    # The comment with which the loop last drained it.
+    # The comment that the scheduler set when it last drained the node.
     last_fault = models.TextField(default="", db_default="", blank=True, editable=False)
 
     class Meta:
@@ -136,31 +141,39 @@ class Node(models.Model):
 
     @property
     def total_cpus(self) -> int | None:
-        """As declared, else as found. None until a node that declares none has been reached."""
+        """The declared CPUs, or else those found. None if neither is known yet."""
         return self.facts.get("cpus") if self.cpus is None else self.cpus
 
     @property
+    def schedulable_cpus(self) -> int:
+        """The CPUs that jobs can be given, counting each `jobs_per_core` times. 0 if not known."""
+        return (self.total_cpus or 0) * self.jobs_per_core
+
+    @property
     def total_gpus(self) -> int:
-        found = len(self.gpu_devices) or self.facts.get("gpus", 0)
-        return int(found if self.gpus is None else self.gpus)
+        """The declared GPUs, or else the listed devices, or else the cards found."""
+        detected = len(self.gpu_devices) or self.facts.get("gpus", 0)
+        return int(detected if self.gpus is None else self.gpus)
 
     @property
     def total_mem_bytes(self) -> int | None:
+        """The declared memory, or else that found. None if neither is known yet."""
         return self.mem_bytes or self.facts.get("mem_total")
 
     @property
     def is_drained_by_fairway(self) -> bool:
+        """Whether the scheduler drained the node, and no admin has changed the comment since."""
         return self.drained and bool(self.last_fault) and self.comment == self.last_fault
 
     @property
     def problem(self) -> str:
-        """Why no job can start here, or nothing."""
+        """Why no job can start here, or ""."""
         if not self.connected:
             return f"not connected: {self.last_error}" if self.last_error else "not connected"
         return self.objection(self.facts)
 
     def objection(self, facts: dict[str, Any]) -> str:
-        """Why no job can start here while its agent reports these facts, or nothing."""
+        """Return why no job can start here while the agent reports these facts, or ""."""
         if self.require_cgroups and facts.get("confinement") == "none":
             return "its agent can make no cgroups, and the node requires them"
         if self.gpus and 0 < facts.get("gpus", 0) < self.gpus and not self.gpu_devices:
@@ -175,11 +188,14 @@ class Node(models.Model):
 
     @property
     def harvest_rules(self) -> dict[str, Any] | None:
+        """A workstation's rules for its agent's `harvest` message, or None for other nodes."""
         names = ("idle_seconds", "give_up_seconds", "load", "hours")
         return {name: getattr(self, f"harvest_{name}") for name in names} if self.harvest else None
 
     def target(self, site_id: str) -> "Target":
-        from nodes.ssh.transport import Target  # With Paramiko, which most commands do without.
+        """Return how to connect to this node."""
+        # Imported here because it loads Paramiko, which most commands do not need.
+        from nodes.ssh.transport import Target
 
         spool = self.spool
         if self.local and not spool:

@@ -1,6 +1,8 @@
-"""Makes the spool and says where the agent's archive belongs. Sent as text to `python3 -c`.
+"""Creates the spool, and prints as JSON where the agent's archive belongs.
 
-Arguments: the spool (or nothing), a name for a default spool, and the archive's file name.
+This file is sent as text to `python3 -c` before the archive is on the node, so it can import
+nothing from the agent. Its arguments are the spool's path (empty for the default), a name for a
+default spool, and the archive's file name.
 """
 
 import json
@@ -9,8 +11,11 @@ import stat
 import sys
 
 
-def private_directory(path: str, mode: int, owner: int) -> None:
-    """Whoever can write here can run code as the agent, so nobody else may be able to."""
+def ensure_private_directory(path: str, mode: int, owner: int) -> None:
+    """Create a directory if it is missing, and exit unless only `owner` or root can write to it.
+
+    Whoever can write there can run code as the agent.
+    """
     if not os.path.isdir(path):
         os.makedirs(path, mode=mode, exist_ok=True)
         os.chown(path, owner, -1)
@@ -29,16 +34,22 @@ def main(spool: str, name: str, archive: str) -> None:
         spool = f"/var/spool/fairway/{name}" if uid == 0 else f"/var/tmp/fairway-{uid}-{name}"
     os.umask(0o022)
     try:
-        private_directory(spool, 0o711, uid)
-        private_directory(f"{spool}/code", 0o700, login_uid)
+        ensure_private_directory(spool, 0o711, uid)
+        ensure_private_directory(f"{spool}/code", 0o700, login_uid)
     except OSError as error:
         sys.exit(f"cannot make the spool {spool}: {error.strerror}")
     path = f"{spool}/code/{archive}"
     disk = os.statvfs(spool)
     if not os.path.exists(path) and disk.f_blocks and disk.f_bavail * disk.f_frsize < 1024**2:
         sys.exit(f"the disk of {spool} is full")
-    found = {"spool": spool, "path": path, "present": os.path.exists(path)}
-    print("\n" + json.dumps({**found, "python": sys.executable, "sudo": login_uid != uid}))
+    answer = {
+        "spool": spool,
+        "path": path,
+        "present": os.path.exists(path),
+        "python": sys.executable,
+        "sudo": login_uid != uid,
+    }
+    print("\n" + json.dumps(answer))
 
 
 if __name__ == "__main__":

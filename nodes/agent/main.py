@@ -1,4 +1,8 @@
-"""The archive's entry point. `link`, `gate`, `inventory` and `memory` also take the spool."""
+"""The entry point of the agent's archive: `python3 agent-HASH.pyz COMMAND [ARGUMENT ...]`.
+
+The controller always runs the archive of its own build, so these commands are not a stable
+interface. Each command imports only what it needs, so that it starts quickly.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +11,34 @@ import sys
 
 
 def main() -> None:
-    if sys.argv[1] == "link":
-        from .daemon.link import join
+    command, *arguments = sys.argv[1:]
+    if command == "link":
+        from .daemon.link import connect_to_daemon
 
-        join(sys.argv[2], build=os.path.basename(sys.argv[0]))
-    elif sys.argv[1] == "survey":
+        connect_to_daemon(spool_path=arguments[0], build=os.path.basename(sys.argv[0]))
+    elif command == "preflight":
         from . import preflight
 
         preflight.serve()
-    elif sys.argv[1] == "gate":
+    elif command == "gate":
         from .tunnel import endpoint
 
-        endpoint.serve(sys.argv[2])
-    elif sys.argv[1] == "inventory":
+        endpoint.serve(spool_path=arguments[0])
+    elif command == "inventory":
         from .state import inventory
 
-        inventory.serve(sys.argv[2])
-    elif sys.argv[1] == "memory":
+        inventory.serve(spool_path=arguments[0])
+    elif command == "history":
         from .state import attempt_history
 
-        attempt_history.serve(sys.argv[2], int(sys.argv[3]))
-    elif sys.argv[1] == "sftp":
+        attempt_history.serve(spool_path=arguments[0], after_attempt=int(arguments[1]))
+    elif command == "sftp":
         from .file_ops.server import serve_sftp
 
         serve_sftp()
-    else:
+    elif command == "files":
         from .file_ops.server import serve
 
         serve()
+    else:
+        sys.exit(f"the agent has no command {command}")

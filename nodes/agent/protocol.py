@@ -1,4 +1,20 @@
-"""What the controller and the agent say to each other: one JSON object a line."""
+"""The messages between the controller and the agent, which are one JSON object to a line.
+
+docs/agent-protocol.md lists the message types. Keys and values must keep their spelling, because a
+job that runs through an upgrade keeps the shepherd of the old release.
+
+An sbatch or qsub option that acts on the node passes through these files, in this order:
+
+    scheduling/dialects/slurm/options.py      parses the option (or its PBS or SGE counterpart)
+    scheduling/core/jobspec.py                stores it in the `JobSpec`
+    scheduling/models/jobs.py                 lists the spec fields that scheduling ignores
+    scheduling/execution/launch_requests.py   copies it into the `LaunchRequest`
+    this file                                 declares the key in `LaunchRequest`
+    nodes/agent/launch/job_process.py         applies it between fork and exec
+
+An option about the course of the job, such as a timer or a signal, is applied in
+nodes/agent/job/supervisor.py, and a cgroup setting in nodes/agent/confinement/.
+"""
 
 from __future__ import annotations
 
@@ -7,45 +23,57 @@ from typing import Any, TypedDict
 
 VERSION = 1
 PING_SECONDS = 5
-SILENCE_SECONDS = 30
-QUIET_SECONDS = 15  # Without a ping, after which an attempt looks for an order to stop.
-NOTICE_SECONDS = 10  # In which such an attempt has found that order, or has been suspended.
+SILENCE_SECONDS = 30  # Either side drops a link on which it has received nothing for this long.
+# After this long without a ping, a node counts as cut off and its attempts check for stop files.
+QUIET_SECONDS = 15
+# Within this further time, each such attempt has found its stop file or has been suspended.
+STOP_FILE_SECONDS = 10
 FREE_STAGING_SECONDS = 60
-RESTORE_ID_GAP = 1_000_000  # A restore raises the epoch by this at least, and a new leader by one.
-UNTIL_DISK_SPACE = (
-    "is full; the node resumes by itself once there is room"  # Ends a reason to drain.
-)
+# A restore raises the epoch by at least this much, whereas a new leader raises it by one.
+RESTORE_ID_GAP = 1_000_000
+# The end of the drain reason for a full disk. The scheduler recognises such a drain by this text.
+UNTIL_DISK_SPACE = "is full; the node resumes by itself once there is room"
+
+# Message types whose spelling on the wire does not show their meaning.
+CHECK_DISK_SPACE = "look"  # To the agent: check whether the full disks have free space again.
+DISK_SPACE_OK = "room"  # From the agent: they have.
+TUNNEL_REQUEST = "ring"  # From the agent: a command on the node is waiting for a tunnel.
+
+# The key that names the operation in a request for a file operation.
+OPERATION_KEY = "errand"
 
 Message = dict[str, Any]
 
 
 class Output(TypedDict):
-    """Where a stream goes. If `path` is a directory, the file is `name_in_directory` there."""
+    """Where stdout or stderr goes. If `path` is a directory, the file is `name_in_directory`."""
 
     path: str
     name_in_directory: str
 
 
 class EarlySignal(TypedDict):
-    """A signal sent some time before the walltime ends."""
+    """A signal that is sent some time before the walltime ends, as by `sbatch --signal`."""
 
     signal: str
     seconds_before: int
-    scope: str
+    scope: str  # `all`, `script` or `steps`.
 
 
 class Checkpointing(TypedDict):
+    """How an attempt is checkpointed."""
+
     method: str  # `signal` or `criu`.
     signal: str
-    directory: str  # The task's own.
-    key: str  # A secret of the task's, to seal what root will read back. Only for CRIU.
-    interval_seconds: int  # 0 for none but those that are asked for.
+    directory: str  # The task's checkpoint directory.
+    key: str  # For CRIU only: the task's secret, which signs the images that root will read back.
+    interval_seconds: int  # 0 means that checkpoints are taken only on request.
     time_limit_seconds: int
-    has_one: bool  # An earlier attempt has reported one.
+    has_one: bool  # An earlier attempt has reported a checkpoint.
 
 
 class Paths(TypedDict):
-    """Those of an attempt's order that say where it looks for an order to stop."""
+    """The paths of a launch request that determine where the attempt checks for a stop file."""
 
     workdir: str
     stdout: Output
@@ -53,38 +81,46 @@ class Paths(TypedDict):
 
 
 class Predecessor(TypedDict):
-    """An attempt that may still be running: of the same task, or of a job that this depends on."""
+    """An attempt that may still be running, and must stop before a new attempt starts.
+
+    It belongs to the same task, or to a job that the new attempt depends on. See job/fencing.py.
+    """
 
     account: str
     allow_system_account: bool
     paths: Paths
-    token: str  # Its `stop_token`.
-    positions: list[int]  # Of the nodes that have not reported its end.
-    quiet_seconds_left: float  # Until they are sure to be looking for an order to stop.
+    token: str  # The `stop_token` of its launch request.
+    positions: list[int]  # The positions of the nodes that have not reported its end.
+    quiet_seconds_left: float  # The time until those nodes are sure to check for a stop file.
 
 
 class LaunchRequest(TypedDict):
     """Everything a node needs to run one attempt. In paths, a leading `~` is the user's home."""
 
+    # The attempt
     attempt: int
-    label: str  # The name of its TMPDIR, which is the same on all of its nodes.
-    number: int  # The job's, or the task's own.
-    runs_once: bool  # It is not rerunnable.
+    label: str  # The name of the job's TMPDIR, which is the same on all of its nodes.
+    number: int  # The job's number, or the task's if it has one of its own.
+    runs_once: bool  # The job is not rerunnable.
     nodes: int
-    position: int  # Among those. The script runs on the first.
+    position: int  # This node's index among the job's nodes. The script runs on node 0.
     interactive: bool  # In place of the script, a session runs the interpreter and arguments.
-    in_browser: bool  # That session's client is a page, and its user may be at another for now.
+    in_browser: bool  # The session's client is a web page, which may take minutes to attach.
+
+    # The Unix account
     account: str
     allow_system_account: bool
-    group: str  # A name or a number. It is used only if the account is in it.
-    group_is_required: bool  # Without it, the job does not start.
-    submit_gid: int | None  # The submitter's group, if not their primary one. `group` beats it.
+    group: str  # A name or a number. It is used only if the account is a member.
+    group_is_required: bool  # The job does not start unless it can have `group`.
+    submit_gid: int | None  # The submitter's group, if not the primary one. `group` overrides it.
+
+    # Resources and limits on this node
     ncpus: int
     mem_bytes: int
     ngpus: int
-    max_processes: int | None  # With threads. None for the agent's default.
-    node_gpus: int
-    gpu_devices: list[str]  # Empty for those that the agent finds.
+    max_processes: int | None  # Threads count too. None means the agent's default.
+    node_gpus: int  # How many GPUs the node has in all.
+    gpu_devices: list[str]  # Empty means the devices that the agent discovers.
     walltime_seconds: int | None
     stop_signal: str  # Sent first; KILL follows after the delay.
     kill_delay_seconds: int
@@ -92,62 +128,77 @@ class LaunchRequest(TypedDict):
     rlimits: dict[str, tuple[int | None, int | None]]  # Name without RLIMIT_: (soft, hard).
     submit_limits: dict[str, int | None]  # The submitter's soft limits. None is unlimited.
     submit_limits_only_raise: bool
-    scratch: str
+
+    # The command and its environment
+    scratch: str  # The directory in which the job's TMPDIR is created.
     named_tmpdir: str  # If not empty, the value of TMPDIR in place of the job's own directory.
     script: str
-    interpreter: list[str]  # Empty for the account's login shell.
+    interpreter: list[str]  # Empty means the account's login shell.
     arguments: list[str]
     environment: dict[str, str]
-    # Variables whose value only the node knows: (a place, such as `tmpdir`; text to append).
+    # Variables whose value only the node knows: (a key of `Launcher.node_values`, a suffix).
     node_environment: dict[str, tuple[str, str]]
-    own_variables: list[str]  # Those that a remote rank must not bring from another node.
-    login: bool  # The variables of a login shell lie under the job's.
-    commands: str  # The directory of qsub and the rest. Empty for the agent's own copy.
-    files: dict[str, str]  # "jobdir/NAME" or "tmpdir/NAME": content.
+    own_variables: list[str]  # Variables that a remote rank must not inherit from another node.
+    login: bool  # Start from a login shell's variables, which the job's variables override.
+    commands: str  # The directory of qsub and the other commands. Empty means the agent's copy.
+    files: dict[str, str]  # Files to create: "jobdir/NAME" or "tmpdir/NAME", and the content.
+
+    # Directories, input and output
     workdir: str
-    submit_dir: str  # If not empty, the script may well change to it, so its absence is a doubt.
-    names_submit_dir: bool  # Without this, that holds only if a file system seems to be missing.
+    # If not empty, the script is likely to change to this directory, so a cautious launch fails
+    # without it: always if `names_submit_dir`, otherwise only if a file system seems unmounted.
+    submit_dir: str
+    names_submit_dir: bool
     umask: int
     stdin: str
     stdout: Output
     stderr: Output | None  # None joins it to stdout.
     append: bool
-    sandbox: bool  # It starts in its TMPDIR.
-    # Without the user's files it also does, and its output is kept to be staged out.
+    sandbox: bool  # The job starts in its TMPDIR.
+    # The node sees the user's files. If not, the job starts in its TMPDIR, and its output is kept
+    # on the node until it is staged out.
     shared_files: bool
-    expected_directories: list[str]  # If one is missing, the node lacks the user's files.
-    # It does not start where there are signs of a missing file system, since another node may have
-    # that. Without this, it does the best that it can here.
+    expected_directories: list[str]  # If one is missing, the node does not see the user's files.
+    # Fail the launch on any sign of a missing file system, since another node may have it mounted.
+    # If false, the agent starts the job here as well as it can.
     cautious: bool
-    stop_token: str  # Names the file by which a later attempt stops this one.
+
+    # Fencing, staging, checkpoints and workstations
+    stop_token: str  # Names the stop file by which a later attempt stops this one.
     predecessors: list[Predecessor]
-    free_staging_seconds: int  # In each direction. The rest counts as walltime.
+    free_staging_seconds: int  # In each direction. Staging beyond this counts as walltime.
     stages_in: bool
     stages_out: bool
     checkpoint: Checkpointing | None
-    harvested: bool  # It runs at the lowest priority, and stands still for the node's owner.
+    # The job runs at the lowest priority, and is suspended while the workstation's owner is active.
+    harvested: bool
+
+    # The site's scripts, and the end of the job
     prolog: str
     epilog: str
-    script_seconds: int
+    script_seconds: int  # The time limit of the prolog, and of the epilog.
     script_environment: dict[str, str]
-    notes: dict[str, str]  # For each cause of an end, a line to add to the error file.
-    # In a note, {now} becomes the time and {ran} the seconds that the job ran.
+    # For each cause of an end, a line to add to the job's error file. In that line, {now} becomes
+    # the time and {ran} the seconds that the job ran.
+    notes: dict[str, str]
 
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def encode(message: Message) -> bytes:
+    """Return a message as one line of JSON."""
     return _ENCODER.encode(message).encode() + b"\n"
 
 
 class LineReader:
-    """Turns a byte stream, cut anywhere, into messages."""
+    """Decodes messages from a byte stream that may be cut at any point."""
 
     def __init__(self) -> None:
         self._pending = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:
+        """Add received bytes, and return the messages that they complete."""
         self._pending += data
         if b"\n" not in data:
             return []

@@ -1,1 +1,1 @@
-"""The controller's conversations with the agents' daemons."""
+"""The controller's side of the agent protocol: persistent links, and one-off node queries."""

@@ -1,7 +1,8 @@
-"""Finding out over SSH what a host has, and what it lacks to be a node.
+"""Preflight checks: finding out over SSH what a host has, and what it lacks to be a node.
 
-Each failure is a NodeError that says what to do. The agent is run from a temporary file, so a
-survey neither needs a spool nor touches one that is in use.
+Each failure is a NodeError that tells the admin what to do. The agent is run from a temporary file,
+so the checks neither need a spool nor touch one that is in use. nodes/agent/preflight.py is the
+part that runs on the host.
 """
 
 import base64
@@ -20,8 +21,8 @@ from nodes.ssh.agent_package import agent_archive
 from nodes.ssh.transport import NodeError, Session, Stream, Target
 
 CLOCK_TOLERANCE_SECONDS = 30
-_MARK = "fairway-survey:"
-# Any Python can run this, so one that is too old is told apart from one that is broken.
+_MARK = "fairway-preflight:"
+# Any version of Python can run this, which distinguishes an old one from a broken one.
 _PROBE = f"""\
 echo {_MARK}
 {interpreter.CHOOSE}
@@ -33,18 +34,23 @@ import base64, subprocess, sys, tempfile
 with tempfile.NamedTemporaryFile(suffix=".pyz") as file:
     file.write(base64.b64decode(sys.stdin.buffer.readline()))
     file.flush()
-    command = [sys.executable, "-IS", "-X", "utf8", file.name, "survey"]
+    command = [sys.executable, "-IS", "-X", "utf8", file.name, "preflight"]
     subprocess.run(command, input=sys.stdin.buffer.readline())
 """
 
 
 class Findings(NamedTuple):
+    """The facts of a host that can be a node, and warnings about it."""
+
     facts: Message
     warnings: list[str]
 
 
 def seconds_ahead(their_time: float, asked_at: float) -> float:
-    """By how much, at least, a clock that has just answered differs from this host's."""
+    """Return the smallest offset from this host's clock that explains a clock's answer.
+
+    The other clock was read at some moment between `asked_at` and now. It is ahead if positive.
+    """
     return their_time - min(max(their_time, asked_at), time.time())
 
 
@@ -68,8 +74,8 @@ def confinement_warnings(facts: Message, user: str) -> Iterator[str]:
 
 
 def offered_key(target: Target) -> str:
-    """The host key that a host shows. The site's key is not tried."""
-    with _explained(target):
+    """Return the host key that a host presents, without trying to log in."""
+    with _explain_errors(target):
         try:
             Session(replace(target, host_key="")).close()
         except transport.UnknownHostKeyError as unknown:
@@ -78,17 +84,20 @@ def offered_key(target: Target) -> str:
 
 
 def survey(target: Target, scratch: str, accounts: Sequence[str]) -> Findings:
-    with _explained(target), closing(Session(target)) as session:
+    """Check that a host can be a node, or raise a NodeError that says how to mend it."""
+    with _explain_errors(target), closing(Session(target)) as session:
         _check_shell_and_python(session)
         _check_sftp(session)
         asked_at = time.time()
-        answer = _ask(session, {"spool": target.spool, "scratch": scratch, "accounts": accounts})
+        answer = _run_preflight(
+            session, {"spool": target.spool, "scratch": scratch, "accounts": accounts}
+        )
         ahead = seconds_ahead(answer["time"], asked_at)
-        problems = [
-            f"its {place} cannot be used ({problem}): mend that, or choose another with --{place}"
-            for place in ("spool", "scratch")
-            if (problem := answer[f"{place}_problem"])
-        ]
+        problems = []
+        for directory in ("spool", "scratch"):
+            if problem := answer[f"{directory}_problem"]:
+                advice = f"mend that, or choose another with --{directory}"
+                problems.append(f"its {directory} cannot be used ({problem}): {advice}")
         if problems:
             raise NodeError("; ".join(problems))
         user = keys.parse_login(target.ssh).user
@@ -96,7 +105,8 @@ def survey(target: Target, scratch: str, accounts: Sequence[str]) -> Findings:
 
 
 @contextmanager
-def _explained(target: Target) -> Iterator[None]:
+def _explain_errors(target: Target) -> Iterator[None]:
+    """Turn the connection errors of a block into NodeErrors with advice."""
     user, host, port = login = keys.parse_login(target.ssh)
     try:
         yield
@@ -124,39 +134,41 @@ def _explained(target: Target) -> Iterator[None]:
             f"no sshd listens on port {port}: start it there, or give its port as {host}:PORT"
         ) from None
     except transport.FAILURES as error:
-        raise transport.no_answer(login, str(error) or type(error).__name__) from None
+        raise transport.no_answer_error(login, str(error) or type(error).__name__) from None
 
 
-def _output(stream: Stream) -> tuple[str, str]:
-    """What a command printed, and its complaint."""
+def _read_output(stream: Stream) -> tuple[str, str]:
+    """Return a command's stdout and stderr."""
     with closing(stream):
         try:
             data = transport.read_all(stream)
         except TimeoutError:
-            raise NodeError(transport.HUNG) from None
-        return data.decode(errors="replace"), stream.complaint()
+            raise NodeError(transport.HUNG_MESSAGE) from None
+        return data.decode(errors="replace"), stream.read_stderr()
 
 
 def _check_shell_and_python(session: Session) -> None:
     try:
-        printed, complaint = _output(session.run_script(_PROBE))
+        printed, stderr = _read_output(session.run_script(_PROBE))
     except NodeError:
         raise
     except transport.FAILURES:  # The shell had left before the script was sent.
-        printed = complaint = ""
+        printed = stderr = ""
     noise, mark, version = printed.partition(_MARK)
     if not mark:
-        said = (noise or complaint).strip()[:200] or "it says nothing"
-        raise NodeError(f"its login shell runs no commands ({said}): give the account a shell")
+        output = (noise or stderr).strip()[:200] or "it says nothing"
+        raise NodeError(f"its login shell runs no commands ({output}): give the account a shell")
     if noise:
         raise NodeError(
             f"its login shell prints text ({noise[:80]!r}): make its start-up files, such as "
             "~/.bashrc, print only in interactive shells"
         )
-    version, wanted = version.strip(), "Python {}.{} or later".format(*interpreter.OLDEST)
+    version = version.strip()
+    wanted = "Python {}.{} or later".format(*interpreter.OLDEST)
     if version == "absent":
         raise NodeError(f"it has no python3 on its PATH: install {wanted}")
-    if not (match := re.search(r"^(\d{1,3})\.(\d{1,3})\.\w+\+?\Z", version, re.M)):
+    match = re.search(r"^(\d{1,3})\.(\d{1,3})\.\w+\+?\Z", version, re.M)
+    if not match:
         raise NodeError(f"its python3 does not run ({version[-200:]}): install {wanted}")
     if (int(match[1]), int(match[2])) < interpreter.OLDEST:
         raise NodeError(
@@ -174,13 +186,14 @@ def _check_sftp(session: Session) -> None:
         ) from None
 
 
-def _ask(session: Session, request: Message) -> Message:
+def _run_preflight(session: Session, request: Message) -> Message:
+    """Send the agent's archive on stdin, run its `preflight` command, and return the answer."""
     lines = f"{base64.b64encode(agent_archive().content).decode()}\n{json.dumps(request)}"
-    printed, complaint = _output(session.run_python([_LOADER], lines))
+    printed, stderr = _read_output(session.run_python([_LOADER], lines))
     try:
         return dict(json.loads(printed.strip().rpartition("\n")[2]))
     except (ValueError, TypeError):
-        cause = complaint.rpartition("\n")[2] or "no answer; look for a hung mount"
+        cause = stderr.rpartition("\n")[2] or "no answer; look for a hung mount"
         raise NodeError(f"the agent does not run there: {cause}") from None
 
 

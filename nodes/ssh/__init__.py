@@ -1,1 +1,1 @@
-"""Reaching a node over SSH, and running the agent there."""
+"""Connecting to a node over SSH, installing the agent there, and running it."""

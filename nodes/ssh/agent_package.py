@@ -1,4 +1,4 @@
-"""The agent and the commands that it installs, packed as one file that `python3` can run."""
+"""Packing the agent, and the commands that it installs, into one file that `python3` can run."""
 
 import functools
 import hashlib
@@ -14,28 +14,34 @@ from typing import NamedTuple
 from django.conf import settings
 
 SOURCE = Path(__file__).parents[1] / "agent"
-_UNCHECKED_HASH = (1).to_bytes(4, "little")  # The flags of bytecode that is used as it is: PEP 552.
+# The flags of bytecode that Python uses without checking the source: see PEP 552.
+_UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
 class Archive(NamedTuple):
-    name: str  # Follows from the source, so a changed agent is a new file.
+    """The agent's zip file."""
+
+    name: str  # Contains a hash of the source, so a changed agent is a new file.
     content: bytes
 
 
 @functools.cache
 def agent_archive() -> Archive:
-    """Python caches nothing that it compiles from an archive, so each module comes with bytecode.
+    """Build the archive, with the source and the bytecode of each module.
 
-    A node that has another version of Python passes over that, and compiles the source.
+    Python caches nothing that it compiles from an archive. A node that has another version of
+    Python ignores the bytecode, and compiles the source.
     """
-    buffer, digest = io.BytesIO(), hashlib.sha256()
+    buffer = io.BytesIO()
+    digest = hashlib.sha256()
     with zipfile.ZipFile(buffer, "w") as archive:
         entry_point = "from fairway_agent.main import main\nmain()\n"
         archive.writestr(zipfile.ZipInfo("__main__.py"), entry_point)
         digest.update(entry_point.encode())
         for package, source in {"fairway_agent": SOURCE, "fairway_client": settings.CLIENT}.items():
             for path in sorted(source.rglob("*.py")):
-                name, text = f"{package}/{path.relative_to(source)}", path.read_bytes()
+                name = f"{package}/{path.relative_to(source)}"
+                text = path.read_bytes()
                 archive.writestr(zipfile.ZipInfo(name), text)
                 archive.writestr(zipfile.ZipInfo(f"{name}c"), _bytecode(name, path, text))
                 digest.update(f"{name} {len(text)}\n".encode() + text)
@@ -43,14 +49,20 @@ def agent_archive() -> Archive:
 
 
 def _bytecode(name: str, path: Path, text: bytes) -> bytes:
+    """Return the content of a module's .pyc file."""
     code = SourceFileLoader(name, str(path)).get_code(name)  # From Python's cache, if it has one.
     assert code
-    return MAGIC_NUMBER + _UNCHECKED_HASH + source_hash(text) + marshal.dumps(_filed(code, name))
+    return (
+        MAGIC_NUMBER
+        + _UNCHECKED_HASH
+        + source_hash(text)
+        + marshal.dumps(_with_filename(code, name))
+    )
 
 
-def _filed(code: CodeType, name: str) -> CodeType:
-    """So that a traceback on a node names no path of this machine."""
-    parts = tuple(_filed(c, name) if isinstance(c, CodeType) else c for c in code.co_consts)
+def _with_filename(code: CodeType, name: str) -> CodeType:
+    """Set the file name in code, so that a traceback on a node shows no path of this machine."""
+    parts = tuple(_with_filename(c, name) if isinstance(c, CodeType) else c for c in code.co_consts)
     return code.replace(co_filename=name, co_consts=parts)
 
 

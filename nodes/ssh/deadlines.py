@@ -1,4 +1,4 @@
-"""Time limits for Paramiko's calls, several of which have none or lose their cause."""
+"""Time limits for Paramiko's calls, several of which have none or do not report a timeout."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -6,8 +6,10 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def deadline(seconds: float, interrupt: Callable[[], object], late: Exception) -> Iterator[None]:
-    """Raises `late` if the block takes longer. `interrupt` must make the block end."""
+def deadline(
+    seconds: float, interrupt: Callable[[], object], timeout_error: Exception
+) -> Iterator[None]:
+    """Raise `timeout_error` if a block takes too long. `interrupt` must make the block end."""
     has_passed = threading.Event()
 
     def expire() -> None:
@@ -26,4 +28,4 @@ def deadline(seconds: float, interrupt: Callable[[], object], late: Exception) -
     finally:
         timer.cancel()
     if has_passed.is_set():
-        raise late
+        raise timeout_error

@@ -1,10 +1,10 @@
-"""Shell text that finds a node's Python: `python3` if it will do, or the newest `python3.N`."""
+"""Shell code that finds a node's Python: `python3` if new enough, or the newest `python3.N`."""
 
 import shlex
 
 OLDEST = (3, 9)
 _NAMES = " ".join(["python3", *(f"python3.{minor}" for minor in range(20, OLDEST[1] - 1, -1))])
-# It prints the path, or fails.
+# Prints the interpreter's path, or fails.
 FIND = f"""\
 for name in {_NAMES}; do
     "$name" -IS -c 'import sys; sys.exit(sys.version_info < {OLDEST})' >/dev/null 2>&1 &&
@@ -12,10 +12,11 @@ for name in {_NAMES}; do
 done </dev/null
 exit 1
 """
-# With none that will do, `python3` is left to say what is wrong.
+# Sets $python. If no version is new enough, running `python3` will show what is wrong.
 CHOOSE = f"python=$({FIND}) || python=python3\n"
-# Root looks on its own PATH, which sudo sets, before it looks on the login's.
+# Root searches its own PATH, which sudo sets, before the login's PATH.
 _FIND_AS_ROOT = shlex.quote(f"PATH=$PATH:$1\n{FIND}")
+# Runs `python -c "$@"`, as root if the login may use sudo without a password.
 RUN_AS_ROOT_IF_ALLOWED = f"""\
 uid=$(id -u)
 if [ "$uid" != 0 ] && python=$(sudo -n env sh -c {_FIND_AS_ROOT} sh "$PATH" </dev/null 2>/dev/null)

@@ -1,6 +1,7 @@
-"""The site's SSH key, and the pinned keys of its nodes.
+"""The site's SSH key, the pinned host keys of its nodes, and their logins.
 
-Every `fairway` command loads this, and few need Paramiko, so it is imported where it is used.
+Every `fairway` command loads this module and few need Paramiko, so Paramiko is imported where it is
+used.
 """
 
 from __future__ import annotations
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 
 
 def create_once(path: Path, content: bytes) -> None:
-    """Write a private file whole, unless it exists. Of two racing writers, one wins."""
-    if path.exists():  # Then a full disk is no obstacle.
+    """Write a private file atomically, unless it exists. Of two racing writers, one wins."""
+    if path.exists():  # Checked first, so that this succeeds on a full disk.
         return
     path.parent.mkdir(mode=0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
@@ -30,7 +31,7 @@ def create_once(path: Path, content: bytes) -> None:
 
 
 def site_key(path: Path) -> paramiko.PKey:
-    """The key that nodes authorise, made on first use."""
+    """Return the private key that nodes authorise, creating it on first use."""
     import paramiko
     from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -46,10 +47,12 @@ def site_key(path: Path) -> paramiko.PKey:
 
 
 def public_line(key: paramiko.PKey) -> str:
+    """Return a public key as it is written in authorized_keys."""
     return f"{key.get_name()} {key.get_base64()}"
 
 
 def parse_host_key(line: str) -> paramiko.PKey:
+    """Parse a public key of the form `TYPE BASE64`, or raise ValueError."""
     import paramiko
     from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
@@ -65,12 +68,15 @@ def parse_host_key(line: str) -> paramiko.PKey:
 
 
 class Login(NamedTuple):
+    """Where and as whom to log in."""
+
     user: str
     host: str
     port: int
 
 
 def parse_login(text: str) -> Login:
+    """Parse `[user@]host[:port]`, or raise ValueError. The defaults are root and port 22."""
     match = re.fullmatch(r"(?:([\w.-]+)@)?(?:([\w.-]+)|\[([\da-fA-F:]+)\])(?::(\d{1,5}))?", text)
     if not match or not 0 < int(match[4] or 22) < 65536:
         raise ValueError(f"{text!r} is not of the form user@host or user@host:port")

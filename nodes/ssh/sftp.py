@@ -1,4 +1,4 @@
-"""Copying files between nodes over SFTP. At both ends the server runs as the user."""
+"""Copying files between nodes over SFTP, for staging. At both ends the server runs as the user."""
 
 import json
 import posixpath
@@ -19,11 +19,13 @@ MAX_LEVELS = 100
 _REQUESTS_AHEAD = 64
 
 
-class _Wire:
-    """A stream, with as much of a channel's interface as Paramiko's client uses."""
+class _ChannelAdapter:
+    """Adapts a stream to as much of a channel's interface as Paramiko's SFTP client uses."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self.recv, self.close = stream, stream.recv, stream.close
+        self._stream = stream
+        self.recv = stream.recv
+        self.close = stream.close
 
     def send(self, data: bytes) -> int:
         self._stream.sendall(data)
@@ -37,15 +39,21 @@ class _Wire:
 
 
 class Files:
+    """One user's files on one node."""
+
     def __init__(self, client: paramiko.SFTPClient, home: str) -> None:
-        self.client, self.home = client, home
+        self.client = client
+        self.home = home
 
     def resolve(self, path: str, start: str = "~") -> str:
-        for_home = (self.home + p[1:] if (p + "/").startswith("~/") else p for p in (start, path))
-        return posixpath.join(self.home, *for_home)
+        """Return the absolute form of a path that is relative to `start`. Both may use `~`."""
+        return posixpath.join(self.home, self._expand_home(start), self._expand_home(path))
+
+    def _expand_home(self, path: str) -> str:
+        return self.home + path[1:] if path == "~" or path.startswith("~/") else path
 
     def mode(self, path: str) -> int:
-        """0 if nothing is there."""
+        """Return a path's `st_mode`, or 0 if the path does not exist."""
         try:
             return self.client.stat(path).st_mode or 0
         except FileNotFoundError:
@@ -55,20 +63,28 @@ class Files:
         return path.endswith("/") or stat.S_ISDIR(self.mode(path))
 
     def matches(self, pattern: str) -> list[str]:
-        """A path, or all that the wildcards in its last part stand for."""
+        """Expand the wildcards in the last part of a path.
+
+        With no match, return the path itself.
+        """
         directory, name = posixpath.split(pattern.rstrip("/"))
         if self.mode(pattern) or not set(name) & set("*?["):
             return [pattern.rstrip("/")]
-        names = (n for n in self.client.listdir(directory) if n[0] != "." or name[0] == ".")
-        return [f"{directory}/{n}" for n in sorted(names) if fnmatchcase(n, name)] or [pattern]
+        paths = []
+        for entry in sorted(self.client.listdir(directory)):
+            is_hidden = entry.startswith(".") and not name.startswith(".")
+            if not is_hidden and fnmatchcase(entry, name):
+                paths.append(f"{directory}/{entry}")
+        return paths or [pattern]
 
     def make_directory(self, path: str) -> None:
+        """Create a directory and any missing parents."""
         if not self.mode(path):
             self.make_directory(posixpath.dirname(path))
             try:
                 self.client.mkdir(path)
             except OSError:
-                if not self.mode(path):  # Else another job has just made it.
+                if not self.mode(path):  # If it exists now, another job has just created it.
                     raise
 
 
@@ -76,27 +92,33 @@ class Files:
 def open_files(
     target: Target, account: str, umask: int, groups: list[str | int | None], *, allow_system: bool
 ) -> Iterator[Files]:
-    """New files get the first of `groups` that the account is in on that host."""
-    with closing(transport.connect(target)) as link, closing(link.run_agent("sftp")) as stream:
+    """Start an SFTP session as an account on a node.
+
+    New files get the first of `groups` that the account is a member of on that node.
+    """
+    with (
+        closing(transport.connect(target)) as connection,
+        closing(connection.run_agent("sftp")) as stream,
+    ):
         request = {"account": account, "allow_system_account": allow_system, "umask": umask}
         stream.sendall(encode({**request, "groups": groups}))
         line = b""
         while not line.endswith(b"\n"):
-            if not (data := stream.recv(4096)):
-                raise NodeError(stream.complaint() or "no answer")
+            data = stream.recv(4096)
+            if not data:
+                raise NodeError(stream.read_stderr() or "no answer")
             line += data
-        if "error" in (header := json.loads(line)):
+        header = json.loads(line)
+        if "error" in header:
             raise NodeError(header["error"])
-        yield Files(paramiko.SFTPClient(_Wire(stream)), header["home"])  # type: ignore[arg-type]
+        yield Files(paramiko.SFTPClient(_ChannelAdapter(stream)), header["home"])  # type: ignore[arg-type]
 
 
 def copy(source: Files, path: str, sink: Files, destination: str, level: int = 0) -> None:
-    """A file, or a directory with all in it. A file appears whole, or not at all."""
-    found = source.client.lstat(path) if level else source.client.stat(path)
-    mode, draft = (
-        found.st_mode or 0,
-        f"{posixpath.dirname(destination)}/.fairway-{uuid.uuid4().hex}",
-    )
+    """Copy a file, or a directory with its contents. A file appears complete or not at all."""
+    status = source.client.lstat(path) if level else source.client.stat(path)
+    mode = status.st_mode or 0
+    draft = f"{posixpath.dirname(destination)}/.fairway-{uuid.uuid4().hex}"
     if stat.S_ISDIR(mode) and level < MAX_LEVELS:
         names = source.client.listdir(path)
         sink.make_directory(destination)
@@ -112,7 +134,7 @@ def copy(source: Files, path: str, sink: Files, destination: str, level: int = 0
             sink.client.symlink(source.client.readlink(path) or "", draft)
         else:
             pour(source, path, sink, draft, "wx", stat.S_IMODE(mode) & 0o777)
-            sink.client.utime(draft, (found.st_atime or 0, found.st_mtime or 0))
+            sink.client.utime(draft, (status.st_atime or 0, status.st_mtime or 0))
         sink.client.posix_rename(draft, destination)
     except transport.FAILURES:
         with suppress(*transport.FAILURES):
@@ -121,21 +143,24 @@ def copy(source: Files, path: str, sink: Files, destination: str, level: int = 0
 
 
 def pour(
-    source: Files, path: str, sink: Files, destination: str, how: str, mode: int | None = None
+    source: Files, path: str, sink: Files, destination: str, open_mode: str, mode: int | None = None
 ) -> None:
-    """Write one file into another, which is opened as `how` says."""
-    found = source.client.stat(path)
-    if not stat.S_ISREG(found.st_mode or 0):
+    """Write one file's content to another, which is opened with `open_mode` and given `mode`."""
+    status = source.client.stat(path)
+    if not stat.S_ISREG(status.st_mode or 0):
         raise NodeError(f"{path} is not a plain file, or lies too deep")
-    with source.client.open(path) as reading, sink.client.open(destination, how) as writing:
+    with (
+        source.client.open(path) as source_file,
+        sink.client.open(destination, open_mode) as sink_file,
+    ):
         if mode is not None:
-            writing.chmod(mode)
-        before = writing.tell()
-        reading.prefetch(found.st_size, _REQUESTS_AHEAD)
-        writing.set_pipelined()
-        shutil.copyfileobj(reading, writing, 1 << 15)
-        written = writing.tell() - before
-    # An error in a write that was not waited for shows only in the size.
+            sink_file.chmod(mode)
+        before = sink_file.tell()
+        source_file.prefetch(status.st_size, _REQUESTS_AHEAD)
+        sink_file.set_pipelined()
+        shutil.copyfileobj(source_file, sink_file, 1 << 15)
+        written = sink_file.tell() - before
+    # Writes are pipelined, so a failed one shows only in the file's size.
     result = sink.client.stat(destination)
     if stat.S_ISREG(result.st_mode or 0) and (result.st_size or 0) < before + written:
         raise NodeError("only part of it could be written; is the disk full?")

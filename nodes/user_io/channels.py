@@ -1,7 +1,9 @@
-"""The web server's pool of channels to nodes. At the far end of each is one user's process.
+"""The web server's pool of channels for file operations.
 
-Channels are kept between requests, and end when idle. One user may have only a few of them, so a
-hung mount of theirs holds up nobody else. A thread says so before it waits for long.
+At the far end of each channel is a process on a node that runs as one user. Channels are kept
+between requests, and closed when idle. One user may have only a few of them, so a hung mount of
+that user's delays nobody else. Before a thread waits for long, it releases its worker slot in the
+web server.
 """
 
 import json
@@ -15,23 +17,28 @@ from nodes.agent.protocol import SILENCE_SECONDS, Message, encode
 from nodes.ssh import transport
 from nodes.ssh.transport import Connection, NodeError, Stream, Target
 
-PER_CONNECTION = 8  # sshd allows a connection ten sessions by default.
-PER_NODE = 64  # Of each kind, long and not.
+MAX_PER_CONNECTION = 8  # sshd allows a connection ten sessions by default.
+MAX_PER_NODE = 64  # Counted separately for long operations and for the others.
 PER_USER = 4
-LONG_PER_USER = 8
-MAX_WAITING = 60  # For one user's channels.
+MAX_LONG_PER_USER = 8
+MAX_WAITING = 60  # The requests that may wait for one user's channels.
 IDLE_SECONDS = 30
-LIFE_SECONDS = 300  # So that a change to a user's groups takes effect.
-PROMPT_SECONDS = 0.25
+# A channel is not reused after this, so that a change to a user's groups takes effect.
+MAX_AGE_SECONDS = 300
+SHORT_WAIT_SECONDS = 0.25  # A thread releases its worker slot before it waits longer than this.
 RETRY_SECONDS = 5
 MAX_FRAME_BYTES = 64 * 1024**2
 
-# The web server sets this. It is false if too many threads are waiting already.
+# portal/server/worker_pool.py sets this. It returns False if too many threads are waiting already.
 release_worker_slot: Callable[[], bool] = lambda: True  # noqa: E731
 
 
 class FileOperationError(NodeError):
-    """`code` is an errno's name, or ACCOUNT, STUCK, BUSY or AWAY. After AWAY, nothing was done."""
+    """A file operation failed.
+
+    `code` is the name of an errno, or ACCOUNT, STUCK, BUSY or AWAY. AWAY means that the node could
+    not be reached, so nothing was done.
+    """
 
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message)
@@ -39,46 +46,59 @@ class FileOperationError(NodeError):
 
 
 class Key(NamedTuple):
+    """What a channel is for. Requests with equal keys share channels."""
+
     target: Target
     account: str
     allow_system: bool
-    is_long: bool = False  # For errands that may take hours, which must not hold up the others.
+    # For operations that may take hours, which must not delay the others.
+    is_long: bool = False
 
 
 @dataclass(eq=False)
-class _Link:
+class _SharedConnection:
+    """A connection to a node, and the number of channels on it."""
+
     connection: Connection
     target: Target
-    channels: int = 0
-    is_sound: bool = True
+    channel_count: int = 0
+    is_usable: bool = True  # New channels may be opened on it.
 
 
-def expect_wait() -> None:
+def prepare_to_wait() -> None:
+    """Release this thread's worker slot before a long wait, or raise BUSY if that is refused."""
     if not release_worker_slot():
         raise FileOperationError("the portal is waiting for too many nodes and transfers", "BUSY")
 
 
 class Channel:
+    """A stream to one user's `files` process on a node, which carries one operation at a time."""
+
     stream: Stream | None = None
-    link: _Link | None = None
+    shared: _SharedConnection | None = None
 
     def __init__(self, key: Key) -> None:
-        self.key, self.is_free, self.is_late, self.uses = key, False, True, 0
-        self.opened = self.used = time.monotonic()
+        self.key = key
+        self.is_free = False
+        self.is_slow = True  # It is being opened, or its current operation is slow to answer.
+        self.uses = 0
+        self.opened_at = self.used_at = time.monotonic()
         self._pending = bytearray()
 
     def send(self, request: Message, data: bytes = b"") -> None:
         assert self.stream
         if len(data) > 16384:
-            expect_wait()
+            prepare_to_wait()
         self.stream.settimeout(SILENCE_SECONDS)
         self.stream.sendall(encode({**request, "bytes": len(data)}))
         for start in range(0, len(data), 1 << 17):  # Paramiko copies the rest at each packet.
             self.stream.sendall(data[start : start + (1 << 17)])
 
     def receive(self) -> tuple[Message, bytes]:
-        while (end := self._pending.find(b"\n") + 1) == 0:
+        """Return the next frame's header and data."""
+        while b"\n" not in self._pending:
             self._fill()
+        end = self._pending.index(b"\n") + 1
         header = json.loads(self._pending[:end])
         while len(self._pending) < end + header["bytes"]:
             self._fill()
@@ -88,63 +108,81 @@ class Channel:
 
     def _fill(self) -> None:
         assert self.stream
-        self.stream.settimeout(SILENCE_SECONDS if self.is_late else PROMPT_SECONDS)
+        self.stream.settimeout(SILENCE_SECONDS if self.is_slow else SHORT_WAIT_SECONDS)
         try:
             data = self.stream.recv(1 << 20)
         except TimeoutError:
-            if self.is_late:
+            if self.is_slow:
                 raise
-            self.is_late = True
-            return expect_wait()
+            self.is_slow = True
+            prepare_to_wait()
+            return
         if not data or len(self._pending) > MAX_FRAME_BYTES:
-            raise EOFError(self.stream.complaint() or "it ended the connection")
+            raise EOFError(self.stream.read_stderr() or "it ended the connection")
         self._pending += data
 
 
 class Pool:
+    """The channels of one web process, and the connections that carry them. It is thread-safe."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._channels, self._links = list[Channel](), list[_Link]()
-        self._waiting = list[Key]()
-        self._connecting = dict[Target, threading.Lock]()
-        self._failures = dict[Target | Key, tuple[float, str, str]]()
-        self._is_swept = False
+        self._channels: list[Channel] = []
+        self._connections: list[_SharedConnection] = []
+        self._waiting: list[Key] = []
+        self._connecting: dict[Target, threading.Lock] = {}
+        # For each recent failure: when to try again, the message, and the code.
+        self._failures: dict[Target | Key, tuple[float, str, str]] = {}
+        self._has_sweeper = False
 
     def take(self, key: Key) -> Channel:
+        """Return an open channel for one operation, waiting for one if the user has no free one.
+
+        Pass it to `release` or `drop` afterwards.
+        """
         with self._changed:
             self._refuse_if_failed(key)
             channel = self._claim(key)
-            is_late = any(each.is_late for each in self._channels if each.key == key)
-        if not (channel or is_late):
-            channel = self._await(key, PROMPT_SECONDS)
+            is_slow = any(each.is_slow for each in self._channels if each.key == key)
+        if not (channel or is_slow):
+            channel = self._await(key, SHORT_WAIT_SECONDS)
         if not channel:
-            expect_wait()
-            if not (channel := self._await(key, 2 if key.is_long else SILENCE_SECONDS)):
+            prepare_to_wait()
+            channel = self._await(key, 2 if key.is_long else SILENCE_SECONDS)
+            if not channel:
                 raise FileOperationError("too many requests for files are under way", "BUSY")
         if not channel.stream:
             try:
-                expect_wait()
+                prepare_to_wait()
                 self._open(channel)
             except BaseException:
                 self.drop(channel)
                 raise
-        channel.uses, channel.is_late = channel.uses + 1, False
+        channel.uses += 1
+        channel.is_slow = False
         return channel
 
-    def give_back(self, channel: Channel) -> None:
+    def release(self, channel: Channel) -> None:
+        """Make a channel available for another operation."""
         with self._changed:
-            channel.is_free, channel.is_late, channel.used = True, False, time.monotonic()
-            if channel.used - channel.opened > LIFE_SECONDS:
+            channel.is_free = True
+            channel.is_slow = False
+            channel.used_at = time.monotonic()
+            if channel.used_at - channel.opened_at > MAX_AGE_SECONDS:
                 self.drop(channel)
             self._changed.notify_all()
 
-    def drop(self, channel: Channel, *, blame_link: bool = False) -> None:
-        """A link that is blamed takes no new channel. Those at work on it may still finish."""
+    def drop(self, channel: Channel, *, connection_failed: bool = False) -> None:
+        """Close a channel.
+
+        With `connection_failed`, its connection gets no new channel, though busy ones may still
+        finish.
+        """
         with self._changed:
             self._channels.remove(channel)
-            if blame_link and channel.link:
-                channel.link.is_sound = False
-                for idle in [c for c in self._channels if c.link is channel.link and c.is_free]:
+            if connection_failed and channel.shared:
+                channel.shared.is_usable = False
+                for idle in [c for c in self._channels if c.shared is channel.shared and c.is_free]:
                     self.drop(idle)
             self._changed.notify_all()
         # A process in a hung mount, or a dead peer, can make closing take long.
@@ -153,17 +191,17 @@ class Pool:
     def _close(self, channel: Channel) -> None:
         if channel.stream:
             channel.stream.close()
-        if link := channel.link:
+        if shared := channel.shared:
             with self._changed:
-                link.channels -= 1
-                if link.channels:
+                shared.channel_count -= 1
+                if shared.channel_count:
                     return
-                self._links.remove(link)
-            link.connection.close()
+                self._connections.remove(shared)
+            shared.connection.close()
 
     def _refuse_if_failed(self, key: Key) -> None:
-        for culprit in (key.target, key):
-            until, message, code = self._failures.get(culprit, (0, "", ""))
+        for subject in (key.target, key):
+            until, message, code = self._failures.get(subject, (0, "", ""))
             if time.monotonic() < until:
                 raise FileOperationError(message, code)
 
@@ -178,87 +216,101 @@ class Pool:
                 self._waiting.remove(key)
 
     def _claim(self, key: Key) -> Channel | None:
-        """A free channel of the user's, or a place for a new one."""
-        alike = [
+        """Reserve a free channel of the user's, or a new unopened one. Returns None at a limit."""
+        on_node = [
             c for c in self._channels if c.key.is_long == key.is_long and c.key.target == key.target
         ]
-        own = [channel for channel in alike if channel.key == key]
+        own = [channel for channel in on_node if channel.key == key]
         if free := next((channel for channel in own if channel.is_free), None):
             free.is_free = False
             return free
-        if len(own) >= (LONG_PER_USER if key.is_long else PER_USER):
+        if len(own) >= (MAX_LONG_PER_USER if key.is_long else PER_USER):
             return None
-        if len(alike) >= PER_NODE:
-            if not (idle := [channel for channel in alike if channel.is_free]):
+        if len(on_node) >= MAX_PER_NODE:
+            idle = [channel for channel in on_node if channel.is_free]
+            if not idle:
                 return None
-            self.drop(min(idle, key=lambda channel: channel.used))
-        self._channels.append(channel := Channel(key))
-        if not self._is_swept:
-            self._is_swept = True
+            self.drop(min(idle, key=lambda channel: channel.used_at))
+        channel = Channel(key)
+        self._channels.append(channel)
+        if not self._has_sweeper:
+            self._has_sweeper = True
             threading.Thread(target=self._sweep, daemon=True).start()
         return channel
 
     def _sweep(self) -> None:
+        """Close idle channels until none is left. This runs in a thread."""
         while True:
             time.sleep(IDLE_SECONDS / 6)
             with self._changed:
-                long_ago = time.monotonic() - IDLE_SECONDS
-                for channel in [c for c in self._channels if c.is_free and c.used < long_ago]:
+                cutoff = time.monotonic() - IDLE_SECONDS
+                for channel in [c for c in self._channels if c.is_free and c.used_at < cutoff]:
                     self.drop(channel)
                 if not self._channels:
-                    self._is_swept = False
+                    self._has_sweeper = False
                     return
 
     def _open(self, channel: Channel) -> None:
+        """Start the user's process for a new channel."""
         key = channel.key
         hello = {"account": key.account, "allow_system_account": key.allow_system}
         while True:
-            link, is_new = self._join(channel)
+            shared, is_new = self._join(channel)
             try:
-                channel.stream = channel.stream or link.connection.run_agent("files")
+                channel.stream = channel.stream or shared.connection.run_agent("files")
                 channel.send({**hello, "long": key.is_long})
-                answer = channel.receive()[0]
+                answer, _ = channel.receive()
                 break
             except transport.FAILURES as error:
-                link.is_sound = False
+                shared.is_usable = False
                 if is_new:
-                    raise self._failed(key, silence(error), "AWAY") from error
+                    raise self._record_failure(key, no_answer_message(error), "AWAY") from error
                 # A kept connection has died unnoticed, or this sshd allows fewer sessions.
-                spent = Channel(key)
-                spent.stream, spent.link = channel.stream, link
-                channel.stream = channel.link = None
-                self._close(spent)
+                failed = Channel(key)
+                failed.stream = channel.stream
+                failed.shared = shared
+                channel.stream = channel.shared = None
+                self._close(failed)
         if "error" in answer:
-            raise self._failed(key, answer["error"], answer["code"])
+            raise self._record_failure(key, answer["error"], answer["code"])
 
-    def _join(self, channel: Channel) -> tuple[_Link, bool]:
-        """Give it a place on a connection, and say whether that is a new one.
+    def _join(self, channel: Channel) -> tuple[_SharedConnection, bool]:
+        """Put a channel on a connection. Returns the connection, and whether it is a new one.
 
-        On a new one it gets its stream at once, before others can take all the sessions.
+        On a new connection the channel gets its stream at once, before other threads can take all
+        of the sessions that sshd allows.
         """
         target = channel.key.target
         with self._connecting.setdefault(target, threading.Lock()):
             with self._changed:
                 self._refuse_if_failed(channel.key)
-                for link in self._links:
-                    if link.target == target and link.is_sound and link.channels < PER_CONNECTION:
-                        channel.link, link.channels = link, link.channels + 1
-                        return link, False
+                for shared in self._connections:
+                    if (
+                        shared.target == target
+                        and shared.is_usable
+                        and shared.channel_count < MAX_PER_CONNECTION
+                    ):
+                        channel.shared = shared
+                        shared.channel_count += 1
+                        return shared, False
             try:
-                channel.link = new = _Link(transport.connect(target), target, 1, is_sound=False)
+                channel.shared = new = _SharedConnection(
+                    transport.connect(target), target, 1, is_usable=False
+                )
                 with self._changed:
-                    self._links.append(new)
+                    self._connections.append(new)
                 channel.stream = new.connection.run_agent("files")
             except transport.FAILURES as error:
-                raise self._failed(target, silence(error), "AWAY") from error
-            new.is_sound = True
+                raise self._record_failure(target, no_answer_message(error), "AWAY") from error
+            new.is_usable = True
             return new, True
 
-    def _failed(self, culprit: Target | Key, message: str, code: str) -> FileOperationError:
-        """For a while, others get the same answer at once."""
-        self._failures[culprit] = (time.monotonic() + RETRY_SECONDS, message, code)
+    def _record_failure(self, subject: Target | Key, message: str, code: str) -> FileOperationError:
+        """Return an error, and record it so that like requests fail at once for a few seconds."""
+        self._failures[subject] = (time.monotonic() + RETRY_SECONDS, message, code)
         return FileOperationError(message, code)
 
 
-def silence(error: BaseException) -> str:
+def no_answer_message(error: BaseException) -> str:
+    """Return the message for a node that did not answer."""
     return f"the node does not answer ({str(error) or 'timed out'})"

@@ -1,9 +1,13 @@
-"""Reaching users' files through a node, on channels that never pass through the loop."""
+"""Running file operations on a node, as a user.
+
+The operations are those of nodes/agent/file_ops. They use the web process's own channels, and never
+pass through the scheduler.
+"""
 
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from nodes.agent.protocol import Message
+from nodes.agent.protocol import OPERATION_KEY, Message
 from nodes.ssh import transport
 from nodes.ssh.transport import Target
 from nodes.user_io import channels
@@ -13,6 +17,8 @@ _pool = channels.Pool()
 
 
 class Excerpt(NamedTuple):
+    """A part of a file, with its offset and the size of the whole file."""
+
     data: bytes
     offset: int
     size: int
@@ -21,44 +27,53 @@ class Excerpt(NamedTuple):
 def read_file(
     target: Target, account: str, path: str, offset: int, limit: int, *, allow_system: bool
 ) -> Excerpt:
-    """Up to `limit` bytes from `offset` (from the end if negative), read as `account`."""
+    """Read up to `limit` bytes from `offset` (from the end if negative), as `account`."""
     answer = ask(Key(target, account, allow_system), "read", path=path, offset=offset, limit=limit)
     return Excerpt(answer["data"], answer["offset"], answer["size"])
 
 
-def ask(key: Key, errand: str, data: bytes = b"", **arguments: Any) -> Message:
-    """The answer to one of `nodes.agent.file_ops`, with its bytes under `data`."""
-    *_, answer = frames(key, errand, data, **arguments)
+def ask(key: Key, operation: str, data: bytes = b"", **arguments: Any) -> Message:
+    """Run an operation, and return its answer, with any bytes under `data`."""
+    *_, answer = frames(key, operation, data, **arguments)
     return answer
 
 
 def frames(
-    key: Key, errand: str, data: bytes = b"", **arguments: Any
+    key: Key, operation: str, data: bytes = b"", **arguments: Any
 ) -> Generator[Message, None, None]:
-    """The parts of an answer as they come. Closing this early ends the errand."""
+    """Run an operation, and yield the parts of its answer as they arrive.
+
+    Closing the generator early ends the operation.
+    """
     if key.is_long:
-        channels.expect_wait()
+        channels.prepare_to_wait()
     while True:
-        channel, has_answered = _pool.take(key), False
+        channel = _pool.take(key)
+        has_answered = False
         try:
-            channel.send({"errand": errand, **arguments}, data)
-            while (frame := channel.receive())[0].get("more"):
+            channel.send({OPERATION_KEY: operation, **arguments}, data)
+            answer, payload = channel.receive()
+            while answer.get("more"):
                 has_answered = True
-                if frame[1]:
-                    yield {"data": frame[1]}
+                if payload:
+                    yield {"data": payload}
+                answer, payload = channel.receive()
             break
-        except BaseException as error:
-            is_lost = isinstance(error, transport.FAILURES) and not isinstance(
-                error, FileOperationError
-            )
-            _pool.drop(channel, blame_link=is_lost)
-            if not is_lost:
-                raise
-            # Unless a kept channel had ended unnoticed.
+        except FileOperationError:
+            _pool.drop(channel)
+            raise
+        except transport.FAILURES as error:
+            _pool.drop(channel, connection_failed=True)
+            # A reused channel may have ended while it was idle. Only then is a retry safe.
             if has_answered or channel.uses == 1 or isinstance(error, TimeoutError):
-                raise FileOperationError(channels.silence(error), "STUCK") from error
-    answer, data = frame
-    (_pool.drop if answer.get("code") == "STUCK" else _pool.give_back)(channel)
+                raise FileOperationError(channels.no_answer_message(error), "STUCK") from error
+        except BaseException:
+            _pool.drop(channel)
+            raise
+    if answer.get("code") == "STUCK":
+        _pool.drop(channel)
+    else:
+        _pool.release(channel)
     if "error" in answer:
         raise FileOperationError(answer["error"], answer["code"])
-    yield {**answer, "data": data}
+    yield {**answer, "data": payload}

@@ -77,10 +77,10 @@ def test_the_owners_programs_count_as_activity():
     watch = workstation_activity.WorkstationActivity(
         {"idle_seconds": 5, "give_up_seconds": 600, "load": 0.01, "hours": ""}
     )
-    watch.look()
+    watch.poll()
     with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as busy:
         try:
-            until(lambda: (watch.look(), "running programs" in watch.sign)[1])
+            until(lambda: (watch.poll(), "running programs" in watch.reason)[1])
         finally:
             busy.kill()
             watch.close()

@@ -71,7 +71,7 @@ def claims(denies, sizes, devices=()):
     )
     for attempt, size in enumerate(sizes):
         claim = node.choose({**request, "ngpus": size, "node_gpus": len(devices) or 4})
-        node.take(attempt, claim)
+        node.reserve(attempt, claim)
         yield claim
 
 

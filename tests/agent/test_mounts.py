@@ -23,7 +23,7 @@ def test_only_what_a_user_cannot_arrange_counts_against_a_node(tmp_path):
     doubts = dict.fromkeys(("scratch", "scratch/mine", "tmp/link/a", "tmp/mine/../../bare"), True)
     assert {p: mounts.may_be_unmounted(str(tmp_path / p)) for p in paths | doubts} == paths | doubts
     paths |= dict.fromkeys(doubts, False)
-    assert {path: mounts.is_withheld(str(tmp_path / path)) for path in paths} == paths
+    assert {path: mounts.is_node_at_fault(str(tmp_path / path)) for path in paths} == paths
 
 
 def test_a_mount_point_of_fstab_with_nothing_on_it_is_found(monkeypatch):
@@ -31,6 +31,7 @@ def test_a_mount_point_of_fstab_with_nothing_on_it_is_found(monkeypatch):
     tables["/etc/fstab"] = b"# a /data b\n\nnas:/h /home nfs x\nnas:/d /my\\040data/ nfs x\n"
     monkeypatch.setattr(rawfiles, "read", tables.get)
     found = [
-        mounts.unmounted(path) for path in ("/my data/a/b", "/my database", "/home/a", "/data")
+        mounts.missing_mount_point(path)
+        for path in ("/my data/a/b", "/my database", "/home/a", "/data")
     ]
     assert found == ["/my data", "", "", ""]

@@ -93,6 +93,6 @@ def test_a_question_to_a_node_is_answered_through_a_talkative_login(world, reque
     spool = str(directory / "spool")
     target = transport.Target("site", sshd.login, sshd.host_key, spool, directory / "key")
     assert transport.ask(target, "inventory")["attempts"] == {}
-    assert transport.ask(target, "memory", "0")["started"] == []
+    assert transport.ask(target, "history", "0")["started"] == []
     sshd.stop()
     assert transport.ask(target, "inventory") == {"error": "Connection refused"}

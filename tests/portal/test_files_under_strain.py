@@ -92,7 +92,7 @@ def test_each_thread_that_waits_for_a_silent_node_steps_aside(pool, world, monke
         for channel in taken:
             channel.stream._process.send_signal(signal.SIGSTOP)
             stack.callback(channel.stream._process.send_signal, signal.SIGCONT)
-            pool.give_back(channel)
+            pool.release(channel)
         answers = readers.map(read, [target] * 10)
         until(lambda: len(aside) == 10, "all to step aside")
     assert set(answers) == {b"The pool"}

@@ -1,4 +1,9 @@
-"""An attempt's checkpoints: when they are due, asking for them, and reporting how that went."""
+"""An attempt's checkpoints: when they are due, requesting them, and reporting the outcome.
+
+With the method `signal` the job saves its own state, and with `criu` the agent saves it (criu/).
+Either way the files go to the task's store (store.py), which a worker process maintains as the user
+(store_worker.py).
+"""
 
 from __future__ import annotations
 
@@ -9,173 +14,218 @@ import signal
 import time
 from collections.abc import Callable
 
-from ..confinement.base import send_to
+from ..confinement.base import signal_pids
 from ..launch import hooks
-from ..launch.job_process import Launcher, LaunchError
+from ..launch.errors import LaunchError
+from ..launch.job_process import Launcher
 from ..protocol import Checkpointing, Message
 from ..state.spool import Spool
 from .criu import Criu
 from .store import Store
-from .store_worker import CheckpointStoreWorker
+from .store_worker import (
+    CHECKPOINT_REQUESTED,
+    CLOSE_AND_DELETE,
+    CLOSE_AND_KEEP,
+    CheckpointStoreWorker,
+)
 
 OPEN_SECONDS = 120
 PERIODIC = "periodic"
 
 
 class Checkpoints:
-    """For the job's first node. Times are the attempt's running time, so suspension is left out."""
+    """The checkpoints of one attempt, as managed by the shepherd on the job's first node.
+
+    Times, such as `ran`, are the attempt's running time in seconds, so suspension is left out.
+    """
 
     def __init__(
-        self, rules: Checkpointing, launcher: Launcher, spool: Spool, *, has_criu: bool
+        self, settings: Checkpointing, launcher: Launcher, spool: Spool, *, has_criu: bool
     ) -> None:
-        self.rules, self.launcher, self.spool = rules, launcher, spool
-        self.attempt = launcher.order["attempt"]
-        self.store = Store(launcher.users_path(rules["directory"]), self.attempt)
-        self.clerk: CheckpointStoreWorker | None = None
+        self.settings = settings
+        self.launcher = launcher
+        self.spool = spool
+        self.attempt = launcher.request["attempt"]
+        self.store = Store(launcher.user_path(settings["directory"]), self.attempt)
+        self.store_worker: CheckpointStoreWorker | None = None
         self.criu: Criu | None = None
-        if has_criu and rules["method"] == "criu" and rules["key"]:
-            self.criu = Criu(rules, launcher, spool.images(self.attempt))
+        if has_criu and settings["method"] == "criu" and settings["key"]:
+            self.criu = Criu(settings, launcher, spool.images_path(self.attempt))
         self.count = 0
-        self.occasion = ""  # Of the one that is awaited.
+        self.occasion = ""  # Why the checkpoint in progress was requested, or "" if none is.
         self._deadline = math.inf
-        self._next_periodic = rules["interval_seconds"] or math.inf
+        self._next_periodic = settings["interval_seconds"] or math.inf
         self._last_walltime = 0
-        self._problem = ""
-        self._ended: dict[int, int] | None = None  # Children, while the script's pid is unknown.
+        self._last_problem = ""
+        # The wait statuses of children that end during a restore, when the script's pid is not
+        # known.
+        self._ended_during_restore: dict[int, int] | None = None
 
     def open(self) -> Message:
-        """Give the job its variables. Returns what the report of its start should say."""
-        clerk = CheckpointStoreWorker(self.store, self.launcher.account)
-        silence = {"problem": f"{self.store.path} does not answer"}
-        if problem := (answer := (clerk.read(OPEN_SECONDS) or [silence])[0]).get("problem"):
-            send_to([clerk.pid], signal.SIGKILL)
-            if self.rules["has_one"]:  # To begin again would throw its work away.
+        """Open the store, and set the job's variables. Returns entries for the `started` report."""
+        store_worker = CheckpointStoreWorker(self.store, self.launcher.account)
+        messages = store_worker.read(OPEN_SECONDS)
+        answer = messages[0] if messages else {"problem": f"{self.store.path} does not answer"}
+        if problem := answer.get("problem"):
+            signal_pids([store_worker.pid], signal.SIGKILL)
+            if self.settings["has_one"]:  # Starting from the beginning would lose the job's work.
                 raise LaunchError(f"its checkpoint is out of reach: {problem}")
             return {"restored": "", "checkpoint_problem": problem}
-        if self.rules["has_one"] and not answer["restart"] and self.launcher.order.get("cautious"):
-            send_to([clerk.pid], signal.SIGKILL)  # Another node may see it.
+        if (
+            self.settings["has_one"]
+            and not answer["restart"]
+            and self.launcher.request.get("cautious")
+        ):
+            signal_pids([store_worker.pid], signal.SIGKILL)  # Another node may see the checkpoint.
             raise LaunchError("its checkpoint is not on this node", doubtful=True)
-        self.clerk, self.store.restart = clerk, answer["restart"]
-        if self.rules["method"] == "signal":
-            self.launcher.order["environment"].update(
+        self.store_worker = store_worker
+        self.store.restart = answer["restart"]
+        if self.settings["method"] == "signal":
+            self.launcher.request["environment"].update(
                 FAIRWAY_CHECKPOINT_DIR=self.store.next,
                 FAIRWAY_RESTART_DIR=self.store.restart,
-                FAIRWAY_RESTARTED=str(int(bool(self.store.restart))),
+                FAIRWAY_RESTARTED="1" if self.store.restart else "0",
             )
         return {"restored": self.store.restart}
 
     def restore(
         self, wait_for: Callable[[hooks.Subprocess], int | None], result: Message
     ) -> tuple[int, int | None]:
-        """The pid of a script that CRIU has brought back, or 0; and its status, if it has ended."""
-        if self.rules["method"] != "criu" or not self.store.restart:
+        """Restore the job from its CRIU checkpoint, if it has one.
+
+        Returns the script's pid, or 0 if the script must start from the beginning, and the script's
+        wait status if it has already ended.
+        """
+        if self.settings["method"] != "criu" or not self.store.restart:
             return 0, None
-        if not self.criu:  # To begin again would throw its work away.
+        if not self.criu:  # Starting from the beginning would lose the job's work.
             raise LaunchError("its checkpoint cannot be restored on this node, which has no CRIU")
-        self._ended = {}
+        self._ended_during_restore = {}
         status = wait_for(self.criu.start_restore(self.store.restart))
-        ended, self._ended = self._ended, None
+        ended = self._ended_during_restore
+        self._ended_during_restore = None
         if problem := self.criu.end_restore(status):
             problem = f"the checkpoint {self.store.restart} cannot be used: {problem}"
             self.launcher.warning = f"the job starts from the beginning, for {problem}"
             result.update(restored="", restore_problem=problem)
             return 0, None
         result.update(self.criu.outputs())
-        return self.criu.script, ended.get(self.criu.script)
+        return self.criu.script_pid, ended.get(self.criu.script_pid)
 
     def script_began(self, pid: int, result: Message) -> None:
+        """Record the pid and output files of a script that started from the beginning."""
         if self.criu:
-            self.criu.script = pid
+            self.criu.script_pid = pid
             self.criu.streams = {name: result[name] for name in ("stdout", "stderr")}
 
     def child_ended(self, pid: int, status: int | None) -> None:
-        if self._ended is not None:
-            self._ended[pid] = status or 0
+        """Handle the end of any child of the shepherd, which may be CRIU's worker."""
+        if self._ended_during_restore is not None:
+            self._ended_during_restore[pid] = status or 0
         elif self.criu and self.criu.worker and self.criu.worker.pid == pid:
-            if (problem := self.criu.end_dump(status)) and self.occasion:
+            problem = self.criu.end_dump(status)
+            if problem and self.occasion:
                 self._fail(problem)
-            elif self.clerk:
-                self.clerk.tell(b"!")
+            elif self.store_worker:
+                self.store_worker.send(CHECKPOINT_REQUESTED)
 
-    def take(self, occasion: str, ran: float) -> None:
-        """Ask for one, unless one is on its way. `occasion` stays set until the answer."""
-        was_awaited, self.occasion = self.occasion, occasion
-        if was_awaited:
+    def request_checkpoint(self, occasion: str, ran: float) -> None:
+        """Request a checkpoint, unless one is in progress. `occasion` stays set until it ends."""
+        is_in_progress = bool(self.occasion)
+        self.occasion = occasion
+        if is_in_progress:
             return
-        self._deadline = ran + self.rules["time_limit_seconds"]
-        if not self.clerk:
+        self._deadline = ran + self.settings["time_limit_seconds"]
+        if not self.store_worker:
             self._fail(f"{self.store.path} is out of reach")
-        elif problem := self._ask():
+        elif problem := self._trigger():
             self._fail(problem)
         else:
-            self.clerk.tell(b"!")
+            self.store_worker.send(CHECKPOINT_REQUESTED)
 
-    def _ask(self) -> str:
-        if self.rules["method"] == "criu":
+    def _trigger(self) -> str:
+        """Start CRIU, or signal the job. Returns why that was not possible, or ""."""
+        if self.settings["method"] == "criu":
             return self.criu.start_dump(self.store.next) if self.criu else "this node has no CRIU"
         names: list[str] = []
         with contextlib.suppress(OSError):
-            names = os.listdir(self.launcher.places["jobdir"])
-        # The user wrote these names, so only the job's own processes are believed.
-        enlisted = [pid for pid in self.launcher.job_cgroup.pids() if f"checkpoint.{pid}" in names]
-        send_to(enlisted, signal.Signals[f"SIG{self.rules['signal']}"])
-        return "" if enlisted else "no process of the job has made $FAIRWAY_JOB_DIR/checkpoint.PID"
+            names = os.listdir(self.launcher.node_values["jobdir"])
+        # A process asks for the signal by creating `checkpoint.PID`. The user can create any such
+        # file, so only processes of the job are signalled.
+        subscribers = [
+            pid for pid in self.launcher.job_cgroup.pids() if f"checkpoint.{pid}" in names
+        ]
+        signal_pids(subscribers, signal.Signals[f"SIG{self.settings['signal']}"])
+        return (
+            "" if subscribers else "no process of the job has made $FAIRWAY_JOB_DIR/checkpoint.PID"
+        )
 
-    def keep_time(self, ran: float, walltime: int | None) -> float:
-        """Do what is due, and return the running time at which something is next due."""
+    def run_timers(self, ran: float, walltime: int | None) -> float:
+        """Request or time out checkpoints as due. Returns when something is next due."""
         if self.occasion and ran >= self._deadline:
-            self._fail(f"it was not done within {self.rules['time_limit_seconds']} s")
+            self._fail(f"it was not done within {self.settings['time_limit_seconds']} s")
         if walltime and ran >= self._last_due(walltime):
             self._last_walltime = walltime
-            self.take("walltime", ran)
+            self.request_checkpoint("walltime", ran)
         if ran >= self._next_periodic:
-            self._next_periodic = ran + self.rules["interval_seconds"]
-            self.take(self.occasion or PERIODIC, ran)
+            self._next_periodic = ran + self.settings["interval_seconds"]
+            self.request_checkpoint(self.occasion or PERIODIC, ran)
         deadline = self._deadline if self.occasion else math.inf
         return min(self._last_due(walltime), self._next_periodic, deadline)
 
     def _last_due(self, walltime: int | None) -> float:
+        """Return when the last checkpoint before the end of the walltime is due."""
         if not walltime or walltime == self._last_walltime:
             return math.inf
-        return walltime - min(self.rules["time_limit_seconds"], walltime / 5)
+        return walltime - min(self.settings["time_limit_seconds"], walltime / 5)
 
     def is_taking_last(self, ran: float, walltime: int | None) -> bool:
-        """Whether the one before the end of the walltime is due, or on its way."""
+        """Return whether the last checkpoint before the walltime is due or in progress."""
         return self.occasion == "walltime" or ran >= self._last_due(walltime)
 
-    def hear(self, seconds: float = 0) -> None:
-        """Take in what the clerk says."""
-        if not self.clerk:
+    def read_store_messages(self, seconds: float = 0) -> None:
+        """Handle the store worker's messages. A worker that sends none in time is killed."""
+        if not self.store_worker:
             return
-        if (messages := self.clerk.read(seconds)) is None:
-            send_to([self.clerk.pid], signal.SIGKILL)
-            self.clerk = None
+        messages = self.store_worker.read(seconds)
+        if messages is None:
+            signal_pids([self.store_worker.pid], signal.SIGKILL)
+            self.store_worker = None
         for message in messages or ():
             if "problem" in message:
                 self._fail(message["problem"])
             else:
-                self.count, self._problem = self.count + 1, ""
+                self.count += 1
+                self._last_problem = ""
                 saved = {"count": self.count, "directory": message["saved"], "at": time.time()}
-                self.spool.announce(self._report(saved))
+                self.spool.announce(self._conclude(saved))
 
     def close(self, *, finished: bool) -> None:
-        """A job may save its state as its last act, so the clerk looks once more."""
+        """Close the store, deleting its checkpoints if the task has `finished`.
+
+        A job may save its state just before it exits, so the worker first checks for a new
+        checkpoint.
+        """
         if self.criu:
-            if (worker := self.criu.worker) and not finished:  # It may be storing the images.
-                self.child_ended(worker.pid, worker.wait(self.rules["time_limit_seconds"]))
+            worker = self.criu.worker
+            if worker and not finished:  # The worker may still be storing the images.
+                self.child_ended(worker.pid, worker.wait(self.settings["time_limit_seconds"]))
             self.criu.close()
-        deadline = time.monotonic() + self.rules["time_limit_seconds"]
-        if self.clerk:
-            self.clerk.tell(b"f" if finished else b"k")
-        while self.clerk:
-            self.hear(deadline - time.monotonic())
+        deadline = time.monotonic() + self.settings["time_limit_seconds"]
+        if self.store_worker:
+            self.store_worker.send(CLOSE_AND_DELETE if finished else CLOSE_AND_KEEP)
+        while self.store_worker:
+            self.read_store_messages(deadline - time.monotonic())
 
     def _fail(self, problem: str) -> None:
-        report = self._report({"problem": problem})
-        if report["occasion"] != PERIODIC or problem != self._problem:
-            self.spool.tell(report)
-        self._problem = problem
+        """Report a failed checkpoint, unless it is a periodic one that failed like the last."""
+        report = self._conclude({"problem": problem})
+        if report["occasion"] != PERIODIC or problem != self._last_problem:
+            self.spool.notify_daemon(report)
+        self._last_problem = problem
 
-    def _report(self, outcome: Message) -> Message:
-        occasion, self.occasion = self.occasion or PERIODIC, ""
+    def _conclude(self, outcome: Message) -> Message:
+        """Return the report of the checkpoint in progress, and mark it as ended."""
+        occasion = self.occasion or PERIODIC
+        self.occasion = ""
         return {"type": "checkpoint", "attempt": self.attempt, "occasion": occasion, **outcome}

@@ -1,11 +1,13 @@
-"""A task's checkpoints, in a directory that all nodes see. Only the task's user runs this code.
+"""The store of a task's checkpoints, in a directory that all nodes see.
+
+This code runs only as the task's user. The directory holds:
 
     A.N.draft  where attempt A writes its checkpoint N, and last of all a file `done`
     A.next     a link to that draft, which is the name that the job is given
-    A.N        a whole checkpoint: the draft, synced to disk and renamed
+    A.N        a complete checkpoint: the draft, synced to disk and renamed
 
-The highest A.N is the one to restart from. An attempt on a node that was only cut off may still be
-at work, so once a later attempt has an entry here, an earlier one changes nothing.
+A restart uses the highest A.N. An attempt on a node that was only cut off may still be running, so
+once a later attempt has an entry here, an earlier one changes nothing.
 """
 
 from __future__ import annotations
@@ -19,21 +21,26 @@ DONE = "done"
 
 
 class Store:
+    """One attempt's access to the store. `restart` is the checkpoint to restart from, or ""."""
+
     def __init__(self, path: str, attempt: int) -> None:
-        self.path, self.attempt, self.count = path, attempt, 0
+        self.path = path
+        self.attempt = attempt
+        self.count = 0
         self.next = f"{path}/{attempt}.next"
         self.restart = ""
 
     def open(self) -> None:
+        """Create the directory and the first draft, and find the checkpoint to restart from."""
         os.makedirs(self.path, mode=0o700, exist_ok=True)
         if os.lstat(self.path).st_uid != os.getuid():
             raise PermissionError(0, "it belongs to someone else")
-        self._begin(1)
-        if whole := self._whole():
-            self.restart = f"{self.path}/{whole[-1]}"
+        self._start_draft(1)
+        if complete := self._complete():
+            self.restart = f"{self.path}/{complete[-1]}"
 
     def commit(self) -> bool:
-        """Make a checkpoint of the draft, if that is done."""
+        """Turn the draft into a checkpoint if it is done, and return whether it was."""
         draft = self._draft(self.count + 1)
         if not os.path.lexists(f"{draft}/{DONE}") or self._is_superseded():
             return False
@@ -42,11 +49,11 @@ class Store:
                 if os.path.isfile(path) and not os.path.islink(path):
                     _sync(path)
             _sync(directory)
-        self._begin(self.count + 2)
+        self._start_draft(self.count + 2)
         self.count += 1
         os.rename(draft, self.latest)
         _sync(self.path)
-        # The job may still be reading the one that it restarted from.
+        # The job may still be reading the checkpoint that it restarted from.
         self._keep_only(self.latest, self.restart, self.next, self._draft(self.count + 1))
         return True
 
@@ -55,17 +62,19 @@ class Store:
         return f"{self.path}/{self.attempt}.{self.count}"
 
     def close(self, *, finished: bool) -> None:
-        """Leave the last whole checkpoint or, of a task that has finished, nothing."""
+        """Delete everything but the last complete checkpoint, and that too if `finished`."""
         if not self._is_superseded():
-            self._keep_only(*([] if finished else self._whole()[-1:]))
+            to_keep = [] if finished else self._complete()[-1:]
+            self._keep_only(*to_keep)
             with contextlib.suppress(OSError):
                 os.rmdir(self.path)
 
     def _draft(self, number: int) -> str:
         return f"{self.path}/{self.attempt}.{number}.draft"
 
-    def _begin(self, number: int) -> None:
-        os.makedirs(draft := self._draft(number), exist_ok=True)
+    def _start_draft(self, number: int) -> None:
+        draft = self._draft(number)
+        os.makedirs(draft, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             os.symlink(os.path.basename(draft), f"{draft}.link")
         os.replace(f"{draft}.link", self.next)
@@ -73,7 +82,8 @@ class Store:
     def _entries(self) -> list[str]:
         return [name for name in os.listdir(self.path) if re.match(r"[0-9]+\.", name)]
 
-    def _whole(self) -> list[str]:
+    def _complete(self) -> list[str]:
+        """Return the names of the complete checkpoints, oldest first."""
         names = (name for name in self._entries() if re.fullmatch(r"[0-9]+\.[0-9]+", name))
         return sorted(names, key=lambda name: tuple(map(int, name.split("."))))
 
@@ -81,7 +91,7 @@ class Store:
         return any(int(name.partition(".")[0]) > self.attempt for name in self._entries())
 
     def _keep_only(self, *paths: str) -> None:
-        # A whole checkpoint goes only when there is a later one, or no need of any.
+        # Callers drop a complete checkpoint only if there is a later one, or none is needed.
         for name in set(self._entries()) - set(map(os.path.basename, paths)):
             shutil.rmtree(f"{self.path}/{name}", ignore_errors=True)
             with contextlib.suppress(OSError):

@@ -1,12 +1,13 @@
-"""The process that keeps an attempt's store, as the user, so that a hung mount stops only it.
+"""The process that maintains an attempt's checkpoint store.
 
-It is told `!` when a checkpoint has been asked for, and at the end `k` to keep the last or `f` if
-the task has finished. It answers in lines of JSON.
+It is a separate process so that it can run as the user, and so that a hung mount does not block the
+shepherd. It receives one-byte commands, and answers in lines of JSON.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import select
 import socket
@@ -14,23 +15,31 @@ import time
 
 from ..launch import hooks
 from ..protocol import LineReader, Message, encode
+from ..util import descriptors
 from ..util.accounts import Account
 from .store import Store
 
-POLL_SECONDS = 2.0  # A job may also save its state unasked.
-CLOSE_POLL_SECONDS = 0.05
+MAX_POLL_SECONDS = 2.0  # The worker always polls, since a job may save its state unrequested.
+MIN_POLL_SECONDS = 0.05  # Just after a request.
+
+# The commands.
+CHECKPOINT_REQUESTED = b"!"
+CLOSE_AND_KEEP = b"k"  # Keep the last checkpoint.
+CLOSE_AND_DELETE = b"f"  # The task has finished.
 
 
 class CheckpointStoreWorker:
+    """The shepherd's handle on the worker. Creating it forks the worker."""
+
     def __init__(self, store: Store, account: Account) -> None:
         self._socket, theirs = socket.socketpair()
         self._reader = LineReader()
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                hooks.fresh_signals()
+                hooks.reset_signals()
                 os.dup2(theirs.fileno(), 0)
-                os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+                descriptors.close_from(3)
                 account.become()
                 _serve(store)
             finally:
@@ -40,12 +49,12 @@ class CheckpointStoreWorker:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def tell(self, word: bytes) -> None:
-        with contextlib.suppress(OSError):  # `read` shows that it has gone.
-            self._socket.send(word, socket.MSG_DONTWAIT)
+    def send(self, command: bytes) -> None:
+        with contextlib.suppress(OSError):  # If the worker has gone, `read` will show that.
+            self._socket.send(command, socket.MSG_DONTWAIT)
 
     def read(self, seconds: float) -> list[Message] | None:
-        """What it has said, or None if it has gone or stays silent for that long."""
+        """Return the worker's messages, or None if it has gone or sends nothing in time."""
         try:
             ready = select.select([self._socket], [], [], max(seconds, 0))[0]
             data = self._socket.recv(65536) if ready else b""
@@ -55,27 +64,30 @@ class CheckpointStoreWorker:
 
 
 def _serve(store: Store) -> None:
-    def say(**message: object) -> None:
+    def reply(**message: object) -> None:
         os.write(0, encode(message))
 
     try:
         store.open()
     except OSError as error:
-        say(problem=f"cannot use {store.path}: {error.strerror}")
+        reply(problem=f"cannot use {store.path}: {error.strerror}")
         return
-    say(restart=store.restart)
-    asked_at = -float("inf")
+    reply(restart=store.restart)
+    requested_at = -math.inf
     while True:
-        pause = CLOSE_POLL_SECONDS + (time.monotonic() - asked_at) / 10
-        word = os.read(0, 1) if select.select([0], [], [], min(pause, POLL_SECONDS))[0] else None
-        asked_at = time.monotonic() if word == b"!" else asked_at
+        # Poll less often as the last request gets older.
+        pause = min(MIN_POLL_SECONDS + (time.monotonic() - requested_at) / 10, MAX_POLL_SECONDS)
+        command = os.read(0, 1) if select.select([0], [], [], pause)[0] else None
+        if command == CHECKPOINT_REQUESTED:
+            requested_at = time.monotonic()
+        is_closing = command in (CLOSE_AND_KEEP, CLOSE_AND_DELETE)
         try:
             if store.commit():
-                asked_at = -float("inf")
-                say(saved=store.latest)
-            if word in (b"k", b"f"):
-                store.close(finished=word == b"f")
+                requested_at = -math.inf
+                reply(saved=store.latest)
+            if is_closing:
+                store.close(finished=command == CLOSE_AND_DELETE)
         except OSError as error:
-            say(problem=f"cannot write to {store.path}: {error.strerror}")
-        if word in (b"", b"k", b"f"):
+            reply(problem=f"cannot write to {store.path}: {error.strerror}")
+        if is_closing or command == b"":  # An empty read means that the shepherd has gone.
             return

@@ -1,4 +1,8 @@
-"""Holding a job to its CPUs, memory and devices, and finding all of its processes."""
+"""Confining a job to its CPUs, memory and devices, and tracking all of its processes.
+
+base.py has the interface. There is a backend for cgroup v2, one for cgroup v1, and one for nodes
+without cgroups (plain.py). docs/confinement.md compares them.
+"""
 
 from __future__ import annotations
 
@@ -11,5 +15,5 @@ __all__ = ["CgroupBackend", "JobCgroup", "best"]
 
 
 def best(probe_name: str) -> CgroupBackend:
-    """The strongest means that really works here. Finding it out moves no process."""
+    """Return the strongest backend that works here. Detection moves no process between cgroups."""
     return CgroupV2.detect(probe_name) or CgroupV1.detect(probe_name) or Plain()

@@ -1,4 +1,4 @@
-"""The interface that every kind of confinement has."""
+"""The interface that every confinement backend implements, and helpers that they share."""
 
 from __future__ import annotations
 
@@ -12,87 +12,97 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-PROCESSES_PER_CORE, MIN_PROCESSES = 2048, 8192
+PROCESSES_PER_CORE = 2048
+MIN_PROCESSES = 8192
 
 
 class Memory(NamedTuple):
+    """The total memory of some processes."""
+
     resident_bytes: int
     virtual_bytes: int
 
 
 class JobCgroup(abc.ABC):
-    """The processes of one attempt."""
+    """The processes of one attempt, with their limits and usage counters."""
 
     @abc.abstractmethod
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
-        """Set the limits up. Called in the shepherd.
+        """Create the cgroup with these limits. The shepherd calls this.
 
-        The job can neither open nor make the character devices that `denied_devices` are paths
-        of, under any name, where the confiner `denies_devices`.
+        If the backend `denies_devices`, the job can neither open nor create the character devices
+        at the paths in `denied_devices`, under any name.
         """
 
     @abc.abstractmethod
-    def limit_processes(self, most: int) -> None:
-        """Allow so many processes and threads, where that can be done. Called after `create`."""
+    def limit_processes(self, max_processes: int) -> None:
+        """Limit the number of processes and threads, if possible. Call this after `create`."""
 
     @abc.abstractmethod
     def reached_process_limit(self) -> bool:
-        """Whether a fork was refused for that limit, or would have been with cgroups."""
+        """Return whether that limit refused a fork, or would have done so with cgroups."""
 
     def over_process_limit(self) -> bool:
-        """Whether the job has passed that limit, because nothing could refuse its forks."""
+        """Return whether the job is over that limit, which can happen only without cgroups."""
         return False
 
     @abc.abstractmethod
     def enter(self) -> None:
-        """Move the caller in: any single-threaded child of the shepherd, before it drops root."""
+        """Move the calling process in. It must be a single-threaded child of the shepherd.
+
+        Call this before dropping root.
+        """
 
     @abc.abstractmethod
     def pids(self) -> list[int]:
-        """Every living process inside."""
+        """Return the pids of the job's living processes."""
 
     @abc.abstractmethod
     def cpu_seconds(self) -> float:
-        """CPU time used so far, ended processes included."""
+        """Return the CPU time used so far, including that of processes that have ended."""
 
     @abc.abstractmethod
     def resident_bytes(self) -> int:
-        """Memory in use now, without the page cache."""
+        """Return the memory in use now, without the page cache."""
 
     @abc.abstractmethod
     def over_memory(self) -> bool:
-        """Whether the job has passed its memory limit."""
+        """Return whether the job has exceeded its memory limit."""
 
     def peak_ceiling_bytes(self) -> int | None:
-        """A figure that the job's memory is known never to have passed."""
+        """Return an upper bound on the job's peak memory, if the kernel records one."""
         return None
 
     @abc.abstractmethod
     def remove(self) -> None:
-        """Undo `create`, as far as it got."""
+        """Undo `create`, even if that failed part of the way."""
 
     def virtual_bytes(self) -> int:
-        return memory_of(self.pids()).virtual_bytes
+        return total_memory(self.pids()).virtual_bytes
 
-    def send(self, number: int) -> None:
-        send_to(self.pids(), number)
+    def send_signal(self, number: int) -> None:
+        signal_pids(self.pids(), number)
 
     def suspend(self) -> None:
+        """Stop every process with SIGSTOP."""
         # A process may fork between the listing and the signal, so repeat until none is new.
         stopped: set[int] = set()
-        while fresh := set(self.pids()) - stopped:
-            send_to(fresh, signal.SIGSTOP)
-            stopped |= fresh
+        while new_pids := set(self.pids()) - stopped:
+            signal_pids(new_pids, signal.SIGSTOP)
+            stopped |= new_pids
 
     def freeze(self) -> None:
-        """Suspend it so that only `resume` continues it, where that can be done."""
+        """Suspend the job so that only `resume` continues it, if the backend can."""
         self.suspend()
 
     def resume(self) -> None:
-        self.send(signal.SIGCONT)
+        self.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
-        """Return once no process is left. One stuck in the kernel keeps its CPUs booked."""
+        """Kill every process, and wait until none is left.
+
+        A process that is stuck in the kernel blocks this, so its CPUs stay allocated.
+        """
         pause = 0.001
         while self.pids():
             self._kill_once()
@@ -100,21 +110,21 @@ class JobCgroup(abc.ABC):
             pause = min(pause * 2, 1)
 
     def _kill_once(self) -> None:
-        self.send(signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
 
 
 class CgroupBackend(abc.ABC):
-    """One means of confinement, as found on this node."""
+    """One kind of confinement, as detected on this node. It creates the `JobCgroup` objects."""
 
     kind: str
     denies_devices = False
 
     @abc.abstractmethod
     def job_cgroup(self, name: str) -> JobCgroup:
-        """The enclosure of that name, whether or not it has been created, and by whom."""
+        """Return the cgroup of that name. It need not exist, or may be an earlier daemon's."""
 
-    def passes_trial(self, name: str, denied_devices: Sequence[str] = ()) -> bool:
-        """Whether an enclosure can be made. No process enters it."""
+    def can_create_cgroup(self, name: str, denied_devices: Sequence[str] = ()) -> bool:
+        """Test whether a cgroup can be created. No process enters it, and it is removed again."""
         probe = self.job_cgroup(name)
         try:
             probe.create(sorted(os.sched_getaffinity(0)), 1 << 30, denied_devices)
@@ -126,7 +136,7 @@ class CgroupBackend(abc.ABC):
 
 
 def default_process_limit(ncpus: int) -> int:
-    """Far more than a job needs, and at most half of what the node can have."""
+    """Return a limit far above what a job needs, and at most half of the node's own limit."""
     return min(max(PROCESSES_PER_CORE * ncpus, MIN_PROCESSES), _node_process_limit() // 2)
 
 
@@ -139,23 +149,25 @@ def _node_process_limit() -> int:
     return min(limits)
 
 
-def send_to(pids: Iterable[int], number: int) -> None:
+def signal_pids(pids: Iterable[int], number: int) -> None:
+    """Send a signal to processes, skipping those that have gone or may not be signalled."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
-def with_variable(entry: str) -> list[int]:
-    """The processes that were started with this NAME=VALUE in their environment."""
-    found = []
+def pids_with_variable(entry: str) -> list[int]:
+    """Return the pids of the processes that were started with this NAME=VALUE entry."""
+    pids = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
             if os.fsencode(entry) in file.read().split(b"\0"):
-                found.append(int(pid))
-    return found
+                pids.append(int(pid))
+    return pids
 
 
-def memory_of(pids: Iterable[int]) -> Memory:
+def total_memory(pids: Iterable[int]) -> Memory:
+    """Return the summed memory of processes. Shared pages count once for each process."""
     virtual = resident = 0
     for pid in pids:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as file:

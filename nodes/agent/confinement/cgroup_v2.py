@@ -1,7 +1,7 @@
 """Confinement by cgroup v2.
 
-A cgroup that hands controllers to its children may hold no process, unless it is the root. So a
-daemon that has a delegated scope moves to a leaf in it, and its jobs lie beside that leaf:
+A cgroup that enables controllers for its children may hold no process, unless it is the root. So a
+daemon that has a delegated scope moves to a leaf in it, and its jobs' cgroups lie beside that leaf:
 
     fairway-agent-….scope
         fairway-agent        the daemon and its shepherds
@@ -18,72 +18,85 @@ from collections.abc import Sequence
 
 from . import cgroupfs, devices
 from .base import CgroupBackend, JobCgroup
-from .cgroupfs import Place, counters, read, write
+from .cgroupfs import CgroupPath, read, read_counters, write
 
 LEAF = "fairway-agent"
 
 
 def occupy_scope() -> None:
-    """Make this process's cgroup ready for jobs. Only for one that was delegated to it alone."""
+    """Move this process to a leaf of its cgroup, and enable the controllers that jobs need.
+
+    Call this only in a cgroup that was delegated to this process alone.
+    """
     if scope := cgroupfs.own_places().get(cgroupfs.UNIFIED):
-        offered = read(f"{scope.directory}/cgroup.controllers").split()
-        if "memory" in offered:
+        available = read(f"{scope.directory}/cgroup.controllers").split()
+        if "memory" in available:
             os.mkdir(f"{scope.directory}/{LEAF}", 0o755)
             write(f"{scope.directory}/{LEAF}/cgroup.procs", 0)
-            wanted = (f"+{name}" for name in ("memory", "cpuset", "pids") if name in offered)
+            wanted = (f"+{name}" for name in ("memory", "cpuset", "pids") if name in available)
             write(f"{scope.directory}/cgroup.subtree_control", " ".join(wanted))
 
 
 class CgroupV2(CgroupBackend):
+    """The cgroup v2 backend. Jobs' cgroups are created in `parent`."""
+
     kind = "cgroup v2"
 
-    def __init__(self, parent: Place, *, has_cpuset: bool) -> None:
-        self.parent, self.has_cpuset = parent, has_cpuset
+    def __init__(self, parent: CgroupPath, *, has_cpuset: bool) -> None:
+        self.parent = parent
+        self.has_cpuset = has_cpuset
 
     @classmethod
     def detect(cls, probe_name: str) -> CgroupV2 | None:
-        if not (parent := cgroupfs.own_places().get(cgroupfs.UNIFIED)):
+        """Return this backend if the agent can create v2 cgroups with a memory limit here."""
+        parent = cgroupfs.own_places().get(cgroupfs.UNIFIED)
+        if not parent:
             return None
         if os.path.basename(parent.directory) == LEAF:
             parent = parent._replace(directory=os.path.dirname(parent.directory))
         try:
-            handed_down = read(f"{parent.directory}/cgroup.subtree_control").split()
+            enabled = read(f"{parent.directory}/cgroup.subtree_control").split()
         except OSError:
             return None
-        cgroup_backend = cls(parent, has_cpuset="cpuset" in handed_down)
-        if "memory" not in handed_down or not cgroup_backend.passes_trial(probe_name):
+        backend = cls(parent, has_cpuset="cpuset" in enabled)
+        if "memory" not in enabled or not backend.can_create_cgroup(probe_name):
             return None
-        cgroup_backend.denies_devices = True
-        cgroup_backend.denies_devices = cgroup_backend.passes_trial(probe_name, [os.devnull])
-        return cgroup_backend
+        backend.denies_devices = True  # So that the next probe tries to attach a device filter.
+        backend.denies_devices = backend.can_create_cgroup(probe_name, [os.devnull])
+        return backend
 
     def job_cgroup(self, name: str) -> JobCgroup:
-        return _Cgroup(name, self)
+        return _JobCgroupV2(name, self)
 
 
-class _Cgroup(JobCgroup):
-    def __init__(self, name: str, cgroup_backend: CgroupV2) -> None:
-        self.name, self.cgroup_backend = name, cgroup_backend
+class _JobCgroupV2(JobCgroup):
+    """One attempt's v2 cgroup."""
+
+    def __init__(self, name: str, backend: CgroupV2) -> None:
+        self.name = name
+        self.backend = backend
 
     @functools.cached_property
     def directory(self) -> str:
-        """Looked for only if this process has not created it."""
-        return self.cgroup_backend.parent.find(self.name)
+        """The cgroup's directory. `create` sets this, so only another process has to search."""
+        return self.backend.parent.find(self.name)
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
-        self.directory, self.cpus = f"{self.cgroup_backend.parent.directory}/{self.name}", cpus
+        self.directory = f"{self.backend.parent.directory}/{self.name}"
+        self.cpus = cpus
         try:
             os.mkdir(self.directory, 0o755)
-        except FileExistsError:  # Left by a daemon that was killed; its filter must not stay.
+        # A killed daemon left it behind, and its device filter must not stay.
+        except FileExistsError:
             self.remove()
             os.mkdir(self.directory, 0o755)
-        if self.cgroup_backend.has_cpuset:
+        if self.backend.has_cpuset:
             write(f"{self.directory}/cpuset.cpus", ",".join(map(str, cpus)))
         write(f"{self.directory}/memory.max", mem_bytes)
         for name, value in (("swap.max", 0), ("oom.group", 1)):
             with contextlib.suppress(FileNotFoundError):  # Not in every kernel.
                 write(f"{self.directory}/memory.{name}", value)
-        if denied_devices and self.cgroup_backend.denies_devices:
+        if denied_devices and self.backend.denies_devices:
             devices.deny(self.directory, [devices.numbers(path) for path in denied_devices])
 
     def limit_processes(self, most: int) -> None:
@@ -95,17 +108,19 @@ class _Cgroup(JobCgroup):
 
     def enter(self) -> None:
         write(f"{self.directory}/cgroup.procs", 0)
-        if not self.cgroup_backend.has_cpuset:
+        if not self.backend.has_cpuset:
             os.sched_setaffinity(0, self.cpus)
 
     def pids(self) -> list[int]:
-        return [pid for path in cgroupfs.subtree(self.directory) for pid in cgroupfs.members(path)]
+        return [
+            pid for path in cgroupfs.subtree(self.directory) for pid in cgroupfs.member_pids(path)
+        ]
 
     def cpu_seconds(self) -> float:
-        return counters(f"{self.directory}/cpu.stat")["usage_usec"] / 1e6
+        return read_counters(f"{self.directory}/cpu.stat")["usage_usec"] / 1e6
 
     def resident_bytes(self) -> int:
-        stat = counters(f"{self.directory}/memory.stat")
+        stat = read_counters(f"{self.directory}/memory.stat")
         return stat["anon"] + stat["shmem"]
 
     def peak_ceiling_bytes(self) -> int | None:
@@ -115,7 +130,7 @@ class _Cgroup(JobCgroup):
             return None
 
     def over_memory(self) -> bool:
-        return counters(f"{self.directory}/memory.events").get("oom_kill", 0) > 0
+        return read_counters(f"{self.directory}/memory.events").get("oom_kill", 0) > 0
 
     def freeze(self) -> None:
         self.suspend()
@@ -132,9 +147,11 @@ class _Cgroup(JobCgroup):
     def _kill_once(self) -> None:
         try:
             write(f"{self.directory}/cgroup.kill", 1)
-        except OSError:  # Before Linux 5.14. Frozen processes cannot fork, and here they can die.
+        # Linux before 5.14 has no cgroup.kill. Frozen processes cannot fork, and in v2 they can be
+        # killed.
+        except OSError:
             self._set_frozen(True)
-            self.send(signal.SIGKILL)
+            self.send_signal(signal.SIGKILL)
             self._set_frozen(False)
 
     def remove(self) -> None:

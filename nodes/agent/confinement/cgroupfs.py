@@ -1,4 +1,4 @@
-"""The cgroup file systems, in what their two versions have in common."""
+"""Access to the cgroup file systems, as far as it is the same for v1 and v2."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ UNIFIED = ""  # The v2 hierarchy, which /proc/self/cgroup lists with no controll
 _GONE = (errno.ENOENT, errno.ENODEV)
 
 
-class Place(NamedTuple):
-    """A cgroup's directory, and the top of its hierarchy."""
+class CgroupPath(NamedTuple):
+    """A cgroup's directory, and the mount point of its hierarchy."""
 
     directory: str
     mount_point: str
 
     def find(self, name: str) -> str:
-        """The cgroup of that name: beneath this one, or wherever an earlier daemon made it.
+        """Return the directory of the cgroup `name`, beneath this cgroup or anywhere else.
 
-        A name holds the spool's id, so the cgroup that has it is ours.
+        An earlier daemon may have created it in another scope. The name contains the spool's id, so
+        any cgroup of that name is this agent's.
         """
         beneath = f"{self.directory}/{name}"
         if not os.path.isdir(beneath):
@@ -32,23 +33,26 @@ class Place(NamedTuple):
         return beneath
 
 
-def own_places() -> dict[str, Place]:
-    """This process's cgroup, for each mounted v1 controller and for UNIFIED."""
-    own = {}
+def own_places() -> dict[str, CgroupPath]:
+    """Return this process's cgroup for each mounted v1 controller, and for UNIFIED."""
+    paths = {}
     for line in read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        own.update(dict.fromkeys(controllers.split(","), path))
-    found = {}
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    cgroups = {}
     for line in read("/proc/self/mountinfo").splitlines():
         fields = line.split(" ")
-        (root, mount_point), (kind, _, options) = fields[3:5], fields[-3:]
+        root, mount_point = fields[3:5]
+        kind, _, options = fields[-3:]
         mounted = {"cgroup": options.split(","), "cgroup2": [UNIFIED]}.get(kind, [])
-        for controller in own.keys() & mounted:
-            inside = os.path.relpath(own[controller], root)
-            # Either is outside what we can see: of the mount, or of the cgroup namespace.
-            if not inside.startswith("..") and not own[controller].startswith("/.."):
-                found[controller] = Place(os.path.normpath(f"{mount_point}/{inside}"), mount_point)
-    return found
+        for controller in paths.keys() & mounted:
+            inside = os.path.relpath(paths[controller], root)
+            # Skip a cgroup that lies outside the mount, or outside the cgroup namespace.
+            if not inside.startswith("..") and not paths[controller].startswith("/.."):
+                cgroups[controller] = CgroupPath(
+                    os.path.normpath(f"{mount_point}/{inside}"), mount_point
+                )
+    return cgroups
 
 
 def read(path: str) -> str:
@@ -63,23 +67,28 @@ def write(path: str, value: object) -> None:
         os.close(descriptor)
 
 
-def counters(path: str) -> dict[str, int]:
+def read_counters(path: str) -> dict[str, int]:
+    """Parse a file whose lines each have a name and a number."""
     return {name: int(value) for name, value in map(str.split, read(path).splitlines())}
 
 
 def refused_forks(directory: str) -> int:
+    """Return how many forks the cgroup's limit on processes has refused."""
     try:
-        return counters(f"{directory}/pids.events")["max"]
+        return read_counters(f"{directory}/pids.events")["max"]
     except FileNotFoundError:
         return 0
 
 
 def is_gone(error: OSError) -> bool:
-    """systemd removes the cgroups of a scope as soon as its last process has ended."""
+    """Return whether an error means that the cgroup no longer exists.
+
+    systemd removes the cgroups of a scope as soon as its last process has ended.
+    """
     return error.errno in _GONE
 
 
-def members(directory: str) -> list[int]:
+def member_pids(directory: str) -> list[int]:
     try:
         return [int(pid) for pid in read(f"{directory}/cgroup.procs").split()]
     except OSError as error:
@@ -90,20 +99,20 @@ def members(directory: str) -> list[int]:
 
 
 def subtree(directory: str) -> list[str]:
-    """A cgroup and those that a privileged job has made inside it, innermost first."""
+    """Return a cgroup and any that a privileged job has created inside it, innermost first."""
     return [path for path, _, _ in os.walk(directory, topdown=False)]
 
 
 def remove(directory: str) -> None:
     """Remove a cgroup if it is there, waiting for dying processes to leave it."""
-    doomed = [directory]
+    to_remove = [directory]
     for _ in range(500):
         try:
-            for path in doomed:
+            for path in to_remove:
                 os.rmdir(path)
             return
         except OSError as error:
             if error.errno != errno.EBUSY:
                 return
         time.sleep(0.01)
-        doomed = subtree(directory)
+        to_remove = subtree(directory)

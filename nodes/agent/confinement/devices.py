@@ -1,6 +1,7 @@
-"""Denying character devices: their numbers, and the eBPF program that cgroup v2 wants for it.
+"""Denying a job access to character devices, such as the GPUs of other jobs.
 
-The constants and layouts are those of the kernel's linux/bpf.h.
+cgroup v1 needs only the devices' numbers, and cgroup v2 needs an eBPF program. The constants and
+layouts are those of the kernel's linux/bpf.h.
 """
 
 from __future__ import annotations
@@ -20,12 +21,22 @@ from ..host import gpus
 Numbers = tuple[int, int]  # Major and minor.
 
 _BPF_SYSCALLS = {"x86_64": 321, "aarch64": 280}
-_PROG_LOAD, _PROG_ATTACH = 5, 8
-_PROG_TYPE_CGROUP_DEVICE, _CGROUP_DEVICE, _F_ALLOW_MULTI, _DEVCG_DEV_CHAR = 15, 6, 2, 2
-_LOAD_WORD, _AND, _MOVE, _SKIP_UNLESS, _EXIT = 0x61, 0x57, 0xB7, 0x55, 0x95
+_PROG_LOAD = 5
+_PROG_ATTACH = 8
+_PROG_TYPE_CGROUP_DEVICE = 15
+_CGROUP_DEVICE = 6
+_F_ALLOW_MULTI = 2
+_DEVCG_DEV_CHAR = 2
+# eBPF operation codes.
+_LOAD_WORD = 0x61
+_AND = 0x57
+_MOVE = 0xB7
+_SKIP_UNLESS = 0x55
+_EXIT = 0x95
 
 
 def numbers(path: str) -> Numbers:
+    """Return the major and minor numbers of a character device."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -39,41 +50,52 @@ def numbers(path: str) -> Numbers:
 
 
 def deny(cgroup: str, denied: Sequence[Numbers]) -> None:
-    """Attach a filter to a v2 cgroup, for as long as that lasts. Filters above it still count."""
-    code, licence = ctypes.create_string_buffer(_program(denied)), ctypes.create_string_buffer(1)
-    load = _PROG_TYPE_CGROUP_DEVICE, len(code) // 8, *map(ctypes.addressof, (code, licence))
+    """Attach a device filter to a v2 cgroup for its lifetime.
+
+    Its ancestors' filters still apply.
+    """
+    code = ctypes.create_string_buffer(_assemble_filter(denied))
+    licence = ctypes.create_string_buffer(1)
+    instruction_count = len(code) // 8
+    load_attributes = struct.pack(
+        "=IIQQ",
+        _PROG_TYPE_CGROUP_DEVICE,
+        instruction_count,
+        ctypes.addressof(code),
+        ctypes.addressof(licence),
+    )
     with contextlib.ExitStack() as stack:
-        with _memory_may_be_locked():
-            program = _bpf(_PROG_LOAD, struct.pack("=IIQQ", *load))
+        with _unlimited_memlock():
+            program = _bpf(_PROG_LOAD, load_attributes)
         stack.callback(os.close, program)
         target = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
         stack.callback(os.close, target)
         _bpf(_PROG_ATTACH, struct.pack("=IIII", target, program, _CGROUP_DEVICE, _F_ALLOW_MULTI))
 
 
-def _program(denied: Sequence[Numbers]) -> bytes:
-    """Returns 0 for any access to a denied device, and 1 otherwise."""
+def _assemble_filter(denied: Sequence[Numbers]) -> bytes:
+    """Assemble a program that returns 0 for any access to a denied device, and 1 otherwise."""
 
-    def step(operation: int, register: int = 0, value: int = 0, offset: int = 0) -> bytes:
+    def instruction(operation: int, register: int = 0, value: int = 0, offset: int = 0) -> bytes:
         source = context if operation == _LOAD_WORD else 0
         return struct.pack("<BBhi", operation, source << 4 | register, offset, value)
 
-    verdict, context, kind, major, minor = range(5)
-    steps = [
-        step(_LOAD_WORD, kind, offset=0),
-        step(_AND, kind, 0xFFFF),  # The upper half says whether to read, write or mknod.
-        step(_LOAD_WORD, major, offset=4),
-        step(_LOAD_WORD, minor, offset=8),
+    verdict, context, kind, major, minor = range(5)  # The registers.
+    program = [
+        instruction(_LOAD_WORD, kind, offset=0),
+        instruction(_AND, kind, 0xFFFF),  # The upper half is the access: read, write or mknod.
+        instruction(_LOAD_WORD, major, offset=4),
+        instruction(_LOAD_WORD, minor, offset=8),
     ]
-    for device in denied:
-        steps += [
-            step(_SKIP_UNLESS, kind, _DEVCG_DEV_CHAR, offset=4),
-            step(_SKIP_UNLESS, major, device[0], offset=3),
-            step(_SKIP_UNLESS, minor, device[1], offset=2),
-            step(_MOVE, verdict, 0),
-            step(_EXIT),
+    for denied_major, denied_minor in denied:
+        program += [
+            instruction(_SKIP_UNLESS, kind, _DEVCG_DEV_CHAR, offset=4),
+            instruction(_SKIP_UNLESS, major, denied_major, offset=3),
+            instruction(_SKIP_UNLESS, minor, denied_minor, offset=2),
+            instruction(_MOVE, verdict, 0),
+            instruction(_EXIT),
         ]
-    return b"".join([*steps, step(_MOVE, verdict, 1), step(_EXIT)])
+    return b"".join([*program, instruction(_MOVE, verdict, 1), instruction(_EXIT)])
 
 
 def _bpf(command: int, attributes: bytes) -> int:
@@ -89,8 +111,11 @@ def _bpf(command: int, attributes: bytes) -> int:
 
 
 @contextlib.contextmanager
-def _memory_may_be_locked() -> Iterator[None]:
-    """Before Linux 5.11, all of root's programs together count against this small limit."""
+def _unlimited_memlock() -> Iterator[None]:
+    """Lift the limit on locked memory for a block, if that is allowed.
+
+    Before Linux 5.11, all of root's eBPF programs together count against this small limit.
+    """
     before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY,) * 2)

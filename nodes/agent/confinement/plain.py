@@ -1,7 +1,7 @@
-"""Confinement without cgroups: CPU affinity, and a watchdog for memory and processes.
+"""Confinement without cgroups: CPU affinity, and polling of memory and process counts.
 
 The shepherd is a subreaper, so even a process that forks twice stays its descendant. A job can
-widen its own affinity, and can pass either limit between two looks.
+widen its own affinity, and can exceed either limit between two polls.
 """
 
 from __future__ import annotations
@@ -15,17 +15,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .base import CgroupBackend, JobCgroup, memory_of
+from .base import CgroupBackend, JobCgroup, total_memory
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 Status = list[bytes]  # The fields of /proc/PID/stat, from the state on.
-_STATE, _PARENT, _TICKS, _CHILDRENS_TICKS, _BORN = 0, 1, slice(11, 15), slice(13, 15), 19
+_STATE = 0
+_PARENT = 1
+_TICKS = slice(11, 15)  # User and system time, of the process and of its reaped children.
+_CHILDRENS_TICKS = slice(13, 15)
 _THREADS = 17
-_SLOT, _SLOTS = struct.Struct("qqq"), 128
-_PIDS_IN_A_TICK = 10_000
+_START_TICK = 19
+_SLOT = struct.Struct("qqq")  # One `_Entry`.
+_SLOTS = 128
+_MAX_PIDS_PER_TICK = 10_000  # More pids than the kernel gives out in one clock tick.
 
 
 class Plain(CgroupBackend):
+    """The backend for a node on which the agent can create no cgroups."""
+
     kind = "none"
 
     def job_cgroup(self, name: str) -> JobCgroup:
@@ -33,7 +40,7 @@ class Plain(CgroupBackend):
 
 
 def _status(pid: int) -> Status:
-    """Empty if the process has gone."""
+    """Return the fields of a process's stat file, or an empty list if the process has gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()
@@ -41,8 +48,8 @@ def _status(pid: int) -> Status:
         return []
 
 
-def _families() -> dict[int, dict[int, Status]]:
-    """Every process, by its parent."""
+def _processes_by_parent() -> dict[int, dict[int, Status]]:
+    """Return the status of every process, grouped by the pid of its parent."""
     children: dict[int, dict[int, Status]] = defaultdict(dict)
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         if status := _status(pid):
@@ -55,7 +62,7 @@ def _proportional_bytes(pid: int) -> int:
         with open(f"/proc/{pid}/smaps_rollup") as lines:
             return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss:"))
     except OSError:
-        return memory_of([pid]).resident_bytes
+        return total_memory([pid]).resident_bytes
 
 
 def _reaped_seconds() -> float:
@@ -64,40 +71,52 @@ def _reaped_seconds() -> float:
 
 
 class _Entry(NamedTuple):
-    """A process that has entered. Entries sort by age."""
+    """A process that has called `enter`. Entries sort from the oldest to the newest."""
 
-    born: int
+    start_tick: int
     pid: int
-    earlier_ticks: int  # Used by the children that the shepherd had reaped by then.
+    earlier_ticks: int  # The CPU time of the children that the shepherd had reaped by then.
 
 
-def _is_older(born: int, pid: int, entry: _Entry) -> bool:
-    """Births are known to a tick. Within one, pids rise, unless they start again from below."""
-    return born < entry.born or (born == entry.born and 0 < entry.pid - pid < _PIDS_IN_A_TICK)
+def _is_older(start_tick: int, pid: int, entry: _Entry) -> bool:
+    """Return whether a process started before the entry's process.
+
+    Start times are known only to a tick. Within one tick, pids rise unless they wrap around.
+    """
+    return start_tick < entry.start_tick or (
+        start_tick == entry.start_tick and 0 < entry.pid - pid < _MAX_PIDS_PER_TICK
+    )
 
 
 class _Descendants(JobCgroup):
-    """The shepherd's descendants, but for a prolog's: those older than any that has entered."""
+    """An attempt's processes, taken to be the shepherd's descendants.
+
+    Processes that are older than the first one to call `enter`, such as a prolog's, are left out.
+    """
 
     def __init__(self) -> None:
-        # Shared with the children. Those who enter together have different slots, so need no lock.
+        # Memory that is shared with the children. Processes that enter at the same time use
+        # different slots, so they need no lock.
         self.slots: mmap.mmap | None = None
-        self.most_processes, self.had_too_many = math.inf, False
+        self.max_processes = math.inf
+        self.had_too_many = False
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
-        self.cpus, self.mem_bytes = cpus, mem_bytes
+        self.cpus = cpus
+        self.mem_bytes = mem_bytes
         self.slots = mmap.mmap(-1, _SLOTS * _SLOT.size)
-        self.earlier_seconds = _reaped_seconds()  # Of earlier attempts, and finer than ticks.
+        # The CPU time of this shepherd's earlier attempts, more exact than in ticks.
+        self.earlier_seconds = _reaped_seconds()
 
-    def limit_processes(self, most: int) -> None:
-        self.most_processes = most
+    def limit_processes(self, max_processes: int) -> None:
+        self.max_processes = max_processes
 
     def reached_process_limit(self) -> bool:
         return self.had_too_many
 
     def over_process_limit(self) -> bool:
-        count = sum(int(status[_THREADS]) for status in self._inside().values())
-        self.had_too_many |= count > self.most_processes
+        count = sum(int(status[_THREADS]) for status in self._job_processes().values())
+        self.had_too_many |= count > self.max_processes
         return self.had_too_many
 
     def enter(self) -> None:
@@ -106,41 +125,46 @@ class _Descendants(JobCgroup):
         offset = pid % _SLOTS * _SLOT.size
         if self.slots and not any(_SLOT.unpack_from(self.slots, offset)):
             ticks = sum(map(int, _status(os.getppid())[_CHILDRENS_TICKS]))
-            _SLOT.pack_into(self.slots, offset, *_Entry(int(_status(pid)[_BORN]), pid, ticks))
+            _SLOT.pack_into(self.slots, offset, *_Entry(int(_status(pid)[_START_TICK]), pid, ticks))
 
-    def _first(self) -> _Entry | None:
+    def _first_entry(self) -> _Entry | None:
         entries = filter(any, _SLOT.iter_unpack(self.slots or b""))
         return min(map(_Entry._make, entries), default=None)
 
-    def _inside(self) -> dict[int, Status]:
-        if not (first := self._first()):
+    def _job_processes(self) -> dict[int, Status]:
+        first = self._first_entry()
+        if not first:
             return {}
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
             return {}
-        found, families, parents = {}, _families(), [os.getpid()]
+        processes = {}
+        by_parent = _processes_by_parent()
+        parents = [os.getpid()]
         while parents:
-            for pid, status in families.pop(parents.pop(), {}).items():
-                if not _is_older(int(status[_BORN]), pid, first):
-                    found[pid] = status
+            for pid, status in by_parent.pop(parents.pop(), {}).items():
+                if not _is_older(int(status[_START_TICK]), pid, first):
+                    processes[pid] = status
                     parents.append(pid)
-        return found
+        return processes
 
     def pids(self) -> list[int]:
-        return [pid for pid, status in self._inside().items() if status[_STATE] != b"Z"]
+        return [pid for pid, status in self._job_processes().items() if status[_STATE] != b"Z"]
 
     def cpu_seconds(self) -> float:
-        if not (first := self._first()):
+        first = self._first_entry()
+        if not first:
             return 0
         earlier = max(self.earlier_seconds, first.earlier_ticks / TICKS_PER_SECOND)
-        ticks = sum(sum(map(int, status[_TICKS])) for status in self._inside().values())
+        ticks = sum(sum(map(int, status[_TICKS])) for status in self._job_processes().values())
         return _reaped_seconds() - earlier + ticks / TICKS_PER_SECOND
 
     def resident_bytes(self) -> int:
         pids = self.pids()
-        resident = memory_of(pids).resident_bytes
-        # That sum counts shared pages once for each process; the exact figure is dearer to get.
+        resident = total_memory(pids).resident_bytes
+        # That sum counts shared pages once for each process. The exact figure is slow to get, so it
+        # is read only when the job seems to be over its limit.
         return sum(map(_proportional_bytes, pids)) if resident > self.mem_bytes else resident
 
     def over_memory(self) -> bool:

@@ -1,1 +1,1 @@
-"""The long-lived process of a node. It talks to the controller and starts the shepherds."""
+"""The daemon: the node's long-lived process, which serves the controller and starts shepherds."""

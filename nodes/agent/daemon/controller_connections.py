@@ -1,4 +1,8 @@
-"""The daemon's links: taking them over, reading and writing them, and dropping silent ones."""
+"""The daemon's connections to controllers: accepting, reading, writing and timing out links.
+
+Several links can be open at once. The last one whose `hello` was accepted is the leader's, and only
+its messages are acted on.
+"""
 
 from __future__ import annotations
 
@@ -16,51 +20,60 @@ FLUSH_SECONDS = 0.01
 
 
 class Link:
-    """The controller's end of a session: descriptors that the link process handed over."""
+    """One connection to a controller: the stdin and stdout that a link process handed over.
 
-    def __init__(self, holder: socket.socket, reading: int, writing: int) -> None:
-        self.holder, self.reading, self.writing = holder, reading, writing
+    The link process, and with it the SSH session, lasts until `process_socket` is closed.
+    """
+
+    def __init__(self, process_socket: socket.socket, read_fd: int, write_fd: int) -> None:
+        self.process_socket = process_socket
+        self.read_fd = read_fd
+        self.write_fd = write_fd
         self.reader = LineReader()
         self.unsent = bytearray()
         self.flush_at = 0.0
-        self.heard_at = time.monotonic()
-        os.set_blocking(reading, False)
-        os.set_blocking(writing, False)
+        self.received_at = time.monotonic()
+        os.set_blocking(read_fd, False)
+        os.set_blocking(write_fd, False)
 
     def flush(self) -> None:
+        """Write as much of the unsent data as fits without blocking."""
         with contextlib.suppress(BlockingIOError):
-            del self.unsent[: os.write(self.writing, self.unsent)]
+            del self.unsent[: os.write(self.write_fd, self.unsent)]
 
     def close(self) -> None:
-        os.close(self.reading)
-        os.close(self.writing)
-        self.holder.close()
+        os.close(self.read_fd)
+        os.close(self.write_fd)
+        self.process_socket.close()
 
 
 class ControllerConnections(abc.ABC):
+    """The part of the daemon that manages links and the table of polled descriptors."""
+
     def __init__(self, listener: socket.socket, build: str) -> None:
-        self.listener, self.build = listener, build
+        self.listener = listener
+        self.build = build
         self.links: list[Link] = []
         self.leader: Link | None = None
         self.poll = select.poll()
         self.handlers: dict[int, Callable[[], None]] = {}
-        self.replaced = False
+        self.replaced = False  # A link of another build has connected, so this daemon must exit.
 
     @abc.abstractmethod
-    def _objection(self, hello: Message) -> str:
-        """Why this link may not lead, or nothing."""
+    def _refusal_reason(self, hello: Message) -> str:
+        """Return why the link that sent this `hello` may not lead, or ""."""
 
     @abc.abstractmethod
-    def _is_anothers(self, hello: Message) -> bool:
-        """Whether a leader of the same site has the node's attempts in hand."""
+    def _has_other_leader(self, hello: Message) -> bool:
+        """Return whether another leader of the same site is linked to this node."""
 
     @abc.abstractmethod
     def _welcome(self, link: Link, hello: Message) -> None:
-        """Make it the leader."""
+        """Make this link the leader's, and send it the node's state."""
 
     @abc.abstractmethod
-    def _obey(self, message: Message) -> None:
-        """A message of the leader's."""
+    def _handle_message(self, message: Message) -> None:
+        """Act on a message from the leader."""
 
     def _watch(self, descriptor: int, events: int, handler: Callable[[], None]) -> None:
         self.poll.register(descriptor, events)
@@ -71,35 +84,36 @@ class ControllerConnections(abc.ABC):
         del self.handlers[descriptor]
 
     def _accept(self) -> None:
-        holder, _ = self.listener.accept()
-        holder.settimeout(5)
+        process_socket, _ = self.listener.accept()
+        process_socket.settimeout(5)
         try:
-            build, descriptors, _, _ = socket.recv_fds(holder, 4096, 2)
-            reading, writing = descriptors
+            build, descriptors, _, _ = socket.recv_fds(process_socket, 4096, 2)
+            read_fd, write_fd = descriptors
         except (OSError, ValueError):
-            holder.close()
+            process_socket.close()
             return
-        link = Link(holder, reading, writing)
-        if build.decode() != self.build:  # The link starts a daemon of its own build.
+        link = Link(process_socket, read_fd, write_fd)
+        if build.decode() != self.build:  # The link process will start a daemon of its build.
             self.replaced = True
             return
         with contextlib.suppress(OSError):
-            holder.sendall(b"ok")
+            process_socket.sendall(b"ok")
         self.links.append(link)
-        self._watch(reading, select.POLLIN, lambda: self._read_link(link))
+        self._watch(read_fd, select.POLLIN, lambda: self._read_link(link))
 
-    def _tend(self, link: Link) -> None:
+    def _service_link(self, link: Link) -> None:
+        """Flush a link if that is due, and drop the link if it has failed or timed out."""
         try:
             if link.unsent and time.monotonic() >= link.flush_at:
                 link.flush()
         except OSError:
             self._drop(link)
         else:
-            if time.monotonic() - link.heard_at > SILENCE_SECONDS:
+            if time.monotonic() - link.received_at > SILENCE_SECONDS:
                 self._drop(link)
 
     def _drop(self, link: Link) -> None:
-        self._unwatch(link.reading)
+        self._unwatch(link.read_fd)
         self.links.remove(link)
         link.close()
         if link is self.leader:
@@ -107,7 +121,7 @@ class ControllerConnections(abc.ABC):
 
     def _read_link(self, link: Link) -> None:
         try:
-            data = os.read(link.reading, 65536)
+            data = os.read(link.read_fd, 65536)
             messages = link.reader.feed(data)
         except BlockingIOError:
             return
@@ -116,20 +130,22 @@ class ControllerConnections(abc.ABC):
         if not data:
             self._drop(link)
             return
-        link.heard_at = time.monotonic()
+        link.received_at = time.monotonic()
         for message in messages:
             if link is self.leader:
-                self._obey(message)
-            elif problem := self._objection(message):
-                refusal = {"message": problem, "is_led": self._is_anothers(message)}
-                link.unsent += encode({"type": "refused", **refusal})
+                self._handle_message(message)
+            elif problem := self._refusal_reason(message):
+                is_led = self._has_other_leader(message)
+                link.unsent += encode({"type": "refused", "message": problem, "is_led": is_led})
                 return
             else:
                 self._welcome(link, message)
 
     def _send(self, message: Message) -> None:
+        """Queue a message for the leader. It is dropped if no leader is linked."""
         if link := self.leader:
-            # A short job's start goes with its end, so sshd and the controller wake once for both.
-            can_wait = message["type"] == "started" and not link.unsent
-            link.flush_at = time.monotonic() + FLUSH_SECONDS * can_wait
+            link.flush_at = time.monotonic()
+            if message["type"] == "started" and not link.unsent:
+                # Delayed, so that a short job's start and end wake sshd and the controller once.
+                link.flush_at += FLUSH_SECONDS
             link.unsent += encode(message)

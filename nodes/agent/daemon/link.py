@@ -1,4 +1,8 @@
-"""What the controller runs over SSH: it hands its stdin and stdout to the daemon, then waits."""
+"""The `link` command, which the controller runs over SSH to reach the daemon.
+
+It starts the daemon if necessary, passes its stdin and stdout to the daemon, and then waits in
+order to keep the SSH session open.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +21,20 @@ from . import systemd_scope
 START_SECONDS = systemd_scope.START_SECONDS + 10
 
 
-def join(spool_path: str, build: str) -> None:
-    if descriptors := systemd_scope.handed_over():  # This is the daemon, run again by `_detach`.
-        _, listening = descriptors
-        _be_daemon(spool_path, socket.socket(fileno=listening), build, in_scope=True)
+def connect_to_daemon(spool_path: str, build: str) -> None:
+    """Hand stdin and stdout to a daemon of this build, and wait until the daemon drops them."""
+    # `_detach` ran this process to be the daemon.
+    if descriptors := systemd_scope.inherited_descriptors():
+        _, listener_fd = descriptors
+        _run_daemon(spool_path, socket.socket(fileno=listener_fd), build, in_scope=True)
         return
-    # Before a daemon of this build replaces one that can read the spool, or touches its jobs.
-    if (found := Spool(spool_path).identity()["format"]) > FORMAT:
+    # Check the format first, so that a daemon that cannot read the spool never replaces one that
+    # can, or touches its jobs.
+    spool_format = Spool(spool_path).identity()["format"]
+    if spool_format > FORMAT:
         sys.exit(
             f"the spool {spool_path} was written by a newer release: "
-            f"it has the format {found}, and this release reads up to {FORMAT}"
+            f"it has the format {spool_format}, and this release reads up to {FORMAT}"
         )
     deadline = time.monotonic() + START_SECONDS
     while time.monotonic() < deadline:
@@ -44,7 +52,10 @@ def join(spool_path: str, build: str) -> None:
 
 
 def _wait_until_dropped(daemon: socket.socket, spool_path: str) -> None:
-    """The session lasts as long as this process. A shell waits in a tenth of Python's memory."""
+    """Wait until the daemon closes the socket. The SSH session lasts as long as this process.
+
+    The process becomes a shell, which needs a tenth of Python's memory to wait.
+    """
     os.dup2(daemon.fileno(), 0)
     attempt_history.mark_as_linked(spool_path)
     with contextlib.suppress(OSError):
@@ -53,7 +64,10 @@ def _wait_until_dropped(daemon: socket.socket, spool_path: str) -> None:
 
 
 def _start_daemon(spool_path: str, build: str) -> bool:
-    """Start the daemon, unless another holds the spool. Its socket listens on return."""
+    """Start the daemon, or return False if another daemon holds the spool's lock.
+
+    The new daemon's socket is already listening when this returns.
+    """
     lock = os.open(spool_path, os.O_RDONLY)
     try:
         try:
@@ -78,7 +92,7 @@ def _start_daemon(spool_path: str, build: str) -> bool:
 
 
 def _detach(spool_path: str, lock: int, listener: socket.socket, build: str) -> None:
-    """Leave the session behind, and end with the daemon running as an orphan."""
+    """Leave the SSH session, start the daemon as an orphan process, and exit."""
     try:
         os.setsid()
         os.chdir("/")
@@ -86,27 +100,27 @@ def _detach(spool_path: str, lock: int, listener: socket.socket, build: str) -> 
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        # What the controller or sshd ignored, jobs would inherit.
+        # Jobs would otherwise inherit the signals that the controller or sshd ignored.
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        if systemd_scope.is_offered() and systemd_scope.rerun_inside([lock, listener.fileno()]):
+        if systemd_scope.is_offered() and systemd_scope.rerun_in_scope([lock, listener.fileno()]):
             return
         if os.fork() == 0:
-            _be_daemon(spool_path, listener, build, in_scope=False)
+            _run_daemon(spool_path, listener, build, in_scope=False)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
         os._exit(0)
 
 
-def _be_daemon(spool_path: str, listener: socket.socket, build: str, *, in_scope: bool) -> None:
-    # The link itself stays quick without these.
+def _run_daemon(spool_path: str, listener: socket.socket, build: str, *, in_scope: bool) -> None:
+    # Imported here, so that a link to a running daemon starts quickly.
     from ..confinement.cgroup_v2 import occupy_scope
     from .server import Daemon
 
     if in_scope:
-        # A new interpreter has set these two again.
+        # The new Python interpreter has changed these two signals again.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         try:

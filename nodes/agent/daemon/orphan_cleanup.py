@@ -1,4 +1,4 @@
-"""Cleaning up after a shepherd that left no result."""
+"""Cleaning up an attempt whose shepherd died without recording a result."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import signal
 import time
 
 from ..confinement import JobCgroup
-from ..confinement.base import send_to, with_variable
+from ..confinement.base import pids_with_variable, signal_pids
 from ..job import failed_stageout
 from ..launch import rlimits, scratch
 from ..protocol import Message
@@ -16,28 +16,32 @@ from ..util import accounts
 
 
 def clean_up_orphan(spool: Spool, attempt: int, job_cgroup: JobCgroup, message: str) -> None:
-    """The attempt is recorded as lost. Files that it had yet to stage out are left in place."""
+    """Kill the attempt's processes, remove its directories, and record it as lost.
+
+    Files that it had not yet staged out are left in place.
+    """
     journal = spool.read(attempt)
     result = {**journal.get("started", {}), "type": "ended", "attempt": attempt}
     job_cgroup.kill()
     job_cgroup.remove()
     if claim := journal.get("claim"):
-        tmpdir, jobdir = claim["tmpdir"], claim["jobdir"]
         # Without cgroups, the job's processes were known only as the shepherd's descendants.
-        while strays := _strays(claim):
-            send_to(strays, signal.SIGKILL)
+        while pids := _surviving_pids(claim):
+            signal_pids(pids, signal.SIGKILL)
             time.sleep(0.01)
         if "staging" in journal:
-            result["kept"] = failed_stageout.note(
+            result["kept"] = failed_stageout.record(
                 spool.path, claim, message, journal["staging"]["directories"]
             )
         else:
             with contextlib.suppress(accounts.AccountError):
-                scratch.remove(tmpdir, jobdir, accounts.look_up(claim["account"], True), [])
+                account = accounts.look_up(claim["account"], allow_system=True)
+                scratch.remove(claim["tmpdir"], claim["jobdir"], account, [])
     spool.record_end({**result, "cause": "lost", "message": message})
     spool.sync(attempt)
 
 
-def _strays(claim: Message) -> list[int]:
-    marked = rlimits.marked(claim["mark"]) if claim.get("mark") else []
-    return marked + with_variable(f"FAIRWAY_JOB_DIR={claim['jobdir']}")
+def _surviving_pids(claim: Message) -> list[int]:
+    """Find the job's processes by the rlimit mark or the variable that they inherited."""
+    marked = rlimits.pids_with_mark(claim["mark"]) if claim.get("mark") else []
+    return marked + pids_with_variable(f"FAIRWAY_JOB_DIR={claim['jobdir']}")

@@ -1,4 +1,8 @@
-"""Which of the node's CPUs and GPUs each attempt has."""
+"""Assigning the node's CPUs and GPUs to attempts.
+
+The scheduler decides only how many an attempt gets. The choice of which ones is made here, and is
+stored in the attempt's claim so that a new daemon can rebuild this state.
+"""
 
 from __future__ import annotations
 
@@ -10,60 +14,86 @@ from ..protocol import LaunchRequest, Message
 
 
 class CpuGpuAllocator:
+    """Tracks which CPUs and GPUs the running attempts hold."""
+
     def __init__(self, denies_devices: bool) -> None:
         self._denies_devices = denies_devices
-        self._load = Counter(dict.fromkeys(sorted(os.sched_getaffinity(0)), 0))
+        self._attempts_per_cpu = Counter(dict.fromkeys(sorted(os.sched_getaffinity(0)), 0))
         self._cpus: dict[int, list[int]] = {}
         self._lent: set[int] = set()
         self._gpus: dict[int, list[int]] = {}
 
-    def choose(self, order: LaunchRequest) -> Message:
-        """The least used CPUs, and GPUs that no other attempt has, as entries of a claim."""
-        cpus = sorted(sorted(self._load, key=self._load.__getitem__)[: order["ncpus"]])
-        if not order["node_gpus"]:
+    def choose(self, request: LaunchRequest) -> Message:
+        """Choose the least used CPUs, and free GPUs. Returns them as entries for the claim."""
+        least_used_first = sorted(self._attempts_per_cpu, key=self._attempts_per_cpu.__getitem__)
+        cpus = sorted(least_used_first[: request["ncpus"]])
+        if not request["node_gpus"]:
             return {"cpus": cpus, "gpu_numbers": [], "gpus": "", "cuda_devices": "", "denied": []}
-        found = gpus.discover()
-        devices = order["gpu_devices"] or [card.device for card in found]
+        return {"cpus": cpus, **self._choose_gpus(request)}
+
+    def _choose_gpus(self, request: LaunchRequest) -> Message:
+        cards = gpus.discover()
+        devices = request["gpu_devices"] or [card.device for card in cards]
         taken = {number for numbers in self._gpus.values() for number in numbers}
-        own = [n for n in range(order["node_gpus"]) if n not in taken][: order["ngpus"]]
-        # Prologs and epilogs run outside the job, where CUDA's numbers are not the job's.
-        uuids = {card.device: card.uuid for card in found}
-        names = [uuids.get(devices[n]) if n < len(devices) else None for n in own]
-        claim: Message = {"cpus": cpus, "gpu_numbers": own}
-        claim["gpus"] = ",".join(name or str(n) for n, name in zip(own, names))
-        claim["denied"] = [device for n, device in enumerate(devices) if n not in own]
+        free = [number for number in range(request["node_gpus"]) if number not in taken]
+        chosen = free[: request["ngpus"]]
+        # Prologs and epilogs get UUIDs: outside the job, CUDA's numbers are different.
+        uuids = {card.device: card.uuid for card in cards}
+        names = []
+        for number in chosen:
+            uuid = uuids.get(devices[number]) if number < len(devices) else None
+            names.append(uuid or str(number))
+        denied = [device for number, device in enumerate(devices) if number not in chosen]
         if uuids.keys() >= set(devices):  # The site may have listed only some of the cards.
-            claim["denied"] += [device for device in uuids if device not in devices]
-        claim["cuda_devices"] = ",".join(map(str, self._cuda_numbers(own, devices, list(uuids))))
-        if len(own) < order["ngpus"]:
+            denied += [device for device in uuids if device not in devices]
+        claim: Message = {
+            "gpu_numbers": chosen,
+            "gpus": ",".join(names),
+            "denied": denied,
+            "cuda_devices": ",".join(map(str, self._cuda_numbers(chosen, devices, list(uuids)))),
+        }
+        if len(chosen) < request["ngpus"]:
             claim["fault"] = "its GPUs are held by processes that have not ended"
         return claim
 
-    def _cuda_numbers(self, own: list[int], devices: list[str], cards: list[str]) -> list[int]:
-        """CUDA numbers from 0 the cards that a process can open. `cards` is in PCI bus order."""
-        if any(n >= len(devices) for n in own):
-            return own
+    def _cuda_numbers(self, chosen: list[int], devices: list[str], cards: list[str]) -> list[int]:
+        """Return the values for CUDA_VISIBLE_DEVICES. `cards` is in PCI bus order.
+
+        CUDA numbers the cards that a process can open from 0.
+        """
+        if any(n >= len(devices) for n in chosen):
+            return chosen
         if self._denies_devices:
-            return list(range(len(own)))
-        wanted = {os.path.realpath(devices[n]) for n in own}
-        # A container may have only some of the driver's cards. Elsewhere they may lack files yet.
+            return list(range(len(chosen)))
+        wanted = {os.path.realpath(devices[n]) for n in chosen}
+        # A container may have only some of the driver's cards. On other nodes, the cards' device
+        # files may not exist yet.
         for visible in ([card for card in cards if os.access(card, os.R_OK)], cards):
             if wanted.issubset(visible):
                 return sorted(map(visible.index, wanted))
-        return own
+        return chosen
 
-    def take(self, attempt: int, claim: Message) -> None:
-        self._cpus[attempt] = [cpu for cpu in claim.get("cpus", []) if cpu in self._load]
+    def reserve(self, attempt: int, claim: Message) -> None:
+        """Mark the CPUs and GPUs of a claim as in use."""
+        self._cpus[attempt] = [
+            cpu for cpu in claim.get("cpus", []) if cpu in self._attempts_per_cpu
+        ]
         self._gpus[attempt] = claim.get("gpu_numbers", [])
-        self._load.update(self._cpus[attempt])
+        self._attempts_per_cpu.update(self._cpus[attempt])
 
-    def lend(self, attempt: int, lends: bool) -> None:
-        """The job that preempts another should get the CPUs that the other has left idle."""
-        if lends != (attempt in self._lent):
-            self._lent ^= {attempt}
-            (self._load.subtract if lends else self._load.update)(self._cpus[attempt])
+    def set_cpus_lent(self, attempt: int, is_lent: bool) -> None:
+        """Count a suspended attempt's CPUs as free, or as in use again.
 
-    def give_back(self, attempt: int) -> None:
-        self.lend(attempt, False)
-        self._load.subtract(self._cpus.pop(attempt))
+        A job that preempts another should get the CPUs that the other has left idle.
+        """
+        if is_lent and attempt not in self._lent:
+            self._lent.add(attempt)
+            self._attempts_per_cpu.subtract(self._cpus[attempt])
+        elif not is_lent and attempt in self._lent:
+            self._lent.remove(attempt)
+            self._attempts_per_cpu.update(self._cpus[attempt])
+
+    def release(self, attempt: int) -> None:
+        self.set_cpus_lent(attempt, False)
+        self._attempts_per_cpu.subtract(self._cpus.pop(attempt))
         del self._gpus[attempt]

@@ -1,7 +1,7 @@
-"""The node's daemon: it serves one link at a time, and gives each attempt to a shepherd.
+"""The node's daemon, which serves the leader's link and gives each attempt to a shepherd.
 
-It never blocks and never touches a user's paths, so its heartbeat means that it is well. All that
-it knows is in the spool, so a successor can take over from it at any moment.
+The daemon never blocks and never touches a user's paths, so its heartbeat shows that it is healthy.
+All of its state is in the spool, so a new daemon can take over at any moment.
 """
 
 from __future__ import annotations
@@ -24,11 +24,14 @@ from ..checkpoints import criu
 from ..host import disk_space, facts
 from ..job import fencing, shepherd
 from ..job.failed_stageout import Sweeper
-from ..job.shepherd_pool import ShepherdPool
+from ..job.shepherd_pool import Assignment, ShepherdPool
 from ..launch import hooks, rlimits
 from ..protocol import (
+    CHECK_DISK_SPACE,
+    DISK_SPACE_OK,
     RESTORE_ID_GAP,
     SILENCE_SECONDS,
+    TUNNEL_REQUEST,
     VERSION,
     LaunchRequest,
     LineReader,
@@ -36,45 +39,56 @@ from ..protocol import (
     encode,
 )
 from ..state import attempt_history
-from ..state.spool import FORMAT, Spool, short_path
+from ..state.spool import FORMAT, WAKEUP_SOCKET, Spool, short_path
+from ..util import descriptors
 from .controller_connections import FLUSH_SECONDS, ControllerConnections, Link
 from .orphan_cleanup import clean_up_orphan
 from .resource_allocator import CpuGpuAllocator
 from .workstation_activity import POLL_SECONDS, WorkstationActivity
 
-IDLE_SECONDS = 60
-RING_SECONDS = 0.2
+IDLE_SECONDS = 60  # The daemon exits after this long with no link and no attempt.
+TUNNEL_REQUEST_SECONDS = 0.2  # The shortest time between two tunnel requests.
 
 
 class Daemon(ControllerConnections):
+    """The daemon's single-threaded event loop, and its handlers for messages and attempts."""
+
     def __init__(self, spool: Spool, listener: socket.socket, build: str) -> None:
         super().__init__(listener, build)
         self.spool = spool
-        self.identity, self.identity_is_saved = spool.identity(), False
+        self.identity = spool.identity()
+        self.identity_is_saved = False
         self.cgroup_backend = confinement.best(self._cgroup_name("probe"))
         self.has_criu = self.cgroup_backend.kind != "none" and criu.is_usable()
         self.boot = facts.boot_id()
-        self.known: set[int] = set()
-        self.forgotten: set[int] = set()  # Their files go once the orders at hand are obeyed.
-        self.shepherds: dict[int, int] = {}  # Attempt: the writing end of its control FIFO.
-        self.spares = ShepherdPool()
-        self.stock = CpuGpuAllocator(self.cgroup_backend.denies_devices)
-        self.sweeper = Sweeper(spool.path, self._in_child)
-        self.owner: WorkstationActivity | None = None  # Of a workstation.
+        self.known_attempts: set[int] = set()
+        # Attempts whose files are deleted once the messages at hand have been handled.
+        self.forgotten_attempts: set[int] = set()
+        # For each running attempt, the write end of its control FIFO.
+        self.shepherds: dict[int, int] = {}
+        self.shepherd_pool = ShepherdPool()
+        self.allocator = CpuGpuAllocator(self.cgroup_backend.denies_devices)
+        self.sweeper = Sweeper(spool.path, self._run_in_child)
+        self.workstation: WorkstationActivity | None = None  # Set only on a workstation.
         with contextlib.suppress(FileExistsError):
-            os.mkfifo(spool.news, 0o600)
-        self.news = os.open(spool.news, os.O_RDWR | os.O_NONBLOCK)
-        self.news_reader = LineReader()
-        self.bell, self.rang_at = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM), 0.0
+            os.mkfifo(spool.report_fifo, 0o600)
+        self.report_fifo = os.open(spool.report_fifo, os.O_RDWR | os.O_NONBLOCK)
+        self.report_reader = LineReader()
+        self.wakeup_socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.tunnel_requested_at = 0.0
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{spool.path}/bell")
-        with short_path(f"{spool.path}/bell") as address:
-            self.bell.bind(address)
+            os.unlink(f"{spool.path}/{WAKEUP_SOCKET}")
+        with short_path(f"{spool.path}/{WAKEUP_SOCKET}") as address:
+            self.wakeup_socket.bind(address)
             os.chmod(address, 0o666)
 
     def _install_commands(self) -> None:
-        """In a child, so that what this imports does not stay in memory."""
-        if os.path.exists(mark := f"{self.spool.path}/code/{self.build}.installed"):
+        """Install qsub and the other commands in the spool, once for each build.
+
+        A child does the work, so that the imports do not stay in the daemon's memory.
+        """
+        mark = f"{self.spool.path}/code/{self.build}.installed"
+        if os.path.exists(mark):
             return
         if (child := os.fork()) == 0:
             try:
@@ -88,46 +102,54 @@ class Daemon(ControllerConnections):
         os.waitpid(child, 0)
 
     def run(self) -> None:
+        """Serve until this daemon is replaced, has been idle too long, or has lost its spool."""
         self._install_commands()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         os.getgrouplist("root", 0)  # Loads the name service's libraries once, for every shepherd.
-        gc.freeze()  # So that a shepherd's collector does not copy the daemon's pages.
+        # This keeps a shepherd's garbage collector from copying the daemon's pages.
+        gc.freeze()
         self._watch(self.listener.fileno(), select.POLLIN, self._accept)
-        self._watch(self.news, select.POLLIN, self._read_news)
-        self._watch(self.bell.fileno(), select.POLLIN, self._hear_bell)
-        self._watch(self.spares.offers.fileno(), select.POLLIN, self.spares.hear_offer)
+        self._watch(self.report_fifo, select.POLLIN, self._forward_reports)
+        self._watch(self.wakeup_socket.fileno(), select.POLLIN, self._request_tunnel)
+        pool = self.shepherd_pool
+        self._watch(pool.offer_receiver.fileno(), select.POLLIN, pool.accept_offer)
         for attempt in self.spool.attempts():
-            self.known.add(attempt)
+            self.known_attempts.add(attempt)
             self._adopt(attempt, self.spool.read(attempt).get("claim", {}))
         busy_at = time.monotonic()
         while not self.replaced and time.monotonic() - busy_at < IDLE_SECONDS:
-            unsent = self.leader and self.leader.unsent
-            pause = FLUSH_SECONDS if unsent else 0.5 if self.owner else 2
-            ready = [(fd, self.handlers[fd]) for fd, _ in self.poll.poll(1000 * pause)]
+            events = self.poll.poll(1000 * self._poll_timeout_seconds())
+            ready = [(descriptor, self.handlers[descriptor]) for descriptor, _ in events]
             for descriptor, handler in ready:
-                if self.handlers.get(descriptor) is handler:  # Not closed, nor reused, just now.
+                # An earlier handler may have closed this descriptor, or reused its number.
+                if self.handlers.get(descriptor) is handler:
                     handler()
-            if self.owner and time.monotonic() - self.owner.looked_at >= POLL_SECONDS:
-                if self.owner.look():
-                    self._tell_of_owner()
+            if self.workstation and time.monotonic() - self.workstation.polled_at >= POLL_SECONDS:
+                if self.workstation.poll():
+                    self._send_owner_state()
             for link in list(self.links):
-                self._tend(link)
+                self._service_link(link)
             self._remove_forgotten()
             self.sweeper.poll()
-            self.spares.dismiss(but=1 if self.leader else 0)
+            self.shepherd_pool.trim(keep=1 if self.leader else 0)
             if self.links or self.shepherds:
                 busy_at = time.monotonic()
-            elif not os.path.exists(self.spool.news):
+            elif not os.path.exists(self.spool.report_fifo):
                 return
 
-    # The controller
+    def _poll_timeout_seconds(self) -> float:
+        if self.leader and self.leader.unsent:
+            return FLUSH_SECONDS
+        return 0.5 if self.workstation else 2
 
-    def _objection(self, hello: Message) -> str:
+    # Messages from and to the controller
+
+    def _refusal_reason(self, hello: Message) -> str:
         if hello.get("type") != "hello" or hello["protocol"] != VERSION:
             theirs = hello.get("protocol")
             return f"the agent speaks version {VERSION} of the protocol, and not version {theirs}"
         if hello["owner"] != self.identity["owner"]:
-            if self.known or self.leader:
+            if self.known_attempts or self.leader:
                 return f"the spool {self.spool.path} is in use by another site or node"
         elif hello["epoch"] < self.identity["epoch"]:
             return f"a newer leader (epoch {self.identity['epoch']}) has spoken to this node"
@@ -135,7 +157,7 @@ class Daemon(ControllerConnections):
             return "this site was restored from another, which still leads the node"
         return ""
 
-    def _is_anothers(self, hello: Message) -> bool:
+    def _has_other_leader(self, hello: Message) -> bool:
         return bool(self.leader) and hello.get("owner") == self.identity["owner"]
 
     def _welcome(self, link: Link, hello: Message) -> None:
@@ -144,98 +166,119 @@ class Daemon(ControllerConnections):
         self.leader = link
         self.identity.update(format=FORMAT, owner=hello["owner"], epoch=hello["epoch"])
         self.identity_is_saved = False
-        fencing.note_contact(self.spool.path)
-        with contextlib.suppress(OSError):  # A full disk must not cost the running jobs their link.
+        fencing.record_contact(self.spool.path)
+        # A full disk must not keep the controller from reaching the running jobs.
+        with contextlib.suppress(OSError):
             self._save_identity()
-        found = {**facts.hardware(), **facts.load(), "confinement": self.cgroup_backend.kind}
-        found.update(denies_devices=self.cgroup_backend.denies_devices, criu=self.has_criu)
+        node_facts = {
+            **facts.hardware(),
+            **facts.load(),
+            "confinement": self.cgroup_backend.kind,
+            "denies_devices": self.cgroup_backend.denies_devices,
+            "criu": self.has_criu,
+            "root": os.getuid() == 0,
+            "spool_id": self.identity["id"],
+        }
         self._send(
             {
                 "type": "welcome",
                 "incarnation": f"{self.boot}/{self.identity['id']}",
-                "facts": {**found, "root": os.getuid() == 0, "spool_id": self.identity["id"]},
-                "attempts": sorted(self.known),
+                "facts": node_facts,
+                "attempts": sorted(self.known_attempts),
             }
         )
-        for attempt in sorted(self.known):
-            self._report(attempt)
+        for attempt in sorted(self.known_attempts):
+            self._resend_reports(attempt)
 
     def _save_identity(self) -> None:
         if not self.identity_is_saved:
             self.spool.save_identity(self.identity)
             self.identity_is_saved = True
 
-    def _obey(self, message: Message) -> None:
+    def _handle_message(self, message: Message) -> None:
         kind = message["type"]
         if kind == "ping":
             self._send({"type": "pong", "facts": facts.load()})
-            fencing.note_contact(self.spool.path)
+            fencing.record_contact(self.spool.path)
         elif kind == "start":
             self._start(cast(LaunchRequest, message))
         elif kind == "check":
-            self._in_child(lambda: self._check_health(message))
+            self._run_in_child(lambda: self._check_health(message))
         elif kind == "harvest":
-            self._harvest(message["rules"])
-        elif kind == "look":
-            self._in_child(lambda: self._look_for_room(message["scratch"]))
+            self._set_harvest_rules(message["rules"])
+        elif kind == CHECK_DISK_SPACE:
+            self._run_in_child(lambda: self._check_disk_space(message["scratch"]))
         elif kind == "forget":
-            self.forgotten |= self.known.intersection(message["attempts"]) - self.shepherds.keys()
-            self.known -= self.forgotten
-        elif control := self.shepherds.get(message["attempt"]):
+            committed = self.known_attempts.intersection(message["attempts"])
+            self.forgotten_attempts |= committed - self.shepherds.keys()
+            self.known_attempts -= self.forgotten_attempts
+        elif control_fifo := self.shepherds.get(message["attempt"]):
+            # Every other type of message is for the attempt's shepherd.
             with contextlib.suppress(OSError):
-                os.write(control, encode(message))
+                os.write(control_fifo, encode(message))
             if "frees_cpus" in message:
-                self.stock.lend(message["attempt"], message["frees_cpus"])
+                self.allocator.set_cpus_lent(message["attempt"], message["frees_cpus"])
 
-    def _harvest(self, rules: Message | None) -> None:
-        if not (self.owner or rules):
+    def _set_harvest_rules(self, rules: Message | None) -> None:
+        """Start, update or stop the monitoring of a workstation's owner."""
+        if rules:
+            self.workstation = self.workstation or WorkstationActivity(rules)
+            self.workstation.rules = rules
+            self.workstation.poll()
+        elif self.workstation:
+            self.workstation.close()
+            self.workstation = None
+        else:
             return
-        if self.owner and not rules:
-            self.owner.close()
-        self.owner = (self.owner or WorkstationActivity(rules)) if rules else None
-        if self.owner and rules:
-            self.owner.rules = rules
-            self.owner.look()
-        self._tell_of_owner()
+        self._send_owner_state()
 
-    def _tell_of_owner(self, *attempts: int) -> None:
-        """Jobs stand still for the owner whether or not a controller is listening."""
-        state, sign = (self.owner.state, self.owner.sign) if self.owner else ("away", "")
-        message = {"type": "owner", "state": state, "sign": sign}
+    def _send_owner_state(self, *attempts: int) -> None:
+        """Send the owner's state to the controller, and to these shepherds or else to all.
+
+        The shepherds get it directly, so that jobs are suspended even without a controller.
+        """
+        message = {"type": "owner", "state": "away", "sign": ""}
+        if self.workstation:
+            message.update(state=self.workstation.state, sign=self.workstation.reason)
         for attempt in attempts or self.shepherds:
             with contextlib.suppress(OSError, KeyError):
                 os.write(self.shepherds[attempt], encode(message))
         self._send(message)
 
-    def _hear_bell(self) -> None:
-        self.bell.recv(1)
-        if time.monotonic() - self.rang_at > RING_SECONDS:
-            self.rang_at = time.monotonic()
-            self._send({"type": "ring"})
+    def _request_tunnel(self) -> None:
+        """Ask the controller for a tunnel, because a command on this node has found none."""
+        self.wakeup_socket.recv(1)
+        if time.monotonic() - self.tunnel_requested_at > TUNNEL_REQUEST_SECONDS:
+            self.tunnel_requested_at = time.monotonic()
+            self._send({"type": TUNNEL_REQUEST})
 
     def _check_health(self, check: Message) -> None:
-        script, seconds = hooks.start_script(check["command"], check["variables"]), check["seconds"]
-        if problem := hooks.complaint("health check", script, script.wait(seconds), seconds):
-            self.spool.tell({"type": "unwell", "drain": problem})
+        script = hooks.start_script(check["command"], check["variables"])
+        status = script.wait(check["seconds"])
+        if problem := hooks.describe_failure("health check", script, status, check["seconds"]):
+            self.spool.notify_daemon({"type": "unwell", "drain": problem})
         else:
-            self.spool.tell({"type": "well", "id": check.get("id")})
+            self.spool.notify_daemon({"type": "well", "id": check.get("id")})
 
-    def _look_for_room(self, scratch: str) -> None:
+    def _check_disk_space(self, scratch: str) -> None:
         signal.alarm(SILENCE_SECONDS)
-        if not disk_space.complaint(self.spool.path, scratch):
-            self.spool.tell({"type": "room"})
+        if not disk_space.drain_reason(self.spool.path, scratch):
+            self.spool.notify_daemon({"type": DISK_SPACE_OK})
 
-    def _in_child(self, work: Callable[[], None], *kept: int) -> None:
-        """Of our descriptors the child has only those that are `kept`, numbered from 3."""
+    def _run_in_child(self, work: Callable[[], None], *kept: int) -> None:
+        """Run `work` in a child process, without waiting for it.
+
+        Beyond the standard streams, the child has only the `kept` descriptors, renumbered from 3.
+        """
         if os.fork() == 0:
             try:
                 os.setsid()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                copies = [fcntl.fcntl(own, fcntl.F_DUPFD, 3 + len(kept)) for own in kept]
+                first_free = 3 + len(kept)
+                copies = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, first_free) for descriptor in kept]
                 for number, copy in enumerate(copies, 3):
                     os.dup2(copy, number, inheritable=False)
-                highest = max(map(int, os.listdir("/proc/self/fd")))
-                os.closerange(3 + len(kept), highest + 1)
+                descriptors.close_from(first_free)
                 work()
             except BaseException:
                 sys.excepthook(*sys.exc_info())
@@ -247,98 +290,110 @@ class Daemon(ControllerConnections):
     def _cgroup_name(self, suffix: object) -> str:
         return f"fairway-{self.identity['id']}-{suffix}"
 
-    def _enclosure(self, attempt: int) -> confinement.JobCgroup:
+    def _job_cgroup(self, attempt: int) -> confinement.JobCgroup:
         return self.cgroup_backend.job_cgroup(self._cgroup_name(attempt))
 
     def _remove_forgotten(self) -> None:
-        while self.forgotten:
-            self.spool.forget(self.forgotten.pop())
+        while self.forgotten_attempts:
+            self.spool.forget(self.forgotten_attempts.pop())
 
-    def _start(self, order: LaunchRequest) -> None:
-        attempt = order["attempt"]
-        if attempt in self.known:
+    def _start(self, request: LaunchRequest) -> None:
+        """Claim an attempt in the spool, and give it to an idle shepherd or a new one."""
+        attempt = request["attempt"]
+        if attempt in self.known_attempts:
             return
-        if attempt in self.forgotten:  # A database that was put back by hand uses numbers again.
+        # A database that was restored by hand reuses attempt numbers.
+        if attempt in self.forgotten_attempts:
             self._remove_forgotten()
-        self.known.add(attempt)
-        tmpdir = f"{order['scratch'].rstrip('/')}/{order['label']}"
+        self.known_attempts.add(attempt)
+        tmpdir = f"{request['scratch'].rstrip('/')}/{request['label']}"
         claim: Message = {
             "type": "claim",
             "boot": self.boot,
-            "account": order["account"],
+            "account": request["account"],
             "tmpdir": tmpdir,
-            "jobdir": f"{tmpdir}.job{order['position'] or ''}",
-            "bin": order["commands"] or f"{self.spool.path}/bin",
+            "jobdir": f"{tmpdir}.job{request['position'] or ''}",
+            "bin": request["commands"] or f"{self.spool.path}/bin",
             "criu": self.has_criu,
             "mark": rlimits.new_mark() if self.cgroup_backend.kind == "none" else 0,
-            **self.stock.choose(order),
+            **self.allocator.choose(request),
         }
 
         def serve() -> None:
-            shepherd.serve(self.spool, self._enclosure, (order, claim, 3), desk=4)
+            # `_run_in_child` has renumbered the two descriptors that it was given.
+            first = Assignment(request, claim, control_fifo=3)
+            shepherd.serve(self.spool, self._job_cgroup, first, offer_fd=4)
 
-        if (order.get("number") or 0) > self.identity.get("job_number", 0):
-            self.identity["job_number"] = order["number"] + attempt_history.SPARE_NUMBERS
+        if (request.get("number") or 0) > self.identity.get("job_number", 0):
+            self.identity["job_number"] = request["number"] + attempt_history.JOB_NUMBER_MARGIN
             self.identity_is_saved = False
         try:
             self._save_identity()
             self.spool.record(attempt, claim)
-            if order.get("runs_once") and not order["position"]:
-                attempt_history.note_start(self.spool.path, order)
-            with self._new_control(attempt) as control:
-                if not self.spares.give(order, claim, control):
-                    self._in_child(serve, control, self.spares.desk.fileno())
+            if request.get("runs_once") and not request["position"]:
+                attempt_history.note_start(self.spool.path, request)
+            with self._open_control_fifo(attempt) as control_fifo:
+                if not self.shepherd_pool.assign(request, claim, control_fifo):
+                    self._run_in_child(
+                        serve, control_fifo, self.shepherd_pool.offer_sender.fileno()
+                    )
         except OSError as error:
-            why = f"it cannot take a job: {error}"
-            fault = {"message": why, "drain": disk_space.complaint(self.spool.path) or why}
-            self._send({"type": "ended", "attempt": attempt, "cause": "node", **fault})
+            problem = f"it cannot take a job: {error}"
+            drain_reason = disk_space.drain_reason(self.spool.path) or problem
+            ended = {"type": "ended", "attempt": attempt, "cause": "node"}
+            self._send({**ended, "message": problem, "drain": drain_reason})
         else:
             self._adopt(attempt, claim)
-            if self.owner and self.owner.state != "away":
-                self._tell_of_owner(attempt)
+            if self.workstation and self.workstation.state != "away":
+                self._send_owner_state(attempt)
 
     @contextlib.contextmanager
-    def _new_control(self, attempt: int) -> Iterator[int]:
+    def _open_control_fifo(self, attempt: int) -> Iterator[int]:
         with contextlib.suppress(FileExistsError):
-            os.mkfifo(self.spool.control(attempt), 0o600)
-        control = os.open(self.spool.control(attempt), os.O_RDWR)
+            os.mkfifo(self.spool.control_path(attempt), 0o600)
+        control_fifo = os.open(self.spool.control_path(attempt), os.O_RDWR)
         try:
-            yield control
+            yield control_fifo
         finally:
-            os.close(control)
+            os.close(control_fifo)
 
     def _adopt(self, attempt: int, claim: Message) -> None:
+        """Start monitoring an attempt's shepherd, which an earlier daemon may have started."""
         try:
-            control = os.open(self.spool.control(attempt), os.O_WRONLY | os.O_NONBLOCK)
-        except OSError:  # Nobody reads it: the shepherd has gone.
-            self._conclude(attempt)
+            control_fifo = os.open(self.spool.control_path(attempt), os.O_WRONLY | os.O_NONBLOCK)
+        except OSError:  # The FIFO has no reader, so the shepherd has gone.
+            self._finish_attempt(attempt)
             return
-        self.shepherds[attempt] = control
-        self.stock.take(attempt, claim)
-        self._watch(control, select.POLLERR, lambda: self._shepherd_left(attempt))
+        self.shepherds[attempt] = control_fifo
+        self.allocator.reserve(attempt, claim)
+        self._watch(control_fifo, select.POLLERR, lambda: self._on_shepherd_done(attempt))
 
-    def _shepherd_left(self, attempt: int) -> None:
-        control = self.shepherds.pop(attempt)
-        self._unwatch(control)
-        os.close(control)
-        self.stock.give_back(attempt)
-        self._conclude(attempt)
+    def _on_shepherd_done(self, attempt: int) -> None:
+        control_fifo = self.shepherds.pop(attempt)
+        self._unwatch(control_fifo)
+        os.close(control_fifo)
+        self.allocator.release(attempt)
+        self._finish_attempt(attempt)
 
-    def _conclude(self, attempt: int) -> None:
+    def _finish_attempt(self, attempt: int) -> None:
+        """Report the result of an attempt whose shepherd has gone, or clean up if it left none."""
         journal = self.spool.read(attempt)
-        if "checkpoint" in journal:  # The news of it may not have been read yet.
+        if "checkpoint" in journal:  # Its report may still be unread in the FIFO.
             self._send(journal["checkpoint"])
         if "ended" in journal:
             self._send(journal["ended"])
             return
         rebooted = journal.get("claim", {}).get("boot") != self.boot
-        why = "the node was restarted" if rebooted else "the process that watched it was killed"
-        job_cgroup = self._enclosure(attempt)
-        with self._new_control(attempt) as control:
-            self._in_child(lambda: clean_up_orphan(self.spool, attempt, job_cgroup, why), control)
+        reason = "the node was restarted" if rebooted else "the process that watched it was killed"
+        job_cgroup = self._job_cgroup(attempt)
+        with self._open_control_fifo(attempt) as control_fifo:
+            self._run_in_child(
+                lambda: clean_up_orphan(self.spool, attempt, job_cgroup, reason), control_fifo
+            )
         self._adopt(attempt, journal.get("claim", {}))
 
-    def _report(self, attempt: int) -> None:
+    def _resend_reports(self, attempt: int) -> None:
+        """Send the controller an attempt's reports again, from its journal."""
         try:
             journal = self.spool.read(attempt)
         except FileNotFoundError:  # The claim could not be written.
@@ -352,11 +407,11 @@ class Daemon(ControllerConnections):
                 if kind in journal:
                     self._send(journal[kind])
 
-    def _read_news(self) -> None:
-        for message in self.news_reader.feed(os.read(self.news, 65536)):
+    def _forward_reports(self) -> None:
+        for message in self.report_reader.feed(os.read(self.report_fifo, 65536)):
             if "attempt" in message and message["attempt"] not in self.shepherds:
                 continue
             if message["type"] == "reread":
-                self._report(message["attempt"])
+                self._resend_reports(message["attempt"])
             else:
                 self._send(message)

@@ -1,8 +1,8 @@
 """Starting the daemon in a systemd scope of its own.
 
 The cgroup of an SSH session or of a service belongs to systemd, which may kill everything in it.
-A delegated scope is ours to divide, and lasts until its last process ends. Each daemon gets a new
-one, since the shepherds of its predecessor may keep the old one alive.
+The agent may create cgroups in a delegated scope, and the scope lasts until its last process ends.
+Each daemon gets a new scope, since the previous daemon's shepherds may keep the old one alive.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ import signal
 import sys
 from collections.abc import Sequence
 
-START_SECONDS = 45  # Giving up on a node that is only busy would cost its jobs their cgroups.
-_HANDOVER = "FAIRWAY_AGENT_DESCRIPTORS"
+# Long, because timing out on a busy node would leave its jobs without cgroups.
+START_SECONDS = 45
+_DESCRIPTORS_VARIABLE = "FAIRWAY_AGENT_DESCRIPTORS"
 
 
 def is_offered() -> bool:
-    """Whether systemd runs here, with a manager for this account that outlasts its sessions."""
+    """Return whether systemd runs here, with a manager for this account that outlives logouts."""
     if not os.path.isdir("/run/systemd/system"):
         return False
     if os.getuid() == 0:
@@ -31,18 +32,21 @@ def is_offered() -> bool:
         return False
 
 
-def rerun_inside(descriptors: Sequence[int]) -> bool:
-    """Run this program again in a new scope, and say whether it got as far as `handed_over`."""
-    arrival, arrived = os.pipe()
+def rerun_in_scope(descriptors: Sequence[int]) -> bool:
+    """Run this program again in a new scope, passing it these descriptors.
+
+    Returns whether the new process got as far as calling `inherited_descriptors`.
+    """
+    started_read, started_write = os.pipe()
     if (pid := os.fork()) == 0:
         try:
-            _exec_in_scope([arrived, *descriptors])
+            _exec_in_scope([started_write, *descriptors])
         except OSError as error:
             print(f"cannot run systemd-run: {error}", file=sys.stderr, flush=True)
         finally:
             os._exit(1)
-    os.close(arrived)
-    with open(arrival, "rb", buffering=0) as pipe:
+    os.close(started_write)
+    with open(started_read, "rb", buffering=0) as pipe:
         if select.select([pipe], [], [], START_SECONDS)[0] and pipe.read(1):
             return True
     os.kill(pid, signal.SIGKILL)
@@ -51,13 +55,16 @@ def rerun_inside(descriptors: Sequence[int]) -> bool:
     return False
 
 
-def handed_over() -> list[int]:
-    """In the program that `rerun_inside` started, its descriptors. In any other, nothing."""
-    if _HANDOVER not in os.environ:
+def inherited_descriptors() -> list[int]:
+    """Return the descriptors that `rerun_in_scope` passed, and confirm the start to the parent.
+
+    The list is empty in a process that was started in any other way.
+    """
+    if _DESCRIPTORS_VARIABLE not in os.environ:
         return []
-    arrived, *descriptors = map(int, os.environ.pop(_HANDOVER).split())
-    os.write(arrived, b".")
-    os.close(arrived)
+    started_write, *descriptors = map(int, os.environ.pop(_DESCRIPTORS_VARIABLE).split())
+    os.write(started_write, b".")
+    os.close(started_write)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return descriptors
@@ -66,7 +73,7 @@ def handed_over() -> list[int]:
 def _exec_in_scope(descriptors: Sequence[int]) -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
-    environment = {**os.environ, _HANDOVER: " ".join(map(str, descriptors))}
+    environment = {**os.environ, _DESCRIPTORS_VARIABLE: " ".join(map(str, descriptors))}
     command = ["systemd-run", "--scope", "--quiet", "--collect", "--no-ask-password"]
     command += [f"--unit=fairway-agent-{os.urandom(4).hex()}", "--description=Fairway node agent"]
     # The default limit on tasks suits one service, not all the jobs of a node.

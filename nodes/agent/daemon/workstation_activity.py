@@ -1,6 +1,10 @@
-"""Whether a workstation's owner is using it: `away`, `back`, or `staying`.
+"""Detecting whether a workstation's owner is using it, for nodes with `harvest`.
 
-Jobs here run at the lowest priority, so the time of processes at any other is the owner's.
+    away       the owner has been idle for long enough, so jobs run
+    back       the owner is active, so jobs are suspended
+    staying    the owner has stayed active, or it is outside the allowed hours, so jobs must leave
+
+Harvested jobs run at the lowest priority, so CPU time at normal priority counts as the owner's.
 """
 
 from __future__ import annotations
@@ -16,9 +20,10 @@ from collections import deque
 from ..protocol import Message
 
 POLL_SECONDS = 1.0
-LOAD_LOOKS = 3  # The load is a mean over so many.
+LOAD_SAMPLES = 3  # The load is the mean over this many polls.
 DAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
-DAY, WEEK = 1440, 7 * 1440  # In minutes.
+DAY_MINUTES = 24 * 60
+WEEK_MINUTES = 7 * DAY_MINUTES
 _HAS_KEYS = 0b10  # EV_KEY: keyboards, mice and touch pads, but not sensors.
 _DAY = f"({'|'.join(DAYS)})[a-z]*"
 _TIME = "([01]?[0-9]|2[0-3]|24(?=:00)):([0-5][0-9])"
@@ -26,52 +31,69 @@ _SPAN = re.compile(rf"(?:{_DAY}(?: ?- ?{_DAY})?)? ?(?:{_TIME} ?- ?{_TIME})?")
 
 
 def parse_hours(text: str) -> list[tuple[int, int]]:
-    """`Mon-Fri 18:00-08:00, Sat-Sun` as starts and lengths, in minutes from Monday's midnight."""
+    """Parse text such as `Mon-Fri 18:00-08:00, Sat-Sun` into (start, length) pairs.
+
+    Both are in minutes, and the start is counted from Monday 00:00.
+    """
     spans = []
-    for part in filter(None, (" ".join(part.split()) for part in text.split(","))):
-        if not (match := _SPAN.fullmatch(part.lower().replace("\u2013", "-"))):
+    for raw_part in text.split(","):
+        part = " ".join(raw_part.split())
+        if not part:
+            continue
+        match = _SPAN.fullmatch(part.lower().replace("\u2013", "-"))
+        if not match:
             raise ValueError(f"Expected hours such as Mon-Fri 18:00-08:00, Sat-Sun, not {part}.")
-        first, last = (
-            DAYS.index(day) for day in (match[1] or "mon", match[2] or match[1] or "sun")
-        )
-        start, end = (int(match[n] or 0) * 60 + int(match[n + 1] or 0) for n in (3, 5))
-        for day in range(first, first + (last - first) % 7 + 1):
-            spans.append((day * DAY + start, (end - start) % DAY or DAY))
+        from_day, to_day, from_hour, from_minute, to_hour, to_minute = match.groups()
+        first_day = DAYS.index(from_day or "mon")
+        last_day = DAYS.index(to_day or from_day or "sun")
+        start = int(from_hour or 0) * 60 + int(from_minute or 0)
+        end = int(to_hour or 0) * 60 + int(to_minute or 0)
+        for day in range(first_day, first_day + (last_day - first_day) % 7 + 1):
+            spans.append((day * DAY_MINUTES + start, (end - start) % DAY_MINUTES or DAY_MINUTES))
     return spans
 
 
 def is_within(spans: list[tuple[int, int]], moment: time.struct_time) -> bool:
-    minute = moment.tm_wday * DAY + moment.tm_hour * 60 + moment.tm_min
-    return not spans or any((minute - start) % WEEK < length for start, length in spans)
+    """Return whether a moment lies in one of the spans. No spans means any time."""
+    minute = moment.tm_wday * DAY_MINUTES + moment.tm_hour * 60 + moment.tm_min
+    return not spans or any((minute - start) % WEEK_MINUTES < length for start, length in spans)
 
 
 class WorkstationActivity:
+    """Derives the owner's `state` and its `reason` from terminals, input devices and load."""
+
     def __init__(self, rules: Message) -> None:
         self.rules = rules
-        self.state, self.sign = "", ""
-        self.looked_at = -math.inf
-        self._active_at = self._came_at = -math.inf
-        self._ticks: deque[tuple[float, int]] = deque(maxlen=LOAD_LOOKS + 1)
+        self.state = ""
+        self.reason = ""
+        self.polled_at = -math.inf
+        self._active_at = self._returned_at = -math.inf
+        self._ticks: deque[tuple[float, int]] = deque(maxlen=LOAD_SAMPLES + 1)
         self._inputs: dict[str, int] = {}
 
-    def look(self) -> bool:
-        """Returns whether the state has changed."""
-        self.looked_at, now, before = time.monotonic(), time.time(), self.state
-        signs = {
+    def poll(self) -> bool:
+        """Update the state, and return whether it has changed."""
+        self.polled_at = time.monotonic()
+        now = time.time()
+        before = self.state
+        last_seen = {
             "typing at a terminal": min(self._typed_at(), now),
             "using the keyboard or mouse": now if self._has_input() else -math.inf,
             "running programs": now if self._load() > self.rules["load"] else -math.inf,
         }
-        sign = max(signs, key=signs.__getitem__)
-        if signs[sign] > self._active_at:
-            self._active_at, self.sign = signs[sign], f"its owner is {sign}"
+        activity = max(last_seen, key=last_seen.__getitem__)
+        if last_seen[activity] > self._active_at:
+            self._active_at = last_seen[activity]
+            self.reason = f"its owner is {activity}"
         if not is_within(parse_hours(self.rules["hours"]), time.localtime(now)):
-            self.state, self.sign = "staying", "it is outside the hours in which it takes jobs"
+            self.state = "staying"
+            self.reason = "it is outside the hours in which it takes jobs"
         elif now - self._active_at >= self.rules["idle_seconds"]:
             self.state = "away"
         elif self.state in ("", "away"):
-            self.state, self._came_at = "back", now
-        elif self._active_at - self._came_at >= self.rules["give_up_seconds"]:
+            self.state = "back"
+            self._returned_at = now
+        elif self._active_at - self._returned_at >= self.rules["give_up_seconds"]:
             self.state = "staying"
         return self.state != before
 
@@ -80,7 +102,10 @@ class WorkstationActivity:
             os.close(self._inputs.popitem()[1])
 
     def _typed_at(self) -> float:
-        """A terminal's access time is that of its last input, to within eight seconds."""
+        """Return the time of the last input on any terminal.
+
+        That is the terminal's access time, which is accurate to eight seconds.
+        """
         latest = -math.inf
         for path in (*glob.glob("/dev/pts/[0-9]*"), *glob.glob("/dev/tty[1-9]*")):
             with contextlib.suppress(OSError):
@@ -88,25 +113,30 @@ class WorkstationActivity:
         return latest
 
     def _has_input(self) -> bool:
-        """A graphical desktop touches no terminal. What the devices say is thrown away unread."""
+        """Return whether a keyboard or mouse has had events since the last poll.
+
+        A graphical desktop uses no terminal. The events are discarded without being examined.
+        """
         for path in set(glob.glob("/dev/input/event*")) - self._inputs.keys():
-            kinds = f"/sys/class/input/{os.path.basename(path)}/device/capabilities/ev"
-            with contextlib.suppress(OSError), open(kinds) as file:
+            capabilities = f"/sys/class/input/{os.path.basename(path)}/device/capabilities/ev"
+            with contextlib.suppress(OSError), open(capabilities) as file:
                 if int(file.read(), 16) & _HAS_KEYS:
                     self._inputs[path] = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        found = False
+        has_events = False
         for path, descriptor in list(self._inputs.items()):
             try:
-                found |= bool(os.read(descriptor, 1 << 16))
+                has_events |= bool(os.read(descriptor, 1 << 16))
             except BlockingIOError:
                 pass
-            except OSError:  # It was unplugged.
+            except OSError:  # The device was unplugged.
                 os.close(self._inputs.pop(path))
-        return found
+        return has_events
 
     def _load(self) -> float:
-        """In cores."""
+        """Return the recent CPU use at normal priority, in cores."""
         with open("/proc/stat") as file:
-            self._ticks.append((time.monotonic(), int(file.readline().split()[1])))
-        (began, first), (ended, last) = self._ticks[0], self._ticks[-1]
-        return (last - first) / os.sysconf("SC_CLK_TCK") / max(ended - began, LOAD_LOOKS)
+            user_ticks = int(file.readline().split()[1])
+        self._ticks.append((time.monotonic(), user_ticks))
+        began, first = self._ticks[0]
+        ended, last = self._ticks[-1]
+        return (last - first) / os.sysconf("SC_CLK_TCK") / max(ended - began, LOAD_SAMPLES)

@@ -1,4 +1,4 @@
-"""Looking at files and directories."""
+"""The file operations that read files and list directories."""
 
 from __future__ import annotations
 
@@ -12,45 +12,53 @@ from typing import Any
 
 from ..protocol import Message
 from ..util.accounts import name_of
-from . import DRAFT, PIECE_BYTES, Wire, open_plain
+from . import CHUNK_BYTES, DRAFT_PREFIX
+from .opening import open_regular
+from .responder import Responder
 
 MAX_ENTRIES = 1_000_000
-DRAFT_SECONDS = 24 * 3600
+DRAFT_SECONDS = 24 * 3600  # An upload's draft counts as abandoned after this long.
 _KINDS = {stat.S_IFDIR: "directory", stat.S_IFREG: "file", stat.S_IFLNK: "link"}
 _NUMBER = re.compile(r"[0-9]+")
 
 
-def read(wire: Wire, path: str, offset: int, limit: int) -> Message:
-    """A negative offset is from the end. What is not a plain file is empty."""
+def read(responder: Responder, path: str, offset: int, limit: int) -> Message:
+    """Read part of a file, such as a job's log. A negative offset counts from the end.
+
+    Anything other than a regular file reads as empty.
+    """
     if not stat.S_ISREG(os.stat(path).st_mode):
         return {"size": 0, "offset": 0}
-    with open_plain(path) as file:
+    with open_regular(path) as file:
         size = os.fstat(file.fileno()).st_size
         offset = max(0, size + offset) if offset < 0 else min(offset, size)
         data = os.pread(file.fileno(), limit, offset) if offset < size else b""
     return {"size": max(size, offset + len(data)), "offset": offset, "data": data}
 
 
-def head(wire: Wire, path: str, limit: int) -> Message:
-    with open_plain(path) as file:
+def head(responder: Responder, path: str, limit: int) -> Message:
+    """Read the start of a file, and report whether the user may write to it."""
+    with open_regular(path) as file:
         return {"data": file.read(limit), "writable": os.access(path, os.W_OK)}
 
 
-def send(wire: Wire, path: str, offset: int, length: int, inode: int) -> Message:
-    with open_plain(path) as file:
+def send(responder: Responder, path: str, offset: int, length: int, inode: int) -> Message:
+    """Stream a range of a file for a download. It fails if the file is no longer that inode."""
+    with open_regular(path) as file:
         if os.fstat(file.fileno()).st_ino != inode:
             raise OSError(errno.EBUSY, "it has just been replaced")
         file.seek(offset)
         while length:
-            if not (data := file.read(min(length, PIECE_BYTES))):
+            data = file.read(min(length, CHUNK_BYTES))
+            if not data:
                 raise OSError(errno.EBUSY, "it has become shorter")
-            wire.send({"more": True}, data)
+            responder.send({"more": True}, data)
             length -= len(data)
     return {}
 
 
-def describe(wire: Wire, path: str) -> Message:
-    """Of what a link leads to, if it leads anywhere."""
+def describe(responder: Responder, path: str) -> Message:
+    """Describe a path. For a symbolic link, describe the target if that exists."""
     status = os.lstat(path)
     link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
     with suppress(OSError):
@@ -70,69 +78,78 @@ def _facts(status: os.stat_result) -> Message:
 
 
 def entries(
-    wire: Wire, path: str, sort: str, hidden: bool, search: str, offset: int, limit: int
+    responder: Responder, path: str, sort: str, hidden: bool, search: str, offset: int, limit: int
 ) -> Message:
-    """One page, directories first. In order of name, only that page's entries cost a `stat`.
+    """List one page of a directory, with subdirectories first.
 
-    No link is followed and no mount point is touched, since either may lead to a hung mount.
+    When sorting by name, only the page's entries cost a `stat`. No link is followed and no mount
+    point is touched, since either may lead to a hung mount.
     """
-    found, concealed, search = list["os.DirEntry[str]"](), 0, search.casefold()
+    matches: list[os.DirEntry[str]] = []
+    hidden_count = 0
+    search = search.casefold()
     with os.scandir(path) as listing:
         for entry in listing:
-            wire.progress()
-            if (entry.name.startswith(DRAFT) and _sweep(entry)) or (
-                search not in entry.name.casefold()
-            ):
+            responder.progress()
+            if entry.name.startswith(DRAFT_PREFIX) and _remove_abandoned_draft(entry):
+                continue
+            if search not in entry.name.casefold():
                 continue
             if entry.name.startswith(".") and not hidden:
-                concealed += 1
-            elif len(found) < MAX_ENTRIES:
-                found.append(entry)
+                hidden_count += 1
+            elif len(matches) < MAX_ENTRIES:
+                matches.append(entry)
             else:
                 raise OSError(errno.EFBIG, f"it has over {MAX_ENTRIES:,} entries; search by name")
-    mounts = _mounted_in(path)
+    mounts = _mount_points_in(path)
 
     def facts(entry: os.DirEntry[str]) -> dict[str, Any]:
-        wire.progress()
+        responder.progress()
         if entry.name not in mounts:
             with suppress(OSError):
                 return _facts(os.lstat(entry.path))
         return {"kind": "directory" if entry.is_dir(follow_symlinks=False) else "file"}
 
-    field, is_reversed = sort.lstrip("-"), sort.startswith("-")
-    found.sort(key=_natural, reverse=is_reversed and field == "name")
+    field = sort.lstrip("-")
+    is_reversed = sort.startswith("-")
+    matches.sort(key=_natural_sort_key, reverse=is_reversed and field == "name")
     if field != "name":
-        found.sort(key=lambda entry: facts(entry).get(field) or 0, reverse=is_reversed)
-    found.sort(key=lambda entry: not entry.is_dir(follow_symlinks=False))
+        matches.sort(key=lambda entry: facts(entry).get(field) or 0, reverse=is_reversed)
+    matches.sort(key=lambda entry: not entry.is_dir(follow_symlinks=False))
     rows = []
-    for entry in found[offset : offset + limit]:
-        rows.append(row := {**facts(entry), "path": entry.path})
+    for entry in matches[offset : offset + limit]:
+        row = {**facts(entry), "path": entry.path}
+        rows.append(row)
         if row["kind"] == "link":
             with suppress(OSError):
                 row["link"] = os.readlink(entry.path)
-    return {"entries": rows, "total": len(found), "hidden": concealed}
+    return {"entries": rows, "total": len(matches), "hidden": hidden_count}
 
 
-def _natural(entry: os.DirEntry[str]) -> tuple[str, str]:
-    """So that run2 comes before run10."""
+def _natural_sort_key(entry: os.DirEntry[str]) -> tuple[str, str]:
+    """Return a sort key by which run2 comes before run10."""
     return _NUMBER.sub(lambda number: number[0].zfill(20), entry.name.casefold()), entry.name
 
 
-def _mounted_in(path: str) -> set[str]:
-    places, real = [], os.path.realpath(path)
+def _mount_points_in(path: str) -> set[str]:
+    """Return the names of the mount points that are directly in a directory."""
+    mount_points = []
+    real = os.path.realpath(path)
     with suppress(OSError), open("/proc/self/mounts", "rb") as mounts:
         for line in mounts:
-            place = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split(b" ")[1])
-            places.append(os.path.split(os.fsdecode(place)))
-    return {name for directory, name in places if directory == real}
+            mount_point = re.sub(
+                rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), line.split(b" ")[1]
+            )
+            mount_points.append(os.path.split(os.fsdecode(mount_point)))
+    return {name for directory, name in mount_points if directory == real}
 
 
-def _sweep(entry: os.DirEntry[str]) -> bool:
-    """Remove what an upload of this user's left behind long ago."""
+def _remove_abandoned_draft(entry: os.DirEntry[str]) -> bool:
+    """Remove a draft that an upload of this user's abandoned. Returns whether it was removed."""
     with suppress(OSError):
         status = entry.stat(follow_symlinks=False)
         is_stale = status.st_uid == os.getuid() and time.time() - status.st_ctime > DRAFT_SECONDS
-        if is_stale and re.fullmatch("[0-9a-f]{32}", entry.name[len(DRAFT) :]):
+        if is_stale and re.fullmatch("[0-9a-f]{32}", entry.name[len(DRAFT_PREFIX) :]):
             os.unlink(entry.path)
             return True
     return False

@@ -1,4 +1,4 @@
-"""Deleting, moving and packing whole directories. None of them follows a link."""
+"""The file operations that delete, move and pack whole trees. None of them follows a link."""
 
 from __future__ import annotations
 
@@ -17,62 +17,72 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from ..protocol import Message
-from . import PIECE_BYTES, Wire, open_directory, open_plain
-from .writing import draft_of
+from . import CHUNK_BYTES
+from .opening import open_directory, open_regular
+from .responder import Responder
+from .writing import draft_path
 
-LEFT_OUT = "NOT-INCLUDED.txt"
+PROBLEMS_FILE = "NOT-INCLUDED.txt"  # Lists, in a packed archive, what could not be read.
 
 
-def _spare_home(path: str) -> None:
-    """`path` itself may be a link, which is not followed."""
-    home, (parent, name) = pwd.getpwuid(os.getuid()).pw_dir, os.path.split(path)
+def _refuse_if_home(path: str) -> None:
+    """Refuse a path that is or contains the user's home. A link at `path` is not followed."""
+    home = pwd.getpwuid(os.getuid()).pw_dir
+    parent, name = os.path.split(path)
     real = os.path.join(os.path.realpath(parent), name).rstrip("/")
     if any(f"{each}/".startswith(f"{real}/") for each in (home, os.path.realpath(home))):
         raise OSError(errno.EPERM, "your home directory would go with it")
 
 
-def delete(wire: Wire, path: str, recursive: bool) -> Message:
-    _spare_home(path)
+def delete(responder: Responder, path: str, recursive: bool) -> Message:
+    """Delete a file or an empty directory or, if `recursive`, a tree."""
+    _refuse_if_home(path)
     status = os.lstat(path)
     if stat.S_ISDIR(status.st_mode) and not recursive:
         os.rmdir(path)
-    elif not os.access(os.path.dirname(path), os.W_OK):  # Else it would be emptied, and stay.
+    # Checked first, or the directory would be emptied and then could not be removed.
+    elif not os.access(os.path.dirname(path), os.W_OK):
         raise OSError(errno.EACCES, "you may not change the directory that it is in")
     else:
-        _remove(wire, path, None, status.st_dev)
+        _remove(responder, path, None, status.st_dev)
     return {}
 
 
-def _remove(wire: Wire, name: str, parent: int | None, device: int) -> None:
-    wire.progress()
+def _remove(responder: Responder, name: str, parent: int | None, device: int) -> None:
+    responder.progress()
     status = os.lstat(name, dir_fd=parent)
     if not stat.S_ISDIR(status.st_mode):
-        return os.unlink(name, dir_fd=parent)
+        os.unlink(name, dir_fd=parent)
+        return
     if status.st_dev != device:
         raise OSError(errno.EBUSY, "another file system is mounted inside it")
     directory = open_directory(name, parent)
     try:
-        for child in _names(wire, directory):
+        for child in _list_names(responder, directory):
             with suppress(FileNotFoundError):
-                _remove(wire, child, directory, device)
+                _remove(responder, child, directory, device)
     finally:
         os.close(directory)
     os.rmdir(name, dir_fd=parent)
 
 
-def _names(wire: Wire, directory: int) -> list[str]:
+def _list_names(responder: Responder, directory: int) -> list[str]:
     names = []
     with os.scandir(directory) as listing:
         for entry in listing:
-            wire.progress()
+            responder.progress()
             names.append(entry.name)
     return sorted(names)
 
 
-def move(wire: Wire, path: str, to: str, replace: bool) -> Message:
-    """Into `to` if that is a directory. A relative `to` starts beside `path`."""
-    _spare_home(path)
-    status, is_into = os.lstat(path), to.endswith("/")
+def move(responder: Responder, path: str, to: str, replace: bool) -> Message:
+    """Move or rename a path, into `to` if that is a directory.
+
+    A relative `to` starts from the directory of `path`.
+    """
+    _refuse_if_home(path)
+    status = os.lstat(path)
+    is_into = to.endswith("/")
     to = os.path.normpath(os.path.join(os.path.dirname(path), to))
     if to != path and (is_into or os.path.isdir(to)):
         to = os.path.join(to, os.path.basename(path))
@@ -89,57 +99,72 @@ def move(wire: Wire, path: str, to: str, replace: bool) -> Message:
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        if not os.access(os.path.dirname(path), os.W_OK):
-            raise OSError(errno.EACCES, "you may not change the directory that it is in") from None
-        draft = draft_of(to)
-        try:
-            _copy(wire, path, draft)
-            if os.path.lexists(to) and not replace:
-                raise OSError(errno.EEXIST, "") from None
-            os.rename(draft, to)
-        finally:
-            with suppress(OSError):
-                _remove(wire, draft, None, os.lstat(draft).st_dev)
-        if os.path.samestat(os.lstat(path), status):  # Else `to` was its name on another mount.
-            _remove(wire, path, None, status.st_dev)
+        _move_across_file_systems(responder, path, status, to, replace)
     return {"path": to}
 
 
-def _copy(wire: Wire, path: str, to: str) -> None:
-    wire.progress()
+def _move_across_file_systems(
+    responder: Responder, path: str, status: os.stat_result, to: str, replace: bool
+) -> None:
+    """Copy a tree to a draft, rename the draft, and only then delete the original."""
+    if not os.access(os.path.dirname(path), os.W_OK):
+        raise OSError(errno.EACCES, "you may not change the directory that it is in")
+    draft = draft_path(to)
+    try:
+        _copy(responder, path, draft)
+        if os.path.lexists(to) and not replace:
+            raise OSError(errno.EEXIST, "")
+        os.rename(draft, to)
+    finally:
+        with suppress(OSError):
+            _remove(responder, draft, None, os.lstat(draft).st_dev)
+    # If `path` has changed, `to` was the same place on another mount, and the copy is now there.
+    if os.path.samestat(os.lstat(path), status):
+        _remove(responder, path, None, status.st_dev)
+
+
+def _copy(responder: Responder, path: str, to: str) -> None:
+    responder.progress()
     if os.path.islink(path):
         os.symlink(os.readlink(path), to)
     elif os.path.isdir(path):
         os.mkdir(to, 0o700)
         for name in os.listdir(path):
-            _copy(wire, f"{path}/{name}", f"{to}/{name}")
+            _copy(responder, f"{path}/{name}", f"{to}/{name}")
     else:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_DSYNC
-        with open_plain(path) as source, open(os.open(to, flags, 0o600), "wb") as sink:
-            while data := source.read(32 * PIECE_BYTES):
+        with open_regular(path) as source, open(os.open(to, flags, 0o600), "wb") as sink:
+            while data := source.read(32 * CHUNK_BYTES):
                 sink.write(data)
-                wire.progress()
+                responder.progress()
     shutil.copystat(path, to, follow_symlinks=False)
 
 
-class _Out(io.RawIOBase):
-    def __init__(self, wire: Wire) -> None:
-        self.wire, self.has_failed = wire, False
+class _FrameWriter(io.RawIOBase):
+    """A file object that sends whatever is written to it as `more` frames."""
+
+    def __init__(self, responder: Responder) -> None:
+        self.responder = responder
+        self.has_failed = False
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        if not self.has_failed:  # Else the archive's end would make it look whole.
-            self.wire.send({"more": True}, bytes(data))
+        # After a failure, the archive's trailer would make it look complete.
+        if not self.has_failed:
+            self.responder.send({"more": True}, bytes(data))
         return len(data)
 
 
 def _walk(
-    wire: Wire, name: str, parent: int | None, label: str, problems: list[str]
+    responder: Responder, name: str, parent: int | None, label: str, problems: list[str]
 ) -> Iterator[tuple[str, os.stat_result, BinaryIO]]:
-    """Each thing's name in the archive, its status and its content: for a link, its target."""
-    wire.progress()
+    """Yield each entry's name in the archive, its status, and its content.
+
+    The content of a link is its target. Entries that cannot be read are added to `problems`.
+    """
+    responder.progress()
     try:
         status = os.lstat(name, dir_fd=parent)
         if stat.S_ISLNK(status.st_mode):
@@ -148,12 +173,12 @@ def _walk(
             directory = open_directory(name, parent)
             try:
                 yield label, status, io.BytesIO()
-                for child in _names(wire, directory):
-                    yield from _walk(wire, child, directory, f"{label}/{child}", problems)
+                for child in _list_names(responder, directory):
+                    yield from _walk(responder, child, directory, f"{label}/{child}", problems)
             finally:
                 os.close(directory)
         else:
-            with open_plain(name, os.O_NOFOLLOW, parent) as file:
+            with open_regular(name, os.O_NOFOLLOW, parent) as file:
                 yield label, os.fstat(file.fileno()), file
     except OSError as error:
         if parent is None:
@@ -161,16 +186,18 @@ def _walk(
         problems.append(f"{label}: {error.strerror}\n")
 
 
-def pack(wire: Wire, path: str, kind: str) -> Message:
+def pack(responder: Responder, path: str, kind: str) -> Message:
     """Send a directory as a `zip` or a `tar`, with a list of what could not be read."""
-    label, problems = os.path.basename(path) or "root", list[str]()
-    out = io.BufferedWriter(raw := _Out(wire), PIECE_BYTES)
+    label = os.path.basename(path) or "root"
+    problems: list[str] = []
+    raw = _FrameWriter(responder)
+    out = io.BufferedWriter(raw, CHUNK_BYTES)
 
-    def members() -> Iterator[tuple[str, os.stat_result, BinaryIO]]:
-        yield from _walk(wire, os.path.realpath(path), None, label, problems)
+    def walk_tree() -> Iterator[tuple[str, os.stat_result, BinaryIO]]:
+        yield from _walk(responder, os.path.realpath(path), None, label, problems)
         if text := os.fsencode("".join(problems)):
             fields = (stat.S_IFREG | 0o644, 0, 0, 1, 0, 0, len(text), 0, int(time.time()), 0)
-            yield LEFT_OUT, os.stat_result(fields), io.BytesIO(text)
+            yield PROBLEMS_FILE, os.stat_result(fields), io.BytesIO(text)
 
     archive = (
         zipfile.ZipFile(out, "w")
@@ -178,9 +205,9 @@ def pack(wire: Wire, path: str, kind: str) -> Message:
         else tarfile.open(fileobj=out, mode="w|", format=tarfile.GNU_FORMAT)  # noqa: SIM115
     )
     try:
-        for member in members():
+        for member in walk_tree():
             if isinstance(archive, zipfile.ZipFile):
-                _add_to_zip(wire, archive, *member)
+                _add_to_zip(responder, archive, *member)
             else:
                 _add_to_tar(archive, *member)
     except BaseException:
@@ -193,30 +220,44 @@ def pack(wire: Wire, path: str, kind: str) -> Message:
 
 
 def _add_to_zip(
-    wire: Wire, archive: zipfile.ZipFile, name: str, status: os.stat_result, content: BinaryIO
+    responder: Responder,
+    archive: zipfile.ZipFile,
+    name: str,
+    status: os.stat_result,
+    content: BinaryIO,
 ) -> None:
     name = os.fsencode(name).decode(errors="backslashreplace").replace("\\", "%")
-    moment = time.localtime(min(max(status.st_mtime, 315_700_000), 4_300_000_000))  # Zip's years.
-    info = zipfile.ZipInfo(name + "/" * stat.S_ISDIR(status.st_mode), moment[:6])
-    info.external_attr, info.file_size = status.st_mode << 16, status.st_size
+    if stat.S_ISDIR(status.st_mode):
+        name += "/"
+    # The zip format can store only the years from 1980 to 2107.
+    moment = time.localtime(min(max(status.st_mtime, 315_700_000), 4_300_000_000))
+    info = zipfile.ZipInfo(name, moment[:6])
+    info.external_attr = status.st_mode << 16
+    info.file_size = status.st_size
     info.compress_type = zipfile.ZIP_DEFLATED
     with archive.open(info, "w") as member:
-        left = status.st_size  # A log that is still growing must have an end.
-        while left and (data := content.read(min(left, PIECE_BYTES))):
+        left = status.st_size  # Stop at this size, in case the file is still growing.
+        while left:
+            data = content.read(min(left, CHUNK_BYTES))
+            if not data:
+                break
             left -= member.write(data)
-            wire.progress()
+            responder.progress()
 
 
 def _add_to_tar(
     archive: tarfile.TarFile, name: str, status: os.stat_result, content: BinaryIO
 ) -> None:
     info = tarfile.TarInfo(name)
-    info.mode, info.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
-    info.uid, info.gid = status.st_uid, status.st_gid
+    info.mode = stat.S_IMODE(status.st_mode)
+    info.mtime = int(status.st_mtime)
+    info.uid = status.st_uid
+    info.gid = status.st_gid
     if stat.S_ISDIR(status.st_mode):
         info.type = tarfile.DIRTYPE
     elif stat.S_ISLNK(status.st_mode):
-        info.type, info.linkname = tarfile.SYMTYPE, os.fsdecode(content.read())
+        info.type = tarfile.SYMTYPE
+        info.linkname = os.fsdecode(content.read())
     else:
         info.size = status.st_size
     archive.addfile(info, content)

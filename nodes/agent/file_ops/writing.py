@@ -1,4 +1,7 @@
-"""Making and changing files. New content is written to a draft, which then takes the name."""
+"""The file operations that create and change files.
+
+New content is written to a draft file, which is renamed once it is complete.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ..protocol import Message
-from . import DRAFT, Wire, open_plain
+from . import DRAFT_PREFIX
+from .opening import open_regular
+from .responder import Responder
+
+SYNC_BYTES = 32 * 1024**2  # An upload is synced this often, so that no single sync takes long.
 
 
-def make(wire: Wire, path: str, kind: str) -> Message:
+def make(responder: Responder, path: str, kind: str) -> Message:
+    """Create an empty `file` or `directory`."""
     if kind == "directory":
         os.mkdir(path)
     else:
@@ -20,12 +28,13 @@ def make(wire: Wire, path: str, kind: str) -> Message:
     return {"path": path}
 
 
-def draft_of(path: str, name: str = "") -> str:
-    return os.path.join(os.path.dirname(path), DRAFT + (name or os.urandom(16).hex()))
+def draft_path(path: str, name: str = "") -> str:
+    """Return the path of a draft beside `path`. Without an id in `name`, a random one is used."""
+    return os.path.join(os.path.dirname(path), DRAFT_PREFIX + (name or os.urandom(16).hex()))
 
 
 @contextmanager
-def _dropped_on_failure(draft: str) -> Iterator[None]:
+def _deleted_on_failure(draft: str) -> Iterator[None]:
     try:
         yield
     except OSError:
@@ -34,8 +43,8 @@ def _dropped_on_failure(draft: str) -> Iterator[None]:
         raise
 
 
-def _replaced(path: str, replace: bool) -> os.stat_result | None:
-    """The plain file that is about to be replaced."""
+def _check_destination(path: str, replace: bool) -> os.stat_result | None:
+    """Check that `path` may be written, and return the status of the regular file there, if any."""
     try:
         status = os.lstat(path)
     except FileNotFoundError:
@@ -53,15 +62,17 @@ def _replaced(path: str, replace: bool) -> os.stat_result | None:
     return status
 
 
-def _inherit(file: int, path: str, old: os.stat_result) -> None:
-    """Take the old file's group, mode and access list."""
+def _copy_permissions(file: int, path: str, old: os.stat_result) -> None:
+    """Give an open draft the group, mode and extended attributes of the file that it replaces."""
     mode = stat.S_IMODE(old.st_mode) & 0o777
     try:
         os.fchown(file, -1, old.st_gid)
-    except OSError:  # Another group must not gain what that one had.
+    # The draft keeps another group, which gets no more rights than everyone else had.
+    except OSError:
         mode &= ~0o070 | (mode << 3)
     with suppress(OSError):
-        os.removexattr(file, "system.posix_acl_access")  # The directory's default.
+        # Drop the ACL that the draft got from its directory.
+        os.removexattr(file, "system.posix_acl_access")
     with suppress(OSError):
         for name in os.listxattr(path):
             with suppress(OSError):
@@ -71,15 +82,25 @@ def _inherit(file: int, path: str, old: os.stat_result) -> None:
 
 
 def write(
-    wire: Wire, path: str, upload: str, offset: int, size: int, replace: bool, data: bytes = b""
+    responder: Responder,
+    path: str,
+    upload: str,
+    offset: int,
+    size: int,
+    replace: bool,
+    data: bytes = b"",
 ) -> Message:
-    """A piece of an upload of `size` bytes. It may be sent again, but must leave no gap."""
-    draft, end = draft_of(path, upload), offset + len(data)
-    with _dropped_on_failure(draft):
-        old = _replaced(path, replace)
+    """Write one chunk of an upload of `size` bytes, and publish the file after the last one.
+
+    A chunk may be sent again, but must not leave a gap.
+    """
+    draft = draft_path(path, upload)
+    end = offset + len(data)
+    with _deleted_on_failure(draft):
+        old = _check_destination(path, replace)
         flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         if not offset:
-            discard(wire, path, upload)
+            discard(responder, path, upload)
             flags |= os.O_CREAT | os.O_EXCL
         elif not os.path.lexists(draft):
             raise OSError(errno.EBUSY, "the start of this upload is not there; begin it again")
@@ -92,8 +113,8 @@ def write(
             if end == size:
                 file.truncate()
                 if old:
-                    _inherit(file.fileno(), path, old)
-            if end == size or end >> 25 != offset >> 25:  # Every 32 MB, so that none takes long.
+                    _copy_permissions(file.fileno(), path, old)
+            if end == size or end // SYNC_BYTES != offset // SYNC_BYTES:
                 os.fsync(file.fileno())
         if end == size:
             _publish(draft, path, replace)
@@ -104,36 +125,44 @@ def _publish(draft: str, path: str, replace: bool) -> None:
     if not replace:
         try:
             os.link(draft, path)  # Unlike a rename, it fails if the name has just been taken.
-            return os.unlink(draft)
-        except OSError:  # Or the file system has no hard links.
-            _replaced(path, False)
+            os.unlink(draft)
+            return
+        except OSError:  # The name is taken, or the file system has no hard links.
+            _check_destination(path, replace=False)
     os.rename(draft, path)
 
 
-def discard(wire: Wire, path: str, upload: str) -> Message:
+def discard(responder: Responder, path: str, upload: str) -> Message:
+    """Delete the draft of an upload."""
     with suppress(FileNotFoundError):
-        os.unlink(draft_of(path, upload))
+        os.unlink(draft_path(path, upload))
     return {}
 
 
-def save(wire: Wire, path: str, old_size: int, data: bytes = b"") -> Message:
-    """`data` is what the file must still hold, followed by what it is to hold."""
-    path, before, after = os.path.realpath(path), data[:old_size], data[old_size:]
+def save(responder: Responder, path: str, old_size: int, data: bytes = b"") -> Message:
+    """Replace a file's content from the editor, unless the file has changed since it was read.
+
+    `data` is the `old_size` bytes that the file must still hold, followed by the new content.
+    """
+    path = os.path.realpath(path)
+    before = data[:old_size]
+    after = data[old_size:]
 
     def check() -> None:
-        with open_plain(path) as file:
+        with open_regular(path) as file:
             if file.read(old_size + 1) != before:
                 raise OSError(errno.EBUSY, "it has been changed since you opened it")
 
     check()
-    old = _replaced(path, True)
+    old = _check_destination(path, replace=True)
     is_own = old and old.st_uid == os.getuid() and old.st_gid in (os.getgid(), *os.getgroups())
     if old and is_own and old.st_nlink == 1 and os.access(os.path.dirname(path), os.W_OK):
-        with _dropped_on_failure(draft := draft_of(path)):
+        draft = draft_path(path)
+        with _deleted_on_failure(draft):
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(after)
                 file.flush()
-                _inherit(file.fileno(), path, old)
+                _copy_permissions(file.fileno(), path, old)
                 os.fsync(file.fileno())
             check()
             os.rename(draft, path)
@@ -143,10 +172,11 @@ def save(wire: Wire, path: str, old_size: int, data: bytes = b"") -> Message:
 
 
 def _overwrite(path: str, old: bytes, new: bytes) -> None:
-    """A full disk leaves the file as it was.
+    """Rewrite a file in place, in such a way that a full disk leaves it as it was.
 
-    What makes it longer is stored first, since NFS reports a full disk only at `fsync`. Where
-    writing over old blocks also needs room, as with copy-on-write, the old text is put back.
+    The part beyond the old end is stored first, since NFS reports a full disk only at `fsync`.
+    Where overwriting old blocks also needs disk space, as with copy-on-write, a failure puts the
+    old content back.
     """
     with open(path, "r+b", buffering=0) as file:
 

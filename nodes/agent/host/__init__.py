@@ -1,1 +1,1 @@
-"""What the agent finds out about its machine."""
+"""Information about the agent's machine: hardware, load, GPUs, mounts and disk space."""

@@ -1,4 +1,4 @@
-"""Whether the disks that jobs need are full."""
+"""Checking whether the disks that jobs need are full."""
 
 from __future__ import annotations
 
@@ -7,17 +7,20 @@ import os
 
 from ..protocol import UNTIL_DISK_SPACE
 
-ENOUGH_BYTES = 16 * 1024**2  # Or a twentieth of a small disk.
-ENOUGH_FILES = 16
+MIN_FREE_BYTES = 16 * 1024**2  # On a small disk, a twentieth of its size is enough.
+MIN_FREE_INODES = 16
 
 
-def complaint(*directories: str) -> str:
-    """A reason to drain the node until there is room, or nothing. It hangs if a mount does."""
+def drain_reason(*directories: str) -> str:
+    """Return a reason to drain the node if one of these disks is full, or "".
+
+    This blocks if a mount hangs.
+    """
     for directory in directories:
         with contextlib.suppress(OSError):
             disk = os.statvfs(directory)
-            enough = min(ENOUGH_BYTES, disk.f_blocks * disk.f_frsize / 20)
-            lacks_files = disk.f_files > 0 and disk.f_favail < ENOUGH_FILES
-            if disk.f_bavail * disk.f_frsize < enough or lacks_files:
+            min_bytes = min(MIN_FREE_BYTES, disk.f_blocks * disk.f_frsize / 20)
+            lacks_inodes = disk.f_files > 0 and disk.f_favail < MIN_FREE_INODES
+            if disk.f_bavail * disk.f_frsize < min_bytes or lacks_inodes:
                 return f"the disk of {directory[:200]} {UNTIL_DISK_SPACE}"
     return ""

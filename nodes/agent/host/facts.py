@@ -1,4 +1,4 @@
-"""What this machine has, and how busy it is."""
+"""The facts that the agent reports about its machine, which are stored in `Node.facts`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from ..protocol import Message
 from . import gpus
 
 
-def _memory() -> dict[str, int]:
+def _read_meminfo() -> dict[str, int]:
     with open("/proc/meminfo") as lines:
         return {words[0].rstrip(":"): int(words[1]) * 1024 for words in map(str.split, lines)}
 
 
 def hardware() -> Message:
-    system, memory, cards = os.uname(), _memory(), gpus.discover()
+    """Return the facts that are sent once for each link, in `welcome`."""
+    system = os.uname()
+    memory = _read_meminfo()
+    cards = gpus.discover()
     return {
         "hostname": system.nodename,
         "arch": system.machine,
@@ -30,8 +33,10 @@ def hardware() -> Message:
 
 
 def load() -> Message:
+    """Return the facts that change, which are also sent in each `pong`."""
     with open("/proc/loadavg") as file:
-        memory, five_minutes = _memory(), float(file.read().split()[1])
+        five_minutes = float(file.read().split()[1])
+    memory = _read_meminfo()
     return {
         "load": five_minutes,
         "mem_free": memory["MemAvailable"],

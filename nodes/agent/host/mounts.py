@@ -1,6 +1,7 @@
-"""Telling a file system that this node lacks from a path that is the user's own affair.
+"""Deciding whether a missing path means that the node lacks a file system, or is a user's error.
 
-Only a process that has become the user calls these, and only when a path has turned out missing.
+These functions are called only after a path has turned out to be missing, and only by a process
+that runs as the user.
 """
 
 from __future__ import annotations
@@ -12,75 +13,91 @@ import stat
 
 from ..util import rawfiles
 
-# What is in these comes and goes with a user's own sessions and processes.
+# The contents of these directories come and go with a user's sessions and processes.
 _TRANSIENT = ("/proc", "/sys", "/dev", "/run")
 
 
 def may_be_unmounted(path: str) -> bool:
-    """Whether a path may be missing because its file system is. That is enough for a doubt.
+    """Return whether a path may be missing because its file system is not mounted.
 
-    The nearest directory that does exist is then root's. It is either closed to the user, or empty,
-    as a mount point is while nothing is mounted on it. /tmp is neither.
+    That is enough reason to try another node, but not to blame this one. The nearest existing
+    directory then belongs to root, and is either not writable by the user, or empty, as an unused
+    mount point is. /tmp is neither.
     """
-    return _lacks(path, even_if_open=True)
+    return _looks_unmounted(path, even_if_writable=True)
 
 
-def is_withheld(path: str) -> bool:
-    """Whether the node is without a directory or file, and the user cannot have arranged that.
+def is_node_at_fault(path: str) -> bool:
+    """Return whether the node lacks a directory or file, and the user cannot have caused that.
 
-    This counts towards draining the node. A directory that is open to the user, such as an empty
-    /scratch, may be the node's own, so it counts only if /etc/fstab has a mount missing there.
+    This counts towards draining the node. A directory that the user can write to, such as an empty
+    /scratch, may be a local one, so it counts only if /etc/fstab lists a missing mount there.
     """
-    return not _is_redirected(path) and (_lacks(path, even_if_open=False) or bool(unmounted(path)))
+    return not _is_redirected(path) and (
+        _looks_unmounted(path, even_if_writable=False) or bool(missing_mount_point(path))
+    )
 
 
-def _lacks(path: str, *, even_if_open: bool) -> bool:
+def _looks_unmounted(path: str, *, even_if_writable: bool) -> bool:
     path = os.path.realpath(path)
     if any(_is_within(path, top) for top in _TRANSIENT):
         return False
     try:
-        found = os.stat(nearest := _nearest(path))
+        nearest = _nearest_existing(path)
+        status = os.stat(nearest)
     except OSError as error:
         return error.errno == errno.ESTALE
-    if found.st_uid != 0:
+    if status.st_uid != 0:
         return False
-    if os.access(nearest, os.W_OK) if os.getuid() else found.st_mode & stat.S_IWOTH:
-        return even_if_open and _is_empty(nearest)
+    if os.getuid() == 0:
+        is_writable = bool(status.st_mode & stat.S_IWOTH)
+    else:
+        is_writable = os.access(nearest, os.W_OK)
+    if is_writable:
+        return even_if_writable and _is_empty(nearest)
     return nearest != path or _is_empty(nearest)
 
 
 def _is_redirected(path: str) -> bool:
-    """With `..` or a link of their own, a user can make a path lead elsewhere on each node."""
+    """Return whether a path has `..` or a user's symbolic link in it.
+
+    With either, a user can make the path lead somewhere else on each node.
+    """
     if ".." in path.split("/"):
         return True
     while path != os.path.dirname(path):
         with contextlib.suppress(OSError):
-            if stat.S_ISLNK((found := os.lstat(path)).st_mode) and found.st_uid != 0:
+            status = os.lstat(path)
+            if stat.S_ISLNK(status.st_mode) and status.st_uid != 0:
                 return True
         path = os.path.dirname(path)
     return False
 
 
-def unmounted(path: str) -> str:
-    """The mount point above the path that /etc/fstab names, if nothing is mounted on it."""
+def missing_mount_point(path: str) -> str:
+    """Return the mount point above a path that is in /etc/fstab but not mounted, or ""."""
     path = os.path.realpath(path)
     absent = _mount_points("/etc/fstab") - _mount_points("/proc/self/mounts") - {"/"}
     return next((point for point in absent if _is_within(path, point)), "")
 
 
 def possible_mount_point(path: str, own_directories: tuple[str, ...]) -> str:
-    """The directory in which a missing path would be made, if that may be a bare mount point."""
-    nearest = _nearest(os.path.realpath(path))
+    """Return the directory in which a missing path would be created, if it may be a mount point.
+
+    Returns "" if that directory is in one of `own_directories`, is in a directory that the user
+    owns, or is not empty.
+    """
+    nearest = _nearest_existing(os.path.realpath(path))
     if nearest == "/":
         return nearest
     if any(_is_within(nearest, os.path.realpath(own)) for own in own_directories):
         return ""
-    is_users = os.getuid() and os.stat(os.path.dirname(nearest)).st_uid == os.getuid()
+    is_users = os.getuid() != 0 and os.stat(os.path.dirname(nearest)).st_uid == os.getuid()
     return nearest if not is_users and _is_empty(nearest) else ""
 
 
-def _nearest(path: str) -> str:
-    """The path or, if it is missing, the last directory on the way to it."""
+def _nearest_existing(path: str) -> str:
+    """Return the path itself if it exists, or else its nearest existing ancestor."""
     while True:
         try:
             os.stat(path)

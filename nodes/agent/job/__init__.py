@@ -1,1 +1,1 @@
-"""Running one attempt: the shepherd process and all that it does."""
+"""Running one attempt on a node: the shepherd process, its event loop and its helpers."""

@@ -1,6 +1,7 @@
-"""Files that could not be staged out. They wait in scratch for their owner, but not for ever.
+"""Keeping the files that could not be staged out, so that their owner can fetch them.
 
-Each attempt's are noted in the spool's `kept/`. The note's age is what counts.
+The files stay in scratch, and the spool has a record for each such attempt. They are deleted when
+the record is `RETENTION_DAYS` old.
 """
 
 from __future__ import annotations
@@ -13,43 +14,50 @@ from collections.abc import Callable
 
 from ..launch import scratch
 from ..protocol import Message, encode
+from ..state.spool import FAILED_STAGEOUT_DIRECTORY
 from ..util import accounts, rawfiles
 
-DAYS = 30
+RETENTION_DAYS = 30
 SWEEP_SECONDS = 3600
 
 
-def note(spool: str, claim: Message, problem: str, directories: list[str]) -> Message:
-    """Returns what the attempt's result is to say of them."""
-    told: Message = {"problem": problem, "directories": directories}
-    with contextlib.suppress(OSError):  # Then they stay, and no end is promised.
-        os.makedirs(f"{spool}/kept", mode=0o700, exist_ok=True)
+def record(spool_path: str, claim: Message, problem: str, directories: list[str]) -> Message:
+    """Record that an attempt's files are kept. Returns the `kept` entry for its result."""
+    report: Message = {"problem": problem, "directories": directories}
+    records = f"{spool_path}/{FAILED_STAGEOUT_DIRECTORY}"
+    # Without a record the files are never deleted, so the report then gives no time limit.
+    with contextlib.suppress(OSError):
+        os.makedirs(records, mode=0o700, exist_ok=True)
         entry = encode({name: claim[name] for name in ("account", "tmpdir", "jobdir")})
-        rawfiles.write(
-            f"{spool}/kept/{os.path.basename(claim['jobdir'])}", entry, os.O_TRUNC, 0o600
-        )
-        told["days"] = DAYS
-    return told
+        rawfiles.write(f"{records}/{os.path.basename(claim['jobdir'])}", entry, os.O_TRUNC, 0o600)
+        report["days"] = RETENTION_DAYS
+    return report
 
 
 class Sweeper:
-    def __init__(self, spool: str, in_child: Callable[[Callable[[], None]], None]) -> None:
-        self._notes, self._in_child, self._due = f"{spool}/kept", in_child, 0.0
+    """Deletes kept files once they have expired."""
+
+    def __init__(self, spool_path: str, run_in_child: Callable[[Callable[[], None]], None]) -> None:
+        self._records = f"{spool_path}/{FAILED_STAGEOUT_DIRECTORY}"
+        self._run_in_child = run_in_child
+        self._next_sweep = 0.0
 
     def poll(self) -> None:
-        if time.monotonic() >= self._due:
-            self._due, oldest = time.monotonic() + SWEEP_SECONDS, time.time() - DAYS * 86400
-            with contextlib.suppress(OSError), os.scandir(self._notes) as notes:
-                if expired := [note.path for note in notes if note.stat().st_mtime < oldest]:
-                    self._in_child(lambda: _remove(expired))
+        """Sweep, if that is due. A child does the deleting, since it touches users' paths."""
+        if time.monotonic() < self._next_sweep:
+            return
+        self._next_sweep = time.monotonic() + SWEEP_SECONDS
+        cutoff = time.time() - RETENTION_DAYS * 86400
+        with contextlib.suppress(OSError), os.scandir(self._records) as entries:
+            if expired := [entry.path for entry in entries if entry.stat().st_mtime < cutoff]:
+                self._run_in_child(lambda: _remove(expired))
 
 
-def _remove(notes: list[str]) -> None:
-    """This touches users' paths, so the daemon leaves it to a child."""
-    for path in notes:
+def _remove(record_paths: list[str]) -> None:
+    for path in record_paths:
         with contextlib.suppress(OSError, ValueError, accounts.AccountError):
             entry = json.loads(rawfiles.read(path))
-            account = accounts.look_up(entry["account"], True)
+            account = accounts.look_up(entry["account"], allow_system=True)
             scratch.remove(entry["tmpdir"], entry["jobdir"], account, [])
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -1,21 +1,23 @@
-"""Stopping an attempt on a node that the controller cannot reach.
+"""Fencing: stopping an attempt on a node that the controller cannot reach.
 
-That is done before its task runs again, and before a job that depends on it starts.
-Such an attempt can spoil the new one's work only through a file system that both nodes reach, so
-that is where the order to stop is put:
+This is done before the attempt's task runs again, and before a job that depends on it starts. The
+old attempt can spoil the new one's work only through a file system that both nodes reach, so the
+new attempt puts a stop file there:
 
-    .fairway-stop-TOKEN      written by the new attempt; only the attempts' nodes know the token
-    .fairway-stop-TOKEN.N    the old attempt's answer from its Nth node: empty while its processes
-                             are being killed, and `stopped` once they are gone
+    .fairway-stop-TOKEN      the stop file; only the two attempts' nodes know the token
+    .fairway-stop-TOKEN.N    the acknowledgement from the old attempt's Nth node: empty while its
+                             processes are being killed, and `stopped` once they are gone
 
-The files lie in the old attempt's working directory, in those of its output, and in
-~/.fairway-stop. Only children that have become its user touch them, since NFS may squash root and a
-mount may hang.
+The files are in the old attempt's working directory, in the directories of its output, and in
+~/.fairway-stop. Only child processes that run as its user touch them, since NFS may squash root and
+a mount may hang.
 
-An attempt looks for the order only while its node hears nothing from a controller. If the file
-systems do not answer either, it is suspended until one or the other does. So a new attempt that has
-had no answer within `QUIET_SECONDS + NOTICE_SECONDS` of the cut may start: the old one is dead,
-or suspended, or reaches none of these directories.
+An attempt checks for a stop file only while its node gets no pings from a controller. If the file
+systems do not answer either, the attempt is suspended until one or the other does. So a new attempt
+may start if it has no acknowledgement `CUT_OFF_SECONDS + STOP_FILE_SECONDS` after contact was lost:
+the old attempt is then dead, or suspended, or reaches none of these directories.
+
+scheduling/loop/fencing.py is the controller's side.
 """
 
 from __future__ import annotations
@@ -27,65 +29,76 @@ import signal
 import time
 from typing import NoReturn
 
-from ..confinement.base import send_to
+from ..confinement.base import signal_pids
 from ..launch import hooks
-from ..protocol import NOTICE_SECONDS, QUIET_SECONDS, LaunchRequest, Paths, Predecessor
+from ..protocol import QUIET_SECONDS, STOP_FILE_SECONDS, LaunchRequest, Paths, Predecessor
+from ..state.spool import LAST_CONTACT_FILE
 from ..util import rawfiles
 from ..util.accounts import Account
 
 POLL_SECONDS = 3
-ANSWER_SECONDS = 4  # For one look. With the pause before it, this is within NOTICE_SECONDS.
-KILL_SECONDS = 120  # For a node that has answered, until its processes are gone.
+# The time limit of one check. With POLL_SECONDS, it must fit in STOP_FILE_SECONDS.
+ANSWER_SECONDS = 4
+KILL_SECONDS = 120  # How long a node that has acknowledged gets to kill its processes.
 FILE_SECONDS = 30
-KEPT_SECONDS = 30 * 86400
+MAX_AGE_SECONDS = 30 * 86400  # Stop files that are older than this are deleted.
 PREFIX = ".fairway-stop"
 _STOPPED = b"stopped\n"
-_TEXT = (
+_STOP_FILE_TEXT = (
     b"A job of yours was given up while its node did not answer.\n"
     b"This file tells that run to stop. Once that node is back, it may be deleted.\n"
 )
-_NO_ORDER, _ORDER, _NO_ANSWER = 0, 1, 2
+# The exit codes of a check.
+_NO_STOP_FILE = 0
+_STOP_FILE = 1
+_NO_ANSWER = 2
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-def note_contact(spool_path: str) -> None:
-    """The daemon calls this at each ping. Shepherds read the time even if it has died since."""
+def record_contact(spool_path: str) -> None:
+    """Record that a controller has reached this node. The daemon calls this at each ping.
+
+    The time is kept on disk, so that shepherds can read it even if the daemon has died.
+    """
     with contextlib.suppress(OSError):
-        os.close(os.open(f"{spool_path}/heard", os.O_CREAT, 0o600))
-        os.utime(f"{spool_path}/heard")
+        os.close(os.open(f"{spool_path}/{LAST_CONTACT_FILE}", os.O_CREAT, 0o600))
+        os.utime(f"{spool_path}/{LAST_CONTACT_FILE}")
 
 
 def is_cut_off(spool_path: str) -> bool:
+    """Return whether this node has gone too long without a ping from a controller."""
     try:
-        return abs(time.time() - os.stat(f"{spool_path}/heard").st_mtime) > QUIET_SECONDS
+        last_contact = os.stat(f"{spool_path}/{LAST_CONTACT_FILE}").st_mtime
     except OSError:
         return True
+    return abs(time.time() - last_contact) > QUIET_SECONDS
 
 
-def _directories(order: Paths, account: Account) -> list[str]:
-    workdir = os.path.join(account.home, account.expand(order["workdir"]))
-    found = [f"{account.home}/{PREFIX}", workdir]
-    for output in filter(None, (order["stdout"], order["stderr"])):
+def _directories(paths: Paths, account: Account) -> list[str]:
+    """Return the directories in which a stop file for an attempt is written and checked for."""
+    workdir = os.path.join(account.home, account.expand(paths["workdir"]))
+    directories = [f"{account.home}/{PREFIX}", workdir]
+    for output in filter(None, (paths["stdout"], paths["stderr"])):
         path = os.path.join(workdir, account.expand(output["path"]))
         if not path.startswith("/dev/"):
-            found.append(path if os.path.isdir(path) else os.path.dirname(path))
-    return list(dict.fromkeys(map(os.path.normpath, found)))
+            directories.append(path if os.path.isdir(path) else os.path.dirname(path))
+    return list(dict.fromkeys(map(os.path.normpath, directories)))
 
 
-def _refresh(directory: str) -> None:
-    """NFS remembers for a minute that a name was missing, unless its directory is opened."""
+def _refresh_nfs_cache(directory: str) -> None:
+    """Open a directory, because NFS otherwise caches for a minute that a name in it is missing."""
     try:
         os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
     except FileNotFoundError:
-        _refresh(os.path.dirname(directory))
+        _refresh_nfs_cache(os.path.dirname(directory))
     except PermissionError:
         pass
 
 
 def _size(path: str) -> int | None:
-    """None if there is no such file. Any other failure is raised."""
+    """Return a file's size, or None if there is no such file. Any other failure is raised."""
     try:
-        _refresh(os.path.dirname(path))
+        _refresh_nfs_cache(os.path.dirname(path))
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
         if error.errno in _ABSENT:
@@ -102,107 +115,133 @@ def _write(path: str, content: bytes) -> None:
         rawfiles.write(path, content, os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
-class Watch:
-    """The old attempt's side. Each look is a child of its shepherd."""
+class StopFileWatcher:
+    """The old attempt's side, which checks for a stop file while the node is cut off.
+
+    Each check runs in a child of the shepherd, whose pid is `pid`.
+    """
 
     def __init__(
-        self, spool_path: str, order: LaunchRequest, account: Account, control: int
+        self, spool_path: str, request: LaunchRequest, account: Account, control_fifo: int
     ) -> None:
-        self.spool_path, self.order, self.account = spool_path, order, account
-        self.control = control
+        self.spool_path = spool_path
+        self.request = request
+        self.account = account
+        self.control_fifo = control_fifo
         self.pid = 0
-        self.has_order = False
-        self.is_unsure = False  # Neither the controller nor the file systems answer.
-        self._looked_at = time.monotonic()
+        self.has_stop_file = False
+        self.is_isolated = False  # Neither the controller nor the file systems answer.
+        self._checked_at = time.monotonic()
 
     @property
     def seconds_left(self) -> float:
-        """Until `tend` should next be called."""
-        return 0.5 if self.pid else max(self._looked_at + POLL_SECONDS - time.monotonic(), 0)
+        """The time until `poll` should next be called."""
+        return 0.5 if self.pid else max(self._checked_at + POLL_SECONDS - time.monotonic(), 0)
 
     def poll(self) -> None:
+        """Start a check if one is due, and set `is_isolated` if the current check hangs."""
         if self.seconds_left and not self.pid:
             return
-        is_cut, now = is_cut_off(self.spool_path), time.monotonic()
-        self.is_unsure &= is_cut
+        is_cut = is_cut_off(self.spool_path)
+        now = time.monotonic()
+        if not is_cut:
+            self.is_isolated = False
         if self.pid:
-            send_to([self.pid], signal.SIGCONT)  # Without cgroups, it is suspended with the job.
-            self.is_unsure |= is_cut and now - self._looked_at > ANSWER_SECONDS
+            # Without cgroups, the child is suspended together with the job.
+            signal_pids([self.pid], signal.SIGCONT)
+            if is_cut and now - self._checked_at > ANSWER_SECONDS:
+                self.is_isolated = True
             return
-        self._looked_at = now
-        if is_cut and not self.has_order:
+        self._checked_at = now
+        if is_cut and not self.has_stop_file:
             with contextlib.suppress(OSError):
-                self.pid = os.fork() or self._look()
+                self.pid = os.fork()
+                if self.pid == 0:
+                    self._check_and_exit()
 
-    def look_ended(self, status: int) -> None:
-        code, self.pid = os.waitstatus_to_exitcode(status), 0
-        self.has_order, self.is_unsure = code == _ORDER, code not in (_ORDER, _NO_ORDER)
+    def on_check_ended(self, status: int) -> None:
+        """Take the outcome of a check from its child's wait status."""
+        code = os.waitstatus_to_exitcode(status)
+        self.pid = 0
+        self.has_stop_file = code == _STOP_FILE
+        self.is_isolated = code not in (_STOP_FILE, _NO_STOP_FILE)
 
     def close(self) -> None:
-        """Call once the job's processes are gone."""
-        send_to([self.pid] if self.pid else [], signal.SIGKILL)
-        if self.has_order:
-            self.account.run(lambda: self._answer(_STOPPED), FILE_SECONDS)
+        """End any check, and confirm the stop. Call this once the job's processes are gone."""
+        if self.pid:
+            signal_pids([self.pid], signal.SIGKILL)
+        if self.has_stop_file:
+            self.account.run(lambda: self._acknowledge(_STOPPED), FILE_SECONDS)
 
-    def _look(self) -> NoReturn:
+    def _check_and_exit(self) -> NoReturn:
         outcome = _NO_ANSWER
         try:
-            hooks.fresh_signals()
-            os.close(self.control)
+            hooks.reset_signals()
+            os.close(self.control_fifo)
             self.account.become()
-            outcome = _ORDER if self._answer(b"") else _NO_ORDER
+            outcome = _STOP_FILE if self._acknowledge(b"") else _NO_STOP_FILE
         finally:
             os._exit(outcome)
 
-    def _answer(self, content: bytes) -> bool:
-        """Beside the order, if there is one."""
-        for directory in _directories(self.order, self.account):
-            if _size(path := f"{directory}/{PREFIX}-{self.order['stop_token']}") is not None:
-                _write(f"{path}.{self.order['position']}", content)
+    def _acknowledge(self, content: bytes) -> bool:
+        """Write an acknowledgement beside the stop file. Returns False if there is no stop file."""
+        for directory in _directories(self.request, self.account):
+            path = f"{directory}/{PREFIX}-{self.request['stop_token']}"
+            if _size(path) is not None:
+                _write(f"{path}.{self.request['position']}", content)
                 return True
         return False
 
 
-def stop_predecessors(earlier: list[Predecessor], account: Account) -> NoReturn:
-    """The new attempt's side, in a child. It exits with 0 when the attempt may start.
+def stop_predecessors(predecessors: list[Predecessor], account: Account) -> NoReturn:
+    """The new attempt's side: write stop files, and wait for the acknowledgements.
 
-    `account` is that of the earlier attempts, since no other need have a right to their files.
+    This runs in a child, which exits with 0 when the new attempt may start. `account` is that of
+    the predecessors, since no other account may have access to their directories.
     """
     account.become()
-    places = [(each, _directories(each["paths"], account)) for each in earlier]
+    targets = [
+        (predecessor, _directories(predecessor["paths"], account)) for predecessor in predecessors
+    ]
     with contextlib.suppress(OSError):
         os.mkdir(f"{account.home}/{PREFIX}", 0o700)
-    for each, directories in places:
+    for predecessor, directories in targets:
         for directory in directories:
-            _write(f"{directory}/{PREFIX}-{each['token']}", _TEXT)
+            _write(f"{directory}/{PREFIX}-{predecessor['token']}", _STOP_FILE_TEXT)
     began = time.monotonic()
-    patience = NOTICE_SECONDS + max(each["quiet_seconds_left"] for each in earlier)
-    while not all(sizes := [size for place in places for size in _answers(*place)]):
-        if time.monotonic() - began > (KILL_SECONDS if 0 in sizes else patience):
-            for directory in {kept for place in places for kept in _leave_orders(*place)}:
+    timeout = STOP_FILE_SECONDS + max(
+        predecessor["quiet_seconds_left"] for predecessor in predecessors
+    )
+    while True:
+        sizes = [size for target in targets for size in _acknowledgement_sizes(*target)]
+        if all(sizes):
+            break
+        is_being_killed = 0 in sizes
+        if time.monotonic() - began > (KILL_SECONDS if is_being_killed else timeout):
+            for directory in {kept for target in targets for kept in _thin_stop_files(*target)}:
                 with contextlib.suppress(OSError):
-                    _remove_old_orders(directory)
+                    _remove_old_stop_files(directory)
             os._exit(0)
         time.sleep(0.2)
-    withdraw(earlier, account)
+    remove_stop_files(predecessors, account)
     os._exit(0)
 
 
-def _answers(predecessor: Predecessor, directories: list[str]) -> list[int | None]:
-    """For each of its nodes, the size of the answer."""
-    found = []
+def _acknowledgement_sizes(predecessor: Predecessor, directories: list[str]) -> list[int | None]:
+    """Return the size of each node's acknowledgement, or None where there is none yet."""
+    largest = []
     for position in predecessor["positions"]:
         name = f"{PREFIX}-{predecessor['token']}.{position}"
         sizes = [_size(f"{directory}/{name}") for directory in directories]
-        found.append(max((size for size in sizes if size is not None), default=None))
-    return found
+        largest.append(max((size for size in sizes if size is not None), default=None))
+    return largest
 
 
-def withdraw(earlier: list[Predecessor], account: Account) -> None:
-    """As their user, when the earlier attempts are known to have ended."""
-    for each in earlier:
-        for directory in _directories(each["paths"], account):
-            _remove(each, directory)
+def remove_stop_files(predecessors: list[Predecessor], account: Account) -> None:
+    """Remove the stop files of predecessors that have ended. Call this as their user."""
+    for predecessor in predecessors:
+        for directory in _directories(predecessor["paths"], account):
+            _remove(predecessor, directory)
 
 
 def _remove(predecessor: Predecessor, directory: str) -> None:
@@ -211,10 +250,10 @@ def _remove(predecessor: Predecessor, directory: str) -> None:
             os.unlink(f"{directory}/{PREFIX}-{predecessor['token']}{suffix}")
 
 
-def _leave_orders(predecessor: Predecessor, directories: list[str]) -> list[str]:
-    """A suspended attempt must find its order when it can look again. One a file system will do.
+def _thin_stop_files(predecessor: Predecessor, directories: list[str]) -> list[str]:
+    """Reduce a predecessor's stop files to one on each file system, and return their directories.
 
-    Returns the directories in which one is left.
+    A suspended attempt must still find a stop file when its file systems answer again.
     """
     kept: dict[int, str] = {}
     for directory in directories:
@@ -225,8 +264,8 @@ def _leave_orders(predecessor: Predecessor, directories: list[str]) -> list[str]
     return list(kept.values())
 
 
-def _remove_old_orders(directory: str) -> None:
+def _remove_old_stop_files(directory: str) -> None:
     with os.scandir(directory) as entries:
         for entry in (entry for entry in entries if entry.name.startswith(f"{PREFIX}-")):
-            if entry.stat(follow_symlinks=False).st_mtime < time.time() - KEPT_SECONDS:
+            if entry.stat(follow_symlinks=False).st_mtime < time.time() - MAX_AGE_SECONDS:
                 os.unlink(entry.path)

@@ -1,4 +1,17 @@
-"""What an attempt has used on this node: running time, CPU time and memory."""
+"""Measuring an attempt's resource usage on this node: running time, CPU time and memory.
+
+A new usage figure starts in `UsageMeter.figures`, whose keys go into the `usage` and `ended`
+reports. It passes through these files (`git grep peak_vmem` shows an example):
+
+    nodes/agent/confinement/                reads the counter, for each kind of cgroup
+    scheduling/loop/multinode_results.py    sums it over the job's nodes
+    scheduling/lifecycle/attempts.py        copies it from the report to the attempt
+    scheduling/models/jobs.py               stores it, which needs a migration
+    portal/commands/, scheduling/mail/      show it, as in sacct and qacct
+    scheduling/importing/                   reads it from other systems' accounting records
+
+Shepherds of an older release do not report a new figure, so its readers must allow for its absence.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +22,8 @@ from ..protocol import Message
 
 
 class UsageMeter:
+    """The clock of one attempt's running time, and the peaks of its memory samples."""
+
     def __init__(self, job_cgroup: JobCgroup) -> None:
         self.job_cgroup = job_cgroup
         self._paused_at: float | None = None
@@ -20,8 +35,9 @@ class UsageMeter:
         return self._paused_at is not None
 
     def start(self, earlier_seconds: float = 0) -> None:
+        """Set the running time to `earlier_seconds`, which were used before the job started."""
         now = time.monotonic()
-        self._zero = now - earlier_seconds
+        self._started_at = now - earlier_seconds
         if self.is_paused:
             self._paused_at = now
 
@@ -30,24 +46,27 @@ class UsageMeter:
 
     def resume(self) -> None:
         if self._paused_at is not None:
-            self._zero += time.monotonic() - self._paused_at
+            self._started_at += time.monotonic() - self._paused_at
             self._paused_at = None
 
     def running_seconds(self) -> float:
-        return (self._paused_at or time.monotonic()) - self._zero
+        return (self._paused_at or time.monotonic()) - self._started_at
 
     def sample(self) -> None:
+        """Measure the job's memory now, and update the peaks."""
         self._resident = self.job_cgroup.resident_bytes()
         self._peak_resident = max(self._peak_resident, self._resident)
         self._peak_virtual = max(self._peak_virtual, self.job_cgroup.virtual_bytes())
 
-    def note_process(self, peak_bytes: int) -> None:
-        """One that has ended."""
+    def record_process_peak(self, peak_bytes: int) -> None:
+        """Count the peak resident memory of a process that has ended."""
         self._peak_resident = max(self._peak_resident, peak_bytes)
 
-    def use(self) -> Message:
-        # The kernel's peak includes the page cache, and the largest process may not be the only
-        # one, so the truth lies between the two; samples narrow it down.
+    def figures(self) -> Message:
+        """Return the usage so far, under the keys that the reports use."""
+        # The cgroup's peak includes the page cache, so it is too high. The peak of the largest
+        # process leaves out the others, so it is too low. Samples narrow down the truth between the
+        # two.
         resident = self._peak_resident
         resident = min(resident, self.job_cgroup.peak_ceiling_bytes() or resident)
         return {

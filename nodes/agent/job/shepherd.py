@@ -1,14 +1,16 @@
-"""The process that sees an attempt through on one node, and writes its result to the spool.
+"""The shepherd: the process that runs one attempt on one node, and records the result.
 
-It needs neither the daemon nor a link: it enforces the walltime itself, and by the time that it
+It needs neither the daemon nor a link. It enforces the walltime itself, and by the time that it
 records the end, every process is dead and the cgroups and TMPDIR are gone.
 
     prepare -> ready -> go -> run -> stage out -> epilog -> end
 
-To prepare, it makes the cgroup and TMPDIR, runs the prolog, has its predecessors
-stopped, and stages files in. Whatever time the job's owner can draw out counts as walltime.
+To prepare, it creates the cgroup and TMPDIR, runs the prolog, stops any predecessors, and stages
+files in. Any time that the job's owner could prolong counts as walltime.
 
-Only a job on several nodes waits for `go`. On all but its first node, no script is run.
+Only a job on several nodes waits for `go`, and only its first node runs the script.
+
+This file has the sequence of steps. supervisor.py has the event loop that runs while a step waits.
 """
 
 from __future__ import annotations
@@ -28,42 +30,55 @@ from ..confinement import JobCgroup
 from ..confinement.base import default_process_limit
 from ..host import disk_space, mounts
 from ..launch import hooks, job_process, scratch
+from ..launch.errors import LaunchError, LaunchStep
 from ..protocol import Checkpointing, Predecessor
 from ..state.spool import Spool
 from ..util import accounts, rawfiles
 from . import failed_stageout, fencing, shepherd_pool
-from .sessions import MAIN, SessionListener, group_of
-from .supervisor import POLL_SECONDS, Supervisor, adopt_orphans
+from .sessions import MAIN, SessionListener, session_group
+from .supervisor import POLL_SECONDS, Supervisor, SuspendReason, adopt_orphans
 
 LAUNCH_SECONDS = 120
-MIN_LAUNCH_SECONDS = 10  # However short the walltime is.
-FREE_LAUNCH_SECONDS = 5  # For a launch that fails.
+MIN_LAUNCH_SECONDS = 10  # A launch gets this long, however short the walltime is.
+FREE_LAUNCH_SECONDS = 5  # A launch that fails within this time is not charged.
 NOTE_SECONDS = 30
-MAX_OVERTIME_SECONDS = 3600  # For staging out.
-UNLIMITED_STAGING_SECONDS = 86400  # For a job with no walltime.
-_DOUBT = 3  # An exit status: a directory is missing, and the node need not be at fault.
+MAX_OVERTIME_SECONDS = 3600  # How far staging out may run past the walltime.
+UNLIMITED_STAGING_SECONDS = 86400  # The limit on staging for a job with no walltime.
+# The exit codes of the child that checks a directory.
+_DIRECTORY_OK = 0
+_NODE_LACKS_DIRECTORY = 1
+_DIRECTORY_MAY_BE_UNMOUNTED = 3
 
 
 class NodeFaultError(Exception):
-    """The node is at fault, and the job has not begun."""
+    """The job could not start, and the node is at fault."""
 
 
-class _EndedError(Exception):
-    """The attempt ends before it has begun. Its result has the cause."""
+class _EndedEarlyError(Exception):
+    """The attempt ended before the job started. The shepherd's result already has the cause."""
 
 
 def serve(
-    spool: Spool, enclosure_of: Callable[[int], JobCgroup], first: shepherd_pool.Work, desk: int
+    spool: Spool,
+    job_cgroup_for: Callable[[int], JobCgroup],
+    first: shepherd_pool.Assignment,
+    offer_fd: int,
 ) -> None:
-    """One attempt after another, until one leaves a process or a descriptor behind."""
-    child_ended, daemon = adopt_orphans(), socket.socket(fileno=desk)
-    descriptors = _count_descriptors() - 1  # The control FIFO is the attempt's.
-    work: shepherd_pool.Work | None = first
-    while work:
-        order, claim, control = work
-        Shepherd(spool, order, claim, enclosure_of(order["attempt"]), control, child_ended).run()
-        is_clean = not _has_children() and _count_descriptors() == descriptors
-        work = shepherd_pool.offer(daemon) if is_clean else None
+    """Run one attempt after another, until one leaves a process or a descriptor behind.
+
+    Between attempts, this process waits as an idle shepherd: see shepherd_pool.py.
+    """
+    child_ended = adopt_orphans()
+    offer_sender = socket.socket(fileno=offer_fd)
+    idle_descriptors = _count_descriptors() - 1  # Without the attempt's control FIFO.
+    assignment: shepherd_pool.Assignment | None = first
+    while assignment:
+        request, claim, control_fifo = assignment
+        job_cgroup = job_cgroup_for(request["attempt"])
+        Shepherd(spool, request, claim, job_cgroup, control_fifo, child_ended).run()
+        if _has_children() or _count_descriptors() != idle_descriptors:
+            return
+        assignment = shepherd_pool.wait_for_assignment(offer_sender)
 
 
 def _count_descriptors() -> int:
@@ -85,187 +100,225 @@ def _is_in_disk_wait(pid: int) -> bool:
 
 
 class Shepherd(Supervisor):
+    """Takes one attempt through its steps, from preparation to clean-up."""
+
     launcher: job_process.Launcher
 
     def run(self) -> None:
-        self.removed: list[int] = []  # Its directories, held until the end has been reported.
+        """Run the attempt, and record its result in the spool."""
+        # Descriptors of the removed directories. Closing them waits for the disk, so it is done
+        # after the end has been reported.
+        self.removed_directories: list[int] = []
         try:
-            account, warning = accounts.for_job(self.order)
+            account, warning = accounts.for_job(self.request)
         except accounts.AccountError as error:
             lacks = "account" if isinstance(error, accounts.MissingAccountError) else ""
             self.result.update(cause="launch", message=str(error), lacks=lacks)
         else:
-            places = {name: self.claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
-            places["cuda_devices"] = self.claim["cuda_devices"]
-            places["gpu_numbers"] = ",".join(map(str, self.claim["gpu_numbers"]))
-            self.launcher = job_process.Launcher(self.order, account, self.job_cgroup, places)
-            self.launcher.warning, self.launcher.mark = warning, self.claim["mark"]
-            self._see_through()
+            node_values = {name: self.claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
+            node_values["cuda_devices"] = self.claim["cuda_devices"]
+            node_values["gpu_numbers"] = ",".join(map(str, self.claim["gpu_numbers"]))
+            self.launcher = job_process.Launcher(
+                self.request, account, self.job_cgroup, node_values
+            )
+            self.launcher.warning = warning
+            self.launcher.mark = self.claim["mark"]
+            self._run_job()
             self._clean_up(account)
         self.spool.record_end(self.result)
-        os.close(self.control)  # At this the daemon reports the end.
-        self.spool.sync(self.order["attempt"])
-        for directory in self.removed:
+        os.close(self.control_fifo)  # This makes the daemon report the end.
+        self.spool.sync(self.request["attempt"])
+        for directory in self.removed_directories:
             os.close(directory)
 
-    def _see_through(self) -> None:
-        order = self.order
-        if order.get("stop_token") and order["shared_files"]:
-            self.watch = fencing.Watch(self.spool.path, order, self.launcher.account, self.control)
+    def _run_job(self) -> None:
+        """Prepare, start and supervise the job, then kill what is left and remove its cgroup."""
+        request = self.request
+        if request.get("stop_token") and request["shared_files"]:
+            self.stop_watcher = fencing.StopFileWatcher(
+                self.spool.path, request, self.launcher.account, self.control_fifo
+            )
         try:
             self._prepare()
-            self._begin()
-        except job_process.LaunchError as error:
+            self._start_job()
+        except LaunchError as error:
             self.result.update(error.facts, cause=self.result["cause"] or "launch")
         except NodeFaultError as error:
-            full = disk_space.complaint(self.spool.path, self.order["scratch"])
-            self.result.update(cause="node", message=str(error), drain=full or str(error))
-        except _EndedError:
+            disk_problem = disk_space.drain_reason(self.spool.path, self.request["scratch"])
+            self.result.update(cause="node", message=str(error), drain=disk_problem or str(error))
+        except _EndedEarlyError:
             pass
         else:
-            self._watch()
-        if self.door:
-            self.door.close()
-            self.door = None
+            self._supervise()
+        if self.session_listener:
+            self.session_listener.close()
+            self.session_listener = None
             self._kill_and_measure()
-        if self.watch:
-            self.watch.close()
-            self.watch = None
+        if self.stop_watcher:
+            self.stop_watcher.close()
+            self.stop_watcher = None
         if self.checkpoints:
             self._close_checkpoints(self.checkpoints)
         self.job_cgroup.remove()
 
-    # Before
+    # Before the job starts
 
     def _prepare(self) -> None:
-        order, claim, launcher = self.order, self.claim, self.launcher
+        """Do everything that must come before the start, and wait for `go`."""
+        request = self.request
+        claim = self.claim
+        launcher = self.launcher
         if "fault" in claim:
             raise NodeFaultError(claim["fault"])
-        with job_process.doing("make the job's cgroup", NodeFaultError):
-            self.job_cgroup.create(claim["cpus"], order["mem_bytes"], claim["denied"])
-            self.process_limit = order.get("max_processes") or default_process_limit(order["ncpus"])
+        with LaunchStep("make the job's cgroup", NodeFaultError):
+            self.job_cgroup.create(claim["cpus"], request["mem_bytes"], claim["denied"])
+            limit = request.get("max_processes") or default_process_limit(request["ncpus"])
+            self.process_limit = limit
             self.job_cgroup.limit_processes(self.process_limit)
-        with job_process.doing(f"make {claim['tmpdir']}", NodeFaultError):
-            scratch.make(claim["tmpdir"], claim["jobdir"], launcher.account, order["nodes"] > 1)
+        with LaunchStep(f"make {claim['tmpdir']}", NodeFaultError):
+            scratch.make(
+                claim["tmpdir"], claim["jobdir"], launcher.account, shared=request["nodes"] > 1
+            )
             launcher.write_files()
-        if problem := self._run_script("prolog", order["prolog"], may_be_stopped=True):
-            raise _EndedError if self.stopping else NodeFaultError(problem)
-        if order.get("predecessors") and order["shared_files"]:
+        if problem := self._run_hook("prolog", request["prolog"], interruptible=True):
+            raise _EndedEarlyError if self.stopping else NodeFaultError(problem)
+        if request.get("predecessors") and request["shared_files"]:
             self._stop_predecessors()
-        launcher.keeps_output = self._lacks_users_files()
-        if launcher.keeps_output or order["sandbox"]:
-            launcher.places["workdir"] = claim["tmpdir"]
-        elif order.get("cautious") and (order["position"] or order["interactive"]):
-            self._check_directory("working", launcher.places["workdir"])
-            if order.get("submit_dir"):
-                self._check_directory("submit", launcher.users_path(order["submit_dir"]))
-        if order["stages_in"] and (problem := self._stage("in")):
-            self.result.update({} if self.stopping else {"cause": "stagein", "message": problem})
-            raise _EndedError
-        with job_process.doing("make a socket in the spool", NodeFaultError):
-            self.door = SessionListener(self.spool.door(order["attempt"]), self._start_keeper)
+        launcher.keeps_output = self._lacks_user_files()
+        if launcher.keeps_output or request["sandbox"]:
+            launcher.node_values["workdir"] = claim["tmpdir"]
+        elif request.get("cautious") and (request["position"] or request["interactive"]):
+            self._check_directory("working", launcher.node_values["workdir"])
+            if request.get("submit_dir"):
+                self._check_directory("submit", launcher.user_path(request["submit_dir"]))
+        problem = self._stage("in") if request["stages_in"] else ""
+        if problem:
+            if not self.stopping:
+                self.result.update(cause="stagein", message=problem)
+            raise _EndedEarlyError
+        with LaunchStep("make a socket in the spool", NodeFaultError):
+            path = self.spool.session_socket(request["attempt"])
+            self.session_listener = SessionListener(path, self._start_session_host)
         if not self.may_go:
-            self.spool.announce({"type": "ready", "attempt": order["attempt"]})
-        while not self.stopping and (not self.may_go or "cut off" in self.halts):
-            self._listen(None)
+            self.spool.announce({"type": "ready", "attempt": request["attempt"]})
+        while not self.stopping:
+            if self.may_go and SuspendReason.CUT_OFF not in self.suspend_reasons:
+                break
+            self._handle_events(None)
         if self.stopping:
-            raise _EndedError
+            raise _EndedEarlyError
 
     def _stop_predecessors(self) -> None:
+        """Stop the earlier attempts that may still run on unreachable nodes. See fencing.py."""
         by_account: dict[tuple[str, bool], list[Predecessor]] = {}
-        for each in self.order["predecessors"]:
-            by_account.setdefault((each["account"], each["allow_system_account"]), []).append(each)
-        for (name, may_be_system), earlier in by_account.items():
+        for predecessor in self.request["predecessors"]:
+            key = (predecessor["account"], predecessor["allow_system_account"])
+            by_account.setdefault(key, []).append(predecessor)
+        for (name, allow_system), predecessors in by_account.items():
             try:
-                account = accounts.look_up(name, may_be_system)
+                account = accounts.look_up(name, allow_system)
             except accounts.AccountError:
-                if self.order["cautious"]:
+                if self.request["cautious"]:
                     problem = "cannot stop a job that it depends on without that job's account"
-                    raise job_process.LaunchError(problem, doubtful=True) from None
+                    raise LaunchError(problem, doubtful=True) from None
             else:
-                self._stop_as(account, earlier)
+                self._stop_predecessors_as(account, predecessors)
 
-    def _stop_as(self, account: accounts.Account, earlier: list[Predecessor]) -> None:
-        stopper = hooks.Subprocess(lambda: fencing.stop_predecessors(earlier, account))
+    def _stop_predecessors_as(
+        self, account: accounts.Account, predecessors: list[Predecessor]
+    ) -> None:
+        stopper = hooks.Subprocess(lambda: fencing.stop_predecessors(predecessors, account))
         seconds = fencing.KILL_SECONDS + fencing.FILE_SECONDS
         status = self._wait_for(
-            stopper, seconds, may_be_stopped=True, until=lambda: self.may_proceed
+            stopper, seconds, interruptible=True, until=lambda: self.may_proceed
         )
-        errors = stopper.output()[1]
+        errors = stopper.output().stderr
         if self.may_proceed:
-            account.run(lambda: fencing.withdraw(earlier, account), fencing.FILE_SECONDS)
+            account.run(
+                lambda: fencing.remove_stop_files(predecessors, account), fencing.FILE_SECONDS
+            )
         elif self.stopping:
-            raise _EndedError
+            raise _EndedEarlyError
         elif status != 0:
             is_own = account.name == self.launcher.account.name  # Another user's paths are private.
-            why = (is_own and errors) or "its directories do not answer"
-            raise job_process.LaunchError(f"cannot tell an earlier run to stop: {why}")
+            reason = (is_own and errors) or "its directories do not answer"
+            raise LaunchError(f"cannot tell an earlier run to stop: {reason}")
 
     def _check_directory(self, kind: str, path: str) -> None:
-        """Where no script is launched, and so nothing else would notice that it is missing."""
+        """Raise LaunchError if a directory is missing and another node may have it.
 
-        def look() -> None:
+        This is for nodes that launch no script, where nothing else would notice.
+        """
+
+        def check() -> None:
             self.launcher.account.become()
             if os.path.isdir(path):
-                os._exit(0)
-            os._exit(1 if mounts.is_withheld(path) else _DOUBT * mounts.may_be_unmounted(path))
+                os._exit(_DIRECTORY_OK)
+            if mounts.is_node_at_fault(path):
+                os._exit(_NODE_LACKS_DIRECTORY)
+            if mounts.may_be_unmounted(path):
+                os._exit(_DIRECTORY_MAY_BE_UNMOUNTED)
+            os._exit(_DIRECTORY_OK)  # It is missing, but nothing suggests a missing mount.
 
-        looker = hooks.Subprocess(look)
-        status = self._wait_for(looker, LAUNCH_SECONDS, may_be_stopped=True)
-        looker.output()
+        checker = hooks.Subprocess(check)
+        status = self._wait_for(checker, LAUNCH_SECONDS, interruptible=True)
+        checker.output()
         if status != 0 and not self.stopping:
             problem = f"the {kind} directory {path} is missing, or does not answer"
-            is_doubt = status is not None and os.waitstatus_to_exitcode(status) == _DOUBT
-            raise job_process.LaunchError(
-                problem, lacks="" if is_doubt else "directory", doubtful=True
-            )
+            code = None if status is None else os.waitstatus_to_exitcode(status)
+            lacks = "" if code == _DIRECTORY_MAY_BE_UNMOUNTED else "directory"
+            raise LaunchError(problem, lacks=lacks, doubtful=True)
 
-    def _lacks_users_files(self) -> bool:
-        order, launcher = self.order, self.launcher
-        if not order["shared_files"] or not order["expected_directories"]:
-            return not order["shared_files"]
+    def _lacks_user_files(self) -> bool:
+        request = self.request
+        launcher = self.launcher
+        if not request["shared_files"] or not request["expected_directories"]:
+            return not request["shared_files"]
 
-        def look() -> None:
+        def check() -> None:
             launcher.account.become()
-            paths = map(launcher.users_path, order["expected_directories"])
-            os._exit(not all(map(os.path.isdir, paths)))
+            paths = map(launcher.user_path, request["expected_directories"])
+            os._exit(0 if all(map(os.path.isdir, paths)) else 1)
 
-        return self._wait_for(hooks.Subprocess(look), LAUNCH_SECONDS, may_be_stopped=True) != 0
+        return self._wait_for(hooks.Subprocess(check), LAUNCH_SECONDS, interruptible=True) != 0
 
-    def _begin(self) -> None:
+    def _start_job(self) -> None:
+        """Start the clock and, on the first node of a batch job, the script. Report `started`."""
         started_at = time.time()
         self.meter.start(self.result.get("running_seconds", 0))
-        if self.order["position"] == 0 and not self.order["interactive"]:
+        if self.request["position"] == 0 and not self.request["interactive"]:
             self._launch()
-        if self.is_halted:  # It was suspended while it had no process.
+        if self.is_suspended:  # The job was suspended before it had any process.
             self.job_cgroup.suspend()
         self.result["started_at"] = started_at
         self.spool.announce({**self.result, "type": "started"})
 
     def _launch(self) -> None:
+        """Start or restore the script. A slow failure is charged, unless the node is at fault."""
         try:
-            if rules := self.order["checkpoint"]:
-                self._start_with_checkpoints(rules)
+            if settings := self.request["checkpoint"]:
+                self._start_with_checkpoints(settings)
             else:
                 self._start_script()
-        except (job_process.LaunchError, _EndedError) as error:
-            ran, walltime = self.meter.running_seconds(), self.order["walltime_seconds"]
+        except (LaunchError, _EndedEarlyError) as error:
+            ran = self.meter.running_seconds()
+            walltime = self.request["walltime_seconds"]
             is_nodes_fault = getattr(error, "facts", {}).get("lacks") == "directory"
             if ran > FREE_LAUNCH_SECONDS and not is_nodes_fault:
                 self.result["running_seconds"] = round(min(ran, walltime or ran), 3)
             raise
 
-    def _start_with_checkpoints(self, rules: Checkpointing) -> None:
+    def _start_with_checkpoints(self, settings: Checkpointing) -> None:
         def wait_for(restorer: hooks.Subprocess) -> int | None:
-            return self._wait_for(restorer, rules["time_limit_seconds"], may_be_stopped=True)
+            return self._wait_for(restorer, settings["time_limit_seconds"], interruptible=True)
 
-        checkpoints = Checkpoints(rules, self.launcher, self.spool, has_criu=self.claim["criu"])
+        checkpoints = Checkpoints(settings, self.launcher, self.spool, has_criu=self.claim["criu"])
         self.checkpoints = checkpoints
         self.result.update(checkpoints.open())
         try:
             self.pid, status = checkpoints.restore(wait_for, self.result)
-        except job_process.LaunchError as error:
-            raise _EndedError if self.stopping else error from None
+        except LaunchError as error:
+            raise _EndedEarlyError if self.stopping else error from None
         if self.pid:
             self.statuses[self.pid] = status
         else:
@@ -273,108 +326,129 @@ class Shepherd(Supervisor):
             checkpoints.script_began(self.pid, self.result)
 
     def _start_script(self) -> None:
-        with job_process.doing("start a process", NodeFaultError):
-            reading, writing = os.pipe()
+        with LaunchStep("start a process", NodeFaultError):
+            read_end, write_end = os.pipe()
             self.pid = os.fork()
         if self.pid == 0:
-            os.close(self.control)
-            self.launcher.become_script(writing)
+            os.close(self.control_fifo)
+            self.launcher.exec_script(write_end)
         self.statuses[self.pid] = None
-        os.close(writing)
+        os.close(write_end)
         try:
-            self._hear_launcher(reading)
+            self._wait_for_exec(read_end)
         finally:
-            os.close(reading)
+            os.close(read_end)
 
-    def _hear_launcher(self, reading: int) -> None:
-        """A job that has its files open, and is slow in its login shell, counts as started."""
-        said, walltime = b"", self.order["walltime_seconds"] or math.inf
+    def _wait_for_exec(self, read_end: int) -> None:
+        """Wait until the script's process has called exec, or raise the error that it reports.
+
+        A job that has opened its output files, and is only slow in its login shell, counts as
+        started.
+        """
+        received = b""
+        walltime = self.request["walltime_seconds"] or math.inf
         deadline = time.monotonic() + min(max(walltime, MIN_LAUNCH_SECONDS), LAUNCH_SECONDS)
-        while is_waiting := not self.stopping and time.monotonic() < deadline:
-            if not select.select([reading], [], [], POLL_SECONDS)[0]:
-                self._listen(0)
-                if said and self.meter.running_seconds() >= walltime:
+        was_interrupted = False
+        while True:
+            if self.stopping or time.monotonic() >= deadline:
+                was_interrupted = True
+                break
+            if not select.select([read_end], [], [], POLL_SECONDS)[0]:
+                self._handle_events(0)
+                if received and self.meter.running_seconds() >= walltime:
                     break
-            elif data := os.read(reading, 65536):
-                said += data
+            elif data := os.read(read_end, 65536):
+                received += data
             else:
                 break
-        *paths, error = said.decode("utf-8", "surrogatepass").split("\0")
+        *paths, error = received.decode("utf-8", "surrogatepass").split("\0")
         self.result.update(zip(("stdout", "stderr"), paths))
         if error:
-            raise job_process.LaunchError(**json.loads(error))
-        if paths or is_waiting:
+            raise LaunchError(**json.loads(error))
+        if paths or not was_interrupted:
             return
         if self.stopping:
-            raise _EndedError
+            raise _EndedEarlyError
         problem = "the job's directory, input or output files do not answer"
         if _is_in_disk_wait(self.pid):
-            raise job_process.LaunchError(problem, lacks="directory")
-        raise job_process.LaunchError(f"{problem}; is one of them a named pipe?", final=True)
+            raise LaunchError(problem, lacks="directory")
+        raise LaunchError(f"{problem}; is one of them a named pipe?", final=True)
 
-    def _start_keeper(self, name: str, connections: int) -> int:
-        is_main = name == MAIN and self.order["interactive"] and not self.pid
+    def _start_session_host(self, name: str, connections: int) -> int:
+        """Fork the session host for a session, and return its pid."""
+        is_main = name == MAIN and self.request["interactive"] and not self.pid
         if (pid := os.fork()) == 0:
-            os.close(self.control)
-            self.launcher.become_keeper(connections, is_main, group_of(name))
+            os.close(self.control_fifo)
+            self.launcher.exec_session_host(connections, is_main, session_group(name))
         if is_main:
-            self.pid, self.statuses[pid] = pid, None
+            self.pid = pid
+            self.statuses[pid] = None
         return pid
 
-    # Before and after
+    # The site's scripts, and file staging
 
-    def _run_script(self, what: str, command: str, *, may_be_stopped: bool) -> str:
-        """Returns how it failed."""
+    def _run_hook(self, what: str, command: str, *, interruptible: bool) -> str:
+        """Run the prolog or the epilog, if the site has one. Returns how it failed, or ""."""
         if not command:
             return ""
-        seconds, places = self.order["script_seconds"], self.launcher.places
-        variables = {f"FAIRWAY_JOB_{name.upper()}": places[name] for name in ("tmpdir", "gpus")}
-        variables["FAIRWAY_JOB_EXIT_CODE"] = str(self.result.get("exit_code", ""))
-        script = hooks.start_script(command, {**self.order["script_environment"], **variables})
-        status = self._wait_for(script, seconds, may_be_stopped=may_be_stopped)
-        return hooks.complaint(what, script, status, seconds)
+        seconds = self.request["script_seconds"]
+        variables = {
+            "FAIRWAY_JOB_TMPDIR": self.launcher.node_values["tmpdir"],
+            "FAIRWAY_JOB_GPUS": self.launcher.node_values["gpus"],
+            "FAIRWAY_JOB_EXIT_CODE": str(self.result.get("exit_code", "")),
+        }
+        script = hooks.start_script(command, {**self.request["script_environment"], **variables})
+        status = self._wait_for(script, seconds, interruptible=interruptible)
+        return hooks.describe_failure(what, script, status, seconds)
 
     def _stage(self, direction: str) -> str:
-        """Returns what could not be copied.
+        """Stage files `in` or `out`. Returns what could not be copied, or "".
 
-        Beyond the free seconds, the time counts as walltime, except while the controller is away.
-        Staging out may pass the end of the walltime by as long again, so that results come home.
+        Beyond the free seconds, the time counts as walltime, except while the controller is
+        unreachable. Staging out may run past the walltime by up to another walltime, and an hour at
+        most, so that results are not lost.
         """
         ran = self.result.get("running_seconds", 0)
-        counted = -float(self.order.get("free_staging_seconds") or 0)
-        walltime = self.order["walltime_seconds"] or ran + UNLIMITED_STAGING_SECONDS
-        left, looked_at = max(walltime - ran, 0), time.monotonic()
-        limit = left + min(walltime, MAX_OVERTIME_SECONDS) * (direction == "out")
+        counted = -float(self.request.get("free_staging_seconds") or 0)
+        walltime = self.request["walltime_seconds"] or ran + UNLIMITED_STAGING_SECONDS
+        left = max(walltime - ran, 0)
+        limit = left
+        if direction == "out":
+            limit += min(walltime, MAX_OVERTIME_SECONDS)
+        polled_at = time.monotonic()
 
         def is_late() -> bool:
-            nonlocal counted, looked_at
-            before, looked_at = looked_at, time.monotonic()
+            nonlocal counted, polled_at
+            now = time.monotonic()
             if not fencing.is_cut_off(self.spool.path):
-                counted += looked_at - before
+                counted += now - polled_at
+            polled_at = now
             return bool(counted >= limit)
 
-        copier = hooks.Subprocess(lambda: self.launcher.become_copier(direction))
-        status = self._wait_for(copier, math.inf, may_be_stopped=direction == "in", until=is_late)
+        copier = hooks.Subprocess(lambda: self.launcher.exec_staging(direction))
+        status = self._wait_for(copier, math.inf, interruptible=direction == "in", until=is_late)
         if counted > 0:
             self.result["running_seconds"] = round(ran + min(counted, left), 3)
         answer, errors = copier.output(1 << 16)
         with contextlib.suppress(ValueError):
             copied = json.loads(answer)
-            self.result.update(
-                {n: copied[n] for n in {"stdout", "stderr", "output_host"} & {*copied}}
-            )
+            for key in {"stdout", "stderr", "output_host"}.intersection(copied):
+                self.result[key] = copied[key]
         if status is None and counted >= limit:
             return "the copying did not end within the job's walltime"
-        return "" if status == 0 else errors.rpartition("\n")[2][:2000] or "the copying was ended"
+        if status == 0:
+            return ""
+        return errors.rpartition("\n")[2][:2000] or "the copying was ended"
 
-    # After
+    # After the job ends
 
     def _kill_and_measure(self) -> None:
+        """Kill the job's remaining processes, and add its exit status and usage to the result."""
         if self.pid and self.status is None:
             os.kill(self.pid, signal.SIGKILL)
         self.job_cgroup.kill()
         if self.pid and self.status is None:
-            self._note_end(*os.wait4(self.pid, 0))
+            self._on_child_ended(*os.wait4(self.pid, 0))
         self._reap()
         if "started_at" not in self.result:
             return
@@ -384,48 +458,57 @@ class Shepherd(Supervisor):
         if self.status is not None:
             code = os.waitstatus_to_exitcode(self.status)
             result.update({"exit_code": code} if code >= 0 else {"signal": -code})
-            if self.order["interactive"] and code == -signal.SIGHUP:
+            if self.request["interactive"] and code == -signal.SIGHUP:
                 result["cause"] = result["cause"] or "hangup"
         if self.job_cgroup.reached_process_limit():
             result["process_limit"] = self.process_limit
-        result.update(self.meter.use())
+        result.update(self.meter.figures())
 
     def _close_checkpoints(self, checkpoints: Checkpoints) -> None:
-        result, count = self.result, checkpoints.count
+        result = self.result
+        count = checkpoints.count
         has_succeeded = not result["cause"] and result.get("exit_code") == 0
-        checkpoints.close(finished=has_succeeded and not self.stop_order)
-        # Asked for a last checkpoint, a job may well save its state and exit.
-        if self.stop_order and not (has_succeeded and checkpoints.count == count):
-            result["cause"] = result["cause"] or self.stop_order["cause"]
+        checkpoints.close(finished=has_succeeded and not self.pending_stop)
+        # A job that was asked for a last checkpoint may save its state and exit with 0, which does
+        # not mean that it has finished.
+        if self.pending_stop and not (has_succeeded and checkpoints.count == count):
+            result["cause"] = result["cause"] or self.pending_stop["cause"]
         result["finished"] = has_succeeded and not result["cause"]
 
     def _clean_up(self, account: accounts.Account) -> None:
-        order, claim, result = self.order, self.claim, self.result
-        self._leave_note(account)
+        """Stage files out, run the epilog, and remove the job's directories."""
+        request = self.request
+        claim = self.claim
+        result = self.result
+        self._append_end_note(account)
         has_output = self.launcher.keeps_output and "stdout" in result
-        if has_output or (order["stages_out"] and "started_at" in result):
-            where = [self.launcher.places["workdir"], *[claim["jobdir"]] * has_output]
-            self.spool.announce({**result, "type": "staging", "directories": where})
+        if has_output or (request["stages_out"] and "started_at" in result):
+            directories = [self.launcher.node_values["workdir"]]
+            if has_output:
+                directories.append(claim["jobdir"])
+            self.spool.announce({**result, "type": "staging", "directories": directories})
             if problem := self._stage("out"):
-                result["kept"] = failed_stageout.note(self.spool.path, claim, problem, where)
-        if problem := self._run_script("epilog", order["epilog"], may_be_stopped=False):
+                result["kept"] = failed_stageout.record(
+                    self.spool.path, claim, problem, directories
+                )
+        if problem := self._run_hook("epilog", request["epilog"], interruptible=False):
             result.setdefault("drain", problem)
         if "kept" not in result:
-            names = [name.partition("/")[2] for name in order["files"]]
-            self.removed = scratch.hold(claim["tmpdir"], claim["jobdir"])
+            names = [name.partition("/")[2] for name in request["files"]]
+            self.removed_directories = scratch.open_directories(claim["tmpdir"], claim["jobdir"])
             scratch.remove(
                 claim["tmpdir"], claim["jobdir"], account, [job_process.SCRIPT_NAME, *names]
             )
 
-    def _leave_note(self, account: accounts.Account) -> None:
-        """Tell the user, in the error file, why the system ended the job."""
+    def _append_end_note(self, account: accounts.Account) -> None:
+        """Append to the job's error file why the system ended the job."""
         cause = self.result["cause"]
-        note = self.order["notes"].get(cause, "").replace("{now}", time.strftime("%FT%T"))
+        note = self.request["notes"].get(cause, "").replace("{now}", time.strftime("%FT%T"))
         note = note.replace("{ran}", str(round(self.result.get("running_seconds", 0))))
         if cause == "launch":
             note = f"The job could not start: {self.result.get('message')}"
-        if most := self.result.get("process_limit"):
-            note = f"The job reached its limit of {most} processes and threads\n{note}".strip()
+        if limit := self.result.get("process_limit"):
+            note = f"The job reached its limit of {limit} processes and threads\n{note}".strip()
         if note and "stderr" in self.result:
 
             def append() -> None:

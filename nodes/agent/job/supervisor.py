@@ -1,9 +1,14 @@
-"""How a shepherd waits: on its children, its orders and its clocks. It has one thread."""
+"""The shepherd's event loop, which waits for child processes, control messages and timers.
+
+It enforces the walltime, sends signals, suspends and stops the job, and reports usage. It has one
+thread. shepherd.py has the steps of an attempt.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import enum
 import math
 import os
 import resource
@@ -14,178 +19,224 @@ from collections.abc import Callable
 
 from ..checkpoints import Checkpoints
 from ..confinement import JobCgroup
-from ..confinement.base import send_to
+from ..confinement.base import signal_pids
 from ..launch import hooks
 from ..protocol import LaunchRequest, LineReader, Message
 from ..state.spool import Spool
-from .fencing import Watch
+from .fencing import StopFileWatcher
 from .resource_usage import UsageMeter
 from .sessions import BROWSER_SECONDS, SessionListener
 
-ATTACH_SECONDS = 30  # For the client of an interactive job to come.
+ATTACH_SECONDS = 30  # How long an interactive job waits for its client.
 POLL_SECONDS = 1.0
-HALTED_POLL_SECONDS = 2.0
-HALTED_CPU_SECONDS = 0.05  # More than this shows that a suspended job has been continued.
+SUSPENDED_POLL_SECONDS = 2.0
+# More CPU time than this shows that a suspended job is running again.
+SUSPENDED_CPU_SECONDS = 0.05
 USAGE_SECONDS = 30.0
 PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
+class SuspendReason(enum.Enum):
+    """Why a job is suspended. Its walltime and its charge run on only for USER."""
+
+    USER = enum.auto()  # The job's own user asked for it.
+    CONTROLLER = enum.auto()  # An admin or preemption did.
+    WORKSTATION_OWNER = enum.auto()
+    CUT_OFF = enum.auto()  # Neither the controller nor the file systems answer: see fencing.py.
+
+
 def adopt_orphans() -> int:
-    """Returns a descriptor that the end of any child makes readable."""
+    """Make this process the parent of its orphaned descendants.
+
+    Returns a descriptor that becomes readable when any child ends.
+    """
     _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    # Caught and not ignored, so that an exec restores them with no work of the child's.
+    child_ended, wakeup_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup_fd, warn_on_full_buffer=False)
+    # These signals are caught and not ignored, so that exec resets them at no cost to the child.
     for number in (signal.SIGCHLD, signal.SIGPIPE):
         signal.signal(number, lambda *_: None)
     return child_ended
 
 
 class Supervisor:
+    """The state of one attempt, and the handling of every event while the shepherd waits."""
+
     def __init__(
         self,
         spool: Spool,
-        order: LaunchRequest,
+        request: LaunchRequest,
         claim: Message,
         job_cgroup: JobCgroup,
-        control: int,
+        control_fifo: int,
         child_ended: int,
     ) -> None:
         """`child_ended` is the descriptor that `adopt_orphans` returns."""
         self.child_ended = child_ended
-        self.spool, self.order, self.claim = spool, order, claim
-        self.job_cgroup, self.control = job_cgroup, control
-        self.result: Message = {"type": "ended", "attempt": order["attempt"], "cause": ""}
-        self.orders = LineReader()
-        self.door: SessionListener | None = None
-        self.pid = 0  # The script, or the keeper of an interactive job.
-        self.statuses: dict[int, int | None] = {}  # Of the children that are waited for.
+        self.spool = spool
+        self.request = request
+        self.claim = claim
+        self.job_cgroup = job_cgroup
+        self.control_fifo = control_fifo
+        self.result: Message = {"type": "ended", "attempt": request["attempt"], "cause": ""}
+        self.control_reader = LineReader()
+        self.session_listener: SessionListener | None = None
+        self.pid = 0  # The script, or the session host of an interactive job.
+        # The wait status of each child that is waited for, or None while it runs.
+        self.statuses: dict[int, int | None] = {}
         self.has_children = False
-        self.may_go = order["nodes"] == 1
+        self.may_go = request["nodes"] == 1
         self.meter = UsageMeter(job_cgroup)
-        # Why it is suspended: by its user's `choice`, by another `order`, for a workstation's
-        # `owner`, or while it is `cut off`. Only for the first do its walltime and charge run on.
-        self.halts: set[str] = set()
-        self.is_halted = False
-        self.halted_cpu_seconds: float | None = None
-        self.watch: Watch | None = None
-        self.may_proceed = False  # Its predecessors are known to have ended.
+        self.suspend_reasons: set[SuspendReason] = set()
+        self.is_suspended = False
+        self.suspended_cpu_seconds: float | None = None
+        self.stop_watcher: StopFileWatcher | None = None
+        # The controller has confirmed that the predecessors have ended.
+        self.may_proceed = False
         self.checkpoints: Checkpoints | None = None
-        self.stop_order: Message | None = None  # One that waits for a last checkpoint.
+        # A `stop` message that is waiting for a last checkpoint.
+        self.pending_stop: Message | None = None
         self.kill_at = math.inf
-        self.early_signals = sorted(order["early_signals"], key=lambda s: s["seconds_before"])
+        self.early_signals = sorted(request["early_signals"], key=lambda s: s["seconds_before"])
 
     @property
     def status(self) -> int | None:
+        """The wait status of the job's main process, or None if it has not ended."""
         return self.statuses.get(self.pid)
 
     @property
     def stopping(self) -> bool:
+        """Whether the job has been asked to stop, and is killed at `kill_at`."""
         return self.kill_at < math.inf
 
-    def _listen(self, seconds: float | None) -> None:
-        """Wait that long at most for an order, a session or the end of a child."""
-        sources = [self.control, self.child_ended]
-        if self.door and not self.stopping and not self.is_halted:
-            sources.append(self.door.fileno())
-        if clerk := self.checkpoints and self.checkpoints.clerk:
-            sources.append(clerk.fileno())
-        if self.watch:
-            seconds = min(math.inf if seconds is None else seconds, self.watch.seconds_left)
+    def _handle_events(self, seconds: float | None) -> None:
+        """Wait up to `seconds` for a message, a session or the end of a child, and handle it."""
+        sources = [self.control_fifo, self.child_ended]
+        if self.session_listener and not self.stopping and not self.is_suspended:
+            sources.append(self.session_listener.fileno())
+        store_worker = self.checkpoints.store_worker if self.checkpoints else None
+        if store_worker:
+            sources.append(store_worker.fileno())
+        if self.stop_watcher:
+            seconds = min(math.inf if seconds is None else seconds, self.stop_watcher.seconds_left)
         ready = select.select(sources, [], [], seconds)[0]
         if self.child_ended in ready:
             os.read(self.child_ended, 4096)
         self._reap()
-        if self.door and self.door.fileno() in ready:
-            self.door.answer()
-        if self.checkpoints and clerk and clerk.fileno() in ready:
-            self.checkpoints.hear()
-        if self.control in ready:
-            for message in self.orders.feed(os.read(self.control, 65536)):
-                self._obey(message)
-        if self.watch:
-            self._follow_watch(self.watch)
+        if self.session_listener and self.session_listener.fileno() in ready:
+            self.session_listener.accept()
+        if self.checkpoints and store_worker and store_worker.fileno() in ready:
+            self.checkpoints.read_store_messages()
+        if self.control_fifo in ready:
+            for message in self.control_reader.feed(os.read(self.control_fifo, 65536)):
+                self._handle_message(message)
+        if self.stop_watcher:
+            self._apply_fencing(self.stop_watcher)
 
-    def _follow_watch(self, watch: Watch) -> None:
-        watch.poll()
-        if watch.has_order:
+    def _apply_fencing(self, stop_watcher: StopFileWatcher) -> None:
+        """Kill the job if a stop file was found, and suspend it while none can be checked for."""
+        stop_watcher.poll()
+        if stop_watcher.has_stop_file:
             self.result["message"] = "it was given up while this node was cut off"
             self._kill_now("lost")
-        elif watch.is_unsure != ("cut off" in self.halts):
-            self.halts ^= {"cut off"}
-            self._follow_halts()
+        elif stop_watcher.is_isolated != (SuspendReason.CUT_OFF in self.suspend_reasons):
+            self._set_suspend_reason(SuspendReason.CUT_OFF, stop_watcher.is_isolated)
 
     def _wait_for(
         self,
         child: hooks.Subprocess,
         seconds: float,
         *,
-        may_be_stopped: bool,
-        until: Callable[[], bool] = bool,
+        interruptible: bool,
+        until: Callable[[], bool] = lambda: False,
     ) -> int | None:
-        """Its wait status, or None if it was killed. `until` is asked every second."""
-        self.statuses[child.pid], deadline = None, time.monotonic() + seconds
+        """Handle events until a child ends, and return its wait status.
+
+        The child is killed, and None returned, after `seconds`, when `until` returns true (it is
+        called every second), or when the job is stopped if the wait is `interruptible`.
+        """
+        self.statuses[child.pid] = None
+        deadline = time.monotonic() + seconds
         while self.statuses[child.pid] is None:
             left = deadline - time.monotonic()
-            if left <= 0 or (may_be_stopped and self.stopping) or until():
+            if left <= 0 or (interruptible and self.stopping) or until():
                 child.kill()
                 break
-            self._listen(min(left, POLL_SECONDS))
+            self._handle_events(min(left, POLL_SECONDS))
         return self.statuses.pop(child.pid)
 
-    def _watch(self) -> None:
-        """Return when the script has ended or, if it was told to stop, when its time is up."""
+    def _supervise(self) -> None:
+        """Handle events and timers until the job has ended, or must be killed.
+
+        The timers count the job's running time, so they pause when its walltime does.
+        """
         began = self.meter.running_seconds()
-        next_look, next_usage = began + POLL_SECONDS, began + 2 * POLL_SECONDS
+        next_sample = began + POLL_SECONDS
+        next_report = began + 2 * POLL_SECONDS
+        attach_timeout = BROWSER_SECONDS if self.request.get("in_browser") else ATTACH_SECONDS
         while True:
-            walltime, stopping = self.order["walltime_seconds"], self.stopping
+            walltime = self.request["walltime_seconds"]
+            stopping = self.stopping
             self._reap()
-            # After a stop, children get the whole delay to save their work, though the shell died.
-            if not self._has_processes() if stopping else self.status is not None:
-                return
-            if time.monotonic() >= self.kill_at:
+            if self._has_ended() or time.monotonic() >= self.kill_at:
                 return
             ran = self.meter.running_seconds()
-            patience = BROWSER_SECONDS if self.order.get("in_browser") else ATTACH_SECONDS
-            if self.order["interactive"] and not self.pid and ran - began > patience:
+            if self.request["interactive"] and not self.pid and ran - began > attach_timeout:
                 self._stop("hangup")
-            if ran >= next_look:
-                next_look = ran + POLL_SECONDS * (1 if ran < 60 else 5)
+            if ran >= next_sample:
+                next_sample = ran + POLL_SECONDS * (1 if ran < 60 else 5)
                 if self.job_cgroup.over_memory():
                     self.result["cause"] = self.result["cause"] or "memory"
                     return
                 if self.job_cgroup.over_process_limit():
                     return
                 self.meter.sample()
-            if ran >= next_usage:
-                next_usage = ran + min(ran, USAGE_SECONDS)
-                usage = {"type": "usage", "attempt": self.order["attempt"], **self.meter.use()}
-                self.spool.tell(usage)
-            due = next_look
-            if self.halts:
-                self._follow_halts()
-                self._keep_halted()
-            if self.checkpoints and not stopping and not self.is_halted:
-                due = min(due, self.checkpoints.keep_time(ran, walltime))
-                if self.stop_order and not self.checkpoints.occasion:
-                    self._stop(self.stop_order["cause"])
+            if ran >= next_report:
+                next_report = ran + min(ran, USAGE_SECONDS)
+                usage = {
+                    "type": "usage",
+                    "attempt": self.request["attempt"],
+                    **self.meter.figures(),
+                }
+                self.spool.notify_daemon(usage)
+            due = next_sample
+            if self.suspend_reasons:
+                self._apply_suspension()
+                self._enforce_suspension()
+            if self.checkpoints and not stopping and not self.is_suspended:
+                due = min(due, self.checkpoints.run_timers(ran, walltime))
+                if self.pending_stop and not self.checkpoints.occasion:
+                    self._stop(self.pending_stop["cause"])
                     continue
             if walltime is not None and not stopping:
-                due = min(due, self._keep_walltime(walltime, ran))
+                due = min(due, self._enforce_walltime(walltime, ran))
             timeout = max(0, min(due - ran, self.kill_at - time.monotonic()))
-            self._listen(HALTED_POLL_SECONDS if self.meter.is_paused else timeout)
+            self._handle_events(SUSPENDED_POLL_SECONDS if self.meter.is_paused else timeout)
 
-    def _has_processes(self) -> bool:
-        """The clerk of its checkpoints is a child too, but no part of the job."""
-        return self.has_children and (not self.checkpoints or bool(self.job_cgroup.pids()))
+    def _has_ended(self) -> bool:
+        """Return whether the script has ended or, after a stop, every process of the job.
 
-    def _keep_walltime(self, walltime: int, ran: float) -> float:
-        """Send what is due, and return the running time at which something is next due."""
+        After a stop, children get the whole kill delay to save their work, even if the shell died.
+        """
+        if not self.stopping:
+            return self.status is not None
+        if not self.has_children:
+            return True
+        # The checkpoint store's worker is a child too, but is not part of the job.
+        return bool(self.checkpoints) and not self.job_cgroup.pids()
+
+    def _enforce_walltime(self, walltime: int, ran: float) -> float:
+        """Send the early signals that are due, and stop the job at its walltime.
+
+        Returns the running time at which something is next due.
+        """
         while self.early_signals:
             due: float = walltime - self.early_signals[-1]["seconds_before"]
-            # A warning that is longer than the walltime still lets the job set its trap first.
-            if ran < (due := min(due if due > 0 else min(walltime / 2, 30), walltime)):
+            if due <= 0:  # The warning is longer than the walltime. Let the job set its trap first.
+                due = min(walltime / 2, 30)
+            due = min(due, walltime)
+            if ran < due:
                 return due
             early = self.early_signals.pop()
             self._signal(early["signal"], early["scope"])
@@ -193,113 +244,151 @@ class Supervisor:
             self._stop("walltime")
         return walltime
 
-    def _obey(self, message: Message) -> None:
+    def _handle_message(self, message: Message) -> None:
+        """Act on a message from the controller or the daemon."""
         kind = message["type"]
-        if "started_at" in self.result and not self.door:  # It is over, but for the cleaning up.
+        # The job has ended, and only the clean-up is left.
+        if "started_at" in self.result and not self.session_listener:
             return
         if kind == "stop" and message.get("at_once"):
             self._kill_now(message["cause"])
         elif kind == "stop" and self.status is None and not self.stopping:
             if self.checkpoints and message.get("checkpoint"):
-                if not self.stop_order:
-                    self.stop_order = message
-                    self._follow_halts()
-                    self.checkpoints.take("stop", self.meter.running_seconds())
+                if not self.pending_stop:
+                    self.pending_stop = message
+                    self._apply_suspension()
+                    self.checkpoints.request_checkpoint("stop", self.meter.running_seconds())
             else:
                 self._stop(message["cause"])
-            self.result.update({"message": message["message"]} if "message" in message else {})
+            if "message" in message:
+                self.result["message"] = message["message"]
         elif kind == "checkpoint" and self.checkpoints and not self.stopping:
-            self.checkpoints.take("asked", self.meter.running_seconds())
+            self.checkpoints.request_checkpoint("asked", self.meter.running_seconds())
         elif kind == "go":
             self.may_go = True
         elif kind == "proceed":
             self.may_proceed = True
         elif kind == "walltime":
-            self.order["walltime_seconds"] = message["seconds"]
-        elif kind == "signal" and self.door:
+            self.request["walltime_seconds"] = message["seconds"]
+        elif kind == "signal" and self.session_listener:
             self._signal(message["signal"], message["scope"])
         elif kind in ("suspend", "resume"):
-            self.halts -= {"order", "choice"}
+            self.suspend_reasons -= {SuspendReason.CONTROLLER, SuspendReason.USER}
             if kind == "suspend":
-                self.halts.add("choice" if message.get("by_choice") else "order")
-            self._follow_halts()
-        elif kind == "owner" and self.order["harvested"]:
-            (self.halts.discard if message["state"] == "away" else self.halts.add)("owner")
-            self._follow_halts()
+                by_user = message.get("by_choice")
+                self.suspend_reasons.add(
+                    SuspendReason.USER if by_user else SuspendReason.CONTROLLER
+                )
+            self._apply_suspension()
+        elif kind == "owner" and self.request["harvested"]:
+            self._set_suspend_reason(SuspendReason.WORKSTATION_OWNER, message["state"] != "away")
 
-    def _follow_halts(self) -> None:
-        """A job that is being stopped, or soon will be, runs so that it can save its work."""
-        halts = set() if self.stopping or self.stop_order else self.halts
-        ran, walltime = self.meter.running_seconds(), self.order["walltime_seconds"]
+    def _set_suspend_reason(self, reason: SuspendReason, applies: bool) -> None:
+        if applies:
+            self.suspend_reasons.add(reason)
+        else:
+            self.suspend_reasons.discard(reason)
+        self._apply_suspension()
+
+    def _apply_suspension(self) -> None:
+        """Suspend or resume the job and its clock, to match `suspend_reasons`.
+
+        A job that is being stopped, or soon will be, runs so that it can save its work.
+        """
+        reasons = set() if self.stopping or self.pending_stop else self.suspend_reasons
+        ran = self.meter.running_seconds()
+        walltime = self.request["walltime_seconds"]
         if self.checkpoints and self.checkpoints.is_taking_last(ran, walltime):
-            halts = halts - {"choice"}
-        if bool(halts - {"choice"}) != self.meter.is_paused:
-            (self.meter.resume if self.meter.is_paused else self.meter.pause)()
-            self.halted_cpu_seconds = None
-        if bool(halts) != self.is_halted:
-            self.is_halted = bool(halts)
-            if "started_at" in self.result:  # Before that, only CRIU may be in there.
-                (self.job_cgroup.suspend if halts else self.job_cgroup.resume)()
+            reasons = reasons - {SuspendReason.USER}
+        pauses_clock = bool(reasons - {SuspendReason.USER})
+        if pauses_clock != self.meter.is_paused:
+            if pauses_clock:
+                self.meter.pause()
+            else:
+                self.meter.resume()
+            self.suspended_cpu_seconds = None
+        if bool(reasons) != self.is_suspended:
+            self.is_suspended = bool(reasons)
+            if "started_at" not in self.result:  # Until then, only CRIU can be in the cgroup.
+                return
+            if self.is_suspended:
+                self.job_cgroup.suspend()
+            else:
+                self.job_cgroup.resume()
 
-    def _keep_halted(self) -> None:
-        """Its user can send it SIGCONT, and would then compute for free."""
+    def _enforce_suspension(self) -> None:
+        """Freeze a suspended job that is using CPU time.
+
+        Its user can send it SIGCONT, and would then compute without being charged.
+        """
         if self.meter.is_paused:
             used = self.job_cgroup.cpu_seconds()
-            if self.halted_cpu_seconds is None:
-                self.halted_cpu_seconds = used
-            elif used > self.halted_cpu_seconds + HALTED_CPU_SECONDS:
-                self.halted_cpu_seconds = used
+            if self.suspended_cpu_seconds is None:
+                self.suspended_cpu_seconds = used
+            elif used > self.suspended_cpu_seconds + SUSPENDED_CPU_SECONDS:
+                self.suspended_cpu_seconds = used
                 self.job_cgroup.freeze()
 
     def _kill_now(self, cause: str) -> None:
-        """For an attempt that has been given up, since its task may be about to run again."""
+        """Kill the job without the kill delay, since its task may be about to run elsewhere."""
         self.result["cause"] = self.result["cause"] or cause
         self.kill_at = min(self.kill_at, time.monotonic())
 
     def _stop(self, cause: str) -> None:
-        """`done` is for the other nodes of a job whose script has ended."""
+        """Send the job its stop signal, and set the time at which it is killed.
+
+        The cause `done` is for the other nodes of a job whose script has ended, and has no delay.
+        """
         if not self.stopping:
             self.result["cause"] = cause
-            self.kill_at = time.monotonic() + self.order["kill_delay_seconds"] * (cause != "done")
-            if self.door:
-                self._signal(self.order["stop_signal"], "all")
-                self._follow_halts()
+            delay = 0 if cause == "done" else self.request["kill_delay_seconds"]
+            self.kill_at = time.monotonic() + delay
+            if self.session_listener:
+                self._signal(self.request["stop_signal"], "all")
+                self._apply_suspension()
 
     def _signal(self, name: str, scope: str) -> None:
         """Signal `all` processes, the `script` alone, or the process groups of srun's `steps`."""
         number = signal.Signals[f"SIG{name}"]
         if scope == "all":
-            self.job_cgroup.send(number)
+            self.job_cgroup.send_signal(number)
         elif scope == "script":
-            send_to([self.pid] if self.pid and self.status is None else [], number)
+            if self.pid and self.status is None:
+                signal_pids([self.pid], number)
         else:
-            # The user wrote these names, so only the job's own processes are believed.
+            # Each rank creates a file `rank.PGID`. The user can create any such file, so only
+            # processes of the job are signalled.
             with contextlib.suppress(OSError):
-                signed_in = set(os.listdir(self.claim["jobdir"]))
+                names = set(os.listdir(self.claim["jobdir"]))
                 pids = self.job_cgroup.pids()
-                send_to([pid for pid in pids if f"rank.{_group_of(pid)}" in signed_in], number)
+                signal_pids([pid for pid in pids if f"rank.{_process_group(pid)}" in names], number)
 
     def _reap(self) -> None:
+        """Collect every child that has ended, and update `has_children`."""
         self.has_children = True
         try:
-            while (ended := os.wait4(-1, os.WNOHANG))[0]:
-                self._note_end(*ended)
+            while True:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+                if not pid:
+                    break
+                self._on_child_ended(pid, status, usage)
         except ChildProcessError:
             self.has_children = False
 
-    def _note_end(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
-        if self.watch and pid == self.watch.pid:
-            return self.watch.look_ended(status)
-        self.meter.note_process(usage.ru_maxrss * 1024)
-        if self.statuses.get(pid, 0) is None:
+    def _on_child_ended(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
+        if self.stop_watcher and pid == self.stop_watcher.pid:
+            self.stop_watcher.on_check_ended(status)
+            return
+        self.meter.record_process_peak(usage.ru_maxrss * 1024)
+        if pid in self.statuses and self.statuses[pid] is None:
             self.statuses[pid] = status
-        if self.door:
-            self.door.forget(pid)
+        if self.session_listener:
+            self.session_listener.forget(pid)
         if self.checkpoints:
             self.checkpoints.child_ended(pid, status)
 
 
-def _group_of(pid: int) -> int:
+def _process_group(pid: int) -> int:
     try:
         return os.getpgid(pid)
     except OSError:

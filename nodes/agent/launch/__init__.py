@@ -1,1 +1,1 @@
-"""Starting a process of a job: its environment, limits, scratch space and the site's scripts."""
+"""Starting a job's processes: their environment, limits and scratch space, and site scripts."""

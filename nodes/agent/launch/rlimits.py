@@ -16,8 +16,8 @@ from ..protocol import LaunchRequest
 # For each name without RLIMIT_, the soft and the hard limit. None is unlimited.
 Limits = dict[str, tuple[Optional[int], Optional[int]]]
 
-# What a job takes from a login. Login hosts keep CPU time, memory and processes low to protect
-# themselves, and their locked memory is too little for InfiniBand.
+# The limits that a job inherits from a login. The others are left out: login hosts keep CPU time,
+# memory and processes low to protect themselves, and allow too little locked memory for InfiniBand.
 FROM_A_LOGIN = ("CORE", "FSIZE", "NOFILE", "STACK")
 _LABELS = {
     "Max cpu time": "CPU",
@@ -38,16 +38,19 @@ _RLIMIT_LOCKS = 10  # Linux stores this limit, and has not enforced it since 2.4
 
 
 def parse(table: str) -> Limits:
-    """Read the text of /proc/PID/limits. A line that is not well formed is left out."""
-    found: Limits = {}
+    """Parse the text of /proc/PID/limits. Malformed lines are skipped."""
+    limits: Limits = {}
     for line in table.splitlines():
-        name, words = _LABELS.get(line[:_LABEL_WIDTH].rstrip()), line[_LABEL_WIDTH:].split()[:2]
+        name = _LABELS.get(line[:_LABEL_WIDTH].rstrip())
+        words = line[_LABEL_WIDTH:].split()[:2]
         if name and len(words) == 2 and all(map(_is_value, words)):
-            soft, hard = (
-                None if word == "unlimited" else min(int(word), LARGEST) for word in words
-            )
-            found[name] = (soft, hard)
-    return found
+            soft, hard = map(_parse_value, words)
+            limits[name] = (soft, hard)
+    return limits
+
+
+def _parse_value(word: str) -> int | None:
+    return None if word == "unlimited" else min(int(word), LARGEST)
 
 
 def _is_value(word: str) -> bool:
@@ -55,7 +58,10 @@ def _is_value(word: str) -> bool:
 
 
 def raise_hard_limits() -> None:
-    """Call it before dropping root. The job's memory limit bounds both of these anyway."""
+    """Lift the hard limits on the stack and on locked memory. Call this before dropping root.
+
+    The job's memory limit bounds both anyway.
+    """
     for limit in (resource.RLIMIT_STACK, resource.RLIMIT_MEMLOCK):
         soft, hard = resource.getrlimit(limit)
         try:
@@ -67,41 +73,47 @@ def raise_hard_limits() -> None:
             resource.setrlimit(limit, (hard, hard))
 
 
-def apply(order: LaunchRequest, of_profile: Limits) -> None:
-    """Set this process's limits. `of_profile` are those that the login shell ended with."""
-    wanted = {name: of_profile[name][0] for name in FROM_A_LOGIN if name in of_profile}
-    for name, soft in (order.get("submit_limits") or {}).items():
-        usual = wanted[name] if name in wanted else _current(name)[0]
-        if not order["submit_limits_only_raise"] or _least(soft, usual) == usual:
-            wanted[name] = soft
-    for name, soft in wanted.items():
+def apply(request: LaunchRequest, profile_limits: Limits) -> None:
+    """Set this process's limits. `profile_limits` are those that the login shell ended with."""
+    soft_limits = {name: profile_limits[name][0] for name in FROM_A_LOGIN if name in profile_limits}
+    for name, soft in (request.get("submit_limits") or {}).items():
+        usual = soft_limits[name] if name in soft_limits else _current(name)[0]
+        if not request["submit_limits_only_raise"] or _min_limit(soft, usual) == usual:
+            soft_limits[name] = soft
+    for name, soft in soft_limits.items():
         _set(name, soft, None)
-    for name, (soft, hard) in order["rlimits"].items():
+    for name, (soft, hard) in request["rlimits"].items():
         _set(name, soft, hard)
 
 
 def new_mark() -> int:
-    """Without cgroups, a job's processes are marked by their value of an unused limit. Unlike a
-    variable or a session, that is passed to every descendant."""
+    """Return a random value that identifies one job's processes on a node without cgroups.
+
+    The mark is set as the value of an unused limit. Unlike a variable or a session id, a limit is
+    passed on to every descendant.
+    """
     return 1 << 56 | int.from_bytes(os.urandom(7), "big")
 
 
 def set_mark(mark: int) -> None:
+    """Mark this process and its future descendants."""
     with contextlib.suppress(ValueError):  # The site has set a hard limit.
         resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
 
-def marked(mark: int) -> list[int]:
-    """The living processes that have this mark."""
-    found = []
+def pids_with_mark(mark: int) -> list[int]:
+    """Return the pids of the living processes that have this mark."""
+    pids = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/limits") as file:
-            if f" {mark} " in file.read() and os.readlink(f"/proc/{pid}/exe"):  # No zombie has one.
-                found.append(int(pid))
-    return found
+            # A zombie has no `exe` link.
+            if f" {mark} " in file.read() and os.readlink(f"/proc/{pid}/exe"):
+                pids.append(int(pid))
+    return pids
 
 
-def _least(*values: int | None) -> int | None:
+def _min_limit(*values: int | None) -> int | None:
+    """Return the lowest of some limits, where None is unlimited."""
     return min((value for value in values if value is not None), default=None)
 
 
@@ -111,7 +123,11 @@ def _current(name: str) -> list[int | None]:
 
 
 def _set(name: str, soft: int | None, hard: int | None) -> None:
-    """Neither is set above the present hard limit."""
-    hard = _least(hard, _current(name)[1])
-    soft, hard = (resource.RLIM_INFINITY if n is None else n for n in (_least(soft, hard), hard))
-    resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (soft, hard))
+    """Set a limit. Both values are capped at the present hard limit."""
+    hard = _min_limit(hard, _current(name)[1])
+    soft = _min_limit(soft, hard)
+    values = (
+        resource.RLIM_INFINITY if soft is None else soft,
+        resource.RLIM_INFINITY if hard is None else hard,
+    )
+    resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), values)

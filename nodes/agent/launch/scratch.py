@@ -1,4 +1,7 @@
-"""An attempt's two private directories: TMPDIR, and one beside it for the script and node lists."""
+"""Creating and removing an attempt's two private directories.
+
+`tmpdir` is the job's TMPDIR. `jobdir` is beside it, and holds the script and the node lists.
+"""
 
 from __future__ import annotations
 
@@ -10,31 +13,39 @@ from ..util.accounts import Account
 
 CLEAN_UP_SECONDS = 3600
 # rm alone fails on a directory that the job made read-only.
-_EMPTY = 'chmod -R u+rwX -- "$1"; rm -rf --one-file-system -- "$1"'
+_REMOVE_SCRIPT = 'chmod -R u+rwX -- "$1"; rm -rf --one-file-system -- "$1"'
 
 
 def make(tmpdir: str, jobdir: str, account: Account, shared: bool) -> None:
-    """If `shared`, another of the job's nodes may have made TMPDIR, on a file system of both."""
+    """Create both directories for the account.
+
+    If `shared`, they may already exist: another of the job's nodes may have created TMPDIR on a
+    file system that both nodes mount.
+    """
     root = os.path.dirname(tmpdir)
     if not os.path.isdir(root):
         os.makedirs(root, mode=0o755, exist_ok=True)
-    # Where anyone may write, the user makes them: a shared file system may squash root.
-    open_to_all = os.stat(root).st_mode & stat.S_IWOTH
-    with account.borrowed() if open_to_all else contextlib.nullcontext():
+    # In a world-writable directory they are created as the user, since a shared file system may
+    # squash root.
+    is_world_writable = os.stat(root).st_mode & stat.S_IWOTH
+    with account.impersonate() if is_world_writable else contextlib.nullcontext():
         for path in (tmpdir, jobdir):
             try:
                 os.mkdir(path, 0o700)
             except FileExistsError:
-                found = os.lstat(path)
-                is_own = found.st_uid == account.uid or not open_to_all
-                if not (shared and is_own and stat.S_ISDIR(found.st_mode)):
+                status = os.lstat(path)
+                is_own = status.st_uid == account.uid or not is_world_writable
+                if not (shared and is_own and stat.S_ISDIR(status.st_mode)):
                     raise
-            if not open_to_all:
+            if not is_world_writable:
                 os.chown(path, account.uid, account.gid, follow_symlinks=False)
 
 
-def hold(*paths: str) -> list[int]:
-    """Descriptors of directories. Removing one then leaves the wait for the disk to its closing."""
+def open_directories(*paths: str) -> list[int]:
+    """Open directories, and return the descriptors.
+
+    Removing an open directory is quick, because the wait for the disk moves to when it is closed.
+    """
     held = []
     for path in paths:
         with contextlib.suppress(OSError):
@@ -44,25 +55,29 @@ def hold(*paths: str) -> list[int]:
 
 def remove(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> None:
     """Remove both directories. Their contents are touched with the user's rights alone."""
-    with account.borrowed():
+    with account.impersonate():
         for name in job_files:
             with contextlib.suppress(OSError):
                 os.unlink(f"{jobdir}/{name}")
-    for path in (jobdir,) if _is_first_nodes(tmpdir, jobdir, account) else (tmpdir, jobdir):
-        if not _removed(path):
-            empty(path, account)
-            _removed(path)
+    paths = [jobdir] if _is_used_by_first_node(tmpdir, jobdir, account) else [tmpdir, jobdir]
+    for path in paths:
+        if not _try_rmdir(path):
+            remove_as_user(path, account)
+            _try_rmdir(path)
 
 
-def _is_first_nodes(tmpdir: str, jobdir: str, account: Account) -> bool:
-    """In a shared root, the job's first node may have yet to stage TMPDIR out, or be keeping it."""
+def _is_used_by_first_node(tmpdir: str, jobdir: str, account: Account) -> bool:
+    """Return whether TMPDIR is shared with the job's first node, and so must stay.
+
+    That node may not have staged it out yet, or may be keeping it after a failed stage-out.
+    """
     try:
         return jobdir != f"{tmpdir}.job" and os.lstat(f"{tmpdir}.job").st_uid == account.uid
     except OSError:
         return False
 
 
-def _removed(path: str) -> bool:
+def _try_rmdir(path: str) -> bool:
     try:
         os.rmdir(path)
     except OSError:
@@ -70,11 +85,15 @@ def _removed(path: str) -> bool:
     return True
 
 
-def empty(path: str, account: Account) -> None:
+def remove_as_user(path: str, account: Account) -> None:
+    """Delete a directory's contents as the user, and the directory too if the user may."""
+
     def action() -> None:
         if os.path.islink(path):
             os.unlink(path)
         else:
-            os.execve("/bin/sh", ["sh", "-c", _EMPTY, "sh", path], {"PATH": "/usr/bin:/bin"})
+            os.execve(
+                "/bin/sh", ["sh", "-c", _REMOVE_SCRIPT, "sh", path], {"PATH": "/usr/bin:/bin"}
+            )
 
     account.run(action, CLEAN_UP_SECONDS)

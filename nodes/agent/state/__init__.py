@@ -1,1 +1,1 @@
-"""What the agent keeps on the node's disk."""
+"""The agent's state on the node's disk: the spool, and the commands that read it."""

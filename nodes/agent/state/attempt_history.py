@@ -1,8 +1,10 @@
-"""What a spool remembers of attempts that are forgotten, for a site that is being restored.
+"""The spool's log of started attempts, and the `history` command that reports it.
 
-Such a site has jobs as waiting that have run since its backup. `started` has a line for each start
-of one that is not rerunnable: the attempt, the job, and its index in an array. When that file is
-full it becomes `started.old`.
+A site that is restored from a backup lists as waiting some jobs that have run since the backup.
+This log lets the restore hold those that must not run twice (nodes/control/restore_query.py).
+
+The file `started` has a line for each start of a job that is not rerunnable: the attempt, the job,
+and its array index. When the file is full it becomes `started.old`.
 """
 
 from __future__ import annotations
@@ -11,37 +13,53 @@ import contextlib
 import fcntl
 import os
 import re
+from typing import NamedTuple
 
 from ..protocol import LaunchRequest, encode
 from ..util import rawfiles
 from .spool import Spool
 
 MAX_BYTES = 8 << 20  # Some 250,000 starts.
-SPARE_NUMBERS = 1000  # So that the spool's identity is seldom written.
+# The highest job number is recorded this far ahead, so that the identity file is seldom written.
+JOB_NUMBER_MARGIN = 1000
 
 
-def note_start(spool_path: str, order: LaunchRequest) -> None:
-    path, task = f"{spool_path}/started", order["label"].rpartition(".")[0].replace(".", " ")
+class _Start(NamedTuple):
+    """One line of the log."""
+
+    attempt: int
+    job: int
+    array_index: int | None
+
+
+def note_start(spool_path: str, request: LaunchRequest) -> None:
+    """Append the start of an attempt to the log."""
+    path = f"{spool_path}/started"
+    task = request["label"].rpartition(".")[0].replace(".", " ")  # "JOB" or "JOB INDEX".
     with contextlib.suppress(FileNotFoundError):
         if os.stat(path).st_size >= MAX_BYTES:
             os.replace(path, f"{path}.old")
-    # The leading line end keeps a line apart from one that a full disk cut short.
-    rawfiles.write(path, f"\n{order['attempt']} {task};".encode(), os.O_APPEND, 0o600)
+    # The leading newline separates this line from one that a full disk cut short.
+    rawfiles.write(path, f"\n{request['attempt']} {task};".encode(), os.O_APPEND, 0o600)
 
 
-def _starts(path: str) -> list[tuple[int, int, int | None]]:
+def _read_starts(path: str) -> list[_Start]:
     try:
         with open(path, "rb") as file:
             lines = re.findall(rb"\n(\d+) (\d+)(?: (\d+))?;", file.read())
     except FileNotFoundError:
         return []
     return [
-        (int(attempt), int(job), int(index) if index else None) for attempt, job, index in lines
+        _Start(int(attempt), int(job), int(index) if index else None)
+        for attempt, job, index in lines
     ]
 
 
 def mark_as_linked(spool_path: str) -> None:
-    """For as long as this process lasts, whatever program it becomes."""
+    """Record that a controller is linked to this spool, until this process ends.
+
+    The mark is a shared lock, which survives an exec.
+    """
     with contextlib.suppress(OSError):
         lock = os.open(f"{spool_path}/attempts", os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_SH)
@@ -49,6 +67,7 @@ def mark_as_linked(spool_path: str) -> None:
 
 
 def is_led(spool_path: str) -> bool:
+    """Return whether any controller has a link to this spool."""
     lock = os.open(f"{spool_path}/attempts", os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -60,15 +79,20 @@ def is_led(spool_path: str) -> bool:
 
 
 def serve(spool_path: str, after_attempt: int) -> None:
-    spool, has_leader = Spool(spool_path), is_led(spool_path)
-    identity, older = spool.identity(), _starts(f"{spool_path}/started.old")
-    starts = older + _starts(f"{spool_path}/started")
+    """Print the jobs that started after that attempt, and the highest numbers seen here."""
+    spool = Spool(spool_path)
+    is_linked = is_led(spool_path)
+    identity = spool.identity()
+    older = _read_starts(f"{spool_path}/started.old")
+    starts = older + _read_starts(f"{spool_path}/started")
     answer = {
         "owner": identity["owner"],
         "spool_id": identity["id"],
-        "is_led": has_leader,
-        "is_whole": not older or older[0][0] <= after_attempt,
-        "started": [task for attempt, *task in starts if attempt > after_attempt],
+        "is_led": is_linked,
+        "is_whole": not older or older[0].attempt <= after_attempt,
+        "started": [
+            (start.job, start.array_index) for start in starts if start.attempt > after_attempt
+        ],
         "highest": max([identity["epoch"], *spool.attempts()]),
         "job_number": identity.get("job_number", 0),
     }

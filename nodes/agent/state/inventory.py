@@ -1,4 +1,7 @@
-"""What a spool holds, read without its daemon, for `fairway doctor`."""
+"""The `inventory` command, which lists a spool's attempts for `fairway doctor`.
+
+It reads the spool directly, so it works without the daemon.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +14,20 @@ from .spool import Spool
 
 
 def _state(spool: Spool, attempt: int) -> str:
+    """An attempt is running while its shepherd has the control FIFO open for reading."""
     with contextlib.suppress(OSError):
-        os.close(os.open(spool.control(attempt), os.O_WRONLY | os.O_NONBLOCK))
+        os.close(os.open(spool.control_path(attempt), os.O_WRONLY | os.O_NONBLOCK))
         return "running"
     return "ended" if "ended" in spool.read(attempt) else "unwatched"
 
 
-def serve(path: str) -> None:
-    spool, states = Spool(path), {}
+def serve(spool_path: str) -> None:
+    """Print each attempt's state, the spool's free disk space, and the node's time."""
+    spool = Spool(spool_path)
+    states = {}
     for attempt in spool.attempts():
-        with contextlib.suppress(FileNotFoundError):  # It has just been forgotten.
+        with contextlib.suppress(FileNotFoundError):  # The daemon has just removed the attempt.
             states[attempt] = _state(spool, attempt)
-    room = os.statvfs(path)
-    free_bytes = room.f_bavail * room.f_frsize
+    disk = os.statvfs(spool_path)
+    free_bytes = disk.f_bavail * disk.f_frsize
     print(encode({"attempts": states, "free_bytes": free_bytes, "time": time.time()}).decode())

@@ -1,1 +1,1 @@
-"""The tunnel that carries commands and interactive sessions over one SSH channel."""
+"""The tunnel, which carries a node's commands and interactive sessions over one SSH channel."""

@@ -1,7 +1,8 @@
-"""The node's end of a trunk. Commands that are run here go out by it, and sessions come in.
+"""The tunnel endpoint: the node's end of the tunnel to the gateway (portal/gateway).
 
-The controller starts a gate when it has a session for this node, or when a command has found no
-gate and has rung the daemon's bell. It closes the trunk when that has been idle for a while.
+Commands that are run on the node go out through it, and sessions come in. The gateway starts the
+endpoint when it has a session for this node, or when a command has found no tunnel and has written
+to the daemon's wake-up socket. The gateway closes the tunnel once it has been idle for a while.
 """
 
 from __future__ import annotations
@@ -18,9 +19,10 @@ from ..util.accounts import name_of, peer_uid
 from .multiplexer import Socket, Stream, Tunnel, splice
 
 
-def serve(spool: str) -> None:
+def serve(spool_path: str) -> None:
+    """Run the tunnel over stdin and stdout until it is closed."""
     descriptors.allow()
-    asyncio.new_event_loop().run_until_complete(_serve(spool))
+    asyncio.new_event_loop().run_until_complete(_serve(spool_path))
 
 
 def _receive(size: int) -> bytes:
@@ -32,28 +34,32 @@ def _send_all(data: bytes) -> None:
         data = data[os.write(1, data) :]
 
 
-async def _serve(spool: str) -> None:
-    async def let_in(line: Stream, wanted: Message) -> None:
+async def _serve(spool_path: str) -> None:
+    async def forward_session(stream: Stream, header: Message) -> None:
+        """Connect a stream that the gateway opened to the shepherd of its attempt."""
         try:
-            with short_path(f"{spool}/attempts/{int(wanted['attempt'])}.sock") as path:
+            with short_path(f"{spool_path}/attempts/{int(header['attempt'])}.sock") as path:
                 shepherd = Socket(*await asyncio.open_unix_connection(path))
         except OSError:
             return
-        await shepherd.write(wanted["session"].encode().ljust(NAME_BYTES)[:NAME_BYTES])
-        await splice(line, shepherd)
+        await shepherd.write(header["session"].encode().ljust(NAME_BYTES)[:NAME_BYTES])
+        await splice(stream, shepherd)
 
-    async def let_out(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def forward_command(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Connect a local command to the gateway, together with the caller's identity."""
         uid = peer_uid(writer.get_extra_info("socket"))
         account = await asyncio.get_running_loop().run_in_executor(None, name_of, uid)
         await splice(Socket(reader, writer), tunnel.open({"account": account, "uid": uid}))
 
     os.set_blocking(0, True)
     os.set_blocking(1, True)
-    tunnel = Tunnel(_receive, _send_all, let_in, first_number=1)
-    draft = f"{spool}/commands.{os.getpid()}"
-    with short_path(draft) as path:
-        await asyncio.start_unix_server(let_out, path, backlog=1024)
-    os.chmod(draft, 0o666)  # The kernel says who is calling.
-    os.replace(draft, f"{spool}/commands")
+    tunnel = Tunnel(_receive, _send_all, forward_session, first_number=1)
+    temporary_path = f"{spool_path}/commands.{os.getpid()}"
+    with short_path(temporary_path) as path:
+        await asyncio.start_unix_server(forward_command, path, backlog=1024)
+    os.chmod(temporary_path, 0o666)  # Anyone may connect, since the kernel identifies the caller.
+    os.replace(temporary_path, f"{spool_path}/commands")
     await tunnel.run()
-    os._exit(0)  # All at once, so that no session takes the loss of this gate for a hang-up.
+    # Exit without closing the streams one by one, so that no session mistakes the loss of the
+    # tunnel for a hang-up.
+    os._exit(0)

@@ -1,1 +1,1 @@
-"""Small helpers over the operating system."""
+"""Small wrappers around the operating system: accounts, descriptor limits and files."""

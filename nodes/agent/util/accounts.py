@@ -1,4 +1,7 @@
-"""Becoming a user. The agent touches a user's paths only after it has."""
+"""Looking up Unix accounts, and switching to them.
+
+The agent touches a user's paths only with that user's rights.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +26,14 @@ class AccountError(Exception):
 
 
 class MissingAccountError(AccountError):
+    """The node has no account of that name."""
+
     pass
 
 
 class Account(NamedTuple):
+    """A Unix account, as this node's name service describes it."""
+
     name: str
     uid: int
     gid: int
@@ -35,18 +42,23 @@ class Account(NamedTuple):
     shell: str
 
     def expand(self, path: str) -> str:
+        """Replace a leading `~` in a path by the home directory."""
         return self.home + path[1:] if path == "~" or path.startswith("~/") else path
 
     def own_gid(self, group: str) -> int | None:
-        """The id of the group with that name or number, if this account is in it."""
+        """Return the id of the group with that name or number, if this account is a member."""
         try:
-            gid = grp.getgrnam(group).gr_gid if not group.isdecimal() else int(group)
+            gid = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
         except (KeyError, ValueError):
             return None
         return gid if gid in self.groups else None
 
-    def in_group(self, *groups: str | int | None) -> Account | None:
-        """This account with the first of these groups that it is in, and that the agent can set."""
+    def with_group(self, *groups: str | int | None) -> Account | None:
+        """Return this account with the first usable one of `groups` as its primary group.
+
+        A group is usable if the account is a member and the agent can set it. Returns None if no
+        group is usable.
+        """
         for group in groups:
             gid = None if group in (None, "") else self.own_gid(str(group))
             if gid is not None and (os.getuid() == 0 or gid == os.getgid()):
@@ -54,19 +66,20 @@ class Account(NamedTuple):
         return None
 
     def become(self) -> None:
-        """Drop root for good."""
+        """Switch this process to the account permanently. Does nothing if the agent is not root."""
         if os.getuid() == 0:
             os.setgroups(self.groups)
             os.setgid(self.gid)
             os.setuid(self.uid)
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Make and remove files with this user's rights, then return to root's."""
+    def impersonate(self) -> Iterator[None]:
+        """Run a block with this account's effective ids, and then restore root's."""
         if os.getuid() != 0 or self.uid == 0:
             yield
             return
-        groups, gid = os.getgroups(), os.getegid()
+        groups = os.getgroups()
+        gid = os.getegid()
         try:
             os.setgroups(self.groups)
             os.setegid(self.gid)
@@ -78,7 +91,10 @@ class Account(NamedTuple):
             os.setgroups(groups)
 
     def run(self, action: Callable[[], object], deadline_seconds: int) -> None:
-        """Do something in a child that has become this user, and that a hung mount cannot keep."""
+        """Run `action` as this account in a child, and wait for it.
+
+        The child is killed at the deadline, so a hung mount cannot block the caller.
+        """
         pid = os.fork()
         if pid == 0:
             try:
@@ -87,17 +103,20 @@ class Account(NamedTuple):
                 action()
             finally:
                 os._exit(0)
-        while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):  # By its user, past the alarm.
+        # The user can stop the child, and a stopped process does not act on its alarm.
+        while os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
             os.kill(pid, signal.SIGKILL)
 
 
 def peer_uid(connection: socket.socket) -> int:
-    """Who is at the other end of a Unix socket, by the kernel's word."""
+    """Return the uid at the other end of a Unix socket, as the kernel reports it."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return int(struct.unpack("iII", credentials)[1])
+    _pid, uid, _gid = struct.unpack("iII", credentials)
+    return int(uid)
 
 
 def name_of(uid: int) -> str:
+    """Return the name of the account with this uid, or the uid as text if there is none."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -109,6 +128,7 @@ def is_system_uid(uid: int) -> bool:
 
 
 def find(name: str) -> Account:
+    """Return the account of that name, whether or not the agent may act for it."""
     try:
         entry = pwd.getpwnam(name)
     except KeyError:
@@ -119,7 +139,7 @@ def find(name: str) -> Account:
 
 
 def look_up(name: str, allow_system: bool) -> Account:
-    """An account that this agent may act for."""
+    """Return the account of that name, or raise AccountError if the agent may not act for it."""
     account = find(name)
     if os.getuid() not in (0, account.uid):
         raise AccountError(f"the agent on this node is not root, so it cannot act for {name}")
@@ -128,17 +148,22 @@ def look_up(name: str, allow_system: bool) -> Account:
     return account
 
 
-def for_job(order: LaunchRequest) -> tuple[Account, str]:
-    """The job's account with the job's group, and a warning if that is not the submitter's."""
-    account = look_up(order["account"], order["allow_system_account"])
-    group, submit_gid = order.get("group"), order.get("submit_gid")
-    if chosen := account.in_group(group):
+def for_job(request: LaunchRequest) -> tuple[Account, str]:
+    """Return the job's account with its group set, and a warning if the submit group was lost."""
+    account = look_up(request["account"], request["allow_system_account"])
+    group = request.get("group")
+    if chosen := account.with_group(group):
         return chosen, ""
-    why = "the agent on this node is not root"
     if os.getuid() == 0:
-        why = f"{account.name} is not in it on this node"
-    if order.get("group_is_required"):
-        raise AccountError(f"the job cannot have the group {group}: {why}")
-    if submit_gid is None or (chosen := account.in_group(submit_gid)):
-        return chosen or account, ""
-    return account, f"the job does not have the group {submit_gid} that you submitted it in: {why}"
+        reason = f"{account.name} is not in it on this node"
+    else:
+        reason = "the agent on this node is not root"
+    if request.get("group_is_required"):
+        raise AccountError(f"the job cannot have the group {group}: {reason}")
+    submit_gid = request.get("submit_gid")
+    if submit_gid is None:
+        return account, ""
+    if chosen := account.with_group(submit_gid):
+        return chosen, ""
+    warning = f"the job does not have the group {submit_gid} that you submitted it in: {reason}"
+    return account, warning

@@ -1,4 +1,4 @@
-"""Whole small files, without the objects and system calls that `open` adds for each."""
+"""Reading and writing small files whole, with fewer objects and system calls than `open` uses."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import os
 
 
 def read(path: str) -> bytes:
-    descriptor, data = os.open(path, os.O_RDONLY), b""
+    descriptor = os.open(path, os.O_RDONLY)
+    data = b""
     try:
-        while piece := os.read(descriptor, 16384):
-            data += piece
+        while chunk := os.read(descriptor, 16384):
+            data += chunk
     finally:
         os.close(descriptor)
     return data
 
 
 def write(path: str, data: bytes, flags: int, mode: int) -> None:
+    """Write to a file, creating it if needed. `flags` is added to O_WRONLY and O_CREAT."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode)
     try:
         while data:

@@ -1,9 +1,9 @@
-"""A checkpoint as it lies in the user's directory, sealed against any change.
+"""A CRIU checkpoint in the user's directory, signed so that any change is detected.
 
-    seal      an HMAC of the rest of this file, which has each other file's size and SHA-256
-    NAME      an image, or an archive of one of the attempt's directories
+    seal      an HMAC, then a manifest with every other file's size and SHA-256
+    NAME      an image, or a tar file of one of the attempt's directories
 
-The directory is touched with the user's rights alone.
+The directory is accessed only with the user's rights.
 
 `hashlib` and `hmac` are imported where they are used, which is in a checkpoint's worker. Their
 OpenSSL would add 4 MB to the daemon and its shepherds, and slow every fork.
@@ -29,14 +29,18 @@ _MAX_SEAL_BYTES = 64 << 20
 
 
 class CheckpointArchive:
+    """Writes or reads one checkpoint's files. `key` is the task's secret for the HMAC."""
+
     def __init__(self, path: str, account: Account, key: str) -> None:
-        self.path, self.account, self.key = path, account, key
-        self.contents: dict[str, tuple[int, str]] = {}
+        self.path = path
+        self.account = account
+        self.key = key
+        self.contents: dict[str, tuple[int, str]] = {}  # Each file's size and SHA-256.
 
     def _open(self, name: str, flags: int) -> int:
         flags |= os.O_NOFOLLOW | os.O_NONBLOCK
         try:
-            with self.account.borrowed():
+            with self.account.impersonate():
                 descriptor = os.open(f"{self.path}/{name}", flags, 0o600)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ELOOP):
@@ -54,10 +58,11 @@ class CheckpointArchive:
 
         return hmac.new(self.key.encode(), text, "sha256").hexdigest().encode()
 
-    def empty(self) -> None:
-        """Remove what a dump that failed has left."""
-        with self.account.borrowed():
-            if DONE in (names := os.listdir(self.path)):
+    def clear(self) -> None:
+        """Remove any files that a failed dump has left."""
+        with self.account.impersonate():
+            names = os.listdir(self.path)
+            if DONE in names:
                 raise RefusedError("the one before it is still being stored")
             for name in names:
                 os.unlink(f"{self.path}/{name}")
@@ -65,22 +70,24 @@ class CheckpointArchive:
     def add(self, name: str, source: BinaryIO) -> None:
         import hashlib
 
-        digest, size = hashlib.sha256(), 0
-        # With the user's rights while writing too, or root's would pass the user's quota.
-        with self._create(name) as file, self.account.borrowed():
+        digest = hashlib.sha256()
+        size = 0
+        # The writing also has the user's rights, because root's would bypass the user's quota.
+        with self._create(name) as file, self.account.impersonate():
             while chunk := source.read(_CHUNK_BYTES):
                 digest.update(chunk)
                 size += file.write(chunk)
         self.contents[name] = size, digest.hexdigest()
 
     def seal(self, facts: Message) -> None:
+        """Write the signed manifest, with `facts` in it, and mark the checkpoint as done."""
         text = json.dumps({"format": FORMAT, "contents": self.contents, **facts}).encode()
         with self._create(SEAL) as file:
             file.write(self._signature(text) + b"\n" + text)
         self._create(DONE).close()
 
     def unseal(self) -> Message:
-        """The facts that it was sealed with."""
+        """Verify and load the manifest, and return the facts that were sealed with it."""
         import hmac
 
         with open(self._open(SEAL, os.O_RDONLY), "rb") as file:
@@ -93,11 +100,12 @@ class CheckpointArchive:
         self.contents = facts["contents"]
         return facts
 
-    def copy(self, name: str, target: BinaryIO) -> None:
-        """What was written to `target` is to be believed only once this has returned."""
+    def extract(self, name: str, target: BinaryIO) -> None:
+        """Copy a file out, and verify it. Trust `target` only once this has returned."""
         import hashlib
 
-        digest, (left, expected) = hashlib.sha256(), self.contents[name]
+        digest = hashlib.sha256()
+        left, expected = self.contents[name]
         with open(self._open(name, os.O_RDONLY), "rb") as file:
             while chunk := file.read(min(left, _CHUNK_BYTES)):
                 digest.update(chunk)

@@ -1,7 +1,8 @@
-"""Saving a job, which then runs on. This is a child of the shepherd's, and may be killed.
+"""Dumping a job with CRIU, after which the job runs on.
 
-CRIU itself is never killed, for its code may be inside the job. It holds the job still until its
-action script returns, and that waits for a word from here, or for this process to be gone.
+This code runs in a child of the shepherd, which may be killed. CRIU itself is never killed, because
+it may have injected code into the job. CRIU keeps the job frozen until its action script returns,
+and that script waits for a line from this process, or for this process to end.
 """
 
 from __future__ import annotations
@@ -18,86 +19,108 @@ from .images import Images
 from .tools import RefusedError
 
 DIRECTORIES = ("tmpdir", "jobdir")
-_HOLD = """#!/bin/sh
+_ACTION_SCRIPT = """#!/bin/sh
 [ "$CRTOOLS_SCRIPT_ACTION" = post-dump ] || exit 0
 echo > /proc/$PPID/fd/1 && read -r word < /proc/$PPID/fd/0
 """
 
 
 def dump(
-    launcher: Launcher, parcel: CheckpointArchive, work: str, script: int, init: int, facts: Message
+    launcher: Launcher,
+    archive: CheckpointArchive,
+    work_dir: str,
+    script_pid: int,
+    init_pid: int,
+    facts: Message,
 ) -> None:
-    """`work` is a directory that only root has. `init` is 0 unless the job was restored."""
-    tools.need_room(work, launcher.job_cgroup.resident_bytes())
-    parcel.empty()
-    images = Images(f"{work}/images")
+    """Save the job's processes and directories in `archive`, and seal it with `facts`.
+
+    `work_dir` is a directory that only root can use. `init_pid` is 0 unless the job was restored.
+    """
+    tools.require_disk_space(work_dir, launcher.job_cgroup.resident_bytes())
+    archive.clear()
+    images = Images(f"{work_dir}/images")
     os.mkdir(images.directory)
-    with open(os.open(f"{work}/hold", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
-        file.write(_HOLD)
-    criu, is_held, release = _start_criu(work, script, init)
+    with open(os.open(f"{work_dir}/hold", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
+        file.write(_ACTION_SCRIPT)
+    criu, frozen_read, release_write = _start_criu(work_dir, script_pid, init_pid)
     try:
-        if os.read(is_held, 1):
-            _refuse_strays(launcher, script)
-            images.vet(launcher.account)
-            for place in DIRECTORIES:
-                _archive(launcher, parcel, place, f"{work}/tar.log")
-            os.write(release, b"\n")
+        if os.read(frozen_read, 1):
+            _require_single_tree(launcher, script_pid)
+            images.check_safety(launcher.account)
+            for key in DIRECTORIES:
+                _save_directory(launcher, archive, key, f"{work_dir}/tar.log")
+            os.write(release_write, b"\n")
     except BaseException:
-        os.close(release)
+        os.close(release_write)
         os.waitpid(criu, 0)
         raise
-    tools.finish(criu, f"{work}/criu.log", "CRIU cannot save the job")
+    tools.finish(criu, f"{work_dir}/criu.log", "CRIU cannot save the job")
     for name in images.names():
         with open(f"{images.directory}/{name}", "rb") as image:
-            parcel.add(name, image)
+            archive.add(name, image)
     shutil.rmtree(images.directory)
-    parcel.seal(facts)
+    archive.seal(facts)
 
 
-def _start_criu(work: str, script: int, init: int) -> tuple[int, int, int]:
-    """A restored job has namespaces of its own, and CRIU must see it from inside them."""
-    (is_held, says_held), (hears_release, release) = os.pipe(), os.pipe()
-    with open(f"/proc/{script}/status") as lines:
+def _start_criu(work_dir: str, script_pid: int, init_pid: int) -> tuple[int, int, int]:
+    """Start CRIU. Returns its pid, a pipe that signals the freeze, and a pipe that ends it.
+
+    A restored job has namespaces of its own, and CRIU must see it from inside them.
+    """
+    frozen_read, frozen_write = os.pipe()
+    release_read, release_write = os.pipe()
+    with open(f"/proc/{script_pid}/status") as lines:
         pids = next(line for line in lines if line.startswith("NSpid:")).split()[1:]
-    spaces = f"/proc/{init or 'self'}/ns"
+    namespaces = f"/proc/{init_pid or 'self'}/ns"
 
     def prepare() -> None:
-        os.dup2(hears_release, 0)
-        os.dup2(says_held, 1)
-        if init:
-            tools.call("setns", os.open(f"{spaces}/mnt", os.O_RDONLY), tools.NEW_MOUNTS)
+        os.dup2(release_read, 0)
+        os.dup2(frozen_write, 1)
+        if init_pid:
+            tools.call_libc("setns", os.open(f"{namespaces}/mnt", os.O_RDONLY), tools.CLONE_NEWNS)
 
-    arguments = ["dump", "--tree", pids[-1], "--leave-running", "--action-script", f"{work}/hold"]
-    with tools.children_in(f"{spaces}/pid"):
-        criu = tools.start_criu(work, arguments, prepare)
-    os.close(says_held)
-    return criu, is_held, release
+    arguments = [
+        "dump",
+        "--tree",
+        pids[-1],
+        "--leave-running",
+        "--action-script",
+        f"{work_dir}/hold",
+    ]
+    with tools.pid_namespace_for_children(f"{namespaces}/pid"):
+        criu = tools.start_criu(work_dir, arguments, prepare)
+    os.close(frozen_write)
+    return criu, frozen_read, release_write
 
 
-def _refuse_strays(launcher: Launcher, script: int) -> None:
-    """CRIU saves the script's descendants, and the job would come back without any other."""
-    family, unvisited = set(), [script]
+def _require_single_tree(launcher: Launcher, script_pid: int) -> None:
+    """Refuse a job that has a process outside its script's tree, which CRIU would not save."""
+    descendants = set()
+    unvisited = [script_pid]
     while unvisited:
-        family.add(pid := unvisited.pop())
+        pid = unvisited.pop()
+        descendants.add(pid)
         for thread in os.listdir(f"/proc/{pid}/task"):
             with open(f"/proc/{pid}/task/{thread}/children") as file:
                 unvisited += map(int, file.read().split())
-    for pid in set(launcher.job_cgroup.pids()) - family:
+    for pid in set(launcher.job_cgroup.pids()) - descendants:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
             name = file.read().strip()
             raise RefusedError(f"the job's process {name!r} does not descend from its script")
 
 
-def _archive(launcher: Launcher, parcel: CheckpointArchive, place: str, log: str) -> None:
-    reading, writing = os.pipe()
+def _save_directory(launcher: Launcher, archive: CheckpointArchive, key: str, log: str) -> None:
+    """Add one of the job's directories to the archive, as a tar file that the user makes."""
+    read_end, write_end = os.pipe()
 
     def prepare() -> None:
-        os.dup2(writing, 1)
+        os.dup2(write_end, 1)
         launcher.account.become()
 
     command = ["tar", "--create", "--sparse", "--format=posix", "--file=-"]
-    tar = tools.start([*command, "-C", launcher.places[place], "."], prepare, log)
-    os.close(writing)
-    with open(reading, "rb") as stream:
-        parcel.add(f"{place}.tar", stream)
-    tools.finish(tar, log, f"cannot save {launcher.places[place]}")
+    tar = tools.start([*command, "-C", launcher.node_values[key], "."], prepare, log)
+    os.close(write_end)
+    with open(read_end, "rb") as stream:
+        archive.add(f"{key}.tar", stream)
+    tools.finish(tar, log, f"cannot save {launcher.node_values[key]}")

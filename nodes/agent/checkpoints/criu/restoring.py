@@ -1,8 +1,9 @@
-"""Bringing a job back. This is a child of the shepherd's, which inherits the job when it exits.
+"""Restoring a job from a CRIU checkpoint.
 
-The job gets a pid namespace, where its pids are free, and a mount namespace, where the new
-attempt's directories also have the names that the job knows. CRIU opens none of the job's files:
-they are opened here with the user's rights, and handed over.
+This code runs in a child of the shepherd, and the shepherd inherits the job when that child exits.
+The job gets a pid namespace, in which its old pids are free, and a mount namespace, in which the
+new attempt's directories also appear under their old paths. CRIU opens none of the job's files:
+they are opened here with the user's rights, and passed to it.
 """
 
 from __future__ import annotations
@@ -27,126 +28,145 @@ from .dumping import DIRECTORIES
 from .images import Images, OpenFile, inherited_name
 from .tools import RefusedError
 
-_FRESH = ".fairway-fresh"  # Holds what the new attempt has put in a directory.
+_FRESH = ".fairway-fresh"  # Holds the new attempt's own files, until the restore has succeeded.
 _BUILD_ID_WITHIN_BYTES = 1 << 20
 _INIT_POLL_SECONDS = 0.5
 
 
-def restore(launcher: Launcher, parcel: CheckpointArchive, work: str) -> None:
-    """Prints the checkpoint's facts, then the pids of the `script` and of its `init`."""
-    facts, account = parcel.unseal(), launcher.account
+def restore(launcher: Launcher, archive: CheckpointArchive, work_dir: str) -> None:
+    """Restore the job. Prints the checkpoint's facts as JSON, then the `script` and `init` pids."""
+    facts = archive.unseal()
+    account = launcher.account
     os.write(1, encode({name: facts[name] for name in ("names", "streams", "keeps_output")}))
-    images = _fetch_images(parcel, work)
-    images.vet(account)
+    images = _fetch_images(archive, work_dir)
+    images.check_safety(account)
     files = images.open_files()
-    images.forget_paths()
-    harvested = launcher.order["harvested"]
-    nice = HARVESTED_NICE if harvested else os.nice(0) if facts["harvested"] else None
-    images.renew(account.groups, nice)
-    with _saved_directories(launcher, parcel, f"{work}/tar.log"):
-        _show_under_old_names(launcher, facts["names"])
+    images.replace_paths()
+    nice = None
+    if launcher.request["harvested"]:
+        nice = HARVESTED_NICE
+    elif facts["harvested"]:  # The job was dumped at the lowest priority, and no longer needs it.
+        nice = os.nice(0)
+    images.update_threads(account.groups, nice)
+    with _restored_directories(launcher, archive, f"{work_dir}/tar.log"):
+        _mount_at_old_paths(launcher, facts["names"])
         descriptors.allow()
-        with account.borrowed():
-            os.umask(launcher.order["umask"])
+        with account.impersonate():
+            os.umask(launcher.request["umask"])
             opened = {file.id: _reopen(file, facts["streams"].values()) for file in files}
-        pids = _revive(launcher, images, work, opened)
-    if images.has_stopped_process():  # It was suspended.
+        pids = _run_criu(launcher, images, work_dir, opened)
+    if images.has_stopped_process():  # The job was suspended when it was dumped.
         launcher.job_cgroup.resume()
     os.write(1, encode(pids))
 
 
-def _fetch_images(parcel: CheckpointArchive, work: str) -> Images:
-    """Root works only on this copy, which the user cannot change once it has been checked."""
-    sizes = {name: size for name, (size, _) in parcel.contents.items() if name.endswith(".img")}
-    tools.need_room(work, sum(sizes.values()))
-    os.mkdir(directory := f"{work}/images")
+def _fetch_images(archive: CheckpointArchive, work_dir: str) -> Images:
+    """Copy the images to root's directory, where the user cannot change them after the check."""
+    sizes = {name: size for name, (size, _) in archive.contents.items() if name.endswith(".img")}
+    tools.require_disk_space(work_dir, sum(sizes.values()))
+    directory = f"{work_dir}/images"
+    os.mkdir(directory)
     for name in sizes:
         with open(f"{directory}/{name}", "wb") as file:
-            parcel.copy(name, file)
+            archive.extract(name, file)
     return Images(directory)
 
 
 @contextlib.contextmanager
-def _saved_directories(launcher: Launcher, parcel: CheckpointArchive, log: str) -> Iterator[None]:
+def _restored_directories(
+    launcher: Launcher, archive: CheckpointArchive, log: str
+) -> Iterator[None]:
     """Fill the attempt's directories from the checkpoint, and undo that if the restore fails."""
-    account, directories = launcher.account, [launcher.places[place] for place in DIRECTORIES]
-    with account.borrowed():
+    account = launcher.account
+    directories = [launcher.node_values[key] for key in DIRECTORIES]
+    with account.impersonate():
         for directory in directories:
             names = os.listdir(directory)
             os.mkdir(f"{directory}/{_FRESH}")
             for name in names:
                 os.rename(f"{directory}/{name}", f"{directory}/{_FRESH}/{name}")
     try:
-        for place in DIRECTORIES:
-            _unpack(launcher, parcel, place, log)
-        with account.borrowed():  # These describe the nodes that it has now.
-            for name, content in launcher.order["files"].items():
-                place, _, leaf = name.partition("/")
-                with open(f"{launcher.places[place]}/{leaf}", "wb") as file:
+        for key in DIRECTORIES:
+            _unpack(launcher, archive, key, log)
+        # Write the request's files again, since they describe the job's new nodes.
+        with account.impersonate():
+            for name, content in launcher.request["files"].items():
+                key, _, file_name = name.partition("/")
+                with open(f"{launcher.node_values[key]}/{file_name}", "wb") as file:
                     file.write(content.encode("utf-8", "surrogateescape"))
         yield
     except BaseException:
         launcher.job_cgroup.kill()
-        account.run(lambda: [*map(_put_back, directories)], scratch.CLEAN_UP_SECONDS)
+        account.run(lambda: _put_back(directories), scratch.CLEAN_UP_SECONDS)
         raise
     for directory in directories:
-        scratch.empty(f"{directory}/{_FRESH}", account)
+        scratch.remove_as_user(f"{directory}/{_FRESH}", account)
 
 
-def _put_back(directory: str) -> None:
-    for name in set(os.listdir(directory)) - {_FRESH}:
-        shutil.rmtree(f"{directory}/{name}", ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.unlink(f"{directory}/{name}")
-    for name in os.listdir(f"{directory}/{_FRESH}"):
-        os.rename(f"{directory}/{_FRESH}/{name}", f"{directory}/{name}")
-    os.rmdir(f"{directory}/{_FRESH}")
+def _put_back(directories: list[str]) -> None:
+    """Delete what was unpacked, and move the new attempt's own files back."""
+    for directory in directories:
+        for name in set(os.listdir(directory)) - {_FRESH}:
+            shutil.rmtree(f"{directory}/{name}", ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.unlink(f"{directory}/{name}")
+        for name in os.listdir(f"{directory}/{_FRESH}"):
+            os.rename(f"{directory}/{_FRESH}/{name}", f"{directory}/{name}")
+        os.rmdir(f"{directory}/{_FRESH}")
 
 
-def _unpack(launcher: Launcher, parcel: CheckpointArchive, place: str, log: str) -> None:
-    reading, writing = os.pipe()
+def _unpack(launcher: Launcher, archive: CheckpointArchive, key: str, log: str) -> None:
+    read_end, write_end = os.pipe()
 
     def prepare() -> None:
-        os.dup2(reading, 0)
+        os.dup2(read_end, 0)
         launcher.account.become()
 
     command = ["tar", "--extract", "--same-permissions", "--ignore-zeros", "--file=-"]
-    tar = tools.start([*command, "-C", launcher.places[place]], prepare, log)
-    os.close(reading)
-    with contextlib.suppress(BrokenPipeError), open(writing, "wb") as stream:
-        parcel.copy(f"{place}.tar", stream)
-    tools.finish(tar, log, f"cannot fill {launcher.places[place]}")
+    tar = tools.start([*command, "-C", launcher.node_values[key]], prepare, log)
+    os.close(read_end)
+    with contextlib.suppress(BrokenPipeError), open(write_end, "wb") as stream:
+        archive.extract(f"{key}.tar", stream)
+    tools.finish(tar, log, f"cannot fill {launcher.node_values[key]}")
 
 
-def _show_under_old_names(launcher: Launcher, names: dict[str, str]) -> None:
+def _mount_at_old_paths(launcher: Launcher, names: dict[str, str]) -> None:
+    """In a new mount namespace, bind the attempt's directories to the paths that the job knows."""
     scratch.make(names["tmpdir"], names["jobdir"], launcher.account, shared=True)
-    tools.call("unshare", tools.NEW_MOUNTS)
-    tools.mount("", "/", "", tools.RECURSIVE | tools.SLAVE)
-    for place in DIRECTORIES:
-        # By descriptor, for the user may put a link in the place of either.
+    tools.call_libc("unshare", tools.CLONE_NEWNS)
+    tools.mount("", "/", "", tools.MS_REC | tools.MS_SLAVE)
+    for key in DIRECTORIES:
+        # Mount by descriptor, because the user could replace either path with a link.
         flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-        new, old = (os.open(path, flags) for path in (launcher.places[place], names[place]))
+        new = os.open(launcher.node_values[key], flags)
+        old = os.open(names[key], flags)
         tools.mount(
-            f"/proc/self/fd/{new}", f"/proc/self/fd/{old}", "", tools.BIND | tools.RECURSIVE
+            f"/proc/self/fd/{new}", f"/proc/self/fd/{old}", "", tools.MS_BIND | tools.MS_REC
         )
 
 
 def _reopen(file: OpenFile, streams: Collection[str]) -> int:
+    """Open one of the job's files again, and check that it has not changed.
+
+    The job's output files, `streams`, are created if they are missing.
+    """
     flags = file.flags & ~(os.O_CREAT | os.O_TRUNC | os.O_EXCL) | os.O_NOCTTY
-    is_stream = file.path in streams and stat.S_ISREG(file.mode)
+    open_flags = flags | os.O_NONBLOCK
+    if file.path in streams and stat.S_ISREG(file.mode):
+        open_flags |= os.O_CREAT
     try:
-        descriptor = os.open(file.path, flags | os.O_NONBLOCK | os.O_CREAT * is_stream, 0o666)
+        descriptor = os.open(file.path, open_flags, 0o666)
     except OSError as error:
         raise RefusedError(f"cannot open {file.path} again: {error.strerror}") from None
-    found = os.fstat(descriptor)
+    status = os.fstat(descriptor)
     # A link may lead to /proc/self, which is this process and not the job.
     is_redirected = re.match(r"/proc/[0-9]", os.readlink(f"/proc/self/fd/{descriptor}"))
-    is_changed = stat.S_IFMT(found.st_mode) != stat.S_IFMT(file.mode) or bool(is_redirected)
+    is_changed = stat.S_IFMT(status.st_mode) != stat.S_IFMT(file.mode) or bool(is_redirected)
     if file.size is not None and not is_changed:
-        is_changed = found.st_size < file.size
+        is_changed = status.st_size < file.size
         if file.is_mapped and flags & os.O_ACCMODE == os.O_RDONLY:
-            start = os.pread(descriptor, _BUILD_ID_WITHIN_BYTES * bool(file.build_id), 0)
-            is_changed = found.st_size != file.size or file.build_id not in start
+            start = os.pread(descriptor, _BUILD_ID_WITHIN_BYTES if file.build_id else 0, 0)
+            is_changed = status.st_size != file.size or file.build_id not in start
     if is_changed:
         raise RefusedError(f"{file.path} has changed since")
     if not flags & os.O_PATH:
@@ -156,7 +176,9 @@ def _reopen(file: OpenFile, streams: Collection[str]) -> int:
     return descriptor
 
 
-def _revive(launcher: Launcher, images: Images, work: str, opened: dict[int, int]) -> Message:
+def _run_criu(launcher: Launcher, images: Images, work_dir: str, opened: dict[int, int]) -> Message:
+    """Run CRIU in a new pid namespace. Returns the pids of the script and the namespace's init."""
+
     def prepare() -> None:
         launcher.job_cgroup.enter()
         for descriptor in opened.values():
@@ -165,38 +187,44 @@ def _revive(launcher: Launcher, images: Images, work: str, opened: dict[int, int
     # As a sibling of CRIU's, the script is a child of this process and not of the init.
     arguments = ["restore", "--restore-detached", "--restore-sibling"]
     arguments += [f"--inherit-fd=fd[{fd}]:{inherited_name(file)}" for file, fd in opened.items()]
-    (is_ready, says_ready), (hears_of_end, _) = os.pipe(), os.pipe()
-    with open("/proc/thread-self/children") as children:  # Before /proc is that of the job.
-        with tools.children_in(None):
+    ready_read, ready_write = os.pipe()
+    parent_exit_read, _ = os.pipe()  # The write end closes when this process exits.
+    # Opened now, because the init will mount the job's own /proc.
+    with open("/proc/thread-self/children") as children:
+        with tools.pid_namespace_for_children(None):
             if (init := os.fork()) == 0:
-                _be_init(says_ready, hears_of_end, images)
-            os.close(says_ready)
-            if not os.read(is_ready, 1):
-                raise tools.ObstacleError("cannot make a pid namespace")
-            criu = tools.start_criu(work, arguments, prepare)
-        tools.finish(criu, f"{work}/criu.log", "CRIU cannot restore it")
+                _run_init(ready_write, parent_exit_read, images)
+            os.close(ready_write)
+            if not os.read(ready_read, 1):
+                raise tools.NodeUnableError("cannot make a pid namespace")
+            criu = tools.start_criu(work_dir, arguments, prepare)
+        tools.finish(criu, f"{work_dir}/criu.log", "CRIU cannot restore it")
         (script,) = set(map(int, children.read().split())) - {init}
     return {"script": script, "init": init}
 
 
-def _be_init(says_ready: int, hears_of_end: int, images: Images) -> NoReturn:
-    """Reap the namespace's orphans until it is empty. This process is no part of the job."""
+def _run_init(ready_write: int, parent_exit_read: int, images: Images) -> NoReturn:
+    """Be the namespace's init, which reaps orphans until none is left.
+
+    It is not part of the job.
+    """
     try:
         os.setsid()
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        tools.mount("proc", "/proc", "proc", tools.NOSUID_NODEV_NOEXEC)
-        # CRIU's own processes must not take the job's pids. A kernel refuses one past its limit.
+        tools.mount("proc", "/proc", "proc", tools.MS_NOSUID_NODEV_NOEXEC)
+        # Keep CRIU's own processes from taking the job's pids. The write fails if the value is
+        # above this kernel's limit.
         with contextlib.suppress(OSError), open("/proc/sys/kernel/ns_last_pid", "w") as file:
             file.write(str(max(images.pids())))
-        os.dup2(hears_of_end, 0)
-        os.write(says_ready, b".")
-        os.closerange(1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        os.dup2(parent_exit_read, 0)
+        os.write(ready_write, b".")
+        descriptors.close_from(1)
         os.read(0, 1)
         while True:
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
-            os.kill(-1, 0)  # Raises once nobody else is left.
+            os.kill(-1, 0)  # This raises once no other process is left.
             signal.sigtimedwait([signal.SIGCHLD], _INIT_POLL_SECONDS)
     finally:
         os._exit(0)

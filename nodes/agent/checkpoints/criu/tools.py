@@ -11,8 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ...launch import hooks
 
-NEW_MOUNTS, NEW_PIDS = 0x20000, 0x20000000
-BIND, RECURSIVE, SLAVE, NOSUID_NODEV_NOEXEC = 0x1000, 0x4000, 0x80000, 2 | 4 | 8
+CLONE_NEWNS = 0x20000
+CLONE_NEWPID = 0x20000000
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_SLAVE = 0x80000
+MS_NOSUID_NODEV_NOEXEC = 2 | 4 | 8
 _OPTIONS = ["--no-default-config", "--manage-cgroups=ignore", "--file-locks", "--cpu-cap=ins"]
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -21,39 +25,44 @@ class RefusedError(Exception):
     """This job cannot be saved, or this checkpoint cannot be restored."""
 
 
-class ObstacleError(Exception):
-    """This node cannot do it now. That says nothing against the job or its checkpoint."""
+class NodeUnableError(Exception):
+    """This node cannot dump or restore now, though the job and its checkpoint may be sound."""
 
 
 def find(program: str) -> str:
+    """Return the path of a system program, or ""."""
     return shutil.which(program, path=hooks.SCRIPT_PATH) or ""
 
 
-def call(name: str, *arguments: object) -> None:
+def call_libc(name: str, *arguments: object) -> None:
+    """Call a function of libc, and raise OSError if it fails."""
     if getattr(_libc, name)(*arguments):
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
 
 
 def mount(source: str, target: str, kind: str, flags: int) -> None:
-    call("mount", source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), None)
+    call_libc("mount", source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), None)
 
 
 @contextlib.contextmanager
-def children_in(namespace: str | None) -> Iterator[None]:
-    """Fork into the pid namespace at that path, or into a new one."""
+def pid_namespace_for_children(namespace: str | None) -> Iterator[None]:
+    """Make the forks in a block go into the pid namespace at that path, or a new one if None."""
     own = os.open("/proc/self/ns/pid", os.O_RDONLY)
     if namespace:
-        call("setns", os.open(namespace, os.O_RDONLY), NEW_PIDS)
+        call_libc("setns", os.open(namespace, os.O_RDONLY), CLONE_NEWPID)
     else:
-        call("unshare", NEW_PIDS)
+        call_libc("unshare", CLONE_NEWPID)
     try:
         yield
     finally:
-        call("setns", own, NEW_PIDS)
+        call_libc("setns", own, CLONE_NEWPID)
 
 
 def start(command: Sequence[str], prepare: Callable[[], object], log: str) -> int:
-    """A child that is in a session of its own, and writes its complaints to `log`."""
+    """Start a command in a new session, with its output in `log`, and return its pid.
+
+    `prepare` runs in the child just before the exec.
+    """
     if (pid := os.fork()) == 0:
         try:
             os.setsid()
@@ -68,25 +77,29 @@ def start(command: Sequence[str], prepare: Callable[[], object], log: str) -> in
     return pid
 
 
-def start_criu(work: str, arguments: Sequence[str], prepare: Callable[[], object]) -> int:
-    places = ["--images-dir", f"{work}/images", "--work-dir", work]
-    return start(["criu", *arguments, *places, *_OPTIONS, "-v1"], prepare, f"{work}/criu.log")
+def start_criu(work_dir: str, arguments: Sequence[str], prepare: Callable[[], object]) -> int:
+    directories = ["--images-dir", f"{work_dir}/images", "--work-dir", work_dir]
+    return start(
+        ["criu", *arguments, *directories, *_OPTIONS, "-v1"], prepare, f"{work_dir}/criu.log"
+    )
 
 
 def finish(pid: int, log: str, what: str) -> None:
-    """Wait for a child, and raise its first complaint if it has failed."""
-    if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) == 0:
+    """Wait for a command. If it failed, raise RefusedError with the first error in its log."""
+    _, status = os.waitpid(pid, 0)
+    code = os.waitstatus_to_exitcode(status)
+    if code == 0:
         return
     lines: list[str] = []
     with contextlib.suppress(OSError), open(log, errors="replace") as file:
         lines = file.read(1 << 16).splitlines()
     # CRIU also calls it an error when the kernel lacks something that the job does not use.
     lines = [line for line in lines if not re.search(r"Diag module missing|^Warn", line)]
-    said = re.sub(r"^.*?Error \(.*?\): ", "", lines[0]) if lines else f"status {code}"
-    raise RefusedError(f"{what}: {said[:300]}")
+    first_error = re.sub(r"^.*?Error \(.*?\): ", "", lines[0]) if lines else f"status {code}"
+    raise RefusedError(f"{what}: {first_error[:300]}")
 
 
-def need_room(directory: str, needed_bytes: int) -> None:
-    """A full spool would take the node out of service."""
+def require_disk_space(directory: str, needed_bytes: int) -> None:
+    """Raise ObstacleError unless the images fit, since a full spool would drain the node."""
     if needed_bytes > 0.9 * shutil.disk_usage(directory).free:
-        raise ObstacleError(f"the node's spool has no room for {needed_bytes >> 20} MB of images")
+        raise NodeUnableError(f"the node's spool has no room for {needed_bytes >> 20} MB of images")
