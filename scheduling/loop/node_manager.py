@@ -23,7 +23,7 @@ from scheduling.planner.cluster import Amounts
 
 log = logging.getLogger(__name__)
 _CHANGING = {"load", "mem_free", "swap_free"}
-_SAVE_FACTS = "UPDATE nodes_node SET facts = %s WHERE id = %s"
+_SAVE_FACTS = f"UPDATE {Node._meta.db_table} SET facts = %s WHERE id = %s"
 LOAD_SECONDS = 30
 ROOM_SECONDS = 4  # Between looks at a full disk: once in each of the leader's heartbeats.
 
