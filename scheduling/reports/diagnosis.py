@@ -1,4 +1,4 @@
-"""What went wrong with a job, in words, and what to do about it."""
+"""Explaining to a user what went wrong with a job, and what to do about it."""
 
 import signal
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ from scheduling.core.units import clock, counted, size_text
 from scheduling.models import Attempt, Job, Task
 from scheduling.reports import resource_advice
 
-_LOOK = "The end of its output usually says why."
+_SEE_OUTPUT = "The end of its output usually says why."
 _CRASH = "That is a fault in the program, or in a library that it loads."
-_STATUSES = {
+_ADVICE_BY_EXIT_STATUS = {
     126: (
         "A command could not be run",
         "A file in the script is not executable, or is a directory. Try chmod +x on it.",
@@ -24,10 +24,11 @@ _STATUSES = {
         "environment in the script, and write ./program for one in the working directory.",
     ),
 }
-_SIGNALS = {
+_ADVICE_BY_SIGNAL = {
     "SIGSEGV": f"It touched memory that is not its own, or overflowed its stack. {_CRASH}",
     "SIGBUS": "A file that it had mapped was cut short, or a disk or /dev/shm was full.",
-    "SIGABRT": f"It stopped itself, as on a failed assertion or an uncaught exception. {_LOOK}",
+    "SIGABRT": "It stopped itself, as on a failed assertion or an uncaught exception. "
+    + _SEE_OUTPUT,
     "SIGFPE": f"It divided by zero, or trapped an invalid number. {_CRASH}",
     "SIGILL": "It was probably built for a newer processor than this node's. Build it again "
     "without -march=native, or ask for nodes of the right kind.",
@@ -40,7 +41,7 @@ _SIGNALS = {
         ("SIGUSR1", "SIGUSR2"), "That is usually a warning, which the script must catch with trap."
     ),
 }
-_CAUSES = {
+_ADVICE_BY_CAUSE = {
     "lost": (
         "Its node was lost",
         "That is seldom the job's fault, so run it again. If it happens every time, tell an admin.",
@@ -68,44 +69,50 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What happened to a job and what to do, with a suggested size if that would help."""
+
     cause: str  # A task's cause, or `oversized` for a job that succeeded.
     title: str
     detail: str
     advice: str
-    mem_bytes: int | None = None  # These two are the suggested size, where it differs.
+    mem_bytes: int | None = None  # This and the walltime are set only where they should change.
     walltime_seconds: int | None = None
-    task: int | None = None  # Of an array, the one that is described.
+    task: int | None = None  # In an array, the index of the task described.
 
 
 def of(job: Job, config: ClusterConfig, task: Task | None = None) -> Diagnosis | None:
-    """Of that task or, for an array, of the commonest way in which its tasks failed."""
+    """Diagnose a job or one of its tasks, or return None if there is nothing to explain.
+
+    For an array with no task given, the diagnosis is of the commonest cause of failure.
+    """
     if job.spec.imported:  # Advice would be about another system, and a script that is not here.
         return None
     if job.state == "completed":
         return None if job.spec.interactive else _oversized(job, config)
     if task or not job.array:
-        return _failure(task or job.tasks.get(), config)
+        return _diagnose_failure(task or job.tasks.get(), config)
     if not (job.failed_count or job.cancelled_count or job.state == "held"):
         return None
-    troubled = job.tasks.exclude(cause__in=("", "cancelled")).exclude(state=State.COMPLETED)
-    causes = troubled.values("cause").annotate(rows=Count("*"), first=Min("first_index"))
+    failed = job.tasks.exclude(cause__in=("", "cancelled")).exclude(state=State.COMPLETED)
+    causes = failed.values("cause").annotate(rows=Count("*"), first=Min("first_index"))
     if not (commonest := causes.order_by("-rows", "first").first()):
         return None
     if not (example := job.tasks.filter(first_index=commonest["first"]).first()):
         return None
-    found = _failure(example, config)
-    if not found or not example.runs:
-        return found
+    diagnosis = _diagnose_failure(example, config)
+    if not diagnosis or not example.runs:
+        return diagnosis
     others = commonest["rows"] - 1
-    alike = f" {counted(others, 'other task')} failed in a like way." * bool(others)
-    detail = f"Task {example.first_index}: {found.detail}{alike}"
-    return replace(found, detail=detail, task=example.first_index)
+    alike = f" {counted(others, 'other task')} failed in a like way." if others else ""
+    detail = f"Task {example.first_index}: {diagnosis.detail}{alike}"
+    return replace(diagnosis, detail=detail, task=example.first_index)
 
 
-def _failure(task: Task, config: ClusterConfig) -> Diagnosis | None:
-    cause, detail = task.cause, f"{task.message.rstrip('.')}."
-    if cause in _CAUSES:
-        title, advice = _CAUSES[cause]
+def _diagnose_failure(task: Task, config: ClusterConfig) -> Diagnosis | None:
+    cause = task.cause
+    detail = f"{task.message.rstrip('.')}."
+    if cause in _ADVICE_BY_CAUSE:
+        title, advice = _ADVICE_BY_CAUSE[cause]
         return Diagnosis(cause, title, detail, advice)
     attempt = task.attempts.order_by("id").last()
     if task.state not in (State.FAILED, State.ERROR) or not attempt:
@@ -117,12 +124,14 @@ def _failure(task: Task, config: ClusterConfig) -> Diagnosis | None:
         return _out_of_time(attempt, detail, bool(task.checkpoint), config)
     status = attempt.exit_status or 0
     name = next((known.name for known in signal.Signals if known == status - 128), "")
-    if attempt.signal or name in _SIGNALS:  # A shell gives 128 and the signal that its child got.
-        title = (
-            f"{'It' if attempt.signal else 'A program in it'} was killed by {name or 'a signal'}"
-        )
-        return Diagnosis(cause, title, detail, _SIGNALS.get(name, _LOOK))
-    title, advice = _STATUSES.get(status, ("The script reported an error", _LOOK))
+    # A shell exits with 128 plus the number of the signal that killed its child.
+    if attempt.signal or name in _ADVICE_BY_SIGNAL:
+        victim = "It" if attempt.signal else "A program in it"
+        title = f"{victim} was killed by {name or 'a signal'}"
+        return Diagnosis(cause, title, detail, _ADVICE_BY_SIGNAL.get(name, _SEE_OUTPUT))
+    title, advice = _ADVICE_BY_EXIT_STATUS.get(
+        status, ("The script reported an error", _SEE_OUTPUT)
+    )
     return Diagnosis(cause, title, detail, advice)
 
 
@@ -137,13 +146,16 @@ def _out_of_memory(attempt: Attempt, detail: str, config: ClusterConfig) -> Diag
     return Diagnosis("memory", "It ran out of memory", detail, advice, mem_bytes=size)
 
 
-def _out_of_time(attempt: Attempt, detail: str, is_saved: bool, config: ClusterConfig) -> Diagnosis:
+def _out_of_time(
+    attempt: Attempt, detail: str, has_checkpoint: bool, config: ClusterConfig
+) -> Diagnosis:
     seconds = None
     if attempt.job.spec.reservation and attempt.walltime_seconds != attempt.job.walltime_seconds:
         advice = "Its reservation ended. Run it in a longer one, or outside any."
     elif seconds := resource_advice.more_walltime(attempt, config):
         advice = f"If its output shows that it was still making progress, try {clock(seconds)}."
-        advice += " A resubmitted job starts from the beginning." * is_saved
+        if has_checkpoint:
+            advice += " A resubmitted job starts from the beginning."
     else:
         advice = (
             f"The queue {attempt.queue} allows no longer. Choose another queue, split the work, "
@@ -153,16 +165,18 @@ def _out_of_time(attempt: Attempt, detail: str, is_saved: bool, config: ClusterC
 
 
 def _oversized(job: Job, config: ClusterConfig) -> Diagnosis | None:
+    """Diagnose a completed job that asked for far more memory or time than it used."""
     if not (attempt := job.attempts.order_by("id").last()):
         return None
-    needs, used = resource_advice.ResourceAdvice(job, attempt, config), []
-    if needs.mem_bytes:
+    advice = resource_advice.ResourceAdvice(job, attempt, config)
+    used = []
+    if advice.mem_bytes:
         used += [
-            f"{size_text(needs.peak_mem_bytes)} of its {size_text(attempt.mem_bytes)} of memory"
+            f"{size_text(advice.peak_mem_bytes)} of its {size_text(attempt.mem_bytes)} of memory"
         ]
-    if needs.walltime_seconds:
+    if advice.walltime_seconds:
         asked = clock(job.walltime_seconds or 0)
-        used += [f"{clock(needs.running_seconds)} of its walltime of {asked}"]
+        used += [f"{clock(advice.running_seconds)} of its walltime of {asked}"]
     if not used:
         return None
     return Diagnosis(
@@ -170,6 +184,6 @@ def _oversized(job: Job, config: ClusterConfig) -> Diagnosis | None:
         "It asked for far more than it used",
         f"{'No task used more than' if job.array else 'It used'} {', and '.join(used)}.",
         "A smaller job fits into more gaps, so it starts sooner.",
-        needs.mem_bytes,
-        needs.walltime_seconds,
+        advice.mem_bytes,
+        advice.walltime_seconds,
     )

@@ -1,4 +1,4 @@
-"""The jobs that dependencies join to a job, nearest first."""
+"""The dependency graph around a job, for the job's page."""
 
 from typing import NamedTuple
 
@@ -8,43 +8,61 @@ from django.db.models import Q
 from scheduling.models import Dependency, Job
 
 MAX_JOBS = 30
-MAX_STEPS = 8  # From the job itself.
+MAX_STEPS = 8  # Dependencies that are followed outwards from the job.
 MAX_LINKS = 150
 
 
 class Link(NamedTuple):
-    job: int  # It waits for the target.
+    """A dependency: `job` waits for `target`."""
+
+    job: int
     target: int
     kind: str
     task_by_task: bool
 
 
 class Workflow(NamedTuple):
+    """Jobs and the dependencies between them. `is_whole` is false if a limit cut any off."""
+
     jobs: list[Job]
     links: list[Link]
     is_whole: bool
 
 
 def around(job: Job, user: User) -> Workflow:
-    """Other people's jobs are shown, but are not followed any further."""
-    ids, frontier, links, is_whole = {job.id}, {job.id}, dict[Link, None](), True
-    known = Dependency.objects.exclude(target=None).order_by("id")
+    """Return the jobs that dependencies connect to this one, searching breadth first.
+
+    Other users' jobs are included but not followed any further, unless the user is an admin.
+    """
+    ids = {job.id}
+    frontier = {job.id}
+    links: dict[Link, None] = {}  # An ordered set.
+    is_whole = True
+    dependencies = Dependency.objects.exclude(target=None).order_by("id")
     for _ in range(MAX_STEPS):
-        found: set[int] = set()
-        # What it waits for comes first: a thousand followers must not crowd that out.
+        reached: set[int] = set()
+        # The jobs that are waited for come first, so that a thousand dependents cannot push them
+        # out.
         for side in (Q(job__in=frontier), Q(target__in=frontier)):
-            rows = known.filter(side).values_list(*Link._fields, "job__owner", "target__owner")
-            is_whole &= len(some := rows[:MAX_LINKS]) < MAX_LINKS
-            for *fields, job_owner, target_owner in some:
+            rows = dependencies.filter(side).values_list(
+                *Link._fields, "job__owner", "target__owner"
+            )
+            rows = rows[:MAX_LINKS]
+            if len(rows) == MAX_LINKS:
+                is_whole = False
+            for *fields, job_owner, target_owner in rows:
                 link = Link(*fields)
-                new = {link.job: job_owner, link.target: target_owner}
-                if len(ids | new.keys()) > MAX_JOBS or len(links) >= MAX_LINKS:
+                owners = {link.job: job_owner, link.target: target_owner}
+                if len(ids | owners.keys()) > MAX_JOBS or len(links) >= MAX_LINKS:
                     is_whole = False
                     continue
-                found |= {n for n in new.keys() - ids if user.is_superuser or new[n] == user.pk}
-                ids |= new.keys()
+                reached |= {
+                    pk for pk in owners.keys() - ids if user.is_superuser or owners[pk] == user.pk
+                }
+                ids |= owners.keys()
                 links[link] = None
-        if not (frontier := found):
+        frontier = reached
+        if not frontier:
             break
     jobs = Job.objects.filter(id__in=ids).defer("spec_json").order_by("id") if links else [job]
     return Workflow(list(jobs), list(links), is_whole and not frontier)

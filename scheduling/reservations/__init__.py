@@ -1,4 +1,8 @@
-"""Making and deleting reservations. One that cannot be honoured is refused, with the conflict."""
+"""Creating, approving and deleting advance reservations.
+
+A reservation that cannot be honoured is refused, with a message that names the conflict. times.py
+works out when a reservation is on, and leads.py has the rules for those that project leads make.
+"""
 
 import json
 import re
@@ -34,26 +38,32 @@ from scheduling.planner.resource_request import to_resource_request
 from scheduling.reservations import leads
 from scheduling.reservations.times import occurrences
 
-MAX_UNAPPROVED = 20  # Of one lead's.
+MAX_UNAPPROVED = 20  # Reservations of one lead that wait for approval.
 
 
 def current() -> QuerySet[Reservation]:
+    """Return the reservations whose last occurrence has not ended."""
     return Reservation.objects.filter(ends_at__gt=timezone.now()).select_related("owner", "project")
 
 
 def whole_nodes(names: Sequence[str]) -> JobSpec:
+    """Return a request for exclusive use of the named nodes."""
     hosts = list(dict.fromkeys(names))
     chunks = [Chunk(len(hosts), ncpus=1)]
     return JobSpec("pbs", chunks=chunks, required_hosts=hosts, place="scatter", exclusive=True)
 
 
 def check_nodes(names: Sequence[str]) -> None:
-    """A request may choose among nodes that do not all exist, so `settle` lets a slip pass."""
+    """Refuse any name that is not a node's.
+
+    `prepare` alone would miss a misspelling, since a request may choose among nodes that do not all
+    exist.
+    """
     admission.check_names(whole_nodes(names), [], cluster_config.current())
 
 
 def cores_or_nodes(cores: int | None, names: Sequence[str]) -> JobSpec:
-    """So many cores, among these nodes if any are named; or else the whole of them."""
+    """Return a request for cores, on the named nodes if there are any, or for whole nodes."""
     if not cores:
         return whole_nodes(names)
     check_nodes(names)
@@ -61,31 +71,22 @@ def cores_or_nodes(cores: int | None, names: Sequence[str]) -> JobSpec:
 
 
 def settle(
-    reservation: Reservation, wanted: JobSpec, zone: tzinfo, invited: Sequence[Project] = ()
+    reservation: Reservation, spec: JobSpec, zone: tzinfo, invited: Sequence[Project] = ()
 ) -> None:
-    """Fill in its times, its nodes and who pays. Call with the turn, and `save` it in the same."""
-    config, owner = cluster_config.current(), reservation.owner
+    """Check a new reservation, and fill in its times, its nodes and the project that pays.
+
+    Hold the scheduler lock from this call until `save`.
+    """
+    config = cluster_config.current()
+    owner = reservation.owner
     if not owner.is_superuser:
         if reservation.maintenance:
             raise RequestError(ErrorCode.PERMISSION, "only admins make maintenance windows")
         reservation.project = leads.payer(owner, invited)
-    if name := reservation.name:
-        try:
-            plain_name(name)
-        except ValidationError as error:
-            raise RequestError(
-                ErrorCode.VALUE, f"{excerpt(name)}: {error.messages[0]}", "-N"
-            ) from None
-        if (
-            len(name) > 64
-            or re.fullmatch(r"[RSM]?\d+", name)
-            or current().filter(name=name).exists()
-        ):
-            raise RequestError(
-                ErrorCode.VALUE, f"the name {excerpt(name)} is taken, too long, or like an id", "-N"
-            )
-    reservation.request_json = json.dumps(spec_adapter().dump_python(wanted, exclude_defaults=True))
-    _place(reservation, wanted, occurrences(reservation, zone), zone, config)
+    if reservation.name:
+        _check_name(reservation.name)
+    reservation.request_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
+    _place(reservation, spec, occurrences(reservation, zone), zone, config)
     if reservation.project and leads.why_approval_is_needed(reservation, config):
         reservation.approved = False
         if current().filter(owner=owner, approved=False).count() >= MAX_UNAPPROVED:
@@ -93,179 +94,215 @@ def settle(
             raise RequestError(ErrorCode.LIMIT, message)
 
 
+def _check_name(name: str) -> None:
+    try:
+        plain_name(name)
+    except ValidationError as error:
+        raise RequestError(ErrorCode.VALUE, f"{excerpt(name)}: {error.messages[0]}", "-N") from None
+    if len(name) > 64 or re.fullmatch(r"[RSM]?\d+", name) or current().filter(name=name).exists():
+        message = f"the name {excerpt(name)} is taken, too long, or like an id"
+        raise RequestError(ErrorCode.VALUE, message, "-N")
+
+
+def _resolve_request(
+    reservation: Reservation, spec: JobSpec, config: ClusterConfig
+) -> ResolvedRequest:
+    """Match the request to queues and nodes, and refuse it if even an idle cluster cannot hold it.
+
+    This fills in the defaults of `spec`, and limits a lead's request to the queues open to them.
+    """
+    cluster = config.cluster
+    admission.check_names(spec, [], config)
+    named = admission.named_queues(spec, config) if spec.queues else []
+    spec.queues = [q for name, _ in named for q in config.destinations(name)] or [*cluster.queues]
+    admission.fill_defaults(spec, list(cluster.hosts), config, for_many_jobs=True)
+    resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
+    if not place_on_idle_cluster(cluster, resolved):
+        raise feasibility.explain_unsatisfiable(spec, resolved, config)
+    if reservation.project:
+        spec.queues = leads.open_queues(reservation, spec.queues, config)
+        resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
+        if not place_on_idle_cluster(cluster, resolved):
+            whom = f"{reservation.owner} or to the project {reservation.project}"
+            message = f"no queue that has those nodes is open to {whom}"
+            raise RequestError(ErrorCode.PERMISSION, message)
+    return resolved
+
+
 def _place(
     reservation: Reservation,
-    wanted: JobSpec,
+    spec: JobSpec,
     times: reservation_placement.Times,
     zone: tzinfo,
     config: ClusterConfig,
 ) -> None:
+    """Choose nodes that are free in every occurrence. A lead's must also keep within the limits."""
     cluster = config.cluster
-    reservation.times, reservation.ends_at = times, datetime.fromtimestamp(times[-1][1], UTC)
-    admission.check_names(wanted, [], config)
-    named = admission.named_queues(wanted, config) if wanted.queues else []
-    wanted.queues = [q for name, _ in named for q in config.destinations(name)] or [*cluster.queues]
-    admission.fill_defaults(wanted, list(cluster.hosts), config, for_many_jobs=True)
-    if not place_on_idle_cluster(
-        cluster, resolved := resolve(cluster, to_resource_request(wanted, cluster.resources))
-    ):
-        raise feasibility.explain_unsatisfiable(wanted, resolved, config)
-    if reservation.project:
-        wanted.queues = leads.open_queues(reservation, wanted.queues, config)
-        if not place_on_idle_cluster(
-            cluster, resolved := resolve(cluster, to_resource_request(wanted, cluster.resources))
-        ):
-            whom = f"{reservation.owner} or to the project {reservation.project}"
-            raise RequestError(
-                ErrorCode.PERMISSION, f"no queue that has those nodes is open to {whom}"
-            )
-    resource_map, objection = (
-        planner_input.to_resource_map(planner_input.open_attempts(), config, timezone.now()),
-        "",
-    )
-    while found := reservation_placement.find_resources(resource_map, resolved, times):
-        candidate, assignments = found
+    first_start, _ = times[0]
+    _, last_end = times[-1]
+    reservation.times = times
+    reservation.ends_at = datetime.fromtimestamp(last_end, UTC)
+    resolved = _resolve_request(reservation, spec, config)
+    running = planner_input.open_attempts()
+    resource_map = planner_input.to_resource_map(running, config, timezone.now())
+    first_limit_error = ""
+    while placement := reservation_placement.find_resources(resource_map, resolved, times):
+        candidate, assignments = placement
         for node in (config.nodes[assignment.host.id] for assignment in assignments):
             if not (node.total_cpus and node.total_mem_bytes):
                 message = f"the size of {node} is not known until it has been reached"
                 raise RequestError(ErrorCode.HOST, message)
         reservation.placement = [
-            {"node": g.host.id, "name": g.host.name, "amounts": cluster.amounts(g.amounts)}
-            | {"paid_cores": leads.paid_cores(g.amounts, cluster.sizes[g.host.id])}
-            for g in assignments
+            {
+                "node": part.host.id,
+                "name": part.host.name,
+                "amounts": cluster.amounts(part.amounts),
+                "paid_cores": leads.paid_cores(part.amounts, cluster.sizes[part.host.id]),
+            }
+            for part in assignments
         ]
         if not reservation.project:
             return
         reservation.queue = candidate.queue
-        reservation.charged_until = datetime.fromtimestamp(times[0][0], UTC)
-        if not (over := leads.over_limit(reservation, resource_map)):
+        reservation.charged_until = datetime.fromtimestamp(first_start, UTC)
+        limit_error = leads.over_limit(reservation, resource_map)
+        if not limit_error:
             leads.check_balance(reservation, resource_map)
             return
-        objection = objection or over  # Another queue may have other limits.
-        resolved = ResolvedRequest(
-            cluster,
-            resolved.request,
-            tuple(c for c in resolved.candidates if c.queue != candidate.queue),
-        )
-    if objection:
-        raise RequestError(ErrorCode.LIMIT, objection)
-    raise RequestError(ErrorCode.CONFLICT, _conflict(resource_map, resolved, times, zone))
+        # Try the remaining queues, which may have other limits.
+        first_limit_error = first_limit_error or limit_error
+        remaining = tuple(other for other in resolved.candidates if other.queue != candidate.queue)
+        resolved = ResolvedRequest(cluster, resolved.request, remaining)
+    if first_limit_error:
+        raise RequestError(ErrorCode.LIMIT, first_limit_error)
+    raise RequestError(ErrorCode.CONFLICT, _describe_conflict(resource_map, resolved, times, zone))
 
 
-def _conflict(
+def _describe_conflict(
     resource_map: ResourceMap,
     resolved: ResolvedRequest,
     times: reservation_placement.Times,
     zone: tzinfo,
 ) -> str:
-    jobs, windows = reservation_placement.conflicts(resource_map, resolved, times)
-    parts = [f"the reservation {name}" for name in windows]
+    jobs, reservation_names = reservation_placement.conflicts(resource_map, resolved, times)
+    first_start, _ = times[0]
+    parts = [f"the reservation {name}" for name in reservation_names]
     for job, end in jobs:
-        is_open_ended = end > times[0][0] + INFINITE_SECONDS // 2
-        until = (
-            "has no walltime"
-            if is_open_ended
-            else f"may run until {datetime.fromtimestamp(end, zone):%F %T}"
-        )
-        parts.append(f"job {job}, which {until}")
-    more = f"; and {len(parts) - 5} more" * (len(parts) > 5)
+        if end > first_start + INFINITE_SECONDS // 2:
+            parts.append(f"job {job}, which has no walltime")
+        else:
+            until = datetime.fromtimestamp(end, zone)
+            parts.append(f"job {job}, which may run until {until:%F %T}")
+    more = f"; and {len(parts) - 5} more" if len(parts) > 5 else ""
     return f"it conflicts with {'; '.join(parts[:5]) or 'other use of a shared resource'}{more}"
 
 
 def save(reservation: Reservation) -> None:
-    """Give a new one the next job number, and store it. Call with the turn."""
+    """Store a prepared reservation under the next job number, and mail the admins if need be.
+
+    The caller must hold the scheduler lock.
+    """
     reservation.id = SchedulerState.objects.get().next_number
     SchedulerState.objects.update(next_number=reservation.id + 1)
     reservation.save()
     if not reservation.approved:
-        asks = f"{reservation.owner} asks for {_described(reservation)}."
-        where = "Approve or delete it in the admin, at /admin/scheduling/reservation/"
+        request = f"{reservation.owner} asks for {_describe(reservation)}."
+        instructions = "Approve or delete it in the admin, at /admin/scheduling/reservation/"
         subject = f"{reservation.project} asks for the reservation {reservation}"
-        mail.post(letters(admins(), subject, asks, where))
+        mail.post(letters(admins(), subject, request, instructions))
 
 
 def terms(reservation: Reservation, config: ClusterConfig) -> list[str]:
-    """What a lead should be told on making one."""
+    """Return what a lead should know about a reservation that they have just made."""
     if not reservation.project:
         return []
-    told = [f"the project {reservation.project} pays for what no job uses of it"]
+    notices = [f"the project {reservation.project} pays for what no job uses of it"]
     if not reservation.approved:
-        why = leads.why_approval_is_needed(reservation, config)
-        told.append(f"it holds nothing until an admin approves it, {why}".rstrip(", "))
-    return told
+        reason = leads.why_approval_is_needed(reservation, config)
+        notices.append(f"it holds nothing until an admin approves it, {reason}".rstrip(", "))
+    return notices
 
 
 def holdings(reservation: Reservation) -> str:
-    """Such as '4 cores and 8 GB of memory on n01'."""
+    """Describe what a reservation holds, such as "4 cores and 8 GB of memory on n01"."""
     cluster = cluster_config.current().cluster
     total = sum((Counter(part["amounts"]) for part in reservation.placement), Counter[str]())
     amounts = {name: total[name] for name in cluster.dimensions if total[name]}
     return f"{cluster.describe(amounts)} on {hostlist.fold(reservation.node_names)}"
 
 
-def _described(reservation: Reservation) -> str:
+def _describe(reservation: Reservation) -> str:
     start = timezone.localtime(datetime.fromtimestamp(reservation.times[0][0], UTC))
     size = holdings(reservation)
-    count = f", {len(reservation.times)} times" * (len(reservation.times) > 1)
+    count = f", {len(reservation.times)} times" if len(reservation.times) > 1 else ""
     return f"{size}, from {start:%F %R %Z} for {units.clock(reservation.duration_seconds)}{count}"
 
 
 def create(
     reservation: Reservation,
-    wanted: JobSpec,
+    spec: JobSpec,
     zone: tzinfo,
     users: Sequence[str] = (),
     projects: Sequence[str] = (),
     users_by: str = "profile__account",
 ) -> None:
+    """Prepare and store a reservation that the named users and projects may use.
+
+    `users_by` is the field of `User` that the names in `users` are values of.
+    """
     with scheduler_lock():
-        people = User.objects.filter(**{f"{users_by}__in": users})
-        groups = sorted(
-            Project.objects.filter(name__in=projects), key=lambda group: projects.index(group.name)
-        )
-        known = set(people.values_list(users_by, flat=True)), {group.name for group in groups}
-        for name in [*(set(users) - known[0]), *(set(projects) - known[1])]:
-            raise RequestError(ErrorCode.PROJECT, f"there is no user or project {excerpt(name)}")
-        settle(reservation, wanted, zone, groups)
+        invited_users = User.objects.filter(**{f"{users_by}__in": users})
+        invited_projects = list(Project.objects.filter(name__in=projects))
+        invited_projects.sort(key=lambda project: projects.index(project.name))
+        unknown = [
+            *set(users) - set(invited_users.values_list(users_by, flat=True)),
+            *set(projects) - {project.name for project in invited_projects},
+        ]
+        if unknown:
+            message = f"there is no user or project {excerpt(unknown[0])}"
+            raise RequestError(ErrorCode.PROJECT, message)
+        settle(reservation, spec, zone, invited_projects)
         save(reservation)
-        reservation.users.set(people)
-        reservation.projects.set(groups)
+        reservation.users.set(invited_users)
+        reservation.projects.set(invited_projects)
 
 
 def approve(reservation: Reservation, admin: User) -> None:
-    """Its nodes are found anew. Whatever of its time has passed is left out."""
+    """Approve a lead's reservation. Its nodes are chosen anew, for the time that is left."""
     if not admin.is_superuser:
         raise RequestError(ErrorCode.PERMISSION, "only an admin may approve a reservation")
     with scheduler_lock():
         if not current().filter(pk=reservation.pk, approved=False).exists():
             raise RequestError(ErrorCode.STATE, f"{reservation} does not wait for approval")
         reservation.refresh_from_db()
-        now, zone = int(timezone.now().timestamp()), timezone.get_current_timezone()
+        now = int(timezone.now().timestamp())
+        zone = timezone.get_current_timezone()
         times = [(max(start, now), end) for start, end in reservation.times if end > now]
-        wanted = spec_adapter().validate_python(json.loads(reservation.request_json))
-        _place(reservation, wanted, times, zone, cluster_config.current())
+        spec = spec_adapter().validate_python(json.loads(reservation.request_json))
+        _place(reservation, spec, times, zone, cluster_config.current())
         reservation.approved = True
         reservation.save()
-        _tell_owner(reservation, "approved", f"{admin} has approved {_described(reservation)}.")
+        _mail_owner(reservation, "approved", f"{admin} has approved {_describe(reservation)}.")
 
 
 def delete(reservation: Reservation, user: User) -> None:
+    """Delete a reservation for a user, who must be its owner or an admin."""
     if not (user.is_superuser or user == reservation.owner):
         raise RequestError(ErrorCode.PERMISSION, f"{reservation} belongs to {reservation.owner}")
     remove(reservation, user)
 
 
 def remove(reservation: Reservation, user: User) -> None:
-    """It is charged until now. The loop then cancels its jobs."""
+    """Charge a reservation up to now, and delete it. The scheduler then cancels its jobs."""
     with scheduler_lock():
-        if owing := reservation_charges.unsettled().filter(pk=reservation.pk).first():
-            reservation_charges.charge(owing, timezone.now().timestamp())
+        if uncharged := reservation_charges.unsettled().filter(pk=reservation.pk).first():
+            reservation_charges.charge(uncharged, timezone.now().timestamp())
         if current().filter(pk=reservation.pk).exclude(owner=user).exclude(project=None).exists():
-            how = "deleted" if reservation.approved else "refused"
-            _tell_owner(reservation, how, f"{user} has {how} {_described(reservation)}.")
+            outcome = "deleted" if reservation.approved else "refused"
+            _mail_owner(reservation, outcome, f"{user} has {outcome} {_describe(reservation)}.")
         reservation.delete()
 
 
-def _tell_owner(reservation: Reservation, how: str, text: str) -> None:
-    subject = f"The reservation {reservation.name or reservation} is {how}"
+def _mail_owner(reservation: Reservation, outcome: str, text: str) -> None:
+    subject = f"The reservation {reservation.name or reservation} is {outcome}"
     mail.post(letters([reservation.owner], subject, text))

@@ -23,15 +23,18 @@ _RULE_PARTS = {
 }
 
 
-def _starts(reservation: Reservation, zone: tzinfo) -> list[datetime]:
-    first, text = reservation.starts_at.astimezone(zone), reservation.recurrence.upper()
+def _start_times(reservation: Reservation, zone: tzinfo) -> list[datetime]:
+    """Return the start of each occurrence, by a subset of iCalendar's recurrence rules."""
+    first = reservation.starts_at.astimezone(zone)
+    text = reservation.recurrence.upper()
     if not text:
         return [first]
-    parts = dict(
-        part.partition("=")[::2] for part in text.removeprefix("RRULE:").strip(";").split(";")
-    )
+    parts = {}
+    for part in text.removeprefix("RRULE:").strip(";").split(";"):
+        key, _, value = part.partition("=")
+        parts[key] = value
     for key, value in parts.items():
-        if not re.fullmatch(_RULE_PARTS.get(key, "(?!)"), value):
+        if key not in _RULE_PARTS or not re.fullmatch(_RULE_PARTS[key], value):
             known = ", ".join(_RULE_PARTS)
             raise ValueError(f"cannot read {excerpt(key)}={excerpt(value)}; a rule takes {known}")
     if "FREQ" not in parts or ("COUNT" in parts) == ("UNTIL" in parts):
@@ -40,7 +43,7 @@ def _starts(reservation: Reservation, zone: tzinfo) -> list[datetime]:
         raise ValueError("INTERVAL and BYDAY go together only with FREQ=WEEKLY")
     if "UNTIL" in parts and "T" not in parts["UNTIL"]:
         parts["UNTIL"] += "T235959"
-    # By the clock on the wall, so that it keeps its hour when summer time begins.
+    # The rule runs in local time, so that the hour stays the same when summer time begins.
     written = ";".join(f"{key}={value}" for key, value in parts.items())
     rule = rrulestr(written, dtstart=first.replace(tzinfo=None), ignoretz=True)
     starts = [moment.replace(tzinfo=zone) for moment in islice(rule, MAX_OCCURRENCES + 1)]
@@ -50,17 +53,21 @@ def _starts(reservation: Reservation, zone: tzinfo) -> list[datetime]:
 
 
 def occurrences(reservation: Reservation, zone: tzinfo) -> list[tuple[int, int]]:
-    now, seconds = timezone.now(), reservation.duration_seconds
+    """Return the start and end of each occurrence, in seconds since 1970, or refuse them."""
+    now = timezone.now()
+    seconds = reservation.duration_seconds
     try:
         if reservation.starts_at < now - timedelta(minutes=1):
             raise ValueError("its start has passed")
         if not 0 < seconds <= units.MAX_SECONDS:
             raise ValueError("it must end after it starts")
-        stamps = [int(start.timestamp()) for start in _starts(reservation, zone)]
+        stamps = [int(start.timestamp()) for start in _start_times(reservation, zone)]
         times = [(max(stamp, int(now.timestamp())), stamp + seconds) for stamp in stamps]
-        if times[0][1] <= times[0][0] or times[-1][1] > now.timestamp() + units.MAX_SECONDS:
+        first_start, first_end = times[0]
+        _, last_end = times[-1]
+        if first_end <= first_start or last_end > now.timestamp() + units.MAX_SECONDS:
             raise ValueError("it must end after now, and within 100 years")
-        if any(a[1] > b[0] for a, b in pairwise(times)):
+        if any(end > next_start for (_, end), (next_start, _) in pairwise(times)):
             raise ValueError("its occurrences overlap")
     except (ValueError, OverflowError) as error:
         raise RequestError(ErrorCode.TIME, f"the reservation's times are wrong: {error}") from None
