@@ -1,4 +1,8 @@
-"""Django admin, for the nodes too: saving a node takes the turn, which `nodes` knows nothing of."""
+"""The Django admin pages for jobs and the site's settings.
+
+The nodes' pages are here too, because saving a node takes the scheduler lock, which the `nodes`
+package may not import.
+"""
 
 from scheduling.admin import (
     announcements,

@@ -1,3 +1,5 @@
+"""The admin page for announcements."""
+
 from django.contrib import admin
 from django.utils import timezone
 
@@ -7,6 +9,8 @@ from scheduling.models import Announcement
 
 @admin.register(Announcement)
 class AnnouncementAdmin(AuditedAdmin):
+    """Lists announcements, with whether each is shown now."""
+
     list_display = ("title", "level", "shown", "starts_at", "ends_at")
     list_filter = ("level",)
     search_fields = ("title", "text")
@@ -14,4 +18,6 @@ class AnnouncementAdmin(AuditedAdmin):
 
     def shown(self, row: Announcement) -> str:
         now = timezone.now()
-        return "later" if now < row.starts_at else "over" if (row.ends_at or now) < now else "now"
+        if now < row.starts_at:
+            return "later"
+        return "over" if row.ends_at and row.ends_at < now else "now"

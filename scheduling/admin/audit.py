@@ -1,4 +1,4 @@
-"""The audit log, which nobody can change here."""
+"""The admin page for the audit log, which is read-only."""
 
 from importlib import import_module
 from typing import Any
@@ -13,12 +13,21 @@ from django.utils.text import Truncator, capfirst
 from scheduling.admin.audit_entries import differences
 from scheduling.admin.base import LongList, ReadOnly
 
-import_module("auditlog.admin")
+import_module("auditlog.admin")  # It registers django-auditlog's own page, which this replaces.
 admin.site.unregister(LogEntry)
+
+_ACTION_VERBS = {
+    LogEntry.Action.CREATE: "added",
+    LogEntry.Action.UPDATE: "changed",
+    LogEntry.Action.DELETE: "deleted",
+    LogEntry.Action.ACCESS: "read",
+}
 
 
 @admin.register(LogEntry)
 class AuditAdmin(ReadOnly, LongList):
+    """Lists the entries of the audit log. The methods' names are the columns' headings."""
+
     list_display = ("when", "who", "through", "did", "what", "summary")
     list_filter = ("action", ("content_type", admin.RelatedOnlyFieldListFilter), "timestamp")
     list_select_related = ("content_type",)
@@ -27,7 +36,7 @@ class AuditAdmin(ReadOnly, LongList):
     fields = ("when", "who", "through", "did", "what", "values")
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        """It shows every kind of setting, so no lesser permission is enough."""
+        """Allow only superusers, since the log shows every kind of setting."""
         return request.user.is_superuser
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
@@ -43,7 +52,7 @@ class AuditAdmin(ReadOnly, LongList):
         return str((entry.additional_data or {}).get("through", ""))
 
     def did(self, entry: LogEntry) -> str:
-        return ("added", "changed", "deleted", "read")[int(entry.action)]
+        return _ACTION_VERBS[entry.action]
 
     def what(self, entry: LogEntry) -> str:
         return f"{capfirst(entry.content_type.name)} {entry.object_repr}"

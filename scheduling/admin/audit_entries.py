@@ -7,26 +7,31 @@ from django.core.exceptions import FieldDoesNotExist
 
 from scheduling.core import units
 
-_NOTHING = ("None", "", "null", "[]", "{}")
+_EMPTY_VALUES = ("None", "", "null", "[]", "{}")
 
 
-def _plain(name: str, value: str) -> str:
-    if value.isdecimal() and name.endswith(("_seconds", "_bytes")):
-        return (units.clock if name.endswith("_seconds") else units.exact_size)(int(value))
-    return "" if value in _NOTHING else {"True": "yes", "False": "no"}.get(value, value)
+def _format_value(field_name: str, value: str) -> str:
+    """Format a value, which the log stores as text, as the admin's forms would show it."""
+    if value.isdecimal() and field_name.endswith("_seconds"):
+        return units.clock(int(value))
+    if value.isdecimal() and field_name.endswith("_bytes"):
+        return units.exact_size(int(value))
+    return "" if value in _EMPTY_VALUES else {"True": "yes", "False": "no"}.get(value, value)
 
 
 def differences(entry: LogEntry) -> Iterator[tuple[str, str, str]]:
-    """Each field's label, with its value before and after."""
+    """Yield the label of each changed field, with its value before and after."""
     model = entry.content_type.model_class()
     for name, change in sorted(entry.changes_dict.items()):
         try:
             label = str(model._meta.get_field(name).verbose_name) if model else name
         except FieldDoesNotExist:
             label = name
-        if isinstance(change, dict):
+        if isinstance(change, dict):  # A many-to-many field.
             names = ", ".join(change["objects"])
             added = change["operation"] == "add"
             yield (f"{label} added", "", names) if added else (f"{label} removed", names, "")
-        elif any(values := [_plain(name, value) for value in change]):
-            yield label, values[0], values[1]
+        else:
+            old, new = (_format_value(name, value) for value in change)
+            if old or new:
+                yield label, old, new

@@ -1,5 +1,7 @@
+"""The base classes and helpers that the admin's pages share."""
+
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 from django import forms
@@ -16,6 +18,7 @@ from django.utils.functional import cached_property
 from django.utils.text import capfirst
 
 from scheduling.admin import delete_guards
+from scheduling.admin.audit_entries import differences
 from scheduling.config import audit
 from scheduling.config.change_checks import Check, Contradiction
 from scheduling.core import units
@@ -25,31 +28,47 @@ from scheduling.forms.form_merging import merging, merging_rows
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.control import Result
 
-ROWS_LISTED = 100  # In a question before an action: one page of a list.
+ROWS_LISTED = 100  # On the confirmation page of an action. It is one page of a list.
 
 
 def actor_of(request: HttpRequest) -> Actor:
+    """Return the signed-in admin as the author of a change to jobs."""
     return Actor(cast(User, request.user), "portal")
 
 
 def report(request: HttpRequest, results: list[Result], done: str) -> None:
+    """Show how many jobs an action changed, and its first refusals. `done` is a past participle."""
     for refusal in [result.refusal for result in results if result.refusal][:10]:
         messages.warning(request, f"Not {done}: {refusal}.")
     changed = sum(bool(result.changes) for result in results)
     messages.success(request, f"{units.counted(changed, 'job')} {done}.")
 
 
+@contextmanager
+def rolled_back() -> Iterator[None]:
+    """Undo the block's writes, so that a form can validate a change by making it."""
+    with transaction.atomic():
+        yield
+        transaction.set_rollback(True)
+
+
 class SettingsForm(forms.ModelForm):  # type: ignore[type-arg]
-    """A setting with a default may be left out, as by a program that is older than the setting."""
+    """A form for a row of settings.
+
+    A field with a default may be missing from the POST, as it is from a program that is older than
+    the field.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for field in self.instance._meta.fields if self.is_bound else ():
             if field.has_default() and field.name in self.fields:
-                self.fields[field.name].required &= self.add_prefix(field.name) in self.data
+                if self.add_prefix(field.name) not in self.data:
+                    self.fields[field.name].required = False
 
     def clean_name(self) -> str:
-        name, row = str(self.cleaned_data["name"]), self.instance
+        name = str(self.cleaned_data["name"])
+        row = self.instance
         if row.pk and name != row.name and delete_guards.has_live_jobs(row):
             raise ValidationError("Unfinished jobs know it by this name. Rename it after them.")
         return name
@@ -62,9 +81,13 @@ def ask_first(
     verb: str,
     consequence: str,
 ) -> HttpResponse:
-    """The action comes again with `confirmed`: the rows that the question was about."""
+    """Return the page that asks to confirm an action on some rows.
+
+    Confirming posts the action again, with those rows' keys in the field `confirmed`.
+    """
     keys = list(rows.values_list("pk", flat=True))
-    count, shown = len(keys), list(rows.order_by("-pk")[:ROWS_LISTED])
+    count = len(keys)
+    shown = list(rows.order_by("-pk")[:ROWS_LISTED])
     names = ("action", "select_across", helpers.ACTION_CHECKBOX_NAME)
     carried = [(name, value) for name in names for value in request.POST.getlist(name)]
     context = {
@@ -80,7 +103,10 @@ def ask_first(
 
 
 def confirmed(request: HttpRequest, rows: "models.QuerySet[Any]") -> "models.QuerySet[Any] | None":
-    """Without those that have come to match the list's filter since the question."""
+    """Return the rows for which an action was confirmed, or None if it has not been yet.
+
+    Rows that have come to match the list's filter since the confirmation page are left out.
+    """
     if not (text := request.POST.get("confirmed")):
         return None
     keys = set(text.split(","))
@@ -88,10 +114,13 @@ def confirmed(request: HttpRequest, rows: "models.QuerySet[Any]") -> "models.Que
 
 
 class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """Its history is the audit log's, what has history is not deleted, and a form saves only what
-    its user changed."""
+    """The base of the pages whose changes go into the audit log.
 
-    HISTORY_SHOWN = 100
+    Its history page shows the audit log, it refuses to delete what admin/delete_guards.py protects,
+    and its forms save only what their user changed.
+    """
+
+    MAX_HISTORY_ENTRIES = 100
     delete_confirmation_template = "admin/kept.html"
     object_history_template = "admin/audit_history.html"
     deletes_in_bulk = False
@@ -106,10 +135,10 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return (*super().get_readonly_fields(request, obj), *locked)
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
-        """Locked while it is saved, since the loop and signing in write some of its columns."""
+        """Lock a row that is being saved, since the scheduler and sign-in write some columns."""
         row = super().get_object(request, object_id, from_field)
         if row and request.method == "POST" and transaction.get_connection().in_atomic_block:
-            list(self.model._base_manager.select_for_update(no_key=True).filter(pk=row.pk))
+            list(self.model._default_manager.select_for_update(no_key=True).filter(pk=row.pk))
             return super().get_object(request, object_id, from_field)
         return row
 
@@ -130,27 +159,30 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def history_view(
         self, request: HttpRequest, object_id: str, extra_context: Any = None
     ) -> HttpResponse:
-        from scheduling.admin.audit_entries import differences
-
         row = self.get_object(request, unquote(object_id))
-        found: Any = audit.history(row).select_related("content_type") if row else []
-        entries = [(entry, differences(entry)) for entry in found[: self.HISTORY_SHOWN]]
-        context = {"entries": entries, "most": self.HISTORY_SHOWN}
+        history: Any = audit.history(row).select_related("content_type") if row else []
+        entries = [(entry, differences(entry)) for entry in history[: self.MAX_HISTORY_ENTRIES]]
+        context = {"entries": entries, "most": self.MAX_HISTORY_ENTRIES}
         return super().history_view(request, object_id, context)
 
 
 class SettingsAdmin(AuditedAdmin):
-    """For what the loop reads. A change takes the turn first, as every other writer does."""
+    """The base of the pages for settings that the scheduler reads.
+
+    A POST takes the scheduler lock first, as every other writer does. A change that brings a
+    contradiction (see config/change_checks.py) is undone, and the form is shown again with the
+    reasons. The admin object is shared between requests, so the check is kept on the request.
+    """
 
     form = SettingsForm
 
     def formfield_for_dbfield(
         self, db_field: "models.Field[Any, Any]", request: HttpRequest, **kwargs: Any
     ) -> forms.Field | None:
-        for suffix, kind in (("_bytes", SizeField), ("_seconds", DurationField)):
+        for suffix, field_class in (("_bytes", SizeField), ("_seconds", DurationField)):
             if db_field.name.endswith(suffix):
-                example = "Such as 64GB." if kind is SizeField else "HH:MM:SS."
-                return kind(
+                example = "Such as 64GB." if field_class is SizeField else "HH:MM:SS."
+                return field_class(
                     label=capfirst(db_field.verbose_name),
                     required=not db_field.blank,
                     initial=db_field.get_default(),
@@ -162,8 +194,9 @@ class SettingsAdmin(AuditedAdmin):
         with scheduler_lock() if request.method == "POST" else nullcontext():
             try:
                 return super().changeform_view(request, *args, **kwargs)
-            except Contradiction as found:  # All is undone. Show the form again, with the reasons.
-                vars(request)["contradictions"] = found.reasons
+            except Contradiction as contradiction:
+                # The change has been rolled back. `get_form` now adds the reasons as errors.
+                vars(request)["contradictions"] = contradiction.reasons
                 return super().changeform_view(request, *args, **kwargs)
 
     def get_form(
@@ -197,6 +230,8 @@ class SettingsAdmin(AuditedAdmin):
 
 
 class ReadOnly:
+    """Denies adding, changing and deleting to everyone."""
+
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
@@ -208,6 +243,8 @@ class ReadOnly:
 
 
 class NewestPages(Paginator):  # type: ignore[type-arg]
+    """A paginator that stops counting at `MOST`, so that a huge table is never scanned."""
+
     MOST = 10_000
 
     @cached_property
@@ -216,14 +253,17 @@ class NewestPages(Paginator):  # type: ignore[type-arg]
 
 
 class LongList(admin.ModelAdmin):  # type: ignore[type-arg]
-    """For tables that only grow: newest first, and never counted or sorted whole."""
+    """The base of the lists of tables that only grow: newest first, never counted or sorted."""
 
-    paginator, ordering, sortable_by = NewestPages, ("-id",), ()
-    show_full_result_count, show_facets = False, admin.ShowFacets.NEVER
+    paginator = NewestPages
+    ordering = ("-id",)
+    sortable_by = ()
+    show_full_result_count = False
+    show_facets = admin.ShowFacets.NEVER
 
 
 class Rows(admin.TabularInline):  # type: ignore[type-arg]
-    """A table of forms, whose cells have no labels of their own."""
+    """A tabular inline whose inputs have ARIA labels, since its cells have no labels."""
 
     def formfield_for_dbfield(
         self, db_field: "models.Field[Any, Any]", request: HttpRequest, **kwargs: Any

@@ -1,4 +1,4 @@
-"""The site's settings, its nodes, and what they offer."""
+"""The admin pages for the site's settings, nodes, parallel environments and resources."""
 
 from typing import Any
 
@@ -27,6 +27,8 @@ from scheduling.models import ParallelEnvironment, Resource, Site
 
 @admin.register(Site)
 class SiteAdmin(SettingsAdmin):
+    """Edits the one row of site-wide settings."""
+
     list_display = ("name", "flavour", "default_queue")
     for_superusers = (
         *("prolog", "epilog", "health_check", "fence", "checkpoint_directory"),
@@ -35,7 +37,8 @@ class SiteAdmin(SettingsAdmin):
     )
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
-        groups = {
+        """Group the fields by the start of their names. Any others come first, with no title."""
+        prefixes_by_title = {
             "What a job gets by default": ("default_",),
             "Scheduling": (
                 *("max_array", "max_queued", "lead_", "backfill", "fair_share", "age_", "overload"),
@@ -45,9 +48,13 @@ class SiteAdmin(SettingsAdmin):
             "Retention": ("keep_",),
         }
         names = [f.name for f in Site._meta.fields if f.editable and not f.primary_key]
-        sets = {title: [n for n in names if n.startswith(s)] for title, s in groups.items()}
-        rest = [name for name in names if not any(name in each for each in sets.values())]
-        return [(title or None, {"fields": f}) for title, f in {"": rest, **sets}.items()]
+        groups = {
+            title: [name for name in names if name.startswith(prefixes)]
+            for title, prefixes in prefixes_by_title.items()
+        }
+        others = [name for name in names if not any(name in group for group in groups.values())]
+        titled = [(title, {"fields": fields}) for title, fields in groups.items()]
+        return [(None, {"fields": others}), *titled]
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -57,6 +64,8 @@ class SiteAdmin(SettingsAdmin):
 
 
 class NodeForm(SettingsForm):
+    """A node's form, in which an empty JSON field means an empty list or mapping."""
+
     def clean_features(self) -> Any:
         return self.cleaned_data["features"] or []
 
@@ -72,13 +81,18 @@ class NodeForm(SettingsForm):
         return values
 
 
-class WithReason(ActionForm):
+class DrainActionForm(ActionForm):
+    """The list's action bar, with a field for the reason for draining."""
+
     reason = forms.CharField(label="Reason for draining:", required=False, max_length=300)
 
 
 @admin.register(Node)
 class NodeAdmin(SettingsAdmin):
-    form, action_form = NodeForm, WithReason
+    """Edits nodes, and drains and resumes them."""
+
+    form = NodeForm
+    action_form = DrainActionForm
     for_superusers = (
         *("name", "local", "ssh", "host_key", "spool", "scratch", "gpu_devices", "submit_host"),
         "require_cgroups",
@@ -141,6 +155,7 @@ class NodeAdmin(SettingsAdmin):
         return request.user.is_superuser
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
+        """Give each listed node its `job_count`, with one query for the whole page."""
         listing = super().get_changelist_instance(request)
         jobs = draining.running_jobs(listing.result_list)
         for node in listing.result_list:
@@ -169,8 +184,8 @@ class NodeAdmin(SettingsAdmin):
         return units.size_text(node.total_mem_bytes) if node.total_mem_bytes else "-"
 
     def confinement(self, node: Node) -> str:
-        kind = str(node.facts.get("confinement", "-"))
-        return "no cgroups: CPU affinity and a memory watchdog" if kind == "none" else kind
+        backend = str(node.facts.get("confinement", "-"))
+        return "no cgroups: CPU affinity and a memory watchdog" if backend == "none" else backend
 
     def key_offered(self, node: Node) -> str:
         return keys.parse_host_key(node.offered_key).fingerprint if node.offered_key else "-"
@@ -178,27 +193,33 @@ class NodeAdmin(SettingsAdmin):
     @admin.action(description="Drain: let jobs finish, and start no more", permissions=["change"])
     def drain(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
         reason = request.POST.get("reason", "").strip() or None
-        draining.change_state(ids := [node.pk for node in nodes], True, reason)
+        ids = [node.pk for node in nodes]
+        draining.change_state(ids, drained=True, comment=reason)
         messages.success(request, f"{units.counted(len(ids), 'node')} drained.")
 
     @admin.action(description="Drain, and migrate its jobs", permissions=["change"])
     def evacuate(self, request: HttpRequest, nodes: QuerySet[Node]) -> HttpResponse | None:
-        if (agreed := confirmed(request, nodes)) is None:
-            loss = "Their rerunnable jobs move elsewhere. One with no checkpoint starts again."
-            return ask_first(self, request, nodes, "Drain and empty", loss)
-        chosen = list(agreed)
+        agreed = confirmed(request, nodes)
+        if agreed is None:
+            consequence = (
+                "Their rerunnable jobs move elsewhere. One with no checkpoint starts again."
+            )
+            return ask_first(self, request, nodes, "Drain and empty", consequence)
+        chosen = list(agreed)  # Read now, since a drained node may no longer match the filter.
         self.drain(request, agreed)
         report(request, draining.migrate_jobs(chosen, actor_of(request)), "moved")
         return None
 
     @admin.action(description="Resume: start jobs again", permissions=["change"])
     def resume(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        draining.change_state(ids := [node.pk for node in nodes], False)
+        ids = [node.pk for node in nodes]
+        draining.change_state(ids, drained=False)
         messages.success(request, f"{units.counted(len(ids), 'node')} resumed.")
 
     @admin.action(description="Trust the host key that it offered", permissions=["trust"])
     def trust_key(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
-        for node in (offering := list(nodes.exclude(offered_key=""))):
+        offering = list(nodes.exclude(offered_key=""))
+        for node in offering:
             audit.update(Node.objects.filter(pk=node.pk), host_key=node.offered_key, offered_key="")
         cluster_config.announce_change()
         messages.success(request, f"{units.counted(len(offering), 'node')} given the key offered.")
@@ -206,6 +227,8 @@ class NodeAdmin(SettingsAdmin):
 
 @admin.register(ParallelEnvironment)
 class ParallelEnvironmentAdmin(SettingsAdmin):
+    """Edits Grid Engine's parallel environments."""
+
     list_display = ("name", "rule", "offered_in")
     filter_horizontal = ("queues",)
 
@@ -218,4 +241,6 @@ class ParallelEnvironmentAdmin(SettingsAdmin):
 
 @admin.register(Resource)
 class ResourceAdmin(SettingsAdmin):
+    """Edits the resources that the site has defined."""
+
     list_display = ("name", "kind", "means", "total")

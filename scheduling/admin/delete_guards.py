@@ -1,4 +1,4 @@
-"""What may not be deleted or renamed, and what to do instead."""
+"""Which rows the admin may not delete or rename, and what to do instead."""
 
 import json
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ from scheduling.models import (
     Usage,
 )
 
-_INSTEAD: dict[type[models.Model], str] = {
+_ALTERNATIVES: dict[type[models.Model], str] = {
     User: "Untick “Active” instead, which ends their access.",
     Project: "Remove its members and untick “Open” instead.",
     Queue: "Close it instead.",
@@ -37,48 +37,51 @@ _INSTEAD: dict[type[models.Model], str] = {
 
 
 def has_live_jobs(row: models.Model) -> bool:
-    """Jobs hold most names as text, in their specs."""
-    name = json.dumps(str(row))
-    about: dict[type[models.Model], Q] = {
-        Queue: Q(queue=row.pk) | _says(name) | _says(f"{name[:-1]}@"),
+    """Return whether an unfinished job refers to the row. Most references are names in specs."""
+    name = json.dumps(str(row))  # In quotes, as in the stored JSON.
+    filters: dict[type[models.Model], Q] = {
+        Queue: Q(queue=row.pk) | _spec_contains(name) | _spec_contains(f"{name[:-1]}@"),
         Project: Q(project=row.pk),
-        Node: _says(name) | _says(f"@{name[1:]}"),
-        Resource: _says(f"{name}:"),
-        ParallelEnvironment: _says(f'"parallel_environment": {name}'),
-        Reservation: _says(f'"reservation": "{row.pk}"'),
+        Node: _spec_contains(name) | _spec_contains(f"@{name[1:]}"),
+        Resource: _spec_contains(f"{name}:"),
+        ParallelEnvironment: _spec_contains(f'"parallel_environment": {name}'),
+        Reservation: _spec_contains(f'"reservation": "{row.pk}"'),
     }
-    wanted = about.get(type(row))
-    return wanted is not None and Job.objects.filter(wanted, ended_at=None).exists()
+    job_filter = filters.get(type(row))
+    return job_filter is not None and Job.objects.filter(job_filter, ended_at=None).exists()
 
 
-def _says(text: str) -> Q:
+def _spec_contains(text: str) -> Q:
     return Q(spec_json__icontains=text)
 
 
 def obstacles(row: models.Model) -> list[str]:
-    """Each is found without reading the history itself, which may be a million jobs."""
-    return [*_history(row), *_settings(row)]
+    """Return a sentence for each reason not to delete the row.
+
+    None of the checks reads the history itself, which may be a million jobs.
+    """
+    return [*_reasons_from_history(row), *_reasons_from_settings(row)]
 
 
-def _history(row: models.Model) -> Iterator[str]:
+def _reasons_from_history(row: models.Model) -> Iterator[str]:
+    """Yield the reasons that come from jobs and other records that refer to the row."""
     kept = set()
-    for link in row._meta.get_fields(include_hidden=True):
-        if isinstance(link, models.ManyToOneRel) and link.on_delete is models.PROTECT:
-            other: Any = link.related_model
-            if (
-                other not in (Route, Site)
-                and other.objects.filter(**{link.field.name: row}).exists()
-            ):
+    for relation in row._meta.get_fields(include_hidden=True):
+        if isinstance(relation, models.ManyToOneRel) and relation.on_delete is models.PROTECT:
+            other: Any = relation.related_model
+            if other in (Route, Site):  # These are settings, which have their own messages.
+                continue
+            if other.objects.filter(**{relation.field.name: row}).exists():
                 kept.add("recorded use" if other is Usage else str(other._meta.verbose_name_plural))
     if isinstance(row, User) and LogEntry.objects.filter(actor=row).exists():
         kept.add("changes in the audit log")
     if kept:
-        yield f"It has {', '.join(sorted(kept))}. {_INSTEAD.get(type(row), '')}".strip()
+        yield f"It has {', '.join(sorted(kept))}. {_ALTERNATIVES.get(type(row), '')}".strip()
     elif has_live_jobs(row):
         yield "Unfinished jobs ask for it. Wait for them, or cancel them first."
     if isinstance(row, Node):
-        if why := draining.why_not_removable([row]):
-            yield f"{why[0].upper()}{why[1:]}."
+        if reason := draining.why_not_removable([row]):
+            yield f"{reason[0].upper()}{reason[1:]}."
         elif Attempt.objects.filter(node=row).exists():
             yield (
                 f"Jobs have run on it. Drain it or, if it is gone for good, run "
@@ -92,43 +95,47 @@ def _history(row: models.Model) -> Iterator[str]:
             yield "Jobs have drawn on it. Lower its hours, or give it an earlier end, instead."
 
 
-def _settings(row: models.Model) -> Iterator[str]:
-    """What would silently go with it, or come to mean something else."""
+def _reasons_from_settings(row: models.Model) -> Iterator[str]:
+    """Yield the settings that would silently go with the row, or change their meaning."""
 
-    def each(rows: "models.QuerySet[Any]", text: str) -> Iterator[str]:
-        return (text.format(found) for found in rows[:10])
+    def describe_each(rows: "models.QuerySet[Any]", text: str) -> Iterator[str]:
+        return (text.format(setting) for setting in rows[:10])
 
-    def only_of(model: Any, field: str) -> Any:
+    def listing_only_row(model: Any, field: str) -> Any:
         listing = model.objects.filter(pk__in=model.objects.filter(**{field: row}))
         return listing.annotate(size=Count(field)).filter(size=1)
 
     if isinstance(row, Queue | Project | User):
         limits = Limit.objects.filter(**{str(row._meta.model_name): row})
-        yield from each(limits, "The limit {} is about it. Delete or change that first.")
+        yield from describe_each(limits, "The limit {} is about it. Delete or change that first.")
     if isinstance(row, Project | User):
         own, other = ("users", "projects") if isinstance(row, User) else ("projects", "users")
-        yield from each(
-            only_of(Queue, own).filter(**{other: None}),
+        yield from describe_each(
+            listing_only_row(Queue, own).filter(**{other: None}),
             "The queue {} is open to it alone, and would be open to all. Change its access first.",
         )
     if isinstance(row, Queue):
         routes = Route.objects.filter(Q(queue=row) | Q(destination=row))
-        yield from each(routes, "There is a route from {}. Remove it first.")
-        yield from each(
-            only_of(ParallelEnvironment, "queues"),
+        yield from describe_each(routes, "There is a route from {}. Remove it first.")
+        yield from describe_each(
+            listing_only_row(ParallelEnvironment, "queues"),
             "The parallel environment {} is in it alone, and would be in all. Change that first.",
         )
         if Site.objects.filter(default_queue=row).exists():
             yield "It is the default queue. Choose another in the site settings first."
     if isinstance(row, User):
         shared = Template.objects.filter(owner=row).exclude(site_wide=False, project=None)
-        yield from each(shared, "Others use their template {}. Give it another owner first.")
+        yield from describe_each(
+            shared, "Others use their template {}. Give it another owner first."
+        )
         if Site.objects.filter(operator=row).exists():
             yield "They run `fairway up`."
-        if why := user_rules.why_needed_as_admin(row):
-            yield why
+        if reason := user_rules.why_needed_as_admin(row):
+            yield reason
     if isinstance(row, Group) and row.user_set.exists():
         yield "It has members, who would lose its permissions. Take them out first."
     if isinstance(row, Resource):
         nodes = Node.objects.filter(resources__has_key=row.name)
-        yield from each(nodes, "The node {} has it. Take it out of that node's resources first.")
+        yield from describe_each(
+            nodes, "The node {} has it. Take it out of that node's resources first."
+        )

@@ -1,4 +1,4 @@
-"""Users, projects and their allocations."""
+"""The admin pages for users, groups, projects, allocations and API tokens."""
 
 from typing import Any
 
@@ -18,17 +18,21 @@ from scheduling.models import Allocation, Membership, Profile, Project, Token
 
 
 class ProfileInline(admin.StackedInline):  # type: ignore[type-arg]
+    """The Unix account that a user's jobs run as."""
+
     model = Profile
     verbose_name = "Jobs run as"
 
     def has_add_permission(self, request: HttpRequest, obj: object = None) -> bool:
-        """Binding an account gives its files away, so no lesser permission is enough."""
+        """Allow only superusers, since binding an account gives access to its files."""
         return request.user.is_superuser
 
     has_change_permission = has_delete_permission = has_add_permission
 
 
-class NotOnesOwn(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+class StaffMembershipFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+    """Refuses a change to the editor's own memberships. It is for staff who are not superusers."""
+
     editor: User
 
     def clean(self) -> None:
@@ -40,19 +44,25 @@ class NotOnesOwn(forms.BaseInlineFormSet):  # type: ignore[type-arg]
 
 
 class MembershipInline(Rows):
-    model, extra = Membership, 0
+    """The memberships of a user or of a project."""
+
+    model = Membership
+    extra = 0
     autocomplete_fields = ("user", "project")
 
     def get_formset(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> Any:
         if not request.user.is_superuser:
-            kwargs["formset"] = type("FormSet", (NotOnesOwn,), {"editor": request.user})
+            kwargs["formset"] = type("FormSet", (StaffMembershipFormSet,), {"editor": request.user})
         return super().get_formset(request, obj, **kwargs)
 
 
 class AllocationInline(Rows):
-    """Each is deleted on its own page, which looks at what was drawn on it."""
+    """A project's allocations. Deleting is left to each one's own page, which checks its use."""
 
-    model, extra, can_delete, show_change_link = Allocation, 0, False, True
+    model = Allocation
+    extra = 0
+    can_delete = False
+    show_change_link = True
 
 
 admin.site.unregister([User, Group])
@@ -60,6 +70,8 @@ admin.site.unregister([User, Group])
 
 @admin.register(Group)
 class RoleAdmin(AuditedAdmin, GroupAdmin):
+    """Django's groups of permissions, which only superusers may change."""
+
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.is_superuser
 
@@ -68,36 +80,43 @@ class RoleAdmin(AuditedAdmin, GroupAdmin):
 
 @admin.register(User)
 class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
+    """Django's user page, with the Unix account, memberships and config/user_rules.py."""
+
     list_display = ("username", "profile__account", "email", "is_superuser", "is_active")
     form = UserChangeForm  # type: ignore[assignment]
     list_select_related = ("profile",)
     inlines = (ProfileInline, MembershipInline)
     readonly_fields = ("last_login", "date_joined")
-    # Whoever has a user's mail can choose their password.
+    # Whoever controls a user's email address can reset their password.
     for_superusers = ("username", "email", "is_staff", "is_superuser", "groups", "user_permissions")
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return request.user.is_superuser
 
-    def _may_touch(self, request: HttpRequest, user: User | None) -> bool:
+    def _may_edit(self, request: HttpRequest, user: User | None) -> bool:
+        """Only a superuser may edit a user who is staff or a superuser."""
         return request.user.is_superuser or not (user and (user.is_staff or user.is_superuser))
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self._may_touch(request, obj) and super().has_change_permission(request, obj)
+        return self._may_edit(request, obj) and super().has_change_permission(request, obj)
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        allowed = self._may_touch(request, obj) and obj != request.user
+        allowed = self._may_edit(request, obj) and obj != request.user
         return allowed and super().has_delete_permission(request, obj)
 
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
-        """A form that cannot be changed would print the password's hash."""
-        sets = super().get_fieldsets(request, obj)
-        return sets if request.user.is_superuser else [(None, {"fields": ["username"]}), *sets[1:]]
+        """Hide the password from lesser staff, whose read-only form would print its hash."""
+        fieldsets = super().get_fieldsets(request, obj)
+        return (
+            fieldsets
+            if request.user.is_superuser
+            else [(None, {"fields": ["username"]}), *fieldsets[1:]]
+        )
 
     def user_change_password(
         self, request: HttpRequest, id: str, form_url: str = ""
     ) -> HttpResponse:
-        """Whoever sets a user's password can act as them, and reach their files."""
+        """Allow only superusers, since a user's password also opens their files."""
         if not request.user.is_superuser:
             raise PermissionDenied
         return super().user_change_password(request, id, form_url)
@@ -105,19 +124,23 @@ class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
         vars(request)["users_before"] = user_rules.snapshot()
         super().save_model(request, obj, form, change)
-        cluster_config.announce_change()  # Limits and queues know users by name.
+        cluster_config.announce_change()  # Limits and queues refer to users by name.
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
-        # This comes first, or the same fault would also be shown as a warning of what stands.
+        # Check the user rules first, or the general check would also show the same fault as a
+        # warning.
         for formset in formsets:
             self.save_formset(request, form, formset, change=change)
-        if broken := [*user_rules.violations(vars(request)["users_before"], user_rules.snapshot())]:
-            raise Contradiction(*broken)
+        before = vars(request)["users_before"]
+        if violations := list(user_rules.violations(before, user_rules.snapshot())):
+            raise Contradiction(*violations)
         super().save_related(request, form, [], change)
 
 
 @admin.register(Project)
 class ProjectAdmin(SettingsAdmin):
+    """Edits projects, with their members and allocations."""
+
     list_display = ("name", "members", "shares", "open", "description")
     search_fields = ("name", "description")
     inlines = (MembershipInline, AllocationInline)
@@ -133,6 +156,8 @@ class ProjectAdmin(SettingsAdmin):
 
 @admin.register(Allocation)
 class AllocationAdmin(SettingsAdmin):
+    """Edits allocations. An allocation cannot be moved to another project."""
+
     list_display = ("project", "core_hours", "gpu_hours", "starts_on", "ends_on")
     autocomplete_fields = ("project",)
     search_fields = ("project__name",)
@@ -143,7 +168,7 @@ class AllocationAdmin(SettingsAdmin):
 
 @admin.register(Token)
 class TokenAdmin(AuditedAdmin):
-    """`fairway token` makes one. Deleting it here revokes it."""
+    """Lists the API tokens that users or `fairway token` made. Deleting one revokes it."""
 
     list_display = readonly_fields = ("user", "name", "created_at", "used_at")
     deletes_in_bulk = True

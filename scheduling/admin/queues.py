@@ -1,4 +1,4 @@
-"""Queues and their routes."""
+"""The admin page for queues and their routes."""
 
 from typing import Any
 
@@ -16,7 +16,9 @@ from scheduling.dialects import hostlist
 from scheduling.models import Job, Queue, Route
 
 
-class RouteSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+class RouteFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+    """Refuses routes that would form a loop."""
+
     def clean(self) -> None:
         super().clean()
         rows = [getattr(form, "cleaned_data", {}) for form in self.forms]
@@ -26,19 +28,27 @@ class RouteSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
 
 
 class RouteInline(Rows):
-    model, fk_name, formset, extra = Route, "queue", RouteSet, 0
+    """The destinations of a routing queue."""
+
+    model = Route
+    fk_name = "queue"
+    formset = RouteFormSet
+    extra = 0
     verbose_name_plural = (
         "Routes: with any, this queue only passes jobs to the first that admits them"
     )
 
 
-def _jobs(*states: str) -> Subquery:
-    live = Job.objects.filter(ended_at=None, queue=OuterRef("pk"), state__in=states)
-    return Subquery(live.values("queue").annotate(count=Count("id")).values("count"))
+def _count_jobs(*states: str) -> Subquery:
+    """Return a subquery that counts a queue's jobs in these states."""
+    jobs = Job.objects.filter(ended_at=None, queue=OuterRef("pk"), state__in=states)
+    return Subquery(jobs.values("queue").annotate(count=Count("id")).values("count"))
 
 
 @admin.register(Queue)
 class QueueAdmin(SettingsAdmin):
+    """Edits queues. A field of `Queue` is on the form only if `fieldsets` lists it."""
+
     list_display = (
         "name",
         "state",
@@ -74,26 +84,29 @@ class QueueAdmin(SettingsAdmin):
     )
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        counts = {"running": _jobs("running", "suspended"), "waiting": _jobs("queued", "held")}
+        counts = {
+            "running": _count_jobs("running", "suspended"),
+            "waiting": _count_jobs("queued", "held"),
+        }
         queues = super().get_queryset(request).annotate(**counts)
         return queues.prefetch_related("routes__destination", "nodes", "users", "projects")
 
     def state(self, queue: Queue) -> str:
-        return ("open" if queue.enabled else "closed") + ", stopped" * (not queue.started)
+        state = "open" if queue.enabled else "closed"
+        return state if queue.started else f"{state}, stopped"
 
     def running(self, queue: Any) -> str:
-        return self._link(queue, "active", queue.running)
+        return self._job_list_link(queue, "active", queue.running)
 
     def waiting(self, queue: Any) -> str:
-        return self._link(queue, "waiting", queue.waiting)
+        return self._job_list_link(queue, "waiting", queue.waiting)
 
-    def _link(self, queue: Queue, state: str, count: int | None) -> str:
+    def _job_list_link(self, queue: Queue, state: str, count: int | None) -> str:
         link = '<a href="/admin/scheduling/job/?queue__id__exact={}&amp;state={}">{}</a>'
         return format_html(link, queue.pk, state, count) if count else "0"
 
     def walltime(self, queue: Queue) -> str:
-        low, high = queue.min_walltime_seconds, queue.max_walltime_seconds
-        limits = {"from": low, "up to": high}
+        limits = {"from": queue.min_walltime_seconds, "up to": queue.max_walltime_seconds}
         return " ".join(f"{word} {units.clock(s)}" for word, s in limits.items() if s) or "any"
 
     def runs_on(self, queue: Queue) -> str:
@@ -103,30 +116,35 @@ class QueueAdmin(SettingsAdmin):
 
     def open_to(self, queue: Queue) -> str:
         names = [*map(str, queue.projects.all()), *map(str, queue.users.all())]
-        return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5) or "all"
+        if len(names) > 5:
+            return f"{', '.join(names[:5])} and {len(names) - 5} more"
+        return ", ".join(names) or "all"
 
     @admin.action(description="Open: take new jobs", permissions=["change"])
     def open(self, request: HttpRequest, queues: QuerySet[Queue]) -> None:
-        self._change(request, queues, "opened", enabled=True)
+        self._set_flags(request, queues, "opened", enabled=True)
 
     @admin.action(description="Close: take no new jobs", permissions=["change"])
     def close(self, request: HttpRequest, queues: QuerySet[Queue]) -> None:
-        self._change(request, queues, "closed", enabled=False)
+        self._set_flags(request, queues, "closed", enabled=False)
 
     @admin.action(description="Start: let its waiting jobs start", permissions=["change"])
     def start(self, request: HttpRequest, queues: QuerySet[Queue]) -> None:
-        self._change(request, queues, "started", started=True)
+        self._set_flags(request, queues, "started", started=True)
 
     @admin.action(description="Stop: keep its jobs waiting", permissions=["change"])
     def stop(self, request: HttpRequest, queues: QuerySet[Queue]) -> None:
-        self._change(request, queues, "stopped", started=False)
+        self._set_flags(request, queues, "stopped", started=False)
 
-    def _change(self, request: HttpRequest, queues: QuerySet[Queue], done: str, **to: bool) -> None:
+    def _set_flags(
+        self, request: HttpRequest, queues: QuerySet[Queue], done: str, **flags: bool
+    ) -> None:
+        """Set flags on the queues, unless that brings a contradiction, and report the result."""
         try:
             with checked_change() as warnings:
-                count = audit.update(Queue.objects.filter(pk__in=[q.pk for q in queues]), **to)
-        except Contradiction as found:
-            messages.error(request, f"Nothing was {done}. {found}.")
+                count = audit.update(Queue.objects.filter(pk__in=[q.pk for q in queues]), **flags)
+        except Contradiction as contradiction:
+            messages.error(request, f"Nothing was {done}. {contradiction}.")
         else:
             cluster_config.announce_change()
             for text in warnings:

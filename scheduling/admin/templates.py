@@ -1,3 +1,5 @@
+"""The admin page for job templates."""
+
 from typing import Any
 
 from django.contrib import admin
@@ -10,6 +12,8 @@ from scheduling.models import Template
 
 @admin.register(Template)
 class TemplateAdmin(AuditedAdmin):
+    """Edits job templates. A new one belongs to its author unless an owner is chosen."""
+
     list_display = ("name", "owner", "project", "site_wide")
     list_filter = ("site_wide",)
     search_fields = ("name", "description", "owner__username")
@@ -18,10 +22,10 @@ class TemplateAdmin(AuditedAdmin):
     for_superusers = ("owner",)
 
     def get_queryset(self, request: HttpRequest) -> Any:
-        """Others run what a template says, so lesser staff reach only the site's and their own."""
-        found = super().get_queryset(request)
-        own = Q(site_wide=True) | Q(owner=request.user.pk)
-        return found if request.user.is_superuser else found.filter(own)
+        """Limit lesser staff to the site's templates and their own, since users run them."""
+        templates = super().get_queryset(request)
+        allowed = Q(site_wide=True) | Q(owner=request.user.pk)
+        return templates if request.user.is_superuser else templates.filter(allowed)
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         obj.owner_id = obj.owner_id or request.user.pk

@@ -1,7 +1,8 @@
-"""Who changed a setting, when, and from what to what. django-auditlog keeps the entries.
+"""The audit log: who changed a setting, when, and from what to what.
 
-It sees `save` and `delete`, and not a queryset's `update` or `bulk_create`: use `update` here.
-Jobs have their events and the ledger is its own record, so a pass of the loop writes no entry.
+django-auditlog keeps the entries. It sees `save` and `delete`, but not a queryset's `update` or
+`bulk_create`, so use this module's `update`. Jobs have their events and the ledger is its own
+record, so a pass of the scheduler writes no entry.
 """
 
 import os
@@ -23,20 +24,20 @@ from scheduling import models as tables
 from scheduling.core.errors import printable
 
 SYSTEM_ACTOR = "Fairway"
-_door = ContextVar[tuple[str, Callable[[], object]] | None]("door", default=None)
+_current_source = ContextVar[tuple[str, Callable[[], object]] | None]("audit_source", default=None)
 
-_WATCHED: tuple[type[models.Model], ...] = (
+_AUDITED_MODELS: tuple[type[models.Model], ...] = (
     *(tables.Site, Node, tables.Queue, tables.Route, tables.ParallelEnvironment, tables.Resource),
     *(tables.Limit, tables.Reservation, tables.Project, tables.Membership, tables.Allocation),
     *(tables.Template, tables.Announcement, User, Group, tables.Profile, tables.Token),
     tables.AllocationRequest,
 )
-_LEFT_OUT = {
+_IGNORED_FIELDS = {
     *("id", "key", "digest", "last_login", "used_at", "times", "request_json", "charged_until"),
-    *("connected", "facts", "last_error", "last_fault", "offered_key"),  # The loop's, of a node.
+    *("connected", "facts", "last_error", "last_fault", "offered_key"),  # Written by the scheduler.
 }
-# Rows that are edited on another's page, and so belong in its history.
-_PART_OF: dict[type[models.Model], tuple[str, ...]] = {
+# Rows that are edited on another row's page, and so belong in that row's history too.
+_PARENT_FIELDS: dict[type[models.Model], tuple[str, ...]] = {
     tables.Route: ("queue",),
     tables.Membership: ("project", "user"),
     tables.Allocation: ("project",),
@@ -47,24 +48,27 @@ _PART_OF: dict[type[models.Model], tuple[str, ...]] = {
 
 
 @contextmanager
-def through(door: str, who: Callable[[], object]) -> Iterator[None]:
-    """Sign the changes in the block. `who` gives a user or a name, and is asked only if needed."""
-    token = _door.set((door, who))
+def through(source: str, author: Callable[[], object]) -> Iterator[None]:
+    """Record the block's changes as made through `source`, such as "portal", by `author`.
+
+    `author` returns a user or a name. It is called only if an entry is written.
+    """
+    token = _current_source.set((source, author))
     try:
         yield
     finally:
-        _door.reset(token)
+        _current_source.reset(token)
 
 
 def update(rows: "models.QuerySet[Any]", **values: Any) -> int:
-    """As the queryset's own, with an entry for each row that changes. Returns how many did."""
+    """Update the rows, with an audit entry for each that changes. Return how many changed."""
     changed = 0
     with transaction.atomic():
         for row in rows.all():
             old = {name: getattr(row, name) for name in values}
             if old != values and rows.filter(pk=row.pk).update(**values):
                 changed += 1
-                names = [n for n in values if old[n] != values[n] and n not in _LEFT_OUT]
+                names = [n for n in values if old[n] != values[n] and n not in _IGNORED_FIELDS]
                 changes = {name: [str(old[name]), str(values[name])] for name in names}
                 LogEntry.objects.log_create(
                     row, action=LogEntry.Action.UPDATE, changes=changes or None
@@ -73,60 +77,71 @@ def update(rows: "models.QuerySet[Any]", **values: Any) -> int:
 
 
 def history(row: models.Model) -> "models.QuerySet[Any]":
-    parts = LogEntry.objects.filter(**{f"additional_data__{row._meta.model_name}_id": row.pk})
-    found: models.QuerySet[Any] = LogEntry.objects.get_for_object(row) | parts
-    return found
+    """Return the entries about a row and about the rows that are edited on its page."""
+    child_entries = LogEntry.objects.filter(
+        **{f"additional_data__{row._meta.model_name}_id": row.pk}
+    )
+    entries: models.QuerySet[Any] = LogEntry.objects.get_for_object(row) | child_entries
+    return entries
 
 
 def hide(value: str) -> str:
+    """Return what the log shows in place of a password."""
     return "(hidden)"
 
 
-def _account() -> str:
+def _unix_account() -> str:
+    """Return this process's Unix account, with the user behind it if `sudo` was used."""
     try:
         account = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         account = f"uid {os.getuid()}"
-    behind = os.environ.get("SUDO_USER", account)
-    return printable(account if behind == account else f"{behind} as {account}")
+    sudo_user = os.environ.get("SUDO_USER", account)
+    return printable(account if sudo_user == account else f"{sudo_user} as {account}")
 
 
-def _signer() -> tuple[str, object]:
-    """What came through no other door came from a `fairway` command."""
-    door, who = _door.get() or (" ".join(["fairway", *sys.argv[1:2]]), _account)
-    return printable(door), who()
+def _source_and_author() -> tuple[str, object]:
+    """Return the current source and author. If none was set, it is the `fairway` command."""
+    source, author = _current_source.get() or (" ".join(["fairway", *sys.argv[1:2]]), _unix_account)
+    return printable(source), author()
 
 
-def _sign(instance: LogEntry, **_: Any) -> None:
+def _set_author(instance: LogEntry, **_: Any) -> None:
     if instance.pk is None:
-        door, who = _signer()
-        instance.actor_id = who.pk if isinstance(who, User) else None
-        instance.additional_data = {"who": str(who), "through": door}
+        source, author = _source_and_author()
+        instance.actor_id = author.pk if isinstance(author, User) else None
+        instance.additional_data = {"who": str(author), "through": source}
 
 
-def _file_under_owners(instance: models.Model, log_entry: LogEntry | None, **_: Any) -> None:
-    if log_entry and (owners := _PART_OF.get(type(instance))):
-        log_entry.additional_data |= {f"{o}_id": getattr(instance, f"{o}_id") for o in owners}
+def _link_to_parents(instance: models.Model, log_entry: LogEntry | None, **_: Any) -> None:
+    if log_entry and (parents := _PARENT_FIELDS.get(type(instance))):
+        log_entry.additional_data |= {
+            f"{name}_id": getattr(instance, f"{name}_id") for name in parents
+        }
         log_entry.save(update_fields=["additional_data"])
 
 
-def _concerns_others(instance: tables.Template, **_: Any) -> bool:
-    """What users do with their private templates is no setting of the site's."""
-    if instance.site_wide or instance.project_id or _signer()[1] != instance.owner:
+def _should_log_template(instance: tables.Template, **_: Any) -> bool:
+    """Skip what users do to their own private templates, which are not settings of the site."""
+    if instance.site_wide or instance.project_id:
+        return True
+    _source, author = _source_and_author()
+    if author != instance.owner:
         return True
     stored = tables.Template.objects.filter(pk=instance.pk)
     return stored.exclude(site_wide=False, project=None).exists()
 
 
 def watch() -> None:
-    for model in _WATCHED:
+    """Register the audited models with django-auditlog. The app calls this at start-up."""
+    for model in _AUDITED_MODELS:
         auditlog.register(
             model,
-            include_fields=[f.name for f in model._meta.fields if f.name not in _LEFT_OUT],
+            include_fields=[f.name for f in model._meta.fields if f.name not in _IGNORED_FIELDS],
             m2m_fields={field.name for field in model._meta.many_to_many},
             mask_fields=["password"],
-            mask_callable=f"{__name__}.hide",
+            mask_callable=f"{__name__}.{hide.__name__}",
         )
-    models.signals.pre_save.connect(_sign, LogEntry)
-    pre_log.connect(_concerns_others, tables.Template)
-    post_log.connect(_file_under_owners)
+    models.signals.pre_save.connect(_set_author, LogEntry)
+    pre_log.connect(_should_log_template, tables.Template)
+    post_log.connect(_link_to_parents)

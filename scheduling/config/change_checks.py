@@ -1,7 +1,7 @@
-"""The check that a change of settings passes, whichever way it comes: it brings no contradiction.
+"""The check that a change of settings brings no new contradiction, however it is made.
 
-Each value's own rules are in its model. This compares the contradictions before and after, so a
-site that already has one can still change other things.
+Each value's own rules are in its model, and config/validation.py finds the contradictions. This
+module compares them before and after, so a site that already has one can still change other things.
 """
 
 from collections import defaultdict
@@ -21,7 +21,7 @@ Row = tuple[type[Model], int]
 
 
 class Contradiction(RequestError):
-    """What the change would have brought about."""
+    """A refused change of settings, with the contradictions that it would have caused."""
 
     def __init__(self, *reasons: str) -> None:
         super().__init__(ErrorCode.VALUE, " ".join(reasons).removesuffix("."))
@@ -29,16 +29,14 @@ class Contradiction(RequestError):
 
 
 def _snapshot() -> dict[Row, list[Any]]:
-    """The rows for whose changes a contradiction can be refused, each with its lists."""
+    """Return the values and links of the rows whose changes can be refused."""
     rows: dict[Row, list[Any]] = defaultdict(list)
     for model in (Site, Queue, Limit, ParallelEnvironment, Resource):
         for pk, *values in model._default_manager.values_list():
             rows[model, pk] += values
         for field in model._meta.many_to_many:
-            links = model._default_manager.values_list("pk", field.name).order_by(
-                f"{field.name}__pk"
-            )
-            for pk, other in links:
+            links = model._default_manager.values_list("pk", field.name)
+            for pk, other in links.order_by(f"{field.name}__pk"):
                 rows[model, pk].append((field.name, other))
     for pk, *route in Route.objects.order_by("pk").values_list("queue", "destination", "position"):
         rows[Queue, pk].append(route)
@@ -46,28 +44,29 @@ def _snapshot() -> dict[Row, list[Any]]:
 
 
 class Check:
-    """Make it before the change and finish it after, all in one turn.
+    """Create this before a change and call `finish` after it, all under the scheduler lock.
 
-    A site file sets up a whole site, and may be kept and applied for years. With `is_site_file`,
+    A site file sets up a whole site, and may be kept and applied for years. So with `is_site_file`,
     only a contradiction that leaves jobs no way to run is refused.
     """
 
     def __init__(self, *, is_site_file: bool = False) -> None:
         self._known = {finding.text for finding in validation.find()}
-        self._rows, self._is_site_file = _snapshot(), is_site_file
+        self._rows = _snapshot()
+        self._is_site_file = is_site_file
 
     def finish(self) -> list[str]:
-        """Raises Contradiction, or returns warnings of those that follow from other changes."""
+        """Raise `Contradiction` if a changed row caused one. Return other new ones as warnings."""
         new = [finding for finding in validation.find() if finding.text not in self._known]
         if not new:
             return []
         changed = {row for row, values in _snapshot().items() if self._rows.get(row) != values}
-        kinds = {model for model, _ in changed}
+        changed_models = {model for model, _ in changed}
 
         def is_changed(cause: Model | type[Model]) -> bool:
-            return (
-                (type(cause), cause.pk) in changed if isinstance(cause, Model) else cause in kinds
-            )
+            if isinstance(cause, Model):
+                return (type(cause), cause.pk) in changed
+            return cause in changed_models
 
         refusable = [finding for finding in new if finding.stops_jobs or not self._is_site_file]
         if reasons := [f.text for f in refusable if any(map(is_changed, f.refuses))]:
@@ -77,8 +76,12 @@ class Check:
 
 @contextmanager
 def checked_change(*, is_site_file: bool = False) -> Iterator[list[str]]:
-    """The block has the turn, and is undone if it is refused. The list gets the warnings."""
+    """Run a change under the scheduler lock, and undo it if it brings a contradiction.
+
+    The yielded list is filled with the warnings when the block ends.
+    """
     with scheduler_lock():
-        check, warnings = Check(is_site_file=is_site_file), list[str]()
+        check = Check(is_site_file=is_site_file)
+        warnings: list[str] = []
         yield warnings
         warnings += check.finish()

@@ -8,17 +8,26 @@ from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
 
 
 def node_called(host: str, config: ClusterConfig) -> Node | None:
-    """The node that a host's name stands for. The portal's own machine may not be the site's."""
-    short, nodes = host.lower().partition(".")[0], config.nodes.values()
-    if named := [node for node in nodes if node.name.lower() in (host.lower(), short)]:
+    """Return the node with this name or host name, if there is one.
+
+    The portal's own machine is accepted even if it is no node. It then gets an unsaved `Node`.
+    """
+    short_name = _short_name(host)
+    nodes = config.nodes.values()
+    if named := [node for node in nodes if node.name.lower() in (host.lower(), short_name)]:
         return named[0]
-    if short in ("localhost", socket.gethostname().lower().partition(".")[0]):
+    if short_name in ("localhost", _short_name(socket.gethostname())):
         return next((node for node in nodes if node.local), Node(name="localhost", local=True))
-    known = (n for n in nodes if n.facts.get("hostname", "").lower().partition(".")[0] == short)
-    return next(known, None)
+    matching = (node for node in nodes if _short_name(node.facts.get("hostname", "")) == short_name)
+    return next(matching, None)
+
+
+def _short_name(host: str) -> str:
+    return host.lower().partition(".")[0]
 
 
 def check_host(host: str, config: ClusterConfig) -> None:
+    """Refuse a staging host that `find_node` does not know."""
     if not node_called(host, config):
         hint = suggestion(host, (node.name for node in config.nodes.values()))
         message = f"cannot stage files at {excerpt(host)}: it is no node or login host here{hint}"

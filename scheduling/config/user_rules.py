@@ -1,4 +1,4 @@
-"""What no change to users may bring about, whichever way it comes.
+"""The rules that every change to users must keep, however it is made.
 
 A site keeps an active admin, a superuser is staff too, and a Unix account belongs to one user. The
 rules compare all users before and after a change, so one change may hand the role of admin over or
@@ -13,6 +13,8 @@ from django.contrib.auth.models import User
 
 
 class Rights(NamedTuple):
+    """The facts about one user that the rules depend on."""
+
     name: str
     account: str = ""  # Empty if none is bound.
     is_active: bool = True
@@ -28,79 +30,87 @@ class Rights(NamedTuple):
         return self.is_superuser and not self.is_staff
 
 
-Users = Mapping[Hashable, Rights]  # By primary key. One that is not yet saved has any other key.
+Users = Mapping[Hashable, Rights]  # By primary key. An unsaved user has any other key.
 
 
 def snapshot() -> dict[Hashable, Rights]:
+    """Return every user's rights, by primary key."""
     columns = ("pk", "username", "profile__account", "is_active", "is_staff", "is_superuser")
     rows = User.objects.order_by("pk").values_list(*columns)
     return {pk: Rights(name, account or "", *flags) for pk, name, account, *flags in rows}
 
 
 def violations(before: Users, after: Users) -> Iterator[str]:
-    """A sentence for each rule that the change from `before` to `after` breaks."""
-    if why := _loss_of_admins(before, after):
-        yield why
-    holders = _holders(after)
+    """Yield a sentence for each rule that the change from `before` to `after` breaks."""
+    if explanation := _explain_loss_of_admins(before, after):
+        yield explanation
+    holders = _users_by_account(after)
     for key, user in after.items():
         old = before.get(key, Rights(""))
         if user.is_superuser_only and not old.is_superuser_only:
             yield f"{user.name} would be a superuser who cannot open the admin. Tick “Staff” too."
         if user.account and user.account != old.account:
-            for other in (h for h in holders[user.account.lower()] if h.name != user.name):
-                yield _why_taken(user, other)
-                break
+            others = [h for h in holders[user.account.lower()] if h.name != user.name]
+            if others:
+                yield _explain_account_taken(user, others[0])
 
 
 def why_needed_as_admin(user: User) -> str:
-    """Why the user cannot be disabled or deleted, if that is so."""
+    """Return why the user cannot be disabled or deleted, or "" if they can."""
     users = snapshot()
-    return _loss_of_admins(users, {pk: each for pk, each in users.items() if pk != user.pk})
+    return _explain_loss_of_admins(users, {pk: each for pk, each in users.items() if pk != user.pk})
 
 
 def is_anothers(account: str, user: User) -> bool:
-    return any(other.name != user.username for other in _holders(snapshot())[account.lower()])
+    """Return whether the Unix account belongs to someone other than this user."""
+    return any(
+        other.name != user.username for other in _users_by_account(snapshot())[account.lower()]
+    )
 
 
 def standing_violations() -> Iterator[str]:
-    """Those from before there were rules, and of users bound to the account of `fairway up`."""
+    """Yield a sentence for each rule that the site breaks now.
+
+    A violation may be older than the rules, or come from a user who is bound to the account that
+    ran `fairway up`.
+    """
     users = snapshot()
     for user in users.values():
         if user.is_superuser_only:
             yield f"{user.name} is a superuser who cannot open the admin. Tick “Staff” too."
-    for holders in _holders(users).values():
+    for holders in _users_by_account(users).values():
         if len(bound := [user for user in holders if user.account]) > 1:
             names = " and ".join(user.name for user in bound)
             yield f"The Unix account {bound[0].account} is bound to {names}. Leave it to one."
 
 
-def _holders(users: Users) -> dict[str, list[Rights]]:
-    """By account, in lower case, since some directories ignore case.
+def _users_by_account(users: Users) -> dict[str, list[Rights]]:
+    """Group the users by Unix account, in lower case, since some directories ignore case.
 
-    A user who has none bound has the account of their name by default.
+    A user with no bound account has the account of their own name by default.
     """
-    found = defaultdict[str, list[Rights]](list)
+    by_account = defaultdict[str, list[Rights]](list)
     for user in users.values():
-        found[(user.account or user.name).lower()].append(user)
-    return found
+        by_account[(user.account or user.name).lower()].append(user)
+    return by_account
 
 
-def _why_taken(user: Rights, other: Rights) -> str:
-    whose = other.name + ", who is disabled" * (not other.is_active)
+def _explain_account_taken(user: Rights, other: Rights) -> str:
+    whose = other.name if other.is_active else f"{other.name}, who is disabled"
     advice = "Take it from that user first" if other.account else "Rename that user first"
     how = "it is bound to" if other.account else "by default it belongs to the user"
     return f"{user.name} cannot have the Unix account {user.account}: {how} {whose}. {advice}."
 
 
-def _loss_of_admins(before: Users, after: Users) -> str:
+def _explain_loss_of_admins(before: Users, after: Users) -> str:
     def admins(users: Users) -> list[str]:
         return [user.name for user in users.values() if user.is_admin]
 
     def superusers(users: Users) -> list[str]:
         return [user.name for user in users.values() if user.is_active and user.is_superuser]
 
-    for chosen in (admins, superusers):
-        if (names := chosen(before)) and not chosen(after):
+    for names_in in (admins, superusers):
+        if (names := names_in(before)) and not names_in(after):
             return (
                 f"Without {' or '.join(names)} the site would have no active admin. "
                 "Make another user an admin first."

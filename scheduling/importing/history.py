@@ -51,7 +51,7 @@ class History:
     def __init__(self, kind: str, zone: ZoneInfo | None, project: str, author: str) -> None:
         self.kind, (self.system, self.reader) = kind, READERS[kind]
         self.zone, self.author = zone or timezone.get_default_timezone(), author
-        self.names, self.report = Names(project), Report(is_whole=False)
+        self.names, self.report = Names(project), Report(all_or_nothing=False)
         self.counts, self.passed, self.doubts = Counter[str](), Counter[str](), Counter[str]()
         self.cores, self.gpus = Counter[tuple[str, date]](), Counter[tuple[str, date]]()
         self.wall = self.cpu = 0.0
@@ -89,7 +89,7 @@ class History:
                 # Job names are bytes in whatever encoding their owners used.
                 for line, found in self.reader(source.lines(errors="replace"), self.zone):
                     if isinstance(found, ValueError):
-                        self.report.blame(source.name, line, found)
+                        self.report.add_bad_line(source.name, line, found)
                         if (bad := bad + 1) == MAX_BAD_AT_START and not sound:
                             raise FileError(f"its first {bad} lines are bad, so the rest is unread")
                         continue
@@ -99,7 +99,7 @@ class History:
                     else:
                         self.passed[found] += 1
             except FileError as error:
-                self.report.blame(source.name, error.line, error)
+                self.report.add_bad_line(source.name, error.line, error)
 
     @staticmethod
     def _stored(keys: list[list[UUID]]) -> set[UUID]:
@@ -114,7 +114,7 @@ class History:
         keys = [run.keys(self.system) for run in batch]
         stored = self._stored(keys)
         return [
-            Entry(run, own, *self.names.of(run))
+            Entry(run, own, *self.names.resolve(run))
             for run, own in zip(batch, keys, strict=True)
             if stored.isdisjoint(own) and all(self._is_first(met, key.bytes) for key in own)
         ]
@@ -135,7 +135,7 @@ class History:
         self.wall += run.seconds
         self.cpu += run.cpu_seconds
         self.counts["parts" if run.is_part else "runs" if run.started else "unstarted"] += 1
-        self.doubts.update(run.doubts if run.started else ())
+        self.doubts.update(run.warnings if run.started else ())
         if not run.is_part:
             self.counts["jobs"] += self._is_first(met, f"{run.original_id} {run.user}")
             for day, seconds, _ in divide(int(run.seconds), run.started or run.ended, run.ended):

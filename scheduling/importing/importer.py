@@ -1,4 +1,4 @@
-"""The one way in, for the command and the page."""
+"""The entry point of all imports, for `fairway import` and the admin's import page."""
 
 from collections.abc import Callable, Sequence
 from zoneinfo import ZoneInfo
@@ -28,6 +28,11 @@ def run(
     author: str = "",
     progress: Callable[[int], None] = lambda records: None,
 ) -> Report:
+    """Import files of one of the `KINDS` or, without `apply`, report what that would change.
+
+    `time_zone`, `project` (for runs that name none) and `author` are for past accounting. With
+    `bind`, a user who has no Unix account gets the one of the same name.
+    """
     if kind not in READERS:
         return People(kind, bind=bind).run(sources, apply=apply)
     history = History(kind, ZoneInfo(time_zone) if time_zone else None, project, author)

@@ -1,4 +1,7 @@
-"""Users and projects from CSV. The rows become a site file, which is applied whole."""
+"""Importing users and projects from CSV.
+
+The rows are turned into a site file, which is applied whole or not at all.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -24,45 +27,49 @@ Values = dict[str, Any]
 Parser = Callable[[str], Any]
 
 
-def _as(model: type[models.Model], name: str, parse: Parser = sheets.word) -> Parser:
+def _field_parser(model: type[models.Model], name: str, parse: Parser = sheets.word) -> Parser:
+    """Return a parser for cells that also runs the validators of the model's field."""
     column: Any = model._meta.get_field(name)
     return lambda text: column.clean(parse(text), None)
 
 
-_user, _project = _as(User, "username"), _as(Project, "name")
-_shares = _as(Project, "shares", sheets.count)
+_parse_user, _parse_project = _field_parser(User, "username"), _field_parser(Project, "name")
+_parse_shares = _field_parser(Project, "shares", sheets.count)
 
 
-def _members(text: str) -> dict[str, int | None]:
-    """Such as `ann bo=3`."""
+def _parse_members(text: str) -> dict[str, int | None]:
+    """Parse users with optional shares, such as `ann bo=3`."""
     if text.lower() in ("yes", "no", "true", "false", "y", "n", "x", "0", "1"):
         raise ValueError("this column takes users' names")
     parts = (re.split("[=:]", word, maxsplit=1) for word in sheets.words(text))
-    return {_user(name): _shares(rest[0]) if rest else None for name, *rest in parts}
+    return {_parse_user(name): _parse_shares(rest[0]) if rest else None for name, *rest in parts}
 
 
-def _projects(text: str) -> list[str]:
-    return [*map(_project, sheets.words(text))]
+def _parse_projects(text: str) -> list[str]:
+    return [*map(_parse_project, sheets.words(text))]
 
 
-# For each key, how its cell is read and the other headings that it goes by.
+# For each kind of file and each key: the parser of its cells, and its other accepted headings.
 COLUMNS: dict[str, dict[str, tuple[Parser, str]]] = {
     "users": {
-        "name": (_user, "user username user_name login"),
-        "email": (_as(User, "email"), "e_mail mail email_address e_mail_address"),
-        "account": (_as(Profile, "account"), "unix_account"),
+        "name": (_parse_user, "user username user_name login"),
+        "email": (_field_parser(User, "email"), "e_mail mail email_address e_mail_address"),
+        "account": (_field_parser(Profile, "account"), "unix_account"),
         "admin": (sheets.flag, ""),
         "active": (sheets.flag, ""),
-        "projects": (_projects, "project"),
-        "leads": (_projects, "lead_of"),
+        "projects": (_parse_projects, "project"),
+        "leads": (_parse_projects, "lead_of"),
     },
     "projects": {
-        "name": (_project, "project project_name"),
-        "description": (_as(Project, "description", lambda t: printable(" ".join(t.split()))), ""),
-        "shares": (_shares, "share"),
+        "name": (_parse_project, "project project_name"),
+        "description": (
+            _field_parser(Project, "description", lambda t: printable(" ".join(t.split()))),
+            "",
+        ),
+        "shares": (_parse_shares, "share"),
         "open": (sheets.flag, ""),
-        "leads": (_members, "lead pi"),
-        "members": (_members, "member users user"),
+        "leads": (_parse_members, "lead pi"),
+        "members": (_parse_members, "member users user"),
         "core_hours": (sheets.count, "cpu_hours"),
         "gpu_hours": (sheets.count, ""),
         "starts_on": (sheets.day, "start starts start_date"),
@@ -72,8 +79,8 @@ COLUMNS: dict[str, dict[str, tuple[Parser, str]]] = {
 
 
 @dataclass
-class Wanted:
-    """What the rows say of one project."""
+class _ImportedProject:
+    """What the rows give for one project: its own fields, members and allocations."""
 
     own: Values = field(default_factory=dict)
     members: dict[str, Values] = field(default_factory=dict)
@@ -81,29 +88,34 @@ class Wanted:
 
 
 def _merge(known: Values, new: Values) -> None:
+    """Add `new` to `known`, and refuse a value that contradicts an earlier row."""
     for key, value in new.items():
         if known.setdefault(key, value) != value:
-            raise ValueError(f"{key} is {_shown(value)} here, and {_shown(known[key])} earlier")
+            raise ValueError(
+                f"{key} is {_format_value(value)} here, and {_format_value(known[key])} earlier"
+            )
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "none" if value in (None, "") else excerpt(str(value))
 
 
-def _differences(old: Values, new: Values) -> Iterator[str]:
+def _describe_changes(old: Values, new: Values) -> Iterator[str]:
     for key, value in new.items():
+        label = key.replace("_", " ")
         if key not in old:
-            yield f"{key.replace('_', ' ')} {_shown(value)}"
+            yield f"{label} {_format_value(value)}"
         elif old[key] != value:
-            yield f"{key.replace('_', ' ')} from {_shown(old[key])} to {_shown(value)}"
+            yield f"{label} from {_format_value(old[key])} to {_format_value(value)}"
 
 
 def _violations(changes: Sequence[schema.UserTable]) -> Iterator[str]:
-    """Found before anything is applied, so that a preview shows them."""
+    """Yield the user rules that these changes would break, so that a preview shows them."""
     before = user_rules.snapshot()
-    after, keys = dict(before), {user.name: key for key, user in before.items()}
+    after = dict(before)
+    keys = {user.name: key for key, user in before.items()}
     for change in changes:
         key = keys.get(change.name, change.name)
         user = before.get(key, user_rules.Rights(change.name))
@@ -117,19 +129,25 @@ def _violations(changes: Sequence[schema.UserTable]) -> Iterator[str]:
 
 
 class People:
+    """One import of CSV files, whose `kind` is "users" or "projects"."""
+
     def __init__(self, kind: str, *, bind: bool) -> None:
-        self.kind, self.bind, self.report = kind, bind, Report(is_whole=True)
+        self.kind = kind
+        self.bind = bind
+        self.report = Report(all_or_nothing=True)
         self.users: dict[str, Values] = {}
-        self.projects: dict[str, Wanted] = {}
+        self.projects: dict[str, _ImportedProject] = {}
         self.spellings = {
             "user": {name: name for name in User.objects.values_list("username", flat=True)},
             "project": {name: name for name in Project.objects.values_list("name", flat=True)},
         }
-        for known in self.spellings.values():
+        for known in self.spellings.values():  # Add lower-case keys, but let exact names win.
             known |= {name.lower(): name for name in known} | known
 
     def run(self, sources: Sequence[Source], *, apply: bool) -> Report:
-        report, count = self.report, sum(self._read(source) for source in sources)
+        """Read the files, and apply them if `apply` is set and no line is bad."""
+        report = self.report
+        count = sum(self._read(source) for source in sources)
         report.totals["Rows"] = f"{count:,}"
         with scheduler_lock() if apply else nullcontext():
             file = schema.SiteFile.model_validate(
@@ -137,98 +155,118 @@ class People:
             )
             report.has_news = bool(file.users or file.projects)
             names = ", ".join(source.name for source in sources)
-            for why in _violations(file.users):
-                report.blame(names, None, why)
+            for violation in _violations(file.users):
+                report.add_bad_line(names, None, violation)
             if apply and report.may_apply:
                 try:
                     applying.apply(file, keep_grants=False)  # The report names each change.
                     report.is_applied = True
                 except schema.SiteFileError as error:
-                    report.blame(names, None, error)
+                    report.add_bad_line(names, None, error)
         return report
 
     def _read(self, source: Source) -> int:
-        columns, count = COLUMNS[self.kind], 0
-        headings = {
-            word: key for key, (_, more) in columns.items() for word in (key, *more.split())
-        }
+        """Take in a file's rows, report its bad lines, and return the number of rows."""
+        count = 0
+        headings: dict[str, str] = {}
+        for key, (_, aliases) in COLUMNS[self.kind].items():
+            headings |= dict.fromkeys((key, *aliases.split()), key)
         try:
             for line, cells in sheets.rows(source, headings, self.report):
                 count += 1
                 try:
-                    self._take({key: self._cell(key, text) for key, text in cells.items()})
+                    self._add_row({key: self._parse_cell(key, text) for key, text in cells.items()})
                 except ValueError as error:
-                    self.report.blame(source.name, line, error)
+                    self.report.add_bad_line(source.name, line, error)
         except FileError as error:
-            self.report.blame(source.name, error.line, error)
+            self.report.add_bad_line(source.name, error.line, error)
         return count
 
-    def _cell(self, key: str, text: str) -> Any:
+    def _parse_cell(self, key: str, text: str) -> Any:
+        parse, _ = COLUMNS[self.kind][key]
         try:
-            return COLUMNS[self.kind][key][0](text)
+            return parse(text)
         except (ValueError, ValidationError) as error:
-            why = error.messages[0] if isinstance(error, ValidationError) else error
-            raise ValueError(f'{key} is "{excerpt(text)}": {why}') from None
+            reason = error.messages[0] if isinstance(error, ValidationError) else error
+            raise ValueError(f'{key} is "{excerpt(text)}": {reason}') from None
 
-    def _spelt(self, noun: str, name: str) -> str:
+    def _check_letter_case(self, noun: str, name: str) -> str:
+        """Return the name, unless it differs from a known user or project only in letter case."""
         known = self.spellings[noun]
-        if (other := known.get(name) or known.setdefault(name.lower(), name)) != name:
-            raise ValueError(f"the {noun} {name} differs from {other} only in letter case")
+        spelling = known.get(name) or known.setdefault(name.lower(), name)
+        if spelling != name:
+            raise ValueError(f"the {noun} {name} differs from {spelling} only in letter case")
         return name
 
-    def _take(self, row: Values) -> None:
+    def _add_row(self, row: Values) -> None:
         if not (name := row.pop("name", "")):
             raise ValueError("it has no name")
         if name.lower() in ("total", "totals", "sum"):
             raise ValueError("it looks like a row of totals; remove it")
         if self.kind == "users":
-            member_of, leads = row.pop("projects", []), row.pop("leads", [])
-            _merge(self.users.setdefault(self._spelt("user", name), {}), row)
-            for project in (*member_of, *leads):
-                if project.lower() not in (known := self.spellings["project"]):
-                    hint = suggestion(project, known.values()) or "; import the projects first"
-                    raise ValueError(f"there is no project {project}{hint}")
-                self._join(known.get(project) or known[project.lower()], name, project in leads)
-            return
-        wanted = self.projects.setdefault(self._spelt("project", name), Wanted())
+            self._add_user_row(name, row)
+        else:
+            self._add_project_row(name, row)
+
+    def _add_user_row(self, name: str, row: Values) -> None:
+        member_of = row.pop("projects", [])
+        lead_of = row.pop("leads", [])
+        _merge(self.users.setdefault(self._check_letter_case("user", name), {}), row)
+        known = self.spellings["project"]
+        for project in (*member_of, *lead_of):
+            if project.lower() not in known:
+                hint = suggestion(project, known.values()) or "; import the projects first"
+                raise ValueError(f"there is no project {project}{hint}")
+            self._add_member(known.get(project) or known[project.lower()], name, project in lead_of)
+
+    def _add_project_row(self, name: str, row: Values) -> None:
+        self._check_letter_case("project", name)
+        project = self.projects.setdefault(name, _ImportedProject())
         for key in ("leads", "members"):
             for user, shares in row.pop(key, {}).items():
-                self._join(name, self._spelt("user", user), key == "leads", shares)
-        first, last = dates = row.pop("starts_on", None), row.pop("ends_on", None)
+                self._add_member(
+                    name, self._check_letter_case("user", user), key == "leads", shares
+                )
+        starts_on = row.pop("starts_on", None)
+        ends_on = row.pop("ends_on", None)
         hours: Values = {key: row.pop(key) for key in ("core_hours", "gpu_hours") if key in row}
-        if (hours or first or last) and "core_hours" not in hours:
+        if (hours or starts_on or ends_on) and "core_hours" not in hours:
             raise ValueError("an allocation needs core_hours")
-        if first and last and last < first:
+        if starts_on and ends_on and ends_on < starts_on:
             raise ValueError("the allocation ends before it starts")
         if hours:
-            _merge(wanted.allocations.setdefault(dates, {}), hours)
-        _merge(wanted.own, row)
+            _merge(project.allocations.setdefault((starts_on, ends_on), {}), hours)
+        _merge(project.own, row)
 
-    def _join(self, project: str, user: str, lead: bool, shares: int | None = None) -> None:
+    def _add_member(self, project: str, user: str, lead: bool, shares: int | None = None) -> None:
         self.users.setdefault(user, {})
-        member = self.projects.setdefault(project, Wanted()).members.setdefault(user, {})
-        _merge(
-            member,
-            ({"lead": True} if lead else {}) | ({} if shares is None else {"shares": shares}),
-        )
+        members = self.projects.setdefault(project, _ImportedProject()).members
+        values: Values = {"lead": True} if lead else {}
+        if shares is not None:
+            values["shares"] = shares
+        _merge(members.setdefault(user, {}), values)
 
     def _changed_users(self) -> Iterator[Values]:
+        """Yield a site-file table for each new or changed user, and report the change."""
         rows = User.objects.select_related("profile")
-        known, unbound = {user.username: user for user in rows}, []
+        known = {user.username: user for user in rows}
+        unbound = []
         for name, values in self.users.items():
-            user, old = known.get(name), {}
+            user = known.get(name)
+            old = {}
             account = user.profile.account if user and hasattr(user, "profile") else ""
             if self.bind and not account:
                 values.setdefault("account", name)
             if user:
                 old = {"email": user.email, "account": account, "admin": user.is_superuser}
                 old["active"] = user.is_active
-                # One that an import of history made is let in together with its account.
+                # A user who was created by an import of history is enabled on getting an account.
                 if "account" in values and not (account or user.last_login):
                     values.setdefault("active", True)
             if not (account or "account" in values):
                 unbound.append(name)
-            if (changes := ", ".join(_differences(old, values))) or not user:
+            changes = ", ".join(_describe_changes(old, values))
+            if changes or not user:
                 title = "Changed users" if user else "New users"
                 self.report.add(title, f"{name}: {changes}" if changes else name)
                 yield {"name": name, "account": "", **values}
@@ -236,35 +274,41 @@ class People:
             self.report.add("With no Unix account, and so unable to run jobs", ", ".join(unbound))
 
     def _changed_projects(self) -> Iterator[Values]:
+        """Yield a site-file table for each new or changed project, and report the change."""
         known = {row["name"]: row for row in Project.objects.values()}
         members = Membership.objects.values("project__name", "user__username", "lead", "shares")
-        joined = {(row["project__name"], row["user__username"]): row for row in members}
+        memberships = {(row["project__name"], row["user__username"]): row for row in members}
         granted = {
             (row.project.name, row.starts_on, row.ends_on): vars(row)
             for row in Allocation.objects.select_related("project").order_by("-id")
         }
-        for name, wanted in self.projects.items():
-            changes, changed = [*_differences(dict(known.get(name, {})), wanted.own)], {}
-            for user, values in wanted.members.items():
-                old = joined.get((name, user))
-                if (text := ", ".join(_differences(dict(old or {}), values))) or not old:
-                    changes.append(
-                        f"{'' if old else 'new '}member {user}" + f" ({text})" * bool(text)
-                    )
-                    changed[user] = values
+        for name, project in self.projects.items():
+            changes = list(_describe_changes(dict(known.get(name, {})), project.own))
+            changed_members = {}
+            for user, values in project.members.items():
+                old = memberships.get((name, user))
+                text = ", ".join(_describe_changes(dict(old or {}), values))
+                if text or not old:
+                    member = f"member {user}" if old else f"new member {user}"
+                    changes.append(f"{member} ({text})" if text else member)
+                    changed_members[user] = values
             allocations = []
-            for (first, last), hours in wanted.allocations.items():
-                if text := ", ".join(_differences(granted.get((name, first, last), {}), hours)):
-                    period = f" from {first}" * bool(first) + f" until {last}" * bool(last)
+            for (starts_on, ends_on), hours in project.allocations.items():
+                old_hours = granted.get((name, starts_on, ends_on), {})
+                if text := ", ".join(_describe_changes(old_hours, hours)):
+                    period = f" from {starts_on}" if starts_on else ""
+                    period += f" until {ends_on}" if ends_on else ""
                     changes.append(f"allocation{period} ({text})")
-                    allocations.append({"starts_on": first, "ends_on": last, **hours})
+                    allocations.append({"starts_on": starts_on, "ends_on": ends_on, **hours})
             if changes or name not in known:
                 title = "Changed projects" if name in known else "New projects"
                 self.report.add(title, f"{name}: {'; '.join(changes)}" if changes else name)
-                yield wanted.own | {
+                yield project.own | {
                     "name": name,
                     "allocations": allocations,
-                    "members": [*changed],
-                    "leads": [user for user, values in changed.items() if "lead" in values],
-                    "member_shares": {u: v["shares"] for u, v in changed.items() if "shares" in v},
+                    "members": [*changed_members],
+                    "leads": [user for user, values in changed_members.items() if "lead" in values],
+                    "member_shares": {
+                        u: v["shares"] for u, v in changed_members.items() if "shares" in v
+                    },
                 }

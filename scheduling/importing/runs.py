@@ -1,4 +1,7 @@
-"""One description of a past run, which each system's reader fills in."""
+"""`ImportedRun`, the description of a past run that each system's reader fills in.
+
+The parsers that the readers share are here too. They raise ValueError, naming the field as `what`.
+"""
 
 import hashlib
 import re
@@ -15,14 +18,15 @@ from scheduling.indices import MAX_INDEX, MAX_TASKS, IndexSet
 LONGEST_SECONDS = 10 * 366 * 86400
 MAX_CORES = 100_000_000
 _EARLIEST = 631152000  # 1990.
+SGE_SUMS = ("ru_wallclock", "ru_utime", "ru_stime", "cpu", "mem", "io", "iow")  # Stored in order.
 
 
 @dataclass(slots=True)
 class ImportedRun:
-    """Times are seconds since 1970. One that never started has no `started`."""
+    """A run from another system. Times are seconds since 1970; `started` may be None."""
 
     original_id: str
-    indices: IndexSet | None  # In an array. Several only if they never started.
+    indices: IndexSet | None  # None outside an array. Only tasks that never started share a record.
     user: str
     submitted: float
     started: float | None
@@ -32,25 +36,27 @@ class ImportedRun:
     label: str = ""  # An account, which stands for a project only if there is one of that name.
     queue: str = ""
     eligible: float | None = None
-    seconds: float = 0  # Without suspension, where the system tells.
+    seconds: float = 0  # Time spent suspended is left out, where the system records it.
     ncpus: int = 1
     ngpus: int = 0
     mem_bytes: int = 0
     walltime_seconds: int | None = None
     hosts: list[str] = field(default_factory=list)
     parallel_environment: str = ""
-    cause: str = "exit"  # As an attempt's.
+    cause: str = "exit"  # One of the values of `Attempt.cause`.
     exit_code: int | None = None
     signal: int | None = None
     cpu_seconds: float = 0
     peak_mem_bytes: int = 0
     peak_vmem_bytes: int = 0
-    sums: list[float] | None = None  # See ImportedRecord.
-    is_part: bool = False  # Of a parallel job, whose own record has the charge.
-    marks: tuple[object, ...] = ()  # Each tells it from the other records of its task.
-    doubts: list[str] = field(default_factory=list)  # The report counts the runs that have each.
+    sums: list[float] | None = None  # Grid Engine's figures, in the order of `SGE_SUMS`.
+    is_part: bool = False  # A slave record of a parallel job, whose main record has the charge.
+    # Each mark alone distinguishes this record from the others of its task.
+    identity_marks: tuple[object, ...] = ()
+    warnings: list[str] = field(default_factory=list)  # The report counts the runs that have each.
 
-    def checked(self) -> "ImportedRun":
+    def validated(self) -> "ImportedRun":
+        """Return the run if its values are plausible, with a missing submission time filled in."""
         if not self.user:
             raise ValueError("it names no user")
         for moment in filter(None, (self.submitted, self.started, self.eligible)):
@@ -71,15 +77,19 @@ class ImportedRun:
 
     @property
     def task(self) -> str:
+        """A text that names the run's task in the system that ran it."""
         return f"{self.original_id}[{self.indices or ''}] {self.user}"
 
     def keys(self, system: str) -> list[UUID]:
-        """A record is known if any of these is. They are stored: never change how they are made."""
-        texts = (f"{system} {self.task} {mark}".encode() for mark in self.marks)
+        """Return the keys by which a repeated record is recognised; any one is enough.
+
+        They are stored, so never change how they are made.
+        """
+        texts = (f"{system} {self.task} {mark}".encode() for mark in self.identity_marks)
         return [UUID(bytes=hashlib.sha256(text).digest()[:16]) for text in texts]
 
 
-# With its line's number: a run, why a line is passed over, or why it is bad.
+# A line's number, with a run, the reason for skipping the line, or the error in it.
 Found = tuple[int, ImportedRun | str | ValueError]
 Reader = Callable[[Iterable[str], ZoneInfo], Iterator[Found]]
 
@@ -97,7 +107,7 @@ def status(text: str, what: str) -> int:
 
 
 def size(text: str, *, bare: int = 1) -> int:
-    """Of what is only shown, and so is no reason to refuse a record."""
+    """Parse a size that is only shown, so that a bad one is no reason to refuse the record."""
     try:
         return units.parse_size(text, bare=bare) if text else 0
     except ValueError:
@@ -105,7 +115,7 @@ def size(text: str, *, bare: int = 1) -> int:
 
 
 def limit(text: str, *, bare: int = 1) -> int | None:
-    """Likewise. A word such as UNLIMITED gives none."""
+    """Parse a time limit. Anything else, such as the word UNLIMITED, gives None."""
     try:
         return units.parse_duration(text, bare=bare) or None
     except ValueError:
@@ -119,13 +129,17 @@ def duration(text: str, what: str) -> int:
         raise ValueError(f"{what} is {excerpt(text) or 'empty'}, not a length of time") from None
 
 
-def each_line(lines: Iterable[str], read: Callable[[str], ImportedRun | str]) -> Iterator[Found]:
+def each_line(
+    lines: Iterable[str], parse_record: Callable[[str], ImportedRun | str]
+) -> Iterator[Found]:
+    """Apply `parse_record` to each line that is neither empty nor a comment."""
     for number, line in enumerate(lines, 1):
-        if (text := line.strip()) and not text.startswith("#"):
+        text = line.strip()
+        if text and not text.startswith("#"):
             try:
-                found = read(text)
-                if isinstance(found, ImportedRun) and not line.endswith("\n"):
+                record = parse_record(text)
+                if isinstance(record, ImportedRun) and not line.endswith("\n"):
                     raise ValueError("it has no line end, so it may have been cut short")
-                yield number, found
+                yield number, record
             except ValueError as error:
                 yield number, error

@@ -1,4 +1,4 @@
-"""Grid Engine's accounting file: see accounting(5)."""
+"""Reading Grid Engine's accounting file, whose format is in accounting(5)."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,90 +7,112 @@ from zoneinfo import ZoneInfo
 from scheduling.core import units
 from scheduling.core.errors import excerpt
 from scheduling.importing import gpus, runs
-from scheduling.importing.runs import Found, ImportedRun, whole
+from scheduling.importing.runs import SGE_SUMS, Found, ImportedRun, whole
 from scheduling.indices import IndexSet
 
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]*)?"
 # After the first 39 fields: the category, which may have colons, iow, pe_taskid and maxvmem.
 _TAIL = re.compile(rf"(.*?):({_NUMBER}):(NONE|[0-9]+\.[\w.-]+):({_NUMBER})(?::|\Z)")
-_RUN_AGAIN = (24, 25)  # Of `failed`: migrating, and rescheduling.
-_LIMIT, _AFTER_JOB = 37, 100
+# The first 39 fields of a record, in order.
+_FIELDS = (
+    *("qname", "hostname", "group", "owner", "job_name", "job_number", "account", "priority"),
+    *("submission_time", "start_time", "end_time", "failed", "exit_status", "ru_wallclock"),
+    *("ru_utime", "ru_stime", "ru_maxrss", "ru_ixrss", "ru_ismrss", "ru_idrss", "ru_isrss"),
+    *("ru_minflt", "ru_majflt", "ru_nswap", "ru_inblock", "ru_oublock", "ru_msgsnd", "ru_msgrcv"),
+    *("ru_nsignals", "ru_nvcsw", "ru_nivcsw", "project", "department", "granted_pe", "slots"),
+    *("task_number", "cpu", "mem", "io"),
+)
+# With pe_taskid, these identify a record within its task. Stored keys depend on them.
+_IDENTITY_FIELDS = ("hostname", "submission_time", "start_time", "end_time", "failed")
+# Values of the field `failed`.
+_RUN_AGAIN = (24, 25)  # Migrating, and rescheduling.
+_LIMIT = 37
+_AFTER_JOB = 100
 
 
 def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[Found]:
-    return runs.each_line(lines, _run)
+    """Parse the file. Its times are seconds since 1970, so `zone` is not needed."""
+    return runs.each_line(lines, _parse_record)
 
 
-def _amount(text: str, what: str) -> float:
+def _parse_number(text: str, what: str) -> float:
     if not re.fullmatch(_NUMBER, text):
         raise ValueError(f"{what} is {excerpt(text) or 'empty'}, not a number")
     return float(text)
 
 
-def _moment(text: str, what: str) -> float:
-    """Univa and Altair write milliseconds."""
+def _parse_time(text: str, what: str) -> float:
+    """Return a time in seconds since 1970. Univa and Altair write milliseconds."""
     stamp = whole(text, what)
     return stamp / 1000 if stamp > 10**11 else stamp
 
 
-def _named(text: str) -> str:
+def _name_or_empty(text: str) -> str:
     return "" if text in ("NONE", "UNKNOWN") else text
 
 
-def _run(line: str) -> ImportedRun | str:
+def _parse_record(line: str) -> ImportedRun | str:
+    """Return the run that a line records, or the reason for skipping the line."""
     if line.startswith("{"):
         raise ValueError("it is JSON; only the format with colons is read")
-    fields = line.split(":", 39)
-    if len(fields) < 40 or not (tail := _TAIL.match(fields[39])):
+    *values, rest = line.split(":", len(_FIELDS))
+    if len(values) < len(_FIELDS) or not (tail := _TAIL.match(rest)):
         raise ValueError("it is not a whole record of Grid Engine's accounting file")
-    category, iow, pe_task, vmem = tail.groups()
-    submitted = _moment(fields[8], "submission_time")
-    started, ended = _moment(fields[9], "start_time"), _moment(fields[10], "end_time")
+    fields = dict(zip(_FIELDS, values, strict=True))
+    category, fields["iow"], pe_task, vmem = tail.groups()
+    submitted = _parse_time(fields["submission_time"], "submission_time")
+    started = _parse_time(fields["start_time"], "start_time")
+    ended = _parse_time(fields["end_time"], "end_time")
     if not (submitted or started or ended):
         return "failed starts with no time recorded"
-    places = {"ru_wallclock": 13, "ru_utime": 14, "ru_stime": 15, "cpu": 36, "mem": 37, "io": 38}
-    sums = [*(_amount(fields[n], what) for what, n in places.items()), float(iow)]
-    index = 0 if fields[35] == "-1" else whole(fields[35], "task_number")
-    asked = dict(re.findall(r"[ ,]([\w.-]+)=([^ ,]+)", category))
-    slots = whole(fields[34], "slots")
+    sums = {name: _parse_number(fields[name], name) for name in SGE_SUMS}
+    index = 0 if fields["task_number"] == "-1" else whole(fields["task_number"], "task_number")
+    requested = dict(re.findall(r"[ ,]([\w.-]+)=([^ ,]+)", category))
+    slots = whole(fields["slots"], "slots")
     run = ImportedRun(
-        original_id=str(whole(fields[5], "job_number")),
+        original_id=str(whole(fields["job_number"], "job_number")),
         indices=IndexSet.of(index) if index else None,
-        user=fields[3],
+        user=fields["owner"],
         submitted=submitted,
         started=started or None,
         ended=ended or started or submitted,
-        name=fields[4],
-        project=_named(fields[31]),
-        label=fields[6],
-        queue=_named(fields[0]),
-        seconds=sums[0] if started else 0,
+        name=fields["job_name"],
+        project=_name_or_empty(fields["project"]),
+        label=fields["account"],
+        queue=_name_or_empty(fields["qname"]),
+        seconds=sums["ru_wallclock"] if started else 0,
         ncpus=max(slots, 1),
-        ngpus=gpus.count(asked.items()),
-        mem_bytes=runs.size(asked.get("h_vmem", "")) * slots,
-        walltime_seconds=runs.limit(asked.get("h_rt", "")),
-        hosts=[fields[1]] if _named(fields[1]) else [],
-        parallel_environment=_named(fields[33]),
-        cpu_seconds=sums[3],
-        peak_mem_bytes=runs.size(fields[16], bare=units.KB),
+        ngpus=gpus.count(requested.items()),
+        mem_bytes=runs.size(requested.get("h_vmem", "")) * slots,
+        walltime_seconds=runs.limit(requested.get("h_rt", "")),
+        hosts=[fields["hostname"]] if _name_or_empty(fields["hostname"]) else [],
+        parallel_environment=_name_or_empty(fields["granted_pe"]),
+        cpu_seconds=sums["cpu"],
+        peak_mem_bytes=runs.size(fields["ru_maxrss"], bare=units.KB),
         peak_vmem_bytes=runs.size(vmem),
-        sums=sums,
-        is_part=bool(_named(pe_task)),
-        marks=(":".join((fields[1], *fields[8:12], pe_task)),),
+        sums=list(sums.values()),
+        is_part=bool(_name_or_empty(pe_task)),
+        identity_marks=(":".join([*(fields[name] for name in _IDENTITY_FIELDS), pe_task]),),
     )
-    run.doubts += [] if run.is_part else gpus.doubts(asked.items(), run.ngpus)
-    if run.ngpus and slots > 1 and not run.is_part:
-        run.doubts += ["Parallel runs whose GPUs are taken as the job's, and not as each slot's"]
-    _conclude(run, whole(fields[11], "failed"), runs.status(fields[12], "exit_status"))
-    return run.checked()
+    if not run.is_part:
+        run.warnings += gpus.doubts(requested.items(), run.ngpus)
+        if run.ngpus and slots > 1:
+            run.warnings.append(
+                "Parallel runs whose GPUs are taken as the job's, and not as each slot's"
+            )
+    failed = whole(fields["failed"], "failed")
+    _read_outcome(run, failed, runs.status(fields["exit_status"], "exit_status"))
+    return run.validated()
 
 
-def _conclude(run: ImportedRun, failed: int, status: int) -> None:
+def _read_outcome(run: ImportedRun, failed: int, status: int) -> None:
+    """Set the cause of the run's end, with its exit code or signal."""
     if not run.started:
         run.cause = "launch"
         return
     if failed and 128 < status <= 128 + 64:
-        run.signal, run.cause = status - 128, "signal"
+        run.signal = status - 128
+        run.cause = "signal"
     else:
         run.exit_code = status
     if failed in _RUN_AGAIN:

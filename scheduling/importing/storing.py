@@ -98,7 +98,7 @@ class Store:
         self.records: list[ImportedRecord] = []
 
     def take(self, entries: Sequence[Entry]) -> None:
-        self.names.make()
+        self.names.create_missing()
         self._load([entry.run for entry in entries])
         for entry in entries:
             run, attempt = entry.run, None

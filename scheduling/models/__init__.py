@@ -1,3 +1,5 @@
+"""The database tables of the scheduler. Import the models from this package."""
+
 from scheduling.models.announcements import Announcement
 from scheduling.models.imports import ImportedJob, ImportedRecord
 from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task

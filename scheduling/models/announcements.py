@@ -1,10 +1,12 @@
+"""Announcements from the admins to all users."""
+
 from django.core.exceptions import ValidationError
 from django.db import models
 from django.utils import timezone
 
 
 class Announcement(models.Model):
-    """What the admins tell every user, for a time."""
+    """A message that the portal shows to every user for a period of time."""
 
     title = models.CharField(max_length=200)
     text = models.TextField(max_length=4000, blank=True, help_text="Plain text, shown as typed.")
@@ -32,5 +34,6 @@ class Announcement(models.Model):
 
     @classmethod
     def current(cls) -> "models.QuerySet[Announcement]":
+        """Return the announcements that are shown now."""
         now = timezone.now()
         return cls.objects.filter(starts_at__lte=now).exclude(ends_at__lte=now)

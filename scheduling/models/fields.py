@@ -1,4 +1,4 @@
-"""Column types for values that Django has none for."""
+"""Model fields for values that Django has no field for. Migrations import them by name."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from scheduling.indices import IndexSet
 
 
 class IndexSetField(models.Field):
+    """A set of array indices, stored as text such as `1-9:2,20`."""
+
     def get_internal_type(self) -> str:
         return "TextField"
 
@@ -22,7 +24,7 @@ class IndexSetField(models.Field):
 
 
 class OsTextField(models.Field):
-    """A script or a path: text to Python, but kept as bytes, since it need not be UTF-8."""
+    """A script or a path. It is a `str` in Python, but stored as bytes, as it need not be UTF-8."""
 
     def get_internal_type(self) -> str:
         return "BinaryField"

@@ -1,4 +1,4 @@
-"""What is remembered of other systems' accounting. Only importing/storing.py writes it."""
+"""What is kept about accounting imported from other systems. importing/storing.py writes it."""
 
 from django.db import models
 
@@ -6,7 +6,7 @@ from scheduling.models.jobs import Attempt, Job
 
 
 class ImportedJob(models.Model):
-    """A job's id in the system that ran it. Such ids come round again, so they are not unique."""
+    """A job's id in the system that ran it. Such ids wrap around, so they are not unique."""
 
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="+")
     original_id = models.CharField(max_length=40, db_index=True)
@@ -16,12 +16,13 @@ class ImportedJob(models.Model):
 
 
 class ImportedRecord(models.Model):
-    """A record that has been taken in, and so never is again."""
+    """The key of an accounting record that has been imported, so that a repeat is skipped."""
 
     key = models.UUIDField(primary_key=True)
     attempt = models.ForeignKey(Attempt, models.CASCADE, null=True, related_name="records")
     sums = models.JSONField(null=True, help_text="What Grid Engine's qacct adds up, in its order.")
-    # A parallel job's slave record comes before that of the job, perhaps in an earlier file.
+    # A parallel job's slave record comes before the job's main record, perhaps in an earlier file.
+    # These two fields let it be joined to its attempt later.
     awaits = models.CharField(max_length=200, blank=True, help_text="The task that it is part of.")
     started_at = models.DateTimeField(null=True)
 

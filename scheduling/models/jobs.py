@@ -1,11 +1,11 @@
-"""A job is what was submitted, a task is one index of it, and an attempt is one run of a task.
+"""Jobs and the rows that belong to them.
 
-Only lifecycle/ writes these tables, but for the finished jobs that importing/ adds.
+A job is what was submitted, a task is one index of it, and an attempt is one run of a task. Only
+lifecycle/ writes these tables, except for the finished jobs that importing/ adds.
 """
 
 import copy
 import json
-from collections import Counter
 from datetime import datetime
 from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -29,14 +29,21 @@ if TYPE_CHECKING:
 
 @cache
 def spec_adapter() -> "TypeAdapter[JobSpec]":
-    """Built when first wanted: it is slow to build, and most commands read no job."""
+    """Return the converter between a `JobSpec` and plain data.
+
+    It is built on first use, because that is slow and most commands read no job.
+    """
     from pydantic import TypeAdapter
 
     return TypeAdapter(JobSpec)
 
 
-# What tells one job from the next, and has no bearing on where it can run.
-_OWN_FIELDS = frozenset(
+# The `JobSpec` fields that differ from job to job and have no bearing on where a job can run.
+# `Job.shape` leaves them out, so that similar jobs share one parsed spec and are matched against
+# the nodes only once. The planner gets the project, walltime, array and start time from the job's
+# columns. A new field that is not listed here is safe, but makes scheduling slower if its value
+# varies. A field that is listed here has its default value in every shape.
+_FIELDS_IGNORED_BY_PLANNER = frozenset(
     {"name", "project", "labels", "walltime_seconds", "array", "array_as_given", "array_limit"}
     | {"not_before", "submit_dir", "submit_host", "command", "workdir", "interpreter", "stdin"}
     | {"stdout", "stderr", "staging", "mail_events", "mail_to", "earlier"}
@@ -45,11 +52,13 @@ _OWN_FIELDS = frozenset(
 
 
 @lru_cache(maxsize=4096)
-def _shape(text: str) -> JobSpec:
+def _parse_shape(text: str) -> JobSpec:
     return spec_adapter().validate_python(json.loads(text))
 
 
 class Job(models.Model):
+    """A submitted job or array. Its request is `spec`, and its state follows from its tasks."""
+
     id = models.PositiveBigIntegerField(primary_key=True)
     owner = models.ForeignKey(
         settings.AUTH_USER_MODEL, models.PROTECT, related_name="jobs", db_index=False
@@ -76,7 +85,7 @@ class Job(models.Model):
         blank=True, default="", db_default="", help_text="With commas, if it names several queues."
     )
 
-    # Follow from the tasks.
+    # Derived from the tasks.
     state = models.CharField(max_length=16, choices=[(state, state) for state in JOB_STATES])
     reason = models.TextField(blank=True)
     exit_status = models.IntegerField(null=True)
@@ -92,7 +101,7 @@ class Job(models.Model):
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
 
-    # Its age counts only the time in which it could have started.
+    # A job's age, which raises its priority, counts only the time in which it could have started.
     age_seconds = models.FloatField(default=0, db_default=0, help_text="Before `ageing_since`.")
     ageing_since = models.DateTimeField(null=True, help_text="Empty while it could not start.")
 
@@ -101,7 +110,7 @@ class Job(models.Model):
     wait_reason = models.TextField(blank=True)
 
     live_tasks: list["Task"]  # Its unfinished tasks, once lifecycle.loading has read them.
-    spec_error: Exception | None = None  # Set by a reading of `spec` or `shape` that failed.
+    spec_error: Exception | None = None  # Set if `spec` or `shape` could not be parsed.
 
     class Meta:
         constraints = (
@@ -138,43 +147,54 @@ class Job(models.Model):
 
     @cached_property
     def spec(self) -> JobSpec:
+        """The job's request. Change it through `set_spec`."""
         try:
             return spec_adapter().validate_python(json.loads(self.spec_json))
         except ValueError as error:
-            return self._stand_in(error)
+            return self._placeholder_spec(error)
 
     @cached_property
     def shape(self) -> JobSpec:
-        """Its spec less `_OWN_FIELDS`, for scheduling. Like jobs share one: never change it."""
+        """The spec without `_FIELDS_IGNORED_BY_PLANNER`. Similar jobs share it: never change it."""
         try:
-            fields = dict(json.loads(self.spec_json)).items()
-            return _shape(json.dumps({name: v for name, v in fields if name not in _OWN_FIELDS}))
+            fields = dict(json.loads(self.spec_json))
+            for name in _FIELDS_IGNORED_BY_PLANNER.intersection(fields):
+                del fields[name]
+            return _parse_shape(json.dumps(fields))
         except (ValueError, TypeError) as error:
-            return self._stand_in(error)
+            return self._placeholder_spec(error)
 
-    def _stand_in(self, error: Exception) -> JobSpec:
-        """Enough to list and cancel a job whose spec cannot be read. It suits no queue."""
-        self.spec_error, chunks = error, [Chunk(ncpus=self.ncpus or 1)]
+    def _placeholder_spec(self, error: Exception) -> JobSpec:
+        """Return just enough to list and cancel a job whose spec is damaged. It fits no queue."""
+        self.spec_error = error
+        chunks = [Chunk(ncpus=self.ncpus or 1)]
         return JobSpec(self.dialect or "slurm", name=self.name, array=self.array, chunks=chunks)
 
     def set_spec(self, spec: JobSpec) -> None:
+        """Store a spec, and update the columns that are copied from it."""
         self.__dict__.pop("shape", None)
         self.spec = spec
         self.spec_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
-        self.name, self.dialect, self.task_count = spec.name, spec.dialect, len(spec.indices)
-        self.array, self.array_limit = spec.array, spec.array_limit
-        self.ncpus, self.ngpus, self.node_count = spec.total_cpus, spec.total_gpus, spec.node_count
-        self.mem_bytes, self.walltime_seconds = spec.total_mem_bytes, spec.walltime_seconds or None
-        named = dict.fromkeys(entry.partition("@")[0] for entry in spec.queues)
-        self.queue_choices = ",".join(named) if len(named) > 1 else ""
+        self.name = spec.name
+        self.dialect = spec.dialect
+        self.array = spec.array
+        self.array_limit = spec.array_limit
+        self.task_count = len(spec.indices)
+        self.ncpus = spec.total_cpus
+        self.mem_bytes = spec.total_mem_bytes
+        self.ngpus = spec.total_gpus
+        self.node_count = spec.node_count
+        self.walltime_seconds = spec.walltime_seconds or None
+        queue_names = dict.fromkeys(entry.partition("@")[0] for entry in spec.queues)
+        self.queue_choices = ",".join(queue_names) if len(queue_names) > 1 else ""
 
     @property
     def why(self) -> str:
-        """Why it waits, or why it did not complete."""
+        """The reason why the job waits, or why it did not complete."""
         return self.reason or (self.wait_reason if self.state == "queued" else "")
 
     def age(self, now: datetime) -> float:
-        """In seconds."""
+        """Return the seconds for which the job has waited while it could have started."""
         return self.age_seconds + max((now - (self.ageing_since or now)).total_seconds(), 0)
 
     @property
@@ -183,15 +203,22 @@ class Job(models.Model):
 
     @property
     def pbs_array_status(self) -> int:
-        return 0 if self.state == "completed" else 2 if self.aborted_count else 1
+        """PBS's exit status for an array: 0 if all is well, 2 if a task was aborted, else 1."""
+        if self.state == "completed":
+            return 0
+        return 2 if self.aborted_count else 1
 
     def is_open_to(self, user: User) -> bool:
-        """Whether the user may see its script, environment and output, and control it."""
+        """Return whether the user may control the job and see its script, variables and output."""
         return user.is_superuser or user.pk == self.owner_id
 
 
 class Payload(models.Model):
-    """What only a start needs, and only the owner and admins may see."""
+    """A job's script, arguments and environment.
+
+    They are apart from the job because only a start needs them, and only the owner and admins may
+    see them.
+    """
 
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="payload")
     script = OsTextField()
@@ -208,13 +235,16 @@ class Payload(models.Model):
 
     @cached_property
     def launch(self) -> dict[str, Any]:
+        """The parsed `launch_json`, as `read_launch` describes it."""
         return read_launch(self.launch_json)
 
 
 def read_launch(text: str) -> dict[str, Any]:
-    """`arguments`, `environment`, and the variables that were `named`, which beat all.
+    """Parse a payload's JSON into `arguments`, `environment` and `named`.
 
-    If the text cannot be read, they are empty and `damaged` says why, so the job can be listed.
+    `named` has the variables that were passed by name, which override all others. If the text
+    cannot be read, all three are empty and `damaged` gives the error, so that the job can still be
+    listed.
     """
     try:
         launch = {"named": {}} | json.loads(text)
@@ -225,7 +255,7 @@ def read_launch(text: str) -> dict[str, Any]:
 
 
 class Task(models.Model):
-    """One row stands for all the indices that share a state, until one of them starts."""
+    """One or more indices of a job. Indices that share a state share a row until one starts."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="tasks", db_index=False)
     indices = IndexSetField()
@@ -246,7 +276,8 @@ class Task(models.Model):
         default=False, db_default=False, help_text="It has been moved off an overloaded node."
     )
 
-    attempt: "Attempt | None" = None  # The open one or, in a listing, the one that it ended with.
+    # Its open attempt or, in a listing, the attempt that it ended with.
+    attempt: "Attempt | None" = None
 
     class Meta:
         indexes = (
@@ -264,16 +295,28 @@ class Task(models.Model):
 
     @property
     def index(self) -> int | None:
-        """The first of its indices; None outside an array."""
+        """The first of the task's indices, or None if the job is not an array."""
         return self.first_index if self.job.array else None
 
     @property
     def request(self) -> Job:
-        """What it asks for or, once it has started, asked for then."""
+        """The job with the resources that this task asks for, or asked for when it started."""
         return self.attempt.request if self.attempt else self.job
 
 
+_PBS_STATUS_BY_CAUSE = {
+    "memory": -27,
+    "walltime": -29,
+    "lost": -14,
+    "launch": -1,
+    "node": -1,
+    "stagein": -1,
+}
+
+
 class Attempt(models.Model):
+    """One run of a task: where it was placed, how it ended and what it used."""
+
     job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
     task = models.ForeignKey(Task, models.CASCADE, related_name="attempts")
     node = models.ForeignKey(
@@ -355,13 +398,19 @@ class Attempt(models.Model):
 
     @property
     def shares(self) -> list[Share]:
-        parts = ((part, Counter(part["amounts"])) for part in self.placement)
-        return [Share(p["name"], p["cores"], n["mem"], n["gpus"], p["chunks"]) for p, n in parts]
+        """What the attempt holds on each of its nodes."""
+        shares = []
+        for part in self.placement:
+            mem_bytes = part["amounts"].get("mem", 0)
+            ngpus = part["amounts"].get("gpus", 0)
+            shares.append(Share(part["name"], part["cores"], mem_bytes, ngpus, part["chunks"]))
+        return shares
 
     @cached_property
     def request(self) -> Job:
-        """The job, for showing only, with the resources that it asked for when this run began."""
-        job, began = self.job, self.dispatched_at.timestamp()
+        """The job with the resources that it asked for when this run began. Never save it."""
+        job = self.job
+        began = self.dispatched_at.timestamp()
         spec = next((spec for until, spec in job.spec.earlier if began <= until), None)
         if spec or job.array:
             job = copy.copy(job)
@@ -380,15 +429,16 @@ class Attempt(models.Model):
 
     @property
     def node_name(self) -> str:
+        """The name of the first node, which runs the script."""
         return str(self.placement[0]["name"])
 
     @property
     def is_suspended_by_choice(self) -> bool:
-        """Its owner alone keeps it suspended, so its walltime and its charge run on."""
+        """Whether only the owner keeps it suspended, so that its walltime and charge run on."""
         return self.suspended_by == "owner" and not (self.preempted or self.displaced)
 
     def elapsed_seconds(self, now: datetime, suspended: bool = False) -> float:
-        """The time that counts as walltime and is charged, carried forward to now."""
+        """Return the time that counts as walltime and is charged, carried forward to `now`."""
         is_stopped = suspended and not self.is_suspended_by_choice
         if self.ended_at or is_stopped or not self.started_at or not self.measured_at:
             return self.running_seconds
@@ -396,29 +446,30 @@ class Attempt(models.Model):
 
     @property
     def exit_status(self) -> int | None:
-        """As a shell reports it. A job killed for memory has 137, whatever its script returned."""
+        """The status as a shell reports it. A kill for memory always gives 137."""
         if self.cause == "memory":
             return 137
         return 128 + self.signal if self.signal else self.exit_code
 
     @property
     def pbs_exit_status(self) -> int:
-        limits = {"memory": -27, "walltime": -29, "lost": -14}
-        limits |= dict.fromkeys(("launch", "node", "stagein"), -1)
-        if self.cause in limits or self.signal:
-            return limits.get(self.cause) or 256 + (self.signal or 0)
+        """The status as PBS reports it: negative if the batch system ended the job."""
+        if self.cause in _PBS_STATUS_BY_CAUSE:
+            return _PBS_STATUS_BY_CAUSE[self.cause]
+        if self.signal:
+            return 256 + self.signal
         if self.exit_code is None:  # Stopped before its script could give a status.
             return {"cancelled": 271, "requeue": -11}.get(self.cause, -1)
         return self.exit_code
 
     @property
     def charged_seconds(self) -> int:
-        """Whole ones, so that every report gives the same totals."""
+        """The running time in whole seconds, so that every report gives the same totals."""
         return int(self.running_seconds)
 
     @property
     def saved_seconds(self) -> int:
-        """Those of them before its last checkpoint."""
+        """The charged seconds that lie before the attempt's last checkpoint."""
         if not (self.started_at and self.checkpointed_at):
             return 0
         seconds = int((self.checkpointed_at - self.started_at).total_seconds())
@@ -426,6 +477,7 @@ class Attempt(models.Model):
 
     @property
     def cpu_percent(self) -> int:
+        """The average CPU use, where 100 is one busy core."""
         return round(100 * self.cpu_seconds / max(self.running_seconds, 1))
 
 
@@ -461,13 +513,13 @@ class Dependency(models.Model):
         verbose_name_plural = "dependencies"
 
     def __str__(self) -> str:
-        return (
-            f"{self.kind}:{self.target_id or self.count}" if self.kind != "singleton" else self.kind
-        )
+        if self.kind == "singleton":
+            return self.kind
+        return f"{self.kind}:{self.target_id or self.count}"
 
 
 class Event(models.Model):
-    """A job's history. Rows are only ever added."""
+    """One entry in a job's history. Entries are never changed."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="events")
     indices = models.TextField(blank=True, help_text="Empty if it is about the whole job.")

@@ -1,11 +1,11 @@
-"""Rows that one process writes for another, in the transaction that gives rise to them."""
+"""Rows that one process writes for another, in the transaction of the change they are about."""
 
 from django.db import models
 from django.utils import timezone
 
 
 class Inbox(models.Model):
-    """Tells the loop to read a job again. The loop deletes what it has read."""
+    """A notice to the scheduler to read a job again. The scheduler deletes the rows it has read."""
 
     job_id = models.PositiveBigIntegerField()
     order = models.JSONField(null=True, help_text="For an agent, such as a signal to send.")
@@ -15,6 +15,8 @@ class Inbox(models.Model):
 
 
 class Mail(models.Model):
+    """A mail that is waiting to be sent, or the record of one. See mail/outbox.py."""
+
     job = models.ForeignKey("Job", models.CASCADE, null=True, related_name="+")
     recipients = models.JSONField()
     subject = models.TextField()
@@ -36,11 +38,12 @@ class Mail(models.Model):
 
 
 class ForecastCache(models.Model):
-    """The loop's latest forecast. There is one row; scheduling/reports/estimates.py reads it."""
+    """The scheduler's latest forecast of start times, in one row. reports/estimates.py reads it."""
 
     planned_starts = models.JSONField(default=dict, help_text="By job: start, protected, advice.")
     curve = models.JSONField(default=list, help_text="Ranks, each with a start.")
     factors = models.JSONField(default=list, help_text="User, project and fair-share factor.")
+    # The backfill reservations. The column keeps the name that the API uses for them.
     protected = models.JSONField(default=list, help_text="Those starts, with cores by node.")
 
     class Meta:

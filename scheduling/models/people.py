@@ -1,3 +1,8 @@
+"""What belongs to a user: Unix account, preferences, API tokens and login links.
+
+Migrations import the two validators by name.
+"""
+
 import hashlib
 import secrets
 import zoneinfo
@@ -44,7 +49,7 @@ def check_addresses(text: str) -> None:
 
 
 class Preferences(models.Model):
-    """What users set for themselves."""
+    """The settings that users choose for themselves."""
 
     user = models.OneToOneField(
         settings.AUTH_USER_MODEL, models.CASCADE, related_name="preferences"
@@ -72,11 +77,12 @@ class Preferences(models.Model):
 
     @classmethod
     def of(cls, user: User) -> "Preferences":
+        """Return the user's preferences, or unsaved defaults."""
         return getattr(user, "preferences", None) or cls(user=user)
 
 
 class Secret(models.Model):
-    """A random text that stands for a user. Only its hash is kept."""
+    """A random text that authenticates a user. Only its hash is stored."""
 
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
     digest = models.CharField(max_length=64, unique=True, editable=False)
@@ -94,13 +100,16 @@ class Secret(models.Model):
 
     @classmethod
     def issue(cls, user: User) -> str:
+        """Store a new secret for the user, and return its text, which cannot be recovered later."""
         secret = secrets.token_hex(24)
         cls(user=user, digest=cls.digest_of(secret)).save()
         return secret
 
 
 class Token(Secret):
-    MAX_EACH = 100  # That users make for themselves.
+    """A user's credential for the API."""
+
+    MAX_EACH = 100  # The limit on the tokens that one user creates for themselves.
 
     name = models.CharField(max_length=100, blank=True, default="")
     used_at = models.DateTimeField(null=True, editable=False, help_text="To within an hour.")
@@ -110,6 +119,7 @@ class Token(Secret):
 
     @classmethod
     def owner_of(cls, secret: str) -> User | None:
+        """Return the active user whose token this is, and record that the token was used."""
         tokens = cls.objects.filter(digest=cls.digest_of(secret), user__is_active=True)
         token = tokens.select_related("user__profile").first()
         if token and not (token.used_at and timezone.now() - token.used_at < timedelta(hours=1)):
@@ -119,6 +129,7 @@ class Token(Secret):
 
     @classmethod
     def issue_named(cls, user: User, name: str) -> tuple["Token", str]:
+        """Create a token for the user, within the limit, and return it with its secret."""
         if cls.objects.filter(user=user).count() >= cls.MAX_EACH:
             raise RequestError(ErrorCode.LIMIT, f"you have {cls.MAX_EACH} tokens; revoke one first")
         secret = secrets.token_hex(24)
@@ -126,11 +137,16 @@ class Token(Secret):
 
 
 class LoginLink(Secret):
+    """The secret in a link that signs a user in once."""
+
     LIFETIME = timedelta(hours=24)
 
     @classmethod
     def redeem(cls, secret: str) -> User | None:
-        """The link's user, once."""
+        """Use up a link, and return its user. A link that is unknown, old or used gives None."""
         fresh = cls.objects.filter(created_at__gt=timezone.now() - cls.LIFETIME)
         link = fresh.filter(digest=cls.digest_of(secret), user__is_active=True).first()
-        return link.user if link and fresh.filter(pk=link.pk).delete()[0] else None
+        if not link:
+            return None
+        deleted, _ = fresh.filter(pk=link.pk).delete()  # Of two requests, only one deletes it.
+        return link.user if deleted else None

@@ -1,3 +1,5 @@
+"""Projects, their members, and their allocations of hours."""
+
 from datetime import date
 
 from django.conf import settings
@@ -8,7 +10,7 @@ from nodes.models import plain_name
 
 
 class Project(models.Model):
-    """What a job is charged to."""
+    """The account that a job is charged to, as with Slurm's `--account`."""
 
     name = models.CharField(max_length=64, unique=True, validators=[plain_name])
     description = models.CharField(max_length=300, blank=True)
@@ -23,7 +25,7 @@ class Project(models.Model):
 
 
 class Membership(models.Model):
-    """A user's oldest membership gives the project of a job that names none."""
+    """A user's place in a project. Their oldest one gives the project of a job that names none."""
 
     project = models.ForeignKey(Project, models.CASCADE, related_name="memberships")
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="memberships")
@@ -65,8 +67,10 @@ class Allocation(models.Model):
 
     @property
     def period(self) -> str:
+        """The allocation's dates in words."""
         days = {"from": self.starts_on, "until": self.ends_on}
         return " ".join(f"{word} {day}" for word, day in days.items() if day) or "with no end"
 
     def covers(self, day: date) -> bool:
+        """Return whether the day is in the allocation's period, both ends included."""
         return (self.starts_on or day) <= day <= (self.ends_on or day)

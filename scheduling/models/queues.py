@@ -1,3 +1,18 @@
+"""Queues (Slurm's partitions), the routes between them, and parallel environments.
+
+A new queue setting passes through these files, all under scheduling/ unless a path says otherwise:
+
+- This file gets the field on `Queue`, and migrations/ a migration.
+- admin/queues.py lists it in `fieldsets`, which puts it on the admin's form.
+- sitefile/schema.py gives it a key in `QueueTable`, and docs/site-file.md describes the key.
+  Applying and exporting then work by the field's name.
+- If it decides whether a job is accepted, lifecycle/admission.py checks it.
+- If it affects scheduling, config/cluster_config.py copies it into the planner's own queue type in
+  planner/cluster.py.
+- config/validation.py finds any contradiction with other settings.
+- portal/commands/slurm/scontrol_show.py and portal/cluster_guide/queues.py show it to users.
+"""
+
 from collections.abc import Collection, Mapping
 
 from django.conf import settings
@@ -11,6 +26,7 @@ from scheduling.models.projects import Project
 
 
 def check_method(text: str) -> None:
+    """Validate a checkpoint method. Migrations import this function by name."""
     try:
         checkpointing.method(text)
     except ValueError as error:
@@ -18,7 +34,7 @@ def check_method(text: str) -> None:
 
 
 class Queue(models.Model):
-    """A set of nodes with limits or, if it has routes, a way into other queues."""
+    """A set of nodes with limits and policies. A queue with routes only passes jobs to others."""
 
     name = models.CharField(max_length=64, unique=True, validators=[plain_name])
     nodes = models.ManyToManyField(Node, blank=True, help_text="None chosen: all of them.")
@@ -72,17 +88,20 @@ class Queue(models.Model):
         return self.name
 
     def clean(self) -> None:
-        low, high = self.min_walltime_seconds or 0, self.max_walltime_seconds
-        usual = self.default_walltime_seconds
+        minimum = self.min_walltime_seconds or 0
+        maximum = self.max_walltime_seconds
+        default = self.default_walltime_seconds
         if self.urgent and self.preemption:
             raise ValidationError({"preemption": "An urgent queue's jobs are never preempted."})
-        if high is not None and high < max(low, 1):
+        if maximum is not None and maximum < max(minimum, 1):
             raise ValidationError({"max_walltime_seconds": "It is zero, or below the minimum."})
-        if usual is not None and not max(low, 1) <= usual <= (high or usual):
+        if default is not None and not max(minimum, 1) <= default <= (maximum or default):
             raise ValidationError({"default_walltime_seconds": "It is outside the queue's limits."})
 
 
 class Route(models.Model):
+    """One destination of a routing queue. A job goes to the first that admits it."""
+
     queue = models.ForeignKey(Queue, models.CASCADE, related_name="routes")
     destination = models.ForeignKey(Queue, models.PROTECT, related_name="+")
     position = models.PositiveIntegerField(default=0, help_text="Lower is tried first.")
@@ -96,7 +115,7 @@ class Route(models.Model):
 
     @classmethod
     def by_name(cls) -> dict[str, list[str]]:
-        """Each routing queue's destinations, in order."""
+        """Return the names of each routing queue's destinations, in order."""
         routes: dict[str, list[str]] = {}
         for queue, destination in cls.objects.values_list("queue__name", "destination__name"):
             routes.setdefault(queue, []).append(destination)
@@ -104,7 +123,9 @@ class Route(models.Model):
 
     @staticmethod
     def refuse_loop(start: str, routes: Mapping[str, Collection[str]]) -> None:
-        paths, seen = [[start]], set()
+        """Raise ValidationError if the routes lead from the queue `start` back to it."""
+        paths = [[start]]
+        seen = set()
         while paths:
             path = paths.pop()
             for destination in routes.get(path[-1], ()):
@@ -116,7 +137,7 @@ class Route(models.Model):
 
 
 class ParallelEnvironment(models.Model):
-    """What Grid Engine's `-pe` names."""
+    """A rule for spreading a job's slots over nodes, which Grid Engine's `-pe` names."""
 
     name = models.CharField(max_length=64, unique=True, validators=[plain_name])
     rule = models.CharField(

@@ -1,11 +1,11 @@
-"""What the admins' overview has summed, and the replays that they have asked for."""
+"""The daily sums behind the admins' overview, and the replays that admins have asked for."""
 
 from django.db import models
 from django.utils import timezone
 
 
 class DailyRollup(models.Model):
-    """What really ran on a day. Only accounting/daily_rollups.py writes it."""
+    """What ran on one day, for a node or the site. Only accounting/daily_rollups.py writes it."""
 
     day = models.DateField()
     node = models.CharField(max_length=64, blank=True, help_text="Empty: the whole site.")
@@ -22,7 +22,7 @@ class DailyRollup(models.Model):
 
 
 class Capacity(models.Model):
-    """What the site had from the end of a day on. Only accounting/daily_rollups.py writes it."""
+    """The site's size from the end of a day on. Only accounting/daily_rollups.py writes it."""
 
     day = models.DateField(unique=True)
     cores = models.PositiveBigIntegerField()
@@ -45,7 +45,7 @@ class RollupCursor(models.Model):
 
 
 class Replay(models.Model):
-    """Changes that are tried on recent history. See simulation/replays.py."""
+    """A simulation of recent history under changed settings. See simulation/replays.py."""
 
     STATES = ("running", "done", "failed", "stopped")
 

@@ -1,14 +1,15 @@
-"""What passes between a project's leads and the site about its allocations."""
+"""Project leads' requests for hours, and the record of the alerts that leads were sent."""
 
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from scheduling.core import units
 from scheduling.models.projects import Allocation, Project
 
 
 class AllocationRequest(models.Model):
-    """For a new allocation, or for more hours in one. See accounting/requests.py."""
+    """A request for a new allocation, or for more hours in one. See accounting/requests.py."""
 
     class State(models.TextChoices):
         PENDING = "pending"
@@ -42,27 +43,30 @@ class AllocationRequest(models.Model):
 
     @property
     def asked(self) -> str:
-        return _hours(self.core_hours, self.gpu_hours)
+        """The requested hours in words."""
+        return _format_hours(self.core_hours, self.gpu_hours)
 
     @property
     def granted(self) -> str:
-        return _hours(self.granted_core_hours, self.granted_gpu_hours)
+        """The granted hours in words."""
+        return _format_hours(self.granted_core_hours, self.granted_gpu_hours)
 
     @property
     def purpose(self) -> str:
+        """Words that say which allocation the hours are for."""
         if self.enlarges:
             return f"added to the allocation {self.enlarges.period}"
         dates = Allocation(starts_on=self.starts_on, ends_on=self.ends_on)
         return f"as a new allocation {dates.period}"
 
 
-def _hours(cores: int | None, gpus: int | None) -> str:
-    amounts = {"core": cores, "GPU": gpus}
-    return " and ".join(f"{n:,} {noun}-hour{'s' * (n != 1)}" for noun, n in amounts.items() if n)
+def _format_hours(cores: int | None, gpus: int | None) -> str:
+    amounts = {"core-hour": cores, "GPU-hour": gpus}
+    return " and ".join(units.counted(hours, noun) for noun, hours in amounts.items() if hours)
 
 
 class AllocationNotice(models.Model):
-    """The leads have been mailed. See accounting/allocation_alerts.py."""
+    """The record that an alert was mailed. See accounting/allocation_alerts.py."""
 
     allocation = models.ForeignKey(Allocation, models.CASCADE, related_name="+")
     kind = models.CharField(max_length=16)

@@ -1,3 +1,5 @@
+"""The record of submitted forms, with which portal/pages/idempotency.py detects repeats."""
+
 from datetime import timedelta
 
 from django.db import models
@@ -5,9 +7,10 @@ from django.utils import timezone
 
 
 class SentForm(models.Model):
-    """A form that is being handled or has acted, so that a repeat of it does not act again.
+    """A form that is being handled or has taken effect, so that a repeat of it does nothing.
 
-    The encrypted columns open only with the form's id, which the browser has and Fairway has not.
+    The encrypted columns can be decrypted only with the form's id, which the browser has and
+    Fairway does not store.
     """
 
     LIFETIME = timedelta(days=90)
@@ -25,6 +28,7 @@ class SentForm(models.Model):
 
     @classmethod
     def prune(cls) -> None:
+        """Delete the expired rows, and erase the answers that are too old to be shown again."""
         now = timezone.now()
         cls.objects.filter(sent_at__lt=now - cls.LIFETIME).delete()
         answered = cls.objects.filter(sent_at__lt=now - cls.ANSWER_LIFETIME).exclude(answer="")

@@ -1,3 +1,5 @@
+"""The site-wide settings, the site's own resources, and the scheduler's state."""
+
 import secrets
 from typing import Any
 
@@ -11,11 +13,12 @@ from scheduling.indices import MAX_TASKS
 
 
 def random_key() -> str:
+    """Return a short random text. Migrations import this function by name."""
     return secrets.token_hex(6)
 
 
-def _days(
-    label: str, what: str, **more: Any
+def _retention_field(
+    label: str, what: str, **options: Any
 ) -> "models.PositiveIntegerField[int | None, int | None]":
     return models.PositiveIntegerField(
         label,
@@ -23,12 +26,12 @@ def _days(
         blank=True,
         validators=[MinValueValidator(1), MaxValueValidator(36500)],
         help_text=f"In days. {what} Empty: for ever.",
-        **more,
+        **options,
     )
 
 
 class Site(models.Model):
-    """The cluster's settings. There is one row."""
+    """The site-wide settings, in one row. sitefile/schema.py has their keys in the site file."""
 
     key = models.CharField(max_length=16, default=random_key, editable=False)
     name = models.CharField(
@@ -137,13 +140,15 @@ class Site(models.Model):
     overload_seconds = models.PositiveBigIntegerField(
         "overload time", default=600, help_text="How long the load must last, before each move."
     )
-    keep_environment_days = _days(
+    keep_environment_days = _retention_field(
         "keep environments", "The variables that jobs were given, from each job's end.", default=5
     )
-    keep_events_days = _days("keep events", "Jobs' histories, from the end of each job.")
-    keep_samples_days = _days("keep samples", "Jobs' charts of CPU and memory, likewise.")
-    keep_mail_days = _days("keep mail", "Mail that was sent or given up.")
-    keep_audit_days = _days("keep the audit log", "Changes to settings.")
+    keep_events_days = _retention_field("keep events", "Jobs' histories, from the end of each job.")
+    keep_samples_days = _retention_field(
+        "keep samples", "Jobs' charts of CPU and memory, likewise."
+    )
+    keep_mail_days = _retention_field("keep mail", "Mail that was sent or given up.")
+    keep_audit_days = _retention_field("keep the audit log", "Changes to settings.")
     operator = models.ForeignKey(
         settings.AUTH_USER_MODEL,
         models.SET_NULL,
@@ -164,7 +169,7 @@ class Site(models.Model):
 
 
 class Resource(models.Model):
-    """A name of the site's own that jobs may ask for."""
+    """A resource that the site defines and jobs may ask for, such as a licence."""
 
     name = models.CharField(
         max_length=64,
@@ -207,7 +212,11 @@ class Resource(models.Model):
 
 
 class SchedulerState(models.Model):
-    """The one row that every writer of job state locks first. See db/locking.py."""
+    """The scheduler's counters, in one row. Locking that row is the scheduler lock.
+
+    `epoch` rises with each new leader, `next_number` is the next job id, `settings_version` changes
+    with any setting, and `listening_at` is the leader's heartbeat. See db/locking.py.
+    """
 
     epoch = models.PositiveBigIntegerField(default=0)
     next_number = models.PositiveBigIntegerField(default=1)

@@ -1,3 +1,5 @@
+"""Job templates: scripts with parameters, from which users start new jobs."""
+
 import re
 
 from django.conf import settings
@@ -11,14 +13,14 @@ from scheduling.dialects import parameters, script
 from scheduling.models.projects import Project
 
 
-def _is_text(value: object) -> bool:
+def _is_storable_text(value: object) -> bool:
     return isinstance(value, str) and not re.search(r"[\0\ud800-\udfff]", value)
 
 
 class Template(models.Model):
-    """A script to start from. It is its owner's alone, unless it is shared."""
+    """A script to start from. It is private to its owner unless it is shared."""
 
-    MAX_EACH = 500
+    MAX_EACH = 500  # The limit on one user's templates.
 
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
     name = models.CharField(max_length=100)
@@ -50,19 +52,21 @@ class Template(models.Model):
         return self.name
 
     def clean(self) -> None:
-        self.parameters, self.arguments = self.parameters or [], self.arguments or []
-        if not isinstance(self.arguments, list) or not all(map(_is_text, self.arguments)):
+        self.parameters = self.parameters or []
+        self.arguments = self.arguments or []
+        if not isinstance(self.arguments, list) or not all(map(_is_storable_text, self.arguments)):
             raise ValidationError({"arguments": "Give a list of texts."})
         try:
             self.script = self.script and script.clean(self.script)
             parameters.check(self.parameters, self.script)
-        except RequestError as refusal:
-            raise ValidationError({"script": f"{capfirst(str(refusal))}."}) from None
+        except RequestError as error:
+            raise ValidationError({"script": f"{capfirst(str(error))}."}) from None
         except ValueError as error:
             raise ValidationError({"parameters": f"{capfirst(str(error))}."}) from None
 
     @classmethod
     def open_to(cls, user: User) -> "models.QuerySet[Template]":
+        """Return the templates that the user may use: their own, their projects' and the site's."""
         projects = Project.objects.filter(memberships__user=user)
         shared = models.Q(site_wide=True) | models.Q(project__in=projects)
         return cls.objects.filter(shared | models.Q(owner=user)).select_related("owner", "project")

@@ -1,4 +1,4 @@
-"""The site as a file that `apply` takes back."""
+"""Exporting the site's settings as a site file that can be applied again."""
 
 from typing import Any, TypeVar
 
@@ -14,28 +14,34 @@ AnyTable = TypeVar("AnyTable", bound=schema.Table)
 
 
 def export() -> str:
-    # Each entry as a [[table]] of its own, which tomli_w would write inline if it were short.
-    return "\n".join(
-        (f"[[{key}]]\n" if isinstance(section, list) else f"[{key}]\n") + _lines(entry)
-        for key, section in sections().items()
-        for entry in (section if isinstance(section, list) else [section])
-    )
+    """Return the site file as TOML."""
+    # Each entry gets a [[table]] of its own, whereas tomli_w would write short ones inline.
+    tables = []
+    for key, section in sections().items():
+        if isinstance(section, list):
+            tables += [f"[[{key}]]\n{_format_table(entry)}" for entry in section]
+        else:
+            tables.append(f"[{key}]\n{_format_table(section)}")
+    return "\n".join(tables)
 
 
 def sections() -> dict[str, Any]:
-    site, routes = Site.objects.get(), Route.by_name()
+    """Return the site file as plain data, without the values that are defaults."""
+    site = Site.objects.get()
+    routes = Route.by_name()
     file = schema.SiteFile.model_construct(
-        site=_table(
+        site=_to_table(
             schema.SiteTable,
             site,
             default_queue=site.default_queue and str(site.default_queue),
-            keep_environment_days=site.keep_environment_days or "forever",  # It has a default.
+            # Leaving this key out would bring back its default.
+            keep_environment_days=site.keep_environment_days or "forever",
         ),
-        defaults=_table(schema.DefaultsTable, site),
-        resources=[_table(schema.ResourceTable, row) for row in Resource.objects.all()],
-        nodes=[_node(row) for row in Node.objects.all()],
+        defaults=_to_table(schema.DefaultsTable, site),
+        resources=[_to_table(schema.ResourceTable, row) for row in Resource.objects.all()],
+        nodes=[_node_table(row) for row in Node.objects.all()],
         queues=[
-            _table(
+            _to_table(
                 schema.QueueTable,
                 row,
                 route_to=routes.get(row.name),
@@ -46,13 +52,13 @@ def sections() -> dict[str, Any]:
             for row in Queue.objects.prefetch_related("nodes")
         ],
         parallel_environments=[
-            _table(schema.EnvironmentTable, row, queues=_names(row.queues))
+            _to_table(schema.EnvironmentTable, row, queues=_names(row.queues))
             for row in ParallelEnvironment.objects.prefetch_related("queues")
         ],
-        projects=[_project(row) for row in Project.objects.order_by("id")],
-        users=[_user(row) for row in User.objects.select_related("profile").order_by("id")],
+        projects=[_project_table(row) for row in Project.objects.order_by("id")],
+        users=[_user_table(row) for row in User.objects.select_related("profile").order_by("id")],
         limits=[
-            _table(
+            _to_table(
                 schema.LimitTable,
                 row,
                 **{k: str(getattr(row, k) or "") for k in ("queue", "project", "user")},
@@ -63,15 +69,19 @@ def sections() -> dict[str, Any]:
     return file.model_dump(by_alias=True, exclude_defaults=True)
 
 
-def _lines(entry: dict[str, Any]) -> str:
-    return "".join(f"{key} = {_value(value)}\n" for key, value in entry.items())
+def _format_table(entry: dict[str, Any]) -> str:
+    return "".join(f"{key} = {_format_value(value)}\n" for key, value in entry.items())
 
 
-def _value(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_value(k)} = {_value(v)}" for k, v in value.items()) + " }"
+        return (
+            "{ "
+            + ", ".join(f"{_format_value(k)} = {_format_value(v)}" for k, v in value.items())
+            + " }"
+        )
     if isinstance(value, list):
-        return f"[{', '.join(map(_value, value))}]"
+        return f"[{', '.join(map(_format_value, value))}]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
 
 
@@ -79,28 +89,34 @@ def _names(related: "models.Manager[Any]") -> list[str]:
     return [str(row) for row in related.all()]
 
 
-def _table(table: type[AnyTable], row: models.Model, **others: Any) -> AnyTable:
-    values = {name: getattr(row, name, None) for name in table.model_fields.keys() - others.keys()}
-    kept = {name: value for name, value in (values | others).items() if value not in ("", [], {})}
+def _to_table(table: type[AnyTable], row: models.Model, **overrides: Any) -> AnyTable:
+    """Copy a row's non-empty fields into a schema table. `overrides` replace fields."""
+    values = {
+        name: getattr(row, name, None) for name in table.model_fields.keys() - overrides.keys()
+    }
+    kept = {
+        name: value for name, value in (values | overrides).items() if value not in ("", [], {})
+    }
     return table.model_construct(**{name: v for name, v in kept.items() if v is not None})
 
 
-def _node(node: Node) -> schema.NodeTable:
-    of_workstations = (name for name in schema.NodeTable.model_fields if "harvest" in name)
-    return _table(
-        schema.NodeTable, node, **({} if node.harvest else dict.fromkeys(of_workstations))
-    )
+def _node_table(node: Node) -> schema.NodeTable:
+    """Leave the workstation settings out for a node that is no workstation."""
+    fields = schema.NodeTable.model_fields
+    omitted = [] if node.harvest else [name for name in fields if "harvest" in name]
+    return _to_table(schema.NodeTable, node, **dict.fromkeys(omitted))
 
 
-def _project(project: Project) -> schema.ProjectTable:
+def _project_table(project: Project) -> schema.ProjectTable:
     memberships = list(project.memberships.select_related("user"))
     allocations = list(project.allocations.all())
-    simple = [a for a in allocations if (a.starts_on, a.ends_on, a.gpu_hours) == (None,) * 3][:1]
-    return _table(
+    # The first allocation with no dates and no GPU-hours is written as the key `core_hours`.
+    simple = [a for a in allocations if not (a.starts_on or a.ends_on) and a.gpu_hours is None][:1]
+    return _to_table(
         schema.ProjectTable,
         project,
         core_hours=simple[0].core_hours if simple else None,
-        allocations=[_table(schema.AllocationTable, a) for a in allocations if a not in simple],
+        allocations=[_to_table(schema.AllocationTable, a) for a in allocations if a not in simple],
         leads=[m.user.username for m in memberships if m.lead],
         members=[m.user.username for m in memberships],
         member_shares={m.user.username: m.shares for m in memberships if m.shares != 1},
@@ -111,8 +127,9 @@ def _project(project: Project) -> schema.ProjectTable:
     )
 
 
-def _user(user: User) -> schema.UserTable:
-    entry = _table(schema.UserTable, user, name=user.username)
+def _user_table(user: User) -> schema.UserTable:
+    entry = _to_table(schema.UserTable, user, name=user.username)
     entry.account = user.profile.account if hasattr(user, "profile") else ""
-    entry.admin, entry.active = user.is_superuser or None, None if user.is_active else False
+    entry.admin = True if user.is_superuser else None
+    entry.active = None if user.is_active else False
     return entry

@@ -1,4 +1,4 @@
-"""What `fairway up` adds so that a site takes jobs with nothing configured."""
+"""What `fairway up` creates so that a trial site takes jobs with nothing configured."""
 
 import os
 import pwd
@@ -11,13 +11,13 @@ from nodes.models import Node
 from scheduling.models import Membership, ParallelEnvironment, Profile, Project, Queue, Site
 
 
-def _this_machine() -> str:
+def _local_node_name() -> str:
     short = socket.gethostname().partition(".")[0][:60]
     return short if re.fullmatch(r"[A-Za-z][\w-]*", short, re.A) else "local"
 
 
 def make_operator() -> User:
-    """Whoever runs the portal is its admin, and their jobs run under their own account."""
+    """Make whoever runs the portal an admin, whose jobs run under their own Unix account."""
     account = pwd.getpwuid(os.getuid()).pw_name
     if not (user := User.objects.filter(username=account).first()):
         user = User.objects.create_user(account)
@@ -31,6 +31,7 @@ def make_operator() -> User:
 
 
 def make_defaults() -> None:
+    """Create a queue and an open project if the site has none."""
     if not Queue.objects.exists():
         Queue.objects.create(name="batch")
     if not Project.objects.exists():
@@ -38,8 +39,9 @@ def make_defaults() -> None:
 
 
 def fill_gaps(operator: User, *, has_site_file: bool) -> None:
+    """Add what the operator still needs to run a job: a node, a queue and a project."""
     if not has_site_file and not Node.objects.exists():
-        Node.objects.create(name=_this_machine(), local=True)
+        Node.objects.create(name=_local_node_name(), local=True)
         if not ParallelEnvironment.objects.exists():
             for name, rule in (("smp", "single"), ("mpi", "fill"), ("mpisingle", "single")):
                 ParallelEnvironment.objects.create(name=name, rule=rule)
