@@ -99,6 +99,27 @@ def test_a_button_is_offered_exactly_where_its_action_works(as_, situation):
                 assert is_offered == works, case
 
 
+@pytest.mark.parametrize(
+    ("situation", "line", "state"),
+    [
+        ("queued", "scontrol hold", "held"),
+        ("queued", "scontrol uhold", "held"),
+        ("held", "scontrol release", "queued"),
+        ("running", "scontrol suspend", "suspended"),
+        ("running", "qsig -s suspend", "suspended"),
+        ("suspended", "scontrol resume", "running"),
+        ("suspended", "qsig -s resume", "running"),
+        ("completed", "scontrol requeue", "queued"),
+        ("completed", "scontrol requeuehold", "held"),
+    ],
+)
+def test_commands_find_their_verbs_in_the_registry(as_, situation, line, state):
+    job = history.submitted("owner", "-t 5", timezone.now())
+    SITUATIONS[situation](job)
+    history.command("owner", f"{line} {job}")
+    assert Job.objects.get(id=job).state == state
+
+
 def test_an_action_for_staff_has_no_route_on_the_page_or_in_the_api(as_, api):
     job = history.submitted("owner", "-t 5", timezone.now())
     assert as_("owner").post(f"/jobs/{job}/force_cancel/").status_code == 404

@@ -9,7 +9,7 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import PBS, values
 from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.dialects.pbs.options import ALTERABLE
-from scheduling.lifecycle import control
+from scheduling.lifecycle import control, job_actions
 
 
 def _holds(text: str) -> str:
@@ -94,8 +94,10 @@ def qrerun(call: Call) -> int:
 def qsig(call: Call) -> int:
     options = call.parse_options(QSIG)
     name = options.get("s", "TERM")
-    special = {"suspend": control.suspend(), "resume": control.resume()}
-    action = special.get(name) or control.send_signal(name, "all")
+    if name in ("suspend", "resume"):
+        action = job_actions.BY_VERB[name].build()
+    else:
+        action = control.send_signal(name, "all")
     return _targets(call, options).perform_quietly(action)
 
 

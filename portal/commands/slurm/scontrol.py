@@ -1,6 +1,7 @@
 """scontrol."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from portal.commands.common import reservation_commands
 from portal.commands.common.call import Call
@@ -14,6 +15,7 @@ from scheduling.dialects import SLURM, hostlist, values
 from scheduling.dialects.options import Option, ParsedOptions, Table, yes_or_no
 from scheduling.dialects.slurm import forms
 from scheduling.lifecycle import control, lookup, migration
+from scheduling.lifecycle.job_actions import BY_VERB
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
 
@@ -45,14 +47,11 @@ JOB_KEYS = {
     "WorkDir": "chdir", "MailUser": "mail-user", "MailType": "mail-type", "QOS": "qos",
     "ReservationName": "reservation", "ArrayTaskThrottle": "", "Requeue": "",
 }  # fmt: skip
-_ACTIONS = {
-    "hold": control.hold,
-    "uhold": control.hold,
-    "release": control.release,
-    "requeue": lambda: control.requeue(finished_too=True),
-    "requeuehold": lambda: control.requeue(finished_too=True, held=True),
-    "suspend": control.suspend,
-    "resume": control.resume,
+# The subcommands that act on jobs and take no options. Only those that Slurm has are offered.
+_ACTIONS: dict[str, Callable[[], control.Action]] = {
+    **{verb: BY_VERB[verb].build for verb in ("hold", "release", "requeue", "suspend", "resume")},
+    "uhold": BY_VERB["hold"].build,
+    "requeuehold": partial(BY_VERB["requeue"].build, held=True),
 }
 
 
