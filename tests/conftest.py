@@ -24,7 +24,14 @@ from tests.support.servers import Postgres, Smtp
 from tests.support.site import Guest, Shell, Site
 from tests.support.templates import Templates
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# The same examples on every run, and no failure because the machine is busy.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
 hypothesis.settings.load_profile("seeded")
 
 # The ways to run a live site, each with the parts of the system that it needs: as a trial runs,

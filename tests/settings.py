@@ -12,6 +12,7 @@ for _name in [name for name in os.environ if name.startswith("FAIRWAY_")]:
         del os.environ[_name]
 # The URL of a PostgreSQL server on which Django may make a database, in place of SQLite.
 os.environ["FAIRWAY_DATABASE_URL"] = os.environ.get("FAIRWAY_TEST_DATABASE", "")
+os.environ["FAIRWAY_TIME_ZONE"] = "UTC"  # Not the zone of the machine that runs the tests.
 
 from portal.settings import *  # noqa: E402, F403
 

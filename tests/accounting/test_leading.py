@@ -64,22 +64,24 @@ def job(options, owner="owner"):
 
 def outcome():
     """The queued jobs that start, and the reason of each before any has."""
-    config, now, books = cluster_config.current(), timezone.now(), AccountingCache()
+    config, now, accounting = cluster_config.current(), timezone.now(), AccountingCache()
     backlog = Backlog(config.cluster)
     for each in Job.objects.filter(state="queued"):
         backlog.put(
-            kind := planner_input.to_job_class(each, config), PendingJob(each.id, each.id, 1)
+            job_class := planner_input.to_job_class(each, config), PendingJob(each.id, each.id, 1)
         )
-        books.owners.add(kind.owner)
-    books.read_balances(now)
+        accounting.owners.add(job_class.owner)
+    accounting.read_balances(now)
     resource_map = planner_input.to_resource_map(planner_input.open_attempts(), config, now)
     up = {host.id: {} for host in config.cluster.hosts}
     snapshot, stamp = (
-        Snapshot(resource_map, up, books.balances, books.members()),
+        Snapshot(resource_map, up, accounting.balances, accounting.members()),
         int(now.timestamp()),
     )
     reasons = forecast(snapshot, backlog, stamp).reasons
-    texts = {n: reasons[lane.job_class].text for n, (lane, _) in backlog.entries.items()}
+    texts = {
+        n: reasons[class_queue.job_class].text for n, (class_queue, _) in backlog.entries.items()
+    }
     return [start.job for start in plan(snapshot, backlog, stamp).starts], texts
 
 
@@ -115,7 +117,7 @@ def test_a_cap_on_cores_holds_beside_an_admins_limit(as_):
     assert list(Limit.objects.values()) == limits
 
 
-def test_a_cap_on_hours_counts_the_current_period_and_what_is_set_aside(as_):
+def test_a_cap_on_hours_counts_the_current_period_and_the_reserved_charge(as_):
     today, now = days.today(), timezone.now()
     Allocation.objects.update(starts_on=today - timedelta(days=5))
     ran(job("-c 4 -t 10:00:00"), now - timedelta(days=9), 36000)

@@ -51,9 +51,11 @@ def test_every_byte_and_note_arrives_once_however_the_way_breaks(seed, size):
 
 
 @given(st.integers(1, 20), st.lists(st.integers(0, 6), min_size=1, max_size=6), st.integers(1, 6))
-def test_ranks_are_dealt_whenever_they_fit_and_never_past_the_room(ranks, room, most):
-    dealt = distribute(ranks, room, 1, most)
-    assert bool(dealt) == (sum(sorted(room)[-most:]) >= ranks)
+def test_ranks_are_dealt_whenever_they_fit_and_never_past_the_free_cores(
+    ranks, free_cores, max_nodes
+):
+    dealt = distribute(ranks, free_cores, 1, max_nodes)
+    assert bool(dealt) == (sum(sorted(free_cores)[-max_nodes:]) >= ranks)
     if dealt:
-        assert sum(dealt) == ranks and sum(map(bool, dealt)) <= most
-        assert all(count <= space for count, space in zip(dealt, room, strict=True))
+        assert sum(dealt) == ranks and sum(map(bool, dealt)) <= max_nodes
+        assert all(count <= space for count, space in zip(dealt, free_cores, strict=True))

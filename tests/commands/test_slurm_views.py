@@ -104,7 +104,7 @@ def test_sinfo(cli):
     ]
 
 
-def test_c14_scontrol_shows_and_updates(cli):
+def test_scontrol_shows_and_updates(cli):
     job_id = cli.submit("sbatch --begin=now+1hour -t 10 -J first --wrap true")
     cli(f"scontrol update JobId={job_id} TimeLimit+=10 JobName=second Partition=short NumCPUs=3")
     shown = dict(re.findall(r"(\S+?)=(\S*)", cli(f"scontrol show job {job_id}")))

@@ -43,7 +43,7 @@ def states(commands, options=""):
     return [line.split()[4] for line in commands(f"qstat {options}").splitlines()[2:]]
 
 
-def test_g1_without_cwd_the_job_and_its_output_go_home(guest):
+def test_without_cwd_the_job_and_its_output_go_home(guest):
     guest.write("date.sh", "#!/bin/bash\npwd\n")
     printed = guest("rm -f ~/date.sh.*; qsub date.sh")
     job_id = int(re.fullmatch(r'Your job (\d+) \("date.sh"\) has been submitted\n', printed)[1])
@@ -52,7 +52,7 @@ def test_g1_without_cwd_the_job_and_its_output_go_home(guest):
     assert (guest.home / f"date.sh.e{job_id}").read_text() == ""
 
 
-def test_g1_output_is_appended(sh):
+def test_output_is_appended(sh):
     sh.write(
         "job.sh", "#!/bin/bash\n#$ -N Date_SGE_script\n#$ -o a.out\n#$ -e a.err\n#$ -cwd\necho x\n"
     )
@@ -60,14 +60,14 @@ def test_g1_output_is_appended(sh):
     assert (sh.read("a.out"), sh.read("a.err")) == ("x\nx\n", "")
 
 
-def test_g1_a_project_and_a_program_on_the_path(sh):
+def test_a_project_and_a_program_on_the_path(sh):
     sh.write("bin/solver", "#!/bin/sh\necho solved\n")
     sh.write("job.sh", "#!/bin/bash\n#$ -N solver\n#$ -P local\n#$ -o s.out\n#$ -cwd\nsolver\n")
     job_id = sh.finish("PATH=$PWD/bin:$PATH qsub -V job.sh")
     assert (sh.read("s.out"), sh.site.job(job_id)["project"]) == ("solved\n", "local")
 
 
-def test_g1_g12_mail_variables_and_a_rerunnable_job(sh):
+def test_mail_variables_and_a_rerunnable_job(sh):
     address = f"{uuid.uuid4().hex}@example.org"
     header = f"#$ -cwd -o out -r y\n#$ -M {address} -m be\n#$ -v MINE,SET=1\n"
     job_id = sh.begin("qsub", f"{header}echo $MINE $SET $OTHER\n{sh.gate}", MINE="x", OTHER="y")
@@ -78,7 +78,7 @@ def test_g1_g12_mail_variables_and_a_rerunnable_job(sh):
     assert sorted(events) == ["Begun execution", "Begun execution", "Execution terminated"]
 
 
-def test_g1_scratch_work_with_a_missing_output_directory(sh):
+def test_scratch_work_with_a_missing_output_directory(sh):
     header = "#$ -N scratch\n#$ -cwd\n#$ -o output/scratch.out\n#$ -j y\n\n"
     sh.finish("qsub", header + "cd $TMPDIR\npwd > test\ncp test $SGE_O_WORKDIR\necho warn >&2\n")
     assert sh.read("test").startswith(str(sh.site.scratch))
@@ -86,7 +86,7 @@ def test_g1_scratch_work_with_a_missing_output_directory(sh):
 
 
 @pytest.mark.both_setups
-def test_g1_sync_terse_binary_and_wd(sh):
+def test_sync_terse_binary_and_wd(sh):
     done = sh.run("qsub -cwd -sync y", "exit 3")
     assert (done.returncode, done.stderr.split()[2:]) == (
         3,
@@ -98,21 +98,21 @@ def test_g1_sync_terse_binary_and_wd(sh):
     assert sh.read(f"sub/echo.o{job_id}") == "hi echo\n"
 
 
-def test_g1_the_first_line_does_not_choose_the_shell(sh):
+def test_the_first_line_does_not_choose_the_shell(sh):
     done = sh.run("qsub -cwd -sync y -o a", "#!/usr/bin/python3\necho $BASH\n")
     assert (sh.read("a"), "add -S /usr/bin/python3" in done.stderr) == ("/bin/bash\n", True)
     sh.finish("qsub -cwd -o 'b.$JOB_NAME.$USER.$TASK_ID' -S /usr/bin/python3", "print(1)")
     assert sh.read(f"b.STDIN.{sh.account}.0") == "1\n"
 
 
-def test_g1_now_starts_at_once_or_not_at_all(cli):
+def test_now_starts_at_once_or_not_at_all(cli):
     assert "successfully scheduled" in cli("qsub -cwd -now y -pe mpi 32", "true")
     done = cli.run("qsub -cwd -now y", "true")
     assert (done.returncode, "could not be scheduled" in done.stderr) == (1, True)
     assert states(cli) == ["r"]
 
 
-def test_g1_hold_jid_waits_for_any_end_by_id_or_name(loop, cli):
+def test_hold_jid_waits_for_any_end_by_id_or_name(loop, cli):
     first = cli.begin("qsub -cwd -N prep_1", "exit 1")
     by_id = cli.submit(f"qsub -cwd -hold_jid {first}", "true")
     by_name = cli.submit("qsub -cwd -hold_jid 'prep_*,absent'", "true")
@@ -121,7 +121,7 @@ def test_g1_hold_jid_waits_for_any_end_by_id_or_name(loop, cli):
     assert loop.states(by_id, by_name) == ["running", "running"]
 
 
-def test_g1_hold_jid_ad_goes_task_by_task(loop, cli):
+def test_hold_jid_ad_goes_task_by_task(loop, cli):
     first = cli.submit("qsub -cwd -h -t 1-3", "true")
     second = cli.submit(f"qsub -cwd -t 1-3 -hold_jid_ad {first}", "true")
     cli(f"qrls {first}.2")
@@ -132,7 +132,7 @@ def test_g1_hold_jid_ad_goes_task_by_task(loop, cli):
     assert cli.complete(second)["completed_count"] == 3
 
 
-def test_g1_exit_99_runs_again_and_100_is_an_error(sh):
+def test_exit_99_runs_again_and_100_is_an_error(sh):
     sh.finish("qsub -cwd -o out", "echo $RESTARTED; [ $RESTARTED = 1 ] || exit 99")
     assert sh.read("out") == "0\n1\n"
     broken = sh.submit("qsub -cwd", "[ -e fixed ] || exit 100")
@@ -151,14 +151,14 @@ def test_a_job_that_always_exits_99_does_not_run_for_ever(loop, cli):
     assert "status 99, 100 times" in cli.job(job_id)["reason"]
 
 
-def test_g1_notify_warns_before_the_kill(sh):
+def test_notify_warns_before_the_kill(sh):
     job_id = sh.begin("qsub -cwd -o out -notify", f"trap 'echo warned; exit' USR2\n{sh.gate}")
     assert sh(f"qdel {job_id}") == f"{sh.account} has registered the job {job_id} for deletion\n"
     sh.site.wait(job_id)
     assert sh.read("out") == "warned\n"
 
 
-def test_g2_queue_lists_and_nodes(sh):
+def test_queue_lists_and_nodes(sh):
     sh.finish("qsub -cwd -o a -q short,all.q -l h_rt=30:00:00", "echo $QUEUE")
     sh.finish("qsub -cwd -o a -q all.q@n01.local", "echo $QUEUE $HOSTNAME")
     assert sh.read("a") == "all.q\nall.q n01\n"
@@ -174,12 +174,12 @@ def test_g2_queue_lists_and_nodes(sh):
         ("'*full' 3-11", "p4-mpifull 4"),
     ],
 )
-def test_g3_a_range_gets_the_most_slots_that_fit(sh, request_, granted):
+def test_a_range_gets_the_most_slots_that_fit(sh, request_, granted):
     sh.finish(f"qsub -cwd -o out -pe {request_}", "echo $PE $NSLOTS; wc -l < $TMPDIR/machines")
     assert sh.read("out") == f"{granted}\n{granted.split()[1]}\n"
 
 
-def test_g5_an_array_with_an_output_directory_and_one_error_file(sh):
+def test_an_array_with_an_output_directory_and_one_error_file(sh):
     sh.write("seek", '#!/bin/sh\necho "$1"; echo "$NSLOTS" >&2\n')
     header = "#$ -N starSeeker\n#$ -o ./out/\n#$ -e errors\n#$ -pe mpi 4\n#$ -t 1-10\n"
     printed = sh("qsub -cwd", header + "./seek cluster.$SGE_TASK_ID\n")
@@ -190,7 +190,7 @@ def test_g5_an_array_with_an_output_directory_and_one_error_file(sh):
 
 
 @pytest.mark.parametrize("tasks", ["1-10:2", "1:10:2"])
-def test_g5_steps(sh, tasks):
+def test_steps(sh, tasks):
     printed = sh(
         f"qsub -terse -cwd -o out -tc 1 -t {tasks}", "echo $SGE_TASK_ID/$SGE_TASK_STEPSIZE"
     )
@@ -199,7 +199,7 @@ def test_g5_steps(sh, tasks):
     assert sh(f"qacct -j {job_id} | grep -c ^taskid") == "5\n"
 
 
-def test_g6_requirements(cli):
+def test_requirements(cli):
     met = "arch=x86_64,hostname=n0*,mem_free=1M,swap_free=0,virtual_free=1M"
     cli.finish(f"qsub -cwd -l {met},mem_total=200G,swap_total=0,virtual_total=1G", "true")
     cli("qsub -h -l 'hostname=n02|n01'", "true")
@@ -215,7 +215,7 @@ def test_g6_requirements(cli):
         assert done.stderr.startswith("Unable to run job: error: no suitable queues\nno node of")
 
 
-def test_g7_limits_are_multiplied_by_the_slots(sh):
+def test_limits_are_multiplied_by_the_slots(sh):
     limits = "vmem=1G,core=1M,stack=8M,fsize=10M,cput=100,rss=500M,rt=0:10:00"
     script = "for flag in v d c s f t m; do ulimit -H -$flag; done"
     job = sh.site.job(sh.finish(f"qsub -cwd -o out -pe mpi 3 -l {limits}", script))
@@ -224,13 +224,13 @@ def test_g7_limits_are_multiplied_by_the_slots(sh):
     assert (job["walltime_seconds"], job["mem_bytes"]) == (600, 1500 << 20)
 
 
-def test_g7_soft_and_hard_limits_and_data_of_its_own(sh):
+def test_soft_and_hard_limits_and_data_of_its_own(sh):
     script = "for flag in Sv Hv Hd Sc; do ulimit -$flag; done"
     sh.finish("qsub -cwd -o out -l s_vmem=1G,h_vmem=2G,data=512M,h_core=0", script)
     assert [int(word) for word in sh.read("out").split()] == [1 << 20, 2 << 20, 512 << 10, 0]
 
 
-def test_g7_s_rt_warns_and_h_rt_kills(sh):
+def test_s_rt_warns_and_h_rt_kills(sh):
     script = "trap 'echo warned' USR1; while :; do sleep .1; done"
     done = sh.run("qsub -cwd -o out -sync y -l s_rt=1,h_rt=3", script)
     assert (done.returncode, done.stderr.split()[2:]) == (
@@ -240,7 +240,7 @@ def test_g7_s_rt_warns_and_h_rt_kills(sh):
     assert sh.read("out") == "warned\n"
 
 
-def test_g8_memory_and_scratch_are_gigabytes_for_each_slot(loop, cli):
+def test_memory_and_scratch_are_gigabytes_for_each_slot(loop, cli):
     job = cli.job(cli.finish("qsub -cwd", "#$ -pe mpi 20\n#$ -l memory=10\ntrue\n"))
     assert job["mem_bytes"] == 200 << 30
     header = "#$ -cwd\n#$ -pe mpisingle 4\n"
@@ -251,7 +251,7 @@ def test_g8_memory_and_scratch_are_gigabytes_for_each_slot(loop, cli):
     assert "500 GB of scratch" in cli.run("qsub -l scratch=200", header + "true").stderr
 
 
-def test_g9_environment(sh):
+def test_environment(sh):
     job_id = sh.finish(
         "qsub -cwd -N probe -q all.q -pe mpi 2", "env -0 > env; cp $PE_HOSTFILE hosts"
     )
@@ -282,7 +282,7 @@ def three_jobs(cli):
     return running, array, after
 
 
-def test_g11_the_layout_of_qstat(cli, three_jobs):
+def test_the_layout_of_qstat(cli, three_jobs):
     running, array, after = three_jobs
     lines = re.sub(r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d", "WHEN", cli("qstat")).splitlines()
     user = f"{cli.account:12.12}"
@@ -302,7 +302,7 @@ def test_g11_the_layout_of_qstat(cli, three_jobs):
     assert [job.findtext("tasks") for job in jobs.findall("job_info/job_list")] == ["2-8:1", None]
 
 
-def test_g11_filters_and_views(loop, cli, three_jobs):
+def test_filters_and_views(loop, cli, three_jobs):
     running, _, after = three_jobs
     loop.update_estimates()
     assert [states(cli, f"-s {s}") for s in "rphs"] == [["r", "r"], ["qw", "hqw"], ["hqw"], []]
@@ -364,7 +364,7 @@ def test_holding_altering_and_deleting_tasks(cli, three_jobs):
     assert cli("qstat") == ""
 
 
-def test_g12_suspend_resume_and_requeue(sh):
+def test_suspend_resume_and_requeue(sh):
     job_id = sh.begin("qsub -cwd -o out", f"echo $$\n{sh.gate}")
     process = f"/proc/{sh.wait_for('out', chr(10)).strip()}/stat"
     assert sh(f"qmod -s {job_id}") == f"{sh.account} - suspended job {job_id}\n"
@@ -378,7 +378,7 @@ def test_g12_suspend_resume_and_requeue(sh):
     until(lambda: len(sh.read("out").split()) == 2)
 
 
-def test_g12_only_an_admin_deletes_everyones_jobs(cli, guest_cli):
+def test_only_an_admin_deletes_everyones_jobs(cli, guest_cli):
     job_id = guest_cli.submit("qsub -h", "true")
     assert "must be manager" in guest_cli.run("qdel -u all").stdout
     assert (cli("qstat"), states(cli, "-u '*'")) == ("", ["hqw"])
@@ -386,7 +386,7 @@ def test_g12_only_an_admin_deletes_everyones_jobs(cli, guest_cli):
     assert cli.job(job_id)["state"] == "cancelled"
 
 
-def test_g13_g14_accounting_by_job_slots_and_project(loop, cli):
+def test_accounting_by_job_slots_and_project(loop, cli):
     name = "acct"
     wide = cli.begin(f"qsub -cwd -N {name} -P secret -pe mpisingle 4", "exit 2")
     loop.advance(60)

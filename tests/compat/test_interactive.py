@@ -1,4 +1,4 @@
-"""Rows P15, G10 and C1: interactive jobs."""
+"""Interactive jobs of all three systems, in real terminals and pipes."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ def newest(sh):
 
 
 @pytest.mark.parametrize("command", ["qsub -I -N hello", "qrsh", "qlogin", "srun --pty bash"])
-def test_p15_g10_a_terminal_with_its_size_ctrl_c_and_exit_status(sh, command):
+def test_a_terminal_with_its_size_ctrl_c_and_exit_status(sh, command):
     terminal = Terminal(sh, command)
     if command.startswith("qsub"):
         terminal.expect(r"qsub: waiting for job (\d+\.hub) to start\r\nqsub: job \1 ready\r\n")
@@ -39,7 +39,7 @@ def test_p15_g10_a_terminal_with_its_size_ctrl_c_and_exit_status(sh, command):
 
 
 @pytest.mark.needs("cgroups")
-def test_p15_the_terminal_is_inside_the_jobs_limits(sh):
+def test_the_terminal_is_inside_the_jobs_limits(sh):
     script = "echo $PBS_ENVIRONMENT $(nproc); python3 -c 'b\"x\" * 400_000_000'; exit 0"
     done = sh.run("qsub -I -l select=1:ncpus=1:mem=150mb", script)
     assert ("PBS_INTERACTIVE 1\n" in done.stdout, done.returncode) == (True, 137)
@@ -68,7 +68,7 @@ def test_a_closed_window_does_not_enter_a_half_typed_line(sh):
     assert not (sh.directory / "entered").exists()
 
 
-def test_g10_now_is_the_default_and_a_wait_can_be_given_up(sh):
+def test_now_is_the_default_and_a_wait_can_be_given_up(sh):
     sh.begin("sbatch --exclusive", f"#!/bin/sh\n{sh.gate}")
     done = sh.run("qrsh hostname")
     assert done.stderr == 'Your "qrsh" request could not be scheduled, try again later.\n'
@@ -84,7 +84,7 @@ def test_g10_now_is_the_default_and_a_wait_can_be_given_up(sh):
 
 
 @pytest.mark.parametrize("command", ["qrsh", "srun sh -c"])
-def test_c1_pipes_carry_any_bytes_and_keep_the_streams_apart(sh, command):
+def test_pipes_carry_any_bytes_and_keep_the_streams_apart(sh, command):
     (sh.directory / "in").write_bytes(data := os.urandom(3 << 20))
     done = sh.run(f"{command} 'cat; echo warn >&2; exit 9' < in > out")
     assert ((sh.directory / "out").read_bytes() == data, done.returncode) == (True, 9)
@@ -127,7 +127,7 @@ def screen(sh):
 
 
 @pytest.mark.needs("xvfb")
-def test_g10_an_x_client_reaches_the_users_screen(sh, screen):
+def test_an_x_client_reaches_the_users_screen(sh, screen):
     sh.write("xterm", '#!/bin/sh\necho "$* $DISPLAY"; xdpyinfo\n')
     shown = sh(f"qsh -v PATH={sh.directory}:/usr/bin -- -title mine", **screen)
     assert shown.startswith("-title mine 127.0.0.1:") and "321x123 pixels" in shown

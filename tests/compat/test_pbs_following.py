@@ -22,7 +22,7 @@ def letters(cli, *ids):
 
 
 @pytest.mark.both_setups
-def test_p10_begin_and_end_mail(sh, address):
+def test_begin_and_end_mail(sh, address):
     header = f"#PBS -l select=1:ncpus=2\n#PBS -M {address},second@example.org\n#PBS -m be\n"
     sh.write("pbs.pbs", header + "true\n")
     job_id = sh.finish("qsub pbs.pbs")
@@ -50,7 +50,7 @@ def test_abort_mail_is_for_what_the_system_ends(loop, cli):
     ]
 
 
-def test_p10_j_mails_each_subjob_and_needs_another_letter(cli):
+def test_j_mails_each_subjob_and_needs_another_letter(cli):
     whole = cli.finish("qsub -J 1-3 -m e -M a@example.org", "true")
     each = cli.finish("qsub -J 1-2 -m ej -M a@example.org", "true")
     about = sorted(lines[0].split()[-1] for lines in sent_mail())
@@ -58,7 +58,7 @@ def test_p10_j_mails_each_subjob_and_needs_another_letter(cli):
     assert cli.run("qsub -J 1-2 -m j", "true").stderr.startswith("qsub: illegal -m value\n")
 
 
-def test_p11_the_layout_of_qstat(cli):
+def test_the_layout_of_qstat(cli):
     running = cli.begin("qsub -N mpi+omp_s", "true")
     held = cli.submit("qsub -h -N a_name_that_is_too_long", "true")
     assert cli("qstat").splitlines() == [
@@ -78,7 +78,7 @@ def test_p11_the_layout_of_qstat(cli):
     assert (len(long), long.split()[-3]) == (len(rule), "168:0")
 
 
-def test_p11_finished_jobs_need_x(loop, cli):
+def test_finished_jobs_need_x(loop, cli):
     job_id = cli.begin("qsub", "exit 7")
     loop.end(job_id, exit_code=7)
     done = cli.run(f"qstat {job_id}")
@@ -93,7 +93,7 @@ def test_p11_finished_jobs_need_x(loop, cli):
     assert wrapped.replace("\n\t", "").splitlines() == lines
 
 
-def test_p11_arrays_with_t_and_p(loop, cli):
+def test_arrays_with_t_and_p(loop, cli):
     job_id = cli.begin("qsub -J 1-4%1", "true")
     loop.end(job_id)
     assert letters(cli, "-t", f"'{job_id}[]'") == "BXRQQ"
@@ -105,7 +105,7 @@ def test_p11_arrays_with_t_and_p(loop, cli):
     ]
 
 
-def test_p11_queues_and_the_server(cli):
+def test_queues_and_the_server(cli):
     cli.begin("qsub", "true")
     cli("qsub -h", "true")
     assert cli("qstat -Q RouteQ cpu closed").splitlines()[2:] == [
@@ -138,12 +138,12 @@ def test_p11_queues_and_the_server(cli):
         ("pbsnodes nope", "Node: nope,  Error: Unknown node ", 1),
     ],
 )
-def test_p11_errors_have_the_text_and_status_of_pbs(cli, command, message, status):
+def test_errors_have_the_text_and_status_of_pbs(cli, command, message, status):
     done = cli.run(command, "true")
     assert (done.stderr.splitlines()[0], done.returncode, done.stdout) == (message, status, "")
 
 
-def test_p12_qcat_and_qtail_show_a_running_jobs_output(sh):
+def test_qcat_and_qtail_show_a_running_jobs_output(sh):
     job_id = sh.begin("qsub", f"seq 25; echo oops >&2\n{sh.gate}echo last\n")
     until(lambda: sh.run(f"qcat {job_id}").returncode == 0)
     assert sh(f"qcat {job_id}") == sh("seq 25")
@@ -155,7 +155,7 @@ def test_p12_qcat_and_qtail_show_a_running_jobs_output(sh):
     assert following.communicate()[0] == "last\n"
 
 
-def test_p12_qtail_f_waits_for_a_job_to_start(sh):
+def test_qtail_f_waits_for_a_job_to_start(sh):
     runs, never = (sh.submit("qsub -h", "seq 12") for _ in range(2))
     assert "has not run" in sh.run(f"qtail {runs}").stderr
     following = [sh.start(f"qtail -f {job_id}") for job_id in (runs, never)]
@@ -166,12 +166,12 @@ def test_p12_qtail_f_waits_for_a_job_to_start(sh):
     assert "has not run" in following[1].communicate()[1]
 
 
-def test_p12_qcat_shows_a_file_longer_than_one_answer(sh):
+def test_qcat_shows_a_file_longer_than_one_answer(sh):
     job_id = sh.finish("qsub -o out", "seq 1500000")
     assert sh(f"qcat {job_id} | cmp - out && echo same") == "same\n"
 
 
-def test_p12_tracejob(loop, cli):
+def test_tracejob(loop, cli):
     job_id = cli.submit("qsub -h -N mapping", "true")
     cli(f"qrls {job_id}")
     loop.end(job_id)
@@ -183,7 +183,7 @@ def test_p12_tracejob(loop, cli):
     assert [line for line in lines if line in wanted] == wanted
 
 
-def test_p13_hold_release_and_delete(loop, cli):
+def test_hold_release_and_delete(loop, cli):
     blocker = cli.begin("qsub -l ncpus=32", "true")
     waiting = cli.submit("qsub", "true")
     loop.update_estimates()
@@ -200,7 +200,7 @@ def test_p13_hold_release_and_delete(loop, cli):
     cli(f"qdel -W force -x {waiting}")
 
 
-def test_p13_force_records_a_kill_and_the_time_until_then(sh):
+def test_force_records_a_kill_and_the_time_until_then(sh):
     sh.write("job.sh", sh.gate)
     blocking = sh.start("qsub -W block=true job.sh")
     job_id = blocking.stdout.readline().strip()
@@ -211,7 +211,7 @@ def test_p13_force_records_a_kill_and_the_time_until_then(sh):
     assert "Exit_status = 265" in record and "used.walltime = 00:00:00" not in record
 
 
-def test_p13_another_servers_name_gets_a_warning(cli):
+def test_another_servers_name_gets_a_warning(cli):
     warning = "warning: the server other is not this one; using hub\n"
     done = cli.run("qsub -h", "#PBS -q cpu@other\ntrue\n")
     assert done.stderr == f"qsub: {warning}"
@@ -226,7 +226,7 @@ def test_p13_another_servers_name_gets_a_warning(cli):
     assert [f"warning: {text}\n" for text in made["warnings"]] == [warning]
 
 
-def test_p13_others_cannot_touch_a_job_nor_read_it(sh, guest):
+def test_others_cannot_touch_a_job_nor_read_it(sh, guest):
     job_id = sh.begin("qsub -v TOKEN=hidden", sh.gate)
     for command in ("qdel", "qhold", "qsig", "qrerun", "qalter -N mine"):
         assert guest.run(f"{command} {job_id}").returncode == 159
@@ -238,7 +238,7 @@ def test_p13_others_cannot_touch_a_job_nor_read_it(sh, guest):
     assert letters(guest, job_id) == "R"
 
 
-def test_p13_an_owner_cannot_release_an_admins_hold(cli, guest_cli):
+def test_an_owner_cannot_release_an_admins_hold(cli, guest_cli):
     job_id = guest_cli.submit("qsub -h", "true")
     cli(f"qhold -h s {job_id}")
     guest_cli(f"qrls {job_id}")
@@ -247,7 +247,7 @@ def test_p13_an_owner_cannot_release_an_admins_hold(cli, guest_cli):
 
 
 @pytest.mark.parametrize(("status", "runs", "deleted"), [(0, "ok", "notok"), (1, "notok", "ok")])
-def test_p14_after_conditions(loop, cli, status, runs, deleted):
+def test_after_conditions(loop, cli, status, runs, deleted):
     first = cli.submit("qsub -h", "true")
     kinds = ("", "ok", "notok", "any")
     ids = {kind: cli.submit(f"qsub -W depend=after{kind}:{first}.hub", "true") for kind in kinds}
@@ -272,7 +272,7 @@ def test_on_and_before(loop, cli):
     assert cli.complete(last)["state"] == "completed"
 
 
-def test_p14_before_frees_at_the_start_and_beforenotok_at_a_failure(loop, cli):
+def test_before_frees_at_the_start_and_beforenotok_at_a_failure(loop, cli):
     early, rescue, sequel = (cli.submit("qsub -W depend=on:1", "true") for _ in range(3))
     conditions = f"before:{early},beforenotok:{rescue},beforeok:{sequel}"
     first = cli.begin(f"qsub -W depend={conditions}", "false")
@@ -283,7 +283,7 @@ def test_p14_before_frees_at_the_start_and_beforenotok_at_a_failure(loop, cli):
     assert [cli.job(job)["state"] for job in (rescue, sequel)] == ["completed", "cancelled"]
 
 
-def test_p14_a_finished_job_is_judged_by_its_end_and_an_unknown_one_refused(cli):
+def test_a_finished_job_is_judged_by_its_end_and_an_unknown_one_refused(cli):
     good = cli.finish("qsub", "true")
     cli.finish(f"qsub -W depend=afterok:{good}", "true")
     assert cli.job(cli.submit(f"qsub -W depend=afternotok:{good}", "true"))["state"] == "cancelled"
@@ -291,7 +291,7 @@ def test_p14_a_finished_job_is_judged_by_its_end_and_an_unknown_one_refused(cli)
     assert (done.stdout, done.returncode) == ("", 153)
 
 
-def test_p14_deleting_the_head_of_a_chain_deletes_the_chain(cli):
+def test_deleting_the_head_of_a_chain_deletes_the_chain(cli):
     ids = [cli.submit("qsub -h", "true")]
     for _ in range(3):
         ids.append(cli.submit(f"qsub -W depend=afterany:{ids[-1]}", "true"))
@@ -299,7 +299,7 @@ def test_p14_deleting_the_head_of_a_chain_deletes_the_chain(cli):
     assert cli.job(ids[-1])["reason"].endswith(f"job {ids[-2]} never ran")
 
 
-def test_p14_qrls_says_how_to_remove_a_dependency(cli):
+def test_qrls_says_how_to_remove_a_dependency(cli):
     first = cli.submit("qsub -h", "true")
     second = cli.submit(f"qsub -W depend=afterok:{first}", "true")
     done = cli.run(f"qrls -h s {second}")
@@ -308,7 +308,7 @@ def test_p14_qrls_says_how_to_remove_a_dependency(cli):
     assert cli.complete(second)["state"] == "completed"
 
 
-def test_p14_a_circle_is_refused(cli):
+def test_a_circle_is_refused(cli):
     first = cli.submit("qsub -h", "true")
     second = cli.submit(f"qsub -W depend=afterok:{first}", "true")
     for command in (
@@ -363,7 +363,7 @@ def test_qselect_and_pbsnodes(loop, cli):
     assert cli.complete(held)["state"] == "completed"
 
 
-def test_c14_a_waiting_job_changes_within_the_limits(loop, cli):
+def test_a_waiting_job_changes_within_the_limits(loop, cli):
     job_id = cli.submit("qsub -h -q cpu -l select=1:ncpus=2", "true")
     cli(f"qalter -N renamed -l ncpus=4,walltime=1:00:00 -o out {job_id}")
     for change in ("-l walltime=200:00:00", "-l select=1:ncpus=64", "-q cpu_long"):
@@ -375,7 +375,7 @@ def test_c14_a_waiting_job_changes_within_the_limits(loop, cli):
     assert run.request["stdout"]["path"] == "/work/out"
 
 
-def test_c14_a_running_job_keeps_its_size_but_its_walltime_can_shrink(guest):
+def test_a_running_job_keeps_its_size_but_its_walltime_can_shrink(guest):
     job_id = guest.begin("qsub -l walltime=1:00:00", guest.gate)
     assert guest.run(f"qalter -l ncpus=2 {job_id}").returncode == 168
     assert guest.run(f"qalter -l walltime=2:00:00 {job_id}").returncode == 159

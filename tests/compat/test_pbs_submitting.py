@@ -19,7 +19,7 @@ def described(commands, job_id):
 
 
 @pytest.mark.both_setups
-def test_p1_qsub_prints_the_id_and_copies_the_script(sh):
+def test_qsub_prints_the_id_and_copies_the_script(sh):
     sh.write("hello.sh", '#!/bin/bash\n\n#PBS -N hello\necho "Hello world"\n')
     printed = sh("qsub -h hello.sh")
     job_id = int(printed.removesuffix(".hub\n"))
@@ -29,14 +29,14 @@ def test_p1_qsub_prints_the_id_and_copies_the_script(sh):
     assert (sh.read(f"hello.o{job_id}"), sh.read(f"hello.e{job_id}")) == ("Hello world\n", "")
 
 
-def test_p1_a_script_on_standard_input_is_named_stdin(sh):
+def test_a_script_on_standard_input_is_named_stdin(sh):
     done = sh.run("qsub", 'echo "Hello world"\n')
     job = sh.site.wait(int(done.stdout.split(".")[0]))
     assert (job["name"], done.stderr) == ("STDIN", "")
     assert sh.read(f"STDIN.o{job['id']}") == "Hello world\n"
 
 
-def test_p1_a_terminal_gets_a_hint(sh):
+def test_a_terminal_gets_a_hint(sh):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"echo typed\n\x04")
     done = subprocess.run(
@@ -53,7 +53,7 @@ def test_p1_a_terminal_gets_a_hint(sh):
     assert sh.read(f"STDIN.o{job['id']}") == "typed\n"
 
 
-def test_p1_options_beat_directives_resource_by_resource(cli):
+def test_options_beat_directives_resource_by_resource(cli):
     cli.files["job.pbs"] = (
         "#PBS -N inner -q short\n#PBS -l ncpus=2:mem=1GB,walltime=0:10:00\ntrue\n"
     )
@@ -64,16 +64,16 @@ def test_p1_options_beat_directives_resource_by_resource(cli):
     assert wanted.items() <= job["Resource_List"].items()
 
 
-def test_p1_help_lists_the_options(cli):
+def test_help_lists_the_options(cli):
     assert "-J X-Y[:Z][%MAX]" in cli("qsub --help")
 
 
-def test_p1_a_program_after_two_dashes_is_run_as_it_is(sh):
+def test_a_program_after_two_dashes_is_run_as_it_is(sh):
     sh.finish("qsub -o out -- /bin/echo 'a  b' '$HOME'")
     assert sh.read("out") == "a  b $HOME\n"
 
 
-def test_p2_output_goes_to_files_or_directories_and_can_be_joined(sh):
+def test_output_goes_to_files_or_directories_and_can_be_joined(sh):
     sh.write("job.pbs", "echo out; echo err >&2")
     sh("mkdir logs")
     first = sh.finish("qsub -o new/deep/out.txt -e logs job.pbs")
@@ -89,17 +89,17 @@ def test_p2_output_goes_to_files_or_directories_and_can_be_joined(sh):
 @pytest.mark.parametrize(
     "option", ["-P local", "-W group_list=local", "-Wgroup_list=local", "-A local"]
 )
-def test_p2_choosing_the_project(cli, option):
+def test_choosing_the_project(cli, option):
     assert cli.job(cli.submit(f"qsub -h {option}", "true"))["project"] == "local"
 
 
-def test_p2_a_user_cannot_charge_a_project_that_is_not_theirs(guest_cli):
+def test_a_user_cannot_charge_a_project_that_is_not_theirs(guest_cli):
     done = guest_cli.run("qsub -P secret", "true")
     assert done.returncode == 159
     assert "no project called secret; yours are: general, local" in done.stderr
 
 
-def test_p2_variables_are_passed_only_when_asked_for(sh):
+def test_variables_are_passed_only_when_asked_for(sh):
     script = f"env -0 > {sh.directory}/env"
     sh.finish("qsub -v MINE,SET=1", script, MINE="x", OTHER="y")
     found = sh.variables("env")
@@ -109,7 +109,7 @@ def test_p2_variables_are_passed_only_when_asked_for(sh):
     assert (found["OTHER"], found.get("PBS_ARRAY_INDEX")) == ("y", None)
 
 
-def test_p2_start_time_rerun_shell_and_priority(sh):
+def test_start_time_rerun_shell_and_priority(sh):
     job = described(
         sh, sh.submit("qsub -q cpu@hub -a 209901021530.45 -r n -S /bin/sh -p -5", "true")
     )
@@ -135,7 +135,7 @@ def test_priority_orders_a_users_own_jobs(loop, cli):
 
 
 @pytest.mark.both_setups
-def test_p3_output_is_private_and_the_job_starts_at_home(guest):
+def test_output_is_private_and_the_job_starts_at_home(guest):
     job_id = guest.finish("qsub -N where", "pwd")
     assert guest.read(f"where.o{job_id}") == f"{guest.home}\n"
     for name in (f"where.o{job_id}", f"where.e{job_id}"):
@@ -156,18 +156,18 @@ def test_p3_output_is_private_and_the_job_starts_at_home(guest):
         ("nodes=2:ppn=8,mem=6gb", 16, 6, 0),
     ],
 )
-def test_p4_chunks_add_up(cli, request_, cores, gigabytes, gpus):
+def test_chunks_add_up(cli, request_, cores, gigabytes, gpus):
     job = cli.job(cli.finish(f"qsub -l {request_}", "true"))
     assert (job["ncpus"], job["mem_bytes"], job["ngpus"]) == (cores, gigabytes << 30, gpus)
 
 
-def test_p4_a_chunk_never_spans_nodes(cli):
+def test_a_chunk_never_spans_nodes(cli):
     done = cli.run("qsub -l select=1:ncpus=33", "true")
     assert (done.returncode, done.stdout) == (188, "")
     assert "33 cores on one node; the most in the queue cpu is 32 cores" in done.stderr
 
 
-def test_p5_defaults_come_from_the_site(cli):
+def test_defaults_come_from_the_site(cli):
     wanted = described(cli, cli.submit("qsub -h -q all.q", "true"))["Resource_List"]
     assert (wanted["select"], wanted["walltime"]) == ("1:ncpus=1:mem=3500mb", "4320:00:00")
     assert (
@@ -176,7 +176,7 @@ def test_p5_defaults_come_from_the_site(cli):
     )
 
 
-def test_p6_environment(sh):
+def test_environment(sh):
     script = "cd $PBS_O_WORKDIR; env -0 > env; cp $PBS_NODEFILE nodes"
     job_id = sh.finish("qsub -N probe -l select=2:ncpus=4:mpiprocs=3", script)
     wanted = {
@@ -195,7 +195,7 @@ def test_p6_environment(sh):
     assert sh.read("nodes") == "n01\n" * 6
 
 
-def test_p6_an_openmp_script_finds_its_threads_and_its_directory(sh):
+def test_an_openmp_script_finds_its_threads_and_its_directory(sh):
     sh.write("solver", '#!/bin/sh\necho "$OMP_NUM_THREADS threads: $*"\n')
     sh.write(
         "job.pbs",
@@ -214,7 +214,7 @@ def test_p6_an_openmp_script_finds_its_threads_and_its_directory(sh):
 
 
 @pytest.mark.parametrize("ending", ["true", "exit 3", "kill -KILL $$", "qdel $PBS_JOBID; sleep 99"])
-def test_p7_tmpdir_is_private_and_goes_however_the_job_ends(sh, ending):
+def test_tmpdir_is_private_and_goes_however_the_job_ends(sh, ending):
     script = (
         "cd $TMPDIR; mkdir -p data/locked; echo x > data/locked/f; chmod 500 data/locked\n"
         f"pwd > test; stat -c %a . >> test; cp test $PBS_O_WORKDIR\n{ending}\n"
@@ -226,12 +226,12 @@ def test_p7_tmpdir_is_private_and_goes_however_the_job_ends(sh, ending):
 
 
 @pytest.mark.needs("cgroups")
-def test_p8_a_job_cannot_widen_its_cpus(sh):
+def test_a_job_cannot_widen_its_cpus(sh):
     sh.finish("qsub -o out", "taskset -pc 0-1023 $$ > /dev/null; env -u OMP_NUM_THREADS nproc")
     assert sh.read("out") == "1\n"
 
 
-def test_p8_a_job_over_its_memory_is_killed_and_told(sh):
+def test_a_job_over_its_memory_is_killed_and_told(sh):
     hog = "python3 -c 'import time; x = b\"x\" * 400_000_000; time.sleep(99)'"
     job = sh.site.wait(sh.submit("qsub -e err -l mem=50mb", hog))
     assert (job["state"], job["exit_status"]) == ("failed", 137)
@@ -240,21 +240,21 @@ def test_p8_a_job_over_its_memory_is_killed_and_told(sh):
 
 
 @pytest.mark.needs("cgroups")
-def test_p8_a_child_killed_for_memory_fails_a_script_that_exits_0(sh):
+def test_a_child_killed_for_memory_fails_a_script_that_exits_0(sh):
     script = "python3 -c 'x = b\"x\" * 400_000_000'\nexit 0\n"
     job = sh.site.wait(sh.submit("qsub -e err -l mem=50mb", script))
     assert job["state"] == "failed"
     assert described(sh, job["id"])["Exit_status"] == -27
 
 
-def test_p8_no_process_outlives_its_job(sh):
+def test_no_process_outlives_its_job(sh):
     script = "(setsid sh -c 'echo $$ > pid.new; mv pid.new pid; exec sleep 999' &)\n"
     sh.finish("qsub -d .", script + "until [ -e pid ]; do sleep .02; done")
     assert not is_alive(int(sh.read("pid")))
 
 
 @pytest.mark.both_setups
-def test_p9_an_array_runs_each_index(sh):
+def test_an_array_runs_each_index(sh):
     sh.write("hello.sh", "#PBS -N hello\necho $PBS_ARRAY_INDEX $PBS_ARRAY_ID $PBS_JOBID\n")
     printed = sh("qsub -J 1-10:2 hello.sh")
     job_id = sh.site.wait(int(printed.removesuffix("[].hub\n")))["id"]
@@ -264,7 +264,7 @@ def test_p9_an_array_runs_each_index(sh):
     assert sh.read(f"hello.o{job_id}.7") == f"7 {job_id}[].hub {job_id}[7].hub\n"
 
 
-def test_p9_commands_take_an_array_a_subjob_or_a_range(sh):
+def test_commands_take_an_array_a_subjob_or_a_range(sh):
     script = "cd $PBS_O_WORKDIR; echo $PBS_ARRAY_INDEX >> ran"
     job_id = sh.submit("qsub -h -J 1-8 -o 'log.^array_index^'", script)
     sh(f"qdel '{job_id}[2]' '{job_id}[5-7].hub'")
@@ -279,7 +279,7 @@ def test_p9_commands_take_an_array_a_subjob_or_a_range(sh):
     assert (sh.directory / "log.8").exists()
 
 
-def test_q1_a_job_is_stopped_when_its_walltime_ends(sh):
+def test_a_job_is_stopped_when_its_walltime_ends(sh):
     job = sh.site.wait(sh.submit("qsub -e err -l walltime=1", "trap '' TERM; sleep 99"))
     assert (job["state"], job["reason"]) == (
         "failed",
@@ -299,7 +299,7 @@ def test_q1_a_job_is_stopped_when_its_walltime_ends(sh):
         ("-q cpu_long", "cpu_long", "4320:00:00"),
     ],
 )
-def test_q2_q3_routing_and_the_default_walltime(cli, options, queue, walltime):
+def test_routing_and_the_default_walltime(cli, options, queue, walltime):
     job = described(cli, cli.submit(f"qsub -h {options}", "true"))
     assert (job["queue"], job["Resource_List"]["walltime"]) == (queue, walltime)
 
@@ -313,7 +313,7 @@ def test_q2_q3_routing_and_the_default_walltime(cli, options, queue, walltime):
         ("-l mem=1TB", "the most in the queue cpu is 256 GB of memory"),
     ],
 )
-def test_q1_q4_a_request_outside_the_limits_names_the_limit(cli, options, limit):
+def test_a_request_outside_the_limits_names_the_limit(cli, options, limit):
     done = cli.run(f"qsub {options}", "true")
     first, second = done.stderr.splitlines()
     assert (first, done.returncode) == (

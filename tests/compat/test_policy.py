@@ -84,7 +84,7 @@ def stamp(delay):
     return time.strftime("%Y%m%d%H%M.%S", time.gmtime(time.time() + delay))
 
 
-def test_q5_four_hours_backfill_and_five_do_not_and_everyone_is_told_why(loop, cli):
+def test_four_hours_backfill_and_five_do_not_and_everyone_is_told_why(loop, cli):
     first = cli.begin("qsub -l ncpus=68,walltime=5:00:00", "true")
     big = cli.submit("qsub -l ncpus=128,mem=1gb,walltime=10:00:00", "true")
     late = cli.submit("qsub -l ncpus=40,walltime=5:00:00", "true")
@@ -119,7 +119,7 @@ def test_q5_four_hours_backfill_and_five_do_not_and_everyone_is_told_why(loop, c
     assert len(cli("qselect").split()) == 3
 
 
-def test_q6_the_first_five_blocked_jobs_get_a_backfill_reservation(cli):
+def test_the_first_five_blocked_jobs_get_a_backfill_reservation(cli):
     cli.begin("qsub -l ncpus=68,walltime=5:00:00", "true")
     ids = [cli.submit("qsub -l ncpus=128,mem=1gb,walltime=1:00:00", "true") for _ in range(7)]
     wanted = [True] * 5 + [False] * 2
@@ -185,14 +185,14 @@ def test_limits_and_access_lists(loop, cli):
 
 
 @pytest.mark.parametrize("header", ["#PBS", "#$ -cwd", "#SBATCH"])
-def test_c4_every_dialect_takes_requirements(cli, header):
+def test_every_dialect_takes_requirements(cli, header):
     script = f"#!/bin/sh\n{header} --requirements 'mem_total >= %s and \"avx512\" in features'\n"
     cli.finish("qsub", script % "64GB")
     assert "has what the job requires: mem_total >= 1TB" in cli.run("qsub", script % "1TB").stderr
     assert "no attribute mem_totl; did you mean" in cli.run("qsub", script % "mem_totl").stderr
 
 
-def test_c7_a_reservation_keeps_its_cores_for_its_jobs_and_ends_them(loop, cli):
+def test_a_reservation_keeps_its_cores_for_its_jobs_and_ends_them(loop, cli):
     reservation, word = cli(f"pbs_rsub -R {stamp(5)} -D 4 -l select=1:ncpus=100 -N course").split()
     assert (word, cli("pbs_rstat").splitlines()[2].split()[3]) == ("CONFIRMED", "CO")
     inside = cli.submit(f"qsub -q {reservation.split('.')[0]} -l ncpus=100", "true")
@@ -208,7 +208,7 @@ def test_c7_a_reservation_keeps_its_cores_for_its_jobs_and_ends_them(loop, cli):
     assert "no reservation course" in cli.run("sbatch --reservation=course --wrap true").stderr
 
 
-def test_c7_a_conflict_is_named_and_deleting_a_reservation_frees_it(cli):
+def test_a_conflict_is_named_and_deleting_a_reservation_frees_it(cli):
     running = cli.begin("qsub -l ncpus=64,walltime=2:00:00", "true")
     done = cli.run(f"pbs_rsub -R {stamp(3600)} -D 1:00:00 --hosts n01")
     assert (done.returncode, f"job {running}, which may run until" in done.stderr) == (1, True)
@@ -282,7 +282,7 @@ def test_others_are_requeued_or_cancelled(loop, cli):
     assert loop.job(again).attempts.count() == 2
 
 
-def test_c13_a_reservation_may_be_made_over_jobs_that_give_way(loop, cli):
+def test_a_reservation_may_be_made_over_jobs_that_give_way(loop, cli):
     victim = cli.begin("sbatch -p scavenge -c 128", SCRIPT)
     reservation = cli(f"pbs_rsub -R {stamp(2)} -D 60 --hosts n01").split(".")[0]
     loop.advance(10)

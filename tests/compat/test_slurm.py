@@ -27,7 +27,7 @@ def running_indices(loop, job_id):
     return [int(run.request["environment"]["SLURM_ARRAY_TASK_ID"]) for run in loop.runs(job_id)]
 
 
-def test_s1_a_script_with_arguments_writes_one_file_here(sh):
+def test_a_script_with_arguments_writes_one_file_here(sh):
     sh.write("hello.sh", '#!/bin/bash\necho "$PWD $1/$2"; echo err >&2\n')
     printed = sh("sbatch hello.sh -n 'b c'")
     job_id = sh.site.wait(int(printed.removeprefix("Submitted batch job ")))["id"]
@@ -36,7 +36,7 @@ def test_s1_a_script_with_arguments_writes_one_file_here(sh):
 
 
 @pytest.mark.both_setups
-def test_s1_s5_each_task_of_an_array_starts_its_ranks(sh):
+def test_each_task_of_an_array_starts_its_ranks(sh):
     sh.write("app", '#!/bin/bash\necho "$SLURM_PROCID/$SLURM_NTASKS $*"\n')
     sh.write("array.job.sh", ARRAY_JOB)
     job_id = sh.finish("sbatch array.job.sh")
@@ -46,13 +46,13 @@ def test_s1_s5_each_task_of_an_array_starts_its_ranks(sh):
     assert sh(f"cat err_array_{job_id}_[1-8].err") == ""
 
 
-def test_s1_patterns_in_file_names(sh):
+def test_patterns_in_file_names(sh):
     job_id = sh.finish("sbatch -J '{pat}' -o '%x.%j.%A.%a.%u.%N.%7j.%%.%z' --wrap true")
     name = f"{{pat}}.{job_id}.{job_id}.4294967294.{sh.account}.n01.{job_id:07}.%.%z"
     assert [path.name for path in sh.directory.iterdir()] == [name]
 
 
-def test_s1_everyday_options(sh):
+def test_everyday_options(sh):
     sh("mkdir sub")
     options = "--time=1:30 --mem-per-cpu 1G -c2 --gres=gpu:a100:1 --acco local --chdir sub -o out"
     printed = sh(f"sbatch --parsable {options} --export=NONE --wrap 'env -0 > env'", MINE="1")
@@ -64,14 +64,14 @@ def test_s1_everyday_options(sh):
     assert {"MINE": "1", "NEW": "a", "b": "c"}.items() <= sh.variables("env").items()
 
 
-def test_s1_the_command_line_beats_the_environment_which_beats_the_script(cli):
+def test_the_command_line_beats_the_environment_which_beats_the_script(cli):
     cli.files["job.sh"] = "#!/bin/sh\n#SBATCH -J script --mem=1G -t 5\n"
     for command, name in {"sbatch": "env", "sbatch -J cli --mem-per-cpu=2G": "cli"}.items():
         job = cli.job(cli.submit(f"{command} -H job.sh", SBATCH_JOB_NAME="env"))
         assert (job["name"], job["walltime_seconds"]) == (name, 300)
 
 
-def test_s1_wait_returns_the_status(sh):
+def test_wait_returns_the_status(sh):
     assert sh.run("sbatch --wait --wrap 'exit 3'").returncode == 3
     assert sh.run("sbatch -W -a 1-3 --wrap 'exit $SLURM_ARRAY_TASK_ID'").returncode == 3
     assert sh.run("sbatch -W --wrap 'kill -9 $$'").returncode == 1
@@ -86,7 +86,7 @@ def test_fail_mail_comes_for_any_failure(loop, cli):
 
 
 @pytest.mark.parametrize(("scope", "hit"), [("B:", "script"), ("", "rank")])
-def test_s1_a_warning_signal_goes_to_the_script_or_to_the_ranks(sh, scope, hit):
+def test_a_warning_signal_goes_to_the_script_or_to_the_ranks(sh, scope, hit):
     sh.write(
         "rank", "#!/bin/bash\ntrap 'echo rank >> hit; exit' USR1; while :; do sleep .1; done\n"
     )
@@ -112,7 +112,7 @@ def test_ranges_lists_and_steps(loop, cli, ranges, indices):
     ]
 
 
-def test_s2_a_throttle_caps_the_running_tasks(loop, cli):
+def test_a_throttle_caps_the_running_tasks(loop, cli):
     job_id = cli.submit("sbatch --array=1-100%10 -o /dev/null", SCRIPT)
     loop.update_estimates()
     waiting = f"{job_id}_[11-100%10] JobArrayTaskLimit\n"
@@ -123,7 +123,7 @@ def test_s2_a_throttle_caps_the_running_tasks(loop, cli):
     assert len(cli("squeue -h -t R").splitlines()) == 12
 
 
-def test_s3_the_largest_array_counts_tasks(cli):
+def test_the_largest_array_counts_tasks(cli):
     cli("sbatch -H --array=1-1001 --wrap true")
     for options, limit in {
         "--array=1-1002": "the limit at this site is 1001",
@@ -144,7 +144,7 @@ def test_same_runs_the_tasks_one_after_another(loop, cli):
         loop.end(job_id, exit_code=1)
 
 
-def test_s5_a_list_of_files_by_index(sh):
+def test_a_list_of_files_by_index(sh):
     sh.write("app", '#!/bin/sh\necho "$*"\n')
     sh.write("list.txt", "A.dat\nB.dat\nC.dat\nD.dat\n")
     body = 'INPUT=$(sed -n "${SLURM_ARRAY_TASK_ID}p" list.txt)\nsrun ./app --input ${INPUT}\n'
@@ -152,7 +152,7 @@ def test_s5_a_list_of_files_by_index(sh):
     assert sh.read(f"slurm-{job_id}_3.out") == "--input C.dat\n"
 
 
-def test_s5_steps_labels_files_and_statuses(sh):
+def test_steps_labels_files_and_statuses(sh):
     script = """#!/bin/bash
         srun -l sh -c 'echo $SLURM_STEP_ID' | sort
         srun -n 1 sh -c 'exit 7'; echo "status $?"
@@ -171,7 +171,7 @@ def test_s5_steps_labels_files_and_statuses(sh):
     assert "not a running job of yours" in sh.run(f"srun --jobid {job_id} hostname").stderr
 
 
-def test_s5_steps_side_by_side_wait_for_cores(sh):
+def test_steps_side_by_side_wait_for_cores(sh):
     step = "srun -n1 --exclusive sh -c 'echo + >> log; sleep .1; echo - >> log' &"
     sh.finish("sbatch -n 2", f"#!/bin/bash\nfor i in 1 2 3 4 5 6; do {step} done; wait\n")
     marks = sh.read("log").split()
@@ -179,7 +179,7 @@ def test_s5_steps_side_by_side_wait_for_cores(sh):
     assert max(marks[:end].count("+") - marks[:end].count("-") for end in range(12)) <= 2
 
 
-def test_s6_squeue_folds_waiting_tasks_and_scancel_takes_ranges(sh):
+def test_squeue_folds_waiting_tasks_and_scancel_takes_ranges(sh):
     job_id = sh.submit("sbatch -J example -p short -c 10 --array=1-8", f"#!/bin/sh\n{sh.gate}")
     until(lambda: "(Resources)" in sh("squeue"))
     heading, waiting, *running = sh(f"squeue -u {sh.account}").splitlines()
@@ -202,7 +202,7 @@ def test_s6_squeue_folds_waiting_tasks_and_scancel_takes_ranges(sh):
     assert sh.site.wait(job_id)["cancelled_count"] == 8
 
 
-def test_s7_environment(sh):
+def test_environment(sh):
     job_id = sh.finish(
         "sbatch -a 3-7:2%1 -n 2 -c 2 --mem 1G --wrap 'env -0 > env.$SLURM_ARRAY_TASK_ID'"
     )

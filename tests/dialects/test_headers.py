@@ -201,6 +201,6 @@ def test_check_needs_no_site_and_answers_in_json_or_on_stderr(tmp_path):
         ("#SBATCH --Checkpoint=Signal:SIGTERM --ch=/", ("", 9), ("signal", "TERM", 9), True),
     ],
 )
-def test_c9_a_jobs_word_on_checkpoints_beats_its_queues(header, queue, chosen, rerunnable):
+def test_a_jobs_word_on_checkpoints_beats_its_queues(header, queue, chosen, rerunnable):
     spec = read(header).spec
     assert (checkpointing.choose(spec, *queue), spec.rerunnable) == (chosen, rerunnable)

@@ -1,4 +1,7 @@
+from datetime import UTC, datetime
+
 import pytest
+import time_machine
 from django.contrib.auth.models import User
 from django.db import connection
 from playwright.sync_api import expect, sync_playwright
@@ -8,6 +11,7 @@ from scheduling.sitefile import applying, schema
 from tests.support import needs
 
 expect.set_options(timeout=30_000)
+NOW = datetime(2026, 6, 10, 12, tzinfo=UTC)
 SITE = {
     "nodes": [{"name": "n01", "local": True, "cpus": 4, "mem": "8GB"}],
     "queues": [{"name": "cpu"}, {"name": "entry", "route_to": ["cpu"]}],
@@ -25,16 +29,20 @@ RESTART_COUNTERS = """
 
 @pytest.fixture
 def as_(client, db):
-    """Django's test client, signed in as a user of SITE. No loop runs."""
-    if connection.vendor == "postgresql":  # Its counters outlast a test's transaction.
-        connection.cursor().execute(RESTART_COUNTERS)
-    applying.apply(schema.SiteFile.model_validate(SITE))
+    """Django's test client, signed in as a user of SITE. No loop runs.
+
+    The clock runs from NOW, so that no test meets midnight or a new year by chance.
+    """
 
     def as_(name):
         client.force_login(User.objects.get(username=name))
         return client
 
-    return as_
+    if connection.vendor == "postgresql":  # Its counters outlast a test's transaction.
+        connection.cursor().execute(RESTART_COUNTERS)
+    with time_machine.travel(NOW):
+        applying.apply(schema.SiteFile.model_validate(SITE))
+        yield as_
 
 
 @pytest.fixture

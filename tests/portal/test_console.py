@@ -140,7 +140,7 @@ def test_a_queue_with_jobs_is_not_renamed_or_given_routes(as_):
     assert "has unfinished jobs" in edit(as_("boss"), queue("cpu"), **route).text
 
 
-def test_every_door_signs_the_audit_log(as_):
+def test_the_audit_log_names_the_source_of_every_change(as_):
     client, node, boss = as_("boss"), Node.objects.get(), User.objects.get(username="boss")
     edit(client, queue("cpu"), max_walltime_seconds="12:00:00")
     assert last_entry() == ("boss", "admin", {"max_walltime_seconds": ["None", "43200"]})

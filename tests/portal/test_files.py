@@ -130,14 +130,16 @@ def test_a_download_is_an_attachment_and_takes_a_range(api, here):
     assert whole.getvalue() == b"0123456789"
     assert whole["Content-Disposition"] == r'attachment; filename="a\"b.html"'
     assert whole["X-Content-Type-Options"] == "nosniff" and "html" not in whole["Content-Type"]
-    for wish, tag, status, data in [
+    for byte_range, tag, status, data in [
         ("2-4", whole["ETag"], 206, b"234"),
         ("-3", whole["ETag"], 206, b"789"),
         ("8-99", whole["ETag"], 206, b"89"),
         ("10-", whole["ETag"], 416, b""),
         ("2-4", '"older"', 200, b"0123456789"),
     ]:
-        got = api("get", "content/", path=path, headers={"Range": f"bytes={wish}", "If-Range": tag})
+        got = api(
+            "get", "content/", path=path, headers={"Range": f"bytes={byte_range}", "If-Range": tag}
+        )
         assert (got.status_code, got.getvalue()) == (status, data)
 
 

@@ -1,4 +1,4 @@
-"""Rows C10 and C11 from the admin and the job's page, with reports made up in place of a node's."""
+"""Checkpointing and migrating jobs from the admin and the job's page. Tests give the reports."""
 
 import pytest
 from django.contrib.auth.models import User
@@ -21,7 +21,7 @@ def job(as_):
     return job
 
 
-def hear(job, *, saved=False, **end):
+def report(job, *, saved=False, **end):
     with job_transaction(Actor()) as changes:
         attempt = loading.with_live_tasks(Job.objects.filter(id=job))[job].live_tasks[0].attempt
         if saved:
@@ -31,10 +31,10 @@ def hear(job, *, saved=False, **end):
     return Task.objects.get(job=job)
 
 
-def test_c10_an_admin_migrates_a_job_and_it_avoids_its_node_for_a_while(as_, job):
+def test_an_admin_migrates_a_job_and_it_avoids_its_node_for_a_while(as_, job):
     action = {"action": "migrate", "_selected_action": job, "confirmed": job}
     as_("boss").post(reverse("admin:scheduling_job_changelist"), action)
-    task = hear(job, saved=True, cause="requeue")
+    task = report(job, saved=True, cause="requeue")
     assert (task.state, task.migration_constraint["avoid"], task.checkpoint) == (
         "queued",
         ["n01"],
@@ -43,7 +43,7 @@ def test_c10_an_admin_migrates_a_job_and_it_avoids_its_node_for_a_while(as_, job
     assert task.migration_constraint["until"] > timezone.now().timestamp()
 
 
-def test_c10_the_api_names_the_nodes_and_passes_over_no_slip(client, job):
+def test_the_api_names_the_nodes_and_passes_over_no_slip(client, job):
     def migrate(body, content_type="application/json"):
         token = Token.issue(User.objects.get(username="owner"))
         headers = {"Authorization": f"Bearer {token}"}
@@ -54,23 +54,23 @@ def test_c10_the_api_names_the_nodes_and_passes_over_no_slip(client, job):
     assert migrate('{"nodes": "n02"}', "application/x-www-form-urlencoded").status_code == 415
     assert migrate({"nodes": "n01"}).status_code == 409
     assert migrate({"nodes": "n02", "force": True}).status_code == 200
-    assert hear(job, saved=True, cause="requeue").migration_constraint["to"] == ["n02"]
+    assert report(job, saved=True, cause="requeue").migration_constraint["to"] == ["n02"]
     shown = "Checkpoint=signal:USR1 CheckpointEvery=NONE LastCheckpoint="
     assert f"{shown}/saved/1.1\n" in command("owner", f"scontrol show job {job}")
     assert f"{shown}(null)\n" in command("outsider", f"scontrol show job {job}")
 
 
-def test_c10_a_job_that_succeeds_as_it_is_being_moved_is_not_run_again(as_, job):
+def test_a_job_that_succeeds_as_it_is_being_moved_is_not_run_again(as_, job):
     as_("owner").post(f"/jobs/{job}/migrate/")
     assert Task.objects.get().state == "exiting"
-    task = hear(job, cause="", exit_code=0)
+    task = report(job, cause="", exit_code=0)
     assert (task.state, task.migration_constraint) == ("completed", None)
 
 
-def test_c11_only_losses_that_saved_nothing_count_towards_giving_up(job):
+def test_only_losses_that_saved_nothing_count_towards_giving_up(job):
     states = []
     for saved in (True, True, True, False, False, False, False, False):
-        states.append(hear(job, saved=saved, cause="lost").state)
+        states.append(report(job, saved=saved, cause="lost").state)
         if states[-1] == "queued":
             ran(job, timezone.now(), None)
     assert states == ["queued"] * 7 + ["failed"]

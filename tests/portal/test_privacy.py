@@ -57,10 +57,10 @@ def jobs(as_):
     )
     for state in ("failed", "error"):
         for line in SCRIPTS:
-            wish = job_request.read(
+            submission = job_request.read(
                 job_request.JobRequest(f"#!/bin/sh\n{line}\n", f"/data/{SECRET}"), config
             )
-            [job] = submit([(wish, admit(wish, owner, config))], owner, "head")
+            [job] = submit([(submission, admit(submission, owner, config))], owner, "head")
             if state == "failed":
                 ran(job.id, now, 1, cause="walltime")
             else:
@@ -98,7 +98,7 @@ def test_no_interface_shows_anothers_paths(jobs, as_, api):
         assert set(lacking) <= {"qstat -j"}  # That lists only the jobs of its caller.
 
 
-def test_nobody_waits_for_anothers_job_to_hear_its_reason(jobs):
+def test_nobody_waits_for_anothers_job_to_learn_its_reason(jobs):
     Job.objects.update(owner=User.objects.get(username="lead"))
     status, said = call("qsub", resume=f"pbs {jobs[0]} end")
     assert status and "belongs to" in said and SECRET not in said

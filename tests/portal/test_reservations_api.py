@@ -1,4 +1,4 @@
-"""Rows C7 and W4: reservations by the API. No loop runs here."""
+"""Reservations by the API. No loop runs here."""
 
 from datetime import datetime, timedelta
 
@@ -10,17 +10,17 @@ from scheduling.models import Job, Profile, Queue, Reservation
 LATER = {"starts_at": "2099-01-05T08:00:00Z", "duration": "04:00:00"}
 
 
-def test_w4_a_lead_reserves_cores_for_others_and_gives_them_back(api):
+def test_a_lead_reserves_cores_for_others_and_gives_them_back(api):
     Queue.objects.filter(name="cpu").update(max_walltime_seconds=86400)
     cluster_config.announce_change()
     Profile.objects.filter(user__username="owner").update(account="u1042")
-    wish = {"name": "class", "cores": 3, "users": ["owner"], "projects": ["ocean"]}
-    wish["recurrence"] = "FREQ=WEEKLY;COUNT=2"
-    answer = api("post", "reservations/", wish | LATER, user="lead")
+    body = {"name": "class", "cores": 3, "users": ["owner"], "projects": ["ocean"]}
+    body["recurrence"] = "FREQ=WEEKLY;COUNT=2"
+    answer = api("post", "reservations/", body | LATER, user="lead")
     assert answer.status_code == 201
     made = answer.json()
     path = f"reservations/{made['id']}/"
-    assert made.items() >= (wish | {"owner": "lead", "nodes": ["n01"]}).items()
+    assert made.items() >= (body | {"owner": "lead", "nodes": ["n01"]}).items()
     first = datetime.fromisoformat(LATER["starts_at"])
     assert [[*map(datetime.fromisoformat, time.values())] for time in made["occurrences"]] == [
         [first + timedelta(days, hours=hours) for hours in (0, 4)] for days in (0, 7)

@@ -1,4 +1,4 @@
-"""Row W4 for admins: what they do in the admin, by the API. No loop runs here."""
+"""What admins do in the admin, done by the API. No loop runs here."""
 
 from auditlog.models import LogEntry
 
@@ -6,7 +6,7 @@ from scheduling.config import cluster_config
 from scheduling.models import Allocation, Queue
 
 
-def test_w4_an_admin_manages_queues_nodes_projects_and_allocations(api):
+def test_an_admin_manages_queues_nodes_projects_and_allocations(api):
     grant = {"core_hours": 9, "ends_on": "2999-01-01"}
     wanted = {
         "nodes": [{"name": "n01", "drained": True, "comment": "new disk"}],
@@ -36,7 +36,7 @@ def test_w4_an_admin_manages_queues_nodes_projects_and_allocations(api):
     assert "short" not in cluster_config.current().queues
 
 
-def test_w4_bad_settings_and_other_callers_change_nothing(api):
+def test_bad_settings_and_other_callers_change_nothing(api):
     before = api("get", "site/").json()
     for wrong, words in (
         ({"queues": [{"name": "new"}, {"name": "cpu", "nodes": ["n9"]}]}, "there is no node n9"),
@@ -56,10 +56,10 @@ def test_w4_bad_settings_and_other_callers_change_nothing(api):
     assert api("get", "site/").json() == before
 
 
-def test_w4_an_admin_answers_requests_for_hours(api):
+def test_an_admin_answers_requests_for_hours(api):
     def ask(hours):
-        wish = {"justification": "Tides", "core_hours": hours}
-        asked = api("post", "projects/ocean/requests/", wish, user="lead").json()
+        body = {"justification": "Tides", "core_hours": hours}
+        asked = api("post", "projects/ocean/requests/", body, user="lead").json()
         return f"projects/ocean/requests/{asked['id']}"
 
     whole, part, none = ask(100), ask(50), ask(7)

@@ -5,7 +5,6 @@ from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import User
-from django.utils import timezone
 
 from scheduling import planner_input
 from scheduling.config import cluster_config
@@ -15,10 +14,11 @@ from scheduling.lifecycle.lookup import Selection
 from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Attempt, Job
 from scheduling.planner.cluster import INFINITE_SECONDS
+from tests.portal.conftest import NOW
 from tests.support.clock import frozen_at
 from tests.support.history import command, ran, submitted
 
-START = timezone.now().replace(microsecond=0) - timedelta(days=1)
+START = NOW - timedelta(days=1)
 
 
 def after(seconds):

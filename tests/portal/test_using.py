@@ -103,7 +103,7 @@ def api(as_):
     return api
 
 
-def test_w4_it_gives_a_users_own_terms_and_nobody_elses(api, client):
+def test_it_gives_a_users_own_terms_and_nobody_elses(api, client):
     owner, boss = (User.objects.get(username=name) for name in ("owner", "boss"))
     ocean = Project.objects.get(name="ocean")
     corrections.correct(ocean, owner, core_seconds=20 * HOURS, reason="Elsewhere", author=boss)
@@ -130,6 +130,7 @@ def test_w4_it_gives_a_users_own_terms_and_nobody_elses(api, client):
     assert "You have used 20.0 core-hours" in page
     for text in ("100 queued jobs, 64 cores", "1 GPU", "300 core-hours", "&lt;img src=x&gt;"):
         assert text in page
+    page = re.sub(r"\w{16,}", "", page)  # Anything short can turn up in a random token.
     for text in ("theirs", "closed", "hidden<", "private", "four", "777", "7,77", "10.9.8.7"):
         assert text not in page.partition("<h1>")[2] and text not in str(found), text
 

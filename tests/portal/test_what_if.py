@@ -15,12 +15,13 @@ from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.models import Attempt, Job, Limit, Project, Queue, Replay, Token
 from scheduling.simulation import comparison, replays
 from scheduling.sitefile import applying, schema
+from tests.portal.conftest import NOW
 from tests.support import history
 from tests.support.axe import serious_faults
 from tests.support.clock import frozen_at
 from tests.support.waiting import until
 
-START = timezone.now() - timedelta(days=9)
+START = NOW - timedelta(days=9)
 SITE = {
     "queues": [
         {"name": "short", "max_walltime": "4:00:00"},
@@ -151,13 +152,13 @@ def test_bad_settings(boss, fields, words):
 
 def test_the_api_and_a_replay_that_falls_silent(boss):
     headers = {"Authorization": f"Bearer {Token.issue(User.objects.get(username='boss'))}"}
-    wish = {"changes": [{"kind": "project", "name": "ice", "setting": "shares", "new": 4}]}
+    proposal = {"changes": [{"kind": "project", "name": "ice", "setting": "shares", "new": 4}]}
 
-    def post(path, body=wish):
+    def post(path, body=proposal):
         return boss.post(f"/api/v1/replays/{path}", body, "application/json", headers=headers)
 
     for wrong in ({"kind": "x"}, {"name": "x"}, {"setting": "name"}, {"new": None}):
-        assert post("", {"changes": [wish["changes"][0] | wrong]}).status_code == 400
+        assert post("", {"changes": [proposal["changes"][0] | wrong]}).status_code == 400
     first = post("").json()["id"]
     assert post("").status_code == post(f"{first}/save/").status_code == 409
     with frozen_at(timezone.now() + timedelta(seconds=replays.SILENT_SECONDS + 1)):

@@ -95,7 +95,7 @@ def test_an_admin_lifts_a_lock_out(boss):
     assert "of carl from 192.0.2.1" in boss.open("/admin/auditlog/logentry/").text
 
 
-def test_the_admins_door_leads_to_the_admin():
+def test_the_admins_sign_in_page_leads_to_the_admin():
     assert "Run the cluster" in sign_in("boss", LOCAL, at="/admin/login/").text
     assert "carl, who is no admin" in sign_in("carl", LOCAL, at="/admin/login/").text
 

@@ -24,7 +24,7 @@ def arrange(items, processes):
     quick = [item for item in items if not rank(item)]
     arranged = []
     for number, run in enumerate(runs):
-        room = max((len(items) - len(arranged)) // (processes - number) - len(run), 0)
-        arranged += run + quick[:room]
-        del quick[:room]
+        count = max((len(items) - len(arranged)) // (processes - number) - len(run), 0)
+        arranged += run + quick[:count]
+        del quick[:count]
     return arranged + quick

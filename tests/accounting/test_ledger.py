@@ -1,4 +1,4 @@
-"""Rows W2 and G14: a project's books, however they are read."""
+"""A project's ledger gives the same figures, however it is read."""
 
 import csv
 import io
@@ -59,11 +59,11 @@ def random_history(dice):
     return runs
 
 
-def test_w2_page_csv_api_qacct_and_sacct_agree_to_the_second(as_, api, settings, monkeypatch):
+def test_page_csv_api_qacct_and_sacct_agree_to_the_second(as_, api, settings, monkeypatch):
     settings.TIME_ZONE = ZONE
     monkeypatch.setattr(reports, "JOBS_AT_ONCE", 7)
     runs = random_history(random.Random(8))
-    as_("lead").post("/profile/", {"time_zone": "Pacific/Auckland"})  # The books keep the site's.
+    as_("lead").post("/profile/", {"time_zone": "Pacific/Auckland"})  # The ledger keeps the site's.
     printed = command("lead", "sacct -nPXD -a -A ocean -S 2024-01-01 -o Start,CPUTimeRAW", ZONE)
     of_sacct = [line.split("|") for line in printed.split()]
     for first, last in (
@@ -112,7 +112,7 @@ def test_w2_page_csv_api_qacct_and_sacct_agree_to_the_second(as_, api, settings,
         ]
 
 
-def test_w2_every_figure_opens_onto_the_entries_behind_it(as_):
+def test_every_figure_opens_onto_the_entries_behind_it(as_):
     random_history(random.Random(9))
     client = as_("lead")
     page = client.get("/projects/ocean/").text
@@ -125,7 +125,7 @@ def test_w2_every_figure_opens_onto_the_entries_behind_it(as_):
         assert client.get(link).text.count(" core-seconds") == int(count)
 
 
-def test_w2_what_is_used_set_aside_and_left_and_when_it_runs_out(as_, api):
+def test_what_is_used_reserved_and_left_and_when_it_runs_out(as_, api):
     now, today = timezone.now(), days.today()
     ran(
         submitted("owner", "-J idle -c 4", then := now - timedelta(days=9)),
@@ -153,7 +153,7 @@ def test_w2_what_is_used_set_aside_and_left_and_when_it_runs_out(as_, api):
     )
 
 
-def test_w2_members_see_totals_and_their_own_and_leads_no_other_project(as_, api):
+def test_members_see_totals_and_their_own_and_leads_no_other_project(as_, api):
     then = timezone.now() - timedelta(days=1)
     for user in ("owner", "lead"):
         ran(submitted(user, f"-J of-{user}", then), then, 3600, busy=0.5)
@@ -173,20 +173,20 @@ def test_w2_members_see_totals_and_their_own_and_leads_no_other_project(as_, api
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-2", "@SUM(A1)"])
-def test_w2_a_cell_never_becomes_a_formula(as_, name):
+def test_a_cell_never_becomes_a_formula(as_, name):
     ran(submitted("owner", f"--job-name='{name}'", timezone.now()), timezone.now(), 1)
     [row] = table(as_("lead").get("/projects/ocean/usage.csv"))
     assert row["name"] == f"'{name}"
 
 
-def test_w2_a_period_that_makes_no_sense_is_named(as_):
+def test_a_period_that_makes_no_sense_is_named(as_):
     client, query = as_("lead"), "?since=2025-02-01&until=2025-01-01"
     assert "ends before it begins" in client.get(f"/projects/ocean/{query}").text
     assert client.get(f"/projects/ocean/usage.csv{query}").status_code == 400
     assert client.get("/projects/ocean/ledger/?until=9999-12-31&page=x").status_code == 200
 
 
-def test_w2_refunds_and_corrections_are_new_entries_with_a_reason(as_, api):
+def test_refunds_and_corrections_are_new_entries_with_a_reason(as_, api):
     then = timezone.now() - timedelta(days=3)
     ran(job := submitted("owner", "-c 2", then), then, 3600)
     original, refund = Charge.objects.values().get(), {"job": job, "reason": "=a faulty node"}

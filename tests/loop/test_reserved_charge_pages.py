@@ -1,4 +1,4 @@
-"""A project's pages say what its hours are set aside for, and how they are charged."""
+"""A project's pages say what its hours are reserved for, and how they are charged."""
 
 from tests.loop.test_reservations import reserve
 
