@@ -14,7 +14,7 @@ ifneq ($(or $(HAS),none),$(WANTS))
 .PHONY: $(BIN)/pip
 endif
 
-.PHONY: run test test-fast check docs
+.PHONY: run test test-fast test-postgresql check docs
 
 # For example: make run ARGS="--port 8080 --site site.toml"
 run: $(VENV)/has-requirements
@@ -28,10 +28,18 @@ test: $(VENV)/has-requirements-dev
 	@# The tests start Fairway hundreds of times, and Python may have been told to cache nothing.
 	@$(BIN)/python -m compileall -q portal scheduling nodes
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=3 --dist=worksteal $(ARGS)
+ifeq ($(filter-out --leave-nothing-out --both-setups,$(ARGS)),)  # Unless ARGS chooses tests.
+	@$(MAKE) --no-print-directory test-postgresql ARGS=
+endif
 
 # The tests that run in one process. They need no root, no system package and no live site.
 test-fast: $(VENV)/has-requirements-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m "not live" --numprocesses=2 --dist=worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m "not live and not slow" --numprocesses=2 --dist=worksteal $(ARGS)
+
+# The scheduler reads and writes with different code on each database.
+test-postgresql: $(VENV)/has-requirements-dev
+	$(BIN)/python -m tests.support.with_postgresql $(BIN)/pytest -m "not live and not slow" \
+		--numprocesses=2 --dist=worksteal tests/loop tests/compat tests/commands $(ARGS)
 
 check: $(VENV)/has-requirements-dev
 	$(BIN)/ruff check .

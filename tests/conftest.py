@@ -38,8 +38,8 @@ hypothesis.settings.load_profile("seeded")
 # and as a centre runs. A test gets DEFAULT_SETUP unless it has the mark `both_setups`.
 SETUPS = {"sqlite-local": (), "postgresql-ssh": ("postgresql", "sshd")}
 DEFAULT_SETUP, FALLBACK_SETUP = "postgresql-ssh", "sqlite-local"
-# Every site and server comes from `world`. The agent's tests start it with `agent` or `trial`.
-LIVE_FIXTURES = {"world", "chromium", "agent", "trial"}
+# Every site and server comes from `world`. The agent's tests start it with `agent`.
+LIVE_FIXTURES = {"world", "chromium", "agent"}
 _WORLD = pytest.StashKey()
 _left_out = Counter()
 

@@ -14,6 +14,7 @@ from scheduling.mail import outbox
 from tests.support.clock import all_clocks_frozen_at
 from tests.support.commands import Commands
 from tests.support.loop import Loop
+from tests.support.site_rows import apply_to_empty_site
 
 CENTRE = Path(__file__).parents[1] / "support" / "centre.toml"
 SCRIPT = "#!/bin/sh\ntrue\n"
@@ -36,7 +37,7 @@ def loop(db, settings, site_file):
     with all_clocks_frozen_at(datetime(2031, 3, 12, 9, tzinfo=UTC)) as clock:
         loop = Loop(clock)
         users = [{"name": "boss", "admin": True}, {"name": "guest"}]
-        loop.apply(users=users, **tomllib.loads(site_file))
+        apply_to_empty_site({"users": users, **tomllib.loads(site_file)})
         loop.run_until_idle()
         yield loop
 

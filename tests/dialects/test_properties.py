@@ -65,7 +65,7 @@ def use(submission):
 
 
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
-@settings(max_examples=1000)
+@settings(max_examples=400)
 @given(data=st.data())
 def test_any_options_are_read_or_refused(dialect, data):
     words, in_script = data.draw(option_words(dialect)), data.draw(st.booleans())

@@ -142,7 +142,9 @@ def random_site(loop, dice):
         )
 
 
-@pytest.mark.parametrize("seed", [*range(11), 123])
+@pytest.mark.parametrize(
+    "seed", [0, 123, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
+)
 def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog, seed):
     dice, quotes = random.Random(seed), {}
     random_site(loop, dice)

@@ -7,8 +7,9 @@ from django.db import connection
 from playwright.sync_api import expect, sync_playwright
 
 from scheduling.models import Token
-from scheduling.sitefile import applying, schema
 from tests.support import needs
+from tests.support.clock import frozen_at
+from tests.support.site_rows import apply_to_empty_site
 
 expect.set_options(timeout=30_000)
 NOW = datetime(2026, 6, 10, 12, tzinfo=UTC)
@@ -40,8 +41,9 @@ def as_(client, db):
 
     if connection.vendor == "postgresql":  # Its counters outlast a test's transaction.
         connection.cursor().execute(RESTART_COUNTERS)
+    with frozen_at(NOW):
+        apply_to_empty_site(SITE)
     with time_machine.travel(NOW):
-        applying.apply(schema.SiteFile.model_validate(SITE))
         yield as_
 
 

@@ -83,7 +83,14 @@ def owned(as_):
     assert Job.objects.get().name == MARKUP
 
 
-@pytest.mark.parametrize("who", ["owner", "lead", "outsider", "anonymous"])
+@pytest.mark.parametrize(
+    "who",
+    [
+        "outsider",
+        "anonymous",
+        *(pytest.param(who, marks=pytest.mark.slow) for who in ("owner", "lead")),
+    ],
+)
 def test_every_route(as_, owned, client, who):
     client.logout()
     headers, before, seen = {}, stored(), set()

@@ -82,6 +82,7 @@ def test_every_page_of_the_admin_that_edits_is_one_that_merges():
         assert not page.list_editable, "Its rows would need a baseline: see form_merging.py."
 
 
+@pytest.mark.slow
 def test_a_stale_form_of_any_kind_in_the_admin_undoes_nothing(as_):
     """Each column in turn is changed behind an open form, which is then saved untouched."""
     client, ocean, now = as_("boss"), m.Project.objects.get(), timezone.now().replace(microsecond=0)
@@ -195,7 +196,9 @@ def test_lists_of_rows_are_merged_but_never_emptied_by_two_halves(as_):
     assert f"{CONFLICT}, and is now “boss”" in form.send(users=[keys["outsider"]]).text
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))]
+)
 def test_rows_that_are_added_changed_and_deleted_on_both_sides(as_, seed):
     chance, ocean, names = random.Random(seed), m.Project.objects.get(), [f"u{n}" for n in range(4)]
     apply(projects=[{"name": "ocean", "members": names}])

@@ -74,6 +74,7 @@ def has_effect(job, verb, user, index):
     return bool(changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("situation", SITUATIONS)
 def test_a_button_is_offered_exactly_where_its_action_works(as_, situation):
     second_node = {"name": "n02", "ssh": "fairway@127.0.0.1", "cpus": 4, "mem": "8GB"}

@@ -8,6 +8,7 @@ from django.utils.html import strip_tags
 from portal.sign_on import config
 from scheduling.sitefile import applying, schema
 from tests.sign_on.servers import PASSWORD, Branch, Provider, Slapd
+from tests.support.site_rows import apply_to_empty_site
 
 LOCAL = "a local password"
 
@@ -60,7 +61,8 @@ def people(db, settings):
         {"name": name, "email": f"{name}@example.org"} for name in ("boss", "carl", "imported")
     ]
     users[0]["admin"] = True
-    apply(users=users, projects=[{"name": name} for name in ("ocean", "ice", "air")])
+    projects = [{"name": name} for name in ("ocean", "ice", "air")]
+    apply_to_empty_site({"users": users, "projects": projects})
     for each in (user("boss"), user("carl")):
         each.set_password(LOCAL)
         each.save()
