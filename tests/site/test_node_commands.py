@@ -1,4 +1,4 @@
-"""`fairway node`, against real sshds."""
+"""`fairway node add`, against real sshds. tests/loop has the other `fairway node` commands."""
 
 import os
 import pty
@@ -11,9 +11,9 @@ import pytest
 
 from nodes.agent.file_ops.server import sftp_server
 from tests.support.hosts import Network
-from tests.support.servers import ME, Sshd
+from tests.support.servers import Sshd
 from tests.support.site import Shell
-from tests.support.waiting import free_port, until
+from tests.support.waiting import free_port
 
 pytestmark = pytest.mark.needs("sshd")
 RUN = 'eval "$SSH_ORIGINAL_COMMAND"'
@@ -253,62 +253,3 @@ def test_a_name_is_looked_up_and_its_first_part_names_the_node(site, network):
     site.program = [*head.prefix(), *site.program]
     assert "the name c2.cluster.test does not resolve" in refusal(add(site, "c[1-2].cluster.test"))
     assert exported(site)["c1"]["ssh"] == "root@c1.cluster.test"
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("add n[1-", "'n[1-' is not a host"),
-        ("add no..name:70000", "is not a host"),
-        ("add no..[1-2] --name x", "--name is for one host, and 2 were given"),
-        ("add no..name --name a/b", "--name: Use letters"),
-        ("add no..name --spool here", "--spool: Give a path that starts with /"),
-        ("add no..name --queue bach", "there is no queue bach; did you mean batch?"),
-        ("add no..name --queue batch --login-host", "a login host takes no jobs"),
-        ("drain node01,nod02", "there is no node nod02; did you mean node02?"),
-        ("remove node[01-04]", "there is no node node[03-04]"),
-        ("resume n[", "expected nodes such as"),
-    ],
-)
-def test_bad_input_gets_one_message(world, arguments, message):
-    def make():
-        site = world.new_site("sqlite-local")
-        text = local_nodes("node01", "node02") + '[[queues]]\nname = "batch"\n'
-        site.fairway("site", "apply", site.site_file(text))
-        return site
-
-    (line,) = refusal(node(world.once(__name__, make, "close"), *arguments.split())).splitlines()
-    assert message in line
-
-
-def test_nodes_are_drained_resumed_and_removed_and_history_stays(world, new_site, setup):
-    queues = '[[queues]]\nname = "all"\n[[queues]]\nname = "own"\nnodes = ["n3"]\n'
-    site = new_site(setup).up(local_nodes("n1", "n2", "n3") + queues)
-    sh = Shell(site, world.directory())
-    wide = sh.begin("sbatch -N 2 -w n1,n2", f"#!/bin/sh\n{sh.gate}")
-    for name in ("n1", "n2"):
-        assert f"jobs are running on {name} ({wide})" in refusal(node(site, "remove", name))
-    assert "the queue own would list no nodes" in refusal(node(site, "remove", "n3"))
-
-    done = node(site, "drain", "n[1-3]", "--reason", "new\x1b disks")
-    assert done.stdout == "Drained n[1-3]; 1 running job will go on\n"
-    row = listed(site)["n2"]
-    assert (row[:2], row[-2:]) == (["up,drained", "1"], ["new?", "disks"])
-    waiting = sh.submit("sbatch --wrap true")
-    sh.open_gate()
-    assert site.wait(wide)["state"] == "completed"
-    until(lambda: site.job(waiting)["reason"])
-    assert site.job(waiting)["state"] == "queued"
-    node(site, "resume", "n[1-3]")
-    assert site.wait(waiting)["state"] == "completed"
-
-    reserve = f"reservationname=r starttime=now+1hours duration=10 nodes=n2 users={ME}"
-    sh(f"scontrol create reservation {reserve}")
-    assert "holds n2: delete it first" in refusal(node(site, "remove", "n1", "n2"))
-    sh("scontrol delete reservationname=r")
-    assert node(site, "remove", "n1", "n2").stdout == "Removed n[1-2]\n"
-    assert list(listed(site)) == ["NAME", "n3"]
-    assert sh(f"sacct -nXP -j {wide} -o State,NodeList") == "COMPLETED|n[1-2]\n"
-    assert "n1" in sh(f"qstat -xf {wide}") and site.job(wide)["state"] == "completed"
-    sh.finish("sbatch --wrap true")
-    assert "Traceback" not in site.log()
