@@ -88,7 +88,11 @@ def is_job_process(pid: int) -> bool:
 
 
 class Campaign:
-    def __init__(self, stack: ExitStack) -> None:
+    """Two controllers and three hosts. A test may `prepare` the controllers before they start."""
+
+    def __init__(
+        self, stack: ExitStack, prepare: Callable[[list[Site]], None] | None = None
+    ) -> None:
         self.root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fairway-")))
         self.root.chmod(0o755)
         stack.callback((network := Network(self.root / "network")).close)
@@ -97,7 +101,9 @@ class Campaign:
         stack.callback(self.smtp.stop)
         self.database = self.postgres.new_database()
         self.sites = [Site(self.root / name, self.database, self.smtp) for name in "ab"]
-        key = self.sites[0].fairway("ssh-key").stdout
+        if prepare:
+            prepare(self.sites)
+        key = self.sites[0].public_key()
         self.hosts = [network.host(f"n{number}", key) for number in (1, 2, 3)]
         nodes = (f'[[nodes]]\nname = "{host.name}"\ncpus = 4\n{host.keys}' for host in self.hosts)
         for site in self.sites:

@@ -1,4 +1,7 @@
-"""Each cgroup backend that this machine has, on the tests' own Python and on the oldest."""
+"""Each cgroup backend that this machine has, on the agent's oldest Python if that is installed.
+
+The tests that run whole jobs use the same backends on newer Pythons.
+"""
 
 import subprocess
 import sys
@@ -18,13 +21,10 @@ CASES = [("none", check.__name__) for check in cgroup_checks.FOR_ALL] + [
 ]
 
 
-@pytest.mark.parametrize(
-    "version", ["own", pytest.param("3.9", marks=pytest.mark.needs("python3.9"))]
-)
 @pytest.mark.parametrize(("kind", "check"), CASES)
-def test_a_cgroup_backend(tmp_path, kind, check, version):
+def test_a_cgroup_backend(tmp_path, kind, check):
     (archive := tmp_path / "agent.pyz").write_bytes(agent_archive().content)
-    python = needs.python("3.9") if version == "3.9" else sys.executable
+    python = needs.python("3.9") or sys.executable
     command = [python, "-IS", cgroup_checks.__file__, archive, kind]
     if kind != "none" and systemd_scope.is_offered():
         command = ["systemd-run", "--scope", "--quiet", "-pDelegate=yes", *command, "--in-scope"]

@@ -9,6 +9,7 @@ import pytest
 from nodes.agent.daemon import systemd_scope
 from nodes.agent.job import shepherd_pool
 from tests.agent.cgroup_checks import state_of
+from tests.backup.support import migrated
 from tests.support import needs
 from tests.support.signals import ignored_signals
 from tests.support.site import Shell
@@ -28,7 +29,7 @@ ESCAPE = (
 
 
 def start_site(world, node):
-    site = world.new_site("sqlite")
+    site = migrated(world.new_site("sqlite"))
     keys = site.node_keys(ssh=node == "python3.9")
     if site.sshd:
         (programs := world.directory()).joinpath("python3").symlink_to(needs.python("3.9"))

@@ -13,7 +13,7 @@ SITE = """
 [site]
 name = "hub"
 kill_delay = "00:00:02"
-node_grace = "00:00:08"
+node_grace = "00:00:05"
 [defaults]
 mem = "400MB"
 [[queues]]
@@ -42,7 +42,7 @@ class Cluster:
     def __init__(self, world):
         self.guest, self.files = world.guest(), world.directory()
         self.network = world.once("network", lambda: Network(world.path()), "close", HERE)
-        self.site = world.new_site("postgresql")
+        self.site = world.new_site("postgresql").with_short_timers()
         key, hidden = self.site.public_key(), [self.files, self.guest.home]
         self.hosts = {name: self.network.host(name, key) for name in ("n1", "n2", "n3", "login")}
         self.hosts["island"] = self.network.host("island", key, hide=hidden)

@@ -145,4 +145,4 @@ def add_a_second_controller(centre, head, login, n01):
     assert submit(login) == "researcher on n01\nresearcher on n02\n"
     as_researcher(second, "touch go")
     until(lambda: not as_researcher(second, "squeue -h"), second.journal)
-    assert as_researcher(second, "sacct -Xnpo state").split() == ["COMPLETED|"] * 5
+    assert as_researcher(second, "sacct -S 2025-01-01 -Xnpo state").split() == ["COMPLETED|"] * 5

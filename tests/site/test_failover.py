@@ -1,4 +1,4 @@
-"""Two controllers, lost nodes, and `fairway doctor`."""
+"""Two controllers, stopped and killed processes, and `fairway doctor`."""
 
 import os
 import shutil
@@ -14,15 +14,15 @@ from tests.support.waiting import is_alive, until
 over_ssh = pytest.mark.needs("sshd")
 
 
-def up(site, world, settings="", more=""):
+def up(site, world):
     node = f'[[nodes]]\nname = "n01"\ncpus = 8\nmem = "8GB"\n{site.node_keys(ssh=True)}'
-    site.up(f'[site]\nkill_delay = "00:00:01"\n{settings}\n{node}{more}')
+    site.up(f'[site]\nkill_delay = "00:00:01"\n{node}')
     return Shell(site, world.directory())
 
 
 @pytest.mark.needs("postgresql", "sshd")
 def test_the_standby_takes_over_from_a_leader_that_hangs_or_dies(world, new_site):
-    first, second = new_site("postgresql"), new_site()
+    first, second = new_site("postgresql").with_short_timers(), new_site().with_short_timers()
     sh = up(first, world)
     second.join(first).up()
     script = f"#!/bin/sh\necho $$ >> pids\n{sh.gate}"
@@ -43,7 +43,7 @@ def test_the_standby_takes_over_from_a_leader_that_hangs_or_dies(world, new_site
 
 
 def test_a_lone_controller_replaces_its_stopped_processes(world, new_site):
-    site = new_site().up()
+    site = new_site().with_short_timers().up()
     sh = Shell(site, world.directory())
     job_id = sh.begin("sbatch --no-requeue", f"#!/bin/sh\n{sh.gate}")
     loop = loop_worker(site)
@@ -59,7 +59,7 @@ def test_a_lone_controller_replaces_its_stopped_processes(world, new_site):
 def test_killed_mail_workers_do_not_stall_the_mail(world, new_site):
     smtp = Smtp().start()
     try:
-        site = new_site(smtp=smtp).up()
+        site = new_site(smtp=smtp).with_short_timers().up()
         sh, loop = Shell(site, world.directory()), loop_worker(site)
         for worker in set(children_of(parent_of(loop))) - {loop}:
             os.kill(worker, signal.SIGKILL)
@@ -70,42 +70,8 @@ def test_killed_mail_workers_do_not_stall_the_mail(world, new_site):
 
 
 @over_ssh
-@pytest.mark.parametrize("works", [True, False])
-def test_a_job_is_given_up_only_once_its_node_is_fenced(world, new_site, works):
-    site, log = new_site(), world.directory() / "fenced"
-    fence = f"echo $FAIRWAY_NODE $FAIRWAY_HOME >> {log}; exit {int(not works)}"
-    sh = up(site, world, f'node_grace = "00:00:01"\nfence = "{fence}"')
-    job_id = sh.begin("sbatch --no-requeue", f"#!/bin/sh\n{sh.gate}")
-    site.sshd.stop()
-    if works:
-        assert site.wait(job_id)["reason"] == "Lost on the node n01: it stopped answering"
-    else:
-        until(lambda: "fence command failed" in site.log())
-    sh.open_gate()
-    site.sshd.start()
-    state = site.wait(job_id)["state"]
-    assert (log.read_text(), state) == ("n01\n", "failed" if works else "completed")
-
-
-@over_ssh
-def test_no_job_is_given_up_while_most_of_a_large_site_is_silent(world, new_site):
-    site = new_site()
-    site.node_keys(ssh=True)
-    # With no pinned key these never connect.
-    others = "".join(f'[[nodes]]\nname = "m{n}"\nssh = "{site.sshd.login}"\n' for n in range(7))
-    sh = up(site, world, 'node_grace = "00:00:01"', others)
-    job_id = sh.begin("sbatch --no-requeue -w n01", f"#!/bin/sh\n{sh.gate}")
-    site.sshd.stop()
-    until(lambda: "8 of 8 nodes are silent" in site.log())
-    assert site.job(job_id)["state"] == "running"
-    sh("scontrol update NodeName=n01 State=DRAIN Reason=burnt")
-    assert site.wait(job_id)["state"] == "failed"
-    sh.open_gate()
-
-
-@over_ssh
 def test_doctor_names_each_disagreement(world, new_site):
-    site = new_site()
+    site = new_site().with_short_timers()
     sh = up(site, world)
     ends = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")
     assert site.fairway("doctor").stdout == "The database and 1 node agree.\n"

@@ -1,6 +1,7 @@
 """A full disk is named, costs no job, and needs nothing but free space."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,10 +11,12 @@ import pytest
 import requests
 
 from nodes.agent import bootstrap
+from tests.backup.support import migrated
 from tests.site.test_recovery import parent_of
 from tests.support.hosts import Disks
 from tests.support.servers import ME, Postgres, children_of
 from tests.support.site import Shell, Site
+from tests.support.templates import copy_postgresql
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.needs("namespaces")
@@ -27,6 +30,7 @@ QUEUES = "".join(f'[[queues]]\nname = "q{number}"\n' for number in range(200))
 class OnDisks(Site):
     def __init__(self, directory, disks, database_url=""):
         super().__init__(directory, database_url)
+        self.with_short_timers()
         self.disks, self.program = disks, [*disks.prefix(), *self.program]
         for path in (self.home, self.home / "mail", self.spool, self.scratch):
             disks.add(path, "64M")
@@ -52,6 +56,12 @@ def start(world, stack, postgresql=False):
         stack.callback(postgres.stop)
     site = OnDisks(world.path(), disks, postgres.new_database() if postgres else "")
     stack.callback(site.close)
+    template = migrated(world.new_site("postgresql" if postgres else "sqlite"))
+    if postgres:
+        copy_postgresql(template.database_url, site.database_url)
+    else:
+        shutil.copytree(template.home / "private", disks.outside(site.home / "private"))
+    template.close()
     site.postgres, node = postgres, f'name = "n01"\ncpus = 8\n{site.node_keys(ssh=False)}'
     return site.up(f'[defaults]\nmem = "100MB"\n[[nodes]]\n{node}')
 
@@ -98,10 +108,17 @@ def test_mail_waits_for_space_in_its_directory(world, small):
     site, sh, mail = small, shell(world, small), small.home / "mail"
     site.disks.fill(mail)
     sh.finish("qsub -d . -m e", "true")
-    errors = "from scheduling.models import Mail; print(Mail.objects.get().error)"
-    until(lambda: "No space left" in site.fairway("shell", "-v0", "-c", errors).stdout)
+
+    def in_django(code):
+        return site.fairway(
+            "shell", "-v0", "-c", f"from scheduling.models import Mail; {code}"
+        ).stdout
+
+    until(lambda: "No space left" in in_django("print(Mail.objects.get().error)"))
     assert f"The disk of {mail} is nearly full" in site.fairway("doctor", check=False).stdout
     site.disks.free_space(mail)
+    # As if the pause before the next try had passed.
+    in_django("Mail.objects.exclude(due_at=None).update(due_at=Mail.objects.get().created_at)")
     until(lambda: list(site.disks.outside(mail).glob("*.eml")), "the mail")
     [message] = site.disks.outside(mail).iterdir()
     assert "Execution terminated" in message.read_text()

@@ -15,7 +15,7 @@ from django.db import connection
 
 from scheduling.db.bulk_upsert import write
 from scheduling.models import Inbox
-from tests.backup.support import execute
+from tests.backup.support import execute, migrated
 from tests.support import needs
 from tests.support.servers import PgBouncer, Sshd
 from tests.support.site import FAIRWAY, Shell, Site
@@ -31,7 +31,7 @@ def one_node(site, ssh=True):
 
 
 class MadeSite(Site):
-    """It is started by `make run`, in a copy of the checkout that has nothing built."""
+    """A site that is started by `make run`, in a copy of the checkout that has nothing built."""
 
     def __init__(self, directory, database_url, python):
         super().__init__(directory, database_url)
@@ -54,16 +54,21 @@ class MadeSite(Site):
 @pytest.mark.needs("make")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("version", VERSIONS)
-def test_make_run_from_a_fresh_checkout_runs_jobs(world, request, version):
+def test_the_controller_and_the_agent_run_jobs_on_that_python(world, request, version):
+    """The tests' own Python has its libraries. Any other gets them by `make run` in a new copy."""
     python, programs = needs.python(version), world.directory()
-    site = MadeSite(world.path(), world.new_site("postgresql").database_url, python)
+    site = world.new_site("postgresql")
+    is_own_python = version == f"{sys.version_info.major}.{sys.version_info.minor}"
+    if not is_own_python:
+        site = MadeSite(world.path(), site.database_url, python)
     request.addfinalizer(site.close)
     (programs / "python3").symlink_to(python)
     path = f'ForceCommand PATH={programs}:$PATH; case "$SSH_ORIGINAL_COMMAND" in'
     path += ' *sftp*) exec /usr/lib/openssh/sftp-server;; *) eval "$SSH_ORIGINAL_COMMAND";; esac'
     site.sshd = Sshd(site.directory / "sshd", site.public_key(), path)
     sh = Shell(site.up(one_node(site), seconds=480), world.directory())
-    assert f"version = {version}." in (site.tree / ".venv/pyvenv.cfg").read_text()
+    if not is_own_python:
+        assert f"version = {version}." in (site.tree / ".venv/pyvenv.cfg").read_text()
 
     sh.finish("sbatch -o out --wrap 'readlink /proc/$PPID/exe; srun hostname'")
     agents_python, host = sh.read("out").split()
@@ -83,7 +88,7 @@ def test_the_classifiers_name_every_version_from_the_oldest_to_the_newest():
 
 @pytest.mark.needs("old sqlite")
 def test_an_old_sqlite_migrates_runs_lists_and_backs_up(world, new_site):
-    site, copy = new_site(from_nothing=True), new_site(from_nothing=True)
+    site, copy = new_site(from_nothing=True), migrated(new_site())
     # The usual library comes second, for the newer functions that Python links to and never calls.
     usual = re.search(r"/\S+/libsqlite3\.so\S*", Path("/proc/self/maps").read_text())[0]
     for each in (site, copy):
@@ -96,7 +101,7 @@ def test_an_old_sqlite_migrates_runs_lists_and_backs_up(world, new_site):
     assert len(sh("squeue -h").splitlines()) == 2
     sh(f"qstat; sinfo; scontrol release {first}")
     assert site.wait(second)["state"] == "completed"
-    assert sh("sacct -nXP -o State").split() == ["COMPLETED"] * 4
+    assert sh("sacct -nXP -S 2025-01-01 -o State").split() == ["COMPLETED"] * 4
     assert site.api("GET", "overview/").ok
     site.fairway("backup", backup := world.path())
     assert "Restored 2 jobs" in copy.fairway("restore", "--rehearsal", backup).stdout
@@ -124,8 +129,7 @@ def test_no_statement_has_more_parameters_than_sqlite_takes():
 @over_ssh
 @pytest.mark.needs("pgbouncer")
 def test_a_site_runs_through_pgbouncer_under_a_servers_time_limits(world, request, new_site):
-    site = new_site("postgresql")
-    site.command("doctor")
+    site = migrated(new_site("postgresql"))
     name = site.database_url.rpartition("/")[2]
     with psycopg.connect(site.database_url, autocommit=True) as own:
         for setting in ("idle_session_timeout = '1s'", "lock_timeout = '100ms'"):

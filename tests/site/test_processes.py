@@ -9,7 +9,7 @@ import requests
 from portal.monitoring.processes import judge
 from scheduling import process_records
 from scheduling.process_records import Record
-from tests.backup.support import execute
+from tests.backup.support import execute, migrated
 from tests.support.waiting import free_port, until
 
 # Fairway, with a fault in a part for as long as the home has a file of that part's name.
@@ -43,15 +43,15 @@ cli.main()
 
 
 def faulty(site):
-    site.command("doctor")
-    site.public_key()
-    site.program, site.port = [sys.executable, "-c", FAULTY], free_port()
+    migrated(site.with_short_timers()).public_key()
+    find_source = f"import sys; sys.path.insert(0, {str(site.source)!r})"
+    site.program, site.port = [sys.executable, "-c", find_source + FAULTY], free_port()
     site.url = f"http://127.0.0.1:{site.port}"
     return site
 
 
 def start(site, *arguments):
-    """Returns what gives all that it has printed."""
+    """Start a command, and return a function that reads all that it has printed."""
     with open(output := site.directory / "printed", "w") as file:
         command = site.command(*arguments, "--port", site.port)
         site.process = subprocess.Popen(command, env=site.environment, stdout=file, stderr=file)
@@ -100,7 +100,7 @@ def test_up_is_not_ready_until_every_part_is_and_all_three_name_the_cause(new_si
 @pytest.mark.needs("postgresql")
 def test_a_loop_that_beats_and_dies_shows_on_another_controller(new_site):
     first = faulty(new_site("postgresql")).up()
-    second = new_site().join(first)
+    second = new_site().with_short_timers().join(first)
     second.port = free_port()
     second.url, printed = f"http://127.0.0.1:{second.port}", start(second, "serve", "web")
     until(lambda: "Fairway is ready" in printed(), printed)
@@ -143,7 +143,7 @@ def test_a_process_whose_record_cannot_be_written_is_ready_once_it_can(
     settings, tmp_path, monkeypatch
 ):
     settings.PRIVATE_DIR = tmp_path
-    monkeypatch.setattr(process_records, "_own", None)
+    monkeypatch.setattr(process_records, "_own_descriptor", None)
     monkeypatch.setattr(process_records, "_part", "")
     (obstacle := tmp_path / "processes").touch()
     process_records.begin("tasks")
@@ -154,12 +154,12 @@ def test_a_process_whose_record_cannot_be_written_is_ready_once_it_can(
 
 @pytest.mark.both_setups
 def test_a_database_is_not_migrated_beneath_a_running_site(new_site, setup):
-    site = new_site(setup).up()
+    site = new_site(setup).with_short_timers().up()
     site.public_key()
     execute(site, "DROP TABLE portal_rehearsal")
     execute(site, "DROP TABLE portal_processfault")
     execute(site, "DELETE FROM django_migrations WHERE app = 'portal'")  # As in the first release.
-    elsewhere = new_site().join(site) if site.database_url else None
+    elsewhere = new_site().with_short_timers().join(site) if site.database_url else None
     commands = [("serve", "web"), ("doctor",)] if elsewhere else [("migrate",), ("site", "export")]
     for command in commands:
         done = (elsewhere or site).fairway(*command, check=False)

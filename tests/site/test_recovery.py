@@ -8,9 +8,11 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from tests.backup.support import execute, migrated
 from tests.support.leftovers import leftovers
 from tests.support.servers import Postgres, Smtp, children_of
 from tests.support.site import Shell, Site
+from tests.support.templates import copy_postgresql
 from tests.support.waiting import is_alive, until
 
 over_ssh = pytest.mark.needs("sshd")
@@ -18,8 +20,10 @@ over_ssh = pytest.mark.needs("sshd")
 
 @pytest.fixture
 def start(world, new_site):
-    def start(setup, grace="00:05:00", smtp=None):
+    def start(setup, grace="00:05:00", smtp=None, short_timers=False):
         site = new_site(setup, smtp)
+        if short_timers:
+            site.with_short_timers()
         node = (
             f'[[nodes]]\nname = "n01"\ncpus = 8\nmem = "8GB"\n{site.node_keys(ssh="ssh" in setup)}'
         )
@@ -102,7 +106,7 @@ def test_a_job_outlives_its_agent_but_not_its_shepherd(start, setup):
 
 @over_ssh
 def test_a_link_comes_back_with_the_result_and_takes_the_cancel_that_waited(start):
-    site, sh = start("sqlite-ssh")
+    site, sh = start("sqlite-ssh", short_timers=True)
     ends = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done")
     cancelled = sh.begin("sbatch --wrap 'echo $$ > pid; : > reached; exec sleep 999'")
     site.sshd.stop()
@@ -120,7 +124,7 @@ def test_a_link_comes_back_with_the_result_and_takes_the_cancel_that_waited(star
 
 @over_ssh
 def test_after_the_grace_a_job_is_rerun_or_failed_and_its_old_run_killed(start):
-    site, sh = start("sqlite-ssh", grace="00:00:02")
+    site, sh = start("sqlite-ssh", grace="00:00:02", short_timers=True)
     script = f"#!/bin/sh\necho $$ >> pids.$SLURM_JOB_ID\n{sh.gate}"
     again, once = sh.begin("sbatch", script), sh.begin("sbatch --no-requeue", script)
     script = "#!/bin/sh\n: > reached; until [ -e late ]; do sleep .05; done"
@@ -144,7 +148,7 @@ def test_after_the_grace_a_job_is_rerun_or_failed_and_its_old_run_killed(start):
 
 @over_ssh
 def test_force_ends_a_job_whose_node_does_not_answer(start):
-    site, sh = start("sqlite-ssh")
+    site, sh = start("sqlite-ssh", short_timers=True)
     job_id = sh.begin("qsub -d .", f"echo $$ > pid\n{sh.gate}")
     site.sshd.stop()
     sh(f"qdel {job_id}")
@@ -156,10 +160,11 @@ def test_force_ends_a_job_whose_node_does_not_answer(start):
 
 
 @pytest.mark.needs("postgresql")
-def test_a_restart_of_postgresql_loses_nothing(world):
+def test_a_restart_of_postgresql_loses_nothing(world, new_site):
     postgres = Postgres(world.path())
-    site = Site(world.path(), postgres.new_database())
+    site = Site(world.path(), postgres.new_database()).with_short_timers()
     try:
+        copy_postgresql(migrated(new_site("postgresql")).database_url, site.database_url)
         sh = Shell(site.up(), world.directory())
         job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done")
         postgres.stop()
@@ -175,19 +180,21 @@ def test_a_restart_of_postgresql_loses_nothing(world):
 
 def test_mail_waits_for_a_server_that_is_away(start):
     smtp = Smtp()
-    site, sh = start("sqlite-local", smtp=smtp)
+    site, sh = start("sqlite-local", smtp=smtp, short_timers=True)
     sh.finish("qsub -m e -M someone@example.org", "true")
-    tried = "from scheduling.models import Mail; print(Mail.objects.exclude(error='').count())"
-    until(lambda: site.fairway("shell", "-v0", "-c", tried).stdout == "1\n", "a failed try")
+    until(lambda: execute(site, "SELECT 1 FROM scheduling_mail WHERE error != ''"), "a failed try")
     try:
-        assert "Execution terminated" in smtp.start().to("someone@example.org", 1)[0].lines
+        smtp.start()
+        # As if the pause before the next try had passed.
+        execute(site, "UPDATE scheduling_mail SET due_at = created_at WHERE due_at IS NOT NULL")
+        assert "Execution terminated" in smtp.to("someone@example.org", 1)[0].lines
     finally:
         smtp.stop()
 
 
 @pytest.mark.needs("postgresql")
 def test_postgresql_analyses_its_tables_when_the_queue_has_grown(new_site):
-    site = new_site("postgresql-local").up()
+    site = new_site("postgresql-local").with_short_timers().up()
     held = [{"script": "#!/bin/sh\n#SBATCH --hold\ntrue\n"}] * 501
     site.api("POST", "jobs/", json=held).raise_for_status()
     asked = "SELECT relname FROM pg_stat_user_tables WHERE last_analyze IS NOT NULL ORDER BY 1"

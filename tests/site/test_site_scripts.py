@@ -6,17 +6,35 @@ from scheduling.models import Site
 from tests.support.site import Shell
 from tests.support.waiting import until
 
+NODES = 6
+NO_SCRIPTS = {"prolog": "", "epilog": "", "health_check": "", "script_time_limit": "00:01:00"}
+
+
+def site_file(site, directory, settings, nodes, in_service):
+    """HERE in a setting stands for the directory. The nodes after `in_service` are drained."""
+    text = "[site]\n" + "".join(f"{key} = '{value}'\n" for key, value in settings.items())
+    for number in range(nodes):
+        text += f'[[nodes]]\nname = "n{number}"\nlocal = true\nscratch = "{site.scratch}"\n'
+        text += f"drained = {str(number >= in_service).lower()}\n"
+    return text.replace("HERE", str(directory))
+
 
 @pytest.fixture
-def start(world, new_site):
-    def make(nodes=1, **settings):
-        site, directory = new_site(), world.directory()
-        text = "[site]\n" + "".join(f"{key} = '{value}'\n" for key, value in settings.items())
-        for number in range(nodes):
-            text += f'[[nodes]]\nname = "n{number}"\nlocal = true\nscratch = "{site.scratch}"\n'
-        return Shell(site.up(text.replace("HERE", str(directory))), directory)
+def start(world):
+    """Gives this file's shared site some scripts and nodes, and returns a shell on it."""
 
-    return make
+    def new_site():
+        site = world.new_site("sqlite").with_short_timers()
+        return site.up(site_file(site, "", NO_SCRIPTS, NODES, NODES))
+
+    def configure(nodes=1, **settings):
+        directory = world.directory()
+        site.apply(site_file(site, directory, NO_SCRIPTS | settings, NODES, nodes))
+        return Shell(site, directory)
+
+    site = world.once(__name__, new_site, "close", within=__file__)
+    yield configure
+    site.clear()
 
 
 def test_they_run_around_every_job_without_its_variables(start):
@@ -56,7 +74,10 @@ def test_a_script_typed_in_a_browser_has_unix_line_ends():
 def test_a_job_can_be_cancelled_in_its_prolog(start):
     sh = start(prolog="touch HERE/reached; sleep 999")
     sh(f"scancel {(job_id := sh.begin('sbatch --wrap true'))}")
-    assert (sh.site.wait(job_id)["state"], "drain" in sh("sinfo")) == ("cancelled", False)
+    assert (sh.site.wait(job_id)["state"], "DRAIN" in sh("scontrol show node n0")) == (
+        "cancelled",
+        False,
+    )
 
 
 def test_a_failing_epilog_drains_and_leaves_the_jobs_result(start):
@@ -74,10 +95,13 @@ def test_a_failing_health_check_drains_and_running_jobs_go_on(start):
     assert sh.site.wait(job_id)["state"] == "completed"
 
 
-def test_no_job_starts_until_the_check_has_passed(start):
+def test_no_job_starts_until_the_check_has_passed(world, new_site):
     """After the node connects, is resumed, has its check changed, and has a new leader."""
     check = "echo {} >> HERE/checks; until [ -e HERE/verdict ]; do sleep .05; done; . HERE/verdict"
-    sh = start(health_check=check.format(1))
+    site, directory = new_site().with_short_timers(), world.directory()
+    sh = Shell(
+        site.up(site_file(site, directory, {"health_check": check.format(1)}, 1, 1)), directory
+    )
 
     def waits_for_the_check(number):
         until(lambda: len(sh.wait_for("checks").split()) == number)

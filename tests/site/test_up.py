@@ -1,5 +1,6 @@
 """`fairway up` and the admin's other commands."""
 
+import shutil
 import signal
 import socket
 import stat
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import requests
 
+from tests.backup.support import migrated
 from tests.support.servers import ME, children_of
 from tests.support.site import Shell, Site
 from tests.support.waiting import is_alive, until
@@ -19,11 +21,8 @@ def descendants(pid):
     return [found for child in children_of(pid) for found in (child, *descendants(child))]
 
 
-@pytest.mark.both_setups
-def test_with_nothing_configured_this_machine_runs_a_job_and_mail_becomes_a_file(
-    world, new_site, setup
-):
-    site = new_site(setup, from_nothing=True).up()
+def test_with_nothing_configured_this_machine_runs_a_job_and_mail_becomes_a_file(world, new_site):
+    site = new_site(from_nothing=True).up()
     sh = Shell(site, world.directory())
     sh.environment["PATH"] = "/usr/bin:/bin"
     exports = site.fairway("env").stdout
@@ -45,18 +44,18 @@ def test_a_sign_in_link_works_once(new_site):
     assert (done.returncode, done.stderr) == (1, "fairway: there is no active user nobody-at-all\n")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_no_process_of_the_portal_outlives_it_but_a_job_does(world, new_site, number):
+def test_no_process_of_the_portal_outlives_it_but_a_job_does(world, new_site):
     site = new_site().up()
-    sh = Shell(site, world.directory())
-    job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done; exit 3")
-    processes = descendants(site.process.pid)
-    assert site.down(number) == (0 if number != signal.SIGKILL else -number)
-    until(lambda: not any(map(is_alive, processes)), "the portal's processes to end")
-    assert "is `fairway up` running?" in sh.run("squeue").stderr
-    sh.open_gate()
-    sh.wait_for("out", "done")
-    assert site.up().wait(job_id)["exit_status"] == 3
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGKILL):
+        sh = Shell(site, world.directory())
+        job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done; exit 3")
+        processes = descendants(site.process.pid)
+        assert site.down(number) == (0 if number != signal.SIGKILL else -number)
+        until(lambda pids=processes: not any(map(is_alive, pids)), "the portal's processes to end")
+        assert "is `fairway up` running?" in sh.run("squeue").stderr
+        sh.open_gate()
+        sh.wait_for("out", "done")
+        assert site.up().wait(job_id)["exit_status"] == 3
 
 
 def test_a_port_in_use_gets_one_message_and_changes_nothing(new_site):
@@ -82,8 +81,9 @@ def test_a_database_that_does_not_answer_gets_one_message(new_site):
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
 
 
-def test_a_home_may_have_a_long_path_with_blanks(world):
+def test_a_home_may_have_a_long_path_with_blanks(world, new_site):
     site = Site(world.path() / ("a long name " * 12))
+    shutil.copytree(migrated(new_site()).home, site.home)
     try:
         Shell(site.up(), world.directory()).finish("sbatch --wrap 'srun true'")
     finally:
@@ -108,7 +108,7 @@ def test_other_commands_are_djangos_and_the_migrations_are_complete(new_site):
 
 
 def test_the_wheel_runs_away_from_the_checkout(world, new_site):
-    site, target = new_site(), world.path()
+    site, target = migrated(new_site()), world.path()
     install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
     subprocess.run([*install, "--target", target, Path(__file__).parents[2]], check=True)
     assert {path.name for path in (target / "bin").iterdir()} == {"fairway"}

@@ -1,26 +1,15 @@
 """A site is started on what an earlier release stored, or with another agent while jobs run."""
 
-import shutil
 import sqlite3
 import sys
 from contextlib import closing
 from pathlib import Path
 
-import pytest
-
 from tests.backup.support import RELEASED, execute, migrated
 from tests.support.servers import ME
-from tests.support.site import FAIRWAY, Shell
+from tests.support.short_timers import copy_source
+from tests.support.site import Shell
 from tests.support.waiting import is_alive, until
-
-TREE = Path(FAIRWAY[1]).parent
-
-
-def release(directory):
-    """The command of a copy of Fairway."""
-    for name in ("portal", "scheduling", "nodes", "templates", "static"):
-        shutil.copytree(TREE / name, directory / name)
-    return [sys.executable, shutil.copy(TREE / "manage.py", directory)]
 
 
 def parent(pid):
@@ -28,8 +17,8 @@ def parent(pid):
 
 
 def test_a_new_agent_takes_over_running_jobs_and_waiting_results(world, new_site, setup):
-    site, tree = new_site(setup), world.directory()
-    site.program = release(tree)
+    site, tree = migrated(new_site(setup)), world.directory()
+    site.program = [sys.executable, copy_source(tree)]
     keys = site.node_keys(ssh="ssh" in setup)
     site.up(f'[[nodes]]\nname = "n01"\ncpus = 3\nmem = "3GB"\n{keys}')
     shells = [Shell(site, world.directory()) for _ in range(3)]
@@ -94,7 +83,6 @@ def test_the_database_of_the_first_release_opens_whole_and_its_jobs_run(world, n
     assert "Traceback" not in site.log()
 
 
-@pytest.mark.both_setups
 def test_a_backup_of_the_released_database_restores_and_is_migrated(new_site, setup):
     site, sample = migrated(new_site(setup)), RELEASED / "backup-1.gz"
     assert "Restored 5 jobs and 5 charges" in site.fairway("restore", sample).stdout

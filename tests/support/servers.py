@@ -64,6 +64,10 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name}")
         return self._url(name)
 
+    def drop(self, url):
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
     def replace(self, url, template_url):
         """Make one database a copy of another."""
         name, template = (text.rpartition("/")[2] for text in (url, template_url))

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import textwrap
 import tomllib
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psycopg
@@ -21,6 +21,7 @@ import requests
 
 from nodes.ssh import keys
 from tests.support.servers import ME, Sshd
+from tests.support.short_timers import source_with_short_timers
 from tests.support.waiting import until
 
 FAIRWAY = [sys.executable, str(Path(__file__).parents[2] / "manage.py")]
@@ -47,11 +48,20 @@ class Site:
         self.environment["FAIRWAY_EMAIL_URL"] = smtp.url if smtp else ""
         self.program, self.process, self.sshd = FAIRWAY, None, None
         self.port, self._tokens = 0, {}
+        self._usual_program = FAIRWAY
+        self.on_close = ExitStack()
+
+    def with_short_timers(self):
+        """Run the copy of Fairway that notices failures sooner. Call this before any command."""
+        self.source = source_with_short_timers(self.directory.parent)
+        self.program = self._usual_program = [sys.executable, str(self.source / "manage.py")]
+        return self
 
     def _is_usual(self):
-        """Whether its home and database are where, and what, the tests expect."""
+        """Whether the test has left the program, the home and the database as they were."""
         found = [self.environment.get(f"FAIRWAY_{name}") for name in ("HOME", "DATABASE_URL")]
-        return self.program == FAIRWAY and found == [str(self.home), self.database_url]
+        expected = [str(self.home), self.database_url]
+        return self.program == self._usual_program and found == expected
 
     def command(self, *arguments):
         """The arguments that run `fairway`. Only the usual program and database get `fill`."""
@@ -175,6 +185,7 @@ class Site:
             self.sshd.stop()
         for news in list(self.directory.glob("**/spool/**/news")):
             news.unlink()  # An idle agent leaves when its spool has gone.
+        self.on_close.close()
 
 
 class Shell:

@@ -20,6 +20,13 @@ def _run(program, *arguments):
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
+def copy_postgresql(source_url, target_url):
+    """Fill an empty database from another, which may be on another server."""
+    dump = subprocess.check_output([f"{needs.postgres_directory()}/pg_dump", source_url])
+    command = [f"{needs.postgres_directory()}/psql", "-X", "--set=ON_ERROR_STOP=1", target_url]
+    subprocess.run(command, input=dump, check=True, stdout=subprocess.DEVNULL)
+
+
 class Templates:
     """Each method fills a site's database, unless the test has put something there."""
 
@@ -69,5 +76,8 @@ class Templates:
             if connection.execute("SELECT FROM pg_tables WHERE schemaname = 'public'").rowcount:
                 return
         postgres.replace(site.database_url, self._postgresql_template(postgres))
+        # A database has a thousand files. Deleting them is quick until the kernel has written them
+        # out, and can take minutes at the end of a run, on a disk that discards freed blocks.
+        site.on_close.callback(postgres.drop, site.database_url)
         with psycopg.connect(site.database_url) as connection:
             connection.execute(_NEW_KEY.format(secrets.token_hex(6)))
