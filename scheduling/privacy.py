@@ -34,15 +34,10 @@ def public_text(text: str) -> str:
     return text
 
 
-def is_open(job: Job, user: User) -> bool:
-    """Apply `Job.is_open_to` to a job, or to one of the light rows that listings use for jobs."""
-    return Job.is_open_to(job, user)
-
-
 def text_for(user: User, job: Job, text: str) -> str:
     """Return as much of a text about the job as the user may see."""
     public = public_text(text)
-    return text if text == public or is_open(job, user) else public
+    return text if text == public or job.is_open_to(user) else public
 
 
 def why_for(user: User, job: Job) -> str:
@@ -55,13 +50,13 @@ def why_for(user: User, job: Job) -> str:
 
 def path_for(user: User, job: Job, path: str) -> str:
     """Return one of the job's paths, or `HIDDEN` if the user may not see it."""
-    return path if not path or is_open(job, user) else HIDDEN
+    return path if not path or job.is_open_to(user) else HIDDEN
 
 
 def spec_for(user: User, job: Job) -> JobSpec:
     """Return the job's spec with whatever the user may not see removed. Use it only for display."""
     spec = job.spec
-    if is_open(job, user):
+    if job.is_open_to(user):
         return spec
     return dataclasses.replace(
         spec,

@@ -1,9 +1,12 @@
-"""qsub, for PBS and for Grid Engine."""
+"""qsub, for both PBS and Grid Engine.
+
+Its options are in scheduling/dialects/pbs/options.py and scheduling/dialects/sge/options.py.
+"""
 
 import shlex
 from contextlib import suppress
 
-from portal.commands.common import interactive, job_submission
+from portal.commands.common import flavours, interactive, job_submission
 from portal.commands.common.call import Call
 from portal.commands.pbs import ids
 from portal.commands.sge import formatting
@@ -20,28 +23,20 @@ TABLES = {"pbs": PBS.options, "sge": SGE.options}
 
 def run(call: Call) -> int:
     if call.resume.endswith(interactive.STAGES):
-        return interactive.resume(call, _manner(call))
+        return interactive.resume(call, _interactive_hooks(call))
     if call.resume:
-        return _report_end(call)
-    submission = _read(call)
+        return _report_outcome(call)
+    submission = _read_submission(call)
     if submission.spec.x11 and not (submission.spec.interactive and "DISPLAY" in call.environment):
         raise RequestError(ErrorCode.UNSUPPORTED, "-X needs -I, and DISPLAY to be set")
     if submission.spec.interactive:
         return _begin_interactive(call, submission)
     if submission.test_only:
-        _, (reason, expected) = job_submission.dry_run(call, submission)
-        start = (
-            f"Expected to start at {call.local_time(expected.start):%m/%d/%Y %T}"
-            if expected.start
-            else ""
-        )
-        call.print(
-            *filter(None, (reason, expected.advice, start)), "verification: found suitable queue(s)"
-        )
+        _print_dry_run(call, submission)
         return 0
     job = job_submission.submit_job(call, submission)
     if call.system == "sge":
-        _announce(call, job, submission.terse)
+        _print_sge_confirmation(call, job, submission.terse)
     elif not submission.quiet:
         call.print(ids.job_id(job, call))
     if submission.wait or submission.spec.immediate:
@@ -49,30 +44,45 @@ def run(call: Call) -> int:
     return 0
 
 
+def _print_dry_run(call: Call, submission: Submission) -> None:
+    _, (reason, estimate) = job_submission.dry_run(call, submission)
+    call.print(*filter(None, (reason, estimate.advice)))
+    if estimate.start:
+        call.print(f"Expected to start at {call.local_time(estimate.start):%m/%d/%Y %T}")
+    call.print("verification: found suitable queue(s)")
+
+
 def _begin_interactive(call: Call, submission: Submission) -> int:
-    spec, options = submission.spec, PBS.options.scan(call.arguments)
-    words = options.operands if _is_command(call, options) else [spec.shell] * bool(spec.shell)
+    options = PBS.options.scan(call.arguments)
+    if _is_command(call, options):
+        words = options.operands
+    else:
+        words = [submission.spec.shell] if submission.spec.shell else []
     job = interactive.submit(call, submission, words[:1], words[1:], call.at_terminal)
     call.print(f"qsub: waiting for job {ids.job_id(job, call)} to start")
     return interactive.start_waiting(call, job)
 
 
-def _manner(call: Call) -> interactive.StageHooks:
+def _interactive_hooks(call: Call) -> interactive.StageHooks:
     return interactive.StageHooks(
         on_start=lambda job, _: call.print(f"qsub: job {ids.job_id(job, call)} ready", ""),
         on_end=lambda job, _: call.print("", f"qsub: job {ids.job_id(job, call)} completed"),
     )
 
 
-def _read(call: Call) -> Submission:
-    """`call.system` follows from the options so far; the script's directives have the last word."""
-    options = _scan_by_either(call)
+def _read_submission(call: Call) -> Submission:
+    """Parse the options and the script.
+
+    So far `call.system` was chosen from the options alone. The script's directives override that.
+    """
+    options = _scan_with_either_system(call)
     call.handle_help(options, TABLES[call.system])
     for given in options.given:
         if given.option.refused:
             raise RequestError(ErrorCode.UNSUPPORTED, f"{given.name}: {given.option.refused}")
     path, *arguments = options.operands or ["-"]
-    if _is_command(call, with_defaults := _with_defaults(call, options)):
+    with_defaults = _with_defaults(call, options)
+    if _is_command(call, with_defaults):
         return _read_command(call, options)
     if call.system == "pbs" and "I" in options and not options.operands:
         return interactive.read_submission(call, PBS, [options], "STDIN")
@@ -85,14 +95,14 @@ def _read(call: Call) -> Submission:
     header = DIALECTS[call.system]
     if prefix is None:
         header = reading.dialect_of(text, header) or header
-    by_options = call.system
-    call.system = header.name if header in (PBS, SGE) else by_options
+    system_by_options = call.system
+    if header in (PBS, SGE):
+        call.system = header.name
     try:
         options = TABLES[call.system].scan(call.arguments)
     except RequestError as error:
-        error.message += f" (the script has {header.title} directives)" * (
-            call.system != by_options
-        )
+        if call.system != system_by_options:
+            error.message += f" (the script has {header.title} directives)"
         raise
     if call.request_files and call.system == "pbs" and not reading.dialect_of(text, PBS):
         call.warn(
@@ -117,27 +127,30 @@ def _defaults(call: Call) -> list[ParsedOptions]:
 
 
 def _with_defaults(call: Call, options: ParsedOptions) -> ParsedOptions:
-    """For the options that say how the script is to be read."""
+    """Add the options of .sge_request, which may also set how the script is read (-b, -C)."""
     sources = request_files.after_clear([*_defaults(call), options])
     return ParsedOptions((given for source in sources for given in source.given), options.operands)
 
 
-def _scan_by_either(call: Call) -> ParsedOptions:
-    """Enough to find the script, whose directives may show that the other system is meant."""
+def _scan_with_either_system(call: Call) -> ParsedOptions:
+    """Parse the options well enough to find the script.
+
+    A value that `call.system` refuses may suit the other system, which the script may turn out to
+    be written for.
+    """
     try:
         return TABLES[call.system].scan(call.arguments)
     except RequestError as error:
         with suppress(RequestError):
             other = TABLES["sge" if call.system == "pbs" else "pbs"].scan(call.arguments)
-            is_sge_word = any(
-                len(w) > 2 and w[1] != "-" and w in SGE.options.by_name for w in call.arguments
-            )
+            is_sge_word = any(flavours.is_sge_word(word, SGE.options) for word in call.arguments)
             if error.error_code != ErrorCode.OPTION and not is_sge_word and "b" not in other:
                 return other
         raise
 
 
 def _is_command(call: Call, options: ParsedOptions) -> bool:
+    """Return whether the operands are a command, not a script: after `-b y`, or PBS's `--`."""
     if call.system == "sge":
         return bool(options.get("b"))
     before = call.arguments[: len(call.arguments) - len(options.operands)]
@@ -145,11 +158,13 @@ def _is_command(call: Call, options: ParsedOptions) -> bool:
 
 
 def _read_command(call: Call, options: ParsedOptions) -> Submission:
-    if not (words := options.operands):
+    words = options.operands
+    if not words:
         raise RequestError(ErrorCode.SCRIPT, "-b y needs a command to run", "empty")
     # Grid Engine hands the words to a shell as they are; PBS runs the program itself.
     by_shell = call.system == "sge" and _with_defaults(call, options).get("shell", True)
-    text = "#!/bin/sh\n" + (" ".join(words) if by_shell else f"exec {shlex.join(words)}") + "\n"
+    command = " ".join(words) if by_shell else f"exec {shlex.join(words)}"
+    text = f"#!/bin/sh\n{command}\n"
     name = (words[0].split() or ["STDIN"])[0] if call.system == "sge" else "STDIN"
     return reading.read(
         text,
@@ -163,37 +178,39 @@ def _read_command(call: Call, options: ParsedOptions) -> Submission:
     )
 
 
-def _announce(call: Call, job: Job, terse: bool) -> None:
+def _print_sge_confirmation(call: Call, job: Job, terse: bool) -> None:
     job_id = f"{job.id}.{formatting.submitted_range(job)}" if job.array else str(job.id)
     kind = "job-array" if job.array else "job"
     call.print(job_id if terse else f'Your {kind} {job_id} ("{job.name}") has been submitted')
 
 
-def _report_end(call: Call) -> int:
+def _report_outcome(call: Call) -> int:
+    """Go on waiting for the job or, once the wait is over, report it and return a status."""
     job, tasks = job_submission.poll_job(call)
     if call.system == "pbs":
-        return _pbs_status(call, job)
+        return _report_pbs_job(call, job)
     if any(task.cause == "immediate" for task in tasks):
         call.print_error("Your qsub request could not be scheduled; try again later.")
         return 1
     if call.resume.endswith("start") and job.started_at:
         call.print(f"Your immediate job {job.id} has been successfully scheduled.")
         return 0
-    statuses = [_sge_status(call, task) for task in tasks if task.is_finished or task.cause]
+    statuses = [_report_sge_task(call, task) for task in tasks if task.is_finished or task.cause]
     return next(filter(None, statuses), 0)
 
 
-def _pbs_status(call: Call, job: Job) -> int:
+def _report_pbs_job(call: Call, job: Job) -> int:
     if job.exit_status is None:
         outcome = "ended without an exit status" if job.started_at else "did not run"
         call.print_error(f"qsub: {ids.job_id(job, call)} {outcome}: {job.why}")
         return 3
     if job.state != "completed" and not job.exit_status:
         call.print_error(f"qsub: {ids.job_id(job, call)}: {job.why}")
-    return job.exit_status or int(job.state != "completed")
+        return 1
+    return job.exit_status
 
 
-def _sge_status(call: Call, task: Task) -> int:
+def _report_sge_task(call: Call, task: Task) -> int:
     name = f"{task.job.id}.{task.indices}" if task.job.array else str(task.job.id)
     attempt = task.attempt
     if task.state == State.ERROR or not attempt or attempt.exit_status is None:

@@ -1,4 +1,14 @@
-"""Which function answers each command, and whose wording a refusal gets."""
+"""The table of commands: each command's options, and the function that runs it.
+
+To add a command such as `sstat`:
+
+1. Write slurm/sstat.py, with an `OPTIONS` table and `run(call)`. slurm/sprio.py is a short model.
+2. Add it to `SLURM` below, and to `LISTINGS` if it reads many jobs or nodes.
+3. Add its name to the commands in portal/client/__init__.py, so that it is installed.
+4. Run `make docs`, which rewrites docs/commands.md from the option tables.
+
+A command fails by raising `RequestError`, which its system's errors.py then prints.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +18,7 @@ from portal.commands.common import flavours, in_job
 from portal.commands.common.call import Call
 from portal.commands.pbs import control as pbs_control
 from portal.commands.pbs import errors as pbs_errors
-from portal.commands.pbs import logs, pbsnodes, qselect
+from portal.commands.pbs import pbsdsh, pbsnodes, qcat, qselect, tracejob
 from portal.commands.pbs import qstat as pbs_qstat
 from portal.commands.pbs import reservations as pbs_reservations
 from portal.commands.sge import control as sge_control
@@ -35,6 +45,8 @@ from scheduling.dialects.options import Table
 
 
 class Command(NamedTuple):
+    """One system's version of a command. `run` returns the exit status."""
+
     options: Table
     run: Callable[[Call], int]
 
@@ -49,11 +61,11 @@ PBS = {
     "qsig": Command(pbs_control.QSIG, pbs_control.qsig),
     "qrerun": Command(pbs_control.QRERUN, pbs_control.qrerun),
     "qselect": Command(qselect.OPTIONS, qselect.run),
-    "qcat": Command(logs.QCAT, logs.qcat),
-    "qtail": Command(logs.QTAIL, logs.qtail),
-    "tracejob": Command(logs.TRACEJOB, logs.tracejob),
+    "qcat": Command(qcat.QCAT, qcat.qcat),
+    "qtail": Command(qcat.QTAIL, qcat.qtail),
+    "tracejob": Command(tracejob.OPTIONS, tracejob.run),
     "pbsnodes": Command(pbsnodes.OPTIONS, pbsnodes.run),
-    "pbsdsh": Command(in_job.PBSDSH, in_job.pbsdsh),
+    "pbsdsh": Command(pbsdsh.OPTIONS, pbsdsh.run),
     "pbs_rsub": Command(pbs_reservations.RSUB, pbs_reservations.rsub),
     "pbs_rstat": Command(pbs_reservations.RSTAT, pbs_reservations.rstat),
     "pbs_rdel": Command(pbs_reservations.RDEL, pbs_reservations.rdel),
@@ -74,12 +86,19 @@ SGE = {
     "qrdel": Command(sge_reservations.QRDEL, sge_reservations.qrdel),
 }
 SLURM = {
-    module.__name__.rpartition(".")[2]: Command(module.OPTIONS, module.run)
-    for module in (
-        *(sbatch, srun, salloc, squeue, scancel, scontrol),
-        *(sinfo, sacct, sacctmgr, sshare, sprio),
-    )
+    "sbatch": Command(sbatch.OPTIONS, sbatch.run),
+    "srun": Command(srun.OPTIONS, srun.run),
+    "salloc": Command(salloc.OPTIONS, salloc.run),
+    "squeue": Command(squeue.OPTIONS, squeue.run),
+    "scancel": Command(scancel.OPTIONS, scancel.run),
+    "scontrol": Command(scontrol.OPTIONS, scontrol.run),
+    "sinfo": Command(sinfo.OPTIONS, sinfo.run),
+    "sacct": Command(sacct.OPTIONS, sacct.run),
+    "sacctmgr": Command(sacctmgr.OPTIONS, sacctmgr.run),
+    "sshare": Command(sshare.OPTIONS, sshare.run),
+    "sprio": Command(sprio.OPTIONS, sprio.run),
 }
+# These can take long, so only a few run at once: see server.py.
 LISTINGS = frozenset(
     {
         "qstat",
@@ -95,6 +114,7 @@ LISTINGS = frozenset(
     }
 )
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}
+# Fairway's own programs, which belong to no system.
 HELPER_COMMANDS: dict[str, Callable[[Call], int]] = {
     "fairway-rsh": rsh.run,
     "fairway-stage": in_job.stage,
@@ -104,8 +124,11 @@ _REPORTERS = {"pbs": pbs_errors.report, "sge": sge_errors.report, "slurm": slurm
 
 
 def run(call: Call) -> int:
+    """Run the command that the call names, and return its exit status."""
     tables = {
-        name: found[call.name].options for name, found in SYSTEMS.items() if call.name in found
+        name: commands[call.name].options
+        for name, commands in SYSTEMS.items()
+        if call.name in commands
     }
     if call.name in HELPER_COMMANDS:
         try:

@@ -1,4 +1,4 @@
-"""fairway-rsh, which MPI's launchers and other tools call in place of ssh."""
+"""fairway-rsh runs a command on another node of the job. MPI launchers use it in place of ssh."""
 
 from portal.commands.common import in_job
 from portal.commands.common.call import Call
@@ -16,16 +16,16 @@ OPTIONS = Table(
 
 
 def run(call: Call) -> int:
-    """With `resume`, a client asks whether an attempt is still open."""
+    """Run the remote command. A call with `resume` only asks whether that attempt is still open."""
     if call.resume:
         return 0 if in_job.is_attempt_open(call.resume) else 3
-    # A script may tell MPICH or Intel MPI to use Slurm. They then pass this program srun's options.
+    # If a script sets MPICH or Intel MPI to use Slurm, they pass this program srun's options.
     if "--nodelist" in call.arguments[:8] and call.arguments[0].startswith("-"):
         call.arguments = ["--mpi=none", "--overlap", *call.arguments]
         return srun.run(call)
-    before = OPTIONS.scan(call.arguments)
-    after = OPTIONS.scan(before.operands[1:])  # Both rsh and ssh take options after the host too.
-    if not after.operands:
+    before_host = OPTIONS.scan(call.arguments)
+    after_host = OPTIONS.scan(before_host.operands[1:])  # rsh and ssh take options here too.
+    if not after_host.operands:
         raise RequestError(ErrorCode.OPTION, "give a node of this job, and a command")
-    stdin = "n" not in before and "n" not in after
-    return in_job.remote_shell(call, before.operands[0], after.operands, stdin=stdin)
+    stdin = "n" not in before_host and "n" not in after_host
+    return in_job.remote_shell(call, before_host.operands[0], after_host.operands, stdin=stdin)

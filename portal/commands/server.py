@@ -1,4 +1,4 @@
-"""The commands' end of the Unix socket. The kernel says who is calling."""
+"""The WSGI application behind the commands' Unix socket. The kernel identifies the caller."""
 
 import json
 import logging
@@ -21,16 +21,18 @@ from scheduling.core.units import MB
 log = logging.getLogger(__name__)
 MAX_CALL_BYTES = 16 * MB
 TOO_LARGE = wire.pack([("stderr", b"The call is too large.\n"), ("exit", b"1"), ("end", b"")])
-_listings = worker_pool.BoundedPool(2)
+_listing_pool = worker_pool.BoundedPool(2)
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
     uid = peer_uid(environ["gunicorn.socket"])
-    # The switchboard speaks for others. Whoever has its account has the database anyway.
+    # The gateway relays calls from nodes, and names their caller in a header. Only Fairway's own
+    # account may do so, and that account can write to the database anyway.
     relayed = environ.get("HTTP_FAIRWAY_CALLER") if uid == os.getuid() else None
     try:
         caller = Caller(*json.loads(relayed)) if relayed else Caller.here(uid)
-        if (length := int(environ.get("CONTENT_LENGTH") or 0)) > MAX_CALL_BYTES:
+        length = int(environ.get("CONTENT_LENGTH") or 0)
+        if length > MAX_CALL_BYTES:
             raise ValueError("the call is too large")
         call = Call(wire.unpack(environ["wsgi.input"].read(length)), caller)
     except ValueError:
@@ -43,11 +45,16 @@ def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iter
 
 
 def answer(call: Call) -> bytes:
-    """However many listings are asked for, a submission never queues behind them."""
-    return _listings.run(lambda: _answer(call)) if call.name in registry.LISTINGS else _answer(call)
+    """Run the command, and return the packed response.
+
+    Listings share a small pool, so that a submission never queues behind them.
+    """
+    if call.name in registry.LISTINGS:
+        return _listing_pool.run(lambda: _run_command(call))
+    return _run_command(call)
 
 
-def _answer(call: Call) -> bytes:
+def _run_command(call: Call) -> bytes:
     try:
         with timezone.override(call.zone), audit.through(call.name, lambda: call.user):
             call.exit(registry.run(call))
@@ -55,12 +62,13 @@ def _answer(call: Call) -> bytes:
         pass
     except Exception as error:
         if isinstance(error, db.OperationalError) and call.retries_on_outage:
-            call.response = [
-                ("pause", b"2")
-            ]  # A wait for a job outlasts a restart of the database.
+            # A wait for a job outlasts a restart of the database: the client calls again.
+            call.response = [("pause", b"2")]
         else:
             log.exception("%s failed", call.name)
-            why = outages.explain(error) or "Fairway could not do this; its log tells an admin why"
-            call.print_error(f"{call.name}: {why}")
+            explanation = (
+                outages.explain(error) or "Fairway could not do this; its log tells an admin why"
+            )
+            call.print_error(f"{call.name}: {explanation}")
             call.send("exit", "1")
     return wire.pack([*call.response, ("end", b"")])

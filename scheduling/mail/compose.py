@@ -11,6 +11,7 @@ from scheduling.core.states import State
 from scheduling.core.units import clock
 from scheduling.db.prepared_queries import prepared
 from scheduling.dialects import values
+from scheduling.dialects.pbs import exit_status
 from scheduling.models import Attempt, Job, Mail, Site, Task
 
 
@@ -45,7 +46,8 @@ def about_array(job: Job, site: Site) -> list[Mail]:
             [_build_mail(job, "[]", ["Begun execution"], site)] if MailEvent.BEGIN in wanted else []
         )
     if MailEvent.END in wanted or (MailEvent.FAIL in wanted and job.state != State.COMPLETED):
-        lines = ["Execution terminated", f"Exit_status={job.pbs_array_status}", job.reason]
+        status = exit_status.array_status(job.state, job.aborted_count)
+        lines = ["Execution terminated", f"Exit_status={status}", job.reason]
         return [_build_mail(job, "[]", lines, site)]
     if MailEvent.ABORT in wanted and job.aborted_count:
         return [_build_mail(job, "[]", ["Aborted by the batch system", job.reason], site)]
@@ -53,8 +55,9 @@ def about_array(job: Job, site: Site) -> list[Mail]:
 
 
 def _usage_lines(attempt: Attempt) -> list[str]:
+    status = exit_status.attempt_status(attempt.cause, attempt.exit_code, attempt.signal)
     return [
-        f"Exit_status={attempt.pbs_exit_status}",
+        f"Exit_status={status}",
         *(f"resources_used.{name}={value}" for name, value in resources_used(attempt).items()),
     ]
 

@@ -11,7 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from portal.commands.common import listing
-from portal.commands.slurm import squeue
+from portal.commands.slurm import squeue_fields
 from portal.server import worker_pool
 from scheduling.models import Job, Queue
 from tests.support import history
@@ -19,7 +19,7 @@ from tests.support.clock import frozen_at
 from tests.support.commands import Commands
 from tests.support.waiting import until
 
-EVERY_NAME = ",".join(field.names.split()[0] + ":|" for field in squeue.FIELDS)
+EVERY_NAME = ",".join(field.names.split()[0] + ":|" for field in squeue_fields.FIELDS)
 TABLES = ("squeue", "squeue -l -p cpu -t PD", "squeue -o %m", "qstat", "qstat -a", "sge qstat -u *")
 
 
@@ -76,7 +76,9 @@ def test_grouped_rows_read_as_whole_rows_do(backlog, monkeypatch):
         *("sge qstat -u * -f", "sge qstat -u * -j", "sge qstat -u * -q long", "sge qstat 5 6"),
     )
     grouped = {line: run(line) for line in lines}
-    monkeypatch.setattr(listing, "grouped_pending_jobs", listing.load_tasks)
+    monkeypatch.setattr(
+        listing, "load_grouped", lambda jobs, **options: ([], listing.load_tasks(jobs, **options))
+    )
     assert grouped == {line: run(line) for line in lines}
     assert all(grouped.values())
     assert run("squeue -h -n é%s0,é%s1,é%s4 -o '%P %r 100%'").splitlines() == [

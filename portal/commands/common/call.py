@@ -1,4 +1,9 @@
-"""One run of a command: who called it and how, and the answer so far."""
+"""`Call` is one run of a command: who ran it and how, and the response so far.
+
+The response is a list of fields, which the client acts on in order (portal/client/main.py). If it
+has no exit status, the client sends the same call again. That is how a command fetches a script or
+waits for a job without holding a thread of the server.
+"""
 
 import json
 import pwd
@@ -35,14 +40,21 @@ VERSIONS = {
 
 
 class ResponseComplete(Exception):
-    """The answer is complete."""
+    """Raised to end a command early, once its response is complete."""
 
 
 class Call:
+    """The request that a client sent, and the response that the command builds."""
+
     def __init__(self, fields: wire.Fields, caller: Caller | User) -> None:
-        """A user in place of a caller has come with a token, from outside the cluster."""
-        self._fields, self._caller = dict(fields), caller
-        self.name, self.key, self.resume = map(self._text, ("name", "key", "resume"))
+        """`caller` is a `User` if the call came over HTTPS with a token, from
+        outside the cluster.
+        """
+        self._fields = dict(fields)
+        self._caller = caller
+        self.name = self._text("name")
+        self.key = self._text("key")  # Keeps a repeated call from submitting a job twice.
+        self.resume = self._text("resume")  # Set by the previous response: see `call_again`.
         self.arguments = self._text("arguments").split("\0")[:-1]
         items = (item.partition("=") for item in self._text("environment").split("\0")[:-1])
         self.environment = {name: value for name, _, value in items}
@@ -66,21 +78,25 @@ class Call:
 
     @property
     def retries_on_outage(self) -> bool:
+        """Whether the client should wait out an outage: it is waiting for a job, or is in one."""
         return bool(self.resume) or "FAIRWAY_JOB_DIR" in self.environment
 
     def require_cluster_host(self) -> None:
+        """Refuse a call that came over HTTPS, since its client cannot connect to a job."""
         if not isinstance(self._caller, Caller):
             message = "interactive jobs and steps work on the cluster's own hosts; log in to one"
             raise RequestError(ErrorCode.UNSUPPORTED, message)
 
     @cached_property
     def zone(self) -> tzinfo:
+        """The caller's time zone, from TZ, or else the site's."""
         with suppress(KeyError, ValueError, OSError):
             return zoneinfo.ZoneInfo(self.environment["TZ"].removeprefix(":"))
         return timezone.get_default_timezone()
 
     @cached_property
     def origin(self) -> Origin:
+        """Where and when the command was run, as a submission records it."""
         return Origin(
             now=timezone.localtime(timezone=self.zone),
             directory=paths.join("~", self._text("directory") or "~"),
@@ -93,7 +109,7 @@ class Call:
 
     @cached_property
     def gid(self) -> int | None:
-        """By the caller's own word. A node gives it to a process only if the account is in it."""
+        """The group that the client claims. A node uses it only if the account is a member."""
         text = self._text("gid")
         return int(text) if text.isdecimal() and len(text) <= 10 else None
 
@@ -123,7 +139,7 @@ class Call:
         return moment.astimezone(self.zone)
 
     def parse_options(self, table: Table, *, anywhere: bool = True) -> ParsedOptions:
-        """Scan the arguments, and answer --help and --version. Only known users get further."""
+        """Parse the arguments, handle --help and --version, and check that the user is known."""
         options = table.scan(self.arguments, anywhere=anywhere)
         self.handle_help(options, table)
         for given in options.given:
@@ -131,19 +147,26 @@ class Call:
                 raise RequestError(ErrorCode.UNSUPPORTED, f"{given.name}: {given.option.refused}")
             if given.option.ignored:
                 self.warn(f"{given.name} has no effect: {given.option.ignored}")
-        _ = self.user
+        _ = self.user  # Raises for an unknown or disabled account.
         return options
 
     def handle_help(self, options: ParsedOptions, table: Table) -> None:
+        """If --help or --version was given, print it and end the command."""
         if "help" in options:
-            self.print(*[VERSIONS[self.system]] * (self.system == "sge"), table.help())
+            if self.system == "sge":
+                self.print(VERSIONS["sge"])
+            self.print(table.help())
             self.exit(0)
         if "version" in options:
             self.print(VERSIONS[self.system])
             self.exit(0)
 
     def script(self, path: str = "") -> str:
-        """The file at `path`, or standard input. The call starts again once the client sends it."""
+        """Return the cleaned text of the client's file at `path`, or of its standard input.
+
+        The first time, this ends the command with a request for the file. The client then repeats
+        the call with the file attached.
+        """
         if problem := self._text("unreadable"):
             raise RequestError(
                 ErrorCode.UNREADABLE, f"cannot read {path or 'the script'}: {problem}", path
@@ -167,9 +190,10 @@ class Call:
     def has_script(self) -> bool:
         return "script" in self._fields or "unreadable" in self._fields
 
-    # The answer
+    # The response
 
     def send(self, name: str, value: str | bytes) -> None:
+        """Add a field to the response."""
         data = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
         self.response.append((name, data))
 
@@ -183,6 +207,7 @@ class Call:
         self.print_error(*(f"{self.name}: warning: {warning}" for warning in warnings))
 
     def check_servers(self, *named: str) -> None:
+        """Warn of each server name, as in `queue@server`, that is not this site."""
         self.warn(*values.server_warnings(named, self.config.site.name))
 
     def run_in_job(self, **plan: object) -> None:
@@ -191,12 +216,14 @@ class Call:
         self.send("run", json.dumps(plan))
 
     def exit(self, status: int | None) -> NoReturn:
-        """None is the status of what the client has run."""
+        """End the command. With None, the client exits with the status of what it
+        ran in the job.
+        """
         self.send("exit", "" if status is None else str(status))
         raise ResponseComplete
 
     def call_again(self, resume: str, seconds: float) -> NoReturn:
-        """Have the client call again with `resume`. No thread of the server waits for a job."""
+        """End this call, and have the client repeat it after `seconds`, with `resume` set."""
         self.send("resume", resume)
         self.send("pause", str(seconds))
         raise ResponseComplete

@@ -1,4 +1,4 @@
-"""Commands that are run inside a job, to reach its other nodes."""
+"""Support for commands that run inside a job: finding that job, and reaching its other nodes."""
 
 import json
 
@@ -6,55 +6,46 @@ from django.db.models import Q
 
 from portal.commands.common.call import Call
 from portal.commands.common.inherited_limits import from_caller
-from scheduling.core import units
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
+from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.dialects import mpi
-from scheduling.dialects.options import Option, Table
 from scheduling.execution import file_staging
-from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt
-
-PBSDSH = Table(
-    "pbsdsh [options] [--] program [arguments]",
-    Option("-c", "COPIES", "So many, not one for each line of $PBS_NODEFILE.", units.parse_count),
-    Option("-n", "INDEX", "Only for that line, from 0.", lambda text: units.parse_count(text, 0)),
-    Option("-u", help="Torque's: once on each node."),
-    Option("-h", "NODE", "Torque's: only on that node."),
-    Option("-s", help="One after another."),
-    Option("-o -v", help="Accepted; output always comes back to pbsdsh."),
-    Option("--version", help="Print the version."),
-    Option("--help", help="Print this text."),
-)  # fmt: skip
-MAX_COPIES = 10_000
 
 
 def _parse_id(text: str) -> int:
+    """Return the number, or 0, which matches no row, if the text is not an id."""
     return int(text) if text.isdecimal() and len(text) < 19 else 0
 
 
-def own_attempt(call: Call, number: str = "") -> Attempt | None:
-    """The open attempt of the caller's job of that number; by default, of the job that it is in."""
-    own = Attempt.objects.filter(ended_at=None, job__owner=call.user).select_related("job", "task")
-    if number:
-        named = own.filter(Q(task__number=_parse_id(number)) | Q(job=_parse_id(number)))
-        found = min(named, key=lambda a: a.task.number != _parse_id(number), default=None)
+def own_attempt(call: Call, job_id: str = "") -> Attempt | None:
+    """Return the open attempt of the caller's job with that id, by default the enclosing job."""
+    attempts = Attempt.objects.filter(ended_at=None, job__owner=call.user)
+    attempts = attempts.select_related("job", "task")
+    if job_id:
+        number = _parse_id(job_id)
+        named = attempts.filter(Q(task__number=number) | Q(job=number))
+        # In a Slurm array, prefer the task that has this id as its own.
+        attempt = min(named, key=lambda each: each.task.number != number, default=None)
     else:
-        found = own.filter(pk=_parse_id(call.environment.get("FAIRWAY_JOB_ATTEMPT", ""))).first()
-    if found:
-        found.task.job, found.task.attempt = found.job, found
-    return found
+        attempt_id = _parse_id(call.environment.get("FAIRWAY_JOB_ATTEMPT", ""))
+        attempt = attempts.filter(pk=attempt_id).first()
+    if attempt:
+        attempt.task.job = attempt.job
+        attempt.task.attempt = attempt
+    return attempt
 
 
-def _enclosing_attempt(call: Call) -> Attempt:
-    """The job that the caller is in, or whose salloc it runs under."""
+def enclosing_attempt(call: Call) -> Attempt:
+    """Return the attempt that the caller runs in, or whose salloc it runs under."""
     is_inside = "FAIRWAY_JOB_ATTEMPT" in call.environment
-    if attempt := own_attempt(call, "" if is_inside else call.environment.get("SLURM_JOB_ID", "")):
+    job_id = "" if is_inside else call.environment.get("SLURM_JOB_ID", "")
+    if attempt := own_attempt(call, job_id):
         return attempt
     raise RequestError(ErrorCode.UNSUPPORTED, f"{call.name} works only inside a running job")
 
 
-def _node_name(call: Call, attempt: Attempt, host: str) -> str:
-    """MPI may give a node's name, or the one that the node has for itself."""
+def node_name(call: Call, attempt: Attempt, host: str) -> str:
+    """Return the name of the job's node that `host` means. MPI may give its host name."""
     names = {part["node"]: str(part["name"]) for part in attempt.placement}
     for name in (host, host.removeprefix(mpi.ALIAS_PREFIX)):
         if name in names.values():
@@ -67,12 +58,14 @@ def _node_name(call: Call, attempt: Attempt, host: str) -> str:
 
 
 def remote_shell(call: Call, host: str, words: list[str], *, stdin: bool) -> int:
-    """As rsh does, hand the words to a shell on that node."""
-    attempt = _enclosing_attempt(call)
-    command = ["/bin/sh", "-c", " ".join(words)]
-    how = {"stdin": stdin, "caller": from_caller(call, attempt)}
+    """Run the words in a shell on another node of the enclosing job, as rsh does."""
+    attempt = enclosing_attempt(call)
     call.run_in_job(
-        attempt=attempt.pk, nodes=[(_node_name(call, attempt, host), {})], command=command, **how
+        attempt=attempt.pk,
+        nodes=[(node_name(call, attempt, host), {})],
+        command=["/bin/sh", "-c", " ".join(words)],
+        stdin=stdin,
+        caller=from_caller(call, attempt),
     )
     call.exit(None)
 
@@ -81,33 +74,18 @@ def is_attempt_open(attempt: str) -> bool:
     return Attempt.objects.filter(pk=_parse_id(attempt), ended_at=None).exists()
 
 
-def pbsdsh(call: Call) -> int:
-    options, attempt = call.parse_options(PBSDSH, anywhere=False), _enclosing_attempt(call)
-    if not options.operands:
-        raise RequestError(ErrorCode.OPTION, "give a program to run")
-    ranks = mpi.ranks_by_node(attempt.job.spec, run_context(attempt.task, call.config.site))
-    lines = [node for node, count in ranks.items() for _ in range(count)] or list(ranks)
-    if "h" in options or "u" in options:
-        lines = [_node_name(call, attempt, options["h"])] if "h" in options else list(ranks)
-    if (copies := options.get("c", len(lines))) > max(MAX_COPIES, len(lines)):
-        raise RequestError(ErrorCode.TOO_BIG, f"it starts {MAX_COPIES:,} copies at most")
-    numbers, nodes = {node: str(n) for n, node in enumerate(ranks)}, []
-    for index in [options["n"]] if "n" in options else range(copies):
-        node = lines[index % len(lines)]
-        own = {"PBS_VNODENUM": str(index), "PBS_TASKNUM": str(index + 2)}
-        nodes.append((node, {**own, "PBS_NODENUM": numbers[node]}))
-    how = {"stdin": False, "in_turn": "s" in options, "caller": from_caller(call, attempt)}
-    call.run_in_job(attempt=attempt.pk, nodes=nodes, command=options.operands, **how)
-    call.exit(None)
-
-
 def stage(call: Call) -> int:
-    """A shepherd calls it, with the direction, the job's directory, and any that has its output."""
+    """Run fairway-stage, which the shepherd calls to copy a job's files in or out.
+
+    Its arguments are the direction, the job's working directory, and the directory that holds the
+    job's output, if there is one.
+    """
     direction, workdir, jobdir = [*call.arguments, "", "", ""][:3]
-    problems, output = file_staging.stage(
-        _enclosing_attempt(call), call.config, direction, workdir, jobdir
-    )
+    attempt = enclosing_attempt(call)
+    problems, output = file_staging.stage(attempt, call.config, direction, workdir, jobdir)
     call.print(json.dumps(output))
-    more = f"; and {len(problems) - 3} more" * (len(problems) > 3)
-    call.print_error(*[printable("; ".join(problems[:3]) + more)] * bool(problems))
-    return int(bool(problems))
+    if not problems:
+        return 0
+    more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+    call.print_error("; ".join(problems[:3]) + more)
+    return 1

@@ -1,4 +1,4 @@
-"""What a remote task takes from the command that starts it: umask, group and resource limits."""
+"""What a remote task inherits from the command that starts it: umask, group and rlimits."""
 
 from collections.abc import Sequence
 
@@ -16,31 +16,45 @@ def is_caller_in_job(call: Call, attempt: Attempt) -> bool:
 def from_caller(
     call: Call, attempt: Attempt, limit_names: Sequence[str] | None = None
 ) -> dict[str, object]:
-    """For portal/client/task_environment.py. `limit_names` are those of srun's --propagate."""
-    origin, spec = call.origin, attempt.job.spec
+    """Return the umask, group and limits that portal/client/task_environment.py applies.
+
+    `limit_names` are the limits that srun's --propagate names, if it was given.
+    """
+    origin = call.origin
+    spec = attempt.job.spec
     if is_caller_in_job(call, attempt):
-        gid, limits = call.gid, _of_caller_in_job(call, attempt)
+        gid = call.gid
+        limits = _limits_of_caller_in_job(call, attempt)
     else:
-        # A login host's hard limits are its own, and the job's group stands unless changed since.
+        # A login host's hard limits do not apply on nodes. The task keeps the job's group, unless
+        # the caller has changed group since submitting the job.
         gid = None if origin.gid == spec.submit_gid else origin.gid
         limits = {name: (soft, None) for name, soft in origin.limits.items()}
         if limit_names is None:
-            usual = spec.submit_limits if spec.interactive else rlimits.FROM_A_LOGIN
-            limit_names = [name for name in usual if name not in spec.process_limits]
+            default_names = spec.submit_limits if spec.interactive else rlimits.FROM_A_LOGIN
+            limit_names = [name for name in default_names if name not in spec.process_limits]
     if limit_names is not None:
         limits = {name: limits[name] for name in limit_names if name in limits}
     return {"umask": origin.umask, "gid": gid, "limits": limits}
 
 
-def _of_caller_in_job(call: Call, attempt: Attempt) -> rlimits.Limits:
-    """Each node keeps its own value of a limit that is for each slot, unless that was changed."""
-    spec, nodes = attempt.job.spec, [share.node for share in attempt.shares]
+def _limits_of_caller_in_job(call: Call, attempt: Attempt) -> rlimits.Limits:
+    """Return the caller's limits, without the per-slot limits that it has not changed.
+
+    Those depend on a node's number of slots, so each node keeps its own value.
+    """
+    spec = attempt.job.spec
+    nodes = [share.node for share in attempt.shares]
     node = call.environment.get("FAIRWAY_JOB_NODE")
     if not spec.limits_per_slot or node not in nodes:
         return call.limits
     run = run_context(attempt.task, call.config.site, position=nodes.index(node))
-    given = {
+    initial = {
         name: hard if soft is None else soft
         for name, (soft, hard) in job_environment.process_limits(spec, run).items()
     }
-    return {n: pair for n, pair in call.limits.items() if n not in given or pair[0] != given[n]}
+    return {
+        name: (soft, hard)
+        for name, (soft, hard) in call.limits.items()
+        if name not in initial or soft != initial[name]
+    }

@@ -1,10 +1,11 @@
-"""What qsub -I, qrsh, salloc and srun share: wait for the job, join it, and tell how it ended.
+"""Interactive jobs for qsub -I, qrsh, salloc and srun: wait for the job, attach, and report its
+end.
 
-The client calls again at each stage, with `resume` set to `SYSTEM JOB STAGE`.
+The client repeats its call at each stage, with `resume` set to `SYSTEM JOB STAGE`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 from django.utils import timezone
 
@@ -18,25 +19,33 @@ from scheduling.dialects.options import ParsedOptions
 from scheduling.lifecycle import control, loading, lookup
 from scheduling.models import Attempt, Job, Task
 
-STAGES = ("new", "waiting", "joined", "gone")
-REPORT_WAIT_AFTER_SECONDS = 0.7  # A job that takes longer to start is said to be waiting.
+NEW = "new"  # The job was just submitted.
+WAITING = "waiting"  # The user has been shown that the job is waiting.
+JOINED = "joined"  # The client has attached to the job.
+GONE = "gone"  # The user has interrupted the command, so the job is to be cancelled.
+STAGES = (NEW, WAITING, JOINED, GONE)
+# The response field with the `resume` that the client sends if it is interrupted. Clients of
+# earlier releases know it by this name.
+_RESUME_ON_INTERRUPT = "farewell"
+REPORT_WAIT_AFTER_SECONDS = 0.7  # A job that starts sooner is never reported as waiting.
 
 
-def _nothing(*_: object) -> None:
+def _do_nothing(*_: object) -> None:
     return None
 
 
 class StageHooks(NamedTuple):
-    """What one command says at each stage. `on_start` may return more for the client's plan."""
+    """What one command prints at each stage. `on_start` may return keys for the client's plan."""
 
-    on_wait: Callable[[Job], object] = _nothing
-    on_start: Callable[[Job, Attempt], dict[str, object] | None] = _nothing
-    on_end: Callable[[Job, Task], object] = _nothing
+    on_wait: Callable[[Job], object] = _do_nothing
+    on_start: Callable[[Job, Attempt], dict[str, object] | None] = _do_nothing
+    on_end: Callable[[Job, Task], object] = _do_nothing
 
 
 def read_submission(
     call: Call, dialect: Dialect, options: Sequence[ParsedOptions], name: str
 ) -> Submission:
+    """Parse the options of a job that has no script."""
     return reading.read(
         "#!/bin/sh\n",
         call.origin,
@@ -51,7 +60,7 @@ def read_submission(
 def submit(
     call: Call, submission: Submission, program: Sequence[str], words: Sequence[str], terminal: bool
 ) -> Job:
-    """With no `program`, the job runs its owner's shell with those `words`."""
+    """Submit an interactive job. Without a `program`, it runs its owner's shell with `words`."""
     call.require_cluster_host()
     prepare(submission, "terminal" if terminal else "pipes", program, words)
     return job_submission.submit_job(call, submission)
@@ -63,46 +72,63 @@ def prepare(
     program: Sequence[str] = (),
     words: Sequence[str] = (),
 ) -> None:
-    """Make it an interactive job."""
+    """Turn a submission into an interactive job that runs `program` with `words`."""
     spec = submission.spec
     if spec.array:
         raise RequestError(ErrorCode.UNSUPPORTED, "an interactive job cannot be an array")
-    spec.interactive, spec.interpreter = kind, list(program)
-    spec.rerunnable, spec.launch_failure_is_error = False, False
+    spec.interactive = kind
+    spec.interpreter = list(program)
+    spec.rerunnable = False
+    spec.launch_failure_is_error = False
     spec.requeue_exit_code = spec.error_exit_code = None
     spec.login_environment = spec.login_environment or not submission.export_all
-    submission.arguments, submission.script = list(words), "# An interactive job has no script.\n"
+    submission.arguments = list(words)
+    submission.script = "# An interactive job has no script.\n"
 
 
 def start_waiting(call: Call, job: Job) -> int:
-    call.send("farewell", f"{call.system} {job.id} gone")
-    call.call_again(f"{call.system} {job.id} new", 0.03)
+    """End the call that submitted the job. The client's later calls go to `resume`."""
+    call.send(_RESUME_ON_INTERRUPT, f"{call.system} {job.id} {GONE}")
+    call.call_again(f"{call.system} {job.id} {NEW}", job_submission.MIN_POLL_SECONDS)
 
 
-def resume(call: Call, manner: StageHooks) -> int:
+def resume(call: Call, hooks: StageHooks) -> int:
+    """Take the next step for the job that `call.resume` names. Returns once the job is over."""
     call.system, number, stage = call.resume.split()
     jobs = Job.objects.filter(id=int(number), owner=call.user)
-    if not (job := jobs.first()):
+    job = jobs.first()
+    if not job:
         raise RequestError(ErrorCode.UNKNOWN_JOB, f"you have no job {number}", number)
-    if stage == "gone":
+    if stage == GONE:
         control.perform(control.cancel(), [lookup.Selection(job.id)], call.actor)
-        return 130
+        return 130  # As a shell reports Ctrl-C.
     [task] = loading.tasks_of({job.id: job}, jobs)
-    waited = (timezone.now() - job.submitted_at).total_seconds()
     if job.ended_at:
-        manner.on_end(job, task)
+        hooks.on_end(job, task)
         if task.cause not in ("exit", "immediate"):
             call.print_error(f"{call.name}: job {job.id}: {job.why}")
-        return (job.exit_status or 0) if task.cause == "exit" else job.exit_status or 1
-    if stage != "joined" and task.attempt and task.attempt.started_at:
-        plan = {"attempt": task.attempt.pk, "nodes": [(task.attempt.node_name, {})], "name": "main"}
-        plan |= {"terminal": job.spec.interactive == "terminal", "x11": job.spec.x11}
-        call.run_in_job(**plan | (manner.on_start(job, task.attempt) or {}))
-        call.send("resume", f"{call.system} {job.id} joined")
-        raise ResponseComplete
-    if stage == "new" and waited > REPORT_WAIT_AFTER_SECONDS and not task.attempt:
-        manner.on_wait(job)
-        stage = "waiting"
-    call.call_again(
-        f"{call.system} {job.id} {stage}", 0.05 if stage == "joined" else min(0.03 + waited / 20, 2)
-    )
+        return job.exit_status or (0 if task.cause == "exit" else 1)
+    if stage == JOINED:  # The session has closed, so the job is about to end.
+        call.call_again(f"{call.system} {job.id} {JOINED}", 0.05)
+    if task.attempt and task.attempt.started_at:
+        _attach(call, job, task.attempt, hooks)
+    waited = (timezone.now() - job.submitted_at).total_seconds()
+    if stage == NEW and waited > REPORT_WAIT_AFTER_SECONDS and not task.attempt:
+        hooks.on_wait(job)
+        stage = WAITING
+    call.call_again(f"{call.system} {job.id} {stage}", job_submission.poll_seconds(waited, 2))
+
+
+def _attach(call: Call, job: Job, attempt: Attempt, hooks: StageHooks) -> NoReturn:
+    """Have the client attach to the job's main session, and call again when that closes."""
+    plan: dict[str, object] = {
+        "attempt": attempt.pk,
+        "nodes": [(attempt.node_name, {})],
+        "name": "main",
+        "terminal": job.spec.interactive == "terminal",
+        "x11": job.spec.x11,
+    }
+    plan |= hooks.on_start(job, attempt) or {}
+    call.run_in_job(**plan)
+    call.send("resume", f"{call.system} {job.id} {JOINED}")
+    raise ResponseComplete

@@ -1,4 +1,6 @@
-"""What qsub and sbatch share: admitting a job, and waiting for it."""
+"""What qsub and sbatch share: submitting a job, a dry run, and waiting for the job."""
+
+from typing import Literal
 
 from django.utils import timezone
 
@@ -12,8 +14,11 @@ from scheduling.lifecycle.submit import submit
 from scheduling.models import Job, Task
 from scheduling.reports import estimates
 
+MIN_POLL_SECONDS = 0.03
+
 
 def dry_run(call: Call, submission: Submission) -> tuple[Admitted, estimates.DryRun]:
+    """Check the submission and estimate its start, without creating a job."""
     admitted = admit(submission, call.user, call.config)
     call.warn(*submission.warnings)
     call.check_servers(*submission.servers)
@@ -28,19 +33,27 @@ def submit_job(call: Call, submission: Submission) -> Job:
     return job
 
 
-def start_waiting(call: Call, job: Job, until: str) -> None:
-    """Begin to wait. The command is then called again, with `call.resume` set."""
-    call.call_again(f"{call.system} {job.id} {until}", 0.03)
+def start_waiting(call: Call, job: Job, until: Literal["start", "end"]) -> None:
+    """End this call. The client calls again with `call.resume` set, for `poll_job`."""
+    call.call_again(f"{call.system} {job.id} {until}", MIN_POLL_SECONDS)
+
+
+def poll_seconds(waited_seconds: float, max_seconds: float) -> float:
+    """Return the pause before the next poll, which grows with the time waited so far."""
+    return min(MIN_POLL_SECONDS + waited_seconds / 20, max_seconds)
 
 
 def poll_job(call: Call) -> tuple[Job, list[Task]]:
-    """The job and its tasks, once it has reached its `end` or `start`, or can go no further."""
+    """Return the awaited job and its tasks if the wait is over, or else have the client poll.
+
+    The wait is also over if a task is in the error state, which it cannot leave by itself.
+    """
     call.system, job_id, until = call.resume.split()
     jobs = Job.objects.filter(id=int(job_id))
     job = jobs.get()
-    check_owner(job, call.user)  # The caller's client names the job.
+    check_owner(job, call.user)  # The id comes from the client, and so cannot be trusted.
     stuck = job.state == "held" and job.tasks.filter(ended_at=None, state=State.ERROR).exists()
     if not (job.ended_at or stuck or (until == "start" and job.started_at)):
         waited = (timezone.now() - job.submitted_at).total_seconds()
-        call.call_again(call.resume, min(0.03 + waited / 20, 5))
+        call.call_again(call.resume, poll_seconds(waited, 5))
     return job, loading.tasks_of({job.id: job}, jobs)

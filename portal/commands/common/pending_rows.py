@@ -1,165 +1,267 @@
-"""Light stand-ins for waiting jobs, so that a table of a long backlog builds no model for a row.
+"""Light rows for waiting jobs, so that listing a long backlog builds no Django model per job.
 
-Only a job that is no array and has never run gets one: it has a single task and no attempt. They
-answer to the names of `Job` and `Task`, so what a column means is written once, for both.
+Only a job that is no array and has never run gets such a row: it has one task and no attempt.
+The database returns these jobs in groups, with one result row for all the jobs that have the same
+owner, size, queue and reason to wait. squeue formats the shared columns once for each group.
 
-The database hands over jobs that wait alike as one row, a crowd.
+The row classes use the attribute names of `Job` and `Task`. A listing command therefore writes
+each column once, for `ListedJob` or `ListedTask`, and mypy checks it against both classes. For an
+attribute that a row lacks, add it here, or call the slower `job_model` or `task_model`.
 """
 
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from datetime import datetime
+from functools import cache, cached_property, lru_cache
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any
 
-from django.db.models import Aggregate, FilteredRelation, Q, QuerySet, TextField
+from django.db.models import Aggregate, F, FilteredRelation, Q, QuerySet, TextField
 
 from scheduling.core.jobspec import JobSpec
-from scheduling.core.states import WAITING
+from scheduling.core.states import WAITING, State
 from scheduling.indices import IndexSet
 from scheduling.models import Job, Task
 
-_STANDING = (
-    *("task__state", "task__holds", "task__blocked", "task__cause", "task__message"),
-    *("queue_id", "queue_choices", "wait_code", "wait_reason"),
-    *("account", "ncpus", "node_count", "walltime_seconds"),
-)
 
+class _JobLoader:
+    """Reads what a group's jobs do not share, when it is first needed and for all jobs at once.
 
-class Columns:
-    """The jobs' other columns. Each is read when it is first wanted, for all of them at once."""
+    A job that has left the listing since the groups were read is fetched by itself.
+    """
 
     def __init__(self, jobs: QuerySet[Job]) -> None:
+        self._jobs = jobs
         self._column = cache(lambda name: dict(jobs.values_list("id", name)))
-        self.parse = cache(lambda text: Job(spec_json=text).spec)
+        self._parse_spec = cache(lambda text: Job(spec_json=text).spec)
 
-    def value(self, name: str, job_id: int) -> Any:
-        if job_id not in (column := self._column(name)):  # It has left the list meanwhile.
-            column.update(Job.objects.filter(id=job_id).values_list("id", name))
+    def value(self, column_name: str, job_id: int) -> Any:
+        column = self._column(column_name)
+        if job_id not in column:
+            column.update(Job.objects.filter(id=job_id).values_list("id", column_name))
         return column[job_id]
 
+    def spec(self, job_id: int) -> JobSpec:
+        return self._parse_spec(self.value("spec_json", job_id))
 
-@dataclass(eq=False)
-class SharedColumns:
-    """Whose jobs they are, how large, and where and why they wait. A crowd has one."""
+    @cached_property
+    def _models(self) -> dict[int, Job]:
+        return {job.id: job for job in self._jobs.all()}
 
-    columns: Columns
-    state: str
-    holds: str
-    blocked: bool
-    cause: str
-    message: str
+    def model(self, job_id: int) -> Job:
+        job = self._models.get(job_id) or Job.objects.get(id=job_id)
+        # Jobs with the same spec share one parsed copy, which has all that `shape` has.
+        job.spec = job.shape = self._parse_spec(job.spec_json)
+        return job
+
+
+@dataclass(eq=False, slots=True)
+class PendingJobGroup:
+    """Waiting jobs that agree in every field below, apart from their ids and names."""
+
+    loader: _JobLoader
+    ids: list[int]
+    names: list[str]  # In the same order as `ids`.
+
+    # Columns of the job.
+    owner_id: int
+    account: str
     queue_id: int
     queue_choices: str
     wait_code: str
     wait_reason: str
-    account: str
     ncpus: int
     node_count: int
     walltime_seconds: int | None
 
+    # Columns of its task.
+    task_state: str
+    holds: str
+    blocked: bool
+    cause: str
+    message: str
 
-def _shared(name: str) -> property:
-    return property(attrgetter(f"standing.{name}"))
+    def first_row(self) -> "PendingTaskRow":
+        return PendingTaskRow(PendingJobRow(self.ids[0], self.names[0], self))
+
+    def rows(self) -> list["PendingTaskRow"]:
+        jobs = zip(self.ids, self.names, strict=True)
+        return [PendingTaskRow(PendingJobRow(job_id, name, self)) for job_id, name in jobs]
 
 
 class PendingJobRow:
-    array, array_limit, ended_at = "", None, None
-    queue_id, queue_choices, wait_code, wait_reason = map(_shared, _STANDING[5:9])
-    account, ncpus, node_count, walltime_seconds = map(_shared, _STANDING[9:])
+    """The attributes of `Job` that listings show, for one job of a group."""
 
-    def __init__(self, job_id: int, name: str, standing: SharedColumns) -> None:
-        self.id, self.name, self.standing = job_id, name, standing
+    array = ""
+    array_limit = None
+    started_at = None
+    ended_at = None
 
-    def __getattr__(self, name: str) -> Any:
-        setattr(self, name, value := self.standing.columns.value(name, self.id))
-        return value
+    def __init__(self, job_id: int, name: str, group: PendingJobGroup) -> None:
+        self.id = job_id
+        self.name = name
+        self.group = group
+        self.account = group.account
+        self.queue_id = group.queue_id
+        self.queue_choices = group.queue_choices
+        self.ncpus = group.ncpus
+        self.node_count = group.node_count
+        self.walltime_seconds = group.walltime_seconds
 
-    @cached_property
+    @property
     def spec(self) -> JobSpec:
-        columns = self.standing.columns
-        return columns.parse(columns.value("spec_json", self.id))
+        return self.group.loader.spec(self.id)
 
-    shape = property(attrgetter("spec"))
-    age = Job.age
+    @property
+    def mem_bytes(self) -> int:
+        return int(self.group.loader.value("mem_bytes", self.id))
+
+    @property
+    def ngpus(self) -> int:
+        return int(self.group.loader.value("ngpus", self.id))
+
+    @property
+    def submitted_at(self) -> datetime:
+        moment: datetime = self.group.loader.value("submitted_at", self.id)
+        return moment
+
+    @property
+    def not_before(self) -> datetime | None:
+        moment: datetime | None = self.group.loader.value("not_before", self.id)
+        return moment
 
     @property
     def live_tasks(self) -> list["PendingTaskRow"]:
-        return [PendingTaskRow(self, self.id, self.standing)]
-
-    @property
-    def dependencies(self) -> Any:
-        return Job(id=self.id).dependencies
+        return [PendingTaskRow(self)]
 
 
-@dataclass
 class PendingTaskRow:
-    # Not `slots=True`, which from Python 3.13 on fails on a property that is no Python function.
-    __slots__ = ("job", "job_id", "standing")
+    """The attributes of `Task` that listings show, for the only task of a `PendingJobRow`."""
 
-    job: PendingJobRow
-    job_id: int
-    standing: SharedColumns
+    indices = IndexSet.of(0)
+    first_index = 0
+    number = None
+    runs = 0
+    attempt = None
+    ended_at = None
+    is_finished = False
 
-    indices, first_index, index, number = IndexSet.of(0), 0, None, None
-    runs, attempt, ended_at, is_finished = 0, None, None, False
-    state, holds, blocked = _shared("state"), _shared("holds"), _shared("blocked")
-    cause, message = _shared("cause"), _shared("message")
-
-    @property
-    def request(self) -> PendingJobRow:
-        return self.job
-
-
-@dataclass(slots=True)
-class JobGroup(PendingTaskRow):
-    """One of the jobs, which stands for them all."""
-
-    ids: list[int]
-    names: list[str]
+    def __init__(self, job: PendingJobRow) -> None:
+        group = job.group
+        self.job = self.request = job
+        self.job_id = job.id
+        self.state = group.task_state
+        self.holds = group.holds
+        self.blocked = group.blocked
+        self.cause = group.cause
 
 
-class _Listed(Aggregate):
-    """As JSON. Those of one query list their rows in the same order."""
+ListedJob = Job | PendingJobRow
+ListedTask = Task | PendingTaskRow
 
-    function, template = "json_agg", "CAST(%(function)s(%(expressions)s) AS text)"
+
+class _JsonArray(Aggregate):
+    """A group's values as JSON text. All such arrays of one query list the rows in one order."""
+
+    function = "json_agg"
+    template = "CAST(%(function)s(%(expressions)s) AS text)"
     output_field = TextField()
 
     def as_sqlite(self, compiler: Any, connection: Any, **extra: Any) -> Any:
         return self.as_sql(compiler, connection, function="json_group_array", **extra)
 
 
-def read(jobs: QuerySet[Job]) -> tuple[list[Task], list[int]]:
-    """The crowds of the jobs that can have a brief, and the ids of the other jobs."""
-    columns = Columns(jobs)
-    crowds, others = [], []
-    # Every job comes once. One that can have no brief comes without a task, and so has no state.
-    single = FilteredRelation("tasks", condition=Q(array="", tasks__ended_at=None, tasks__runs=0))
-    rows = jobs.alias(task=single).order_by().values_list(*_STANDING)
-    for *shared, id_list, name_list in rows.annotate(ids=_Listed("id"), names=_Listed("name")):
-        ids, standing = json.loads(id_list), SharedColumns(columns, *shared)
-        if standing.state in WAITING:
-            names = json.loads(name_list)
-            crowds.append(
-                JobGroup(PendingJobRow(ids[0], names[0], standing), ids[0], standing, ids, names)
-            )
+def load_groups(jobs: QuerySet[Job]) -> tuple[list[PendingJobGroup], list[int]]:
+    """Return the groups of the jobs that can have a light row, and the ids of the other jobs."""
+    # The outer join returns every job once. An array, or a job that has run, comes without a task.
+    never_run = Q(array="", tasks__ended_at=None, tasks__runs=0)
+    with_task = jobs.alias(task=FilteredRelation("tasks", condition=never_run)).order_by()
+    results = with_task.values(
+        "owner_id",
+        "account",
+        "queue_id",
+        "queue_choices",
+        "wait_code",
+        "wait_reason",
+        "ncpus",
+        "node_count",
+        "walltime_seconds",
+        task_state=F("task__state"),
+        holds=F("task__holds"),
+        blocked=F("task__blocked"),
+        cause=F("task__cause"),
+        message=F("task__message"),
+    ).annotate(ids=_JsonArray("id"), names=_JsonArray("name"))
+
+    loader = _JobLoader(jobs)
+    groups = []
+    other_ids = []
+    for result in results:
+        columns: dict[str, Any] = dict(result)
+        ids = json.loads(columns.pop("ids"))
+        names = json.loads(columns.pop("names"))
+        group = PendingJobGroup(loader, ids, names, **columns)
+        if group.task_state in WAITING:
+            groups.append(group)
         else:
-            others += ids
-    return cast(list[Task], crowds), others
+            other_ids += group.ids
+    return groups, other_ids
 
 
-def members(task: Task) -> list[Task]:
-    """Of a crowd. Any other task is its only one."""
-    if not isinstance(crowd := cast(object, task), JobGroup):
-        return [task]
-    standing, jobs = crowd.standing, zip(crowd.ids, crowd.names, strict=True)
-    return cast(
-        list[Task],
-        [PendingTaskRow(PendingJobRow(i, name, standing), i, standing) for i, name in jobs],
+def ungroup(groups: Iterable[PendingJobGroup], others: Iterable[Task]) -> list[ListedTask]:
+    """Return a row for each job of the groups, together with the other tasks, in order of job."""
+    tasks: list[ListedTask] = [row for group in groups for row in group.rows()]
+    tasks += others
+    return sorted(tasks, key=attrgetter("job_id"))
+
+
+def job_model(job: ListedJob) -> Job:
+    """Return the whole `Job`. The first call for a light row reads all jobs of the listing."""
+    return job.group.loader.model(job.id) if isinstance(job, PendingJobRow) else job
+
+
+def task_model(task: ListedTask) -> Task:
+    """Return the task as a `Task` with its whole `Job`. For a light row it is an unsaved copy."""
+    if not isinstance(task, PendingTaskRow):
+        return task
+    return Task(
+        job=job_model(task.job),
+        indices=task.indices,
+        first_index=task.first_index,
+        state=task.state,
+        holds=task.holds,
+        blocked=task.blocked,
+        cause=task.cause,
+        message=task.job.group.message,
     )
 
 
-def spread(tasks: Iterable[Task]) -> list[Task]:
-    """With each crowd's members in its place, and in order of job."""
-    return sorted((member for task in tasks for member in members(task)), key=attrgetter("job_id"))
+def status_model(task: ListedTask) -> Task:
+    """Return a `Task` that holds only who owns the job and why it waits.
+
+    This is much cheaper than `task_model`, because light rows that agree in those share one.
+    """
+    if not isinstance(task, PendingTaskRow):
+        return task
+    group = task.job.group
+    return _status_model(
+        group.owner_id,
+        group.wait_code,
+        group.wait_reason,
+        task.job.not_before if task.state == State.DEFERRED else None,
+        state=task.state,
+        holds=task.holds,
+        cause=task.cause,
+        message=group.message,
+    )
+
+
+@lru_cache(maxsize=256)
+def _status_model(
+    owner_id: int, wait_code: str, wait_reason: str, not_before: datetime | None, **task_fields: str
+) -> Task:
+    job = Job(
+        owner_id=owner_id, wait_code=wait_code, wait_reason=wait_reason, not_before=not_before
+    )
+    return Task(job=job, **task_fields)

@@ -1,33 +1,36 @@
-"""A job as PBS's attributes, for `qstat -f` and qselect."""
+"""Describes a job with PBS's attributes, for `qstat -f`, qstat's tables and qselect."""
 
 from collections import Counter
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from portal.commands.common import listing
+from portal.commands.common import task_facts
 from portal.commands.common.call import Call
+from portal.commands.common.pending_rows import ListedJob, ListedTask, job_model, task_model
 from portal.commands.pbs import ids
 from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.core.states import ACTIVE, State
+from scheduling.dialects.pbs import exit_status
 from scheduling.indices import IndexSet
 from scheduling.mail.compose import resources_used
-from scheduling.models import Attempt, Job, Task
+from scheduling.models import Attempt, Job
 
 Attributes = dict[str, Any]
 
 
 class Entry(NamedTuple):
-    """A line of qstat: a job with all its tasks, or one subjob."""
+    """One entry of qstat: a job with all its tasks, or one subjob of an array."""
 
-    job: Job
-    tasks: list[Task]
+    job: ListedJob
+    tasks: Sequence[ListedTask]
     is_subjob: bool = False
 
     @property
-    def task(self) -> Task | None:
-        """None for a whole array."""
+    def task(self) -> ListedTask | None:
+        """The entry's one task, or None for a whole array."""
         return self.tasks[0] if self.is_subjob or not self.job.array else None
 
     @property
@@ -36,6 +39,7 @@ class Entry(NamedTuple):
 
     @property
     def letter(self) -> str:
+        """The entry's job_state, such as Q or R."""
         return ids.task_letter(self.tasks[0]) if self.is_subjob else ids.job_letter(self.job)
 
     def id(self, call: Call) -> str:
@@ -43,28 +47,34 @@ class Entry(NamedTuple):
 
 
 def size(number: int) -> str:
+    """Write a number of bytes as PBS does, such as `4gb`."""
     return units.exact_size(number).lower()
 
 
 def exec_host(attempt: Attempt) -> str:
-    return "+".join(f"{s.node}/0" + (f"*{s.ncpus}" if s.ncpus > 1 else "") for s in attempt.shares)
-
-
-def exec_vnode(attempt: Attempt) -> str:
+    """Write an attempt's nodes as `n01/0*4+n02/0`."""
     return "+".join(
-        f"({s.node}:ncpus={s.ncpus}:mem={s.mem_bytes // 1024}kb"
-        + f":ngpus={s.ngpus}" * bool(s.ngpus)
-        + ")"
-        for s in attempt.shares
+        f"{share.node}/0*{share.ncpus}" if share.ncpus > 1 else f"{share.node}/0"
+        for share in attempt.shares
     )
 
 
+def exec_vnode(attempt: Attempt) -> str:
+    """Write an attempt's resources as `(n01:ncpus=4:mem=1024kb)+...`."""
+    vnodes = []
+    for share in attempt.shares:
+        gpus = f":ngpus={share.ngpus}" if share.ngpus else ""
+        vnodes.append(f"({share.node}:ncpus={share.ncpus}:mem={share.mem_bytes // 1024}kb{gpus})")
+    return "+".join(vnodes)
+
+
 def comment(entry: Entry, call: Call) -> str:
+    """Return PBS's comment: where the job ran and how it ended, or why it is not running."""
     if attempt := entry.attempt:
         when = call.local_time(attempt.dispatched_at)
         text = f"Job run at {when:%a %b %d at %H:%M} on {exec_vnode(attempt)}"
         task = attempt.task
-        message = privacy.text_for(call.user, entry.job, task.message)
+        message = privacy.text_for(call.user, job_model(entry.job), task.message)
         if task.state == State.COMPLETED:
             return f"{text} and finished"
         verb = "was terminated" if task.state == State.CANCELLED else "failed"
@@ -74,29 +84,29 @@ def comment(entry: Entry, call: Call) -> str:
     if entry.letter == "B":
         when = call.local_time(entry.job.started_at or call.origin.now)
         return f"Job Array Began at {when:%a %b %d at %H:%M}"
-    first = entry.task or next(iter(entry.job.live_tasks), None)
-    if first:
-        text = listing.explanation(first, call.estimator, call.user)
+    tasks: Sequence[ListedTask] = [entry.task] if entry.task else entry.job.live_tasks
+    if tasks:
+        text = task_facts.explanation(tasks[0], call.estimator, call.user)
     else:
-        text = privacy.why_for(call.user, entry.job)
+        text = privacy.why_for(call.user, job_model(entry.job))
     return f"Not Running: {text}" if text and entry.letter not in "FX" else text
 
 
 def resource_list(job: Job) -> Attributes:
     spec = job.spec
-    found = {
+    resources = {
         "mem": size(job.mem_bytes),
         "mpiprocs": sum(chunk.count * (chunk.mpiprocs or 0) for chunk in spec.chunks),
         "ncpus": job.ncpus,
         "ngpus": job.ngpus,
         "nodect": spec.chunk_count,
-        "place": (spec.place or "free") + ":excl" * spec.exclusive,
+        "place": (spec.place or "free") + (":excl" if spec.exclusive else ""),
         "select": "+".join(_chunk_text(chunk, spec) for chunk in spec.chunks),
         "requirements": spec.requirements,
         "walltime": job.walltime_seconds and units.clock(job.walltime_seconds),
         **spec.job_resources,
     }
-    return {name: value for name, value in sorted(found.items()) if value}
+    return {name: value for name, value in sorted(resources.items()) if value}
 
 
 def _chunk_text(chunk: Chunk, spec: JobSpec) -> str:
@@ -108,30 +118,36 @@ def _chunk_text(chunk: Chunk, spec: JobSpec) -> str:
 
 
 def job_attributes(entry: Entry, call: Call) -> Attributes:
-    job, task, attempt = entry.job, entry.task, entry.attempt
+    """Return the attributes that `qstat -f` shows, in PBS's order, without empty ones."""
+    job = job_model(entry.job)
+    task = task_model(entry.task) if entry.task else None
+    attempt = entry.attempt
     spec = privacy.spec_for(call.user, job)
 
     def date(moment: datetime | None) -> str | None:
         return call.local_time(moment).ctime() if moment else None
 
-    stdout, stderr = listing.output_paths(entry.tasks[0], call.config.site, call.user)
-    if job.array and not task:
-        index = f".{entry.tasks[0].first_index}"
-        stdout, stderr = (
-            p.removesuffix(index) + ".^array_index^" * p.endswith(index) for p in (stdout, stderr)
-        )
-    holds = set("".join(t.holds + "s" * t.blocked for t in entry.tasks if not t.is_finished))
-    started = attempt.started_at if attempt else None if task else job.started_at
-    ended = task.ended_at if task else job.ended_at
-    status = (
-        attempt.pbs_exit_status if attempt and ended else None if task else job.pbs_array_status
-    )
-    starts = (listing.start_estimate(t, call.estimator).start for t in entry.tasks)
+    stdout, stderr = task_facts.output_paths(entry.tasks[0], call.config.site, call.user)
+    status = None
+    if task:
+        started = attempt.started_at if attempt else None
+        ended = task.ended_at
+        if attempt:
+            status = exit_status.attempt_status(attempt.cause, attempt.exit_code, attempt.signal)
+    else:
+        started = job.started_at
+        ended = job.ended_at
+        status = exit_status.array_status(job.state, job.aborted_count)
+        stdout = _with_index_placeholder(stdout, entry.tasks[0].first_index)
+        stderr = _with_index_placeholder(stderr, entry.tasks[0].first_index)
+    holds = _hold_types(entry)
+    mail_points = spec.mail_events + ("j" if spec.mail_each_task and job.array else "")
+    starts = (task_facts.start_estimate(t, call.estimator).start for t in entry.tasks)
     expected = next(filter(None, starts), None)
     used = attempt and resources_used(attempt)
     if used and task:
-        used["walltime"] = units.clock(listing.elapsed(task, call.origin.now))
-    found: Attributes = {
+        used["walltime"] = units.clock(task_facts.elapsed(task, call.origin.now))
+    attributes: Attributes = {
         "Job_Name": job.name,
         "Job_Owner": f"{job.account}@{spec.submit_host}",
         "resources_used": used,
@@ -149,10 +165,10 @@ def job_attributes(entry: Entry, call: Call) -> Attributes:
         "exec_host": attempt and exec_host(attempt),
         "exec_vnode": attempt and exec_vnode(attempt),
         "Execution_Time": date(job.not_before),
-        "Hold_Types": "".join(kind for kind in "uos" if kind in holds) or "n",
+        "Hold_Types": holds or "n",
         "Join_Path": {"out": "oe", "error": "eo"}.get(spec.join, "n"),
         "Keep_Files": "oed",
-        "Mail_Points": (spec.mail_events + "j" * (spec.mail_each_task and bool(job.array))) or "n",
+        "Mail_Points": mail_points or "n",
         "Mail_Users": ",".join(spec.mail_to),
         "mtime": date(ended or started or job.submitted_at),
         "Output_Path": f"{spec.submit_host}:{stdout}",
@@ -171,10 +187,27 @@ def job_attributes(entry: Entry, call: Call) -> Attributes:
         "estimated": {"start_time": date(expected)} if expected else None,
         "run_count": task and task.runs,
         "Exit_status": status if ended else None,
-        **_array(entry, call),
+        **_array_attributes(entry, call),
         "project": spec.project,
     }
-    return {name: value for name, value in found.items() if value not in (None, "")}
+    return {name: value for name, value in attributes.items() if value not in (None, "")}
+
+
+def _with_index_placeholder(path: str, index: int) -> str:
+    """Turn one subjob's output path into that of the whole array."""
+    suffix = f".{index}"
+    return f"{path.removesuffix(suffix)}.^array_index^" if path.endswith(suffix) else path
+
+
+def _hold_types(entry: Entry) -> str:
+    """Return the letters of the entry's holds. PBS shows an unmet dependency as a system hold."""
+    holds: set[str] = set()
+    for task in entry.tasks:
+        if not task.is_finished:
+            holds.update(task.holds)
+            if task.blocked:
+                holds.add("s")
+    return "".join(kind for kind in "uos" if kind in holds)
 
 
 def _staging(spec: JobSpec, direction: str) -> str:
@@ -183,13 +216,14 @@ def _staging(spec: JobSpec, direction: str) -> str:
 
 
 def _variables(job: Job) -> dict[str, str]:
-    launch, spec = job.payload.launch, job.spec
+    launch = job.payload.launch
+    spec = job.spec
     origin = {"PBS_O_WORKDIR": spec.submit_dir, "PBS_O_HOST": spec.submit_host}
     return {**launch["environment"], **origin, **launch["named"]}
 
 
-def _array(entry: Entry, call: Call) -> Attributes:
-    job = entry.job
+def _array_attributes(entry: Entry, call: Call) -> Attributes:
+    job = job_model(entry.job)
     if entry.is_subjob:
         return {"array_id": ids.job_id(job, call), "array_index": entry.tasks[0].first_index}
     if not job.array:
@@ -211,7 +245,7 @@ def _array(entry: Entry, call: Call) -> Attributes:
 
 
 def _checkpoint(spec: JobSpec) -> str:
-    """What the job asks for, in the words of `-c`, whichever options it used."""
+    """Return the job's checkpoint request as a value of `-c`, whichever options it used."""
     if spec.checkpoint_method == "none":
         return "n"
     if spec.checkpoint_seconds:

@@ -1,10 +1,10 @@
-"""Refusals in PBS's words and with its exit status, then a line that says what to change."""
+"""Prints errors in PBS's words and with its exit status, then a line that says what to change."""
 
 from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError
 
 _LIMITS = ("Job violates queue and/or server resource limits", 188)
-# The status is PBS's error number modulo 256.
+# PBS's message and exit status for each error. The status is PBS's error number modulo 256.
 _WORDING = {
     ErrorCode.DIRECTIVE: ("directive error: {subject}", 1),
     ErrorCode.UNREADABLE: ("", 1),
@@ -42,6 +42,7 @@ _NEED_NO_ADVICE = (ErrorCode.BAD_ID, ErrorCode.UNKNOWN_JOB, ErrorCode.FINISHED)
 
 
 def report(call: Call, error: RequestError) -> int:
+    """Print the error, and return the exit status."""
     headline, status = _WORDING.get(error.error_code, ("", 1))
     job = error.subject
     if "{job}" in headline and job and "." not in job:

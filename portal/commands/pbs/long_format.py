@@ -1,4 +1,4 @@
-"""PBS's long form, as text and as JSON."""
+"""Prints PBS's long format, as of `qstat -f`, as text or as JSON."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,11 +7,12 @@ from typing import Any
 from portal.commands.common.call import Call
 from scheduling.core.errors import printable
 
-Blocks = Mapping[str, Mapping[str, Any]]
+Blocks = Mapping[str, Mapping[str, Any]]  # The attributes of each job, queue or node, by its name.
 WIDTH = 78
 
 
 def lines(attributes: Mapping[str, Any], indent: int, *, wrap: bool) -> Iterator[str]:
+    """Yield `name = value` for each attribute, and `name.key = value` for one that is a dict."""
     for name, value in attributes.items():
         pairs = [(name, value)]
         if name == "Variable_List":

@@ -1,9 +1,8 @@
-"""pbsnodes."""
+"""pbsnodes lists nodes, and lets admins take them offline and bring them back."""
 # ruff: noqa: E501  (Table headings are kept whole.)
 
-from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.common.listing import NodeUsage
+from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.pbs import ids, long_format
 from portal.commands.pbs.attributes import Attributes
 from scheduling.cluster import draining
@@ -31,35 +30,42 @@ OPTIONS = Table(
 
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    by_name = {usage.node.name: usage for usage in listing.load_nodes(options.operands).values()}
+    by_name = {usage.node.name: usage for usage in load_nodes(options.operands).values()}
     unknown = [name for name in options.operands if name not in by_name]
     call.print_error(*(f"Node: {name},  Error: Unknown node " for name in unknown))
-    chosen = [by_name[name] for name in options.operands or by_name if name in by_name]
-    if options.occurrences("o", "r", "C"):
+    usages = [by_name[name] for name in options.operands or by_name if name in by_name]
+    if options.has_any("o", "r", "C"):
         if not options.operands:
             raise RequestError(ErrorCode.OPTION, "name the nodes")
-        drained = "o" in options if options.occurrences("o", "r") else None
-        draining.set_state(
-            [usage.node.pk for usage in chosen], call.user, drained, options.get("C")
-        )
+        drained = "o" in options if options.has_any("o", "r") else None
+        node_ids = [usage.node.pk for usage in usages]
+        draining.set_state(node_ids, call.user, drained, options.get("C"))
     elif "l" in options:
-        troubled = [usage for usage in chosen if usage.node.problem]
-        call.print(*(f"{u.node.name:<20} {_state(u):<20} {_comment(u)}" for u in troubled))
+        for usage in usages:
+            if usage.node.problem:
+                call.print(f"{usage.node.name:<20} {_state(usage):<20} {_comment(usage)}")
     elif "F" in options:
-        long_format.print_json(call, "nodes", {u.node.name: _attributes(u, call) for u in chosen})
+        described = {usage.node.name: _attributes(usage, call) for usage in usages}
+        long_format.print_json(call, "nodes", described)
     elif "S" in options:
-        call.print(*(_jobs_table if "j" in options else _table)(chosen))
+        lines = _jobs_table(usages) if "j" in options else _table(usages)
+        call.print(*lines)
     else:
-        for usage in chosen:
-            found = _attributes(usage, call)
-            found |= {"jobs": ", ".join(found["jobs"])} if "jobs" in found else {}
-            call.print(usage.node.name, *long_format.lines(found, 5, wrap=False), "")
-    return int(bool(unknown))
+        for usage in usages:
+            attributes = _attributes(usage, call)
+            if "jobs" in attributes:
+                attributes["jobs"] = ", ".join(attributes["jobs"])
+            call.print(usage.node.name, *long_format.lines(attributes, 5, wrap=False), "")
+    return 1 if unknown else 0
 
 
 def _state(usage: NodeUsage) -> str:
     node = usage.node
-    words = ["down"] * (not node.connected) + ["offline"] * bool(node.objection(node.facts))
+    words = []
+    if not node.connected:
+        words.append("down")
+    if node.objection(node.facts):
+        words.append("offline")
     return ",".join(words) or ("job-busy" if usage.used["cpus"] >= usage.cpus else "free")
 
 
@@ -69,7 +75,7 @@ def _comment(usage: NodeUsage) -> str:
 
 def _attributes(usage: NodeUsage, call: Call) -> Attributes:
     node = usage.node
-    found = {
+    attributes = {
         "Mom": node.facts.get("hostname", node.name),
         "ntype": "PBS",
         "state": _state(usage),
@@ -93,7 +99,7 @@ def _attributes(usage: NodeUsage, call: Call) -> Attributes:
         "comment": _comment(usage),
         "sharing": "default_shared",
     }
-    return {name: value for name, value in found.items() if value not in ("", [])}
+    return {name: value for name, value in attributes.items() if value not in ("", [])}
 
 
 def _gigabytes(size: int) -> str:
@@ -107,17 +113,15 @@ def _jobs_table(usages: list[NodeUsage]) -> list[str]:
         "--------------- --------------- ------ ----- ------ ------------ ------- ------- ------- -------",
     ]
     for usage in usages:
-        jobs, gpus = len(usage.attempts), usage.node.total_gpus
+        jobs = len(usage.attempts)
         suspended = sum(attempt.task.state == State.SUSPENDED for attempt in usage.attempts)
         memory = f"{_gigabytes(usage.mem_bytes - usage.used['mem'])}/{_gigabytes(usage.mem_bytes)}"
-        cores, cards = (
-            f"{usage.cpus - usage.used['cpus']}/{usage.cpus}",
-            f"{gpus - usage.used['gpus']}/{gpus}",
-        )
-        numbers = ",".join(dict.fromkeys(str(attempt.job_id) for attempt in usage.attempts)) or "--"
+        cores = f"{usage.cpus - usage.used['cpus']}/{usage.cpus}"
+        gpus = f"{usage.node.total_gpus - usage.used['gpus']}/{usage.node.total_gpus}"
+        job_ids = ",".join(dict.fromkeys(str(attempt.job_id) for attempt in usage.attempts)) or "--"
         lines.append(
             f"{usage.node.name:<15} {_state(usage):<15} {jobs:6} {jobs - suspended:5} {suspended:6} "
-            f"{memory:>12} {cores:>7} {'0/0':>7} {cards:>7} {numbers}"
+            f"{memory:>12} {cores:>7} {'0/0':>7} {gpus:>7} {job_ids}"
         )
     return lines
 

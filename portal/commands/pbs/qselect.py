@@ -1,4 +1,4 @@
-"""qselect: the ids of the jobs that meet every test."""
+"""qselect prints the ids of the jobs that match all of its options."""
 
 import operator
 import re
@@ -7,14 +7,17 @@ from typing import Any
 
 from portal.commands.common import listing
 from portal.commands.common.call import Call
+from portal.commands.common.pending_rows import ListedJob
 from portal.commands.pbs import qstat
 from portal.commands.pbs.attributes import Entry
 from scheduling.core import units
 from scheduling.dialects.options import Option, ParsedOptions, Table, yes_or_no
 from scheduling.models import Job
 
-Test = Callable[[Job], bool]
-_RESOURCES: dict[str, tuple[Callable[[str], int], Callable[[Job], int]]] = {
+Test = Callable[[ListedJob], bool]
+# For each resource that can be compared: the parser of the bound, and the job's own value. The
+# empty name is the priority, for -p.
+_RESOURCES: dict[str, tuple[Callable[[str], int], Callable[[ListedJob], int]]] = {
     "ncpus": (units.parse_count, lambda job: job.ncpus),
     "ngpus": (lambda text: units.parse_count(text, 0), lambda job: job.ngpus),
     "nodect": (units.parse_count, lambda job: job.spec.chunk_count),
@@ -25,12 +28,22 @@ _RESOURCES: dict[str, tuple[Callable[[str], int], Callable[[Job], int]]] = {
 
 
 def _comparison(text: str) -> Test:
+    """Parse a comparison such as `ncpus.gt.4`."""
     match = re.fullmatch(r"(\w*)(?:\.(eq|ne|ge|gt|le|lt)\.|=)(.+)", text)
     if not match or match[1] not in _RESOURCES:
         raise ValueError("expected ncpus, ngpus, nodect, mem or walltime, as in ncpus.gt.4")
     parse, read = _RESOURCES[match[1]]
-    compare, bound = getattr(operator, match[2] or "eq"), parse(match[3])
+    compare = getattr(operator, match[2] or "eq")
+    bound = parse(match[3])
     return lambda job: bool(compare(read(job), bound))
+
+
+def _resource_tests(text: str) -> list[Test]:
+    return [_comparison(part) for part in text.split(",")]
+
+
+def _priority_tests(text: str) -> list[Test]:
+    return [_comparison(text if text.startswith(".") else f"={text}")]
 
 
 def _states(text: str) -> str:
@@ -49,18 +62,8 @@ OPTIONS = Table(
     Option("-A", "ACCOUNT", "With this account label."),
     Option("-h", "u|o|s|n", "With just these holds."),
     Option("-r", "y|n", "Rerunnable or not.", yes_or_no),
-    Option(
-        "-l",
-        "RESOURCE.OP.VALUE,...",
-        "Such as ncpus.gt.4.",
-        lambda t: [*map(_comparison, t.split(","))],
-    ),
-    Option(
-        "-p",
-        ".OP.PRIORITY",
-        "Such as .lt.0.",
-        lambda t: [_comparison(t if t[:1] == "." else f"={t}")],
-    ),
+    Option("-l", "RESOURCE.OP.VALUE,...", "Such as ncpus.gt.4.", _resource_tests),
+    Option("-p", ".OP.PRIORITY", "Such as .lt.0.", _priority_tests),
     Option("-x", help="Add the jobs that ended in the last 14 days."),
     Option("-H", help="Only those."),
     Option("-J", help="Only arrays."),
@@ -72,17 +75,19 @@ OPTIONS = Table(
 
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    options.refuse_empty(*"uqNPAh")
+    options.refuse_empty("u", "q", "N", "P", "A", "h")
     call.check_servers(options.get("q", "").partition("@")[2])
-    history, subjobs = bool(options.occurrences("x", "H")), "T" in options
+    history = options.has_any("x", "H")
+    subjobs = "T" in options
     jobs = Job.objects.filter(qstat.listed_jobs(call, history=history))
     entries = qstat.to_entries(listing.load_tasks(jobs, finished_too=history), subjobs=subjobs)
-    chosen = [e for e in entries if (e.task or not subjobs) and _meets(e, options, call)]
-    call.print(*(entry.id(call) for entry in chosen))
+    if subjobs:
+        entries = [entry for entry in entries if entry.task]  # Leave out the arrays themselves.
+    call.print(*(entry.id(call) for entry in entries if _matches(entry, options, call)))
     return 0
 
 
-def _meets(entry: Entry, options: ParsedOptions, call: Call) -> bool:
+def _matches(entry: Entry, options: ParsedOptions, call: Call) -> bool:
     job = entry.job
     holds = "".join(sorted({kind for task in entry.tasks for kind in task.holds})) or "n"
     tests: dict[str, Callable[[Any], object]] = {
@@ -93,9 +98,10 @@ def _meets(entry: Entry, options: ParsedOptions, call: Call) -> bool:
         "P": lambda project: job.spec.project == project,
         "A": lambda account: job.spec.labels.get("account") == account,
         "h": lambda kinds: holds == "".join(sorted(kinds)),
-        "r": lambda wanted: job.spec.rerunnable == wanted,
+        "r": lambda rerunnable: job.spec.rerunnable == rerunnable,
         "H": lambda _: job.ended_at,
         "J": lambda _: job.array,
-        **dict.fromkeys("lp", lambda comparisons: all(test(job) for test in comparisons)),
+        "l": lambda comparisons: all(test(job) for test in comparisons),
+        "p": lambda comparisons: all(test(job) for test in comparisons),
     }
     return all(tests[given.option.key](given.value) for given in options.occurrences(*tests))

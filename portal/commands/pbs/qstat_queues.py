@@ -1,4 +1,4 @@
-"""`qstat -Q`, `-q` and `-B`."""
+"""PBS's `qstat -Q` and `qstat -q`, which show queues, and `qstat -B`, which shows the server."""
 
 from collections import Counter, defaultdict
 
@@ -14,26 +14,30 @@ from scheduling.dialects.options import ParsedOptions
 from scheduling.lifecycle import lookup
 from scheduling.models import Queue, Task
 
-_STATES = {"T": "Transit", "Q": "Queued", "H": "Held", "W": "Waiting", "R": "Running"}
-_STATES |= {"E": "Exiting", "B": "Begun"}
+_STATE_NAMES = {"T": "Transit", "Q": "Queued", "H": "Held", "W": "Waiting", "R": "Running"}
+_STATE_NAMES |= {"E": "Exiting", "B": "Begun"}
 
 
 def show(call: Call, options: ParsedOptions) -> int:
-    counts, site = _counts(), call.config.site
+    counts = _count_jobs()
+    site = call.config.site
     servers = (word if "B" in options else word.partition("@")[2] for word in options.operands)
     call.check_servers(*(name.removeprefix("@") for name in servers))
     if "B" in options:
         total = sum(counts.values(), Counter[str]())
-        title, described = "Server", {site.name: _server(call, total)}
+        title = "Server"
+        described = {site.name: _server_attributes(call, total)}
         table = [
             "Server             Max   Tot   Que   Run   Hld   Wat   Trn   Ext Status",
             "---------------- ----- ----- ----- ----- ----- ----- ----- ----- -----------",
-            f"{site.name:<16.16}     0 {total.total():5} {_columns(total)} Active",
+            f"{site.name:<16.16}     0 {total.total():5} {_count_columns(total)} Active",
         ]
     else:
-        queues = _named(call, options)
-        title, described = "Queue", {q.name: _queue(call, q, counts[q.pk]) for q in queues}
-        table = (_states if "Q" in options else _limits)(call, queues, counts)
+        queues = _named_queues(call, options)
+        title = "Queue"
+        described = {q.name: _queue_attributes(call, q, counts[q.pk]) for q in queues}
+        make_table = _states_table if "Q" in options else _limits_table
+        table = make_table(call, queues, counts)
     if "F" in options:
         long_format.print_json(call, title, described)
     elif "f" in options:
@@ -43,8 +47,12 @@ def show(call: Call, options: ParsedOptions) -> int:
     return 0
 
 
-def _counts() -> defaultdict[int, Counter[str]]:
-    """Of each queue's jobs, by their letter. Only for an array does that take several tasks."""
+def _count_jobs() -> defaultdict[int, Counter[str]]:
+    """Count each queue's jobs by state letter. Suspended jobs count as running.
+
+    The database counts plain jobs. An array's letter depends on all of its tasks, so those are
+    loaded.
+    """
     counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
     single = Task.objects.filter(ended_at=None, job__ended_at=None, job__array="")
     for queue, state, count in single.values_list("job__queue", "state").annotate(Count("id")):
@@ -55,7 +63,7 @@ def _counts() -> defaultdict[int, Counter[str]]:
     return counts
 
 
-def _named(call: Call, options: ParsedOptions) -> list[Queue]:
+def _named_queues(call: Call, options: ParsedOptions) -> list[Queue]:
     names = [name for word in options.operands if (name := word.partition("@")[0])]
     for name in names:
         if name not in call.config.queues:
@@ -63,24 +71,30 @@ def _named(call: Call, options: ParsedOptions) -> list[Queue]:
     return [call.config.queues[name] for name in names or call.config.queues]
 
 
-def _columns(count: Counter[str]) -> str:
-    return " ".join(f"{count[letter] + count['B'] * (letter == 'R'):5}" for letter in "QRHWTE")
+def _count_columns(count: Counter[str]) -> str:
+    """Write the columns Que, Run, Hld, Wat, Trn and Ext. An array that has begun counts as Run."""
+    numbers = (count["Q"], count["R"] + count["B"], count["H"], count["W"], count["T"], count["E"])
+    return " ".join(f"{number:5}" for number in numbers)
 
 
-def _states(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) -> list[str]:
-    return [
+def _states_table(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) -> list[str]:
+    lines = [
         "Queue              Max   Tot Ena Str   Que   Run   Hld   Wat   Trn   Ext Type",
         "---------------- ----- ----- --- --- ----- ----- ----- ----- ----- ----- ----",
-        *(
-            f"{queue.name:<16.16}     0 {counts[queue.pk].total():5} "
-            f"{'yes' if queue.enabled else 'no':>3} {'yes' if queue.started else 'no':>3} "
-            f"{_columns(counts[queue.pk])} {'Rout' if queue.name in call.config.routes else 'Exec'}"
-            for queue in queues
-        ),
     ]
+    for queue in queues:
+        count = counts[queue.pk]
+        enabled = "yes" if queue.enabled else "no"
+        started = "yes" if queue.started else "no"
+        kind = "Rout" if queue.name in call.config.routes else "Exec"
+        lines.append(
+            f"{queue.name:<16.16}     0 {count.total():5} {enabled:>3} {started:>3} "
+            f"{_count_columns(count)} {kind}"
+        )
+    return lines
 
 
-def _limits(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) -> list[str]:
+def _limits_table(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) -> list[str]:
     lines = [
         "",
         f"server: {call.config.site.name}",
@@ -90,29 +104,35 @@ def _limits(call: Call, queues: list[Queue], counts: dict[int, Counter[str]]) ->
     ]
     all_running = all_waiting = 0
     for queue in queues:
-        count, limit = counts[queue.pk], queue.max_walltime_seconds
+        count = counts[queue.pk]
+        limit = queue.max_walltime_seconds
         running = count["R"] + count["B"] + count["E"]
-        all_running, all_waiting = all_running + running, all_waiting + count.total() - running
+        waiting = count.total() - running
+        all_running += running
+        all_waiting += waiting
         walltime = units.clock(limit) if limit else "--   "
-        walltime = walltime if len(walltime) <= 8 else walltime[:-3]
+        if len(walltime) > 8:
+            walltime = walltime.rpartition(":")[0]  # Leave out the seconds.
+        enabled = "E" if queue.enabled else "D"
+        started = "R" if queue.started else "S"
         lines.append(
             f"{queue.name:<16.16}   --      --    {walltime:>8}  --  {running:5} "
-            f"{count.total() - running:5}   --   {'DE'[queue.enabled]} {'SR'[queue.started]}"
+            f"{waiting:5}   --   {enabled} {started}"
         )
     return [*lines, f"{'':47}----- -----", f"{'':47}{all_running:5} {all_waiting:5}"]
 
 
 def _totals(count: Counter[str]) -> Attributes:
-    by_state = " ".join(f"{word}:{count[letter]}" for letter, word in _STATES.items())
+    by_state = " ".join(f"{word}:{count[letter]}" for letter, word in _STATE_NAMES.items())
     return {"total_jobs": count.total(), "state_count": by_state}
 
 
-def _queue(call: Call, queue: Queue, count: Counter[str]) -> Attributes:
+def _queue_attributes(call: Call, queue: Queue, count: Counter[str]) -> Attributes:
     def walltime(seconds: int | None) -> Attributes | None:
         return {"walltime": units.clock(seconds)} if seconds else None
 
     routes = call.config.routes.get(queue.name)
-    found = {
+    attributes = {
         "queue_type": "Route" if routes else "Execution",
         **_totals(count),
         "resources_max": walltime(queue.max_walltime_seconds),
@@ -123,10 +143,10 @@ def _queue(call: Call, queue: Queue, count: Counter[str]) -> Attributes:
         "enabled": str(queue.enabled),
         "started": str(queue.started),
     }
-    return {name: value for name, value in found.items() if value is not None}
+    return {name: value for name, value in attributes.items() if value is not None}
 
 
-def _server(call: Call, count: Counter[str]) -> Attributes:
+def _server_attributes(call: Call, count: Counter[str]) -> Attributes:
     site = call.config.site
     memory = {"mem": size(site.default_mem_bytes)} if site.default_mem_bytes else {}
     return {

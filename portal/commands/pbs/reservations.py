@@ -1,4 +1,4 @@
-"""pbs_rsub, pbs_rstat and pbs_rdel."""
+"""pbs_rsub, pbs_rstat and pbs_rdel, which create, list and delete advance reservations."""
 
 import zoneinfo
 from contextlib import suppress
@@ -65,23 +65,29 @@ def rsub(call: Call) -> int:
         duration_seconds=seconds,
         recurrence=printable(options.get("r", "")).strip("'\"")[:200],
     )
-    wanted = reservations.whole_nodes(options.operands) if options.operands else request.spec
-    users, projects = (
-        [name.lstrip("+").partition("@")[0] for name in options.get(key, [])] for key in "UG"
-    )
-    reservation_commands.create(call, reservation, wanted, users, projects)
-    call.print(f"{reservation}.{call.config.site.name} {_state(reservation, is_on=False)}")
+    resources = reservations.whole_nodes(options.operands) if options.operands else request.spec
+    users = _acl_names(options.get("U", []))
+    projects = _acl_names(options.get("G", []))
+    reservation_commands.create(call, reservation, resources, users, projects)
+    call.print(f"{reservation}.{call.config.site.name} {_state(reservation, is_active=False)}")
     return 0
 
 
-def _state(reservation: Reservation, is_on: bool) -> str:
-    return "RUNNING" if is_on else "CONFIRMED" if reservation.approved else "UNCONFIRMED"
+def _acl_names(entries: list[str]) -> list[str]:
+    """Return the names in a PBS access list, whose entries have the form `[+]name[@host]`."""
+    return [entry.lstrip("+").partition("@")[0] for entry in entries]
+
+
+def _state(reservation: Reservation, is_active: bool) -> str:
+    if is_active:
+        return "RUNNING"
+    return "CONFIRMED" if reservation.approved else "UNCONFIRMED"
 
 
 def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
     start, end, active = reservation_commands.next_occurrence(reservation, call)
     parts = reservation.placement
-    found = {
+    attributes = {
         "Reserve_Name": reservation.name or "NULL",
         "Reserve_Owner": reservation.owner.username,
         "reserve_state": f"RESV_{_state(reservation, active)}",
@@ -95,39 +101,44 @@ def _attributes(reservation: Reservation, call: Call) -> dict[str, object]:
         "reserve_rrule": reservation.recurrence,
         "reserve_count": len(reservation.times),
     }
-    return {name: value for name, value in found.items() if value != ""}
+    return {name: value for name, value in attributes.items() if value != ""}
 
 
 def rstat(call: Call) -> int:
-    options, server = call.parse_options(RSTAT), call.config.site.name
-    found = [reservation_commands.find(call, word) for word in options.operands]
-    found = found or list(reservations.current())
+    options = call.parse_options(RSTAT)
+    server = call.config.site.name
+    shown = [reservation_commands.find(call, word) for word in options.operands]
+    shown = shown or list(reservations.current())
     if "f" in options:
-        described = {f"{one}.{server}": _attributes(one, call) for one in found}
+        described = {
+            f"{reservation}.{server}": _attributes(reservation, call) for reservation in shown
+        }
         long_format.print_text(call, "Resv ID", described, wrap=False)
     elif "B" in options:
-        call.print(*(f"Name: {one}.{server}" for one in found))
-    elif found:
+        call.print(*(f"Name: {reservation}.{server}" for reservation in shown))
+    elif shown:
         call.print(
             "Resv ID         Queue         User     State             Start / Duration / End",
             "-" * 79,
         )
-        for one in found:
-            start, end, active = reservation_commands.next_occurrence(one, call)
+        for reservation in shown:
+            start, end, active = reservation_commands.next_occurrence(reservation, call)
+            full_id = f"{reservation}.{server}"
+            state = "RN" if active else _state(reservation, active)[:2]
             call.print(
-                f"{f'{one}.{server}':<15} {one!s:<13} {one.owner.username:<8.8} "
-                f"{'RN' if active else _state(one, active)[:2]:<5} "
-                f"{_short(start):>16} / {one.duration_seconds} / {_short(end)}"
+                f"{full_id:<15} {reservation!s:<13} {reservation.owner.username:<8.8} {state:<5} "
+                f"{_short_time(start):>16} / {reservation.duration_seconds} / {_short_time(end)}"
             )
     return 0
 
 
-def _short(moment: datetime) -> str:
+def _short_time(moment: datetime) -> str:
     return f"{moment:%a %b %d %H:%M}"
 
 
 def rdel(call: Call) -> int:
-    options, status = call.parse_options(RDEL), 0
+    options = call.parse_options(RDEL)
+    status = 0
     if not options.operands:
         raise RequestError(ErrorCode.OPTION, "name a reservation, such as R12")
     for word in options.operands:

@@ -1,13 +1,14 @@
-"""Values as Grid Engine writes them."""
+"""Formats states, task ranges, sizes and resource requests as Grid Engine does."""
 
 import signal
 
+from portal.commands.common.pending_rows import ListedJob, ListedTask
 from scheduling.core import units
 from scheduling.core.states import ACTIVE, State
 from scheduling.indices import IndexSet
-from scheduling.models import Attempt, Job, Task
+from scheduling.models import Attempt, Job
 
-_RUNNING: dict[str, str] = {
+_ACTIVE_STATES: dict[str, str] = {
     State.STARTING: "t",
     State.RUNNING: "r",
     State.SUSPENDED: "s",
@@ -15,15 +16,16 @@ _RUNNING: dict[str, str] = {
 }
 
 
-def state_letters(task: Task) -> str:
+def state_letters(task: ListedTask) -> str:
+    """Return the task's state as qstat shows it, such as `r` or `hqw`."""
     held = "h" if task.holds or task.blocked else ""
     if task.state in ACTIVE:
-        return held + _RUNNING[task.state]
+        return held + _ACTIVE_STATES[task.state]
     return "Eqw" if task.state == State.ERROR else held + "qw"
 
 
 def task_list(indices: IndexSet) -> str:
-    """`3-8:1`, but `5` and `5,6`."""
+    """Write indices as `3-8:1`, but a single one or a pair as `5` or `5,6`."""
     return ",".join(
         f"{piece.start}-{piece[-1]}:{piece.step}" if len(piece) > 2 else ",".join(map(str, piece))
         for piece in indices.pieces
@@ -31,12 +33,17 @@ def task_list(indices: IndexSet) -> str:
 
 
 def submitted_range(job: Job) -> str:
+    """Return an array's range as it was submitted: `FIRST-LAST:STEP`."""
     indices = job.spec.indices
     return job.spec.array_as_given or f"{indices.first}-{indices.last}:{indices.step}"
 
 
+def slot_ranges(ranges: list[tuple[int, int]]) -> str:
+    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in ranges)
+
+
 def gigabyte_seconds(attempt: Attempt) -> float:
-    """Memory at its peak, times CPU time."""
+    """Return Grid Engine's integral memory usage, estimated as peak memory times CPU time."""
     return float(attempt.cpu_seconds * attempt.peak_mem_bytes / units.GB)
 
 
@@ -52,29 +59,29 @@ def size(number: float, digits: int = 1) -> str:
     return f"{number:.{digits}f}"
 
 
-def requests(job: Job) -> dict[str, str]:
-    """The job's size and requirements as `-l` would state them."""
+def requests(job: ListedJob) -> dict[str, str]:
+    """Return the job's size and requirements as `-l` would state them."""
     spec = job.spec
-    found = {"h_rt": str(job.walltime_seconds)} if job.walltime_seconds else {}
-    names = {"AS": "vmem", "RSS": "rss", "CPU": "cpu"}
-    for limit, pair in spec.process_limits.items():
-        for kind, value in zip("sh", pair, strict=True):
+    resources = {"h_rt": str(job.walltime_seconds)} if job.walltime_seconds else {}
+    for rlimit, (soft, hard) in spec.process_limits.items():
+        name = "vmem" if rlimit == "AS" else rlimit.lower()
+        for prefix, value in (("s", soft), ("h", hard)):
             if value is not None:
-                text = str(value) if limit == "CPU" else _exact(value)
-                found[f"{kind}_{names.get(limit, limit.lower())}"] = text
-    found["memory"] = _exact(job.mem_bytes // job.ncpus)
-    found |= {
-        name: str(v) if name == "num_proc" else _exact(v) for name, v in spec.minimums.items()
-    }
-    others = {"gpus": str(job.ngpus or ""), "arch": spec.arch, "hostname": "|".join(spec.hosts)}
-    return (
-        found
-        | {n: v for n, v in others.items() if v}
-        | spec.chunks[0].resources
-        | spec.job_resources
-    )
+                resources[f"{prefix}_{name}"] = str(value) if name == "cpu" else _exact_size(value)
+    resources["memory"] = _exact_size(job.mem_bytes // job.ncpus)
+    for name, minimum in spec.minimums.items():
+        resources[name] = str(minimum) if name == "num_proc" else _exact_size(minimum)
+    if job.ngpus:
+        resources["gpus"] = str(job.ngpus)
+    if spec.arch:
+        resources["arch"] = spec.arch
+    if hosts := "|".join(spec.hosts):
+        resources["hostname"] = hosts
+    return resources | spec.chunks[0].resources | spec.job_resources
 
 
-def _exact(number: int) -> str:
+def _exact_size(number: int) -> str:
+    """Write `4G` for 4GB. A plain number of bytes keeps its B, as a bare number may mean GB."""
     text = units.exact_size(number)
-    return text.removesuffix("B") + "B" * text[-2:-1].isdigit()
+    short = text.removesuffix("B")
+    return text if short[-1:].isdigit() else short

@@ -1,14 +1,14 @@
-"""qacct: a record for each attempt that has ended, or their sums."""
+"""qacct prints an accounting record for each attempt that has ended, or sums of their usage."""
 
 import signal
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from portal.commands.common import listing
+from portal.commands.common import task_facts
 from portal.commands.common.call import Call
 from portal.commands.sge import formatting
 from scheduling.core import units
@@ -38,19 +38,43 @@ OPTIONS = Table(
     Option("--help -help", help="Print this text."),
     whole_words=True,
 )
-_GROUPS: dict[str, tuple[str, Callable[[Attempt], str]]] = {
-    "h": ("HOST", lambda attempt: attempt.node_name),
-    "q": ("CLUSTER QUEUE", lambda attempt: attempt.queue),
-    "o": ("OWNER", lambda attempt: attempt.job.account),
-    "P": ("PROJECT", lambda attempt: attempt.job.project.name),
-    "pe": ("PE", lambda attempt: attempt.parallel_environment or "NONE"),
-    "slots": ("SLOTS", lambda attempt: str(attempt.ncpus)),
+
+
+class _Grouping(NamedTuple):
+    """A column by which attempts can be selected and summed."""
+
+    title: str
+    value: Callable[[Attempt], str]
+
+
+class _Usage(NamedTuple):
+    """The columns of `_USAGE_HEADING`. Times are in seconds."""
+
+    wallclock: float = 0
+    user_time: float = 0
+    system_time: float = 0
+    cpu: float = 0
+    memory: float = 0  # Gigabytes times CPU seconds.
+    io: float = 0  # Gigabytes.
+    io_wait: float = 0
+
+
+def _total(usages: Iterable[Sequence[float]]) -> _Usage:
+    return _Usage(*map(sum, zip(*usages, strict=True)))
+
+
+_GROUPINGS = {  # By option.
+    "h": _Grouping("HOST", lambda attempt: attempt.node_name),
+    "q": _Grouping("CLUSTER QUEUE", lambda attempt: attempt.queue),
+    "o": _Grouping("OWNER", lambda attempt: attempt.job.account),
+    "P": _Grouping("PROJECT", lambda attempt: attempt.job.project.name),
+    "pe": _Grouping("PE", lambda attempt: attempt.parallel_environment or "NONE"),
+    "slots": _Grouping("SLOTS", lambda attempt: str(attempt.ncpus)),
 }
-_SUMS = (
+_USAGE_HEADING = (
     "    WALLCLOCK         UTIME         STIME           CPU"
     "             MEMORY                 IO                IOW"
 )
-_NOTHING = (0.0,) * len(_SUMS.split())
 _LIMIT = "37  : qmaster enforced h_rt, h_cpu, or h_vmem limit"
 _FAILURES = {
     "walltime": _LIMIT,
@@ -63,93 +87,115 @@ _FAILURES = {
 
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    chosen = (a for a in _attempts(call, options).iterator(2000) if _is_wanted(a, options))
+    candidates = _load_attempts(call, options).iterator(2000)
+    attempts = (attempt for attempt in candidates if _matches(attempt, options))
     if "j" in options:
-        records = [line for attempt in chosen for line in _record(attempt, call)]
+        records = [line for attempt in attempts for line in _record(attempt, call)]
         if options["j"] and not records:
             kind = "id" if options["j"].isdigit() else "name"
             call.print_error(f"error: job {kind} {options['j']} not found")
             return 1
         call.print(*records)
         return 0
-    keys = [key for key in _GROUPS if key in options or (key == "h" and "q" in options)]
-    sums: defaultdict[tuple[str, ...], list[float]] = defaultdict(lambda: list(_NOTHING))
-    for attempt in chosen:
-        total = sums[tuple(_GROUPS[key][1](attempt) for key in keys)]
-        total[:] = map(sum, zip(total, _use(attempt), strict=True))
-    _print_sums(
-        call,
-        [_GROUPS[key][0] for key in keys],
-        dict(sums) or ({} if keys else {(): list(_NOTHING)}),
-    )
+    groupings = [
+        grouping
+        for key, grouping in _GROUPINGS.items()
+        if key in options or (key == "h" and "q" in options)  # -q sums by queue instance.
+    ]
+    sums: dict[tuple[str, ...], _Usage] = {} if groupings else {(): _Usage()}
+    for attempt in attempts:
+        group = tuple(grouping.value(attempt) for grouping in groupings)
+        sums[group] = _total([sums.get(group, _Usage()), _usage(attempt)])
+    _print_sums(call, [grouping.title for grouping in groupings], sums)
     return 0
 
 
-def _attempts(call: Call, options: ParsedOptions) -> QuerySet[Attempt]:
-    found = Attempt.objects.exclude(ended_at=None).select_related("job__project", "task")
+def _load_attempts(call: Call, options: ParsedOptions) -> QuerySet[Attempt]:
+    """Return the ended attempts, filtered by the options that the database can apply."""
+    attempts = Attempt.objects.exclude(ended_at=None).select_related("job__project", "task")
     now = call.origin.now
-    if (job := options.get("j", "")).isdecimal():
-        found = found.filter(job=int(job[:18]))
+    job = options.get("j", "")
+    if job.isdecimal():
+        attempts = attempts.filter(job=int(job[:18]))
     if "d" in options:
-        found = found.filter(dispatched_at__gte=now - timedelta(days=options["d"]))
+        attempts = attempts.filter(dispatched_at__gte=now - timedelta(days=options["d"]))
     for given in options.occurrences("b", "e"):
         with given.quoted_in_errors():
             moment = values.next_moment(given.value, now - timedelta(days=1))
-        found = found.filter(**{f"dispatched_at__{'gte' if given.name == '-b' else 'lt'}": moment})
-    return found.prefetch_related("records").order_by("ended_at", "id")
+        if given.name == "-b":
+            attempts = attempts.filter(dispatched_at__gte=moment)
+        else:
+            attempts = attempts.filter(dispatched_at__lt=moment)
+    return attempts.prefetch_related("records").order_by("ended_at", "id")
 
 
-def _is_wanted(attempt: Attempt, options: ParsedOptions) -> bool:
+def _matches(attempt: Attempt, options: ParsedOptions) -> bool:
     job = options.get("j", "")
     if job and not job.isdecimal() and not fnmatchcase(attempt.job.name, job):
         return False
     if "t" in options and attempt.task.first_index not in options["t"]:
         return False
-    queue, _, node = options.get("q", "").partition("@")
-    wanted = {key: options.get(key) for key in _GROUPS} | {
-        "q": queue,
-        "h": node or options.get("h"),
-    }
-    return all(fnmatchcase(_GROUPS[key][1](attempt), text) for key, text in wanted.items() if text)
+    patterns = {key: options.get(key) for key in _GROUPINGS}
+    patterns["q"], _, node = options.get("q", "").partition("@")
+    patterns["h"] = node or patterns["h"]
+    return all(
+        fnmatchcase(_GROUPINGS[key].value(attempt), pattern)
+        for key, pattern in patterns.items()
+        if pattern
+    )
 
 
-def _use(attempt: Attempt) -> list[float]:
-    """The columns of _SUMS. Memory is gigabytes (at the peak) times CPU seconds.
+def _usage(attempt: Attempt) -> _Usage:
+    """Return what the attempt used.
 
-    A run imported from Grid Engine has the figures of its records, those of its slaves included.
+    A run that was imported from Grid Engine has the sum of its records, its slave tasks included.
     """
     if imported := [record.sums for record in attempt.records.all() if record.sums]:
-        return [sum(column) for column in zip(*imported, strict=True)]
-    cpu = attempt.cpu_seconds
-    return [attempt.charged_seconds, cpu, 0, cpu, formatting.gigabyte_seconds(attempt), 0, 0]
+        return _total(imported)
+    return _Usage(
+        wallclock=attempt.charged_seconds,
+        user_time=attempt.cpu_seconds,
+        cpu=attempt.cpu_seconds,
+        memory=formatting.gigabyte_seconds(attempt),
+    )
 
 
-def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], list[float]]) -> None:
+def _print_sums(call: Call, titles: list[str], sums: dict[tuple[str, ...], _Usage]) -> None:
     widths = [max(map(len, column)) for column in zip(titles, *sums, strict=True)]
 
-    def names(cells: tuple[str, ...]) -> str:
-        columns = zip(cells, titles, widths, strict=True)
-        return "".join(f"{c:{'>' if t == 'SLOTS' else '<'}{width}} " for c, t, width in columns)
+    def group_columns(cells: Sequence[str]) -> str:
+        return "".join(
+            (cell.rjust(width) if title == "SLOTS" else cell.ljust(width)) + " "
+            for cell, title, width in zip(cells, titles, widths, strict=True)
+        )
 
-    heading = names(tuple(titles)) + _SUMS
-    call.print(*["Total System Usage"] * (not titles), heading, "=" * len(heading))
-    for group, (wall, *times, memory, io, iow) in sorted(sums.items()):
-        figures = [f"{wall:13.0f}", *(f"{time:13.3f}" for time in times)]
-        call.print(names(group) + " ".join(figures + [f"{n:18.3f}" for n in (memory, io, iow)]))
+    if not titles:
+        call.print("Total System Usage")
+    heading = group_columns(titles) + _USAGE_HEADING
+    call.print(heading, "=" * len(heading))
+    for group, usage in sorted(sums.items()):
+        call.print(
+            f"{group_columns(group)}{usage.wallclock:13.0f} {usage.user_time:13.3f} "
+            f"{usage.system_time:13.3f} {usage.cpu:13.3f} "
+            f"{usage.memory:18.3f} {usage.io:18.3f} {usage.io_wait:18.3f}"
+        )
 
 
 def _record(attempt: Attempt, call: Call) -> list[str]:
-    job, ended = attempt.job, attempt.ended_at or attempt.dispatched_at
-    # With no status of its own, a job that had begun counts as killed.
+    """Return the lines that `qacct -j` prints for one attempt."""
+    job = attempt.job
+    ended = attempt.ended_at or attempt.dispatched_at
+    # A job that started but reported no status counts as killed.
     unreported = 128 + signal.SIGKILL if attempt.started_at else 0
     status = f"{unreported if attempt.exit_status is None else attempt.exit_status:<20}"
     if attempt.signal:
         status += f" ({signal.strsignal(attempt.signal)})"
-    _, user_time, system_time, _, memory, io, iow = _use(attempt)
+    usage = _usage(attempt)
+    requests = formatting.requests(attempt.request)
     facts = {
         "qname": attempt.queue,
         "hostname": attempt.node_name,
-        "group": listing.unix_group(job)[0],
+        "group": task_facts.unix_group(job).name,
         "owner": job.account,
         "project": job.project.name,
         "department": "defaultdepartment",
@@ -166,17 +212,17 @@ def _record(attempt: Attempt, call: Call) -> list[str]:
         "failed": _FAILURES.get(attempt.cause, "0"),
         "exit_status": status,
         "ru_wallclock": f"{attempt.charged_seconds}s",
-        "ru_utime": f"{user_time:.3f}s",
-        "ru_stime": f"{system_time:.3f}s",
+        "ru_utime": f"{usage.user_time:.3f}s",
+        "ru_stime": f"{usage.system_time:.3f}s",
         "ru_maxrss": f"{formatting.size(attempt.peak_mem_bytes, 3)}B",
         "cpu": f"{attempt.cpu_seconds:.3f}s",
-        "mem": f"{memory:.3f}GBs",
-        "io": f"{formatting.size(int(io * units.GB), 3)}B" if io else "0.000B",
-        "iow": f"{iow:.3f}s",
+        "mem": f"{usage.memory:.3f}GBs",
+        "io": f"{formatting.size(int(usage.io * units.GB), 3)}B" if usage.io else "0.000B",
+        "iow": f"{usage.io_wait:.3f}s",
         "maxvmem": f"{formatting.size(attempt.peak_vmem_bytes, 3)}B",
         "arid": "undefined",
-        "category": "-l "
-        + ",".join(f"{n}={v}" for n, v in formatting.requests(attempt.request).items()),
+        "category": "-l " + ",".join(f"{n}={v}" for n, v in requests.items()),
     }
-    facts |= {"imported": job.spec.imported} if job.spec.imported else {}
+    if job.spec.imported:
+        facts["imported"] = job.spec.imported
     return ["=" * 62, *(f"{name:<12} {value!s:<20}" for name, value in facts.items())]

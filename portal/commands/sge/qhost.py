@@ -1,8 +1,7 @@
-"""qhost."""
+"""qhost lists the nodes with their load and memory, and optionally their queues and jobs."""
 
-from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.common.listing import NodeUsage
+from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.sge import formatting, qstat_queues, qstat_rows, xml
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects.options import Option, Table
@@ -19,6 +18,7 @@ OPTIONS = Table(
     Option("--help -help", help="Print this text."),
     whole_words=True,
 )
+# The title and width of each column after ARCH, by its name in the XML.
 _COLUMNS = {
     "num_proc": ("NCPU", 4),
     "m_socket": ("NSOC", 4),
@@ -34,9 +34,7 @@ _COLUMNS = {
 
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    usages = {
-        usage.node.name: usage for usage in listing.load_nodes(options.get_list("h")).values()
-    }
+    usages = {usage.node.name: usage for usage in load_nodes(options.get_list("h")).values()}
     for name in options.get_list("h"):
         if name not in usages:
             raise RequestError(ErrorCode.HOST, f'can\'t resolve hostname "{name}"')
@@ -56,11 +54,15 @@ def run(call: Call) -> int:
                     for line in qstat_queues.resource_lines(usage, options.get_list("F"))
                 )
             )
-        for one in (one for one in instances if one.usage.node == usage.node):
-            call.print(f"   {one.queue:<20} BIP   {f'0/{one.used}/{usage.cpus}':<13} {one.states}")
-        for attempt in usage.attempts if options.occurrences("j", "u") else ():
-            if attempt.job.account in (options.get_list("u") or [attempt.job.account]):
-                call.print(f"   {qstat_rows.under_queue(attempt.task, call)}")
+        for instance in instances:
+            if instance.usage.node == usage.node:
+                slots = f"0/{instance.used}/{usage.cpus}"
+                call.print(f"   {instance.queue:<20} BIP   {slots:<13} {instance.states}")
+        if options.has_any("j", "u"):
+            users = options.get_list("u")
+            for attempt in usage.attempts:
+                if not users or attempt.job.account in users:
+                    call.print(f"   {qstat_rows.under_queue(attempt.task, call)}")
     return 0
 
 
@@ -74,7 +76,9 @@ def _row(name: str, arch: str, values: list[str]) -> str:
 
 
 def _values(usage: NodeUsage) -> list[str]:
-    facts, total = usage.node.facts, formatting.size(usage.mem_bytes)
+    """Return the node's value for each of `_COLUMNS`."""
+    facts = usage.node.facts
+    total = formatting.size(usage.mem_bytes)
     cores = [str(usage.cpus), "-", str(usage.cpus), str(usage.cpus)]
     if usage.load is None:
         return [*cores, "-", total, "-", "-", "-"]

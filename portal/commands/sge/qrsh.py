@@ -1,6 +1,4 @@
-"""qrsh, qlogin and qsh."""
-
-import re
+"""qrsh, qlogin and qsh, Grid Engine's commands for interactive jobs."""
 
 from portal.commands.common import in_job, interactive
 from portal.commands.common.call import Call
@@ -10,9 +8,9 @@ from scheduling.dialects.options import Option, ParsedOptions, Table, yes_or_no
 from scheduling.dialects.sge.options import ALTERABLE, QSUB
 from scheduling.models import Attempt, Job, Task
 
-_FOR_BATCH = ("o", "e", "i", "j", "r", "tc", "hold_jid_ad", "ckpt", "c")
+_BATCH_ONLY = ("o", "e", "i", "j", "r", "tc", "hold_jid_ad", "ckpt", "c")
 _OPTIONS = (
-    *(option for option in ALTERABLE if option.key not in _FOR_BATCH),
+    *(option for option in ALTERABLE if option.key not in _BATCH_ONLY),
     *(QSUB.by_name[name] for name in ("-v", "-V", "-clear")),
     Option("-now", "y|n", "Start at once or not at all (y).", yes_or_no, sets="immediate"),
     Option("-pty", "y|n", "Give it a terminal; by default, if it has no command.", yes_or_no),
@@ -33,19 +31,18 @@ TABLES = {
     name: Table(f"{name} [options]{operands}", *_OPTIONS, whole_words=True)
     for name, operands in _OPERANDS.items()
 }
+_DEFAULT_JOB_NAMES = {"qrsh": "QRLOGIN", "qlogin": "QLOGIN", "qsh": "INTERACTIVE"}
 
 
 def run(call: Call) -> int:
-    words = [p for w in call.arguments for p in re.split(r"(?<=\A-DISPLAY)=", w, maxsplit=1)]
-    cut = words.index("--") if "--" in words and call.name == "qsh" else len(words)
-    call.arguments, for_xterm = words[:cut], words[cut + 1 :]
+    call.arguments, xterm_arguments = _split_arguments(call)
     options = call.parse_options(TABLES[call.name], anywhere=False)
-    talks, command = call.name != "qrsh" or "verbose" in options, options.operands
+    command = options.operands
+    verbose = call.name != "qrsh" or "verbose" in options
 
     def on_start(job: Job, attempt: Attempt) -> dict[str, object]:
-        call.print_error(
-            *[f"Your interactive job {job.id} has been successfully scheduled."] * talks
-        )
+        if verbose:
+            call.print_error(f"Your interactive job {job.id} has been successfully scheduled.")
         return {"stdin": "nostdin" not in options and (call.name != "qsh" or bool(command))}
 
     def on_end(job: Job, task: Task) -> None:
@@ -58,33 +55,56 @@ def run(call: Call) -> int:
         if len(command) < 2:
             raise RequestError(ErrorCode.OPTION, "-inherit needs a node and a command")
         return in_job.remote_shell(call, command[0], command[1:], stdin="nostdin" not in options)
+    job = _submit(call, options, xterm_arguments)
+    if verbose:
+        call.print_error(f'Your job {job.id} ("{job.name}") has been submitted')
+        call.print_error("waiting for interactive job to be scheduled ...")
+    return interactive.start_waiting(call, job)
+
+
+def _split_arguments(call: Call) -> tuple[list[str], list[str]]:
+    """Return the command's own arguments, and those after `--` that qsh passes to xterm."""
+    words = []
+    for word in call.arguments:
+        words += word.split("=", 1) if word.startswith("-DISPLAY=") else [word]
+    if call.name == "qsh" and "--" in words:
+        separator = words.index("--")
+        return words[:separator], words[separator + 1 :]
+    return words, []
+
+
+def _submit(call: Call, options: ParsedOptions, xterm_arguments: list[str]) -> Job:
+    command = options.operands
     if command and call.name == "qlogin":
         raise RequestError(ErrorCode.OPTION, "qlogin takes no command; use qrsh")
-    name = {"qrsh": "QRLOGIN", "qlogin": "QLOGIN", "qsh": "INTERACTIVE"}[call.name]
-    name = (command[0].split() or [name])[0] if command else name
-    own = TABLES[call.name].by_name  # Defaults that only a batch job can have are passed over.
-    defaults = [ParsedOptions(g for g in each.given if g.name in own) for each in call.sge_defaults]
+    name = _DEFAULT_JOB_NAMES[call.name]
+    if command and command[0].split():
+        name = command[0].split()[0]
+    # Options of .sge_request that only a batch job can have are skipped.
+    accepted = TABLES[call.name].by_name
+    defaults = [
+        ParsedOptions(given for given in source.given if given.name in accepted)
+        for source in call.sge_defaults
+    ]
     submission = interactive.read_submission(call, SGE, [*defaults, options], name)
     spec = submission.spec
     spec.immediate = options.get("now", True)
     if "display" in options:
         submission.variables["DISPLAY"] = options["display"]
     spec.x11 = "DISPLAY" not in submission.variables and bool(call.environment.get("DISPLAY"))
-    program, arguments = (
-        [spec.shell] if spec.shell else [],
-        ["-c", " ".join(command)] * bool(command),
-    )
+    if call.name == "qsh" and not (spec.x11 or "DISPLAY" in submission.variables):
+        raise RequestError(
+            ErrorCode.UNSUPPORTED, "qsh needs DISPLAY; log in with ssh -X, or use qrsh"
+        )
+
     if command and "noshell" in options:
-        program, arguments = command[:1], command[1:]
-    if call.name == "qsh":
-        if not (spec.x11 or "DISPLAY" in submission.variables):
-            raise RequestError(
-                ErrorCode.UNSUPPORTED, "qsh needs DISPLAY; log in with ssh -X, or use qrsh"
-            )
-        program, arguments = (program, arguments) if command else (["xterm"], for_xterm)
+        program = command[:1]
+        arguments = command[1:]
+    elif call.name == "qsh" and not command:
+        program = ["xterm"]
+        arguments = xterm_arguments
+    else:
+        program = [spec.shell] if spec.shell else []
+        arguments = ["-c", " ".join(command)] if command else []
     terminal = options.get("pty", not command and call.name != "qsh" and call.at_terminal)
-    job = interactive.submit(call, submission, program, arguments, terminal)
-    if talks:
-        call.print_error(f'Your job {job.id} ("{job.name}") has been submitted')
-        call.print_error("waiting for interactive job to be scheduled ...")
-    return interactive.start_waiting(call, job)
+    return interactive.submit(call, submission, program, arguments, terminal)

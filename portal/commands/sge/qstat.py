@@ -1,19 +1,22 @@
-"""Grid Engine's qstat: the list of jobs. qstat_details.py and queues.py have its other views."""
+"""Grid Engine's qstat, which selects the jobs and the view to show.
+
+The columns of its table are in qstat_rows.py, `-j` is in qstat_details.py, and the views by queue
+are in qstat_queues.py.
+"""
 
 import re
-from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
 
-from portal.commands.common import listing
+from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
+from portal.commands.common.pending_rows import ListedTask
 from portal.commands.sge import errors, formatting, qstat_details, qstat_queues, qstat_rows, xml
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects.options import Option, ParsedOptions, Table, one_of
 from scheduling.lifecycle import lookup
-from scheduling.models import Task
 
 
 def _states(text: str) -> list[str]:
@@ -49,11 +52,14 @@ OPTIONS = Table(
 
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    grouping = "".join(given.value for given in options.occurrences("g")) + "t" * ("t" in options)
-    named = options.get_list("j") + (options.operands if options.occurrences("f", "j") else [])
+    grouping = "".join(given.value for given in options.occurrences("g"))
+    named = options.get_list("j")
+    if options.has_any("f", "j"):
+        named += options.operands
     if named:
         return qstat_details.show(call, named, as_xml="xml" in options)
-    by_queue = "c" in grouping or options.occurrences("q", *qstat_queues.FULL_FORMAT_OPTIONS)
+    full_format = options.has_any(*qstat_queues.FULL_FORMAT_OPTIONS)
+    by_queue = full_format or "q" in options or "c" in grouping
     instances = qstat_queues.instances(call, options.get_list("q")) if by_queue else []
     if options.get_list("q") and not instances:
         raise RequestError(ErrorCode.QUEUE, "no queues remaining after -q queue selection")
@@ -61,51 +67,48 @@ def run(call: Call) -> int:
         qstat_queues.print_summary(call, instances, as_xml="xml" in options)
         return 0
     targets = Targets(call, errors.report).add_ids(options.operands)
-    tasks = list(_tasks(call, options, targets, {i.queue for i in instances}))
+    tasks = _load_tasks(call, options, targets, {instance.queue for instance in instances})
     tasks = listing.expand_arrays(tasks) if "d" in grouping else listing.fold_arrays(tasks)
     running = [task for task in tasks if task.state in ACTIVE]
     pending = [task for task in tasks if task.state not in ACTIVE]
     if "j" in options:
         qstat_details.explain(call, pending)
-    elif options.occurrences(*qstat_queues.FULL_FORMAT_OPTIONS) or options.get("q") == "":
+    elif full_format or options.get("q") == "":
         qstat_queues.show(call, options, instances, running, pending)
     elif "xml" in options:
-        sections = {"queue_info": running, "job_info": pending}
-        xml.print_info(
-            call,
-            [
-                (name, [qstat_rows.element(t, call) for t in found])
-                for name, found in sections.items()
-            ],
-        )
+        running_elements = [qstat_rows.element(task, call) for task in running]
+        pending_elements = [qstat_rows.element(task, call) for task in pending]
+        xml.print_info(call, [("queue_info", running_elements), ("job_info", pending_elements)])
     elif tasks:
-        call.print(
-            *qstat_rows.table(
-                call, running + pending, by_slot="t" in grouping, requests="r" in options
-            )
-        )
+        by_slot = "t" in grouping or "t" in options
+        lines = qstat_rows.table(call, running + pending, by_slot=by_slot, requests="r" in options)
+        call.print(*lines)
     return targets.status
 
 
-def _tasks(
-    call: Call, options: ParsedOptions, targets: Targets, in_queues: set[str]
-) -> Iterator[Task]:
+def _load_tasks(
+    call: Call, options: ParsedOptions, targets: Targets, queues: set[str]
+) -> list[ListedTask]:
+    """Return the tasks that the operands, -u, -q and -s select. `queues` are those of -q."""
     users = options.get_list("u") or ["*" if options.operands else call.account]
     jobs = lookup.unfinished()
-    if not re.search(r"[*?[]", "".join(users)):
+    if not re.search(r"[*?[]", "".join(users)):  # With no wildcards, the database can select.
         jobs = jobs.filter(account__in=users)
     if options.operands:
         jobs = jobs.filter(id__in=[selection.job_id for selection in targets.selections])
-    found, states, by_queue = listing.load_table_rows(jobs), options.get("s"), options.get_list("q")
     is_listed = cache(lambda account: any(fnmatchcase(account, user) for user in users))
-    for task in listing.select(found, targets.selections) if options.operands else found:
-        if is_listed(task.job.account):
-            if not by_queue or in_queues.intersection(listing.queue_names(task, call.config)):
-                if not states or any(_is_in(task, state) for state in states):
-                    yield task
+    tasks = [task for task in listing.load_table_rows(jobs) if is_listed(task.job.account)]
+    if options.operands:
+        tasks = list(listing.select(tasks, targets.selections))
+    if options.get_list("q"):
+        tasks = [t for t in tasks if queues.intersection(task_facts.queue_names(t, call.config))]
+    if states := options.get("s"):
+        tasks = [task for task in tasks if any(_is_in_state(task, state) for state in states)]
+    return tasks
 
 
-def _is_in(task: Task, state: str) -> bool:
+def _is_in_state(task: ListedTask, state: str) -> bool:
+    """Return whether the task matches one state of -s. `hu`, `ho` and `hs` name a kind of hold."""
     tests = {
         "a": True,
         "p": task.state not in ACTIVE,

@@ -1,83 +1,96 @@
-"""`qstat -j`."""
+"""Grid Engine's `qstat -j`, which shows everything about some jobs, or why jobs are waiting."""
 
 import re
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from django.db.models import Q
 
-from portal.commands.common import listing
+from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
-from portal.commands.sge import formatting, qstat_rows, xml
+from portal.commands.common.pending_rows import ListedTask
+from portal.commands.sge import formatting, xml
 from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import printable
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import checkpointing
 from scheduling.lifecycle import lookup
-from scheduling.models import Job, Task
+from scheduling.models import Job
 
 
 def show(call: Call, words: list[str], *, as_xml: bool) -> int:
-    candidates = lookup.unfinished()
-    if not re.search(r"[*?[]", "".join(words)):
-        numbers = [found[0] for word in words if (found := re.match(r"[0-9]{1,18}", word))]
-        candidates = candidates.filter(Q(id__in=numbers) | Q(name__in=[*map(printable, words)]))
-    names = list(candidates.values_list("id", "name"))
-    matches = {
-        word: [
-            i for i, name in names if word.partition(".")[0] == str(i) or fnmatchcase(name, word)
-        ]
-        for word in words
-    }
-    chosen = Job.objects.filter(id__in={i for found in matches.values() for i in found})
-    jobs = list({task.job_id: task.job for task in listing.load_tasks(chosen)}.values())
+    """Print the details of the jobs that the words name, by id or by a pattern for the name."""
+    jobs = _find_jobs(words)
     if not jobs and as_xml:
         xml.print_document(call, ("unknown_jobs ", [("ST_name", word) for word in words]))
     elif not jobs:
         call.print_error("Following jobs do not exist: ", ", ".join(words))
         return 1
     elif as_xml:
-        xml.print_info(
-            call, [("djob_info", [_element(job, call) for job in jobs])], "detailed_job_info"
-        )
-    for job in () if as_xml else jobs:
-        call.print(
-            "=" * 62,
-            *(printable(f"{name + ':':<27} {v}") for name, v in _facts(job, call) if v != ""),
-        )
+        elements = [_element(job, call) for job in jobs]
+        xml.print_info(call, [("djob_info", elements)], "detailed_job_info")
+    else:
+        for job in jobs:
+            facts = [*_job_facts(job, call), *_usage_and_reasons(job, call)]
+            lines = [f"{name + ':':<27} {value}" for name, value in facts if value != ""]
+            call.print("=" * 62, *map(printable, lines))
     return 0
 
 
-def explain(call: Call, pending: list[Task]) -> None:
+def _find_jobs(words: list[str]) -> list[Job]:
+    candidates = lookup.unfinished()
+    if not re.search(r"[*?[]", "".join(words)):  # With no wildcards, the database can select.
+        numbers = [match[0] for word in words if (match := re.match(r"[0-9]{1,18}", word))]
+        candidates = candidates.filter(Q(id__in=numbers) | Q(name__in=[*map(printable, words)]))
+    job_ids = [
+        job_id
+        for job_id, name in candidates.values_list("id", "name")
+        if any(word.partition(".")[0] == str(job_id) or fnmatchcase(name, word) for word in words)
+    ]
+    tasks = listing.load_tasks(Job.objects.filter(id__in=job_ids))
+    return list({task.job_id: task.job for task in tasks}.values())
+
+
+def explain(call: Call, pending: Sequence[ListedTask]) -> None:
+    """Print each reason to wait, with the ids of the jobs that it applies to."""
     by_reason: dict[str, list[str]] = {}
     for task in pending:
-        by_reason.setdefault(listing.reason(task, call.user).text, []).append(str(task.job_id))
+        by_reason.setdefault(task_facts.reason(task, call.user).text, []).append(str(task.job_id))
     for text, job_ids in by_reason.items():
         call.print(text or "Not yet considered", "\t" + ",\t".join(dict.fromkeys(job_ids)), "")
 
 
-def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
+def _job_facts(job: Job, call: Call) -> list[tuple[str, object]]:
     spec = privacy.spec_for(call.user, job)
-    uid, (group, gid) = listing.unix_uid(job.account), listing.unix_group(job)
+    group = task_facts.unix_group(job)
     launch = job.payload.launch if job.is_open_to(call.user) else {}
     origin = launch.get("environment", {})
     successors = job.dependents.filter(job__ended_at=None).values_list("job", flat=True)
-    saves, every = checkpointing.is_asked_for(spec), spec.checkpoint_seconds
-    facts: list[tuple[str, object]] = [
+    predecessors = [d.target_id for d in job.dependencies.all() if d.target_id and d.unsettled]
+    checkpoint_object = checkpoint_interval = parallel_environment = ""
+    if checkpointing.is_asked_for(spec):
+        checkpoint_object = spec.checkpoint_method or spec.checkpoint
+        if spec.checkpoint_seconds:
+            checkpoint_interval = f"{spec.checkpoint_seconds} seconds"
+    if spec.parallel_environment:
+        slots = formatting.slot_ranges(spec.slots)
+        parallel_environment = f"{spec.parallel_environment} range: {slots}"
+    return [
         ("job_number", job.id),
         ("exec_file", f"job_scripts/{job.id}"),
         ("submission_time", call.local_time(job.submitted_at).ctime()),
         ("owner", job.account),
-        ("uid", uid),
-        ("group", group),
-        ("gid", gid),
+        ("uid", task_facts.unix_uid(job.account)),
+        ("group", group.name),
+        ("gid", group.gid),
         *((f"sge_o_{n.lower()}", origin.get(f"SGE_O_{n}", "")) for n in ("HOME", "PATH", "SHELL")),
         ("sge_o_workdir", spec.submit_dir),
         ("sge_o_host", spec.submit_host),
         ("execution_time", call.local_time(job.not_before).ctime() if job.not_before else ""),
         ("account", spec.labels.get("account", "sge")),
-        ("checkpoint_object", (spec.checkpoint_method or spec.checkpoint) * saves),
-        ("checkpoint_interval", f"{every} seconds" if saves and every else ""),
+        ("checkpoint_object", checkpoint_object),
+        ("checkpoint_interval", checkpoint_interval),
         ("cwd", "" if spec.workdir == "~" else spec.workdir),
         ("merge", "y" if spec.join else ""),
         ("hard resource_list", ",".join(f"{n}={v}" for n, v in formatting.requests(job).items())),
@@ -92,23 +105,19 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
         ("env_list", ",".join(f"{n}={v}" for n, v in launch.get("named", {}).items())),
         ("job_args", ",".join(launch.get("arguments", ()))),
         ("script_file", spec.command),
-        (
-            "parallel environment",
-            spec.parallel_environment
-            and f"{spec.parallel_environment} range: {qstat_rows.slot_ranges(spec.slots)}",
-        ),
-        (
-            "jid_predecessor_list",
-            ",".join(
-                str(d.target_id) for d in job.dependencies.all() if d.target_id and d.unsettled
-            ),
-        ),
+        ("parallel environment", parallel_environment),
+        ("jid_predecessor_list", ",".join(map(str, predecessors))),
         ("jid_successor_list", ",".join(map(str, successors))),
         ("project", spec.project),
         ("context", spec.labels.get("context", "")),
         ("job-array tasks", formatting.submitted_range(job) if job.array else ""),
         ("maximum concurrency", job.array_limit or ""),
     ]
+
+
+def _usage_and_reasons(job: Job, call: Call) -> list[tuple[str, object]]:
+    """Return the usage of the running tasks, and why the other tasks are not running."""
+    facts: list[tuple[str, object]] = []
     for task in job.live_tasks:
         number = task.first_index if job.array else 1
         if attempt := task.attempt:
@@ -117,12 +126,12 @@ def _facts(job: Job, call: Call) -> list[tuple[str, object]]:
             sums = f"cpu={cpu}, mem={formatting.gigabyte_seconds(attempt):.5f} GB s, io=0.00000 GB"
             facts.append((f"usage {number:9}", f"{sums}, vmem={peak}, maxvmem={peak}"))
         elif task.state == State.ERROR:
-            facts.append((f"error reason {number:10}", listing.reason(task, call.user).text))
+            facts.append((f"error reason {number:10}", task_facts.reason(task, call.user).text))
     waiting = (task for task in job.live_tasks if task.state not in ACTIVE)
-    waits = (listing.explanation(task, call.estimator, call.user) for task in waiting)
+    explanations = (task_facts.explanation(task, call.estimator, call.user) for task in waiting)
     if start := call.estimator.of(job).start:
         facts.append(("estimated start time", call.local_time(start).ctime()))
-    return facts + [("scheduling info", text) for text in dict.fromkeys(waits)]
+    return facts + [("scheduling info", text) for text in dict.fromkeys(explanations)]
 
 
 def _element(job: Job, call: Call) -> xml.Element:

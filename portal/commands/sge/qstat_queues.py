@@ -1,17 +1,17 @@
-"""`qstat -f`, `-F` and `-g c`. A queue instance is a queue on one node."""
+"""Grid Engine's views by queue: `qstat -f`, `qstat -F` and `qstat -g c`."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.common.listing import NodeUsage
+from portal.commands.common.node_usage import NodeUsage, load_nodes
+from portal.commands.common.pending_rows import ListedTask
 from portal.commands.sge import formatting, qstat_rows, xml
 from scheduling.core.errors import printable
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge import arch_name
-from scheduling.models import Task
 
 FULL_FORMAT_OPTIONS = (
     "f",
@@ -22,6 +22,8 @@ _PENDING = " - PENDING JOBS" * 5
 
 
 class QueueInstance(NamedTuple):
+    """A queue on one node, which Grid Engine names `queue@node`."""
+
     queue: str
     usage: NodeUsage
     disabled: bool
@@ -32,29 +34,41 @@ class QueueInstance(NamedTuple):
 
     @property
     def used(self) -> int:
+        """The slots that this queue's jobs use on the node."""
         return sum(attempt.ncpus for attempt in self.usage.attempts if attempt.queue == self.queue)
 
     @property
     def states(self) -> str:
-        return "d" * self.disabled + "u" * (not self.usage.node.connected)
+        """The state letters: d for disabled, and u for unreachable."""
+        return ("d" if self.disabled else "") + ("" if self.usage.node.connected else "u")
 
 
 def instances(call: Call, patterns: list[str]) -> list[QueueInstance]:
-    usages, config = listing.load_nodes(), call.config
-    found = [
-        QueueInstance(name, usage, not rule.started or bool(usage.node.objection(usage.node.facts)))
-        for name, rule in config.cluster.queues.items()
-        for usage in (usages[host.id] for host in config.hosts_of(name))
-    ]
-    wanted = [p if "@" in p else f"{p}@*" for p in patterns] or ["*"]
-    wanted += [
-        f"{name}@*" for p in patterns if p in config.routes for name in config.destinations(p)
-    ]
-    return [one for one in found if any(fnmatchcase(one.name, pattern) for pattern in wanted)]
+    """Return the queue instances that match the patterns of -q, or all if there are none."""
+    config = call.config
+    full_patterns = []
+    for pattern in patterns or ["*"]:
+        full_patterns.append(pattern if "@" in pattern else f"{pattern}@*")
+        if pattern in config.routes:
+            full_patterns += [f"{name}@*" for name in config.destinations(pattern)]
+    usages = load_nodes()
+    matching = []
+    for name, queue in config.cluster.queues.items():
+        for host in config.hosts_of(name):
+            usage = usages[host.id]
+            disabled = not queue.started or bool(usage.node.objection(usage.node.facts))
+            instance = QueueInstance(name, usage, disabled)
+            if any(fnmatchcase(instance.name, pattern) for pattern in full_patterns):
+                matching.append(instance)
+    return matching
 
 
 def resources(usage: NodeUsage) -> dict[str, object]:
-    """Keyed as `qstat -F` shows them: hl for a host's load value, hc for what it has left."""
+    """Return a node's resources as `qstat -F` names them.
+
+    The prefix is hl for a load value, hc for what is left of a consumable, and hf for a fixed
+    value.
+    """
     facts = usage.node.facts
     sizes = {"mem_free": facts.get("mem_free", 0), "swap_free": facts.get("swap_free", 0)}
     sizes["virtual_free"] = sum(sizes.values())
@@ -73,92 +87,96 @@ def resources(usage: NodeUsage) -> dict[str, object]:
     }
 
 
-def resource_lines(usage: NodeUsage, only: list[str]) -> list[str]:
+def resource_lines(usage: NodeUsage, names: list[str]) -> list[str]:
+    """Return a line for each of the node's resources with these names, or for all of them."""
     return [
-        f"{key}={value}" for key, value in resources(usage).items() if not only or key[3:] in only
+        f"{key}={value}"
+        for key, value in resources(usage).items()
+        if not names or key.partition(":")[2] in names
     ]
 
 
 def show(
     call: Call,
     options: ParsedOptions,
-    found: list[QueueInstance],
-    running: list[Task],
-    pending: list[Task],
+    instances: list[QueueInstance],
+    running: Sequence[ListedTask],
+    pending: Sequence[ListedTask],
 ) -> None:
-    on = defaultdict(list)
-    for task in running if options.occurrences(*FULL_FORMAT_OPTIONS) else ():
-        for node in task.attempt.node_names if task.attempt else ():
-            on[f"{task.attempt and task.attempt.queue}@{node}"].append(task)
-    found = [one for one in found if on[one.name] or "ne" not in options]
+    """Print the queue instances. In the full format, each is followed by its running jobs."""
+    full_format = options.has_any(*FULL_FORMAT_OPTIONS)
+    tasks_on = defaultdict(list)
+    for task in running:
+        if full_format and task.attempt:
+            for node in task.attempt.node_names:
+                tasks_on[f"{task.attempt.queue}@{node}"].append(task)
+    if "ne" in options:
+        instances = [instance for instance in instances if tasks_on[instance.name]]
+
     if "xml" in options:
-        queue_list = [
-            _element(one, [qstat_rows.element(t, call) for t in on[one.name]]) for one in found
-        ]
+        queue_list = [_element(call, instance, tasks_on[instance.name]) for instance in instances]
         waiting = [qstat_rows.element(task, call) for task in pending]
         xml.print_info(call, [("queue_info", queue_list), ("job_info", waiting)])
         return
     call.print("queuename                      qtype resv/used/tot. load_avg arch          states")
-    for one in found:
-        usage = one.usage
-        load, slots = (
-            "-NA-" if usage.load is None else f"{usage.load:.2f}",
-            f"0/{one.used}/{usage.cpus}",
-        )
-        arch = arch_name(usage.node.facts.get("arch", ""))
-        call.print(
-            "-" * 81, f"{one.name:<30.30} BIP   {slots:<14} {load:<8} {arch:<13} {one.states}"
-        )
-        if "explain" in options and one.states:
-            call.print(f"\t{printable(usage.node.problem or 'the queue is stopped')}")
-        if "F" in options:
-            call.print(*(f"\t{line}" for line in resource_lines(usage, options.get_list("F"))))
-        call.print(
-            *(
-                qstat_rows.under_queue(task, call, one.name.partition("@")[2])
-                for task in on[one.name]
-            )
-        )
-    if pending and options.occurrences(*FULL_FORMAT_OPTIONS):
-        call.print(
-            "", "#" * 76, _PENDING, "#" * 76, *(qstat_rows.under_queue(t, call) for t in pending)
-        )
+    for instance in instances:
+        _print_instance(call, options, instance)
+        for task in tasks_on[instance.name]:
+            call.print(qstat_rows.under_queue(task, call, instance.usage.node.name))
+    if pending and full_format:
+        call.print("", "#" * 76, _PENDING, "#" * 76)
+        call.print(*(qstat_rows.under_queue(task, call) for task in pending))
 
 
-def _element(one: QueueInstance, jobs: list[xml.Element]) -> xml.Element:
+def _print_instance(call: Call, options: ParsedOptions, instance: QueueInstance) -> None:
+    usage = instance.usage
+    load = "-NA-" if usage.load is None else f"{usage.load:.2f}"
+    slots = f"0/{instance.used}/{usage.cpus}"
+    arch = arch_name(usage.node.facts.get("arch", ""))
+    call.print("-" * 81)
+    call.print(f"{instance.name:<30.30} BIP   {slots:<14} {load:<8} {arch:<13} {instance.states}")
+    if "explain" in options and instance.states:
+        call.print(f"\t{printable(usage.node.problem or 'the queue is stopped')}")
+    if "F" in options:
+        call.print(*(f"\t{line}" for line in resource_lines(usage, options.get_list("F"))))
+
+
+def _element(call: Call, instance: QueueInstance, tasks: Sequence[ListedTask]) -> xml.Element:
     facts: list[xml.Element] = [
-        ("name", one.name),
+        ("name", instance.name),
         ("qtype", "BIP"),
-        ("slots_used", one.used),
+        ("slots_used", instance.used),
         ("slots_resv", 0),
-        ("slots_total", one.usage.cpus),
-        ("load_avg", one.usage.load),
-        ("arch", arch_name(one.usage.node.facts.get("arch", ""))),
-        ("state", one.states or None),
+        ("slots_total", instance.usage.cpus),
+        ("load_avg", instance.usage.load),
+        ("arch", arch_name(instance.usage.node.facts.get("arch", ""))),
+        ("state", instance.states or None),
     ]
-    return "Queue-List", facts + jobs
+    return "Queue-List", facts + [qstat_rows.element(task, call) for task in tasks]
 
 
-def print_summary(call: Call, found: list[QueueInstance], *, as_xml: bool) -> None:
+def print_summary(call: Call, instances: list[QueueInstance], *, as_xml: bool) -> None:
+    """Print `qstat -g c`: the load and slots of each cluster queue."""
     lines = [
         "CLUSTER QUEUE                   CQLOAD   USED    RES  AVAIL  TOTAL aoACDS  cdsuE  ",
         "-" * 80,
     ]
     elements: list[xml.Element] = []
-    for queue in dict.fromkeys(one.queue for one in found):
-        own = [one for one in found if one.queue == queue]
-        total = sum(one.usage.cpus for one in own)
+    for queue in dict.fromkeys(instance.queue for instance in instances):
+        members = [instance for instance in instances if instance.queue == queue]
+        usable = [instance.usage for instance in members if not instance.states]
+        total = sum(instance.usage.cpus for instance in members)
         counts = {
-            "used": sum(one.used for one in own),
+            "used": sum(instance.used for instance in members),
             "resv": 0,
-            "available": sum(
-                one.usage.cpus - one.usage.used["cpus"] for one in own if not one.states
-            ),
+            "available": sum(usage.cpus - usage.used["cpus"] for usage in usable),
             "total": total,
             "temp_disabled": 0,
-            "manual_intervention": sum(one.usage.cpus for one in own if one.states),
+            "manual_intervention": sum(
+                instance.usage.cpus for instance in members if instance.states
+            ),
         }
-        load = sum(one.usage.load or 0 for one in own) / max(total, 1)
+        load = sum(instance.usage.load or 0 for instance in members) / max(total, 1)
         lines.append(f"{queue:<30.30} {load:7.2f} " + "".join(f"{n:6} " for n in counts.values()))
         elements.append(
             ("cluster_queue_summary", [("name", queue), ("load", f"{load:.5f}"), *counts.items()])

@@ -1,89 +1,97 @@
-"""A task as a line of Grid Engine's qstat, and as an element of its XML."""
+"""Formats a task as a line of Grid Engine's qstat, or as an element of its XML."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
+from portal.commands.common import task_facts
 from portal.commands.common.call import Call
+from portal.commands.common.pending_rows import ListedTask
 from portal.commands.sge import formatting
 from portal.commands.sge.xml import Element
-from scheduling.models import Task
 
 _HEADING = "job-ID  prior   name       user         state submit/start at     queue" + " " * 26
 
 
-def _since(task: Task, call: Call) -> datetime:
+def _submit_or_start_time(task: ListedTask, call: Call) -> datetime:
     return call.local_time(task.attempt.dispatched_at if task.attempt else task.job.submitted_at)
 
 
-def _priority(task: Task) -> str:
+def _priority(task: ListedTask) -> str:
     return "0.50000" if task.attempt else "0.00000"
 
 
-def instance(task: Task) -> str:
+def _queue_instance(task: ListedTask) -> str:
     return f"{task.attempt.queue}@{task.attempt.node_name}" if task.attempt else ""
 
 
-def slots(task: Task) -> int:
+def _slots(task: ListedTask) -> int:
     return task.attempt.ncpus if task.attempt else task.job.ncpus
 
 
-def _start(task: Task, call: Call) -> str:
+def _common_columns(task: ListedTask, call: Call) -> str:
     job = task.job
     return (
         f"{job.id:7} {_priority(task)} {job.name.replace(' ', '_'):<10.10} {job.account:<12.12} "
-        f"{formatting.state_letters(task):<5} {_since(task, call):%m/%d/%Y %H:%M:%S}"
+        f"{formatting.state_letters(task):<5} {_submit_or_start_time(task, call):%m/%d/%Y %H:%M:%S}"
     )
 
 
-def _tasks(task: Task) -> str:
+def _task_column(task: ListedTask) -> str:
     return formatting.task_list(task.indices) if task.job.array else " " * 7
 
 
-def under_queue(task: Task, call: Call, node: str = "") -> str:
-    """Under a node's queue instance, a job shows the slots that it has there."""
-    here = (
-        [share.ncpus for share in task.attempt.shares if share.node == node] if task.attempt else []
-    )
-    return f"{_start(task, call)} {sum(here) or slots(task):5} {_tasks(task)}"
+def under_queue(task: ListedTask, call: Call, node: str = "") -> str:
+    """Return the task's line in `qstat -f`. Under a node, it shows the slots that it has there."""
+    shares = task.attempt.shares if task.attempt else []
+    slots = sum(share.ncpus for share in shares if share.node == node) or _slots(task)
+    return f"{_common_columns(task, call)} {slots:5} {_task_column(task)}"
 
 
-def table(call: Call, tasks: list[Task], *, by_slot: bool, requests: bool) -> list[str]:
+def table(call: Call, tasks: Sequence[ListedTask], *, by_slot: bool, requests: bool) -> list[str]:
+    """Return qstat's default table, with a line for each slot (-g t) or with requests (-r)."""
     heading = _HEADING + ("master" if by_slot else "slots") + " ja-task-ID "
     lines = [heading, "-" * (len(heading) - 1)]
     for task in tasks:
         attempt = task.attempt
-        middle = f"{'MASTER' if attempt else '':<6}" if by_slot else f"{slots(task):5}"
-        lines.append(f"{_start(task, call)} {instance(task):<30.30} {middle} {_tasks(task)}")
-        for share in attempt.shares if by_slot and attempt and attempt.parallel_environment else ():
-            place = f"{attempt and attempt.queue}@{share.node}"
-            lines += [f"{'':66}{place:<30.30} {'SLAVE':<14}"] * share.ncpus
+        slots = f"{'MASTER' if attempt else '':<6}" if by_slot else f"{_slots(task):5}"
+        lines.append(
+            f"{_common_columns(task, call)} {_queue_instance(task):<30.30} {slots} "
+            f"{_task_column(task)}"
+        )
+        if by_slot and attempt and attempt.parallel_environment:
+            for share in attempt.shares:
+                instance = f"{attempt.queue}@{share.node}"
+                lines += [f"{'':66}{instance:<30.30} {'SLAVE':<14}"] * share.ncpus
         if requests:
-            lines += _requests(task)
+            lines += _request_lines(task)
     return lines
 
 
-def _requests(task: Task) -> list[str]:
-    job, spec = task.job, task.request.spec
-    wanted = f"\n{'':25}".join(
-        f"{n}={value} (0.000000)" for n, value in formatting.requests(task.request).items()
-    )
-    awaited = [d for d in job.dependencies.all() if d.target_id]
-    named = job.spec.labels.get("hold_jid") or ", ".join(str(d.target_id) for d in awaited)
-    targets = ", ".join(str(d.target_id) for d in awaited if d.unsettled)
+def _request_lines(task: ListedTask) -> list[str]:
+    job = task.job
+    spec = task.request.spec
     facts = {"Full jobname:": job.name}
     if spec.parallel_environment:
-        facts["Requested PE:"] = f"{spec.parallel_environment} {slot_ranges(spec.slots)}"
-    facts |= {"Hard Resources:": wanted, "Soft Resources:": ""}
-    facts |= {"Predecessor Jobs (request):": named} if named else {}
-    facts |= {"Predecessor Jobs:": targets} if targets else {}
-    return [f"       {name:<17} {value}" for name, value in (facts | {"Binding:": "NONE"}).items()]
+        facts["Requested PE:"] = f"{spec.parallel_environment} {formatting.slot_ranges(spec.slots)}"
+    facts["Hard Resources:"] = f"\n{'':25}".join(
+        f"{name}={value} (0.000000)" for name, value in formatting.requests(task.request).items()
+    )
+    facts["Soft Resources:"] = ""
+    awaited = [d for d in task_facts.dependencies(job) if d.target_id]
+    requested = job.spec.labels.get("hold_jid") or ", ".join(str(d.target_id) for d in awaited)
+    if requested:
+        facts["Predecessor Jobs (request):"] = requested
+    if unfinished := ", ".join(str(d.target_id) for d in awaited if d.unsettled):
+        facts["Predecessor Jobs:"] = unfinished
+    facts["Binding:"] = "NONE"
+    return [f"       {name:<17} {value}" for name, value in facts.items()]
 
 
-def slot_ranges(ranges: list[tuple[int, int]]) -> str:
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in ranges)
-
-
-def element(task: Task, call: Call) -> Element:
-    job, running = task.job, bool(task.attempt)
+def element(task: ListedTask, call: Call) -> Element:
+    """Return the task's `job_list` element."""
+    job = task.job
+    running = bool(task.attempt)
+    time_tag = "JAT_start_time" if running else "JB_submission_time"
     return (
         f'job_list state="{"running" if running else "pending"}"',
         [
@@ -92,9 +100,9 @@ def element(task: Task, call: Call) -> Element:
             ("JB_name", job.name),
             ("JB_owner", job.account),
             ("state", formatting.state_letters(task)),
-            ("JAT_start_time" if running else "JB_submission_time", f"{_since(task, call):%FT%T}"),
-            ("queue_name", instance(task)),
-            ("slots", slots(task)),
+            (time_tag, f"{_submit_or_start_time(task, call):%FT%T}"),
+            ("queue_name", _queue_instance(task)),
+            ("slots", _slots(task)),
             ("tasks", formatting.task_list(task.indices) if job.array else None),
         ],
     )

@@ -1,4 +1,8 @@
-"""Writing Grid Engine's XML. An element is (tag, content), and a tag may carry attributes."""
+"""Prints XML in Grid Engine's layout.
+
+An element is a pair of tag and content. The tag may include attributes. The content is a list of
+elements, a value, or None to leave the element out.
+"""
 
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
@@ -12,7 +16,8 @@ _SCHEMA = "http://arc.liv.ac.uk/repos/darcs/sge/source/dist/util/resources/schem
 
 def _lines(element: Element, depth: int) -> Iterator[str]:
     tag, content = element
-    indent, end = "  " * depth, f"</{tag.split()[0]}>"
+    indent = "  " * depth
+    end = f"</{tag.split()[0]}>"
     if isinstance(content, list):
         yield f"{indent}<{tag}>"
         for child in content:
@@ -27,4 +32,5 @@ def print_document(call: Call, root: Element) -> None:
 
 
 def print_info(call: Call, children: Sequence[Element], root: str = "job_info") -> None:
+    """Print a document of qstat, whose root element names Grid Engine's schema."""
     print_document(call, (f'{root}  xmlns:xsd="{_SCHEMA}"', list(children)))

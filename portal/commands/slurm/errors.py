@@ -1,10 +1,12 @@
-"""Refusals in Slurm's words and with its exit status, after a line that says what to change."""
+"""Prints errors in Slurm's words and with its exit status, after a line that says
+what to change.
+"""
 
 from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError
 
 _NO_NODES = "Requested node configuration is not available"
-_FAILED = {
+_SUBMISSION_FAILURES = {
     ErrorCode.QUEUE: "Invalid partition name specified",
     ErrorCode.QUEUE_CLOSED: "Required partition not available (inactive or drain)",
     ErrorCode.PROJECT: "Invalid account or account/partition combination specified",
@@ -30,15 +32,17 @@ _NO_SCRIPT = (
     "line must start with #! followed by the path to an interpreter.",
     "For instance: #!/bin/sh",
 )
-_COUNTS = ("--ntasks", "--cpus-per-task", "--ntasks-per-node")
+_COUNT_OPTIONS = ("--ntasks", "--cpus-per-task", "--ntasks-per-node")
 
 
 def report(call: Call, error: RequestError) -> int:
-    name, submitting = call.name, call.name in ("sbatch", "srun", "salloc")
+    """Print the error, and return the exit status."""
+    name = call.name
+    submitting = name in ("sbatch", "srun", "salloc")
     if error.error_code == ErrorCode.OPTION:
-        lines = [f"unrecognized option '{error.subject}'"] * error.message.startswith("unknown")
-        call.print_error(*(f"{name}: {line}" for line in (*lines, error)))
-        call.print_error(f'Try "{name} --help" for more information')
+        if error.message.startswith("unknown"):
+            call.print_error(f"{name}: unrecognized option '{error.subject}'")
+        call.print_error(f"{name}: {error}", f'Try "{name} --help" for more information')
         return 255 if submitting else 1
     if error.error_code == ErrorCode.CONFLICT and submitting:
         call.print_error(f"{name}: fatal: {error.subject}")
@@ -49,8 +53,10 @@ def report(call: Call, error: RequestError) -> int:
 
 
 def _submission_lines(error: RequestError) -> tuple[list[str], int]:
-    error_code, subject = error.error_code, error.subject
-    if error_code == ErrorCode.VALUE and subject in _COUNTS:
+    """Return sbatch's lines for the error, and its exit status."""
+    error_code = error.error_code
+    subject = error.subject
+    if error_code == ErrorCode.VALUE and subject in _COUNT_OPTIONS:
         value = error.message.partition(":")[0].replace("=", " ").partition(" ")[2]
         return [f'Invalid numeric value "{value}" for {subject}.', str(error)], 1
     if error_code == ErrorCode.VALUE:
@@ -61,7 +67,9 @@ def _submission_lines(error: RequestError) -> tuple[list[str], int]:
         return [f"Unable to open file {subject}", str(error)], 1
     if error_code == ErrorCode.SCRIPT and subject:
         return list(_NO_SCRIPT) if subject == "shebang" else ["Batch script is empty!"], 1
-    if error_code not in _FAILED:
+    if error_code not in _SUBMISSION_FAILURES:
         return [str(error)], 1
-    lines = [f"invalid partition specified: {subject}"] * (error_code == ErrorCode.QUEUE)
-    return [*lines, str(error), f"Batch job submission failed: {_FAILED[error_code]}"], 1
+    lines = [str(error), f"Batch job submission failed: {_SUBMISSION_FAILURES[error_code]}"]
+    if error_code == ErrorCode.QUEUE:
+        lines.insert(0, f"invalid partition specified: {subject}")
+    return lines, 1

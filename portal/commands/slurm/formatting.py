@@ -1,7 +1,8 @@
-"""Values and tables as Slurm writes them."""
+"""Formats values as Slurm does, and lays out the tables of squeue, sinfo and sprio."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar
 
@@ -13,14 +14,14 @@ Row = TypeVar("Row")
 
 
 def duration(seconds: float | None, *, full: bool = False) -> str:
-    """`9:00`, `1:03:00` or `1-00:00:00`; if `full`, always with two-digit hours."""
+    """Write `9:00`, `1:03:00` or `1-00:00:00`. With `full`, the hours always have two digits."""
     if seconds is None:
         return "UNLIMITED"
     days, rest = divmod(int(seconds), 86400)
     clock = units.clock(rest)
-    if days or full:
-        return f"{days}-{clock}" if days else clock
-    return clock.removeprefix("00:").removeprefix("0")
+    if days:
+        return f"{days}-{clock}"
+    return clock if full else clock.removeprefix("00:").removeprefix("0")
 
 
 def timestamp(call: Call, when: datetime | None, otherwise: str = "N/A") -> str:
@@ -28,43 +29,51 @@ def timestamp(call: Call, when: datetime | None, otherwise: str = "N/A") -> str:
 
 
 def size(number: int) -> str:
+    """Write a number of bytes as `500M` or `4G`, rounded up to whole megabytes."""
     megabytes = -(-number // units.MB)
     return units.exact_size(megabytes * units.MB).removesuffix("B")
 
 
-class Field(NamedTuple, Generic[Row]):
+@dataclass(frozen=True)
+class Field(Generic[Row]):
+    """Something that a command can show of each row."""
+
     letter: str  # For -o; may be empty.
     names: str  # For -O, separated by blanks.
     title: str
     value: Callable[[Row], object]
-    overflows: bool = False  # A value is never cut to the column's width, though the title is.
+    overflows: bool = False  # If set, a value is never cut to the column's width. The title is.
 
 
 class Column(NamedTuple, Generic[Row]):
-    field: Field[Row] | None  # None is just the suffix.
+    """A field with the width and alignment that the user's format gives it."""
+
+    field: Field[Row] | None  # None for a column that is only its suffix.
     width: int = 0
     right: bool = False
     suffix: str = ""
 
     def title(self) -> str:
-        return self._pattern(whole=False) % (self.field.title if self.field else "")
+        return self._pattern(overflows=False) % (self.field.title if self.field else "")
 
     def texts(self, rows: Iterable[Row]) -> list[str]:
+        """Return the value for each row, made printable but not yet padded."""
         texts = [*map(str, map(self.field.value, rows))] if self.field else ["" for _ in rows]
+        # One test of all the values is much faster than a test of each.
         return texts if "".join(texts).isprintable() else [*map(printable, texts)]
 
     def pattern(self) -> str:
-        """For the % operator."""
-        return self._pattern(whole=bool(self.field and self.field.overflows))
+        """Return the pattern that pads and cuts a value with the % operator, which is fastest."""
+        return self._pattern(overflows=bool(self.field and self.field.overflows))
 
-    def _pattern(self, whole: bool) -> str:
-        cut = f".{self.width}" if self.width and not whole else ""
+    def _pattern(self, overflows: bool) -> str:
+        cut = f".{self.width}" if self.width and not overflows else ""
         size = f"{'' if self.right else '-'}{self.width or ''}{cut}"
         return f"%{size}s{self.suffix.replace('%', '%%')}"
 
 
 def columns_by_letter(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
-    """The columns of a format such as `%.18i %j`."""
+    """Parse a format of -o, such as `%.18i %j`."""
     known = {field.letter: field for field in fields if field.letter}
     if text.lower() == "%all":
         text = "|".join(f"%{letter}" for letter in known)
@@ -74,15 +83,16 @@ def columns_by_letter(text: str, fields: Sequence[Field[Row]]) -> list[Column[Ro
         match = re.fullmatch(r"(?:([.#-]*)(\d{0,4})([A-Za-z]))?(.*)", part, re.S | re.A)
         if not match or not match[3]:
             columns.append(Column(None, suffix=part or "%"))
-        elif match[3] not in known:
-            raise RequestError(ErrorCode.VALUE, f"Invalid format specification: {match[3]}")
-        else:
-            columns.append(Column(known[match[3]], int(match[2] or 0), "." in match[1], match[4]))
+            continue
+        flags, width, letter, suffix = match.groups()
+        if letter not in known:
+            raise RequestError(ErrorCode.VALUE, f"Invalid format specification: {letter}")
+        columns.append(Column(known[letter], int(width or 0), "." in flags, suffix))
     return columns
 
 
 def columns_by_name(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
-    """The columns of a format such as `jobid:.10,state:|`."""
+    """Parse a format of -O, such as `jobid:.10,state:|`."""
     known: Mapping[str, Field[Row]] = {n: field for field in fields for n in field.names.split()}
     columns = []
     for item in filter(None, text.split(",")):
@@ -99,17 +109,21 @@ def columns_by_name(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]
 
 
 def lines(columns: Sequence[Column[Row]], rows: Sequence[Row], *, heading: bool) -> list[str]:
-    titles = "".join(column.title() for column in columns)
+    """Return a line for each row, after a line of titles if `heading`."""
+    titles = ["".join(column.title() for column in columns)] if heading else []
+    if not columns:
+        return titles + [""] * len(rows)
     pattern = "".join(column.pattern() for column in columns)
-    cells = zip(*(c.texts(rows) for c in columns), strict=True) if columns else [()] * len(rows)
-    return [titles] * heading + [pattern % line for line in cells]
+    cells = zip(*(column.texts(rows) for column in columns), strict=True)
+    return titles + [pattern % line for line in cells]
 
 
 def sort(rows: list[Row], order: str, fields: Sequence[Field[Row]]) -> None:
-    """By a list of letters such as `P,-t`. Numbers within a value compare as numbers."""
+    """Sort in place by a list of letters such as `P,-t`. Digits in a value compare as numbers."""
     known = {field.letter: field for field in fields}
     for item in reversed([item for item in order.split(",") if item]):
-        if not (field := known.get(item.lstrip("+-#") or "?")):
+        field = known.get(item.lstrip("+-#") or "?")
+        if not field:
             raise RequestError(ErrorCode.VALUE, f"Invalid sort specification: {item}")
 
         def key(row: Row, field: Field[Row] = field) -> tuple[object, ...]:

@@ -1,4 +1,7 @@
-"""A task as Slurm's job record, which squeue, sacct and scontrol all show."""
+"""`JobRecord` presents a task in Slurm's terms, for squeue, sacct, sprio and scontrol.
+
+The module also parses the states, ids and users by which those commands select jobs.
+"""
 
 import pwd
 import re
@@ -6,16 +9,18 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django.contrib.auth.models import User
+from django.db.models import QuerySet
 
-from portal.commands.common import listing
+from portal.commands.common import pending_rows, task_facts
 from portal.commands.common.call import Call
+from portal.commands.common.pending_rows import ListedJob, ListedTask
 from portal.commands.slurm import formatting
 from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import dependencies
-from scheduling.models import Attempt, Job, Task
+from scheduling.models import Attempt, Job
 from scheduling.reports.estimates import Priority
 
 MIN_JOB_AGE = timedelta(seconds=300)  # How long squeue still lists a finished job.
@@ -35,8 +40,12 @@ _STATES: dict[str, str] = {
     State.COMPLETED: "COMPLETED",
     State.CANCELLED: "CANCELLED",
 }
-_FAILURES = {"walltime": "TIMEOUT", "memory": "OUT_OF_MEMORY", "lost": "NODE_FAIL"}
-_FAILURES |= {"requeue": "REQUEUED"}
+_STATES_BY_FAILURE_CAUSE = {
+    "walltime": "TIMEOUT",
+    "memory": "OUT_OF_MEMORY",
+    "lost": "NODE_FAIL",
+    "requeue": "REQUEUED",
+}
 _REASONS = {
     "user_hold": "JobHeldUser", "admin_hold": "JobHeldAdmin", "start_time": "BeginTime",
     "dependency": "Dependency", "dependency_failed": "DependencyNeverSatisfied",
@@ -51,6 +60,7 @@ _REASONS = {
 
 
 def parse_states(words: list[str]) -> set[str]:
+    """Return the full names of the states, which may be given as codes, or as `all`."""
     names = {
         **{code: name for name, code in STATE_CODES.items()},
         **{name: name for name in STATE_CODES},
@@ -66,13 +76,19 @@ def parse_states(words: list[str]) -> set[str]:
 
 
 def split_ids(*texts: str) -> list[str]:
-    """At the commas that are not inside a list of tasks. A text with no id in it stays, so that it
-    is refused as a bad id and not taken for "no job was named"."""
+    """Split lists of job ids at the commas that are not inside brackets.
+
+    A text with no id in it is kept, so that it is refused as a bad id and not taken to mean all
+    jobs.
+    """
     return [word for text in texts for word in re.findall(r"(?:\[[^\]]*\]|[^,])+", text) or [text]]
 
 
 def find_account(word: str) -> str | None:
-    """The account that a name or a uid stands for, here or in the record of jobs."""
+    """Return the account that a name or a uid stands for, or None if it is unknown.
+
+    The account may belong to a portal user, to this machine, or only to past jobs.
+    """
     name = printable(word)
     if User.objects.filter(profile__account=name).exists():
         return name
@@ -84,20 +100,32 @@ def find_account(word: str) -> str | None:
 
 
 def require_accounts(words: list[str]) -> list[str]:
-    found = {word: find_account(word) for word in words}
-    if unknown := [word for word, account in found.items() if not account]:
+    """Return the account for each name or uid, or raise for an unknown one."""
+    accounts = {word: find_account(word) for word in words}
+    if unknown := [word for word, account in accounts.items() if not account]:
         raise RequestError(ErrorCode.VALUE, f"Invalid user: {excerpt(unknown[0])}")
-    return [*filter(None, found.values())]
+    return [*filter(None, accounts.values())]
+
+
+def filter_jobs(
+    jobs: QuerySet[Job], accounts: list[str], *, names: list[str], projects: list[str]
+) -> QuerySet[Job]:
+    """Keep the jobs of these accounts, names and projects. An empty list does not filter."""
+    filters = {"account__in": accounts, "name__in": names, "project__name__in": projects}
+    return jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
 
 
 @dataclass(slots=True)
 class JobRecord:
-    task: Task
+    """One row of a Slurm listing: a job, some tasks of an array, or a job's batch step."""
+
+    task: ListedTask
     call: Call
     step: str = ""  # "batch" for the row of the script itself.
+    _points: Priority | None = None
 
     @property
-    def job(self) -> Job:
+    def job(self) -> ListedJob:
         return self.task.job
 
     @property
@@ -106,11 +134,12 @@ class JobRecord:
 
     @property
     def number(self) -> int:
+        """The raw job id. An array task has its own once it has started."""
         return self.task.number or self.job.id
 
     @property
     def array_tasks(self) -> str:
-        """Steps are written out, as Slurm does, since its clients cannot read them."""
+        """The array indices. Stepped ranges are written out, as Slurm's clients expect."""
         pieces = self.task.indices.pieces
         text = ",".join(
             f"{piece.start}-{piece[-1]}"
@@ -123,17 +152,17 @@ class JobRecord:
 
     @property
     def id(self) -> str:
+        """The id as squeue shows it: `12`, `12_3`, `12_[4-9]` or `12.batch`."""
         text = str(self.task.job_id)
         if self.task.job.array:
-            text += (
-                f"_[{self.array_tasks}]" if len(self.task.indices) > 1 else f"_{self.array_tasks}"
-            )
+            is_range = len(self.task.indices) > 1
+            text += f"_[{self.array_tasks}]" if is_range else f"_{self.array_tasks}"
         return f"{text}.{self.step}" if self.step else text
 
     @property
     def state(self) -> str:
         if self.task.state == State.FAILED:
-            return _FAILURES.get(self.task.cause, "FAILED")
+            return _STATES_BY_FAILURE_CAUSE.get(self.task.cause, "FAILED")
         return _STATES.get(self.task.state, "PENDING")
 
     @property
@@ -143,7 +172,7 @@ class JobRecord:
             return "None"
         if task.is_finished and task.cause == "dependency":
             return _REASONS["dependency_failed"]
-        return _REASONS.get(listing.reason(task, self.call.user).code, "None")
+        return _REASONS.get(task_facts.reason(task, self.call.user).code, "None")
 
     @property
     def nodes(self) -> str:
@@ -156,10 +185,11 @@ class JobRecord:
 
     @property
     def partition(self) -> str:
-        return ",".join(listing.queue_names(self.task, self.call.config))
+        return ",".join(task_facts.queue_names(self.task, self.call.config))
 
     @property
-    def request(self) -> Job:
+    def request(self) -> ListedJob:
+        """The job as it is now or, once the task has started, as it was then."""
         return self.task.request
 
     @property
@@ -176,7 +206,7 @@ class JobRecord:
 
     @property
     def elapsed(self) -> float:
-        return listing.elapsed(self.task, self.call.origin.now)
+        return task_facts.elapsed(self.task, self.call.origin.now)
 
     @property
     def time_left(self) -> float | None:
@@ -202,60 +232,73 @@ class JobRecord:
 
     @property
     def memory(self) -> str:
-        """As it was asked for: for each core, or for each node."""
-        asked = self.request
-        return formatting.size(asked.spec.mem_per_cpu_bytes or asked.mem_bytes // asked.node_count)
+        """The memory as it was requested: for each core, or for each node."""
+        request = self.request
+        return formatting.size(
+            request.spec.mem_per_cpu_bytes or request.mem_bytes // request.node_count
+        )
 
     @property
     def tres(self) -> str:
         size = self.attempt or self.job
         text = f"cpu={size.ncpus},mem={formatting.size(size.mem_bytes)},node={self.node_count}"
-        return f"{text},billing={size.ncpus}" + f",gres/gpu={size.ngpus}" * bool(size.ngpus)
+        gpus = f",gres/gpu={size.ngpus}" if size.ngpus else ""
+        return f"{text},billing={size.ncpus}{gpus}"
 
     @property
     def gres(self) -> str:
-        asked = self.request
-        return f"gres:gpu:{asked.ngpus // asked.node_count}" if asked.ngpus else "N/A"
+        request = self.request
+        return f"gres:gpu:{request.ngpus // request.node_count}" if request.ngpus else "N/A"
 
     @property
     def features(self) -> str:
-        return "|".join("&".join(wanted) for wanted in self.request.spec.features) or "(null)"
+        return "|".join("&".join(names) for names in self.request.spec.features) or "(null)"
 
     @property
     def dependency(self) -> str:
-        """The conditions that are not met."""
+        """The dependencies that are not met, as in `afterok:12(unfulfilled)`."""
+        if not self.task.blocked:
+            return "(null)"
         words = {"open": "unfulfilled", "failed": "failed"}
-        found = list(self.job.dependencies.order_by("id")) if self.task.blocked else []
-        parts = [
-            f"{'aftercorr:' + str(d.target_id) if d.task_by_task else d}({words[status]})"
-            for d in found
-            if (status := dependencies.status(d)) in words
-        ]
-        return ("?" if any(d.alternative for d in found) else ",").join(parts) or "(null)"
+        conditions = list(task_facts.dependencies(self.job).order_by("id"))
+        parts = []
+        for condition in conditions:
+            status = dependencies.status(condition)
+            if status in words:
+                text = f"aftercorr:{condition.target_id}" if condition.task_by_task else condition
+                parts.append(f"{text}({words[status]})")
+        separator = "?" if any(condition.alternative for condition in conditions) else ","
+        return separator.join(parts) or "(null)"
 
     @property
     def restarts(self) -> int:
-        return max(self.task.runs - bool(self.attempt), 0)
+        return max(self.task.runs - 1, 0) if self.attempt else self.task.runs
 
     @property
     def points(self) -> Priority:
-        return self.call.estimator.priority(self.job, self.call.origin.now)
+        """The parts of the job's priority."""
+        if self._points is None:  # sprio shows five of them.
+            job = pending_rows.job_model(self.job)
+            self._points = self.call.estimator.priority(job, self.call.origin.now)
+        return self._points
 
     @property
     def priority(self) -> int:
-        """As in Slurm, 0 means held."""
+        """The total priority. As in Slurm, 0 means held."""
         return 0 if self.task.holds else max(self.points.total, 1)
 
     @property
     def starts_at(self) -> datetime | None:
-        """When it did, or is expected to."""
-        return self.started_at or listing.start_estimate(self.task, self.call.estimator).start
+        """When the task started, or is expected to start."""
+        return self.started_at or task_facts.start_estimate(self.task, self.call.estimator).start
 
     def label(self, name: str, otherwise: str = "(null)") -> str:
         return self.job.spec.labels.get(name) or otherwise
 
-    def path(self, name: str) -> str:
-        return privacy.path_for(self.call.user, self.job, getattr(self.job.spec, name))
+    def visible_path(self, path: str) -> str:
+        """Return one of the job's paths, or a placeholder if the caller may not see it."""
+        return privacy.path_for(self.call.user, pending_rows.status_model(self.task).job, path)
 
-    def output(self, stream: int) -> str:
-        return listing.output_paths(self.task, self.call.config.site, self.call.user)[stream]
+    @property
+    def output_paths(self) -> task_facts.OutputPaths:
+        return task_facts.output_paths(self.task, self.call.config.site, self.call.user)

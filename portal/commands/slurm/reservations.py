@@ -1,4 +1,4 @@
-"""scontrol's `create`, `show` and `delete` of reservations."""
+"""Reservations in scontrol: `create reservation` and `show reservation`."""
 
 from collections.abc import Iterator
 
@@ -18,42 +18,54 @@ _KEYS = (
     *("Nodes", "NodeCnt", "CoreCnt", "Users", "Accounts", "Flags"),
 )
 _REPEATS = {"daily": "FREQ=DAILY;COUNT=366", "weekly": "FREQ=WEEKLY;COUNT=53"}
+_UNLIMITED_SECONDS = 365 * 86400  # The length of a reservation with Duration=UNLIMITED.
 
 
 def create(call: Call, pairs: dict[str, str]) -> int:
+    """Create a reservation from scontrol's KEY=VALUE pairs, whose keys are in lower case."""
     known = {key.lower(): key for key in _KEYS} | {"user": "Users", "account": "Accounts"}
     given = {known.get(key, key): printable(value) for key, value in pairs.items()}
-    flags, now = set(filter(None, given.get("Flags", "").lower().split(","))), call.origin.now
+    flags = set(_split(given.get("Flags", "").lower()))
+    now = call.origin.now
     try:
-        for word in [*(given.keys() - set(_KEYS)), *(flags - {"maint", *_REPEATS})]:
-            raise ValueError(f"{word} is not supported{suggestion(word, _KEYS)}")
-        start, end = (
-            forms.moment(given[k], now) if k in given else None for k in ("StartTime", "EndTime")
-        )
-        seconds = (
-            forms.time_limit(given["Duration"]) or 365 * 86400 if "Duration" in given else None
-        )
-        wanted = _size(call, given)
+        if unknown := [*(given.keys() - set(_KEYS)), *(flags - {"maint", *_REPEATS})]:
+            raise ValueError(f"{unknown[0]} is not supported{suggestion(unknown[0], _KEYS)}")
+        start = forms.moment(given["StartTime"], now) if "StartTime" in given else None
+        end = forms.moment(given["EndTime"], now) if "EndTime" in given else None
+        seconds = None
+        if "Duration" in given:
+            seconds = forms.time_limit(given["Duration"]) or _UNLIMITED_SECONDS
+        resources = _resources(call, given)
     except ValueError as error:
         raise RequestError(ErrorCode.VALUE, f"Error creating the reservation: {error}") from None
     start, seconds = reservation_commands.resolve_period(now, start, end, seconds)
-    made = Reservation(
-        name=given.get("ReservationName", ""), owner=call.user, maintenance="maint" in flags
+    reservation = Reservation(
+        name=given.get("ReservationName", ""),
+        owner=call.user,
+        maintenance="maint" in flags,
+        starts_at=start,
+        duration_seconds=seconds,
+        recurrence=next((rule for flag, rule in _REPEATS.items() if flag in flags), ""),
     )
-    made.starts_at, made.duration_seconds = start, seconds
-    made.recurrence = next((rule for flag, rule in _REPEATS.items() if flag in flags), "")
-    users, projects = (
-        [*filter(None, given.get(key, "").split(","))] for key in ("Users", "Accounts")
-    )
-    reservation_commands.create(call, made, wanted, users, projects)
-    call.print(f"Reservation {'created' if made.approved else 'requested'}: {made.name or made}")
+    users = _split(given.get("Users", ""))
+    projects = _split(given.get("Accounts", ""))
+    reservation_commands.create(call, reservation, resources, users, projects)
+    outcome = "created" if reservation.approved else "requested"
+    call.print(f"Reservation {outcome}: {reservation.name or reservation}")
     return 0
 
 
-def _size(call: Call, given: dict[str, str]) -> JobSpec:
+def _split(text: str) -> list[str]:
+    return [word for word in text.split(",") if word]
+
+
+def _resources(call: Call, given: dict[str, str]) -> JobSpec:
+    """Return what to reserve, in the form of a job's request."""
     text = given.get("Nodes", "")
-    everything = [host.name for host in call.config.cluster.hosts]
-    names = everything if text.upper() == "ALL" else hostlist.expand(text) if text else []
+    if text.upper() == "ALL":
+        names = [host.name for host in call.config.cluster.hosts]
+    else:
+        names = hostlist.expand(text) if text else []
     reservations.check_nodes(names)
     if "CoreCnt" in given:
         return JobSpec("slurm", chunks=[Chunk(units.parse_count(given["CoreCnt"]), 1)], hosts=names)
@@ -66,14 +78,19 @@ def _size(call: Call, given: dict[str, str]) -> JobSpec:
 
 
 def show(call: Call, name: str) -> Iterator[list[str]]:
-    for one in [reservation_commands.find(call, name)] if name else reservations.current():
-        start, end, active = reservation_commands.next_occurrence(one, call)
-        projects = ",".join(project.name for project in one.projects.all()) or "(null)"
+    """Yield the lines of the named reservation, or of each that is not over."""
+    shown = [reservation_commands.find(call, name)] if name else reservations.current()
+    for reservation in shown:
+        start, end, is_active = reservation_commands.next_occurrence(reservation, call)
+        users = ",".join(reservation_commands.user_names(reservation))
+        projects = ",".join(project.name for project in reservation.projects.all()) or "(null)"
+        length = duration(reservation.duration_seconds, full=True)
+        state = "ACTIVE" if is_active else "INACTIVE"
         yield [
-            f"ReservationName={one.name or one} StartTime={timestamp(call, start)} "
-            f"EndTime={timestamp(call, end)} Duration={duration(one.duration_seconds, full=True)}",
-            f"Nodes={hostlist.fold(one.node_names)} NodeCnt={len(one.placement)} "
-            f"CoreCnt={one.cores} Flags={'MAINT' * one.maintenance}",
-            f"Users={','.join(reservation_commands.user_names(one))} Accounts={projects} "
-            f"State={'ACTIVE' if active else 'INACTIVE' if one.approved else 'PENDING'}",
+            f"ReservationName={reservation.name or reservation} StartTime={timestamp(call, start)} "
+            f"EndTime={timestamp(call, end)} Duration={length}",
+            f"Nodes={hostlist.fold(reservation.node_names)} NodeCnt={len(reservation.placement)} "
+            f"CoreCnt={reservation.cores} Flags={'MAINT' if reservation.maintenance else ''}",
+            f"Users={users} Accounts={projects} "
+            f"State={state if reservation.approved else 'PENDING'}",
         ]

@@ -1,29 +1,24 @@
-"""sacct."""
+"""sacct lists past and present jobs with their usage. To add a field, add it to `FIELDS`."""
 
 import re
 from collections.abc import Callable
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
-from portal.commands.common import listing
+from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
-from portal.commands.slurm import records
+from portal.commands.slurm import accounting_tables, records
 from portal.commands.slurm.formatting import duration, size, timestamp
 from portal.commands.slurm.records import JobRecord
-from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.dialects.slurm import forms
 from scheduling.lifecycle import lookup
 from scheduling.models import Job
 
-TABLE_OPTIONS = (
-    Option("-n --noheader", help="No heading."),
-    Option("-p --parsable", help="End each field with a |."),
-    Option("-P --parsable2", help="Put a | between fields."),
-)
 OPTIONS = Table(
     "sacct [options]",
     Option("-j --job --jobs", "JOB,...", "Only these jobs, whenever they ran."),
@@ -41,7 +36,7 @@ OPTIONS = Table(
     Option("-b --brief", help="Only id, state and exit code."),
     Option("-l --long", help="Many columns."),
     Option("-e --helpformat", help="List the fields."),
-    *TABLE_OPTIONS,
+    *accounting_tables.OPTIONS,
     Option("--delimiter", "TEXT", "With -p or -P, in place of |."),
     Option("--array", help="A line for each waiting task of an array."),
     Option("--units", "K|M|G", ignored="sizes are printed with their unit"),
@@ -57,9 +52,11 @@ OPTIONS = Table(
 
 
 class Field(NamedTuple):
+    """A field of sacct. A job that has run has two rows: the job's, and its batch step's."""
+
     width: int  # Negative for a column that is flush left.
     value: Callable[[JobRecord], object]
-    rows: str = "both"  # Or only the "job" row, or only the "step" row.
+    rows: Literal["both", "job", "step"] = "both"  # The rows in which it has a value.
 
 
 def _cpu_time(record: JobRecord) -> str:
@@ -85,8 +82,8 @@ FIELDS = {
     "Partition": Field(10, lambda r: r.partition, "job"),
     "Account": Field(10, lambda r: r.job.spec.project),
     "User": Field(9, lambda r: r.job.account, "job"),
-    "UID": Field(6, lambda r: listing.unix_uid(r.job.account), "job"),
-    "Group": Field(9, lambda r: listing.unix_group(r.job)[0], "job"),
+    "UID": Field(6, lambda r: task_facts.unix_uid(r.job.account), "job"),
+    "Group": Field(9, lambda r: task_facts.unix_group(r.job).name, "job"),
     "Cluster": Field(10, lambda r: r.call.config.site.name),
     "State": Field(10, _state),
     "Reason": Field(22, lambda r: r.reason, "job"),
@@ -124,7 +121,7 @@ FIELDS = {
     "WCKey": Field(10, lambda r: r.label("wckey", ""), "job"),
     "Constraints": Field(19, lambda r: r.features.replace("(null)", ""), "job"),
     "Priority": Field(10, lambda r: r.priority, "job"),
-    "WorkDir": Field(20, lambda r: r.path("workdir"), "job"),
+    "WorkDir": Field(20, lambda r: r.visible_path(r.job.spec.workdir), "job"),
     # Not measured, and so empty, as on a Slurm that does not gather them.
     **dict.fromkeys(
         ("QOS", "UserCPU", "SystemCPU", "MaxDiskRead", "MaxDiskWrite", "AveVMSize", "MaxPages"),
@@ -146,97 +143,84 @@ def run(call: Call) -> int:
     if "helpformat" in options:
         call.print(*sorted(FIELDS))
         return 0
-    usual = call.environment.get("SACCT_FORMAT") or _DEFAULT_LAYOUT
-    usual = next((text for key, text in _LAYOUTS.items() if key in options), usual)
-    wanted = options.get_list("format") or usual.split(",")
-    columns = read_columns(wanted, {name: field.width for name, field in FIELDS.items()})
-    fields = [FIELDS[name] for name, _ in columns]
-    rows = [
-        [
-            field.value(r) if field.rows in ("both", "step" if r.step else "job") else ""
-            for field in fields
-        ]
-        for r in _records(call, options)
-    ]
-    print_table(call, options, columns, rows)
+    layout = call.environment.get("SACCT_FORMAT") or _DEFAULT_LAYOUT
+    layout = next((text for key, text in _LAYOUTS.items() if key in options), layout)
+    widths = {name: field.width for name, field in FIELDS.items()}
+    words = options.get_list("format") or layout.split(",")
+    columns = accounting_tables.parse_columns(words, widths)
+    fields = {column.name: FIELDS[column.name] for column in columns}
+    rows = [_row(record, fields) for record in _load_records(call, options)]
+    accounting_tables.print_table(call, options, columns, rows)
     return 0
 
 
-def read_columns(words: list[str], widths: dict[str, int]) -> list[tuple[str, int]]:
-    """Each of `Name%width`, where the name may be cut short, as its full name and a width."""
-    columns: list[tuple[str, int]] = []
-    for word in " ".join(words).split():
-        match = re.fullmatch(r"([A-Za-z]+)(?:%(-?\d{1,4}))?", word, re.A)
-        start = match[1].lower() if match else "?"
-        if start == "all":
-            columns += widths.items()
-            continue
-        if not match or not (names := [name for name in widths if name.lower().startswith(start)]):
-            raise RequestError(
-                ErrorCode.VALUE, f'Invalid field requested: "{word}"{suggestion(word, widths)}'
-            )
-        name = next((name for name in names if name.lower() == start), names[0])
-        columns.append((name, int(match[2] or 0) or widths[name]))
-    return columns
+def _row(record: JobRecord, fields: dict[str, Field]) -> dict[str, object]:
+    shown = ("both", "step" if record.step else "job")
+    return {name: field.value(record) for name, field in fields.items() if field.rows in shown}
 
 
-def print_table(
-    call: Call, options: ParsedOptions, columns: list[tuple[str, int]], rows: list[list[object]]
-) -> None:
-    def line(cells: list[object]) -> str:
-        texts = [printable(str(cell)) for cell in cells]
-        if options.occurrences("parsable", "parsable2"):
-            mark = options.get("delimiter", "|")
-            return mark.join(texts) + mark * ("parsable2" not in options)  # type: ignore[no-any-return]
-        pieces = []
-        for text, (_, width) in zip(texts, columns, strict=True):
-            text = text if len(text) <= abs(width) else text[: abs(width) - 1] + "+"
-            pieces.append(text.rjust(width) if width > 0 else text.ljust(-width))
-        return " ".join(pieces) + " "
-
-    if "noheader" not in options:
-        call.print(line([name for name, _ in columns]))
-        if not options.occurrences("parsable", "parsable2"):
-            call.print(line(["-" * abs(width) for _, width in columns]))
-    call.print(*map(line, rows))
-
-
-def _time(call: Call, options: ParsedOptions, key: str) -> datetime:
+def _parse_time(call: Call, options: ParsedOptions, key: str) -> datetime:
     with options.last(key).quoted_in_errors():
         return forms.moment(options[key], call.origin.now, upcoming=False)
 
 
-def _records(call: Call, options: ParsedOptions) -> list[JobRecord]:
-    words = records.split_ids(*(given.text for given in options.occurrences("jobs")))
-    # Of a job's steps only the script is recorded, so an id such as 12.0 matches nothing.
-    kept = [word for word in words if not re.search(r"\.(extern|\d+)\Z", word)]
-    refs = [values.job_ref(word.removesuffix(".batch")) for word in kept]
-    named = [selection for selection in lookup.find_all(refs) if selection]
-    jobs = Job.objects.filter(id__in=[s.job_id for s in named]) if words else Job.objects.all()
-    if "starttime" in options or not words:
-        midnight = forms.moment("today", call.origin.now)
-        since = _time(call, options, "starttime") if "starttime" in options else midnight
-        jobs = jobs.filter(Q(ended_at=None) | Q(ended_at__gte=since))
-    if "endtime" in options:
-        jobs = jobs.filter(submitted_at__lte=_time(call, options, "endtime"))
-    everyone = words or "allusers" in options or call.user.is_superuser
-    filters = {
-        "account__in": records.require_accounts(options.get_list("user"))
-        or ([] if everyone else [call.account]),
-        "name__in": options.get_list("name"),
-        "project__name__in": options.get_list("accounts"),
-    }
-    jobs = jobs.filter(**{key: [*map(printable, texts)] for key, texts in filters.items() if texts})
-    queues, tasks = options.get_list("partition"), listing.load_tasks(jobs, finished_too=True)
-    tasks = [task for task in tasks if listing.is_in_queues(task, queues, call.config)]
-    tasks = list(listing.select(tasks, named)) if words else tasks
+def _load_records(call: Call, options: ParsedOptions) -> list[JobRecord]:
+    selections = _named_jobs(options)
+    jobs = _filter_jobs(call, options, selections)
+    queues = options.get_list("partition")
+    tasks = listing.load_tasks(jobs, finished_too=True)
+    tasks = [task for task in tasks if task_facts.is_in_queues(task, queues, call.config)]
+    if selections is not None:
+        tasks = list(listing.select(tasks, selections))
+    tasks = listing.expand_arrays(tasks) if "array" in options else listing.fold_arrays(tasks)
+    if "duplicates" in options:
+        tasks = list(listing.with_earlier_runs(tasks, jobs))
     states = records.parse_states(options.get_list("state"))
     rows = []
-    tasks = listing.expand_arrays(tasks) if "array" in options else listing.fold_arrays(tasks)
-    for task in listing.with_earlier_runs(tasks, jobs) if "duplicates" in options else tasks:
-        row, node = JobRecord(task, call), task.attempt.node_name if task.attempt else ""
-        if (not states or _state(row) in states) and node in options.get("nodelist", [node]):
-            rows.append(row)
-            if task.attempt and "allocations" not in options:
-                rows.append(JobRecord(task, call, "batch"))
+    for task in tasks:
+        row = JobRecord(task, call)
+        if states and _state(row) not in states:
+            continue
+        node = task.attempt.node_name if task.attempt else ""
+        if "nodelist" in options and node not in options["nodelist"]:
+            continue
+        rows.append(row)
+        if task.attempt and "allocations" not in options:
+            rows.append(JobRecord(task, call, step="batch"))
     return rows
+
+
+def _named_jobs(options: ParsedOptions) -> list[lookup.Selection] | None:
+    """Return the jobs of -j that exist, or None if -j was not given."""
+    words = records.split_ids(*(given.text for given in options.occurrences("jobs")))
+    if not words:
+        return None
+    # Only a job's batch step is recorded, so an id such as 12.0 matches nothing.
+    kept = [word for word in words if not re.search(r"\.(extern|\d+)\Z", word)]
+    refs = [values.job_ref(word.removesuffix(".batch")) for word in kept]
+    return [selection for selection in lookup.find_all(refs) if selection]
+
+
+def _filter_jobs(
+    call: Call, options: ParsedOptions, selections: list[lookup.Selection] | None
+) -> QuerySet[Job]:
+    """Apply the options that the database can. By default, these are the caller's jobs of today."""
+    jobs = Job.objects.all()
+    since = None
+    if selections is None:
+        since = forms.moment("today", call.origin.now)
+    else:
+        jobs = jobs.filter(id__in=[selection.job_id for selection in selections])
+    if "starttime" in options:
+        since = _parse_time(call, options, "starttime")
+    if since:
+        jobs = jobs.filter(Q(ended_at=None) | Q(ended_at__gte=since))
+    if "endtime" in options:
+        jobs = jobs.filter(submitted_at__lte=_parse_time(call, options, "endtime"))
+    accounts = records.require_accounts(options.get_list("user"))
+    everyone = selections is not None or "allusers" in options or call.user.is_superuser
+    if not accounts and not everyone:
+        accounts = [call.account]
+    return records.filter_jobs(
+        jobs, accounts, names=options.get_list("name"), projects=options.get_list("accounts")
+    )

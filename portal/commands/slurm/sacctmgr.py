@@ -1,16 +1,16 @@
-"""sacctmgr, as far as workflow tools use it: which projects a user may charge."""
+"""sacctmgr, as far as workflow tools use it: it lists the projects that each user may charge."""
 
 from django.contrib.auth.models import User
 
 from portal.commands.common.call import Call
-from portal.commands.slurm import sacct
+from portal.commands.slurm import accounting_tables
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.dialects.options import Option, Table
 from scheduling.lifecycle.admission import projects_of
 
 OPTIONS = Table(
     "sacctmgr [options] list user|association [USER] [format=User,Account,...]",
-    *sacct.TABLE_OPTIONS,
+    *accounting_tables.OPTIONS,
     Option("-s --associations", help="A line for each of a user's projects."),
     Option("-i --immediate -Q --quiet", help="Accepted."),
     Option("-V --version", help="Print the version."),
@@ -32,26 +32,30 @@ def run(call: Call) -> int:
     if verb not in ("list", "show") or not entity.lower().startswith(("user", "assoc")):
         message = "only `list user` and `list association` work; projects are kept in the portal"
         raise RequestError(ErrorCode.UNSUPPORTED, message)
-    pairs = [
-        word.rpartition("=") for word in words if word.lower() not in ("", "where", "withassoc")
-    ]
-    wanted = [n for key, _, text in pairs if key.lower() == "format" for n in text.split(",")]
-    names = [
-        n for key, _, text in pairs if key.lower() != "format" for n in printable(text).split(",")
-    ]
-    columns = sacct.read_columns(wanted or ["Cluster", "Account", "User"], _WIDTHS)
+    fields = []
+    accounts = []
+    for word in words:
+        key, _, text = word.rpartition("=")
+        if key.lower() == "format":
+            fields += text.split(",")
+        elif word.lower() not in ("", "where", "withassoc"):
+            accounts += printable(text).split(",")
+    columns = accounting_tables.parse_columns(fields or ["Cluster", "Account", "User"], _WIDTHS)
+
     users = User.objects.filter(is_active=True, profile__isnull=False).select_related("profile")
-    rows: list[list[object]] = []
-    for user in users.filter(profile__account__in=names) if names else users:
+    if accounts:
+        users = users.filter(profile__account__in=accounts)
+    rows = []
+    for user in users:
         projects = projects_of(user, call.config)
         for project in projects:
-            facts = {
-                "User": user.profile.account,
-                "Account": project,
-                "DefaultAccount": projects[0],
-            }
             rows.append(
-                [{**facts, "Cluster": call.config.site.name}.get(n, "") for n, _ in columns]
+                {
+                    "Cluster": call.config.site.name,
+                    "User": user.profile.account,
+                    "Account": project,
+                    "DefaultAccount": projects[0],
+                }
             )
-    sacct.print_table(call, options, columns, rows)
+    accounting_tables.print_table(call, options, columns, rows)
     return 0

@@ -1,4 +1,4 @@
-"""salloc: a job that only holds its nodes, while a command runs where salloc does."""
+"""salloc submits a job that only holds its nodes, and runs a command on the host of salloc."""
 
 from collections.abc import Callable
 
@@ -17,14 +17,25 @@ OPTIONS = Table(
     Option("--x11", "[WHICH]", "Accepted; give it to srun."),
     Option("--no-shell", refused="use sbatch --wrap 'sleep infinity', and srun --jobid"),
 )
-_ON_A_NODE = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_CPUS_ON_NODE")
+# Variables that describe a process on a node, which the command under salloc is not.
+_NODE_VARIABLES = (
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    "SLURM_NODEID",
+    "SLURM_GTIDS",
+    "SLURM_CPUS_ON_NODE",
+)
+# The job's own command. It waits for the client to send the exit status of the user's command.
+_HOLD_NODES = ["-c", 'read -r status; exit "$status"']
 
 
 def report_if_busy(call: Call) -> Callable[[Job, Task], None]:
+    """Return an `on_end` hook that reports when a job with --immediate could not start."""
+
     def on_end(job: Job, task: Task) -> None:
         if task.cause == "immediate":
-            why = "Unable to allocate resources: Requested nodes are busy"
-            call.print_error(f"{call.name}: error: {why}")
+            problem = "Unable to allocate resources: Requested nodes are busy"
+            call.print_error(f"{call.name}: error: {problem}")
 
     return on_end
 
@@ -33,40 +44,50 @@ def run(call: Call) -> int:
     options = OPTIONS.scan(call.arguments)
     call.handle_help(options, OPTIONS)
 
-    def say(*lines: str) -> None:
-        call.print_error(*(f"salloc: {line}" for line in lines if "quiet" not in options))
+    def report(*lines: str) -> None:
+        if "quiet" not in options:
+            call.print_error(*(f"salloc: {line}" for line in lines))
 
     def on_wait(job: Job) -> None:
-        say(f"Pending job allocation {job.id}", f"job {job.id} queued and waiting for resources")
+        report(f"Pending job allocation {job.id}", f"job {job.id} queued and waiting for resources")
 
     def on_start(job: Job, attempt: Attempt) -> dict[str, object]:
         nodes = hostlist.fold(share.node for share in attempt.shares)
-        say(f"Granted job allocation {job.id}", f"Nodes {nodes} are ready for job")
-        run = run_context(attempt.task, call.config.site)
-        SLURM.add_environment(job.spec, run, setting := JobEnvironment())
-        found = {n: v for n, v in setting.variables.items() if n.startswith("SLURM_")}
-        variables = {name: value for name, value in found.items() if name not in _ON_A_NODE}
-        local = [
-            host.name for host in call.config.cluster.hosts if host.is_called(call.origin.host)
-        ]
-        mpi.add_environment_outside_job(job.spec, run, for_mpi := JobEnvironment(), local)
-        return {
-            "here": options.operands,
-            "here_variables": {**variables, **for_mpi.variables, "FAIRWAY_JOB_ID": str(job.id)},
-            "here_places": for_mpi.places,
-            "here_files": for_mpi.files,
-        }
+        report(f"Granted job allocation {job.id}", f"Nodes {nodes} are ready for job")
+        return _local_command_plan(call, options.operands, job, attempt)
 
     def on_end(job: Job, task: Task) -> None:
         report_if_busy(call)(job, task)
-        say(*[f"Relinquishing job allocation {job.id}"] * (task.cause == "exit"))
+        if task.cause == "exit":
+            report(f"Relinquishing job allocation {job.id}")
 
     if call.resume:
         return interactive.resume(call, interactive.StageHooks(on_wait, on_start, on_end))
-    submission = interactive.read_submission(
-        call, SLURM, [options], [*options.operands, "interactive"][0]
-    )
-    holder = ["-c", 'read -r status; exit "$status"']
-    return interactive.start_waiting(
-        call, interactive.submit(call, submission, ["/bin/sh"], holder, False)
-    )
+    name = options.operands[0] if options.operands else "interactive"
+    submission = interactive.read_submission(call, SLURM, [options], name)
+    job = interactive.submit(call, submission, ["/bin/sh"], _HOLD_NODES, terminal=False)
+    return interactive.start_waiting(call, job)
+
+
+def _local_command_plan(
+    call: Call, command: list[str], job: Job, attempt: Attempt
+) -> dict[str, object]:
+    """Return the keys of the plan by which the client runs the command on its own host."""
+    run = run_context(attempt.task, call.config.site)
+    for_slurm = JobEnvironment()
+    SLURM.add_environment(job.spec, run, for_slurm)
+    variables = {
+        name: value
+        for name, value in for_slurm.variables.items()
+        if name.startswith("SLURM_") and name not in _NODE_VARIABLES
+    }
+    hosts = call.config.cluster.hosts
+    local_nodes = [host.name for host in hosts if host.is_called(call.origin.host)]
+    for_mpi = JobEnvironment()
+    mpi.add_environment_outside_job(job.spec, run, for_mpi, local_nodes)
+    return {
+        "here": command,
+        "here_variables": {**variables, **for_mpi.variables, "FAIRWAY_JOB_ID": str(job.id)},
+        "here_places": for_mpi.places,
+        "here_files": for_mpi.files,
+    }

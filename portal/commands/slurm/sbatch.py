@@ -1,4 +1,8 @@
-"""sbatch."""
+"""sbatch submits a batch script.
+
+To add an option, start at scheduling/dialects/slurm/options.py, which has the table of options and
+names the other files.
+"""
 
 from portal.commands.common import job_submission
 from portal.commands.common.call import Call
@@ -14,33 +18,43 @@ OPTIONS = SLURM.options
 
 def run(call: Call) -> int:
     if call.resume:
-        job, _ = job_submission.poll_job(call)
-        # As in Slurm, an end by a signal or without a run gives 1.
-        exited = job.tasks.filter(cause="exit", state="failed").exists()
-        return (job.exit_status or 1) if exited else int(job.state != "completed")
-    submission = _read(call)
+        return _wait_for_exit_status(call)
+    submission = _read_submission(call)
     if submission.spec.interactive:
         raise RequestError(ErrorCode.UNSUPPORTED, "the script has #PBS -I; use qsub, or srun --pty")
     if submission.test_only:
-        admitted, (reason, expected) = job_submission.dry_run(call, submission)
-        number = SchedulerState.objects.get().next_number
-        call.print_error(
-            f"sbatch: Job {number} to start at "
-            f"{timestamp(call, expected.start, 'an unknown time')} "
-            f"using {admitted.spec.total_cpus} processors on nodes {admitted.nodes} "
-            f"in partition {admitted.queue}",
-            *(f"sbatch: {text}" for text in (reason, expected.advice) if text),
-        )
+        _print_dry_run(call, submission)
         return 0
     job = job_submission.submit_job(call, submission)
-    if submission.terse or not submission.quiet:
-        call.print(str(job.id) if submission.terse else f"Submitted batch job {job.id}")
+    if submission.terse:
+        call.print(str(job.id))
+    elif not submission.quiet:
+        call.print(f"Submitted batch job {job.id}")
     if submission.wait:
         job_submission.start_waiting(call, job, "end")
     return 0
 
 
-def _read(call: Call) -> Submission:
+def _wait_for_exit_status(call: Call) -> int:
+    """Return the status for --wait. As in Slurm, an end by a signal or without a run gives 1."""
+    job, _ = job_submission.poll_job(call)
+    if job.tasks.filter(cause="exit", state="failed").exists():
+        return job.exit_status or 1
+    return 0 if job.state == "completed" else 1
+
+
+def _print_dry_run(call: Call, submission: Submission) -> None:
+    admitted, (reason, estimate) = job_submission.dry_run(call, submission)
+    number = SchedulerState.objects.get().next_number
+    start = timestamp(call, estimate.start, "an unknown time")
+    call.print_error(
+        f"sbatch: Job {number} to start at {start} using {admitted.spec.total_cpus} processors "
+        f"on nodes {admitted.nodes} in partition {admitted.queue}",
+        *(f"sbatch: {text}" for text in (reason, estimate.advice) if text),
+    )
+
+
+def _read_submission(call: Call) -> Submission:
     options = OPTIONS.scan(call.arguments)
     call.handle_help(options, OPTIONS)
     path, *arguments = options.operands or ["-"]
@@ -49,19 +63,23 @@ def _read(call: Call) -> Submission:
             raise RequestError(
                 ErrorCode.SCRIPT, "Script arguments not permitted with --wrap option"
             )
-        text, header, path = script.clean(f"#!/bin/sh\n{options['wrap']}\n"), None, "wrap"
+        text = script.clean(f"#!/bin/sh\n{options['wrap']}\n")
+        header = None
+        path = "wrap"
     else:
         text = call.script("" if path == "-" else path)
         header = SLURM if "ignore-pbs" in options else reading.dialect_of(text, SLURM) or SLURM
-    given = [
-        f"{o}={call.environment[n]}" for n, o in FROM_ENVIRONMENT.items() if call.environment.get(n)
+    from_environment = [
+        f"{option}={call.environment[name]}"
+        for name, option in FROM_ENVIRONMENT.items()
+        if call.environment.get(name)
     ]
     return reading.read(
         text,
         call.origin,
         SLURM,
         header=header,
-        options=[OPTIONS.scan(given), options],
+        options=[OPTIONS.scan(from_environment), options],
         arguments=arguments,
         path="sbatch" if path == "-" else path,
         aliases=call.config.aliases,

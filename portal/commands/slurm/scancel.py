@@ -2,7 +2,7 @@
 
 import re
 
-from portal.commands.common import listing
+from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.slurm import records
@@ -95,7 +95,7 @@ def _filtered(call: Call, options: ParsedOptions, named: list[Selection] | None)
         nodes = set(row.attempt.node_names if row.attempt else [""])
         if (
             all(value in wanted[key] for key, value in facts.items() if key in options)
-            and listing.is_in_queues(task, queues, call.config)
+            and task_facts.is_in_queues(task, queues, call.config)
             and job.name == options.get("name", job.name)
             and nodes.intersection(options.get("nodelist", nodes))
             and (not states or row.state in states)

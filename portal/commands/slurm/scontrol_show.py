@@ -1,12 +1,13 @@
-"""`scontrol show`: blocks of Key=Value."""
+"""`scontrol show`, which prints jobs, partitions, nodes and the configuration as Key=Value."""
 
 from collections.abc import Iterator
 
 from django.db.models import Q
 
-from portal.commands.common import listing
+from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
-from portal.commands.common.listing import NodeUsage
+from portal.commands.common.node_usage import NodeUsage, load_nodes
+from portal.commands.common.pending_rows import job_model, task_model
 from portal.commands.slurm import formatting, records, sinfo
 from portal.commands.slurm.formatting import duration, timestamp
 from portal.commands.slurm.records import JobRecord
@@ -17,10 +18,11 @@ from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.lifecycle import lookup
 from scheduling.models import Job, Queue
 
-Block = list[str]
+Block = list[str]  # The lines of one job, partition or node.
 
 
 def jobs(call: Call, name: str) -> Iterator[Block]:
+    """Yield the named job or, with no name, every job that is unfinished or has just ended."""
     if name:
         selection = lookup.find(values.job_ref(name))
         rows = listing.load_tasks(Job.objects.filter(id=selection.job_id), finished_too=True)
@@ -29,16 +31,20 @@ def jobs(call: Call, name: str) -> Iterator[Block]:
         recent = Q(ended_at=None) | Q(ended_at__gt=call.origin.now - records.MIN_JOB_AGE)
         rows = listing.load_tasks(Job.objects.filter(recent), finished_too=True)
     for task in sorted(listing.fold_arrays(rows), key=lambda task: (task.job_id, bool(task.runs))):
-        yield _job(JobRecord(task, call), call)
+        yield _job_block(JobRecord(task, call), call)
 
 
-def _job(row: JobRecord, call: Call) -> Block:
-    job, spec, asked = row.job, privacy.spec_for(call.user, row.job), row.request.spec
-    uid, (group, gid) = listing.unix_uid(job.account), listing.unix_group(job)
+def _job_block(row: JobRecord, call: Call) -> Block:
+    job = job_model(row.job)
+    spec = privacy.spec_for(call.user, job)
+    request = row.request.spec
+    uid = task_facts.unix_uid(job.account)
+    group, gid = task_facts.unix_group(job)
+    output = row.output_paths
     array = f" ArrayJobId={job.id} ArrayTaskId={row.array_tasks}" if job.array else ""
     array += f" ArrayTaskThrottle={job.array_limit}" if job.array_limit else ""
     eligible = None if row.task.blocked or row.task.holds else job.not_before or job.submitted_at
-    why = listing.explanation(row.task, call.estimator, call.user)
+    explanation = task_facts.explanation(row.task, call.estimator, call.user)
     return [
         f"JobId={row.number}{array} JobName={job.name}",
         f"UserId={job.account}({uid}) GroupId={group}({gid}) MCS_label=N/A",
@@ -57,37 +63,38 @@ def _job(row: JobRecord, call: Call) -> Block:
         f"ExcNodeList={hostlist.fold(spec.excluded_hosts) or '(null)'}",
         f"NodeList={row.nodes}",
         *([f"BatchHost={row.attempt.node_name}"] if row.attempt else []),
-        f"NumNodes={row.node_count} NumCPUs={row.cpus} NumTasks={asked.chunk_count} "
-        f"CPUs/Task={asked.chunks[0].ncpus} ReqB:S:C:T=0:0:*:*",
+        f"NumNodes={row.node_count} NumCPUs={row.cpus} NumTasks={request.chunk_count} "
+        f"CPUs/Task={request.chunks[0].ncpus} ReqB:S:C:T=0:0:*:*",
         f"TRES={row.tres}",
-        f"MinCPUsNode={asked.chunks[0].ncpus} "
-        f"MinMemory{'CPU' if asked.mem_per_cpu_bytes else 'Node'}={row.memory} MinTmpDiskNode=0",
+        f"MinCPUsNode={request.chunks[0].ncpus} "
+        f"MinMemory{'CPU' if request.mem_per_cpu_bytes else 'Node'}={row.memory} MinTmpDiskNode=0",
         f"Features={row.features} DelayBoot=00:00:00",
         f"OverSubscribe={'NO' if spec.exclusive else 'OK'} Contiguous=0 "
         "Licenses=(null) Network=(null)",
         *([f"Reservation={spec.reservation}"] if spec.reservation else []),
-        *_checkpoints(row, call),
+        *_checkpoint_lines(row, call),
         f"Command={privacy.path_for(call.user, job, _command(row))}",
         f"WorkDir={spec.workdir}",
         *([f"Comment={spec.labels['comment']}"] if spec.labels.get("comment") else []),
-        *([f"SystemComment={why}"] if why else []),
-        f"StdErr={row.output(1)}",
+        *([f"SystemComment={explanation}"] if explanation else []),
+        f"StdErr={output.stderr}",
         f"StdIn={spec.stdin}",
-        f"StdOut={row.output(0)}",
+        f"StdOut={output.stdout}",
         *([f"TresPerNode={row.gres}"] if row.request.ngpus else []),
         *([f"MailUser={','.join(spec.mail_to)}"] if spec.mail_to else []),
     ]
 
 
-def _checkpoints(row: JobRecord, call: Call) -> Block:
-    """Slurm has no such line, so only a job that takes them gets one."""
-    queue = call.config.queues[call.config.queue_names[row.job.queue_id]]
-    offer = queue.checkpoint, queue.checkpoint_interval_seconds
-    if not (chosen := checkpointing.choose(row.job.spec, *offer)):
+def _checkpoint_lines(row: JobRecord, call: Call) -> Block:
+    """Return a line for a job that takes checkpoints. Slurm has none, so other jobs get none."""
+    task = task_model(row.task)
+    queue = call.config.queues[call.config.queue_names[task.job.queue_id]]
+    plan = checkpointing.choose(task.job.spec, queue.checkpoint, queue.checkpoint_interval_seconds)
+    if not plan:
         return []
-    method = chosen.method + f":{chosen.signal}" * (chosen.method == "signal")
-    every = duration(chosen.interval_seconds, full=True) if chosen.interval_seconds else "NONE"
-    last = (row.job.is_open_to(call.user) and row.task.checkpoint) or "(null)"
+    method = f"signal:{plan.signal}" if plan.method == "signal" else plan.method
+    every = duration(plan.interval_seconds, full=True) if plan.interval_seconds else "NONE"
+    last = task.checkpoint if task.checkpoint and task.job.is_open_to(call.user) else "(null)"
     return [f"Checkpoint={method} CheckpointEvery={every} LastCheckpoint={last}"]
 
 
@@ -101,22 +108,23 @@ def _command(row: JobRecord) -> str:
 def partitions(call: Call, name: str) -> Iterator[Block]:
     if name and name not in call.config.queues:
         raise RequestError(ErrorCode.QUEUE, f"Partition {name} not found")
-    usages = listing.load_nodes()
+    usages = load_nodes()
     for queue in [call.config.queues[name]] if name else call.config.queues.values():
-        yield _partition(
+        yield _partition_block(
             queue, [usages[host.id] for host in call.config.hosts_of(queue.name)], call
         )
 
 
-def _partition(queue: Queue, usages: list[NodeUsage], call: Call) -> Block:
-    cpus, memory = sum(usage.cpus for usage in usages), sum(usage.mem_bytes for usage in usages)
-    usual = queue.default_walltime_seconds
+def _partition_block(queue: Queue, usages: list[NodeUsage], call: Call) -> Block:
+    cpus = sum(usage.cpus for usage in usages)
+    memory = sum(usage.mem_bytes for usage in usages)
+    default_seconds = queue.default_walltime_seconds
+    default_time = duration(default_seconds, full=True) if default_seconds else "NONE"
     return [
         f"PartitionName={queue.name}",
         "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL",
         f"AllocNodes=ALL Default={'YES' if queue == call.config.default_queue else 'NO'} QoS=N/A",
-        f"DefaultTime={duration(usual, full=True) if usual else 'NONE'} DisableRootJobs=NO "
-        "ExclusiveUser=NO GraceTime=0 Hidden=NO",
+        f"DefaultTime={default_time} DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO",
         f"MaxNodes=UNLIMITED MaxTime={duration(sinfo.max_time(queue, call), full=True)} MinNodes=0 "
         "LLN=NO MaxCPUsPerNode=UNLIMITED",
         f"Nodes={hostlist.fold(usage.node.name for usage in usages)}",
@@ -128,18 +136,18 @@ def _partition(queue: Queue, usages: list[NodeUsage], call: Call) -> Block:
 
 
 def nodes(call: Call, names: list[str]) -> Iterator[Block]:
-    usages = {usage.node.name: usage for usage in listing.load_nodes(names).values()}
+    usages = {usage.node.name: usage for usage in load_nodes(names).values()}
     config = call.config
     members = {queue: {host.id for host in config.hosts_of(queue)} for queue in config.queues}
     for name in names or usages:
         if name not in usages:
             raise RequestError(ErrorCode.HOST, f"Node {name} not found")
         usage = usages[name]
-        node, features = usage.node, ",".join(usage.node.features) or "(null)"
+        node = usage.node
+        features = ",".join(node.features) or "(null)"
         queues = [queue for queue, ids in members.items() if node.pk in ids]
-        state = {"drained": "idle+drain", "draining": "mixed+drain"}.get(
-            s := sinfo.node_state(usage), s
-        )
+        state = sinfo.node_state(usage)
+        state = {"drained": "idle+drain", "draining": "mixed+drain"}.get(state, state)
         yield [
             f"NodeName={name} Arch={node.facts.get('arch', 'N/A')} CoresPerSocket=1",
             f"CPUAlloc={usage.used['cpus']} CPUEfctv={usage.cpus} CPUTot={usage.cpus} "
@@ -158,8 +166,8 @@ def nodes(call: Call, names: list[str]) -> Iterator[Block]:
 
 def config(call: Call) -> list[str]:
     site = call.config.site
-    found = {
-        "AccountingStorageType": "accounting_storage/slurmdbd",  # Tools take it that sacct works.
+    parameters = {
+        "AccountingStorageType": "accounting_storage/slurmdbd",  # So tools will use sacct.
         "ClusterName": site.name,
         "KillWait": f"{site.kill_delay_seconds} sec",
         "MaxArraySize": site.max_array_size,
@@ -169,4 +177,4 @@ def config(call: Call) -> list[str]:
         "SlurmdTimeout": f"{site.node_grace_seconds} sec",
     }
     heading = f"Configuration data as of {timestamp(call, call.origin.now)}"
-    return [heading, *(f"{name:<23} = {value}" for name, value in found.items())]
+    return [heading, *(f"{name:<23} = {value}" for name, value in parameters.items())]

@@ -1,10 +1,10 @@
-"""sinfo."""
+"""sinfo lists partitions and the state of their nodes. To add a column, add it to `FIELDS`."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from portal.commands.common import listing
 from portal.commands.common.call import Call
-from portal.commands.common.listing import NodeUsage
+from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.slurm import formatting
 from portal.commands.slurm.formatting import Field, duration
 from scheduling.core.units import MB
@@ -32,23 +32,33 @@ OPTIONS = Table(
     Option("-V --version", help="Print the version."),
     Option("--usage --help", help="Print this text."),
 )
-_SHORT = {"allocated": "alloc", "mixed": "mix", "drained": "drain", "draining": "drng"}
+_SHORT_STATES = {"allocated": "alloc", "mixed": "mix", "drained": "drain", "draining": "drng"}
 
 
 def node_state(usage: NodeUsage) -> str:
-    node, busy = usage.node, usage.used["cpus"]
+    node = usage.node
+    busy = usage.used["cpus"]
     if not node.connected:
         return "down*"
     if node.problem:
         return "draining" if busy else "drained"
-    return "idle" if not busy else "allocated" if busy >= usage.cpus else "mixed"
+    if not busy:
+        return "idle"
+    return "allocated" if busy >= usage.cpus else "mixed"
+
+
+def _short_node_state(usage: NodeUsage) -> str:
+    state = node_state(usage)
+    return _SHORT_STATES.get(state, state)
 
 
 def node_reason(usage: NodeUsage) -> str:
-    """A comment explains a node that is drained or down, and no other problem."""
+    """Return why the node takes no jobs. Its comment counts only if it is drained or down."""
     node = usage.node
+    if not node.problem:
+        return "none"
     comment = node.comment if node.drained or not node.connected else ""
-    return (node.problem and (comment or node.problem)) or "none"
+    return comment or node.problem
 
 
 def gres(usage: NodeUsage) -> str:
@@ -56,18 +66,35 @@ def gres(usage: NodeUsage) -> str:
 
 
 def max_time(queue: Queue, call: Call) -> int | None:
-    """For a routing queue, that of its most generous destination."""
-    limits = [
-        call.config.queues[n].max_walltime_seconds for n in call.config.destinations(queue.name)
-    ]
-    return queue.max_walltime_seconds or (
-        None if None in limits else max(filter(None, limits), default=None)
-    )
+    """Return the queue's time limit. A routing queue without one has its destinations' longest."""
+    if queue.max_walltime_seconds:
+        return queue.max_walltime_seconds
+    destinations = call.config.destinations(queue.name)
+    limits = [call.config.queues[name].max_walltime_seconds for name in destinations]
+    return None if None in limits else max(filter(None, limits), default=None)
+
+
+def queue_state(queue: Queue) -> str:
+    if queue.enabled:
+        return "UP" if queue.started else "DOWN"
+    return "DRAIN" if queue.started else "INACTIVE"
+
+
+class Counts(NamedTuple):
+    """A number of nodes or cores by state, which prints as A/I/O/T."""
+
+    allocated: int
+    idle: int
+    total: int
+
+    def __str__(self) -> str:
+        other = self.total - self.allocated - self.idle
+        return f"{self.allocated}/{self.idle}/{other}/{self.total}"
 
 
 @dataclass
 class NodeGroup:
-    """Nodes of a queue that are alike in all that is shown."""
+    """One line of sinfo: the nodes that have the same value in every column that is not summed."""
 
     call: Call
     queue: Queue
@@ -75,84 +102,90 @@ class NodeGroup:
 
     @property
     def usage(self) -> NodeUsage:
+        """The first node, which stands for them all."""
         return self.usages[0]
 
-    def counts(self, *, cores: bool) -> list[int]:
-        """Allocated, idle, other and total."""
-        distinct = {usage.node.pk: usage for usage in self.usages}.values()
-        total = sum(usage.cpus if cores else 1 for usage in distinct)
-        busy = sum(usage.used["cpus"] if cores else bool(usage.used["cpus"]) for usage in distinct)
-        usable = [usage for usage in distinct if not usage.node.problem]
-        idle = sum(
-            usage.cpus - usage.used["cpus"] if cores else not usage.used["cpus"] for usage in usable
-        )
-        return [busy, idle, total - busy - idle, total]
+    def _distinct(self) -> list[NodeUsage]:
+        """Return each node once. A node is in `usages` once for each of its queues."""
+        return list({usage.node.pk: usage for usage in self.usages}.values())
 
     @property
-    def limit(self) -> str:
+    def nodes(self) -> Counts:
+        usages = self._distinct()
+        return Counts(
+            allocated=sum(1 for usage in usages if usage.used["cpus"]),
+            idle=sum(1 for usage in usages if not usage.used["cpus"] and not usage.node.problem),
+            total=len(usages),
+        )
+
+    @property
+    def cores(self) -> Counts:
+        usages = self._distinct()
+        return Counts(
+            allocated=sum(usage.used["cpus"] for usage in usages),
+            idle=sum(usage.cpus - usage.used["cpus"] for usage in usages if not usage.node.problem),
+            total=sum(usage.cpus for usage in usages),
+        )
+
+    @property
+    def node_list(self) -> str:
+        return hostlist.fold(sorted({usage.node.name for usage in self.usages}))
+
+    @property
+    def default_time(self) -> str:
+        seconds = self.queue.default_walltime_seconds
+        return duration(seconds) if seconds else "n/a"
+
+    @property
+    def features(self) -> str:
+        return ",".join(self.usage.node.features) or "(null)"
+
+    @property
+    def load(self) -> str:
+        return "N/A" if self.usage.load is None else f"{self.usage.load:.2f}"
+
+    @property
+    def time_limit(self) -> str:
         seconds = max_time(self.queue, self.call)
         return duration(seconds) if seconds else "infinite"
 
     @property
-    def starred(self) -> str:
-        return self.queue.name + "*" * (self.queue == self.call.config.default_queue)
+    def partition_label(self) -> str:
+        is_default = self.queue == self.call.config.default_queue
+        return f"{self.queue.name}*" if is_default else self.queue.name
 
 
-def _slashed(counts: list[int]) -> str:
-    return "/".join(map(str, counts))
-
-
-_SUMMED: list[Field[NodeGroup]] = [
-    Field("D", "nodes", "NODES", lambda g: g.counts(cores=False)[3]),
-    Field("A", "nodeai", "NODES(A/I)", lambda g: _slashed(g.counts(cores=False)[:2])),
-    Field("F", "nodeaiot", "NODES(A/I/O/T)", lambda g: _slashed(g.counts(cores=False))),
-    Field("C", "cpusstate", "CPUS(A/I/O/T)", lambda g: _slashed(g.counts(cores=True))),
-    Field(
-        "N",
-        "nodelist",
-        "NODELIST",
-        lambda g: hostlist.fold(sorted({u.node.name for u in g.usages})),
-    ),
+# These fields add up a line's nodes. Nodes that differ in any other field get lines of their own.
+_SUMMED_FIELDS: list[Field[NodeGroup]] = [
+    Field("D", "nodes", "NODES", lambda g: g.nodes.total),
+    Field("A", "nodeai", "NODES(A/I)", lambda g: f"{g.nodes.allocated}/{g.nodes.idle}"),
+    Field("F", "nodeaiot", "NODES(A/I/O/T)", lambda g: g.nodes),
+    Field("C", "cpusstate", "CPUS(A/I/O/T)", lambda g: g.cores),
+    Field("N", "nodelist", "NODELIST", lambda g: g.node_list),
 ]
 FIELDS: list[Field[NodeGroup]] = [
-    *_SUMMED,
-    Field("P", "partition", "PARTITION", lambda g: g.starred),
+    *_SUMMED_FIELDS,
+    Field("P", "partition", "PARTITION", lambda g: g.partition_label),
     Field("R", "partitionname", "PARTITION", lambda g: g.queue.name),
     Field("a", "available", "AVAIL", lambda g: queue_state(g.queue).lower()[:5]),
-    Field("l", "time", "TIMELIMIT", lambda g: g.limit, overflows=True),
-    Field(
-        "L",
-        "defaulttime",
-        "DEFAULTTIME",
-        lambda g: duration(t) if (t := g.queue.default_walltime_seconds) else "n/a",
-        overflows=True,
-    ),
+    Field("l", "time", "TIMELIMIT", lambda g: g.time_limit, overflows=True),
+    Field("L", "defaulttime", "DEFAULTTIME", lambda g: g.default_time, overflows=True),
     Field("s", "size", "JOB_SIZE", lambda g: "1-infinite"),
     Field("r", "root", "ROOT", lambda g: "no"),
     Field("h", "oversubscribe", "OVERSUBSCRIBE", lambda g: "NO"),
     Field("g", "groups", "GROUPS", lambda g: "all"),
     Field("T", "statelong", "STATE", lambda g: node_state(g.usage)),
-    Field("t", "statecompact", "STATE", lambda g: _SHORT.get(s := node_state(g.usage), s)),
+    Field("t", "statecompact", "STATE", lambda g: _short_node_state(g.usage)),
     Field("n", "nodehost", "HOSTNAMES", lambda g: g.usage.node.name),
     Field("c", "cpus", "CPUS", lambda g: g.usage.cpus),
     Field("z", "socketcorethread", "S:C:T", lambda g: f"{g.usage.cpus}:1:1"),
     Field("m", "memory", "MEMORY", lambda g: g.usage.mem_bytes // MB),
     Field("e", "freemem", "FREE_MEM", lambda g: g.usage.node.facts.get("mem_free", 0) // MB),
-    Field(
-        "O",
-        "cpusload",
-        "CPU_LOAD",
-        lambda g: "N/A" if g.usage.load is None else f"{g.usage.load:.2f}",
-    ),
+    Field("O", "cpusload", "CPU_LOAD", lambda g: g.load),
     Field("d", "disk", "TMP_DISK", lambda g: 0),
     Field("w", "weight", "WEIGHT", lambda g: 1),
-    Field("f", "features", "AVAIL_FEATURES", lambda g: ",".join(g.usage.node.features) or "(null)"),
-    Field(
-        "b",
-        "features_act",
-        "ACTIVE_FEATURES",
-        lambda g: ",".join(g.usage.node.features) or "(null)",
-    ),
+    Field("f", "features", "AVAIL_FEATURES", lambda g: g.features),
+    Field("b", "features_act", "ACTIVE_FEATURES", lambda g: g.features),
     Field("G", "gres", "GRES", lambda g: gres(g.usage)),
     Field("E", "reason", "REASON", lambda g: node_reason(g.usage)),
     Field("V", "cluster", "CLUSTER", lambda g: g.call.config.site.name),
@@ -161,21 +194,20 @@ FIELDS: list[Field[NodeGroup]] = [
 ]
 
 
-def queue_state(queue: Queue) -> str:
-    return [["INACTIVE", "DRAIN"], ["DOWN", "UP"]][queue.enabled][queue.started]
-
-
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    single = _single_nodes(call, options)
-    columns = _columns(call, options, single)
+    singles = _select_nodes(call, options)
+    columns = _columns(call, options, singles)
+    by_node = "Node" in options
+    distinguishing = [c.field for c in columns if c.field and c.field not in _SUMMED_FIELDS]
     groups: dict[object, NodeGroup] = {}
-    for one in single:
-        shown = (c.field.value(one) for c in columns if c.field and c.field not in _SUMMED)
-        key = (*shown, (one.usage.node.pk, one.queue.pk) if "Node" in options else None)
-        groups.setdefault(key, NodeGroup(call, one.queue, [])).usages.append(one.usage)
+    for single in singles:
+        key = tuple(field.value(single) for field in distinguishing)
+        if by_node:
+            key += (single.usage.node.pk, single.queue.pk)
+        groups.setdefault(key, NodeGroup(call, single.queue, [])).usages.append(single.usage)
     rows = list(groups.values())
-    formatting.sort(rows, options.get("sort", "N" if "Node" in options else ""), FIELDS)
+    formatting.sort(rows, options.get("sort", "N" if by_node else ""), FIELDS)
     heading = "noheader" not in options
     if heading and "long" in options:
         call.print(call.origin.now.ctime())
@@ -183,40 +215,48 @@ def run(call: Call) -> int:
     return 0
 
 
-def _single_nodes(call: Call, options: ParsedOptions) -> list[NodeGroup]:
-    usages, states = listing.load_nodes(), [word.lower() for word in options.get_list("states")]
-    found = []
+def _select_nodes(call: Call, options: ParsedOptions) -> list[NodeGroup]:
+    """Return a group of one for each pair of queue and node that the options select."""
+    states = [word.lower() for word in options.get_list("states")]
+    queues = options.get_list("partition")
+    usages = load_nodes()
+    singles = []
     for name, queue in call.config.queues.items():
-        for usage in (usages[host.id] for host in call.config.hosts_of(name)):
-            state = node_state(usage).rstrip("*")
-            if (
-                name in (options.get_list("partition") or [name])
-                and usage.node.name in options.get("nodes", [usage.node.name])
-                and (
-                    not states
-                    or any(state.startswith(s) or s in ("all", _SHORT.get(state)) for s in states)
-                )
-                and (usage.node.problem or "list-reasons" not in options)
-            ):
-                found.append(NodeGroup(call, queue, [usage]))
-    return found
+        if queues and name not in queues:
+            continue
+        for host in call.config.hosts_of(name):
+            usage = usages[host.id]
+            if "nodes" in options and usage.node.name not in options["nodes"]:
+                continue
+            if states and not _is_in_states(usage, states):
+                continue
+            if usage.node.problem or "list-reasons" not in options:
+                singles.append(NodeGroup(call, queue, [usage]))
+    return singles
+
+
+def _is_in_states(usage: NodeUsage, states: list[str]) -> bool:
+    state = node_state(usage).rstrip("*")
+    return any(state.startswith(s) or s in ("all", _SHORT_STATES.get(state)) for s in states)
 
 
 def _columns(
-    call: Call, options: ParsedOptions, single: list[NodeGroup]
+    call: Call, options: ParsedOptions, singles: list[NodeGroup]
 ) -> list[formatting.Column[NodeGroup]]:
     if "Format" in options:
         return formatting.columns_by_name(options["Format"], FIELDS)
-    queue = max([9, *(len(one.starred) for one in single)])
-    node = max([8, *(len(one.usage.node.name) for one in single)])
-    usual = call.environment.get("SINFO_FORMAT") or f"%{queue}P %.5a %.10l %.6D %.6t %N"
+    queue_width = max([9, *(len(each.partition_label) for each in singles)])
+    node_width = max([8, *(len(each.usage.node.name) for each in singles)])
     if "list-reasons" in options:
-        usual = f"%{max([40, *(len(node_reason(one.usage)) for one in single)])}E %N"
+        reason_width = max([40, *(len(node_reason(each.usage)) for each in singles)])
+        layout = f"%{reason_width}E %N"
     elif "summarize" in options:
-        usual = f"%{queue}P %.5a %.10l %.16F %N"
+        layout = f"%{queue_width}P %.5a %.10l %.16F %N"
     elif "Node" in options:
         more = "%.11T %4c %.8z %.6m %.8d %.6w %.8f %20E" if "long" in options else "%6t"
-        usual = f"%{node}N  %.6D %.{queue}P {more}"
+        layout = f"%{node_width}N  %.6D %.{queue_width}P {more}"
     elif "long" in options:
-        usual = f"%{queue}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N"
-    return formatting.columns_by_letter(options.get("format", usual), FIELDS)
+        layout = f"%{queue_width}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N"
+    else:
+        layout = call.environment.get("SINFO_FORMAT") or f"%{queue_width}P %.5a %.10l %.6D %.6t %N"
+    return formatting.columns_by_letter(options.get("format", layout), FIELDS)

@@ -1,12 +1,13 @@
-"""sprio: what each waiting job's priority is made of."""
+"""sprio shows the parts that make up each waiting job's priority."""
 
-from portal.commands.common import listing
+from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
+from portal.commands.common.pending_rows import job_model
 from portal.commands.slurm import formatting, records
 from portal.commands.slurm.formatting import Field
 from portal.commands.slurm.records import JobRecord
 from scheduling.core.states import ACTIVE
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.lifecycle import lookup
 
 OPTIONS = Table(
@@ -32,37 +33,42 @@ FIELDS: list[Field[JobRecord]] = [
     Field("A", "", "AGE", lambda r: round(r.points.age)),
     Field("a", "", "AGE", lambda r: f"{r.points.age / r.call.config.site.age_points:.7f}"),
     Field("F", "", "FAIRSHARE", lambda r: round(r.points.fair_share)),
-    Field("f", "", "FAIRSHARE", lambda r: f"{r.call.estimator.factor(r.job):.7f}"),
+    Field("f", "", "FAIRSHARE", lambda r: f"{r.call.estimator.factor(job_model(r.job)):.7f}"),
     Field("P", "", "PARTITION", lambda r: r.points.queue),
     Field("N", "", "NICE", lambda r: -r.points.own),
 ]
 
 
 def run(call: Call) -> int:
-    options, site = call.parse_options(OPTIONS), call.config.site
+    options = call.parse_options(OPTIONS)
+    site = call.config.site
     if "weights" in options:
         call.print(
             f"{'':15}        AGE  FAIRSHARE",
             f"{'Weights':>15} {site.age_points:10} {site.fair_share_points:10}",
         )
         return 0
-    who = "%.8u %.8o " * ("long" in options)
-    parts = "%.10a %.10f" if "norm" in options else "%.10A %.10F"
-    columns = formatting.columns_by_letter(
-        options.get("format", f"%.15i %-9r {who}%.10Y {parts} %.10P %.10N"), FIELDS
-    )
-    wanted = {
-        "jobs": options.get_list("jobs"),
-        "user": records.require_accounts(options.get_list("user")),
-    }
-    jobs = lookup.unfinished()
-    jobs = jobs.filter(account__in=wanted["user"]) if wanted["user"] else jobs
-    waiting = {t.job_id: t for t in listing.load_table_rows(jobs) if t.state not in ACTIVE}
-    queues, rows = options.get_list("partition"), []
-    for row in (JobRecord(task, call) for task in waiting.values()):
-        chosen = not wanted["jobs"] or str(row.job.id) in wanted["jobs"]
-        if chosen and listing.is_in_queues(row.task, queues, call.config):
-            rows.append(row)
+    owner = "%.8u %.8o " if "long" in options else ""
+    factors = "%.10a %.10f" if "norm" in options else "%.10A %.10F"
+    layout = options.get("format", f"%.15i %-9r {owner}%.10Y {factors} %.10P %.10N")
+    columns = formatting.columns_by_letter(layout, FIELDS)
+    rows = _load_records(call, options)
     formatting.sort(rows, options.get("sort", ""), FIELDS)
     call.print(*formatting.lines(columns, rows, heading="noheader" not in options))
     return 0
+
+
+def _load_records(call: Call, options: ParsedOptions) -> list[JobRecord]:
+    """Return a record for each selected job that has a waiting task."""
+    job_ids = options.get_list("jobs")
+    jobs = lookup.unfinished()
+    if accounts := records.require_accounts(options.get_list("user")):
+        jobs = jobs.filter(account__in=accounts)
+    queues = options.get_list("partition")
+    waiting = {t.job_id: t for t in listing.load_table_rows(jobs) if t.state not in ACTIVE}
+    return [
+        JobRecord(task, call)
+        for job_id, task in waiting.items()
+        if not job_ids or str(job_id) in job_ids
+        if task_facts.is_in_queues(task, queues, call.config)
+    ]

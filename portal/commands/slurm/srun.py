@@ -1,5 +1,8 @@
-"""srun. In a job, the server describes a step and the client starts its ranks. Outside one, it
-makes an interactive job whose command is that step."""
+"""srun, which runs a step in a job, or a new job for one step.
+
+In a job, the server plans the step (steps.py), and the client starts its ranks. Outside a job, srun
+submits an interactive job whose command is srun again.
+"""
 
 from portal.commands.common import in_job, inherited_limits, interactive
 from portal.commands.common.call import Call
@@ -7,7 +10,7 @@ from portal.commands.slurm import steps
 from portal.commands.slurm.salloc import report_if_busy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SLURM, job_environment, values, variables
-from scheduling.dialects.options import Option, ParsedOptions, Table, one_of
+from scheduling.dialects.options import GivenOption, Option, ParsedOptions, Table, one_of
 from scheduling.dialects.slurm.options import ALLOCATION_OPTIONS
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job
@@ -39,52 +42,70 @@ OPTIONS = Table(
 
 
 def run(call: Call) -> int:
-    options = (
-        call.parse_options(OPTIONS, anywhere=False)
-        if not call.resume
-        else OPTIONS.scan(call.arguments)
-    )
+    if call.resume:  # The first call has already printed any warnings.
+        options = OPTIONS.scan(call.arguments)
+    else:
+        options = call.parse_options(OPTIONS, anywhere=False)
     if not options.operands:
         raise RequestError(ErrorCode.SCRIPT, "No command given to execute.")
     call.require_cluster_host()
     if "pty" in options and not call.resume:
         files = options.occurrences("output", "error", "input", "label")
         call.warn(*(f"{given.name} has no effect with --pty" for given in files))
-    number = options.get("jobid", "")
-    if not number and "FAIRWAY_JOB_ATTEMPT" not in call.environment:
-        if not (number := call.environment.get("SLURM_JOB_ID", "")):
+    job_id = options.get("jobid", "")
+    if not job_id and "FAIRWAY_JOB_ATTEMPT" not in call.environment:
+        job_id = call.environment.get("SLURM_JOB_ID", "")  # Set under salloc.
+        if not job_id:
             return _run_in_new_job(call, options)
-    if not (attempt := in_job.own_attempt(call, number)):
-        job = number or call.environment.get("FAIRWAY_JOB_ID", "")
+    attempt = in_job.own_attempt(call, job_id)
+    if not attempt:
+        job = job_id or call.environment.get("FAIRWAY_JOB_ID", "")
         message = f"Unable to confirm allocation for job {job}: it is not a running job of yours"
         raise RequestError(ErrorCode.UNSUPPORTED, message)
+    return _run_step(call, options, attempt)
+
+
+def _run_step(call: Call, options: ParsedOptions, attempt: Attempt) -> int:
     if "time" in options:
         call.warn("--time has no effect: only the job has a time limit")
     plan = steps.place_ranks(call, options, attempt)
-    # Some callers drop the job's variables first, and one outside the job never had them.
-    of_job = job_environment.setting(
-        attempt.job.spec, run_context(attempt.task, call.config.site)
-    ).variables
-    wanted = (n for n in of_job if n.startswith("SLURM_") or n not in call.environment)
-    shared = {name: of_job[name] for name in wanted if name not in job_environment.OF_EACH_NODE}
-    shared.pop("FAIRWAY_JOB_NODE", None)
-    shared |= _exported(options)
-    if "cpus-per-task" in options:
-        shared["SLURM_CPUS_PER_TASK"] = str(options["cpus-per-task"])
-    plan["caller"] = inherited_limits.from_caller(call, attempt, options.get("propagate"))
+    variables = _step_variables(call, options, attempt)
+    caller = inherited_limits.from_caller(call, attempt, options.get("propagate"))
     if "gid" in options:
         call.warn("--gid has no effect in a job: start srun with sg")
-    if "pty" in options or "x11" in options:
-        first = next(node["name"] for node in plan["nodes"] if node["most"])
-        how: dict[str, object] = {"terminal": "pty" in options, "x11": "x11" in options}
-        how["caller"] = plan["caller"]
-        how["directory"] = steps.step_directory(call, options) or call.origin.directory
+    if options.has_any("pty", "x11"):  # One task, in a session on the step's first node.
+        first_node = next(node["name"] for node in plan["nodes"] if node[steps.MAX_RANKS_KEY])
         call.run_in_job(
-            attempt=attempt.pk, nodes=[(first, shared)], command=options.operands, **how
+            attempt=attempt.pk,
+            nodes=[(first_node, variables)],
+            command=options.operands,
+            terminal="pty" in options,
+            x11="x11" in options,
+            caller=caller,
+            directory=steps.step_directory(call, options) or call.origin.directory,
         )
     else:
-        call.run_in_job(**plan, step=steps.describe(call, options, attempt) | {"variables": shared})
+        step = steps.describe(call, options, attempt) | {"variables": variables}
+        call.run_in_job(**plan, caller=caller, step=step)
     call.exit(None)
+
+
+def _step_variables(call: Call, options: ParsedOptions, attempt: Attempt) -> dict[str, str]:
+    """Return the variables to add to the caller's own, on every node of the step.
+
+    They include the job's, since some callers unset those, and one outside the job never had them.
+    """
+    run = run_context(attempt.task, call.config.site)
+    added = {
+        name: value
+        for name, value in job_environment.setting(attempt.job.spec, run).variables.items()
+        if name.startswith("SLURM_") or name not in call.environment
+        if name not in job_environment.OF_EACH_NODE and name != "FAIRWAY_JOB_NODE"
+    }
+    added |= _exported(options)
+    if "cpus-per-task" in options:
+        added["SLURM_CPUS_PER_TASK"] = str(options["cpus-per-task"])
+    return added
 
 
 def _exported(options: ParsedOptions) -> dict[str, str]:
@@ -92,30 +113,39 @@ def _exported(options: ParsedOptions) -> dict[str, str]:
 
 
 def _run_in_new_job(call: Call, options: ParsedOptions) -> int:
-    def say(job: Job, what: str) -> None:
-        call.print_error(*[f"srun: job {job.id} {what}"] * ("quiet" not in options))
+    def report(job: Job, news: str) -> None:
+        if "quiet" not in options:
+            call.print_error(f"srun: job {job.id} {news}")
 
     def on_start(job: Job, attempt: Attempt) -> None:
-        if call.resume.endswith("waiting"):
-            say(job, "has been allocated resources")
+        if call.resume.endswith(interactive.WAITING):
+            report(job, "has been allocated resources")
 
     def on_wait(job: Job) -> None:
-        say(job, "queued and waiting for resources")
+        report(job, "queued and waiting for resources")
 
     if call.resume:
-        return interactive.resume(
-            call, interactive.StageHooks(on_wait, on_start, report_if_busy(call))
-        )
-    # With --overcommit, the tasks need no cores of their own.
-    counts = options.occurrences("ntasks", "ntasks-per-node") * ("overcommit" in options)
-    kept = (g for g in options.given if g.option in ALLOCATION_OPTIONS and g not in counts)
-    of_job = ParsedOptions(given for given in kept if not given.option.ignored)
-    submission = interactive.read_submission(call, SLURM, [of_job], options.operands[0])
+        hooks = interactive.StageHooks(on_wait, on_start, report_if_busy(call))
+        return interactive.resume(call, hooks)
+
+    # With --overcommit the tasks need no cores of their own, so their number only sizes the step.
+    counts = options.occurrences("ntasks", "ntasks-per-node") if "overcommit" in options else []
+    job_options = ParsedOptions(
+        given
+        for given in options.given
+        if given.option in ALLOCATION_OPTIONS and not given.option.ignored and given not in counts
+    )
+    submission = interactive.read_submission(call, SLURM, [job_options], options.operands[0])
     submission.variables |= _exported(options)
-    submission.spec.x11, words = "x11" in options, options.operands
+    submission.spec.x11 = "x11" in options
+    words = options.operands
     if "pty" not in options:
-        own = [given for given in options.given if given.option in _STEP_OPTIONS] + counts
-        step_options = [g.option.names[-1] + f"={g.text}" * bool(g.text) for g in own]
-        words = ["srun", *step_options, "--", *words]
-    job = interactive.submit(call, submission, words[:1], words[1:], "pty" in options)
+        step_options = [given for given in options.given if given.option in _STEP_OPTIONS] + counts
+        words = ["srun", *map(_as_long_option, step_options), "--", *words]
+    job = interactive.submit(call, submission, words[:1], words[1:], terminal="pty" in options)
     return interactive.start_waiting(call, job)
+
+
+def _as_long_option(given: GivenOption) -> str:
+    name = given.option.names[-1]
+    return f"{name}={given.text}" if given.text else name

@@ -1,10 +1,10 @@
-"""sshare: the arithmetic of Fair Tree."""
+"""sshare shows the shares, usage and fair-share factors that Fair Tree works with."""
 
 from portal.commands.common.call import Call
-from portal.commands.slurm import sacct
+from portal.commands.slurm import accounting_tables
 from scheduling import planner_input
 from scheduling.accounting import ledger
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, ParsedOptions, Table
 from scheduling.lifecycle import lookup
 from scheduling.lifecycle.admission import projects_of
 from scheduling.planner import fair_tree
@@ -17,61 +17,81 @@ OPTIONS = Table(
     Option("-A --accounts", "PROJECT,...", "Only these projects."),
     Option("-l --long", help="Add NormUsage and LevelFS, by which siblings are ordered."),
     Option("-o --format", "FIELD[%WIDTH],...", "The columns."),
-    *sacct.TABLE_OPTIONS,
+    *accounting_tables.OPTIONS,
     Option("-M --clusters", "NAME", "Accepted; there is one cluster."),
     Option("-V --version", help="Print the version."),
     Option("--usage --help", help="Print this text."),
 )
-_WIDTHS = {"Account": -20, "User": 10, "RawShares": 10, "NormShares": 11, "RawUsage": 11}
-_WIDTHS |= {"NormUsage": 11, "EffectvUsage": 13, "FairShare": 10, "LevelFS": 10}
+_WIDTHS = {
+    "Account": -20,
+    "User": 10,
+    "RawShares": 10,
+    "NormShares": 11,
+    "RawUsage": 11,
+    "NormUsage": 11,
+    "EffectvUsage": 13,
+    "FairShare": 10,
+    "LevelFS": 10,
+}
+_ONLY_IN_LONG = ("NormUsage", "LevelFS")
 
 
 def run(call: Call) -> int:
-    options, config, user = call.parse_options(OPTIONS), call.config, call.user
-    usual = [name for name in _WIDTHS if "long" in options or name not in ("NormUsage", "LevelFS")]
-    columns = sacct.read_columns(options.get_list("format") or usual, _WIDTHS)
+    options = call.parse_options(OPTIONS)
+    default_fields = [name for name in _WIDTHS if "long" in options or name not in _ONLY_IN_LONG]
+    columns = accounting_tables.parse_columns(options.get_list("format") or default_fields, _WIDTHS)
+    accounting_tables.print_table(call, options, columns, _rows(call, options))
+    return 0
+
+
+def _rows(call: Call, options: ParsedOptions) -> list[dict[str, object]]:
+    """Return a row for each project, followed by one for each member that the caller may see."""
+    config = call.config
+    user = call.user
     waiting = lookup.unfinished().values_list("owner", "project").distinct()
     owners = {config.owner(*pair) for pair in waiting}
     shares = ledger.shares(config, planner_input.open_attempts(), owners, call.origin.now)
     factors = fair_tree.factors(shares.standings())
-    for project in projects_of(user, config):  # Shown, though it counts only once it is used.
+    # The caller's unused projects are shown too, but must not change anyone else's factor.
+    for project in projects_of(user, config):
         shares.of_members.setdefault(config.owner(user.pk, project.pk), 1)
-    standings = shares.standings()
-    factors = fair_tree.factors(standings) | factors
-    everything = sum(shares.usage.values())
-    led = set(user.memberships.filter(lead=True).values_list("project__name", flat=True))
-    names = options.get_list("users") or ([] if "all" in options else [user.username])
+    ranks = shares.standings()
+    factors = fair_tree.factors(ranks) | factors
+    total_usage = sum(shares.usage.values())
+    total_shares = sum(shares.of_projects.values())
+    led_projects = set(user.memberships.filter(lead=True).values_list("project__name", flat=True))
+    usernames = options.get_list("users") or ([] if "all" in options else [user.username])
+    projects = options.get_list("accounts")
 
-    def row(key: object, own: int, among: int, usage: float, of: float) -> dict[str, object]:
+    def figures(
+        key: object, raw_shares: int, sibling_shares: int, usage: float, sibling_usage: float
+    ) -> dict[str, object]:
         return {
-            "RawShares": own,
-            "NormShares": f"{own / (among or 1):.6f}",
+            "RawShares": raw_shares,
+            "NormShares": f"{raw_shares / (sibling_shares or 1):.6f}",
             "RawUsage": round(usage),
-            "NormUsage": f"{usage / (everything or 1):.6f}",
-            "EffectvUsage": f"{usage / (of or 1):.6f}",
-            "LevelFS": f"{standings[key].level:.6f}",
+            "NormUsage": f"{usage / (total_usage or 1):.6f}",
+            "EffectvUsage": f"{usage / (sibling_usage or 1):.6f}",
+            "LevelFS": f"{ranks[key].level:.6f}",
         }
 
     rows = []
-    for name, count in sorted(shares.of_projects.items()):
-        if name not in (options.get_list("accounts") or [name]):
+    for name, project_shares in sorted(shares.of_projects.items()):
+        if projects and name not in projects:
             continue
         members = {o: n for o, n in sorted(shares.of_members.items()) if o.project == name}
-        used = sum(shares.usage.get(owner, 0) for owner in members)
+        project_usage = sum(shares.usage.get(owner, 0) for owner in members)
         if "Users" not in options:
-            rows.append(
-                {
-                    "Account": name,
-                    **row(name, count, sum(shares.of_projects.values()), used, everything),
-                }
-            )
-        for owner, own in members.items():
-            may_see = user.is_superuser or name in led or owner.user == user.username
-            if may_see and owner.user in (names or [owner.user]):
-                facts = row(owner, own, sum(members.values()), shares.usage.get(owner, 0), used)
-                facts |= {"Account": " " * ("Users" not in options) + name, "User": owner.user}
-                rows.append({**facts, "FairShare": f"{factors[owner]:.6f}"})
-    sacct.print_table(
-        call, options, columns, [[r.get(name, "") for name, _ in columns] for r in rows]
-    )
-    return 0
+            row = figures(name, project_shares, total_shares, project_usage, total_usage)
+            row["Account"] = name
+            rows.append(row)
+        for owner, member_shares in members.items():
+            may_see = user.is_superuser or name in led_projects or owner.user == user.username
+            if may_see and (not usernames or owner.user in usernames):
+                usage = shares.usage.get(owner, 0)
+                row = figures(owner, member_shares, sum(members.values()), usage, project_usage)
+                row["Account"] = name if "Users" in options else f" {name}"
+                row["User"] = owner.user
+                row["FairShare"] = f"{factors[owner]:.6f}"
+                rows.append(row)
+    return rows
