@@ -112,7 +112,7 @@ def test_cgroups_under_systemd(boot, version, request):
     a_job_has_its_cpu_its_card_and_no_more_than_its_memory(guest)
     if version == 2:
         transparent_checkpoints.a_program_that_knows_nothing_of_them_counts_on(guest)
-        transparent_checkpoints.what_is_unsafe_is_refused_and_the_job_is_told(guest)
+        transparent_checkpoints.what_is_unsafe_is_refused_with_a_warning_to_the_job(guest)
     a_job_outlives_the_session_that_started_the_agent(guest, "root")
     if is_thorough:
         a_successor_salvages_the_job_and_the_old_scope_goes(guest)
