@@ -1,4 +1,4 @@
-"""Using this cluster: what one user needs to know of a site, from its present settings.
+"""The guide "Using this cluster": what one user needs to know, from the site's current settings.
 
-It leaves out the queues that are closed to them, and other people's projects and limits.
+It leaves out the queues that are closed to the user, and other users' projects and limits.
 """

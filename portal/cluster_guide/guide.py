@@ -1,4 +1,4 @@
-"""All of it together, for the page and the API."""
+"""Assembling the whole guide, which the page and the API both show."""
 
 import shlex
 from dataclasses import dataclass
@@ -19,13 +19,15 @@ from scheduling.planner.cluster import UNLIMITED
 
 @dataclass
 class LoginHost:
+    """A host that users log in to, with the `ssh` command for it."""
+
     name: str
     command: str
 
 
 @dataclass
 class Balance:
-    """What its allocations have left, after the charges so far. None is no limit."""
+    """What a project's allocations have left after the charges so far. None means no limit."""
 
     name: str
     description: str
@@ -36,6 +38,8 @@ class Balance:
 
 @dataclass
 class Guide:
+    """Everything in one user's guide. The field names are those of the API."""
+
     site: str
     flavour: str
     account: str  # Empty if the user has none, and so can run no jobs.
@@ -54,29 +58,39 @@ class Guide:
 
 
 def _login_host(node: Node, account: str) -> LoginHost:
-    """The controller's way to a host may lie on a private network, so only a domain is taken."""
-    names = (keys.parse_login(node.ssh).host if node.ssh else "", node.facts.get("hostname", ""))
-    name = next((n for n in names if n.startswith(f"{node.name}.")), names[1] or node.name)
+    """Name a login host for users.
+
+    The controller's SSH address for it may lie on a private network, so that address is used only
+    if it is the node's name with a domain.
+    """
+    ssh_host = keys.parse_login(node.ssh).host if node.ssh else ""
+    hostname = node.facts.get("hostname", "")
+    qualified = [name for name in (ssh_host, hostname) if name.startswith(f"{node.name}.")]
+    name = qualified[0] if qualified else hostname or node.name
     return LoginHost(name, shlex.join(["ssh", f"{account}@{name}" if account else name]))
 
 
 def _balances(user: User, config: ClusterConfig) -> list[Balance]:
-    left, found = reservation_charges.balances(days.today()), list[Balance]()
+    """Return the balances of the user's projects, of which the first is the default."""
+    left = reservation_charges.balances(days.today())
+    balances: list[Balance] = []
     for project in projects_of(user, config):
         amounts = left.get(project.name, (UNLIMITED, UNLIMITED))
         cores, gpus = (None if amount > UNLIMITED / 2 else amount for amount in amounts)
-        found.append(Balance(project.name, project.description, not found, cores, gpus))
-    return found
+        balances.append(Balance(project.name, project.description, not balances, cores, gpus))
+    return balances
 
 
 def guide(user: User, config: ClusterConfig, queue: str = "") -> Guide:
-    """The examples are for `queue`, or else for the usual one."""
-    terms, projects = queues.terms(user, config), _balances(user, config)
-    with_nodes = [each.name for each in terms if each.size]
-    kinds = hardware.node_kinds(with_nodes, config)
+    """Return the user's guide. The example scripts are for `queue`, or else for the default one."""
+    terms = queues.terms(user, config)
+    projects = _balances(user, config)
+    queues_with_nodes = [each.name for each in terms if each.size]
+    node_groups = hardware.node_kinds(queues_with_nodes, config)
     account = user.profile.account if hasattr(user, "profile") else ""
+    # Hosts that run no jobs come first.
     hosts = sorted((n for n in config.nodes.values() if n.submit_host), key=lambda n: n.cpus != 0)
-    spent = {
+    exhausted_projects = {
         p.name for p in projects if p.core_seconds_left is not None and p.core_seconds_left <= 0
     }
     return Guide(
@@ -89,10 +103,12 @@ def guide(user: User, config: ClusterConfig, queue: str = "") -> Guide:
         default_cores=config.site.default_ncpus,
         api_requests_a_minute=settings.API_REQUESTS_A_MINUTE,
         queues=terms,
-        limits=queues.caps(user, with_nodes, config),
+        limits=queues.caps(user, queues_with_nodes, config),
         projects=projects,
-        nodes=kinds,
-        extras=hardware.extras(kinds, config),
-        parallel_environments=hardware.environments(with_nodes, config),
-        examples=scripts.examples(user, queue, spent, config) if account and projects else [],
+        nodes=node_groups,
+        extras=hardware.extras(node_groups, config),
+        parallel_environments=hardware.environments(queues_with_nodes, config),
+        examples=scripts.examples(user, queue, exhausted_projects, config)
+        if account and projects
+        else [],
     )

@@ -1,4 +1,4 @@
-"""The nodes of some queues, with alike ones together, and what jobs can ask of them."""
+"""The guide's sections on hardware: groups of like nodes, and what jobs can ask of them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from scheduling.core import units
 from scheduling.dialects import hostlist
 from scheduling.planner.cluster import CPUS, GPUS, MEM, SCRATCH, Host
 
-_RULES = {
+_RULE_DESCRIPTIONS = {
     "fill": "Fills one node, then the next",
     "single": "All slots on one node",
     "round_robin": "Deals the slots out over the nodes",
@@ -19,7 +19,7 @@ _RULES = {
 
 @dataclass
 class NodeKind:
-    """Sizes are those of one node, and None until it has been reached."""
+    """Nodes with the same hardware and queues. Sizes are per node, and None until it connects."""
 
     names: str
     count: int
@@ -38,7 +38,7 @@ class NodeKind:
 
 @dataclass
 class Extra:
-    """Something to ask for, with options that would do so."""
+    """Something that a job can ask for, with an example option in each dialect."""
 
     name: str
     description: str
@@ -49,87 +49,108 @@ class Extra:
 
 @dataclass
 class Environment:
+    """A parallel environment, with those of the user's queues that offer it."""
+
     name: str
     rule: str
     description: str
     queues: list[str]
 
 
-def _resources(host: Host, config: ClusterConfig) -> dict[str, str]:
-    rules, found = config.cluster.resources, dict(host.attributes)
+def _node_resources(host: Host, config: ClusterConfig) -> dict[str, str]:
+    rules = config.cluster.resources
+    resources = dict(host.attributes)
     for name, amount in host.capacity.items():
         if name in rules and 0 < amount == bounded(amount):
-            found[name] = units.exact_size(amount) if rules[name].kind == "size" else str(amount)
-    return dict(sorted(found.items()))
+            resources[name] = (
+                units.exact_size(amount) if rules[name].kind == "size" else str(amount)
+            )
+    return dict(sorted(resources.items()))
 
 
 def node_kinds(queues: Sequence[str], config: ClusterConfig) -> list[NodeKind]:
-    """The most numerous first. Nodes of one make differ a little in the memory that they report."""
+    """Group the nodes of these queues, largest group first.
+
+    Memory is compared in whole gigabytes, since nodes of one make report slightly different sizes.
+    """
     groups = defaultdict[str, list[NodeKind]](list)
     rules = [config.cluster.queues[name] for name in queues]
     for host in config.cluster.hosts:
-        node, memory = config.nodes[host.id], bounded(host.capacity[MEM])
-        one = NodeKind(
-            *(host.name, 1, bounded(host.capacity[CPUS]) and host.cores, memory),
+        node = config.nodes[host.id]
+        memory = bounded(host.capacity[MEM])
+        single = NodeKind(
+            names=host.name,
+            count=1,
+            cores=bounded(host.capacity[CPUS]) and host.cores,
+            mem_bytes=memory,
             gpus=host.capacity[GPUS],
             gpu_models=sorted(set(node.facts.get("gpu_models", ()))) if node.total_gpus else [],
             arch=host.arch,
             features=sorted(host.features),
-            resources=_resources(host, config),
+            resources=_node_resources(host, config),
             queues=[rule.name for rule in rules if rule.hosts is None or host.id in rule.hosts],
             jobs_per_core=host.jobs_per_core,
             workstation=host.harvested,
             shared_files=node.shared_files,
         )
-        if one.queues:
-            rough = memory and round(memory / units.GB)
-            groups[repr(vars(one) | {"names": "", "mem_bytes": rough})].append(one)
-    for first, *others in groups.values():
+        if single.queues:
+            gigabytes = memory and round(memory / units.GB)
+            groups[repr(vars(single) | {"names": "", "mem_bytes": gigabytes})].append(single)
+    for first, *others in groups.values():  # The first node's entry comes to stand for its group.
         first.mem_bytes = first.mem_bytes and min(n.mem_bytes or 0 for n in (first, *others))
         first.count += len(others)
         first.names = hostlist.fold(node.names for node in (first, *others))
-    return sorted((alike[0] for alike in groups.values()), key=lambda kind: -kind.count)
+    return sorted((alike[0] for alike in groups.values()), key=lambda group: -group.count)
 
 
-def _required(name: str, description: str, test: str) -> Extra:
-    return Extra(name, description, *[f"--requirements '{test}'"] * 3)
+def _by_requirement(name: str, description: str, expression: str) -> Extra:
+    """Describe something that is asked for with `--requirements`, which all dialects take."""
+    option = f"--requirements '{expression}'"
+    return Extra(name, description, pbs=option, sge=option, slurm=option)
 
 
-def extras(kinds: Sequence[NodeKind], config: ClusterConfig) -> list[Extra]:
-    found = []
-    if most := max((kind.gpus for kind in kinds), default=0):
-        text = f"Up to {most} on a node"
-        found.append(Extra("GPUs", text, "-l ngpus=1", "-l gpus=1", "--gpus=1"))
-    if features := [word for kind in kinds for word in kind.features]:
-        one = features[0]
-        found.append(_required("Features", "Any of those above", f'"{one}" in features'))
+def extras(groups: Sequence[NodeKind], config: ClusterConfig) -> list[Extra]:
+    """Return the GPUs, features and site resources that jobs can ask for on these nodes."""
+    requestable = []
+    if max_gpus := max((group.gpus for group in groups), default=0):
+        text = f"Up to {max_gpus} on a node"
+        requestable.append(Extra("GPUs", text, "-l ngpus=1", "-l gpus=1", "--gpus=1"))
+    if features := [word for group in groups for word in group.features]:
+        example = features[0]
+        requestable.append(
+            _by_requirement("Features", "Any of those above", f'"{example}" in features')
+        )
     for name, rule in config.cluster.resources.items():
-        values = sorted({kind.resources[name] for kind in kinds if name in kind.resources})
+        values = sorted({group.resources[name] for group in groups if name in group.resources})
         amount = "1GB" if rule.kind == "size" else "1"
-        asked = f"-l {name}={amount}"
+        option = f"-l {name}={amount}"
         if rule.total is not None:
             total = units.size_text(rule.total) if rule.kind == "size" else f"{rule.total:,}"
             text = f"{total} in the whole cluster"
-            found.append(Extra(name, text, asked, asked, f"--licenses={name}:{amount}"))
+            requestable.append(Extra(name, text, option, option, f"--licenses={name}:{amount}"))
         elif values and rule.is_consumed:
             text = f"Up to {max(values, key=rule.amount)} on a node"
             slurm = f"--tmp={amount}" if name == SCRATCH else f"--gres={name}:{amount}"
-            found.append(Extra(name, text, asked, asked, slurm))
+            requestable.append(Extra(name, text, option, option, slurm))
         elif rule.kind == "flag" and "True" in values:
-            found.append(_required(name, "Some nodes have it", name))
+            requestable.append(_by_requirement(name, "Some nodes have it", name))
         elif rule.kind == "text" and values:
-            found.append(_required(name, "One of the values above", f'{name} == "{values[0]}"'))
-    return found
+            requestable.append(
+                _by_requirement(name, "One of the values above", f'{name} == "{values[0]}"')
+            )
+    return requestable
 
 
 def environments(queues: Sequence[str], config: ClusterConfig) -> list[Environment]:
-    found = [
+    """Return the parallel environments that any of these queues offers."""
+    described = [
         Environment(
-            each.name,
-            each.rule,
-            _RULES.get(each.rule) or f"{each.rule} slots on each node: ask for a multiple",
-            [name for name in queues if not each.queues or name in each.queues],
+            environment.name,
+            environment.rule,
+            _RULE_DESCRIPTIONS.get(environment.rule)
+            or f"{environment.rule} slots on each node: ask for a multiple",
+            [name for name in queues if not environment.queues or name in environment.queues],
         )
-        for each in config.cluster.environments
+        for environment in config.cluster.environments
     ]
-    return [each for each in found if each.queues]
+    return [environment for environment in described if environment.queues]
