@@ -31,7 +31,7 @@ def count(resources: Pairs) -> int:
     return max(totals.values(), default=0)
 
 
-def doubts(resources: Pairs, counted: int) -> list[str]:
+def uncounted_warnings(resources: Pairs, counted: int) -> list[str]:
     """Return a warning for each resource that may stand for GPUs beyond the `counted` ones."""
     names = set()
     for name, value in resources:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from zoneinfo import ZoneInfo
 
-from scheduling.importing.history import READERS, History
-from scheduling.importing.people import People
+from scheduling.importing.history import READERS, HistoryImporter
+from scheduling.importing.people import PeopleImporter
 from scheduling.importing.report import Report
 from scheduling.importing.sources import Source
 
@@ -34,6 +34,6 @@ def run(
     `bind`, a user who has no Unix account gets the one of the same name.
     """
     if kind not in READERS:
-        return People(kind, bind=bind).run(sources, apply=apply)
-    history = History(kind, ZoneInfo(time_zone) if time_zone else None, project, author)
+        return PeopleImporter(kind, bind=bind).run(sources, apply=apply)
+    history = HistoryImporter(kind, ZoneInfo(time_zone) if time_zone else None, project, author)
     return history.run(sources, apply=apply, progress=progress)

@@ -20,7 +20,7 @@ def _valid_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]|\A[.-]", "_", text[:64])
 
 
-class Names:
+class NameMapper:
     """The ids of the site's users, projects and queues by name, and the names that are `new`."""
 
     def __init__(self, project: str) -> None:

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 from scheduling.core.errors import excerpt
 from scheduling.importing import gpus, runs
-from scheduling.importing.runs import Found, ImportedRun, whole
+from scheduling.importing.runs import ImportedRun, ParsedLine, parse_whole_number
 from scheduling.indices import IndexSet
 
 _RECORD = re.compile(r"\d\d/\d\d/\d{4} \d\d:\d\d:\d\d(?:\.\d+)?;([A-Za-z]);([^;]*);?(.*)", re.A)
@@ -21,9 +21,9 @@ _TORQUE_CAUSES = {-10: "memory", -11: "walltime"}
 _SIGTERM_STATUS = 271  # A deleted job has it, but Torque also sends SIGTERM at the walltime's end.
 
 
-def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[Found]:
+def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[ParsedLine]:
     """Parse the log. Its times are seconds since 1970, so `zone` is not needed."""
-    return runs.each_line(lines, _parse_record)
+    return runs.parse_lines(lines, _parse_record)
 
 
 def _parse_record(line: str) -> ImportedRun | str:
@@ -45,9 +45,11 @@ def _parse_record(line: str) -> ImportedRun | str:
         return "R records that give no run"
     index = bracketed_index or dashed_index
     project = attributes.get("project", "")
-    submitted = whole(attributes.get("ctime") or attributes.get("qtime") or "0", "ctime")
-    started = whole(attributes.get("start", "0"), "start")
-    ended = whole(attributes.get("end", ""), "end")
+    submitted = parse_whole_number(
+        attributes.get("ctime") or attributes.get("qtime") or "0", "ctime"
+    )
+    started = parse_whole_number(attributes.get("start", "0"), "start")
+    ended = parse_whole_number(attributes.get("end", ""), "end")
     run = ImportedRun(
         original_id=str(int(number)),
         indices=IndexSet.of(int(index)) if index else None,
@@ -58,17 +60,17 @@ def _parse_record(line: str) -> ImportedRun | str:
         name=attributes.get("jobname", ""),
         project=project.removeprefix("_pbs_project_default") or attributes.get("account", ""),
         queue=attributes.get("queue", ""),
-        eligible=whole(attributes.get("etime", "0"), "etime") or None,
-        walltime_seconds=runs.limit(attributes.get("Resource_List.walltime", "")),
-        cpu_seconds=runs.duration(attributes.get("resources_used.cput", "0"), "cput"),
-        peak_mem_bytes=runs.size(attributes.get("resources_used.mem", "")),
-        peak_vmem_bytes=runs.size(attributes.get("resources_used.vmem", "")),
+        eligible=parse_whole_number(attributes.get("etime", "0"), "etime") or None,
+        walltime_seconds=runs.parse_time_limit(attributes.get("Resource_List.walltime", "")),
+        cpu_seconds=runs.parse_duration(attributes.get("resources_used.cput", "0"), "cput"),
+        peak_mem_bytes=runs.parse_size_or_zero(attributes.get("resources_used.mem", "")),
+        peak_vmem_bytes=runs.parse_size_or_zero(attributes.get("resources_used.vmem", "")),
         identity_marks=(started or submitted,),  # A run may have two R records, or an R and an E.
     )
     if started:
         run.seconds = max(ended - started, 0)
         if used := attributes.get("resources_used.walltime"):
-            seconds = runs.duration(used, "resources_used.walltime")
+            seconds = runs.parse_duration(used, "resources_used.walltime")
             # After a restart from a checkpoint, it includes the earlier runs.
             is_rerun = attributes.get("run_count", attributes.get("start_count", "1")) != "1"
             run.seconds = min(seconds, run.seconds) if is_rerun else seconds
@@ -80,7 +82,7 @@ def _parse_record(line: str) -> ImportedRun | str:
 def _count_slots(text: str) -> int:
     """Count the slots that follow a host's slash: PBS's `0*4`, or Torque's `0` or `0-3,8`."""
     if "*" in text:
-        return whole(text.partition("*")[2], "a count in exec_host")
+        return parse_whole_number(text.partition("*")[2], "a count in exec_host")
     try:
         return len(IndexSet.parse(text or "0"))
     except ValueError:
@@ -111,14 +113,16 @@ def _read_resources(run: ImportedRun, attributes: dict[str, str]) -> None:
     places = [part.partition("/") for part in attributes.get("exec_host", "").split("+") if part]
     run.hosts = list(dict.fromkeys(host for host, _, _ in places))
     slots = sum(_count_slots(cores) for _, _, cores in places)
-    wanted = whole(asked.get("ncpus", "0"), "Resource_List.ncpus")
+    wanted = parse_whole_number(asked.get("ncpus", "0"), "Resource_List.ncpus")
     # A host that is named once, with no count, may stand for any number of cores.
     has_ranges = any(re.search("[*,-]", cores) for _, _, cores in places)
     is_counted = len(places) > len(run.hosts) or has_ranges
-    cores = sum(whole(count, "ncpus in exec_vnode") for name, count in held if name == "ncpus")
+    cores = sum(
+        parse_whole_number(count, "ncpus in exec_vnode") for name, count in held if name == "ncpus"
+    )
     run.ncpus = cores or max(slots, 0 if is_counted else wanted, 1)
-    memory = sum(runs.size(value) for name, value in held if name == "mem")
-    run.mem_bytes = memory or runs.size(asked.get("mem", ""))
+    memory = sum(runs.parse_size_or_zero(value) for name, value in held if name == "mem")
+    run.mem_bytes = memory or runs.parse_size_or_zero(asked.get("mem", ""))
 
     devices = attributes.get("exec_gpus", "").split("+")
     named = sum(_count_slots(device.partition("/")[2]) for device in devices if device)
@@ -127,7 +131,7 @@ def _read_resources(run: ImportedRun, attributes: dict[str, str]) -> None:
     generic = re.findall(r"([A-Za-z_]\w*)(?:[:=+]([0-9]+))?", asked.get("gres", ""))
     requests = [[*asked.items()], *in_chunks, [(name, count or "1") for name, count in generic]]
     run.ngpus = gpus.count(held) or named or next(filter(None, map(gpus.count, requests)), 0)
-    run.warnings += gpus.doubts(chain(held, *requests), run.ngpus)
+    run.warnings += gpus.uncounted_warnings(chain(held, *requests), run.ngpus)
 
 
 def _read_outcome(run: ImportedRun, record_type: str, attributes: dict[str, str]) -> None:
@@ -135,7 +139,7 @@ def _read_outcome(run: ImportedRun, record_type: str, attributes: dict[str, str]
     if record_type == "R" or not run.started:
         run.cause = "requeue" if run.started else "cancelled"
         return
-    status = runs.status(attributes.get("Exit_status", ""), "Exit_status")
+    status = runs.parse_exit_status(attributes.get("Exit_status", ""), "Exit_status")
     if status < 0:
         causes = (
             _TORQUE_CAUSES if "owner" in attributes else _PBS_CAUSES

@@ -27,7 +27,9 @@ Values = dict[str, Any]
 Parser = Callable[[str], Any]
 
 
-def _field_parser(model: type[models.Model], name: str, parse: Parser = sheets.word) -> Parser:
+def _field_parser(
+    model: type[models.Model], name: str, parse: Parser = sheets.parse_word
+) -> Parser:
     """Return a parser for cells that also runs the validators of the model's field."""
     column: Any = model._meta.get_field(name)
     return lambda text: column.clean(parse(text), None)
@@ -41,12 +43,12 @@ def _parse_members(text: str) -> dict[str, int | None]:
     """Parse users with optional shares, such as `ann bo=3`."""
     if text.lower() in ("yes", "no", "true", "false", "y", "n", "x", "0", "1"):
         raise ValueError("this column takes users' names")
-    parts = (re.split("[=:]", word, maxsplit=1) for word in sheets.words(text))
+    parts = (re.split("[=:]", word, maxsplit=1) for word in sheets.parse_words(text))
     return {_parse_user(name): _parse_shares(rest[0]) if rest else None for name, *rest in parts}
 
 
 def _parse_projects(text: str) -> list[str]:
-    return [*map(_parse_project, sheets.words(text))]
+    return [*map(_parse_project, sheets.parse_words(text))]
 
 
 # For each kind of file and each key: the parser of its cells, and its other accepted headings.
@@ -55,8 +57,8 @@ COLUMNS: dict[str, dict[str, tuple[Parser, str]]] = {
         "name": (_parse_user, "user username user_name login"),
         "email": (_field_parser(User, "email"), "e_mail mail email_address e_mail_address"),
         "account": (_field_parser(Profile, "account"), "unix_account"),
-        "admin": (sheets.flag, ""),
-        "active": (sheets.flag, ""),
+        "admin": (sheets.parse_flag, ""),
+        "active": (sheets.parse_flag, ""),
         "projects": (_parse_projects, "project"),
         "leads": (_parse_projects, "lead_of"),
     },
@@ -67,13 +69,13 @@ COLUMNS: dict[str, dict[str, tuple[Parser, str]]] = {
             "",
         ),
         "shares": (_parse_shares, "share"),
-        "open": (sheets.flag, ""),
+        "open": (sheets.parse_flag, ""),
         "leads": (_parse_members, "lead pi"),
         "members": (_parse_members, "member users user"),
         "core_hours": (sheets.count, "cpu_hours"),
         "gpu_hours": (sheets.count, ""),
-        "starts_on": (sheets.day, "start starts start_date"),
-        "ends_on": (sheets.day, "end ends end_date"),
+        "starts_on": (sheets.parse_date, "start starts start_date"),
+        "ends_on": (sheets.parse_date, "end ends end_date"),
     },
 }
 
@@ -128,7 +130,7 @@ def _violations(changes: Sequence[schema.UserTable]) -> Iterator[str]:
     return user_rules.violations(before, after)
 
 
-class People:
+class PeopleImporter:
     """One import of CSV files, whose `kind` is "users" or "projects"."""
 
     def __init__(self, kind: str, *, bind: bool) -> None:
@@ -172,7 +174,7 @@ class People:
         for key, (_, aliases) in COLUMNS[self.kind].items():
             headings |= dict.fromkeys((key, *aliases.split()), key)
         try:
-            for line, cells in sheets.rows(source, headings, self.report):
+            for line, cells in sheets.read_rows(source, headings, self.report):
                 count += 1
                 try:
                     self._add_row({key: self._parse_cell(key, text) for key, text in cells.items()})

@@ -15,7 +15,7 @@ from scheduling.core import units
 from scheduling.core.errors import excerpt
 from scheduling.indices import MAX_INDEX, MAX_TASKS, IndexSet
 
-LONGEST_SECONDS = 10 * 366 * 86400
+MAX_RUN_SECONDS = 10 * 366 * 86400
 MAX_CORES = 100_000_000
 _EARLIEST = 631152000  # 1990.
 SGE_SUMS = ("ru_wallclock", "ru_utime", "ru_stime", "cpu", "mem", "io", "iow")  # Stored in order.
@@ -66,7 +66,7 @@ class ImportedRun:
             raise ValueError("its end is before 1990, or in the future")
         if self.ended < (self.started or 0):
             raise ValueError("it ends before it starts")
-        if self.seconds > LONGEST_SECONDS:
+        if self.seconds > MAX_RUN_SECONDS:
             raise ValueError("it ran for over ten years")
         if max(self.ncpus, self.ngpus) > MAX_CORES or self.mem_bytes > units.MAX_BYTES:
             raise ValueError("its cores, GPUs or memory are beyond reason")
@@ -90,23 +90,23 @@ class ImportedRun:
 
 
 # A line's number, with a run, the reason for skipping the line, or the error in it.
-Found = tuple[int, ImportedRun | str | ValueError]
-Reader = Callable[[Iterable[str], ZoneInfo], Iterator[Found]]
+ParsedLine = tuple[int, ImportedRun | str | ValueError]
+Reader = Callable[[Iterable[str], ZoneInfo], Iterator[ParsedLine]]
 
 
-def whole(text: str, what: str) -> int:
+def parse_whole_number(text: str, what: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text):
         raise ValueError(f"{what} is {excerpt(text) or 'empty'}, not a whole number")
     return int(text)
 
 
-def status(text: str, what: str) -> int:
+def parse_exit_status(text: str, what: str) -> int:
     if not re.fullmatch(r"-?[0-9]{1,9}", text):
         raise ValueError(f"{what} is {excerpt(text) or 'empty'}, not an exit status")
     return int(text)
 
 
-def size(text: str, *, bare: int = 1) -> int:
+def parse_size_or_zero(text: str, *, bare: int = 1) -> int:
     """Parse a size that is only shown, so that a bad one is no reason to refuse the record."""
     try:
         return units.parse_size(text, bare=bare) if text else 0
@@ -114,7 +114,7 @@ def size(text: str, *, bare: int = 1) -> int:
         return 0
 
 
-def limit(text: str, *, bare: int = 1) -> int | None:
+def parse_time_limit(text: str, *, bare: int = 1) -> int | None:
     """Parse a time limit. Anything else, such as the word UNLIMITED, gives None."""
     try:
         return units.parse_duration(text, bare=bare) or None
@@ -122,16 +122,16 @@ def limit(text: str, *, bare: int = 1) -> int | None:
         return None
 
 
-def duration(text: str, what: str) -> int:
+def parse_duration(text: str, what: str) -> int:
     try:
         return units.parse_duration(text)
     except ValueError:
         raise ValueError(f"{what} is {excerpt(text) or 'empty'}, not a length of time") from None
 
 
-def each_line(
+def parse_lines(
     lines: Iterable[str], parse_record: Callable[[str], ImportedRun | str]
-) -> Iterator[Found]:
+) -> Iterator[ParsedLine]:
     """Apply `parse_record` to each line that is neither empty nor a comment."""
     for number, line in enumerate(lines, 1):
         text = line.strip()

@@ -12,7 +12,7 @@ from scheduling.core import units
 from scheduling.core.errors import excerpt
 from scheduling.dialects import hostlist
 from scheduling.importing import gpus, runs
-from scheduling.importing.runs import Found, ImportedRun, whole
+from scheduling.importing.runs import ImportedRun, ParsedLine, parse_whole_number
 from scheduling.importing.sources import FileError
 from scheduling.indices import IndexSet
 
@@ -70,7 +70,7 @@ class _BufferedJob(NamedTuple):
     job_id: str
 
 
-def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[Found]:
+def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[ParsedLine]:
     """Parse the output. A job is yielded only after its steps, which give its peak memory."""
     headings: list[str] = []
     buffered: _BufferedJob | None = None
@@ -88,7 +88,7 @@ def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[Found]:
                 raise ValueError(f"JobID is {excerpt(row['jobid']) or 'empty'}, not a job's id")
             if job_id["step"]:
                 if buffered and row["jobid"].startswith(f"{buffered.job_id}."):
-                    peak = runs.size(row.get("maxrss", ""))
+                    peak = runs.parse_size_or_zero(row.get("maxrss", ""))
                     buffered.run.peak_mem_bytes = max(buffered.run.peak_mem_bytes, peak)
                 yield number, "steps, which are part of their jobs"
                 continue
@@ -163,7 +163,7 @@ def _parse_time(text: str, what: str, zone: ZoneInfo) -> list[float]:
     if text in _NO_TIME:
         return []
     if text.isdecimal():
-        return [whole(text, what)]
+        return [parse_whole_number(text, what)]
     try:
         if not _TIME.fullmatch(text):
             raise ValueError
@@ -197,9 +197,11 @@ def _parse_gres(text: str) -> dict[str, str]:
 def _count_gpus(granted: dict[str, str]) -> int:
     """Count the GPUs in a TRES list. Counts by type only repeat the total, if it is there."""
     if "gres/gpu" in granted:
-        return whole(granted["gres/gpu"], "gres/gpu")
+        return parse_whole_number(granted["gres/gpu"], "gres/gpu")
     by_type = sum(
-        whole(count, name) for name, count in granted.items() if name.startswith("gres/gpu:")
+        parse_whole_number(count, name)
+        for name, count in granted.items()
+        if name.startswith("gres/gpu:")
     )
     return by_type or gpus.count((n.removeprefix("gres/"), v) for n, v in granted.items())
 
@@ -208,12 +210,12 @@ def _read_resources(run: ImportedRun, row: Row) -> None:
     """Set the run's cores, memory and GPUs, preferring what it held to its request."""
     held, asked = _parse_tres(row.get("alloctres", "")), _parse_tres(row.get("reqtres", ""))
     cores = held.get("cpu") or row.get("alloccpus") or row.get("ncpus")
-    run.ncpus = whole(cores or asked.get("cpu") or "0", "the number of cores")
+    run.ncpus = parse_whole_number(cores or asked.get("cpu") or "0", "the number of cores")
     if not cores:
         run.warnings += [
             "Runs with no count of the cores that they held, charged for their request"
         ]
-    run.mem_bytes = runs.size(held.get("mem") or asked.get("mem", ""), bare=units.MB)
+    run.mem_bytes = runs.parse_size_or_zero(held.get("mem") or asked.get("mem", ""), bare=units.MB)
     held_generic = _parse_gres(row.get("allocgres", ""))
     asked_generic = _parse_gres(row.get("reqgres", ""))
     # A site that does not track GPUs as TRES has them only in the older columns.
@@ -226,7 +228,7 @@ def _read_resources(run: ImportedRun, row: Row) -> None:
         count = int(nodes) if nodes.isdecimal() else len(_parse_hosts(row.get("nodelist", ""))) or 1
         run.ngpus = _count_gpus(asked_generic) * (1 if is_for_job else count)
     every = (*held.items(), *asked.items(), *held_generic.items(), *asked_generic.items())
-    run.warnings += gpus.doubts(every, run.ngpus)
+    run.warnings += gpus.uncounted_warnings(every, run.ngpus)
 
 
 def _parse_job(row: Row, job_id: re.Match[str], zone: ZoneInfo) -> ImportedRun | str:
@@ -253,8 +255,10 @@ def _parse_job(row: Row, job_id: re.Match[str], zone: ZoneInfo) -> ImportedRun |
         cause=_CAUSES[state],
     )
     _read_resources(run, row)
-    run.walltime_seconds = runs.limit(row.get("timelimit") or row.get("timelimitraw", ""), bare=60)
-    run.cpu_seconds = runs.duration(row.get("totalcpu") or "0", "TotalCPU")
+    run.walltime_seconds = runs.parse_time_limit(
+        row.get("timelimit") or row.get("timelimitraw", ""), bare=60
+    )
+    run.cpu_seconds = runs.parse_duration(row.get("totalcpu") or "0", "TotalCPU")
     if fraction := re.search(r"\.\d+\Z", row.get("totalcpu", "")):
         run.cpu_seconds += float(fraction[0])
     nodes = row.get("nodelist", "")
@@ -293,9 +297,9 @@ def _read_times(
     """
     submits = _parse_time(row.get("submit", ""), "Submit", zone) or [0]
     if starts:
-        suspended = runs.duration(row.get("suspended") or "0", "Suspended")
+        suspended = runs.parse_duration(row.get("suspended") or "0", "Suspended")
         given = row.get("elapsedraw") or row.get("elapsed")
-        elapsed = runs.duration(given, "Elapsed") if given else None
+        elapsed = runs.parse_duration(given, "Elapsed") if given else None
 
         def misfit(start: float, end: float) -> tuple[bool, bool, float]:
             error = 0 if elapsed is None else abs(end - start - suspended - elapsed)
@@ -321,8 +325,8 @@ def _read_times(
 def _read_outcome(run: ImportedRun, state: str, text: str) -> None:
     """Set the run's exit code or signal from ExitCode, which is `code:signal`."""
     code, _, signal = text.partition(":")
-    run.exit_code = runs.status(code, "ExitCode")
-    signal_number = runs.status(signal or "0", "ExitCode")
+    run.exit_code = runs.parse_exit_status(code, "ExitCode")
+    signal_number = runs.parse_exit_status(signal or "0", "ExitCode")
     if 0 < signal_number <= 64:
         run.exit_code = None
         run.signal = signal_number

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from scheduling.core import units
 from scheduling.core.errors import excerpt
 from scheduling.importing import gpus, runs
-from scheduling.importing.runs import SGE_SUMS, Found, ImportedRun, whole
+from scheduling.importing.runs import SGE_SUMS, ImportedRun, ParsedLine, parse_whole_number
 from scheduling.indices import IndexSet
 
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]*)?"
@@ -30,9 +30,9 @@ _LIMIT = 37
 _AFTER_JOB = 100
 
 
-def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[Found]:
+def read(lines: Iterable[str], zone: ZoneInfo) -> Iterator[ParsedLine]:
     """Parse the file. Its times are seconds since 1970, so `zone` is not needed."""
-    return runs.each_line(lines, _parse_record)
+    return runs.parse_lines(lines, _parse_record)
 
 
 def _parse_number(text: str, what: str) -> float:
@@ -43,7 +43,7 @@ def _parse_number(text: str, what: str) -> float:
 
 def _parse_time(text: str, what: str) -> float:
     """Return a time in seconds since 1970. Univa and Altair write milliseconds."""
-    stamp = whole(text, what)
+    stamp = parse_whole_number(text, what)
     return stamp / 1000 if stamp > 10**11 else stamp
 
 
@@ -66,11 +66,15 @@ def _parse_record(line: str) -> ImportedRun | str:
     if not (submitted or started or ended):
         return "failed starts with no time recorded"
     sums = {name: _parse_number(fields[name], name) for name in SGE_SUMS}
-    index = 0 if fields["task_number"] == "-1" else whole(fields["task_number"], "task_number")
+    index = (
+        0
+        if fields["task_number"] == "-1"
+        else parse_whole_number(fields["task_number"], "task_number")
+    )
     requested = dict(re.findall(r"[ ,]([\w.-]+)=([^ ,]+)", category))
-    slots = whole(fields["slots"], "slots")
+    slots = parse_whole_number(fields["slots"], "slots")
     run = ImportedRun(
-        original_id=str(whole(fields["job_number"], "job_number")),
+        original_id=str(parse_whole_number(fields["job_number"], "job_number")),
         indices=IndexSet.of(index) if index else None,
         user=fields["owner"],
         submitted=submitted,
@@ -83,25 +87,25 @@ def _parse_record(line: str) -> ImportedRun | str:
         seconds=sums["ru_wallclock"] if started else 0,
         ncpus=max(slots, 1),
         ngpus=gpus.count(requested.items()),
-        mem_bytes=runs.size(requested.get("h_vmem", "")) * slots,
-        walltime_seconds=runs.limit(requested.get("h_rt", "")),
+        mem_bytes=runs.parse_size_or_zero(requested.get("h_vmem", "")) * slots,
+        walltime_seconds=runs.parse_time_limit(requested.get("h_rt", "")),
         hosts=[fields["hostname"]] if _name_or_empty(fields["hostname"]) else [],
         parallel_environment=_name_or_empty(fields["granted_pe"]),
         cpu_seconds=sums["cpu"],
-        peak_mem_bytes=runs.size(fields["ru_maxrss"], bare=units.KB),
-        peak_vmem_bytes=runs.size(vmem),
+        peak_mem_bytes=runs.parse_size_or_zero(fields["ru_maxrss"], bare=units.KB),
+        peak_vmem_bytes=runs.parse_size_or_zero(vmem),
         sums=list(sums.values()),
         is_part=bool(_name_or_empty(pe_task)),
         identity_marks=(":".join([*(fields[name] for name in _IDENTITY_FIELDS), pe_task]),),
     )
     if not run.is_part:
-        run.warnings += gpus.doubts(requested.items(), run.ngpus)
+        run.warnings += gpus.uncounted_warnings(requested.items(), run.ngpus)
         if run.ngpus and slots > 1:
             run.warnings.append(
                 "Parallel runs whose GPUs are taken as the job's, and not as each slot's"
             )
-    failed = whole(fields["failed"], "failed")
-    _read_outcome(run, failed, runs.status(fields["exit_status"], "exit_status"))
+    failed = parse_whole_number(fields["failed"], "failed")
+    _read_outcome(run, failed, runs.parse_exit_status(fields["exit_status"], "exit_status"))
     return run.validated()
 
 

@@ -20,14 +20,14 @@ def _normalise_heading(heading: str) -> str:
     return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
 
 
-def rows(
+def read_rows(
     source: Source, columns: Mapping[str, str], report: Report
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each row's line number, and its non-empty cells by key.
 
     `columns` maps headings to keys. Malformed rows go into the report.
     """
-    lines = list(source._replace(most_characters=MAX_CHARACTERS).lines())
+    lines = list(source._replace(max_characters=MAX_CHARACTERS).lines())
     skipped, delimiter = _find_headings(lines, columns)
     if any(line.strip(',;\t\n "') and not line.startswith("sep=") for line in lines[:skipped]):
         report.add(
@@ -93,7 +93,7 @@ def _column_keys(headings: list[str], columns: Mapping[str, str], line: int) -> 
     return keys
 
 
-def word(text: str) -> str:
+def parse_word(text: str) -> str:
     """Return a cell's text, unless it is a placeholder or a spreadsheet has mangled it."""
     if text.lower() in _PLACEHOLDERS:
         raise ValueError("it looks like a mark for no value; leave the cell empty")
@@ -102,13 +102,13 @@ def word(text: str) -> str:
     return text
 
 
-def words(text: str) -> list[str]:
+def parse_words(text: str) -> list[str]:
     """Split a cell at blanks, commas, semicolons and bars."""
     parts = re.split(r"[\s,;|]+", re.sub(r"\s*([=:])\s*", r"\1", text))
-    return [word(part) for part in parts if part]
+    return [parse_word(part) for part in parts if part]
 
 
-def flag(text: str) -> bool:
+def parse_flag(text: str) -> bool:
     if text.lower() not in (*_YES, *_NO):
         raise ValueError("write yes or no")
     return text.lower() in _YES
@@ -125,7 +125,7 @@ def count(text: str) -> int:
     return int(digits)
 
 
-def day(text: str) -> date:
+def parse_date(text: str) -> date:
     """Parse a date whose year comes first."""
     if match := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]0?0:00(?::00)?)?", text, re.A):
         return date(*map(int, match.groups()))

@@ -24,8 +24,8 @@ class Source(NamedTuple):
 
     path: Path
     name: str  # The name that the user knows it by, which differs from `path` for an upload.
-    most_lines: int | None = None
-    most_characters: int | None = None
+    max_lines: int | None = None
+    max_characters: int | None = None
 
     def lines(self, errors: str = "strict") -> Iterator[str]:
         """Yield the lines. A file that is unreadable or too large raises `FileError`."""
@@ -53,7 +53,7 @@ class Source(NamedTuple):
     def _check_limits(self, number: int, size: int, line: str) -> None:
         if len(line) == MAX_LINE:
             raise FileError(f"it is longer than {units.size_text(MAX_LINE)}", number)
-        if self.most_lines and number > self.most_lines:
-            raise FileError(f"the limit here is {self.most_lines:,} lines", number)
-        if self.most_characters and size > self.most_characters:
-            raise FileError(f"the limit here is {units.size_text(self.most_characters)}", number)
+        if self.max_lines and number > self.max_lines:
+            raise FileError(f"the limit here is {self.max_lines:,} lines", number)
+        if self.max_characters and size > self.max_characters:
+            raise FileError(f"the limit here is {units.size_text(self.max_characters)}", number)

@@ -1,4 +1,8 @@
-"""The keys of a site file. Each field is named as in the model; its alias is the key."""
+"""The tables and keys of a site file, and reading one.
+
+Each field has the name of the model field that it sets. Where the file's key differs, that key is
+the field's alias. docs/site-file.md describes the keys.
+"""
 
 import tomllib
 from datetime import date
@@ -15,7 +19,7 @@ MAX_FILE_BYTES = 16 * units.MB
 
 
 class SiteFileError(Exception):
-    """One message, which names the place and the cause."""
+    """A fault in a site file, as one message that names the place and the cause."""
 
 
 def _count_or_size(value: object) -> object:
@@ -26,13 +30,13 @@ def _lower(value: object) -> object:
     return str(value).lower() if type(value) in (str, int) else value
 
 
-def _days(value: object) -> object:
+def _parse_days(value: object) -> object:
     if isinstance(value, str) and "".join(value.lower().split()) != "forever":
         raise ValueError('expected a number of days, without quotes, or "forever"')
     return None if isinstance(value, str) else value
 
 
-def _holds_nul(value: object) -> bool:
+def _contains_nul(value: object) -> bool:
     if isinstance(value, dict):
         value = [*value, *value.values()]
     texts = value if isinstance(value, list) else [value]
@@ -46,32 +50,35 @@ Duration = Annotated[
     int, BeforeValidator(lambda v: units.full_duration(str(v))), PlainSerializer(units.clock)
 ]
 Keyword = BeforeValidator(_lower)
-Days = Annotated[int | None, BeforeValidator(_days), PlainSerializer(lambda days: days)]
+Days = Annotated[int | None, BeforeValidator(_parse_days), PlainSerializer(lambda days: days)]
 # JSON has no dates of its own.
 Day = Annotated[date, BeforeValidator(lambda v: date.fromisoformat(v) if isinstance(v, str) else v)]
 
 
 class Table(BaseModel):
-    """A key that is left out leaves the site's value as it is."""
+    """A table of the site file. A key that is left out leaves the site's value as it is."""
 
     model_config = ConfigDict(strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _only_known_keys(cls, data: Any) -> Any:
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
         keys = [field.alias or name for name, field in cls.model_fields.items()]
         for key, value in data.items() if isinstance(data, dict) else ():
             if key not in keys:
                 raise ValueError(f"unknown key {key}{suggestion(key, keys)}")
-            if _holds_nul(value):
+            if _contains_nul(value):
                 raise ValueError(f"{key} holds a NUL character")
         return data
 
-    def given(self, *but: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.model_fields_set - set(but)}
+    def given(self, *excluded: str) -> dict[str, Any]:
+        """Return the values that the file gave, by field name, without the `excluded` fields."""
+        return {name: getattr(self, name) for name in self.model_fields_set - set(excluded)}
 
 
 class SiteTable(Table):
+    """The site-wide settings."""
+
     name: str | None = None
     flavour: Annotated[Literal["pbs", "sge"], Keyword] | None = None
     default_queue: str | None = None
@@ -102,22 +109,30 @@ class SiteTable(Table):
 
 
 class DefaultsTable(Table):
+    """What a job gets if it does not ask."""
+
     default_ncpus: int | None = Field(None, alias="ncpus")
     default_mem_bytes: Size | None = Field(None, alias="mem")
     default_walltime_seconds: Duration | None = Field(None, alias="walltime")
 
 
 class Named(Table):
+    """A table in a list, which is matched to the site's rows by its name."""
+
     name: str
 
 
 class ResourceTable(Named):
+    """A resource that the site defines."""
+
     kind: Annotated[str, Keyword] | None = None
     means: Annotated[str, Keyword] | None = None
     total: Annotated[int, BeforeValidator(_count_or_size)] | None = None
 
 
 class NodeTable(Named):
+    """A compute node or login host."""
+
     local: bool | None = None
     ssh: str | None = None
     host_key: str | None = None
@@ -143,6 +158,8 @@ class NodeTable(Named):
 
 
 class QueueTable(Named):
+    """A queue."""
+
     route_to: list[str] | None = None
     nodes: list[str] | None = None
     min_walltime_seconds: Duration | None = Field(None, alias="min_walltime")
@@ -163,11 +180,15 @@ class QueueTable(Named):
 
 
 class EnvironmentTable(Named):
+    """A Grid Engine parallel environment."""
+
     rule: Annotated[str, Keyword] | None = None
     queues: list[str] | None = None
 
 
 class AllocationTable(Table):
+    """A project's hours for a period."""
+
     core_hours: int
     gpu_hours: int | None = None
     starts_on: Day | None = None
@@ -175,6 +196,8 @@ class AllocationTable(Table):
 
 
 class ProjectTable(Named):
+    """A project, with its members and allocations."""
+
     description: str | None = None
     shares: int | None = None
     open: bool | None = None
@@ -188,6 +211,8 @@ class ProjectTable(Named):
 
 
 class UserTable(Named):
+    """A user."""
+
     email: str | None = None
     account: str | None = None
     admin: bool | None = None
@@ -195,6 +220,8 @@ class UserTable(Named):
 
 
 class LimitTable(Named):
+    """A limit on the jobs of a queue, a project or a user."""
+
     queue: str | None = None
     project: str | None = None
     user: str | None = None
@@ -207,6 +234,8 @@ class LimitTable(Named):
 
 
 class SiteFile(Table):
+    """A whole site file."""
+
     site: SiteTable = SiteTable.model_construct()
     defaults: DefaultsTable = DefaultsTable.model_construct()
     resources: list[ResourceTable] = []
@@ -218,7 +247,7 @@ class SiteFile(Table):
     limits: list[LimitTable] = []
 
     @model_validator(mode="after")
-    def _each_name_once(self) -> "SiteFile":
+    def _refuse_repeated_names(self) -> "SiteFile":
         for key, entries in self:
             seen = set()
             for entry in entries if isinstance(entries, list) else ():
@@ -229,9 +258,11 @@ class SiteFile(Table):
 
 
 def read(path: Path) -> SiteFile:
+    """Read and check a site file, or raise `SiteFileError`."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            if len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+            text = file.read(MAX_FILE_BYTES + 1)
+            if len(text) > MAX_FILE_BYTES:
                 raise SiteFileError(f"it is over {units.size_text(MAX_FILE_BYTES)}")
         data = tomllib.loads(text)
     except OSError as error:
@@ -244,16 +275,19 @@ def read(path: Path) -> SiteFile:
 
 
 def parse(data: object) -> SiteFile:
+    """Check a site file given as plain data, or raise `SiteFileError` for its first fault."""
     try:
         return SiteFile.model_validate(data)
     except SchemaError as errors:
         first = errors.errors()[0]
         message = first["msg"].removeprefix("Value error, ")
-        raise SiteFileError(printable(f"{_place(first['loc'], data)}{message}")) from None
+        raise SiteFileError(
+            printable(f"{_describe_location(first['loc'], data)}{message}")
+        ) from None
 
 
-def _place(location: tuple[int | str, ...], data: Any) -> str:
-    """Such as `queues "cpu", max_walltime: `."""
+def _describe_location(location: tuple[int | str, ...], data: Any) -> str:
+    """Turn pydantic's location of an error into a prefix such as `queues "cpu", max_walltime: `."""
     words: list[str] = []
     for step in location:
         if isinstance(step, int):
