@@ -1,8 +1,9 @@
-"""The thin program behind qsub, sbatch and the rest.
+"""The thin client behind qsub, sbatch and the other user commands.
 
-It is copied into the home and onto nodes under another name, and run by the system's Python. So it
-uses relative imports, the standard library alone, and nothing newer than Python 3.9. Its start-up
-time is the cost of every command, so it imports as little as it can.
+The client sends its command line to the server (portal/commands), which does the work. It is copied
+into Fairway's home and onto nodes as `fairway_client`, and run by the system's Python. So it uses
+relative imports, the standard library alone, and nothing newer than Python 3.9. Its start-up time
+is the cost of every command, so it imports as little as it can.
 """
 
 COMMANDS = (
@@ -13,6 +14,6 @@ COMMANDS = (
     *("sbatch", "squeue", "scancel", "sinfo", "sacct", "sacctmgr", "scontrol", "srun"),
     *("salloc", "qrsh", "qlogin", "qsh", "pbsdsh"),
 )
-# For MPI's launchers, for the agent, and for shells.
+# Commands that users do not type: MPI's launchers, the agent and shell completion run them.
 INNER_COMMANDS = ("fairway-rsh", "fairway-stage", "fairway-completion")
 SHELLS = ("bash", "zsh", "fish")  # In tcsh, shtab completes no file after an option.

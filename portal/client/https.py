@@ -1,4 +1,7 @@
-"""The commands on a machine outside the cluster, of any operating system: HTTPS and a token."""
+"""The client for a machine outside the cluster, which calls the portal by HTTPS with an API token.
+
+This is the entry point of fairway.pyz, and it runs on any operating system.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +25,24 @@ FAIRWAY_URL        the portal's address
 FAIRWAY_TOKEN      your API token
 FAIRWAY_DIRECTORY  the directory on the cluster that jobs are submitted from; by default your home
 """
-_SETTINGS = ("FAIRWAY_FLAVOUR", "TZ")  # The rest of a laptop's environment stays there.
+_FORWARDED_VARIABLES = ("FAIRWAY_FLAVOUR", "TZ")  # The rest of the environment is not sent.
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A handler that follows no redirect, since the token would be sent to the new address."""
+
     def redirect_request(self, *_: object) -> None:
-        """The token would go along."""
+        """Return None, which makes urllib raise HTTPError."""
 
 
-class _Web(ServerSockets):
+class _HttpsServer(ServerSockets):
+    """The server as it is reached through the API, in place of its Unix sockets."""
+
     def __init__(self, url: str, token: str) -> None:
-        self.url, self.token = f"{url.rstrip('/')}/api/v1/commands/", token
+        self.url = f"{url.rstrip('/')}/api/v1/commands/"
+        self.token = token
 
-    def ask(self, body: bytes, patient: bool, long: bool = False) -> wire.Fields:
+    def ask(self, body: bytes, retry_forever: bool, is_slow: bool = False) -> wire.Fields:
         headers = {"Authorization": f"Bearer {self.token}"}
         headers["Content-Type"] = "application/octet-stream"
         request = urllib.request.Request(self.url, body, headers)
@@ -46,12 +54,13 @@ class _Web(ServerSockets):
                 code = getattr(error, "code", 503)
                 if code == 401:
                     fail("the portal does not know the token in FAIRWAY_TOKEN")
-                if not patient or code < 500:
+                if not retry_forever or code < 500:
                     fail(f"cannot use {self.url}: {getattr(error, 'reason', error)}")
             time.sleep(RETRY_SECONDS / 10)
 
 
-def _is_private(url: str) -> bool:
+def _protects_token(url: str) -> bool:
+    """Return whether the URL is HTTPS, or is plain HTTP that never leaves this machine."""
     parts = urllib.parse.urlsplit(url)
     if parts.scheme != "http" or parts.hostname == "localhost":
         return parts.scheme in ("http", "https")
@@ -62,18 +71,18 @@ def _is_private(url: str) -> bool:
 
 
 def main() -> None:
-    """The command is the name that the program was called by, or else its first argument."""
+    """Run the command that the program's own name, or else its first argument, names."""
     if os.path.basename(sys.argv[0]) not in COMMANDS:
         del sys.argv[0]
     url, token = (os.environ.get(f"FAIRWAY_{name}", "").strip() for name in ("URL", "TOKEN"))
     if not (url and token and sys.argv and os.path.basename(sys.argv[0]) in COMMANDS):
         sys.exit(f"{USAGE}\nCommands: {' '.join(COMMANDS)}")
-    if not _is_private(url):
+    if not _protects_token(url):
         fail("FAIRWAY_URL must start with https://, or the token could be read on the way")
     if sys.platform == "win32":
         import msvcrt
 
         msvcrt.setmode(0, os.O_BINARY)
-    settings = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
+    settings = {name: os.environ[name] for name in _FORWARDED_VARIABLES if name in os.environ}
     call = describe_call(settings, os.environ.get("FAIRWAY_DIRECTORY", ""), platform.node() or "-")
-    sys.exit(run(_Web(url, token), call))
+    sys.exit(run(_HttpsServer(url, token), call))

@@ -1,4 +1,9 @@
-"""Send the command's name, arguments, directory and environment, and do as the answer says."""
+"""The client's main loop: send the command to the server, and carry out the server's answer.
+
+A call holds the command's name, arguments, directory and environment. The answer is a list of
+fields, each an instruction: print this, send the script, pause, run a session, or exit. Until the
+answer says to exit, the client calls again.
+"""
 
 import sys
 import time
@@ -6,56 +11,64 @@ import time
 from . import wire
 from .server_connection import (
     ServerSockets,
+    command_name,
     fail,
     original_environment,
-    own_name,
-    say,
+    print_error,
     system,
     write,
 )
 
 
 def main(sockets: "tuple[str, str, str]") -> None:
-    call = describe_call(original_environment(), _directory())
-    system._exit(run(ServerSockets(*sockets), [*call, *_describe_process(), *_request_files()]))
+    """Run this command against the server's Unix sockets, and exit with its status."""
+    call = describe_call(original_environment(), _working_directory())
+    system._exit(
+        run(ServerSockets(*sockets), [*call, *_describe_process(), *_read_sge_request_files()])
+    )
 
 
-def run(way: ServerSockets, request: wire.Fields) -> int:
-    """`farewell` is what to resume with if the user gives up, so that the server can cancel."""
-    name = own_name()
-    resume = farewell = b""
+def run(sockets: ServerSockets, request: wire.Fields) -> int:
+    """Call the server until it gives an exit status, and return that status.
+
+    `resume` is the server's own state, which each further call hands back. `resume_to_cancel` is
+    sent in its place if the user gives up, so that the server can cancel the job.
+    """
+    name = command_name()
+    resume = resume_to_cancel = b""
     status = 0
     try:
         while True:
             # A wait for a job, or a step inside one, outlasts any restart of the portal.
-            patient = bool(resume) or b"FAIRWAY_JOB_DIR" in system.environ
+            retry_forever = bool(resume) or b"FAIRWAY_JOB_DIR" in system.environ
             body = wire.pack([*request, ("resume", resume)])
-            for field, value in way.ask(body, patient, long=name == "fairway-stage"):
+            for field, value in sockets.ask(body, retry_forever, is_slow=name == "fairway-stage"):
                 if field in ("stdout", "stderr"):
                     write(1 if field == "stdout" else 2, value)
                 elif field == "need":
-                    request += _supply(value)
+                    request += _read_script(value)
                 elif field == "resume":
                     resume = value
                 elif field == "farewell":
-                    farewell = value
-                    _on_hang_up(interrupt=True)
+                    resume_to_cancel = value
+                    _set_hang_up_handlers(interrupt=True)
                 elif field == "pause":
                     time.sleep(float(value))
                 elif field == "run":
                     from . import remote_commands
 
-                    status = remote_commands.run(value, way, request)
+                    status = remote_commands.run(value, sockets, request)
                 elif field == "exit":
                     return int(value or status)
-    except (KeyboardInterrupt, BrokenPipeError) as error:  # The second as in `qstat | head`.
-        if farewell:
-            _on_hang_up(interrupt=False)  # A second signal must not cut this short.
-            way.ask(wire.pack([*request, ("resume", farewell)]), False)
+    except (KeyboardInterrupt, BrokenPipeError) as error:  # As in `qstat | head`.
+        if resume_to_cancel:
+            _set_hang_up_handlers(interrupt=False)  # A second signal must not cut this short.
+            sockets.ask(wire.pack([*request, ("resume", resume_to_cancel)]), False)
         return 130 if isinstance(error, KeyboardInterrupt) else 141
 
 
-def _on_hang_up(interrupt: bool) -> None:
+def _set_hang_up_handlers(interrupt: bool) -> None:
+    """Make SIGHUP and SIGTERM raise KeyboardInterrupt or, without `interrupt`, ignore them."""
     import signal
 
     for number in (signal.SIGHUP, signal.SIGTERM):
@@ -63,11 +76,17 @@ def _on_hang_up(interrupt: bool) -> None:
             signal.signal(number, signal.default_int_handler if interrupt else signal.SIG_IGN)
 
 
-def _directory() -> str:
-    try:  # The shell's name for it keeps symbolic links, which may differ between nodes.
-        named = system.environ[b"PWD"]
-        if named.startswith(b"/") and system.stat(named)[1:3] == system.stat(".")[1:3]:  # Inodes.
-            return named.decode("utf-8", "surrogateescape")
+def _working_directory() -> str:
+    """Return the working directory as the shell names it, or "" if it has been deleted.
+
+    The shell's name keeps symbolic links, whose targets may differ between nodes.
+    """
+    try:
+        shell_path = system.environ[b"PWD"]
+        if shell_path.startswith(b"/"):
+            named, actual = system.stat(shell_path), system.stat(".")
+            if (named.st_ino, named.st_dev) == (actual.st_ino, actual.st_dev):
+                return shell_path.decode("utf-8", "surrogateescape")
     except (KeyError, OSError):
         pass
     try:
@@ -77,36 +96,47 @@ def _directory() -> str:
 
 
 def _describe_process() -> wire.Fields:
-    """The group and the resource limits, which mean something only on the cluster's own hosts."""
+    """Return this process's group and resource limits.
+
+    They mean something only on the cluster's own hosts, so the HTTPS client leaves them out.
+    """
     with open("/proc/self/limits", "rb", buffering=0) as file:
         return [("gid", b"%d" % system.getgid()), ("limits", file.read())]
 
 
-def _request_files() -> wire.Fields:
-    """Grid Engine's default options. Only the server can tell whether they are meant."""
-    if own_name() not in ("qsub", "qrsh", "qlogin", "qsh"):
+def _read_sge_request_files() -> wire.Fields:
+    """Return Grid Engine's files of default options.
+
+    They are always sent, since only the server can tell whether the job is Grid Engine's.
+    """
+    if command_name() not in ("qsub", "qrsh", "qlogin", "qsh"):
         return []
-    found, home = [], system.environ.get(b"HOME", b"")
+    fields = []
+    home = system.environ.get(b"HOME", b"")
     for field, directory in (("home_requests", home), ("local_requests", b".")):
         try:
-            with open(directory + b"/.sge_request", "rb", opener=_without_waiting) as file:
-                found.append((field, file.read(65537) or b""))
+            with open(directory + b"/.sge_request", "rb", opener=_open_nonblocking) as file:
+                fields.append((field, file.read(65537) or b""))
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
             if system.access(directory + b"/.sge_request", system.F_OK):
-                say(f"warning: {directory.decode(errors='replace')}/.sge_request: {error.strerror}")
-    return found
+                print_error(
+                    f"warning: {directory.decode(errors='replace')}/.sge_request: {error.strerror}"
+                )
+    return fields
 
 
-def _without_waiting(path: str, flags: int) -> int:
+def _open_nonblocking(path: str, flags: int) -> int:
     return system.open(path, flags | system.O_NONBLOCK)
 
 
 def describe_call(environment: "dict[str, str]", directory: str, host: str = "") -> wire.Fields:
-    system.umask(umask := system.umask(0))
+    """Return the fields that every call of this command carries."""
+    umask = system.umask(0)  # The only way to read it is to set it.
+    system.umask(umask)
     texts = {
-        "name": own_name(),
+        "name": command_name(),
         "arguments": "".join(f"{word}\0" for word in sys.argv[1:]),
         "environment": "".join(f"{name}={value}\0" for name, value in environment.items()),
         "directory": directory,
@@ -118,8 +148,11 @@ def describe_call(environment: "dict[str, str]", directory: str, host: str = "")
     return [(name, text.encode("utf-8", "surrogateescape")) for name, text in texts.items()]
 
 
-def _supply(need: bytes) -> wire.Fields:
-    """The script, from a file that the arguments name or from standard input."""
+def _read_script(need: bytes) -> wire.Fields:
+    """Return the job's script, which the server has asked for as "SIZE_LIMIT PATH".
+
+    With no path the script is on standard input. A file is read only if the arguments name it.
+    """
     limit, _, path = need.decode("utf-8", "surrogateescape").partition(" ")
     if path and path not in sys.argv[1:]:
         fail("the server asked for a file that the command does not name")

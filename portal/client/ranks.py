@@ -1,7 +1,10 @@
-"""One node's ranks of a step, as children of a process that is inside the job already.
+"""Runs one node's ranks of an srun step, as children of a process that is already inside the job.
 
 Each rank leads a process group and leaves a file `rank.PID` in the job's directory, by which the
-agent finds the groups that a signal is for.
+agent finds the groups to signal.
+
+A step is a dict that travels as JSON. Its "places" are the step's nodes, each as (index among the
+job's nodes, name, number of ranks), and its "place" is this node's index in that list.
 """
 
 from __future__ import annotations
@@ -15,187 +18,236 @@ from itertools import groupby
 from typing import Any
 
 from . import mpi
-from .server_connection import say
+from .server_connection import print_error
 
 Step = dict[str, Any]
-_PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
-_MARK = re.compile("\0([stnN])([0-9]*)\0")  # In a path: step, rank, node's number, node; a width.
+_FORWARDED_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+# The server writes srun's %s, %t, %n and %N in a path like this, with an optional width. They stand
+# for the step's number, the rank, the node's index and the node's name.
+_PLACEHOLDER = re.compile("\0([stnN])([0-9]*)\0")
 
 
-def fill(path: str, step: Step, rank: int, place: int) -> str:
-    values = {"s": step["number"], "t": rank, "n": place, "N": step["places"][place][1]}
-    return _MARK.sub(lambda mark: str(values[mark[1]]).zfill(int(mark[2] or 0)), path)
+def _node_name(step: Step, place: int) -> str:
+    _, name, _ = step["places"][place]
+    return str(name)
+
+
+def expand_path(path: str, step: Step, rank: int, place: int) -> str:
+    """Return an input or output path with its placeholders filled in for one rank."""
+    values = {"s": step["number"], "t": rank, "n": place, "N": _node_name(step, place)}
+    return _PLACEHOLDER.sub(lambda match: str(values[match[1]]).zfill(int(match[2] or 0)), path)
 
 
 def differs_by_rank(path: str) -> bool:
-    return any(letter != "s" for letter, _ in _MARK.findall(path))
+    """Return whether a path has a placeholder for the rank or the node."""
+    return any(letter != "s" for letter, _ in _PLACEHOLDER.findall(path))
 
 
 def open_output(path: str, step: Step, opened: set[str]) -> int:
+    """Open an output file for appending.
+
+    It is truncated first, unless the step appends or the path is in `opened` already.
+    """
     path = os.path.abspath(path)
-    fresh = 0 if step["append"] or path in opened else os.O_TRUNC
+    truncate = 0 if step["append"] or path in opened else os.O_TRUNC
     opened.add(path)
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | fresh, 0o666)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | truncate, 0o666)
 
 
 def run(step: Step, environment: dict[str, str]) -> int:
-    """The ranks of `step["place"]`. Returns the highest of their statuses."""
-    place, counts = step["place"], [count for _, _, count in step["places"]]
-    own = range(sum(counts[:place]), sum(counts[: place + 1]))
-    environment = {**environment, **step["variables"], **_describe(step, counts, own)}
-    environment = {**_step_gpus(step, environment), **environment}  # An outer step's stay.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})
-    guard = mpi.Guard(sum(counts)) if step["guards_mpi"] and sum(counts) > 1 else None
-    ranks: dict[int, int] = {}
+    """Run this node's ranks to their end, and return the highest exit status."""
+    place = step["place"]
+    counts = [count for _, _, count in step["places"]]
+    total = sum(counts)
+    local_ranks = range(sum(counts[:place]), sum(counts[: place + 1]))
+    environment = {**environment, **step["variables"]}
+    environment.update(_slurm_variables(step, counts, local_ranks))
+    # The GPU variables of an enclosing step are kept.
+    environment = {**_step_gpu_variables(step, environment), **environment}
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_FORWARDED_SIGNALS})
+    mpi_detector = mpi.MpiDetector(total) if step["guards_mpi"] and total > 1 else None
+    ranks: dict[int, int] = {}  # By process id.
     opened: set[str] = set()
-    threads = []
-    for rank in own:
-        paths = [fill(step[name], step, rank, place) for name in ("stdin", "stdout", "stderr")]
+    label_threads = []
+    for local_rank, rank in enumerate(local_ranks):
+        streams = []
         try:
-            streams = [
-                open_output(paths[n], step, opened) if paths[n] else os.dup(n) for n in (1, 2)
-            ]
+            for descriptor, name in ((1, "stdout"), (2, "stderr")):
+                path = expand_path(step[name], step, rank, place)
+                streams.append(open_output(path, step, opened) if path else os.dup(descriptor))
         except OSError as error:
-            _say(f"error: cannot write to {error.filename}: {error.strerror}")
-            _send(ranks, signal.SIGKILL)
+            _print_error(f"error: cannot write to {error.filename}: {error.strerror}")
+            _signal_ranks(ranks, signal.SIGKILL)
             return 1
-        label = b"%*d: " % (len(str(sum(counts) - 1)), rank)
-        for position, target in enumerate(streams) if step["label"] else ():
-            source, streams[position] = os.pipe()
-            threads.append(threading.Thread(target=_label, args=(source, target, label)))
-        variables = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank - own[0])}
-        variables.update(_own_gpus(step, rank - own[0], environment))
-        variables.update(guard.variables(rank) if guard else {})
-        if (pid := os.fork()) == 0:
-            stdin = paths[0] or os.devnull * (rank > 0)
-            _become_rank(step, {**environment, **variables}, stdin, streams)
+        if step["label"]:
+            label = b"%*d: " % (len(str(total - 1)), rank)
+            for position, target in enumerate(streams):
+                source, streams[position] = os.pipe()
+                thread = threading.Thread(target=_copy_with_label, args=(source, target, label))
+                label_threads.append(thread)
+        variables = {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local_rank)}
+        variables.update(_rank_gpu_variables(step, local_rank, environment))
+        if mpi_detector:
+            variables.update(mpi_detector.variables(rank))
+        stdin = expand_path(step["stdin"], step, rank, place)
+        if not stdin and rank > 0:  # Only the first rank reads srun's own input.
+            stdin = os.devnull
+        pid = os.fork()
+        if pid == 0:
+            _exec_rank(step, {**environment, **variables}, stdin, streams)
         ranks[pid] = rank
         for stream in streams:
             os.close(stream)
-    if guard:
-        guard.start(lambda: _send(ranks, signal.SIGKILL))
-    for thread in threads:
+    if mpi_detector:
+        mpi_detector.start(lambda: _signal_ranks(ranks, signal.SIGKILL))
+    for thread in label_threads:
         thread.start()
-    status = _wait(ranks, step, environment["FAIRWAY_JOB_DIR"], guard)
-    for thread in threads:
+    status = _wait_for_ranks(ranks, step, environment["FAIRWAY_JOB_DIR"], mpi_detector)
+    for thread in label_threads:
         thread.join()
     return status
 
 
-def _step_gpus(step: Step, environment: dict[str, str]) -> dict[str, str]:
-    """By the node's numbers, whatever CUDA calls them. A step that chose none has all the job's."""
-    if not (of_job := environment.get("FAIRWAY_JOB_GPU_NUMBERS")):
+def _step_gpu_variables(step: Step, environment: dict[str, str]) -> dict[str, str]:
+    """Return SLURM_STEP_GPUS, in the node's own numbering rather than CUDA's.
+
+    A step that chose no GPUs has all of the job's.
+    """
+    if not (job_gpus := environment.get("FAIRWAY_JOB_GPU_NUMBERS")):
         return {}
-    own = step["gpus"][step["place"]]
-    numbers = [n for position, n in enumerate(of_job.split(",")) if not own or position in own]
+    chosen = step["gpus"][step["place"]]
+    numbers = [
+        n for position, n in enumerate(job_gpus.split(",")) if not chosen or position in chosen
+    ]
     return {"SLURM_STEP_GPUS": ",".join(numbers)}
 
 
-def _own_gpus(step: Step, local_rank: int, environment: dict[str, str]) -> dict[str, str]:
+def _rank_gpu_variables(step: Step, local_rank: int, environment: dict[str, str]) -> dict[str, str]:
+    """Return CUDA_VISIBLE_DEVICES for one rank, if the step has chosen among the job's GPUs."""
     visible = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    own, each = step["gpus"][step["place"]], step["gpus_each"]
-    own = own[local_rank * each :][:each] if each else own
-    if not own or max(own) >= len(visible):  # An outer step, or the script, has chosen already.
+    chosen = step["gpus"][step["place"]]
+    if per_rank := step["gpus_each"]:
+        chosen = chosen[local_rank * per_rank : (local_rank + 1) * per_rank]
+    if not chosen or max(chosen) >= len(
+        visible
+    ):  # An outer step, or the script, has chosen already.
         return {}
-    return {"CUDA_VISIBLE_DEVICES": ",".join(visible[position] for position in own)}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(visible[position] for position in chosen)}
 
 
-def _describe(step: Step, counts: list[int], own: range) -> dict[str, str]:
+def _slurm_variables(step: Step, counts: list[int], local_ranks: range) -> dict[str, str]:
+    """Return the SLURM_* variables that describe the step. An MPI launcher gets none."""
     if step.get("is_launcher"):
         return {}
     runs = [(count, len(list(same))) for count, same in groupby(counts)]
     layout = ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
-    found = {
+    values = {
         **dict.fromkeys(("STEP_ID", "STEPID"), step["number"]),
         **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), sum(counts)),
         **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), layout),
         **dict.fromkeys(("NNODES", "STEP_NUM_NODES"), len(counts)),
         "STEP_NODELIST": ",".join(name for _, name, _ in step["places"]),
         "NODEID": step["place"],
-        "GTIDS": ",".join(map(str, own)),
+        "GTIDS": ",".join(map(str, local_ranks)),
     }
-    described = {f"SLURM_{name}": str(value) for name, value in found.items()}
-    return {**described, "SLURMD_NODENAME": step["places"][step["place"]][1]}
+    variables = {f"SLURM_{name}": str(value) for name, value in values.items()}
+    return {**variables, "SLURMD_NODENAME": _node_name(step, step["place"])}
 
 
 def execute(command: list[str], environment: dict[str, str]) -> None:
-    """As Slurm does, look in the working directory too."""
-    places = [] if "/" in command[0] else [*environment.get("PATH", "").split(":"), "."]
-    candidates = (os.path.join(place, command[0]) for place in places)
-    runnable = (c for c in candidates if os.path.isfile(c) and os.access(c, os.X_OK))
+    """Replace this process with a command.
+
+    As in Slurm, it is looked for in PATH and then in the working directory.
+    """
+    directories = [] if "/" in command[0] else [*environment.get("PATH", "").split(":"), "."]
+    candidates = (os.path.join(directory, command[0]) for directory in directories)
+    runnable = (path for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK))
     os.execve(next(runnable, command[0]), command, environment)
 
 
-def _become_rank(step: Step, environment: dict[str, str], stdin: str, streams: list[int]) -> None:
+def _exec_rank(step: Step, environment: dict[str, str], stdin: str, streams: list[int]) -> None:
+    """Turn this forked child into a rank. This never returns."""
     try:
-        # At a terminal, only the group that has it may read from it.
-        os.setsid() if os.isatty(0) else os.setpgid(0, 0)
-        mark = f"{environment['FAIRWAY_JOB_DIR']}/rank.{os.getpid()}"
-        os.close(os.open(mark, os.O_WRONLY | os.O_CREAT, 0o600))
+        # A background group would be stopped for reading the terminal, but a new session is not.
+        if os.isatty(0):
+            os.setsid()
+        else:
+            os.setpgid(0, 0)
+        rank_file = f"{environment['FAIRWAY_JOB_DIR']}/rank.{os.getpid()}"
+        os.close(os.open(rank_file, os.O_WRONLY | os.O_CREAT, 0o600))
         for descriptor, stream in enumerate(streams, 1):
             os.dup2(stream, descriptor)
         if stdin:
             os.dup2(os.open(stdin, os.O_RDONLY), 0)
         os.chdir(step["directory"] or ".")
-        for ignored in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):  # By Python, for itself.
+        # Python changed the handling of these signals at its start.
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):
             signal.signal(ignored, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         execute(step["command"], {**environment, "SLURM_TASK_PID": str(os.getpid())})
     except OSError as error:
-        what = {stdin: "cannot read", step["directory"]: "cannot enter"}.get(error.filename)
-        _say(
-            f"error: {what or 'execve():'} {error.filename or step['command'][0]}: {error.strerror}"
-        )
+        failure = {stdin: "cannot read", step["directory"]: "cannot enter"}.get(error.filename)
+        path = error.filename or step["command"][0]
+        _print_error(f"error: {failure or 'execve():'} {path}: {error.strerror}")
         os._exit(error.errno or 1)
     finally:
         os._exit(1)
 
 
-def _label(source: int, target: int, label: bytes) -> None:
+def _copy_with_label(source: int, target: int, label: bytes) -> None:
     with contextlib.suppress(OSError), open(source, "rb") as lines, open(target, "wb") as out:
         for line in lines:
             out.write(label + line)
             out.flush()
 
 
-def _wait(ranks: dict[int, int], step: Step, directory: str, guard: mpi.Guard | None) -> int:
-    highest, node = 0, step["places"][step["place"]][1]
+def _wait_for_ranks(
+    ranks: dict[int, int], step: Step, job_directory: str, mpi_detector: mpi.MpiDetector | None
+) -> int:
+    """Forward signals to the ranks until all have ended, and return the highest exit status."""
+    highest = 0
+    node = _node_name(step, step["place"])
     while ranks:
-        received = signal.sigwaitinfo({signal.SIGCHLD, *_PASSED_ON})
+        received = signal.sigwaitinfo({signal.SIGCHLD, *_FORWARDED_SIGNALS})
         if received.si_signo != signal.SIGCHLD and not is_from_agent(received.si_pid):
-            _send(ranks, received.si_signo)
+            _signal_ranks(ranks, received.si_signo)
         for pid, rank in list(ranks.items()):
             ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                del ranks[pid]
-                _send({pid: rank}, signal.SIGKILL)  # Whatever it left running.
-                with contextlib.suppress(OSError):
-                    os.unlink(f"{directory}/rank.{pid}")
-                if guard and guard.has_tripped:
-                    highest = 1
-                elif code := os.waitstatus_to_exitcode(status):
-                    how = f"Exited with exit code {code}" if code > 0 else signal.strsignal(-code)
-                    _say(f"error: {node}: task {rank}: {how}")
-                    highest = max(highest, code if code > 0 else 128 - code)
-                    if step["kill_on_bad_exit"]:
-                        _send(ranks, signal.SIGTERM)
+            if not ended:
+                continue
+            del ranks[pid]
+            _signal_ranks({pid: rank}, signal.SIGKILL)  # Kill whatever the rank left running.
+            with contextlib.suppress(OSError):
+                os.unlink(f"{job_directory}/rank.{pid}")
+            if mpi_detector and mpi_detector.has_detected:
+                highest = 1
+            elif code := os.waitstatus_to_exitcode(status):
+                cause = f"Exited with exit code {code}" if code > 0 else signal.strsignal(-code)
+                _print_error(f"error: {node}: task {rank}: {cause}")
+                highest = max(highest, code if code > 0 else 128 - code)
+                if step["kill_on_bad_exit"]:
+                    _signal_ranks(ranks, signal.SIGTERM)
     return highest
 
 
 def is_from_agent(pid: int) -> bool:
-    """A shepherd leads a session outside the job's, and signals all of its processes itself."""
+    """Return whether a signal from this process id came from a shepherd.
+
+    A shepherd leads a session outside the job's. It signals all of the job's processes itself, so
+    forwarding its signal would deliver that twice.
+    """
     try:
         return pid > 0 and os.getsid(pid) == pid != os.getsid(0)
     except OSError:
         return False
 
 
-def _send(ranks: dict[int, int], number: int) -> None:
+def _signal_ranks(ranks: dict[int, int], number: int) -> None:
     for pid in list(ranks):
         with contextlib.suppress(OSError):
             os.killpg(pid, number)
 
 
-def _say(message: str) -> None:
-    say(message, "srun")
+def _print_error(message: str) -> None:
+    print_error(message, "srun")

@@ -1,4 +1,4 @@
-"""What the server can have a client run: an interactive job, a remote command, or srun's step."""
+"""Carries out the server's "run" instruction: an interactive job, a remote command or a step."""
 
 from __future__ import annotations
 
@@ -10,97 +10,104 @@ import threading
 from typing import Any
 
 from . import wire
-from .server_connection import ServerSockets, fail, original_environment, say
+from .server_connection import ServerSockets, fail, original_environment, print_error
 
 
-def run(text: bytes, way: ServerSockets, request: wire.Fields) -> int:
+def run(text: bytes, sockets: ServerSockets, request: wire.Fields) -> int:
+    """Carry out a plan, which the server sends as JSON, and return the exit status."""
     plan = json.loads(text)
     plan.setdefault("directory", os.fsdecode(dict(request)["directory"]))
     if "step" in plan:
         from . import step
 
-        return step.run(plan, way, request)
-    from .session_client import Remote, attach, terminal_size
+        return step.run(plan, sockets, request)
+    from .session_client import RemoteCommand, attach, terminal_size
 
-    wish: dict[str, Any] = {"variables": plan.get("variables", {})}
+    start_request: dict[str, Any] = {"variables": plan.get("variables", {})}
     if "command" in plan:
-        wish.update(command=plan["command"], directory=plan["directory"])
-        wish.update(environment=original_environment(), caller=plan["caller"])
+        start_request.update(command=plan["command"], directory=plan["directory"])
+        start_request.update(environment=original_environment(), caller=plan["caller"])
     if plan.get("terminal"):
-        wish["size"] = terminal_size()
-        wish["variables"]["TERM"] = os.environ.get("TERM", "xterm")
-    if screen := plan.get("x11") and _screen():
-        wish["x11"] = screen.cookie.hex()
+        start_request["size"] = terminal_size()
+        start_request["variables"]["TERM"] = os.environ.get("TERM", "xterm")
+    x_server = _open_x_server() if plan.get("x11") else None
+    if x_server:
+        start_request["x11"] = x_server.cookie.hex()
     source = 0 if plan.get("stdin", True) else None
     if "here" in plan:
-        source, has_ended = _run_here(plan)
-    remotes = [
-        Remote(
-            plan["attempt"],
-            node,
-            {**wish, "variables": {**wish["variables"], **own}},
-            (source, 1, 2),
-            plan.get("name", ""),
-        )
-        for node, own in plan["nodes"]
-    ]
-    remotes[0].open_x11 = screen.connect if screen else None
+        source, has_ended = _run_salloc_command(plan)
+    remotes = []
+    for node, node_variables in plan["nodes"]:
+        variables = {**start_request["variables"], **node_variables}
+        for_node = {**start_request, "variables": variables}
+        name = plan.get("name", "")
+        remotes.append(RemoteCommand(plan["attempt"], node, for_node, (source, 1, 2), name))
+    remotes[0].open_x11 = x_server.connect if x_server else None
     if plan.get("in_turn"):
-        return max(attach([remote], way, request) for remote in remotes)
-    status = attach(remotes, way, request, ignored=[signal.SIGINT] * ("here" in plan))
+        return max(attach([remote], sockets, request) for remote in remotes)
+    # Under salloc, Ctrl-C is meant for the local command, and must not end the allocation.
+    ignored = [signal.SIGINT] if "here" in plan else []
+    status = attach(remotes, sockets, request, ignored=ignored)
     if "here" in plan:
         if not has_ended.is_set():
-            say(f"Job allocation {plan['here_variables']['SLURM_JOB_ID']} has been revoked.")
+            print_error(
+                f"Job allocation {plan['here_variables']['SLURM_JOB_ID']} has been revoked."
+            )
         has_ended.wait()
     return status
 
 
-def _screen() -> Any:
-    from .x11 import Screen
+def _open_x_server() -> Any:
+    """Return the user's X server, or warn and return None if DISPLAY names none."""
+    from .x11 import LocalXServer
 
     try:
-        return Screen(os.environ.get("DISPLAY", ""))
+        return LocalXServer(os.environ.get("DISPLAY", ""))
     except ValueError as error:
-        say(f"warning: no X11 forwarding: {error}")
+        print_error(f"warning: no X11 forwarding: {error}")
         return None
 
 
-def _run_here(plan: dict[str, Any]) -> tuple[int, threading.Event]:
-    """salloc's command runs where salloc does. The job only waits to read its exit status."""
+def _run_salloc_command(plan: dict[str, Any]) -> tuple[int, threading.Event]:
+    """Start salloc's command on this host.
+
+    Return a pipe that gives the command's exit status, and an event that is set when it ends. The
+    job on the node does nothing but wait to read that status.
+    """
     import shutil
     import subprocess
     import tempfile
 
-    reading, writing = os.pipe()
-    steps = tempfile.mkdtemp(prefix="fairway-steps-")
+    status_reader, status_writer = os.pipe()
+    steps_directory = tempfile.mkdtemp(prefix="fairway-steps-")
     # An enclosing job's variables would send steps and ranks to that job.
     outer = original_environment()
     environment = {name: outer[name] for name in outer if not name.startswith("FAIRWAY_JOB_")}
-    environment.update(plan["here_variables"], FAIRWAY_JOB_STEPS=steps)
+    environment.update(plan["here_variables"], FAIRWAY_JOB_STEPS=steps_directory)
     environment["FAIRWAY_JOB_TMPDIR"] = environment.get("TMPDIR", "")
-    places = {"jobdir": steps, "bin": os.path.dirname(os.path.abspath(sys.argv[0]))}
+    places = {"jobdir": steps_directory, "bin": os.path.dirname(os.path.abspath(sys.argv[0]))}
     for name, (place, suffix) in plan["here_places"].items():
         environment[name] = places[place] + suffix
     for name, text in plan["here_files"].items():
-        with open(f"{steps}/{os.path.basename(name)}", "w") as file:
+        with open(f"{steps_directory}/{os.path.basename(name)}", "w") as file:
             file.write(text)
     command = plan["here"]
     try:
         process = subprocess.Popen(command or [os.environ.get("SHELL", "/bin/sh")], env=environment)
     except OSError as error:
-        shutil.rmtree(steps)
+        shutil.rmtree(steps_directory)
         fail(f"error: cannot run {error.filename}: {error.strerror}")
 
     ended = threading.Event()
 
     def wait() -> None:
         status = process.wait()
-        shutil.rmtree(steps, ignore_errors=True)
+        shutil.rmtree(steps_directory, ignore_errors=True)
         ended.set()
-        os.write(writing, b"%d\n" % (status if status >= 0 else 128 - status))
+        os.write(status_writer, b"%d\n" % (status if status >= 0 else 128 - status))
 
     # The thread must not be the one to take this process's signals.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     threading.Thread(target=wait, daemon=True).start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    return reading, ended
+    signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
+    return status_reader, ended

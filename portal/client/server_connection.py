@@ -1,4 +1,7 @@
-"""Reaching the server from the portal's host or from a node, where the kernel names the caller."""
+"""Calls the server over Unix sockets, on a controller or a node. The kernel identifies the caller.
+
+The few helpers that every command needs are here too, since each module adds to start-up time.
+"""
 
 import _socket
 import sys
@@ -6,45 +9,64 @@ import time
 
 from . import wire
 
-# What `os` is built on. Importing that would add a fifth to the time that a command takes to start.
+# `os` is built on these modules. Importing `os` itself would add a fifth to a command's start-up.
 if sys.platform == "win32":
     import nt as system
 else:
     import posix as system
 
-__all__ = ["ServerSockets", "fail", "original_environment", "own_name", "say", "system", "write"]
+__all__ = [
+    "ServerSockets",
+    "command_name",
+    "fail",
+    "original_environment",
+    "print_error",
+    "system",
+    "write",
+]
 RETRY_SECONDS = 20
 
 
 class ServerSockets:
-    """`calls` and `lines` are sockets for commands and for sessions. On a node both are the gate's,
-    which may first have to be asked for at the `bell`."""
+    """The paths of the server's sockets: one for commands, and one for long-lived streams.
 
-    def __init__(self, calls: str, lines: str, bell: str) -> None:
-        self.calls, self.lines, self.bell = calls, lines, bell
+    On a node, the tunnel endpoint serves both. It starts on demand, when a datagram arrives at the
+    wake-up socket. A controller has no wake-up socket.
+    """
 
-    def open_line(self) -> _socket.socket:
-        return self._connect(self.lines)
+    def __init__(self, command_socket: str, stream_socket: str, wakeup_socket: str) -> None:
+        self.command_socket = command_socket
+        self.stream_socket = stream_socket
+        self.wakeup_socket = wakeup_socket
+
+    def open_stream(self) -> _socket.socket:
+        """Connect to the gateway, for a session."""
+        return self._connect(self.stream_socket)
 
     def _connect(self, path: str) -> _socket.socket:
+        """Connect to a socket.
+
+        If the tunnel endpoint is not running, request it and raise TimeoutError.
+        """
         connection = _socket.socket(_socket.AF_UNIX)
         directory = -1
         try:
             parent, _, name = path.rpartition("/")
             directory = system.open(parent, system.O_PATH)
-            inside = f"/proc/self/fd/{directory}/"  # An address may be 107 bytes long at most.
+            # A socket's address may be 107 bytes long at most.
+            short_prefix = f"/proc/self/fd/{directory}/"
             try:
-                connection.connect(inside + name)
+                connection.connect(short_prefix + name)
             except (FileNotFoundError, ConnectionError):
-                if not self.bell:
+                if not self.wakeup_socket:
                     raise
-                bell = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
+                sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM | _socket.SOCK_NONBLOCK)
                 try:
-                    bell.sendto(b"!", inside + self.bell.rpartition("/")[2])
+                    sender.sendto(b"!", short_prefix + self.wakeup_socket.rpartition("/")[2])
                 except BlockingIOError:
                     pass
                 finally:
-                    bell.close()
+                    sender.close()
                 raise TimeoutError("the portal has not answered this node") from None
         except OSError:
             connection.close()
@@ -54,34 +76,44 @@ class ServerSockets:
                 system.close(directory)
         return connection
 
-    def ask_once(self, body: bytes, long: bool = False) -> wire.Fields:
-        """Raises OSError or ValueError. A call that may take `long` goes where sessions do."""
-        connection = self._connect(self.lines if long else self.calls)
+    def ask_once(self, body: bytes, is_slow: bool = False) -> wire.Fields:
+        """Make one call, and return the answer.
+
+        Raises OSError if the call was not sent, and ValueError if it may have been. A slow call
+        goes to the gateway, where it holds no thread of the web server.
+        """
+        connection = self._connect(self.stream_socket if is_slow else self.command_socket)
         try:
             return _exchange(connection, body)
-        except OSError as error:  # The server may have acted, so it is worth waiting to hear how.
+        except OSError as error:  # The server may have acted, so the caller should try again.
             raise ValueError(error.strerror) from None
         finally:
             connection.close()
 
-    def ask(self, body: bytes, patient: bool, long: bool = False) -> wire.Fields:
-        began, has_told = time.monotonic(), False
+    def ask(self, body: bytes, retry_forever: bool, is_slow: bool = False) -> wire.Fields:
+        """Make a call, with retries, and return the answer. Exit if that fails."""
+        began = time.monotonic()
+        has_warned = False
         while True:
             try:
-                return self.ask_once(body, long)
+                return self.ask_once(body, is_slow)
             except (OSError, ValueError) as error:
                 waited = time.monotonic() - began
-                may_come = isinstance(error, (TimeoutError, ValueError)) and waited < RETRY_SECONDS
-                if isinstance(error, PermissionError) or not (patient or may_come):
-                    why = getattr(error, "strerror", None) or error
-                    fail(f"cannot reach Fairway at {self.calls} ({why}); is `fairway up` running?")
-                if patient and not has_told and not (may_come and waited < 5):
-                    say("Fairway does not answer; waiting for it")
-                    has_told = True
+                is_transient = (
+                    isinstance(error, (TimeoutError, ValueError)) and waited < RETRY_SECONDS
+                )
+                if isinstance(error, PermissionError) or not (retry_forever or is_transient):
+                    reason = getattr(error, "strerror", None) or error
+                    path = self.command_socket
+                    fail(f"cannot reach Fairway at {path} ({reason}); is `fairway up` running?")
+                if retry_forever and not has_warned and not (is_transient and waited < 5):
+                    print_error("Fairway does not answer; waiting for it")
+                    has_warned = True
             time.sleep(min(0.02 + waited / 10, 1))
 
 
 def _exchange(connection: _socket.socket, body: bytes) -> wire.Fields:
+    """Send an HTTP request, and read until the field "end", which closes every answer."""
     connection.sendall(b"POST / HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
     received = bytearray()
     while data := connection.recv(1 << 20):
@@ -95,26 +127,33 @@ def _exchange(connection: _socket.socket, body: bytes) -> wire.Fields:
 
 
 def write(descriptor: int, data: bytes) -> None:
+    """Write all of the data to a descriptor."""
     while data:
         data = data[system.write(descriptor, data) :]
 
 
-def own_name() -> str:
+def command_name() -> str:
+    """Return the name that this program was run by, such as "qsub"."""
     return sys.argv[0].replace("\\", "/").rpartition("/")[2]
 
 
-def say(message: str, name: str = "") -> None:
-    line = f"{name or own_name()}: {message}\n"
+def print_error(message: str, name: str = "") -> None:
+    """Print "NAME: message" to standard error. The name defaults to this command's."""
+    line = f"{name or command_name()}: {message}\n"
     write(2, line.encode("utf-8", "surrogateescape"))
 
 
 def fail(message: str) -> None:
-    say(message)
+    """Print an error, and exit with status 1."""
+    print_error(message)
     system._exit(1)
 
 
 def original_environment() -> "dict[str, str]":
-    """As the caller had it: Python sets LC_CTYPE for itself where the locale is C."""
+    """Return the environment as the caller had it.
+
+    `os.environ` may differ, since Python sets LC_CTYPE for itself where the locale is C.
+    """
     try:
         with open("/proc/self/environ", "rb", buffering=0) as file:
             data = file.read()

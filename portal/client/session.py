@@ -1,14 +1,16 @@
-"""A conversation between a client and a keeper, which outlives the connections that carry it.
+"""The session protocol, between a client and the session host that runs a command inside a job.
 
-Its way leads through the portal, and a restart of that must not end a month-long MPI job. So each
-side counts the frames that it has received, and on a new connection is sent the rest again.
+A session outlives the connections that carry it. They pass through the gateway, and a restart of
+that must not end a month-long MPI job. So each side counts the frames that it has received, and on
+a new connection the other side sends the rest again.
 
 Bytes travel on numbered channels: 0, 1 and 2 are the standard streams, and the others are
-connections to an X server. A channel sends no more than `WINDOW` beyond what the other side has
-written out, so a reader that stalls holds up neither the other channels nor the notes.
+connections to an X server. Control messages travel as JSON objects, called notes. A channel sends
+at most `WINDOW` bytes beyond what the other side has written out, so a stalled reader holds up
+neither the other channels nor the notes.
 
-A browser is a client too (static/fairway/session.js), and forgets its counts when it is reloaded.
-So a keeper may welcome a stranger: it then takes a new name, and both sides count from nothing.
+A browser is a client too (static/fairway/session.js), and loses its counts when it is reloaded. The
+session host then accepts it as a new client and picks a new id, and both sides restart at 0.
 """
 
 from __future__ import annotations
@@ -23,117 +25,145 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-HELLO, RECEIVED, NOTE, DATA, END, WRITTEN = range(6)  # The first two are not counted.
-REPLACED = 6  # Nor is this: the last word on a connection whose place another has taken.
-HEADER, COUNT = struct.Struct("!BII"), struct.Struct("!Q")
+# The kinds of frame. Only NOTE, DATA, END and WRITTEN are counted and sent again.
+HELLO = 0  # Opens a connection, with the sender's count of received frames and its id.
+RECEIVED = 1  # Acknowledges frames, with that count.
+NOTE = 2
+DATA = 3
+END = 4  # A channel's source has ended.
+WRITTEN = 5  # This many bytes of a channel have been written out, so as many more may be sent.
+REPLACED = 6  # The last frame on a connection that a newer one has replaced.
+HEADER = struct.Struct("!BII")  # The kind, the channel's number, and the length of the data.
+COUNT = struct.Struct("!Q")
 WINDOW = 1 << 20
 Note = dict[str, Any]
-Watch = tuple[int, int, Callable[[int], None]]  # A descriptor, events, and what to do on them.
+Watch = tuple[int, int, Callable[[int], None]]  # A descriptor, poll events, and their handler.
 
 
-def serve(watches: Iterable[Watch], seconds: float) -> None:
-    """Wait that long at most, and do what can be done."""
-    watches, masks = list(watches), dict[int, int]()
+def poll_once(watches: Iterable[Watch], seconds: float) -> None:
+    """Wait for events, for that long at most, and call the handlers of those that occurred."""
+    watches = list(watches)
+    masks: dict[int, int] = {}
     for descriptor, events, _ in watches:
         masks[descriptor] = masks.get(descriptor, 0) | events
     poll = select.poll()
     for descriptor, events in masks.items():
         poll.register(descriptor, events)
     ready = dict(poll.poll(max(seconds, 0) * 1000))
-    for descriptor, events, action in watches:
-        if found := ready.get(descriptor, 0) & (events | ~(select.POLLIN | select.POLLOUT)):
-            action(found)
+    errors_and_hang_ups = ~(select.POLLIN | select.POLLOUT)  # Every handler gets these.
+    for descriptor, events, handler in watches:
+        if occurred := ready.get(descriptor, 0) & (events | errors_and_hang_ups):
+            handler(occurred)
 
 
 class Channel:
-    """What is read from `source` is sent, and what comes is written to `sink`."""
+    """One byte stream of a session.
+
+    What is read from the descriptor `source` is sent, and what arrives is written to `sink`.
+    """
 
     def __init__(self, source: int | None = None, sink: int | None = None) -> None:
         self.source, self.sink = source, sink
-        self.room, self.unwritten, self.has_ended = WINDOW, bytearray(), False
+        self.credit = WINDOW  # How many more bytes may be sent.
+        self.unwritten = bytearray()  # Received, and waiting for the sink.
+        self.has_ended = False  # The other side has sent all.
 
-    def take(self, data: bytes) -> None:
+    def receive(self, data: bytes) -> None:
+        """Queue data from the other side for the sink."""
         self.unwritten += data
 
-    def sending(self, data: bytes) -> None:
-        """Called with all that is read from the source."""
+    def on_read(self, data: bytes) -> None:
+        """Handle data that has been read from the source and is about to be sent."""
 
-    def portion(self, most: int) -> int:
-        """How much of what is unwritten to write next."""
-        return min(len(self.unwritten), most)
+    def writable_count(self, max_bytes: int) -> int:
+        """Return how many of the unwritten bytes to write next."""
+        return min(len(self.unwritten), max_bytes)
 
     def close_sink(self) -> None:
-        """Called once, when the other side has sent all, or the sink takes no more."""
+        """Close the sink. Called once, when the other side has sent all or a write has failed."""
 
     def close_source(self) -> None:
-        """Called once, when it has no more to give."""
+        """Close the source. Called once, when it has ended or its data is no longer wanted."""
 
 
-class Lines(Channel):
-    """For a sink that others write to as well, so that no line is cut in two."""
+class LineBufferedChannel(Channel):
+    """A channel that writes whole lines, for a sink that other channels write to as well."""
 
-    def portion(self, most: int) -> int:
-        if whole := self.unwritten.rfind(b"\n", 0, most) + 1:
+    def writable_count(self, max_bytes: int) -> int:
+        if whole := self.unwritten.rfind(b"\n", 0, max_bytes) + 1:
             return whole
-        is_due = self.has_ended or len(self.unwritten) >= most
-        return super().portion(most) * is_due
+        is_due = self.has_ended or len(self.unwritten) >= max_bytes
+        return super().writable_count(max_bytes) if is_due else 0
 
 
-class Conversation:
-    def __init__(self, hear: Callable[[Note], None]) -> None:
+class Session:
+    """One side of a session. The owner calls `poll_once` on `watches()` to move the data."""
+
+    def __init__(self, on_note: Callable[[Note], None]) -> None:
         self.channels: dict[int, Channel] = {}
         self.connection: _socket.socket | None = None
-        self.is_greeted = False  # On this connection.
-        self.has_hung_up = False  # The other side closed it, and meant to.
-        self.is_with_stranger = False  # The other side is not the one that it was.
-        self.welcome: Callable[[], None] | None = None  # Called for a stranger, who then stays.
-        self._hear, self._own_name, self._their_name = hear, os.urandom(8), b""
-        self._unconfirmed: deque[bytes] = deque()
-        self._confirmed = self._received = 0
+        self.is_established = False  # The peer's HELLO has arrived on this connection.
+        self.has_hung_up = False  # The peer closed the connection on purpose.
+        self.has_peer_changed = False  # A peer with another id answered, and was refused.
+        # If this is set, a peer with another id is accepted in place of the old one.
+        self.on_new_client: Callable[[], None] | None = None
+        self._on_note = on_note
+        self._own_id = os.urandom(8)
+        self._peer_id = b""
+        self._unacknowledged: deque[bytes] = deque()
+        self._acknowledged = self._received = 0
         self._incoming, self._outgoing = bytearray(), bytearray()
 
     @property
     def is_delivered(self) -> bool:
-        return not self._unconfirmed
+        """Whether the peer has acknowledged every frame."""
+        return not self._unacknowledged
 
     def connect(self, connection: _socket.socket, preface: bytes = b"") -> None:
-        if self.connection and self.welcome:
+        """Continue on a new connection. `preface` is sent first, for the gateway to read."""
+        if self.connection and self.on_new_client:
             with contextlib.suppress(OSError):
                 self.connection.send(self._outgoing + _frame(REPLACED, 0, b""))
         self.disconnect()
         connection.setblocking(False)
         self.connection = connection
-        if not (self.welcome and self._their_name):  # Otherwise it must first hear who has come.
+        # If the peer may be a new client, this side's HELLO depends on the peer's, and waits for
+        # it.
+        if not (self.on_new_client and self._peer_id):
             self._outgoing += preface + self._hello()
 
     def _hello(self) -> bytes:
-        return _frame(HELLO, 0, COUNT.pack(self._received) + self._own_name)
+        return _frame(HELLO, 0, COUNT.pack(self._received) + self._own_id)
 
     def disconnect(self) -> None:
         if self.connection:
             self.connection.close()
-        self.connection, self.is_greeted = None, False
+        self.connection = None
+        self.is_established = False
         self._incoming, self._outgoing = bytearray(), bytearray()
 
-    def tell(self, **note: object) -> None:
+    def send_note(self, **note: object) -> None:
         self._send(NOTE, 0, json.dumps(note).encode())
 
     def send(self, number: int, data: bytes) -> None:
-        self.channels[number].room -= len(data)
+        """Send data on the channel of that number."""
+        self.channels[number].credit -= len(data)
         self._send(DATA, number, data)
 
     def _send(self, kind: int, number: int, data: bytes = b"") -> None:
-        self._unconfirmed.append(frame := _frame(kind, number, data))
-        if self.is_greeted:
+        frame = _frame(kind, number, data)
+        self._unacknowledged.append(frame)
+        if self.is_established:
             self._outgoing += frame
 
     def watches(self) -> Iterator[Watch]:
+        """Yield what to poll for now. On the way, close or drop the channels that have finished."""
         for number, channel in list(self.channels.items()):
             if channel.has_ended and not channel.unwritten and channel.sink is not None:
                 self._close_sink(channel)
-            if channel.source is not None and channel.room > 0:
+            if channel.source is not None and channel.credit > 0:
                 yield channel.source, select.POLLIN, lambda _, n=number: self.read(n)  # type: ignore[misc]
-            if channel.sink is not None and channel.portion(select.PIPE_BUF):
+            if channel.sink is not None and channel.writable_count(select.PIPE_BUF):
                 yield channel.sink, select.POLLOUT, lambda _, n=number: self._write(n)  # type: ignore[misc]
             elif number > 2 and channel.sink is None and channel.source is None:
                 del self.channels[number]
@@ -144,7 +174,11 @@ class Conversation:
     # Channels
 
     def read(self, number: int, *, last: bool = False) -> None:
-        """With `last`, take what a source that does not block has now, and end it."""
+        """Read once from a channel's source, and send the data.
+
+        With `last`, send all that a non-blocking source has now, up to a limit, and end the
+        channel.
+        """
         channel = self.channels[number]
         while channel.source is not None:
             try:
@@ -153,12 +187,12 @@ class Conversation:
                 if not last:
                     return
                 data = b""
-            except OSError:  # A terminal says so when its last user has gone.
+            except OSError:  # A terminal gives EIO once its last process has closed it.
                 data = b""
             if data:
-                channel.sending(data)
+                channel.on_read(data)
                 self.send(number, data)
-            if not data or channel.room < -WINDOW:
+            if not data or channel.credit < -WINDOW:
                 self._send(END, number)
                 channel.close_source()
                 channel.source = None
@@ -170,21 +204,23 @@ class Conversation:
         if channel.sink is None:
             return
         try:
-            # A standard stream is shared with other programs, so it cannot be made not to block.
-            most = select.PIPE_BUF if os.get_blocking(channel.sink) else 1 << 16
-            count = os.write(channel.sink, channel.unwritten[: channel.portion(most)])
+            # A standard stream is shared with other programs, so it must stay blocking. A write of
+            # PIPE_BUF bytes fits whenever poll reports it writable.
+            max_bytes = select.PIPE_BUF if os.get_blocking(channel.sink) else 1 << 16
+            count = os.write(channel.sink, channel.unwritten[: channel.writable_count(max_bytes)])
         except BlockingIOError:
             return
         except OSError:
             self._close_sink(channel)
-            self.tell(unwanted=number)
+            self.send_note(unwanted=number)
             return
         del channel.unwritten[:count]
         self._send(WRITTEN, number, COUNT.pack(count))
 
     def _close_sink(self, channel: Channel) -> None:
         channel.close_sink()
-        channel.sink, channel.unwritten = None, bytearray()
+        channel.sink = None
+        channel.unwritten = bytearray()
 
     # The connection
 
@@ -202,59 +238,78 @@ class Conversation:
             data = b""
         if data:
             self._incoming += data
-            self._take_frames()
-        else:  # A gate passes a hang-up on by closing one direction, and a break by closing both.
+            self._process_frames()
+        else:
+            # The tunnel endpoint closes one direction if the peer hung up, and both if the link
+            # broke. With no events registered, poll reports only the second.
             poll = select.poll()
             poll.register(self.connection.fileno(), 0)
             self.has_hung_up = not poll.poll(0)
             self.disconnect()
 
-    def _take_frames(self) -> None:
-        has_news = False
+    def _process_frames(self) -> None:
+        """Handle each complete frame that has arrived, and acknowledge the counted ones."""
+        must_acknowledge = False
         while len(self._incoming) >= HEADER.size:
             kind, number, length = HEADER.unpack_from(self._incoming)
-            if len(self._incoming) < (end := HEADER.size + length):
+            end = HEADER.size + length
+            if len(self._incoming) < end:
                 break
             data = bytes(self._incoming[HEADER.size : end])
             del self._incoming[:end]
-            if kind == HELLO and self.welcome and self._their_name:
-                if self._their_name != data[COUNT.size :]:
-                    self._unconfirmed.clear()
-                    self._confirmed = self._received = 0
-                    self._own_name, self._their_name = os.urandom(8), data[COUNT.size :]
-                    data = COUNT.pack(0) + self._their_name
-                    self.welcome()
-                self._outgoing += self._hello()
-            if kind == HELLO and self._their_name not in (b"", data[COUNT.size :]):
-                self.is_with_stranger = True
-                self.disconnect()
-            elif kind in (HELLO, RECEIVED):
-                while self._confirmed < COUNT.unpack_from(data)[0] and self._unconfirmed:
-                    self._unconfirmed.popleft()
-                    self._confirmed += 1
-                if kind == HELLO:
-                    self._their_name, self.is_greeted = data[COUNT.size :], True
-                    self._outgoing += b"".join(self._unconfirmed)
+            if kind == HELLO:
+                self._on_hello(COUNT.unpack_from(data)[0], data[COUNT.size :])
+            elif kind == RECEIVED:
+                self._drop_acknowledged(COUNT.unpack_from(data)[0])
             elif kind != REPLACED:
-                self._received, has_news = self._received + 1, True
-                self._take(kind, number, data)
-        if has_news and self.connection:
+                self._received += 1
+                must_acknowledge = True
+                self._dispatch(kind, number, data)
+        if must_acknowledge and self.connection:
             self._outgoing += _frame(RECEIVED, 0, COUNT.pack(self._received))
 
-    def _take(self, kind: int, number: int, data: bytes) -> None:
-        if kind == NOTE and "unwanted" in (note := json.loads(data)):
-            if (channel := self.channels.get(note["unwanted"])) and channel.source is not None:
-                channel.close_source()  # So that whoever writes to it learns, as from a pipe.
+    def _on_hello(self, peer_received: int, peer_id: bytes) -> None:
+        """Establish the connection, and send again the frames that the peer has not received."""
+        if self.on_new_client and self._peer_id:
+            if self._peer_id != peer_id:  # A new client: both sides start again from 0.
+                self._unacknowledged.clear()
+                self._acknowledged = self._received = peer_received = 0
+                self._own_id = os.urandom(8)
+                self._peer_id = peer_id
+                self.on_new_client()
+            self._outgoing += self._hello()
+        if self._peer_id not in (b"", peer_id):
+            self.has_peer_changed = True
+            self.disconnect()
+            return
+        self._drop_acknowledged(peer_received)
+        self._peer_id = peer_id
+        self.is_established = True
+        self._outgoing += b"".join(self._unacknowledged)
+
+    def _drop_acknowledged(self, peer_received: int) -> None:
+        while self._acknowledged < peer_received and self._unacknowledged:
+            self._unacknowledged.popleft()
+            self._acknowledged += 1
+
+    def _dispatch(self, kind: int, number: int, data: bytes) -> None:
+        if kind == NOTE:
+            note = json.loads(data)
+            if "unwanted" not in note:
+                self._on_note(note)
+                return
+            # The peer's sink has closed. Close the source, so that its writer gets SIGPIPE.
+            channel = self.channels.get(note["unwanted"])
+            if channel and channel.source is not None:
+                channel.close_source()
                 channel.source = None
-        elif kind == NOTE:
-            self._hear(note)
         elif channel := self.channels.get(number):
             if kind == WRITTEN:
-                channel.room += COUNT.unpack(data)[0]
+                channel.credit += COUNT.unpack(data)[0]
             elif kind == END:
                 channel.has_ended = True
             elif channel.sink is not None:
-                channel.take(data)
+                channel.receive(data)
 
 
 def _frame(kind: int, number: int, data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""The client's end of sessions: join this process's streams to commands that run in a job."""
+"""The client's end of sessions: it joins this process's streams to commands that run in a job."""
 
 from __future__ import annotations
 
@@ -15,66 +15,102 @@ from collections.abc import Callable, Iterator, Sequence
 
 from . import wire
 from .ranks import is_from_agent
-from .server_connection import ServerSockets, say
-from .session import Channel, Conversation, Lines, Note, serve
+from .server_connection import ServerSockets, print_error
+from .session import Channel, LineBufferedChannel, Note, Session, poll_once
 
-LOST = 255
-_HEARD = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+LOST_STATUS = 255  # The exit status of a command whose job or session host has gone.
+_FORWARDED_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 
 
-class Remote:
-    """One command on one node. `wish` is what its keeper is to start."""
+def _new_session_name(gid: int | None) -> str:
+    """Return a random name. The shepherd reads the group to run as from the name's suffix."""
+    name = os.urandom(10).hex()
+    return name if gid is None else f"{name}.{gid}"
+
+
+class RemoteCommand:
+    """One command on one node.
+
+    `start_request` is the note that asks the session host to start it.
+    """
 
     def __init__(
-        self, attempt: int, node: str, wish: Note, streams: Sequence[int | None], name: str = ""
+        self,
+        attempt: int,
+        node: str,
+        start_request: Note,
+        streams: Sequence[int | None],
+        name: str = "",
     ) -> None:
-        self.attempt, self.node, self.wish = attempt, node, wish
-        gid = wish.get("caller", {}).get("gid")  # The shepherd reads it from the session's name.
-        self.name = name or os.urandom(10).hex() + ("" if gid is None else f".{gid}")
+        self.attempt = attempt
+        self.node = node
+        self.start_request = start_request
+        self.name = name or _new_session_name(start_request.get("caller", {}).get("gid"))
         self.status: int | None = None
-        self.try_at = self.pause = 0.0
+        self.retry_at = self.retry_delay = 0.0
         self.open_x11: Callable[[], Channel] | None = None
-        self.talk = Conversation(self._hear)
-        source = os.open(os.devnull, os.O_RDONLY) if streams[0] is None else streams[0]
-        self.talk.channels = {0: Channel(source), 1: Channel(None, streams[1])}
-        self.talk.channels[2] = Channel(None, streams[2])
-        self.talk.tell(start=wish)
+        self.session = Session(self._on_note)
+        stdin, stdout, stderr = streams
+        if stdin is None:
+            stdin = os.open(os.devnull, os.O_RDONLY)
+        self.session.channels = {
+            0: Channel(stdin),
+            1: Channel(None, stdout),
+            2: Channel(None, stderr),
+        }
+        self.session.send_note(start=start_request)
 
-    def _hear(self, note: Note) -> None:
+    def _on_note(self, note: Note) -> None:
         if "status" in note:
             self.status = note["status"] if note["status"] >= 0 else 128 - note["status"]
         elif "x11" in note and self.open_x11:
-            self.talk.channels[note["x11"]] = self.open_x11()
+            self.session.channels[note["x11"]] = self.open_x11()
 
     @property
     def is_done(self) -> bool:
-        return self.status is not None and not any(self.talk.channels[n].unwritten for n in (1, 2))
+        """Whether the command has ended, and all of its output has been written."""
+        return self.status is not None and not any(
+            self.session.channels[n].unwritten for n in (1, 2)
+        )
 
-    def keep_connected(self, way: ServerSockets, is_running: Callable[[int], bool]) -> None:
-        if self.talk.is_greeted:
-            self.pause = 0
-        if self.talk.connection or self.status is not None or time.monotonic() < self.try_at:
+    def keep_connected(self, sockets: ServerSockets, is_running: Callable[[int], bool]) -> None:
+        """Reconnect if a retry is due, or give the command up as lost.
+
+        `is_running` asks the server whether an attempt is still running.
+        """
+        if self.session.is_established:
+            self.retry_delay = 0
+        if self.session.connection or self.status is not None or time.monotonic() < self.retry_at:
             return
-        if self.talk.is_with_stranger:
-            say(f"the process that kept this command on {self.node} was killed")
-        if self.talk.is_with_stranger or (self.pause and not is_running(self.attempt)):
-            self.status = LOST
-            for channel in self.talk.channels.values():
+        if self.session.has_peer_changed:
+            print_error(f"the process that kept this command on {self.node} was killed")
+        if self.session.has_peer_changed or (self.retry_delay and not is_running(self.attempt)):
+            self.status = LOST_STATUS
+            for channel in self.session.channels.values():
                 channel.has_ended = True
             return
-        self.try_at, self.pause = time.monotonic() + self.pause, min(self.pause * 1.3 + 0.02, 2)
+        self.retry_at = time.monotonic() + self.retry_delay
+        self.retry_delay = min(self.retry_delay * 1.3 + 0.02, 2)
         with contextlib.suppress(OSError):
-            wanted = {"attempt": self.attempt, "node": self.node, "session": self.name}
-            self.talk.connect(way.open_line(), b"SESSION %s\n" % json.dumps(wanted).encode())
+            address = {"attempt": self.attempt, "node": self.node, "session": self.name}
+            self.session.connect(
+                sockets.open_stream(), b"SESSION %s\n" % json.dumps(address).encode()
+            )
 
 
 class _RawKeyboard(Channel):
+    """The input channel of a local terminal in raw mode."""
+
     def close_source(self) -> None:
-        """Its window was closed. Passed on as the end of input, that would enter a partial line."""
+        """Hang up, since the terminal's window was closed.
+
+        Passed on as the end of input, that would enter a partly typed line.
+        """
         raise KeyboardInterrupt
 
 
 def terminal_size() -> list[int]:
+    """Return the rows and columns of the first standard stream that is a terminal."""
     for descriptor in range(3):
         with contextlib.suppress(OSError):
             columns, rows = os.get_terminal_size(descriptor)
@@ -82,105 +118,133 @@ def terminal_size() -> list[int]:
     return [24, 80]
 
 
-def _is_in_front() -> bool:
-    """In the background, reading the terminal would stop this process and hold up its job."""
+def _is_in_foreground() -> bool:
+    """Return whether this process may read its terminal, if it has one.
+
+    In the background, reading would stop this process and hold up its job.
+    """
     try:
         return os.tcgetpgrp(0) == os.getpgrp()
     except OSError:
         return True
 
 
-def _if_in_front(action: Callable[[int], None]) -> Callable[[int], None]:
-    return lambda events: action(events) if _is_in_front() else None
+def _only_in_foreground(action: Callable[[int], None]) -> Callable[[int], None]:
+    return lambda events: action(events) if _is_in_foreground() else None
 
 
 @contextlib.contextmanager
-def _raw_keyboard(wanted: bool) -> Iterator[None]:
-    """Every key, Ctrl-C too, then goes to the terminal at the far end."""
-    before = termios.tcgetattr(0) if wanted and os.isatty(0) else None
+def _raw_terminal(enabled: bool) -> Iterator[None]:
+    """Put the terminal in raw mode, so that every key, Ctrl-C too, goes to the remote terminal."""
+    old_modes = termios.tcgetattr(0) if enabled and os.isatty(0) else None
     try:
-        if before:
+        if old_modes:
             tty.setraw(0, termios.TCSADRAIN)
         yield
     finally:
         with contextlib.suppress(termios.error):
-            if before:
-                termios.tcsetattr(0, termios.TCSADRAIN, before)
+            if old_modes:
+                termios.tcsetattr(0, termios.TCSADRAIN, old_modes)
 
 
 @contextlib.contextmanager
-def _signals(numbers: set[signal.Signals]) -> Iterator[int]:
-    """A pipe with a byte for each signal. The agent's are left out: it sends them on every node."""
-    reading, writing = os.pipe()
+def _signal_pipe(numbers: set[signal.Signals]) -> Iterator[int]:
+    """Yield a pipe that gives one byte, the signal's number, for each of these signals.
+
+    Signals from the agent are left out, since the agent sends them on every node itself. SIGURG
+    only stops the listening thread.
+    """
+    reader, writer = os.pipe()
 
     def listen() -> None:
-        while (found := signal.sigwaitinfo(waited)).si_signo != signal.SIGURG:
-            if "FAIRWAY_JOB_DIR" not in os.environ or not is_from_agent(found.si_pid):
-                os.write(writing, bytes([found.si_signo]))
+        while True:
+            received = signal.sigwaitinfo(waited)
+            if received.si_signo == signal.SIGURG:
+                return
+            if "FAIRWAY_JOB_DIR" not in os.environ or not is_from_agent(received.si_pid):
+                os.write(writer, bytes([received.si_signo]))
 
     waited = {n for n in numbers if signal.getsignal(n) != signal.SIG_IGN} | {signal.SIGURG}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, waited)
-    (listener := threading.Thread(target=listen, daemon=True)).start()
+    old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, waited)
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
     try:
-        yield reading
+        yield reader
     finally:
         signal.pthread_kill(listener.ident or 0, signal.SIGURG)
         listener.join()
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
 
 
 def attach(
-    remotes: list[Remote],
-    way: ServerSockets,
+    remotes: list[RemoteCommand],
+    sockets: ServerSockets,
     request: wire.Fields,
     *,
     all_or_none: bool = False,
     ignored: Sequence[signal.Signals] = (),
 ) -> int:
-    """Until all have ended. Returns the highest status, and raises KeyboardInterrupt on a hang-up.
+    """Relay streams and signals until all commands have ended, and return the highest status.
 
-    With `all_or_none`, the others are told to end when one has failed.
+    Raises KeyboardInterrupt on a hang-up. With `all_or_none`, the other commands get SIGTERM when
+    one has failed. The `ignored` signals are not forwarded.
     """
 
     def is_running(attempt: int) -> bool:
+        """Ask the server, which answers with exit status 3 for an attempt that has ended."""
         call = [*request, ("name", b"fairway-rsh"), ("resume", b"%d" % attempt)]
         try:
-            return ("exit", b"3") not in way.ask_once(wire.pack(call))
+            return ("exit", b"3") not in sockets.ask_once(wire.pack(call))
         except (OSError, ValueError):
             return True
 
-    def pass_on(_: int) -> None:
+    def forward_signals(_: int) -> None:
         for number in os.read(signals, 256):
+            # The session named "main" runs an interactive job's own command.
             ends_job = number == signal.SIGTERM and remotes[0].name == "main"
             if number == signal.SIGHUP or ends_job:
                 raise KeyboardInterrupt
-            if number != signal.SIGWINCH and not any(r.talk.is_greeted for r in remotes):
-                if number in (signal.SIGINT, signal.SIGTERM) and number not in ignored:
-                    raise KeyboardInterrupt
-            for remote in remotes if number not in ignored else ():
+            if number in ignored:
+                continue
+            is_connected = any(remote.session.is_established for remote in remotes)
+            if number in (signal.SIGINT, signal.SIGTERM) and not is_connected:
+                raise KeyboardInterrupt
+            for remote in remotes:
                 if number == signal.SIGWINCH:
-                    remote.talk.tell(size=terminal_size())
+                    remote.session.send_note(size=terminal_size())
                 else:
-                    remote.talk.tell(signal=number)
+                    remote.session.send_note(signal=number)
 
-    for remote in remotes if len(remotes) > 1 else ():
-        remote.talk.channels.update({n: Lines(None, remote.talk.channels[n].sink) for n in (1, 2)})
-    left, has_terminal = list(remotes), "size" in remotes[0].wish
-    if has_terminal and remotes[0].talk.channels[0].source == 0 and os.isatty(0):
-        remotes[0].talk.channels[0] = _RawKeyboard(0)
-    with _signals({*_HEARD, signal.SIGWINCH}) as signals, _raw_keyboard(has_terminal):
-        while left:
-            for remote in left:
-                remote.keep_connected(way, is_running)
-            watches = [watch for remote in left for watch in remote.talk.watches()]
-            watches = [(n, e, _if_in_front(act) if n == 0 else act) for n, e, act in watches]
-            if is_behind := not _is_in_front():
-                watches = [watch for watch in watches if watch[0] != 0]
-            unsettled = is_behind or any(not remote.talk.connection for remote in left)
-            serve([*watches, (signals, select.POLLIN, pass_on)], 0.02 if unsettled else 60)
-            for remote in [remote for remote in left if remote.is_done]:
-                left.remove(remote)
-                remote.talk.disconnect()
-                for other in left if remote.status and all_or_none else ():
-                    other.talk.tell(signal=signal.SIGTERM)
+    if len(remotes) > 1:  # They share this process's output.
+        for remote in remotes:
+            channels = remote.session.channels
+            for number in (1, 2):
+                channels[number] = LineBufferedChannel(None, channels[number].sink)
+    unfinished = list(remotes)
+    has_terminal = "size" in remotes[0].start_request
+    if has_terminal and remotes[0].session.channels[0].source == 0 and os.isatty(0):
+        remotes[0].session.channels[0] = _RawKeyboard(0)
+    signal_numbers = {*_FORWARDED_SIGNALS, signal.SIGWINCH}
+    with _signal_pipe(signal_numbers) as signals, _raw_terminal(has_terminal):
+        while unfinished:
+            for remote in unfinished:
+                remote.keep_connected(sockets, is_running)
+            in_foreground = _is_in_foreground()
+            watches = []
+            for remote in unfinished:
+                for descriptor, events, handler in remote.session.watches():
+                    if descriptor != 0:
+                        watches.append((descriptor, events, handler))
+                    elif in_foreground:
+                        watches.append((descriptor, events, _only_in_foreground(handler)))
+            watches.append((signals, select.POLLIN, forward_signals))
+            # No event marks the time to reconnect, or a return to the foreground.
+            can_sleep = in_foreground and all(remote.session.connection for remote in unfinished)
+            poll_once(watches, 60 if can_sleep else 0.02)
+            for remote in [remote for remote in unfinished if remote.is_done]:
+                unfinished.remove(remote)
+                remote.session.disconnect()
+                if remote.status and all_or_none:
+                    for other in unfinished:
+                        other.session.send_note(signal=signal.SIGTERM)
     return max(remote.status or 0 for remote in remotes)

@@ -1,4 +1,8 @@
-"""srun in a job: find free cores, and start the ranks there, here or through the agents."""
+"""Runs an srun step: it reserves free cores and GPUs of the job, and starts the ranks on them.
+
+Ranks on this node alone are forked directly. Otherwise each node's ranks run in a session. The
+server makes the plan, in portal/commands/slurm/steps.py.
+"""
 
 from __future__ import annotations
 
@@ -11,97 +15,123 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import mpi, ranks, wire
-from .server_connection import ServerSockets, original_environment, say
+from .server_connection import ServerSockets, original_environment, print_error
 from .task_distribution import distribute, slots_on
 
 Plan = dict[str, Any]
 
 
-def run(plan: Plan, way: ServerSockets, request: wire.Fields) -> int:
-    """`plan` has the job's nodes, each with its cores and the most ranks that it may get."""
-    step, environment = plan["step"], original_environment()
-    books = environment.get("FAIRWAY_JOB_DIR") or environment.get("FAIRWAY_JOB_STEPS")
-    books = books if plan["is_own_job"] else None
-    counts, cards = _take(plan, books if plan["waits"] else None)
+def run(plan: Plan, sockets: ServerSockets, request: wire.Fields) -> int:
+    """Run the step, and return its exit status.
+
+    The plan lists the job's nodes, each with its cores, its GPUs and the most ranks it may get.
+    """
+    step = plan["step"]
+    environment = original_environment()
+    state_directory = None  # Where the steps of one job keep their locks and their counter.
+    if plan["is_own_job"]:
+        state_directory = environment.get("FAIRWAY_JOB_DIR") or environment.get("FAIRWAY_JOB_STEPS")
+    counts, gpus = _reserve(plan, state_directory if plan["waits"] else None)
     places = [(n, node["name"], counts[n]) for n, node in enumerate(plan["nodes"]) if counts[n]]
-    step.update(number=_next_number(books) if books else 0, places=places)
-    step.update(gpus=[cards[n] for n, _, _ in places], gpus_each=plan["each"][1])
+    _, gpus_per_rank, _ = plan["each"]
+    step.update(number=_next_step_number(state_directory) if state_directory else 0, places=places)
+    step.update(gpus=[gpus[n] for n, _, _ in places], gpus_each=gpus_per_rank)
     launcher = step["guards_mpi"] and mpi.launch_command(step, environment)
-    if launcher:
-        step.update(command=launcher, places=[(*places[0][:2], 1)], guards_mpi=False, label=False)
+    if launcher:  # mpiexec runs as the only rank, on the first node, and starts the real ones.
+        index, name, _ = places[0]
+        step.update(command=launcher, places=[(index, name, 1)], guards_mpi=False, label=False)
         step.update(is_launcher=True, gpus=[[]])
     if [name for _, name, _ in step["places"]] == [plan["own_node"]]:
         return ranks.run({**step, "place": 0}, environment)
-    from .session_client import Remote, attach
+    return _run_in_sessions(plan, environment, sockets, request)
 
-    streams = [1, 2]
+
+def _run_in_sessions(
+    plan: Plan, environment: dict[str, str], sockets: ServerSockets, request: wire.Fields
+) -> int:
+    from .session_client import RemoteCommand, attach
+
+    step = plan["step"]
+    outputs = {"stdout": 1, "stderr": 2}
+    opened: set[str] = set()
     try:
-        opened: set[str] = set()
-        for position, name in enumerate(("stdout", "stderr")):
-            if step[name] and not ranks.differs_by_rank(
-                step[name]
-            ):  # All nodes' output meets here.
-                path = ranks.fill(step[name], step, 0, 0)
-                streams[position], step[name] = ranks.open_output(path, step, opened), ""
+        for name in outputs:
+            # A file that all nodes share is written by this process alone.
+            if step[name] and not ranks.differs_by_rank(step[name]):
+                path = ranks.expand_path(step[name], step, 0, 0)
+                outputs[name] = ranks.open_output(path, step, opened)
+                step[name] = ""
     except OSError as error:
-        say(f"error: cannot write to {error.filename}: {error.strerror}")
+        print_error(f"error: cannot write to {error.filename}: {error.strerror}")
         return 1
     remotes = []
     for place, (_, node, _) in enumerate(step["places"]):
-        wish = {"step": {**step, "place": place}, "environment": environment}
-        wish.update(directory=plan["directory"], caller=plan["caller"])
-        remotes.append(Remote(plan["attempt"], node, wish, [None if place else 0, *streams]))
-    return attach(remotes, way, request, all_or_none=step["kill_on_bad_exit"])
+        start_request = {"step": {**step, "place": place}, "environment": environment}
+        start_request.update(directory=plan["directory"], caller=plan["caller"])
+        streams = [0 if place == 0 else None, outputs["stdout"], outputs["stderr"]]
+        remotes.append(RemoteCommand(plan["attempt"], node, start_request, streams))
+    return attach(remotes, sockets, request, all_or_none=step["kill_on_bad_exit"])
 
 
-def _take(plan: Plan, books: str | None) -> tuple[list[int], list[list[int]]]:
-    """For each node, its count of ranks and which of the job's GPUs there the step has.
+def _reserve(plan: Plan, state_directory: str | None) -> tuple[list[int], list[list[int]]]:
+    """Return, for each node, the step's number of ranks and its indices among the job's GPUs.
 
-    Steps that run side by side wait for each other: a lock on a byte stands for a core or a GPU.
+    Given a directory, wait until other steps have freed enough. Each core and each GPU of the job
+    is a unit, and a step holds a unit by a lock on that byte of a file. The units are numbered
+    with every node's cores first, and then every node's GPUs.
     """
-    nodes, (cores_each, gpus_each, gpus_per_node) = plan["nodes"], plan["each"]
-    sizes = [node[kind] for kind in ("cores", "gpus") for node in nodes]
-    firsts = [0, *itertools.accumulate(sizes)]
-    everything = [range(first, after) for first, after in zip(firsts, firsts[1:])]
+    nodes = plan["nodes"]
+    cores_per_rank, gpus_per_rank, gpus_per_node = plan["each"]
+    sizes = [node[resource] for resource in ("cores", "gpus") for node in nodes]
+    starts = [0, *itertools.accumulate(sizes)]
+    all_units = [range(start, end) for start, end in zip(starts, starts[1:])]
 
     def choose(free: Sequence[Sequence[int]]) -> tuple[list[int], list[list[int]], set[int]]:
-        pairs = list(zip(free, free[len(nodes) :]))
-        room = [slots_on(n, len(c), len(g), *plan["each"]) for n, (c, g) in zip(nodes, pairs)]
-        counts = distribute(plan["ranks"], room, plan["least_nodes"], plan["most_nodes"]) or []
-        cards, kept = [], set[int]()
-        for count, (cores, gpus), first in zip(counts, pairs, firsts[len(nodes) :]):
-            own = gpus[: count and (count * gpus_each or gpus_per_node)]
-            kept.update(cores[: count * cores_each], own)
-            cards.append([gpu - first for gpu in own])
-        return counts, cards, kept
+        """Return the ranks and the GPUs of each node, and the units that they use."""
+        free_cores, free_gpus = free[: len(nodes)], free[len(nodes) :]
+        slots = [
+            slots_on(node, len(cores), len(gpus), cores_per_rank, gpus_per_rank, gpus_per_node)
+            for node, cores, gpus in zip(nodes, free_cores, free_gpus)
+        ]
+        counts = distribute(plan["ranks"], slots, plan["least_nodes"], plan["most_nodes"]) or []
+        gpu_indices = []
+        used: set[int] = set()
+        for index, count in enumerate(counts):
+            gpu_count = (count * gpus_per_rank or gpus_per_node) if count else 0
+            gpus = free_gpus[index][:gpu_count]
+            used.update(free_cores[index][: count * cores_per_rank], gpus)
+            gpu_indices.append([unit - starts[len(nodes) + index] for unit in gpus])
+        return counts, gpu_indices, used
 
-    has_told = False
-    while books:
-        with open(f"{books}/cores", "a") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
-            held = os.open(f"{books}/cores.held", os.O_RDWR | os.O_CREAT, 0o600)
-            free = [[unit for unit in units if _lock(held, unit)] for units in everything]
-            counts, cards, kept = choose(free)
+    has_warned = False
+    while state_directory:
+        with open(f"{state_directory}/cores", "a") as mutex:  # One step chooses at a time.
+            fcntl.flock(mutex, fcntl.LOCK_EX)
+            held = os.open(f"{state_directory}/cores.held", os.O_RDWR | os.O_CREAT, 0o600)
+            free = [[unit for unit in units if _try_lock(held, unit)] for units in all_units]
+            counts, gpu_indices, used = choose(free)
             if counts:
-                for unit in set().union(*free) - kept:
+                for unit in set().union(*free) - used:
                     fcntl.lockf(held, fcntl.LOCK_UN, 1, unit)
-                return counts, cards  # The other locks end with this process.
+                return counts, gpu_indices  # The other locks end with this process.
             os.close(held)
-        if not has_told:
-            say("waiting for other steps of the job to free their cores or GPUs")
-            has_told = True
+        if not has_warned:
+            print_error("waiting for other steps of the job to free their cores or GPUs")
+            has_warned = True
         time.sleep(0.1)
-    return choose(everything)[:2]
+    counts, gpu_indices, _ = choose(all_units)
+    return counts, gpu_indices
 
 
-def _lock(descriptor: int, core: int) -> bool:
+def _try_lock(descriptor: int, unit: int) -> bool:
     with contextlib.suppress(OSError):
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, core)
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, unit)
         return True
     return False
 
 
-def _next_number(books: str) -> int:
-    with open(f"{books}/steps", "ab", buffering=0) as file:
+def _next_step_number(state_directory: str) -> int:
+    """Count this step by appending one byte to a file, which is atomic, and return its number."""
+    with open(f"{state_directory}/steps", "ab", buffering=0) as file:
         file.write(b".")
         return file.tell() - 1

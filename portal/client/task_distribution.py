@@ -1,4 +1,7 @@
-"""Dealing a step's ranks out to a job's nodes. The server checks with it, and srun does it."""
+"""Distributes a step's ranks over a job's nodes.
+
+The server uses it to check that a step can fit, and srun uses it to place the step.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +9,38 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def slots_on(node: dict[str, Any], cores: int, gpus: int, *each: int) -> int:
-    """How many ranks fit in those. `each` has a rank's cores and GPUs, and a node's GPUs."""
-    cores_each, gpus_each, gpus_per_node = each
-    fits: int = min(node["most"], cores // cores_each, gpus // gpus_each if gpus_each else cores)
-    return fits * (gpus >= gpus_per_node)
+def slots_on(
+    node: dict[str, Any],
+    cores: int,
+    gpus: int,
+    cores_per_rank: int,
+    gpus_per_rank: int,
+    gpus_per_node: int,
+) -> int:
+    """Return how many ranks fit in these free cores and GPUs of a node."""
+    if gpus < gpus_per_node:
+        return 0
+    slots: int = min(node["most"], cores // cores_per_rank)
+    return min(slots, gpus // gpus_per_rank) if gpus_per_rank else slots
 
 
 def distribute(
-    ranks: int, room: Sequence[int], least_nodes: int, most_nodes: int
+    ranks: int, slots: Sequence[int], min_nodes: int, max_nodes: int
 ) -> list[int] | None:
-    """How many each node gets, of the `room` that it has, as evenly as that allows."""
-    usable = [n for n in range(len(room)) if room[n] > 0]
-    count = min(most_nodes, ranks, len(usable))
-    chosen = usable[:count]
-    if sum(room[n] for n in chosen) < ranks:
-        chosen = sorted(usable, key=lambda n: -room[n])[:count]
-    if count < least_nodes or sum(room[n] for n in chosen) < ranks:
+    """Return each node's number of ranks, spread as evenly as its `slots` allow.
+
+    The first nodes are used if they have enough slots, and otherwise the largest. The result is
+    None if the ranks do not fit.
+    """
+    usable = [n for n in range(len(slots)) if slots[n] > 0]
+    node_count = min(max_nodes, ranks, len(usable))
+    chosen = usable[:node_count]
+    if sum(slots[n] for n in chosen) < ranks:
+        chosen = sorted(usable, key=lambda n: -slots[n])[:node_count]
+    if node_count < min_nodes or sum(slots[n] for n in chosen) < ranks:
         return None
-    dealt = [0] * len(room)
-    for done, node in enumerate(sorted(chosen, key=lambda n: (room[n], -n))):
-        dealt[node] = min(room[node], ranks // (count - done))
-        ranks -= dealt[node]
-    return dealt
+    counts = [0] * len(slots)
+    for done, node in enumerate(sorted(chosen, key=lambda n: (slots[n], -n))):
+        counts[node] = min(slots[node], ranks // (node_count - done))
+        ranks -= counts[node]
+    return counts

@@ -1,4 +1,4 @@
-"""What a remote task takes from its caller, and what it keeps of its own node's."""
+"""What a remote task inherits from its caller: environment, directory, TMPDIR, umask and limits."""
 
 from __future__ import annotations
 
@@ -8,90 +8,129 @@ import resource
 from collections.abc import Mapping
 from typing import Any
 
-from .server_connection import say
+from .server_connection import print_error
 
 _RESTORE = "FAIRWAY_JOB_RESTORE"
 
 
-def environment(of_caller: dict[str, str], of_node: dict[str, str]) -> dict[str, str]:
-    """The caller's variables, but for those that describe the job on this node."""
-    local = of_node["FAIRWAY_JOB_OWN"].split()
-    found = {name: value for name, value in of_caller.items() if name not in local}
-    found.update((n, of_node[n]) for n in of_node if n in local or n.startswith("FAIRWAY_JOB_"))
-    found["PATH"] = f"{of_node['FAIRWAY_JOB_BIN']}:{found.get('PATH', of_node['PATH'])}"
-    if "FAIRWAY_JOB_TMPDIR" in of_caller:  # Otherwise its TMPDIR is that of some login.
-        for name in filter(of_caller.get, ("TMPDIR", "TMP")):
-            found[name] = _on_this_node(of_caller[name], of_caller, job_tmpdir(of_node))
-    return found
+def environment(
+    caller_environment: dict[str, str], node_environment: dict[str, str]
+) -> dict[str, str]:
+    """Return the caller's variables, with this node's values for those that are node-specific."""
+    node_specific = node_environment["FAIRWAY_JOB_OWN"].split()
+    merged = {
+        name: value for name, value in caller_environment.items() if name not in node_specific
+    }
+    merged.update(
+        (name, node_environment[name])
+        for name in node_environment
+        if name in node_specific or name.startswith("FAIRWAY_JOB_")
+    )
+    path = merged.get("PATH", node_environment["PATH"])
+    merged["PATH"] = f"{node_environment['FAIRWAY_JOB_BIN']}:{path}"
+    # Otherwise the caller's TMPDIR is that of a login session.
+    if "FAIRWAY_JOB_TMPDIR" in caller_environment:
+        for name in filter(caller_environment.get, ("TMPDIR", "TMP")):
+            merged[name] = _translate_tmpdir(
+                caller_environment[name], caller_environment, job_tmpdir(node_environment)
+            )
+    return merged
 
 
-def job_tmpdir(of_node: Mapping[str, str]) -> str:
-    """The job's own on this node. A job that began before an upgrade may have only TMPDIR."""
-    return of_node.get("FAIRWAY_JOB_TMPDIR") or of_node["TMPDIR"]
+def job_tmpdir(node_environment: Mapping[str, str]) -> str:
+    """Return the job's own temporary directory on this node.
+
+    A job that began before an upgrade may have only TMPDIR.
+    """
+    return node_environment.get("FAIRWAY_JOB_TMPDIR") or node_environment["TMPDIR"]
 
 
-def _on_this_node(path: str, of_caller: dict[str, str], tmpdir: str) -> str:
-    """A path in the TMPDIR that the caller was given stands for the same in this node's."""
-    callers = of_caller.get("FAIRWAY_JOB_TMPDIR")
-    is_jobs = "FAIRWAY_JOB_DIR" in of_caller  # That of salloc's shell may be anywhere.
-    if callers and (path == callers or (is_jobs and path.startswith(f"{callers}/"))):
-        return tmpdir + path[len(callers) :]
+def _translate_tmpdir(path: str, caller_environment: dict[str, str], tmpdir: str) -> str:
+    """Map a path in the caller's job TMPDIR to the same path in this node's `tmpdir`."""
+    caller_tmpdir = caller_environment.get("FAIRWAY_JOB_TMPDIR")
+    # The TMPDIR of salloc's shell may be any directory, so paths beneath it are left alone.
+    is_in_job = "FAIRWAY_JOB_DIR" in caller_environment
+    if caller_tmpdir and (
+        path == caller_tmpdir or (is_in_job and path.startswith(f"{caller_tmpdir}/"))
+    ):
+        return tmpdir + path[len(caller_tmpdir) :]
     return path
 
 
-def enter_directory(wish: dict[str, Any], of_job: str, tmpdir: str) -> str:
-    """The caller's directory or, with a warning, the job's or its TMPDIR. Returns which."""
-    wanted = wish.get("directory") or of_job
-    same = (wanted, _on_this_node(wanted, wish.get("environment", {}), tmpdir))
-    os.chdir(found := next(filter(os.path.isdir, (*same, of_job)), tmpdir))
-    if found not in same:
-        instead = "$TMPDIR" if found == tmpdir else found
-        say(f"this node has no {wanted}; starting in {instead}", "fairway")
-    return found
+def enter_directory(start_request: dict[str, Any], job_directory: str, tmpdir: str) -> str:
+    """Change to the caller's directory, and return the one entered.
+
+    If this node lacks it, warn and use the job's directory, or else the job's TMPDIR.
+    """
+    wanted = start_request.get("directory") or job_directory
+    equivalents = (wanted, _translate_tmpdir(wanted, start_request.get("environment", {}), tmpdir))
+    entered = next(filter(os.path.isdir, (*equivalents, job_directory)), tmpdir)
+    os.chdir(entered)
+    if entered not in equivalents:
+        instead = "$TMPDIR" if entered == tmpdir else entered
+        print_error(f"this node has no {wanted}; starting in {instead}", "fairway")
+    return entered
 
 
-def make_tmpdir(variables: dict[str, str], own: str) -> None:
-    """The caller may have made its TMPDIR on a disk that this node does not share."""
+def make_tmpdir(variables: dict[str, str], fallback: str) -> None:
+    """Create the inherited TMPDIR, or fall back to the job's own.
+
+    The caller may have made its TMPDIR on a disk that this node does not share.
+    """
     try:
         os.makedirs(variables["TMPDIR"], 0o700, exist_ok=True)
     except OSError as error:
-        say(f"cannot make TMPDIR {variables['TMPDIR']}: {error.strerror}; using {own}", "fairway")
-        variables["TMPDIR"] = own
+        print_error(
+            f"cannot make TMPDIR {variables['TMPDIR']}: {error.strerror}; using {fallback}",
+            "fairway",
+        )
+        variables["TMPDIR"] = fallback
 
 
 def prepare_intel_ranks(
-    command: list[str], of_caller: dict[str, str], variables: dict[str, str]
+    command: list[str], caller_environment: dict[str, str], variables: dict[str, str]
 ) -> None:
-    """Intel MPI's proxy lays the variables of mpiexec over this node's. So it gets one more, with
-    shell commands that undo that, which `fairway-rank` runs before each rank. A value that is not
-    the caller's was given by -env or -genv, and stays. Changes `command` and `variables`."""
+    """Change `command` and `variables` so that Intel MPI's ranks keep this node's variables.
+
+    Intel MPI's proxy overwrites this node's variables with those of mpiexec. So it gets one more
+    variable, holding shell commands that undo that, which `fairway-rank` runs before each rank. A
+    value that is not the caller's was given by -env or -genv, and stays.
+    """
     if not any("hydra_bstrap_proxy" in word for word in command):
         return
     from shlex import quote
 
-    own_bin = variables["FAIRWAY_JOB_BIN"]  # The proxy is told of these by the caller's paths.
+    # The proxy's arguments name Fairway's helper programs by their paths on the caller's node.
+    node_bin = variables["FAIRWAY_JOB_BIN"]
     command[:] = [
-        re.sub(r"\S*(/fairway-(rank|rsh))\b", lambda m: own_bin + m[1], w) for w in command
+        re.sub(r"\S*(/fairway-(rank|rsh))\b", lambda match: node_bin + match[1], word)
+        for word in command
     ]
-    lines = [of_caller.get(_RESTORE, "")]  # The caller may itself be a proxy on another node.
-    for name, value in of_caller.items():
-        if name.isidentifier() and name != "PWD" and (own := variables.get(name)) != value:
-            change = f"unset {name}" if own is None else f"export {name}={quote(own)}"
+    lines = [
+        caller_environment.get(_RESTORE, "")
+    ]  # The caller may itself be a proxy on another node.
+    for name, value in caller_environment.items():
+        node_value = variables.get(name)
+        if name.isidentifier() and name != "PWD" and node_value != value:
+            change = f"unset {name}" if node_value is None else f"export {name}={quote(node_value)}"
             lines.append(f'[ "${name}" = {quote(value)} ] && {change}')
     variables[_RESTORE] = "\n".join([*lines, f"unset {_RESTORE}", ""])
 
 
 def set_umask_and_limits(caller: dict[str, Any]) -> None:
-    """This node's hard limits, which hold the job's request, are never passed."""
+    """Apply the caller's umask and resource limits.
+
+    They never exceed this node's hard limits, which enforce the job's request.
+    """
     os.umask(caller["umask"])
     for name, (soft, hard) in caller["limits"].items():
         limit = getattr(resource, f"RLIMIT_{name}")
-        hard = _at_most(hard, resource.getrlimit(limit)[1])
-        resource.setrlimit(limit, (_at_most(soft, hard), hard))
+        hard = _cap_limit(hard, resource.getrlimit(limit)[1])
+        resource.setrlimit(limit, (_cap_limit(soft, hard), hard))
 
 
-def _at_most(wanted: int | None, ceiling: int) -> int:
-    """None is unlimited."""
+def _cap_limit(wanted: int | None, ceiling: int) -> int:
+    """Return the lower of two resource limits. A wanted limit of None is unlimited."""
     if wanted is None:
         return ceiling
     return wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)

@@ -1,4 +1,4 @@
-"""What client and server exchange: named fields, each `NAME LENGTH\\n` and that many bytes."""
+"""The format of calls and answers: named fields, each a line "NAME LENGTH" and that many bytes."""
 
 Fields = list[tuple[str, bytes]]
 
@@ -8,8 +8,9 @@ def pack(fields: Fields) -> bytes:
 
 
 def unpack(data: bytes) -> Fields:
-    """Raises ValueError if the data was cut short."""
-    fields, position = [], 0
+    """Return the fields in the data. Raises ValueError if the data was cut short."""
+    fields = []
+    position = 0
     while position < len(data):
         start = data.index(b"\n", position) + 1
         name, length = data[position:start].split()

@@ -8,7 +8,7 @@ import tempfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from portal.client.session import Channel, Conversation, serve
+from portal.client.session import Channel, Session, poll_once
 from portal.client.task_distribution import distribute
 
 
@@ -24,11 +24,11 @@ def test_every_byte_and_note_arrives_once_however_the_way_breaks(seed, size):
     dice, notes = random.Random(seed), []
     source, sink = new_file(), new_file()
     os.pwrite(source, data := dice.randbytes(size), 0)
-    sender, receiver = Conversation(notes.append), Conversation(notes.append)
+    sender, receiver = Session(notes.append), Session(notes.append)
     sender.channels[1], receiver.channels[1] = Channel(source), Channel(None, sink)
     far_ends = []
     for number in range(20):
-        sender.tell(number=number)
+        sender.send_note(number=number)
     while receiver.channels[1].sink is not None:
         if not far_ends or dice.random() < 0.05:  # What was on its way is lost.
             pairs = [socket.socketpair() for _ in range(2)]
@@ -37,7 +37,7 @@ def test_every_byte_and_note_arrives_once_however_the_way_breaks(seed, size):
             for end in far_ends:
                 end.close()
             far_ends = [far for _, far in pairs]
-        serve([*sender.watches(), *receiver.watches()], 0)
+        poll_once([*sender.watches(), *receiver.watches()], 0)
         for near, far in (far_ends, far_ends[::-1]):
             try:
                 far.sendall(near.recv(dice.randrange(1, 30_000), socket.MSG_DONTWAIT))
