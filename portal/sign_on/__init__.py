@@ -1,1 +1,4 @@
-"""Signing in, and who may."""
+"""Authentication: local passwords, LDAP, OpenID Connect, lock-outs, and provisioning users.
+
+A source, in this package, is an LDAP directory or an OpenID Connect provider.
+"""

@@ -1,7 +1,7 @@
-"""A user's change of their own mail address, which is the one that gets password resets.
+"""Lets users change their own mail address, which is where password resets go.
 
 Whoever reads that mail can become the user. So the request needs the password, the link works only
-for the user's own session (the address may be mistyped), and the old address is told.
+in the user's own session (the address may be mistyped), and the old address is notified.
 """
 
 import logging
@@ -31,11 +31,12 @@ def _recent(user: User) -> QuerySet[AddressLink]:
 
 
 def pending(user: User) -> AddressLink | None:
-    """Only the latest request can be confirmed."""
+    """Return the user's latest request, which is the only one that can be confirmed."""
     return None if keeper_of(user) else _recent(user).order_by("id").last()
 
 
 def request_change(user: User, address: str) -> None:
+    """Record a request for a new address, and queue the mail that confirms it."""
     from django_q.tasks import async_task
 
     AddressLink.objects.filter(created_at__lt=timezone.now() - LIFETIME).delete()
@@ -46,17 +47,25 @@ def request_change(user: User, address: str) -> None:
 
 
 def mail_link(link_id: int) -> None:
-    """A django-q2 task. It makes the secret itself, so that no queue or outbox holds it."""
-    secret, rows = secrets.token_hex(24), AddressLink.objects.filter(pk=link_id)
-    if not (rows.update(digest=AddressLink.digest_of(secret)) and (link := rows.first())):
+    """Send the confirmation link, as a django-q2 task.
+
+    The task makes the secret itself, so that no queue or outbox holds it.
+    """
+    secret = secrets.token_hex(24)
+    rows = AddressLink.objects.filter(pk=link_id)
+    rows.update(digest=AddressLink.digest_of(secret))
+    link = rows.first()
+    if not link:
         return
-    name, route = link.user.username, reverse("confirm-address", args=[secret])
+    name = link.user.username
+    route = reverse("confirm-address", args=[secret])
     body = (
         f"To make this the address of {name}, open this link while you are signed in. It works "
         f"once, within an hour.\n\n{home.address()}{route}\n\n"
         "If you did not ask for it, you need do nothing.\n"
     )
-    subject, headers = "Confirm your address for Fairway", {"Auto-Submitted": "auto-generated"}
+    subject = "Confirm your address for Fairway"
+    headers = {"Auto-Submitted": "auto-generated"}
     try:
         EmailMessage(subject, body, to=[link.address], headers=headers).send()
     except OSError as error:
@@ -65,12 +74,14 @@ def mail_link(link_id: int) -> None:
 
 
 def find(user: User, secret: str) -> AddressLink | None:
+    """Return the user's pending request, if this is its secret."""
     link = pending(user)
     return link if link and link.digest == AddressLink.digest_of(secret) else None
 
 
 @transaction.atomic
 def confirm(user: User, link: AddressLink) -> None:
+    """Change the user's address, and notify the old one."""
     if user.email:
         text = f"The address of {user.username} is now {link.address}. Password resets go there."
         advice = "If you did not change it, tell an admin at once."

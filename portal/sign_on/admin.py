@@ -1,4 +1,4 @@
-"""The admin's pages about signing in."""
+"""The admin pages for identities, group rules and lock-outs."""
 
 from datetime import timedelta
 from typing import Any
@@ -20,8 +20,12 @@ from scheduling.config import audit
 from scheduling.core import units
 
 
-class OfASource(SettingsAdmin):
-    """Each gives away a user's files or a project's hours, so no lesser permission is enough."""
+class SuperuserOnlyAdmin(SettingsAdmin):
+    """An admin page that only superusers may change.
+
+    An identity gives away a user's files, and a group rule a project's hours, so no lesser
+    permission is enough.
+    """
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.is_superuser
@@ -36,7 +40,9 @@ class OfASource(SettingsAdmin):
 
 
 @admin.register(Identity)
-class IdentityAdmin(OfASource):
+class IdentityAdmin(SuperuserOnlyAdmin):
+    """The links between users and their entries in the directory or the provider."""
+
     list_display = ("user", "kind", "name", "unix_account")
     list_select_related = ("user__profile",)
     list_filter = ("kind",)
@@ -46,8 +52,8 @@ class IdentityAdmin(OfASource):
     actions = ("match_by_name",)
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
-        found = ("issuer", "subject", "its_groups", "seen_at", "why_no_account")
-        return ("user", "kind", "name", *found) if obj and obj.subject else ()
+        from_source = ("issuer", "subject", "its_groups", "seen_at", "why_no_account")
+        return ("user", "kind", "name", *from_source) if obj and obj.subject else ()
 
     def unix_account(self, identity: Identity) -> str:
         if hasattr(identity.user, "profile"):
@@ -67,11 +73,13 @@ class IdentityAdmin(OfASource):
         super().delete_model(request, obj)
         groups.Rules().apply(obj.user)
         if obj.subject:
-            revocation.end_everything(obj.user)
+            revocation.revoke_all(obj.user)
 
 
 @admin.register(GroupRule)
-class GroupRuleAdmin(OfASource):
+class GroupRuleAdmin(SuperuserOnlyAdmin):
+    """The rules that map groups to projects. A change takes effect at once."""
+
     list_display = ("group", "kind", "project", "lead")
     search_fields = ("group", "project__name")
     autocomplete_fields = ("project",)
@@ -88,6 +96,8 @@ class GroupRuleAdmin(OfASource):
 
 @admin.register(AccessAttempt)
 class LockOutAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
+    """The recent failed sign-ins that django-axes has counted, with an action to clear them."""
+
     list_display = ("username", "ip_address", "failures", "locked", "counts_until")
     list_display_links = None
     fields = ("username", "ip_address")
@@ -96,7 +106,7 @@ class LockOutAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
     actions = ("lift",)
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        """A password may have been typed as a name."""
+        """Allow only superusers, since someone may have typed a password as their name."""
         return request.user.is_superuser
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
@@ -125,26 +135,32 @@ admin.site.unregister(User)
 
 
 @admin.register(User)
-class SigningPersonAdmin(PersonAdmin):
+class UserWithIdentityAdmin(PersonAdmin):
+    """The admin page of users, with no password for those who sign in through a source."""
+
     def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> Any:
-        sets = super().get_fieldsets(request, obj)
+        fieldsets = super().get_fieldsets(request, obj)
         if obj and Identity.linked(obj):
-            return [(None, {"fields": ["username", "signs_in_through"]}), *sets[1:]]
-        return sets
+            return [(None, {"fields": ["username", "signs_in_through"]}), *fieldsets[1:]]
+        return fieldsets
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
         return (*super().get_readonly_fields(request, obj), "signs_in_through")
 
     def signs_in_through(self, user: User) -> str:
-        return "; ".join(f"{i.get_kind_display()}, as {i.name}" for i in Identity.linked(user))
+        return "; ".join(
+            f"{identity.get_kind_display()}, as {identity.name}"
+            for identity in Identity.linked(user)
+        )
 
     def user_change_password(
         self, request: HttpRequest, id: str, form_url: str = ""
     ) -> HttpResponse:
         user = self.get_object(request, unquote(id)) if request.user.is_superuser else None
-        if user and (identity := Identity.linked(user).first()):
-            keeper = configured()[identity.kind].noun
+        identity = Identity.linked(user).first() if user else None
+        if user and identity:
+            source_name = configured()[identity.kind].noun
             advice = "To give them one here, delete their identity first."
-            messages.error(request, f"{user}'s password is kept by {keeper}. {advice}")
+            messages.error(request, f"{user}'s password is kept by {source_name}. {advice}")
             return redirect("admin:auth_user_change", user.pk)
         return super().user_change_password(request, id, form_url)

@@ -1,4 +1,4 @@
-"""Checking a name and a password: here first, so that local admins never wait for the directory."""
+"""The authentication backend for a name and a password."""
 
 from django.contrib.auth import user_login_failed
 from django.contrib.auth.backends import AllowAllUsersModelBackend
@@ -11,36 +11,48 @@ from portal.sign_on.config import Directory
 from portal.sign_on.models import Identity, configured
 from portal.sign_on.person import NotLetIn, Unusable
 
-LONGEST = 4096
+MAX_CREDENTIAL_LENGTH = 4096
 
 
 class Passwords:
+    """Checks local passwords first and LDAP second, so that local admins never wait for LDAP."""
+
     def authenticate(self, request: HttpRequest, username: str, password: str) -> User:
-        """Besides Django's refusal of a wrong password, it raises NotLetIn and Unusable."""
-        if max(len(username), len(password)) > LONGEST:  # A directory would hang up.
+        """Return the user.
+
+        Raises PermissionDenied for wrong credentials, AccessDeniedError for a user who may not sign
+        in, and SourceError if the directory cannot be used.
+        """
+        # An LDAP server would drop the connection.
+        if max(len(username), len(password)) > MAX_CREDENTIAL_LENGTH:
             raise PermissionDenied
-        found = User.objects.filter(username__iexact=username)  # PostgreSQL's notion is wider.
-        alike = [each for each in found if each.username.lower() == username.lower()]
-        name = alike[0].username if len(alike) == 1 else username
+        # PostgreSQL's iexact matches more names than lower() does, so filter again.
+        matches = User.objects.filter(username__iexact=username)
+        namesakes = [
+            candidate for candidate in matches if candidate.username.lower() == username.lower()
+        ]
+        name = namesakes[0].username if len(namesakes) == 1 else username
         user = AllowAllUsersModelBackend().authenticate(request, name, password)
         if user and not Identity.linked(user).exists():
             if not user.is_active:
                 raise NotLetIn(provisioning.DISABLED)
             return user
-        if isinstance(source := configured().get("ldap"), Directory):
+        source = configured().get("ldap")
+        if isinstance(source, Directory):
             from portal.sign_on import directory, directory_sync
 
             try:
-                with directory.visit(source) as visit:
-                    person = visit.sign_in(username, password)
+                with directory.visit(source) as client:
+                    person = client.sign_in(username, password)
             except Unusable:
-                # An outage locks out none of its users, but is no time to guess at the others'.
-                if any(each.has_usable_password() for each in alike):
+                # An outage must not lock out the directory's users. But a failure still counts for
+                # a user with a local password, or that could be guessed freely meanwhile.
+                if any(candidate.has_usable_password() for candidate in namesakes):
                     credentials = {"username": username}
                     user_login_failed.send(__name__, credentials=credentials, request=request)
                 raise
             if person:
                 user = provisioning.admit(person)
-                directory_sync.keep_scheduled()
+                directory_sync.ensure_scheduled()
                 return user
         raise PermissionDenied  # The next backend is only for sessions, and must not be asked.

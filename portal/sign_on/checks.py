@@ -1,4 +1,4 @@
-"""What `fairway doctor` finds amiss in signing in. Each finding says what to do."""
+"""The checks of the sign-on settings that `fairway doctor` runs. Each finding says what to do."""
 
 import os
 from collections.abc import Iterator
@@ -10,20 +10,23 @@ from portal.sign_on.person import Unusable
 
 
 def findings() -> Iterator[str]:
+    """Yield the problems of each source, and any variables that are set for a disabled one."""
     for source in configured().values():
         if source.ca_file and not os.access(source.ca_file, os.R_OK):
             yield f"Fairway cannot read {source.ca_file}: check {source.variable('ca_file')}"
         elif isinstance(source, Directory):
-            yield from _of_directory(source)
+            yield from _check_directory(source)
         elif isinstance(source, Provider):
-            yield from _of_provider(source)
-    for kind, switch in ((Directory, "url"), (Provider, "issuer")):
-        is_begun = any(n.startswith(kind.variable("")) and v for n, v in os.environ.items())
-        if is_begun and kind.kind not in configured():
-            yield f"{kind.variable('*')} do nothing without {kind.variable(switch)}: set it"
+            yield from _check_provider(source)
+    for kind, main_field in ((Directory, "url"), (Provider, "issuer")):
+        has_variables = any(
+            name.startswith(kind.variable("")) and value for name, value in os.environ.items()
+        )
+        if has_variables and kind.kind not in configured():
+            yield f"{kind.variable('*')} do nothing without {kind.variable(main_field)}: set it"
 
 
-def _of_directory(source: Directory) -> Iterator[str]:
+def _check_directory(source: Directory) -> Iterator[str]:
     from portal.sign_on import directory
 
     linked = Identity.objects.filter(kind="ldap", user__is_active=True).exclude(subject="")
@@ -32,26 +35,26 @@ def _of_directory(source: Directory) -> Iterator[str]:
         if urlsplit(url).scheme == "ldap" and not (source.starts_tls(url) or is_loopback(url)):
             yield f"Passwords go to {url} in the clear: remove FAIRWAY_LDAP_START_TLS, or use ldaps"
         try:
-            with directory.visit(source, [url]) as visit:
-                visit.check_group_base()
-                if not visit.has_users():
+            with directory.visit(source, [url]) as client:
+                client.check_group_base()
+                if not client.has_users():
                     yield (
                         f"{url} shows Fairway nobody with a {source.name}: check "
                         "FAIRWAY_LDAP_BASE, FAIRWAY_LDAP_USER_FILTER and FAIRWAY_LDAP_BIND_DN"
                     )
-                elif len(subjects) - len(visit.entries(subjects)) > max(1, len(subjects) / 2):
+                elif len(subjects) - len(client.entries(subjects)) > max(1, len(subjects) / 2):
                     yield (
                         f"{url} no longer has most of its users: if it was rebuilt, choose "
                         '"Match by name again" under Identities in the admin'
                     )
-        except Unusable as why:
-            yield f"The directory: {why}"
+        except Unusable as error:
+            yield f"The directory: {error}"
 
 
-def _of_provider(source: Provider) -> Iterator[str]:
+def _check_provider(source: Provider) -> Iterator[str]:
     from portal.sign_on import provider
 
     try:
         provider.discover(source)
-    except Unusable as why:
-        yield f"The identity provider: {why}"
+    except Unusable as error:
+        yield f"The identity provider: {error}"

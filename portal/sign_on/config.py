@@ -1,4 +1,4 @@
-"""The FAIRWAY_* variables about signing in, checked as Fairway starts. It needs no Django."""
+"""Reads and validates the FAIRWAY_* variables of sign-on as Fairway starts. It needs no Django."""
 
 import re
 from collections.abc import Mapping
@@ -14,11 +14,14 @@ _NO = dict.fromkeys(("no", "false", "off", "0"), "no")
 _LDAP_URL = (
     r"(ldaps?://([\w-]{1,63}(\.[\w-]{1,63})*\.?|\[[a-f\d:]+\])(:\d{1,5})?|ldapi://[\w%.-]*)/?"
 )
-Kind = TypeVar("Kind", bound="Section")
+SectionType = TypeVar("SectionType", bound="Section")
 
 
-def _one_of(default: str, *more: str) -> Any:
-    return field(default=default, metadata={"words": _YES | _NO | {word: word for word in more}})
+def _yes_no_field(default: str, *other_words: str) -> Any:
+    """Return a field that takes yes or no in any usual spelling, or one of the other words."""
+    return field(
+        default=default, metadata={"words": _YES | _NO | {word: word for word in other_words}}
+    )
 
 
 def is_loopback(url: str) -> bool:
@@ -28,30 +31,38 @@ def is_loopback(url: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Section:
-    """Each field is the variable FAIRWAY_<KIND>_<FIELD>."""
+    """A group of settings, in which each field is the variable FAIRWAY_<KIND>_<FIELD>."""
 
     kind: ClassVar[str]
 
     @classmethod
     def variable(cls, name: str) -> str:
+        """Return the name of a field's variable."""
         return f"FAIRWAY_{cls.kind}_{name}".upper()
 
     @classmethod
-    def read(cls: type[Kind], variables: Mapping[str, str]) -> Kind:
-        known, values = {cls.variable(each.name): each for each in fields(cls)}, {}
+    def read(cls: type[SectionType], variables: Mapping[str, str]) -> SectionType:
+        """Build the section from the environment.
+
+        Raises ValueError for a bad or unknown variable.
+        """
+        known = {cls.variable(spec.name): spec for spec in fields(cls)}
+        values = {}
         for name, text in variables.items():
             if name.startswith(cls.variable("")) and text.strip():
                 if name not in known:  # A misspelt restriction must not let everybody in.
                     raise ValueError(f"there is no {name}{suggestion(name, known)}")
-                values[known[name].name] = _value(name, known[name], text)
-        for name, each in known.items():
-            if each.default is MISSING and each.name not in values:
+                values[known[name].name] = _parse_value(name, known[name], text)
+        for name, spec in known.items():
+            if spec.default is MISSING and spec.name not in values:
                 raise ValueError(f"{name} must be set too")
         return cls(**values)
 
 
-def _value(name: str, spec: "Field[Any]", text: str) -> Any:
-    text = text.strip() if spec.repr else text  # Spaces may belong to a secret.
+def _parse_value(name: str, spec: "Field[Any]", text: str) -> Any:
+    is_secret = not spec.repr
+    if not is_secret:  # Spaces may be part of a secret.
+        text = text.strip()
     if words := spec.metadata.get("words"):
         if text.lower() not in words:
             raise ValueError(f"{name} is {' or '.join(dict.fromkeys(words.values()))}, not {text}")
@@ -72,6 +83,8 @@ def _value(name: str, spec: "Field[Any]", text: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class LockOut(Section):
+    """How many failed sign-ins lock a name or an address out, and for how long."""
+
     kind = "lockout"
 
     failures: int = 5
@@ -81,9 +94,9 @@ class LockOut(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Section):
-    """What vouches for people, with the admin's rules for them."""
+    """An external source of identities, with the admin's rules for the people in it."""
 
-    noun: ClassVar[str]
+    noun: ClassVar[str]  # What messages call the source.
 
     ca_file: str = ""
     name: str = ""
@@ -92,19 +105,25 @@ class Source(Section):
     account_pattern: str = ""
     project_pattern: str = ""
     require_group: str = ""
-    adopt: str = _one_of("no", "all")
-    new_users: str = _one_of("yes")
+    adopt: str = _yes_no_field("no", "all")
+    new_users: str = _yes_no_field("yes")
 
 
-def kept_part(pattern: str, text: str) -> str:
-    """Nothing, unless the whole text fits the pattern."""
-    found = re.fullmatch(pattern or "(.*)", text, re.IGNORECASE | re.ASCII)
-    return (found and found[1]) or ""
+def extract_by_pattern(pattern: str, text: str) -> str:
+    """Return the pattern's one group if the whole text matches, and otherwise "".
+
+    An empty pattern keeps the whole text.
+    """
+    match = re.fullmatch(pattern or "(.*)", text, re.IGNORECASE | re.ASCII)
+    return (match and match[1]) or ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Directory(Source):
-    kind, noun = "ldap", "the directory"
+    """The settings of an LDAP directory."""
+
+    kind = "ldap"
+    noun = "the directory"
 
     url: str
     base: str
@@ -113,7 +132,7 @@ class Directory(Source):
     name: str = "uid"
     bind_dn: str = ""
     bind_password: str = field(default="", repr=False)
-    start_tls: str = _one_of("")
+    start_tls: str = _yes_no_field("")
 
     def __post_init__(self) -> None:
         for url in self.urls:
@@ -138,13 +157,17 @@ class Directory(Source):
         return self.url.replace(",", " ").split()
 
     def starts_tls(self, url: str) -> bool:
+        """Return whether to use StartTLS. By default it is used on ldap:// except to loopback."""
         is_wanted = self.start_tls == "yes" if self.start_tls else not is_loopback(url)
         return is_wanted and urlsplit(url).scheme == "ldap"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provider(Source):
-    kind, noun = "oidc", "the identity provider"
+    """The settings of an OpenID Connect provider."""
+
+    kind = "oidc"
+    noun = "the identity provider"
 
     issuer: str
     client_id: str
@@ -153,23 +176,28 @@ class Provider(Source):
     scopes: str = "openid profile email"
     name: str = "preferred_username"
     groups: str = "groups"
-    omits_empty_groups: str = _one_of("no")
+    omits_empty_groups: str = _yes_no_field("no")
 
     def __post_init__(self) -> None:
-        if not is_safe_address(self.issuer):
+        if not is_secure_url(self.issuer):
             raise ValueError("FAIRWAY_OIDC_ISSUER is such as https://id.example.org/realms/main")
 
 
-def is_safe_address(url: str) -> bool:
+def is_secure_url(url: str) -> bool:
+    """Return whether a URL is HTTPS, or is HTTP to loopback."""
     parts = urlsplit(url)
-    return bool(parts.hostname) and parts.scheme in ("https", "http")[: 1 + is_loopback(url)]
+    schemes = ("https", "http") if is_loopback(url) else ("https",)
+    return bool(parts.hostname) and parts.scheme in schemes
 
 
 def sources(variables: Mapping[str, str]) -> dict[str, Source]:
-    """Each is off without its first variable, so that one line turns it off."""
-    switches: dict[type[Source], str] = {Directory: "url", Provider: "issuer"}
+    """Return the enabled sources by kind.
+
+    A source is off without its URL or issuer, so that removing one line turns it off.
+    """
+    main_fields: dict[type[Source], str] = {Directory: "url", Provider: "issuer"}
     return {
         source.kind: source.read(variables)
-        for source, name in switches.items()
+        for source, name in main_fields.items()
         if variables.get(source.variable(name), "").strip()
     }

@@ -1,4 +1,4 @@
-"""Keeping up with the directory, for the many users who seldom sign in to the portal."""
+"""Synchronises users with the LDAP directory, since many seldom sign in to the portal."""
 
 import logging
 import math
@@ -17,37 +17,56 @@ from scheduling.config import user_rules
 from scheduling.db.locking import scheduler_lock
 
 log = logging.getLogger(__name__)
+_SCHEDULE_NAME = "directory"
+_TASK_PATH = f"{__name__}.in_background"
 EVERY_MINUTES = 15
-WORK_SECONDS = 20  # Mail waits meanwhile. The next run begins with those who were left.
+# The time limit of a background run, during which mail waits. The next run starts with the users
+# who were left.
+WORK_SECONDS = 20
 
 
 class Result(NamedTuple):
+    """How many users a run compared, and the names of those it disabled."""
+
     checked: int
     disabled: list[str]
 
 
-def keep_scheduled() -> None:
-    task = {"func": f"{__name__}.in_background", "minutes": EVERY_MINUTES}
-    if not Schedule.objects.filter(name="directory", func=task["func"]).exists():
+def ensure_scheduled() -> None:
+    """Create the periodic task if the site has none. The first sign-in through LDAP does this."""
+    if not Schedule.objects.filter(name=_SCHEDULE_NAME).exists():
+        task = {"func": _TASK_PATH, "schedule_type": Schedule.MINUTES, "minutes": EVERY_MINUTES}
         with scheduler_lock():
-            task["schedule_type"] = Schedule.MINUTES
-            Schedule.objects.update_or_create(name="directory", defaults=task)
+            Schedule.objects.get_or_create(name=_SCHEDULE_NAME, defaults=task)
+
+
+def update_schedule() -> None:
+    """Point an existing periodic task at this release's function.
+
+    django-q2 stores the function's dotted path, which an earlier release may have spelt otherwise.
+    """
+    Schedule.objects.filter(name=_SCHEDULE_NAME).exclude(func=_TASK_PATH).update(func=_TASK_PATH)
 
 
 def in_background() -> None:
-    """A django-q2 task."""
-    if isinstance(source := configured().get("ldap"), Directory):
+    """Synchronise for a limited time, as a periodic django-q2 task."""
+    source = configured().get("ldap")
+    if isinstance(source, Directory):
         try:
             sync(source, seconds=WORK_SECONDS)
-        except Unusable as why:
-            log.error("Users were not compared with the directory: %s", why)
+        except Unusable as error:
+            log.error("Users were not compared with the directory: %s", error)
 
 
 def _disable(user: User) -> bool:
-    """The last admin stays active, so that `fairway login-link` can still let someone in."""
-    if user.is_superuser and (why := user_rules.why_needed_as_admin(user)):
-        revocation.end_everything(user)
-        log.error("%s has left the directory, and is signed out but not disabled. %s", user, why)
+    """Disable a user, and return whether that was done.
+
+    The last admin is only signed out, so that `fairway login-link` can still let someone in.
+    """
+    reason = user_rules.why_needed_as_admin(user) if user.is_superuser else ""
+    if reason:
+        revocation.revoke_all(user)
+        log.error("%s has left the directory, and is signed out but not disabled. %s", user, reason)
         return False
     user.is_active = False
     user.save()
@@ -56,36 +75,49 @@ def _disable(user: User) -> bool:
 
 
 def sync(source: Directory, *, seconds: float = math.inf, force: bool = False) -> Result:
-    """Raises Unusable."""
+    """Update linked users from the directory, and disable those who have left it or its groups.
+
+    The users who were compared longest ago come first. Raises SourceError if the directory cannot
+    be used or, without `force`, if most users seem to have left.
+    """
     from portal.sign_on import directory
 
     deadline = time.monotonic() + seconds
     linked = Identity.objects.filter(kind="ldap", user__is_active=True).exclude(subject="")
     subjects = list(linked.order_by(F("seen_at").asc()).values_list("subject", flat=True))
     people: dict[str, Person] = {}
-    with directory.visit(source) as visit:
-        entries = visit.entries(subjects)
+    with directory.visit(source) as client:
+        entries = client.entries(subjects)
         for subject in subjects:
             if subject in entries and time.monotonic() < deadline:
-                people[subject] = visit.person(entries[subject])
-    gone = {subject for subject in subjects if subject not in entries}
-    known = {subject: p for subject, p in people.items() if not p.why_groups_unknown}
-    outside = {subject for subject, person in known.items() if not person.has_required_group}
-    looks_wrong = len(gone) > max(1, len(subjects) / 2) or len(outside) > max(1, len(known) / 2)
+                people[subject] = client.person(entries[subject])
+    departed = {subject for subject in subjects if subject not in entries}
+    with_groups = {
+        subject: person for subject, person in people.items() if not person.why_groups_unknown
+    }
+    unauthorised = {
+        subject for subject, person in with_groups.items() if not person.has_required_group
+    }
+    looks_wrong = len(departed) > max(1, len(subjects) / 2) or len(unauthorised) > max(
+        1, len(with_groups) / 2
+    )
     if looks_wrong and not force:
+        count = len(departed | unauthorised)
         raise Unusable(
-            f"{len(gone | outside)} of {len(subjects)} users seem to have left, so nothing was "
+            f"{count} of {len(subjects)} users seem to have left, so nothing was "
             "changed: check the settings or, if it is so, run `fairway sync-directory --force`"
         )
-    disabled, rules = [], groups.Rules()
-    for subject in (*gone, *people):
-        with provisioning.signed_by(source), scheduler_lock():
-            if not (identity := linked.select_related("user").filter(subject=subject).first()):
+    disabled = []
+    rules = groups.Rules()
+    for subject in (*departed, *people):
+        with provisioning.audited_as(source), scheduler_lock():
+            identity = linked.select_related("user").filter(subject=subject).first()
+            if not identity:
                 continue
             if subject in people:
-                provisioning.bring_up_to_date(identity, people[subject], rules)
-            if (subject in gone or subject in outside) and _disable(identity.user):
+                provisioning.update_user(identity, people[subject], rules)
+            if (subject in departed or subject in unauthorised) and _disable(identity.user):
                 disabled.append(identity.user.username)
         if time.monotonic() > deadline + seconds:
             break
-    return Result(len(gone) + len(people), sorted(disabled))
+    return Result(len(departed) + len(people), sorted(disabled))

@@ -1,6 +1,6 @@
-"""Slowing whoever guesses passwords. django-axes keeps the count.
+"""Locks out password guessers. django-axes counts the failures.
 
-A name is locked at one address only, so that nobody can lock another out everywhere.
+A name is locked at one address only, so that nobody can lock another user out everywhere.
 """
 
 import ipaddress
@@ -24,12 +24,15 @@ log = logging.getLogger(__name__)
 
 
 def plain_name(text: str) -> str:
-    """The spellings that sign in as one name share one count."""
+    """Normalise a user name, so that all spellings that sign in as one user share one count."""
     return printable(unicodedata.normalize("NFKC", text[:150])).strip().lower()[:150]
 
 
 def plain_address(text: str) -> str:
-    """One host on IPv6 has a whole /64 to choose from. Raises ValueError."""
+    """Normalise an IP address. Raises ValueError.
+
+    An IPv6 address is reduced to its /64, since one host can choose from all of that.
+    """
     address = ipaddress.ip_address(text)
     if isinstance(address, ipaddress.IPv4Address):
         return str(address)
@@ -37,10 +40,12 @@ def plain_address(text: str) -> str:
 
 
 def name_in(request: HttpRequest, credentials: dict[str, Any] | None) -> str:
+    """Return the normalised name of a sign-in attempt, for django-axes."""
     return plain_name((credentials or request.POST).get("username") or "")
 
 
 def address_of(request: HttpRequest) -> str:
+    """Return the normalised address of a request's client."""
     try:
         return plain_address(request.META.get("REMOTE_ADDR", ""))
     except ValueError:
@@ -48,52 +53,58 @@ def address_of(request: HttpRequest) -> str:
 
 
 def recent() -> "QuerySet[Any]":
+    """Return the records of failed sign-ins that still count."""
     since = timezone.now() - timedelta(minutes=settings.LOCK_OUT.minutes)
-    found: QuerySet[Any] = AccessAttempt.objects.filter(attempt_time__gte=since)
-    return found
+    attempts: QuerySet[Any] = AccessAttempt.objects.filter(attempt_time__gte=since)
+    return attempts
 
 
-def _count(**about: str) -> int:
-    return recent().filter(**about).aggregate(sum=Sum("failures_since_start"))["sum"] or 0
+def _count_failures(**lookup: str) -> int:
+    return recent().filter(**lookup).aggregate(sum=Sum("failures_since_start"))["sum"] or 0
 
 
 def is_locked(name: str, address: str) -> bool:
+    """Return whether this name at this address, or the address as a whole, is locked out."""
     return bool(
-        _count(username=name, ip_address=address) >= settings.LOCK_OUT.failures
-        or _count(ip_address=address) >= settings.LOCK_OUT.address_failures
+        _count_failures(username=name, ip_address=address) >= settings.LOCK_OUT.failures
+        or _count_failures(ip_address=address) >= settings.LOCK_OUT.address_failures
     )
 
 
 def lift(failures: "QuerySet[Any]") -> int:
+    """Delete these records of failures, note that in the audit log, and return their number."""
     rows = list(failures)
     for row in rows:
         LogEntry.objects.log_create(
             row,
             action=LogEntry.Action.DELETE,
-            object_repr=f"of {_known(row.username)} from {row.ip_address}",
+            object_repr=f"of {_loggable_name(row.username)} from {row.ip_address}",
             changes={"failures": [str(row.failures_since_start), "None"]},
         )
         row.delete()
     return len(rows)
 
 
-def _known(name: str) -> str:
-    """What is no user's name may be a password in the wrong field, and so is not kept."""
+def _loggable_name(name: str) -> str:
+    """Return the name if it is a user's. Any other may be a password typed in the wrong field."""
     return name if User.objects.filter(username__iexact=name).exists() else "an unknown name"
 
 
 class Handler(AxesDatabaseHandler):  # type: ignore[misc]
-    """It adds a limit for each address, against trying one password on many names."""
+    """django-axes's handler, with an added limit for each address.
+
+    That limit stops one password from being tried on many names.
+    """
 
     def is_locked(self, request: HttpRequest, credentials: dict[str, Any] | None = None) -> bool:
         return is_locked(name_in(request, credentials), address_of(request))
 
     def user_login_failed(
-        self, sender: object, credentials: dict[str, Any], request: Any = None, **more: Any
+        self, sender: object, credentials: dict[str, Any], request: Any = None, **kwargs: Any
     ) -> None:
-        was_locked = request.axes_locked_out
-        super().user_login_failed(sender, credentials, request, **more)
+        was_locked = self.is_locked(request, credentials)
+        super().user_login_failed(sender, credentials, request, **kwargs)
         if not was_locked:
             name, address = name_in(request, credentials), address_of(request)
-            result = ", which is now locked out" * is_locked(name, address)
-            log.warning("Failed sign-in as %s from %s%s", _known(name), address, result)
+            result = ", which is now locked out" if is_locked(name, address) else ""
+            log.warning("Failed sign-in as %s from %s%s", _loggable_name(name), address, result)

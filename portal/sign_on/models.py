@@ -1,3 +1,5 @@
+"""The models of sign-on: external identities, group rules, and one-time links."""
+
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.db import models
@@ -10,14 +12,15 @@ KINDS = (("ldap", "LDAP"), ("oidc", "OpenID Connect"))
 
 
 def configured() -> dict[str, Source]:
+    """Return the site's enabled sources, by kind ("ldap" or "oidc")."""
     return settings.SIGN_ON_SOURCES
 
 
 class Identity(models.Model):
-    """Who a user is to the directory or the provider.
+    """The link between a user and their entry in the directory or the provider.
 
-    Names change hands, so it is found by issuer and subject. One that an admin has entered has
-    neither yet, and takes those of the first person who signs in under its name.
+    Names can pass to other people, so an identity is found by issuer and subject. One that an admin
+    has entered has neither yet, and takes those of the first person who signs in under its name.
     """
 
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="identities")
@@ -45,18 +48,21 @@ class Identity(models.Model):
         return f"{self.user} as {self.name} by {self.get_kind_display()}"
 
     @classmethod
-    def in_force(cls, user: User) -> "models.QuerySet[Identity]":
-        """A site that has turned a source off may give its users passwords."""
+    def enabled_for(cls, user: User) -> "models.QuerySet[Identity]":
+        """Return the user's identities in the sources that are enabled.
+
+        A site that has turned a source off may give that source's users passwords.
+        """
         return cls.objects.filter(user=user, kind__in=configured()).order_by("kind")
 
     @classmethod
     def linked(cls, user: User) -> "models.QuerySet[Identity]":
-        """Those that have taken the place of the user's password."""
-        return cls.in_force(user).exclude(subject="")
+        """Return the identities that the user has signed in with, which replace a password."""
+        return cls.enabled_for(user).exclude(subject="")
 
 
 class GroupRule(models.Model):
-    """The people of a group are members of a project."""
+    """A rule that makes the people in a group members, or leads, of a project."""
 
     kind = models.CharField("source", max_length=4, choices=KINDS)
     group = models.CharField(max_length=300, help_text="Its name there, such as hpc-ocean.")
@@ -73,18 +79,18 @@ class GroupRule(models.Model):
 
 
 class Grant(models.Model):
-    """What groups have done to a membership, which is all that they may undo."""
+    """A record of what group rules did to a membership, which is all that they may undo."""
 
     membership = models.OneToOneField(Membership, models.CASCADE, related_name="grant")
-    made = models.BooleanField(default=False)
-    made_lead = models.BooleanField(default=False)
+    made = models.BooleanField(default=False)  # A rule created the membership.
+    made_lead = models.BooleanField(default=False)  # A rule made the member a lead.
 
     def __str__(self) -> str:
         return f"{self.membership}, by a group"
 
 
 class ResetLink(Secret):
-    """One that was mailed. Django's token is good only while its row is here."""
+    """A password reset link that was mailed. Django's token is valid only while this row exists."""
 
 
 class AddressLink(Secret):
@@ -93,4 +99,4 @@ class AddressLink(Secret):
     address = models.EmailField()
 
 
-LINKS = (LoginLink, ResetLink, AddressLink)  # Each works once.
+LINKS = (LoginLink, ResetLink, AddressLink)  # The models of links that work only once.

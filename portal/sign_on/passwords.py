@@ -1,4 +1,4 @@
-"""Who may have a password of Fairway's own, and the mail with which they choose a new one."""
+"""Decides who may have a local password, and mails the links for resetting one."""
 
 import logging
 from datetime import timedelta
@@ -21,24 +21,30 @@ MAILS_AN_HOUR = 3  # To one user.
 
 
 def keeper_of(user: User) -> str:
-    """What has the user's password, or is to have it. Nothing, if that is Fairway."""
-    if identity := Identity.in_force(user).first():
+    """Return the name of the source that manages, or is to manage, the user's password.
+
+    The result is "" if Fairway does.
+    """
+    if identity := Identity.enabled_for(user).first():
         return configured()[identity.kind].noun
-    waiting = (source.noun for source in configured().values() if may_adopt(source, user))
-    return "" if user.has_usable_password() else next(waiting, "")
+    adopters = (source.noun for source in configured().values() if may_adopt(source, user))
+    return "" if user.has_usable_password() else next(adopters, "")
 
 
 def is_staff_without_password(user: User) -> bool:
-    """An admin who has chosen to have no password is not given one by mail."""
+    """Return whether the user is an admin with no password, who is never given one by mail."""
     return (user.is_staff or user.is_superuser) and not user.has_usable_password()
 
 
 def may_reset(user: User) -> bool:
+    """Return whether a reset link may be mailed to the user."""
     is_reachable = user.is_active and bool(user.email)
     return is_reachable and not is_staff_without_password(user) and not keeper_of(user)
 
 
 class Tokens(PasswordResetTokenGenerator):
+    """Django's reset tokens, made valid only while their `ResetLink` exists."""
+
     def check_token(self, user: User | None, token: str | None) -> bool:
         if not (user and token and may_reset(user) and super().check_token(user, token)):
             return False
@@ -46,29 +52,30 @@ class Tokens(PasswordResetTokenGenerator):
 
 
 def mail_reset_links(name_or_address: str) -> None:
-    """A django-q2 task, so that the page takes as long whoever is named.
+    """Mail a reset link to each user with this name or address, as a django-q2 task.
 
-    It is no row of Mail, which staff can read. If sending fails, django-q2 tries twice more.
+    As a task, it does not let the page's timing reveal who exists. The message bypasses the Mail
+    table, which staff can read. If sending fails, django-q2 tries twice more.
     """
     lifetime = timedelta(seconds=settings.PASSWORD_RESET_TIMEOUT)
     ResetLink.objects.filter(created_at__lt=timezone.now() - lifetime).delete()
     named = Q(username__iexact=name_or_address) | Q(email__iexact=name_or_address)
     for user in filter(may_reset, User.objects.filter(named)):
         if ResetLink.objects.filter(user=user).count() < MAILS_AN_HOUR:
-            token = Tokens().make_token(user)  # Within one second, it is the same.
+            token = Tokens().make_token(user)  # Two tokens made in the same second are equal.
             link, is_new = ResetLink.objects.get_or_create(
                 user=user, digest=ResetLink.digest_of(token)
             )
             try:
                 if is_new:
-                    _letter(user, token).send()
+                    _reset_message(user, token).send()
             except OSError as error:
                 link.delete()
                 log.error("The mail for %s's new password was not sent: %s", user, error)
                 raise
 
 
-def _letter(user: User, token: str) -> EmailMessage:
+def _reset_message(user: User, token: str) -> EmailMessage:
     route = reverse("new-password", args=[urlsafe_base64_encode(b"%d" % user.pk), token])
     body = (
         f"To choose a new password for {user.username}, open this link. It works once, within an "

@@ -1,4 +1,4 @@
-"""What the directory or the provider says of someone, and the two ways in which asking can fail."""
+"""What a source reports about a person, and the two errors that signing in can raise."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from portal.sign_on.config import Source
 
 @dataclass(frozen=True, kw_only=True)
 class Person:
+    """A person as the directory or the provider describes them."""
+
     source: Source
     issuer: str = ""
     subject: str
@@ -14,21 +16,21 @@ class Person:
     email: str = ""
     first_name: str = ""
     last_name: str = ""
-    account: str = ""  # The value that the admin's rule points to.
+    account: str = ""  # The attribute or claim from which the Unix account is derived.
     uid: int | None = None
     groups: frozenset[str] = frozenset()
-    why_groups_unknown: str = ""  # If there is a reason, `groups` is empty and says nothing.
+    why_groups_unknown: str = ""  # If this is set, `groups` is empty and means nothing.
 
     @property
     def has_required_group(self) -> bool:
-        """False while a group is required and the person's groups are unknown."""
-        wanted = {name.strip().lower() for name in self.source.require_group.split(",")} - {""}
-        return not wanted or any(group.lower() in wanted for group in self.groups)
+        """Whether the person is in a required group, if any is. Unknown groups do not count."""
+        required = {name.strip().lower() for name in self.source.require_group.split(",")} - {""}
+        return not required or any(group.lower() in required for group in self.groups)
 
 
 class NotLetIn(Exception):
-    """They have shown who they are. The text is a sentence for them."""
+    """The person has proved who they are, but may not sign in. The text is a sentence for them."""
 
 
 class Unusable(Exception):
-    """The source is away, or set up wrongly. The text is for the admin."""
+    """The source is unreachable or misconfigured. The text is for the admin."""

@@ -1,4 +1,4 @@
-"""The part of Django's settings that is about signing in."""
+"""The Django settings for signing in, which portal/settings.py includes."""
 
 import os
 from datetime import timedelta
@@ -6,7 +6,7 @@ from typing import Any
 
 from portal.sign_on import config
 
-# Every session names this one, however its user came in.
+# Every session records this backend, however its user signed in.
 SESSION_BACKEND = "django.contrib.auth.backends.ModelBackend"
 SOURCES = config.sources(os.environ)
 LOCK_OUT = config.LockOut.read(os.environ)
