@@ -1,3 +1,3 @@
-"""The Django project, and all that a person touches."""
+"""The Django project: the web portal, the API, the user commands and the `fairway` program."""
 
 VERSION = "0.1.0"

@@ -1,4 +1,4 @@
-"""`python -m portal` is `fairway`."""
+"""Makes `python -m portal` run the `fairway` command."""
 
 from portal.cli import main
 

@@ -1,4 +1,4 @@
-"""The backend that all mail goes through. A rehearsal has real users, and must reach none."""
+"""The email backend that all mail goes through."""
 
 from typing import Any
 
@@ -11,6 +11,10 @@ from scheduling.mail.files import OneFileEach
 
 
 def backend(**options: Any) -> BaseEmailBackend:
+    """Return the configured backend or, on a rehearsal site, one that only writes files.
+
+    A rehearsal is a copy of a site with its real users, and must send mail to none of them.
+    """
     if Rehearsal.objects.exists():
         return OneFileEach(**options)
     chosen: BaseEmailBackend = get_connection(settings.CHOSEN_EMAIL_BACKEND, **options)

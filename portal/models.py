@@ -1,10 +1,10 @@
-"""What the database holds about the controllers, and about this copy of the site."""
+"""The portal's own models: the failures of controllers' processes, and the rehearsal flag."""
 
 from django.db import models
 
 
 class ProcessFault(models.Model):
-    """A part of a controller that is failing now. See monitoring/controllers.py."""
+    """A process of a controller that is failing now. See monitoring/controllers.py."""
 
     controller = models.TextField()
     part = models.TextField()
@@ -18,7 +18,7 @@ class ProcessFault(models.Model):
 
 
 class Rehearsal(models.Model):
-    """It has a row if this database was made by `fairway restore --rehearsal`."""
+    """A flag: the table has a row if this database was made by `fairway restore --rehearsal`."""
 
     restored_at = models.DateTimeField(auto_now_add=True)
 

@@ -20,10 +20,11 @@ home.make()
 FAIRWAY_HOME = home.HOME
 PRIVATE_DIR = home.PRIVATE
 COMMANDS_DIR = home.COMMANDS
-CLIENT = Path(__file__).parent / "client"  # Its source, which nodes get with the agent.
+CLIENT = Path(__file__).parent / "client"  # The client's source, which nodes get with the agent.
 SSH_KEY_FILE = home.PRIVATE / "ssh_key"
 
-if not (_secret := home.PRIVATE / "secret").exists():
+_secret = home.PRIVATE / "secret"
+if not _secret.exists():
     create_once(_secret, secrets.token_urlsafe(50).encode())
 SECRET_KEY = _secret.read_text()
 
@@ -32,11 +33,12 @@ SITE_URL = site_url.clean(home.URL) if home.URL else ""
 if SITE_URL:
     ALLOWED_HOSTS.append(site_url.host(SITE_URL))
     CSRF_TRUSTED_ORIGINS = [SITE_URL]
-# A site in production. gunicorn takes a request's scheme from a proxy on this host, and no other.
+# An HTTPS URL marks a production site. gunicorn takes a request's scheme from a proxy on this host,
+# and from no other.
 IS_DEPLOYED = SITE_URL.startswith("https:")
 SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = IS_DEPLOYED
 SECURE_SSL_HOST = SITE_URL.partition("://")[2] or None
-SECURE_HSTS_SECONDS = 365 * 86400 * IS_DEPLOYED
+SECURE_HSTS_SECONDS = 365 * 86400 if IS_DEPLOYED else 0
 SECURE_HSTS_INCLUDE_SUBDOMAINS = env.bool("FAIRWAY_HSTS_SUBDOMAINS", default=True)
 SECURE_HSTS_PRELOAD = SECURE_HSTS_INCLUDE_SUBDOMAINS
 if not SECURE_HSTS_INCLUDE_SUBDOMAINS:
@@ -78,7 +80,8 @@ MIDDLEWARE = [
     "portal.pages.idempotency.ActOnce",
     *sign_on.MIDDLEWARE,
 ]
-AUDITLOG_USE_FK_STRING_REPRESENTATION = True  # A name outlasts its row; an id does not.
+# The audit log keeps names, which stay meaningful after their rows are deleted.
+AUDITLOG_USE_FK_STRING_REPRESENTATION = True
 
 _database: dict[str, Any] = {
     "ENGINE": "django.db.backends.sqlite3",
@@ -93,7 +96,7 @@ if "sqlite" in _database.get("ENGINE", ""):
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
     }
 else:
-    # For db/prepared_queries.py alone.
+    # This affects only scheduling/db/prepared_queries.py.
     _database.setdefault("OPTIONS", {}).setdefault("prepare_threshold", 1)
 DATABASES = {"default": {**_database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 
@@ -105,7 +108,7 @@ Q_CLUSTER = {
     "timeout": 90,
     "retry": 120,
     "max_attempts": 3,
-    "recycle": 10**9,  # A worker that leaves makes the whole cluster start again.
+    "recycle": 10**9,  # Never replace a worker: the exit of one restarts the whole cluster.
     "save_limit": -1,
     "catch_up": False,
     "poll": 0.2,
@@ -126,7 +129,8 @@ if _url := env("FAIRWAY_EMAIL_URL", default=""):
     if _mail.get("EMAIL_USE_SSL"):
         EMAIL_PORT = 465
     globals().update({name: value for name, value in _mail.items() if value})
-CHOSEN_EMAIL_BACKEND, EMAIL_BACKEND = EMAIL_BACKEND, "portal.mail.backend"
+CHOSEN_EMAIL_BACKEND = EMAIL_BACKEND
+EMAIL_BACKEND = "portal.mail.backend"  # It uses the chosen one, except on a rehearsal site.
 
 # An installed wheel has the templates and static files inside this package.
 _here = Path(__file__).parent
@@ -159,7 +163,8 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword", "UserAttributeSimilarity")
 ]
-SIGN_ON_SOURCES, LOCK_OUT = sign_on.SOURCES, sign_on.LOCK_OUT
+SIGN_ON_SOURCES = sign_on.SOURCES
+LOCK_OUT = sign_on.LOCK_OUT
 globals().update(sign_on.SETTINGS)
 
 REST_FRAMEWORK = {
@@ -200,6 +205,6 @@ LOGGING = {
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
         "django-q": {"handlers": ["file"], "level": "WARNING", "propagate": False},
-        "paramiko": {"level": "CRITICAL"},  # The loop logs each link's trouble itself, once.
+        "paramiko": {"level": "CRITICAL"},  # The loop logs each link's failure itself, once.
     },
 }

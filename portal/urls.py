@@ -1,4 +1,4 @@
-"""Each module of pages, and of the API, has its own routes."""
+"""The root URL configuration. Each module of pages, and of the API, defines its own routes."""
 
 from django.contrib import admin
 from django.urls import include, path

@@ -1,4 +1,4 @@
-"""The web server's entry point. One Unix socket serves the commands, and all else the portal."""
+"""The web server's WSGI entry point."""
 
 import os
 import socket
@@ -16,6 +16,7 @@ from portal.server import proxy  # noqa: E402
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    """Send calls on the command socket to the command server, and all other requests to Django."""
     peer = environ.get("gunicorn.socket")
     if peer and peer.family == socket.AF_UNIX:
         if os.path.basename(peer.getsockname()) == home.SOCKET.name:

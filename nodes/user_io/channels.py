@@ -29,8 +29,26 @@ SHORT_WAIT_SECONDS = 0.25  # A thread releases its worker slot before it waits l
 RETRY_SECONDS = 5
 MAX_FRAME_BYTES = 64 * 1024**2
 
-# portal/server/worker_pool.py sets this. It returns False if too many threads are waiting already.
-release_worker_slot: Callable[[], bool] = lambda: True  # noqa: E731
+_slot_releaser: Callable[[], bool] | None = None
+
+
+def register_slot_releaser(releaser: Callable[[], bool]) -> None:
+    """Set the function that `release_worker_slot` calls in this process.
+
+    The web server's thread pool is in portal/server/worker_pool.py, a layer above this package, so
+    it cannot be imported here. Each web worker registers the pool's function as it starts.
+    """
+    global _slot_releaser
+    _slot_releaser = releaser
+
+
+def release_worker_slot() -> bool:
+    """Let another thread take this one's slot in the web server, before a long wait.
+
+    Returns False if too many threads are waiting already. Any other process has no slots, and there
+    this does nothing.
+    """
+    return _slot_releaser() if _slot_releaser else True
 
 
 class FileOperationError(NodeError):

@@ -1,1 +1,1 @@
-"""The Django admin site itself. The admins of the models are in scheduling/admin."""
+"""The Django admin site. The admin classes of the models are in scheduling/admin."""

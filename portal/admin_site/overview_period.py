@@ -1,4 +1,4 @@
-"""The period of the site's overview, as its page and its API take it."""
+"""The form for the period of the site overview, which its page and its API share."""
 
 from datetime import timedelta
 from typing import Any
@@ -9,14 +9,17 @@ from portal.projects.permissions import Period
 from scheduling.accounting import days
 from scheduling.reports.overview import MAX_DAYS
 
-USUAL_DAYS = 30
+DEFAULT_DAYS = 30
 
 
 class SitePeriod(Period):
+    """A period that ends today at the latest, and defaults to the last 30 days."""
+
     def clean(self) -> dict[str, Any]:
-        given, today = super().clean(), days.today()
+        given = super().clean()
+        today = days.today()
         until = min(given.get("until") or today, today)
-        since = given.get("since") or until - timedelta(days=USUAL_DAYS - 1)
+        since = given.get("since") or until - timedelta(days=DEFAULT_DAYS - 1)
         if since > until:
             raise forms.ValidationError("The period has not begun yet.")
         if (until - since).days >= MAX_DAYS:

@@ -1,5 +1,5 @@
-"""Saving a running site in one file, and bringing it back. docs/backups.md has the format."""
+"""Backs up a running site into one file, and restores it. docs/backups.md describes the format."""
 
 
 class BackupError(Exception):
-    """One message, which names the cause."""
+    """A backup or restore has failed. The message names the cause."""

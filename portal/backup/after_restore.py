@@ -1,4 +1,8 @@
-"""The world has gone on since a backup. These are the changes that let its site rejoin it."""
+"""Adjusts a freshly restored database for all that has happened since the backup was made.
+
+Nodes may have run more jobs, ids and job numbers have been given out, and one-time links may have
+been used. The functions here return notes for the admin.
+"""
 
 import os
 import time
@@ -30,48 +34,54 @@ from scheduling.mail import people
 from scheduling.models import Attempt, Inbox, Mail, SchedulerState, Site, Task
 from scheduling.models.site import random_key
 
-NUMBERS_A_SECOND, SPARE_NUMBERS = 100, 10_000
+# Job numbers skip this many for each second since the backup, and then a safety margin.
+NUMBERS_A_SECOND = 100
+JOB_NUMBER_MARGIN = 10_000
 _MAY_START = WAITING | {State.ERROR, State.EXITING}
-_JOBS_AT_ONCE, _JOBS_NAMED = 2000, 200
+_HOLD_BATCH_SIZE = 2000
+_MAX_JOBS_NAMED = 200
 
 
 def for_service(header: Header) -> list[str]:
-    """Returns what the admin should know."""
-    notes = _tidy(header)
+    """Prepare the restored site to take over the real nodes, and return notes for the admin."""
+    notes = _clear_stale_state(header)
     last_attempt = Attempt.objects.aggregate(id=Max("id"))["id"] or 0
-    nodes, site_key = list(Node.objects.all()), Site.objects.get().key
-    notes += [note for node in nodes if node.local for note in _settle(node, header)]
-    memories = restore_query.ask(_as_they_were(header), site_key, last_attempt)
-    _leap(header.made_at, last_attempt, list(memories.values()))
-    if led := [node.name for node, memory in memories.items() if memory.is_led]:
+    nodes = list(Node.objects.all())
+    site_key = Site.objects.get().key
+    notes += [note for node in nodes if node.local for note in _adapt_local_node(node, header)]
+    histories = restore_query.ask(_nodes_with_old_spools(header), site_key, last_attempt)
+    _skip_used_ids(header.made_at, last_attempt, list(histories.values()))
+    if controlled := [node.name for node, history in histories.items() if history.is_led]:
         notes.append(
-            f"The site is still running elsewhere, with {hostlist.fold(led)}. "
+            f"The site is still running elsewhere, with {hostlist.fold(controlled)}. "
             "Stop it for good before you start this one."
         )
-    return notes + _hold_what_may_have_run(memories, header.made_at)
+    return notes + _hold_what_may_have_run(histories, header.made_at)
 
 
 def for_rehearsal(header: Header) -> list[str]:
-    """A site of its own, which cannot reach the real one's nodes, and starts no job."""
-    notes = _tidy(header)
+    """Make the restored site a separate one that cannot reach the real nodes and starts no job."""
+    notes = _clear_stale_state(header)
     Site.objects.update(key=random_key(), fence="")
     Node.objects.update(drained=True, comment="This site is a rehearsal", host_key="", spool="")
     Mail.objects.update(due_at=None)
     return [*notes, "This is a rehearsal: its nodes are drained, and it lacks the site's SSH key."]
 
 
-def _tidy(header: Header) -> list[str]:
+def _clear_stale_state(header: Header) -> list[str]:
+    """Delete or reset what was true only at the moment of the backup."""
     Inbox.objects.all().delete()  # A signal would be sent twice.
-    for links in LINKS:  # One may have been used since.
+    for links in LINKS:  # A one-time link may have been used since.
         links.objects.all().delete()
     SchedulerState.objects.update(listening_at=None)
     Node.objects.update(connected=False)
-    # A node that does not know an attempt may have run it and forgotten: it is never sent again.
+    # A node that does not know an attempt may have run it and forgotten it. Clearing the
+    # incarnation ensures that the attempt is never sent again.
     for pk, placement in list(Attempt.objects.filter(ended_at=None).values_list("pk", "placement")):
         unknown = [{**part, "incarnation": ""} for part in placement]
         Attempt.objects.filter(pk=pk).update(placement=unknown)
     advice = f"The site counted its days in {header.time_zone}: set FAIRWAY_TIME_ZONE to that."
-    return [advice] * (header.time_zone != settings.TIME_ZONE)
+    return [advice] if header.time_zone != settings.TIME_ZONE else []
 
 
 # Nodes that are reached without SSH
@@ -85,8 +95,10 @@ def _is_ours(spool: Path) -> bool:
     return os.path.isdir(spool) and spool.stat().st_uid == os.getuid()
 
 
-def _settle(node: Node, header: Header) -> list[str]:
-    row, spool = Node.objects.filter(pk=node.pk), _old_spool(node, header)
+def _adapt_local_node(node: Node, header: Header) -> list[str]:
+    """Drain a local node that cannot run users' jobs now, or keep its spool if that has jobs."""
+    row = Node.objects.filter(pk=node.pk)
+    spool = _old_spool(node, header)
     if os.getuid() != 0 and (node.facts.get("root") or settings.IS_DEPLOYED):
         audit.update(row, drained=True, comment="It is reached without SSH, and so without root")
         return [
@@ -104,103 +116,136 @@ def _settle(node: Node, header: Header) -> list[str]:
     ]
 
 
-def _as_they_were(header: Header) -> list[Node]:
-    """What a local node remembers is in the home that the site had."""
+def _nodes_with_old_spools(header: Header) -> list[Node]:
+    """Return the compute nodes to query.
+
+    A local node's history is in the site's former home, so its spool is pointed there, without
+    being saved.
+    """
     nodes = list(Node.objects.exclude(cpus=0))
     for node in nodes:
-        if node.local and _is_ours(spool := _old_spool(node, header)):
+        spool = _old_spool(node, header)
+        if node.local and _is_ours(spool):
             node.spool = str(spool)
     return nodes
 
 
-# Numbers
+# Ids and job numbers
 
 
-def _leap(
-    made_at: datetime, last_attempt: int, memories: list[restore_query.AttemptHistory]
+def _skip_used_ids(
+    made_at: datetime, last_attempt: int, histories: list[restore_query.AttemptHistory]
 ) -> None:
-    """Past all that may have been given since, by this site or by another restored before it.
+    """Advance the epoch, the attempt ids and the job numbers past any that may have been used.
 
-    The clock sees to that whichever nodes are away, and the nodes whatever the clock says.
+    This site, or another that was restored before it, may have used them since the backup. The
+    clock gives a bound even if nodes are unreachable, and the nodes' histories give one even if the
+    clock is wrong.
     """
-    scheduler_state, microseconds = SchedulerState.objects.get(), time.time_ns() // 1000
-    # Each attempt is made in some epoch, and far fewer than a million are made in a second.
-    seen = max([scheduler_state.epoch, last_attempt, *(memory.highest for memory in memories)])
-    SchedulerState.objects.update(epoch=(mark := max(microseconds, seen + RESTORE_ID_GAP)))
-    databases.current().set_last_id(Attempt, mark)
+    scheduler_state = SchedulerState.objects.get()
+    microseconds = time.time_ns() // 1000
+    # The time in microseconds is a safe id, since far fewer than a million attempts or epochs are
+    # made in a second.
+    highest_seen = max(
+        [scheduler_state.epoch, last_attempt, *(history.highest for history in histories)]
+    )
+    safe_id = max(microseconds, highest_seen + RESTORE_ID_GAP)
+    SchedulerState.objects.update(epoch=safe_id)
+    databases.current().set_last_id(Attempt, safe_id)
     seconds = max((timezone.now() - made_at).total_seconds(), 0)
     by_clock = scheduler_state.next_number + int(NUMBERS_A_SECOND * seconds)
-    number = max([by_clock, *(memory.job_number for memory in memories)])
-    SchedulerState.objects.update(next_number=number + SPARE_NUMBERS)
+    number = max([by_clock, *(history.job_number for history in histories)])
+    SchedulerState.objects.update(next_number=number + JOB_NUMBER_MARGIN)
 
 
 # Jobs that are not rerunnable
 
 
 def _hold_what_may_have_run(
-    memories: dict[Node, restore_query.AttemptHistory], made_at: datetime
+    histories: dict[Node, restore_query.AttemptHistory], made_at: datetime
 ) -> list[str]:
-    ran = defaultdict[int, list[int]](list)
-    for memory in memories.values():
-        for job_id, index in memory.started:
-            ran[job_id] += [] if index is None else [index]
-    doubts = {node.name: memory.doubt for node, memory in memories.items() if memory.doubt}
+    """Hold the waiting jobs that are not rerunnable and may have started since the backup.
+
+    A node's history shows which jobs it started. If any node's history is in doubt, every such job
+    is held.
+    """
+    started_tasks = defaultdict[int, list[int]](list)
+    for history in histories.values():
+        for job_id, index in history.started:
+            indices = started_tasks[job_id]  # It stays empty for a job that is not an array.
+            if index is not None:
+                indices.append(index)
+    doubts = {node.name: history.doubt for node, history in histories.items() if history.doubt}
     jobs = lookup.unfinished().filter(tasks__state__in=_MAY_START).distinct().order_by("id")
     owners = {
         job.id: job.owner_id
         for job in jobs.only("owner", "spec_json").iterator()
-        if (doubts or job.id in ran) and not (job.shape.rerunnable or job.shape.interactive)
+        if (doubts or job.id in started_tasks)
+        and not (job.shape.rerunnable or job.shape.interactive)
     }
     when = f"{timezone.localtime(made_at):%Y-%m-%d %H:%M %Z}"
     since = f"after the backup of {when}, from which the site was restored"
     # While there are doubts, all of an array is held, whichever of its tasks are known to have run.
-    certain = {pk for pk in owners if pk in ran and not (doubts and ran[pk])}
-    known = [lookup.Selection(pk, IndexSet.of(*ran[pk]) or None) for pk in sorted(certain)]
+    certain = {pk for pk in owners if pk in started_tasks and not (doubts and started_tasks[pk])}
+    known = [
+        lookup.Selection(pk, IndexSet.of(*started_tasks[pk]) or None) for pk in sorted(certain)
+    ]
     others = [lookup.Selection(pk) for pk in owners if pk not in certain]
-    notes, held = [], set[int]()
+    notes = []
+    held = set[int]()
     for selections, verb in ((known, "was"), (others, "may have been")):
         if ids := _hold(selections, f"Held, since it {verb} started {since}"):
-            _tell_owners(
+            _mail_owners(
                 {pk: owners[pk] for pk in ids},
                 f"Each of these jobs {verb} started {since}. It is not rerunnable, so it is held.",
             )
             held.update(ids)
-            notes.append(f"Held, as not rerunnable; each {verb} started since: {_listed(ids)}.")
-    for why in dict.fromkeys(doubts.values() if held else ()):
-        names = hostlist.fold(name for name in doubts if doubts[name] == why)
-        notes.append(f"What {names} ran is not known: {why}.")
+            notes.append(f"Held, as not rerunnable; each {verb} started since: {_format_ids(ids)}.")
+    for reason in dict.fromkeys(doubts.values() if held else ()):
+        names = hostlist.fold(name for name in doubts if doubts[name] == reason)
+        notes.append(f"What {names} ran is not known: {reason}.")
     return notes
 
 
-def _hold(selections: list[lookup.Selection], why: str) -> list[int]:
-    """Returns the jobs that had something to hold. It is their owners' hold, to release."""
+def _hold(selections: list[lookup.Selection], reason: str) -> list[int]:
+    """Hold the selected tasks, and return the jobs that had any to hold.
+
+    It is a user hold, so that the owners can release it.
+    """
 
     def run(changes: JobChangeSet, task: Task) -> None:
         is_free = task.state in WAITING and not task.blocked
         control.hold().run(changes, task)
-        changes.add_event(task, "restored", why)
+        changes.add_event(task, "restored", reason)
         if is_free:
-            changes.transition(task, State.HELD, "restored", why)
+            changes.transition(task, State.HELD, "restored", reason)
 
-    action, ids = control.Action(_MAY_START, run, ""), []
-    for start in range(0, len(selections), _JOBS_AT_ONCE):
-        results = control.perform(action, selections[start : start + _JOBS_AT_ONCE], Actor())
+    action = control.Action(_MAY_START, run, "")
+    ids = []
+    for start in range(0, len(selections), _HOLD_BATCH_SIZE):
+        results = control.perform(action, selections[start : start + _HOLD_BATCH_SIZE], Actor())
         ids += [result.job.id for result in results if result.changes]
     return ids
 
 
-def _listed(ids: list[int]) -> str:
-    more = len(ids) - _JOBS_NAMED
-    return ", ".join(map(str, ids[:_JOBS_NAMED])) + f" and {more:,} more" * (more > 0)
+def _format_ids(ids: list[int]) -> str:
+    more = len(ids) - _MAX_JOBS_NAMED
+    text = ", ".join(map(str, ids[:_MAX_JOBS_NAMED]))
+    return f"{text} and {more:,} more" if more > 0 else text
 
 
-def _tell_owners(owners: dict[int, int], why: str) -> None:
-    own = defaultdict[int, list[int]](list)
+def _mail_owners(owners: dict[int, int], reason: str) -> None:
+    """Queue one message for each owner of held jobs. `owners` maps job ids to user ids."""
+    jobs_by_owner = defaultdict[int, list[int]](list)
     for job_id, owner in owners.items():
-        own[owner].append(job_id)
-    for user in User.objects.filter(pk__in=own).select_related("profile"):
-        subject = f"Fairway was restored, and holds {units.counted(len(own[user.pk]), 'job')}"
+        jobs_by_owner[owner].append(job_id)
+    for user in User.objects.filter(pk__in=jobs_by_owner).select_related("profile"):
+        subject = (
+            f"Fairway was restored, and holds {units.counted(len(jobs_by_owner[user.pk]), 'job')}"
+        )
         advice = "Look at its output, then release it or cancel it."
-        for letter in people.letters([user], subject, why, _listed(own[user.pk]), advice):
-            letter.due_at = timezone.now()
-            letter.save()
+        for message in people.letters(
+            [user], subject, reason, _format_ids(jobs_by_owner[user.pk]), advice
+        ):
+            message.due_at = timezone.now()
+            message.save()

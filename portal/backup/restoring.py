@@ -1,4 +1,4 @@
-"""From a file to a site that is ready to start. All of it is one transaction."""
+"""Restores a backup into an empty database, in one transaction, leaving a site ready to start."""
 
 import secrets
 from collections.abc import Iterator
@@ -26,15 +26,18 @@ _NEVER_EMPTY |= {"scheduling_site", "scheduling_turn", "scheduling_outlook"}
 
 
 def check(backup: file.Reader) -> dict[str, int]:
-    """Read all of it, and change nothing. Returns how many rows each table has."""
+    """Read a whole backup without changing anything, and return each table's row count."""
     return {
         table.table: sum(map(len, batches))
-        for _, table, batches in _tables(backup, _models_of(backup.header))
+        for _, table, batches in _tables(backup, _models_in_backup(backup.header))
     }
 
 
 def refuse_unless_empty() -> None:
-    """A database that was migrated, by some command, and never used counts as empty."""
+    """Raise BackupError unless the database is empty.
+
+    One that some command has migrated, and that was never used, counts as empty.
+    """
     ours = {model._meta.db_table for model in apps.get_models(include_auto_created=True)}
     for table in sorted(set(connection.introspection.table_names()) - _NEVER_EMPTY):
         if table not in ours or databases.has_rows(table):
@@ -44,10 +47,14 @@ def refuse_unless_empty() -> None:
 
 
 def restore(backup: file.Reader, progress: Progress, *, is_rehearsal: bool) -> list[str]:
-    """Returns what its admin should know."""
-    header, database = backup.header, databases.current()
-    models = _models_of(header)
-    _refuse_anothers_home(header)
+    """Rebuild the database from a backup, and return notes for the admin.
+
+    The tables are made as they were at the backup's release, loaded, and then migrated forward.
+    """
+    header = backup.header
+    database = databases.current()
+    models = _models_in_backup(header)
+    _refuse_other_sites_home(header)
     with database.rebuilding():
         progress("Making the tables")
         if not MigrationRecorder(connection).applied_migrations().keys() <= {*header.migrations}:
@@ -56,50 +63,60 @@ def restore(backup: file.Reader, progress: Progress, *, is_rehearsal: bool) -> l
         try:
             _load(database, backup, models, progress)
         except (DataError, IntegrityError) as error:
-            why = "; ".join(printable(line)[:300] for line in str(error).splitlines())
-            raise BackupError(f"this database refuses some of its rows: {why}") from None
+            reason = "; ".join(printable(line)[:300] for line in str(error).splitlines())
+            raise BackupError(f"this database refuses some of its rows: {reason}") from None
         progress("Migrating")
         if _migrate(MigrationLoader(None).graph.leaf_nodes()):
             call_command("migrate", verbosity=0, skip_checks=True)  # Gives new models permissions.
-        _replace(home.PRIVATE / "secret", header.secret)
+        _write_private_file(home.PRIVATE / "secret", header.secret)
         Rehearsal.objects.all().delete()
         if is_rehearsal:
             Rehearsal.objects.create()
             return after_restore.for_rehearsal(header)
-        notes = _put_key(header.ssh_key)
+        notes = _install_ssh_key(header.ssh_key)
         progress("Asking the nodes what they have run since")
         return notes + after_restore.for_service(header)
 
 
-def _refuse_anothers_home(header: file.Header) -> None:
-    """The site's own will do, as when only its database is lost or is being moved."""
-    sqlite = home.PRIVATE / "fairway.sqlite3"
-    signs = [home.ADDRESS, home.BROWSERS, *[sqlite] * (connection.vendor != "sqlite")]
-    if header.secret != settings.SECRET_KEY and any(path.exists() for path in signs):
+def _refuse_other_sites_home(header: file.Header) -> None:
+    """Raise BackupError if another site has run from this home.
+
+    The site's own home is accepted, as when only its database is lost or is being moved.
+    """
+    signs_of_use = [home.ADDRESS, home.HANDOVER_SOCKET]
+    if connection.vendor != "sqlite":
+        signs_of_use.append(home.PRIVATE / "fairway.sqlite3")
+    if header.secret != settings.SECRET_KEY and any(path.exists() for path in signs_of_use):
         raise BackupError(f"{home.HOME} is not empty: another site has run from it")
 
 
-def _models_of(header: file.Header) -> dict[str, databases.Model]:
+def _models_in_backup(header: file.Header) -> dict[str, databases.Model]:
     loader = MigrationLoader(None)
     try:
         schema_upgrade.refuse_unknown(loader, header.migrations)
-    except schema_upgrade.NewerError as error:
+    except schema_upgrade.NewerSchemaError as error:
         raise BackupError(f"it {error}") from None
     return databases.models_at(loader, header.migrations)
 
 
-def _migrate(wanted: list[tuple[str, str]]) -> bool:
-    """Returns whether there was anything to do."""
+def _migrate(targets: list[tuple[str, str]]) -> bool:
+    """Apply these migrations and those they depend on, and return whether any was missing."""
 
     def after_each(step: str, *_: object) -> None:
         if step == "apply_success" and connection.vendor == "postgresql":
-            connection.check_constraints()  # A table that awaits a check cannot be altered.
+            # PostgreSQL cannot alter a table that has deferred constraint checks pending.
+            connection.check_constraints()
 
     executor = MigrationExecutor(connection, after_each)
     graph = executor.loader.graph
-    needed = {step for key in wanted if key in graph.nodes for step in graph.forwards_plan(key)}
+    needed = {step for key in targets if key in graph.nodes for step in graph.forwards_plan(key)}
     plan = executor.migration_plan(graph.leaf_nodes())
-    if plan := [step for step in plan if (step[0].app_label, step[0].name) in needed]:
+    plan = [
+        (migration, backwards)
+        for migration, backwards in plan
+        if (migration.app_label, migration.name) in needed
+    ]
+    if plan:
         executor.migrate(None, plan)
     return bool(plan)
 
@@ -107,15 +124,16 @@ def _migrate(wanted: list[tuple[str, str]]) -> bool:
 def _tables(
     backup: file.Reader, models: dict[str, databases.Model]
 ) -> Iterator[tuple[databases.Model, file.Table, Iterator[list[list[object]]]]]:
-    awaited = dict(models)
+    """Yield the backup's tables with their models, checking that they match its migrations."""
+    missing = dict(models)
     for table, batches in backup.tables():
-        model = awaited.pop(table.table, None)
+        model = missing.pop(table.table, None)
         if not model or sorted(table.columns) != sorted(databases.kinds(model)):
             name = printable(excerpt(table.table))
             raise BackupError(f"it is damaged: its table {name} is not as its migrations made it")
         yield model, table, batches
-    if awaited:
-        raise BackupError(f"it is damaged: it lacks the table {min(awaited)}")
+    if missing:
+        raise BackupError(f"it is damaged: it lacks the table {min(missing)}")
 
 
 def _load(
@@ -134,19 +152,24 @@ def _load(
         progress("Building indexes")
 
 
-def _replace(path: Path, text: str) -> None:
-    create_once(draft := path.with_name(f"{path.name}.{secrets.token_hex(4)}"), text.encode())
-    draft.replace(path)
+def _write_private_file(path: Path, text: str) -> None:
+    """Replace a file atomically with one that only this account can read."""
+    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    create_once(temporary, text.encode())
+    temporary.replace(path)
 
 
-def _put_key(text: str) -> list[str]:
-    path, notes = settings.SSH_KEY_FILE, []
+def _install_ssh_key(text: str) -> list[str]:
+    """Install the backup's SSH key, keeping a copy of any other, and return notes for the admin."""
+    path = settings.SSH_KEY_FILE
+    notes = []
     if text and path.exists() and path.read_text() != text:
-        _replace(kept := path.with_suffix(".before-restore"), path.read_text())
+        kept = path.with_suffix(".before-restore")
+        _write_private_file(kept, path.read_text())
         notes.append(
             f"The site's SSH key has replaced this home's, which is now {kept}. "
             "A node that was prepared with that one must be prepared again."
         )
     if text:
-        _replace(path, text)
+        _write_private_file(path, text)
     return notes

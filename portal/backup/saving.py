@@ -1,4 +1,4 @@
-"""A backup is of the tables as they are: it never migrates, so it can come before an upgrade."""
+"""Writes a backup of the tables as they are. It never migrates, so it can precede an upgrade."""
 
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -19,37 +19,47 @@ Progress = Callable[[str], None]
 _PAYLOADS = "scheduling_payload"
 
 
-def _less_environments(
+def _without_expired_environments(
     payloads: Iterator[file.Rows], models: dict[str, databases.Model]
 ) -> Iterator[file.Rows]:
-    """Without those that are due to be erased, as they may be in a site that has been stopped."""
+    """Yield payload rows with the job environments erased that are past their retention.
+
+    A site that has been stopped may not have erased them yet.
+    """
     site = models["scheduling_site"]._default_manager.values().get()
     # The database may be an earlier release's, which has no such setting.
-    if (days := site.get("keep_environment_days", Site().keep_environment_days)) is None:
+    days = site.get("keep_environment_days", Site().keep_environment_days)
+    if days is None:
         yield from payloads
         return
     jobs = models["scheduling_job"]._default_manager
     recent = jobs.exclude(ended_at__lt=timezone.now() - timedelta(days=days))
     kept = set(recent.values_list("id", flat=True))
     columns = list(databases.kinds(models[_PAYLOADS]))
-    job, script, launch = map(columns.index, ("job_id", "script", "launch_json"))
+    job_column, script_column, launch_column = map(
+        columns.index, ("job_id", "script", "launch_json")
+    )
     for rows in payloads:
         changed = [list(row) for row in rows]
         for row in changed:
-            if row[job] not in kept:
-                text = bytes(row[script]).decode("utf-8", "surrogateescape")
-                row[launch] = environments.erased(row[launch], text)
+            if row[job_column] not in kept:
+                text = bytes(row[script_column]).decode("utf-8", "surrogateescape")
+                row[launch_column] = environments.erased(row[launch_column], text)
         yield [tuple(row) for row in changed]
 
 
-def save(to: IO[bytes], progress: Progress) -> dict[str, int]:
-    """Returns how many rows each table had."""
-    database, key, counts = databases.current(), settings.SSH_KEY_FILE, dict[str, int]()
+def save(out: IO[bytes], progress: Progress) -> dict[str, int]:
+    """Write a backup of one consistent snapshot, and return each table's row count."""
+    database = databases.current()
+    key = settings.SSH_KEY_FILE
+    counts: dict[str, int] = {}
 
     def batches(name: str, model: databases.Model) -> Iterator[file.Rows]:
         counts[name] = 0
-        found = database.read(model)
-        for rows in _less_environments(found, models) if name == _PAYLOADS else found:
+        source = database.read(model)
+        if name == _PAYLOADS:
+            source = _without_expired_environments(source, models)
+        for rows in source:
             counts[name] += len(rows)
             progress(f"Saving {name}: {counts[name]:,} rows")
             yield rows
@@ -63,8 +73,10 @@ def save(to: IO[bytes], progress: Progress) -> dict[str, int]:
     made_at = timezone.now()
     with database.snapshot():
         loader = MigrationLoader(connection)
-        schema_upgrade.refuse_unknown(loader, applied := sorted(loader.applied_migrations))
-        if "scheduling_site" not in (models := databases.models_at(loader, applied)):
+        applied = sorted(loader.applied_migrations)
+        schema_upgrade.refuse_unknown(loader, applied)
+        models = databases.models_at(loader, applied)
+        if "scheduling_site" not in models:
             raise BackupError(f"the database of {home.HOME} holds no site")
         header = file.Header(
             made_at=made_at,
@@ -74,5 +86,5 @@ def save(to: IO[bytes], progress: Progress) -> dict[str, int]:
             secret=settings.SECRET_KEY,
             ssh_key=key.read_text() if key.exists() else "",
         )
-        file.write(to, header, tables())
+        file.write(out, header, tables())
     return counts

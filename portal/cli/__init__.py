@@ -1,4 +1,4 @@
-"""The `fairway` command. What it does not know, it hands to Django's manage.py."""
+"""The `fairway` command. Subcommands that it does not define go to Django's management commands."""
 
 import gc
 import importlib
@@ -11,25 +11,28 @@ from portal.cli.parser import WITH_DJANGO, build
 
 
 class CommandError(Exception):
-    """Printed as one message, with exit status 1."""
+    """A failure that is printed as one message, with exit status 1."""
 
 
 @contextmanager
-def loading() -> Iterator[None]:
-    """What is loaded lasts as long as the process, so the collector need never search it.
+def loading_without_gc() -> Iterator[None]:
+    """Turn the garbage collector off during the block, and then freeze what was loaded.
 
-    That saves a third of a small command's time, and keeps pages shared with forked processes.
+    Modules last as long as the process, so the collector need never scan them. That saves a third
+    of a small command's time, and keeps memory pages shared with forked processes.
     """
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
-        gc.set_threshold(10_000)  # At Python's 700, a list of jobs is searched over and over.
+        # At Python's default of 700, a long list of jobs is scanned over and over.
+        gc.set_threshold(10_000)
         gc.enable()
 
 
 def set_up_django() -> None:
+    """Set Django up, and turn a bad home directory or variable into a CommandError."""
     import django
     from django.core.exceptions import ImproperlyConfigured
 
@@ -42,10 +45,14 @@ def set_up_django() -> None:
 
 
 def main() -> None:
+    """Parse the arguments, then import and run the subcommand's handler."""
     os.environ["DJANGO_SETTINGS_MODULE"] = "portal.settings"
-    parser, own = build()
-    is_django_check = sys.argv[1:2] == ["check"] and "--deploy" in sys.argv  # Ours reads a script.
-    if is_django_check or (sys.argv[1:] and sys.argv[1] not in (*own, "-h", "--help", "--version")):
+    parser, own_commands = build()
+    # `fairway check` reads a job script, but `fairway check --deploy` is Django's.
+    is_django_check = sys.argv[1:2] == ["check"] and "--deploy" in sys.argv
+    if is_django_check or (
+        sys.argv[1:] and sys.argv[1] not in (*own_commands, "-h", "--help", "--version")
+    ):
         from django.core.management import execute_from_command_line
 
         execute_from_command_line()
@@ -53,7 +60,7 @@ def main() -> None:
     options = parser.parse_args()
     module, _, function = options.handler.partition(".")
     try:
-        with loading():
+        with loading_without_gc():
             if module in WITH_DJANGO:
                 set_up_django()
             handler = getattr(importlib.import_module(f"portal.cli.{module}"), function)
@@ -61,8 +68,8 @@ def main() -> None:
     except CommandError as error:
         sys.exit(f"fairway: {error}")
     except Exception as error:
-        if why := importlib.import_module("portal.server.outages").explain(error):
-            sys.exit(f"fairway: {why}")
+        if outage := importlib.import_module("portal.server.outages").explain(error):
+            sys.exit(f"fairway: {outage}")
         raise
     finally:
-        gc.freeze()  # Or the interpreter would search everything once more as it ends.
+        gc.freeze()  # Otherwise the interpreter would scan everything once more as it exits.

@@ -1,4 +1,7 @@
-"""The small commands of a site's admin. Each imports the slow libraries that only it needs."""
+"""The small admin subcommands (site, ssh-key, token, login-link), and helpers that others share.
+
+Each function imports the slow libraries that only it needs.
+"""
 
 import sys
 from argparse import Namespace
@@ -20,26 +23,29 @@ from scheduling.models import LoginLink, Token
 
 
 @contextmanager
-def opening_database() -> Iterator[None]:
+def reporting_database_errors() -> Iterator[None]:
+    """Turn the block's database errors into a CommandError."""
     try:
         yield
     except OperationalError as error:
-        why = outages.explain(error)
-        why = why if why == outages.DATABASE_FULL else printable(str(error))
-        raise CommandError(f"cannot open the database: {why}") from None
+        is_full = outages.explain(error) == outages.DATABASE_FULL
+        reason = outages.DATABASE_FULL if is_full else printable(str(error))
+        raise CommandError(f"cannot open the database: {reason}") from None
     except DatabaseError as error:
         raise CommandError(f"cannot use the database: {printable(str(error))}") from None
-    except (schema_upgrade.NewerError, schema_upgrade.InUseError) as error:
+    except (schema_upgrade.NewerSchemaError, schema_upgrade.InUseError) as error:
         raise CommandError(f"the database {error}") from None
 
 
 def migrate() -> None:
-    with opening_database():
+    """Bring the database up to date. Every subcommand that uses the database calls this first."""
+    with reporting_database_errors():
         schema_upgrade.migrate()
 
 
 @contextmanager
-def reading(site_file: Path | None) -> Iterator[None]:
+def reporting_site_file_errors(site_file: Path | None) -> Iterator[None]:
+    """Turn the block's site file errors into a CommandError that names the file."""
     from scheduling.sitefile import schema
 
     try:
@@ -51,19 +57,22 @@ def reading(site_file: Path | None) -> Iterator[None]:
 def apply_site(options: Namespace) -> None:
     from scheduling.sitefile import applying, schema
 
-    with reading(options.file):
+    with reporting_site_file_errors(options.file):
         file = schema.read(options.file)
         migrate()
         warnings = applying.apply_file(file)
     print(f"Applied {options.file}")
-    warn_of_contradictions(*warnings)
+    print_config_warnings(*warnings)
 
 
-def warn_of_contradictions(*more: str) -> None:
-    """All that stand. Few refuse a site file: see scheduling/config/change_checks.py."""
+def print_config_warnings(*other_warnings: str) -> None:
+    """Print these warnings, and every problem that the site's configuration now has.
+
+    Only a few problems make a site file be refused: see scheduling/config/change_checks.py.
+    """
     from scheduling.config import validation
 
-    for text in (*more, *(finding.text for finding in validation.find())):
+    for text in (*other_warnings, *(finding.text for finding in validation.find())):
         print(f"fairway: warning: {printable(text)}", file=sys.stderr)
 
 
@@ -78,7 +87,7 @@ def print_ssh_key(options: Namespace) -> None:
     print(keys.public_line(keys.site_key(settings.SSH_KEY_FILE)), "fairway")
 
 
-def _user(name: str) -> User:
+def _active_user(name: str) -> User:
     migrate()
     users = User.objects.filter(is_active=True)
     if user := users.filter(username=printable(name)).first():
@@ -88,12 +97,13 @@ def _user(name: str) -> User:
 
 
 def print_token(options: Namespace) -> None:
-    print(Token.issue(_user(options.user)))
+    print(Token.issue(_active_user(options.user)))
 
 
 def login_link(user: User) -> str:
+    """Return a new URL that signs the user in once."""
     return home.address() + reverse("login-link", args=[LoginLink.issue(user)])
 
 
 def print_link(options: Namespace) -> None:
-    print(login_link(_user(options.user)))
+    print(login_link(_active_user(options.user)))

@@ -1,4 +1,4 @@
-"""`fairway check`: what a script asks for, or what is wrong with it. It needs no site."""
+"""`fairway check`: shows what a job script requests, or what is wrong with it. It needs no site."""
 
 import json
 import os
@@ -22,14 +22,15 @@ def run(options: Namespace) -> None:
         submission = _read(script.clean(script.decode(data)), options)
     except OSError as error:
         raise CommandError(printable(f"{options.script}: {error.strerror}")) from None
-    except RequestError as refusal:
-        raise CommandError(printable(f"{options.script}: {refusal}")) from None
-    for warning in submission.warnings + _site_resources(submission):
+    except RequestError as error:
+        raise CommandError(printable(f"{options.script}: {error}")) from None
+    for warning in submission.warnings + _site_resource_warnings(submission):
         print(printable(f"fairway: {options.script}: warning: {warning}"), file=sys.stderr)
     print(json.dumps(facts(submission.spec)) if options.json else _summary(submission.spec))
 
 
 def _read(text: str, options: Namespace) -> Submission:
+    """Parse a script in the dialect of --dialect, or of its directives, or of FAIRWAY_FLAVOUR."""
     flavour = SGE if os.environ.get("FAIRWAY_FLAVOUR", "").lower() == "sge" else PBS
     dialect = DIALECTS.get(options.dialect) or reading.dialect_of(text, flavour) or flavour
     origin = Origin(datetime.now().astimezone(), os.getcwd(), environment=dict(os.environ))
@@ -37,7 +38,8 @@ def _read(text: str, options: Namespace) -> Submission:
     return reading.read(text, origin, dialect, header=dialect, path=path)
 
 
-def _site_resources(submission: Submission) -> list[str]:
+def _site_resource_warnings(submission: Submission) -> list[str]:
+    """Return a warning for each resource that only a site can define, since it may be a typo."""
     spec = submission.spec
     names = {*spec.job_resources, *spec.node_resources}.union(*(c.resources for c in spec.chunks))
     known = {"pbs": pbs_resources.RESOURCES, "sge": sge_resources.RESOURCES}.get(spec.dialect, {})
@@ -53,7 +55,10 @@ def _site_resources(submission: Submission) -> list[str]:
 
 
 def facts(spec: JobSpec) -> dict[str, object]:
-    """What the script does not say is null, since it depends on the site."""
+    """Return the output of --json.
+
+    What the script leaves unsaid is null, since the site decides.
+    """
     return {
         "dialect": spec.dialect,
         "name": spec.name,
@@ -71,19 +76,20 @@ def facts(spec: JobSpec) -> dict[str, object]:
     }
 
 
-def _checkpoints(spec: JobSpec) -> str:
+def _describe_checkpoints(spec: JobSpec) -> str:
     if not (chosen := checkpointing.choose(spec, "", None)):
         return ""
     method = "CRIU" if chosen.method == "criu" else f"the signal {chosen.signal}"
     if not spec.checkpoint_method and chosen.method == "signal":
         method = f"the queue's method, or else {method}"
-    return method + f", every {units.clock(chosen.interval_seconds)}" * bool(
-        chosen.interval_seconds
-    )
+    if chosen.interval_seconds:
+        method += f", every {units.clock(chosen.interval_seconds)}"
+    return method
 
 
 def _summary(spec: JobSpec) -> str:
-    memory, walltime = spec.total_mem_bytes, spec.walltime_seconds
+    memory = spec.total_mem_bytes
+    walltime = spec.walltime_seconds
     rows = {
         "name": spec.name,
         "queue": ", ".join(spec.queues) or "the site's default",
@@ -93,7 +99,7 @@ def _summary(spec: JobSpec) -> str:
         "GPUs": spec.total_gpus,
         "walltime": units.clock(walltime) if walltime else "the queue's default",
         "array": spec.array and f"{spec.array} ({units.counted(len(spec.indices), 'task')})",
-        "saved by": _checkpoints(spec),
+        "saved by": _describe_checkpoints(spec),
         "harvest": spec.harvest and spec.rerunnable and "it may run on idle workstations",
     }
     lines = [f"  {name:<9} {value}" for name, value in rows.items() if value]

@@ -1,4 +1,7 @@
-"""`fairway completion`. That of qsub, sbatch and the rest is in portal/commands/completion.py."""
+"""`fairway completion`: prints a shell's completion script for `fairway`.
+
+Completion for qsub, sbatch and the rest is in portal/commands/completion.py.
+"""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -9,6 +12,7 @@ from portal.cli.parser import build
 
 
 def _mark_paths(parser: ArgumentParser) -> None:
+    """Mark, for shtab, the arguments that are files or directories, in every subcommand."""
     for action in parser._actions:
         if isinstance(action.choices, dict):
             for command in action.choices.values():
@@ -20,5 +24,6 @@ def _mark_paths(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    _mark_paths(parser := build()[0])
+    parser, _ = build()
+    _mark_paths(parser)
     print(shtab.complete(parser, options.shell))

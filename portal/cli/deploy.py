@@ -1,4 +1,4 @@
-"""`fairway deploy`: the files of a controller, and scripts for the site's other hosts."""
+"""`fairway deploy`: writes a controller's files, and prints scripts for the site's other hosts."""
 
 import os
 import pwd
@@ -15,18 +15,19 @@ from portal.cli import CommandError, set_up_django
 from portal.config import site_url
 from portal.deployment import config_files
 
-# These go into units, nginx's file and shell scripts, each of which quotes in its own way.
+# Paths go into systemd units, nginx's file and shell scripts, each of which has its own quoting. So
+# only characters that need none are allowed.
 _PLAIN_PATH = re.compile(r"(/[\w.+-]+)+", re.A)
 _MAX_HOME_LENGTH = 95  # For nginx, a socket's path has 107 bytes at most.
 
 
-def _account(name: str) -> str:
+def _validate_account(name: str) -> str:
     if not re.fullmatch(r"[a-z_][a-z\d_-]{0,31}", name, re.A) or name == "root":
         raise CommandError(f"--account: {name!r} is not the name of an account other than root")
     return name
 
 
-def _described(options: Namespace) -> config_files.Controller:
+def _validate_controller(options: Namespace) -> config_files.Controller:
     try:
         url = site_url.clean(options.url)
     except ValueError as error:
@@ -46,12 +47,14 @@ def _described(options: Namespace) -> config_files.Controller:
     if len(home) > _MAX_HOME_LENGTH:
         raise CommandError(f"--home may be {_MAX_HOME_LENGTH} characters long at most")
     return config_files.Controller(
-        url, options.database, options.email, _account(options.account), home
+        url, options.database, options.email, _validate_account(options.account), home
     )
 
 
 def controller(options: Namespace) -> None:
-    site, owner = _described(options), None
+    """Write this host's settings file, systemd units, nginx file and helper scripts."""
+    site = _validate_controller(options)
+    owner = None
     if not options.into:
         if os.getuid() != 0:
             raise CommandError("only root can write these files; to see them, give --into")
@@ -65,7 +68,7 @@ def controller(options: Namespace) -> None:
         for file in site.files():
             path = Path(options.into or "/", file.path.lstrip("/"))
             # The admin goes on to add to the settings, so they are never replaced.
-            print(_put(path, file, options.replace and file.path != config_files.SETTINGS))
+            print(_write_file(path, file, options.replace and file.path != config_files.SETTINGS))
         if owner:
             os.chown(config_files.SETTINGS, 0, owner.pw_gid)
             os.chmod(config_files.SETTINGS, 0o640)
@@ -76,53 +79,58 @@ def controller(options: Namespace) -> None:
         raise CommandError(f"cannot write {error.filename}: {error.strerror}") from None
 
 
-def _put(path: Path, file: config_files.File, replace: bool) -> str:
+def _write_file(path: Path, file: config_files.File, replace: bool) -> str:
+    """Write a file unless a different one exists and may not be replaced. Return what was done."""
     note = ""
     if path.exists():
         if path.read_bytes() == file.text.encode():
             return f"Unchanged {path}"
         if not replace:
             return f"Kept {path}, which differs from what these options give"
-        # It may have the admin's own changes. No service reads a file whose name ends so.
-        kept = path.with_name(f"{path.name}.{time.strftime('%Y%m%dT%H%M%S')}~")
-        shutil.copy2(path, kept)
-        note = f", and kept the old one as {kept.name}"
+        # The old file may hold the admin's changes. No service reads a file whose name ends in ~.
+        old_copy = path.with_name(f"{path.name}.{time.strftime('%Y%m%dT%H%M%S')}~")
+        shutil.copy2(path, old_copy)
+        note = f", and kept the old one as {old_copy.name}"
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(file.text.encode())
-    os.chmod(draft.name, file.mode)
-    os.replace(draft.name, path)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as temporary:
+        temporary.write(file.text.encode())
+    os.chmod(temporary.name, file.mode)
+    os.replace(temporary.name, path)
     return f"Wrote {path}{note}"
 
 
-def _print_node_script(options: Namespace, more: str = "", add_options: str = "") -> None:
+def _print_node_script(options: Namespace, extra_commands: str = "", add_options: str = "") -> None:
     set_up_django()
     from django.conf import settings
 
     from nodes.ssh import interpreter, keys
 
-    key, account = keys.public_line(keys.site_key(settings.SSH_KEY_FILE)), _account(options.account)
-    values = {"account": account, "key": key, "more": more, "options": add_options}
-    print(config_files.filled("node.sh", find_python=interpreter.FIND, **values), end="")
+    key = keys.public_line(keys.site_key(settings.SSH_KEY_FILE))
+    account = _validate_account(options.account)
+    values = {"account": account, "key": key, "more": extra_commands, "options": add_options}
+    print(config_files.render("node.sh", find_python=interpreter.FIND, **values), end="")
 
 
 def node(options: Namespace) -> None:
+    """Print the script that prepares a compute node."""
     _print_node_script(options)
 
 
 def login_host(options: Namespace) -> None:
+    """Print the script that prepares a login host: a node that has the commands on users' PATH."""
     set_up_django()
     from portal.cli import admin
     from scheduling.models import Site
 
     admin.migrate()
     commands = f"/var/spool/fairway/{Site.objects.get().key}-*/bin"
-    profile = shlex.quote(config_files.filled("profile.sh", commands=commands))
-    more = f"(umask 022 && printf %s {profile} >/etc/profile.d/fairway.sh)\n"
-    _print_node_script(options, more, "--login-host ")
+    profile = shlex.quote(config_files.render("profile.sh", commands=commands))
+    extra_commands = f"(umask 022 && printf %s {profile} >/etc/profile.d/fairway.sh)\n"
+    _print_node_script(options, extra_commands, "--login-host ")
 
 
 def second_controller(options: Namespace) -> None:
+    """Print the script that makes another host a controller. It holds the site's secrets."""
     set_up_django()
     from django.conf import settings
 
@@ -130,7 +138,8 @@ def second_controller(options: Namespace) -> None:
     from nodes.ssh import keys
     from portal.cli import admin
 
-    if not (settings.IS_DEPLOYED and (settings_file := os.environ.get("FAIRWAY_SETTINGS"))):
+    settings_file = os.environ.get("FAIRWAY_SETTINGS")
+    if not (settings.IS_DEPLOYED and settings_file):
         raise CommandError("this host was not set up by `fairway deploy controller`")
     database = settings.DATABASES["default"]
     if re.match(r"$|/|localhost$|127\.|::1$", str(database.get("HOST") or "")):
@@ -151,4 +160,4 @@ def second_controller(options: Namespace) -> None:
         "account": pwd.getpwuid(os.getuid()).pw_name,
     }
     quoted = {name: shlex.quote(text) for name, text in texts.items()}
-    print(config_files.filled("second-controller.sh", **quoted), end="")
+    print(config_files.render("second-controller.sh", **quoted), end="")

@@ -1,4 +1,4 @@
-"""`fairway import`."""
+"""`fairway import`: brings in users, projects or past jobs from files."""
 
 import getpass
 import sys
@@ -16,7 +16,7 @@ from scheduling.importing.sources import Source
 from scheduling.models.people import check_time_zone
 
 
-def _check(options: Namespace) -> None:
+def _validate_options(options: Namespace) -> None:
     is_history = options.kind in READERS
     for flag, value, applies, check in (
         ("--time-zone", options.time_zone, options.kind == "sacct", check_time_zone),
@@ -32,23 +32,28 @@ def _check(options: Namespace) -> None:
             raise CommandError(f"{flag}: {error.messages[0]}") from None
 
 
-def _progress(records: int) -> None:
+def _show_progress(records: int) -> None:
     if sys.stderr.isatty():
         print(f"{records:,} records read", end="\r", file=sys.stderr)
 
 
-def _print(report: Report) -> None:
+def _print_report(report: Report) -> None:
     for title, figure in report.totals.items():
         print(f"{title}: {figure}")
-    bad = [*report.bad, *[f"and {report.unnamed:,} more"] * bool(report.unnamed)]
-    for title, lines in (report.sections | ({"Bad lines": bad} if bad else {})).items():
+    bad_lines = list(report.bad)
+    if report.unnamed:
+        bad_lines.append(f"and {report.unnamed:,} more")
+    sections = dict(report.sections)
+    if bad_lines:
+        sections["Bad lines"] = bad_lines
+    for title, lines in sections.items():
         print(f"\n{title}:", *lines, sep="\n  ")
-    hint = " Add --apply to import it." * (report.may_apply and not report.is_applied)
+    hint = " Add --apply to import it." if report.may_apply and not report.is_applied else ""
     print(f"\n{report.verdict}{hint}")
 
 
 def run(options: Namespace) -> None:
-    _check(options)
+    _validate_options(options)
     migrate()
     try:
         report = importer.run(
@@ -59,12 +64,12 @@ def run(options: Namespace) -> None:
             project=options.project,
             bind=options.bind,
             author=getpass.getuser(),
-            progress=_progress,
+            progress=_show_progress,
         )
     except KeyboardInterrupt:
         raise CommandError("stopped; repeat the command to go on, and nothing is doubled") from None
     if sys.stderr.isatty():
-        print(end="\x1b[K", file=sys.stderr, flush=True)
-    _print(report)
+        print(end="\x1b[K", file=sys.stderr, flush=True)  # Erase the progress line.
+    _print_report(report)
     if report.bad_count:
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""`fairway job`: checkpointing and moving running jobs, with an admin's rights."""
+"""`fairway job`: checkpoints or migrates running jobs, with an admin's rights."""
 
 import sys
 from argparse import Namespace
@@ -24,21 +24,22 @@ def migrate(options: Namespace) -> None:
     _perform(migration.migrate(nodes, force=options.force), options.jobs, "Moving")
 
 
-def _perform(action: control.Action, ids: list[str], doing: str) -> None:
+def _perform(action: control.Action, ids: list[str], verb: str) -> None:
     admin.migrate()
     try:
         selections = [lookup.find(values.job_ref(text)) for text in ids]
-    except RequestError as refusal:
-        raise CommandError(str(refusal)) from None
-    report(control.perform(action, selections, Actor()), doing)
+    except RequestError as error:
+        raise CommandError(str(error)) from None
+    report(control.perform(action, selections, Actor()), verb)
 
 
-def report(results: Sequence[control.Result], doing: str) -> None:
+def report(results: Sequence[control.Result], verb: str) -> None:
+    """Print "`verb` job N" or the error for each result, and exit with status 1 if any failed."""
     for result in results:
         if result.refusal:
             print(f"fairway: {result.refusal}", file=sys.stderr)
         elif result.changes:
-            tasks = f"{units.counted(len(result.changes), 'task')} of " * bool(result.job.array)
-            print(f"{doing} {tasks}job {result.job.id}")
+            tasks = f"{units.counted(len(result.changes), 'task')} of " if result.job.array else ""
+            print(f"{verb} {tasks}job {result.job.id}")
     if any(result.refusal for result in results):
         sys.exit(1)

@@ -1,14 +1,12 @@
-"""`fairway node`: listing, draining and removing nodes. The site need not be running."""
+"""`fairway node`: lists, drains, resumes and removes nodes. The site need not be running."""
 
-import fcntl
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
 
 from nodes.models import Node
 from portal.cli import CommandError, admin, job
-from portal.config import home
+from portal.monitoring import processes
 from scheduling.cluster import draining
 from scheduling.core import units
 from scheduling.core.errors import excerpt, printable, suggestion
@@ -18,11 +16,13 @@ from scheduling.lifecycle.change_set import Actor
 
 
 def confinement(node: Node) -> str:
+    """Return how a node confines its jobs, as it is shown to admins."""
     kind = str(node.facts.get("confinement", "-"))
     return "no cgroups" if kind == "none" else kind
 
 
 def print_table(rows: Iterable[list[str]]) -> None:
+    """Print rows in left-aligned columns."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -31,14 +31,17 @@ def print_table(rows: Iterable[list[str]]) -> None:
 
 def show(options: Namespace) -> None:
     admin.migrate()
-    if not (nodes := list(Node.objects.all())):
+    nodes = list(Node.objects.all())
+    if not nodes:
         print("There are no nodes: add some with `fairway node add HOST`.")
         return
-    jobs, site_is_up = draining.running_jobs(nodes), _site_is_up()
+    jobs = draining.running_jobs(nodes)
+    site_is_up = processes.is_running("scheduler")
     rows = [["NAME", "STATE", "JOBS", "CORES", "MEMORY", "GPUS", "CONFINEMENT", "LOGIN", "NOTE"]]
     for node in nodes:
-        state, note = _condition(node, site_is_up)
-        cores, memory = node.total_cpus, node.total_mem_bytes
+        state, note = _state_and_note(node, site_is_up)
+        cores = node.total_cpus
+        memory = node.total_mem_bytes
         row = [node.name, state, str(len(jobs.get(node.pk, ())))]
         row += ["-" if cores is None else str(cores), units.size_text(memory) if memory else "-"]
         rows.append([*row, str(node.total_gpus), confinement(node), node.ssh or "local", note])
@@ -47,31 +50,25 @@ def show(options: Namespace) -> None:
         print("`fairway up` is not running here, so no node's link is known.", file=sys.stderr)
 
 
-def _condition(node: Node, site_is_up: bool) -> tuple[str, str]:
+def _state_and_note(node: Node, site_is_up: bool) -> tuple[str, str]:
+    problem = ""
     if not site_is_up:
-        state, trouble = "unknown", ""
+        state = "unknown"
     elif not node.connected:
-        state, trouble = "down", node.last_error
-    elif (trouble := node.problem) not in ("", "drained"):
+        state = "down"
+        problem = node.last_error
+    elif node.problem not in ("", "drained"):
         state = "unfit"
+        problem = node.problem
     else:
-        state, trouble = "login" if node.cpus == 0 else "up", ""
-    return state + ",drained" * node.drained, "; ".join(filter(None, (node.comment, trouble)))
+        state = "login" if node.cpus == 0 else "up"
+    if node.drained:
+        state += ",drained"
+    return state, "; ".join(filter(None, (node.comment, problem)))
 
 
-def _site_is_up() -> bool:
-    """The scheduler's parent holds this lock, and tries again if it finds it taken for a moment."""
-    lock = os.open(home.LOCKS["scheduler"], os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    finally:
-        os.close(lock)
-    return False
-
-
-def _named(texts: list[str]) -> list[Node]:
+def _find_nodes(texts: list[str]) -> list[Node]:
+    """Return the nodes that host lists such as n[01-04] name, or raise CommandError."""
     admin.migrate()
     try:
         names = dict.fromkeys(name for text in texts for name in hostlist.expand(text))
@@ -84,32 +81,32 @@ def _named(texts: list[str]) -> list[Node]:
     return [nodes[name] for name in names]
 
 
-def _folded(nodes: list[Node]) -> str:
+def _hostlist(nodes: list[Node]) -> str:
     return hostlist.fold(node.name for node in nodes)
 
 
 def drain(options: Namespace) -> None:
-    nodes = _named(options.nodes)
+    nodes = _find_nodes(options.nodes)
     draining.change_state([node.pk for node in nodes], True, options.reason)
     jobs = set().union(*draining.running_jobs(nodes).values())
     if options.migrate:
-        print(f"Drained {_folded(nodes)}")
+        print(f"Drained {_hostlist(nodes)}")
         job.report(draining.migrate_jobs(nodes, Actor()), "Moving")
         return
-    left = f"; {units.counted(len(jobs), 'running job')} will go on" if jobs else ""
-    print(f"Drained {_folded(nodes)}{left}")
+    remark = f"; {units.counted(len(jobs), 'running job')} will go on" if jobs else ""
+    print(f"Drained {_hostlist(nodes)}{remark}")
 
 
 def resume(options: Namespace) -> None:
-    nodes = _named(options.nodes)
+    nodes = _find_nodes(options.nodes)
     draining.change_state([node.pk for node in nodes], False)
-    print(f"Resumed {_folded(nodes)}")
+    print(f"Resumed {_hostlist(nodes)}")
 
 
 def remove(options: Namespace) -> None:
-    nodes = _named(options.nodes)
+    nodes = _find_nodes(options.nodes)
     with scheduler_lock():
         if reason := draining.why_not_removable(nodes):
             raise CommandError(f"nothing was removed: {reason}")
         Node.objects.filter(pk__in=[node.pk for node in nodes]).delete()
-    print(f"Removed {_folded(nodes)}")
+    print(f"Removed {_hostlist(nodes)}")

@@ -1,4 +1,4 @@
-"""`fairway node add`: trusting hosts, looking them over, and making nodes of them."""
+"""`fairway node add`: pins hosts' SSH keys, runs preflight checks, and saves the hosts as nodes."""
 
 import ipaddress
 import re
@@ -33,10 +33,10 @@ CONCURRENCY = 32
 
 @dataclass
 class Candidate:
-    """A host on its way to being a node."""
+    """A host that is being added as a node. Once it has a `problem`, later steps skip it."""
 
     login: keys.Login
-    name: str  # Empty for a new host given by its address, until it has told its name.
+    name: str  # For a new host given by its IP address, this is empty and its hostname is used.
     host_key: str
     spool: str
     scratch: str
@@ -49,6 +49,7 @@ class Candidate:
 
     @property
     def ssh(self) -> str:
+        """The login as `Node.ssh` stores it."""
         user, host, port = self.login
         address = f"[{host}]" if ":" in host else host
         return f"{user}@{address}" + (f":{port}" if port != 22 else "")
@@ -59,30 +60,31 @@ class Candidate:
 
 
 def add(options: Namespace) -> None:
-    logins = list(dict.fromkeys(login for text in options.hosts for login in _logins(text)))
+    logins = list(dict.fromkeys(login for text in options.hosts for login in _parse_logins(text)))
     _check_options(options, len(logins))
     admin.migrate()
-    queues = _queues(options.queue)
-    keys.site_key(settings.SSH_KEY_FILE)  # Made once, before the threads want it.
+    queues = _find_queues(options.queue)
+    keys.site_key(settings.SSH_KEY_FILE)  # Create the key now, so that the threads do not race to.
     known = list(Node.objects.all())
-    by_name, by_address = {n.name: n for n in known}, {_address(n): n for n in known}
-    hosts = [_candidate(login, options, by_name, by_address) for login in logins]
+    by_name = {node.name: node for node in known}
+    by_address = {_address(node): node for node in known}
+    hosts = [_make_candidate(login, options, by_name, by_address) for login in logins]
     accounts = Profile.objects.filter(user__is_active=True).values_list("account", flat=True)
-    names = sorted(set(accounts))
+    account_names = sorted(set(accounts))
 
     def fetch_key(host: Candidate) -> None:
         host.host_key = preflight.offered_key(host.target)
 
-    def look_over(host: Candidate) -> None:
-        host.facts, host.warnings = preflight.survey(host.target, host.scratch, names)
+    def run_preflight(host: Candidate) -> None:
+        host.facts, host.warnings = preflight.survey(host.target, host.scratch, account_names)
 
-    strangers = [host for host in hosts if not host.host_key]
-    _in_parallel("Fetching host keys", fetch_key, strangers)
-    if not _trusted([host for host in strangers if not host.problem], options.yes):
+    unknown_hosts = [host for host in hosts if not host.host_key]
+    _in_parallel("Fetching host keys", fetch_key, unknown_hosts)
+    if not _confirm_host_keys([host for host in unknown_hosts if not host.problem], options.yes):
         _print_problems(hosts)
         advice = "" if sys.stdin.isatty() else ": check the fingerprints, then repeat with --yes"
         raise CommandError(f"no key was trusted, and nothing was changed{advice}")
-    _in_parallel("Looking over the hosts", look_over, hosts)
+    _in_parallel("Looking over the hosts", run_preflight, hosts)
     for host in hosts:
         if not host.problem:
             _enrol(host, options, queues)
@@ -90,7 +92,8 @@ def add(options: Namespace) -> None:
         raise CommandError(f"{failed} of {units.counted(len(hosts), 'host')} could not be added")
 
 
-def _logins(text: str) -> list[keys.Login]:
+def _parse_logins(text: str) -> list[keys.Login]:
+    """Expand "[user@]hostlist[:port]" into one login for each host."""
     match = re.fullmatch(r"([^@]*@)?(.*?)(:\d+)?", text, re.S)
     user, hosts, port = match.groups("") if match else ("", "", "")
     try:
@@ -108,7 +111,8 @@ def _check_options(options: Namespace, count: int) -> None:
     if options.login_host and options.queue:
         raise CommandError("a login host takes no jobs, so it cannot be in a --queue")
     for name in ("name", "spool", "scratch"):
-        if (value := getattr(options, name)) is not None:
+        value = getattr(options, name)
+        if value is not None:
             if not value or not value.isprintable():
                 raise CommandError(f"--{name} cannot be {excerpt(value)!r}")
             try:
@@ -120,7 +124,7 @@ def _check_options(options: Namespace, count: int) -> None:
             raise CommandError(f"--feature: {excerpt(feature)!r} is not a word such as avx512")
 
 
-def _queues(names: list[str]) -> list[Queue]:
+def _find_queues(names: list[str]) -> list[Queue]:
     queues = {queue.name: queue for queue in Queue.objects.all()}
     for name in names:
         if name not in queues:
@@ -132,28 +136,37 @@ def _queues(names: list[str]) -> list[Queue]:
 
 
 def _address(node: Node) -> tuple[str, int] | None:
-    return keys.parse_login(node.ssh.lower())[1:] if node.ssh else None
+    """Return a node's host and port, or None if it is reached without SSH."""
+    if not node.ssh:
+        return None
+    login = keys.parse_login(node.ssh.lower())
+    return login.host, login.port
 
 
 def _default_name(host: str) -> str:
+    """Return the first label of a host's name, or "" for an IP address."""
     with suppress(ValueError):
         ipaddress.ip_address(host)
         return ""
     return host.partition(".")[0]
 
 
-def _candidate(
+def _make_candidate(
     login: keys.Login,
     options: Namespace,
     by_name: dict[str, Node],
     by_address: dict[tuple[str, int] | None, Node],
 ) -> Candidate:
-    """A host that is a node already keeps its name, its key, and what the options leave unsaid."""
+    """Return the candidate for a login.
+
+    A host that is a node already keeps its name, its key, and whatever the options leave unsaid.
+    """
     address = (login.host.lower(), login.port)
     named = by_name.get(options.name or _default_name(login.host))
     node = named if named and _address(named) == address else by_address.get(address)
     node = node or Node(name=options.name or _default_name(login.host))
-    spool, scratch = options.spool or node.spool, options.scratch or node.scratch
+    spool = options.spool or node.spool
+    scratch = options.scratch or node.scratch
     host = Candidate(login, node.name, node.host_key, spool, scratch)
     if options.name not in (None, node.name):
         host.problem = f"it is the node {node} already: rename that in the admin, or remove it"
@@ -161,6 +174,8 @@ def _candidate(
 
 
 def _in_parallel(title: str, step: Callable[[Candidate], None], hosts: list[Candidate]) -> None:
+    """Run a step for each host that has no problem yet, and record a failure as its problem."""
+
     def attempt(host: Candidate) -> None:
         try:
             step(host)
@@ -185,7 +200,8 @@ def _in_parallel(title: str, step: Callable[[Candidate], None], hosts: list[Cand
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _trusted(hosts: list[Candidate], without_asking: bool) -> bool:
+def _confirm_host_keys(hosts: list[Candidate], without_asking: bool) -> bool:
+    """Print the hosts' fingerprints, and return whether the admin trusts them."""
     offers = ((host, keys.parse_host_key(host.host_key)) for host in hosts)
     print_table([str(host), key.get_name(), key.fingerprint] for host, key in offers)
     if without_asking or not hosts:
@@ -202,29 +218,44 @@ def _trusted(hosts: list[Candidate], without_asking: bool) -> bool:
 
 
 def _enrol(host: Candidate, options: Namespace, queues: list[Queue]) -> None:
+    """Save a host as a node, add it to the queues, and print the result."""
     try:
         with scheduler_lock():
             node, is_new = _save(host, options)
             for queue in queues:
-                if queue.nodes.exists():  # One that lists none has them all, and must keep them.
+                # A queue that lists no nodes has them all, and listing one would take the others
+                # away.
+                if queue.nodes.exists():
                     queue.nodes.add(node)
     except ValidationError as error:
         host.problem = " ".join(error.messages)
         return
-    print(printable(f"{node}: {'added' if is_new else 'already a node'}, with {_hardware(node)}"))
-    runners = Queue.objects.filter(routes=None)
+    print(
+        printable(
+            f"{node}: {'added' if is_new else 'already a node'}, with {_describe_hardware(node)}"
+        )
+    )
+    execution_queues = Queue.objects.filter(routes=None)
     if node.cpus == 0:
-        print(printable(f"{node}: takes no jobs; users put {_commands(node)} on their PATH there"))
-    elif runners and not (runners.filter(nodes=None) | runners.filter(nodes=node)):
+        print(
+            printable(
+                f"{node}: takes no jobs; users put {_commands_directory(node)} on their PATH there"
+            )
+        )
+    elif execution_queues and not (
+        execution_queues.filter(nodes=None) | execution_queues.filter(nodes=node)
+    ):
         host.warnings.append("it is in no queue, so it gets no jobs: repeat with --queue")
     for warning in host.warnings:
         print(printable(f"{node}: warning: {warning}"), file=sys.stderr)
 
 
 def _save(host: Candidate, options: Namespace) -> tuple[Node, bool]:
+    """Create or update the node, and return it with whether it is new. Raises ValidationError."""
     name = host.name or str(host.facts["hostname"]).partition(".")[0]
     node = Node.objects.filter(name=name).first() or Node(name=name, host_key=host.host_key)
-    if not (is_new := node.pk is None):
+    is_new = node.pk is None
+    if not is_new:
         if _address(node) != (host.login.host.lower(), host.login.port):
             raise ValidationError(
                 f"there is a node {node} already, at {node.ssh or 'this machine'}: "
@@ -232,19 +263,26 @@ def _save(host: Candidate, options: Namespace) -> tuple[Node, bool]:
             )
         if node.host_key not in ("", host.host_key):
             raise ValidationError("another host key has just been pinned for it: try again")
-        moves = node.spool != host.spool or keys.parse_login(node.ssh).user != host.login.user
-        if moves and draining.running_jobs([node]):
+        changes_spool = (
+            node.spool != host.spool or keys.parse_login(node.ssh).user != host.login.user
+        )
+        if changes_spool and draining.running_jobs([node]):
             raise ValidationError(
                 "its running jobs would be lost with another login or spool: "
                 f"`fairway node drain {node}`, and wait for them"
             )
     if is_new or keys.parse_login(node.ssh).user != host.login.user:
-        node.ssh = host.ssh  # Even a new spelling would have the link made anew.
-    node.host_key, node.spool, node.scratch = host.host_key, host.spool, host.scratch
+        # Any change of this field, even of its spelling, makes the scheduler reconnect.
+        node.ssh = host.ssh
+    node.host_key = host.host_key
+    node.spool = host.spool
+    node.scratch = host.scratch
     node.features = list(dict.fromkeys([*node.features, *options.feature]))
     node.submit_host |= options.submit_host or options.login_host
-    node.cpus = 0 if options.login_host else node.cpus
-    node.facts = node.facts if node.connected else {**node.facts, **host.facts}
+    if options.login_host:
+        node.cpus = 0
+    if not node.connected:  # Otherwise the scheduler keeps the facts up to date.
+        node.facts = {**node.facts, **host.facts}
     try:
         node.full_clean()
     except ValidationError as error:
@@ -255,7 +293,7 @@ def _save(host: Candidate, options: Namespace) -> tuple[Node, bool]:
     return node, is_new
 
 
-def _hardware(node: Node) -> str:
+def _describe_hardware(node: Node) -> str:
     parts = [units.counted(node.facts.get("cpus", 0), "core")]
     parts.append(f"{units.size_text(node.facts.get('mem_total', 0))} of memory")
     if gpus := node.facts.get("gpus"):
@@ -263,8 +301,12 @@ def _hardware(node: Node) -> str:
     return f"{', '.join(parts)} and {confinement(node)}"
 
 
-def _commands(node: Node) -> str:
-    """The node chooses its default spool as the agent is installed."""
+def _commands_directory(node: Node) -> str:
+    """Return where the user commands are on a node.
+
+    Without a configured spool this takes a connection, since the node chooses its spool when the
+    agent is installed.
+    """
     if node.spool:
         return f"{node.spool}/bin"
     try:
@@ -275,6 +317,7 @@ def _commands(node: Node) -> str:
 
 
 def _print_problems(hosts: list[Candidate]) -> int:
+    """Print each host's problem, and return how many hosts have one."""
     failed = [host for host in hosts if host.problem]
     sys.stdout.flush()
     for host in failed:

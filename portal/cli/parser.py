@@ -1,4 +1,8 @@
-"""The arguments of `fairway`. A handler is named as `module.function` of this package."""
+"""The arguments of the `fairway` command.
+
+Each subcommand names its handler as "module.function" of this package, so that only the chosen one
+is imported.
+"""
 
 import argparse
 from pathlib import Path
@@ -27,9 +31,9 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _count(text: str, most: int = 10**9) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= most:
-        raise argparse.ArgumentTypeError(f"expected a number from 1 to {most}")
+def _count(text: str, maximum: int = 10**9) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= maximum:
+        raise argparse.ArgumentTypeError(f"expected a number from 1 to {maximum}")
     return int(text)
 
 
@@ -76,12 +80,14 @@ def _add_job_commands(job: argparse.ArgumentParser) -> None:
         parser = commands.add_parser(name, help=text, description=text)
         parser.set_defaults(handler=f"job.{name}")
         parser.add_argument("jobs", nargs="+", metavar="JOB", help="such as 12 or 12_3")
+    # These two belong to `migrate`, the last parser made above.
     parser.add_argument("--to", metavar="NODES", help="any other node if unsaid")
     parser.add_argument("--force", action="store_true", help="even a job that is not rerunnable")
 
 
 def _add_import_options(parser: argparse.ArgumentParser) -> None:
-    option, kinds = parser.add_argument, ("users", "projects", "sacct", "pbs", "sge")
+    option = parser.add_argument
+    kinds = ("users", "projects", "sacct", "pbs", "sge")
     option("kind", type=str.lower, choices=kinds, metavar="KIND", help=", ".join(kinds))
     option("files", nargs="+", type=Path, metavar="FILE", help="plain, or .gz")
     option("--apply", action="store_true", help="do it; otherwise it is only a preview")
@@ -115,6 +121,7 @@ def _add_deploy_commands(deploy: argparse.ArgumentParser) -> None:
 
 
 def build() -> tuple[argparse.ArgumentParser, list[str]]:
+    """Return the parser, and the names of its subcommands."""
     parser = argparse.ArgumentParser(
         prog="fairway", epilog="Any other command is Django's: `fairway help` lists them."
     )

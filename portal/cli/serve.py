@@ -1,4 +1,7 @@
-"""`fairway serve`: one service of a production site. It makes no admin, and no node."""
+"""`fairway serve`: runs one service of a production site.
+
+Unlike `fairway up`, it creates no admin user and no node.
+"""
 
 import os
 import socket
@@ -13,26 +16,32 @@ from scheduling.sitefile import trial
 
 
 def run(options: Namespace) -> None:
-    is_web, has_port = options.service == "web", options.port is not None
+    is_web = options.service == "web"
+    has_port = options.port is not None
     if has_port and not is_web:
         raise CommandError("the scheduler listens on no port")
     services.refuse_if_running(options.service)
-    web = [gunicorn_app.listen(options.host, options.port)] if has_port else []
-    services.migrate_and_claim(options.service)
+    web_listeners = [gunicorn_app.listen(options.host, options.port)] if has_port else []
+    services.migrate_and_lock(options.service)
     with scheduler_lock():
         trial.make_defaults()
-        if (site := Site.objects.get()).operator:  # Whose jobs, in a trial, may run as root.
+        site = Site.objects.get()
+        if site.operator:  # Only a trial site has an operator, whose jobs may run as root.
             site.operator = None
             site.save()
     if has_port:
-        gunicorn_app.record_address(web[0])
+        gunicorn_app.record_address(web_listeners[0])
     if is_web:
-        web.append(gunicorn_app.listen_for_commands(home.WEB))
-    notices = os.environ.pop("NOTIFY_SOCKET", "")  # Or gunicorn would write to it too.
-    services.run(lambda: _announce(options.service, notices), scheduler=not is_web, web=web)
+        web_listeners.append(gunicorn_app.listen_on_unix_socket(home.NGINX_SOCKET))
+    # The variable is removed, or gunicorn would report to systemd too.
+    notify_socket = os.environ.pop("NOTIFY_SOCKET", "")
+    services.run(
+        lambda: _announce(options.service, notify_socket), scheduler=not is_web, web=web_listeners
+    )
 
 
 def _announce(service: str, address: str) -> None:
+    """Print that the service is ready, and notify systemd at `address` if there is one."""
     where = f", for {home.address()}/" if service == "web" else ""
     print(f"Fairway is ready: {service}{where}", flush=True)
     if address:  # As sd_notify(3) describes.

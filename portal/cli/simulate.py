@@ -1,4 +1,4 @@
-"""`fairway simulate`: a trace, or the site's own history, through the real planner."""
+"""`fairway simulate`: replays a trace, or the site's own history, through the real planner."""
 
 import json
 from argparse import Namespace
@@ -32,7 +32,7 @@ def run(options: Namespace) -> None:
         raise CommandError("give TRACE --cpus N [--policy NAME], or --history DAYS [--site FILE]")
 
 
-def _play(simulation: Simulation, title: str) -> dict[str, float]:
+def _run_with_progress(simulation: Simulation, title: str) -> dict[str, float]:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task(title, total=len(simulation.jobs))
@@ -42,21 +42,19 @@ def _play(simulation: Simulation, title: str) -> dict[str, float]:
                 progress.update(bar, completed=simulation.finished)
 
         simulation.run(show)
-    return summary(simulation.jobs, _cores(simulation))
+    return summary(simulation.jobs, _total_cores(simulation))
 
 
-def _cores(simulation: Simulation) -> int:
+def _total_cores(simulation: Simulation) -> int:
     return sum(host.cores for host in simulation.cluster.hosts)
 
 
-def _text(key: str, value: float) -> str:
-    return (
-        units.clock(value)
-        if key.endswith("_s")
-        else f"{value:.1%}"
-        if key == "utilisation"
-        else f"{value:,}"
-    )
+def _format_figure(key: str, value: float) -> str:
+    if key.endswith("_s"):
+        return units.clock(value)
+    if key == "utilisation":
+        return f"{value:.1%}"
+    return f"{value:,}"
 
 
 def _replay_trace(options: Namespace) -> None:
@@ -65,53 +63,61 @@ def _replay_trace(options: Namespace) -> None:
     except swf.TraceError as error:
         raise CommandError(printable(f"{options.trace}: {error}")) from None
     cluster = swf.cluster_of(options.cpus, options.policy or "site")
-    found = _play(Simulation(cluster, jobs), "Replaying") | {"left_out": left_out}
-    lines = (f"{label:<22} {_text(key, found[key]):>12}" for key, label in _LABELS.items())
-    print(json.dumps(found) if options.json else "\n".join(lines))
+    figures = _run_with_progress(Simulation(cluster, jobs), "Replaying") | {"left_out": left_out}
+    lines = (
+        f"{label:<22} {_format_figure(key, figures[key]):>12}" for key, label in _LABELS.items()
+    )
+    print(json.dumps(figures) if options.json else "\n".join(lines))
 
 
 def _replay_history(options: Namespace) -> None:
+    """Replay recent jobs under the present settings and, with --site, under changed ones too."""
     set_up_django()
     from portal.cli import admin
     from scheduling.simulation import history
     from scheduling.sitefile import schema
 
-    with admin.reading(options.site):
-        changes = {
-            "present": None,
-            **({"changed": schema.read(options.site)} if options.site else {}),
-        }
+    with admin.reporting_site_file_errors(options.site):
+        changes: dict[str, schema.SiteFile | None] = {"present": None}
+        if options.site:
+            changes["changed"] = schema.read(options.site)
         admin.migrate()
         settings = {name: history.setting(file) for name, file in changes.items()}
-    totals, projects, past = {}, {}, history.read(options.history)
+    past = history.read(options.history)
     if not past.jobs:
         raise CommandError(
             f"no job was submitted and ran in the last {units.counted(options.history, 'day')}"
         )
+    totals = {}
+    projects: dict[str, dict[str, dict[str, float]]] = {}
     for name, setting in settings.items():
         simulation = history.simulation(past, history.judge(past, setting), setting)
         refused = sum(len(job.runs) for job in past.jobs) - len(simulation.jobs)
-        totals[name] = _play(simulation, f"Replaying under the {name} settings")
+        totals[name] = _run_with_progress(simulation, f"Replaying under the {name} settings")
         totals[name]["refused"] = refused
-        projects[name] = {
-            project: summary(
-                [j for j in simulation.jobs if j.owner.project == project], _cores(simulation)
-            )
-            for project in sorted({wish.project.name for wish in past.wishes})
-        }
+        projects[name] = {}
+        for project in sorted({request.project.name for request in past.wishes}):
+            jobs = [job for job in simulation.jobs if job.owner.project == project]
+            projects[name][project] = summary(jobs, _total_cores(simulation))
     if options.json:
+        # The top level has the figures of the changed settings, or else of the present ones.
         results = {name: {**totals[name], "projects": projects[name]} for name in totals}
         print(json.dumps(results.pop("changed", results["present"]) | results))
-        return
-    rows = {
-        label: [_text(key, t[key]) for t in totals.values()]
-        for key, label in (_LABELS | {"refused": "jobs refused"}).items()
-        if key != "left_out"
-    }
+    else:
+        _print_comparison(totals, projects)
+
+
+def _print_comparison(
+    totals: dict[str, dict[str, float]], projects: dict[str, dict[str, dict[str, float]]]
+) -> None:
+    """Print a table with a column for each set of settings."""
+    rows = {}
+    for key, label in (_LABELS | {"refused": "jobs refused"}).items():
+        if key != "left_out":
+            rows[label] = [_format_figure(key, figures[key]) for figures in totals.values()]
     for project in projects["present"]:
-        rows[f"mean wait in {project}"] = [
-            units.clock(p[project]["mean_wait_s"]) for p in projects.values()
-        ]
+        waits = (by_project[project]["mean_wait_s"] for by_project in projects.values())
+        rows[f"mean wait in {project}"] = [units.clock(wait) for wait in waits]
     width = max(map(len, rows))
     for label, cells in {"": list(totals), **rows}.items():
         print(f"{label:<{width}}", *(f"{cell:>12}" for cell in cells))

@@ -1,4 +1,4 @@
-"""`fairway up`: prepare the site, then run all of it."""
+"""`fairway up`: prepares a trial site, and then runs all of its services in the foreground."""
 
 import shlex
 from argparse import Namespace
@@ -14,24 +14,28 @@ from scheduling.sitefile import applying, schema, trial
 
 
 def run(options: Namespace) -> None:
-    # All that can be refused comes before anything is changed.
-    with admin.reading(options.site):
+    # Every check that can fail comes before anything is changed.
+    with admin.reporting_site_file_errors(options.site):
         site_file = schema.read(options.site) if options.site else None
         services.refuse_if_running("scheduler", "web")
         web = gunicorn_app.listen(options.host, options.port)
-        services.migrate_and_claim("scheduler", "web")
+        services.migrate_and_lock("scheduler", "web")
         with scheduler_lock():
             warnings = applying.apply_file(site_file) if site_file else []
             operator = trial.make_operator()
             trial.fill_gaps(operator, has_site_file=site_file is not None)
     if site_file:
-        admin.warn_of_contradictions(*warnings)
+        admin.print_config_warnings(*warnings)
     gunicorn_app.record_address(web)
     services.run(lambda: _announce(operator), scheduler=True, web=[web])
 
 
 def _announce(operator: User) -> None:
-    lines = [f"The node {n} takes no jobs: {n.problem}" for n in Node.objects.all() if n.problem]
+    lines = [
+        f"The node {node} takes no jobs: {node.problem}"
+        for node in Node.objects.all()
+        if node.problem
+    ]
     lines += [
         f"Fairway is ready at {home.address()}/",
         f"Sign in as {operator.username}, once, with {admin.login_link(operator)}",

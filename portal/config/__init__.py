@@ -1,1 +1,1 @@
-"""Where a site keeps its files, and the parts of its settings that are read before Django starts."""
+"""Paths, URLs and logging: the configuration that is read before Django starts."""

@@ -1,4 +1,4 @@
-"""The log: a JSON object or a line of text for each record, with no secret in either."""
+"""The log's two formats, JSON and plain text, and its file. Both formats hide secrets."""
 
 import os
 import re
@@ -14,37 +14,44 @@ from django.conf import settings
 from pythonjsonlogger.json import JsonFormatter
 
 _PASSWORD_IN_URL = r"://[^\s/:@]*:([^\s/]+)@"
-# The one group of each is what is hidden. A route that holds a secret is beneath /login/.
-_SHAPES = (
+# In each pattern, the one group is the part to hide. Every route that holds a secret is beneath
+# /login/.
+_SECRET_PATTERNS = (
     _PASSWORD_IN_URL,
     r"/login/([\w-][^\s\"']*)",
     r"\bBearer +([\w.~+/=-]+)",
     r"(?:password|secret|token|[?&]code)=([^\s&\"']+)",
 )
-_SHORTEST_SECRET = 4  # Hiding a shorter one would take letters out of ordinary words.
+_MIN_SECRET_LENGTH = 4  # Hiding a shorter one would take letters out of ordinary words.
 
 
 @cache
 def _secrets() -> re.Pattern[str]:
+    """Return a pattern for the usual forms of secrets, and for this site's own secrets."""
     known = {settings.SECRET_KEY}
     for name, value in os.environ.items():
         if name.startswith("FAIRWAY_"):
             known.update(re.findall(_PASSWORD_IN_URL, value))
-            known.update([value] if name.endswith(("_PASSWORD", "_SECRET")) else [])
-    known = {text for text in {*known, *map(unquote, known)} if len(text) >= _SHORTEST_SECRET}
+            if name.endswith(("_PASSWORD", "_SECRET")):
+                known.add(value)
+    known = {text for text in {*known, *map(unquote, known)} if len(text) >= _MIN_SECRET_LENGTH}
     literal = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
-    return re.compile("|".join((*_SHAPES, f"({literal})")))
+    return re.compile("|".join((*_SECRET_PATTERNS, f"({literal})")))
 
 
 def without_secrets(text: str) -> str:
-    def hide(found: re.Match[str]) -> str:
-        start, end = found.span(found.lastindex or 0)
-        return f"{text[found.start() : start]}[hidden]{text[end : found.end()]}"
+    """Return the text with each secret replaced by "[hidden]"."""
+
+    def hide(match: re.Match[str]) -> str:
+        start, end = match.span(match.lastindex or 0)
+        return f"{text[match.start() : start]}[hidden]{text[end : match.end()]}"
 
     return _secrets().sub(hide, text)
 
 
 class Text(Formatter):
+    """The formatter that writes a line of text for each record."""
+
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
 
@@ -53,7 +60,10 @@ class Text(Formatter):
 
 
 class Json(JsonFormatter):
-    """Of what a record has in `extra`, only these are kept: libraries put whole requests there."""
+    """The formatter that writes a JSON object for each record.
+
+    Only the fields in `KEPT` are written, since libraries put whole requests into `extra`.
+    """
 
     KEPT = ("time", "level", "logger", "process", "message", "node", "job", "user", "exception")
 
@@ -66,10 +76,14 @@ class Json(JsonFormatter):
     def process_log_record(self, log_data: dict[str, Any]) -> dict[str, Any]:
         kept = {name: log_data[name] for name in self.KEPT if log_data.get(name) is not None}
         kept["time"] = kept["time"].isoformat(timespec="milliseconds")
-        return {n: v if isinstance(v, int) else without_secrets(str(v)) for n, v in kept.items()}
+        return {
+            name: value if isinstance(value, int) else without_secrets(str(value))
+            for name, value in kept.items()
+        }
 
 
 def formatter(name: str) -> type[Formatter]:
+    """Return the formatter that a value of FAIRWAY_LOG_FORMAT names. Raises ValueError."""
     try:
         return {"": Json, "json": Json, "text": Text}[name.strip().lower()]
     except KeyError:
@@ -77,7 +91,7 @@ def formatter(name: str) -> type[Formatter]:
 
 
 class LogFile(WatchedFileHandler):
-    """A line that a full disk refuses goes to stderr, and never stops whoever logs it."""
+    """A log file that never raises an I/O error. If the disk is full, lines go to stderr."""
 
     def emit(self, record: LogRecord) -> None:
         try:

@@ -1,1 +1,1 @@
-"""A site in production: the files that set it up, and the checks of it."""
+"""Production deployment: the configuration files of a site, and the checks of its set-up."""

@@ -1,4 +1,4 @@
-"""What `fairway doctor` finds amiss in how a site is set up. Each finding says what to do."""
+"""The checks of a site's set-up that `fairway doctor` runs. Each finding says what to do."""
 
 import http.client
 import os
@@ -27,43 +27,47 @@ from portal.sign_on import checks as sign_on
 
 TIMEOUT_SECONDS = 10
 CERTIFICATE_DAYS = 14
-_POSTGRESQL = """
+_POSTGRESQL_STATUS = """
     SELECT extract(epoch FROM clock_timestamp())::float, current_setting('fsync'),
         current_setting('synchronous_commit'), current_setting('server_encoding'),
         current_setting('max_connections')::int, (SELECT sum(numbackends) FROM pg_stat_database)"""
 
 
-def of_controller() -> Iterator[str]:
-    yield from _database()
+def check_controller() -> Iterator[str]:
+    """Yield the problems of this controller: database, mail, file modes, sign-on and HTTPS."""
+    yield from _check_database()
     yield from _mail()
-    yield from _file_modes()
+    yield from _check_file_modes()
     yield from sign_on.findings()
     if settings.IS_DEPLOYED:
         if os.getuid() == 0:
             yield "Fairway runs as root: give it an account, as `fairway deploy controller` does"
         yield from _portal(settings.SITE_URL)
-        found = checks.run_checks(include_deployment_checks=True, tags=[checks.Tags.security])
-        yield from (f"{each.id}: {each.msg}" for each in found if not each.is_silenced())
+        messages = checks.run_checks(include_deployment_checks=True, tags=[checks.Tags.security])
+        yield from (
+            f"{message.id}: {message.msg}" for message in messages if not message.is_silenced()
+        )
 
 
-def of_nodes(answers: Mapping[Node, Message]) -> Iterator[str]:
-    for node, answer in answers.items():
-        found = [*preflight.clock_warnings(answer.get("ahead", 0))]
+def of_nodes(inventories: Mapping[Node, Message]) -> Iterator[str]:
+    """Yield the problems of nodes' clocks and confinement, given each node's inventory."""
+    for node, inventory in inventories.items():
+        warnings = [*preflight.clock_warnings(inventory.get("ahead", 0))]
         if node.cpus != 0 and node.facts.keys() >= {"root", "confinement"}:
             user = keys.parse_login(node.ssh).user if node.ssh else "Fairway's account"
-            found += preflight.confinement_warnings(node.facts, user)
-        yield from (f"{node}: {text}" for text in found)
+            warnings += preflight.confinement_warnings(node.facts, user)
+        yield from (f"{node}: {text}" for text in warnings)
 
 
-def _database() -> Iterator[str]:
+def _check_database() -> Iterator[str]:
     if connection.vendor != "postgresql":
         if settings.IS_DEPLOYED:
             yield "The database is SQLite, which is for trials: move it to PostgreSQL"
         return
     asked_at = time.time()
     with connection.cursor() as cursor:
-        cursor.execute(_POSTGRESQL)
-        now, fsync, synchronous_commit, encoding, most, connections = cursor.fetchone()
+        cursor.execute(_POSTGRESQL_STATUS)
+        now, fsync, synchronous_commit, encoding, limit, connections = cursor.fetchone()
     for text in preflight.clock_warnings(preflight.seconds_ahead(now, asked_at)):
         yield f"PostgreSQL: {text}"
     for name, value in (("fsync", fsync), ("synchronous_commit", synchronous_commit)):
@@ -71,12 +75,13 @@ def _database() -> Iterator[str]:
             yield f"PostgreSQL: {name} is off, so a power cut could lose accepted jobs: turn it on"
     if encoding != "UTF8":
         yield f"PostgreSQL: the database is in {encoding}: restore a backup into one in UTF8"
-    if connections > 0.9 * most:
-        yield f"PostgreSQL: {connections} of {most} connections are in use: raise max_connections"
+    if connections > 0.9 * limit:
+        yield f"PostgreSQL: {connections} of {limit} connections are in use: raise max_connections"
 
 
 def _mail() -> Iterator[str]:
-    if not isinstance(backend := get_connection(timeout=TIMEOUT_SECONDS), smtp.EmailBackend):
+    backend = get_connection(timeout=TIMEOUT_SECONDS)
+    if not isinstance(backend, smtp.EmailBackend):
         if settings.IS_DEPLOYED and not Rehearsal.objects.exists():
             yield "No mail is sent: set FAIRWAY_EMAIL_URL"
         return
@@ -88,19 +93,21 @@ def _mail() -> Iterator[str]:
         yield f"The mail server {server} cannot be used ({error}): check FAIRWAY_EMAIL_URL"
 
 
-def _file_modes() -> Iterator[str]:
+def _check_file_modes() -> Iterator[str]:
     secrets = (home.PRIVATE / "secret", settings.SSH_KEY_FILE)
     forbidden = dict.fromkeys((home.PRIVATE, home.LOGS, home.MAIL, *secrets), 0o077)
     public = (home.HOME, home.COMMANDS, home.SOCKET.parent)
     forbidden |= dict.fromkeys(public, 0o022)
     for path, bits in forbidden.items():
         if path.exists():
-            if (status := path.stat()).st_mode & bits:
+            status = path.stat()
+            if status.st_mode & bits:
                 yield f"{path} is open to other accounts: chmod {_mode(status) & ~bits:o} {path}"
             if status.st_uid != os.getuid():
                 yield f"{path} belongs to another account than Fairway's: chown it"
     if name := os.environ.get("FAIRWAY_SETTINGS"):
-        if (status := os.stat(name)).st_mode & 0o027:
+        status = os.stat(name)
+        if status.st_mode & 0o027:
             yield f"{name} is open to other accounts: chmod {_mode(status) & ~0o027:o} {name}"
     if settings.IS_DEPLOYED:
         for path in filter(Path.exists, {*public, *home.HOME.parents}):
@@ -113,18 +120,19 @@ def _mode(status: os.stat_result) -> int:
 
 
 def _portal(url: str) -> Iterator[str]:
+    """Request the sign-in page as a user would, and check the answer and the certificate."""
     host, port = site_url.host(url).strip("[]"), site_url.port(url)
     try:
-        with closing(http.client.HTTPSConnection(host, port, timeout=TIMEOUT_SECONDS)) as way:
-            way.request("GET", "/login/")
-            ends = str((cast(ssl.SSLSocket, way.sock).getpeercert() or {})["notAfter"])
-            status = way.getresponse().status
+        with closing(http.client.HTTPSConnection(host, port, timeout=TIMEOUT_SECONDS)) as https:
+            https.request("GET", "/login/")
+            expiry = str((cast(ssl.SSLSocket, https.sock).getpeercert() or {})["notAfter"])
+            status = https.getresponse().status
     except ssl.SSLCertVerificationError as error:
         yield f"The certificate of {url} is not trusted here ({error.verify_message}): replace it"
     except (OSError, http.client.HTTPException) as error:
         yield f"{url} does not answer ({error}): check nginx, and the name in DNS"
     else:
-        if ssl.cert_time_to_seconds(ends) < time.time() + CERTIFICATE_DAYS * 86400:
-            yield f"The certificate of {url} ends on {ends}: renew it"
+        if ssl.cert_time_to_seconds(expiry) < time.time() + CERTIFICATE_DAYS * 86400:
+            yield f"The certificate of {url} ends on {expiry}: renew it"
         if status >= 400:
             yield f"{url} answers with status {status}: see `systemctl status fairway-web`"

@@ -1,4 +1,4 @@
-"""Uploads and downloads. They pass through in pieces, and nothing is kept on this machine."""
+"""Uploads and downloads. The data passes through in chunks, and none is stored on this machine."""
 
 import errno
 import logging
@@ -16,13 +16,14 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.units import MB
 
 ARCHIVES = ("zip", "tar")
-PIECE_BYTES = MB
-DRAINED_PIECES = 32
+CHUNK_BYTES = MB
+MAX_DRAINED_CHUNKS = 32
 STALL_SECONDS = 120
 log = logging.getLogger(__name__)
 
 
-def _go_at_the_clients_pace(request: HttpRequest) -> None:
+def _begin_slow_transfer(request: HttpRequest) -> None:
+    """Give up this thread's worker slot, so that a slow client holds up no other request."""
     if not worker_pool.release_worker_slot():
         raise RequestError(
             ErrorCode.UNREADABLE, "too many transfers are under way; try again in a moment"
@@ -32,47 +33,60 @@ def _go_at_the_clients_pace(request: HttpRequest) -> None:
 
 
 def download(request: HttpRequest, files: Files, path: str, archive: str) -> HttpResponseBase:
-    """Always as an attachment, so that a user's HTML never runs as one of the portal's pages."""
-    entry, status = files.describe(path), 200
+    """Return a response that streams a file, a range of it, or a directory as an archive.
+
+    It is always an attachment, so that a user's HTML never runs as one of the portal's pages.
+    """
+    entry = files.describe(path)
+    status = 200
     headers = {
         "Content-Type": "application/octet-stream",
         "X-Content-Type-Options": "nosniff",
         "Content-Security-Policy": "default-src 'none'; sandbox",
         "Cache-Control": "private, no-store",
-        "X-Accel-Buffering": "no",  # Or nginx would spool it.
+        "X-Accel-Buffering": "no",  # Otherwise nginx would buffer the file on its disk.
     }
     if entry.kind == "directory":
-        name, pieces = f"{entry.name}.{archive}", files.stream("pack", entry.path, kind=archive)
+        name = f"{entry.name}.{archive}"
+        chunks = files.stream("pack", entry.path, kind=archive)
     else:
-        name, size = entry.name, entry.size or 0
-        headers |= {"Accept-Ranges": "bytes", "ETag": _tag(entry)}
-        if (part := _part(request, entry)) is None:
+        name = entry.name
+        size = entry.size or 0
+        headers |= {"Accept-Ranges": "bytes", "ETag": _etag(entry)}
+        part = _requested_range(request, entry)
+        if part is None:
             part = range(size)
         elif part:
-            status, headers["Content-Range"] = 206, f"bytes {part.start}-{part.stop - 1}/{size}"
+            status = 206
+            headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{size}"
         else:
             return HttpResponse(status=416, headers={"Content-Range": f"bytes */{size}"})
         headers["Content-Length"] = str(len(part))
-        wish = {"offset": part.start, "length": len(part), "inode": entry.inode}
-        pieces = files.stream("send", entry.path, **wish)
+        chunks = files.stream(
+            "send", entry.path, offset=part.start, length=len(part), inode=entry.inode
+        )
     headers["Content-Disposition"] = content_disposition_header(True, name) or ""
-    _go_at_the_clients_pace(request)
-    next(pieces)  # A refusal must come before the headers.
+    _begin_slow_transfer(request)
+    next(chunks)  # Any error must be raised now, before the headers are sent.
     if request.method == "HEAD":
-        pieces.close()
-    return StreamingHttpResponse(_relayed(pieces), status=status, headers=headers)
+        chunks.close()
+    return StreamingHttpResponse(_relay(chunks), status=status, headers=headers)
 
 
-def _tag(entry: Entry) -> str:
+def _etag(entry: Entry) -> str:
     return f'"{entry.inode}-{entry.size}-{entry.modified and entry.modified.timestamp()}"'
 
 
-def _part(request: HttpRequest, entry: Entry) -> range | None:
-    """None for all of it, as when the header has several ranges or the file has changed."""
-    found = re.fullmatch(r"bytes=([0-9]{0,19})-([0-9]{0,19})", request.headers.get("Range", ""))
-    if not found or request.headers.get("If-Range", _tag(entry)) != _tag(entry):
+def _requested_range(request: HttpRequest, entry: Entry) -> range | None:
+    """Return the bytes that the Range header asks for. The range is empty if it is past the end.
+
+    None means the whole file, as when the header has several ranges or the file has changed.
+    """
+    match = re.fullmatch(r"bytes=([0-9]{0,19})-([0-9]{0,19})", request.headers.get("Range", ""))
+    if not match or request.headers.get("If-Range", _etag(entry)) != _etag(entry):
         return None
-    (first, last), size = found.groups(), entry.size or 0
+    first, last = match.groups()
+    size = entry.size or 0
     if not first:
         return range(max(0, size - int(last)), size) if last else None
     if last and int(last) < int(first):
@@ -80,13 +94,14 @@ def _part(request: HttpRequest, entry: Entry) -> range | None:
     return range(int(first), min(int(last) + 1, size) if last else size)
 
 
-def _relayed(pieces: Generator[bytes, None, None]) -> Iterator[bytes]:
-    with closing(pieces):
+def _relay(chunks: Generator[bytes, None, None]) -> Iterator[bytes]:
+    with closing(chunks):
         try:
-            yield from pieces
-        except RequestError as refusal:  # Only a broken connection can now tell the client.
-            log.warning("a download was cut short: %s", refusal)
-            raise ConnectionResetError(errno.ECONNRESET, str(refusal)) from None
+            yield from chunks
+        # The headers have been sent, so breaking the connection is the only way to report it.
+        except RequestError as error:
+            log.warning("a download was cut short: %s", error)
+            raise ConnectionResetError(errno.ECONNRESET, str(error)) from None
 
 
 def receive(
@@ -99,20 +114,26 @@ def receive(
     upload: str = "",
     size: int | None = None,
 ) -> dict[str, object]:
-    """The body is a whole file or, if the `upload` is named, its part from `offset` on."""
+    """Write the request's body to a file, and return the progress for the API's answer.
+
+    The body is a whole file or, if the `upload` is named, the file's part from `offset` on.
+    """
     length = request.META.get("CONTENT_LENGTH") or "0"
     if "Transfer-Encoding" in request.headers or not re.fullmatch("[0-9]{1,18}", str(length)):
         raise RequestError(ErrorCode.VALUE, "an upload needs a Content-Length")
     end = offset + int(length)
     if bool(upload) != (size is not None) or (offset and not upload):
         raise RequestError(ErrorCode.VALUE, "a part of a file needs both `upload` and `size`")
-    if end > (size := end if size is None else size):
+    if size is None:
+        size = end
+    if end > size:
         raise RequestError(ErrorCode.VALUE, f"this part ends at byte {end}, but the size is {size}")
-    _go_at_the_clients_pace(request)
+    _begin_slow_transfer(request)
     name = upload or secrets.token_hex(16)
     try:
         while True:
-            wanted, data = min(PIECE_BYTES, end - offset), b""
+            wanted = min(CHUNK_BYTES, end - offset)
+            data = b""
             with suppress(OSError):
                 data = request.read(wanted)
             if len(data) < wanted:
@@ -120,9 +141,12 @@ def receive(
                     files.discard(path, name)
                 raise RequestError(ErrorCode.VALUE, "the upload was cut short")
             written = files.write(path, name, offset, size, data, replace=replace)
-            if (offset := offset + wanted) == end:
+            offset += wanted
+            if offset == end:
                 return {"path": written, "received": end, "done": end == size}
     except RequestError:
         with suppress(OSError):  # A browser reads no answer until it has sent all.
-            all(request.read(PIECE_BYTES) for _ in range(DRAINED_PIECES))
+            for _ in range(MAX_DRAINED_CHUNKS):
+                if not request.read(CHUNK_BYTES):
+                    break
         raise

@@ -1,7 +1,8 @@
-"""A user's own files. An agent opens them, as that user; this process never does.
+"""Operations on a user's files. An agent opens the files as that user; this process never does.
 
-Paths go in and out *spelt*: a byte that is not UTF-8, or is a control character, is `\\xNN`. So
-any name fits a page, a form, an address and JSON. A relative path, like `~`, starts at home.
+Paths go in and out escaped: a byte that is not UTF-8, or is a control character, is written
+`\\xNN`. So any name can appear in a page, a form, a URL or JSON. A relative path, like `~`, starts
+at the user's home directory.
 """
 
 import codecs
@@ -29,14 +30,14 @@ from scheduling.lifecycle.submit import account_of
 
 MAX_TEXT_BYTES = 2 * MB
 MAX_PATH_BYTES = 4095
-NODES_TRIED = 3
+MAX_NODES_TRIED = 3
 SORTS = ("name", "-name", "size", "-size", "modified", "-modified")
 
-_UNSPEAKABLE = re.compile(
+_NEEDS_ESCAPE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udcff]|\\(?=x[0-9a-f]{2})"
 )
 _LINE_END = re.compile(r"(\r\n|\r|\n)")
-_FAULTS = {
+_ERROR_CODES = {
     **dict.fromkeys(("EACCES", "EPERM", "EROFS", "ACCOUNT"), ErrorCode.PERMISSION),
     **dict.fromkeys(("ENOENT", "ENOTDIR"), ErrorCode.NO_FILE),
     **dict.fromkeys(("ENOSPC", "EDQUOT"), ErrorCode.NO_ROOM),
@@ -45,7 +46,7 @@ _FAULTS = {
     "EEXIST": ErrorCode.EXISTS,
     "EFBIG": ErrorCode.TOO_BIG,
 }
-_WORDS = {
+_ERROR_TEXTS = {
     "EEXIST": "that name is taken",
     "ENOSPC": "the disk is full",
     "EDQUOT": "your disk quota is used up",
@@ -54,18 +55,21 @@ _T = TypeVar("_T")
 
 
 def spelt(path: str) -> str:
-    def escape(found: re.Match[str]) -> str:
-        return "".join(f"\\x{byte:02x}" for byte in found[0].encode(errors="surrogateescape"))
+    """Return a path with each unprintable byte written as `\\xNN`."""
 
-    return _UNSPEAKABLE.sub(escape, path)
+    def escape(match: re.Match[str]) -> str:
+        return "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="surrogateescape"))
+
+    return _NEEDS_ESCAPE.sub(escape, path)
 
 
 def _meant(path: str) -> str:
+    """Return the real path that an escaped path stands for. Raises RequestError."""
     try:
         raw = path.encode(errors="surrogateescape")
     except UnicodeError:
         raise RequestError(ErrorCode.VALUE, "the path is not valid text") from None
-    raw = re.sub(rb"\\x([0-9a-f]{2})", lambda found: bytes([int(found[1], 16)]), raw)
+    raw = re.sub(rb"\\x([0-9a-f]{2})", lambda match: bytes([int(match[1], 16)]), raw)
     if b"\0" in raw or len(raw) > MAX_PATH_BYTES:
         raise RequestError(
             ErrorCode.VALUE, f"a path has at most {MAX_PATH_BYTES} bytes, and no NUL"
@@ -75,6 +79,8 @@ def _meant(path: str) -> str:
 
 @dataclass
 class Entry:
+    """A file or directory, as a listing shows it. Its path, link and owner are escaped."""
+
     path: str
     kind: str  # `directory`, `file`, `link` or `special`.
     size: int | None
@@ -85,9 +91,9 @@ class Entry:
     inode: int
 
     @classmethod
-    def of(cls, facts: Message) -> "Entry":
+    def from_message(cls, facts: Message) -> "Entry":
         seconds = facts.get("modified")
-        is_dated = seconds is not None and abs(seconds) < 5e10
+        is_dated = seconds is not None and abs(seconds) < 5e10  # Within the range of datetime.
         return cls(
             spelt(facts["path"]),
             facts["kind"],
@@ -109,46 +115,57 @@ class Entry:
 
     @property
     def is_spelt_plainly(self) -> bool:
-        """So that it can be a job's directory."""
+        """Whether the path needs no escapes. Only such a path can be a job's directory."""
         return _meant(self.path) == self.path
 
 
 class Listing(NamedTuple):
+    """One page of a directory's entries."""
+
     entries: list[Entry]
     total: int
     hidden: int  # How many more there would be with hidden files.
 
 
 class Text(NamedTuple):
+    """A text file as the editor gets it. `version` is a digest of the file's bytes."""
+
     text: str  # Its lines end in LF, and it has no byte-order mark.
     version: str
     writable: bool
 
 
 def read_text(user: User, path: str) -> str:
-    """A small UTF-8 file, with LF line ends and no byte-order mark."""
+    """Return the text of a small UTF-8 file, with LF line ends and no byte-order mark."""
     return Files(user).text(path).text
 
 
-def _nodes(account: str) -> list[Node]:
-    """Those that have the users' files, the best first. This machine needs no link."""
-    is_able = not os.getuid() or account == pwd.getpwuid(os.getuid()).pw_name
+def _file_nodes(account: str) -> list[Node]:
+    """Return the nodes that can open this account's files, the best first.
+
+    Submit hosts and nodes that run no jobs are preferred. A local node needs no connection, but can
+    act for another account only if Fairway runs as root.
+    """
+    can_act_locally = not os.getuid() or account == pwd.getpwuid(os.getuid()).pw_name
     sharing = Node.objects.filter(shared_files=True)
-    nodes = [node for node in sharing if (is_able if node.local else node.connected)]
+    nodes = [node for node in sharing if (can_act_locally if node.local else node.connected)]
     return sorted(nodes, key=lambda n: (not n.submit_host, n.cpus != 0, n.harvest, n.drained))
 
 
 class Files:
+    """The file operations of one user. Each raises RequestError if it fails."""
+
     def __init__(self, user: User) -> None:
-        site, account = cluster_config.current().site, account_of(user)
+        site = cluster_config.current().site
+        account = account_of(user)
         self._keys = [
             Key(node.target(site.key), account, user.pk == site.operator_id)
-            for node in _nodes(account)[:NODES_TRIED]
+            for node in _file_nodes(account)[:MAX_NODES_TRIED]
         ]
         self.home = ""  # Known after the first answer.
 
-    def _attempt(self, verb: str, path: str, action: Callable[[Key], _T]) -> _T:
-        """On the first node that can act for the user."""
+    def _with_failover(self, verb: str, path: str, action: Callable[[Key], _T]) -> _T:
+        """Run the action on the first node that can act for the user. `verb` is for messages."""
         if not self._keys:
             raise RequestError(ErrorCode.STATE, "no node that has your files is connected")
         while True:
@@ -156,70 +173,95 @@ class Files:
                 return action(self._keys[0])
             except FileOperationError as error:
                 if error.code not in ("AWAY", "ACCOUNT") or len(self._keys) == 1:
-                    raise _refusal(verb, path, error) from None
+                    raise _to_request_error(verb, path, error) from None
                 del self._keys[0]
 
-    def _ask(self, verb: str, errand: str, path: str, long: bool = False, **more: Any) -> Message:
-        meant = _meant(path)
-        answer = self._attempt(
-            verb, path, lambda k: streams.ask(k._replace(is_long=long), errand, path=meant, **more)
-        )
+    def _call(
+        self, verb: str, operation: str, path: str, is_long: bool = False, **arguments: Any
+    ) -> Message:
+        """Run one of the agent's file operations, and return its answer."""
+        real_path = _meant(path)
+
+        def call(key: Key) -> Message:
+            return streams.ask(
+                key._replace(is_long=is_long), operation, path=real_path, **arguments
+            )
+
+        answer = self._with_failover(verb, path, call)
         self.home = spelt(answer["home"])
         return answer
 
     def describe(self, path: str) -> Entry:
-        return Entry.of(self._ask("open", "describe", path))
+        return Entry.from_message(self._call("open", "describe", path))
 
     def entries(
         self, path: str, *, sort: str, hidden: bool, search: str, offset: int, limit: int
     ) -> Listing:
-        wish = {"sort": sort, "hidden": hidden, "search": _meant(search), "offset": offset}
-        answer = self._ask("list", "entries", path, False, limit=limit, **wish)
-        return Listing([Entry.of(e) for e in answer["entries"]], answer["total"], answer["hidden"])
+        query = {"sort": sort, "hidden": hidden, "search": _meant(search), "offset": offset}
+        answer = self._call("list", "entries", path, is_long=False, limit=limit, **query)
+        return Listing(
+            [Entry.from_message(entry) for entry in answer["entries"]],
+            answer["total"],
+            answer["hidden"],
+        )
 
     def make(self, path: str, kind: str) -> str:
-        return spelt(self._ask("make", "make", path, kind=kind)["path"])
+        """Create a file or a directory, and return its path."""
+        return spelt(self._call("make", "make", path, kind=kind)["path"])
 
     def move(self, path: str, to: str, *, replace: bool) -> str:
-        return spelt(self._ask("move", "move", path, True, to=_meant(to), replace=replace)["path"])
+        """Move or rename a file or directory, and return its new path."""
+        return spelt(
+            self._call("move", "move", path, is_long=True, to=_meant(to), replace=replace)["path"]
+        )
 
     def delete(self, path: str, *, recursive: bool) -> None:
-        self._ask("delete", "delete", path, True, recursive=recursive)
+        self._call("delete", "delete", path, is_long=True, recursive=recursive)
 
     def write(
         self, path: str, upload: str, offset: int, size: int, data: bytes, *, replace: bool
     ) -> str:
-        """The file appears with the piece that brings it to `size`."""
-        piece = {"upload": upload, "offset": offset, "size": size, "replace": replace}
-        return spelt(self._ask("upload", "write", path, True, data=data, **piece)["path"])
+        """Write one chunk of an upload. The file appears with the chunk that completes it."""
+        chunk = {"upload": upload, "offset": offset, "size": size, "replace": replace}
+        return spelt(self._call("upload", "write", path, is_long=True, data=data, **chunk)["path"])
 
     def discard(self, path: str, upload: str) -> None:
-        self._ask("cancel the upload of", "discard", path, upload=upload)
+        """Remove what an unfinished upload has written."""
+        self._call("cancel the upload of", "discard", path, upload=upload)
 
-    def stream(self, errand: str, path: str, **more: Any) -> Generator[bytes, None, None]:
-        """The bytes of a `send` or a `pack`. The first piece is empty, and means they will come."""
+    def stream(self, operation: str, path: str, **arguments: Any) -> Generator[bytes, None, None]:
+        """Yield the bytes of a "send" or "pack" operation.
+
+        The first chunk is empty, and means that the operation has started without error.
+        """
 
         def begin(key: Key) -> tuple[Message, Generator[Message, None, None]]:
-            frames = streams.frames(key._replace(is_long=True), errand, path=_meant(path), **more)
+            frames = streams.frames(
+                key._replace(is_long=True), operation, path=_meant(path), **arguments
+            )
             return next(frames), frames
 
-        first, frames = self._attempt("download", path, begin)
+        first, frames = self._with_failover("download", path, begin)
         try:
             yield b""
             yield first["data"]
             yield from (frame["data"] for frame in frames)
         except FileOperationError as error:
-            raise _refusal("download", path, error) from None
+            raise _to_request_error("download", path, error) from None
         finally:
             frames.close()
 
     def beginning(self, path: str, limit: int) -> str:
-        """Of a file that may be too big to edit, or not UTF-8. Nothing, if it is binary."""
-        data: bytes = self._ask("read", "head", path, limit=limit)["data"]
+        """Return the start of a file, or "" if it is binary.
+
+        Unlike `text`, this accepts a file that is too big to edit or is not UTF-8.
+        """
+        data: bytes = self._call("read", "head", path, limit=limit)["data"]
         return "" if b"\0" in data else data.decode("utf-8-sig", "replace")
 
-    def _whole(self, path: str) -> tuple[bytes, bool]:
-        answer = self._ask("read", "head", path, limit=MAX_TEXT_BYTES + 1)
+    def _read_editable(self, path: str) -> tuple[bytes, bool]:
+        """Return the bytes of an editable text file, and whether the user may write it."""
+        answer = self._call("read", "head", path, limit=MAX_TEXT_BYTES + 1)
         if b"\0" in answer["data"]:
             raise RequestError(ErrorCode.UNSUPPORTED, f"{path} is not a text file", path)
         if len(answer["data"]) > MAX_TEXT_BYTES:
@@ -232,45 +274,55 @@ class Files:
         return answer["data"], answer["writable"]
 
     def text(self, path: str) -> Text:
-        data, writable = self._whole(path)
+        """Return a file's text for the editor."""
+        data, writable = self._read_editable(path)
         return Text(_LINE_END.sub("\n", data.decode("utf-8-sig")), _version(data), writable)
 
     def save(self, path: str, text: str, version: str) -> str:
         """Replace the text that had that version, and return the new version."""
-        old, _ = self._whole(path)
+        old, _ = self._read_editable(path)
         if _version(old) != version:
-            if (
-                _LINE_END.split(old.decode("utf-8-sig", "replace"))[::2]
-                == _LINE_END.split(text)[::2]
-            ):
-                return _version(old)  # It is a repeat, whose first answer was lost.
+            if _lines(old.decode("utf-8-sig", "replace")) == _lines(text):
+                return _version(old)  # This repeats a save whose answer was lost.
             message = f"cannot save {path}: it has been changed since you opened it"
             raise RequestError(ErrorCode.STATE, message, path)
         if re.search(r"[\0\ud800-\udfff]", text):
             raise RequestError(ErrorCode.VALUE, "text may have no NUL and no half of a character")
-        if len(new := _in_the_manner_of(old, text)) > MAX_TEXT_BYTES:
+        new = _encode_like(old, text)
+        if len(new) > MAX_TEXT_BYTES:
             message = f"the text is over {size_text(MAX_TEXT_BYTES)}; upload it as a file"
             raise RequestError(ErrorCode.TOO_BIG, message, path)
-        self._ask("save", "save", path, old_size=len(old), data=old + new)
+        self._call("save", "save", path, old_size=len(old), data=old + new)
         return _version(new)
 
 
-def _refusal(verb: str, path: str, error: FileOperationError) -> RequestError:
-    why = _WORDS.get(error.code, str(error))
-    message = f"cannot {verb} {path}: {why[:1].lower()}{why[1:]}"
-    return RequestError(_FAULTS.get(error.code, ErrorCode.VALUE), message, path)
+def _to_request_error(verb: str, path: str, error: FileOperationError) -> RequestError:
+    reason = _ERROR_TEXTS.get(error.code, str(error))
+    message = f"cannot {verb} {path}: {reason[:1].lower()}{reason[1:]}"
+    return RequestError(_ERROR_CODES.get(error.code, ErrorCode.VALUE), message, path)
 
 
 def _version(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _in_the_manner_of(old: bytes, text: str) -> bytes:
-    """With the old byte-order mark. A line keeps its end, and a new one gets the commonest."""
-    parts, ends = _LINE_END.split(old.decode("utf-8-sig")), defaultdict[str, deque[str]](deque)
-    usual = max(("\n", "\r\n", "\r"), key=parts[1::2].count)
-    for line, end in zip(parts[::2], parts[1::2], strict=False):
+def _lines(text: str) -> list[str]:
+    """Split text at every kind of line end. The last item is what follows the last line end."""
+    return _LINE_END.split(text)[::2]
+
+
+def _encode_like(old: bytes, text: str) -> bytes:
+    """Encode edited text with the old file's byte-order mark and line ends.
+
+    A line that the old file had keeps its end, and a new line gets the commonest one.
+    """
+    old_text = old.decode("utf-8-sig")
+    old_ends = _LINE_END.findall(old_text)
+    commonest = max(("\n", "\r\n", "\r"), key=old_ends.count)
+    ends = defaultdict[str, deque[str]](deque)
+    for line, end in zip(_lines(old_text), old_ends, strict=False):
         ends[line].append(end)
-    *lines, rest = _LINE_END.split(text)[::2]
-    text = "".join(line + (ends[line].popleft() if ends.get(line) else usual) for line in lines)
-    return codecs.BOM_UTF8 * old.startswith(codecs.BOM_UTF8) + (text + rest).encode()
+    *lines, rest = _lines(text)
+    text = "".join(line + (ends[line].popleft() if ends.get(line) else commonest) for line in lines)
+    mark = codecs.BOM_UTF8 if old.startswith(codecs.BOM_UTF8) else b""
+    return mark + (text + rest).encode()

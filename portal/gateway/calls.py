@@ -1,4 +1,4 @@
-"""Commands' calls that come by the switchboard: reading one, and having it answered."""
+"""Reads the calls that user commands send to the gateway, and has them answered."""
 
 import asyncio
 import json
@@ -15,48 +15,56 @@ from portal.commands import server
 from portal.commands.common.call import Call
 from portal.commands.common.callers import Caller
 from portal.config import home
-from portal.gateway.threads import with_database
+from portal.gateway.threads import in_database_thread
 
-_COPYING = ThreadPoolExecutor(8)
+_STAGING_THREADS = ThreadPoolExecutor(8)
 _OK = b"HTTP/1.0 200 OK\r\n\r\n"
 
 
-async def answer(end: StreamEndpoint, caller: Caller, body: bytes) -> None:
-    if (call := Call(wire.unpack(body), caller)).name == "fairway-stage":
+async def answer(endpoint: StreamEndpoint, caller: Caller, body: bytes) -> None:
+    """Answer a call: stage files in this process, and forward anything else to the web server."""
+    call = Call(wire.unpack(body), caller)
+    if call.name == "fairway-stage":
 
         def stage() -> bytes:
             with closing(db.connection):
                 return server.answer(call)
 
-        await end.write(_OK + await with_database(stage, _COPYING))
+        await endpoint.write(_OK + await in_database_thread(stage, _STAGING_THREADS))
         return
     with short_path(str(home.SOCKET)) as address:
-        web = Socket(*await asyncio.open_unix_connection(address))
+        web_server = Socket(*await asyncio.open_unix_connection(address))
     try:
         headers = {"Host": "fairway", "Connection": "close", "Content-Length": str(len(body))}
         headers["Fairway-Caller"] = json.dumps(caller)
         http = h11.Connection(h11.CLIENT)
         head = http.send(h11.Request(method="POST", target="/", headers=[*headers.items()]))
-        await web.write(head + body)
-        await end.write(_OK + await _body(http, web))
+        await web_server.write(head + body)
+        await endpoint.write(_OK + await _read_message_body(http, web_server))
     finally:
-        web.drop()
+        web_server.drop()
 
 
-async def _body(http: h11.Connection, end: StreamEndpoint) -> bytes:
-    """Of the next request or response. Raises ValueError if it is cut short or is not HTTP."""
+async def _read_message_body(http: h11.Connection, endpoint: StreamEndpoint) -> bytes:
+    """Return the body of the next HTTP request or response.
+
+    Raises ValueError if the message is cut short, too large or not HTTP.
+    """
     body = bytearray()
     try:
-        while not isinstance(event := http.next_event(), h11.EndOfMessage):
+        while True:
+            event = http.next_event()
+            if isinstance(event, h11.EndOfMessage):
+                break
             if event is h11.NEED_DATA:
-                http.receive_data(await end.read())
+                http.receive_data(await endpoint.read())
             elif isinstance(event, h11.Data):
                 body += event.data
             elif isinstance(event, h11.Request):
                 headers = dict(event.headers)
                 is_unbounded = b"transfer-encoding" in headers
                 if is_unbounded or int(headers.get(b"content-length", 0)) > server.MAX_CALL_BYTES:
-                    await end.write(_OK + server.TOO_LARGE)
+                    await endpoint.write(_OK + server.TOO_LARGE)
                     raise ValueError
             elif not isinstance(event, h11.Response):
                 raise ValueError
@@ -65,17 +73,21 @@ async def _body(http: h11.Connection, end: StreamEndpoint) -> bytes:
     return bytes(body)
 
 
-async def read_to(end: StreamEndpoint, data: bytes, mark: bytes) -> tuple[bytes, bytes]:
-    while mark not in data:
-        if len(data) > 4096 or not (more := await end.read()):
+async def read_until(
+    endpoint: StreamEndpoint, data: bytes, separator: bytes
+) -> tuple[bytes, bytes]:
+    """Read up to a separator, and return what precedes and what follows it. Raises ValueError."""
+    while separator not in data:
+        more = await endpoint.read() if len(data) <= 4096 else b""
+        if not more:
             raise ValueError
         data += more
-    before, _, after = data.partition(mark)
+    before, _, after = data.partition(separator)
     return before, after
 
 
-async def read_body(end: StreamEndpoint, data: bytes) -> bytes:
-    """`data` is what has come after the request's first line."""
+async def read_body(endpoint: StreamEndpoint, data: bytes) -> bytes:
+    """Return the body of a call. `data` is what has been read after the request's first line."""
     http = h11.Connection(h11.SERVER)
     http.receive_data(b"POST / HTTP/1.0\r\n" + data)
-    return await _body(http, end)
+    return await _read_message_body(http, endpoint)

@@ -1,4 +1,4 @@
-"""The trunks to the nodes' gates. Each is opened when it is wanted, and closed when idle."""
+"""The gateway's tunnels to the nodes. Each is opened when it is needed, and closed when idle."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,52 +11,74 @@ from nodes.agent.protocol import Message
 from nodes.agent.tunnel.multiplexer import Stream, StreamEndpoint, Tunnel, splice
 from nodes.ssh import transport
 from portal.commands.common.callers import Caller
-from portal.gateway.threads import with_database
+from portal.gateway.threads import in_database_thread
 from scheduling.config import cluster_config
 
-IDLE_SECONDS = 300  # After which a trunk is closed, and its gate leaves the node's memory.
+# An idle tunnel is then closed, which ends the node's tunnel endpoint and frees its memory.
+IDLE_SECONDS = 300
+
+
+_ENDPOINT_ROLE = "gate"  # The name by which the agent starts its tunnel endpoint.
 
 
 class Tunnels:
-    def __init__(self, answer: Callable[[StreamEndpoint, Caller], Awaitable[None]]) -> None:
-        """`answer` is for the calls that come from nodes."""
-        self._answer, self._dialling = answer, ThreadPoolExecutor(32)
-        self._trunks: dict[int, asyncio.Future[Tunnel | None]] = {}
-        self._keepers: set[asyncio.Task[None]] = set()
+    """At most one tunnel to each node, each over its own SSH connection."""
+
+    def __init__(self, on_call: Callable[[StreamEndpoint, Caller], Awaitable[None]]) -> None:
+        """`on_call` serves each connection that a command on a node opens."""
+        self._on_call = on_call
+        self._ssh_threads = ThreadPoolExecutor(32)
+        self._tunnels: dict[int, asyncio.Future[Tunnel | None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def join(
-        self, end: StreamEndpoint, node: int, attempt: int, session: str, sent: bytes = b""
+        self,
+        endpoint: StreamEndpoint,
+        node: int,
+        attempt: int,
+        session: str,
+        already_read: bytes = b"",
     ) -> None:
-        """Carry a session until either side leaves. `sent` has been read from `end` already."""
-        if tunnel := await asyncio.shield(self.to(node)):
-            await (line := tunnel.open({"attempt": attempt, "session": session})).write(sent)
-            await splice(end, line)
+        """Carry a session between `endpoint` and a node, until either side closes."""
+        if tunnel := await asyncio.shield(self.open(node)):
+            stream = tunnel.open({"attempt": attempt, "session": session})
+            await stream.write(already_read)
+            await splice(endpoint, stream)
 
-    def to(self, node: int) -> asyncio.Future[Tunnel | None]:
-        if node not in self._trunks:
-            self._trunks[node] = asyncio.get_running_loop().create_future()
-            self._keepers.add(task := asyncio.create_task(self._keep(node, self._trunks[node])))
-            task.add_done_callback(self._keepers.discard)
-        return self._trunks[node]
+    def open(self, node: int) -> asyncio.Future[Tunnel | None]:
+        """Return a future for the node's tunnel, opening one if needed.
 
-    async def _keep(self, node: int, opened: asyncio.Future[Tunnel | None]) -> None:
-        async def from_node(line: Stream, header: Message) -> None:
-            await self._answer(line, Caller(str(header["account"]), int(header["uid"]), node))
+        It gives None on failure.
+        """
+        if node not in self._tunnels:
+            self._tunnels[node] = asyncio.get_running_loop().create_future()
+            task = asyncio.create_task(self._run_tunnel(node, self._tunnels[node]))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        return self._tunnels[node]
 
-        def dial() -> transport.Stream:
-            link = stack.enter_context(closing(transport.connect(target)))
-            return stack.enter_context(closing(link.run_agent("gate", link.spool)))
+    async def _run_tunnel(self, node: int, opened: asyncio.Future[Tunnel | None]) -> None:
+        async def from_node(stream: Stream, header: Message) -> None:
+            await self._on_call(stream, Caller(str(header["account"]), int(header["uid"]), node))
 
-        loop, stack = asyncio.get_running_loop(), ExitStack()
+        def connect() -> transport.Stream:
+            connection = stack.enter_context(closing(transport.connect(target)))
+            return stack.enter_context(
+                closing(connection.run_agent(_ENDPOINT_ROLE, connection.spool))
+            )
+
+        loop = asyncio.get_running_loop()
+        stack = ExitStack()
         try:
-            config = await with_database(cluster_config.current)
+            config = await in_database_thread(cluster_config.current)
             target = config.nodes[node].target(config.site.key)
-            stream = await loop.run_in_executor(self._dialling, dial)
-            opened.set_result(tunnel := Tunnel(stream.recv, stream.sendall, from_node, 2))
+            channel = await loop.run_in_executor(self._ssh_threads, connect)
+            tunnel = Tunnel(channel.recv, channel.sendall, from_node, 2)
+            opened.set_result(tunnel)
             await tunnel.run(IDLE_SECONDS)
         except (*transport.FAILURES, KeyError, db.Error):
-            opened.set_result(None)  # The loop logs a node's trouble, and callers try again.
+            opened.set_result(None)  # The scheduler logs a node's failures, and callers try again.
             await asyncio.sleep(1)
         finally:
-            del self._trunks[node]
-            await loop.run_in_executor(self._dialling, stack.close)
+            del self._tunnels[node]
+            await loop.run_in_executor(self._ssh_threads, stack.close)

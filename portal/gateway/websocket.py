@@ -1,4 +1,4 @@
-"""A WebSocket as one end of a line. Its binary messages are a stream of bytes."""
+"""A browser's WebSocket as a stream endpoint. Its binary messages form one stream of bytes."""
 
 import asyncio
 from contextlib import suppress
@@ -9,12 +9,17 @@ from websockets.server import ServerProtocol
 
 from nodes.agent.tunnel.multiplexer import PIECE_BYTES
 
-QUIET_SECONDS = 20  # After one such silence the browser is pinged, and after two it has gone.
-BYTES_A_SECOND = 2 << 20  # So that a terminal that runs `yes` leaves the switchboard time.
+QUIET_SECONDS = 20  # After one such silence the browser is pinged, and after two it is given up.
+# The rate is limited, so that a terminal that runs `yes` does not occupy the whole gateway.
+MAX_BYTES_PER_SECOND = 2 << 20
 
 
 class WebSocket:
-    """However the browser leaves, the way counts as broken, and so its session waits for it."""
+    """The server's end of a WebSocket whose handshake is complete.
+
+    However the browser leaves, `read` reports a broken connection and never a hang-up. So the
+    session host waits for the browser to return, as after a reload.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -31,13 +36,14 @@ class WebSocket:
             ]
             if any(frame.opcode is Opcode.TEXT for frame in frames):
                 self._close(CloseCode.UNSUPPORTED_DATA)
-            elif data := b"".join(
-                f.data for f in frames if f.opcode in (Opcode.BINARY, Opcode.CONT)
-            ):
+                continue
+            binary = (Opcode.BINARY, Opcode.CONT)
+            if data := b"".join(frame.data for frame in frames if frame.opcode in binary):
                 return data
         raise ConnectionResetError
 
     async def _receive(self) -> bytes:
+        """Return the next bytes from the socket, or b"" if the browser has closed or is silent."""
         for _ in range(2):
             try:
                 async with asyncio.timeout(QUIET_SECONDS):
@@ -56,7 +62,7 @@ class WebSocket:
             with suppress(OSError):
                 await self._writer.drain()
             if len(data) > 1024:
-                await asyncio.sleep(len(data) / BYTES_A_SECOND)
+                await asyncio.sleep(len(data) / MAX_BYTES_PER_SECOND)
 
     def finish(self) -> None:
         self._close(CloseCode.NORMAL_CLOSURE)

@@ -111,7 +111,7 @@ class Terminal:
             response = browsers.hand_over(request, ticket)
         except OSError:
             raise RequestError(
-                ErrorCode.UNREADABLE, "the switchboard does not answer; try again"
+                ErrorCode.UNREADABLE, "the gateway does not answer; try again"
             ) from None
         if not response:
             raise RequestError(ErrorCode.UNSUPPORTED, "this address takes only a WebSocket")

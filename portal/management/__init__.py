@@ -1,0 +1,1 @@
+"""Fairway's Django management commands."""

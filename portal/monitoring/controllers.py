@@ -1,4 +1,4 @@
-"""Telling a site's other controllers of this one's troubles, through the database."""
+"""Shares a controller's process faults with the site's other controllers, through the database."""
 
 import socket
 from collections.abc import Collection, Iterable
@@ -9,26 +9,28 @@ from django.db.models.functions import Now
 
 from portal.config import home
 from portal.models import ProcessFault
-from portal.monitoring.processes import Trouble
+from portal.monitoring.processes import Fault
 
-REPEAT_SECONDS = 5  # A trouble is published again for as long as it lasts.
-_FRESH = timedelta(seconds=20)  # An older row is of a controller that has stopped.
+REPEAT_SECONDS = 5  # A fault is published again this often, for as long as it lasts.
+_MAX_AGE = timedelta(seconds=20)  # An older row comes from a controller that has stopped.
 
 
 def _own_name() -> str:
     return f"{socket.gethostname()}:{home.HOME}"
 
 
-def publish(parts: Collection[str], troubles: Iterable[Trouble]) -> None:
+def publish(parts: Collection[str], faults: Iterable[Fault]) -> None:
+    """Replace this controller's rows for these parts with their present faults."""
     with transaction.atomic():
         ProcessFault.objects.filter(controller=_own_name(), part__in=parts).delete()
-        for trouble in troubles:
-            ProcessFault.objects.create(controller=_own_name(), seen_at=Now(), **trouble._asdict())
+        for fault in faults:
+            ProcessFault.objects.create(controller=_own_name(), seen_at=Now(), **fault._asdict())
 
 
-def of_others() -> list[tuple[str, Trouble]]:
-    rows = ProcessFault.objects.filter(seen_at__gt=Now() - _FRESH).exclude(controller=_own_name())
+def other_controllers_faults() -> list[tuple[str, Fault]]:
+    """Return the present faults of the other controllers, each with its controller's name."""
+    rows = ProcessFault.objects.filter(seen_at__gt=Now() - _MAX_AGE).exclude(controller=_own_name())
     return [
-        (row.controller, Trouble(row.part, row.condition, row.error, row.message))
+        (row.controller, Fault(row.part, row.condition, row.error, row.message))
         for row in rows.order_by("controller", "part")
     ]

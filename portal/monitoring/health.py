@@ -1,7 +1,7 @@
-"""Whether the database answers, the loop beats, and this controller's processes run.
+"""The health check of the database, the loop's heartbeat and this controller's processes.
 
-A database that is cut off can leave a query waiting for minutes, so the question is put by a
-thread of its own, which all callers share and none waits long for.
+A query to an unreachable database can hang for minutes. So the query runs in a thread of its own,
+which all callers share and none waits long for.
 """
 
 import threading
@@ -16,23 +16,26 @@ from scheduling.db.election import HUNG_SECONDS
 from scheduling.models import SchedulerState
 
 TIMEOUT_SECONDS = 2
-RETRY_SECONDS = 10  # After which a probe that hangs is given up for a new one.
+RETRY_SECONDS = 10  # A probe that has hung for this long is abandoned for a new one.
 
 
 class _Probe(threading.Thread):
+    """A thread that queries the database once. Until it succeeds, `parts` reports a failure."""
+
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self.began, self.parts = time.monotonic(), {"database": "failing", "loop": "unknown"}
-        self.elsewhere: list[processes.Trouble] = []
+        self.began = time.monotonic()
+        self.parts = {"database": "failing", "loop": "unknown"}
+        self.remote_faults: list[processes.Fault] = []
         self.start()
 
     def run(self) -> None:
         with suppress(db.Error):
-            beat = SchedulerState.objects.values_list("listening_at", flat=True).first()
-            beats = beat and (timezone.now() - beat).total_seconds() <= HUNG_SECONDS
-            if beats:
-                self.elsewhere = [trouble for _, trouble in controllers.of_others()]
-            self.parts = {"database": "ok", "loop": "ok" if beats else "failing"}
+            heartbeat = SchedulerState.objects.values_list("listening_at", flat=True).first()
+            is_alive = heartbeat and (timezone.now() - heartbeat).total_seconds() <= HUNG_SECONDS
+            if is_alive:
+                self.remote_faults = [fault for _, fault in controllers.other_controllers_faults()]
+            self.parts = {"database": "ok", "loop": "ok" if is_alive else "failing"}
         db.connections.close_all()
 
 
@@ -41,17 +44,22 @@ _probe: _Probe | None = None
 
 
 def report() -> tuple[dict[str, str], dict[str, str]]:
-    """Whether each part is ok, failing or unknown; and why, where a process is at fault."""
-    probe, own = _ask_database(), processes.running_parts()
-    # A load balancer must not lose this controller for another's fault, unless it depends on it.
-    needed = set(processes.PARTS["scheduler"]).difference(own)
-    troubles = [t for t in probe.elsewhere if t.part in needed] + processes.troubles(own)
-    parts = dict.fromkeys((trouble.part for trouble in troubles), "failing")
-    parts = probe.parts | parts | (probe.parts if probe.parts["database"] != "ok" else {})
-    return parts, {trouble.part: trouble.summary for trouble in troubles}
+    """Return each part's status (ok, failing or unknown), and the causes of process faults."""
+    probe = _probe_database()
+    local_parts = processes.running_parts()
+    # Another controller's fault counts only if this one relies on that part. Otherwise a load
+    # balancer would drop a healthy controller.
+    relied_on = set(processes.PARTS["scheduler"]).difference(local_parts)
+    faults = [fault for fault in probe.remote_faults if fault.part in relied_on]
+    faults += processes.faults(local_parts)
+    statuses = probe.parts | {fault.part: "failing" for fault in faults}
+    if probe.parts["database"] != "ok":  # Then the loop's status stays unknown.
+        statuses |= probe.parts
+    return statuses, {fault.part: fault.summary for fault in faults}
 
 
-def _ask_database() -> _Probe:
+def _probe_database() -> _Probe:
+    """Start a probe or share the running one, and wait for it until its timeout."""
     global _probe
     with _lock:
         if not (_probe and _probe.is_alive() and time.monotonic() < _probe.began + RETRY_SECONDS):

@@ -1,4 +1,4 @@
-"""Metrics for Prometheus. All are read from the database, so every web process gives the same."""
+"""Prometheus metrics. All are read from the database, so every web process reports the same."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,10 +16,11 @@ from scheduling.reports.overview import pending_mail
 
 MAX_PROJECTS = 200
 NODE_STATES = ("idle", "mixed", "full", "down", "drained", "unavailable")
-LIVE_STATES = ("queued", "held", "running", "suspended")
+UNFINISHED_STATES = ("queued", "held", "running", "suspended")
 
 
 def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+    """Return a gauge with one label, and a sample for each of the label's values."""
     gauge = GaugeMetricFamily(f"fairway_{name}", text, labels=[label])
     for key, value in values.items():
         gauge.add_metric([key], value)
@@ -27,22 +28,26 @@ def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Met
 
 
 class SiteCollector(Collector):
-    """Labels name only queues, states and the largest projects: no job, user or node."""
+    """The collector of all of the site's metrics.
+
+    To bound the number of series, labels name only queues, states and the largest projects, and
+    never a job, a user or a node.
+    """
 
     def __init__(self, *, with_projects: bool) -> None:
         self.with_projects = with_projects
 
     def collect(self) -> Iterator[Metric]:
         queues = dict(Queue.objects.values_list("pk", "name"))
-        yield from _nodes()
-        yield from _jobs(queues)
-        yield _waits(queues)
-        yield from _services()
+        yield from _node_metrics()
+        yield from _job_metrics(queues)
+        yield _wait_histogram(queues)
+        yield from _service_metrics()
         if self.with_projects:
-            yield from _projects()
+            yield from _project_metrics()
 
 
-def _nodes() -> Iterator[Metric]:
+def _node_metrics() -> Iterator[Metric]:
     nodes = occupancy.nodes()
     states = Counter(node.state for node in nodes)
     yield _gauge("nodes", "Nodes that run jobs.", "state", {s: states[s] for s in NODE_STATES})
@@ -53,39 +58,47 @@ def _nodes() -> Iterator[Metric]:
     ):
         amounts = dict.fromkeys(("used", "free", "unavailable"), 0)
         for node in nodes:
-            amounts["used"] += (used := getattr(node.used, field))
+            used = getattr(node.used, field)
+            amounts["used"] += used
             rest = max(getattr(node.total, field) - used, 0)
             amounts["free" if node.takes_jobs else "unavailable"] += rest
         yield _gauge(name, f"{text} of all nodes.", "state", amounts)
 
 
-def _jobs(queues: dict[int, str]) -> Iterator[Metric]:
-    live = Job.objects.filter(ended_at=None).values_list("queue", "state")
-    found = {(q, s): rest for q, s, *rest in live.annotate(Count("id"), Min("submitted_at"))}
-    text, now, ages = "Unfinished jobs. An array counts once.", timezone.now(), {}
+def _job_metrics(queues: dict[int, str]) -> Iterator[Metric]:
+    unfinished = Job.objects.filter(ended_at=None).values_list("queue", "state")
+    counts = {}
+    oldest = {}
+    for pk, state, count, submitted_at in unfinished.annotate(Count("id"), Min("submitted_at")):
+        counts[pk, state] = count
+        oldest[pk, state] = submitted_at
+    text = "Unfinished jobs. An array counts once."
     jobs = GaugeMetricFamily("fairway_jobs", text, labels=["queue", "state"])
+    now = timezone.now()
+    ages = {}
     for pk, name in queues.items():
-        for state in LIVE_STATES:
-            jobs.add_metric([name, state], found.get((pk, state), (0, now))[0])
-        ages[name] = (now - found.get((pk, "queued"), (0, now))[1]).total_seconds()
+        for state in UNFINISHED_STATES:
+            jobs.add_metric([name, state], counts.get((pk, state), 0))
+        ages[name] = (now - oldest.get((pk, "queued"), now)).total_seconds()
     yield jobs
     yield _gauge("oldest_queued_job_seconds", "Since it was submitted.", "queue", ages)
 
 
-def _waits(queues: dict[int, str]) -> Metric:
+def _wait_histogram(queues: dict[int, str]) -> Metric:
     sums = [Sum(name) for name in ("wait_seconds", *(band.column for band in BANDS))]
-    found = {name: rest for name, *rest in Usage.objects.values_list("queue").annotate(*sums)}
+    by_queue = {name: rest for name, *rest in Usage.objects.values_list("queue").annotate(*sums)}
     text = "From when a task was free to start until it did. Counted when its first run ends."
     waits = HistogramMetricFamily("fairway_wait_seconds", text, labels=["queue"])
     bounds = [*(f"{band.most}.0" for band in BANDS[:-1]), "+Inf"]
     for name in queues.values():
-        seconds, *counts = map(int, found.get(name, [0] * len(sums)))
+        seconds, *counts = map(int, by_queue.get(name, [0] * len(sums)))
         waits.add_metric([name], list(zip(bounds, accumulate(counts), strict=True)), seconds)
     return waits
 
 
-def _services() -> Iterator[Metric]:
-    beat, mail = SchedulerState.objects.get().listening_at, pending_mail()
+def _service_metrics() -> Iterator[Metric]:
+    beat = SchedulerState.objects.get().listening_at
+    mail = pending_mail()
     age = (timezone.now() - mail.oldest_at).total_seconds() if mail.oldest_at else 0
     for name, text, value in (
         ("loop_beat_timestamp_seconds", "The loop's last heartbeat.", beat and beat.timestamp()),
@@ -95,14 +108,15 @@ def _services() -> Iterator[Metric]:
         yield GaugeMetricFamily(f"fairway_{name}", text, value or 0)
 
 
-def _projects() -> Iterator[Metric]:
-    """Gauges, since a refund lowers them."""
+def _project_metrics() -> Iterator[Metric]:
+    """Yield the charges of the largest projects. They are gauges, since a refund lowers them."""
     rows = Usage.objects.values_list("project").annotate(Sum("core_seconds"), Sum("gpu_seconds"))
-    used = {pk: (cores, gpus) for pk, cores, gpus in rows}
-    projects = sorted(Project.objects.all(), key=lambda p: -used.get(p.pk, (0, 0))[0])
+    core_seconds = {pk: cores for pk, cores, _ in rows}
+    gpu_seconds = {pk: gpus for pk, _, gpus in rows}
+    projects = sorted(Project.objects.all(), key=lambda project: -core_seconds.get(project.pk, 0))
     projects = projects[:MAX_PROJECTS]
-    for n, kind in enumerate(("core", "gpu")):
-        own = {project.name: used.get(project.pk, (0, 0))[n] for project in projects}
-        yield _gauge(f"project_{kind}_seconds", "Charged so far, less refunds.", "project", own)
+    for unit, charged in (("core", core_seconds), ("gpu", gpu_seconds)):
+        values = {project.name: charged.get(project.pk, 0) for project in projects}
+        yield _gauge(f"project_{unit}_seconds", "Charged so far, less refunds.", "project", values)
     shares = {project.name: project.shares for project in projects}
     yield _gauge("project_shares", "Its weight in fair share.", "project", shares)

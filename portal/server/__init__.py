@@ -1,1 +1,1 @@
-"""What the web server needs beside Django: its worker pool, proxy headers, outages, upgrades."""
+"""What the web server needs beside Django: a thread pool, proxy headers, outages and migration."""

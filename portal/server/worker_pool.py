@@ -1,10 +1,11 @@
-"""The web server's threads. One that must wait for long steps aside, and a new one takes its place.
+"""The web server's gunicorn worker and its thread pool.
 
-So slow downloads and dead nodes hold up no other request. Simply having many threads would not
-do, since each keeps a connection to the database.
+The pool has a fixed number of slots. A thread that must wait for long releases its slot, and a new
+thread takes it. So slow downloads and dead nodes hold up no other request. Simply having many
+threads would not do, since each keeps a connection to the database.
 
-Work that many ask for at once, and that is all CPU, goes through a lane: it gets a few threads
-however much of it waits, and the rest stay free.
+CPU-heavy work that many users ask for at once goes through a `BoundedPool`. It gets a few threads
+however much of it is waiting, and the slots stay free.
 """
 
 import queue
@@ -22,29 +23,35 @@ from gunicorn.workers.gthread import ThreadWorker
 from nodes.user_io import channels
 from scheduling import process_records
 
-MAX_ASIDE = 300
-SPARE_SECONDS = 10  # After which a spare thread closes its connection, which a pooler may need.
+MAX_RELEASED_THREADS = 300
+IDLE_SECONDS = 10  # An idle thread then closes its database connection, which a pooler may need.
 Work = tuple[Future[Any], Callable[[], Any]]
-# A thread waits this long for a busy one after each query, perhaps while it has the turn.
+# The interpreter's switch interval. After each query a thread waits this long for a busy thread to
+# give up the GIL, perhaps while it holds the scheduler lock.
 SWITCH_SECONDS = 0.0005
 Result = TypeVar("Result")
-_own = threading.local()
+_thread_state = threading.local()
 
 
 def release_worker_slot() -> bool:
-    """For the rest of this request. False if too many have already."""
-    pool: Threads | None = getattr(_own, "pool", None)
+    """Release this thread's slot for the rest of its request.
+
+    Returns False, and keeps the slot, if too many threads have released theirs already. Outside the
+    pool it does nothing.
+    """
+    pool: Threads | None = getattr(_thread_state, "pool", None)
     if pool:
-        if not pool.places_aside.acquire(blocking=False):
+        if not pool.release_permits.acquire(blocking=False):
             return False
-        _own.has_place = True
+        _thread_state.has_permit = True
         _leave_pool()
     return True
 
 
 def _leave_pool() -> None:
-    if pool := getattr(_own, "pool", None):
-        _own.pool = None
+    """Hand this thread's slot to a new thread, and close its idle database connections."""
+    if pool := getattr(_thread_state, "pool", None):
+        _thread_state.pool = None
         pool.add_thread()
         for connection in connections.all(initialized_only=True):
             if not connection.in_atomic_block:
@@ -52,32 +59,43 @@ def _leave_pool() -> None:
 
 
 class BoundedPool:
-    """One call at a time runs where it is. Others step aside, and queue for the lane's threads."""
+    """A limit on the threads that one kind of work may occupy.
+
+    One call at a time runs in its own thread. The others release their slots, and queue for this
+    pool's threads.
+    """
 
     def __init__(self, threads: int) -> None:
-        self._in_place, self._threads = threading.Lock(), ThreadPoolExecutor(threads)
+        self._inline_lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(threads)
 
     def run(self, work: Callable[[], Result]) -> Result:
-        if self._in_place.acquire(blocking=False):
+        if self._inline_lock.acquire(blocking=False):
             try:
                 return work()
             finally:
-                self._in_place.release()
+                self._inline_lock.release()
 
         def queued() -> Result:
             close_old_connections()
             return work()
 
-        _leave_pool()  # It takes no place from a download. gunicorn limits the connections.
+        # This takes no permit, which a download may need. gunicorn already limits the connections.
+        _leave_pool()
         return self._threads.submit(queued).result()
 
 
 class Threads(Executor):
-    """Work goes to the thread that had some last, whose connection has its statements prepared."""
+    """The executor that runs gunicorn's requests.
+
+    Work goes to the most recently used thread, whose database connection has its statements
+    prepared.
+    """
 
     def __init__(self, count: int) -> None:
-        self.places_aside = threading.Semaphore(MAX_ASIDE)
-        self._lock, self._waiting = threading.Lock(), deque[Work]()
+        self.release_permits = threading.Semaphore(MAX_RELEASED_THREADS)
+        self._lock = threading.Lock()
+        self._waiting = deque[Work]()
         self._idle: list[queue.SimpleQueue[Work]] = []
         for _ in range(count):
             self.add_thread()
@@ -86,40 +104,50 @@ class Threads(Executor):
         threading.Thread(target=self._serve, daemon=True).start()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        work = (future := Future[Any](), partial(fn, *args, **kwargs))
+        future = Future[Any]()
+        work = (future, partial(fn, *args, **kwargs))
         with self._lock:
-            (self._idle.pop().put if self._idle else self._waiting.append)(work)
+            if self._idle:
+                self._idle.pop().put(work)
+            else:
+                self._waiting.append(work)
         return future
 
-    def _next(self) -> Work:
+    def _next_work(self) -> Work:
         with self._lock:
             if self._waiting:
                 return self._waiting.popleft()
-            self._idle.append(tray := queue.SimpleQueue[Work]())
+            inbox = queue.SimpleQueue[Work]()
+            self._idle.append(inbox)
         while True:
             try:
-                return tray.get(timeout=SPARE_SECONDS)
+                return inbox.get(timeout=IDLE_SECONDS)
             except queue.Empty:
-                if self._idle[-1:] != [tray]:  # The last is the next to get work.
+                # The thread that is next to get work keeps its connection.
+                if self._idle[-1:] != [inbox]:
                     connections.close_all()
 
     def _serve(self) -> None:
-        _own.pool, _own.has_place = self, False
-        while _own.pool:
-            future, call = self._next()
+        """Run work until this thread releases its slot, and end when that work is done."""
+        _thread_state.pool = self
+        _thread_state.has_permit = False
+        while _thread_state.pool:
+            future, call = self._next_work()
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(call())
                 except BaseException as error:
                     future.set_exception(error)
-        if _own.has_place:
-            self.places_aside.release()
+        if _thread_state.has_permit:
+            self.release_permits.release()
         connections.close_all()
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
+    """gunicorn's threaded worker, with Fairway's thread pool and a process record."""
+
     def init_process(self) -> None:
-        """It returns when the worker ends."""
+        """Run the worker. gunicorn's method returns only when the worker ends."""
         process_records.begin("web")
         try:
             super().init_process()
@@ -132,6 +160,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         super().run()
 
     def get_thread_pool(self) -> Threads:
-        channels.release_worker_slot = release_worker_slot
+        """Return the pool for gunicorn to use, and let file operations release its slots."""
+        channels.register_slot_releaser(release_worker_slot)
         sys.setswitchinterval(SWITCH_SECONDS)
         return Threads(self.cfg.threads)

@@ -63,7 +63,7 @@ def test_a_session_reaches_only_the_callers_own_job_on_its_own_nodes(
     assert answers("n2", user.read("id"), "n1") == "False\n"
 
 
-def test_the_switchboard_refuses_a_call_that_is_too_large_or_not_http(cluster, user):
+def test_the_gateway_refuses_a_call_that_is_too_large_or_not_http(cluster, user):
     user.write(
         "call",
         f"""
@@ -78,7 +78,7 @@ def test_the_switchboard_refuses_a_call_that_is_too_large_or_not_http(cluster, u
     assert user("./call many") == "b''\n"
 
 
-def test_only_the_switchboard_may_name_another_caller(cluster, user):
+def test_only_the_gateway_may_name_another_caller(cluster, user):
     user.write(
         "claim",
         f"""

@@ -33,7 +33,7 @@ def with_faults():
     from portal.server import worker_pool
     from scheduling.loop.scheduler import Scheduler
     broken("loop", Scheduler, "between_passes", lambda scheduler: scheduler._beat_at)
-    broken("switchboard", gateway.browsers, "listen")
+    broken("gateway", gateway.browsers, "listen")
     broken("tasks", ORM, "ping")
     broken("web", worker_pool.Worker, "notify")
 
@@ -73,11 +73,11 @@ def doctor(site):
 
 def test_up_is_not_ready_until_every_part_is_and_all_three_name_the_cause(new_site):
     site = faulty(new_site())
-    titles = {"web": "web server", "switchboard": "switchboard", "tasks": "task worker"}
+    titles = {"web": "web server", "gateway": "gateway", "tasks": "task worker"}
     for part in titles:
         (site.home / part).touch()
     printed = start(site, "up")
-    for part in ("web", "switchboard"):
+    for part in ("web", "gateway"):
         cause = f"keeps dying (LookupError): the {part} is broken, password=[hidden]"
         until(lambda text=f"{titles[part]} {cause}": text in printed(), printed)
     until(lambda: "the task worker keeps dying (LookupError)" in printed(), printed)
@@ -87,11 +87,11 @@ def test_up_is_not_ready_until_every_part_is_and_all_three_name_the_cause(new_si
 
     (site.home / "web").unlink()
     answer = until(lambda: "web" not in (answer := health(site)) and answer)
-    assert [answer[part] for part in ("status", "switchboard", "tasks", "loop")] == ["failing"] * 4
-    assert answer["causes"]["switchboard"] == "keeps dying (LookupError)"
+    assert [answer[part] for part in ("status", "gateway", "tasks", "loop")] == ["failing"] * 4
+    assert answer["causes"]["gateway"] == "keeps dying (LookupError)"
     assert "Fairway is ready" not in printed()
 
-    for part in ("switchboard", "tasks"):
+    for part in ("gateway", "tasks"):
         (site.home / part).unlink()
     until(lambda: "Fairway is ready" in printed(), printed)
     assert health(site) == {"status": "ok", "database": "ok", "loop": "ok"}

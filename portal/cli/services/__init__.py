@@ -1,4 +1,8 @@
-"""A controller's two services, the web server and the scheduler, as children of this process."""
+"""Runs a controller's two services, the web server and the scheduler, as supervised children.
+
+The web service is gunicorn and the gateway. The scheduler service is the django-q2 cluster, whose
+workers run the loop and the background tasks.
+"""
 
 import fcntl
 import os
@@ -13,23 +17,27 @@ from django.urls import get_resolver
 from django.utils import timezone
 
 from portal import gateway
-from portal.cli import CommandError, admin, launchers, loading
+from portal.cli import CommandError, admin, launchers, loading_without_gc
 from portal.cli.services import failure_reports, gunicorn_app, watchdog
 from portal.cli.services.supervisor import Supervisor
 from portal.config import home
 from portal.monitoring import processes
+from portal.sign_on import directory_sync
 from scheduling import process_records
 from scheduling.loop import qcluster
 from scheduling.models import SchedulerState
 from scheduling.models.jobs import spec_adapter
 
-LOCK_SECONDS = 3  # The processes of a site that was killed a moment ago may still be leaving.
+LOCK_SECONDS = 3  # The processes of a site that was killed a moment ago may still be exiting.
 READY_SECONDS = 120
-SILENT_SECONDS = 15  # After which a slow start says what it is waiting for.
+SILENT_SECONDS = 15  # After this long, a slow start prints what it is waiting for.
 
 
-def claim(service: str) -> int:
-    """A home has one of each service. The claim lasts until the descriptor is closed."""
+def lock_service(service: str) -> int:
+    """Take the lock that lets a home run only one copy of a service, and return its descriptor.
+
+    The lock lasts until the descriptor is closed.
+    """
     lock = os.open(home.LOCKS[service], os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + LOCK_SECONDS
     while time.monotonic() < deadline:
@@ -42,90 +50,108 @@ def claim(service: str) -> int:
 
 def refuse_if_running(*services: str) -> None:
     for service in services:
-        os.close(claim(service))
+        os.close(lock_service(service))
 
 
-def migrate_and_claim(*services: str) -> None:
-    """In this order, since a database is not migrated while a service of its home is claimed."""
+def migrate_and_lock(*services: str) -> None:
+    """Migrate the database, and then lock these services.
+
+    The order matters, since a database is not migrated while a service of its home is locked.
+    """
     waiting = "the database is slow to answer, is being migrated, or is locked by another process"
-    (timer := threading.Timer(SILENT_SECONDS, failure_reports.say, [waiting])).start()
+    timer = threading.Timer(SILENT_SECONDS, failure_reports.print_status, [waiting])
+    timer.start()
     try:
         admin.migrate()
     finally:
         timer.cancel()
         timer.join()
     for service in services:
-        claim(service)
+        lock_service(service)
 
 
-def _alone(serve: Callable[[], object], *unused: socket.socket) -> Callable[[], None]:
-    def run_alone() -> None:
+def _closing_first(serve: Callable[[], object], *unused: socket.socket) -> Callable[[], None]:
+    """Wrap a child's main function, so that it first closes the sockets of other children."""
+
+    def run_child() -> None:
         for listener in unused:
             listener.close()
         serve()
 
-    return run_alone
+    return run_child
 
 
 def run(
     announce: Callable[[], None], *, scheduler: bool, web: Sequence[socket.socket] = ()
 ) -> None:
-    """Until told to stop. `web` has the portal's sockets, if this is to serve them."""
+    """Run the services until a signal stops them, and call `announce` once they are ready.
+
+    The web service runs if `web` has the portal's listening sockets.
+    """
     with ExitStack() as stack:
-        began, listeners = timezone.now(), list(web)
-        parts = [*processes.PARTS["scheduler"] * scheduler, *processes.PARTS["web"] * bool(web)]
-        services, proofs = dict[str, Callable[[], object]](), dict[str, Callable[[], bool]]()
+        began = timezone.now()
+        listeners = list(web)
+        parts = list(processes.PARTS["scheduler"]) if scheduler else []
+        services: dict[str, Callable[[], object]] = {}
+        readiness_checks: dict[str, Callable[[], bool]] = {}
         if web:
+            parts += processes.PARTS["web"]
             launchers.install()
-            commands, lines = map(gunicorn_app.listen_for_commands, (home.SOCKET, home.LINES))
-            for path in (home.SOCKET, home.LINES):
+            commands = gunicorn_app.listen_on_unix_socket(home.SOCKET)
+            streams = gunicorn_app.listen_on_unix_socket(home.GATEWAY_SOCKET)
+            for path in (home.SOCKET, home.GATEWAY_SOCKET):
                 stack.callback(path.unlink, missing_ok=True)
-            listeners += [commands, lines]
-            services["web"] = _alone(lambda: gunicorn_app.WebServer(*web, commands).run(), lines)
-            services["switchboard"] = _alone(lambda: gateway.run(lines), *web, commands)
-            proofs["web"] = lambda: gunicorn_app.answers(home.SOCKET)
+            listeners += [commands, streams]
+            services["web"] = _closing_first(
+                lambda: gunicorn_app.WebServer(*web, commands).run(), streams
+            )
+            services["gateway"] = _closing_first(lambda: gateway.run(streams), *web, commands)
+            readiness_checks["web"] = lambda: gunicorn_app.is_serving(home.SOCKET)
         if scheduler:
-            services = {"tasks": _alone(qcluster.run_cluster, *listeners), **services}
-            proofs["loop"] = SchedulerState.objects.filter(listening_at__gt=began).exists
-        with loading():  # Once, for every process that is forked below.
+            directory_sync.update_schedule()
+            services = {"tasks": _closing_first(qcluster.run_cluster, *listeners), **services}
+            readiness_checks["loop"] = SchedulerState.objects.filter(listening_at__gt=began).exists
+        with loading_without_gc():  # Load these once, for every process that is forked below.
             _ = get_resolver().url_patterns
             spec_adapter()
         for part in parts:
             process_records.forget(part)
-        stack.callback((children := Supervisor(services)).stop)
+        supervisor = Supervisor(services)
+        stack.callback(supervisor.stop)
         reporter = failure_reports.Reporter(parts)
-        if not _await(children, parts, proofs, reporter):
+        if not _wait_until_ready(supervisor, parts, readiness_checks, reporter):
             return
         announce()
         db.connections.close_all()
         watch = watchdog.Watchdog()
-        while children.poll(watchdog.POLL_SECONDS):
-            watch.look()
-            reporter.report(processes.troubles(parts))
+        while supervisor.poll(watchdog.POLL_SECONDS):
+            watch.poll()
+            reporter.report(processes.faults(parts))
 
 
-def _await(
-    children: Supervisor,
+def _wait_until_ready(
+    supervisor: Supervisor,
     parts: Sequence[str],
-    proofs: dict[str, Callable[[], bool]],
+    readiness_checks: dict[str, Callable[[], bool]],
     reporter: failure_reports.Reporter,
 ) -> bool:
-    """Until all parts work at once. Returns False when told to stop."""
+    """Wait until all parts work at the same time. Returns False if a signal stops the wait."""
     began = time.monotonic()
-    while children.poll(0.05):
-        troubles = processes.troubles(parts)
-        for part in proofs.keys() - {trouble.part for trouble in troubles}:
-            with suppress(db.Error):  # The parts that need the database say what is wrong with it.
-                if proofs[part]():
-                    del proofs[part]
+    while supervisor.poll(0.05):
+        faults = processes.faults(parts)
+        for part in readiness_checks.keys() - {fault.part for fault in faults}:
+            # The parts that use the database report its errors themselves.
+            with suppress(db.Error):
+                if readiness_checks[part]():
+                    del readiness_checks[part]
                     continue
-            troubles.append(processes.Trouble(part, "does not answer"))
+            faults.append(processes.Fault(part, "does not answer"))
         waited = time.monotonic() - began
-        if not (troubles or any(map(processes.has_just_died, parts))):
+        if not (faults or any(map(processes.has_just_died, parts))):
             reporter.report([])
             return True
         if waited > READY_SECONDS:
-            why = "; ".join(f"the {trouble}" for trouble in troubles) or "its processes keep dying"
-            raise CommandError(f"it did not start: {why}; see {home.LOGS}")
-        reporter.report([t for t in troubles if t.error or waited > SILENT_SECONDS])
+            reason = "; ".join(f"the {fault}" for fault in faults) or "its processes keep dying"
+            raise CommandError(f"it did not start: {reason}; see {home.LOGS}")
+        reporter.report([fault for fault in faults if fault.error or waited > SILENT_SECONDS])
     return False

@@ -1,6 +1,7 @@
-"""The web server's sockets, and gunicorn on them."""
+"""Opens the web server's sockets, and runs gunicorn on them."""
 
 import errno
+import logging
 import os
 import socket
 from pathlib import Path
@@ -17,6 +18,7 @@ DEFAULT_PORT = 8000
 
 
 def listen(host: str, port: int | None) -> socket.socket:
+    """Return a listening TCP socket, or raise CommandError."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     port = DEFAULT_PORT if port is None else port
     try:
@@ -28,6 +30,7 @@ def listen(host: str, port: int | None) -> socket.socket:
 
 
 def record_address(listener: socket.socket) -> None:
+    """Record the URL of a listening socket for other commands, and let Django accept its host."""
     name, port = listener.getsockname()[:2]
     if name in ("0.0.0.0", "::"):
         name = socket.gethostname()
@@ -36,8 +39,11 @@ def record_address(listener: socket.socket) -> None:
     home.ADDRESS.write_text(f"http://{name}:{port}\n")
 
 
-def listen_for_commands(path: Path) -> socket.socket:
-    """Anyone may connect: the kernel tells the server who it is."""
+def listen_on_unix_socket(path: Path) -> socket.socket:
+    """Return a listening Unix socket that any user may connect to.
+
+    That is safe, since the kernel identifies each caller to the server.
+    """
     listener = socket.socket(socket.AF_UNIX)
     path.unlink(missing_ok=True)
     with short_path(str(path)) as address:
@@ -47,27 +53,35 @@ def listen_for_commands(path: Path) -> socket.socket:
     return listener
 
 
-def answers(path: Path) -> bool:
-    """Whether a worker serves the commands' socket, which takes connections before any does."""
-    with socket.socket(socket.AF_UNIX) as way, short_path(str(path)) as address:
-        way.settimeout(1)
+def is_serving(path: Path) -> bool:
+    """Return whether a worker answers on the command socket.
+
+    A connection alone proves nothing, since the socket accepts connections before any worker runs.
+    """
+    with socket.socket(socket.AF_UNIX) as connection, short_path(str(path)) as address:
+        connection.settimeout(1)
         try:
-            way.connect(address)
-            way.sendall(b"POST / HTTP/1.0\r\nContent-Length: 1\r\n\r\n?")  # It is no call.
-            return way.recv(5) == b"HTTP/"
+            connection.connect(address)
+            # The body is not a valid call, so it has no effect.
+            connection.sendall(b"POST / HTTP/1.0\r\nContent-Length: 1\r\n\r\n?")
+            return connection.recv(5) == b"HTTP/"
         except OSError:
             return False
 
 
 class SharedLog(Logger):  # type: ignore[misc]
-    """gunicorn's complaints go where all others do."""
+    """A gunicorn logger that sends its errors to Fairway's own log."""
 
     def setup(self, cfg: object) -> None:
         super().setup(cfg)
-        self.error_log.handlers, self.error_log.propagate = [], True
+        error_log = logging.getLogger("gunicorn.error")
+        error_log.handlers = []
+        error_log.propagate = True
 
 
 class WebServer(BaseApplication):  # type: ignore[misc]
+    """gunicorn, configured to serve the portal on sockets that are already open."""
+
     def __init__(self, *listeners: socket.socket) -> None:
         self.listeners = listeners
         super().__init__()

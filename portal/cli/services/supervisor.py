@@ -1,4 +1,4 @@
-"""Keeping forked processes running."""
+"""Forks the processes of a controller's services, and restarts any that ends."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD, signal
 
 
 def fork(work: Callable[[], object]) -> int:
-    """The id of a child that does this, and does not outlive this process."""
+    """Run `work` in a child that does not outlive this process, and return the child's id."""
     db.connections.close_all()
     parent = os.getpid()
     if pid := os.fork():
@@ -25,7 +25,7 @@ def fork(work: Callable[[], object]) -> int:
     try:
         processes.die_with_parent()
         os.register_at_fork(after_in_child=processes.die_with_parent)
-        os.setpgid(0, 0)  # Ctrl-C reaches only the parent, which stops each in good order.
+        os.setpgid(0, 0)  # Ctrl-C then reaches only the parent, which stops each child cleanly.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         if os.getppid() == parent:
@@ -41,7 +41,7 @@ def fork(work: Callable[[], object]) -> int:
 
 
 class Supervisor:
-    """Forked services, by the part that each serves. One that ends is started again."""
+    """Keeps one child process running for each part. `services` has each part's main function."""
 
     def __init__(self, services: Mapping[str, Callable[[], object]]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -56,8 +56,9 @@ class Supervisor:
         return fork(serve)
 
     def poll(self, seconds: float) -> bool:
-        """Wait that long at most. Returns False when told to stop."""
-        # Python's sigtimedwait makes up a signal if this process is stopped past its timeout.
+        """Wait that long at most, and restart ended children. Returns False on a signal to stop."""
+        # A timer is used because Python's sigtimedwait returns a false signal if this process is
+        # stopped past its timeout.
         signal.setitimer(signal.ITIMER_REAL, seconds)
         if signal.sigwait(_SIGNALS) not in (signal.SIGCHLD, signal.SIGALRM):
             return False
@@ -73,11 +74,13 @@ class Supervisor:
         return True
 
     def stop(self) -> None:
+        """Send the children SIGTERM, and SIGKILL after `STOP_SECONDS`, and wait for them."""
         for pid in self._running:
             os.kill(pid, signal.SIGTERM)
-        deadline, left = time.monotonic() + STOP_SECONDS, set(self._running)
-        while left := {pid for pid in left if not os.waitpid(pid, os.WNOHANG)[0]}:
+        deadline = time.monotonic() + STOP_SECONDS
+        alive = set(self._running)
+        while alive := {pid for pid in alive if not os.waitpid(pid, os.WNOHANG)[0]}:
             if time.monotonic() > deadline:
-                for pid in left:
+                for pid in alive:
                     os.kill(pid, signal.SIGKILL)
             signal.sigtimedwait({signal.SIGCHLD}, 0.1)

@@ -1,4 +1,4 @@
-"""Django's `migrate`, which by hand must no more change the tables under an earlier release."""
+"""Django's `migrate` command, with the check that Fairway's own migration makes."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from portal.server import schema_upgrade
 
 
 class Command(migrate.Command):
+    """A `migrate` that refuses to change the tables while an earlier release is running."""
+
     def handle(self, *args: Any, **options: Any) -> None:
         if not (options["plan"] or options["check_unapplied"]):
             try:
