@@ -23,7 +23,7 @@ from portal.commands.pbs import qstat as pbs_qstat
 from portal.commands.pbs import reservations as pbs_reservations
 from portal.commands.sge import control as sge_control
 from portal.commands.sge import errors as sge_errors
-from portal.commands.sge import qacct, qhost, qrsh
+from portal.commands.sge import qacct, qhost, qmod, qrsh
 from portal.commands.sge import qstat as sge_qstat
 from portal.commands.sge import reservations as sge_reservations
 from portal.commands.slurm import errors as slurm_errors
@@ -78,7 +78,7 @@ SGE = {
     "qrls": Command(sge_control.QRLS, sge_control.qrls),
     "qalter": Command(sge_control.QALTER, sge_control.qalter),
     **{name: Command(table, qrsh.run) for name, table in qrsh.TABLES.items()},
-    "qmod": Command(sge_control.QMOD, sge_control.qmod),
+    "qmod": Command(qmod.OPTIONS, qmod.run),
     "qacct": Command(qacct.OPTIONS, qacct.run),
     "qhost": Command(qhost.OPTIONS, qhost.run),
     "qrsub": Command(sge_reservations.QRSUB, sge_reservations.qrsub),

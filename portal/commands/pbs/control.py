@@ -1,4 +1,4 @@
-"""qdel, qhold, qrls, qalter, qsig and qrerun."""
+"""PBS's commands that act on jobs: qdel, qhold, qrls, qalter, qsig and qrerun."""
 
 import re
 
@@ -19,6 +19,7 @@ def _holds(text: str) -> str:
 
 
 def _force(text: str) -> bool:
+    """Parse qdel's -W. PBS's `suppress_email=N` is accepted, and does not force."""
     if not re.fullmatch(r"force|suppress_email=-?\d+", text):
         raise ValueError("expected force")
     return text == "force"
@@ -63,13 +64,15 @@ def _targets(call: Call, options: ParsedOptions) -> Targets:
     return Targets(call, errors.report).add_ids(options.operands)
 
 
+def _report_unless_finished(call: Call, error: RequestError) -> int:
+    return 0 if error.error_code == ErrorCode.FINISHED else errors.report(call, error)
+
+
 def qdel(call: Call) -> int:
     options = call.parse_options(QDEL)
     targets = _targets(call, options)
     if "x" in options:
-        targets.report = lambda _, r: (
-            0 if r.error_code == ErrorCode.FINISHED else errors.report(call, r)
-        )
+        targets.report = _report_unless_finished
     force = any(given.value for given in options.occurrences("W"))
     return targets.perform_quietly(control.cancel(force=force))
 

@@ -1,6 +1,7 @@
-"""scancel."""
+"""scancel cancels or signals the jobs that it names, or that its filters select."""
 
 import re
+from functools import partial
 
 from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
@@ -35,70 +36,82 @@ OPTIONS = Table(
     Option("--usage --help", help="Print this text."),
 )
 _FILTERS = ("user", "me", "name", "state", "partition", "account", "nodelist")
+# Slurm's words for a job that is gone. It shows them only with --verbose, and exits with 0.
+_ALREADY_GONE = {
+    ErrorCode.UNKNOWN_JOB: "Invalid job id specified",
+    ErrorCode.FINISHED: "Job/step already completing or completed",
+}
 
 
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    if not options.operands and not options.occurrences(*_FILTERS):
+    if not options.operands and not options.has_any(*_FILTERS):
         raise RequestError(ErrorCode.VALUE, "No job identification provided")
     options.refuse_empty(*_FILTERS)
-
-    def report(call: Call, refusal: RequestError) -> int:
-        if refusal.error_code == ErrorCode.BAD_ID:
-            call.print_error(f"scancel: error: Invalid job id {refusal.subject}")
-            return 1
-        gone = {
-            ErrorCode.UNKNOWN_JOB: "Invalid job id specified",
-            ErrorCode.FINISHED: "Job/step already completing or completed",
-        }.get(refusal.error_code)
-        if refusal.error_code == ErrorCode.UNKNOWN_JOB and "verbose" in options:
-            call.print_error(f"scancel: Terminating job {refusal.subject}")
-        if not gone or "verbose" in options:
-            why = gone or (
-                "Access/permission denied"
-                if refusal.error_code == ErrorCode.PERMISSION
-                else refusal
-            )
-            call.print_error(f"scancel: error: Kill job error on job id {refusal.subject}: {why}")
-        return 0 if gone else 1
-
     words = records.split_ids(*options.operands)
     if steps := [word for word in words if re.fullmatch(r"[\d_]+\.(\d+|extern)", word)]:
         raise RequestError(
             ErrorCode.UNSUPPORTED, f"{steps[0]} names a step; cancel the job, or use --signal"
         )
-    targets = Targets(call, report).add_ids([word.removesuffix(".batch") for word in words])
-    if options.occurrences(*_FILTERS):
-        targets.selections = _filtered(call, options, targets.selections if words else None)
-    if "verbose" in options:
+    verbose = "verbose" in options
+    targets = Targets(call, partial(_report, verbose=verbose))
+    targets.add_ids([word.removesuffix(".batch") for word in words])
+    if options.has_any(*_FILTERS):
+        targets.selections = _apply_filters(call, options, targets.selections if words else None)
+    if verbose:
         call.print_error(*(f"scancel: Terminating job {s.job_id}" for s in targets.selections))
-    if (name := options.get("signal", "KILL")) == "KILL":
-        return targets.perform_quietly(control.cancel())
-    scope = "all" if "full" in options else "script" if "batch" in options else "steps"
-    return targets.perform_quietly(control.send_signal(name, scope))
+
+    signal_name = options.get("signal", "KILL")
+    if signal_name == "KILL":
+        action = control.cancel()
+    elif "full" in options:
+        action = control.send_signal(signal_name, "all")
+    else:
+        action = control.send_signal(signal_name, "script" if "batch" in options else "steps")
+    return targets.perform_quietly(action)
 
 
-def _filtered(call: Call, options: ParsedOptions, named: list[Selection] | None) -> list[Selection]:
+def _report(call: Call, error: RequestError, *, verbose: bool) -> int:
+    if error.error_code == ErrorCode.BAD_ID:
+        call.print_error(f"scancel: error: Invalid job id {error.subject}")
+        return 1
+    prefix = f"scancel: error: Kill job error on job id {error.subject}"
+    if error.error_code in _ALREADY_GONE:
+        if verbose:
+            if error.error_code == ErrorCode.UNKNOWN_JOB:
+                call.print_error(f"scancel: Terminating job {error.subject}")
+            call.print_error(f"{prefix}: {_ALREADY_GONE[error.error_code]}")
+        return 0
+    is_denied = error.error_code == ErrorCode.PERMISSION
+    call.print_error(f"{prefix}: {'Access/permission denied' if is_denied else error}")
+    return 1
+
+
+def _apply_filters(
+    call: Call, options: ParsedOptions, named: list[Selection] | None
+) -> list[Selection]:
+    """Return the tasks that pass every filter, among the `named` jobs if any ids were given."""
     jobs = lookup.unfinished()
     if "me" in options or not (call.user.is_superuser or "user" in options or named):
         jobs = jobs.filter(owner=call.user)
     states = records.parse_states(options.get_list("state"))
-    wanted = {
-        "user": records.require_accounts(options.get_list("user")),
-        "account": options.get_list("account"),
-    }
-    queues, tasks = options.get_list("partition"), listing.load_tasks(jobs)
-    chosen = []
-    for task in tasks if named is None else listing.select(tasks, named):
-        row, job = JobRecord(task, call), task.job
-        facts = {"user": job.account, "account": job.spec.project}
-        nodes = set(row.attempt.node_names if row.attempt else [""])
+    accounts = records.require_accounts(options.get_list("user"))
+    projects = options.get_list("account")
+    queues = options.get_list("partition")
+    tasks = listing.load_tasks(jobs)
+    if named is not None:
+        tasks = list(listing.select(tasks, named))
+    selections = []
+    for task in tasks:
+        job = task.job
+        nodes = set(task.attempt.node_names if task.attempt else ())
         if (
-            all(value in wanted[key] for key, value in facts.items() if key in options)
+            ("user" not in options or job.account in accounts)
+            and ("account" not in options or job.spec.project in projects)
+            and ("name" not in options or job.name == options["name"])
+            and ("nodelist" not in options or nodes.intersection(options["nodelist"]))
+            and ("state" not in options or JobRecord(task, call).state in states)
             and task_facts.is_in_queues(task, queues, call.config)
-            and job.name == options.get("name", job.name)
-            and nodes.intersection(options.get("nodelist", nodes))
-            and (not states or row.state in states)
         ):
-            chosen.append(Selection(job.id, task.indices if job.array else None))
-    return chosen
+            selections.append(Selection(job.id, task.indices if job.array else None))
+    return selections

@@ -8,11 +8,12 @@ from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.common.pending_rows import job_model, task_model
-from portal.commands.slurm import formatting, records, sinfo
+from portal.commands.slurm import formatting, records, reservations, sinfo
 from portal.commands.slurm.formatting import duration, timestamp
 from portal.commands.slurm.records import JobRecord
+from portal.commands.slurm.scontrol_arguments import parse_hosts
 from scheduling import privacy
-from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.units import MB
 from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.lifecycle import lookup
@@ -21,7 +22,55 @@ from scheduling.models import Job, Queue
 Block = list[str]  # The lines of one job, partition or node.
 
 
-def jobs(call: Call, name: str) -> Iterator[Block]:
+def run(call: Call, words: list[str], *, one_line: bool) -> int:
+    """Show `ENTITY [NAME]` or `ENTITY=NAME`."""
+    entity, _, name = words[0].partition("=")
+    if not name and len(words) > 1:
+        name = words[1]
+    try:
+        _show(call, entity.lower(), name, one_line)
+    except RequestError as error:
+        if error.error_code in (ErrorCode.UNKNOWN_JOB, ErrorCode.BAD_ID):
+            call.print_error("slurm_load_jobs error: Invalid job id specified")
+        elif error.error_code in (ErrorCode.QUEUE, ErrorCode.HOST):
+            call.print(str(error))
+        else:
+            raise
+        return 1
+    return 0
+
+
+def _show(call: Call, entity: str, name: str, one_line: bool) -> None:
+    blocks = []
+    if entity in ("job", "jobs", "jobid"):
+        blocks = list(_job_blocks(call, name))
+        if not blocks:
+            call.print("No jobs in the system")
+    elif entity.startswith("part"):
+        blocks = list(_partition_blocks(call, name))
+    elif entity.startswith("node"):
+        blocks = list(_node_blocks(call, parse_hosts(name) if name else []))
+    elif entity.startswith("res"):
+        blocks = list(reservations.show(call, name))
+        if not blocks:
+            call.print("No reservations in the system")
+    elif entity.startswith("conf"):
+        call.print(*_config_lines(call))
+    elif entity.startswith("hostname"):
+        call.print(*parse_hosts(name or call.environment.get("SLURM_JOB_NODELIST", "")))
+    elif entity.startswith("hostlist"):
+        hosts = parse_hosts(name)
+        call.print(hostlist.fold(sorted(hosts) if "sorted" in entity else hosts))
+    elif entity.startswith("step"):
+        raise RequestError(ErrorCode.UNSUPPORTED, "steps are not recorded; use `scontrol show job`")
+    else:
+        raise RequestError(ErrorCode.OPTION, f"invalid entity: {entity} for keyword: show")
+    for block in blocks:
+        lines = [*map(printable, block)]
+        call.print(" ".join(lines) if one_line else "\n   ".join(lines) + "\n")
+
+
+def _job_blocks(call: Call, name: str) -> Iterator[Block]:
     """Yield the named job or, with no name, every job that is unfinished or has just ended."""
     if name:
         selection = lookup.find(values.job_ref(name))
@@ -105,7 +154,7 @@ def _command(row: JobRecord) -> str:
     return spec.command if spec.command.startswith("/") else f"{spec.submit_dir}/{spec.command}"
 
 
-def partitions(call: Call, name: str) -> Iterator[Block]:
+def _partition_blocks(call: Call, name: str) -> Iterator[Block]:
     if name and name not in call.config.queues:
         raise RequestError(ErrorCode.QUEUE, f"Partition {name} not found")
     usages = load_nodes()
@@ -135,7 +184,7 @@ def _partition_block(queue: Queue, usages: list[NodeUsage], call: Call) -> Block
     ]
 
 
-def nodes(call: Call, names: list[str]) -> Iterator[Block]:
+def _node_blocks(call: Call, names: list[str]) -> Iterator[Block]:
     usages = {usage.node.name: usage for usage in load_nodes(names).values()}
     config = call.config
     members = {queue: {host.id for host in config.hosts_of(queue)} for queue in config.queues}
@@ -164,7 +213,7 @@ def nodes(call: Call, names: list[str]) -> Iterator[Block]:
         ]
 
 
-def config(call: Call) -> list[str]:
+def _config_lines(call: Call) -> list[str]:
     site = call.config.site
     parameters = {
         "AccountingStorageType": "accounting_storage/slurmdbd",  # So tools will use sacct.

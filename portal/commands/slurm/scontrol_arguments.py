@@ -1,0 +1,57 @@
+"""Parses the arguments that scontrol's subcommands share: jobs, host lists and KEY=VALUE pairs."""
+
+from portal.commands.common.call import Call
+from portal.commands.common.job_control import Targets
+from portal.commands.slurm import records
+from scheduling.core.errors import ErrorCode, RequestError, printable
+from scheduling.dialects import hostlist
+from scheduling.lifecycle import lookup
+from scheduling.lifecycle.lookup import Selection
+
+
+def _report(call: Call, error: RequestError) -> int:
+    headline = {
+        ErrorCode.UNKNOWN_JOB: "Invalid job id specified",
+        ErrorCode.BAD_ID: "Invalid job id specified",
+        ErrorCode.FINISHED: "Job has already finished",
+        ErrorCode.PERMISSION: "Access/permission denied",
+    }.get(error.error_code)
+    if headline:
+        call.print_error(f"{headline} for job {error.subject}")
+    if error.error_code not in (ErrorCode.UNKNOWN_JOB, ErrorCode.BAD_ID, ErrorCode.FINISHED):
+        call.print_error(f"scontrol: error: {error}")
+    return 1
+
+
+def find_targets(call: Call, text: str) -> Targets:
+    """Return the jobs of a comma-separated list. `Name=NAME` is the caller's jobs of that name."""
+    if not text.strip(","):
+        raise RequestError(ErrorCode.OPTION, "name a job")
+    targets = Targets(call, _report)
+    for key, _, value in (word.rpartition("=") for word in records.split_ids(text)):
+        if key.lower() in ("name", "jobname"):
+            named = lookup.unfinished().filter(owner=call.user, name=printable(value))
+            targets.selections += map(Selection, named.values_list("id", flat=True))
+        else:
+            targets.add_ids([value])
+    return targets
+
+
+def parse_hosts(text: str) -> list[str]:
+    try:
+        return hostlist.expand(text)
+    except ValueError as error:
+        raise RequestError(ErrorCode.VALUE, f"Invalid hostlist {text}: {error}") from None
+
+
+def parse_pairs(words: list[str]) -> dict[str, str]:
+    """Parse KEY=VALUE words into a dict whose keys are in lower case."""
+    pairs = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise RequestError(ErrorCode.VALUE, f"Invalid input: {word}; write KEY=VALUE")
+        if key.endswith(("+", "-")):  # TimeLimit+=30 is another spelling of TimeLimit=+30.
+            value = key[-1] + value
+        pairs[key.lower().rstrip("+-")] = value
+    return pairs
