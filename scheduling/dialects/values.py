@@ -83,17 +83,17 @@ def job_ref(text: str) -> JobRef:
     raise RequestError(ErrorCode.BAD_ID, f"{excerpt(text)} is not a job id", excerpt(text))
 
 
-def is_other_server(name: str, own: str) -> bool:
+def is_other_server(name: str, site_name: str) -> bool:
     """Return whether `name` is a server other than this site, ignoring any domain."""
-    return bool(name) and name.partition(".")[0].lower() != own.partition(".")[0].lower()
+    return bool(name) and name.partition(".")[0].lower() != site_name.partition(".")[0].lower()
 
 
-def server_warnings(named: Iterable[str], own: str) -> list[str]:
+def server_warnings(named: Iterable[str], site_name: str) -> list[str]:
     """Return a warning for each named server that is not this site."""
     return [
-        f"the server {excerpt(name)} is not this one; using {own}"
+        f"the server {excerpt(name)} is not this one; using {site_name}"
         for name in dict.fromkeys(named)
-        if is_other_server(name, own)
+        if is_other_server(name, site_name)
     ]
 
 

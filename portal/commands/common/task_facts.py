@@ -51,10 +51,10 @@ def is_in_queues(task: ListedTask, queues: Sequence[str], config: ClusterConfig)
     """
     if not queues:
         return True
-    own = set(queue_names(task, config))
-    if not own.isdisjoint(queues):
+    task_queues = set(queue_names(task, config))
+    if not task_queues.isdisjoint(queues):
         return True
-    routes = [name for name in queues if not own.isdisjoint(config.destinations(name))]
+    routes = [name for name in queues if not task_queues.isdisjoint(config.destinations(name))]
     return bool(routes) and task.job.spec.labels.get("sent_to") in routes
 
 

@@ -1,6 +1,4 @@
-"""Prints errors in Slurm's words and with its exit status, after a line that says
-what to change.
-"""
+"""Prints a line that explains an error, then Slurm's own words for it, with Slurm's status."""
 
 from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError

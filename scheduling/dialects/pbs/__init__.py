@@ -52,7 +52,8 @@ class Pbs(Dialect):
             submission.project_before_group = None
 
     def _apply_option(self, given: GivenOption, submission: Submission) -> None:
-        spec, origin = submission.spec, submission.origin
+        spec = submission.spec
+        origin = submission.origin
         match given.option.key:
             case "c":
                 checkpointing.set_enabled(spec, on=given.text not in ("n", "none"))
@@ -88,7 +89,8 @@ class Pbs(Dialect):
                 submission.arguments = shlex.split(given.value)
 
     def finish(self, submission: Submission) -> None:
-        spec, environment = submission.spec, submission.origin.environment
+        spec = submission.spec
+        environment = submission.origin.environment
         spec.login_environment = True
         shebang = script.shebang(submission.script)
         # With -S naming the same shell, the first line's options (`bash -l`) still count.

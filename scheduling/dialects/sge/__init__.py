@@ -73,7 +73,8 @@ class GridEngine(Dialect):
             submission.spec.labels["hold_jid"] = ", ".join(named_jobs)
 
     def _apply_option(self, given: GivenOption, submission: Submission) -> None:
-        spec, origin = submission.spec, submission.origin
+        spec = submission.spec
+        origin = submission.origin
         match given.option.key:
             case "q":
                 spec.queues = given.value
@@ -133,7 +134,8 @@ class GridEngine(Dialect):
                 submission.test_only = given.value in (True, "p", "v")
 
     def finish(self, submission: Submission) -> None:
-        spec, environment = submission.spec, submission.origin.environment
+        spec = submission.spec
+        environment = submission.origin.environment
         spec.login_environment = True
         shebang = script.shebang(submission.script)
         if not submission.rerun_is_given:

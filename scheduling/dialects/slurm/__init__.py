@@ -54,7 +54,8 @@ class Slurm(Dialect):
                 submission.warnings.append("no mail is sent at a percentage of the time limit")
 
     def _apply_option(self, given: GivenOption, submission: Submission) -> None:
-        spec, origin = submission.spec, submission.origin
+        spec = submission.spec
+        origin = submission.origin
         key = given.option.key
         if key in ("output", "error", "input", "chdir"):
             for variable in re.findall(r"\$\{?\w+\}?", given.text)[:1]:
