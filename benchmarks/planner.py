@@ -64,7 +64,7 @@ class Centre:
         decided = plan(Snapshot(self.resource_map, self.up), self.backlog, self.now)
         for start in decided.starts:
             self.backlog.remove(start.job)
-            self.resource_map.put(start.run(start.job))
+            self.resource_map.put(start.to_running_job(start.job))
         return decided
 
     def end_a_job(self) -> Plan:

@@ -10,6 +10,7 @@ from scheduling.accounting.member_caps import used_by_members
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.jobspec import JobSpec
+from scheduling.core.limit_types import LIMIT_TYPES
 from scheduling.lifecycle.admission import default_walltime, fill_defaults, has_access, projects_of
 from scheduling.models import Project
 from scheduling.planner.cluster import CPUS, GPUS, MEM, UNLIMITED, LimitRule
@@ -62,9 +63,9 @@ class Cap:
 
     @property
     def amounts(self) -> list[str]:
-        caps = {"running job": self.running_jobs, "queued job": self.queued_jobs}
-        caps["queued task"] = self.queued_tasks
-        caps |= {"core": self.cores, "GPU": self.gpus, "core-hour": self.core_hours}
+        counts_first = sorted(LIMIT_TYPES, key=lambda each: each.resource not in ("", "jobs"))
+        caps = {each.noun: getattr(self, each.name) for each in counts_first}
+        caps["core-hour"] = self.core_hours
         return [units.counted(cap, noun) for noun, cap in caps.items() if cap is not None]
 
 
@@ -137,12 +138,11 @@ def caps(user: User, queues: Collection[str], config: ClusterConfig) -> list[Cap
         if seconds is not None:
             used = used_by_members(projects[rule.project], days.today()).get(user.username, 0)
         return Cap(
-            *(rule.queue, rule.project, "user" if rule.user else rule.per, rule.of_member),
-            running_jobs=bounded(rule.jobs),
-            queued_jobs=bounded(rule.queued_jobs),
-            queued_tasks=bounded(rule.queued_tasks),
-            cores=bounded(rule.cores),
-            gpus=bounded(rule.gpus),
+            queue=rule.queue,
+            project=rule.project,
+            per="user" if rule.user else rule.per,
+            by_lead=rule.of_member,
+            **{each.name: rule.caps.get(each) for each in LIMIT_TYPES},
             core_hours=seconds and seconds // 3600,
             core_seconds_used=used,
         )

@@ -12,6 +12,7 @@ from portal.composer.draft import FIRST_SCRIPT, Draft, sentence
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.limit_types import QUEUED_JOBS, QUEUED_TASKS
 from scheduling.dialects import DIALECTS
 from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
@@ -72,7 +73,7 @@ def _script(request: dict[str, Any], dialect: str, user: User, config: ClusterCo
     draft.change(request)
     job = admit(job_request.read(job_request.JobRequest(draft.script), config), user, config)
     for scope in config.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
-        if not (scope.rule.queued_jobs and scope.rule.queued_tasks):
+        if 0 in (scope.rule.caps.get(QUEUED_JOBS), scope.rule.caps.get(QUEUED_TASKS)):
             raise RequestError(ErrorCode.LIMIT, f"no job may be queued {scope}")
     return draft.script
 

@@ -14,6 +14,8 @@ from django.db.models import Max
 from nodes.models import Node
 from nodes.user_io import channels
 from scheduling.accounting import days
+from scheduling.core import charging
+from scheduling.core.size import Size
 from scheduling.db.bulk_upsert import write
 from scheduling.models import Attempt, Capacity, Charge, DailyRollup, RollupCursor
 
@@ -63,21 +65,32 @@ def catch_up(until: int | None = None) -> None:
 def _sums(after: int, upto: int) -> list[DailyRollup]:
     names = dict(Node.objects.values_list("pk", "name"))
     sums = defaultdict[tuple[date, str], list[float]](lambda: [0] * len(_SUMS))
-    facts = ("dispatched_at", "started_at", "ended_at", "node", "cause", "exit_code")
+    facts: tuple[str, ...] = (
+        "dispatched_at",
+        "started_at",
+        "ended_at",
+        "node",
+        "cause",
+        "exit_code",
+    )
+    facts += ("ncpus", "mem_bytes", "ngpus")
     entries = Charge.objects.filter(id__gt=after, id__lte=upto).exclude(attempt=None)
-    rows = entries.values_list("attempt", "day", "core_seconds", "gpu_seconds", "is_last", "weight")
+    rows = entries.values_list("attempt", "day", "core_seconds", "is_last", "weight")
     # By their ids, since for a join PostgreSQL would read every attempt that there is.
     attempts = Attempt.objects.filter(pk__in={row[0] for row in rows}).values_list("pk", *facts)
     known = {pk: rest for pk, *rest in attempts}
-    for pk, day, cores, gpus, is_last, weight in rows:
-        sent, start, end, node, cause, code = known[pk]
-        parts = [(day, cores)]
+    for pk, day, charged, is_last, weight in rows:
+        sent, start, end, node, cause, code, *amounts = known[pk]
+        size = Size(*amounts)  # What ran is counted, whatever it was charged.
+        seconds = charging.seconds_paid_for(size, charged)
+        parts = [(day, seconds)]
         if weight is None:  # It stands for a whole attempt.
             period = (start or sent).timestamp(), (end or sent).timestamp()
-            parts = [part[:2] for part in days.divide(cores, *period)]
+            parts = [part[:2] for part in days.divide(seconds, *period)]
         for day, part in parts:
-            (total := sums[day, ""])[0] += part
-            total[1] += gpus * part / (cores or 1)
+            total = sums[day, ""]
+            total[0] += size.cores * part
+            total[1] += size.gpus * part
         if is_last and node in names:
             (total := sums[day, names[node]])[2] += 1
             total[3] += cause in _FAILURES or (cause == "exit" and bool(code))

@@ -1,7 +1,7 @@
 """Shares and budgets: two readings of one ledger.
 
-An attempt is charged its granted cores times its whole seconds of running time, suspension
-excluded. Each day gets the part that ran on it, once that day or the attempt has ended.
+core/charging.py has the formula for an attempt's whole seconds of running time.
+Each day gets the part that ran on it, once that day or the attempt has ended.
 Allocations count that as it is, and fair share lets it decay.
 """
 
@@ -18,6 +18,8 @@ from scheduling.accounting import days
 from scheduling.accounting.waits import BANDS, band_of
 from scheduling.config.audit import SYSTEM_ACTOR
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core import charging
+from scheduling.core.charging import Cost
 from scheduling.core.states import State
 from scheduling.db.bulk_upsert import write
 from scheduling.models import Allocation, Attempt, Charge, Membership, Project, Usage
@@ -35,21 +37,30 @@ def _stamp(day: date) -> int:
     return (day - _EPOCH).days * 86400
 
 
-def _weight(cores: int, seconds: float, end: float, at: float) -> float:
-    return cores * fair_tree.weight(end - seconds, end, at)
+def _weight(core_seconds: float, seconds: float, end: float, at: float) -> float:
+    """Decay a charge that was spread evenly over the `seconds` before `end`."""
+    return core_seconds / seconds * fair_tree.weight(end - seconds, end, at) if seconds else 0
 
 
-def weight_on(day: date, cores: int, seconds: float, end: float) -> float:
-    """What use that lasted until `end` counts for in fair share, as a day's sum stores it."""
-    return _weight(cores, seconds, end, _stamp(day))
+def weight_on(day: date, core_seconds: float, seconds: float, end: float) -> float:
+    """Return what such a charge counts for in fair share, as a day's sum stores it."""
+    return _weight(core_seconds, seconds, end, _stamp(day))
+
+
+def idle_core_seconds(attempt: Attempt) -> int:
+    """Return the time for which an ended attempt held cores and did not use them."""
+    if not attempt.cpu_seconds:  # Its node was lost before it had reported any.
+        return 0
+    return max(int(attempt.ncpus * attempt.charged_seconds - attempt.cpu_seconds), 0)
 
 
 def add_to_jobs(attempts: Iterable[Attempt]) -> None:
     """For attempts that have just ended, before their jobs are written."""
     for attempt in attempts:
-        attempt.job.core_seconds += (held := attempt.ncpus * attempt.charged_seconds)
-        if attempt.cpu_seconds:  # Else its node was lost before it had reported any.
-            attempt.job.idle_core_seconds += max(int(held - attempt.cpu_seconds), 0)
+        attempt.job.core_seconds += charging.cost(
+            attempt.size, attempt.charged_seconds
+        ).core_seconds
+        attempt.job.idle_core_seconds += idle_core_seconds(attempt)
 
 
 def uncharged_since(attempt: Attempt) -> float:
@@ -91,8 +102,8 @@ def _entries(attempt: Attempt, seconds: int, until: float) -> list[Charge]:
     for day, part, end in days.divide(more, since, until):
         entry = Charge(project_id=job.project_id, user_id=job.owner_id, job=job, attempt=attempt)
         entry.queue, entry.day, entry.is_first, entry.is_last = attempt.queue, day, False, False
-        entry.core_seconds, entry.gpu_seconds = attempt.ncpus * part, attempt.ngpus * part
-        entry.weight = weight_on(day, attempt.ncpus, part, end)
+        entry.core_seconds, entry.gpu_seconds = charging.cost(attempt.size, part)
+        entry.weight = weight_on(day, entry.core_seconds, part, end)
         entries.append(entry)
     if not attempt.charged_until:
         entries[0].is_first = True
@@ -113,19 +124,21 @@ def _refunds(lost: Sequence[Attempt]) -> list[Charge]:
         for attempt in attempts:
             seconds = attempt.charged_seconds - attempt.saved_seconds
             for entry in Charge.objects.filter(attempt=attempt).order_by("-day", "-id"):
-                part = min(seconds, entry.core_seconds // attempt.ncpus)
+                part = min(seconds, charging.seconds_paid_for(attempt.size, entry.core_seconds))
                 seconds -= part
-                part = min(part, unrefunded[entry.day, entry.queue] // attempt.ncpus)
+                key = entry.day, entry.queue
+                part = min(part, charging.seconds_paid_for(attempt.size, unrefunded[key]))
                 if part:
-                    unrefunded[entry.day, entry.queue] -= part * attempt.ncpus
-                    refunds.append(_refund(entry, attempt, part))
+                    refund = _refund(entry, attempt, part)
+                    unrefunded[key] += refund.core_seconds
+                    refunds.append(refund)
     return refunds
 
 
 def _refund(entry: Charge, attempt: Attempt, seconds: int) -> Charge:
     refund = Charge(project_id=entry.project_id, user_id=entry.user_id, job_id=entry.job_id)
     refund.day, refund.queue, refund.author = entry.day, entry.queue, SYSTEM_ACTOR
-    refund.core_seconds, refund.gpu_seconds = -attempt.ncpus * seconds, -attempt.ngpus * seconds
+    refund.core_seconds, refund.gpu_seconds = charging.cost(attempt.size, -seconds)
     refund.weight = (entry.weight or 0) * refund.core_seconds / (entry.core_seconds or 1)
     refund.reason = "The site lost this work"
     return refund
@@ -153,7 +166,7 @@ def enter(entries: Sequence[Charge]) -> None:
 
 def balances(
     today: date, only: Project | None = None, more: Iterable[tuple[str, date, int, int]] = ()
-) -> dict[str, tuple[int, int]]:
+) -> dict[str, Cost]:
     """Core-seconds and GPU-seconds left, for each project that has or had an allocation.
 
     `more` is charges to suppose as well: the project's name, the day and the two amounts.
@@ -170,7 +183,7 @@ def balances(
     for charges in charged.values():
         charges.sort(key=lambda charge: charge[0])
     return {
-        project.name: (
+        project.name: Cost(
             _left(
                 own, [a.core_hours for a in own], [(d[0], d[1]) for d in charged[project.pk]], today
             ),
@@ -208,7 +221,7 @@ class Shares(NamedTuple):
     usage: dict[Owner, float]  # Core-seconds, decayed to now.
 
     def standings(self) -> dict[Hashable, fair_tree.FairShareRank]:
-        return fair_tree.of_projects(self.of_projects, self.of_members, self.usage)
+        return fair_tree.rank_projects(self.of_projects, self.of_members, self.usage)
 
 
 def shares(
@@ -221,11 +234,12 @@ def shares(
     rows = rows.filter(Q(day__gt=now.date() - _RECENT) | Q(weight__gt=4 * F("core_seconds") + 1))
     for user, project, day, weight in rows.values_list("user", "project", "day", "weight"):
         age = now.timestamp() - _stamp(day)
-        usage[config.owner(user, project)] += weight * 0.5 ** (age / fair_tree.HALF_LIFE)
+        usage[config.owner(user, project)] += weight * fair_tree.decay(age)
     usage.update({owner: max(weight, 0) for owner, weight in usage.items()})  # After corrections.
     for attempt in running:
         owner, stamp = config.owner(attempt.job.owner_id, attempt.job.project_id), now.timestamp()
-        usage[owner] += _weight(attempt.ncpus, uncharged_seconds(attempt, now), stamp, stamp)
+        seconds = uncharged_seconds(attempt, now)
+        usage[owner] += _weight(charging.rate(attempt.size).cores * seconds, seconds, stamp, stamp)
     members = dict.fromkeys((*usage, *waiting), 1)
     for user, project, count in Membership.objects.values_list("user", "project", "shares"):
         members[config.owner(user, project)] = count

@@ -11,9 +11,10 @@ from scheduling import planner_input
 from scheduling.accounting import days, ledger, reservation_charges
 from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core import charging
 from scheduling.models import Allocation, Attempt, Project, Usage
 from scheduling.planner.cluster import INFINITE_SECONDS
-from scheduling.planner.resource_map import reserved_charge
+from scheduling.planner.resource_map import seconds_to_cover
 
 PACE_DAYS = 30
 FURTHEST_DAYS = 3650
@@ -54,13 +55,13 @@ def budgets(project: Project) -> Budgets:
     cluster = cluster_config.current().cluster
     for attempt in running:
         seconds, walltime = ledger.uncharged_seconds(attempt, now), attempt.walltime_seconds
-        held = reserved_charge(
-            attempt.ncpus, attempt.ngpus, walltime or INFINITE_SECONDS, attempt.charged_so_far
-        )
+        to_cover = seconds_to_cover(walltime or INFINITE_SECONDS, attempt.charged_so_far)
         if cluster.is_prepaid(project.name, str(attempt.reservation)):
-            held = 0, 0, 0
-        for n, count in enumerate((attempt.ncpus, attempt.ngpus)):
-            aside[n], so_far[n] = aside[n] + held[n + 1], so_far[n] + count * seconds
+            to_cover = 0
+        held = charging.cost(attempt.size, to_cover)
+        for n, rate in enumerate(charging.rate(attempt.size)):
+            aside[n] += held[n]
+            so_far[n] += rate * seconds
         first = min(first, days.day_at(attempt.dispatched_at.timestamp()))
     length = min((today - first).days + 1, PACE_DAYS)
     sums = {"core": Sum("core_seconds", default=0), "gpu": Sum("gpu_seconds", default=0)}

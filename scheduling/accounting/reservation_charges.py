@@ -7,16 +7,25 @@ to be charged is set aside of the project's balance.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
+from typing import NamedTuple
 
 from django.db.models import F, QuerySet
 
 from scheduling.accounting import days, ledger
 from scheduling.config.audit import SYSTEM_ACTOR
+from scheduling.core import charging
+from scheduling.core.charging import NO_COST, Cost, Rate
+from scheduling.core.size import Size
 from scheduling.models import Attempt, Charge, Project, Reservation
 from scheduling.planner.cluster import UNLIMITED
-from scheduling.planner.limits import Balances
 
-Held = tuple[float, float, int, int]  # From, until, cores and GPUs.
+
+class _Run(NamedTuple):
+    """An attempt inside a reservation, which pays for its own part of it."""
+
+    start: float
+    end: float
+    rate: Rate
 
 
 def unsettled() -> QuerySet[Reservation]:
@@ -24,35 +33,41 @@ def unsettled() -> QuerySet[Reservation]:
     return owing.select_related("project")
 
 
-def _jobs(reservation: Reservation, *, running_too: bool) -> list[Held]:
+def _jobs(reservation: Reservation, *, running_too: bool) -> list[_Run]:
     if not (reservation.pk and (since := reservation.charged_until)):
         return []
     attempts = Attempt.objects.filter(reservation=reservation.pk).exclude(ended_at__lt=since)
-    held = []
-    rows = attempts.values_list("started_at", "ended_at", "running_seconds", "ncpus", "ngpus")
-    for started_at, ended_at, seconds, cores, gpus in rows:
+    runs = []
+    rows = attempts.values_list(
+        "started_at", "ended_at", "running_seconds", "ncpus", "mem_bytes", "ngpus"
+    )
+    for started_at, ended_at, seconds, cores, mem_bytes, gpus in rows:
         if started_at and (ended_at or running_too):
             start = started_at.timestamp()
-            held.append((start, start + int(seconds) if ended_at else UNLIMITED, cores, gpus))
-    return held
+            end = start + int(seconds) if ended_at else UNLIMITED
+            runs.append(_Run(start, end, charging.rate(Size(cores, mem_bytes, gpus))))
+    return runs
+
+
+def _rate(reservation: Reservation) -> Rate:
+    return charging.rate(reservation.size._replace(cores=reservation.paid_cores))
 
 
 def _idle(
-    reservation: Reservation, until: float, jobs: Sequence[Held]
+    reservation: Reservation, until: float, runs: Sequence[_Run]
 ) -> Iterator[tuple[date, int, int, float]]:
     """For each day's part of each occurrence: core-seconds, GPU-seconds, and where it ends."""
     since = reservation.charged_until.timestamp() if reservation.charged_until else 0
-    size, last_end = (
-        (reservation.paid_cores, reservation.gpus),
-        max((j[1] for j in jobs), default=0),
-    )
+    rate = _rate(reservation)
+    last_end = max((run.end for run in runs), default=0)
     for opens, closes in reservation.times:
         if max(opens, since) < min(closes, until):
             for day, start, end in days.between(max(opens, since), min(closes, until)):
-                cores, gpus = (count * (end - start) for count in size)
-                for began, ended, job_cores, job_gpus in jobs if start < last_end else ():
-                    if (seconds := min(end, ended) - max(start, began)) > 0:
-                        cores, gpus = cores - job_cores * seconds, gpus - job_gpus * seconds
+                cores, gpus = rate.cores * (end - start), rate.gpus * (end - start)
+                for run in runs if start < last_end else ():
+                    overlap = max(min(end, run.end) - max(start, run.start), 0)
+                    cores -= run.rate.cores * overlap
+                    gpus -= run.rate.gpus * overlap
                 yield day, max(round(cores), 0), max(round(gpus), 0), end
 
 
@@ -64,22 +79,22 @@ def future_charges(
     return [(str(reservation.project), day, cores, gpus) for day, cores, gpus, _ in parts]
 
 
-def reserved_charges(today: date, only: Project | None = None) -> dict[str, tuple[int, int]]:
+def reserved_charges(today: date, only: Project | None = None) -> dict[str, Cost]:
     """By project. Days after the end of today's allocations are left to later ones."""
-    found = defaultdict[str, tuple[int, int]](lambda: (0, 0))
+    found = defaultdict[str, Cost](Cost)
     for reservation in unsettled().filter(project=only) if only else unsettled():
         assert reservation.project
         ends = [a.ends_on for a in reservation.project.allocations.all() if a.covers(today)]
         last = max((end or date.max for end in ends), default=date.max)
         until = days.midnight(last + timedelta(days=1)) if last < date.max else UNLIMITED
         for name, _, cores, gpus in future_charges(reservation, until):
-            found[name] = found[name][0] + cores, found[name][1] + gpus
-    for name, cores, gpus in _run_and_uncharged(only):
-        found[name] = found[name][0] + cores, found[name][1] + gpus
+            found[name] = found[name].plus(Cost(cores, gpus))
+    for name, cost in _run_and_uncharged(only):
+        found[name] = found[name].plus(cost)
     return dict(found)
 
 
-def _run_and_uncharged(only: Project | None) -> Iterator[tuple[str, int, int]]:
+def _run_and_uncharged(only: Project | None) -> Iterator[tuple[str, Cost]]:
     """What a project's jobs have run in time for which its reservation is charged, and they not."""
     running = Attempt.objects.filter(ended_at=None, reservation__isnull=False).exclude(
         started_at=None
@@ -90,15 +105,15 @@ def _run_and_uncharged(only: Project | None) -> Iterator[tuple[str, int, int]]:
         for attempt in running.filter(reservation=reservation.pk, job__project=reservation.project):
             seconds = reservation.charged_until.timestamp() - ledger.uncharged_since(attempt)
             seconds = max(round(seconds), 0)
-            yield str(reservation.project), attempt.ncpus * seconds, attempt.ngpus * seconds
+            yield str(reservation.project), charging.cost(attempt.size, seconds)
 
 
-def balances(today: date) -> Balances:
+def balances(today: date) -> dict[str, Cost]:
     """What is left for jobs outside their project's reservations."""
     aside = reserved_charges(today)
     return {
-        name: (cores - aside.get(name, (0, 0))[0], gpus - aside.get(name, (0, 0))[1])
-        for name, (cores, gpus) in ledger.balances(today).items()
+        name: balance.minus(aside.get(name, NO_COST))
+        for name, balance in ledger.balances(today).items()
     }
 
 
@@ -111,9 +126,8 @@ def charge(reservation: Reservation, until: float) -> None:
             entry = entries.setdefault(day, _entry(reservation, day))
             entry.core_seconds += cores
             entry.gpu_seconds += gpus
-            weight = ledger.weight_on(
-                day, reservation.paid_cores, cores / reservation.paid_cores, end
-            )
+            seconds = cores / (_rate(reservation).cores or 1)
+            weight = ledger.weight_on(day, cores, seconds, end)
             entry.weight = (entry.weight or 0) + weight
     ledger.enter([*entries.values()])
     reservation.charged_until = datetime.fromtimestamp(until, UTC)

@@ -19,18 +19,7 @@ from scheduling.models import Limit, Reservation
 
 @admin.register(Limit)
 class LimitAdmin(SettingsAdmin):
-    list_display = (
-        "name",
-        "queue",
-        "project",
-        "user",
-        "per",
-        "running_jobs",
-        "cores",
-        "gpus",
-        "queued_jobs",
-        "queued_tasks",
-    )
+    list_display = ("name", "queue", "project", "user", "per", *Limit.CAPS)
     list_select_related = ("queue", "project", "user")
     autocomplete_fields = ("project", "user")
 

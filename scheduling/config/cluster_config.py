@@ -11,6 +11,7 @@ from django.utils import timezone
 
 from nodes.models import Node
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
+from scheduling.core.limit_types import CORES
 from scheduling.db import notify
 from scheduling.db.prepared_queries import prepared
 from scheduling.models import (
@@ -152,11 +153,7 @@ def _environment_rules() -> tuple[planning.EnvironmentRule, ...]:
 def _limit_rules() -> tuple[planning.LimitRule, ...]:
     def rule(limit: Limit) -> planning.LimitRule:
         queue, project, user = (str(row or "") for row in (limit.queue, limit.project, limit.user))
-        caps = (getattr(limit, name) for name in Limit.CAPS)
-        jobs, cores, gpus, queued, tasks = (UNLIMITED if cap is None else cap for cap in caps)
-        return planning.LimitRule(
-            limit.name, queue, project, user, limit.per, jobs, cores, gpus, queued, tasks
-        )
+        return planning.LimitRule(limit.name, queue, project, user, limit.per, limit.caps)
 
     return tuple(map(rule, Limit.objects.select_related("queue", "project", "user")))
 
@@ -170,7 +167,7 @@ def _member_rules() -> tuple[planning.LimitRule, ...]:
             f"{user} in {project}",
             project=project,
             user=user,
-            cores=UNLIMITED if cores is None else cores,
+            caps={} if cores is None else {CORES: cores},
             of_member=True,
             core_seconds=UNLIMITED if hours is None else hours * 3600,
         )

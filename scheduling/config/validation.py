@@ -13,8 +13,6 @@ from scheduling.core import units
 from scheduling.models import Job, Limit, Membership, ParallelEnvironment, Queue, Resource, Site
 from scheduling.planner.cluster import CPUS, MEM, UNLIMITED
 
-_CAPS = ("running_jobs", "cores", "gpus", "queued_jobs", "queued_tasks")
-
 
 class Finding(NamedTuple):
     text: str
@@ -164,7 +162,7 @@ def _defaults(config: ClusterConfig) -> Iterator[Finding]:
 def _is_tighter(other: Limit, limit: Limit) -> bool:
     """Of a limit on the same jobs or more: whether it is always reached first."""
     counts_them_together = other.per in ("", limit.per) or getattr(limit, other.per)
-    pairs = ((getattr(other, cap), getattr(limit, cap)) for cap in _CAPS)
+    pairs = ((getattr(other, cap), getattr(limit, cap)) for cap in Limit.CAPS)
     return bool(counts_them_together) and all(
         own is None or (theirs is not None and theirs < own) for theirs, own in pairs
     )

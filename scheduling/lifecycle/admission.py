@@ -18,7 +18,7 @@ from scheduling.dialects import checkpointing, hostlist
 from scheduling.lifecycle import feasibility, unix_groups
 from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
-from scheduling.planner.bounds import least_granted, longest_run
+from scheduling.planner.bounds import longest_run, smallest_size
 from scheduling.planner.cluster import CPUS, INFINITE_SECONDS, MEM, UNLIMITED, Host, Owner
 from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.resource_request import can_group_by, to_resource_request
@@ -238,8 +238,8 @@ def _check_fit(spec: JobSpec, owner: Owner, config: ClusterConfig) -> str:
         raise feasibility.explain_unsatisfiable(spec, resolved, config)
     seconds = longest_run(cluster, resolved, spec.walltime_seconds)
     for scope in cluster.scopes(owner, found[0].queue):
-        least = least_granted(cluster, resolved, found[0])
-        if message := limits.over_alone(scope, *least, seconds or INFINITE_SECONDS):
+        least = smallest_size(cluster, resolved, found[0])
+        if message := limits.explain_over_limit(scope, least, seconds or INFINITE_SECONDS):
             raise RequestError(ErrorCode.LIMIT, message)
     return hostlist.fold(grant.host.name for grant in found[1])
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from scheduling.core import units
+from scheduling.core.charging import OPEN_ENDED_SECONDS
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.core.states import ACTIVE, WAITING
@@ -18,7 +19,6 @@ from scheduling.lifecycle.submit import start_time
 from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Job
 from scheduling.planner.cluster import UNLIMITED
-from scheduling.planner.resource_map import OPEN_ENDED_SECONDS
 
 # All that may change while a job runs: the rest has been granted, or told to the node.
 _ALTERABLE_WHILE_RUNNING = {

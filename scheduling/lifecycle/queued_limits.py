@@ -1,6 +1,6 @@
 """The limits on how many jobs and tasks may be in the queue."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,8 +11,9 @@ from django.db.models import F, QuerySet, Sum
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.limit_types import QUEUED_JOBS, QUEUED_TASKS, LimitType
 from scheduling.models import Job
-from scheduling.planner.cluster import UNLIMITED, Owner, Scope
+from scheduling.planner.cluster import Owner, Scope
 
 # For each user whom this process has counted: their tasks, and all that the site had taken by then.
 _counted = WeakKeyDictionary[ClusterConfig, dict[int, tuple[int, int]]]()
@@ -28,21 +29,20 @@ def check(
     owner: User, arrivals: Sequence[Arrival], config: ClusterConfig, *, moved: Job | None = None
 ) -> None:
     """A job that is `moved` to another queue or project is tried only against its new limits."""
-    jobs, tasks, cluster = Counter[Scope](), Counter[Scope](), config.cluster
-    for project, queue, count in arrivals:
+    cluster = config.cluster
+    arriving = defaultdict[Scope, Counter[LimitType]](Counter)
+    for project, queue, tasks in arrivals:
         for scope in cluster.scopes(Owner(owner.username, project), queue):
-            jobs[scope], tasks[scope] = jobs[scope] + 1, tasks[scope] + count
+            arriving[scope].update({QUEUED_JOBS: 1, QUEUED_TASKS: tasks})
     if moved:
-        old = config.owner(moved.owner_id, moved.project_id), config.queue_names[moved.queue_id]
-        for scope in cluster.scopes(*old):
-            del jobs[scope]
-    for scope in jobs:
-        if (most := scope.rule.queued_jobs) < UNLIMITED:
-            if jobs[scope] + _under(scope).filter(state__in=("queued", "held")).count() > most:
-                raise _refusal(most, "queued job", str(scope))
-        if (most := scope.rule.queued_tasks) < UNLIMITED:
-            if tasks[scope] + _unfinished_tasks(_under(scope)) > most:
-                raise _refusal(most, "queued task", str(scope))
+        old_owner = config.owner(moved.owner_id, moved.project_id)
+        for scope in cluster.scopes(old_owner, config.queue_names[moved.queue_id]):
+            arriving.pop(scope, None)
+    for scope, amounts in arriving.items():
+        for limit_type, count in _COUNTERS.items():
+            cap = scope.rule.caps.get(limit_type)
+            if cap is not None and amounts[limit_type] + count(_under(scope)) > cap:
+                raise _refusal(cap, limit_type.noun, str(scope))
 
 
 def check_site_limit(
@@ -71,6 +71,14 @@ def _under(scope: Scope) -> QuerySet[Job]:
 def _unfinished_tasks(jobs: QuerySet[Job]) -> int:
     left = F("task_count") - F("completed_count") - F("failed_count") - F("cancelled_count")
     return int(jobs.aggregate(tasks=Sum(left, default=0))["tasks"])
+
+
+def _queued_jobs(jobs: QuerySet[Job]) -> int:
+    return jobs.filter(state__in=("queued", "held")).count()
+
+
+# For each type of limit on queued jobs, the query that counts what is there already.
+_COUNTERS = {QUEUED_JOBS: _queued_jobs, QUEUED_TASKS: _unfinished_tasks}
 
 
 def _refusal(most: int, noun: str, whose: str) -> RequestError:

@@ -3,29 +3,31 @@
 from django.utils import timezone
 
 from scheduling.core.states import ACTIVE, State
+from scheduling.core.wait_reasons import Reason, WaitReason
 from scheduling.models import Job, Task
-from scheduling.planner.limits import Reason
 
 
 def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
     job = task.job
     match task.state:
         case State.HELD if not task.holds:
-            return Reason("admin_hold", "Held while its owner is disabled")
+            return Reason(WaitReason.ADMIN_HOLD, "Held while its owner is disabled")
         case State.HELD:
             by_admin = task.holds != "u"
             who = "an admin" if by_admin else "its owner"
             text = task.message if task.cause in ("restored", "fault") else f"Held by {who}"
-            return Reason("admin_hold" if by_admin else "user_hold", text)
+            return Reason(WaitReason.ADMIN_HOLD if by_admin else WaitReason.USER_HOLD, text)
         case State.BLOCKED if task.cause == "dependency":
-            return Reason("dependency_failed", task.message)
+            return Reason(WaitReason.DEPENDENCY_FAILED, task.message)
         case State.BLOCKED:
-            return Reason("dependency", task.message or "Waiting for the jobs that it depends on")
+            return Reason(
+                WaitReason.DEPENDENCY, task.message or "Waiting for the jobs that it depends on"
+            )
         case State.DEFERRED if job.not_before:
             moment = timezone.localtime(job.not_before)
-            return Reason("start_time", f"Waiting until {moment:%Y-%m-%d %H:%M:%S %Z}")
+            return Reason(WaitReason.START_TIME, f"Waiting until {moment:%Y-%m-%d %H:%M:%S %Z}")
         case State.QUEUED if at_array_limit:
-            return Reason("array_limit", "Waiting for earlier tasks of the same array")
+            return Reason(WaitReason.ARRAY_LIMIT, "Waiting for earlier tasks of the same array")
         case State.QUEUED:
             return Reason(job.wait_code, job.wait_reason)
     return Reason(task.cause, task.message)

@@ -1,90 +1,92 @@
-"""The loop's copy of balances, members' standing and fair share."""
+"""The loop's in-memory copy of budgets and fair share, which it rereads from time to time."""
 
 import time
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from scheduling.accounting import days, ledger, member_caps, reservation_charges
+from scheduling.accounting import budget_loader, days, ledger, member_caps, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core import charging
+from scheduling.core.charging import NO_COST
 from scheduling.models import Attempt
 from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog
+from scheduling.planner.budgets import Budgets
 from scheduling.planner.cluster import Owner
-from scheduling.planner.limits import Members
 from scheduling.planner.resource_map import ResourceMap
 
-BALANCE_SECONDS = 60
-SHARE_SECONDS = 1
+BUDGET_REFRESH_SECONDS = 60
+MIN_FAIR_SHARE_REFRESH_SECONDS = 1
+FAIR_SHARE_TIME_FRACTION = 1 / 50  # The most of the loop's time that fair share may take.
 
 
 class AccountingCache:
+    """Between readings of the ledger, the loop applies its own charges to this copy."""
+
     def __init__(self) -> None:
-        self.balances: dict[str, tuple[int, int]] = {}
-        self._spent: dict[Owner, int] = {}
-        self._checked, self._removed = set[Owner](), set[Owner]()
         self.owners: set[Owner] = set()  # Of the jobs that have waited since fair share was read.
-        self._balances_due = self._shares_due = 0.0
+        self._budgets = Budgets()
+        self._checked_members: set[Owner] = set()
+        self._budgets_due = 0.0
+        self._fair_share_due = 0.0
 
     def invalidate(self) -> None:
-        self._balances_due = self._shares_due = 0
+        """Have the next pass read everything again."""
+        self._budgets_due = self._fair_share_due = 0
 
-    def read_balances(self, now: datetime) -> bool:
-        """Call before the pass has ended any attempt. Returns whether they were due."""
-        if time.monotonic() < self._balances_due:
+    def refresh_budgets(self, now: datetime) -> bool:
+        """Reread the budgets if that is due, and say so. Call before the pass ends any attempt."""
+        if time.monotonic() < self._budgets_due:
             return False
-        today, stamp = days.day_at(now.timestamp()), now.timestamp()
-        change = min(
-            reservation_charges.charge_finished_periods(stamp),
-            days.midnight(today + timedelta(days=1)),
-        )
-        self.balances, self._spent = (
-            dict(reservation_charges.balances(today)),
-            member_caps.spent(today),
-        )
-        self._checked, self._removed = set(), set()
-        self._balances_due = time.monotonic() + min(BALANCE_SECONDS, change - stamp)
+        stamp = now.timestamp()
+        today = days.day_at(stamp)
+        next_reservation_end = reservation_charges.charge_finished_periods(stamp)
+        next_change = min(next_reservation_end, days.midnight(today + timedelta(days=1)))
+        self._budgets = budget_loader.load(today)
+        self._checked_members = set()
+        self._budgets_due = time.monotonic() + min(BUDGET_REFRESH_SECONDS, next_change - stamp)
         return True
 
-    def members(self) -> Members:
-        if unchecked := self.owners - self._checked:
-            self._removed |= member_caps.non_members(unchecked)
-            self._checked |= unchecked
-        return Members(self._spent, self._removed)
+    def budgets(self) -> Budgets:
+        """Return the budgets, after checking that any new owners are members of their projects."""
+        if unchecked := self.owners - self._checked_members:
+            self._budgets.non_members |= member_caps.non_members(unchecked)
+            self._checked_members |= unchecked
+        return self._budgets
 
     def charge(self, attempt: Attempt, seconds: int, config: ClusterConfig) -> None:
-        """Call before the ledger brings the attempt's charge up to `seconds`."""
+        """Count a charge. Call before the ledger brings the attempt's charge up to `seconds`."""
         owner = config.owner(attempt.job.owner_id, attempt.job.project_id)
-        cores, gpus = (
-            n * (seconds - attempt.charged_so_far) for n in (attempt.ncpus, attempt.ngpus)
-        )
-        self._spent[owner] = self._spent.get(owner, 0) + cores
-        if balance := self.balances.get(owner.project):
-            if not config.cluster.is_prepaid(owner.project, str(attempt.reservation)):
-                self.balances[owner.project] = balance[0] - cores, balance[1] - gpus
+        cost = charging.cost(attempt.size, seconds - attempt.charged_so_far)
+        is_prepaid = config.cluster.is_prepaid(owner.project, str(attempt.reservation))
+        self._budgets.charge(owner, cost, is_prepaid=is_prepaid)
         if attempt.ended_at and attempt.lost_by_site:  # It is about to be refunded.
             self.invalidate()
 
     def shortage(self, resource_map: ResourceMap, attempt: Attempt, config: ClusterConfig) -> str:
-        """What, if anything, has less left than is set aside for the running jobs."""
+        """Name the attempt's budget that no longer covers its running jobs, or return ""."""
         owner = config.owner(attempt.job.owner_id, attempt.job.project_id)
-        if balance := self.balances.get(owner.project):
-            _, cores, gpus = resource_map.use.get(owner.project, (0, 0, 0))
-            if cores > balance[0] or (attempt.ngpus and gpus > balance[1]):
+        if balance := self._budgets.balances.get(owner.project):
+            left = balance.minus(resource_map.reserved_charges.get(owner.project, NO_COST))
+            pays_for_gpus = charging.rate(attempt.size).gpus > 0
+            if left.core_seconds < 0 or (pays_for_gpus and left.gpu_seconds < 0):
                 return f"the allocation of {owner.project}"
-        wanted = self._spent.get(owner, 0) + resource_map.use.get(owner, (0, 0, 0))[1]
-        if any(wanted > s.rule.core_seconds for s in config.cluster.scopes(owner, attempt.queue)):
+        reserved = resource_map.reserved_charges.get(owner, NO_COST)
+        needed = self._budgets.spent.get(owner, 0) + reserved.core_seconds
+        if any(needed > s.rule.core_seconds for s in config.cluster.scopes(owner, attempt.queue)):
             return "its owner's cap on core-hours"
         return ""
 
-    def rank(
+    def refresh_fair_share(
         self, backlog: Backlog, uncharged: Iterable[Attempt], config: ClusterConfig, now: datetime
     ) -> None:
-        """Bring the backlog's order up to date, at a small fraction of the loop's time."""
+        """Give the backlog new fair-share factors, if they are due or an owner has none."""
+        if not backlog.class_queues:
+            return
         began = time.monotonic()
-        if backlog.class_queues and (
-            began >= self._shares_due or self.owners - backlog.factors.keys()
-        ):
-            self.owners = set(backlog.of_owner)
+        if began >= self._fair_share_due or self.owners - backlog.factors.keys():
+            self.owners = set(backlog.by_owner)
             standings = ledger.shares(config, uncharged, self.owners, now).standings()
             backlog.set_factors(fair_tree.factors(standings))
-            self._shares_due = began + max(SHARE_SECONDS, 50 * (time.monotonic() - began))
+            pause = (time.monotonic() - began) / FAIR_SHARE_TIME_FRACTION
+            self._fair_share_due = began + max(MIN_FAIR_SHARE_REFRESH_SECONDS, pause)

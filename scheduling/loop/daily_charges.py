@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from scheduling import mail, planner_input
 from scheduling.accounting import days, ledger
+from scheduling.core.charging import OPEN_ENDED_SECONDS
 from scheduling.core.states import State
 from scheduling.execution import launch_requests
 from scheduling.lifecycle.change_set import JobChangeSet
@@ -17,7 +18,6 @@ from scheduling.loop.node_manager import NodeManager
 from scheduling.mail.people import letters
 from scheduling.models import Attempt
 from scheduling.planner.errors import handling
-from scheduling.planner.resource_map import OPEN_ENDED_SECONDS
 
 POLL_SECONDS = 2  # For attempts whose nodes have not reported since midnight.
 BATCH_SIZE = 500  # In one pass.

@@ -18,7 +18,9 @@ from scheduling.loop.accounting_cache import AccountingCache
 from scheduling.loop.active_jobs import ActiveJobs
 from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt, Job
+from scheduling.planner import priority
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob
+from scheduling.planner.cluster import Owner
 from scheduling.planner.errors import JobError, handling
 from scheduling.planner.plan import Plan, plan
 from scheduling.planner.search import Snapshot, Start
@@ -56,7 +58,7 @@ class Dispatcher:
                 self._errors[job.id] = error
 
     def _update(self, job: Job, now: datetime) -> None:
-        self.has_news |= bool(self.backlog.entries)
+        self.has_news |= bool(self.backlog.by_job)
         if tasks := startable_tasks(job):
             migration_constraint = migration.constraint_of(
                 attempts.next_task_to_start(job), self.config
@@ -65,7 +67,9 @@ class Dispatcher:
             if job.spec_error:
                 raise job.spec_error
             pending = PendingJob(
-                self._since(job, job_class, now), job.id, 1 if migration_constraint else tasks
+                self._arrival(job, job_class.owner, now),
+                job.id,
+                1 if migration_constraint else tasks,
             )
             self.backlog.put(job_class, pending)
             self.accounting.owners.add(job_class.owner)
@@ -76,36 +80,28 @@ class Dispatcher:
     def expect_change(self) -> None:
         self.has_news = True
 
-    def _since(self, job: Job, job_class: JobClass, now: datetime) -> float:
-        """A positive priority of its own puts a job just ahead of its owner's lesser ones."""
-        since = planner_input.waiting_since(job, self.config, now)
-        if (priority := job.shape.priority) > 0:
-            for class_queue in self.backlog.of_owner.get(job_class.owner, ()):
-                for pending in class_queue.pending_jobs:
-                    if pending.since > since:
-                        break
-                    if self.active_jobs.jobs[pending.job].shape.priority < priority:
-                        since = pending.since - 0.001
-        return since
+    def _arrival(self, job: Job, owner: Owner, now: datetime) -> float:
+        arrival = planner_input.effective_arrival(job, self.config, now)
+        jobs = self.active_jobs.jobs
+        owners_jobs = (
+            ((other.since, jobs[other.job].shape.priority) for other in class_queue.pending_jobs)
+            for class_queue in self.backlog.by_owner.get(owner, ())
+        )
+        return priority.ahead_of_lesser_jobs(arrival, job.shape.priority, owners_jobs)
 
     def snapshot(self) -> Snapshot:
         available = self.node_manager.available(self.config)
-        return Snapshot(
-            self.active_jobs.resource_map,
-            available,
-            self.accounting.balances,
-            self.accounting.members(),
-        )
+        return Snapshot(self.active_jobs.resource_map, available, self.accounting.budgets())
 
     def start_jobs(self, changes: JobChangeSet) -> list[Attempt]:
         self.update(changes.jobs.values(), changes.now)
         uncharged = chain(self.active_jobs.attempts.values(), changes.ended)
-        self.accounting.rank(self.backlog, uncharged, self.config, changes.now)
+        self.accounting.refresh_fair_share(self.backlog, uncharged, self.config, changes.now)
         started: list[Attempt] = []
         self._enforce_preemptions(changes)
         while True:
             decided = self._plan(changes)
-            self.look_again_at = decided.look_again_at or math.inf
+            self.look_again_at = decided.next_pass_at or math.inf
             for key in decided.resumes:
                 with handling((attempt := self.active_jobs.by_key[key]).job_id, key):
                     preemption.resume(changes, attempt)
@@ -140,7 +136,7 @@ class Dispatcher:
             except JobError as error:
                 if not job_errors.is_harmless(error):
                     raise
-                class_queue, pending = self.backlog.entries[error.job]
+                class_queue, pending = self.backlog.by_job[error.job]
                 # After a second of one kind, all of that kind go, since planning them is alike.
                 ids = [
                     each.job

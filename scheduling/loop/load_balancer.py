@@ -91,7 +91,7 @@ def _fits_elsewhere(attempt: Attempt, search: Search, config: ClusterConfig) -> 
             attempt.job, config, migration.constraint_of(attempt.task, config)
         )
         candidates = search.snapshot.usable(job_class.resolved)
-        return any(search.at_once(attempt.job_id, job_class, candidate) for candidate in candidates)
+        return any(search.fit_now(attempt.job_id, job_class, candidate) for candidate in candidates)
     except Exception:  # It can stay where it is.
         log.exception("cannot tell whether job %d could move", attempt.job_id)
         return False

@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+from scheduling.core.wait_reasons import Reason, WaitReason
 from scheduling.loop.dispatcher import Dispatcher
 from scheduling.models import ForecastCache, Job
-from scheduling.planner.forecast import Forecast, forecasting
-from scheduling.planner.limits import Reason
+from scheduling.planner.forecast import Forecast, forecast_in_steps
 
 log = logging.getLogger(__name__)
 QUIET_SECONDS = 300  # Between two errors in the log.
@@ -46,7 +46,7 @@ class PendingReasonUpdater:
             if (wait := max(self._due, self._rested_at) - now) > 0:
                 return wait
             self._steps, self._began, self._worked = self._forecast(dispatcher), now, 0
-            self._due = now + AGE_SECONDS if dispatcher.backlog.entries else math.inf
+            self._due = now + AGE_SECONDS if dispatcher.backlog.by_job else math.inf
         try:
             for _ in self._steps:
                 if time.monotonic() - now >= SLICE_SECONDS:
@@ -68,7 +68,9 @@ class PendingReasonUpdater:
     def _forecast(self, dispatcher: Dispatcher) -> Iterator[None]:
         """One forecast and its writing, which may be left off at any step."""
         backlog, jobs = dispatcher.backlog, dispatcher.active_jobs.jobs
-        found = yield from forecasting(dispatcher.snapshot().frozen(), backlog, int(time.time()))
+        found = yield from forecast_in_steps(
+            dispatcher.snapshot().frozen(), backlog, int(time.time())
+        )
         for error in found.errors[:1]:
             self._complain(error)
         outlook = _outlook(found)
@@ -76,7 +78,7 @@ class PendingReasonUpdater:
         stale: dict[int, Reason] = {}
         unchecked = dispatcher.node_manager.unchecked(dispatcher.config)
         for job_class, reason in found.reasons.items():
-            if reason.code == "unavailable" and any(
+            if reason.code == WaitReason.NODES_UNAVAILABLE and any(
                 c.ids & unchecked for c in job_class.resolved.candidates
             ):
                 reason = Reason(reason.code, "Waiting for nodes to pass their health check")
@@ -99,7 +101,7 @@ class PendingReasonUpdater:
         self, dispatcher: Dispatcher, outlook: dict[str, object], reasons: dict[int, Reason]
     ) -> None:
         alike = defaultdict(list)
-        for job_id in reasons.keys() & dispatcher.backlog.entries.keys():
+        for job_id in reasons.keys() & dispatcher.backlog.by_job.keys():
             if job := dispatcher.active_jobs.jobs.get(job_id):
                 job.wait_code, job.wait_reason = reasons[job_id].code, reasons[job_id].text
                 alike[reasons[job_id]].append(job_id)
@@ -120,6 +122,6 @@ def _outlook(found: Forecast) -> dict[str, object]:
                 assignment.host.name: assignment.amounts[0] for assignment in start.assignments
             }
         }
-        for start in found.protected
+        for start in found.backfill_reservations
     ]
     return {"planned_starts": found.planned_starts, "curve": found.curve, "protected": protected}

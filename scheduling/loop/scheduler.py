@@ -157,7 +157,7 @@ class Scheduler:
                 )
                 jobs = self.active_jobs.jobs.values() if changed else ()
                 self._follow_owners(changes, (job for job in jobs if job.owner_id in changed))
-            has_new_balances = self.accounting.read_balances(changes.now)
+            has_new_balances = self.accounting.refresh_budgets(changes.now)
             self._hear_nodes(changes)
             if self.charger.charge_past_days(changes) or has_new_balances:
                 self.charger.limit_open_ended_jobs(changes)

@@ -16,6 +16,7 @@ from django.db import models
 
 from nodes.models import Node
 from scheduling.core.jobspec import Chunk, JobSpec
+from scheduling.core.size import Size
 from scheduling.core.states import FINISHED, JOB_STATES, State
 from scheduling.dialects.base import Share
 from scheduling.indices import IndexSet
@@ -461,6 +462,11 @@ class Attempt(models.Model):
         if self.exit_code is None:  # Stopped before its script could give a status.
             return {"cancelled": 271, "requeue": -11}.get(self.cause, -1)
         return self.exit_code
+
+    @property
+    def size(self) -> Size:
+        """What it was granted on all of its nodes."""
+        return Size(self.ncpus, self.mem_bytes, self.ngpus)
 
     @property
     def charged_seconds(self) -> int:

@@ -4,6 +4,7 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from scheduling.core import charging
 from scheduling.models.jobs import Attempt, Job
 from scheduling.models.projects import Project
 
@@ -47,7 +48,9 @@ class Charge(models.Model):
     @property
     def seconds(self) -> int:
         """Of its attempt's running time."""
-        return self.core_seconds // max(self.attempt.ncpus, 1) if self.attempt else 0
+        return (
+            charging.seconds_paid_for(self.attempt.size, self.core_seconds) if self.attempt else 0
+        )
 
 
 class Usage(models.Model):

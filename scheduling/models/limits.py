@@ -6,6 +6,8 @@ from django.db import models
 from django.utils import timezone
 
 from nodes.models import plain_name
+from scheduling.core.limit_types import LIMIT_TYPES, LimitType
+from scheduling.core.size import Size
 from scheduling.models.projects import Project
 from scheduling.models.queues import Queue
 
@@ -13,7 +15,7 @@ from scheduling.models.queues import Queue
 class Limit(models.Model):
     """A cap on the jobs that match its queue, project and user. An empty one matches all."""
 
-    CAPS = ("running_jobs", "cores", "gpus", "queued_jobs", "queued_tasks")
+    CAPS = tuple(limit_type.name for limit_type in LIMIT_TYPES)
 
     name = models.CharField(max_length=64, unique=True, validators=[plain_name])
     queue = models.ForeignKey(Queue, models.CASCADE, null=True, blank=True, related_name="+")
@@ -43,8 +45,14 @@ class Limit(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def caps(self) -> dict[LimitType, int]:
+        """The caps that are set."""
+        values = ((limit_type, getattr(self, limit_type.name)) for limit_type in LIMIT_TYPES)
+        return {limit_type: cap for limit_type, cap in values if cap is not None}
+
     def clean(self) -> None:
-        if all(getattr(self, cap) is None for cap in self.CAPS):
+        if not self.caps:
             raise ValidationError(f"Give one of {', '.join(self.CAPS)} at least.")
 
 
@@ -95,6 +103,11 @@ class Reservation(models.Model):
     @property
     def cores(self) -> int:
         return sum(part["amounts"]["cpus"] for part in self.placement)
+
+    @property
+    def size(self) -> Size:
+        mem_bytes = sum(part["amounts"].get("mem", 0) for part in self.placement)
+        return Size(self.cores, mem_bytes, self.gpus)
 
     @property
     def paid_cores(self) -> int:

@@ -1,157 +1,146 @@
 """The least and the most that a job can be granted, which may be more than it asks for.
 
 An exclusive job gets all of each node, a range of slots gets what is free, and what is asked for
-each node grows with their number. Limits are tried against the least, and a cost is quoted for
+each node grows with their number. Limits are checked against the least, and a cost is quoted for
 the most.
 """
 
 from itertools import accumulate
-from typing import NamedTuple
 
-from scheduling.planner.cluster import UNLIMITED, Cluster, Vector
+from scheduling.core.size import Size
+from scheduling.planner.cluster import CPU_DIM, GPU_DIM, MEM_DIM, UNLIMITED, Cluster, Vector
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
 from scheduling.planner.placement import (
-    NodeAssignment,
     NodeAvailability,
     chunks_that_fit,
     idle_availability,
     place,
+    size_of,
+    slots_per_node,
 )
 
 
-class Size(NamedTuple):
-    cores: int
-    mem_bytes: int
-    gpus: int
-
-    @classmethod
-    def of(cls, assignments: list[NodeAssignment]) -> "Size":
-        mem_bytes, gpus = (sum(assignment.amounts[n] for assignment in assignments) for n in (1, 2))
-        return cls(sum(assignment.cores for assignment in assignments), mem_bytes, gpus)
-
-
-def least_granted(
-    cluster: Cluster, resolved: ResolvedRequest, candidate: CandidateQueue
-) -> tuple[int, int]:
-    """Cores and GPUs. Each may come from another choice of nodes."""
+def smallest_size(cluster: Cluster, resolved: ResolvedRequest, candidate: CandidateQueue) -> Size:
+    """Return the least of each resource. Each may come from another choice of nodes."""
     if not resolved.request.exclusive:
-        return resolved.cpus, resolved.gpus
-    if not (least := cluster.memo.get(key := ("least", resolved, candidate.rule, candidate.ids))):
-        availabilities, fewest = (
-            list(idle_availability(cluster, resolved, candidate)),
-            fewest_slots(resolved, candidate),
-        )
-        orders = (
-            sorted(availabilities, key=lambda availability: availability.size[n]) for n in (0, 2)
-        )
-        sizes = [Size.of(place(resolved, candidate.rule, order, fewest) or []) for order in orders]
-        least = cluster.memo[key] = (
-            max(resolved.cpus, min(size.cores for size in sizes)),
-            max(resolved.gpus, min(size.gpus for size in sizes)),
-        )
+        return resolved.size
+    key = ("least", resolved, candidate.rule, candidate.ids)
+    least: Size | None = cluster.cache.get(key)
+    if least is None:
+        nodes = list(idle_availability(cluster, resolved, candidate))
+        slots = min_slots(resolved, candidate)
+
+        def on_smallest_nodes(dimension: int) -> Size:
+            smallest_first = sorted(nodes, key=lambda node: node.size[dimension])
+            return size_of(place(resolved, candidate.rule, smallest_first, slots) or [])
+
+        smallest = map(min, on_smallest_nodes(CPU_DIM), on_smallest_nodes(GPU_DIM))
+        least = cluster.cache[key] = Size(*map(max, resolved.size, smallest))
     return least
 
 
-def fewest_slots(resolved: ResolvedRequest, candidate: CandidateQueue) -> int:
-    step = int(candidate.rule) if candidate.rule.isdigit() else 1
-    return min((-(-low // step) * step for low, _ in resolved.request.slots), default=UNLIMITED)
+def min_slots(resolved: ResolvedRequest, candidate: CandidateQueue) -> int:
+    """Return the fewest slots that a range allows, or `UNLIMITED` if the job has no range."""
+    multiple = slots_per_node(candidate.rule) or 1
+    rounded_up = (low + -low % multiple for low, _ in resolved.request.slots)
+    return min(rounded_up, default=UNLIMITED)
 
 
 def most_granted(cluster: Cluster, resolved: ResolvedRequest) -> Size:
-    """In any of its queues, whichever of their nodes are free. Each amount has its own worst case.
+    """Return the most of each resource, in any of the job's queues and whichever nodes are free.
 
     A node whose size is not known yet is taken to be like the others, if there are any.
     """
-    if not (most := cluster.memo.get(key := ("most", resolved))):
-        sizes = [Size(*resolved.total[:3])]
+    key = ("most", resolved)
+    most: Size | None = cluster.cache.get(key)
+    if most is None:
+        sizes = [resolved.size]
         for candidate in resolved.candidates:
-            availabilities = list(idle_availability(cluster, resolved, candidate))
-            known = [
-                availability
-                for availability in availabilities
-                if UNLIMITED not in availability.size[:2]
-            ]
-            if not place(resolved, candidate.rule, known):
-                known = availabilities
-            sizes += _worst_cases(resolved, candidate.rule, known)
-        most = cluster.memo[key] = Size(*map(max, zip(*sizes, strict=True)))
+            nodes = list(idle_availability(cluster, resolved, candidate))
+            known = [n for n in nodes if UNLIMITED not in (n.size[CPU_DIM], n.size[MEM_DIM])]
+            if place(resolved, candidate.rule, known):
+                nodes = known
+            sizes += _worst_cases(resolved, candidate.rule, nodes)
+        most = cluster.cache[key] = Size(*map(max, zip(*sizes, strict=True)))
     return most
 
 
-def _worst_cases(
-    resolved: ResolvedRequest, rule: str, availabilities: list[NodeAvailability]
-) -> list[Size]:
+def _worst_cases(resolved: ResolvedRequest, rule: str, nodes: list[NodeAvailability]) -> list[Size]:
+    """Return sizes among which each resource has the most that the job can get on these nodes."""
     request = resolved.request
-    if not (on_all := place(resolved, rule, availabilities)):
+    on_idle = place(resolved, rule, nodes)
+    if not on_idle:
         return []
-    chunks, cases = sum(sum(assignment.copies) for assignment in on_all), [Size.of(on_all)]
+    chunks = sum(sum(assignment.copies) for assignment in on_idle)
+    idle_size = size_of(on_idle)
     if not (request.exclusive or request.all_memory):
-        nodes = min(chunks, len(availabilities), 1 if rule == "single" else request.max_nodes)
-        more = 0 if rule.isdigit() else max(nodes - len(on_all), 0)
-        return [
-            Size(*(had + more * each for had, each in zip(cases[0], resolved.each, strict=False)))
-        ]
+        # On a busy cluster it may spread over more nodes, and each adds the per-node amounts.
+        node_count = min(chunks, len(nodes), 1 if rule == "single" else request.max_nodes)
+        extra = 0 if slots_per_node(rule) else max(node_count - len(on_idle), 0)
+        pairs = zip(idle_size, resolved.per_node, strict=False)
+        return [Size(*(amount + extra * per_node for amount, per_node in pairs))]
+
+    cases = [idle_size]
     # A node that can take the whole job is never joined by another.
-    partial = availabilities
+    partial = nodes
     if not (request.required_hosts or any(chunk.host for chunk in request.chunks)):
-        samples = {_kind(availability): availability for availability in availabilities}
-        alone = {
-            kind: place(resolved, rule, [availability]) or []
-            for kind, availability in samples.items()
-        }
-        cases += map(Size.of, alone.values())
+        samples = {_node_type(node): node for node in nodes}
+        alone = {key: place(resolved, rule, [node]) or [] for key, node in samples.items()}
+        cases += map(size_of, alone.values())
         if rule != "round_robin":
-            whole = {
-                k
-                for k, assignments in alone.items()
-                if assignments and sum(assignments[0].copies) >= chunks
-            }
-            partial = [
-                availability for availability in availabilities if _kind(availability) not in whole
-            ]
-    if partial and (partial is availabilities or not (resolved.on_one_node or rule == "single")):
-        nodes = 1 if rule == "single" else _most_nodes(resolved, rule, partial, chunks)
-        wholes = [
-            (min(availability.size[0], availability.host.cores), *availability.size[1:3])
-            for availability in partial
-        ]
-        largest = [sum(sorted(column)[-nodes:]) for column in zip(*wholes, strict=True)]
+            whole = {key for key, got in alone.items() if got and sum(got[0].copies) >= chunks}
+            partial = [node for node in nodes if _node_type(node) not in whole]
+    may_span_nodes = not (resolved.on_one_node or rule == "single")
+    if partial and (partial is nodes or may_span_nodes):
+        node_count = 1 if rule == "single" else _max_nodes(resolved, rule, partial, chunks)
+        by_resource = zip(*map(whole_node_size, partial), strict=True)
+        largest = Size(*(sum(sorted(amounts)[-node_count:]) for amounts in by_resource))
         if request.exclusive:
-            cases.append(Size(*largest))
+            cases.append(largest)
         else:
-            gpus = cases[0].gpus + max(nodes - len(on_all), 0) * resolved.each[2]
-            cases.append(Size(cases[0].cores, largest[1], gpus))
+            extra_gpus = max(node_count - len(on_idle), 0) * resolved.per_node[GPU_DIM]
+            cases.append(Size(idle_size.cores, largest.mem_bytes, idle_size.gpus + extra_gpus))
     return cases
 
 
-def _kind(availability: NodeAvailability) -> tuple[Vector, int]:
-    return availability.size, availability.host.cores
+def whole_node_size(node: NodeAvailability) -> Size:
+    """Return what an exclusive job gets on a node."""
+    return Size(min(node.size[CPU_DIM], node.host.cores), node.size[MEM_DIM], node.size[GPU_DIM])
 
 
-def _most_nodes(
-    resolved: ResolvedRequest, rule: str, availabilities: list[NodeAvailability], chunks: int
+def _node_type(node: NodeAvailability) -> tuple[Vector, int]:
+    return node.size, node.host.cores
+
+
+def _max_nodes(
+    resolved: ResolvedRequest, rule: str, nodes: list[NodeAvailability], chunks: int
 ) -> int:
-    """For a job that takes whole nodes, as when only the smallest are free."""
-    request, most = resolved.request, min(chunks, resolved.request.max_nodes)
-    if len(set(map(_kind, availabilities))) == 1:
-        if assignments := place(resolved, rule, availabilities):
+    """Return how many whole nodes a job may take, as when only the smallest are free."""
+    request = resolved.request
+    max_nodes = min(chunks, request.max_nodes)
+    if len(set(map(_node_type, nodes))) == 1:
+        if assignments := place(resolved, rule, nodes):
             return len(assignments)
     if len(resolved.chunks) > 1 or rule == "round_robin":
-        return most
-    fits = sorted(
-        filter(
-            None, (chunks_that_fit(resolved, rule, availability) for availability in availabilities)
-        )
-    )
-    filled = 1 + sum(total < chunks for total in accumulate(fits))
-    # The first node also has what is not shared out, which may push a piece to one more.
-    return min(max(filled + bool(request.first_node), request.min_nodes), most)
+        return max_nodes
+    fits = sorted(filter(None, (chunks_that_fit(resolved, rule, node) for node in nodes)))
+    needed = 1 + sum(1 for total in accumulate(fits) if total < chunks)
+    if request.first_node:  # What is not shared out may push a chunk on to one more node.
+        needed += 1
+    return min(max(needed, request.min_nodes), max_nodes)
 
 
 def longest_run(
     cluster: Cluster, resolved: ResolvedRequest, walltime_seconds: int | None
 ) -> int | None:
-    """Its walltime, or its reservation's length if that is less. None has no end."""
-    advance_reservation = cluster.reservations.get(resolved.request.reservation)
-    length = advance_reservation.longest_seconds if advance_reservation else None
+    """Return the job's walltime, or its reservation's length if that is less. None is no end."""
+    reservation = cluster.reservations.get(resolved.request.reservation)
+    length = reservation.longest_seconds if reservation else None
     return min(filter(None, (walltime_seconds, length)), default=None)
+
+
+def least_granted(
+    cluster: Cluster, resolved: ResolvedRequest, candidate: CandidateQueue
+) -> tuple[int, int]:
+    size = smallest_size(cluster, resolved, candidate)
+    return size.cores, size.gpus

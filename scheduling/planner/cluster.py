@@ -1,4 +1,7 @@
-"""The cluster as the planner sees it."""
+"""The cluster's nodes, queues, limits and reservations, as the planner's plain data.
+
+config/cluster_config.py builds these from the database.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,23 +11,32 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 from scheduling.core import units
+from scheduling.core.limit_types import LIMIT_TYPES, LimitType
 
-# Amounts are keyed by these, and by the names of a site's own resources.
+# `Amounts` are keyed by these names, and by the names of a site's own resources.
 CPUS, MEM, GPUS, SCRATCH = "cpus", "mem", "gpus", "scratch"
-UNLIMITED = 2**62
 Amounts = Mapping[str, int]
-Vector = tuple[int, ...]  # The same, in the order of `Cluster.dimensions`.
+# A `Vector` has the same amounts in the order of `Cluster.dimensions`, which is faster to compare.
+Vector = tuple[int, ...]
+CPU_DIM, MEM_DIM, GPU_DIM, FIRST_CUSTOM_DIM = range(4)
+
+UNLIMITED = 2**62
 WEEK = 7 * 86400
-INFINITE_SECONDS = 10**10  # The seconds that a job with no walltime is taken to run.
+INFINITE_SECONDS = 10**10  # How long a job with no walltime is taken to run.
+_MAX_CACHE_ENTRIES = 20_000
 
 
 class Owner(NamedTuple):
+    """The user who submitted a job, and the project that pays for it."""
+
     user: str
     project: str
 
 
 @dataclass(frozen=True, eq=False)
 class Host:
+    """A compute node."""
+
     id: int
     name: str
     capacity: Amounts
@@ -35,52 +47,71 @@ class Host:
     swap_bytes: int = UNLIMITED
     jobs_per_core: int = 1  # `capacity` counts each core that many times.
     facts: Mapping[str, Any] = field(default_factory=dict)  # More for requirements to test.
-    harvested: bool = False
+    harvested: bool = False  # It is someone's workstation.
 
     @cached_property
     def cores(self) -> int:
+        """The real cores, which are the most that one job can have here."""
         return self.capacity[CPUS] // self.jobs_per_core
 
     def is_called(self, pattern: str) -> bool:
-        """By its name here or its own host name, with or without a domain."""
+        """Match the node's name in Fairway or its own host name, with or without a domain."""
         pattern = pattern.lower()
-        names = (self.name.lower(), self.hostname.lower() or self.name.lower())
-        return pattern.partition(".")[0] == names[0] or any(fnmatchcase(n, pattern) for n in names)
+        name = self.name.lower()
+        hostname = self.hostname.lower() or name
+        return (
+            pattern.partition(".")[0] == name
+            or fnmatchcase(name, pattern)
+            or fnmatchcase(hostname, pattern)
+        )
 
 
 @dataclass(frozen=True)
 class QueueRule:
+    """The settings of a queue that affect planning."""
+
     name: str
-    hosts: frozenset[int] | None = None  # None is all of them.
+    hosts: frozenset[int] | None = None  # None means all nodes.
     started: bool = True
     priority: int = 0
-    spread: bool = False  # To the least loaded node, in place of the fullest.
+    spread: bool = False  # Prefer the least loaded node to the fullest.
     urgent: bool = False
-    preemption: str = ""  # How its jobs give way: suspend, requeue or cancel.
+    preemption: str = ""  # How its jobs are preempted: suspend, requeue, cancel, or never.
     grace_seconds: int = 0
     min_walltime_seconds: int = 0
+
+    def preempt_mode(self, *, is_rerunnable: bool, is_in_reservation: bool) -> str:
+        """Return how one of the queue's jobs would be preempted, or "" if it never is."""
+        if self.urgent or is_in_reservation:
+            return ""
+        if self.preemption == "requeue" and not is_rerunnable:
+            return "cancel"
+        return self.preemption
 
 
 @dataclass(frozen=True, eq=False)
 class LimitRule:
-    """A cap on the jobs that match, all together or for each user or project."""
+    """A limit on the jobs that match its queue, project and user. An empty one matches all."""
 
     name: str
     queue: str = ""
     project: str = ""
     user: str = ""
-    per: str = ""
-    jobs: int = UNLIMITED
-    cores: int = UNLIMITED
-    gpus: int = UNLIMITED
-    queued_jobs: int = UNLIMITED
-    queued_tasks: int = UNLIMITED
-    of_member: bool = False  # A lead's cap, for one user in one project.
-    core_seconds: int = UNLIMITED  # Of such a cap: in the current allocation period.
+    per: str = ""  # "user" or "project" to count each one's jobs apart.
+    caps: Mapping[LimitType, int] = field(default_factory=dict)
+    of_member: bool = False  # It is a lead's cap, for one user in one project.
+    core_seconds: int = UNLIMITED  # What such a member may spend in an allocation period.
 
     @property
     def noun(self) -> str:
         return "lead's cap" if self.of_member else "limit"
+
+    @cached_property
+    def running_caps(self) -> list[tuple[LimitType, int]]:
+        """The caps on what running jobs hold, as opposed to those on queued jobs."""
+        return [
+            (each, self.caps[each]) for each in LIMIT_TYPES if each.resource and each in self.caps
+        ]
 
 
 class Scope(NamedTuple):
@@ -91,63 +122,76 @@ class Scope(NamedTuple):
     project: str
 
     def __str__(self) -> str:
-        parts = {"for the user": self.user, "in the project": self.project}
-        parts["in the queue"] = self.rule.queue
-        return (
-            " ".join(f"{words} {name}" for words, name in parts.items() if name) or "at this site"
-        )
+        parts = {
+            "for the user": self.user,
+            "in the project": self.project,
+            "in the queue": self.rule.queue,
+        }
+        text = " ".join(f"{words} {name}" for words, name in parts.items() if name)
+        return text or "at this site"
+
+    def describe_cap(self, limit_type: LimitType) -> str:
+        """Return a phrase such as 'the limit of 8 cores in the queue short'."""
+        cap = units.counted(self.rule.caps[limit_type], limit_type.noun)
+        return f"the {self.rule.noun} of {cap} {self}"
+
+
+class Occurrence(NamedTuple):
+    """One of the periods for which a reservation holds its resources."""
+
+    start: int
+    end: int
 
 
 @dataclass(frozen=True, eq=False)
 class AdvanceReservation:
-    """A reservation: the same amounts of the same hosts, at each of its times."""
+    """A reservation, which holds the same amounts of the same nodes in each of its periods."""
 
     name: str
     times: tuple[tuple[int, int], ...]
-    parts: Mapping[int, Amounts]
-    payer: Owner | None = None  # Of a lead's. It counts against their limits in `queue`.
+    parts: Mapping[int, Amounts]  # By node.
+    payer: Owner | None = None  # A lead's reservation counts against their limits in `queue`.
     queue: str = ""
 
     @cached_property
-    def cores(self) -> int:
-        return sum(part.get(CPUS, 0) for part in self.parts.values())
-
-    @cached_property
-    def gpus(self) -> int:
-        return sum(part.get(GPUS, 0) for part in self.parts.values())
+    def total(self) -> dict[str, int]:
+        """The cores, memory and GPUs that it holds on all of its nodes."""
+        parts = self.parts.values()
+        return {name: sum(part.get(name, 0) for part in parts) for name in (CPUS, MEM, GPUS)}
 
     @cached_property
     def longest_seconds(self) -> int:
         return max(end - start for start, end in self.times)
 
-    def current(self, now: int) -> tuple[int, int] | None:
-        """The time that is on, or else the next."""
-        return next((time for time in self.times if time[1] > now), None)
+    def current(self, now: int) -> Occurrence | None:
+        """Return the occurrence that is under way, or else the next."""
+        for start, end in self.times:
+            if end > now:
+                return Occurrence(start, end)
+        return None
 
 
 @dataclass(frozen=True)
 class Policy:
-    """A job's priority is points for its fair share, its age and its queue."""
+    """The site's backfill depth, and the weights of the formula in priority.py."""
 
     backfill_depth: int = 5
-    fair_share_points: int = 3500  # For a factor of 1.
-    age_points: int = 1000  # For each week, with no ceiling, so that no job starves.
-
-    def seconds(self, points: float) -> float:
-        """The wait that is worth that many points."""
-        return points * WEEK / self.age_points
+    fair_share_points: int = 3500  # For a fair-share factor of 1.
+    age_points: int = 1000  # For each week of waiting, with no ceiling, so that no job starves.
 
 
 @dataclass(frozen=True)
 class EnvironmentRule:
+    """A parallel environment of Grid Engine, which says how a job's slots are spread."""
+
     name: str
     rule: str  # fill, single, round_robin, or the number of slots on each node.
-    queues: frozenset[str] = frozenset()  # Empty is all of them.
+    queues: frozenset[str] = frozenset()  # Empty means all queues.
 
 
 @dataclass(frozen=True)
 class ResourceRule:
-    """A count or a size is used up by jobs; a text or a flag is only matched."""
+    """One of a site's own resources. Jobs use up a count or a size, and match a text or a flag."""
 
     kind: str
     total: int | None = None  # For the whole cluster. None if each node has its own.
@@ -157,11 +201,13 @@ class ResourceRule:
         return self.kind in ("count", "size")
 
     def amount(self, text: str) -> int:
+        """Parse the value of a count or a size. Raises ValueError."""
         if self.kind == "size":
             return units.parse_size(text)
         return 1 if text.lower() == "true" else units.parse_count(text, 0, UNLIMITED)
 
     def attribute(self, text: str) -> str:
+        """Normalise the value of a text or a flag, so that it can be compared."""
         if self.kind == "flag":
             return str(text.lower() in ("true", "t", "yes", "y", "1"))
         return text.lower()
@@ -169,6 +215,8 @@ class ResourceRule:
 
 @dataclass(frozen=True, eq=False)
 class Cluster:
+    """All the settings that planning needs. A change of settings makes a new one."""
+
     hosts: tuple[Host, ...]
     queues: Mapping[str, QueueRule]
     environments: tuple[EnvironmentRule, ...] = ()
@@ -176,26 +224,33 @@ class Cluster:
     limits: tuple[LimitRule, ...] = ()
     reservations: Mapping[str, AdvanceReservation] = field(default_factory=dict)
     policy: Policy = Policy()
-    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    # Results that depend only on these settings, such as the nodes that suit a request.
+    cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def trim_cache(self) -> None:
+        """Empty the cache if it has grown large. Call this before adding to it."""
+        if len(self.cache) > _MAX_CACHE_ENTRIES:
+            self.cache.clear()
 
     @cached_property
     def dimensions(self) -> tuple[str, ...]:
+        """The resource that each position of a `Vector` stands for."""
         return (CPUS, MEM, GPUS, *(name for name, r in self.resources.items() if r.is_consumed))
 
     @cached_property
     def pools(self) -> dict[str, int]:
+        """The totals of the resources that the whole cluster shares, such as licences."""
         return {name: r.total for name, r in self.resources.items() if r.total is not None}
 
     def vector(self, amounts: Amounts) -> Vector:
         return tuple(amounts.get(name, 0) for name in self.dimensions)
 
     def amounts(self, vector: Vector) -> dict[str, int]:
-        return {
-            name: amount for name, amount in zip(self.dimensions, vector, strict=True) if amount
-        }
+        named = zip(self.dimensions, vector, strict=True)
+        return {name: amount for name, amount in named if amount}
 
     def size(self, amounts: Amounts) -> Vector:
-        """A host's capacity. What the whole cluster shares does not limit it."""
+        """Return a node's capacity. Pools are counted apart, so a node does not limit them."""
         return self.vector({**amounts, **dict.fromkeys(self.pools, UNLIMITED)})
 
     @cached_property
@@ -204,23 +259,29 @@ class Cluster:
 
     @cached_property
     def scarcity(self) -> dict[int, int]:
-        """For each host, how much it should be spared for the jobs that can run nowhere else.
+        """For each node, how much it should be spared for the jobs that can run nowhere else.
 
-        Hosts with GPUs rank highest, then those with a counted resource that others lack, then
-        those with over twice the usual memory for each core. Empty if all hosts rank alike.
+        Nodes with GPUs rank highest, then those with a counted resource that others lack, then
+        those with over twice the usual memory for each core. It is empty if all nodes rank alike.
         """
         if not self.hosts:
             return {}
-        per_core = {host.id: host.capacity[MEM] / host.capacity[CPUS] for host in self.hosts}
-        usual = median_low(per_core.values())
-        own = [name for name in self.dimensions[3:] if name != SCRATCH and name not in self.pools]
-        rare = [name for name in own if not all(host.capacity.get(name) for host in self.hosts)]
-        ranks = {
-            host.id: 4 * bool(host.capacity.get(GPUS))
-            + 2 * any(map(host.capacity.get, rare))
-            + (per_core[host.id] > 2 * usual)
-            for host in self.hosts
-        }
+        mem_per_core = {host.id: host.capacity[MEM] / host.capacity[CPUS] for host in self.hosts}
+        usual = median_low(mem_per_core.values())
+        rare = [
+            name
+            for name in self.dimensions[FIRST_CUSTOM_DIM:]
+            if name != SCRATCH and name not in self.pools
+            if not all(host.capacity.get(name) for host in self.hosts)
+        ]
+
+        def rank(host: Host) -> int:
+            for_gpus = 4 if host.capacity.get(GPUS) else 0
+            for_rare = 2 if any(map(host.capacity.get, rare)) else 0
+            for_memory = 1 if mem_per_core[host.id] > 2 * usual else 0
+            return for_gpus + for_rare + for_memory
+
+        ranks = {host.id: rank(host) for host in self.hosts}
         return ranks if len(set(ranks.values())) > 1 else {}
 
     @cached_property
@@ -229,32 +290,26 @@ class Cluster:
 
     @cached_property
     def paid_reservations(self) -> dict[str, AdvanceReservation]:
-        return {
-            name: advance_reservation
-            for name, advance_reservation in self.reservations.items()
-            if advance_reservation.payer
-        }
+        """The reservations that leads have made. An admin's is free."""
+        return {name: each for name, each in self.reservations.items() if each.payer}
 
     def is_prepaid(self, project: str, reservation: str) -> bool:
-        """Whether the job is in a reservation for which its own project has hours set aside."""
-        advance_reservation = self.paid_reservations.get(reservation)
-        return bool(
-            advance_reservation
-            and advance_reservation.payer
-            and advance_reservation.payer.project == project
-        )
+        """Tell whether a job runs in a reservation that its own project is paying for."""
+        paid = self.paid_reservations.get(reservation)
+        return bool(paid and paid.payer and paid.payer.project == project)
 
     def scopes(self, owner: Owner, queue: str) -> list[Scope]:
-        """Remembered, since a site may have a cap for each of its members."""
-        if (found := self._known_scopes.get(key := (owner, queue))) is None:
-            found = self._known_scopes[key] = self._scopes(owner, queue)
-        return found
+        """Return the limits that a job counts against. A site may have one for each member."""
+        scopes = self._scope_cache.get((owner, queue))
+        if scopes is None:
+            scopes = self._scope_cache[owner, queue] = self._find_scopes(owner, queue)
+        return scopes
 
     @cached_property
-    def _known_scopes(self) -> dict[tuple[Owner, str], list[Scope]]:
+    def _scope_cache(self) -> dict[tuple[Owner, str], list[Scope]]:
         return {}
 
-    def _scopes(self, owner: Owner, queue: str) -> list[Scope]:
+    def _find_scopes(self, owner: Owner, queue: str) -> list[Scope]:
         return [
             Scope(
                 rule,
@@ -268,7 +323,7 @@ class Cluster:
         ]
 
     def describe(self, amounts: Amounts) -> str:
-        """Such as '4 cores and 8 GB of memory'."""
+        """Return a phrase such as '4 cores and 8 GB of memory'."""
         parts = []
         for name, amount in amounts.items():
             if name in (CPUS, GPUS):
@@ -277,4 +332,6 @@ class Cluster:
                 parts.append(f"{units.size_text(amount)} of {'memory' if name == MEM else name}")
             else:
                 parts.append(f"{amount:,} of {name}")
-        return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+        if len(parts) < 2:
+            return "".join(parts)
+        return f"{', '.join(parts[:-1])} and {parts[-1]}"

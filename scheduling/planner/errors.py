@@ -1,11 +1,14 @@
-"""Naming the job whose handling raised an exception, so that the others can go on without it."""
+"""Attributes an exception to the job that was being handled, so that other jobs can go on."""
 
 from collections.abc import Hashable
 from types import TracebackType
 
 
 class JobError(Exception):
-    """Its `__cause__` is the exception. With `run`, only that run of the job is at fault."""
+    """An exception in the handling of one job, which is this error's `__cause__`.
+
+    If `run` is given, only the run with that key is at fault.
+    """
 
     def __init__(self, job: int, run: Hashable = None) -> None:
         super().__init__(f"job {job} could not be handled")
@@ -13,7 +16,7 @@ class JobError(Exception):
 
 
 class handling:  # Named as contextlib's are. A class costs a fifth of a generator's time.
-    """Within it, an exception becomes a `JobError`. The innermost names the job."""
+    """A context manager that turns an exception into a `JobError`. The innermost names the job."""
 
     __slots__ = ("job", "run")
 

@@ -1,5 +1,8 @@
-"""Slurm's Fair Tree: every member of a project that has had less than its share outranks every
-member of one that has had more, and likewise within each project."""
+"""Fair share, by Slurm's Fair Tree algorithm.
+
+Every member of a project that has had less than its share outranks every member of a project that
+has had more, and likewise among the members of each project.
+"""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,32 +12,42 @@ from typing import NamedTuple
 
 from scheduling.planner.cluster import WEEK, Owner
 
-HALF_LIFE = WEEK
+HALF_LIFE = WEEK  # After this many seconds, past usage counts half.
 
 
 class Account(NamedTuple):
+    """A node of the tree: a project, or a user in a project."""
+
     key: Hashable
-    shares: int | None  # None takes the parent's: its children count as the parent's own.
+    shares: int | None  # With None, its children count as its parent's own.
     usage: float
     children: Sequence["Account"] | None = None  # None for a user.
 
 
 class FairShareRank(NamedTuple):
-    level: float  # Its part of its siblings' shares, over its part of their usage.
-    rank: int = 0  # Users only. The best has the number of users.
+    level: float  # Slurm's LevelFS: its part of its siblings' shares, over its part of their usage.
+    rank: int = 0  # For users only. The best has the number of users, and the worst has 1.
 
 
 def weight(start: float, end: float, at: float) -> float:
-    """What one core's use from `start` to `end` counts for at the time `at`, in seconds."""
+    """Return the decayed seconds that use from `start` to `end` counts for at the time `at`."""
     rate = math.log(2) / HALF_LIFE
     return math.exp((start - at) * rate) * math.expm1((end - start) * rate) / rate
 
 
+def decay(age_seconds: float) -> float:
+    """Return the fraction of a weight that is left after that long."""
+    return math.pow(0.5, age_seconds / HALF_LIFE)
+
+
 def _levels(accounts: Sequence[Account]) -> list[tuple[float, Account]]:
-    siblings, pending = [], list(accounts)
-    while pending:
-        if (account := pending.pop()).shares is None and account.children is not None:
-            pending += account.children
+    """Pair each of some siblings with its level."""
+    siblings = []
+    unvisited = list(accounts)
+    while unvisited:
+        account = unvisited.pop()
+        if account.shares is None and account.children is not None:
+            unvisited += account.children
         else:
             siblings.append(account)
     shares = sum(account.shares or 0 for account in siblings)
@@ -45,53 +58,55 @@ def _levels(accounts: Sequence[Account]) -> list[tuple[float, Account]]:
             return 0
         if account.shares is None or not account.usage:
             return math.inf
-        # One division, so that equal fractions of whole numbers give equal levels.
+        # With a single division, equal fractions of whole numbers give exactly equal levels.
         return account.shares * usage / (account.usage * shares)
 
     return [(level(account), account) for account in siblings]
 
 
 def rank_accounts(top: Sequence[Account]) -> dict[Hashable, FairShareRank]:
+    """Rank all users by a depth-first walk that visits the highest level first."""
     levels: dict[Hashable, float] = {}
-    places: dict[Hashable, int] = {}  # For each user, how many are strictly ahead.
+    users_ahead: dict[Hashable, int] = {}  # For each user, how many are strictly ahead.
 
     def visit(siblings: list[tuple[float, Account]], tied_at: int | None) -> None:
         siblings.sort(key=itemgetter(0), reverse=True)
-        for level, group in groupby(siblings, itemgetter(0)):
-            before, pooled = len(places), []
-            place = before if tied_at is None else tied_at
-            for _, account in group:
+        for level, tied in groupby(siblings, itemgetter(0)):
+            ranked_before = len(users_ahead)
+            place = ranked_before if tied_at is None else tied_at
+            children = []
+            for _, account in tied:
                 levels[account.key] = level
                 if account.children is None:
-                    places[account.key] = place
+                    users_ahead[account.key] = place
                 else:
-                    pooled += _levels(account.children)
-            if pooled:  # The best user below shares the rank of the users tied up here.
-                visit(pooled, place)
-            if len(places) > before:
+                    children += _levels(account.children)
+            if children:  # The best user below shares the rank of the users who are tied here.
+                visit(children, place)
+            if len(users_ahead) > ranked_before:
                 tied_at = None
 
     visit(_levels(top), None)
-    ranks = {key: len(places) - place for key, place in places.items()}
+    ranks = {key: len(users_ahead) - place for key, place in users_ahead.items()}
     return {key: FairShareRank(level, ranks.get(key, 0)) for key, level in levels.items()}
 
 
-def of_projects(
+def rank_projects(
     project_shares: Mapping[str, int], shares: Mapping[Owner, int], usage: Mapping[Owner, float]
 ) -> dict[Hashable, FairShareRank]:
-    """Keyed by each project's name, and by each owner that has shares or usage."""
+    """Rank each project, by its name, and each owner who has shares or usage."""
     members: dict[str, list[Account]] = {name: [] for name in project_shares}
     for owner in {**usage, **shares}:
         account = Account(owner, shares.get(owner, 1), usage.get(owner, 0))
         members.setdefault(owner.project, []).append(account)
-    return rank_accounts(
-        [
-            Account(name, project_shares.get(name, 1), sum(user.usage for user in users), users)
-            for name, users in members.items()
-        ]
-    )
+    projects = [
+        Account(name, project_shares.get(name, 1), sum(user.usage for user in users), users)
+        for name, users in members.items()
+    ]
+    return rank_accounts(projects)
 
 
-def factors(found: Mapping[Hashable, FairShareRank]) -> dict[Owner, float]:
-    ranks = {key: standing.rank for key, standing in found.items() if isinstance(key, Owner)}
+def factors(ranked: Mapping[Hashable, FairShareRank]) -> dict[Owner, float]:
+    """Return each owner's fair-share factor, which is 1 for the best and above 0 for all."""
+    ranks = {key: each.rank for key, each in ranked.items() if isinstance(key, Owner)}
     return {owner: rank / len(ranks) for owner, rank in ranks.items()}

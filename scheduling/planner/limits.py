@@ -1,143 +1,173 @@
-"""Whether limits, a lead's caps and the project's allocation let a job start."""
+"""Enforces limits, leads' caps and allocations on a job that is about to start.
 
-from collections.abc import Mapping, Set
+The types of limit are listed in core/limit_types.py, and the charge is in core/charging.py.
+"""
+
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from scheduling.core import units
+from scheduling.core import charging
+from scheduling.core.charging import COST_UNITS, NO_COST, Cost
+from scheduling.core.limit_types import NO_USAGE, LimitType, Usage
+from scheduling.core.size import Size
+from scheduling.core.wait_reasons import Reason as Reason
+from scheduling.core.wait_reasons import WaitReason
 from scheduling.planner.backlog import JobClass
-from scheduling.planner.cluster import INFINITE_SECONDS, UNLIMITED, Owner, Scope
-from scheduling.planner.resource_map import ResourceMap, reserved_charge
+from scheduling.planner.budgets import Budgets
+from scheduling.planner.cluster import CPUS, GPUS, INFINITE_SECONDS, MEM, UNLIMITED, Scope
+from scheduling.planner.resource_map import ResourceMap, seconds_to_cover
 
-# For each project that has an allocation: core-seconds and GPU-seconds, less what has been charged.
-Balances = Mapping[str, tuple[int, int]]
-
-
-class Members(NamedTuple):
-    spent: Mapping[Owner, int] = {}  # Core-seconds charged in the current allocation period.
-    removed: Set[Owner] = frozenset()
-
-
-NO_MEMBERS = Members()
-
-
-class Reason(NamedTuple):
-    code: str
-    text: str
-    until: str = ""  # What someone must do first, if no other job's end would let it start.
+_UNLIMITED_BUDGET = Cost(UNLIMITED, UNLIMITED)
 
 
 class Allowance(NamedTuple):
-    cores: int = UNLIMITED  # The most that one more job may have.
-    reason: Reason | None = None  # Why this one may not start.
-    scope: Scope | None = None
-    gpus: int = UNLIMITED  # As `cores`.
+    """Either why a job may not start, or how much larger it could be and still start."""
+
+    reason: Reason | None = None
+    scope: Scope | None = None  # The limit that the reason is about, if any.
+    headroom: Sequence[tuple[LimitType, int]] = ()  # What is left under each of its limits.
+    budget: Cost = _UNLIMITED_BUDGET  # What is left of its allocation and its owner's cap.
+    seconds: int = 0  # The running time that the budget must cover.
+
+    def permits(self, size: Size) -> bool:
+        """Tell whether the job could start at that size."""
+        wanted = Usage.of_job(size)
+        if any(each.amount_in(wanted) > max(left, 0) for each, left in self.headroom):
+            return False
+        cost = charging.cost(size, self.seconds)
+        return all(amount <= max(left, 0) for amount, left in zip(cost, self.budget, strict=True))
+
+    def max_slots(self, slot: Size) -> int:
+        """Return how many slots of that size the job could have."""
+        per_slot = Usage(0, *slot)
+        pairs = [(left, each.amount_in(per_slot)) for each, left in self.headroom]
+        pairs += zip(self.budget, charging.cost(slot, self.seconds), strict=True)
+        return min((left // amount for left, amount in pairs if amount), default=UNLIMITED)
+
+
+NO_LIMITS = Allowance()
 
 
 def allowance(
     resource_map: ResourceMap,
-    balances: Balances,
-    members: Members,
+    budgets: Budgets,
     job_class: JobClass,
     queue: str,
-    size: tuple[int, int],
+    size: Size,
     now: int,
 ) -> Allowance:
-    """For a job of `size`, in cores and GPUs, that would start now."""
-    owner, reservation, (cores, gpus) = (
-        job_class.owner,
-        job_class.resolved.request.reservation,
-        size,
-    )
-    if owner in members.removed:
+    """Check a job that would start now, at that size and in that queue."""
+    cluster, owner = resource_map.cluster, job_class.owner
+    if owner in budgets.non_members:
         text = f"Its owner is no longer a member of the project {owner.project}"
-        return Allowance(0, Reason("membership", text))
-    most = most_gpus = UNLIMITED
-    for scope in (scopes := resource_map.cluster.scopes(owner, queue)):
-        rule, used = scope.rule, resource_map.use.get(scope, (0, 0, 0))
-        if resource_map.cluster.paid_reservations:
-            idle = reserved_under(
-                resource_map, scope, now, now + job_class.seconds, but=reservation
-            )
-            used = used[0], used[1] + idle[0], used[2] + idle[1]
-        caps = {"running job": rule.jobs, "core": rule.cores, "GPU": rule.gpus}
-        for (noun, cap), has, wanted in zip(caps.items(), used, (1, cores, gpus), strict=True):
-            if wanted and has + wanted > cap:
-                text = f"It would pass the {rule.noun} of {units.counted(cap, noun)} {scope}"
-                return Allowance(0, Reason(f"{noun.split()[-1].lower()}_limit", text), scope)
-        most, most_gpus = min(most, rule.cores - used[1]), min(most_gpus, rule.gpus - used[2])
-    project, seconds = owner.project, max(reserved_charge(1, 0, job_class.seconds)[1], 1)
-    if (balance := balances.get(project)) and not resource_map.cluster.is_prepaid(
-        project, reservation
-    ):
-        held, cost = resource_map.use.get(project, (0, 0, 0))[1:], (cores * seconds, gpus * seconds)
-        for noun, total, aside, wanted in zip(("core", "GPU"), balance, held, cost, strict=True):
-            if wanted and wanted > total - aside:
-                text = f"It needs {hours(wanted)} {noun}-hours, and the allocation of {project}"
+        return Allowance(Reason(WaitReason.NOT_A_MEMBER, text))
+
+    scopes = cluster.scopes(owner, queue)
+    reservation = job_class.resolved.request.reservation
+    wanted = Usage.of_job(size)
+    headroom = []
+    for scope in scopes:
+        used = resource_map.usage.get(scope, NO_USAGE)
+        idle = NO_USAGE
+        if cluster.paid_reservations:
+            end = now + job_class.seconds
+            idle = reserved_under(resource_map, scope, now, end, except_for=reservation)
+        for limit_type, cap in scope.rule.running_caps:
+            left = cap - limit_type.amount_in(used) - limit_type.amount_in(idle)
+            if limit_type.amount_in(wanted) > max(left, 0):
+                text = f"It would pass {scope.describe_cap(limit_type)}"
+                return Allowance(Reason(limit_type.wait_reason, text), scope)
+            headroom.append((limit_type, left))
+
+    seconds = max(seconds_to_cover(job_class.seconds), 1)
+    budget = _remaining_budget(
+        resource_map, budgets, job_class, scopes, charging.cost(size, seconds)
+    )
+    if isinstance(budget, Reason):
+        return Allowance(budget)
+    return Allowance(None, None, headroom, budget, seconds)
+
+
+def _remaining_budget(
+    resource_map: ResourceMap,
+    budgets: Budgets,
+    job_class: JobClass,
+    scopes: list[Scope],
+    cost: Cost,
+) -> Cost | Reason:
+    """Return what the job's owner may still spend, or why that does not cover the cost."""
+    owner, project = job_class.owner, job_class.owner.project
+    budget = _UNLIMITED_BUDGET
+    is_prepaid = resource_map.cluster.is_prepaid(project, job_class.resolved.request.reservation)
+    if project in budgets.balances and not is_prepaid:
+        balance = budgets.balances[project]
+        budget = balance.minus(resource_map.reserved_charges.get(project, NO_COST))
+        for unit, wanted, total, left in zip(COST_UNITS, cost, balance, budget, strict=True):
+            if wanted > max(left, 0):
+                text = f"It needs {hours(wanted)} {unit}-hours, and the allocation of {project}"
                 return _too_few_hours(job_class, text, wanted > total, f"{project} has more hours")
-        most = min(most, (balance[0] - held[0]) // seconds)
-        most_gpus = min(most_gpus, (balance[1] - held[1]) // seconds)
-    for scope in (each for each in scopes if each.rule.core_seconds < UNLIMITED):
-        cap, wanted = scope.rule.core_seconds, cores * seconds
-        total, aside = cap - members.spent.get(owner, 0), resource_map.use.get(owner, (0, 0, 0))[1]
-        if wanted > total - aside:
-            text = (
-                f"It needs {hours(wanted)} core-hours, and the lead's cap of {hours(cap)} {scope}"
-            )
-            return _too_few_hours(job_class, text, wanted > total, "the lead raises your cap")
-        most = min(most, (total - aside) // seconds)
-    cores_each, _, gpus_each = job_class.resolved.chunks[0][:3]
-    if job_class.resolved.request.slots and gpus_each:
-        most = min(most, most_gpus // gpus_each * cores_each)
-    return Allowance(most, gpus=max(most_gpus, 0))
+    for scope in scopes:
+        cap, wanted = scope.rule.core_seconds, cost.core_seconds
+        if cap < UNLIMITED:
+            total = cap - budgets.spent.get(owner, 0)
+            left = total - resource_map.reserved_charges.get(owner, NO_COST).core_seconds
+            if wanted > left:
+                text = f"It needs {hours(wanted)} core-hours, and the lead's cap of {hours(cap)}"
+                remedy = "the lead raises your cap"
+                return _too_few_hours(job_class, f"{text} {scope}", wanted > total, remedy)
+            budget = budget._replace(core_seconds=min(budget.core_seconds, left))
+    return budget
 
 
-def _too_few_hours(job_class: JobClass, text: str, is_over_all: bool, remedy: str) -> Allowance:
-    text += " has too few left" if is_over_all else " is set aside for other jobs"
+def _too_few_hours(job_class: JobClass, text: str, is_over_total: bool, remedy: str) -> Reason:
+    text += " has too few left" if is_over_total else " is set aside for other jobs"
     if job_class.seconds >= INFINITE_SECONDS:
         text += ". A day is set aside for a job with no walltime"
         remedy = f"it has a walltime, or {remedy}"
-    return Allowance(0, Reason("allocation", text, remedy if is_over_all else ""))
+    return Reason(WaitReason.ALLOCATION, text, remedy if is_over_total else "")
 
 
 def reserved_under(
-    resource_map: ResourceMap, scope: Scope, start: int, end: int, but: str = ""
-) -> tuple[int, int]:
-    """The cores and GPUs that leads' reservations hold under a limit, at some time in a period.
+    resource_map: ResourceMap, scope: Scope, start: int, end: int, except_for: str = ""
+) -> Usage:
+    """Return the most that leads' reservations hold under a limit at any time in a period.
 
-    What the limit's own jobs have in them is left out, since it is counted as theirs.
+    What the limit's own jobs hold inside those reservations is left out, since the jobs count.
     """
-    cluster, changes = resource_map.cluster, list[tuple[int, int, int]]()
-    for name, advance_reservation in cluster.paid_reservations.items():
-        assert advance_reservation.payer
-        if name != but and scope in cluster.scopes(
-            advance_reservation.payer, advance_reservation.queue
-        ):
-            _, cores, gpus = resource_map.use.get((scope, name), (0, 0, 0))
-            cores, gpus = (
-                max(advance_reservation.cores - cores, 0),
-                max(advance_reservation.gpus - gpus, 0),
-            )
-            for opens, closes in advance_reservation.times:
-                if opens < end and start < closes:
-                    changes += [(opens, cores, gpus), (closes, -cores, -gpus)]
-    changes.sort()
-    cores, gpus = (max(accumulate((c[n] for c in changes), initial=0)) for n in (1, 2))
-    return cores, gpus
+    cluster = resource_map.cluster
+    changes: list[tuple[int, Size]] = []
+    for name, reservation in cluster.paid_reservations.items():
+        assert reservation.payer
+        if name == except_for or scope not in cluster.scopes(reservation.payer, reservation.queue):
+            continue
+        used = resource_map.usage.get((scope, name), NO_USAGE)
+        idle = Size(
+            max(reservation.total[CPUS] - used.cores, 0),
+            max(reservation.total[MEM] - used.mem_bytes, 0),
+            max(reservation.total[GPUS] - used.gpus, 0),
+        )
+        released = Size(*(-amount for amount in idle))
+        for opens, closes in reservation.times:
+            if opens < end and start < closes:
+                changes += [(opens, idle), (closes, released)]
+    by_resource = zip(*(change for _, change in sorted(changes)), strict=True)
+    return Usage(0, *(max(accumulate(amounts, initial=0)) for amounts in by_resource))
 
 
-def over_alone(scope: Scope, cores: int, gpus: int, seconds: int) -> str:
-    """Why a job could not start under a limit even if nothing else had run."""
+def explain_over_limit(scope: Scope, size: Size, walltime_seconds: int) -> str:
+    """Say why a job could not start under a limit even if nothing else had run, or return ""."""
     rule = scope.rule
-    caps = {"running job": rule.jobs, "core": rule.cores, "GPU": rule.gpus}
-    for (noun, cap), wanted in zip(caps.items(), (1, cores, gpus), strict=True):
-        if wanted > cap:
-            return f"the job alone is over the {rule.noun} of {units.counted(cap, noun)} {scope}"
-    if (wanted := reserved_charge(cores, gpus, seconds)[1]) > rule.core_seconds:
+    for limit_type, cap in rule.running_caps:
+        if limit_type.amount_in(Usage.of_job(size)) > cap:
+            return f"the job alone is over {scope.describe_cap(limit_type)}"
+    wanted = charging.cost(size, seconds_to_cover(walltime_seconds)).core_seconds
+    if wanted > rule.core_seconds:
         over = f"over the {rule.noun} of {hours(rule.core_seconds)} {scope}"
         return f"the job alone needs {hours(wanted)} core-hours, {over}; ask for less walltime"
     return ""
 
 
 def hours(seconds: int) -> str:
+    """Format seconds as hours, with two decimals at most."""
     return f"{seconds / 3600:,.2f}".rstrip("0").rstrip(".")

@@ -1,12 +1,14 @@
-"""Which queues, parallel environments and nodes a demand could use, however busy they are."""
+"""Finds the queues, parallel environments and nodes that suit a request, however busy they are."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from operator import add
 from typing import NamedTuple
 
 from scheduling.core import requirements
-from scheduling.planner.cluster import MEM, Amounts, Cluster, Host
+from scheduling.core.size import Size
+from scheduling.planner.cluster import CPU_DIM, FIRST_CUSTOM_DIM, MEM, Amounts, Cluster, Host
 from scheduling.planner.resource_request import ResourceRequest
 
 # Each architecture as uname, Debian and the Grid Engines spell it.
@@ -14,9 +16,7 @@ _ARCHITECTURES = {
     "x86_64": ("amd64", "lx-amd64", "lx24-amd64", "lx26-amd64", "linux-x64"),
     "aarch64": ("arm64", "lx-arm64"),
 }
-
-
-_REMEMBERED = 20_000
+# What a job's `--requirements` can test, beside the site's own resources.
 ATTRIBUTES = {
     "name": "The node's name in Fairway; `hostname` is its own.",
     "arch": "As `uname -m` prints it.",
@@ -31,101 +31,124 @@ ATTRIBUTE_NAMES = {*ATTRIBUTES, "hostname", "gpus", "swap_total"}
 
 
 class CandidateQueue(NamedTuple):
+    """One way to run a request: a queue and a parallel environment, with the nodes that suit."""
+
     queue: str
     parallel_environment: str
-    rule: str
-    hosts: tuple[Host, ...]
-    ids: frozenset[int]
-    allowed: tuple[int, int] | None = None  # The cores and GPUs that limits leave, if that matters.
+    rule: str  # That of the parallel environment: see `EnvironmentRule`.
+    hosts: tuple[Host, ...]  # The least scarce come first.
+    ids: frozenset[int]  # Of `hosts`.
+    # Set if the job's limits would forbid some of the sizes that it could get on these nodes.
+    is_allowed_size: Callable[[Size], bool] | None = None
+
+    def with_hosts(self, hosts: Iterable[Host]) -> "CandidateQueue":
+        kept = tuple(hosts)
+        return self._replace(hosts=kept, ids=frozenset(host.id for host in kept))
 
 
 class ResolvedRequest:
-    """A demand, worked out for one cluster. Equal demands share one, which hashes fast."""
+    """A request as vectors of one cluster's resources, with the queues and nodes that suit it.
+
+    Equal requests share one instance, so it can be hashed and compared by identity.
+    """
 
     def __init__(
         self, cluster: Cluster, request: ResourceRequest, candidates: tuple[CandidateQueue, ...]
     ) -> None:
-        self.request, self.candidates, self.scarcity = request, candidates, cluster.scarcity
+        self.request = request
+        self.candidates = candidates
+        self.scarcity = cluster.scarcity
         self.chunks = [cluster.vector(dict(chunk.amounts)) for chunk in request.chunks]
         self.copies = [chunk.copies for chunk in request.chunks]
-        self.each = cluster.vector(dict(request.each_node))
-        self.first = tuple(map(add, self.each, cluster.vector(dict(request.first_node))))
-        self.total = cluster.vector(request.total())
-        self.cpus, self.gpus = self.total[0], self.total[2]
-        self.is_pooled = any(request.total()[name] for name in cluster.pools)
+        # Placement takes the chunks that name a node first, and then the largest.
+        keys = [(c.host, v) for c, v in zip(request.chunks, self.chunks, strict=True)]
+        self.chunk_order = sorted(range(len(keys)), key=keys.__getitem__)[::-1]
+        # What a node gives beside its chunks.
+        self.per_node = cluster.vector(dict(request.each_node))
+        first_node_extra = cluster.vector(dict(request.first_node))
+        self.on_first_node = tuple(map(add, self.per_node, first_node_extra))
+
+        total = request.total()
+        self.total = cluster.vector(total)
+        self.size = Size(*self.total[:FIRST_CUSTOM_DIM])
+        self.cpus = self.total[CPU_DIM]
+        self.is_pooled = any(total[name] for name in cluster.pools)
         self.on_one_node = request.max_nodes == 1 or (sum(self.copies) == 1 and not request.slots)
         # The least that a node must have free to be of any use.
-        least = tuple(map(min, zip(*self.chunks, strict=True)))
-        self.least = self.total if self.on_one_node else tuple(map(add, least, self.each))
+        smallest_chunk = map(min, zip(*self.chunks, strict=True))
+        with_one_chunk = tuple(map(add, smallest_chunk, self.per_node))
+        self.min_on_node = self.total if self.on_one_node else with_one_chunk
+
         queue = cluster.queues.get(candidates[0].queue) if candidates else None
-        self.is_urgent, self.queue_points = (queue.urgent, queue.priority) if queue else (False, 0)
-
-
-def trim_cache(cluster: Cluster) -> None:
-    if len(cluster.memo) > _REMEMBERED:
-        cluster.memo.clear()
+        self.is_urgent = queue.urgent if queue else False
+        self.queue_priority = queue.priority if queue else 0
 
 
 def resolve(cluster: Cluster, request: ResourceRequest) -> ResolvedRequest:
-    if not (resolved := cluster.memo.get(request)):
-        trim_cache(cluster)
-        # Demands that differ only in size suit the same nodes.
-        kind = replace(request, chunks=(), each_node=(), first_node=(), slots=(), min_nodes=1)
-        if (found := cluster.memo.get(kind)) is None:
-            found = cluster.memo[kind] = _candidate_queues(cluster, kind)
-        resolved = cluster.memo[request] = ResolvedRequest(cluster, request, found)
+    """Return the cluster's shared `ResolvedRequest` for a request."""
+    resolved: ResolvedRequest | None = cluster.cache.get(request)
+    if resolved is None:
+        cluster.trim_cache()
+        # Requests that differ only in size suit the same nodes.
+        unsized = replace(request, chunks=(), each_node=(), first_node=(), slots=(), min_nodes=1)
+        candidates = cluster.cache.get(unsized)
+        if candidates is None:
+            candidates = cluster.cache[unsized] = tuple(_candidate_queues(cluster, unsized))
+        resolved = cluster.cache[request] = ResolvedRequest(cluster, request, candidates)
     return resolved
 
 
-def _candidate_queues(cluster: Cluster, request: ResourceRequest) -> tuple[CandidateQueue, ...]:
+def _candidate_queues(cluster: Cluster, request: ResourceRequest) -> Iterator[CandidateQueue]:
+    reservation = cluster.reservations.get(request.reservation)
+    if request.reservation and not reservation:
+        return
     suitable = [host for host in cluster.hosts if not mismatch(host, request)]
     suitable.sort(key=lambda host: cluster.scarcity.get(host.id, 0))
-    advance_reservation = cluster.reservations.get(request.reservation)
-    found = []
     for entry in request.queues:
-        name, _, pattern = entry.partition("@")
-        if not (queue := cluster.queues.get(name)) or (
-            request.reservation and not advance_reservation
-        ):
+        queue, _, pattern = entry.partition("@")
+        if queue not in cluster.queues:
             continue
-        allowed = advance_reservation.parts if advance_reservation else queue.hosts
+        allowed = reservation.parts if reservation else cluster.queues[queue].hosts
         hosts = tuple(
             host
             for host in suitable
             if (allowed is None or host.id in allowed) and (not pattern or host.is_called(pattern))
         )
-        ids, wanted = frozenset(host.id for host in hosts), request.parallel_environment.lower()
-        if not wanted:
-            found.append(CandidateQueue(name, "", "fill", hosts, ids))
-        for offer in cluster.environments if wanted else ():
-            if (name in offer.queues or not offer.queues) and fnmatchcase(
-                offer.name.lower(), wanted
-            ):
-                found.append(CandidateQueue(name, offer.name, offer.rule, hosts, ids))
-    return tuple(part for candidate in found for part in _placement_sets(candidate, request))
+        ids = frozenset(host.id for host in hosts)
+        for name, rule in _environments(cluster, queue, request.parallel_environment):
+            yield from _placement_sets(CandidateQueue(queue, name, rule, hosts, ids), request)
+
+
+def _environments(cluster: Cluster, queue: str, pattern: str) -> list[tuple[str, str]]:
+    """Return the name and rule of each of a queue's parallel environments that match."""
+    if not pattern:
+        return [("", "fill")]
+    return [
+        (environment.name, environment.rule)
+        for environment in cluster.environments
+        if queue in environment.queues or not environment.queues
+        if fnmatchcase(environment.name.lower(), pattern.lower())
+    ]
 
 
 def _placement_sets(candidate: CandidateQueue, request: ResourceRequest) -> list[CandidateQueue]:
-    """A job whose nodes must be alike has a choice for each set of such nodes.
+    """Split a candidate into sets of like nodes, for a job whose nodes must be alike.
 
-    Nodes that have no value for the attribute are a set too.
+    The nodes that have no value for the attribute are a set too.
     """
     if not (request.group or request.same_features):
         return [candidate]
+    alternatives = dict.fromkeys(request.features) if request.same_features else [frozenset[str]()]
     sets: dict[tuple[str, frozenset[str]], list[Host]] = {}
     for host in candidate.hosts:
-        for wanted in (
-            dict.fromkeys(request.features) if request.same_features else [frozenset[str]()]
-        ):
-            if wanted <= host.features:
-                sets.setdefault((host.attributes.get(request.group, ""), wanted), []).append(host)
-    return [
-        candidate._replace(hosts=tuple(hosts), ids=frozenset(host.id for host in hosts))
-        for hosts in sets.values()
-    ] or [candidate]
+        for features in alternatives:
+            if features <= host.features:
+                sets.setdefault((host.attributes.get(request.group, ""), features), []).append(host)
+    return [candidate.with_hosts(hosts) for hosts in sets.values()] or [candidate]
 
 
 def _attributes(host: Host) -> dict[str, object]:
+    """Return what the expression of a job's `--requirements` sees of a node."""
     flags = {"True": True, "False": False}
     return {
         **host.capacity,
@@ -143,7 +166,7 @@ def _attributes(host: Host) -> dict[str, object]:
 
 
 def mismatch(host: Host, request: ResourceRequest) -> str:
-    """The first requirement that this node can never meet, or nothing."""
+    """Name the first requirement that a node can never meet, or return ""."""
     if request.hosts and not any(map(host.is_called, request.hosts)):
         return f"the name {' or '.join(request.hosts)}"
     if host.id in request.avoided or any(map(host.is_called, request.excluded_hosts)):
@@ -161,16 +184,17 @@ def mismatch(host: Host, request: ResourceRequest) -> str:
         if not any(fnmatchcase(has, pattern) for pattern in wanted.split("|")):
             return f"{name}={wanted}"
     if request.requirements:
-        test, read = requirements.parse(request.requirements)
-        unknown = not host.arch and read & {"arch", "kernel", "hostname", "swap_total"}
+        test, names_used = requirements.parse(request.requirements)
+        # A node that has never been reached is given the benefit of the doubt.
+        unknown = not host.arch and names_used & {"arch", "kernel", "hostname", "swap_total"}
         if not unknown and not test(_attributes(host)):
             return f"what the job requires: {request.requirements}"
     idle = {"mem_free": host.capacity[MEM], "swap_free": host.swap_bytes}
-    return next((f"enough {name}" for name in lacking(host, idle, request)), "")
+    return next((f"enough {name}" for name in unmet_minimums(host, idle, request)), "")
 
 
-def lacking(host: Host, measured: Amounts, request: ResourceRequest) -> list[str]:
-    """Which of the demand's minimums the node is below, given its free memory and swap."""
+def unmet_minimums(host: Host, measured: Amounts, request: ResourceRequest) -> list[str]:
+    """Return the request's minimums that a node is below, given its free memory and swap."""
     if not request.minimums:
         return []
     has = {
@@ -182,4 +206,4 @@ def lacking(host: Host, measured: Amounts, request: ResourceRequest) -> list[str
         "swap_free": measured["swap_free"],
         "virtual_free": measured["mem_free"] + measured["swap_free"],
     }
-    return [name for name, least in request.minimums if has[name] < least]
+    return [name for name, minimum in request.minimums if has[name] < minimum]

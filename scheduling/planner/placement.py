@@ -1,93 +1,118 @@
-"""Fitting one need into what is free, on as few nodes as its rules allow."""
+"""Places one request on the nodes' free resources, using as few nodes as its rules allow."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import sub
 from typing import NamedTuple
 
-from scheduling.planner.cluster import UNLIMITED, Cluster, Host, Vector
+from scheduling.core.size import Size
+from scheduling.planner.cluster import CPU_DIM, GPU_DIM, MEM_DIM, UNLIMITED, Cluster, Host, Vector
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
+
+Copies = list[int]  # A number of copies for each of a request's chunks.
 
 
 class NodeAvailability(NamedTuple):
+    """What a node has, and how much of that a job could take."""
+
     host: Host
     size: Vector
     free: Vector
 
 
 class NodeAssignment(NamedTuple):
+    """What a job gets on one node."""
+
     host: Host
-    copies: list[int]  # Of each of the need's pieces.
+    copies: Copies
     amounts: Vector
 
     @property
     def cores(self) -> int:
-        return min(self.amounts[0], self.host.cores)
+        """An exclusive job takes every share of a shared core, but the core counts once."""
+        return min(self.amounts[CPU_DIM], self.host.cores)
+
+
+_Part = tuple[NodeAvailability, Copies]
+
+
+def size_of(assignments: Iterable[NodeAssignment]) -> Size:
+    """Add up what a job gets on all of its nodes."""
+    cores = mem_bytes = gpus = 0
+    for assignment in assignments:
+        cores += assignment.cores
+        mem_bytes += assignment.amounts[MEM_DIM]
+        gpus += assignment.amounts[GPU_DIM]
+    return Size(cores, mem_bytes, gpus)
+
+
+def slots_per_node(rule: str) -> int:
+    """Return the slots that a parallel environment's rule puts on each node, or 0 if it varies."""
+    return int(rule) if rule.isdigit() else 0
 
 
 def place(
     resolved: ResolvedRequest,
     rule: str,
-    availabilities: Iterable[NodeAvailability],
-    most_slots: int = UNLIMITED,
+    nodes: Iterable[NodeAvailability],
+    max_slots: int = UNLIMITED,
 ) -> list[NodeAssignment] | None:
-    """Rooms come in order of preference. A range of slots gets the most that fits."""
-    request, wanted = resolved.request, resolved.copies
-    most_nodes = 1 if rule == "single" else request.max_nodes
-    each = int(rule) if rule.isdigit() else 0
-    least_nodes = request.min_nodes
+    """Place a request on `nodes`, which come in order of preference, or return None.
+
+    `rule` is that of the job's parallel environment. A range of slots gets the most that fit.
+    """
+    request = resolved.request
+    wanted = resolved.copies
+    exact = slots_per_node(rule)
+    min_nodes = request.min_nodes
+    max_nodes = 1 if rule == "single" else request.max_nodes
     if request.slots:
-        availabilities = list(availabilities)
+        nodes = list(nodes)
         fits = sorted(
-            (
-                _fill(resolved, availability, [UNLIMITED], each, False)[0]
-                for availability in availabilities
-            ),
-            reverse=True,
+            (_fill(resolved, node, [UNLIMITED], exact)[0] for node in nodes), reverse=True
         )
-        most, step = min(sum(fits[:most_nodes]), most_slots), each or 1
-        counts = ((low, min(high, most) // step * step) for low, high in request.slots)
-        wanted = [max((count for low, count in counts if count >= low), default=0)]
+        slots = _choose_slots(request.slots, min(sum(fits[:max_nodes]), max_slots), exact or 1)
+        wanted = [slots]
         if rule == "round_robin":
-            least_nodes = min(wanted[0], sum(map(bool, fits)), most_nodes)
-    if not any(wanted) or least_nodes > most_nodes:
+            min_nodes = min(slots, len(fits) - fits.count(0), max_nodes)
+    if not any(wanted) or min_nodes > max_nodes:
         return None
-    seen = []
-    for availability in availabilities:
-        if least_nodes == 1 and _fill(resolved, availability, wanted, each, True) == wanted:
-            if all(map(availability.host.is_called, request.required_hosts)):
-                return [_assign(resolved, availability, wanted, True)]
-        seen.append(availability)
-    if most_nodes == 1 or sum(wanted) == 1:
+
+    tried = []
+    for node in nodes:
+        if min_nodes == 1 and _fill(resolved, node, wanted, exact, is_first=True) == wanted:
+            if all(map(node.host.is_called, request.required_hosts)):
+                return [_assign(resolved, node, wanted, is_first=True)]
+        tried.append(node)
+    if max_nodes == 1 or sum(wanted) == 1:
         return None
-    parts = _spread(resolved, seen, wanted, each, range(least_nodes, most_nodes + 1))
-    if resolved.scarcity and parts:  # Do without the scarcest nodes, if that takes no more of them.
-        highest = max(resolved.scarcity[availability.host.id] for availability, _ in parts)
-        for rank in sorted({rank for rank in resolved.scarcity.values() if rank < highest}):
-            plainer = [
-                availability
-                for availability in seen
-                if resolved.scarcity[availability.host.id] <= rank
-            ]
-            if other := _spread(
-                resolved, plainer, wanted, each, range(least_nodes, len(parts) + 1)
-            ):
+
+    parts = _spread(resolved, tried, wanted, exact, min_nodes, max_nodes)
+    if not parts:
+        return None
+    if scarcity := resolved.scarcity:  # Do without the scarcest nodes, if that takes no more nodes.
+        highest = max(scarcity[node.host.id] for node, _ in parts)
+        for rank in sorted({rank for rank in scarcity.values() if rank < highest}):
+            plainer = [node for node in tried if scarcity[node.host.id] <= rank]
+            if other := _spread(resolved, plainer, wanted, exact, min_nodes, len(parts)):
                 parts = other
                 break
-    if parts and least_nodes > 1 and len(wanted) == 1 and not each:
-        parts = _evened(resolved, parts)
-    return [_assign(resolved, *part, not position) for position, part in enumerate(parts)] or None
+    if min_nodes > 1 and len(wanted) == 1 and not exact:
+        parts = _balance(resolved, parts)
+    return [
+        _assign(resolved, node, copies, is_first=position == 0)
+        for position, (node, copies) in enumerate(parts)
+    ]
 
 
 def place_on_idle_cluster(
     cluster: Cluster, resolved: ResolvedRequest, candidates: Iterable[CandidateQueue] | None = None
 ) -> tuple[CandidateQueue, list[NodeAssignment]] | None:
-    """Where the need would go if nothing ran, or None if it can never run."""
+    """Return where a request would go if nothing ran, or None if it can never run."""
     if any(resolved.request.total()[name] > total for name, total in cluster.pools.items()):
         return None
     for candidate in resolved.candidates if candidates is None else candidates:
-        if assignments := place(
-            resolved, candidate.rule, idle_availability(cluster, resolved, candidate)
-        ):
+        nodes = idle_availability(cluster, resolved, candidate)
+        if assignments := place(resolved, candidate.rule, nodes):
             return candidate, assignments
     return None
 
@@ -95,121 +120,120 @@ def place_on_idle_cluster(
 def idle_availability(
     cluster: Cluster, resolved: ResolvedRequest, candidate: CandidateQueue
 ) -> Iterator[NodeAvailability]:
-    advance_reservation = cluster.reservations.get(resolved.request.reservation)
+    """Yield the candidate's nodes with all free, or all that the job's reservation has there."""
+    reservation = cluster.reservations.get(resolved.request.reservation)
     for host in candidate.hosts:
-        size = (
-            cluster.size(advance_reservation.parts[host.id])
-            if advance_reservation
-            else cluster.sizes[host.id]
-        )
+        size = cluster.size(reservation.parts[host.id]) if reservation else cluster.sizes[host.id]
         yield NodeAvailability(host, size, size)
 
 
-def chunks_that_fit(resolved: ResolvedRequest, rule: str, availability: NodeAvailability) -> int:
-    """How many copies of a need's pieces one node could take."""
-    each = int(rule) if rule.isdigit() else 0
-    return sum(_fill(resolved, availability, [UNLIMITED] * len(resolved.chunks), each, False))
+def chunks_that_fit(resolved: ResolvedRequest, rule: str, node: NodeAvailability) -> int:
+    """Count the copies of a request's chunks that one node could take."""
+    return sum(_fill(resolved, node, [UNLIMITED] * len(resolved.chunks), slots_per_node(rule)))
+
+
+def _choose_slots(ranges: Sequence[tuple[int, int]], available: int, multiple: int) -> int:
+    """Return the most slots that are available, in one of the ranges, and a whole multiple."""
+    counts = ((low, min(high, available) // multiple * multiple) for low, high in ranges)
+    return max((count for low, count in counts if count >= low), default=0)
 
 
 def _spread(
     resolved: ResolvedRequest,
-    availabilities: list[NodeAvailability],
-    left: list[int],
-    each: int,
-    node_counts: range,
-) -> list[tuple[NodeAvailability, list[int]]]:
+    nodes: list[NodeAvailability],
+    wanted: Copies,
+    exact: int,
+    min_nodes: int,
+    max_nodes: int,
+) -> list[_Part]:
+    """Fill several nodes: the named ones first, and then those that can take the most."""
     request = resolved.request
-    if sum(availability.free[0] for availability in availabilities) < resolved.cpus:
+    if sum(node.free[CPU_DIM] for node in nodes) < resolved.cpus:
         return []
     named = [*request.required_hosts, *(chunk.host for chunk in request.chunks if chunk.host)]
-    availabilities = sorted(
-        availabilities,
-        key=lambda availability: -sum(_fill(resolved, availability, left, each, False)),
-    )
+    nodes = sorted(nodes, key=lambda node: -sum(_fill(resolved, node, wanted, exact)))
     if named:
-        availabilities.sort(
-            key=lambda availability: not any(map(availability.host.is_called, named))
-        )
-    parts: list[tuple[NodeAvailability, list[int]]] = []
-    while availabilities and any(left) and len(parts) + 1 < node_counts.stop:
-        most = sum(left) - max(0, node_counts.start - len(parts) - 1)  # Keep some for the others.
-        # The first node must also have room for what is not shared out, so it may be any of them.
-        for availability in availabilities if not parts else availabilities[:1]:
-            if any(copies := _fill(resolved, availability, left, each, not parts, most)):
-                parts.append((availability, copies))
+        nodes.sort(key=lambda node: not any(map(node.host.is_called, named)))
+    parts: list[_Part] = []
+    left = wanted
+    while nodes and any(left) and len(parts) < max_nodes:
+        is_first = not parts
+        nodes_to_follow = max(0, min_nodes - len(parts) - 1)  # Each of them needs a chunk.
+        # The first node also takes what is not shared out, so any node may have to be the first.
+        for node in nodes if is_first else nodes[:1]:
+            copies = _fill(resolved, node, left, exact, is_first, sum(left) - nodes_to_follow)
+            if any(copies):
+                parts.append((node, copies))
                 left = list(map(sub, left, copies))
                 break
         if not parts:
             break
-        availabilities.remove(availability)
-    has_named = all(
-        any(availability.host.is_called(name) for availability, _ in parts) for name in named
-    )
+        nodes.remove(node)
+    has_named = all(any(node.host.is_called(name) for node, _ in parts) for name in named)
     return parts if has_named and not any(left) else []
 
 
-def _evened(
-    resolved: ResolvedRequest, parts: list[tuple[NodeAvailability, list[int]]]
-) -> list[tuple[NodeAvailability, list[int]]]:
-    """The same pieces on the same nodes, dealt out as equally as they fit."""
+def _balance(resolved: ResolvedRequest, parts: list[_Part]) -> list[_Part]:
+    """Share the copies of a single chunk among the same nodes as equally as they fit."""
+    nodes = [node for node, _ in parts]
     left = sum(copies[0] for _, copies in parts)
-    fits = [
-        _fill(resolved, availability, [left], 0, not n)[0]
-        for n, (availability, _) in enumerate(parts)
-    ]
-    dealt = [0] * len(parts)
-    tightest_first = sorted(range(len(parts)), key=lambda n: (fits[n], -n))
+    fits = [_fill(resolved, node, [left], 0, is_first=n == 0)[0] for n, node in enumerate(nodes)]
+    counts = [0] * len(nodes)
+    tightest_first = sorted(range(len(nodes)), key=lambda n: (fits[n], -n))
     for done, position in enumerate(tightest_first):
-        dealt[position] = min(fits[position], left // (len(parts) - done))
-        left -= dealt[position]
-    return [(availability, [count]) for (availability, _), count in zip(parts, dealt, strict=True)]
+        counts[position] = min(fits[position], left // (len(nodes) - done))
+        left -= counts[position]
+    return [(node, [count]) for node, count in zip(nodes, counts, strict=True)]
 
 
 def _fill(
     resolved: ResolvedRequest,
-    availability: NodeAvailability,
-    wanted: list[int],
-    exactly: int,
-    first: bool,
-    most: int = UNLIMITED,
-) -> list[int]:
-    """How many of each piece this node can take, the largest pieces first."""
-    request, (host, size, free) = resolved.request, availability
+    node: NodeAvailability,
+    wanted: Copies,
+    exact: int,
+    is_first: bool = False,
+    max_copies: int = UNLIMITED,
+) -> Copies:
+    """Count the wanted copies of each chunk that a node can take, the largest chunks first.
+
+    If `exact` is not 0, the node takes that many copies or none.
+    """
+    request = resolved.request
+    host, size, free = node
     copies = [0] * len(wanted)
-    if (request.exclusive and free[0] < size[0]) or (request.all_memory and free[1] < size[1]):
+    if request.exclusive and free[CPU_DIM] < size[CPU_DIM]:
         return copies
-    # What the job does not ask for may be overbooked, after an admin has made the node smaller.
-    left = [
-        has - want if want else max(has, 0)
-        for has, want in zip(free, resolved.first if first else resolved.each, strict=True)
-    ]
+    if request.all_memory and free[MEM_DIM] < size[MEM_DIM]:
+        return copies
+    # A resource that the job does not ask for may be overbooked, if an admin has shrunk the node.
+    fixed = resolved.on_first_node if is_first else resolved.per_node
+    left = [has - needs if needs else max(has, 0) for has, needs in zip(free, fixed, strict=True)]
     if min(left) < 0:
         return copies
-    left[0] = min(left[0], host.cores)  # One job never shares a core with itself.
-    most = min(most, request.chunks_per_node, exactly or UNLIMITED)
-    order: Iterable[int] = (0,)
-    if len(wanted) > 1:
-        order = sorted(
-            range(len(wanted)), key=lambda n: (request.chunks[n].host, resolved.chunks[n])
-        )[::-1]
-    for position in order:
+    left[CPU_DIM] = min(left[CPU_DIM], host.cores)  # A job never shares a core with itself.
+    max_copies = min(max_copies, request.chunks_per_node, exact or UNLIMITED)
+    for position in resolved.chunk_order:
         chunk, name = resolved.chunks[position], request.chunks[position].host
         if not name or host.is_called(name):
-            fit = min([has // want for has, want in zip(left, chunk, strict=True) if want])
-            count = copies[position] = max(0, min(fit, wanted[position], most))
+            fit = min([has // needs for has, needs in zip(left, chunk, strict=True) if needs])
+            count = copies[position] = max(0, min(fit, wanted[position], max_copies))
             if len(wanted) > 1:
-                most -= count
-                left = [has - want * count for has, want in zip(left, chunk, strict=True)]
-    return copies if sum(copies) >= exactly else [0] * len(wanted)
+                max_copies -= count
+                left = [has - needs * count for has, needs in zip(left, chunk, strict=True)]
+    return copies if sum(copies) >= exact else [0] * len(wanted)
 
 
 def _assign(
-    resolved: ResolvedRequest, availability: NodeAvailability, copies: list[int], first: bool
+    resolved: ResolvedRequest, node: NodeAvailability, copies: Copies, is_first: bool
 ) -> NodeAssignment:
-    amounts = list(resolved.first if first else resolved.each)
+    amounts = list(resolved.on_first_node if is_first else resolved.per_node)
     for count, chunk in zip(copies, resolved.chunks, strict=True):
-        amounts = [total + count * want for total, want in zip(amounts, chunk, strict=True)]
-    request = resolved.request
-    for dimension in (0, 1, 2) if request.exclusive else (1,) if request.all_memory else ():
-        amounts[dimension] = max(availability.free[dimension], amounts[dimension])
-    return NodeAssignment(availability.host, copies, tuple(amounts))
+        amounts = [total + count * needs for total, needs in zip(amounts, chunk, strict=True)]
+    taken_whole: tuple[int, ...] = ()
+    if resolved.request.exclusive:
+        taken_whole = (CPU_DIM, MEM_DIM, GPU_DIM)
+    elif resolved.request.all_memory:
+        taken_whole = (MEM_DIM,)
+    for dimension in taken_whole:
+        amounts[dimension] = max(node.free[dimension], amounts[dimension])
+    return NodeAssignment(node.host, copies, tuple(amounts))

@@ -1,234 +1,224 @@
-"""One pass over the waiting jobs, in order of priority.
+"""One scheduling pass over the waiting jobs, in order of priority, with backfilling.
 
-A job that fits starts. The first few that do not get a protected start, which no later job may
-delay. Working one out is dear, so it is put off until a later job is about to start
-on a node that it could use.
+A job that fits starts. The first few that do not fit get a backfill reservation: a start time that
+no later job may delay. Finding that time is costly, so it is deferred until a later job is about to
+start on a node that the blocked job could use.
 """
 
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from scheduling.planner.backlog import Backlog, JobClass, PriorityOrder
-from scheduling.planner.bounds import least_granted
+from scheduling.core.limit_types import CORES
+from scheduling.planner.backlog import Backlog, JobClass, PendingJob, PriorityOrder
+from scheduling.planner.bounds import smallest_size
 from scheduling.planner.cluster import INFINITE_SECONDS, Scope
 from scheduling.planner.errors import handling
+from scheduling.planner.limits import Allowance
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
-from scheduling.planner.preemption import Preemption, Preemptor
+from scheduling.planner.preemption import Preemption, Preemptor, resume_suspended_jobs
 from scheduling.planner.resource_map import RunningJob
 from scheduling.planner.search import Search, Snapshot, Start
-from scheduling.planner.timeline import span
 
-MAX_URGENT_JOBS = 50  # That one pass makes room for.
-STARVING_SECONDS = 86400  # After this wait at a limit, later jobs under it stand back.
+MAX_URGENT_JOBS = 50  # One pass preempts for this many at most.
+STARVING_SECONDS = 86400  # After this wait at a limit on cores, later jobs under it are held back.
 
 
 class Plan(NamedTuple):
+    """What a pass has decided. The caller carries it out."""
+
     starts: list[Start]
     preemptions: list[Preemption]
     resumes: list[Hashable]  # The keys of suspended runs that get their cores back.
-    look_again_at: int | None
+    next_pass_at: int | None  # When a reservation next needs a pass, even if nothing else happens.
 
 
 def plan(snapshot: Snapshot, backlog: Backlog, now: int) -> Plan:
-    """An exception in the planning of one job is raised as a `JobError`."""
-    if not (backlog.heads or snapshot.resource_map.paused or backlog.cluster.reservations):
+    """Decide what starts now. An exception in the planning of one job is raised as a `JobError`."""
+    if not (backlog.heads or snapshot.resource_map.suspended or backlog.cluster.reservations):
         return Plan([], [], [], None)
     return _Pass(snapshot, backlog, now).run()
 
 
-def earliest(
+def earliest_start(
     search: Search, job: int, job_class: JobClass, candidates: list[CandidateQueue]
 ) -> Start | None:
-    starts = filter(None, (search.earliest(job, job_class, candidate) for candidate in candidates))
-    return min(starts, key=lambda start: start.at, default=None)
+    """Find the earliest start in any of the candidate queues."""
+    starts = (search.fit_earliest(job, job_class, candidate) for candidate in candidates)
+    return min(filter(None, starts), key=lambda start: start.at, default=None)
 
 
-def count_as_running(
-    search: Search, job: int, job_class: JobClass, candidate: CandidateQueue
-) -> None:
-    """A protected job keeps its place under limits too, or a later job could take that."""
+def count_as_running(search: Search, job: int, job_class: JobClass, queue: str) -> None:
+    """Count a job with a backfill reservation against its limits, so no later job fills them."""
     if search.snapshot.has_limits:
         resolved = job_class.resolved
-        parts = ((0, resolved.total),)
         run = RunningJob(
-            None,
-            job,
-            job_class.owner,
-            candidate.queue,
-            parts,
-            resolved.cpus,
-            job_class.seconds,
-            0,
-            0,
+            key=None,
+            job=job,
+            owner=job_class.owner,
+            queue=queue,
+            parts=((0, resolved.total),),
+            cores=resolved.cpus,
+            seconds=job_class.seconds,
+            started=0,
+            end=0,
+            reservation=resolved.request.reservation,
         )
-        search.resource_map.count(run._replace(reservation=resolved.request.reservation))
-
-
-def resume_or_protect(search: Search) -> list[Hashable]:
-    """Jobs that were suspended for others get their cores back before any ordinary job starts."""
-    resource_map, resumed = search.resource_map, []
-    for run in sorted(
-        (resource_map.runs[key] for key in resource_map.paused), key=lambda r: (r.started, r.job)
-    ):
-        with handling(run.job, run.key):
-            if run.preempt_mode and _resume_or_protect(
-                search, run
-            ):  # Without, it is being stopped.
-                resumed.append(run.key)
-    return resumed
-
-
-def _resume_or_protect(search: Search, run: RunningJob) -> bool:
-    now, left = search.now, run.seconds_left or 0
-    lines = [
-        (search.lines[host], (amounts[0], *[0] * len(amounts[1:])))
-        for host, amounts in run.parts
-        if host in search.lines  # An admin may have set a node's cores to 0 since.
-    ]
-    if all(line.from_now(now, now + span(left))[0] >= cores[0] for line, cores in lines):
-        search.book(run, undo=True)
-        search.book(run._replace(seconds_left=None, stop_at=None, end=now + left))
-        return True
-    for at in sorted({max(time, now + 1) for line, _ in lines for time in line.times}):
-        if all(line.window(at, at + span(left))[0] >= cores[0] for line, cores in lines):
-            for line, cores in lines:
-                search.lines[line.host.id] = line.booked(at, at + left, cores)
-            break
-    return False
+        search.resource_map.count(run)
 
 
 class BackfillDepth:
-    """How many more jobs get a protected start. Urgent jobs and each reservation have their own."""
+    """Counts backfill reservations. Urgent jobs and each advance reservation have their own."""
 
     def __init__(self, depth: int) -> None:
-        self._depth, self._taken = depth, Counter[tuple[bool, str]]()
+        self._depth = depth
+        self._taken = Counter[tuple[bool, str]]()
 
-    def left(self, resolved: ResolvedRequest) -> bool:
-        most = MAX_URGENT_JOBS if resolved.is_urgent else self._depth
-        return self._taken.get((resolved.is_urgent, resolved.request.reservation), 0) < most
+    def has_space_for(self, resolved: ResolvedRequest) -> bool:
+        depth = MAX_URGENT_JOBS if resolved.is_urgent else self._depth
+        return self._taken.get((resolved.is_urgent, resolved.request.reservation), 0) < depth
 
     def take(self, resolved: ResolvedRequest) -> None:
         self._taken[resolved.is_urgent, resolved.request.reservation] += 1
 
 
+class _Deferred(NamedTuple):
+    """A job whose backfill reservation has not been computed yet."""
+
+    job: int
+    job_class: JobClass
+    candidates: list[CandidateQueue]
+
+
 class _Pass:
     def __init__(self, snapshot: Snapshot, backlog: Backlog, now: int) -> None:
-        self.search, self.walk = Search(snapshot, now), PriorityOrder(backlog)
+        self.search = Search(snapshot, now)
+        self.order = PriorityOrder(backlog)
         self.preemptor = Preemptor(self.search)
-        self.depth = backlog.cluster.policy.backfill_depth
-        self.places = BackfillDepth(self.depth)
-        self.put_off: list[tuple[int, JobClass, list[CandidateQueue]]] = []
-        self.too_long: dict[
-            ResolvedRequest, int
-        ] = {}  # The walltime from which a need is known not to fit.
+        self.is_backfill_on = backlog.cluster.policy.backfill_depth > 0
+        self.depth = BackfillDepth(backlog.cluster.policy.backfill_depth)
+        self.deferred: list[_Deferred] = []
+        # For each request, the walltime from which it is known not to fit now.
+        self.too_long: dict[ResolvedRequest, int] = {}
+        # With backfilling off, a blocked job closes its nodes to all later jobs.
         self.closed_hosts: set[int] = set()
+        # A starving job closes its limit to all later jobs.
         self.closed_scopes: set[Scope] = set()
         self.starts: list[Start] = []
 
     def run(self) -> Plan:
-        search, resumes = self.search, None
-        look_again_at = self.preemptor.for_reservations() if search.cluster.reservations else None
-        for job_class, pending in self.walk:
+        search = self.search
+        next_pass_at = self.preemptor.for_reservations() if search.cluster.reservations else None
+        resumes = None
+        for job_class, pending in self.order:
             if not job_class.resolved.is_urgent:
-                if resumes is None:
-                    resumes = resume_or_protect(search)
-                if not search.resource_map.open:
+                if resumes is None:  # Suspended jobs come after urgent ones, and before the rest.
+                    resumes = resume_suspended_jobs(search)
+                if not search.resource_map.hosts_with_free_cores:
                     break
             with handling(pending.job):
-                if all(
-                    self._consider(pending.job, job_class, pending.since)
-                    for _ in range(pending.tasks)
-                ):
-                    self.walk.continue_in_class()
-        resumes = resume_or_protect(search) if resumes is None else resumes
-        return Plan(self.starts, list(self.preemptor.decided.values()), resumes, look_again_at)
+                if all(self._consider(pending, job_class) for _ in range(pending.tasks)):
+                    self.order.continue_in_class()
+        if resumes is None:
+            resumes = resume_suspended_jobs(search)
+        return Plan(self.starts, list(self.preemptor.decided.values()), resumes, next_pass_at)
 
-    def _consider(self, job: int, job_class: JobClass, since: float) -> bool:
-        """Start or protect one task. Returns whether the next of its kind is worth a look."""
-        search, resolved = self.search, job_class.resolved
-        has_place = self.places.left(resolved) or not self.depth
-        if resolved not in self.too_long and not search.might_fit(resolved):
+    def _consider(self, pending: PendingJob, job_class: JobClass) -> bool:
+        """Start one task or reserve for it. Returns whether to try the next of its class."""
+        resolved, request = job_class.resolved, job_class.resolved.request
+        if resolved not in self.too_long and not self.search.might_fit(resolved):
             self.too_long[resolved] = 0
-        hopeless = job_class.seconds >= self.too_long.get(resolved, INFINITE_SECONDS + 1)
-        if hopeless and not has_place:
-            self.walk.skip_from[resolved] = self.too_long[resolved]
+        cannot_fit = job_class.seconds >= self.too_long.get(resolved, INFINITE_SECONDS + 1)
+        may_reserve = self.depth.has_space_for(resolved)
+        if cannot_fit and self.is_backfill_on and not may_reserve:
+            self.order.skip_from[resolved] = self.too_long[resolved]
             return False
-        if not (usable := search.snapshot.usable(resolved)):
-            self.walk.skip_from[resolved] = 0
+        usable = self.search.snapshot.usable(resolved)
+        if not usable:
+            self.order.skip_from[resolved] = 0
             return False
-        allowed = self._allowed(job_class, usable, since)
-        if not allowed or (not hopeless and self._start(job, job_class, allowed)):
-            return bool(allowed)
-        request = resolved.request
-        if (
-            not hopeless
-            and len(allowed) == len(usable)
-            and not (request.exclusive or request.reservation or allowed[0][0].allowed)
-        ):
-            self.too_long[resolved] = job_class.seconds
-        candidates = [candidate for candidate, _ in allowed]
-        if not self.depth and not resolved.is_urgent and not request.reservation:
-            self.closed_hosts.update(*(candidate.ids for candidate in candidates))
-            self.walk.skip_from[resolved] = 0
-        elif self.places.left(resolved):
-            self._protect(job, job_class, candidates)
+        allowed = self._within_limits(pending, job_class, usable)
+        if not allowed:
+            return False
+        if not cannot_fit and self._try_to_start(pending.job, job_class, allowed):
             return True
-        return False
 
-    def _allowed(
-        self, job_class: JobClass, usable: tuple[CandidateQueue, ...], since: float
-    ) -> list[tuple[CandidateQueue, int]]:
-        search, allowed = self.search, []
-        for whole in usable:
-            candidate, (cores, reason, scope, _) = search.within_limits(job_class, whole)
-            if reason and scope and search.now - since > STARVING_SECONDS:
-                cores_needed = least_granted(search.cluster, job_class.resolved, whole)[0]
-                if reason.code == "core_limit" and cores_needed <= scope.rule.cores:
-                    self.closed_scopes.add(scope)
-            if not reason and not (
-                self.closed_scopes
-                and self.closed_scopes.intersection(
-                    search.cluster.scopes(job_class.owner, candidate.queue)
-                )
-            ):
-                allowed.append((candidate, cores))
+        candidates = [candidate for candidate, _ in allowed]
+        # Other owners' jobs with this request cannot fit either, unless limits had a part in it.
+        is_limited = len(allowed) < len(usable) or candidates[0].is_allowed_size
+        if not (cannot_fit or is_limited or request.exclusive or request.reservation):
+            self.too_long[resolved] = job_class.seconds
+        if not (self.is_backfill_on or resolved.is_urgent or request.reservation):
+            self.closed_hosts.update(*(candidate.ids for candidate in candidates))
+            self.order.skip_from[resolved] = 0
+            return False
+        if may_reserve:
+            self._reserve(pending.job, job_class, candidates)
+        return may_reserve
+
+    def _within_limits(
+        self, pending: PendingJob, job_class: JobClass, usable: tuple[CandidateQueue, ...]
+    ) -> list[tuple[CandidateQueue, Allowance]]:
+        """Return the candidates in which the job's limits let it start."""
+        allowed = []
+        for candidate in usable:
+            narrowed, allowance = self.search.within_limits(job_class, candidate)
+            if not allowance.reason:
+                if not self._is_closed(job_class, candidate.queue):
+                    allowed.append((narrowed, allowance))
+            elif allowance.scope and allowance.reason.code == CORES.wait_reason:
+                self._close_if_starving(pending, job_class, candidate, allowance.scope)
         return allowed
 
-    def _start(
-        self, job: int, job_class: JobClass, allowed: list[tuple[CandidateQueue, int]]
+    def _is_closed(self, job_class: JobClass, queue: str) -> bool:
+        if not self.closed_scopes:
+            return False
+        return not self.closed_scopes.isdisjoint(self.search.cluster.scopes(job_class.owner, queue))
+
+    def _close_if_starving(
+        self, pending: PendingJob, job_class: JobClass, candidate: CandidateQueue, scope: Scope
+    ) -> None:
+        """Keep small jobs from filling a limit for ever, while a large one waits under it."""
+        if self.search.now - pending.since > STARVING_SECONDS:
+            least = smallest_size(self.search.cluster, job_class.resolved, candidate)
+            if least.cores <= scope.rule.caps[CORES]:
+                self.closed_scopes.add(scope)
+
+    def _try_to_start(
+        self, job: int, job_class: JobClass, allowed: list[tuple[CandidateQueue, Allowance]]
     ) -> bool:
-        for candidate, cores in allowed:
+        for candidate, allowance in allowed:
             if self.closed_hosts and not job_class.resolved.request.reservation:
                 candidate = candidate._replace(ids=candidate.ids - self.closed_hosts)
-            start = self.search.at_once(job, job_class, candidate, cores)
-            if start and self._might_delay(job_class.resolved, candidate):
-                self._protect_those_put_off()
-                start = self.search.at_once(job, job_class, candidate, cores)
+            start = self.search.fit_now(job, job_class, candidate, allowance)
+            if start and self._might_delay_deferred(job_class.resolved, candidate):
+                self._book_deferred()
+                start = self.search.fit_now(job, job_class, candidate, allowance)
             if start:
-                self.search.start(start)
+                self.search.add_start(start)
                 self.starts.append(start)
                 return True
         return False
 
-    def _might_delay(self, resolved: ResolvedRequest, candidate: CandidateQueue) -> bool:
-        """Whether a start has nodes or the site's pools in common with a job that was put off."""
-        wanted = (other.ids for _, _, candidates in self.put_off for other in candidates)
+    def _might_delay_deferred(self, resolved: ResolvedRequest, candidate: CandidateQueue) -> bool:
+        """Tell whether a start has nodes or pools in common with a deferred job."""
+        wanted = (other.ids for deferred in self.deferred for other in deferred.candidates)
         return any(resolved.is_pooled or not candidate.ids.isdisjoint(ids) for ids in wanted)
 
-    def _protect(self, job: int, job_class: JobClass, candidates: list[CandidateQueue]) -> None:
+    def _reserve(self, job: int, job_class: JobClass, candidates: list[CandidateQueue]) -> None:
+        """Give a blocked job a backfill reservation. An urgent one preempts others for it."""
         resolved = job_class.resolved
-        self.places.take(resolved)
-        self.put_off.append((job, job_class, candidates))
+        self.depth.take(resolved)
+        self.deferred.append(_Deferred(job, job_class, candidates))
         if resolved.is_urgent:
             if not resolved.request.reservation:
                 self.preemptor.for_job(job, job_class, candidates[0])
-            self._protect_those_put_off()
-        count_as_running(self.search, job, job_class, candidates[0])
+            self._book_deferred()
+        count_as_running(self.search, job, job_class, candidates[0].queue)
 
-    def _protect_those_put_off(self) -> None:
-        for job, job_class, candidates in self.put_off:
+    def _book_deferred(self) -> None:
+        for job, job_class, candidates in self.deferred:
             with handling(job):
-                if start := earliest(self.search, job, job_class, candidates):
-                    self.search.protect(start)
-        self.put_off.clear()
+                if start := earliest_start(self.search, job, job_class, candidates):
+                    self.search.add_backfill_reservation(start)
+        self.deferred.clear()

@@ -1,4 +1,4 @@
-"""Finding the resources for a new reservation, or what stands in its way."""
+"""Finds the resources for a new advance reservation, or what stands in its way."""
 
 from collections.abc import Sequence
 from operator import ge
@@ -6,35 +6,36 @@ from operator import ge
 from scheduling.planner.cluster import Vector
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
 from scheduling.planner.placement import NodeAssignment, NodeAvailability, place
-from scheduling.planner.resource_map import POOL, ResourceMap
+from scheduling.planner.resource_map import NO_RESERVATION, POOL, ResourceMap
 from scheduling.planner.timeline import Timeline
 
-Times = Sequence[tuple[int, int]]
+Times = Sequence[tuple[int, int]]  # The start and end of each occurrence, in order.
 
 
-def _free(line: Timeline, times: Times) -> Vector:
-    return tuple(map(min, zip(*(line.window(*time) for time in times), strict=True)))
+def _free_throughout(timeline: Timeline, times: Times) -> Vector:
+    frees = (timeline.free_during(start, end) for start, end in times)
+    return tuple(map(min, zip(*frees, strict=True)))
 
 
 def find_resources(
     resource_map: ResourceMap, resolved: ResolvedRequest, times: Times
 ) -> tuple[CandidateQueue, list[NodeAssignment]] | None:
-    """The same nodes for every time. Jobs that can be preempted are, only if nothing else does."""
-    for preempting in (False, True):
+    """Find the same nodes for every occurrence. Jobs are preempted only if nothing else does."""
+    first_start, _ = times[0]
+    for may_preempt in (False, True):
         draft = resource_map.draft()
-        for run in resource_map.runs.values() if preempting else ():
+        for run in resource_map.runs.values() if may_preempt else ():
             if run.preempt_mode and run.stop_at is None:
                 draft.book(run, undo=True)
-                draft.book(run._replace(stop_at=times[0][0]))
-        lines = draft.spaces[""]
-        if resolved.is_pooled and not all(map(ge, _free(lines[POOL], times), resolved.total)):
-            continue
+                draft.book(run._replace(stop_at=first_start))
+        timelines = draft.timelines[NO_RESERVATION]
+        if resolved.is_pooled:
+            if not all(map(ge, _free_throughout(timelines[POOL], times), resolved.total)):
+                continue
         for candidate in resolved.candidates:
-            availabilities = [
-                NodeAvailability(host, lines[host.id].size, _free(lines[host.id], times))
-                for host in candidate.hosts
-            ]
-            if assignments := place(resolved, candidate.rule, availabilities):
+            of_hosts = (timelines[host.id] for host in candidate.hosts)
+            nodes = [NodeAvailability(t.host, t.size, _free_throughout(t, times)) for t in of_hosts]
+            if assignments := place(resolved, candidate.rule, nodes):
                 return candidate, assignments
     return None
 
@@ -42,17 +43,24 @@ def find_resources(
 def conflicts(
     resource_map: ResourceMap, resolved: ResolvedRequest, times: Times
 ) -> tuple[list[tuple[int, int]], list[str]]:
-    """The running jobs, each with its end, and the reservations that overlap on those nodes."""
-    hosts = {host for candidate in resolved.candidates for host in candidate.ids}
+    """Return the running jobs, each with its end, and the reservations that are in the way."""
+    first_start, _ = times[0]
     named = resolved.request.required_hosts
-    if named:
-        hosts = {h.id for c in resolved.candidates for h in c.hosts if any(map(h.is_called, named))}
+    hosts = {
+        host.id
+        for candidate in resolved.candidates
+        for host in candidate.hosts
+        if not named or any(map(host.is_called, named))
+    }
     runs = (resource_map.runs[key] for host in hosts for key in resource_map.on_host.get(host, ()))
-    jobs = {(run.job, run.end) for run in runs if run.end > times[0][0] and not run.reservation}
-    windows = [
-        advance_reservation.name
-        for advance_reservation in resource_map.cluster.reservations.values()
-        if hosts & advance_reservation.parts.keys()
-        and any(a < d and c < b for a, b in advance_reservation.times for c, d in times)
+    jobs = {(run.job, run.end) for run in runs if run.end > first_start and not run.reservation}
+    reservations = [
+        other.name
+        for other in resource_map.cluster.reservations.values()
+        if hosts & other.parts.keys() and _overlap(other.times, times)
     ]
-    return sorted(jobs), windows
+    return sorted(jobs), reservations
+
+
+def _overlap(some: Times, others: Times) -> bool:
+    return any(start < until and since < end for start, end in some for since, until in others)

@@ -1,121 +1,129 @@
-"""What is running, as timelines and as counts against limits."""
+"""What the running jobs hold: over time on each node, and as totals against limits and budgets."""
 
 import copy
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from operator import add, neg
+from operator import add, sub
 from typing import NamedTuple
 
+from scheduling.core import charging
+from scheduling.core.charging import NO_COST, OPEN_ENDED_SECONDS, Cost
+from scheduling.core.limit_types import NO_USAGE, Usage
+from scheduling.core.size import Size
 from scheduling.planner.cluster import (
+    CPU_DIM,
+    FIRST_CUSTOM_DIM,
+    GPU_DIM,
     INFINITE_SECONDS,
+    MEM_DIM,
     UNLIMITED,
+    AdvanceReservation,
     Cluster,
     Host,
     Owner,
     Scope,
     Vector,
 )
-from scheduling.planner.timeline import Event, Timeline, booking
+from scheduling.planner.timeline import Event, Timeline, booking, release, take
 
-POOL = -1  # The host that stands for what the whole cluster shares, such as licences.
-OPEN_ENDED_SECONDS = 86400  # What is set aside of an allocation for a job with no walltime.
-Use = tuple[int, int, int]  # Jobs, cores, GPUs; or, for a project or member, 0 and their seconds.
-# A limit's scope, the part of it that is in a reservation, a member, or a project's name.
-Counted = Scope | tuple[Scope, str] | Owner | str
+POOL = -1  # The id of a made-up node that has what the whole cluster shares, such as licences.
+NO_RESERVATION = ""
+
+
+def only_cores(amounts: Vector) -> Vector:
+    """Return the cores of `amounts` alone, which are all that a suspended job gives up."""
+    return (amounts[CPU_DIM], *[0] * (len(amounts) - 1))
 
 
 class RunningJob(NamedTuple):
+    """One running task: the planner's view of an open attempt."""
+
     key: Hashable
     job: int
     owner: Owner
     queue: str
-    parts: tuple[tuple[int, Vector], ...]  # By host.
+    parts: tuple[tuple[int, Vector], ...]  # Each node's id, and what the task holds there.
     cores: int
     seconds: int  # Its walltime.
     started: int
     end: int
-    reservation: str = ""
-    preempt_mode: str = ""  # How it can be preempted: suspend, requeue or cancel.
-    stop_at: int | None = None  # When it will be, if that has been decided.
-    seconds_left: int | None = None  # Set while it is suspended for another job.
-    charged: int = 0  # Of its seconds, those that are in the ledger already.
+    reservation: str = NO_RESERVATION
+    preempt_mode: str = ""  # How it can be preempted: suspend, requeue, cancel, or not at all.
+    stop_at: int | None = None  # When it will be preempted, if that has been decided.
+    seconds_left: int | None = None  # Its remaining walltime, while it is suspended by preemption.
+    charged: int = 0  # How many of its seconds are in the ledger already.
 
     @property
-    def gpus(self) -> int:
-        return sum(amounts[2] for _, amounts in self.parts)
+    def size(self) -> Size:
+        mem_bytes = gpus = 0
+        for _, amounts in self.parts:
+            mem_bytes += amounts[MEM_DIM]
+            gpus += amounts[GPU_DIM]
+        return Size(self.cores, mem_bytes, gpus)
 
-    def effect(self, amounts: Vector) -> tuple[Vector, list[Event]]:
-        """What it holds now of one of its parts, and when it gives that back."""
-        if self.seconds_left is None and (self.stop_at is None or self.stop_at >= self.end):
-            return amounts, [(self.end, False, amounts)]
-        kept = (0, *amounts[1:])  # A suspended job gives up only its cores.
-        for_good = (self.started + INFINITE_SECONDS, False, kept)
-        if self.stop_at is None or self.seconds_left is not None:
-            return kept, [for_good]
-        if self.preempt_mode != "suspend":
-            return amounts, [(self.stop_at, False, amounts)]
-        return amounts, [(self.stop_at, False, (amounts[0], *[0] * len(kept[1:]))), for_good]
+    def holdings(self, amounts: Vector) -> tuple[Vector, list[Event]]:
+        """Return what it holds now of its `amounts` on a node, and the events that free them."""
+        is_suspended = self.seconds_left is not None
+        if not is_suspended and (self.stop_at is None or self.stop_at >= self.end):
+            return amounts, [release(self.end, amounts)]
+        cores = only_cores(amounts)
+        kept = tuple(map(sub, amounts, cores))
+        never_released = release(self.started + INFINITE_SECONDS, kept)
+        if is_suspended or self.stop_at is None:
+            return kept, [never_released]
+        if self.preempt_mode == "suspend":
+            return amounts, [release(self.stop_at, cores), never_released]
+        return amounts, [release(self.stop_at, amounts)]
 
 
-def reserved_charge(cores: int, gpus: int, seconds: int, charged: int = 0) -> Use:
-    """For a walltime of `seconds`, of which some may have been charged."""
-    seconds = OPEN_ENDED_SECONDS if seconds >= INFINITE_SECONDS else max(seconds - charged, 0)
-    return 0, cores * seconds, gpus * seconds
+def seconds_to_cover(walltime_seconds: int, charged_seconds: int = 0) -> int:
+    """Return how much more running time a budget must cover, for a job to start or run on."""
+    if walltime_seconds >= INFINITE_SECONDS:
+        return OPEN_ENDED_SECONDS
+    return max(walltime_seconds - charged_seconds, 0)
 
 
 class ResourceMap:
+    """The running jobs, with the indexes that planning needs."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.runs: dict[Hashable, RunningJob] = {}
         self.on_host: defaultdict[int, set[Hashable]] = defaultdict(set)
-        self.paused: set[Hashable] = set()
-        self.use: dict[Counted, Use] = {}
-        # The whole cluster's timelines are under "", and each reservation has its own.
-        self.spaces: dict[str, dict[int, Timeline]] = {}
-        reserved: defaultdict[int, list[Event]] = defaultdict(list)
-        hosts = {host.id: host for host in cluster.hosts}
-        for name, advance_reservation in cluster.reservations.items():
-            edges = [0, *(edge for time in advance_reservation.times for edge in time), UNLIMITED]
-            gaps = list(zip(edges[::2], edges[1::2], strict=True))
-            self.spaces[name] = {}
-            for host_id in advance_reservation.parts.keys() & hosts.keys():
-                amounts = cluster.vector(advance_reservation.parts[host_id])
-                for place in (host_id, POOL) if cluster.pools else (host_id,):
-                    reserved[place] += (
-                        e for time in advance_reservation.times for e in booking(*time, amounts)
-                    )
-                closed = (event for gap in gaps for event in booking(*gap, amounts))
-                size = cluster.size(advance_reservation.parts[host_id])
-                self.spaces[name][host_id] = Timeline.idle(hosts[host_id], size, closed)
-        self.spaces[""] = {
-            n: Timeline.idle(h, cluster.sizes[n], reserved[n]) for n, h in hosts.items()
-        }
-        self.open = set(hosts)  # Those with a free core.
-        if cluster.pools:
-            size = tuple(cluster.pools.get(name, UNLIMITED) for name in cluster.dimensions)
-            self.spaces[""][POOL] = Timeline.idle(Host(POOL, "", {}), size, reserved[POOL])
+        self.suspended: set[Hashable] = set()  # The runs that preemption has suspended.
+        self.hosts_with_free_cores = {host.id for host in cluster.hosts}
+        # What is held under each limit and, keyed with a reservation's name, the part inside that.
+        self.usage: dict[Scope | tuple[Scope, str], Usage] = {}
+        # What running jobs may yet be charged, by project and for each member who has a cap.
+        self.reserved_charges: dict[str | Owner, Cost] = {}
+        # Each node's timeline. A reservation has its own set, for the jobs that run inside it.
+        self.timelines = _idle_timelines(cluster)
 
     def draft(self) -> "ResourceMap":
-        """A copy to plan on with `book` and `count`. It shares the index of runs with this one."""
+        """Return a copy to plan on with `book` and `count`. It shares `runs` with this map."""
         other = copy.copy(self)
-        other.spaces = {name: lines.copy() for name, lines in self.spaces.items()}
-        other.open, other.use = self.open.copy(), self.use.copy()
+        other.timelines = {name: by_host.copy() for name, by_host in self.timelines.items()}
+        other.hosts_with_free_cores = self.hosts_with_free_cores.copy()
+        other.usage = self.usage.copy()
+        other.reserved_charges = self.reserved_charges.copy()
         return other
 
     def frozen(self) -> "ResourceMap":
-        """A copy that no later change to this one reaches."""
+        """Return a copy that shares nothing with this map."""
         other = self.draft()
-        other.runs, other.paused = self.runs.copy(), self.paused.copy()
+        other.runs = self.runs.copy()
+        other.suspended = self.suspended.copy()
         other.on_host = defaultdict(set, {host: keys.copy() for host, keys in self.on_host.items()})
         return other
 
     def put(self, run: RunningJob) -> None:
+        """Add a run, or replace the one that has its key."""
         self.remove(run.key)
         self.runs[run.key] = run
         for host, _ in run.parts:
             self.on_host[host].add(run.key)
         if run.seconds_left is not None:
-            self.paused.add(run.key)
+            self.suspended.add(run.key)
         self.book(run)
         self.count(run)
 
@@ -123,47 +131,93 @@ class ResourceMap:
         if run := self.runs.pop(key, None):
             for host, _ in run.parts:
                 self.on_host[host].discard(key)
-            self.paused.discard(key)
+            self.suspended.discard(key)
             self.book(run, undo=True)
             self.count(run, undo=True)
 
     def count(self, run: RunningJob, *, undo: bool = False) -> None:
-        gpus = run.gpus
-        aside = reserved_charge(run.cores, gpus, run.seconds, run.charged)
-        uses: list[tuple[Counted, Use]] = []
+        """Count a run against its limits and budgets."""
+        size = run.size
+        limits: list[Scope | tuple[Scope, str]] = []
+        payers: list[str | Owner] = []
         if not self.cluster.is_prepaid(run.owner.project, run.reservation):
-            uses.append((run.owner.project, aside))
+            payers.append(run.owner.project)
         for scope in self.cluster.scopes(run.owner, run.queue):
-            uses.append((scope, (1, run.cores, gpus)))
+            limits.append(scope)
             if run.reservation:
-                uses.append(((scope, run.reservation), (1, run.cores, gpus)))
+                limits.append((scope, run.reservation))
             if scope.rule.of_member:
-                uses.append((run.owner, aside))
-        for key, use in uses:
-            jobs, cores, cards = map(
-                add, self.use.get(key, (0, 0, 0)), map(neg, use) if undo else use
-            )
-            self.use[key] = jobs, cores, cards
+                payers.append(run.owner)
+        apply = sub if undo else add
+        for limit in limits:
+            used = self.usage.get(limit, NO_USAGE)
+            self.usage[limit] = Usage(*map(apply, used, Usage.of_job(size)))
+        cost = charging.cost(size, seconds_to_cover(run.seconds, run.charged))
+        for payer in payers:
+            reserved = self.reserved_charges.get(payer, NO_COST)
+            self.reserved_charges[payer] = reserved.minus(cost) if undo else reserved.plus(cost)
 
     def book(self, run: RunningJob, *, undo: bool = False) -> None:
-        for space, host, held, events in self._entries(run):
-            if line := self.spaces[space].get(host):
-                line = self.spaces[space][host] = (line.minus if undo else line.plus)(held, events)
-                if not space and host != POOL:
-                    (self.open.add if line.free[0] > 0 else self.open.discard)(host)
+        """Enter a run on the timelines of its nodes."""
+        for reservation, host, held, events in self._bookings(run):
+            timelines = self.timelines[reservation]
+            if host not in timelines:  # An admin has removed the node since the run began.
+                continue
+            change = timelines[host].without_events if undo else timelines[host].with_events
+            timeline = timelines[host] = change(held, events)
+            if reservation == NO_RESERVATION and host != POOL:
+                if timeline.free[CPU_DIM] > 0:
+                    self.hosts_with_free_cores.add(host)
+                else:
+                    self.hosts_with_free_cores.discard(host)
 
-    def _entries(self, run: RunningJob) -> Iterator[tuple[str, int, Vector, list[Event]]]:
-        advance_reservation = self.cluster.reservations.get(run.reservation)
+    def _bookings(self, run: RunningJob) -> Iterator[tuple[str, int, Vector, list[Event]]]:
+        """Yield the reservation and node of each timeline that a run is on, and its holdings."""
+        reservation = self.cluster.reservations.get(run.reservation)
         for host, amounts in run.parts:
-            held, events = run.effect(amounts)
-            if advance_reservation:
+            held, events = run.holdings(amounts)
+            if reservation:
                 yield run.reservation, host, held, events
-                # What it holds comes out of its reservation, and must not count twice.
-                if (time := advance_reservation.current(run.started)) and time[
-                    0
-                ] <= run.started < run.end:
-                    back = (min(time[1], run.end), True, tuple(map(neg, amounts)))
-                    events = [*events, (time[0], False, amounts), back]
-            yield "", host, held, events
-            if self.cluster.pools and any(amounts[3:]):
-                yield "", POOL, held, events
+                # The node's own timeline has the reservation too, so cancel out the overlap.
+                period = reservation.current(run.started)
+                if period and period.start <= run.started < run.end:
+                    overlap_end = min(period.end, run.end)
+                    events = [*events, release(period.start, amounts), take(overlap_end, amounts)]
+            yield NO_RESERVATION, host, held, events
+            if self.cluster.pools and any(amounts[FIRST_CUSTOM_DIM:]):
+                yield NO_RESERVATION, POOL, held, events
+
+
+def _idle_timelines(cluster: Cluster) -> dict[str, dict[int, Timeline]]:
+    """Make the timelines of a cluster that has its reservations and no jobs."""
+    hosts = {host.id: host for host in cluster.hosts}
+    timelines: dict[str, dict[int, Timeline]] = {}
+    reserved: defaultdict[int, list[Event]] = defaultdict(list)
+    for name, reservation in cluster.reservations.items():
+        timelines[name] = {}
+        for host in reservation.parts.keys() & hosts.keys():
+            amounts = cluster.vector(reservation.parts[host])
+            held = [event for period in reservation.times for event in booking(*period, amounts)]
+            reserved[host] += held
+            if cluster.pools:
+                reserved[POOL] += held
+            closed = (event for gap in _gaps(reservation) for event in booking(*gap, amounts))
+            size = cluster.size(reservation.parts[host])
+            timelines[name][host] = Timeline.idle(hosts[host], size, closed)
+    timelines[NO_RESERVATION] = {
+        host.id: Timeline.idle(host, cluster.sizes[host.id], reserved[host.id])
+        for host in cluster.hosts
+    }
+    if cluster.pools:
+        size = tuple(cluster.pools.get(name, UNLIMITED) for name in cluster.dimensions)
+        timelines[NO_RESERVATION][POOL] = Timeline.idle(Host(POOL, "", {}), size, reserved[POOL])
+    return timelines
+
+
+def _gaps(reservation: AdvanceReservation) -> Iterator[tuple[int, int]]:
+    """Yield the periods before, between and after a reservation's occurrences."""
+    previous_end = 0
+    for start, end in reservation.times:
+        yield previous_end, start
+        previous_end = end
+    yield previous_end, UNLIMITED

@@ -1,4 +1,4 @@
-"""The shape of a job: all that placement needs, and no more, so that equal shapes compare equal."""
+"""What a job asks of the cluster: only what placement needs, so equal requests compare equal."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,12 +9,14 @@ from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
 from scheduling.core.jobspec import JobSpec
 from scheduling.planner.cluster import CPUS, GPUS, MEM, UNLIMITED, ResourceRule
 
-Items = tuple[tuple[str, int], ...]
+Items = tuple[tuple[str, int], ...]  # Amounts by name, in a form that can be hashed.
 _NODE_ITSELF = ("host", "vnode")
 _BUILT_IN = ("walltime", "ncpus", "mem", "ngpus", "select", "place", "h_rt", "h_vmem", "memory")
 
 
 class ChunkRequest(NamedTuple):
+    """Copies of a chunk, which as in PBS is resources that must come from one node."""
+
     copies: int
     amounts: Items
     host: str = ""
@@ -22,11 +24,13 @@ class ChunkRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class ResourceRequest:
+    """The fields of a `JobSpec` that bear on placement, whichever dialect they came from."""
+
     queues: tuple[str, ...]  # Each is `queue` or `queue@node pattern`.
     chunks: tuple[ChunkRequest, ...]
-    each_node: Items = ()
-    first_node: Items = ()
-    slots: tuple[tuple[int, int], ...] = ()  # If given, there is one piece, with as many copies.
+    each_node: Items = ()  # What it needs on each of its nodes, beside the chunks.
+    first_node: Items = ()  # What it needs on its first node, beside that.
+    slots: tuple[tuple[int, int], ...] = ()  # Ranges for the copies of its one chunk.
     parallel_environment: str = ""
     min_nodes: int = 1
     max_nodes: int = UNLIMITED
@@ -36,19 +40,19 @@ class ResourceRequest:
     hosts: tuple[str, ...] = ()
     required_hosts: tuple[str, ...] = ()
     excluded_hosts: tuple[str, ...] = ()
-    features: tuple[frozenset[str], ...] = ()
-    same_features: bool = False
+    features: tuple[frozenset[str], ...] = ()  # Alternatives. A node must have all of one.
+    same_features: bool = False  # All its nodes must meet the same alternative.
     group: str = ""  # The attribute in which all its nodes agree.
     arch: str = ""
     attributes: tuple[tuple[str, str], ...] = ()
-    minimums: Items = ()
+    minimums: Items = ()  # Grid Engine's mem_free and the like, which use nothing up.
     requirements: str = ""
     reservation: str = ""
     harvest: bool = False
-    avoided: frozenset[int] = frozenset()  # By a task that is being moved.
+    avoided: frozenset[int] = frozenset()  # The nodes that a migrating task must not use.
 
     def total(self) -> Counter[str]:
-        """On the fewest nodes and slots."""
+        """Add up the amounts, for the fewest nodes and slots that it allows."""
         total: Counter[str] = Counter()
         parts = [(chunk.copies, chunk.amounts) for chunk in self.chunks]
         for copies, items in (*parts, (self.min_nodes, self.each_node), (1, self.first_node)):
@@ -57,42 +61,44 @@ class ResourceRequest:
 
 
 def can_group_by(name: str, resources: Mapping[str, ResourceRule]) -> bool:
+    """Tell whether `place=group=NAME` names something in which nodes can be alike."""
     return name in _NODE_ITSELF or (name in resources and not resources[name].is_consumed)
 
 
 def to_resource_request(spec: JobSpec, resources: Mapping[str, ResourceRule]) -> ResourceRequest:
-    """Refuses a resource that the site does not have."""
+    """Convert a spec. Raises `RequestError` for a resource that the site does not have."""
     attributes: dict[str, str] = {}
 
     def amounts(wanted: Mapping[str, str]) -> Counter[str]:
-        found: Counter[str] = Counter()
+        """Parse the site's own resources. Those that are only matched go into `attributes`."""
+        consumed: Counter[str] = Counter()
         for name, text in wanted.items():
             if not (rule := resources.get(name)):
                 hint = suggestion(name, (*_BUILT_IN, *resources))
-                raise RequestError(
-                    ErrorCode.RESOURCE, f"this site has no resource {name}{hint}", name
-                )
+                message = f"this site has no resource {name}{hint}"
+                raise RequestError(ErrorCode.RESOURCE, message, name)
             try:
                 if rule.is_consumed:
-                    found[name] = rule.amount(text)
+                    consumed[name] = rule.amount(text)
                 else:
                     attributes[name] = rule.attribute(text)
             except ValueError as error:
                 message = f"{name}={excerpt(text)}: {error}"
                 raise RequestError(ErrorCode.RESOURCE_VALUE, message, name) from None
-        return found
+        return consumed
 
-    def with_memory(found: Counter[str]) -> Items:
-        found[MEM] += (spec.mem_per_cpu_bytes or 0) * found[CPUS]
-        found[MEM] += (spec.mem_per_gpu_bytes or 0) * found[GPUS]
-        order = {CPUS: "0", MEM: "1", GPUS: "2"}
-        return tuple(sorted((+found).items(), key=lambda item: order.get(item[0], item[0])))
+    def with_memory(asked: Counter[str]) -> Items:
+        """Add the memory for each core and GPU, and sort the amounts as messages list them."""
+        asked[MEM] += (spec.mem_per_cpu_bytes or 0) * asked[CPUS]
+        asked[MEM] += (spec.mem_per_gpu_bytes or 0) * asked[GPUS]
+        names = (CPUS, MEM, GPUS, *sorted(asked.keys() - {CPUS, MEM, GPUS}))
+        return tuple((name, asked[name]) for name in names if asked[name] > 0)
 
     # What is asked for the whole job is shared out among the chunks; the first node has the rest.
     whole_job = amounts(spec.job_resources)
     whole_job.update({MEM: spec.mem_per_job_bytes or 0, GPUS: spec.gpus_per_job})
     sharers = 0 if spec.slots else spec.chunk_count
-    shared = Counter({name: sharers and amount // sharers for name, amount in whole_job.items()})
+    shared = Counter({name: amount // sharers for name, amount in whole_job.items() if sharers})
     rest = Counter({name: amount - shared[name] * sharers for name, amount in whole_job.items()})
     chunks = []
     for chunk in spec.chunks:
@@ -102,6 +108,7 @@ def to_resource_request(spec: JobSpec, resources: Mapping[str, ResourceRule]) ->
     each_node = amounts(spec.node_resources)
     each_node.update({MEM: spec.mem_per_node_bytes or 0, GPUS: spec.gpus_per_node})
     on_one_node = spec.place == "pack" or spec.place_group in _NODE_ITSELF
+    is_grouped = not on_one_node and can_group_by(spec.place_group, resources)
     return ResourceRequest(
         queues=tuple(spec.queues),
         chunks=tuple(chunks),
@@ -119,7 +126,7 @@ def to_resource_request(spec: JobSpec, resources: Mapping[str, ResourceRule]) ->
         excluded_hosts=tuple(spec.excluded_hosts),
         features=tuple(frozenset(map(str.lower, wanted)) for wanted in spec.features),
         same_features=spec.same_features,
-        group=spec.place_group * (not on_one_node and can_group_by(spec.place_group, resources)),
+        group=spec.place_group if is_grouped else "",
         arch=spec.arch.lower(),
         attributes=tuple(sorted(attributes.items())),
         minimums=tuple(sorted(spec.minimums.items())),

@@ -1,337 +1,416 @@
-"""Looking for room on a draft of the board: now, or at the earliest time."""
+"""Finds where and when a job fits, on a draft of the resource map: now, or at the earliest time."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from operator import add, ge, itemgetter
+from operator import ge, itemgetter
 from typing import NamedTuple
 
+from scheduling.core.size import Size
 from scheduling.planner.backlog import JobClass
-from scheduling.planner.bounds import Size, fewest_slots, least_granted, most_granted
-from scheduling.planner.cluster import UNLIMITED, Amounts, Vector
-from scheduling.planner.limits import NO_MEMBERS, Allowance, Balances, Members, allowance
-from scheduling.planner.matching import CandidateQueue, ResolvedRequest, lacking, trim_cache
+from scheduling.planner.bounds import min_slots, most_granted, smallest_size, whole_node_size
+from scheduling.planner.budgets import Budgets
+from scheduling.planner.cluster import (
+    CPU_DIM,
+    FIRST_CUSTOM_DIM,
+    GPU_DIM,
+    UNLIMITED,
+    Amounts,
+    Vector,
+)
+from scheduling.planner.limits import NO_LIMITS, Allowance, allowance
+from scheduling.planner.matching import CandidateQueue, ResolvedRequest, unmet_minimums
 from scheduling.planner.placement import (
     NodeAssignment,
     NodeAvailability,
     idle_availability,
     place,
     place_on_idle_cluster,
+    size_of,
 )
-from scheduling.planner.resource_map import POOL, ResourceMap, RunningJob
-from scheduling.planner.timeline import Step, span
+from scheduling.planner.resource_map import NO_RESERVATION, POOL, ResourceMap, RunningJob
+from scheduling.planner.timeline import Step, gap_needed
 
-LATENESS_SECONDS = 60  # By so much a job may be cut short to end with its reservation.
+MAX_SHORTENING_SECONDS = 60  # Any job may lose this much walltime to end with its reservation.
+MAX_FAILED_PLACEMENTS = 32
+_Preference = tuple[int, float, int]  # A node's scarcity, its fullness or load, and its id.
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The state of the cluster from which a pass or a forecast starts."""
+
     resource_map: ResourceMap
-    # The hosts that take jobs now, each with its `mem_free`, `swap_free` and `load`.
+    # The nodes that take jobs now, each with its `mem_free`, `swap_free` and `load`.
     available: Mapping[int, Amounts]
-    balances: Balances = field(default_factory=dict)
-    members: Members = NO_MEMBERS
+    budgets: Budgets = field(default_factory=Budgets)
 
     def frozen(self) -> "Snapshot":
-        """For work that outlasts a pass."""
-        members = Members(dict(self.members.spent), frozenset(self.members.removed))
-        return Snapshot(self.resource_map.frozen(), self.available, dict(self.balances), members)
+        """Return a copy that later passes do not change."""
+        return Snapshot(self.resource_map.frozen(), self.available, self.budgets.copy())
 
     @cached_property
     def has_limits(self) -> bool:
-        return bool(self.resource_map.cluster.limits or self.balances or self.members.removed)
+        budgets = self.budgets
+        return bool(self.resource_map.cluster.limits or budgets.balances or budgets.non_members)
 
     @cached_property
-    def _up(self) -> frozenset[int]:
-        up = frozenset(self.available)
-        trim_cache(self.resource_map.cluster)
-        return self.resource_map.cluster.memo.setdefault(up, up)  # type: ignore[no-any-return]
+    def _available_ids(self) -> frozenset[int]:
+        """The same object for equal sets, so that cache keys which hold it compare quickly."""
+        cluster, ids = self.resource_map.cluster, frozenset(self.available)
+        cluster.trim_cache()
+        shared: frozenset[int] = cluster.cache.setdefault(ids, ids)
+        return shared
 
     def usable(self, resolved: ResolvedRequest) -> tuple[CandidateQueue, ...]:
-        """The need's choices as far as their queues and nodes take jobs, if it fits in them."""
+        """Return the candidates that take jobs now, cut down to available nodes, if it fits."""
+        cache, key = self.resource_map.cluster.cache, (resolved, self._available_ids)
+        usable: tuple[CandidateQueue, ...] | None = cache.get(key)
+        if usable is None or resolved.request.minimums:  # Free memory changes all the time.
+            usable = cache[key] = tuple(self._find_usable(resolved))
+        return usable
+
+    def _find_usable(self, resolved: ResolvedRequest) -> Iterator[CandidateQueue]:
         cluster, request = self.resource_map.cluster, resolved.request
-        if request.minimums or (found := cluster.memo.get((resolved, self._up))) is None:
-            found = []
-            for candidate in resolved.candidates:
-                if request.minimums or not candidate.ids <= self._up:
-                    up = (host for host in candidate.hosts if host.id in self._up)
-                    hosts = tuple(h for h in up if not lacking(h, self.available[h.id], request))
-                    candidate = candidate._replace(
-                        hosts=hosts, ids=frozenset(host.id for host in hosts)
-                    )
-                if cluster.queues[candidate.queue].started and place_on_idle_cluster(
-                    cluster, resolved, [candidate]
-                ):
-                    found.append(candidate)
-            found = cluster.memo[resolved, self._up] = tuple(found)
-        return found
+        for candidate in resolved.candidates:
+            if request.minimums or not candidate.ids <= self._available_ids:
+                candidate = candidate.with_hosts(
+                    host
+                    for host in candidate.hosts
+                    if host.id in self._available_ids
+                    and not unmet_minimums(host, self.available[host.id], request)
+                )
+            is_started = cluster.queues[candidate.queue].started
+            if is_started and place_on_idle_cluster(cluster, resolved, [candidate]):
+                yield candidate
 
 
 class Start(NamedTuple):
+    """A place and a time for one task."""
+
     job: int
     job_class: JobClass
     candidate: CandidateQueue
     assignments: list[NodeAssignment]
     at: int
-    seconds: int  # Its walltime, which a reservation may have cut.
+    seconds: int  # Its walltime, which a reservation may have shortened.
 
-    def run(self, key: object = None) -> RunningJob:
+    def to_running_job(self, key: object = None) -> RunningJob:
         return RunningJob(
-            key,
-            self.job,
-            self.job_class.owner,
-            self.candidate.queue,
-            tuple((assignment.host.id, assignment.amounts) for assignment in self.assignments),
-            sum(assignment.cores for assignment in self.assignments),
-            self.seconds,
-            self.at,
-            self.at + self.seconds,
-            self.job_class.resolved.request.reservation,
+            key=key,
+            job=self.job,
+            owner=self.job_class.owner,
+            queue=self.candidate.queue,
+            parts=tuple((each.host.id, each.amounts) for each in self.assignments),
+            cores=sum(each.cores for each in self.assignments),
+            seconds=self.seconds,
+            started=self.at,
+            end=self.at + self.seconds,
+            reservation=self.job_class.resolved.request.reservation,
         )
 
 
 class Search:
+    """A draft of the resource map, on which starts and backfill reservations are entered."""
+
     def __init__(
         self, snapshot: Snapshot, now: int, resource_map: ResourceMap | None = None
     ) -> None:
-        self.snapshot, self.now = snapshot, now
+        self.snapshot = snapshot
+        self.now = now
         self.resource_map = (resource_map or snapshot.resource_map).draft()
-        self.cluster, self.lines = self.resource_map.cluster, self.resource_map.spaces[""]
-        self._orders: dict[bool, list[tuple[int, float, int]]] = {}
-        self._roomiest: tuple[int, list[Vector]] | None = None
+        self.cluster = self.resource_map.cluster
+        self.timelines = self.resource_map.timelines[NO_RESERVATION]
+        # The nodes that have a free core, in order: for queues that spread, and those that pack.
+        self._node_orders: dict[bool, list[_Preference]] = {}
+        self._free_summary: tuple[int, list[Vector]] | None = None
 
-    def allowance(self, job_class: JobClass, candidate: CandidateQueue) -> Allowance:
-        return self.within_limits(job_class, candidate)[1]
+    # Limits
 
     def within_limits(
         self, job_class: JobClass, candidate: CandidateQueue
     ) -> tuple[CandidateQueue, Allowance]:
-        """The choice, less the nodes that would give an exclusive job more than it may have.
+        """Check a job's limits, and drop the nodes that would give it more than they allow.
 
-        Otherwise such a job would keep them idle for a start that it could never make.
+        Otherwise an exclusive job would keep large nodes idle for a start that it could not make.
         """
         if not self.snapshot.has_limits:
-            return candidate, _ANYTHING
-        cluster, resolved = self.cluster, job_class.resolved
-        left = self._allowance(
-            job_class, candidate.queue, least_granted(cluster, resolved, candidate)
-        )
-        if left.reason or not (resolved.request.exclusive or resolved.each[2]):
-            return candidate, left
-        most = most_granted(cluster, resolved)
-        if most.cores <= left.cores and most.gpus <= left.gpus:
-            return candidate, left
-        hosts = candidate.hosts
-        if resolved.request.exclusive:
-            availabilities = idle_availability(cluster, resolved, candidate)
-            fitting = (r for r in availabilities if min(r.size[0], r.host.cores) <= left.cores)
-            hosts = tuple(
-                availability.host for availability in fitting if availability.size[2] <= left.gpus
-            )
-        ids, allowed = frozenset(host.id for host in hosts), (left.cores, left.gpus)
-        smaller = candidate._replace(hosts=hosts, ids=ids, allowed=allowed)
-        if not place_on_idle_cluster(cluster, resolved, [smaller]) and (
-            idle := place_on_idle_cluster(cluster, resolved, [candidate])
+            return candidate, NO_LIMITS
+        cluster, resolved, queue = self.cluster, job_class.resolved, candidate.queue
+        allowed = self._allowance(job_class, queue, smallest_size(cluster, resolved, candidate))
+        depends_on_nodes = resolved.request.exclusive or resolved.per_node[GPU_DIM]
+        if (
+            allowed.reason
+            or not depends_on_nodes
+            or allowed.permits(most_granted(cluster, resolved))
         ):
-            cores, _, gpus = Size.of(idle[1])
-            return smaller, self._allowance(job_class, candidate.queue, (cores, gpus))
-        return smaller, left
-
-    def _allowance(self, job_class: JobClass, queue: str, size: tuple[int, int]) -> Allowance:
-        advance_reservation = self.cluster.reservations.get(job_class.resolved.request.reservation)
-        if advance_reservation and (
-            time := advance_reservation.current(self.now)
-        ):  # It cannot outlast its reservation.
-            job_class = job_class._replace(
-                seconds=min(job_class.seconds, time[1] - max(time[0], self.now))
+            return candidate, allowed
+        narrowed = candidate._replace(is_allowed_size=allowed.permits)
+        if resolved.request.exclusive:
+            nodes = idle_availability(cluster, resolved, candidate)
+            narrowed = narrowed.with_hosts(
+                n.host for n in nodes if allowed.permits(whole_node_size(n))
             )
-        balances, members = self.snapshot.balances, self.snapshot.members
-        return allowance(self.resource_map, balances, members, job_class, queue, size, self.now)
+        if not place_on_idle_cluster(cluster, resolved, [narrowed]):
+            if placed := place_on_idle_cluster(cluster, resolved, [candidate]):
+                _, assignments = placed  # This size gives the reason why it may not start.
+                return narrowed, self._allowance(job_class, queue, size_of(assignments))
+        return narrowed, allowed
 
-    # Now
+    def allowance(self, job_class: JobClass, candidate: CandidateQueue) -> Allowance:
+        _, allowed = self.within_limits(job_class, candidate)
+        return allowed
+
+    def allowed_candidates(
+        self, job_class: JobClass, candidates: Iterable[CandidateQueue]
+    ) -> list[CandidateQueue]:
+        """Return the candidates in which a job's limits let it start."""
+        checked = (self.within_limits(job_class, candidate) for candidate in candidates)
+        return [candidate for candidate, allowed in checked if not allowed.reason]
+
+    def _allowance(self, job_class: JobClass, queue: str, size: Size) -> Allowance:
+        reservation = self.cluster.reservations.get(job_class.resolved.request.reservation)
+        if reservation and (period := reservation.current(self.now)):  # It cannot outlast that.
+            seconds_left = period.end - max(period.start, self.now)
+            job_class = job_class._replace(seconds=min(job_class.seconds, seconds_left))
+        return allowance(self.resource_map, self.snapshot.budgets, job_class, queue, size, self.now)
+
+    def _is_allowed(self, start: Start) -> bool:
+        """Check the limits again for a job that may have got more than it asked for."""
+        resolved = start.job_class.resolved
+        request = resolved.request
+        # A range of slots has been fitted to its limits already: see `_max_slots`.
+        may_get_more_memory = (request.all_memory or request.each_node) and not request.slots
+        if not (request.exclusive or resolved.size.gpus or may_get_more_memory):
+            return True
+        size = size_of(start.assignments)
+        if self._allowance(start.job_class, start.candidate.queue, size).reason:
+            return False
+        return self._is_as_quoted(resolved, start.assignments)
+
+    def _is_as_quoted(self, resolved: ResolvedRequest, assignments: list[NodeAssignment]) -> bool:
+        """Keep a job to the most that the preview quoted.
+
+        Where suspended jobs keep memory, an exclusive job could otherwise spread over more nodes.
+        """
+        if len(assignments) == 1 or not resolved.request.exclusive:
+            return True
+        size, most = size_of(assignments), most_granted(self.cluster, resolved)
+        return size.cores <= most.cores and size.gpus <= most.gpus
+
+    # Starting now
 
     def might_fit(self, resolved: ResolvedRequest) -> bool:
-        """A quick test against what is free this moment. It is wrong only by saying yes."""
-        if self._roomiest is None:
-            frees = [self.lines[host].free for host in self.resource_map.open]
-            best: list[Vector] = []
-            for free in sorted(set(frees), reverse=True):
-                if not any(all(map(ge, other, free)) for other in best):
-                    best.append(free)
-            self._roomiest = sum(map(itemgetter(0), frees)), best
-        cores, best = self._roomiest
-        return resolved.cpus <= cores and any(all(map(ge, free, resolved.least)) for free in best)
+        """Quickly rule out a request that is larger than what is free. True is only a maybe."""
+        if self._free_summary is None:
+            self._free_summary = self._summarise_free()
+        free_cores, largest = self._free_summary
+        if resolved.cpus > free_cores:
+            return False
+        return any(all(map(ge, free, resolved.min_on_node)) for free in largest)
 
-    def at_once(
-        self, job: int, job_class: JobClass, candidate: CandidateQueue, most_cores: int = UNLIMITED
+    def _summarise_free(self) -> tuple[int, list[Vector]]:
+        """Return the free cores, and each node's free amounts that no other node's exceed."""
+        frees = [self.timelines[host].free for host in self.resource_map.hosts_with_free_cores]
+        largest: list[Vector] = []
+        for free in sorted(set(frees), reverse=True):
+            if not any(all(map(ge, other, free)) for other in largest):
+                largest.append(free)
+        return sum(map(itemgetter(CPU_DIM), frees)), largest
+
+    def fit_now(
+        self,
+        job: int,
+        job_class: JobClass,
+        candidate: CandidateQueue,
+        allowed: Allowance = NO_LIMITS,
     ) -> Start | None:
+        """Find a place where the job can start now and end before any booking needs it."""
         resolved, seconds, now = job_class.resolved, job_class.seconds, self.now
-        length = span(seconds)
-        if advance_reservation := self.cluster.reservations.get(resolved.request.reservation):
-            if not (time := advance_reservation.current(now)) or time[0] > now:
+        length = gap_needed(seconds)
+        reservation = self.cluster.reservations.get(resolved.request.reservation)
+        if reservation:
+            period = reservation.current(now)
+            if not period or period.start > now:
                 return None
-            if job_class.may_be_shortened or seconds <= time[1] - now + LATENESS_SECONDS:
-                length = seconds = min(seconds, time[1] - now)
-        pool = self.lines[POOL].from_now(now, now + length) if resolved.is_pooled else None
-        if pool and advance_reservation:
-            pool = self.lines[POOL].free
-        availabilities = self._rooms(resolved, candidate, now + length)
-        assignments = place(
-            resolved, candidate.rule, availabilities, _most_slots(resolved, most_cores, pool)
-        )
-        if not assignments or (pool and not _within(assignments, pool)):
+            if job_class.may_be_shortened or seconds <= period.end - now + MAX_SHORTENING_SECONDS:
+                length = seconds = min(seconds, period.end - now)
+        pool = None
+        if resolved.is_pooled:
+            shared = self.timelines[POOL]
+            pool = shared.free if reservation else shared.free_from_now(now, now + length)
+        nodes = self._free_nodes(resolved, candidate, now + length)
+        assignments = place(resolved, candidate.rule, nodes, _max_slots(resolved, allowed, pool))
+        if not assignments or (pool and not _fits_in_pool(assignments, pool)):
             return None
         start = Start(job, job_class, candidate, assignments, now, seconds)
         return start if self._is_allowed(start) else None
 
-    def _is_allowed(self, start: Start) -> bool:
-        """A job gets more than it asked for by taking whole nodes, or GPUs on more nodes."""
-        resolved = start.job_class.resolved
-        if not (resolved.request.exclusive or resolved.gpus):
-            return True
-        cores, _, gpus = Size.of(start.assignments)
-        reason = self._allowance(start.job_class, start.candidate.queue, (cores, gpus)).reason
-        return not reason and self._is_as_quoted(resolved, start.assignments)
-
-    def _is_as_quoted(self, resolved: ResolvedRequest, assignments: list[NodeAssignment]) -> bool:
-        """Where suspended jobs keep memory, an exclusive job could spread over more nodes."""
-        if len(assignments) == 1 or not resolved.request.exclusive:
-            return True
-        size, most = Size.of(assignments), most_granted(self.cluster, resolved)
-        return size.cores <= most.cores and size.gpus <= most.gpus
-
-    def _preference(self, host: int, spread: bool) -> tuple[int, float, int]:
-        line, rank = self.lines[host], self.cluster.scarcity.get(host, 0)
+    def _preference(self, host: int, spread: bool) -> _Preference:
+        timeline, scarcity = self.timelines[host], self.cluster.scarcity.get(host, 0)
+        free_cores = timeline.free[CPU_DIM]
         if not spread:
-            return rank, line.free[0], host
-        load = self.snapshot.available.get(host, {}).get("load", 0) / line.host.cores
-        return rank, max(1 - line.free[0] / line.size[0], 0) + load / 100, host
+            return scarcity, free_cores, host
+        fullness = max(1 - free_cores / timeline.size[CPU_DIM], 0)
+        load = self.snapshot.available.get(host, {}).get("load", 0) / timeline.host.cores
+        return scarcity, fullness + load / 100, host
 
-    def _rooms(
+    def _nodes_in_order(self, spread: bool, min_cores: int) -> Iterable[_Preference]:
+        if spread not in self._node_orders:
+            hosts = self.resource_map.hosts_with_free_cores
+            self._node_orders[spread] = sorted(self._preference(host, spread) for host in hosts)
+        order = self._node_orders[spread]
+        if spread:
+            return order
+        # Nodes of one scarcity are sorted by their free cores, so those with too few are skipped.
+        return chain.from_iterable(
+            order[bisect_left(order, (rank, min_cores)) : bisect_left(order, (rank + 1,))]
+            for rank in self.cluster.scarcity_ranks
+        )
+
+    def _free_nodes(
         self, resolved: ResolvedRequest, candidate: CandidateQueue, end: int
     ) -> Iterator[NodeAvailability]:
-        spread, least, ids = (
-            self.cluster.queues[candidate.queue].spread,
-            resolved.least,
-            candidate.ids,
-        )
-        if (order := self._orders.get(spread)) is None:
-            order = self._orders[spread] = sorted(
-                self._preference(h, spread) for h in self.resource_map.open
-            )
-        lines, space = self.lines, self.resource_map.spaces[resolved.request.reservation]
-        if not spread:  # Pass over the hosts that have too few free cores.
-            starts = (bisect_left(order, (rank, least[0])) for rank in self.cluster.scarcity_ranks)
-            ends = (bisect_left(order, (rank + 1,)) for rank in self.cluster.scarcity_ranks)
-            parts = [order[start:end] for start, end in zip(starts, ends, strict=True)]
-        for _, _, host in order if spread else chain.from_iterable(parts):
-            if host in ids and all(map(ge, (line := lines[host]).free, least)):
-                own = space[host]
-                free = own.from_now(self.now, end)
-                if own is not line:
-                    free = tuple(map(min, free, line.free))
-                if free[0] >= least[0]:
-                    yield NodeAvailability(own.host, own.size, free)
+        """Yield the nodes that could take some of the request from now until `end`, best first."""
+        minimum, ids, timelines = resolved.min_on_node, candidate.ids, self.timelines
+        own_timelines = self.resource_map.timelines[resolved.request.reservation]
+        spread = self.cluster.queues[candidate.queue].spread
+        for _, _, host in self._nodes_in_order(spread, minimum[CPU_DIM]):
+            if host in ids and all(map(ge, timelines[host].free, minimum)):
+                timeline = own_timelines[host]
+                free = timeline.free_from_now(self.now, end)
+                if own_timelines is not timelines:  # Another job may be overrunning into it.
+                    free = tuple(map(min, free, timelines[host].free))
+                if free[CPU_DIM] >= minimum[CPU_DIM]:
+                    yield NodeAvailability(timeline.host, timeline.size, free)
 
     def book(self, run: RunningJob, *, undo: bool = False) -> None:
-        """Change what runs, and keep the hosts in their order of preference."""
-        hosts = [host for host, _ in run.parts if host in self.lines]
-        for spread, order in self._orders.items():
-            for host in self.resource_map.open.intersection(hosts):
+        """Enter a run on the draft, and keep the nodes in their order of preference."""
+        hosts = [host for host, _ in run.parts if host in self.timelines]
+        with_free_cores = self.resource_map.hosts_with_free_cores
+        for spread, order in self._node_orders.items():
+            for host in with_free_cores.intersection(hosts):
                 del order[bisect_left(order, self._preference(host, spread))]
         self.resource_map.book(run, undo=undo)
-        for spread, order in self._orders.items():
-            for host in self.resource_map.open.intersection(hosts):
+        for spread, order in self._node_orders.items():
+            for host in with_free_cores.intersection(hosts):
                 insort(order, self._preference(host, spread))
         if undo:
-            self._roomiest = None
+            self._free_summary = None
 
-    def start(self, start: Start) -> None:
-        self.book(run := start.run())
+    def add_start(self, start: Start) -> None:
+        """Enter a job that starts now on the draft."""
+        run = start.to_running_job()
+        self.book(run)
         self.resource_map.count(run)
 
-    # Later
+    # Starting later
 
-    def earliest(
+    def fit_earliest(
         self, job: int, job_class: JobClass, candidate: CandidateQueue, not_before: int = 0
     ) -> Start | None:
-        """The first time after now at which the job fits, with the fewest slots that it allows."""
+        """Find the first time after now at which the job fits, with its fewest slots.
+
+        This sweeps over the times at which any node's usable cores change, and tries to place the
+        job wherever they add up to enough.
+        """
         resolved, seconds = job_class.resolved, job_class.seconds
-        length, space = span(seconds), self.resource_map.spaces[resolved.request.reservation]
-        if advance_reservation := self.cluster.reservations.get(resolved.request.reservation):
-            length = seconds = min(seconds, advance_reservation.longest_seconds)
+        length = gap_needed(seconds)
+        if reservation := self.cluster.reservations.get(resolved.request.reservation):
+            length = seconds = min(seconds, reservation.longest_seconds)
+        usable: dict[int, int] = {}  # Each node's usable cores at the time `at`.
+        at = max(self.now + 1, not_before)
+        total = failures = 0
+        wanted = resolved.cpus
+        for position, (time, host, cores) in enumerate(self._steps(resolved, candidate, length)):
+            if time > at:
+                # After many failed placements, try only every Nth time and the last, to bound the
+                # cost. The result may then be later than the true earliest start.
+                if total >= wanted and (
+                    failures < MAX_FAILED_PLACEMENTS
+                    or position % failures == 0
+                    or time == UNLIMITED
+                ):
+                    pool = self._pool_during(resolved, at, at + length)
+                    if not pool or all(map(ge, pool, resolved.total)):
+                        assignments = self._place_at(resolved, candidate, usable, at, at + length)
+                        if assignments and (not pool or _fits_in_pool(assignments, pool)):
+                            return Start(job, job_class, candidate, assignments, at, seconds)
+                        failures += 1
+                at = time
+            total += cores - usable.get(host, 0)
+            usable[host] = cores
+        return None
+
+    def _steps(
+        self, resolved: ResolvedRequest, candidate: CandidateQueue, length: int
+    ) -> list[Step]:
+        """Merge the steps of the candidate's nodes. A last one stands for the end of time."""
+        timelines = self.resource_map.timelines[resolved.request.reservation]
         whole = resolved.on_one_node or candidate.rule == "single"
         steps: list[Step] = []
         for host in candidate.hosts:
-            steps += space[host.id].steps(resolved, whole, length)
-        pool = self.lines[POOL] if resolved.is_pooled and not advance_reservation else None
-        steps += [(time, POOL, 0) for time in pool.times] if pool else ()
+            steps += timelines[host.id].usable_cores(resolved, whole, length)
+        if _draws_on_pool(resolved):
+            steps += [(time, POOL, 0) for time in self.timelines[POOL].times]
         steps.sort(key=itemgetter(0))
         steps.append((UNLIMITED, POOL, 0))
-        usable: dict[int, int] = {}
-        at, total, failures, wanted = max(self.now + 1, not_before), 0, 0, resolved.cpus
-        least, scarcity = fewest_slots(resolved, candidate), self.cluster.scarcity
-        for position, (time, host_id, cores) in enumerate(steps):
-            if time > at:
-                # After many false hopes, try only some of the times; the last is always tried.
-                if total >= wanted and (
-                    failures < 32 or position % failures == 0 or time == UNLIMITED
-                ):
-                    left = pool and pool.window(at, at + length)
-                    if not left or all(map(ge, left, resolved.total)):
-                        hosts = sorted(usable)
-                        if scarcity:
-                            hosts.sort(key=lambda host: scarcity.get(host, 0))
-                        lines = (space[n] for n in hosts if usable[n])
-                        availabilities = (
-                            NodeAvailability(n.host, n.size, n.window(at, at + length))
-                            for n in lines
-                        )
-                        assignments = place(resolved, candidate.rule, availabilities, least)
-                        if assignments and (not left or _within(assignments, left)):
-                            if self._is_as_quoted(resolved, assignments) and _is_within_limits(
-                                candidate, assignments
-                            ):
-                                return Start(job, job_class, candidate, assignments, at, seconds)
-                        failures += 1
-                at = time
-            total += cores - usable.get(host_id, 0)
-            usable[host_id] = cores
-        return None
+        return steps
 
-    def protect(self, start: Start) -> None:
-        reservation = start.job_class.resolved.request.reservation
-        space, end = self.resource_map.spaces[reservation], start.at + start.seconds
+    def _pool_during(self, resolved: ResolvedRequest, start: int, end: int) -> Vector | None:
+        return self.timelines[POOL].free_during(start, end) if _draws_on_pool(resolved) else None
+
+    def _place_at(
+        self,
+        resolved: ResolvedRequest,
+        candidate: CandidateQueue,
+        usable: dict[int, int],
+        start: int,
+        end: int,
+    ) -> list[NodeAssignment] | None:
+        hosts = sorted(usable)
+        if scarcity := self.cluster.scarcity:
+            hosts.sort(key=lambda host: scarcity.get(host, 0))
+        by_host = self.resource_map.timelines[resolved.request.reservation]
+        timelines = (by_host[host] for host in hosts if usable[host])
+        nodes = (NodeAvailability(t.host, t.size, t.free_during(start, end)) for t in timelines)
+        assignments = place(resolved, candidate.rule, nodes, min_slots(resolved, candidate))
+        if not assignments or not self._is_as_quoted(resolved, assignments):
+            return None
+        if candidate.is_allowed_size and not candidate.is_allowed_size(size_of(assignments)):
+            return None
+        return assignments
+
+    def add_backfill_reservation(self, start: Start) -> None:
+        """Book a future start on the draft, so that no job which is placed later delays it."""
+        resolved = start.job_class.resolved
+        timelines = self.resource_map.timelines[resolved.request.reservation]
+        end = start.at + start.seconds
         for host, _, amounts in start.assignments:
-            for place_id in (
-                (host.id, POOL)
-                if start.job_class.resolved.is_pooled and not reservation
-                else (host.id,)
-            ):
-                space[place_id] = space[place_id].booked(start.at, end, amounts)
+            timelines[host.id] = timelines[host.id].with_booking(start.at, end, amounts)
+            if _draws_on_pool(resolved):
+                timelines[POOL] = timelines[POOL].with_booking(start.at, end, amounts)
 
 
-_ANYTHING = Allowance()
+def _draws_on_pool(resolved: ResolvedRequest) -> bool:
+    """Tell whether a future start must book the pools. A reservation has booked its own share."""
+    return resolved.is_pooled and not resolved.request.reservation
 
 
-def _most_slots(resolved: ResolvedRequest, cores: int, pool: Vector | None) -> int:
+def _max_slots(resolved: ResolvedRequest, allowed: Allowance, pool: Vector | None) -> int:
+    """Return the most slots of a range that the job's limits and the pools leave it."""
     if not resolved.request.slots:
         return UNLIMITED
-    limits = (cores, *pool[1:]) if pool else (cores,)
-    return min(has // want for has, want in zip(limits, resolved.chunks[0], strict=False) if want)
+    slot = resolved.chunks[0]
+    by_limits = allowed.max_slots(Size(*slot[:FIRST_CUSTOM_DIM]))
+    by_pools = (
+        [has // needs for has, needs in zip(pool, slot, strict=True) if needs] if pool else []
+    )
+    return min([by_limits, *by_pools])
 
 
-def _is_within_limits(candidate: CandidateQueue, assignments: list[NodeAssignment]) -> bool:
-    if not candidate.allowed:
-        return True
-    size = Size.of(assignments)
-    return size.cores <= candidate.allowed[0] and size.gpus <= candidate.allowed[1]
-
-
-def _within(assignments: list[NodeAssignment], pool: Vector) -> bool:
-    total = assignments[0].amounts
-    for assignment in assignments[1:]:
-        total = tuple(map(add, total, assignment.amounts))
-    return all(has >= want for has, want in zip(pool, total, strict=True) if want)
+def _fits_in_pool(assignments: list[NodeAssignment], pool: Vector) -> bool:
+    totals = map(sum, zip(*(assignment.amounts for assignment in assignments), strict=True))
+    return all(has >= needs for has, needs in zip(pool, totals, strict=True) if needs)

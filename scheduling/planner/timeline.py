@@ -1,154 +1,203 @@
-"""One host's free resources over time. Running jobs, reservations and protected starts are all
-bookings on it, and backfilling is finding a gap.
+"""One node's free resources over time.
+
+Running jobs, advance reservations and backfill reservations are all bookings on a timeline, and
+backfilling is finding a gap between them.
 
     free cores   8 |              +-------+           +------
                  4 |      +-------+       |           |
                  2 |------+               +-----------+
-                   now    a job ends      a protected start
+                   now    a job ends      a backfill reservation
 
-A timeline never changes, so what has been worked out from one is kept with it: a pass does new work
-only for the hosts where something has happened.
+A timeline is immutable, so it can cache what is computed from it. A pass then does new work only
+for the nodes where something has changed.
 """
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
 from operator import add, itemgetter, neg, sub
-from typing import Any
+from typing import Any, TypeVar
 
-from scheduling.planner.cluster import UNLIMITED, Host, Vector
+from scheduling.planner.cluster import CPU_DIM, MEM_DIM, UNLIMITED, Host, Vector
 from scheduling.planner.matching import ResolvedRequest
 
-# When, whether it takes, and the change to what is free. At one time, giving back sorts first.
+# A time, whether resources are taken then, and the change to what is free. Of events at the same
+# time, releases sort first. Events and steps are plain tuples, since a pass makes very many.
 Event = tuple[int, bool, Vector]
-Step = tuple[int, int, int]  # From when, on which host, how many cores.
-_REMEMBERED = 48
+# From a time on, a node could give a request so many cores: (time, node, cores).
+Step = tuple[int, int, int]
+_MAX_CACHE_ENTRIES = 48
+_Cached = TypeVar("_Cached")
+
+
+def take(time: int, amounts: Vector) -> Event:
+    return time, True, tuple(map(neg, amounts))
+
+
+def release(time: int, amounts: Vector) -> Event:
+    return time, False, amounts
 
 
 def booking(start: int, end: int, amounts: Vector) -> list[Event]:
-    return [(start, True, tuple(map(neg, amounts))), (end, False, amounts)]
+    return [take(start, amounts), release(end, amounts)]
 
 
-def span(seconds: int) -> int:
-    """How long a job needs its resources free: it must end strictly before the next booking."""
-    return seconds + 1
+def gap_needed(walltime_seconds: int) -> int:
+    """Return how long a job needs its resources free. It must end strictly before a booking."""
+    return walltime_seconds + 1
+
+
+def _count_takes(events: Iterable[Event]) -> int:
+    return sum(map(itemgetter(1), events))
 
 
 class Timeline:
-    __slots__ = ("_columns", "_memo", "_times", "events", "free", "host", "size", "takes")
+    """What is free on a node now, and the events that will change that."""
+
+    __slots__ = ("_cache", "_columns", "_times", "events", "free", "host", "size", "takes")
 
     def __init__(self, host: Host, size: Vector, free: Vector, events: list[Event], takes: int):
-        self.host, self.size, self.events, self.takes = host, size, events, takes
-        self.free = free  # At this moment, whatever is booked and whoever is overdue.
+        self.host = host
+        self.size = size
+        self.free = free  # At this moment. A job that has overrun its walltime still counts.
+        self.events = events
+        self.takes = takes  # How many events take resources. With none, `free` only ever grows.
         self._times: list[int] | None = None
         self._columns: dict[int, list[int]] = {}
-        self._memo: dict[Any, Any] = {}
+        self._cache: dict[Any, Any] = {}
 
     @classmethod
     def idle(cls, host: Host, size: Vector, events: Iterable[Event] = ()) -> "Timeline":
         ordered = sorted(events)
-        return cls(host, size, size, ordered, sum(event[1] for event in ordered))
+        return cls(host, size, size, ordered, _count_takes(ordered))
 
-    def plus(self, held: Vector | None, events: Sequence[Event]) -> "Timeline":
-        merged, takes = self.events.copy(), self.takes
+    def with_events(self, held: Vector | None, events: Sequence[Event]) -> "Timeline":
+        """Return a timeline that has these events too, and on which `held` is in use now."""
+        merged = self.events.copy()
         for event in events:
             insort(merged, event)
-            takes += event[1]
         free = tuple(map(sub, self.free, held)) if held else self.free
-        return Timeline(self.host, self.size, free, merged, takes)
+        return Timeline(self.host, self.size, free, merged, self.takes + _count_takes(events))
 
-    def minus(self, held: Vector | None, events: Sequence[Event]) -> "Timeline":
-        rest, takes = self.events.copy(), self.takes
+    def without_events(self, held: Vector | None, events: Sequence[Event]) -> "Timeline":
+        """Undo `with_events`."""
+        rest = self.events.copy()
         for event in events:
             del rest[bisect_left(rest, event)]
-            takes -= event[1]
         free = tuple(map(add, self.free, held)) if held else self.free
-        return Timeline(self.host, self.size, free, rest, takes)
+        return Timeline(self.host, self.size, free, rest, self.takes - _count_takes(events))
 
-    def booked(self, start: int, end: int, amounts: Vector) -> "Timeline":
-        if not (found := self._memo.get(key := (start, end, amounts))):
-            found = self._remember(key, self.plus(None, booking(start, end, amounts)))
-        return found  # type: ignore[no-any-return]
+    def with_booking(self, start: int, end: int, amounts: Vector) -> "Timeline":
+        """Add a future booking. Each pass repeats most of the last one's, so they are cached."""
+        key = (start, end, amounts)
+        cached: Timeline | None = self._cache.get(key)
+        return cached or self._store(key, self.with_events(None, booking(start, end, amounts)))
 
-    def _remember(self, key: object, value: Any) -> Any:
-        if len(self._memo) > _REMEMBERED:
-            self._memo.clear()
-        self._memo[key] = value
+    def _store(self, key: object, value: _Cached) -> _Cached:
+        if len(self._cache) > _MAX_CACHE_ENTRIES:
+            self._cache.clear()
+        self._cache[key] = value
         return value
 
     @property
     def times(self) -> list[int]:
+        """The time of each event, after a first entry that stands for the present."""
         if self._times is None:
             self._times = [-UNLIMITED, *map(itemgetter(0), self.events)]
         return self._times
 
     def _column(self, dimension: int) -> list[int]:
-        """What is free of one resource from each of `times` on."""
-        if not (column := self._columns.get(dimension)):
-            changes = [event[2][dimension] for event in self.events]
+        """Return what is free of one resource from each of `times` on."""
+        column = self._columns.get(dimension)
+        if not column:
+            changes = [change[dimension] for _, _, change in self.events]
             column = self._columns[dimension] = [*accumulate(changes, initial=self.free[dimension])]
         return column
 
-    def window(self, start: int, end: int) -> Vector:
-        """What is free all the time from `start` to `end`."""
+    def free_during(self, start: int, end: int) -> Vector:
+        """Return what is free for the whole of a period."""
         first = bisect_right(self.times, start) - 1
         last = max(bisect_left(self.times, end), first + 1) if self.takes else first + 1
         return tuple([min(self._column(n)[first:last]) for n in range(len(self.free))])
 
-    def from_now(self, now: int, end: int) -> Vector:
-        return tuple(map(min, self.free, self.window(now, end))) if self.takes else self.free
+    def free_from_now(self, now: int, end: int) -> Vector:
+        """Return what a job could take at this moment and keep until `end`."""
+        return tuple(map(min, self.free, self.free_during(now, end))) if self.takes else self.free
 
-    def steps(self, resolved: ResolvedRequest, whole: bool, length: int) -> list[Step]:
-        """For each start time, how many of the need's cores could be here for `length` seconds.
+    def usable_cores(self, resolved: ResolvedRequest, whole: bool, length: int) -> list[Step]:
+        """For each start time, count the request's cores that could be here for `length` seconds.
 
-        If `whole`, all or none. The count may be too high, but is never too low.
+        If `whole`, the node must take all of the request or none. The counts are upper bounds:
+        placement has the last word.
         """
-        if (found := self._memo.get(key := (resolved, whole, length if self.takes else 0))) is None:
-            found = self._remember(key, self._steps(resolved, whole, length))
-        return found  # type: ignore[no-any-return]
+        key = (resolved, whole, length if self.takes else 0)
+        steps: list[Step] | None = self._cache.get(key)
+        if steps is None:
+            steps = self._store(key, self._find_steps(resolved, whole, length))
+        return steps
 
-    def _steps(self, resolved: ResolvedRequest, whole: bool, length: int) -> list[Step]:
-        levels, position = [], 0
-        for cores, run in groupby(self._usable(resolved, whole)):
+    def _find_steps(self, resolved: ResolvedRequest, whole: bool, length: int) -> list[Step]:
+        levels = []
+        position = 0
+        for cores, equal in groupby(self._usable_at_each_time(resolved, whole)):
             levels.append((self.times[position], cores))
-            position += len(list(run))
-        if self.takes and len(levels) > 1:  # A fall is felt as soon as the job would reach it.
-            starts = [time for time, _ in levels]
-            counts = [cores for _, cores in levels]
-            levels = []
-            for time in sorted({*starts, *(start - length + 1 for start in starts[1:])}):
-                first = bisect_right(starts, time) - 1
-                cores = min(counts[first : max(bisect_left(starts, time + length), first + 1)])
-                if not levels or levels[-1][1] != cores:
-                    levels.append((time, cores))
-        skipped = levels[0][1] == 0
-        return [(time, self.host.id, cores) for time, cores in levels[skipped:]]
+            position += len(list(equal))
+        if self.takes and len(levels) > 1:
+            levels = _lowest_over(levels, length)
+        _, first_count = levels[0]
+        if not first_count:
+            del levels[0]
+        return [(time, self.host.id, cores) for time, cores in levels]
 
-    def _usable(self, resolved: ResolvedRequest, whole: bool) -> list[int]:
-        request, least = resolved.request, list(resolved.total if whole else resolved.least)
-        if least[0] > self.host.cores:
+    def _usable_at_each_time(self, resolved: ResolvedRequest, whole: bool) -> list[int]:
+        """Count the request's cores that would fit at each of `times`, for an instant."""
+        request = resolved.request
+        minimum = list(resolved.total if whole else resolved.min_on_node)
+        if minimum[CPU_DIM] > self.host.cores:
             return [0]
-        for dimension in [0] * request.exclusive + [1] * request.all_memory:
-            least[dimension] = max(least[dimension], self.size[dimension])
-        most = min(resolved.cpus, self.host.cores)
-        usable = [most] * len(self.times)
+        if request.exclusive:
+            minimum[CPU_DIM] = max(minimum[CPU_DIM], self.size[CPU_DIM])
+        if request.all_memory:
+            minimum[MEM_DIM] = max(minimum[MEM_DIM], self.size[MEM_DIM])
+
+        # If the request is copies of one chunk, only whole chunks are of use.
         chunk = resolved.chunks[0] if len(resolved.chunks) == 1 and not whole else None
+        max_cores = min(resolved.cpus, self.host.cores)
         if chunk:
-            usable = [min(most // chunk[0], request.chunks_per_node) * chunk[0]] * len(usable)
-        for n, want in enumerate(least):
-            if want and chunk and chunk[n]:
-                each, size, cores = resolved.each[n], chunk[n], chunk[0]
+            max_cores = min(max_cores // chunk[CPU_DIM], request.chunks_per_node) * chunk[CPU_DIM]
+        usable = [max_cores] * len(self.times)
+        for dimension, needed in enumerate(minimum):
+            if not needed:
+                continue
+            pairs = zip(usable, self._column(dimension), strict=True)
+            if chunk and chunk[dimension]:
+                per_node, per_chunk = resolved.per_node[dimension], chunk[dimension]
+                chunk_cores = chunk[CPU_DIM]
                 usable = [
-                    min(has, (free - each) // size * cores) if free >= want else 0
-                    for has, free in zip(usable, self._column(n), strict=True)
+                    min(cores, (free - per_node) // per_chunk * chunk_cores)
+                    if free >= needed
+                    else 0
+                    for cores, free in pairs
                 ]
-            elif want:
-                usable = [
-                    has if free >= want else 0
-                    for has, free in zip(usable, self._column(n), strict=True)
-                ]
-        return (
-            usable
-            if chunk or whole
-            else list(map(min, usable, (max(c, 0) for c in self._column(0))))
-        )
+            else:
+                usable = [cores if free >= needed else 0 for cores, free in pairs]
+        if chunk or whole:
+            return usable
+        pairs = zip(usable, self._column(CPU_DIM), strict=True)
+        return [min(cores, max(free, 0)) for cores, free in pairs]
+
+
+def _lowest_over(levels: list[tuple[int, int]], length: int) -> list[tuple[int, int]]:
+    """Replace each level of a step function by its minimum over the next `length` seconds."""
+    starts = [time for time, _ in levels]
+    counts = [cores for _, cores in levels]
+    lowest: list[tuple[int, int]] = []
+    previous = None
+    for time in sorted({*starts, *(start - length + 1 for start in starts[1:])}):
+        first = bisect_right(starts, time) - 1
+        last = max(bisect_left(starts, time + length), first + 1)
+        cores = min(counts[first:last])
+        if cores != previous:
+            lowest.append((time, cores))
+            previous = cores
+    return lowest

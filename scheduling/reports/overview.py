@@ -13,6 +13,7 @@ from scheduling.accounting import daily_rollups, ledger
 from scheduling.accounting.days import divide, midnight, today
 from scheduling.accounting.waits import BANDS
 from scheduling.cluster.node_health import FailingNode, failing
+from scheduling.core import charging
 from scheduling.models import Attempt, Capacity, DailyRollup, Job, Mail, Project, Usage
 
 MAX_DAYS = 3660
@@ -96,7 +97,7 @@ def overview(since: date, until: date) -> Overview:
     unbilled: dict[int, float] = {}
     running = Attempt.objects.filter(ended_at=None).exclude(started_at=None)
     running = running.select_related("job", "task").only(
-        *("job__project", "task__state", "ncpus", "ngpus"),
+        *("job__project", "task__state", "ncpus", "mem_bytes", "ngpus"),
         *("started_at", "ended_at", "measured_at", "running_seconds"),
         *("suspended_by", "preempted", "displaced", "charged_so_far", "charged_until"),
     )
@@ -106,7 +107,9 @@ def overview(since: date, until: date) -> Overview:
             if day in used:
                 used[day][0] += attempt.ncpus * part
                 used[day][1] += attempt.ngpus * part
-                unbilled[project] = unbilled.get(project, 0) + attempt.ncpus * part
+                unbilled[project] = (
+                    unbilled.get(project, 0) + charging.cost(attempt.size, part).core_seconds
+                )
     days = []
     for day, (core_seconds, gpu_seconds) in used.items():
         end = min(midnight(day + timedelta(days=1)), now.timestamp())

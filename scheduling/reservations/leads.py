@@ -10,7 +10,9 @@ from django.utils import timezone
 from scheduling.accounting import days, ledger, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
+from scheduling.core.charging import NO_COST
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.limit_types import Usage
 from scheduling.lifecycle.admission import has_access
 from scheduling.models import Project, Reservation
 from scheduling.planner.cluster import UNLIMITED, Cluster, Owner, Vector
@@ -44,20 +46,16 @@ def over_limit(reservation: Reservation, resource_map: ResourceMap) -> str:
         Owner(reservation.owner.username, str(reservation.project)),
     )
     for scope in cluster.scopes(owner, reservation.queue):
-        rule = scope.rule
         runs = [r for r in resource_map.runs.values() if scope in cluster.scopes(r.owner, r.queue)]
         for start, end in reservation.times:
-            cores, gpus = reserved_under(resource_map, scope, start, end)
-            cores += sum(run.cores for run in runs if run.end > start)
-            gpus += sum(run.gpus for run in runs if run.end > start)
-            for noun, cap, used, wanted in (
-                ("running job", rule.jobs, 0, 1),
-                ("core", rule.cores, cores, reservation.cores),
-                ("GPU", rule.gpus, gpus, reservation.gpus),
-            ):
-                if wanted and used + wanted > cap:
-                    text = f"it would pass the {rule.noun} of {units.counted(cap, noun)} {scope}"
-                    return text + f", of which {used:,} may be in use then" * bool(used)
+            # Running jobs count by their size alone, since a reservation is not a job.
+            others = [Usage(0, *run.size) for run in runs if run.end > start]
+            others.append(reserved_under(resource_map, scope, start, end))
+            for limit_type, cap in scope.rule.running_caps:
+                used = sum(map(limit_type.amount_in, others))
+                if limit_type.amount_in(Usage.of_job(reservation.size)) > max(cap - used, 0):
+                    text = f"it would pass {scope.describe_cap(limit_type)}"
+                    return f"{text}, of which {used:,} may be in use then" if used else text
     return ""
 
 
@@ -73,7 +71,7 @@ def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
         for r in reservation_charges.unsettled().filter(project=project)
         for part in reservation_charges.future_charges(r)
     ]
-    _, cores, gpus = resource_map.use.get(project.name, (0, 0, 0))
+    cores, gpus = resource_map.reserved_charges.get(project.name, NO_COST)
     others.append((project.name, days.today(), cores, gpus))
     # The balance is the same on all days that the same allocations cover.
     periods: dict[tuple[bool, ...], date] = {}

@@ -13,7 +13,7 @@ from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.models import Limit, Project, Queue, Site
-from scheduling.planner.cluster import UNLIMITED, LimitRule
+from scheduling.planner.cluster import LimitRule
 from scheduling.simulation import history
 
 _CAPS = {"cores": "cap on cores", "running_jobs": "cap on running jobs"}
@@ -138,10 +138,8 @@ def setting_with(changes: Iterable[Change]) -> history.Setting:
             if row.name in queues:
                 queues[row.name] = replace(queues[row.name], priority=row.priority)
         elif isinstance(row, Limit):
-            caps = (row.running_jobs, row.cores, row.gpus)
-            jobs, cores, gpus = (UNLIMITED if cap is None else cap for cap in caps)
             rule = limits.get(row.name) or LimitRule(row.name, str(row.queue))
-            limits[row.name] = replace(rule, jobs=jobs, cores=cores, gpus=gpus)
+            limits[row.name] = replace(rule, caps=row.caps)
     config.cluster = replace(cluster, queues=queues, limits=tuple(limits.values()), policy=policy)
     return found
 

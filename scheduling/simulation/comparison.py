@@ -18,7 +18,8 @@ ASSUMPTIONS = (
     "A job whose walltime equals its queue's default, or its maximum if there is no default, is "
     "taken to have named none. It gets the new default, and is cut short if it ran for longer.",
     "Allocations, reservations, caps on queued jobs, arrays' own limits and jobs' own priorities "
-    "are left out. A dependency ends when it really did.",
+    "are left out. Leads' caps on core-hours count from nothing. A dependency ends when it really "
+    "did. Fair share is worked out once an hour.",
 )
 
 

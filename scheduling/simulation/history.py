@@ -169,7 +169,9 @@ def simulation(past: Past, verdicts: list[Verdict], under: Setting) -> Simulatio
         if request:
             owner = under.config.owner(wish.owner.pk, wish.project.pk)
             arrivals += [
-                Arrival(ready, owner, request, walltime, min(seconds, walltime))
+                Arrival(
+                    ready, owner, request, walltime, min(seconds, walltime), wish.spec.rerunnable
+                )
                 for ready, seconds in job.runs
             ]
     return Simulation(under.cluster, arrivals, under.shares.of_projects, under.shares.of_members)

@@ -71,16 +71,16 @@ def outcome():
             job_class := planner_input.to_job_class(each, config), PendingJob(each.id, each.id, 1)
         )
         accounting.owners.add(job_class.owner)
-    accounting.read_balances(now)
+    accounting.refresh_budgets(now)
     resource_map = planner_input.to_resource_map(planner_input.open_attempts(), config, now)
     up = {host.id: {} for host in config.cluster.hosts}
     snapshot, stamp = (
-        Snapshot(resource_map, up, accounting.balances, accounting.members()),
+        Snapshot(resource_map, up, accounting.budgets()),
         int(now.timestamp()),
     )
     reasons = forecast(snapshot, backlog, stamp).reasons
     texts = {
-        n: reasons[class_queue.job_class].text for n, (class_queue, _) in backlog.entries.items()
+        n: reasons[class_queue.job_class].text for n, (class_queue, _) in backlog.by_job.items()
     }
     return [start.job for start in plan(snapshot, backlog, stamp).starts], texts
 

@@ -45,7 +45,8 @@ def test_an_exclusive_job_behind_a_reservation_waits_with_a_reason(loop, caplog)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(forecast._Reasons, "of"), (forecast._StartTimeEstimator, "_place")]
+    ("owner", "name"),
+    [(forecast.ReasonFinder, "reason_for"), (forecast._StartTimeEstimator, "_place")],
 )
 def test_an_error_in_advice_costs_only_that_advice(loop, monkeypatch, caplog, api, owner, name):
     loop.submit("-c 4 -t 60")
@@ -61,7 +62,7 @@ def test_an_error_in_advice_costs_only_that_advice(loop, monkeypatch, caplog, ap
 
 
 def test_a_forecast_that_fails_whole_stops_no_start_and_no_preview(loop, monkeypatch, api):
-    breaks(monkeypatch, forecast, "resume_or_protect", lambda _: True)
+    breaks(monkeypatch, forecast, "resume_suspended_jobs", lambda _: True)
     breaks(monkeypatch, reason_updater, "_outlook", lambda _: True)
     first, second = loop.submit("-c 4"), loop.submit("-c 4")
     loop.update_estimates()
@@ -74,7 +75,7 @@ def test_a_forecast_that_fails_whole_stops_no_start_and_no_preview(loop, monkeyp
 def test_jobs_that_cannot_be_planned_are_set_aside_in_the_same_pass(loop, monkeypatch):
     bad, good = [loop.submit("-c 3") for _ in range(5)], loop.submit("-c 2")
     with monkeypatch.context() as patch:
-        breaks(patch, search.Search, "at_once", lambda _, job, *rest: job in bad)
+        breaks(patch, search.Search, "fit_now", lambda _, job, *rest: job in bad)
         assert loop.states(*bad, good) == ["held"] * 5 + ["running"]
     assert_set_aside(loop, bad[0])
     assert (SchedulerState.objects.get().epoch, Mail.objects.count()) == (1, 2)

@@ -5,6 +5,7 @@ import itertools
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.core.units import GB
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob
+from scheduling.planner.budgets import Budgets
 from scheduling.planner.cluster import Cluster, EnvironmentRule, Host, Owner, Policy, QueueRule
 from scheduling.planner.forecast import forecast
 from scheduling.planner.matching import resolve
@@ -63,7 +64,7 @@ class Scenario:
 
     @property
     def snapshot(self):
-        return Snapshot(self.resource_map, self.available, self.balances)
+        return Snapshot(self.resource_map, self.available, Budgets(self.balances))
 
     def plan(self):
         return plan(self.snapshot, self.backlog, self.now)
@@ -81,4 +82,4 @@ class Scenario:
 
     def reason(self, job):
         reasons = forecast(self.snapshot, self.backlog, self.now).reasons
-        return reasons[self.backlog.entries[job][0].job_class]
+        return reasons[self.backlog.by_job[job][0].job_class]

@@ -2,6 +2,8 @@
 
 import pytest
 
+from scheduling.core.charging import Cost
+from scheduling.core.limit_types import CORES, RUNNING_JOBS
 from scheduling.core.units import GB
 from scheduling.planner.cluster import (
     INFINITE_SECONDS,
@@ -123,7 +125,7 @@ def test_c7_jobs_backfill_before_a_reservation_and_only_its_own_run_in_it():
         NOW + hours(2),
         NOW + hours(4),
     ]
-    assert cluster.plan().look_again_at == NOW + hours(2)
+    assert cluster.plan().next_pass_at == NOW + hours(2)
     cluster.now += hours(2) + 5
     assert [(s.job, s.seconds) for s in cluster.plan().starts] == [
         (inside, hours(2) - 5),
@@ -132,7 +134,10 @@ def test_c7_jobs_backfill_before_a_reservation_and_only_its_own_run_in_it():
 
 
 def test_limits_count_for_each_user_or_for_all():
-    limits = (LimitRule("each", per="user", jobs=2), LimitRule("all", project="second", cores=3))
+    limits = (
+        LimitRule("each", per="user", caps={RUNNING_JOBS: 2}),
+        LimitRule("all", project="second", caps={CORES: 3}),
+    )
     cluster = Scenario(16, limits=limits)
     cluster.running(cores=2, hours_left=3, owner=Owner("c", "second"))
     array = cluster.submit(owner=FIRST, tasks=5)
@@ -143,7 +148,7 @@ def test_limits_count_for_each_user_or_for_all():
 
 
 def test_a_job_that_has_waited_a_day_at_a_limit_is_no_longer_overtaken():
-    cluster = Scenario(16, limits=(LimitRule("cap", cores=4),))
+    cluster = Scenario(16, limits=(LimitRule("cap", caps={CORES: 4}),))
     cluster.running(cores=2, hours_left=3)
     cluster.submit(cores=4, waited=25)
     cluster.submit(cores=1)
@@ -152,7 +157,7 @@ def test_a_job_that_has_waited_a_day_at_a_limit_is_no_longer_overtaken():
 
 def test_a_jobs_whole_request_is_set_aside_of_the_allocation():
     cluster = Scenario(16)
-    cluster.balances["first"] = (hours(10), 0)
+    cluster.balances["first"] = Cost(hours(10), 0)
     cluster.running(cores=1, hours_left=1, ran=2, owner=FIRST)
     dear, fits, over = (cluster.submit(cores=2, walltime=n, owner=FIRST) for n in (6, 3, 1))
     free = cluster.submit(cores=2, walltime=99, owner=SECOND)

@@ -4,9 +4,9 @@ import random
 
 from scheduling.core.jobspec import Chunk
 from scheduling.core.units import GB
-from scheduling.planner.bounds import Size, most_granted
+from scheduling.planner.bounds import most_granted
 from scheduling.planner.matching import resolve
-from scheduling.planner.placement import idle_availability, place
+from scheduling.planner.placement import idle_availability, place, size_of
 from tests.planner.scenario import Scenario, host, request
 
 SIZES = [(4, 8, 0), (4, 4, 2), (8, 8, 1), (3, 16, 1), (9, 12, 0), (10, 40, 4)]
@@ -18,7 +18,7 @@ WAYS = [
 ]
 
 
-def random_demand(dice):
+def random_request(dice):
     fields = {key: value for ways in WAYS for key, value in dice.choice(ways).items()}
     if dice.random() < 0.3:
         low, rule = dice.randint(1, 8), dice.choice(("fill", "single", "round_robin", "4"))
@@ -36,7 +36,7 @@ def test_no_choice_of_free_nodes_gives_more_than_the_quote():
     for _ in range(1500):
         sizes = dice.choices(dice.sample(SIZES, dice.choice((1, 2, 4))), k=dice.randint(1, 7))
         cluster = Scenario(*(host(n, *size) for n, size in enumerate(sizes))).cluster
-        resolved = resolve(cluster, wanted := random_demand(dice))
+        resolved = resolve(cluster, wanted := random_request(dice))
         [candidate], most = resolved.candidates, most_granted(cluster, resolved)
         availabilities = list(idle_availability(cluster, resolved, candidate))
         for _ in range(
@@ -45,7 +45,7 @@ def test_no_choice_of_free_nodes_gives_more_than_the_quote():
             free = dice.sample(availabilities, dice.randint(1, len(availabilities)))
             if assignments := place(resolved, candidate.rule, free):
                 placed += 1
-                size = Size.of(assignments)
+                size = size_of(assignments)
                 assert all(a <= b for a, b in zip(size, most, strict=True)), (
                     sizes,
                     wanted,

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from scheduling.core.charging import Cost
+from scheduling.core.limit_types import CORES, GPUS, RUNNING_JOBS
 from scheduling.core.units import GB
 from scheduling.planner.cluster import AdvanceReservation, LimitRule, Owner, QueueRule, ResourceRule
 from scheduling.planner.forecast import forecast
@@ -77,8 +79,8 @@ def assert_within_capacity(simulation, _):
         for use in (used[node.id], outside[node.id]):
             assert all(use[name] <= has for name, has in node.capacity.items())
     for scope, count in counts.items():
-        assert all(count[name] <= getattr(scope.rule, name) for name in count)
-    assert all(cores >= 0 for cores, _ in simulation.balances.values())
+        assert all(count[each.resource] <= cap for each, cap in scope.rule.caps.items())
+    assert all(cores >= 0 for cores, _ in simulation.budgets.balances.values())
 
 
 @settings(max_examples=300)
@@ -92,7 +94,13 @@ def assert_within_capacity(simulation, _):
     st.sampled_from(["", "suspend", "requeue"]),
     st.sampled_from([0, 1, 5]),
     st.sampled_from(
-        [(), (LimitRule("a", per="user", jobs=2), LimitRule("b", project="x", cores=8, gpus=2))]
+        [
+            (),
+            (
+                LimitRule("a", per="user", caps={RUNNING_JOBS: 2}),
+                LimitRule("b", project="x", caps={CORES: 8, GPUS: 2}),
+            ),
+        ]
     ),
 )
 def test_nothing_is_overbooked_no_limit_is_passed_and_every_job_that_can_run_does(
@@ -104,7 +112,7 @@ def test_nothing_is_overbooked_no_limit_is_passed_and_every_job_that_can_run_doe
         hosts, depth=depth, queues=queues, limits=limits, reservations={"7": window}
     )
     simulation = Simulation(cluster, jobs)
-    simulation.balances["y"] = (4000, 10**9)
+    simulation.budgets.balances["y"] = Cost(4000, 10**9)
     simulation.run(assert_within_capacity)
     assert not simulation.resource_map.runs
     for job in jobs:
@@ -124,7 +132,7 @@ def test_no_protected_start_is_delayed_by_a_lower_job(hosts, jobs, depth):
     """After a pass, each protected job can still start as early as without the lower starts."""
     simulation = Simulation(cluster := cluster_of(hosts, depth=depth), jobs)
     simulation.backlog.set_factors({job.owner: 0.5 for job in jobs})
-    simulation._share_out = lambda: None
+    simulation._update_fair_share = lambda: None
     promised = {}
 
     def check(simulation, decided):

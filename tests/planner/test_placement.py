@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from scheduling.core import requirements
 from scheduling.core.jobspec import Chunk
+from scheduling.core.limit_types import CORES, GPUS
 from scheduling.core.units import GB
 from scheduling.planner.cluster import AdvanceReservation, LimitRule, Owner, QueueRule, ResourceRule
 from scheduling.planner.forecast import forecast
@@ -175,19 +176,19 @@ def test_c13_a_reservation_preempts_at_its_start_with_notice():
     cluster = preemptible("cancel", grace=60, reservations={"7": window})
     cluster.running(cores=4, hours_left=9, ran=3)
     young = cluster.running(cores=4, hours_left=9)
-    assert (victims(cluster), cluster.plan().look_again_at) == ({}, NOW + 40)
+    assert (victims(cluster), cluster.plan().next_pass_at) == ({}, NOW + 40)
     cluster.now += 40
     assert victims(cluster) == {young: 100}
 
 
 def test_a_range_of_slots_stays_under_a_limit_on_gpus():
-    cluster = Scenario(host(0, 8, gpus=4), limits=(LimitRule("cap", gpus=2),))
+    cluster = Scenario(host(0, 8, gpus=4), limits=(LimitRule("cap", caps={GPUS: 2}),))
     cluster.submit(gpus=1, slots=[(1, 4)], parallel_environment="fill")
     assert cluster.placed() == {"n0": 2}
 
 
 def test_a_job_whose_whole_nodes_would_pass_a_limit_holds_up_no_other():
-    cluster = Scenario(8, depth=0, limits=(LimitRule("cap", cores=4),))
+    cluster = Scenario(8, depth=0, limits=(LimitRule("cap", caps={CORES: 4}),))
     whole, small = cluster.submit(exclusive=True, waited=48), cluster.submit()
     assert (cluster.starts(), cluster.reason(whole).code) == ([small], "core_limit")
 
@@ -222,12 +223,12 @@ def test_a_scarce_node_is_used_when_no_other_is_free_and_by_no_protected_start()
     cluster.submit(7)
     assert cluster.placed() == {"n0": 1}
     cluster.running(8, 1, on=0)
-    [start] = forecast(cluster.snapshot, cluster.backlog, cluster.now).protected
+    [start] = forecast(cluster.snapshot, cluster.backlog, cluster.now).backfill_reservations
     assert start.assignments[0].host.name == "n1"
 
 
 def test_an_exclusive_job_keeps_no_node_idle_that_its_limits_forbid_it():
-    limits = (LimitRule("small", user="user", cores=8, gpus=0),)
+    limits = (LimitRule("small", user="user", caps={CORES: 8, GPUS: 0}),)
     cluster = Scenario(host(0, 8, gpus=2), 32, 8, limits=limits)
     cluster.running(8, 5, on=2, owner=Owner("other", "project"))
     whole = cluster.submit(exclusive=True, waited=1)

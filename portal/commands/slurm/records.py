@@ -18,10 +18,11 @@ from portal.commands.slurm import formatting
 from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.states import ACTIVE, State
+from scheduling.core.wait_reasons import WaitReason
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import dependencies
 from scheduling.models import Attempt, Job
-from scheduling.reports.estimates import Priority
+from scheduling.planner.priority import Priority
 
 MIN_JOB_AGE = timedelta(seconds=300)  # How long squeue still lists a finished job.
 STATE_CODES = {
@@ -46,17 +47,32 @@ _STATES_BY_FAILURE_CAUSE = {
     "lost": "NODE_FAIL",
     "requeue": "REQUEUED",
 }
-_REASONS = {
-    "user_hold": "JobHeldUser", "admin_hold": "JobHeldAdmin", "start_time": "BeginTime",
-    "dependency": "Dependency", "dependency_failed": "DependencyNeverSatisfied",
-    "array_limit": "JobArrayTaskLimit", "resources": "Resources", "reservation": "Reservation",
-    "never": "PartitionConfig", "priority": "Priority", "queue": "PartitionDown",
-    "unavailable": "ReqNodeNotAvail", "walltime": "TimeLimit", "memory": "OutOfMemory",
-    "launch": "JobLaunchFailure", "lost": "NodeDown", "signal": "RaisedSignal",
-    "exit": "NonZeroExitCode", "job_limit": "AssocMaxJobsLimit", "core_limit": "AssocGrpCpuLimit",
-    "gpu_limit": "AssocGrpGRES", "allocation": "AssocGrpCPUMinutesLimit",
-    "membership": "InvalidAccount",
-}  # fmt: skip
+# Slurm's name for each wait reason, and for the causes of a failure.
+REASON_NAMES: dict[str, str] = {
+    WaitReason.USER_HOLD: "JobHeldUser",
+    WaitReason.ADMIN_HOLD: "JobHeldAdmin",
+    WaitReason.DEPENDENCY: "Dependency",
+    WaitReason.DEPENDENCY_FAILED: "DependencyNeverSatisfied",
+    WaitReason.START_TIME: "BeginTime",
+    WaitReason.ARRAY_LIMIT: "JobArrayTaskLimit",
+    WaitReason.JOB_LIMIT: "AssocMaxJobsLimit",
+    WaitReason.CORE_LIMIT: "AssocGrpCpuLimit",
+    WaitReason.GPU_LIMIT: "AssocGrpGRES",
+    WaitReason.ALLOCATION: "AssocGrpCPUMinutesLimit",
+    WaitReason.NOT_A_MEMBER: "InvalidAccount",
+    WaitReason.RESOURCES: "Resources",
+    WaitReason.PRIORITY: "Priority",
+    WaitReason.RESERVATION: "Reservation",
+    WaitReason.QUEUE_STOPPED: "PartitionDown",
+    WaitReason.NODES_UNAVAILABLE: "ReqNodeNotAvail",
+    WaitReason.NEVER_FITS: "PartitionConfig",
+    "walltime": "TimeLimit",
+    "memory": "OutOfMemory",
+    "launch": "JobLaunchFailure",
+    "lost": "NodeDown",
+    "signal": "RaisedSignal",
+    "exit": "NonZeroExitCode",
+}
 
 
 def parse_states(words: list[str]) -> set[str]:
@@ -171,8 +187,8 @@ class JobRecord:
         if task.state in ACTIVE or task.state == State.COMPLETED:
             return "None"
         if task.is_finished and task.cause == "dependency":
-            return _REASONS["dependency_failed"]
-        return _REASONS.get(task_facts.reason(task, self.call.user).code, "None")
+            return REASON_NAMES[WaitReason.DEPENDENCY_FAILED]
+        return REASON_NAMES.get(task_facts.reason(task, self.call.user).code, "None")
 
     @property
     def nodes(self) -> str:

@@ -1,0 +1,53 @@
+"""The charge formula: what a job, or a lead's reservation, costs its project.
+
+To change what is charged, change `rate`. The ledger, allocations, leads' caps, fair share, the
+New job preview, imports and the simulator all take their figures from it.
+"""
+
+from typing import NamedTuple
+
+from scheduling.core.size import Size
+
+# A job with no walltime must have this much running time covered by its project's allocation.
+OPEN_ENDED_SECONDS = 86400
+
+
+class Rate(NamedTuple):
+    """The charge for one second of running time, in core-seconds and GPU-seconds."""
+
+    cores: float
+    gpus: float
+
+
+def rate(size: Size) -> Rate:
+    """Return what it costs to hold these resources for a second, whether or not they are used."""
+    return Rate(cores=size.cores, gpus=size.gpus)
+
+
+class Cost(NamedTuple):
+    """An amount of the two things that an allocation grants: a charge, or a balance."""
+
+    core_seconds: int = 0
+    gpu_seconds: int = 0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.core_seconds + other.core_seconds, self.gpu_seconds + other.gpu_seconds)
+
+    def minus(self, other: "Cost") -> "Cost":
+        return Cost(self.core_seconds - other.core_seconds, self.gpu_seconds - other.gpu_seconds)
+
+
+NO_COST = Cost()
+COST_UNITS = ("core", "GPU")  # The fields of `Cost`, as messages name them.
+
+
+def cost(size: Size, seconds: float) -> Cost:
+    """Return the charge for holding these resources for that long."""
+    cores, gpus = rate(size)
+    return Cost(round(cores * seconds), round(gpus * seconds))
+
+
+def seconds_paid_for(size: Size, core_seconds: float) -> int:
+    """Return the whole seconds of running time that a charge stands for: `cost` in reverse."""
+    per_second = rate(size).cores
+    return int(core_seconds // per_second) if per_second else 0

@@ -1,0 +1,85 @@
+"""The priority formula, and the order of waiting jobs that follows from it.
+
+To change how jobs are ranked, change `priority`. The order of the backlog and the figures that
+`sprio` shows both come from it. The fair-share factor is computed in fair_tree.py.
+
+Every job gains points for its age at the same rate, so the order changes only when fair share does.
+The backlog therefore sorts by *rank*, which does not change with time: the moment at which a job
+would have had to be submitted to have its priority from age alone. The lowest rank goes first. For
+this to hold, the formula must remain a sum whose only term that depends on time is linear in age.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from scheduling.planner.cluster import INFINITE_SECONDS, WEEK, Policy
+
+
+class Priority(NamedTuple):
+    """A job's priority in points, term by term. Urgent queues go first whatever the points."""
+
+    age: float
+    fair_share: float
+    queue: int
+    own: int
+
+    @property
+    def total(self) -> int:
+        return round(sum(self))
+
+
+def priority(
+    policy: Policy,
+    *,
+    age_seconds: float = 0,
+    fair_share_factor: float = 0,
+    queue_priority: int = 0,
+    own_priority: int = 0,
+) -> Priority:
+    """Compute a job's priority. A user can lower it, but can raise it only among their own jobs."""
+    return Priority(
+        age=age_seconds / WEEK * policy.age_points,
+        fair_share=fair_share_factor * policy.fair_share_points,
+        queue=queue_priority,
+        own=min(own_priority, 0),
+    )
+
+
+def _as_seconds_of_age(policy: Policy, points: Priority) -> float:
+    """Return how long a job must wait to gain that many points."""
+    return sum(points) * WEEK / priority(policy, age_seconds=WEEK).age
+
+
+def head_start_seconds(
+    policy: Policy, fair_share_factor: float, queue_priority: int, is_urgent: bool
+) -> float:
+    """Return the part of the rank that all jobs of one owner and queue share.
+
+    A job's rank is its `effective_arrival` less this.
+    """
+    points = priority(policy, fair_share_factor=fair_share_factor, queue_priority=queue_priority)
+    seconds = _as_seconds_of_age(policy, points)
+    return seconds + INFINITE_SECONDS if is_urgent else seconds
+
+
+def effective_arrival(policy: Policy, eligible_since: float, own_priority: int) -> float:
+    """Return the part of the rank that is the job's own, as a Unix time."""
+    if not own_priority:
+        return eligible_since
+    return eligible_since - _as_seconds_of_age(policy, priority(policy, own_priority=own_priority))
+
+
+def ahead_of_lesser_jobs(
+    arrival: float, own_priority: int, owners_jobs: Iterable[Iterable[tuple[float, int]]]
+) -> float:
+    """Move a job with a positive priority just ahead of its owner's jobs that have a lower one.
+
+    `owners_jobs` has, for each job class, the arrivals and own priorities in order of arrival.
+    """
+    for jobs in owners_jobs if own_priority > 0 else ():
+        for other_arrival, other_priority in jobs:
+            if other_arrival > arrival:
+                break
+            if other_priority < own_priority:
+                arrival = other_arrival - 0.001
+    return arrival
