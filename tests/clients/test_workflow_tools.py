@@ -7,12 +7,6 @@ import pytest
 PYTHON = f"{sys.executable} driver.py"
 
 
-@pytest.fixture
-def setup():
-    """The tools are slow to start, and cannot tell one database from another."""
-    return "sqlite-local"
-
-
 @pytest.mark.parametrize(
     "cluster",
     [

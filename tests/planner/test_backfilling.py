@@ -1,4 +1,4 @@
-"""Rows Q5 to Q7 and C7: priority, protected starts, reservations, limits and allocations."""
+"""Priority, backfilling, advance reservations, limits and allocations."""
 
 import pytest
 
@@ -18,7 +18,7 @@ FIRST, SECOND = Owner("a", "first"), Owner("b", "second")
 
 
 @pytest.mark.parametrize(("walltime", "starts"), [(4, True), (4.999, True), (5, False), (6, False)])
-def test_q5_a_job_backfills_only_if_it_ends_strictly_before_the_protected_start(walltime, starts):
+def test_a_job_backfills_only_if_it_ends_strictly_before_the_backfill_reservation(walltime, starts):
     cluster = Scenario(128)
     cluster.backlog.set_factors({FIRST: 1.0, SECOND: 0.75})
     cluster.running(cores=68, hours_left=5)
@@ -29,7 +29,7 @@ def test_q5_a_job_backfills_only_if_it_ends_strictly_before_the_protected_start(
     assert cluster.planned_start(big)[:2] == (NOW + hours(5), True)
 
 
-def test_q5_a_long_job_may_use_what_the_protected_one_leaves_over():
+def test_a_long_job_may_use_what_the_protected_one_leaves_over():
     cluster = Scenario(10)
     cluster.running(cores=5, hours_left=5)
     cluster.submit(cores=8)
@@ -38,7 +38,7 @@ def test_q5_a_long_job_may_use_what_the_protected_one_leaves_over():
 
 
 @pytest.mark.parametrize(("depth", "starts"), [(0, False), (5, True), (6, False)])
-def test_q6_the_depth_is_how_many_blocked_jobs_are_protected(depth, starts):
+def test_the_depth_is_how_many_blocked_jobs_are_protected(depth, starts):
     cluster = Scenario(10, depth=depth)
     cluster.running(cores=8, hours_left=1)
     for _ in range(5):
@@ -49,7 +49,7 @@ def test_q6_the_depth_is_how_many_blocked_jobs_are_protected(depth, starts):
     assert cluster.planned_start(sixth).protected == (depth == 6)
 
 
-def test_q6_with_no_backfilling_a_blocked_job_closes_only_its_own_nodes():
+def test_with_no_backfilling_a_blocked_job_closes_only_its_own_nodes():
     cluster = Scenario(4, 4, depth=0)
     cluster.running(cores=2, hours_left=5, on=0)
     cluster.submit(cores=4, hosts=["n0"])
@@ -57,7 +57,7 @@ def test_q6_with_no_backfilling_a_blocked_job_closes_only_its_own_nodes():
     assert cluster.placed() == {"n1": 1}
 
 
-def test_q7_priority_is_fair_share_plus_age_plus_queue():
+def test_priority_is_fair_share_plus_age_plus_queue():
     cluster = Scenario(5, queues=[QueueRule("fast", priority=2000)])
     cluster.backlog.set_factors({FIRST: 1.0, SECOND: 0.5})
     days = {
@@ -110,7 +110,7 @@ def test_each_other_kind_of_wait_has_its_reason():
     assert {cluster.planned_start(job).start for job in jobs} == {None}
 
 
-def test_c7_jobs_backfill_before_a_reservation_and_only_its_own_run_in_it():
+def test_jobs_backfill_before_a_reservation_and_only_its_own_run_in_it():
     window = AdvanceReservation(
         "R7", ((NOW + hours(2), NOW + hours(4)),), {0: {"cpus": 6, "mem": 10 * GB}}
     )
@@ -155,7 +155,7 @@ def test_a_job_that_has_waited_a_day_at_a_limit_is_no_longer_overtaken():
     assert cluster.starts() == []
 
 
-def test_a_jobs_whole_request_is_set_aside_of_the_allocation():
+def test_a_jobs_whole_request_is_reserved_from_the_allocation():
     cluster = Scenario(16)
     cluster.balances["first"] = Cost(hours(10), 0)
     cluster.running(cores=1, hours_left=1, ran=2, owner=FIRST)

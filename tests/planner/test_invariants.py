@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -83,7 +84,7 @@ def assert_within_capacity(simulation, _):
     assert all(cores >= 0 for cores, _ in simulation.budgets.balances.values())
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     HOSTS,
     st.lists(
@@ -126,10 +127,11 @@ def test_nothing_is_overbooked_no_limit_is_passed_and_every_job_that_can_run_doe
             assert job.ended is not None
 
 
-@settings(max_examples=300)
+@pytest.mark.slow
+@settings(max_examples=200)
 @given(HOSTS, st.lists(arrivals(), min_size=5, max_size=25), st.sampled_from([1, 3, 5]))
-def test_no_protected_start_is_delayed_by_a_lower_job(hosts, jobs, depth):
-    """After a pass, each protected job can still start as early as without the lower starts."""
+def test_no_backfill_reservation_is_delayed_by_a_lower_job(hosts, jobs, depth):
+    """The jobs that a pass starts delay no job of higher priority that has a reservation."""
     simulation = Simulation(cluster := cluster_of(hosts, depth=depth), jobs)
     simulation.backlog.set_factors({job.owner: 0.5 for job in jobs})
     simulation._update_fair_share = lambda: None

@@ -1,4 +1,4 @@
-"""Rows P4, G3 and C2 to C4, C12 and C13: where a job goes, and who gives way."""
+"""Where a job is placed, and which jobs are preempted for it."""
 
 from contextlib import suppress
 
@@ -34,13 +34,13 @@ def slots(rule, low, high=None):
         (slots("4", 5, 11), {"n1": 4, "n2": 4}),
     ],
 )
-def test_p4_g3_chunks_and_slots_over_mixed_nodes(request_, wanted):
+def test_chunks_and_slots_over_mixed_nodes(request_, wanted):
     cluster = Scenario(8, 4, 4)
     cluster.submit(**request_)
     assert sorted(cluster.placed().values()) == sorted(wanted.values())
 
 
-def test_p4_pack_means_one_node():
+def test_pack_means_one_node():
     cluster = Scenario(8, 8)
     assert cluster.reason(cluster.submit(cores=3, count=3, place="pack")).code == "never"
 
@@ -53,7 +53,7 @@ def test_an_exclusive_job_waits_for_an_idle_node_and_takes_all_of_it():
     assert [(g.host.name, g.amounts) for g in start.assignments] == [("n1", (4, 1000 * GB, 0))]
 
 
-def test_c3_a_time_shared_node_takes_several_jobs_a_core_but_no_wider_job():
+def test_a_time_shared_node_takes_several_jobs_a_core_but_no_wider_job():
     cluster = Scenario(host(0, 2, jobs_per_core=3))
     cluster.submit(cores=2, tasks=5)
     assert len(cluster.starts()) == 3
@@ -61,7 +61,7 @@ def test_c3_a_time_shared_node_takes_several_jobs_a_core_but_no_wider_job():
 
 
 @pytest.mark.parametrize(("spread", "nodes"), [(False, "1111"), (True, "2021")])
-def test_c12_a_queue_packs_or_spreads(spread, nodes):
+def test_a_queue_packs_or_spreads(spread, nodes):
     cluster = Scenario(8, 8, 8, queues=[QueueRule("q", spread=spread)])
     cluster.running(cores=1, hours_left=1, on=1)
     cluster.available[0]["load"] = 3
@@ -90,7 +90,7 @@ def test_a_licence_is_shared_by_the_whole_cluster_and_protected_like_a_core():
         ('cpus > "many" or absent == 1', set()),
     ],
 )
-def test_c2_c4_requirements(text, nodes):
+def test_requirements(text, nodes):
     big = host(1, 16, 64, gpus=1, features=frozenset({"avx512"}))
     cluster = Scenario(host(0, 8, 32), big, host(2, 8, 128, arch="aarch64"))
     cluster.submit(exclusive=True, tasks=3, requirements=text)
@@ -109,7 +109,7 @@ def test_c2_c4_requirements(text, nodes):
         "a" * 5000,
     ],
 )
-def test_c4_what_is_not_a_requirement_is_refused(text):
+def test_what_is_not_a_requirement_is_refused(text):
     with pytest.raises(ValueError, match=r"expected|at most"):
         requirements.parse(text)
 
@@ -122,7 +122,7 @@ def test_c4_what_is_not_a_requirement_is_refused(text):
         max_size=9,
     )
 )
-def test_c4_any_text_is_a_requirement_or_is_refused(words):
+def test_any_text_is_a_requirement_or_is_refused(words):
     with suppress(ValueError):
         test = requirements.parse(" ".join(words)).test
         assert bool(test({"a": 1, "f": frozenset("x")})) in (True, False)
@@ -137,7 +137,7 @@ def victims(cluster):
     return {run.job: run.stop_at - NOW for run, _ in cluster.plan().preemptions}
 
 
-def test_c13_the_jobs_that_lose_the_least_work_give_way_after_the_grace():
+def test_the_jobs_that_lose_the_least_work_give_way_after_the_grace():
     cluster = preemptible("requeue", grace=60)
     cluster.running(cores=8, hours_left=9, ran=1, on=0)
     cluster.running(cores=3, hours_left=9, ran=5, on=1)
@@ -149,7 +149,7 @@ def test_c13_the_jobs_that_lose_the_least_work_give_way_after_the_grace():
     assert victims(cluster) == {}
 
 
-def test_c13_nobody_gives_way_in_vain_or_to_an_ordinary_job():
+def test_nobody_gives_way_in_vain_or_to_an_ordinary_job():
     cluster = preemptible("suspend")
     for node in (0, 1):
         cluster.running(cores=8, hours_left=9, gigabytes=900, on=node)
@@ -160,7 +160,7 @@ def test_c13_nobody_gives_way_in_vain_or_to_an_ordinary_job():
     assert len(victims(cluster)) == 2
 
 
-def test_c13_a_suspended_job_resumes_before_any_other_starts():
+def test_a_suspended_job_resumes_before_any_other_starts():
     cluster = preemptible("suspend")
     cluster.running(cores=8, hours_left=9, on=1)
     paused = cluster.running(cores=8, hours_left=9, on=0)
@@ -171,7 +171,7 @@ def test_c13_a_suspended_job_resumes_before_any_other_starts():
     assert (cluster.plan().resumes, cluster.starts()) == ([paused], [])
 
 
-def test_c13_a_reservation_preempts_at_its_start_with_notice():
+def test_a_reservation_preempts_at_its_start_with_notice():
     window = AdvanceReservation("R7", ((NOW + 100, NOW + 900),), {0: {"cpus": 4}})
     cluster = preemptible("cancel", grace=60, reservations={"7": window})
     cluster.running(cores=4, hours_left=9, ran=3)
@@ -193,7 +193,7 @@ def test_a_job_whose_whole_nodes_would_pass_a_limit_holds_up_no_other():
     assert (cluster.starts(), cluster.reason(whole).code) == ([small], "core_limit")
 
 
-def test_c13_an_urgent_jobs_estimate_counts_on_preemption():
+def test_an_urgent_jobs_estimate_counts_on_preemption():
     cluster = preemptible("requeue", grace=60)
     for node in (0, 1):
         cluster.running(cores=8, hours_left=9, on=node)
@@ -217,7 +217,7 @@ def test_scarce_nodes_are_spared_for_the_jobs_that_need_them(spread, scarce, fie
         assert cluster.placed().keys() == expected
 
 
-def test_a_scarce_node_is_used_when_no_other_is_free_and_by_no_protected_start():
+def test_a_scarce_node_is_used_when_no_other_is_free_and_by_no_backfill_reservation():
     cluster = Scenario(host(0, 8, gpus=2), 8)
     cluster.running(8, 1, on=1)
     cluster.submit(7)

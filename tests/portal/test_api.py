@@ -45,7 +45,7 @@ def test_a_repeat_with_the_same_key_makes_no_second_job(sh):
 
 
 def test_hold_release_and_cancel(sh):
-    job_id = sh.submit("sbatch --begin=tomorrow --wrap true")
+    job_id = sh.submit("sbatch --begin=now+1day --wrap true")
     states = [
         sh.site.api("POST", f"jobs/{job_id}/{v}/").json()["state"] for v in ("hold", "release")
     ]
