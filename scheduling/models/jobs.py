@@ -202,13 +202,6 @@ class Job(models.Model):
     def finished_count(self) -> int:
         return self.completed_count + self.failed_count + self.cancelled_count
 
-    @property
-    def pbs_array_status(self) -> int:
-        """PBS's exit status for an array: 0 if all is well, 2 if a task was aborted, else 1."""
-        if self.state == "completed":
-            return 0
-        return 2 if self.aborted_count else 1
-
     def is_open_to(self, user: User) -> bool:
         """Return whether the user may control the job and see its script, variables and output."""
         return user.is_superuser or user.pk == self.owner_id
@@ -451,17 +444,6 @@ class Attempt(models.Model):
         if self.cause == "memory":
             return 137
         return 128 + self.signal if self.signal else self.exit_code
-
-    @property
-    def pbs_exit_status(self) -> int:
-        """The status as PBS reports it: negative if the batch system ended the job."""
-        if self.cause in _PBS_STATUS_BY_CAUSE:
-            return _PBS_STATUS_BY_CAUSE[self.cause]
-        if self.signal:
-            return 256 + self.signal
-        if self.exit_code is None:  # Stopped before its script could give a status.
-            return {"cancelled": 271, "requeue": -11}.get(self.cause, -1)
-        return self.exit_code
 
     @property
     def size(self) -> Size:
