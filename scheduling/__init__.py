@@ -1,0 +1,1 @@
+"""The scheduler: jobs, queues and accounting, and the loop that decides what runs where."""

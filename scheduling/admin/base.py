@@ -83,7 +83,7 @@ def ask_first(
 ) -> HttpResponse:
     """Return the page that asks to confirm an action on some rows.
 
-    Confirming posts the action again, with those rows' keys in the field `confirmed`.
+    Confirming posts the action again, with those rows' keys in the POST field "confirmed".
     """
     keys = list(rows.values_list("pk", flat=True))
     count = len(keys)

@@ -12,7 +12,7 @@ passes through these files, under scheduling/ unless a path says otherwise:
   nodes/agent/protocol.py, and nodes/agent/launch/ applies it.
 - If it affects placement, planner/resource_request.py reads it.
 - lifecycle/modify.py decides whether it may be changed after submission.
-- For the web form and the API, see lifecycle/job_request.py and dialects/script_editing/.
+- To offer it in the New job form and the API too, start at dialects/job_fields.py.
 """
 
 import pickle

@@ -37,11 +37,13 @@ class Profile(models.Model):
 
 
 def check_time_zone(name: str) -> None:
+    """Validate the name of a time zone."""
     if name not in zoneinfo.available_timezones():
         raise ValidationError("Give a time zone such as Europe/Zagreb.")
 
 
 def check_addresses(text: str) -> None:
+    """Validate a list of mail addresses that are separated by commas."""
     try:
         values.addresses(text)
     except ValueError as error:

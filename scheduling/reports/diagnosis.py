@@ -153,7 +153,8 @@ def _out_of_time(
     if attempt.job.spec.reservation and attempt.walltime_seconds != attempt.job.walltime_seconds:
         advice = "Its reservation ended. Run it in a longer one, or outside any."
     elif seconds := resource_advice.more_walltime(attempt, config):
-        advice = f"If its output shows that it was still making progress, try {clock(seconds)}."
+        suggested = clock(seconds)
+        advice = f"If its output shows that it was still making progress, try {suggested}."
         if has_checkpoint:
             advice += " A resubmitted job starts from the beginning."
     else:
@@ -171,12 +172,11 @@ def _oversized(job: Job, config: ClusterConfig) -> Diagnosis | None:
     advice = resource_advice.ResourceAdvice(job, attempt, config)
     used = []
     if advice.mem_bytes:
-        used += [
-            f"{size_text(advice.peak_mem_bytes)} of its {size_text(attempt.mem_bytes)} of memory"
-        ]
+        peak = size_text(advice.peak_mem_bytes)
+        used.append(f"{peak} of its {size_text(attempt.mem_bytes)} of memory")
     if advice.walltime_seconds:
         asked = clock(job.walltime_seconds or 0)
-        used += [f"{clock(advice.running_seconds)} of its walltime of {asked}"]
+        used.append(f"{clock(advice.running_seconds)} of its walltime of {asked}")
     if not used:
         return None
     return Diagnosis(

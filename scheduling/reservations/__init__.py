@@ -235,7 +235,8 @@ def _describe(reservation: Reservation) -> str:
     start = timezone.localtime(datetime.fromtimestamp(reservation.times[0][0], UTC))
     size = holdings(reservation)
     count = f", {len(reservation.times)} times" if len(reservation.times) > 1 else ""
-    return f"{size}, from {start:%F %R %Z} for {units.clock(reservation.duration_seconds)}{count}"
+    duration = units.clock(reservation.duration_seconds)
+    return f"{size}, from {start:%F %R %Z} for {duration}{count}"
 
 
 def create(
