@@ -1,4 +1,4 @@
-"""The queues that a user may use, and the limits on their jobs there."""
+"""The guide's sections on the queues that a user may use, and the limits on their jobs there."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from scheduling.planner.cluster import CPUS, GPUS, MEM, UNLIMITED, LimitRule
 
 @dataclass
 class Size:
-    """Cores and memory are None until one of the queue's nodes has been reached."""
+    """The size of a queue. Cores and memory are None until one of its nodes has connected."""
 
     nodes: int
     cores: int | None  # In all.
-    node_cores: int | None  # The most on one node, as are the next two.
+    node_cores: int | None  # The maximum on one node, as are the next two.
     node_mem_bytes: int | None
     node_gpus: int
     default_mem_bytes: int  # For each chunk, slot or task.
@@ -30,10 +30,12 @@ class Size:
 
 @dataclass
 class QueueTerms:
+    """One queue's limits and policies, as they apply to the user."""
+
     name: str
     is_default: bool
     starts_jobs: bool
-    only_for: list[str]  # Those of the user's projects that it takes, if it does not take them all.
+    only_for: list[str]  # The user's projects that it accepts. Empty if it accepts them all.
     route_to: list[str]
     min_walltime_seconds: int | None
     max_walltime_seconds: int | None
@@ -47,7 +49,10 @@ class QueueTerms:
 
 @dataclass
 class Cap:
-    """An empty queue or project is any. With no `per`, all the jobs that match count together."""
+    """A limit that applies to the user.
+
+    An empty queue or project means any. With no `per`, all the jobs that match count together.
+    """
 
     queue: str
     project: str
@@ -63,6 +68,7 @@ class Cap:
 
     @property
     def amounts(self) -> list[str]:
+        """Each cap in words, such as "64 cores"."""
         counts_first = sorted(LIMIT_TYPES, key=lambda each: each.resource not in ("", "jobs"))
         caps = {each.noun: getattr(self, each.name) for each in counts_first}
         caps["core-hour"] = self.core_hours
@@ -70,31 +76,38 @@ class Cap:
 
 
 def bounded(amount: int) -> int | None:
+    """Return the amount, or None for the planner's `UNLIMITED`."""
     return amount if amount < UNLIMITED else None
 
 
-def _lets_in(queue: str, user: User, project: Project | None, config: ClusterConfig) -> bool:
+def _admits(queue: str, user: User, project: Project | None, config: ClusterConfig) -> bool:
     return config.queues[queue].enabled and has_access(queue, user, project, config)
 
 
 def ways_on(queue: str, user: User, project: Project | None, config: ClusterConfig) -> list[str]:
-    """The queues with nodes that such a job can reach through this one."""
-    ends = config.destinations(queue) if _lets_in(queue, user, project, config) else []
-    return [end for end in ends if _lets_in(end, user, project, config)]
+    """Return the queues with nodes that a job of this user and project can reach from `queue`."""
+    destinations = config.destinations(queue) if _admits(queue, user, project, config) else []
+    return [name for name in destinations if _admits(name, user, project, config)]
 
 
 def open_to(user: User, config: ClusterConfig) -> dict[str, list[Project | None]]:
-    """Each queue with the projects that it takes. None stands for one that is yet to be joined."""
-    own: list[Project | None] = [*projects_of(user, config)] or [None]
-    found = {name: [p for p in own if ways_on(name, user, p, config)] for name in config.queues}
-    return {name: projects for name, projects in found.items() if projects}
+    """Return each queue that is open to the user, with those of their projects that it accepts.
+
+    A user who has no project yet gets None in its place.
+    """
+    own_projects: list[Project | None] = [*projects_of(user, config)] or [None]
+    accepted = {
+        name: [p for p in own_projects if ways_on(name, user, p, config)] for name in config.queues
+    }
+    return {name: projects for name, projects in accepted.items() if projects}
 
 
-def _size(queue: str, config: ClusterConfig) -> Size:
-    hosts, spec = config.hosts_of(queue), JobSpec("slurm")
+def _queue_size(queue: str, config: ClusterConfig) -> Size:
+    hosts = config.hosts_of(queue)
     hosts = [host for host in hosts if not host.harvested] or hosts
     cores = [host.cores for host in hosts if host.capacity[CPUS] < UNLIMITED]
     memory = [host.capacity[MEM] for host in hosts if host.capacity[MEM] < UNLIMITED]
+    spec = JobSpec("slurm")
     fill_defaults(spec, config.one_of_each_size(queue), config)
     return Size(
         nodes=len(hosts),
@@ -107,12 +120,18 @@ def _size(queue: str, config: ClusterConfig) -> Size:
 
 
 def terms(user: User, config: ClusterConfig) -> list[QueueTerms]:
-    found, site, project_count = [], config.site, len(projects_of(user, config))
-    arrays = {name: q.max_array_size or site.max_array_size for name, q in config.queues.items()}
+    """Describe each queue that is open to the user."""
+    described = []
+    site = config.site
+    project_count = len(projects_of(user, config))
+    max_array_sizes = {
+        name: q.max_array_size or site.max_array_size for name, q in config.queues.items()
+    }
     for name, projects in open_to(user, config).items():
-        queue, is_route = config.queues[name], name in config.routes
+        queue = config.queues[name]
+        is_route = name in config.routes
         reached = {end for project in projects for end in ways_on(name, user, project, config)}
-        found.append(
+        described.append(
             QueueTerms(
                 name=name,
                 is_default=queue == config.default_queue,
@@ -122,19 +141,24 @@ def terms(user: User, config: ClusterConfig) -> list[QueueTerms]:
                 min_walltime_seconds=queue.min_walltime_seconds or None,
                 max_walltime_seconds=queue.max_walltime_seconds,
                 default_walltime_seconds=default_walltime(queue, config, not is_route) or None,
-                max_array_size=min(arrays[name], max(arrays[end] for end in reached)),
-                size=None if is_route else _size(name, config),
+                max_array_size=min(
+                    max_array_sizes[name], max(max_array_sizes[end] for end in reached)
+                ),
+                size=None if is_route else _queue_size(name, config),
                 priority=queue.priority,
                 urgent=queue.urgent,
                 preemption=queue.preemption,
             )
         )
-    return found
+    return described
 
 
 def caps(user: User, queues: Collection[str], config: ClusterConfig) -> list[Cap]:
+    """Return the limits that can apply to the user's jobs in these queues."""
+
     def cap(rule: LimitRule) -> Cap:
-        seconds, used = bounded(rule.core_seconds), None
+        seconds = bounded(rule.core_seconds)
+        used = None
         if seconds is not None:
             used = used_by_members(projects[rule.project], days.today()).get(user.username, 0)
         return Cap(

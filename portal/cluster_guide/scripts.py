@@ -1,4 +1,4 @@
-"""A first script for each system. Each has been through admission, as a submission would."""
+"""The guide's example script for each system. Each one has passed admission, as a job would."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,19 +25,25 @@ MAX_TRIES = 20
 
 @dataclass
 class Example:
+    """An example job script in one dialect."""
+
     dialect: str
     title: str
-    command: str  # That submits it.
-    script: str  # Empty if the site would take none.
-    problem: str = ""  # Why not.
+    command: str  # The command that submits it.
+    script: str  # Empty if the site would accept none.
+    problem: str = ""  # Why there is no script.
 
 
-def _request(queue: str, end: str, project: Project, config: ClusterConfig) -> dict[str, Any]:
-    steps, hosts = (config.queues[queue], config.queues[end]), config.hosts_of(end)
+def _example_fields(
+    queue: str, destination: str, project: Project, config: ClusterConfig
+) -> dict[str, Any]:
+    """Return the fields of a small job that fits both `queue` and the `destination` it leads to."""
+    steps = (config.queues[queue], config.queues[destination])
+    hosts = config.hosts_of(destination)
     shortest = max(step.min_walltime_seconds or 0 for step in steps)
     longest = min(step.max_walltime_seconds or UNLIMITED for step in steps)
     half_a_node = max((host.capacity[MEM] for host in hosts), default=UNLIMITED) // 2
-    request = {
+    fields = {
         "name": "hello",
         "queue": queue,
         "project": project.name,
@@ -45,32 +51,44 @@ def _request(queue: str, end: str, project: Project, config: ClusterConfig) -> d
         "memory": max(min(units.GB, half_a_node) // units.MB, 1) * units.MB,
         "walltime": min(max(WALLTIME_SECONDS, shortest), longest),
     }
-    return request | ({"harvest": True} if hosts and all(h.harvested for h in hosts) else {})
+    if hosts and all(host.harvested for host in hosts):
+        fields["harvest"] = True
+    return fields
 
 
-def _requests(
-    user: User, queue: str, spent: set[str], config: ClusterConfig
+def _candidate_fields(
+    user: User, queue: str, exhausted_projects: set[str], config: ClusterConfig
 ) -> Iterator[dict[str, Any]]:
-    """Those that would start come first, and among them the user's usual queue and project."""
-    ways = [
-        (name, end, project)
+    """Yield a job's fields for each queue and project that the user could use, best first.
+
+    Jobs that would start come first, and among them those in the default queue.
+    """
+    options = [
+        (name, destination, project)
         for name, projects in queues.open_to(user, config).items()
         if queue.lower() in ("", name.lower())
         for project in filter(None, projects)
-        for end in queues.ways_on(name, user, project, config)
+        for destination in queues.ways_on(name, user, project, config)
     ]
 
-    def drawbacks(way: tuple[str, str, Project]) -> tuple[bool, ...]:
-        name, end, project = way
-        is_usual = config.queues[name] == config.default_queue
-        return project.name in spent, not config.queues[end].started, not is_usual
+    def drawbacks(option: tuple[str, str, Project]) -> tuple[bool, ...]:
+        name, destination, project = option
+        is_default = config.queues[name] == config.default_queue
+        return (
+            project.name in exhausted_projects,
+            not config.queues[destination].started,
+            not is_default,
+        )
 
-    return (_request(*way, config) for way in sorted(ways, key=drawbacks))
+    return (_example_fields(*option, config) for option in sorted(options, key=drawbacks))
 
 
-def _script(request: dict[str, Any], dialect: str, user: User, config: ClusterConfig) -> str:
+def _admitted_script(
+    fields: dict[str, Any], dialect: str, user: User, config: ClusterConfig
+) -> str:
+    """Write a script with these fields, or raise `RequestError` if the site would refuse it."""
     draft = Draft(FIRST_SCRIPT, config, dialect)
-    draft.change(request)
+    draft.change(fields)
     job = admit(job_request.read(job_request.JobRequest(draft.script), config), user, config)
     for scope in config.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
         if 0 in (scope.rule.caps.get(QUEUED_JOBS), scope.rule.caps.get(QUEUED_TASKS)):
@@ -78,22 +96,26 @@ def _script(request: dict[str, Any], dialect: str, user: User, config: ClusterCo
     return draft.script
 
 
-def examples(user: User, queue: str, spent: set[str], config: ClusterConfig) -> list[Example]:
-    """For that queue, or else any. `spent` names the projects that have no hours left."""
-    found, requests = [], list(islice(_requests(user, queue, spent, config), MAX_TRIES))
+def examples(
+    user: User, queue: str, exhausted_projects: set[str], config: ClusterConfig
+) -> list[Example]:
+    """Return an example in each dialect, for the named queue or else for any.
+
+    `exhausted_projects` have no hours left, and so are chosen last.
+    """
+    candidates = list(islice(_candidate_fields(user, queue, exhausted_projects, config), MAX_TRIES))
+    no_queue = "No such queue is open to you." if queue else "No queue is open to you."
+    results = []
     for name, dialect in DIALECTS.items():
-        script, problems = "", []
-        for request in requests:
+        script = ""
+        first_problem = ""
+        for fields in candidates:
             try:
-                script = _script(request, name, user, config)
+                script = _admitted_script(fields, name, user, config)
                 break
-            except RequestError as refusal:
-                problems.append(sentence(refusal.message))
-        problem = (
-            ""
-            if script
-            else next(iter(problems), f"No {'such ' * bool(queue)}queue is open to you.")
-        )
+            except RequestError as error:
+                first_problem = first_problem or sentence(error.message)
+        problem = "" if script else first_problem or no_queue
         command = "sbatch" if name == "slurm" else "qsub"
-        found.append(Example(name, dialect.title, command, script, problem))
-    return found
+        results.append(Example(name, dialect.title, command, script, problem))
+    return results

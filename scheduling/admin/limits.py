@@ -1,4 +1,4 @@
-"""Limits and reservations."""
+"""The admin pages for limits and advance reservations."""
 
 from typing import Any, cast
 
@@ -19,12 +19,16 @@ from scheduling.models import Limit, Reservation
 
 @admin.register(Limit)
 class LimitAdmin(SettingsAdmin):
+    """Edits limits. The list has a column for each type of limit."""
+
     list_display = ("name", "queue", "project", "user", "per", *Limit.CAPS)
     list_select_related = ("queue", "project", "user")
     autocomplete_fields = ("project", "user")
 
 
 class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
+    """Describes a new reservation. Validating it also chooses the reservation's nodes."""
+
     owner: User
     nodes = forms.ModelMultipleChoiceField(
         Node.objects.exclude(cpus=0),
@@ -33,32 +37,35 @@ class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
     )
     cores = forms.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
 
-    def _post_clean(self) -> None:
-        super()._post_clean()  # type: ignore[misc]
-        if self.errors:
+    def full_clean(self) -> None:
+        """Validate the form, which fills in `self.instance`, and then prepare that reservation."""
+        super().full_clean()
+        if not self.is_bound or self.errors:
             return
-        names, cores = (
-            [node.name for node in self.cleaned_data["nodes"]],
-            self.cleaned_data["cores"],
-        )
-        if not (names or cores):
+        node_names = [node.name for node in self.cleaned_data["nodes"]]
+        cores = self.cleaned_data["cores"]
+        if not (node_names or cores):
             self.add_error("nodes", "Choose nodes, or give a number of cores.")
             return
         self.instance.owner = self.owner
+        invited = list(self.cleaned_data.get("projects", ()))
         try:
-            wanted = reservations.cores_or_nodes(cores, names)
-            zone, invited = timezone.get_current_timezone(), self.cleaned_data.get("projects", ())
-            reservations.settle(self.instance, wanted, zone, list(invited))
-        except RequestError as refusal:
-            self.add_error(None, f"It cannot be made: {refusal}.")
+            spec = reservations.cores_or_nodes(cores, node_names)
+            reservations.settle(self.instance, spec, timezone.get_current_timezone(), invited)
+        except RequestError as error:
+            self.add_error(None, f"It cannot be made: {error}.")
 
 
 @admin.register(Reservation)
 class ReservationAdmin(SettingsAdmin):
-    """Its times and nodes are settled when it is made. One with jobs cannot be deleted here."""
+    """Creates, approves and deletes reservations.
+
+    A reservation's times and nodes are fixed when it is made. One with jobs cannot be deleted here.
+    """
 
     list_display = ("title", "approved", "holds", "period", "owner", "project")
-    list_filter, list_select_related = ("approved",), ("owner", "project")
+    list_filter = ("approved",)
+    list_select_related = ("owner", "project")
     filter_horizontal = ("users", "projects")
     actions = ("approve",)
 
@@ -67,12 +74,13 @@ class ReservationAdmin(SettingsAdmin):
         for reservation in chosen:
             try:
                 reservations.approve(reservation, cast(User, request.user))
-            except RequestError as refusal:
-                messages.error(request, f"{reservation} was not approved: {refusal}.")
+            except RequestError as error:
+                messages.error(request, f"{reservation} was not approved: {error}.")
             else:
                 messages.success(request, f"{reservation} is approved.")
 
     def response_change(self, request: HttpRequest, obj: Reservation) -> HttpResponse:
+        """Handle the Approve button on a reservation's own page."""
         if "_approve" not in request.POST:
             return super().response_change(request, obj)
         self.approve(request, Reservation.objects.filter(pk=obj.pk))
@@ -85,7 +93,7 @@ class ReservationAdmin(SettingsAdmin):
     @admin.display(ordering="starts_at")
     def period(self, reservation: Reservation) -> str:
         start = timezone.localtime(reservation.starts_at)
-        times = f", {len(reservation.times)} times" * (len(reservation.times) > 1)
+        times = f", {len(reservation.times)} times" if len(reservation.times) > 1 else ""
         return f"{start:%b %-d, %Y, %H:%M} for {self.length(reservation)}{times}"
 
     def length(self, reservation: Reservation) -> str:
@@ -95,11 +103,11 @@ class ReservationAdmin(SettingsAdmin):
         return reservations.holdings(reservation)
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
-        settled = ("name", "owner", "maintenance", "starts_at", "length", "recurrence", "holds")
-        return (*settled, "project", "approved") if obj else ()
+        fixed = ("name", "owner", "maintenance", "starts_at", "length", "recurrence", "holds")
+        return (*fixed, "project", "approved") if obj else ()
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
-        new = (
+        fields_when_new = (
             "name",
             "maintenance",
             "starts_at",
@@ -108,7 +116,7 @@ class ReservationAdmin(SettingsAdmin):
             "nodes",
             "cores",
         )
-        return (*(self.get_readonly_fields(request, obj) or new), "users", "projects")
+        return (*(self.get_readonly_fields(request, obj) or fields_when_new), "users", "projects")
 
     def get_form(
         self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any

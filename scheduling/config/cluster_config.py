@@ -1,4 +1,8 @@
-"""The site's settings, queues and nodes, read once for each change to any of them."""
+"""`ClusterConfig`, each process's cached copy of the site's settings, queues and nodes.
+
+Any change to them stores a new version in the database, and `current` then reads them all again.
+This is also where the models are converted to the planner's own types.
+"""
 
 import re
 from collections import defaultdict
@@ -33,24 +37,33 @@ from scheduling.planner.cluster import UNLIMITED, Cluster, Host, ResourceRule
 
 
 class ClusterConfig:
-    """Shared between threads, so read-only. Its nodes' load and links may be out of date."""
+    """The site's settings at one version. `cluster` is the planner's form of them.
+
+    Threads share it, so never change it. The load and connection state of its nodes may be out of
+    date.
+    """
 
     def __init__(self, version: str) -> None:
         self.version = version
         self.site = Site.objects.get()
         self.queues = {q.name: q for q in Queue.objects.prefetch_related("users", "projects")}
         self.access_lists = {
-            n: ({*q.users.all()}, {*q.projects.all()}) for n, q in self.queues.items()
+            name: (set(queue.users.all()), set(queue.projects.all()))
+            for name, queue in self.queues.items()
         }
-        ahead = Reservation.objects.filter(ends_at__gt=timezone.now())
-        ahead = ahead.select_related("owner", "project").prefetch_related("users", "projects")
-        self.reservations = [each for each in ahead if each.approved]
-        self._unapproved = [each for each in ahead if not each.approved]
+        unexpired = Reservation.objects.filter(ends_at__gt=timezone.now())
+        unexpired = unexpired.select_related("owner", "project").prefetch_related(
+            "users", "projects"
+        )
+        self.reservations = [each for each in unexpired if each.approved]
+        self._unapproved = [each for each in unexpired if not each.approved]
+        # The ids of disabled users, whose jobs are held.
         self.disabled = set(User.objects.filter(is_active=False).values_list("id", flat=True))
+        # These four caches are filled on demand.
         self._user_names: dict[int, str] = {}
         self._project_names: dict[int, str] = {}
-        self._joined: dict[int, list[Project]] = {}
-        self._samples: dict[str, list[Host]] = {}
+        self._projects_by_user: dict[int, list[Project]] = {}
+        self._hosts_by_size: dict[str, list[Host]] = {}
         self.nodes = {node.pk: node for node in Node.objects.all()}
         self.open_projects = list(Project.objects.filter(open=True).order_by("id"))
         self.queue_names = {queue.pk: name for name, queue in self.queues.items()}
@@ -60,7 +73,7 @@ class ClusterConfig:
         rules = {r.name: ResourceRule(r.kind, r.total) for r in resources if not r.means}
         rules[planning.SCRATCH] = ResourceRule("size")
         self.cluster = Cluster(
-            hosts=tuple(_host(node, rules) for node in self.nodes.values() if node.cpus != 0),
+            hosts=tuple(_to_host(node, rules) for node in self.nodes.values() if node.cpus != 0),
             queues=self._queue_rules(),
             environments=_environment_rules(),
             resources=rules,
@@ -72,6 +85,7 @@ class ClusterConfig:
         )
 
     def owner(self, user_id: int, project_id: int) -> planning.Owner:
+        """Return the names of a job's user and project, by which the planner knows its owner."""
         if user_id not in self._user_names:
             self._user_names = dict(User.objects.values_list("id", "username"))
         if project_id not in self._project_names:
@@ -79,50 +93,61 @@ class ClusterConfig:
         return planning.Owner(self._user_names[user_id], self._project_names[project_id])
 
     def joined_by(self, user_id: int) -> list[Project]:
-        """In the order of joining."""
-        if user_id not in self._joined:
+        """Return the projects that the user is a member of, in the order of joining."""
+        if user_id not in self._projects_by_user:
             joined = Project.objects.filter(memberships__user=user_id)
-            self._joined[user_id] = list(joined.order_by("memberships__id"))
-        return self._joined[user_id]
+            self._projects_by_user[user_id] = list(joined.order_by("memberships__id"))
+        return self._projects_by_user[user_id]
 
     @property
     def default_queue(self) -> Queue | None:
+        """The queue for jobs that name none: the site's choice, or else the oldest."""
         wanted = self.site.default_queue_id
         return next((queue for queue in self.queues.values() if wanted in (None, queue.pk)), None)
 
     def reservation(self, text: str, *, approved_or_not: bool = False) -> Reservation:
-        """By its name, its number, or an id such as `R12.server`."""
+        """Find a reservation by its name, its number, or an id such as `R12.server`."""
         number = re.sub(r"\A[RSM]?(\d+)(\..*)?\Z", r"\1", text)
-        for found in (*self.reservations, *self._unapproved):
-            if (text == found.name or number == str(found.id)) and found.ends_at > timezone.now():
-                if found.approved or approved_or_not:
-                    return found
-                message = f"the reservation {found.name or found} waits for an admin's approval"
+        for candidate in (*self.reservations, *self._unapproved):
+            is_match = text == candidate.name or number == str(candidate.id)
+            if is_match and candidate.ends_at > timezone.now():
+                if candidate.approved or approved_or_not:
+                    return candidate
+                name = candidate.name or candidate
+                message = f"the reservation {name} waits for an admin's approval"
                 raise RequestError(ErrorCode.RESERVATION, message, text)
         raise RequestError(ErrorCode.RESERVATION, f"there is no reservation {excerpt(text)}", text)
 
     def destinations(self, queue: str) -> list[str]:
-        """The queues with nodes that a queue stands for: itself, or where its routes lead."""
-        found, pending, seen = [], [queue], set()
+        """Return the queues that run a queue's jobs: itself, or the ends of its routes."""
+        destinations = []
+        pending = [queue]
+        seen = set()
         while pending:
-            if (name := pending.pop()) not in seen:
-                seen.add(name)
-                pending += reversed(self.routes.get(name, ()))
-                if name not in self.routes:
-                    found.append(name)
-        return found
+            name = pending.pop()
+            if name in seen:
+                continue
+            seen.add(name)
+            if name in self.routes:
+                pending += reversed(self.routes[name])
+            else:
+                destinations.append(name)
+        return destinations
 
     def hosts_of(self, queue: str) -> list[Host]:
+        """Return the nodes on which a queue's jobs may run."""
         sets = [self.cluster.queues[name].hosts for name in self.destinations(queue)]
         return [h for h in self.cluster.hosts if any(ids is None or h.id in ids for ids in sets)]
 
     def one_of_each_size(self, queue: str) -> list[Host]:
-        if queue not in self._samples:
+        """Return one of the queue's nodes for each distinct size that they have."""
+        if queue not in self._hosts_by_size:
             by_size = {self.cluster.sizes[host.id]: host for host in self.hosts_of(queue)}
-            self._samples[queue] = list(by_size.values())
-        return self._samples[queue]
+            self._hosts_by_size[queue] = list(by_size.values())
+        return self._hosts_by_size[queue]
 
     def _queue_rules(self) -> dict[str, planning.QueueRule]:
+        """Convert the queues that run jobs. A queue setting reaches the planner here."""
         members = defaultdict(set)
         for queue, node in Queue.nodes.through.objects.values_list("queue_id", "node_id"):
             members[queue].add(node)
@@ -159,7 +184,7 @@ def _limit_rules() -> tuple[planning.LimitRule, ...]:
 
 
 def _member_rules() -> tuple[planning.LimitRule, ...]:
-    """Leads' caps stand beside the admins' limits, and a job must keep to them all."""
+    """Convert the caps that leads set on members into limits, which apply beside the admins'."""
     capped = Membership.objects.exclude(max_cores=None, max_core_hours=None)
     rows = capped.values_list("project__name", "user__username", "max_cores", "max_core_hours")
     return tuple(
@@ -183,8 +208,8 @@ def _advance_reservation(reservation: Reservation) -> planning.AdvanceReservatio
     return planning.AdvanceReservation(str(reservation), times, parts, payer, reservation.queue)
 
 
-def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
-    """A node that has never been reached may have anything that it does not declare."""
+def _to_host(node: Node, rules: dict[str, ResourceRule]) -> Host:
+    """Convert a node. Until it has connected, any size that it does not declare is unlimited."""
     capacity = {
         planning.CPUS: (node.total_cpus or 0) * node.jobs_per_core or UNLIMITED,
         planning.MEM: node.total_mem_bytes or UNLIMITED,
@@ -217,7 +242,7 @@ def _host(node: Node, rules: dict[str, ResourceRule]) -> Host:
 
 
 def check_node_resources(values: dict[str, Any]) -> None:
-    """Raise ValueError unless each is a resource that nodes can have, with a value of its kind."""
+    """Raise ValueError unless each name is a resource of nodes, with a value of its kind."""
     rules = {r.name: ResourceRule(r.kind) for r in Resource.objects.filter(means="", total=None)}
     rules[planning.SCRATCH] = ResourceRule("size")
     for name, value in values.items():
@@ -231,13 +256,15 @@ _cached: ClusterConfig | None = None
 
 
 @prepared
-def _version() -> QuerySet[SchedulerState, tuple[str]]:
+def _settings_version() -> QuerySet[SchedulerState, tuple[str]]:
     return SchedulerState.objects.values_list("settings_version")
 
 
 def current(version: str | None = None) -> ClusterConfig:
+    """Return the present config. A caller that already has the settings' version saves a query."""
     global _cached
-    version = version or _version()[0][0]
+    if not version:
+        [(version,)] = _settings_version()
     config = _cached
     if config is None or config.version != version:
         config = _cached = ClusterConfig(version)
@@ -245,26 +272,31 @@ def current(version: str | None = None) -> ClusterConfig:
 
 
 def announce_change(**_: Any) -> str:
-    """Returns the new version."""
-    SchedulerState.objects.update(settings_version=(version := random_key()))
+    """Make every process read the settings again, and return their new version.
+
+    Saving or deleting a model calls this by a signal. Call it yourself after a queryset's `update`.
+    """
+    version = random_key()
+    SchedulerState.objects.update(settings_version=version)
     notify.wake_scheduler()
     return version
 
 
 def _before_saving_user(instance: User, **_: Any) -> None:
-    """Users are saved at each sign-in, and only these two changes matter to the view."""
+    """Note whether the name or `is_active` changes. Other saves, as at sign-in, do not matter."""
     unchanged = User.objects.filter(is_active=instance.is_active, username=instance.username)
-    instance.__dict__["changes_view"] = (
+    instance.__dict__["_changes_cluster_config"] = (
         instance.pk and not unchanged.filter(pk=instance.pk).exists()
     )
 
 
 def _after_saving_user(instance: User, **_: Any) -> None:
-    if instance.__dict__.pop("changes_view", False):
+    if instance.__dict__.pop("_changes_cluster_config", False):
         announce_change()
 
 
 def watch_for_changes() -> None:
+    """Connect the signals that call `announce_change`. The app calls this at start-up."""
     signals.pre_save.connect(_before_saving_user, User)
     signals.post_save.connect(_after_saving_user, User)
     of_cluster = (Site, Queue, Route, Node, Resource, ParallelEnvironment, Limit, Reservation)

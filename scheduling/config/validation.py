@@ -1,4 +1,4 @@
-"""Settings that are each valid, and together cannot mean what was intended."""
+"""Finding contradictions: settings that are each valid, but together cannot do what was meant."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,24 +15,35 @@ from scheduling.planner.cluster import CPUS, MEM, UNLIMITED
 
 
 class Finding(NamedTuple):
+    """One contradiction, with a message that says how to resolve it."""
+
     text: str
-    # A change to one of these rows, or kinds of row, is refused if it brings this about.
-    # Any other change only gets a warning: it is right in itself, and the rest must follow it.
+    # A change to one of these rows, or to any row of these models, is refused if it causes the
+    # contradiction. Any other change only gets a warning: it is right in itself, and the other
+    # settings must follow it.
     refuses: tuple[Model | type[Model], ...] = ()
-    stops_jobs: bool = False  # Then a site file is refused for it too: see change_checks.py.
+    stops_jobs: bool = False  # If so, a site file is refused for it too. See change_checks.py.
 
 
 def find() -> list[Finding]:
+    """Return every contradiction in the settings as the current transaction sees them."""
     config = ClusterConfig("")
-    checks = (_queues, _routes, _defaults, _limits, _resources, _users)
+    checks = (
+        _check_queues,
+        _check_routes,
+        _check_defaults,
+        _check_limits,
+        _check_resources,
+        _check_users,
+    )
     return [finding for check in checks for finding in check(config)]
 
 
-def _users(config: ClusterConfig) -> Iterator[Finding]:
+def _check_users(config: ClusterConfig) -> Iterator[Finding]:
     return map(Finding, user_rules.standing_violations())
 
 
-def _queues(config: ClusterConfig) -> Iterator[Finding]:
+def _check_queues(config: ClusterConfig) -> Iterator[Finding]:
     routing = Queue.objects.filter(name__in=list(config.routes))
     for queue in routing.exclude(nodes=None):
         yield Finding(
@@ -40,8 +51,8 @@ def _queues(config: ClusterConfig) -> Iterator[Finding]:
             "Give it either nodes or routes.",
             (queue,),
         )
-    live = Job.objects.filter(ended_at=None, queue__in=routing)
-    for pk in live.values_list("queue", flat=True).distinct():
+    unfinished = Job.objects.filter(ended_at=None, queue__in=routing)
+    for pk in unfinished.values_list("queue", flat=True).distinct():
         queue = config.queues[config.queue_names[pk]]
         yield Finding(
             f"The queue {queue} has unfinished jobs, which cannot start there once it has routes. "
@@ -60,21 +71,21 @@ def _queues(config: ClusterConfig) -> Iterator[Finding]:
         if rule.hosts and not rule.hosts & hosts:
             text = f"No node of the queue {name} takes jobs. Give it one that has cores."
             yield Finding(text, (config.queues[name],))
-    for offer in config.cluster.environments:
-        if offer.queues and offer.queues <= config.routes.keys():
+    for environment in config.cluster.environments:
+        if environment.queues and environment.queues <= config.routes.keys():
             yield Finding(
-                f"The parallel environment {offer.name} is only in routing queues, where no job "
-                "runs. Choose the queues that they lead to.",
+                f"The parallel environment {environment.name} is only in routing queues, "
+                "where no job runs. Choose the queues that they lead to.",
                 (ParallelEnvironment, Queue),
             )
 
 
-def _walltimes(queue: Queue) -> tuple[int, int]:
+def _walltime_range(queue: Queue) -> tuple[int, int]:
     return queue.min_walltime_seconds or 0, queue.max_walltime_seconds or UNLIMITED
 
 
-def _takes(queue: Queue, seconds: int) -> bool:
-    low, high = _walltimes(queue)
+def _accepts_walltime(queue: Queue, seconds: int) -> bool:
+    low, high = _walltime_range(queue)
     return low <= seconds <= high
 
 
@@ -82,66 +93,68 @@ def _is_restricted(queue: Queue) -> bool:
     return bool(queue.users.all() or queue.projects.all())
 
 
-def _keeps_apart(one: Queue, other: Queue) -> str:
-    """Why no job can pass both, or nothing."""
-    lows, highs = zip(_walltimes(one), _walltimes(other), strict=True)
+def _explain_incompatible(one: Queue, other: Queue) -> str:
+    """Return why no job can be admitted by both queues, or "" if one can."""
+    lows, highs = zip(_walltime_range(one), _walltime_range(other), strict=True)
     if max(lows) > min(highs):
         return "no walltime is within the limits of both"
-    users, projects = (
-        [set(getattr(queue, kind).all()) for queue in (one, other)]
-        for kind in ("users", "projects")
-    )
+    users = [{user.pk for user in queue.users.all()} for queue in (one, other)]
+    projects = [{project.pk for project in queue.projects.all()} for queue in (one, other)]
+    # A list of users and a list of projects can always overlap, so only like lists are compared.
     if (all(users) and not any(projects)) or (all(projects) and not any(users)):
-        if not (users[0] & users[1] or projects[0] & projects[1]):
+        if not (set.intersection(*users) or set.intersection(*projects)):
             return "nobody has access to both"
     return ""
 
 
-def _takes_all(first: Queue, entry: Queue, later: Queue, config: ClusterConfig) -> bool:
-    """Whether `first` admits every job that could go from `entry` to `later`."""
-    lows, highs = zip(_walltimes(entry), _walltimes(later), strict=True)
+def _admits_every_job(first: Queue, entry: Queue, later: Queue, config: ClusterConfig) -> bool:
+    """Return whether `first` admits every job that could go from `entry` to `later`."""
+    lows, highs = zip(_walltime_range(entry), _walltime_range(later), strict=True)
     own, others = (config.cluster.queues[queue.name].hosts for queue in (first, later))
     return (
-        _takes(first, max(lows))
-        and _takes(first, min(highs))
+        _accepts_walltime(first, max(lows))
+        and _accepts_walltime(first, min(highs))
         and (own is None or (others is not None and others <= own))
         and not (_is_restricted(first) or first.max_array_size)
         and all(rule.queue != first.name for rule in config.cluster.limits)
-        and not any(offer.queues for offer in config.cluster.environments)
+        and not any(environment.queues for environment in config.cluster.environments)
     )
 
 
-def _routes(config: ClusterConfig) -> Iterator[Finding]:
+def _check_routes(config: ClusterConfig) -> Iterator[Finding]:
     for name in config.routes:
-        entry, ends = config.queues[name], [config.queues[end] for end in config.destinations(name)]
-        for position, end in enumerate(ends):
-            earlier = (
-                q for q in ends[:position] if q.enabled and _takes_all(q, entry, end, config)
-            )
-            if why := _keeps_apart(entry, end):
+        entry = config.queues[name]
+        destinations = [config.queues[each] for each in config.destinations(name)]
+        for position, destination in enumerate(destinations):
+            earlier = (queue for queue in destinations[:position] if queue.enabled)
+            shadowing = (q for q in earlier if _admits_every_job(q, entry, destination, config))
+            if reason := _explain_incompatible(entry, destination):
                 yield Finding(
-                    f"No job could take the route from {entry} to {end}: {why}.", (Queue,)
+                    f"No job could take the route from {entry} to {destination}: {reason}.",
+                    (Queue,),
                 )
-            elif first := next(earlier, None):
+            elif first := next(shadowing, None):
                 yield Finding(
-                    f"Jobs go from {entry} to {end} only while {first} is closed, since {first} "
-                    f"comes first and takes them all. Put {end} before it, or limit {first}."
+                    f"Jobs go from {entry} to {destination} only while {first} is closed, since "
+                    f"{first} comes first and takes them all. Put {destination} before it, or "
+                    f"limit {first}."
                 )
-        usual = entry.default_walltime_seconds or entry.max_walltime_seconds
-        if usual and not any(_takes(end, usual) for end in ends):
+        seconds = entry.default_walltime_seconds or entry.max_walltime_seconds
+        if seconds and not any(_accepts_walltime(queue, seconds) for queue in destinations):
+            walltime = units.clock(seconds)
             yield Finding(
-                f"A job in {entry} that gives no walltime gets {units.clock(usual)}, which none of "
+                f"A job in {entry} that gives no walltime gets {walltime}, which none of "
                 f"the queues that it leads to takes. Give {entry} another default walltime.",
                 (Queue,) if entry.default_walltime_seconds else (),
             )
 
 
-def _defaults(config: ClusterConfig) -> Iterator[Finding]:
+def _check_defaults(config: ClusterConfig) -> Iterator[Finding]:
     if not (queue := config.default_queue):
         return
-    ends = [config.queues[name] for name in config.destinations(queue.name)]
-    is_open = queue.enabled and any(end.enabled for end in ends)
-    # With every queue closed, the whole site is meant to be.
+    destinations = [config.queues[name] for name in config.destinations(queue.name)]
+    is_open = queue.enabled and any(destination.enabled for destination in destinations)
+    # If every queue is closed, the admins mean to close the whole site.
     if not is_open and any(config.queues[name].enabled for name in config.cluster.queues):
         state = "leads only to closed queues" if queue.enabled else "is closed"
         yield Finding(
@@ -149,10 +162,13 @@ def _defaults(config: ClusterConfig) -> Iterator[Finding]:
             "Choose another default in the site settings, or close every queue.",
             (Queue, Site),
         )
-    cores, memory = config.site.default_ncpus, config.site.default_mem_bytes or 0
+    cores = config.site.default_ncpus
+    memory = config.site.default_mem_bytes or 0
     sizes = [host.capacity for host in config.hosts_of(queue.name)]
-    if sizes and not any(cores <= has[CPUS] and memory <= has[MEM] for has in sizes):
-        size = units.counted(cores, "core") + f" and {units.size_text(memory)}" * bool(memory)
+    if sizes and not any(cores <= capacity[CPUS] and memory <= capacity[MEM] for capacity in sizes):
+        size = units.counted(cores, "core")
+        if memory:
+            size += f" and {units.size_text(memory)}"
         yield Finding(
             f"No node of the default queue, {queue}, has the {size} that a job gets by default.",
             (Queue, Site),
@@ -160,7 +176,7 @@ def _defaults(config: ClusterConfig) -> Iterator[Finding]:
 
 
 def _is_tighter(other: Limit, limit: Limit) -> bool:
-    """Of a limit on the same jobs or more: whether it is always reached first."""
+    """Return whether `other`, which covers at least the same jobs, is always reached first."""
     counts_them_together = other.per in ("", limit.per) or getattr(limit, other.per)
     pairs = ((getattr(other, cap), getattr(limit, cap)) for cap in Limit.CAPS)
     return bool(counts_them_together) and all(
@@ -168,15 +184,15 @@ def _is_tighter(other: Limit, limit: Limit) -> bool:
     )
 
 
-def _limits(config: ClusterConfig) -> Iterator[Finding]:
+def _check_limits(config: ClusterConfig) -> Iterator[Finding]:
     limits = list(Limit.objects.select_related("queue", "project", "user"))
     by_scope: dict[tuple[int | None, ...], list[Limit]] = defaultdict(list)
     for limit in limits:
         by_scope[limit.queue_id, limit.project_id, limit.user_id].append(limit)
     members = set(Membership.objects.values_list("project", "user")) if limits else set()
     for limit in limits:
-        if why := _why_idle(limit, config, members):
-            yield Finding(f"The limit {limit} can never bind: {why}.", (limit,))
+        if reason := _explain_unreachable(limit, config, members):
+            yield Finding(f"The limit {limit} can never bind: {reason}.", (limit,))
         scopes = product(*({None, pk} for pk in (limit.queue_id, limit.project_id, limit.user_id)))
         wider = (other for scope in scopes for other in by_scope.get(scope, ()))
         if tighter := next((other for other in wider if _is_tighter(other, limit)), None):
@@ -190,12 +206,14 @@ def _limits(config: ClusterConfig) -> Iterator[Finding]:
                 text = f"The limit {limit} refuses every job{where}. Close or stop queues instead."
                 yield Finding(text, (limit,), stops_jobs=True)
         hosts = config.hosts_of(limit.queue.name) if limit.queue else config.cluster.hosts
-        if limit.cores and hosts and limit.cores > (all_ := sum(h.capacity[CPUS] for h in hosts)):
-            if all(host.jobs_per_core == 1 for host in hosts):
-                yield Finding(f"The limit {limit} allows {limit.cores} cores, of only {all_}.")
+        if limit.cores and hosts and all(host.jobs_per_core == 1 for host in hosts):
+            total = sum(host.capacity[CPUS] for host in hosts)
+            if limit.cores > total:
+                yield Finding(f"The limit {limit} allows {limit.cores} cores, of only {total}.")
 
 
-def _why_idle(limit: Limit, config: ClusterConfig, members: set[tuple[int, int]]) -> str:
+def _explain_unreachable(limit: Limit, config: ClusterConfig, members: set[tuple[int, int]]) -> str:
+    """Return why no job can ever match the limit, or "" if one can."""
     user, project = limit.user, limit.project
     if user and project and not (project.open or user.is_superuser):
         if (project.pk, user.pk) not in members:
@@ -213,7 +231,7 @@ def _why_idle(limit: Limit, config: ClusterConfig, members: set[tuple[int, int]]
     return ""
 
 
-def _resources(config: ClusterConfig) -> Iterator[Finding]:
+def _check_resources(config: ClusterConfig) -> Iterator[Finding]:
     by_node = {name for name, rule in config.cluster.resources.items() if rule.total is None}
     nodes = config.nodes.values()
     for name in sorted({name for node in nodes for name in node.resources} - by_node):

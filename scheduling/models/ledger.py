@@ -1,4 +1,4 @@
-"""The ledger, and its sums by day. Only accounting/ledger.py writes them."""
+"""The ledger of charges, and its sums by day. Only accounting/ledger.py writes them."""
 
 from django.conf import settings
 from django.db import models
@@ -10,7 +10,7 @@ from scheduling.models.projects import Project
 
 
 class Charge(models.Model):
-    """For one day of an attempt or a reservation, or a correction. Rows are only ever added."""
+    """A ledger entry: one day of an attempt or a reservation, or a correction. It never changes."""
 
     project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
     user = models.ForeignKey(
@@ -36,7 +36,8 @@ class Charge(models.Model):
     written_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
-        verbose_name, verbose_name_plural = "ledger entry", "ledger entries"
+        verbose_name = "ledger entry"
+        verbose_name_plural = "ledger entries"
         indexes = (
             models.Index(fields=("project", "day", "id"), name="charge_day"),
             models.Index(fields=("project", "job"), name="charge_job"),
@@ -47,7 +48,7 @@ class Charge(models.Model):
 
     @property
     def seconds(self) -> int:
-        """Of its attempt's running time."""
+        """The seconds of its attempt's running time that the entry pays for."""
         return (
             charging.seconds_paid_for(self.attempt.size, self.core_seconds) if self.attempt else 0
         )

@@ -1,4 +1,4 @@
-"""Limits and reservations."""
+"""Limits on users' jobs, and advance reservations. core/limit_types.py lists the types of limit."""
 
 from django.conf import settings
 from django.core.exceptions import ValidationError
@@ -13,7 +13,7 @@ from scheduling.models.queues import Queue
 
 
 class Limit(models.Model):
-    """A cap on the jobs that match its queue, project and user. An empty one matches all."""
+    """Caps on the jobs that match a queue, a project and a user. An empty field matches all."""
 
     CAPS = tuple(limit_type.name for limit_type in LIMIT_TYPES)
 
@@ -57,7 +57,7 @@ class Limit(models.Model):
 
 
 class Reservation(models.Model):
-    """Resources that only its own jobs may use, at set times. See scheduling/reservations/."""
+    """Resources that are kept for certain jobs at set times. See scheduling/reservations/."""
 
     id = models.PositiveBigIntegerField("number", primary_key=True, editable=False)
     name = models.CharField(max_length=64, blank=True, validators=[plain_name])
@@ -81,7 +81,7 @@ class Reservation(models.Model):
     ends_at = models.DateTimeField(editable=False, db_index=True)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
 
-    # A lead's has these too. An admin's is free, and under no limit.
+    # These are for a project lead's reservation. An admin's is free, and under no limit.
     project = models.ForeignKey(
         Project, models.PROTECT, null=True, editable=False, related_name="+", verbose_name="paid by"
     )
@@ -98,7 +98,10 @@ class Reservation(models.Model):
         ordering = ("starts_at", "id")
 
     def __str__(self) -> str:
-        return f"{'M' if self.maintenance else 'S' if self.recurrence else 'R'}{self.id}"
+        """Return the id as PBS writes it: M for maintenance, S for standing, and otherwise R."""
+        if self.maintenance:
+            return f"M{self.id}"
+        return f"S{self.id}" if self.recurrence else f"R{self.id}"
 
     @property
     def cores(self) -> int:
@@ -111,7 +114,7 @@ class Reservation(models.Model):
 
     @property
     def paid_cores(self) -> int:
-        """More than `cores` if it holds more than their share of a node's memory."""
+        """The cores charged for: more than `cores` if it holds a larger share of the memory."""
         return sum(part.get("paid_cores", part["amounts"]["cpus"]) for part in self.placement)
 
     @property

@@ -1,10 +1,13 @@
-"""The whole site over a period, for its admins. It costs little however many jobs have run."""
+"""The admins' overview of the whole site over a period.
+
+It reads only daily sums and the running jobs, so it costs little however many jobs have run.
+"""
 
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
-from operator import itemgetter
 
 from django.db.models import Count, Min, Q, Sum
 from django.utils import timezone
@@ -21,6 +24,8 @@ MAX_DAYS = 3660
 
 @dataclass
 class Use:
+    """The core-seconds and GPU-seconds that were used, and those that the site had."""
+
     core_seconds: float
     gpu_seconds: float
     core_capacity_seconds: float
@@ -37,12 +42,16 @@ class Use:
 
 @dataclass
 class Day(Use):
+    """The utilisation of one day."""
+
     day: date
-    seconds: float  # Today has only those so far.
+    seconds: float  # The day's length. For today it is the time so far.
 
 
 @dataclass
 class QueueWaits:
+    """How long tasks waited in a queue. `bands` has the counts for accounting/waits.py's bands."""
+
     name: str
     started: int
     mean_wait_seconds: float | None
@@ -52,6 +61,8 @@ class QueueWaits:
 
 @dataclass
 class ProjectUse:
+    """A project's part of the site's use, beside its part of the fair-share weights."""
+
     name: str
     core_seconds: float
     part_of_use: float
@@ -61,6 +72,8 @@ class ProjectUse:
 
 @dataclass
 class PendingMail:
+    """The mail that has not been sent yet."""
+
     count: int
     oldest_at: datetime | None
     last_error: str
@@ -68,6 +81,8 @@ class PendingMail:
 
 @dataclass
 class Overview:
+    """Everything that the overview page and its API route show."""
+
     since: date
     until: date
     cores: int
@@ -86,15 +101,54 @@ class Overview:
 
 
 def overview(since: date, until: date) -> Overview:
+    """Return the overview for the days from `since` to `until`, both included."""
     daily_rollups.catch_up()
-    now, (cores, gpus) = timezone.now(), daily_rollups.capacity()
+    now = timezone.now()
+    cores, gpus = daily_rollups.capacity()
+    days = {day.day: day for day in _empty_days(since, until, cores, gpus, now)}
+    rollups = DailyRollup.objects.filter(day__range=(since, until), node="")
+    for day, core_seconds, gpu_seconds in rollups.values_list("day", "core_seconds", "gpu_seconds"):
+        days[day].core_seconds = core_seconds
+        days[day].gpu_seconds = gpu_seconds
+    uncharged = _add_running_attempts(days, now)
+    total = Use(
+        core_seconds=sum(day.core_seconds for day in days.values()),
+        gpu_seconds=sum(day.gpu_seconds for day in days.values()),
+        core_capacity_seconds=sum(day.core_capacity_seconds for day in days.values()),
+        gpu_capacity_seconds=sum(day.gpu_capacity_seconds for day in days.values()),
+    )
+    return Overview(
+        since=since,
+        until=until,
+        cores=cores,
+        gpus=gpus,
+        total=total,
+        days=list(days.values()),
+        queues=_queue_waits(since, until),
+        projects=_project_use(since, until, uncharged),
+        failing_nodes=failing(since, until),
+        mail=pending_mail(),
+    )
+
+
+def _empty_days(
+    since: date, until: date, cores_now: int, gpus_now: int, now: datetime
+) -> Iterator[Day]:
+    """Yield each day with the capacity that the site had then, and no use."""
     earlier = Capacity.objects.filter(day__lt=today()).order_by("day")
-    sizes = [*earlier.values_list("day", "cores", "gpus"), (today(), cores, gpus)]
-    used = {since + timedelta(days=n): [0.0, 0.0] for n in range((until - since).days + 1)}
-    ended = DailyRollup.objects.filter(day__range=(since, until), node="")
-    for day, *amounts in ended.values_list("day", "core_seconds", "gpu_seconds"):
-        used[day] = amounts
-    unbilled: dict[int, float] = {}
+    sizes = [*earlier.values_list("day", "cores", "gpus"), (today(), cores_now, gpus_now)]
+    change_days = [day for day, _, _ in sizes]
+    for offset in range((until - since).days + 1):
+        day = since + timedelta(days=offset)
+        end = min(midnight(day + timedelta(days=1)), now.timestamp())
+        seconds = max(end - midnight(day), 0)
+        _, cores, gpus = sizes[max(bisect_right(change_days, day) - 1, 0)]
+        yield Day(0.0, 0.0, cores * seconds, gpus * seconds, day, seconds)
+
+
+def _add_running_attempts(days: dict[date, Day], now: datetime) -> dict[int, float]:
+    """Add the running time that is not yet in the ledger, and return its cost by project id."""
+    uncharged = defaultdict[int, float](float)
     running = Attempt.objects.filter(ended_at=None).exclude(started_at=None)
     running = running.select_related("job", "task").only(
         *("job__project", "task__state", "ncpus", "mem_bytes", "ngpus"),
@@ -102,56 +156,48 @@ def overview(since: date, until: date) -> Overview:
         *("suspended_by", "preempted", "displaced", "charged_so_far", "charged_until"),
     )
     for attempt in running:
-        seconds, project = round(ledger.uncharged_seconds(attempt, now)), attempt.job.project_id
+        seconds = round(ledger.uncharged_seconds(attempt, now))
         for day, part, _ in divide(seconds, ledger.uncharged_since(attempt), now.timestamp()):
-            if day in used:
-                used[day][0] += attempt.ncpus * part
-                used[day][1] += attempt.ngpus * part
-                unbilled[project] = (
-                    unbilled.get(project, 0) + charging.cost(attempt.size, part).core_seconds
-                )
-    days = []
-    for day, (core_seconds, gpu_seconds) in used.items():
-        end = min(midnight(day + timedelta(days=1)), now.timestamp())
-        length = max(end - midnight(day), 0)
-        _, had, cards = sizes[max(bisect_right(sizes, day, key=itemgetter(0)) - 1, 0)]
-        days.append(Day(core_seconds, gpu_seconds, had * length, cards * length, day, length))
-    total = Use(*(sum(getattr(day, name) for day in days) for name in Use.__annotations__))
-    queues, projects = _queues(since, until), _projects(since, until, unbilled)
-    nodes_failing = failing(since, until)
-    return Overview(
-        since, until, cores, gpus, total, days, queues, projects, nodes_failing, pending_mail()
-    )
+            if day in days:
+                days[day].core_seconds += attempt.ncpus * part
+                days[day].gpu_seconds += attempt.ngpus * part
+                uncharged[attempt.job.project_id] += charging.cost(attempt.size, part).core_seconds
+    return uncharged
 
 
-def _queues(since: date, until: date) -> list[QueueWaits]:
+def _queue_waits(since: date, until: date) -> list[QueueWaits]:
     sums = [Sum(name) for name in ("wait_seconds", *(band.column for band in BANDS))]
     rows = Usage.objects.filter(day__range=(since, until)).values_list("queue").annotate(*sums)
-    waits = {name: figures for name, *figures in rows if any(figures[1:])}
+    waits = {name: (seconds, *counts) for name, seconds, *counts in rows if any(counts)}
     queued = Job.objects.filter(ended_at=None, state="queued").values_list("queue__name")
-    waiting, found = Counter(dict(queued.annotate(Count("id")))), []
+    waiting = Counter(dict(queued.annotate(Count("id"))))
+    queues = []
     for name in sorted({*waits, *waiting}):
         seconds, *counts = map(int, waits.get(name, [0] * len(sums)))
         bands = {band.key: count for band, count in zip(BANDS, counts, strict=True)}
         mean = seconds / sum(counts) if any(counts) else None
-        found.append(QueueWaits(name, sum(counts), mean, bands, waiting[name]))
-    return found
+        queues.append(QueueWaits(name, sum(counts), mean, bands, waiting[name]))
+    return queues
 
 
-def _projects(since: date, until: date, unbilled: dict[int, float]) -> list[ProjectUse]:
+def _project_use(since: date, until: date, uncharged: dict[int, float]) -> list[ProjectUse]:
     rows = Usage.objects.filter(day__range=(since, until)).values_list("project")
     charged = dict(rows.annotate(Sum("core_seconds")))
-    used = {p: charged.get(p.pk, 0) + unbilled.get(p.pk, 0) for p in Project.objects.all()}
-    all_use, all_shares = sum(max(n, 0) for n in used.values()), sum(p.shares for p in used) or 1
+    used = {p: charged.get(p.pk, 0) + uncharged.get(p.pk, 0) for p in Project.objects.all()}
+    all_use = sum(max(seconds, 0) for seconds in used.values())
+    all_shares = sum(project.shares for project in used) or 1
     return [
-        ProjectUse(project.name, own, own / all_use, project.shares, project.shares / all_shares)
-        for project, own in sorted(used.items(), key=lambda item: -item[1])
-        if own > 0
+        ProjectUse(
+            project.name, seconds, seconds / all_use, project.shares, project.shares / all_shares
+        )
+        for project, seconds in sorted(used.items(), key=lambda item: -item[1])
+        if seconds > 0
     ]
 
 
 def pending_mail() -> PendingMail:
+    """Return how much mail is unsent, since when, and the latest error."""
     due = Mail.objects.filter(~Q(due_at=None))
-    found = due.aggregate(count=Count("id"), oldest=Min("created_at"))
+    summary = due.aggregate(count=Count("id"), oldest=Min("created_at"))
     error = due.exclude(error="").order_by("-due_at").values_list("error", flat=True).first()
-    return PendingMail(found["count"], found["oldest"], error or "")
+    return PendingMail(summary["count"], summary["oldest"], error or "")

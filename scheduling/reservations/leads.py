@@ -1,6 +1,6 @@
-"""The terms of a lead's reservation: their queues, their limits, and their project's balance."""
+"""The rules for a project lead's reservation: its queues, limits, cost and approval."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import date, datetime
 
 from django.contrib.auth.models import User
@@ -19,12 +19,15 @@ from scheduling.planner.cluster import UNLIMITED, Cluster, Owner, Vector
 from scheduling.planner.limits import hours, reserved_under
 from scheduling.planner.resource_map import ResourceMap
 
-MAX_CORE_HOURS, MAX_CLUSTER_HOURS = 1000, 12  # Without approval, unless the site says otherwise.
-MAX_DRAINING_HOURS = 48  # Of all of a queue's cores, likewise.
+# Unless the site sets its own figure, a lead needs approval beyond the smaller of these two.
+MAX_CORE_HOURS = 1000
+MAX_CLUSTER_HOURS = 12  # Of all the cluster's cores.
+# Approval is also needed to keep long jobs off the equivalent of a whole queue for this long.
+MAX_DRAINING_HOURS = 48
 
 
 def payer(lead: User, invited: Sequence[Project]) -> Project:
-    """The first that they lead of the projects that may use it, or else of all."""
+    """Return the first invited project that the user leads, or else the first that they lead."""
     led = [each.project for each in lead.memberships.filter(lead=True).select_related("project")]
     if not led:
         message = "admins and project leads make reservations; ask one of them"
@@ -35,16 +38,18 @@ def payer(lead: User, invited: Sequence[Project]) -> Project:
 def open_queues(
     reservation: Reservation, queues: Sequence[str], config: ClusterConfig
 ) -> list[str]:
+    """Return those of the queues that would take a job of the reservation's owner and project."""
     owner, project = reservation.owner, reservation.project
     return [q for q in queues if config.queues[q].enabled and has_access(q, owner, project, config)]
 
 
 def over_limit(reservation: Reservation, resource_map: ResourceMap) -> str:
-    """Why it may not be had in its queue, beside the jobs and reservations of the same times."""
-    cluster, owner = (
-        resource_map.cluster,
-        Owner(reservation.owner.username, str(reservation.project)),
-    )
+    """Return which limit the reservation would pass in its queue, or "" if none.
+
+    The jobs and reservations that overlap it in time count towards the limit too.
+    """
+    cluster = resource_map.cluster
+    owner = Owner(reservation.owner.username, str(reservation.project))
     for scope in cluster.scopes(owner, reservation.queue):
         runs = [r for r in resource_map.runs.values() if scope in cluster.scopes(r.owner, r.queue)]
         for start, end in reservation.times:
@@ -60,7 +65,10 @@ def over_limit(reservation: Reservation, resource_map: ResourceMap) -> str:
 
 
 def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
-    """The allocations of its days must cover all of it, beside what is set aside already."""
+    """Refuse a reservation that its project's allocations cannot pay for on all its days.
+
+    The reserved charges of the project's running jobs and other reservations are deducted first.
+    """
     project = reservation.project
     assert project
     if not (allocations := list(project.allocations.all())):
@@ -68,8 +76,8 @@ def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
     own = reservation_charges.future_charges(reservation)
     others = [
         part
-        for r in reservation_charges.unsettled().filter(project=project)
-        for part in reservation_charges.future_charges(r)
+        for other in reservation_charges.unsettled().filter(project=project)
+        for part in reservation_charges.future_charges(other)
     ]
     cores, gpus = resource_map.reserved_charges.get(project.name, NO_COST)
     others.append((project.name, days.today(), cores, gpus))
@@ -84,17 +92,21 @@ def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
             )
         before = ledger.balances(day, project, others)[project.name]
         after = ledger.balances(day, project, [*others, *own])[project.name]
-        for noun, has, left in zip(("core", "GPU"), before, after, strict=True):
-            if left < min(has, 0):
-                cost = f"the reservation costs {hours(has - left)} {noun}-hours"
+        for noun, available, remaining in zip(("core", "GPU"), before, after, strict=True):
+            if remaining < min(available, 0):
+                cost = f"the reservation costs {hours(available - remaining)} {noun}-hours"
                 raise RequestError(
-                    ErrorCode.LIMIT, f"{cost}, and {project} has {hours(max(has, 0))} left"
+                    ErrorCode.LIMIT, f"{cost}, and {project} has {hours(max(available, 0))} left"
                 )
 
 
 def why_approval_is_needed(reservation: Reservation, config: ClusterConfig) -> str:
-    """The project's and the lead's other reservations count too, so splitting one is no use."""
-    now, cluster = timezone.now(), config.cluster
+    """Return why an admin must approve the reservation, or "" if none need.
+
+    The project's and the lead's other reservations count too, so splitting one does not help.
+    """
+    now = timezone.now()
+    cluster = config.cluster
     others = Reservation.objects.filter(approved=True, project__isnull=False, ends_at__gt=now)
     others = others.filter(Q(project=reservation.project) | Q(owner=reservation.owner))
     held = draining = 0.0
@@ -102,19 +114,23 @@ def why_approval_is_needed(reservation: Reservation, config: ClusterConfig) -> s
         cores = _equivalent_cores(each, cluster)
         held += cores * sum(max(end - max(start, now.timestamp()), 0) for start, end in each.times)
         draining += cores * _draining_seconds(each, config, now)
-    if held > (free := free_hours(config)) * 3600:
+    free = free_hours(config)
+    if held > free * 3600:
         return f"as is needed beyond {units.counted(free, 'core-hour')}"
-    sizes = (cluster.sizes[host.id][0] for host in config.hosts_of(reservation.queue))
-    if draining > max(free, MAX_DRAINING_HOURS * sum(n for n in sizes if n < UNLIMITED)) * 3600:
+    queue_cores = _total_cores(
+        cluster.sizes[host.id] for host in config.hosts_of(reservation.queue)
+    )
+    if draining > max(free, MAX_DRAINING_HOURS * queue_cores) * 3600:
         return "since it would keep long jobs off much of its queue for days before it begins"
     return ""
 
 
 def _draining_seconds(reservation: Reservation, config: ClusterConfig, now: datetime) -> float:
-    """The time before its occurrences in which a job of the longest walltime cannot start."""
+    """Return the time before the occurrences in which a job of maximum walltime cannot start."""
     queues = (config.queues[name] for name in config.cluster.queues)
     longest = max((queue.max_walltime_seconds or UNLIMITED for queue in queues), default=0)
-    seconds, free_from = 0.0, now.timestamp()
+    seconds = 0.0
+    free_from = now.timestamp()
     for start, end in reservation.times:
         seconds += min(max(start - free_from, 0), longest)
         free_from = max(free_from, end)
@@ -122,30 +138,37 @@ def _draining_seconds(reservation: Reservation, config: ClusterConfig, now: date
 
 
 def paid_cores(amounts: Vector, size: Vector) -> int:
-    """For its part of one node: its cores, or as many as go with its memory if that is more."""
-    return max(amounts[0], size[0] * amounts[1] // size[1])
+    """Return the cores to pay for on one node: those held, or their memory's share if more."""
+    cores, mem_bytes, *_ = amounts
+    node_cores, node_mem_bytes, *_ = size
+    return max(cores, node_cores * mem_bytes // node_mem_bytes)
 
 
 def free_hours(config: ClusterConfig) -> int:
-    """The core-hours that need no approval."""
-    if (own := config.site.lead_reservation_core_hours) is not None:
-        return own
-    return min(_cores(config.cluster) * MAX_CLUSTER_HOURS, MAX_CORE_HOURS)
+    """Return how many core-hours a lead may have reserved without approval."""
+    if (configured := config.site.lead_reservation_core_hours) is not None:
+        return configured
+    return min(_total_cores(config.cluster.sizes.values()) * MAX_CLUSTER_HOURS, MAX_CORE_HOURS)
 
 
-def _cores(cluster: Cluster) -> int:
-    return sum(size[0] for size in cluster.sizes.values() if size[0] < UNLIMITED)
+def _total_cores(node_sizes: Iterable[Vector]) -> int:
+    """Add up the cores of those nodes whose size is known."""
+    return sum(cores for cores, *_ in node_sizes if cores < UNLIMITED)
 
 
 def _equivalent_cores(reservation: Reservation, cluster: Cluster) -> float:
-    """All of a node's memory or GPUs keep as much from others as all of its cores do, so its
-    largest share of each node counts, or of what the whole cluster shares."""
+    """Return how many cores the reservation in effect keeps from other jobs.
+
+    Holding all of a node's memory or GPUs blocks it as much as holding all its cores. So the
+    largest share of each node counts, or the share of a cluster-wide resource if that is larger.
+    """
     cores = 0.0
     for part in reservation.placement:
         if size := cluster.sizes.get(part["node"]):
             shares = zip(cluster.vector(part["amounts"]), size, strict=True)
-            cores += size[0] * max(held / whole for held, whole in shares if whole)
+            node_cores, *_ = size
+            cores += node_cores * max(held / whole for held, whole in shares if whole)
     for name, total in cluster.pools.items():
         held = sum(part["amounts"].get(name, 0) for part in reservation.placement)
-        cores = max(cores, _cores(cluster) * held / (total or 1))
+        cores = max(cores, _total_cores(cluster.sizes.values()) * held / (total or 1))
     return cores
