@@ -20,6 +20,9 @@ from django.utils import timezone
 from scheduling.accounting import days, ledger
 from scheduling.accounting.days import divide
 from scheduling.config import cluster_config
+from scheduling.core import charging
+from scheduling.core.charging import Cost
+from scheduling.core.size import Size
 from scheduling.db.locking import scheduler_lock
 from scheduling.importing import pbs, sacct, sge
 from scheduling.importing.names import NameMapper
@@ -173,8 +176,9 @@ class HistoryImporter:
             if self._is_first_sight(seen, f"{run.original_id} {run.user}"):
                 self.counts["jobs"] += 1
             for day, seconds, _ in divide(int(run.seconds), run.started or run.ended, run.ended):
-                self.core_seconds[entry.project, day] += run.ncpus * seconds
-                self.gpu_seconds[entry.project, day] += run.ngpus * seconds
+                cost = charging.cost(Size(run.ncpus, run.mem_bytes, run.ngpus), seconds)
+                self.core_seconds[entry.project, day] += cost.core_seconds
+                self.gpu_seconds[entry.project, day] += cost.gpu_seconds
 
     def _fill_report(self) -> None:
         report = self.report
@@ -214,9 +218,7 @@ class HistoryImporter:
         if self.names.new["queues"] and not Queue.objects.filter(enabled=True).exists():
             report.add("Check", "The site has no open queue. Make one, and make it the default.")
 
-    def _report_balances(
-        self, before: dict[str, tuple[int, int]], after: dict[str, tuple[int, int]]
-    ) -> None:
+    def _report_balances(self, before: dict[str, Cost], after: dict[str, Cost]) -> None:
         """Report how the import changes the balance of each project that has an allocation."""
         for project in sorted({project for project, _ in self.core_seconds} & before.keys()):
             current = after.get(project, before[project])

@@ -359,9 +359,9 @@ class BatchWriter:
                 continue
             distance, _, attempt, job = min(candidates)
             if distance <= _CLOCK_SKEW:
-                job.idle_core_seconds -= _idle_core_seconds(attempt)
+                job.idle_core_seconds -= ledger.idle_core_seconds(attempt)
                 attempt.cpu_seconds += part.sums[SGE_SUMS.index("cpu")]
-                job.idle_core_seconds += _idle_core_seconds(attempt)
+                job.idle_core_seconds += ledger.idle_core_seconds(attempt)
                 part.attempt = attempt
                 part.awaits = ""
                 joined.append((part, attempt, job))
@@ -372,9 +372,3 @@ class BatchWriter:
 def _task_key(run: ImportedRun) -> str:
     """Return the text by which a slave record waits for its task."""
     return printable(run.task[:200])
-
-
-def _idle_core_seconds(attempt: Attempt) -> int:
-    """Return the core-seconds that an attempt left unused, as `ledger.add_to_jobs` counts them."""
-    held = attempt.ncpus * attempt.charged_seconds
-    return max(int(held - attempt.cpu_seconds), 0) if attempt.cpu_seconds else 0

@@ -11,8 +11,7 @@ from scheduling.core import charging
 from scheduling.core.charging import COST_UNITS, NO_COST, Cost
 from scheduling.core.limit_types import NO_USAGE, LimitType, Usage
 from scheduling.core.size import Size
-from scheduling.core.wait_reasons import Reason as Reason
-from scheduling.core.wait_reasons import WaitReason
+from scheduling.core.wait_reasons import Reason, WaitReason
 from scheduling.planner.backlog import JobClass
 from scheduling.planner.budgets import Budgets
 from scheduling.planner.cluster import CPUS, GPUS, INFINITE_SECONDS, MEM, UNLIMITED, Scope

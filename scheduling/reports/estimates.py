@@ -22,8 +22,7 @@ from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog, PendingJob
 from scheduling.planner.cluster import Owner
 from scheduling.planner.forecast import PlannedStart, forecast
-from scheduling.planner.priority import Priority as Priority
-from scheduling.planner.priority import head_start_seconds, priority
+from scheduling.planner.priority import Priority, head_start_seconds, priority
 from scheduling.planner.search import Snapshot
 
 

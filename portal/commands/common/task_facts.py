@@ -15,11 +15,11 @@ from portal.commands.common.pending_rows import ListedJob, ListedTask
 from scheduling import privacy
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.states import State
+from scheduling.core.wait_reasons import Reason
 from scheduling.dialects import job_environment
 from scheduling.execution.launch_requests import run_context
 from scheduling.lifecycle import task_reasons
 from scheduling.models import Dependency, Site
-from scheduling.planner.limits import Reason
 from scheduling.reports.estimates import StartEstimate, StartEstimator
 
 
