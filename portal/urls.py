@@ -3,7 +3,7 @@
 from django.contrib import admin
 from django.urls import include, path
 
-from portal.api import commands
+from portal.api import commands, files
 from portal.pages import errors
 
 admin.autodiscover()
@@ -54,6 +54,7 @@ API = (
 urlpatterns = [
     *(path("", include(f"portal.pages.{module}")) for module in PAGES),
     *(path("api/v1/", include(f"portal.api.{module}")) for module in API),
+    path("files/do/", include(files.session_urlpatterns)),
     path("fairway.pyz", commands.client),
     path("admin/", admin.site.urls),
 ]

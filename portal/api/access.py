@@ -1,4 +1,4 @@
-"""Who is calling the API, and what they have sent."""
+"""The API's authentication, permissions, rate limit and JSON parser. settings.py names them."""
 
 import threading
 import time
@@ -11,6 +11,7 @@ from django.contrib.auth.models import User
 from rest_framework import exceptions
 from rest_framework.authentication import TokenAuthentication
 from rest_framework.parsers import JSONParser
+from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 from rest_framework.throttling import BaseThrottle
 
@@ -18,6 +19,8 @@ from scheduling.models import Token
 
 
 class BearerToken(TokenAuthentication):
+    """Authenticates by the header `Authorization: Bearer TOKEN`."""
+
     keyword = "Bearer"
 
     def authenticate_credentials(self, key: str) -> tuple[User, None]:
@@ -27,26 +30,46 @@ class BearerToken(TokenAuthentication):
 
 
 def caller(request: Request) -> User:
+    """Return the authenticated user of a request."""
     return cast(User, request.user)
 
 
-class Rate(BaseThrottle):
-    """So many requests a minute from each user, to each web process."""
+class IsSuperuser(BasePermission):
+    """Admits only Fairway's admins. DRF's `IsAdminUser` would admit any staff."""
 
-    _lock, _minute, _counts = threading.Lock(), 0, Counter[object]()
+    message = "That is for admins."
+
+    def has_permission(self, request: Request, view: object) -> bool:
+        return bool(request.user.is_superuser)
+
+
+class Rate(BaseThrottle):
+    """Limits each user's requests a minute. Each web process counts separately.
+
+    DRF's own throttle would copy the time of every earlier request at each new one.
+    """
+
+    _lock = threading.Lock()
+    _minute = 0
+    _counts = Counter[object]()
 
     def allow_request(self, request: Request, view: object) -> bool:
-        with Rate._lock:  # DRF's own throttle would copy every request's time at each request.
-            if (minute := int(time.time() // 60)) != Rate._minute:
-                Rate._minute, Rate._counts = minute, Counter()
-            Rate._counts[who := request.user.pk or request.META.get("REMOTE_ADDR")] += 1
-            return bool(Rate._counts[who] <= settings.API_REQUESTS_A_MINUTE)
+        client = request.user.pk or request.META.get("REMOTE_ADDR")
+        with Rate._lock:
+            minute = int(time.time() // 60)
+            if minute != Rate._minute:
+                Rate._minute = minute
+                Rate._counts = Counter()
+            Rate._counts[client] += 1
+            return bool(Rate._counts[client] <= settings.API_REQUESTS_A_MINUTE)
 
     def wait(self) -> float:
         return 60 - time.time() % 60
 
 
 class Json(JSONParser):
+    """Parses JSON that may start with a byte order mark, and refuses very deep nesting."""
+
     def parse(
         self,
         stream: IO[Any],

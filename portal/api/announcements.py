@@ -1,3 +1,5 @@
+"""The API's list of current announcements."""
+
 from django.db.models import QuerySet
 from django.urls import path
 from rest_framework import generics, serializers
@@ -11,13 +13,14 @@ class AnnouncementSerializer(serializers.ModelSerializer[Announcement]):
         fields = read_only_fields = ("id", "title", "text", "level", "starts_at", "ends_at")
 
 
-class Announcements(generics.ListAPIView[Announcement]):
+class AnnouncementListView(generics.ListAPIView[Announcement]):
     """What the admins are telling every user now. Titles and texts are plain text."""
 
-    serializer_class, filter_backends = AnnouncementSerializer, ()
+    serializer_class = AnnouncementSerializer
+    filter_backends = ()
 
     def get_queryset(self) -> QuerySet[Announcement]:
         return Announcement.current()
 
 
-urlpatterns = [path("announcements/", Announcements.as_view())]
+urlpatterns = [path("announcements/", AnnouncementListView.as_view())]

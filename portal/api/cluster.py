@@ -1,4 +1,4 @@
-"""Nodes, queues, and what is booked on them."""
+"""The API for the cluster's state: nodes, queues, and the timeline of what is booked on them."""
 
 from datetime import timedelta
 
@@ -10,75 +10,87 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from portal.api.errors import checked
+from portal.api.errors import validated
 from scheduling.cluster import occupancy
 from scheduling.config import cluster_config
 
 
-class Amounts(serializers.Serializer[occupancy.Amounts]):
+class AmountsSerializer(serializers.Serializer[occupancy.Amounts]):
     cores = serializers.IntegerField()
     mem_bytes = serializers.IntegerField()
     gpus = serializers.IntegerField()
 
 
-class Node(serializers.Serializer[occupancy.NodeUse]):
+class NodeSerializer(serializers.Serializer[occupancy.NodeUse]):
     name = serializers.CharField()
     state = serializers.ChoiceField(("idle", "mixed", "full", "down", "drained", "unavailable"))
     note = serializers.CharField()
     features = serializers.ListField(child=serializers.CharField())
-    total, used = Amounts(), Amounts()
+    total = AmountsSerializer()
+    used = AmountsSerializer()
     load = serializers.FloatField(allow_null=True)
 
 
-class Queue(serializers.Serializer[occupancy.QueueUse]):
+class QueueSerializer(serializers.Serializer[occupancy.QueueUse]):
     name = serializers.CharField()
-    takes_jobs, starts_jobs = serializers.BooleanField(), serializers.BooleanField()
+    takes_jobs = serializers.BooleanField()
+    starts_jobs = serializers.BooleanField()
     route_to = serializers.ListField(child=serializers.CharField())
     min_walltime_seconds = serializers.IntegerField(allow_null=True)
     max_walltime_seconds = serializers.IntegerField(allow_null=True)
-    total, free = Amounts(), Amounts()
-    running, waiting = serializers.IntegerField(), serializers.IntegerField()
+    total = AmountsSerializer()
+    free = AmountsSerializer()
+    running = serializers.IntegerField()
+    waiting = serializers.IntegerField()
 
 
-class Booking(serializers.Serializer[occupancy.Booking]):
+class BookingSerializer(serializers.Serializer[occupancy.Booking]):
     kind = serializers.ChoiceField(("running", "reservation", "protected"))
     id = serializers.IntegerField()
-    name, user = serializers.CharField(), serializers.CharField()
-    starts_at, ends_at = serializers.DateTimeField(), serializers.DateTimeField(allow_null=True)
+    name = serializers.CharField()
+    user = serializers.CharField()
+    starts_at = serializers.DateTimeField()
+    ends_at = serializers.DateTimeField(allow_null=True)
     cores = serializers.DictField(child=serializers.IntegerField(), help_text="By node.")
 
 
-class Horizon(serializers.Serializer[None]):
+class TimelineQuerySerializer(serializers.Serializer[None]):
     hours = serializers.IntegerField(default=24, min_value=1, max_value=8784)
 
 
-class Nodes(APIView):
-    @extend_schema(responses=Node(many=True))
+class NodeListView(APIView):
+    """The cluster's nodes."""
+
+    @extend_schema(responses=NodeSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Every node that runs jobs, with what is in use on it."""
-        return Response([Node(node).data for node in occupancy.nodes()])
+        return Response([NodeSerializer(node).data for node in occupancy.nodes()])
 
 
-class Queues(APIView):
-    @extend_schema(responses=Queue(many=True))
+class QueueListView(APIView):
+    """The cluster's queues."""
+
+    @extend_schema(responses=QueueSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Every queue, with what its nodes in service have free."""
         queues = occupancy.queues(cluster_config.current(), occupancy.nodes())
-        return Response([Queue(queue).data for queue in queues])
+        return Response([QueueSerializer(queue).data for queue in queues])
 
 
-class Timeline(APIView):
-    @extend_schema(parameters=[Horizon], responses=Booking(many=True))
+class TimelineView(APIView):
+    """What is booked on the nodes."""
+
+    @extend_schema(parameters=[TimelineQuerySerializer], responses=BookingSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Running jobs, and the reservations and protected starts of the next hours."""
-        query = checked(Horizon(data=request.query_params))
+        query = validated(TimelineQuerySerializer(data=request.query_params))
         until = timezone.now() + timedelta(hours=query["hours"])
         bookings = occupancy.bookings(cluster_config.current(), until)
-        return Response(serializers.ListSerializer(bookings, child=Booking()).data)
+        return Response(serializers.ListSerializer(bookings, child=BookingSerializer()).data)
 
 
 urlpatterns = [
-    path("nodes/", Nodes.as_view()),
-    path("queues/", Queues.as_view()),
-    path("timeline/", Timeline.as_view()),
+    path("nodes/", NodeListView.as_view()),
+    path("queues/", QueueListView.as_view()),
+    path("timeline/", TimelineView.as_view()),
 ]

@@ -1,4 +1,4 @@
-"""The facts of the page "Using this cluster"."""
+"""The API's form of the page "Using this cluster"."""
 
 from django.urls import path
 from drf_spectacular.utils import OpenApiParameter, extend_schema
@@ -13,100 +13,148 @@ from portal.cluster_guide import guide, hardware, queues, scripts
 from scheduling.config import cluster_config
 
 
-def _names(text: str = "") -> serializers.ListField:
-    return serializers.ListField(child=CharField(), help_text=text or None)
+def _names(help_text: str = "") -> serializers.ListField:
+    return serializers.ListField(child=CharField(), help_text=help_text or None)
 
 
-def _amount(text: str = "Null is no limit.") -> IntegerField:
-    return IntegerField(allow_null=True, help_text=text)
+def _amount(help_text: str = "Null is no limit.") -> IntegerField:
+    return IntegerField(allow_null=True, help_text=help_text)
 
 
 def _size() -> IntegerField:
     return _amount("Null until a node has been reached.")
 
 
-class LoginHost(serializers.Serializer[guide.LoginHost]):
-    name, command = CharField(), CharField()
+class LoginHostSerializer(serializers.Serializer[guide.LoginHost]):
+    name = CharField()
+    command = CharField()
 
 
-class QueueSize(serializers.Serializer[queues.Size]):
+class QueueSizeSerializer(serializers.Serializer[queues.Size]):
     """Those named for a node are the most that one has."""
 
-    nodes, cores = IntegerField(), _size()
-    node_cores, node_mem_bytes, node_gpus = _size(), _size(), IntegerField()
+    nodes = IntegerField()
+    cores = _size()
+    node_cores = _size()
+    node_mem_bytes = _size()
+    node_gpus = IntegerField()
     default_mem_bytes = IntegerField(help_text="For each chunk, slot or task.")
 
 
-class QueueTerms(serializers.Serializer[queues.QueueTerms]):
-    name, is_default, starts_jobs = CharField(), BooleanField(), BooleanField()
+class QueueTermsSerializer(serializers.Serializer[queues.QueueTerms]):
+    name = CharField()
+    is_default = BooleanField()
+    starts_jobs = BooleanField()
     only_for = _names("Those of your projects that it takes. Empty if it takes them all.")
     route_to = _names("For a routing queue: the first of these that admits a job gets it.")
-    min_walltime_seconds, max_walltime_seconds = _amount(), _amount()
+    min_walltime_seconds = _amount()
+    max_walltime_seconds = _amount()
     default_walltime_seconds = _amount("Null is no limit, or a route's destination's default.")
-    max_array_size, size = IntegerField(), QueueSize(allow_null=True)
-    priority, urgent, preemption = IntegerField(), BooleanField(), CharField()
+    max_array_size = IntegerField()
+    size = QueueSizeSerializer(allow_null=True)
+    priority = IntegerField()
+    urgent = BooleanField()
+    preemption = CharField()
 
 
-class Cap(serializers.Serializer[queues.Cap]):
+class CapSerializer(serializers.Serializer[queues.Cap]):
     """An empty queue or project is any."""
 
-    queue, project, by_lead = CharField(), CharField(), BooleanField()
+    queue = CharField()
+    project = CharField()
+    by_lead = BooleanField()
     per = CharField(help_text="user or project. Empty if all jobs that match count together.")
-    running_jobs, queued_jobs, queued_tasks = _amount(), _amount(), _amount()
-    cores, gpus, core_hours = _amount(), _amount(), _amount()
+    running_jobs = _amount()
+    queued_jobs = _amount()
+    queued_tasks = _amount()
+    cores = _amount()
+    gpus = _amount()
+    core_hours = _amount()
     core_seconds_used = _amount("By you, against a cap on core-hours.")
 
 
-class Balance(serializers.Serializer[guide.Balance]):
+class BalanceSerializer(serializers.Serializer[guide.Balance]):
     """What running jobs have run since the last midnight has not been charged yet."""
 
-    name, description, is_default = CharField(), CharField(), BooleanField()
-    core_seconds_left, gpu_seconds_left = _amount(), _amount()
+    name = CharField()
+    description = CharField()
+    is_default = BooleanField()
+    core_seconds_left = _amount()
+    gpu_seconds_left = _amount()
 
 
-class NodeKind(serializers.Serializer[hardware.NodeKind]):
-    names, count = CharField(), IntegerField()
-    cores, mem_bytes, gpus, gpu_models = _size(), _size(), IntegerField(), _names()
-    arch, features, resources = CharField(), _names(), serializers.DictField(child=CharField())
-    queues, jobs_per_core = _names(), IntegerField()
-    workstation, shared_files = BooleanField(), BooleanField()
+class NodeKindSerializer(serializers.Serializer[hardware.NodeKind]):
+    names = CharField()
+    count = IntegerField()
+    cores = _size()
+    mem_bytes = _size()
+    gpus = IntegerField()
+    gpu_models = _names()
+    arch = CharField()
+    features = _names()
+    resources = serializers.DictField(child=CharField())
+    queues = _names()
+    jobs_per_core = IntegerField()
+    workstation = BooleanField()
+    shared_files = BooleanField()
 
 
-class Extra(serializers.Serializer[hardware.Extra]):
+class ExtraSerializer(serializers.Serializer[hardware.Extra]):
     """Something to ask for, with each system's option for it."""
 
-    name, description = CharField(), CharField()
-    pbs, sge, slurm = CharField(), CharField(), CharField()
+    name = CharField()
+    description = CharField()
+    pbs = CharField()
+    sge = CharField()
+    slurm = CharField()
 
 
-class ParallelEnvironment(serializers.Serializer[hardware.Environment]):
-    name, rule, description, queues = CharField(), CharField(), CharField(), _names()
+class ParallelEnvironmentSerializer(serializers.Serializer[hardware.Environment]):
+    name = CharField()
+    rule = CharField()
+    description = CharField()
+    queues = _names()
 
 
-class Example(serializers.Serializer[scripts.Example]):
-    dialect, title, command, script = CharField(), CharField(), CharField(), CharField()
+class ExampleSerializer(serializers.Serializer[scripts.Example]):
+    dialect = CharField()
+    title = CharField()
+    command = CharField()
+    script = CharField()
     problem = CharField(help_text="Why the site would take no script, if that is empty.")
 
 
-class Guide(serializers.Serializer[guide.Guide]):
-    site, flavour, account, url = CharField(), CharField(), CharField(), CharField()
-    login_hosts = LoginHost(many=True)
+class GuideSerializer(serializers.Serializer[guide.Guide]):
+    site = CharField()
+    flavour = CharField()
+    account = CharField()
+    url = CharField()
+    login_hosts = LoginHostSerializer(many=True)
     path_command = CharField(help_text="For the portal's host, if there is no login host.")
-    default_cores, api_requests_a_minute = IntegerField(), IntegerField()
-    queues, limits, projects = QueueTerms(many=True), Cap(many=True), Balance(many=True)
-    nodes, extras = NodeKind(many=True), Extra(many=True)
-    parallel_environments, examples = ParallelEnvironment(many=True), Example(many=True)
+    default_cores = IntegerField()
+    api_requests_a_minute = IntegerField()
+    queues = QueueTermsSerializer(many=True)
+    limits = CapSerializer(many=True)
+    projects = BalanceSerializer(many=True)
+    nodes = NodeKindSerializer(many=True)
+    extras = ExtraSerializer(many=True)
+    parallel_environments = ParallelEnvironmentSerializer(many=True)
+    examples = ExampleSerializer(many=True)
 
 
-class Using(APIView):
+class ClusterGuideView(APIView):
+    """What the caller needs to know to use this cluster."""
+
     @extend_schema(
         parameters=[OpenApiParameter("queue", str, description="For the example scripts.")],
-        responses=Guide,
+        responses=GuideSerializer,
     )
     def get(self, request: Request) -> Response:
         """How to connect; your queues, limits and projects; the hardware; and a first script."""
         queue = request.query_params.get("queue", "")
-        return Response(Guide(guide.guide(caller(request), cluster_config.current(), queue)).data)
+        return Response(
+            GuideSerializer(guide.guide(caller(request), cluster_config.current(), queue)).data
+        )
 
 
-urlpatterns = [path("using/", Using.as_view())]
+urlpatterns = [path("using/", ClusterGuideView.as_view())]

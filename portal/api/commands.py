@@ -1,10 +1,8 @@
-"""qsub, sbatch and the rest, for a machine outside the cluster."""
+"""The route through which the client runs qsub, sbatch and the rest from outside the cluster."""
 
 import io
 import zipfile
-from typing import cast
 
-from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
 from django.urls import path
 from drf_spectacular.utils import extend_schema
@@ -12,23 +10,26 @@ from rest_framework.exceptions import ParseError
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
+from portal.api.access import caller
 from portal.client import installer, wire
 from portal.commands import server
 from portal.commands.common.call import Call
 
 
 @extend_schema(exclude=True)
-class Commands(APIView):
+class CommandView(APIView):
+    """Runs one command. The request and the answer are in the format of client/wire.py."""
+
     def post(self, request: Request) -> HttpResponse:
         try:
-            call = Call(wire.unpack(request.body), cast(User, request.user))
+            call = Call(wire.unpack(request.body), caller(request))
         except ValueError:
             raise ParseError("This is not a call from Fairway's client.") from None
         return HttpResponse(server.answer(call), content_type="application/octet-stream")
 
 
 def client(request: HttpRequest) -> HttpResponse:
-    """The client as one file, which needs only Python."""
+    """Serve the client as one zip file, which needs only Python to run."""
     buffer = io.BytesIO()
     buffer.write(b"#!/usr/bin/env python3\n")
     with zipfile.ZipFile(buffer, "a") as archive:
@@ -39,5 +40,5 @@ def client(request: HttpRequest) -> HttpResponse:
 
 
 urlpatterns = [
-    path("commands/", Commands.as_view()),
+    path("commands/", CommandView.as_view()),
 ]

@@ -1,17 +1,17 @@
-"""Composing a job: its script and fields in step, and the copy of an earlier one."""
+"""The API for composing a job: editing a script's directives, and copying an earlier job."""
 
 import dataclasses
 from typing import Any
 
 from django.urls import path
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import extend_schema, extend_schema_serializer
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.access import caller
-from portal.api.errors import checked
+from portal.api.errors import validated
 from portal.composer.copies import Copy
 from portal.composer.draft import Draft
 from portal.composer.preview import preview
@@ -22,46 +22,53 @@ from scheduling.dialects.job_fields import FIELDS
 from scheduling.lifecycle import job_request
 
 
-def texts(**options: Any) -> serializers.DictField:
+def _text_dict(**options: Any) -> serializers.DictField:
     child = serializers.CharField(allow_blank=True, trim_whitespace=False)
     return serializers.DictField(child=child, **options)
 
 
-class TextsIn(serializers.DictField):
+class TextDictInput(serializers.DictField):
+    """A dictionary of texts whose keys come from the user."""
+
     def run_child_validation(self, data: Any) -> Any:
-        """An error quotes its key, which must therefore be fit to send."""
-        return super().run_child_validation({printable(k): v for k, v in data.items()})
+        """Make the keys printable first, since an error quotes its key."""
+        return super().run_child_validation({printable(key): text for key, text in data.items()})
 
 
-def texts_in(help_text: str) -> TextsIn:
+def text_dict_input(help_text: str) -> TextDictInput:
+    """Return an optional field that maps names to texts."""
     child = serializers.CharField(allow_blank=True, trim_whitespace=False, max_length=4000)
-    return TextsIn(child=child, default=dict, help_text=help_text)
+    return TextDictInput(child=child, default=dict, help_text=help_text)
 
 
-class Edit(serializers.Serializer[None]):
+class EditSerializer(serializers.Serializer[None]):
     script = serializers.CharField(trim_whitespace=False)
     dialect = serializers.ChoiceField(list(DIALECTS), required=False, help_text="Translate to it.")
-    changes = texts_in(f"To write as directives; an empty one is removed. Of: {', '.join(FIELDS)}.")
+    changes = text_dict_input(
+        f"To write as directives; an empty one is removed. Of: {', '.join(FIELDS)}."
+    )
 
     def validate_changes(self, changes: dict[str, str]) -> dict[str, str]:
-        for name in changes.keys() - FIELDS:
+        if unknown := changes.keys() - FIELDS:
+            name = unknown.pop()
             raise serializers.ValidationError(f"No field {excerpt(name)}{suggestion(name, FIELDS)}")
         return changes
 
 
-class Script(serializers.Serializer[None]):
+class ScriptSerializer(serializers.Serializer[None]):
     script = serializers.CharField()
     dialect = serializers.ChoiceField(list(DIALECTS))
-    directives = texts(help_text="What they ask for, as the composer's fields show it.")
+    directives = _text_dict(help_text="What they ask for, as the composer's fields show it.")
     notes = serializers.ListField(child=serializers.CharField())
 
 
-class ScriptError(serializers.Serializer[None]):
+class ScriptErrorSerializer(serializers.Serializer[None]):
     line = serializers.IntegerField(allow_null=True)
     message = serializers.CharField()
 
 
-class Prospects(serializers.Serializer[None]):
+@extend_schema_serializer(component_name="Prospects")
+class PreviewSerializer(serializers.Serializer[None]):
     queue = serializers.CharField()
     project = serializers.CharField()
     ncpus = serializers.IntegerField(help_text="At most, as are its memory and GPUs.")
@@ -81,18 +88,19 @@ class Prospects(serializers.Serializer[None]):
     warnings = serializers.ListField(child=serializers.CharField())
 
 
-class Edited(Script):
-    refused = texts(help_text="For each change that was not made, why.")
-    problems = ScriptError(many=True)
-    preview = Prospects(allow_null=True)
+class EditedSerializer(ScriptSerializer):
+    refused = _text_dict(help_text="For each change that was not made, why.")
+    problems = ScriptErrorSerializer(many=True)
+    preview = PreviewSerializer(allow_null=True)
 
 
-class Copied(Script):
+class CopiedSerializer(ScriptSerializer):
     workdir = serializers.CharField()
     arguments = serializers.CharField()
 
 
-def script_of(draft: Draft) -> dict[str, Any]:
+def script_data(draft: Draft) -> dict[str, Any]:
+    """Return a draft in the shape of `ScriptSerializer`."""
     return {
         "script": draft.script,
         "dialect": draft.dialect.name,
@@ -101,38 +109,42 @@ def script_of(draft: Draft) -> dict[str, Any]:
     }
 
 
-class Compose(APIView):
-    @extend_schema(request=Edit, responses=Edited)
+class ComposeView(APIView):
+    """Edits and previews a script without submitting it."""
+
+    @extend_schema(request=EditSerializer, responses=EditedSerializer)
     def post(self, request: Request) -> Response:
         """Read a script's directives, change or translate them, and see what it would cost."""
-        wish = checked(Edit(data=request.data))
+        data = validated(EditSerializer(data=request.data))
         config = cluster_config.current()
-        found = None
-        draft = Draft(wish["script"], config)
-        if "dialect" in wish:
-            draft.translate(wish["dialect"])
-        draft.change_from_text(wish["changes"])
+        job_preview = None
+        draft = Draft(data["script"], config)
+        if "dialect" in data:
+            draft.translate(data["dialect"])
+        draft.change_from_text(data["changes"])
         if not (errors := draft.read().errors):
             try:
                 submission = job_request.read(job_request.JobRequest(draft.script), config)
-                found = dataclasses.asdict(preview(submission, caller(request), config))
+                job_preview = dataclasses.asdict(preview(submission, caller(request), config))
             except RequestError as refusal:
                 errors = [refusal]
         problems = [{"line": error.line, "message": printable(error.message)} for error in errors]
-        rest = {"refused": draft.refused, "problems": problems, "preview": found}
-        return Response(script_of(draft) | rest)
+        extra = {"refused": draft.refused, "problems": problems, "preview": job_preview}
+        return Response(script_data(draft) | extra)
 
 
-class JobCopy(APIView):
-    @extend_schema(responses=Copied)
+class JobCopyView(APIView):
+    """Opens an earlier job for copying."""
+
+    @extend_schema(responses=CopiedSerializer)
     def get(self, request: Request, job_id: int) -> Response:
         """The script of a job of yours, with the options of its command line as directives."""
         copy = Copy(job_id, caller(request), cluster_config.current())
-        rest = {"workdir": copy.workdir, "arguments": copy.arguments}
-        return Response(script_of(copy.draft) | rest)
+        extra = {"workdir": copy.workdir, "arguments": copy.arguments}
+        return Response(script_data(copy.draft) | extra)
 
 
 urlpatterns = [
-    path("compose/", Compose.as_view()),
-    path("compose/from/<int:job_id>/", JobCopy.as_view()),
+    path("compose/", ComposeView.as_view()),
+    path("compose/from/<int:job_id>/", JobCopyView.as_view()),
 ]

@@ -1,3 +1,5 @@
+"""How the API turns errors into HTTP responses."""
+
 from typing import Any
 
 from django.conf import settings
@@ -22,24 +24,26 @@ _STATUS = {
 }
 
 
-def checked(serializer: BaseSerializer[Any]) -> Any:
-    """Its data, or else an answer of 400 with the messages under each field's name."""
+def validated(serializer: BaseSerializer[Any]) -> Any:
+    """Return a serializer's validated data, or answer 400 with the messages for each field."""
     serializer.is_valid(raise_exception=True)
     return serializer.validated_data
 
 
-def status_of(refusal: RequestError) -> int:
+def http_status(refusal: RequestError) -> int:
+    """Return the HTTP status for a refused request."""
     return _STATUS.get(refusal.error_code, status.HTTP_400_BAD_REQUEST)
 
 
 def answer_refusals(error: Exception, context: dict[str, Any]) -> Response | None:
+    """Handle an exception from a view. DRF calls this in place of its own handler."""
     if isinstance(error, RequestDataTooBig):
         detail = f"A request may be {size_text(settings.DATA_UPLOAD_MAX_MEMORY_SIZE)} at most."
         return Response({"detail": detail}, status.HTTP_413_REQUEST_ENTITY_TOO_LARGE)
     if isinstance(error, RequestError):
         body = {"detail": str(error), "code": error.error_code.name.lower(), "line": error.line}
-        return Response(body, status_of(error))
-    if why := outages.explain(error):
-        body = {"detail": why, "code": "unavailable", "line": None}
+        return Response(body, http_status(error))
+    if explanation := outages.explain(error):
+        body = {"detail": explanation, "code": "unavailable", "line": None}
         return Response(body, status.HTTP_503_SERVICE_UNAVAILABLE)
     return exception_handler(error, context)

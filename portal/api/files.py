@@ -1,12 +1,14 @@
-"""The caller's own files. The page of files calls these views too, with its session."""
+"""The API for the caller's own files. The Files page calls the same views with its session."""
 
 from collections.abc import Iterable
 from typing import Any
 
+from django.contrib.auth.decorators import login_required
 from django.http import HttpResponseBase
 from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
+from rest_framework.authentication import SessionAuthentication
 from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
@@ -15,15 +17,14 @@ from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
 from portal.api.access import caller
-from portal.api.errors import checked
+from portal.api.errors import validated
 from portal.api.paging import MAX_ROWS
 from portal.files import transfers, user_files
 from portal.files.user_files import Files
 
-_Shape = serializers.Serializer[Any]
 _BYTES = "application/octet-stream"
-_UPLOAD = r"^[0-9a-f]{32}$"
-_PATH = (
+_UPLOAD_ID = r"^[0-9a-f]{32}$"
+_PATH_HELP = (
     "Absolute, or from your home directory. A byte that is not UTF-8, or is a control "
     "character, is written `\\xNN`, as is a backslash that would look like the start of that."
 )
@@ -37,11 +38,11 @@ def _count(help_text: str, **options: Any) -> serializers.IntegerField:
     return serializers.IntegerField(min_value=0, max_value=2**53, help_text=help_text, **options)
 
 
-class FilePath(_Shape):
-    path = _text(_PATH)
+class FilePathSerializer(serializers.Serializer[Any]):
+    path = _text(_PATH_HELP)
 
 
-class FileEntry(FilePath):
+class FileEntrySerializer(FilePathSerializer):
     name = _text()
     kind = serializers.ChoiceField(["directory", "file", "link", "special"])
     size = serializers.IntegerField(allow_null=True)
@@ -50,21 +51,21 @@ class FileEntry(FilePath):
     link = _text("Where it leads, if it is a link.", allow_blank=True)
 
 
-class NewFile(FilePath):
+class NewFileSerializer(FilePathSerializer):
     directory = serializers.BooleanField(default=False)
 
 
-class Deletion(FilePath):
+class DeletionSerializer(FilePathSerializer):
     recursive = serializers.BooleanField(default=False, help_text="With all that is in it.")
 
 
-class FileMove(FilePath):
+class FileMoveSerializer(FilePathSerializer):
     to = _text("A new name, a path, or a directory to go into. If relative, it is beside `path`.")
     replace = serializers.BooleanField(default=False)
 
 
-class ListingQuery(_Shape):
-    path = _text(_PATH, default="~")
+class ListingQuerySerializer(serializers.Serializer[Any]):
+    path = _text(_PATH_HELP, default="~")
     sort = serializers.ChoiceField(user_files.SORTS, default="name")
     hidden = serializers.BooleanField(default=False, help_text="Also names that start with a dot.")
     search = _text("A part of the name.", default="", allow_blank=True)
@@ -72,137 +73,171 @@ class ListingQuery(_Shape):
     limit = serializers.IntegerField(default=100, min_value=1, max_value=MAX_ROWS)
 
 
-class FileText(FilePath):
+class FileTextSerializer(FilePathSerializer):
     text = _text("Lines end in LF here, whatever they end in on disk.", allow_blank=True)
     version = _text("Of the text as it was read.")
 
 
-class FileVersion(_Shape):
+class FileVersionSerializer(serializers.Serializer[Any]):
     version = _text()
 
 
-class DownloadQuery(FilePath):
+class DownloadQuerySerializer(FilePathSerializer):
     archive = serializers.ChoiceField(transfers.ARCHIVES, default="zip")
 
 
-class UploadQuery(FilePath):
+class UploadQuerySerializer(FilePathSerializer):
     replace = serializers.BooleanField(default=False)
     upload = serializers.RegexField(
-        _UPLOAD, required=False, help_text="Random, and the same for all parts of one file."
+        _UPLOAD_ID, required=False, help_text="Random, and the same for all parts of one file."
     )
     size = _count("Of the whole file, if it comes in parts.", required=False)
     offset = _count("Where this part begins.", default=0)
 
 
-class UploadName(FilePath):
-    upload = serializers.RegexField(_UPLOAD)
+class UploadNameSerializer(FilePathSerializer):
+    upload = serializers.RegexField(_UPLOAD_ID)
 
 
-class UploadProgress(FilePath):
+class UploadProgressSerializer(FilePathSerializer):
     received = serializers.IntegerField()
     done = serializers.BooleanField()
 
 
-class One(APIView):
-    @extend_schema(operation_id="files_describe", parameters=[FilePath], responses=FileEntry)
+class FileView(APIView):
+    """One file or directory."""
+
+    @extend_schema(
+        operation_id="files_describe",
+        parameters=[FilePathSerializer],
+        responses=FileEntrySerializer,
+    )
     def get(self, request: Request) -> Response:
         """Describe a file or directory, or what a link leads to."""
-        wish = checked(FilePath(data=request.query_params))
-        return Response(FileEntry(Files(caller(request)).describe(**wish)).data)
+        arguments = validated(FilePathSerializer(data=request.query_params))
+        return Response(FileEntrySerializer(Files(caller(request)).describe(**arguments)).data)
 
-    @extend_schema(operation_id="files_make", request=NewFile, responses={201: FilePath})
+    @extend_schema(
+        operation_id="files_make", request=NewFileSerializer, responses={201: FilePathSerializer}
+    )
     def post(self, request: Request) -> Response:
         """Make an empty file or a directory."""
-        wish = checked(NewFile(data=request.data))
-        kind = "directory" if wish["directory"] else "file"
-        return Response({"path": Files(caller(request)).make(wish["path"], kind)}, 201)
+        arguments = validated(NewFileSerializer(data=request.data))
+        kind = "directory" if arguments["directory"] else "file"
+        return Response({"path": Files(caller(request)).make(arguments["path"], kind)}, 201)
 
-    @extend_schema(operation_id="files_delete", parameters=[Deletion], responses={204: None})
+    @extend_schema(
+        operation_id="files_delete", parameters=[DeletionSerializer], responses={204: None}
+    )
     def delete(self, request: Request) -> Response:
         """Delete for good. A link is removed, never followed."""
-        Files(caller(request)).delete(**checked(Deletion(data=request.query_params)))
+        Files(caller(request)).delete(**validated(DeletionSerializer(data=request.query_params)))
         return Response(status=204)
 
 
-class Entries(APIView):
-    @extend_schema(parameters=[ListingQuery], responses=FileEntry(many=True))
+class DirectoryView(APIView):
+    """A directory's entries."""
+
+    @extend_schema(parameters=[ListingQuerySerializer], responses=FileEntrySerializer(many=True))
     def get(self, request: Request) -> Response:
         """List a directory. `X-Total` counts its entries, and `Link` leads to the next page."""
-        wish = checked(ListingQuery(data=request.query_params))
-        listing = Files(caller(request)).entries(**wish)
+        arguments = validated(ListingQuerySerializer(data=request.query_params))
+        listing = Files(caller(request)).entries(**arguments)
         headers = {"X-Total": str(listing.total)}
-        if (offset := wish["offset"] + wish["limit"]) < listing.total:
+        offset = arguments["offset"] + arguments["limit"]
+        if offset < listing.total:
             url = replace_query_param(request.build_absolute_uri(), "offset", offset)
             headers["Link"] = f'<{url}>; rel="next"'
-        return Response(FileEntry(listing.entries, many=True).data, headers=headers)
+        return Response(FileEntrySerializer(listing.entries, many=True).data, headers=headers)
 
 
-class Move(APIView):
-    @extend_schema(operation_id="files_move", request=FileMove, responses=FilePath)
+class FileMoveView(APIView):
+    """Renames or moves a file."""
+
+    @extend_schema(
+        operation_id="files_move", request=FileMoveSerializer, responses=FilePathSerializer
+    )
     def post(self, request: Request) -> Response:
         """Rename or move, also to another file system."""
-        return Response(
-            {"path": Files(caller(request)).move(**checked(FileMove(data=request.data)))}
-        )
+        arguments = validated(FileMoveSerializer(data=request.data))
+        return Response({"path": Files(caller(request)).move(**arguments)})
 
 
-class Text(APIView):
-    @extend_schema(parameters=[FilePath], responses=FileText)
+class FileTextView(APIView):
+    """A text file, for editing."""
+
+    @extend_schema(parameters=[FilePathSerializer], responses=FileTextSerializer)
     def get(self, request: Request) -> Response:
         """Read a UTF-8 file of up to 2 MB."""
-        wish = checked(FilePath(data=request.query_params))
-        text = Files(caller(request)).text(**wish)
-        return Response({**wish, "text": text.text, "version": text.version})
+        arguments = validated(FilePathSerializer(data=request.query_params))
+        text = Files(caller(request)).text(**arguments)
+        return Response({**arguments, "text": text.text, "version": text.version})
 
-    @extend_schema(request=FileText, responses=FileVersion)
+    @extend_schema(request=FileTextSerializer, responses=FileVersionSerializer)
     def put(self, request: Request) -> Response:
         """Save text, keeping the file's mode and line ends. 409 if it has changed meanwhile."""
-        return Response(
-            {"version": Files(caller(request)).save(**checked(FileText(data=request.data)))}
-        )
+        arguments = validated(FileTextSerializer(data=request.data))
+        return Response({"version": Files(caller(request)).save(**arguments)})
 
 
-class _WhateverIsAccepted(DefaultContentNegotiation):
+class _IgnoreAcceptHeader(DefaultContentNegotiation):
+    """Lets a client ask for a download in any media type. Errors are still JSON."""
+
     def select_renderer(
         self, request: Request, renderers: Iterable[BaseRenderer], format_suffix: str | None = None
     ) -> tuple[BaseRenderer, str]:
-        return (renderer := next(iter(renderers))), renderer.media_type
+        renderer = next(iter(renderers))
+        return renderer, renderer.media_type
 
 
-class Content(APIView):
-    content_negotiation_class = _WhateverIsAccepted
+class FileContentView(APIView):
+    """A file's bytes, for downloading and uploading."""
+
+    content_negotiation_class = _IgnoreAcceptHeader
 
     @extend_schema(
         operation_id="files_download",
-        parameters=[DownloadQuery],
+        parameters=[DownloadQuerySerializer],
         responses={(200, _BYTES): bytes, (206, _BYTES): bytes, 416: None},
     )
     def get(self, request: Request) -> HttpResponseBase:
         """Download a file, or a `Range` of it. A directory comes as an `archive`."""
-        wish = checked(DownloadQuery(data=request.query_params))
-        return transfers.download(request._request, Files(caller(request)), **wish)
+        arguments = validated(DownloadQuerySerializer(data=request.query_params))
+        return transfers.download(request, Files(caller(request)), **arguments)
 
     @extend_schema(
         operation_id="files_upload",
-        parameters=[UploadQuery],
+        parameters=[UploadQuerySerializer],
         request={_BYTES: bytes},
-        responses=UploadProgress,
+        responses=UploadProgressSerializer,
     )
     def put(self, request: Request) -> Response:
         """Upload a file, at once or in parts in order. It appears when its last byte has come."""
-        wish = checked(UploadQuery(data=request.query_params))
-        return Response(transfers.receive(request._request, Files(caller(request)), **wish))
+        arguments = validated(UploadQuerySerializer(data=request.query_params))
+        return Response(transfers.receive(request, Files(caller(request)), **arguments))
 
     @extend_schema(
-        operation_id="files_cancel_upload", parameters=[UploadName], responses={204: None}
+        operation_id="files_cancel_upload", parameters=[UploadNameSerializer], responses={204: None}
     )
     def delete(self, request: Request) -> Response:
         """Give up an upload in parts."""
-        Files(caller(request)).discard(**checked(UploadName(data=request.query_params)))
+        Files(caller(request)).discard(**validated(UploadNameSerializer(data=request.query_params)))
         return Response(status=204)
 
 
-VIEWS = {"": One, "entries/": Entries, "move/": Move, "text/": Text, "content/": Content}
-urlpatterns = [path(f"files/{route}", view.as_view()) for route, view in VIEWS.items()]
+_VIEWS = {
+    "": FileView,
+    "entries/": DirectoryView,
+    "move/": FileMoveView,
+    "text/": FileTextView,
+    "content/": FileContentView,
+}
+urlpatterns = [path(f"files/{route}", view.as_view()) for route, view in _VIEWS.items()]
 # `curl -T` would add its file's name to a route that ends in a slash.
-urlpatterns.append(path("files/content", Content.as_view(schema=None)))
+urlpatterns.append(path("files/content", FileContentView.as_view(schema=None)))
+
+# The same views for the Files page's script, which has a session and no token.
+_WITH_SESSION: dict[str, Any] = {"authentication_classes": [SessionAuthentication], "schema": None}
+session_urlpatterns = [
+    path(route, login_required(view.as_view(**_WITH_SESSION))) for route, view in _VIEWS.items()
+]

@@ -1,4 +1,4 @@
-"""One job: its summary, its output, and what can be done to it."""
+"""The API for one job: its summary, its output, its actions and resubmission."""
 
 from typing import Any
 
@@ -8,97 +8,117 @@ from django.urls import path
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers, status
 from rest_framework.exceptions import ParseError, UnsupportedMediaType
+from rest_framework.parsers import MultiPartParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.access import caller
-from portal.api.errors import checked
-from portal.api.serializers import JobSummary, NewJob, Parsed
-from portal.jobs.filters import SUMMARIES
+from portal.api.errors import validated
+from portal.api.serializers import (
+    JobSummarySerializer,
+    ParsedField,
+    serializer_field,
+)
+from portal.jobs.filters import JOB_SUMMARIES
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.dialects import hostlist
+from scheduling.dialects.job_fields import FIELDS
 from scheduling.execution import output
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import control, job_actions, resubmission
 from scheduling.models import Job
 
 
-class TaskQuery(serializers.Serializer[None]):
+class TaskQuerySerializer(serializers.Serializer[None]):
     task = serializers.IntegerField(
         default=None, min_value=0, max_value=MAX_INDEX, help_text="The index of an array's task."
     )
 
 
-class OutputQuery(TaskQuery):
+class OutputQuerySerializer(TaskQuerySerializer):
     stream = serializers.ChoiceField(("stdout", "stderr"), default="stdout")
     offset = serializers.IntegerField(default=0, min_value=-(2**62), max_value=2**62)
 
 
-class Migration(serializers.Serializer[None]):
-    nodes = Parsed(hostlist.expand, "Where it is to go, such as `n07` or `n[01-04]`.")
+class MigrationSerializer(serializers.Serializer[None]):
+    nodes = ParsedField(hostlist.expand, "Where it is to go, such as `n07` or `n[01-04]`.")
     force = serializers.BooleanField(default=False, help_text="Even if it is not rerunnable.")
 
 
-class NewSize(serializers.Serializer[None]):
-    def get_fields(self) -> dict[str, Any]:
-        fields = NewJob().get_fields()
-        return {name: fields[name] for name in ("memory", "walltime")}
+class NewSizeSerializer(serializers.Serializer[None]):
+    memory = serializer_field(FIELDS["memory"])
+    walltime = serializer_field(FIELDS["walltime"])
 
     def to_internal_value(self, data: Any) -> Any:
-        for key in data.keys() - self.fields.keys() if isinstance(data, dict) else ():
+        unknown = data.keys() - self.fields.keys() if isinstance(data, dict) else set()
+        if unknown:
             message = "Only memory and walltime can be changed."
-            raise serializers.ValidationError({printable(excerpt(key)): [message]})
+            raise serializers.ValidationError({printable(excerpt(unknown.pop())): [message]})
         return super().to_internal_value(data)
 
 
-def open_job(request: Request, job_id: int) -> Job:
-    """A job of the caller's, or anyone's for an admin."""
+def get_own_job(request: Request, job_id: int) -> Job:
+    """Return a job of the caller's, or anyone's job for an admin."""
     job = get_object_or_404(Job.objects.all(), id=job_id)
     control.check_owner(job, caller(request))
     return job
 
 
-def _options(request: Request, verb: str) -> dict[str, Any]:
-    """To pass over a slip in the body would act on more tasks, or on other nodes."""
+def _is_empty_form(request: Request) -> bool:
+    """Return whether the body is a multipart form with no fields, as some clients send."""
+    if not request.content_type.startswith("multipart/form-data"):
+        return request.content_type.startswith("multipart/")
+    form = MultiPartParser().parse(request.stream, request.content_type, {"request": request})
+    return not form.data
+
+
+def _action_options(request: Request, verb: str) -> dict[str, Any]:
+    """Return the options in the request's body. Only `migrate` has any.
+
+    A mistake in the body is refused, since ignoring it would act on more tasks or on other nodes.
+    """
     try:
         body = request.data
     except (ParseError, UnsupportedMediaType):
-        is_empty_form = request.content_type.startswith("multipart/") and not request._request.POST
-        if verb == "migrate" and not is_empty_form:
+        if verb == "migrate" and not _is_empty_form(request):
             raise
         return {}
     if isinstance(body, dict) and "task" in body:
         raise RequestError(ErrorCode.VALUE, "give the task in the address, as in ?task=3")
     if verb != "migrate" or not body:
         return {}
-    wish = checked(Migration(data=body))
-    if set(body) - wish.keys():
+    options = validated(MigrationSerializer(data=body))
+    if set(body) - options.keys():
         raise RequestError(ErrorCode.VALUE, "migrate takes only the fields nodes and force")
-    return {"to": wish.get("nodes", ()), "force": wish["force"]}
+    return {"to": options.get("nodes", ()), "force": options["force"]}
 
 
-@extend_schema(responses=JobSummary)
-class OneJob(APIView):
+@extend_schema(responses=JobSummarySerializer)
+class JobDetailView(APIView):
+    """One job."""
+
     def get(self, request: Request, job_id: int) -> Response:
         """A job's summary, which anyone may read."""
-        job = get_object_or_404(SUMMARIES, id=job_id)
-        return Response(JobSummary(job, context={"request": request}).data)
+        job = get_object_or_404(JOB_SUMMARIES, id=job_id)
+        return Response(JobSummarySerializer(job, context={"request": request}).data)
 
     def delete(self, request: Request, job_id: int) -> Response:
         """Cancel a job."""
-        return JobAction().post(request, job_id, "cancel")
+        return JobActionView().post(request, job_id, "cancel")
 
 
-class JobAction(APIView):
+class JobActionView(APIView):
+    """Runs any action of the registry in lifecycle/job_actions.py."""
+
     @extend_schema(
         operation_id="jobs_act",
-        request=Migration,
-        responses=JobSummary,
+        request=MigrationSerializer,
+        responses=JobSummarySerializer,
         parameters=[
             OpenApiParameter("verb", str, OpenApiParameter.PATH, enum=[*job_actions.BY_VERB]),
-            TaskQuery,
+            TaskQuerySerializer,
         ],
     )
     def post(self, request: Request, job_id: int, verb: str) -> Response:
@@ -109,38 +129,47 @@ class JobAction(APIView):
         """
         if verb not in job_actions.BY_VERB:
             raise Http404
-        job = open_job(request, job_id)
-        query = checked(TaskQuery(data=request.query_params))
-        options = _options(request, verb)
+        job = get_own_job(request, job_id)
+        query = validated(TaskQuerySerializer(data=request.query_params))
+        options = _action_options(request, verb)
         result = job_actions.perform(job, verb, caller(request), query["task"], **options)
-        return Response(JobSummary(result.job, context={"request": request}).data)
+        return Response(JobSummarySerializer(result.job, context={"request": request}).data)
 
 
-class Resubmit(APIView):
+class ResubmitView(APIView):
+    """Makes a new job from an earlier one."""
+
     @extend_schema(
-        request=NewSize,
-        responses={201: JobSummary},
+        request=NewSizeSerializer,
+        responses={201: JobSummarySerializer},
         parameters=[OpenApiParameter("Idempotency-Key", str, OpenApiParameter.HEADER)],
     )
     def post(self, request: Request, job_id: int) -> Response:
         """Submit a job of your own again, with other memory or walltime if you give them."""
-        job = open_job(request, job_id)
-        size = checked(NewSize(data=request.data))
+        job = get_own_job(request, job_id)
+        size = validated(NewSizeSerializer(data=request.data))
         key = request.headers.get("Idempotency-Key", "")
         new = resubmission.resubmit_once(
             job, caller(request), size.get("memory"), size.get("walltime"), key
         )
-        return Response(JobSummary(new, context={"request": request}).data, status.HTTP_201_CREATED)
+        return Response(
+            JobSummarySerializer(new, context={"request": request}).data, status.HTTP_201_CREATED
+        )
 
 
-class Output(APIView):
-    @extend_schema(parameters=[OutputQuery], responses={(200, "application/octet-stream"): bytes})
+class OutputView(APIView):
+    """A job's standard output or standard error."""
+
+    @extend_schema(
+        parameters=[OutputQuerySerializer], responses={(200, "application/octet-stream"): bytes}
+    )
     def get(self, request: Request, job_id: int) -> HttpResponse:
         """Up to 1 MB of a job's output. A negative offset counts from the end."""
-        job = open_job(request, job_id)
-        query = checked(OutputQuery(data=request.query_params))
-        if not (attempt := output.latest_attempt(job, query["task"])):
-            task = f"task {query['task']} of " * bool(job.array and query["task"] is not None)
+        job = get_own_job(request, job_id)
+        query = validated(OutputQuerySerializer(data=request.query_params))
+        attempt = output.latest_attempt(job, query["task"])
+        if not attempt:
+            task = f"task {query['task']} of " if job.array and query["task"] is not None else ""
             raise RequestError(
                 ErrorCode.STATE, f"{task}job {job.id} has not run, so it has no output"
             )
@@ -151,8 +180,8 @@ class Output(APIView):
 
 
 urlpatterns = [
-    path("jobs/<int:job_id>/", OneJob.as_view()),
-    path("jobs/<int:job_id>/output/", Output.as_view()),
-    path("jobs/<int:job_id>/resubmit/", Resubmit.as_view()),
-    path("jobs/<int:job_id>/<slug:verb>/", JobAction.as_view()),
+    path("jobs/<int:job_id>/", JobDetailView.as_view()),
+    path("jobs/<int:job_id>/output/", OutputView.as_view()),
+    path("jobs/<int:job_id>/resubmit/", ResubmitView.as_view()),
+    path("jobs/<int:job_id>/<slug:verb>/", JobActionView.as_view()),
 ]

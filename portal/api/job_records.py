@@ -1,4 +1,7 @@
-"""What is on record about one job, for its owner and for admins."""
+"""The API for a job's records: events, tasks, attempts, usage, script and diagnosis.
+
+Only the job's owner and admins may read them.
+"""
 
 from typing import Any
 
@@ -12,8 +15,8 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.access import caller
-from portal.api.errors import checked
-from portal.api.job_detail import TaskQuery, open_job
+from portal.api.errors import validated
+from portal.api.job_detail import TaskQuerySerializer, get_own_job
 from scheduling.accounting import usage_samples
 from scheduling.config import cluster_config
 from scheduling.core.states import State
@@ -23,13 +26,13 @@ from scheduling.models import Attempt, Event, Job, Task
 from scheduling.reports import diagnosis, workflow
 
 
-class JobEvent(serializers.ModelSerializer[Event]):
+class JobEventSerializer(serializers.ModelSerializer[Event]):
     class Meta:
         model = Event
         fields = ("id", "at", "kind", "indices", "attempt", "actor", "text")
 
 
-class JobTasks(serializers.ModelSerializer[Task]):
+class JobTasksSerializer(serializers.ModelSerializer[Task]):
     indices = serializers.CharField(help_text="Such as 7, or 1-99:2 for tasks that are alike.")
     state = serializers.CharField()
 
@@ -38,11 +41,12 @@ class JobTasks(serializers.ModelSerializer[Task]):
         fields = ("id", "indices", "state", "holds", "runs", "cause", "message", "checkpoint")
 
 
-class JobAttempt(serializers.ModelSerializer[Attempt]):
+class JobAttemptSerializer(serializers.ModelSerializer[Attempt]):
     task = serializers.IntegerField(source="task.first_index")
     nodes = serializers.ListField(source="node_names", child=serializers.CharField())
     exit_status = serializers.IntegerField(allow_null=True)
-    stdout, stderr = serializers.SerializerMethodField(), serializers.SerializerMethodField()
+    stdout = serializers.SerializerMethodField()
+    stderr = serializers.SerializerMethodField()
 
     class Meta:
         model = Attempt
@@ -60,13 +64,13 @@ class JobAttempt(serializers.ModelSerializer[Attempt]):
         return output.readable(attempt.stderr)
 
 
-class JobSample(serializers.Serializer[usage_samples.Use]):
+class JobSampleSerializer(serializers.Serializer[usage_samples.Use]):
     running_seconds = serializers.FloatField()
     cores = serializers.FloatField(help_text="Busy on average since the sample before.")
     mem_bytes = serializers.IntegerField(help_text="The most since the sample before.")
 
 
-class JobDiagnosis(serializers.Serializer[diagnosis.Diagnosis]):
+class JobDiagnosisSerializer(serializers.Serializer[diagnosis.Diagnosis]):
     cause = serializers.CharField()
     title = serializers.CharField()
     detail = serializers.CharField()
@@ -76,118 +80,138 @@ class JobDiagnosis(serializers.Serializer[diagnosis.Diagnosis]):
     task = serializers.IntegerField(allow_null=True, help_text="The one that is described.")
 
 
-class WorkflowJob(serializers.Serializer[Job]):
+class WorkflowJobSerializer(serializers.Serializer[Job]):
     id = serializers.IntegerField()
     name = serializers.CharField()
     state = serializers.CharField()
 
 
-class WorkflowLink(serializers.Serializer[workflow.Link]):
+class WorkflowLinkSerializer(serializers.Serializer[workflow.Link]):
     job = serializers.IntegerField(help_text="It waits for the target.")
     target = serializers.IntegerField()
     kind = serializers.CharField()
     task_by_task = serializers.BooleanField()
 
 
-class JobWorkflow(serializers.Serializer[workflow.Workflow]):
-    jobs = WorkflowJob(many=True)
-    links = WorkflowLink(many=True)
+class JobWorkflowSerializer(serializers.Serializer[workflow.Workflow]):
+    jobs = WorkflowJobSerializer(many=True)
+    links = WorkflowLinkSerializer(many=True)
     is_whole = serializers.BooleanField(help_text="False if it goes on beyond these jobs.")
 
 
-class StateQuery(serializers.Serializer[None]):
+class StateQuerySerializer(serializers.Serializer[None]):
     state = serializers.ChoiceField([state.value for state in State], required=False)
 
 
-class SampleQuery(TaskQuery):
+class SampleQuerySerializer(TaskQuerySerializer):
     attempt = serializers.IntegerField(
         default=None, min_value=1, max_value=2**62, help_text="The latest if unsaid."
     )
 
 
-class _Rows(generics.ListAPIView[Any]):
+# The base of lists whose rows belong to the job that the route names.
+class _JobRowsView(generics.ListAPIView[Any]):
     def get_queryset(self) -> QuerySet[Any]:
         rows = super().get_queryset()
-        if getattr(self, "swagger_fake_view", False):
+        if getattr(self, "swagger_fake_view", False):  # The schema is being generated.
             return rows
-        return rows.filter(job=open_job(self.request, self.kwargs["job_id"]))
+        return rows.filter(job=get_own_job(self.request, self.kwargs["job_id"]))
 
 
-class Events(_Rows):
+class EventListView(_JobRowsView):
     """A job's history, newest first."""
 
-    queryset, serializer_class = Event.objects.all(), JobEvent
+    queryset = Event.objects.all()
+    serializer_class = JobEventSerializer
 
 
-@extend_schema(parameters=[StateQuery])
-class Tasks(_Rows):
+@extend_schema(parameters=[StateQuerySerializer])
+class TaskListView(_JobRowsView):
     """A job's tasks. Those that have not yet run share a row."""
 
-    queryset, serializer_class = Task.objects.all(), JobTasks
+    queryset = Task.objects.all()
+    serializer_class = JobTasksSerializer
 
     def filter_queryset(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        return queryset.filter(**checked(StateQuery(data=self.request.query_params)))
+        return queryset.filter(**validated(StateQuerySerializer(data=self.request.query_params)))
 
 
-@extend_schema(parameters=[TaskQuery])
-class Attempts(_Rows):
+@extend_schema(parameters=[TaskQuerySerializer])
+class AttemptListView(_JobRowsView):
     """Each run of each of a job's tasks, newest first."""
 
-    queryset, serializer_class = Attempt.objects.select_related("task"), JobAttempt
+    queryset = Attempt.objects.select_related("task")
+    serializer_class = JobAttemptSerializer
 
     def filter_queryset(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        index = checked(TaskQuery(data=self.request.query_params))["task"]
+        index = validated(TaskQuerySerializer(data=self.request.query_params))["task"]
         return queryset if index is None else queryset.filter(task__first_index=index)
 
 
-class Samples(APIView):
-    @extend_schema(parameters=[SampleQuery], responses=JobSample(many=True))
+class SampleListView(APIView):
+    """An attempt's samples of resource use."""
+
+    @extend_schema(parameters=[SampleQuerySerializer], responses=JobSampleSerializer(many=True))
     def get(self, request: Request, job_id: int) -> Response:
         """One run's use of CPU and memory over time, in a few hundred samples at most."""
-        job, query = open_job(request, job_id), checked(SampleQuery(data=request.query_params))
+        job = get_own_job(request, job_id)
+        query = validated(SampleQuerySerializer(data=request.query_params))
         attempts = job.attempts.order_by("id")
         if query["attempt"]:
             attempts = attempts.filter(pk=query["attempt"])
         if query["task"] is not None:
             attempts = attempts.filter(task__first_index=query["task"])
         attempt = attempts.last()
-        return Response([use._asdict() for use in usage_samples.of(attempt)] if attempt else [])
+        return Response(
+            [sample._asdict() for sample in usage_samples.of(attempt)] if attempt else []
+        )
 
 
-class Dependencies(APIView):
-    @extend_schema(responses=JobWorkflow)
+class DependenciesView(APIView):
+    """The workflow around a job."""
+
+    @extend_schema(responses=JobWorkflowSerializer)
     def get(self, request: Request, job_id: int) -> Response:
         """The nearest jobs that dependencies join to this one, before it and after it."""
-        found = workflow.around(open_job(request, job_id), caller(request))
-        return Response(JobWorkflow(found).data)
+        graph = workflow.around(get_own_job(request, job_id), caller(request))
+        return Response(JobWorkflowSerializer(graph).data)
 
 
-class Script(APIView):
+class ScriptView(APIView):
+    """A job's stored script."""
+
     @extend_schema(responses={(200, "application/octet-stream"): bytes})
     def get(self, request: Request, job_id: int) -> HttpResponse:
         """The script that the job runs."""
-        script = open_job(request, job_id).payload.script.encode("utf-8", "surrogateescape")
+        script = get_own_job(request, job_id).payload.script.encode("utf-8", "surrogateescape")
         return HttpResponse(script, content_type="application/octet-stream")
 
 
-class Diagnosis(APIView):
-    @extend_schema(parameters=[TaskQuery], responses={200: JobDiagnosis, 204: None})
+class DiagnosisView(APIView):
+    """The explanation of how a job ended."""
+
+    @extend_schema(
+        parameters=[TaskQuerySerializer], responses={200: JobDiagnosisSerializer, 204: None}
+    )
     def get(self, request: Request, job_id: int) -> Response:
         """Why a job failed, or that it asked for far too much. 204 if there is nothing to say."""
-        job, task = open_job(request, job_id), None
-        index = checked(TaskQuery(data=request.query_params))["task"]
-        if index is not None and not (task := lookup.task_at(job, index)):
-            raise Http404
-        found = diagnosis.of(job, cluster_config.current(), task)
-        return Response(JobDiagnosis(found).data) if found else Response(status=204)
+        job = get_own_job(request, job_id)
+        task = None
+        index = validated(TaskQuerySerializer(data=request.query_params))["task"]
+        if index is not None:
+            task = lookup.task_at(job, index)
+            if not task:
+                raise Http404
+        result = diagnosis.of(job, cluster_config.current(), task)
+        return Response(JobDiagnosisSerializer(result).data) if result else Response(status=204)
 
 
 urlpatterns = [
-    path("jobs/<int:job_id>/events/", Events.as_view()),
-    path("jobs/<int:job_id>/tasks/", Tasks.as_view()),
-    path("jobs/<int:job_id>/attempts/", Attempts.as_view()),
-    path("jobs/<int:job_id>/samples/", Samples.as_view()),
-    path("jobs/<int:job_id>/dependencies/", Dependencies.as_view()),
-    path("jobs/<int:job_id>/script/", Script.as_view()),
-    path("jobs/<int:job_id>/diagnosis/", Diagnosis.as_view()),
+    path("jobs/<int:job_id>/events/", EventListView.as_view()),
+    path("jobs/<int:job_id>/tasks/", TaskListView.as_view()),
+    path("jobs/<int:job_id>/attempts/", AttemptListView.as_view()),
+    path("jobs/<int:job_id>/samples/", SampleListView.as_view()),
+    path("jobs/<int:job_id>/dependencies/", DependenciesView.as_view()),
+    path("jobs/<int:job_id>/script/", ScriptView.as_view()),
+    path("jobs/<int:job_id>/diagnosis/", DiagnosisView.as_view()),
 ]

@@ -1,3 +1,5 @@
+"""The API for job templates: stored ones, built-in ones, and filling one in."""
+
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -10,8 +12,8 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.access import caller
-from portal.api.composer import Script, script_of, texts_in
-from portal.api.errors import checked
+from portal.api.composer import ScriptSerializer, script_data, text_dict_input
+from portal.api.errors import validated
 from portal.composer import templates
 from portal.composer.built_in import BUILT_IN
 from scheduling.config import cluster_config
@@ -20,19 +22,19 @@ from scheduling.dialects import DIALECTS
 from scheduling.models import Project, Template
 
 
-class TemplateParameter(serializers.Serializer[None]):
+class TemplateParameterSerializer(serializers.Serializer[None]):
     name = serializers.CharField(help_text="Of the shell variable.")
     default = serializers.CharField(allow_blank=True, default="")
     label = serializers.CharField(allow_blank=True, default="")  # type: ignore[assignment]
 
 
-class StoredTemplate(serializers.ModelSerializer[Template]):
+class StoredTemplateSerializer(serializers.ModelSerializer[Template]):
     owner = serializers.CharField(source="owner.username", read_only=True)
     script = serializers.CharField(trim_whitespace=False)
     arguments = serializers.ListField(
         child=serializers.CharField(allow_blank=True, trim_whitespace=False), required=False
     )
-    parameters = serializers.ListField(child=TemplateParameter(), required=False)
+    parameters = serializers.ListField(child=TemplateParameterSerializer(), required=False)
     project = serializers.CharField(
         required=False, allow_null=True, help_text="Its members may use the template."
     )
@@ -45,12 +47,15 @@ class StoredTemplate(serializers.ModelSerializer[Template]):
         )
 
     def validate_project(self, name: str | None) -> Project | None:
-        if name and not (project := Project.objects.filter(name=name).first()):
+        if not name:
+            return None
+        project = Project.objects.filter(name=name).first()
+        if not project:
             raise serializers.ValidationError(f"There is no project {printable(name[:64])}.")
-        return project if name else None
+        return project
 
     def validate_parameters(self, given: list[dict[str, str]]) -> list[dict[str, str]]:
-        return [{"name": "", "default": "", "label": ""} | found for found in given]
+        return [{"name": "", "default": "", "label": ""} | parameter for parameter in given]
 
     def create(self, data: dict[str, Any]) -> Template:
         return self.update(Template(owner=caller(self.context["request"])), data)
@@ -68,69 +73,73 @@ class StoredTemplate(serializers.ModelSerializer[Template]):
         return template
 
 
-class BuiltInTemplate(serializers.Serializer[Any]):
+class BuiltInTemplateSerializer(serializers.Serializer[Any]):
     key = serializers.CharField()
     name = serializers.CharField()
     description = serializers.CharField()
-    parameters = TemplateParameter(many=True)
+    parameters = TemplateParameterSerializer(many=True)
 
 
-class Filling(serializers.Serializer[None]):
-    values = texts_in("For its parameters. One that is left out has its default.")
+class FillingSerializer(serializers.Serializer[None]):
+    values = text_dict_input("For its parameters. One that is left out has its default.")
     dialect = serializers.ChoiceField(
         list(DIALECTS), required=False, help_text="For a template that is built in."
     )
 
 
-class Filled(Script):
+class FilledSerializer(ScriptSerializer):
     workdir = serializers.CharField(help_text="Submit it and the arguments with the script.")
     arguments = serializers.ListField(child=serializers.CharField())
 
 
-class _Stored(generics.GenericAPIView[Template]):
+class _StoredTemplateView(generics.GenericAPIView[Template]):
     """Your templates, and those that are shared with you."""
 
-    serializer_class = StoredTemplate
+    serializer_class = StoredTemplateSerializer
     queryset = Template.objects.none()
 
     def get_queryset(self) -> QuerySet[Template]:
         return Template.open_to(caller(self.request)) if self.request.user.pk else self.queryset
 
 
-class Templates(_Stored, generics.ListCreateAPIView[Template]):
+class TemplateListView(_StoredTemplateView, generics.ListCreateAPIView[Template]):
     pass
 
 
-class OneTemplate(_Stored, generics.RetrieveUpdateDestroyAPIView[Template]):
+class TemplateDetailView(_StoredTemplateView, generics.RetrieveUpdateDestroyAPIView[Template]):
     def perform_destroy(self, template: Template) -> None:
         templates.check_may_change(template, caller(self.request))
         template.delete()
 
 
-class BuiltInTemplates(APIView):
-    @extend_schema(responses=BuiltInTemplate(many=True))
+class BuiltInTemplateListView(APIView):
+    """The built-in templates."""
+
+    @extend_schema(responses=BuiltInTemplateSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The templates that every site has."""
-        return Response(BuiltInTemplate(list(BUILT_IN.values()), many=True).data)
+        return Response(BuiltInTemplateSerializer(list(BUILT_IN.values()), many=True).data)
 
 
-class Fill(APIView):
-    @extend_schema(request=Filling, responses=Filled)
+class TemplateScriptView(APIView):
+    """Fills in a template."""
+
+    @extend_schema(request=FillingSerializer, responses=FilledSerializer)
     def post(self, request: Request, key: str) -> Response:
         """A script to submit, from a stored template's id or the key of one that is built in."""
         template = templates.find(key, caller(request))
-        filling = checked(Filling(data=request.data))
-        values = filling["values"]
-        dialect = filling.get("dialect")
+        data = validated(FillingSerializer(data=request.data))
+        values = data["values"]
+        dialect = data.get("dialect")
         draft = templates.to_draft(template, values, dialect or "", cluster_config.current())
         return Response(
-            script_of(draft) | {n: getattr(template, n) for n in ("workdir", "arguments")}
+            script_data(draft) | {"workdir": template.workdir, "arguments": template.arguments}
         )
 
 
 urlpatterns = [
-    path("templates/", Templates.as_view()),
-    path("templates/built-in/", BuiltInTemplates.as_view()),
-    path("templates/<int:pk>/", OneTemplate.as_view()),
-    path("templates/<slug:key>/script/", Fill.as_view()),
+    path("templates/", TemplateListView.as_view()),
+    path("templates/built-in/", BuiltInTemplateListView.as_view()),
+    path("templates/<int:pk>/", TemplateDetailView.as_view()),
+    path("templates/<slug:key>/script/", TemplateScriptView.as_view()),
 ]

@@ -1,6 +1,5 @@
-from typing import cast
+"""The API for listing, submitting and estimating jobs, and for acting on many at once."""
 
-from django.contrib.auth.models import User
 from django.urls import path
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import generics, serializers, status
@@ -9,10 +8,10 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.access import caller
-from portal.api.errors import checked
-from portal.api.paging import ByIdsFirst
-from portal.api.serializers import JobSummary, NewJob, start_estimate
-from portal.jobs.filters import SUMMARIES, JobFilter
+from portal.api.errors import validated
+from portal.api.paging import IndexOnlyPagination
+from portal.api.serializers import JobSummarySerializer, NewJobSerializer, start_estimate_data
+from portal.jobs.filters import JOB_SUMMARIES, JobFilter
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import JobRef
@@ -22,85 +21,93 @@ from scheduling.lifecycle.submit import submit
 from scheduling.models import Job
 from scheduling.reports import estimates
 
-MAX_JOBS_AT_ONCE = 5000
+MAX_JOBS_PER_REQUEST = 5000
 
 
-class BulkAction(serializers.Serializer[None]):
+class BulkActionSerializer(serializers.Serializer[None]):
     action = serializers.ChoiceField(sorted(job_actions.BULK_ACTIONS))
     ids = serializers.ListField(
-        child=serializers.IntegerField(min_value=1, max_value=2**62), max_length=MAX_JOBS_AT_ONCE
+        child=serializers.IntegerField(min_value=1, max_value=2**62),
+        max_length=MAX_JOBS_PER_REQUEST,
     )
 
 
-class Outcome(serializers.Serializer[None]):
+class OutcomeSerializer(serializers.Serializer[None]):
     id = serializers.IntegerField()
     changed = serializers.BooleanField()
     refusal = serializers.CharField(allow_null=True)
 
 
-class Jobs(generics.ListAPIView[Job]):
+class JobListView(generics.ListAPIView[Job]):
     """Everyone's jobs, newest first."""
 
-    queryset = SUMMARIES
-    serializer_class = JobSummary
+    queryset = JOB_SUMMARIES
+    serializer_class = JobSummarySerializer
     filterset_class = JobFilter
-    pagination_class = ByIdsFirst
+    pagination_class = IndexOnlyPagination
 
     @extend_schema(
-        request=NewJob,
-        responses={201: JobSummary},
+        request=NewJobSerializer,
+        responses={201: JobSummarySerializer},
         parameters=[OpenApiParameter("Idempotency-Key", str, OpenApiParameter.HEADER)],
     )
     def post(self, request: Request) -> Response:
         """Submit a job, or a list of them. A list is taken whole or not at all."""
-        user = cast(User, request.user)
+        user = caller(request)
         config = cluster_config.current()
         many = isinstance(request.data, list)
-        if many and not 0 < len(request.data) <= MAX_JOBS_AT_ONCE:
-            raise RequestError(ErrorCode.TOO_BIG, f"a list has 1 to {MAX_JOBS_AT_ONCE:,} jobs")
-        wishes = checked(NewJob(data=request.data, many=many))
-        requests = []
-        for position, fields in enumerate(wishes if many else [wishes], 1):
+        if many and not 0 < len(request.data) <= MAX_JOBS_PER_REQUEST:
+            raise RequestError(ErrorCode.TOO_BIG, f"a list has 1 to {MAX_JOBS_PER_REQUEST:,} jobs")
+        data = validated(NewJobSerializer(data=request.data, many=many))
+        submissions = []
+        for position, fields in enumerate(data if many else [data], 1):
             try:
                 submission = job_request.read(job_request.JobRequest(**fields), config)
-                requests.append((submission, admit(submission, user, config)))
+                submissions.append((submission, admit(submission, user, config)))
             except RequestError as refusal:
-                refusal.message += f" (job {position} of the list)" * many
+                if many:
+                    refusal.message += f" (job {position} of the list)"
                 raise
-        jobs = submit(
-            requests, user, job_request.HOST, printable(request.headers.get("Idempotency-Key", ""))
-        )
+        key = printable(request.headers.get("Idempotency-Key", ""))
+        jobs = submit(submissions, user, job_request.HOST, key)
+        summaries = self.get_serializer(jobs, many=True).data
         bodies = [
             {**summary, "warnings": submission.warnings}
-            for summary, (submission, _) in zip(
-                self.get_serializer(jobs, many=True).data, requests, strict=False
-            )
+            for summary, (submission, _) in zip(summaries, submissions, strict=False)
         ]
         return Response(bodies if many else bodies[0], status.HTTP_201_CREATED)
 
 
-class Estimate(APIView):
-    @extend_schema(request=NewJob, responses=dict)
+class EstimateView(APIView):
+    """A dry run of a submission."""
+
+    @extend_schema(request=NewJobSerializer, responses=dict)
     def post(self, request: Request) -> Response:
         """What would become of a job, without submitting it."""
-        user = cast(User, request.user)
+        user = caller(request)
         config = cluster_config.current()
-        submission = job_request.read(
-            job_request.JobRequest(**checked(NewJob(data=request.data))), config
-        )
+        fields = validated(NewJobSerializer(data=request.data))
+        submission = job_request.read(job_request.JobRequest(**fields), config)
         admitted = admit(submission, user, config)
         reason, expected = estimates.dry_run(submission, admitted, user, config)
         where = {"queue": admitted.queue.name, "project": admitted.project.name}
         return Response(
-            {**where, "reason": reason, **start_estimate(expected), "warnings": submission.warnings}
+            {
+                **where,
+                "reason": reason,
+                **start_estimate_data(expected),
+                "warnings": submission.warnings,
+            }
         )
 
 
-class ManyJobs(APIView):
-    @extend_schema(request=BulkAction, responses=Outcome(many=True))
+class BulkActionView(APIView):
+    """Runs one action on many jobs."""
+
+    @extend_schema(request=BulkActionSerializer, responses=OutcomeSerializer(many=True))
     def post(self, request: Request) -> Response:
         """Hold, release or cancel many jobs. One that refuses does not stop the others."""
-        data = checked(BulkAction(data=request.data))
+        data = validated(BulkActionSerializer(data=request.data))
         refs = [JobRef(number) for number in dict.fromkeys(data["ids"])]
         selections = lookup.find_all(refs)
         known = [selection for selection in selections if selection]
@@ -120,7 +127,7 @@ class ManyJobs(APIView):
 
 
 urlpatterns = [
-    path("jobs/", Jobs.as_view()),
-    path("jobs/estimate/", Estimate.as_view()),
-    path("jobs/actions/", ManyJobs.as_view()),
+    path("jobs/", JobListView.as_view()),
+    path("jobs/estimate/", EstimateView.as_view()),
+    path("jobs/actions/", BulkActionView.as_view()),
 ]

@@ -1,4 +1,4 @@
-"""Lists come newest first, as plain arrays. A `Link` header leads to the next page."""
+"""The API's pagination. Lists are plain arrays, newest first, and `Link` gives the next page."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
-from portal.api.errors import checked
+from portal.api.errors import validated
 
 MAX_ROWS = 1000
 
 
-class Position(serializers.Serializer[None]):
+class PageQuerySerializer(serializers.Serializer[None]):
     before = serializers.IntegerField(
         required=False, min_value=1, max_value=2**62, help_text="Only those with a lower id."
     )
@@ -25,18 +25,20 @@ class Position(serializers.Serializer[None]):
 
 
 class ById(BasePagination):
-    """By id and not by offset, so that a page costs the same however far back it is."""
+    """Pages by id and not by offset, so that a page costs the same however far back it is."""
 
-    def newest(self, queryset: QuerySet[Any], count: int) -> list[Any]:
+    def first_rows(self, queryset: QuerySet[Any], count: int) -> list[Any]:
         return list(queryset[:count])
 
     def paginate_queryset(  # type: ignore[override]
         self, queryset: QuerySet[Any], request: Request, view: APIView | None = None
     ) -> list[Any]:
-        position = checked(Position(data=request.query_params))
-        limit, before = map(position.get, ("limit", "before"))
+        query = validated(PageQuerySerializer(data=request.query_params))
+        limit = query["limit"]
+        before = query.get("before")
         rest = queryset.filter(pk__lt=before) if before else queryset
-        rows, self.headers = self.newest(rest.order_by("-pk"), limit + 1), {}
+        rows = self.first_rows(rest.order_by("-pk"), limit + 1)
+        self.headers = {}
         if len(rows) > limit:
             url = replace_query_param(request.build_absolute_uri(), "before", rows[limit - 1].pk)
             self.headers["Link"] = f'<{url}>; rel="next"'
@@ -49,13 +51,14 @@ class ById(BasePagination):
         return [
             {"name": name, "in": "query", "description": field.help_text}
             | {"schema": {"type": "integer", "minimum": 1, "maximum": field.max_value}}
-            for name, field in Position().fields.items()
+            for name, field in PageQuerySerializer().fields.items()
             if isinstance(field, serializers.IntegerField)
         ]
 
 
-class ByIdsFirst(ById):
-    """For a long table. The search asks for ids alone, which an index can give without the rows."""
+class IndexOnlyPagination(ById):
+    """Finds a page's ids first, which an index can give without reading a long table's rows."""
 
-    def newest(self, queryset: QuerySet[Any], count: int) -> list[Any]:
-        return list(queryset.filter(pk__in=list(queryset.values_list("pk", flat=True)[:count])))
+    def first_rows(self, queryset: QuerySet[Any], count: int) -> list[Any]:
+        ids = list(queryset.values_list("pk", flat=True)[:count])
+        return list(queryset.filter(pk__in=ids))

@@ -1,4 +1,4 @@
-"""The caller's own settings and tokens."""
+"""The API for the caller's own settings and tokens."""
 
 from django.db.models import QuerySet
 from django.urls import path
@@ -8,7 +8,7 @@ from portal.api.access import caller
 from scheduling.models import Preferences, Token
 
 
-class Me(serializers.ModelSerializer[Preferences]):
+class MeSerializer(serializers.ModelSerializer[Preferences]):
     name = serializers.CharField(source="user.username", read_only=True)
     email = serializers.CharField(source="user.email", read_only=True)
     account = serializers.CharField(source="user.profile.account", read_only=True, allow_null=True)
@@ -19,7 +19,7 @@ class Me(serializers.ModelSerializer[Preferences]):
         fields = ("name", "email", "account", "admin", "time_zone", "mail_events", "mail_to")
 
 
-class OwnToken(serializers.ModelSerializer[Token]):
+class OwnTokenSerializer(serializers.ModelSerializer[Token]):
     secret = serializers.CharField(
         read_only=True, default=None, allow_null=True, help_text="Given only as it is made."
     )
@@ -29,38 +29,39 @@ class OwnToken(serializers.ModelSerializer[Token]):
         fields = ("id", "name", "created_at", "used_at", "secret")
 
 
-class Profile(generics.RetrieveUpdateAPIView[Preferences]):
+class ProfileView(generics.RetrieveUpdateAPIView[Preferences]):
     """Who you are, and your settings."""
 
-    serializer_class = Me
+    serializer_class = MeSerializer
     http_method_names = ["get", "patch", "head", "options"]
 
     def get_object(self) -> Preferences:
         return Preferences.of(caller(self.request))
 
 
-class _OwnTokens(generics.GenericAPIView[Token]):
+class _OwnTokenView(generics.GenericAPIView[Token]):
     """Your API tokens."""
 
-    serializer_class, queryset = OwnToken, Token.objects.none()
+    serializer_class = OwnTokenSerializer
+    queryset = Token.objects.none()
 
     def get_queryset(self) -> QuerySet[Token]:
         return Token.objects.filter(user=self.request.user.pk)
 
 
-class Tokens(_OwnTokens, generics.ListCreateAPIView[Token]):
+class TokenListView(_OwnTokenView, generics.ListCreateAPIView[Token]):
     def perform_create(self, serializer: serializers.BaseSerializer[Token]) -> None:
         name = serializer.validated_data.get("name", "")
         serializer.instance, secret = Token.issue_named(caller(self.request), name)
-        vars(serializer.instance)["secret"] = secret
+        vars(serializer.instance)["secret"] = secret  # For this one answer: it is not stored.
 
 
-class OneToken(_OwnTokens, generics.DestroyAPIView[Token]):
+class TokenDetailView(_OwnTokenView, generics.DestroyAPIView[Token]):
     pass
 
 
 urlpatterns = [
-    path("me/", Profile.as_view()),
-    path("tokens/", Tokens.as_view()),
-    path("tokens/<int:pk>/", OneToken.as_view()),
+    path("me/", ProfileView.as_view()),
+    path("tokens/", TokenListView.as_view()),
+    path("tokens/<int:pk>/", TokenDetailView.as_view()),
 ]

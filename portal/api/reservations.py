@@ -1,4 +1,4 @@
-"""Reservations and maintenance windows. Anyone may read them, as with `pbs_rstat`."""
+"""The API for reservations and maintenance windows. Anyone may read them, as with `pbs_rstat`."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from django.db.models import QuerySet
 from django.urls import path
 from django.utils import timezone
-from drf_spectacular.utils import extend_schema, extend_schema_field
+from drf_spectacular.utils import extend_schema, extend_schema_field, extend_schema_serializer
 from rest_framework import generics, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from portal.api.access import caller
-from portal.api.errors import checked
-from portal.api.serializers import Parsed, Strict
+from portal.api.errors import validated
+from portal.api.serializers import ParsedField, StrictSerializer
 from scheduling import reservations
 from scheduling.core import units
 from scheduling.dialects import hostlist, job_fields
@@ -29,32 +29,33 @@ def _names(help_text: str) -> serializers.ListField:
     )
 
 
-class NewReservation(Strict[None]):
+class NewReservationSerializer(StrictSerializer[None]):
     subject = "a reservation"
     name = serializers.CharField(default="", allow_blank=True, max_length=64)
     starts_at = serializers.DateTimeField(default=timezone.now, help_text="Now, if unsaid.")
-    duration = Parsed(job_fields.parse_duration, "Such as 02:00:00.", required=True)
+    duration = ParsedField(job_fields.parse_duration, "Such as 02:00:00.", required=True)
     recurrence = serializers.CharField(
         default="", allow_blank=True, max_length=200, help_text="Such as FREQ=WEEKLY;COUNT=20."
     )
-    nodes = Parsed(hostlist.expand, "Such as n[01-04],g1. Whole, unless `cores` is given.")
+    nodes = ParsedField(hostlist.expand, "Such as n[01-04],g1. Whole, unless `cores` is given.")
     cores = serializers.IntegerField(required=False, min_value=1, max_value=units.MAX_COUNT)
     maintenance = serializers.BooleanField(default=False, help_text="For admins' jobs only.")
     users = _names("Who else may use it.")
     projects = _names("Whose jobs may use it.")
 
-    def validate(self, given: dict[str, Any]) -> dict[str, Any]:
-        if not given.keys() & {"nodes", "cores"}:
+    def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        if not data.keys() & {"nodes", "cores"}:
             raise serializers.ValidationError({"nodes": ["Give nodes, or a number of cores."]})
-        return given
+        return data
 
 
-class Occurrence(serializers.Serializer[Any]):
+class OccurrenceSerializer(serializers.Serializer[Any]):
     starts_at = serializers.DateTimeField()
     ends_at = serializers.DateTimeField()
 
 
-class MadeReservation(serializers.ModelSerializer[Reservation]):
+@extend_schema_serializer(component_name="MadeReservation")
+class ReservationSerializer(serializers.ModelSerializer[Reservation]):
     owner = serializers.CharField(source="owner.username")
     cores = serializers.IntegerField()
     nodes = serializers.ListField(child=serializers.CharField(), source="node_names")
@@ -70,39 +71,46 @@ class MadeReservation(serializers.ModelSerializer[Reservation]):
             *("duration_seconds", "recurrence", "occurrences", "paid_by", "approved"),
         )
 
-    @extend_schema_field(Occurrence(many=True))
+    @extend_schema_field(OccurrenceSerializer(many=True))
     def get_occurrences(self, reservation: Reservation) -> Any:
-        moments = ([datetime.fromtimestamp(at, UTC) for at in time] for time in reservation.times)
-        found = [{"starts_at": start, "ends_at": end} for start, end in moments]
-        return Occurrence(found, many=True).data
+        occurrences = [
+            {
+                "starts_at": datetime.fromtimestamp(start, UTC),
+                "ends_at": datetime.fromtimestamp(end, UTC),
+            }
+            for start, end in reservation.times
+        ]
+        return OccurrenceSerializer(occurrences, many=True).data
 
 
-class _Current(generics.GenericAPIView[Reservation]):
+class _CurrentReservationView(generics.GenericAPIView[Reservation]):
     """Reservations that have not ended."""
 
-    serializer_class = MadeReservation
+    serializer_class = ReservationSerializer
 
     def get_queryset(self) -> QuerySet[Reservation]:
         return reservations.current().prefetch_related("users", "projects")
 
 
-class Reservations(_Current, generics.ListAPIView[Reservation]):
-    @extend_schema(request=NewReservation, responses={201: MadeReservation})
+class ReservationListView(_CurrentReservationView, generics.ListAPIView[Reservation]):
+    @extend_schema(request=NewReservationSerializer, responses={201: ReservationSerializer})
     def post(self, request: Request) -> Response:
         """For admins and leads: reserve cores or nodes. A refusal names what is in the way.
 
         A lead's is paid for by their project, and a large one holds nothing until it is `approved`.
         """
-        given = checked(NewReservation(data=request.data))
-        wanted = reservations.cores_or_nodes(given.pop("cores", None), given.pop("nodes", []))
-        users, projects, seconds = map(given.pop, ("users", "projects", "duration"))
-        made = Reservation(owner=caller(request), duration_seconds=seconds, **given)
+        data = validated(NewReservationSerializer(data=request.data))
+        size = reservations.cores_or_nodes(data.pop("cores", None), data.pop("nodes", []))
+        users = data.pop("users")
+        projects = data.pop("projects")
+        seconds = data.pop("duration")
+        reservation = Reservation(owner=caller(request), duration_seconds=seconds, **data)
         zone = timezone.get_current_timezone()
-        reservations.create(made, wanted, zone, users, projects, users_by="username")
-        return Response(MadeReservation(made).data, status=201)
+        reservations.create(reservation, size, zone, users, projects, users_by="username")
+        return Response(ReservationSerializer(reservation).data, status=201)
 
 
-class OneReservation(_Current, generics.RetrieveAPIView[Reservation]):
+class ReservationDetailView(_CurrentReservationView, generics.RetrieveAPIView[Reservation]):
     @extend_schema(responses={204: None})
     def delete(self, request: Request, pk: int) -> Response:
         """For its owner and admins: delete it, which cancels its jobs."""
@@ -110,16 +118,17 @@ class OneReservation(_Current, generics.RetrieveAPIView[Reservation]):
         return Response(status=204)
 
 
-class Approval(_Current):
+class ReservationApproveView(_CurrentReservationView):
     @extend_schema(request=None)
     def post(self, request: Request, pk: int) -> Response:
         """For admins: approve a lead's reservation. To refuse one, delete it."""
-        reservations.approve(reservation := self.get_object(), caller(request))
-        return Response(MadeReservation(reservation).data)
+        reservation = self.get_object()
+        reservations.approve(reservation, caller(request))
+        return Response(ReservationSerializer(reservation).data)
 
 
 urlpatterns = [
-    path("reservations/", Reservations.as_view()),
-    path("reservations/<int:pk>/", OneReservation.as_view()),
-    path("reservations/<int:pk>/approve/", Approval.as_view()),
+    path("reservations/", ReservationListView.as_view()),
+    path("reservations/<int:pk>/", ReservationDetailView.as_view()),
+    path("reservations/<int:pk>/approve/", ReservationApproveView.as_view()),
 ]

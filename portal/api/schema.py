@@ -6,7 +6,7 @@ from django.urls import path
 from django.views.generic import TemplateView
 from drf_spectacular.views import SpectacularJSONAPIView
 
-_REFUSALS = {
+_ERROR_RESPONSES = {
     "400": "Bad input: a `detail`, or messages under each field's name.",
     "401": "No valid token.",
     "403": "It is someone else's.",
@@ -18,10 +18,11 @@ _REFUSALS = {
 
 
 def add_refusals(result: dict[str, Any], **_: Any) -> dict[str, Any]:
-    """Any operation may answer with any of them."""
-    for operation in (each for route in result["paths"].values() for each in route.values()):
-        for status, text in _REFUSALS.items():
-            operation["responses"].setdefault(status, {"description": text})
+    """Add the error responses, which any operation may give, to the generated schema."""
+    for route in result["paths"].values():
+        for operation in route.values():
+            for status, text in _ERROR_RESPONSES.items():
+                operation["responses"].setdefault(status, {"description": text})
     return result
 
 

@@ -27,7 +27,8 @@ _DOCUMENTED_ORDER = (
 )
 
 
-class Strict(serializers.Serializer[Instance]):
+# Its docstring is published as the description of each of its subclasses.
+class StrictSerializer(serializers.Serializer[Instance]):
     """It refuses a key that it does not know, where a slip would change what is asked for."""
 
     subject: str  # Completes "This is not a field of ...".
@@ -41,7 +42,7 @@ class Strict(serializers.Serializer[Instance]):
         return super().to_internal_value(data)
 
 
-class Parsed(serializers.CharField):
+class ParsedField(serializers.CharField):
     """A text field whose value is the result of a parser, which raises ValueError."""
 
     def __init__(
@@ -61,7 +62,7 @@ def serializer_field(field: Field) -> "serializers.Field[Any, Any, Any, Any]":
     """Return the API's form of an entry in the table of job fields."""
     match field.kind:
         case Kind.TEXT | Kind.MENU:
-            return Parsed(field.parse, field.api_help)
+            return ParsedField(field.parse, field.api_help)
         case Kind.COUNT:
             return serializers.IntegerField(
                 required=False,
@@ -80,7 +81,7 @@ def serializer_field(field: Field) -> "serializers.Field[Any, Any, Any, Any]":
 
 
 # A job to submit: a script, and the fields of dialects/job_fields.py.
-class NewJob(Strict[JobRequest]):
+class NewJobSerializer(StrictSerializer[JobRequest]):
     subject = "a job"
     script = serializers.CharField(trim_whitespace=False)
     workdir = serializers.CharField(required=False, allow_blank=True, max_length=4000)
@@ -108,7 +109,7 @@ class NewJob(Strict[JobRequest]):
         ]
 
 
-def start_estimate(expected: estimates.StartEstimate) -> dict[str, Any]:
+def start_estimate_data(expected: estimates.StartEstimate) -> dict[str, Any]:
     """Return the API's fields for a job's start estimate."""
     return {
         "expected_start": expected.start,
@@ -117,7 +118,8 @@ def start_estimate(expected: estimates.StartEstimate) -> dict[str, Any]:
     }
 
 
-class JobSummary(serializers.ModelSerializer[Job]):
+# What any user may see of a job.
+class JobSummarySerializer(serializers.ModelSerializer[Job]):
     # These three are filled in below, and declared for the schema.
     expected_start = serializers.DateTimeField(read_only=True, allow_null=True)
     protected = serializers.BooleanField(read_only=True, default=False)
@@ -144,7 +146,7 @@ class JobSummary(serializers.ModelSerializer[Job]):
             if "estimator" not in self.context:  # One estimator serves a whole list.
                 self.context["estimator"] = estimates.StartEstimator(cluster_config.current())  # type: ignore[index]
             expected = self.context["estimator"].of(job)
-        return super().to_representation(job) | start_estimate(expected)
+        return super().to_representation(job) | start_estimate_data(expected)
 
     def get_reason(self, job: Job) -> str:
         return privacy.why_for(self.context["request"].user, job)

@@ -1,4 +1,4 @@
-"""For admins: the site's settings, under the keys of a site file."""
+"""The API through which admins read and change the site's settings, by a site file's keys."""
 
 from typing import Any
 
@@ -14,9 +14,8 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from nodes.models import Node
-from portal.api.access import caller
-from portal.api.admin_reports import Superuser
-from portal.projects.permissions import access
+from portal.api.access import IsSuperuser, caller
+from portal.projects.permissions import check_access
 from scheduling.admin import delete_guards
 from scheduling.config import validation
 from scheduling.config.change_checks import checked_change
@@ -25,6 +24,7 @@ from scheduling.db.locking import scheduler_lock
 from scheduling.models import Limit, ParallelEnvironment, Project, Queue, Resource
 from scheduling.sitefile import applying, exporting, schema
 
+# For each section of a site file: its model, and the field that names an entry.
 _SECTIONS: dict[str, tuple[type[models.Model], str]] = {
     "resources": (Resource, "name"),
     "nodes": (Node, "name"),
@@ -36,21 +36,23 @@ _SECTIONS: dict[str, tuple[type[models.Model], str]] = {
 }
 
 
-class Applied(serializers.Serializer[None]):
+class AppliedSerializer(serializers.Serializer[None]):
     warnings = serializers.ListField(
         child=serializers.CharField(), help_text="Settings that now contradict each other."
     )
 
 
-class Settings(APIView):
-    permission_classes = (Superuser,)
+class SiteSettingsView(APIView):
+    """Exports the site's settings, and applies changes to them."""
+
+    permission_classes = (IsSuperuser,)
 
     @extend_schema(responses=dict)
     def get(self, request: Request) -> Response:
         """For admins: what `fairway site export` prints, as JSON."""
         return Response(exporting.sections())
 
-    @extend_schema(request=dict, responses=Applied)
+    @extend_schema(request=dict, responses=AppliedSerializer)
     def patch(self, request: Request) -> Response:
         """For admins: add or change queues, nodes, projects, allocations and the rest.
 
@@ -68,14 +70,17 @@ class Settings(APIView):
 
 def _delete(rows: "models.QuerySet[Any]") -> Response:
     with scheduler_lock():
-        if reasons := delete_guards.obstacles(row := get_object_or_404(rows)):
+        row = get_object_or_404(rows)
+        if reasons := delete_guards.obstacles(row):
             raise RequestError(ErrorCode.STATE, f"{row} cannot be deleted. {' '.join(reasons)}")
         row.delete()
     return Response(status=204)
 
 
-class Entry(APIView):
-    permission_classes = (Superuser,)
+class SiteEntryView(APIView):
+    """One named entry in a section of the site's settings."""
+
+    permission_classes = (IsSuperuser,)
 
     @extend_schema(
         operation_id="site_delete",
@@ -90,18 +95,20 @@ class Entry(APIView):
         return _delete(model._default_manager.filter(**{key: name}))
 
 
-class OneAllocation(APIView):
-    permission_classes = (Superuser,)
+class AllocationDetailView(APIView):
+    """One allocation of a project."""
+
+    permission_classes = (IsSuperuser,)
 
     @extend_schema(responses={204: None})
     def delete(self, request: Request, name: str, allocation_id: int) -> Response:
         """For admins: delete an allocation that no job has drawn on."""
-        project = access(caller(request), name, to_lead=True).project
+        project = check_access(caller(request), name, to_lead=True).project
         return _delete(project.allocations.filter(pk=allocation_id))
 
 
 urlpatterns = [
-    path("site/", Settings.as_view()),
-    path("site/<slug:section>/<str:name>/", Entry.as_view()),
-    path("projects/<str:name>/allocations/<int:allocation_id>/", OneAllocation.as_view()),
+    path("site/", SiteSettingsView.as_view()),
+    path("site/<slug:section>/<str:name>/", SiteEntryView.as_view()),
+    path("projects/<str:name>/allocations/<int:allocation_id>/", AllocationDetailView.as_view()),
 ]

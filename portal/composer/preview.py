@@ -59,38 +59,44 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
     cluster = config.cluster
     resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
-    most = most_granted(cluster, resolved)
+    largest = most_granted(cluster, resolved)
     seconds = longest_run(cluster, resolved, spec.walltime_seconds)
-    least = min(least_granted(cluster, resolved, candidate) for candidate in resolved.candidates)
+    smallest = min(least_granted(cluster, resolved, candidate) for candidate in resolved.candidates)
     hours = len(spec.indices) * seconds / 3600 if seconds else None
-    if most.mem_bytes >= UNLIMITED / 2:  # The size of its nodes is not known yet.
-        most = most._replace(mem_bytes=spec.total_mem_bytes)
-    if most.cores >= UNLIMITED / 2**20:
-        most = most._replace(cores=spec.total_cpus)
+    if largest.mem_bytes >= UNLIMITED / 2:  # The size of its nodes is not known yet.
+        largest = largest._replace(mem_bytes=spec.total_mem_bytes)
+    if largest.cores >= UNLIMITED / 2**20:
+        largest = largest._replace(cores=spec.total_cpus)
         hours = None
-    costs = [hours and hours * count for count in (most.cores, most.gpus)]
+    core_hours = hours and hours * largest.cores
+    gpu_hours = hours and hours * largest.gpus
     if _may_lose_work(spec, config):
         warnings.append("if it is preempted or moved, and runs again, each run is charged")
     today = days.today()
     balance = reservation_charges.balances(today).get(project, (UNLIMITED, UNLIMITED))
-    left = [None if seconds > UNLIMITED / 2 else seconds / 3600 for seconds in balance]
+    core_hours_left, gpu_hours_left = (
+        None if seconds > UNLIMITED / 2 else seconds / 3600 for seconds in balance
+    )
     is_prepaid = cluster.is_prepaid(project, spec.reservation)
-    for unit, cost, rest in zip(("core", "GPU"), costs, left, strict=True):
-        if cost and rest is not None and cost > rest and not is_prepaid:
+    for unit, cost, left in (
+        ("core", core_hours, core_hours_left),
+        ("GPU", gpu_hours, gpu_hours_left),
+    ):
+        if cost and left is not None and cost > left and not is_prepaid:
             warnings.append(f"it may cost more {unit}-hours than {project} has left")
     return Preview(
         queue=admitted.queue.name,
         project=project,
-        ncpus=most.cores,
-        size_may_be_less=least != (most.cores, most.gpus),
-        mem_bytes=most.mem_bytes,
-        ngpus=most.gpus,
+        ncpus=largest.cores,
+        size_may_be_less=smallest != (largest.cores, largest.gpus),
+        mem_bytes=largest.mem_bytes,
+        ngpus=largest.gpus,
         walltime_seconds=seconds,
         task_count=len(spec.indices),
-        core_hours=costs[0],
-        gpu_hours=costs[1],
-        core_hours_left=left[0],
-        gpu_hours_left=left[1],
+        core_hours=core_hours,
+        gpu_hours=gpu_hours,
+        core_hours_left=core_hours_left,
+        gpu_hours_left=gpu_hours_left,
         expected_start=expected.start,
         never_starts=expected.is_hopeless,
         not_until=expected.not_until,

@@ -1,4 +1,4 @@
-"""Which jobs a list shows. The page and the API take the same filters."""
+"""The filters of the job list, which the page and the API share."""
 
 import re
 from datetime import date, datetime, time, timedelta
@@ -12,15 +12,17 @@ from django_filters import rest_framework as filters
 from scheduling.core.states import JOB_STATES
 from scheduling.models import ImportedJob, Job, Task
 
-SUMMARIES = Job.objects.select_related("owner", "project", "queue").order_by("-id")
-_DAY = forms.DateInput({"type": "date"})
+# All jobs, newest first, with the related rows that a list shows.
+JOB_SUMMARIES = Job.objects.select_related("owner", "project", "queue").order_by("-id")
+_DATE_INPUT = forms.DateInput({"type": "date"})
 
 
 class StateMenu(forms.Select):
-    """The menu offers one state, and an address may name several."""
+    """A menu for choosing one state, which also accepts a URL that names several."""
 
     def value_from_datadict(self, data: Any, files: Any, name: str) -> list[str]:
-        return [*filter(None, forms.SelectMultiple().value_from_datadict(data, files, name) or ())]
+        states = forms.SelectMultiple().value_from_datadict(data, files, name) or ()
+        return [state for state in states if state]
 
     def optgroups(self, name: str, value: list[str], attrs: Any = None) -> Any:
         menu = forms.Select(choices=[("", "Any state"), *self.choices])
@@ -28,6 +30,8 @@ class StateMenu(forms.Select):
 
 
 class JobFilter(filters.FilterSet):  # type: ignore[misc]
+    """Filters jobs by text, state, owner, project, queue and day of submission."""
+
     q = filters.CharFilter(
         label="Search", method="search", max_length=255, help_text="An id, or part of a name."
     )
@@ -37,29 +41,33 @@ class JobFilter(filters.FilterSet):  # type: ignore[misc]
         distinct=False,
         help_text="Repeat it for jobs in any of several states.",
     )
-    user = filters.CharFilter("owner__username", label="User", method="named")
-    project = filters.CharFilter("project__name", label="Project", method="named")
-    queue = filters.CharFilter("queue__name", label="Queue", method="named")
-    since = filters.DateFilter(label="Submitted from", method="submitted", widget=_DAY)
-    until = filters.DateFilter(label="Submitted until", method="submitted", widget=_DAY)
+    user = filters.CharFilter("owner__username", label="User", method="filter_by_name")
+    project = filters.CharFilter("project__name", label="Project", method="filter_by_name")
+    queue = filters.CharFilter("queue__name", label="Queue", method="filter_by_name")
+    since = filters.DateFilter(label="Submitted from", method="filter_by_day", widget=_DATE_INPUT)
+    until = filters.DateFilter(label="Submitted until", method="filter_by_day", widget=_DATE_INPUT)
 
-    def named(self, jobs: QuerySet[Job], path: str, name: str) -> QuerySet[Job]:
-        """By key: only then can the database tell how many jobs match, and choose an index."""
+    def filter_by_name(self, jobs: QuerySet[Job], path: str, name: str) -> QuerySet[Job]:
+        """Filter by a related row's name, looking up its primary key first.
+
+        Only with the key can the database estimate how many jobs match, and choose an index.
+        """
         field, column = path.split("__")
         model: Any = Job._meta.get_field(field).related_model
         keys = model.objects.filter(**{column: name}).values_list("pk", flat=True)
         return jobs.filter(**{f"{field}__in": list(keys)})
 
     def search(self, jobs: QuerySet[Job], name: str, text: str) -> QuerySet[Job]:
+        """Match part of a name, or an id in any system's form, such as 12, 12.server or 12_3."""
         number = re.match(r"[0-9]{1,18}(?![^._\[])", text)
         if not number:
             return jobs.filter(name__icontains=text)
-        formerly = ImportedJob.objects.filter(original_id=number[0]).values_list("job", flat=True)
+        imported = ImportedJob.objects.filter(original_id=number[0]).values_list("job", flat=True)
         arrays = Task.objects.filter(number=int(number[0])).values_list("job", flat=True)
-        ids = [int(number[0]), *formerly, *arrays]  # Slurm gives each task a number of its own.
+        ids = [int(number[0]), *imported, *arrays]  # A Slurm array task has its own job id.
         return jobs.filter(Q(name__icontains=text) | Q(id__in=ids))
 
-    def submitted(self, jobs: QuerySet[Job], name: str, day: date) -> QuerySet[Job]:
+    def filter_by_day(self, jobs: QuerySet[Job], name: str, day: date) -> QuerySet[Job]:
         day = min(max(day, date(1970, 1, 1)), date(9000, 1, 1))
         midnight = timezone.make_aware(datetime.combine(day, time()))
         if name == "since":

@@ -1,7 +1,7 @@
 """Terminals in the browser, for the pages and the API.
 
-One is either a job of its own, whose command is its owner's shell, or a further shell inside any
-running job. Only the owner may use either: an admin's rights stop short of being someone else.
+A terminal is either a job of its own, whose command is its owner's shell, or a further shell inside
+any running job. Only the owner may use either, since an admin must not act as another user.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from django.shortcuts import get_object_or_404
 from nodes.agent.job.sessions import BROWSER_SECONDS, MAIN
 from portal.commands.common import interactive
 from portal.gateway import browsers
-from portal.jobs.filters import SUMMARIES
+from portal.jobs.filters import JOB_SUMMARIES
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
@@ -25,8 +25,9 @@ from scheduling.lifecycle.submit import submit
 from scheduling.models import Attempt, Job
 from scheduling.planner.cluster import GPUS
 
-WALLTIME_SECONDS = 2 * 3600
-_SHELL = 'case $SHELL in "" | */nologin | */false) SHELL=/bin/sh; esac; exec "$SHELL"'
+DEFAULT_WALLTIME_SECONDS = 2 * 3600
+_TIMEOUT_KEY = "patience"  # The session protocol's key for how long to wait for a client.
+_START_SHELL = 'case $SHELL in "" | */nologin | */false) SHELL=/bin/sh; esac; exec "$SHELL"'
 
 
 def start(
@@ -40,48 +41,64 @@ def start(
     walltime: int | None = None,
     key: str = "",
 ) -> Job:
+    """Submit a job whose command is the user's shell. `key` is an idempotency key."""
     config = cluster_config.current()
-    fields = job_request.JobRequest("#!/bin/sh\n", name="terminal", project=project, queue=queue)
-    fields.cores, fields.memory, fields.walltime = cores, memory, walltime or WALLTIME_SECONDS
-    submission = job_request.read(fields, config)
-    submission.spec.gpus_per_job, submission.spec.mail_events = gpus or 0, ""
+    request = job_request.JobRequest("#!/bin/sh\n", name="terminal", project=project, queue=queue)
+    request.cores = cores
+    request.memory = memory
+    request.walltime = walltime or DEFAULT_WALLTIME_SECONDS
+    submission = job_request.read(request, config)
+    submission.spec.gpus_per_job = gpus or 0
+    submission.spec.mail_events = ""
     submission.spec.umask = 0o022  # As in a login; PBS's 077 would hide files from one's group.
     interactive.prepare(submission, "browser")
     try:
         admitted = admit(submission, user, config)
     except RequestError:
         # GPUs are often in a queue of their own.
-        having = [q for q in config.queues if any(h.capacity.get(GPUS) for h in config.hosts_of(q))]
-        if queue or not gpus or not having:
+        gpu_queues = [
+            name
+            for name in config.queues
+            if any(host.capacity.get(GPUS) for host in config.hosts_of(name))
+        ]
+        if queue or not gpus or not gpu_queues:
             raise
-        submission.spec.queues = having
+        submission.spec.queues = gpu_queues
         admitted = admit(submission, user, config)
     return submit([(submission, admitted)], user, job_request.HOST, key)[0]
 
 
 def live_jobs(user: User) -> QuerySet[Job]:
-    return SUMMARIES.filter(owner=user.pk, ended_at=None).order_by("-id")
+    return JOB_SUMMARIES.filter(owner=user.pk, ended_at=None).order_by("-id")
 
 
 def own_terminals(user: User) -> QuerySet[Job]:
-    """Inside a JSON string the quotes would be escaped, so no name can pass for this."""
+    """Return the user's unfinished terminal jobs.
+
+    The search is in the spec's JSON. Quotes inside a string are escaped there, so no job's name can
+    match by accident.
+    """
     return live_jobs(user).filter(spec_json__contains='"interactive": "browser"')
 
 
 @dataclass
 class Terminal:
+    """A shell in a job, which a browser can attach to."""
+
     job: Job
-    task: int | None = None  # Of an array. By default, the first that runs.
+    task: int | None = None  # The index in an array. By default, the first running task.
 
     @classmethod
-    def of(cls, user: User, job_id: int, task: int | None = None) -> "Terminal":
-        job = get_object_or_404(SUMMARIES, id=job_id)
+    def for_user(cls, user: User, job_id: int, task: int | None = None) -> "Terminal":
+        """Return the terminal of a job, if the user owns that job."""
+        job = get_object_or_404(JOB_SUMMARIES, id=job_id)
         if job.owner_id != user.pk:
             raise RequestError(ErrorCode.PERMISSION, "only a job's owner may open a terminal in it")
         return cls(job, task if job.array else None)
 
     @property
     def is_job(self) -> bool:
+        """Whether the shell is the job's own command, so that the job ends with it."""
         return self.job.spec.interactive == "browser"
 
     @cached_property
@@ -93,15 +110,23 @@ class Terminal:
         return running.select_related("task").order_by("task__first_index").first()
 
     @property
-    def wish(self) -> dict[str, object]:
-        """What a client asks the keeper to start, less the size: see portal/client/session_host.py."""
+    def start_request(self) -> dict[str, object]:
+        """What a client asks the session host to start, without the screen's size.
+
+        See portal/client/session_host.py.
+        """
         variables = {"TERM": "xterm-256color", "COLORTERM": "truecolor"}
-        wish = {"browser": True, "patience": BROWSER_SECONDS, "variables": variables}
-        return wish if self.is_job else {**wish, "command": ["/bin/sh", "-c", _SHELL]}
+        start_request = {"browser": True, _TIMEOUT_KEY: BROWSER_SECONDS, "variables": variables}
+        return (
+            start_request
+            if self.is_job
+            else {**start_request, "command": ["/bin/sh", "-c", _START_SHELL]}
+        )
 
     def attach(self, request: HttpRequest, *, cookie: str = "", token: str = "") -> HttpResponse:
-        """Give the request's connection, as a WebSocket, to the session's keeper."""
-        if not (attempt := self.attempt):
+        """Hand the request's connection, as a WebSocket, to the gateway for this session."""
+        attempt = self.attempt
+        if not attempt:
             raise RequestError(ErrorCode.STATE, f"job {self.job.id} is not running")
         session = MAIN if self.is_job else "browser"
         ticket = browsers.Ticket(

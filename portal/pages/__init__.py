@@ -1,1 +1,1 @@
-"""The portal: a module for each topic."""
+"""The portal's web pages. Each module has the views and routes of one topic."""

@@ -1,3 +1,5 @@
+"""The context processor that puts urgent announcements on every page."""
+
 from typing import Any
 
 from django.http import HttpRequest
@@ -6,5 +8,5 @@ from scheduling.models import Announcement
 
 
 def for_every_page(request: HttpRequest) -> dict[str, Any]:
-    """Lazy, so a fragment that does not show them makes no query."""
+    """Provide the announcements lazily, so that a fragment without them makes no query."""
     return {"urgent_announcements": lambda: Announcement.current().filter(level="urgent")}

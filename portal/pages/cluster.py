@@ -1,3 +1,5 @@
+"""The Cluster page: totals, queues, and a timeline of what is booked on each node."""
+
 from django import forms
 from django.contrib.auth.decorators import login_required
 from django.core.paginator import Paginator
@@ -5,7 +7,7 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.urls import path
 
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from portal.pages.timeline import ROW_HEIGHT, Timeline
 from scheduling.cluster import occupancy
 from scheduling.cluster.occupancy import Amounts
@@ -14,7 +16,9 @@ from scheduling.config import cluster_config
 NODES_SHOWN = 40
 
 
-class View(forms.Form):
+class TimelineForm(forms.Form):
+    """Chooses which nodes, and how much time, the timeline shows."""
+
     queue = forms.ChoiceField(required=False)
     hours = forms.TypedChoiceField(
         choices=[("", "Next day"), (6, "Next 6 hours"), (168, "Next week"), (720, "Next month")],
@@ -24,33 +28,38 @@ class View(forms.Form):
 
 
 @login_required
-def page(request: SignedIn) -> HttpResponse:
-    config, form, nodes = cluster_config.current(), View(request.GET), occupancy.nodes()
+def cluster_page(request: SignedInRequest) -> HttpResponse:
+    config = cluster_config.current()
+    form = TimelineForm(request.GET)
+    nodes = occupancy.nodes()
     choices = [("", "All nodes"), *((name, name) for name in config.cluster.queues)]
     form.fields["queue"].choices = choices  # type: ignore[attr-defined]
-    form.is_valid()  # A choice that makes no sense is left out.
-    timeline, chosen = Timeline(form.cleaned_data.get("hours") or 24), nodes
+    form.is_valid()  # An invalid choice is ignored.
+    timeline = Timeline(form.cleaned_data.get("hours") or 24)
+    chosen = nodes
     if queue := form.cleaned_data.get("queue"):
         ids = {host.id for host in config.hosts_of(queue)}
         chosen = [node for node in nodes if node.id in ids]
     shown = Paginator(chosen, NODES_SHOWN).get_page(request.GET.get("page"))
     bookings = occupancy.bookings(config, timeline.end, near=[node.name for node in shown])
+    queues = occupancy.queues(config, nodes)
+    ahead = [booking for booking in bookings if booking.kind != "running"]
     context = {
         "site": config.site,
         "form": form,
         "total": sum((node.total for node in nodes if node.state != "down"), Amounts()),
         "used": sum((node.used for node in nodes), Amounts()),
-        "in_service": sum(node.takes_jobs for node in nodes),
+        "in_service": sum(1 for node in nodes if node.takes_jobs),
         "node_count": len(nodes),
-        "queues": (queues := occupancy.queues(config, nodes)),
-        "waiting": sum(each.waiting for each in queues),
+        "queues": queues,
+        "waiting": sum(queue.waiting for queue in queues),
         "shown": shown,
         "timeline": timeline,
         "rows": timeline.rows(list(shown), bookings),
         "row_height": ROW_HEIGHT,
-        "ahead": sorted((b for b in bookings if b.kind != "running"), key=lambda b: b.starts_at),
+        "ahead": sorted(ahead, key=lambda booking: booking.starts_at),
     }
     return render(request, "cluster/body.html" if request.htmx else "cluster/cluster.html", context)
 
 
-urlpatterns = [path("cluster/", page, name="cluster")]
+urlpatterns = [path("cluster/", cluster_page, name="cluster")]

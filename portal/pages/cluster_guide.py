@@ -1,4 +1,4 @@
-"""Using this cluster."""
+"""The page "Using this cluster". Its facts come from portal/cluster_guide/."""
 
 from django.contrib.auth.decorators import login_required
 from django.http import HttpResponse
@@ -6,23 +6,24 @@ from django.shortcuts import render
 from django.urls import path
 
 from portal.cluster_guide.guide import guide
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from scheduling.config import cluster_config
 
-KINDS_SHOWN, LOGIN_HOSTS_SHOWN = 30, 4
+NODE_TYPES_SHOWN = 30
+LOGIN_HOSTS_SHOWN = 4
 
 
 @login_required
-def page(request: SignedIn) -> HttpResponse:
-    found = guide(request.user, cluster_config.current(), request.GET.get("queue", ""))
+def guide_page(request: SignedInRequest) -> HttpResponse:
+    facts = guide(request.user, cluster_config.current(), request.GET.get("queue", ""))
     context = {
-        "guide": found,
+        "guide": facts,
         "chosen": request.GET.get("queue", ""),
-        "login_hosts": found.login_hosts[:LOGIN_HOSTS_SHOWN],
-        "kinds": found.nodes[:KINDS_SHOWN],
-        "other_nodes": sum(kind.count for kind in found.nodes[KINDS_SHOWN:]),
+        "login_hosts": facts.login_hosts[:LOGIN_HOSTS_SHOWN],
+        "kinds": facts.nodes[:NODE_TYPES_SHOWN],
+        "other_nodes": sum(kind.count for kind in facts.nodes[NODE_TYPES_SHOWN:]),
     }
-    return render(request, "using/using.html", context)
+    return render(request, "cluster_guide/guide.html", context)
 
 
-urlpatterns = [path("using/", page, name="using")]
+urlpatterns = [path("using/", guide_page, name="using")]

@@ -1,3 +1,5 @@
+"""The page for server errors, which explains an outage if it recognises one."""
+
 import sys
 
 from django.http import HttpRequest, HttpResponse
@@ -8,7 +10,9 @@ from portal.server import outages
 
 
 def server_error(request: HttpRequest) -> HttpResponse:
-    """Rendered without the request, since the session is in the database."""
-    if (error := sys.exc_info()[1]) and (why := outages.explain(error)):
-        return HttpResponse(render_to_string("503.html", {"why": why}), status=503)
+    error = sys.exception()
+    explanation = outages.explain(error) if error else ""
+    if explanation:
+        # Rendered without the request, since its session is in the database, which may be down.
+        return HttpResponse(render_to_string("503.html", {"why": explanation}), status=503)
     return defaults.server_error(request)

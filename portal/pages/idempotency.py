@@ -1,14 +1,16 @@
-"""A form that is sent twice acts once, and the repeat is told so.
+"""The middleware that makes a form act only once, even if it is sent twice.
 
-`{% csrf_token %}` gives each form a random id (see template_filters.py). Before the view runs, a row is
-inserted for the user, the id and what was sent. Its unique index admits one request among all web
-processes; another waits for that one's answer. If the form did not act, the row is removed again.
-So a form acts again if it was changed, was refused or is a new one, and always if it has no id.
+`{% csrf_token %}` gives each form a random id (see template_filters.py). Before the view runs, a
+`SentForm` row is inserted for the user, the id and the content. Its unique index admits one request
+among all web processes, and a repeat waits for that request's response. If the form did not act,
+the row is removed again. So a form acts again if it was changed, was refused or is a new one, and
+always if it has no id.
 
-Only a double click gets the first answer again, since what that says may have ceased to be true. A
-cookie tells it from a quick Back: a browser that has dropped an answer has not taken its cookie.
+Only a double click gets the first response again. A later repeat gets a notice, since the first
+response may no longer be true. A cookie tells a double click from a quick Back: a browser that
+dropped the first response did not store its cookie.
 
-A view has acted if it redirects with no message of error, or marks its response with `acted`.
+A view has acted if it redirects with no error message, or passes its response to `mark_acted`.
 """
 
 import base64
@@ -36,21 +38,22 @@ from scheduling.models import SentForm
 
 FORM_ID = "form_id"
 WAIT_SECONDS = 45
-DOUBLE_CLICK = timedelta(seconds=3)  # A repeat that comes later is not one.
+DOUBLE_CLICK = timedelta(seconds=3)  # A repeat that comes later is not a double click.
 # The number of the last form whose answer the browser has received.
 ANSWERED_COOKIE = f"{settings.SESSION_COOKIE_NAME}_answered"
 _FORM_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
-# They may differ when the browser has fetched the page again, and the user has changed nothing.
+# These fields may differ if the browser fetched the page again, although the user changed nothing.
 _NOT_CONTENT = ("csrfmiddlewaretoken", "key", SAVED_BEFORE)
 
 
-def acted(response: HttpResponse) -> HttpResponse:
-    """For a view that answers with a page, and not a redirect, once it has acted."""
+def mark_acted(response: HttpResponse) -> HttpResponse:
+    """Mark that a view has acted, although it answers with a page and not a redirect."""
     vars(response)["has_acted"] = True
     return response
 
 
-def _content(request: HttpRequest) -> str:
+def _form_content(request: HttpRequest) -> str:
+    """Return the URL, fields and uploaded files of a form as one text."""
     values = [
         (name, texts)
         for name, texts in sorted(request.POST.lists())
@@ -67,16 +70,25 @@ def _content(request: HttpRequest) -> str:
 
 
 def _queued_messages(request: Any) -> list[Any]:
-    """Those that this request has added. Django has no public way to look without using them up."""
+    """Return the messages that this request has added.
+
+    Django has no public way to read them without using them up.
+    """
     return list(request._messages._queued_messages)
 
 
-class _Sending:
+class _FormSubmission:
+    """One request that sends a form. What it stores is encrypted with a key made from the form's
+    id."""
+
     def __init__(self, request: HttpRequest) -> None:
-        self.request, self.user = request, request.user.pk
+        self.request = request
+        self.user = request.user.pk
         form = json.dumps([self.user, request.POST[FORM_ID]])
         self.form_digest = salted_hmac("form", form, algorithm="sha256").hexdigest()
-        self.digest = salted_hmac("sent", form + _content(request), algorithm="sha256").hexdigest()
+        self.digest = salted_hmac(
+            "sent", form + _form_content(request), algorithm="sha256"
+        ).hexdigest()
         key = salted_hmac("form key", form, algorithm="sha256").digest()
         self._cipher = Fernet(base64.urlsafe_b64encode(key))
         self._rows = SentForm.objects.filter(digest=self.digest)
@@ -87,26 +99,26 @@ class _Sending:
     def _decrypt(self, text: str, seconds: int | None = None) -> Any:
         try:
             return json.loads(zlib.decompress(self._cipher.decrypt(text, seconds)))
-        except InvalidToken:  # It is empty, or too old.
+        except InvalidToken:  # The text is empty, or too old.
             return None
 
     def begin(self) -> HttpResponse | None:
-        """The answer to a repeat, or None if this request is the one to act."""
+        """Return the response to a repeat, or None if this request is the one to act."""
         has_waited = False
         while True:
-            if not (first := self._rows.first()):
+            first = self._rows.first()
+            if not first:
                 try:
                     with transaction.atomic():
-                        self._number = self._rows.create(
-                            digest=self.digest, form_digest=self.form_digest
-                        ).pk
-                except IntegrityError:
+                        row = self._rows.create(digest=self.digest, form_digest=self.form_digest)
+                except IntegrityError:  # Another request has just inserted it.
                     continue
-                self._add_what_was_saved()
+                self._row_id = row.pk
+                self._add_last_saved()
                 return None
             if first.location is not None:
                 if has_waited or self._is_double_click(first):
-                    return self._answer_again(first)
+                    return self._replay_response(first)
                 messages.info(
                     self.request, "You had sent this already, so nothing was done this time."
                 )
@@ -123,44 +135,53 @@ class _Sending:
             was_received = False
         return not was_received and timezone.now() - first.sent_at <= DOUBLE_CLICK
 
-    def _add_what_was_saved(self) -> None:
-        """After Back, the page's baseline is older than what its user has saved from it."""
+    def _add_last_saved(self) -> None:
+        """Add what this same page last saved to the POST, for form_merging.py.
+
+        After Back, the page's baseline is older than what its user has already saved from it.
+        """
         data = self.request.POST
         if BASELINE not in data:
             return
         earlier = SentForm.objects.filter(form_digest=self.form_digest).exclude(content="")
-        if (last := earlier.order_by("pk").last()) and (saved := self._decrypt(last.content)):
-            if QueryDict(saved).get(BASELINE) == data[BASELINE]:
-                (changed := data.copy())[SAVED_BEFORE] = saved
-                self.request.POST = changed  # type: ignore[assignment]
+        last = earlier.order_by("pk").last()
+        saved = self._decrypt(last.content) if last else None
+        if saved and QueryDict(saved).get(BASELINE) == data[BASELINE]:
+            changed = data.copy()
+            changed[SAVED_BEFORE] = saved
+            self.request.POST = changed  # type: ignore[assignment]
 
     def _has_acted(self, response: HttpResponse) -> bool:
         if self.request.user.pk != self.user:  # Signing in or out must set its cookies each time.
             return False
         if isinstance(response, HttpResponseRedirect):
-            is_refused = any(m.level >= messages.ERROR for m in _queued_messages(self.request))
+            is_refused = any(
+                message.level >= messages.ERROR for message in _queued_messages(self.request)
+            )
             return not (is_refused or response.url.startswith(f"{settings.LOGIN_URL}?"))
         closes_popup = "popup_response_data" in (getattr(response, "context_data", None) or {})
         return closes_popup or hasattr(response, "has_acted")
 
     def finish(self, response: HttpResponse) -> None:
+        """Store the response for any repeat or, if the form did not act, remove the row."""
         if not self._has_acted(response):
             self._rows.delete()
             return
-        said = [
-            (each.level, str(each.message), isinstance(each.message, SafeData))
-            for each in _queued_messages(self.request)
+        notices = [
+            (message.level, str(message.message), isinstance(message.message, SafeData))
+            for message in _queued_messages(self.request)
         ]
         location = response.get("Location")
-        (data := self.request.POST.copy()).pop(SAVED_BEFORE, None)
+        data = self.request.POST.copy()
+        data.pop(SAVED_BEFORE, None)
         self._rows.update(
             location=location or self.request.get_full_path(),
-            answer=self._encrypt([said, None if location else response.text]),
+            answer=self._encrypt([notices, None if location else response.text]),
             content=self._encrypt(data.urlencode()) if BASELINE in data else "",
         )
         response.set_cookie(
             ANSWERED_COOKIE,
-            str(self._number),
+            str(self._row_id),
             max_age=2 * WAIT_SECONDS,
             secure=settings.SESSION_COOKIE_SECURE,
             httponly=True,
@@ -170,32 +191,34 @@ class _Sending:
             edits = SentForm.objects.filter(form_digest=self.form_digest).exclude(content="")
             edits.exclude(digest=self.digest).delete()
 
-    def _answer_again(self, first: SentForm) -> HttpResponse:
+    def _replay_response(self, first: SentForm) -> HttpResponse:
         seconds = int(SentForm.ANSWER_LIFETIME.total_seconds())
-        said, page = self._decrypt(first.answer, seconds) or ([], None)
+        notices, page = self._decrypt(first.answer, seconds) or ([], None)
         if page is not None:
             return HttpResponse(page, headers={"Cache-Control": "no-store"})
         # The browser has dropped the first answer, and with it the messages.
         unread: Any = messages.get_messages(self.request)
-        known = [str(each.message) for each in unread._loaded_messages]
-        for level, text, is_html in said:
+        known = [str(message.message) for message in unread._loaded_messages]
+        for level, text, is_html in notices:
             if text not in known:
                 messages.add_message(self.request, level, mark_safe(text) if is_html else text)
         return HttpResponseRedirect(str(first.location))
 
 
 class ActOnce(MiddlewareMixin):
-    """It comes after the check against CSRF, so a forged request is never given an answer."""
+    """The middleware. It follows the CSRF check, so a forged request gets no stored response."""
 
     def process_view(self, request: HttpRequest, view: Callable[..., Any], *_: Any) -> Any:
         is_form = request.method == "POST" and request.content_type in _FORM_TYPES
         if not is_form or getattr(view, "csrf_exempt", False) or not request.POST.get(FORM_ID):
             return None
-        if (answer := (sending := _Sending(request)).begin()) is None:
-            vars(request)["sending"] = sending
+        submission = _FormSubmission(request)
+        answer = submission.begin()
+        if answer is None:
+            vars(request)["form_submission"] = submission
         return answer
 
     def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
-        if sending := vars(request).get("sending"):
-            sending.finish(response)
+        if submission := vars(request).get("form_submission"):
+            submission.finish(response)
         return response

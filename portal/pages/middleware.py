@@ -1,3 +1,5 @@
+"""Middleware for every request: the source of audited changes, time zones and response headers."""
+
 from collections.abc import Callable
 from typing import cast
 
@@ -10,7 +12,7 @@ from django_htmx.http import HttpResponseClientRefresh
 from scheduling.config import audit
 from scheduling.models import Preferences
 
-POLICY = (
+CONTENT_SECURITY_POLICY = (
     "default-src 'self'; img-src 'self' data:; object-src 'none'; "
     "frame-ancestors 'none'; form-action 'self'; base-uri 'none'"
 )
@@ -18,16 +20,22 @@ View = Callable[[HttpRequest], HttpResponse]
 
 
 def sign_changes(view: View) -> View:
+    """Record in the audit log who made a request's changes, and through which interface."""
+
     def middleware(request: HttpRequest) -> HttpResponse:
-        door = {"admin": "admin", "api": "API"}.get(request.path.split("/")[1], "portal")
-        with audit.through(door, lambda: request.user):  # The API learns its user only later.
+        source = {"admin": "admin", "api": "API"}.get(request.path.split("/")[1], "portal")
+        with audit.through(source, lambda: request.user):  # The API authenticates only later.
             return view(request)
 
     return middleware
 
 
 def _no_such_route(request: HttpRequest) -> HttpResponse:
-    """After the usual 301, most clients would repeat a POST as a GET, and seem to succeed."""
+    """Answer an unknown API route in JSON, or redirect it if only the final slash is missing.
+
+    The redirect keeps the method. After the usual 301, most clients would repeat a POST as a GET,
+    and seem to succeed.
+    """
     if is_valid_path(f"{request.path_info}/"):
         address = request.get_full_path(force_append_slash=True)
         return HttpResponsePermanentRedirect(address, preserve_request=request.method != "GET")
@@ -35,6 +43,8 @@ def _no_such_route(request: HttpRequest) -> HttpResponse:
 
 
 def page_rules(view: View) -> View:
+    """Use the user's time zone, adapt responses for htmx and the API, and set the CSP header."""
+
     def middleware(request: HttpRequest) -> HttpResponse:
         is_for_programs = request.path.startswith(("/api/", "/health"))  # No session is read.
         is_page = not is_for_programs and isinstance(request.user, User)
@@ -47,7 +57,7 @@ def page_rules(view: View) -> View:
         # A session has ended under an open page: show the sign-in page whole, not in a fragment.
         if "HX-Request" in request.headers and response.status_code == 302:
             response = HttpResponseClientRefresh()
-        response.headers.setdefault("Content-Security-Policy", POLICY)
+        response.headers.setdefault("Content-Security-Policy", CONTENT_SECURITY_POLICY)
         return response
 
     return middleware

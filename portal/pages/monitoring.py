@@ -1,4 +1,4 @@
-"""The routes that monitors and load balancers ask."""
+"""The routes for monitoring and load balancers: /metrics and /health."""
 
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.urls import path
@@ -15,14 +15,17 @@ from portal.monitoring.metrics import SiteCollector
 
 
 class _AnyFormat(BaseContentNegotiation):
-    """prometheus-client reads `Accept` itself. Refusals are JSON."""
+    """Leaves the `Accept` header to prometheus-client. Errors are JSON."""
 
     def select_renderer(self, *_: object, **__: object) -> tuple[BaseRenderer, str]:
         return JSONRenderer(), JSONRenderer.media_type
 
 
-class Metrics(APIView):
-    schema, content_negotiation_class = None, _AnyFormat
+class MetricsView(APIView):
+    """The site's metrics for Prometheus. Only admins get those of projects."""
+
+    schema = None
+    content_negotiation_class = _AnyFormat
 
     def get(self, request: Request) -> HttpResponse:
         registry = CollectorRegistry()
@@ -33,14 +36,16 @@ class Metrics(APIView):
 
 @never_cache
 def report_health(request: HttpRequest) -> HttpResponse:
+    """Report the state of each part of the site, with status 503 if any is failing."""
     parts, causes = health.report()
-    is_well = set(parts.values()) == {"ok"}
-    body = {"status": "ok" if is_well else "failing", **parts}
-    response = JsonResponse(
-        {**body, "causes": causes} if causes else body, status=200 if is_well else 503
-    )
-    response._has_been_logged = True  # type: ignore[attr-defined]  # Or each poll would be.
+    is_healthy = set(parts.values()) == {"ok"}
+    body: dict[str, object] = {"status": "ok" if is_healthy else "failing", **parts}
+    if causes:
+        body["causes"] = causes
+    response = JsonResponse(body, status=200 if is_healthy else 503)
+    # Django would otherwise log an error at every poll. It has no public switch for one response.
+    response._has_been_logged = True  # type: ignore[attr-defined]
     return response
 
 
-urlpatterns = [path("metrics", Metrics.as_view()), path("health", report_health)]
+urlpatterns = [path("metrics", MetricsView.as_view()), path("health", report_health)]

@@ -1,4 +1,4 @@
-"""What every template may use."""
+"""The template tags and filters that every template may use without loading them."""
 
 import secrets
 from datetime import datetime
@@ -22,11 +22,11 @@ register.filter("exact_size", units.exact_size)
 
 @register.simple_tag(takes_context=True)
 def csrf_token(context: Any) -> str:
-    """Django's tag, which every form that posts has, and the form's id: see idempotency.py.
+    """Extend Django's tag, which every posting form has, with the form's id for idempotency.py.
 
-    Chromium and Safari know a form by the names of its first two controls. The second has a random
-    name, so after Back they restore nothing by position into a page that they have fetched anew.
-    static/fairway/form-state.js restores by name.
+    Chromium and Safari identify a form by the names of its first two controls. The second has a
+    random name, so that after Back they restore nothing by position into a page that they have
+    fetched again. static/fairway/form-state.js restores by name instead.
     """
     return format_html(
         '{}<input type="hidden" name="{}" disabled>'
@@ -40,7 +40,7 @@ def csrf_token(context: Any) -> str:
 
 @register.simple_tag
 def baseline(form: Any, inlines: Any = ()) -> str:
-    """For a form that edits stored values: see scheduling/forms/form_merging.py."""
+    """Record the values that a form was rendered with: see scheduling/forms/form_merging.py."""
     rows = [row for inline in inlines for row in inline.formset]
     value = form_merging.baseline_of([form, *rows])
     return format_html('<input type="hidden" name="{}" value="{}">', form_merging.BASELINE, value)
@@ -48,6 +48,7 @@ def baseline(form: Any, inlines: Any = ()) -> str:
 
 @register.simple_tag
 def icon(name: str) -> str:
+    """Render one of the symbols in icons.svg."""
     sheet = static("fairway/icons.svg")
     return format_html(
         '<svg class="icon" aria-hidden="true"><use href="{}#{}"/></svg>', sheet, name
@@ -56,7 +57,7 @@ def icon(name: str) -> str:
 
 @register.simple_tag(takes_context=True)
 def nav(context: Any, address: str, label: str, symbol: str) -> str:
-    """A link that is marked while the page is that one, or lies under it."""
+    """Render a sidebar link, which is marked on its own page and on the pages under it."""
     here = context["request"].path
     is_under = address != "/" and here.startswith(address)
     is_current = here == address or is_under
@@ -68,7 +69,7 @@ def nav(context: Any, address: str, label: str, symbol: str) -> str:
 
 @register.simple_tag(takes_context=True)
 def tab(context: Any, address: str, label: str) -> str:
-    """A link to a sister page, for the same period."""
+    """Render a link to another page of a project, keeping the chosen period."""
     request = context["request"]
     period = urlencode(
         {name: request.GET[name] for name in ("since", "until") if name in request.GET}
@@ -76,7 +77,7 @@ def tab(context: Any, address: str, label: str) -> str:
     current = "page" if request.path == address else "false"
     return format_html(
         '<a href="{}" aria-current="{}">{}</a>',
-        address + f"?{period}" * bool(period),
+        f"{address}?{period}" if period else address,
         current,
         label,
     )
@@ -84,7 +85,7 @@ def tab(context: Any, address: str, label: str) -> str:
 
 @register.filter
 def moment(when: datetime | None, clock: str = "H:i") -> str:
-    """A day and a time in the site's zone, with the year unless it is this one."""
+    """Format a day and a time in the current zone, with the year unless it is this one."""
     if not when:
         return ""
     local = timezone.localtime(when)
@@ -94,6 +95,12 @@ def moment(when: datetime | None, clock: str = "H:i") -> str:
 
 @register.filter
 def hours(seconds: float) -> str:
-    """With fewer decimals the more there are."""
+    """Format seconds as hours, with fewer decimals for larger amounts."""
     amount = abs(seconds) / 3600
-    return f"{seconds / 3600:,.{0 if amount >= 100 or not amount else 1 if amount >= 10 else 2}f}"
+    if amount >= 100 or not amount:
+        decimals = 0
+    elif amount >= 10:
+        decimals = 1
+    else:
+        decimals = 2
+    return f"{seconds / 3600:,.{decimals}f}"

@@ -1,4 +1,4 @@
-"""Bookings as boxes: a row for each node, with time across and cores down."""
+"""The layout of the Cluster page's timeline: a row for each node, time across and cores down."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ MAX_BOXES = 40  # In a row. Beyond that, a job's tasks on the node are drawn as 
 
 
 class Box(NamedTuple):
+    """One booking on one node."""
+
     booking: Booking
     cores: int
     left: float  # In per cent, as is the width.
@@ -28,24 +30,29 @@ class Box(NamedTuple):
 
 
 class Timeline:
-    """An eighth of it lies in the past."""
+    """The span of time that is shown. An eighth of it lies in the past."""
 
     def __init__(self, hours: int) -> None:
-        self.hours, self.now = hours, timezone.now()
+        self.hours = hours
+        self.now = timezone.now()
         self.start = self.now - timedelta(hours=hours / 7)
         self.end = self.now + timedelta(hours=hours)
         self.now_at = self.position(self.now)
 
     def position(self, moment: datetime | None) -> float:
+        """Return how far across a moment lies, in per cent. None means the end."""
         part = ((moment or self.end) - self.start) / (self.end - self.start)
         return round(100 * min(max(part, 0), 1), 2)
 
     def ticks(self) -> Iterator[tuple[float, datetime]]:
+        """Yield the position and time of each label on the time axis."""
         step = min(max(self.hours // 6, 1), 24) if self.hours <= 168 else 120
         moment = timezone.localtime(self.start).replace(hour=0, minute=0, second=0, microsecond=0)
-        while (moment := moment + timedelta(hours=step)) < self.end:
+        moment += timedelta(hours=step)
+        while moment < self.end:
             if 2 < self.position(moment) < 97:
                 yield self.position(moment), moment
+            moment += timedelta(hours=step)
 
     def rows(
         self, nodes: list[NodeUse], bookings: list[Booking]
@@ -55,20 +62,30 @@ class Timeline:
             for name, cores in booking.cores.items():
                 on_node[name].append((booking, cores))
         return [
-            (node, self._stack(_folded(on_node[node.name]), node.total.cores)) for node in nodes
+            (node, self._stack(_merge_tasks(on_node[node.name]), node.total.cores))
+            for node in nodes
         ]
 
-    def _stack(self, parts: list[tuple[Booking, int]], size: int) -> list[Box]:
-        """Each box goes to the highest place where it covers no other of its time."""
+    def _drawing_order(self, part: tuple[Booking, int]) -> tuple[int, float]:
+        booking, _ = part
+        rank = ("reservation", "running", "protected").index(booking.kind)
+        return rank, -(booking.ends_at or self.end).timestamp()
+
+    def _stack(self, parts: list[tuple[Booking, int]], node_cores: int) -> list[Box]:
+        """Place each box as high as it can go without covering another of the same time."""
         boxes: list[Box] = []
-        for booking, cores in sorted(parts, key=lambda part: _order(part[0], self.end)):
-            left, right = self.position(booking.starts_at), self.position(booking.ends_at)
-            height = ROW_HEIGHT * min(cores / max(size, 1), 1)
-            top, is_frame = 0.0, booking.kind == "reservation"
+        for booking, cores in sorted(parts, key=self._drawing_order):
+            left = self.position(booking.starts_at)
+            right = self.position(booking.ends_at)
+            height = ROW_HEIGHT * min(cores / max(node_cores, 1), 1)
+            top = 0.0
+            is_reservation = booking.kind == "reservation"
             for other in sorted(boxes, key=lambda box: box.top):
-                meets = other.left < right - 0.1 and left < other.left + other.width - 0.1
+                overlaps_in_time = (
+                    other.left < right - 0.1 and left < other.left + other.width - 0.1
+                )
                 # A reservation's own jobs lie inside it.
-                if meets and is_frame == (other.booking.kind == "reservation"):
+                if overlaps_in_time and is_reservation == (other.booking.kind == "reservation"):
                     if other.top < top + height - 0.01:
                         top = max(top, other.top + other.height)
             top = min(top, ROW_HEIGHT - height)
@@ -76,16 +93,13 @@ class Timeline:
         return boxes
 
 
-def _order(booking: Booking, end: datetime) -> tuple[int, float]:
-    rank = ("reservation", "running", "protected").index(booking.kind)
-    return rank, -(booking.ends_at or end).timestamp()
-
-
-def _folded(parts: list[tuple[Booking, int]]) -> list[tuple[Booking, int]]:
+def _merge_tasks(parts: list[tuple[Booking, int]]) -> list[tuple[Booking, int]]:
+    """Merge the running tasks of each job into one box, if a row has too many."""
     if len(parts) <= MAX_BOXES:
         return parts
     jobs: dict[object, tuple[Booking, int]] = {}
     for booking, cores in parts:
         key = booking.id if booking.kind == "running" else id(booking)
-        jobs[key] = booking, cores + jobs.get(key, (booking, 0))[1]
+        _, earlier_cores = jobs.get(key, (booking, 0))
+        jobs[key] = booking, cores + earlier_cores
     return list(jobs.values())

@@ -14,10 +14,10 @@
     const spec = JSON.parse(document.getElementById(canvas.dataset.chart).textContent);
     const datasets = spec.series.map(({ label, data, limit }, position) => {
       const tint = colour(limit ? "quiet" : `series-${(position % 6) + 1}`);
-      const look = { borderColor: tint, backgroundColor: tint, maxBarThickness: 48 };
+      const style = { borderColor: tint, backgroundColor: tint, maxBarThickness: 48 };
       const line = { type: "line", borderWidth: 2, pointRadius: data.length > 1 ? 0 : 3 };
-      if (limit) return { label, data, ...look, ...line, borderWidth: 1.5, borderDash: [6, 4], stack: label };
-      return { label, data, ...look, ...(spec.type === "line" ? line : {}) };
+      if (limit) return { label, data, ...style, ...line, borderWidth: 1.5, borderDash: [6, 4], stack: label };
+      return { label, data, ...style, ...(spec.type === "line" ? line : {}) };
     });
     const amount = (value) => `${value.toLocaleString("en", { maximumFractionDigits: 2 })} ${spec.unit ?? ""}`;
     const time = spec.x === "seconds" ? { type: "linear", bounds: "data", ticks: { callback: timeTick, maxTicksLimit: 6, includeBounds: false } } : {};

@@ -6,19 +6,19 @@
 
 (() => {
   const PAUSE_MS = 300;
-  const MOST_LINES = 3000; // A longer script is edited without numbers and tints.
+  const MAX_LINES = 3000; // A longer script is edited without numbers and tints.
   const MAX_BYTES = 4 * 1024 * 1024;
   const byId = (id) => document.getElementById(id);
   const form = byId("composer");
   const [script, lines, preview] = [byId("id_script"), form.querySelector(".lines"), byId("preview")];
   const controls = (name) => [...form.querySelectorAll(`[name="${name}"]`)];
   const make = (tag, className, textContent) => Object.assign(document.createElement(tag), { className, textContent });
-  let [edits, timer, isAsking, wrongLines] = [0, 0, false, []];
+  let [edits, timer, isChecking, wrongLines] = [0, 0, false, []];
 
   function paint() {
     const rows = script.value.split("\n");
     const kind = (row, n) => (wrongLines.includes(n + 1) ? "wrong" : /^\s*#(PBS|SBATCH|\$)\s/i.test(row) ? "directive" : "");
-    lines.replaceChildren(...(rows.length > MOST_LINES ? [] : rows.map((row, n) => make("div", kind(row, n), row))));
+    lines.replaceChildren(...(rows.length > MAX_LINES ? [] : rows.map((row, n) => make("div", kind(row, n), row))));
   }
 
   function valueOf(name) {
@@ -64,14 +64,14 @@
     byId("notes").replaceChildren(...notes.map((note) => make("p", "notice", note)));
   }
 
-  function take(answer) {
+  function applyAnswer(answer) {
     if (answer.fields) {
       const shown = JSON.parse(byId("id_shown").value || "{}");
       delete shown.replaced;
       setScript(answer.script);
       for (const [name, value] of Object.entries(answer.fields)) {
         const [control] = controls(name);
-        // What was refused stays, to be mended, unless the script has since said something new.
+        // A refused value stays for the user to correct, unless the script has since changed that field.
         if (name in answer.refused && value === shown[name]) continue;
         delete answer.refused[name];
         // "1gb" does not turn into "1GB" under the user's hands.
@@ -88,19 +88,19 @@
   }
 
   async function check() {
-    if (isAsking) return;
+    if (isChecking) return;
     const asked = edits;
-    isAsking = true;
+    isChecking = true;
     try {
       const body = new FormData(form);
       body.delete("form_id"); // A check changes nothing, so the server need not note it.
       const response = await fetch(form.dataset.check, { method: "POST", body });
       const answer = await response.json();
-      if (asked === edits) take(answer); // An answer about older text is of no use.
+      if (asked === edits) applyAnswer(answer); // An answer about older text is of no use.
     } catch {
       preview.replaceChildren(make("p", "notice", "The job could not be checked just now. If you were signed out, sign in again in another tab; what you typed stays here."));
     }
-    isAsking = false;
+    isChecking = false;
     if (asked === edits) preview.ariaBusy = "false";
     else checkSoon();
   }
@@ -116,7 +116,7 @@
     checkSoon();
   }
 
-  // What the fields had written into the starter is written into its successor, unless that says otherwise.
+  // Fields that were written into the starter script also go into the script that replaces it, unless that sets them.
   function carryFieldsOver() {
     const shown = JSON.parse(byId("id_shown").value || "{}");
     byId("id_shown").value = JSON.stringify({ ...shown, replaced: true });

@@ -1,4 +1,4 @@
-// What the scripts of the pages of files share.
+// The requests that the scripts of the Files page share.
 
 export const page = document.getElementById("files");
 
@@ -36,12 +36,12 @@ function explanation({ response, responseURL, status }) {
 
 let refreshes = 0;
 
-// Take one element anew from the server, so that uploads, ticks and typed text stay.
+// Fetches one element again from the server, so that uploads, ticks and typed text stay.
 export async function refresh(id) {
-  const turn = ++refreshes;
+  const thisRefresh = ++refreshes;
   const html = await fetch(location.href).then((answer) => answer.text(), () => "");
   const fresh = new DOMParser().parseFromString(html, "text/html").getElementById(id);
-  if (!fresh || turn !== refreshes) return;
+  if (!fresh || thisRefresh !== refreshes) return;
   const putTicksBack = formState.holdTicks();
   document.getElementById(id).replaceWith(fresh);
   putTicksBack();

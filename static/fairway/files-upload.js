@@ -2,16 +2,16 @@
 
 import { call, page, refresh, token } from "./files-calls.js";
 
-const LEAST_PART = 64 << 10;
+const MIN_PART = 64 << 10;
 const PART_MILLISECONDS = 4000;
-const MOST_RETRIES = 8;
+const MAX_RETRIES = 8;
 const ROWS_KEPT = 50;
 
 const panel = document.getElementById("uploads");
 const queue = [];
-let mostPart = 16 << 20;
+let maxPart = 16 << 20;
 let part = 512 << 10;
-let standingAnswer = "";
+let answerForAll = "";
 let counts = { done: 0, missed: 0 };
 let directories = new Set();
 
@@ -45,7 +45,7 @@ function summarise() {
 }
 
 async function work() {
-  [standingAnswer, counts, directories] = ["", { done: 0, missed: 0 }, new Set()];
+  [answerForAll, counts, directories] = ["", { done: 0, missed: 0 }, new Set()];
   while (queue.length) {
     const item = queue[0];
     const note = item.row.querySelector("[data-note]");
@@ -99,18 +99,18 @@ async function send(item, note) {
       const answer = await call("PUT", "content/", query, file.slice(offset, offset + part), { signal: control.signal, onProgress });
       if (answer.done) return true;
       const fitting = Math.round(part * Math.min(4, PART_MILLISECONDS / (performance.now() - began)));
-      [offset, retries, part] = [answer.received, 0, Math.max(LEAST_PART, Math.min(mostPart, fitting))];
+      [offset, retries, part] = [answer.received, 0, Math.max(MIN_PART, Math.min(maxPart, fitting))];
     } catch (error) {
       if (control.signal.aborted) throw error;
       if (error.code === "exists" && !replace) {
         if (!(await mayReplace(item.name))) return false;
         [offset, replace] = [0, true];
-      } else if (error.status === 413 && part > LEAST_PART) {
-        part = mostPart = Math.max(LEAST_PART, part >> 1); // A proxy's limit.
-      } else if ([0, 429, 502, 503, 504].includes(error.status) && retries < MOST_RETRIES) {
+      } else if (error.status === 413 && part > MIN_PART) {
+        part = maxPart = Math.max(MIN_PART, part >> 1); // A proxy's limit.
+      } else if ([0, 429, 502, 503, 504].includes(error.status) && retries < MAX_RETRIES) {
         await file.slice(0, 1).arrayBuffer(); // Throws if the file itself has changed or gone.
         note.textContent = `${error.message} Trying again…`;
-        part = Math.max(LEAST_PART, part >> 1);
+        part = Math.max(MIN_PART, part >> 1);
         await new Promise((resolve) => setTimeout(resolve, Math.min(15, 2 ** retries++) * 1000));
       } else {
         throw error;
@@ -120,7 +120,7 @@ async function send(item, note) {
 }
 
 async function mayReplace(name) {
-  if (standingAnswer) return standingAnswer === "replace";
+  if (answerForAll) return answerForAll === "replace";
   const dialog = document.getElementById("replace");
   const form = dialog.querySelector("form");
   dialog.querySelector("[data-what]").textContent = name;
@@ -129,7 +129,7 @@ async function mayReplace(name) {
   form.elements.all.closest("p").hidden = queue.length < 2;
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
-  if (form.elements.all.checked) standingAnswer = dialog.returnValue;
+  if (form.elements.all.checked) answerForAll = dialog.returnValue;
   return dialog.returnValue === "replace";
 }
 

@@ -5,32 +5,32 @@ import { stopUploads } from "./files-upload.js";
 
 const isDirectory = document.getElementById("listing") !== null;
 const nameOf = (path) => path.slice(path.lastIndexOf("/") + 1);
-const called = (paths) => (paths.length === 1 ? nameOf(paths[0]) : `${paths.length} items`);
+const describe = (paths) => (paths.length === 1 ? nameOf(paths[0]) : `${paths.length} items`);
 const visit = (path) => location.assign(`/files/?${new URLSearchParams({ path })}`);
 
-function complain(form, message) {
+function showError(form, message) {
   const alert = form.querySelector("[role=alert]");
   [alert.textContent, alert.hidden] = [message, !message];
 }
 
 // The dialog stays open, with what was typed, until `action` succeeds.
-function ask(id, what, action) {
+function openDialog(id, what, action) {
   const dialog = document.getElementById(id);
   const form = dialog.querySelector("form");
   const button = form.querySelector("button:not([type])");
   form.reset();
-  complain(form, "");
+  showError(form, "");
   button.disabled = false;
   dialog.querySelector("[data-what]").textContent = what;
   form.onsubmit = async (event) => {
     event.preventDefault();
     button.disabled = true;
-    const turn = form.onsubmit;
+    const handler = form.onsubmit;
     let problem = "";
     await action(form.elements).catch((error) => (problem = error.message));
-    if (turn === form.onsubmit) {
+    if (handler === form.onsubmit) {
       button.disabled = false;
-      complain(form, problem);
+      showError(form, problem);
       if (!problem) dialog.close();
       else if (!dialog.open) dialog.showModal();
     } else if (problem) {
@@ -67,9 +67,9 @@ const actions = {
   upload: () => document.getElementById("chooser").click(),
   stop: stopUploads,
   make({ dataset: { kind } }) {
-    ask("make", kind, async ({ name }) => {
-      const wish = { path: `${page.dataset.path}/${name.value}`, directory: kind === "directory" };
-      const { path } = await call("POST", "", {}, wish);
+    openDialog("make", kind, async ({ name }) => {
+      const body = { path: `${page.dataset.path}/${name.value}`, directory: kind === "directory" };
+      const { path } = await call("POST", "", {}, body);
       if (kind === "file") visit(path);
     });
   },
@@ -77,7 +77,7 @@ const actions = {
     const paths = chosen(button);
     const slash = paths.length > 1 ? "/" : ""; // Several can only go into a directory.
     list("move", paths);
-    const { to } = ask("move", called(paths), async ({ to }) => {
+    const { to } = openDialog("move", describe(paths), async ({ to }) => {
       for (; paths.length; paths.shift()) {
         const { path } = await move(paths[0], to.value + slash);
         if (!isDirectory) visit(path);
@@ -89,7 +89,7 @@ const actions = {
   delete(button) {
     const paths = chosen(button);
     list("delete", paths);
-    ask("delete", called(paths), async () => {
+    openDialog("delete", describe(paths), async () => {
       for (; paths.length; paths.shift()) await call("DELETE", "", { path: paths[0], recursive: true });
       if (!isDirectory) visit(`${page.dataset.path}/..`);
     });
@@ -116,7 +116,7 @@ if (editor && !editor.elements.text.readOnly) {
     if (isSaving) return;
     const text = area.value;
     [isSaving, conflict.hidden] = [true, true];
-    complain(editor, "");
+    showError(editor, "");
     try {
       if (event.submitter?.name === "force") ({ version } = await call("GET", "text/", { path }));
       ({ version } = await call("PUT", "text/", {}, { path, text, version }));
@@ -124,7 +124,7 @@ if (editor && !editor.elements.text.readOnly) {
       status.textContent = area.value === saved ? "Saved" : "Not saved yet";
       refresh("facts");
     } catch (error) {
-      complain(editor, error.message);
+      showError(editor, error.message);
       conflict.hidden = error.code !== "state";
     }
     isSaving = false;

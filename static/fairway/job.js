@@ -3,7 +3,7 @@
 
 import { Log } from "./log.js";
 
-const LONGEST_PAUSE = 8; // Seconds.
+const MAX_PAUSE = 8; // Seconds.
 const SCROLLING = ".scrolls, .graph, .dense";
 const page = document.getElementById("job");
 const parts = [...page.querySelectorAll("[data-part]")];
@@ -13,7 +13,7 @@ const streams = [...page.querySelectorAll("[data-stream]")].map((card) => ({
   log: new Log(card.querySelector("pre")),
 }));
 let attempt = "";
-let shortest = 1;
+let minPause = 1;
 let pause = 1;
 
 function address() {
@@ -34,56 +34,56 @@ function replace(part, { stamp, html }) {
   part.innerHTML = html;
   part.dataset.stamp = stamp;
   part.querySelectorAll(SCROLLING).forEach((box, position) => box.scrollTo(...(scrolled[position] ?? [0, 0])));
-  rove(part, focused);
+  setTabStop(part, focused);
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
   return true;
 }
 
-function append(stream, piece) {
+function append(stream, chunk) {
   const { card, log } = stream;
-  if (piece.is_fresh) log.clear();
-  if (piece.skipped) log.remark(`${piece.skipped} not shown`);
-  log.write(piece.text);
-  stream.offset = piece.offset;
-  const labels = { note: piece.note, path: piece.path, whose: piece.task === null ? "" : ` of task ${piece.task}` };
+  if (chunk.is_fresh) log.clear();
+  if (chunk.skipped) log.remark(`${chunk.skipped} not shown`);
+  log.write(chunk.text);
+  stream.offset = chunk.offset;
+  const labels = { note: chunk.note, path: chunk.path, whose: chunk.task === null ? "" : ` of task ${chunk.task}` };
   for (const [name, text] of Object.entries(labels)) {
     const label = card.querySelector(`.${name}`);
     if (label.textContent !== text) label.textContent = text;
   }
   const link = card.querySelector(".download");
-  if (link) Object.assign(link, { hidden: !piece.offset, search: new URLSearchParams({ path: piece.path }) });
+  if (link) Object.assign(link, { hidden: !chunk.offset, search: new URLSearchParams({ path: chunk.path }) });
 }
 
-// Says whether to ask again.
-function show(news) {
-  const shown = parts.map((part) => !news.parts[part.dataset.part] || replace(part, news.parts[part.dataset.part]));
-  for (const stream of streams.filter(({ name }) => news.logs[name])) {
-    append(stream, news.logs[stream.name]);
-    attempt = news.attempt;
+// Applies an update, and returns whether to poll again.
+function show(update) {
+  const shown = parts.map((part) => !update.parts[part.dataset.part] || replace(part, update.parts[part.dataset.part]));
+  for (const stream of streams.filter(({ name }) => update.logs[name])) {
+    append(stream, update.logs[stream.name]);
+    attempt = update.attempt;
   }
   document.dispatchEvent(new Event("htmx:afterSettle")); // For charts.js.
-  pause = shortest = news.pause;
-  return news.more || shown.includes(false);
+  pause = minPause = update.pause;
+  return update.more || shown.includes(false);
 }
 
 const sleep = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 const visible = () => new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
 
-async function follow() {
+async function poll() {
   for (;;) {
     while (document.hidden) await visible();
     const response = await fetch(address(), { redirect: "manual" }).catch(() => null);
     if (response?.type === "opaqueredirect") return location.reload(); // The session has ended.
     document.getElementById("offline").hidden = !!response?.ok;
-    const news = response?.status === 200 && (await response.json().catch(() => null));
-    if (!news) pause = Math.max(Math.min(pause * 1.3, LONGEST_PAUSE), shortest);
-    else if (!show(news)) return;
+    const update = response?.status === 200 && (await response.json().catch(() => null));
+    if (!update) pause = Math.max(Math.min(pause * 1.3, MAX_PAUSE), minPause);
+    else if (!show(update)) return;
     await sleep(pause * (0.9 + Math.random() / 5));
   }
 }
 
 // The grid is one stop for the Tab key, and arrows move within it.
-function rove(part, focused) {
+function setTabStop(part, focused) {
   const cells = [...part.querySelectorAll(".grid a")];
   const stop = cells.find(({ id }) => id === focused) ?? cells.find((cell) => cell.ariaCurrent) ?? cells[0];
   for (const cell of cells) cell.tabIndex = cell === stop ? 0 : -1;
@@ -98,11 +98,11 @@ page.addEventListener("keydown", (event) => {
   const next = cells[here + moves[event.key]];
   if (!next) return;
   event.preventDefault();
-  rove(page, next.id);
+  setTabStop(page, next.id);
   next.focus();
 });
 
-// The second click of a double click would be told that there is nothing left to do.
+// The second click of a double click would only get the message that there is nothing left to do.
 page.addEventListener("click", (event) => event.detail > 1 && event.target.matches("button") && event.preventDefault());
 
 const pad = (number) => String(Math.floor(number)).padStart(2, "0");
@@ -120,5 +120,5 @@ if (here) {
   const [box, frame] = [here, graph].map((element) => element.getBoundingClientRect());
   graph.scrollTo(box.right - frame.right + 40, box.bottom - frame.bottom + 40);
 }
-rove(page);
-follow();
+setTabStop(page);
+poll();

@@ -1,10 +1,10 @@
 // Shows a program's output as a terminal would leave it, and keeps only the end of it.
 // A line that is returned to, as by a progress bar, is replaced by what is written next.
 
-const MOST_LINES = 10_000;
-const MOST_CHARACTERS = 1_000_000;
-const LONGEST_LINE = 20_000;
-const MOST_RUNS = 200; // Of colour, in one line.
+const MAX_LINES = 10_000;
+const MAX_CHARACTERS = 1_000_000;
+const MAX_LINE_LENGTH = 20_000;
+const MAX_RUNS = 200; // The number of differently styled spans in one line.
 const CONTROL = /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\x00-\x08\x0a-\x1f\x7f]/g;
 const UNFINISHED = /\x1b(?:\[[0-?]{0,64}|\][^\x07\x1b\n]{0,512}\x1b?|[ -/]?)$/;
 
@@ -21,7 +21,7 @@ export class Log {
     this.cut = null;
   }
 
-  // A line of our own, after which the output starts afresh.
+  // Adds a line from Fairway itself, after which the output starts on a new line.
   remark(text) {
     if (this.lines.length) this.changed.add(Object.assign(this.lines.at(-1), { isEnded: true }));
     this.row = this.lines.length;
@@ -37,7 +37,7 @@ export class Log {
     let position = 0;
     for (const match of text.matchAll(CONTROL)) {
       this.#print(text.slice(position, match.index));
-      this.#obey(...match);
+      this.#applyControl(...match);
       position = match.index + match[0].length;
     }
     this.#print(text.slice(position));
@@ -66,16 +66,16 @@ export class Log {
     if (!text) return;
     if (this.returned) this.#erase();
     this.returned = false;
-    if (this.#line.size >= LONGEST_LINE) this.row = this.lines.length;
+    if (this.#line.size >= MAX_LINE_LENGTH) this.row = this.lines.length;
     const line = this.#line;
-    const look = `${this.ink}${this.bold ? " bold" : ""}`;
+    const style = `${this.ink}${this.bold ? " bold" : ""}`;
     const last = line.runs.at(-1);
-    if (last?.look === look || line.runs.length >= MOST_RUNS) last.text += text;
-    else line.runs.push({ look, text });
+    if (last?.style === style || line.runs.length >= MAX_RUNS) last.text += text;
+    else line.runs.push({ style, text });
     this.#grow(line, text.length);
   }
 
-  #obey(control, numbers, letter) {
+  #applyControl(control, numbers, letter) {
     if (control === "\n") {
       this.#line.isEnded = true;
       this.row += 1;
@@ -109,7 +109,7 @@ export class Log {
 
   #trim() {
     let count = 0;
-    while (this.lines.length - count > MOST_LINES || this.size > MOST_CHARACTERS) {
+    while (this.lines.length - count > MAX_LINES || this.size > MAX_CHARACTERS) {
       const line = this.lines[count++];
       this.size -= line.size;
       this.changed.delete(line);
@@ -123,7 +123,7 @@ export class Log {
   #draw() {
     for (const line of this.changed) {
       line.element ??= this.element.appendChild(span("", ""));
-      const runs = line.runs.map(({ look, text }) => (look ? span(look, text) : text));
+      const runs = line.runs.map(({ style, text }) => (style ? span(style, text) : text));
       line.element.replaceChildren(...runs, line.isEnded || line !== this.lines.at(-1) ? "\n" : "");
     }
     this.changed.clear();

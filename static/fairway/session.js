@@ -1,7 +1,7 @@
-// The browser's side of a session. portal/client/session.py describes the conversation.
+// The browser's side of a session. portal/client/session.py describes the protocol.
 
 const [HELLO, RECEIVED, NOTE, DATA, , WRITTEN, REPLACED] = Array(7).keys();
-const HEADER = 9, KEYBOARD = 0, SCREEN = 1, WINDOW = 1 << 20, PIECE = 1 << 15;
+const HEADER = 9, KEYBOARD = 0, SCREEN = 1, WINDOW = 1 << 20, CHUNK = 1 << 15;
 
 function join(one, other) {
   const both = new Uint8Array(one.length + other.length);
@@ -26,15 +26,15 @@ function count(number) {
 
 const numberIn = (data) => Number(new DataView(data.buffer, data.byteOffset).getBigUint64(0));
 
-// `on` has: begin() when the keeper knows nothing of this page, greeted() on each connection,
+// The callbacks in `on`: begin() when the session host does not know this page, greeted() on each connection,
 // note(note), output(bytes, done), replaced() and closed().
 export class Session {
   #name = crypto.getRandomValues(new Uint8Array(8));
-  #theirName = "";
+  #hostName = "";
   #unconfirmed = [];
   #confirmed = 0;
   #received = 0;
-  #room = WINDOW;
+  #sendWindow = WINDOW;
   #typed = new Uint8Array();
   #shown = 0;
   #socket = null;
@@ -70,17 +70,17 @@ export class Session {
     this.isGreeted = false;
   }
 
-  tell(note) {
+  sendNote(note) {
     this.#send(NOTE, 0, new TextEncoder().encode(JSON.stringify(note)));
   }
 
   type(bytes) {
     this.#typed = bytes.length ? join(this.#typed, bytes) : this.#typed;
-    while (this.#typed.length && this.#room > 0) {
-      const piece = this.#typed.subarray(0, PIECE);
-      this.#typed = this.#typed.subarray(PIECE);
-      this.#room -= piece.length;
-      this.#send(DATA, KEYBOARD, piece);
+    while (this.#typed.length && this.#sendWindow > 0) {
+      const chunk = this.#typed.subarray(0, CHUNK);
+      this.#typed = this.#typed.subarray(CHUNK);
+      this.#sendWindow -= chunk.length;
+      this.#send(DATA, KEYBOARD, chunk);
     }
   }
 
@@ -112,35 +112,35 @@ export class Session {
     if (kind === NOTE) this.on.note(JSON.parse(new TextDecoder().decode(data)));
     if (kind === DATA) this.#show(data);
     if (kind === WRITTEN) {
-      this.#room += numberIn(data);
+      this.#sendWindow += numberIn(data);
       this.type([]);
     }
   }
 
-  // The keeper sends only so much beyond what has been shown, so a flood waits on the node.
+  // The session host sends only a window beyond what has been shown, so a flood of output waits on the node.
   #show(data) {
-    const keeper = this.#theirName;
+    const hostName = this.#hostName;
     this.on.output(data, () => {
-      if (keeper !== this.#theirName || (this.#shown += data.length) < PIECE / 2) return;
+      if (hostName !== this.#hostName || (this.#shown += data.length) < CHUNK / 2) return;
       this.#send(WRITTEN, SCREEN, count(this.#shown));
       this.#shown = 0;
     });
   }
 
-  #greet(theyHave, name) {
-    if (name !== this.#theirName) {
-      this.#theirName = name;
-      [this.#unconfirmed, this.#typed, this.#room] = [[], new Uint8Array(), WINDOW];
+  #greet(hostReceived, name) {
+    if (name !== this.#hostName) {
+      this.#hostName = name;
+      [this.#unconfirmed, this.#typed, this.#sendWindow] = [[], new Uint8Array(), WINDOW];
       this.#confirmed = this.#received = this.#shown = 0;
       this.on.begin();
     }
-    this.#confirm(theyHave);
+    this.#confirm(hostReceived);
     this.isGreeted = true;
     for (const waiting of this.#unconfirmed) this.#socket.send(waiting);
     this.on.greeted();
   }
 
-  #confirm(theyHave) {
-    this.#confirmed += this.#unconfirmed.splice(0, theyHave - this.#confirmed).length;
+  #confirm(hostReceived) {
+    this.#confirmed += this.#unconfirmed.splice(0, hostReceived - this.#confirmed).length;
   }
 }

@@ -3,8 +3,8 @@
 import { Session } from "./session.js";
 
 const byId = (id) => document.getElementById(id);
-const wish = JSON.parse(byId("wish").textContent);
-const isJob = !wish.command;
+const startRequest = JSON.parse(byId("start-request").textContent);
+const isJob = !startRequest.command;
 
 // xterm.js styles itself by <style> elements and style attributes, which the portal's
 // Content-Security-Policy forbids. The elements that it makes pass them to the CSSOM instead.
@@ -57,7 +57,7 @@ function type(bytes) {
 
 screen.onData((text) => type(new TextEncoder().encode(text)));
 screen.onBinary((text) => type(Uint8Array.from(text, (character) => character.charCodeAt(0))));
-screen.onResize(() => session.tell({ size: size() }));
+screen.onResize(() => session.sendNote({ size: size() }));
 screen.attachCustomKeyEventHandler((event) => {
   if (!event.ctrlKey || event.altKey || event.type !== "keydown") return true;
   if (event.key === ",") byId("to-job").focus();
@@ -72,7 +72,7 @@ byId("spoken").onchange = ({ target }) => (screen.options.screenReaderMode = tar
 
 const [words, button] = byId("news").children;
 
-function say(text, action = "") {
+function showNotice(text, action = "") {
   byId("news").hidden = !text;
   byId("news").classList.toggle("info", isOver);
   words.textContent = text;
@@ -83,7 +83,7 @@ function say(text, action = "") {
 function stop(text, action) {
   isOver = true;
   screen.write("\x1b[?25l"); // No cursor.
-  say(text, action);
+  showNotice(text, action);
 }
 
 button.onclick = () => {
@@ -100,17 +100,17 @@ address.protocol = address.protocol.replace("http", "ws");
 
 const session = new Session(address, {
   begin() {
-    screen.write("\x1bc\x1b[?25h"); // A reset, in its turn after what is still to be shown.
-    session.tell({ start: { ...wish, size: size() } });
-    session.tell({ size: size() });
+    screen.write("\x1bc\x1b[?25h"); // A reset, queued after the output that is still to be shown.
+    session.sendNote({ start: { ...startRequest, size: size() } });
+    session.sendNote({ size: size() });
   },
-  greeted: () => say(""),
+  greeted: () => showNotice(""),
   note(note) {
     if (note.replay) isReplaying = true;
     if (!("status" in note)) return;
     const how = note.status > 0 ? `, with status ${note.status}` : "";
     stop(`The shell has ended${how}.`, isJob ? "" : "Open another");
-    lookIn(0.3);
+    pollIn(0.3);
   },
   output(bytes, done) {
     const endsReplay = isReplaying;
@@ -121,8 +121,8 @@ const session = new Session(address, {
   },
   replaced: () => stop("This terminal is now open in another window.", "Use it here"),
   closed() {
-    if (!isOver) say("The connection is lost. Trying again…");
-    lookIn(1);
+    if (!isOver) showNotice("The connection is lost. Trying again…");
+    pollIn(1);
   },
 });
 
@@ -130,20 +130,20 @@ const session = new Session(address, {
 
 let timer;
 
-function lookIn(seconds) {
+function pollIn(seconds) {
   clearTimeout(timer);
-  timer = setTimeout(look, seconds * 1000);
+  timer = setTimeout(poll, seconds * 1000);
 }
 
-// Not by htmx, whose polling rests while the page is hidden: a job that starts must be joined.
-async function look() {
+// This does not use htmx, whose polling pauses while the page is hidden: a job that starts must be attached to.
+async function poll() {
   try {
     const answer = await fetch(byId("status").dataset.url, { signal: AbortSignal.timeout(15000) });
     if (answer.redirected) return location.reload(); // Signed out.
-    if (!answer.ok) return lookIn(2);
+    if (!answer.ok) return pollIn(2);
     byId("status").innerHTML = await answer.text();
   } catch {
-    return lookIn(2);
+    return pollIn(2);
   }
   follow();
 }
@@ -160,15 +160,15 @@ function follow() {
     if (!screen.element) openScreen();
     session.connect();
   }
-  const isSettled = phase === "running" && (isOver ? !button.hidden : session.isGreeted);
-  lookIn(isSettled ? 15 : 1);
+  const isStable = phase === "running" && (isOver ? !button.hidden : session.isGreeted);
+  pollIn(isStable ? 15 : 1);
 }
 
-// A connection over a network that has changed may never say that it is dead.
+// A connection over a network that has changed may be dead without ever closing.
 addEventListener("online", () => {
   if (isOver) return;
   session.disconnect();
-  lookIn(0);
+  pollIn(0);
 });
 
 follow();

@@ -8,13 +8,13 @@ document.querySelector("[data-only-changes]")?.addEventListener("formdata", ({ t
 
 // A running replay's progress is followed in place, so that the keyboard keeps its focus.
 const running = document.querySelector("[data-running]");
-async function follow() {
+async function poll() {
   const answer = await fetch(location.href).catch(() => null);
   if (answer?.ok) {
     const now = new DOMParser().parseFromString(await answer.text(), "text/html").querySelector("[data-running]");
     if (!now) return location.reload();
     if (now.textContent !== running.textContent) running.replaceChildren(...now.childNodes);
   }
-  setTimeout(follow, 1500);
+  setTimeout(poll, 1500);
 }
-if (running) setTimeout(follow, 1000);
+if (running) setTimeout(poll, 1000);

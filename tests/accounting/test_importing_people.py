@@ -116,7 +116,7 @@ def test_the_page_previews_and_then_imports_once(as_):
     assert "reef: description &lt;b&gt;" in preview.text
     assert not Project.objects.filter(name="reef").exists()
 
-    confirm = {"token": preview.context["waiting"]["token"]}
+    confirm = {"token": preview.context["pending"]["token"]}
     assert "Imported." in preview.client.post("/admin/import/", confirm).text
     assert Project.objects.get(name="reef").allocations.count() == 2
     assert "out of date" in preview.client.post("/admin/import/", confirm, follow=True).text

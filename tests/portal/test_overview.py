@@ -93,7 +93,7 @@ def test_failing_nodes_and_mail_and_their_links(ask, as_):
         "flaky": ["unusual"],
     }
     assert (found["mail"]["count"], found["mail"]["last_error"]) == (1, "refused")
-    page = as_("boss").get("/admin/overview/").text.partition('class="oversight"')[2]
+    page = as_("boss").get("/admin/overview/").text.partition('class="admin-report"')[2]
     assert "100%, against 7% elsewhere" in page
     for link in {html.unescape(link) for link in re.findall(r'href="(/[^"]*)"', page)}:
         if "flaky" not in link and "sick" not in link:

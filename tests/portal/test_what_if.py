@@ -177,7 +177,7 @@ def test_an_admin_tries_a_change_and_a_killed_replay_shows_as_failed(page, sh):
     page.goto(f"{sh.site.url}/admin/scheduling/queue/1/change/")
     page.get_by_role("link", name="Try before saving").last.click()
     page.get_by_label("backfill depth").fill("17")
-    assert serious_faults(page, ".oversight") == []
+    assert serious_faults(page, ".admin-report") == []
     page.get_by_role("button", name="Replay the last").click(no_wait_after=True)
 
     def process():
@@ -192,4 +192,4 @@ def test_an_admin_tries_a_change_and_a_killed_replay_shows_as_failed(page, sh):
     page.get_by_role("button", name="Replay the last").click()
     expect(page.get_by_role("button", name="Save these changes")).to_be_visible(timeout=120_000)
     expect(page.get_by_role("row", name="All projects")).to_be_visible()
-    assert serious_faults(page, ".oversight") == []
+    assert serious_faults(page, ".admin-report") == []

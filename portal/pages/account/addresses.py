@@ -1,4 +1,4 @@
-"""Changing one's own mail address."""
+"""The pages on which users change their mail address, and confirm it by a link."""
 
 from typing import Any
 
@@ -12,12 +12,14 @@ from django.urls import path
 from django.views.decorators.cache import never_cache
 from django.views.decorators.debug import sensitive_post_parameters
 
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from portal.sign_on import addresses, passwords
 from scheduling.core.errors import RequestError
 
 
 class AddressForm(forms.Form):
+    """Asks for the new address, and for the password if the user has one."""
+
     address = forms.EmailField(label="New address", max_length=254)
     password = forms.CharField(
         label="Your password",
@@ -32,7 +34,8 @@ class AddressForm(forms.Form):
             del self.fields["password"]
 
     def clean_address(self) -> str:
-        if (address := str(self.cleaned_data["address"])) == self.user.email:
+        address = str(self.cleaned_data["address"])
+        if address == self.user.email:
             raise forms.ValidationError("That is your address already.")
         return address
 
@@ -44,14 +47,15 @@ class AddressForm(forms.Form):
 @sensitive_post_parameters()
 @login_required
 @never_cache
-def change(request: SignedIn) -> HttpResponse:
-    if keeper := passwords.keeper_of(request.user):
-        messages.error(request, f"Your address comes from {keeper}, so change it there.")
+def change_address(request: SignedInRequest) -> HttpResponse:
+    if source := passwords.keeper_of(request.user):
+        messages.error(request, f"Your address comes from {source}, so change it there.")
         return redirect("profile")
     form = AddressForm(request.user, request.POST if request.method == "POST" else None)
     if form.is_valid():
+        address = form.cleaned_data["address"]
         try:
-            addresses.request_change(request.user, address := form.cleaned_data["address"])
+            addresses.request_change(request.user, address)
         except RequestError as refusal:
             form.add_error("address", f"No link was sent: {refusal}.")
         else:
@@ -62,7 +66,7 @@ def change(request: SignedIn) -> HttpResponse:
 
 @login_required
 @never_cache
-def confirm(request: SignedIn, secret: str) -> HttpResponse:
+def confirm_address(request: SignedInRequest, secret: str) -> HttpResponse:
     if not (link := addresses.find(request.user, secret)):
         text = "That link has been used or replaced, is more than an hour old, or is not for"
         messages.error(request, f"{text} {request.user.username}.")
@@ -75,7 +79,7 @@ def confirm(request: SignedIn, secret: str) -> HttpResponse:
 
 
 urlpatterns = [
-    path("profile/address/", change, name="address"),
-    # Beneath /login/, where logs hide the secret.
-    path("login/address/<slug:secret>/", confirm, name="confirm-address"),
+    path("profile/address/", change_address, name="address"),
+    # It is under /login/ because the access log hides the secrets in those paths.
+    path("login/address/<slug:secret>/", confirm_address, name="confirm-address"),
 ]

@@ -1,4 +1,4 @@
-"""Changing a local password, and choosing a new one by mail."""
+"""The pages for changing a local password, and for resetting one by mail."""
 
 import time
 from typing import Any
@@ -16,13 +16,13 @@ from django.urls import path
 from django.views.decorators.cache import never_cache
 from django.views.decorators.debug import sensitive_post_parameters
 
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from portal.sign_on import lock_out, passwords
 from portal.sign_on.models import configured
 from scheduling.config import audit
 
-REQUESTS_AN_HOUR = 20  # From one address, to each web process.
-_ASKED = (
+MAX_REQUESTS_PER_HOUR = 20  # From one address, to each web process.
+_RESET_REQUESTED = (
     "If that user may have a password here, and their profile names an address for password "
     "resets, a link is on its way there. It works for an hour, and at most "
     f"{passwords.MAILS_AN_HOUR} are sent in an hour. The address for jobs' mail gets none. "
@@ -30,24 +30,28 @@ _ASKED = (
 )
 
 
-def _plainly(form: Any) -> Any:
+def _shorten_texts(form: Any) -> Any:
+    """Replace the long labels and help of Django's password forms."""
     form.label_suffix = ""
-    form.fields[
-        "new_password1"
-    ].help_text = "At least 8 characters. Not a common one, or your name."
-    form.fields["new_password2"].label, form.fields["new_password2"].help_text = "Once more", ""
+    first = form.fields["new_password1"]
+    first.help_text = "At least 8 characters. Not a common one, or your name."
+    second = form.fields["new_password2"]
+    second.label = "Once more"
+    second.help_text = ""
     return form
 
 
 @sensitive_post_parameters()
 @login_required
 @never_cache
-def change(request: SignedIn) -> HttpResponse:
-    if keeper := passwords.keeper_of(request.user):
-        messages.error(request, f"Your password is kept by {keeper}, so change it there.")
+def change_password(request: SignedInRequest) -> HttpResponse:
+    if source := passwords.keeper_of(request.user):
+        messages.error(request, f"Your password is kept by {source}, so change it there.")
         return redirect("profile")
-    kind = PasswordChangeForm if request.user.has_usable_password() else SetPasswordForm
-    form = _plainly(kind(request.user, request.POST if request.method == "POST" else None))
+    form_class = PasswordChangeForm if request.user.has_usable_password() else SetPasswordForm
+    form = _shorten_texts(
+        form_class(request.user, request.POST if request.method == "POST" else None)
+    )
     if not form.is_valid():
         return render(request, "sign_on/password.html", {"form": form})
     update_session_auth_hash(request, form.save())
@@ -55,26 +59,29 @@ def change(request: SignedIn) -> HttpResponse:
     return redirect("profile")
 
 
-class WhoForm(forms.Form):
+class ResetRequestForm(forms.Form):
+    """Asks whose password is to be reset."""
+
     who = forms.CharField(label="Username or mail address", max_length=254)
     who.widget.attrs.update(autofocus=True, autocapitalize="none", autocomplete="username")
 
 
-def _has_asked_too_often(request: HttpRequest) -> bool:
+def _is_over_rate_limit(request: HttpRequest) -> bool:
     key = f"reset/{int(time.time() // 3600)}/{lock_out.address_of(request)}"
     cache.add(key, 0, timeout=3600)
-    return cache.incr(key) > REQUESTS_AN_HOUR
+    return cache.incr(key) > MAX_REQUESTS_PER_HOUR
 
 
-def ask_for_mail(request: HttpRequest) -> HttpResponse:
-    """The answer never depends on who is named."""
+def request_reset(request: HttpRequest) -> HttpResponse:
+    """Queue the mail with a reset link. The response does not reveal whether the user exists."""
     from django_q.tasks import async_task
 
-    form, status = WhoForm(request.POST if request.method == "POST" else None, label_suffix=""), 200
+    form = ResetRequestForm(request.POST if request.method == "POST" else None, label_suffix="")
+    status = 200
     if form.is_valid():
-        if not _has_asked_too_often(request):
+        if not _is_over_rate_limit(request):
             async_task("portal.sign_on.passwords.mail_reset_links", form.cleaned_data["who"])
-            messages.success(request, _ASKED)
+            messages.success(request, _RESET_REQUESTED)
             return redirect("login")
         form.add_error("who", "Too many requests have come from your address. Try in an hour.")
         status = 429
@@ -82,12 +89,15 @@ def ask_for_mail(request: HttpRequest) -> HttpResponse:
     return render(request, "sign_on/forgotten.html", context, status=status)
 
 
-class ChooseByMail(auth.PasswordResetConfirmView):
-    template_name, token_generator = "sign_on/password.html", passwords.Tokens()
+class PasswordResetView(auth.PasswordResetConfirmView):
+    """The page that a reset link leads to. A reset also lifts a lock-out from that address."""
+
+    template_name = "sign_on/password.html"
+    token_generator = passwords.Tokens()
     success_url = "/login/"
 
     def get_form(self, form_class: Any = None) -> Any:
-        return _plainly(super().get_form(form_class))
+        return _shorten_texts(super().get_form(form_class))
 
     def form_valid(self, form: Any) -> HttpResponse:
         name = form.user.username
@@ -100,7 +110,11 @@ class ChooseByMail(auth.PasswordResetConfirmView):
 
 
 urlpatterns = [
-    path("profile/password/", change, name="password"),
-    path("login/password/forgotten/", ask_for_mail, name="forgotten"),
-    path("login/password/<slug:uidb64>/<slug:token>/", ChooseByMail.as_view(), name="new-password"),
+    path("profile/password/", change_password, name="password"),
+    path("login/password/forgotten/", request_reset, name="forgotten"),
+    path(
+        "login/password/<slug:uidb64>/<slug:token>/",
+        PasswordResetView.as_view(),
+        name="new-password",
+    ),
 ]

@@ -1,4 +1,4 @@
-"""The ways in: a password, an identity provider, and a one-time link."""
+"""The pages for signing in: with a password, through an identity provider, or by a link."""
 
 import logging
 from typing import Any
@@ -27,17 +27,19 @@ from scheduling.core import units
 from scheduling.models import LoginLink
 
 log = logging.getLogger(__name__)
-_LATER = "Try again in a while, or tell an admin."
+_TRY_LATER = "Try again in a while, or tell an admin."
 
 
-def _let_in(request: HttpRequest, user: User) -> None:
+def _start_session(request: HttpRequest, user: User) -> None:
     login(request, user, SESSION_BACKEND)
     request.session.set_expiry(None)
-    if why := unix_accounts.explanation(user):
-        messages.warning(request, why)
+    if reason := unix_accounts.explanation(user):
+        messages.warning(request, reason)
 
 
 class SignInForm(AuthenticationForm):
+    """Django's form, with messages for a refused user and for a directory that is down."""
+
     error_messages = {"invalid_login": "The name or the password is wrong."}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -48,25 +50,28 @@ class SignInForm(AuthenticationForm):
             return super().clean()
         except NotLetIn as refusal:
             raise ValidationError(str(refusal)) from None
-        except Unusable as why:
-            log.error("The directory: %s", why)
+        except Unusable as reason:
+            log.error("The directory: %s", reason)
             text = "The directory cannot be asked, so only local passwords work now."
-            raise ValidationError(f"{text} {_LATER}") from None
+            raise ValidationError(f"{text} {_TRY_LATER}") from None
 
 
-class SignIn(auth.LoginView):
-    template_name, form_class = "sign_in.html", SignInForm
+class SignInView(auth.LoginView):
+    """The sign-in page."""
+
+    template_name = "sign_in.html"
+    form_class = SignInForm
 
     def get_context_data(self, **kwargs: Any) -> dict[str, Any]:
         return super().get_context_data(**kwargs, sources=configured())
 
     def form_valid(self, form: AuthenticationForm) -> HttpResponse:
-        _let_in(self.request, form.get_user())
+        _start_session(self.request, form.get_user())
         return HttpResponseRedirect(self.get_success_url())
 
 
 def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
-    """django-axes answers with this in place of the sign-in page."""
+    """Show that the user is locked out. django-axes calls this in place of the sign-in page."""
     minutes = settings.LOCK_OUT.minutes
     context = {"form": SignInForm(request), "sources": configured()}
     context |= {"locked_for": units.counted(minutes, "minute")}
@@ -79,30 +84,33 @@ def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
 
 @require_GET
 @never_cache
-def by_provider(request: HttpRequest, is_back: bool) -> HttpResponse:
-    if not isinstance(source := configured().get("oidc"), Provider):
+def sign_in_by_provider(request: HttpRequest, is_callback: bool) -> HttpResponse:
+    """Send the user to the identity provider or, on the callback, sign them in."""
+    source = configured().get("oidc")
+    if not isinstance(source, Provider):
         raise Http404
     from portal.sign_on import provider
 
     try:
-        if not is_back:
+        if not is_callback:
             return provider.send_there(request, source)
         user = provisioning.admit(provider.receive(request, source))
-        wanted = request.session.pop("oidc_login_next", None)  # The library has checked it.
-        _let_in(request, user)
-        return HttpResponseRedirect(wanted or settings.LOGIN_REDIRECT_URL)
+        next_url = request.session.pop("oidc_login_next", None)  # The library has checked it.
+        _start_session(request, user)
+        return HttpResponseRedirect(next_url or settings.LOGIN_REDIRECT_URL)
     except NotLetIn as refusal:
         messages.error(request, str(refusal))
-    except Unusable as why:
-        log.error("The identity provider: %s", why)
-        messages.error(request, f"The identity provider cannot be used now. {_LATER}")
+    except Unusable as reason:
+        log.error("The identity provider: %s", reason)
+        messages.error(request, f"The identity provider cannot be used now. {_TRY_LATER}")
     return redirect("login")
 
 
 @require_GET
-def by_link(request: HttpRequest, secret: str) -> HttpResponse:
+def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
+    """Sign in with a one-time link from `fairway login-link`."""
     if user := LoginLink.redeem(secret):
-        _let_in(request, user)
+        _start_session(request, user)
     elif not request.user.is_authenticated:
         messages.error(request, "That sign-in link has been used, or is more than a day old.")
         return redirect("login")
@@ -111,16 +119,18 @@ def by_link(request: HttpRequest, secret: str) -> HttpResponse:
 
 @login_required
 def signed_in(request: HttpRequest) -> HttpResponse:
-    """Asked by static/fairway/drafts.js."""
+    """Answer 204 if the session is still valid. drafts.js asks before it sends a form."""
     return HttpResponse(status=204, headers={"Cache-Control": "no-store"})
 
 
 urlpatterns = [
     path("signed-in/", signed_in),
-    path("login/", SignIn.as_view(), name="login"),
-    path("admin/login/", SignIn.as_view(next_page="/admin/", extra_context={"for_admins": True})),
-    path("login/oidc/start/", by_provider, {"is_back": False}, name="oidc-start"),
-    path("login/oidc/callback/", by_provider, {"is_back": True}, name="oidc-callback"),
-    path("login/<slug:secret>/", by_link, name="login-link"),
+    path("login/", SignInView.as_view(), name="login"),
+    path(
+        "admin/login/", SignInView.as_view(next_page="/admin/", extra_context={"for_admins": True})
+    ),
+    path("login/oidc/start/", sign_in_by_provider, {"is_callback": False}, name="oidc-start"),
+    path("login/oidc/callback/", sign_in_by_provider, {"is_callback": True}, name="oidc-callback"),
+    path("login/<slug:secret>/", sign_in_by_link, name="login-link"),
     path("logout/", auth.LogoutView.as_view(), name="logout"),
 ]

@@ -1,4 +1,4 @@
-"""Pages of our own inside the admin."""
+"""What Fairway's own pages inside Django admin share."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -11,12 +11,14 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.views.decorators.cache import never_cache
 
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 
 
-def for_admins(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+def superuser_required(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    """Decorate a view that only admins may use. Its responses are never cached."""
+
     @wraps(view)
-    def guarded(request: SignedIn, **arguments: Any) -> HttpResponse:
+    def guarded(request: SignedInRequest, **arguments: Any) -> HttpResponse:
         if not request.user.is_superuser:
             raise PermissionDenied("That is for admins.")
         return view(request, **arguments)
@@ -24,6 +26,9 @@ def for_admins(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]
     return never_cache(login_required(guarded))
 
 
-def show(request: SignedIn, name: str, title: str, context: dict[str, Any]) -> HttpResponse:
+def render_admin_page(
+    request: SignedInRequest, name: str, title: str, context: dict[str, Any]
+) -> HttpResponse:
+    """Render a template from admin/reports/ with the admin's header and navigation."""
     frame = admin.site.each_context(request) | {"title": title, "subtitle": None}
-    return render(request, f"oversight/{name}.html", frame | context)
+    return render(request, f"admin/reports/{name}.html", frame | context)

@@ -1,6 +1,7 @@
-"""The admin's page for imports: upload, preview, confirm.
+"""The admin's Import page: upload files, preview the result, and confirm.
 
-Between the two, the files wait in the site's private directory, and the session says which.
+Until the import is confirmed, the files are kept in the site's private directory, and the session
+records which they are.
 """
 
 import secrets
@@ -23,7 +24,7 @@ from django.views.decorators.cache import never_cache
 from nodes.models import plain_name
 from portal.config import home
 from portal.pages import idempotency
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from scheduling.core import units
 from scheduling.core.errors import printable
 from scheduling.importing import importer
@@ -37,20 +38,26 @@ MAX_BYTES = 64 * units.MB  # A browser waits for the answer. The command has no 
 MAX_LINES = 200_000
 
 
-class Files(forms.FileInput):
+class MultipleFileInput(forms.FileInput):
+    """A file input that takes several files."""
+
     allow_multiple_selected = True
 
 
-class FilesField(forms.FileField):
+class MultipleFileField(forms.FileField):
+    """A field whose value is a list of uploaded files."""
+
     def clean(self, data: Any, initial: Any = None) -> "list[UploadedFile[Any]]":
-        one = super().clean
-        return [one(file) for file in data or [None]]
+        clean_one = super().clean
+        return [clean_one(file) for file in data or [None]]
 
 
-class Upload(forms.Form):
+class UploadForm(forms.Form):
+    """The files to import, and the importer's options."""
+
     kind = forms.ChoiceField(label="What they hold", choices=list(importer.KINDS.items()))
-    files = FilesField(  # type: ignore[assignment]
-        widget=Files,
+    files = MultipleFileField(  # type: ignore[assignment]
+        widget=MultipleFileInput,
         allow_empty_file=True,
         help_text="Plain, or gzipped with a name ending in .gz.",
     )
@@ -72,81 +79,96 @@ class Upload(forms.Form):
     )
 
 
-def _keep(files: "list[UploadedFile[Any]]") -> str:
+def _store_uploads(files: "list[UploadedFile[Any]]") -> str:
+    """Store uploaded files in a new directory and return its name. Remove expired ones first."""
     for old in UPLOADS.glob("*"):
         with suppress(FileNotFoundError):
             if old.stat().st_mtime < time.time() - KEPT_SECONDS:
                 shutil.rmtree(old)
-    (directory := UPLOADS / secrets.token_hex(16)).mkdir(parents=True)
+    directory = UPLOADS / secrets.token_hex(16)
+    directory.mkdir(parents=True)
     for position, file in enumerate(files):
         with (directory / str(position)).open("wb") as copy:
             copy.writelines(file.chunks())
     return directory.name
 
 
-def _sources(waiting: dict[str, Any]) -> list[Source]:
-    names = enumerate(waiting["names"])
+def _sources(pending: dict[str, Any]) -> list[Source]:
+    names = enumerate(pending["names"])
     limits = MAX_LINES, 4 * MAX_BYTES
-    return [Source(UPLOADS / waiting["token"] / str(n), name, *limits) for n, name in names]
+    return [
+        Source(UPLOADS / pending["token"] / str(position), name, *limits)
+        for position, name in names
+    ]
 
 
-def _forget(request: SignedIn) -> None:
-    if waiting := request.session.pop("import", None):
-        shutil.rmtree(UPLOADS / waiting["token"], ignore_errors=True)
+def _discard_uploads(request: SignedInRequest) -> None:
+    if pending := request.session.pop("import", None):
+        shutil.rmtree(UPLOADS / pending["token"], ignore_errors=True)
 
 
-def _preview(request: SignedIn, form: Upload) -> Report | None:
+def _preview(request: SignedInRequest, form: UploadForm) -> Report | None:
     options = dict(form.cleaned_data)
     if sum((file.size or 0) for file in options["files"]) > MAX_BYTES:
         limit = units.size_text(MAX_BYTES)
         form.add_error("files", f"They are over {limit}. Use the command fairway import.")
         return None
-    _forget(request)
+    _discard_uploads(request)
     files = options.pop("files")
-    waiting = {"token": _keep(files), "names": [printable(file.name) for file in files]}
-    request.session["import"] = waiting | {"options": options}
-    report = importer.run(sources=_sources(waiting), **options)
+    pending = {"token": _store_uploads(files), "names": [printable(file.name) for file in files]}
+    request.session["import"] = pending | {"options": options}
+    report = importer.run(sources=_sources(pending), **options)
     if not report.may_apply:
-        _forget(request)
+        _discard_uploads(request)
     return report
 
 
-def _confirm(request: SignedIn) -> Report | None:
-    waiting = request.session.get("import")
-    is_current = waiting and waiting["token"] == request.POST["token"]
-    if not (waiting and is_current and (UPLOADS / waiting["token"]).is_dir()):
+def _confirm(request: SignedInRequest) -> Report | None:
+    """Apply the previewed import. Return None if that preview is no longer the pending one."""
+    pending = request.session.get("import")
+    is_current = pending and pending["token"] == request.POST["token"]
+    if not (pending and is_current and (UPLOADS / pending["token"]).is_dir()):
         return None
-    author, options = f"{request.user.username}@portal", waiting["options"]
-    report = importer.run(sources=_sources(waiting), apply=True, author=author, **options)
+    author = f"{request.user.username}@portal"
+    options = pending["options"]
+    report = importer.run(sources=_sources(pending), apply=True, author=author, **options)
     if report.is_applied:
         LogEntry.objects.create(
             user=request.user,
             action_flag=ADDITION,
-            object_repr=f"Import of {options['kind']}: {', '.join(waiting['names'])}"[:200],
+            object_repr=f"Import of {options['kind']}: {', '.join(pending['names'])}"[:200],
             change_message="; ".join(f"{title}: {text}" for title, text in report.totals.items()),
         )
-    _forget(request)
+    _discard_uploads(request)
     return report
 
 
 @login_required
 @never_cache
-def page(request: SignedIn) -> HttpResponse:
+def import_page(request: SignedInRequest) -> HttpResponse:
     if not request.user.is_superuser:
         raise PermissionDenied
-    form, report = Upload(), None
+    form = UploadForm()
+    report = None
     if "token" in request.POST:
-        if not (report := _confirm(request)):
+        report = _confirm(request)
+        if not report:
             messages.warning(
                 request, "That preview is used or out of date. Upload the files again."
             )
             return redirect("import")
-    elif request.method == "POST" and (form := Upload(request.POST, request.FILES)).is_valid():
-        report = _preview(request, form)
+    elif request.method == "POST":
+        form = UploadForm(request.POST, request.FILES)
+        if form.is_valid():
+            report = _preview(request, form)
     context = {"title": "Import", "form": form, "report": report}
-    context |= {"waiting": request.session.get("import"), "most": (MAX_BYTES, MAX_LINES)}
+    context |= {
+        "pending": request.session.get("import"),
+        "max_bytes": MAX_BYTES,
+        "max_lines": MAX_LINES,
+    }
     response = render(request, "admin/import.html", admin.site.each_context(request) | context)
-    return idempotency.acted(response) if report and report.is_applied else response
+    return idempotency.mark_acted(response) if report and report.is_applied else response
 
 
-urlpatterns = [path("admin/import/", page, name="import")]
+urlpatterns = [path("admin/import/", import_page, name="import")]

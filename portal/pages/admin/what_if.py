@@ -1,4 +1,4 @@
-"""Try before saving: a form of shares and limits, and each replay's comparison."""
+"""The admin's "Try before saving" pages: a form of shares and limits, and each replay's result."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,8 +9,8 @@ from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import path
 
-from portal.pages.admin.base import for_admins, show
-from portal.pages.requests import SignedIn
+from portal.pages.admin.base import render_admin_page, superuser_required
+from portal.pages.requests import SignedInRequest
 from scheduling.core.errors import RequestError
 from scheduling.forms.form_fields import DurationField
 from scheduling.forms.form_merging import SAVED_BEFORE, merging
@@ -27,13 +27,16 @@ OUTCOMES = {
 }
 
 
-def _key(kind: str, name: str, setting: str) -> str:
+def _field_name(kind: str, name: str, setting: str) -> str:
     return f"{kind}:{name}:{setting}"
 
 
 @merging
-class Settings(forms.Form):
-    """A field that is not sent stays as it is. what-if.js sends only those that differ."""
+class SettingsForm(forms.Form):
+    """A field for each setting that a replay can change.
+
+    A field that is not sent keeps its value. what-if.js sends only those that differ.
+    """
 
     def __init__(self, sent: dict[str, Any] | None) -> None:
         present: dict[str, Any] = {}
@@ -42,9 +45,10 @@ class Settings(forms.Form):
         for kind, name, values in self._rows():
             self.names[kind].append(name)
             for setting in (setting for setting in SETTINGS[kind] if setting in values):
-                present[key := _key(kind, name, setting)] = values[setting]
-                is_time = setting.endswith("_seconds")
-                field = (DurationField if is_time else forms.IntegerField)(required=False)
+                key = _field_name(kind, name, setting)
+                present[key] = values[setting]
+                field_class = DurationField if setting.endswith("_seconds") else forms.IntegerField
+                field = field_class(required=False)
                 field.required = setting in ("shares", "priority", "backfill_depth")
                 field.widget.attrs |= {
                     "aria-label": f"{SETTINGS[kind][setting]} of {kind} {name}".strip(),
@@ -56,7 +60,9 @@ class Settings(forms.Form):
 
     @staticmethod
     def _rows() -> Iterable[tuple[str, str, dict[str, Any]]]:
-        caps, routes = changes.whole_queue_limits(), Route.by_name()
+        """Yield the kind, name and present values of each thing that has settings."""
+        caps = changes.whole_queue_limits()
+        routes = Route.by_name()
         for values in Project.objects.values():
             yield "project", values["name"], dict(values)
         for queue in Queue.objects.all():
@@ -69,16 +75,22 @@ class Settings(forms.Form):
 
     @property
     def tables(self) -> dict[str, dict[str, Any]]:
+        """The bound fields as a table for each kind, for the template."""
+
         def cells(kind: str, name: str) -> list[Any]:
-            keys = (_key(kind, name, setting) for setting in SETTINGS[kind])
+            keys = (_field_name(kind, name, setting) for setting in SETTINGS[kind])
             return [self[key] if key in self.fields else None for key in keys]
 
         return {
-            kind: {"labels": SETTINGS[kind].values(), "rows": {n: cells(kind, n) for n in names}}
+            kind: {
+                "labels": SETTINGS[kind].values(),
+                "rows": {name: cells(kind, name) for name in names},
+            }
             for kind, names in self.names.items()
         }
 
-    def wanted(self) -> list[Change]:
+    def changed_settings(self) -> list[Change]:
+        """Return the settings whose values differ from the present ones."""
         return [
             Change._make((*key.split(":"), value, None))
             for key, value in self.cleaned_data.items()
@@ -90,18 +102,23 @@ def _sentence(refusal: RequestError) -> str:
     return f"{refusal.message[:1].upper()}{refusal.message[1:]}."
 
 
-@for_admins
-def form_page(request: SignedIn) -> HttpResponse:
-    recent, sent = list(replays.listed().defer("result")[: replays.KEPT]), None
+@superuser_required
+def form_page(request: SignedInRequest) -> HttpResponse:
+    """Show the form, or start a replay with its changes."""
+    recent = list(replays.listed().defer("result")[: replays.KEPT])
+    sent: dict[str, Any] | None = None
     if request.method == "POST":
         sent = request.POST.dict()
-        sent.pop(SAVED_BEFORE, None)  # What this form sent before was only tried.
-    elif earlier := next((r for r in recent if str(r.pk) == request.GET.get("from")), None):
-        sent = {_key(*change[:3]): change.new for change in replays.changes_of(earlier)}  # type: ignore[misc]
-    form = Settings(sent)
+        sent.pop(SAVED_BEFORE, None)  # What this form sent before was replayed, not saved.
+    elif earlier := {str(replay.pk): replay for replay in recent}.get(request.GET.get("from", "")):
+        sent = {
+            _field_name(change.kind, change.name, change.setting): change.new
+            for change in replays.changes_of(earlier)
+        }
+    form = SettingsForm(sent)
     if request.method == "POST" and form.is_valid():
         try:
-            return redirect(replays.start(form.wanted(), request.user))
+            return redirect(replays.start(form.changed_settings(), request.user))
         except RequestError as refusal:
             form.add_error(None, _sentence(refusal))
     context = {
@@ -110,24 +127,36 @@ def form_page(request: SignedIn) -> HttpResponse:
         "recent": [(replay, replays.changes_of(replay)) for replay in recent[:10]],
         "days": comparison.DAYS,
     }
-    return show(request, "what_if", "Try before saving", context)
+    return render_admin_page(request, "what_if", "Try before saving", context)
 
 
 def _chart(projects: list[dict[str, Any]]) -> dict[str, Any]:
+    """Chart each project's mean wait under the present and the changed settings."""
     sides = ("present", "changed")
-    drawn = sorted(projects, key=lambda p: -max(p[side]["mean_wait_s"] for side in sides))
+    drawn = sorted(
+        projects, key=lambda project: -max(project[side]["mean_wait_s"] for side in sides)
+    )
     drawn = drawn[:BARS_DRAWN]
     longest = max((drawn[0][side]["mean_wait_s"] for side in sides), default=0) if drawn else 0
     unit, seconds = ("hours", 3600) if longest > 7200 else ("minutes", 60)
     series = [
-        {"label": side.title(), "data": [round(p[side]["mean_wait_s"] / seconds, 2) for p in drawn]}
+        {
+            "label": side.title(),
+            "data": [round(project[side]["mean_wait_s"] / seconds, 2) for project in drawn],
+        }
         for side in sides
     ]
-    return {"type": "bar", "labels": [p["name"] for p in drawn], "series": series, "unit": unit}
+    return {
+        "type": "bar",
+        "labels": [project["name"] for project in drawn],
+        "series": series,
+        "unit": unit,
+    }
 
 
-@for_admins
-def replay_page(request: SignedIn, pk: int) -> HttpResponse:
+@superuser_required
+def replay_page(request: SignedInRequest, pk: int) -> HttpResponse:
+    """Show a replay's progress or result, and stop it or save its changes."""
     replay = get_object_or_404(replays.listed(), pk=pk)
     if request.method == "POST":
         try:
@@ -144,17 +173,17 @@ def replay_page(request: SignedIn, pk: int) -> HttpResponse:
     if result := replay.result:
         rows = [*result["projects"], {"present": result["present"], "changed": result["changed"]}]
         for row in rows:
-            more = int(row["changed"]["mean_wait_s"]) - int(row["present"]["mean_wait_s"])
-            row |= {"more": more, "by": abs(more)}
+            extra_wait = int(row["changed"]["mean_wait_s"]) - int(row["present"]["mean_wait_s"])
+            row |= {"more": extra_wait, "by": abs(extra_wait)}
         context |= {
             "result": result,
             "rows": rows,
             "chart": _chart(result["projects"]),
             "outcomes": {title: result[kind] for kind, title in OUTCOMES.items()},
             "assumptions": comparison.ASSUMPTIONS,
-            "most_runs": f"{comparison.MAX_RUNS:,}",
+            "max_runs": f"{comparison.MAX_RUNS:,}",
         }
-    return show(request, "replay", f"Replay {replay.pk}", context)
+    return render_admin_page(request, "replay", f"Replay {replay.pk}", context)
 
 
 urlpatterns = [

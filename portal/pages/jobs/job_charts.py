@@ -1,4 +1,4 @@
-"""An attempt's use against its request, in the form that charts.js draws."""
+"""The job page's charts of CPU and memory use against the request, in charts.js's format."""
 
 from typing import Any
 
@@ -7,35 +7,40 @@ from scheduling.core.units import GB, MB, counted, size_text
 from scheduling.models import Attempt
 
 
-def _chart(used: list[tuple[float, float]], asked: float, unit: str) -> dict[str, Any]:
+def _chart(used: list[tuple[float, float]], requested: float, unit: str) -> dict[str, Any]:
     # The first sample covers the time from the start.
-    points = [{"x": round(x, 1), "y": round(y, 3)} for x, y in [(0, used[0][1]), *used]]
-    limit = [{"x": point["x"], "y": asked} for point in (points[0], points[-1])]
-    series = [{"label": "Used", "data": points}, {"label": "Asked for", "data": limit, "limit": 1}]
-    return {"type": "line", "x": "seconds", "unit": unit, "series": series[: 1 + bool(asked)]}
+    _, first_value = used[0]
+    points = [{"x": round(x, 1), "y": round(y, 3)} for x, y in [(0, first_value), *used]]
+    limit = [{"x": point["x"], "y": requested} for point in (points[0], points[-1])]
+    series: list[dict[str, Any]] = [{"label": "Used", "data": points}]
+    if requested:
+        series.append({"label": "Asked for", "data": limit, "limit": 1})
+    return {"type": "line", "x": "seconds", "unit": unit, "series": series}
 
 
-def of(attempt: Attempt) -> list[dict[str, Any]]:
-    if not (uses := usage_samples.of(attempt)):
+def usage_charts(attempt: Attempt) -> list[dict[str, Any]]:
+    """Return the CPU chart and the memory chart, or nothing if the attempt has no samples."""
+    if not (samples := usage_samples.of(attempt)):
         return []
     scale, unit = (GB, "GB") if attempt.mem_bytes >= 2 * GB else (MB, "MB")
-    cores = [(use.running_seconds, use.cores) for use in uses]
-    memory = [(use.running_seconds, use.mem_bytes / scale) for use in uses]
+    cores = [(sample.running_seconds, sample.cores) for sample in samples]
+    memory = [(sample.running_seconds, sample.mem_bytes / scale) for sample in samples]
     mean = attempt.cpu_seconds / max(attempt.running_seconds, 1)
-    peak, asked = size_text(attempt.peak_mem_bytes), size_text(attempt.mem_bytes)
+    peak = size_text(attempt.peak_mem_bytes)
+    requested = size_text(attempt.mem_bytes)
     is_idle = attempt.ncpus > 1 and attempt.running_seconds > 300 and mean < attempt.ncpus / 4
     return [
         {
             "name": "cpu-chart",
             "title": "CPU",
             "summary": f"{mean:.1f} of {counted(attempt.ncpus, 'core')} busy on average",
-            "hint": "Most of its cores are idle. Fewer would cost less." * is_idle,
+            "hint": "Most of its cores are idle. Fewer would cost less." if is_idle else "",
             "spec": _chart(cores, attempt.ncpus, "cores"),
         },
         {
             "name": "memory-chart",
             "title": "Memory",
-            "summary": f"{peak} of {asked} at the peak",
+            "summary": f"{peak} of {requested} at the peak",
             "spec": _chart(memory, attempt.mem_bytes / scale, unit),
         },
     ]

@@ -47,6 +47,7 @@ def _form_field(field: Field) -> forms.Field:
 
 
 def script_field(rows: int) -> forms.CharField:
+    """Return the field for a script's text. starter.js reads its `data-starter`."""
     attributes = _NO_AUTOCORRECT | {"rows": rows, "data-starter": draft.FIRST_SCRIPT}
     return forms.CharField(strip=False, widget=forms.Textarea(attributes))
 
@@ -78,7 +79,8 @@ class JobForm(forms.Form):
         return "".join(sorted(set(self.cleaned_data["mail"])))
 
     def clean_shown(self) -> Any:
-        if not isinstance(shown := self.cleaned_data["shown"], dict | None):
+        shown = self.cleaned_data["shown"]
+        if not isinstance(shown, dict | None):
             raise forms.ValidationError("Load the page again.")
         return shown
 

@@ -1,3 +1,9 @@
+"""The job list: its filters, its paging and its bulk actions.
+
+To add a column, edit templates/jobs/table.html, which the dashboard shares. The filters are in
+portal/jobs/filters.py.
+"""
+
 from typing import Any
 
 from django import forms
@@ -7,8 +13,8 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import path
 
-from portal.jobs.filters import SUMMARIES, JobFilter
-from portal.pages.requests import SignedIn
+from portal.jobs.filters import JOB_SUMMARIES, JobFilter
+from portal.pages.requests import SignedInRequest
 from scheduling import privacy
 from scheduling.config import cluster_config
 from scheduling.core import units
@@ -21,52 +27,54 @@ PAGE_SIZE = 50
 MAX_COUNTED = 1000  # To count a long history would take longer than to show a page of it.
 
 
-class Filters(forms.Form):
-    """What the page takes beside the filters that it shares with the API."""
+class ListOptionsForm(forms.Form):
+    """The page's own options, beside the filters that it shares with the API."""
 
     who = forms.ChoiceField(choices=[("", "My jobs"), ("all", "Everyone's jobs")], required=False)
     before = forms.IntegerField(required=False, min_value=1, max_value=2**62)
 
 
-class Bulk(forms.Form):
+class BulkActionForm(forms.Form):
+    """An action, and the jobs that were ticked for it."""
+
     verb = forms.ChoiceField(choices=[(verb, verb) for verb in job_actions.BULK_ACTIONS])
     job = forms.ModelMultipleChoiceField(Job.objects.only("id"))
 
 
-def with_starts(jobs: list[Job]) -> list[tuple[Job, StartEstimate]]:
-    """What `jobs/table.html` shows."""
-    reader = StartEstimator(cluster_config.current())
-    return [(job, reader.of(job) if job.state == "queued" else StartEstimate()) for job in jobs]
+def with_start_estimates(jobs: list[Job]) -> list[tuple[Job, StartEstimate]]:
+    """Pair each job with its start estimate. These are the rows of jobs/table.html."""
+    estimator = StartEstimator(cluster_config.current())
+    return [(job, estimator.of(job) if job.state == "queued" else StartEstimate()) for job in jobs]
 
 
 @login_required
-def page(request: SignedIn) -> HttpResponse:
+def job_list(request: SignedInRequest) -> HttpResponse:
     if request.method == "POST":
         _perform_bulk_action(request)
         return redirect(request.get_full_path())
-    filters = Filters(request.GET)
-    shared = JobFilter(request.GET, SUMMARIES)
-    shared.form.label_suffix = ""
-    filters.is_valid()  # A filter that makes no sense is left out, and the page says so.
-    jobs = shared.qs
-    chosen = filters.cleaned_data | shared.form.cleaned_data
+    options = ListOptionsForm(request.GET)
+    job_filter = JobFilter(request.GET, JOB_SUMMARIES)
+    job_filter.form.label_suffix = ""
+    options.is_valid()  # An invalid filter is ignored, and the page shows its error.
+    jobs = job_filter.qs
+    chosen = options.cleaned_data | job_filter.form.cleaned_data
     if not (chosen.get("who") or chosen.get("user")):
         jobs = jobs.filter(owner=request.user)
     # The search asks for ids alone, which an index can give without the rows.
-    every = jobs.values_list("id", flat=True)
-    ids = list(every[: MAX_COUNTED + 1])
+    all_ids = jobs.values_list("id", flat=True)
+    ids = list(all_ids[: MAX_COUNTED + 1])
     count = len(ids)
     before = chosen.get("before")
     if before:
-        ids = list(every.filter(id__lt=before)[: PAGE_SIZE + 1])
-    shown = list(SUMMARIES.filter(id__in=ids[:PAGE_SIZE]))
-    for job in shown:  # They are never saved.
+        ids = list(all_ids.filter(id__lt=before)[: PAGE_SIZE + 1])
+    shown = list(JOB_SUMMARIES.filter(id__in=ids[:PAGE_SIZE]))
+    for job in shown:  # These instances are only shown, and never saved.
         job.reason = privacy.text_for(request.user, job, job.reason)
     context: dict[str, Any] = {
-        "filters": filters,
-        "form": shared.form,
-        "chips": _chips(request, shared),
-        "rows": with_starts(shown),
+        "filters": options,
+        "form": job_filter.form,
+        "chips": _filter_chips(request, job_filter),
+        "rows": with_start_estimates(shown),
         "count": count,
         "more_than": MAX_COUNTED if count > MAX_COUNTED else 0,
         "older": ids[PAGE_SIZE - 1] if len(ids) > PAGE_SIZE else None,
@@ -76,20 +84,21 @@ def page(request: SignedIn) -> HttpResponse:
     return render(request, "jobs/results.html" if request.htmx else "jobs/list.html", context)
 
 
-def _chips(request: SignedIn, shared: JobFilter) -> list[tuple[str, str]]:
-    """Each filter in force, with the query that leaves it out."""
+def _filter_chips(request: SignedInRequest, job_filter: JobFilter) -> list[tuple[str, str]]:
+    """Return the text of each active filter, with the query string that removes it."""
     chips = []
-    for name, value in shared.form.cleaned_data.items():
+    for name, value in job_filter.form.cleaned_data.items():
         if value:
-            (query := request.GET.copy()).pop(name)
+            query = request.GET.copy()
+            query.pop(name)
             query.pop("before", None)
             text = " or ".join(value) if isinstance(value, list) else value
-            chips.append((f"{shared.form[name].label}: {text}", query.urlencode()))
+            chips.append((f"{job_filter.form[name].label}: {text}", query.urlencode()))
     return chips
 
 
-def _perform_bulk_action(request: SignedIn) -> None:
-    form = Bulk(request.POST)
+def _perform_bulk_action(request: SignedInRequest) -> None:
+    form = BulkActionForm(request.POST)
     if not form.is_valid():
         messages.error(request, "Nothing was done: tick some jobs first.")
         return
@@ -102,4 +111,4 @@ def _perform_bulk_action(request: SignedIn) -> None:
     messages.success(request, f"{units.counted(len(changed), 'job')} {action.past_tense}.")
 
 
-urlpatterns = [path("jobs/", page, name="jobs")]
+urlpatterns = [path("jobs/", job_list, name="jobs")]

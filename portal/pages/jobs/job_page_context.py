@@ -1,7 +1,8 @@
-"""What one person sees of one job, in parts that are drawn again only when they have changed.
+"""The data of the job page, for one user, in parts that are rendered again only when they change.
 
-Each part has a template in jobs/parts/ and a *stamp*, which is far cheaper than the part and
-changes whenever the part would. Templates read the rest lazily, so an unchanged part costs nothing.
+Each part has a template in jobs/parts/ and a stamp: a checksum that is far cheaper than the part,
+and changes whenever the part would. Templates read the rest lazily, so an unchanged part costs
+nothing.
 """
 
 import zlib
@@ -33,44 +34,47 @@ EVENTS_SHOWN = 50
 
 @dataclass
 class JobPageContext:
+    """What a user sees of a job. Templates know it as `page`."""
+
     job: Job
     user: User
     index: int | None = None  # The chosen task of an array.
     first: int | None = None  # The span of indices that the grid shows.
     last: int | None = None
-    near: Sequence[int] = ()  # The jobs in the graph that the page has.
+    workflow_ids: Sequence[int] = ()  # The jobs in the workflow graph that the browser shows.
 
     @cached_property
-    def is_open(self) -> bool:
+    def may_see_details(self) -> bool:
+        """Whether the user is the owner or an admin. Others see only the summary."""
         return self.job.is_open_to(self.user)
 
     @property
     def is_erased(self) -> bool:
-        return self.is_open and environments.is_erased(self.job)
+        return self.may_see_details and environments.is_erased(self.job)
 
     @property
-    def why(self) -> str:
+    def reason(self) -> str:
         return privacy.why_for(self.user, self.job)
 
     @property
-    def is_own(self) -> bool:
+    def is_owner(self) -> bool:
         return self.job.owner_id == self.user.pk
 
     @cached_property
     def task(self) -> Task | None:
-        """The chosen one, or the only one."""
-        if not self.is_open or (self.job.array and self.index is None):
+        """The chosen task of an array, or the only task of another job."""
+        if not self.may_see_details or (self.job.array and self.index is None):
             return None
         return lookup.task_at(self.job, self.index or 0)
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return self.task.is_finished if self.task else bool(self.job.ended_at)
 
     @cached_property
     def attempt(self) -> Attempt | None:
-        """The one whose output is shown."""
-        if not self.is_open or not self.job.started_at:
+        """The attempt whose output is shown."""
+        if not self.may_see_details or not self.job.started_at:
             return None
         if self.job.spec.imported:
             return self.task.attempts.order_by("ended_at", "id").last() if self.task else None
@@ -79,53 +83,59 @@ class JobPageContext:
         return output.latest_attempt(self.job, self.index)
 
     @property
-    def run(self) -> Attempt | None:
-        """The one whose figures are shown: those of one task do not describe an array."""
+    def measured_attempt(self) -> Attempt | None:
+        """The attempt whose figures are shown. A whole array has none."""
         return self.attempt if self.task else None
 
     @cached_property
-    def expected(self) -> StartEstimate:
-        is_queued = self.job.state == "queued"
-        return (
-            StartEstimator(cluster_config.current()).of(self.job) if is_queued else StartEstimate()
-        )
+    def start_estimate(self) -> StartEstimate:
+        if self.job.state != "queued":
+            return StartEstimate()
+        return StartEstimator(cluster_config.current()).of(self.job)
 
     @cached_property
     def neighbours(self) -> list[tuple[int, str, datetime | None]]:
-        jobs = Job.objects.filter(id__in=self.near).order_by("id")
+        """The id, state and end of each job in the workflow graph."""
+        jobs = Job.objects.filter(id__in=self.workflow_ids).order_by("id")
         return list(jobs.values_list("id", "state", "ended_at"))
 
     def stamps(self) -> dict[str, str]:
+        """Return the stamp of each part that the user may see."""
         job = self.job
         task = self.task
-        run = self.run
-        whole = (
+        measured_attempt = self.measured_attempt
+        job_state = (
             job.state,
-            self.why,
+            self.reason,
             job.started_at,
             job.ended_at,
             job.finished_count,
             job.spec_json,
         )
-        start = self.expected.start and self.expected.start.replace(second=0)
-        estimator = (start, *self.expected[1:])
+        start = self.start_estimate.start and self.start_estimate.start.replace(second=0)
+        estimate = self.start_estimate._replace(start=start)
         # Every change of a task is an event, so the last one stands for them all.
-        event = self.is_open and job.events.aggregate(last=Max("id"))["last"]
-        own = (task.state, task.runs, task.holds, task.checkpoint) if task else event
-        measured = run and (run.pk, run.measured_at, run.checkpointed_at)
-        marks: dict[str, object] = {"summary": (whole, estimator, own, measured)}
-        marks["facts"] = (whole, own, measured, None if job.array else event)
-        if self.is_open:
-            marks["buttons"] = (whole, own)
-            marks["diagnosis"] = (job.state, job.reason, job.failed_count, task and own)
-            marks["charts"] = measured
-            marks["workflow"] = (self.neighbours, job.dependents.count(), job.reason)
+        last_event = self.may_see_details and job.events.aggregate(last=Max("id"))["last"]
+        task_state = (task.state, task.runs, task.holds, task.checkpoint) if task else last_event
+        measured = measured_attempt and (
+            measured_attempt.pk,
+            measured_attempt.measured_at,
+            measured_attempt.checkpointed_at,
+        )
+        inputs: dict[str, object] = {"summary": (job_state, estimate, task_state, measured)}
+        inputs["facts"] = (job_state, task_state, measured, None if job.array else last_event)
+        if self.may_see_details:
+            inputs["buttons"] = (job_state, task_state)
+            inputs["diagnosis"] = (job.state, job.reason, job.failed_count, task and task_state)
+            inputs["charts"] = measured
+            inputs["workflow"] = (self.neighbours, job.dependents.count(), job.reason)
             if job.array:
-                marks["tasks"] = (whole, event, own)
-        return {name: f"{zlib.crc32(ascii(mark).encode()):x}" for name, mark in marks.items()}
+                inputs["tasks"] = (job_state, last_event, task_state)
+        return {name: f"{zlib.crc32(ascii(value).encode()):x}" for name, value in inputs.items()}
 
     @property
     def may_change(self) -> bool:
+        """Whether the page must keep polling."""
         return not self.job.ended_at or any(not ended_at for *_, ended_at in self.neighbours)
 
     # The rest is for the templates.
@@ -136,12 +146,14 @@ class JobPageContext:
 
     @property
     def nodes(self) -> str:
-        return hostlist.fold(self.run.node_names) if self.run else ""
+        return hostlist.fold(self.measured_attempt.node_names) if self.measured_attempt else ""
 
     @property
     def elapsed(self) -> float:
-        if self.run and self.task:
-            return self.run.elapsed_seconds(timezone.now(), self.task.state == State.SUSPENDED)
+        if self.measured_attempt and self.task:
+            return self.measured_attempt.elapsed_seconds(
+                timezone.now(), self.task.state == State.SUSPENDED
+            )
         job = self.job
         end = job.ended_at or timezone.now()
         return (end - (job.started_at or end)).total_seconds()
@@ -153,19 +165,22 @@ class JobPageContext:
         return max((end - job.submitted_at).total_seconds(), 0)
 
     @property
-    def lasted(self) -> float:
-        """Of the whole job."""
+    def job_elapsed(self) -> float:
+        """How many seconds the whole job has run, even if one task is chosen."""
         return JobPageContext(self.job, self.user).elapsed if self.job.array else self.elapsed
 
     @property
     def deadline(self) -> datetime | None:
+        """When the running job will reach its walltime."""
         job = self.job
-        run = self.run
-        if job.array or not run or run.ended_at:
+        measured_attempt = self.measured_attempt
+        if job.array or not measured_attempt or measured_attempt.ended_at:
             return None
-        if job.state != "running" and not run.is_suspended_by_choice:
+        if job.state != "running" and not measured_attempt.is_suspended_by_choice:
             return None
-        left = run.walltime_seconds and timedelta(seconds=run.walltime_seconds - self.elapsed)
+        left = measured_attempt.walltime_seconds and timedelta(
+            seconds=measured_attempt.walltime_seconds - self.elapsed
+        )
         return timezone.now() + left if left else None
 
     @property
@@ -173,14 +188,14 @@ class JobPageContext:
         events = self.job.events.order_by("-id")
         if self.job.array and self.task:
             events = events.filter(Q(indices=str(self.index)) | Q(indices=""))
-        return list(events[:EVENTS_SHOWN])[::-1] if self.is_open else []
+        return list(events[:EVENTS_SHOWN])[::-1] if self.may_see_details else []
 
     @property
     def history_days(self) -> int | None:
-        """How long the site keeps a history, if that of this job has been removed for it."""
+        """How long the site keeps events, if this job is old enough to have lost its own."""
         days = cluster_config.current().site.keep_events_days
         ended_at = self.job.ended_at
-        if not (days and ended_at and self.is_open) or self.job.spec.imported:
+        if not (days and ended_at and self.may_see_details) or self.job.spec.imported:
             return None
         return days if ended_at < timezone.now() - timedelta(days=days) else None
 
@@ -194,7 +209,7 @@ class JobPageContext:
 
     @property
     def streams(self) -> dict[str, str]:
-        return job_logs.streams(self.job) if self.is_open else {}
+        return job_logs.streams(self.job) if self.may_see_details else {}
 
     @property
     def checkpointed_at(self) -> datetime | None:
@@ -207,7 +222,7 @@ class JobPageContext:
 
     @property
     def charts(self) -> list[dict[str, Any]]:
-        return job_charts.of(self.run) if self.run else []
+        return job_charts.usage_charts(self.measured_attempt) if self.measured_attempt else []
 
     @cached_property
     def cells(self) -> list[task_grid.Cell]:

@@ -21,7 +21,7 @@ from portal.composer.copies import Copy
 from portal.composer.draft import DIALECT_CHOICES, FIRST_SCRIPT, Draft, sentence
 from portal.pages.jobs.job_form import JobForm, script_field
 from portal.pages.jobs.submit import PostedJobForm
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError
 from scheduling.dialects import parameters
@@ -67,7 +67,7 @@ class TemplateForm(forms.ModelForm):  # type: ignore[type-arg]
             raise forms.ValidationError(sentence(error)) from None
 
 
-def _get_changeable(request: SignedIn, key: str) -> Template:
+def _get_changeable(request: SignedInRequest, key: str) -> Template:
     """Return a stored template, or refuse if the user may not change it."""
     template = templates.find_stored(key, request.user)
     if not templates.may_change(template, request.user):
@@ -76,7 +76,7 @@ def _get_changeable(request: SignedIn, key: str) -> Template:
 
 
 @login_required
-def template_list(request: SignedIn) -> HttpResponse:
+def template_list(request: SignedInRequest) -> HttpResponse:
     stored = list(Template.open_to(request.user).defer("script"))
     groups = {
         "Yours": [template for template in stored if template.owner_id == request.user.pk],
@@ -89,7 +89,7 @@ def template_list(request: SignedIn) -> HttpResponse:
 
 
 @login_required
-def template_detail(request: SignedIn, key: str) -> HttpResponse:
+def template_detail(request: SignedInRequest, key: str) -> HttpResponse:
     template = templates.find(key, request.user)
     try:
         draft = templates.to_draft(template, {}, "", cluster_config.current())
@@ -105,7 +105,7 @@ def template_detail(request: SignedIn, key: str) -> HttpResponse:
     return render(request, "job_templates/one.html", context)
 
 
-def _from_composer(request: SignedIn) -> HttpResponse:
+def _from_composer(request: SignedInRequest) -> HttpResponse:
     """Show the form for a new template, filled in from the New job page."""
     posted = PostedJobForm(request)
     user = request.user
@@ -130,7 +130,7 @@ def _from_composer(request: SignedIn) -> HttpResponse:
 
 
 @login_required
-def edit_template(request: SignedIn, key: str = "") -> HttpResponse:
+def edit_template(request: SignedInRequest, key: str = "") -> HttpResponse:
     """Show or save a template's form. Its row is locked while the form is merged and saved."""
     data = request.POST if request.method == "POST" else None
     if data and not key and "shown" in data:
@@ -141,7 +141,7 @@ def edit_template(request: SignedIn, key: str = "") -> HttpResponse:
         return _show_or_save(request, key, data)
 
 
-def _show_or_save(request: SignedIn, key: str, data: QueryDict | None) -> HttpResponse:
+def _show_or_save(request: SignedInRequest, key: str, data: QueryDict | None) -> HttpResponse:
     user = request.user
     was_deleted = False
     template = Template(owner=user, script=FIRST_SCRIPT)
@@ -170,7 +170,7 @@ def _show_or_save(request: SignedIn, key: str, data: QueryDict | None) -> HttpRe
 
 @login_required
 @require_POST
-def delete_template(request: SignedIn, key: str) -> HttpResponse:
+def delete_template(request: SignedInRequest, key: str) -> HttpResponse:
     _get_changeable(request, key).delete()
     messages.success(request, "The template is deleted.")
     return redirect("templates")

@@ -22,7 +22,7 @@ from portal.composer.preview import preview
 from portal.files import user_files
 from portal.pages import idempotency
 from portal.pages.jobs.job_form import JobForm, form_data
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError, printable
@@ -151,7 +151,7 @@ def _shown_fields(draft: Draft) -> dict[str, str]:
 
 
 def _render(
-    request: SignedIn, data: dict[str, Any], refused: dict[str, str], **context: Any
+    request: SignedInRequest, data: dict[str, Any], refused: dict[str, str], **context: Any
 ) -> HttpResponse:
     config = cluster_config.current()
     form = JobForm(data, request.user, config)
@@ -169,7 +169,7 @@ def _render(
     return render(request, "jobs/new.html", context)
 
 
-def _open_form(request: SignedIn, config: ClusterConfig) -> HttpResponse:
+def _open_form(request: SignedInRequest, config: ClusterConfig) -> HttpResponse:
     alert = ""
     try:
         draft, extra = _draft_from_link(request.GET, request.user, config)
@@ -187,7 +187,7 @@ def _open_form(request: SignedIn, config: ClusterConfig) -> HttpResponse:
 class PostedJobForm:
     """The composer's form as it was sent, to be submitted or saved as a template."""
 
-    def __init__(self, request: SignedIn) -> None:
+    def __init__(self, request: SignedInRequest) -> None:
         self.request = request
         self.form = JobForm(request.POST)
         self.form.is_valid()
@@ -226,7 +226,7 @@ class PostedJobForm:
 
 
 @login_required
-def new_job(request: SignedIn) -> HttpResponse:
+def new_job(request: SignedInRequest) -> HttpResponse:
     """Show the form, or submit the job."""
     config = cluster_config.current()
     if request.method != "POST":
@@ -251,7 +251,7 @@ def new_job(request: SignedIn) -> HttpResponse:
 
 @login_required
 @require_POST
-def check_job(request: SignedIn) -> HttpResponse:
+def check_job(request: SignedInRequest) -> HttpResponse:
     """Answer composer.js with the script and fields brought into agreement, and a preview."""
     form = JobForm(request.POST)
     config = cluster_config.current()

@@ -1,3 +1,5 @@
+"""The Terminal pages: starting a terminal, listing them, and attaching to one."""
+
 import secrets
 from typing import Any
 
@@ -14,7 +16,7 @@ from django.views.decorators.http import require_GET
 
 from nodes.agent.job.sessions import BROWSER_SECONDS
 from portal.jobs import terminals
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from scheduling.config import cluster_config
 from scheduling.core import units
 from scheduling.core.errors import RequestError
@@ -24,10 +26,12 @@ from scheduling.lifecycle.admission import projects_of
 from scheduling.reports.estimates import StartEstimator
 
 ROWS_SHOWN = 20
-MINUTES = BROWSER_SECONDS // 60
+UNATTACHED_MINUTES = BROWSER_SECONDS // 60
 
 
 class TerminalForm(forms.Form):
+    """The project, queue and size of a new terminal job."""
+
     project = forms.ChoiceField(required=False)
     queue = forms.ChoiceField(required=False)
     cores = forms.IntegerField(initial=1, min_value=1, max_value=units.MAX_COUNT)
@@ -36,9 +40,9 @@ class TerminalForm(forms.Form):
         label="GPUs", required=False, initial=0, min_value=0, max_value=units.MAX_COUNT
     )
     walltime = DurationField(
-        required=False, initial=terminals.WALLTIME_SECONDS, least=1, help_text="HH:MM:SS"
+        required=False, initial=terminals.DEFAULT_WALLTIME_SECONDS, least=1, help_text="HH:MM:SS"
     )
-    # A form that is sent twice makes one job.
+    # An idempotency key, so that a form that is sent twice makes one job.
     key = forms.CharField(required=False, initial=secrets.token_hex, widget=forms.HiddenInput)
 
     def __init__(self, data: Any, user: User) -> None:
@@ -46,49 +50,60 @@ class TerminalForm(forms.Form):
         config = cluster_config.current()
         projects = [project.name for project in projects_of(user, config)]
         queues = [name for name, queue in config.queues.items() if queue.enabled]
-        self._offer("project", "".join(projects[:1]), projects)
-        self._offer("queue", config.default_queue, queues)
+        self._fill_menu("project", projects[0] if projects else "", projects)
+        self._fill_menu("queue", config.default_queue, queues)
         self.fields["memory"].widget.attrs["placeholder"] = "Default"
 
-    def _offer(self, field: str, usual: object, names: list[str]) -> None:
-        choices = [("", f"Default ({usual or 'none'})"), *((name, name) for name in names)]
+    def _fill_menu(self, field: str, default: object, names: list[str]) -> None:
+        choices = [("", f"Default ({default or 'none'})"), *((name, name) for name in names)]
         self.fields[field].choices = choices  # type: ignore[attr-defined]
 
 
-class Which(forms.Form):
+class TaskForm(forms.Form):
+    """Chooses the task of an array to open a terminal in."""
+
     task = forms.IntegerField(required=False, min_value=0, max_value=MAX_INDEX)
 
 
 @login_required
-def overview(request: SignedIn) -> HttpResponse:
+def terminal_list(request: SignedInRequest) -> HttpResponse:
+    """List the user's terminals and running jobs, or start a terminal."""
     form = TerminalForm(request.POST if request.method == "POST" else None, request.user)
     if form.is_valid():
-        wanted = form.cleaned_data
-        wanted["key"] = wanted["key"] and str(wanted)  # Changed after Back, it is another job.
+        fields = form.cleaned_data
+        if fields["key"]:  # A form that is changed after Back and sent again is another job.
+            fields["key"] = str(fields)
         try:
-            job = terminals.start(request.user, **wanted)
+            job = terminals.start(request.user, **fields)
         except RequestError as refusal:
             form.add_error(None, f"The terminal was not started: {refusal}")
         else:
             return redirect("terminal", job.id)
     own = terminals.own_terminals(request.user)
     others = terminals.live_jobs(request.user).filter(state="running").exclude(id__in=own)
-    context = {"form": form, "terminals": own, "others": others[:ROWS_SHOWN], "minutes": MINUTES}
+    context = {
+        "form": form,
+        "terminals": own,
+        "others": others[:ROWS_SHOWN],
+        "minutes": UNATTACHED_MINUTES,
+    }
     return render(request, f"terminal/{'lists' if request.htmx else 'overview'}.html", context)
 
 
-def _terminal(request: SignedIn, job_id: int) -> terminals.Terminal:
-    if not (which := Which(request.GET)).is_valid():
+def _get_terminal(request: SignedInRequest, job_id: int) -> terminals.Terminal:
+    form = TaskForm(request.GET)
+    if not form.is_valid():
         raise Http404
     try:
-        return terminals.Terminal.of(request.user, job_id, which.cleaned_data["task"])
+        return terminals.Terminal.for_user(request.user, job_id, form.cleaned_data["task"])
     except RequestError as refusal:
         raise PermissionDenied(str(refusal)) from None
 
 
-def _state(terminal: terminals.Terminal) -> dict[str, Any]:
-    job, attempt = terminal.job, terminal.attempt
-    context = {"terminal": terminal, "job": job, "attempt": attempt, "minutes": MINUTES}
+def _status_context(terminal: terminals.Terminal) -> dict[str, Any]:
+    job = terminal.job
+    attempt = terminal.attempt
+    context = {"terminal": terminal, "job": job, "attempt": attempt, "minutes": UNATTACHED_MINUTES}
     if job.state == "queued":
         context["expected"] = StartEstimator(cluster_config.current()).of(job)
     if attempt and attempt.walltime_seconds:
@@ -98,34 +113,37 @@ def _state(terminal: terminals.Terminal) -> dict[str, Any]:
 
 
 @login_required
-def page(request: SignedIn, job_id: int) -> HttpResponse:
-    terminal = _terminal(request, job_id)
+def terminal_page(request: SignedInRequest, job_id: int) -> HttpResponse:
+    terminal = _get_terminal(request, job_id)
     if terminal.task is None and terminal.job.array and terminal.attempt:
         return redirect(f"{request.path}?task={terminal.attempt.task.first_index}")
-    return render(request, "terminal/terminal.html", _state(terminal))
+    return render(request, "terminal/terminal.html", _status_context(terminal))
 
 
 @login_required
-def status(request: SignedIn, job_id: int) -> HttpResponse:
-    return render(request, "terminal/status.html", _state(_terminal(request, job_id)))
+def status_fragment(request: SignedInRequest, job_id: int) -> HttpResponse:
+    return render(request, "terminal/status.html", _status_context(_get_terminal(request, job_id)))
 
 
 @login_required
 @require_GET
-def socket(request: SignedIn, job_id: int) -> HttpResponse:
-    # A browser sends the cookie with a WebSocket that any page opens, but says whose page it is.
+def attach_socket(request: SignedInRequest, job_id: int) -> HttpResponse:
+    """Open the WebSocket between the page and the terminal's session."""
+    # A browser sends the cookie with a WebSocket that any site's page opens, so check the origin.
     own = f"{request.scheme}://{request.get_host()}"
     if request.headers.get("Origin") not in (own, *settings.CSRF_TRUSTED_ORIGINS):
         raise PermissionDenied("only the portal's own pages may open a terminal")
     try:
-        return _terminal(request, job_id).attach(request, cookie=request.session.session_key or "")
+        return _get_terminal(request, job_id).attach(
+            request, cookie=request.session.session_key or ""
+        )
     except RequestError as refusal:
         return HttpResponse(str(refusal), "text/plain", status=409)
 
 
 urlpatterns = [
-    path("terminal/", overview, name="terminals"),
-    path("terminal/<int:job_id>/", page, name="terminal"),
-    path("terminal/<int:job_id>/status/", status, name="terminal-status"),
-    path("terminal/<int:job_id>/socket/", socket, name="terminal-socket"),
+    path("terminal/", terminal_list, name="terminals"),
+    path("terminal/<int:job_id>/", terminal_page, name="terminal"),
+    path("terminal/<int:job_id>/status/", status_fragment, name="terminal-status"),
+    path("terminal/<int:job_id>/socket/", attach_socket, name="terminal-socket"),
 ]

@@ -1,4 +1,4 @@
-"""A project's allocations, and its leads' requests for more."""
+"""A project's Allocations page, on which its leads also request more hours."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import path
 from django.views.decorators.http import require_POST
 
-from portal.pages.requests import SignedIn
-from portal.projects.permissions import access
+from portal.pages.requests import SignedInRequest
+from portal.projects.permissions import check_access
 from scheduling.accounting import days, requests
 from scheduling.core.errors import RequestError
 from scheduling.models import Allocation
@@ -29,10 +29,14 @@ def _day(label: str) -> forms.DateField:
     return forms.DateField(label=label, required=False, widget=forms.DateInput({"type": "date"}))
 
 
-class Asking(forms.Form):
+class AllocationRequestForm(forms.Form):
+    """A request for a new allocation, or for more hours in an existing one."""
+
     enlarges = forms.TypedChoiceField(label="Add to", coerce=int, required=False, empty_value=None)
-    core_hours, gpu_hours = _hours("Core-hours"), _hours("GPU-hours")
-    starts_on, ends_on = _day("First day"), _day("Last day")
+    core_hours = _hours("Core-hours")
+    gpu_hours = _hours("GPU-hours")
+    starts_on = _day("First day")
+    ends_on = _day("Last day")
     justification = forms.CharField(
         max_length=requests.MAX_CHARACTERS,
         widget=forms.Textarea({"rows": 5}),
@@ -40,22 +44,32 @@ class Asking(forms.Form):
     )
 
     def __init__(self, data: Any, allocations: list[Allocation]) -> None:
-        choices = [(a.pk, f"The allocation {a.period}") for a in allocations]
+        choices = [
+            (allocation.pk, f"The allocation {allocation.period}") for allocation in allocations
+        ]
         super().__init__(data, initial={"enlarges": choices and choices[0][0]}, label_suffix="")
         self.fields["enlarges"].choices = [*choices, ("", "A new allocation")]  # type: ignore[attr-defined]
 
     def clean(self) -> dict[str, Any]:
-        """The dates are hidden while an allocation is chosen."""
+        """Drop empty fields, and the dates, which are hidden while an allocation is chosen."""
         unused = ("starts_on", "ends_on") if self.cleaned_data.get("enlarges") else ()
-        return {k: v for k, v in self.cleaned_data.items() if v is not None and k not in unused}
+        return {
+            name: value
+            for name, value in self.cleaned_data.items()
+            if value is not None and name not in unused
+        }
 
 
 @login_required
-def page(request: SignedIn, name: str) -> HttpResponse:
-    project, today = access(request.user, name, to_lead=True).project, days.today()
-    allocations = sorted(project.allocations.all(), key=lambda a: (not a.covers(today), -a.pk))
-    unexpired = [each for each in allocations if (each.ends_on or today) >= today]
-    form = Asking(request.POST if request.method == "POST" else None, unexpired)
+def allocations_page(request: SignedInRequest, name: str) -> HttpResponse:
+    project = check_access(request.user, name, to_lead=True).project
+    today = days.today()
+    allocations = sorted(
+        project.allocations.all(),
+        key=lambda allocation: (not allocation.covers(today), -allocation.pk),
+    )
+    unexpired = [allocation for allocation in allocations if (allocation.ends_on or today) >= today]
+    form = AllocationRequestForm(request.POST if request.method == "POST" else None, unexpired)
     if form.is_valid():
         try:
             requests.ask(project, request.user, **form.cleaned_data)
@@ -64,16 +78,16 @@ def page(request: SignedIn, name: str) -> HttpResponse:
         else:
             messages.success(request, "The admins have your request. Their answer comes by mail.")
             return redirect("project-allocations", project.name)
-    context = {"project": project, "leads": True, "asking": form, "today": today}
-    asked = project.requests.select_related("asked_by", "enlarges")[:REQUESTS_SHOWN]
-    context |= {"allocations": allocations, "requests": asked}
+    context = {"project": project, "leads": True, "request_form": form, "today": today}
+    recent_requests = project.requests.select_related("asked_by", "enlarges")[:REQUESTS_SHOWN]
+    context |= {"allocations": allocations, "requests": recent_requests}
     return render(request, "projects/allocations.html", context)
 
 
 @login_required
 @require_POST
-def withdraw(request: SignedIn, name: str, request_id: int) -> HttpResponse:
-    project = access(request.user, name, to_lead=True).project
+def withdraw_request(request: SignedInRequest, name: str, request_id: int) -> HttpResponse:
+    project = check_access(request.user, name, to_lead=True).project
     try:
         requests.withdraw(get_object_or_404(project.requests, pk=request_id), request.user)
         messages.success(request, "The request is withdrawn.")
@@ -83,6 +97,8 @@ def withdraw(request: SignedIn, name: str, request_id: int) -> HttpResponse:
 
 
 urlpatterns = [
-    path("projects/<str:name>/allocations/", page, name="project-allocations"),
-    path("projects/<str:name>/requests/<int:request_id>/withdraw/", withdraw, name="withdraw"),
+    path("projects/<str:name>/allocations/", allocations_page, name="project-allocations"),
+    path(
+        "projects/<str:name>/requests/<int:request_id>/withdraw/", withdraw_request, name="withdraw"
+    ),
 ]

@@ -1,4 +1,7 @@
-"""A project's books. Every figure is a link to the ledger entries behind it."""
+"""The project list, and a project's usage page, statement, ledger entries and CSV export.
+
+Every figure on the usage page links to the ledger entries behind it.
+"""
 
 from dataclasses import replace
 from datetime import date, timedelta
@@ -12,9 +15,9 @@ from django.http.response import HttpResponseBase
 from django.shortcuts import render
 from django.urls import path
 
-from portal.pages.requests import SignedIn
+from portal.pages.requests import SignedInRequest
 from portal.projects import usage_csv
-from portal.projects.permissions import Access, Period, access, visible_to
+from portal.projects.permissions import Period, ProjectAccess, check_access, visible_to
 from scheduling.accounting import (
     days,
     ledger,
@@ -30,53 +33,70 @@ from scheduling.models import Attempt, Usage
 from scheduling.planner.cluster import UNLIMITED
 
 ENTRIES_SHOWN = 100
-MONTHS_DRAWN, BARS_DRAWN = 36, 12
+MONTHS_DRAWN = 36
+BARS_DRAWN = 12
 
 
-class Entries(Period):
-    wait = forms.ChoiceField(choices=[band[:2] for band in BANDS], required=False)
+class EntryFilterForm(Period):
+    """The filters of the list of ledger entries."""
+
+    wait = forms.ChoiceField(choices=[(band.key, band.label) for band in BANDS], required=False)
     page = forms.IntegerField(required=False, min_value=1, max_value=10**6)
 
 
 @login_required
-def index(request: SignedIn) -> HttpResponse:
-    projects, today = list(visible_to(request.user)), days.today()
-    lately = Usage.objects.filter(day__gt=today - timedelta(days=project_status.PACE_DAYS))
-    used = dict(lately.values_list("project").annotate(Sum("core_seconds")))
-    left = {n: cores for n, (cores, _) in ledger.balances(today).items() if cores < UNLIMITED / 2}
+def project_list(request: SignedInRequest) -> HttpResponse:
+    projects = list(visible_to(request.user))
+    today = days.today()
+    recent_usage = Usage.objects.filter(day__gt=today - timedelta(days=project_status.PACE_DAYS))
+    used = dict(recent_usage.values_list("project").annotate(Sum("core_seconds")))
+    left = {
+        name: cores for name, (cores, _) in ledger.balances(today).items() if cores < UNLIMITED / 2
+    }
     led = set(request.user.memberships.filter(lead=True).values_list("project", flat=True))
-    rows = [(p, used.get(p.pk, 0), left.get(p.name), p.pk in led) for p in projects]
+    rows = [
+        (project, used.get(project.pk, 0), left.get(project.name), project.pk in led)
+        for project in projects
+    ]
     return render(request, "projects/list.html", {"rows": rows})
 
 
-def _books(request: SignedIn, name: str, form: Period) -> tuple[Access, UsageQuery, dict[str, Any]]:
-    """With a period that makes no sense, all the books are shown, and a notice."""
-    allowed = access(request.user, name)
+def _open_project(
+    request: SignedInRequest, name: str, form: Period
+) -> tuple[ProjectAccess, UsageQuery, dict[str, Any]]:
+    """Check the user's access, and return it with the query and the context that all pages share.
+
+    If the period is not valid, the whole ledger is shown, with a notice.
+    """
+    access = check_access(request.user, name)
     chosen = form.cleaned_data if form.is_valid() else {}
-    extract = UsageQuery(
-        allowed.project, **{n: chosen[n] for n in Period.base_fields if n in chosen}
+    query = UsageQuery(
+        access.project, **{key: chosen[key] for key in Period.base_fields if key in chosen}
     )
-    allowed.own(extract)
-    context = {"project": allowed.project, "leads": allowed.leads, "form": form, "extract": extract}
-    return allowed, extract, context
+    access.restrict(query)  # This refuses a member who asks for another member's usage.
+    context = {"project": access.project, "leads": access.leads, "form": form, "query": query}
+    return access, query, context
 
 
-def _report(allowed: Access, extract: UsageQuery) -> dict[str, Any]:
-    report, name = reports.report(extract), allowed.user.username
-    if not allowed.leads:
+def _report_context(access: ProjectAccess, query: UsageQuery) -> dict[str, Any]:
+    report = reports.report(query)
+    name = access.user.username
+    if not access.leads:
         report = replace(report, by_user={name: report.by_user.get(name, Figures())})
-    first, last = extract.since or date.min, extract.until or date.max
+    first = query.since or date.min
+    last = query.until or date.max
     months = [
         (month, str(max(month, first)), str(min(reports.last_day(month), last)), figures)
         for month, figures in report.by_month.items()
     ]
-    return {"report": report, "months": months, "budgets": project_status.budgets(extract.project)}
+    return {"report": report, "months": months, "budgets": project_status.budgets(query.project)}
 
 
-def _chart(bars: list[tuple[str, Figures]], kind: str = "core") -> dict[str, Any]:
-    data = [round(getattr(figures, f"{kind.lower()}_seconds") / 3600, 2) for _, figures in bars]
-    labels, series = [label or "corrections" for label, _ in bars], {"label": "Used", "data": data}
-    return {"type": "bar", "labels": labels, "series": [series], "unit": f"{kind}-hours"}
+def _chart(bars: list[tuple[str, Figures]], resource: str = "core") -> dict[str, Any]:
+    data = [round(getattr(figures, f"{resource.lower()}_seconds") / 3600, 2) for _, figures in bars]
+    labels = [label or "corrections" for label, _ in bars]
+    series = {"label": "Used", "data": data}
+    return {"type": "bar", "labels": labels, "series": [series], "unit": f"{resource}-hours"}
 
 
 def _periods(today: date) -> dict[str, str]:
@@ -91,26 +111,30 @@ def _periods(today: date) -> dict[str, str]:
 
 
 @login_required
-def page(request: SignedIn, name: str) -> HttpResponse:
-    allowed, extract, context = _books(request, name, Period(request.GET, label_suffix=""))
-    context |= _report(allowed, extract)
-    report, today = context["report"], days.today()
-    current = [each for each in context["budgets"].allocations if each.covers(today)]
+def project_page(request: SignedInRequest, name: str) -> HttpResponse:
+    """Show a project's budgets, fair share and usage in a period."""
+    access, query, context = _open_project(request, name, Period(request.GET, label_suffix=""))
+    context |= _report_context(access, query)
+    report = context["report"]
+    today = days.today()
+    current = [
+        allocation for allocation in context["budgets"].allocations if allocation.covers(today)
+    ]
     months = [(f"{month:%b %Y}", use) for month, use in report.by_month.items()][-MONTHS_DRAWN:]
     start = member_caps.period_start(current, today)
-    running = Attempt.objects.filter(ended_at=None, job__project=allowed.project)
+    running = Attempt.objects.filter(ended_at=None, job__project=access.project)
     context |= {
         "current": current,
-        "reservations": reservation_charges.unsettled().filter(project=allowed.project),
+        "reservations": reservation_charges.unsettled().filter(project=access.project),
         "running": running.values("job").distinct().count(),
         "counted_from": start if start > date.min else "",
-        "share": project_status.fair_share(allowed.project, cluster_config.current()),
+        "share": project_status.fair_share(access.project, cluster_config.current()),
         "core_chart": _chart(months),
         "gpu_chart": report.total.gpu_seconds and _chart(months, "GPU"),
-        "member_chart": allowed.leads and _chart([*report.by_user.items()][:BARS_DRAWN]),
+        "member_chart": access.leads and _chart([*report.by_user.items()][:BARS_DRAWN]),
         "queue_chart": _chart([*report.by_queue.items()][:BARS_DRAWN]),
         "wait_count": sum(report.waits.values()),
-        "wasteful": reports.most_wasteful(allowed.own(extract)),
+        "wasteful": reports.most_wasteful(access.restrict(query)),
         "periods": _periods(today),
         "today": today,
     }
@@ -118,10 +142,11 @@ def page(request: SignedIn, name: str) -> HttpResponse:
 
 
 @login_required
-def statement(request: SignedIn, name: str) -> HttpResponse:
-    allowed, extract, context = _books(request, name, Period(request.GET))
-    corrections = allowed.own(extract).charges.filter(attempt=None).select_related("user")
-    context |= _report(allowed, extract)
+def statement(request: SignedInRequest, name: str) -> HttpResponse:
+    """Show a period's usage and corrections as a page for printing."""
+    access, query, context = _open_project(request, name, Period(request.GET))
+    corrections = access.restrict(query).charges.filter(attempt=None).select_related("user")
+    context |= _report_context(access, query)
     context |= {
         "corrections": corrections.order_by("day", "id"),
         "site": cluster_config.current().site,
@@ -130,37 +155,42 @@ def statement(request: SignedIn, name: str) -> HttpResponse:
 
 
 @login_required
-def entries(request: SignedIn, name: str) -> HttpResponse:
-    allowed, extract, context = _books(request, name, form := Entries(request.GET))
-    extract, chosen = allowed.own(extract), form.cleaned_data
-    charges, number = extract.charges, chosen.get("page") or 1
-    if band := next((band for band in BANDS if band.key == chosen.get("wait")), None):
+def ledger_entries(request: SignedInRequest, name: str) -> HttpResponse:
+    form = EntryFilterForm(request.GET)
+    access, query, context = _open_project(request, name, form)
+    query = access.restrict(query)
+    chosen = form.cleaned_data
+    charges = query.charges
+    number = chosen.get("page") or 1
+    band = next((band for band in BANDS if band.key == chosen.get("wait")), None)
+    if band:
         charges = charges.filter(wait_seconds__gte=band.least, wait_seconds__lt=band.most)
     charges = charges.select_related("job", "user", "attempt__task").order_by("-day", "-id")
-    found = list(charges[(number - 1) * ENTRIES_SHOWN : number * ENTRIES_SHOWN + 1])
+    rows = list(charges[(number - 1) * ENTRIES_SHOWN : number * ENTRIES_SHOWN + 1])
     context |= {
-        "extract": extract,
+        "query": query,
         "band": band,
-        "report": reports.report(extract),
-        "entries": found[:ENTRIES_SHOWN],
+        "report": reports.report(query),
+        "entries": rows[:ENTRIES_SHOWN],
         "number": number,
-        "has_more": len(found) > ENTRIES_SHOWN,
+        "has_more": len(rows) > ENTRIES_SHOWN,
     }
     return render(request, "projects/entries.html", context)
 
 
 @login_required
-def usage(request: SignedIn, name: str) -> HttpResponseBase:
-    allowed, extract, _ = _books(request, name, form := Period(request.GET))
+def usage_download(request: SignedInRequest, name: str) -> HttpResponseBase:
+    form = Period(request.GET)
+    access, query, _ = _open_project(request, name, form)
     if not form.is_valid():
         return HttpResponseBadRequest(form.complaint, content_type="text/plain")
-    return usage_csv.response(allowed.own(extract))
+    return usage_csv.response(access.restrict(query))
 
 
 urlpatterns = [
-    path("projects/", index, name="projects"),
-    path("projects/<str:name>/", page, name="project"),
-    path("projects/<str:name>/ledger/", entries, name="project-ledger"),
+    path("projects/", project_list, name="projects"),
+    path("projects/<str:name>/", project_page, name="project"),
+    path("projects/<str:name>/ledger/", ledger_entries, name="project-ledger"),
     path("projects/<str:name>/statement/", statement, name="project-statement"),
-    path("projects/<str:name>/usage.csv", usage, name="project-csv"),
+    path("projects/<str:name>/usage.csv", usage_download, name="project-csv"),
 ]

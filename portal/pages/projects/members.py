@@ -1,4 +1,4 @@
-"""A project's members, for its leads."""
+"""A project's Members page, on which its leads add members and set their shares and caps."""
 
 from django import forms
 from django.contrib import messages
@@ -8,8 +8,8 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import path
 from django.views.decorators.http import require_POST
 
-from portal.pages.requests import SignedIn
-from portal.projects.permissions import access
+from portal.pages.requests import SignedInRequest
+from portal.projects.permissions import check_access
 from scheduling.accounting import days, member_caps, members
 from scheduling.accounting.requests import MAX_HOURS
 from scheduling.core import units
@@ -19,21 +19,25 @@ from scheduling.forms.form_merging import merging
 from scheduling.models import Membership, Project
 
 
-def _cap(label: str, most: int) -> forms.IntegerField:
+def _cap(label: str, max_value: int) -> forms.IntegerField:
     widget = forms.NumberInput({"placeholder": "No cap"})
     return forms.IntegerField(
-        label=label, required=False, min_value=0, max_value=most, widget=widget
+        label=label, required=False, min_value=0, max_value=max_value, widget=widget
     )
 
 
 @merging
-class Terms(forms.Form):
+class MemberTermsForm(forms.Form):
+    """One member's shares and caps."""
+
     shares = forms.IntegerField(min_value=0, max_value=units.MAX_COUNT)
     max_cores = _cap("Cores at once", units.MAX_COUNT)
     max_core_hours = _cap("Core-hours", MAX_HOURS)
 
 
-class Newcomer(forms.Form):
+class NewMemberForm(forms.Form):
+    """Asks for the name of a user to add."""
+
     user = forms.CharField(
         label="User name",
         max_length=150,
@@ -43,23 +47,29 @@ class Newcomer(forms.Form):
 
 
 def _render(
-    request: SignedIn, project: Project, newcomer: Newcomer, faulty: dict[int, Terms]
+    request: SignedInRequest,
+    project: Project,
+    new_member_form: NewMemberForm,
+    invalid_forms: dict[int, MemberTermsForm],
 ) -> HttpResponse:
-    today, rows = days.today(), []
+    """Render the page. `invalid_forms` has the forms with errors, by membership id."""
+    today = days.today()
+    rows = []
     used = member_caps.used_by_members(project, today)
     for member in project.memberships.select_related("user").order_by("-lead", "user__username"):
-        terms = faulty.get(member.pk) or Terms(initial=vars(member))
-        terms.auto_id, terms.label_suffix = f"member-{member.pk}-%s", ""
+        terms = invalid_forms.get(member.pk) or MemberTermsForm(initial=vars(member))
+        terms.auto_id = f"member-{member.pk}-%s"
+        terms.label_suffix = ""
         rows.append((member, used.get(member.user.username, 0), terms))
     since = member_caps.period_start(project.allocations.all(), today)
-    context = {"project": project, "leads": True, "rows": rows, "newcomer": newcomer}
+    context = {"project": project, "leads": True, "rows": rows, "new_member_form": new_member_form}
     return render(request, "projects/members.html", context | {"since": since.year > 1 and since})
 
 
 @login_required
-def page(request: SignedIn, name: str) -> HttpResponse:
-    project = access(request.user, name, to_lead=True).project
-    form = Newcomer(request.POST if request.method == "POST" else None, label_suffix="")
+def members_page(request: SignedInRequest, name: str) -> HttpResponse:
+    project = check_access(request.user, name, to_lead=True).project
+    form = NewMemberForm(request.POST if request.method == "POST" else None, label_suffix="")
     if form.is_valid():
         try:
             member = members.add(project, form.cleaned_data["user"])
@@ -73,30 +83,34 @@ def page(request: SignedIn, name: str) -> HttpResponse:
 
 @login_required
 @require_POST
-def change(request: SignedIn, name: str, member_id: int) -> HttpResponse:
-    project = access(request.user, name, to_lead=True).project
+def change_member(request: SignedInRequest, name: str, member_id: int) -> HttpResponse:
+    """Save a member's shares and caps, or remove the member."""
+    project = check_access(request.user, name, to_lead=True).project
     with scheduler_lock():
-        return _change(request, project, get_object_or_404(project.memberships, pk=member_id))
+        return _remove_or_save(
+            request, project, get_object_or_404(project.memberships, pk=member_id)
+        )
 
 
-def _change(request: SignedIn, project: Project, member: Membership) -> HttpResponse:
+def _remove_or_save(request: SignedInRequest, project: Project, member: Membership) -> HttpResponse:
+    terms = MemberTermsForm(request.POST, initial=vars(member).copy())
     try:
         if "remove" in request.POST:
             members.remove(member)
             messages.success(request, f"Removed {member.user} from {project}.")
             if member.user == request.user:
                 return redirect("projects")
-        elif (terms := Terms(request.POST, initial=vars(member).copy())).is_valid():
+        elif terms.is_valid():
             members.change(member, **terms.cleaned_data)
             messages.success(request, f"Saved the shares and caps of {member.user}.")
         else:
-            return _render(request, project, Newcomer(label_suffix=""), {member.pk: terms})
+            return _render(request, project, NewMemberForm(label_suffix=""), {member.pk: terms})
     except RequestError as refusal:
         messages.error(request, f"Nothing was changed: {refusal}.")
     return redirect("project-members", project.name)
 
 
 urlpatterns = [
-    path("projects/<str:name>/members/", page, name="project-members"),
-    path("projects/<str:name>/members/<int:member_id>/", change, name="project-member"),
+    path("projects/<str:name>/members/", members_page, name="project-members"),
+    path("projects/<str:name>/members/<int:member_id>/", change_member, name="project-member"),
 ]

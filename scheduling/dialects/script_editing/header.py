@@ -99,7 +99,8 @@ class Header:
     ) -> None:
         """Replace each option that has one of the keys with `change(option)`. None removes it."""
         for line, items, item in self._find(keys):
-            if (new := change(item)) != item:
+            new = change(item)
+            if new != item:
                 position = items.index(item)
                 line.is_changed = True
                 items[position : position + 1] = [new] if new else []
@@ -142,7 +143,8 @@ class Header:
         disabled = []
         for line in self._lines:
             if line.items is not None and not (line.is_changed and not line.items):
-                disabled.append(text := self._format_line(line).strip())
+                text = self._format_line(line).strip()
+                disabled.append(text)
                 line.text = "#" + text.replace("\n", "\n#")
                 line.items = None
                 line.is_changed = False
