@@ -13,7 +13,7 @@ from scheduling.core.errors import RequestError
 from scheduling.lifecycle import control, job_actions
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
-from scheduling.models import Attempt, Job, Task
+from scheduling.models import Attempt, Job, Task, Token
 from scheduling.sitefile import applying, schema
 from tests.support import history
 
@@ -119,6 +119,13 @@ def test_commands_find_their_verbs_in_the_registry(as_, situation, line, state):
     SITUATIONS[situation](job)
     history.command("owner", f"{line} {job}")
     assert Job.objects.get(id=job).state == state
+
+
+@pytest.mark.parametrize(("form", "status"), [({}, 409), ({"nodes": "n01"}, 415)])
+def test_migrate_takes_an_empty_multipart_form_and_refuses_a_filled_one(as_, client, form, status):
+    job = history.submitted("owner", "-t 5", timezone.now())  # It is not running, hence 409.
+    headers = {"Authorization": f"Bearer {Token.issue(User.objects.get(username='owner'))}"}
+    assert client.post(f"/api/v1/jobs/{job}/migrate/", form, headers=headers).status_code == status
 
 
 def test_an_action_for_staff_has_no_route_on_the_page_or_in_the_api(as_, api):
