@@ -26,11 +26,8 @@ def variables(kind, *tables):
 
 
 class Visitor(Client):
-    HANDLER = Client().handler  # A new one would list the static files again.
-
     def __init__(self, address="192.0.2.1"):
         super().__init__(REMOTE_ADDR=address, HTTP_HOST="127.0.0.1", SERVER_NAME="127.0.0.1")
-        self.handler = self.HANDLER
 
     @property
     def who(self):
