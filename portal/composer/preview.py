@@ -7,10 +7,11 @@ from django.contrib.auth.models import User
 
 from scheduling.accounting import days, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core import charging
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import account_of
-from scheduling.planner.bounds import least_granted, longest_run, most_granted
+from scheduling.planner.bounds import longest_run, most_granted, smallest_size
 from scheduling.planner.cluster import UNLIMITED
 from scheduling.planner.matching import resolve
 from scheduling.planner.resource_request import to_resource_request
@@ -61,15 +62,16 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
     resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
     largest = most_granted(cluster, resolved)
     seconds = longest_run(cluster, resolved, spec.walltime_seconds)
-    smallest = min(least_granted(cluster, resolved, candidate) for candidate in resolved.candidates)
+    smallest = [smallest_size(cluster, resolved, candidate) for candidate in resolved.candidates]
     hours = len(spec.indices) * seconds / 3600 if seconds else None
     if largest.mem_bytes >= UNLIMITED / 2:  # The size of its nodes is not known yet.
         largest = largest._replace(mem_bytes=spec.total_mem_bytes)
     if largest.cores >= UNLIMITED / 2**20:
         largest = largest._replace(cores=spec.total_cpus)
         hours = None
-    core_hours = hours and hours * largest.cores
-    gpu_hours = hours and hours * largest.gpus
+    rate = charging.rate(largest)
+    core_hours = hours and hours * rate.cores
+    gpu_hours = hours and hours * rate.gpus
     if _may_lose_work(spec, config):
         warnings.append("if it is preempted or moved, and runs again, each run is charged")
     today = days.today()
@@ -88,7 +90,7 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
         queue=admitted.queue.name,
         project=project,
         ncpus=largest.cores,
-        size_may_be_less=smallest != (largest.cores, largest.gpus),
+        size_may_be_less=any((s.cores, s.gpus) != (largest.cores, largest.gpus) for s in smallest),
         mem_bytes=largest.mem_bytes,
         ngpus=largest.gpus,
         walltime_seconds=seconds,

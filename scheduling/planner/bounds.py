@@ -137,10 +137,3 @@ def longest_run(
     reservation = cluster.reservations.get(resolved.request.reservation)
     length = reservation.longest_seconds if reservation else None
     return min(filter(None, (walltime_seconds, length)), default=None)
-
-
-def least_granted(
-    cluster: Cluster, resolved: ResolvedRequest, candidate: CandidateQueue
-) -> tuple[int, int]:
-    size = smallest_size(cluster, resolved, candidate)
-    return size.cores, size.gpus
