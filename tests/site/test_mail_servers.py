@@ -11,7 +11,7 @@ from django.utils import timezone
 from portal.models import Rehearsal
 from scheduling.mail import outbox
 from scheduling.models import Mail
-from tests.backup.support import RELEASED, execute, migrated
+from tests.backup.support import execute, migrated
 from tests.support.servers import Smtp
 
 pytestmark = [
@@ -87,9 +87,10 @@ def test_mail_waits_while_the_certificate_is_not_trusted(
     assert len(server.messages) == 1
 
 
-def test_a_rehearsal_writes_its_mail_to_files_whatever_the_server(new_site, serve):
+def test_a_rehearsal_writes_its_mail_to_files_whatever_the_server(world, new_site, serve):
     site, server = migrated(new_site()), serve()
-    site.fairway("restore", "--rehearsal", RELEASED / "backup-1.gz")
+    migrated(new_site()).fairway("backup", backup := world.path())
+    site.fairway("restore", "--rehearsal", backup)
     assert send(site, server.url) == ""
     assert (server.messages, len(list(site.home.glob("mail/*")))) == ([], 1)
     execute(site, f"DELETE FROM {Rehearsal._meta.db_table}")
