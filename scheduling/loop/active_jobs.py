@@ -1,10 +1,11 @@
-"""The unfinished jobs, in memory, and what their attempts use."""
+"""The loop's in-memory copy of the unfinished jobs, and of the resources that they hold."""
 
 import heapq
 import math
 from collections.abc import Hashable, Iterator
 from datetime import UTC, datetime
 from operator import attrgetter
+from typing import NamedTuple
 
 from django.db.models import QuerySet
 
@@ -17,103 +18,139 @@ from scheduling.planner.resource_map import ResourceMap
 
 
 @prepared
-def _payloads(job_ids: list[int]) -> QuerySet[Payload]:
+def _load_payloads(job_ids: list[int]) -> QuerySet[Payload]:
     return Payload.objects.filter(job__in=job_ids)
 
 
-class ActiveJobs:
-    def __init__(self, config: ClusterConfig) -> None:
-        self.config, self.resource_map = config, ResourceMap(config.cluster)
-        self.jobs: dict[int, Job] = {}
-        self.attempts: dict[int, Attempt] = {}  # The open ones that have been saved.
-        self.by_key: dict[Hashable, Attempt] = {}  # All open ones, as the board knows them.
-        self.on_notice: dict[Hashable, Attempt] = {}  # Those that are to be preempted.
-        self.harvesting: dict[Hashable, Attempt] = {}  # Those that may be on workstations.
-        self.in_reservations: set[int] = set()
-        self._payloads: dict[int, Payload] = {}
-        self._start_times: list[tuple[datetime, int]] = []
-        self._timed: set[tuple[datetime, int]] = set()
+class _Timer(NamedTuple):
+    """A time at which a job needs a pass."""
 
-    def follow(self, config: ClusterConfig, now: datetime) -> None:
-        self.config, self.resource_map = (
-            config,
-            planner_input.to_resource_map([*self.by_key.values()], config, now),
-        )
+    at: datetime
+    job_id: int
+
+
+class ActiveJobs:
+    """The unfinished jobs and their open attempts, with the indexes that a pass needs.
+
+    An attempt has no id until the pass that starts it is saved. So most indexes, like the resource
+    map, use its run key (`planner_input.run_key`).
+    """
+
+    def __init__(self, config: ClusterConfig) -> None:
+        self.config = config
+        self.resource_map = ResourceMap(config.cluster)
+        self.jobs: dict[int, Job] = {}
+        self.attempts: dict[int, Attempt] = {}  # The open attempts that have been saved, by id.
+        self.by_run_key: dict[Hashable, Attempt] = {}  # All open attempts.
+        self.awaiting_preemption: dict[Hashable, Attempt] = {}  # Attempts in their grace time.
+        self.harvesting: dict[Hashable, Attempt] = {}  # Attempts that may be on workstations.
+        self._ids_in_reservations: set[int] = set()
+        self._array_payloads: dict[int, Payload] = {}
+        self._timer_heap: list[_Timer] = []
+        self._timers: set[_Timer] = set()  # The same timers, so that none is set twice.
+
+    def apply_config(self, config: ClusterConfig, now: datetime) -> None:
+        """Rebuild the resource map for a new cluster config."""
+        self.config = config
+        self.resource_map = planner_input.to_resource_map([*self.by_run_key.values()], config, now)
+
+    # Jobs
 
     def replace(self, job: Job, now: datetime) -> list[Attempt]:
-        """Take a job as just read. Returns the attempts that someone else has ended."""
-        old = self.jobs.get(job.id)
-        before = [task.attempt for task in old.live_tasks if task.attempt] if old else []
-        for attempt in before:
-            self.close(attempt)
+        """Store a newly loaded job, and return its attempts that another process has ended."""
+        old_attempts = []
+        if old_job := self.jobs.get(job.id):
+            old_attempts = [task.attempt for task in old_job.live_tasks if task.attempt]
+        for attempt in old_attempts:
+            self.remove_attempt(attempt)
         self.jobs[job.id] = job
-        self.in_reservations.discard(job.id)
+        self._ids_in_reservations.discard(job.id)
         if job.shape.reservation:
-            self.in_reservations.add(job.id)
+            self._ids_in_reservations.add(job.id)
         for task in job.live_tasks:
             if task.attempt:
-                self.book(task.attempt, now)
+                self.put_attempt(task.attempt, now)
                 self.attempts[task.attempt.pk] = task.attempt
-        return [attempt for attempt in before if attempt.pk not in self.attempts]
+        return [attempt for attempt in old_attempts if attempt.pk not in self.attempts]
 
     def forget(self, job_id: int) -> None:
+        """Drop a job that has finished."""
         del self.jobs[job_id]
-        self.in_reservations.discard(job_id)
+        self._ids_in_reservations.discard(job_id)
         self.forget_payload(job_id)
 
-    def forget_payload(self, job_id: int) -> None:
-        self._payloads.pop(job_id, None)
+    def jobs_in_reservations(self) -> list[Job]:
+        """Return the jobs that name an advance reservation."""
+        return [self.jobs[job_id] for job_id in self._ids_in_reservations]
 
-    def book(self, attempt: Attempt, now: datetime) -> None:
-        """Put an open attempt on the board, as it is now."""
-        self.resource_map.put(run := planner_input.to_running_job(attempt, self.config, now))
-        self.by_key[run.key] = attempt
+    def payloads(self, job_ids: set[int]) -> dict[int, Payload]:
+        """Return the jobs' scripts and variables. An array's are cached for its later tasks."""
+        cache = self._array_payloads
+        payloads = {job_id: cache[job_id] for job_id in job_ids & cache.keys()}
+        for payload in _load_payloads([*job_ids - payloads.keys()]):
+            payloads[payload.pk] = payload
+        cache.update({job_id: payloads[job_id] for job_id in job_ids if self.jobs[job_id].array})
+        return payloads
+
+    def forget_payload(self, job_id: int) -> None:
+        self._array_payloads.pop(job_id, None)
+
+    # Attempts
+
+    def put_attempt(self, attempt: Attempt, now: datetime) -> None:
+        """Add an open attempt to the resource map and the indexes, or update it after a change."""
+        run = planner_input.to_running_job(attempt, self.config, now)
+        self.resource_map.put(run)
+        self.by_run_key[run.key] = attempt
         if attempt.job.spec.harvest:
             self.harvesting[run.key] = attempt
-        self.on_notice.pop(run.key, None)
+        self.awaiting_preemption.pop(run.key, None)
         if attempt.preempt_at and not (attempt.preempted or attempt.stop_cause):
-            self.on_notice[run.key] = attempt
+            self.awaiting_preemption[run.key] = attempt
 
-    def close(self, attempt: Attempt) -> None:
-        del self.attempts[attempt.pk], self.by_key[key := planner_input.run_key(attempt)]
-        self.on_notice.pop(key, None)
+    def remove_attempt(self, attempt: Attempt) -> None:
+        """Drop a saved attempt, and free its resources."""
+        key = planner_input.run_key(attempt)
+        del self.attempts[attempt.pk]
+        del self.by_run_key[key]
+        self.awaiting_preemption.pop(key, None)
         self.harvesting.pop(key, None)
         self.resource_map.remove(key)
 
-    def on_node(self, node_id: int) -> list[Attempt]:
-        """Those that have been saved, the oldest first."""
-        found = (self.by_key[key] for key in self.resource_map.on_host.get(node_id, ()))
-        return sorted((attempt for attempt in found if attempt.pk), key=attrgetter("pk"))
+    def attempts_on_node(self, node_id: int) -> list[Attempt]:
+        """Return the saved attempts on a node, oldest first."""
+        attempts = (self.by_run_key[key] for key in self.resource_map.on_host.get(node_id, ()))
+        return sorted((attempt for attempt in attempts if attempt.pk), key=attrgetter("pk"))
 
-    def payloads(self, job_ids: set[int]) -> dict[int, Payload]:
-        """An array's is kept for its later tasks."""
-        found = {job_id: self._payloads[job_id] for job_id in job_ids & self._payloads.keys()}
-        found |= {payload.pk: payload for payload in _payloads([*job_ids - found.keys()])}
-        self._payloads |= {job_id: found[job_id] for job_id in job_ids if self.jobs[job_id].array}
-        return found
+    # Timers
 
-    def note_start_time(self, job: Job) -> None:
-        """And the times at which detours lapse."""
-        moments = [
+    def set_timers(self, job: Job) -> None:
+        """Set timers for a deferred job's start time, and for its migration constraints' ends."""
+        times = [
             datetime.fromtimestamp(task.migration_constraint["until"] + 1, UTC)
             for task in job.live_tasks
             if task.migration_constraint and "until" in task.migration_constraint
         ]
         if job.not_before and any(task.state == State.DEFERRED for task in job.live_tasks):
-            moments.append(job.not_before)
-        for entry in {(moment, job.id) for moment in moments} - self._timed:
-            self._timed.add(entry)
-            heapq.heappush(self._start_times, entry)
+            times.append(job.not_before)
+        for at in times:
+            timer = _Timer(at, job.id)
+            if timer not in self._timers:
+                self._timers.add(timer)
+                heapq.heappush(self._timer_heap, timer)
 
     @property
     def next_deadline(self) -> float:
-        """In Unix time."""
-        moments = [attempt.preempt_at for attempt in self.on_notice.values()]
-        moments += [moment for moment, _ in self._start_times[:1]]
-        return min((moment.timestamp() for moment in moments if moment), default=math.inf)
+        """The Unix time of the next timer or preemption, or infinity if there is neither."""
+        times = [attempt.preempt_at for attempt in self.awaiting_preemption.values()]
+        if self._timer_heap:
+            times.append(self._timer_heap[0].at)
+        return min((at.timestamp() for at in times if at), default=math.inf)
 
-    def due(self, now: datetime) -> Iterator[Job]:
-        while self._start_times and self._start_times[0][0] <= now:
-            self._timed.remove(entry := heapq.heappop(self._start_times))
-            if job := self.jobs.get(entry[1]):
+    def pop_due_jobs(self, now: datetime) -> Iterator[Job]:
+        """Remove the timers that are due, and yield their jobs."""
+        while self._timer_heap and self._timer_heap[0].at <= now:
+            timer = heapq.heappop(self._timer_heap)
+            self._timers.remove(timer)
+            if job := self.jobs.get(timer.job_id):
                 yield job

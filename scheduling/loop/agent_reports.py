@@ -1,4 +1,7 @@
-"""What the agents say, and what it makes of the open attempts."""
+"""Applies the agents' reports to the open attempts: starts, usage, checkpoints and ends.
+
+An attempt has one *part* on each of its nodes, and each node reports only on its own part.
+"""
 
 import logging
 
@@ -20,140 +23,167 @@ from scheduling.planner.errors import JobError, handling
 log = logging.getLogger(__name__)
 
 
-def _kill_order(attempt_id: int) -> Message:
-    """For an attempt that is over here. Its task may be running again, so it gets no delay."""
+def _kill_message(attempt_id: int) -> Message:
+    """Return the message that kills an attempt which the scheduler has already ended.
+
+    There is no kill delay, because the attempt's task may be running again elsewhere.
+    """
     return {"type": "stop", "attempt": attempt_id, "cause": "cancelled", "at_once": True}
 
 
+def _forget_message(attempt_id: int) -> Message:
+    """Return the message that acknowledges an attempt's end, so the agent may delete its result."""
+    return {"type": "forget", "attempts": [attempt_id]}
+
+
 class AgentReportHandler:
+    """Follows each open attempt on its nodes, and ends it when all of its parts have ended."""
+
     def __init__(
-        self, active_jobs: ActiveJobs, node_manager: NodeManager, accounting: AccountingCache
+        self,
+        active_jobs: ActiveJobs,
+        node_manager: NodeManager,
+        accounting: AccountingCache,
+        fencing: Fencing,
     ) -> None:
-        self.active_jobs, self.node_manager, self.accounting = active_jobs, node_manager, accounting
-        self.unsent: list[tuple[Attempt, int]] = []  # Starts that a node has yet to be told of.
-        self._parts: dict[int, MultinodeResult] = {}
-        self.fencing, self._sick_nodes = Fencing(node_manager), LaunchFailureDrainer(node_manager)
+        self.active_jobs = active_jobs
+        self.node_manager = node_manager
+        self.accounting = accounting
+        self.fencing = fencing
+        self._launch_failure_drainer = LaunchFailureDrainer(node_manager)
+        self._parts_by_attempt: dict[int, MultinodeResult] = {}
 
-    def _of(self, attempt: Attempt) -> MultinodeResult:
-        if attempt.pk not in self._parts:
-            self._parts[attempt.pk] = MultinodeResult(attempt)
-        return self._parts[attempt.pk]
-
-    def hear(self, changes: JobChangeSet, node: int, message: Message) -> None:
-        kind, attempt = message["type"], self.active_jobs.attempts.get(message.get("attempt", 0))
-        if "drain" in message:
-            self.node_manager.drain(node, message["drain"])
-        elif kind == "room":
-            self.node_manager.has_room(node)
-        if not attempt or node not in self._of(attempt).names:
-            if kind == "ended":
-                self.node_manager.stray_ended(node, message["attempt"])
-                self.fencing.release(changes.config)
-                self.node_manager.send_to_node(
-                    node, {"type": "forget", "attempts": [message["attempt"]]}
-                )
+    def handle(self, changes: JobChangeSet, node_id: int, report: Message) -> None:
+        """Apply one report from a node."""
+        attempt = self.active_jobs.attempts.get(report.get("attempt", 0))
+        if not attempt or node_id not in self._parts(attempt).node_names:
+            if report["type"] == "ended":
+                self._on_stray_ended(changes, node_id, report["attempt"])
             return
         try:
             with handling(attempt.job_id, planner_input.run_key(attempt)):
-                self._hear_of(changes, attempt, node, message)
+                self._apply_report(changes, attempt, node_id, report)
         except JobError as error:
-            if kind != "usage" or job_errors.is_outage(error.__cause__):
+            if report["type"] != "usage" or job_errors.is_outage(error.__cause__):
                 raise
-            log.exception("a report of the use of job %d is passed over", attempt.job_id)
+            log.exception("a usage report of job %d is ignored", attempt.job_id)
 
-    def _hear_of(
-        self, changes: JobChangeSet, attempt: Attempt, node: int, message: Message
-    ) -> None:
-        kind, parts = message["type"], self._of(attempt)
-        if kind == "ready":
-            parts.ready.add(node)
-            if len(parts.ready) == len(parts.names) and not parts.ended:
-                self.node_manager.send_to_job_nodes(attempt, {"type": "go", "attempt": attempt.pk})
-        elif kind == "started" and node == parts.first:
-            self._sick_nodes.note_start(attempt, changes.config)
-            self.fencing.note_start(attempt.pk)
-            attempts.started(changes, attempt, message)
-        elif kind == "checkpoint":
-            attempts.checkpointed(changes, attempt, message)
-        elif kind in ("usage", "staging"):
-            attempts.measured(changes, attempt, usage := parts.usage(node, message))
-            if kind == "staging":
-                changes.add_event(attempt.task, "staging", "Its files are being staged out")
-            elif point := parts.sample(node, usage):
-                changes.samples.append((attempt.pk, point))
-        elif kind == "ended":
-            self._end_part(changes, attempt, node, message)
+    def reconcile(self, changes: JobChangeSet, node_id: int, welcome: Message) -> list[Attempt]:
+        """Compare the open attempts with those that a newly connected node has.
 
-    def compare(self, changes: JobChangeSet, node: int, welcome: Message) -> None:
-        """Settle the differences between our open attempts and the ones that the node knows."""
-        theirs = set(welcome["attempts"])
-        for attempt in self.active_jobs.on_node(node):
-            parts, own = self._of(attempt), attempt.placement[attempt.node_ids.index(node)]
-            if attempt.pk in theirs:
-                theirs.remove(attempt.pk)
-                self.node_manager.send_to_node(
-                    node, *launch_requests.desired_state_messages(attempt), *self._stop(attempt)
-                )
-            elif attempt.started_at or own["incarnation"] != welcome["incarnation"]:
-                why = "it was restarted, or its spool was emptied"
-                if not own["incarnation"]:
+        Return the attempts whose launch requests must be sent to the node again.
+        """
+        on_agent = set(welcome["attempts"])
+        to_launch = []
+        for attempt in self.active_jobs.attempts_on_node(node_id):
+            stop_reason = self._parts(attempt).stop_reason()
+            incarnation = attempt.placement[attempt.node_ids.index(node_id)]["incarnation"]
+            if attempt.pk in on_agent:
+                on_agent.remove(attempt.pk)
+                desired_state = launch_requests.desired_state_messages(attempt)
+                self.node_manager.send_to_node(node_id, *desired_state)
+                self._stop_part_if_needed(attempt, node_id)
+            elif attempt.started_at or incarnation != welcome["incarnation"]:
+                if incarnation:
+                    why = "it was restarted, or its spool was emptied"
+                else:
                     why = "it may have ended after the backup from which the site was restored"
-                self._end_part(changes, attempt, node, {"cause": "lost", "message": why})
-            elif attempt.stop_cause or parts.stop_order():
-                cause = attempt.stop_cause or parts.stop_order()["cause"]
-                self._end_part(changes, attempt, node, {"cause": cause})
-            else:  # The order never arrived, and the same agent would know if it had.
-                self.unsent.append((attempt, node))
-        self.node_manager.contacts[node].strays = theirs
-        for stray in theirs:
-            self.node_manager.send_to_node(node, _kill_order(stray))
-        self.fencing.release(changes.config)
+                self._end_part(changes, attempt, node_id, {"cause": "lost", "message": why})
+            elif attempt.stop_cause or stop_reason:
+                cause = attempt.stop_cause or stop_reason["cause"]
+                self._end_part(changes, attempt, node_id, {"cause": cause})
+            else:  # The request never arrived: the same incarnation would still have the attempt.
+                to_launch.append(attempt)
+        strays = on_agent
+        self.node_manager.connections[node_id].strays = strays
+        for attempt_id in strays:
+            self.node_manager.send_to_node(node_id, _kill_message(attempt_id))
+        self.fencing.release_waiting_attempts(changes.config)
+        return to_launch
 
-    def lose(self, changes: JobChangeSet, node: int) -> None:
-        for attempt in self.active_jobs.on_node(node):
-            if node not in self._of(attempt).ended:
+    def on_node_failed(self, changes: JobChangeSet, node_id: int) -> None:
+        """End the parts on a failed node as lost."""
+        for attempt in self.active_jobs.attempts_on_node(node_id):
+            if node_id not in self._parts(attempt).ended:
                 report = {"cause": "lost", "message": "it stopped answering"}
-                self._end_part(changes, attempt, node, report)
+                self._end_part(changes, attempt, node_id, report)
 
-    def disown(self, attempt: Attempt) -> None:
-        """Someone else has ended it, without waiting for its nodes."""
-        for node in self._of(attempt).unended:
-            self.node_manager.add_stray(node, attempt.pk)
-        del self._parts[attempt.pk]
-        self.fencing.note_unconfirmed()
+    def abandon(self, attempt: Attempt) -> None:
+        """Kill an attempt that was ended without its nodes' reports, as by a forced cancel."""
+        for node_id in self._parts(attempt).unfinished_nodes:
+            self.node_manager.add_stray(node_id, attempt.pk)
+        del self._parts_by_attempt[attempt.pk]
+        self.fencing.on_unconfirmed_end()
         self.fencing.forget(attempt.pk)
-        self.node_manager.send_to_job_nodes(attempt, _kill_order(attempt.pk))
-        self.node_manager.send_to_job_nodes(attempt, {"type": "forget", "attempts": [attempt.pk]})
+        self.node_manager.send_to_job_nodes(
+            attempt, _kill_message(attempt.pk), _forget_message(attempt.pk)
+        )
 
-    def _stop(self, attempt: Attempt) -> list[Message]:
-        order = self._of(attempt).stop_order()
-        return [{"type": "stop", "attempt": attempt.pk, **order}] if order else []
+    def _parts(self, attempt: Attempt) -> MultinodeResult:
+        if attempt.pk not in self._parts_by_attempt:
+            self._parts_by_attempt[attempt.pk] = MultinodeResult(attempt)
+        return self._parts_by_attempt[attempt.pk]
+
+    def _on_stray_ended(self, changes: JobChangeSet, node_id: int, attempt_id: int) -> None:
+        self.node_manager.remove_stray(node_id, attempt_id)
+        self.fencing.release_waiting_attempts(changes.config)
+        self.node_manager.send_to_node(node_id, _forget_message(attempt_id))
+
+    def _apply_report(
+        self, changes: JobChangeSet, attempt: Attempt, node_id: int, report: Message
+    ) -> None:
+        report_type = report["type"]
+        parts = self._parts(attempt)
+        if report_type == "ready":
+            parts.ready.add(node_id)
+            if len(parts.ready) == len(parts.node_names) and not parts.ended:
+                self.node_manager.send_to_job_nodes(attempt, {"type": "go", "attempt": attempt.pk})
+        elif report_type == "started" and node_id == parts.first_node:
+            self._on_started(changes, attempt)
+            attempts.started(changes, attempt, report)
+        elif report_type == "checkpoint":
+            attempts.checkpointed(changes, attempt, report)
+        elif report_type in ("usage", "staging"):
+            usage = parts.add_usage(node_id, report)
+            attempts.measured(changes, attempt, usage)
+            if report_type == "staging":
+                changes.add_event(attempt.task, "staging", "Its files are being staged out")
+            elif point := parts.sample(node_id, usage):
+                changes.samples.append((attempt.pk, point))
+        elif report_type == "ended":
+            self._end_part(changes, attempt, node_id, report)
+
+    def _on_started(self, changes: JobChangeSet, attempt: Attempt) -> None:
+        self._launch_failure_drainer.on_started(attempt, changes.config)
+        self.fencing.on_started(attempt.pk)
+
+    def _stop_part_if_needed(self, attempt: Attempt, node_id: int) -> None:
+        """Stop the attempt on this node, if the end of another part calls for that."""
+        if reason := self._parts(attempt).stop_reason():
+            message = {"type": "stop", "attempt": attempt.pk, **reason}
+            self.node_manager.send_to_node(node_id, message)
 
     def _end_part(
-        self, changes: JobChangeSet, attempt: Attempt, node: int, report: Message
+        self, changes: JobChangeSet, attempt: Attempt, node_id: int, report: Message
     ) -> None:
+        """Record a part's end. The attempt holds its resources until every node has cleaned up."""
         with handling(attempt.job_id, planner_input.run_key(attempt)):
-            self._take_end(changes, attempt, node, report)
+            parts = self._parts(attempt)
+            parts.ended.setdefault(node_id, report)
+            if unfinished := parts.unfinished_nodes:
+                for other_node_id in unfinished:
+                    self._stop_part_if_needed(attempt, other_node_id)
+            else:
+                self._end_attempt(changes, attempt)
 
-    def _take_end(
-        self, changes: JobChangeSet, attempt: Attempt, node: int, report: Message
-    ) -> None:
-        """The attempt's resources are free only once every node has cleaned up."""
-        parts = self._of(attempt)
-        parts.ended.setdefault(node, report)
-        for other in parts.unended:
-            self.node_manager.send_to_node(other, *self._stop(attempt))
-        if not parts.unended:
-            self.active_jobs.close(attempt)
-            result = self._parts.pop(attempt.pk).result()
-            if "started_at" in result:
-                self._sick_nodes.note_start(attempt, changes.config)
-                self.fencing.note_start(attempt.pk)
-            if result.get("unconfirmed"):
-                self.fencing.note_unconfirmed()
-            self.fencing.forget(attempt.pk)
-            attempts.ended(changes, attempt, result)
-            self.accounting.charge(attempt, attempt.charged_seconds, changes.config)
-            self.node_manager.send_to_job_nodes(
-                attempt, {"type": "forget", "attempts": [attempt.pk]}
-            )
+    def _end_attempt(self, changes: JobChangeSet, attempt: Attempt) -> None:
+        self.active_jobs.remove_attempt(attempt)
+        result = self._parts_by_attempt.pop(attempt.pk).result()
+        if "started_at" in result:  # A very short job sends no `started` report.
+            self._on_started(changes, attempt)
+        if result.get("unconfirmed"):
+            self.fencing.on_unconfirmed_end()
+        self.fencing.forget(attempt.pk)
+        attempts.ended(changes, attempt, result)
+        self.accounting.charge(attempt, attempt.charged_seconds, changes.config)
+        self.node_manager.send_to_job_nodes(attempt, _forget_message(attempt.pk))

@@ -1,4 +1,4 @@
-"""Charging running jobs day by day, and ending those with no walltime when the hours run out."""
+"""Charges running jobs after each midnight, and limits those with no walltime to their budgets."""
 
 import math
 import time
@@ -10,7 +10,6 @@ from scheduling import mail, planner_input
 from scheduling.accounting import days, ledger
 from scheduling.core.charging import OPEN_ENDED_SECONDS
 from scheduling.core.states import State
-from scheduling.execution import launch_requests
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.loop.accounting_cache import AccountingCache
 from scheduling.loop.active_jobs import ActiveJobs
@@ -19,84 +18,109 @@ from scheduling.mail.people import letters
 from scheduling.models import Attempt
 from scheduling.planner.errors import handling
 
-POLL_SECONDS = 2  # For attempts whose nodes have not reported since midnight.
-BATCH_SIZE = 500  # In one pass.
+POLL_SECONDS = 2  # Between searches for attempts whose nodes had not reported since midnight.
+MAX_CHARGES_PER_PASS = 500
 
 
 class DailyCharger:
+    """Enters running jobs' use in the ledger day by day, without waiting for the jobs to end."""
+
     def __init__(
         self, active_jobs: ActiveJobs, node_manager: NodeManager, accounting: AccountingCache
     ) -> None:
-        self.active_jobs, self.node_manager, self.accounting = active_jobs, node_manager, accounting
-        self._done_until = -math.inf  # The midnight up to which all have been charged.
-        self._behind: list[int] = []  # The attempts that are still to be looked at.
-        self._look_at = 0.0
+        self.active_jobs = active_jobs
+        self.node_manager = node_manager
+        self.accounting = accounting
+        self._charged_until = -math.inf  # The midnight up to which every attempt has been charged.
+        self._uncharged_ids: list[int] = []  # The attempts that are left from the last search.
+        self._next_search_at = 0.0
 
     def charge_past_days(self, changes: JobChangeSet) -> bool:
-        """Each attempt once its use at midnight is known. Returns whether any was charged."""
+        """Charge attempts up to the last midnight, and return whether any was charged.
+
+        An attempt is charged only once its node's reports show how long it had run by then.
+        """
         midnight = days.midnight(days.day_at(changes.now.timestamp()))
-        if midnight == self._done_until:
+        if midnight == self._charged_until:
             return False
-        if not self._behind and time.monotonic() >= self._look_at:
-            self._look_at, attempts = time.monotonic() + POLL_SECONDS, self.active_jobs.attempts
-            self._behind = [n for n in attempts if ledger.uncharged_since(attempts[n]) < midnight]
-            if not self._behind:
-                self._done_until = midnight
-        parts, until = list[tuple[Attempt, int]](), datetime.fromtimestamp(midnight, UTC)
-        while self._behind and len(parts) < BATCH_SIZE:
-            if attempt := self.active_jobs.attempts.get(self._behind.pop()):
-                if (seconds := _run_by(attempt, until)) is not None:
-                    self.accounting.charge(attempt, seconds, changes.config)
-                    changes.mark_attempt_dirty(attempt)
-                    parts.append((attempt, seconds))
-        ledger.charge_so_far(parts, until)
-        for attempt, _ in parts:
-            self.active_jobs.book(attempt, changes.now)
-        return bool(parts)
+        if not self._uncharged_ids and time.monotonic() >= self._next_search_at:
+            self._find_uncharged_attempts(midnight)
+        until = datetime.fromtimestamp(midnight, UTC)
+        charges: list[tuple[Attempt, int]] = []
+        while self._uncharged_ids and len(charges) < MAX_CHARGES_PER_PASS:
+            attempt = self.active_jobs.attempts.get(self._uncharged_ids.pop())
+            if not attempt:
+                continue
+            seconds = _seconds_run_by(attempt, until)
+            if seconds is not None:
+                self.accounting.charge(attempt, seconds, changes.config)
+                changes.mark_attempt_dirty(attempt)
+                charges.append((attempt, seconds))
+        ledger.charge_so_far(charges, until)
+        for attempt, _ in charges:
+            self.active_jobs.put_attempt(attempt, changes.now)
+        return bool(charges)
+
+    def _find_uncharged_attempts(self, midnight: float) -> None:
+        self._next_search_at = time.monotonic() + POLL_SECONDS
+        self._uncharged_ids = [
+            attempt_id
+            for attempt_id, attempt in self.active_jobs.attempts.items()
+            if ledger.uncharged_since(attempt) < midnight
+        ]
+        if not self._uncharged_ids:
+            self._charged_until = midnight
 
     def limit_open_ended_jobs(self, changes: JobChangeSet) -> None:
-        """One with no walltime gets a last day when the hours no longer cover another.
+        """Give each job with no walltime one last day, if its budget cannot cover another.
 
-        It is free of that again if more hours come meanwhile.
+        The limit is lifted if the budget grows before that day is over.
         """
+        resource_map = self.active_jobs.resource_map
         for attempt in list(self.active_jobs.attempts.values()):
-            if not (attempt.job.walltime_seconds or attempt.job.shape.reservation):
-                with handling(attempt.job_id, planner_input.run_key(attempt)):
-                    shortage = self.accounting.shortage(
-                        self.active_jobs.resource_map, attempt, changes.config
-                    )
-                    if bool(shortage) != bool(attempt.walltime_seconds) and not attempt.stop_cause:
-                        self._set_last_day(changes, attempt, shortage)
+            if attempt.job.walltime_seconds or attempt.job.shape.reservation or attempt.stop_cause:
+                continue
+            with handling(attempt.job_id, planner_input.run_key(attempt)):
+                shortage = self.accounting.shortage(resource_map, attempt, changes.config)
+                if shortage and not attempt.walltime_seconds:
+                    self._limit_to_one_more_day(changes, attempt, shortage)
+                elif attempt.walltime_seconds and not shortage:
+                    text = "There are hours for it again, so it may run on"
+                    self._set_walltime(changes, attempt, None, text)
 
-    def _set_last_day(self, changes: JobChangeSet, attempt: Attempt, shortage: str) -> None:
-        job, text = attempt.job, "There are hours for it again, so it may run on"
-        attempt.walltime_seconds = None
-        if shortage:
-            elapsed = attempt.elapsed_seconds(changes.now, attempt.task.state == State.SUSPENDED)
-            attempt.walltime_seconds = int(elapsed) + OPEN_ENDED_SECONDS
-            end = timezone.localtime(changes.now + timedelta(seconds=OPEN_ENDED_SECONDS))
-            text = f"It has no walltime, and {shortage} cannot cover another day. It will be"
-            text += f" stopped at {end:%F %R %Z}, unless there are more hours by then"
-            if attempt.task is next(
-                task for task in job.live_tasks if task.attempt
-            ):  # Once for a job.
-                subject = f"Job {job.id} will be stopped in a day"
-                mail.post(letters([job.owner], subject, f"Job {job.id}, {job.name}: {text}."))
-        changes.mark_dirty(job, attempt)
-        changes.add_event(attempt.task, "altered", text)
-        self.active_jobs.book(attempt, changes.now)
-        self.node_manager.send_to_job_nodes(
-            attempt, *launch_requests.desired_state_messages(attempt)
+    def _limit_to_one_more_day(
+        self, changes: JobChangeSet, attempt: Attempt, shortage: str
+    ) -> None:
+        job = attempt.job
+        end = timezone.localtime(changes.now + timedelta(seconds=OPEN_ENDED_SECONDS))
+        text = (
+            f"It has no walltime, and {shortage} cannot cover another day. It will be"
+            f" stopped at {end:%F %R %Z}, unless there are more hours by then"
         )
+        first_running_task = next(task for task in job.live_tasks if task.attempt)
+        if attempt.task is first_running_task:  # An array gets one mail for all its tasks.
+            subject = f"Job {job.id} will be stopped in a day"
+            mail.post(letters([job.owner], subject, f"Job {job.id}, {job.name}: {text}."))
+        elapsed = attempt.elapsed_seconds(changes.now, attempt.task.state == State.SUSPENDED)
+        self._set_walltime(changes, attempt, int(elapsed) + OPEN_ENDED_SECONDS, text)
+
+    def _set_walltime(
+        self, changes: JobChangeSet, attempt: Attempt, seconds: int | None, event_text: str
+    ) -> None:
+        attempt.walltime_seconds = seconds
+        changes.mark_dirty(attempt.job, attempt)
+        changes.add_event(attempt.task, "altered", event_text)
+        self.active_jobs.put_attempt(attempt, changes.now)
+        self.node_manager.send_desired_state(attempt)
 
 
-def _run_by(attempt: Attempt, midnight: datetime) -> int | None:
-    """Its whole seconds until then, or None until its node has reported since."""
+def _seconds_run_by(attempt: Attempt, midnight: datetime) -> int | None:
+    """Return the whole seconds that an attempt had run by midnight, or None if not yet known."""
     if not (attempt.started_at and attempt.measured_at):
         return None
-    is_stopped = attempt.task.state == State.SUSPENDED and not attempt.is_suspended_by_choice
-    if attempt.measured_at < midnight and not is_stopped:
+    is_paused = attempt.task.state == State.SUSPENDED and not attempt.is_suspended_by_choice
+    if attempt.measured_at < midnight and not is_paused:
         return None
-    since = max((attempt.measured_at - midnight).total_seconds(), 0)
-    seconds = min(attempt.running_seconds - since, attempt.walltime_seconds or math.inf)
+    after_midnight = max((attempt.measured_at - midnight).total_seconds(), 0)
+    seconds = min(attempt.running_seconds - after_midnight, attempt.walltime_seconds or math.inf)
     return max(int(seconds), attempt.charged_so_far)

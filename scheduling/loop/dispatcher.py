@@ -1,4 +1,4 @@
-"""The part of a pass that asks the planner, and does as it says."""
+"""The step of a pass that calls the planner and carries out its starts and preemptions."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,6 @@ from django.utils import timezone
 
 from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.execution import launch_requests
 from scheduling.lifecycle import attempts, migration, preemption
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.lifecycle.task_reasons import startable_tasks
@@ -27,6 +26,11 @@ from scheduling.planner.search import Snapshot, Start
 
 
 class Dispatcher:
+    """Keeps the planner's backlog in step with the jobs, and turns each plan into attempts.
+
+    A backlog is valid for one cluster config, so a new config gets a new dispatcher.
+    """
+
     def __init__(
         self,
         active_jobs: ActiveJobs,
@@ -34,53 +38,59 @@ class Dispatcher:
         accounting: AccountingCache,
         config: ClusterConfig,
     ) -> None:
-        self.active_jobs, self.node_manager, self.accounting, self.config = (
-            active_jobs,
-            node_manager,
-            accounting,
-            config,
-        )
+        self.active_jobs = active_jobs
+        self.node_manager = node_manager
+        self.accounting = accounting
+        self.config = config
         self.backlog = Backlog(config.cluster)
-        self.look_again_at = math.inf  # In Unix time.
-        self.has_news = True  # For the explainer.
-        self._errors: dict[int, JobError] = {}  # Of the jobs that are to be set aside.
-        self.update(active_jobs.jobs.values(), timezone.now())
+        self.next_plan_at = math.inf  # The Unix time at which to plan again if nothing happens.
+        self.is_forecast_stale = True  # `PendingReasonUpdater` reads and clears it.
+        self._errors: dict[int, JobError] = {}  # The jobs that are to be set aside, by id.
+        self.update_backlog(active_jobs.jobs.values(), timezone.now())
 
-    def update(self, jobs: Iterable[Job], now: datetime) -> None:
+    def request_forecast(self) -> None:
+        """Have the waiting jobs' reasons and start estimates computed again."""
+        self.is_forecast_stale = True
+
+    def snapshot(self) -> Snapshot:
+        """Return the planner's input: the resources in use, the usable nodes and the budgets."""
+        available = self.node_manager.available(self.config)
+        return Snapshot(self.active_jobs.resource_map, available, self.accounting.budgets())
+
+    # The backlog
+
+    def update_backlog(self, jobs: Iterable[Job], now: datetime) -> None:
+        """Add, update or remove these jobs, according to whether they have tasks that may start."""
         for job in jobs:
             try:
                 with handling(job.id):
-                    self._update(job, now)
+                    self._update_job(job, now)
             except JobError as error:
-                if not job_errors.is_harmless(error):
+                if not job_errors.is_recoverable(error):
                     raise
                 self.backlog.remove(job.id)
                 self._errors[job.id] = error
 
-    def _update(self, job: Job, now: datetime) -> None:
-        self.has_news |= bool(self.backlog.by_job)
-        if tasks := startable_tasks(job):
-            migration_constraint = migration.constraint_of(
-                attempts.next_task_to_start(job), self.config
-            )  # One task's alone.
-            job_class = planner_input.to_job_class(job, self.config, migration_constraint)
-            if job.spec_error:
-                raise job.spec_error
-            pending = PendingJob(
-                self._arrival(job, job_class.owner, now),
-                job.id,
-                1 if migration_constraint else tasks,
-            )
-            self.backlog.put(job_class, pending)
-            self.accounting.owners.add(job_class.owner)
-            self.has_news = True
-        else:
+    def _update_job(self, job: Job, now: datetime) -> None:
+        if self.backlog.by_job:  # Any change to a job may affect those that wait.
+            self.is_forecast_stale = True
+        task_count = startable_tasks(job)
+        if not task_count:
             self.backlog.remove(job.id)
+            return
+        constraint = migration.constraint_of(attempts.next_task_to_start(job), self.config)
+        if constraint:  # It applies only to the next task, so that task is planned alone.
+            task_count = 1
+        job_class = planner_input.to_job_class(job, self.config, constraint)
+        if job.spec_error:
+            raise job.spec_error
+        arrival = self._effective_arrival(job, job_class.owner, now)
+        self.backlog.put(job_class, PendingJob(arrival, job.id, task_count))
+        self.accounting.owners.add(job_class.owner)
+        self.is_forecast_stale = True
 
-    def expect_change(self) -> None:
-        self.has_news = True
-
-    def _arrival(self, job: Job, owner: Owner, now: datetime) -> float:
+    def _effective_arrival(self, job: Job, owner: Owner, now: datetime) -> float:
+        """Return the time by which the backlog orders the job. See planner/priority.py."""
         arrival = planner_input.effective_arrival(job, self.config, now)
         jobs = self.active_jobs.jobs
         owners_jobs = (
@@ -89,94 +99,112 @@ class Dispatcher:
         )
         return priority.ahead_of_lesser_jobs(arrival, job.shape.priority, owners_jobs)
 
-    def snapshot(self) -> Snapshot:
-        available = self.node_manager.available(self.config)
-        return Snapshot(self.active_jobs.resource_map, available, self.accounting.budgets())
+    # Planning
 
     def start_jobs(self, changes: JobChangeSet) -> list[Attempt]:
-        self.update(changes.jobs.values(), changes.now)
+        """Plan, carry out the plan, and return the new attempts, which are not yet saved."""
+        self.update_backlog(changes.jobs.values(), changes.now)
         uncharged = chain(self.active_jobs.attempts.values(), changes.ended)
         self.accounting.refresh_fair_share(self.backlog, uncharged, self.config, changes.now)
+        self._enforce_due_preemptions(changes)
         started: list[Attempt] = []
-        self._enforce_preemptions(changes)
         while True:
             decided = self._plan(changes)
-            self.look_again_at = decided.next_pass_at or math.inf
-            for key in decided.resumes:
-                with handling((attempt := self.active_jobs.by_key[key]).job_id, key):
-                    preemption.resume(changes, attempt)
-                    self._tell_node(attempt, changes)
-            for start in decided.starts:
-                with handling(start.job):
-                    started += self._dispatch(changes, start)
-            self.update(
-                (self.active_jobs.jobs[job] for job in {s.job for s in decided.starts}), changes.now
-            )
-            for victim in decided.preemptions:
-                with handling(victim.run.job, victim.run.key):
-                    attempt = self.active_jobs.by_key[victim.run.key]
-                    preemption.give_notice(changes, attempt, victim)
-                    self.active_jobs.book(attempt, changes.now)
-            # A suspension frees its cores at once, as does a start that could not be made.
-            if not (self._enforce_preemptions(changes) or self._errors):
+            self.next_plan_at = decided.next_pass_at or math.inf
+            self._resume_suspended_jobs(changes, decided)
+            started += self._create_attempts(changes, decided)
+            self._give_preemption_notices(changes, decided)
+            # A suspension frees its cores at once, as does a start that could not be made. In
+            # either case the planner may now be able to start more.
+            has_preempted = self._enforce_due_preemptions(changes)
+            if not (has_preempted or self._errors):
                 return started
 
     def _plan(self, changes: JobChangeSet) -> Plan:
-        """Set aside the jobs that raise, and plan without them."""
-        failed: set[JobClass] = set()
+        """Call the planner. If a job makes it fail, set that job aside and call it again."""
+        self._set_aside_failed_jobs(changes)
+        failed_classes: set[JobClass] = set()
         while True:
-            for job_id, error in self._errors.items():
-                if (job := self.active_jobs.jobs.get(job_id)) and any(
-                    not t.attempt for t in job.live_tasks
-                ):
-                    job_errors.set_aside(changes, [job], error)
-            self._errors.clear()
             try:
                 return plan(self.snapshot(), self.backlog, int(changes.now.timestamp()))
             except JobError as error:
-                if not job_errors.is_harmless(error):
+                if not job_errors.is_recoverable(error):
                     raise
-                class_queue, pending = self.backlog.by_job[error.job]
-                # After a second of one kind, all of that kind go, since planning them is alike.
-                ids = [
-                    each.job
-                    for each in (
-                        class_queue.pending_jobs if class_queue.job_class in failed else [pending]
-                    )
-                ]
-                failed.add(class_queue.job_class)
-                job_errors.set_aside(
-                    changes, [self.active_jobs.jobs[job_id] for job_id in ids], error
-                )
-                for job_id in ids:
+                class_queue, _ = self.backlog.by_job[error.job]
+                job_ids = [error.job]
+                # The jobs of a class are planned alike, so after a second failure all are removed.
+                if class_queue.job_class in failed_classes:
+                    job_ids = [pending.job for pending in class_queue.pending_jobs]
+                failed_classes.add(class_queue.job_class)
+                jobs = [self.active_jobs.jobs[job_id] for job_id in job_ids]
+                job_errors.set_aside(changes, jobs, error)
+                for job_id in job_ids:
                     self.backlog.remove(job_id)
 
-    def _dispatch(self, changes: JobChangeSet, start: Start) -> list[Attempt]:
-        job = self.active_jobs.jobs[start.job]
-        if job.spec and job.spec_error:  # Only its shape had been read. `update` sets it aside.
-            return []
-        if start.job_class.resolved.request.avoided:  # The job's other tasks were not looked at.
-            self.look_again_at = 0
-        hosts = (assignment.host.id for assignment in start.assignments)
-        boots = {host: self.node_manager.contacts[host].incarnation for host in hosts}
-        self.active_jobs.book(attempt := attempts.dispatch(changes, job, start, boots), changes.now)
-        return [attempt]
+    def _set_aside_failed_jobs(self, changes: JobChangeSet) -> None:
+        """Set aside the jobs that could not be added to the backlog, if they still wait."""
+        for job_id, error in self._errors.items():
+            job = self.active_jobs.jobs.get(job_id)
+            if job and any(not task.attempt for task in job.live_tasks):
+                job_errors.set_aside(changes, [job], error)
+        self._errors.clear()
 
-    def _enforce_preemptions(self, changes: JobChangeSet) -> bool:
+    # Carrying out a plan
+
+    def _resume_suspended_jobs(self, changes: JobChangeSet, decided: Plan) -> None:
+        for run_key in decided.resumes:
+            attempt = self.active_jobs.by_run_key[run_key]
+            with handling(attempt.job_id, run_key):
+                preemption.resume(changes, attempt)
+                self._on_attempt_changed(changes, attempt)
+
+    def _create_attempts(self, changes: JobChangeSet, decided: Plan) -> list[Attempt]:
+        created = []
+        for start in decided.starts:
+            with handling(start.job):
+                if attempt := self._create_attempt(changes, start):
+                    created.append(attempt)
+        job_ids = {start.job for start in decided.starts}
+        self.update_backlog((self.active_jobs.jobs[job_id] for job_id in job_ids), changes.now)
+        return created
+
+    def _create_attempt(self, changes: JobChangeSet, start: Start) -> Attempt | None:
+        job = self.active_jobs.jobs[start.job]
+        # A waiting job has only its shape parsed, so reading `spec` here may be what reveals that
+        # the spec is damaged. `update_backlog` then has the job set aside.
+        if job.spec and job.spec_error:
+            return None
+        if start.job_class.resolved.request.avoided:
+            # This task had a migration constraint, so the job's other tasks were not planned.
+            self.next_plan_at = 0
+        connections = self.node_manager.connections
+        node_ids = (assignment.host.id for assignment in start.assignments)
+        incarnations = {node_id: connections[node_id].incarnation for node_id in node_ids}
+        attempt = attempts.dispatch(changes, job, start, incarnations)
+        self.active_jobs.put_attempt(attempt, changes.now)
+        return attempt
+
+    def _give_preemption_notices(self, changes: JobChangeSet, decided: Plan) -> None:
+        for victim in decided.preemptions:
+            with handling(victim.run.job, victim.run.key):
+                attempt = self.active_jobs.by_run_key[victim.run.key]
+                preemption.give_notice(changes, attempt, victim)
+                self.active_jobs.put_attempt(attempt, changes.now)
+
+    def _enforce_due_preemptions(self, changes: JobChangeSet) -> bool:
+        """Preempt the attempts whose grace time is over, and return whether there were any."""
         due = [
-            a
-            for a in self.active_jobs.on_notice.values()
-            if a.preempt_at and a.preempt_at <= changes.now
+            attempt
+            for attempt in self.active_jobs.awaiting_preemption.values()
+            if attempt.preempt_at and attempt.preempt_at <= changes.now
         ]
         for attempt in due:
             with handling(attempt.job_id, planner_input.run_key(attempt)):
                 preemption.enforce(changes, attempt)
-                self._tell_node(attempt, changes)
+                self._on_attempt_changed(changes, attempt)
         return bool(due)
 
-    def _tell_node(self, attempt: Attempt, changes: JobChangeSet) -> None:
-        self.active_jobs.book(attempt, changes.now)
-        if attempt.pk:  # One that is not yet saved is told with its start.
-            self.node_manager.send_to_job_nodes(
-                attempt, *launch_requests.desired_state_messages(attempt)
-            )
+    def _on_attempt_changed(self, changes: JobChangeSet, attempt: Attempt) -> None:
+        self.active_jobs.put_attempt(attempt, changes.now)
+        if attempt.pk:  # The state of an unsaved attempt is sent with its launch request.
+            self.node_manager.send_desired_state(attempt)

@@ -1,12 +1,15 @@
-"""Which attempts that were given up may still be running, so that a new one must wait for them.
+"""Keeps a new attempt from starting while an earlier one may still be writing to the same files.
 
-They are the earlier attempts of its own task, and those of the jobs that it depends on. The new
-attempt's first node stops them through the shared files (nodes/agent/job/fencing.py). If their own
-nodes report their end first, it is told to proceed.
+An attempt is *unconfirmed* if it was ended without a report from one of its nodes, so it may still
+be running there. A new attempt's *predecessors* are the unconfirmed attempts of its own task, and
+of the jobs that it depends on. The new attempt's first node stops them through the shared file
+system (nodes/agent/job/fencing.py). If their own nodes report their ends first, the scheduler sends
+`proceed`. The site's `fence` command, which shuts off a whole node, is run by node_failure.py.
 """
 
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import NamedTuple
 
 from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
@@ -18,137 +21,167 @@ from scheduling.execution import launch_requests
 from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt, Dependency, Job
 
-MAX_CACHED = 1024
+MAX_CACHED_QUERIES = 1024
+MAX_EARLIER_ATTEMPTS = 100  # How far back a task's own attempts are searched.
+
+
+class _WaitingAttempt(NamedTuple):
+    """A launched attempt that is waiting for its predecessors to stop."""
+
+    first_node_id: int
+    predecessors: list[Attempt]
 
 
 class Fencing:
+    """Finds each new attempt's predecessors, and releases the attempt once they have ended."""
+
     def __init__(self, node_manager: NodeManager) -> None:
         self.node_manager = node_manager
-        self._waiting: dict[int, tuple[int, list[Attempt]]] = {}  # By attempt, with its first node.
-        self._stopped: set[int] = set()  # Those that an attempt has waited for, and then started.
+        self._waiting: dict[int, _WaitingAttempt] = {}  # By attempt id.
+        self._stopped_ids: set[int] = set()  # The predecessors of attempts that have since started.
         # Each task of an array would otherwise read all the attempts of the array before it.
-        self._left_by_job = lru_cache(MAX_CACHED)(_left_by_job)
-        self._left_by_name = lru_cache(MAX_CACHED)(_left_by_name)
-        self._awaited: dict[int, list[tuple[str, int | None]]] = {}
+        self._unconfirmed_of_job = lru_cache(MAX_CACHED_QUERIES)(_unconfirmed_of_job)
+        self._unconfirmed_of_name = lru_cache(MAX_CACHED_QUERIES)(_unconfirmed_of_name)
+        self._dependencies: dict[int, list[tuple[str, int | None]]] = {}  # Kinds and targets.
 
-    def read_dependencies(self, job_ids: Iterable[int]) -> None:
-        """Call with the jobs whose orders are about to be written."""
-        self._awaited = {}
-        for job_id, kind, target in _dependencies(list(job_ids)):
-            self._awaited.setdefault(job_id, []).append((kind, target))
+    def load_dependencies(self, job_ids: Iterable[int]) -> None:
+        """Read the dependencies of the jobs for which `predecessors` is about to be called."""
+        self._dependencies = {}
+        for job_id, kind, target_id in _dependency_rows(list(job_ids)):
+            self._dependencies.setdefault(job_id, []).append((kind, target_id))
 
     def predecessors(
         self, attempt: Attempt, node_id: int, config: ClusterConfig
     ) -> list[Predecessor]:
-        """For the order that starts the attempt on that node."""
+        """Return the predecessors for an attempt's launch request. Only its first node gets any."""
         if node_id != attempt.node_ids[0]:
             return []
-        found = {old.pk: old for old in self._left_before(attempt.job)}
+        unconfirmed = {old.pk: old for old in self._unconfirmed_of_targets(attempt.job)}
         if attempt.task.runs > 1:
-            found.update((old.pk, old) for old in _unconfirmed_before(attempt))
-        earlier = [old for old in found.values() if self._positions(old, config)]
-        if earlier and config.nodes[node_id].shared_files:
-            self._waiting[attempt.pk] = node_id, earlier
+            unconfirmed.update((old.pk, old) for old in _unconfirmed_of_same_task(attempt))
+        predecessors = [old for old in unconfirmed.values() if self._unsafe_positions(old, config)]
+        if predecessors and config.nodes[node_id].shared_files:
+            self._waiting[attempt.pk] = _WaitingAttempt(node_id, predecessors)
         return [
             Predecessor(
                 account=old.job.account,
                 allow_system_account=old.job.owner_id == config.site.operator_id,
                 paths=launch_requests.paths_of(old, config),
                 token=launch_requests.stop_token(old, config),
-                positions=self._positions(old, config),
-                quiet_seconds_left=_quiet_seconds_left(old, config),
+                positions=self._unsafe_positions(old, config),
+                quiet_seconds_left=_seconds_until_cut_off(old, config),
             )
-            for old in earlier
+            for old in predecessors
         ]
 
-    def _left_before(self, job: Job) -> list[Attempt]:
-        """The unconfirmed attempts of the jobs whose end it has waited for."""
-        found = [*self._left_by_job(job.id)] if job.spec.array_in_order else []
-        for kind, target in self._awaited.get(job.id, ()):
-            if kind == "singleton":
-                found += self._left_by_name(job.owner_id, job.name)
-            elif target and kind != "after":
-                found += self._left_by_job(target)
-        return [old for old in found if old.pk not in self._stopped]
+    def on_unconfirmed_end(self) -> None:
+        """Clear the caches, because an attempt has been ended without a report from some node."""
+        self._unconfirmed_of_job.cache_clear()
+        self._unconfirmed_of_name.cache_clear()
 
-    def note_unconfirmed(self) -> None:
-        """Call when an attempt has been ended without word from one of its nodes."""
-        self._left_by_job.cache_clear()
-        self._left_by_name.cache_clear()
-
-    def note_start(self, attempt_id: int) -> None:
-        """Its predecessors have been stopped, so their other dependants need not wait."""
+    def on_started(self, attempt_id: int) -> None:
+        """Record that an attempt's predecessors have stopped, so other dependents need not wait."""
         if waiting := self._waiting.pop(attempt_id, None):
-            self._stopped.update(old.pk for old in waiting[1])
+            self._stopped_ids.update(old.pk for old in waiting.predecessors)
 
-    def release(self, config: ClusterConfig) -> None:
-        """Call when a node has said which attempts it no longer has."""
-        for pk, (node_id, earlier) in list(self._waiting.items()):
-            if not any(self._positions(old, config) for old in earlier):
-                self.node_manager.send_to_node(node_id, {"type": "proceed", "attempt": pk})
-                self.forget(pk)
+    def release_waiting_attempts(self, config: ClusterConfig) -> None:
+        """Send `proceed` to the attempts whose predecessors are all gone from their nodes."""
+        for attempt_id, (node_id, predecessors) in list(self._waiting.items()):
+            if not any(self._unsafe_positions(old, config) for old in predecessors):
+                self.node_manager.send_to_node(node_id, {"type": "proceed", "attempt": attempt_id})
+                self.forget(attempt_id)
 
     def forget(self, attempt_id: int) -> None:
+        """Stop tracking an attempt that no longer waits."""
         self._waiting.pop(attempt_id, None)
 
-    def _positions(self, old: Attempt, config: ClusterConfig) -> list[int]:
-        """Those of its nodes on which it may still be writing to users' files."""
-        found = []
-        for position, pk in enumerate(old.node_ids):
-            node, contact = config.nodes.get(pk), self.node_manager.contacts.get(pk)
-            may_run = not contact or not contact.incarnation or old.pk in contact.strays
+    def _unconfirmed_of_targets(self, job: Job) -> list[Attempt]:
+        """Return the unconfirmed attempts of the jobs whose ends this job has waited for."""
+        attempts: list[Attempt] = []
+        if job.spec.array_in_order:
+            attempts += self._unconfirmed_of_job(job.id)
+        for kind, target_id in self._dependencies.get(job.id, ()):
+            if kind == "singleton":
+                attempts += self._unconfirmed_of_name(job.owner_id, job.name)
+            elif target_id and kind != "after":
+                attempts += self._unconfirmed_of_job(target_id)
+        return [old for old in attempts if old.pk not in self._stopped_ids]
+
+    def _unsafe_positions(self, old: Attempt, config: ClusterConfig) -> list[int]:
+        """Return the positions of the nodes on which an attempt may still write to users' files."""
+        positions = []
+        for position, node_id in enumerate(old.node_ids):
+            node = config.nodes.get(node_id)
+            connection = self.node_manager.connections.get(node_id)
+            may_run = not connection or not connection.incarnation or old.pk in connection.strays
             if may_run and (not node or node.shared_files):
-                found.append(position)
-        return found
+                positions.append(position)
+        return positions
 
 
 @prepared
-def _dependencies(job_ids: list[int]) -> QuerySet[Dependency, tuple[int, str, int | None]]:
+def _dependency_rows(job_ids: list[int]) -> QuerySet[Dependency, tuple[int, str, int | None]]:
     return Dependency.objects.filter(job__in=job_ids).values_list("job", "kind", "target")
 
 
 @prepared
-def _unconfirmed_of(job_ids: list[int]) -> QuerySet[Attempt, tuple[int]]:
+def _unconfirmed_ids(job_ids: list[int]) -> QuerySet[Attempt, tuple[int]]:
     return Attempt.objects.filter(job__in=job_ids, unconfirmed=True).values_list("pk")
 
 
 @prepared
-def _awaited_by_unstarted(job_ids: list[int]) -> QuerySet[Dependency, tuple[int | None]]:
+def _targets_of_unstarted(job_ids: list[int]) -> QuerySet[Dependency, tuple[int | None]]:
     return Dependency.objects.filter(job__in=job_ids, job__started_at=None).values_list("target")
 
 
-def _left_by_job(job_id: int) -> list[Attempt]:
-    """A job that never started has stopped nothing, so those that it depended on count too."""
-    jobs, latest = {job_id}, {job_id}
-    while latest := {target for (target,) in _awaited_by_unstarted([*latest]) if target} - jobs:
-        jobs |= latest
-    ids = [pk for (pk,) in _unconfirmed_of([*jobs])]
-    return _not_run_again(Attempt.objects.filter(pk__in=ids)) if ids else []
+def _unconfirmed_of_job(job_id: int) -> list[Attempt]:
+    """Return a job's unconfirmed attempts.
+
+    A job that never started has stopped no predecessors, so its own targets' attempts count too.
+    """
+    job_ids: set[int] = set()
+    new_ids = {job_id}
+    while new_ids:
+        job_ids |= new_ids
+        new_ids = {target for (target,) in _targets_of_unstarted([*new_ids]) if target} - job_ids
+    attempt_ids = [pk for (pk,) in _unconfirmed_ids([*job_ids])]
+    if not attempt_ids:
+        return []
+    return _without_restarted(Attempt.objects.filter(pk__in=attempt_ids))
 
 
-def _left_by_name(owner_id: int, name: str) -> list[Attempt]:
-    found = Attempt.objects.filter(job__owner=owner_id, job__name=name, unconfirmed=True)
-    return _not_run_again(found)
+def _unconfirmed_of_name(owner_id: int, name: str) -> list[Attempt]:
+    """Return the unconfirmed attempts of a user's jobs of one name, for `singleton`."""
+    attempts = Attempt.objects.filter(job__owner=owner_id, job__name=name, unconfirmed=True)
+    return _without_restarted(attempts)
 
 
-def _not_run_again(attempts: QuerySet[Attempt]) -> list[Attempt]:
+def _without_restarted(attempts: QuerySet[Attempt]) -> list[Attempt]:
+    """Leave out the attempts whose tasks have started again, since those have been stopped."""
     later = Attempt.objects.filter(task=OuterRef("task"), pk__gt=OuterRef("pk"))
-    found = attempts.exclude(Exists(later.exclude(started_at=None)))
-    return list(found.select_related("job", "task__job").order_by("pk"))
+    remaining = attempts.exclude(Exists(later.exclude(started_at=None)))
+    return list(remaining.select_related("job", "task__job").order_by("pk"))
 
 
-def _unconfirmed_before(attempt: Attempt) -> list[Attempt]:
-    """Back to the last that started, since that one has waited for those before it."""
-    found = []
-    for old in Attempt.objects.filter(task=attempt.task, pk__lt=attempt.pk).order_by("-pk")[:100]:
-        found += [old] * old.unconfirmed
+def _unconfirmed_of_same_task(attempt: Attempt) -> list[Attempt]:
+    """Return the task's earlier unconfirmed attempts.
+
+    The search ends at the last attempt that started, since that one waited for those before it.
+    """
+    earlier = Attempt.objects.filter(task=attempt.task, pk__lt=attempt.pk).order_by("-pk")
+    unconfirmed = []
+    for old in earlier[:MAX_EARLIER_ATTEMPTS]:
+        if old.unconfirmed:
+            unconfirmed.append(old)
         if old.started_at:
             break
-    return found
+    return unconfirmed
 
 
-def _quiet_seconds_left(old: Attempt, config: ClusterConfig) -> float:
-    """Until its nodes have been without word for so long that they look for an order to stop."""
-    silent = (timezone.now() - (old.ended_at or timezone.now())).total_seconds()
-    silent += config.site.node_grace_seconds * (old.cause == "lost")
-    return max(QUIET_SECONDS - silent, 0)
+def _seconds_until_cut_off(old: Attempt, config: ClusterConfig) -> float:
+    """Return the time until an attempt's nodes count as cut off, and so check for a stop file."""
+    now = timezone.now()
+    silent_seconds = (now - (old.ended_at or now)).total_seconds()
+    if old.cause == "lost":  # Its node had been silent for the grace time before that end.
+        silent_seconds += config.site.node_grace_seconds
+    return max(QUIET_SECONDS - silent_seconds, 0)

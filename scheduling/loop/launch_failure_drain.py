@@ -1,8 +1,8 @@
-"""Draining a node on which tasks keep failing to launch that then start on others.
+"""Drains a node on which tasks keep failing to launch, when those tasks then start on other nodes.
 
-A task that starts nowhere says nothing about nodes, so a bad path drains none. Nor does anything
-that the job's owner could have arranged, such as a directory in one node's /tmp: the agent then
-does not report that the node `lacks` something.
+A task that starts nowhere is no evidence against any node, so a mistyped path drains none. Nor does
+anything that the job's owner could have arranged, such as a directory in one node's /tmp: the agent
+then does not report that the node `lacks` something.
 """
 
 import time
@@ -14,11 +14,12 @@ from scheduling.lifecycle import launch_failures
 from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt
 
-MIN_TASKS = 3
-REMEMBERED_SECONDS = 86400
-MAX_REMEMBERED = 50  # For each node.
-NODES_FOR_EACH_DRAINED = 10
+MIN_FAILED_TASKS = 3
+FAILURE_EXPIRY_SECONDS = 86400
+MAX_FAILURES_PER_NODE = 50
+NODES_PER_DRAINED_NODE = 10  # At most one node in this many is drained for launch failures.
 REASON = "Jobs that start on other nodes fail to launch here"
+# The values of `lacks` in an agent's report, and how the drain reason describes each.
 _LACKS = {
     "directory": "a directory is missing or does not answer, so check its mounts",
     "account": "a Unix account is missing",
@@ -27,61 +28,73 @@ _LACKS = {
 
 
 class _Failure(NamedTuple):
-    """Of a task that has started since."""
+    """A failed launch of a task that has since started on other nodes."""
 
     at: float
-    user: int
+    user_id: int
     lacks: str
     failed_on: set[str]
     started_on: set[str]
 
 
 class LaunchFailureDrainer:
+    """Keeps each node's recent launch failures, and drains a node once they show it is faulty."""
+
     def __init__(self, node_manager: NodeManager) -> None:
         self.node_manager = node_manager
-        self._failures: defaultdict[str, list[_Failure]] = defaultdict(list)
-        self._drained: set[str] = set()  # Since the view was last read.
-        self._view: ClusterConfig | None = None
+        self._failures: defaultdict[str, list[_Failure]] = defaultdict(list)  # By node name.
+        self._config: ClusterConfig | None = None
+        self._newly_drained: set[str] = set()  # The drains that `_config` does not show yet.
 
-    def note_start(self, attempt: Attempt, config: ClusterConfig) -> None:
-        """Call before the task's failed launches are forgotten."""
-        task, now = attempt.task, time.monotonic()
+    def on_started(self, attempt: Attempt, config: ClusterConfig) -> None:
+        """Count a task's failed launches against their nodes. Call it before they are cleared."""
+        task = attempt.task
         if not task.failed_launches or not launch_failures.is_cautious(task):
             return
-        if config is not self._view:
-            self._view, self._drained = config, set()
-        drained = self._drained | {node.name for node in config.nodes.values() if node.drained}
+        if config is not self._config:
+            self._config = config
+            self._newly_drained = set()
+        now = time.monotonic()
+        drained = {node.name for node in config.nodes.values() if node.drained}
+        drained |= self._newly_drained
         started_on = set(attempt.node_names)
         failed_on = set(launch_failures.failed_nodes(task)) - started_on
-        for name, lacks in {each["node"]: each["lacks"] for each in task.failed_launches}.items():
-            if name in started_on or name in drained:  # It has been mended, or will have been.
+        lacks_by_node = {launch["node"]: launch["lacks"] for launch in task.failed_launches}
+        for name, lacks in lacks_by_node.items():
+            if name in started_on or name in drained:  # It is repaired, or will be when resumed.
                 self._failures.pop(name, None)
             elif lacks in _LACKS:
-                known = [f for f in self._failures[name] if now - f.at < REMEMBERED_SECONDS]
-                known.append(_Failure(now, attempt.job.owner_id, lacks, failed_on, started_on))
-                self._failures[name] = known[-MAX_REMEMBERED:]
-                if _is_sick(known, others=len(config.hosts_of(attempt.queue)) - 1):
+                failures = [f for f in self._failures[name] if now - f.at < FAILURE_EXPIRY_SECONDS]
+                failures.append(_Failure(now, attempt.job.owner_id, lacks, failed_on, started_on))
+                self._failures[name] = failures[-MAX_FAILURES_PER_NODE:]
+                if _is_faulty(failures, other_node_count=len(config.hosts_of(attempt.queue)) - 1):
                     self._drain(name, f"{_LACKS[lacks]} (see job {attempt.job_id})", config)
 
-    def _drain(self, name: str, why: str, config: ClusterConfig) -> None:
-        """Many such nodes may differ by design, so only a few are drained. Tasks avoid the rest."""
+    def _drain(self, name: str, detail: str, config: ClusterConfig) -> None:
+        """Drain a node, unless too many have been drained for this reason.
+
+        If many nodes fail, they may differ by design. Tasks still avoid nodes where they failed.
+        """
         nodes = {node.name: node for node in config.nodes.values()}
-        drained = {n for n, node in nodes.items() if node.drained and REASON in node.comment}
-        most = max(len(nodes) // NODES_FOR_EACH_DRAINED, 1)
-        if name in nodes and len(drained | self._drained | {name}) <= most:
-            self.node_manager.drain(nodes[name].pk, f"{REASON}: {why}")
-            self._drained.add(name)
+        drained = {node.name for node in nodes.values() if node.drained and REASON in node.comment}
+        max_drained = max(len(nodes) // NODES_PER_DRAINED_NODE, 1)
+        if name in nodes and len(drained | self._newly_drained | {name}) <= max_drained:
+            self.node_manager.drain(nodes[name].pk, f"{REASON}: {detail}")
+            self._newly_drained.add(name)
             del self._failures[name]
 
 
-def _is_sick(failures: list[_Failure], others: int) -> bool:
-    """Whether the node is the exception among its queue's, and not the one that has the files."""
+def _is_faulty(failures: list[_Failure], other_node_count: int) -> bool:
+    """Return whether a node's failures make it the exception among the nodes of its queue.
+
+    It is not if the tasks fail on most nodes, as when only one node has the files that they need.
+    """
     failed_on = set().union(*(failure.failed_on for failure in failures))
     started_on = set().union(*(failure.started_on for failure in failures))
-    if len(failures) < MIN_TASKS or len(failed_on) > max(len(started_on) - 1, 1):
+    if len(failures) < MIN_FAILED_TASKS or len(failed_on) > max(len(started_on) - 1, 1):
         return False
-    if len({failure.user for failure in failures}) > 1:
+    if len({failure.user_id for failure in failures}) > 1:
         return True
     # Nodes often differ in their programs, so one user's choice of interpreter proves nothing.
-    telling = sum(failure.lacks != "program" for failure in failures)
-    return telling >= MIN_TASKS and len(started_on) >= min(others, 2)
+    significant = [failure for failure in failures if failure.lacks != "program"]
+    return len(significant) >= MIN_FAILED_TASKS and len(started_on) >= min(other_node_count, 2)

@@ -1,76 +1,99 @@
-"""An attempt's parts, one on each of its nodes, and the one result that their reports make.
+"""Combines the reports from an attempt's nodes into one usage figure and one result.
 
-Nothing here is stored. No node is told to forget its report before the whole attempt has ended,
-so a new leader hears them all again.
+Nothing here is stored. No node may forget its report before the whole attempt has ended, so a new
+leader receives them all again.
 """
 
 from nodes.agent.protocol import Message
 from scheduling.accounting.usage_samples import Point, Sampler
 from scheduling.models import Attempt
 
-_SUMMED = ("cpu_seconds", "mem_bytes", "peak_mem_bytes", "peak_vmem_bytes")
-_FAULTS = ("memory", "lost", "node", "launch")  # On any node, these end the whole job.
-_OF_A_LAUNCH = {"lacks", "doubtful", "final"}
+# These figures are summed over the nodes. Any other is taken from the first node.
+_SUMMED_FIGURES = ("cpu_seconds", "mem_bytes", "peak_mem_bytes", "peak_vmem_bytes")
+_FATAL_CAUSES = ("memory", "lost", "node", "launch")  # On any node, these end the whole attempt.
+_LAUNCH_FAILURE_KEYS = {"lacks", "doubtful", "final"}
 
 
 class MultinodeResult:
+    """What each node of one attempt has reported so far. Nodes are identified by their ids."""
+
     def __init__(self, attempt: Attempt) -> None:
-        self.names = {part["node"]: part["name"] for part in attempt.placement}
-        self.first = attempt.node_ids[0]
+        self.node_names = {part["node"]: part["name"] for part in attempt.placement}
+        self.first_node = attempt.node_ids[0]  # It runs the script.
         self.ready: set[int] = set()
-        self.ended: dict[int, Message] = {}
-        self._latest: dict[int, Message] = {}
+        self.ended: dict[int, Message] = {}  # The end reports, in the order of their arrival.
+        self._latest_usage: dict[int, Message] = {}
         self._sampler = Sampler(attempt.peak_mem_bytes)
-        self._heard: set[int] = set()
+        self._reported_since_sample: set[int] = set()
 
     @property
-    def unended(self) -> list[int]:
-        return [node for node in self.names if node not in self.ended]
+    def unfinished_nodes(self) -> list[int]:
+        """The nodes that have not reported an end."""
+        return [node_id for node_id in self.node_names if node_id not in self.ended]
 
-    def usage(self, node: int, report: Message) -> Message:
-        """Take in one node's figures, and return the job's."""
-        self._latest[node] = {**self._latest.get(node, {}), **report}
-        known = (name for name in _SUMMED if any(name in r for r in self._latest.values()))
-        sums = {name: sum(r.get(name, 0) for r in self._latest.values()) for name in known}
-        return {**self._latest.get(self.first, {}), **sums}
+    def add_usage(self, node_id: int, report: Message) -> Message:
+        """Record one node's figures, and return those of the whole attempt."""
+        self._latest_usage.setdefault(node_id, {}).update(report)
+        total = dict(self._latest_usage.get(self.first_node, {}))
+        for name in _SUMMED_FIGURES:
+            if values := [usage[name] for usage in self._latest_usage.values() if name in usage]:
+                total[name] = sum(values)
+        return total
 
-    def sample(self, node: int, usage: Message) -> Point | None:
-        """A point to store, if one is due. Sums are of one moment once all nodes have reported."""
-        self._heard.add(node)
-        if not self._heard.issuperset(self.unended):
+    def sample(self, node_id: int, usage: Message) -> Point | None:
+        """Return a point for the job's charts, if one is due.
+
+        The sums describe a single moment only once every node has reported since the last point.
+        """
+        self._reported_since_sample.add(node_id)
+        if not self._reported_since_sample.issuperset(self.unfinished_nodes):
             return None
-        self._heard.clear()
-        now = Point(*(usage.get(name, 0) for name in Point._fields))
-        return self._sampler.take(now, usage.get("peak_mem_bytes", 0))
+        self._reported_since_sample.clear()
+        point = Point(*(usage.get(name, 0) for name in Point._fields))
+        return self._sampler.take(point, usage.get("peak_mem_bytes", 0))
 
-    def _fault(self) -> Message:
-        for node, report in self.ended.items():
-            if node != self.first and report["cause"] in _FAULTS:
-                told = {"cause": report["cause"], "message": report.get("message", "")}
-                told |= {name: report[name] for name in report.keys() & _OF_A_LAUNCH}
-                return {**told, "node": self.names[node]}
-        return {}
-
-    def stop_order(self) -> Message:
-        """What the nodes that are still at work must be told, if anything."""
-        if self.first not in self.ended:
-            return self._fault()
-        if (report := self.ended[self.first])["cause"] != "lost":
+    def stop_reason(self) -> Message:
+        """Return the fields of a `stop` for the unfinished nodes, or {} if they may run on."""
+        if self.first_node not in self.ended:
+            return self._failure_on_other_node()
+        report = self.ended[self.first_node]
+        if report["cause"] != "lost":
             return {"cause": "done"}
-        # That a node was given up is known only here. A new leader learns it from the others' ends.
+        # Only this scheduler knows that the first node was lost. The other nodes repeat the cause
+        # in their own reports, from which a new leader can learn it.
         return {"cause": "lost", "message": report.get("message", "")}
 
     def result(self) -> Message:
-        for node, report in self.ended.items():
-            self.usage(node, report)
-        whole, fault = self.usage(self.first, self.ended[self.first]), self._fault()
+        """Return the end report of the whole attempt. Call it once every node has ended."""
+        for node_id, report in self.ended.items():
+            self.add_usage(node_id, report)
+        result = self.add_usage(self.first_node, self.ended[self.first_node])
         for report in self.ended.values():
-            whole |= {"unconfirmed": True} if report["cause"] == "lost" else {}
-            whole |= {name: report[name] for name in report.keys() & {"process_limit"}}
-        if whole["cause"] == "lost" and next(iter(self.ended)) == self.first:
-            return whole  # The others ended later, and only repeat what they were told.
-        # A script often ends by itself on the death of a rank, before the cause is known.
-        if fault and whole["cause"] in ("", fault["cause"]):
-            if whole["cause"] or fault["cause"] == "memory" or whole.get("exit_code") != 0:
-                return {**whole, **fault}
-        return whole
+            if report["cause"] == "lost":
+                result["unconfirmed"] = True
+            if "process_limit" in report:
+                result["process_limit"] = report["process_limit"]
+        first_to_end = next(iter(self.ended))
+        if result["cause"] == "lost" and first_to_end == self.first_node:
+            return result  # The other nodes only repeat the cause from their `stop` messages.
+        failure = self._failure_on_other_node()
+        if failure and _explains_end(failure, result):
+            return result | failure
+        return result
+
+    def _failure_on_other_node(self) -> Message:
+        """Return the earliest fatal end on a node other than the first, or {} if there is none."""
+        for node_id, report in self.ended.items():
+            if node_id != self.first_node and report["cause"] in _FATAL_CAUSES:
+                failure = {"cause": report["cause"], "message": report.get("message", "")}
+                failure |= {key: report[key] for key in report.keys() & _LAUNCH_FAILURE_KEYS}
+                return failure | {"node": self.node_names[node_id]}
+        return {}
+
+
+def _explains_end(failure: Message, first_node_result: Message) -> bool:
+    """Return whether another node's failure, and not the first node's report, is the cause."""
+    if cause := first_node_result["cause"]:
+        return bool(cause == failure["cause"])
+    # A script often ends by itself when a rank dies, before the scheduler knows the cause.
+    return bool(failure["cause"] == "memory" or first_node_result.get("exit_code") != 0)

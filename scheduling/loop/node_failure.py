@@ -1,11 +1,14 @@
-"""When a silent node's jobs are given up for lost."""
+"""Decides when a silent node has failed, so that its jobs are treated as lost.
+
+A node has failed once it has been silent for the site's grace time and, if the site has a `fence`
+command, that command has succeeded for the node.
+"""
 
 import logging
 import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,69 +18,87 @@ from scheduling.loop.active_jobs import ActiveJobs
 from scheduling.loop.node_manager import NodeManager
 
 log = logging.getLogger(__name__)
-LARGE_SITE = 8  # Nodes in service.
+MIN_NODES_FOR_MASS_OUTAGE = 8  # Counting only the nodes in service.
 FENCE_RETRY_SECONDS = 60
 
 
-class _Fencing(NamedTuple):
+class _FenceCommand(NamedTuple):
+    """A run of the site's fence command for one node."""
+
     process: "subprocess.Popen[bytes]"
-    began: float
+    started_at: float
 
 
 class NodeFailureDetector:
+    """Watches the silent nodes that have jobs, and fences them without blocking the loop."""
+
     def __init__(self, active_jobs: ActiveJobs, node_manager: NodeManager) -> None:
-        self.active_jobs, self.node_manager = active_jobs, node_manager
-        self._fencings: dict[int, _Fencing] = {}
-        self._retry_at: dict[int, float] = {}
-        self._is_holding_back = False
+        self.active_jobs = active_jobs
+        self.node_manager = node_manager
+        self._fence_commands: dict[int, _FenceCommand] = {}  # By node id.
+        self._retry_at: dict[int, float] = {}  # By node id, after a fence command has failed.
+        self._was_mass_outage = False
 
-    def nodes(self, config: ClusterConfig) -> Iterator[int]:
-        """Those that have been silent for the grace time and, if the site can, been fenced."""
-        overdue = set(self.node_manager.silent_for(config.site.node_grace_seconds))
-        overdue = {node for node in overdue if self.active_jobs.resource_map.on_host.get(node)}
-        if self._holds_back(config, bool(overdue)):
-            overdue = {node for node in overdue if config.nodes[node].drained}
-        for node in [node for node in self._fencings if node not in overdue]:
-            if self._fencings[node].process.poll() is not None:  # It came back meanwhile.
-                del self._fencings[node]
-        for node in sorted(overdue):
-            if not config.site.fence or self._is_fenced(config.nodes[node], config):
-                yield node
+    def find_failed_nodes(self, config: ClusterConfig) -> list[int]:
+        """Return the ids of the failed nodes that have jobs, and start fencing any that need it."""
+        silent = self.node_manager.silent_for(config.site.node_grace_seconds)
+        runs_on_host = self.active_jobs.resource_map.on_host
+        overdue = {node_id for node_id in silent if runs_on_host.get(node_id)}
+        if not overdue:
+            self._was_mass_outage = False
+        elif self._is_mass_outage(config):
+            overdue = {node_id for node_id in overdue if config.nodes[node_id].drained}
+        for node_id in self._fence_commands.keys() - overdue:  # It came back during its fencing.
+            if self._fence_commands[node_id].process.poll() is not None:
+                del self._fence_commands[node_id]
+        if not config.site.fence:
+            return sorted(overdue)
+        return [pk for pk in sorted(overdue) if self._poll_fence(config.nodes[pk], config)]
 
-    def _holds_back(self, config: ClusterConfig, matters: bool) -> bool:
-        """If most of a large site is silent, the fault is more likely here than on the nodes."""
-        nodes = [pk for pk, node in config.nodes.items() if not node.drained] if matters else []
-        silent = sum(not self.node_manager.contacts[pk].incarnation for pk in nodes)
-        holds = len(nodes) >= LARGE_SITE and silent > len(nodes) / 2
-        if holds and not self._is_holding_back:
-            log.warning("%d of %d nodes are silent, so no job is given up", silent, len(nodes))
-        self._is_holding_back = holds
-        return holds
+    def _is_mass_outage(self, config: ClusterConfig) -> bool:
+        """Return whether most of a large site is silent, and log the start of such an outage.
 
-    def _is_fenced(self, node: Node, config: ClusterConfig) -> bool:
+        The fault is then more likely with the controller or its network than with the nodes.
+        """
+        in_service = [node_id for node_id, node in config.nodes.items() if not node.drained]
+        total = len(in_service)
+        silent = len(self.node_manager.disconnected.intersection(in_service))
+        is_outage = total >= MIN_NODES_FOR_MASS_OUTAGE and silent > total / 2
+        if is_outage and not self._was_mass_outage:
+            log.warning("%d of %d nodes are silent, so no job is given up", silent, total)
+        self._was_mass_outage = is_outage
+        return is_outage
+
+    def _poll_fence(self, node: Node, config: ClusterConfig) -> bool:
+        """Start or check a node's fence command, and return whether it has succeeded."""
         now = time.monotonic()
-        if not (fencing := self._fencings.get(node.pk)):
+        command = self._fence_commands.get(node.pk)
+        if not command:
             if now >= self._retry_at.get(node.pk, 0):
-                self._fencings[node.pk] = _Fencing(_start(config.site.fence, node), now)
+                process = _start_fence_command(config.site.fence, node)
+                self._fence_commands[node.pk] = _FenceCommand(process, now)
             return False
-        if (status := fencing.process.poll()) is None:
-            if now - fencing.began > config.site.script_time_limit_seconds:
+        status = command.process.poll()
+        if status is None:
+            if now - command.started_at > config.site.script_time_limit_seconds:
                 with suppress(OSError):
-                    os.killpg(fencing.process.pid, signal.SIGKILL)
+                    os.killpg(command.process.pid, signal.SIGKILL)
             return False
-        del self._fencings[node.pk]
-        if status:
+        del self._fence_commands[node.pk]
+        if status != 0:
             self._retry_at[node.pk] = now + FENCE_RETRY_SECONDS
             problem = f"the fence command failed with status {status}, so its jobs are kept"
             Node.objects.filter(pk=node.pk).update(last_error=problem)
             log.error("node %s: %s", node, problem)
-        return not status
+        return status == 0
 
 
-def _start(command: str, node: Node) -> "subprocess.Popen[bytes]":
+def _start_fence_command(command: str, node: Node) -> "subprocess.Popen[bytes]":
     log.warning("fencing node %s", node)
     # Fairway's own variables hold the passwords of the database and the mail server.
-    environment = {n: value for n, value in os.environ.items() if not n.startswith("FAIRWAY_")}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("FAIRWAY_")
+    }
     return subprocess.Popen(
         ["/bin/sh", "-c", command],
         env={**environment, "FAIRWAY_NODE": node.name},

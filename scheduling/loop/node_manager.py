@@ -1,9 +1,12 @@
-"""The loop's side of the nodes: their links, their condition, and what is to be said to them."""
+"""The loop's connections to the nodes: their state, and the messages that wait to be sent.
+
+A node's *facts* are its hardware, load and free memory as its agent reports them, together with
+marks such as `overloaded`. They are kept in memory, and saved in `Node.facts` for other processes.
+"""
 
 import json
 import logging
 import math
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,217 +21,210 @@ from scheduling.config import audit
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import printable
 from scheduling.db import prepared_queries
+from scheduling.execution import launch_requests
 from scheduling.models import Attempt
 from scheduling.planner.cluster import Amounts
 
 log = logging.getLogger(__name__)
-_CHANGING = {"load", "mem_free", "swap_free"}
+SAVE_FACTS_SECONDS = 30  # How often a node's routine reports are saved.
+MAX_COMMENT_CHARACTERS = 300
+_VOLATILE_FACTS = {"load", "mem_free", "swap_free"}  # A change in these needs no new config.
 _SAVE_FACTS = f"UPDATE {Node._meta.db_table} SET facts = %s WHERE id = %s"
-LOAD_SECONDS = 30
-ROOM_SECONDS = 4  # Between looks at a full disk: once in each of the leader's heartbeats.
 
 
 @dataclass
 class NodeConnection:
-    incarnation: str = ""  # Empty while the node is not connected.
+    """The state of the link to one node. Times are monotonic."""
+
+    incarnation: str = ""  # The ids of the node's boot and spool. Empty while it is disconnected.
     facts: Message = field(default_factory=dict)
+    facts_saved_at: float = 0
+    # The lambda looks the clock up at each call, so that a test can replace it.
     silent_since: float = field(default_factory=lambda: time.monotonic())
-    tried: bool = False
-    error: str = ""
-    saved_at: float = 0
-    check: str = ""  # The health check that it must pass; empty while it takes no jobs anyway.
-    check_id: str = ""  # A pass counts only if its check was asked for with this.
-    has_passed: bool = False
-    checked_at: float = -math.inf
-    harvest_rules: Message | None = field(default_factory=dict)  # As last sent; empty until then.
-    looked_at: float = -math.inf
-    strays: set[int] = field(default_factory=set)  # Attempts being stopped that are not ours.
+    has_been_tried: bool = False  # A try to connect has succeeded or failed.
+    error: str = ""  # Why the last try failed.
+    # The rules that were last sent, where None means no harvesting. Empty until any are sent.
+    harvest_rules: Message | None = field(default_factory=dict)
+    # A *stray* is an attempt that the scheduler has ended, and that the node has yet to kill.
+    strays: set[int] = field(default_factory=set)
 
 
-def _set(nodes: QuerySet[Node], **values: object) -> int:
+def _update_with_audit(nodes: QuerySet[Node], **values: object) -> int:
+    """Update nodes, with the scheduler named in the audit log, and return how many there were."""
     with audit.through("scheduler", lambda: audit.SYSTEM_ACTOR):
         return audit.update(nodes, **values)
 
 
 class NodeManager:
+    """Tracks which nodes are connected and can take jobs, and buffers the messages for them."""
+
     def __init__(self, links: Links) -> None:
         self.links = links
-        self.contacts: dict[int, NodeConnection] = {}
+        self.connections: dict[int, NodeConnection] = {}  # By node id, for every node.
+        self.disconnected: set[int] = set()
+        # Set when a node's row no longer matches the cluster config. The scheduler clears it.
+        self.is_config_stale = False
         self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
-        self.unconnected: set[int] = set()
-        self._has_changed = False
-        self._available: dict[int, Amounts] | None = None  # Until a node's condition changes.
-        self._full: list[Node] = []
-        self._check_at = 0.0
+        self._available: dict[int, Amounts] | None = None  # Cached until a node's state changes.
         Node.objects.update(connected=False)
 
-    def follow(self, config: ClusterConfig) -> None:
-        """Keep a link to each of the site's nodes."""
-        closed = self.links.keep({pk: n.target(config.site.key) for pk, n in config.nodes.items()})
-        Node.objects.filter(pk__in=closed).update(connected=False)
-        kept = {pk: contact for pk, contact in self.contacts.items() if pk not in closed}
-        self.contacts = {pk: kept.get(pk) or NodeConnection() for pk in config.nodes}
-        self.unconnected = {pk for pk, contact in self.contacts.items() if not contact.incarnation}
-        self._full = [
-            n for n in config.nodes.values() if n.drained and n.comment.endswith(UNTIL_DISK_SPACE)
-        ]
-        self._available, self._check_at = None, 0
-        for node in config.nodes.values():
-            self._set_harvest(node)
+    # Connections
 
-    def _set_harvest(self, node: Node) -> None:
-        contact, rules = self.contacts[node.pk], node.harvest_rules
-        if contact.incarnation and rules != contact.harvest_rules:
-            contact.harvest_rules = rules
-            contact.facts.pop("owner", None)
+    def apply_config(self, config: ClusterConfig) -> None:
+        """Keep a link to each node of the cluster config, and close any other link."""
+        targets = {pk: node.target(config.site.key) for pk, node in config.nodes.items()}
+        closed = self.links.keep(targets)
+        Node.objects.filter(pk__in=closed).update(connected=False)
+        kept = {pk: connection for pk, connection in self.connections.items() if pk not in closed}
+        self.connections = {pk: kept.get(pk) or NodeConnection() for pk in config.nodes}
+        self.disconnected = {pk for pk in config.nodes if not self.connections[pk].incarnation}
+        self._available = None
+        for node in config.nodes.values():
+            self._send_harvest_rules(node)
+
+    def on_connected(self, node: Node, welcome: Message) -> None:
+        """Start a new connection from an agent's `welcome` message."""
+        facts = welcome["facts"]
+        connection = NodeConnection(welcome["incarnation"], facts, has_been_tried=True)
+        self.connections[node.pk] = connection
+        self.disconnected.discard(node.pk)
+        self._available = None
+        row = Node.objects.filter(pk=node.pk)
+        row.update(connected=True, facts=facts, last_error="", offered_key="")
+        log.info("node %s is connected", node, extra={"node": node})
+        self._send_harvest_rules(node)
+        if any(facts[name] != node.facts.get(name) for name in facts.keys() - _VOLATILE_FACTS):
+            self.is_config_stale = True
+
+    def on_disconnected(self, node: Node, message: Message) -> None:
+        """Record that a link was lost, or that another try to connect has failed."""
+        connection = self.connections[node.pk]
+        if connection.incarnation:
+            connection.incarnation = ""
+            connection.silent_since = time.monotonic()
+            self.disconnected.add(node.pk)
+            self._available = None
+        if message.get("is_led"):
+            # Another leader has the node. It is not silent, so it is neither fenced nor given up.
+            connection.silent_since = math.inf
+        else:
+            connection.silent_since = min(connection.silent_since, time.monotonic())
+        self._unsent.pop(node.pk, None)
+        error = printable(message["message"])
+        if error != connection.error:
+            row = Node.objects.filter(pk=node.pk)
+            row.update(connected=False, last_error=error, offered_key=message["offered_key"])
+            log.warning("node %s is not connected: %s", node, error, extra={"node": node})
+        connection.has_been_tried = True
+        connection.error = error
+
+    def has_tried_all_nodes(self) -> bool:
+        """Return whether every node has either connected or failed to."""
+        return all(self.connections[node_id].has_been_tried for node_id in self.disconnected)
+
+    def silent_for(self, seconds: float) -> Iterator[int]:
+        """Yield the ids of the nodes that have been silent this long under the present leader."""
+        cutoff = time.monotonic() - seconds
+        for node_id in self.disconnected:
+            connection = self.connections[node_id]
+            if connection.has_been_tried and connection.silent_since <= cutoff:
+                yield node_id
+
+    def _send_harvest_rules(self, node: Node) -> None:
+        """Send a workstation the rules for detecting its owner, unless it already has them."""
+        connection = self.connections[node.pk]
+        rules = node.harvest_rules
+        if connection.incarnation and rules != connection.harvest_rules:
+            connection.harvest_rules = rules
+            connection.facts.pop("owner", None)
             self.send_to_node(node.pk, {"type": "harvest", "rules": rules})
 
-    def welcomed(self, node: Node, message: Message) -> None:
-        facts = message["facts"]
-        self.contacts[node.pk] = NodeConnection(message["incarnation"], facts, tried=True)
-        self.unconnected.discard(node.pk)
-        self._available, self._check_at = None, 0
-        changes = {"connected": True, "facts": facts, "last_error": "", "offered_key": ""}
-        Node.objects.filter(pk=node.pk).update(**changes)
-        log.info("node %s is connected", node, extra={"node": node})
-        self._set_harvest(node)
-        if any(facts[name] != node.facts.get(name) for name in facts.keys() - _CHANGING):
-            self._has_changed = True
-
-    def changed_a_node(self) -> bool:
-        """Whether, since the last call, a node has become other than the site's view has it."""
-        found, self._has_changed = self._has_changed, False
-        return found
-
-    def drain(self, node_id: int, why: str) -> None:
-        comment = printable(why[:1].upper() + why[1:])[:300]
-        in_service = Node.objects.filter(pk=node_id, drained=False)
-        if _set(in_service, drained=True, comment=comment, last_fault=comment):
-            log.warning("node %s is drained: %s", Node.objects.get(pk=node_id), comment)
-            self._has_changed = True
-
-    def has_room(self, node_id: int) -> None:
-        waiting = Node.objects.filter(pk=node_id, drained=True, comment__endswith=UNTIL_DISK_SPACE)
-        if _set(waiting, drained=False, comment=""):
-            log.info("node %s has room again", Node.objects.get(pk=node_id))
-            self._has_changed = True
-
-    def _look_for_room(self, now: float) -> None:
-        for node in self._full:
-            contact = self.contacts[node.pk]
-            if contact.incarnation and now - contact.looked_at >= ROOM_SECONDS:
-                contact.looked_at = now
-                self.send_to_node(node.pk, {"type": "look", "scratch": node.scratch})
-
-    def check_health(self, config: ClusterConfig) -> None:
-        """Call before jobs are started. A node that has connected or been resumed, or whose check
-        has changed, takes none until it has passed. After that it is checked at intervals."""
-        site, now = config.site, time.monotonic()
-        self._look_for_room(now)
-        if now < self._check_at:
-            return
-        self._check_at = now + 1 if site.health_check else math.inf
-        for pk, contact in self.contacts.items():
-            if not contact.incarnation:
-                continue
-            node = config.nodes[pk]
-            command = site.health_check if node.cpus != 0 else ""
-            if contact.check != (wanted := "" if node.drained else command):
-                contact.check, contact.check_id = wanted, secrets.token_hex(8)
-                contact.has_passed, contact.checked_at = False, -math.inf
-            self._mark_unchecked(pk, bool(command) and not contact.has_passed)
-            if wanted and now - contact.checked_at >= site.health_check_interval_seconds:
-                contact.checked_at = now
-                check = {"id": contact.check_id, "seconds": site.script_time_limit_seconds}
-                variables = {"FAIRWAY_NODE": node.name}
-                self.send_to_node(
-                    pk, {"type": "check", "command": wanted, "variables": variables, **check}
-                )
-
-    def passed_check(self, node_id: int, check_id: str) -> None:
-        if check_id == (contact := self.contacts[node_id]).check_id:
-            contact.has_passed = True
-            self._mark_unchecked(node_id, False)
-
-    def _mark_unchecked(self, node_id: int, is_unchecked: bool) -> None:
-        if self.contacts[node_id].facts.get("unchecked", False) != is_unchecked:
-            self.learn(node_id, {"unchecked": is_unchecked})
-
-    def unchecked(self, config: ClusterConfig) -> frozenset[int]:
-        """The nodes in service that take no jobs until their health check has passed."""
-        contacts = self.contacts.items() if config.site.health_check else ()
-        return frozenset(pk for pk, c in contacts if c.incarnation and c.check and not c.has_passed)
-
-    def lost_link(self, node: Node, message: Message) -> None:
-        contact, error = self.contacts[node.pk], printable(message["message"])
-        if contact.incarnation:
-            contact.incarnation, contact.silent_since = "", time.monotonic()
-            self.unconnected.add(node.pk)
-            self._available = None
-        if message.get("is_led"):  # It is not silent, so it is neither fenced nor given up.
-            contact.silent_since = math.inf
-        else:
-            contact.silent_since = min(contact.silent_since, time.monotonic())
-        self._unsent.pop(node.pk, None)
-        if error != contact.error:
-            changes = {
-                "connected": False,
-                "last_error": error,
-                "offered_key": message["offered_key"],
-            }
-            Node.objects.filter(pk=node.pk).update(**changes)
-            log.warning("node %s is not connected: %s", node, error, extra={"node": node})
-        contact.tried, contact.error = True, error
-
-    def heard(self, node_id: int, facts: Message) -> None:
-        contact = self.contacts[node_id]
-        contact.facts.update(facts)
-        if time.monotonic() - contact.saved_at > LOAD_SECONDS:
-            contact.saved_at = time.monotonic()
-            prepared_queries.run(_SAVE_FACTS, [json.dumps(contact.facts), node_id])
-
-    def learn(self, node_id: int, facts: Message) -> None:
-        """Facts that others must see at once."""
-        self.contacts[node_id].saved_at, self._available = -math.inf, None
-        self.heard(node_id, facts)
-
-    def add_stray(self, node_id: int, attempt: int) -> None:
-        if contact := self.contacts.get(node_id):
-            contact.strays.add(attempt)
-            self._available = None
-
-    def stray_ended(self, node_id: int, attempt: int) -> None:
-        if attempt in (strays := self.contacts[node_id].strays):
-            strays.remove(attempt)
-            self._available = None
+    # Availability
 
     def available(self, config: ClusterConfig) -> dict[int, Amounts]:
+        """Return the facts of the nodes that can take jobs now, by node id."""
         if self._available is None:
             self._available = {
-                pk: contact.facts
-                for pk, contact in self.contacts.items()
-                if contact.incarnation and pk in config.cluster.sizes
-                if not config.nodes[pk].objection(contact.facts)
-                if not (contact.strays and config.nodes[pk].total_gpus)  # They may hold its GPUs.
+                node_id: connection.facts
+                for node_id, connection in self.connections.items()
+                if connection.incarnation and _can_take_jobs(node_id, connection, config)
             }
         return self._available
 
-    def silent_for(self, seconds: float) -> Iterator[int]:
-        """The time counts only while this leader has been listening."""
-        since = time.monotonic() - seconds
-        for pk in self.unconnected:
-            if (contact := self.contacts[pk]).tried and contact.silent_since <= since:
-                yield pk
+    def update_facts(self, node_id: int, facts: Message) -> None:
+        """Record a routine report of a node's facts, and save them if that is due."""
+        connection = self.connections[node_id]
+        connection.facts.update(facts)
+        if time.monotonic() - connection.facts_saved_at > SAVE_FACTS_SECONDS:
+            self._save_facts(node_id)
+
+    def publish_facts(self, node_id: int, facts: Message) -> None:
+        """Record and save at once some facts that affect whether a node can take jobs."""
+        self.connections[node_id].facts.update(facts)
+        self._available = None
+        self._save_facts(node_id)
+
+    def _save_facts(self, node_id: int) -> None:
+        connection = self.connections[node_id]
+        connection.facts_saved_at = time.monotonic()
+        prepared_queries.run(_SAVE_FACTS, [json.dumps(connection.facts), node_id])
+
+    def drain(self, node_id: int, reason: str) -> None:
+        """Drain a faulty node. A node that is already drained keeps its comment."""
+        comment = printable(reason[:1].upper() + reason[1:])[:MAX_COMMENT_CHARACTERS]
+        in_service = Node.objects.filter(pk=node_id, drained=False)
+        if _update_with_audit(in_service, drained=True, comment=comment, last_fault=comment):
+            log.warning("node %s is drained: %s", Node.objects.get(pk=node_id), comment)
+            self.is_config_stale = True
+
+    def resume_after_full_disk(self, node_id: int) -> None:
+        """Resume a node, if a full disk is still the reason why it is drained."""
+        drained = Node.objects.filter(pk=node_id, drained=True, comment__endswith=UNTIL_DISK_SPACE)
+        if _update_with_audit(drained, drained=False, comment=""):
+            log.info("node %s has disk space again", Node.objects.get(pk=node_id))
+            self.is_config_stale = True
+
+    def add_stray(self, node_id: int, attempt_id: int) -> None:
+        """Record that a node may still be running an attempt that the scheduler has ended."""
+        if connection := self.connections.get(node_id):
+            connection.strays.add(attempt_id)
+            self._available = None
+
+    def remove_stray(self, node_id: int, attempt_id: int) -> None:
+        """Record that a node has reported the end of such an attempt."""
+        strays = self.connections[node_id].strays
+        if attempt_id in strays:
+            strays.remove(attempt_id)
+            self._available = None
+
+    # Messages
 
     def send_to_node(self, node_id: int, *messages: Message) -> None:
-        """Kept until the pass has committed."""
+        """Buffer messages for a node until `flush`."""
         self._unsent[node_id] += messages
 
     def send_to_job_nodes(self, attempt: Attempt, *messages: Message) -> None:
+        """Buffer the same messages for each of an attempt's nodes."""
         for node_id in attempt.node_ids:
             self.send_to_node(node_id, *messages)
 
+    def send_desired_state(self, attempt: Attempt) -> None:
+        """Buffer the messages that stop, suspend or resume an attempt, or set its walltime."""
+        self.send_to_job_nodes(attempt, *launch_requests.desired_state_messages(attempt))
+
     def flush(self) -> None:
-        for node_id, messages in self._unsent.items():  # Tidying up can wait for the starts.
-            self.links.send(node_id, sorted(messages, key=lambda said: said["type"] == "forget"))
+        """Send the buffered messages. Call it only after the pass has committed."""
+        for node_id, messages in self._unsent.items():
+            # `forget` goes last, so that no start waits while the agent deletes old results.
+            messages.sort(key=lambda message: message["type"] == "forget")
+            self.links.send(node_id, messages)
         self._unsent.clear()
+
+
+def _can_take_jobs(node_id: int, connection: NodeConnection, config: ClusterConfig) -> bool:
+    if node_id not in config.cluster.sizes:
+        return False
+    node = config.nodes[node_id]
+    if connection.strays and node.total_gpus:  # The strays may still hold the GPUs.
+        return False
+    return not node.objection(connection.facts)

@@ -1,29 +1,29 @@
-"""The leader's pass: hear users and nodes, plan, commit once, and only then speak to the nodes.
+"""The scheduler's pass: read users' changes and nodes' reports, plan, commit, and then send.
 
-Any exception ends the process. Its successor starts from the database, and the agents repeat
-every result that was not acknowledged, so nothing here needs to be undone. If the exception came
-from one job, that job is set aside first, so that the successor does not meet it again.
+A pass is one transaction under the scheduler lock. Messages for the nodes are buffered until it
+has committed, so a node never acts on a decision that the database lacks.
+
+Any exception ends the process. The next leader starts from the database, and the agents repeat
+every result that was not acknowledged, so nothing here needs to be undone. If one job caused the
+exception, that job is first set aside (job_errors.py), so that the next leader does not fail too.
 """
 
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from django.db.models import F
 from django.utils import timezone
 
-from nodes.agent.protocol import Message
+from nodes.agent.protocol import DISK_SPACE_OK, TUNNEL_REQUEST, Message
 from nodes.control.links import Links
-from scheduling import planner_input
+from nodes.models import Node
 from scheduling.config import cluster_config
-from scheduling.core.mail_events import MailEvent
-from scheduling.core.states import WAITING, State
 from scheduling.db import notify, table_statistics
 from scheduling.db.locking import scheduler_lock
-from scheduling.execution import launch_requests
-from scheduling.lifecycle import control, loading, lookup
+from scheduling.lifecycle import automatic_actions, loading, lookup
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.transactions import empty_inbox
 from scheduling.loop import job_errors, workstations
@@ -33,7 +33,10 @@ from scheduling.loop.agent_reports import AgentReportHandler
 from scheduling.loop.daily_charges import DailyCharger
 from scheduling.loop.dependency_tracker import DependencyTracker
 from scheduling.loop.dispatcher import Dispatcher
+from scheduling.loop.fencing import Fencing
 from scheduling.loop.gc_tuning import GarbageCollector
+from scheduling.loop.health_checks import HealthChecker
+from scheduling.loop.launcher import Launcher
 from scheduling.loop.load_balancer import LoadBalancer
 from scheduling.loop.node_failure import NodeFailureDetector
 from scheduling.loop.node_manager import NodeManager
@@ -43,90 +46,60 @@ from scheduling.planner.errors import JobError, handling
 
 log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 5  # A standby deposes a leader that misses several: see db/election.py.
-FIRST_CONTACT_SECONDS = 5  # How long the nodes get before the site is called ready without them.
+FIRST_CONTACT_SECONDS = 5  # After this long, the site is ready even if some nodes have not replied.
+STARTUP_POLL_SECONDS = 0.25  # The longest time between passes before the first heartbeat.
+DISCONNECTED_POLL_SECONDS = 1  # The longest time between passes while a node is disconnected.
+# How long each type of message may wait for a pass. Any other type causes a pass at once.
 # A short job's end follows its start so closely that one pass can record both.
-_CAN_WAIT = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "started": 0.025}
-MAX_WAITING_REPORTS = 50  # Or on a large site the next start would wait for thousands.
+_MAX_DELAY_SECONDS = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "started": 0.025}
+# This many waiting messages cause a pass too. Otherwise, on a large site, the next job's start
+# would wait for thousands of them to be handled.
+MAX_WAITING_MESSAGES = 50
 
 
 class DeposedError(RuntimeError):
-    """Another leader has raised the epoch."""
+    """Another scheduler has become the leader, and has raised the epoch."""
 
 
 class Scheduler:
+    """The leader's in-memory state, and the pass that updates it. main_loop.py drives it."""
+
     def __init__(self, open_links: Callable[[int], Links] = Links) -> None:
         """Take over as leader. `open_links` makes the links to the nodes for the new epoch."""
         with scheduler_lock() as scheduler_state:
             SchedulerState.objects.update(epoch=F("epoch") + 1)
             self.epoch = scheduler_state.epoch + 1
-            self.node_manager = NodeManager(open_links(self.epoch))
+            self.node_manager = nodes = NodeManager(open_links(self.epoch))
             self.config = cluster_config.current(scheduler_state.settings_version)
-        self.node_manager.follow(self.config)
-        self.active_jobs, self.accounting = ActiveJobs(self.config), AccountingCache()
-        self.dependency_tracker = DependencyTracker(self.active_jobs.jobs)
-        self.dispatcher = Dispatcher(
-            self.active_jobs, self.node_manager, self.accounting, self.config
-        )
-        self._began = time.monotonic()
-        self._beat_at = 0.0
-        self._has_read_all = False
-        self._heard: list[tuple[int, Message]] = []
-        self.losses = NodeFailureDetector(self.active_jobs, self.node_manager)
-        self.balancer = LoadBalancer(self.active_jobs, self.node_manager)
-        self.charger = DailyCharger(self.active_jobs, self.node_manager, self.accounting)
-        self._saving: JobChangeSet | None = None
-        self._unsendable: dict[int, JobError] = {}  # By attempt.
-        self._disabled = self.config.disabled  # The users whose jobs have been held.
-        self.reports = AgentReportHandler(self.active_jobs, self.node_manager, self.accounting)
-        self._explainer, self._collector = PendingReasonUpdater(self._lock), GarbageCollector()
-        self._statistics = table_statistics.GrowthWatcher()
+        nodes.apply_config(self.config)
+
+        self.active_jobs = jobs = ActiveJobs(self.config)
+        self.accounting = AccountingCache()
+        self.dependency_tracker = DependencyTracker(jobs.jobs)
+        self.dispatcher = Dispatcher(jobs, nodes, self.accounting, self.config)
+        fencing = Fencing(nodes)
+        self.agent_reports = AgentReportHandler(jobs, nodes, self.accounting, fencing)
+        self.launcher = Launcher(jobs, nodes, self.agent_reports, fencing)
+        self.health_checker = HealthChecker(nodes, self.config)
+        self.failure_detector = NodeFailureDetector(jobs, nodes)
+        self.load_balancer = LoadBalancer(jobs, nodes)
+        self.daily_charger = DailyCharger(jobs, nodes, self.accounting)
+        self._reason_updater = PendingReasonUpdater(self._lock, self.health_checker)
+        self._garbage_collector = GarbageCollector()
+        self._table_statistics = table_statistics.GrowthWatcher()
+
+        self._started_at = time.monotonic()
+        self._heartbeat_at = 0.0  # In monotonic time, or 0 before the first heartbeat.
+        self._has_loaded_jobs = False
+        self._waiting_messages: list[tuple[int, Message]] = []  # Each with its node's id.
+        self._changes_being_saved: JobChangeSet | None = None
+        self._disabled_users = self.config.disabled  # The users whose jobs have been held.
         log.info("leading, in epoch %d", self.epoch)
 
-    @property
-    def has_unfinished_work(self) -> bool:
-        """Whether the next pass is due at once, even if no message comes and no time passes."""
-        return not self._has_read_all or bool(self._unsendable)
-
-    def seconds_until_next_pass(self) -> float:
-        """Seconds until the next pass is due, if nothing happens."""
-        if self.has_unfinished_work:
-            return 0
-        seconds = self._beat_at + HEARTBEAT_SECONDS - time.monotonic() if self._beat_at else 0.25
-        deadline = min(self.active_jobs.next_deadline, self.dispatcher.look_again_at)
-        seconds = min(seconds, deadline - time.time())
-        if self.node_manager.unconnected:
-            seconds = min(seconds, 1)
-        return max(seconds, 0)
-
-    def collect(self) -> float:
-        """Take in the agents' messages. Returns for how many seconds they can wait."""
-        fresh = []
-        for node_id, message in self.node_manager.links.messages():
-            if message["type"] == "ring":  # A command is waiting there. That needs no pass.
-                notify.request_tunnel(node_id)
-            else:
-                fresh.append((node_id, message))
-        self._heard += fresh
-        if len(self._heard) >= MAX_WAITING_REPORTS:
-            return 0
-        return min((_CAN_WAIT.get(message["type"], 0) for _, message in fresh), default=math.inf)
-
-    def between_passes(self) -> float:
-        """Do a little of the work that can wait. Returns the seconds until there is more."""
-        if not self._has_read_all:
-            return math.inf
-        self._collector.poll()
-        self._statistics.poll(len(self.active_jobs.jobs))
-        return self._explainer.work(self.dispatcher)
-
-    @contextmanager
-    def _lock(self) -> Iterator[SchedulerState]:
-        with scheduler_lock() as scheduler_state:
-            if scheduler_state.epoch != self.epoch:
-                raise DeposedError(f"the epoch is {scheduler_state.epoch}, not {self.epoch}")
-            yield scheduler_state
+    # The pass
 
     def run_pass(self) -> None:
+        """Run one pass. If one job makes it fail, set that job aside before raising the error."""
         try:
             self._run_pass()
         except JobError as error:
@@ -134,253 +107,275 @@ class Scheduler:
                 self._set_aside(error)
             raise
         except Exception as error:
-            if self._saving and not job_errors.is_outage(error):
-                if found := job_errors.unsavable(self._saving, error):
-                    self._set_aside(found)
+            if self._changes_being_saved and not job_errors.is_outage(error):
+                if job_error := job_errors.find_unsavable_job(self._changes_being_saved, error):
+                    self._set_aside(job_error)
             raise
 
+    def _run_pass(self) -> None:
+        with self._lock() as scheduler_state:
+            # Take in what users and admins have changed.
+            self._reload_config_if_changed(scheduler_state.settings_version)
+            changes = JobChangeSet(scheduler_state, self.config, Actor())
+            self._read_inbox(changes)
+            self._hold_jobs_of_disabled_users(changes)
+
+            # Take in what has happened on the nodes.
+            has_new_budgets = self.accounting.refresh_budgets(changes.now)
+            self._handle_agent_messages(changes)
+            self._charge_running_jobs(changes, has_new_budgets)
+            self._publish_node_changes(changes)
+            self.launcher.set_aside_unlaunchable_jobs(changes)
+            self.health_checker.request_due_checks(self.config)
+
+            # Act on the time that has passed, and on the condition of the nodes.
+            self._apply_due_times(changes)
+            self._end_attempts_on_failed_nodes(changes)
+            self._cancel_jobs_of_ended_reservations(changes)
+            workstations.yield_to_owners(changes, self.active_jobs, self.node_manager)
+            self._move_jobs_off_overloaded_nodes(changes)
+
+            # Decide what starts.
+            self.dependency_tracker.resolve(changes)
+            self._start_and_preempt_jobs(changes)
+            self._cancel_unstarted_immediate_jobs(changes)
+
+            # Save, and prepare the messages for the nodes.
+            self._forward_to_agents(message for _, message in changes.orders)
+            self._save(changes)
+            self.launcher.send_launch_requests(self.config)
+            self._record_heartbeat()
+
+        # The pass has committed.
+        self.node_manager.flush()
+        for job in changes.jobs.values():
+            self._track_or_forget(job)
+
+    @contextmanager
+    def _lock(self) -> Iterator[SchedulerState]:
+        """Take the scheduler lock, and check that this scheduler is still the leader."""
+        with scheduler_lock() as scheduler_state:
+            if scheduler_state.epoch != self.epoch:
+                raise DeposedError(f"the epoch is {scheduler_state.epoch}, not {self.epoch}")
+            yield scheduler_state
+
     def _set_aside(self, error: JobError) -> None:
+        """Set a job aside in a transaction of its own, after the pass has been rolled back."""
         with self._lock() as scheduler_state:
             changes = JobChangeSet(scheduler_state, self.config, Actor())
             job_errors.set_aside(changes, loading.by_ids([error.job]), error)
             changes.save()
 
-    def _run_pass(self) -> None:
-        with self._lock() as scheduler_state:
-            self._follow_settings(scheduler_state.settings_version)
-            changes = JobChangeSet(scheduler_state, self.config, Actor())
-            self._hear_users(changes)
-            if self._disabled is not self.config.disabled:
-                changed, self._disabled = (
-                    self._disabled ^ self.config.disabled,
-                    self.config.disabled,
-                )
-                jobs = self.active_jobs.jobs.values() if changed else ()
-                self._follow_owners(changes, (job for job in jobs if job.owner_id in changed))
-            has_new_balances = self.accounting.refresh_budgets(changes.now)
-            self._hear_nodes(changes)
-            if self.charger.charge_past_days(changes) or has_new_balances:
-                self.charger.limit_open_ended_jobs(changes)
-            if self.node_manager.changed_a_node():
-                self._follow_settings(cluster_config.announce_change())
-                changes.config = self.config
-            self._set_aside_unsendable(changes)
-            self.node_manager.check_health(self.config)
-            self._keep_time(changes)
-            workstations.follow_owners(changes, self.active_jobs, self.node_manager)
-            if self.balancer.poll(changes):
-                self.dispatcher.expect_change()
-            self.dependency_tracker.settle(changes)
-            self._start_jobs(changes)
-            self._saving = changes
-            changes.save()
-            self._saving = None
-            self._write_orders()
-            self._beat()
-        self.node_manager.flush()
-        for job in changes.jobs.values():
-            self._track(job)
+    # The steps of the pass, in order
 
-    def _follow_settings(self, version: str) -> None:
-        if version != self.config.version:
-            self.config = cluster_config.current(version)
-            self.node_manager.follow(self.config)
-            self.active_jobs.follow(self.config, timezone.now())
-            self.accounting.invalidate()
-            self.dispatcher = Dispatcher(
-                self.active_jobs, self.node_manager, self.accounting, self.config
-            )
+    def _reload_config_if_changed(self, version: str) -> None:
+        """Load a new cluster config, and rebuild the resource map and the backlog from it."""
+        if version == self.config.version:
+            return
+        self.config = cluster_config.current(version)
+        self.node_manager.apply_config(self.config)
+        self.health_checker.apply_config(self.config)
+        self.active_jobs.apply_config(self.config, timezone.now())
+        self.accounting.invalidate()
+        self.dispatcher = Dispatcher(
+            self.active_jobs, self.node_manager, self.accounting, self.config
+        )
 
-    def _track(self, job: Job) -> None:
+    def _read_inbox(self, changes: JobChangeSet) -> None:
+        """Reload the jobs that other processes have changed. The first pass loads every job."""
+        inbox = empty_inbox()
+        if not self._has_loaded_jobs:
+            self._adopt_jobs(changes, loading.with_live_tasks(lookup.unfinished()).values())
+            self._has_loaded_jobs = True
+        elif inbox:
+            self._adopt_jobs(changes, loading.by_ids({job_id for job_id, _ in inbox}))
+        self._forward_to_agents(message for _, message in inbox if message)
+
+    def _adopt_jobs(self, changes: JobChangeSet, loaded: Iterable[Job]) -> None:
+        """Replace the in-memory copies of some jobs by those just loaded from the database."""
+        known = self.active_jobs.jobs
+        jobs = [job for job in loaded if job.id in known or not job_errors.is_set_aside(job)]
+        for job in jobs:
+            with handling(job.id):
+                for ended_attempt in self.active_jobs.replace(job, changes.now):
+                    self.accounting.invalidate()
+                    self.agent_reports.abandon(ended_attempt)
+                for task in job.live_tasks:
+                    if task.attempt:
+                        self.node_manager.send_desired_state(task.attempt)
+        self.dispatcher.update_backlog(jobs, changes.now)
+        self.dependency_tracker.load(changes, jobs)
+        for job in jobs:
+            self._track_or_forget(job)
+            if job.shape.immediate and job.live_tasks:
+                changes.mark_dirty(job)  # So that `_cancel_unstarted_immediate_jobs` checks it.
+        for job in jobs:
+            automatic_actions.hold_if_owner_is_disabled(changes, job)
+
+    def _hold_jobs_of_disabled_users(self, changes: JobChangeSet) -> None:
+        """Hold or release the jobs of users who were disabled or enabled since the last pass."""
+        if self._disabled_users is self.config.disabled:
+            return
+        changed_users = self._disabled_users ^ self.config.disabled
+        self._disabled_users = self.config.disabled
+        if changed_users:
+            for job in self.active_jobs.jobs.values():
+                if job.owner_id in changed_users:
+                    automatic_actions.hold_if_owner_is_disabled(changes, job)
+
+    def _handle_agent_messages(self, changes: JobChangeSet) -> None:
+        messages = self._waiting_messages
+        self._waiting_messages = []
+        for node_id, message in messages:
+            if node := self.config.nodes.get(node_id):
+                self._handle_agent_message(changes, node, message)
+
+    def _handle_agent_message(self, changes: JobChangeSet, node: Node, message: Message) -> None:
+        """Route one message. docs/agent-protocol.md lists the types, and the link adds `down`."""
+        message_type = message["type"]
+        if message_type == "welcome":
+            self.node_manager.on_connected(node, message)
+            self.health_checker.on_connected(node.pk)
+            for attempt in self.agent_reports.reconcile(changes, node.pk, message):
+                self.launcher.add(attempt, [node.pk])
+            self.dispatcher.request_forecast()
+        elif message_type == "down":
+            self.node_manager.on_disconnected(node, message)
+            self.dispatcher.request_forecast()
+        elif message_type == "owner":
+            facts = {"owner": message["state"], "owner_sign": message["sign"]}
+            self.node_manager.publish_facts(node.pk, facts)
+            self.dispatcher.request_forecast()
+        elif message_type == "well":
+            self.health_checker.on_check_passed(node.pk, message["id"])
+            self.dispatcher.request_forecast()
+        elif message_type == "pong":
+            self.node_manager.update_facts(node.pk, message["facts"])
+        elif message_type == DISK_SPACE_OK:
+            self.node_manager.resume_after_full_disk(node.pk)
+        else:
+            if "drain" in message:  # An `unwell` or `ended` message may give a reason to drain.
+                self.node_manager.drain(node.pk, message["drain"])
+            self.agent_reports.handle(changes, node.pk, message)
+
+    def _charge_running_jobs(self, changes: JobChangeSet, has_new_budgets: bool) -> None:
+        has_charged = self.daily_charger.charge_past_days(changes)
+        if has_charged or has_new_budgets:
+            self.daily_charger.limit_open_ended_jobs(changes)
+
+    def _publish_node_changes(self, changes: JobChangeSet) -> None:
+        """Make every process reload the cluster config, if the loop has changed a node in it."""
+        if self.node_manager.is_config_stale:
+            self.node_manager.is_config_stale = False
+            self._reload_config_if_changed(cluster_config.announce_change())
+            changes.config = self.config
+
+    def _apply_due_times(self, changes: JobChangeSet) -> None:
+        for job in self.active_jobs.pop_due_jobs(changes.now):
+            with handling(job.id):
+                automatic_actions.apply_due_times(changes, job)
+
+    def _end_attempts_on_failed_nodes(self, changes: JobChangeSet) -> None:
+        for node_id in self.failure_detector.find_failed_nodes(self.config):
+            self.agent_reports.on_node_failed(changes, node_id)
+
+    def _cancel_jobs_of_ended_reservations(self, changes: JobChangeSet) -> None:
+        resource_map = self.active_jobs.resource_map
+        for job in self.active_jobs.jobs_in_reservations():
+            if not automatic_actions.has_reservation_ended(changes, job):
+                continue
+            with handling(job.id):
+                stopped = automatic_actions.cancel_for_ended_reservation(changes, job, resource_map)
+                for attempt in stopped:
+                    self.node_manager.send_desired_state(attempt)
+
+    def _move_jobs_off_overloaded_nodes(self, changes: JobChangeSet) -> None:
+        has_availability_changed = self.load_balancer.poll(changes)
+        if has_availability_changed:
+            self.dispatcher.request_forecast()
+
+    def _start_and_preempt_jobs(self, changes: JobChangeSet) -> None:
+        for attempt in self.dispatcher.start_jobs(changes):
+            self.launcher.add(attempt, attempt.node_ids)
+
+    def _cancel_unstarted_immediate_jobs(self, changes: JobChangeSet) -> None:
+        for job in list(changes.jobs.values()):
+            if automatic_actions.cancel_if_immediate(changes, job):
+                self.dependency_tracker.resolve(changes)
+                self.dispatcher.update_backlog(changes.jobs.values(), changes.now)
+
+    def _forward_to_agents(self, messages: Iterable[Message]) -> None:
+        """Send one-off messages, such as signals, to the nodes of the attempts that they name."""
+        for message in messages:
+            if attempt := self.active_jobs.attempts.get(message["attempt"]):
+                self.node_manager.send_to_job_nodes(attempt, message)
+
+    def _save(self, changes: JobChangeSet) -> None:
+        self._changes_being_saved = changes  # If the save fails, `run_pass` finds the job at fault.
+        changes.save()
+        self._changes_being_saved = None
+
+    def _record_heartbeat(self) -> None:
+        """Record that the leader is alive, if a heartbeat is due.
+
+        The first heartbeat marks the site as ready, so it waits briefly for the nodes to connect.
+        """
+        now = time.monotonic()
+        if self._heartbeat_at:
+            is_due = now - self._heartbeat_at >= HEARTBEAT_SECONDS
+        else:
+            has_timed_out = now - self._started_at > FIRST_CONTACT_SECONDS
+            is_due = has_timed_out or self.node_manager.has_tried_all_nodes()
+        if is_due:
+            self._heartbeat_at = now
+            SchedulerState.objects.update(listening_at=timezone.now())
+
+    def _track_or_forget(self, job: Job) -> None:
+        """Set a changed job's timers, and drop the job from memory if it has finished."""
         with handling(job.id):
-            self.active_jobs.note_start_time(job)
+            self.active_jobs.set_timers(job)
         if not job.live_tasks:
             self.dependency_tracker.forget(job.id)
             self.active_jobs.forget(job.id)
 
-    # Users
+    # Between passes
 
-    def _hear_users(self, changes: JobChangeSet) -> None:
-        news = empty_inbox()
-        if not self._has_read_all:
-            self._read(changes, loading.with_live_tasks(lookup.unfinished()).values())
-        elif news:
-            self._read(changes, loading.by_ids({job_id for job_id, _ in news}))
-        self._has_read_all = True
-        self._pass_on(order for _, order in news if order)
+    @property
+    def has_unfinished_work(self) -> bool:
+        """Whether the next pass is due at once, even if no message comes and no time passes."""
+        return not self._has_loaded_jobs or self.launcher.has_errors
 
-    def _pass_on(self, wishes: Iterable[Message]) -> None:
-        for order in wishes:
-            if attempt := self.active_jobs.attempts.get(order["attempt"]):
-                self.node_manager.send_to_job_nodes(attempt, order)
+    def seconds_until_next_pass(self) -> float:
+        """Return how long the loop may sleep if no user or node wakes it."""
+        if self.has_unfinished_work:
+            return 0
+        if self._heartbeat_at:
+            seconds = self._heartbeat_at + HEARTBEAT_SECONDS - time.monotonic()
+        else:
+            seconds = STARTUP_POLL_SECONDS
+        deadline = min(self.active_jobs.next_deadline, self.dispatcher.next_plan_at)
+        seconds = min(seconds, deadline - time.time())
+        if self.node_manager.disconnected:
+            seconds = min(seconds, DISCONNECTED_POLL_SECONDS)
+        return max(seconds, 0)
 
-    def _read(self, changes: JobChangeSet, fresh: Collection[Job]) -> None:
-        fresh = [
-            job
-            for job in fresh
-            if job.id in self.active_jobs.jobs or not job_errors.is_set_aside(job)
-        ]
-        for job in fresh:
-            with handling(job.id):
-                for gone in self.active_jobs.replace(job, changes.now):
-                    self.accounting.invalidate()
-                    self.reports.disown(gone)
-                for task in job.live_tasks:
-                    if task.attempt:
-                        self.node_manager.send_to_job_nodes(
-                            task.attempt, *launch_requests.desired_state_messages(task.attempt)
-                        )
-        self.dispatcher.update(fresh, changes.now)
-        self.dependency_tracker.read(changes, fresh)
-        for job in fresh:
-            self._track(job)
-            if job.shape.immediate and job.live_tasks:
-                changes.mark_dirty(job)
-        self._follow_owners(changes, fresh)
-
-    def _follow_owners(self, changes: JobChangeSet, jobs: Iterable[Job]) -> None:
-        """Hold the waiting tasks of users who are disabled, and free those of users who were."""
-        for job in jobs:
-            is_disabled = job.owner_id in self.config.disabled
-            for task in job.live_tasks:
-                if task.state in WAITING and not task.holds:
-                    if is_disabled != (task.state == State.HELD):
-                        changes.set_waiting_state(task)
-                        kind = "held" if is_disabled else "released"
-                        changes.add_event(
-                            task, kind, f"Its owner was {'dis' if is_disabled else 'en'}abled"
-                        )
-
-    # Nodes
-
-    def _hear_nodes(self, changes: JobChangeSet) -> None:
-        reports, self._heard = self._heard, []
-        for node_id, message in reports:
-            if node_id not in self.config.nodes:
-                continue
-            if (kind := message["type"]) == "welcome":
-                self.node_manager.welcomed(self.config.nodes[node_id], message)
-                self.reports.compare(changes, node_id, message)
-                self.dispatcher.expect_change()
-            elif kind == "down":
-                self.node_manager.lost_link(self.config.nodes[node_id], message)
-                self.dispatcher.expect_change()
-            elif kind == "owner":
-                self.node_manager.learn(
-                    node_id, {"owner": message["state"], "owner_sign": message["sign"]}
-                )
-                self.dispatcher.expect_change()
-            elif kind == "well":
-                self.node_manager.passed_check(node_id, message["id"])
-                self.dispatcher.expect_change()
-            elif kind == "pong":
-                self.node_manager.heard(node_id, message["facts"])
+    def receive_messages(self) -> float:
+        """Buffer the agents' new messages, and return how many seconds they may wait for a pass."""
+        max_delay = math.inf
+        for node_id, message in self.node_manager.links.messages():
+            if message["type"] == TUNNEL_REQUEST:  # It is for the gateway, and needs no pass.
+                notify.request_tunnel(node_id)
             else:
-                self.reports.hear(changes, node_id, message)
+                self._waiting_messages.append((node_id, message))
+                max_delay = min(max_delay, _MAX_DELAY_SECONDS.get(message["type"], 0))
+        if len(self._waiting_messages) >= MAX_WAITING_MESSAGES:
+            return 0
+        return max_delay
 
-    def _keep_time(self, changes: JobChangeSet) -> None:
-        for job in self.active_jobs.due(changes.now):
-            with handling(job.id):
-                for task in job.live_tasks:
-                    if task.state == State.DEFERRED:
-                        changes.set_waiting_state(task)
-                    if (
-                        task.migration_constraint
-                        and task.migration_constraint.get("until", math.inf)
-                        <= changes.now.timestamp()
-                    ):
-                        task.migration_constraint = None
-                        changes.mark_dirty(job, task)
-        for node_id in list(self.losses.nodes(self.config)):
-            self.reports.lose(changes, node_id)
-        for job in [self.active_jobs.jobs[job_id] for job_id in self.active_jobs.in_reservations]:
-            advance_reservation = self.config.cluster.reservations.get(job.shape.reservation)
-            if not (
-                advance_reservation and advance_reservation.current(int(changes.now.timestamp()))
-            ):
-                with handling(job.id):
-                    self._close_reservation(changes, job)
-
-    def _close_reservation(self, changes: JobChangeSet, job: Job) -> None:
-        """A job that runs to its reservation's end is stopped by its own walltime."""
-        text = "Its reservation has ended, or was deleted"
-        for task in list(job.live_tasks):
-            if not (attempt := task.attempt):
-                changes.add_event(task, "cancelled", text)
-                changes.transition(task, State.CANCELLED, "cancelled", text)
-                changes.queue_mail(task, MailEvent.ABORT, MailEvent.FAIL)
-            elif not attempt.stop_cause:
-                if (
-                    self.active_jobs.resource_map.runs[planner_input.run_key(attempt)].end
-                    > changes.now.timestamp() + 2
-                ):
-                    control.stop(changes, task, "cancelled", text)
-                    self.node_manager.send_to_job_nodes(
-                        attempt, *launch_requests.desired_state_messages(attempt)
-                    )
-
-    # Starting
-
-    def _start_jobs(self, changes: JobChangeSet) -> None:
-        for attempt in self.dispatcher.start_jobs(changes):
-            self.reports.unsent += [(attempt, node_id) for node_id in attempt.node_ids]
-        self._give_up_immediate_jobs(changes)
-        self._pass_on(order for _, order in changes.orders)
-
-    def _give_up_immediate_jobs(self, changes: JobChangeSet) -> None:
-        for job in [job for job in changes.jobs.values() if job.spec.immediate]:
-            for task in [
-                task for task in job.live_tasks if task.state in WAITING and not task.runs
-            ]:
-                text = "It was to start at once or not at all, and could not"
-                changes.add_event(task, "cancelled", text)
-                changes.transition(task, State.CANCELLED, "immediate", text)
-                self.dependency_tracker.settle(changes)
-                self.dispatcher.update(changes.jobs.values(), changes.now)
-
-    def _write_orders(self) -> None:
-        """Attempts have their numbers once the batch is saved."""
-        starting = [
-            (attempt, node) for attempt, node in self.reports.unsent if not attempt.ended_at
-        ]
-        self.reports.unsent, fencing = [], self.reports.fencing
-        payloads = self.active_jobs.payloads(job_ids := {attempt.job_id for attempt, _ in starting})
-        fencing.read_dependencies(job_ids)
-        for attempt, node_id in starting:
-            self.active_jobs.attempts[attempt.pk] = attempt
-            try:
-                with handling(attempt.job_id, planner_input.run_key(attempt)):
-                    if damage := (payload := payloads[attempt.job_id]).launch.get("damaged"):
-                        raise ValueError(f"its arguments and variables cannot be read: {damage}")
-                    order = launch_requests.launch_message(attempt, node_id, payload, self.config)
-                    order["predecessors"] = fencing.predecessors(attempt, node_id, self.config)
-            except JobError as error:
-                if job_errors.is_outage(error.__cause__):
-                    raise
-                self._unsendable[attempt.pk] = error
-            else:
-                self.node_manager.send_to_node(node_id, order)
-                if attempt.task.state != State.STARTING:
-                    self.node_manager.send_to_node(
-                        node_id, *launch_requests.desired_state_messages(attempt)
-                    )
-
-    def _set_aside_unsendable(self, changes: JobChangeSet) -> None:
-        """The starts that the last pass committed, and could not describe to their nodes."""
-        errors, self._unsendable = self._unsendable, {}
-        for number, error in errors.items():
-            if attempt := self.active_jobs.attempts.get(number):
-                self.active_jobs.close(attempt)
-                self.active_jobs.forget_payload(attempt.job_id)
-                self.reports.disown(attempt)
-                job_errors.set_aside(changes, [attempt.job], error)
-
-    def _beat(self) -> None:
-        now = time.monotonic()
-        all_tried = all(
-            self.node_manager.contacts[pk].tried for pk in self.node_manager.unconnected
-        )
-        ready = self._beat_at or all_tried or now - self._began > FIRST_CONTACT_SECONDS
-        if ready and (not self._beat_at or now - self._beat_at >= HEARTBEAT_SECONDS):
-            self._beat_at = now
-            SchedulerState.objects.update(listening_at=timezone.now())
+    def do_background_work(self) -> float:
+        """Do a little of the work that can wait, and return the seconds until more is due."""
+        if not self._has_loaded_jobs:
+            return math.inf
+        self._garbage_collector.poll()
+        self._table_statistics.poll(len(self.active_jobs.jobs))
+        return self._reason_updater.run_slice(self.dispatcher)

@@ -1,11 +1,10 @@
-"""Harvested nodes: their jobs stand still while the owner is back, and leave if the owner stays.
+"""Suspends jobs on a harvested workstation while its owner is back, and moves them if that lasts.
 
-The node suspends them by itself, at once. Here that is written down and carried to a job's other
-nodes.
+The agent suspends its own part of a job at once. This module records the suspension, and extends it
+to the job's other nodes.
 """
 
 from scheduling import planner_input
-from scheduling.execution import launch_requests
 from scheduling.lifecycle import migration, suspension
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.loop.active_jobs import ActiveJobs
@@ -14,38 +13,45 @@ from scheduling.models import Attempt
 from scheduling.planner.errors import handling
 
 
-def follow_owners(
+def yield_to_owners(
     changes: JobChangeSet, active_jobs: ActiveJobs, node_manager: NodeManager
 ) -> None:
-    for attempt in [a for a in active_jobs.harvesting.values() if a.pk and not a.stop_cause]:
+    """Suspend, resume or move each attempt on workstations, to match their owners' activity."""
+    for attempt in list(active_jobs.harvesting.values()):
+        if not attempt.pk or attempt.stop_cause:
+            continue
         with handling(attempt.job_id, planner_input.run_key(attempt)):
-            if _follow(changes, attempt, node_manager):
+            if _update_attempt(changes, attempt, node_manager):
                 changes.mark_dirty(attempt.job, attempt, attempt.task)
-                active_jobs.book(attempt, changes.now)
-                node_manager.send_to_job_nodes(
-                    attempt, *launch_requests.desired_state_messages(attempt)
-                )
+                active_jobs.put_attempt(attempt, changes.now)
+                node_manager.send_desired_state(attempt)
 
 
-def _follow(changes: JobChangeSet, attempt: Attempt, node_manager: NodeManager) -> bool:
-    """Returns whether anything changed. Of a node that is not connected nothing is assumed."""
-    task, nodes = attempt.task, changes.config.nodes
+def _update_attempt(changes: JobChangeSet, attempt: Attempt, node_manager: NodeManager) -> bool:
+    """Apply the owners' activity to one attempt, and return whether the attempt changed.
+
+    The attempt is not resumed while any of its workstations has yet to report on its owner.
+    """
+    nodes = changes.config.nodes
     facts = {
-        nodes[pk].name: node_manager.contacts[pk].facts
-        for pk in attempt.node_ids
-        if pk in nodes and nodes[pk].harvest
+        nodes[node_id].name: node_manager.connections[node_id].facts
+        for node_id in attempt.node_ids
+        if node_id in nodes and nodes[node_id].harvest
     }
-    states = {name: found.get("owner") for name, found in facts.items()}
-    if taken := [name for name, state in states.items() if state == "staying"]:
-        why = f"Moved from {taken[0]}, as {facts[taken[0]]['owner_sign']}"
-        migration.move(changes, task, why, avoid=())
-    elif taken := [name for name, state in states.items() if state == "back"]:
-        if attempt.displaced:
-            return False
-        why = f"Suspended on {taken[0]}, as {facts[taken[0]]['owner_sign']}"
-        suspension.impose(changes, task, why, displaced=True)
-    elif attempt.displaced and None not in states.values():
-        suspension.lift(changes, task, displaced=False)
-    else:
-        return False
-    return True
+    owner_states = {name: facts[name].get("owner") for name in facts}
+    for name, state in owner_states.items():
+        if state == "staying":
+            text = f"Moved from {name}, as {facts[name]['owner_sign']}"
+            migration.move(changes, attempt.task, text, avoid=())
+            return True
+    for name, state in owner_states.items():
+        if state == "back":
+            if attempt.displaced:
+                return False
+            text = f"Suspended on {name}, as {facts[name]['owner_sign']}"
+            suspension.impose(changes, attempt.task, text, displaced=True)
+            return True
+    if attempt.displaced and None not in owner_states.values():
+        suspension.lift(changes, attempt.task, displaced=False)
+        return True
+    return False

@@ -92,7 +92,7 @@ def test_the_controller_takes_the_released_reports(as_):
         attempt = loading.by_ids([job_id])[0].live_tasks[0].attempt
         parts, node = MultinodeResult(attempt), attempt.node_id
         for report in reports[1:-1]:
-            attempts.measured(changes, attempt, usage := parts.usage(node, report))
+            attempts.measured(changes, attempt, usage := parts.add_usage(node, report))
             assert parts.sample(node, usage).mem_bytes > 0
         parts.ended[node] = reports[-1]
         attempts.ended(changes, attempt, parts.result())

@@ -92,7 +92,7 @@ def test_gpus_wait_for_the_end_of_attempts_that_the_site_does_not_know(as_):
     Node.objects.update(gpus=1)
     config, node_manager = cluster_config.ClusterConfig(""), NodeManager(Links(1))
     [node] = config.nodes
-    node_manager.contacts[node] = NodeConnection("boot", strays={7})
+    node_manager.connections[node] = NodeConnection("boot", strays={7})
     assert not node_manager.available(config)
-    node_manager.stray_ended(node, 7)
+    node_manager.remove_stray(node, 7)
     assert node in node_manager.available(config)

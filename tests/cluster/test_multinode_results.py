@@ -24,8 +24,8 @@ def parts():
 def test_the_node_that_was_given_up_is_the_one_blamed(silent):
     leader = parts()
     leader.ended[silent] = GIVEN_UP
-    for node in leader.unended:
-        leader.ended[node] = obeyed(leader.stop_order())
+    for node in leader.unfinished_nodes:
+        leader.ended[node] = obeyed(leader.stop_reason())
     result = leader.result()
     assert result.items() >= GIVEN_UP.items() and result.get("node", "n1") == f"n{silent}"
 
@@ -35,7 +35,7 @@ def test_the_node_that_was_given_up_is_the_one_blamed(silent):
 def test_a_job_is_still_lost_under_a_leader_that_never_gave_its_node_up(silent, order):
     old = parts()
     old.ended[silent] = GIVEN_UP
-    stopped = obeyed(old.stop_order())
+    stopped = obeyed(old.stop_reason())
 
     came_back_in_time = parts()
     came_back_in_time.ended = dict.fromkeys(order, stopped)
@@ -43,14 +43,14 @@ def test_a_job_is_still_lost_under_a_leader_that_never_gave_its_node_up(silent, 
 
     still_at_work = parts()
     still_at_work.ended = {node: stopped for node in order if node != silent}
-    assert still_at_work.stop_order()["cause"] == "lost"
+    assert still_at_work.stop_reason()["cause"] == "lost"
 
 
 def test_the_others_end_with_the_script_whichever_is_reported_first():
     leader = parts()
     leader.ended[2] = {"cause": "done"}
-    assert leader.stop_order() == {}
+    assert leader.stop_reason() == {}
     leader.ended[1] = {"cause": "", "exit_code": 0}
-    assert leader.stop_order() == {"cause": "done"}
+    assert leader.stop_reason() == {"cause": "done"}
     leader.ended[3] = {"cause": "done"}
     assert leader.result() == {"cause": "", "exit_code": 0}

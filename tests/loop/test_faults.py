@@ -63,7 +63,7 @@ def test_an_error_in_advice_costs_only_that_advice(loop, monkeypatch, caplog, ap
 
 def test_a_forecast_that_fails_whole_stops_no_start_and_no_preview(loop, monkeypatch, api):
     breaks(monkeypatch, forecast, "resume_suspended_jobs", lambda _: True)
-    breaks(monkeypatch, reason_updater, "_outlook", lambda _: True)
+    breaks(monkeypatch, reason_updater, "_cache_fields", lambda *_: True)
     first, second = loop.submit("-c 4"), loop.submit("-c 4")
     loop.update_estimates()
     loop.end(first)
@@ -119,7 +119,7 @@ def test_a_job_whose_variables_cannot_be_read_harms_no_listing_and_no_erasing(lo
     assert loop.states(bad) == ["running"]
 
 
-@pytest.mark.parametrize("step", ["dispatch", "judge", "start", "end", "save"])
+@pytest.mark.parametrize("step", ["dispatch", "dependencies", "start", "end", "save"])
 def test_after_any_other_error_the_next_leader_goes_on_without_the_job(loop, monkeypatch, step):
     first = loop.submit("-c 1")
     bad, good = loop.submit(f"-c 2 -d after:{first}"), loop.submit("-c 1")
@@ -133,7 +133,11 @@ def test_after_any_other_error_the_next_leader_goes_on_without_the_job(loop, mon
 
     places = {
         "dispatch": (attempts, "dispatch", lambda _, job, *rest: job.id == bad),
-        "judge": (DependencyTracker, "_judge", lambda _, changes, job, rest: job.id == bad),
+        "dependencies": (
+            DependencyTracker,
+            "_evaluate",
+            lambda _, changes, job, rest: job.id == bad,
+        ),
         "start": (attempts, "started", lambda _, attempt, report: attempt.job_id == bad),
         "end": (attempts, "ended", lambda _, attempt, report: attempt.job_id == bad),
         "save": (attempts, "_origin", spoil),

@@ -227,7 +227,7 @@ def test_a_month_keeps_a_few_hundred_samples_with_its_peak_and_its_work(submit):
 def test_a_parallel_job_is_sampled_once_all_its_nodes_have_reported():
     parts = MultinodeResult(Attempt(placement=[{"node": 1, "name": "a"}, {"node": 2, "name": "b"}]))
     report = {"running_seconds": 30, "cpu_seconds": 20, "mem_bytes": 5, "peak_mem_bytes": 5}
-    points = [parts.sample(node, parts.usage(node, report)) for node in (1, 1, 2)]
+    points = [parts.sample(node, parts.add_usage(node, report)) for node in (1, 1, 2)]
     assert points == [None, None, (30, 40, 10)]
 
 

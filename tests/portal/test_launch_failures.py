@@ -114,11 +114,11 @@ def test_doubts_are_waived_once_no_other_node_is_left(nodes):
 def test_a_node_is_drained_only_if_it_is_the_exception(nodes, count, tasks, drained):
     nodes(count)
     config, node_manager = cluster_config.current(), mock.Mock()
-    judge = LaunchFailureDrainer(node_manager)
+    drainer = LaunchFailureDrainer(node_manager)
     for user, lacks, failed_on, started_on in tasks:
         task = Task(failed_launches=[{"node": name, "lacks": lacks} for name in failed_on.split()])
         job, placement = Job(id=1, owner_id=user), [{"name": started_on}]
-        judge.note_start(Attempt(job=job, task=task, queue="cpu", placement=placement), config)
+        drainer.on_started(Attempt(job=job, task=task, queue="cpu", placement=placement), config)
     assert {config.nodes[call.args[0]].name for call in node_manager.drain.call_args_list} == set(
         drained
     )

@@ -32,7 +32,7 @@ def with_faults():
     from portal import gateway
     from portal.server import worker_pool
     from scheduling.loop.scheduler import Scheduler
-    broken("loop", Scheduler, "between_passes", lambda scheduler: scheduler._beat_at)
+    broken("loop", Scheduler, "do_background_work", lambda scheduler: scheduler._heartbeat_at)
     broken("gateway", gateway.browsers, "listen")
     broken("tasks", ORM, "ping")
     broken("web", worker_pool.Worker, "notify")

@@ -59,7 +59,7 @@ class Loop:
         scheduler = self.scheduler or Scheduler(self.links.open)
         self.scheduler = None
         for _ in range(MAX_PASSES):
-            scheduler.collect()
+            scheduler.receive_messages()
             scheduler.run_pass()
             self.links.enforce_walltimes()
             if not (self.links.has_messages or scheduler.has_unfinished_work):
@@ -84,7 +84,7 @@ class Loop:
                 end,
                 now + (step or seconds),
                 self.links.next_deadline,
-                self.scheduler.dispatcher.look_again_at,
+                self.scheduler.dispatcher.next_plan_at,
                 self.scheduler.active_jobs.next_deadline,
             )
             self._clock.shift(min(deadline for deadline in deadlines if deadline > now) - now)
@@ -95,10 +95,10 @@ class Loop:
     def update_estimates(self):
         """Give the waiting jobs their reasons and start estimates. This takes two seconds."""
         self.run_until_idle()
-        self.scheduler.dispatcher.expect_change()
+        self.scheduler.dispatcher.request_forecast()
         for _ in range(2):  # The first call schedules the forecast, and the second makes it.
             self._clock.shift(1)
-            self.scheduler.between_passes()
+            self.scheduler.do_background_work()
 
     # Jobs
 
