@@ -96,7 +96,7 @@ def _replay_history(options: Namespace) -> None:
         totals[name] = _run_with_progress(simulation, f"Replaying under the {name} settings")
         totals[name]["refused"] = refused
         projects[name] = {}
-        for project in sorted({request.project.name for request in past.wishes}):
+        for project in sorted({request.project.name for request in past.requests}):
             jobs = [job for job in simulation.jobs if job.owner.project == project]
             projects[name][project] = summary(jobs, _total_cores(simulation))
     if options.json:

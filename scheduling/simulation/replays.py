@@ -1,6 +1,7 @@
-"""Replays that admins ask for. One runs at a time, in a process of its own, within bounds.
+"""Runs the replays that admins request on the what-if page, and saves their changes.
 
-The process beats while it lives. So however it ends, even with its host, it is seen to have failed.
+One replay runs at a time, in a process of its own, with limits on time and memory. That process
+writes a heartbeat, so the replay is seen to have failed however it dies, even along with its host.
 """
 
 import logging
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -23,127 +24,152 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.processes import die_with_parent
 from scheduling.db.locking import scheduler_lock
 from scheduling.models import Replay
 from scheduling.simulation import changes, comparison
 from scheduling.simulation.changes import Change
 
 log = logging.getLogger(__name__)
-MAX_SECONDS, MAX_BYTES = 1200, 4 * 1024**3
-BEAT_SECONDS, SILENT_SECONDS = 3, 60
-KEPT = 100
-_PROGRAM = "import django; django.setup(); from {} import work; work({})"
+MAX_SECONDS = 1200
+MAX_BYTES = 4 * 1024**3
+HEARTBEAT_SECONDS = 3
+SILENT_SECONDS = 60  # A running replay with no heartbeat for this long has failed.
+KEPT = 100  # Older replays are deleted when a new one starts.
+_PROGRAM = "import django; django.setup(); from {module} import process_main; process_main({id})"
 
 
 def listed() -> QuerySet[Replay]:
-    silent = timezone.now() - timedelta(seconds=SILENT_SECONDS)
-    if (dead := Replay.objects.filter(state="running", beat_at__lt=silent)).exists():
-        dead.update(state="failed", error="Its process has gone, perhaps in a restart.")
+    """Return the replays, newest first, after marking any whose heartbeat has stopped as failed."""
+    cutoff = timezone.now() - timedelta(seconds=SILENT_SECONDS)
+    silent = Replay.objects.filter(state="running", beat_at__lt=cutoff)
+    if silent.exists():
+        silent.update(state="failed", error="Its process has gone, perhaps in a restart.")
     return Replay.objects.order_by("-pk")
 
 
-def _running(pk: int) -> QuerySet[Replay]:
-    return Replay.objects.filter(pk=pk, state="running")
-
-
 def changes_of(replay: Replay) -> list[Change]:
+    """Return the changes to the settings that a replay tries."""
     return [Change(**change) for change in replay.changes]
 
 
-def start(wanted: Iterable[Change], user: User) -> Replay:
-    if not (made := changes.checked(wanted)):
+def start(proposed: Iterable[Change], user: User) -> Replay:
+    """Validate the changes and create a replay. Its process starts when the transaction commits."""
+    validated = changes.validate(proposed)
+    if not validated:
         raise RequestError(ErrorCode.VALUE, "nothing differs from the present settings")
-    old = list(listed().values_list("pk", flat=True)[KEPT:])
+    expired_ids = list(listed().values_list("pk", flat=True)[KEPT:])
+    stored_changes = [change._asdict() for change in validated]
     try:
         with transaction.atomic():
-            replay = Replay.objects.create(
-                author=user.username, changes=[c._asdict() for c in made]
-            )
-    except db.IntegrityError:
-        raise RequestError(
-            ErrorCode.STATE, "another replay is running; wait for it or stop it"
-        ) from None
-    Replay.objects.filter(pk__in=old).delete()
-    transaction.on_commit(threading.Thread(target=_watch, args=[replay.pk], daemon=True).start)
+            replay = Replay.objects.create(author=user.username, changes=stored_changes)
+    except db.IntegrityError:  # A constraint allows only one running replay.
+        message = "another replay is running; wait for it or stop it"
+        raise RequestError(ErrorCode.STATE, message) from None
+    Replay.objects.filter(pk__in=expired_ids).delete()
+    supervisor = threading.Thread(target=_supervise_process, args=[replay.pk], daemon=True)
+    transaction.on_commit(supervisor.start)
     return replay
 
 
 def stop(replay: Replay) -> None:
-    """Its process ends at the next beat."""
-    if not _running(replay.pk).update(state="stopped"):
+    """Mark a replay as stopped. Its process ends at its next heartbeat."""
+    if not _update_if_running(replay.pk, state="stopped"):
         raise RequestError(ErrorCode.STATE, "the replay is not running")
 
 
 def save(replay: Replay) -> list[str]:
-    """Returns any warnings."""
+    """Make a finished replay's changes to the site's real settings, and return any warnings."""
     with scheduler_lock():
         unsaved = Replay.objects.filter(pk=replay.pk, state="done", saved_at=None)
         if not unsaved.update(saved_at=timezone.now()):
-            raise RequestError(
-                ErrorCode.STATE, "the replay is not done, or its changes are saved already"
-            )
+            message = "the replay is not done, or its changes are saved already"
+            raise RequestError(ErrorCode.STATE, message)
         return changes.save(changes_of(replay))
 
 
-def _watch(pk: int) -> None:
-    command = [sys.executable, "-c", _PROGRAM.format(__name__, pk)]
-    # As this process found its modules, and never from a directory that users may write.
-    paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
-    environment = os.environ | {"PYTHONPATH": paths, "FAIRWAY_HOME": str(settings.FAIRWAY_HOME)}
+def _update_if_running(replay_id: int, **values: object) -> bool:
+    """Update a replay unless it has ended, and return whether it was still running."""
+    return bool(Replay.objects.filter(pk=replay_id, state="running").update(**values))
+
+
+def _supervise_process(replay_id: int) -> None:
+    """Run a replay's process, and record a failure if it ends without having stored an outcome."""
+    command = [sys.executable, "-c", _PROGRAM.format(module=__name__, id=replay_id)]
+    # It finds its modules where this process did, and never in a directory that users may write.
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+        "PYTHONSAFEPATH": "1",
+        "FAIRWAY_HOME": str(settings.FAIRWAY_HOME),
+    }
     try:
-        status = subprocess.call(
-            command, stdin=subprocess.DEVNULL, env=environment | {"PYTHONSAFEPATH": "1"}
-        )
-        why = f"Its process ended with status {status}; see the log."
-        if status == -signal.SIGALRM:
-            why = f"It took more than {MAX_SECONDS // 60} minutes. fairway simulate has no limit."
-        elif status < 0:
-            why = f"Its process was killed by signal {-status}."
+        status = subprocess.call(command, stdin=subprocess.DEVNULL, env=environment)
+        failure = _describe_exit(status)
     except OSError as error:
-        why = f"Its process could not start: {error.strerror}."
-    _running(pk).update(state="failed", error=why)
+        failure = f"Its process could not start: {error.strerror}."
+    _update_if_running(replay_id, state="failed", error=failure)
     db.connections.close_all()
 
 
-def work(pk: int) -> None:
-    """All that the replay's own process does."""
-    from scheduling.core.processes import die_with_parent
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGALRM:
+        return f"It took more than {MAX_SECONDS // 60} minutes. fairway simulate has no limit."
+    if status < 0:
+        return f"Its process was killed by signal {-status}."
+    return f"Its process ended with status {status}; see the log."
 
+
+# The replay's own process
+
+
+class _Heartbeat(threading.Thread):
+    """Saves a replay's progress at intervals, and ends the process if the replay is stopped."""
+
+    def __init__(self, replay_id: int) -> None:
+        super().__init__(daemon=True)
+        self._replay_id = replay_id
+        self._percent = 0
+
+    def set_progress(self, percent: int) -> None:
+        self._percent = percent
+
+    def run(self) -> None:
+        while True:
+            try:
+                now = timezone.now()
+                if not _update_if_running(self._replay_id, beat_at=now, percent=self._percent):
+                    os._exit(0)
+            except db.Error:
+                db.connections.close_all()
+            time.sleep(HEARTBEAT_SECONDS)
+
+
+def process_main(replay_id: int) -> None:
+    """Limit this process's time and memory, start its heartbeat, and run the replay."""
     die_with_parent()
     signal.alarm(MAX_SECONDS)
     with suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
-    progress = [0]
-
-    def beat() -> None:
-        while True:
-            try:
-                if not _running(pk).update(beat_at=timezone.now(), percent=progress[0]):
-                    os._exit(0)
-            except db.Error:
-                db.connections.close_all()
-            time.sleep(BEAT_SECONDS)
-
-    threading.Thread(target=beat, daemon=True).start()
-    os.nice(5)  # On Linux only this thread, so a busy machine does not silence the beat.
-    carry_out(pk, progress)
+    heartbeat = _Heartbeat(replay_id)
+    heartbeat.start()
+    os.nice(5)  # On Linux this affects only this thread, so the heartbeat keeps its priority.
+    run_replay(replay_id, heartbeat.set_progress)
 
 
-def carry_out(pk: int, progress: list[int]) -> None:
-    def tell(percent: int) -> None:
-        progress[0] = percent
-
+def run_replay(replay_id: int, on_progress: Callable[[int], None] = lambda percent: None) -> None:
+    """Run a replay's two simulations in this process, and store the result or the failure."""
     try:
-        changed = changes.setting_with(changes_of(Replay.objects.get(pk=pk)))
-        result = comparison.compare(changes.setting_with([]), changed, tell)
-    except RequestError as refusal:
-        why = f"The settings changed meanwhile: {refusal}."
+        changed = changes.apply_in_memory(changes_of(Replay.objects.get(pk=replay_id)))
+        present = changes.apply_in_memory([])
+        result = comparison.compare(present, changed, on_progress)
+    except RequestError as error:
+        failure = f"The settings changed meanwhile: {error}."
     except MemoryError:
-        why = f"It needed more than {MAX_BYTES // 1024**3} GB of memory."
+        failure = f"It needed more than {MAX_BYTES // 1024**3} GB of memory."
     except Exception:
-        log.exception("replay %d failed", pk)
-        why = "It met a fault in Fairway; see the log."
+        log.exception("replay %d failed", replay_id)
+        failure = "It met a fault in Fairway; see the log."
     else:
-        _running(pk).update(state="done", percent=100, result=result)
+        _update_if_running(replay_id, state="done", percent=100, result=result)
         return
-    _running(pk).update(state="failed", error=why)
+    _update_if_running(replay_id, state="failed", error=failure)

@@ -48,7 +48,7 @@ def past(user, options, hours=1, tasks=1):
 def tried(client, fields):
     answer = client.post("/admin/what-if/", fields)
     assert answer.status_code == 302, answer.context["form"].errors
-    replays.carry_out((replay := Replay.objects.latest("pk")).pk, [0])
+    replays.run_replay((replay := Replay.objects.latest("pk")).pk)
     replay.refresh_from_db()
     assert replay.state == "done", replay.error
     assert client.get(answer.url).status_code == 200
@@ -164,7 +164,7 @@ def test_the_api_and_a_replay_that_falls_silent(boss):
     with frozen_at(timezone.now() + timedelta(seconds=replays.SILENT_SECONDS + 1)):
         assert boss.get("/api/v1/replays/", headers=headers).json()[0]["state"] == "failed"
     assert post(f"{post('').json()['id']}/stop/").json()["state"] == "stopped"
-    replays.carry_out(last := post("").json()["id"], [0])
+    replays.run_replay(last := post("").json()["id"])
     saved = post(f"{last}/save/").json()
     assert saved["changes"][0]["old"] == 1
     assert saved["result"]["assumptions"]
