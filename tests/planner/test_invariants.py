@@ -65,7 +65,7 @@ def assert_within_capacity(simulation, _):
             used[node].update(amounts)
             outside[node].update({} if run.reservation else amounts)
         for scope in cluster.scopes(run.owner, run.queue):
-            counts[scope].update(jobs=1, cores=run.cores, gpus=run.gpus)
+            counts[scope].update(jobs=1, cores=run.cores, gpus=run.size.gpus)
         if run.reservation:
             assert any(
                 a <= now and run.end <= b for a, b in cluster.reservations[run.reservation].times
@@ -118,7 +118,8 @@ def test_nothing_is_overbooked_no_limit_is_passed_and_every_job_that_can_run_doe
     assert not simulation.resource_map.runs
     for job in jobs:
         resolved = resolve(cluster, job.request)
-        capped = limits and (resolved.cpus > 8 or resolved.gpus > 2 or job.request.exclusive)
+        size = resolved.size
+        capped = limits and (size.cores > 8 or size.gpus > 2 or job.request.exclusive)
         if (
             job.owner.project == "x"
             and place_on_idle_cluster(cluster, resolved)
