@@ -17,8 +17,9 @@ MAX_RUNS = 200_000
 MAX_NAMED = 100  # For each effect on jobs.
 _EFFECTS = ("refused", "rerouted", "cut_short", "left_out")
 ASSUMPTIONS = (
-    f"Each task that was submitted in the last {DAYS} days and has finished comes again when it "
-    "was free to start, and runs once, for as long as its last run did. Users do not adapt.",
+    f"Each task that was submitted in the last {DAYS} days and has finished comes again "
+    "when it was free to start, and runs once, for as long as its last run did. Users do not "
+    "adapt.",
     "The cluster starts empty, with all of today's nodes in service and all queues open, and "
     "fair share starts from nothing. So compare the two columns, and not one with the real waits.",
     "A job whose walltime equals its queue's default, or its maximum if there is no default, is "
