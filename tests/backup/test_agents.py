@@ -1,4 +1,4 @@
-"""What a node tells a site that is being restored, and the stored samples of spool and protocol."""
+"""What a node reports to a site that is being restored, and the released spool and protocol."""
 
 import json
 import shutil
