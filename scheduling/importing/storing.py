@@ -24,7 +24,7 @@ from scheduling.importing.names import NameMapper
 from scheduling.importing.runs import SGE_SUMS, ImportedRun
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import task_reasons
-from scheduling.lifecycle.attempts import ABORTS
+from scheduling.lifecycle.attempt_outcome import ABORT_CAUSES
 from scheduling.models import (
     Attempt,
     Event,
@@ -233,7 +233,7 @@ class BatchWriter:
         counter = f"{task.state}_count"
         change = sign * len(task.indices)
         setattr(job, counter, getattr(job, counter) + change)
-        if task.cause in ABORTS:
+        if task.cause in ABORT_CAUSES:
             job.aborted_count += change
 
     def _add_run(self, job: Job, entry: ImportEntry) -> Attempt | None:

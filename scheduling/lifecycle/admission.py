@@ -1,4 +1,8 @@
-"""Whether the site takes a job: its project, its queue, its defaults and the limits."""
+"""Deciding whether the site accepts a job, and for which project and queues.
+
+Admission checks access, the queues' limits, and that the job could run on an idle cluster. It saves
+nothing, so previews and changes to a job use it too. submit.py stores an admitted job.
+"""
 
 import dataclasses
 import re
@@ -23,228 +27,319 @@ from scheduling.planner.cluster import CPUS, INFINITE_SECONDS, MEM, UNLIMITED, H
 from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.resource_request import can_group_by, to_resource_request
 
-MEMORY_PER_UNKNOWN_CORE = 512 * units.MB
+FALLBACK_MEM_PER_CORE = 512 * units.MB  # While no node has reported its size.
+_PBS_RESERVATION_ID = re.compile(r"[RSM]\d+(\.[\w.-]+)?")
 
 
 class Admitted(NamedTuple):
-    spec: JobSpec  # With the defaults filled in, and only the queues that admit it.
-    queue: Queue
+    """A job that the site accepts."""
+
+    spec: JobSpec  # With the defaults filled in, and only the queues that admit the job.
+    queue: Queue  # The first of those queues.
     project: Project
-    nodes: str  # Where it would run on an idle cluster.
+    nodes: str  # Where the job would run on an idle cluster.
+
+
+class NamedQueue(NamedTuple):
+    """A queue that a job asks for, as in `queue@node`."""
+
+    name: str
+    node_pattern: str  # Empty for any node.
+
+
+class Routed(NamedTuple):
+    """A request as a queue admits it, and the nodes that it would get on an idle cluster."""
+
+    spec: JobSpec
+    nodes: str
 
 
 def admit(
-    submission: Submission, owner: User, config: ClusterConfig, *, new: bool = True
+    submission: Submission, owner: User, config: ClusterConfig, *, is_new: bool = True
 ) -> Admitted:
+    """Accept a submission and add to its warnings, or raise `RequestError`.
+
+    `is_new` is false for a job that is in its queue already. Such a job may stay in a queue that
+    has been closed, or whose limit on the size of arrays has been lowered.
+    """
     try:
         if submission.spec.group:
             unix_groups.check(submission, owner, projects_of(owner, config))
-        project = _project(submission.spec, owner, config)
-        _enter_reservation(submission.spec, owner, project, config)
-        spec, nodes = _route_in_a_group(submission, owner, project, config, new)
-    except RequestError as refusal:
-        lines = (n for text, n in submission.lines.items() if refusal.subject in text)
-        refusal.line = next(lines, None) if refusal.subject else None
+        project = _choose_project(submission.spec, owner, config)
+        _admit_to_reservation(submission.spec, owner, project, config)
+        spec, nodes = _route_with_node_group(submission, owner, project, config, is_new)
+    except RequestError as error:
+        error.line = _line_number_of(error.subject, submission)
         raise
-    spec.project, queue = project.name, config.queues[spec.queues[0].partition("@")[0]]
-    submission.warnings += _warnings(spec, submission.script, queue, config)
+    spec.project = project.name
+    queue = config.queues[spec.queues[0].partition("@")[0]]
+    submission.warnings += _rerun_warnings(spec, config)
+    if checkpointing.is_asked_for(spec):
+        submission.warnings += _checkpoint_warnings(spec, submission.script, queue, config)
     return Admitted(spec, queue, project, nodes)
 
 
+def _line_number_of(subject: str, submission: Submission) -> int | None:
+    """Return the line of the script's first directive that mentions an error's subject."""
+    if not subject:
+        return None
+    return next((number for text, number in submission.lines.items() if subject in text), None)
+
+
 def projects_of(user: User, config: ClusterConfig) -> list[Project]:
-    """Those that the user may charge, the default first."""
+    """Return the projects that the user may charge, with the user's default project first."""
     return list(dict.fromkeys([*config.joined_by(user.pk), *config.open_projects]))
 
 
-def _project(spec: JobSpec, owner: User, config: ClusterConfig) -> Project:
+def _choose_project(spec: JobSpec, owner: User, config: ClusterConfig) -> Project:
+    """Return the project that the job names, or that its account label names, or the default."""
     allowed = projects_of(owner, config)
     if not spec.project:
-        label = spec.labels.get("account", "").lower()
         if not allowed:
             message = f"{owner.username} is in no project; ask an admin to add you to one"
             raise RequestError(ErrorCode.PROJECT, message)
-        return next((p for p in allowed if p.name.lower() == label), allowed[0])
+        label = spec.labels.get("account", "").lower()
+        return next((project for project in allowed if project.name.lower() == label), allowed[0])
     if owner.is_superuser:
         allowed += Project.objects.filter(name__iexact=spec.project)
-    if found := [p for p in allowed if p.name.lower() == spec.project.lower()]:
-        return next((p for p in found if p.name == spec.project), found[0])
-    yours = ", ".join(project.name for project in allowed) or "none"
-    message = f"you are in no project called {excerpt(spec.project)}; yours are: {yours}"
+    matches = [project for project in allowed if project.name.lower() == spec.project.lower()]
+    if matches:  # Letter case decides only between projects whose names differ in nothing else.
+        return next((project for project in matches if project.name == spec.project), matches[0])
+    names = ", ".join(project.name for project in allowed) or "none"
+    message = f"you are in no project called {excerpt(spec.project)}; yours are: {names}"
     raise RequestError(ErrorCode.PROJECT, message, spec.project)
 
 
-def named_queues(spec: JobSpec, config: ClusterConfig) -> list[tuple[str, str]]:
-    """Each queue that the job names, with the node pattern after its `@`."""
+def named_queues(spec: JobSpec, config: ClusterConfig) -> list[NamedQueue]:
+    """Return the queues that the job asks for, with wildcards expanded, or the default queue."""
     if not config.default_queue:
         raise RequestError(ErrorCode.QUEUE, "this site has no queues yet")
-    named = []
+    named: list[NamedQueue] = []
     for entry in spec.queues or [config.default_queue.name]:
-        pattern, _, node = entry.partition("@")
-        matches = [
-            name for name in config.queues if fnmatchcase(name.lower(), pattern.lower() or "*")
-        ]
-        if not matches:
-            hint = suggestion(pattern, config.queues) or f"; there are: {', '.join(config.queues)}"
-            raise RequestError(
-                ErrorCode.QUEUE, f"there is no queue {excerpt(pattern)}{hint}", pattern
-            )
-        named += [(name, node) for name in ([pattern] if pattern in config.queues else matches)]
+        pattern, _, node_pattern = entry.partition("@")
+        named += [NamedQueue(name, node_pattern) for name in _queues_matching(pattern, config)]
     # As in Grid Engine, a parallel environment leads to the queues that offer it.
     if spec.parallel_environment and not spec.queues:
-        named += [(name, "") for name in config.cluster.queues if (name, "") not in named]
+        every_queue = [NamedQueue(name, "") for name in config.cluster.queues]
+        named += [queue for queue in every_queue if queue not in named]
     return named
 
 
-def _route_in_a_group(
-    submission: Submission, owner: User, project: Project, config: ClusterConfig, new: bool
-) -> tuple[JobSpec, str]:
-    """As in PBS, a job that no one group of nodes could ever hold is spread over several."""
+def _queues_matching(pattern: str, config: ClusterConfig) -> list[str]:
+    matches = [name for name in config.queues if fnmatchcase(name.lower(), pattern.lower() or "*")]
+    if not matches:
+        hint = suggestion(pattern, config.queues) or f"; there are: {', '.join(config.queues)}"
+        raise RequestError(ErrorCode.QUEUE, f"there is no queue {excerpt(pattern)}{hint}", pattern)
+    return [pattern] if pattern in config.queues else matches
+
+
+def _route_with_node_group(
+    submission: Submission, owner: User, project: Project, config: ClusterConfig, is_new: bool
+) -> Routed:
+    """Route the job, dropping its `place=group` with a warning if that can never be met.
+
+    As in PBS, a job that no single group of nodes could hold is spread over several groups.
+    """
     spec = submission.spec
     if group := spec.place_group:
-        why = f"this site has no text or flag resource called {excerpt(group)}"
         if can_group_by(group, config.cluster.resources):
-            why = f"the job fits on no nodes that have the same {group}"
             with suppress(RequestError):
-                return route(spec, owner, project, config, new)
-        submission.warnings.append(f"place=group={excerpt(group)} has no effect: {why}")
+                return route(spec, owner, project, config, is_new)
+            reason = f"the job fits on no nodes that have the same {group}"
+        else:
+            reason = f"this site has no text or flag resource called {excerpt(group)}"
+        submission.warnings.append(f"place=group={excerpt(group)} has no effect: {reason}")
         spec = dataclasses.replace(spec, place_group="")
-    return route(spec, owner, project, config, new)
+    return route(spec, owner, project, config, is_new)
 
 
 def route(
-    wanted: JobSpec, owner: User, project: Project, config: ClusterConfig, new: bool
-) -> tuple[JobSpec, str]:
-    named = named_queues(wanted, config)
-    check_names(wanted, [node for _, node in named if node], config)
-    admitted: list[tuple[JobSpec, str]] = []
-    refusals: list[RequestError] = []
-    for name, node in named:
+    requested: JobSpec, owner: User, project: Project, config: ClusterConfig, is_new: bool
+) -> Routed:
+    """Return a copy of the request with its defaults and with only the queues that admit it.
+
+    A routing queue passes the job to the first of its destinations that admits it. The first queue
+    to admit the job sets the defaults, and any later queue must admit the job with those.
+    """
+    named = named_queues(requested, config)
+    check_names(requested, [queue.node_pattern for queue in named if queue.node_pattern], config)
+    first: Routed | None = None
+    admitting_queues: list[str] = []
+    errors: list[RequestError] = []
+    for name, node_pattern in named:
         for destination in config.destinations(name):
-            spec = (admitted[0][0] if admitted else wanted).copy()
-            spec.queues = [f"{destination}@{node}" if node else destination]
+            spec = (first.spec if first else requested).copy()
+            spec.queues = [f"{destination}@{node_pattern}" if node_pattern else destination]
             try:
-                for step in dict.fromkeys((name, destination)):
-                    _check_access(step, owner, project, config)
-                    _check_queue(spec, config.queues[step], config, new, step == destination)
-                fill_defaults(spec, config.one_of_each_size(destination), config)
-                admitted.append(
-                    (spec, _check_fit(spec, Owner(owner.username, project.name), config))
-                )
-            except RequestError as refusal:
-                refusals.append(refusal)
-            else:
                 if name != destination:
-                    admitted[0][0].labels.setdefault("sent_to", name)
-                break
-    if not admitted:
-        telling = [
-            r for r in refusals if r.error_code != ErrorCode.PARALLEL_ENVIRONMENT
-        ] or refusals
-        # Of several queues' objections, one to the size says more than one to the walltime.
-        telling = [r for r in telling if r.error_code != ErrorCode.WALLTIME][:1] or telling
-        text = "; ".join(dict.fromkeys(refusal.message for refusal in telling))
-        raise RequestError(telling[0].error_code, text, telling[0].subject)
-    spec, nodes = admitted[0]
-    spec.queues = list(dict.fromkeys(other.queues[0] for other, _ in admitted))
-    return spec, nodes
+                    _check_access(name, owner, project, config)
+                    _check_queue(spec, config.queues[name], config, is_new, is_destination=False)
+                _check_access(destination, owner, project, config)
+                _check_queue(spec, config.queues[destination], config, is_new, is_destination=True)
+                fill_defaults(spec, config.one_of_each_size(destination), config)
+                nodes = _check_fit(spec, Owner(owner.username, project.name), config)
+            except RequestError as error:
+                errors.append(error)
+                continue
+            first = first or Routed(spec, nodes)
+            admitting_queues += spec.queues
+            if name != destination:
+                first.spec.labels.setdefault("sent_to", name)
+            break
+    if not first:
+        raise _combine_errors(errors)
+    first.spec.queues = list(dict.fromkeys(admitting_queues))
+    return first
 
 
-def check_names(spec: JobSpec, in_queues: list[str], config: ClusterConfig) -> None:
-    hosts, offered = config.cluster.hosts, [e.name for e in config.cluster.environments]
-    in_chunks = [chunk.host for chunk in spec.chunks if chunk.host]
-    for name in (*spec.required_hosts, *in_chunks, *in_queues):
+def _combine_errors(errors: list[RequestError]) -> RequestError:
+    """Return the most useful error for a job that each of its queues has refused."""
+    # A queue that lacks the job's parallel environment was never a real candidate.
+    relevant = [error for error in errors if error.error_code != ErrorCode.PARALLEL_ENVIRONMENT]
+    relevant = relevant or errors
+    # Any other error, such as one about the job's size, explains more than one about walltime.
+    not_walltime = [error for error in relevant if error.error_code != ErrorCode.WALLTIME]
+    shown = not_walltime[:1] or relevant
+    message = "; ".join(dict.fromkeys(error.message for error in shown))
+    return RequestError(shown[0].error_code, message, shown[0].subject)
+
+
+def check_names(spec: JobSpec, node_patterns: list[str], config: ClusterConfig) -> None:
+    """Refuse a request that names an unknown node, node attribute or parallel environment.
+
+    `node_patterns` are those that the request gives with its queues, as in `queue@node`.
+    """
+    hosts = config.cluster.hosts
+    chunk_hosts = [chunk.host for chunk in spec.chunks if chunk.host]
+    for name in (*spec.required_hosts, *chunk_hosts, *node_patterns):
         if not any(host.is_called(name) for host in hosts):
             hint = suggestion(name, (host.name for host in hosts))
             raise RequestError(ErrorCode.HOST, f"there is no node {excerpt(name)}{hint}", name)
-    for wish in spec.staging:
-        staging_hosts.check_host(wish.host, config)
-    known = {*matching.ATTRIBUTE_NAMES, *config.cluster.resources}
-    for name in (
-        sorted(requirements.parse(spec.requirements).names - known) if spec.requirements else ()
-    ):
-        hint = suggestion(name, known) or "; put a text in quotes"
-        raise RequestError(
-            ErrorCode.RESOURCE, f"nodes have no attribute {excerpt(name)}{hint}", name
-        )
-    wanted = spec.parallel_environment
-    if wanted and not any(fnmatchcase(name.lower(), wanted.lower()) for name in offered):
-        message = f"there is no parallel environment {excerpt(wanted)}; there are: "
-        raise RequestError(
-            ErrorCode.PARALLEL_ENVIRONMENT, message + (", ".join(offered) or "none"), wanted
-        )
+    for transfer in spec.staging:
+        staging_hosts.check_host(transfer.host, config)
+    if spec.requirements:
+        known = {*matching.ATTRIBUTE_NAMES, *config.cluster.resources}
+        if unknown := requirements.parse(spec.requirements).names - known:
+            name = min(unknown)
+            hint = suggestion(name, known) or "; put a text in quotes"
+            message = f"nodes have no attribute {excerpt(name)}{hint}"
+            raise RequestError(ErrorCode.RESOURCE, message, name)
+    if pattern := spec.parallel_environment:
+        offered = [environment.name for environment in config.cluster.environments]
+        if not any(fnmatchcase(name.lower(), pattern.lower()) for name in offered):
+            names = ", ".join(offered) or "none"
+            message = f"there is no parallel environment {excerpt(pattern)}; there are: {names}"
+            raise RequestError(ErrorCode.PARALLEL_ENVIRONMENT, message, pattern)
 
 
-def _check_queue(spec: JobSpec, queue: Queue, config: ClusterConfig, new: bool, last: bool) -> None:
-    if new and not queue.enabled:
-        raise RequestError(
-            ErrorCode.QUEUE_CLOSED, f"the queue {queue} takes no new jobs", queue.name
-        )
-    size, most = len(spec.indices), queue.max_array_size or config.site.max_array_size
-    if new and size > most:
-        where = f"in the queue {queue}" if queue.max_array_size else "at this site"
-        raise RequestError(
-            ErrorCode.ARRAY_SIZE, f"the array has {size:,} tasks; the limit {where} is {most}"
-        )
-    low, high = queue.min_walltime_seconds or 0, queue.max_walltime_seconds
+def _check_queue(
+    spec: JobSpec, queue: Queue, config: ClusterConfig, is_new: bool, *, is_destination: bool
+) -> None:
+    """Check the queue's own limits. A job with no walltime gets the queue's default first."""
+    if is_new:
+        if not queue.enabled:
+            message = f"the queue {queue} takes no new jobs"
+            raise RequestError(ErrorCode.QUEUE_CLOSED, message, queue.name)
+        _check_array_size(len(spec.indices), queue, config)
     if spec.walltime_seconds is None:
-        spec.walltime_seconds = default_walltime(queue, config, last)
-        if spec.walltime_seconds is None:
-            return
-    seconds = spec.walltime_seconds or UNLIMITED
-    if not low <= seconds <= (high or UNLIMITED):
-        asked = units.clock(seconds) if spec.walltime_seconds else "unlimited"
-        side, limit = ("below the minimum", low) if seconds < low else ("above the maximum", high)
-        message = f"walltime {asked} is {side} of the queue {queue}, {units.clock(limit or 0)}"
-        raise RequestError(ErrorCode.WALLTIME, message)
+        spec.walltime_seconds = default_walltime(queue, config, is_destination)
+    if spec.walltime_seconds is not None:
+        _check_walltime(spec.walltime_seconds, queue)
 
 
-def default_walltime(queue: Queue, config: ClusterConfig, last: bool) -> int | None:
-    """None leaves it to the queue that this one routes to."""
-    if (own := queue.default_walltime_seconds or queue.max_walltime_seconds) or not last:
-        return own
-    usual = config.site.default_walltime_seconds
-    return max(usual, queue.min_walltime_seconds or 0) if usual else UNLIMITED_WALLTIME
+def _check_array_size(size: int, queue: Queue, config: ClusterConfig) -> None:
+    max_size = queue.max_array_size or config.site.max_array_size
+    if size > max_size:
+        where = f"in the queue {queue}" if queue.max_array_size else "at this site"
+        message = f"the array has {size:,} tasks; the limit {where} is {max_size}"
+        raise RequestError(ErrorCode.ARRAY_SIZE, message)
+
+
+def _check_walltime(walltime_seconds: int, queue: Queue) -> None:
+    seconds = walltime_seconds or UNLIMITED
+    minimum = queue.min_walltime_seconds or 0
+    maximum = queue.max_walltime_seconds or UNLIMITED
+    if seconds < minimum:
+        problem = f"below the minimum of the queue {queue}, {units.clock(minimum)}"
+    elif seconds > maximum:
+        problem = f"above the maximum of the queue {queue}, {units.clock(maximum)}"
+    else:
+        return
+    asked = units.clock(seconds) if walltime_seconds else "unlimited"
+    raise RequestError(ErrorCode.WALLTIME, f"walltime {asked} is {problem}")
+
+
+def default_walltime(queue: Queue, config: ClusterConfig, is_destination: bool) -> int | None:
+    """Return the walltime of a job that gives none: the queue's default or maximum, or the site's.
+
+    A routing queue that has neither figure returns None, and leaves the choice to its destination.
+    """
+    queue_default = queue.default_walltime_seconds or queue.max_walltime_seconds
+    if queue_default or not is_destination:
+        return queue_default
+    if site_default := config.site.default_walltime_seconds:
+        return max(site_default, queue.min_walltime_seconds or 0)
+    return UNLIMITED_WALLTIME
 
 
 def fill_defaults(
     spec: JobSpec, hosts: list[Host], config: ClusterConfig, *, for_many_jobs: bool = False
 ) -> None:
+    """Give the request the cores and memory that it leaves open, to suit these nodes.
+
+    `for_many_jobs` is for an advance reservation, whose cores are of no use to the jobs in it
+    without the cores' part of the memory.
+    """
     if spec.mem_is_default:
         spec.clear_memory()
     for chunk in spec.chunks:
         chunk.ncpus = chunk.ncpus or config.site.default_ncpus
-    ways = (spec.mem_per_cpu_bytes, spec.mem_per_gpu_bytes, spec.mem_per_node_bytes)
-    if spec.mem_per_job_bytes or any(way is not None for way in ways):
+    mem_per_unit = (spec.mem_per_cpu_bytes, spec.mem_per_gpu_bytes, spec.mem_per_node_bytes)
+    if spec.mem_per_job_bytes or any(amount is not None for amount in mem_per_unit):
         return
-    known = [h.capacity for h in hosts if UNLIMITED not in (h.capacity[CPUS], h.capacity[MEM])]
-    per_core = min((has[MEM] // has[CPUS] for has in known), default=MEMORY_PER_UNKNOWN_CORE)
-    per_core = max(per_core // units.MB, 1) * units.MB
+    mem_per_core = _min_mem_per_core(hosts)
     spec.mem_is_default = not any(chunk.mem_bytes for chunk in spec.chunks)
     for chunk in spec.chunks:
-        usual = config.site.default_mem_bytes or per_core * (chunk.ncpus or 1)
-        if for_many_jobs:  # A reservation's cores are of no use without their part of the memory.
-            usual = max(usual, per_core * (chunk.ncpus or 1))
-        chunk.mem_bytes = chunk.mem_bytes or usual
+        proportional = mem_per_core * (chunk.ncpus or 1)
+        default = config.site.default_mem_bytes or proportional
+        if for_many_jobs:
+            default = max(default, proportional)
+        chunk.mem_bytes = chunk.mem_bytes or default
     # Many sites use mem_free as the request itself, so the default limit is never below it.
-    free = max(spec.minimums.get(name, 0) for name in ("mem_free", "virtual_free"))
-    if spec.mem_is_default and free > spec.total_mem_bytes:
-        spec.mem_per_node_bytes = free - spec.total_mem_bytes
+    mem_free = max(spec.minimums.get(name, 0) for name in ("mem_free", "virtual_free"))
+    if spec.mem_is_default and mem_free > spec.total_mem_bytes:
+        spec.mem_per_node_bytes = mem_free - spec.total_mem_bytes
+
+
+def _min_mem_per_core(hosts: list[Host]) -> int:
+    """Return the bytes per core that each of these nodes has, rounded down to whole megabytes."""
+    ratios = [
+        host.capacity[MEM] // host.capacity[CPUS]
+        for host in hosts
+        if UNLIMITED not in (host.capacity[CPUS], host.capacity[MEM])
+    ]
+    megabytes = min(ratios, default=FALLBACK_MEM_PER_CORE) // units.MB
+    return int(max(megabytes, 1) * units.MB)
 
 
 def _check_fit(spec: JobSpec, owner: Owner, config: ClusterConfig) -> str:
+    """Refuse a job that an idle cluster or a limit could never hold. Return the nodes it gets."""
     cluster = config.cluster
     resolved = matching.resolve(cluster, to_resource_request(spec, cluster.resources))
-    if not (found := place_on_idle_cluster(cluster, resolved)):
+    placement = place_on_idle_cluster(cluster, resolved)
+    if not placement:
         raise feasibility.explain_unsatisfiable(spec, resolved, config)
-    seconds = longest_run(cluster, resolved, spec.walltime_seconds)
-    for scope in cluster.scopes(owner, found[0].queue):
-        least = smallest_size(cluster, resolved, found[0])
-        if message := limits.explain_over_limit(scope, least, seconds or INFINITE_SECONDS):
+    candidate, assignments = placement
+    seconds = longest_run(cluster, resolved, spec.walltime_seconds) or INFINITE_SECONDS
+    for scope in cluster.scopes(owner, candidate.queue):
+        min_size = smallest_size(cluster, resolved, candidate)
+        if message := limits.explain_over_limit(scope, min_size, seconds):
             raise RequestError(ErrorCode.LIMIT, message)
-    return hostlist.fold(grant.host.name for grant in found[1])
+    return hostlist.fold(assignment.host.name for assignment in assignments)
 
 
 def has_access(queue: str, user: User, project: Project | None, config: ClusterConfig) -> bool:
+    """Return whether the queue is open to everyone, or lists the user or the project."""
     users, projects = config.access_lists[queue]
     return not (users or projects) or user in users or project in projects
 
@@ -255,50 +350,61 @@ def _check_access(queue: str, owner: User, project: Project, config: ClusterConf
         raise RequestError(ErrorCode.PERMISSION, message)
 
 
-def _enter_reservation(spec: JobSpec, owner: User, project: Project, config: ClusterConfig) -> None:
-    """PBS names a reservation as a queue."""
-    named = spec.queues[0] if len(spec.queues) == 1 else ""
-    if re.fullmatch(r"[RSM]\d+(\.[\w.-]+)?", named) and named not in config.queues:
-        spec.reservation, spec.queues = named, []
+def _admit_to_reservation(
+    spec: JobSpec, owner: User, project: Project, config: ClusterConfig
+) -> None:
+    """If the job names an advance reservation, check that it may run there, and store the id."""
+    only_queue = spec.queues[0] if len(spec.queues) == 1 else ""
+    if _PBS_RESERVATION_ID.fullmatch(only_queue) and only_queue not in config.queues:
+        spec.reservation = only_queue  # PBS names a reservation as if it were a queue.
+        spec.queues = []
     if not spec.reservation:
         return
     reservation = config.reservation(spec.reservation)
-    invited = owner in reservation.users.all() or project in reservation.projects.all()
-    if not (
-        owner.is_superuser
-        or owner.pk == reservation.owner_id
-        or (invited and not reservation.maintenance)
-    ):
-        raise RequestError(
-            ErrorCode.PERMISSION, f"the reservation {reservation} is not open to {owner}"
-        )
+    is_own = owner.pk == reservation.owner_id
+    is_listed = owner in reservation.users.all() or project in reservation.projects.all()
+    if not (owner.is_superuser or is_own or (is_listed and not reservation.maintenance)):
+        message = f"the reservation {reservation} is not open to {owner}"
+        raise RequestError(ErrorCode.PERMISSION, message)
     # A lead cannot give others the nodes of a queue that is closed to them.
-    if reservation.queue in config.queues and owner.pk != reservation.owner_id:
+    if reservation.queue in config.queues and not is_own:
         _check_access(reservation.queue, owner, project, config)
-    spec.reservation, length = str(reservation.id), reservation.duration_seconds
-    if spec.walltime_seconds and spec.walltime_seconds > length and not spec.walltime_is_default:
-        limit = f"the reservation {reservation}, {units.clock(length)}"
-        raise RequestError(
-            ErrorCode.WALLTIME,
-            f"walltime {units.clock(spec.walltime_seconds)} is longer than {limit}",
+    spec.reservation = str(reservation.id)
+    if not spec.walltime_seconds:
+        spec.walltime_is_default = True
+    elif spec.walltime_seconds > reservation.duration_seconds and not spec.walltime_is_default:
+        message = (
+            f"walltime {units.clock(spec.walltime_seconds)} is longer than "
+            f"the reservation {reservation}, {units.clock(reservation.duration_seconds)}"
         )
-    spec.walltime_is_default = spec.walltime_is_default or not spec.walltime_seconds
+        raise RequestError(ErrorCode.WALLTIME, message)
 
 
-def _warnings(spec: JobSpec, script: str, queue: Queue, config: ClusterConfig) -> Iterator[str]:
-    if spec.harvest and not spec.rerunnable:
+def _rerun_warnings(spec: JobSpec, config: ClusterConfig) -> Iterator[str]:
+    """Yield the consequences of not being rerunnable that the job's owner may not expect."""
+    if spec.rerunnable:
+        return
+    if spec.harvest:
         yield "--harvest has no effect: a workstation takes only jobs that may be run again"
-    for name in spec.queues if not (spec.rerunnable or spec.reservation) else ():
-        rule = config.cluster.queues[name.partition("@")[0]]
+    if spec.reservation:
+        return
+    for entry in spec.queues:
+        rule = config.cluster.queues[entry.partition("@")[0]]
         if rule.preemption == "requeue" and not rule.urgent:
             yield f"the job is not rerunnable, so it is cancelled if it is preempted in {rule.name}"
-    if not checkpointing.is_asked_for(spec):
-        return
-    if not (chosen := checkpointing.choose(spec, queue.checkpoint, None)):
+
+
+def _checkpoint_warnings(
+    spec: JobSpec, script: str, queue: Queue, config: ClusterConfig
+) -> Iterator[str]:
+    """Yield the reason, if there is one, why a job that asks for checkpoints may get none."""
+    chosen = checkpointing.choose(spec, queue.checkpoint, None)
+    if not chosen:
         yield "an interactive job takes no checkpoints"
     elif chosen.method == "signal" and script and "FAIRWAY_CHECKPOINT_DIR" not in script:
         yield "checkpoints are taken only if the job saves its state in $FAIRWAY_CHECKPOINT_DIR"
-    elif chosen.method == "criu" and spec.node_count > 1:
-        yield "CRIU takes no checkpoints of a job on several nodes"
-    elif chosen.method == "criu" and not any(h.facts["criu"] for h in config.hosts_of(queue.name)):
-        yield f"no checkpoints will be taken: no node of the queue {queue} has CRIU"
+    elif chosen.method == "criu":
+        if spec.node_count > 1:
+            yield "CRIU takes no checkpoints of a job on several nodes"
+        elif not any(host.facts["criu"] for host in config.hosts_of(queue.name)):
+            yield f"no checkpoints will be taken: no node of the queue {queue} has CRIU"

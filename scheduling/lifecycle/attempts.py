@@ -1,4 +1,8 @@
-"""An attempt's course: dispatched, started, measured, ended; and what its end makes of the task."""
+"""Recording an attempt, which is one run of a task: its dispatch, start, usage and end.
+
+All but the dispatch come from the reports of the node's agent. attempt_outcome.py decides what
+becomes of the task once its attempt has ended.
+"""
 
 import signal
 from collections.abc import Mapping
@@ -11,55 +15,59 @@ from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import State
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import launch_failures
+from scheduling.lifecycle import attempt_outcome, launch_failures
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Attempt, Job, Task
-from scheduling.planner.cluster import INFINITE_SECONDS
+from scheduling.planner.cluster import GPU_DIM, INFINITE_SECONDS, MEM_DIM
 from scheduling.planner.search import Start
 
-MAX_RUNS_AFTER_LOSS = 5  # Lost attempts that saved nothing.
-MAX_LOSSES = 50
-MIGRATION_CONSTRAINT_SECONDS = 600
-MAX_NODE_FAULTS = 5
-MAX_RUNS_BY_EXIT_CODE = 100  # Then it is in error, and whoever clears that allows as many more.
-ABORTS = (
-    "memory",
-    "walltime",
-    "launch",
-    "lost",
-    "node",
-    "stagein",
-    "stageout",
-)  # Ends that are the system's doing.
-_OCCASIONS = {"stop": " before it was stopped", "walltime": " before the end of its walltime"}
-_USAGE = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
+# The usage figures that are recorded. Each is a key of the agent's reports, and the field of
+# `Attempt` that it is copied to. nodes/agent/job/resource_usage.py lists the steps to add one.
+USAGE_FIGURES = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
+
+# How a job's history words the occasion of a checkpoint. Other occasions are not mentioned.
+_CHECKPOINT_OCCASIONS = {
+    "stop": " before it was stopped",
+    "walltime": " before the end of its walltime",
+}
 
 
 def next_task_to_start(job: Job) -> Task:
-    """A queued task that is being moved or has a checkpoint, or else the lowest index."""
-    queued = (task for task in job.live_tasks if task.state == State.QUEUED)
-    return min(
-        queued,
-        key=lambda task: (not (task.migration_constraint or task.checkpoint), task.first_index),
-    )
+    """Return the queued task with the lowest index, preferring moved or checkpointed tasks."""
+
+    def start_order(task: Task) -> tuple[bool, int]:
+        is_fresh = not (task.migration_constraint or task.checkpoint)
+        return is_fresh, task.first_index
+
+    return min((task for task in job.live_tasks if task.state == State.QUEUED), key=start_order)
 
 
 def dispatch(
     changes: JobChangeSet, job: Job, start: Start, incarnations: Mapping[int, str]
 ) -> Attempt:
-    row = next_task_to_start(job)
-    task = changes.split(row, IndexSet.of(row.first_index)) or row
+    """Create an attempt of the job's next task, on the nodes that the planner has chosen.
+
+    `incarnations` has the current incarnation of each node, by the node's id.
+    """
+    queued = next_task_to_start(job)
+    task = changes.split(queued, IndexSet.of(queued.first_index)) or queued
     if job.array and job.spec.tasks_have_numbers and task.number is None:
+        # As in Slurm, each task has a job id of its own, and the last task has the array's.
         is_last = task.first_index == job.spec.indices.last
         task.number = job.id if is_last else changes.new_number()
-    assignments, amounts = start.assignments, changes.config.cluster.amounts
+    assignments = start.assignments
     placement = [
-        {"node": host.id, "name": host.name, "chunks": copies, "amounts": amounts(granted)}
-        | {"cores": min(granted[0], host.cores), "incarnation": incarnations[host.id]}
-        for host, copies, granted in assignments
+        {
+            "node": assignment.host.id,
+            "name": assignment.host.name,
+            "chunks": assignment.copies,
+            "amounts": changes.config.cluster.amounts(assignment.amounts),
+            "cores": assignment.cores,
+            "incarnation": incarnations[assignment.host.id],
+        }
+        for assignment in assignments
     ]
-    task.runs, task.migration_constraint = task.runs + 1, None
-    task.attempt = attempt = Attempt(
+    attempt = Attempt(
         job=job,
         task=task,
         node_id=assignments[0].host.id,
@@ -67,31 +75,35 @@ def dispatch(
         parallel_environment=start.candidate.parallel_environment,
         placement=placement,
         ncpus=sum(assignment.cores for assignment in assignments),
-        mem_bytes=sum(assignment.amounts[1] for assignment in assignments),
-        ngpus=sum(assignment.amounts[2] for assignment in assignments),
+        mem_bytes=sum(assignment.amounts[MEM_DIM] for assignment in assignments),
+        ngpus=sum(assignment.amounts[GPU_DIM] for assignment in assignments),
         walltime_seconds=start.seconds if start.seconds < INFINITE_SECONDS else None,
         epoch=changes.scheduler_state.epoch,
         reservation=int(job.spec.reservation) if job.spec.reservation else None,
         dispatched_at=changes.now,
     )
+    task.attempt = attempt
+    task.runs += 1
+    task.migration_constraint = None
     job.queue_id = changes.config.queues[attempt.queue].pk
     changes.mark_dirty(job, attempt)
     changes.transition(task, State.STARTING)
+    nodes = hostlist.fold(assignment.host.name for assignment in assignments)
     size = f"{units.counted(attempt.ncpus, 'core')} and {units.size_text(attempt.mem_bytes)}"
-    changes.add_event(
-        task,
-        "dispatched",
-        f"Sent to {hostlist.fold(g.host.name for g in assignments)}, with {size}",
-    )
+    changes.add_event(task, "dispatched", f"Sent to {nodes}, with {size}")
     return attempt
 
 
 def started(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
+    """Record that the job's script has started. A repeated report changes nothing."""
     if attempt.started_at:
         return
-    task, job = attempt.task, attempt.job
-    attempt.started_at = attempt.measured_at = _moment(report["started_at"], attempt, changes)
-    attempt.stdout, attempt.stderr = report.get("stdout", ""), report.get("stderr", "")
+    task = attempt.task
+    job = attempt.job
+    attempt.started_at = _clamp_node_time(report["started_at"], attempt, changes.now)
+    attempt.measured_at = attempt.started_at
+    attempt.stdout = report.get("stdout", "")
+    attempt.stderr = report.get("stderr", "")
     attempt.running_seconds = report.get("running_seconds", 0)  # Staging in may have taken some.
     changes.mark_dirty(job, attempt)
     if task.failed_launches:
@@ -99,119 +111,152 @@ def started(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
         changes.mark_dirty(job, task)
     if task.state == State.STARTING:
         changes.transition(task, State.RUNNING)
-    changes.add_event(task, "started", f"Started on {attempt.node_name}{_origin(task, report)}")
+    text = f"Started on {attempt.node_name}{_describe_restore(task, report)}"
+    changes.add_event(task, "started", text)
     changes.queue_mail(task, MailEvent.BEGIN)
     if job.started_at is None:
         job.started_at = attempt.started_at
         changes.queue_array_mail(job)
 
 
-def _origin(task: Task, report: Message) -> str:
+def _describe_restore(task: Task, report: Message) -> str:
+    """Return a clause on whether the run continues from a checkpoint, or "" for a plain start."""
     if problem := report.get("checkpoint_problem"):
         return f", without its checkpoints: {problem}"
     if problem := report.get("restore_problem"):
         return f", from the beginning: {problem}"
     if restored := report.get("restored"):
         return f", from the checkpoint {restored}"
-    lacks_it = task.checkpoint and "restored" in report
-    return f", from the beginning: the checkpoint {task.checkpoint} is not there" * bool(lacks_it)
+    if task.checkpoint and "restored" in report:
+        return f", from the beginning: the checkpoint {task.checkpoint} is not there"
+    return ""
 
 
 def checkpointed(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
-    """Of periodic checkpoints only the first is noted, or a month would bring thousands."""
-    task, occasion = attempt.task, _OCCASIONS.get(report["occasion"], "")
+    """Record a checkpoint, or the failure to take one."""
+    task = attempt.task
+    occasion = _CHECKPOINT_OCCASIONS.get(report["occasion"], "")
     if "problem" in report:
-        changes.add_event(
-            task, "checkpoint", f"No checkpoint was taken{occasion}: {report['problem']}"
-        )
+        text = f"No checkpoint was taken{occasion}: {report['problem']}"
+        changes.add_event(task, "checkpoint", text)
     elif report["count"] > attempt.checkpoints:
+        # Only the first periodic checkpoint gets an event, or a month would bring thousands.
         if report["occasion"] != "periodic" or not attempt.checkpoints:
-            changes.add_event(
-                task, "checkpointed", f"Checkpointed{occasion}, in {report['directory']}"
-            )
-        attempt.checkpoints, task.checkpoint = report["count"], printable(report["directory"])
-        attempt.checkpointed_at = _moment(report["at"], attempt, changes)
+            text = f"Checkpointed{occasion}, in {report['directory']}"
+            changes.add_event(task, "checkpointed", text)
+        attempt.checkpoints = report["count"]
+        attempt.checkpointed_at = _clamp_node_time(report["at"], attempt, changes.now)
+        task.checkpoint = printable(report["directory"])
         changes.mark_dirty(attempt.job, task, attempt)
 
 
 def measured(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
-    for name in _USAGE:
-        setattr(attempt, name, report.get(name, getattr(attempt, name)))
+    """Copy the usage figures to the attempt. A figure that the report lacks keeps its value."""
+    for figure in USAGE_FIGURES:
+        if figure in report:
+            setattr(attempt, figure, report[figure])
     attempt.measured_at = changes.now
     changes.mark_attempt_dirty(attempt)
 
 
 def ended(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
-    if "started_at" in report:
+    """Record the end of an attempt, and then finish its task or put it back in the queue."""
+    task = attempt.task
+    if "started_at" in report:  # The start may not have been reported on its own.
         started(changes, attempt, report)
     measured(changes, attempt, report)
-    attempt.ended_at = _moment(report.get("ended_at", changes.now.timestamp()), attempt, changes)
+    _store_result(attempt, report, changes.now)
     changes.ended.append(attempt)
+    if report.get("finished"):
+        task.checkpoint = ""  # The node has removed the checkpoint.
+
+    node = report.get("node", attempt.node_name)
+    text = _describe_end(attempt, report.get("message", ""), node)
+    if attempt.cause == "launch" and not attempt.started_at:
+        if launch_failures.try_again(changes, task, node, report):
+            attempt_outcome.retry_launch(changes, task, text)
+            return
+        if other_nodes := [name for name in launch_failures.failed_nodes(task) if name != node]:
+            text += f". Nor could it on {hostlist.fold(other_nodes)}"
+    if process_limit := report.get("process_limit"):
+        reached = f"It reached its limit of {process_limit:,} processes and threads on a node"
+        changes.add_event(task, "limit", reached)
+        text += f". {reached}"
+    if failed_stageout := report.get("kept"):
+        text += f". {_describe_failed_stageout(failed_stageout, attempt.node_name)}"
+        if attempt.cause == "exit":
+            attempt.cause = "stageout"
+    attempt_outcome.apply(changes, attempt, text)
+
+
+def abandon(changes: JobChangeSet, attempt: Attempt) -> None:
+    """End an attempt that was asked to stop as killed, without waiting for its node's report."""
+    report = {
+        "cause": attempt.stop_cause,
+        "signal": int(signal.SIGKILL),
+        "unconfirmed": True,
+        "running_seconds": attempt.elapsed_seconds(changes.now),
+    }
+    ended(changes, attempt, report)
+
+
+def _store_result(attempt: Attempt, report: Message, now: datetime) -> None:
+    """Copy from the final report when, how and why the attempt ended."""
+    attempt.ended_at = _clamp_node_time(report.get("ended_at", now.timestamp()), attempt, now)
     if attempt.walltime_seconds:  # The time that it takes to kill a job at its limit is free.
         attempt.running_seconds = min(attempt.running_seconds, attempt.walltime_seconds)
-    attempt.exit_code, attempt.signal = report.get("exit_code"), report.get("signal")
+    attempt.exit_code = report.get("exit_code")
+    attempt.signal = report.get("signal")
     attempt.stdout = report.get("stdout", attempt.stdout)
     attempt.stderr = report.get("stderr", attempt.stderr)
     attempt.output_host = report.get("output_host", "")
     attempt.unconfirmed = report.get("unconfirmed", False)
-    attempt.cause = report["cause"] or ("signal" if attempt.signal else "exit")
-    # A request to stop has the last word, unless the job had ended by itself before it was made.
-    if attempt.stop_asked_at and (report["cause"] or attempt.ended_at >= attempt.stop_asked_at):
-        is_moved = attempt.stop_cause == "requeue" and (
-            attempt.task.migration_constraint or attempt.preempt_at
-        )
-        has_succeeded = attempt.cause == "exit" and attempt.exit_code == 0
-        if not (has_succeeded and (is_moved or report.get("finished"))):
-            attempt.cause = attempt.stop_cause
+    attempt.cause = _cause_of_end(attempt, attempt.ended_at, report)
+    # A requeue that discards the run's work sets the flag beforehand. It holds only if that
+    # requeue is what ended the run.
     was_discarded = attempt.lost_by_site and attempt.cause == "requeue"
     attempt.lost_by_site = was_discarded or report["cause"] in ("lost", "node")
-    if report.get("finished"):
-        attempt.task.checkpoint = ""  # The node has removed it.
-    node = report.get("node", attempt.node_name)
-    text = _describe(attempt, report.get("message", ""), node)
-    if attempt.cause == "launch" and not attempt.started_at:
-        if launch_failures.try_again(changes, attempt.task, node, report):
-            return _put_back(changes, attempt.task, text)
-        if others := [n for n in launch_failures.failed_nodes(attempt.task) if n != node]:
-            text += f". Nor could it on {hostlist.fold(others)}"
-    if most := report.get("process_limit"):
-        reached = f"It reached its limit of {most:,} processes and threads on a node"
-        changes.add_event(attempt.task, "limit", reached)
-        text += f". {reached}"
-    if kept := report.get("kept"):
-        where = f"{' and '.join(kept['directories'])} on {attempt.node_name}"
-        text += f". Staging out failed: {kept['problem']}. Its files are kept in {where}"
-        text += f" for {kept['days']} days" if "days" in kept else ""
-        if attempt.cause == "exit":
-            attempt.cause = "stageout"
-    _conclude(changes, attempt.task, attempt, text)
 
 
-def abandon(changes: JobChangeSet, attempt: Attempt) -> None:
-    """End one that was asked to stop, as killed now, without waiting for its node's report."""
-    report = {"cause": attempt.stop_cause, "signal": int(signal.SIGKILL), "unconfirmed": True}
-    ended(changes, attempt, report | {"running_seconds": attempt.elapsed_seconds(changes.now)})
+def _cause_of_end(attempt: Attempt, ended_at: datetime, report: Message) -> str:
+    """Return why the attempt ended: a request to stop it, or else the cause that its node gives.
+
+    The report's cause is empty if the script ended without the agent's doing.
+    """
+    reported: str = report["cause"] or ("signal" if attempt.signal else "exit")
+    if not attempt.stop_asked_at:
+        return reported
+    if not report["cause"] and ended_at < attempt.stop_asked_at:
+        return reported  # The script had ended by itself before the request was made.
+    if reported == "exit" and attempt.exit_code == 0:
+        # A success stands if the node reports the work as finished, or if the stop was only meant
+        # to move the task or to preempt it.
+        is_moved_or_preempted = attempt.task.migration_constraint or attempt.preempt_at
+        if report.get("finished") or (attempt.stop_cause == "requeue" and is_moved_or_preempted):
+            return reported
+    return attempt.stop_cause
 
 
-def _moment(stamp: float, attempt: Attempt, changes: JobChangeSet) -> datetime:
-    """A node's time, kept between the dispatch and now in case its clock is wrong."""
+def _clamp_node_time(timestamp: float, attempt: Attempt, now: datetime) -> datetime:
+    """Keep a reported time between the dispatch or start and now, in case a clock is wrong."""
     earliest = attempt.started_at or attempt.dispatched_at
-    return max(earliest, min(datetime.fromtimestamp(stamp, UTC), changes.now))
+    return max(earliest, min(datetime.fromtimestamp(timestamp, UTC), now))
 
 
-def _describe(attempt: Attempt, detail: str, node: str) -> str:
+def _describe_end(attempt: Attempt, detail: str, node: str) -> str:
+    """Return the sentence that the job's history gives for the attempt's cause."""
     match attempt.cause:
         case "exit":
             return f"Exited with status {attempt.exit_code}"
         case "signal":
             return f"Killed by signal {attempt.signal} ({signal.strsignal(attempt.signal or 1)})"
         case "memory":
-            limit = units.size_text(next(s.mem_bytes for s in attempt.shares if s.node == node))
-            where = f" on {node}" * (len(attempt.placement) > 1)
-            return f"Killed for using more than its {limit} of memory{where}"
+            mem_bytes = next(share.mem_bytes for share in attempt.shares if share.node == node)
+            where = f" on {node}" if len(attempt.placement) > 1 else ""
+            return f"Killed for using more than its {units.size_text(mem_bytes)} of memory{where}"
         case "walltime":
             limit = units.clock(attempt.walltime_seconds or attempt.running_seconds)
-            advice = ". Requeue it to go on from its checkpoint" * bool(attempt.task.checkpoint)
+            advice = ". Requeue it to go on from its checkpoint" if attempt.task.checkpoint else ""
             return f"Killed at the end of its walltime, {limit}{advice}"
         case "launch" | "node" | "stagein":
             return f"Could not start on {node}: {detail}"
@@ -224,70 +269,7 @@ def _describe(attempt: Attempt, detail: str, node: str) -> str:
     return attempt.task.message or "Cancelled"
 
 
-def _may_be_lost_again(attempt: Attempt) -> bool:
-    """A job may be what brings its nodes down, so there is an end to trying."""
-    lost = Attempt.objects.filter(task=attempt.task, cause="lost")
-    counts = [attempt.checkpoints, *lost.values_list("checkpoints", flat=True)]
-    return counts.count(0) < MAX_RUNS_AFTER_LOSS and len(counts) < MAX_LOSSES
-
-
-def _put_back(changes: JobChangeSet, task: Task, text: str) -> None:
-    """After an attempt that was no run of the task."""
-    changes.add_event(task, "ended", text)
-    changes.set_waiting_state(task)
-    changes.add_event(
-        task,
-        "requeued",
-        "Back in the queue" + ", for another node" * bool(task.migration_constraint),
-    )
-    task.runs, task.attempt = task.runs - 1, None
-
-
-def _conclude(changes: JobChangeSet, task: Task, attempt: Attempt, text: str) -> None:
-    job, spec, cause = task.job, task.job.spec, attempt.cause
-    code = attempt.exit_code if cause == "exit" else -1
-    # A job that a node may have begun is run again only if it allows that.
-    may_rerun = cause == "lost" and spec.rerunnable and _may_be_lost_again(attempt)
-    if cause == "node" and not attempt.started_at:  # That was no run, so any job is tried again.
-        task.runs -= 1
-        faults = Attempt.objects.filter(task=task, cause="node").count() + 1
-        may_rerun = faults % MAX_NODE_FAULTS != 0
-    wants_rerun = cause == "requeue" or code == spec.requeue_exit_code
-    in_error = code == spec.error_exit_code or (cause == "launch" and spec.launch_failure_is_error)
-    if code == spec.requeue_exit_code and task.runs % MAX_RUNS_BY_EXIT_CODE == 0:
-        wants_rerun, in_error, text = False, True, f"{text}, {task.runs} times"
-    changes.add_event(task, "ended", text)
-    if (may_rerun or wants_rerun or in_error) and attempt.stop_cause == "cancelled":
-        changes.transition(task, State.CANCELLED, "cancelled", task.message)
-    elif may_rerun or wants_rerun:
-        changes.set_waiting_state(task)
-        changes.add_event(task, "requeued", "Back in the queue")
-        changes.queue_mail(task, MailEvent.REQUEUE)
-    elif in_error:
-        changes.transition(
-            task, State.ERROR, cause, f"In error until cleared by `qmod -cj`: {text}"
-        )
-        changes.queue_mail(task, MailEvent.ABORT)
-    else:
-        state = State.CANCELLED if cause in ("cancelled", "hangup") else State.FAILED
-        changes.transition(
-            task, State.COMPLETED if code == 0 else state, cause, "" if code == 0 else text
-        )
-        if (status := attempt.exit_status) is not None:
-            job.exit_status = max(status, job.exit_status or 0) if job.array else status
-        has_happened = {
-            MailEvent.END: attempt.started_at is not None,
-            MailEvent.FAIL: bool(code),
-            MailEvent.TIME_LIMIT: cause == "walltime",
-            MailEvent.ABORT: cause in ABORTS,
-        }
-        changes.queue_mail(task, *(event for event in has_happened if has_happened[event]))
-    lapses = {"until": changes.now.timestamp() + MIGRATION_CONSTRAINT_SECONDS}
-    task.migration_constraint = (
-        {**task.migration_constraint, **lapses}
-        if task.migration_constraint and not task.is_finished
-        else None
-    )
-    task.attempt = None
-    if task.is_finished or task.state == State.ERROR:
-        task.failed_launches = None
+def _describe_failed_stageout(failure: Message, node: str) -> str:
+    where = f"{' and '.join(failure['directories'])} on {node}"
+    how_long = f" for {failure['days']} days" if "days" in failure else ""
+    return f"Staging out failed: {failure['problem']}. Its files are kept in {where}{how_long}"

@@ -15,7 +15,14 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import ACTIVE, FINISHED, WAITING, State
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import attempts, environments, loading, lookup, suspension
+from scheduling.lifecycle import (
+    attempt_outcome,
+    attempts,
+    environments,
+    loading,
+    lookup,
+    suspension,
+)
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.lookup import Selection
 from scheduling.lifecycle.transactions import job_transaction
@@ -269,7 +276,7 @@ def requeue(
             environments.check_kept(task.job)
             task.attempt = None
             task.blocked = False
-            if task.cause in attempts.ABORTS and task.job.aborted_count:
+            if task.cause in attempt_outcome.ABORT_CAUSES and task.job.aborted_count:
                 task.job.aborted_count -= 1
             changes.set_waiting_state(task)
             changes.add_event(task, "requeued", "Back in the queue")

@@ -1,13 +1,16 @@
-"""What a dependency means, and recording the ones that a job asks for.
+"""Job dependencies: when one is met, and recording those that a job asks for.
 
-A dependency is about some tasks of its target (`awaited`). As each one's outcome becomes known it
-leaves `unsettled`, and joins `contrary` if it was not the outcome wanted. `on` and `singleton`
-have no target, and count as having the one task 0.
+A dependency is about some tasks of its target job (`awaited`). As each task's outcome becomes known
+it leaves `unsettled`, and joins `contrary` if the outcome is not the one that was asked for. The
+kinds `on` and `singleton` have no target, and count as having the single task 0. A dependency is
+`mirrored` if the target asked for it, as with PBS's `before`.
+
+loop/dependency_tracker.py applies these rules as tasks change state.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from django.db.models import QuerySet
 
@@ -20,8 +23,10 @@ from scheduling.lifecycle import loading, lookup
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Dependency, Job, Task
 
-NOTHING, ONLY_TASK = IndexSet(), IndexSet.of(0)
-_WHAT_HAPPENED = {
+NO_TASKS = IndexSet()
+ONLY_TASK = IndexSet.of(0)  # The task of a job that is not an array.
+# For each kind of dependency, what its target did if the dependency can never be met.
+_FAILURE_TEXTS = {
     "after": "never started",
     "afterany": "never ran",
     "afterok": "did not succeed",
@@ -30,62 +35,98 @@ _WHAT_HAPPENED = {
 
 
 class Outcome(NamedTuple):
+    """The state of some tasks of a target job, and how often they have run."""
+
     indices: IndexSet
     state: str
     runs: int
 
 
 class Verdict(NamedTuple):
-    """Which of the waiting job's tasks must go on waiting, and which of those for ever."""
+    """Which tasks of a job must go on waiting for its dependencies."""
 
     unmet: IndexSet
-    hopeless: IndexSet
+    unsatisfiable: IndexSet  # The tasks among `unmet` that would wait for ever.
+
+
+class _Target(NamedTuple):
+    """A condition that a job gave, with one job that the condition refers to."""
+
+    condition: Condition
+    selection: lookup.Selection | None  # None for `on` and `singleton`.
 
 
 def observe(dependency: Dependency, outcomes: Iterable[Outcome]) -> bool:
-    """Take in the states of some of the target's tasks. Returns whether that settled any."""
-    settled: list[range] = []
+    """Update a dependency from the states of its target's tasks. Return whether it changed."""
+    decided: list[range] = []
     contrary: list[range] = []
-    kind = dependency.kind
-    for indices, state, runs in outcomes:
-        begun = kind == "after" and state in (State.RUNNING, State.SUSPENDED)
-        if (state in FINISHED or begun) and (indices := indices & dependency.unsettled):
-            settled += indices.pieces
-            good = state == State.COMPLETED
-            unwanted = (kind == "afterok" and not good) or (kind == "afternotok" and good)
-            if unwanted or (dependency.needs_run and not runs):
+    for outcome in outcomes:
+        if not _is_decisive(dependency, outcome):
+            continue
+        if indices := outcome.indices & dependency.unsettled:
+            decided += indices.pieces
+            if _is_contrary(dependency, outcome):
                 contrary += indices.pieces
-    dependency.unsettled -= IndexSet(settled)
+    dependency.unsettled -= IndexSet(decided)
     dependency.contrary |= IndexSet(contrary)
-    return bool(settled)
+    return bool(decided)
 
 
-def status(dependency: Dependency) -> str:
-    """`open`, `met` or `failed`. For an array, afternotok needs just one task to have failed."""
+def _is_decisive(dependency: Dependency, outcome: Outcome) -> bool:
+    """`after` waits only for its target to start. Every other kind waits for the end."""
+    if dependency.kind == "after" and outcome.state in (State.RUNNING, State.SUSPENDED):
+        return True
+    return outcome.state in FINISHED
+
+
+def _is_contrary(dependency: Dependency, outcome: Outcome) -> bool:
+    if dependency.needs_run and not outcome.runs:
+        return True
+    if dependency.kind == "afterok":
+        return outcome.state != State.COMPLETED
     if dependency.kind == "afternotok":
+        return outcome.state == State.COMPLETED
+    return False
+
+
+def status(dependency: Dependency) -> Literal["open", "met", "failed"]:
+    """Return whether the dependency is undecided, is met, or can never be met."""
+    if dependency.kind == "afternotok":  # In an array, one failed task is enough.
         if dependency.unsettled:
             return "open"
         return "failed" if dependency.contrary == dependency.awaited else "met"
-    return "failed" if dependency.contrary else "open" if dependency.unsettled else "met"
+    if dependency.contrary:
+        return "failed"
+    return "open" if dependency.unsettled else "met"
 
 
-def verdict(dependencies: Sequence[Dependency], own: IndexSet) -> Verdict:
-    def of_one(dependency: Dependency) -> Verdict:
-        if dependency.task_by_task:
-            return Verdict(dependency.unsettled | dependency.contrary, dependency.contrary)
-        found = status(dependency)
-        return Verdict(NOTHING if found == "met" else own, own if found == "failed" else NOTHING)
+def verdict(dependencies: Sequence[Dependency], indices: IndexSet) -> Verdict:
+    """Evaluate the dependencies of a job whose tasks have these indices.
 
-    verdicts = [of_one(d) for d in dependencies if not d.alternative]
-    if alternatives := [of_one(d) for d in dependencies if d.alternative]:
-        unmet, hopeless = own, own
-        for one in alternatives:
-            unmet, hopeless = unmet & one.unmet, hopeless & one.hopeless
-        verdicts.append(Verdict(unmet, hopeless))
-    unmet, hopeless = NOTHING, NOTHING
-    for one in verdicts:
-        unmet, hopeless = unmet | one.unmet, hopeless | one.hopeless
-    return Verdict(unmet, hopeless)
+    A task needs one of the dependencies that are marked `alternative`, and all of the others.
+    """
+    required = [_evaluate_one(each, indices) for each in dependencies if not each.alternative]
+    alternatives = [_evaluate_one(each, indices) for each in dependencies if each.alternative]
+    unmet = unsatisfiable = indices if alternatives else NO_TASKS
+    for result in alternatives:
+        unmet &= result.unmet
+        unsatisfiable &= result.unsatisfiable
+    for result in required:
+        unmet |= result.unmet
+        unsatisfiable |= result.unsatisfiable
+    return Verdict(unmet, unsatisfiable)
+
+
+def _evaluate_one(dependency: Dependency, indices: IndexSet) -> Verdict:
+    if dependency.task_by_task:
+        return Verdict(dependency.unsettled | dependency.contrary, dependency.contrary)
+    match status(dependency):
+        case "met":
+            return Verdict(unmet=NO_TASKS, unsatisfiable=NO_TASKS)
+        case "open":
+            return Verdict(unmet=indices, unsatisfiable=NO_TASKS)
+        case "failed":
+            return Verdict(unmet=indices, unsatisfiable=indices)
 
 
 @prepared
@@ -94,80 +135,104 @@ def of_jobs(job_ids: list[int]) -> QuerySet[Dependency]:
 
 
 @prepared
-def _states_of(job_id: int) -> QuerySet[Task, tuple[IndexSet, str, int]]:
+def _task_states(job_id: int) -> QuerySet[Task, tuple[IndexSet, str, int]]:
     return Task.objects.filter(job=job_id).values_list("indices", "state", "runs")
 
 
 def outcomes_of(job_id: int) -> list[Outcome]:
-    return [Outcome(*row) for row in _states_of(job_id)]
+    """Read the current states of all of a job's tasks."""
+    return [Outcome(*row) for row in _task_states(job_id)]
 
 
-def record(changes: JobChangeSet, job: Job, conditions: Sequence[Condition], *, new: bool) -> None:
-    """Replace the job's dependencies. Its waiting tasks are blocked until the loop has looked."""
-    kept = False
-    if not new:
+def record(
+    changes: JobChangeSet, job: Job, conditions: Sequence[Condition], *, is_new: bool
+) -> None:
+    """Replace the job's dependencies, except those that other jobs have put on it.
+
+    The job's waiting tasks are blocked until the loop has evaluated the dependencies.
+    """
+    has_mirrored = False
+    if not is_new:
         job.dependencies.filter(mirrored=False).delete()
-        kept = job.dependencies.exists()
-    made: list[Dependency] = []
-    waiters: set[int] = set()
-    for condition, selection in _targets(job, conditions):
+        has_mirrored = job.dependencies.exists()
+    created: list[Dependency] = []
+    dependent_ids: set[int] = set()
+    for condition, selection in _find_targets(job, conditions):
         if condition.mirrored and selection:
-            _mirror(changes, job, condition, selection)
-            waiters.add(selection.job_id)
+            _add_mirrored(changes, job, condition, selection)
+            dependent_ids.add(selection.job_id)
         else:
-            made.append(_dependency(job, condition, selection))
-    waits_for = {d.target_id for d in made if d.target_id}
-    if (waiters or not new) and _leads_to(waits_for, waiters | {job.id}):
-        raise RequestError(ErrorCode.DEPENDENCY, "the jobs would wait for each other for ever")
-    changes.mark_dirty(job, *made)
-    _block(changes, job, bool(made) or kept)
+            created.append(_build_dependency(job, condition, selection))
+    # A new job can close a cycle only by making other jobs wait for it.
+    if dependent_ids or not is_new:
+        target_ids = {dependency.target_id for dependency in created if dependency.target_id}
+        if _leads_to(target_ids, dependent_ids | {job.id}):
+            raise RequestError(ErrorCode.DEPENDENCY, "the jobs would wait for each other for ever")
+    changes.mark_dirty(job, *created)
+    _set_blocked(changes, job, blocked=bool(created) or has_mirrored)
 
 
 def preview(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
-    """The dependencies that a job would have if it were submitted now, as they would stand."""
-    found = [
-        _dependency(job, c, target) for c, target in _targets(job, conditions) if not c.mirrored
+    """Return the unsaved, up-to-date dependencies that a job would have if it were submitted."""
+    dependencies = [
+        _build_dependency(job, condition, selection)
+        for condition, selection in _find_targets(job, conditions)
+        if not condition.mirrored
     ]
-    for dependency in found:
+    for dependency in dependencies:
         if dependency.target_id:
             observe(dependency, outcomes_of(dependency.target_id))
         elif dependency.kind == "singleton":
             if not lookup.unfinished().filter(owner=job.owner_id, name=job.name).exists():
-                dependency.unsettled = NOTHING
-    return found
+                dependency.unsettled = NO_TASKS
+    return dependencies
 
 
 def explain_unsatisfiable(dependencies: Sequence[Dependency]) -> str:
-    broken = next(d for d in dependencies if status(d) == "failed")
-    return f"Its dependency can never be met: job {broken.target_id} {_WHAT_HAPPENED[broken.kind]}"
+    """Describe the first dependency that has failed. There must be one."""
+    failed = next(dependency for dependency in dependencies if status(dependency) == "failed")
+    return f"Its dependency can never be met: job {failed.target_id} {_FAILURE_TEXTS[failed.kind]}"
 
 
-def _targets(
-    job: Job, conditions: Sequence[Condition]
-) -> list[tuple[Condition, lookup.Selection | None]]:
-    by_id = [(condition, condition.job) for condition in conditions if condition.job]
-    found: list[tuple[Condition, lookup.Selection | None]] = []
-    for (condition, ref), selection in zip(
-        by_id, lookup.find_all([r for _, r in by_id]), strict=True
-    ):
+def _find_targets(job: Job, conditions: Sequence[Condition]) -> list[_Target]:
+    """Pair each condition with each job that it names. An array is given with its indices."""
+    named = [*_targets_by_id(conditions), *_targets_by_name(job, conditions)]
+    whole_jobs = [selection.job_id for _, selection in named if not selection.indices]
+    arrays = dict(lookup.arrays_of(whole_jobs))
+    targets = []
+    for condition, (job_id, indices) in named:
+        indices = indices or IndexSet.parse(arrays[job_id]) or None
+        targets.append(_Target(condition, lookup.Selection(job_id, indices)))
+    return targets + [_Target(each, None) for each in conditions if not (each.job or each.name)]
+
+
+def _targets_by_id(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, lookup.Selection]]:
+    with_refs = [(condition, condition.job) for condition in conditions if condition.job]
+    selections = lookup.find_all([ref for _, ref in with_refs])
+    for (condition, ref), selection in zip(with_refs, selections, strict=True):
         if selection is None:
             message = f"the job depends on {ref.text}, but there is no such job"
             raise RequestError(ErrorCode.UNKNOWN_JOB, message, ref.text)
-        found.append((condition, selection))
-    if by_name := [condition for condition in conditions if condition.name]:
-        own = lookup.unfinished().filter(owner=job.owner_id).exclude(id=job.id)
-        for other, name in own.values_list("id", "name"):
-            found += [(c, lookup.Selection(other)) for c in by_name if fnmatchcase(name, c.name)]
-    whole = [selection.job_id for _, selection in found if selection and not selection.indices]
-    arrays = dict(lookup.arrays_of(whole))
-    found = [
-        (c, s and s._replace(indices=s.indices or IndexSet.parse(arrays[s.job_id]) or None))
-        for c, s in found
-    ]
-    return found + [(c, None) for c in conditions if not c.job and not c.name]
+        yield condition, selection
 
 
-def _dependency(job: Job, condition: Condition, target: lookup.Selection | None) -> Dependency:
+def _targets_by_name(
+    job: Job, conditions: Sequence[Condition]
+) -> Iterator[tuple[Condition, lookup.Selection]]:
+    """A name is a pattern, which is matched against the owner's other unfinished jobs."""
+    with_names = [condition for condition in conditions if condition.name]
+    if not with_names:
+        return
+    others = lookup.unfinished().filter(owner=job.owner_id).exclude(id=job.id)
+    for other_id, name in others.values_list("id", "name"):
+        for condition in with_names:
+            if fnmatchcase(name, condition.name):
+                yield condition, lookup.Selection(other_id)
+
+
+def _build_dependency(
+    job: Job, condition: Condition, target: lookup.Selection | None
+) -> Dependency:
     awaited = (target and target.indices) or ONLY_TASK
     # Between jobs that are not both arrays, "task by task" can only mean the whole job.
     by_task = bool(condition.task_by_task and job.array and target and target.indices)
@@ -186,37 +251,42 @@ def _dependency(job: Job, condition: Condition, target: lookup.Selection | None)
     )
 
 
-def _mirror(
+def _add_mirrored(
     changes: JobChangeSet, job: Job, condition: Condition, selection: lookup.Selection
 ) -> None:
-    waiter = changes.jobs.get(selection.job_id) or next(
-        iter(loading.with_live_tasks(Job.objects.filter(id=selection.job_id)).values())
-    )
-    if not waiter.is_open_to(job.owner):
-        raise RequestError(ErrorCode.PERMISSION, f"job {waiter.id} is not yours", str(waiter.id))
-    if waiter.started_at or not waiter.live_tasks or any(task.runs for task in waiter.live_tasks):
-        message = f"job {waiter.id} has already started or ended, so it cannot be made to wait"
+    """Make the selected job wait for `job`."""
+    dependent = changes.jobs.get(selection.job_id)
+    if not dependent:
+        [dependent] = loading.with_live_tasks(Job.objects.filter(id=selection.job_id)).values()
+    if not dependent.is_open_to(job.owner):
+        message = f"job {dependent.id} is not yours"
+        raise RequestError(ErrorCode.PERMISSION, message, str(dependent.id))
+    tasks = dependent.live_tasks
+    if dependent.started_at or not tasks or any(task.runs for task in tasks):
+        message = f"job {dependent.id} has already started or ended, so it cannot be made to wait"
         raise RequestError(ErrorCode.DEPENDENCY, message)
-    own = lookup.Selection(job.id, job.spec.indices)
-    dependency = _dependency(waiter, condition, own)
-    dependency.target, dependency.mirrored = job, True
-    changes.mark_dirty(waiter, dependency)
-    changes.add_event(waiter, "altered", f"Made to wait for job {job.id}")
-    _block(changes, waiter, True)
+    dependency = _build_dependency(dependent, condition, lookup.Selection(job.id, job.spec.indices))
+    dependency.target = job
+    dependency.mirrored = True
+    changes.mark_dirty(dependent, dependency)
+    changes.add_event(dependent, "altered", f"Made to wait for job {job.id}")
+    _set_blocked(changes, dependent, blocked=True)
 
 
-def _leads_to(targets: set[int], goals: set[int]) -> bool:
-    """Whether any of `goals` is among `targets`, or among what those wait for in turn."""
-    seen, frontier = set(targets), targets
-    while frontier and not frontier & goals:
+def _leads_to(start_ids: set[int], goal_ids: set[int]) -> bool:
+    """Return whether any goal is among the starting jobs, or the jobs that those wait for."""
+    seen = set(start_ids)
+    frontier = start_ids
+    while frontier and not frontier & goal_ids:
         rows = Dependency.objects.filter(job__in=frontier, job__ended_at=None).exclude(target=None)
         frontier = set(rows.values_list("target", flat=True)) - seen
         seen |= frontier
     return bool(frontier)
 
 
-def _block(changes: JobChangeSet, job: Job, blocked: bool) -> None:
+def _set_blocked(changes: JobChangeSet, job: Job, *, blocked: bool) -> None:
     for task in job.live_tasks:
         if task.state in WAITING:
-            task.blocked, task.cause, task.message = blocked, "", ""
+            task.blocked = blocked
+            task.cause = task.message = ""
             changes.set_waiting_state(task)

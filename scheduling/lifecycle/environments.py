@@ -1,7 +1,7 @@
-"""Erasing the variables that a job was given, which may be secrets, some days after its end.
+"""Erasing a job's environment variables, which may hold secrets, some days after the job's end.
 
-They are stored only in the job's payload. What is erased leaves the key `erased` there, and such
-a job is never run again: it would run with another environment than it had.
+The variables are stored only in the job's payload. A payload that has lost any has the key
+"erased", and its job is never run again, since it would run with a different environment.
 """
 
 import json
@@ -18,12 +18,12 @@ from scheduling.models.jobs import read_launch
 
 BATCH_SIZE = 100
 # PBS and Grid Engine give every job these copies of HOME, PATH and the like.
-_NOT_EXPORTED = ("PBS_O_", "SGE_O_")
+_KEPT_PREFIXES = ("PBS_O_", "SGE_O_")
 _EXPORT_OPTION = "SLURM_EXPORT_ENV"  # The text of sbatch's --export.
 
 
 def erased(launch_json: str, script: str) -> str:
-    """A payload's `launch_json` without its variables, but for those that the script gives away."""
+    """Return a payload's `launch_json` without its variables, except those the script shows."""
     launch = read_launch(launch_json)
     if "damaged" in launch:
         return json.dumps(launch | {"damaged": True, "erased": True})
@@ -33,10 +33,13 @@ def erased(launch_json: str, script: str) -> str:
             return value.upper() in ("NONE", "NIL") or value in script
         return any(f"{name}={quote}{value}" in script for quote in ("", "'", '"'))
 
-    exported, named = launch["environment"], launch.get("named", {})
+    exported = launch["environment"]
+    named = launch.get("named", {})  # The variables that the job's options set by name.
     kept = {
-        "environment": {n: v for n, v in exported.items() if n.startswith(_NOT_EXPORTED)},
-        "named": {n: v for n, v in named.items() if is_in_script(n, v)},
+        "environment": {
+            name: value for name, value in exported.items() if name.startswith(_KEPT_PREFIXES)
+        },
+        "named": {name: value for name, value in named.items() if is_in_script(name, value)},
     }
     if kept == {"environment": exported, "named": named}:
         return launch_json
@@ -44,42 +47,51 @@ def erased(launch_json: str, script: str) -> str:
 
 
 def erase_ended_before(moment: datetime) -> Iterator[None]:
-    """It yields after each few jobs. It takes the turn, so no job is requeued meanwhile."""
+    """Erase the environments of the jobs that ended before `moment`.
+
+    This yields after each `BATCH_SIZE` jobs, so that the caller can pause or stop. It writes under
+    the scheduler lock, so that no job is requeued between the check and the write.
+    """
     due = Payload.objects.filter(erased_at=None, job__ended_at__lt=moment).order_by("pk")
-    last = 0
-    while ids := list(due.filter(pk__gt=last).values_list("pk", flat=True)[:BATCH_SIZE]):
-        last, some = ids[-1], due.filter(pk__in=ids)
-        texts = [(erased(row.launch_json, row.script), row.pk) for row in some.all()]
+    last_id = 0
+    while ids := list(due.filter(pk__gt=last_id).values_list("pk", flat=True)[:BATCH_SIZE]):
+        last_id = ids[-1]
+        payloads = due.filter(pk__in=ids)
+        new_json = {row.pk: erased(row.launch_json, row.script) for row in payloads.all()}
         with scheduler_lock(), connection.cursor() as cursor:
-            still_due = set(some.values_list("pk", flat=True))
+            still_due = set(payloads.values_list("pk", flat=True))
             now = connection.ops.adapt_datetimefield_value(timezone.now())
             cursor.executemany(
                 f"UPDATE {Payload._meta.db_table} SET erased_at = %s, launch_json = %s"
                 " WHERE job_id = %s",
-                [(now, text, pk) for text, pk in texts if pk in still_due],
+                [(now, text, pk) for pk, text in new_json.items() if pk in still_due],
             )
         yield
-    if last and connection.vendor == "sqlite" and not connection.in_atomic_block:
+    if last_id and connection.vendor == "sqlite" and not connection.in_atomic_block:
         _empty_write_ahead_log()
 
 
 def _empty_write_ahead_log() -> None:
-    """It may hold old pages. To wait for a reader would hold up the loop, so this does not."""
+    """Empty SQLite's write-ahead log, whose old pages may still hold the erased variables.
+
+    This does not wait for readers to finish, because that would hold up the loop.
+    """
     with connection.cursor() as cursor:
-        patience = cursor.execute("PRAGMA busy_timeout").fetchone()[0]
+        timeout = cursor.execute("PRAGMA busy_timeout").fetchone()[0]
         cursor.execute("PRAGMA busy_timeout = 0")
         try:
             cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         finally:
-            cursor.execute(f"PRAGMA busy_timeout = {patience}")
+            cursor.execute(f"PRAGMA busy_timeout = {timeout}")
 
 
 def is_erased(job: Job) -> bool:
+    """Return whether the job has lost any of its variables."""
     return bool(job.ended_at) and "erased" in job.payload.launch
 
 
 def check_kept(job: Job) -> None:
-    """Call before a job is run again."""
+    """Refuse to run a job again if its environment has been erased."""
     if is_erased(job):
         message = (
             f"the environment of job {job.id} was erased after its end, so it cannot run again as "

@@ -1,12 +1,13 @@
-"""A task that could not be launched is tried on other nodes before it fails.
+"""Retrying a task on other nodes when it could not be launched.
 
-Nothing of the job has run by then, so this holds whether or not it is rerunnable. Each failure is
-an entry in `Task.failed_launches`, until the task starts or is given up:
+Nothing of the job has run by then, so this applies whether or not the job is rerunnable. Until the
+task starts or is given up, `Task.failed_launches` has an entry for each failure, with these keys:
 
-    node      the name of the node that failed
-    lacks     what that node is without, if the job's owner cannot have brought that about
-    doubtful  the node could have gone on, but may lack a file system: see `Order.cautious`
-    waived    no other node was left, so such doubts no longer stop the task
+    node      The name of the node that failed.
+    lacks     What that node is missing, if the job's owner cannot have caused that.
+    doubtful  The node could have started the job, but may be missing a file system. Only a
+              cautious launch fails for this: see `cautious` in nodes/agent/protocol.py.
+    waived    No other node was left, so the task's later launches are not cautious.
 """
 
 from itertools import islice
@@ -21,56 +22,70 @@ from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Job, Task
 from scheduling.planner.placement import place_on_idle_cluster
 
-MAX_NODES = 5
+MAX_NODES = 5  # The nodes on which one task is tried.
 MAX_NODES_IF_STARTED = 20  # For a job that has started somewhere, so its paths are right.
 MAX_TRIES = 40
-MAX_HOPELESS_TASKS = 3  # After so many, an array that has never started gets one try a task.
-AVOID_SECONDS = 600
-HURRIED_SECONDS = 10
+# Once this many tasks of an array have failed and none has started, each other task gets one try.
+MAX_HOPELESS_TASKS = 3
+AVOID_SECONDS = 600  # How long the task avoids the failed nodes at first.
+MAX_DOUBLINGS = 10
+INTERACTIVE_AVOID_SECONDS = 10
 
 
 def failed_nodes(task: Task) -> list[str]:
-    return list(dict.fromkeys(entry["node"] for entry in task.failed_launches or ()))
+    """Return the names of the nodes on which the task failed to launch, each once."""
+    return list(dict.fromkeys(failure["node"] for failure in task.failed_launches or ()))
 
 
 def is_cautious(task: Task) -> bool:
-    return not any(entry.get("waived") for entry in task.failed_launches or ())
+    """Return whether a node that may be missing a file system should refuse to launch the task."""
+    return not any(failure.get("waived") for failure in task.failed_launches or ())
 
 
 def try_again(changes: JobChangeSet, task: Task, node: str, report: Message) -> bool:
-    """Record a failure, and return whether the task is to wait for another try."""
-    entry = {"node": node, "lacks": report.get("lacks", ""), "doubtful": report.get("doubtful")}
-    task.failed_launches = failures = [*(task.failed_launches or ()), entry]
-    # A person waits at a terminal, so for a mere doubt the other nodes get one short wait.
-    is_hurried = entry["doubtful"] and task.job.spec.interactive
-    has_waited = is_hurried and len(failures) > len(failed_nodes(task))
-    if not (report.get("final") or has_waited) and _has_another_node(changes, task):
+    """Record a failed launch, and return whether the task is to wait for another try."""
+    failure = {"node": node, "lacks": report.get("lacks", ""), "doubtful": report.get("doubtful")}
+    failures = [*(task.failed_launches or ()), failure]
+    task.failed_launches = failures
+    repeats = len(failures) - len(failed_nodes(task))  # Failures on nodes that had failed before.
+    # A person is waiting at a terminal, so after a doubtful failure the job waits for other nodes
+    # only once, and briefly.
+    is_hurried = failure["doubtful"] and task.job.spec.interactive
+    may_try_elsewhere = not report.get("final") and not (is_hurried and repeats)
+    if may_try_elsewhere and _has_another_node(changes, task):
         avoid = failed_nodes(task)
     elif is_cautious(task) and any(each["doubtful"] for each in failures):
-        entry["waived"], avoid = True, [each["node"] for each in failures if not each["doubtful"]]
+        failure["waived"] = True
+        avoid = [each["node"] for each in failures if not each["doubtful"]]
     else:
         return False
-    # The nodes may be mended while it waits, so they are tried again at doubling intervals.
-    seconds = AVOID_SECONDS * 2 ** min(len(failures) - len(failed_nodes(task)), 10)
-    until = changes.now.timestamp() + (HURRIED_SECONDS if is_hurried else seconds)
+    # The nodes may be repaired while the task waits, so they are retried at doubling intervals.
+    backoff_seconds = AVOID_SECONDS * 2 ** min(repeats, MAX_DOUBLINGS)
+    until = changes.now.timestamp() + (INTERACTIVE_AVOID_SECONDS if is_hurried else backoff_seconds)
     task.migration_constraint = {"avoid": avoid, "to": [], "until": until} if avoid else None
     return True
 
 
 def _has_another_node(changes: JobChangeSet, task: Task) -> bool:
-    """A node that is down is waited for only by a job that is known to be able to start."""
-    job, failed = task.job, failed_nodes(task)
-    most = MAX_NODES_IF_STARTED if job.started_at else MAX_NODES
-    if len(failed) >= most or len(task.failed_launches or ()) >= MAX_TRIES or _is_hopeless(job):
+    """Return whether the task has tries left, and fits on nodes on which it has not failed."""
+    job = task.job
+    failed = failed_nodes(task)
+    max_nodes = MAX_NODES_IF_STARTED if job.started_at else MAX_NODES
+    if len(failed) >= max_nodes or len(task.failed_launches or ()) >= MAX_TRIES:
         return False
-    away = Q(drained=True) if job.started_at else Q(drained=True) | Q(connected=False)
-    avoid = [*failed, *Node.objects.filter(away).values_list("name", flat=True)]
-    kind = planner_input.to_job_class(job, changes.config, {"avoid": avoid, "to": []})
-    return bool(place_on_idle_cluster(changes.config.cluster, kind.resolved))
+    if _is_hopeless(job):
+        return False
+    unavailable = Q(drained=True)
+    if not job.started_at:  # Only a job that is known to be able to start waits for a down node.
+        unavailable |= Q(connected=False)
+    avoid = [*failed, *Node.objects.filter(unavailable).values_list("name", flat=True)]
+    job_class = planner_input.to_job_class(job, changes.config, {"avoid": avoid, "to": []})
+    return bool(place_on_idle_cluster(changes.config.cluster, job_class.resolved))
 
 
 def _is_hopeless(job: Job) -> bool:
+    """Return whether so many tasks have failed, with none started, that the job is at fault."""
     if job.started_at:
         return False
-    in_error = islice((t for t in job.live_tasks if t.state == State.ERROR), MAX_HOPELESS_TASKS)
-    return job.failed_count + len(list(in_error)) >= MAX_HOPELESS_TASKS
+    in_error = (task for task in job.live_tasks if task.state == State.ERROR)
+    return job.failed_count + len(list(islice(in_error, MAX_HOPELESS_TASKS))) >= MAX_HOPELESS_TASKS

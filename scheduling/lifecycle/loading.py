@@ -8,14 +8,15 @@ from django.db.models import QuerySet
 from scheduling.db.prepared_queries import prepared
 from scheduling.models import Attempt, Job, Task
 
-_AT_ONCE = 10_000  # Ids in one query.
+_IDS_PER_QUERY = 10_000
+_SUBQUERY_THRESHOLD = 500  # From this many jobs on, a subquery replaces the list of their ids.
 
 
 def with_live_tasks(jobs: QuerySet[Job]) -> dict[int, Job]:
-    """Each job gets `live`, and each active task its `attempt`."""
-    found = {job.id: job for job in jobs}
-    _give_live_tasks(found, tasks_of(found, jobs, ended_at=None))
-    return found
+    """Return the jobs by id, with their `live_tasks`, and each active task with its `attempt`."""
+    jobs_by_id = {job.id: job for job in jobs}
+    _set_live_tasks(jobs_by_id, tasks_of(jobs_by_id, jobs, ended_at=None))
+    return jobs_by_id
 
 
 @prepared
@@ -34,49 +35,58 @@ def _open_attempts(job_ids: list[int]) -> QuerySet[Attempt]:
 
 
 def by_ids(ids: Iterable[int]) -> list[Job]:
-    """As `with_live_tasks`, and quicker for a few."""
-    jobs, ordered = list[Job](), sorted(ids)
-    for start in range(0, len(ordered), _AT_ONCE):
-        some = ordered[start : start + _AT_ONCE]
-        found = {job.id: job for job in _jobs(some)}
-        jobs += _give_live_tasks(
-            found, _join(found, _live_tasks(some), partial(_open_attempts, some))
-        )
+    """Load jobs as `with_live_tasks` does, with prepared queries, which are quicker for a few."""
+    jobs: list[Job] = []
+    sorted_ids = sorted(ids)
+    for start in range(0, len(sorted_ids), _IDS_PER_QUERY):
+        job_ids = sorted_ids[start : start + _IDS_PER_QUERY]
+        jobs_by_id = {job.id: job for job in _jobs(job_ids)}
+        tasks = _link(jobs_by_id, _live_tasks(job_ids), partial(_open_attempts, job_ids))
+        _set_live_tasks(jobs_by_id, tasks)
+        jobs += jobs_by_id.values()
     return jobs
 
 
-def tasks_of(found: dict[int, Job], jobs: QuerySet[Job], **only: object) -> list[Task]:
-    """The tasks of `found`, which came from `jobs`, each with its open or final attempt."""
-    if not found:
+def tasks_of(jobs_by_id: dict[int, Job], jobs: QuerySet[Job], **filters: object) -> list[Task]:
+    """Return the jobs' tasks that pass `filters`, each with its open or final attempt.
+
+    `jobs` is the query that `jobs_by_id` was read from.
+    """
+    if not jobs_by_id:
         return []
-    ids: Iterable[Job | int] = list(found) if len(found) < 500 else jobs
-    rows = Task.objects.filter(job__in=ids, **only)
+    ids: Iterable[Job | int] = list(jobs_by_id) if len(jobs_by_id) < _SUBQUERY_THRESHOLD else jobs
+    tasks = Task.objects.filter(job__in=ids, **filters)
 
-    def attempts() -> QuerySet[Attempt]:
-        of_jobs = Attempt.objects.filter(job__in=ids).order_by("id")
-        if only == {"ended_at": None}:
-            return of_jobs.filter(ended_at=None)
-        return of_jobs.filter(task__in=rows) if only else of_jobs
+    def read_attempts() -> QuerySet[Attempt]:
+        attempts = Attempt.objects.filter(job__in=ids).order_by("id")
+        if filters == {"ended_at": None}:
+            return attempts.filter(ended_at=None)
+        return attempts.filter(task__in=tasks) if filters else attempts
 
-    return _join(found, rows.order_by("job", "first_index"), attempts)
+    return _link(jobs_by_id, tasks.order_by("job", "first_index"), read_attempts)
 
 
-def _join(
-    found: dict[int, Job], rows: Iterable[Task], attempts: Callable[[], Iterable[Attempt]]
+def _link(
+    jobs_by_id: dict[int, Job], rows: Iterable[Task], read_attempts: Callable[[], Iterable[Attempt]]
 ) -> list[Task]:
-    tasks = {task.pk: task for task in rows if task.job_id in found}
+    """Point the tasks, their jobs and their attempts at each other, so that none is read twice."""
+    tasks = {task.pk: task for task in rows if task.job_id in jobs_by_id}
     for task in tasks.values():
-        task.job = found[task.job_id]
-    if any(task.runs or task.is_finished for task in tasks.values()):  # No other has an attempt.
-        for attempt in attempts():
-            if (owner := tasks.get(attempt.task_id)) and attempt.ended_at == owner.ended_at:
-                attempt.task, attempt.job, owner.attempt = owner, owner.job, attempt
+        task.job = jobs_by_id[task.job_id]
+    # Only a task that has run or has finished can have an attempt to show.
+    if any(task.runs or task.is_finished for task in tasks.values()):
+        for attempt in read_attempts():
+            its_task = tasks.get(attempt.task_id)
+            # The times are both None for an open attempt, and equal for a task's final attempt.
+            if its_task and attempt.ended_at == its_task.ended_at:
+                attempt.task = its_task
+                attempt.job = its_task.job
+                its_task.attempt = attempt
     return list(tasks.values())
 
 
-def _give_live_tasks(found: dict[int, Job], tasks: Iterable[Task]) -> Iterable[Job]:
-    for job in found.values():
+def _set_live_tasks(jobs_by_id: dict[int, Job], tasks: Iterable[Task]) -> None:
+    for job in jobs_by_id.values():
         job.live_tasks = []
     for task in tasks:
         task.job.live_tasks.append(task)
-    return found.values()

@@ -1,7 +1,8 @@
-"""Checkpoints, and moving a running task to other nodes.
+"""Checkpointing a running task, and migrating it to other nodes.
 
-A task that is moved gets a *migration_constraint*: the nodes that it is to `avoid`, or those that it is to go
-`to`. The migration_constraint lapses at `until`, so that no task waits for ever on account of one.
+A task that is being moved has a `migration_constraint`. It lists the nodes that the task must
+`avoid`, and the nodes that it must go `to`, if any. The constraint lapses at the time `until`, so
+that no task waits for ever because of one.
 """
 
 import copy
@@ -23,25 +24,32 @@ from scheduling.planner.search import Snapshot
 
 
 def checkpointing_of(attempt: Attempt, config: ClusterConfig) -> checkpointing.Chosen | None:
-    queue = config.queues.get(attempt.queue)
-    offer = (queue.checkpoint, queue.checkpoint_interval_seconds) if queue else ("", None)
-    chosen = checkpointing.choose(attempt.job.spec, *offer)
-    return None if chosen and chosen.method == "criu" and len(attempt.placement) > 1 else chosen
+    """Return how an attempt is checkpointed, or None if it takes no checkpoints."""
+    spec = attempt.job.spec
+    if queue := config.queues.get(attempt.queue):
+        chosen = checkpointing.choose(spec, queue.checkpoint, queue.checkpoint_interval_seconds)
+    else:
+        chosen = checkpointing.choose(spec, "", None)
+    if chosen and chosen.method == "criu" and len(attempt.placement) > 1:
+        return None  # CRIU cannot checkpoint a job on several nodes.
+    return chosen
 
 
 def constraint_of(task: Task, config: ClusterConfig) -> dict[str, Any] | None:
-    """A task's migration_constraint, which for a checkpoint of CRIU's also leaves out the nodes without it."""
+    """Return where a task may start. A checkpoint by CRIU also excludes the nodes without CRIU."""
     if task.checkpoint:
         queue = config.queues[config.queue_names[task.job.queue_id]]
         chosen = checkpointing.choose(task.job.spec, queue.checkpoint, None)
-        unable = [host.name for host in config.cluster.hosts if not host.facts["criu"]]
-        if chosen and chosen.method == "criu" and unable:
-            migration_constraint = task.migration_constraint or {"avoid": [], "to": []}
-            return {**migration_constraint, "avoid": [*migration_constraint["avoid"], *unable]}
+        without_criu = [host.name for host in config.cluster.hosts if not host.facts["criu"]]
+        if chosen and chosen.method == "criu" and without_criu:
+            constraint = task.migration_constraint or {"avoid": [], "to": []}
+            return {**constraint, "avoid": [*constraint["avoid"], *without_criu]}
     return task.migration_constraint or None
 
 
 def checkpoint() -> Action:
+    """Return the action that asks a task's node to take a checkpoint now."""
+
     def run(changes: JobChangeSet, task: Task) -> None:
         assert task.attempt
         changes.orders.append((task.job_id, {"type": "checkpoint", "attempt": task.attempt.pk}))
@@ -57,56 +65,72 @@ def checkpoint() -> Action:
 
 
 def move(
-    changes: JobChangeSet, task: Task, why: str, avoid: Sequence[str], to: Sequence[str] = ()
+    changes: JobChangeSet, task: Task, reason: str, avoid: Sequence[str], to: Sequence[str] = ()
 ) -> None:
-    """Have it checkpointed if it can be, stopped, and started again."""
+    """Stop a task, after a checkpoint if it takes any, and requeue it for other nodes."""
     task.migration_constraint = {"avoid": list(avoid), "to": list(to)}
-    changes.add_event(task, "migrating", why)
-    control.stop(changes, task, "requeue", why)
+    changes.add_event(task, "migrating", reason)
+    control.stop(changes, task, "requeue", reason)
 
 
 def migrate(to: Sequence[str] = (), *, force: bool = False, off: Sequence[str] = ()) -> Action:
-    """With `off`, only tasks on those nodes, which take no more jobs: such a task may wait."""
+    """Return the action that moves running tasks to the nodes `to`, or to any other nodes.
+
+    A task is moved only if suitable nodes are in service. `force` also moves a job that is not
+    rerunnable. `off` names nodes that are being drained: then only the tasks on those nodes are
+    moved, even if they have nowhere to go yet.
+    """
 
     @cache
-    def in_service(config: ClusterConfig) -> Snapshot:
+    def idle_nodes_in_service(config: ClusterConfig) -> Snapshot:
         return Snapshot(ResourceMap(config.cluster), planner_input.available_nodes())
 
-    def leaves(task: Task) -> list[str]:
+    def nodes_to_leave(task: Task) -> list[str]:
         names = task.attempt.node_names if task.attempt else []
         return [name for name in names if name not in to and (name in off or not off)]
 
+    def has_destination(task: Task, config: ClusterConfig) -> bool:
+        moved = copy.copy(task)
+        moved.migration_constraint = {"avoid": nodes_to_leave(task), "to": list(to)}
+        job_class = planner_input.to_job_class(task.job, config, constraint_of(moved, config))
+        return bool(idle_nodes_in_service(config).usable(job_class.resolved))
+
     def run(changes: JobChangeSet, task: Task) -> None:
+        avoid = nodes_to_leave(task)
         where = f" to {hostlist.fold(to)}" if to else ""
-        move(changes, task, f"Moved from {hostlist.fold(leaves(task))}{where}", leaves(task), to)
+        move(changes, task, f"Moved from {hostlist.fold(avoid)}{where}", avoid, to)
 
     def applies(changes: JobChangeSet, task: Task) -> bool:
-        job, config = task.job, changes.config
+        job = task.job
 
-        def refusal(text: str, error_code: ErrorCode = ErrorCode.UNSUPPORTED) -> RequestError:
+        def error(text: str, error_code: ErrorCode = ErrorCode.UNSUPPORTED) -> RequestError:
             return RequestError(error_code, f"job {job.id} {text}", str(job.id))
 
-        names = [node.name for node in config.nodes.values()]
-        for name in set(to) - set(names):
-            message = f"there is no node {excerpt(name)}{suggestion(name, names)}"
-            raise RequestError(ErrorCode.HOST, message, name)
-        if not leaves(task):
+        _check_nodes_exist(to, changes.config)
+        if not nodes_to_leave(task):
             return False
         control.check_not_suspended_by_admin(changes, task)
         if job.spec.interactive:
-            raise refusal("is interactive, and cannot be moved")
+            raise error("is interactive, and cannot be moved")
         if not (force or job.spec.rerunnable):
-            raise refusal("is not rerunnable; force the move to run it again all the same")
-        if not off:
-            (trial := copy.copy(task)).migration_constraint = {
-                "avoid": leaves(task),
-                "to": list(to),
-            }
-            kind = planner_input.to_job_class(job, config, constraint_of(trial, config))
-            if not in_service(config).usable(kind.resolved):
-                where = f"cannot run on {hostlist.fold(to)}" if to else "has no other node to go to"
-                raise refusal(f"{where} now, so it was left running", ErrorCode.HOST)
+            raise error("is not rerunnable; force the move to run it again all the same")
+        if not off and not has_destination(task, changes.config):
+            problem = f"cannot run on {hostlist.fold(to)}" if to else "has no other node to go to"
+            raise error(f"{problem} now, so it was left running", ErrorCode.HOST)
         return True
 
-    otherwise = "" if off else "not running" + f", or is on {hostlist.fold(to)} already" * bool(to)
+    if off:
+        otherwise = ""
+    elif to:
+        otherwise = f"not running, or is on {hostlist.fold(to)} already"
+    else:
+        otherwise = "not running"
     return Action(ACTIVE - {State.EXITING}, run, otherwise, applies)
+
+
+def _check_nodes_exist(names: Sequence[str], config: ClusterConfig) -> None:
+    known = [node.name for node in config.nodes.values()]
+    if unknown := set(names) - set(known):
+        name = min(unknown)
+        message = f"there is no node {excerpt(name)}{suggestion(name, known)}"
+        raise RequestError(ErrorCode.HOST, message, name)

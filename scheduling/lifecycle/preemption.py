@@ -1,4 +1,7 @@
-"""A job gives way: notice first, and after the grace time suspension, requeueing or the end."""
+"""Carrying out the preemptions that the planner decides on.
+
+The preempted job first gets notice. After the grace time it is suspended, requeued or cancelled.
+"""
 
 from datetime import UTC, datetime
 
@@ -8,27 +11,35 @@ from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Attempt
 from scheduling.planner.preemption import Preemption
 
-_DONE = {"suspend": "suspended", "requeue": "requeued", "cancel": "cancelled"}
+_PAST_TENSE = {"suspend": "suspended", "requeue": "requeued", "cancel": "cancelled"}
 
 
 def give_notice(changes: JobChangeSet, attempt: Attempt, preemption: Preemption) -> None:
-    run, task = preemption.run, attempt.task
-    attempt.preempt_at = datetime.fromtimestamp(run.stop_at or 0, UTC)
-    attempt.preempt_how, task.message = run.preempt_mode, f"Preempted for {preemption.cause}"
-    grace = max(round((attempt.preempt_at - changes.now).total_seconds()), 0)
+    """Record when and how the attempt will be preempted, and send its job's warning signals."""
+    task = attempt.task
+    mode = preemption.run.preempt_mode
+    attempt.preempt_at = datetime.fromtimestamp(preemption.run.stop_at or 0, UTC)
+    attempt.preempt_how = mode
+    task.message = f"Preempted for {preemption.cause}"
     changes.mark_dirty(attempt.job, attempt, task)
-    changes.add_event(
-        task, "preempted", f"{task.message}: to be {_DONE[run.preempt_mode]} in {grace} s"
-    )
-    for warning in (
-        attempt.job.spec.warning_signals if grace and run.preempt_mode != "suspend" else ()
-    ):
-        order = {"type": "signal", "attempt": attempt.pk, "signal": warning.signal}
-        changes.orders.append((attempt.job.id, {**order, "scope": warning.scope}))
+    grace_seconds = max(round((attempt.preempt_at - changes.now).total_seconds()), 0)
+    text = f"{task.message}: to be {_PAST_TENSE[mode]} in {grace_seconds} s"
+    changes.add_event(task, "preempted", text)
+    if grace_seconds and mode != "suspend":
+        for warning in attempt.job.spec.warning_signals:
+            message = {
+                "type": "signal",
+                "attempt": attempt.pk,
+                "signal": warning.signal,
+                "scope": warning.scope,
+            }
+            changes.orders.append((attempt.job.id, message))
 
 
 def enforce(changes: JobChangeSet, attempt: Attempt) -> None:
-    task, message = attempt.task, attempt.task.message or "Preempted"
+    """Suspend, requeue or cancel an attempt whose grace time is over."""
+    task = attempt.task
+    message = task.message or "Preempted"
     if attempt.preempt_how == "suspend":
         suspension.impose(changes, task, message, preempted=True)
     elif attempt.preempt_how == "requeue":
@@ -39,5 +50,7 @@ def enforce(changes: JobChangeSet, attempt: Attempt) -> None:
 
 
 def resume(changes: JobChangeSet, attempt: Attempt) -> None:
-    attempt.preempt_at, attempt.preempt_how = None, ""
+    """End the preemption of a suspended attempt, which has its cores back."""
+    attempt.preempt_at = None
+    attempt.preempt_how = ""
     suspension.lift(changes, attempt.task, preempted=False)

@@ -1,4 +1,7 @@
-"""The limits on how many jobs and tasks may be in the queue."""
+"""The limits on how many jobs and tasks may be queued, which are checked at submission.
+
+planner/limits.py has the limits on running jobs.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,11 +18,21 @@ from scheduling.core.limit_types import QUEUED_JOBS, QUEUED_TASKS, LimitType
 from scheduling.models import Job
 from scheduling.planner.cluster import Owner, Scope
 
-# For each user whom this process has counted: their tasks, and all that the site had taken by then.
-_counted = WeakKeyDictionary[ClusterConfig, dict[int, tuple[int, int]]]()
+
+class _TaskCount(NamedTuple):
+    """A user's unfinished tasks, and the site's total of submitted tasks when they were counted."""
+
+    unfinished: int
+    site_total: int
+
+
+# This process's latest count for each user id. A change to the settings discards the counts.
+_task_counts = WeakKeyDictionary[ClusterConfig, dict[int, _TaskCount]]()
 
 
 class Arrival(NamedTuple):
+    """A job that is about to enter a queue."""
+
     project: str
     queue: str
     tasks: int
@@ -28,7 +41,11 @@ class Arrival(NamedTuple):
 def check(
     owner: User, arrivals: Sequence[Arrival], config: ClusterConfig, *, moved: Job | None = None
 ) -> None:
-    """A job that is `moved` to another queue or project is tried only against its new limits."""
+    """Refuse the jobs if together they would pass a limit on queued jobs or tasks.
+
+    `moved` is an existing job that changes its queue or project. It is checked only against the
+    limits that it is not under already.
+    """
     cluster = config.cluster
     arriving = defaultdict[Scope, Counter[LimitType]](Counter)
     for project, queue, tasks in arrivals:
@@ -41,31 +58,39 @@ def check(
     for scope, amounts in arriving.items():
         for limit_type, count in _COUNTERS.items():
             cap = scope.rule.caps.get(limit_type)
-            if cap is not None and amounts[limit_type] + count(_under(scope)) > cap:
-                raise _refusal(cap, limit_type.noun, str(scope))
+            if cap is not None and amounts[limit_type] + count(_unfinished_jobs_in(scope)) > cap:
+                raise _limit_error(cap, limit_type.noun, str(scope))
 
 
 def check_site_limit(
     owner: User, new_tasks: int, submitted_tasks: int, config: ClusterConfig
 ) -> None:
-    """`submitted_tasks` is the site's count of all that it ever took.
+    """Refuse new tasks that would pass the site's limit on each user's unfinished tasks.
 
-    Every submission comes here, so a user's tasks are counted only when they would pass the limit
-    if all that the site has taken since their last count were theirs.
+    `submitted_tasks` is the number of tasks that the site has ever accepted. Every submission is
+    checked, so the query is skipped while the user would be within the limit even if all tasks
+    submitted since the user's last count were theirs.
     """
-    most, counted = config.site.max_queued_tasks, _counted.setdefault(config, {})
-    had, at = counted.get(owner.pk, (most, 0))
-    if had + submitted_tasks - at + new_tasks > most:
-        had = _unfinished_tasks(Job.objects.filter(ended_at=None, owner=owner))
-        counted[owner.pk] = had, submitted_tasks
-        if had + new_tasks > most:
-            raise _refusal(most, "queued task", f"for each user; you have {had:,}")
+    limit = config.site.max_queued_tasks
+    counts = _task_counts.setdefault(config, {})
+    if last := counts.get(owner.pk):
+        upper_bound = last.unfinished + submitted_tasks - last.site_total
+        if upper_bound + new_tasks <= limit:
+            return
+    unfinished = _unfinished_tasks(Job.objects.filter(ended_at=None, owner=owner))
+    counts[owner.pk] = _TaskCount(unfinished, submitted_tasks)
+    if unfinished + new_tasks > limit:
+        raise _limit_error(limit, "queued task", f"for each user; you have {unfinished:,}")
 
 
-def _under(scope: Scope) -> QuerySet[Job]:
-    names = {"owner__username": scope.user, "project__name": scope.project}
-    names["queue__name"] = scope.rule.queue
-    return Job.objects.filter(ended_at=None, **{key: name for key, name in names.items() if name})
+def _unfinished_jobs_in(scope: Scope) -> QuerySet[Job]:
+    names = {
+        "owner__username": scope.user,
+        "project__name": scope.project,
+        "queue__name": scope.rule.queue,
+    }
+    filters = {field: name for field, name in names.items() if name}
+    return Job.objects.filter(ended_at=None, **filters)
 
 
 def _unfinished_tasks(jobs: QuerySet[Job]) -> int:
@@ -81,7 +106,6 @@ def _queued_jobs(jobs: QuerySet[Job]) -> int:
 _COUNTERS = {QUEUED_JOBS: _queued_jobs, QUEUED_TASKS: _unfinished_tasks}
 
 
-def _refusal(most: int, noun: str, whose: str) -> RequestError:
-    return RequestError(
-        ErrorCode.LIMIT, f"that would pass the limit of {units.counted(most, noun)} {whose}"
-    )
+def _limit_error(limit: int, noun: str, applies_to: str) -> RequestError:
+    message = f"that would pass the limit of {units.counted(limit, noun)} {applies_to}"
+    return RequestError(ErrorCode.LIMIT, message)

@@ -1,8 +1,8 @@
-"""Suspending and resuming a task, and when its clock runs meanwhile.
+"""Suspending and resuming a task.
 
-An attempt has three grounds for suspension, each in a field of its own: `suspended_by` a user,
-`preempted`, and `displaced` by a workstation's owner. It runs again when none is left. Its walltime
-and its charge stop, unless the only ground is its own owner's choice.
+An attempt can be suspended for three reasons at once, each in a field of its own: `suspended_by` a
+user, `preempted`, and `displaced` by a workstation's owner. It runs again when no reason is left.
+Its walltime and its charge stop meanwhile, unless the only reason is its own owner's request.
 """
 
 from scheduling.core.mail_events import MailEvent
@@ -10,14 +10,14 @@ from scheduling.core.states import State
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Task
 
-_BY_USER = {
+_USER_MESSAGES = {
     "owner": "Suspended by its owner. It keeps its cores, so its walltime and its charge run on",
     "admin": "Suspended by an admin",
 }
 
 
 def update_clock(changes: JobChangeSet, task: Task) -> None:
-    """Bring its running time up to now. Call before any change to whether that time runs."""
+    """Bring the attempt's running time up to now. Call before that time stops or starts."""
     attempt = task.attempt
     assert attempt
     attempt.running_seconds = attempt.elapsed_seconds(changes.now, task.state == State.SUSPENDED)
@@ -25,31 +25,37 @@ def update_clock(changes: JobChangeSet, task: Task) -> None:
     changes.mark_dirty(task.job, task, attempt)
 
 
-def impose(changes: JobChangeSet, task: Task, why: str = "", **ground: object) -> None:
-    _set(changes, task, ground)
-    why = why or _BY_USER[str(ground["suspended_by"])]
-    changes.add_event(task, "suspended", why)
+def impose(changes: JobChangeSet, task: Task, message: str = "", **reason: object) -> None:
+    """Suspend a task for a reason such as `preempted=True`. `suspended_by` needs no message."""
+    _set_reason(changes, task, reason)
+    message = message or _USER_MESSAGES[str(reason["suspended_by"])]
+    changes.add_event(task, "suspended", message)
     if task.state != State.SUSPENDED:
-        changes.transition(task, State.SUSPENDED, message=why)
+        changes.transition(task, State.SUSPENDED, message=message)
         changes.queue_mail(task, MailEvent.SUSPEND)
-    task.message = why
+    task.message = message
 
 
-def lift(changes: JobChangeSet, task: Task, **ground: object) -> None:
-    _set(changes, task, ground)
+def lift(changes: JobChangeSet, task: Task, **reason: object) -> None:
+    """Clear one reason, as with `preempted=False`, and resume the task if no other is left."""
+    _set_reason(changes, task, reason)
     attempt = task.attempt
     if not attempt or task.state != State.SUSPENDED:
         return
-    if attempt.preempted or attempt.displaced:
-        task.message = "Preempted" if attempt.preempted else "Suspended for a workstation's owner"
+    if attempt.preempted:
+        task.message = "Preempted"
+    elif attempt.displaced:
+        task.message = "Suspended for a workstation's owner"
     elif attempt.suspended_by:
-        task.message = _BY_USER[attempt.suspended_by]
+        task.message = _USER_MESSAGES[attempt.suspended_by]
     else:
         changes.transition(task, State.RUNNING)
-    changes.add_event(task, "suspended" if task.message else "resumed", task.message or "Resumed")
+        changes.add_event(task, "resumed", "Resumed")
+        return
+    changes.add_event(task, "suspended", task.message)
 
 
-def _set(changes: JobChangeSet, task: Task, ground: dict[str, object]) -> None:
+def _set_reason(changes: JobChangeSet, task: Task, fields: dict[str, object]) -> None:
     update_clock(changes, task)
-    for name, value in ground.items():
+    for name, value in fields.items():
         setattr(task.attempt, name, value)

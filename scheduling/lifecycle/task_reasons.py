@@ -1,4 +1,8 @@
-"""Why a task or a job is where it is, in plain words."""
+"""The reason that is shown for a task's or a job's state, such as a hold or a dependency.
+
+Why a queued job has not started is decided by the planner, and only passed on here.
+core/wait_reasons.py lists all wait reasons.
+"""
 
 from django.utils import timezone
 
@@ -8,6 +12,7 @@ from scheduling.models import Job, Task
 
 
 def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
+    """Return the code and the text of the reason for a task's state."""
     job = task.job
     match task.state:
         case State.HELD if not task.holds:
@@ -20,9 +25,8 @@ def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
         case State.BLOCKED if task.cause == "dependency":
             return Reason(WaitReason.DEPENDENCY_FAILED, task.message)
         case State.BLOCKED:
-            return Reason(
-                WaitReason.DEPENDENCY, task.message or "Waiting for the jobs that it depends on"
-            )
+            text = task.message or "Waiting for the jobs that it depends on"
+            return Reason(WaitReason.DEPENDENCY, text)
         case State.DEFERRED if job.not_before:
             moment = timezone.localtime(job.not_before)
             return Reason(WaitReason.START_TIME, f"Waiting until {moment:%Y-%m-%d %H:%M:%S %Z}")
@@ -34,32 +38,37 @@ def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
 
 
 def startable_tasks(job: Job) -> int:
-    """How many of a job's tasks its own rules would let start now."""
-    queued = [task for task in job.live_tasks if task.state == State.QUEUED]
-    count = sum(len(task.indices) for task in queued)
+    """Return how many queued tasks the job's own array limit and order would let start now."""
+    count = sum(len(task.indices) for task in job.live_tasks if task.state == State.QUEUED)
     in_order = bool(job.array) and job.shape.array_in_order
     limit = 1 if in_order else job.array_limit
     if count and limit:
         count = min(count, limit - sum(task.state in ACTIVE for task in job.live_tasks))
     if count > 0 and in_order:
-        count = min(job.live_tasks, key=lambda task: task.first_index).state == State.QUEUED
+        next_task = min(job.live_tasks, key=lambda task: task.first_index)
+        return 1 if next_task.state == State.QUEUED else 0
     return max(count, 0)
 
 
 def job_reason(job: Job) -> str:
-    """Empty for a queued job: the planner's reason is kept apart."""
+    """Return the text for `Job.reason`.
+
+    It is empty for a job that could start, whose reason the planner gives in `Job.wait_reason`.
+    """
     if not job.live_tasks:
-        parts = {"failed": job.failed_count, "were cancelled": job.cancelled_count}
+        counts = {"failed": job.failed_count, "were cancelled": job.cancelled_count}
         return "; ".join(
-            f"{n:,} of {job.task_count:,} tasks {how}" for how, n in parts.items() if n
+            f"{count:,} of {job.task_count:,} tasks {outcome}"
+            for outcome, count in counts.items()
+            if count
         )
     if job.state == "suspended":
         return next((task.message for task in job.live_tasks if task.state == State.SUSPENDED), "")
     if job.state == "running":
-        return (
-            "Being stopped" if all(task.state == State.EXITING for task in job.live_tasks) else ""
-        )
+        is_stopping = all(task.state == State.EXITING for task in job.live_tasks)
+        return "Being stopped" if is_stopping else ""
     if startable_tasks(job):
         return ""
+    # A task that is queued here can only be waiting for the array's limit, so that comes first.
     first = min(job.live_tasks, key=lambda task: (task.state != State.QUEUED, task.first_index))
     return task_reason(first, at_array_limit=True).text

@@ -1,4 +1,4 @@
-"""A user's change to jobs as one transaction, and the inbox that tells the loop of it."""
+"""The transaction in which a request changes jobs, and the inbox that passes that to the loop."""
 
 import json
 from collections.abc import Iterator
@@ -15,25 +15,31 @@ from scheduling.models import Inbox
 
 @contextmanager
 def job_transaction(actor: Actor) -> Iterator[JobChangeSet]:
-    """A user's change: saved whole at the end of the block, and made known to the loop."""
+    """Yield a change set under the scheduler lock, for a change made outside the loop.
+
+    At the end of the block the changes are saved and the loop is woken. An exception saves nothing.
+    """
     with scheduler_lock() as scheduler_state:
-        changes = JobChangeSet(
-            scheduler_state, cluster_config.current(scheduler_state.settings_version), actor
-        )
+        config = cluster_config.current(scheduler_state.settings_version)
+        changes = JobChangeSet(scheduler_state, config, actor)
         yield changes
         if changes.jobs:
             changes.save()
-            news = [Inbox(job_id=job_id) for job_id in changes.jobs]
-            write(news + [Inbox(job_id=j, order=o) for j, o in changes.orders])
+            rows = [Inbox(job_id=job_id) for job_id in changes.jobs]
+            rows += [Inbox(job_id=job_id, order=message) for job_id, message in changes.orders]
+            write(rows)
             notify.wake_scheduler()
 
 
 def empty_inbox() -> list[tuple[int, Message | None]]:
-    """For the loop, in its turn: the jobs that others have changed, and any orders for them."""
+    """Remove and return the inbox's rows, oldest first. The loop calls this under the lock.
+
+    Each row has the id of a job that was changed, and may have a message for the job's agents.
+    """
     table = Inbox._meta.db_table
     columns = 'id, job_id, "order"'
     if prepared_queries.on_postgresql():
         rows = prepared_queries.run(f"DELETE FROM {table} RETURNING {columns}")
     elif rows := prepared_queries.run(f"SELECT {columns} FROM {table}"):
         prepared_queries.run(f"DELETE FROM {table}")  # SQLite has RETURNING only from 3.35 on.
-    return [(job_id, order and json.loads(order)) for _, job_id, order in sorted(rows)]
+    return [(job_id, message and json.loads(message)) for _, job_id, message in sorted(rows)]

@@ -1,4 +1,4 @@
-"""Checking at submission the Unix group that a job asks for. Its node has the last word."""
+"""Checking the Unix group that a job asks for at submission. The node checks it again."""
 
 from django.contrib.auth.models import User
 
@@ -9,20 +9,26 @@ from scheduling.models import Project
 
 
 def check(submission: Submission, owner: User, own_projects: list[Project]) -> None:
-    """PBS's `group_list` names a project, or a Unix group that is no project, or both."""
-    spec, name = submission.spec, submission.spec.group
+    """Refuse a required group that the owner is not in, and resolve PBS's `group_list`.
+
+    `group_list` may name a project, a Unix group, or both. It has been read as the job's project.
+    If it names only a Unix group, the job gets back the project that it had before.
+    """
+    spec = submission.spec
+    name = spec.group
     if submission.project_before_group is not None and spec.project == name:
         is_project = any(project.name.lower() == name.lower() for project in own_projects)
         is_project = is_project or Project.objects.filter(name__iexact=name).exists()
         if not is_project and _may_be_member(owner, name):
-            spec.project, spec.group_is_required = submission.project_before_group, True
+            spec.project = submission.project_before_group
+            spec.group_is_required = True
     elif spec.group_is_required and not _may_be_member(owner, name):
         message = f"{owner.username} is in no Unix group called {excerpt(name)}"
         raise RequestError(ErrorCode.PERMISSION, message, name)
 
 
 def _may_be_member(owner: User, group: str) -> bool:
-    """The portal's host need not know the account."""
+    """Return whether the owner is in the group, or True if this host does not know the account."""
     if not hasattr(owner, "profile"):
         return False
     try:

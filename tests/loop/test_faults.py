@@ -140,7 +140,7 @@ def test_after_any_other_error_the_next_leader_goes_on_without_the_job(loop, mon
         ),
         "start": (attempts, "started", lambda _, attempt, report: attempt.job_id == bad),
         "end": (attempts, "ended", lambda _, attempt, report: attempt.job_id == bad),
-        "save": (attempts, "_origin", spoil),
+        "save": (attempts, "_describe_restore", spoil),
     }
     breaks(monkeypatch, *places[step])
     with pytest.raises((JobError, OverflowError, DataError)):
