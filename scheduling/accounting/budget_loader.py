@@ -1,4 +1,4 @@
-"""Reads the planner's `Budgets` from the ledger."""
+"""Reading the planner's `Budgets` from the ledger."""
 
 from collections.abc import Collection
 from datetime import date

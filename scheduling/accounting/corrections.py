@@ -1,4 +1,4 @@
-"""Putting the books right. Nothing is edited: each correction is a new entry, with a reason."""
+"""Admins' corrections and refunds. Each is a new ledger entry with a reason; none is edited."""
 
 from datetime import date
 
@@ -7,19 +7,22 @@ from django.db.models import Max, QuerySet, Sum
 
 from scheduling.accounting import days, ledger
 from scheduling.config import cluster_config
+from scheduling.core import charging
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.models import Charge, Job, Project
 
 MAX_SECONDS = 10**14
+MAX_REASON_CHARACTERS = 300
 
 
-def _signed(author: User, reason: str) -> dict[str, str]:
+def _checked_signature(author: User, reason: str) -> dict[str, str]:
+    """Return an entry's `author` and `reason`, which must be an admin and a text."""
     if not author.is_superuser:
         raise RequestError(ErrorCode.PERMISSION, "only an admin may correct the ledger")
     if not reason.strip():
         raise RequestError(ErrorCode.VALUE, "a correction needs a reason")
-    return {"author": author.username, "reason": printable(reason.strip())[:300]}
+    return {"author": author.username, "reason": printable(reason.strip())[:MAX_REASON_CHARACTERS]}
 
 
 def correct(
@@ -32,53 +35,71 @@ def correct(
     author: User,
     day: date | None = None,
 ) -> Charge:
-    """A negative amount gives hours back. The day decides which allocation has them."""
+    """Charge a member an amount, or give it back if it is negative.
+
+    `day` decides which allocation the amount counts against, and is today by default.
+    """
     today = days.today()
+    day = day or today
     if not 0 < max(abs(core_seconds), abs(gpu_seconds)) <= MAX_SECONDS:
         raise RequestError(ErrorCode.VALUE, "the amount is zero, or beyond reason")
-    if not date(1970, 1, 1) <= (day or today) <= today:
+    if not date(1970, 1, 1) <= day <= today:
         raise RequestError(ErrorCode.VALUE, "the day must not lie in the future, or before 1970")
-    entry = Charge(project=project, user=user, day=day or today, **_signed(author, reason))
-    entry.core_seconds, entry.gpu_seconds, entry.weight = core_seconds, gpu_seconds, core_seconds
+    entry = Charge(
+        project=project,
+        user=user,
+        day=day,
+        core_seconds=core_seconds,
+        gpu_seconds=gpu_seconds,
+        weight=core_seconds,
+        **_checked_signature(author, reason),
+    )
     with scheduler_lock():
-        ledger.enter([entry])
-        cluster_config.announce_change()
+        ledger.write_entries([entry])
+        cluster_config.announce_change()  # This makes the loop reread its budgets.
     return entry
 
 
 def refund(job: Job, *, reason: str, author: User) -> list[Charge]:
-    """All that the job has been charged and not yet been given back, on the days of its charges."""
-    signature = _signed(author, reason)
+    """Give back all of a job's charges that are not yet refunded, on the days they were made."""
+    signature = _checked_signature(author, reason)
     with scheduler_lock():
-        own = Charge.objects.filter(project=job.project_id, job=job)
-        sums = own.values_list("day", "queue").annotate(Sum("core_seconds"), Sum("gpu_seconds"))
-        entries = []
-        for day, queue, cores, gpus in sums.order_by("day", "queue"):
-            if cores or gpus:
-                entry = Charge(
-                    project_id=job.project_id, user_id=job.owner_id, job=job, **signature
-                )
-                entry.day, entry.queue = day, queue
-                entry.core_seconds, entry.gpu_seconds = -cores, -gpus
-                entry.weight = -_weight_of(own.filter(day=day, queue=queue))
-                entries.append(entry)
-        if not entries:
-            raise RequestError(
-                ErrorCode.STATE, f"job {job.id} has no charge to give back", str(job.id)
+        charges = Charge.objects.filter(project=job.project_id, job=job)
+        sums = charges.values_list("day", "queue").annotate(Sum("core_seconds"), Sum("gpu_seconds"))
+        entries = [
+            Charge(
+                project_id=job.project_id,
+                user_id=job.owner_id,
+                job=job,
+                day=day,
+                queue=queue,
+                core_seconds=-core_seconds,
+                gpu_seconds=-gpu_seconds,
+                weight=-_net_weight(charges.filter(day=day, queue=queue)),
+                **signature,
             )
-        ledger.enter(entries)
+            for day, queue, core_seconds, gpu_seconds in sums.order_by("day", "queue")
+            if core_seconds or gpu_seconds
+        ]
+        if not entries:
+            message = f"job {job.id} has no charge to give back"
+            raise RequestError(ErrorCode.STATE, message, str(job.id))
+        ledger.write_entries(entries)
         cluster_config.announce_change()
     return entries
 
 
-def _weight_of(charges: QuerySet[Charge]) -> float:
-    """What they still count for in fair share."""
+def _net_weight(charges: QuerySet[Charge]) -> float:
+    """Return what these entries together count for in fair share."""
     total: float = charges.aggregate(weight=Sum("weight", default=0))["weight"]
-    # An entry with no weight is a whole attempt, unless a refund with none has taken it back.
-    unweighed = charges.filter(weight=None)
-    refunded_to = unweighed.filter(attempt=None).aggregate(last=Max("id"))["last"] or 0
-    for entry in unweighed.filter(id__gt=refunded_to).select_related("attempt").iterator():
-        if (run := entry.attempt) and run.ended_at:
-            end = run.ended_at.timestamp()
-            total += ledger.weight_on(entry.day, run.ncpus, run.running_seconds, end)
+    # Entries of earlier releases store no weight. Each stands for a whole attempt, and counts
+    # unless a later refund, which also has no weight, has taken it back.
+    unweighted = charges.filter(weight=None)
+    last_refund_id = unweighted.filter(attempt=None).aggregate(last=Max("id"))["last"] or 0
+    for entry in unweighted.filter(id__gt=last_refund_id).select_related("attempt").iterator():
+        attempt = entry.attempt
+        if attempt and attempt.ended_at:
+            seconds = attempt.running_seconds
+            cost = charging.cost(attempt.size, seconds)
+            total += ledger.weight_on(entry.day, cost, seconds, attempt.ended_at.timestamp())
     return total

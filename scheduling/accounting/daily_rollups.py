@@ -1,12 +1,14 @@
-"""What really ran on each day, and how runs ended on each node.
+"""Daily rollups for the admins' overview: what ran on each day, and how runs ended on each node.
 
-Refunds and reservations do not count here. These sums follow the ledger, which is only added to and
-in the order of its ids, so each entry is read once: by a task that runs each minute or, if it comes
-first, for the overview.
+The rollups count what really ran, so refunds and reservations are left out. They follow the ledger,
+which only grows and does so in the order of its ids, so each entry is read once. A task does that
+each minute, and the overview does it first if any entries are still unread.
 """
 
 from collections import defaultdict
+from dataclasses import asdict, dataclass, fields
 from datetime import date
+from typing import NamedTuple
 
 from django.db import transaction
 from django.db.models import Max
@@ -21,80 +23,107 @@ from scheduling.models import Attempt, Capacity, Charge, DailyRollup, RollupCurs
 
 TASK = "scheduling.accounting.daily_rollups.keep_up"
 BATCH_SIZE = 10_000
-AT_ONE_GO = 20 * BATCH_SIZE  # Some seconds' work: the same worker sends the mail.
-_SUMS = ("core_seconds", "gpu_seconds", "runs", "failures")
-# The ends that a node may be to blame for, beside an exit status. Limits and users cause the rest.
-_FAILURES = ("signal", "launch", "stagein", "stageout")
+AT_ONE_GO = 20 * BATCH_SIZE  # A few seconds' work, since the same worker sends the mail.
+# Besides a non-zero exit status, these causes may be a node's fault. Limits and users cause others.
+_FAILURE_CAUSES = ("signal", "launch", "stagein", "stageout")
+_WHOLE_SITE = ""  # The `node` of the rollup that has the site's usage.
 
 
-def capacity() -> tuple[int, int]:
-    """The cores and GPUs of today's nodes."""
+class SiteCapacity(NamedTuple):
+    """The size of the whole site."""
+
+    cores: int
+    gpus: int
+
+
+@dataclass
+class _Totals:
+    """The fields of `DailyRollup` that are added up."""
+
+    core_seconds: int = 0
+    gpu_seconds: int = 0
+    runs: int = 0
+    failures: int = 0
+
+
+def capacity() -> SiteCapacity:
+    """Return the cores and GPUs of today's nodes."""
     nodes = list(Node.objects.exclude(cpus=0))
-    cores = sum((node.total_cpus or 0) * node.jobs_per_core for node in nodes)
-    return cores, sum(node.total_gpus for node in nodes)
+    return SiteCapacity(
+        cores=sum((node.total_cpus or 0) * node.jobs_per_core for node in nodes),
+        gpus=sum(node.total_gpus for node in nodes),
+    )
 
 
 def keep_up() -> None:
-    cores, gpus = capacity()
-    if cores and Capacity.objects.order_by("day").values_list("cores", "gpus").last() != (
-        cores,
-        gpus,
-    ):
-        Capacity.objects.update_or_create(day=days.today(), defaults={"cores": cores, "gpus": gpus})
-    catch_up(until=_mark() + AT_ONE_GO)
+    """Record any change in capacity, and roll up new entries. django-q2 runs this each minute."""
+    current = capacity()
+    recorded = Capacity.objects.order_by("day").values_list("cores", "gpus").last()
+    if current.cores and current != recorded:
+        Capacity.objects.update_or_create(day=days.today(), defaults=current._asdict())
+    catch_up(max_id=_last_rolled_up_id() + AT_ONE_GO)
 
 
-def _mark() -> int:
+def catch_up(max_id: int | None = None) -> None:
+    """Add the unread ledger entries to the rollups, up to the entry `max_id` if that is given."""
+    newest_id = Charge.objects.aggregate(id=Max("id"))["id"] or 0
+    goal_id = min(newest_id, max_id or newest_id)
+    while (done_id := _last_rolled_up_id()) < goal_id:
+        if goal_id - done_id > BATCH_SIZE:  # This will take long, so let other requests be served.
+            channels.release_worker_slot()
+        last_id = min(done_id + BATCH_SIZE, goal_id)
+        rollups = _roll_up(done_id, last_id)
+        with transaction.atomic():
+            RollupCursor.objects.get_or_create(pk=1)
+            # If the cursor has moved, another process has added these entries meanwhile.
+            if RollupCursor.objects.filter(entry=done_id).update(entry=last_id):
+                write(rollups, sums=tuple(field.name for field in fields(_Totals)))
+
+
+def _last_rolled_up_id() -> int:
     return RollupCursor.objects.filter(pk=1).values_list("entry", flat=True).first() or 0
 
 
-def catch_up(until: int | None = None) -> None:
-    newest = Charge.objects.aggregate(id=Max("id"))["id"] or 0
-    newest = min(newest, until or newest)
-    while (done := _mark()) < newest:
-        if newest - done > BATCH_SIZE:
-            channels.release_worker_slot()
-        upto = min(done + BATCH_SIZE, newest)
-        rows = _sums(done, upto)
-        with transaction.atomic():
-            RollupCursor.objects.get_or_create(pk=1)
-            if RollupCursor.objects.filter(entry=done).update(entry=upto):  # Else another has.
-                write(rows, sums=_SUMS)
-
-
-def _sums(after: int, upto: int) -> list[DailyRollup]:
-    names = dict(Node.objects.values_list("pk", "name"))
-    sums = defaultdict[tuple[date, str], list[float]](lambda: [0] * len(_SUMS))
-    facts: tuple[str, ...] = (
+def _roll_up(after_id: int, last_id: int) -> list[DailyRollup]:
+    """Return what this range of ledger entries adds to the rollups."""
+    node_names = dict(Node.objects.values_list("pk", "name"))
+    in_range = Charge.objects.filter(id__gt=after_id, id__lte=last_id).exclude(attempt=None)
+    entries = in_range.values_list(
+        "attempt", "day", "core_seconds", "is_last", "weight", named=True
+    )
+    # The attempts are read by id, since for a join PostgreSQL would read every attempt there is.
+    rows = Attempt.objects.filter(pk__in={entry.attempt for entry in entries}).values_list(
+        "pk",
         "dispatched_at",
         "started_at",
         "ended_at",
         "node",
         "cause",
         "exit_code",
+        "ncpus",
+        "mem_bytes",
+        "ngpus",
+        named=True,
     )
-    facts += ("ncpus", "mem_bytes", "ngpus")
-    entries = Charge.objects.filter(id__gt=after, id__lte=upto).exclude(attempt=None)
-    rows = entries.values_list("attempt", "day", "core_seconds", "is_last", "weight")
-    # By their ids, since for a join PostgreSQL would read every attempt that there is.
-    attempts = Attempt.objects.filter(pk__in={row[0] for row in rows}).values_list("pk", *facts)
-    known = {pk: rest for pk, *rest in attempts}
-    for pk, day, charged, is_last, weight in rows:
-        sent, start, end, node, cause, code, *amounts = known[pk]
-        size = Size(*amounts)  # What ran is counted, whatever it was charged.
-        seconds = charging.seconds_paid_for(size, charged)
-        parts = [(day, seconds)]
-        if weight is None:  # It stands for a whole attempt.
-            period = (start or sent).timestamp(), (end or sent).timestamp()
-            parts = [part[:2] for part in days.divide(seconds, *period)]
-        for day, part in parts:
-            total = sums[day, ""]
-            total[0] += size.cores * part
-            total[1] += size.gpus * part
-        if is_last and node in names:
-            (total := sums[day, names[node]])[2] += 1
-            total[3] += cause in _FAILURES or (cause == "exit" and bool(code))
-    return [
-        DailyRollup(day=day, node=node, **dict(zip(_SUMS, figures, strict=True)))
-        for (day, node), figures in sums.items()
-    ]
+    attempts = {row.pk: row for row in rows}
+    totals = defaultdict[tuple[date, str], _Totals](_Totals)
+    for entry in entries:
+        attempt = attempts[entry.attempt]
+        size = Size(attempt.ncpus, attempt.mem_bytes, attempt.ngpus)
+        seconds = charging.seconds_paid_for(size, entry.core_seconds)
+        seconds_by_day = {entry.day: seconds}
+        if entry.weight is None:  # An entry of an earlier release stands for a whole attempt.
+            start = (attempt.started_at or attempt.dispatched_at).timestamp()
+            end = (attempt.ended_at or attempt.dispatched_at).timestamp()
+            seconds_by_day = {part.day: part.seconds for part in days.divide(seconds, start, end)}
+        for day, seconds_that_day in seconds_by_day.items():
+            # This is the capacity that was in use, whatever it was charged.
+            site = totals[day, _WHOLE_SITE]
+            site.core_seconds += size.cores * seconds_that_day
+            site.gpu_seconds += size.gpus * seconds_that_day
+        if entry.is_last and attempt.node in node_names:
+            node = totals[max(seconds_by_day), node_names[attempt.node]]
+            node.runs += 1
+            if attempt.cause in _FAILURE_CAUSES or (attempt.cause == "exit" and attempt.exit_code):
+                node.failures += 1
+    return [DailyRollup(day=day, node=name, **asdict(sums)) for (day, name), sums in totals.items()]

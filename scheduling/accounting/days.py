@@ -1,37 +1,59 @@
-"""The days of the books, which are those of the site's time zone, whatever zone a page is in."""
+"""The ledger's days. They are in the site's time zone, whatever zone a page is shown in."""
 
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
+from typing import NamedTuple
 
 from django.utils import timezone
+
+
+class DayPeriod(NamedTuple):
+    """The part of a period that lies on one day, in Unix time."""
+
+    day: date
+    start: float
+    end: float
+
+
+class DayPart(NamedTuple):
+    """The seconds of a run that fall on one day, and the Unix time at which they end."""
+
+    day: date
+    seconds: int
+    end: float
 
 
 def today() -> date:
     return timezone.localdate(timezone=timezone.get_default_timezone())
 
 
-def day_at(stamp: float) -> date:
-    return datetime.fromtimestamp(stamp, timezone.get_default_timezone()).date()
+def day_at(timestamp: float) -> date:
+    """Return the day on which a Unix time falls."""
+    return datetime.fromtimestamp(timestamp, timezone.get_default_timezone()).date()
 
 
 def midnight(day: date) -> float:
-    """The day's first moment, in Unix time."""
+    """Return the day's first moment, in Unix time."""
     return datetime.combine(day, time(), timezone.get_default_timezone()).timestamp()
 
 
-def between(start: float, end: float) -> Iterator[tuple[date, float, float]]:
-    """Each day of a period, with the start and end of its part. An empty period has one."""
+def between(start: float, end: float) -> Iterator[DayPeriod]:
+    """Split a period at each midnight. An empty period gives one empty part."""
     day = day_at(start)
-    while (boundary := midnight(day + timedelta(days=1))) < end:
-        yield day, start, boundary
-        day, start = day + timedelta(days=1), boundary
-    yield day, start, max(start, end)
+    while (next_midnight := midnight(day + timedelta(days=1))) < end:
+        yield DayPeriod(day, start, next_midnight)
+        day += timedelta(days=1)
+        start = next_midnight
+    yield DayPeriod(day, start, max(start, end))
 
 
-def divide(seconds: int, start: float, end: float) -> Iterator[tuple[date, int, float]]:
-    """Spread whole seconds evenly over a period: each day, its seconds, and where they end."""
-    given = 0
-    for day, _, until in between(start, end):
-        so_far = seconds if until >= end else round(seconds * (until - start) / (end - start))
-        yield day, so_far - given, until
-        given = so_far
+def divide(seconds: int, start: float, end: float) -> Iterator[DayPart]:
+    """Spread whole seconds evenly over a period's days, so that the parts add up exactly."""
+    assigned = 0
+    for period in between(start, end):
+        if period.end >= end:
+            so_far = seconds
+        else:
+            so_far = round(seconds * (period.end - start) / (end - start))
+        yield DayPart(period.day, so_far - assigned, period.end)
+        assigned = so_far

@@ -1,12 +1,15 @@
-"""Shares and budgets: two readings of one ledger.
+"""Writing the ledger: the entries that charge projects, and the daily sums of those entries.
 
-core/charging.py has the formula for an attempt's whole seconds of running time.
-Each day gets the part that ran on it, once that day or the attempt has ended.
-Allocations count that as it is, and fair share lets it decay.
+The charge formula is not here but in scheduling/core/charging.py. This module decides when the
+formula is applied, and to which seconds. An attempt is charged for its whole seconds of running
+time, and each day gets an entry for its part, once that day or the attempt has ended.
+
+Entries are only ever added, and only under the scheduler lock. balances.py counts them against
+allocations at their full value, and fair_share.py counts their weight, which decays.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from datetime import date, datetime, timedelta
 from itertools import groupby
 from operator import attrgetter
@@ -26,221 +29,302 @@ from scheduling.models import Allocation, Attempt, Charge, Membership, Project, 
 from scheduling.planner import fair_tree
 from scheduling.planner.cluster import UNLIMITED, Owner
 
-_REMEMBERED = timedelta(days=730)  # Far enough back for the start of the longest job.
-_RECENT = timedelta(weeks=12)
-_SUMS: tuple[str, ...] = ("core_seconds", "gpu_seconds", "weight", "runs", "wait_seconds")
-_SUMS += tuple(band.column for band in BANDS)
-_EPOCH = date(1970, 1, 1)
-
-
-def _stamp(day: date) -> int:
-    return (day - _EPOCH).days * 86400
-
-
-def _weight(core_seconds: float, seconds: float, end: float, at: float) -> float:
-    """Decay a charge that was spread evenly over the `seconds` before `end`."""
-    return core_seconds / seconds * fair_tree.weight(end - seconds, end, at) if seconds else 0
-
-
-def weight_on(day: date, core_seconds: float, seconds: float, end: float) -> float:
-    """Return what such a charge counts for in fair share, as a day's sum stores it."""
-    return _weight(core_seconds, seconds, end, _stamp(day))
-
-
-def idle_core_seconds(attempt: Attempt) -> int:
-    """Return the time for which an ended attempt held cores and did not use them."""
-    if not attempt.cpu_seconds:  # Its node was lost before it had reported any.
-        return 0
-    return max(int(attempt.ncpus * attempt.charged_seconds - attempt.cpu_seconds), 0)
-
-
-def add_to_jobs(attempts: Iterable[Attempt]) -> None:
-    """For attempts that have just ended, before their jobs are written."""
-    for attempt in attempts:
-        attempt.job.core_seconds += charging.cost(
-            attempt.size, attempt.charged_seconds
-        ).core_seconds
-        attempt.job.idle_core_seconds += idle_core_seconds(attempt)
-
-
-def uncharged_since(attempt: Attempt) -> float:
-    """In Unix time."""
-    return (attempt.charged_until or attempt.started_at or attempt.dispatched_at).timestamp()
-
-
-def uncharged_seconds(attempt: Attempt, now: datetime) -> float:
-    elapsed = attempt.elapsed_seconds(now, attempt.task.state == State.SUSPENDED)
-    return max(elapsed - attempt.charged_so_far, 0)
+# The fields of `Usage` that add up the entries of one member, day and queue.
+_SUMMED_FIELDS = (
+    "core_seconds",
+    "gpu_seconds",
+    "weight",
+    "runs",
+    "wait_seconds",
+    *(band.column for band in BANDS),
+)
+_UNIX_EPOCH = date(1970, 1, 1)
+_MAX_AGE = timedelta(days=730)  # Far enough back for the start of the longest job.
+_RECENT = timedelta(weeks=12)  # Older usage has decayed to less than a thousandth.
 
 
 def charge(attempts: Iterable[Attempt]) -> None:
-    """Call with the turn, for attempts that have just ended and been written."""
-    entries, lost = [], []
+    """Charge attempts that have just ended and been saved, and refund work that the site lost."""
+    entries: list[Charge] = []
+    lost = []
     for attempt in attempts:
         if attempt.ended_at and (attempt.started_at or attempt.running_seconds):
-            entries += _entries(attempt, attempt.charged_seconds, attempt.ended_at.timestamp())
+            entries += _new_entries(attempt, attempt.charged_seconds, attempt.ended_at.timestamp())
             entries[-1].is_last = True
-            lost += [attempt] * attempt.lost_by_site
-    enter(entries)
-    enter(_refunds(lost))
+            if attempt.lost_by_site:
+                lost.append(attempt)
+    write_entries(entries)
+    write_entries(_refunds_for_lost_work(lost))
 
 
-def charge_so_far(parts: Iterable[tuple[Attempt, int]], until: datetime) -> None:
-    """Enter what open attempts had run by a midnight. Call with the turn, and then write them."""
+def charge_so_far(seconds_run: Iterable[tuple[Attempt, int]], until: datetime) -> None:
+    """Charge running attempts for the seconds that each had run by the midnight `until`.
+
+    The caller must then save the attempts.
+    """
     entries = []
-    for attempt, seconds in parts:
-        entries += _entries(attempt, seconds, until.timestamp())
-        attempt.charged_so_far, attempt.charged_until = seconds, until
-    enter(entries)
+    for attempt, seconds in seconds_run:
+        entries += _new_entries(attempt, seconds, until.timestamp())
+        attempt.charged_so_far = seconds
+        attempt.charged_until = until
+    write_entries(entries)
 
 
-def _entries(attempt: Attempt, seconds: int, until: float) -> list[Charge]:
-    """Those that bring the attempt's charge up to `seconds`."""
-    job, task, since, entries = attempt.job, attempt.task, uncharged_since(attempt), []
-    if (more := seconds - attempt.charged_so_far) < 0:  # Its node's last word was lower.
-        since = until = since - 1
-    for day, part, end in days.divide(more, since, until):
-        entry = Charge(project_id=job.project_id, user_id=job.owner_id, job=job, attempt=attempt)
-        entry.queue, entry.day, entry.is_first, entry.is_last = attempt.queue, day, False, False
-        entry.core_seconds, entry.gpu_seconds = charging.cost(attempt.size, part)
-        entry.weight = weight_on(day, entry.core_seconds, part, end)
-        entries.append(entry)
-    if not attempt.charged_until:
-        entries[0].is_first = True
-        if task.runs <= 1:
-            free = max(filter(None, (job.submitted_at, job.not_before, task.freed_at)))
-            entries[0].wait_seconds = max(int((attempt.dispatched_at - free).total_seconds()), 0)
-    return entries
-
-
-def _refunds(lost: Sequence[Attempt]) -> list[Charge]:
-    """Work that the site lost is given back: all of a run since its last checkpoint."""
-    refunds: list[Charge] = []
-    for job, attempts in groupby(sorted(lost, key=attrgetter("job_id")), attrgetter("job")):
-        own = Charge.objects.filter(project=job.project_id, job=job)
-        # An admin may have refunded some of it while it ran.
-        sums = own.values_list("day", "queue").annotate(Sum("core_seconds"))
-        unrefunded = {(day, queue): cores for day, queue, cores in sums}
-        for attempt in attempts:
-            seconds = attempt.charged_seconds - attempt.saved_seconds
-            for entry in Charge.objects.filter(attempt=attempt).order_by("-day", "-id"):
-                part = min(seconds, charging.seconds_paid_for(attempt.size, entry.core_seconds))
-                seconds -= part
-                key = entry.day, entry.queue
-                part = min(part, charging.seconds_paid_for(attempt.size, unrefunded[key]))
-                if part:
-                    refund = _refund(entry, attempt, part)
-                    unrefunded[key] += refund.core_seconds
-                    refunds.append(refund)
-    return refunds
-
-
-def _refund(entry: Charge, attempt: Attempt, seconds: int) -> Charge:
-    refund = Charge(project_id=entry.project_id, user_id=entry.user_id, job_id=entry.job_id)
-    refund.day, refund.queue, refund.author = entry.day, entry.queue, SYSTEM_ACTOR
-    refund.core_seconds, refund.gpu_seconds = charging.cost(attempt.size, -seconds)
-    refund.weight = (entry.weight or 0) * refund.core_seconds / (entry.core_seconds or 1)
-    refund.reason = "The site lost this work"
-    return refund
-
-
-def enter(entries: Sequence[Charge]) -> None:
-    """Call with the turn."""
-    sums = defaultdict[tuple[int, int, date, str], dict[str, Any]](lambda: dict.fromkeys(_SUMS, 0))
+def write_entries(entries: Sequence[Charge]) -> None:
+    """Add entries to the ledger, and to its daily sums in `Usage`."""
+    sums = defaultdict[tuple[int, int, date, str], dict[str, Any]](
+        lambda: dict.fromkeys(_SUMMED_FIELDS, 0)
+    )
     for entry in entries:
         total = sums[entry.project_id, entry.user_id, entry.day, entry.queue]
         total["core_seconds"] += entry.core_seconds
         total["gpu_seconds"] += entry.gpu_seconds
         total["weight"] += entry.weight
-        total["runs"] += entry.attempt_id is not None and entry.is_first
+        if entry.attempt_id is not None and entry.is_first:
+            total["runs"] += 1
         if entry.wait_seconds is not None:
             total["wait_seconds"] += entry.wait_seconds
             total[band_of(entry.wait_seconds).column] += 1
     write(entries)
     rows = (
-        Usage(project_id=project, user_id=user, day=day, queue=queue, **figures)
-        for (project, user, day, queue), figures in sums.items()
+        Usage(project_id=project_id, user_id=user_id, day=day, queue=queue, **figures)
+        for (project_id, user_id, day, queue), figures in sums.items()
     )
-    write(rows, sums=_SUMS)
+    write(rows, sums=_SUMMED_FIELDS)
+
+
+def add_to_jobs(attempts: Iterable[Attempt]) -> None:
+    """Add attempts that have just ended to their jobs' totals. Call before saving the jobs."""
+    for attempt in attempts:
+        cost = charging.cost(attempt.size, attempt.charged_seconds)
+        attempt.job.core_seconds += cost.core_seconds
+        attempt.job.idle_core_seconds += idle_core_seconds(attempt)
+
+
+def idle_core_seconds(attempt: Attempt) -> int:
+    """Return the time for which an ended attempt held cores unused. This is not a charge."""
+    if not attempt.cpu_seconds:  # Its node was lost before it had reported any.
+        return 0
+    return max(int(attempt.ncpus * attempt.charged_seconds - attempt.cpu_seconds), 0)
+
+
+def uncharged_since(attempt: Attempt) -> float:
+    """Return the Unix time from which the attempt has not yet been charged."""
+    return (attempt.charged_until or attempt.started_at or attempt.dispatched_at).timestamp()
+
+
+def uncharged_seconds(attempt: Attempt, now: datetime) -> float:
+    """Return the running time of an open attempt that is not yet in the ledger."""
+    elapsed = attempt.elapsed_seconds(now, attempt.task.state == State.SUSPENDED)
+    return max(elapsed - attempt.charged_so_far, 0)
+
+
+def weight_time(day: date) -> int:
+    """Return the Unix time to which a day's stored weights are decayed: its midnight in UTC."""
+    return (day - _UNIX_EPOCH).days * 86400
+
+
+def weight_at(at: float, cost: Cost, seconds: float, end: float) -> float:
+    """Return a charge's fair-share weight at a time, if it ran for the `seconds` before `end`."""
+    if not seconds:
+        return 0
+    return cost.core_seconds / seconds * fair_tree.weight(end - seconds, end, at)
+
+
+def weight_on(day: date, cost: Cost, seconds: float, end: float) -> float:
+    """Return a charge's fair-share weight as an entry of that day stores it."""
+    return weight_at(weight_time(day), cost, seconds, end)
+
+
+def _new_entries(attempt: Attempt, total_seconds: int, until: float) -> list[Charge]:
+    """Return an entry for each day, which together bring the attempt's charge up to the total."""
+    job = attempt.job
+    since = uncharged_since(attempt)
+    new_seconds = total_seconds - attempt.charged_so_far
+    if new_seconds < 0:
+        # The node's final figure is lower than what was charged at midnight. The difference is
+        # given back on the day before that midnight.
+        since = until = since - 1
+    entries = []
+    for part in days.divide(new_seconds, since, until):
+        cost = charging.cost(attempt.size, part.seconds)
+        entry = Charge(
+            project_id=job.project_id,
+            user_id=job.owner_id,
+            job=job,
+            attempt=attempt,
+            queue=attempt.queue,
+            day=part.day,
+            is_first=False,
+            is_last=False,
+            core_seconds=cost.core_seconds,
+            gpu_seconds=cost.gpu_seconds,
+            weight=weight_on(part.day, cost, part.seconds, part.end),
+        )
+        entries.append(entry)
+    if not attempt.charged_until:
+        entries[0].is_first = True
+        if attempt.task.runs <= 1:
+            entries[0].wait_seconds = _wait_seconds(attempt)
+    return entries
+
+
+def _wait_seconds(attempt: Attempt) -> int:
+    """Return how long the task waited from when it was free to start."""
+    job = attempt.job
+    free_since = max(filter(None, (job.submitted_at, job.not_before, attempt.task.freed_at)))
+    return max(int((attempt.dispatched_at - free_since).total_seconds()), 0)
+
+
+def _refunds_for_lost_work(lost: Sequence[Attempt]) -> list[Charge]:
+    """Give back what each attempt ran since its last checkpoint, from its latest day backwards."""
+    refunds: list[Charge] = []
+    for job, attempts in groupby(sorted(lost, key=attrgetter("job_id")), attrgetter("job")):
+        # An admin may have refunded part of the job while it ran, and nothing is refunded twice.
+        job_entries = Charge.objects.filter(project=job.project_id, job=job)
+        sums = job_entries.values_list("day", "queue").annotate(Sum("core_seconds"))
+        refundable = {(day, queue): core_seconds for day, queue, core_seconds in sums}
+        for attempt in attempts:
+            lost_seconds = attempt.charged_seconds - attempt.saved_seconds
+            for entry in Charge.objects.filter(attempt=attempt).order_by("-day", "-id"):
+                entry_seconds = charging.seconds_paid_for(attempt.size, entry.core_seconds)
+                lost_that_day = min(lost_seconds, entry_seconds)
+                lost_seconds -= lost_that_day
+                key = entry.day, entry.queue
+                refundable_seconds = charging.seconds_paid_for(attempt.size, refundable[key])
+                if seconds := min(lost_that_day, refundable_seconds):
+                    refund = _refund_of(entry, charging.cost(attempt.size, -seconds))
+                    refundable[key] += refund.core_seconds
+                    refunds.append(refund)
+    return refunds
+
+
+def _refund_of(entry: Charge, negative_cost: Cost) -> Charge:
+    """Return an entry that takes back part of another, and the same part of its weight."""
+    return Charge(
+        project_id=entry.project_id,
+        user_id=entry.user_id,
+        job_id=entry.job_id,
+        day=entry.day,
+        queue=entry.queue,
+        core_seconds=negative_cost.core_seconds,
+        gpu_seconds=negative_cost.gpu_seconds,
+        weight=(entry.weight or 0) * negative_cost.core_seconds / (entry.core_seconds or 1),
+        author=SYSTEM_ACTOR,
+        reason="The site lost this work",
+    )
+
+
+class DayCharge(NamedTuple):
+    """What a project is charged for one day."""
+
+    project: str
+    day: date
+    cost: Cost
 
 
 def balances(
-    today: date, only: Project | None = None, more: Iterable[tuple[str, date, int, int]] = ()
+    today: date, only: Project | None = None, extra: Iterable[DayCharge] = ()
 ) -> dict[str, Cost]:
-    """Core-seconds and GPU-seconds left, for each project that has or had an allocation.
+    """Return what is left of today's allocations, for each project that has ever had one.
 
-    `more` is charges to suppose as well: the project's name, the day and the two amounts.
+    The result is by project name. `extra` has charges that are not in the ledger, but are to be
+    counted as if they were.
     """
-    allocations, charged = defaultdict(list), defaultdict(list)
+    allocations = defaultdict(list)
     for allocation in (only.allocations if only else Allocation.objects).select_related("project"):
         allocations[allocation.project].append(allocation)
+    names = {project.pk: project.name for project in allocations}
+    charges = defaultdict[str, list[DayCharge]](list)
     rows = Usage.objects.filter(project__in=allocations).values_list("project", "day")
-    for project, *row in rows.annotate(Sum("core_seconds"), Sum("gpu_seconds")).order_by("day"):
-        charged[project].append(row)
-    ids = {project.name: project.pk for project in allocations}
-    for name, *row in more:
-        charged[ids.get(name, 0)].append(row)
-    for charges in charged.values():
-        charges.sort(key=lambda charge: charge[0])
+    sums = rows.annotate(Sum("core_seconds"), Sum("gpu_seconds")).order_by("day")
+    for project_id, day, core_seconds, gpu_seconds in sums:
+        name = names[project_id]
+        charges[name].append(DayCharge(name, day, Cost(core_seconds, gpu_seconds)))
+    for each in extra:
+        charges[each.project].append(each)
     return {
-        project.name: Cost(
-            _left(
-                own, [a.core_hours for a in own], [(d[0], d[1]) for d in charged[project.pk]], today
-            ),
-            _left(
-                own, [a.gpu_hours for a in own], [(d[0], d[2]) for d in charged[project.pk]], today
-            ),
-        )
-        for project, own in allocations.items()
+        project.name: _project_balance(its_allocations, charges[project.name], today)
+        for project, its_allocations in allocations.items()
     }
 
 
-def _left(
-    allocations: list[Allocation],
-    hours: Sequence[int | None],
-    charges: list[tuple[date, float]],
-    today: date,
+def _project_balance(allocations: list[Allocation], charges: list[DayCharge], today: date) -> Cost:
+    allocations = sorted(allocations, key=lambda allocation: allocation.ends_on or date.max)
+    charges = sorted(charges, key=attrgetter("day"))
+    core_hours = {allocation: allocation.core_hours for allocation in allocations}
+    gpu_hours = {allocation: allocation.gpu_hours for allocation in allocations}
+    core_charges = [(each.day, each.cost.core_seconds) for each in charges]
+    gpu_charges = [(each.day, each.cost.gpu_seconds) for each in charges]
+    return Cost(
+        core_seconds=_seconds_left(core_hours, core_charges, today),
+        gpu_seconds=_seconds_left(gpu_hours, gpu_charges, today),
+    )
+
+
+def _seconds_left(
+    granted_hours: Mapping[Allocation, int | None], charges: list[tuple[date, int]], today: date
 ) -> int:
-    """A day's charge comes out of the allocations that cover it, the first to end first."""
-    left: list[float] = [UNLIMITED if amount is None else amount * 3600 for amount in hours]
-    order = sorted(range(len(allocations)), key=lambda n: allocations[n].ends_on or date.max)
+    """Take each day's charge out of the allocations that cover the day, and sum today's.
 
-    def covering(day: date) -> list[int]:
-        return [n for n in order if allocations[n].covers(day)]
-
+    The allocations are used up in the order given, and only the last of them is overdrawn. None
+    stands for unlimited hours.
+    """
+    left = {
+        allocation: UNLIMITED if hours is None else hours * 3600
+        for allocation, hours in granted_hours.items()
+    }
     for day, seconds in charges:
-        for position in (covers := covering(day)):
-            taken = seconds if position == covers[-1] else min(seconds, max(left[position], 0))
-            left[position], seconds = left[position] - taken, seconds - taken
-    return int(sum(left[position] for position in covering(today)))
+        covering = [allocation for allocation in left if allocation.covers(day)]
+        for allocation in covering:
+            is_last = allocation is covering[-1]
+            taken = seconds if is_last else min(seconds, max(left[allocation], 0))
+            left[allocation] -= taken
+            seconds -= taken
+    return int(sum(seconds for allocation, seconds in left.items() if allocation.covers(today)))
 
 
 class Shares(NamedTuple):
+    """The inputs to fair share: everyone's shares, and what each member has recently used."""
+
     of_projects: dict[str, int]
     of_members: dict[Owner, int]
     usage: dict[Owner, float]  # Core-seconds, decayed to now.
 
     def standings(self) -> dict[Hashable, fair_tree.FairShareRank]:
+        """Return the rank of each project, by its name, and of each member."""
         return fair_tree.rank_projects(self.of_projects, self.of_members, self.usage)
 
 
 def shares(
     config: ClusterConfig, running: Iterable[Attempt], waiting: Iterable[Owner], now: datetime
 ) -> Shares:
-    """Running jobs count as they go. A user of an open project has one share in it."""
-    usage: defaultdict[Owner, float] = defaultdict(float)
-    rows = Usage.objects.filter(day__gt=now.date() - _REMEMBERED)
-    # What is older counts for under a thousandth, unless it ran for weeks from that day.
-    rows = rows.filter(Q(day__gt=now.date() - _RECENT) | Q(weight__gt=4 * F("core_seconds") + 1))
-    for user, project, day, weight in rows.values_list("user", "project", "day", "weight"):
-        age = now.timestamp() - _stamp(day)
-        usage[config.owner(user, project)] += weight * fair_tree.decay(age)
-    usage.update({owner: max(weight, 0) for owner, weight in usage.items()})  # After corrections.
+    """Read the shares and the usage, including what the `running` attempts are not yet charged.
+
+    `waiting` has the owners of waiting jobs. An owner who is not a member of the job's project, as
+    in an open project, has one share in it.
+    """
+    timestamp = now.timestamp()
+    usage = _charged_usage(config, now)
     for attempt in running:
-        owner, stamp = config.owner(attempt.job.owner_id, attempt.job.project_id), now.timestamp()
+        owner = config.owner(attempt.job.owner_id, attempt.job.project_id)
         seconds = uncharged_seconds(attempt, now)
-        usage[owner] += _weight(charging.rate(attempt.size).cores * seconds, seconds, stamp, stamp)
-    members = dict.fromkeys((*usage, *waiting), 1)
-    for user, project, count in Membership.objects.values_list("user", "project", "shares"):
-        members[config.owner(user, project)] = count
-    return Shares(dict(Project.objects.values_list("name", "shares")), members, dict(usage))
+        cost = charging.cost(attempt.size, seconds)
+        usage[owner] = usage.get(owner, 0.0) + weight_at(timestamp, cost, seconds, timestamp)
+    member_shares = dict.fromkeys((*usage, *waiting), 1)
+    for user_id, project_id, count in Membership.objects.values_list("user", "project", "shares"):
+        member_shares[config.owner(user_id, project_id)] = count
+    return Shares(dict(Project.objects.values_list("name", "shares")), member_shares, usage)
+
+
+def _charged_usage(config: ClusterConfig, now: datetime) -> dict[Owner, float]:
+    """Return the weight of each owner's ledger entries, decayed to now."""
+    # An older day is read only if its weight shows that it holds a run that went on for weeks.
+    is_significant = Q(day__gt=now.date() - _RECENT) | Q(weight__gt=4 * F("core_seconds") + 1)
+    rows = Usage.objects.filter(is_significant, day__gt=now.date() - _MAX_AGE)
+    usage = defaultdict[Owner, float](float)
+    for user_id, project_id, day, weight in rows.values_list("user", "project", "day", "weight"):
+        age_seconds = now.timestamp() - weight_time(day)
+        usage[config.owner(user_id, project_id)] += weight * fair_tree.decay(age_seconds)
+    # Corrections may have taken back more than was charged.
+    return {owner: max(weight, 0) for owner, weight in usage.items()}

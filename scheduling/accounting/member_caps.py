@@ -1,4 +1,4 @@
-"""What the planner must know of members: how much of their caps is used, and who has left."""
+"""What members have used of the caps that leads set, and who has left a project."""
 
 from collections.abc import Collection, Iterable
 from datetime import date
@@ -11,20 +11,20 @@ from scheduling.planner.cluster import Owner
 
 
 def period_start(allocations: Iterable[Allocation], today: date) -> date:
-    """The first day of the allocations that cover today. With none, all use counts."""
+    """Return the day from which usage counts against caps: the start of today's allocations."""
     starts = (each.starts_on or date.min for each in allocations if each.covers(today))
-    return min(starts, default=date.min)
+    return min(starts, default=date.min)  # With no allocation, all usage counts.
 
 
 def used_by_members(project: Project, today: date) -> dict[str, int]:
-    """Core-seconds charged in the current period."""
+    """Return the core-seconds charged to each user since `period_start`, by user name."""
     since = period_start(project.allocations.all(), today)
     rows = Usage.objects.filter(project=project, day__gte=since).values_list("user__username")
     return {name: int(seconds) for name, seconds in rows.annotate(Sum("core_seconds"))}
 
 
 def spent(today: date) -> dict[Owner, int]:
-    """The same, for every project in which someone has a cap on core-hours."""
+    """Return `used_by_members` for every project in which someone has a cap on core-hours."""
     capped = Project.objects.filter(memberships__max_core_hours__isnull=False).distinct()
     return {
         Owner(name, project.name): seconds
@@ -34,13 +34,19 @@ def spent(today: date) -> dict[Owner, int]:
 
 
 def non_members(owners: Collection[Owner]) -> set[Owner]:
-    """Those of them who may no longer charge their project."""
-    members = Membership.objects.filter(project__name__in={owner.project for owner in owners})
-    others = set(owners) - {
-        Owner(*m) for m in members.values_list("user__username", "project__name")
-    }
-    if not others:
-        return others
-    open_to_all = set(Project.objects.filter(open=True).values_list("name", flat=True))
+    """Return the owners who may no longer charge their project.
+
+    Anyone may charge an open project, and an admin may charge any project.
+    """
+    memberships = Membership.objects.filter(project__name__in={owner.project for owner in owners})
+    rows = memberships.values_list("user__username", "project__name")
+    unlisted = set(owners) - {Owner(user, project) for user, project in rows}
+    if not unlisted:
+        return unlisted
+    open_projects = set(Project.objects.filter(open=True).values_list("name", flat=True))
     admins = set(User.objects.filter(is_superuser=True).values_list("username", flat=True))
-    return {o for o in others if o.project not in open_to_all and o.user not in admins}
+    return {
+        owner
+        for owner in unlisted
+        if owner.project not in open_projects and owner.user not in admins
+    }

@@ -1,10 +1,11 @@
-"""Where a project stands today: its budget, and its fair share."""
+"""A project's budget and fair share today, as its page and the API show them."""
 
 import math
 from dataclasses import dataclass
 from datetime import date, timedelta
+from typing import Literal, NamedTuple
 
-from django.db.models import Min, Sum
+from django.db.models import Min, QuerySet, Sum
 from django.utils import timezone
 
 from scheduling import planner_input
@@ -12,23 +13,24 @@ from scheduling.accounting import days, ledger, reservation_charges
 from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import charging
+from scheduling.core.charging import NO_COST, Cost
 from scheduling.models import Allocation, Attempt, Project, Usage
 from scheduling.planner.cluster import INFINITE_SECONDS
 from scheduling.planner.resource_map import seconds_to_cover
 
-PACE_DAYS = 30
-FURTHEST_DAYS = 3650
+PACE_DAYS = 30  # The recent pace of usage is the mean over this many days.
+MAX_FORECAST_DAYS = 3650
 
 
 @dataclass
 class Budget:
-    """Of cores or of GPUs, in seconds. `allocated` is None where there is no limit."""
+    """A project's budget for one resource, in core-seconds or in GPU-seconds."""
 
-    allocated: int | None
-    used: int  # Of the allocations that cover today; with no limit, ever.
-    set_aside: int  # For the rest of the running attempts' walltime, and of the reservations.
-    a_day: float  # Lately, running attempts included.
-    runs_out_on: date | None  # At that pace.
+    allocated: int | None  # None if there is no limit.
+    used: int  # Of the allocations that cover today. With no limit, all that was ever charged.
+    set_aside: int  # For the rest of the running attempts' walltime, and for reservations.
+    a_day: float  # The recent pace, including running attempts.
+    runs_out_on: date | None  # At that pace. None if that is more than `MAX_FORECAST_DAYS` away.
 
     @property
     def left(self) -> int | None:
@@ -37,84 +39,125 @@ class Budget:
 
 @dataclass
 class Budgets:
+    """A project's budgets for cores and for GPUs, and the allocations that they come from."""
+
     cores: Budget
     gpus: Budget
-    allocations: list[Allocation]  # All of them, past and future too.
-    ends_on: date | None  # The last day of those that cover today.
+    allocations: list[Allocation]  # Including past and future ones.
+    ends_on: date | None  # The last day of the allocations that cover today.
+
+
+class _RunningAttempts(NamedTuple):
+    """What a project's running attempts add to the figures in the ledger."""
+
+    uncharged: Cost  # For what they have run and are not yet charged for.
+    reserved: Cost
+    first_day: date  # When the oldest was dispatched, or today if there is none.
 
 
 def budgets(project: Project) -> Budgets:
-    today, now = days.today(), timezone.now()
+    """Return what the project has been granted, has used and has left, and how long that lasts."""
+    today = days.today()
     allocations = list(project.allocations.all())
-    current = [each for each in allocations if each.covers(today)]
-    balance = ledger.balances(today, project).get(project.name, (0, 0))
-    own = Usage.objects.filter(project=project)
-    running = Attempt.objects.filter(ended_at=None, job__project=project).select_related("task")
-    so_far, first = [0.0, 0.0], own.aggregate(day=Min("day"))["day"] or today
-    aside = list(reservation_charges.reserved_charges(today, project).get(project.name, (0, 0)))
-    cluster = cluster_config.current().cluster
-    for attempt in running:
-        seconds, walltime = ledger.uncharged_seconds(attempt, now), attempt.walltime_seconds
-        to_cover = seconds_to_cover(walltime or INFINITE_SECONDS, attempt.charged_so_far)
-        if cluster.is_prepaid(project.name, str(attempt.reservation)):
-            to_cover = 0
-        held = charging.cost(attempt.size, to_cover)
-        for n, rate in enumerate(charging.rate(attempt.size)):
-            aside[n] += held[n]
-            so_far[n] += rate * seconds
-        first = min(first, days.day_at(attempt.dispatched_at.timestamp()))
-    length = min((today - first).days + 1, PACE_DAYS)
-    sums = {"core": Sum("core_seconds", default=0), "gpu": Sum("gpu_seconds", default=0)}
-    lately = own.filter(day__gt=today - timedelta(days=length)).aggregate(**sums)
+    current = [allocation for allocation in allocations if allocation.covers(today)]
+    balance = ledger.balances(today, project).get(project.name, NO_COST)
+    running = _running_attempts(project, today)
+    for_reservations = reservation_charges.reserved_charges(today, project)
+    reserved = running.reserved.plus(for_reservations.get(project.name, NO_COST))
+    usage = Usage.objects.filter(project=project)
+    # A project that is younger than `PACE_DAYS` has its pace taken over the days that it has had.
+    first_day = min(usage.aggregate(day=Min("day"))["day"] or today, running.first_day)
+    pace_days = min((today - first_day).days + 1, PACE_DAYS)
+    recent = _total(usage.filter(day__gt=today - timedelta(days=pace_days))).plus(running.uncharged)
 
-    def budget(n: int, kind: str) -> Budget:
-        hours = [getattr(each, f"{kind}_hours") for each in current]
-        a_day = max(lately[kind] + so_far[n], 0) / max(length, 1)
-        if None in hours or all(getattr(each, f"{kind}_hours") is None for each in allocations):
-            return Budget(None, int(own.aggregate(all=sums[kind])["all"]), aside[n], a_day, None)
-        lasts = max(balance[n] - so_far[n], 0) / a_day if a_day else math.inf
-        day = today + timedelta(days=int(lasts)) if lasts < FURTHEST_DAYS else None
-        return Budget(sum(hours) * 3600, sum(hours) * 3600 - balance[n], aside[n], a_day, day)
+    def budget(resource: Literal["core", "gpu"]) -> Budget:
+        def seconds(cost: Cost) -> int:
+            return cost.core_seconds if resource == "core" else cost.gpu_seconds
 
-    ends = [each.ends_on for each in current]
+        def hours(allocation: Allocation) -> int | None:
+            return allocation.core_hours if resource == "core" else allocation.gpu_hours
+
+        pace = max(seconds(recent), 0) / max(pace_days, 1)
+        granted = [hours(allocation) for allocation in current]
+        if None in granted or all(hours(allocation) is None for allocation in allocations):
+            return Budget(None, seconds(_total(usage)), seconds(reserved), pace, runs_out_on=None)
+        allocated = sum(filter(None, granted)) * 3600
+        runs_out_on = _runs_out_on(seconds(balance.minus(running.uncharged)), pace, today)
+        return Budget(allocated, allocated - seconds(balance), seconds(reserved), pace, runs_out_on)
+
+    ends = [allocation.ends_on for allocation in current]
     ends_on = None if None in ends else max(filter(None, ends), default=None)
-    return Budgets(budget(0, "core"), budget(1, "gpu"), allocations, ends_on)
+    return Budgets(budget("core"), budget("gpu"), allocations, ends_on)
+
+
+def _running_attempts(project: Project, today: date) -> _RunningAttempts:
+    now = timezone.now()
+    cluster = cluster_config.current().cluster
+    attempts = Attempt.objects.filter(ended_at=None, job__project=project).select_related("task")
+    uncharged = []
+    reserved = NO_COST
+    first_day = today
+    for attempt in attempts:
+        uncharged.append((attempt.size, ledger.uncharged_seconds(attempt, now)))
+        # In the project's own reservation, the reserved charge is the reservation's.
+        if not cluster.is_prepaid(project.name, str(attempt.reservation)):
+            walltime = attempt.walltime_seconds or INFINITE_SECONDS
+            seconds = seconds_to_cover(walltime, attempt.charged_so_far)
+            reserved = reserved.plus(charging.cost(attempt.size, seconds))
+        first_day = min(first_day, days.day_at(attempt.dispatched_at.timestamp()))
+    return _RunningAttempts(charging.total_cost(uncharged), reserved, first_day)
+
+
+def _total(usage: QuerySet[Usage]) -> Cost:
+    sums = usage.aggregate(cores=Sum("core_seconds", default=0), gpus=Sum("gpu_seconds", default=0))
+    return Cost(core_seconds=int(sums["cores"]), gpu_seconds=int(sums["gpus"]))
+
+
+def _runs_out_on(seconds_left: int, seconds_per_day: float, today: date) -> date | None:
+    days_left = max(seconds_left, 0) / seconds_per_day if seconds_per_day else math.inf
+    return today + timedelta(days=int(days_left)) if days_left < MAX_FORECAST_DAYS else None
 
 
 @dataclass
 class FairShare:
-    """Parts of one. Use is recent use, which counts half after each week."""
+    """How a project's recent usage compares with its share, and its rank among the projects."""
 
-    target: float
-    used: float
+    target: float  # Its fraction of all projects' shares.
+    used: float  # Its fraction of all recent usage, which counts half after each week.
     place: int  # 1 for the project whose jobs go first.
-    projects: int
+    projects: int  # How many projects there are.
 
     @property
     def meaning(self) -> str:
+        """What the figures mean for the project's waiting jobs, in words for its members."""
         if self.projects == 1:
             return "It is the only project, so fair share only orders its members' jobs."
-        ahead, behind = self.place - 1, self.projects - self.place
-        side = "more" if self.used > self.target else "less"
-        had = f"It has lately used {side} than its share"
         if math.isclose(self.used, self.target, rel_tol=0.05):
-            had = "It has lately used about its share"
+            usage = "It has lately used about its share"
+        elif self.used > self.target:
+            usage = "It has lately used more than its share"
+        else:
+            usage = "It has lately used less than its share"
+        ahead = self.place - 1
+        behind = self.projects - self.place
         if not ahead:
-            return f"{had}, so when jobs must wait, no other project's go before its own."
-        rivals = "another project" if ahead == 1 else f"{ahead} other projects"
-        order = f"the jobs of {rivals} go before its own"
-        rest = f", which go before those of {behind} more" if behind else ""
-        return f"{had}. When jobs must wait, {order}{rest}. A long wait makes up for that."
+            return f"{usage}, so when jobs must wait, no other project's go before its own."
+        others = "another project" if ahead == 1 else f"{ahead} other projects"
+        order = f"the jobs of {others} go before its own"
+        if behind:
+            order += f", which go before those of {behind} more"
+        return f"{usage}. When jobs must wait, {order}. A long wait makes up for that."
 
 
 def fair_share(project: Project, config: ClusterConfig) -> FairShare:
+    """Return the project's place in fair share now, counting its running jobs."""
     shares = ledger.shares(config, planner_input.open_attempts(), (), timezone.now())
-    found, everyone = shares.standings(), sum(shares.usage.values())
-    own = sum(use for owner, use in shares.usage.items() if owner.project == project.name)
-    level = found[project.name].level
+    ranked = shares.standings()
+    used = sum(usage for owner, usage in shares.usage.items() if owner.project == project.name)
+    level = ranked[project.name].level
     return FairShare(
         target=project.shares / (sum(shares.of_projects.values()) or 1),
-        used=own / (everyone or 1),
-        place=1 + sum(found[name].level > level for name in shares.of_projects),
+        used=used / (sum(shares.usage.values()) or 1),
+        place=1 + sum(ranked[name].level > level for name in shares.of_projects),
         projects=len(shares.of_projects),
     )

@@ -1,11 +1,14 @@
-"""Reading the ledger. Sums come from the daily sums, so they cost little however many jobs ran."""
+"""Reports on a project's usage: totals by user, queue and month, and a row for each job.
+
+Totals are read from the ledger's daily sums, so they cost little however many jobs ran.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from django.contrib.auth.models import User
@@ -20,7 +23,7 @@ JOBS_AT_ONCE = 2000
 
 @dataclass(frozen=True)
 class UsageQuery:
-    """A part of a project's books. Both days belong to it."""
+    """A selection from a project's ledger. The period includes both `since` and `until`."""
 
     project: Project
     since: date | None = None
@@ -29,21 +32,30 @@ class UsageQuery:
     queue: str = ""
 
     def _lookups(self) -> dict[str, Any]:
-        given = {"project": self.project, "day__gte": self.since, "day__lte": self.until}
-        given |= {"user__username": self.user, "queue": self.queue}  # type: ignore[dict-item]
-        return {name: value for name, value in given.items() if value}
+        lookups = {
+            "project": self.project,
+            "day__gte": self.since,
+            "day__lte": self.until,
+            "user__username": self.user,
+            "queue": self.queue,
+        }
+        return {name: value for name, value in lookups.items() if value}
 
     @property
     def charges(self) -> QuerySet[Charge]:
+        """The selected ledger entries."""
         return Charge.objects.filter(**self._lookups())
 
     @property
     def days(self) -> QuerySet[Usage]:
+        """The daily sums of the selected entries."""
         return Usage.objects.filter(**self._lookups())
 
 
 @dataclass
 class Figures:
+    """The totals in one line of a report."""
+
     core_seconds: int = 0
     gpu_seconds: int = 0
     runs: int = 0
@@ -56,39 +68,53 @@ class Figures:
 
 @dataclass
 class Report:
+    """The totals of a `UsageQuery`, and how long its tasks waited to start."""
+
     total: Figures
     by_user: dict[str, Figures]  # The largest first, as are the queues.
     by_queue: dict[str, Figures]
     by_month: dict[date, Figures]  # In order, with the months between in which nothing ran.
-    waits: dict[Band, int]
+    waits: dict[Band, int]  # The number of tasks in each band.
     mean_wait_seconds: float | None
 
 
-def report(extract: UsageQuery) -> Report:
-    sums = [Sum(name) for name in ("core_seconds", "gpu_seconds", "runs")]
-    waits = [Sum(name) for name in ("wait_seconds", *(band.column for band in BANDS))]
-    total, waited = Figures(), [0] * len(waits)
-    users, queues = defaultdict[int, Figures](Figures), defaultdict[str, Figures](Figures)
-    for user, queue, *row in extract.days.values_list("user", "queue").annotate(*sums, *waits):
-        for figures in (total, users[user], queues[queue]):
-            figures.add(*row[:3])
-        waited = [int(so_far + more) for so_far, more in zip(waited, row[3:], strict=True)]
-    months = defaultdict[date, Figures](Figures)
-    for day, *row in extract.days.values_list("day").annotate(*sums):
-        months[day.replace(day=1)].add(*row)
-    names = dict(User.objects.filter(pk__in=users).values_list("pk", "username"))
+def report(query: UsageQuery) -> Report:
+    """Add up the selected usage."""
+    sums = [Sum("core_seconds"), Sum("gpu_seconds"), Sum("runs")]
+    wait_sums = [Sum("wait_seconds"), *(Sum(band.column) for band in BANDS)]
+    total = Figures()
+    by_user_id = defaultdict[int, Figures](Figures)
+    by_queue = defaultdict[str, Figures](Figures)
+    waits = dict.fromkeys(BANDS, 0)
+    total_wait_seconds = 0
+    rows = query.days.values_list("user", "queue").annotate(*sums, *wait_sums)
+    for user_id, queue, core_seconds, gpu_seconds, runs, wait_seconds, *band_counts in rows:
+        for figures in (total, by_user_id[user_id], by_queue[queue]):
+            figures.add(core_seconds, gpu_seconds, runs)
+        total_wait_seconds += int(wait_seconds)
+        for band, count in zip(BANDS, band_counts, strict=True):
+            waits[band] += int(count)
+
+    by_month = defaultdict[date, Figures](Figures)
+    for day, core_seconds, gpu_seconds, runs in query.days.values_list("day").annotate(*sums):
+        by_month[day.replace(day=1)].add(core_seconds, gpu_seconds, runs)
+    months = list(_months(min(by_month), max(by_month))) if by_month else []
+
+    names = dict(User.objects.filter(pk__in=by_user_id).values_list("pk", "username"))
+    wait_count = sum(waits.values())
     return Report(
-        total,
-        _largest_first({names[user]: figures for user, figures in users.items()}),
-        _largest_first(queues),
-        {month: months[month] for month in _months(min(months), max(months))} if months else {},
-        dict(zip(BANDS, waited[1:], strict=True)),
-        waited[0] / sum(waited[1:]) if any(waited[1:]) else None,
+        total=total,
+        by_user=_largest_first({names[pk]: figures for pk, figures in by_user_id.items()}),
+        by_queue=_largest_first(by_queue),
+        by_month={month: by_month[month] for month in months},
+        waits=waits,
+        mean_wait_seconds=total_wait_seconds / wait_count if wait_count else None,
     )
 
 
 def _largest_first(groups: dict[str, Figures]) -> dict[str, Figures]:
-    return dict(sorted(groups.items(), key=lambda item: (-item[1].core_seconds, item[0])))
+    names = sorted(groups, key=lambda name: (-groups[name].core_seconds, name))
+    return {name: groups[name] for name in names}
 
 
 def _months(first: date, last: date) -> Iterator[date]:
@@ -98,25 +124,33 @@ def _months(first: date, last: date) -> Iterator[date]:
 
 
 def last_day(month: date) -> date:
+    """Return the last day of the month that a date is in."""
     return (month.replace(day=28) + timedelta(days=4)).replace(day=1) - timedelta(days=1)
 
 
-def most_wasteful(extract: UsageQuery, count: int = 10) -> list[Job]:
-    """By the core time that they held and did not use, among jobs that began in the period."""
-    jobs = Job.objects.filter(project=extract.project, idle_core_seconds__gt=0)
-    for lookup, day, after in (("gte", extract.since, 0), ("lt", extract.until, 1)):
-        if day:
-            midnight = datetime.combine(day, time(), timezone.get_default_timezone())
-            jobs = jobs.filter(**{f"started_at__{lookup}": midnight + timedelta(days=after)})
-    if extract.user:
-        jobs = jobs.filter(owner__username=extract.user)
-    if extract.queue:
-        jobs = jobs.filter(queue__name=extract.queue)
+def most_wasteful(query: UsageQuery, count: int = 10) -> list[Job]:
+    """Return the jobs with the most idle core time, among those that started in the period."""
+    jobs = Job.objects.filter(project=query.project, idle_core_seconds__gt=0)
+    if query.since:
+        jobs = jobs.filter(started_at__gte=_start_of(query.since))
+    if query.until:
+        jobs = jobs.filter(started_at__lt=_start_of(query.until) + timedelta(days=1))
+    if query.user:
+        jobs = jobs.filter(owner__username=query.user)
+    if query.queue:
+        jobs = jobs.filter(queue__name=query.queue)
     return list(jobs.select_related("owner").order_by("-idle_core_seconds")[:count])
 
 
+def _start_of(day: date) -> datetime:
+    return datetime.combine(day, time(), timezone.get_default_timezone())
+
+
 class JobRow(NamedTuple):
-    """A job's charges, less its refunds; or a correction, or a reservation's idle time."""
+    """A job's charges less its refunds, or a correction, or a reservation's idle time.
+
+    The fields are the columns of the CSV export, so users see their names.
+    """
 
     project: str
     job: int | None
@@ -131,26 +165,53 @@ class JobRow(NamedTuple):
     note: str
 
 
-def job_rows(extract: UsageQuery) -> Iterator[JobRow]:
-    """A few at a time, so that memory stays flat and no transaction is held open meanwhile."""
-    names = ("job", "user__username", "job__name", "queue", "job__state", "day", "attempt")
-    charges = extract.charges.values_list(*names, "core_seconds", "gpu_seconds", "reason")
-    project, after = extract.project.name, 0
+def job_rows(query: UsageQuery) -> Iterator[JobRow]:
+    """Yield a row for each job, and then one for each entry that belongs to no job.
+
+    Jobs are read a few at a time, so that memory stays flat and no transaction is held open.
+    """
+    entries = query.charges.values_list(
+        "job",
+        "user__username",
+        "job__name",
+        "job__state",
+        "queue",
+        "day",
+        "attempt",
+        "core_seconds",
+        "gpu_seconds",
+        "reason",
+        named=True,
+    )
+    after_job = 0
     while True:
-        ahead = extract.charges.filter(job__gt=after).order_by("job").values_list("job", flat=True)
-        last = next(iter(ahead[JOBS_AT_ONCE : JOBS_AT_ONCE + 1]), None)
-        some = charges.filter(job__gt=after, **({"job__lte": last} if last else {}))
-        for _, group in groupby(some.order_by("job", "id").iterator(JOBS_AT_ONCE), itemgetter(0)):
-            runs, cores, gpus, reasons, about = set(), 0, 0, [], ()
-            for entry in group:
-                about, (attempt, core_seconds, gpu_seconds, reason) = about or entry[:6], entry[6:]
-                runs.add(attempt)
-                cores, gpus = cores + core_seconds, gpus + gpu_seconds
-                reasons += [reason] * bool(reason and reason not in reasons)
-            figures = len(runs - {None}), cores, gpus
-            yield JobRow._make((project, *about, *figures, "; ".join(reasons)))
-        if not last:
+        ids = query.charges.filter(job__gt=after_job).order_by("job").values_list("job", flat=True)
+        last_job = next(iter(ids[JOBS_AT_ONCE : JOBS_AT_ONCE + 1]), None)
+        page = entries.filter(job__gt=after_job).order_by("job", "id")
+        if last_job:
+            page = page.filter(job__lte=last_job)
+        for _, of_one_job in groupby(page.iterator(JOBS_AT_ONCE), attrgetter("job")):
+            yield _to_row(query.project, list(of_one_job))
+        if not last_job:
             break
-        after = last
-    for _, user, _, queue, _, day, _, *amounts in charges.filter(job=None).order_by("id"):
-        yield JobRow._make((project, None, user, "", queue, "", day, 0, *amounts))
+        after_job = last_job
+    for entry in entries.filter(job=None).order_by("id"):
+        yield _to_row(query.project, [entry])
+
+
+def _to_row(project: Project, entries: list[Any]) -> JobRow:
+    """Add up the entries of one row. Its queue and day are those of the first entry."""
+    first = entries[0]
+    return JobRow(
+        project=project.name,
+        job=first.job,
+        user=first.user__username,
+        name=first.job__name or "",
+        queue=first.queue,
+        state=first.job__state or "",
+        day=first.day,
+        runs=len({entry.attempt for entry in entries} - {None}),
+        core_seconds=sum(entry.core_seconds for entry in entries),
+        gpu_seconds=sum(entry.gpu_seconds for entry in entries),
+        note="; ".join(dict.fromkeys(entry.reason for entry in entries if entry.reason)),
+    )

@@ -1,4 +1,7 @@
-"""Leads ask for hours, and admins answer. A request is closed once, with the turn."""
+"""Allocation requests: a project's lead asks for hours, and an admin approves or refuses.
+
+Each step is taken under the scheduler lock, so a request is closed only once.
+"""
 
 from datetime import date, timedelta
 
@@ -15,7 +18,7 @@ from scheduling.models import Allocation, AllocationRequest, Project
 State = AllocationRequest.State
 MAX_HOURS = 10**11
 MAX_CHARACTERS = 20_000  # Of a justification or a note.
-MAX_A_DAY = 20  # For one project. Each is mailed to every admin.
+MAX_REQUESTS_PER_DAY = 20  # For one project. Each request is mailed to every admin.
 
 
 def ask(
@@ -29,28 +32,35 @@ def ask(
     starts_on: date | None = None,
     ends_on: date | None = None,
 ) -> AllocationRequest:
-    """`enlarges` is the id of one of the project's allocations; without it, a new one is meant."""
-    fields = {"core_hours": core_hours, "gpu_hours": gpu_hours, "enlarges_id": enlarges}
-    wanted = {**fields, "starts_on": starts_on, "ends_on": ends_on}
+    """Make a request, and mail it to the admins.
+
+    `enlarges` is the id of the allocation to add the hours to. Without it, they make a new one.
+    """
+    terms = {
+        "core_hours": core_hours,
+        "gpu_hours": gpu_hours,
+        "enlarges_id": enlarges,
+        "starts_on": starts_on,
+        "ends_on": ends_on,
+    }
     with scheduler_lock():
         if enlarges is not None and not project.allocations.filter(pk=enlarges).exists():
             raise RequestError(ErrorCode.VALUE, f"{project} has no allocation number {enlarges}")
         if enlarges and (starts_on or ends_on):
-            raise RequestError(
-                ErrorCode.VALUE, "an allocation keeps its dates; ask for a new one for others"
-            )
-        request = AllocationRequest(project=project, asked_by=lead, **wanted)
+            message = "an allocation keeps its dates; ask for a new one for others"
+            raise RequestError(ErrorCode.VALUE, message)
+        request = AllocationRequest(project=project, asked_by=lead, **terms)
         request.justification = "\n".join(justification.strip().splitlines())
-        _check(request, core_hours, gpu_hours)
-        if project.requests.filter(state=State.PENDING, **wanted).exists():
-            raise RequestError(
-                ErrorCode.EXISTS, "the same request is waiting for an answer already"
-            )
-        lately = project.requests.filter(asked_at__gt=timezone.now() - timedelta(days=1))
-        if lately.count() >= MAX_A_DAY:
-            raise RequestError(ErrorCode.LIMIT, f"a project may make {MAX_A_DAY} requests a day")
+        _check_terms(request, core_hours, gpu_hours)
+        if project.requests.filter(state=State.PENDING, **terms).exists():
+            message = "the same request is waiting for an answer already"
+            raise RequestError(ErrorCode.EXISTS, message)
+        recent = project.requests.filter(asked_at__gt=timezone.now() - timedelta(days=1))
+        if recent.count() >= MAX_REQUESTS_PER_DAY:
+            message = f"a project may make {MAX_REQUESTS_PER_DAY} requests a day"
+            raise RequestError(ErrorCode.LIMIT, message)
         request.save()
-        _tell_admins(
+        _mail_admins(
             f"{project} asks for {request.asked}",
             f"{lead} asks for {request.asked} for the project {project}, {request.purpose}:",
             request.justification,
@@ -60,9 +70,10 @@ def ask(
 
 
 def withdraw(request: AllocationRequest, lead: User) -> None:
+    """Withdraw a pending request, and mail the admins."""
     with scheduler_lock():
         _close(request, State.WITHDRAWN, lead)
-        _tell_admins(
+        _mail_admins(
             f"{request.project} withdraws its request for {request.asked}",
             f"{lead} has withdrawn request {request.pk}. It needs no answer.",
         )
@@ -71,52 +82,55 @@ def withdraw(request: AllocationRequest, lead: User) -> None:
 def approve(
     request: AllocationRequest, admin: User, core_hours: int, gpu_hours: int, note: str = ""
 ) -> None:
-    """Saving the allocation wakes the loop, so jobs that waited for the hours start."""
+    """Grant these hours, which may differ from those asked for, and mail the leads."""
     with scheduler_lock():
         _close(request, State.APPROVED, admin, note)
-        _check(request, core_hours, gpu_hours)
-        allocation = _allocation(request)
+        _check_terms(request, core_hours, gpu_hours)
+        allocation = _target_allocation(request)
         allocation.core_hours += core_hours
         if allocation.gpu_hours is not None or gpu_hours:
             allocation.gpu_hours = (allocation.gpu_hours or 0) + gpu_hours
-        allocation.save()
-        request.granted_core_hours, request.granted_gpu_hours = core_hours, gpu_hours
+        allocation.save()  # This wakes the loop, so jobs that waited for the hours start.
+        request.granted_core_hours = core_hours
+        request.granted_gpu_hours = gpu_hours
         request.save()
-        _tell_leads(request, f"{admin} has granted {request.granted}, {request.purpose}.")
+        _mail_leads(request, f"{admin} has granted {request.granted}, {request.purpose}.")
 
 
 def refuse(request: AllocationRequest, admin: User, note: str) -> None:
+    """Refuse a request, and mail the note to the leads."""
     if not note.strip():
         raise RequestError(ErrorCode.VALUE, "a refusal needs a note that says why")
     with scheduler_lock():
         _close(request, State.REFUSED, admin, note)
-        _tell_leads(request, f"{admin} has refused it.")
+        _mail_leads(request, f"{admin} has refused it.")
 
 
-def _allocation(request: AllocationRequest) -> Allocation:
-    """A site file knows an allocation by its dates, so no second one gets the same."""
-    own = request.project.allocations
+def _target_allocation(request: AllocationRequest) -> Allocation:
+    """Return the allocation that the request adds to, which may be a new and unsaved one."""
+    allocations = request.project.allocations
+    # A site file identifies an allocation by its dates, so no two may have the same dates.
     dates = {"starts_on": request.starts_on, "ends_on": request.ends_on}
-    if found := request.enlarges or own.filter(**dates).first():
-        return found
-    # With no figure for GPUs it would lift the limit that the project has on them.
-    gpu_hours = 0 if own.exclude(gpu_hours=None).exists() else None
+    if existing := request.enlarges or allocations.filter(**dates).first():
+        return existing
+    # None means unlimited, which would lift any limit that the project has on GPU-hours.
+    gpu_hours = 0 if allocations.exclude(gpu_hours=None).exists() else None
     return Allocation(project=request.project, core_hours=0, gpu_hours=gpu_hours, **dates)
 
 
-def _check(request: AllocationRequest, core_hours: int, gpu_hours: int) -> None:
-    allocation = _allocation(request)
-    first, last = allocation.starts_on or date.min, allocation.ends_on or date.max
+def _check_terms(request: AllocationRequest, core_hours: int, gpu_hours: int) -> None:
+    allocation = _target_allocation(request)
+    first_day = allocation.starts_on or date.min
+    last_day = allocation.ends_on or date.max
     if not (core_hours or gpu_hours):
         raise RequestError(ErrorCode.VALUE, "give a number of core-hours or of GPU-hours")
-    if last < first:
+    if last_day < first_day:
         raise RequestError(ErrorCode.VALUE, "the allocation would end before it begins")
-    if last < days.today():
-        raise RequestError(ErrorCode.VALUE, f"the allocation's last day, {last}, has passed")
+    if last_day < days.today():
+        raise RequestError(ErrorCode.VALUE, f"the allocation's last day, {last_day}, has passed")
     if gpu_hours and allocation.pk and allocation.gpu_hours is None:
-        raise RequestError(
-            ErrorCode.VALUE, "that allocation has no limit on GPU-hours, so it needs none"
-        )
+        message = "that allocation has no limit on GPU-hours, so it needs none"
+        raise RequestError(ErrorCode.VALUE, message)
 
 
 def _close(request: AllocationRequest, state: str, user: User, note: str = "") -> None:
@@ -124,19 +138,20 @@ def _close(request: AllocationRequest, state: str, user: User, note: str = "") -
         raise RequestError(ErrorCode.PERMISSION, "only an admin may answer a request")
     request.refresh_from_db()
     if request.state != State.PENDING:
-        raise RequestError(
-            ErrorCode.STATE, f"{request.closed_by} has {request.state} the request already"
-        )
-    request.state, request.note = state, "\n".join(note.strip().splitlines())
-    request.closed_by, request.closed_at = user.username, timezone.now()
+        message = f"{request.closed_by} has {request.state} the request already"
+        raise RequestError(ErrorCode.STATE, message)
+    request.state = state
+    request.note = "\n".join(note.strip().splitlines())
+    request.closed_by = user.username
+    request.closed_at = timezone.now()
     request.save()
 
 
-def _tell_admins(subject: str, *paragraphs: str) -> None:
+def _mail_admins(subject: str, *paragraphs: str) -> None:
     mail.post(letters(admins(), subject, *paragraphs))
 
 
-def _tell_leads(request: AllocationRequest, answer: str) -> None:
+def _mail_leads(request: AllocationRequest, answer: str) -> None:
     project = request.project
     subject = f"{project}: the request for {request.asked} is {request.state}"
     asked = f"{request.asked_by} asked for {request.asked} for the project {project}."

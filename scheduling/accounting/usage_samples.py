@@ -1,8 +1,8 @@
-"""An attempt's use of CPU and memory over time.
+"""An attempt's use of CPU and memory over time, for the charts on its job's page.
 
-An attempt has one row of packed points, and none until its first report, two seconds in. The
-longer it runs the more rarely a point is stored, and the older ones are merged. Memory is the most
-since the point before and CPU time is a running total, so merging loses no peak and no work.
+An attempt has one row of packed points, and none until its first report, two seconds in. The longer
+it runs, the more rarely a point is stored, and older points are merged. A point's memory is the
+peak since the previous point, and its CPU time is a running total, so merging loses neither.
 """
 
 import math
@@ -14,65 +14,77 @@ from scheduling.db.bulk_upsert import write
 from scheduling.models import Attempt, Samples
 
 MAX_POINTS = 400
-_THINNED_POINTS = 300  # At most; and at least half as many.
-_PACKED = struct.Struct("<ddf")
-_AT_ONCE = 10_000  # Ids in one query.
+_MAX_POINTS_AFTER_MERGE = 300  # At least half as many are kept.
+_POINT_FORMAT = struct.Struct("<ddf")  # The fields of `Point`, as they are stored.
+_IDS_PER_QUERY = 10_000
 
 
 class Point(NamedTuple):
+    """One stored sample."""
+
     running_seconds: float
     cpu_seconds: float
     mem_bytes: float
 
 
 class Sampler:
-    """Says which of an attempt's reports to store."""
+    """Chooses which of an attempt's usage reports are stored as points."""
 
     def __init__(self, peak_mem_bytes: int = 0) -> None:
-        self._stored_at, self._most, self._peak = 0.0, 0.0, peak_mem_bytes
+        self._last_stored_seconds = 0.0
+        self._max_mem_bytes = 0.0  # Since the last stored point.
+        self._peak_mem_bytes = peak_mem_bytes  # Of the whole attempt, at its last report.
 
-    def take(self, now: Point, peak_mem_bytes: int) -> Point | None:
-        # A new peak was reached between two reports, whatever is in use now.
-        self._most = max(self._most, now.mem_bytes, peak_mem_bytes * (peak_mem_bytes > self._peak))
-        self._peak = peak_mem_bytes
-        if now.running_seconds - self._stored_at <= now.running_seconds / MAX_POINTS:
+    def take(self, current: Point, peak_mem_bytes: int) -> Point | None:
+        """Take in a report, and return the point to store if one is due."""
+        self._max_mem_bytes = max(self._max_mem_bytes, current.mem_bytes)
+        if peak_mem_bytes > self._peak_mem_bytes:  # The peak was reached between two reports.
+            self._max_mem_bytes = max(self._max_mem_bytes, peak_mem_bytes)
+        self._peak_mem_bytes = peak_mem_bytes
+        min_interval = current.running_seconds / MAX_POINTS
+        if current.running_seconds - self._last_stored_seconds <= min_interval:
             return None
-        point = now._replace(mem_bytes=self._most)
-        self._stored_at, self._most = now.running_seconds, 0
+        point = current._replace(mem_bytes=self._max_mem_bytes)
+        self._last_stored_seconds = current.running_seconds
+        self._max_mem_bytes = 0
         return point
 
 
-def _unpacked(packed: bytes) -> list[Point]:
-    return [Point(*values) for values in _PACKED.iter_unpack(packed)]
+def _unpack(packed: bytes) -> list[Point]:
+    return [Point(*values) for values in _POINT_FORMAT.iter_unpack(packed)]
 
 
-def _thinned(points: Sequence[Point]) -> Iterable[Point]:
-    """One for each span of time. A span is a power of two, so it holds whole older ones."""
-    longest = max(point.running_seconds for point in points)
-    span = 2 ** math.ceil(math.log2(max(longest / _THINNED_POINTS, 1)))
-    kept: dict[float, Point] = {}
+def _merge(points: Sequence[Point]) -> Iterable[Point]:
+    """Keep the last point of each span of time, with the span's peak memory.
+
+    A span's length is a power of two, so that it holds whole spans of earlier merges.
+    """
+    total_seconds = max(point.running_seconds for point in points)
+    span_seconds = 2 ** math.ceil(math.log2(max(total_seconds / _MAX_POINTS_AFTER_MERGE, 1)))
+    by_span: dict[float, Point] = {}
     for point in points:
-        most = max(point.mem_bytes, kept.get(key := point.running_seconds // span, point).mem_bytes)
-        kept[key] = point._replace(mem_bytes=most)
-    return kept.values()
+        span = point.running_seconds // span_seconds
+        previous = by_span.get(span, point)
+        by_span[span] = point._replace(mem_bytes=max(point.mem_bytes, previous.mem_bytes))
+    return by_span.values()
 
 
-def store(taken: Sequence[tuple[int, Point]]) -> None:
-    """Add points, each to the attempt with that id."""
-    for start in range(0, len(taken), _AT_ONCE):
-        some = taken[start : start + _AT_ONCE]
-        stored = Samples.objects.filter(attempt__in={attempt for attempt, _ in some})
-        rows = {key: bytes(packed) for key, packed in stored.values_list("attempt", "points")}
-        for attempt, point in some:
-            packed = rows.get(attempt, b"") + _PACKED.pack(*point)
-            if len(packed) > MAX_POINTS * _PACKED.size:
-                packed = b"".join(_PACKED.pack(*kept) for kept in _thinned(_unpacked(packed)))
-            rows[attempt] = packed
-        write(Samples(attempt_id=attempt, points=packed) for attempt, packed in rows.items())
+def store(samples: Sequence[tuple[int, Point]]) -> None:
+    """Append points to their attempts' rows. Each point comes with its attempt's id."""
+    for start in range(0, len(samples), _IDS_PER_QUERY):
+        chunk = samples[start : start + _IDS_PER_QUERY]
+        stored = Samples.objects.filter(attempt__in={attempt_id for attempt_id, _ in chunk})
+        rows = {pk: bytes(packed) for pk, packed in stored.values_list("attempt", "points")}
+        for attempt_id, point in chunk:
+            packed = rows.get(attempt_id, b"") + _POINT_FORMAT.pack(*point)
+            if len(packed) > MAX_POINTS * _POINT_FORMAT.size:
+                packed = b"".join(_POINT_FORMAT.pack(*kept) for kept in _merge(_unpack(packed)))
+            rows[attempt_id] = packed
+        write(Samples(attempt_id=pk, points=packed) for pk, packed in rows.items())
 
 
 class Use(NamedTuple):
-    """Over the time that ends at `running_seconds`: the mean of cores, and the most memory."""
+    """The mean busy cores and the peak memory in the interval that ends at `running_seconds`."""
 
     running_seconds: float
     cores: float
@@ -80,16 +92,20 @@ class Use(NamedTuple):
 
 
 def of(attempt: Attempt) -> list[Use]:
+    """Return the attempt's usage in each interval between its points, and up to its end."""
     packed = Samples.objects.filter(attempt=attempt).values_list("points", flat=True).first()
-    points = _unpacked(bytes(packed or b""))
+    points = _unpack(bytes(packed or b""))
     if points and attempt.ended_at and attempt.running_seconds >= points[-1].running_seconds + 1:
+        # The margin allows for memory being stored in single precision.
         is_new_peak = attempt.peak_mem_bytes > 1.001 * max(point.mem_bytes for point in points)
-        memory = attempt.peak_mem_bytes if is_new_peak else points[-1].mem_bytes
-        points.append(Point(attempt.running_seconds, attempt.cpu_seconds, memory))
-    uses, before = [], Point(0, 0, 0)
+        mem_bytes = attempt.peak_mem_bytes if is_new_peak else points[-1].mem_bytes
+        points.append(Point(attempt.running_seconds, attempt.cpu_seconds, mem_bytes))
+    intervals = []
+    previous = Point(0, 0, 0)
     for point in points:
-        if (seconds := point.running_seconds - before.running_seconds) > 0:
-            cores = max(point.cpu_seconds - before.cpu_seconds, 0) / seconds
-            uses.append(Use(point.running_seconds, round(cores, 3), round(point.mem_bytes)))
-            before = point
-    return uses
+        seconds = point.running_seconds - previous.running_seconds
+        if seconds > 0:
+            cores = max(point.cpu_seconds - previous.cpu_seconds, 0) / seconds
+            intervals.append(Use(point.running_seconds, round(cores, 3), round(point.mem_bytes)))
+            previous = point
+    return intervals

@@ -1,18 +1,19 @@
-"""The classes in which waits are counted."""
+"""The bands of the histogram of how long tasks waited to start."""
 
 from typing import NamedTuple
 
 
 class Band(NamedTuple):
-    """From `least` seconds up to, but without, `most`."""
+    """A range of waiting times, which includes its minimum but not its maximum."""
 
-    key: str
+    key: str  # Part of a column's name, and a value in the ledger page's URL.
     label: str
     least: int
     most: int
 
     @property
     def column(self) -> str:
+        """The field of `Usage` that counts the waits in this band."""
         return f"waits_{self.key}"
 
 
@@ -27,4 +28,5 @@ BANDS = (
 
 
 def band_of(seconds: int) -> Band:
+    """Return the band that a wait of this length is counted in."""
     return next(band for band in BANDS if seconds < band.most)

@@ -4,6 +4,7 @@ To change what is charged, change `rate`. The ledger, allocations, leads' caps, 
 New job preview, imports and the simulator all take their figures from it.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from scheduling.core.size import Size
@@ -45,6 +46,16 @@ def cost(size: Size, seconds: float) -> Cost:
     """Return the charge for holding these resources for that long."""
     cores, gpus = rate(size)
     return Cost(round(cores * seconds), round(gpus * seconds))
+
+
+def total_cost(periods: Iterable[tuple[Size, float]]) -> Cost:
+    """Return the sum of `cost` over sizes and seconds, rounded once. Negative seconds subtract."""
+    core_seconds = gpu_seconds = 0.0
+    for size, seconds in periods:
+        cores, gpus = rate(size)
+        core_seconds += cores * seconds
+        gpu_seconds += gpus * seconds
+    return Cost(round(core_seconds), round(gpu_seconds))
 
 
 def seconds_paid_for(size: Size, core_seconds: float) -> int:

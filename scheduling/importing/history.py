@@ -102,8 +102,9 @@ class HistoryImporter:
         unstored_charges = []
         if not apply:
             for (project, day), seconds in self.core_seconds.items():
-                unstored_charges.append((project, day, seconds, self.gpu_seconds[project, day]))
-        self._report_balances(before, ledger.balances(today, more=unstored_charges))
+                cost = Cost(seconds, self.gpu_seconds[project, day])
+                unstored_charges.append(ledger.DayCharge(project, day, cost))
+        self._report_balances(before, ledger.balances(today, extra=unstored_charges))
         return self.report
 
     def _read_runs(self, sources: Sequence[Source]) -> Iterator[ImportedRun]:

@@ -79,11 +79,11 @@ def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
         for other in reservation_charges.unsettled().filter(project=project)
         for part in reservation_charges.future_charges(other)
     ]
-    cores, gpus = resource_map.reserved_charges.get(project.name, NO_COST)
-    others.append((project.name, days.today(), cores, gpus))
+    reserved = resource_map.reserved_charges.get(project.name, NO_COST)
+    others.append(ledger.DayCharge(project.name, days.today(), reserved))
     # The balance is the same on all days that the same allocations cover.
     periods: dict[tuple[bool, ...], date] = {}
-    for _, day, _, _ in own:
+    for day in (charge.day for charge in own):
         periods.setdefault(tuple(each.covers(day) for each in allocations), day)
     for covering, day in periods.items():
         if not any(covering):

@@ -210,3 +210,12 @@ def test_refunds_and_corrections_are_new_entries_with_a_reason(as_, api):
         *((str(job), "0", "'=a faulty node"), ("", "5400", "Ran outside the queue"))
     ]
     assert "Ran outside the queue" in as_("lead").get("/projects/ocean/statement/").text
+
+
+def test_refunding_an_entry_of_an_earlier_release_takes_back_its_fair_share_usage(api):
+    then = timezone.now() - timedelta(days=3)
+    ran(job := submitted("owner", "-c 2", then), then, 600)
+    Charge.objects.update(weight=None)  # Earlier releases kept weights only in the daily sums.
+    assert api("ocean/ledger/", "boss", {"job": job, "reason": "a faulty node"}).status_code < 300
+    usage = ledger.shares(cluster_config.current(), (), (), timezone.now()).usage
+    assert sum(usage.values()) == pytest.approx(0, abs=0.01)
