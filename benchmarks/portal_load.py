@@ -114,7 +114,7 @@ class Browsers:
     def flood(self, job: int) -> None:
         (terminal := self._shell(job)).type("yes\n")
         while not self.closed.is_set():
-            terminal.take()
+            terminal.receive()
             terminal.shown = b""
         with timed(self.times["Ctrl-C in the flood"]):
             terminal.type("\x03")

@@ -27,14 +27,14 @@ def main() -> None:
         leader.up(f'[[nodes]]\nname = "n01"\ncpus = 4\n{leader.node_keys(ssh=True)}')
         standby.join(leader).up()
         sh, delays = Shell(leader, root), []
-        bystander = sh.begin("sbatch", f"#!/bin/sh\necho $$ >> pids\n{sh.gate}")
+        bystander = sh.begin("sbatch", f"#!/bin/sh\necho $$ >> pids\n{sh.barrier}")
         for _ in range(ROUNDS):
             killed = time.time()
             leader.down(signal.SIGKILL)
             Shell(standby, root).finish("sbatch -o started --wrap 'date +%s.%N'")
             delays.append(float(sh.read("started")) - killed)
             leader, standby = standby, leader.up()
-        sh.open_gate()
+        sh.open_barrier()
         state, runs = leader.wait(bystander)["state"], len(sh.read("pids").split())
         print(f"takeover: median {statistics.median(delays):.2f} s, longest {max(delays):.2f} s")
         print(f"the job that ran throughout: {state}, started {runs} time(s)")

@@ -170,9 +170,9 @@ class Node(models.Model):
         """Why no job can start here, or ""."""
         if not self.connected:
             return f"not connected: {self.last_error}" if self.last_error else "not connected"
-        return self.objection(self.facts)
+        return self.unavailable_reason(self.facts)
 
-    def objection(self, facts: dict[str, Any]) -> str:
+    def unavailable_reason(self, facts: dict[str, Any]) -> str:
         """Return why no job can start here while the agent reports these facts, or ""."""
         if self.require_cgroups and facts.get("confinement") == "none":
             return "its agent can make no cgroups, and the node requires them"

@@ -75,9 +75,9 @@ MIDDLEWARE = [
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
-    "portal.pages.middleware.page_rules",
-    "portal.pages.middleware.sign_changes",
-    "portal.pages.idempotency.ActOnce",
+    "portal.pages.middleware.page_middleware",
+    "portal.pages.middleware.audit_source_middleware",
+    "portal.pages.idempotency.IdempotencyMiddleware",
     *sign_on.MIDDLEWARE,
 ]
 # The audit log keeps names, which stay meaningful after their rows are deleted.
@@ -145,7 +145,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
-                "portal.pages.announcements.for_every_page",
+                "portal.pages.announcements.urgent_announcements",
             ],
             "builtins": ["portal.pages.template_filters"],
         },
@@ -168,14 +168,14 @@ LOCK_OUT = sign_on.LOCK_OUT
 globals().update(sign_on.SETTINGS)
 
 REST_FRAMEWORK = {
-    "DEFAULT_AUTHENTICATION_CLASSES": ["portal.api.access.BearerToken"],
+    "DEFAULT_AUTHENTICATION_CLASSES": ["portal.api.access.BearerTokenAuthentication"],
     "DEFAULT_PERMISSION_CLASSES": ["rest_framework.permissions.IsAuthenticated"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
-    "DEFAULT_PARSER_CLASSES": ["portal.api.access.Json"],
-    "EXCEPTION_HANDLER": "portal.api.errors.answer_refusals",
+    "DEFAULT_PARSER_CLASSES": ["portal.api.access.TolerantJSONParser"],
+    "EXCEPTION_HANDLER": "portal.api.errors.handle_exception",
     "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
-    "DEFAULT_PAGINATION_CLASS": "portal.api.paging.ById",
-    "DEFAULT_THROTTLE_CLASSES": ["portal.api.access.Rate"],
+    "DEFAULT_PAGINATION_CLASS": "portal.api.paging.IdPagination",
+    "DEFAULT_THROTTLE_CLASSES": ["portal.api.access.PerMinuteThrottle"],
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
 }
 API_REQUESTS_A_MINUTE = env.int("FAIRWAY_API_RATE", default=12_000)
@@ -186,7 +186,7 @@ SPECTACULAR_SETTINGS = {
     "SCHEMA_PATH_PREFIX": "/api/v1/",
     "SERVE_INCLUDE_SCHEMA": False,
     "COMPONENT_SPLIT_REQUEST": True,
-    "POSTPROCESSING_HOOKS": ["portal.api.schema.add_refusals"],
+    "POSTPROCESSING_HOOKS": ["portal.api.schema.add_error_responses"],
 }
 
 LOGGING = {

@@ -12,6 +12,6 @@ class SchedulingConfig(AppConfig):
         from scheduling.config import audit, cluster_config
         from scheduling.db import connections
 
-        connections.watch()
+        connections.configure_new_connections()
         cluster_config.watch_for_changes()
-        audit.watch()
+        audit.register_models()

@@ -17,15 +17,15 @@ class IndexSet:
     module, so it cannot move.
     """
 
-    __slots__ = ("pieces",)
+    __slots__ = ("ranges",)
 
-    def __init__(self, pieces: Iterable[range] = ()) -> None:
-        ordered = sorted(filter(None, pieces), key=lambda span: span.start)
+    def __init__(self, ranges: Iterable[range] = ()) -> None:
+        ordered = sorted(filter(None, ranges), key=lambda span: span.start)
         if any(a[-1] >= b.start for a, b in pairwise(ordered)):
             if sum(map(len, ordered)) > 2 * MAX_TASKS:
                 raise ValueError(f"overlapping ranges may hold {MAX_TASKS:,} indices at most")
             ordered = [range(i, i + 1) for i in sorted(set(chain(*ordered)))]
-        self.pieces = tuple(_join_adjacent(ordered))
+        self.ranges = tuple(_join_adjacent(ordered))
 
     @classmethod
     def of(cls, *indices: int) -> "IndexSet":
@@ -35,7 +35,7 @@ class IndexSet:
     @classmethod
     def parse(cls, text: str) -> "IndexSet":
         """Parse a text such as `1,5-9,10-20:2`. The empty text is the empty set."""
-        pieces = []
+        ranges = []
         for part in text.split(",") if text else ():
             if not (match := _RANGE.fullmatch(part.strip())):
                 raise ValueError("expected indices such as 1-10, 1-9:2 or 1,4,7")
@@ -44,27 +44,27 @@ class IndexSet:
             step = int(match[3] or 1)
             if last < first or step < 1:
                 raise ValueError("a range must ascend, in steps of 1 or more")
-            pieces.append(range(first, last + 1, step))
-        return cls(pieces)
+            ranges.append(range(first, last + 1, step))
+        return cls(ranges)
 
     def __str__(self) -> str:
-        return ",".join(map(_format_range, self.pieces))
+        return ",".join(map(_format_range, self.ranges))
 
     def __repr__(self) -> str:
         return f"IndexSet({self})"
 
     def __len__(self) -> int:
-        return sum(map(len, self.pieces))
+        return sum(map(len, self.ranges))
 
     def __bool__(self) -> bool:
-        return bool(self.pieces)
+        return bool(self.ranges)
 
     def __iter__(self) -> Iterator[int]:
-        return chain(*self.pieces)
+        return chain(*self.ranges)
 
     def __contains__(self, index: int) -> bool:
-        position = bisect_right(self.pieces, index, key=lambda span: span.start)
-        return position > 0 and index in self.pieces[position - 1]
+        position = bisect_right(self.ranges, index, key=lambda span: span.start)
+        return position > 0 and index in self.ranges[position - 1]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, IndexSet) and len(self) == len(other) and not self - other
@@ -74,11 +74,11 @@ class IndexSet:
 
     @property
     def first(self) -> int:
-        return self.pieces[0].start
+        return self.ranges[0].start
 
     @property
     def last(self) -> int:
-        return self.pieces[-1][-1]
+        return self.ranges[-1][-1]
 
     @property
     def step(self) -> int:
@@ -89,17 +89,17 @@ class IndexSet:
         return step if self == IndexSet([range(self.first, self.last + 1, step)]) else 1
 
     def __or__(self, other: "IndexSet") -> "IndexSet":
-        return IndexSet(self.pieces + (other - self).pieces)
+        return IndexSet(self.ranges + (other - self).ranges)
 
     def __and__(self, other: "IndexSet") -> "IndexSet":
         return self - (self - other)
 
     def __sub__(self, other: "IndexSet") -> "IndexSet":
         kept: list[range] = []
-        for span in self.pieces:
-            position = bisect_left(other.pieces, span.start, key=lambda cut: cut[-1])
-            while span and position < len(other.pieces):
-                cut = other.pieces[position]
+        for span in self.ranges:
+            position = bisect_left(other.ranges, span.start, key=lambda cut: cut[-1])
+            while span and position < len(other.ranges):
+                cut = other.ranges[position]
                 position += 1
                 low, high = bisect_left(span, cut.start), bisect_right(span, cut[-1])
                 kept.append(span[:low])
@@ -111,10 +111,10 @@ class IndexSet:
         return IndexSet(kept)
 
 
-def _join_adjacent(pieces: list[range]) -> list[range]:
+def _join_adjacent(ranges: list[range]) -> list[range]:
     """Join ascending ranges where one continues the one before it with the same step."""
     joined: list[range] = []
-    for span in pieces:
+    for span in ranges:
         if joined:
             last = joined[-1]
             gap = span.start - last[-1]

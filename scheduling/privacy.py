@@ -34,26 +34,26 @@ def public_text(text: str) -> str:
     return text
 
 
-def text_for(user: User, job: Job, text: str) -> str:
+def visible_text(user: User, job: Job, text: str) -> str:
     """Return as much of a text about the job as the user may see."""
     public = public_text(text)
     return text if text == public or job.is_open_to(user) else public
 
 
-def why_for(user: User, job: Job) -> str:
+def visible_reason(user: User, job: Job) -> str:
     """Return as much of the job's reason as the user may see.
 
     The planner's reason for a wait is about the cluster, and so is public.
     """
-    return text_for(user, job, job.reason) if job.reason else job.why
+    return visible_text(user, job, job.reason) if job.reason else job.why
 
 
-def path_for(user: User, job: Job, path: str) -> str:
+def visible_path(user: User, job: Job, path: str) -> str:
     """Return one of the job's paths, or `HIDDEN` if the user may not see it."""
     return path if not path or job.is_open_to(user) else HIDDEN
 
 
-def spec_for(user: User, job: Job) -> JobSpec:
+def visible_spec(user: User, job: Job) -> JobSpec:
     """Return the job's spec with whatever the user may not see removed. Use it only for display."""
     spec = job.spec
     if job.is_open_to(user):

@@ -31,7 +31,7 @@ _part = ""
 
 
 @dataclass
-class Record:
+class ProcessRecord:
     """What is known about one process."""
 
     is_ready: bool = False
@@ -52,7 +52,7 @@ def _append(descriptor: int | None, **facts: object) -> bool:
     return False
 
 
-def begin(part: str) -> None:
+def register(part: str) -> None:
     """Start a record for this process, which now serves the given part of the controller."""
     global _own_descriptor, _part
     _part = part
@@ -70,7 +70,7 @@ def begin(part: str) -> None:
             _own_descriptor = os.dup(file.fileno())
 
 
-def note_ready() -> None:
+def record_ready() -> None:
     """Record that this process is ready.
 
     On a full disk a thread keeps trying, or a healthy process would look dead for good.
@@ -80,20 +80,20 @@ def note_ready() -> None:
         while not _append(_own_descriptor, is_ready=True):
             time.sleep(1)
             if _own_descriptor is None:
-                begin(_part)
+                register(_part)
 
     if _part and not _append(_own_descriptor, is_ready=True):
         threading.Thread(target=keep_trying, daemon=True).start()
 
 
-def note_failure(error: BaseException) -> None:
+def record_failure(error: BaseException) -> None:
     """Record the exception with which this process is about to end."""
     if isinstance(error, SystemExit):  # A library caught the real error and then exited.
         error = error.__context__ or error
     _append(_own_descriptor, error=type(error).__name__, message=str(error)[:500])
 
 
-def note_signal(part: str, pid: int, number: int) -> None:
+def record_signal(part: str, pid: int, number: int) -> None:
     """Record that a signal ended a child process, which cannot record that itself."""
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
     explanation = _SIGNAL_EXPLANATIONS.get(name, "it was ended by this signal")
@@ -102,7 +102,7 @@ def note_signal(part: str, pid: int, number: int) -> None:
             _append(file.fileno(), error=name, message=explanation)
 
 
-def read(part: str) -> list[Record]:
+def read(part: str) -> list[ProcessRecord]:
     """Return the records of a part's processes, oldest first, and delete the surplus old ones."""
     records = []
     for path in sorted(_directory(part).glob("[0-9]*")):
@@ -113,14 +113,14 @@ def read(part: str) -> list[Record]:
     return [record for _, record in records]
 
 
-def _read_record(path: Path) -> Record:
+def _read_record(path: Path) -> ProcessRecord:
     with open(os.open(path, os.O_RDWR | os.O_APPEND), "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             has_ended = True
         except BlockingIOError:
             has_ended = False
-        record = Record()
+        record = ProcessRecord()
         for line in file:
             with suppress(ValueError):  # The line is empty, or was cut short.
                 vars(record).update(json.loads(line))
@@ -130,7 +130,7 @@ def _read_record(path: Path) -> Record:
         return record
 
 
-def forget(part: str) -> None:
+def clear(part: str) -> None:
     """Delete all the records of a part."""
     for path in _directory(part).glob("*"):
         path.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ def main() -> None:
         from . import preflight
 
         preflight.serve()
-    elif command == "gate":
+    elif command == "tunnel":
         from .tunnel import endpoint
 
         endpoint.serve(spool_path=arguments[0])

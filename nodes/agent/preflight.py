@@ -52,7 +52,7 @@ def serve() -> None:
 
 
 def _confinement_here() -> str:
-    return confinement.best(f"fairway-preflight-{os.getpid()}").kind
+    return confinement.detect_backend(f"fairway-preflight-{os.getpid()}").kind
 
 
 def _confinement_in_scope() -> str:

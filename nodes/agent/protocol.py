@@ -25,14 +25,14 @@ VERSION = 1
 PING_SECONDS = 5
 SILENCE_SECONDS = 30  # Either side drops a link on which it has received nothing for this long.
 # After this long without a ping, a node counts as cut off and its attempts check for stop files.
-QUIET_SECONDS = 15
+CUT_OFF_SECONDS = 15
 # Within this further time, each such attempt has found its stop file or has been suspended.
 STOP_FILE_SECONDS = 10
 FREE_STAGING_SECONDS = 60
 # A restore raises the epoch by at least this much, whereas a new leader raises it by one.
 RESTORE_ID_GAP = 1_000_000
 # The end of the drain reason for a full disk. The scheduler recognises such a drain by this text.
-UNTIL_DISK_SPACE = "is full; the node resumes by itself once there is room"
+DISK_FULL_SUFFIX = "is full; the node resumes by itself once there is room"
 
 # Message types whose spelling on the wire does not show their meaning.
 CHECK_DISK_SPACE = "look"  # To the agent: check whether the full disks have free space again.

@@ -132,9 +132,9 @@ class Links:
         """Return a descriptor that is readable when messages have arrived."""
         return self._eventfd
 
-    def keep(self, targets: Mapping[int, Target]) -> set[int]:
+    def set_targets(self, targets: Mapping[int, Target]) -> set[int]:
         """Open and close links to match `targets`. Returns the nodes whose link was closed."""
-        descriptors.allow(2 * len(targets) + 256)
+        descriptors.raise_limit(2 * len(targets) + 256)
         stale = {node for node, link in self._links.items() if targets.get(node) != link.target}
         for node in stale:
             self._links.pop(node).close()

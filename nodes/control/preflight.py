@@ -39,14 +39,14 @@ with tempfile.NamedTemporaryFile(suffix=".pyz") as file:
 """
 
 
-class Findings(NamedTuple):
+class PreflightResult(NamedTuple):
     """The facts of a host that can be a node, and warnings about it."""
 
     facts: Message
     warnings: list[str]
 
 
-def seconds_ahead(their_time: float, asked_at: float) -> float:
+def clock_offset_seconds(their_time: float, asked_at: float) -> float:
     """Return the smallest offset from this host's clock that explains a clock's answer.
 
     The other clock was read at some moment between `asked_at` and now. It is ahead if positive.
@@ -73,7 +73,7 @@ def confinement_warnings(facts: Message, user: str) -> Iterator[str]:
         )
 
 
-def offered_key(target: Target) -> str:
+def fetch_host_key(target: Target) -> str:
     """Return the host key that a host presents, without trying to log in."""
     with _explain_errors(target):
         try:
@@ -83,7 +83,7 @@ def offered_key(target: Target) -> str:
     raise AssertionError("a session was opened with no pinned key")
 
 
-def survey(target: Target, scratch: str, accounts: Sequence[str]) -> Findings:
+def check_host(target: Target, scratch: str, accounts: Sequence[str]) -> PreflightResult:
     """Check that a host can be a node, or raise a NodeError that says how to mend it."""
     with _explain_errors(target), closing(Session(target)) as session:
         _check_shell_and_python(session)
@@ -92,7 +92,7 @@ def survey(target: Target, scratch: str, accounts: Sequence[str]) -> Findings:
         answer = _run_preflight(
             session, {"spool": target.spool, "scratch": scratch, "accounts": accounts}
         )
-        ahead = seconds_ahead(answer["time"], asked_at)
+        ahead = clock_offset_seconds(answer["time"], asked_at)
         problems = []
         for directory in ("spool", "scratch"):
             if problem := answer[f"{directory}_problem"]:
@@ -101,7 +101,7 @@ def survey(target: Target, scratch: str, accounts: Sequence[str]) -> Findings:
         if problems:
             raise NodeError("; ".join(problems))
         user = keys.parse_login(target.ssh).user
-        return Findings(answer["facts"], list(_warnings(answer, user, ahead)))
+        return PreflightResult(answer["facts"], list(_warnings(answer, user, ahead)))
 
 
 @contextmanager
@@ -164,13 +164,13 @@ def _check_shell_and_python(session: Session) -> None:
             "~/.bashrc, print only in interactive shells"
         )
     version = version.strip()
-    wanted = "Python {}.{} or later".format(*interpreter.OLDEST)
+    wanted = "Python {}.{} or later".format(*interpreter.MIN_VERSION)
     if version == "absent":
         raise NodeError(f"it has no python3 on its PATH: install {wanted}")
     match = re.search(r"^(\d{1,3})\.(\d{1,3})\.\w+\+?\Z", version, re.M)
     if not match:
         raise NodeError(f"its python3 does not run ({version[-200:]}): install {wanted}")
-    if (int(match[1]), int(match[2])) < interpreter.OLDEST:
+    if (int(match[1]), int(match[2])) < interpreter.MIN_VERSION:
         raise NodeError(
             f"its Python {match[0]} is too old: install {wanted}, as python3 or python3.N"
         )

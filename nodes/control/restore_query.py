@@ -17,15 +17,17 @@ CONCURRENCY = 64
 class AttemptHistory:
     """What one node has run since a backup."""
 
-    doubt: str  # Why the node may have started more than is listed, or "".
+    incomplete_reason: str  # Why the node may have started more than is listed, or "".
     # The job id and array index of each start of a job that is not rerunnable.
     started: Sequence[tuple[int, int | None]] = ()
-    highest: int = 0  # The highest epoch or attempt id that the node has seen.
+    highest_id: int = 0  # The highest epoch or attempt id that the node has seen.
     job_number: int = 0  # The node has run no job with a higher number.
-    is_led: bool = False  # A controller is still linked to the node.
+    has_controller_link: bool = False  # A controller is still linked to the node.
 
 
-def ask(nodes: Sequence[Node], site_key: str, after_attempt: int) -> dict[Node, AttemptHistory]:
+def query_nodes(
+    nodes: Sequence[Node], site_key: str, after_attempt: int
+) -> dict[Node, AttemptHistory]:
     """Return each node's history after that attempt. The nodes are queried in parallel."""
     with ThreadPoolExecutor(CONCURRENCY) as pool:
         answers = pool.map(
@@ -35,7 +37,7 @@ def ask(nodes: Sequence[Node], site_key: str, after_attempt: int) -> dict[Node, 
 
 
 def _query_node(node: Node, target: transport.Target, after_attempt: int) -> AttemptHistory:
-    answer = transport.ask(target, "history", str(after_attempt))
+    answer = transport.query_agent(target, "history", str(after_attempt))
     if "error" in answer:
         return AttemptHistory(f"it cannot be reached ({answer['error']})")
     if answer["owner"] not in (None, target.owner):

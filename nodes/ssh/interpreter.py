@@ -2,12 +2,12 @@
 
 import shlex
 
-OLDEST = (3, 9)
-_NAMES = " ".join(["python3", *(f"python3.{minor}" for minor in range(20, OLDEST[1] - 1, -1))])
+MIN_VERSION = (3, 9)
+_NAMES = " ".join(["python3", *(f"python3.{minor}" for minor in range(20, MIN_VERSION[1] - 1, -1))])
 # Prints the interpreter's path, or fails.
 FIND = f"""\
 for name in {_NAMES}; do
-    "$name" -IS -c 'import sys; sys.exit(sys.version_info < {OLDEST})' >/dev/null 2>&1 &&
+    "$name" -IS -c 'import sys; sys.exit(sys.version_info < {MIN_VERSION})' >/dev/null 2>&1 &&
         command -v "$name" && exit
 done </dev/null
 exit 1

@@ -38,7 +38,7 @@ class _ChannelAdapter:
         return "agent"
 
 
-class Files:
+class RemoteFiles:
     """One user's files on one node."""
 
     def __init__(self, client: paramiko.SFTPClient, home: str) -> None:
@@ -62,7 +62,7 @@ class Files:
     def is_directory(self, path: str) -> bool:
         return path.endswith("/") or stat.S_ISDIR(self.mode(path))
 
-    def matches(self, pattern: str) -> list[str]:
+    def glob(self, pattern: str) -> list[str]:
         """Expand the wildcards in the last part of a path.
 
         With no match, return the path itself.
@@ -91,7 +91,7 @@ class Files:
 @contextmanager
 def open_files(
     target: Target, account: str, umask: int, groups: list[str | int | None], *, allow_system: bool
-) -> Iterator[Files]:
+) -> Iterator[RemoteFiles]:
     """Start an SFTP session as an account on a node.
 
     New files get the first of `groups` that the account is a member of on that node.
@@ -111,10 +111,12 @@ def open_files(
         header = json.loads(line)
         if "error" in header:
             raise NodeError(header["error"])
-        yield Files(paramiko.SFTPClient(_ChannelAdapter(stream)), header["home"])  # type: ignore[arg-type]
+        yield RemoteFiles(paramiko.SFTPClient(_ChannelAdapter(stream)), header["home"])  # type: ignore[arg-type]
 
 
-def copy(source: Files, path: str, sink: Files, destination: str, level: int = 0) -> None:
+def copy(
+    source: RemoteFiles, path: str, sink: RemoteFiles, destination: str, level: int = 0
+) -> None:
     """Copy a file, or a directory with its contents. A file appears complete or not at all."""
     status = source.client.lstat(path) if level else source.client.stat(path)
     mode = status.st_mode or 0
@@ -133,7 +135,7 @@ def copy(source: Files, path: str, sink: Files, destination: str, level: int = 0
         if stat.S_ISLNK(mode):
             sink.client.symlink(source.client.readlink(path) or "", draft)
         else:
-            pour(source, path, sink, draft, "wx", stat.S_IMODE(mode) & 0o777)
+            copy_contents(source, path, sink, draft, "wx", stat.S_IMODE(mode) & 0o777)
             sink.client.utime(draft, (status.st_atime or 0, status.st_mtime or 0))
         sink.client.posix_rename(draft, destination)
     except transport.FAILURES:
@@ -142,8 +144,13 @@ def copy(source: Files, path: str, sink: Files, destination: str, level: int = 0
         raise
 
 
-def pour(
-    source: Files, path: str, sink: Files, destination: str, open_mode: str, mode: int | None = None
+def copy_contents(
+    source: RemoteFiles,
+    path: str,
+    sink: RemoteFiles,
+    destination: str,
+    open_mode: str,
+    mode: int | None = None,
 ) -> None:
     """Write one file's content to another, which is opened with `open_mode` and given `mode`."""
     status = source.client.stat(path)

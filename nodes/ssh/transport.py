@@ -117,7 +117,7 @@ def read_all(stream: Stream) -> bytes:
     return bytes(data)
 
 
-def ask(target: Target, command: str, *arguments: str) -> Message:
+def query_agent(target: Target, command: str, *arguments: str) -> Message:
     """Run one of the agent's commands on a node's spool, and return its answer.
 
     If that fails, the answer has only the key `error`.

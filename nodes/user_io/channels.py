@@ -19,7 +19,7 @@ from nodes.ssh.transport import Connection, NodeError, Stream, Target
 
 MAX_PER_CONNECTION = 8  # sshd allows a connection ten sessions by default.
 MAX_PER_NODE = 64  # Counted separately for long operations and for the others.
-PER_USER = 4
+MAX_PER_USER = 4
 MAX_LONG_PER_USER = 8
 MAX_WAITING = 60  # The requests that may wait for one user's channels.
 IDLE_SECONDS = 30
@@ -63,7 +63,7 @@ class FileOperationError(NodeError):
         self.code = code
 
 
-class Key(NamedTuple):
+class ChannelKey(NamedTuple):
     """What a channel is for. Requests with equal keys share channels."""
 
     target: Target
@@ -95,7 +95,7 @@ class Channel:
     stream: Stream | None = None
     shared: _SharedConnection | None = None
 
-    def __init__(self, key: Key) -> None:
+    def __init__(self, key: ChannelKey) -> None:
         self.key = key
         self.is_free = False
         self.is_slow = True  # It is being opened, or its current operation is slow to answer.
@@ -147,13 +147,13 @@ class Pool:
         self._changed = threading.Condition()
         self._channels: list[Channel] = []
         self._connections: list[_SharedConnection] = []
-        self._waiting: list[Key] = []
+        self._waiting: list[ChannelKey] = []
         self._connecting: dict[Target, threading.Lock] = {}
         # For each recent failure: when to try again, the message, and the code.
-        self._failures: dict[Target | Key, tuple[float, str, str]] = {}
+        self._failures: dict[Target | ChannelKey, tuple[float, str, str]] = {}
         self._has_sweeper = False
 
-    def take(self, key: Key) -> Channel:
+    def take(self, key: ChannelKey) -> Channel:
         """Return an open channel for one operation, waiting for one if the user has no free one.
 
         Pass it to `release` or `drop` afterwards.
@@ -217,13 +217,13 @@ class Pool:
                 self._connections.remove(shared)
             shared.connection.close()
 
-    def _refuse_if_failed(self, key: Key) -> None:
+    def _refuse_if_failed(self, key: ChannelKey) -> None:
         for subject in (key.target, key):
             until, message, code = self._failures.get(subject, (0, "", ""))
             if time.monotonic() < until:
                 raise FileOperationError(message, code)
 
-    def _await(self, key: Key, seconds: float) -> Channel | None:
+    def _await(self, key: ChannelKey, seconds: float) -> Channel | None:
         with self._changed:
             if self._waiting.count(key) >= MAX_WAITING:
                 return None
@@ -233,7 +233,7 @@ class Pool:
             finally:
                 self._waiting.remove(key)
 
-    def _claim(self, key: Key) -> Channel | None:
+    def _claim(self, key: ChannelKey) -> Channel | None:
         """Reserve a free channel of the user's, or a new unopened one. Returns None at a limit."""
         on_node = [
             c for c in self._channels if c.key.is_long == key.is_long and c.key.target == key.target
@@ -242,7 +242,7 @@ class Pool:
         if free := next((channel for channel in own if channel.is_free), None):
             free.is_free = False
             return free
-        if len(own) >= (MAX_LONG_PER_USER if key.is_long else PER_USER):
+        if len(own) >= (MAX_LONG_PER_USER if key.is_long else MAX_PER_USER):
             return None
         if len(on_node) >= MAX_PER_NODE:
             idle = [channel for channel in on_node if channel.is_free]
@@ -323,7 +323,9 @@ class Pool:
             new.is_usable = True
             return new, True
 
-    def _record_failure(self, subject: Target | Key, message: str, code: str) -> FileOperationError:
+    def _record_failure(
+        self, subject: Target | ChannelKey, message: str, code: str
+    ) -> FileOperationError:
         """Return an error, and record it so that like requests fail at once for a few seconds."""
         self._failures[subject] = (time.monotonic() + RETRY_SECONDS, message, code)
         return FileOperationError(message, code)

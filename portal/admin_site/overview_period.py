@@ -5,14 +5,14 @@ from typing import Any
 
 from django import forms
 
-from portal.projects.permissions import Period
+from portal.projects.permissions import PeriodForm
 from scheduling.accounting import days
 from scheduling.reports.overview import MAX_DAYS
 
 DEFAULT_DAYS = 30
 
 
-class SitePeriod(Period):
+class SitePeriod(PeriodForm):
     """A period that ends today at the latest, and defaults to the last 30 days."""
 
     def clean(self) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class FairwayAdminSite(admin.AdminSite):
         ]
 
     def index(self, request: HttpRequest, extra_context: Any = None) -> TemplateResponse:
-        findings = validation.find() if request.user.is_superuser else []
+        findings = validation.find_contradictions() if request.user.is_superuser else []
         return super().index(request, {"findings": findings, **(extra_context or {})})
 
     def app_index(

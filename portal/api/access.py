@@ -18,7 +18,7 @@ from rest_framework.throttling import BaseThrottle
 from scheduling.models import Token
 
 
-class BearerToken(TokenAuthentication):
+class BearerTokenAuthentication(TokenAuthentication):
     """Authenticates by the header `Authorization: Bearer TOKEN`."""
 
     keyword = "Bearer"
@@ -43,7 +43,7 @@ class IsSuperuser(BasePermission):
         return bool(request.user.is_superuser)
 
 
-class Rate(BaseThrottle):
+class PerMinuteThrottle(BaseThrottle):
     """Limits each user's requests a minute. Each web process counts separately.
 
     DRF's own throttle would copy the time of every earlier request at each new one.
@@ -55,19 +55,19 @@ class Rate(BaseThrottle):
 
     def allow_request(self, request: Request, view: object) -> bool:
         client = request.user.pk or request.META.get("REMOTE_ADDR")
-        with Rate._lock:
+        with PerMinuteThrottle._lock:
             minute = int(time.time() // 60)
-            if minute != Rate._minute:
-                Rate._minute = minute
-                Rate._counts = Counter()
-            Rate._counts[client] += 1
-            return bool(Rate._counts[client] <= settings.API_REQUESTS_A_MINUTE)
+            if minute != PerMinuteThrottle._minute:
+                PerMinuteThrottle._minute = minute
+                PerMinuteThrottle._counts = Counter()
+            PerMinuteThrottle._counts[client] += 1
+            return bool(PerMinuteThrottle._counts[client] <= settings.API_REQUESTS_A_MINUTE)
 
     def wait(self) -> float:
         return 60 - time.time() % 60
 
 
-class Json(JSONParser):
+class TolerantJSONParser(JSONParser):
     """Parses JSON that may start with a byte order mark, and refuses very deep nesting."""
 
     def parse(

@@ -25,7 +25,7 @@ class SiteDatesSerializer(serializers.Serializer[None]):
     until = serializers.DateField(required=False, help_text="Today if unsaid.")
 
 
-class SiteUseSerializer(serializers.Serializer[overview.Use]):
+class SiteUseSerializer(serializers.Serializer[overview.Utilisation]):
     core_seconds = serializers.FloatField()
     gpu_seconds = serializers.FloatField()
     core_capacity_seconds = serializers.FloatField(help_text="Of today's nodes.")
@@ -130,7 +130,7 @@ class AffectedJobSerializer(serializers.Serializer[None]):
 
 class AffectedJobsSerializer(serializers.Serializer[None]):
     count = serializers.IntegerField()
-    jobs = AffectedJobSerializer(many=True, help_text=f"The newest {comparison.MAX_NAMED}.")
+    jobs = AffectedJobSerializer(many=True, help_text=f"The newest {comparison.MAX_JOBS_LISTED}.")
 
 
 class ReplayResultSerializer(serializers.Serializer[None]):
@@ -181,9 +181,9 @@ class OverviewView(AdminView):
     def get(self, request: Request) -> Response:
         """Utilisation by day, waits by queue, use by project, failing nodes and pending mail."""
         period = SitePeriod(request.query_params)
-        if period.complaint:
-            raise RequestError(ErrorCode.VALUE, period.complaint)
-        return Response(SiteOverviewSerializer(overview.overview(**period.cleaned_data)).data)
+        if period.error_text:
+            raise RequestError(ErrorCode.VALUE, period.error_text)
+        return Response(SiteOverviewSerializer(overview.build_overview(**period.cleaned_data)).data)
 
 
 class ReplayListView(AdminView, generics.ListAPIView[Replay]):
@@ -193,7 +193,7 @@ class ReplayListView(AdminView, generics.ListAPIView[Replay]):
     filter_backends = ()
 
     def get_queryset(self) -> QuerySet[Replay]:
-        return replays.listed().defer("result")
+        return replays.list_replays().defer("result")
 
     @extend_schema(request=NewReplaySerializer, responses={202: WholeReplaySerializer})
     def post(self, request: Request) -> Response:
@@ -205,7 +205,7 @@ class ReplayListView(AdminView, generics.ListAPIView[Replay]):
 
 
 def _replay_data(pk: int) -> Any:
-    return WholeReplaySerializer(get_object_or_404(replays.listed(), pk=pk)).data
+    return WholeReplaySerializer(get_object_or_404(replays.list_replays(), pk=pk)).data
 
 
 class ReplayDetailView(AdminView):

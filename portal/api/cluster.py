@@ -21,7 +21,7 @@ class AmountsSerializer(serializers.Serializer[occupancy.Amounts]):
     gpus = serializers.IntegerField()
 
 
-class NodeSerializer(serializers.Serializer[occupancy.NodeUse]):
+class NodeSerializer(serializers.Serializer[occupancy.NodeUsage]):
     name = serializers.CharField()
     state = serializers.ChoiceField(("idle", "mixed", "full", "down", "drained", "unavailable"))
     note = serializers.CharField()
@@ -31,7 +31,7 @@ class NodeSerializer(serializers.Serializer[occupancy.NodeUse]):
     load = serializers.FloatField(allow_null=True)
 
 
-class QueueSerializer(serializers.Serializer[occupancy.QueueUse]):
+class QueueSerializer(serializers.Serializer[occupancy.QueueUsage]):
     name = serializers.CharField()
     takes_jobs = serializers.BooleanField()
     starts_jobs = serializers.BooleanField()
@@ -64,7 +64,7 @@ class NodeListView(APIView):
     @extend_schema(responses=NodeSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Every node that runs jobs, with what is in use on it."""
-        return Response([NodeSerializer(node).data for node in occupancy.nodes()])
+        return Response([NodeSerializer(node).data for node in occupancy.node_usage()])
 
 
 class QueueListView(APIView):
@@ -73,7 +73,7 @@ class QueueListView(APIView):
     @extend_schema(responses=QueueSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Every queue, with what its nodes in service have free."""
-        queues = occupancy.queues(cluster_config.current(), occupancy.nodes())
+        queues = occupancy.queue_usage(cluster_config.current(), occupancy.node_usage())
         return Response([QueueSerializer(queue).data for queue in queues])
 
 

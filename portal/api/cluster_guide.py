@@ -30,7 +30,7 @@ class LoginHostSerializer(serializers.Serializer[guide.LoginHost]):
     command = CharField()
 
 
-class QueueSizeSerializer(serializers.Serializer[queues.Size]):
+class QueueSizeSerializer(serializers.Serializer[queues.QueueSize]):
     """Those named for a node are the most that one has."""
 
     nodes = IntegerField()
@@ -57,7 +57,7 @@ class QueueTermsSerializer(serializers.Serializer[queues.QueueTerms]):
     preemption = CharField()
 
 
-class CapSerializer(serializers.Serializer[queues.Cap]):
+class CapSerializer(serializers.Serializer[queues.UserLimit]):
     """An empty queue or project is any."""
 
     queue = CharField()
@@ -83,7 +83,7 @@ class BalanceSerializer(serializers.Serializer[guide.Balance]):
     gpu_seconds_left = _amount()
 
 
-class NodeKindSerializer(serializers.Serializer[hardware.NodeKind]):
+class NodeKindSerializer(serializers.Serializer[hardware.NodeGroup]):
     names = CharField()
     count = IntegerField()
     cores = _size()
@@ -99,7 +99,7 @@ class NodeKindSerializer(serializers.Serializer[hardware.NodeKind]):
     shared_files = BooleanField()
 
 
-class ExtraSerializer(serializers.Serializer[hardware.Extra]):
+class ExtraSerializer(serializers.Serializer[hardware.RequestableResource]):
     """Something to ask for, with each system's option for it."""
 
     name = CharField()
@@ -153,7 +153,9 @@ class ClusterGuideView(APIView):
         """How to connect; your queues, limits and projects; the hardware; and a first script."""
         queue = request.query_params.get("queue", "")
         return Response(
-            GuideSerializer(guide.guide(caller(request), cluster_config.current(), queue)).data
+            GuideSerializer(
+                guide.build_guide(caller(request), cluster_config.current(), queue)
+            ).data
         )
 
 

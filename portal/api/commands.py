@@ -25,7 +25,7 @@ class CommandView(APIView):
             call = Call(wire.unpack(request.body), caller(request))
         except ValueError:
             raise ParseError("This is not a call from Fairway's client.") from None
-        return HttpResponse(server.answer(call), content_type="application/octet-stream")
+        return HttpResponse(server.respond(call), content_type="application/octet-stream")
 
 
 def client(request: HttpRequest) -> HttpResponse:

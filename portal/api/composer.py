@@ -16,7 +16,7 @@ from portal.composer.copies import Copy
 from portal.composer.draft import Draft
 from portal.composer.preview import preview
 from scheduling.config import cluster_config
-from scheduling.core.errors import RequestError, excerpt, printable, suggestion
+from scheduling.core.errors import RequestError, did_you_mean, excerpt, printable
 from scheduling.dialects import DIALECTS
 from scheduling.dialects.job_fields import FIELDS
 from scheduling.lifecycle import job_request
@@ -51,7 +51,9 @@ class EditSerializer(serializers.Serializer[None]):
     def validate_changes(self, changes: dict[str, str]) -> dict[str, str]:
         if unknown := changes.keys() - FIELDS:
             name = unknown.pop()
-            raise serializers.ValidationError(f"No field {excerpt(name)}{suggestion(name, FIELDS)}")
+            raise serializers.ValidationError(
+                f"No field {excerpt(name)}{did_you_mean(name, FIELDS)}"
+            )
         return changes
 
 
@@ -124,7 +126,7 @@ class ComposeView(APIView):
         draft.change_from_text(data["changes"])
         if not (errors := draft.read().errors):
             try:
-                submission = job_request.read(job_request.JobRequest(draft.script), config)
+                submission = job_request.to_submission(job_request.JobRequest(draft.script), config)
                 job_preview = dataclasses.asdict(preview(submission, caller(request), config))
             except RequestError as refusal:
                 errors = [refusal]

@@ -11,7 +11,7 @@ from rest_framework.views import exception_handler
 
 from portal.server import outages
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.core.units import size_text
+from scheduling.core.units import format_size
 
 _STATUS = {
     ErrorCode.PERMISSION: status.HTTP_403_FORBIDDEN,
@@ -35,10 +35,10 @@ def http_status(refusal: RequestError) -> int:
     return _STATUS.get(refusal.error_code, status.HTTP_400_BAD_REQUEST)
 
 
-def answer_refusals(error: Exception, context: dict[str, Any]) -> Response | None:
+def handle_exception(error: Exception, context: dict[str, Any]) -> Response | None:
     """Handle an exception from a view. DRF calls this in place of its own handler."""
     if isinstance(error, RequestDataTooBig):
-        detail = f"A request may be {size_text(settings.DATA_UPLOAD_MAX_MEMORY_SIZE)} at most."
+        detail = f"A request may be {format_size(settings.DATA_UPLOAD_MAX_MEMORY_SIZE)} at most."
         return Response({"detail": detail}, status.HTTP_413_REQUEST_ENTITY_TOO_LARGE)
     if isinstance(error, RequestError):
         body = {"detail": str(error), "code": error.error_code.name.lower(), "line": error.line}

@@ -58,13 +58,13 @@ class JobAttemptSerializer(serializers.ModelSerializer[Attempt]):
         )
 
     def get_stdout(self, attempt: Attempt) -> str:
-        return output.readable(attempt.stdout)
+        return output.displayable(attempt.stdout)
 
     def get_stderr(self, attempt: Attempt) -> str:
-        return output.readable(attempt.stderr)
+        return output.displayable(attempt.stderr)
 
 
-class JobSampleSerializer(serializers.Serializer[usage_samples.Use]):
+class JobSampleSerializer(serializers.Serializer[usage_samples.UsageInterval]):
     running_seconds = serializers.FloatField()
     cores = serializers.FloatField(help_text="Busy on average since the sample before.")
     mem_bytes = serializers.IntegerField(help_text="The most since the sample before.")
@@ -163,7 +163,7 @@ class SampleListView(APIView):
             attempts = attempts.filter(task__first_index=query["task"])
         attempt = attempts.last()
         return Response(
-            [sample._asdict() for sample in usage_samples.of(attempt)] if attempt else []
+            [sample._asdict() for sample in usage_samples.intervals_of(attempt)] if attempt else []
         )
 
 
@@ -173,7 +173,7 @@ class DependenciesView(APIView):
     @extend_schema(responses=JobWorkflowSerializer)
     def get(self, request: Request, job_id: int) -> Response:
         """The nearest jobs that dependencies join to this one, before it and after it."""
-        graph = workflow.around(get_own_job(request, job_id), caller(request))
+        graph = workflow.connected_jobs(get_own_job(request, job_id), caller(request))
         return Response(JobWorkflowSerializer(graph).data)
 
 
@@ -202,7 +202,7 @@ class DiagnosisView(APIView):
             task = lookup.task_at(job, index)
             if not task:
                 raise Http404
-        result = diagnosis.of(job, cluster_config.current(), task)
+        result = diagnosis.diagnose(job, cluster_config.current(), task)
         return Response(JobDiagnosisSerializer(result).data) if result else Response(status=204)
 
 

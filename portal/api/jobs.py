@@ -19,7 +19,7 @@ from scheduling.lifecycle import job_actions, job_request, lookup
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import submit
 from scheduling.models import Job
-from scheduling.reports import estimates
+from scheduling.reports import dry_run
 
 MAX_JOBS_PER_REQUEST = 5000
 
@@ -62,14 +62,14 @@ class JobListView(generics.ListAPIView[Job]):
         submissions = []
         for position, fields in enumerate(data if many else [data], 1):
             try:
-                submission = job_request.read(job_request.JobRequest(**fields), config)
+                submission = job_request.to_submission(job_request.JobRequest(**fields), config)
                 submissions.append((submission, admit(submission, user, config)))
             except RequestError as refusal:
                 if many:
                     refusal.message += f" (job {position} of the list)"
                 raise
         key = printable(request.headers.get("Idempotency-Key", ""))
-        jobs = submit(submissions, user, job_request.HOST, key)
+        jobs = submit(submissions, user, job_request.SUBMIT_HOST, key)
         summaries = self.get_serializer(jobs, many=True).data
         bodies = [
             {**summary, "warnings": submission.warnings}
@@ -87,9 +87,9 @@ class EstimateView(APIView):
         user = caller(request)
         config = cluster_config.current()
         fields = validated(NewJobSerializer(data=request.data))
-        submission = job_request.read(job_request.JobRequest(**fields), config)
+        submission = job_request.to_submission(job_request.JobRequest(**fields), config)
         admitted = admit(submission, user, config)
-        reason, expected = estimates.dry_run(submission, admitted, user, config)
+        reason, expected = dry_run.estimate_start(submission, admitted, user, config)
         where = {"queue": admitted.queue.name, "project": admitted.project.name}
         return Response(
             {
@@ -115,7 +115,7 @@ class BulkActionView(APIView):
         outcomes = []
         for ref, selection in zip(refs, selections, strict=True):
             result = next(results) if selection else None
-            refusal = result.refusal if result else lookup.unknown(ref)
+            refusal = result.refusal if result else lookup.unknown_job_error(ref)
             outcomes.append(
                 {
                     "id": ref.number,

@@ -24,7 +24,7 @@ class PageQuerySerializer(serializers.Serializer[None]):
     )
 
 
-class ById(BasePagination):
+class IdPagination(BasePagination):
     """Pages by id and not by offset, so that a page costs the same however far back it is."""
 
     def first_rows(self, queryset: QuerySet[Any], count: int) -> list[Any]:
@@ -56,7 +56,7 @@ class ById(BasePagination):
         ]
 
 
-class IndexOnlyPagination(ById):
+class IndexOnlyPagination(IdPagination):
     """Finds a page's ids first, which an index can give without reading a long table's rows."""
 
     def first_rows(self, queryset: QuerySet[Any], count: int) -> list[Any]:

@@ -36,7 +36,7 @@ class ProfileView(generics.RetrieveUpdateAPIView[Preferences]):
     http_method_names = ["get", "patch", "head", "options"]
 
     def get_object(self) -> Preferences:
-        return Preferences.of(caller(self.request))
+        return Preferences.for_user(caller(self.request))
 
 
 class _OwnTokenView(generics.GenericAPIView[Token]):

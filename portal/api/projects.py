@@ -17,7 +17,7 @@ from rest_framework.views import APIView
 from portal.api.access import caller
 from portal.api.errors import validated
 from portal.projects import usage_csv
-from portal.projects.permissions import Period, ProjectAccess, check_access, visible_to
+from portal.projects.permissions import PeriodForm, ProjectAccess, check_access, visible_to
 from scheduling.accounting import corrections, project_status, reports
 from scheduling.accounting.reports import UsageQuery
 from scheduling.config import cluster_config
@@ -43,7 +43,7 @@ class BudgetSerializer(serializers.Serializer[project_status.Budget]):
 
     allocated = serializers.IntegerField(allow_null=True)
     used = serializers.IntegerField()
-    set_aside = serializers.IntegerField()
+    set_aside = serializers.IntegerField(source="reserved")
     left = serializers.IntegerField(allow_null=True)
     runs_out_on = serializers.DateField(allow_null=True)
 
@@ -111,9 +111,9 @@ class CorrectionSerializer(serializers.Serializer[None]):
 def _usage_query(request: Request, name: str) -> tuple[ProjectAccess, UsageQuery]:
     """Check the caller's access to a project, and read the period from the query string."""
     access = check_access(caller(request), name)
-    form = Period(request.query_params)
+    form = PeriodForm(request.query_params)
     if not form.is_valid():
-        raise RequestError(ErrorCode.VALUE, form.complaint)
+        raise RequestError(ErrorCode.VALUE, form.error_text)
     return access, UsageQuery(access.project, **form.cleaned_data)
 
 
@@ -134,8 +134,12 @@ class ProjectDetailView(APIView):
     def get(self, request: Request, name: str) -> Response:
         """Its hours used, set aside and left, when they run out, and its fair share."""
         project = check_access(caller(request), name).project
-        share = project_status.fair_share(project, cluster_config.current())
-        data = {**vars(project_status.budgets(project)), "name": project.name, "fair_share": share}
+        share = project_status.fair_share_status(project, cluster_config.current())
+        data = {
+            **vars(project_status.budget_status(project)),
+            "name": project.name,
+            "fair_share": share,
+        }
         return Response(ProjectStatusSerializer(data).data)
 
 

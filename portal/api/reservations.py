@@ -89,7 +89,7 @@ class _CurrentReservationView(generics.GenericAPIView[Reservation]):
     serializer_class = ReservationSerializer
 
     def get_queryset(self) -> QuerySet[Reservation]:
-        return reservations.current().prefetch_related("users", "projects")
+        return reservations.unexpired().prefetch_related("users", "projects")
 
 
 class ReservationListView(_CurrentReservationView, generics.ListAPIView[Reservation]):

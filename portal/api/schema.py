@@ -17,7 +17,7 @@ _ERROR_RESPONSES = {
 }
 
 
-def add_refusals(result: dict[str, Any], **_: Any) -> dict[str, Any]:
+def add_error_responses(result: dict[str, Any], **_: Any) -> dict[str, Any]:
     """Add the error responses, which any operation may give, to the generated schema."""
     for route in result["paths"].values():
         for operation in route.values():

@@ -11,7 +11,7 @@ from rest_framework import serializers
 from scheduling import privacy
 from scheduling.config import cluster_config
 from scheduling.core import units
-from scheduling.core.errors import excerpt, printable, suggestion
+from scheduling.core.errors import did_you_mean, excerpt, printable
 from scheduling.dialects.job_fields import FIELDS, Field, Kind
 from scheduling.lifecycle.job_request import JobRequest
 from scheduling.models import Job
@@ -37,7 +37,7 @@ class StrictSerializer(serializers.Serializer[Instance]):
         unknown = data.keys() - self.fields.keys() if isinstance(data, dict) else set()
         if unknown:
             key = unknown.pop()
-            message = f"This is not a field of {self.subject}{suggestion(key, self.fields)}"
+            message = f"This is not a field of {self.subject}{did_you_mean(key, self.fields)}"
             raise serializers.ValidationError({printable(excerpt(key)): [message]})
         return super().to_internal_value(data)
 
@@ -145,11 +145,11 @@ class JobSummarySerializer(serializers.ModelSerializer[Job]):
         if job.state == "queued":
             if "estimator" not in self.context:  # One estimator serves a whole list.
                 self.context["estimator"] = estimates.StartEstimator(cluster_config.current())  # type: ignore[index]
-            expected = self.context["estimator"].of(job)
+            expected = self.context["estimator"].estimate(job)
         return super().to_representation(job) | start_estimate_data(expected)
 
     def get_reason(self, job: Job) -> str:
-        return privacy.why_for(self.context["request"].user, job)
+        return privacy.visible_reason(self.context["request"].user, job)
 
     def get_exit_status(self, job: Job) -> int | None:
         return job.exit_status if job.ended_at else None

@@ -65,13 +65,15 @@ class SiteSettingsView(APIView):
                 applying.apply(file, keep_grants=False)
         except schema.SiteFileError as error:
             raise RequestError(ErrorCode.VALUE, str(error)) from None
-        return Response({"warnings": [finding.text for finding in validation.find()]})
+        return Response(
+            {"warnings": [finding.text for finding in validation.find_contradictions()]}
+        )
 
 
 def _delete(rows: "models.QuerySet[Any]") -> Response:
     with scheduler_lock():
         row = get_object_or_404(rows)
-        if reasons := delete_guards.obstacles(row):
+        if reasons := delete_guards.reasons_not_to_delete(row):
             raise RequestError(ErrorCode.STATE, f"{row} cannot be deleted. {' '.join(reasons)}")
         row.delete()
     return Response(status=204)

@@ -16,7 +16,7 @@ from django.db.models import Max
 from django.utils import timezone
 
 from nodes.agent.protocol import RESTORE_ID_GAP
-from nodes.agent.state.attempt_history import is_led
+from nodes.agent.state.attempt_history import has_controller_link
 from nodes.control import restore_query
 from nodes.models import Node
 from portal.backup import databases
@@ -35,23 +35,25 @@ from scheduling.models import Attempt, Inbox, Mail, SchedulerState, Site, Task
 from scheduling.models.site import random_key
 
 # Job numbers skip this many for each second since the backup, and then a safety margin.
-NUMBERS_A_SECOND = 100
+JOB_NUMBERS_PER_SECOND = 100
 JOB_NUMBER_MARGIN = 10_000
 _MAY_START = WAITING | {State.ERROR, State.EXITING}
 _HOLD_BATCH_SIZE = 2000
 _MAX_JOBS_NAMED = 200
 
 
-def for_service(header: Header) -> list[str]:
+def prepare_for_service(header: Header) -> list[str]:
     """Prepare the restored site to take over the real nodes, and return notes for the admin."""
     notes = _clear_stale_state(header)
     last_attempt = Attempt.objects.aggregate(id=Max("id"))["id"] or 0
     nodes = list(Node.objects.all())
     site_key = Site.objects.get().key
     notes += [note for node in nodes if node.local for note in _adapt_local_node(node, header)]
-    histories = restore_query.ask(_nodes_with_old_spools(header), site_key, last_attempt)
+    histories = restore_query.query_nodes(_nodes_with_old_spools(header), site_key, last_attempt)
     _skip_used_ids(header.made_at, last_attempt, list(histories.values()))
-    if controlled := [node.name for node, history in histories.items() if history.is_led]:
+    if controlled := [
+        node.name for node, history in histories.items() if history.has_controller_link
+    ]:
         notes.append(
             f"The site is still running elsewhere, with {hostlist.fold(controlled)}. "
             "Stop it for good before you start this one."
@@ -59,7 +61,7 @@ def for_service(header: Header) -> list[str]:
     return notes + _hold_what_may_have_run(histories, header.made_at)
 
 
-def for_rehearsal(header: Header) -> list[str]:
+def prepare_rehearsal(header: Header) -> list[str]:
     """Make the restored site a separate one that cannot reach the real nodes and starts no job."""
     notes = _clear_stale_state(header)
     Site.objects.update(key=random_key(), fence="")
@@ -107,7 +109,7 @@ def _adapt_local_node(node: Node, header: Header) -> list[str]:
         ]
     if node.spool or Path(header.home) == home.HOME or not _is_ours(spool):
         return []
-    if not any(spool.glob("attempts/*")) or is_led(str(spool)):
+    if not any(spool.glob("attempts/*")) or has_controller_link(str(spool)):
         return []
     audit.update(row, spool=str(spool))
     return [
@@ -147,13 +149,13 @@ def _skip_used_ids(
     # The time in microseconds is a safe id, since far fewer than a million attempts or epochs are
     # made in a second.
     highest_seen = max(
-        [scheduler_state.epoch, last_attempt, *(history.highest for history in histories)]
+        [scheduler_state.epoch, last_attempt, *(history.highest_id for history in histories)]
     )
     safe_id = max(microseconds, highest_seen + RESTORE_ID_GAP)
     SchedulerState.objects.update(epoch=safe_id)
     databases.current().set_last_id(Attempt, safe_id)
     seconds = max((timezone.now() - made_at).total_seconds(), 0)
-    by_clock = scheduler_state.next_number + int(NUMBERS_A_SECOND * seconds)
+    by_clock = scheduler_state.next_number + int(JOB_NUMBERS_PER_SECOND * seconds)
     number = max([by_clock, *(history.job_number for history in histories)])
     SchedulerState.objects.update(next_number=number + JOB_NUMBER_MARGIN)
 
@@ -175,8 +177,12 @@ def _hold_what_may_have_run(
             indices = started_tasks[job_id]  # It stays empty for a job that is not an array.
             if index is not None:
                 indices.append(index)
-    doubts = {node.name: history.doubt for node, history in histories.items() if history.doubt}
-    jobs = lookup.unfinished().filter(tasks__state__in=_MAY_START).distinct().order_by("id")
+    doubts = {
+        node.name: history.incomplete_reason
+        for node, history in histories.items()
+        if history.incomplete_reason
+    }
+    jobs = lookup.unfinished_jobs().filter(tasks__state__in=_MAY_START).distinct().order_by("id")
     owners = {
         job.id: job.owner_id
         for job in jobs.only("owner", "spec_json").iterator()
@@ -240,11 +246,10 @@ def _mail_owners(owners: dict[int, int], reason: str) -> None:
     for job_id, owner in owners.items():
         jobs_by_owner[owner].append(job_id)
     for user in User.objects.filter(pk__in=jobs_by_owner).select_related("profile"):
-        subject = (
-            f"Fairway was restored, and holds {units.counted(len(jobs_by_owner[user.pk]), 'job')}"
-        )
+        count = units.format_count(len(jobs_by_owner[user.pk]), "job")
+        subject = f"Fairway was restored, and holds {count}"
         advice = "Look at its output, then release it or cancel it."
-        for message in people.letters(
+        for message in people.mails_to(
             [user], subject, reason, _format_ids(jobs_by_owner[user.pk]), advice
         ):
             message.due_at = timezone.now()

@@ -56,7 +56,7 @@ def models_at(loader: MigrationLoader, applied: Iterable[tuple[str, str]]) -> di
     }
 
 
-def kinds(model: Model) -> dict[str, str]:
+def column_types(model: Model) -> dict[str, str]:
     """Return Django's field type for each column. A foreign key has the type of its target."""
 
     def kind(field: Any) -> str:
@@ -119,7 +119,7 @@ class Database(abc.ABC):
 
     def read(self, model: Model) -> Iterator[Rows]:
         """Yield all rows of a model's table, in batches."""
-        columns = kinds(model)
+        columns = column_types(model)
         values = ", ".join(self._portable(_quoted(name), kind) for name, kind in columns.items())
         size = _BINARY_BATCH_ROWS if BYTES in columns.values() else _BATCH_ROWS
         with connection.chunked_cursor() as cursor:
@@ -129,7 +129,7 @@ class Database(abc.ABC):
 
     def load(self, model: Model, columns: list[str], batches: Iterable[list[list[Any]]]) -> None:
         """Insert batches of rows from a backup, in which binary values are in base64."""
-        field_types = kinds(model)
+        field_types = column_types(model)
         encoded = [position for position, name in enumerate(columns) if field_types[name] == BYTES]
 
         def rows() -> Iterator[list[Any]]:

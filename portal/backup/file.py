@@ -95,7 +95,7 @@ def is_backup(source: IO[bytes]) -> bool:
 
 
 class Reader:
-    """Reads a backup line by line, with one line of look-ahead. Get one from `reading`."""
+    """Reads a backup line by line, with one line of look-ahead. Get one from `open_reader`."""
 
     def __init__(self, lines: gzip.GzipFile) -> None:
         self._lines = lines
@@ -145,7 +145,7 @@ class Reader:
 
 
 @contextmanager
-def reading(source: IO[bytes]) -> Iterator[Reader]:
+def open_reader(source: IO[bytes]) -> Iterator[Reader]:
     """Yield a reader for a backup, and turn any sign of damage into a BackupError."""
     lines = gzip.GzipFile("", "rb", fileobj=source)
     try:

@@ -72,10 +72,10 @@ def restore(backup: file.Reader, progress: Progress, *, is_rehearsal: bool) -> l
         Rehearsal.objects.all().delete()
         if is_rehearsal:
             Rehearsal.objects.create()
-            return after_restore.for_rehearsal(header)
+            return after_restore.prepare_rehearsal(header)
         notes = _install_ssh_key(header.ssh_key)
         progress("Asking the nodes what they have run since")
-        return notes + after_restore.for_service(header)
+        return notes + after_restore.prepare_for_service(header)
 
 
 def _refuse_other_sites_home(header: file.Header) -> None:
@@ -128,7 +128,7 @@ def _tables(
     missing = dict(models)
     for table, batches in backup.tables():
         model = missing.pop(table.table, None)
-        if not model or sorted(table.columns) != sorted(databases.kinds(model)):
+        if not model or sorted(table.columns) != sorted(databases.column_types(model)):
             name = printable(excerpt(table.table))
             raise BackupError(f"it is damaged: its table {name} is not as its migrations made it")
         yield model, table, batches

@@ -35,7 +35,7 @@ def _without_expired_environments(
     jobs = models["scheduling_job"]._default_manager
     recent = jobs.exclude(ended_at__lt=timezone.now() - timedelta(days=days))
     kept = set(recent.values_list("id", flat=True))
-    columns = list(databases.kinds(models[_PAYLOADS]))
+    columns = list(databases.column_types(models[_PAYLOADS]))
     job_column, script_column, launch_column = map(
         columns.index, ("job_id", "script", "launch_json")
     )
@@ -44,7 +44,7 @@ def _without_expired_environments(
         for row in changed:
             if row[job_column] not in kept:
                 text = bytes(row[script_column]).decode("utf-8", "surrogateescape")
-                row[launch_column] = environments.erased(row[launch_column], text)
+                row[launch_column] = environments.without_variables(row[launch_column], text)
         yield [tuple(row) for row in changed]
 
 
@@ -67,7 +67,7 @@ def save(out: IO[bytes], progress: Progress) -> dict[str, int]:
     def tables() -> Iterator[tuple[file.Table, Iterator[file.Rows]]]:
         for name, model in sorted(models.items()):
             last_id = database.last_id(model) if model._meta.auto_field else 0
-            columns = list(databases.kinds(model))
+            columns = list(databases.column_types(model))
             yield file.Table(table=name, columns=columns, last_id=last_id), batches(name, model)
 
     made_at = timezone.now()

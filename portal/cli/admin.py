@@ -18,7 +18,7 @@ from nodes.ssh import keys
 from portal.cli import CommandError
 from portal.config import home
 from portal.server import outages, schema_upgrade
-from scheduling.core.errors import printable, suggestion
+from scheduling.core.errors import did_you_mean, printable
 from scheduling.models import LoginLink, Token
 
 
@@ -72,7 +72,7 @@ def print_config_warnings(*other_warnings: str) -> None:
     """
     from scheduling.config import validation
 
-    for text in (*other_warnings, *(finding.text for finding in validation.find())):
+    for text in (*other_warnings, *(finding.text for finding in validation.find_contradictions())):
         print(f"fairway: warning: {printable(text)}", file=sys.stderr)
 
 
@@ -92,7 +92,7 @@ def _active_user(name: str) -> User:
     users = User.objects.filter(is_active=True)
     if user := users.filter(username=printable(name)).first():
         return user
-    hint = suggestion(name, users.values_list("username", flat=True))
+    hint = did_you_mean(name, users.values_list("username", flat=True))
     raise CommandError(f"there is no active user {printable(name)}{hint}")
 
 

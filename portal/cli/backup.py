@@ -57,7 +57,7 @@ def _explain(error: OSError) -> str:
 def _contents(counts: dict[str, int]) -> str:
     """Describe a backup by its jobs and charges, given the row count of each table."""
     jobs, charges = (counts.get(model._meta.db_table, 0) for model in (Job, Charge))
-    return f"{units.counted(jobs, 'job')} and {units.counted(charges, 'charge')}"
+    return f"{units.format_count(jobs, 'job')} and {units.format_count(charges, 'charge')}"
 
 
 def save(options: Namespace) -> None:
@@ -141,7 +141,7 @@ def restore(options: Namespace) -> None:
         with (
             _with_progress(f"{name} cannot be restored"),
             _open(options.path) as source,
-            file.reading(source) as backup,
+            file.open_reader(source) as backup,
         ):
             counts = restoring.check(backup)
         print(f"The backup is whole: {_contents(counts)}, {_as_of(backup.header)}")
@@ -156,7 +156,7 @@ def restore(options: Namespace) -> None:
         services.lock_service("web")
         with schema_upgrade.lock():
             restoring.refuse_unless_empty()
-            with file.reading(source) as backup:
+            with file.open_reader(source) as backup:
                 notes = restoring.restore(backup, progress, is_rehearsal=options.rehearsal)
     counts = {model._meta.db_table: model.objects.count() for model in (Job, Charge)}
     print(f"Restored {_contents(counts)}, {_as_of(backup.header)}.")

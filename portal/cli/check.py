@@ -8,9 +8,9 @@ from datetime import datetime
 
 from portal.cli import CommandError
 from scheduling.core import units
-from scheduling.core.errors import RequestError, printable, suggestion
+from scheduling.core.errors import RequestError, did_you_mean, printable
 from scheduling.core.jobspec import JobSpec, Origin, Submission
-from scheduling.dialects import DIALECTS, PBS, SGE, checkpointing, reading, script
+from scheduling.dialects import DIALECTS, PBS, SGE, checkpointing, parsing, script
 from scheduling.dialects.pbs import resources as pbs_resources
 from scheduling.dialects.sge import resources as sge_resources
 
@@ -26,16 +26,18 @@ def run(options: Namespace) -> None:
         raise CommandError(printable(f"{options.script}: {error}")) from None
     for warning in submission.warnings + _site_resource_warnings(submission):
         print(printable(f"fairway: {options.script}: warning: {warning}"), file=sys.stderr)
-    print(json.dumps(facts(submission.spec)) if options.json else _summary(submission.spec))
+    print(
+        json.dumps(describe_request(submission.spec)) if options.json else _summary(submission.spec)
+    )
 
 
 def _read(text: str, options: Namespace) -> Submission:
     """Parse a script in the dialect of --dialect, or of its directives, or of FAIRWAY_FLAVOUR."""
     flavour = SGE if os.environ.get("FAIRWAY_FLAVOUR", "").lower() == "sge" else PBS
-    dialect = DIALECTS.get(options.dialect) or reading.dialect_of(text, flavour) or flavour
+    dialect = DIALECTS.get(options.dialect) or parsing.detect_dialect(text, flavour) or flavour
     origin = Origin(datetime.now().astimezone(), os.getcwd(), environment=dict(os.environ))
     path = "STDIN" if options.script == "-" else options.script
-    return reading.read(text, origin, dialect, header=dialect, path=path)
+    return parsing.parse_submission(text, origin, dialect, header=dialect, path=path)
 
 
 def _site_resource_warnings(submission: Submission) -> list[str]:
@@ -49,12 +51,12 @@ def _site_resource_warnings(submission: Submission) -> list[str]:
             (f"line {n}: " for text, n in submission.lines.items() if name in text.lower()), ""
         )
         warnings.append(
-            f"{line}{name} works only where the site defines it{suggestion(name, known)}"
+            f"{line}{name} works only where the site defines it{did_you_mean(name, known)}"
         )
     return warnings
 
 
-def facts(spec: JobSpec) -> dict[str, object]:
+def describe_request(spec: JobSpec) -> dict[str, object]:
     """Return the output of --json.
 
     What the script leaves unsaid is null, since the site decides.
@@ -83,7 +85,7 @@ def _describe_checkpoints(spec: JobSpec) -> str:
     if not spec.checkpoint_method and chosen.method == "signal":
         method = f"the queue's method, or else {method}"
     if chosen.interval_seconds:
-        method += f", every {units.clock(chosen.interval_seconds)}"
+        method += f", every {units.format_duration(chosen.interval_seconds)}"
     return method
 
 
@@ -95,10 +97,10 @@ def _summary(spec: JobSpec) -> str:
         "queue": ", ".join(spec.queues) or "the site's default",
         "project": spec.project or "your default",
         "cores": spec.total_cpus,
-        "memory": units.size_text(memory) if memory else "the site's default",
+        "memory": units.format_size(memory) if memory else "the site's default",
         "GPUs": spec.total_gpus,
-        "walltime": units.clock(walltime) if walltime else "the queue's default",
-        "array": spec.array and f"{spec.array} ({units.counted(len(spec.indices), 'task')})",
+        "walltime": units.format_duration(walltime) if walltime else "the queue's default",
+        "array": spec.array and f"{spec.array} ({units.format_count(len(spec.indices), 'task')})",
         "saved by": _describe_checkpoints(spec),
         "harvest": spec.harvest and spec.rerunnable and "it may run on idle workstations",
     }

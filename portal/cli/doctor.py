@@ -36,13 +36,15 @@ LOW_DISK_BYTES = 50 * units.MB
 def run(options: Namespace) -> None:
     admin.migrate()
     inventories = _fetch_inventories()
-    setup_problems = [*checks.check_controller(), *checks.of_nodes(inventories)]
-    findings = list(_findings(inventories))
+    setup_problems = [*checks.check_controller(), *checks.check_nodes(inventories)]
+    findings = list(_state_findings(inventories))
     if findings or any(_process_findings()):
         time.sleep(RECHECK_SECONDS)
         first_findings = findings
         findings = list(_process_findings())
-        findings += [text for text in _findings(_fetch_inventories()) if text in first_findings]
+        findings += [
+            text for text in _state_findings(_fetch_inventories()) if text in first_findings
+        ]
     if settings.IS_DEPLOYED:
         findings += setup_problems
     else:  # On a trial site these are only warnings: it may do without cgroups, for example.
@@ -52,8 +54,8 @@ def run(options: Namespace) -> None:
     for finding in findings:
         print(printable(finding))
     if findings:
-        raise CommandError(units.counted(len(findings), "problem"))
-    print(f"The database and {units.counted(Node.objects.count(), 'node')} agree.")
+        raise CommandError(units.format_count(len(findings), "problem"))
+    print(f"The database and {units.format_count(Node.objects.count(), 'node')} agree.")
 
 
 def _fetch_inventories() -> dict[Node, Message]:
@@ -82,7 +84,7 @@ def _process_findings() -> Iterator[str]:
         yield f"On the controller {controller}, the {fault}"
 
 
-def _findings(inventories: dict[Node, Message]) -> Iterator[str]:
+def _state_findings(inventories: dict[Node, Message]) -> Iterator[str]:
     """Yield the problems in the site's state: full disks, stuck mail, and jobs that are amiss."""
     now = timezone.now()
     disks = {path.stat().st_dev: path for path in (home.MAIL, home.LOGS, home.PRIVATE, home.HOME)}
@@ -95,7 +97,7 @@ def _findings(inventories: dict[Node, Message]) -> Iterator[str]:
         ids = ", ".join(map(str, failed_jobs[:MAX_JOBS_NAMED]))
         if len(failed_jobs) > MAX_JOBS_NAMED:
             ids += ", ..."
-        count = units.counted(len(failed_jobs), "job")
+        count = units.format_count(len(failed_jobs), "job")
         advice = "see the log, then release or cancel"
         yield f"The scheduler has set aside {count}; {advice}: {ids}"
     attempts = list(Attempt.objects.filter(ended_at=None))
@@ -112,9 +114,9 @@ def _findings(inventories: dict[Node, Message]) -> Iterator[str]:
 def _fetch_inventory(target: transport.Target) -> Message:
     """Return what a node has in its spool, with "ahead" for its clock's offset, or an "error"."""
     asked_at = time.time()
-    inventory = transport.ask(target, "inventory")
+    inventory = transport.query_agent(target, "inventory")
     if "error" not in inventory:
-        inventory["ahead"] = preflight.seconds_ahead(inventory["time"], asked_at)
+        inventory["ahead"] = preflight.clock_offset_seconds(inventory["time"], asked_at)
     return inventory
 
 

@@ -39,7 +39,9 @@ def report(results: Sequence[control.Result], verb: str) -> None:
         if result.refusal:
             print(f"fairway: {result.refusal}", file=sys.stderr)
         elif result.changes:
-            tasks = f"{units.counted(len(result.changes), 'task')} of " if result.job.array else ""
+            tasks = (
+                f"{units.format_count(len(result.changes), 'task')} of " if result.job.array else ""
+            )
             print(f"{verb} {tasks}job {result.job.id}")
     if any(result.refusal for result in results):
         sys.exit(1)

@@ -9,7 +9,7 @@ from portal.cli import CommandError, admin, job
 from portal.monitoring import processes
 from scheduling.cluster import draining
 from scheduling.core import units
-from scheduling.core.errors import excerpt, printable, suggestion
+from scheduling.core.errors import did_you_mean, excerpt, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
 from scheduling.lifecycle.change_set import Actor
@@ -35,7 +35,7 @@ def show(options: Namespace) -> None:
     if not nodes:
         print("There are no nodes: add some with `fairway node add HOST`.")
         return
-    jobs = draining.running_jobs(nodes)
+    jobs = draining.running_jobs_by_node(nodes)
     site_is_up = processes.is_running("scheduler")
     rows = [["NAME", "STATE", "JOBS", "CORES", "MEMORY", "GPUS", "CONFINEMENT", "LOGIN", "NOTE"]]
     for node in nodes:
@@ -43,7 +43,7 @@ def show(options: Namespace) -> None:
         cores = node.total_cpus
         memory = node.total_mem_bytes
         row = [node.name, state, str(len(jobs.get(node.pk, ())))]
-        row += ["-" if cores is None else str(cores), units.size_text(memory) if memory else "-"]
+        row += ["-" if cores is None else str(cores), units.format_size(memory) if memory else "-"]
         rows.append([*row, str(node.total_gpus), confinement(node), node.ssh or "local", note])
     print_table(rows)
     if not site_is_up:
@@ -76,7 +76,7 @@ def _find_nodes(texts: list[str]) -> list[Node]:
         raise CommandError(printable(f"{excerpt(' '.join(texts))}: {error}")) from None
     nodes = {node.name: node for node in Node.objects.all()}
     if unknown := [name for name in names if name not in nodes]:
-        hint = suggestion(unknown[0], nodes) or "; `fairway node list` shows them"
+        hint = did_you_mean(unknown[0], nodes) or "; `fairway node list` shows them"
         raise CommandError(f"there is no node {excerpt(hostlist.fold(unknown))}{hint}")
     return [nodes[name] for name in names]
 
@@ -87,26 +87,26 @@ def _hostlist(nodes: list[Node]) -> str:
 
 def drain(options: Namespace) -> None:
     nodes = _find_nodes(options.nodes)
-    draining.change_state([node.pk for node in nodes], True, options.reason)
-    jobs = set().union(*draining.running_jobs(nodes).values())
+    draining.set_drained([node.pk for node in nodes], True, options.reason)
+    jobs = set().union(*draining.running_jobs_by_node(nodes).values())
     if options.migrate:
         print(f"Drained {_hostlist(nodes)}")
         job.report(draining.migrate_jobs(nodes, Actor()), "Moving")
         return
-    remark = f"; {units.counted(len(jobs), 'running job')} will go on" if jobs else ""
+    remark = f"; {units.format_count(len(jobs), 'running job')} will go on" if jobs else ""
     print(f"Drained {_hostlist(nodes)}{remark}")
 
 
 def resume(options: Namespace) -> None:
     nodes = _find_nodes(options.nodes)
-    draining.change_state([node.pk for node in nodes], False)
+    draining.set_drained([node.pk for node in nodes], False)
     print(f"Resumed {_hostlist(nodes)}")
 
 
 def remove(options: Namespace) -> None:
     nodes = _find_nodes(options.nodes)
     with scheduler_lock():
-        if reason := draining.why_not_removable(nodes):
+        if reason := draining.explain_not_removable(nodes):
             raise CommandError(f"nothing was removed: {reason}")
         Node.objects.filter(pk__in=[node.pk for node in nodes]).delete()
     print(f"Removed {_hostlist(nodes)}")

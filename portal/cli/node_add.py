@@ -23,7 +23,7 @@ from portal.cli import CommandError, admin
 from portal.cli.node import confinement, print_table
 from scheduling.cluster import draining
 from scheduling.core import units
-from scheduling.core.errors import excerpt, printable, suggestion
+from scheduling.core.errors import did_you_mean, excerpt, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
 from scheduling.models import Profile, Queue, Site
@@ -73,10 +73,10 @@ def add(options: Namespace) -> None:
     account_names = sorted(set(accounts))
 
     def fetch_key(host: Candidate) -> None:
-        host.host_key = preflight.offered_key(host.target)
+        host.host_key = preflight.fetch_host_key(host.target)
 
     def run_preflight(host: Candidate) -> None:
-        host.facts, host.warnings = preflight.survey(host.target, host.scratch, account_names)
+        host.facts, host.warnings = preflight.check_host(host.target, host.scratch, account_names)
 
     unknown_hosts = [host for host in hosts if not host.host_key]
     _in_parallel("Fetching host keys", fetch_key, unknown_hosts)
@@ -89,7 +89,9 @@ def add(options: Namespace) -> None:
         if not host.problem:
             _enrol(host, options, queues)
     if failed := _print_problems(hosts):
-        raise CommandError(f"{failed} of {units.counted(len(hosts), 'host')} could not be added")
+        raise CommandError(
+            f"{failed} of {units.format_count(len(hosts), 'host')} could not be added"
+        )
 
 
 def _parse_logins(text: str) -> list[keys.Login]:
@@ -128,7 +130,7 @@ def _find_queues(names: list[str]) -> list[Queue]:
     queues = {queue.name: queue for queue in Queue.objects.all()}
     for name in names:
         if name not in queues:
-            hint = suggestion(name, queues) or "; make it in the site file or the admin first"
+            hint = did_you_mean(name, queues) or "; make it in the site file or the admin first"
             raise CommandError(f"there is no queue {printable(excerpt(name))}{hint}")
         if queues[name].routes.exists():
             raise CommandError(f"the queue {name} only routes jobs: name one that it routes to")
@@ -210,7 +212,7 @@ def _confirm_host_keys(hosts: list[Candidate], without_asking: bool) -> bool:
     if not sys.stdin.isatty():
         return False
     try:
-        answer = input(f"Trust {units.counted(len(hosts), 'host key')}? [y/N] ")
+        answer = input(f"Trust {units.format_count(len(hosts), 'host key')}? [y/N] ")
     except (EOFError, KeyboardInterrupt):
         print()
         return False
@@ -266,7 +268,7 @@ def _save(host: Candidate, options: Namespace) -> tuple[Node, bool]:
         changes_spool = (
             node.spool != host.spool or keys.parse_login(node.ssh).user != host.login.user
         )
-        if changes_spool and draining.running_jobs([node]):
+        if changes_spool and draining.running_jobs_by_node([node]):
             raise ValidationError(
                 "its running jobs would be lost with another login or spool: "
                 f"`fairway node drain {node}`, and wait for them"
@@ -294,10 +296,10 @@ def _save(host: Candidate, options: Namespace) -> tuple[Node, bool]:
 
 
 def _describe_hardware(node: Node) -> str:
-    parts = [units.counted(node.facts.get("cpus", 0), "core")]
-    parts.append(f"{units.size_text(node.facts.get('mem_total', 0))} of memory")
+    parts = [units.format_count(node.facts.get("cpus", 0), "core")]
+    parts.append(f"{units.format_size(node.facts.get('mem_total', 0))} of memory")
     if gpus := node.facts.get("gpus"):
-        parts.append(units.counted(gpus, "GPU"))
+        parts.append(units.format_count(gpus, "GPU"))
     return f"{', '.join(parts)} and {confinement(node)}"
 
 

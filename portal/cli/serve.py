@@ -24,7 +24,7 @@ def run(options: Namespace) -> None:
     web_listeners = [gunicorn_app.listen(options.host, options.port)] if has_port else []
     services.migrate_and_lock(options.service)
     with scheduler_lock():
-        trial.make_defaults()
+        trial.ensure_queue_and_project()
         site = Site.objects.get()
         if site.operator:  # Only a trial site has an operator, whose jobs may run as root.
             site.operator = None

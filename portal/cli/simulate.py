@@ -51,7 +51,7 @@ def _total_cores(simulation: Simulation) -> int:
 
 def _format_figure(key: str, value: float) -> str:
     if key.endswith("_s"):
-        return units.clock(value)
+        return units.format_duration(value)
     if key == "utilisation":
         return f"{value:.1%}"
     return f"{value:,}"
@@ -62,7 +62,7 @@ def _replay_trace(options: Namespace) -> None:
         jobs, left_out = swf.read(options.trace, options.cpus)
     except swf.TraceError as error:
         raise CommandError(printable(f"{options.trace}: {error}")) from None
-    cluster = swf.cluster_of(options.cpus, options.policy or "site")
+    cluster = swf.single_node_cluster(options.cpus, options.policy or "site")
     figures = _run_with_progress(Simulation(cluster, jobs), "Replaying") | {"left_out": left_out}
     lines = (
         f"{label:<22} {_format_figure(key, figures[key]):>12}" for key, label in _LABELS.items()
@@ -82,16 +82,16 @@ def _replay_history(options: Namespace) -> None:
         if options.site:
             changes["changed"] = schema.read(options.site)
         admin.migrate()
-        settings = {name: history.setting(file) for name, file in changes.items()}
+        settings = {name: history.settings_with(file) for name, file in changes.items()}
     past = history.read(options.history)
     if not past.jobs:
         raise CommandError(
-            f"no job was submitted and ran in the last {units.counted(options.history, 'day')}"
+            f"no job was submitted and ran in the last {units.format_count(options.history, 'day')}"
         )
     totals = {}
     projects: dict[str, dict[str, dict[str, float]]] = {}
     for name, setting in settings.items():
-        simulation = history.simulation(past, history.judge(past, setting), setting)
+        simulation = history.build_simulation(past, history.admit(past, setting), setting)
         refused = sum(len(job.runs) for job in past.jobs) - len(simulation.jobs)
         totals[name] = _run_with_progress(simulation, f"Replaying under the {name} settings")
         totals[name]["refused"] = refused
@@ -117,7 +117,7 @@ def _print_comparison(
             rows[label] = [_format_figure(key, figures[key]) for figures in totals.values()]
     for project in projects["present"]:
         waits = (by_project[project]["mean_wait_s"] for by_project in projects.values())
-        rows[f"mean wait in {project}"] = [units.clock(wait) for wait in waits]
+        rows[f"mean wait in {project}"] = [units.format_duration(wait) for wait in waits]
     width = max(map(len, rows))
     for label, cells in {"": list(totals), **rows}.items():
         print(f"{label:<{width}}", *(f"{cell:>12}" for cell in cells))

@@ -22,8 +22,8 @@ def run(options: Namespace) -> None:
         services.migrate_and_lock("scheduler", "web")
         with scheduler_lock():
             warnings = applying.apply_file(site_file) if site_file else []
-            operator = trial.make_operator()
-            trial.fill_gaps(operator, has_site_file=site_file is not None)
+            operator = trial.ensure_operator()
+            trial.ensure_usable_site(operator, has_site_file=site_file is not None)
     if site_file:
         admin.print_config_warnings(*warnings)
     gunicorn_app.record_address(web)

@@ -9,11 +9,11 @@ from django.contrib.auth.models import User
 from nodes.models import Node
 from nodes.ssh import keys
 from portal.cluster_guide import hardware, queues, scripts
-from portal.cluster_guide.queues import Cap, QueueTerms
+from portal.cluster_guide.queues import QueueTerms, UserLimit
 from portal.config import home
 from scheduling.accounting import days, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.lifecycle.admission import projects_of
+from scheduling.lifecycle.admission import chargeable_projects
 from scheduling.planner.cluster import UNLIMITED
 
 
@@ -49,10 +49,10 @@ class Guide:
     default_cores: int
     api_requests_a_minute: int
     queues: list[QueueTerms]
-    limits: list[Cap]
+    limits: list[UserLimit]
     projects: list[Balance]
-    nodes: list[hardware.NodeKind]
-    extras: list[hardware.Extra]
+    nodes: list[hardware.NodeGroup]
+    extras: list[hardware.RequestableResource]
     parallel_environments: list[hardware.Environment]
     examples: list[scripts.Example]
 
@@ -72,21 +72,21 @@ def _login_host(node: Node, account: str) -> LoginHost:
 
 def _balances(user: User, config: ClusterConfig) -> list[Balance]:
     """Return the balances of the user's projects, of which the first is the default."""
-    left = reservation_charges.balances(days.today())
+    left = reservation_charges.unreserved_balances(days.today())
     balances: list[Balance] = []
-    for project in projects_of(user, config):
+    for project in chargeable_projects(user, config):
         amounts = left.get(project.name, (UNLIMITED, UNLIMITED))
         cores, gpus = (None if amount > UNLIMITED / 2 else amount for amount in amounts)
         balances.append(Balance(project.name, project.description, not balances, cores, gpus))
     return balances
 
 
-def guide(user: User, config: ClusterConfig, queue: str = "") -> Guide:
+def build_guide(user: User, config: ClusterConfig, queue: str = "") -> Guide:
     """Return the user's guide. The example scripts are for `queue`, or else for the default one."""
-    terms = queues.terms(user, config)
+    terms = queues.queue_terms(user, config)
     projects = _balances(user, config)
     queues_with_nodes = [each.name for each in terms if each.size]
-    node_groups = hardware.node_kinds(queues_with_nodes, config)
+    node_groups = hardware.node_groups(queues_with_nodes, config)
     account = user.profile.account if hasattr(user, "profile") else ""
     # Hosts that run no jobs come first.
     hosts = sorted((n for n in config.nodes.values() if n.submit_host), key=lambda n: n.cpus != 0)
@@ -103,10 +103,10 @@ def guide(user: User, config: ClusterConfig, queue: str = "") -> Guide:
         default_cores=config.site.default_ncpus,
         api_requests_a_minute=settings.API_REQUESTS_A_MINUTE,
         queues=terms,
-        limits=queues.caps(user, queues_with_nodes, config),
+        limits=queues.limits_for(user, queues_with_nodes, config),
         projects=projects,
         nodes=node_groups,
-        extras=hardware.extras(node_groups, config),
+        extras=hardware.requestable_resources(node_groups, config),
         parallel_environments=hardware.environments(queues_with_nodes, config),
         examples=scripts.examples(user, queue, exhausted_projects, config)
         if account and projects

@@ -18,7 +18,7 @@ _RULE_DESCRIPTIONS = {
 
 
 @dataclass
-class NodeKind:
+class NodeGroup:
     """Nodes with the same hardware and queues. Sizes are per node, and None until it connects."""
 
     names: str
@@ -37,7 +37,7 @@ class NodeKind:
 
 
 @dataclass
-class Extra:
+class RequestableResource:
     """Something that a job can ask for, with an example option in each dialect."""
 
     name: str
@@ -63,22 +63,22 @@ def _node_resources(host: Host, config: ClusterConfig) -> dict[str, str]:
     for name, amount in host.capacity.items():
         if name in rules and 0 < amount == bounded(amount):
             resources[name] = (
-                units.exact_size(amount) if rules[name].kind == "size" else str(amount)
+                units.format_exact_size(amount) if rules[name].kind == "size" else str(amount)
             )
     return dict(sorted(resources.items()))
 
 
-def node_kinds(queues: Sequence[str], config: ClusterConfig) -> list[NodeKind]:
+def node_groups(queues: Sequence[str], config: ClusterConfig) -> list[NodeGroup]:
     """Group the nodes of these queues, largest group first.
 
     Memory is compared in whole gigabytes, since nodes of one make report slightly different sizes.
     """
-    groups = defaultdict[str, list[NodeKind]](list)
+    groups = defaultdict[str, list[NodeGroup]](list)
     rules = [config.cluster.queues[name] for name in queues]
     for host in config.cluster.hosts:
         node = config.nodes[host.id]
         memory = bounded(host.capacity[MEM])
-        single = NodeKind(
+        single = NodeGroup(
             names=host.name,
             count=1,
             cores=bounded(host.capacity[CPUS]) and host.cores,
@@ -103,18 +103,20 @@ def node_kinds(queues: Sequence[str], config: ClusterConfig) -> list[NodeKind]:
     return sorted((alike[0] for alike in groups.values()), key=lambda group: -group.count)
 
 
-def _by_requirement(name: str, description: str, expression: str) -> Extra:
+def _by_requirement(name: str, description: str, expression: str) -> RequestableResource:
     """Describe something that is asked for with `--requirements`, which all dialects take."""
     option = f"--requirements '{expression}'"
-    return Extra(name, description, pbs=option, sge=option, slurm=option)
+    return RequestableResource(name, description, pbs=option, sge=option, slurm=option)
 
 
-def extras(groups: Sequence[NodeKind], config: ClusterConfig) -> list[Extra]:
+def requestable_resources(
+    groups: Sequence[NodeGroup], config: ClusterConfig
+) -> list[RequestableResource]:
     """Return the GPUs, features and site resources that jobs can ask for on these nodes."""
     requestable = []
     if max_gpus := max((group.gpus for group in groups), default=0):
         text = f"Up to {max_gpus} on a node"
-        requestable.append(Extra("GPUs", text, "-l ngpus=1", "-l gpus=1", "--gpus=1"))
+        requestable.append(RequestableResource("GPUs", text, "-l ngpus=1", "-l gpus=1", "--gpus=1"))
     if features := [word for group in groups for word in group.features]:
         example = features[0]
         requestable.append(
@@ -125,13 +127,15 @@ def extras(groups: Sequence[NodeKind], config: ClusterConfig) -> list[Extra]:
         amount = "1GB" if rule.kind == "size" else "1"
         option = f"-l {name}={amount}"
         if rule.total is not None:
-            total = units.size_text(rule.total) if rule.kind == "size" else f"{rule.total:,}"
+            total = units.format_size(rule.total) if rule.kind == "size" else f"{rule.total:,}"
             text = f"{total} in the whole cluster"
-            requestable.append(Extra(name, text, option, option, f"--licenses={name}:{amount}"))
+            requestable.append(
+                RequestableResource(name, text, option, option, f"--licenses={name}:{amount}")
+            )
         elif values and rule.is_consumed:
             text = f"Up to {max(values, key=rule.amount)} on a node"
             slurm = f"--tmp={amount}" if name == SCRATCH else f"--gres={name}:{amount}"
-            requestable.append(Extra(name, text, option, option, slurm))
+            requestable.append(RequestableResource(name, text, option, option, slurm))
         elif rule.kind == "flag" and "True" in values:
             requestable.append(_by_requirement(name, "Some nodes have it", name))
         elif rule.kind == "text" and values:

@@ -11,13 +11,14 @@ from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.limit_types import LIMIT_TYPES
-from scheduling.lifecycle.admission import default_walltime, fill_defaults, has_access, projects_of
+from scheduling.lifecycle.admission import chargeable_projects, has_access
+from scheduling.lifecycle.job_defaults import default_walltime, fill_defaults
 from scheduling.models import Project
 from scheduling.planner.cluster import CPUS, GPUS, MEM, UNLIMITED, LimitRule
 
 
 @dataclass
-class Size:
+class QueueSize:
     """The size of a queue. Cores and memory are None until one of its nodes has connected."""
 
     nodes: int
@@ -41,14 +42,14 @@ class QueueTerms:
     max_walltime_seconds: int | None
     default_walltime_seconds: int | None
     max_array_size: int
-    size: Size | None  # A routing queue has none.
+    size: QueueSize | None  # A routing queue has none.
     priority: int
     urgent: bool
     preemption: str
 
 
 @dataclass
-class Cap:
+class UserLimit:
     """A limit that applies to the user.
 
     An empty queue or project means any. With no `per`, all the jobs that match count together.
@@ -72,7 +73,7 @@ class Cap:
         counts_first = sorted(LIMIT_TYPES, key=lambda each: each.resource not in ("", "jobs"))
         caps = {each.noun: getattr(self, each.name) for each in counts_first}
         caps["core-hour"] = self.core_hours
-        return [units.counted(cap, noun) for noun, cap in caps.items() if cap is not None]
+        return [units.format_count(cap, noun) for noun, cap in caps.items() if cap is not None]
 
 
 def bounded(amount: int) -> int | None:
@@ -84,32 +85,35 @@ def _admits(queue: str, user: User, project: Project | None, config: ClusterConf
     return config.queues[queue].enabled and has_access(queue, user, project, config)
 
 
-def ways_on(queue: str, user: User, project: Project | None, config: ClusterConfig) -> list[str]:
+def reachable_queues(
+    queue: str, user: User, project: Project | None, config: ClusterConfig
+) -> list[str]:
     """Return the queues with nodes that a job of this user and project can reach from `queue`."""
     destinations = config.destinations(queue) if _admits(queue, user, project, config) else []
     return [name for name in destinations if _admits(name, user, project, config)]
 
 
-def open_to(user: User, config: ClusterConfig) -> dict[str, list[Project | None]]:
+def projects_by_open_queue(user: User, config: ClusterConfig) -> dict[str, list[Project | None]]:
     """Return each queue that is open to the user, with those of their projects that it accepts.
 
     A user who has no project yet gets None in its place.
     """
-    own_projects: list[Project | None] = [*projects_of(user, config)] or [None]
+    own_projects: list[Project | None] = [*chargeable_projects(user, config)] or [None]
     accepted = {
-        name: [p for p in own_projects if ways_on(name, user, p, config)] for name in config.queues
+        name: [p for p in own_projects if reachable_queues(name, user, p, config)]
+        for name in config.queues
     }
     return {name: projects for name, projects in accepted.items() if projects}
 
 
-def _queue_size(queue: str, config: ClusterConfig) -> Size:
+def _queue_size(queue: str, config: ClusterConfig) -> QueueSize:
     hosts = config.hosts_of(queue)
     hosts = [host for host in hosts if not host.harvested] or hosts
     cores = [host.cores for host in hosts if host.capacity[CPUS] < UNLIMITED]
     memory = [host.capacity[MEM] for host in hosts if host.capacity[MEM] < UNLIMITED]
     spec = JobSpec("slurm")
     fill_defaults(spec, config.one_of_each_size(queue), config)
-    return Size(
+    return QueueSize(
         nodes=len(hosts),
         cores=sum(cores) or None,
         node_cores=max(cores, default=None),
@@ -119,18 +123,20 @@ def _queue_size(queue: str, config: ClusterConfig) -> Size:
     )
 
 
-def terms(user: User, config: ClusterConfig) -> list[QueueTerms]:
+def queue_terms(user: User, config: ClusterConfig) -> list[QueueTerms]:
     """Describe each queue that is open to the user."""
     described = []
     site = config.site
-    project_count = len(projects_of(user, config))
+    project_count = len(chargeable_projects(user, config))
     max_array_sizes = {
         name: q.max_array_size or site.max_array_size for name, q in config.queues.items()
     }
-    for name, projects in open_to(user, config).items():
+    for name, projects in projects_by_open_queue(user, config).items():
         queue = config.queues[name]
         is_route = name in config.routes
-        reached = {end for project in projects for end in ways_on(name, user, project, config)}
+        reached = {
+            end for project in projects for end in reachable_queues(name, user, project, config)
+        }
         described.append(
             QueueTerms(
                 name=name,
@@ -153,15 +159,15 @@ def terms(user: User, config: ClusterConfig) -> list[QueueTerms]:
     return described
 
 
-def caps(user: User, queues: Collection[str], config: ClusterConfig) -> list[Cap]:
+def limits_for(user: User, queues: Collection[str], config: ClusterConfig) -> list[UserLimit]:
     """Return the limits that can apply to the user's jobs in these queues."""
 
-    def cap(rule: LimitRule) -> Cap:
+    def cap(rule: LimitRule) -> UserLimit:
         seconds = bounded(rule.core_seconds)
         used = None
         if seconds is not None:
             used = used_by_members(projects[rule.project], days.today()).get(user.username, 0)
-        return Cap(
+        return UserLimit(
             queue=rule.queue,
             project=rule.project,
             per="user" if rule.user else rule.per,
@@ -171,7 +177,7 @@ def caps(user: User, queues: Collection[str], config: ClusterConfig) -> list[Cap
             core_seconds_used=used,
         )
 
-    projects = {project.name: project for project in projects_of(user, config)}
+    projects = {project.name: project for project in chargeable_projects(user, config)}
     return [
         cap(rule)
         for rule in config.cluster.limits

@@ -8,7 +8,7 @@ from typing import Any
 from django.contrib.auth.models import User
 
 from portal.cluster_guide import queues
-from portal.composer.draft import FIRST_SCRIPT, Draft, sentence
+from portal.composer.draft import STARTER_SCRIPT, Draft, as_sentence
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
@@ -65,10 +65,10 @@ def _candidate_fields(
     """
     options = [
         (name, destination, project)
-        for name, projects in queues.open_to(user, config).items()
+        for name, projects in queues.projects_by_open_queue(user, config).items()
         if queue.lower() in ("", name.lower())
         for project in filter(None, projects)
-        for destination in queues.ways_on(name, user, project, config)
+        for destination in queues.reachable_queues(name, user, project, config)
     ]
 
     def drawbacks(option: tuple[str, str, Project]) -> tuple[bool, ...]:
@@ -87,9 +87,11 @@ def _admitted_script(
     fields: dict[str, Any], dialect: str, user: User, config: ClusterConfig
 ) -> str:
     """Write a script with these fields, or raise `RequestError` if the site would refuse it."""
-    draft = Draft(FIRST_SCRIPT, config, dialect)
+    draft = Draft(STARTER_SCRIPT, config, dialect)
     draft.change(fields)
-    job = admit(job_request.read(job_request.JobRequest(draft.script), config), user, config)
+    job = admit(
+        job_request.to_submission(job_request.JobRequest(draft.script), config), user, config
+    )
     for scope in config.cluster.scopes(Owner(user.username, job.project.name), job.queue.name):
         if 0 in (scope.rule.caps.get(QUEUED_JOBS), scope.rule.caps.get(QUEUED_TASKS)):
             raise RequestError(ErrorCode.LIMIT, f"no job may be queued {scope}")
@@ -114,7 +116,7 @@ def examples(
                 script = _admitted_script(fields, name, user, config)
                 break
             except RequestError as error:
-                first_problem = first_problem or sentence(error.message)
+                first_problem = first_problem or as_sentence(error.message)
         problem = "" if script else first_problem or no_queue
         command = "sbatch" if name == "slurm" else "qsub"
         results.append(Example(name, dialect.title, command, script, problem))

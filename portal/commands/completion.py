@@ -13,8 +13,8 @@ from portal.client import SHELLS
 from portal.cluster_guide import queues
 from portal.commands.common import flavours
 from portal.commands.common.call import Call
-from scheduling.dialects.options import Option, Table
-from scheduling.lifecycle.admission import projects_of
+from scheduling.dialects.options import Option, OptionTable
+from scheduling.lifecycle.admission import chargeable_projects
 
 _PATHS = {"PATH": shtab.FILE, "FILE": shtab.FILE, "DIRECTORY": shtab.DIRECTORY}
 _TAKES_FILES = re.compile(r"\b(script|program|command)\b")
@@ -41,7 +41,7 @@ def _add_option(
 
 
 def _to_argparse(
-    name: str, tables: Iterable[Table], site_choices: dict[str, list[str]]
+    name: str, tables: Iterable[OptionTable], site_choices: dict[str, list[str]]
 ) -> ArgumentParser:
     """Describe a command for shtab. If two systems have the same option, the first table wins."""
     parser = ArgumentParser(name, add_help=False)
@@ -59,16 +59,16 @@ def _to_argparse(
     return parser
 
 
-def run(call: Call, systems: Mapping[str, Mapping[str, tuple[Table, object]]]) -> int:
+def run(call: Call, systems: Mapping[str, Mapping[str, tuple[OptionTable, object]]]) -> int:
     shell = " ".join(call.arguments).lower()
     if shell not in SHELLS:
         call.print_error(f"usage: {call.name} {'|'.join(SHELLS)}")
         return 2
     site_choices = {
-        "QUEUE": list(queues.open_to(call.user, call.config)),
-        "PROJECT": [project.name for project in projects_of(call.user, call.config)],
+        "QUEUE": list(queues.projects_by_open_queue(call.user, call.config)),
+        "PROJECT": [project.name for project in chargeable_projects(call.user, call.config)],
     }
-    tables: dict[str, list[Table]] = {}
+    tables: dict[str, list[OptionTable]] = {}
     for system in dict.fromkeys((flavours.user_flavour(call), *systems)):
         for name, (table, _) in systems[system].items():
             tables.setdefault(name, []).append(table)

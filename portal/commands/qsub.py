@@ -13,7 +13,7 @@ from portal.commands.sge import formatting
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.core.states import State
-from scheduling.dialects import DIALECTS, PBS, SGE, reading
+from scheduling.dialects import DIALECTS, PBS, SGE, parsing
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge import request_files
 from scheduling.models import Job, Task
@@ -45,7 +45,7 @@ def run(call: Call) -> int:
 
 
 def _print_dry_run(call: Call, submission: Submission) -> None:
-    _, (reason, estimate) = job_submission.dry_run(call, submission)
+    _, (reason, estimate) = job_submission.predict_start(call, submission)
     call.print(*filter(None, (reason, estimate.advice)))
     if estimate.start:
         call.print(f"Expected to start at {call.local_time(estimate.start):%m/%d/%Y %T}")
@@ -94,7 +94,7 @@ def _read_submission(call: Call) -> Submission:
     )
     header = DIALECTS[call.system]
     if prefix is None:
-        header = reading.dialect_of(text, header) or header
+        header = parsing.detect_dialect(text, header) or header
     system_by_options = call.system
     if header in (PBS, SGE):
         call.system = header.name
@@ -104,11 +104,11 @@ def _read_submission(call: Call) -> Submission:
         if call.system != system_by_options:
             error.message += f" (the script has {header.title} directives)"
         raise
-    if call.request_files and call.system == "pbs" and not reading.dialect_of(text, PBS):
+    if call.request_files and call.system == "pbs" and not parsing.detect_dialect(text, PBS):
         call.warn(
             ".sge_request is not read for a PBS job; FAIRWAY_FLAVOUR=sge makes it Grid Engine's"
         )
-    return reading.read(
+    return parsing.parse_submission(
         text,
         call.origin,
         DIALECTS[call.system],
@@ -166,7 +166,7 @@ def _read_command(call: Call, options: ParsedOptions) -> Submission:
     command = " ".join(words) if by_shell else f"exec {shlex.join(words)}"
     text = f"#!/bin/sh\n{command}\n"
     name = (words[0].split() or ["STDIN"])[0] if call.system == "sge" else "STDIN"
-    return reading.read(
+    return parsing.parse_submission(
         text,
         call.origin,
         DIALECTS[call.system],

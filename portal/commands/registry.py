@@ -41,13 +41,13 @@ from portal.commands.slurm import (
     sshare,
 )
 from scheduling.core.errors import RequestError
-from scheduling.dialects.options import Table
+from scheduling.dialects.options import OptionTable
 
 
 class Command(NamedTuple):
     """One system's version of a command. `run` returns the exit status."""
 
-    options: Table
+    options: OptionTable
     run: Callable[[Call], int]
 
 

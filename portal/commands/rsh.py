@@ -4,9 +4,9 @@ from portal.commands.common import in_job
 from portal.commands.common.call import Call
 from portal.commands.slurm import srun
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, OptionTable
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "fairway-rsh [options] node command",
     Option("-n", help="The command does not read standard input."),
     Option("-x -q -T -a -A -k -K -4 -6", help="Accepted, as by ssh."),

@@ -39,12 +39,12 @@ def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iter
         start_response("400 Bad Request", [("Content-Length", "0")])
         return []
     db.close_old_connections()
-    body = answer(call)
+    body = respond(call)
     start_response("200 OK", [("Content-Length", str(len(body)))])
     return [body]
 
 
-def answer(call: Call) -> bytes:
+def respond(call: Call) -> bytes:
     """Run the command, and return the packed response.
 
     Listings share a small pool, so that a submission never queues behind them.
@@ -56,7 +56,7 @@ def answer(call: Call) -> bytes:
 
 def _run_command(call: Call) -> bytes:
     try:
-        with timezone.override(call.zone), audit.through(call.name, lambda: call.user):
+        with timezone.override(call.zone), audit.attributed_to(call.name, lambda: call.user):
             call.exit(registry.run(call))
     except ResponseComplete:
         pass

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from scheduling.core.units import GB
-from scheduling.dialects import parameters
+from scheduling.dialects import template_parameters
 
 _THREADS = {"slurm": "${SLURM_CPUS_PER_TASK:-1}", "sge": "$NSLOTS"}
 _INDEX = {"slurm": "$SLURM_ARRAY_TASK_ID", "pbs": "$PBS_ARRAY_INDEX", "sge": "$SGE_TASK_ID"}
@@ -28,8 +28,8 @@ class BuiltInTemplate:
     arguments: tuple[str, ...] = ()
 
     @property
-    def parameters(self) -> list[parameters.Parameter]:
-        return parameters.from_lines(self.parameter_lines)
+    def parameters(self) -> list[template_parameters.Parameter]:
+        return template_parameters.from_lines(self.parameter_lines)
 
     def body(self, dialect: str) -> str:
         """Return the script without its directives."""

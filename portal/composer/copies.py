@@ -72,7 +72,7 @@ class Copy:
 
     def _parse_draft(self) -> Submission | None:
         try:
-            return job_request.read(
+            return job_request.to_submission(
                 job_request.JobRequest(self.draft.script, self.workdir), self.config
             )
         except RequestError:  # The composer shows why.

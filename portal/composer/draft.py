@@ -8,17 +8,17 @@ from typing import Any
 
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import RequestError
-from scheduling.dialects import DIALECTS, job_fields, reading, script, script_editing
+from scheduling.dialects import DIALECTS, job_fields, parsing, script, script_editing
 from scheduling.dialects.base import Dialect
 from scheduling.dialects.script_editing.fields import SiteNames
 
 DIALECT_CHOICES = [(name, dialect.title) for name, dialect in DIALECTS.items()]
-FIRST_SCRIPT = '#!/bin/bash\n\necho "Hello from $(hostname)"\n'
+STARTER_SCRIPT = '#!/bin/bash\n\necho "Hello from $(hostname)"\n'
 # These fields are written together, and first, since memory and GPUs are divided among them.
 _SIZE_FIELDS = ("nodes", "tasks", "cores")
 
 
-def sentence(problem: object) -> str:
+def as_sentence(problem: object) -> str:
     """Return an error's message with a capital letter and a full stop."""
     text = str(problem)
     return f"{text[:1].upper()}{text[1:].removesuffix('.')}."
@@ -58,7 +58,7 @@ class Draft:
     @property
     def script_dialect(self) -> Dialect | None:
         """The dialect of the script's directives, or None if it has none."""
-        return reading.dialect_of(self.script, self._flavour)
+        return parsing.detect_dialect(self.script, self._flavour)
 
     @property
     def dialect(self) -> Dialect:
@@ -82,7 +82,7 @@ class Draft:
             try:
                 changes[name] = job_fields.parse(name, text)
             except (ValueError, RequestError) as error:
-                self.refused[name] = sentence(error)
+                self.refused[name] = as_sentence(error)
         self.change(changes)
 
     def change(self, changes: Mapping[str, Any]) -> None:
@@ -95,7 +95,7 @@ class Draft:
             try:
                 self.script = script_editing.write(self.script, dialect, group, self.site_names)
             except RequestError as refusal:
-                self.refused |= dict.fromkeys(group, sentence(refusal))
+                self.refused |= dict.fromkeys(group, as_sentence(refusal))
         self.preferred_dialect = dialect.name
         # A script with no directives starts in the directory that it is submitted from. Its first
         # directive must not change that to the home directory.
@@ -111,7 +111,7 @@ class Draft:
                     self.script, old, DIALECTS[name], self.site_names
                 )
             except RequestError as refusal:
-                self.refused["dialect"] = sentence(refusal)
+                self.refused["dialect"] = as_sentence(refusal)
                 return
             self.notes += notes
         self.preferred_dialect = name

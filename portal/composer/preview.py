@@ -11,11 +11,11 @@ from scheduling.core import charging
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import account_of
-from scheduling.planner.bounds import longest_run, most_granted, smallest_size
+from scheduling.planner.bounds import largest_size, longest_run, smallest_size
 from scheduling.planner.cluster import UNLIMITED
 from scheduling.planner.matching import resolve
 from scheduling.planner.resource_request import to_resource_request
-from scheduling.reports import estimates
+from scheduling.reports import dry_run
 
 
 @dataclass
@@ -53,14 +53,14 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
     spec = admitted.spec
     project = admitted.project.name
     warnings = list(submission.warnings)
-    reason, expected = estimates.dry_run(submission, admitted, user, config)
+    reason, expected = dry_run.estimate_start(submission, admitted, user, config)
     starts_at_home = spec.workdir == "~" and spec.submit_dir != "~"
     if starts_at_home and "_O_WORKDIR" not in submission.script:
         directive = "#$ -cwd" if spec.dialect == "sge" else "#PBS -d ."
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
     cluster = config.cluster
     resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
-    largest = most_granted(cluster, resolved)
+    largest = largest_size(cluster, resolved)
     seconds = longest_run(cluster, resolved, spec.walltime_seconds)
     smallest = [smallest_size(cluster, resolved, candidate) for candidate in resolved.candidates]
     hours = len(spec.indices) * seconds / 3600 if seconds else None
@@ -75,7 +75,7 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
     if _may_lose_work(spec, config):
         warnings.append("if it is preempted or moved, and runs again, each run is charged")
     today = days.today()
-    balance = reservation_charges.balances(today).get(project, (UNLIMITED, UNLIMITED))
+    balance = reservation_charges.unreserved_balances(today).get(project, (UNLIMITED, UNLIMITED))
     core_hours_left, gpu_hours_left = (
         None if seconds > UNLIMITED / 2 else seconds / 3600 for seconds in balance
     )

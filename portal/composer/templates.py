@@ -12,7 +12,7 @@ from portal.composer.built_in import BUILT_IN, BuiltInTemplate
 from portal.composer.draft import Draft
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects import parameters
+from scheduling.dialects import template_parameters
 from scheduling.models import Project, Template
 
 
@@ -49,7 +49,7 @@ def to_draft(
         if draft.refused:  # The site has no parallel environment.
             return to_draft(template, given, "slurm", config)
     try:
-        draft.script = parameters.fill(draft.script, template.parameters, given)
+        draft.script = template_parameters.fill(draft.script, template.parameters, given)
     except ValueError as error:
         raise RequestError(ErrorCode.VALUE, str(error)) from None
     return draft

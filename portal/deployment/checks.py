@@ -36,20 +36,20 @@ _POSTGRESQL_STATUS = """
 def check_controller() -> Iterator[str]:
     """Yield the problems of this controller: database, mail, file modes, sign-on and HTTPS."""
     yield from _check_database()
-    yield from _mail()
+    yield from _check_mail()
     yield from _check_file_modes()
     yield from sign_on.findings()
     if settings.IS_DEPLOYED:
         if os.getuid() == 0:
             yield "Fairway runs as root: give it an account, as `fairway deploy controller` does"
-        yield from _portal(settings.SITE_URL)
+        yield from _check_portal(settings.SITE_URL)
         messages = checks.run_checks(include_deployment_checks=True, tags=[checks.Tags.security])
         yield from (
             f"{message.id}: {message.msg}" for message in messages if not message.is_silenced()
         )
 
 
-def of_nodes(inventories: Mapping[Node, Message]) -> Iterator[str]:
+def check_nodes(inventories: Mapping[Node, Message]) -> Iterator[str]:
     """Yield the problems of nodes' clocks and confinement, given each node's inventory."""
     for node, inventory in inventories.items():
         warnings = [*preflight.clock_warnings(inventory.get("ahead", 0))]
@@ -68,7 +68,7 @@ def _check_database() -> Iterator[str]:
     with connection.cursor() as cursor:
         cursor.execute(_POSTGRESQL_STATUS)
         now, fsync, synchronous_commit, encoding, limit, connections = cursor.fetchone()
-    for text in preflight.clock_warnings(preflight.seconds_ahead(now, asked_at)):
+    for text in preflight.clock_warnings(preflight.clock_offset_seconds(now, asked_at)):
         yield f"PostgreSQL: {text}"
     for name, value in (("fsync", fsync), ("synchronous_commit", synchronous_commit)):
         if value == "off":
@@ -79,7 +79,7 @@ def _check_database() -> Iterator[str]:
         yield f"PostgreSQL: {connections} of {limit} connections are in use: raise max_connections"
 
 
-def _mail() -> Iterator[str]:
+def _check_mail() -> Iterator[str]:
     backend = get_connection(timeout=TIMEOUT_SECONDS)
     if not isinstance(backend, smtp.EmailBackend):
         if settings.IS_DEPLOYED and not Rehearsal.objects.exists():
@@ -119,7 +119,7 @@ def _mode(status: os.stat_result) -> int:
     return stat.S_IMODE(status.st_mode)
 
 
-def _portal(url: str) -> Iterator[str]:
+def _check_portal(url: str) -> Iterator[str]:
     """Request the sign-in page as a user would, and check the answer and the certificate."""
     host, port = site_url.host(url).strip("[]"), site_url.port(url)
     try:

@@ -21,11 +21,11 @@ from django.contrib.auth.models import User
 
 from nodes.agent.protocol import Message
 from nodes.models import Node
-from nodes.user_io import streams
-from nodes.user_io.channels import FileOperationError, Key
+from nodes.user_io import operations
+from nodes.user_io.channels import ChannelKey, FileOperationError
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.core.units import MB, size_text
+from scheduling.core.units import MB, format_size
 from scheduling.lifecycle.submit import account_of
 
 MAX_TEXT_BYTES = 2 * MB
@@ -54,7 +54,7 @@ _ERROR_TEXTS = {
 _T = TypeVar("_T")
 
 
-def spelt(path: str) -> str:
+def escape_path(path: str) -> str:
     """Return a path with each unprintable byte written as `\\xNN`."""
 
     def escape(match: re.Match[str]) -> str:
@@ -63,7 +63,7 @@ def spelt(path: str) -> str:
     return _NEEDS_ESCAPE.sub(escape, path)
 
 
-def _meant(path: str) -> str:
+def unescape_path(path: str) -> str:
     """Return the real path that an escaped path stands for. Raises RequestError."""
     try:
         raw = path.encode(errors="surrogateescape")
@@ -95,13 +95,13 @@ class Entry:
         seconds = facts.get("modified")
         is_dated = seconds is not None and abs(seconds) < 5e10  # Within the range of datetime.
         return cls(
-            spelt(facts["path"]),
+            escape_path(facts["path"]),
             facts["kind"],
             facts.get("size"),
             datetime.fromtimestamp(facts["modified"], UTC) if is_dated else None,
             facts.get("mode", ""),
-            spelt(facts.get("link", "")),
-            spelt(facts.get("owner", "")),
+            escape_path(facts.get("link", "")),
+            escape_path(facts.get("owner", "")),
             facts.get("inode", 0),
         )
 
@@ -114,9 +114,9 @@ class Entry:
         return posixpath.dirname(self.path)
 
     @property
-    def is_spelt_plainly(self) -> bool:
+    def has_plain_path(self) -> bool:
         """Whether the path needs no escapes. Only such a path can be a job's directory."""
-        return _meant(self.path) == self.path
+        return unescape_path(self.path) == self.path
 
 
 class Listing(NamedTuple):
@@ -159,12 +159,12 @@ class Files:
         site = cluster_config.current().site
         account = account_of(user)
         self._keys = [
-            Key(node.target(site.key), account, user.pk == site.operator_id)
+            ChannelKey(node.target(site.key), account, user.pk == site.operator_id)
             for node in _file_nodes(account)[:MAX_NODES_TRIED]
         ]
         self.home = ""  # Known after the first answer.
 
-    def _with_failover(self, verb: str, path: str, action: Callable[[Key], _T]) -> _T:
+    def _with_failover(self, verb: str, path: str, action: Callable[[ChannelKey], _T]) -> _T:
         """Run the action on the first node that can act for the user. `verb` is for messages."""
         if not self._keys:
             raise RequestError(ErrorCode.STATE, "no node that has your files is connected")
@@ -180,15 +180,15 @@ class Files:
         self, verb: str, operation: str, path: str, is_long: bool = False, **arguments: Any
     ) -> Message:
         """Run one of the agent's file operations, and return its answer."""
-        real_path = _meant(path)
+        real_path = unescape_path(path)
 
-        def call(key: Key) -> Message:
-            return streams.ask(
+        def call(key: ChannelKey) -> Message:
+            return operations.run(
                 key._replace(is_long=is_long), operation, path=real_path, **arguments
             )
 
         answer = self._with_failover(verb, path, call)
-        self.home = spelt(answer["home"])
+        self.home = escape_path(answer["home"])
         return answer
 
     def describe(self, path: str) -> Entry:
@@ -197,7 +197,7 @@ class Files:
     def entries(
         self, path: str, *, sort: str, hidden: bool, search: str, offset: int, limit: int
     ) -> Listing:
-        query = {"sort": sort, "hidden": hidden, "search": _meant(search), "offset": offset}
+        query = {"sort": sort, "hidden": hidden, "search": unescape_path(search), "offset": offset}
         answer = self._call("list", "entries", path, is_long=False, limit=limit, **query)
         return Listing(
             [Entry.from_message(entry) for entry in answer["entries"]],
@@ -207,12 +207,14 @@ class Files:
 
     def make(self, path: str, kind: str) -> str:
         """Create a file or a directory, and return its path."""
-        return spelt(self._call("make", "make", path, kind=kind)["path"])
+        return escape_path(self._call("make", "make", path, kind=kind)["path"])
 
     def move(self, path: str, to: str, *, replace: bool) -> str:
         """Move or rename a file or directory, and return its new path."""
-        return spelt(
-            self._call("move", "move", path, is_long=True, to=_meant(to), replace=replace)["path"]
+        return escape_path(
+            self._call("move", "move", path, is_long=True, to=unescape_path(to), replace=replace)[
+                "path"
+            ]
         )
 
     def delete(self, path: str, *, recursive: bool) -> None:
@@ -223,7 +225,9 @@ class Files:
     ) -> str:
         """Write one chunk of an upload. The file appears with the chunk that completes it."""
         chunk = {"upload": upload, "offset": offset, "size": size, "replace": replace}
-        return spelt(self._call("upload", "write", path, is_long=True, data=data, **chunk)["path"])
+        return escape_path(
+            self._call("upload", "write", path, is_long=True, data=data, **chunk)["path"]
+        )
 
     def discard(self, path: str, upload: str) -> None:
         """Remove what an unfinished upload has written."""
@@ -235,9 +239,9 @@ class Files:
         The first chunk is empty, and means that the operation has started without error.
         """
 
-        def begin(key: Key) -> tuple[Message, Generator[Message, None, None]]:
-            frames = streams.frames(
-                key._replace(is_long=True), operation, path=_meant(path), **arguments
+        def begin(key: ChannelKey) -> tuple[Message, Generator[Message, None, None]]:
+            frames = operations.run_streaming(
+                key._replace(is_long=True), operation, path=unescape_path(path), **arguments
             )
             return next(frames), frames
 
@@ -265,7 +269,7 @@ class Files:
         if b"\0" in answer["data"]:
             raise RequestError(ErrorCode.UNSUPPORTED, f"{path} is not a text file", path)
         if len(answer["data"]) > MAX_TEXT_BYTES:
-            message = f"{path} is over {size_text(MAX_TEXT_BYTES)}, too big to edit here"
+            message = f"{path} is over {format_size(MAX_TEXT_BYTES)}, too big to edit here"
             raise RequestError(ErrorCode.TOO_BIG, message, path)
         try:
             answer["data"].decode()
@@ -290,7 +294,7 @@ class Files:
             raise RequestError(ErrorCode.VALUE, "text may have no NUL and no half of a character")
         new = _encode_like(old, text)
         if len(new) > MAX_TEXT_BYTES:
-            message = f"the text is over {size_text(MAX_TEXT_BYTES)}; upload it as a file"
+            message = f"the text is over {format_size(MAX_TEXT_BYTES)}; upload it as a file"
             raise RequestError(ErrorCode.TOO_BIG, message, path)
         self._call("save", "save", path, old_size=len(old), data=old + new)
         return _version(new)

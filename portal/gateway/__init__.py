@@ -15,7 +15,7 @@ import socket
 from django import db
 
 from nodes.agent.protocol import Message
-from nodes.agent.tunnel.multiplexer import Socket, StreamEndpoint
+from nodes.agent.tunnel.multiplexer import SocketEndpoint, StreamEndpoint
 from nodes.agent.util import descriptors
 from nodes.agent.util.accounts import peer_uid
 from portal.commands.common.callers import Caller
@@ -33,7 +33,7 @@ REQUEST_SECONDS = 60  # The time that a caller has to send its request.
 
 def run(listener: socket.socket) -> None:
     """Run the gateway on a listening Unix socket, until the process is ended."""
-    descriptors.allow()
+    descriptors.raise_limit()
     asyncio.run(Gateway().serve(listener))
 
 
@@ -51,7 +51,7 @@ class Gateway:
         ) -> None:
             uid = peer_uid(writer.get_extra_info("socket"))
             caller = await in_database_thread(lambda: Caller.here(uid))
-            await self._route(Socket(reader, writer), caller)
+            await self._route(SocketEndpoint(reader, writer), caller)
 
         browsers.listen(self._tunnels)
         wakeup_socket = notify.listen_for_tunnel_requests()
@@ -61,7 +61,7 @@ class Gateway:
         # From Python 3.13 on, start_unix_server looks up the name by which the socket was bound,
         # and that was a path through a descriptor which has since been closed.
         server = await asyncio.start_server(on_local_connection, sock=listener)
-        process_records.note_ready()
+        process_records.record_ready()
         await server.serve_forever()
 
     async def _route(self, endpoint: StreamEndpoint, caller: Caller) -> None:

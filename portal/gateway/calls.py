@@ -9,7 +9,7 @@ import h11
 from django import db
 
 from nodes.agent.state.spool import short_path
-from nodes.agent.tunnel.multiplexer import Socket, StreamEndpoint
+from nodes.agent.tunnel.multiplexer import SocketEndpoint, StreamEndpoint
 from portal.client import wire
 from portal.commands import server
 from portal.commands.common.call import Call
@@ -28,12 +28,12 @@ async def answer(endpoint: StreamEndpoint, caller: Caller, body: bytes) -> None:
 
         def stage() -> bytes:
             with closing(db.connection):
-                return server.answer(call)
+                return server.respond(call)
 
         await endpoint.write(_OK + await in_database_thread(stage, _STAGING_THREADS))
         return
     with short_path(str(home.SOCKET)) as address:
-        web_server = Socket(*await asyncio.open_unix_connection(address))
+        web_server = SocketEndpoint(*await asyncio.open_unix_connection(address))
     try:
         headers = {"Host": "fairway", "Connection": "close", "Content-Length": str(len(body))}
         headers["Fairway-Caller"] = json.dumps(caller)

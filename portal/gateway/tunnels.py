@@ -18,7 +18,7 @@ from scheduling.config import cluster_config
 IDLE_SECONDS = 300
 
 
-_ENDPOINT_ROLE = "gate"  # The name by which the agent starts its tunnel endpoint.
+_ENDPOINT_ROLE = "tunnel"  # The name by which the agent starts its tunnel endpoint.
 
 
 class Tunnels:

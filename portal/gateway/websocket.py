@@ -7,7 +7,7 @@ from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
-from nodes.agent.tunnel.multiplexer import PIECE_BYTES
+from nodes.agent.tunnel.multiplexer import CHUNK_BYTES
 
 QUIET_SECONDS = 20  # After one such silence the browser is pinged, and after two it is given up.
 # The rate is limited, so that a terminal that runs `yes` does not occupy the whole gateway.
@@ -47,7 +47,7 @@ class WebSocket:
         for _ in range(2):
             try:
                 async with asyncio.timeout(QUIET_SECONDS):
-                    return await self._reader.read(PIECE_BYTES)
+                    return await self._reader.read(CHUNK_BYTES)
             except OSError:  # The timeout, or a fault of the connection.
                 if self._protocol.state is State.OPEN:
                     self._protocol.send_ping(b"")

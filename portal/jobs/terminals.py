@@ -12,7 +12,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 
-from nodes.agent.job.sessions import BROWSER_SECONDS, MAIN
+from nodes.agent.job.sessions import BROWSER_ATTACH_SECONDS, MAIN_SESSION
 from portal.commands.common import interactive
 from portal.gateway import browsers
 from portal.jobs.filters import JOB_SUMMARIES
@@ -47,7 +47,7 @@ def start(
     request.cores = cores
     request.memory = memory
     request.walltime = walltime or DEFAULT_WALLTIME_SECONDS
-    submission = job_request.read(request, config)
+    submission = job_request.to_submission(request, config)
     submission.spec.gpus_per_job = gpus or 0
     submission.spec.mail_events = ""
     submission.spec.umask = 0o022  # As in a login; PBS's 077 would hide files from one's group.
@@ -65,7 +65,7 @@ def start(
             raise
         submission.spec.queues = gpu_queues
         admitted = admit(submission, user, config)
-    return submit([(submission, admitted)], user, job_request.HOST, key)[0]
+    return submit([(submission, admitted)], user, job_request.SUBMIT_HOST, key)[0]
 
 
 def live_jobs(user: User) -> QuerySet[Job]:
@@ -116,7 +116,11 @@ class Terminal:
         See portal/client/session_host.py.
         """
         variables = {"TERM": "xterm-256color", "COLORTERM": "truecolor"}
-        start_request = {"browser": True, _TIMEOUT_KEY: BROWSER_SECONDS, "variables": variables}
+        start_request = {
+            "browser": True,
+            _TIMEOUT_KEY: BROWSER_ATTACH_SECONDS,
+            "variables": variables,
+        }
         return (
             start_request
             if self.is_job
@@ -128,7 +132,7 @@ class Terminal:
         attempt = self.attempt
         if not attempt:
             raise RequestError(ErrorCode.STATE, f"job {self.job.id} is not running")
-        session = MAIN if self.is_job else "browser"
+        session = MAIN_SESSION if self.is_job else "browser"
         ticket = browsers.Ticket(
             attempt.node_ids[0], attempt.pk, session, self.job.owner_id, cookie, token
         )

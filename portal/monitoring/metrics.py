@@ -48,7 +48,7 @@ class SiteCollector(Collector):
 
 
 def _node_metrics() -> Iterator[Metric]:
-    nodes = occupancy.nodes()
+    nodes = occupancy.node_usage()
     states = Counter(node.state for node in nodes)
     yield _gauge("nodes", "Nodes that run jobs.", "state", {s: states[s] for s in NODE_STATES})
     for name, field, text in (
@@ -89,7 +89,7 @@ def _wait_histogram(queues: dict[int, str]) -> Metric:
     by_queue = {name: rest for name, *rest in Usage.objects.values_list("queue").annotate(*sums)}
     text = "From when a task was free to start until it did. Counted when its first run ends."
     waits = HistogramMetricFamily("fairway_wait_seconds", text, labels=["queue"])
-    bounds = [*(f"{band.most}.0" for band in BANDS[:-1]), "+Inf"]
+    bounds = [*(f"{band.max_seconds}.0" for band in BANDS[:-1]), "+Inf"]
     for name in queues.values():
         seconds, *counts = map(int, by_queue.get(name, [0] * len(sums)))
         waits.add_metric([name], list(zip(bounds, accumulate(counts), strict=True)), seconds)

@@ -14,7 +14,7 @@ from portal.config import home
 from portal.config.log_format import without_secrets
 from scheduling import process_records
 from scheduling.core.errors import printable
-from scheduling.process_records import Record
+from scheduling.process_records import ProcessRecord
 
 PARTS = {"web": ("web", "gateway"), "scheduler": ("loop", "tasks")}
 TITLES = {
@@ -69,7 +69,7 @@ def running_parts() -> list[str]:
 
 def faults(parts: Iterable[str]) -> list[Fault]:
     """Return the present faults of these parts."""
-    diagnosed = (judge(part, process_records.read(part), time.time()) for part in parts)
+    diagnosed = (diagnose(part, process_records.read(part), time.time()) for part in parts)
     return [fault for fault in diagnosed if fault]
 
 
@@ -78,7 +78,7 @@ def has_just_died(part: str) -> bool:
     return any((record.ended_at or 0) > since for record in process_records.read(part))
 
 
-def judge(part: str, records: Sequence[Record], now: float) -> Fault | None:
+def diagnose(part: str, records: Sequence[ProcessRecord], now: float) -> Fault | None:
     """Return the fault that a part's process records show, or None if the part is healthy."""
     ends = sorted(record.ended_at for record in records if record.ended_at)
     deaths = [end for before, end in pairwise([0, *ends]) if end - before > SAME_DEATH_SECONDS]

@@ -7,6 +7,6 @@ from django.http import HttpRequest
 from scheduling.models import Announcement
 
 
-def for_every_page(request: HttpRequest) -> dict[str, Any]:
+def urgent_announcements(request: HttpRequest) -> dict[str, Any]:
     """Provide the announcements lazily, so that a fragment without them makes no query."""
     return {"urgent_announcements": lambda: Announcement.current().filter(level="urgent")}

@@ -31,7 +31,7 @@ class TimelineForm(forms.Form):
 def cluster_page(request: SignedInRequest) -> HttpResponse:
     config = cluster_config.current()
     form = TimelineForm(request.GET)
-    nodes = occupancy.nodes()
+    nodes = occupancy.node_usage()
     choices = [("", "All nodes"), *((name, name) for name in config.cluster.queues)]
     form.fields["queue"].choices = choices  # type: ignore[attr-defined]
     form.is_valid()  # An invalid choice is ignored.
@@ -42,7 +42,7 @@ def cluster_page(request: SignedInRequest) -> HttpResponse:
         chosen = [node for node in nodes if node.id in ids]
     shown = Paginator(chosen, NODES_SHOWN).get_page(request.GET.get("page"))
     bookings = occupancy.bookings(config, timeline.end, near=[node.name for node in shown])
-    queues = occupancy.queues(config, nodes)
+    queues = occupancy.queue_usage(config, nodes)
     ahead = [booking for booking in bookings if booking.kind != "running"]
     context = {
         "site": config.site,

@@ -5,7 +5,7 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.urls import path
 
-from portal.cluster_guide.guide import guide
+from portal.cluster_guide.guide import build_guide
 from portal.pages.requests import SignedInRequest
 from scheduling.config import cluster_config
 
@@ -15,7 +15,7 @@ LOGIN_HOSTS_SHOWN = 4
 
 @login_required
 def guide_page(request: SignedInRequest) -> HttpResponse:
-    facts = guide(request.user, cluster_config.current(), request.GET.get("queue", ""))
+    facts = build_guide(request.user, cluster_config.current(), request.GET.get("queue", ""))
     context = {
         "guide": facts,
         "chosen": request.GET.get("queue", ""),

@@ -31,7 +31,7 @@ def dashboard(request: SignedInRequest) -> HttpResponse:
         counts.update(dict(jobs.order_by().values_list("state").annotate(Count("id"))))
     shown = list(live[:ROWS_SHOWN])
     shown += own.exclude(ended_at=None)[: max(ROWS_SHOWN - len(shown), 3)]
-    queues = occupancy.queues(cluster_config.current(), occupancy.nodes())
+    queues = occupancy.queue_usage(cluster_config.current(), occupancy.node_usage())
     open_queues = [queue for queue in queues if queue.takes_jobs and not queue.route_to]
     context = {"counts": counts, "rows": with_start_estimates(shown), "queues": open_queues}
     context["announcements"] = Announcement.current().exclude(level="urgent")

@@ -205,7 +205,7 @@ class _FormSubmission:
         return HttpResponseRedirect(str(first.location))
 
 
-class ActOnce(MiddlewareMixin):
+class IdempotencyMiddleware(MiddlewareMixin):
     """The middleware. It follows the CSRF check, so a forged request gets no stored response."""
 
     def process_view(self, request: HttpRequest, view: Callable[..., Any], *_: Any) -> Any:

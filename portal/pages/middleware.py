@@ -19,12 +19,12 @@ CONTENT_SECURITY_POLICY = (
 View = Callable[[HttpRequest], HttpResponse]
 
 
-def sign_changes(view: View) -> View:
+def audit_source_middleware(view: View) -> View:
     """Record in the audit log who made a request's changes, and through which interface."""
 
     def middleware(request: HttpRequest) -> HttpResponse:
         source = {"admin": "admin", "api": "API"}.get(request.path.split("/")[1], "portal")
-        with audit.through(source, lambda: request.user):  # The API authenticates only later.
+        with audit.attributed_to(source, lambda: request.user):  # The API authenticates only later.
             return view(request)
 
     return middleware
@@ -42,13 +42,13 @@ def _no_such_route(request: HttpRequest) -> HttpResponse:
     return JsonResponse({"detail": "There is no such route: see /api/v1/docs/."}, status=404)
 
 
-def page_rules(view: View) -> View:
+def page_middleware(view: View) -> View:
     """Use the user's time zone, adapt responses for htmx and the API, and set the CSP header."""
 
     def middleware(request: HttpRequest) -> HttpResponse:
         is_for_programs = request.path.startswith(("/api/", "/health"))  # No session is read.
         is_page = not is_for_programs and isinstance(request.user, User)
-        zone = Preferences.of(cast(User, request.user)).time_zone if is_page else ""
+        zone = Preferences.for_user(cast(User, request.user)).time_zone if is_page else ""
         with timezone.override(zone or None):
             response = view(request)
         is_unrouted = response.status_code == 404 and not request.resolver_match

@@ -15,9 +15,9 @@ from scheduling.core import units
 from scheduling.forms import form_merging
 
 register = template.Library()
-register.filter("size", units.size_text)
-register.filter("clock", units.clock)
-register.filter("exact_size", units.exact_size)
+register.filter("size", units.format_size)
+register.filter("clock", units.format_duration)
+register.filter("exact_size", units.format_exact_size)
 
 
 @register.simple_tag(takes_context=True)
@@ -42,7 +42,7 @@ def csrf_token(context: Any) -> str:
 def baseline(form: Any, inlines: Any = ()) -> str:
     """Record the values that a form was rendered with: see scheduling/forms/form_merging.py."""
     rows = [row for inline in inlines for row in inline.formset]
-    value = form_merging.baseline_of([form, *rows])
+    value = form_merging.encode_baseline([form, *rows])
     return format_html('<input type="hidden" name="{}" value="{}">', form_merging.BASELINE, value)
 
 

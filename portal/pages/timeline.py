@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django.utils import timezone
 
-from scheduling.cluster.occupancy import Booking, NodeUse
+from scheduling.cluster.occupancy import Booking, NodeUsage
 
 ROW_HEIGHT = 44
 LABEL_HEIGHT = 13  # A lower box has no room for text.
@@ -55,8 +55,8 @@ class Timeline:
             moment += timedelta(hours=step)
 
     def rows(
-        self, nodes: list[NodeUse], bookings: list[Booking]
-    ) -> list[tuple[NodeUse, list[Box]]]:
+        self, nodes: list[NodeUsage], bookings: list[Booking]
+    ) -> list[tuple[NodeUsage, list[Box]]]:
         on_node = defaultdict(list)
         for booking in bookings:
             for name, cores in booking.cores.items():

@@ -52,7 +52,7 @@ def check_access(user: User, name: str, *, to_lead: bool = False) -> ProjectAcce
     return ProjectAccess(project, user, leads)
 
 
-class Period(forms.Form):
+class PeriodForm(forms.Form):
     """The period, user and queue that a project's pages, its CSV and its API filter by."""
 
     since = forms.DateField(label="From", required=False, widget=forms.DateInput({"type": "date"}))
@@ -70,6 +70,6 @@ class Period(forms.Form):
         return self.cleaned_data
 
     @property
-    def complaint(self) -> str:
+    def error_text(self) -> str:
         """All of the form's errors as one text, which is empty if the form is valid."""
         return " ".join(str(message) for field in self.errors.values() for message in field)

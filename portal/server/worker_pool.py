@@ -39,7 +39,7 @@ def release_worker_slot() -> bool:
     Returns False, and keeps the slot, if too many threads have released theirs already. Outside the
     pool it does nothing.
     """
-    pool: Threads | None = getattr(_thread_state, "pool", None)
+    pool: RequestThreadPool | None = getattr(_thread_state, "pool", None)
     if pool:
         if not pool.release_permits.acquire(blocking=False):
             return False
@@ -85,7 +85,7 @@ class BoundedPool:
         return self._threads.submit(queued).result()
 
 
-class Threads(Executor):
+class RequestThreadPool(Executor):
     """The executor that runs gunicorn's requests.
 
     Work goes to the most recently used thread, whose database connection has its statements
@@ -148,19 +148,19 @@ class Worker(ThreadWorker):  # type: ignore[misc]
 
     def init_process(self) -> None:
         """Run the worker. gunicorn's method returns only when the worker ends."""
-        process_records.begin("web")
+        process_records.register("web")
         try:
             super().init_process()
         except BaseException as error:
-            process_records.note_failure(error)
+            process_records.record_failure(error)
             raise
 
     def run(self) -> None:
-        process_records.note_ready()
+        process_records.record_ready()
         super().run()
 
-    def get_thread_pool(self) -> Threads:
+    def get_thread_pool(self) -> RequestThreadPool:
         """Return the pool for gunicorn to use, and let file operations release its slots."""
         channels.register_slot_releaser(release_worker_slot)
         sys.setswitchinterval(SWITCH_SECONDS)
-        return Threads(self.cfg.threads)
+        return RequestThreadPool(self.cfg.threads)

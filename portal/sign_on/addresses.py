@@ -17,7 +17,7 @@ from django.utils import timezone
 
 from portal.config import home
 from portal.sign_on.models import AddressLink
-from portal.sign_on.passwords import MAILS_AN_HOUR, keeper_of
+from portal.sign_on.passwords import MAX_MAILS_PER_HOUR, password_source
 from scheduling import mail
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.mail import people
@@ -32,7 +32,7 @@ def _recent(user: User) -> QuerySet[AddressLink]:
 
 def pending(user: User) -> AddressLink | None:
     """Return the user's latest request, which is the only one that can be confirmed."""
-    return None if keeper_of(user) else _recent(user).order_by("id").last()
+    return None if password_source(user) else _recent(user).order_by("id").last()
 
 
 def request_change(user: User, address: str) -> None:
@@ -40,8 +40,10 @@ def request_change(user: User, address: str) -> None:
     from django_q.tasks import async_task
 
     AddressLink.objects.filter(created_at__lt=timezone.now() - LIFETIME).delete()
-    if _recent(user).count() >= MAILS_AN_HOUR:
-        raise RequestError(ErrorCode.LIMIT, f"you have asked {MAILS_AN_HOUR} times within an hour")
+    if _recent(user).count() >= MAX_MAILS_PER_HOUR:
+        raise RequestError(
+            ErrorCode.LIMIT, f"you have asked {MAX_MAILS_PER_HOUR} times within an hour"
+        )
     link = AddressLink.objects.create(user=user, address=address, digest=secrets.token_hex(32))
     async_task(f"{__name__}.mail_link", link.pk)
 
@@ -85,6 +87,6 @@ def confirm(user: User, link: AddressLink) -> None:
     if user.email:
         text = f"The address of {user.username} is now {link.address}. Password resets go there."
         advice = "If you did not change it, tell an admin at once."
-        mail.post(people.letters([user], "Your address for Fairway has changed", text, advice))
+        mail.enqueue(people.mails_to([user], "Your address for Fairway has changed", text, advice))
     user.email = link.address
     user.save(update_fields=["email"])

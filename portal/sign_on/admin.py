@@ -13,8 +13,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from portal.sign_on import groups, lock_out, revocation
-from portal.sign_on.models import GroupRule, Identity, configured
-from scheduling.admin.base import ReadOnly, SettingsAdmin
+from portal.sign_on.models import GroupRule, Identity, configured_sources
+from scheduling.admin.base import ReadOnlyMixin, SettingsAdmin
 from scheduling.admin.people import PersonAdmin
 from scheduling.config import audit
 from scheduling.core import units
@@ -34,7 +34,7 @@ class SuperuserOnlyAdmin(SettingsAdmin):
 
     def get_changeform_initial_data(self, request: HttpRequest) -> dict[str, Any]:
         return {
-            "kind": next(iter(configured()), ""),
+            "kind": next(iter(configured_sources()), ""),
             **super().get_changeform_initial_data(request),
         }
 
@@ -66,7 +66,7 @@ class IdentityAdmin(SuperuserOnlyAdmin):
 
     @admin.action(description="Match by name again", permissions=["change"])
     def match_by_name(self, request: HttpRequest, rows: QuerySet[Identity]) -> None:
-        count = units.counted(audit.update(rows, issuer="", subject=""), "user")
+        count = units.format_count(audit.update(rows, issuer="", subject=""), "user")
         messages.success(request, f"{count} will be matched by name at the next sign-in.")
 
     def delete_model(self, request: HttpRequest, obj: Identity) -> None:
@@ -95,7 +95,7 @@ class GroupRuleAdmin(SuperuserOnlyAdmin):
 
 
 @admin.register(AccessAttempt)
-class LockOutAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
+class LockOutAdmin(ReadOnlyMixin, admin.ModelAdmin):  # type: ignore[type-arg]
     """The recent failed sign-ins that django-axes has counted, with an action to clear them."""
 
     list_display = ("username", "ip_address", "failures", "locked", "counts_until")
@@ -110,7 +110,7 @@ class LockOutAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
         return request.user.is_superuser
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return lock_out.recent()
+        return lock_out.recent_failures()
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         return super().changelist_view(request, {"title": "Failed sign-ins"})
@@ -127,7 +127,7 @@ class LockOutAdmin(ReadOnly, admin.ModelAdmin):  # type: ignore[type-arg]
     @admin.action(description="Lift the lock-out", permissions=["view"])
     def lift(self, request: HttpRequest, rows: QuerySet[Any]) -> None:
         for name, address in set(rows.values_list("username", "ip_address")):
-            lock_out.lift(lock_out.recent().filter(username=name, ip_address=address))
+            lock_out.lift(lock_out.recent_failures().filter(username=name, ip_address=address))
         messages.success(request, "They may try again.")
 
 
@@ -159,7 +159,7 @@ class UserWithIdentityAdmin(PersonAdmin):
         user = self.get_object(request, unquote(id)) if request.user.is_superuser else None
         identity = Identity.linked(user).first() if user else None
         if user and identity:
-            source_name = configured()[identity.kind].noun
+            source_name = configured_sources()[identity.kind].noun
             advice = "To give them one here, delete their identity first."
             messages.error(request, f"{user}'s password is kept by {source_name}. {advice}")
             return redirect("admin:auth_user_change", user.pk)

@@ -8,8 +8,8 @@ from django.http import HttpRequest
 
 from portal.sign_on import provisioning
 from portal.sign_on.config import Directory
-from portal.sign_on.models import Identity, configured
-from portal.sign_on.person import NotLetIn, Unusable
+from portal.sign_on.models import Identity, configured_sources
+from portal.sign_on.person import AccessDeniedError, SourceError
 
 MAX_CREDENTIAL_LENGTH = 4096
 
@@ -35,16 +35,16 @@ class Passwords:
         user = AllowAllUsersModelBackend().authenticate(request, name, password)
         if user and not Identity.linked(user).exists():
             if not user.is_active:
-                raise NotLetIn(provisioning.DISABLED)
+                raise AccessDeniedError(provisioning.DISABLED)
             return user
-        source = configured().get("ldap")
+        source = configured_sources().get("ldap")
         if isinstance(source, Directory):
             from portal.sign_on import directory, directory_sync
 
             try:
-                with directory.visit(source) as client:
+                with directory.open_client(source) as client:
                     person = client.sign_in(username, password)
-            except Unusable:
+            except SourceError:
                 # An outage must not lock out the directory's users. But a failure still counts for
                 # a user with a local password, or that could be guessed freely meanwhile.
                 if any(candidate.has_usable_password() for candidate in namesakes):

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from portal.sign_on.config import Directory, Provider, is_loopback
-from portal.sign_on.models import Identity, configured
-from portal.sign_on.person import Unusable
+from portal.sign_on.models import Identity, configured_sources
+from portal.sign_on.person import SourceError
 
 
 def findings() -> Iterator[str]:
     """Yield the problems of each source, and any variables that are set for a disabled one."""
-    for source in configured().values():
+    for source in configured_sources().values():
         if source.ca_file and not os.access(source.ca_file, os.R_OK):
             yield f"Fairway cannot read {source.ca_file}: check {source.variable('ca_file')}"
         elif isinstance(source, Directory):
@@ -22,7 +22,7 @@ def findings() -> Iterator[str]:
         has_variables = any(
             name.startswith(kind.variable("")) and value for name, value in os.environ.items()
         )
-        if has_variables and kind.kind not in configured():
+        if has_variables and kind.kind not in configured_sources():
             yield f"{kind.variable('*')} do nothing without {kind.variable(main_field)}: set it"
 
 
@@ -35,7 +35,7 @@ def _check_directory(source: Directory) -> Iterator[str]:
         if urlsplit(url).scheme == "ldap" and not (source.starts_tls(url) or is_loopback(url)):
             yield f"Passwords go to {url} in the clear: remove FAIRWAY_LDAP_START_TLS, or use ldaps"
         try:
-            with directory.visit(source, [url]) as client:
+            with directory.open_client(source, [url]) as client:
                 client.check_group_base()
                 if not client.has_users():
                     yield (
@@ -47,7 +47,7 @@ def _check_directory(source: Directory) -> Iterator[str]:
                         f"{url} no longer has most of its users: if it was rebuilt, choose "
                         '"Match by name again" under Identities in the admin'
                     )
-        except Unusable as error:
+        except SourceError as error:
             yield f"The directory: {error}"
 
 
@@ -56,5 +56,5 @@ def _check_provider(source: Provider) -> Iterator[str]:
 
     try:
         provider.discover(source)
-    except Unusable as error:
+    except SourceError as error:
         yield f"The identity provider: {error}"

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
-from scheduling.core.errors import suggestion
+from scheduling.core.errors import did_you_mean
 
 _YES = dict.fromkeys(("yes", "true", "on", "1"), "yes")
 _NO = dict.fromkeys(("no", "false", "off", "0"), "no")
@@ -51,7 +51,7 @@ class Section:
         for name, text in variables.items():
             if name.startswith(cls.variable("")) and text.strip():
                 if name not in known:  # A misspelt restriction must not let everybody in.
-                    raise ValueError(f"there is no {name}{suggestion(name, known)}")
+                    raise ValueError(f"there is no {name}{did_you_mean(name, known)}")
                 values[known[name].name] = _parse_value(name, known[name], text)
         for name, spec in known.items():
             if spec.default is MISSING and spec.name not in values:

@@ -18,7 +18,7 @@ from ldap.dn import str2dn
 from ldap.filter import escape_filter_chars
 
 from portal.sign_on.config import Directory
-from portal.sign_on.person import Person, Unusable
+from portal.sign_on.person import Person, SourceError
 
 TIMEOUT_SECONDS = 5
 # The attributes that survive a rename and are never reused: in 389 Directory Server and FreeIPA, in
@@ -103,7 +103,7 @@ def _hangs_in_handshake(url: str) -> bool:
 def _connect(source: Directory, url: str) -> Any:
     """Return a connection that is bound as Fairway's own account. Raises SourceError."""
     if _hangs_in_handshake(url):
-        raise Unusable(f"{url} gives no answer in time: check that server")
+        raise SourceError(f"{url} gives no answer in time: check that server")
     connection = ldap.initialize(url)
     connection.timeout = TIMEOUT_SECONDS
     options = {
@@ -119,17 +119,17 @@ def _connect(source: Directory, url: str) -> Any:
             connection.set_option(option, value)
         connection.set_option(ldap.OPT_X_TLS_NEWCTX, 0)  # This applies the TLS options.
     except ValueError:
-        raise Unusable(f"{ca_file} cannot be read: check FAIRWAY_LDAP_CA_FILE") from None
+        raise SourceError(f"{ca_file} cannot be read: check FAIRWAY_LDAP_CA_FILE") from None
     try:
         if source.starts_tls(url):
             connection.start_tls_s()
         connection.simple_bind_s(source.bind_dn, source.bind_password)
     except (ldap.INVALID_CREDENTIALS, ldap.INAPPROPRIATE_AUTH, ldap.INVALID_DN_SYNTAX) as error:
         advice = "check FAIRWAY_LDAP_BIND_DN and its password"
-        raise Unusable(f"{url} refuses Fairway ({_describe_error(error)}): {advice}") from None
+        raise SourceError(f"{url} refuses Fairway ({_describe_error(error)}): {advice}") from None
     except ldap.LDAPError as error:
         advice = "check FAIRWAY_LDAP_URL, and that its certificate is trusted and has that name"
-        raise Unusable(f"{url} cannot be used ({_describe_error(error)}): {advice}") from None
+        raise SourceError(f"{url} cannot be used ({_describe_error(error)}): {advice}") from None
     return connection
 
 
@@ -251,22 +251,22 @@ class DirectoryClient:
 
 
 @contextmanager
-def visit(source: Directory, urls: Sequence[str] = ()) -> Iterator[DirectoryClient]:
+def open_client(source: Directory, urls: Sequence[str] = ()) -> Iterator[DirectoryClient]:
     """Yield a client for the first server that answers. Raises SourceError."""
     failures = []
     for url in urls or source.urls:
         try:
             connection = _connect(source, url)
             break
-        except Unusable as failure:
+        except SourceError as failure:
             failures.append(str(failure))
     else:
-        raise Unusable("; ".join(failures))
+        raise SourceError("; ".join(failures))
     try:
         yield DirectoryClient(source, connection)
     except ldap.LDAPError as error:
         advice = "check FAIRWAY_LDAP_BASE, FAIRWAY_LDAP_GROUP_BASE and FAIRWAY_LDAP_USER_FILTER"
-        raise Unusable(
+        raise SourceError(
             f"{url} could not be searched ({_describe_error(error)}): {advice}"
         ) from None
     finally:

@@ -11,8 +11,8 @@ from django_q.models import Schedule
 
 from portal.sign_on import groups, provisioning, revocation
 from portal.sign_on.config import Directory
-from portal.sign_on.models import Identity, configured
-from portal.sign_on.person import Person, Unusable
+from portal.sign_on.models import Identity, configured_sources
+from portal.sign_on.person import Person, SourceError
 from scheduling.config import user_rules
 from scheduling.db.locking import scheduler_lock
 
@@ -50,11 +50,11 @@ def update_schedule() -> None:
 
 def in_background() -> None:
     """Synchronise for a limited time, as a periodic django-q2 task."""
-    source = configured().get("ldap")
+    source = configured_sources().get("ldap")
     if isinstance(source, Directory):
         try:
             sync(source, seconds=WORK_SECONDS)
-        except Unusable as error:
+        except SourceError as error:
             log.error("Users were not compared with the directory: %s", error)
 
 
@@ -63,7 +63,7 @@ def _disable(user: User) -> bool:
 
     The last admin is only signed out, so that `fairway login-link` can still let someone in.
     """
-    reason = user_rules.why_needed_as_admin(user) if user.is_superuser else ""
+    reason = user_rules.explain_needed_as_admin(user) if user.is_superuser else ""
     if reason:
         revocation.revoke_all(user)
         log.error("%s has left the directory, and is signed out but not disabled. %s", user, reason)
@@ -86,7 +86,7 @@ def sync(source: Directory, *, seconds: float = math.inf, force: bool = False) -
     linked = Identity.objects.filter(kind="ldap", user__is_active=True).exclude(subject="")
     subjects = list(linked.order_by(F("seen_at").asc()).values_list("subject", flat=True))
     people: dict[str, Person] = {}
-    with directory.visit(source) as client:
+    with directory.open_client(source) as client:
         entries = client.entries(subjects)
         for subject in subjects:
             if subject in entries and time.monotonic() < deadline:
@@ -103,7 +103,7 @@ def sync(source: Directory, *, seconds: float = math.inf, force: bool = False) -
     )
     if looks_wrong and not force:
         count = len(departed | unauthorised)
-        raise Unusable(
+        raise SourceError(
             f"{count} of {len(subjects)} users seem to have left, so nothing was "
             "changed: check the settings or, if it is so, run `fairway sync-directory --force`"
         )

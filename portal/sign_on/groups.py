@@ -3,7 +3,7 @@
 from django.contrib.auth.models import User
 
 from portal.sign_on.config import Source, extract_by_pattern
-from portal.sign_on.models import Grant, GroupRule, Identity, configured
+from portal.sign_on.models import Grant, GroupRule, Identity, configured_sources
 from scheduling.models import Membership, Project
 
 
@@ -23,7 +23,7 @@ class Rules:
         """Return the projects that a user's groups give, each with whether the user leads it."""
         wanted: dict[int, bool] = {}
         for identity in Identity.objects.filter(user=user):
-            source = configured().get(identity.kind)
+            source = configured_sources().get(identity.kind)
             if source and source.project_pattern:
                 for group in identity.groups:
                     name = extract_by_pattern(source.project_pattern, group)

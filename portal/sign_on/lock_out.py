@@ -23,12 +23,12 @@ from scheduling.core.errors import printable
 log = logging.getLogger(__name__)
 
 
-def plain_name(text: str) -> str:
+def normalise_name(text: str) -> str:
     """Normalise a user name, so that all spellings that sign in as one user share one count."""
     return printable(unicodedata.normalize("NFKC", text[:150])).strip().lower()[:150]
 
 
-def plain_address(text: str) -> str:
+def normalise_address(text: str) -> str:
     """Normalise an IP address. Raises ValueError.
 
     An IPv6 address is reduced to its /64, since one host can choose from all of that.
@@ -39,20 +39,20 @@ def plain_address(text: str) -> str:
     return str(address.ipv4_mapped or ipaddress.IPv6Address(int(address) >> 64 << 64))
 
 
-def name_in(request: HttpRequest, credentials: dict[str, Any] | None) -> str:
+def attempted_name(request: HttpRequest, credentials: dict[str, Any] | None) -> str:
     """Return the normalised name of a sign-in attempt, for django-axes."""
-    return plain_name((credentials or request.POST).get("username") or "")
+    return normalise_name((credentials or request.POST).get("username") or "")
 
 
-def address_of(request: HttpRequest) -> str:
+def client_address(request: HttpRequest) -> str:
     """Return the normalised address of a request's client."""
     try:
-        return plain_address(request.META.get("REMOTE_ADDR", ""))
+        return normalise_address(request.META.get("REMOTE_ADDR", ""))
     except ValueError:
         return "0.0.0.0"
 
 
-def recent() -> "QuerySet[Any]":
+def recent_failures() -> "QuerySet[Any]":
     """Return the records of failed sign-ins that still count."""
     since = timezone.now() - timedelta(minutes=settings.LOCK_OUT.minutes)
     attempts: QuerySet[Any] = AccessAttempt.objects.filter(attempt_time__gte=since)
@@ -60,7 +60,7 @@ def recent() -> "QuerySet[Any]":
 
 
 def _count_failures(**lookup: str) -> int:
-    return recent().filter(**lookup).aggregate(sum=Sum("failures_since_start"))["sum"] or 0
+    return recent_failures().filter(**lookup).aggregate(sum=Sum("failures_since_start"))["sum"] or 0
 
 
 def is_locked(name: str, address: str) -> bool:
@@ -97,7 +97,7 @@ class Handler(AxesDatabaseHandler):  # type: ignore[misc]
     """
 
     def is_locked(self, request: HttpRequest, credentials: dict[str, Any] | None = None) -> bool:
-        return is_locked(name_in(request, credentials), address_of(request))
+        return is_locked(attempted_name(request, credentials), client_address(request))
 
     def user_login_failed(
         self, sender: object, credentials: dict[str, Any], request: Any = None, **kwargs: Any
@@ -105,6 +105,6 @@ class Handler(AxesDatabaseHandler):  # type: ignore[misc]
         was_locked = self.is_locked(request, credentials)
         super().user_login_failed(sender, credentials, request, **kwargs)
         if not was_locked:
-            name, address = name_in(request, credentials), address_of(request)
+            name, address = attempted_name(request, credentials), client_address(request)
             result = ", which is now locked out" if is_locked(name, address) else ""
             log.warning("Failed sign-in as %s from %s%s", _loggable_name(name), address, result)

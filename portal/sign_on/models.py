@@ -6,12 +6,12 @@ from django.db import models
 
 from portal.sign_on.config import Source
 from scheduling.models import LoginLink, Membership, Project
-from scheduling.models.people import Secret
+from scheduling.models.people import UserSecret
 
 KINDS = (("ldap", "LDAP"), ("oidc", "OpenID Connect"))
 
 
-def configured() -> dict[str, Source]:
+def configured_sources() -> dict[str, Source]:
     """Return the site's enabled sources, by kind ("ldap" or "oidc")."""
     return settings.SIGN_ON_SOURCES
 
@@ -53,7 +53,7 @@ class Identity(models.Model):
 
         A site that has turned a source off may give that source's users passwords.
         """
-        return cls.objects.filter(user=user, kind__in=configured()).order_by("kind")
+        return cls.objects.filter(user=user, kind__in=configured_sources()).order_by("kind")
 
     @classmethod
     def linked(cls, user: User) -> "models.QuerySet[Identity]":
@@ -89,11 +89,11 @@ class Grant(models.Model):
         return f"{self.membership}, by a group"
 
 
-class ResetLink(Secret):
+class ResetLink(UserSecret):
     """A password reset link that was mailed. Django's token is valid only while this row exists."""
 
 
-class AddressLink(Secret):
+class AddressLink(UserSecret):
     """A user's request for a new mail address, which the link that is mailed there confirms."""
 
     address = models.EmailField()

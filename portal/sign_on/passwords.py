@@ -13,21 +13,21 @@ from django.utils import timezone
 from django.utils.http import urlsafe_base64_encode
 
 from portal.config import home
-from portal.sign_on.models import Identity, ResetLink, configured
+from portal.sign_on.models import Identity, ResetLink, configured_sources
 from portal.sign_on.provisioning import may_adopt
 
 log = logging.getLogger(__name__)
-MAILS_AN_HOUR = 3  # To one user.
+MAX_MAILS_PER_HOUR = 3  # To one user.
 
 
-def keeper_of(user: User) -> str:
+def password_source(user: User) -> str:
     """Return the name of the source that manages, or is to manage, the user's password.
 
     The result is "" if Fairway does.
     """
     if identity := Identity.enabled_for(user).first():
-        return configured()[identity.kind].noun
-    adopters = (source.noun for source in configured().values() if may_adopt(source, user))
+        return configured_sources()[identity.kind].noun
+    adopters = (source.noun for source in configured_sources().values() if may_adopt(source, user))
     return "" if user.has_usable_password() else next(adopters, "")
 
 
@@ -39,7 +39,7 @@ def is_staff_without_password(user: User) -> bool:
 def may_reset(user: User) -> bool:
     """Return whether a reset link may be mailed to the user."""
     is_reachable = user.is_active and bool(user.email)
-    return is_reachable and not is_staff_without_password(user) and not keeper_of(user)
+    return is_reachable and not is_staff_without_password(user) and not password_source(user)
 
 
 class Tokens(PasswordResetTokenGenerator):
@@ -61,7 +61,7 @@ def mail_reset_links(name_or_address: str) -> None:
     ResetLink.objects.filter(created_at__lt=timezone.now() - lifetime).delete()
     named = Q(username__iexact=name_or_address) | Q(email__iexact=name_or_address)
     for user in filter(may_reset, User.objects.filter(named)):
-        if ResetLink.objects.filter(user=user).count() < MAILS_AN_HOUR:
+        if ResetLink.objects.filter(user=user).count() < MAX_MAILS_PER_HOUR:
             token = Tokens().make_token(user)  # Two tokens made in the same second are equal.
             link, is_new = ResetLink.objects.get_or_create(
                 user=user, digest=ResetLink.digest_of(token)

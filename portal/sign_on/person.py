@@ -28,9 +28,9 @@ class Person:
         return not required or any(group.lower() in required for group in self.groups)
 
 
-class NotLetIn(Exception):
+class AccessDeniedError(Exception):
     """The person has proved who they are, but may not sign in. The text is a sentence for them."""
 
 
-class Unusable(Exception):
+class SourceError(Exception):
     """The source is unreachable or misconfigured. The text is for the admin."""

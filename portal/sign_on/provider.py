@@ -17,7 +17,7 @@ from mozilla_django_oidc.auth import OIDCAuthenticationBackend
 from mozilla_django_oidc.views import OIDCAuthenticationRequestView
 
 from portal.sign_on.config import Provider, is_secure_url
-from portal.sign_on.person import NotLetIn, Person, Unusable
+from portal.sign_on.person import AccessDeniedError, Person, SourceError
 from scheduling.core.errors import excerpt, printable
 
 TIMEOUT_SECONDS = 5
@@ -37,16 +37,16 @@ def discover(source: Provider) -> Claims:
         metadata = dict(response.json())
     except requests.exceptions.SSLError:
         advice = "check its name, or set FAIRWAY_OIDC_CA_FILE"
-        raise Unusable(f"the certificate of {source.issuer} is not trusted: {advice}") from None
+        raise SourceError(f"the certificate of {source.issuer} is not trusted: {advice}") from None
     except (OSError, ValueError, TypeError) as error:
         reason = "no answer" if isinstance(error, requests.ConnectionError) else excerpt(str(error))
-        raise Unusable(f"{url} cannot be read ({reason}): check FAIRWAY_OIDC_ISSUER") from None
+        raise SourceError(f"{url} cannot be read ({reason}): check FAIRWAY_OIDC_ISSUER") from None
     issuer = str(metadata.get("issuer"))
     if issuer.rstrip("/") != source.issuer.rstrip("/"):
-        raise Unusable(f"it calls itself {excerpt(issuer)}: set FAIRWAY_OIDC_ISSUER to that")
+        raise SourceError(f"it calls itself {excerpt(issuer)}: set FAIRWAY_OIDC_ISSUER to that")
     for name in (*_ENDPOINTS, *metadata.keys() & {"userinfo_endpoint"}):
         if not is_secure_url(str(metadata.get(name))):
-            raise Unusable(f"{url} has no {name} with https: correct the provider's settings")
+            raise SourceError(f"{url} has no {name} with https: correct the provider's settings")
     return metadata
 
 
@@ -123,7 +123,7 @@ class _Backend(_ProviderSettings, OIDCAuthenticationBackend):  # type: ignore[mi
         return {**payload, **given, "iss": payload["iss"]}
 
 
-def send_there(request: HttpRequest, source: Provider) -> HttpResponse:
+def start_sign_in(request: HttpRequest, source: Provider) -> HttpResponse:
     """Return the redirect that starts a sign-in at the provider. Raises SourceError."""
     response: HttpResponse = _RequestView(source).get(request)
     # Anybody can create such a session, so they must not pile up.
@@ -133,21 +133,23 @@ def send_there(request: HttpRequest, source: Provider) -> HttpResponse:
     return response
 
 
-def receive(request: HttpRequest, source: Provider) -> Person:
+def finish_sign_in(request: HttpRequest, source: Provider) -> Person:
     """Return the person whom the provider has sent back.
 
     Raises AccessDeniedError and SourceError.
     """
     state = request.session.get("oidc_states", {}).pop(request.GET.get("state"), None)
     if not state:
-        raise NotLetIn("That sign-in was not begun in this browser, or took too long. Try again.")
+        raise AccessDeniedError(
+            "That sign-in was not begun in this browser, or took too long. Try again."
+        )
     request.session.modified = True
     error = request.GET.get("error")
     if error == "access_denied":
-        raise NotLetIn("The identity provider did not sign you in.")
+        raise AccessDeniedError("The identity provider did not sign you in.")
     if error or not request.GET.get("code"):
         description = f"{error or 'no code'} {request.GET.get('error_description', '')}"
-        raise Unusable(f"it answered: {printable(description[:300])}")
+        raise SourceError(f"it answered: {printable(description[:300])}")
     try:
         claims = _Backend(source).authenticate(
             request, nonce=state["nonce"], code_verifier=state["code_verifier"]
@@ -160,7 +162,7 @@ def receive(request: HttpRequest, source: Provider) -> Person:
         jwt.PyJWTError,
         SuspiciousOperation,
     ) as failure:
-        raise Unusable(printable(f"{type(failure).__name__}: {failure}"[:500])) from None
+        raise SourceError(printable(f"{type(failure).__name__}: {failure}"[:500])) from None
     return _person(source, claims)
 
 
@@ -173,7 +175,7 @@ def _person(source: Provider, claims: Claims) -> Person:
 
     subject = text("sub")
     if not 0 < len(subject) <= 255 or not subject.isprintable():
-        raise Unusable("its token has no usable subject")
+        raise SourceError("its token has no usable subject")
     groups, unknown_reason = _groups(source, claims)
     return Person(
         source=source,

@@ -11,7 +11,7 @@ from django.utils import timezone
 from portal.sign_on import groups, unix_accounts
 from portal.sign_on.config import Source, extract_by_pattern
 from portal.sign_on.models import KINDS, Identity
-from portal.sign_on.person import NotLetIn, Person
+from portal.sign_on.person import AccessDeniedError, Person
 from scheduling.config import audit
 from scheduling.core.errors import excerpt, printable
 from scheduling.db.locking import scheduler_lock
@@ -22,7 +22,7 @@ DISABLED = "Your access has been disabled. Ask an admin."
 
 def audited_as(source: Source) -> AbstractContextManager[None]:
     """Attribute the block's changes to this source in the audit log."""
-    return audit.through(dict(KINDS)[source.kind], lambda: audit.SYSTEM_ACTOR)
+    return audit.attributed_to(dict(KINDS)[source.kind], lambda: audit.SYSTEM_ACTOR)
 
 
 def may_adopt(source: Source, user: User) -> bool:
@@ -45,22 +45,24 @@ def admit(person: Person) -> User:
     try:
         with audited_as(person.source), scheduler_lock():
             if not person.has_required_group and person.why_groups_unknown:
-                raise NotLetIn(
+                raise AccessDeniedError(
                     "Only some groups may use this cluster, and yours are unknown: "
                     f"{person.why_groups_unknown}. Tell an admin."
                 )
             if not person.has_required_group:
-                raise NotLetIn("You are in no group that may use this cluster. Ask an admin.")
+                raise AccessDeniedError(
+                    "You are in no group that may use this cluster. Ask an admin."
+                )
             identity = _find_or_create_identity(person, _username(person))
             user = identity.user
             if not user.is_active:
-                raise NotLetIn(DISABLED)
+                raise AccessDeniedError(DISABLED)
             identity.issuer, identity.subject = person.issuer, person.subject
             if user.has_usable_password():
                 user.set_unusable_password()
             unix_accounts.bind(identity, account, no_account_reason)
             update_user(identity, person, groups.Rules())
-    except NotLetIn as error:
+    except AccessDeniedError as error:
         log.warning("%s was not let in: %s", excerpt(printable(person.name)), error)
         raise
     return user
@@ -75,7 +77,7 @@ def update_user(identity: Identity, person: Person, rules: groups.Rules) -> None
             setattr(user, field, value)
     user.save(update_fields=["password", "email", "first_name", "last_name"])
     identity.seen_at = timezone.now()
-    with suppress(NotLetIn):
+    with suppress(AccessDeniedError):
         identity.name = _username(person)
     if not person.why_groups_unknown:
         identity.groups = sorted(map(printable, person.groups))
@@ -101,11 +103,13 @@ def _username(person: Person) -> str:
     """
     source = person.source
     if not person.name:
-        raise NotLetIn(f"There is no {source.name} for you in {source.noun}. Tell an admin.")
+        raise AccessDeniedError(
+            f"There is no {source.name} for you in {source.noun}. Tell an admin."
+        )
     name = extract_by_pattern(source.name_pattern, person.name)
     # Otherwise two names that the source keeps apart could become one here.
     if not unicodedata.is_normalized("NFKC", name) or not _is_valid("username", name.lower()):
-        raise NotLetIn(f"The name {excerpt(printable(person.name))} cannot be used here.")
+        raise AccessDeniedError(f"The name {excerpt(printable(person.name))} cannot be used here.")
     return name.lower()
 
 
@@ -126,12 +130,14 @@ def _find_or_create_identity(person: Person, name: str) -> Identity:
         user = namesakes[0]
         is_free = len(namesakes) == 1 and not known.filter(user=user).exists()
         if not (is_free and user.username.lower() == name and may_adopt(source, user)):
-            raise NotLetIn(
+            raise AccessDeniedError(
                 f"There is already a user called {name}. If that is you, ask an admin to link "
                 f"it to {source.noun}, under Identities."
             )
     elif source.new_users == "yes":
         user = User.objects.create_user(name)
     else:
-        raise NotLetIn(f"There is no user called {name} on this cluster yet. Ask an admin.")
+        raise AccessDeniedError(
+            f"There is no user called {name} on this cluster yet. Ask an admin."
+        )
     return Identity(user=user, kind=source.kind)

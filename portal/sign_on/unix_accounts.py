@@ -70,7 +70,7 @@ def bind(identity: Identity, account: str, no_account_reason: str) -> None:
         no_account_reason = ""
     elif identity.user.identities.filter(had_account=True).exists():
         no_account_reason = "an admin has taken it away"
-    elif account and user_rules.is_anothers(account, identity.user):
+    elif account and user_rules.belongs_to_another_user(account, identity.user):
         no_account_reason = f"{account} is bound to another user, or is their name"
     elif account:
         Profile.objects.create(user=identity.user, account=account)
@@ -78,7 +78,7 @@ def bind(identity: Identity, account: str, no_account_reason: str) -> None:
     identity.why_no_account = no_account_reason
 
 
-def explanation(user: User) -> str:
+def explain_missing_account(user: User) -> str:
     """Return the message for a user who has no Unix account, or "" if they have one."""
     if hasattr(user, "profile"):
         return ""

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from django.db.models import Max
 
 from scheduling import mail
-from scheduling.accounting import days, ledger, project_status
+from scheduling.accounting import balances, days, project_status
 from scheduling.core.charging import NO_COST
 from scheduling.db.locking import scheduler_lock
-from scheduling.mail.people import leads_of, letters
+from scheduling.mail.people import mails_to, project_leads
 from scheduling.models import Allocation, AllocationNotice, Membership, Project
 
 TASK = "scheduling.accounting.allocation_alerts.send_due"
@@ -52,7 +52,9 @@ def _send(alert: Alert) -> None:
     )
     subject = f"{project}: {alert.subject}"
     where = f"Ask for more in the portal, at /projects/{project}/allocations/"
-    mail.post(letters(leads_of(project), subject, alert.text, _describe_budget(project), where))
+    mail.enqueue(
+        mails_to(project_leads(project), subject, alert.text, _describe_budget(project), where)
+    )
 
 
 def _due_alerts(today: date, only: Project | None = None) -> Iterator[Alert]:
@@ -68,7 +70,7 @@ def _due_alerts(today: date, only: Project | None = None) -> Iterator[Alert]:
     notices = AllocationNotice.objects.filter(allocation__in=allocations)
     highest = notices.values_list("allocation", "kind").annotate(Max("mark"))
     sent = {(allocation_id, kind): mark for allocation_id, kind, mark in highest}
-    left_by_project = ledger.balances(today, only)
+    left_by_project = balances.by_project(today, only)
     for project, current in current_by_project.items():
         left = left_by_project.get(project.name, NO_COST)
         core_hours = {allocation.pk: allocation.core_hours for allocation in current}
@@ -121,9 +123,9 @@ def _expiry_alerts(allocations: list[Allocation], today: date) -> Iterator[Alert
 
 
 def _describe_budget(project: Project) -> str:
-    status = project_status.budgets(project)
+    status = project_status.budget_status(project)
     return "\n".join(
-        f"{unit}-hours: {budget.left / 3600:,.1f} left, and {budget.set_aside / 3600:,.1f} set"
+        f"{unit}-hours: {budget.left / 3600:,.1f} left, and {budget.reserved / 3600:,.1f} set"
         " aside for running jobs."
         for unit, budget in {"Core": status.cores, "GPU": status.gpus}.items()
         if budget.left is not None

@@ -11,4 +11,6 @@ from scheduling.planner.cluster import Owner
 def load(today: date, owners: Collection[Owner] = ()) -> Budgets:
     """Read all balances and members' spending, and check that `owners` are still members."""
     non_members = member_caps.non_members(owners) if owners else set()
-    return Budgets(reservation_charges.balances(today), member_caps.spent(today), non_members)
+    return Budgets(
+        reservation_charges.unreserved_balances(today), member_caps.spent(today), non_members
+    )

@@ -21,9 +21,11 @@ from scheduling.core.size import Size
 from scheduling.db.bulk_upsert import write
 from scheduling.models import Attempt, Capacity, Charge, DailyRollup, RollupCursor
 
-TASK = "scheduling.accounting.daily_rollups.keep_up"
+TASK = "scheduling.accounting.daily_rollups.update_rollups"
 BATCH_SIZE = 10_000
-AT_ONE_GO = 20 * BATCH_SIZE  # A few seconds' work, since the same worker sends the mail.
+MAX_ENTRIES_PER_UPDATE = (
+    20 * BATCH_SIZE
+)  # A few seconds' work, since the same worker sends the mail.
 # Besides a non-zero exit status, these causes may be a node's fault. Limits and users cause others.
 _FAILURE_CAUSES = ("signal", "launch", "stagein", "stageout")
 _WHOLE_SITE = ""  # The `node` of the rollup that has the site's usage.
@@ -50,18 +52,18 @@ def capacity() -> SiteCapacity:
     """Return the cores and GPUs of today's nodes."""
     nodes = list(Node.objects.exclude(cpus=0))
     return SiteCapacity(
-        cores=sum((node.total_cpus or 0) * node.jobs_per_core for node in nodes),
+        cores=sum(node.schedulable_cpus for node in nodes),
         gpus=sum(node.total_gpus for node in nodes),
     )
 
 
-def keep_up() -> None:
+def update_rollups() -> None:
     """Record any change in capacity, and roll up new entries. django-q2 runs this each minute."""
     current = capacity()
     recorded = Capacity.objects.order_by("day").values_list("cores", "gpus").last()
     if current.cores and current != recorded:
         Capacity.objects.update_or_create(day=days.today(), defaults=current._asdict())
-    catch_up(max_id=_last_rolled_up_id() + AT_ONE_GO)
+    catch_up(max_id=_last_rolled_up_id() + MAX_ENTRIES_PER_UPDATE)
 
 
 def catch_up(max_id: int | None = None) -> None:

@@ -9,25 +9,23 @@ allocations at their full value, and fair_share.py counts their weight, which de
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from datetime import date, datetime, timedelta
+from collections.abc import Iterable, Sequence
+from datetime import date, datetime
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-from django.db.models import F, Q, Sum
+from django.db.models import Sum
 
 from scheduling.accounting import days
 from scheduling.accounting.waits import BANDS, band_of
 from scheduling.config.audit import SYSTEM_ACTOR
-from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import charging
 from scheduling.core.charging import Cost
 from scheduling.core.states import State
 from scheduling.db.bulk_upsert import write
-from scheduling.models import Allocation, Attempt, Charge, Membership, Project, Usage
+from scheduling.models import Attempt, Charge, Usage
 from scheduling.planner import fair_tree
-from scheduling.planner.cluster import UNLIMITED, Owner
 
 # The fields of `Usage` that add up the entries of one member, day and queue.
 _SUMMED_FIELDS = (
@@ -39,8 +37,6 @@ _SUMMED_FIELDS = (
     *(band.column for band in BANDS),
 )
 _UNIX_EPOCH = date(1970, 1, 1)
-_MAX_AGE = timedelta(days=730)  # Far enough back for the start of the longest job.
-_RECENT = timedelta(weeks=12)  # Older usage has decayed to less than a thousandth.
 
 
 def charge(attempts: Iterable[Attempt]) -> None:
@@ -213,118 +209,3 @@ def _refund_of(entry: Charge, negative_cost: Cost) -> Charge:
         author=SYSTEM_ACTOR,
         reason="The site lost this work",
     )
-
-
-class DayCharge(NamedTuple):
-    """What a project is charged for one day."""
-
-    project: str
-    day: date
-    cost: Cost
-
-
-def balances(
-    today: date, only: Project | None = None, extra: Iterable[DayCharge] = ()
-) -> dict[str, Cost]:
-    """Return what is left of today's allocations, for each project that has ever had one.
-
-    The result is by project name. `extra` has charges that are not in the ledger, but are to be
-    counted as if they were.
-    """
-    allocations = defaultdict(list)
-    for allocation in (only.allocations if only else Allocation.objects).select_related("project"):
-        allocations[allocation.project].append(allocation)
-    names = {project.pk: project.name for project in allocations}
-    charges = defaultdict[str, list[DayCharge]](list)
-    rows = Usage.objects.filter(project__in=allocations).values_list("project", "day")
-    sums = rows.annotate(Sum("core_seconds"), Sum("gpu_seconds")).order_by("day")
-    for project_id, day, core_seconds, gpu_seconds in sums:
-        name = names[project_id]
-        charges[name].append(DayCharge(name, day, Cost(core_seconds, gpu_seconds)))
-    for each in extra:
-        charges[each.project].append(each)
-    return {
-        project.name: _project_balance(its_allocations, charges[project.name], today)
-        for project, its_allocations in allocations.items()
-    }
-
-
-def _project_balance(allocations: list[Allocation], charges: list[DayCharge], today: date) -> Cost:
-    allocations = sorted(allocations, key=lambda allocation: allocation.ends_on or date.max)
-    charges = sorted(charges, key=attrgetter("day"))
-    core_hours = {allocation: allocation.core_hours for allocation in allocations}
-    gpu_hours = {allocation: allocation.gpu_hours for allocation in allocations}
-    core_charges = [(each.day, each.cost.core_seconds) for each in charges]
-    gpu_charges = [(each.day, each.cost.gpu_seconds) for each in charges]
-    return Cost(
-        core_seconds=_seconds_left(core_hours, core_charges, today),
-        gpu_seconds=_seconds_left(gpu_hours, gpu_charges, today),
-    )
-
-
-def _seconds_left(
-    granted_hours: Mapping[Allocation, int | None], charges: list[tuple[date, int]], today: date
-) -> int:
-    """Take each day's charge out of the allocations that cover the day, and sum today's.
-
-    The allocations are used up in the order given, and only the last of them is overdrawn. None
-    stands for unlimited hours.
-    """
-    left = {
-        allocation: UNLIMITED if hours is None else hours * 3600
-        for allocation, hours in granted_hours.items()
-    }
-    for day, seconds in charges:
-        covering = [allocation for allocation in left if allocation.covers(day)]
-        for allocation in covering:
-            is_last = allocation is covering[-1]
-            taken = seconds if is_last else min(seconds, max(left[allocation], 0))
-            left[allocation] -= taken
-            seconds -= taken
-    return int(sum(seconds for allocation, seconds in left.items() if allocation.covers(today)))
-
-
-class Shares(NamedTuple):
-    """The inputs to fair share: everyone's shares, and what each member has recently used."""
-
-    of_projects: dict[str, int]
-    of_members: dict[Owner, int]
-    usage: dict[Owner, float]  # Core-seconds, decayed to now.
-
-    def standings(self) -> dict[Hashable, fair_tree.FairShareRank]:
-        """Return the rank of each project, by its name, and of each member."""
-        return fair_tree.rank_projects(self.of_projects, self.of_members, self.usage)
-
-
-def shares(
-    config: ClusterConfig, running: Iterable[Attempt], waiting: Iterable[Owner], now: datetime
-) -> Shares:
-    """Read the shares and the usage, including what the `running` attempts are not yet charged.
-
-    `waiting` has the owners of waiting jobs. An owner who is not a member of the job's project, as
-    in an open project, has one share in it.
-    """
-    timestamp = now.timestamp()
-    usage = _charged_usage(config, now)
-    for attempt in running:
-        owner = config.owner(attempt.job.owner_id, attempt.job.project_id)
-        seconds = uncharged_seconds(attempt, now)
-        cost = charging.cost(attempt.size, seconds)
-        usage[owner] = usage.get(owner, 0.0) + weight_at(timestamp, cost, seconds, timestamp)
-    member_shares = dict.fromkeys((*usage, *waiting), 1)
-    for user_id, project_id, count in Membership.objects.values_list("user", "project", "shares"):
-        member_shares[config.owner(user_id, project_id)] = count
-    return Shares(dict(Project.objects.values_list("name", "shares")), member_shares, usage)
-
-
-def _charged_usage(config: ClusterConfig, now: datetime) -> dict[Owner, float]:
-    """Return the weight of each owner's ledger entries, decayed to now."""
-    # An older day is read only if its weight shows that it holds a run that went on for weeks.
-    is_significant = Q(day__gt=now.date() - _RECENT) | Q(weight__gt=4 * F("core_seconds") + 1)
-    rows = Usage.objects.filter(is_significant, day__gt=now.date() - _MAX_AGE)
-    usage = defaultdict[Owner, float](float)
-    for user_id, project_id, day, weight in rows.values_list("user", "project", "day", "weight"):
-        age_seconds = now.timestamp() - weight_time(day)
-        usage[config.owner(user_id, project_id)] += weight * fair_tree.decay(age_seconds)
-    # Corrections may have taken back more than was charged.
-    return {owner: max(weight, 0) for owner, weight in usage.items()}

@@ -9,7 +9,7 @@ from django.db.models import Min, QuerySet, Sum
 from django.utils import timezone
 
 from scheduling import planner_input
-from scheduling.accounting import days, ledger, reservation_charges
+from scheduling.accounting import balances, days, fair_share, ledger, reservation_charges
 from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import charging
@@ -28,17 +28,17 @@ class Budget:
 
     allocated: int | None  # None if there is no limit.
     used: int  # Of the allocations that cover today. With no limit, all that was ever charged.
-    set_aside: int  # For the rest of the running attempts' walltime, and for reservations.
-    a_day: float  # The recent pace, including running attempts.
+    reserved: int  # For the rest of the running attempts' walltime, and for reservations.
+    per_day: float  # The recent pace, including running attempts.
     runs_out_on: date | None  # At that pace. None if that is more than `MAX_FORECAST_DAYS` away.
 
     @property
     def left(self) -> int | None:
-        return None if self.allocated is None else self.allocated - self.used - self.set_aside
+        return None if self.allocated is None else self.allocated - self.used - self.reserved
 
 
 @dataclass
-class Budgets:
+class BudgetStatus:
     """A project's budgets for cores and for GPUs, and the allocations that they come from."""
 
     cores: Budget
@@ -55,12 +55,12 @@ class _RunningAttempts(NamedTuple):
     first_day: date  # When the oldest was dispatched, or today if there is none.
 
 
-def budgets(project: Project) -> Budgets:
+def budget_status(project: Project) -> BudgetStatus:
     """Return what the project has been granted, has used and has left, and how long that lasts."""
     today = days.today()
     allocations = list(project.allocations.all())
     current = [allocation for allocation in allocations if allocation.covers(today)]
-    balance = ledger.balances(today, project).get(project.name, NO_COST)
+    balance = balances.by_project(today, project).get(project.name, NO_COST)
     running = _running_attempts(project, today)
     for_reservations = reservation_charges.reserved_charges(today, project)
     reserved = running.reserved.plus(for_reservations.get(project.name, NO_COST))
@@ -87,7 +87,7 @@ def budgets(project: Project) -> Budgets:
 
     ends = [allocation.ends_on for allocation in current]
     ends_on = None if None in ends else max(filter(None, ends), default=None)
-    return Budgets(budget("core"), budget("gpu"), allocations, ends_on)
+    return BudgetStatus(budget("core"), budget("gpu"), allocations, ends_on)
 
 
 def _running_attempts(project: Project, today: date) -> _RunningAttempts:
@@ -149,10 +149,10 @@ class FairShare:
         return f"{usage}. When jobs must wait, {order}. A long wait makes up for that."
 
 
-def fair_share(project: Project, config: ClusterConfig) -> FairShare:
+def fair_share_status(project: Project, config: ClusterConfig) -> FairShare:
     """Return the project's place in fair share now, counting its running jobs."""
-    shares = ledger.shares(config, planner_input.open_attempts(), (), timezone.now())
-    ranked = shares.standings()
+    shares = fair_share.load(config, planner_input.open_attempts(), (), timezone.now())
+    ranked = shares.ranks()
     used = sum(usage for owner, usage in shares.usage.items() if owner.project == project.name)
     level = ranked[project.name].level
     return FairShare(

@@ -18,7 +18,7 @@ from django.utils import timezone
 from scheduling.accounting.waits import BANDS, Band
 from scheduling.models import Charge, Job, Project, Usage
 
-JOBS_AT_ONCE = 2000
+JOBS_PER_QUERY = 2000
 
 
 @dataclass(frozen=True)
@@ -186,11 +186,11 @@ def job_rows(query: UsageQuery) -> Iterator[JobRow]:
     after_job = 0
     while True:
         ids = query.charges.filter(job__gt=after_job).order_by("job").values_list("job", flat=True)
-        last_job = next(iter(ids[JOBS_AT_ONCE : JOBS_AT_ONCE + 1]), None)
+        last_job = next(iter(ids[JOBS_PER_QUERY : JOBS_PER_QUERY + 1]), None)
         page = entries.filter(job__gt=after_job).order_by("job", "id")
         if last_job:
             page = page.filter(job__lte=last_job)
-        for _, of_one_job in groupby(page.iterator(JOBS_AT_ONCE), attrgetter("job")):
+        for _, of_one_job in groupby(page.iterator(JOBS_PER_QUERY), attrgetter("job")):
             yield _to_row(query.project, list(of_one_job))
         if not last_job:
             break

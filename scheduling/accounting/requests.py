@@ -12,7 +12,7 @@ from scheduling import mail
 from scheduling.accounting import days
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.db.locking import scheduler_lock
-from scheduling.mail.people import admins, leads_of, letters
+from scheduling.mail.people import active_admins, mails_to, project_leads
 from scheduling.models import Allocation, AllocationRequest, Project
 
 State = AllocationRequest.State
@@ -148,7 +148,7 @@ def _close(request: AllocationRequest, state: str, user: User, note: str = "") -
 
 
 def _mail_admins(subject: str, *paragraphs: str) -> None:
-    mail.post(letters(admins(), subject, *paragraphs))
+    mail.enqueue(mails_to(active_admins(), subject, *paragraphs))
 
 
 def _mail_leads(request: AllocationRequest, answer: str) -> None:
@@ -156,4 +156,6 @@ def _mail_leads(request: AllocationRequest, answer: str) -> None:
     subject = f"{project}: the request for {request.asked} is {request.state}"
     asked = f"{request.asked_by} asked for {request.asked} for the project {project}."
     where = f"Its allocations are in the portal, at /projects/{project}/allocations/"
-    mail.post(letters(leads_of(project), subject, f"{asked} {answer}", request.note, where))
+    mail.enqueue(
+        mails_to(project_leads(project), subject, f"{asked} {answer}", request.note, where)
+    )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from django.db.models import F, QuerySet
 
-from scheduling.accounting import days, ledger
+from scheduling.accounting import balances, days, ledger
 from scheduling.config.audit import SYSTEM_ACTOR
 from scheduling.core import charging
 from scheduling.core.charging import NO_COST, Cost
@@ -36,7 +36,7 @@ class _IdlePeriod(NamedTuple):
     end: float
 
 
-def unsettled() -> QuerySet[Reservation]:
+def not_fully_charged() -> QuerySet[Reservation]:
     """Return the approved reservations that a project has not yet been charged for in full."""
     owing = Reservation.objects.filter(approved=True, charged_until__lt=F("ends_at"))
     return owing.select_related("project")
@@ -91,11 +91,11 @@ def _idle_cost(size: Size, period: days.DayPeriod, runs: Sequence[_Run]) -> Cost
     return Cost(max(cost.core_seconds, 0), max(cost.gpu_seconds, 0))
 
 
-def future_charges(reservation: Reservation, until: float = UNLIMITED) -> list[ledger.DayCharge]:
+def future_charges(reservation: Reservation, until: float = UNLIMITED) -> list[balances.DayCharge]:
     """Return the most that the reservation, with its project's jobs in it, can still cost."""
     periods = _idle_periods(reservation, until, _runs_in(reservation, include_running=False))
     project = str(reservation.project)
-    return [ledger.DayCharge(project, period.day, period.cost) for period in periods]
+    return [balances.DayCharge(project, period.day, period.cost) for period in periods]
 
 
 def reserved_charges(today: date, only: Project | None = None) -> dict[str, Cost]:
@@ -104,7 +104,7 @@ def reserved_charges(today: date, only: Project | None = None) -> dict[str, Cost
     Days after the end of today's allocations are left for later allocations to cover.
     """
     reserved = defaultdict[str, Cost](Cost)
-    for reservation in unsettled().filter(project=only) if only else unsettled():
+    for reservation in not_fully_charged().filter(project=only) if only else not_fully_charged():
         assert reservation.project
         for future in future_charges(reservation, _end_of_allocations(reservation.project, today)):
             reserved[future.project] = reserved[future.project].plus(future.cost)
@@ -135,12 +135,12 @@ def _uncharged_runs(only: Project | None) -> Iterator[tuple[str, Cost]]:
             yield str(reservation.project), charging.cost(attempt.size, max(round(seconds), 0))
 
 
-def balances(today: date) -> dict[str, Cost]:
+def unreserved_balances(today: date) -> dict[str, Cost]:
     """Return what each project has left for jobs outside its own reservations."""
     reserved = reserved_charges(today)
     return {
         project: balance.minus(reserved.get(project, NO_COST))
-        for project, balance in ledger.balances(today).items()
+        for project, balance in balances.by_project(today).items()
     }
 
 
@@ -182,7 +182,7 @@ def charge_finished_periods(now: float) -> float:
     """Charge for each day and occurrence that has ended. Return when the next occurrence ends."""
     last_midnight = days.midnight(days.day_at(now))
     next_end = float(UNLIMITED)
-    for reservation in unsettled():
+    for reservation in not_fully_charged():
         assert reservation.charged_until
         ends = [end for _, end in reservation.times]
         until = max([last_midnight, *(end for end in ends if end <= now)])

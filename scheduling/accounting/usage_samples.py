@@ -83,7 +83,7 @@ def store(samples: Sequence[tuple[int, Point]]) -> None:
         write(Samples(attempt_id=pk, points=packed) for pk, packed in rows.items())
 
 
-class Use(NamedTuple):
+class UsageInterval(NamedTuple):
     """The mean busy cores and the peak memory in the interval that ends at `running_seconds`."""
 
     running_seconds: float
@@ -91,7 +91,7 @@ class Use(NamedTuple):
     mem_bytes: int
 
 
-def of(attempt: Attempt) -> list[Use]:
+def intervals_of(attempt: Attempt) -> list[UsageInterval]:
     """Return the attempt's usage in each interval between its points, and up to its end."""
     packed = Samples.objects.filter(attempt=attempt).values_list("points", flat=True).first()
     points = _unpack(bytes(packed or b""))
@@ -106,6 +106,8 @@ def of(attempt: Attempt) -> list[Use]:
         seconds = point.running_seconds - previous.running_seconds
         if seconds > 0:
             cores = max(point.cpu_seconds - previous.cpu_seconds, 0) / seconds
-            intervals.append(Use(point.running_seconds, round(cores, 3), round(point.mem_bytes)))
+            intervals.append(
+                UsageInterval(point.running_seconds, round(cores, 3), round(point.mem_bytes))
+            )
             previous = point
     return intervals

@@ -8,8 +8,8 @@ class Band(NamedTuple):
 
     key: str  # Part of a column's name, and a value in the ledger page's URL.
     label: str
-    least: int
-    most: int
+    min_seconds: int
+    max_seconds: int
 
     @property
     def column(self) -> str:
@@ -29,4 +29,4 @@ BANDS = (
 
 def band_of(seconds: int) -> Band:
     """Return the band that a wait of this length is counted in."""
-    return next(band for band in BANDS if seconds < band.most)
+    return next(band for band in BANDS if seconds < band.max_seconds)

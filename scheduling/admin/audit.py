@@ -10,8 +10,8 @@ from django.template.loader import render_to_string
 from django.utils import timezone
 from django.utils.text import Truncator, capfirst
 
-from scheduling.admin.audit_entries import differences
-from scheduling.admin.base import LongList, ReadOnly
+from scheduling.admin.audit_entries import changed_fields
+from scheduling.admin.base import LargeTableAdmin, ReadOnlyMixin
 
 import_module("auditlog.admin")  # It registers django-auditlog's own page, which this replaces.
 admin.site.unregister(LogEntry)
@@ -25,7 +25,7 @@ _ACTION_VERBS = {
 
 
 @admin.register(LogEntry)
-class AuditAdmin(ReadOnly, LongList):
+class AuditAdmin(ReadOnlyMixin, LargeTableAdmin):
     """Lists the entries of the audit log. The methods' names are the columns' headings."""
 
     list_display = ("when", "who", "through", "did", "what", "summary")
@@ -60,9 +60,9 @@ class AuditAdmin(ReadOnly, LongList):
     def summary(self, entry: LogEntry) -> str:
         if entry.action != LogEntry.Action.UPDATE:
             return ""
-        parts = (f"{name}: {old or '-'} → {new or '-'}" for name, old, new in differences(entry))
+        parts = (f"{name}: {old or '-'} → {new or '-'}" for name, old, new in changed_fields(entry))
         return Truncator("; ".join(parts)).chars(160)
 
     @admin.display(description="before and after")
     def values(self, entry: LogEntry) -> str:
-        return render_to_string("admin/differences.html", {"rows": differences(entry)})
+        return render_to_string("admin/differences.html", {"rows": changed_fields(entry)})

@@ -13,13 +13,13 @@ _EMPTY_VALUES = ("None", "", "null", "[]", "{}")
 def _format_value(field_name: str, value: str) -> str:
     """Format a value, which the log stores as text, as the admin's forms would show it."""
     if value.isdecimal() and field_name.endswith("_seconds"):
-        return units.clock(int(value))
+        return units.format_duration(int(value))
     if value.isdecimal() and field_name.endswith("_bytes"):
-        return units.exact_size(int(value))
+        return units.format_exact_size(int(value))
     return "" if value in _EMPTY_VALUES else {"True": "yes", "False": "no"}.get(value, value)
 
 
-def differences(entry: LogEntry) -> Iterator[tuple[str, str, str]]:
+def changed_fields(entry: LogEntry) -> Iterator[tuple[str, str, str]]:
     """Yield the label of each changed field, with its value before and after."""
     model = entry.content_type.model_class()
     for name, change in sorted(entry.changes_dict.items()):

@@ -18,30 +18,30 @@ from django.utils.functional import cached_property
 from django.utils.text import capfirst
 
 from scheduling.admin import delete_guards
-from scheduling.admin.audit_entries import differences
+from scheduling.admin.audit_entries import changed_fields
 from scheduling.config import audit
-from scheduling.config.change_checks import Check, Contradiction
+from scheduling.config.change_checks import ChangeCheck, Contradiction
 from scheduling.core import units
 from scheduling.db.locking import scheduler_lock
 from scheduling.forms.form_fields import DurationField, SizeField
-from scheduling.forms.form_merging import merging, merging_rows
+from scheduling.forms.form_merging import formset_with_merging, with_merging
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.control import Result
 
-ROWS_LISTED = 100  # On the confirmation page of an action. It is one page of a list.
+MAX_ROWS_LISTED = 100  # On the confirmation page of an action. It is one page of a list.
 
 
-def actor_of(request: HttpRequest) -> Actor:
+def request_actor(request: HttpRequest) -> Actor:
     """Return the signed-in admin as the author of a change to jobs."""
     return Actor(cast(User, request.user), "portal")
 
 
-def report(request: HttpRequest, results: list[Result], done: str) -> None:
+def report_results(request: HttpRequest, results: list[Result], done: str) -> None:
     """Show how many jobs an action changed, and its first refusals. `done` is a past participle."""
     for refusal in [result.refusal for result in results if result.refusal][:10]:
         messages.warning(request, f"Not {done}: {refusal}.")
     changed = sum(bool(result.changes) for result in results)
-    messages.success(request, f"{units.counted(changed, 'job')} {done}.")
+    messages.success(request, f"{units.format_count(changed, 'job')} {done}.")
 
 
 @contextmanager
@@ -69,12 +69,12 @@ class SettingsForm(forms.ModelForm):  # type: ignore[type-arg]
     def clean_name(self) -> str:
         name = str(self.cleaned_data["name"])
         row = self.instance
-        if row.pk and name != row.name and delete_guards.has_live_jobs(row):
+        if row.pk and name != row.name and delete_guards.has_unfinished_jobs(row):
             raise ValidationError("Unfinished jobs know it by this name. Rename it after them.")
         return name
 
 
-def ask_first(
+def confirmation_page(
     page: admin.ModelAdmin,  # type: ignore[type-arg]
     request: HttpRequest,
     rows: "models.QuerySet[Any]",
@@ -87,12 +87,12 @@ def ask_first(
     """
     keys = list(rows.values_list("pk", flat=True))
     count = len(keys)
-    shown = list(rows.order_by("-pk")[:ROWS_LISTED])
+    shown = list(rows.order_by("-pk")[:MAX_ROWS_LISTED])
     names = ("action", "select_across", helpers.ACTION_CHECKBOX_NAME)
     carried = [(name, value) for name in names for value in request.POST.getlist(name)]
     context = {
         **page.admin_site.each_context(request),
-        "title": f"{verb} {units.counted(count, str(page.opts.verbose_name))}?",
+        "title": f"{verb} {units.format_count(count, str(page.opts.verbose_name))}?",
         "opts": page.opts,
         "consequence": consequence,
         "rows": shown,
@@ -102,7 +102,9 @@ def ask_first(
     return TemplateResponse(request, "admin/confirm_action.html", context)
 
 
-def confirmed(request: HttpRequest, rows: "models.QuerySet[Any]") -> "models.QuerySet[Any] | None":
+def confirmed_rows(
+    request: HttpRequest, rows: "models.QuerySet[Any]"
+) -> "models.QuerySet[Any] | None":
     """Return the rows for which an action was confirmed, or None if it has not been yet.
 
     Rows that have come to match the list's filter since the confirmation page are left out.
@@ -145,14 +147,16 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def get_form(
         self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
     ) -> Any:
-        return merging(super().get_form(request, obj, change=change, **kwargs))
+        return with_merging(super().get_form(request, obj, change=change, **kwargs))
 
     def get_formsets_with_inlines(self, request: HttpRequest, obj: Any = None) -> Iterator[Any]:
         for formset, inline in super().get_formsets_with_inlines(request, obj):
-            yield merging_rows(formset), inline
+            yield formset_with_merging(formset), inline
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
-        if reasons := [reason for row in objs for reason in delete_guards.obstacles(row)]:
+        if reasons := [
+            reason for row in objs for reason in delete_guards.reasons_not_to_delete(row)
+        ]:
             return [], {}, set(), reasons
         return super().get_deleted_objects(objs, request)
 
@@ -161,7 +165,7 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     ) -> HttpResponse:
         row = self.get_object(request, unquote(object_id))
         history: Any = audit.history(row).select_related("content_type") if row else []
-        entries = [(entry, differences(entry)) for entry in history[: self.MAX_HISTORY_ENTRIES]]
+        entries = [(entry, changed_fields(entry)) for entry in history[: self.MAX_HISTORY_ENTRIES]]
         context = {"entries": entries, "most": self.MAX_HISTORY_ENTRIES}
         return super().history_view(request, object_id, context)
 
@@ -212,7 +216,7 @@ class SettingsAdmin(AuditedAdmin):
         return form
 
     def save_form(self, request: HttpRequest, form: Any, change: bool) -> Any:
-        vars(request)["check"] = Check()
+        vars(request)["check"] = ChangeCheck()
         return super().save_form(request, form, change)
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
@@ -229,7 +233,7 @@ class SettingsAdmin(AuditedAdmin):
             return super().delete_view(request, *args, **kwargs)
 
 
-class ReadOnly:
+class ReadOnlyMixin:
     """Denies adding, changing and deleting to everyone."""
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
@@ -242,27 +246,27 @@ class ReadOnly:
         return False
 
 
-class NewestPages(Paginator):  # type: ignore[type-arg]
-    """A paginator that stops counting at `MOST`, so that a huge table is never scanned."""
+class CappedPaginator(Paginator):  # type: ignore[type-arg]
+    """A paginator that stops counting at `MAX_ROWS`, so that a huge table is never scanned."""
 
-    MOST = 10_000
+    MAX_ROWS = 10_000
 
     @cached_property
     def count(self) -> int:
-        return int(cast(Any, self.object_list).order_by().values("pk")[: self.MOST].count())
+        return int(cast(Any, self.object_list).order_by().values("pk")[: self.MAX_ROWS].count())
 
 
-class LongList(admin.ModelAdmin):  # type: ignore[type-arg]
+class LargeTableAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     """The base of the lists of tables that only grow: newest first, never counted or sorted."""
 
-    paginator = NewestPages
+    paginator = CappedPaginator
     ordering = ("-id",)
     sortable_by = ()
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
 
 
-class Rows(admin.TabularInline):  # type: ignore[type-arg]
+class LabelledInline(admin.TabularInline):  # type: ignore[type-arg]
     """A tabular inline whose inputs have ARIA labels, since its cells have no labels."""
 
     def formfield_for_dbfield(

@@ -14,10 +14,10 @@ from nodes.ssh import keys
 from scheduling.admin.base import (
     SettingsAdmin,
     SettingsForm,
-    actor_of,
-    ask_first,
-    confirmed,
-    report,
+    confirmation_page,
+    confirmed_rows,
+    report_results,
+    request_actor,
 )
 from scheduling.cluster import draining
 from scheduling.config import audit, cluster_config
@@ -157,7 +157,7 @@ class NodeAdmin(SettingsAdmin):
     def get_changelist_instance(self, request: HttpRequest) -> Any:
         """Give each listed node its `job_count`, with one query for the whole page."""
         listing = super().get_changelist_instance(request)
-        jobs = draining.running_jobs(listing.result_list)
+        jobs = draining.running_jobs_by_node(listing.result_list)
         for node in listing.result_list:
             node.job_count = len(jobs.get(node.pk, ()))
         return listing
@@ -181,7 +181,7 @@ class NodeAdmin(SettingsAdmin):
 
     @admin.display(description="memory")
     def total_memory(self, node: Node) -> str:
-        return units.size_text(node.total_mem_bytes) if node.total_mem_bytes else "-"
+        return units.format_size(node.total_mem_bytes) if node.total_mem_bytes else "-"
 
     def confinement(self, node: Node) -> str:
         backend = str(node.facts.get("confinement", "-"))
@@ -194,27 +194,27 @@ class NodeAdmin(SettingsAdmin):
     def drain(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
         reason = request.POST.get("reason", "").strip() or None
         ids = [node.pk for node in nodes]
-        draining.change_state(ids, drained=True, comment=reason)
-        messages.success(request, f"{units.counted(len(ids), 'node')} drained.")
+        draining.set_drained(ids, drained=True, comment=reason)
+        messages.success(request, f"{units.format_count(len(ids), 'node')} drained.")
 
     @admin.action(description="Drain, and migrate its jobs", permissions=["change"])
     def evacuate(self, request: HttpRequest, nodes: QuerySet[Node]) -> HttpResponse | None:
-        agreed = confirmed(request, nodes)
+        agreed = confirmed_rows(request, nodes)
         if agreed is None:
             consequence = (
                 "Their rerunnable jobs move elsewhere. One with no checkpoint starts again."
             )
-            return ask_first(self, request, nodes, "Drain and empty", consequence)
+            return confirmation_page(self, request, nodes, "Drain and empty", consequence)
         chosen = list(agreed)  # Read now, since a drained node may no longer match the filter.
         self.drain(request, agreed)
-        report(request, draining.migrate_jobs(chosen, actor_of(request)), "moved")
+        report_results(request, draining.migrate_jobs(chosen, request_actor(request)), "moved")
         return None
 
     @admin.action(description="Resume: start jobs again", permissions=["change"])
     def resume(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
         ids = [node.pk for node in nodes]
-        draining.change_state(ids, drained=False)
-        messages.success(request, f"{units.counted(len(ids), 'node')} resumed.")
+        draining.set_drained(ids, drained=False)
+        messages.success(request, f"{units.format_count(len(ids), 'node')} resumed.")
 
     @admin.action(description="Trust the host key that it offered", permissions=["trust"])
     def trust_key(self, request: HttpRequest, nodes: QuerySet[Node]) -> None:
@@ -222,7 +222,9 @@ class NodeAdmin(SettingsAdmin):
         for node in offering:
             audit.update(Node.objects.filter(pk=node.pk), host_key=node.offered_key, offered_key="")
         cluster_config.announce_change()
-        messages.success(request, f"{units.counted(len(offering), 'node')} given the key offered.")
+        messages.success(
+            request, f"{units.format_count(len(offering), 'node')} given the key offered."
+        )
 
 
 @admin.register(ParallelEnvironment)

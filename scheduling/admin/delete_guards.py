@@ -36,7 +36,7 @@ _ALTERNATIVES: dict[type[models.Model], str] = {
 }
 
 
-def has_live_jobs(row: models.Model) -> bool:
+def has_unfinished_jobs(row: models.Model) -> bool:
     """Return whether an unfinished job refers to the row. Most references are names in specs."""
     name = json.dumps(str(row))  # In quotes, as in the stored JSON.
     filters: dict[type[models.Model], Q] = {
@@ -55,7 +55,7 @@ def _spec_contains(text: str) -> Q:
     return Q(spec_json__icontains=text)
 
 
-def obstacles(row: models.Model) -> list[str]:
+def reasons_not_to_delete(row: models.Model) -> list[str]:
     """Return a sentence for each reason not to delete the row.
 
     None of the checks reads the history itself, which may be a million jobs.
@@ -77,10 +77,10 @@ def _reasons_from_history(row: models.Model) -> Iterator[str]:
         kept.add("changes in the audit log")
     if kept:
         yield f"It has {', '.join(sorted(kept))}. {_ALTERNATIVES.get(type(row), '')}".strip()
-    elif has_live_jobs(row):
+    elif has_unfinished_jobs(row):
         yield "Unfinished jobs ask for it. Wait for them, or cancel them first."
     if isinstance(row, Node):
-        if reason := draining.why_not_removable([row]):
+        if reason := draining.explain_not_removable([row]):
             yield f"{reason[0].upper()}{reason[1:]}."
         elif Attempt.objects.filter(node=row).exists():
             yield (
@@ -130,7 +130,7 @@ def _reasons_from_settings(row: models.Model) -> Iterator[str]:
         )
         if Site.objects.filter(operator=row).exists():
             yield "They run `fairway up`."
-        if reason := user_rules.why_needed_as_admin(row):
+        if reason := user_rules.explain_needed_as_admin(row):
             yield reason
     if isinstance(row, Group) and row.user_set.exists():
         yield "It has members, who would lose its permissions. Take them out first."

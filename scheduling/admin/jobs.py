@@ -12,7 +12,14 @@ from django.db.models import Max, QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from scheduling import privacy
-from scheduling.admin.base import LongList, ReadOnly, actor_of, ask_first, confirmed, report
+from scheduling.admin.base import (
+    LargeTableAdmin,
+    ReadOnlyMixin,
+    confirmation_page,
+    confirmed_rows,
+    report_results,
+    request_actor,
+)
 from scheduling.core import units
 from scheduling.core.states import FINISHED, JOB_STATES, State
 from scheduling.lifecycle import control, job_actions
@@ -46,7 +53,7 @@ class StateFilter(admin.SimpleListFilter):
         return queryset.filter(state__in=self._GROUPS.get(state, [state]))
 
 
-class JobRecordAdmin(ReadOnly, LongList):
+class JobRecordAdmin(ReadOnlyMixin, LargeTableAdmin):
     """A read-only list in which staff who are not superusers see no more than any other user."""
 
     summarised_field = ""  # Such staff see `summary` in place of this field.
@@ -78,13 +85,15 @@ def _menu_action(
         # Finished jobs are skipped, so that "select all" costs no more than the queue is long.
         jobs = jobs.filter(ended_at=None)
         if item.question:
-            agreed = confirmed(request, jobs)
+            agreed = confirmed_rows(request, jobs)
             if agreed is None and jobs.exists():
-                return ask_first(page, request, jobs, item.question, item.consequence)
+                return confirmation_page(page, request, jobs, item.question, item.consequence)
             jobs = jobs.none() if agreed is None else agreed
         selections = [Selection(job_id) for job_id in jobs.values_list("id", flat=True)]
         build = item.build or action.build
-        report(request, control.perform(build(), selections, actor_of(request)), action.past_tense)
+        report_results(
+            request, control.perform(build(), selections, request_actor(request)), action.past_tense
+        )
         return None
 
     run.__name__ = action.verb  # Django uses the function's name as the menu's value.
@@ -123,10 +132,10 @@ class JobAdmin(JobRecordAdmin):
         return queryset.filter(id__gt=newest - NAMES_SEARCHED, name__icontains=text), False
 
     def memory(self, job: Job) -> str:
-        return units.size_text(job.mem_bytes)
+        return units.format_size(job.mem_bytes)
 
     def walltime(self, job: Job) -> str:
-        return units.clock(job.walltime_seconds) if job.walltime_seconds else "no limit"
+        return units.format_duration(job.walltime_seconds) if job.walltime_seconds else "no limit"
 
 
 class HistoryAdmin(JobRecordAdmin):

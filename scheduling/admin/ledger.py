@@ -8,7 +8,7 @@ from django.contrib.auth.models import User
 from django.http import HttpRequest
 
 from scheduling.accounting import corrections
-from scheduling.admin.base import ReadOnly, SettingsAdmin, rolled_back
+from scheduling.admin.base import ReadOnlyMixin, SettingsAdmin, rolled_back
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.models import Charge, Job
 
@@ -22,7 +22,7 @@ def _hours_field(label: str) -> forms.DecimalField:
     )
 
 
-class Correction(forms.ModelForm):  # type: ignore[type-arg]
+class CorrectionForm(forms.ModelForm):  # type: ignore[type-arg]
     """Refunds a job, or adds hours to a user's charges or takes them off."""
 
     author: User
@@ -73,7 +73,7 @@ class Correction(forms.ModelForm):  # type: ignore[type-arg]
 
 
 @admin.register(Charge)
-class ChargeAdmin(ReadOnly, SettingsAdmin):
+class ChargeAdmin(ReadOnlyMixin, SettingsAdmin):
     """Lists the ledger's entries. Its "add" page enters a correction."""
 
     list_display = (
@@ -112,7 +112,7 @@ class ChargeAdmin(ReadOnly, SettingsAdmin):
         self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
     ) -> Any:
         if obj is None:
-            kwargs["form"] = type("Form", (Correction,), {"author": cast(User, request.user)})
+            kwargs["form"] = type("Form", (CorrectionForm,), {"author": cast(User, request.user)})
         return super().get_form(request, obj, change, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Charge, form: Any, change: bool) -> None:

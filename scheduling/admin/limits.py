@@ -26,7 +26,7 @@ class LimitAdmin(SettingsAdmin):
     autocomplete_fields = ("project", "user")
 
 
-class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
+class NewReservationForm(forms.ModelForm):  # type: ignore[type-arg]
     """Describes a new reservation. Validating it also chooses the reservation's nodes."""
 
     owner: User
@@ -51,7 +51,7 @@ class NewReservation(forms.ModelForm):  # type: ignore[type-arg]
         invited = list(self.cleaned_data.get("projects", ()))
         try:
             spec = reservations.cores_or_nodes(cores, node_names)
-            reservations.settle(self.instance, spec, timezone.get_current_timezone(), invited)
+            reservations.prepare(self.instance, spec, timezone.get_current_timezone(), invited)
         except RequestError as error:
             self.add_error(None, f"It cannot be made: {error}.")
 
@@ -97,10 +97,10 @@ class ReservationAdmin(SettingsAdmin):
         return f"{start:%b %-d, %Y, %H:%M} for {self.length(reservation)}{times}"
 
     def length(self, reservation: Reservation) -> str:
-        return units.clock(reservation.duration_seconds)
+        return units.format_duration(reservation.duration_seconds)
 
     def holds(self, reservation: Reservation) -> str:
-        return reservations.holdings(reservation)
+        return reservations.describe_resources(reservation)
 
     def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
         fixed = ("name", "owner", "maintenance", "starts_at", "length", "recurrence", "holds")
@@ -122,7 +122,9 @@ class ReservationAdmin(SettingsAdmin):
         self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
     ) -> Any:
         if obj is None:
-            kwargs["form"] = type("Form", (NewReservation,), {"owner": cast(User, request.user)})
+            kwargs["form"] = type(
+                "Form", (NewReservationForm,), {"owner": cast(User, request.user)}
+            )
         return super().get_form(request, obj, change, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Reservation, form: Any, change: bool) -> None:
@@ -130,4 +132,4 @@ class ReservationAdmin(SettingsAdmin):
             reservations.save(obj)
 
     def delete_model(self, request: HttpRequest, obj: Reservation) -> None:
-        reservations.remove(obj, cast(User, request.user))
+        reservations.delete_unchecked(obj, cast(User, request.user))

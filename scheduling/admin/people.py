@@ -11,7 +11,7 @@ from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 
-from scheduling.admin.base import AuditedAdmin, Rows, SettingsAdmin
+from scheduling.admin.base import AuditedAdmin, LabelledInline, SettingsAdmin
 from scheduling.config import cluster_config, user_rules
 from scheduling.config.change_checks import Contradiction
 from scheduling.models import Allocation, Membership, Profile, Project, Token
@@ -43,7 +43,7 @@ class StaffMembershipFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
                 raise ValidationError("Only a superuser may change their own memberships.")
 
 
-class MembershipInline(Rows):
+class MembershipInline(LabelledInline):
     """The memberships of a user or of a project."""
 
     model = Membership
@@ -56,7 +56,7 @@ class MembershipInline(Rows):
         return super().get_formset(request, obj, **kwargs)
 
 
-class AllocationInline(Rows):
+class AllocationInline(LabelledInline):
     """A project's allocations. Deleting is left to each one's own page, which checks its use."""
 
     model = Allocation

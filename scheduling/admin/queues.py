@@ -8,7 +8,7 @@ from django.db.models import Count, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from scheduling.admin.base import Rows, SettingsAdmin
+from scheduling.admin.base import LabelledInline, SettingsAdmin
 from scheduling.config import audit, cluster_config
 from scheduling.config.change_checks import Contradiction, checked_change
 from scheduling.core import units
@@ -27,7 +27,7 @@ class RouteFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
         Route.refuse_loop(stored.name, {**Route.by_name(), stored.name: names})
 
 
-class RouteInline(Rows):
+class RouteInline(LabelledInline):
     """The destinations of a routing queue."""
 
     model = Route
@@ -107,7 +107,10 @@ class QueueAdmin(SettingsAdmin):
 
     def walltime(self, queue: Queue) -> str:
         limits = {"from": queue.min_walltime_seconds, "up to": queue.max_walltime_seconds}
-        return " ".join(f"{word} {units.clock(s)}" for word, s in limits.items() if s) or "any"
+        return (
+            " ".join(f"{word} {units.format_duration(s)}" for word, s in limits.items() if s)
+            or "any"
+        )
 
     def runs_on(self, queue: Queue) -> str:
         if routes := queue.routes.all():
@@ -149,4 +152,4 @@ class QueueAdmin(SettingsAdmin):
             cluster_config.announce_change()
             for text in warnings:
                 messages.warning(request, text)
-            messages.success(request, f"{units.counted(count, 'queue')} {done}.")
+            messages.success(request, f"{units.format_count(count, 'queue')} {done}.")

@@ -11,7 +11,7 @@ from django.urls import reverse
 from django.utils.html import format_html
 
 from scheduling.accounting import project_status, requests
-from scheduling.admin.base import ReadOnly, SettingsAdmin, rolled_back
+from scheduling.admin.base import ReadOnlyMixin, SettingsAdmin, rolled_back
 from scheduling.core.errors import RequestError
 from scheduling.models import AllocationRequest
 
@@ -19,7 +19,7 @@ _REQUEST_FIELDS = ("project", "asked_by", "asked_at", "asks_for", "justification
 _ANSWER_FIELDS = ("answer", "cores", "gpus", "remark")
 
 
-class Answer(forms.ModelForm):  # type: ignore[type-arg]
+class AnswerForm(forms.ModelForm):  # type: ignore[type-arg]
     """Approves a request, perhaps with other amounts, or refuses it."""
 
     author: User
@@ -70,7 +70,7 @@ class Answer(forms.ModelForm):  # type: ignore[type-arg]
 
 
 @admin.register(AllocationRequest)
-class RequestAdmin(ReadOnly, SettingsAdmin):
+class RequestAdmin(ReadOnlyMixin, SettingsAdmin):
     """Lists requests. A pending one opens with the form for its answer."""
 
     list_display = ("__str__", "state", "asked_by", "asked_at", "asked", "granted", "closed_by")
@@ -82,7 +82,7 @@ class RequestAdmin(ReadOnly, SettingsAdmin):
         return f"{allocation_request.asked}, {allocation_request.purpose}"
 
     def has_now(self, allocation_request: AllocationRequest) -> str:
-        budgets = project_status.budgets(allocation_request.project)
+        budgets = project_status.budget_status(allocation_request.project)
         parts = [
             f"{budget.left / 3600:,.0f} of {budget.allocated // 3600:,} {noun}-hours left"
             for noun, budget in {"core": budgets.cores, "GPU": budgets.gpus}.items()
@@ -104,7 +104,7 @@ class RequestAdmin(ReadOnly, SettingsAdmin):
         self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
     ) -> Any:
         if self.has_change_permission(request, obj):
-            kwargs["form"] = type("Form", (Answer,), {"author": cast(User, request.user)})
+            kwargs["form"] = type("Form", (AnswerForm,), {"author": cast(User, request.user)})
         else:
             kwargs["fields"] = ()
         return super().get_form(request, obj, change, **kwargs)

@@ -17,16 +17,16 @@ from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Queue, Reservation
 
 
-def set_state(
+def set_state_as_user(
     node_ids: Iterable[int], user: User, drained: bool | None, comment: str | None = None
 ) -> None:
     """Drain or resume nodes for a user, who must be an admin. See `set_drained`."""
     if not user.is_superuser:
         raise RequestError(ErrorCode.PERMISSION, "only an admin may change a node")
-    change_state(node_ids, drained, comment)
+    set_drained(node_ids, drained, comment)
 
 
-def change_state(node_ids: Iterable[int], drained: bool | None, comment: str | None = None) -> None:
+def set_drained(node_ids: Iterable[int], drained: bool | None, comment: str | None = None) -> None:
     """Drain or resume nodes, or change their comment.
 
     None leaves a value as it is, except that a node that is resumed loses its comment.
@@ -39,7 +39,7 @@ def change_state(node_ids: Iterable[int], drained: bool | None, comment: str | N
         cluster_config.announce_change()
 
 
-def running_jobs(nodes: Iterable[Node]) -> dict[int, set[int]]:
+def running_jobs_by_node(nodes: Iterable[Node]) -> dict[int, set[int]]:
     """Return the ids of the jobs with an open attempt on each node. Idle nodes are left out."""
     wanted = {node.pk for node in nodes}
     jobs = defaultdict(set)
@@ -51,12 +51,12 @@ def running_jobs(nodes: Iterable[Node]) -> dict[int, set[int]]:
 
 def migrate_jobs(nodes: Sequence[Node], actor: Actor) -> list[control.Result]:
     """Migrate the running jobs off nodes that have been drained."""
-    jobs = sorted(set().union(*running_jobs(nodes).values()))
+    jobs = sorted(set().union(*running_jobs_by_node(nodes).values()))
     action = migration.migrate(off=[node.name for node in nodes])
     return control.perform(action, [Selection(job_id) for job_id in jobs], actor)
 
 
-def why_not_removable(nodes: Iterable[Node]) -> str:
+def explain_not_removable(nodes: Iterable[Node]) -> str:
     """Return what prevents removing these nodes and what to do about it, or "" if nothing does.
 
     Hold the scheduler lock from this call until the nodes are deleted.
@@ -66,7 +66,7 @@ def why_not_removable(nodes: Iterable[Node]) -> str:
     def names(ids: Iterable[int]) -> str:
         return hostlist.fold(sorted(by_id[pk].name for pk in ids))
 
-    if jobs := running_jobs(by_id.values()):
+    if jobs := running_jobs_by_node(by_id.values()):
         numbers = excerpt(", ".join(map(str, sorted(set().union(*jobs.values())))))
         return (
             f"jobs are running on {names(jobs)} ({numbers}): `fairway node drain {names(jobs)}`, "

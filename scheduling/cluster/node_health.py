@@ -33,7 +33,7 @@ class FailingNode:
     unusual: bool  # Its failure rate is far above the usual one.
 
 
-def failing(since: date, until: date) -> list[FailingNode]:
+def failing_nodes(since: date, until: date) -> list[FailingNode]:
     """Return the nodes that need attention, starting with those that are out of service now.
 
     The caller must first bring the daily rollups up to date.

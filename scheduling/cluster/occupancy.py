@@ -36,7 +36,7 @@ class Amounts:
 
 
 @dataclass
-class NodeUse:
+class NodeUsage:
     """A node's state, with what it has and how much of that is in use."""
 
     id: int
@@ -63,7 +63,7 @@ class NodeUse:
 
 
 @dataclass
-class QueueUse:
+class QueueUsage:
     """A queue's state and job counts. The amounts cover only its nodes that take jobs."""
 
     name: str
@@ -74,7 +74,7 @@ class QueueUse:
     max_walltime_seconds: int | None
     total: Amounts
     free: Amounts
-    most_cores: int  # The largest number of free cores on one node.
+    max_free_cores: int  # The largest number of free cores on one node.
     running: int
     waiting: int
 
@@ -108,7 +108,7 @@ def open_attempts(near: Collection[str] | None = None) -> QuerySet[Attempt]:
     return nearby if len(ids) > _MAX_IDS else attempts.filter(pk__in=ids)
 
 
-def in_use(attempts: QuerySet[Attempt]) -> defaultdict[int, Counter[str]]:
+def used_by_node(attempts: QuerySet[Attempt]) -> defaultdict[int, Counter[str]]:
     """Return the resources that the attempts hold, by node id. A preempted one holds no cores."""
     used = defaultdict[int, Counter[str]](Counter)
     alike = attempts.values_list("placement", "preempted").annotate(Count("id"))
@@ -119,17 +119,17 @@ def in_use(attempts: QuerySet[Attempt]) -> defaultdict[int, Counter[str]]:
     return used
 
 
-def nodes() -> list[NodeUse]:
+def node_usage() -> list[NodeUsage]:
     """Return the usage of every node that runs jobs."""
-    used = in_use(open_attempts())
+    used = used_by_node(open_attempts())
     return [
         _node_usage(node, Amounts.from_resources(used[node.pk]))
         for node in Node.objects.exclude(cpus=0)
     ]
 
 
-def _node_usage(node: Node, used: Amounts) -> NodeUse:
-    cores = (node.total_cpus or 0) * node.jobs_per_core
+def _node_usage(node: Node, used: Amounts) -> NodeUsage:
+    cores = node.schedulable_cpus
     total = Amounts(cores, node.total_mem_bytes or 0, node.total_gpus)
     note = node.comment
     if node.drained:
@@ -144,10 +144,10 @@ def _node_usage(node: Node, used: Amounts) -> NodeUse:
     else:
         state = "mixed" if used.cores else "idle"
     load = node.facts.get("load") if node.connected else None
-    return NodeUse(node.pk, node.name, state, note, node.features, total, used, load)
+    return NodeUsage(node.pk, node.name, state, note, node.features, total, used, load)
 
 
-def queues(config: ClusterConfig, all_nodes: list[NodeUse]) -> list[QueueUse]:
+def queue_usage(config: ClusterConfig, all_nodes: list[NodeUsage]) -> list[QueueUsage]:
     """Return the usage of every queue, given that of all the nodes."""
     unfinished = Job.objects.filter(ended_at=None).values_list("queue", "state")
     counts = Counter({(queue, state): n for queue, state, n in unfinished.annotate(Count("id"))})
@@ -157,7 +157,7 @@ def queues(config: ClusterConfig, all_nodes: list[NodeUse]) -> list[QueueUse]:
         node_ids = {host.id for host in config.hosts_of(name)}
         in_service = [node for node in all_nodes if node.id in node_ids and node.takes_jobs]
         rows.append(
-            QueueUse(
+            QueueUsage(
                 name=name,
                 takes_jobs=queue.enabled,
                 starts_jobs=queue.started,
@@ -166,7 +166,7 @@ def queues(config: ClusterConfig, all_nodes: list[NodeUse]) -> list[QueueUse]:
                 max_walltime_seconds=queue.max_walltime_seconds,
                 total=sum((node.total for node in in_service), Amounts()),
                 free=sum((free[node.id] for node in in_service), Amounts()),
-                most_cores=max((free[node.id].cores for node in in_service), default=0),
+                max_free_cores=max((free[node.id].cores for node in in_service), default=0),
                 running=counts[queue.pk, "running"],
                 waiting=counts[queue.pk, "queued"],
             )

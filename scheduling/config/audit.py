@@ -48,7 +48,7 @@ _PARENT_FIELDS: dict[type[models.Model], tuple[str, ...]] = {
 
 
 @contextmanager
-def through(source: str, author: Callable[[], object]) -> Iterator[None]:
+def attributed_to(source: str, author: Callable[[], object]) -> Iterator[None]:
     """Record the block's changes as made through `source`, such as "portal", by `author`.
 
     `author` returns a user or a name. It is called only if an entry is written.
@@ -85,7 +85,7 @@ def history(row: models.Model) -> "models.QuerySet[Any]":
     return entries
 
 
-def hide(value: str) -> str:
+def mask_value(value: str) -> str:
     """Return what the log shows in place of a password."""
     return "(hidden)"
 
@@ -132,7 +132,7 @@ def _should_log_template(instance: tables.Template, **_: Any) -> bool:
     return stored.exclude(site_wide=False, project=None).exists()
 
 
-def watch() -> None:
+def register_models() -> None:
     """Register the audited models with django-auditlog. The app calls this at start-up."""
     for model in _AUDITED_MODELS:
         auditlog.register(
@@ -140,7 +140,7 @@ def watch() -> None:
             include_fields=[f.name for f in model._meta.fields if f.name not in _IGNORED_FIELDS],
             m2m_fields={field.name for field in model._meta.many_to_many},
             mask_fields=["password"],
-            mask_callable=f"{__name__}.{hide.__name__}",
+            mask_callable=f"{__name__}.{mask_value.__name__}",
         )
     models.signals.pre_save.connect(_set_author, LogEntry)
     pre_log.connect(_should_log_template, tables.Template)

@@ -43,7 +43,7 @@ def _snapshot() -> dict[Row, list[Any]]:
     return rows
 
 
-class Check:
+class ChangeCheck:
     """Create this before a change and call `finish` after it, all under the scheduler lock.
 
     A site file sets up a whole site, and may be kept and applied for years. So with `is_site_file`,
@@ -51,13 +51,17 @@ class Check:
     """
 
     def __init__(self, *, is_site_file: bool = False) -> None:
-        self._known = {finding.text for finding in validation.find()}
+        self._known = {finding.text for finding in validation.find_contradictions()}
         self._rows = _snapshot()
         self._is_site_file = is_site_file
 
     def finish(self) -> list[str]:
         """Raise `Contradiction` if a changed row caused one. Return other new ones as warnings."""
-        new = [finding for finding in validation.find() if finding.text not in self._known]
+        new = [
+            finding
+            for finding in validation.find_contradictions()
+            if finding.text not in self._known
+        ]
         if not new:
             return []
         changed = {row for row, values in _snapshot().items() if self._rows.get(row) != values}
@@ -81,7 +85,7 @@ def checked_change(*, is_site_file: bool = False) -> Iterator[list[str]]:
     The yielded list is filled with the warnings when the block ends.
     """
     with scheduler_lock():
-        check = Check(is_site_file=is_site_file)
+        check = ChangeCheck(is_site_file=is_site_file)
         warnings: list[str] = []
         yield warnings
         warnings += check.finish()

@@ -92,7 +92,7 @@ class ClusterConfig:
             self._project_names = dict(Project.objects.values_list("id", "name"))
         return planning.Owner(self._user_names[user_id], self._project_names[project_id])
 
-    def joined_by(self, user_id: int) -> list[Project]:
+    def member_projects(self, user_id: int) -> list[Project]:
         """Return the projects that the user is a member of, in the order of joining."""
         if user_id not in self._projects_by_user:
             joined = Project.objects.filter(memberships__user=user_id)
@@ -211,7 +211,7 @@ def _advance_reservation(reservation: Reservation) -> planning.AdvanceReservatio
 def _to_host(node: Node, rules: dict[str, ResourceRule]) -> Host:
     """Convert a node. Until it has connected, any size that it does not declare is unlimited."""
     capacity = {
-        planning.CPUS: (node.total_cpus or 0) * node.jobs_per_core or UNLIMITED,
+        planning.CPUS: node.schedulable_cpus or UNLIMITED,
         planning.MEM: node.total_mem_bytes or UNLIMITED,
         planning.GPUS: node.total_gpus,
         planning.SCRATCH: UNLIMITED,

@@ -4,10 +4,10 @@ import socket
 
 from nodes.models import Node
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
 
 
-def node_called(host: str, config: ClusterConfig) -> Node | None:
+def find_node(host: str, config: ClusterConfig) -> Node | None:
     """Return the node with this name or host name, if there is one.
 
     The portal's own machine is accepted even if it is no node. It then gets an unsaved `Node`.
@@ -28,7 +28,7 @@ def _short_name(host: str) -> str:
 
 def check_host(host: str, config: ClusterConfig) -> None:
     """Refuse a staging host that `find_node` does not know."""
-    if not node_called(host, config):
-        hint = suggestion(host, (node.name for node in config.nodes.values()))
+    if not find_node(host, config):
+        hint = did_you_mean(host, (node.name for node in config.nodes.values()))
         message = f"cannot stage files at {excerpt(host)}: it is no node or login host here{hint}"
         raise RequestError(ErrorCode.HOST, message, host)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from django.contrib.auth.models import User
 
 
-class Rights(NamedTuple):
+class UserRights(NamedTuple):
     """The facts about one user that the rules depend on."""
 
     name: str
@@ -30,14 +30,14 @@ class Rights(NamedTuple):
         return self.is_superuser and not self.is_staff
 
 
-Users = Mapping[Hashable, Rights]  # By primary key. An unsaved user has any other key.
+Users = Mapping[Hashable, UserRights]  # By primary key. An unsaved user has any other key.
 
 
-def snapshot() -> dict[Hashable, Rights]:
+def snapshot() -> dict[Hashable, UserRights]:
     """Return every user's rights, by primary key."""
     columns = ("pk", "username", "profile__account", "is_active", "is_staff", "is_superuser")
     rows = User.objects.order_by("pk").values_list(*columns)
-    return {pk: Rights(name, account or "", *flags) for pk, name, account, *flags in rows}
+    return {pk: UserRights(name, account or "", *flags) for pk, name, account, *flags in rows}
 
 
 def violations(before: Users, after: Users) -> Iterator[str]:
@@ -46,7 +46,7 @@ def violations(before: Users, after: Users) -> Iterator[str]:
         yield explanation
     holders = _users_by_account(after)
     for key, user in after.items():
-        old = before.get(key, Rights(""))
+        old = before.get(key, UserRights(""))
         if user.is_superuser_only and not old.is_superuser_only:
             yield f"{user.name} would be a superuser who cannot open the admin. Tick “Staff” too."
         if user.account and user.account != old.account:
@@ -55,20 +55,20 @@ def violations(before: Users, after: Users) -> Iterator[str]:
                 yield _explain_account_taken(user, others[0])
 
 
-def why_needed_as_admin(user: User) -> str:
+def explain_needed_as_admin(user: User) -> str:
     """Return why the user cannot be disabled or deleted, or "" if they can."""
     users = snapshot()
     return _explain_loss_of_admins(users, {pk: each for pk, each in users.items() if pk != user.pk})
 
 
-def is_anothers(account: str, user: User) -> bool:
+def belongs_to_another_user(account: str, user: User) -> bool:
     """Return whether the Unix account belongs to someone other than this user."""
     return any(
         other.name != user.username for other in _users_by_account(snapshot())[account.lower()]
     )
 
 
-def standing_violations() -> Iterator[str]:
+def existing_violations() -> Iterator[str]:
     """Yield a sentence for each rule that the site breaks now.
 
     A violation may be older than the rules, or come from a user who is bound to the account that
@@ -84,18 +84,18 @@ def standing_violations() -> Iterator[str]:
             yield f"The Unix account {bound[0].account} is bound to {names}. Leave it to one."
 
 
-def _users_by_account(users: Users) -> dict[str, list[Rights]]:
+def _users_by_account(users: Users) -> dict[str, list[UserRights]]:
     """Group the users by Unix account, in lower case, since some directories ignore case.
 
     A user with no bound account has the account of their own name by default.
     """
-    by_account = defaultdict[str, list[Rights]](list)
+    by_account = defaultdict[str, list[UserRights]](list)
     for user in users.values():
         by_account[(user.account or user.name).lower()].append(user)
     return by_account
 
 
-def _explain_account_taken(user: Rights, other: Rights) -> str:
+def _explain_account_taken(user: UserRights, other: UserRights) -> str:
     whose = other.name if other.is_active else f"{other.name}, who is disabled"
     advice = "Take it from that user first" if other.account else "Rename that user first"
     how = "it is bound to" if other.account else "by default it belongs to the user"

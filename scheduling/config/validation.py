@@ -25,7 +25,7 @@ class Finding(NamedTuple):
     stops_jobs: bool = False  # If so, a site file is refused for it too. See change_checks.py.
 
 
-def find() -> list[Finding]:
+def find_contradictions() -> list[Finding]:
     """Return every contradiction in the settings as the current transaction sees them."""
     config = ClusterConfig("")
     checks = (
@@ -40,7 +40,7 @@ def find() -> list[Finding]:
 
 
 def _check_users(config: ClusterConfig) -> Iterator[Finding]:
-    return map(Finding, user_rules.standing_violations())
+    return map(Finding, user_rules.existing_violations())
 
 
 def _check_queues(config: ClusterConfig) -> Iterator[Finding]:
@@ -141,7 +141,7 @@ def _check_routes(config: ClusterConfig) -> Iterator[Finding]:
                 )
         seconds = entry.default_walltime_seconds or entry.max_walltime_seconds
         if seconds and not any(_accepts_walltime(queue, seconds) for queue in destinations):
-            walltime = units.clock(seconds)
+            walltime = units.format_duration(seconds)
             yield Finding(
                 f"A job in {entry} that gives no walltime gets {walltime}, which none of "
                 f"the queues that it leads to takes. Give {entry} another default walltime.",
@@ -166,9 +166,9 @@ def _check_defaults(config: ClusterConfig) -> Iterator[Finding]:
     memory = config.site.default_mem_bytes or 0
     sizes = [host.capacity for host in config.hosts_of(queue.name)]
     if sizes and not any(cores <= capacity[CPUS] and memory <= capacity[MEM] for capacity in sizes):
-        size = units.counted(cores, "core")
+        size = units.format_count(cores, "core")
         if memory:
-            size += f" and {units.size_text(memory)}"
+            size += f" and {units.format_size(memory)}"
         yield Finding(
             f"No node of the default queue, {queue}, has the {size} that a job gets by default.",
             (Queue, Site),

@@ -79,7 +79,7 @@ def excerpt(text: str) -> str:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return the words that suggest the closest known word, or nothing if none is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower()[:80], by_lower_case, n=1, cutoff=0.7)

@@ -56,7 +56,7 @@ def parse(text: str) -> Requirement:
     return Requirement(test, frozenset(parser.names))
 
 
-def checked(text: str) -> str:
+def validated(text: str) -> str:
     """Return the stripped text, or raise ValueError. An empty text means no requirement."""
     text = text.strip()
     if text:

@@ -13,7 +13,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20}) ?(?:([kmgtp])i?)?([bw]
 _CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,10}(?::\d{1,10}){0,2})(?:\.\d*)?", re.A)
 
 
-def parse_size(text: str, *, bare: int = 1, decimal_lower_case: bool = False) -> int:
+def parse_size(text: str, *, default_unit: int = 1, decimal_lower_case: bool = False) -> int:
     """Return a size in bytes.
 
     `default_unit` is the unit of a number that has none, and the suffix `w` counts words of 8
@@ -22,27 +22,27 @@ def parse_size(text: str, *, bare: int = 1, decimal_lower_case: bool = False) ->
     if not (match := _SIZE.fullmatch(text.strip())):
         raise ValueError("expected a size such as 500MB or 8GB")
     number, prefix, unit = match.groups()
-    scale = 1 if unit else bare
+    scale = 1 if unit else default_unit
     if prefix:
         base = 1000 if decimal_lower_case and prefix.islower() and not unit else 1024
         scale = base ** ("kmgtp".index(prefix.lower()) + 1)
     size = math.ceil(Fraction(number) * scale * (8 if unit in ("w", "W") else 1))
     if size > MAX_BYTES:
-        raise ValueError(f"a size may be {size_text(MAX_BYTES)} at most")
+        raise ValueError(f"a size may be {format_size(MAX_BYTES)} at most")
     return size
 
 
-def parse_duration(text: str, *, bare: int = 1) -> int:
+def parse_duration(text: str, *, default_unit: int = 1) -> int:
     """Return the seconds in `[[H:]M:]S` or `D-H[:M[:S]]`. A lone number is in `default_unit`."""
     match = _CLOCK.fullmatch(text.strip())
-    if not match or ("." in text and bare != 1):
+    if not match or ("." in text and default_unit != 1):
         raise ValueError("expected a time such as 01:30:00, or 2-00:00:00 for two days")
     days, time_of_day = match.groups()
     fields = [int(field) for field in time_of_day.split(":")]
     if days:
         fields += [0] * (3 - len(fields))
     elif len(fields) == 1:
-        fields[0] *= bare
+        fields[0] *= default_unit
     seconds = sum(field * 60**power for power, field in enumerate(reversed(fields)))
     seconds += int(days or 0) * 86400
     if seconds > MAX_SECONDS:
@@ -50,34 +50,37 @@ def parse_duration(text: str, *, bare: int = 1) -> int:
     return seconds
 
 
-def size_with_unit(text: str) -> int:
+def parse_size_with_unit(text: str) -> int:
     """Return a size in bytes, and refuse a number that has no unit."""
     if not text.strip()[-1:].isalpha():
         raise ValueError("give a size with its unit, such as 500MB or 8GB")
     return parse_size(text)
 
 
-def full_duration(text: str) -> int:
+def parse_full_duration(text: str) -> int:
     """Return the seconds in HH:MM:SS. All three are needed, as `2:30` could be hours or minutes."""
     if text.count(":") != 2:
         raise ValueError("give a time as HH:MM:SS, such as 02:30:00")
     return parse_duration(text)
 
 
-def parse_count(text: str, least: int = 1, most: int = MAX_COUNT) -> int:
+def parse_count(text: str, minimum: int = 1, maximum: int = MAX_COUNT) -> int:
     """Return a whole number that lies within the given bounds."""
-    if not re.fullmatch(r"[+-]?\d{1,18}", text.strip(), re.A) or not least <= int(text) <= most:
-        raise ValueError(f"expected a whole number from {least} to {most}")
+    if (
+        not re.fullmatch(r"[+-]?\d{1,18}", text.strip(), re.A)
+        or not minimum <= int(text) <= maximum
+    ):
+        raise ValueError(f"expected a whole number from {minimum} to {maximum}")
     return int(text)
 
 
-def clock(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format seconds as HH:MM:SS, with as many hours as it takes."""
     whole = int(seconds)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
 
 
-def exact_size(size: int) -> str:
+def format_exact_size(size: int) -> str:
     """Format a size in the largest unit that loses nothing, so that `parse_size` gives it back."""
     for unit, scale in (("TB", TB), ("GB", GB), ("MB", MB), ("KB", KB)):
         if size and size % scale == 0:
@@ -85,7 +88,7 @@ def exact_size(size: int) -> str:
     return f"{size}B"
 
 
-def size_text(size: int) -> str:
+def format_size(size: int) -> str:
     """Format a size for people to read, rounded to one decimal."""
     for unit, scale in (("PB", TB * 1024), ("TB", TB), ("GB", GB), ("MB", MB), ("KB", KB)):
         if size >= scale:
@@ -93,6 +96,6 @@ def size_text(size: int) -> str:
     return f"{size} B"
 
 
-def counted(number: int, noun: str) -> str:
+def format_count(number: int, noun: str) -> str:
     """Format a number with a noun in the singular or plural, such as "1,024 cores"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

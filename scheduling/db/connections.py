@@ -70,6 +70,6 @@ def _configure_connection(connection: BaseDatabaseWrapper, **_: object) -> None:
         connection.execute_wrappers.insert(0, _execute_within_sqlite_limit)
 
 
-def watch() -> None:
+def configure_new_connections() -> None:
     """Have every database connection configured as it opens. The app calls this at start-up."""
     connection_created.connect(_configure_connection)

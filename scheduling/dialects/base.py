@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Origin, Submission
-from scheduling.dialects.options import ParsedOptions, Table
+from scheduling.dialects.options import OptionTable, ParsedOptions
 from scheduling.dialects.script import HeaderRules
 
 Aliases = Mapping[str, str]  # From a site's own resource name to mem, gpus or scratch.
 
 
-class Share(NamedTuple):
+class NodeShare(NamedTuple):
     """The part of a job that is on one node."""
 
     node: str
@@ -36,12 +36,12 @@ class RunContext:
     project: str
     parallel_environment: str
     arch: str
-    shares: list[Share]
+    shares: list[NodeShare]
     restarts: int
     position: int = 0  # The index in `shares` of the node whose environment is being built.
 
     @property
-    def here(self) -> Share:
+    def here(self) -> NodeShare:
         """The share of the node whose environment is being built."""
         return self.shares[self.position]
 
@@ -60,7 +60,7 @@ class JobEnvironment:
 
     variables: dict[str, str] = field(default_factory=dict)
     # Variables that only the node can fill in. Each is a key such as "jobdir", and a suffix.
-    places: dict[str, tuple[str, str]] = field(default_factory=dict)
+    node_variables: dict[str, tuple[str, str]] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # By "jobdir/NAME" or "tmpdir/NAME".
     # The line that is added to the job's error file when the job is killed, by cause.
     notes: dict[str, str] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class JobEnvironment:
     def set_path(self, name: str, path: str) -> None:
         """Set a variable to a path. The node expands a leading `~`, as only it knows the home."""
         if path.startswith("~"):
-            self.places[name] = ("home", path[1:])
+            self.node_variables[name] = ("home", path[1:])
         else:
             self.variables[name] = path
 
@@ -78,12 +78,12 @@ class Dialect(abc.ABC):
 
     name: str
     title: str
-    options: Table
+    options: OptionTable
     header: HeaderRules
     index_outside_array: int  # The array index in the output paths of a job that is no array.
 
     @abc.abstractmethod
-    def begin(self, origin: Origin) -> Submission:
+    def new_submission(self, origin: Origin) -> Submission:
         """Return a new submission with this system's defaults."""
 
     def apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:

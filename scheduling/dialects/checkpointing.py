@@ -14,7 +14,7 @@ DEFAULT_INTERVAL_SECONDS = 3600
 _TRANSPARENT = re.compile(r"criu|blcr|transparent", re.I)
 
 
-class Chosen(NamedTuple):
+class CheckpointPlan(NamedTuple):
     """How a job is checkpointed. An interval of 0 means that no periodic checkpoints are taken."""
 
     method: str
@@ -22,7 +22,7 @@ class Chosen(NamedTuple):
     interval_seconds: int
 
 
-def method(text: str) -> str:
+def parse_method(text: str) -> str:
     """Parse the value of --checkpoint into its stored form, such as `signal:USR2`."""
     kind, colon, name = text.strip().lower().partition(":")
     if kind not in ("signal", "criu", "none") or (colon and kind != "signal"):
@@ -42,7 +42,7 @@ OPTIONS = (
         "--checkpoint",
         "METHOD",
         "Take checkpoints: signal, signal:NAME, criu or none.",
-        method,
+        parse_method,
         sets="checkpoint_method",
         extension=True,
     ),
@@ -50,7 +50,7 @@ OPTIONS = (
         "--checkpoint-every",
         "HH:MM:SS",
         "The running time between checkpoints.",
-        units.full_duration,
+        units.parse_full_duration,
         sets="checkpoint_seconds",
         extension=True,
     ),
@@ -66,19 +66,19 @@ def set_enabled(spec: JobSpec, *, on: bool) -> None:
         spec.checkpoint_method = ""
 
 
-def is_asked_for(spec: JobSpec) -> bool:
+def is_requested(spec: JobSpec) -> bool:
     """Return whether the job itself asks for checkpoints, by any dialect's option."""
     has_option = spec.checkpoint_method or spec.checkpoint or spec.checkpoint_seconds
     return bool(has_option) and spec.checkpoint_method != "none"
 
 
-def choose(spec: JobSpec, queue_method: str, queue_seconds: int | None) -> Chosen | None:
+def choose(spec: JobSpec, queue_method: str, queue_seconds: int | None) -> CheckpointPlan | None:
     """Return how the job is checkpointed, or None if it is not. The job overrides its queue."""
     chosen = _choose_method(spec, queue_method)
     if spec.interactive or chosen == "none":
         return None
     kind, _, signal = chosen.partition(":")
-    return Chosen(kind, signal or DEFAULT_SIGNAL, _choose_interval(spec, queue_seconds))
+    return CheckpointPlan(kind, signal or DEFAULT_SIGNAL, _choose_interval(spec, queue_seconds))
 
 
 def _choose_method(spec: JobSpec, queue_method: str) -> str:
@@ -86,8 +86,8 @@ def _choose_method(spec: JobSpec, queue_method: str) -> str:
         return spec.checkpoint_method
     if _TRANSPARENT.search(spec.checkpoint):
         return "criu"
-    default = method(queue_method or "none")
-    return "signal" if default == "none" and is_asked_for(spec) else default
+    default = parse_method(queue_method or "none")
+    return "signal" if default == "none" and is_requested(spec) else default
 
 
 def _choose_interval(spec: JobSpec, queue_seconds: int | None) -> int:

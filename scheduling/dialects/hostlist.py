@@ -45,7 +45,7 @@ def fold(hosts: Iterable[str]) -> str:
             parts += members
             continue
         runs = []
-        for run in IndexSet.of(*(int(host[len(stem) :]) for host in members)).pieces:
+        for run in IndexSet.of(*(int(host[len(stem) :]) for host in members)).ranges:
             ends = (run.start, run[-1]) if len(run) > 1 else (run.start,)
             runs.append("-".join(f"{number:0{width}}" for number in ends))
         parts.append(f"{stem}[{','.join(runs)}]")

@@ -2,29 +2,29 @@
 
 from typing import NamedTuple
 
-from nodes.agent.launch.rlimits import LARGEST, Limits
+from nodes.agent.launch.rlimits import MAX_VALUE, Limits
 from scheduling.core.jobspec import JobSpec
-from scheduling.core.units import clock, size_text
+from scheduling.core.units import format_duration, format_size
 from scheduling.dialects import DIALECTS, mpi
 from scheduling.dialects.base import JobEnvironment, RunContext
 
 # Variables that differ between a job's nodes. So do the paths that each node fills in itself.
-OF_EACH_NODE = (
+PER_NODE_VARIABLES = (
     *("HOSTNAME", "ARC", "SGE_ARCH", "PBS_NODENUM", "SLURMD_NODENAME"),
     *("SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_MEM_PER_NODE", "SLURM_NODEID"),
     *("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"),
 )
-OF_SUBMIT_DIR = ("PBS_O_WORKDIR", "SGE_O_WORKDIR", "SLURM_SUBMIT_DIR")
+SUBMIT_DIR_VARIABLES = ("PBS_O_WORKDIR", "SGE_O_WORKDIR", "SLURM_SUBMIT_DIR")
 
 
-class Target(NamedTuple):
+class OutputPath(NamedTuple):
     """Where an output stream goes. If `path` is a directory, the file is `name_in_directory`."""
 
     path: str
     name_in_directory: str
 
 
-def fill(template: str, spec: JobSpec, run: RunContext) -> str:
+def fill_path(template: str, spec: JobSpec, run: RunContext) -> str:
     """Fill in the fields of a path template: see paths.py."""
     return template.format(
         job=run.job,
@@ -38,12 +38,14 @@ def fill(template: str, spec: JobSpec, run: RunContext) -> str:
     )
 
 
-def outputs(spec: JobSpec, run: RunContext) -> tuple[Target, Target | None]:
+def output_paths(spec: JobSpec, run: RunContext) -> tuple[OutputPath, OutputPath | None]:
     """Return where stdout and stderr go. None for stderr means that it is joined to stdout."""
 
-    def target(stream: str) -> Target:
+    def target(stream: str) -> OutputPath:
         path, name = DIALECTS[spec.dialect].default_output(spec, stream)
-        return Target(fill(getattr(spec, stream) or path, spec, run), fill(name, spec, run))
+        return OutputPath(
+            fill_path(getattr(spec, stream) or path, spec, run), fill_path(name, spec, run)
+        )
 
     out, error = target("stdout"), target("stderr")
     if spec.join == "error" and error.path:
@@ -53,9 +55,9 @@ def outputs(spec: JobSpec, run: RunContext) -> tuple[Target, Target | None]:
     return out, error
 
 
-def setting(spec: JobSpec, run: RunContext) -> JobEnvironment:
+def build(spec: JobSpec, run: RunContext) -> JobEnvironment:
     """Build the job's environment on one node, with the variables of each of its dialects."""
-    memory = size_text(run.shares[0].mem_bytes)
+    memory = format_size(run.shares[0].mem_bytes)
     environment = JobEnvironment(
         variables={"FAIRWAY_JOB_ID": str(run.job), "FAIRWAY_JOB_NODE": run.here.node}
     )
@@ -65,7 +67,8 @@ def setting(spec: JobSpec, run: RunContext) -> JobEnvironment:
     )
     if spec.walltime_seconds:
         environment.notes["walltime"] = (
-            f"Job {run.job} was killed at the end of its walltime, {clock(spec.walltime_seconds)}"
+            f"Job {run.job} was killed at the end of its walltime, "
+            f"{format_duration(spec.walltime_seconds)}"
         )
     for name in filter(None, (spec.second_dialect, spec.dialect)):
         DIALECTS[name].add_environment(spec, run, environment)
@@ -80,6 +83,6 @@ def process_limits(spec: JobSpec, run: RunContext) -> Limits:
         limits.setdefault("DATA", limits["AS"])
 
     def scaled(value: int | None) -> int | None:
-        return None if value is None else min(value * slots, LARGEST)
+        return None if value is None else min(value * slots, MAX_VALUE)
 
     return {name: (scaled(soft), scaled(hard)) for name, (soft, hard) in limits.items()}

@@ -52,7 +52,7 @@ def _count(label: str, min_count: int = 1, **texts: Any) -> Field:
 
 
 def _duration(label: str) -> Field:
-    return Field(label, parse_duration, show=units.clock, form_help="HH:MM:SS")
+    return Field(label, parse_duration, show=units.format_duration, form_help="HH:MM:SS")
 
 
 def _flag(label: str) -> Field:
@@ -61,13 +61,13 @@ def _flag(label: str) -> Field:
 
 def parse_duration(text: str) -> int:
     """Return the seconds of a duration such as 02:00:00, which must not be zero."""
-    if not (seconds := units.full_duration(text)):
+    if not (seconds := units.parse_full_duration(text)):
         raise ValueError("give a second at least")
     return seconds
 
 
 def _parse_memory(text: str) -> int:
-    size = units.size_with_unit(text)
+    size = units.parse_size_with_unit(text)
     if size < units.MB:
         raise ValueError("give 1MB at least")
     return size
@@ -130,7 +130,7 @@ class JobFields:
         Field(
             "Memory",
             _parse_memory,
-            show=units.exact_size,
+            show=units.format_exact_size,
             placeholder="e.g. 8GB",
             form_help="In all.",
         ),
@@ -162,7 +162,7 @@ class JobFields:
     requirements: Annotated[
         str,
         Field(
-            "Node requirements", node_requirements.checked, form_help='Such as arch == "x86_64".'
+            "Node requirements", node_requirements.validated, form_help='Such as arch == "x86_64".'
         ),
     ] = ""
     mail: Annotated[str, Field("Mail me when it", _parse_mail_events, Kind.MAIL_EVENTS)] = ""
@@ -171,7 +171,7 @@ class JobFields:
         str,
         Field(
             "Checkpoints",
-            checkpointing.method,
+            checkpointing.parse_method,
             Kind.MENU,
             api_help="signal, signal:NAME, criu or none.",
         ),

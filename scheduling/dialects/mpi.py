@@ -90,14 +90,14 @@ def add_environment(
     ranks = ranks_by_node(spec, run)
     environment.variables.update(_LAUNCHER_VARIABLES)
     if len(ranks) > 1:
-        environment.places.update(_RANK_WRAPPER)
+        environment.node_variables.update(_RANK_WRAPPER)
     if any(share.ncpus > ranks[share.node] for share in run.shares):
         environment.variables.update(_OVERSUBSCRIBE)
     if any(share.ncpus < ranks[share.node] for share in run.shares):
         environment.variables.update(UNBOUND)  # Open MPI 5 refuses to bind two ranks to one core.
     if 1 in ranks.values():
         environment.variables.update(_ONE_SLOT_PER_LINE)
-    environment.places.update(_LAUNCHER_PATHS)
+    environment.node_variables.update(_LAUNCHER_PATHS)
     hosts = [(node, count) for node, count in ranks.items() if count]
     environment.files["jobdir/hosts.openmpi"] = "".join(
         f"{ALIAS_PREFIX if node in aliased else ''}{node} slots={n}\n" for node, n in hosts
@@ -114,4 +114,4 @@ def add_environment_outside_job(
     """
     add_environment(spec, run, environment, aliased=local_nodes)
     environment.variables.update(_NO_FORK | UNBOUND)
-    environment.places.update(_RANK_WRAPPER)
+    environment.node_variables.update(_RANK_WRAPPER)

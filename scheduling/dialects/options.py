@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from scheduling.core import requirements
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
 
 # What word processors and web pages make of a hyphen.
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
@@ -62,7 +62,7 @@ REQUIREMENTS = Option(
     "--requirements",
     "EXPRESSION",
     "What its nodes must be like.",
-    requirements.checked,
+    requirements.validated,
     sets="requirements",
     extension=True,
 )
@@ -142,7 +142,7 @@ class ParsedOptions:
         return [word for item in self.occurrences(key) for word in item.text.split(",") if word]
 
 
-class Table:
+class OptionTable:
     """A command's usage line and options.
 
     Options are parsed as getopt_long does. With `whole_words` they are parsed as Grid Engine does:
@@ -212,7 +212,7 @@ class Table:
         if name in self.by_name:
             return name
         typed = word.partition("=")[0]
-        hint = suggestion(typed, self.by_name)
+        hint = did_you_mean(typed, self.by_name)
         if len(name) == 2 and name.swapcase() in self.by_name:
             hint = f"; did you mean {name.swapcase()}? Letter case matters"
         raise RequestError(

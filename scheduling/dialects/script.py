@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
-from scheduling.core.units import KB, MB, size_text
-from scheduling.dialects.options import DASHES, ParsedOptions, Table
+from scheduling.core.units import KB, MB, format_size
+from scheduling.dialects.options import DASHES, OptionTable, ParsedOptions
 
 MAX_SCRIPT_BYTES = 4 * MB
 MAX_HEADER_CHARACTERS = 256 * KB
@@ -37,7 +37,7 @@ def clean(text: str) -> str:
         raise RequestError(ErrorCode.SCRIPT, "the script is not valid Unicode text") from None
     if size > MAX_SCRIPT_BYTES:
         raise RequestError(
-            ErrorCode.TOO_BIG, f"a script may be {size_text(MAX_SCRIPT_BYTES)} at most"
+            ErrorCode.TOO_BIG, f"a script may be {format_size(MAX_SCRIPT_BYTES)} at most"
         )
     if "\0" in text:
         raise RequestError(
@@ -79,7 +79,7 @@ class HeaderRules:
         if not self.prefix:
             return
         marker = re.compile(rf"(\s*)({re.escape(self.prefix)})(?=\s|[-{DASHES}]|$)", re.I)
-        lines = enumerate(plain(script).split("\n"), 1)
+        lines = enumerate(plain_punctuation(script).split("\n"), 1)
         first_command = 0
         has_warned = False
         for number, line in lines:
@@ -108,18 +108,18 @@ class HeaderRules:
                 parts.append(continuation)
             yield number, "".join(parts)
 
-    def read(self, script: str, table: Table, warnings: list[str]) -> ParsedOptions:
+    def read(self, script: str, table: OptionTable, warnings: list[str]) -> ParsedOptions:
         """Parse all of the script's directives with this option table."""
         given = []
         size = 0
         for number, text in self.directives(script, warnings):
             size += len(text) + 8  # The prefix counts too, so that empty directives are bounded.
             if size > MAX_HEADER_CHARACTERS:
-                limit = size_text(MAX_HEADER_CHARACTERS)
+                limit = format_size(MAX_HEADER_CHARACTERS)
                 raise RequestError(
                     ErrorCode.TOO_BIG, f"directives may fill {limit} at most", line=number
                 )
-            options = table.scan(words(text, number), line=number)
+            options = table.scan(split_words(text, number), line=number)
             if options.operands:
                 stray = excerpt(" ".join(options.operands))
                 raise RequestError(
@@ -133,24 +133,24 @@ class HeaderRules:
         return ParsedOptions(given)
 
 
-def plain(text: str) -> str:
+def plain_punctuation(text: str) -> str:
     """Replace typographic quotes and blanks, as pasted from a web page, with ASCII ones."""
     return _TYPOGRAPHIC_MARK.sub(lambda mark: mark[0].translate(_TYPOGRAPHIC), text)
 
 
-def comment_of(directive: str) -> str:
+def trailing_comment(directive: str) -> str:
     """Return the comment that ends a line, with its `#`, or "" if there is no comment."""
     match = _BEFORE_COMMENT.match(directive)
     rest = directive[match.end() :] if match else directive
     return rest if rest.startswith("#") else ""
 
 
-def words(text: str, line: int) -> list[str]:
+def split_words(text: str, line: int) -> list[str]:
     """Split a directive into words as a shell would, without its comment."""
     if text.isprintable() and not _QUOTING.search(text):  # The usual case; shlex is slow.
         return text.split()
     try:
-        return shlex.split(text.removesuffix(comment_of(text)))
+        return shlex.split(text.removesuffix(trailing_comment(text)))
     except ValueError:
         shown = excerpt(text.strip())
         message = f"{shown}: a quote is not closed, or the line ends in a backslash"

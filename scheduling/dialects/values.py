@@ -105,7 +105,7 @@ def array(text: str) -> tuple[IndexSet, int | None]:
         max_running = units.parse_count(limit, 0) if percent else None
     except ValueError as error:
         raise RequestError(ErrorCode.ARRAY, str(error)) from None
-    if sum(map(len, indices.pieces)) > MAX_TASKS:
+    if sum(map(len, indices.ranges)) > MAX_TASKS:
         raise RequestError(ErrorCode.ARRAY_SIZE, f"an array may have {MAX_TASKS:,} tasks at most")
     if indices.last > MAX_INDEX:
         raise RequestError(ErrorCode.ARRAY, f"an index may be {MAX_INDEX} at most")
@@ -129,7 +129,7 @@ def touch_time(text: str) -> str:
     return text
 
 
-def next_moment(text: str, now: datetime) -> datetime:
+def resolve_touch_time(text: str, now: datetime) -> datetime:
     """Return the time that a `touch_time` names. Without a day or month, it is the next such."""
     digits, _, seconds = text.partition(".")
     pairs = [int(digits[i : i + 2]) for i in range(0, len(digits), 2)]

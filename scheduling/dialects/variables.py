@@ -4,7 +4,7 @@ import re
 
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import Submission
-from scheduling.core.units import KB, MB, size_text
+from scheduling.core.units import KB, MB, format_size
 from scheduling.dialects import mpi
 
 MAX_ENVIRONMENT_BYTES = 1 * MB
@@ -33,7 +33,7 @@ def parse_list(text: str) -> dict[str, str | None]:
     A comma is part of a value if it is escaped, or if no name follows it.
     """
     if len(text) > MAX_ENVIRONMENT_BYTES:
-        raise ValueError(f"variables may fill {size_text(MAX_ENVIRONMENT_BYTES)} at most")
+        raise ValueError(f"variables may fill {format_size(MAX_ENVIRONMENT_BYTES)} at most")
     variables: dict[str, str | None] = {}
     position = 0
     while position < len(text) or not variables:
@@ -71,13 +71,13 @@ def check_size(environment: dict[str, str], arguments: list[str]) -> None:
     sizes = [len(item.encode("utf-8", "replace")) + 9 for item in items]
     if sizes and max(sizes) > MAX_VARIABLE_BYTES:
         name = excerpt(items[sizes.index(max(sizes))].partition("=")[0])
-        limit = size_text(MAX_VARIABLE_BYTES)
+        limit = format_size(MAX_VARIABLE_BYTES)
         raise RequestError(
             ErrorCode.TOO_BIG, f"{name}: a variable or argument may be {limit} at most"
         )
     if sum(sizes) > MAX_ENVIRONMENT_BYTES:
         raise RequestError(
             ErrorCode.TOO_BIG,
-            f"the job's environment and arguments fill {size_text(sum(sizes))}; "
-            f"the limit is {size_text(MAX_ENVIRONMENT_BYTES)}",
+            f"the job's environment and arguments fill {format_size(sum(sizes))}; "
+            f"the limit is {format_size(MAX_ENVIRONMENT_BYTES)}",
         )

@@ -13,16 +13,16 @@ from nodes.models import Node
 from nodes.ssh import sftp, transport
 from nodes.ssh.transport import Target
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.config.staging_hosts import node_called
+from scheduling.config.staging_hosts import find_node
 from scheduling.core.jobspec import Staging
 from scheduling.dialects import job_environment
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job
 
 
-def holder(host: str, job: Job, config: ClusterConfig) -> Node:
+def storage_node(host: str, job: Job, config: ClusterConfig) -> Node:
     """Return the node through which the job's owner reaches their files on the named host."""
-    node = node_called(host, config) or node_called("localhost", config)
+    node = find_node(host, config) or find_node("localhost", config)
     assert node
     if node.local and os.getuid() and job.account != pwd.getpwuid(os.getuid()).pw_name:
         # A portal without root cannot act for users, but a node that shares their files can.
@@ -31,7 +31,7 @@ def holder(host: str, job: Job, config: ClusterConfig) -> Node:
     return node
 
 
-class Outcome(NamedTuple):
+class StagingResult(NamedTuple):
     """The result of staging: a message for each copy that failed, and where the output now is."""
 
     problems: list[str]
@@ -46,10 +46,10 @@ class _Copier:
         self.job = attempt.job
         self.config = config
         self.stack = stack
-        self.outcome = Outcome([], {})
-        self._sessions: dict[Target, sftp.Files] = {}
+        self.outcome = StagingResult([], {})
+        self._sessions: dict[Target, sftp.RemoteFiles] = {}
 
-    def files(self, node: Node) -> sftp.Files:
+    def files(self, node: Node) -> sftp.RemoteFiles:
         """Return the session on a node, opening it on first use."""
         target = node.target(self.config.site.key)
         if target not in self._sessions:
@@ -63,7 +63,7 @@ class _Copier:
         return self._sessions[target]
 
     @property
-    def job_node_files(self) -> sftp.Files:
+    def job_node_files(self) -> sftp.RemoteFiles:
         return self.files(self.config.nodes[self.attempt.node_ids[0]])
 
     @contextmanager
@@ -83,7 +83,7 @@ class _Copier:
         remote = f"{request.host}:{storage_path}"
         what = f"{remote} to {job_path}" if is_stage_in else f"{job_path} to {remote}"
         with self.recording_failure(what):
-            storage = self.files(holder(request.host, self.job, self.config))
+            storage = self.files(storage_node(request.host, self.job, self.config))
             storage_path = storage.resolve(storage_path)
             job_path = self.job_node_files.resolve(job_path, workdir)
             if is_stage_in:
@@ -95,8 +95,8 @@ class _Copier:
         """Copy the stdout and stderr that the node kept in `jobdir` to the submit host."""
         spec = self.job.spec
         run = run_context(self.attempt.task, self.config.site)
-        node = holder(spec.submit_host, self.job, self.config)
-        stdout, stderr = job_environment.outputs(spec, run)
+        node = storage_node(spec.submit_host, self.job, self.config)
+        stdout, stderr = job_environment.output_paths(spec, run)
         streams = {"stdout": stdout}
         if stderr and stderr != stdout:
             streams["stderr"] = stderr
@@ -110,16 +110,20 @@ class _Copier:
                 if target.path != os.devnull:
                     storage.make_directory(posixpath.dirname(path))
                     mode = "a" if spec.append or run.restarts or path in copied.values() else "w"
-                    sftp.pour(self.job_node_files, f"{jobdir}/{stream}", storage, path, mode)
+                    sftp.copy_contents(
+                        self.job_node_files, f"{jobdir}/{stream}", storage, path, mode
+                    )
                 copied[stream] = path
         if len(copied) == len(streams):
             copied.setdefault("stderr", copied["stdout"])
             self.outcome.output.update(copied, output_host=node.name)
 
 
-def _copy_matches(source: sftp.Files, pattern: str, destination: sftp.Files, target: str) -> None:
+def _copy_matches(
+    source: sftp.RemoteFiles, pattern: str, destination: sftp.RemoteFiles, target: str
+) -> None:
     """Copy the files that match a pattern to `target`, or into it if it is a directory."""
-    paths = source.matches(pattern)
+    paths = source.glob(pattern)
     for path in paths:
         name = posixpath.basename(path)
         # A directory that already exists under the same name is added to, as on a second run.
@@ -132,7 +136,7 @@ def _copy_matches(source: sftp.Files, pattern: str, destination: sftp.Files, tar
 
 def stage(
     attempt: Attempt, config: ClusterConfig, direction: str, workdir: str, jobdir: str
-) -> Outcome:
+) -> StagingResult:
     """Make an attempt's copies in one direction, "in" or "out". One failure stops no other copy.
 
     `jobdir` is the directory with the job's output, if the node kept that to be copied back.

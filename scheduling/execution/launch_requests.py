@@ -57,11 +57,11 @@ def stop_token(attempt: Attempt, config: ClusterConfig) -> str:
     return salted_hmac("stop", f"{config.site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:20]
 
 
-def paths_of(ended: Attempt, config: ClusterConfig) -> Paths:
+def launch_paths(ended: Attempt, config: ClusterConfig) -> Paths:
     """Return the working directory and output paths that an ended attempt was launched with."""
     spec = ended.request.spec
     run = replace(run_context(ended.task, config.site), shares=ended.shares)
-    stdout, stderr = job_environment.outputs(spec, run)
+    stdout, stderr = job_environment.output_paths(spec, run)
     return Paths(workdir=spec.workdir, stdout=_output(stdout), stderr=stderr and _output(stderr))
 
 
@@ -80,10 +80,10 @@ def launch_message(
     token = salted_hmac("tmpdir", f"{site.key} {attempt.pk} {attempt.epoch}").hexdigest()[:8]
     is_first_node = position == 0
     directions = {request.direction for request in spec.staging if is_first_node}
-    setting = job_environment.setting(spec, run)
+    setting = job_environment.build(spec, run)
     setting.variables.update(_mpi_workarounds([config.nodes[pk] for pk in attempt.node_ids]))
-    stdout, stderr = job_environment.outputs(spec, run)
-    names_submit_dir = any(name in payload.script for name in job_environment.OF_SUBMIT_DIR)
+    stdout, stderr = job_environment.output_paths(spec, run)
+    names_submit_dir = any(name in payload.script for name in job_environment.SUBMIT_DIR_VARIABLES)
     may_enter = names_submit_dir or spec.dialect == "pbs"  # A PBS job starts in its owner's home.
     request = LaunchRequest(
         attempt=attempt.pk,
@@ -123,8 +123,11 @@ def launch_message(
             **setting.variables,
             **payload.launch["named"],
         },
-        node_environment=setting.places,
-        own_variables=[*job_environment.OF_EACH_NODE, *_node_local_variables(setting.places)],
+        node_environment=setting.node_variables,
+        own_variables=[
+            *job_environment.PER_NODE_VARIABLES,
+            *_node_local_variables(setting.node_variables),
+        ],
         login=spec.login_environment,
         commands=str(settings.COMMANDS_DIR) if node.local else "",
         files=setting.files,
@@ -132,7 +135,7 @@ def launch_message(
         submit_dir=spec.submit_dir if may_enter and spec.submit_dir != spec.workdir else "",
         names_submit_dir=names_submit_dir,
         umask=spec.umask,
-        stdin=job_environment.fill(spec.stdin, spec, run),
+        stdin=job_environment.fill_path(spec.stdin, spec, run),
         stdout=_output(stdout),
         stderr=stderr and _output(stderr),
         append=spec.append or run.restarts > 0,
@@ -204,7 +207,7 @@ def _node_local_variables(places: dict[str, tuple[str, str]]) -> list[str]:
     return [name for name, (place, _) in places.items() if place in ("tmpdir", "jobdir", "bin")]
 
 
-def _output(target: job_environment.Target) -> Output:
+def _output(target: job_environment.OutputPath) -> Output:
     return Output(path=target.path, name_in_directory=target.name_in_directory)
 
 

@@ -3,7 +3,7 @@
 from django.contrib.auth.models import User
 
 from nodes.ssh.transport import NodeError
-from nodes.user_io import streams
+from nodes.user_io import operations
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.execution import file_staging
@@ -11,7 +11,7 @@ from scheduling.lifecycle.control import check_owner
 from scheduling.models import Attempt, Job
 
 
-def readable(text: str) -> str:
+def displayable(text: str) -> str:
     """Replace the bytes of a path or script that are not UTF-8, so that it can be shown."""
     return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
@@ -27,7 +27,7 @@ def latest_attempt(job: Job, index: int | None) -> Attempt | None:
     return attempt
 
 
-def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> streams.Excerpt:
+def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> operations.Excerpt:
     """Read part of an attempt's "stdout" or "stderr". A negative offset counts from the end."""
     job = attempt.job
     config = cluster_config.current()
@@ -35,11 +35,13 @@ def read(attempt: Attempt, stream: str, offset: int, limit: int, user: User) -> 
     path = attempt.stderr if stream == "stderr" else attempt.stdout
     node = config.nodes.get(attempt.node_ids[0])
     if attempt.output_host or not node:
-        node = file_staging.holder(attempt.output_host or job.spec.submit_host, job, config)
+        node = file_staging.storage_node(attempt.output_host or job.spec.submit_host, job, config)
     target = node.target(config.site.key)
     is_operator = job.owner_id == config.site.operator_id
     try:
-        return streams.read_file(target, job.account, path, offset, limit, allow_system=is_operator)
+        return operations.read_file(
+            target, job.account, path, offset, limit, allow_system=is_operator
+        )
     except NodeError as error:
         message = f"cannot read {path} on {node}: {error}"
         raise RequestError(ErrorCode.UNREADABLE, message, path) from None

@@ -11,9 +11,9 @@ from scheduling.core import units
 class _QuantityField(forms.Field):
     """A field whose value is an integer, but which is typed and shown with a unit."""
 
-    def __init__(self, *, least: int = 0, **options: Any) -> None:
+    def __init__(self, *, minimum: int = 0, **options: Any) -> None:
         super().__init__(**options)
-        self.least = least
+        self.minimum = minimum
 
     def parse(self, text: str) -> int:
         raise NotImplementedError
@@ -30,8 +30,8 @@ class _QuantityField(forms.Field):
             return None
         try:
             number = self.parse(text)
-            if number < self.least:
-                raise ValueError(f"give {self.format(self.least)} at least")
+            if number < self.minimum:
+                raise ValueError(f"give {self.format(self.minimum)} at least")
         except ValueError as error:
             raise ValidationError(f"{str(error)[0].upper()}{str(error)[1:]}.") from None
         return number
@@ -41,17 +41,17 @@ class SizeField(_QuantityField):
     """A number of bytes, typed as 500MB or 8GB."""
 
     def parse(self, text: str) -> int:
-        return units.size_with_unit(text)
+        return units.parse_size_with_unit(text)
 
     def format(self, value: int) -> str:
-        return units.exact_size(value)
+        return units.format_exact_size(value)
 
 
 class DurationField(_QuantityField):
     """A number of seconds, typed as HH:MM:SS."""
 
     def parse(self, text: str) -> int:
-        return units.full_duration(text)
+        return units.parse_full_duration(text)
 
     def format(self, value: int) -> str:
-        return units.clock(value)
+        return units.format_duration(value)

@@ -97,14 +97,14 @@ def _form_key(form: forms.BaseForm) -> str:
     return _row_key(form.prefix, getattr(getattr(form, "instance", None), "pk", None))
 
 
-def baseline_of(shown: Iterable[forms.BaseForm]) -> str:
+def encode_baseline(shown: Iterable[forms.BaseForm]) -> str:
     """Return the value of the hidden baseline field for a page that shows these forms."""
     rows = {
         _form_key(form): {
             field.name: _comparable(field, _stored_value(field)) for field in _editable_fields(form)
         }
         for form in shown
-        if isinstance(form, Merging) and not _form_key(form).endswith(":None")
+        if isinstance(form, MergingForm) and not _form_key(form).endswith(":None")
     }
     return json.dumps(rows, separators=(",", ":"))
 
@@ -203,7 +203,7 @@ def _conflict_messages(field: forms.BoundField, data: Any) -> list[str]:
     return [f"{changed}, and is now {_describe_stored_value(field)}. {again}"]
 
 
-class Merging(forms.BaseForm):
+class MergingForm(forms.BaseForm):
     """A form that merges its POST with the stored values. Apply it through `with_merging`."""
 
     def __init__(self, *args: Any, row_conflict: str = "", **kwargs: Any) -> None:
@@ -257,9 +257,11 @@ class Merging(forms.BaseForm):
             )
 
 
-def merging(form: FormClass) -> FormClass:
+def with_merging(form: FormClass) -> FormClass:
     """Return a subclass that merges after the form's own `__init__` has set fields and values."""
-    return cast(FormClass, type(form.__name__, (Merging, form), {"__module__": form.__module__}))
+    return cast(
+        FormClass, type(form.__name__, (MergingForm, form), {"__module__": form.__module__})
+    )
 
 
 class _SubmittedRow(NamedTuple):
@@ -270,7 +272,7 @@ class _SubmittedRow(NamedTuple):
     conflict: str = ""
 
 
-class MergingRows(forms.BaseModelFormSet):  # type: ignore[type-arg]
+class MergingFormSet(forms.BaseModelFormSet):  # type: ignore[type-arg]
     """A model formset that copes with rows that changed after its page was rendered.
 
     Rows that were added elsewhere are not in the POST, and so are left alone. This class handles
@@ -357,6 +359,6 @@ class MergingRows(forms.BaseModelFormSet):  # type: ignore[type-arg]
         del self.management_form  # The cached form has the old counts.
 
 
-def merging_rows(formset: Any) -> Any:
+def formset_with_merging(formset: Any) -> Any:
     """Return a subclass of a model formset whose rows are merged."""
-    return type(formset.__name__, (MergingRows, formset), {"form": merging(formset.form)})
+    return type(formset.__name__, (MergingFormSet, formset), {"form": with_merging(formset.form)})

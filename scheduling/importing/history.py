@@ -17,7 +17,7 @@ from zoneinfo import ZoneInfo
 from django.db import connection
 from django.utils import timezone
 
-from scheduling.accounting import days, ledger
+from scheduling.accounting import balances, days
 from scheduling.accounting.days import divide
 from scheduling.config import cluster_config
 from scheduling.core import charging
@@ -78,7 +78,7 @@ class HistoryImporter:
     ) -> Report:
         """Read the files, and store them if `apply` is set. `progress` gets the count of runs."""
         today = days.today()
-        before = ledger.balances(today)
+        before = balances.by_project(today)
         runs = self._read_runs(sources)
         # The keys seen so far are kept in a temporary file, since there may be millions.
         with closing(sqlite3.connect("")) as seen:
@@ -103,8 +103,8 @@ class HistoryImporter:
         if not apply:
             for (project, day), seconds in self.core_seconds.items():
                 cost = Cost(seconds, self.gpu_seconds[project, day])
-                unstored_charges.append(ledger.DayCharge(project, day, cost))
-        self._report_balances(before, ledger.balances(today, extra=unstored_charges))
+                unstored_charges.append(balances.DayCharge(project, day, cost))
+        self._report_balances(before, balances.by_project(today, extra=unstored_charges))
         return self.report
 
     def _read_runs(self, sources: Sequence[Source]) -> Iterator[ImportedRun]:

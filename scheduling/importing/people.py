@@ -15,7 +15,7 @@ from django.core.exceptions import ValidationError
 from django.db import models
 
 from scheduling.config import user_rules
-from scheduling.core.errors import excerpt, printable, suggestion
+from scheduling.core.errors import did_you_mean, excerpt, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.importing import sheets
 from scheduling.importing.report import Report
@@ -36,7 +36,7 @@ def _field_parser(
 
 
 _parse_user, _parse_project = _field_parser(User, "username"), _field_parser(Project, "name")
-_parse_shares = _field_parser(Project, "shares", sheets.count)
+_parse_shares = _field_parser(Project, "shares", sheets.parse_count)
 
 
 def _parse_members(text: str) -> dict[str, int | None]:
@@ -72,8 +72,8 @@ COLUMNS: dict[str, dict[str, tuple[Parser, str]]] = {
         "open": (sheets.parse_flag, ""),
         "leads": (_parse_members, "lead pi"),
         "members": (_parse_members, "member users user"),
-        "core_hours": (sheets.count, "cpu_hours"),
-        "gpu_hours": (sheets.count, ""),
+        "core_hours": (sheets.parse_count, "cpu_hours"),
+        "gpu_hours": (sheets.parse_count, ""),
         "starts_on": (sheets.parse_date, "start starts start_date"),
         "ends_on": (sheets.parse_date, "end ends end_date"),
     },
@@ -120,7 +120,7 @@ def _violations(changes: Sequence[schema.UserTable]) -> Iterator[str]:
     keys = {user.name: key for key, user in before.items()}
     for change in changes:
         key = keys.get(change.name, change.name)
-        user = before.get(key, user_rules.Rights(change.name))
+        user = before.get(key, user_rules.UserRights(change.name))
         user = user._replace(account=change.account or user.account)
         if change.active is not None:
             user = user._replace(is_active=change.active)
@@ -217,7 +217,7 @@ class PeopleImporter:
         known = self.spellings["project"]
         for project in (*member_of, *lead_of):
             if project.lower() not in known:
-                hint = suggestion(project, known.values()) or "; import the projects first"
+                hint = did_you_mean(project, known.values()) or "; import the projects first"
                 raise ValueError(f"there is no project {project}{hint}")
             self._add_member(known.get(project) or known[project.lower()], name, project in lead_of)
 

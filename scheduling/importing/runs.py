@@ -106,18 +106,18 @@ def parse_exit_status(text: str, what: str) -> int:
     return int(text)
 
 
-def parse_size_or_zero(text: str, *, bare: int = 1) -> int:
+def parse_size_or_zero(text: str, *, default_unit: int = 1) -> int:
     """Parse a size that is only shown, so that a bad one is no reason to refuse the record."""
     try:
-        return units.parse_size(text, bare=bare) if text else 0
+        return units.parse_size(text, default_unit=default_unit) if text else 0
     except ValueError:
         return 0
 
 
-def parse_time_limit(text: str, *, bare: int = 1) -> int | None:
+def parse_time_limit(text: str, *, default_unit: int = 1) -> int | None:
     """Parse a time limit. Anything else, such as the word UNLIMITED, gives None."""
     try:
-        return units.parse_duration(text, bare=bare) or None
+        return units.parse_duration(text, default_unit=default_unit) or None
     except ValueError:
         return None
 

@@ -215,7 +215,9 @@ def _read_resources(run: ImportedRun, row: Row) -> None:
         run.warnings += [
             "Runs with no count of the cores that they held, charged for their request"
         ]
-    run.mem_bytes = runs.parse_size_or_zero(held.get("mem") or asked.get("mem", ""), bare=units.MB)
+    run.mem_bytes = runs.parse_size_or_zero(
+        held.get("mem") or asked.get("mem", ""), default_unit=units.MB
+    )
     held_generic = _parse_gres(row.get("allocgres", ""))
     asked_generic = _parse_gres(row.get("reqgres", ""))
     # A site that does not track GPUs as TRES has them only in the older columns.
@@ -256,7 +258,7 @@ def _parse_job(row: Row, job_id: re.Match[str], zone: ZoneInfo) -> ImportedRun |
     )
     _read_resources(run, row)
     run.walltime_seconds = runs.parse_time_limit(
-        row.get("timelimit") or row.get("timelimitraw", ""), bare=60
+        row.get("timelimit") or row.get("timelimitraw", ""), default_unit=60
     )
     run.cpu_seconds = runs.parse_duration(row.get("totalcpu") or "0", "TotalCPU")
     if fraction := re.search(r"\.\d+\Z", row.get("totalcpu", "")):

@@ -92,7 +92,7 @@ def _parse_record(line: str) -> ImportedRun | str:
         hosts=[fields["hostname"]] if _name_or_empty(fields["hostname"]) else [],
         parallel_environment=_name_or_empty(fields["granted_pe"]),
         cpu_seconds=sums["cpu"],
-        peak_mem_bytes=runs.parse_size_or_zero(fields["ru_maxrss"], bare=units.KB),
+        peak_mem_bytes=runs.parse_size_or_zero(fields["ru_maxrss"], default_unit=units.KB),
         peak_vmem_bytes=runs.parse_size_or_zero(vmem),
         sums=list(sums.values()),
         is_part=bool(_name_or_empty(pe_task)),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from datetime import date
 
 from scheduling.core import units
-from scheduling.core.errors import excerpt, suggestion
+from scheduling.core.errors import did_you_mean, excerpt
 from scheduling.importing.report import Report
 from scheduling.importing.sources import FileError, Source
 
@@ -88,7 +88,7 @@ def _column_keys(headings: list[str], columns: Mapping[str, str], line: int) -> 
             both = " and ".join(h for h, k in zip(headings, keys, strict=True) if k == key)
             raise FileError(f"the columns {both} mean the same; remove or rename one", line)
         absent = [word for word in columns if columns[word] not in keys]
-        if not key and (hint := suggestion(_normalise_heading(heading), absent)):
+        if not key and (hint := did_you_mean(_normalise_heading(heading), absent)):
             raise FileError(f"the column {excerpt(heading)} is not known{hint}", line)
     return keys
 
@@ -114,7 +114,7 @@ def parse_flag(text: str) -> bool:
     return text.lower() in _YES
 
 
-def count(text: str) -> int:
+def parse_count(text: str) -> int:
     """Parse a whole number. Thousands separators are accepted if they cannot be a decimal mark."""
     if re.fullmatch(r"\d{1,3}[.,]\d{3}", text, re.A):
         raise ValueError("its mark could be for thousands or for decimals; write digits only")

@@ -52,8 +52,8 @@ class Source(NamedTuple):
 
     def _check_limits(self, number: int, size: int, line: str) -> None:
         if len(line) == MAX_LINE:
-            raise FileError(f"it is longer than {units.size_text(MAX_LINE)}", number)
+            raise FileError(f"it is longer than {units.format_size(MAX_LINE)}", number)
         if self.max_lines and number > self.max_lines:
             raise FileError(f"the limit here is {self.max_lines:,} lines", number)
         if self.max_characters and size > self.max_characters:
-            raise FileError(f"the limit here is {units.size_text(self.max_characters)}", number)
+            raise FileError(f"the limit here is {units.format_size(self.max_characters)}", number)

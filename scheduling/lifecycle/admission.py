@@ -16,18 +16,18 @@ from django.contrib.auth.models import User
 from scheduling.config import staging_hosts
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import requirements, units
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
-from scheduling.core.jobspec import UNLIMITED_WALLTIME, JobSpec, Submission
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
+from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.dialects import checkpointing, hostlist
 from scheduling.lifecycle import feasibility, unix_groups
+from scheduling.lifecycle.job_defaults import default_walltime, fill_defaults
 from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
 from scheduling.planner.bounds import longest_run, smallest_size
-from scheduling.planner.cluster import CPUS, INFINITE_SECONDS, MEM, UNLIMITED, Host, Owner
+from scheduling.planner.cluster import INFINITE_SECONDS, UNLIMITED, Owner
 from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.resource_request import can_group_by, to_resource_request
 
-FALLBACK_MEM_PER_CORE = 512 * units.MB  # While no node has reported its size.
 _PBS_RESERVATION_ID = re.compile(r"[RSM]\d+(\.[\w.-]+)?")
 
 
@@ -64,7 +64,7 @@ def admit(
     """
     try:
         if submission.spec.group:
-            unix_groups.check(submission, owner, projects_of(owner, config))
+            unix_groups.check(submission, owner, chargeable_projects(owner, config))
         project = _choose_project(submission.spec, owner, config)
         _admit_to_reservation(submission.spec, owner, project, config)
         spec, nodes = _route_with_node_group(submission, owner, project, config, is_new)
@@ -74,7 +74,7 @@ def admit(
     spec.project = project.name
     queue = config.queues[spec.queues[0].partition("@")[0]]
     submission.warnings += _rerun_warnings(spec, config)
-    if checkpointing.is_asked_for(spec):
+    if checkpointing.is_requested(spec):
         submission.warnings += _checkpoint_warnings(spec, submission.script, queue, config)
     return Admitted(spec, queue, project, nodes)
 
@@ -86,14 +86,14 @@ def _line_number_of(subject: str, submission: Submission) -> int | None:
     return next((number for text, number in submission.lines.items() if subject in text), None)
 
 
-def projects_of(user: User, config: ClusterConfig) -> list[Project]:
+def chargeable_projects(user: User, config: ClusterConfig) -> list[Project]:
     """Return the projects that the user may charge, with the user's default project first."""
-    return list(dict.fromkeys([*config.joined_by(user.pk), *config.open_projects]))
+    return list(dict.fromkeys([*config.member_projects(user.pk), *config.open_projects]))
 
 
 def _choose_project(spec: JobSpec, owner: User, config: ClusterConfig) -> Project:
     """Return the project that the job names, or that its account label names, or the default."""
-    allowed = projects_of(owner, config)
+    allowed = chargeable_projects(owner, config)
     if not spec.project:
         if not allowed:
             message = f"{owner.username} is in no project; ask an admin to add you to one"
@@ -128,7 +128,7 @@ def named_queues(spec: JobSpec, config: ClusterConfig) -> list[NamedQueue]:
 def _queues_matching(pattern: str, config: ClusterConfig) -> list[str]:
     matches = [name for name in config.queues if fnmatchcase(name.lower(), pattern.lower() or "*")]
     if not matches:
-        hint = suggestion(pattern, config.queues) or f"; there are: {', '.join(config.queues)}"
+        hint = did_you_mean(pattern, config.queues) or f"; there are: {', '.join(config.queues)}"
         raise RequestError(ErrorCode.QUEUE, f"there is no queue {excerpt(pattern)}{hint}", pattern)
     return [pattern] if pattern in config.queues else matches
 
@@ -213,7 +213,7 @@ def check_names(spec: JobSpec, node_patterns: list[str], config: ClusterConfig) 
     chunk_hosts = [chunk.host for chunk in spec.chunks if chunk.host]
     for name in (*spec.required_hosts, *chunk_hosts, *node_patterns):
         if not any(host.is_called(name) for host in hosts):
-            hint = suggestion(name, (host.name for host in hosts))
+            hint = did_you_mean(name, (host.name for host in hosts))
             raise RequestError(ErrorCode.HOST, f"there is no node {excerpt(name)}{hint}", name)
     for transfer in spec.staging:
         staging_hosts.check_host(transfer.host, config)
@@ -221,7 +221,7 @@ def check_names(spec: JobSpec, node_patterns: list[str], config: ClusterConfig) 
         known = {*matching.ATTRIBUTE_NAMES, *config.cluster.resources}
         if unknown := requirements.parse(spec.requirements).names - known:
             name = min(unknown)
-            hint = suggestion(name, known) or "; put a text in quotes"
+            hint = did_you_mean(name, known) or "; put a text in quotes"
             message = f"nodes have no attribute {excerpt(name)}{hint}"
             raise RequestError(ErrorCode.RESOURCE, message, name)
     if pattern := spec.parallel_environment:
@@ -260,66 +260,13 @@ def _check_walltime(walltime_seconds: int, queue: Queue) -> None:
     minimum = queue.min_walltime_seconds or 0
     maximum = queue.max_walltime_seconds or UNLIMITED
     if seconds < minimum:
-        problem = f"below the minimum of the queue {queue}, {units.clock(minimum)}"
+        problem = f"below the minimum of the queue {queue}, {units.format_duration(minimum)}"
     elif seconds > maximum:
-        problem = f"above the maximum of the queue {queue}, {units.clock(maximum)}"
+        problem = f"above the maximum of the queue {queue}, {units.format_duration(maximum)}"
     else:
         return
-    asked = units.clock(seconds) if walltime_seconds else "unlimited"
+    asked = units.format_duration(seconds) if walltime_seconds else "unlimited"
     raise RequestError(ErrorCode.WALLTIME, f"walltime {asked} is {problem}")
-
-
-def default_walltime(queue: Queue, config: ClusterConfig, is_destination: bool) -> int | None:
-    """Return the walltime of a job that gives none: the queue's default or maximum, or the site's.
-
-    A routing queue that has neither figure returns None, and leaves the choice to its destination.
-    """
-    queue_default = queue.default_walltime_seconds or queue.max_walltime_seconds
-    if queue_default or not is_destination:
-        return queue_default
-    if site_default := config.site.default_walltime_seconds:
-        return max(site_default, queue.min_walltime_seconds or 0)
-    return UNLIMITED_WALLTIME
-
-
-def fill_defaults(
-    spec: JobSpec, hosts: list[Host], config: ClusterConfig, *, for_many_jobs: bool = False
-) -> None:
-    """Give the request the cores and memory that it leaves open, to suit these nodes.
-
-    `for_many_jobs` is for an advance reservation, whose cores are of no use to the jobs in it
-    without the cores' part of the memory.
-    """
-    if spec.mem_is_default:
-        spec.clear_memory()
-    for chunk in spec.chunks:
-        chunk.ncpus = chunk.ncpus or config.site.default_ncpus
-    mem_per_unit = (spec.mem_per_cpu_bytes, spec.mem_per_gpu_bytes, spec.mem_per_node_bytes)
-    if spec.mem_per_job_bytes or any(amount is not None for amount in mem_per_unit):
-        return
-    mem_per_core = _min_mem_per_core(hosts)
-    spec.mem_is_default = not any(chunk.mem_bytes for chunk in spec.chunks)
-    for chunk in spec.chunks:
-        proportional = mem_per_core * (chunk.ncpus or 1)
-        default = config.site.default_mem_bytes or proportional
-        if for_many_jobs:
-            default = max(default, proportional)
-        chunk.mem_bytes = chunk.mem_bytes or default
-    # Many sites use mem_free as the request itself, so the default limit is never below it.
-    mem_free = max(spec.minimums.get(name, 0) for name in ("mem_free", "virtual_free"))
-    if spec.mem_is_default and mem_free > spec.total_mem_bytes:
-        spec.mem_per_node_bytes = mem_free - spec.total_mem_bytes
-
-
-def _min_mem_per_core(hosts: list[Host]) -> int:
-    """Return the bytes per core that each of these nodes has, rounded down to whole megabytes."""
-    ratios = [
-        host.capacity[MEM] // host.capacity[CPUS]
-        for host in hosts
-        if UNLIMITED not in (host.capacity[CPUS], host.capacity[MEM])
-    ]
-    megabytes = min(ratios, default=FALLBACK_MEM_PER_CORE) // units.MB
-    return int(max(megabytes, 1) * units.MB)
 
 
 def _check_fit(spec: JobSpec, owner: Owner, config: ClusterConfig) -> str:
@@ -374,8 +321,8 @@ def _admit_to_reservation(
         spec.walltime_is_default = True
     elif spec.walltime_seconds > reservation.duration_seconds and not spec.walltime_is_default:
         message = (
-            f"walltime {units.clock(spec.walltime_seconds)} is longer than "
-            f"the reservation {reservation}, {units.clock(reservation.duration_seconds)}"
+            f"walltime {units.format_duration(spec.walltime_seconds)} is longer than "
+            f"the reservation {reservation}, {units.format_duration(reservation.duration_seconds)}"
         )
         raise RequestError(ErrorCode.WALLTIME, message)
 

@@ -89,12 +89,12 @@ def dispatch(
     changes.mark_dirty(job, attempt)
     changes.transition(task, State.STARTING)
     nodes = hostlist.fold(assignment.host.name for assignment in assignments)
-    size = f"{units.counted(attempt.ncpus, 'core')} and {units.size_text(attempt.mem_bytes)}"
+    size = f"{units.format_count(attempt.ncpus, 'core')} and {units.format_size(attempt.mem_bytes)}"
     changes.add_event(task, "dispatched", f"Sent to {nodes}, with {size}")
     return attempt
 
 
-def started(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
+def record_start(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     """Record that the job's script has started. A repeated report changes nothing."""
     if attempt.started_at:
         return
@@ -132,7 +132,7 @@ def _describe_restore(task: Task, report: Message) -> str:
     return ""
 
 
-def checkpointed(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
+def record_checkpoint(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     """Record a checkpoint, or the failure to take one."""
     task = attempt.task
     occasion = _CHECKPOINT_OCCASIONS.get(report["occasion"], "")
@@ -150,7 +150,7 @@ def checkpointed(changes: JobChangeSet, attempt: Attempt, report: Message) -> No
         changes.mark_dirty(attempt.job, task, attempt)
 
 
-def measured(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
+def record_usage(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     """Copy the usage figures to the attempt. A figure that the report lacks keeps its value."""
     for figure in USAGE_FIGURES:
         if figure in report:
@@ -159,12 +159,12 @@ def measured(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     changes.mark_attempt_dirty(attempt)
 
 
-def ended(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
+def record_end(changes: JobChangeSet, attempt: Attempt, report: Message) -> None:
     """Record the end of an attempt, and then finish its task or put it back in the queue."""
     task = attempt.task
     if "started_at" in report:  # The start may not have been reported on its own.
-        started(changes, attempt, report)
-    measured(changes, attempt, report)
+        record_start(changes, attempt, report)
+    record_usage(changes, attempt, report)
     _store_result(attempt, report, changes.now)
     changes.ended.append(attempt)
     if report.get("finished"):
@@ -197,7 +197,7 @@ def abandon(changes: JobChangeSet, attempt: Attempt) -> None:
         "unconfirmed": True,
         "running_seconds": attempt.elapsed_seconds(changes.now),
     }
-    ended(changes, attempt, report)
+    record_end(changes, attempt, report)
 
 
 def _store_result(attempt: Attempt, report: Message, now: datetime) -> None:
@@ -253,9 +253,9 @@ def _describe_end(attempt: Attempt, detail: str, node: str) -> str:
         case "memory":
             mem_bytes = next(share.mem_bytes for share in attempt.shares if share.node == node)
             where = f" on {node}" if len(attempt.placement) > 1 else ""
-            return f"Killed for using more than its {units.size_text(mem_bytes)} of memory{where}"
+            return f"Killed for using more than its {units.format_size(mem_bytes)} of memory{where}"
         case "walltime":
-            limit = units.clock(attempt.walltime_seconds or attempt.running_seconds)
+            limit = units.format_duration(attempt.walltime_seconds or attempt.running_seconds)
             advice = ". Requeue it to go on from its checkpoint" if attempt.task.checkpoint else ""
             return f"Killed at the end of its walltime, {limit}{advice}"
         case "launch" | "node" | "stagein":

@@ -54,11 +54,11 @@ class JobChangeSet:
         self.now = timezone.now()  # All changes in the set are recorded at this time.
         self.jobs: dict[int, Job] = {}  # The changed jobs, by id.
         # The tasks that changed state, in order, for the loop to follow up on dependencies.
-        self.moved: list[Task] = []
+        self.transitioned: list[Task] = []
         self.ended: list[Attempt] = []  # These attempts are charged when the set is saved.
         self.samples: list[tuple[int, usage_samples.Point]] = []  # Each with its attempt's id.
         # Messages for the agents that run a job, each with the job's id.
-        self.orders: list[tuple[int, dict[str, Any]]] = []
+        self.agent_messages: list[tuple[int, dict[str, Any]]] = []
         self._first_number = scheduler_state.next_number
         # Keyed by object identity, since a new row has no primary key yet.
         self._rows: dict[int, Task | Attempt | Dependency | Payload] = {}
@@ -95,12 +95,12 @@ class JobChangeSet:
         if MailEvent.ABORT in events:
             task.job.aborted_count += len(task.indices)
         if not task.job.array or task.job.spec.mail_each_task:
-            self._mail += mail.about_task(task, events, self.config.site)
+            self._mail += mail.task_mails(task, events, self.config.site)
 
     def queue_array_mail(self, job: Job) -> None:
         """Queue the mail for an array's start or end, unless each of its tasks has its own mail."""
         if job.array and not job.spec.mail_each_task:
-            self._mail += mail.about_array(job, self.config.site)
+            self._mail += mail.array_mails(job, self.config.site)
 
     def split(self, task: Task, indices: IndexSet | None) -> Task | None:
         """Return a row that has just those of the task's indices that are among `indices`.
@@ -144,7 +144,7 @@ class JobChangeSet:
             self._last_ends[job.id] = max(ended_at, self._last_ends.get(job.id, ended_at))
             if state != State.COMPLETED and not job.array:
                 job.reason = task.message
-        self.moved.append(task)
+        self.transitioned.append(task)
         self.mark_dirty(job, task)
 
     def set_waiting_state(self, task: Task) -> None:
@@ -177,7 +177,7 @@ class JobChangeSet:
         write(self._events)
         usage_samples.store(self.samples)
         ledger.charge(self.ended)
-        mail.post(self._mail)
+        mail.enqueue(self._mail)
         if self.scheduler_state.next_number != self._first_number:
             prepared_queries.run(
                 f"UPDATE {SchedulerState._meta.db_table}"

@@ -91,7 +91,7 @@ def _perform_on(
     changes: JobChangeSet, action: Action, result: Result, indices: IndexSet | None
 ) -> None:
     job = result.job
-    check_open(changes, job)
+    check_actor(changes, job)
     if not job.live_tasks and job.spec.imported:
         raise RequestError(
             ErrorCode.FINISHED, f"job {job.id} was imported, and is history", str(job.id)
@@ -143,7 +143,7 @@ def _recompute_exit_status(job: Job) -> None:
     job.aborted_count = min(job.aborted_count, job.failed_count + job.cancelled_count)
 
 
-def check_open(changes: JobChangeSet, job: Job) -> None:
+def check_actor(changes: JobChangeSet, job: Job) -> None:
     """Refuse unless the change is made by the job's owner, an admin or Fairway itself."""
     if changes.actor.user:
         check_owner(job, changes.actor.user)
@@ -273,7 +273,7 @@ def requeue(
         if held and not task.holds:
             task.holds = USER_HOLD
         if task.is_finished:
-            environments.check_kept(task.job)
+            environments.check_not_erased(task.job)
             task.attempt = None
             task.blocked = False
             if task.cause in attempt_outcome.ABORT_CAUSES and task.job.aborted_count:
@@ -311,7 +311,7 @@ def suspend() -> Action:
         return "owner" if user and user.pk == task.job.owner_id else "admin"
 
     def run(changes: JobChangeSet, task: Task) -> None:
-        suspension.impose(changes, task, suspended_by=suspender(changes, task))
+        suspension.suspend(changes, task, suspended_by=suspender(changes, task))
 
     def applies(changes: JobChangeSet, task: Task) -> bool:
         assert task.attempt
@@ -325,7 +325,7 @@ def resume() -> Action:
     """Resume tasks that their owner or an admin suspended."""
 
     def run(changes: JobChangeSet, task: Task) -> None:
-        suspension.lift(changes, task, suspended_by="")
+        suspension.unsuspend(changes, task, suspended_by="")
 
     def applies(changes: JobChangeSet, task: Task) -> bool:
         assert task.attempt
@@ -369,7 +369,7 @@ def send_signal(name: str, scope: str) -> Action:
     def run(changes: JobChangeSet, task: Task) -> None:
         assert task.attempt
         message = {"type": "signal", "attempt": task.attempt.pk, "signal": name, "scope": scope}
-        changes.orders.append((task.job_id, message))
+        changes.agent_messages.append((task.job_id, message))
         changes.add_event(task, "signalled", f"Sent the signal {name}")
 
     def applies(changes: JobChangeSet, task: Task) -> bool:

@@ -34,7 +34,7 @@ _FAILURE_TEXTS = {
 }
 
 
-class Outcome(NamedTuple):
+class TaskOutcome(NamedTuple):
     """The state of some tasks of a target job, and how often they have run."""
 
     indices: IndexSet
@@ -56,7 +56,7 @@ class _Target(NamedTuple):
     selection: lookup.Selection | None  # None for `on` and `singleton`.
 
 
-def observe(dependency: Dependency, outcomes: Iterable[Outcome]) -> bool:
+def observe(dependency: Dependency, outcomes: Iterable[TaskOutcome]) -> bool:
     """Update a dependency from the states of its target's tasks. Return whether it changed."""
     decided: list[range] = []
     contrary: list[range] = []
@@ -64,22 +64,22 @@ def observe(dependency: Dependency, outcomes: Iterable[Outcome]) -> bool:
         if not _is_decisive(dependency, outcome):
             continue
         if indices := outcome.indices & dependency.unsettled:
-            decided += indices.pieces
+            decided += indices.ranges
             if _is_contrary(dependency, outcome):
-                contrary += indices.pieces
+                contrary += indices.ranges
     dependency.unsettled -= IndexSet(decided)
     dependency.contrary |= IndexSet(contrary)
     return bool(decided)
 
 
-def _is_decisive(dependency: Dependency, outcome: Outcome) -> bool:
+def _is_decisive(dependency: Dependency, outcome: TaskOutcome) -> bool:
     """`after` waits only for its target to start. Every other kind waits for the end."""
     if dependency.kind == "after" and outcome.state in (State.RUNNING, State.SUSPENDED):
         return True
     return outcome.state in FINISHED
 
 
-def _is_contrary(dependency: Dependency, outcome: Outcome) -> bool:
+def _is_contrary(dependency: Dependency, outcome: TaskOutcome) -> bool:
     if dependency.needs_run and not outcome.runs:
         return True
     if dependency.kind == "afterok":
@@ -100,7 +100,7 @@ def status(dependency: Dependency) -> Literal["open", "met", "failed"]:
     return "open" if dependency.unsettled else "met"
 
 
-def verdict(dependencies: Sequence[Dependency], indices: IndexSet) -> Verdict:
+def evaluate(dependencies: Sequence[Dependency], indices: IndexSet) -> Verdict:
     """Evaluate the dependencies of a job whose tasks have these indices.
 
     A task needs one of the dependencies that are marked `alternative`, and all of the others.
@@ -130,7 +130,7 @@ def _evaluate_one(dependency: Dependency, indices: IndexSet) -> Verdict:
 
 
 @prepared
-def of_jobs(job_ids: list[int]) -> QuerySet[Dependency]:
+def dependencies_of(job_ids: list[int]) -> QuerySet[Dependency]:
     return Dependency.objects.filter(job__in=job_ids)
 
 
@@ -139,9 +139,9 @@ def _task_states(job_id: int) -> QuerySet[Task, tuple[IndexSet, str, int]]:
     return Task.objects.filter(job=job_id).values_list("indices", "state", "runs")
 
 
-def outcomes_of(job_id: int) -> list[Outcome]:
+def outcomes_of(job_id: int) -> list[TaskOutcome]:
     """Read the current states of all of a job's tasks."""
-    return [Outcome(*row) for row in _task_states(job_id)]
+    return [TaskOutcome(*row) for row in _task_states(job_id)]
 
 
 def record(
@@ -183,7 +183,7 @@ def preview(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
         if dependency.target_id:
             observe(dependency, outcomes_of(dependency.target_id))
         elif dependency.kind == "singleton":
-            if not lookup.unfinished().filter(owner=job.owner_id, name=job.name).exists():
+            if not lookup.unfinished_jobs().filter(owner=job.owner_id, name=job.name).exists():
                 dependency.unsettled = NO_TASKS
     return dependencies
 
@@ -223,7 +223,7 @@ def _targets_by_name(
     with_names = [condition for condition in conditions if condition.name]
     if not with_names:
         return
-    others = lookup.unfinished().filter(owner=job.owner_id).exclude(id=job.id)
+    others = lookup.unfinished_jobs().filter(owner=job.owner_id).exclude(id=job.id)
     for other_id, name in others.values_list("id", "name"):
         for condition in with_names:
             if fnmatchcase(name, condition.name):

@@ -22,7 +22,7 @@ _KEPT_PREFIXES = ("PBS_O_", "SGE_O_")
 _EXPORT_OPTION = "SLURM_EXPORT_ENV"  # The text of sbatch's --export.
 
 
-def erased(launch_json: str, script: str) -> str:
+def without_variables(launch_json: str, script: str) -> str:
     """Return a payload's `launch_json` without its variables, except those the script shows."""
     launch = read_launch(launch_json)
     if "damaged" in launch:
@@ -57,7 +57,9 @@ def erase_ended_before(moment: datetime) -> Iterator[None]:
     while ids := list(due.filter(pk__gt=last_id).values_list("pk", flat=True)[:BATCH_SIZE]):
         last_id = ids[-1]
         payloads = due.filter(pk__in=ids)
-        new_json = {row.pk: erased(row.launch_json, row.script) for row in payloads.all()}
+        new_json = {
+            row.pk: without_variables(row.launch_json, row.script) for row in payloads.all()
+        }
         with scheduler_lock(), connection.cursor() as cursor:
             still_due = set(payloads.values_list("pk", flat=True))
             now = connection.ops.adapt_datetimefield_value(timezone.now())
@@ -90,7 +92,7 @@ def is_erased(job: Job) -> bool:
     return bool(job.ended_at) and "erased" in job.payload.launch
 
 
-def check_kept(job: Job) -> None:
+def check_not_erased(job: Job) -> None:
     """Refuse to run a job again if its environment has been erased."""
     if is_erased(job):
         message = (

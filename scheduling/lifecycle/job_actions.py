@@ -326,7 +326,9 @@ def perform(
         indices = IndexSet.of(index)
     action = BY_VERB[verb]
     selection = Selection(job.id, action.select_tasks(job, indices))
-    [result] = control.perform(action.build(**options), [selection], Actor(user, job_request.HOST))
+    [result] = control.perform(
+        action.build(**options), [selection], Actor(user, job_request.SUBMIT_HOST)
+    )
     if result.refusal:
         raise result.refusal
     return result
@@ -334,4 +336,6 @@ def perform(
 
 def perform_in_bulk(selections: Sequence[Selection], verb: str, user: User) -> list[control.Result]:
     """Do an action to many jobs. A refusal is noted in that job's result, and stops no other."""
-    return control.perform(BULK_ACTIONS[verb].build(), selections, Actor(user, job_request.HOST))
+    return control.perform(
+        BULK_ACTIONS[verb].build(), selections, Actor(user, job_request.SUBMIT_HOST)
+    )

@@ -11,11 +11,11 @@ from django.utils import timezone
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Chunk, JobSpec, Origin, Submission
-from scheduling.dialects import DIALECTS, paths, reading, script, values, variables
+from scheduling.dialects import DIALECTS, parsing, paths, script, values, variables
 from scheduling.dialects.job_fields import JobFields
-from scheduling.dialects.slurm import forms
+from scheduling.dialects.slurm import parsers
 
-HOST = "portal"  # Recorded as the submit host of such a job.
+SUBMIT_HOST = "portal"  # Recorded as the submit host of such a job.
 
 
 @dataclass
@@ -30,16 +30,16 @@ class JobRequest(JobFields):
     arguments: list[str] | None = None
 
 
-def read(request: JobRequest, config: ClusterConfig) -> Submission:
+def to_submission(request: JobRequest, config: ClusterConfig) -> Submission:
     """Parse the script's directives and apply the request's fields over them."""
     text = script.clean(request.script)
     if re.search(r"[\0\ud800-\udfff]", request.workdir):
         raise RequestError(ErrorCode.VALUE, "the working directory is not a path")
     directory = paths.join("~", request.workdir.rstrip("/") or request.workdir or "~")
-    origin = Origin(timezone.localtime(), directory, HOST)
+    origin = Origin(timezone.localtime(), directory, SUBMIT_HOST)
     flavour = DIALECTS[config.site.flavour]
-    script_dialect = reading.dialect_of(text, flavour)
-    submission = reading.read(
+    script_dialect = parsing.detect_dialect(text, flavour)
+    submission = parsing.parse_submission(
         text,
         origin,
         script_dialect or flavour,
@@ -55,7 +55,7 @@ def read(request: JobRequest, config: ClusterConfig) -> Submission:
     _apply_fields(request, spec)
     submission.hold = submission.hold or request.hold
     if request.dependencies:
-        conditions = forms.dependencies(request.dependencies)
+        conditions = parsers.dependencies(request.dependencies)
         spec.array_in_order = any(condition.kind == "same" for condition in conditions)
         submission.conditions = [condition for condition in conditions if condition.kind != "same"]
         spec.labels.pop("hold_jid", None)
@@ -65,7 +65,7 @@ def read(request: JobRequest, config: ClusterConfig) -> Submission:
     if (request.harvest or request.checkpoint) and spec.dialect == "sge":
         # Such a job must be able to run again, which is not Grid Engine's default.
         spec.rerunnable |= not submission.rerun_is_given
-    reading.check(submission)
+    parsing.check_submission(submission)
     submission.warnings += values.server_warnings(submission.servers, config.site.name)
     if spec.interactive:
         raise RequestError(

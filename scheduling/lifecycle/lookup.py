@@ -59,7 +59,7 @@ def _own_server(refs: Sequence[JobRef]) -> str:
     return cluster_config.current().site.name if any(ref.server for ref in refs) else ""
 
 
-def unknown(ref: JobRef) -> RequestError:
+def unknown_job_error(ref: JobRef) -> RequestError:
     """Return the error for an id that names no job."""
     text = ref.text or str(ref.number)
     message = f"there is no job {text}"
@@ -73,11 +73,11 @@ def find(ref: JobRef) -> Selection:
     """Return what an id names, or raise `RequestError`."""
     [selection] = find_all([ref])
     if not selection:
-        raise unknown(ref)
+        raise unknown_job_error(ref)
     return selection
 
 
-def unfinished() -> QuerySet[Job]:
+def unfinished_jobs() -> QuerySet[Job]:
     return Job.objects.filter(ended_at=None)
 
 

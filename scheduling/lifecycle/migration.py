@@ -12,7 +12,7 @@ from typing import Any
 
 from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import checkpointing, hostlist
 from scheduling.lifecycle import control
@@ -23,7 +23,9 @@ from scheduling.planner.resource_map import ResourceMap
 from scheduling.planner.search import Snapshot
 
 
-def checkpointing_of(attempt: Attempt, config: ClusterConfig) -> checkpointing.Chosen | None:
+def checkpointing_of(
+    attempt: Attempt, config: ClusterConfig
+) -> checkpointing.CheckpointPlan | None:
     """Return how an attempt is checkpointed, or None if it takes no checkpoints."""
     spec = attempt.job.spec
     if queue := config.queues.get(attempt.queue):
@@ -52,7 +54,9 @@ def checkpoint() -> Action:
 
     def run(changes: JobChangeSet, task: Task) -> None:
         assert task.attempt
-        changes.orders.append((task.job_id, {"type": "checkpoint", "attempt": task.attempt.pk}))
+        changes.agent_messages.append(
+            (task.job_id, {"type": "checkpoint", "attempt": task.attempt.pk})
+        )
         changes.add_event(task, "checkpoint", "Asked for a checkpoint")
 
     def applies(changes: JobChangeSet, task: Task) -> bool:
@@ -132,5 +136,5 @@ def _check_nodes_exist(names: Sequence[str], config: ClusterConfig) -> None:
     known = [node.name for node in config.nodes.values()]
     if unknown := set(names) - set(known):
         name = min(unknown)
-        message = f"there is no node {excerpt(name)}{suggestion(name, known)}"
+        message = f"there is no node {excerpt(name)}{did_you_mean(name, known)}"
         raise RequestError(ErrorCode.HOST, message, name)

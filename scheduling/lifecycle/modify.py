@@ -12,11 +12,11 @@ from scheduling.core.charging import OPEN_ENDED_SECONDS
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Origin, Submission
 from scheduling.core.states import ACTIVE, WAITING, State
-from scheduling.dialects import reading, values
+from scheduling.dialects import parsing, values
 from scheduling.lifecycle import dependencies, loading, queued_limits
 from scheduling.lifecycle.admission import Admitted, admit
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
-from scheduling.lifecycle.control import check_open
+from scheduling.lifecycle.control import check_actor
 from scheduling.lifecycle.submit import start_time
 from scheduling.lifecycle.transactions import job_transaction
 from scheduling.models import Job
@@ -37,7 +37,7 @@ def alter(
     """Let `edit` change a copy of the job's request, admit the result, and return any warnings."""
     with job_transaction(actor) as changes:
         job = loading.with_live_tasks(Job.objects.filter(id=job_id).select_related("owner"))[job_id]
-        check_open(changes, job)
+        check_actor(changes, job)
         if not job.live_tasks:
             message = f"job {job.id} has already finished"
             raise RequestError(ErrorCode.FINISHED, message, str(job.id))
@@ -80,7 +80,7 @@ def _edit_request(
 ) -> Submission:
     edited = Submission(copy.deepcopy(old_spec), origin)
     edit(edited)
-    reading.check(edited)
+    parsing.check_submission(edited)
     edited.warnings += values.server_warnings(edited.servers, site_name)
     # This label is Grid Engine's text for the dependencies. It is stale if a command of another
     # dialect has replaced them.
@@ -183,7 +183,7 @@ def _check_within_reserved_charge(changes: JobChangeSet, job: Job, walltime_seco
             covered = attempt.walltime_seconds or open_ended
             if walltime_seconds > covered:
                 message = (
-                    f"job {job.id} has hours set aside for {units.clock(covered)} at most; "
-                    "ask an admin for more"
+                    f"job {job.id} has hours set aside for {units.format_duration(covered)} "
+                    "at most; ask an admin for more"
                 )
                 raise RequestError(ErrorCode.PERMISSION, message, str(job.id))

@@ -33,7 +33,7 @@ def give_notice(changes: JobChangeSet, attempt: Attempt, preemption: Preemption)
                 "signal": warning.signal,
                 "scope": warning.scope,
             }
-            changes.orders.append((attempt.job.id, message))
+            changes.agent_messages.append((attempt.job.id, message))
 
 
 def enforce(changes: JobChangeSet, attempt: Attempt) -> None:
@@ -41,7 +41,7 @@ def enforce(changes: JobChangeSet, attempt: Attempt) -> None:
     task = attempt.task
     message = task.message or "Preempted"
     if attempt.preempt_how == "suspend":
-        suspension.impose(changes, task, message, preempted=True)
+        suspension.suspend(changes, task, message, preempted=True)
     elif attempt.preempt_how == "requeue":
         control.stop(changes, task, "requeue", message)
     else:
@@ -53,4 +53,4 @@ def resume(changes: JobChangeSet, attempt: Attempt) -> None:
     """End the preemption of a suspended attempt, which has its cores back."""
     attempt.preempt_at = None
     attempt.preempt_how = ""
-    suspension.lift(changes, attempt.task, preempted=False)
+    suspension.unsuspend(changes, attempt.task, preempted=False)

@@ -107,5 +107,5 @@ _COUNTERS = {QUEUED_JOBS: _queued_jobs, QUEUED_TASKS: _unfinished_tasks}
 
 
 def _limit_error(limit: int, noun: str, applies_to: str) -> RequestError:
-    message = f"that would pass the limit of {units.counted(limit, noun)} {applies_to}"
+    message = f"that would pass the limit of {units.format_count(limit, noun)} {applies_to}"
     return RequestError(ErrorCode.LIMIT, message)

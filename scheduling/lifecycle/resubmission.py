@@ -59,7 +59,7 @@ def as_submitted(job: Job, user: User, config: ClusterConfig) -> Submission:
             spec.walltime_is_default = False
     return Submission(
         spec,
-        Origin(timezone.localtime(), spec.submit_dir, job_request.HOST),
+        Origin(timezone.localtime(), spec.submit_dir, job_request.SUBMIT_HOST),
         job.payload.script,
         arguments=launch["arguments"],
         environment=launch["environment"],
@@ -73,7 +73,7 @@ def resubmit(
     """Submit a job again, optionally with other `memory` (bytes in all) or `walltime` (seconds)."""
     config = cluster_config.current()
     submission = as_submitted(job, user, config)
-    environments.check_kept(job)
+    environments.check_not_erased(job)
     spec = submission.spec
     if memory:
         job_request.set_memory(spec, memory)
@@ -83,7 +83,7 @@ def resubmit(
                 warning.seconds = max(warning.seconds + walltime - spec.walltime_seconds, 1)
         spec.walltime_seconds = walltime
         spec.walltime_is_default = False
-    return submit([(submission, admit(submission, user, config))], user, job_request.HOST)[0]
+    return submit([(submission, admit(submission, user, config))], user, job_request.SUBMIT_HOST)[0]
 
 
 def resubmit_once(job: Job, user: User, memory: int | None, walltime: int | None, key: str) -> Job:
@@ -102,7 +102,7 @@ def resubmit_once(job: Job, user: User, memory: int | None, walltime: int | None
         new = resubmit(job, user, memory=memory, walltime=walltime)
         if key:
             Job.objects.filter(id=new.id).update(submit_key=submit_key)
-        with job_transaction(Actor(user, job_request.HOST)) as changes:
+        with job_transaction(Actor(user, job_request.SUBMIT_HOST)) as changes:
             jobs = loading.with_live_tasks(Job.objects.filter(id__in=(job.id, new.id)))
             changes.add_event(jobs[job.id], "resubmitted", f"Resubmitted as job {new.id}")
             changes.add_event(jobs[new.id], "resubmitted", f"Made from job {job.id}")

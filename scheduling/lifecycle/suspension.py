@@ -25,7 +25,7 @@ def update_clock(changes: JobChangeSet, task: Task) -> None:
     changes.mark_dirty(task.job, task, attempt)
 
 
-def impose(changes: JobChangeSet, task: Task, message: str = "", **reason: object) -> None:
+def suspend(changes: JobChangeSet, task: Task, message: str = "", **reason: object) -> None:
     """Suspend a task for a reason such as `preempted=True`. `suspended_by` needs no message."""
     _set_reason(changes, task, reason)
     message = message or _USER_MESSAGES[str(reason["suspended_by"])]
@@ -36,7 +36,7 @@ def impose(changes: JobChangeSet, task: Task, message: str = "", **reason: objec
     task.message = message
 
 
-def lift(changes: JobChangeSet, task: Task, **reason: object) -> None:
+def unsuspend(changes: JobChangeSet, task: Task, **reason: object) -> None:
     """Clear one reason, as with `preempted=False`, and resume the task if no other is left."""
     _set_reason(changes, task, reason)
     attempt = task.attempt

@@ -26,7 +26,9 @@ def job_transaction(actor: Actor) -> Iterator[JobChangeSet]:
         if changes.jobs:
             changes.save()
             rows = [Inbox(job_id=job_id) for job_id in changes.jobs]
-            rows += [Inbox(job_id=job_id, order=message) for job_id, message in changes.orders]
+            rows += [
+                Inbox(job_id=job_id, order=message) for job_id, message in changes.agent_messages
+            ]
             write(rows)
             notify.wake_scheduler()
 

@@ -32,6 +32,6 @@ def _may_be_member(owner: User, group: str) -> bool:
     if not hasattr(owner, "profile"):
         return False
     try:
-        return accounts.find(owner.profile.account).own_gid(group) is not None
+        return accounts.find(owner.profile.account).member_gid(group) is not None
     except accounts.AccountError:
         return True

@@ -4,7 +4,13 @@ import time
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from scheduling.accounting import budget_loader, days, ledger, member_caps, reservation_charges
+from scheduling.accounting import (
+    budget_loader,
+    days,
+    fair_share,
+    member_caps,
+    reservation_charges,
+)
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import charging
 from scheduling.core.charging import NO_COST
@@ -86,7 +92,7 @@ class AccountingCache:
         began = time.monotonic()
         if began >= self._fair_share_due or self.owners - backlog.factors.keys():
             self.owners = set(backlog.by_owner)
-            standings = ledger.shares(config, uncharged, self.owners, now).standings()
+            standings = fair_share.load(config, uncharged, self.owners, now).ranks()
             backlog.set_factors(fair_tree.factors(standings))
             pause = (time.monotonic() - began) / FAIR_SHARE_TIME_FRACTION
             self._fair_share_due = began + max(MIN_FAIR_SHARE_REFRESH_SECONDS, pause)

@@ -140,12 +140,12 @@ class AgentReportHandler:
                 self.node_manager.send_to_job_nodes(attempt, {"type": "go", "attempt": attempt.pk})
         elif report_type == "started" and node_id == parts.first_node:
             self._on_started(changes, attempt)
-            attempts.started(changes, attempt, report)
+            attempts.record_start(changes, attempt, report)
         elif report_type == "checkpoint":
-            attempts.checkpointed(changes, attempt, report)
+            attempts.record_checkpoint(changes, attempt, report)
         elif report_type in ("usage", "staging"):
             usage = parts.add_usage(node_id, report)
-            attempts.measured(changes, attempt, usage)
+            attempts.record_usage(changes, attempt, usage)
             if report_type == "staging":
                 changes.add_event(attempt.task, "staging", "Its files are being staged out")
             elif point := parts.sample(node_id, usage):
@@ -184,6 +184,6 @@ class AgentReportHandler:
         if result.get("unconfirmed"):
             self.fencing.on_unconfirmed_end()
         self.fencing.forget(attempt.pk)
-        attempts.ended(changes, attempt, result)
+        attempts.record_end(changes, attempt, result)
         self.accounting.charge(attempt, attempt.charged_seconds, changes.config)
         self.node_manager.send_to_job_nodes(attempt, _forget_message(attempt.pk))

@@ -14,7 +14,7 @@ from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.loop.accounting_cache import AccountingCache
 from scheduling.loop.active_jobs import ActiveJobs
 from scheduling.loop.node_manager import NodeManager
-from scheduling.mail.people import letters
+from scheduling.mail.people import mails_to
 from scheduling.models import Attempt
 from scheduling.planner.errors import handling
 
@@ -100,7 +100,7 @@ class DailyCharger:
         first_running_task = next(task for task in job.live_tasks if task.attempt)
         if attempt.task is first_running_task:  # An array gets one mail for all its tasks.
             subject = f"Job {job.id} will be stopped in a day"
-            mail.post(letters([job.owner], subject, f"Job {job.id}, {job.name}: {text}."))
+            mail.enqueue(mails_to([job.owner], subject, f"Job {job.id}, {job.name}: {text}."))
         elapsed = attempt.elapsed_seconds(changes.now, attempt.task.state == State.SUSPENDED)
         self._set_walltime(changes, attempt, int(elapsed) + OPEN_ENDED_SECONDS, text)
 

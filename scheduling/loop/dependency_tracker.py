@@ -46,7 +46,7 @@ class DependencyTracker:
         blocked_ids = [job.id for job in jobs if any(task.blocked for task in job.live_tasks)]
         target_ids = {job.id for job in jobs if job.id in self._dependents}
         for start in range(0, len(blocked_ids), _JOBS_PER_QUERY):
-            for dependency in rules.of_jobs(blocked_ids[start : start + _JOBS_PER_QUERY]):
+            for dependency in rules.dependencies_of(blocked_ids[start : start + _JOBS_PER_QUERY]):
                 dependency.job = self._jobs[dependency.job_id]
                 self._dependencies.setdefault(dependency.job_id, []).append(dependency)
                 if dependency.target_id and dependency.unsettled:
@@ -72,13 +72,13 @@ class DependencyTracker:
     def resolve(self, changes: JobChangeSet) -> None:
         """Apply the change set's transitions to their dependents, until no more follow."""
         applied = 0
-        while applied < len(changes.moved) or self._to_evaluate:
+        while applied < len(changes.transitioned) or self._to_evaluate:
             outcomes = defaultdict(list)
-            for task in changes.moved[applied:]:
-                outcomes[task.job.id].append(rules.Outcome(task.indices, task.state, task.runs))
+            for task in changes.transitioned[applied:]:
+                outcomes[task.job.id].append(rules.TaskOutcome(task.indices, task.state, task.runs))
                 if not task.job.live_tasks:
                     self._release_name(task.job.id)
-            applied = len(changes.moved)
+            applied = len(changes.transitioned)
             for target_id in outcomes.keys() & self._dependents.keys():
                 self._apply_outcomes(changes, target_id, outcomes[target_id])
             job_ids = sorted(self._to_evaluate)
@@ -103,7 +103,7 @@ class DependencyTracker:
                 self._to_evaluate.add(oldest_id)
 
     def _apply_outcomes(
-        self, changes: JobChangeSet, target_id: int, outcomes: list[rules.Outcome]
+        self, changes: JobChangeSet, target_id: int, outcomes: list[rules.TaskOutcome]
     ) -> None:
         """Record the states of some of a target's tasks in every dependency on that target."""
         for job_id in self._dependents.get(target_id, ()):
@@ -121,7 +121,7 @@ class DependencyTracker:
             if not dependency.target_id and dependency.unsettled and self._is_met(dependency):
                 dependency.unsettled = IndexSet()
                 changes.mark_dirty(job, dependency)
-        unmet, unsatisfiable = rules.verdict(dependencies, job.spec.indices)
+        unmet, unsatisfiable = rules.evaluate(dependencies, job.spec.indices)
         blocked_rows = [task for task in job.live_tasks if task.blocked and task.state in WAITING]
         for row in blocked_rows:
             if met := row.indices - unmet:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
-from nodes.agent.protocol import QUIET_SECONDS, Predecessor
+from nodes.agent.protocol import CUT_OFF_SECONDS, Predecessor
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.db.prepared_queries import prepared
 from scheduling.execution import launch_requests
@@ -66,7 +66,7 @@ class Fencing:
             Predecessor(
                 account=old.job.account,
                 allow_system_account=old.job.owner_id == config.site.operator_id,
-                paths=launch_requests.paths_of(old, config),
+                paths=launch_requests.launch_paths(old, config),
                 token=launch_requests.stop_token(old, config),
                 positions=self._unsafe_positions(old, config),
                 quiet_seconds_left=_seconds_until_cut_off(old, config),
@@ -184,4 +184,4 @@ def _seconds_until_cut_off(old: Attempt, config: ClusterConfig) -> float:
     silent_seconds = (now - (old.ended_at or now)).total_seconds()
     if old.cause == "lost":  # Its node had been silent for the grace time before that end.
         silent_seconds += config.site.node_grace_seconds
-    return max(QUIET_SECONDS - silent_seconds, 0)
+    return max(CUT_OFF_SECONDS - silent_seconds, 0)

@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from nodes.agent.protocol import CHECK_DISK_SPACE, UNTIL_DISK_SPACE
+from nodes.agent.protocol import CHECK_DISK_SPACE, DISK_FULL_SUFFIX
 from nodes.models import Node
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.loop.node_manager import NodeManager
@@ -45,7 +45,7 @@ class HealthChecker:
         self._nodes_with_full_disks = [
             node
             for node in config.nodes.values()
-            if node.drained and node.comment.endswith(UNTIL_DISK_SPACE)
+            if node.drained and node.comment.endswith(DISK_FULL_SUFFIX)
         ]
         for node_id in self._health.keys() - config.nodes.keys():
             del self._health[node_id]

@@ -17,7 +17,7 @@ from scheduling.core.states import ACTIVE
 from scheduling.db.locking import scheduler_lock
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.lifecycle.control import SYSTEM_HOLD
-from scheduling.mail.people import admins, letters
+from scheduling.mail.people import active_admins, mails_to
 from scheduling.models import Job, Mail, Task
 from scheduling.planner.errors import JobError
 
@@ -96,10 +96,10 @@ def _mail_admins(changes: JobChangeSet, job_count: int, error: JobError) -> None
         f"The log has the traceback. To try again, run `scontrol release {error.job}`."
         " `fairway doctor` lists all that are set aside."
     )
-    mails = letters(admins(), f"{SUBJECT} {which}", text, cause, advice)
+    mails = mails_to(active_admins(), f"{SUBJECT} {which}", text, cause, advice)
     last_hour = Mail.objects.filter(created_at__gt=changes.now - timedelta(hours=1))
     if last_hour.filter(subject__startswith=SUBJECT).count() < MAX_MAILS_PER_HOUR * len(mails):
-        mail.post(mails)
+        mail.enqueue(mails)
 
 
 def find_unsavable_job(changes: JobChangeSet, error: Exception) -> JobError | None:

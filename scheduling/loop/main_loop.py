@@ -27,14 +27,14 @@ def run(stop_fd: int) -> None:
 
     Any exception ends the process, and django-q2 starts another in its place.
     """
-    process_records.begin("loop")
+    process_records.register("loop")
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         leader_lock = election.open_leader_lock()
         if _wait_for_leadership(leader_lock, stop_fd):
             _lead(leader_lock, stop_fd)
     except BaseException as error:
-        process_records.note_failure(error)
+        process_records.record_failure(error)
         log.exception("the loop failed; a new worker will take over")
         time.sleep(FAILURE_PAUSE_SECONDS)
         os._exit(1)
@@ -44,7 +44,7 @@ def _wait_for_leadership(leader_lock: election.LeaderLock, stop_fd: int) -> bool
     """Return true once this process leads, or false if it is asked to stop first."""
     if leader_lock.try_to_lead():
         return True
-    process_records.note_ready()  # As a standby.
+    process_records.record_ready()  # As a standby.
     while not leader_lock.try_to_lead():
         readable, _, _ = select.select([stop_fd], [], [], STANDBY_POLL_SECONDS)
         if readable:
@@ -66,7 +66,7 @@ def _lead(leader_lock: election.LeaderLock, stop_fd: int) -> None:
             timeout = min(scheduler.do_background_work(), pass_due_at - time.monotonic())
             if passes_done == 1 and not is_ready:  # A pass and background work have both succeeded.
                 is_ready = True
-                process_records.note_ready()
+                process_records.record_ready()
             readable = dict(poller.poll(max(0, timeout) * 1000))
             if stop_fd in readable:
                 signal.alarm(0)
@@ -79,4 +79,4 @@ def _lead(leader_lock: election.LeaderLock, stop_fd: int) -> None:
         scheduler.run_pass()
         if time.monotonic() >= next_mail_check_at:
             next_mail_check_at = time.monotonic() + MAIL_SECONDS
-            outbox.call_if_overdue()
+            outbox.request_send_if_overdue()

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from django.db.models import QuerySet
 
-from nodes.agent.protocol import UNTIL_DISK_SPACE, Message
+from nodes.agent.protocol import DISK_FULL_SUFFIX, Message
 from nodes.control.links import Links
 from nodes.models import Node
 from scheduling.config import audit
@@ -51,7 +51,7 @@ class NodeConnection:
 
 def _update_with_audit(nodes: QuerySet[Node], **values: object) -> int:
     """Update nodes, with the scheduler named in the audit log, and return how many there were."""
-    with audit.through("scheduler", lambda: audit.SYSTEM_ACTOR):
+    with audit.attributed_to("scheduler", lambda: audit.SYSTEM_ACTOR):
         return audit.update(nodes, **values)
 
 
@@ -73,7 +73,7 @@ class NodeManager:
     def apply_config(self, config: ClusterConfig) -> None:
         """Keep a link to each node of the cluster config, and close any other link."""
         targets = {pk: node.target(config.site.key) for pk, node in config.nodes.items()}
-        closed = self.links.keep(targets)
+        closed = self.links.set_targets(targets)
         Node.objects.filter(pk__in=closed).update(connected=False)
         kept = {pk: connection for pk, connection in self.connections.items() if pk not in closed}
         self.connections = {pk: kept.get(pk) or NodeConnection() for pk in config.nodes}
@@ -179,7 +179,7 @@ class NodeManager:
 
     def resume_after_full_disk(self, node_id: int) -> None:
         """Resume a node, if a full disk is still the reason why it is drained."""
-        drained = Node.objects.filter(pk=node_id, drained=True, comment__endswith=UNTIL_DISK_SPACE)
+        drained = Node.objects.filter(pk=node_id, drained=True, comment__endswith=DISK_FULL_SUFFIX)
         if _update_with_audit(drained, drained=False, comment=""):
             log.info("node %s has disk space again", Node.objects.get(pk=node_id))
             self.is_config_stale = True
@@ -227,4 +227,4 @@ def _can_take_jobs(node_id: int, connection: NodeConnection, config: ClusterConf
     node = config.nodes[node_id]
     if connection.strays and node.total_gpus:  # The strays may still hold the GPUs.
         return False
-    return not node.objection(connection.facts)
+    return not node.unavailable_reason(connection.facts)

@@ -53,7 +53,7 @@ class _FailureRecorder(logging.Handler):
         if record.exc_info:
             _, error, _ = record.exc_info
             if error:
-                process_records.note_failure(error)
+                process_records.record_failure(error)
 
 
 class _RecordingSentinel(Sentinel):  # type: ignore[misc]
@@ -64,13 +64,13 @@ class _RecordingSentinel(Sentinel):  # type: ignore[misc]
             super().start()
         except Exception as error:
             log.exception("the django-q2 cluster failed")
-            process_records.note_failure(error)
+            process_records.record_failure(error)
             os._exit(1)
 
     def reincarnate(self, process: Any) -> None:
         if (process.exitcode or 0) < 0:
             for part in ("loop", "tasks"):
-                process_records.note_signal(part, process.pid, -process.exitcode)
+                process_records.record_signal(part, process.pid, -process.exitcode)
         super().reincarnate(process)
 
 
@@ -130,8 +130,8 @@ class _ClusterHooks:
     def _on_worker_started(self, **_: Any) -> None:
         lock_fd = self._try_loop_lock()
         if lock_fd is None:
-            process_records.begin("tasks")
-            process_records.note_ready()
+            process_records.register("tasks")
+            process_records.record_ready()
         else:
             main_loop.run(self._stop_reader)
             os.close(lock_fd)
@@ -143,7 +143,7 @@ def run_cluster() -> None:
     # 3.14's default would add a process to track the locks, and leave them in /dev/shm if killed.
     multiprocessing.set_start_method("fork", force=True)
     periodic_tasks.schedule_all()
-    outbox.call_a_worker()  # An earlier cluster may have taken a mail task and not finished it.
+    outbox.request_send()  # An earlier cluster may have taken a mail task and not finished it.
     db.connections.close_all()
     with tempfile.TemporaryFile() as lock_file:
         hooks = _ClusterHooks(lock_file.fileno())

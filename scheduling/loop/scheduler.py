@@ -141,7 +141,7 @@ class Scheduler:
             self._cancel_unstarted_immediate_jobs(changes)
 
             # Save, and prepare the messages for the nodes.
-            self._forward_to_agents(message for _, message in changes.orders)
+            self._forward_to_agents(message for _, message in changes.agent_messages)
             self._save(changes)
             self.launcher.send_launch_requests(self.config)
             self._record_heartbeat()
@@ -185,7 +185,7 @@ class Scheduler:
         """Reload the jobs that other processes have changed. The first pass loads every job."""
         inbox = empty_inbox()
         if not self._has_loaded_jobs:
-            self._adopt_jobs(changes, loading.with_live_tasks(lookup.unfinished()).values())
+            self._adopt_jobs(changes, loading.with_live_tasks(lookup.unfinished_jobs()).values())
             self._has_loaded_jobs = True
         elif inbox:
             self._adopt_jobs(changes, loading.by_ids({job_id for job_id, _ in inbox}))

@@ -49,9 +49,9 @@ def _update_attempt(changes: JobChangeSet, attempt: Attempt, node_manager: NodeM
             if attempt.displaced:
                 return False
             text = f"Suspended on {name}, as {facts[name]['owner_sign']}"
-            suspension.impose(changes, attempt.task, text, displaced=True)
+            suspension.suspend(changes, attempt.task, text, displaced=True)
             return True
     if attempt.displaced and None not in owner_states.values():
-        suspension.lift(changes, attempt.task, displaced=False)
+        suspension.unsuspend(changes, attempt.task, displaced=False)
         return True
     return False

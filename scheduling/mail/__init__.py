@@ -4,7 +4,7 @@ A mail is stored as a row in the same transaction as the change that it reports.
 sends it later.
 """
 
-from scheduling.mail.compose import about_array, about_task
-from scheduling.mail.outbox import post
+from scheduling.mail.compose import array_mails, task_mails
+from scheduling.mail.outbox import enqueue
 
-__all__ = ["about_array", "about_task", "post"]
+__all__ = ["array_mails", "enqueue", "task_mails"]

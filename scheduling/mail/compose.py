@@ -8,14 +8,14 @@ from django.db.models import QuerySet
 
 from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import State
-from scheduling.core.units import clock
+from scheduling.core.units import format_duration
 from scheduling.db.prepared_queries import prepared
 from scheduling.dialects import values
 from scheduling.dialects.pbs import exit_status
 from scheduling.models import Attempt, Job, Mail, Site, Task
 
 
-def about_task(task: Task, events: Iterable[MailEvent], site: Site) -> list[Mail]:
+def task_mails(task: Task, events: Iterable[MailEvent], site: Site) -> list[Mail]:
     """Return a task's mails, unsaved, for those of the events that its job asked for."""
     job = task.job
     wanted = set(events) & set(job.spec.mail_events)
@@ -38,7 +38,7 @@ def about_task(task: Task, events: Iterable[MailEvent], site: Site) -> list[Mail
     return [_build_mail(job, subscript, lines, site) for lines in bodies]
 
 
-def about_array(job: Job, site: Site) -> list[Mail]:
+def array_mails(job: Job, site: Site) -> list[Mail]:
     """Return the mail, if it was asked for, about a whole array that has just begun or ended."""
     wanted = set(job.spec.mail_events)
     if job.ended_at is None:
@@ -66,11 +66,11 @@ def resources_used(attempt: Attempt) -> dict[str, object]:
     """Return an attempt's usage under the names and in the formats of PBS's `resources_used`."""
     return {
         "cpupercent": attempt.cpu_percent,
-        "cput": clock(attempt.cpu_seconds),
+        "cput": format_duration(attempt.cpu_seconds),
         "mem": f"{attempt.peak_mem_bytes // 1024}kb",
         "ncpus": attempt.ncpus,
         "vmem": f"{attempt.peak_vmem_bytes // 1024}kb",
-        "walltime": clock(attempt.running_seconds),
+        "walltime": format_duration(attempt.running_seconds),
     }
 
 

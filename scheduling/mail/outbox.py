@@ -18,7 +18,7 @@ RETRY_PERIOD = timedelta(days=5)  # A mail that is older than this is not tried 
 WORK_SECONDS = 30  # After this long, `send_due` leaves the remaining mail to a new task.
 
 
-def post(mails: list[Mail]) -> None:
+def enqueue(mails: list[Mail]) -> None:
     """Store the mails, and queue a task to send them.
 
     Call this inside the transaction of the change that they report. django-q2's queue is in the
@@ -28,20 +28,20 @@ def post(mails: list[Mail]) -> None:
         for mail in mails:
             mail.due_at = timezone.now()
         Mail.objects.bulk_create(mails)
-        call_a_worker()
+        request_send()
 
 
-def call_a_worker() -> None:
+def request_send() -> None:
     """Queue `send_due` for a django-q2 worker."""
     from django_q.tasks import async_task  # It reads the settings as it is imported.
 
     async_task(TASK)
 
 
-def call_if_overdue() -> None:
+def request_send_if_overdue() -> None:
     """Queue `send_due` if a mail awaits a retry, or if its task was lost with a worker."""
     if Mail.objects.filter(due_at__lte=timezone.now() - timedelta(seconds=1)).exists():
-        call_a_worker()
+        request_send()
 
 
 def send_due() -> None:
@@ -54,7 +54,7 @@ def send_due() -> None:
     try:
         while mail := Mail.objects.filter(due_at__lte=timezone.now()).order_by("id").first():
             if time.monotonic() > deadline:
-                call_a_worker()
+                request_send()
                 return
             row = Mail.objects.filter(pk=mail.pk)
             lease = {"due_at": timezone.now() + LEASE, "tries": F("tries") + 1}

@@ -10,17 +10,17 @@ from scheduling.core.errors import printable
 from scheduling.models import Mail, Project
 
 
-def admins() -> QuerySet[User]:
+def active_admins() -> QuerySet[User]:
     return User.objects.filter(is_superuser=True, is_active=True).select_related("profile")
 
 
-def leads_of(project: Project) -> QuerySet[User]:
+def project_leads(project: Project) -> QuerySet[User]:
     """Return the project's leads who are active users."""
     leads = User.objects.filter(memberships__project=project, memberships__lead=True)
     return leads.filter(is_active=True).select_related("profile")
 
 
-def letters(users: Iterable[User], subject: str, *paragraphs: str) -> list[Mail]:
+def mails_to(users: Iterable[User], subject: str, *paragraphs: str) -> list[Mail]:
     """Return one unsaved mail for each address, so that a bad address affects no other user."""
     body = "\n\n".join(filter(None, paragraphs)) + "\n"
     return [

@@ -18,7 +18,7 @@ from nodes.models import Node
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.core.size import Size
 from scheduling.core.states import FINISHED, JOB_STATES, State
-from scheduling.dialects.base import Share
+from scheduling.dialects.base import NodeShare
 from scheduling.indices import IndexSet
 from scheduling.models.fields import IndexSetField, OsTextField
 from scheduling.models.projects import Project
@@ -391,13 +391,13 @@ class Attempt(models.Model):
         return f"attempt {self.pk} of job {self.job_id}"
 
     @property
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[NodeShare]:
         """What the attempt holds on each of its nodes."""
         shares = []
         for part in self.placement:
             mem_bytes = part["amounts"].get("mem", 0)
             ngpus = part["amounts"].get("gpus", 0)
-            shares.append(Share(part["name"], part["cores"], mem_bytes, ngpus, part["chunks"]))
+            shares.append(NodeShare(part["name"], part["cores"], mem_bytes, ngpus, part["chunks"]))
         return shares
 
     @cached_property

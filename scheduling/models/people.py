@@ -78,12 +78,12 @@ class Preferences(models.Model):
         return f"preferences of {self.user}"
 
     @classmethod
-    def of(cls, user: User) -> "Preferences":
+    def for_user(cls, user: User) -> "Preferences":
         """Return the user's preferences, or unsaved defaults."""
         return getattr(user, "preferences", None) or cls(user=user)
 
 
-class Secret(models.Model):
+class UserSecret(models.Model):
     """A random text that authenticates a user. Only its hash is stored."""
 
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
@@ -108,7 +108,7 @@ class Secret(models.Model):
         return secret
 
 
-class Token(Secret):
+class Token(UserSecret):
     """A user's credential for the API."""
 
     MAX_EACH = 100  # The limit on the tokens that one user creates for themselves.
@@ -138,7 +138,7 @@ class Token(Secret):
         return cls.objects.create(user=user, name=name, digest=cls.digest_of(secret)), secret
 
 
-class LoginLink(Secret):
+class LoginLink(UserSecret):
     """The secret in a link that signs a user in once."""
 
     LIFETIME = timedelta(hours=24)

@@ -28,7 +28,7 @@ from scheduling.models.projects import Project
 def check_method(text: str) -> None:
     """Validate a checkpoint method. Migrations import this function by name."""
     try:
-        checkpointing.method(text)
+        checkpointing.parse_method(text)
     except ValueError as error:
         raise ValidationError(f"{text}: {error}.") from None
 

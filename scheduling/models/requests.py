@@ -62,7 +62,7 @@ class AllocationRequest(models.Model):
 
 def _format_hours(cores: int | None, gpus: int | None) -> str:
     amounts = {"core-hour": cores, "GPU-hour": gpus}
-    return " and ".join(units.counted(hours, noun) for noun, hours in amounts.items() if hours)
+    return " and ".join(units.format_count(hours, noun) for noun, hours in amounts.items() if hours)
 
 
 class AllocationNotice(models.Model):

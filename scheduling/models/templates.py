@@ -9,7 +9,7 @@ from django.db import models
 from django.utils.text import capfirst
 
 from scheduling.core.errors import RequestError
-from scheduling.dialects import parameters, script
+from scheduling.dialects import script, template_parameters
 from scheduling.models.projects import Project
 
 
@@ -58,7 +58,7 @@ class Template(models.Model):
             raise ValidationError({"arguments": "Give a list of texts."})
         try:
             self.script = self.script and script.clean(self.script)
-            parameters.check(self.parameters, self.script)
+            template_parameters.check(self.parameters, self.script)
         except RequestError as error:
             raise ValidationError({"script": f"{capfirst(str(error))}."}) from None
         except ValueError as error:

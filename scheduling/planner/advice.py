@@ -34,7 +34,7 @@ class Advisor:
         # The day that a budget must cover for a job with no walltime may be all that keeps it back.
         if allowed or job_class.seconds >= INFINITE_SECONDS:
             if seconds := self._shorter_walltime(job_class, usable):
-                options.append(f"a walltime of {units.clock(seconds)}")
+                options.append(f"a walltime of {units.format_duration(seconds)}")
         if allowed and len(job_class.resolved.chunks) == 1:
             options += self._smaller_sizes(job_class, allowed)
         return f"It would start now with {', or with '.join(options)}" if options else ""
@@ -73,9 +73,9 @@ class Advisor:
             chunk[MEM_DIM] // MEMORY_STEP_BYTES,
             lambda n: fits(copies, {MEM: n * MEMORY_STEP_BYTES}),
         )
-        sizes = [units.counted(cores, "core")] if cores else []
+        sizes = [units.format_count(cores, "core")] if cores else []
         if steps:
-            sizes.append(f"{units.size_text(steps * MEMORY_STEP_BYTES * copies)} of memory")
+            sizes.append(f"{units.format_size(steps * MEMORY_STEP_BYTES * copies)} of memory")
         return sizes
 
     def _resized(self, job_class: JobClass, copies: int, amounts: dict[str, int]) -> JobClass:

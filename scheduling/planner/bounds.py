@@ -46,7 +46,7 @@ def min_slots(resolved: ResolvedRequest, candidate: CandidateQueue) -> int:
     return min(rounded_up, default=UNLIMITED)
 
 
-def most_granted(cluster: Cluster, resolved: ResolvedRequest) -> Size:
+def largest_size(cluster: Cluster, resolved: ResolvedRequest) -> Size:
     """Return the most of each resource, in any of the job's queues and whichever nodes are free.
 
     A node whose size is not known yet is taken to be like the others, if there are any.

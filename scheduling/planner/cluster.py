@@ -132,7 +132,7 @@ class Scope(NamedTuple):
 
     def describe_cap(self, limit_type: LimitType) -> str:
         """Return a phrase such as 'the limit of 8 cores in the queue short'."""
-        cap = units.counted(self.rule.caps[limit_type], limit_type.noun)
+        cap = units.format_count(self.rule.caps[limit_type], limit_type.noun)
         return f"the {self.rule.noun} of {cap} {self}"
 
 
@@ -327,9 +327,9 @@ class Cluster:
         parts = []
         for name, amount in amounts.items():
             if name in (CPUS, GPUS):
-                parts.append(units.counted(amount, "core" if name == CPUS else "GPU"))
+                parts.append(units.format_count(amount, "core" if name == CPUS else "GPU"))
             elif name == MEM or self.resources[name].kind == "size":
-                parts.append(f"{units.size_text(amount)} of {'memory' if name == MEM else name}")
+                parts.append(f"{units.format_size(amount)} of {'memory' if name == MEM else name}")
             else:
                 parts.append(f"{amount:,} of {name}")
         if len(parts) < 2:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
 from scheduling.core.jobspec import JobSpec
 from scheduling.planner.cluster import CPUS, GPUS, MEM, UNLIMITED, ResourceRule
 
@@ -74,7 +74,7 @@ def to_resource_request(spec: JobSpec, resources: Mapping[str, ResourceRule]) ->
         consumed: Counter[str] = Counter()
         for name, text in wanted.items():
             if not (rule := resources.get(name)):
-                hint = suggestion(name, (*_BUILT_IN, *resources))
+                hint = did_you_mean(name, (*_BUILT_IN, *resources))
                 message = f"this site has no resource {name}{hint}"
                 raise RequestError(ErrorCode.RESOURCE, message, name)
             try:

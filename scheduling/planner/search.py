@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from scheduling.core.size import Size
 from scheduling.planner.backlog import JobClass
-from scheduling.planner.bounds import min_slots, most_granted, smallest_size, whole_node_size
+from scheduling.planner.bounds import largest_size, min_slots, smallest_size, whole_node_size
 from scheduling.planner.budgets import Budgets
 from scheduling.planner.cluster import (
     CPU_DIM,
@@ -144,7 +144,7 @@ class Search:
         if (
             allowed.reason
             or not depends_on_nodes
-            or allowed.permits(most_granted(cluster, resolved))
+            or allowed.permits(largest_size(cluster, resolved))
         ):
             return candidate, allowed
         narrowed = candidate._replace(is_allowed_size=allowed.permits)
@@ -197,7 +197,7 @@ class Search:
         """
         if len(assignments) == 1 or not resolved.request.exclusive:
             return True
-        size, most = size_of(assignments), most_granted(self.cluster, resolved)
+        size, most = size_of(assignments), largest_size(self.cluster, resolved)
         return size.cores <= most.cores and size.gpus <= most.gpus
 
     # Starting now

@@ -7,7 +7,7 @@ from django.db.models import Count, Min
 
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.states import State
-from scheduling.core.units import clock, counted, size_text
+from scheduling.core.units import format_count, format_duration, format_size
 from scheduling.models import Attempt, Job, Task
 from scheduling.reports import resource_advice
 
@@ -80,7 +80,7 @@ class Diagnosis:
     task: int | None = None  # In an array, the index of the task described.
 
 
-def of(job: Job, config: ClusterConfig, task: Task | None = None) -> Diagnosis | None:
+def diagnose(job: Job, config: ClusterConfig, task: Task | None = None) -> Diagnosis | None:
     """Diagnose a job or one of its tasks, or return None if there is nothing to explain.
 
     For an array with no task given, the diagnosis is of the commonest cause of failure.
@@ -103,7 +103,7 @@ def of(job: Job, config: ClusterConfig, task: Task | None = None) -> Diagnosis |
     if not diagnosis or not example.runs:
         return diagnosis
     others = commonest["rows"] - 1
-    alike = f" {counted(others, 'other task')} failed in a like way." if others else ""
+    alike = f" {format_count(others, 'other task')} failed in a like way." if others else ""
     detail = f"Task {example.first_index}: {diagnosis.detail}{alike}"
     return replace(diagnosis, detail=detail, task=example.first_index)
 
@@ -137,7 +137,7 @@ def _diagnose_failure(task: Task, config: ClusterConfig) -> Diagnosis | None:
 
 def _out_of_memory(attempt: Attempt, detail: str, config: ClusterConfig) -> Diagnosis:
     if size := resource_advice.more_memory(attempt, config):
-        advice = f"It was stopped before it showed how much it needs, so try {size_text(size)}."
+        advice = f"It was stopped before it showed how much it needs, so try {format_size(size)}."
     else:
         advice = (
             f"No node of the queue {attempt.queue} has more. Choose another queue, spread the "
@@ -153,7 +153,7 @@ def _out_of_time(
     if attempt.job.spec.reservation and attempt.walltime_seconds != attempt.job.walltime_seconds:
         advice = "Its reservation ended. Run it in a longer one, or outside any."
     elif seconds := resource_advice.more_walltime(attempt, config):
-        suggested = clock(seconds)
+        suggested = format_duration(seconds)
         advice = f"If its output shows that it was still making progress, try {suggested}."
         if has_checkpoint:
             advice += " A resubmitted job starts from the beginning."
@@ -172,11 +172,11 @@ def _oversized(job: Job, config: ClusterConfig) -> Diagnosis | None:
     advice = resource_advice.ResourceAdvice(job, attempt, config)
     used = []
     if advice.mem_bytes:
-        peak = size_text(advice.peak_mem_bytes)
-        used.append(f"{peak} of its {size_text(attempt.mem_bytes)} of memory")
+        peak = format_size(advice.peak_mem_bytes)
+        used.append(f"{peak} of its {format_size(attempt.mem_bytes)} of memory")
     if advice.walltime_seconds:
-        asked = clock(job.walltime_seconds or 0)
-        used.append(f"{clock(advice.running_seconds)} of its walltime of {asked}")
+        asked = format_duration(job.walltime_seconds or 0)
+        used.append(f"{format_duration(advice.running_seconds)} of its walltime of {asked}")
     if not used:
         return None
     return Diagnosis(

@@ -15,7 +15,7 @@ from django.utils import timezone
 from scheduling.accounting import daily_rollups, ledger
 from scheduling.accounting.days import divide, midnight, today
 from scheduling.accounting.waits import BANDS
-from scheduling.cluster.node_health import FailingNode, failing
+from scheduling.cluster.node_health import FailingNode, failing_nodes
 from scheduling.core import charging
 from scheduling.models import Attempt, Capacity, DailyRollup, Job, Mail, Project, Usage
 
@@ -23,7 +23,7 @@ MAX_DAYS = 3660
 
 
 @dataclass
-class Use:
+class Utilisation:
     """The core-seconds and GPU-seconds that were used, and those that the site had."""
 
     core_seconds: float
@@ -41,7 +41,7 @@ class Use:
 
 
 @dataclass
-class Day(Use):
+class DayUtilisation(Utilisation):
     """The utilisation of one day."""
 
     day: date
@@ -87,8 +87,8 @@ class Overview:
     until: date
     cores: int
     gpus: int
-    total: Use
-    days: list[Day]
+    total: Utilisation
+    days: list[DayUtilisation]
     queues: list[QueueWaits]
     projects: list[ProjectUse]  # The largest first.
     failing_nodes: list[FailingNode]
@@ -100,7 +100,7 @@ class Overview:
         return waited / (sum(queue.started for queue in self.queues) or 1)
 
 
-def overview(since: date, until: date) -> Overview:
+def build_overview(since: date, until: date) -> Overview:
     """Return the overview for the days from `since` to `until`, both included."""
     daily_rollups.catch_up()
     now = timezone.now()
@@ -111,7 +111,7 @@ def overview(since: date, until: date) -> Overview:
         days[day].core_seconds = core_seconds
         days[day].gpu_seconds = gpu_seconds
     uncharged = _add_running_attempts(days, now)
-    total = Use(
+    total = Utilisation(
         core_seconds=sum(day.core_seconds for day in days.values()),
         gpu_seconds=sum(day.gpu_seconds for day in days.values()),
         core_capacity_seconds=sum(day.core_capacity_seconds for day in days.values()),
@@ -126,14 +126,14 @@ def overview(since: date, until: date) -> Overview:
         days=list(days.values()),
         queues=_queue_waits(since, until),
         projects=_project_use(since, until, uncharged),
-        failing_nodes=failing(since, until),
+        failing_nodes=failing_nodes(since, until),
         mail=pending_mail(),
     )
 
 
 def _empty_days(
     since: date, until: date, cores_now: int, gpus_now: int, now: datetime
-) -> Iterator[Day]:
+) -> Iterator[DayUtilisation]:
     """Yield each day with the capacity that the site had then, and no use."""
     earlier = Capacity.objects.filter(day__lt=today()).order_by("day")
     sizes = [*earlier.values_list("day", "cores", "gpus"), (today(), cores_now, gpus_now)]
@@ -143,10 +143,10 @@ def _empty_days(
         end = min(midnight(day + timedelta(days=1)), now.timestamp())
         seconds = max(end - midnight(day), 0)
         _, cores, gpus = sizes[max(bisect_right(change_days, day) - 1, 0)]
-        yield Day(0.0, 0.0, cores * seconds, gpus * seconds, day, seconds)
+        yield DayUtilisation(0.0, 0.0, cores * seconds, gpus * seconds, day, seconds)
 
 
-def _add_running_attempts(days: dict[date, Day], now: datetime) -> dict[int, float]:
+def _add_running_attempts(days: dict[date, DayUtilisation], now: datetime) -> dict[int, float]:
     """Add the running time that is not yet in the ledger, and return its cost by project id."""
     uncharged = defaultdict[int, float](float)
     running = Attempt.objects.filter(ended_at=None).exclude(started_at=None)

@@ -33,7 +33,7 @@ class Cell(NamedTuple):
 
 
 def _ranges_within(indices: IndexSet, first: int, last: int) -> list[range]:
-    return [span[bisect_left(span, first) : bisect_left(span, last + 1)] for span in indices.pieces]
+    return [span[bisect_left(span, first) : bisect_left(span, last + 1)] for span in indices.ranges]
 
 
 def _cell_width(indices: IndexSet) -> int:

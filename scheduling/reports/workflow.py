@@ -29,7 +29,7 @@ class Workflow(NamedTuple):
     is_whole: bool
 
 
-def around(job: Job, user: User) -> Workflow:
+def connected_jobs(job: Job, user: User) -> Workflow:
     """Return the jobs that dependencies connect to this one, searching breadth first.
 
     Other users' jobs are included but not followed any further, unless the user is an admin.

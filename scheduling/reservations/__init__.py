@@ -25,8 +25,8 @@ from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
-from scheduling.lifecycle import admission, feasibility
-from scheduling.mail.people import admins, letters
+from scheduling.lifecycle import admission, feasibility, job_defaults
+from scheduling.mail.people import active_admins, mails_to
 from scheduling.models import Project, Reservation, SchedulerState
 from scheduling.models.jobs import spec_adapter
 from scheduling.planner import reservation_placement
@@ -41,7 +41,7 @@ from scheduling.reservations.times import occurrences
 MAX_UNAPPROVED = 20  # Reservations of one lead that wait for approval.
 
 
-def current() -> QuerySet[Reservation]:
+def unexpired() -> QuerySet[Reservation]:
     """Return the reservations whose last occurrence has not ended."""
     return Reservation.objects.filter(ends_at__gt=timezone.now()).select_related("owner", "project")
 
@@ -53,7 +53,7 @@ def whole_nodes(names: Sequence[str]) -> JobSpec:
     return JobSpec("pbs", chunks=chunks, required_hosts=hosts, place="scatter", exclusive=True)
 
 
-def check_nodes(names: Sequence[str]) -> None:
+def check_node_names(names: Sequence[str]) -> None:
     """Refuse any name that is not a node's.
 
     `prepare` alone would miss a misspelling, since a request may choose among nodes that do not all
@@ -66,11 +66,11 @@ def cores_or_nodes(cores: int | None, names: Sequence[str]) -> JobSpec:
     """Return a request for cores, on the named nodes if there are any, or for whole nodes."""
     if not cores:
         return whole_nodes(names)
-    check_nodes(names)
+    check_node_names(names)
     return JobSpec("pbs", chunks=[Chunk(cores, 1)], hosts=list(names))
 
 
-def settle(
+def prepare(
     reservation: Reservation, spec: JobSpec, zone: tzinfo, invited: Sequence[Project] = ()
 ) -> None:
     """Check a new reservation, and fill in its times, its nodes and the project that pays.
@@ -82,14 +82,14 @@ def settle(
     if not owner.is_superuser:
         if reservation.maintenance:
             raise RequestError(ErrorCode.PERMISSION, "only admins make maintenance windows")
-        reservation.project = leads.payer(owner, invited)
+        reservation.project = leads.paying_project(owner, invited)
     if reservation.name:
         _check_name(reservation.name)
     reservation.request_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
     _place(reservation, spec, occurrences(reservation, zone), zone, config)
-    if reservation.project and leads.why_approval_is_needed(reservation, config):
+    if reservation.project and leads.explain_approval_needed(reservation, config):
         reservation.approved = False
-        if current().filter(owner=owner, approved=False).count() >= MAX_UNAPPROVED:
+        if unexpired().filter(owner=owner, approved=False).count() >= MAX_UNAPPROVED:
             message = f"you have {MAX_UNAPPROVED} reservations that wait for approval already"
             raise RequestError(ErrorCode.LIMIT, message)
 
@@ -99,7 +99,7 @@ def _check_name(name: str) -> None:
         plain_name(name)
     except ValidationError as error:
         raise RequestError(ErrorCode.VALUE, f"{excerpt(name)}: {error.messages[0]}", "-N") from None
-    if len(name) > 64 or re.fullmatch(r"[RSM]?\d+", name) or current().filter(name=name).exists():
+    if len(name) > 64 or re.fullmatch(r"[RSM]?\d+", name) or unexpired().filter(name=name).exists():
         message = f"the name {excerpt(name)} is taken, too long, or like an id"
         raise RequestError(ErrorCode.VALUE, message, "-N")
 
@@ -115,7 +115,7 @@ def _resolve_request(
     admission.check_names(spec, [], config)
     named = admission.named_queues(spec, config) if spec.queues else []
     spec.queues = [q for name, _ in named for q in config.destinations(name)] or [*cluster.queues]
-    admission.fill_defaults(spec, list(cluster.hosts), config, for_many_jobs=True)
+    job_defaults.fill_defaults(spec, list(cluster.hosts), config, for_many_jobs=True)
     resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
     if not place_on_idle_cluster(cluster, resolved):
         raise feasibility.explain_unsatisfiable(spec, resolved, config)
@@ -165,7 +165,7 @@ def _place(
             return
         reservation.queue = candidate.queue
         reservation.charged_until = datetime.fromtimestamp(first_start, UTC)
-        limit_error = leads.over_limit(reservation, resource_map)
+        limit_error = leads.explain_over_limit(reservation, resource_map)
         if not limit_error:
             leads.check_balance(reservation, resource_map)
             return
@@ -209,21 +209,21 @@ def save(reservation: Reservation) -> None:
         request = f"{reservation.owner} asks for {_describe(reservation)}."
         instructions = "Approve or delete it in the admin, at /admin/scheduling/reservation/"
         subject = f"{reservation.project} asks for the reservation {reservation}"
-        mail.post(letters(admins(), subject, request, instructions))
+        mail.enqueue(mails_to(active_admins(), subject, request, instructions))
 
 
-def terms(reservation: Reservation, config: ClusterConfig) -> list[str]:
+def notices_for_owner(reservation: Reservation, config: ClusterConfig) -> list[str]:
     """Return what a lead should know about a reservation that they have just made."""
     if not reservation.project:
         return []
     notices = [f"the project {reservation.project} pays for what no job uses of it"]
     if not reservation.approved:
-        reason = leads.why_approval_is_needed(reservation, config)
+        reason = leads.explain_approval_needed(reservation, config)
         notices.append(f"it holds nothing until an admin approves it, {reason}".rstrip(", "))
     return notices
 
 
-def holdings(reservation: Reservation) -> str:
+def describe_resources(reservation: Reservation) -> str:
     """Describe what a reservation holds, such as "4 cores and 8 GB of memory on n01"."""
     cluster = cluster_config.current().cluster
     total = sum((Counter(part["amounts"]) for part in reservation.placement), Counter[str]())
@@ -233,9 +233,9 @@ def holdings(reservation: Reservation) -> str:
 
 def _describe(reservation: Reservation) -> str:
     start = timezone.localtime(datetime.fromtimestamp(reservation.times[0][0], UTC))
-    size = holdings(reservation)
+    size = describe_resources(reservation)
     count = f", {len(reservation.times)} times" if len(reservation.times) > 1 else ""
-    duration = units.clock(reservation.duration_seconds)
+    duration = units.format_duration(reservation.duration_seconds)
     return f"{size}, from {start:%F %R %Z} for {duration}{count}"
 
 
@@ -262,7 +262,7 @@ def create(
         if unknown:
             message = f"there is no user or project {excerpt(unknown[0])}"
             raise RequestError(ErrorCode.PROJECT, message)
-        settle(reservation, spec, zone, invited_projects)
+        prepare(reservation, spec, zone, invited_projects)
         save(reservation)
         reservation.users.set(invited_users)
         reservation.projects.set(invited_projects)
@@ -273,7 +273,7 @@ def approve(reservation: Reservation, admin: User) -> None:
     if not admin.is_superuser:
         raise RequestError(ErrorCode.PERMISSION, "only an admin may approve a reservation")
     with scheduler_lock():
-        if not current().filter(pk=reservation.pk, approved=False).exists():
+        if not unexpired().filter(pk=reservation.pk, approved=False).exists():
             raise RequestError(ErrorCode.STATE, f"{reservation} does not wait for approval")
         reservation.refresh_from_db()
         now = int(timezone.now().timestamp())
@@ -290,15 +290,15 @@ def delete(reservation: Reservation, user: User) -> None:
     """Delete a reservation for a user, who must be its owner or an admin."""
     if not (user.is_superuser or user == reservation.owner):
         raise RequestError(ErrorCode.PERMISSION, f"{reservation} belongs to {reservation.owner}")
-    remove(reservation, user)
+    delete_unchecked(reservation, user)
 
 
-def remove(reservation: Reservation, user: User) -> None:
+def delete_unchecked(reservation: Reservation, user: User) -> None:
     """Charge a reservation up to now, and delete it. The scheduler then cancels its jobs."""
     with scheduler_lock():
-        if uncharged := reservation_charges.unsettled().filter(pk=reservation.pk).first():
+        if uncharged := reservation_charges.not_fully_charged().filter(pk=reservation.pk).first():
             reservation_charges.charge(uncharged, timezone.now().timestamp())
-        if current().filter(pk=reservation.pk).exclude(owner=user).exclude(project=None).exists():
+        if unexpired().filter(pk=reservation.pk).exclude(owner=user).exclude(project=None).exists():
             outcome = "deleted" if reservation.approved else "refused"
             _mail_owner(reservation, outcome, f"{user} has {outcome} {_describe(reservation)}.")
         reservation.delete()
@@ -306,4 +306,4 @@ def remove(reservation: Reservation, user: User) -> None:
 
 def _mail_owner(reservation: Reservation, outcome: str, text: str) -> None:
     subject = f"The reservation {reservation.name or reservation} is {outcome}"
-    mail.post(letters([reservation.owner], subject, text))
+    mail.enqueue(mails_to([reservation.owner], subject, text))

@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.db.models import Q
 from django.utils import timezone
 
-from scheduling.accounting import days, ledger, reservation_charges
+from scheduling.accounting import balances, days, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.charging import NO_COST
@@ -26,7 +26,7 @@ MAX_CLUSTER_HOURS = 12  # Of all the cluster's cores.
 MAX_DRAINING_HOURS = 48
 
 
-def payer(lead: User, invited: Sequence[Project]) -> Project:
+def paying_project(lead: User, invited: Sequence[Project]) -> Project:
     """Return the first invited project that the user leads, or else the first that they lead."""
     led = [each.project for each in lead.memberships.filter(lead=True).select_related("project")]
     if not led:
@@ -43,7 +43,7 @@ def open_queues(
     return [q for q in queues if config.queues[q].enabled and has_access(q, owner, project, config)]
 
 
-def over_limit(reservation: Reservation, resource_map: ResourceMap) -> str:
+def explain_over_limit(reservation: Reservation, resource_map: ResourceMap) -> str:
     """Return which limit the reservation would pass in its queue, or "" if none.
 
     The jobs and reservations that overlap it in time count towards the limit too.
@@ -76,11 +76,11 @@ def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
     own = reservation_charges.future_charges(reservation)
     others = [
         part
-        for other in reservation_charges.unsettled().filter(project=project)
+        for other in reservation_charges.not_fully_charged().filter(project=project)
         for part in reservation_charges.future_charges(other)
     ]
     reserved = resource_map.reserved_charges.get(project.name, NO_COST)
-    others.append(ledger.DayCharge(project.name, days.today(), reserved))
+    others.append(balances.DayCharge(project.name, days.today(), reserved))
     # The balance is the same on all days that the same allocations cover.
     periods: dict[tuple[bool, ...], date] = {}
     for day in (charge.day for charge in own):
@@ -90,8 +90,8 @@ def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
             raise RequestError(
                 ErrorCode.LIMIT, f"no allocation of the project {project} covers {day}"
             )
-        before = ledger.balances(day, project, others)[project.name]
-        after = ledger.balances(day, project, [*others, *own])[project.name]
+        before = balances.by_project(day, project, others)[project.name]
+        after = balances.by_project(day, project, [*others, *own])[project.name]
         for noun, available, remaining in zip(("core", "GPU"), before, after, strict=True):
             if remaining < min(available, 0):
                 cost = f"the reservation costs {hours(available - remaining)} {noun}-hours"
@@ -100,7 +100,7 @@ def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
                 )
 
 
-def why_approval_is_needed(reservation: Reservation, config: ClusterConfig) -> str:
+def explain_approval_needed(reservation: Reservation, config: ClusterConfig) -> str:
     """Return why an admin must approve the reservation, or "" if none need.
 
     The project's and the lead's other reservations count too, so splitting one does not help.
@@ -114,9 +114,9 @@ def why_approval_is_needed(reservation: Reservation, config: ClusterConfig) -> s
         cores = _equivalent_cores(each, cluster)
         held += cores * sum(max(end - max(start, now.timestamp()), 0) for start, end in each.times)
         draining += cores * _draining_seconds(each, config, now)
-    free = free_hours(config)
+    free = hours_without_approval(config)
     if held > free * 3600:
-        return f"as is needed beyond {units.counted(free, 'core-hour')}"
+        return f"as is needed beyond {units.format_count(free, 'core-hour')}"
     queue_cores = _total_cores(
         cluster.sizes[host.id] for host in config.hosts_of(reservation.queue)
     )
@@ -144,7 +144,7 @@ def paid_cores(amounts: Vector, size: Vector) -> int:
     return max(cores, node_cores * mem_bytes // node_mem_bytes)
 
 
-def free_hours(config: ClusterConfig) -> int:
+def hours_without_approval(config: ClusterConfig) -> int:
     """Return how many core-hours a lead may have reserved without approval."""
     if (configured := config.site.lead_reservation_core_hours) is not None:
         return configured

@@ -63,7 +63,7 @@ class Change(NamedTuple):
     def _format(self, value: int | None) -> str:
         if value is None:
             return "none"
-        return units.clock(value) if self.setting.endswith("_seconds") else f"{value:,}"
+        return units.format_duration(value) if self.setting.endswith("_seconds") else f"{value:,}"
 
 
 class _EditedRow(NamedTuple):

@@ -12,12 +12,12 @@ from scheduling.simulation import history
 from scheduling.simulation.engine import Arrival, Simulation, summary
 from scheduling.simulation.history import AdmissionResult, JobHistory, PastJob, SiteSettings
 
-DAYS = 30
+HISTORY_DAYS = 30
 MAX_RUNS = 200_000
-MAX_NAMED = 100  # For each effect on jobs.
+MAX_JOBS_LISTED = 100  # For each effect on jobs.
 _EFFECTS = ("refused", "rerouted", "cut_short", "left_out")
 ASSUMPTIONS = (
-    f"Each task that was submitted in the last {DAYS} days and has finished comes again "
+    f"Each task that was submitted in the last {HISTORY_DAYS} days and has finished comes again "
     "when it was free to start, and runs once, for as long as its last run did. Users do not "
     "adapt.",
     "The cluster starts empty, with all of today's nodes in service and all queues open, and "
@@ -48,9 +48,9 @@ def compare(
     present: SiteSettings, changed: SiteSettings, on_progress: Callable[[int], None]
 ) -> dict[str, Any]:
     """Return the comparison. `on_progress` is called with the percentage that is done."""
-    past = history.read(DAYS, MAX_RUNS)
-    admitted_before = history.judge(past, present)
-    admitted_after = history.judge(past, changed)
+    past = history.read(HISTORY_DAYS, MAX_RUNS)
+    admitted_before = history.admit(past, present)
+    admitted_after = history.admit(past, changed)
     affected_jobs = _affected_jobs(past, admitted_before, admitted_after)
     # A job that the present settings refuse is left out of both simulations. It would otherwise
     # show as a difference that the changes did not make.
@@ -85,7 +85,8 @@ def _affected_jobs(
             entry = {"id": job.id, "name": job.name, "project": project, "why": effect.explanation}
             by_effect[effect.kind].append(entry)
     return {
-        kind: {"count": len(jobs), "jobs": jobs[:MAX_NAMED]} for kind, jobs in by_effect.items()
+        kind: {"count": len(jobs), "jobs": jobs[:MAX_JOBS_LISTED]}
+        for kind, jobs in by_effect.items()
     }
 
 
@@ -96,8 +97,8 @@ def _effect_on(job: PastJob, old: AdmissionResult, new: AdmissionResult) -> _Eff
         return _Effect("refused", new.refusal)
     longest = max(run.seconds for run in job.runs)
     if new.walltime < min(longest, old.walltime):
-        ran = units.clock(longest)
-        limit = units.clock(new.walltime)
+        ran = units.format_duration(longest)
+        limit = units.format_duration(new.walltime)
         return _Effect("cut_short", f"it ran for {ran}, and would be killed after {limit}")
     if new.request.queues != old.request.queues:
         old_queues = ", ".join(old.request.queues)
@@ -117,7 +118,7 @@ def _simulate(
     def after_pass(simulation: Simulation, _: object) -> None:
         on_progress(simulation.finished / len(simulation.jobs))
 
-    simulation = history.simulation(past, admitted, settings)
+    simulation = history.build_simulation(past, admitted, settings)
     simulation.run(after_pass)
     cores = sum(host.cores for host in simulation.cluster.hosts)
     jobs_by_project: defaultdict[str, list[Arrival]] = defaultdict(list)

@@ -1,6 +1,6 @@
 """Turns the site's own past jobs into a simulation, under its present or under changed settings.
 
-There are three steps: `read` the jobs, `judge` them, and then call `simulation`.
+There are three steps: `read` the jobs, `admit` them, and then call `build_simulation`.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from django.db import transaction
 from django.db.models import Max
 from django.utils import timezone
 
-from scheduling.accounting import ledger
+from scheduling.accounting import fair_share
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import UNLIMITED_WALLTIME, Chunk, JobSpec
@@ -39,7 +39,7 @@ class SiteSettings(NamedTuple):
     """The settings under which a history is simulated."""
 
     config: ClusterConfig
-    shares: ledger.Shares
+    shares: fair_share.Shares
 
     @property
     def cluster(self) -> Cluster:
@@ -105,10 +105,10 @@ class _LastAttempt(NamedTuple):
 def present_settings() -> SiteSettings:
     """Return a private copy of the site's settings, which the caller may change."""
     config = ClusterConfig("")
-    return SiteSettings(config, ledger.shares(config, (), (), timezone.now()))
+    return SiteSettings(config, fair_share.load(config, (), (), timezone.now()))
 
 
-def setting(site_file: SiteFile | None) -> SiteSettings:
+def settings_with(site_file: SiteFile | None) -> SiteSettings:
     """Return the settings as they would be if a site file were applied. Nothing is saved."""
     with scheduler_lock():
         if site_file:
@@ -218,7 +218,7 @@ def _spread_evenly(cores: int, nodes: int) -> list[Chunk]:
     return [chunk for chunk in chunks if chunk.count]
 
 
-def judge(past: JobHistory, settings: SiteSettings) -> list[AdmissionResult]:
+def admit(past: JobHistory, settings: SiteSettings) -> list[AdmissionResult]:
     """Put each of the history's requests through admission, and return the results in order."""
     return [_admit(request, settings.config) for request in past.requests]
 
@@ -232,7 +232,7 @@ def _admit(request: PastRequest, config: ClusterConfig) -> AdmissionResult:
     return AdmissionResult(resources, spec.walltime_seconds or INFINITE_SECONDS)
 
 
-def simulation(
+def build_simulation(
     past: JobHistory, admitted: list[AdmissionResult], settings: SiteSettings
 ) -> Simulation:
     """Return a simulation of the admitted jobs, not yet run. Fair share starts from no usage."""

@@ -35,11 +35,11 @@ MAX_SECONDS = 1200
 MAX_BYTES = 4 * 1024**3
 HEARTBEAT_SECONDS = 3
 SILENT_SECONDS = 60  # A running replay with no heartbeat for this long has failed.
-KEPT = 100  # Older replays are deleted when a new one starts.
+MAX_KEPT = 100  # Older replays are deleted when a new one starts.
 _PROGRAM = "import django; django.setup(); from {module} import process_main; process_main({id})"
 
 
-def listed() -> QuerySet[Replay]:
+def list_replays() -> QuerySet[Replay]:
     """Return the replays, newest first, after marking any whose heartbeat has stopped as failed."""
     cutoff = timezone.now() - timedelta(seconds=SILENT_SECONDS)
     silent = Replay.objects.filter(state="running", beat_at__lt=cutoff)
@@ -48,7 +48,7 @@ def listed() -> QuerySet[Replay]:
     return Replay.objects.order_by("-pk")
 
 
-def changes_of(replay: Replay) -> list[Change]:
+def proposed_changes(replay: Replay) -> list[Change]:
     """Return the changes to the settings that a replay tries."""
     return [Change(**change) for change in replay.changes]
 
@@ -58,7 +58,7 @@ def start(proposed: Iterable[Change], user: User) -> Replay:
     validated = changes.validate(proposed)
     if not validated:
         raise RequestError(ErrorCode.VALUE, "nothing differs from the present settings")
-    expired_ids = list(listed().values_list("pk", flat=True)[KEPT:])
+    expired_ids = list(list_replays().values_list("pk", flat=True)[MAX_KEPT:])
     stored_changes = [change._asdict() for change in validated]
     try:
         with transaction.atomic():
@@ -85,7 +85,7 @@ def save(replay: Replay) -> list[str]:
         if not unsaved.update(saved_at=timezone.now()):
             message = "the replay is not done, or its changes are saved already"
             raise RequestError(ErrorCode.STATE, message)
-        return changes.save(changes_of(replay))
+        return changes.save(proposed_changes(replay))
 
 
 def _update_if_running(replay_id: int, **values: object) -> bool:
@@ -159,7 +159,7 @@ def process_main(replay_id: int) -> None:
 def run_replay(replay_id: int, on_progress: Callable[[int], None] = lambda percent: None) -> None:
     """Run a replay's two simulations in this process, and store the result or the failure."""
     try:
-        changed = changes.apply_in_memory(changes_of(Replay.objects.get(pk=replay_id)))
+        changed = changes.apply_in_memory(proposed_changes(Replay.objects.get(pk=replay_id)))
         present = changes.apply_in_memory([])
         result = comparison.compare(present, changed, on_progress)
     except RequestError as error:

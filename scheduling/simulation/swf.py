@@ -40,7 +40,7 @@ class _Record(NamedTuple):
     user_id: int
 
 
-def cluster_of(cpus: int, policy: str) -> Cluster:
+def single_node_cluster(cpus: int, policy: str) -> Cluster:
     """Return a cluster with all its processors in one node, since a trace describes no nodes."""
     host = Host(0, "all", {CPUS: cpus, "mem": 0, "gpus": 0})
     return Cluster((host,), {_QUEUE: QueueRule(_QUEUE)}, policy=POLICIES[policy])

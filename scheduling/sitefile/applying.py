@@ -13,7 +13,7 @@ from django.db import models
 from nodes.models import Node
 from scheduling.config import cluster_config, user_rules
 from scheduling.config.change_checks import Contradiction, checked_change
-from scheduling.core.errors import printable, suggestion
+from scheduling.core.errors import did_you_mean, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.models import (
     Allocation,
@@ -120,7 +120,7 @@ def _rows_named(model: type[Row], names: Sequence[str]) -> list[Row]:
     for name in names:
         if name not in rows:
             raise ValueError(
-                f"there is no {model._meta.verbose_name} {name}{suggestion(name, rows)}"
+                f"there is no {model._meta.verbose_name} {name}{did_you_mean(name, rows)}"
             )
     return [rows[name] for name in dict.fromkeys(names)]
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 from pydantic import ValidationError as SchemaError
 
 from scheduling.core import units
-from scheduling.core.errors import printable, suggestion
+from scheduling.core.errors import did_you_mean, printable
 
 MAX_FILE_BYTES = 16 * units.MB
 
@@ -44,10 +44,14 @@ def _contains_nul(value: object) -> bool:
 
 
 Size = Annotated[
-    int, BeforeValidator(lambda v: units.size_with_unit(str(v))), PlainSerializer(units.exact_size)
+    int,
+    BeforeValidator(lambda v: units.parse_size_with_unit(str(v))),
+    PlainSerializer(units.format_exact_size),
 ]
 Duration = Annotated[
-    int, BeforeValidator(lambda v: units.full_duration(str(v))), PlainSerializer(units.clock)
+    int,
+    BeforeValidator(lambda v: units.parse_full_duration(str(v))),
+    PlainSerializer(units.format_duration),
 ]
 Keyword = BeforeValidator(_lower)
 Days = Annotated[int | None, BeforeValidator(_parse_days), PlainSerializer(lambda days: days)]
@@ -66,7 +70,7 @@ class Table(BaseModel):
         keys = [field.alias or name for name, field in cls.model_fields.items()]
         for key, value in data.items() if isinstance(data, dict) else ():
             if key not in keys:
-                raise ValueError(f"unknown key {key}{suggestion(key, keys)}")
+                raise ValueError(f"unknown key {key}{did_you_mean(key, keys)}")
             if _contains_nul(value):
                 raise ValueError(f"{key} holds a NUL character")
         return data
@@ -263,7 +267,7 @@ def read(path: Path) -> SiteFile:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_FILE_BYTES + 1)
             if len(text) > MAX_FILE_BYTES:
-                raise SiteFileError(f"it is over {units.size_text(MAX_FILE_BYTES)}")
+                raise SiteFileError(f"it is over {units.format_size(MAX_FILE_BYTES)}")
         data = tomllib.loads(text)
     except OSError as error:
         raise SiteFileError(error.strerror) from None

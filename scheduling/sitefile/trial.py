@@ -16,7 +16,7 @@ def _local_node_name() -> str:
     return short if re.fullmatch(r"[A-Za-z][\w-]*", short, re.A) else "local"
 
 
-def make_operator() -> User:
+def ensure_operator() -> User:
     """Make whoever runs the portal an admin, whose jobs run under their own Unix account."""
     account = pwd.getpwuid(os.getuid()).pw_name
     if not (user := User.objects.filter(username=account).first()):
@@ -30,7 +30,7 @@ def make_operator() -> User:
     return user
 
 
-def make_defaults() -> None:
+def ensure_queue_and_project() -> None:
     """Create a queue and an open project if the site has none."""
     if not Queue.objects.exists():
         Queue.objects.create(name="batch")
@@ -38,14 +38,14 @@ def make_defaults() -> None:
         Project.objects.create(name="default", open=True)
 
 
-def fill_gaps(operator: User, *, has_site_file: bool) -> None:
+def ensure_usable_site(operator: User, *, has_site_file: bool) -> None:
     """Add what the operator still needs to run a job: a node, a queue and a project."""
     if not has_site_file and not Node.objects.exists():
         Node.objects.create(name=_local_node_name(), local=True)
         if not ParallelEnvironment.objects.exists():
             for name, rule in (("smp", "single"), ("mpi", "fill"), ("mpisingle", "single")):
                 ParallelEnvironment.objects.create(name=name, rule=rule)
-    make_defaults()
+    ensure_queue_and_project()
     if not operator.memberships.exists() and not Project.objects.filter(open=True).exists():
         project, _ = Project.objects.get_or_create(name="admins")
         Membership.objects.create(project=project, user=operator, lead=True)

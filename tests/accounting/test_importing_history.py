@@ -10,7 +10,7 @@ from django.contrib.auth.models import User
 from django.db.models import Sum
 from django.utils import timezone
 
-from scheduling.accounting import ledger
+from scheduling.accounting import fair_share
 from scheduling.config import cluster_config
 from scheduling.importing import history, importer
 from scheduling.importing.sources import Source
@@ -129,7 +129,7 @@ def test_numbers_never_collide_and_recent_use_counts_in_fair_share(load):
     load("sge", [sge(before, 10, 5), sge(before, int(now.timestamp()) - T - 4000, 3600)])
     assert submitted("owner", "", now) == before + Job.objects.count() - 1
 
-    usage = ledger.shares(cluster_config.current(), (), (), now).usage
+    usage = fair_share.load(cluster_config.current(), (), (), now).usage
     assert usage["owner", "ocean"] == pytest.approx(3600, rel=0.01)
 
 

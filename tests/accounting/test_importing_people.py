@@ -79,10 +79,10 @@ def test_one_unclear_line_stops_everything(load, text, why):
 
 def test_numbers():
     texts = ("1000", "1 000", "1.000.000", "1'000", "1000,00", "1.000,0", "0")
-    assert [*map(sheets.count, texts)] == [1000, 1000, 10**6, 1000, 1000, 1000, 0]
+    assert [*map(sheets.parse_count, texts)] == [1000, 1000, 10**6, 1000, 1000, 1000, 0]
     for text in ("1,000", "1.5", "1,00,000", "1e3", "-1", "1.000.0", "1000.500"):
         with pytest.raises(ValueError, match="write"):
-            sheets.count(text)
+            sheets.parse_count(text)
 
 
 def test_users_get_only_what_the_file_gives(load, tmp_path, capsys):

@@ -8,7 +8,7 @@ from django.contrib.auth.models import User
 from django.utils import timezone
 
 from scheduling import planner_input
-from scheduling.accounting import allocation_alerts, corrections, days, ledger, requests
+from scheduling.accounting import allocation_alerts, balances, corrections, days, requests
 from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError
 from scheduling.loop.accounting_cache import AccountingCache
@@ -204,7 +204,7 @@ def test_a_request_is_answered_once(as_):
     # A new allocation must not lift the limit on GPUs.
     Allocation.objects.update(gpu_hours=10)
     answer(as_, ask(core_hours=5, ends_on="2999-01-01").json(), answer="approve", cores=5)
-    assert ledger.balances(days.today())["ocean"] == (5605 * 3600, 10 * 3600)
+    assert balances.by_project(days.today())["ocean"] == (5605 * 3600, 10 * 3600)
     for wrong in (
         {},
         {"core_hours": 10**30},

@@ -13,7 +13,7 @@ from django.contrib.auth.models import User
 from django.urls import reverse
 from django.utils import timezone
 
-from scheduling.accounting import days, ledger, reports
+from scheduling.accounting import balances, days, fair_share, reports
 from scheduling.config import cluster_config
 from scheduling.models import Allocation, Charge, Project, Token
 from scheduling.sitefile import applying, schema
@@ -61,7 +61,7 @@ def random_history(dice):
 
 def test_page_csv_api_qacct_and_sacct_agree_to_the_second(as_, api, settings, monkeypatch):
     settings.TIME_ZONE = ZONE
-    monkeypatch.setattr(reports, "JOBS_AT_ONCE", 7)
+    monkeypatch.setattr(reports, "JOBS_PER_QUERY", 7)
     runs = random_history(random.Random(8))
     as_("lead").post("/profile/", {"time_zone": "Pacific/Auckland"})  # The ledger keeps the site's.
     printed = command("lead", "sacct -nPXD -a -A ocean -S 2024-01-01 -o Start,CPUTimeRAW", ZONE)
@@ -193,8 +193,8 @@ def test_refunds_and_corrections_are_new_entries_with_a_reason(as_, api):
     assert api("ocean/ledger/", "lead", refund).status_code == 403
     assert api("ocean/ledger/", "boss", refund).json()[0]["core_seconds"] == -7200
     assert api("ocean/ledger/", "boss", refund).status_code == 409
-    usage = ledger.shares(cluster_config.current(), (), (), timezone.now()).usage
-    assert (sum(usage.values()), ledger.balances(days.today())["ocean"][0]) == (0, 5000 * 3600)
+    usage = fair_share.load(cluster_config.current(), (), (), timezone.now()).usage
+    assert (sum(usage.values()), balances.by_project(days.today())["ocean"][0]) == (0, 5000 * 3600)
 
     admin, url = as_("boss"), reverse("admin:scheduling_charge_add")
     form = {"project": Project.objects.get().pk, "user": original["user_id"], "core_hours": "1.5"}
@@ -217,5 +217,5 @@ def test_refunding_an_entry_of_an_earlier_release_takes_back_its_fair_share_usag
     ran(job := submitted("owner", "-c 2", then), then, 600)
     Charge.objects.update(weight=None)  # Earlier releases kept weights only in the daily sums.
     assert api("ocean/ledger/", "boss", {"job": job, "reason": "a faulty node"}).status_code < 300
-    usage = ledger.shares(cluster_config.current(), (), (), timezone.now()).usage
+    usage = fair_share.load(cluster_config.current(), (), (), timezone.now()).usage
     assert sum(usage.values()) == pytest.approx(0, abs=0.01)

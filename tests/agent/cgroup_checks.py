@@ -203,7 +203,7 @@ def a_successor_kills_and_removes_what_it_did_not_create(cgroup_backend, cgroup)
     from fairway_agent.confinement import cgroupfs
 
     def directories():
-        places = cgroupfs.own_places().values()
+        places = cgroupfs.own_cgroups().values()
         return [
             path for path in (place.find(cgroup.name) for place in places) if os.path.isdir(path)
         ]
@@ -268,7 +268,7 @@ def main(archive, kind, *names):
         cgroup_v2.occupy_scope()
         names = names[1:]
     name = f"fairway-check-{os.getpid()}"
-    cgroup_backend = plain.Plain() if kind == "none" else confinement.best(name)
+    cgroup_backend = plain.Plain() if kind == "none" else confinement.detect_backend(name)
     assert cgroup_backend.kind.startswith(kind), cgroup_backend.kind
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # A subreaper, as the shepherd is.
     for check in names:

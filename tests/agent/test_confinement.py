@@ -34,5 +34,5 @@ def test_a_cgroup_backend(tmp_path, kind, check):
 
 def test_finding_the_best_confinement_moves_nobody():
     before = Path("/proc/self/cgroup").read_text()
-    confinement.best(f"fairway-probe-{id(before)}")
+    confinement.detect_backend(f"fairway-probe-{id(before)}")
     assert Path("/proc/self/cgroup").read_text() == before

@@ -66,7 +66,7 @@ def sh(world, site):
 def begin(sh, options=""):
     """Start a job that waits. Return its id and the pids of script, stray, shepherd and daemon."""
     daemon = "$(cut -d' ' -f4 /proc/$PPID/stat)"
-    script = f"#!/bin/sh\n{ESCAPE}echo $$ $(cat stray) $PPID {daemon} > pids\n{sh.gate}exit 6"
+    script = f"#!/bin/sh\n{ESCAPE}echo $$ $(cat stray) $PPID {daemon} > pids\n{sh.barrier}exit 6"
     job_id = sh.begin(f"sbatch {options}", script)
     return job_id, *map(int, sh.read("pids").split())
 
@@ -164,7 +164,7 @@ def test_a_job_outlives_its_daemon(sh):
     connections = sh.site.log().count("is connected")
     os.kill(daemon, signal.SIGKILL)
     until(lambda: sh.site.log().count("is connected") > connections, "a new daemon")
-    sh.open_gate()
+    sh.open_barrier()
     assert sh.site.wait(job_id)["exit_status"] == 6
     assert not is_alive(stray)
 

@@ -92,10 +92,10 @@ def test_the_controller_takes_the_released_reports(as_):
         attempt = loading.by_ids([job_id])[0].live_tasks[0].attempt
         parts, node = MultinodeResult(attempt), attempt.node_id
         for report in reports[1:-1]:
-            attempts.measured(changes, attempt, usage := parts.add_usage(node, report))
+            attempts.record_usage(changes, attempt, usage := parts.add_usage(node, report))
             assert parts.sample(node, usage).mem_bytes > 0
         parts.ended[node] = reports[-1]
-        attempts.ended(changes, attempt, parts.result())
+        attempts.record_end(changes, attempt, parts.result())
     assert Job.objects.values_list("state", "exit_status").get() == ("failed", 7)
     assert Charge.objects.get().core_seconds == int(reports[-1]["running_seconds"]) > 0
 
@@ -108,12 +108,12 @@ def test_a_spool_says_when_its_record_of_starts_does_not_reach_back(tmp_path, mo
 
     monkeypatch.setattr(attempt_history, "MAX_BYTES", 10)
     for attempt, label in enumerate(("5.token", "6.0.token"), 1):
-        attempt_history.note_start(str(tmp_path), {"attempt": attempt, "label": label})
+        attempt_history.record_start(str(tmp_path), {"attempt": attempt, "label": label})
     with open(tmp_path / "started", "a") as file:
         file.write("\n9 12")  # A full disk cut it short.
     assert recalled(0) == (True, [[5, None], [6, 0]])
     for attempt in range(3, 8):
-        attempt_history.note_start(
+        attempt_history.record_start(
             str(tmp_path), {"attempt": attempt, "label": f"{attempt}0.token"}
         )
     assert recalled(5) == (True, [[60, None], [70, None]])

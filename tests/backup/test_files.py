@@ -25,7 +25,7 @@ def complaint():
     )
 
     def complaint(data):
-        with pytest.raises(BackupError) as caught, file.reading(io.BytesIO(data)) as backup:
+        with pytest.raises(BackupError) as caught, file.open_reader(io.BytesIO(data)) as backup:
             [list(rows) for *_, rows in restoring._tables(backup, models)]
         return str(caught.value)
 
@@ -63,7 +63,7 @@ def test_a_newer_backup_is_refused(complaint):
     assert "it has the format 2" in complaint(newer) and "install 9.0" in complaint(newer)
     header["migrations"].append(["scheduling", "9999_later"])
     refused = pytest.raises(BackupError, match=r"newer release.*scheduling\.9999_later")
-    with refused, file.reading(io.BytesIO(packed([header, *rest]))) as backup:
+    with refused, file.open_reader(io.BytesIO(packed([header, *rest]))) as backup:
         restoring.check(backup)
 
 
@@ -87,7 +87,7 @@ def test_only_a_backup_is_replaced_and_only_by_a_whole_one(tmp_path):
 def test_every_installed_column_is_of_a_kind_that_both_databases_take_in_one_form():
     """Another kind needs a look at `databases._FROM_POSTGRESQL`."""
     models = apps.get_models(include_auto_created=True)
-    kinds = {kind for model in models for kind in databases.kinds(model).values()}
+    kinds = {kind for model in models for kind in databases.column_types(model).values()}
     plain = {kind for kind in kinds if kind.endswith(("IntegerField", "AutoField"))}
     plain |= {"CharField", "TextField", "FloatField", databases.BYTES}
     assert kinds - plain <= databases._FROM_POSTGRESQL.keys()

@@ -64,8 +64,8 @@ def test_a_backup_under_load_restores_on_the_other_database_and_back(world, new_
     once = "sbatch --no-requeue -o /dev/null"
     sh.write("odd.sh", "#!/bin/sh\n# \udcff\\\t'\"\nsleep 1\n")
     charged = sh.submit("sbatch -J 'žaba\\N' odd.sh")
-    goes_on = late.begin(once, f"#!/bin/sh\necho >> runs\n{late.gate}exit 7")
-    ends = early.begin(once, f"#!/bin/sh\necho >> runs\n{early.gate}")
+    goes_on = late.begin(once, f"#!/bin/sh\necho >> runs\n{late.barrier}exit 7")
+    ends = early.begin(once, f"#!/bin/sh\necho >> runs\n{early.barrier}")
     ran_since = sh.submit(f"{once} -H -a 1-3 --wrap 'echo >> runs'")
     never_ran = sh.submit(f"{once} -d afterany:{goes_on} --wrap true")
     old.wait(charged)
@@ -76,7 +76,7 @@ def test_a_backup_under_load_restores_on_the_other_database_and_back(world, new_
     assert_of_one_moment(saved)
 
     # The site goes on, and is lost.
-    early.open_gate()
+    early.open_barrier()
     old.wait(ends)
     sh(f"scontrol release {ran_since}_2")
     sh.wait_for("runs")
@@ -141,7 +141,7 @@ def test_a_backup_under_load_restores_on_the_other_database_and_back(world, new_
     assert "which still leads the node" in last.up("[site]\nnode_grace = '00:00:00'").printed
     last._tokens = old._tokens
     new.down()
-    late.open_gate()
+    late.open_barrier()
     assert last.wait(goes_on)["exit_status"] == 7
     Shell(last, sh.directory)(f"qrls {never_ran}")
     assert last.wait(never_ran)["state"] == "completed"

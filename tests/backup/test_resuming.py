@@ -35,11 +35,11 @@ def test_numbers_never_meet_though_one_backup_is_restored_twice_and_its_node_is_
     for hours in (1, 2):
         SchedulerState.objects.update(epoch=3, next_number=again + 1)
         with frozen_at(now + timedelta(hours=hours)):
-            notes = after_restore.for_service(header)
+            notes = after_restore.prepare_for_service(header)
         seen.append(SchedulerState.objects.get())
     assert notes[0].endswith(f"may have been started since: {once}.")
     assert notes[1].startswith("What n01 ran is not known: it cannot be reached")
-    assert seen[1].next_number - seen[0].next_number == 3600 * after_restore.NUMBERS_A_SECOND
+    assert seen[1].next_number - seen[0].next_number == 3600 * after_restore.JOB_NUMBERS_PER_SECOND
     assert seen[1].epoch > seen[0].epoch + 1000 > 10**15
     ran(again, now, 1)
     assert Attempt.objects.get().pk > seen[1].epoch
@@ -51,15 +51,15 @@ def test_numbers_never_meet_though_one_backup_is_restored_twice_and_its_node_is_
 def test_numbers_pass_the_nodes_own_when_the_clock_is_behind_and_no_link_works_twice(
     header, monkeypatch
 ):
-    ahead = restore_query.AttemptHistory("", highest=5 * 10**15, job_number=10**9)
-    monkeypatch.setattr(restore_query, "ask", lambda nodes, *_: dict.fromkeys(nodes, ahead))
+    ahead = restore_query.AttemptHistory("", highest_id=5 * 10**15, job_number=10**9)
+    monkeypatch.setattr(restore_query, "query_nodes", lambda nodes, *_: dict.fromkeys(nodes, ahead))
     for links in (LoginLink, ResetLink):
         links.issue(User.objects.get(username="owner"))
-    assert after_restore.for_service(header) == []
+    assert after_restore.prepare_for_service(header) == []
     assert not LoginLink.objects.exists() and not ResetLink.objects.exists()
     scheduler_state = SchedulerState.objects.get()
     assert (
-        scheduler_state.epoch >= ahead.highest + RESTORE_ID_GAP
+        scheduler_state.epoch >= ahead.highest_id + RESTORE_ID_GAP
         and scheduler_state.next_number > ahead.job_number
     )
 
@@ -67,15 +67,15 @@ def test_numbers_pass_the_nodes_own_when_the_clock_is_behind_and_no_link_works_t
 def test_a_local_node_keeps_a_spool_that_has_jobs_and_is_drained_in_production(
     header, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(restore_query, "ask", lambda *_: {})
+    monkeypatch.setattr(restore_query, "query_nodes", lambda *_: {})
     (journals := tmp_path / f"spool/{Node.objects.get().pk}/attempts").mkdir(parents=True)
-    assert after_restore.for_service(header) == []
+    assert after_restore.prepare_for_service(header) == []
     (journals / "7").touch()
-    assert "keeps its spool" in after_restore.for_service(header)[0]
+    assert "keeps its spool" in after_restore.prepare_for_service(header)[0]
     assert Node.objects.values_list("spool", "drained").get() == (str(journals.parent), False)
     Node.objects.update(facts={"root": True})
     monkeypatch.setattr(os, "getuid", lambda: 65534)
-    assert "n01 is drained" in after_restore.for_service(header)[0]
+    assert "n01 is drained" in after_restore.prepare_for_service(header)[0]
     assert Node.objects.get().drained
 
 
@@ -83,7 +83,7 @@ def test_a_rehearsal_can_reach_and_fence_no_node(header):
     Site.objects.update(fence="poweroff")
     Node.objects.update(spool="/var/spool/real", host_key="pinned")
     key = Site.objects.get().key
-    after_restore.for_rehearsal(header)
+    after_restore.prepare_rehearsal(header)
     assert Site.objects.exclude(key=key).get().fence == ""
     assert Node.objects.values_list("drained", "spool", "host_key").get() == (True, "", "")
 

@@ -8,7 +8,7 @@ from django.contrib.sessions.models import Session
 from django.utils import timezone
 
 from scheduling import retention
-from scheduling.accounting import days, ledger, usage_samples
+from scheduling.accounting import balances, days, fair_share, usage_samples
 from scheduling.config import cluster_config
 from scheduling.models import Attempt, Event, Mail, Samples
 from scheduling.sitefile import applying, exporting, schema
@@ -39,8 +39,8 @@ def test_retention_removes_old_records_and_leaves_the_ledger_whole(as_, monkeypa
     def accounting():
         since = f"{long_ago - day:%Y-%m-%d}"
         return [
-            ledger.balances(days.today()),
-            ledger.shares(cluster_config.current(), [], [], now),
+            balances.by_project(days.today()),
+            fair_share.load(cluster_config.current(), [], [], now),
             command("boss", f"sacct -a -S {since} -s CD -o JobID,State,CPUTimeRAW,MaxRSS"),
             command("boss", f"qacct -j {old}"),
             client.get("/projects/ocean/usage.csv").getvalue(),

@@ -14,7 +14,7 @@ from tests.support.waiting import until
 def task(sh):
     def write(prefix, *options):
         header = "".join(f"{prefix} {option}\n" for option in options)
-        sh.write(".command.run", f"#!/bin/bash\n{header}echo ran\n{sh.gate}")
+        sh.write(".command.run", f"#!/bin/bash\n{header}echo ran\n{sh.barrier}")
 
     return write
 
@@ -77,5 +77,5 @@ def test_slurm(sh, task):
     wanted = {f"{job_id} R", f"{array}_[0-1] PD", f"{array}_2 CA"}
     assert wanted <= set(sh(status).splitlines())
     assert wanted <= set(sh("squeue --noheader -o '%i %t' -t all --only-job-state").splitlines())
-    sh.open_gate()
+    sh.open_barrier()
     until(lambda: f"{job_id} CD" in sh(status).splitlines())

@@ -91,18 +91,18 @@ def test_a_migrated_job_goes_on_where_it_is_sent(cluster, user):
 
 
 def test_one_task_moves_from_the_start_and_a_job_that_may_not_rerun_stays(user):
-    script = f"#!/bin/sh\necho $SLURM_ARRAY_TASK_ID $(hostname) >> log\n{user.gate}"
+    script = f"#!/bin/sh\necho $SLURM_ARRAY_TASK_ID $(hostname) >> log\n{user.barrier}"
     array = user.submit("sbatch -a 1-2", script)
     user.wait_for("log", "1 n1"), user.wait_for("log", "2 n1")
     user(f"scontrol migrate {array}_2")
     user.wait_for("log", "2 n2")
-    once = user.begin("sbatch --no-requeue", f"#!/bin/sh\n{user.gate}")
+    once = user.begin("sbatch --no-requeue", f"#!/bin/sh\n{user.barrier}")
     assert "is not rerunnable" in user.run(f"scontrol migrate {once}").stderr
     assert (
         "takes no checkpoints"
         in user.run(f"qmod -c {once}").stdout + user.run(f"qmod -c {once}").stderr
     )
-    user.open_gate()
+    user.open_barrier()
     assert user.site.wait(array)["state"] == "completed"
     assert sorted(user.read("log").splitlines()) == ["1 n1", "2 n1", "2 n2"]
 
@@ -124,10 +124,10 @@ def test_an_interrupted_checkpoint_leaves_the_good_one_to_go_on_from(user):
 
 def test_a_queues_checkpoints_do_not_harm_a_job_that_knows_nothing_of_them(cluster, user):
     cluster.apply('[[queues]]\nname = "saving"\nnodes = ["n1"]\ncheckpoint = "signal"')
-    job_id = user.begin("sbatch -p saving", f"#!/bin/bash\ntrap true EXIT\n{user.gate}")
+    job_id = user.begin("sbatch -p saving", f"#!/bin/bash\ntrap true EXIT\n{user.barrier}")
     user(f"scontrol checkpoint create {job_id}")
     history(user, job_id, "No checkpoint was taken: no process of the job has made")
-    user.open_gate()
+    user.open_barrier()
     assert user.site.wait(job_id)["state"] == "completed"
     assert not store(user, job_id)
 

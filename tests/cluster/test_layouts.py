@@ -28,7 +28,7 @@ def test_qrsh_goes_to_the_node_that_it_names(user):
 
 
 def test_only_a_time_shared_node_runs_more_jobs_than_it_has_cores(cluster, user):
-    script = f"#!/bin/sh\n{user.gate}"
+    script = f"#!/bin/sh\n{user.barrier}"
     user.begin("sbatch -w n1 -c 2", script)
     second = user.submit("sbatch -w n1 -c 2 --wrap true")
     assert until(lambda: cluster.site.job(second)["reason"]).startswith("Waiting for 2 cores")
@@ -71,7 +71,7 @@ def test_a_queue_that_spreads_gives_each_job_the_emptiest_node(cluster, user):
     cluster.apply('[[queues]]\nname = "cpu"\nplacement = "spread"\n')
     try:
         for _ in range(3):
-            user.begin("sbatch", f"#!/bin/sh\n{user.gate}")
+            user.begin("sbatch", f"#!/bin/sh\n{user.barrier}")
         assert sorted(user("squeue -h -o %N").split()) == ["n1", "n2", "n3"]
     finally:
         cluster.apply('[[queues]]\nname = "cpu"\nplacement = "pack"\n')

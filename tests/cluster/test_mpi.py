@@ -110,13 +110,13 @@ def test_an_mpi_program_also_runs_alone_or_on_one_node(user, mpi):
 
 
 def test_remote_ranks_outlive_a_killed_portal_and_lose_no_output(cluster, user):
-    rank = f"seq 20000; touch at.$SLURM_PROCID; {user.gate}seq 20001 40000\n"
+    rank = f"seq 20000; touch at.$SLURM_PROCID; {user.barrier}seq 20001 40000\n"
     user.write("rank", f"#!/bin/sh\n{rank}")
     job_id = user.submit("sbatch -N 3 -o out --wrap 'srun -l ./rank'")
     for number in range(3):
         user.wait_for(f"at.{number}")
     cluster.site.down(signal.SIGKILL)
-    user.open_gate()
+    user.open_barrier()
     until(lambda: b"rank" not in subprocess.run(["pgrep", "-lu", user.account], stdout=-1).stdout)
     assert cluster.site.up().wait(job_id)["state"] == "completed"
     lines = user.read("out").splitlines()

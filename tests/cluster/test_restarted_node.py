@@ -5,7 +5,7 @@ from tests.support.waiting import until
 
 def test_a_restart_reruns_the_jobs_that_allow_it_and_fails_the_others(cluster, user):
     site, host = cluster.site, cluster.hosts["n3"]
-    script = f"echo $FAIRWAY_JOB_ID >> runs; : > $TMPDIR/left\n{user.gate}"
+    script = f"echo $FAIRWAY_JOB_ID >> runs; : > $TMPDIR/left\n{user.barrier}"
     again = user.begin("qsub -d . -l select=1:host=n3 -r y", script)
     once = user.begin("qsub -d . -l select=1:host=n3 -r n -m a", script)
     host.crash()
@@ -13,7 +13,7 @@ def test_a_restart_reruns_the_jobs_that_allow_it_and_fails_the_others(cluster, u
     cause = "Lost on the node n3: the node was restarted"
     assert [site.wait(once)[name] for name in ("state", "reason")] == ["failed", cause]
     user.wait_for("runs", f"{again}\n{once}\n{again}\n")
-    user.open_gate()
+    user.open_barrier()
     assert site.wait(again)["state"] == "completed"
     assert cause in user(f"tracejob {again}")
 

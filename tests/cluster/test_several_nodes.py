@@ -72,7 +72,7 @@ def test_limits_are_multiplied_by_the_slots_on_each_node(user):
 
 def test_signals_and_suspension_reach_remote_ranks(user):
     user.write(
-        "rank", "#!/bin/bash\ntrap 'hostname >> hit' USR1; echo $$ > $(hostname)\n" + user.gate
+        "rank", "#!/bin/bash\ntrap 'hostname >> hit' USR1; echo $$ > $(hostname)\n" + user.barrier
     )
     job_id = user.submit("sbatch -N 2 --wrap 'srun ./rank'")
     pids = [user.wait_for(name, "\n").strip() for name in ("n1", "n2")]
@@ -81,12 +81,12 @@ def test_signals_and_suspension_reach_remote_ranks(user):
     user(f"scontrol suspend {job_id}")
     until(lambda: user(f"ps -o state= -p {','.join(pids)}").split() == ["T", "T"])
     user(f"scontrol resume {job_id}")
-    user.open_gate()
+    user.open_barrier()
     assert user.site.wait(job_id)["state"] == "completed"
 
 
 def test_losing_a_part_stops_the_others_and_the_job_runs_again(cluster, user):
-    script = f"#!/bin/sh\necho run >> runs\n{user.gate}"
+    script = f"#!/bin/sh\necho run >> runs\n{user.barrier}"
     job_id = user.begin("sbatch -N 2", script)
     shepherds = user(f"pgrep -f {cluster.hosts['n2'].spool}/code/.*[l]ink").split()
     parents = {pid: user.run(f"ps -o ppid= {pid}").stdout.strip() for pid in shepherds}
@@ -97,7 +97,7 @@ def test_losing_a_part_stops_the_others_and_the_job_runs_again(cluster, user):
     ]
     os.kill(int(shepherd), signal.SIGKILL)
     user.wait_for("runs", "run\nrun\n")
-    user.open_gate()
+    user.open_barrier()
     assert cluster.site.wait(job_id)["state"] == "completed"
     assert "Lost on the node n2: the process that watched it" in user(f"tracejob {job_id}")
     assert not cluster.leftovers()
@@ -123,7 +123,7 @@ def test_srun_and_salloc_from_a_login_host(shell_on):
 
 
 def test_a_job_is_listed_under_each_of_its_nodes(user):
-    job_id = user.begin("qsub -pe mpi 3", user.gate)
+    job_id = user.begin("qsub -pe mpi 3", user.barrier)
     assert user("squeue -h -w n2 -o '%i %N'") == f"{job_id} n[1-2]\n"
     listed = user("qstat -f", FAIRWAY_FLAVOUR="sge").splitlines()
     assert [row.split()[-1] for row in listed if row.split()[0] == str(job_id)] == ["2", "1"]

@@ -15,7 +15,7 @@ def test_a_submit_host_speaks_for_ordinary_users_only(cluster, shell_on, user):
 
 def test_another_node_speaks_only_for_the_owners_of_its_jobs(cluster, shell_on, user):
     refusal = f"{user.account} has no job on n2, and it is no submit host"
-    job_id = user.begin("sbatch -w n1", f"#!/bin/sh\n{user.gate}")
+    job_id = user.begin("sbatch -w n1", f"#!/bin/sh\n{user.barrier}")
     for command in (f"scancel {job_id}", "sbatch --wrap true", f"qcat {job_id}", "squeue"):
         done = shell_on("n2").run(command)
         assert (refusal in done.stderr, done.stdout, done.returncode > 0) == (True, "", True)
@@ -39,8 +39,8 @@ def test_a_session_reaches_only_the_callers_own_job_on_its_own_nodes(
     cluster, shell_on, user, world
 ):
     admin = Shell(cluster.site, world.directory())
-    admin.begin("sbatch -w n1", f"#!/bin/sh\necho $FAIRWAY_JOB_ATTEMPT > id\n{admin.gate}")
-    user.begin("sbatch -w n1", f"#!/bin/sh\necho $FAIRWAY_JOB_ATTEMPT > id\n{user.gate}")
+    admin.begin("sbatch -w n1", f"#!/bin/sh\necho $FAIRWAY_JOB_ATTEMPT > id\n{admin.barrier}")
+    user.begin("sbatch -w n1", f"#!/bin/sh\necho $FAIRWAY_JOB_ATTEMPT > id\n{user.barrier}")
     user.write(
         "knock",
         """

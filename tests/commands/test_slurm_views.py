@@ -124,7 +124,7 @@ def test_scontrol_shows_and_updates(cli):
 
 
 def test_scancel_by_name_and_state_and_with_a_signal(sh):
-    running = sh.begin("sbatch -J a -o out", f"#!/bin/bash\ntrap 'echo caught' USR2\n{sh.gate}")
+    running = sh.begin("sbatch -J a -o out", f"#!/bin/bash\ntrap 'echo caught' USR2\n{sh.barrier}")
     waiting = [sh.submit(f"sbatch -H -J {name} --wrap true") for name in "ab"]
     sh("scancel -n a -t PENDING")
     assert sh("squeue -h -S i -o %i").split() == [str(running), str(waiting[1])]

@@ -70,10 +70,10 @@ def test_a_project_and_a_program_on_the_path(sh):
 def test_mail_variables_and_a_rerunnable_job(sh):
     address = f"{uuid.uuid4().hex}@example.org"
     header = f"#$ -cwd -o out -r y\n#$ -M {address} -m be\n#$ -v MINE,SET=1\n"
-    job_id = sh.begin("qsub", f"{header}echo $MINE $SET $OTHER\n{sh.gate}", MINE="x", OTHER="y")
+    job_id = sh.begin("qsub", f"{header}echo $MINE $SET $OTHER\n{sh.barrier}", MINE="x", OTHER="y")
     sh(f"qmod -r {job_id}")
     sh.wait_for("out", "x 1\nx 1\n")
-    sh.open_gate()
+    sh.open_barrier()
     events = [message.lines[2] for message in sh.site.smtp.to(address, 3)]
     assert sorted(events) == ["Begun execution", "Begun execution", "Execution terminated"]
 
@@ -152,7 +152,7 @@ def test_a_job_that_always_exits_99_does_not_run_for_ever(loop, cli):
 
 
 def test_notify_warns_before_the_kill(sh):
-    job_id = sh.begin("qsub -cwd -o out -notify", f"trap 'echo warned; exit' USR2\n{sh.gate}")
+    job_id = sh.begin("qsub -cwd -o out -notify", f"trap 'echo warned; exit' USR2\n{sh.barrier}")
     assert sh(f"qdel {job_id}") == f"{sh.account} has registered the job {job_id} for deletion\n"
     sh.site.wait(job_id)
     assert sh.read("out") == "warned\n"
@@ -365,7 +365,7 @@ def test_holding_altering_and_deleting_tasks(cli, three_jobs):
 
 
 def test_suspend_resume_and_requeue(sh):
-    job_id = sh.begin("qsub -cwd -o out", f"echo $$\n{sh.gate}")
+    job_id = sh.begin("qsub -cwd -o out", f"echo $$\n{sh.barrier}")
     process = f"/proc/{sh.wait_for('out', chr(10)).strip()}/stat"
     assert sh(f"qmod -s {job_id}") == f"{sh.account} - suspended job {job_id}\n"
     until(lambda: sh.read(process).split()[2] == "T")

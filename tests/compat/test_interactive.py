@@ -69,7 +69,7 @@ def test_a_closed_window_does_not_enter_a_half_typed_line(sh):
 
 
 def test_now_is_the_default_and_a_wait_can_be_given_up(sh):
-    sh.begin("sbatch --exclusive", f"#!/bin/sh\n{sh.gate}")
+    sh.begin("sbatch --exclusive", f"#!/bin/sh\n{sh.barrier}")
     done = sh.run("qrsh hostname")
     assert done.stderr == 'Your "qrsh" request could not be scheduled, try again later.\n'
     assert done.returncode == 1
@@ -79,7 +79,7 @@ def test_now_is_the_default_and_a_wait_can_be_given_up(sh):
     assert (sh.site.wait(job_id)["state"], terminal.close()) == ("cancelled", 130)
     patient = sh.start("qrsh -now n echo at last")
     until(lambda: newest(sh) > int(job_id))
-    sh.open_gate()
+    sh.open_barrier()
     assert patient.communicate() == ("at last\n", "")
 
 
@@ -117,7 +117,9 @@ def screen(sh):
     """An X server that lets in only those who have its cookie."""
     variables = {"XAUTHORITY": str(sh.directory / "cookies")}
     sh("touch cookies; xauth add :0 . $(mcookie)", **variables)
-    command = ["Xvfb", "-displayfd", "1", "-screen", "0", "321x123x24", "-nolisten", "tcp"]
+    # hwloc tries the first ten displays, and would complain in the output of other tests' MPI jobs.
+    display = f":{100 + os.getpid() % 900}"
+    command = ["Xvfb", display, "-displayfd", "1", "-screen", "0", "321x123x24", "-nolisten", "tcp"]
     server = subprocess.Popen([*command, "-auth", variables["XAUTHORITY"]], stdout=subprocess.PIPE)
     variables["DISPLAY"] = f":{int(server.stdout.readline())}"
     sh("xauth add $DISPLAY . $(xauth list :0 | awk '{print $3}')", **variables)
@@ -163,13 +165,13 @@ def test_salloc_says_at_once_that_its_allocation_has_ended(sh):
 
 def test_srun_in_the_background_leaves_the_terminal_alone(sh):
     terminal = Terminal(sh, "bash --norc -i")
-    terminal.type(f"srun sh -c '{sh.gate.strip()}'\n")
+    terminal.type(f"srun sh -c '{sh.barrier.strip()}'\n")
     sh.wait_for("reached")
     terminal.type("\x1a")
     terminal.expect("Stopped")
     terminal.type("bg; sh -c 'echo be$0; until [ -e open ]; do sleep .05; done' hind\n")
     terminal.expect("behind")
     terminal.type("wait %1; echo status $?\n")
-    sh.open_gate()
+    sh.open_barrier()
     terminal.expect("status 0")
     terminal.close()

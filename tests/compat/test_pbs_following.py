@@ -144,14 +144,14 @@ def test_errors_have_the_text_and_status_of_pbs(cli, command, message, status):
 
 
 def test_qcat_and_qtail_show_a_running_jobs_output(sh):
-    job_id = sh.begin("qsub", f"seq 25; echo oops >&2\n{sh.gate}echo last\n")
+    job_id = sh.begin("qsub", f"seq 25; echo oops >&2\n{sh.barrier}echo last\n")
     until(lambda: sh.run(f"qcat {job_id}").returncode == 0)
     assert sh(f"qcat {job_id}") == sh("seq 25")
     assert sh(f"qtail {job_id}.hub") == sh("seq 16 25")
     assert sh(f"qcat -e {job_id}") == sh(f"qtail -e {job_id}") == "oops\n"
     following = sh.start(f"qtail -f -n 1 {job_id}")
     assert following.stdout.readline() == "25\n"
-    sh.open_gate()
+    sh.open_barrier()
     assert following.communicate()[0] == "last\n"
 
 
@@ -201,7 +201,7 @@ def test_hold_release_and_delete(loop, cli):
 
 
 def test_force_records_a_kill_and_the_time_until_then(sh):
-    sh.write("job.sh", sh.gate)
+    sh.write("job.sh", sh.barrier)
     blocking = sh.start("qsub -W block=true job.sh")
     job_id = blocking.stdout.readline().strip()
     until(lambda: re.search(r"used.walltime = (?!00:00:00)", sh(f"qstat -f {job_id}")))
@@ -227,7 +227,7 @@ def test_another_servers_name_gets_a_warning(cli):
 
 
 def test_others_cannot_touch_a_job_nor_read_it(sh, guest):
-    job_id = sh.begin("qsub -v TOKEN=hidden", sh.gate)
+    job_id = sh.begin("qsub -v TOKEN=hidden", sh.barrier)
     for command in ("qdel", "qhold", "qsig", "qrerun", "qalter -N mine"):
         assert guest.run(f"{command} {job_id}").returncode == 159
     until(lambda: guest.run(f"qcat {job_id}").returncode == 159)
@@ -327,14 +327,14 @@ def test_block_returns_the_jobs_status(sh):
 
 
 def test_qsig_and_qrerun(sh):
-    script = f"trap 'echo caught' USR1; echo begun\n{sh.gate}"
+    script = f"trap 'echo caught' USR1; echo begun\n{sh.barrier}"
     job_id = sh.begin("qsub -o out", script)
     sh(f"qsig -s USR1 {job_id}")
     sh.wait_for("out", "caught")
     sh(f"qrerun {job_id}")
     sh.wait_for("out", "begun\ncaught\nbegun\n")
     assert "run_count = 2" in sh(f"qstat -f {job_id}")
-    once = sh.begin("qsub -r n", sh.gate)
+    once = sh.begin("qsub -r n", sh.barrier)
     assert "not rerunnable" in sh.run(f"qrerun {once}").stderr
 
 
@@ -376,7 +376,7 @@ def test_a_waiting_job_changes_within_the_limits(loop, cli):
 
 
 def test_a_running_job_keeps_its_size_but_its_walltime_can_shrink(guest):
-    job_id = guest.begin("qsub -l walltime=1:00:00", guest.gate)
+    job_id = guest.begin("qsub -l walltime=1:00:00", guest.barrier)
     assert guest.run(f"qalter -l ncpus=2 {job_id}").returncode == 168
     assert guest.run(f"qalter -l walltime=2:00:00 {job_id}").returncode == 159
     guest(f"qalter -l walltime=1 {job_id}")

@@ -259,7 +259,7 @@ def test_a_real_node_freezes_a_preempted_job_and_stops_its_clock(world, new_site
     )
     script = "echo $$ > pid; : > reached; until [ -e done ]; do sleep .05; done"
     victim = sh.begin("qsub -d . -q pause -l ncpus=128,mem=1gb,walltime=600", script)
-    urgent = sh.begin("qsub -q urgent -l ncpus=100,mem=1gb", sh.gate)
+    urgent = sh.begin("qsub -q urgent -l ncpus=100,mem=1gb", sh.barrier)
     until(lambda: sh.read(f"/proc/{sh.read('pid').strip()}/stat").split()[2] == "T")
     before = sh(f"squeue -h -j {victim} -o %M")
     until(lambda: sh(f"squeue -h -j {urgent} -o %M") not in ("0:00\n", "0:01\n"))

@@ -180,7 +180,7 @@ def test_steps_side_by_side_wait_for_cores(sh):
 
 
 def test_squeue_folds_waiting_tasks_and_scancel_takes_ranges(sh):
-    job_id = sh.submit("sbatch -J example -p short -c 10 --array=1-8", f"#!/bin/sh\n{sh.gate}")
+    job_id = sh.submit("sbatch -J example -p short -c 10 --array=1-8", f"#!/bin/sh\n{sh.barrier}")
     until(lambda: "(Resources)" in sh("squeue"))
     heading, waiting, *running = sh(f"squeue -u {sh.account}").splitlines()
     assert (

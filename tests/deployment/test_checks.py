@@ -24,7 +24,7 @@ def test_a_node_is_named_for_its_clock_its_account_and_its_cgroups():
         Node(pk=3, name="weak", ssh="me@c", facts={"root": False, "confinement": "none"}): {},
         Node(pk=4, name="login", ssh="me@d", cpus=0, facts={**sound, "confinement": "none"}): {},
     }
-    late, not_root, no_cgroups = checks.of_nodes(answers)
+    late, not_root, no_cgroups = checks.check_nodes(answers)
     assert late.startswith("late: its clock is 300 seconds behind")
     assert not_root.startswith("weak: me is neither root")
     assert no_cgroups.startswith("weak: the agent can make no cgroups")
@@ -32,8 +32,8 @@ def test_a_node_is_named_for_its_clock_its_account_and_its_cgroups():
 
 def test_a_slow_answer_is_not_taken_for_a_wrong_clock():
     now = time.time()
-    assert preflight.seconds_ahead(now - 50, asked_at=now - 100) == 0
-    assert preflight.seconds_ahead(now - 150, asked_at=now - 100) == pytest.approx(-50)
+    assert preflight.clock_offset_seconds(now - 50, asked_at=now - 100) == 0
+    assert preflight.clock_offset_seconds(now - 150, asked_at=now - 100) == pytest.approx(-50)
 
 
 @pytest.mark.needs("sshd")
@@ -51,18 +51,18 @@ def test_the_mail_server_is_tried(settings):
     settings.EMAIL_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
     server = Smtp()
     settings.EMAIL_HOST, settings.EMAIL_PORT = "127.0.0.1", server.port
-    (finding,) = checks._mail()
+    (finding,) = checks._check_mail()
     assert finding.startswith(f"The mail server 127.0.0.1:{server.port} cannot be used")
     server.start()
     try:
-        assert list(checks._mail()) == []
+        assert list(checks._check_mail()) == []
     finally:
         server.stop()
 
 
 @pytest.mark.needs("nginx")
 def test_the_portal_is_tried_with_its_certificate(tmp_path, monkeypatch):
-    (absent,) = checks._portal(f"https://127.0.0.1:{free_port()}")
+    (absent,) = checks._check_portal(f"https://127.0.0.1:{free_port()}")
     assert "does not answer" in absent
     command = "openssl req -x509 -newkey ed25519 -noenc -days 3 -subj /CN=hub"
     command += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out hub.pem"
@@ -74,9 +74,9 @@ def test_the_portal_is_tried_with_its_certificate(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             url = f"https://127.0.0.1:{server.server_port}"
-            (untrusted,) = checks._portal(url)
+            (untrusted,) = checks._check_portal(url)
             monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "hub.pem"))
-            ending, status = checks._portal(url)
+            ending, status = checks._check_portal(url)
         finally:
             server.shutdown()
     assert "is not trusted here (self-signed certificate)" in untrusted
@@ -92,7 +92,7 @@ def test_a_question_to_a_node_is_answered_through_a_talkative_login(world, reque
     request.addfinalizer(sshd.stop)
     spool = str(directory / "spool")
     target = transport.Target("site", sshd.login, sshd.host_key, spool, directory / "key")
-    assert transport.ask(target, "inventory")["attempts"] == {}
-    assert transport.ask(target, "history", "0")["started"] == []
+    assert transport.query_agent(target, "inventory")["attempts"] == {}
+    assert transport.query_agent(target, "history", "0")["started"] == []
     sshd.stop()
-    assert transport.ask(target, "inventory") == {"error": "Connection refused"}
+    assert transport.query_agent(target, "inventory") == {"error": "Connection refused"}

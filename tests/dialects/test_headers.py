@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from portal.cli.check import facts
+from portal.cli.check import describe_request
 from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import Origin
 from scheduling.core.units import GB, MB
-from scheduling.dialects import PBS, checkpointing, reading, script, values
-from scheduling.dialects.slurm import forms
+from scheduling.dialects import PBS, checkpointing, parsing, script, values
+from scheduling.dialects.slurm import parsers
 from tests.support.site import FAIRWAY
 
 NOW = datetime(2030, 3, 15, 12, 30, tzinfo=UTC)
@@ -19,8 +19,8 @@ NOW = datetime(2030, 3, 15, 12, 30, tzinfo=UTC)
 
 def read(header):
     text = script.clean(f"#!/bin/bash\n{header}\necho done\n")
-    dialect = reading.dialect_of(text, PBS) or PBS
-    return reading.read(text, Origin(NOW, "/work"), dialect, header=dialect)
+    dialect = parsing.detect_dialect(text, PBS) or PBS
+    return parsing.parse_submission(text, Origin(NOW, "/work"), dialect, header=dialect)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def read(header):
     ],
 )
 def test_what_a_header_asks_for(header, wanted):
-    found = facts(read(header).spec)
+    found = describe_request(read(header).spec)
     assert {key: found[key] for key in wanted} == wanted
 
 
@@ -145,7 +145,7 @@ def test_nothing_is_dropped_in_silence(header, warning):
     ],
 )
 def test_a_pbs_start_time_is_the_next_such_moment(text, moment):
-    assert f"{values.next_moment(text, NOW):%m-%d %H:%M}" == moment
+    assert f"{values.resolve_touch_time(text, NOW):%m-%d %H:%M}" == moment
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_pbs_start_time_is_the_next_such_moment(text, moment):
     ],
 )
 def test_a_slurm_start_time(text, moment):
-    assert f"{forms.moment(text, NOW):%m-%d %H:%M}" == moment
+    assert f"{parsers.point_in_time(text, NOW):%m-%d %H:%M}" == moment
 
 
 def test_check_needs_no_site_and_answers_in_json_or_on_stderr(tmp_path):

@@ -15,12 +15,12 @@ from scheduling.dialects import (
     DIALECTS,
     hostlist,
     job_environment,
-    reading,
+    parsing,
     script,
     values,
     variables,
 )
-from scheduling.dialects.base import RunContext, Share
+from scheduling.dialects.base import NodeShare, RunContext
 from scheduling.dialects.pbs.resources import RESOURCES as PBS_RESOURCES
 from scheduling.dialects.sge.resources import RESOURCES as SGE_RESOURCES
 from scheduling.indices import IndexSet
@@ -53,14 +53,14 @@ def use(submission):
     assert Job(spec_json=job.spec_json).spec == spec
     assert spec.name.isprintable()
     to_resource_request(spec, {"scratch": ResourceRule("size")})
-    share = Share("n01", 1, 1, 0, [1] * len(spec.chunks))
+    share = NodeShare("n01", 1, 1, 0, [1] * len(spec.chunks))
     run = RunContext(
         1, 1, spec.indices.first if spec.array else None, "s", "u", "q", "p", "", "", [share], 0
     )
     (
-        job_environment.setting(spec, run),
-        job_environment.outputs(spec, run),
-        job_environment.fill(spec.stdin, spec, run),
+        job_environment.build(spec, run),
+        job_environment.output_paths(spec, run),
+        job_environment.fill_path(spec.stdin, spec, run),
     )
 
 
@@ -73,7 +73,7 @@ def test_any_options_are_read_or_refused(dialect, data):
     with suppress(RequestError):
         text = script.clean(f"#!/bin/sh\n{header}")
         options = [] if in_script else [dialect.options.scan(words, anywhere=True)]
-        use(reading.read(text, ORIGIN, dialect, header=dialect, options=options))
+        use(parsing.parse_submission(text, ORIGIN, dialect, header=dialect, options=options))
 
 
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
@@ -81,7 +81,7 @@ def test_any_options_are_read_or_refused(dialect, data):
 def test_any_bytes_are_read_or_refused(dialect, before, after):
     with suppress(RequestError):
         text = script.clean(script.decode(before + f"\n{dialect.header.prefix} -".encode() + after))
-        use(reading.read(text, ORIGIN, dialect, header=dialect))
+        use(parsing.parse_submission(text, ORIGIN, dialect, header=dialect))
 
 
 @given(VALUES)
@@ -134,4 +134,4 @@ def test_a_folded_list_of_nodes_expands_to_the_same_nodes(hosts):
 @settings(max_examples=300)
 @given(st.text("ab-= \t\x0b\x1c\xa0\u2003é$"))
 def test_a_directive_with_no_quotes_is_split_as_a_shell_would(text):
-    assert script.words(text, 1) == shlex.split(text)
+    assert script.split_words(text, 1) == shlex.split(text)

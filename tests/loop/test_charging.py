@@ -6,7 +6,14 @@ from datetime import date
 import pytest
 from django.contrib.auth.models import User
 
-from scheduling.accounting import corrections, daily_rollups, days, ledger, project_status
+from scheduling.accounting import (
+    balances,
+    corrections,
+    daily_rollups,
+    days,
+    fair_share,
+    project_status,
+)
 from scheduling.config import cluster_config
 from scheduling.models import Allocation, Charge, Mail, Project, Usage
 from tests.support.history import command
@@ -25,12 +32,12 @@ def by_day():
 
 
 def cores():
-    return project_status.budgets(Project.objects.get(name="ocean")).cores
+    return project_status.budget_status(Project.objects.get(name="ocean")).cores
 
 
 def fair_share_use(loop):
     running = loop.scheduler.active_jobs.attempts.values()
-    return sum(ledger.shares(cluster_config.current(), running, (), loop.now).usage.values())
+    return sum(fair_share.load(cluster_config.current(), running, (), loop.now).usage.values())
 
 
 @pytest.mark.parametrize("step", [5 * HOUR, 40 * DAY], ids=["as it goes", "after an outage"])
@@ -42,7 +49,7 @@ def test_each_day_and_allocation_has_its_part_of_a_long_run(loop, api, step):
     loop.advance(30 * DAY, step)
     february = {f"02-{day:02}": 48 for day in range(1, 29)}
     assert by_day() == {"01-31": 24, **february, "03-01": 48}
-    assert (cores().used, cores().set_aside) == (29 * 48 * HOUR, 10.5 * 48 * HOUR)
+    assert (cores().used, cores().reserved) == (29 * 48 * HOUR, 10.5 * 48 * HOUR)
     before = fair_share_use(loop)
     loop.end(job)
     assert by_day() == {"01-31": 24, **february, "03-01": 48, "03-02": 24}
@@ -51,7 +58,7 @@ def test_each_day_and_allocation_has_its_part_of_a_long_run(loop, api, step):
     assert report["total"] == {"core_seconds": 60 * DAY, "gpu_seconds": 0, "runs": 1}
     assert [month["core_seconds"] / HOUR for month in report["by_month"].values()] == [24, 1344, 72]
     assert sum(report["waits"].values()) == 1
-    assert ledger.balances(date(2031, 1, 31))["ocean"][0] == (5000 - 24) * HOUR
+    assert balances.by_project(date(2031, 1, 31))["ocean"][0] == (5000 - 24) * HOUR
     assert command("lead", "sacct -nPX -a -S 2031-01-01 -o CPUTimeRAW").split() == [str(60 * DAY)]
     overview = api("get", "overview/?since=2031-02-01&until=2031-02-28").json()
     assert overview["total"]["core_seconds"] == overview["projects"][0]["core_seconds"] == 56 * DAY
@@ -152,10 +159,10 @@ def test_a_job_with_no_walltime_gets_a_last_day_when_the_hours_run_out(loop, cap
 
 def test_a_days_utilisation_is_of_the_cores_that_the_site_had_then(loop, api):
     loop.submit("-c 4 -t 10-0")
-    daily_rollups.keep_up()
+    daily_rollups.update_rollups()
     loop.advance(2 * DAY, DAY)
     loop.apply(nodes=[{"name": "n01", "cpus": 16}])
-    daily_rollups.keep_up()
+    daily_rollups.update_rollups()
     loop.advance(2 * DAY, DAY)
     found = api("get", "overview/?since=2031-02-01&until=2031-02-03").json()
     assert [day["utilisation"] for day in found["days"]] == [1, 0.25, 0.25]

@@ -85,7 +85,7 @@ def test_jobs_that_cannot_be_planned_are_set_aside_in_the_same_pass(loop, monkey
     command("boss", f"scontrol release {bad[0]}")
     assert loop.states(bad[0]) == ["running"]
     finding = "The scheduler has set aside 4 jobs; see the log, then release or cancel: 2, 3, 4, 5"
-    assert finding in doctor._findings({})
+    assert finding in doctor._state_findings({})
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_job_whose_variables_cannot_be_read_harms_no_listing_and_no_erasing(lo
     assert loop.states(bad, good) == ["held", "running"]
     assert (job_errors.jobs_set_aside(), SchedulerState.objects.get().epoch) == ([bad], 1)
     assert str(bad) in command("owner", "qstat -f")
-    assert '"erased": true' in environments.erased(text, "")
+    assert '"erased": true' in environments.without_variables(text, "")
     Payload.objects.filter(job=bad).update(launch_json=sound)
     loop.end(good)
     command("boss", f"scontrol release {bad}")
@@ -138,8 +138,8 @@ def test_after_any_other_error_the_next_leader_goes_on_without_the_job(loop, mon
             "_evaluate",
             lambda _, changes, job, rest: job.id == bad,
         ),
-        "start": (attempts, "started", lambda _, attempt, report: attempt.job_id == bad),
-        "end": (attempts, "ended", lambda _, attempt, report: attempt.job_id == bad),
+        "start": (attempts, "record_start", lambda _, attempt, report: attempt.job_id == bad),
+        "end": (attempts, "record_end", lambda _, attempt, report: attempt.job_id == bad),
         "save": (attempts, "_describe_restore", spoil),
     }
     breaks(monkeypatch, *places[step])

@@ -9,7 +9,7 @@ from django.contrib.auth.models import User
 from django.template.loader import render_to_string
 
 from portal.composer.preview import preview
-from scheduling.accounting import days, ledger
+from scheduling.accounting import balances, days
 from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError
 from scheduling.core.units import GB
@@ -175,7 +175,7 @@ def test_nothing_raises_and_no_job_costs_more_than_its_preview_said(loop, caplog
         if quote.core_hours is not None:
             assert cores[job] <= round(quote.core_hours * HOUR), options
             assert gpus[job] <= round(quote.gpu_hours * HOUR), options
-    assert min(ledger.balances(days.today())["ocean"]) >= 0
+    assert min(balances.by_project(days.today())["ocean"]) >= 0
 
 
 def test_a_job_that_needs_more_than_is_left_is_told_what_it_waits_for(loop):

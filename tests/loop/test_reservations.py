@@ -27,7 +27,7 @@ def test_a_year_of_the_whole_cluster_is_refused_to_a_project_with_one_hour(loop)
 def test_the_project_pays_once_for_all_that_was_held(loop, as_):
     loop.apply(projects=[{"name": "ocean", "core_hours": 40}])
     reserve("StartTime=now+6hours Duration=10:00:00 CoreCnt=4 Accounts=ocean")
-    assert (cores().set_aside, cores().left) == (40 * HOUR, 0)
+    assert (cores().reserved, cores().left) == (40 * HOUR, 0)
     inside, outside = loop.submit("--reservation r -c 3"), loop.submit("-t 10")
     loop.advance(7 * HOUR, HOUR)
     assert loop.states(inside, outside) == ["running", "queued"]
@@ -36,7 +36,7 @@ def test_the_project_pays_once_for_all_that_was_held(loop, as_):
     loop.advance(6 * HOUR, HOUR)
     assert (by_day(), cores().left) == ({"01-31": 24}, 0)
     loop.advance(DAY, HOUR)
-    assert (by_day(), cores().set_aside) == ({"01-31": 24, "02-01": 16}, 0)
+    assert (by_day(), cores().reserved) == ({"01-31": 24, "02-01": 16}, 0)
     assert "Reserved as r, and used by no job" in as_("lead").get("/projects/ocean/ledger/").text
 
 
@@ -66,7 +66,7 @@ def test_deleting_it_charges_what_has_passed_and_gives_back_the_rest(loop, as_, 
     else:
         page = reverse("admin:scheduling_reservation_delete", args=[Reservation.objects.get().pk])
         as_("boss").post(page, {"post": "yes"})
-    assert (by_day(), cores().set_aside) == ({"01-31": 2}, 0)
+    assert (by_day(), cores().reserved) == ({"01-31": 2}, 0)
 
 
 def test_an_admins_is_free_and_needs_no_approval(loop):
@@ -84,7 +84,7 @@ def test_it_needs_an_allocation_for_each_of_its_days(loop):
     later = {"core_hours": 2, "starts_on": "2031-02-01"}
     loop.apply(projects=[{"name": "ocean", "allocations": [later]}])
     reserve("StartTime=now+11hours Duration=180 CoreCnt=1")
-    assert cores().set_aside == HOUR
+    assert cores().reserved == HOUR
 
 
 def test_it_keeps_to_the_leads_queues_and_opens_them_to_nobody_else(loop):
@@ -134,7 +134,7 @@ def test_a_large_one_holds_nothing_until_an_admin_approves_it(loop, api, as_):
     with pytest.raises(RequestError, match="waits for an admin's approval"):
         loop.submit("--reservation r", "lead")
     other = loop.submit("-t 60")
-    assert (loop.states(other), cores().set_aside) == (["running"], HOUR)
+    assert (loop.states(other), cores().reserved) == (["running"], HOUR)
     assert api("post", f"reservations/{number}/approve/", user="lead").status_code == 403
     assert f"job {other}" in api("post", f"reservations/{number}/approve/").json()["detail"]
     loop.advance(HOUR)
@@ -142,7 +142,7 @@ def test_a_large_one_holds_nothing_until_an_admin_approves_it(loop, api, as_):
     as_("boss").post(reverse("admin:scheduling_reservation_changelist"), form)
     assert Mail.objects.latest("id").subject == "The reservation r is approved"
     assert api("get", f"reservations/{number}/").json()["paid_by"] == "ocean"
-    assert cores().set_aside == 47 * 4 * HOUR
+    assert cores().reserved == 47 * 4 * HOUR
     assert loop.states(loop.submit("--reservation r", "lead")) == ["running"]
 
 
@@ -175,7 +175,7 @@ def test_a_short_one_that_keeps_long_jobs_out_for_days_needs_approval(
 
 def test_a_nodes_whole_memory_costs_its_cores_and_the_admin_is_told_of_it(loop):
     command("lead", "pbs_rsub -R 01311300 -D 2:00:00 -l select=1:ncpus=1:mem=8gb")
-    assert cores().set_aside == 2 * 4 * HOUR
+    assert cores().reserved == 2 * 4 * HOUR
     command("lead", "pbs_rsub -R 02010000 -D 20:00:00 -l select=1:ncpus=1:mem=8gb")
     assert "1 core and 8 GB of memory on n01" in Mail.objects.get().body
     loop.advance(4 * HOUR, HOUR)

@@ -1,10 +1,10 @@
-"""A change to the charge or to priority, made in its one function, reaches everything that uses it."""
+"""A change to the charge or to priority, made in its one function, reaches all that uses it."""
 
 import dataclasses
 
 import pytest
 
-from portal.cluster_guide.queues import Cap
+from portal.cluster_guide.queues import UserLimit
 from portal.commands.slurm.records import REASON_NAMES
 from scheduling.core import charging
 from scheduling.core.limit_types import LIMIT_TYPES, Usage
@@ -33,7 +33,7 @@ def test_the_preview_the_allocation_and_the_ledger_all_follow_the_charge_formula
     assert answer.json()["preview"]["core_hours"] == 6
     first, second = loop.submit(options), loop.submit(options)
     assert loop.states(first, second) == ["running", "queued"]
-    assert cores().set_aside == 6 * HOUR
+    assert cores().reserved == 6 * HOUR
     loop.advance(HOUR)
     loop.end(first)
     assert (by_day(), loop.job(first).core_seconds) == ({"01-31": 3}, 3 * HOUR)
@@ -74,7 +74,7 @@ def test_the_order_of_starts_and_sprio_follow_the_priority_formula(loop, monkeyp
 def test_each_type_of_limit_can_be_set_and_shown(limit_type):
     assert Limit(**{limit_type.name: 3}).caps == {limit_type: 3}
     assert limit_type.name in LimitTable.model_fields
-    assert limit_type.name in {field.name for field in dataclasses.fields(Cap)}
+    assert limit_type.name in {field.name for field in dataclasses.fields(UserLimit)}
     assert limit_type.resource in ("", *Usage._fields)
 
 

@@ -92,7 +92,7 @@ def test_the_site_files_apply_without_a_contradiction(db):
     for text in found:
         with transaction.atomic():
             applying.apply(schema.SiteFile.model_validate(tomllib.loads(text)))
-            assert not list(validation.find()), text
+            assert not list(validation.find_contradictions()), text
             transaction.set_rollback(True)
 
 

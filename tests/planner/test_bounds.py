@@ -4,7 +4,7 @@ import random
 
 from scheduling.core.jobspec import Chunk
 from scheduling.core.units import GB
-from scheduling.planner.bounds import most_granted
+from scheduling.planner.bounds import largest_size
 from scheduling.planner.matching import resolve
 from scheduling.planner.placement import idle_availability, place, size_of
 from tests.planner.scenario import Scenario, host, request
@@ -37,7 +37,7 @@ def test_no_choice_of_free_nodes_gives_more_than_the_quote():
         sizes = dice.choices(dice.sample(SIZES, dice.choice((1, 2, 4))), k=dice.randint(1, 7))
         cluster = Scenario(*(host(n, *size) for n, size in enumerate(sizes))).cluster
         resolved = resolve(cluster, wanted := random_request(dice))
-        [candidate], most = resolved.candidates, most_granted(cluster, resolved)
+        [candidate], most = resolved.candidates, largest_size(cluster, resolved)
         availabilities = list(idle_availability(cluster, resolved, candidate))
         for _ in range(
             8 if place(resolved, candidate.rule, availabilities) else 0

@@ -5,7 +5,9 @@ from playwright.sync_api import expect
 
 def test_a_job_from_the_form_shows_its_output_as_it_runs_and_sends_mail(page, sh):
     page.get_by_role("link", name="New job").click()
-    page.get_by_label("Script").fill(f"#!/bin/bash\necho 'first <b>é</b>'\n{sh.gate}echo second\n")
+    page.get_by_label("Script").fill(
+        f"#!/bin/bash\necho 'first <b>é</b>'\n{sh.barrier}echo second\n"
+    )
     fields = {"Name": "tide", "Cores": "2", "Memory": "1GB", "Walltime": "00:10:00"}
     fields |= {"Directory": str(sh.directory), "Send to": "form@example.org"}
     for label, text in fields.items():
@@ -22,7 +24,7 @@ def test_a_job_from_the_form_shows_its_output_as_it_runs_and_sends_mail(page, sh
         "Job Name:   tide",
         "Begun execution",
     ]
-    sh.open_gate()
+    sh.open_barrier()
     expect(page.locator("#stdout")).to_have_text("first <b>é</b>\nsecond\n")
     expect(page.locator("#state")).to_have_text("completed")
     expect(page.get_by_role("button", name="Cancel job")).to_have_count(0)
@@ -34,7 +36,7 @@ def test_a_job_from_the_form_shows_its_output_as_it_runs_and_sends_mail(page, sh
 
 
 def test_the_list_follows_a_job_and_the_button_cancels_it(page, sh):
-    job_id = sh.begin("sbatch -J '<i>mine</i>'", f"#!/bin/sh\n{sh.gate}")
+    job_id = sh.begin("sbatch -J '<i>mine</i>'", f"#!/bin/sh\n{sh.barrier}")
     row = page.get_by_role("row").filter(has=page.get_by_role("link", name=str(job_id), exact=True))
     expect(row).to_contain_text("running")
     row.get_by_role("link", name="<i>mine</i>").click()

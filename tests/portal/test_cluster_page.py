@@ -9,7 +9,7 @@ from tests.support.waiting import until
 def test_the_timeline_shows_a_running_job_a_backfill_reservation_and_an_advance_reservation(
     page, sh
 ):
-    running = sh.begin("sbatch -J '<b>big</b>' -c 24 -t 120", f"#!/bin/sh\n{sh.gate}")
+    running = sh.begin("sbatch -J '<b>big</b>' -c 24 -t 120", f"#!/bin/sh\n{sh.barrier}")
     waiting = sh.submit("sbatch -J next -c 32 -t 60 --wrap true")
     sh("scontrol create res StartTime=now+9hours Duration=60 CoreCnt=16 ReservationName=class")
     try:

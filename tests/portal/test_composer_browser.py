@@ -53,7 +53,7 @@ def test_a_workflow_of_three_steps(page, sh):
         expect(page.locator("#preview")).to_contain_text(f"After job {job}")
 
     page.goto(f"{sh.site.url}/jobs/new/?workdir={sh.directory}")
-    page.get_by_label("Script").fill(f"{sh.gate}seq 3 4 > list\n")
+    page.get_by_label("Script").fill(f"{sh.barrier}seq 3 4 > list\n")
     first = submit()
 
     square = sh.directory / "square"
@@ -75,7 +75,7 @@ def test_a_workflow_of_three_steps(page, sh):
     follow(second)
     submit()
     expect(page.locator("#state")).to_have_text(re.compile("held|blocked"))
-    sh.open_gate()
+    sh.open_barrier()
     expect(page.locator("#stdout")).to_have_text("9\n16\n")
 
 

@@ -15,7 +15,7 @@ from portal.client import wire
 from portal.commands import server
 from portal.commands.common.call import Call
 from scheduling import models as m
-from scheduling.admin.base import NewestPages
+from scheduling.admin.base import CappedPaginator
 from scheduling.config import validation
 from scheduling.loop.node_manager import NodeManager
 from scheduling.sitefile import applying, schema
@@ -111,7 +111,7 @@ def last_entry():
 )
 def test_a_site_file_with_a_contradiction_applies_and_it_is_found(as_, tables, text):
     apply(**tables)
-    assert [text in found.text for found in validation.find()] == [True] * bool(text)
+    assert [text in found.text for found in validation.find_contradictions()] == [True] * bool(text)
 
 
 def test_the_admin_refuses_a_new_contradiction_whole_and_lives_with_an_old_one(as_):
@@ -149,7 +149,7 @@ def test_the_audit_log_names_the_source_of_every_change(as_):
     assert last_entry()[2] == {"drained": ["False", "True"], "comment": ["", "<b>fan"]}
     assert "&lt;b&gt;fan" in client.get(url(LogEntry.objects.latest("id"))).text
     call = {"name": b"scontrol", "arguments": b"update\0NodeName=n01\0State=RESUME\0"}
-    server.answer(Call(wire.unpack(wire.pack(list(call.items()))), boss))
+    server.respond(Call(wire.unpack(wire.pack(list(call.items()))), boss))
     assert last_entry()[:2] == ("boss", "scontrol")
     NodeManager.drain(NodeManager.__new__(NodeManager), node.pk, "the prolog failed")
     changes = {"drained": ["False", "True"], "comment": ["", "The prolog failed"]}
@@ -255,7 +255,7 @@ def test_long_lists_make_a_fixed_number_of_queries_and_no_full_count(as_, monkey
     submit(as_), submit(as_)
     assert len(queries()) == len(before)
     assert all("LIMIT" in sql for sql in before if "COUNT(" in sql)
-    monkeypatch.setattr(NewestPages, "MOST", 2)
+    monkeypatch.setattr(CappedPaginator, "MAX_ROWS", 2)
     assert "The newest 2 jobs" in as_("boss").get(url(m.Job, "changelist")).text
     for text, count in (("2", 1), ("lead", 0), ("owner", 2), ("9" * 30, 0)):
         page = as_("boss").get(url(m.Job, "changelist"), {"q": text, "state": "waiting"})

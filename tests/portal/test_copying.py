@@ -8,7 +8,7 @@ from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import Origin
 from scheduling.core.units import GB
-from scheduling.dialects import DIALECTS, reading
+from scheduling.dialects import DIALECTS, parsing
 from scheduling.lifecycle import resubmission
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import submit
@@ -18,7 +18,7 @@ from scheduling.models import Job
 def from_command_line(system, options, script="#!/bin/sh\ntrue\n"):
     dialect, user = DIALECTS[system], User.objects.get(username="owner")
     origin = Origin(timezone.localtime(), "/data/run 1", "login", {"TIDE": "high"})
-    submission = reading.read(
+    submission = parsing.parse_submission(
         script,
         origin,
         dialect,

@@ -65,8 +65,8 @@ def names(api, path, **query):
 @given(st.lists(st.sampled_from([b"\\", b"x", b"5c", b"e9", b"\xc3", b"\xa9", b"\n", b"\xc2\x85"])))
 def test_any_name_has_a_printable_spelling_that_leads_back_to_it(parts):
     name = os.fsdecode(b"".join(parts))
-    assert user_files.spelt(name).isprintable()
-    assert user_files._meant(user_files.spelt(name)) == name
+    assert user_files.escape_path(name).isprintable()
+    assert user_files.unescape_path(user_files.escape_path(name)) == name
 
 
 def test_a_listing_is_sorted_searched_and_paged(api, here):

@@ -14,8 +14,8 @@ from django.conf import settings
 from nodes.agent.file_ops import writing
 from nodes.ssh import keys
 from nodes.ssh.transport import NodeError, Target
-from nodes.user_io import channels, streams
-from nodes.user_io.channels import Key
+from nodes.user_io import channels, operations
+from nodes.user_io.channels import ChannelKey
 from tests.support.hosts import Disks
 from tests.support.servers import ME, Sshd, children_of
 from tests.support.waiting import until
@@ -23,7 +23,7 @@ from tests.support.waiting import until
 
 @pytest.fixture
 def pool(monkeypatch):
-    monkeypatch.setattr(streams, "_pool", pool := channels.Pool())
+    monkeypatch.setattr(operations, "_pool", pool := channels.Pool())
     monkeypatch.setattr(channels, "RETRY_SECONDS", 0)
     yield pool
     for channel in list(pool._channels):
@@ -40,7 +40,7 @@ def sshd(world):
 
 
 def read(target):
-    return streams.read_file(target, ME, __file__, 3, 8, allow_system=True).data
+    return operations.read_file(target, ME, __file__, 3, 8, allow_system=True).data
 
 
 @pytest.mark.needs("sshd")
@@ -49,14 +49,14 @@ def test_many_reads_share_a_few_channels_that_end_when_idle(pool, sshd, monkeypa
     monkeypatch.setattr(pool, "_open", lambda channel: opened.append(opening(channel)))
     with ThreadPoolExecutor(50) as readers:
         assert set(readers.map(read, [sshd.target] * 300)) == {b"The pool"}
-    assert len(opened) <= channels.PER_USER
+    assert len(opened) <= channels.MAX_PER_USER
     monkeypatch.setattr(channels, "IDLE_SECONDS", 0.1)
     until(lambda: not children_of(sshd._process.pid), "the connections to end")
 
 
 @pytest.mark.needs("sshd")
 def test_whoever_makes_a_connection_does_not_lose_its_sessions_to_others(pool, sshd, monkeypatch):
-    key, joining = Key(sshd.target, ME, True), pool._join
+    key, joining = ChannelKey(sshd.target, ME, True), pool._join
 
     def overtaken(channel):
         monkeypatch.setattr(pool, "_join", joining)
@@ -83,7 +83,7 @@ def test_a_node_that_went_away_is_named_and_then_used_again(pool, sshd):
 
 def test_each_thread_that_waits_for_a_silent_node_steps_aside(pool, world, monkeypatch):
     target = Target("n", "", "", str(world.path()), settings.SSH_KEY_FILE)
-    taken = [pool.take(Key(target, ME, True)) for _ in range(channels.PER_USER)]
+    taken = [pool.take(ChannelKey(target, ME, True)) for _ in range(channels.MAX_PER_USER)]
     aside = set()
     monkeypatch.setattr(
         channels, "release_worker_slot", lambda: not aside.add(threading.get_ident())

@@ -19,7 +19,7 @@ from portal.pages.idempotency import ANSWERED_COOKIE
 from portal.sign_on.models import GroupRule, Identity
 from scheduling import models as m
 from scheduling.accounting import requests
-from scheduling.admin.base import AuditedAdmin, ReadOnly
+from scheduling.admin.base import AuditedAdmin, ReadOnlyMixin
 from tests.portal.test_console import apply, queue, submit, url
 from tests.support.forms import form_with, forms_of
 
@@ -78,7 +78,7 @@ def test_every_form_that_posts_has_the_tag_that_gives_it_an_id():
 
 def test_every_page_of_the_admin_that_edits_is_one_that_merges():
     for page in admin.site._registry.values():
-        assert isinstance(page, AuditedAdmin | ReadOnly), page
+        assert isinstance(page, AuditedAdmin | ReadOnlyMixin), page
         assert not page.list_editable, "Its rows would need a baseline: see form_merging.py."
 
 
@@ -95,7 +95,7 @@ def test_a_stale_form_of_any_kind_in_the_admin_undoes_nothing(as_):
     opened(client, m.Reservation).send(_reservation())
     tried = set()
     for model, page in admin.site._registry.items():
-        if isinstance(page, ReadOnly) or model is m.Token:
+        if isinstance(page, ReadOnlyMixin) or model is m.Token:
             continue
         row = user("owner") if model is User else model.objects.first()
         assert row, f"Make a {model.__name__} above."

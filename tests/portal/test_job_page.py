@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from nodes.user_io.streams import Excerpt
+from nodes.user_io.operations import Excerpt
 from portal.pages.jobs import job_logs
 from scheduling.accounting import usage_samples
 from scheduling.core.units import GB, MB
@@ -47,11 +47,11 @@ def run(job_id, **report):
     """Start the job's next task and, if there is a report, end it with that."""
     with job_transaction(Actor()) as changes:
         attempt = start_next_task(changes, job_id)
-        attempts.started(
+        attempts.record_start(
             changes, attempt, {"started_at": changes.now.timestamp(), "stdout": "/dev/null"}
         )
         if report:
-            attempts.ended(changes, attempt, {"cause": "", **report})
+            attempts.record_end(changes, attempt, {"cause": "", **report})
     return attempt
 
 
@@ -216,7 +216,7 @@ def test_a_month_keeps_a_few_hundred_samples_with_its_peak_and_its_work(submit):
         if point := sampler.take(now, 0):
             taken.append((attempt.pk, point))
     usage_samples.store(taken)
-    uses = usage_samples.of(attempt)
+    uses = usage_samples.intervals_of(attempt)
     assert len(taken) < 3000 and 150 <= len(uses) <= usage_samples.MAX_POINTS
     assert len(Samples.objects.get().points) <= 8000
     assert {use.cores for use in uses} == {1.5}

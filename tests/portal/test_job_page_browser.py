@@ -49,7 +49,7 @@ echo "done $SGE_TASK_ID"
 
 
 def test_the_graph_follows_a_workflow_of_three_steps(page, sh):
-    first = sh.begin("sbatch -J '<img src=x>'", f"#!/bin/sh\n{sh.gate}")
+    first = sh.begin("sbatch -J '<img src=x>'", f"#!/bin/sh\n{sh.barrier}")
     second = sh.submit(f"sbatch -J solve -d afterok:{first} --wrap false")
     third = sh.submit(f"sbatch -J plot -d afterok:{second} --kill-on-invalid-dep=yes --wrap true")
     page.goto(f"{sh.site.url}/jobs/{first}/")
@@ -57,7 +57,7 @@ def test_the_graph_follows_a_workflow_of_three_steps(page, sh):
     expect(steps.locator(".name")).to_have_text(["<img src=x>", "solve", "plot"])
     left, middle, right = (step.bounding_box()["x"] for step in steps.all())
     assert left < middle < right and page.locator(".arrow").count() == 2
-    sh.open_gate()
+    sh.open_barrier()
     expect(steps).to_contain_text(["completed", "failed", "cancelled"])
     steps.last.click()
     expect(page).to_have_url(f"{sh.site.url}/jobs/{third}/")
@@ -67,11 +67,11 @@ def test_the_graph_follows_a_workflow_of_three_steps(page, sh):
 def test_output_stays_text_and_looks_as_it_would_in_a_terminal(page, sh):
     before = r"<script>alert(1)</script>\r\n10%%\r50%%\033[3"
     after = r"1m\r100%%\033[0m\n\033]0;title\007a 1\nb 1\n\033[2Aa 2\nb 2\nx\by\n"
-    script = f"#!/bin/sh\nprintf '{before}'\n{sh.gate}printf '{after}'\necho '<b>bad</b>' >&2\n"
+    script = f"#!/bin/sh\nprintf '{before}'\n{sh.barrier}printf '{after}'\necho '<b>bad</b>' >&2\n"
     page.goto(f"{sh.site.url}/jobs/{sh.begin('sbatch -e errors', script)}/")
     log = page.locator("#stdout")
     expect(log).to_contain_text("50%")
-    sh.open_gate()
+    sh.open_barrier()
     expect(page.locator("#stderr")).to_have_text("<b>bad</b>")
     wanted = "<script>alert(1)</script>\n100%\na 2\nb 2\ny\n"
     until(lambda: log.text_content() == wanted, log.text_content)

@@ -48,7 +48,9 @@ def launch(job_id, **report):
         start = Start(job_id, kind, choice, grants, 0, kind.seconds)
         attempt = attempts.dispatch(changes, job, start, {grant.host.id: "" for grant in grants})
     with job_transaction(Actor()) as changes:
-        attempts.ended(changes, attempt, {"cause": "launch", "message": "no such place", **report})
+        attempts.record_end(
+            changes, attempt, {"cause": "launch", "message": "no such place", **report}
+        )
     return attempt.node_name
 
 

@@ -115,7 +115,7 @@ def test_the_migration_copies_the_queues_that_a_job_may_choose_from(backlog):
 
 def test_a_storm_in_a_bounded_pool_leaves_the_other_threads_free():
     pool, bounded, gate, begun = (
-        worker_pool.Threads(2),
+        worker_pool.RequestThreadPool(2),
         worker_pool.BoundedPool(1),
         threading.Event(),
         [],

@@ -26,8 +26,8 @@ def report(job, *, saved=False, **end):
         attempt = loading.with_live_tasks(Job.objects.filter(id=job))[job].live_tasks[0].attempt
         if saved:
             report = {"occasion": "periodic", "count": 1, "directory": "/saved/1.1", "at": 0}
-            attempts.checkpointed(changes, attempt, report)
-        attempts.ended(changes, attempt, end)
+            attempts.record_checkpoint(changes, attempt, report)
+        attempts.record_end(changes, attempt, end)
     return Task.objects.get(job=job)
 
 

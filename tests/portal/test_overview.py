@@ -49,9 +49,9 @@ def test_time_counts_on_the_days_on_which_it_ran(ask, monkeypatch):
         if number == 5:
             ask()  # What has been summed once is not summed again.
         if number == 10:
-            monkeypatch.setattr(daily_rollups, "AT_ONE_GO", 3)
+            monkeypatch.setattr(daily_rollups, "MAX_ENTRIES_PER_UPDATE", 3)
             before = RollupCursor.objects.get().entry
-            daily_rollups.keep_up()
+            daily_rollups.update_rollups()
             assert RollupCursor.objects.get().entry == before + 3
     with frozen_at(now):
         found, part = ask().json(), ask("since=2025-10-26&until=2025-10-26").json()
@@ -80,7 +80,7 @@ def test_failing_nodes_and_mail_and_their_links(ask, as_):
     NodeManager.drain(
         NodeManager.__new__(NodeManager), Node.objects.get(name="sick").pk, "its check failed"
     )
-    draining.change_state([Node.objects.get(name="serviced").pk], True, "New disks")
+    draining.set_drained([Node.objects.get(name="serviced").pk], True, "New disks")
     Mail.objects.create(recipients=[], due_at=start, error="refused")
     Mail.objects.create(recipients=[], sent_at=start)
 

@@ -57,7 +57,7 @@ def jobs(as_):
     )
     for state in ("failed", "error"):
         for line in SCRIPTS:
-            submission = job_request.read(
+            submission = job_request.to_submission(
                 job_request.JobRequest(f"#!/bin/sh\n{line}\n", f"/data/{SECRET}"), config
             )
             [job] = submit([(submission, admit(submission, owner, config))], owner, "head")

@@ -88,7 +88,7 @@ def test_a_job_runs_when_no_ground_is_left_and_pays_unless_another_stops_it(as_,
             with frozen_at(after(second)), job_transaction(Actor()) as changes:
                 attempt = attempt_of(job)
                 if ground == "displaced":
-                    change = suspension.lift if is_set else suspension.impose
+                    change = suspension.unsuspend if is_set else suspension.suspend
                     why = () if is_set else ("Its owner is back",)
                     change(changes, attempt.task, *why, displaced=not is_set)
                 else:

@@ -6,7 +6,7 @@ import pytest
 from django.contrib.auth.models import User
 
 from portal.composer.built_in import BUILT_IN
-from scheduling.dialects import DIALECTS, parameters
+from scheduling.dialects import DIALECTS, template_parameters
 from scheduling.models import Job, Preferences, Project, Template
 from tests.portal.test_composer import api, opened
 from tests.support.forms import form_with
@@ -35,13 +35,15 @@ def test_the_array_template_takes_its_line_of_the_list(as_, tmp_path):
 @pytest.mark.parametrize("value", ["$(echo no) `echo no`", 'it\'s "x"; false', "#$ -h \\", ""])
 @pytest.mark.parametrize("top", ["", "A='old one'  # set before\n"])
 def test_a_value_stays_text(value, top):
-    known = parameters.from_lines("\ufeffA = 'x y' # A label\r\n\r\n")
+    known = template_parameters.from_lines("\ufeffA = 'x y' # A label\r\n\r\n")
     assert known == [{"name": "A", "default": "x y", "label": "A label"}]
-    assert parameters.from_lines(parameters.as_lines(known)) == known
-    script = parameters.fill(f'#!/bin/sh\n#$ -N a\n{top}printf %s "$A"\n', known, {"A": value})
+    assert template_parameters.from_lines(template_parameters.as_lines(known)) == known
+    script = template_parameters.fill(
+        f'#!/bin/sh\n#$ -N a\n{top}printf %s "$A"\n', known, {"A": value}
+    )
     assert subprocess.check_output(["sh", "-c", script], text=True) == value
     with pytest.raises(ValueError, match="one line"):
-        parameters.fill(script, known, {"A": f"{value}\n#$ -h"})
+        template_parameters.fill(script, known, {"A": f"{value}\n#$ -h"})
 
 
 def test_a_template_is_seen_by_those_it_is_shared_with_and_changed_by_its_owner(as_):
@@ -143,18 +145,20 @@ ASSIGNMENTS = [
 
 @pytest.mark.parametrize("assignment", ASSIGNMENTS)
 def test_a_parameter_has_its_value_wherever_the_script_assigns_it(assignment):
-    known = parameters.from_lines("A=default")
+    known = template_parameters.from_lines("A=default")
     for before in ("", "set -e\n", "cat >/dev/null <<-'E'\n\tit's\n\tE\n: $((1 << 2)) \"#\" # '\n"):
         for value in ("new.csv", 'it\'s $A; "x"', ""):
             script = f'#!/bin/bash\n{before}{assignment}\nprintf %s "$A"\n'
             for given in ("earlier", value):  # A filled script may be saved as a template again.
-                script = parameters.fill(script, known, {"A": given})
+                script = template_parameters.fill(script, known, {"A": given})
             assert subprocess.check_output(["bash", "-c", script], text=True) == value, script
 
 
 def test_text_and_assignments_that_build_on_the_value_stay():
     body = 'set -u\nA="$A.gz"\nAB=1\necho A=1 "\nA=2" "$A"\ncat <<E\nA=3\nE\n# A=4\n'
-    assert parameters.fill(body, parameters.from_lines("A=x"), {}) == f"A=x\n{body}"
+    assert (
+        template_parameters.fill(body, template_parameters.from_lines("A=x"), {}) == f"A=x\n{body}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -174,8 +178,8 @@ def test_text_and_assignments_that_build_on_the_value_stay():
     ],
 )
 def test_a_script_in_which_a_parameter_could_not_keep_its_value_is_refused(script):
-    known = parameters.from_lines("A=new")
+    known = template_parameters.from_lines("A=new")
     with pytest.raises(ValueError, match=r"sh or bash|line 1 of the script sets A"):
-        parameters.check(known, script)
+        template_parameters.check(known, script)
     with pytest.raises(ValueError, match=r"sh or bash|line 1 of the script sets A"):
-        parameters.fill(script, known, {})
+        template_parameters.fill(script, known, {})

@@ -71,7 +71,7 @@ def test_a_terminal_outlasts_a_break_a_reload_and_a_restart_and_ends_with_its_sh
 
 
 def test_a_shell_opens_in_a_batch_job_once_it_runs_and_in_one_window_at_a_time(page, sh):
-    script = f"#!/bin/sh\ncat /proc/self/cgroup > cgroup\n{sh.gate}"
+    script = f"#!/bin/sh\ncat /proc/self/cgroup > cgroup\n{sh.barrier}"
     job_id = sh.submit("sbatch --hold", script)
     page.goto(f"{sh.site.url}/terminal/{job_id}/")
     expect(page.locator("#status")).to_contain_text("The shell opens here when the job starts")
@@ -106,7 +106,7 @@ def test_a_shell_opens_in_a_batch_job_once_it_runs_and_in_one_window_at_a_time(p
     for origin in ({"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}, {}):
         with pytest.raises(InvalidStatus, match="403"):
             WebTerminal(f"{page.url}socket/", {"Cookie": cookie, **origin}, {})
-    sh.open_gate()
+    sh.open_barrier()
     expect(page.locator("#news")).to_have_text("The terminal has closed with its job.")
 
 
@@ -126,10 +126,10 @@ def test_a_flood_waits_on_the_node_and_a_deserted_terminal_frees_its_cores(sh, g
     terminal.type("echo I am $(id -un); yes\n")
     terminal.expect(f"I am {owner}")
     while len(terminal.shown) < SCREEN_BYTES / 2:
-        terminal.take(make_room=False)
+        terminal.receive(acknowledge=False)
     with suppress(TimeoutError):
         while len(terminal.shown) < 3 * SCREEN_BYTES:
-            terminal.take(0.3, make_room=False)
+            terminal.receive(0.3, acknowledge=False)
     assert len(terminal.shown) < 2 * SCREEN_BYTES
 
     terminal.socket.close()

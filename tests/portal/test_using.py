@@ -9,7 +9,7 @@ from django.contrib.auth.models import User
 from playwright.sync_api import expect
 
 from nodes.models import Node
-from portal.cluster_guide.guide import guide
+from portal.cluster_guide.guide import build_guide
 from scheduling.accounting import corrections
 from scheduling.config import cluster_config
 from scheduling.core.units import GB
@@ -108,7 +108,7 @@ def test_it_gives_a_users_own_terms_and_nobody_elses(api, client):
     ocean = Project.objects.get(name="ocean")
     corrections.correct(ocean, owner, core_seconds=20 * HOURS, reason="Elsewhere", author=boss)
     found = api("using/").json()
-    assert found == dataclasses.asdict(guide(owner, cluster_config.current()))
+    assert found == dataclasses.asdict(build_guide(owner, cluster_config.current()))
     assert [host["command"] for host in found["login_hosts"]] == [
         *("ssh owner@login1.example.org", "ssh owner@login2")
     ]

@@ -8,8 +8,8 @@ from django.contrib.auth.models import User
 from django_q.models import Schedule
 
 from portal.sign_on import checks, directory_sync
-from portal.sign_on.models import GroupRule, Identity, configured
-from portal.sign_on.person import Unusable
+from portal.sign_on.models import GroupRule, Identity, configured_sources
+from portal.sign_on.person import SourceError
 from scheduling.models import Membership, Profile, Project, Token
 from tests.sign_on.conftest import LOCAL, apply, sign_in, user
 from tests.sign_on.servers import PASSWORD, certificate, ldif
@@ -59,9 +59,9 @@ def test_nothing_but_the_name_and_its_password_will_do(directory):
     for password in ("", " ", PASSWORD.upper(), PASSWORD + "\0x"):
         assert not sign_in("ann", password).who
     assert WRONG in sign_in("a" * 300_000, address="192.0.2.2").text
-    from portal.sign_on.directory import visit
+    from portal.sign_on.directory import open_client
 
-    with visit(configured()["ldap"]) as asking:
+    with open_client(configured_sources()["ldap"]) as asking:
         assert asking.sign_in("ann", "") is None
     directory.person("twin", uid=["twin", "ann"])
     assert WRONG in sign_in("ann").text
@@ -237,10 +237,10 @@ def test_those_who_never_sign_in_again_are_kept_up_with(directory):
 
     for mistake in ({"user_filter": "(uid=anna)"}, {"require_group": "ocean"}):
         directory.configure(**mistake)
-        with pytest.raises(Unusable, match="2 of 3 users seem to have left"):
-            directory_sync.sync(configured()["ldap"])
+        with pytest.raises(SourceError, match="2 of 3 users seem to have left"):
+            directory_sync.sync(configured_sources()["ldap"])
     assert User.objects.filter(is_active=False).count() == 1
-    assert directory_sync.sync(configured()["ldap"], force=True) == (3, ["cy", "di"])
+    assert directory_sync.sync(configured_sources()["ldap"], force=True) == (3, ["cy", "di"])
 
 
 def test_a_list_of_groups_that_is_cut_short_changes_nothing_and_stops_nobody_else(directory):
@@ -252,7 +252,7 @@ def test_a_list_of_groups_that_is_cut_short_changes_nothing_and_stops_nobody_els
     entries = [ldif(f"cn=g{number},{directory.base}", **group) for number in range(130)]
     directory.slapd.tool("ldapadd", text="\n".join(entries))
     directory.remove(dns[1])
-    assert directory_sync.sync(configured()["ldap"]).disabled == ["bo"]
+    assert directory_sync.sync(configured_sources()["ldap"]).disabled == ["bo"]
     assert "yours are unknown: the directory cut the list of groups short" in sign_in("ann").text
     directory.configure(project_pattern="(.+)")
     assert sign_in("ann").who == "ann" and projects_of("ann") == {"ocean": False}
@@ -264,19 +264,19 @@ def test_the_last_admin_is_signed_out_but_not_disabled_when_they_leave(directory
     apply(users=[{"name": "ann", "admin": True}, {"name": "boss", "admin": False}])
     Token.issue(user("ann"))
     directory.remove(dn)
-    assert directory_sync.sync(configured()["ldap"], force=True).disabled == []
+    assert directory_sync.sync(configured_sources()["ldap"], force=True).disabled == []
     assert user("ann").is_active and not visitor.who and not Token.objects.exists()
     apply(users=[{"name": "boss", "admin": True}])
-    assert directory_sync.sync(configured()["ldap"]).disabled == ["ann"]
+    assert directory_sync.sync(configured_sources()["ldap"]).disabled == ["ann"]
 
 
 def test_more_users_than_the_server_gives_at_once(directory):
-    from portal.sign_on.directory import visit
+    from portal.sign_on.directory import open_client
 
     entry = {"objectClass": "inetOrgPerson", "cn": "-", "sn": "-"}
     entries = [ldif(directory.dn(f"p{number}"), **entry) for number in range(130)]
     directory.slapd.tool("ldapadd", text="\n".join(entries))
-    with visit(configured()["ldap"]) as asking:
+    with open_client(configured_sources()["ldap"]) as asking:
         assert len(asking.entries([f"(uid=p{number})" for number in range(131)])) == 130
     assert list(checks.findings()) == []
 

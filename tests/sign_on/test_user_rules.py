@@ -113,7 +113,7 @@ def test_a_site_that_already_breaks_the_rules_goes_on_safely(people):
     Profile.objects.filter(user__username="imported").update(account="carl")
     User.objects.filter(username="imported").update(is_superuser=True)
     apply(users=[{"name": "imported", "account": "carl", "email": "new@example.org"}])
-    found = " ".join(finding.text for finding in validation.find())
+    found = " ".join(finding.text for finding in validation.find_contradictions())
     assert "carl is bound to carl and imported" in found and "imported is a superuser" in found
     assert caller("carl") == "carl"
     apply(users=[{"name": "carl", "active": False}])

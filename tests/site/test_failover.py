@@ -25,7 +25,7 @@ def test_the_standby_takes_over_from_a_leader_that_hangs_or_dies(world, new_site
     first, second = new_site("postgresql").with_short_timers(), new_site().with_short_timers()
     sh = up(first, world)
     second.join(first).up()
-    script = f"#!/bin/sh\necho $$ >> pids\n{sh.gate}"
+    script = f"#!/bin/sh\necho $$ >> pids\n{sh.barrier}"
     job_id = sh.begin("sbatch", script)
     hung = loop_worker(first)
     for pid in (first.process.pid, hung):  # Its own `fairway up` would replace it sooner.
@@ -37,7 +37,7 @@ def test_the_standby_takes_over_from_a_leader_that_hangs_or_dies(world, new_site
     until(lambda: not is_alive(hung), "the deposed leader to give up")
     second.down(signal.SIGKILL)
     sh.finish("sbatch --wrap 'echo twice >> ran'")
-    sh.open_gate()
+    sh.open_barrier()
     assert first.wait(job_id)["state"] == "completed"
     assert (len(sh.read("pids").split()), sh.read("ran")) == (1, "once\ntwice\n")
 
@@ -45,12 +45,12 @@ def test_the_standby_takes_over_from_a_leader_that_hangs_or_dies(world, new_site
 def test_a_lone_controller_replaces_its_stopped_processes(world, new_site):
     site = new_site().with_short_timers().up()
     sh = Shell(site, world.directory())
-    job_id = sh.begin("sbatch --no-requeue", f"#!/bin/sh\n{sh.gate}")
+    job_id = sh.begin("sbatch --no-requeue", f"#!/bin/sh\n{sh.barrier}")
     loop = loop_worker(site)
     cluster = parent_of(parent_of(loop))
     for pid in (stopped := {loop, *children_of(site.process.pid)} - {cluster}):
         os.kill(pid, signal.SIGSTOP)
-    sh.open_gate()
+    sh.open_barrier()
     until(lambda: not any(map(is_alive, stopped)), "the stopped processes to be killed")
     assert site.wait(job_id)["state"] == "completed"
     assert f"process {loop} was stopped by a signal, and is replaced" in site.log()
@@ -73,10 +73,10 @@ def test_killed_mail_workers_do_not_stall_the_mail(world, new_site):
 def test_doctor_names_each_disagreement(world, new_site):
     site = new_site().with_short_timers()
     sh = up(site, world)
-    ends = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")
+    ends = sh.begin("sbatch", f"#!/bin/sh\n{sh.barrier}")
     assert site.fairway("doctor").stdout == "The database and 1 node agree.\n"
     site.down()
-    sh.open_gate()
+    sh.open_barrier()
     [journal] = site.spool.glob("attempts/*[0-9]")
     until(lambda: '"ended"' in journal.read_text())
     (stray := journal.with_name("99")).write_text("")

@@ -84,7 +84,7 @@ def assert_whole(site, sh, ran):
 @pytest.mark.parametrize("place", ["spool", "scratch"])
 def test_a_node_with_a_full_disk_is_drained_until_there_is_space(world, small, place):
     site, sh, path = small, shell(world, small), getattr(small, place)
-    first = sh.begin("sbatch --no-requeue", f"#!/bin/sh\necho $PPID > shepherd\n{sh.gate}exit 3")
+    first = sh.begin("sbatch --no-requeue", f"#!/bin/sh\necho $PPID > shepherd\n{sh.barrier}exit 3")
     if place == "spool":  # The result will need a new block.
         [journal] = site.disks.outside(path).glob("attempts/*[0-9]")
         with journal.open("ab") as file:
@@ -96,7 +96,7 @@ def test_a_node_with_a_full_disk_is_drained_until_there_is_space(world, small, p
 
     second = sh.submit("sbatch --no-requeue --wrap 'echo second >> ran'")
     until(lambda: f"The disk of {path} is full" in sh("scontrol show node n01"), site.log)
-    sh.open_gate()
+    sh.open_barrier()
     assert site.wait(first)["exit_status"] == 3
     assert site.job(second)["state"] == "queued"
     site.disks.free_space(path)
@@ -126,7 +126,7 @@ def test_mail_waits_for_space_in_its_directory(world, small):
 
 def refuses_while_full(site, sh, path):
     """Returns the job that ran meanwhile, and the browser of someone who is signed in."""
-    job_id = sh.begin("sbatch --no-requeue", f"#!/bin/sh\n{sh.gate}echo first >> ran")
+    job_id = sh.begin("sbatch --no-requeue", f"#!/bin/sh\n{sh.barrier}echo first >> ran")
     site.job(job_id)
     browser = requests.Session()
     browser.trust_env = False
@@ -144,7 +144,7 @@ def refuses_while_full(site, sh, path):
     page = browser.post(f"{site.url}/jobs/new/", {**form, "workdir": str(sh.directory)})
     assert (page.status_code, "database is full" in page.text) == (503, True)
     assert sh("squeue -h -o %i").split().count(str(job_id)) == 1
-    sh.open_gate()
+    sh.open_barrier()
     sh.wait_for("ran", "first")
     return job_id, held
 

@@ -9,7 +9,7 @@ from tests.support.site import Shell
 
 
 def test_no_two_jobs_share_a_gpu(sh):
-    script = f"#!/bin/sh\necho [$CUDA_VISIBLE_DEVICES] >> seen\n{sh.gate}"
+    script = f"#!/bin/sh\necho [$CUDA_VISIBLE_DEVICES] >> seen\n{sh.barrier}"
     first = sh.begin("sbatch --gres=gpu:1", script)
     sh.begin("qsub -d . -l select=1:ngpus=1", script)
     sh.begin("sbatch", script, CUDA_VISIBLE_DEVICES="0")
@@ -28,7 +28,7 @@ def test_a_job_can_open_only_its_own_devices(world, new_site):
     opens = "$(for d in a b; do head -c1 $d > /dev/null && echo $d; done)"
     script = f"#!/bin/sh\necho {opens}.$CUDA_VISIBLE_DEVICES.$CUDA_DEVICE_ORDER >> seen\n"
     for options in ("-G 1", "-G 1", ""):
-        sh.begin(f"sbatch {options}", script + sh.gate, CUDA_DEVICE_ORDER="FASTEST_FIRST")
+        sh.begin(f"sbatch {options}", script + sh.barrier, CUDA_DEVICE_ORDER="FASTEST_FIRST")
     assert sh.read("seen").split() == [f"{seen}.PCI_BUS_ID" for seen in ("a.0", "b.0", ".")]
 
 
@@ -85,7 +85,7 @@ def test_slurms_variables_have_the_nodes_numbers_for_the_cards(sh):
     show = "sh -c 'echo ${SLURM_JOB_GPUS-none}/${SLURM_STEP_GPUS-none}'"
     script = f"#!/bin/sh\n{show}\nsrun -n 1 {show}\n"
     sh.finish("sbatch -G 2 -o both", f"{script}srun -n 1 --gres=gpu:1 {show}")
-    sh.begin("sbatch -G 1", f"#!/bin/sh\n{sh.gate}")
+    sh.begin("sbatch -G 1", f"#!/bin/sh\n{sh.barrier}")
     sh.finish("sbatch -G 1 -o second", script)
     sh.finish("sbatch -o none", script, SLURM_JOB_GPUS="7", SLURM_STEP_GPUS="7")
     assert sh.read("both").split() == ["0,1/none", "0,1/0,1", "0,1/0"]

@@ -77,7 +77,7 @@ def test_mail_waits_while_the_certificate_is_not_trusted(
     settings.EMAIL_BACKEND = "django.core.mail.backends.smtp.EmailBackend"
     settings.EMAIL_HOST, settings.EMAIL_PORT = "127.0.0.1", server.port
     setattr(settings, f"EMAIL_USE_{way}", True)
-    outbox.post([Mail(subject="Hello", body="there", recipients=["someone@example.org"])])
+    outbox.enqueue([Mail(subject="Hello", body="there", recipients=["someone@example.org"])])
     outbox.send_due()
     mail = Mail.objects.get()
     assert mail.due_at and "CERTIFICATE_VERIFY_FAILED" in mail.error and not server.messages

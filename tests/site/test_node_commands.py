@@ -106,7 +106,7 @@ def test_a_host_joins_a_running_site_and_adding_it_again_disturbs_nothing(world,
     assert f"new: added, with {len(os.sched_getaffinity(0))} core" in done.stdout
     queues = exported(site, "queues")
     assert (sorted(queues["q"]["nodes"]), queues["all"].get("nodes", [])) == (["new", "old"], [])
-    job_id = sh.begin("sbatch -p q -C fast -o out", f"#!/bin/sh\n{sh.gate}echo $TMPDIR")
+    job_id = sh.begin("sbatch -p q -C fast -o out", f"#!/bin/sh\n{sh.barrier}echo $TMPDIR")
     before = exported(site)
 
     again = node(site, "add", sshd.login)
@@ -117,7 +117,7 @@ def test_a_host_joins_a_running_site_and_adding_it_again_disturbs_nothing(world,
 
     assert exported(site) == before and site.log().count("node new is connected") == 1
     assert listed(site)["new"][:2] == ["up", "1"]
-    sh.open_gate()
+    sh.open_barrier()
     assert site.wait(job_id)["state"] == "completed"
     assert sh.read("out").startswith(f"{site.scratch}/")
 

@@ -134,9 +134,9 @@ def test_a_sites_own_resources(sh):
         "no node of the queue cpu has gpu_type=h100"
         in sh.run("qsub -l gpu_type=h100", "true").stderr
     )
-    sh.begin("sbatch -L licence:2", f"#!/bin/sh\n{sh.gate}")
+    sh.begin("sbatch -L licence:2", f"#!/bin/sh\n{sh.barrier}")
     second = sh.submit("qsub -l licence=1", "true")
     assert "1 of licence" in until(lambda: sh.site.job(second)["reason"])
     assert "the whole cluster has 2 of licence" in sh.run("qsub -l licence=3", "true").stderr
-    sh.open_gate()
+    sh.open_barrier()
     assert sh.site.wait(second)["state"] == "completed"

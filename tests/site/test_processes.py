@@ -6,9 +6,9 @@ import sys
 import pytest
 import requests
 
-from portal.monitoring.processes import judge
+from portal.monitoring.processes import diagnose
 from scheduling import process_records
-from scheduling.process_records import Record
+from scheduling.process_records import ProcessRecord
 from tests.backup.support import execute, migrated
 from tests.support.waiting import free_port, until
 
@@ -134,8 +134,8 @@ def test_a_loop_that_beats_and_dies_shows_on_another_controller(new_site):
     ],
 )
 def test_a_part_keeps_dying_until_it_has_outlived_its_pattern(ends, now, keeps_dying):
-    records = [*(Record(True, end) for end in ends), Record(is_ready=True)]
-    trouble = judge("web", records, now)
+    records = [*(ProcessRecord(True, end) for end in ends), ProcessRecord(is_ready=True)]
+    trouble = diagnose("web", records, now)
     assert (trouble and trouble.summary) == ("keeps dying (killed)" if keeps_dying else None)
 
 
@@ -146,10 +146,10 @@ def test_a_process_whose_record_cannot_be_written_is_ready_once_it_can(
     monkeypatch.setattr(process_records, "_own_descriptor", None)
     monkeypatch.setattr(process_records, "_part", "")
     (obstacle := tmp_path / "processes").touch()
-    process_records.begin("tasks")
-    process_records.note_ready()
+    process_records.register("tasks")
+    process_records.record_ready()
     obstacle.unlink()
-    until(lambda: process_records.read("tasks") == [Record(is_ready=True)])
+    until(lambda: process_records.read("tasks") == [ProcessRecord(is_ready=True)])
 
 
 @pytest.mark.both_setups

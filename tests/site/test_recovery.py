@@ -66,11 +66,11 @@ def test_kill_9_in_the_middle_of_an_array_runs_every_task_once(start, setup):
 @pytest.mark.both_setups
 def test_a_killed_loop_is_replaced_and_a_waiting_client_never_notices(start, setup):
     site, sh = start(setup)
-    first = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")
+    first = sh.begin("sbatch", f"#!/bin/sh\n{sh.barrier}")
     waiting = sh.start(f"sbatch --parsable --wait -d afterok:{first} --wrap 'exit 4'")
     waiting.stdout.readline()
     os.kill(loop_worker(site), signal.SIGKILL)
-    sh.open_gate()
+    sh.open_barrier()
     waiting.communicate(timeout=60)
     assert waiting.returncode == 4
     assert "epoch 2" in site.log()
@@ -78,9 +78,9 @@ def test_a_killed_loop_is_replaced_and_a_waiting_client_never_notices(start, set
 
 def test_srun_in_a_running_job_waits_for_the_portal(start):
     site, sh = start("sqlite-local")
-    job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}srun echo step")
+    job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.barrier}srun echo step")
     site.down()
-    sh.open_gate()
+    sh.open_barrier()
     sh.wait_for("out", "waiting for it")
     assert site.up().wait(job_id)["state"] == "completed"
     assert sh.read("out").endswith("step\n")
@@ -88,11 +88,11 @@ def test_srun_in_a_running_job_waits_for_the_portal(start):
 
 def test_a_job_outlives_its_agent_but_not_its_shepherd(start, setup):
     site, sh = start(setup)
-    script = f"#!/bin/sh\necho $$ $PPID > pids\n{sh.gate}exit 6"
+    script = f"#!/bin/sh\necho $$ $PPID > pids\n{sh.barrier}exit 6"
     job_id = sh.begin("sbatch", script)
     os.kill(parent_of(int(sh.read("pids").split()[1])), signal.SIGKILL)
     until(lambda: site.log().count("is connected") == 2, "a new agent")
-    sh.open_gate()
+    sh.open_barrier()
     assert site.wait(job_id)["exit_status"] == 6
 
     sh("rm open")
@@ -107,14 +107,14 @@ def test_a_job_outlives_its_agent_but_not_its_shepherd(start, setup):
 @over_ssh
 def test_a_link_comes_back_with_the_result_and_takes_the_cancel_that_waited(start):
     site, sh = start("sqlite-ssh", short_timers=True)
-    ends = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done")
+    ends = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.barrier}echo done")
     cancelled = sh.begin("sbatch --wrap 'echo $$ > pid; : > reached; exec sleep 999'")
     site.sshd.stop()
     until(lambda: "down*" in sh("sinfo"))
     sh(f"scancel {cancelled}")
     later = sh.submit("sbatch --wrap true")
     assert "down or drained" in until(lambda: site.job(later)["reason"])
-    sh.open_gate()
+    sh.open_barrier()
     sh.wait_for("out", "done")
     site.sshd.start()
     states = [site.wait(job_id)["state"] for job_id in (ends, cancelled, later)]
@@ -125,7 +125,7 @@ def test_a_link_comes_back_with_the_result_and_takes_the_cancel_that_waited(star
 @over_ssh
 def test_after_the_grace_a_job_is_rerun_or_failed_and_its_old_run_killed(start):
     site, sh = start("sqlite-ssh", grace="00:00:02", short_timers=True)
-    script = f"#!/bin/sh\necho $$ >> pids.$SLURM_JOB_ID\n{sh.gate}"
+    script = f"#!/bin/sh\necho $$ >> pids.$SLURM_JOB_ID\n{sh.barrier}"
     again, once = sh.begin("sbatch", script), sh.begin("sbatch --no-requeue", script)
     script = "#!/bin/sh\n: > reached; until [ -e late ]; do sleep .05; done"
     late = sh.begin("sbatch --no-requeue", script)
@@ -139,7 +139,7 @@ def test_after_the_grace_a_job_is_rerun_or_failed_and_its_old_run_killed(start):
     until(lambda: len(sh.read(f"pids.{again}").split()) == 2)
     old = [int(sh.read(f"pids.{job_id}").split()[0]) for job_id in (again, once)]
     until(lambda: not any(map(is_alive, old)), "the old runs to be killed")
-    sh.open_gate()
+    sh.open_barrier()
     assert site.wait(again)["state"] == "completed"
     until(lambda: not leftovers(site.spool, site.scratch), "the old runs to be forgotten")
     assert (site.job(late), sh(history)) == given_up
@@ -149,7 +149,7 @@ def test_after_the_grace_a_job_is_rerun_or_failed_and_its_old_run_killed(start):
 @over_ssh
 def test_force_ends_a_job_whose_node_does_not_answer(start):
     site, sh = start("sqlite-ssh", short_timers=True)
-    job_id = sh.begin("qsub -d .", f"echo $$ > pid\n{sh.gate}")
+    job_id = sh.begin("qsub -d .", f"echo $$ > pid\n{sh.barrier}")
     site.sshd.stop()
     sh(f"qdel {job_id}")
     assert re.search(r" E batch", sh("qstat"))
@@ -166,9 +166,9 @@ def test_a_restart_of_postgresql_loses_nothing(world, new_site):
     try:
         copy_postgresql(migrated(new_site("postgresql")).database_url, site.database_url)
         sh = Shell(site.up(), world.directory())
-        job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done")
+        job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.barrier}echo done")
         postgres.stop()
-        sh.open_gate()
+        sh.open_barrier()
         sh.wait_for("out", "done")
         postgres.start()
         assert site.wait(job_id)["state"] == "completed"

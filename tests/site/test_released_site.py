@@ -118,7 +118,7 @@ def test_its_jobs_run_on_and_its_totals_do_not_change(world, new_site, setup):
     )
     allocation.expect("granted")
     assert_sessions_answer(sessions, "before")
-    script = f"#!/bin/sh\necho once >> runs\n{sh.gate}srun hostname\n"
+    script = f"#!/bin/sh\necho once >> runs\n{sh.barrier}srun hostname\n"
     running = sh.begin("sbatch -A ocean -c 2 -t 60", script)
     paused = sh.begin("sbatch -A ocean -t 60", script)
     array = sh.begin("sbatch -A ocean -a 1-3%1 -t 60", script)
@@ -156,7 +156,7 @@ def test_its_jobs_run_on_and_its_totals_do_not_change(world, new_site, setup):
     allocation.close()
 
     sh(f"scontrol resume {paused}; scontrol release {held}")
-    sh.open_gate()
+    sh.open_barrier()
     assert [site.wait(job)["state"] for job in jobs] == ["completed"] * len(jobs)
     assert sh.read("runs") == "once\n" * 5
     ran = sum(map(int, sh("sacct -nPXD -S 2025-01-01 -A ocean -o CPUTimeRAW").split()))

@@ -88,10 +88,10 @@ def test_a_failing_epilog_drains_and_leaves_the_jobs_result(start):
 
 def test_a_failing_health_check_drains_and_running_jobs_go_on(start):
     sh = start(health_check="! cat HERE/sick", health_check_interval="00:00:01")
-    job_id = sh.begin("sbatch", f"#!/bin/sh\n{sh.gate}")
+    job_id = sh.begin("sbatch", f"#!/bin/sh\n{sh.barrier}")
     sh.write("sick", "fan stopped")
     until(lambda: "health check exited with status 1: fan stopped" in sh("scontrol show node n0"))
-    sh.open_gate()
+    sh.open_barrier()
     assert sh.site.wait(job_id)["state"] == "completed"
 
 

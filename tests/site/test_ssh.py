@@ -87,7 +87,9 @@ def test_a_link_gives_up_a_step_that_stalls_and_tries_again(tmp_path, monkeypatc
         server, held = StallingServer(stack, key, step), links.Links(1)
         login = f"{ME}@127.0.0.1:{server.port}"
         stack.callback(held.keep, {})
-        held.keep({1: transport.Target("site", login, keys.public_line(key), "", tmp_path / "key")})
+        held.set_targets(
+            {1: transport.Target("site", login, keys.public_line(key), "", tmp_path / "key")}
+        )
         until(lambda: said.extend(downs(held)) or any(cause in text for text in said), lambda: said)
         until(lambda: server.connections > 1, "another try")
     assert not [text for text in said if "does not accept" in text]
@@ -116,7 +118,7 @@ def test_a_refused_key_is_not_tried_until_sshd_blocks_the_controller(reach, monk
     assert (sshd.directory / "log").read_text().count("authenticating user") <= 1
 
     def cause():
-        return transport.ask(target, "inventory")["error"]
+        return transport.query_agent(target, "inventory")["error"]
 
     def is_blocked():
         assert "does not accept the site's key" in cause()
@@ -144,8 +146,8 @@ def test_a_newer_python_is_used_beside_an_old_one_or_none(world, reach, has_pyth
     command = f'PATH={programs}; case "$SSH_ORIGINAL_COMMAND" in *sftp*) '
     command += 'exec /usr/lib/openssh/sftp-server;; *) eval "$SSH_ORIGINAL_COMMAND";; esac'
     _, target = reach(settings=f"ForceCommand {command}")
-    assert preflight.survey(target, "/tmp", []).facts["cpus"]
-    assert transport.ask(target, "inventory")["attempts"] == {}
+    assert preflight.check_host(target, "/tmp", []).facts["cpus"]
+    assert transport.query_agent(target, "inventory")["attempts"] == {}
     with closing(transport.Session(target)) as session:
         used = transport.read_all(session.run_python(["import sys; print(sys.executable)"]))
     assert os.path.samefile(used.strip(), needs.python("3.9"))

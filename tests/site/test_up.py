@@ -48,12 +48,12 @@ def test_no_process_of_the_portal_outlives_it_but_a_job_does(world, new_site):
     site = new_site().up()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGKILL):
         sh = Shell(site, world.directory())
-        job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.gate}echo done; exit 3")
+        job_id = sh.begin("sbatch -o out", f"#!/bin/sh\n{sh.barrier}echo done; exit 3")
         processes = descendants(site.process.pid)
         assert site.down(number) == (0 if number != signal.SIGKILL else -number)
         until(lambda pids=processes: not any(map(is_alive, pids)), "the portal's processes to end")
         assert "is `fairway up` running?" in sh.run("squeue").stderr
-        sh.open_gate()
+        sh.open_barrier()
         sh.wait_for("out", "done")
         assert site.up().wait(job_id)["exit_status"] == 3
 

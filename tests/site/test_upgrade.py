@@ -24,14 +24,14 @@ def test_a_new_agent_takes_over_running_jobs_and_waiting_results(world, new_site
     shells = [Shell(site, world.directory()) for _ in range(3)]
     script = "#!/bin/sh\necho $PPID >> shepherd\n{}echo done; exit 7\n"
     goes_on, ends_between, cancelled = (
-        sh.begin("sbatch -o out", script.format(sh.gate)) for sh in shells
+        sh.begin("sbatch -o out", script.format(sh.barrier)) for sh in shells
     )
     shepherds = [int(sh.read("shepherd")) for sh in shells]
     old_daemon = parent(shepherds[0])
 
     [old] = (site.spool / "code").glob("agent-*.pyz")
     site.down()
-    shells[1].open_gate()
+    shells[1].open_barrier()
     until(lambda: not is_alive(shepherds[1]), "the second job's end")
     assert is_alive(old_daemon)
     with open(tree / "nodes/agent/launch/job_process.py", "a") as source:
@@ -49,7 +49,7 @@ def test_a_new_agent_takes_over_running_jobs_and_waiting_results(world, new_site
 
     sh(f"scancel {cancelled}")
     assert site.wait(cancelled)["state"] == "cancelled"
-    shells[0].open_gate()
+    shells[0].open_barrier()
     assert site.wait(goes_on)["exit_status"] == 7
     assert [sh.read("out") for sh in shells[:2]] == ["done\n", "done\n"]
     assert [int(sh.read("shepherd")) for sh in shells] == shepherds  # None was run twice.

@@ -101,7 +101,7 @@ class Commands:
 
     def _call(self, request):
         fields = [(key, text.encode("utf-8", "surrogateescape")) for key, text in request.items()]
-        answer = server.answer(Call(fields, User.objects.get(username=self.account)))
+        answer = server.respond(Call(fields, User.objects.get(username=self.account)))
         return [(key, data.decode("utf-8", "surrogateescape")) for key, data in wire.unpack(answer)]
 
     def _script(self, need, stdin):

@@ -21,7 +21,9 @@ from tests.support.commands import Commands
 def submitted(user, options, moment):
     """The id of a job with these options of sbatch."""
     owner, config = User.objects.get(username=user), cluster_config.current()
-    submission = job_request.read(job_request.JobRequest(f"#!/bin/sh\n#SBATCH {options}\n"), config)
+    submission = job_request.to_submission(
+        job_request.JobRequest(f"#!/bin/sh\n#SBATCH {options}\n"), config
+    )
     with frozen_at(moment):
         return submit([(submission, admit(submission, owner, config))], owner, "head")[0].id
 
@@ -40,7 +42,7 @@ def ran(job_id, start, seconds, *, paused=0, cause="", busy=1.0):
     """Run the job's next task. With `seconds` of None it is left running."""
     with frozen_at(start), job_transaction(Actor()) as changes:
         attempt = start_next_task(changes, job_id)
-        attempts.started(changes, attempt, {"started_at": start.timestamp()})
+        attempts.record_start(changes, attempt, {"started_at": start.timestamp()})
         if paused:
             control.suspend().run(changes, attempt.task)
     if seconds is not None:
@@ -48,7 +50,7 @@ def ran(job_id, start, seconds, *, paused=0, cause="", busy=1.0):
         report = {"cause": cause, "running_seconds": seconds, "ended_at": end.timestamp()}
         report |= {"cpu_seconds": seconds * attempt.ncpus * busy, "exit_code": 0}
         with frozen_at(end), job_transaction(Actor()) as changes:
-            attempts.ended(changes, attempt, report)
+            attempts.record_end(changes, attempt, report)
 
 
 def command(user, line, zone="UTC"):

@@ -105,7 +105,7 @@ class Loop:
     def parse(self, options, prefix="#SBATCH"):
         """The submission that a script with this one directive makes."""
         request = job_request.JobRequest(f"#!/bin/sh\n{prefix} {options}\n")
-        return job_request.read(request, cluster_config.current())
+        return job_request.to_submission(request, cluster_config.current())
 
     def submit(self, options, user="owner", prefix="#SBATCH"):
         """Submit a job and return its id. No pass runs, so several jobs can arrive together."""

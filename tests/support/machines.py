@@ -46,7 +46,7 @@ class Machine:
 
     def _make_cgroups(self):
         name = f"fairway-machine-{uuid.uuid4().hex[:12]}"
-        made = sorted({f"{place.directory}/{name}" for place in cgroupfs.own_places().values()})
+        made = sorted({f"{place.directory}/{name}" for place in cgroupfs.own_cgroups().values()})
         for path in map(Path, made):
             path.mkdir()
             for file in ("cpuset.cpus", "cpuset.mems"):  # In cgroup v1, they begin empty.

@@ -53,9 +53,9 @@ def namespaces():
 
 def cgroups():
     """Whether an agent that a test starts gets cgroups. This process is not moved to find out."""
-    if confinement.best(f"fairway-probe-{os.getpid()}").kind != "none":
+    if confinement.detect_backend(f"fairway-probe-{os.getpid()}").kind != "none":
         return True
-    unified = cgroupfs.own_places().get(cgroupfs.UNIFIED)
+    unified = cgroupfs.own_cgroups().get(cgroupfs.UNIFIED)
     if not (unified and os.getuid() == 0 and systemd_scope.is_offered()):
         return False
     return {"memory", "cpuset"} <= set(

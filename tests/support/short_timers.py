@@ -13,7 +13,7 @@ SHORT_TIMERS = {
     "nodes/agent/protocol.py": {
         "PING_SECONDS": 1,
         "SILENCE_SECONDS": 12,
-        "QUIET_SECONDS": 4,
+        "CUT_OFF_SECONDS": 4,
         "STOP_FILE_SECONDS": 4,
     },
     "nodes/agent/job/fencing.py": {"POLL_SECONDS": 0.5, "ANSWER_SECONDS": 3},

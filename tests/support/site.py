@@ -244,12 +244,12 @@ class Shell:
         return job_id
 
     @property
-    def gate(self):
+    def barrier(self):
         """Script lines that make the file `reached`, and then wait until the test lets them."""
         here = self.directory
         return f": > {here}/reached; until [ -e {here}/open ]; do sleep .05; done\n"
 
-    def open_gate(self):
+    def open_barrier(self):
         (self.directory / "open").touch()
 
     def write(self, name, text):

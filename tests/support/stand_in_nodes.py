@@ -193,7 +193,7 @@ class StandInLinks:
         self._inbox.clear()
         return self
 
-    def keep(self, targets):
+    def set_targets(self, targets):
         closed = self._linked - targets.keys()
         for node_id in sorted(targets.keys() - self._linked):
             self.node(node_id).connect()

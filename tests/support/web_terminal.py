@@ -30,7 +30,7 @@ class WebTerminal:
     def type(self, text):
         self._send(DATA, 0, text.encode())
 
-    def take(self, seconds=60, make_room=True):
+    def receive(self, seconds=60, acknowledge=True):
         """Receive one message, or raise TimeoutError."""
         self._incoming += self.socket.recv(seconds)
         while len(self._incoming) >= HEADER.size:
@@ -42,16 +42,16 @@ class WebTerminal:
             self.notes += [json.loads(data)] if kind == NOTE else []
             if kind == DATA:
                 self.shown += data
-                if make_room:
-                    self.make_room(length)
+                if acknowledge:
+                    self.acknowledge(length)
         self._send(RECEIVED, 0, COUNT.pack(self._received))
 
-    def make_room(self, count):
+    def acknowledge(self, count):
         self._send(WRITTEN, 1, COUNT.pack(count))
 
     def expect(self, text):
         """Wait for the text, and return the output before it."""
         while text.encode() not in self.shown:
-            self.take()
+            self.receive()
         before, _, self.shown = self.shown.partition(text.encode())
         return before.decode(errors="replace")

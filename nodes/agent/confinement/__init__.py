@@ -11,9 +11,9 @@ from .cgroup_v1 import CgroupV1
 from .cgroup_v2 import CgroupV2
 from .plain import Plain
 
-__all__ = ["CgroupBackend", "JobCgroup", "best"]
+__all__ = ["CgroupBackend", "JobCgroup", "detect_backend"]
 
 
-def best(probe_name: str) -> CgroupBackend:
+def detect_backend(probe_name: str) -> CgroupBackend:
     """Return the strongest backend that works here. Detection moves no process between cgroups."""
     return CgroupV2.detect(probe_name) or CgroupV1.detect(probe_name) or Plain()

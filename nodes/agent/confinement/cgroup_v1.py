@@ -18,7 +18,7 @@ CONTROLLERS = ("memory", "cpuset", "cpuacct", "freezer")
 
 def _own_v1_cgroups() -> dict[str, CgroupPath]:
     """Return this process's cgroup for each mounted v1 controller that the agent uses."""
-    cgroups = cgroupfs.own_places()
+    cgroups = cgroupfs.own_cgroups()
     return {name: cgroups[name] for name in (*CONTROLLERS, "devices", "pids") if name in cgroups}
 
 

@@ -28,7 +28,7 @@ def occupy_scope() -> None:
 
     Call this only in a cgroup that was delegated to this process alone.
     """
-    if scope := cgroupfs.own_places().get(cgroupfs.UNIFIED):
+    if scope := cgroupfs.own_cgroups().get(cgroupfs.UNIFIED):
         available = read(f"{scope.directory}/cgroup.controllers").split()
         if "memory" in available:
             os.mkdir(f"{scope.directory}/{LEAF}", 0o755)
@@ -49,7 +49,7 @@ class CgroupV2(CgroupBackend):
     @classmethod
     def detect(cls, probe_name: str) -> CgroupV2 | None:
         """Return this backend if the agent can create v2 cgroups with a memory limit here."""
-        parent = cgroupfs.own_places().get(cgroupfs.UNIFIED)
+        parent = cgroupfs.own_cgroups().get(cgroupfs.UNIFIED)
         if not parent:
             return None
         if os.path.basename(parent.directory) == LEAF:

@@ -33,7 +33,7 @@ class CgroupPath(NamedTuple):
         return beneath
 
 
-def own_places() -> dict[str, CgroupPath]:
+def own_cgroups() -> dict[str, CgroupPath]:
     """Return this process's cgroup for each mounted v1 controller, and for UNIFIED."""
     paths = {}
     for line in read("/proc/self/cgroup").splitlines():

@@ -58,7 +58,7 @@ class Daemon(ControllerConnections):
         self.spool = spool
         self.identity = spool.identity()
         self.identity_is_saved = False
-        self.cgroup_backend = confinement.best(self._cgroup_name("probe"))
+        self.cgroup_backend = confinement.detect_backend(self._cgroup_name("probe"))
         self.has_criu = self.cgroup_backend.kind != "none" and criu.is_usable()
         self.boot = facts.boot_id()
         self.known_attempts: set[int] = set()
@@ -331,7 +331,7 @@ class Daemon(ControllerConnections):
             self._save_identity()
             self.spool.record(attempt, claim)
             if request.get("runs_once") and not request["position"]:
-                attempt_history.note_start(self.spool.path, request)
+                attempt_history.record_start(self.spool.path, request)
             with self._open_control_fifo(attempt) as control_fifo:
                 if not self.shepherd_pool.assign(request, claim, control_fifo):
                     self._run_in_child(

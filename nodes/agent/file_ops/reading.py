@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..protocol import Message
-from ..util.accounts import name_of
+from ..util.accounts import name_for_uid
 from . import CHUNK_BYTES, DRAFT_PREFIX
 from .opening import open_regular
 from .responder import Responder
@@ -63,7 +63,7 @@ def describe(responder: Responder, path: str) -> Message:
     link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
     with suppress(OSError):
         status = os.stat(path)
-    return {**_facts(status), "path": path, "link": link, "owner": name_of(status.st_uid)}
+    return {**_facts(status), "path": path, "link": link, "owner": name_for_uid(status.st_uid)}
 
 
 def _facts(status: os.stat_result) -> Message:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ..protocol import UNTIL_DISK_SPACE
+from ..protocol import DISK_FULL_SUFFIX
 
 MIN_FREE_BYTES = 16 * 1024**2  # On a small disk, a twentieth of its size is enough.
 MIN_FREE_INODES = 16
@@ -22,5 +22,5 @@ def drain_reason(*directories: str) -> str:
             min_bytes = min(MIN_FREE_BYTES, disk.f_blocks * disk.f_frsize / 20)
             lacks_inodes = disk.f_files > 0 and disk.f_favail < MIN_FREE_INODES
             if disk.f_bavail * disk.f_frsize < min_bytes or lacks_inodes:
-                return f"the disk of {directory[:200]} {UNTIL_DISK_SPACE}"
+                return f"the disk of {directory[:200]} {DISK_FULL_SUFFIX}"
     return ""

@@ -31,7 +31,7 @@ from typing import NoReturn
 
 from ..confinement.base import signal_pids
 from ..launch import hooks
-from ..protocol import QUIET_SECONDS, STOP_FILE_SECONDS, LaunchRequest, Paths, Predecessor
+from ..protocol import CUT_OFF_SECONDS, STOP_FILE_SECONDS, LaunchRequest, Paths, Predecessor
 from ..state.spool import LAST_CONTACT_FILE
 from ..util import rawfiles
 from ..util.accounts import Account
@@ -71,7 +71,7 @@ def is_cut_off(spool_path: str) -> bool:
         last_contact = os.stat(f"{spool_path}/{LAST_CONTACT_FILE}").st_mtime
     except OSError:
         return True
-    return abs(time.time() - last_contact) > QUIET_SECONDS
+    return abs(time.time() - last_contact) > CUT_OFF_SECONDS
 
 
 def _directories(paths: Paths, account: Account) -> list[str]:

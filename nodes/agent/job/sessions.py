@@ -16,8 +16,8 @@ from typing import NamedTuple
 from ..state.spool import short_path
 
 NAME_BYTES = 32  # Each connection begins with the session's name, padded to this length.
-MAIN = "main"  # The name of an interactive job's own session.
-BROWSER_SECONDS = 300  # How long a terminal waits for a browser to connect or reconnect.
+MAIN_SESSION = "main"  # The name of an interactive job's own session.
+BROWSER_ATTACH_SECONDS = 300  # How long a terminal waits for a browser to connect or reconnect.
 
 
 def session_group(session: str) -> str:

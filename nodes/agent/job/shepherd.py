@@ -35,7 +35,7 @@ from ..protocol import Checkpointing, Predecessor
 from ..state.spool import Spool
 from ..util import accounts, rawfiles
 from . import failed_stageout, fencing, shepherd_pool
-from .sessions import MAIN, SessionListener, session_group
+from .sessions import MAIN_SESSION, SessionListener, session_group
 from .supervisor import POLL_SECONDS, Supervisor, SuspendReason, adopt_orphans
 
 LAUNCH_SECONDS = 120
@@ -376,7 +376,7 @@ class Shepherd(Supervisor):
 
     def _start_session_host(self, name: str, connections: int) -> int:
         """Fork the session host for a session, and return its pid."""
-        is_main = name == MAIN and self.request["interactive"] and not self.pid
+        is_main = name == MAIN_SESSION and self.request["interactive"] and not self.pid
         if (pid := os.fork()) == 0:
             os.close(self.control_fifo)
             self.launcher.exec_session_host(connections, is_main, session_group(name))

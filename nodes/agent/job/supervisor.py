@@ -25,7 +25,7 @@ from ..protocol import LaunchRequest, LineReader, Message
 from ..state.spool import Spool
 from .fencing import StopFileWatcher
 from .resource_usage import UsageMeter
-from .sessions import BROWSER_SECONDS, SessionListener
+from .sessions import BROWSER_ATTACH_SECONDS, SessionListener
 
 ATTACH_SECONDS = 30  # How long an interactive job waits for its client.
 POLL_SECONDS = 1.0
@@ -174,7 +174,9 @@ class Supervisor:
         began = self.meter.running_seconds()
         next_sample = began + POLL_SECONDS
         next_report = began + 2 * POLL_SECONDS
-        attach_timeout = BROWSER_SECONDS if self.request.get("in_browser") else ATTACH_SECONDS
+        attach_timeout = (
+            BROWSER_ATTACH_SECONDS if self.request.get("in_browser") else ATTACH_SECONDS
+        )
         while True:
             walltime = self.request["walltime_seconds"]
             stopping = self.stopping

@@ -18,7 +18,7 @@ Limits = dict[str, tuple[Optional[int], Optional[int]]]
 
 # The limits that a job inherits from a login. The others are left out: login hosts keep CPU time,
 # memory and processes low to protect themselves, and allow too little locked memory for InfiniBand.
-FROM_A_LOGIN = ("CORE", "FSIZE", "NOFILE", "STACK")
+INHERITED_FROM_LOGIN = ("CORE", "FSIZE", "NOFILE", "STACK")
 _LABELS = {
     "Max cpu time": "CPU",
     "Max file size": "FSIZE",
@@ -32,7 +32,7 @@ _LABELS = {
     "Max address space": "AS",
 }
 NAMES = tuple(sorted(_LABELS.values()))
-LARGEST = 2**63 - 1
+MAX_VALUE = 2**63 - 1
 _LABEL_WIDTH = 25
 _RLIMIT_LOCKS = 10  # Linux stores this limit, and has not enforced it since 2.4.
 
@@ -50,7 +50,7 @@ def parse(table: str) -> Limits:
 
 
 def _parse_value(word: str) -> int | None:
-    return None if word == "unlimited" else min(int(word), LARGEST)
+    return None if word == "unlimited" else min(int(word), MAX_VALUE)
 
 
 def _is_value(word: str) -> bool:
@@ -75,7 +75,9 @@ def raise_hard_limits() -> None:
 
 def apply(request: LaunchRequest, profile_limits: Limits) -> None:
     """Set this process's limits. `profile_limits` are those that the login shell ended with."""
-    soft_limits = {name: profile_limits[name][0] for name in FROM_A_LOGIN if name in profile_limits}
+    soft_limits = {
+        name: profile_limits[name][0] for name in INHERITED_FROM_LOGIN if name in profile_limits
+    }
     for name, soft in (request.get("submit_limits") or {}).items():
         usual = soft_limits[name] if name in soft_limits else _current(name)[0]
         if not request["submit_limits_only_raise"] or _min_limit(soft, usual) == usual:

@@ -32,7 +32,7 @@ class _Start(NamedTuple):
     array_index: int | None
 
 
-def note_start(spool_path: str, request: LaunchRequest) -> None:
+def record_start(spool_path: str, request: LaunchRequest) -> None:
     """Append the start of an attempt to the log."""
     path = f"{spool_path}/started"
     task = request["label"].rpartition(".")[0].replace(".", " ")  # "JOB" or "JOB INDEX".
@@ -66,7 +66,7 @@ def mark_as_linked(spool_path: str) -> None:
         os.set_inheritable(lock, True)
 
 
-def is_led(spool_path: str) -> bool:
+def has_controller_link(spool_path: str) -> bool:
     """Return whether any controller has a link to this spool."""
     lock = os.open(f"{spool_path}/attempts", os.O_RDONLY)
     try:
@@ -81,7 +81,7 @@ def is_led(spool_path: str) -> bool:
 def serve(spool_path: str, after_attempt: int) -> None:
     """Print the jobs that started after that attempt, and the highest numbers seen here."""
     spool = Spool(spool_path)
-    is_linked = is_led(spool_path)
+    is_linked = has_controller_link(spool_path)
     identity = spool.identity()
     older = _read_starts(f"{spool_path}/started.old")
     starts = older + _read_starts(f"{spool_path}/started")

@@ -15,13 +15,13 @@ from ..job.sessions import NAME_BYTES
 from ..protocol import SILENCE_SECONDS, Message
 from ..state.spool import short_path
 from ..util import descriptors
-from ..util.accounts import name_of, peer_uid
-from .multiplexer import Socket, Stream, Tunnel, splice
+from ..util.accounts import name_for_uid, peer_uid
+from .multiplexer import SocketEndpoint, Stream, Tunnel, splice
 
 
 def serve(spool_path: str) -> None:
     """Run the tunnel over stdin and stdout until it is closed."""
-    descriptors.allow()
+    descriptors.raise_limit()
     asyncio.new_event_loop().run_until_complete(_serve(spool_path))
 
 
@@ -39,7 +39,7 @@ async def _serve(spool_path: str) -> None:
         """Connect a stream that the gateway opened to the shepherd of its attempt."""
         try:
             with short_path(f"{spool_path}/attempts/{int(header['attempt'])}.sock") as path:
-                shepherd = Socket(*await asyncio.open_unix_connection(path))
+                shepherd = SocketEndpoint(*await asyncio.open_unix_connection(path))
         except OSError:
             return
         await shepherd.write(header["session"].encode().ljust(NAME_BYTES)[:NAME_BYTES])
@@ -48,8 +48,8 @@ async def _serve(spool_path: str) -> None:
     async def forward_command(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Connect a local command to the gateway, together with the caller's identity."""
         uid = peer_uid(writer.get_extra_info("socket"))
-        account = await asyncio.get_running_loop().run_in_executor(None, name_of, uid)
-        await splice(Socket(reader, writer), tunnel.open({"account": account, "uid": uid}))
+        account = await asyncio.get_running_loop().run_in_executor(None, name_for_uid, uid)
+        await splice(SocketEndpoint(reader, writer), tunnel.open({"account": account, "uid": uid}))
 
     os.set_blocking(0, True)
     os.set_blocking(1, True)

@@ -21,7 +21,7 @@ from ..protocol import PING_SECONDS, Message, encode
 OPEN, DATA, END, DROP, PING = range(5)  # The kinds of frame.
 # The kind of frame, the stream's number, and the payload's length.
 HEADER = struct.Struct("!BII")
-PIECE_BYTES = 1 << 16
+CHUNK_BYTES = 1 << 16
 MAX_UNREAD_BYTES = 64 << 20  # Sessions have flow control, and stay far below this.
 MAX_STREAMS = 20_000
 LINGER_SECONDS = 30  # How long one direction may stay open after the other has closed.
@@ -44,7 +44,7 @@ class StreamEndpoint(Protocol):
         """Abandon the stream in both directions."""
 
 
-class Socket:
+class SocketEndpoint:
     """A `StreamEndpoint` for a local process. Any disconnection counts as a normal close."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -53,7 +53,7 @@ class Socket:
 
     async def read(self) -> bytes:
         try:
-            return await self._reader.read(PIECE_BYTES)
+            return await self._reader.read(CHUNK_BYTES)
         except OSError:
             return b""
 
@@ -94,8 +94,8 @@ class Stream:
         return data
 
     async def write(self, data: bytes) -> None:
-        for start in range(0, len(data), PIECE_BYTES):
-            await self._tunnel.send(DATA, self._number, data[start : start + PIECE_BYTES])
+        for start in range(0, len(data), CHUNK_BYTES):
+            await self._tunnel.send(DATA, self._number, data[start : start + CHUNK_BYTES])
 
     def finish(self) -> None:
         self._tunnel.send(END, self._number)
@@ -202,7 +202,7 @@ class Tunnel:
         try:
             while len(self._pending) >= HEADER.size and not self._broken.is_set():
                 kind, number, length = HEADER.unpack_from(self._pending)
-                if kind > PING or length > PIECE_BYTES:
+                if kind > PING or length > CHUNK_BYTES:
                     raise ValueError
                 end = HEADER.size + length
                 if len(self._pending) < end:

@@ -45,7 +45,7 @@ class Account(NamedTuple):
         """Replace a leading `~` in a path by the home directory."""
         return self.home + path[1:] if path == "~" or path.startswith("~/") else path
 
-    def own_gid(self, group: str) -> int | None:
+    def member_gid(self, group: str) -> int | None:
         """Return the id of the group with that name or number, if this account is a member."""
         try:
             gid = int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
@@ -60,7 +60,7 @@ class Account(NamedTuple):
         group is usable.
         """
         for group in groups:
-            gid = None if group in (None, "") else self.own_gid(str(group))
+            gid = None if group in (None, "") else self.member_gid(str(group))
             if gid is not None and (os.getuid() == 0 or gid == os.getgid()):
                 return self._replace(gid=gid)
         return None
@@ -115,7 +115,7 @@ def peer_uid(connection: socket.socket) -> int:
     return int(uid)
 
 
-def name_of(uid: int) -> str:
+def name_for_uid(uid: int) -> str:
     """Return the name of the account with this uid, or the uid as text if there is none."""
     try:
         return pwd.getpwuid(uid).pw_name

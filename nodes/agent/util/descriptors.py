@@ -6,7 +6,7 @@ import os
 import resource
 
 
-def allow(count: int | None = None) -> None:
+def raise_limit(count: int | None = None) -> None:
     """Raise the soft limit on open files to `count`, or to the hard limit.
 
     The usual 1,024 is enough for only a few hundred nodes or ranks.

@@ -115,7 +115,7 @@ def run(
             _ = get_resolver().url_patterns
             spec_adapter()
         for part in parts:
-            process_records.forget(part)
+            process_records.clear(part)
         supervisor = Supervisor(services)
         stack.callback(supervisor.stop)
         reporter = failure_reports.Reporter(parts)

@@ -32,9 +32,9 @@ def fork(work: Callable[[], object]) -> int:
             work()
     except SystemExit as error:
         if error.code:
-            process_records.note_failure(error)
+            process_records.record_failure(error)
     except Exception as error:
-        process_records.note_failure(error)
+        process_records.record_failure(error)
         log.exception("a service failed")
     finally:
         os._exit(0)
@@ -50,7 +50,7 @@ class Supervisor:
 
     def _start(self, part: str) -> int:
         def serve() -> None:
-            process_records.begin(part)
+            process_records.register(part)
             self._services[part]()
 
         return fork(serve)
@@ -67,7 +67,7 @@ class Supervisor:
             if has_ended:
                 part = self._running.pop(pid)
                 if os.WIFSIGNALED(status):
-                    process_records.note_signal(part, pid, os.WTERMSIG(status))
+                    process_records.record_signal(part, pid, os.WTERMSIG(status))
                 log.error("a service ended, and is started again: %s", part)
                 time.sleep(0.5)
                 self._running[self._start(part)] = part

@@ -25,7 +25,7 @@ from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import Origin
 from scheduling.dialects import paths, script, values
-from scheduling.dialects.options import ParsedOptions, Table
+from scheduling.dialects.options import OptionTable, ParsedOptions
 from scheduling.dialects.sge import request_files
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.submit import account_of
@@ -138,7 +138,7 @@ class Call:
     def local_time(self, moment: datetime) -> datetime:
         return moment.astimezone(self.zone)
 
-    def parse_options(self, table: Table, *, anywhere: bool = True) -> ParsedOptions:
+    def parse_options(self, table: OptionTable, *, anywhere: bool = True) -> ParsedOptions:
         """Parse the arguments, handle --help and --version, and check that the user is known."""
         options = table.scan(self.arguments, anywhere=anywhere)
         self.handle_help(options, table)
@@ -150,7 +150,7 @@ class Call:
         _ = self.user  # Raises for an unknown or disabled account.
         return options
 
-    def handle_help(self, options: ParsedOptions, table: Table) -> None:
+    def handle_help(self, options: ParsedOptions, table: OptionTable) -> None:
         """If --help or --version was given, print it and end the command."""
         if "help" in options:
             if self.system == "sge":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
-from nodes.agent.util.accounts import is_system_uid, name_of
+from nodes.agent.util.accounts import is_system_uid, name_for_uid
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.db.prepared_queries import prepared
@@ -28,7 +28,7 @@ class Caller(NamedTuple):
     @classmethod
     def here(cls, uid: int) -> "Caller":
         """Return the caller with this uid on the portal's own host."""
-        return cls(name_of(uid), uid)
+        return cls(name_for_uid(uid), uid)
 
     def user(self, config: ClusterConfig) -> User:
         """Return the portal user who is bound to the account.

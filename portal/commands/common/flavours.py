@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.options import ParsedOptions, Table
+from scheduling.dialects.options import OptionTable, ParsedOptions
 from scheduling.dialects.pbs.resources import RESOURCES as PBS_RESOURCES
 from scheduling.dialects.sge.resources import RESOURCES as SGE_RESOURCES
 
@@ -24,12 +24,12 @@ def user_flavour(call: Call) -> str:
     return flavour
 
 
-def is_sge_word(word: str, sge_table: Table) -> bool:
+def is_sge_word(word: str, sge_table: OptionTable) -> bool:
     """Return whether the word is one of Grid Engine's long options with one dash, as -cwd is."""
     return len(word) > 2 and word[1] != "-" and word in sge_table.by_name
 
 
-def choose_system(call: Call, tables: Mapping[str, Table]) -> str:
+def choose_system(call: Call, tables: Mapping[str, OptionTable]) -> str:
     """Return the system that alone has one of the options given, or else the user's flavour."""
     parsed: dict[str, ParsedOptions] = {}
     errors: dict[str, RequestError] = {}

@@ -31,7 +31,7 @@ def from_caller(
         gid = None if origin.gid == spec.submit_gid else origin.gid
         limits = {name: (soft, None) for name, soft in origin.limits.items()}
         if limit_names is None:
-            default_names = spec.submit_limits if spec.interactive else rlimits.FROM_A_LOGIN
+            default_names = spec.submit_limits if spec.interactive else rlimits.INHERITED_FROM_LOGIN
             limit_names = [name for name in default_names if name not in spec.process_limits]
     if limit_names is not None:
         limits = {name: limits[name] for name in limit_names if name in limits}

@@ -13,7 +13,7 @@ from portal.commands.common import job_submission
 from portal.commands.common.call import Call, ResponseComplete
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
-from scheduling.dialects import reading
+from scheduling.dialects import parsing
 from scheduling.dialects.base import Dialect
 from scheduling.dialects.options import ParsedOptions
 from scheduling.lifecycle import control, loading, lookup
@@ -46,7 +46,7 @@ def read_submission(
     call: Call, dialect: Dialect, options: Sequence[ParsedOptions], name: str
 ) -> Submission:
     """Parse the options of a job that has no script."""
-    return reading.read(
+    return parsing.parse_submission(
         "#!/bin/sh\n",
         call.origin,
         dialect,

@@ -40,7 +40,7 @@ class Targets:
             if selection:
                 self.selections.append(selection)
             else:
-                self.refuse(lookup.unknown(ref))
+                self.refuse(lookup.unknown_job_error(ref))
         return self
 
     def perform(self, action: control.Action) -> Iterator[control.Result]:

@@ -12,17 +12,17 @@ from scheduling.lifecycle.admission import Admitted, admit
 from scheduling.lifecycle.control import check_owner
 from scheduling.lifecycle.submit import submit
 from scheduling.models import Job, Task
-from scheduling.reports import estimates
+from scheduling.reports import dry_run
 
 MIN_POLL_SECONDS = 0.03
 
 
-def dry_run(call: Call, submission: Submission) -> tuple[Admitted, estimates.DryRun]:
+def predict_start(call: Call, submission: Submission) -> tuple[Admitted, dry_run.DryRun]:
     """Check the submission and estimate its start, without creating a job."""
     admitted = admit(submission, call.user, call.config)
     call.warn(*submission.warnings)
     call.check_servers(*submission.servers)
-    return admitted, estimates.dry_run(submission, admitted, call.user, call.config)
+    return admitted, dry_run.estimate_start(submission, admitted, call.user, call.config)
 
 
 def submit_job(call: Call, submission: Submission) -> Job:

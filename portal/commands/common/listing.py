@@ -127,6 +127,6 @@ def fold_arrays(tasks: Iterable[Row]) -> list[Row | Task]:
         merged[positions[key]].append(task)
     for position, alike in merged.items():
         if len(alike) > 1:
-            indices = IndexSet(piece for task in alike for piece in task.indices.pieces)
+            indices = IndexSet(piece for task in alike for piece in task.indices.ranges)
             rows[position] = with_indices(alike[0], indices)
     return rows

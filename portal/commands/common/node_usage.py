@@ -34,7 +34,7 @@ class NodeUsage:
 
     @property
     def cpus(self) -> int:
-        return (self.node.total_cpus or 0) * self.node.jobs_per_core
+        return self.node.schedulable_cpus
 
     @property
     def mem_bytes(self) -> int:
@@ -66,5 +66,5 @@ def load_nodes(names: Sequence[str] = ()) -> dict[int, NodeUsage]:
                 by_node[node_id].append(attempt)
         return by_node
 
-    used = occupancy.in_use(attempts)
+    used = occupancy.used_by_node(attempts)
     return {node.pk: NodeUsage(node, used[node.pk], attempts_by_node) for node in nodes}

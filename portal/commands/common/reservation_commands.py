@@ -29,7 +29,7 @@ def period_from_options(
         if key not in options:
             return None
         with options.last(key).quoted_in_errors(ErrorCode.TIME):
-            return values.next_moment(options[key], after)
+            return values.resolve_touch_time(options[key], after)
 
     now = call.origin.now.astimezone(call.zone)
     start = time_of(start_key, now)
@@ -81,7 +81,7 @@ def create(
 ) -> None:
     """Create the reservation, and show its terms as warnings."""
     reservations.create(reservation, resources, call.zone, users, projects)
-    call.warn(*reservations.terms(reservation, call.config))
+    call.warn(*reservations.notices_for_owner(reservation, call.config))
 
 
 def delete(call: Call, text: str) -> int:

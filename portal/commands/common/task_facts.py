@@ -67,7 +67,7 @@ def reason(listed: ListedTask, user: User) -> Reason:
     )
     full = task_reasons.task_reason(task, at_array_limit)
     if task.message and full.text == task.message:
-        return full._replace(text=privacy.text_for(user, job, full.text))
+        return full._replace(text=privacy.visible_text(user, job, full.text))
     return full
 
 
@@ -75,7 +75,7 @@ def start_estimate(task: ListedTask, estimator: StartEstimator) -> StartEstimate
     """Return when the task should start. All queued tasks of a job get its next task's estimate."""
     if task.state not in (State.QUEUED, State.DEFERRED):
         return StartEstimate()
-    return estimator.of(pending_rows.job_model(task.job))
+    return estimator.estimate(pending_rows.job_model(task.job))
 
 
 def explanation(task: ListedTask, estimator: StartEstimator, user: User) -> str:
@@ -102,11 +102,11 @@ def output_paths(listed: ListedTask, site: Site, user: User) -> OutputPaths:
         return OutputPaths(task.attempt.stdout, task.attempt.stderr)
     spec = listed.job.spec
 
-    def expected(target: job_environment.Target) -> str:
+    def expected(target: job_environment.OutputPath) -> str:
         path = target.path + target.name_in_directory if target.path.endswith("/") else target.path
         return path if path.startswith(("/", "~")) else f"{spec.workdir}/{path}"
 
-    stdout, stderr = job_environment.outputs(spec, run_context(task, site))
+    stdout, stderr = job_environment.output_paths(spec, run_context(task, site))
     return OutputPaths(expected(stdout), expected(stderr or stdout))
 
 
@@ -124,7 +124,7 @@ def unix_group(job: ListedJob) -> UnixGroup:
     try:
         gid = pwd.getpwnam(job.account).pw_gid
         if requested := [str(group) for group in (spec.group, spec.submit_gid) if group]:
-            gids = map(accounts.find(job.account).own_gid, requested)
+            gids = map(accounts.find(job.account).member_gid, requested)
             gid = next((each for each in gids if each is not None), gid)
         return UnixGroup(grp.getgrgid(gid).gr_name, str(gid))
     except KeyError:

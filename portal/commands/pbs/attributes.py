@@ -48,7 +48,7 @@ class Entry(NamedTuple):
 
 def size(number: int) -> str:
     """Write a number of bytes as PBS does, such as `4gb`."""
-    return units.exact_size(number).lower()
+    return units.format_exact_size(number).lower()
 
 
 def exec_host(attempt: Attempt) -> str:
@@ -74,7 +74,7 @@ def comment(entry: Entry, call: Call) -> str:
         when = call.local_time(attempt.dispatched_at)
         text = f"Job run at {when:%a %b %d at %H:%M} on {exec_vnode(attempt)}"
         task = attempt.task
-        message = privacy.text_for(call.user, job_model(entry.job), task.message)
+        message = privacy.visible_text(call.user, job_model(entry.job), task.message)
         if task.state == State.COMPLETED:
             return f"{text} and finished"
         verb = "was terminated" if task.state == State.CANCELLED else "failed"
@@ -88,7 +88,7 @@ def comment(entry: Entry, call: Call) -> str:
     if tasks:
         text = task_facts.explanation(tasks[0], call.estimator, call.user)
     else:
-        text = privacy.why_for(call.user, job_model(entry.job))
+        text = privacy.visible_reason(call.user, job_model(entry.job))
     return f"Not Running: {text}" if text and entry.letter not in "FX" else text
 
 
@@ -103,7 +103,7 @@ def resource_list(job: Job) -> Attributes:
         "place": (spec.place or "free") + (":excl" if spec.exclusive else ""),
         "select": "+".join(_chunk_text(chunk, spec) for chunk in spec.chunks),
         "requirements": spec.requirements,
-        "walltime": job.walltime_seconds and units.clock(job.walltime_seconds),
+        "walltime": job.walltime_seconds and units.format_duration(job.walltime_seconds),
         **spec.job_resources,
     }
     return {name: value for name, value in sorted(resources.items()) if value}
@@ -122,7 +122,7 @@ def job_attributes(entry: Entry, call: Call) -> Attributes:
     job = job_model(entry.job)
     task = task_model(entry.task) if entry.task else None
     attempt = entry.attempt
-    spec = privacy.spec_for(call.user, job)
+    spec = privacy.visible_spec(call.user, job)
 
     def date(moment: datetime | None) -> str | None:
         return call.local_time(moment).ctime() if moment else None
@@ -146,7 +146,7 @@ def job_attributes(entry: Entry, call: Call) -> Attributes:
     expected = next(filter(None, starts), None)
     used = attempt and resources_used(attempt)
     if used and task:
-        used["walltime"] = units.clock(task_facts.elapsed(task, call.origin.now))
+        used["walltime"] = units.format_duration(task_facts.elapsed(task, call.origin.now))
     attributes: Attributes = {
         "Job_Name": job.name,
         "Job_Owner": f"{job.account}@{spec.submit_host}",
@@ -233,7 +233,7 @@ def _array_attributes(entry: Entry, call: Call) -> Attributes:
         word = "Exiting" if task.state == State.EXITING else "Running"
         counts[word if task.state in ACTIVE else "Queued"] += len(task.indices)
     counts["Expired"] = job.finished_count
-    waiting = IndexSet(p for t in job.live_tasks if t.state not in ACTIVE for p in t.indices.pieces)
+    waiting = IndexSet(p for t in job.live_tasks if t.state not in ACTIVE for p in t.indices.ranges)
     words = ("Queued", "Running", "Exiting", "Expired")
     return {
         "array": "True",

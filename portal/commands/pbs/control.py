@@ -7,7 +7,7 @@ from portal.commands.common.job_control import Targets
 from portal.commands.pbs import errors
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import PBS, values
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.dialects.pbs.options import ALTERABLE
 from scheduling.lifecycle import control, job_actions
 
@@ -36,21 +36,21 @@ _COMMON = (
 _FORCE = Option("-W", "force", "Do not wait for a node that does not answer.", _force)
 _HOLDS = Option("-h", "u|o|s", "The owner's hold (u, the default), or an admin's.", _holds)
 
-QDEL = Table(
+QDEL = OptionTable(
     "qdel [-W force] [-x] job ...",
     _FORCE,
     Option("-x", help="Do not mind jobs that have finished. Their history is kept."),
     *_COMMON,
 )
-QHOLD = Table("qhold [-h u|o|s] job ...", _HOLDS, *_COMMON)
-QRLS = Table("qrls [-h u|o|s] job ...", _HOLDS, *_COMMON)
-QRERUN = Table("qrerun [-W force] job ...", _FORCE, *_COMMON)
-QSIG = Table(
+QHOLD = OptionTable("qhold [-h u|o|s] job ...", _HOLDS, *_COMMON)
+QRLS = OptionTable("qrls [-h u|o|s] job ...", _HOLDS, *_COMMON)
+QRERUN = OptionTable("qrerun [-W force] job ...", _FORCE, *_COMMON)
+QSIG = OptionTable(
     "qsig [-s signal] job ...",
     Option("-s", "SIGNAL", "A name, a number, `suspend` or `resume`; TERM by default.", _signal),
     *_COMMON,
 )
-QALTER = Table(
+QALTER = OptionTable(
     "qalter options job ...",
     *ALTERABLE,
     Option("-h", "u|o|s|n", "Set these holds; n releases them.", _holds),

@@ -5,10 +5,10 @@ from portal.commands.common.call import Call
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import mpi
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, OptionTable
 from scheduling.execution.launch_requests import run_context
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "pbsdsh [options] [--] program [arguments]",
     Option("-c", "COPIES", "So many, not one for each line of $PBS_NODEFILE.", units.parse_count),
     Option("-n", "INDEX", "Only for that line, from 0.", lambda text: units.parse_count(text, 0)),

@@ -9,9 +9,9 @@ from scheduling.cluster import draining
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
-from scheduling.dialects.options import Option, Table, one_of
+from scheduling.dialects.options import Option, OptionTable, one_of
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "pbsnodes [options] [node ...]",
     Option("-a", help="All nodes."),
     Option("-v", help="Accepted; a node is one vnode."),
@@ -39,7 +39,7 @@ def run(call: Call) -> int:
             raise RequestError(ErrorCode.OPTION, "name the nodes")
         drained = "o" in options if options.has_any("o", "r") else None
         node_ids = [usage.node.pk for usage in usages]
-        draining.set_state(node_ids, call.user, drained, options.get("C"))
+        draining.set_state_as_user(node_ids, call.user, drained, options.get("C"))
     elif "l" in options:
         for usage in usages:
             if usage.node.problem:
@@ -64,7 +64,7 @@ def _state(usage: NodeUsage) -> str:
     words = []
     if not node.connected:
         words.append("down")
-    if node.objection(node.facts):
+    if node.unavailable_reason(node.facts):
         words.append("offline")
     return ",".join(words) or ("job-busy" if usage.used["cpus"] >= usage.cpus else "free")
 

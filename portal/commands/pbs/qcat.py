@@ -4,7 +4,7 @@ from portal.commands.common.call import Call
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import values
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.execution import output
 from scheduling.lifecycle import control, lookup
 from scheduling.models import Attempt, Job
@@ -13,8 +13,8 @@ _BYTES_PER_CALL = 4 * units.MB
 
 _ERRORS = Option("-e", help="Show standard error, not standard output.")
 _HELP = Option("-h --help", help="Print this text.")
-QCAT = Table("qcat [-e] job", _ERRORS, _HELP)
-QTAIL = Table(
+QCAT = OptionTable("qcat [-e] job", _ERRORS, _HELP)
+QTAIL = OptionTable(
     "qtail [-e] [-f] [-n lines] job",
     _ERRORS,
     Option("-n", "LINES", "How many of the last lines (10).", lambda t: units.parse_count(t, 0)),

@@ -11,7 +11,7 @@ from portal.commands.common.pending_rows import ListedJob
 from portal.commands.pbs import qstat
 from portal.commands.pbs.attributes import Entry
 from scheduling.core import units
-from scheduling.dialects.options import Option, ParsedOptions, Table, yes_or_no
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions, yes_or_no
 from scheduling.models import Job
 
 Test = Callable[[ListedJob], bool]
@@ -52,7 +52,7 @@ def _states(text: str) -> str:
     return text.upper()
 
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "qselect [options]",
     Option("-u", "USER,...", "Of these users."),
     Option("-s", "STATES", "In one of these states, such as QH.", _states),

@@ -17,13 +17,13 @@ from portal.commands.common.pending_rows import ListedTask
 from portal.commands.pbs import attributes, errors, long_format, qstat_queues, qstat_tables
 from portal.commands.pbs.attributes import Entry
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.options import Option, ParsedOptions, Table, one_of
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions, one_of
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
 
 HISTORY = timedelta(days=14)  # How far -x goes back, unless a job is named.
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "qstat [options] [job | queue | @server ...]",
     Option("-f", help="Show every attribute."),
     Option("-F", "json", "With -f: as JSON.", one_of("json")),

@@ -57,7 +57,7 @@ def _count_jobs() -> defaultdict[int, Counter[str]]:
     single = Task.objects.filter(ended_at=None, job__ended_at=None, job__array="")
     for queue, state, count in single.values_list("job__queue", "state").annotate(Count("id")):
         counts[queue][ids.task_letter(Task(state=state)).replace("S", "R")] += count
-    arrays = listing.load_tasks(lookup.unfinished().exclude(array=""))
+    arrays = listing.load_tasks(lookup.unfinished_jobs().exclude(array=""))
     for job in {task.job_id: task.job for task in arrays}.values():
         counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
     return counts
@@ -110,7 +110,7 @@ def _limits_table(call: Call, queues: list[Queue], counts: dict[int, Counter[str
         waiting = count.total() - running
         all_running += running
         all_waiting += waiting
-        walltime = units.clock(limit) if limit else "--   "
+        walltime = units.format_duration(limit) if limit else "--   "
         if len(walltime) > 8:
             walltime = walltime.rpartition(":")[0]  # Leave out the seconds.
         enabled = "E" if queue.enabled else "D"
@@ -129,7 +129,7 @@ def _totals(count: Counter[str]) -> Attributes:
 
 def _queue_attributes(call: Call, queue: Queue, count: Counter[str]) -> Attributes:
     def walltime(seconds: int | None) -> Attributes | None:
-        return {"walltime": units.clock(seconds)} if seconds else None
+        return {"walltime": units.format_duration(seconds)} if seconds else None
 
     routes = call.config.routes.get(queue.name)
     attributes = {

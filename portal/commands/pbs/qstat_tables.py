@@ -60,7 +60,7 @@ def default_table(call: Call, entries: Sequence[Entry], options: ParsedOptions) 
         if as_percent:
             usage = _percent_done(entry, call)
         elif attempt := entry.attempt:
-            usage = _fit(units.clock(attempt.cpu_seconds), 8)
+            usage = _fit(units.format_duration(attempt.cpu_seconds), 8)
         else:
             usage = "0"
         job_id = entry.id(call).removesuffix(server) + short_server
@@ -141,4 +141,4 @@ def _alternative_values(entry: Entry, call: Call) -> list[str]:
 
 def _hours_and_minutes(seconds: float | None) -> str:
     """Write a time in five characters. From 100 hours on, that cuts the minutes: `168:0`."""
-    return _NO_VALUE if seconds is None else units.clock(seconds)[:5]
+    return _NO_VALUE if seconds is None else units.format_duration(seconds)[:5]

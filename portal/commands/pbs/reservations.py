@@ -11,14 +11,14 @@ from scheduling import reservations
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.dialects import PBS, values
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.models import Reservation
 
 _COMMON = (
     Option("--version", help="Print the version."),
     Option("--help", help="Print this text."),
 )
-RSUB = Table(
+RSUB = OptionTable(
     "pbs_rsub -R start (-E end | -D duration) [options] [--hosts node ...]",
     Option("-R", "TIME", "The start: [[[[CC]YY]MM]DD]hhmm[.SS].", values.touch_time),
     Option("-E", "TIME", "The end.", values.touch_time),
@@ -34,21 +34,21 @@ RSUB = Table(
     Option("-M", "ADDRESS,...", ignored="reservations send no mail"),
     *_COMMON,
 )
-RSTAT = Table(
+RSTAT = OptionTable(
     "pbs_rstat [-B | -f | -S] [reservation ...]",
     Option("-B", help="Only the ids."),
     Option("-F -f", help="Every attribute."),
     Option("-S", help="A table (the default)."),
     *_COMMON,
 )
-RDEL = Table("pbs_rdel reservation ...", *_COMMON)
+RDEL = OptionTable("pbs_rdel reservation ...", *_COMMON)
 
 
 def rsub(call: Call) -> int:
     options = call.parse_options(RSUB)
     with suppress(KeyError, ValueError, OSError):
         call.zone = zoneinfo.ZoneInfo(call.environment["PBS_TZID"])
-    request = PBS.begin(call.origin)
+    request = PBS.new_submission(call.origin)
     PBS.apply(ParsedOptions(options.occurrences("l")), request, call.config.aliases)
     if bool(options.operands) != ("hosts" in options):
         raise RequestError(
@@ -108,7 +108,7 @@ def rstat(call: Call) -> int:
     options = call.parse_options(RSTAT)
     server = call.config.site.name
     shown = [reservation_commands.find(call, word) for word in options.operands]
-    shown = shown or list(reservations.current())
+    shown = shown or list(reservations.unexpired())
     if "f" in options:
         described = {
             f"{reservation}.{server}": _attributes(reservation, call) for reservation in shown

@@ -8,13 +8,13 @@ from portal.commands.pbs import attributes, errors, ids
 from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, OptionTable
 from scheduling.dialects.pbs import exit_status
 from scheduling.indices import IndexSet
 from scheduling.mail.compose import resources_used
 from scheduling.models import Event, Job
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "tracejob [options] job ...",
     Option("-l", help="Leave out the scheduler's lines."),
     Option("-s", help="Leave out the server's lines."),
@@ -58,7 +58,7 @@ def _log_lines(event: Event, job: Job, call: Call) -> list[tuple[str, str]]:
     attempt = event.attempt
     queue = call.config.queue_names[job.queue_id]
     requester = f" at request of {event.actor}" if event.actor else ""
-    text = privacy.text_for(call.user, job, event.text)
+    text = privacy.visible_text(call.user, job, event.text)
     if event.kind == "submitted":
         facts = f"owner = {event.actor}, job name = {job.name}, queue = {queue}"
         return [

@@ -11,7 +11,7 @@ from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE
 from scheduling.dialects import SGE
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.dialects.sge.options import ALTERABLE, task_range
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import control, lookup
@@ -26,8 +26,10 @@ def _holds(text: str) -> str:
     return text
 
 
-def _table(usage: str, *options: Option) -> Table:
-    return Table(usage, *options, Option("--help -help", help="Print this text."), whole_words=True)
+def _table(usage: str, *options: Option) -> OptionTable:
+    return OptionTable(
+        usage, *options, Option("--help -help", help="Print this text."), whole_words=True
+    )
 
 
 _USERS = Option(
@@ -62,7 +64,7 @@ def find_targets(call: Call, options: ParsedOptions) -> Targets:
     if not words and not users:
         raise RequestError(ErrorCode.OPTION, "name a job, or users with -u")
     targets = Targets(call, errors.report).add_ids([word for word in words if word[:1].isdigit()])
-    jobs = lookup.unfinished().order_by("id")
+    jobs = lookup.unfinished_jobs().order_by("id")
     if not {"all", "*"} & set(users):
         jobs = jobs.filter(account__in=users or [call.account])
     elif not call.user.is_superuser:
@@ -116,7 +118,7 @@ def _print_deletion(call: Call, result: Result) -> None:
             task.state in ACTIVE and task.attempt and task.attempt.stop_cause
             for task in job.live_tasks
         )
-        indices = IndexSet(piece for change in waiting for piece in change.indices.pieces)
+        indices = IndexSet(piece for change in waiting for piece in change.indices.ranges)
         tasks = "" if is_whole_job else f"job-array tasks {formatting.task_list(indices)} of "
         call.print(f"{call.account} has deleted {tasks}job {job.id}")
     if not result.changes:
@@ -157,7 +159,7 @@ def qalter(call: Call) -> int:
     targets = find_targets(call, options)
     if options.get("w") in ("p", "v"):
         for job in Job.objects.filter(id__in=[s.job_id for s in targets.selections]):
-            reason = privacy.why_for(call.user, job)
+            reason = privacy.visible_reason(call.user, job)
             call.print(
                 f"Job {job.id}: {reason}" if reason else "verification: found suitable queue(s)"
             )

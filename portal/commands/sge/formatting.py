@@ -28,7 +28,7 @@ def task_list(indices: IndexSet) -> str:
     """Write indices as `3-8:1`, but a single one or a pair as `5` or `5,6`."""
     return ",".join(
         f"{piece.start}-{piece[-1]}:{piece.step}" if len(piece) > 2 else ",".join(map(str, piece))
-        for piece in indices.pieces
+        for piece in indices.ranges
     )
 
 
@@ -82,6 +82,6 @@ def requests(job: ListedJob) -> dict[str, str]:
 
 def _exact_size(number: int) -> str:
     """Write `4G` for 4GB. A plain number of bytes keeps its B, as a bare number may mean GB."""
-    text = units.exact_size(number)
+    text = units.format_exact_size(number)
     short = text.removesuffix("B")
     return text if short[-1:].isdigit() else short

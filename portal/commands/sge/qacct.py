@@ -13,11 +13,11 @@ from portal.commands.common.call import Call
 from portal.commands.sge import formatting
 from scheduling.core import units
 from scheduling.dialects import values
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.dialects.sge.options import task_range
 from scheduling.models import Attempt
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "qacct [options]",
     Option("-j", "[JOB]", "Each job's record; an id or a name's pattern picks some."),
     Option("-o", "[USER]", "Sum by user, or only this one."),
@@ -121,7 +121,7 @@ def _load_attempts(call: Call, options: ParsedOptions) -> QuerySet[Attempt]:
         attempts = attempts.filter(dispatched_at__gte=now - timedelta(days=options["d"]))
     for given in options.occurrences("b", "e"):
         with given.quoted_in_errors():
-            moment = values.next_moment(given.value, now - timedelta(days=1))
+            moment = values.resolve_touch_time(given.value, now - timedelta(days=1))
         if given.name == "-b":
             attempts = attempts.filter(dispatched_at__gte=moment)
         else:

@@ -4,10 +4,10 @@ from portal.commands.common.call import Call
 from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.sge import formatting, qstat_queues, qstat_rows, xml
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, OptionTable
 from scheduling.dialects.sge import arch_name
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "qhost [options]",
     Option("-h", "NODE,...", "Only these nodes."),
     Option("-q", help="Add each node's queues."),

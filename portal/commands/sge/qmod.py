@@ -5,11 +5,11 @@ from portal.commands.sge import errors
 from portal.commands.sge.control import changed_names, find_targets
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, OptionTable
 from scheduling.lifecycle import control, migration
 from scheduling.models import Job
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "qmod [-f] action job[.tasks] ...",
     Option("-s -sj", help="Suspend. Your own job keeps its cores, and its walltime runs on."),
     Option("-us -usj", help="Resume."),

@@ -4,7 +4,7 @@ from portal.commands.common import in_job, interactive
 from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SGE
-from scheduling.dialects.options import Option, ParsedOptions, Table, yes_or_no
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions, yes_or_no
 from scheduling.dialects.sge.options import ALTERABLE, QSUB
 from scheduling.models import Attempt, Job, Task
 
@@ -28,7 +28,7 @@ _OPERANDS = {
     "qsh": " [command [arguments] | -- xterm's options]",
 }
 TABLES = {
-    name: Table(f"{name} [options]{operands}", *_OPTIONS, whole_words=True)
+    name: OptionTable(f"{name} [options]{operands}", *_OPTIONS, whole_words=True)
     for name, operands in _OPERANDS.items()
 }
 _DEFAULT_JOB_NAMES = {"qrsh": "QRLOGIN", "qlogin": "QLOGIN", "qsh": "INTERACTIVE"}

@@ -15,7 +15,7 @@ from portal.commands.common.pending_rows import ListedTask
 from portal.commands.sge import errors, formatting, qstat_details, qstat_queues, qstat_rows, xml
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, State
-from scheduling.dialects.options import Option, ParsedOptions, Table, one_of
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions, one_of
 from scheduling.lifecycle import lookup
 
 
@@ -31,7 +31,7 @@ def _grouping(text: str) -> str:
     return text
 
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "qstat [options]",
     Option("-u", "USER,...", "These users' jobs, in place of yours; `*` is everyone's."),
     Option("-s", "p|r|s|h", "Only pending, running, suspended or held jobs.", _states),
@@ -91,7 +91,7 @@ def _load_tasks(
 ) -> list[ListedTask]:
     """Return the tasks that the operands, -u, -q and -s select. `queues` are those of -q."""
     users = options.get_list("u") or ["*" if options.operands else call.account]
-    jobs = lookup.unfinished()
+    jobs = lookup.unfinished_jobs()
     if not re.search(r"[*?[]", "".join(users)):  # With no wildcards, the database can select.
         jobs = jobs.filter(account__in=users)
     if options.operands:

@@ -39,7 +39,7 @@ def show(call: Call, words: list[str], *, as_xml: bool) -> int:
 
 
 def _find_jobs(words: list[str]) -> list[Job]:
-    candidates = lookup.unfinished()
+    candidates = lookup.unfinished_jobs()
     if not re.search(r"[*?[]", "".join(words)):  # With no wildcards, the database can select.
         numbers = [match[0] for word in words if (match := re.match(r"[0-9]{1,18}", word))]
         candidates = candidates.filter(Q(id__in=numbers) | Q(name__in=[*map(printable, words)]))
@@ -62,14 +62,14 @@ def explain(call: Call, pending: Sequence[ListedTask]) -> None:
 
 
 def _job_facts(job: Job, call: Call) -> list[tuple[str, object]]:
-    spec = privacy.spec_for(call.user, job)
+    spec = privacy.visible_spec(call.user, job)
     group = task_facts.unix_group(job)
     launch = job.payload.launch if job.is_open_to(call.user) else {}
     origin = launch.get("environment", {})
     successors = job.dependents.filter(job__ended_at=None).values_list("job", flat=True)
     predecessors = [d.target_id for d in job.dependencies.all() if d.target_id and d.unsettled]
     checkpoint_object = checkpoint_interval = parallel_environment = ""
-    if checkpointing.is_asked_for(spec):
+    if checkpointing.is_requested(spec):
         checkpoint_object = spec.checkpoint_method or spec.checkpoint
         if spec.checkpoint_seconds:
             checkpoint_interval = f"{spec.checkpoint_seconds} seconds"
@@ -122,20 +122,20 @@ def _usage_and_reasons(job: Job, call: Call) -> list[tuple[str, object]]:
         number = task.first_index if job.array else 1
         if attempt := task.attempt:
             peak = formatting.size(attempt.peak_vmem_bytes, 3) if attempt.peak_vmem_bytes else "N/A"
-            cpu = units.clock(attempt.cpu_seconds)
+            cpu = units.format_duration(attempt.cpu_seconds)
             sums = f"cpu={cpu}, mem={formatting.gigabyte_seconds(attempt):.5f} GB s, io=0.00000 GB"
             facts.append((f"usage {number:9}", f"{sums}, vmem={peak}, maxvmem={peak}"))
         elif task.state == State.ERROR:
             facts.append((f"error reason {number:10}", task_facts.reason(task, call.user).text))
     waiting = (task for task in job.live_tasks if task.state not in ACTIVE)
     explanations = (task_facts.explanation(task, call.estimator, call.user) for task in waiting)
-    if start := call.estimator.of(job).start:
+    if start := call.estimator.estimate(job).start:
         facts.append(("estimated start time", call.local_time(start).ctime()))
     return facts + [("scheduling info", text) for text in dict.fromkeys(explanations)]
 
 
 def _element(job: Job, call: Call) -> xml.Element:
-    spec = privacy.spec_for(call.user, job)
+    spec = privacy.visible_spec(call.user, job)
     requests = [
         ("element", [("CE_name", n), ("CE_stringval", v)])
         for n, v in formatting.requests(job).items()

@@ -56,7 +56,7 @@ def instances(call: Call, patterns: list[str]) -> list[QueueInstance]:
     for name, queue in config.cluster.queues.items():
         for host in config.hosts_of(name):
             usage = usages[host.id]
-            disabled = not queue.started or bool(usage.node.objection(usage.node.facts))
+            disabled = not queue.started or bool(usage.node.unavailable_reason(usage.node.facts))
             instance = QueueInstance(name, usage, disabled)
             if any(fnmatchcase(instance.name, pattern) for pattern in full_patterns):
                 matching.append(instance)

@@ -6,13 +6,13 @@ from scheduling import reservations
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SGE, values
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.dialects.sge.resources import duration
 from scheduling.models import Reservation
 
 _HELP = Option("--help -help", help="Print this text.")
 _RESOURCE_OPTIONS = ("l", "pe", "q")
-QRSUB = Table(
+QRSUB = OptionTable(
     "qrsub [-a start] (-e end | -d duration) [options]",
     Option("-a", "TIME", "The start, by default now: [[CC]YY]MMDDhhmm[.SS].", values.touch_time),
     Option("-e", "TIME", "The end.", values.touch_time),
@@ -24,16 +24,16 @@ QRSUB = Table(
     _HELP,
     whole_words=True,
 )
-QRSTAT = Table(
+QRSTAT = OptionTable(
     "qrstat [-ar id,...]", Option("-ar", "ID,...", "All about these."), _HELP, whole_words=True
 )
-QRDEL = Table("qrdel id ...", _HELP, whole_words=True)
+QRDEL = OptionTable("qrdel id ...", _HELP, whole_words=True)
 _ROW = "{id:>7} {name:<10.10} {owner:<12.12} {state:<5} {start_time:<20} {end_time:<20} {duration}"
 
 
 def qrsub(call: Call) -> int:
     options = call.parse_options(QRSUB)
-    request = SGE.begin(call.origin)
+    request = SGE.new_submission(call.origin)
     SGE.apply(ParsedOptions(options.occurrences(*_RESOURCE_OPTIONS)), request, call.config.aliases)
     start, seconds = reservation_commands.period_from_options(
         call, options, "a", "e", options.get("d")
@@ -55,7 +55,7 @@ def qrstat(call: Call) -> int:
         for reservation in named:
             facts = _facts(reservation, call)
             call.print("-" * 80, *(f"{name:<30} {value}" for name, value in facts.items()))
-    elif current := list(reservations.current()):
+    elif current := list(reservations.unexpired()):
         heading = f"{'ar-id':<8}{'name':<11}{'owner':<13}state {'start at':<21}{'end at':<21}"
         call.print(heading + "duration", "-" * 90)
         call.print(*(_ROW.format_map(_facts(reservation, call)) for reservation in current))
@@ -73,7 +73,7 @@ def _facts(reservation: Reservation, call: Call) -> dict[str, str]:
         "state": state if reservation.approved else "hw",
         "start_time": f"{start:%m/%d/%Y %T}",
         "end_time": f"{end:%m/%d/%Y %T}",
-        "duration": units.clock(reservation.duration_seconds),
+        "duration": units.format_duration(reservation.duration_seconds),
         "granted_slots_list": ",".join(slots),
     }
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from portal.commands.common.call import Call
-from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, printable
 from scheduling.dialects.options import Option, ParsedOptions
 
 OPTIONS = (
@@ -41,7 +41,7 @@ def parse_columns(words: Sequence[str], widths: Mapping[str, int]) -> list[Colum
         names = [name for name in widths if name.lower().startswith(prefix)]
         if not match or not names:
             raise RequestError(
-                ErrorCode.VALUE, f'Invalid field requested: "{word}"{suggestion(word, widths)}'
+                ErrorCode.VALUE, f'Invalid field requested: "{word}"{did_you_mean(word, widths)}'
             )
         name = next((name for name in names if name.lower() == prefix), names[0])
         columns.append(Column(name, int(match[2] or 0) or widths[name]))

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from portal.commands.common.call import Call
 from scheduling.core import units
-from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, printable
 
 Row = TypeVar("Row")
 
@@ -18,7 +18,7 @@ def duration(seconds: float | None, *, full: bool = False) -> str:
     if seconds is None:
         return "UNLIMITED"
     days, rest = divmod(int(seconds), 86400)
-    clock = units.clock(rest)
+    clock = units.format_duration(rest)
     if days:
         return f"{days}-{clock}"
     return clock if full else clock.removeprefix("00:").removeprefix("0")
@@ -31,7 +31,7 @@ def timestamp(call: Call, when: datetime | None, otherwise: str = "N/A") -> str:
 def size(number: int) -> str:
     """Write a number of bytes as `500M` or `4G`, rounded up to whole megabytes."""
     megabytes = -(-number // units.MB)
-    return units.exact_size(megabytes * units.MB).removesuffix("B")
+    return units.format_exact_size(megabytes * units.MB).removesuffix("B")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def columns_by_name(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]
         name, colon, rest = item.partition(":")
         if name.lower() not in known:
             raise RequestError(
-                ErrorCode.VALUE, f"Invalid format specification: {name}{suggestion(name, known)}"
+                ErrorCode.VALUE, f"Invalid format specification: {name}{did_you_mean(name, known)}"
             )
         dot, width, suffix = re.findall(r"(\.?)(\d{0,4})(.*)", rest, re.S | re.A)[0]
         columns.append(

@@ -156,7 +156,7 @@ class JobRecord:
     @property
     def array_tasks(self) -> str:
         """The array indices. Stepped ranges are written out, as Slurm's clients expect."""
-        pieces = self.task.indices.pieces
+        pieces = self.task.indices.ranges
         text = ",".join(
             f"{piece.start}-{piece[-1]}"
             if piece.step == 1 and len(piece) > 1
@@ -313,7 +313,7 @@ class JobRecord:
 
     def visible_path(self, path: str) -> str:
         """Return one of the job's paths, or a placeholder if the caller may not see it."""
-        return privacy.path_for(self.call.user, pending_rows.status_model(self.task).job, path)
+        return privacy.visible_path(self.call.user, pending_rows.status_model(self.task).job, path)
 
     @property
     def output_paths(self) -> task_facts.OutputPaths:

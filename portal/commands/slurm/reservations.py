@@ -7,10 +7,10 @@ from portal.commands.common.call import Call
 from portal.commands.slurm.formatting import duration, timestamp
 from scheduling import reservations
 from scheduling.core import units
-from scheduling.core.errors import ErrorCode, RequestError, printable, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, printable
 from scheduling.core.jobspec import Chunk, JobSpec
 from scheduling.dialects import hostlist
-from scheduling.dialects.slurm import forms
+from scheduling.dialects.slurm import parsers
 from scheduling.models import Reservation
 
 _KEYS = (
@@ -29,12 +29,12 @@ def create(call: Call, pairs: dict[str, str]) -> int:
     now = call.origin.now
     try:
         if unknown := [*(given.keys() - set(_KEYS)), *(flags - {"maint", *_REPEATS})]:
-            raise ValueError(f"{unknown[0]} is not supported{suggestion(unknown[0], _KEYS)}")
-        start = forms.moment(given["StartTime"], now) if "StartTime" in given else None
-        end = forms.moment(given["EndTime"], now) if "EndTime" in given else None
+            raise ValueError(f"{unknown[0]} is not supported{did_you_mean(unknown[0], _KEYS)}")
+        start = parsers.point_in_time(given["StartTime"], now) if "StartTime" in given else None
+        end = parsers.point_in_time(given["EndTime"], now) if "EndTime" in given else None
         seconds = None
         if "Duration" in given:
-            seconds = forms.time_limit(given["Duration"]) or _UNLIMITED_SECONDS
+            seconds = parsers.time_limit(given["Duration"]) or _UNLIMITED_SECONDS
         resources = _resources(call, given)
     except ValueError as error:
         raise RequestError(ErrorCode.VALUE, f"Error creating the reservation: {error}") from None
@@ -66,7 +66,7 @@ def _resources(call: Call, given: dict[str, str]) -> JobSpec:
         names = [host.name for host in call.config.cluster.hosts]
     else:
         names = hostlist.expand(text) if text else []
-    reservations.check_nodes(names)
+    reservations.check_node_names(names)
     if "CoreCnt" in given:
         return JobSpec("slurm", chunks=[Chunk(units.parse_count(given["CoreCnt"]), 1)], hosts=names)
     if "NodeCnt" in given:
@@ -79,7 +79,7 @@ def _resources(call: Call, given: dict[str, str]) -> JobSpec:
 
 def show(call: Call, name: str) -> Iterator[list[str]]:
     """Yield the lines of the named reservation, or of each that is not over."""
-    shown = [reservation_commands.find(call, name)] if name else reservations.current()
+    shown = [reservation_commands.find(call, name)] if name else reservations.unexpired()
     for reservation in shown:
         start, end, is_active = reservation_commands.next_occurrence(reservation, call)
         users = ",".join(reservation_commands.user_names(reservation))

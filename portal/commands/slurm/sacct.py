@@ -14,12 +14,12 @@ from portal.commands.slurm.formatting import duration, size, timestamp
 from portal.commands.slurm.records import JobRecord
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import hostlist, values
-from scheduling.dialects.options import Option, ParsedOptions, Table
-from scheduling.dialects.slurm import forms
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
+from scheduling.dialects.slurm import parsers
 from scheduling.lifecycle import lookup
 from scheduling.models import Job
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "sacct [options]",
     Option("-j --job --jobs", "JOB,...", "Only these jobs, whenever they ran."),
     Option("-u --uid --user", "USER,...", "These users' jobs, in place of yours."),
@@ -161,7 +161,7 @@ def _row(record: JobRecord, fields: dict[str, Field]) -> dict[str, object]:
 
 def _parse_time(call: Call, options: ParsedOptions, key: str) -> datetime:
     with options.last(key).quoted_in_errors():
-        return forms.moment(options[key], call.origin.now, upcoming=False)
+        return parsers.point_in_time(options[key], call.origin.now, upcoming=False)
 
 
 def _load_records(call: Call, options: ParsedOptions) -> list[JobRecord]:
@@ -208,7 +208,7 @@ def _filter_jobs(
     jobs = Job.objects.all()
     since = None
     if selections is None:
-        since = forms.moment("today", call.origin.now)
+        since = parsers.point_in_time("today", call.origin.now)
     else:
         jobs = jobs.filter(id__in=[selection.job_id for selection in selections])
     if "starttime" in options:

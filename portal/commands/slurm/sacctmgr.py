@@ -5,10 +5,10 @@ from django.contrib.auth.models import User
 from portal.commands.common.call import Call
 from portal.commands.slurm import accounting_tables
 from scheduling.core.errors import ErrorCode, RequestError, printable
-from scheduling.dialects.options import Option, Table
-from scheduling.lifecycle.admission import projects_of
+from scheduling.dialects.options import Option, OptionTable
+from scheduling.lifecycle.admission import chargeable_projects
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "sacctmgr [options] list user|association [USER] [format=User,Account,...]",
     *accounting_tables.OPTIONS,
     Option("-s --associations", help="A line for each of a user's projects."),
@@ -47,7 +47,7 @@ def run(call: Call) -> int:
         users = users.filter(profile__account__in=accounts)
     rows = []
     for user in users:
-        projects = projects_of(user, call.config)
+        projects = chargeable_projects(user, call.config)
         for project in projects:
             rows.append(
                 {

@@ -6,12 +6,12 @@ from portal.commands.common import interactive
 from portal.commands.common.call import Call
 from scheduling.dialects import SLURM, hostlist, mpi
 from scheduling.dialects.base import JobEnvironment
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, OptionTable
 from scheduling.dialects.slurm.options import ALLOCATION_OPTIONS
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job, Task
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "salloc [options] [command [arguments]]",
     *ALLOCATION_OPTIONS,
     Option("--x11", "[WHICH]", "Accepted; give it to srun."),
@@ -88,6 +88,6 @@ def _local_command_plan(
     return {
         "here": command,
         "here_variables": {**variables, **for_mpi.variables, "FAIRWAY_JOB_ID": str(job.id)},
-        "here_places": for_mpi.places,
+        "here_places": for_mpi.node_variables,
         "here_files": for_mpi.files,
     }

@@ -9,7 +9,7 @@ from portal.commands.common.call import Call
 from portal.commands.slurm.formatting import timestamp
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
-from scheduling.dialects import SLURM, reading, script
+from scheduling.dialects import SLURM, parsing, script
 from scheduling.dialects.slurm.options import FROM_ENVIRONMENT
 from scheduling.models import SchedulerState
 
@@ -44,7 +44,7 @@ def _wait_for_exit_status(call: Call) -> int:
 
 
 def _print_dry_run(call: Call, submission: Submission) -> None:
-    admitted, (reason, estimate) = job_submission.dry_run(call, submission)
+    admitted, (reason, estimate) = job_submission.predict_start(call, submission)
     number = SchedulerState.objects.get().next_number
     start = timestamp(call, estimate.start, "an unknown time")
     call.print_error(
@@ -68,13 +68,13 @@ def _read_submission(call: Call) -> Submission:
         path = "wrap"
     else:
         text = call.script("" if path == "-" else path)
-        header = SLURM if "ignore-pbs" in options else reading.dialect_of(text, SLURM) or SLURM
+        header = SLURM if "ignore-pbs" in options else parsing.detect_dialect(text, SLURM) or SLURM
     from_environment = [
         f"{option}={call.environment[name]}"
         for name, option in FROM_ENVIRONMENT.items()
         if call.environment.get(name)
     ]
-    return reading.read(
+    return parsing.parse_submission(
         text,
         call.origin,
         SLURM,

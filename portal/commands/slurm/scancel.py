@@ -10,11 +10,11 @@ from portal.commands.slurm import records
 from portal.commands.slurm.records import JobRecord
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import hostlist, values
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.lifecycle import control, lookup
 from scheduling.lifecycle.lookup import Selection
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "scancel [options] [job[_tasks] ...]",
     Option("-u --user", "USER", "This user's jobs."),
     Option("--me", help="Your jobs."),
@@ -91,7 +91,7 @@ def _apply_filters(
     call: Call, options: ParsedOptions, named: list[Selection] | None
 ) -> list[Selection]:
     """Return the tasks that pass every filter, among the `named` jobs if any ids were given."""
-    jobs = lookup.unfinished()
+    jobs = lookup.unfinished_jobs()
     if "me" in options or not (call.user.is_superuser or "user" in options or named):
         jobs = jobs.filter(owner=call.user)
     states = records.parse_states(options.get_list("state"))

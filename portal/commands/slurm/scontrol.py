@@ -12,12 +12,12 @@ from portal.commands.slurm import reservations, scontrol_show, scontrol_update
 from portal.commands.slurm.scontrol_arguments import find_targets, parse_hosts, parse_pairs
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.dialects import values
-from scheduling.dialects.options import Option, Table
+from scheduling.dialects.options import Option, OptionTable
 from scheduling.lifecycle import control, lookup, migration
 from scheduling.lifecycle.job_actions import BY_VERB
 from scheduling.models import Job
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "scontrol [options] show job|partition|node|reservation|config|hostnames|hostlist [NAME]\n"
     "       scontrol hold|uhold|release|requeue|requeuehold|suspend|resume JOB,...\n"
     "       scontrol checkpoint create JOB,...\n"

@@ -30,7 +30,7 @@ def find_targets(call: Call, text: str) -> Targets:
     targets = Targets(call, _report)
     for key, _, value in (word.rpartition("=") for word in records.split_ids(text)):
         if key.lower() in ("name", "jobname"):
-            named = lookup.unfinished().filter(owner=call.user, name=printable(value))
+            named = lookup.unfinished_jobs().filter(owner=call.user, name=printable(value))
             targets.selections += map(Selection, named.values_list("id", flat=True))
         else:
             targets.add_ids([value])

@@ -85,7 +85,7 @@ def _job_blocks(call: Call, name: str) -> Iterator[Block]:
 
 def _job_block(row: JobRecord, call: Call) -> Block:
     job = job_model(row.job)
-    spec = privacy.spec_for(call.user, job)
+    spec = privacy.visible_spec(call.user, job)
     request = row.request.spec
     uid = task_facts.unix_uid(job.account)
     group, gid = task_facts.unix_group(job)
@@ -122,7 +122,7 @@ def _job_block(row: JobRecord, call: Call) -> Block:
         "Licenses=(null) Network=(null)",
         *([f"Reservation={spec.reservation}"] if spec.reservation else []),
         *_checkpoint_lines(row, call),
-        f"Command={privacy.path_for(call.user, job, _command(row))}",
+        f"Command={privacy.visible_path(call.user, job, _command(row))}",
         f"WorkDir={spec.workdir}",
         *([f"Comment={spec.labels['comment']}"] if spec.labels.get("comment") else []),
         *([f"SystemComment={explanation}"] if explanation else []),

@@ -6,11 +6,11 @@ from portal.commands.common.call import Call
 from portal.commands.slurm.scontrol_arguments import find_targets, parse_hosts, parse_pairs
 from scheduling.cluster import draining
 from scheduling.core import units
-from scheduling.core.errors import ErrorCode, RequestError, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean
 from scheduling.core.jobspec import Submission
 from scheduling.dialects import SLURM
 from scheduling.dialects.options import yes_or_no
-from scheduling.dialects.slurm import forms
+from scheduling.dialects.slurm import parsers
 
 # The keys of a job that can be changed, each with the option of sbatch that it stands for. Those
 # without an option are handled in `_edit_job`.
@@ -44,9 +44,9 @@ def _edit_job(change: Submission, pairs: dict[str, str], call: Call) -> None:
     for key, value in pairs.items():
         try:
             if key not in known:
-                raise ValueError(f"it cannot be changed{suggestion(key, JOB_KEYS)}")
+                raise ValueError(f"it cannot be changed{did_you_mean(key, JOB_KEYS)}")
             if key == "timelimit" and value[:1] in ("+", "-") and value != "-1":
-                step = forms.time_limit(value[1:]) * (1 if value[0] == "+" else -1)
+                step = parsers.time_limit(value[1:]) * (1 if value[0] == "+" else -1)
                 if not spec.walltime_seconds or spec.walltime_seconds + step <= 0:
                     raise ValueError("the job has no limit, or would have no time left")
                 spec.walltime_seconds += step
@@ -74,7 +74,7 @@ def _update_nodes(call: Call, names: list[str], pairs: dict[str, str]) -> int:
     by_name = {node.name: pk for pk, node in call.config.nodes.items()}
     if unknown := [name for name in names if name not in by_name]:
         raise RequestError(ErrorCode.HOST, f"Invalid node name specified: {unknown[0]}")
-    draining.set_state(
+    draining.set_state_as_user(
         [by_name[name] for name in names], call.user, drains[state], pairs.get("reason")
     )
     return 0

@@ -9,10 +9,10 @@ from portal.commands.slurm import formatting
 from portal.commands.slurm.formatting import Field, duration
 from scheduling.core.units import MB
 from scheduling.dialects import hostlist
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.models import Queue
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "sinfo [options]",
     Option("-p --partition", "QUEUE,...", "Only these queues."),
     Option("-n --nodes", "NODES", "Only these nodes.", hostlist.expand),

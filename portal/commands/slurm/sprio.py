@@ -7,10 +7,10 @@ from portal.commands.slurm import formatting, records
 from portal.commands.slurm.formatting import Field
 from portal.commands.slurm.records import JobRecord
 from scheduling.core.states import ACTIVE
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.lifecycle import lookup
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "sprio [options]",
     Option("-j --jobs", "JOB,...", "Only these jobs."),
     Option("-u --user", "USER,...", "Only these users' jobs."),
@@ -61,7 +61,7 @@ def run(call: Call) -> int:
 def _load_records(call: Call, options: ParsedOptions) -> list[JobRecord]:
     """Return a record for each selected job that has a waiting task."""
     job_ids = options.get_list("jobs")
-    jobs = lookup.unfinished()
+    jobs = lookup.unfinished_jobs()
     if accounts := records.require_accounts(options.get_list("user")):
         jobs = jobs.filter(account__in=accounts)
     queues = options.get_list("partition")

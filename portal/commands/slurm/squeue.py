@@ -16,11 +16,11 @@ from portal.commands.slurm.records import JobRecord
 from portal.commands.slurm.squeue_fields import FIELDS
 from scheduling.core.errors import RequestError
 from scheduling.dialects import hostlist, values
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.lifecycle import lookup
 from scheduling.models import Job
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "squeue [options] [job,...]",
     Option("-u --users --user", "USER,...", "Only these users' jobs."),
     Option("--me", help="Only your jobs."),

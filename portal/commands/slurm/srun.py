@@ -10,7 +10,7 @@ from portal.commands.slurm import steps
 from portal.commands.slurm.salloc import report_if_busy
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import SLURM, job_environment, values, variables
-from scheduling.dialects.options import GivenOption, Option, ParsedOptions, Table, one_of
+from scheduling.dialects.options import GivenOption, Option, OptionTable, ParsedOptions, one_of
 from scheduling.dialects.slurm.options import ALLOCATION_OPTIONS
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job
@@ -26,7 +26,7 @@ _STEP_OPTIONS = (
     Option("-O --overcommit", help="Allow more tasks than cores."),
     Option("--mpi", "TYPE", "With none, start even an MPI program as separate copies."),
 )
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "srun [options] program [arguments]",
     *_STEP_OPTIONS,
     Option("--pty", help="Run one task, with a terminal."),
@@ -98,9 +98,9 @@ def _step_variables(call: Call, options: ParsedOptions, attempt: Attempt) -> dic
     run = run_context(attempt.task, call.config.site)
     added = {
         name: value
-        for name, value in job_environment.setting(attempt.job.spec, run).variables.items()
+        for name, value in job_environment.build(attempt.job.spec, run).variables.items()
         if name.startswith("SLURM_") or name not in call.environment
-        if name not in job_environment.OF_EACH_NODE and name != "FAIRWAY_JOB_NODE"
+        if name not in job_environment.PER_NODE_VARIABLES and name != "FAIRWAY_JOB_NODE"
     }
     added |= _exported(options)
     if "cpus-per-task" in options:

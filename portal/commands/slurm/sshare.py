@@ -3,13 +3,13 @@
 from portal.commands.common.call import Call
 from portal.commands.slurm import accounting_tables
 from scheduling import planner_input
-from scheduling.accounting import ledger
-from scheduling.dialects.options import Option, ParsedOptions, Table
+from scheduling.accounting import fair_share
+from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.lifecycle import lookup
-from scheduling.lifecycle.admission import projects_of
+from scheduling.lifecycle.admission import chargeable_projects
 from scheduling.planner import fair_tree
 
-OPTIONS = Table(
+OPTIONS = OptionTable(
     "sshare [options]",
     Option("-a --all", help="Every member whose use you may see, not only you."),
     Option("-u --users", "USER,...", "These users."),
@@ -48,14 +48,14 @@ def _rows(call: Call, options: ParsedOptions) -> list[dict[str, object]]:
     """Return a row for each project, followed by one for each member that the caller may see."""
     config = call.config
     user = call.user
-    waiting = lookup.unfinished().values_list("owner", "project").distinct()
+    waiting = lookup.unfinished_jobs().values_list("owner", "project").distinct()
     owners = {config.owner(*pair) for pair in waiting}
-    shares = ledger.shares(config, planner_input.open_attempts(), owners, call.origin.now)
-    factors = fair_tree.factors(shares.standings())
+    shares = fair_share.load(config, planner_input.open_attempts(), owners, call.origin.now)
+    factors = fair_tree.factors(shares.ranks())
     # The caller's unused projects are shown too, but must not change anyone else's factor.
-    for project in projects_of(user, config):
+    for project in chargeable_projects(user, config):
         shares.of_members.setdefault(config.owner(user.pk, project.pk), 1)
-    ranks = shares.standings()
+    ranks = shares.ranks()
     factors = fair_tree.factors(ranks) | factors
     total_usage = sum(shares.usage.values())
     total_shares = sum(shares.of_projects.values())

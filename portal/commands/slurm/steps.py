@@ -12,7 +12,7 @@ from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import job_environment
 from scheduling.dialects.options import ParsedOptions
-from scheduling.dialects.slurm import forms
+from scheduling.dialects.slurm import parsers
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt
 
@@ -105,7 +105,9 @@ def _gpus(options: ParsedOptions, attempt: Attempt, nodes: int) -> tuple[int, in
     given = requests[-1]
     key = given.option.key
     with given.quoted_in_errors():
-        _, count = forms.typed_count(given.value.get("gpu", "0")) if key == "gres" else given.value
+        _, count = (
+            parsers.typed_count(given.value.get("gpu", "0")) if key == "gres" else given.value
+        )
     if key == "gpus-per-task":
         return count, 0
     if key == "gpus":
@@ -124,8 +126,8 @@ def describe(call: Call, options: ParsedOptions, attempt: Attempt) -> dict[str, 
             return ""  # The stream of srun itself.
         if text.lower() == "none":
             return "/dev/null"
-        template = forms.path_template(text, in_step=True)
-        filled = job_environment.fill(template, spec, run_context(task, call.config.site))
+        template = parsers.path_template(text, in_step=True)
+        filled = job_environment.fill_path(template, spec, run_context(task, call.config.site))
         return posixpath.join(directory, filled)
 
     default_mode = "append" if spec.append or task.runs > 1 else "truncate"

@@ -48,7 +48,7 @@ class AddressForm(forms.Form):
 @login_required
 @never_cache
 def change_address(request: SignedInRequest) -> HttpResponse:
-    if source := passwords.keeper_of(request.user):
+    if source := passwords.password_source(request.user):
         messages.error(request, f"Your address comes from {source}, so change it there.")
         return redirect("profile")
     form = AddressForm(request.user, request.POST if request.method == "POST" else None)

@@ -18,14 +18,14 @@ from django.views.decorators.debug import sensitive_post_parameters
 
 from portal.pages.requests import SignedInRequest
 from portal.sign_on import lock_out, passwords
-from portal.sign_on.models import configured
+from portal.sign_on.models import configured_sources
 from scheduling.config import audit
 
 MAX_REQUESTS_PER_HOUR = 20  # From one address, to each web process.
 _RESET_REQUESTED = (
     "If that user may have a password here, and their profile names an address for password "
     "resets, a link is on its way there. It works for an hour, and at most "
-    f"{passwords.MAILS_AN_HOUR} are sent in an hour. The address for jobs' mail gets none. "
+    f"{passwords.MAX_MAILS_PER_HOUR} are sent in an hour. The address for jobs' mail gets none. "
     "If none comes, ask an admin."
 )
 
@@ -45,7 +45,7 @@ def _shorten_texts(form: Any) -> Any:
 @login_required
 @never_cache
 def change_password(request: SignedInRequest) -> HttpResponse:
-    if source := passwords.keeper_of(request.user):
+    if source := passwords.password_source(request.user):
         messages.error(request, f"Your password is kept by {source}, so change it there.")
         return redirect("profile")
     form_class = PasswordChangeForm if request.user.has_usable_password() else SetPasswordForm
@@ -67,7 +67,7 @@ class ResetRequestForm(forms.Form):
 
 
 def _is_over_rate_limit(request: HttpRequest) -> bool:
-    key = f"reset/{int(time.time() // 3600)}/{lock_out.address_of(request)}"
+    key = f"reset/{int(time.time() // 3600)}/{lock_out.client_address(request)}"
     cache.add(key, 0, timeout=3600)
     return cache.incr(key) > MAX_REQUESTS_PER_HOUR
 
@@ -85,7 +85,7 @@ def request_reset(request: HttpRequest) -> HttpResponse:
             return redirect("login")
         form.add_error("who", "Too many requests have come from your address. Try in an hour.")
         status = 429
-    context = {"form": form, "sources": configured()}
+    context = {"form": form, "sources": configured_sources()}
     return render(request, "sign_on/forgotten.html", context, status=status)
 
 
@@ -101,10 +101,12 @@ class PasswordResetView(auth.PasswordResetConfirmView):
 
     def form_valid(self, form: Any) -> HttpResponse:
         name = form.user.username
-        with audit.through("password reset", lambda: name):
+        with audit.attributed_to("password reset", lambda: name):
             response = super().form_valid(form)
-            here = {"ip_address": lock_out.address_of(self.request)}
-            lock_out.lift(lock_out.recent().filter(username=lock_out.plain_name(name), **here))
+            here = {"ip_address": lock_out.client_address(self.request)}
+            lock_out.lift(
+                lock_out.recent_failures().filter(username=lock_out.normalise_name(name), **here)
+            )
         messages.success(self.request, f"Your password is saved. Sign in with it, as {name}.")
         return response
 

@@ -18,11 +18,11 @@ from portal.pages.requests import SignedInRequest
 from portal.sign_on import addresses, passwords, unix_accounts
 from scheduling.core.errors import RequestError
 from scheduling.dialects.job_fields import MAIL_CHOICES
-from scheduling.forms.form_merging import merging
+from scheduling.forms.form_merging import with_merging
 from scheduling.models import Preferences, Token
 
 
-@merging
+@with_merging
 class PreferencesForm(forms.ModelForm):  # type: ignore[type-arg]
     """A user's time zone, and the default mail settings of their jobs."""
 
@@ -65,7 +65,7 @@ def profile_page(request: SignedInRequest) -> HttpResponse:
     data = request.POST if request.method == "POST" else None
     secret = ""
     wants_token = "new_token" in request.POST
-    form = PreferencesForm(None if wants_token else data, Preferences.of(request.user))
+    form = PreferencesForm(None if wants_token else data, Preferences.for_user(request.user))
     token_form = TokenForm(data if wants_token else None, label_suffix="")
     if form.is_valid():
         form.save()
@@ -79,10 +79,10 @@ def profile_page(request: SignedInRequest) -> HttpResponse:
             token_form.add_error("name", f"No token was made: {refusal}.")
     tokens = Token.objects.filter(user=request.user).order_by("-id")
     context = {"form": form, "token_form": token_form, "tokens": tokens, "secret": secret}
-    context["password_source"] = passwords.keeper_of(request.user)
+    context["password_source"] = passwords.password_source(request.user)
     context["may_reset"] = passwords.may_reset(request.user)
     context["pending"] = addresses.pending(request.user)
-    context["why_no_account"] = unix_accounts.explanation(request.user)
+    context["why_no_account"] = unix_accounts.explain_missing_account(request.user)
     response = render(request, "profile/profile.html", context)
     return idempotency.mark_acted(response) if secret else response
 

@@ -20,8 +20,8 @@ from django.views.decorators.http import require_GET
 
 from portal.sign_on import provisioning, unix_accounts
 from portal.sign_on.config import Provider
-from portal.sign_on.models import configured
-from portal.sign_on.person import NotLetIn, Unusable
+from portal.sign_on.models import configured_sources
+from portal.sign_on.person import AccessDeniedError, SourceError
 from portal.sign_on.settings import SESSION_BACKEND
 from scheduling.core import units
 from scheduling.models import LoginLink
@@ -33,7 +33,7 @@ _TRY_LATER = "Try again in a while, or tell an admin."
 def _start_session(request: HttpRequest, user: User) -> None:
     login(request, user, SESSION_BACKEND)
     request.session.set_expiry(None)
-    if reason := unix_accounts.explanation(user):
+    if reason := unix_accounts.explain_missing_account(user):
         messages.warning(request, reason)
 
 
@@ -48,9 +48,9 @@ class SignInForm(AuthenticationForm):
     def clean(self) -> dict[str, Any]:
         try:
             return super().clean()
-        except NotLetIn as refusal:
+        except AccessDeniedError as refusal:
             raise ValidationError(str(refusal)) from None
-        except Unusable as reason:
+        except SourceError as reason:
             log.error("The directory: %s", reason)
             text = "The directory cannot be asked, so only local passwords work now."
             raise ValidationError(f"{text} {_TRY_LATER}") from None
@@ -63,7 +63,7 @@ class SignInView(auth.LoginView):
     form_class = SignInForm
 
     def get_context_data(self, **kwargs: Any) -> dict[str, Any]:
-        return super().get_context_data(**kwargs, sources=configured())
+        return super().get_context_data(**kwargs, sources=configured_sources())
 
     def form_valid(self, form: AuthenticationForm) -> HttpResponse:
         _start_session(self.request, form.get_user())
@@ -73,8 +73,8 @@ class SignInView(auth.LoginView):
 def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
     """Show that the user is locked out. django-axes calls this in place of the sign-in page."""
     minutes = settings.LOCK_OUT.minutes
-    context = {"form": SignInForm(request), "sources": configured()}
-    context |= {"locked_for": units.counted(minutes, "minute")}
+    context = {"form": SignInForm(request), "sources": configured_sources()}
+    context |= {"locked_for": units.format_count(minutes, "minute")}
     context |= {"next": request.POST.get("next", "")}
     response = render(request, "sign_in.html", context, status=429)
     response["Retry-After"] = minutes * 60
@@ -86,21 +86,21 @@ def locked_out(request: HttpRequest, *_: Any) -> HttpResponse:
 @never_cache
 def sign_in_by_provider(request: HttpRequest, is_callback: bool) -> HttpResponse:
     """Send the user to the identity provider or, on the callback, sign them in."""
-    source = configured().get("oidc")
+    source = configured_sources().get("oidc")
     if not isinstance(source, Provider):
         raise Http404
     from portal.sign_on import provider
 
     try:
         if not is_callback:
-            return provider.send_there(request, source)
-        user = provisioning.admit(provider.receive(request, source))
+            return provider.start_sign_in(request, source)
+        user = provisioning.admit(provider.finish_sign_in(request, source))
         next_url = request.session.pop("oidc_login_next", None)  # The library has checked it.
         _start_session(request, user)
         return HttpResponseRedirect(next_url or settings.LOGIN_REDIRECT_URL)
-    except NotLetIn as refusal:
+    except AccessDeniedError as refusal:
         messages.error(request, str(refusal))
-    except Unusable as reason:
+    except SourceError as reason:
         log.error("The identity provider: %s", reason)
         messages.error(request, f"The identity provider cannot be used now. {_TRY_LATER}")
     return redirect("login")

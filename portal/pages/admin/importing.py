@@ -110,7 +110,7 @@ def _discard_uploads(request: SignedInRequest) -> None:
 def _preview(request: SignedInRequest, form: UploadForm) -> Report | None:
     options = dict(form.cleaned_data)
     if sum((file.size or 0) for file in options["files"]) > MAX_BYTES:
-        limit = units.size_text(MAX_BYTES)
+        limit = units.format_size(MAX_BYTES)
         form.add_error("files", f"They are over {limit}. Use the command fairway import.")
         return None
     _discard_uploads(request)

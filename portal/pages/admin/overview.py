@@ -11,14 +11,14 @@ from portal.pages.admin.base import render_admin_page, superuser_required
 from portal.pages.requests import SignedInRequest
 from scheduling.accounting import days
 from scheduling.accounting.waits import BANDS
-from scheduling.reports.overview import Day, overview
+from scheduling.reports.overview import DayUtilisation, build_overview
 
 MAX_BARS = 100
 PROJECTS_SHOWN = 15
 PERIODS = {"7 days": 7, "30 days": 30, "90 days": 90, "A year": 365}
 
 
-def _chart(days: list[Day], resource: str, capacity: int) -> dict[str, Any]:
+def _chart(days: list[DayUtilisation], resource: str, capacity: int) -> dict[str, Any]:
     """Chart how many cores or GPUs were busy on average, by day or, for long periods, by weeks."""
     step = 1 if len(days) <= MAX_BARS else 7 * -(-len(days) // (7 * MAX_BARS))
     bars = [days[start : start + step] for start in range(0, len(days), step)]
@@ -42,11 +42,11 @@ def _chart(days: list[Day], resource: str, capacity: int) -> dict[str, Any]:
 @superuser_required
 def overview_page(request: SignedInRequest) -> HttpResponse:
     form = SitePeriod(request.GET)
-    error = form.complaint
+    error = form.error_text
     if error:  # Show the default period, with the error.
         form = SitePeriod({})
         form.is_valid()
-    report = overview(**form.cleaned_data)
+    report = build_overview(**form.cleaned_data)
     today = days.today()
     context = {
         "report": report,

@@ -13,7 +13,7 @@ from portal.pages.admin.base import render_admin_page, superuser_required
 from portal.pages.requests import SignedInRequest
 from scheduling.core.errors import RequestError
 from scheduling.forms.form_fields import DurationField
-from scheduling.forms.form_merging import SAVED_BEFORE, merging
+from scheduling.forms.form_merging import SAVED_BEFORE, with_merging
 from scheduling.models import Limit, Project, Queue, Route, Site
 from scheduling.simulation import changes, comparison, replays
 from scheduling.simulation.changes import SETTINGS, Change
@@ -31,7 +31,7 @@ def _field_name(kind: str, name: str, setting: str) -> str:
     return f"{kind}:{name}:{setting}"
 
 
-@merging
+@with_merging
 class SettingsForm(forms.Form):
     """A field for each setting that a replay can change.
 
@@ -105,7 +105,7 @@ def _sentence(refusal: RequestError) -> str:
 @superuser_required
 def form_page(request: SignedInRequest) -> HttpResponse:
     """Show the form, or start a replay with its changes."""
-    recent = list(replays.listed().defer("result")[: replays.KEPT])
+    recent = list(replays.list_replays().defer("result")[: replays.MAX_KEPT])
     sent: dict[str, Any] | None = None
     if request.method == "POST":
         sent = request.POST.dict()
@@ -113,7 +113,7 @@ def form_page(request: SignedInRequest) -> HttpResponse:
     elif earlier := {str(replay.pk): replay for replay in recent}.get(request.GET.get("from", "")):
         sent = {
             _field_name(change.kind, change.name, change.setting): change.new
-            for change in replays.changes_of(earlier)
+            for change in replays.proposed_changes(earlier)
         }
     form = SettingsForm(sent)
     if request.method == "POST" and form.is_valid():
@@ -124,8 +124,8 @@ def form_page(request: SignedInRequest) -> HttpResponse:
     context = {
         "form": form,
         "tables": form.tables,
-        "recent": [(replay, replays.changes_of(replay)) for replay in recent[:10]],
-        "days": comparison.DAYS,
+        "recent": [(replay, replays.proposed_changes(replay)) for replay in recent[:10]],
+        "days": comparison.HISTORY_DAYS,
     }
     return render_admin_page(request, "what_if", "Try before saving", context)
 
@@ -157,7 +157,7 @@ def _chart(projects: list[dict[str, Any]]) -> dict[str, Any]:
 @superuser_required
 def replay_page(request: SignedInRequest, pk: int) -> HttpResponse:
     """Show a replay's progress or result, and stop it or save its changes."""
-    replay = get_object_or_404(replays.listed(), pk=pk)
+    replay = get_object_or_404(replays.list_replays(), pk=pk)
     if request.method == "POST":
         try:
             if "stop" in request.POST:
@@ -169,7 +169,7 @@ def replay_page(request: SignedInRequest, pk: int) -> HttpResponse:
         except RequestError as refusal:
             messages.error(request, _sentence(refusal))
         return redirect(replay)
-    context = {"replay": replay, "changes": replays.changes_of(replay)}
+    context = {"replay": replay, "changes": replays.proposed_changes(replay)}
     if result := replay.result:
         rows = [*result["projects"], {"present": result["present"], "changed": result["changed"]}]
         for row in rows:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from scheduling.accounting import usage_samples
-from scheduling.core.units import GB, MB, counted, size_text
+from scheduling.core.units import GB, MB, format_count, format_size
 from scheduling.models import Attempt
 
 
@@ -20,20 +20,20 @@ def _chart(used: list[tuple[float, float]], requested: float, unit: str) -> dict
 
 def usage_charts(attempt: Attempt) -> list[dict[str, Any]]:
     """Return the CPU chart and the memory chart, or nothing if the attempt has no samples."""
-    if not (samples := usage_samples.of(attempt)):
+    if not (samples := usage_samples.intervals_of(attempt)):
         return []
     scale, unit = (GB, "GB") if attempt.mem_bytes >= 2 * GB else (MB, "MB")
     cores = [(sample.running_seconds, sample.cores) for sample in samples]
     memory = [(sample.running_seconds, sample.mem_bytes / scale) for sample in samples]
     mean = attempt.cpu_seconds / max(attempt.running_seconds, 1)
-    peak = size_text(attempt.peak_mem_bytes)
-    requested = size_text(attempt.mem_bytes)
+    peak = format_size(attempt.peak_mem_bytes)
+    requested = format_size(attempt.mem_bytes)
     is_idle = attempt.ncpus > 1 and attempt.running_seconds > 300 and mean < attempt.ncpus / 4
     return [
         {
             "name": "cpu-chart",
             "title": "CPU",
-            "summary": f"{mean:.1f} of {counted(attempt.ncpus, 'core')} busy on average",
+            "summary": f"{mean:.1f} of {format_count(attempt.ncpus, 'core')} busy on average",
             "hint": "Most of its cores are idle. Fewer would cost less." if is_idle else "",
             "spec": _chart(cores, attempt.ncpus, "cores"),
         },

@@ -14,7 +14,7 @@ from portal.composer import draft
 from portal.pages.template_filters import moment
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.dialects.job_fields import FIELDS, MAIL_CHOICES, Field, Kind
-from scheduling.lifecycle.admission import projects_of
+from scheduling.lifecycle.admission import chargeable_projects
 from scheduling.models import Project, Reservation
 
 _NO_AUTOCORRECT = {"spellcheck": "false", "autocapitalize": "off", "autocomplete": "off"}
@@ -48,7 +48,7 @@ def _form_field(field: Field) -> forms.Field:
 
 def script_field(rows: int) -> forms.CharField:
     """Return the field for a script's text. starter.js reads its `data-starter`."""
-    attributes = _NO_AUTOCORRECT | {"rows": rows, "data-starter": draft.FIRST_SCRIPT}
+    attributes = _NO_AUTOCORRECT | {"rows": rows, "data-starter": draft.STARTER_SCRIPT}
     return forms.CharField(strip=False, widget=forms.Textarea(attributes))
 
 
@@ -88,7 +88,7 @@ class JobForm(forms.Form):
         try:
             return draft.parse_arguments(self.cleaned_data["arguments"])
         except ValueError as error:
-            raise forms.ValidationError(draft.sentence(error)) from None
+            raise forms.ValidationError(draft.as_sentence(error)) from None
 
     def changed_fields(self) -> dict[str, str]:
         """Return the text of each field that has not yet been written into the script."""
@@ -103,7 +103,7 @@ class JobForm(forms.Form):
         return changed
 
     def _fill_menus(self, user: User, config: ClusterConfig) -> None:
-        projects = projects_of(user, config)
+        projects = chargeable_projects(user, config)
         queues = [name for name, queue in config.queues.items() if queue.enabled]
         menus = {
             "project": [("", f"Default ({projects[0] if projects else 'none'})")]

@@ -44,7 +44,9 @@ class BulkActionForm(forms.Form):
 def with_start_estimates(jobs: list[Job]) -> list[tuple[Job, StartEstimate]]:
     """Pair each job with its start estimate. These are the rows of jobs/table.html."""
     estimator = StartEstimator(cluster_config.current())
-    return [(job, estimator.of(job) if job.state == "queued" else StartEstimate()) for job in jobs]
+    return [
+        (job, estimator.estimate(job) if job.state == "queued" else StartEstimate()) for job in jobs
+    ]
 
 
 @login_required
@@ -69,7 +71,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
         ids = list(all_ids.filter(id__lt=before)[: PAGE_SIZE + 1])
     shown = list(JOB_SUMMARIES.filter(id__in=ids[:PAGE_SIZE]))
     for job in shown:  # These instances are only shown, and never saved.
-        job.reason = privacy.text_for(request.user, job, job.reason)
+        job.reason = privacy.visible_text(request.user, job, job.reason)
     context: dict[str, Any] = {
         "filters": options,
         "form": job_filter.form,
@@ -108,7 +110,7 @@ def _perform_bulk_action(request: SignedInRequest) -> None:
     for refusal in [result.refusal for result in results if result.refusal][:5]:
         messages.warning(request, f"Not {action.past_tense}: {refusal}.")
     changed = [result for result in results if result.changes]
-    messages.success(request, f"{units.counted(len(changed), 'job')} {action.past_tense}.")
+    messages.success(request, f"{units.format_count(len(changed), 'job')} {action.past_tense}.")
 
 
 urlpatterns = [path("jobs/", job_list, name="jobs")]

@@ -25,7 +25,7 @@ from portal.pages.poll_interval import PollInterval
 from portal.pages.requests import SignedInRequest
 from scheduling.core import units
 from scheduling.core.errors import RequestError
-from scheduling.execution.output import readable
+from scheduling.execution.output import displayable
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import job_actions, resubmission
 from scheduling.models import Job, Task
@@ -185,8 +185,8 @@ def _chunk_data(
 ) -> dict[str, Any]:
     attempt = page_context.attempt
     return chunk._asdict() | {
-        "skipped": chunk.skipped and units.size_text(chunk.skipped),
-        "path": readable(getattr(attempt, stream, "")),
+        "skipped": chunk.skipped and units.format_size(chunk.skipped),
+        "path": displayable(getattr(attempt, stream, "")),
         "task": attempt.task.first_index if attempt and page_context.job.array else None,
     }
 

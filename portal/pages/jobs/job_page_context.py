@@ -54,7 +54,7 @@ class JobPageContext:
 
     @property
     def reason(self) -> str:
-        return privacy.why_for(self.user, self.job)
+        return privacy.visible_reason(self.user, self.job)
 
     @property
     def is_owner(self) -> bool:
@@ -91,7 +91,7 @@ class JobPageContext:
     def start_estimate(self) -> StartEstimate:
         if self.job.state != "queued":
             return StartEstimate()
-        return StartEstimator(cluster_config.current()).of(self.job)
+        return StartEstimator(cluster_config.current()).estimate(self.job)
 
     @cached_property
     def neighbours(self) -> list[tuple[int, str, datetime | None]]:
@@ -201,11 +201,11 @@ class JobPageContext:
 
     @property
     def directory(self) -> str:
-        return output.readable(self.job.spec.workdir)
+        return output.displayable(self.job.spec.workdir)
 
     @property
     def script(self) -> str:
-        return output.readable(self.job.payload.script)
+        return output.displayable(self.job.payload.script)
 
     @property
     def streams(self) -> dict[str, str]:
@@ -218,7 +218,7 @@ class JobPageContext:
 
     @property
     def diagnosis(self) -> diagnosis.Diagnosis | None:
-        return diagnosis.of(self.job, cluster_config.current(), self.task)
+        return diagnosis.diagnose(self.job, cluster_config.current(), self.task)
 
     @property
     def charts(self) -> list[dict[str, Any]]:
@@ -243,7 +243,7 @@ class JobPageContext:
 
     @cached_property
     def workflow(self) -> workflow.Workflow:
-        return workflow.around(self.job, self.user)
+        return workflow.connected_jobs(self.job, self.user)
 
     @property
     def drawing(self) -> job_graph.Drawing:

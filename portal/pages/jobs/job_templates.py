@@ -18,18 +18,18 @@ from django.views.decorators.http import require_POST
 from portal.composer import templates
 from portal.composer.built_in import BUILT_IN, BuiltInTemplate
 from portal.composer.copies import Copy
-from portal.composer.draft import DIALECT_CHOICES, FIRST_SCRIPT, Draft, sentence
+from portal.composer.draft import DIALECT_CHOICES, STARTER_SCRIPT, Draft, as_sentence
 from portal.pages.jobs.job_form import JobForm, script_field
 from portal.pages.jobs.submit import PostedJobForm
 from portal.pages.requests import SignedInRequest
 from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError
-from scheduling.dialects import parameters
-from scheduling.forms.form_merging import BASELINE, merging
+from scheduling.dialects import template_parameters
+from scheduling.forms.form_merging import BASELINE, with_merging
 from scheduling.models import Template
 
 
-@merging
+@with_merging
 class TemplateForm(forms.ModelForm):  # type: ignore[type-arg]
     """The form for a new or a stored template."""
 
@@ -53,7 +53,7 @@ class TemplateForm(forms.ModelForm):  # type: ignore[type-arg]
         labels = {"project": "Share with", "site_wide": "Share with the whole site"}
 
     def __init__(self, data: Any, instance: Template, user: User) -> None:
-        initial = {"parameters": parameters.as_lines(instance.parameters)}
+        initial = {"parameters": template_parameters.as_lines(instance.parameters)}
         initial["arguments"] = shlex.join(instance.arguments)
         super().__init__(data, instance=instance, initial=initial, label_suffix="")
         project: Any = self.fields["project"]
@@ -62,9 +62,9 @@ class TemplateForm(forms.ModelForm):  # type: ignore[type-arg]
 
     def clean_parameters(self) -> list[dict[str, str]]:
         try:
-            return parameters.from_lines(self.cleaned_data["parameters"])
+            return template_parameters.from_lines(self.cleaned_data["parameters"])
         except ValueError as error:
-            raise forms.ValidationError(sentence(error)) from None
+            raise forms.ValidationError(as_sentence(error)) from None
 
 
 def _get_changeable(request: SignedInRequest, key: str) -> Template:
@@ -144,7 +144,7 @@ def edit_template(request: SignedInRequest, key: str = "") -> HttpResponse:
 def _show_or_save(request: SignedInRequest, key: str, data: QueryDict | None) -> HttpResponse:
     user = request.user
     was_deleted = False
-    template = Template(owner=user, script=FIRST_SCRIPT)
+    template = Template(owner=user, script=STARTER_SCRIPT)
     try:
         template = _get_changeable(request, key) if key else template
     except Http404:
@@ -161,7 +161,7 @@ def _show_or_save(request: SignedInRequest, key: str, data: QueryDict | None) ->
         try:
             templates.save(template, user)
         except RequestError as refusal:
-            form.add_error(None, sentence(refusal))
+            form.add_error(None, as_sentence(refusal))
         else:
             messages.success(request, "The template is saved.")
             return redirect("template", template.pk)

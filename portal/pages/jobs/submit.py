@@ -17,7 +17,7 @@ from django.views.decorators.http import require_POST
 
 from portal.composer import templates
 from portal.composer.copies import Copy
-from portal.composer.draft import FIRST_SCRIPT, Draft, sentence
+from portal.composer.draft import STARTER_SCRIPT, Draft, as_sentence
 from portal.composer.preview import preview
 from portal.files import user_files
 from portal.pages import idempotency
@@ -65,11 +65,11 @@ def _draft_from_link(
             extra = {"workdir": template.workdir, "arguments": shlex.join(template.arguments)}
             is_users_own = template.owner_id == user.pk
     else:
-        draft = Draft(FIRST_SCRIPT, config)
+        draft = Draft(STARTER_SCRIPT, config)
         if "after" in given and draft.dialect is SGE:  # Grid Engine cannot wait for a success.
             draft.preferred_dialect = "slurm"
     if not is_users_own:  # A user's own script already asks for the mail that they want.
-        mail = Preferences.of(user).mail_events
+        mail = Preferences.for_user(user).mail_events
         if mail and draft.read().fields.mail in ("", "a"):
             draft.change_from_text({"mail": mail})
     if "after" in given:
@@ -117,7 +117,7 @@ def _fields_before_replacement(shown: dict[str, Any], draft: Draft) -> dict[str,
 
     A field that the new script sets itself is left out.
     """
-    blank = Draft(FIRST_SCRIPT, draft.config).shown()
+    blank = Draft(STARTER_SCRIPT, draft.config).shown()
     now = draft.shown()
     filled = {name: str(shown.get(name, default)) for name, default in blank.items()}
     return {
@@ -140,7 +140,7 @@ def _submission(
     script = draft.script if draft else data["script"]
     workdir = data.get("workdir", "")
     request = job_request.JobRequest(script, workdir, data.get("arguments"), **overrides)
-    submission = job_request.read(request, config)
+    submission = job_request.to_submission(request, config)
     if data.get("copy"):
         Copy(data["copy"], user, config).carry_over(submission)
     return submission
@@ -163,7 +163,7 @@ def _render(
         try:
             context["copy"] = Copy(number, request.user, config)
         except RequestError as refusal:
-            context["alert"] = sentence(refusal)
+            context["alert"] = as_sentence(refusal)
     recent = Job.objects.filter(owner=request.user).only("name", "state").order_by("-id")
     context |= {"form": form, "recent": recent[:RECENT_JOBS]}
     return render(request, "jobs/new.html", context)
@@ -174,7 +174,7 @@ def _open_form(request: SignedInRequest, config: ClusterConfig) -> HttpResponse:
     try:
         draft, extra = _draft_from_link(request.GET, request.user, config)
     except RequestError as refusal:
-        alert = sentence(refusal)
+        alert = as_sentence(refusal)
         draft, extra = _draft_from_link(QueryDict(), request.user, config)
     data = (
         form_data(_shown_fields(draft))
@@ -214,7 +214,7 @@ class PostedJobForm:
             try:
                 job_fields.parse(name, text)
             except ValueError as error:
-                self.refused[name] = sentence(error)
+                self.refused[name] = as_sentence(error)
         if self.refused:
             name, reason = next(iter(self.refused.items()))
             raise RequestError(ErrorCode.VALUE, f"{form[name].label}: {reason}")
@@ -239,7 +239,9 @@ def new_job(request: SignedInRequest) -> HttpResponse:
         # After Back, the same form may be changed and sent again: that is another job.
         content = posted.data | {"csrfmiddlewaretoken": "", idempotency.FORM_ID: ""}
         key = posted.form.cleaned_data["key"] and str(sorted(content.items()))
-        [job] = submit([(submission, admit(submission, user, config))], user, job_request.HOST, key)
+        [job] = submit(
+            [(submission, admit(submission, user, config))], user, job_request.SUBMIT_HOST, key
+        )
     except RequestError as refusal:
         return posted.show_again(f"The job was not submitted: {refusal}")
     if job.submitted_at < asked_at - idempotency.DOUBLE_CLICK:

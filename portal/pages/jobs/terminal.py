@@ -14,7 +14,7 @@ from django.urls import path
 from django.utils import timezone
 from django.views.decorators.http import require_GET
 
-from nodes.agent.job.sessions import BROWSER_SECONDS
+from nodes.agent.job.sessions import BROWSER_ATTACH_SECONDS
 from portal.jobs import terminals
 from portal.pages.requests import SignedInRequest
 from scheduling.config import cluster_config
@@ -22,11 +22,11 @@ from scheduling.core import units
 from scheduling.core.errors import RequestError
 from scheduling.forms.form_fields import DurationField, SizeField
 from scheduling.indices import MAX_INDEX
-from scheduling.lifecycle.admission import projects_of
+from scheduling.lifecycle.admission import chargeable_projects
 from scheduling.reports.estimates import StartEstimator
 
 ROWS_SHOWN = 20
-UNATTACHED_MINUTES = BROWSER_SECONDS // 60
+UNATTACHED_MINUTES = BROWSER_ATTACH_SECONDS // 60
 
 
 class TerminalForm(forms.Form):
@@ -35,12 +35,12 @@ class TerminalForm(forms.Form):
     project = forms.ChoiceField(required=False)
     queue = forms.ChoiceField(required=False)
     cores = forms.IntegerField(initial=1, min_value=1, max_value=units.MAX_COUNT)
-    memory = SizeField(required=False, least=units.MB, help_text="Such as 500MB or 8GB.")
+    memory = SizeField(required=False, minimum=units.MB, help_text="Such as 500MB or 8GB.")
     gpus = forms.IntegerField(
         label="GPUs", required=False, initial=0, min_value=0, max_value=units.MAX_COUNT
     )
     walltime = DurationField(
-        required=False, initial=terminals.DEFAULT_WALLTIME_SECONDS, least=1, help_text="HH:MM:SS"
+        required=False, initial=terminals.DEFAULT_WALLTIME_SECONDS, minimum=1, help_text="HH:MM:SS"
     )
     # An idempotency key, so that a form that is sent twice makes one job.
     key = forms.CharField(required=False, initial=secrets.token_hex, widget=forms.HiddenInput)
@@ -48,7 +48,7 @@ class TerminalForm(forms.Form):
     def __init__(self, data: Any, user: User) -> None:
         super().__init__(data, label_suffix="")
         config = cluster_config.current()
-        projects = [project.name for project in projects_of(user, config)]
+        projects = [project.name for project in chargeable_projects(user, config)]
         queues = [name for name, queue in config.queues.items() if queue.enabled]
         self._fill_menu("project", projects[0] if projects else "", projects)
         self._fill_menu("queue", config.default_queue, queues)
@@ -105,7 +105,7 @@ def _status_context(terminal: terminals.Terminal) -> dict[str, Any]:
     attempt = terminal.attempt
     context = {"terminal": terminal, "job": job, "attempt": attempt, "minutes": UNATTACHED_MINUTES}
     if job.state == "queued":
-        context["expected"] = StartEstimator(cluster_config.current()).of(job)
+        context["expected"] = StartEstimator(cluster_config.current()).estimate(job)
     if attempt and attempt.walltime_seconds:
         used = attempt.elapsed_seconds(timezone.now(), job.state == "suspended")
         context["left"] = divmod(max(int(attempt.walltime_seconds - used), 0) // 60, 60)

@@ -17,10 +17,10 @@ from django.urls import path
 
 from portal.pages.requests import SignedInRequest
 from portal.projects import usage_csv
-from portal.projects.permissions import Period, ProjectAccess, check_access, visible_to
+from portal.projects.permissions import PeriodForm, ProjectAccess, check_access, visible_to
 from scheduling.accounting import (
+    balances,
     days,
-    ledger,
     member_caps,
     project_status,
     reports,
@@ -37,7 +37,7 @@ MONTHS_DRAWN = 36
 BARS_DRAWN = 12
 
 
-class EntryFilterForm(Period):
+class EntryFilterForm(PeriodForm):
     """The filters of the list of ledger entries."""
 
     wait = forms.ChoiceField(choices=[(band.key, band.label) for band in BANDS], required=False)
@@ -51,7 +51,9 @@ def project_list(request: SignedInRequest) -> HttpResponse:
     recent_usage = Usage.objects.filter(day__gt=today - timedelta(days=project_status.PACE_DAYS))
     used = dict(recent_usage.values_list("project").annotate(Sum("core_seconds")))
     left = {
-        name: cores for name, (cores, _) in ledger.balances(today).items() if cores < UNLIMITED / 2
+        name: cores
+        for name, (cores, _) in balances.by_project(today).items()
+        if cores < UNLIMITED / 2
     }
     led = set(request.user.memberships.filter(lead=True).values_list("project", flat=True))
     rows = [
@@ -62,7 +64,7 @@ def project_list(request: SignedInRequest) -> HttpResponse:
 
 
 def _open_project(
-    request: SignedInRequest, name: str, form: Period
+    request: SignedInRequest, name: str, form: PeriodForm
 ) -> tuple[ProjectAccess, UsageQuery, dict[str, Any]]:
     """Check the user's access, and return it with the query and the context that all pages share.
 
@@ -71,7 +73,7 @@ def _open_project(
     access = check_access(request.user, name)
     chosen = form.cleaned_data if form.is_valid() else {}
     query = UsageQuery(
-        access.project, **{key: chosen[key] for key in Period.base_fields if key in chosen}
+        access.project, **{key: chosen[key] for key in PeriodForm.base_fields if key in chosen}
     )
     access.restrict(query)  # This refuses a member who asks for another member's usage.
     context = {"project": access.project, "leads": access.leads, "form": form, "query": query}
@@ -89,7 +91,11 @@ def _report_context(access: ProjectAccess, query: UsageQuery) -> dict[str, Any]:
         (month, str(max(month, first)), str(min(reports.last_day(month), last)), figures)
         for month, figures in report.by_month.items()
     ]
-    return {"report": report, "months": months, "budgets": project_status.budgets(query.project)}
+    return {
+        "report": report,
+        "months": months,
+        "budgets": project_status.budget_status(query.project),
+    }
 
 
 def _chart(bars: list[tuple[str, Figures]], resource: str = "core") -> dict[str, Any]:
@@ -113,7 +119,7 @@ def _periods(today: date) -> dict[str, str]:
 @login_required
 def project_page(request: SignedInRequest, name: str) -> HttpResponse:
     """Show a project's budgets, fair share and usage in a period."""
-    access, query, context = _open_project(request, name, Period(request.GET, label_suffix=""))
+    access, query, context = _open_project(request, name, PeriodForm(request.GET, label_suffix=""))
     context |= _report_context(access, query)
     report = context["report"]
     today = days.today()
@@ -125,10 +131,10 @@ def project_page(request: SignedInRequest, name: str) -> HttpResponse:
     running = Attempt.objects.filter(ended_at=None, job__project=access.project)
     context |= {
         "current": current,
-        "reservations": reservation_charges.unsettled().filter(project=access.project),
+        "reservations": reservation_charges.not_fully_charged().filter(project=access.project),
         "running": running.values("job").distinct().count(),
         "counted_from": start if start > date.min else "",
-        "share": project_status.fair_share(access.project, cluster_config.current()),
+        "share": project_status.fair_share_status(access.project, cluster_config.current()),
         "core_chart": _chart(months),
         "gpu_chart": report.total.gpu_seconds and _chart(months, "GPU"),
         "member_chart": access.leads and _chart([*report.by_user.items()][:BARS_DRAWN]),
@@ -144,7 +150,7 @@ def project_page(request: SignedInRequest, name: str) -> HttpResponse:
 @login_required
 def statement(request: SignedInRequest, name: str) -> HttpResponse:
     """Show a period's usage and corrections as a page for printing."""
-    access, query, context = _open_project(request, name, Period(request.GET))
+    access, query, context = _open_project(request, name, PeriodForm(request.GET))
     corrections = access.restrict(query).charges.filter(attempt=None).select_related("user")
     context |= _report_context(access, query)
     context |= {
@@ -164,7 +170,9 @@ def ledger_entries(request: SignedInRequest, name: str) -> HttpResponse:
     number = chosen.get("page") or 1
     band = next((band for band in BANDS if band.key == chosen.get("wait")), None)
     if band:
-        charges = charges.filter(wait_seconds__gte=band.least, wait_seconds__lt=band.most)
+        charges = charges.filter(
+            wait_seconds__gte=band.min_seconds, wait_seconds__lt=band.max_seconds
+        )
     charges = charges.select_related("job", "user", "attempt__task").order_by("-day", "-id")
     rows = list(charges[(number - 1) * ENTRIES_SHOWN : number * ENTRIES_SHOWN + 1])
     context |= {
@@ -180,10 +188,10 @@ def ledger_entries(request: SignedInRequest, name: str) -> HttpResponse:
 
 @login_required
 def usage_download(request: SignedInRequest, name: str) -> HttpResponseBase:
-    form = Period(request.GET)
+    form = PeriodForm(request.GET)
     access, query, _ = _open_project(request, name, form)
     if not form.is_valid():
-        return HttpResponseBadRequest(form.complaint, content_type="text/plain")
+        return HttpResponseBadRequest(form.error_text, content_type="text/plain")
     return usage_csv.response(access.restrict(query))
 
 

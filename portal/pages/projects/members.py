@@ -15,7 +15,7 @@ from scheduling.accounting.requests import MAX_HOURS
 from scheduling.core import units
 from scheduling.core.errors import RequestError
 from scheduling.db.locking import scheduler_lock
-from scheduling.forms.form_merging import merging
+from scheduling.forms.form_merging import with_merging
 from scheduling.models import Membership, Project
 
 
@@ -26,7 +26,7 @@ def _cap(label: str, max_value: int) -> forms.IntegerField:
     )
 
 
-@merging
+@with_merging
 class MemberTermsForm(forms.Form):
     """One member's shares and caps."""
 

@@ -29,7 +29,7 @@ class Pbs(Dialect):
     header = script.HeaderRules("#PBS", may_be_indented=True, may_continue=True)
     index_outside_array = 0
 
-    def begin(self, origin: Origin) -> Submission:
+    def new_submission(self, origin: Origin) -> Submission:
         return Submission(JobSpec(self.name, umask=0o077, mail_events="a"), origin)
 
     def _apply(self, options: ParsedOptions, submission: Submission, aliases: Aliases) -> None:
@@ -75,7 +75,7 @@ class Pbs(Dialect):
                 spec.mail_events = "".join(sorted(set(given.value) - set("nj")))
                 spec.mail_each_task = "j" in given.value
             case "a":
-                spec.not_before = values.next_moment(given.value, origin.now).timestamp()
+                spec.not_before = values.resolve_touch_time(given.value, origin.now).timestamp()
             case "S":
                 spec.shell = values.path(given.value.split(",")[0].partition("@")[0])
             case "J" | "t":
@@ -115,7 +115,9 @@ class Pbs(Dialect):
         first_chunk = spec.chunks[0]
         ranks = mpi.ranks_by_node(spec, run).items()
         environment.files["jobdir/nodefile"] = "".join(f"{node}\n" * count for node, count in ranks)
-        environment.places.update(PBS_NODEFILE=("jobdir", "/nodefile"), PBS_JOBDIR=("workdir", ""))
+        environment.node_variables.update(
+            PBS_NODEFILE=("jobdir", "/nodefile"), PBS_JOBDIR=("workdir", "")
+        )
         environment.set_path("PBS_O_WORKDIR", spec.submit_dir)
         environment.variables.update(
             PBS_JOBID=run.pbs_id,

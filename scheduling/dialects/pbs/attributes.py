@@ -3,7 +3,7 @@
 import re
 
 from scheduling.core import units
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
 from scheduling.core.jobspec import Condition, Staging, Submission
 from scheduling.dialects import values
 from scheduling.dialects.options import GivenOption, one_of, yes_or_no
@@ -64,7 +64,7 @@ def _set_attribute(submission: Submission, key: str, value: str) -> None:
     elif key in _WITHOUT_EFFECT:
         submission.warnings.append(f"-W {key} has no effect: {_WITHOUT_EFFECT[key]}")
     else:
-        raise ValueError(f"unknown attribute {excerpt(key)}{suggestion(key, _KEYS)}")
+        raise ValueError(f"unknown attribute {excerpt(key)}{did_you_mean(key, _KEYS)}")
 
 
 def _parse_dependencies(text: str) -> list[Condition]:
@@ -88,7 +88,7 @@ def _parse_dependencies(text: str) -> list[Condition]:
                 for name in names
             )
         else:
-            hint = "" if kind in _KINDS else suggestion(kind, _KINDS)
+            hint = "" if kind in _KINDS else did_you_mean(kind, _KINDS)
             raise RequestError(
                 ErrorCode.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}"
             )

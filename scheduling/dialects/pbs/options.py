@@ -8,7 +8,7 @@ import re
 
 from scheduling.core import units
 from scheduling.dialects import checkpointing, values, variables
-from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
+from scheduling.dialects.options import REQUIREMENTS, Option, OptionTable, one_of, yes_or_no
 
 
 def _queue(text: str) -> list[str]:
@@ -76,7 +76,7 @@ ALTERABLE = (
     Option("-u", "USER", ignored="a job always runs as its owner"),
 )
 
-QSUB = Table(
+QSUB = OptionTable(
     "qsub [options] [script [arguments] | - | -- program [arguments]]",
     *ALTERABLE,
     Option("-J", "X-Y[:Z][%MAX]", "Run an array, at most MAX subjobs at once.", values.array),

@@ -58,7 +58,7 @@ def read(text: str, dialect: Dialect, site_names: SiteNames) -> ParsedScript:
     origin = Origin(datetime.now(UTC), _SUBMIT_DIR)
     errors: list[RequestError] = []
     while True:
-        submission = dialect.begin(origin)
+        submission = dialect.new_submission(origin)
         try:
             settings = dialect.header.read(text, dialect.options, [])
             dialect.apply(settings, submission, site_names.aliases)

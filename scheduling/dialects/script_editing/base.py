@@ -23,7 +23,7 @@ NamedParts = list[tuple[str, str]]
 
 def memory_share(memory: int | None, parts: int) -> str:
     """Return one of so many equal parts of an amount of memory, rounded up to a whole MB."""
-    return units.exact_size(-(-memory // (parts * units.MB)) * units.MB) if memory else ""
+    return units.format_exact_size(-(-memory // (parts * units.MB)) * units.MB) if memory else ""
 
 
 class Writer(abc.ABC):

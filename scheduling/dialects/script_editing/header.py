@@ -14,7 +14,7 @@ from typing import NamedTuple
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import script
 from scheduling.dialects.base import Dialect
-from scheduling.dialects.options import Table
+from scheduling.dialects.options import OptionTable
 
 
 class HeaderOption(NamedTuple):
@@ -36,10 +36,10 @@ class _Line:
 
 
 @cache
-def _lenient_options(dialect: Dialect) -> Table:
+def _lenient_options(dialect: Dialect) -> OptionTable:
     """Return the dialect's options, made to accept any value so that it can be replaced."""
     options = (dataclasses.replace(option, parse=str) for option in dialect.options.options)
-    return Table("", *options, whole_words=dialect.options.whole_words)
+    return OptionTable("", *options, whole_words=dialect.options.whole_words)
 
 
 def first_command(lines: list[str]) -> int:
@@ -65,9 +65,11 @@ class Header:
                 _, row = next(rows, (0, ""))
                 line.text += f"\n{row}"
             line.items = []
-            line.comment = script.comment_of(directives[number])
+            line.comment = script.trailing_comment(directives[number])
             with suppress(RequestError):  # What cannot be read stays as it is.
-                scanned = _lenient_options(dialect).scan(script.words(directives[number], number))
+                scanned = _lenient_options(dialect).scan(
+                    script.split_words(directives[number], number)
+                )
                 if not scanned.operands:
                     line.items = [
                         HeaderOption(given.option.key, given.name, given.text)
@@ -165,7 +167,7 @@ class Header:
 
     def _format_option(self, item: HeaderOption) -> str:
         table = self.dialect.options
-        text = script.plain(item.text)
+        text = script.plain_punctuation(item.text)
         if not text.replace("\t", " ").isprintable():
             raise RequestError(
                 ErrorCode.VALUE, "a directive cannot hold line breaks or control characters"

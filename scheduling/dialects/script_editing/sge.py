@@ -45,7 +45,7 @@ class GridEngineWriter(Writer):
             gpus = f"gpus={wanted.gpus}" if wanted.gpus else ""
             self.put_part("-l", gpus, "gpus", "gpu", "ngpus")
         if "walltime" in changed:
-            limit = f"h_rt={units.clock(wanted.walltime)}" if wanted.walltime else ""
+            limit = f"h_rt={units.format_duration(wanted.walltime)}" if wanted.walltime else ""
             self.put_part("-l", limit, "h_rt", "rt")
         if "array" in changed:
             indices, _, max_running = wanted.array.partition("%")

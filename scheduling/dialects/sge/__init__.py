@@ -35,7 +35,7 @@ class GridEngine(Dialect):
     header = script.HeaderRules("#$", may_follow_commands=True)
     index_outside_array = 0
 
-    def begin(self, origin: Origin) -> Submission:
+    def new_submission(self, origin: Origin) -> Submission:
         spec = JobSpec(
             self.name,
             append=True,
@@ -111,7 +111,7 @@ class GridEngine(Dialect):
                     paths.template_from_variables(path, _PATH_VARIABLES, given, submission),
                 )
             case "a":
-                spec.not_before = values.next_moment(given.value, origin.now).timestamp()
+                spec.not_before = values.resolve_touch_time(given.value, origin.now).timestamp()
             case "S":
                 spec.shell, _ = paths.without_host(given.value)
             case "notify":
@@ -140,7 +140,7 @@ class GridEngine(Dialect):
         shebang = script.shebang(submission.script)
         if not submission.rerun_is_given:
             # Harvesting and checkpoints are of no use to a job that cannot be run again.
-            spec.rerunnable |= spec.harvest or checkpointing.is_asked_for(spec)
+            spec.rerunnable |= spec.harvest or checkpointing.is_requested(spec)
         programs = [word.rpartition("/")[2] for word in shebang]
         shell = spec.shell or "/bin/bash"
         # As in Grid Engine the first line does not choose the shell, but `bash -l` keeps its -l.
@@ -190,7 +190,7 @@ class GridEngine(Dialect):
         )
         if run.parallel_environment:
             environment.variables["PE"] = run.parallel_environment
-        environment.places.update(
+        environment.node_variables.update(
             TMP=("tmpdir", ""),
             JOB_SCRIPT=("jobdir", "/script"),
             PE_HOSTFILE=("jobdir", "/pe_hostfile"),

@@ -9,7 +9,14 @@ import re
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import checkpointing, values, variables
-from scheduling.dialects.options import PLAIN_DASHES, REQUIREMENTS, Option, Table, one_of, yes_or_no
+from scheduling.dialects.options import (
+    PLAIN_DASHES,
+    REQUIREMENTS,
+    Option,
+    OptionTable,
+    one_of,
+    yes_or_no,
+)
 from scheduling.indices import IndexSet
 
 
@@ -125,7 +132,7 @@ ALTERABLE = (
     Option("-masterq", "QUEUE,...", ignored="a job's first node is chosen as the others are"),
 )
 
-QSUB = Table(
+QSUB = OptionTable(
     "qsub [options] [script [arguments] | -]",
     *ALTERABLE,
     Option("-t", "FIRST[-LAST[:STEP]]", "Run an array.", task_range),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
-from scheduling.core.units import KB, size_text
+from scheduling.core.units import KB, format_size
 from scheduling.dialects import script
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge.options import QSUB
@@ -14,13 +14,13 @@ MAX_BYTES = 64 * KB  # The client sends one byte more, so that a longer file is 
 def read(name: str, text: str) -> ParsedOptions:
     """Parse the text of the request file called `name`. An error names the file and the line."""
     if len(text.encode("utf-8", "surrogateescape")) > MAX_BYTES:
-        raise RequestError(ErrorCode.TOO_BIG, f"{name} may be {size_text(MAX_BYTES)} at most")
+        raise RequestError(ErrorCode.TOO_BIG, f"{name} may be {format_size(MAX_BYTES)} at most")
     if "\0" in text:
         raise RequestError(ErrorCode.SCRIPT, f"{name} is not text in the UTF-8 encoding")
     given = []
-    for number, line in enumerate(script.plain(text).splitlines(), 1):
+    for number, line in enumerate(script.plain_punctuation(text).splitlines(), 1):
         try:
-            options = QSUB.scan(script.words(line.strip(), number))
+            options = QSUB.scan(script.split_words(line.strip(), number))
             if options.operands:
                 raise RequestError(
                     ErrorCode.OPTION, f"'{excerpt(options.operands[0])}' is no option"

@@ -48,9 +48,9 @@ _LIMITS = {
 _MINIMUM = re.compile(r"(mem|swap|virtual)_(free|total)")
 
 
-def size(text: str, bare: int = 1) -> int:
+def size(text: str, default_unit: int = 1) -> int:
     """Parse a size. As in Grid Engine, `k`, `m` and `g` count in 1000s, and capitals in 1024s."""
-    return units.parse_size(text, bare=bare, decimal_lower_case=True)
+    return units.parse_size(text, default_unit=default_unit, decimal_lower_case=True)
 
 
 def duration(text: str) -> int:
@@ -103,9 +103,11 @@ def _set_resource(spec: JobSpec, name: str, text: str) -> None:
     if prefix in ("h", "s") and limit in _LIMITS:
         _set_limit(spec, limit, text, hard=prefix == "h")
     elif name == "memory":
-        _set_memory(spec, size(text, bare=units.GB))
+        _set_memory(spec, size(text, default_unit=units.GB))
     elif name == "scratch":
-        spec.chunks[0].resources["scratch"] = units.exact_size(size(text, bare=units.GB))
+        spec.chunks[0].resources["scratch"] = units.format_exact_size(
+            size(text, default_unit=units.GB)
+        )
     elif name == "gpus":
         spec.clear_gpus()
         spec.gpus_per_job = 1 if text.lower() == "true" else units.parse_count(text, 0)

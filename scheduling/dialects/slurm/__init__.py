@@ -9,7 +9,7 @@ from scheduling.core.units import MB
 from scheduling.dialects import hostlist, paths, script, variables
 from scheduling.dialects.base import Aliases, Dialect, JobEnvironment, RunContext
 from scheduling.dialects.options import GivenOption, ParsedOptions
-from scheduling.dialects.slurm import forms, resources
+from scheduling.dialects.slurm import parsers, resources
 from scheduling.dialects.slurm.options import SBATCH
 
 MAX_LABEL_LENGTH = 1024
@@ -25,7 +25,7 @@ class Slurm(Dialect):
     header = script.HeaderRules("#SBATCH")
     index_outside_array = 4294967294  # Slurm's NO_VAL.
 
-    def begin(self, origin: Origin) -> Submission:
+    def new_submission(self, origin: Origin) -> Submission:
         spec = JobSpec(
             self.name,
             workdir=origin.directory,
@@ -47,10 +47,10 @@ class Slurm(Dialect):
             letters = ""
             for given in options.occurrences("mail-type"):
                 letters = letters + given.value if given.value else ""
-            events = set(letters) - {forms.MAIL_EACH_TASK, forms.MAIL_UNSUPPORTED}
+            events = set(letters) - {parsers.MAIL_EACH_TASK, parsers.MAIL_UNSUPPORTED}
             spec.mail_events = "".join(sorted(events))
-            spec.mail_each_task = forms.MAIL_EACH_TASK in letters
-            if forms.MAIL_UNSUPPORTED in letters:
+            spec.mail_each_task = parsers.MAIL_EACH_TASK in letters
+            if parsers.MAIL_UNSUPPORTED in letters:
                 submission.warnings.append("no mail is sent at a percentage of the time limit")
 
     def _apply_option(self, given: GivenOption, submission: Submission) -> None:
@@ -76,7 +76,7 @@ class Slurm(Dialect):
                     condition for condition in given.value if condition.kind != "same"
                 ]
             case "begin":
-                spec.not_before = forms.moment(given.value, origin.now).timestamp()
+                spec.not_before = parsers.point_in_time(given.value, origin.now).timestamp()
             case "chdir":
                 spec.workdir = paths.join(origin.directory, given.value)
             case "export":
@@ -170,11 +170,11 @@ class Slurm(Dialect):
             SLURMD_NODENAME=here.node, HOSTNAME=here.node, ENVIRONMENT="BATCH"
         )
         environment.set_path("SLURM_SUBMIT_DIR", spec.submit_dir)
-        environment.places.update(
+        environment.node_variables.update(
             SLURM_JOB_UID=("uid", ""), SLURM_JOB_GID=("gid", ""), SLURM_TASK_PID=("pid", "")
         )
         if here.ngpus:
-            environment.places["SLURM_JOB_GPUS"] = ("gpu_numbers", "")
+            environment.node_variables["SLURM_JOB_GPUS"] = ("gpu_numbers", "")
         stopped = f"slurmstepd: error: *** JOB {run.number} ON {here.node} CANCELLED AT {{now}}"
         environment.notes["cancelled"] = f"{stopped} ***"
         environment.notes["walltime"] = f"{stopped} DUE TO TIME LIMIT ***"

@@ -19,8 +19,8 @@ from functools import partial
 from nodes.agent.launch import rlimits
 from scheduling.core import units
 from scheduling.dialects import checkpointing, hostlist, values
-from scheduling.dialects.options import REQUIREMENTS, Option, Table, one_of, yes_or_no
-from scheduling.dialects.slurm import forms
+from scheduling.dialects.options import REQUIREMENTS, Option, OptionTable, one_of, yes_or_no
+from scheduling.dialects.slurm import parsers
 
 _count = units.parse_count
 _TOPOLOGY = "Fairway counts cores, and knows no sockets, threads or switches"
@@ -59,27 +59,27 @@ def _ignored(reason: str, *synopses: str) -> list[Option]:
 _RESOURCE_OPTIONS = (
     Option("-n --ntasks", "N", "Tasks to make room for.", _count),
     Option("-c --cpus-per-task", "N", "Cores for each task.", _count),
-    Option("-N --nodes", "MIN[-MAX]", "Nodes to use.", forms.node_range),
+    Option("-N --nodes", "MIN[-MAX]", "Nodes to use.", parsers.node_range),
     Option("--tasks-per-node --ntasks-per-node", "N", "Tasks on each node.", _count),
-    Option("--mem", "SIZE", "Memory on each node; a number alone is MB, 0 is all.", forms.memory),
-    Option("--mem-per-cpu", "SIZE", "Memory for each core.", forms.memory),
-    Option("--mem-per-gpu", "SIZE", "Memory for each GPU.", forms.memory),
+    Option("--mem", "SIZE", "Memory on each node; a number alone is MB, 0 is all.", parsers.memory),
+    Option("--mem-per-cpu", "SIZE", "Memory for each core.", parsers.memory),
+    Option("--mem-per-gpu", "SIZE", "Memory for each GPU.", parsers.memory),
     Option("--gres", "NAME[:TYPE]:N,...", "GPUs or site resources on each node.",
-           forms.generic_resources),
+           parsers.generic_resources),
     Option("-G --gpus", "N", "GPUs for the whole job; TYPE:N needs the feature TYPE.",
-           forms.typed_count),
-    Option("--gpus-per-node", "N", "GPUs on each node.", forms.typed_count),
-    Option("--gpus-per-task", "N", "GPUs for each task.", forms.typed_count),
+           parsers.typed_count),
+    Option("--gpus-per-node", "N", "GPUs on each node.", parsers.typed_count),
+    Option("--gpus-per-task", "N", "GPUs for each task.", parsers.typed_count),
     Option("--cpus-per-gpu", "N", "Cores for each GPU.", _count, sets="cpus_per_gpu"),
     Option("--ntasks-per-gpu", "N", "Tasks for each GPU.", _count),
     Option("--mincpus", "N", "Cores that each node must have.", _count),
     Option("--tmp", "SIZE", "Scratch space on each node.",
-           partial(units.parse_size, bare=units.MB)),
+           partial(units.parse_size, default_unit=units.MB)),
     Option("-L --licenses", "NAME[:N],...", "Site resources for the whole job.",
-           forms.generic_resources),
+           parsers.generic_resources),
     Option("--exclusive", "[user]", "Share no node with other jobs."),
     Option("-C --constraint", "FEATURES", "Features that nodes must have, with & and |.",
-           forms.constraint, sets="features"),
+           parsers.constraint, sets="features"),
     REQUIREMENTS,
     *checkpointing.OPTIONS,
     Option("-w --nodelist", "NODES", "Nodes that the job must use.", _hosts, sets="required_hosts"),
@@ -107,19 +107,19 @@ _IGNORED_OPTIONS = (
     ),
 )
 
-SBATCH = Table(
+SBATCH = OptionTable(
     "sbatch [options] [script [arguments]]",
     Option("-J --job-name", "NAME", "The job's name.", values.job_name, sets="name"),
     Option("-p --partition", "QUEUE,...", "Queues, of which any will do.", values.words,
            sets="queues"),
     Option("-A --account", "PROJECT", "The project to charge.", values.word, sets="project"),
-    Option("-t --time", "TIME", "The time limit: minutes, H:M:S or D-H:M:S.", forms.time_limit,
+    Option("-t --time", "TIME", "The time limit: minutes, H:M:S or D-H:M:S.", parsers.time_limit,
            sets="walltime_seconds"),
     *_RESOURCE_OPTIONS,
     Option("-a --array", "LIST[%MAX]", "Run an array, at most MAX tasks at once.", values.array),
     Option("-d --dependency", "TYPE:ID,...",
            "after, afterok, afternotok, afterany, aftercorr, singleton or same.",
-           forms.dependencies),
+           parsers.dependencies),
     Option("--kill-on-invalid-dep", "yes|no", "Cancel the job if its dependency cannot be met.",
            yes_or_no, sets="cancel_if_dependency_fails"),
     Option("-b --begin", "TIME", "The earliest start: 16:00, now+1hour, 2030-01-31T08:00."),
@@ -129,11 +129,11 @@ SBATCH = Table(
            sets="reservation"),
     Option("-D --chdir", "DIRECTORY", "Start there, not in this directory.", values.path),
     Option("-o --output", "PATH", "The output file; %j %A %a %x %u %N are filled in.",
-           forms.path_template, sets="stdout"),
+           parsers.path_template, sets="stdout"),
     Option("-e --error", "PATH", "The error file; by default the output file.",
-           forms.path_template, sets="stderr"),
+           parsers.path_template, sets="stderr"),
     Option("-i --input", "PATH", "The file for standard input.",
-           forms.path_template, sets="stdin"),
+           parsers.path_template, sets="stdin"),
     Option("--open-mode", "append|truncate", "How to open existing output files.", _appends,
            sets="append"),
     Option("--export", "ALL|NONE|NAME[=VALUE],...", "Variables for the job (ALL)."),
@@ -142,11 +142,11 @@ SBATCH = Table(
     Option("--gid", "GROUP", "Run with this Unix group of yours.", values.word),
     Option("--wrap", "COMMAND", "Run this command in place of a script."),
     Option("--mail-type", "TYPE,...", "BEGIN, END, FAIL, REQUEUE, TIME_LIMIT, ARRAY_TASKS, ALL.",
-           forms.mail_types),
+           parsers.mail_types),
     Option("--mail-user", "ADDRESS,...", "Who gets the mail.", values.addresses, sets="mail_to"),
     Option("--signal", "SIGNAL[@SECONDS]",
            "Signal srun's tasks before the time limit; after B:, the script.",
-           forms.warning_signal, sets="warning_signals"),
+           parsers.warning_signal, sets="warning_signals"),
     Option("--requeue", help="The job may be run again (the default)."),
     Option("--no-requeue", help="The job may not be run again."),
     Option("--comment", "TEXT", "A label for the job."),

@@ -5,7 +5,7 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import GivenOption, ParsedOptions
-from scheduling.dialects.slurm import forms
+from scheduling.dialects.slurm import parsers
 
 _MEMORY = {
     "mem": "mem_per_node_bytes",
@@ -56,13 +56,13 @@ def _apply_option(given: GivenOption, spec: JobSpec, aliases: Aliases) -> None:
             for name, amount in given.value.items():
                 meaning = aliases.get(name, name)
                 if meaning in ("gpu", "gpus"):
-                    _set_gpus(spec, "gpus-per-node", *forms.typed_count(amount))
+                    _set_gpus(spec, "gpus-per-node", *parsers.typed_count(amount))
                 else:
                     spec.node_resources[meaning] = amount
         case "licenses":
             spec.job_resources.update(given.value)
         case "tmp":
-            spec.node_resources["scratch"] = units.exact_size(given.value)
+            spec.node_resources["scratch"] = units.format_exact_size(given.value)
         case "mincpus":
             spec.minimums["num_proc"] = given.value
         case "exclusive":

@@ -50,7 +50,7 @@ def restore(launcher: Launcher, archive: CheckpointArchive, work_dir: str) -> No
     images.update_threads(account.groups, nice)
     with _restored_directories(launcher, archive, f"{work_dir}/tar.log"):
         _mount_at_old_paths(launcher, facts["names"])
-        descriptors.allow()
+        descriptors.raise_limit()
         with account.impersonate():
             os.umask(launcher.request["umask"])
             opened = {file.id: _reopen(file, facts["streams"].values()) for file in files}

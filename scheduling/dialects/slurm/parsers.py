@@ -4,7 +4,7 @@ import re
 from datetime import datetime, timedelta
 
 from scheduling.core import units
-from scheduling.core.errors import ErrorCode, RequestError, excerpt, suggestion
+from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
 from scheduling.core.jobspec import UNLIMITED_WALLTIME, Condition, WarningSignal
 from scheduling.dialects import values
 from scheduling.dialects.options import PLAIN_DASHES
@@ -32,7 +32,9 @@ def time_limit(text: str) -> int:
     if text.lower() in ("unlimited", "infinite", "-1"):
         return UNLIMITED_WALLTIME
     try:
-        seconds = units.parse_duration(text + "0" if re.fullmatch(r"\d+-", text) else text, bare=60)
+        seconds = units.parse_duration(
+            text + "0" if re.fullmatch(r"\d+-", text) else text, default_unit=60
+        )
     except ValueError:
         raise ValueError("expected MINUTES, M:S, H:M:S, D-H, D-H:M or D-H:M:S") from None
     return -(-seconds // 60) * 60
@@ -40,7 +42,7 @@ def time_limit(text: str) -> int:
 
 def memory(text: str) -> int:
     """Parse a memory size into bytes. A bare number is megabytes."""
-    size = units.parse_size(text, bare=units.MB)
+    size = units.parse_size(text, default_unit=units.MB)
     if 0 < size < units.MB:
         raise ValueError("a job needs 1M at least")
     return size
@@ -113,7 +115,7 @@ def mail_types(text: str) -> str:
     letters = ""
     for name in text.upper().split(","):
         if name not in _MAIL:
-            raise ValueError(f"unknown type {excerpt(name)}{suggestion(name, _MAIL)}")
+            raise ValueError(f"unknown type {excerpt(name)}{did_you_mean(name, _MAIL)}")
         letters += _MAIL[name]
     return letters
 
@@ -146,7 +148,7 @@ def dependencies(text: str) -> list[Condition]:
             names = [kind, *names]
             kind = "aftercorr" if last.task_by_task else last.kind
         if kind not in _DEPENDENCIES or kind.startswith("after") != bool(names):
-            hint = "" if kind in _DEPENDENCIES else suggestion(kind, _DEPENDENCIES)
+            hint = "" if kind in _DEPENDENCIES else did_you_mean(kind, _DEPENDENCIES)
             raise RequestError(
                 ErrorCode.DEPENDENCY, f"expected a type and ids, such as afterok:12{hint}"
             )
@@ -168,7 +170,7 @@ def dependencies(text: str) -> list[Condition]:
     return conditions
 
 
-def moment(text: str, now: datetime, *, upcoming: bool = True) -> datetime:
+def point_in_time(text: str, now: datetime, *, upcoming: bool = True) -> datetime:
     """Parse a time in any of Slurm's forms, such as `16:00`, `now+1hour` or `2030-01-31T08:00`.
 
     If the time must be `upcoming`, a time of day that has passed means tomorrow's.

@@ -11,7 +11,7 @@ from nodes.agent.protocol import OPERATION_KEY, Message
 from nodes.ssh import transport
 from nodes.ssh.transport import Target
 from nodes.user_io import channels
-from nodes.user_io.channels import FileOperationError, Key
+from nodes.user_io.channels import ChannelKey, FileOperationError
 
 _pool = channels.Pool()
 
@@ -28,18 +28,20 @@ def read_file(
     target: Target, account: str, path: str, offset: int, limit: int, *, allow_system: bool
 ) -> Excerpt:
     """Read up to `limit` bytes from `offset` (from the end if negative), as `account`."""
-    answer = ask(Key(target, account, allow_system), "read", path=path, offset=offset, limit=limit)
+    answer = run(
+        ChannelKey(target, account, allow_system), "read", path=path, offset=offset, limit=limit
+    )
     return Excerpt(answer["data"], answer["offset"], answer["size"])
 
 
-def ask(key: Key, operation: str, data: bytes = b"", **arguments: Any) -> Message:
+def run(key: ChannelKey, operation: str, data: bytes = b"", **arguments: Any) -> Message:
     """Run an operation, and return its answer, with any bytes under `data`."""
-    *_, answer = frames(key, operation, data, **arguments)
+    *_, answer = run_streaming(key, operation, data, **arguments)
     return answer
 
 
-def frames(
-    key: Key, operation: str, data: bytes = b"", **arguments: Any
+def run_streaming(
+    key: ChannelKey, operation: str, data: bytes = b"", **arguments: Any
 ) -> Generator[Message, None, None]:
     """Run an operation, and yield the parts of its answer as they arrive.
 

@@ -57,7 +57,7 @@ def from_lines(text: str) -> list[Parameter]:
     """Parse lines of the form `NAME=default # label`. A default may be quoted as in the shell."""
     parameters = []
     for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
-        comment = script.comment_of(line)
+        comment = script.trailing_comment(line)
         try:
             words = " ".join(shlex.split(line.removesuffix(comment)))
         except ValueError:
@@ -134,7 +134,7 @@ def fill(text: str, parameters: list[Parameter], given: Mapping[str, str]) -> st
     start = first_command(lines)
     # A variable that is among the script's opening assignments is already set early enough.
     for line in lines[start:]:
-        code = line.removesuffix(script.comment_of(line)).rstrip()
+        code = line.removesuffix(script.trailing_comment(line)).rstrip()
         if match := _CONSTANT.fullmatch(code):
             statements.pop(match[1], None)
         elif code.strip():

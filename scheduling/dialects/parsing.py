@@ -20,7 +20,7 @@ MAX_CONDITIONS = 10_000
 MAX_WARNINGS = 20
 
 
-def dialect_of(text: str, preferred: Dialect) -> Dialect | None:
+def detect_dialect(text: str, preferred: Dialect) -> Dialect | None:
     """Return the dialect of a cleaned script's directives, or None if it has no directives.
 
     If the script has directives of several systems, `preferred` wins.
@@ -29,7 +29,7 @@ def dialect_of(text: str, preferred: Dialect) -> Dialect | None:
     return next((dialect for dialect in candidates if dialect.header.found_in(text)), None)
 
 
-def read(
+def parse_submission(
     text: str,
     origin: Origin,
     command: Dialect,
@@ -49,7 +49,7 @@ def read(
     weakest to strongest, the sources are `defaults`, the directives and `options`.
     """
     main = SLURM if header is SLURM else command
-    submission = main.begin(origin)
+    submission = main.new_submission(origin)
     spec = submission.spec
     spec.second_dialect = next((d.name for d in (header, command) if d and d is not main), "")
     spec.name = printable(posixpath.basename(path))[: values.MAX_NAME_LENGTH] or "job"
@@ -71,17 +71,19 @@ def read(
     submission.arguments += arguments
     if submission.export_all:
         submission.environment = variables.inherited(origin.environment)
-    names = rlimits.FROM_A_LOGIN if submission.limit_names is None else submission.limit_names
+    names = (
+        rlimits.INHERITED_FROM_LOGIN if submission.limit_names is None else submission.limit_names
+    )
     spec.submit_limits = {name: origin.limits[name] for name in names if name in origin.limits}
     spec.submit_gid = origin.gid
     for name in filter(None, (spec.second_dialect, spec.dialect)):
         DIALECTS[name].finish(submission)
     variables.check_size(submission.environment | submission.variables, submission.arguments)
-    check(submission)
+    check_submission(submission)
     return submission
 
 
-def check(submission: Submission) -> None:
+def check_submission(submission: Submission) -> None:
     """Check the rules that involve several options. Changes to a job are checked here too."""
     spec = submission.spec
     if len(submission.conditions or []) > MAX_CONDITIONS:
