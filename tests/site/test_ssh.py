@@ -86,7 +86,7 @@ def test_a_link_gives_up_a_step_that_stalls_and_tries_again(tmp_path, monkeypatc
     with ExitStack() as stack:
         server, held = StallingServer(stack, key, step), links.Links(1)
         login = f"{ME}@127.0.0.1:{server.port}"
-        stack.callback(held.keep, {})
+        stack.callback(held.set_targets, {})
         held.set_targets(
             {1: transport.Target("site", login, keys.public_line(key), "", tmp_path / "key")}
         )
