@@ -29,14 +29,14 @@ def work(site: Site, shell: Shell, browser: requests.Session, number: int) -> No
     own = f"-J round{number} -t {number + 1} --mem {100 + number}M -o /dev/null"
     array = shell.submit(f"sbatch {own} -a 1-20 --wrap true")
     shell(f"sbatch {own} -d afterok:{array} -c 16 --wrap 'srun -n 1 true'")
-    doomed = shell.submit(f"sbatch {own} --wrap 'sleep 100'")
+    cancelled = shell.submit(f"sbatch {own} --wrap 'sleep 100'")
     shell("qsub -o /dev/null -e /dev/null", "exit 1\n")
     listed = [{"script": f"#!/bin/sh\n#SBATCH {own}\necho {n}\n"} for n in range(3)]
     site.api("POST", "jobs/", json=listed).raise_for_status()
     site.api("GET", "jobs/").raise_for_status()
     for path in ("/", "/jobs/", f"/jobs/{array}/"):
         browser.get(site.url + path).raise_for_status()
-    shell(f"qstat && sinfo && sacct -j {array} && scancel {doomed}")
+    shell(f"qstat && sinfo && sacct -j {array} && scancel {cancelled}")
     shell(f"srun -t {number + 1} true")
     until(lambda: not shell("squeue -h"), "the round's jobs")
 
