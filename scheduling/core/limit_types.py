@@ -1,7 +1,7 @@
 """The types of limit that an admin can set, such as the most cores that a user may have at once.
 
 To add one, add a row here and a field of the same name to `Limit` (models/limits.py), `LimitTable`
-(sitefile/schema.py) and the cluster guide's `Cap`. A limit on running jobs is then enforced by
+(sitefile/schema.py) and the cluster guide's `UserLimit`. A limit on running jobs is then enforced by
 planner/limits.py. One on queued jobs also needs its query, in lifecycle/queued_limits.py.
 """
 

@@ -57,6 +57,11 @@ def _parse_shape(text: str) -> JobSpec:
     return spec_adapter().validate_python(json.loads(text))
 
 
+def age_at(now: datetime, age_seconds: float, ageing_since: datetime | None) -> float:
+    """Return a job's age from its two stored columns: see `Job.age`."""
+    return age_seconds + max((now - (ageing_since or now)).total_seconds(), 0)
+
+
 class Job(models.Model):
     """A submitted job or array. Its request is `spec`, and its state follows from its tasks."""
 
@@ -196,7 +201,7 @@ class Job(models.Model):
 
     def age(self, now: datetime) -> float:
         """Return the seconds for which the job has waited while it could have started."""
-        return self.age_seconds + max((now - (self.ageing_since or now)).total_seconds(), 0)
+        return age_at(now, self.age_seconds, self.ageing_since)
 
     @property
     def finished_count(self) -> int:

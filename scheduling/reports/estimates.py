@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from django.utils import timezone
 
 from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.core.jobspec import JobSpec
 from scheduling.core.wait_reasons import WITHOUT_ESTIMATE
 from scheduling.models import ForecastCache, Job, Queue
 from scheduling.planner.cluster import Owner
@@ -32,6 +33,20 @@ class StartEstimate(NamedTuple):
         return cls(start, planned.protected, planned.advice)
 
 
+class RankedJob(Protocol):
+    """What a priority is computed from. Both a `Job` and a listing's light row have it."""
+
+    @property
+    def owner_id(self) -> int: ...
+    @property
+    def project_id(self) -> int: ...
+    @property
+    def queue_id(self) -> int: ...
+    @property
+    def spec(self) -> JobSpec: ...
+    def age(self, now: datetime) -> float: ...
+
+
 class StartEstimator:
     """Answers for any number of jobs from one reading of the forecast."""
 
@@ -41,11 +56,11 @@ class StartEstimator:
         rows = self._forecast.factors
         self.factors = {Owner(user, project): factor for user, project, factor in rows}
 
-    def factor(self, job: Job) -> float:
+    def factor(self, job: RankedJob) -> float:
         """Return the fair-share factor of the job's owner in its project."""
         return float(self.factors.get(self.config.owner(job.owner_id, job.project_id), 0))
 
-    def priority(self, job: Job, now: datetime) -> Priority:
+    def priority(self, job: RankedJob, now: datetime) -> Priority:
         return priority(
             self.config.cluster.policy,
             age_seconds=job.age(now),
@@ -69,7 +84,7 @@ class StartEstimator:
         _, start = curve[min(bisect_left(curve, [self._rank(job)]), len(curve) - 1)]
         return StartEstimate.from_planned(PlannedStart(start), None)
 
-    def _queue(self, job: Job) -> Queue:
+    def _queue(self, job: RankedJob) -> Queue:
         return self.config.queues[self.config.queue_names[job.queue_id]]
 
     def _rank(self, job: Job) -> float:

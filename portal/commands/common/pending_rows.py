@@ -23,6 +23,7 @@ from scheduling.core.jobspec import JobSpec
 from scheduling.core.states import WAITING, State
 from scheduling.indices import IndexSet
 from scheduling.models import Job, Task
+from scheduling.models.jobs import age_at
 
 
 class _JobLoader:
@@ -102,6 +103,7 @@ class PendingJobRow:
         self.id = job_id
         self.name = name
         self.group = group
+        self.owner_id = group.owner_id
         self.account = group.account
         self.queue_id = group.queue_id
         self.queue_choices = group.queue_choices
@@ -112,6 +114,14 @@ class PendingJobRow:
     @property
     def spec(self) -> JobSpec:
         return self.group.loader.spec(self.id)
+
+    @property
+    def project_id(self) -> int:
+        return int(self.group.loader.value("project_id", self.id))
+
+    def age(self, now: datetime) -> float:
+        column = self.group.loader.value
+        return age_at(now, column("age_seconds", self.id), column("ageing_since", self.id))
 
     @property
     def mem_bytes(self) -> int:

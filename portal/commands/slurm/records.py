@@ -294,8 +294,7 @@ class JobRecord:
     def points(self) -> Priority:
         """The parts of the job's priority."""
         if self._points is None:  # sprio shows five of them.
-            job = pending_rows.job_model(self.job)
-            self._points = self.call.estimator.priority(job, self.call.origin.now)
+            self._points = self.call.estimator.priority(self.job, self.call.origin.now)
         return self._points
 
     @property
