@@ -16,10 +16,9 @@ from django.db.models import Max
 from nodes.models import Node
 from nodes.user_io import channels
 from scheduling.accounting import days
-from scheduling.core import charging
-from scheduling.core.size import Size
 from scheduling.db.bulk_upsert import write
 from scheduling.models import Attempt, Capacity, Charge, DailyRollup, RollupCursor
+from scheduling.models.ledger import seconds_of_entry
 
 TASK = "scheduling.accounting.daily_rollups.update_rollups"
 BATCH_SIZE = 10_000
@@ -91,7 +90,7 @@ def _roll_up(after_id: int, last_id: int) -> list[DailyRollup]:
     node_names = dict(Node.objects.values_list("pk", "name"))
     in_range = Charge.objects.filter(id__gt=after_id, id__lte=last_id).exclude(attempt=None)
     entries = in_range.values_list(
-        "attempt", "day", "core_seconds", "is_last", "weight", named=True
+        "attempt", "day", "core_seconds", "running_seconds", "is_last", "weight", named=True
     )
     # The attempts are read by id, since for a join PostgreSQL would read every attempt there is.
     rows = Attempt.objects.filter(pk__in={entry.attempt for entry in entries}).values_list(
@@ -103,7 +102,6 @@ def _roll_up(after_id: int, last_id: int) -> list[DailyRollup]:
         "cause",
         "exit_code",
         "ncpus",
-        "mem_bytes",
         "ngpus",
         named=True,
     )
@@ -111,8 +109,7 @@ def _roll_up(after_id: int, last_id: int) -> list[DailyRollup]:
     totals = defaultdict[tuple[date, str], _Totals](_Totals)
     for entry in entries:
         attempt = attempts[entry.attempt]
-        size = Size(attempt.ncpus, attempt.mem_bytes, attempt.ngpus)
-        seconds = charging.seconds_paid_for(size, entry.core_seconds)
+        seconds = seconds_of_entry(entry.running_seconds, entry.core_seconds, attempt.ncpus)
         seconds_by_day = {entry.day: seconds}
         if entry.weight is None:  # An entry of an earlier release stands for a whole attempt.
             start = (attempt.started_at or attempt.dispatched_at).timestamp()
@@ -121,8 +118,8 @@ def _roll_up(after_id: int, last_id: int) -> list[DailyRollup]:
         for day, seconds_that_day in seconds_by_day.items():
             # This is the capacity that was in use, whatever it was charged.
             site = totals[day, _WHOLE_SITE]
-            site.core_seconds += size.cores * seconds_that_day
-            site.gpu_seconds += size.gpus * seconds_that_day
+            site.core_seconds += attempt.ncpus * seconds_that_day
+            site.gpu_seconds += attempt.ngpus * seconds_that_day
         if entry.is_last and attempt.node in node_names:
             node = totals[max(seconds_by_day), node_names[attempt.node]]
             node.runs += 1

@@ -155,6 +155,7 @@ def _new_entries(attempt: Attempt, total_seconds: int, until: float) -> list[Cha
             is_last=False,
             core_seconds=cost.core_seconds,
             gpu_seconds=cost.gpu_seconds,
+            running_seconds=part.seconds,
             weight=weight_on(part.day, cost, part.seconds, part.end),
         )
         entries.append(entry)
@@ -183,29 +184,30 @@ def _refunds_for_lost_work(lost: Sequence[Attempt]) -> list[Charge]:
         for attempt in attempts:
             lost_seconds = attempt.charged_seconds - attempt.saved_seconds
             for entry in Charge.objects.filter(attempt=attempt).order_by("-day", "-id"):
-                entry_seconds = charging.seconds_paid_for(attempt.size, entry.core_seconds)
-                lost_that_day = min(lost_seconds, entry_seconds)
-                lost_seconds -= lost_that_day
+                entry.attempt = attempt
+                seconds = min(lost_seconds, entry.seconds)
+                lost_seconds -= seconds
                 key = entry.day, entry.queue
-                refundable_seconds = charging.seconds_paid_for(attempt.size, refundable[key])
-                if seconds := min(lost_that_day, refundable_seconds):
-                    refund = _refund_of(entry, charging.cost(attempt.size, -seconds))
+                if entry.cores_charged:
+                    seconds = min(seconds, int(refundable[key] // entry.cores_charged))
+                if seconds and entry.seconds:
+                    refund = _refund_of(entry, seconds / entry.seconds)
                     refundable[key] += refund.core_seconds
                     refunds.append(refund)
     return refunds
 
 
-def _refund_of(entry: Charge, negative_cost: Cost) -> Charge:
-    """Return an entry that takes back part of another, and the same part of its weight."""
+def _refund_of(entry: Charge, fraction: float) -> Charge:
+    """Return an entry that takes back a fraction of another, at the rate that it was charged."""
     return Charge(
         project_id=entry.project_id,
         user_id=entry.user_id,
         job_id=entry.job_id,
         day=entry.day,
         queue=entry.queue,
-        core_seconds=negative_cost.core_seconds,
-        gpu_seconds=negative_cost.gpu_seconds,
-        weight=(entry.weight or 0) * negative_cost.core_seconds / (entry.core_seconds or 1),
+        core_seconds=-round(entry.core_seconds * fraction),
+        gpu_seconds=-round(entry.gpu_seconds * fraction),
+        weight=-(entry.weight or 0) * fraction,
         author=SYSTEM_ACTOR,
         reason="The site lost this work",
     )

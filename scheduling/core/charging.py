@@ -1,7 +1,12 @@
 """The charge formula: what a job, or a lead's reservation, costs its project.
 
 To change what is charged, change `rate`. The ledger, allocations, leads' caps, fair share, the
-New job preview, imports and the simulator all take their figures from it.
+New job preview, imports and the simulator all take their figures from it. Entries that are in the
+ledger already stay as they are. A lead's reservation is given to it as the cores that go with its
+memory, if that is more than its own: see reservations/leads.py.
+
+Users are told the rule in words, in docs/accounting.md, docs/scheduling.md,
+templates/projects/charging_rules.html and templates/cluster_guide/projects.html.
 """
 
 from collections.abc import Iterable
@@ -56,9 +61,3 @@ def total_cost(periods: Iterable[tuple[Size, float]]) -> Cost:
         core_seconds += cores * seconds
         gpu_seconds += gpus * seconds
     return Cost(round(core_seconds), round(gpu_seconds))
-
-
-def seconds_paid_for(size: Size, core_seconds: float) -> int:
-    """Return the whole seconds of running time that a charge stands for: `cost` in reverse."""
-    per_second = rate(size).cores
-    return int(core_seconds // per_second) if per_second else 0

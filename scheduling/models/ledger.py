@@ -4,9 +4,16 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
-from scheduling.core import charging
 from scheduling.models.jobs import Attempt, Job
 from scheduling.models.projects import Project
+
+
+def seconds_of_entry(running_seconds: int | None, core_seconds: int, cores: int) -> int:
+    """Return the running time that an attempt's entry pays for.
+
+    Release 0.1.0 did not store it, and always charged one core-second for each core and second.
+    """
+    return core_seconds // max(cores, 1) if running_seconds is None else running_seconds
 
 
 class Charge(models.Model):
@@ -25,6 +32,7 @@ class Charge(models.Model):
     day = models.DateField(help_text="In the site's time zone.")
     core_seconds = models.BigIntegerField()
     gpu_seconds = models.BigIntegerField("GPU seconds")
+    running_seconds = models.BigIntegerField(null=True, editable=False)  # See `seconds`.
     weight = models.FloatField(
         null=True, help_text="In fair share. Empty: it has all of its attempt, on the first day."
     )
@@ -49,9 +57,16 @@ class Charge(models.Model):
     @property
     def seconds(self) -> int:
         """The seconds of its attempt's running time that the entry pays for."""
-        return (
-            charging.seconds_paid_for(self.attempt.size, self.core_seconds) if self.attempt else 0
-        )
+        if not self.attempt:
+            return 0
+        return seconds_of_entry(self.running_seconds, self.core_seconds, self.attempt.ncpus)
+
+    @property
+    def cores_charged(self) -> float:
+        """The rate at which that time was charged."""
+        if not self.seconds:
+            return self.attempt.ncpus if self.attempt else 0
+        return self.core_seconds / self.seconds
 
 
 class Usage(models.Model):
