@@ -70,7 +70,7 @@ class ChannelKey(NamedTuple):
     account: str
     allow_system: bool
     # For operations that may take hours, which must not delay the others.
-    is_long: bool = False
+    is_long: bool = False  # For transfers and other slow work, which have a quota of their own.
 
 
 @dataclass(eq=False)

@@ -48,7 +48,7 @@ def run_streaming(
     Closing the generator early ends the operation.
     """
     if key.is_long:
-        channels.prepare_to_wait()
+        channels.prepare_to_wait()  # Another thread takes this one's place in the web server.
     while True:
         channel = _pool.take(key)
         has_answered = False
@@ -67,7 +67,8 @@ def run_streaming(
         except transport.FAILURES as error:
             _pool.drop(channel, connection_failed=True)
             # A reused channel may have ended while it was idle. Only then is a retry safe.
-            if has_answered or channel.uses == 1 or isinstance(error, TimeoutError):
+            is_new = channel.uses == 1
+            if has_answered or is_new or isinstance(error, TimeoutError):
                 raise FileOperationError(channels.no_answer_message(error), "STUCK") from error
         except BaseException:
             _pool.drop(channel)

@@ -238,7 +238,7 @@ def _enrol(host: Candidate, options: Namespace, queues: list[Queue]) -> None:
         )
     )
     execution_queues = Queue.objects.filter(routes=None)
-    if node.cpus == 0:
+    if node.cpus == 0:  # It is a login host, which runs no jobs.
         print(
             printable(
                 f"{node}: takes no jobs; users put {_commands_directory(node)} on their PATH there"

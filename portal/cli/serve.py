@@ -26,7 +26,7 @@ def run(options: Namespace) -> None:
     with scheduler_lock():
         trial.ensure_queue_and_project()
         site = Site.objects.get()
-        if site.operator:  # Only a trial site has an operator, whose jobs may run as root.
+        if site.operator:  # The user who ran `fairway up`, whose jobs may run as root.
             site.operator = None
             site.save()
     if has_port:

@@ -1,4 +1,7 @@
-"""Prometheus metrics. All are read from the database, so every web process reports the same."""
+"""Prometheus metrics. All are read from the database, so every web process reports the same.
+
+docs/monitoring.md lists them.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

@@ -69,6 +69,7 @@ class ClusterConfig:
         self.queue_names = {queue.pk: name for name, queue in self.queues.items()}
         self.routes = Route.by_name()
         resources = list(Resource.objects.all())
+        # A resource that `means` another is only an alias for it.
         self.aliases = {resource.name: resource.means for resource in resources if resource.means}
         rules = {r.name: ResourceRule(r.kind, r.total) for r in resources if not r.means}
         rules[planning.SCRATCH] = ResourceRule("size")
@@ -103,7 +104,8 @@ class ClusterConfig:
     def default_queue(self) -> Queue | None:
         """The queue for jobs that name none: the site's choice, or else the oldest."""
         wanted = self.site.default_queue_id
-        return next((queue for queue in self.queues.values() if wanted in (None, queue.pk)), None)
+        matching = (q for q in self.queues.values() if wanted is None or q.pk == wanted)
+        return next(matching, None)
 
     def reservation(self, text: str, *, approved_or_not: bool = False) -> Reservation:
         """Find a reservation by its name, its number, or an id such as `R12.server`."""

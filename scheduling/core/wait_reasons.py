@@ -2,7 +2,8 @@
 
 To add one, add a member here, return it where the condition is found, and give it Slurm's name in
 portal/commands/slurm/records.py. A task's own reasons come from lifecycle/task_reasons.py, those of
-limits from planner/limits.py, and the rest from planner/pending_reasons.py.
+limits from planner/limits.py, and the rest from planner/pending_reasons.py. If time alone does not
+end it, add it to `WITHOUT_ESTIMATE`.
 """
 
 import enum

@@ -1,8 +1,9 @@
 """The registry of job actions: hold, release, suspend, requeue, cancel and the rest.
 
 To add an action, add an entry to `ACTIONS`. The buttons of the job page and the job list, the
-API's verbs and the admin's menu are all built from it, and `scontrol` and `qsig` look their verbs
-up in it. What an action does to a task is in control.py or migration.py.
+API's verbs and the admin's menu are all built from it, so they need no change. A batch
+command has the verbs of its own system, so add it there if it should have one. What an action does
+to a task is in control.py or migration.py.
 """
 
 from collections.abc import Callable, Sequence

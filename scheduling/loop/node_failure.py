@@ -1,7 +1,8 @@
 """Decides when a silent node has failed, so that its jobs are treated as lost.
 
 A node has failed once it has been silent for the site's grace time and, if the site has a `fence`
-command, that command has succeeded for the node.
+command, that command has succeeded for the node. While most of a large site is silent, the fault is
+more likely the controller's, so only drained nodes count as failed.
 """
 
 import logging

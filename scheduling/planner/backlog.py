@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from scheduling.planner.cluster import INFINITE_SECONDS, Cluster, Owner
 from scheduling.planner.matching import ResolvedRequest
-from scheduling.planner.priority import head_start_seconds
+from scheduling.planner.priority import owner_head_start, request_head_start
 
 
 class JobClass(NamedTuple):
@@ -68,7 +68,6 @@ class Backlog:
         # For each request, the heads of its classes in order, and a lower bound on their walltimes.
         self.heads: dict[ResolvedRequest, list[Head]] = {}
         self.min_walltime: dict[ResolvedRequest, int] = {}
-        self._head_starts: dict[tuple[float, int, bool], float] = {}  # A cache.
 
     def put(self, job_class: JobClass, pending: PendingJob) -> None:
         """Add a job, or replace its entry."""
@@ -100,27 +99,29 @@ class Backlog:
         self.factors = factors
         if not changed:
             return
-        self._head_starts.clear()
+        by_owner = {owner: self._owner_head_start(owner) for owner in changed}
         for resolved, heads in self.heads.items():
-            head_starts: dict[Owner, float] = {}
+            of_request = self._request_head_start(resolved)
             for position, (_, _, _, class_queue) in enumerate(heads):
-                owner = class_queue.job_class.owner
-                if owner in changed:
-                    if owner not in head_starts:
-                        head_starts[owner] = self._head_start(resolved, owner)
-                    class_queue.head_start = head_starts[owner]
+                of_owner = by_owner.get(class_queue.job_class.owner)
+                if of_owner is not None:
+                    class_queue.head_start = of_owner + of_request
                     heads[position] = class_queue.head()
             heads.sort()
 
-    def _head_start(self, resolved: ResolvedRequest, owner: Owner) -> float:
-        terms = (self.factors.get(owner, 0), resolved.queue_priority, resolved.is_urgent)
-        if terms not in self._head_starts:
-            self._head_starts[terms] = head_start_seconds(self.cluster.policy, *terms)
-        return self._head_starts[terms]
+    def _owner_head_start(self, owner: Owner) -> float:
+        return owner_head_start(self.cluster.policy, self.factors.get(owner, 0))
+
+    def _request_head_start(self, resolved: ResolvedRequest) -> float:
+        policy = self.cluster.policy
+        return request_head_start(
+            policy, resolved.queue_priority, resolved.size, resolved.is_urgent
+        )
 
     def _add_class(self, job_class: JobClass) -> JobClassQueue:
         resolved, owner = job_class.resolved, job_class.owner
-        class_queue = JobClassQueue(job_class, self._head_start(resolved, owner))
+        head_start = self._owner_head_start(owner) + self._request_head_start(resolved)
+        class_queue = JobClassQueue(job_class, head_start)
         self.class_queues[job_class] = class_queue
         self.by_owner.setdefault(owner, set()).add(class_queue)
         shortest = self.min_walltime.get(resolved, INFINITE_SECONDS)

@@ -132,7 +132,7 @@ class Scope(NamedTuple):
 
     def describe_cap(self, limit_type: LimitType) -> str:
         """Return a phrase such as 'the limit of 8 cores in the queue short'."""
-        cap = units.format_count(self.rule.caps[limit_type], limit_type.noun)
+        cap = limit_type.describe(self.rule.caps[limit_type])
         return f"the {self.rule.noun} of {cap} {self}"
 
 
@@ -259,7 +259,7 @@ class Cluster:
 
     @cached_property
     def scarcity(self) -> dict[int, int]:
-        """For each node, how much it should be spared for the jobs that can run nowhere else.
+        """For each node, how strongly it is kept free for the jobs that can run nowhere else.
 
         Nodes with GPUs rank highest, then those with a counted resource that others lack, then
         those with over twice the usual memory for each core. It is empty if all nodes rank alike.

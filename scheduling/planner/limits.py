@@ -25,6 +25,7 @@ class Allowance(NamedTuple):
 
     reason: Reason | None = None
     scope: Scope | None = None  # The limit that the reason is about, if any.
+    limit_type: LimitType | None = None  # Which of that limit's caps.
     headroom: Sequence[tuple[LimitType, int]] = ()  # What is left under each of its limits.
     budget: Cost = _UNLIMITED_BUDGET  # What is left of its allocation and its owner's cap.
     seconds: int = 0  # The running time that the budget must cover.
@@ -76,7 +77,7 @@ def allowance(
             left = cap - limit_type.amount_in(used) - limit_type.amount_in(idle)
             if limit_type.amount_in(wanted) > max(left, 0):
                 text = f"It would pass {scope.describe_cap(limit_type)}"
-                return Allowance(Reason(limit_type.wait_reason, text), scope)
+                return Allowance(Reason(limit_type.wait_reason, text), scope, limit_type)
             headroom.append((limit_type, left))
 
     seconds = max(seconds_to_cover(job_class.seconds), 1)
@@ -85,7 +86,7 @@ def allowance(
     )
     if isinstance(budget, Reason):
         return Allowance(budget)
-    return Allowance(None, None, headroom, budget, seconds)
+    return Allowance(headroom=headroom, budget=budget, seconds=seconds)
 
 
 def _remaining_budget(

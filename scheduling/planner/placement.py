@@ -62,15 +62,17 @@ def place(
     """
     request = resolved.request
     wanted = resolved.copies
-    exact = slots_per_node(rule)
+    fixed_slots = slots_per_node(rule)
     min_nodes = request.min_nodes
     max_nodes = 1 if rule == "single" else request.max_nodes
     if request.slots:
         nodes = list(nodes)
         fits = sorted(
-            (_fill(resolved, node, [UNLIMITED], exact)[0] for node in nodes), reverse=True
+            (_copies_that_fit(resolved, node, fixed_slots) for node in nodes), reverse=True
         )
-        slots = _choose_slots(request.slots, min(sum(fits[:max_nodes]), max_slots), exact or 1)
+        slots = _choose_slots(
+            request.slots, min(sum(fits[:max_nodes]), max_slots), fixed_slots or 1
+        )
         wanted = [slots]
         if rule == "round_robin":
             min_nodes = min(slots, len(fits) - fits.count(0), max_nodes)
@@ -79,24 +81,26 @@ def place(
 
     tried = []
     for node in nodes:
-        if min_nodes == 1 and _fill(resolved, node, wanted, exact, is_first=True) == wanted:
+        if min_nodes == 1 and _fill(resolved, node, wanted, fixed_slots, is_first=True) == wanted:
             if all(map(node.host.is_called, request.required_hosts)):
                 return [_assign(resolved, node, wanted, is_first=True)]
         tried.append(node)
     if max_nodes == 1 or sum(wanted) == 1:
         return None
 
-    parts = _spread(resolved, tried, wanted, exact, min_nodes, max_nodes)
+    parts = _spread(resolved, tried, wanted, fixed_slots, min_nodes, max_nodes)
     if not parts:
         return None
-    if scarcity := resolved.scarcity:  # Do without the scarcest nodes, if that takes no more nodes.
+    if scarcity := resolved.scarcity:
+        # Leave nodes with GPUs or much memory to the jobs that need them (`Cluster.scarcity`), if
+        # the job can do without them on no more nodes.
         highest = max(scarcity[node.host.id] for node, _ in parts)
         for rank in sorted({rank for rank in scarcity.values() if rank < highest}):
-            plainer = [node for node in tried if scarcity[node.host.id] <= rank]
-            if other := _spread(resolved, plainer, wanted, exact, min_nodes, len(parts)):
+            less_scarce = [node for node in tried if scarcity[node.host.id] <= rank]
+            if other := _spread(resolved, less_scarce, wanted, fixed_slots, min_nodes, len(parts)):
                 parts = other
                 break
-    if min_nodes > 1 and len(wanted) == 1 and not exact:
+    if min_nodes > 1 and len(wanted) == 1 and not fixed_slots:
         parts = _balance(resolved, parts)
     return [
         _assign(resolved, node, copies, is_first=position == 0)
@@ -120,7 +124,7 @@ def place_on_idle_cluster(
 def idle_availability(
     cluster: Cluster, resolved: ResolvedRequest, candidate: CandidateQueue
 ) -> Iterator[NodeAvailability]:
-    """Yield the candidate's nodes with all free, or all that the job's reservation has there."""
+    """Yield the candidate's nodes as if idle. A job in a reservation sees only its part."""
     reservation = cluster.reservations.get(resolved.request.reservation)
     for host in candidate.hosts:
         size = cluster.size(reservation.parts[host.id]) if reservation else cluster.sizes[host.id]
@@ -129,7 +133,7 @@ def idle_availability(
 
 def chunks_that_fit(resolved: ResolvedRequest, rule: str, node: NodeAvailability) -> int:
     """Count the copies of a request's chunks that one node could take."""
-    return sum(_fill(resolved, node, [UNLIMITED] * len(resolved.chunks), slots_per_node(rule)))
+    return _copies_that_fit(resolved, node, slots_per_node(rule))
 
 
 def _choose_slots(ranges: Sequence[tuple[int, int]], available: int, multiple: int) -> int:
@@ -142,7 +146,7 @@ def _spread(
     resolved: ResolvedRequest,
     nodes: list[NodeAvailability],
     wanted: Copies,
-    exact: int,
+    fixed_slots: int,
     min_nodes: int,
     max_nodes: int,
 ) -> list[_Part]:
@@ -151,33 +155,57 @@ def _spread(
     if sum(node.free[CPU_DIM] for node in nodes) < resolved.cpus:
         return []
     named = [*request.required_hosts, *(chunk.host for chunk in request.chunks if chunk.host)]
-    nodes = sorted(nodes, key=lambda node: -sum(_fill(resolved, node, wanted, exact)))
+    nodes = sorted(nodes, key=lambda node: -sum(_fill(resolved, node, wanted, fixed_slots)))
     if named:
         nodes.sort(key=lambda node: not any(map(node.host.is_called, named)))
     parts: list[_Part] = []
     left = wanted
     while nodes and any(left) and len(parts) < max_nodes:
-        is_first = not parts
-        nodes_to_follow = max(0, min_nodes - len(parts) - 1)  # Each of them needs a chunk.
-        # The first node also takes what is not shared out, so any node may have to be the first.
-        for node in nodes if is_first else nodes[:1]:
-            copies = _fill(resolved, node, left, exact, is_first, sum(left) - nodes_to_follow)
-            if any(copies):
-                parts.append((node, copies))
-                left = list(map(sub, left, copies))
-                break
-        if not parts:
+        max_copies = sum(left) - max(0, min_nodes - len(parts) - 1)  # Later nodes each need one.
+        if parts:
+            node = nodes.pop(0)
+            copies = _fill(resolved, node, left, fixed_slots, False, max_copies)
+        elif first := _choose_first_node(resolved, nodes, left, fixed_slots, max_copies):
+            node, copies = first
+            nodes.remove(node)
+        else:
             break
-        nodes.remove(node)
+        if any(copies):
+            parts.append((node, copies))
+            left = list(map(sub, left, copies))
     has_named = all(any(node.host.is_called(name) for node, _ in parts) for name in named)
     return parts if has_named and not any(left) else []
+
+
+def _choose_first_node(
+    resolved: ResolvedRequest,
+    nodes: list[NodeAvailability],
+    wanted: Copies,
+    fixed_slots: int,
+    max_copies: int,
+) -> _Part | None:
+    """Find a node that can take some chunks beside the extra amounts of a job's first node."""
+    for node in nodes:
+        copies = _fill(resolved, node, wanted, fixed_slots, True, max_copies)
+        if any(copies):
+            return node, copies
+    return None
+
+
+def _copies_that_fit(
+    resolved: ResolvedRequest, node: NodeAvailability, fixed_slots: int = 0, is_first: bool = False
+) -> int:
+    """Count the copies of a request's chunks that a node could take, however many are wanted."""
+    return sum(_fill(resolved, node, [UNLIMITED] * len(resolved.chunks), fixed_slots, is_first))
 
 
 def _balance(resolved: ResolvedRequest, parts: list[_Part]) -> list[_Part]:
     """Share the copies of a single chunk among the same nodes as equally as they fit."""
     nodes = [node for node, _ in parts]
     left = sum(copies[0] for _, copies in parts)
-    fits = [_fill(resolved, node, [left], 0, is_first=n == 0)[0] for n, node in enumerate(nodes)]
+    fits = [
+        min(left, _copies_that_fit(resolved, node, is_first=n == 0)) for n, node in enumerate(nodes)
+    ]
     counts = [0] * len(nodes)
     tightest_first = sorted(range(len(nodes)), key=lambda n: (fits[n], -n))
     for done, position in enumerate(tightest_first):
@@ -190,13 +218,13 @@ def _fill(
     resolved: ResolvedRequest,
     node: NodeAvailability,
     wanted: Copies,
-    exact: int,
+    fixed_slots: int,
     is_first: bool = False,
     max_copies: int = UNLIMITED,
 ) -> Copies:
     """Count the wanted copies of each chunk that a node can take, the largest chunks first.
 
-    If `exact` is not 0, the node takes that many copies or none.
+    If `fixed_slots` is not 0, the node takes that many copies or none.
     """
     request = resolved.request
     host, size, free = node
@@ -211,7 +239,7 @@ def _fill(
     if min(left) < 0:
         return copies
     left[CPU_DIM] = min(left[CPU_DIM], host.cores)  # A job never shares a core with itself.
-    max_copies = min(max_copies, request.chunks_per_node, exact or UNLIMITED)
+    max_copies = min(max_copies, request.chunks_per_node, fixed_slots or UNLIMITED)
     for position in resolved.chunk_order:
         chunk, name = resolved.chunks[position], request.chunks[position].host
         if not name or host.is_called(name):
@@ -220,7 +248,7 @@ def _fill(
             if len(wanted) > 1:
                 max_copies -= count
                 left = [has - needs * count for has, needs in zip(left, chunk, strict=True)]
-    return copies if sum(copies) >= exact else [0] * len(wanted)
+    return copies if sum(copies) >= fixed_slots else [0] * len(wanted)
 
 
 def _assign(

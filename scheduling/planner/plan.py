@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from scheduling.core.limit_types import CORES
+from scheduling.core.limit_types import Usage
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob, PriorityOrder
 from scheduling.planner.bounds import smallest_size
 from scheduling.planner.cluster import INFINITE_SECONDS, Scope
@@ -21,7 +21,7 @@ from scheduling.planner.resource_map import RunningJob
 from scheduling.planner.search import Search, Snapshot, Start
 
 MAX_URGENT_JOBS = 50  # One pass preempts for this many at most.
-STARVING_SECONDS = 86400  # After this wait at a limit on cores, later jobs under it are held back.
+STARVING_SECONDS = 86400  # After this wait at a limit, later jobs under it are held back.
 
 
 class Plan(NamedTuple):
@@ -166,8 +166,8 @@ class _Pass:
             if not allowance.reason:
                 if not self._is_closed(job_class, candidate.queue):
                     allowed.append((narrowed, allowance))
-            elif allowance.scope and allowance.reason.code == CORES.wait_reason:
-                self._close_if_starving(pending, job_class, candidate, allowance.scope)
+            else:
+                self._close_if_starving(pending, job_class, candidate, allowance)
         return allowed
 
     def _is_closed(self, job_class: JobClass, queue: str) -> bool:
@@ -176,12 +176,19 @@ class _Pass:
         return not self.closed_scopes.isdisjoint(self.search.cluster.scopes(job_class.owner, queue))
 
     def _close_if_starving(
-        self, pending: PendingJob, job_class: JobClass, candidate: CandidateQueue, scope: Scope
+        self,
+        pending: PendingJob,
+        job_class: JobClass,
+        candidate: CandidateQueue,
+        allowance: Allowance,
     ) -> None:
         """Keep small jobs from filling a limit for ever, while a large one waits under it."""
+        scope, limit_type = allowance.scope, allowance.limit_type
+        if not (scope and limit_type and limit_type.holds_back_others):
+            return
         if self.search.now - pending.since > STARVING_SECONDS:
             least = smallest_size(self.search.cluster, job_class.resolved, candidate)
-            if least.cores <= scope.rule.caps[CORES]:
+            if limit_type.amount_in(Usage.of_job(least)) <= scope.rule.caps[limit_type]:
                 self.closed_scopes.add(scope)
 
     def _try_to_start(

@@ -1,4 +1,7 @@
-"""Chooses which running jobs to preempt, so that the least work is lost, and when they resume."""
+"""Chooses which running jobs to preempt, so that the least work is lost, and when they resume.
+
+lifecycle/preemption.py carries the decisions out.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial

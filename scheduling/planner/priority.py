@@ -1,18 +1,26 @@
 """The priority formula, and the order of waiting jobs that follows from it.
 
-To change how jobs are ranked, change `priority`. The order of the backlog and the figures that
-`sprio` shows both come from it. The fair-share factor is computed in fair_tree.py.
+To change how jobs are ranked, change `priority`, adding a field to `Priority` for any new term. The
+order of the backlog, in the loop and in the simulator, and the total that `sprio` shows all come
+from it. The fair-share factor is computed in fair_tree.py.
 
 Every job gains points for its age at the same rate, so the order changes only when fair share does.
 The backlog therefore sorts by *rank*, which does not change with time: the moment at which a job
-would have had to be submitted to have its priority from age alone. The lowest rank goes first. For
-this to hold, the formula must remain a sum whose only term that depends on time is linear in age.
+would have had to be submitted to have its priority from age alone. The lowest rank goes first.
+
+The rank is put together from three calls of `priority`, each with only some of the inputs: the
+owner's, the request's and the job's own. So the formula must remain a sum of terms that each use
+one of those groups, are 0 when their inputs are, and are linear in age. An input that is not here
+yet must also be passed by backlog.py and reports/estimates.py.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from scheduling.core.size import Size
 from scheduling.planner.cluster import INFINITE_SECONDS, WEEK, Policy
+
+_NO_SIZE = Size(cores=0)
 
 
 class Priority(NamedTuple):
@@ -34,9 +42,13 @@ def priority(
     age_seconds: float = 0,
     fair_share_factor: float = 0,
     queue_priority: int = 0,
+    size: Size = _NO_SIZE,
     own_priority: int = 0,
 ) -> Priority:
-    """Compute a job's priority. A user can lower it, but can raise it only among their own jobs."""
+    """Compute a job's priority. Its `size` counts for nothing at present.
+
+    A user can lower the priority, but can raise it only among their own jobs.
+    """
     return Priority(
         age=age_seconds / WEEK * policy.age_points,
         fair_share=fair_share_factor * policy.fair_share_points,
@@ -50,20 +62,19 @@ def _as_seconds_of_age(policy: Policy, points: Priority) -> float:
     return sum(points) * WEEK / priority(policy, age_seconds=WEEK).age
 
 
-def head_start_seconds(
-    policy: Policy, fair_share_factor: float, queue_priority: int, is_urgent: bool
-) -> float:
-    """Return the part of the rank that all jobs of one owner and queue share.
+def owner_head_start(policy: Policy, fair_share_factor: float) -> float:
+    """Return the seconds by which all of one owner's jobs are ranked before their arrival."""
+    return _as_seconds_of_age(policy, priority(policy, fair_share_factor=fair_share_factor))
 
-    A job's rank is its `effective_arrival` less this.
-    """
-    points = priority(policy, fair_share_factor=fair_share_factor, queue_priority=queue_priority)
-    seconds = _as_seconds_of_age(policy, points)
+
+def request_head_start(policy: Policy, queue_priority: int, size: Size, is_urgent: bool) -> float:
+    """Return the seconds by which all jobs with one request are ranked before their arrival."""
+    seconds = _as_seconds_of_age(policy, priority(policy, queue_priority=queue_priority, size=size))
     return seconds + INFINITE_SECONDS if is_urgent else seconds
 
 
 def effective_arrival(policy: Policy, eligible_since: float, own_priority: int) -> float:
-    """Return the part of the rank that is the job's own, as a Unix time."""
+    """Return a job's rank before its two head starts are taken off, as a Unix time."""
     if not own_priority:
         return eligible_since
     return eligible_since - _as_seconds_of_age(policy, priority(policy, own_priority=own_priority))

@@ -9,11 +9,12 @@ from django.utils import timezone
 from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.jobspec import JobSpec
+from scheduling.core.size import Size
 from scheduling.core.wait_reasons import WITHOUT_ESTIMATE
 from scheduling.models import ForecastCache, Job, Queue
 from scheduling.planner.cluster import Owner
 from scheduling.planner.forecast import PlannedStart
-from scheduling.planner.priority import Priority, head_start_seconds, priority
+from scheduling.planner.priority import Priority, owner_head_start, priority, request_head_start
 
 
 class StartEstimate(NamedTuple):
@@ -43,8 +44,18 @@ class RankedJob(Protocol):
     @property
     def queue_id(self) -> int: ...
     @property
+    def ncpus(self) -> int: ...
+    @property
+    def mem_bytes(self) -> int: ...
+    @property
+    def ngpus(self) -> int: ...
+    @property
     def spec(self) -> JobSpec: ...
     def age(self, now: datetime) -> float: ...
+
+
+def _size(job: RankedJob) -> Size:
+    return Size(job.ncpus, job.mem_bytes, job.ngpus)
 
 
 class StartEstimator:
@@ -66,6 +77,7 @@ class StartEstimator:
             age_seconds=job.age(now),
             fair_share_factor=self.factor(job),
             queue_priority=self._queue(job).priority,
+            size=_size(job),
             own_priority=job.spec.priority,
         )
 
@@ -89,5 +101,6 @@ class StartEstimator:
 
     def _rank(self, job: Job) -> float:
         queue, policy = self._queue(job), self.config.cluster.policy
-        head_start = head_start_seconds(policy, self.factor(job), queue.priority, queue.urgent)
+        head_start = owner_head_start(policy, self.factor(job))
+        head_start += request_head_start(policy, queue.priority, _size(job), queue.urgent)
         return planner_input.effective_arrival(job, self.config, timezone.now()) - head_start

@@ -1,9 +1,11 @@
 """A change to the charge or to priority, made in its one function, reaches all that uses it."""
 
 import dataclasses
+import re
 
 import pytest
 
+from portal.api.cluster_guide import CapSerializer
 from portal.cluster_guide.queues import UserLimit
 from portal.commands.slurm.records import REASON_NAMES
 from scheduling.core import charging
@@ -70,11 +72,46 @@ def test_the_order_of_starts_and_sprio_follow_the_priority_formula(loop, monkeyp
     assert int(shown[str(nice)]) - int(shown[str(plain)]) == 50
 
 
+def test_a_term_for_size_needs_no_change_outside_the_formula(loop, monkeypatch):
+    usual = priority.priority
+
+    def favouring_cores(policy, size=None, **terms):
+        return usual(policy, **terms)._replace(queue=100 * size.cores if size else 0)
+
+    for module in ("scheduling.planner.priority", "scheduling.reports.estimates"):
+        monkeypatch.setattr(f"{module}.priority", favouring_cores)
+    small, medium, large = (loop.submit(f"-c {cores} -t 5") for cores in (1, 2, 4))
+    assert loop.states(small, medium, large) == ["queued", "queued", "running"]
+    loop.update_estimates()
+    shown = dict(line.split() for line in command("owner", "sprio -h -o '%i %Y'").splitlines())
+    assert int(shown[str(medium)]) - int(shown[str(small)]) == 100
+
+
+def test_a_new_charge_formula_leaves_past_entries_and_utilisation_as_they_were(
+    loop, api, as_, request
+):
+    job = loop.submit("-c 1 --mem 4G -t 120")
+    loop.advance(HOUR)
+    loop.end(job)
+    request.getfixturevalue("_memory_is_charged")
+    job = loop.submit("-c 1 --mem 4G -t 120")
+    loop.advance(HOUR)
+    loop.end(job)
+    ledger = as_("lead").get("/projects/ocean/ledger/").text
+    assert re.findall(r"(\S+) \xd7 (\d+)<", ledger.replace(">", " ")) == [
+        ("01:00:00", "3"),
+        ("01:00:00", "1"),
+    ]
+    overview = api("get", "overview/?since=2031-01-31&until=2031-01-31").json()
+    assert overview["total"]["core_seconds"] == 2 * HOUR
+
+
 @pytest.mark.parametrize("limit_type", LIMIT_TYPES, ids=lambda each: each.name)
 def test_each_type_of_limit_can_be_set_and_shown(limit_type):
     assert Limit(**{limit_type.name: 3}).caps == {limit_type: 3}
     assert limit_type.name in LimitTable.model_fields
     assert limit_type.name in {field.name for field in dataclasses.fields(UserLimit)}
+    assert limit_type.name in CapSerializer().fields
     assert limit_type.resource in ("", *Usage._fields)
 
 

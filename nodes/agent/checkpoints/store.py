@@ -49,7 +49,7 @@ class Store:
                 if os.path.isfile(path) and not os.path.islink(path):
                     _sync(path)
             _sync(directory)
-        self._start_draft(self.count + 2)
+        self._start_draft(self.count + 2)  # The draft that follows the one being committed.
         self.count += 1
         os.rename(draft, self.latest)
         _sync(self.path)

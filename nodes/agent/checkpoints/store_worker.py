@@ -65,7 +65,7 @@ class CheckpointStoreWorker:
 
 def _serve(store: Store) -> None:
     def reply(**message: object) -> None:
-        os.write(0, encode(message))
+        os.write(0, encode(message))  # Standard input is a socket to the shepherd.
 
     try:
         store.open()

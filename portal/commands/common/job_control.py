@@ -70,7 +70,11 @@ class Targets:
         """Release these kinds of hold. A dependency shows as a system hold, but is not released."""
         for result in self.perform(control.release(kinds)):
             job = result.job
-            if "s" in kinds and not result.changes and any(task.blocked for task in job.live_tasks):
+            if (
+                control.SYSTEM_HOLD in kinds
+                and not result.changes
+                and any(task.blocked for task in job.live_tasks)
+            ):
                 message = (
                     f"job {job.id} is held by a dependency; "
                     f"remove that with `qalter -W depend= {job.id}`"

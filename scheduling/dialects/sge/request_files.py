@@ -39,5 +39,6 @@ def after_clear(sources: Sequence[ParsedOptions]) -> list[ParsedOptions]:
         if "clear" in source:
             last = max(n for n, given in enumerate(source.given) if given.option.key == "clear")
             rest = ParsedOptions(source.given[last + 1 :], source.operands)
-            return [*[ParsedOptions()] * position, rest, *sources[position + 1 :]]
+            cleared = [ParsedOptions() for _ in sources[:position]]
+            return [*cleared, rest, *sources[position + 1 :]]
     return list(sources)
