@@ -81,7 +81,8 @@ def place(
 
     tried = []
     for node in nodes:
-        if min_nodes == 1 and _fill(resolved, node, wanted, fixed_slots, is_first=True) == wanted:
+        may_take_all = min_nodes == 1 and (request.slots or node.free[CPU_DIM] >= resolved.cpus)
+        if may_take_all and _fill(resolved, node, wanted, fixed_slots, is_first=True) == wanted:
             if all(map(node.host.is_called, request.required_hosts)):
                 return [_assign(resolved, node, wanted, is_first=True)]
         tried.append(node)
@@ -155,7 +156,17 @@ def _spread(
     if sum(node.free[CPU_DIM] for node in nodes) < resolved.cpus:
         return []
     named = [*request.required_hosts, *(chunk.host for chunk in request.chunks if chunk.host)]
-    nodes = sorted(nodes, key=lambda node: -sum(_fill(resolved, node, wanted, fixed_slots)))
+    counts: dict[object, int] = {}  # Like nodes take alike, unless a chunk names its node.
+
+    def copies_taken(node: NodeAvailability) -> int:
+        key = node.host.id if named else (node.free, node.size, node.host.cores)
+        if key not in counts:
+            counts[key] = sum(_fill(resolved, node, wanted, fixed_slots))
+        return counts[key]
+
+    nodes = sorted(nodes, key=copies_taken, reverse=True)
+    if not any(counts.values()):
+        return []
     if named:
         nodes.sort(key=lambda node: not any(map(node.host.is_called, named)))
     parts: list[_Part] = []
