@@ -81,7 +81,7 @@ def python(version):
     """The real path of that Python: what is on PATH may be a wrapper that needs this shell."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     places = [
-        *pyenv.glob(f"versions/{version}.*/bin/python"),
+        *glob.glob(f"{pyenv}/versions/{version}.*/bin/python"),  # It may be closed to this user.
         CACHE / f"python{version}/bin/python",
     ]
     for program in filter(None, map(shutil.which, [f"python{version}", *places])):
