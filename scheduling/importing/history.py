@@ -21,7 +21,7 @@ from scheduling.accounting import balances, days
 from scheduling.accounting.days import divide
 from scheduling.config import cluster_config
 from scheduling.core import charging
-from scheduling.core.charging import Cost
+from scheduling.core.charging import COST_UNITS, Cost
 from scheduling.core.size import Size
 from scheduling.db.locking import scheduler_lock
 from scheduling.importing import pbs, sacct, sge
@@ -223,7 +223,7 @@ class HistoryImporter:
         """Report how the import changes the balance of each project that has an allocation."""
         for project in sorted({project for project, _ in self.core_seconds} & before.keys()):
             current = after.get(project, before[project])
-            for unit, old, new in zip(("core", "GPU"), before[project], current, strict=True):
+            for unit, old, new in zip(COST_UNITS, before[project], current, strict=True):
                 if old != new and old < UNLIMITED // 2:
                     consequence = ", so its jobs will wait for more" if new <= 0 else ""
                     change = f"from {_format_hours(old)} to {_format_hours(new)}"

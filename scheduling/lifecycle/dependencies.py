@@ -9,6 +9,7 @@ loop/dependency_tracker.py applies these rules as tasks change state.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -290,3 +291,10 @@ def _set_blocked(changes: JobChangeSet, job: Job, *, blocked: bool) -> None:
             task.blocked = blocked
             task.cause = task.message = ""
             changes.set_waiting_state(task)
+
+
+def defer_after_start(job: Job, target_id: int, seconds: int, now: datetime) -> None:
+    """Keep a job from starting until some time after its target did, as `after:ID+TIME` asks."""
+    target_started_at = Job.objects.get(id=target_id).started_at or now
+    earliest_start = target_started_at + timedelta(seconds=seconds)
+    job.not_before = max(earliest_start, job.not_before or earliest_start)

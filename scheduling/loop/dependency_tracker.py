@@ -6,7 +6,6 @@ leads only to the jobs that depend on it. A *dependent* is a job that waits for 
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from datetime import timedelta
 
 from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import WAITING, State
@@ -113,7 +112,9 @@ class DependencyTracker:
                         changes.mark_dirty(dependency.job, dependency)
                         self._to_evaluate.add(job_id)
                         if dependency.count and not dependency.unsettled:
-                            _defer_after_start(changes, dependency.job, target_id, dependency.count)
+                            rules.defer_after_start(
+                                dependency.job, target_id, dependency.count, changes.now
+                            )
 
     def _evaluate(self, changes: JobChangeSet, job: Job, dependencies: list[Dependency]) -> None:
         """Update a job's blocked tasks from its dependencies, splitting an array's rows to suit."""
@@ -144,13 +145,6 @@ class DependencyTracker:
             return submitted >= dependency.count
         same_name = self._jobs_by_name.get((job.owner_id, job.name))
         return not same_name or min(same_name) == job.id
-
-
-def _defer_after_start(changes: JobChangeSet, job: Job, target_id: int, seconds: int) -> None:
-    """Keep a job from starting until some time after its target did, as `after:ID+TIME` asks."""
-    target_started_at = Job.objects.get(id=target_id).started_at or changes.now
-    earliest_start = target_started_at + timedelta(seconds=seconds)
-    job.not_before = max(earliest_start, job.not_before or earliest_start)
 
 
 def _unblock(changes: JobChangeSet, task: Task) -> None:

@@ -1,7 +1,7 @@
 """Works out when a job would start if it were submitted now, for previews and `--test-only`."""
 
 import logging
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
@@ -72,9 +72,9 @@ def _add_dependency_delays(job: Job, awaited: list[Dependency]) -> None:
     """Apply Slurm's `after:ID+MINUTES`, which waits for some time after another job's start."""
     for dependency in awaited:
         if dependency.target_id and dependency.count:
-            began = Job.objects.get(id=dependency.target_id).started_at or timezone.now()
-            due = began + timedelta(seconds=dependency.count)
-            job.not_before = max(due, job.not_before or due)
+            dependencies.defer_after_start(
+                job, dependency.target_id, dependency.count, timezone.now()
+            )
 
 
 def _forecast_with(job: Job, config: ClusterConfig) -> DryRun:

@@ -10,7 +10,7 @@ from django.utils import timezone
 from scheduling.accounting import balances, days, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
-from scheduling.core.charging import NO_COST
+from scheduling.core.charging import COST_UNITS, NO_COST
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.limit_types import Usage
 from scheduling.lifecycle.admission import has_access
@@ -92,7 +92,7 @@ def check_balance(reservation: Reservation, resource_map: ResourceMap) -> None:
             )
         before = balances.by_project(day, project, others)[project.name]
         after = balances.by_project(day, project, [*others, *own])[project.name]
-        for noun, available, remaining in zip(("core", "GPU"), before, after, strict=True):
+        for noun, available, remaining in zip(COST_UNITS, before, after, strict=True):
             if remaining < min(available, 0):
                 cost = f"the reservation costs {hours(available - remaining)} {noun}-hours"
                 raise RequestError(
