@@ -303,16 +303,6 @@ class Task(models.Model):
         return self.attempt.request if self.attempt else self.job
 
 
-_PBS_STATUS_BY_CAUSE = {
-    "memory": -27,
-    "walltime": -29,
-    "lost": -14,
-    "launch": -1,
-    "node": -1,
-    "stagein": -1,
-}
-
-
 class Attempt(models.Model):
     """One run of a task: where it was placed, how it ended and what it used."""
 
