@@ -19,7 +19,7 @@ from scheduling.core.size import Size
 from scheduling.core.wait_reasons import WaitReason
 
 
-class Usage(NamedTuple):
+class LimitUsage(NamedTuple):
     """What some running jobs hold together. A limit on running jobs caps one of these fields."""
 
     jobs: int = 0
@@ -28,21 +28,21 @@ class Usage(NamedTuple):
     gpus: int = 0
 
     @classmethod
-    def of_job(cls, size: Size) -> "Usage":
+    def of_job(cls, size: Size) -> "LimitUsage":
         return cls(1, *size)
 
 
-NO_USAGE = Usage()
+NO_USAGE = LimitUsage()
 
 
 class LimitType(NamedTuple):
     name: str  # The field of `Limit`, and the key in the site file.
     noun: str  # As in "the limit of 8 cores".
-    resource: str = ""  # The field of `Usage` that it caps. Empty for a limit on queued jobs.
+    resource: str = ""  # The field of `LimitUsage` that it caps, if it limits running jobs.
     wait_reason: WaitReason = WaitReason.JOB_LIMIT
     holds_back_others: bool = False  # A job that has long waited at it keeps later jobs waiting.
 
-    def amount_in(self, usage: Usage) -> int:
+    def amount_in(self, usage: LimitUsage) -> int:
         """Return how much of the limited resource the jobs hold."""
         amount: int = getattr(usage, self.resource)
         return amount

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from scheduling.core import charging
 from scheduling.core.charging import COST_UNITS, NO_COST, Cost
-from scheduling.core.limit_types import NO_USAGE, LimitType, Usage
+from scheduling.core.limit_types import NO_USAGE, LimitType, LimitUsage
 from scheduling.core.size import Size
 from scheduling.core.wait_reasons import Reason, WaitReason
 from scheduling.planner.backlog import JobClass
@@ -32,7 +32,7 @@ class Allowance(NamedTuple):
 
     def permits(self, size: Size) -> bool:
         """Tell whether the job could start at that size."""
-        wanted = Usage.of_job(size)
+        wanted = LimitUsage.of_job(size)
         if any(each.amount_in(wanted) > max(left, 0) for each, left in self.headroom):
             return False
         cost = charging.cost(size, self.seconds)
@@ -40,7 +40,7 @@ class Allowance(NamedTuple):
 
     def max_slots(self, slot: Size) -> int:
         """Return how many slots of that size the job could have."""
-        per_slot = Usage(0, *slot)
+        per_slot = LimitUsage(0, *slot)
         pairs = [(left, each.amount_in(per_slot)) for each, left in self.headroom]
         pairs += zip(self.budget, charging.cost(slot, self.seconds), strict=True)
         return min((left // amount for left, amount in pairs if amount), default=UNLIMITED)
@@ -65,7 +65,7 @@ def allowance(
 
     scopes = cluster.scopes(owner, queue)
     reservation = job_class.resolved.request.reservation
-    wanted = Usage.of_job(size)
+    wanted = LimitUsage.of_job(size)
     headroom = []
     for scope in scopes:
         used = resource_map.usage.get(scope, NO_USAGE)
@@ -130,7 +130,7 @@ def _too_few_hours(job_class: JobClass, text: str, is_over_total: bool, remedy: 
 
 def reserved_under(
     resource_map: ResourceMap, scope: Scope, start: int, end: int, except_for: str = ""
-) -> Usage:
+) -> LimitUsage:
     """Return the most that leads' reservations hold under a limit at any time in a period.
 
     What the limit's own jobs hold inside those reservations is left out, since the jobs count.
@@ -152,14 +152,14 @@ def reserved_under(
             if opens < end and start < closes:
                 changes += [(opens, idle), (closes, released)]
     by_resource = zip(*(change for _, change in sorted(changes)), strict=True)
-    return Usage(0, *(max(accumulate(amounts, initial=0)) for amounts in by_resource))
+    return LimitUsage(0, *(max(accumulate(amounts, initial=0)) for amounts in by_resource))
 
 
 def explain_over_limit(scope: Scope, size: Size, walltime_seconds: int) -> str:
     """Say why a job could not start under a limit even if nothing else had run, or return ""."""
     rule = scope.rule
     for limit_type, cap in rule.running_caps:
-        if limit_type.amount_in(Usage.of_job(size)) > cap:
+        if limit_type.amount_in(LimitUsage.of_job(size)) > cap:
             return f"the job alone is over {scope.describe_cap(limit_type)}"
     wanted = charging.cost(size, seconds_to_cover(walltime_seconds)).core_seconds
     if wanted > rule.core_seconds:

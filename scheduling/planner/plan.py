@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from scheduling.core.limit_types import Usage
+from scheduling.core.limit_types import LimitUsage
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob, PriorityOrder
 from scheduling.planner.bounds import smallest_size
 from scheduling.planner.cluster import INFINITE_SECONDS, Scope
@@ -188,7 +188,7 @@ class _Pass:
             return
         if self.search.now - pending.since > STARVING_SECONDS:
             least = smallest_size(self.search.cluster, job_class.resolved, candidate)
-            if limit_type.amount_in(Usage.of_job(least)) <= scope.rule.caps[limit_type]:
+            if limit_type.amount_in(LimitUsage.of_job(least)) <= scope.rule.caps[limit_type]:
                 self.closed_scopes.add(scope)
 
     def _try_to_start(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from scheduling.core import charging
 from scheduling.core.charging import NO_COST, OPEN_ENDED_SECONDS, Cost
-from scheduling.core.limit_types import NO_USAGE, Usage
+from scheduling.core.limit_types import NO_USAGE, LimitUsage
 from scheduling.core.size import Size
 from scheduling.planner.cluster import (
     CPU_DIM,
@@ -93,7 +93,7 @@ class ResourceMap:
         self.suspended: set[Hashable] = set()  # The runs that preemption has suspended.
         self.hosts_with_free_cores = {host.id for host in cluster.hosts}
         # What is held under each limit and, keyed with a reservation's name, the part inside that.
-        self.usage: dict[Scope | tuple[Scope, str], Usage] = {}
+        self.usage: dict[Scope | tuple[Scope, str], LimitUsage] = {}
         # What running jobs may yet be charged, by project and for each member who has a cap.
         self.reserved_charges: dict[str | Owner, Cost] = {}
         # Each node's timeline. A reservation has its own set, for the jobs that run inside it.
@@ -151,7 +151,7 @@ class ResourceMap:
         apply = sub if undo else add
         for limit in limits:
             used = self.usage.get(limit, NO_USAGE)
-            self.usage[limit] = Usage(*map(apply, used, Usage.of_job(size)))
+            self.usage[limit] = LimitUsage(*map(apply, used, LimitUsage.of_job(size)))
         cost = charging.cost(size, seconds_to_cover(run.seconds, run.charged))
         for payer in payers:
             reserved = self.reserved_charges.get(payer, NO_COST)

@@ -12,7 +12,7 @@ from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.charging import COST_UNITS, NO_COST
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.core.limit_types import Usage
+from scheduling.core.limit_types import LimitUsage
 from scheduling.lifecycle.admission import has_access
 from scheduling.models import Project, Reservation
 from scheduling.planner.cluster import UNLIMITED, Cluster, Owner, Vector
@@ -54,11 +54,11 @@ def explain_over_limit(reservation: Reservation, resource_map: ResourceMap) -> s
         runs = [r for r in resource_map.runs.values() if scope in cluster.scopes(r.owner, r.queue)]
         for start, end in reservation.times:
             # Running jobs count by their size alone, since a reservation is not a job.
-            others = [Usage(0, *run.size) for run in runs if run.end > start]
+            others = [LimitUsage(0, *run.size) for run in runs if run.end > start]
             others.append(reserved_under(resource_map, scope, start, end))
             for limit_type, cap in scope.rule.running_caps:
                 used = sum(map(limit_type.amount_in, others))
-                if limit_type.amount_in(Usage.of_job(reservation.size)) > max(cap - used, 0):
+                if limit_type.amount_in(LimitUsage.of_job(reservation.size)) > max(cap - used, 0):
                     text = f"it would pass {scope.describe_cap(limit_type)}"
                     return f"{text}, of which {used:,} may be in use then" if used else text
     return ""

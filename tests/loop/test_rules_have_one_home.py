@@ -9,7 +9,7 @@ from portal.api.cluster_guide import CapSerializer
 from portal.cluster_guide.queues import UserLimit
 from portal.commands.slurm.records import REASON_NAMES
 from scheduling.core import charging
-from scheduling.core.limit_types import LIMIT_TYPES, Usage
+from scheduling.core.limit_types import LIMIT_TYPES, LimitUsage
 from scheduling.core.units import GB
 from scheduling.core.wait_reasons import WaitReason
 from scheduling.models import Job, Limit
@@ -112,7 +112,7 @@ def test_each_type_of_limit_can_be_set_and_shown(limit_type):
     assert limit_type.name in LimitTable.model_fields
     assert limit_type.name in {field.name for field in dataclasses.fields(UserLimit)}
     assert limit_type.name in CapSerializer().fields
-    assert limit_type.resource in ("", *Usage._fields)
+    assert limit_type.resource in ("", *LimitUsage._fields)
 
 
 def test_each_wait_reason_can_be_stored_and_has_a_name_in_slurm():
