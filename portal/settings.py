@@ -90,6 +90,7 @@ _database: dict[str, Any] = {
 if _url := env("FAIRWAY_DATABASE_URL", default=""):
     _database = env.db_url_config(_url)
 if "sqlite" in _database.get("ENGINE", ""):
+    _database["ENGINE"] = "scheduling.db.sqlite"
     _database["OPTIONS"] = {
         "transaction_mode": "IMMEDIATE",
         "timeout": 60,

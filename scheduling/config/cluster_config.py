@@ -16,7 +16,7 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.limit_types import CORES
-from scheduling.db import notify
+from scheduling.db import locking, notify
 from scheduling.db.prepared_queries import prepared
 from scheduling.models import (
     Allocation,
@@ -279,7 +279,7 @@ def announce_change(**_: Any) -> str:
     Saving or deleting a model calls this by a signal. Call it yourself after a queryset's `update`.
     """
     version = random_key()
-    SchedulerState.objects.update(settings_version=version)
+    locking.state_row().update(settings_version=version)
     notify.wake_scheduler()
     return version
 
