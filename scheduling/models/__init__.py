@@ -2,7 +2,16 @@
 
 from scheduling.models.announcements import Announcement
 from scheduling.models.imports import ImportedJob, ImportedRecord
-from scheduling.models.jobs import Attempt, Dependency, Event, Job, Payload, Samples, Task
+from scheduling.models.jobs import (
+    Attempt,
+    Dependency,
+    EarlierEnd,
+    Event,
+    Job,
+    Payload,
+    Samples,
+    Task,
+)
 from scheduling.models.ledger import Charge, Usage
 from scheduling.models.limits import Limit, Reservation
 from scheduling.models.messages import ForecastCache, Inbox, Mail
@@ -25,6 +34,7 @@ __all__ = [
     "Charge",
     "DailyRollup",
     "Dependency",
+    "EarlierEnd",
     "Event",
     "ForecastCache",
     "ImportedJob",

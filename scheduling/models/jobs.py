@@ -91,6 +91,12 @@ class Job(models.Model):
         blank=True, default="", db_default="", help_text="With commas, if it names several queues."
     )
 
+    # By these the loop sees whether it must read the job's dependencies again.
+    dependency_count = models.PositiveIntegerField(default=0, db_default=0)
+    dependency_version = models.PositiveIntegerField(
+        default=0, db_default=0, help_text="How often they have been replaced."
+    )
+
     # Derived from the tasks.
     state = models.CharField(max_length=16, choices=[(state, state) for state in JOB_STATES])
     reason = models.TextField(blank=True)
@@ -128,6 +134,11 @@ class Job(models.Model):
             models.Index(fields=("id",), name="job_live", condition=models.Q(ended_at=None)),
             models.Index(
                 fields=("account",), name="job_live_of", condition=models.Q(ended_at=None)
+            ),
+            models.Index(
+                fields=("owner", "name", "id"),
+                name="job_live_by_name",
+                condition=models.Q(ended_at=None),
             ),
             models.Index(
                 fields=("ended_at",), name="job_ended", condition=models.Q(ended_at__isnull=False)
@@ -380,6 +391,9 @@ class Attempt(models.Model):
                 name="attempt_reserved",
                 condition=models.Q(reservation__isnull=False),
             ),
+            models.Index(
+                fields=("job",), name="attempt_unconfirmed", condition=models.Q(unconfirmed=True)
+            ),
         )
 
     def __str__(self) -> str:
@@ -480,9 +494,14 @@ class Samples(models.Model):
 class Dependency(models.Model):
     """One condition that `job` waits for. lifecycle/dependencies.py gives the rules."""
 
-    job = models.ForeignKey(Job, models.CASCADE, related_name="dependencies")
+    # PostgreSQL would check each row's keys in turn, which costs more than storing the row.
+    job = models.ForeignKey(
+        Job, models.CASCADE, related_name="dependencies", db_index=False, db_constraint=False
+    )
     kind = models.CharField(max_length=16)
-    target = models.ForeignKey(Job, models.CASCADE, null=True, related_name="dependents")
+    target = models.ForeignKey(
+        Job, models.CASCADE, null=True, related_name="dependents", db_constraint=False
+    )
     task_by_task = models.BooleanField(default=False)
     alternative = models.BooleanField(default=False)
     needs_run = models.BooleanField(default=False)
@@ -494,11 +513,28 @@ class Dependency(models.Model):
 
     class Meta:
         verbose_name_plural = "dependencies"
+        indexes = (models.Index(fields=("job", "id"), name="dependency_by_job"),)
 
     def __str__(self) -> str:
         if self.kind == "singleton":
             return self.kind
         return f"{self.kind}:{self.target_id or self.count}"
+
+
+class EarlierEnd(models.Model):
+    """How some tasks had ended before they were requeued.
+
+    The loop may record an end in a job's dependents some time later. This keeps the end for those
+    that were waiting when it happened.
+    """
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="+")
+    indices = IndexSetField()
+    state = models.CharField(max_length=16)
+    last_dependency_id = models.PositiveBigIntegerField(help_text="Later ones do not see it.")
+
+    def __str__(self) -> str:
+        return f"{self.job_id}[{self.indices}] was {self.state}"
 
 
 class Event(models.Model):
