@@ -22,6 +22,7 @@ from django.db import models, transaction
 from nodes.models import Node
 from scheduling import models as tables
 from scheduling.core.errors import printable
+from scheduling.db import lock_holds
 
 SYSTEM_ACTOR = "Fairway"
 _current_source = ContextVar[tuple[str, Callable[[], object]] | None]("audit_source", default=None)
@@ -51,11 +52,13 @@ _PARENT_FIELDS: dict[type[models.Model], tuple[str, ...]] = {
 def attributed_to(source: str, author: Callable[[], object]) -> Iterator[None]:
     """Record the block's changes as made through `source`, such as "portal", by `author`.
 
-    `author` returns a user or a name. It is called only if an entry is written.
+    `author` returns a user or a name. It is called only if it is needed. The block's holds of the
+    scheduler lock are attributed in the same way.
     """
     token = _current_source.set((source, author))
     try:
-        yield
+        with lock_holds.operation(source, author):
+            yield
     finally:
         _current_source.reset(token)
 
@@ -90,7 +93,7 @@ def mask_value(value: str) -> str:
     return "(hidden)"
 
 
-def _unix_account() -> str:
+def unix_account() -> str:
     """Return this process's Unix account, with the user behind it if `sudo` was used."""
     try:
         account = pwd.getpwuid(os.getuid()).pw_name
@@ -102,7 +105,7 @@ def _unix_account() -> str:
 
 def _source_and_author() -> tuple[str, object]:
     """Return the current source and author. If none was set, it is the `fairway` command."""
-    source, author = _current_source.get() or (" ".join(["fairway", *sys.argv[1:2]]), _unix_account)
+    source, author = _current_source.get() or (" ".join(["fairway", *sys.argv[1:2]]), unix_account)
     return printable(source), author()
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from nodes.agent.protocol import Message
 from scheduling.config import cluster_config
-from scheduling.db import notify, prepared_queries
+from scheduling.db import lock_holds, notify, prepared_queries
 from scheduling.db.bulk_upsert import write
 from scheduling.db.locking import scheduler_lock
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
@@ -22,6 +22,7 @@ def job_transaction(actor: Actor) -> Iterator[JobChangeSet]:
     with scheduler_lock() as scheduler_state:
         config = cluster_config.current(scheduler_state.settings_version)
         changes = JobChangeSet(scheduler_state, config, actor)
+        lock_holds.name_jobs(changes.jobs)
         yield changes
         if changes.jobs:
             changes.save()

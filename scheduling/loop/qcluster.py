@@ -33,10 +33,11 @@ from django import db
 from django_q import cluster as django_q_cluster
 from django_q.cluster import Cluster, Sentinel
 from django_q.conf import Conf
-from django_q.signals import post_spawn
+from django_q.signals import post_spawn, pre_execute
 
 from scheduling import process_records
 from scheduling.core.processes import die_with_parent
+from scheduling.db import lock_holds
 from scheduling.loop import main_loop, periodic_tasks
 from scheduling.mail import outbox
 
@@ -74,6 +75,11 @@ class _RecordingSentinel(Sentinel):  # type: ignore[misc]
         super().reincarnate(process)
 
 
+def _name_operation(task: dict[str, Any], **_: Any) -> None:
+    """Attribute a task's holds of the scheduler lock to its module and function."""
+    lock_holds.set_operation(".".join(task["func"].split(".")[-2:]))
+
+
 class _ClusterHooks:
     """The hooks that choose the loop's worker. Every process of the cluster inherits a copy."""
 
@@ -87,6 +93,7 @@ class _ClusterHooks:
     def install(self) -> None:
         os.register_at_fork(before=self._count_fork, after_in_child=self._after_fork)
         post_spawn.connect(self._on_worker_started, weak=False)
+        pre_execute.connect(_name_operation)
 
     def stop_loop(self) -> None:
         """Make the loop return, so that its worker can exit as the others do."""
