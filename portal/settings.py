@@ -75,6 +75,7 @@ MIDDLEWARE = [
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
+    "portal.server.middleware.TurnsMiddleware",
     "portal.pages.middleware.page_middleware",
     "portal.pages.middleware.audit_source_middleware",
     "portal.pages.idempotency.IdempotencyMiddleware",

@@ -3,6 +3,8 @@
 import os
 import socket
 from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from django.core.wsgi import get_wsgi_application
@@ -23,4 +25,20 @@ def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iter
             return server.application(environ, start_response)
     if peer:
         environ["REMOTE_ADDR"] = proxy.client_address(peer, environ)
-    return _portal(environ, start_response)
+    return _answer_with_django(environ, start_response)
+
+
+def _answer_with_django(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+    """Return Django's response or, if that is to a command, write the command's own."""
+    writers: list[server.Write] = []
+
+    def start(*arguments: Any) -> server.Write:
+        writers.append(start_response(*arguments))
+        return writers[0]
+
+    response = _portal(environ, start)
+    if not isinstance(response, server.CommandResponse):
+        return response
+    with closing(response):
+        server.answer(response.call, writers[0])
+    return []

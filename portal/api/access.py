@@ -1,5 +1,7 @@
 """The API's authentication, permissions, rate limit and JSON parser. settings.py names them."""
 
+import io
+import re
 import threading
 import time
 from collections import Counter
@@ -15,7 +17,11 @@ from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 from rest_framework.throttling import BaseThrottle
 
+from portal.server import served_request
 from scheduling.models import Token
+
+MAX_JSON_VALUES = 500_000
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class BearerTokenAuthentication(TokenAuthentication):
@@ -25,6 +31,7 @@ class BearerTokenAuthentication(TokenAuthentication):
 
     def authenticate_credentials(self, key: str) -> tuple[User, None]:
         if user := Token.owner_of(key):
+            served_request.take_turn(f"user {user.pk}")
             return user, None
         raise exceptions.AuthenticationFailed("The token is not valid.")
 
@@ -67,8 +74,16 @@ class PerMinuteThrottle(BaseThrottle):
         return 60 - time.time() % 60
 
 
+def _has_too_many_values(data: bytes) -> bool:
+    """Count the values of JSON without parsing it, which can take thirty times its size."""
+    if len(data) <= MAX_JSON_VALUES:
+        return False
+    outside_strings = _JSON_STRING.sub(b"", data, count=2 * MAX_JSON_VALUES)
+    return sum(map(outside_strings.count, b",[{")) > MAX_JSON_VALUES
+
+
 class TolerantJSONParser(JSONParser):
-    """Parses JSON that may start with a byte order mark, and refuses very deep nesting."""
+    """Parses JSON that may start with a byte order mark, and refuses any too deep or too wide."""
 
     def parse(
         self,
@@ -76,7 +91,10 @@ class TolerantJSONParser(JSONParser):
         media_type: str | None = None,
         parser_context: Mapping[str, Any] | None = None,
     ) -> Any:
+        data = stream.read()
+        if _has_too_many_values(data):
+            raise exceptions.ParseError(f"The JSON may have {MAX_JSON_VALUES:,} values at most.")
         try:
-            return super().parse(stream, media_type, {"encoding": "utf-8-sig"})
+            return super().parse(io.BytesIO(data), media_type, {"encoding": "utf-8-sig"})
         except RecursionError:
             raise exceptions.ParseError("The JSON is nested too deeply.") from None

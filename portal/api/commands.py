@@ -3,7 +3,7 @@
 import io
 import zipfile
 
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.urls import path
 from drf_spectacular.utils import extend_schema
 from rest_framework.exceptions import ParseError
@@ -20,12 +20,14 @@ from portal.commands.common.call import Call
 class CommandView(APIView):
     """Runs one command. The request and the answer are in the format of client/wire.py."""
 
-    def post(self, request: Request) -> HttpResponse:
+    def post(self, request: Request) -> HttpResponseBase:
+        if int(request.META.get("CONTENT_LENGTH") or 0) > server.MAX_CALL_BYTES:
+            return HttpResponse(server.TOO_LARGE, content_type="application/octet-stream")
         try:
-            call = Call(wire.unpack(request.body), caller(request))
+            call = Call(wire.unpack(request.body, server.MAX_FIELDS), caller(request))
         except ValueError:
             raise ParseError("This is not a call from Fairway's client.") from None
-        return HttpResponse(server.respond(call), content_type="application/octet-stream")
+        return server.CommandResponse(call)
 
 
 def client(request: HttpRequest) -> HttpResponse:

@@ -5,6 +5,7 @@ This is the entry point of fairway.pyz, and it runs on any operating system.
 
 from __future__ import annotations
 
+import http.client
 import ipaddress
 import os
 import platform
@@ -13,10 +14,11 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
 
-from . import COMMANDS, wire
+from . import COMMANDS
 from .main import describe_call, run
-from .server_connection import RETRY_SECONDS, ServerSockets, fail
+from .server_connection import CUT_SHORT, RETRY_SECONDS, ServerSockets, fail, read_answer
 
 USAGE = """\
 usage: python fairway.pyz COMMAND [ARGUMENT ...]
@@ -25,6 +27,7 @@ FAIRWAY_URL        the portal's address
 FAIRWAY_TOKEN      your API token
 FAIRWAY_DIRECTORY  the directory on the cluster that jobs are submitted from; by default your home
 """
+TIMEOUT_SECONDS = 600  # A call may wait for its turn behind the user's others.
 _FORWARDED_VARIABLES = ("FAIRWAY_FLAVOUR", "TZ")  # The rest of the environment is not sent.
 
 
@@ -42,15 +45,28 @@ class _HttpsServer(ServerSockets):
         self.url = f"{url.rstrip('/')}/api/v1/commands/"
         self.token = token
 
-    def ask(self, body: bytes, retry_forever: bool, is_slow: bool = False) -> wire.Fields:
+    def ask_once(self, body: bytes, is_slow: bool = False) -> Iterator[tuple[str, bytes]]:
         headers = {"Authorization": f"Bearer {self.token}"}
         headers["Content-Type"] = "application/octet-stream"
         request = urllib.request.Request(self.url, body, headers)
+        opener = urllib.request.build_opener(_NoRedirects)
+        with opener.open(request, None, TIMEOUT_SECONDS) as answer:
+            last_part = yield from read_answer(iter(lambda: answer.read1(1 << 18), b""))
+        yield from last_part
+
+    def ask(
+        self, body: bytes, retry_forever: bool, is_slow: bool = False
+    ) -> Iterator[tuple[str, bytes]]:
+        has_yielded = False
         while True:
             try:
-                with urllib.request.build_opener(_NoRedirects).open(request, None, 120) as answer:
-                    return wire.unpack(answer.read())
-            except (OSError, ValueError) as error:
+                for field in self.ask_once(body):
+                    has_yielded = True
+                    yield field
+                return
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                if has_yielded:  # Another call would repeat the output.
+                    fail(CUT_SHORT)
                 code = getattr(error, "code", 503)
                 if code == 401:
                     fail("the portal does not know the token in FAIRWAY_TOKEN")

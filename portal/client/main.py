@@ -63,7 +63,7 @@ def run(sockets: ServerSockets, request: wire.Fields) -> int:
     except (KeyboardInterrupt, BrokenPipeError) as error:  # As in `qstat | head`.
         if resume_to_cancel:
             _set_hang_up_handlers(interrupt=False)  # A second signal must not cut this short.
-            sockets.ask(wire.pack([*request, ("resume", resume_to_cancel)]), False)
+            list(sockets.ask(wire.pack([*request, ("resume", resume_to_cancel)]), False))
         return 130 if isinstance(error, KeyboardInterrupt) else 141
 
 

@@ -25,6 +25,10 @@ __all__ = [
     "write",
 ]
 RETRY_SECONDS = 20
+CUT_SHORT = "the answer was cut short"
+TYPE_CHECKING = False  # Importing `typing` would slow every command.
+if TYPE_CHECKING:
+    from collections.abc import Generator, Iterable, Iterator
 
 
 class ServerSockets:
@@ -76,28 +80,38 @@ class ServerSockets:
                 system.close(directory)
         return connection
 
-    def ask_once(self, body: bytes, is_slow: bool = False) -> wire.Fields:
-        """Make one call, and return the answer.
+    def ask_once(self, body: bytes, is_slow: bool = False) -> "Iterator[tuple[str, bytes]]":
+        """Make one call, and yield the fields of the answer.
 
         Raises OSError if the call was not sent, and ValueError if it may have been. A slow call
         goes to the gateway, where it holds no thread of the web server.
         """
         connection = self._connect(self.stream_socket if is_slow else self.command_socket)
         try:
-            return _exchange(connection, body)
+            last_part = yield from read_answer(
+                _exchange(connection, body, bool(self.wakeup_socket))
+            )
         except OSError as error:  # The server may have acted, so the caller should try again.
             raise ValueError(error.strerror) from None
         finally:
             connection.close()
+        yield from last_part  # It may start a session, so the connection has been closed first.
 
-    def ask(self, body: bytes, retry_forever: bool, is_slow: bool = False) -> wire.Fields:
-        """Make a call, with retries, and return the answer. Exit if that fails."""
+    def ask(
+        self, body: bytes, retry_forever: bool, is_slow: bool = False
+    ) -> "Iterator[tuple[str, bytes]]":
+        """Make a call, with retries, and yield the fields of the answer. Exit if that fails."""
         began = time.monotonic()
-        has_warned = False
+        has_warned = has_yielded = False
         while True:
             try:
-                return self.ask_once(body, is_slow)
+                for field in self.ask_once(body, is_slow):
+                    has_yielded = True
+                    yield field
+                return
             except (OSError, ValueError) as error:
+                if has_yielded:  # Another call would repeat the output.
+                    fail(CUT_SHORT)
                 waited = time.monotonic() - began
                 is_transient = (
                     isinstance(error, (TimeoutError, ValueError)) and waited < RETRY_SECONDS
@@ -112,18 +126,47 @@ class ServerSockets:
             time.sleep(min(0.02 + waited / 10, 1))
 
 
-def _exchange(connection: _socket.socket, body: bytes) -> wire.Fields:
-    """Send an HTTP request, and read until the field "end", which closes every answer."""
+def _exchange(connection: _socket.socket, body: bytes, acknowledges: bool) -> "Iterator[bytes]":
+    """Send an HTTP request, and yield the body of the response as it arrives."""
+    if acknowledges:
+        body += wire.pack([("acknowledges", b"")])
     connection.sendall(b"POST / HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
-    received = bytearray()
-    while data := connection.recv(1 << 20):
+    received = b""
+    while b"\r\n\r\n" not in received and (data := connection.recv(1 << 18)):
         received += data
-        if received.endswith(b"end 0\n"):
-            try:
-                return wire.unpack(bytes(received.partition(b"\r\n\r\n")[2]))
-            except ValueError:  # Those bytes were only part of some output.
-                continue
-    raise ValueError("the answer was cut short")
+    data = received.partition(b"\r\n\r\n")[2] or connection.recv(1 << 18)
+    unacknowledged = 0
+    while data:
+        yield data
+        count, unacknowledged = divmod(unacknowledged + len(data), wire.ACKNOWLEDGED_BYTES)
+        if acknowledges and count:
+            try:  # noqa: SIM105  (Importing contextlib would slow every command.)
+                connection.sendall(b"+" * count)
+            except ConnectionError:  # The rest of the answer has been sent, and can still be read.
+                pass
+        data = connection.recv(1 << 18)
+
+
+def read_answer(blocks: "Iterable[bytes]") -> "Generator[tuple[str, bytes], None, wire.Fields]":
+    """Yield the fields of an answer's early parts, and return those of its last part.
+
+    Raises ValueError if the answer is cut short.
+    """
+    received = bytearray()
+    part: wire.Fields = []
+    for block in blocks:
+        received += block
+        fields, length = wire.unpack_whole_fields(received)
+        del received[:length]
+        for name, value in fields:
+            if name == "end":
+                return part
+            if name == "flush":
+                yield from part
+                part = []
+            else:
+                part.append((name, value))
+    raise ValueError(CUT_SHORT)
 
 
 def write(descriptor: int, data: bytes) -> None:

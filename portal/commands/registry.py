@@ -98,11 +98,14 @@ SLURM = {
     "sshare": Command(sshare.OPTIONS, sshare.run),
     "sprio": Command(sprio.OPTIONS, sprio.run),
 }
-# These can take long, so only a few run at once: see server.py.
+# These can take long, so they take turns of their own: see portal/server/served_request.py.
 LISTINGS = frozenset(
     {
         "qstat",
         "qselect",
+        "qcat",
+        "qtail",
+        "tracejob",
         "pbsnodes",
         "qhost",
         "qacct",
@@ -125,6 +128,9 @@ _REPORTERS = {"pbs": pbs_errors.report, "sge": sge_errors.report, "slurm": slurm
 
 def run(call: Call) -> int:
     """Run the command that the call names, and return its exit status."""
+    if problem := call.size_problem:
+        call.print_error(f"{call.name}: {problem}")
+        return 1
     tables = {
         name: commands[call.name].options
         for name, commands in SYSTEMS.items()

@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHt
 from django.utils.http import content_disposition_header
 
 from portal.files.user_files import Entry, Files
-from portal.server import worker_pool
+from portal.server import served_request
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.units import MB
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def _begin_slow_transfer(request: HttpRequest) -> None:
     """Give up this thread's worker slot, so that a slow client holds up no other request."""
-    if not worker_pool.release_worker_slot():
+    if not served_request.begin_long_wait():
         raise RequestError(
             ErrorCode.UNREADABLE, "too many transfers are under way; try again in a moment"
         )

@@ -190,7 +190,7 @@ def job_rows(query: UsageQuery) -> Iterator[JobRow]:
         page = entries.filter(job__gt=after_job).order_by("job", "id")
         if last_job:
             page = page.filter(job__lte=last_job)
-        for _, of_one_job in groupby(page.iterator(JOBS_PER_QUERY), attrgetter("job")):
+        for _, of_one_job in groupby(page, attrgetter("job")):
             yield _to_row(query.project, list(of_one_job))
         if not last_job:
             break

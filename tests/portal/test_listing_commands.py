@@ -1,7 +1,6 @@
 """The commands that list, in this process: the same text from grouped as from whole rows."""
 
 import importlib
-import threading
 from datetime import timedelta
 
 import pytest
@@ -12,12 +11,10 @@ from django.utils import timezone
 
 from portal.commands.common import listing
 from portal.commands.slurm import squeue_fields
-from portal.server import worker_pool
 from scheduling.models import Job, Queue
 from tests.support import history
 from tests.support.clock import frozen_at
 from tests.support.commands import Commands
-from tests.support.waiting import until
 
 EVERY_NAME = ",".join(field.names.split()[0] + ":|" for field in squeue_fields.FIELDS)
 TABLES = ("squeue", "squeue -l -p cpu -t PD", "squeue -o %m", "qstat", "qstat -a", "sge qstat -u *")
@@ -111,17 +108,3 @@ def test_the_migration_copies_the_queues_that_a_job_may_choose_from(backlog):
     importlib.import_module("scheduling.migrations.0014_listing").copy_queue_choices(apps, None)
     assert dict(Job.objects.values_list("id", "queue_choices")) == wanted
     assert set(wanted.values()) == {"", "long,cpu"}
-
-
-def test_a_storm_in_a_bounded_pool_leaves_the_other_threads_free():
-    pool, bounded, gate, begun = (
-        worker_pool.RequestThreadPool(2),
-        worker_pool.BoundedPool(1),
-        threading.Event(),
-        [],
-    )
-    storm = [pool.submit(bounded.run, lambda: begun.append(1) or gate.wait(30)) for _ in range(20)]
-    assert pool.submit(lambda: "submitted").result(10) == "submitted"
-    until(lambda: len(begun) == 2, "two to begin")
-    gate.set()
-    assert all(future.result(10) for future in storm)

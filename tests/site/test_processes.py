@@ -30,12 +30,12 @@ def with_faults():
     set_up()
     from django_q.brokers.orm import ORM
     from portal import gateway
-    from portal.server import worker_pool
+    from portal.server import worker
     from scheduling.loop.scheduler import Scheduler
     broken("loop", Scheduler, "do_background_work", lambda scheduler: scheduler._heartbeat_at)
     broken("gateway", gateway.browsers, "listen")
     broken("tasks", ORM, "ping")
-    broken("web", worker_pool.Worker, "notify")
+    broken("web", worker.Worker, "notify")
 
 cli.set_up_django = with_faults
 cli.main()

@@ -91,8 +91,9 @@ class WebServer(BaseApplication):  # type: ignore[misc]
         options = {
             "bind": [f"fd://{listener.detach()}" for listener in self.listeners],
             "workers": workers,
-            "worker_class": "portal.server.worker_pool.Worker",
+            "worker_class": "portal.server.worker.Worker",
             "threads": 6,
+            "worker_connections": 4000,  # Most of them may be waiting for their turn.
             "preload_app": True,
             "graceful_timeout": 3,
             "control_socket_disable": True,

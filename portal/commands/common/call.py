@@ -3,17 +3,23 @@
 The response is a list of fields, which the client acts on in order (portal/client/main.py). If it
 has no exit status, the client sends the same call again. That is how a command fetches a script or
 waits for a job without holding a thread of the server.
+
+What a command prints is sent while it runs, once there is enough of it or it has waited for long.
+So a command must not print while it reads from a database cursor.
 """
 
 import json
 import pwd
+import time
 import zoneinfo
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, tzinfo
 from functools import cached_property
 from typing import NoReturn
 
 from django.contrib.auth.models import User
+from django.db import connection
 from django.utils import timezone
 
 from nodes.agent.launch import rlimits
@@ -24,6 +30,7 @@ from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import Origin
+from scheduling.core.units import KB, MB, format_size
 from scheduling.dialects import paths, script, values
 from scheduling.dialects.options import OptionTable, ParsedOptions
 from scheduling.dialects.sge import request_files
@@ -31,6 +38,9 @@ from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.submit import account_of
 from scheduling.reports.estimates import StartEstimator
 
+MAX_LIST_BYTES = 2 * MB  # For the arguments, and for the environment.
+FLUSH_BYTES = 60 * KB
+FLUSH_SECONDS = 1
 # Programs test these numbers, so each names the release whose behaviour Fairway follows.
 VERSIONS = {
     "pbs": f"pbs_version = 23.06.06 (Fairway {VERSION})",
@@ -52,18 +62,30 @@ class Call:
         """
         self._fields = dict(fields)
         self._caller = caller
-        self.name = self._text("name")
+        self.name = self._text("name")[:100]
         self.key = self._text("key")  # Keeps a repeated call from submitting a job twice.
         self.resume = self._text("resume")  # Set by the previous response: see `call_again`.
-        self.arguments = self._text("arguments").split("\0")[:-1]
-        items = (item.partition("=") for item in self._text("environment").split("\0")[:-1])
+        self.size_problem = ""
+        self.arguments = self._list("arguments")
+        items = (item.partition("=") for item in self._list("environment"))
         self.environment = {name: value for name, _, value in items}
         self.at_terminal = self._text("terminal") == "1"
         self.system = ""  # Whose version of the command is running: pbs, sge or slurm.
-        self.response: wire.Fields = []
+        self.response: wire.Fields = []  # What has not been written yet.
+        self.write: Callable[[bytes], None] | None = None  # Sends a part of the response.
+        self.has_written = False
+        self._unwritten_bytes = 0
+        self._written_at = time.monotonic()
 
     def _text(self, name: str) -> str:
         return script.decode(self._fields.get(name, b""))
+
+    def _list(self, name: str) -> list[str]:
+        """Return the items of a field. One that is too large has none, and sets `size_problem`."""
+        if len(self._fields.get(name, b"")) > MAX_LIST_BYTES:
+            self.size_problem = f"the {name} may be {format_size(MAX_LIST_BYTES)} at most"
+            return []
+        return self._text(name).split("\0")[:-1]
 
     # The caller
 
@@ -196,12 +218,43 @@ class Call:
         """Add a field to the response."""
         data = value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
         self.response.append((name, data))
+        self._unwritten_bytes += len(data)
 
     def print(self, *lines: str) -> None:
-        self.send("stdout", "".join(f"{line}\n" for line in lines))
+        self.send("stdout", "\n".join((*lines, "")))
+        self._flush_if_due()
+
+    def print_each(self, lines: Iterable[str]) -> None:
+        """Print any number of lines, as they are made."""
+        batch: list[str] = []
+        size = 0
+        for line in lines:
+            batch.append(line)
+            size += len(line) + 1
+            if size >= FLUSH_BYTES:
+                self.print(*batch)
+                batch, size = [], 0
+        self.print(*batch)
 
     def print_error(self, *lines: str) -> None:
         self.send("stderr", "".join(f"{printable(line)}\n" for line in lines))
+        self._flush_if_due()
+
+    def _flush_if_due(self) -> None:
+        # A client that has acted on a part cannot repeat its call, as it must after an outage.
+        is_late = time.monotonic() - self._written_at > FLUSH_SECONDS and not self.retries_on_outage
+        if self._unwritten_bytes >= FLUSH_BYTES or is_late:
+            self.flush()
+
+    def flush(self) -> None:
+        """Send the response so far, unless in a transaction, which a slow reader would prolong."""
+        if self.write and self._unwritten_bytes and not connection.in_atomic_block:
+            part = wire.pack([*self.response, ("flush", b"")])
+            self.response = []
+            self.has_written = True
+            self._unwritten_bytes = 0
+            self.write(part)
+            self._written_at = time.monotonic()
 
     def warn(self, *warnings: str) -> None:
         self.print_error(*(f"{self.name}: warning: {warning}" for warning in warnings))
