@@ -8,6 +8,7 @@ Stand-ins answer pings, report each job's usage as often as agents do, and end j
 """
 
 import asyncio
+import math
 import multiprocessing
 import os
 import random
@@ -44,9 +45,10 @@ def prepare(site: Site) -> None:
 
 
 @contextmanager
-def answering(site: Site, ends_a_second: float) -> Iterator[None]:
+def answering(site: Site, ends_a_second: float = 0, brief_seconds: int = 0) -> Iterator[None]:
+    """Answer for the nodes. A job with a walltime of `brief_seconds` or less ends at once."""
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    serve = _Agents(ends_a_second).serve
+    serve = _Agents(ends_a_second, brief_seconds).serve
 
     def run() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -61,8 +63,8 @@ def answering(site: Site, ends_a_second: float) -> Iterator[None]:
 
 
 class _Agent:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, brief_seconds: int) -> None:
+        self.name, self.brief_seconds = name, brief_seconds
         self.writer: asyncio.StreamWriter | None = None
         self.reports: dict[int, Message] = {}  # The latest of each attempt that it knows.
 
@@ -100,6 +102,8 @@ class _Agent:
             self.report(attempt, "ready")
         elif kind == "start" or (kind == "go" and attempt in self.having("ready")):
             self.report(attempt, "started", started_at=time.time())
+            if (request.get("walltime_seconds") or math.inf) <= self.brief_seconds:
+                self.end(attempt)
         elif kind == "stop" and attempt in self.having("ready", "started"):
             self.end(attempt, request["cause"])
         elif kind == "forget":
@@ -108,8 +112,9 @@ class _Agent:
 
 
 class _Agents:
-    def __init__(self, ends_a_second: float) -> None:
-        self.ends_a_second, self.agents = ends_a_second, dict[str, _Agent]()
+    def __init__(self, ends_a_second: float, brief_seconds: int) -> None:
+        self.ends_a_second, self.brief_seconds = ends_a_second, brief_seconds
+        self.agents: dict[str, _Agent] = {}
 
     async def serve(self, path: str) -> None:
         await asyncio.start_unix_server(self._serve_link, path, backlog=4096, limit=1 << 24)
@@ -121,7 +126,8 @@ class _Agents:
             while data := await reader.read(1 << 16):
                 for request in lines.feed(data):
                     if request["type"] == "hello":
-                        agent = self.agents.setdefault(request["owner"], _Agent(request["owner"]))
+                        name = request["owner"]
+                        agent = self.agents.setdefault(name, _Agent(name, self.brief_seconds))
                         agent.writer = writer
                     agent.handle(request)
         writer.close()
@@ -135,7 +141,7 @@ class _Agents:
                     agent.send({"type": "usage", "attempt": attempt, **agent.use(attempt)})
 
     async def _end_jobs(self) -> None:
-        while True:
+        while self.ends_a_second:
             await asyncio.sleep(random.expovariate(self.ends_a_second))
             agents = random.sample(list(self.agents.values()), min(len(self.agents), 20))
             if agent := next((agent for agent in agents if agent.having("started")), None):

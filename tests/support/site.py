@@ -275,8 +275,8 @@ class Shell:
 class Guest:
     """A second Unix account, in a group besides its own."""
 
-    def __init__(self, directory):
-        self.name, self.group = f"fairway{os.getpid()}", f"fairway{os.getpid()}x"
+    def __init__(self, directory, prefix="fairway"):
+        self.name, self.group = f"{prefix}{os.getpid()}", f"{prefix}{os.getpid()}x"
         self.home = directory
         self._change("groupadd", self.group)
         self._change(
