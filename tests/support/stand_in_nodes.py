@@ -41,18 +41,19 @@ class Run:
     def running_seconds(self):
         if self._counting_since is None:
             return self._counted_seconds
-        return self._counted_seconds + time.time() - self._counting_since
+        return self._counted_seconds + time.monotonic() - self._counting_since
 
     @property
     def deadline(self):
-        """The time at which its walltime is over."""
+        """The monotonic time at which its walltime is over."""
         if self._counting_since is None or self.walltime_seconds is None:
             return math.inf
         return self._counting_since + self.walltime_seconds - self._counted_seconds
 
     def start(self):
         if self.started_at is None:
-            self.started_at = self._counting_since = time.time()
+            self.started_at = self.node.wall_time()
+            self._counting_since = time.monotonic()
             self.node.report("started", attempt=self.attempt_id, started_at=self.started_at)
 
     def suspend(self, by_choice):
@@ -67,11 +68,11 @@ class Run:
     def _set_counting(self, is_counting):
         if self.started_at is not None:
             self._counted_seconds = self.running_seconds
-            self._counting_since = time.time() if is_counting else None
+            self._counting_since = time.monotonic() if is_counting else None
 
     def end(self, cause="", **fields):
         """Report the end. The fields are those of an `ended` message, such as `exit_code`."""
-        result = {"attempt": self.attempt_id, "cause": cause, "ended_at": time.time()}
+        result = {"attempt": self.attempt_id, "cause": cause, "ended_at": self.node.wall_time()}
         if self.started_at is not None:
             result |= {"started_at": self.started_at, "running_seconds": self.running_seconds}
         result |= fields
@@ -83,6 +84,8 @@ class Run:
 class StandInNode:
     """One node's agent. Its runs go on while it has no link, as under real shepherds."""
 
+    run_class = Run
+
     def __init__(self, node_id, inbox):
         self.id = node_id
         self.facts = {**FACTS, "hostname": f"host{node_id}"}
@@ -91,8 +94,16 @@ class StandInNode:
         self.received = []  # Every message that has reached it.
         self.is_silent = False
         self.ignored_types = set()  # Of messages that it receives and does not act on.
+        self.clock_error_seconds = 0  # How far its clock is ahead of the controller's.
         self._inbox = inbox
         self._boots = 1
+
+    @property
+    def incarnation(self):
+        return f"boot {self._boots}"
+
+    def wall_time(self):
+        return time.time() + self.clock_error_seconds
 
     def report(self, message_type, **fields):
         """Send a message to the scheduler. A silent node's messages are lost."""
@@ -123,7 +134,7 @@ class StandInNode:
             return
         self.report(
             "welcome",
-            incarnation=f"boot {self._boots}",
+            incarnation=self.incarnation,
             facts=dict(self.facts),
             attempts=[*self.runs, *self.results],
         )
@@ -153,7 +164,7 @@ class StandInNode:
         attempt_id = request["attempt"]
         if attempt_id in self.runs or attempt_id in self.results:
             return
-        run = self.runs[attempt_id] = Run(self, request)
+        run = self.runs[attempt_id] = self.run_class(self, request)
         if request["nodes"] == 1:
             run.start()
         else:
@@ -230,7 +241,7 @@ class StandInLinks:
 
     def enforce_walltimes(self):
         for run in self.runs:
-            if run.deadline + self.overrun_seconds <= time.time():
+            if run.deadline + self.overrun_seconds <= time.monotonic():
                 run.end("walltime", signal=int(signal.SIGKILL))
 
     def report_usage(self):
