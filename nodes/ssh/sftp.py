@@ -2,10 +2,9 @@
 
 import json
 import posixpath
-import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from fnmatch import fnmatchcase
 
@@ -39,9 +38,10 @@ class _ChannelAdapter:
 
 
 class RemoteFiles:
-    """One user's files on one node."""
+    """One user's files on one node. A copy from here calls `check` often, and ends if it raises."""
 
-    def __init__(self, client: paramiko.SFTPClient, home: str) -> None:
+    def __init__(self, client: paramiko.SFTPClient, home: str, check: Callable[[], None]) -> None:
+        self.check = check
         self.client = client
         self.home = home
 
@@ -90,7 +90,13 @@ class RemoteFiles:
 
 @contextmanager
 def open_files(
-    target: Target, account: str, umask: int, groups: list[str | int | None], *, allow_system: bool
+    target: Target,
+    account: str,
+    umask: int,
+    groups: list[str | int | None],
+    *,
+    allow_system: bool,
+    check: Callable[[], None],
 ) -> Iterator[RemoteFiles]:
     """Start an SFTP session as an account on a node.
 
@@ -111,13 +117,15 @@ def open_files(
         header = json.loads(line)
         if "error" in header:
             raise NodeError(header["error"])
-        yield RemoteFiles(paramiko.SFTPClient(_ChannelAdapter(stream)), header["home"])  # type: ignore[arg-type]
+        client = paramiko.SFTPClient(_ChannelAdapter(stream))  # type: ignore[arg-type]
+        yield RemoteFiles(client, header["home"], check)
 
 
 def copy(
     source: RemoteFiles, path: str, sink: RemoteFiles, destination: str, level: int = 0
 ) -> None:
     """Copy a file, or a directory with its contents. A file appears complete or not at all."""
+    source.check()
     status = source.client.lstat(path) if level else source.client.stat(path)
     mode = status.st_mode or 0
     draft = f"{posixpath.dirname(destination)}/.fairway-{uuid.uuid4().hex}"
@@ -138,7 +146,7 @@ def copy(
             copy_contents(source, path, sink, draft, "wx", stat.S_IMODE(mode) & 0o777)
             sink.client.utime(draft, (status.st_atime or 0, status.st_mtime or 0))
         sink.client.posix_rename(draft, destination)
-    except transport.FAILURES:
+    except Exception:
         with suppress(*transport.FAILURES):
             sink.client.remove(draft)
         raise
@@ -165,7 +173,9 @@ def copy_contents(
         before = sink_file.tell()
         source_file.prefetch(status.st_size, _REQUESTS_AHEAD)
         sink_file.set_pipelined()
-        shutil.copyfileobj(source_file, sink_file, 1 << 15)
+        while data := source_file.read(1 << 15):
+            source.check()
+            sink_file.write(data)
         written = sink_file.tell() - before
     # Writes are pipelined, so a failed one shows only in the file's size.
     result = sink.client.stat(destination)

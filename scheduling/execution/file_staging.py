@@ -15,6 +15,7 @@ from nodes.ssh.transport import Target
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.config.staging_hosts import find_node
 from scheduling.core.jobspec import Staging
+from scheduling.db.slices import check_client
 from scheduling.dialects import job_environment
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job
@@ -57,7 +58,12 @@ class _Copier:
             groups = [spec.group, spec.submit_gid]
             is_operator = self.job.owner_id == self.config.site.operator_id
             session = sftp.open_files(
-                target, self.job.account, spec.umask, groups, allow_system=is_operator
+                target,
+                self.job.account,
+                spec.umask,
+                groups,
+                allow_system=is_operator,
+                check=check_client,
             )
             self._sessions[target] = self.stack.enter_context(session)
         return self._sessions[target]
@@ -139,7 +145,8 @@ def stage(
 ) -> StagingResult:
     """Make an attempt's copies in one direction, "in" or "out". One failure stops no other copy.
 
-    `jobdir` is the directory with the job's output, if the node kept that to be copied back.
+    `jobdir` is the directory with the job's output, if the node kept that to be copied back. The
+    copying stops when the shepherd no longer waits for it, as after a cancel.
     """
     with ExitStack() as stack:
         copier = _Copier(attempt, config, stack)

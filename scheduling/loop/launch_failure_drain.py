@@ -24,6 +24,7 @@ _LACKS = {
     "directory": "a directory is missing or does not answer, so check its mounts",
     "account": "a Unix account is missing",
     "program": "a shell or an interpreter is missing",
+    "service": "its name service or its scratch directory does not answer",
 }
 
 

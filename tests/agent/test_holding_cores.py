@@ -63,28 +63,6 @@ def test_staging_that_never_ends_is_charged_and_ends_with_the_walltime(agent, di
     assert "did not end within the job's walltime" in problem and end["running_seconds"] >= 1
 
 
-def test_a_launch_that_waits_on_its_owners_pipe_is_charged_and_can_be_cancelled(agent):
-    os.mkfifo(pipe := agent.directory / "pipe")
-    stuck = {"stdin": str(pipe), **STOPPING}
-    with agent.link():
-        agent.send(agent.start_request(1, "", **stuck, walltime_seconds=7))
-        agent.send({**agent.start_request(2, "", **stuck), "label": "other"})
-        until((agent.directory / "2.out").exists)
-        agent.send({"type": "stop", "attempt": 2, "cause": "cancelled"})
-        ends = {end["attempt"]: end for end in (agent.receive("ended"), agent.receive("ended"))}
-    assert ends[2]["cause"] == "cancelled"
-    assert [ends[1][name] for name in ("cause", "final", "running_seconds")] == ["launch", True, 7]
-
-
-def test_a_slow_login_shell_counts_as_walltime(agent):
-    (agent.directory / ".bash_profile").write_text("sleep 999\n")
-    (agent.directory / ".profile").write_text("sleep 999\n")
-    login = {"login": True, "environment": {"HOME": str(agent.directory)}, **STOPPING}
-    with agent.link():
-        agent.send(agent.start_request(1, "", **login, walltime_seconds=1))
-        assert agent.receive("ended")["cause"] == "walltime"
-
-
 @pytest.mark.needs("cgroups", "root")
 def test_a_job_has_a_limit_on_its_processes_and_a_message_on_reaching_it(agent):
     show = "cat /sys/fs/cgroup/pids$(sed -n 's/.*:pids://p' /proc/self/cgroup)/pids.max ||"

@@ -102,6 +102,7 @@ PARTS = {
     "chromium": (chromium, "install chromium"),
     "root": (lambda: os.getuid() == 0, "run as root, which can make a second Unix user"),
     "cgroups": (cgroups, "run as root on a machine with cgroup v1, or with v2 and systemd"),
+    "fuse": (lambda: os.access("/dev/fuse", os.W_OK), "run as root on a kernel with FUSE"),
     "mpi": (
         lambda: programs("mpicc.openmpi", "mpicc.mpich"),
         "install openmpi-bin libopenmpi-dev mpich libmpich-dev gcc",

@@ -29,7 +29,6 @@ from .store_worker import (
     CheckpointStoreWorker,
 )
 
-OPEN_SECONDS = 120
 PERIODIC = "periodic"
 
 
@@ -61,10 +60,11 @@ class Checkpoints:
         # known.
         self._ended_during_restore: dict[int, int] | None = None
 
-    def open(self) -> Message:
+    def open(self, wait_until_readable: Callable[[int], object]) -> Message:
         """Open the store, and set the job's variables. Returns entries for the `started` report."""
         store_worker = CheckpointStoreWorker(self.store, self.launcher.account)
-        messages = store_worker.read(OPEN_SECONDS)
+        wait_until_readable(store_worker.fileno())
+        messages = store_worker.read()
         answer = messages[0] if messages else {"problem": f"{self.store.path} does not answer"}
         if problem := answer.get("problem"):
             signal_pids([store_worker.pid], signal.SIGKILL)
@@ -183,11 +183,11 @@ class Checkpoints:
         """Return whether the last checkpoint before the walltime is due or in progress."""
         return self.occasion == "walltime" or ran >= self._last_due(walltime)
 
-    def read_store_messages(self, seconds: float = 0) -> None:
-        """Handle the store worker's messages. A worker that sends none in time is killed."""
+    def read_store_messages(self) -> None:
+        """Handle the store worker's messages. A worker that has sent none is killed."""
         if not self.store_worker:
             return
-        messages = self.store_worker.read(seconds)
+        messages = self.store_worker.read()
         if messages is None:
             signal_pids([self.store_worker.pid], signal.SIGKILL)
             self.store_worker = None
@@ -200,22 +200,24 @@ class Checkpoints:
                 saved = {"count": self.count, "directory": message["saved"], "at": time.time()}
                 self.spool.announce(self._conclude(saved))
 
-    def close(self, *, finished: bool) -> None:
+    def close(self, wait_until: Callable[[Callable[[], bool]], object], *, finished: bool) -> None:
         """Close the store, deleting its checkpoints if the task has `finished`.
 
         A job may save its state just before it exits, so the worker first checks for a new
-        checkpoint.
+        checkpoint. `wait_until` handles the shepherd's events until a condition holds, or gives up.
         """
-        if self.criu:
-            worker = self.criu.worker
-            if worker and not finished:  # The worker may still be storing the images.
-                self.child_ended(worker.pid, worker.wait(self.settings["time_limit_seconds"]))
-            self.criu.close()
-        deadline = time.monotonic() + self.settings["time_limit_seconds"]
+        if criu := self.criu:
+            if not finished:  # The worker may still be storing the images.
+                wait_until(lambda: not criu.worker)
+                if criu.worker:
+                    criu.worker.kill()
+                    self.child_ended(criu.worker.pid, None)
+            criu.close()
         if self.store_worker:
             self.store_worker.send(CLOSE_AND_DELETE if finished else CLOSE_AND_KEEP)
+            wait_until(lambda: not self.store_worker)
         while self.store_worker:
-            self.read_store_messages(deadline - time.monotonic())
+            self.read_store_messages()
 
     def _fail(self, problem: str) -> None:
         """Report a failed checkpoint, unless it is a periodic one that failed like the last."""

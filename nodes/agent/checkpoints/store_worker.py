@@ -53,11 +53,10 @@ class CheckpointStoreWorker:
         with contextlib.suppress(OSError):  # If the worker has gone, `read` will show that.
             self._socket.send(command, socket.MSG_DONTWAIT)
 
-    def read(self, seconds: float) -> list[Message] | None:
-        """Return the worker's messages, or None if it has gone or sends nothing in time."""
+    def read(self) -> list[Message] | None:
+        """Return the worker's messages, or None if it has gone or has sent nothing."""
         try:
-            ready = select.select([self._socket], [], [], max(seconds, 0))[0]
-            data = self._socket.recv(65536) if ready else b""
+            data = self._socket.recv(65536, socket.MSG_DONTWAIT)
         except OSError:
             return None
         return self._reader.feed(data) if data else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import math
 import os
 import signal
 import time
@@ -98,16 +99,20 @@ class JobCgroup(abc.ABC):
     def resume(self) -> None:
         self.send_signal(signal.SIGCONT)
 
-    def kill(self) -> None:
-        """Kill every process, and wait until none is left.
+    def kill(self, seconds: float = math.inf) -> bool:
+        """Kill every process, and wait up to `seconds`. Returns whether none is left.
 
-        A process that is stuck in the kernel blocks this, so its CPUs stay allocated.
+        A process that is stuck in the kernel, as on a hung mount, dies only when that call returns.
         """
+        deadline = time.monotonic() + seconds
         pause = 0.001
         while self.pids():
+            if time.monotonic() > deadline:
+                return False
             self._kill_once()
             time.sleep(pause)
             pause = min(pause * 2, 1)
+        return True
 
     def _kill_once(self) -> None:
         self.send_signal(signal.SIGKILL)

@@ -36,7 +36,7 @@ def clean_up_orphan(spool: Spool, attempt: int, job_cgroup: JobCgroup, message: 
         else:
             with contextlib.suppress(accounts.AccountError):
                 account = accounts.look_up(claim["account"], allow_system=True)
-                scratch.remove(claim["tmpdir"], claim["jobdir"], account, [])
+                scratch.remove(claim["tmpdir"], claim["jobdir"], account)
     spool.record_end({**result, "cause": "lost", "message": message})
     spool.sync(attempt)
 

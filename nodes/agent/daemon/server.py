@@ -22,7 +22,7 @@ from typing import cast
 from .. import confinement
 from ..checkpoints import criu
 from ..host import disk_space, facts
-from ..job import fencing, shepherd
+from ..job import fencing, setup_lock, shepherd
 from ..job.failed_stageout import Sweeper
 from ..job.shepherd_pool import Assignment, ShepherdPool
 from ..launch import hooks, rlimits
@@ -36,7 +36,6 @@ from ..protocol import (
     LaunchRequest,
     LineReader,
     Message,
-    encode,
 )
 from ..state import attempt_history
 from ..state.spool import FORMAT, WAKEUP_SOCKET, Spool, short_path
@@ -44,6 +43,7 @@ from ..util import descriptors
 from .controller_connections import FLUSH_SECONDS, ControllerConnections, Link
 from .orphan_cleanup import clean_up_orphan
 from .resource_allocator import CpuGpuAllocator
+from .shepherd_channel import ShepherdChannel
 from .workstation_activity import POLL_SECONDS, WorkstationActivity
 
 IDLE_SECONDS = 60  # The daemon exits after this long with no link and no attempt.
@@ -64,8 +64,9 @@ class Daemon(ControllerConnections):
         self.known_attempts: set[int] = set()
         # Attempts whose files are deleted once the messages at hand have been handled.
         self.forgotten_attempts: set[int] = set()
-        # For each running attempt, the write end of its control FIFO.
-        self.shepherds: dict[int, int] = {}
+        self.shepherds: dict[int, ShepherdChannel] = {}  # By attempt, for those that are running.
+        self.backlogged: set[int] = set()  # The attempts whose channels have unsent messages.
+        self.setup_deadlines = setup_lock.Deadlines()
         self.shepherd_pool = ShepherdPool()
         self.allocator = CpuGpuAllocator(self.cgroup_backend.denies_devices)
         self.sweeper = Sweeper(spool.path, self._run_in_child)
@@ -127,6 +128,9 @@ class Daemon(ControllerConnections):
             if self.workstation and time.monotonic() - self.workstation.polled_at >= POLL_SECONDS:
                 if self.workstation.poll():
                     self._send_owner_state()
+            self._flush_backlogged()
+            for attempt, result in self.setup_deadlines.pop_due():
+                self._give_up_if_in_setup(attempt, result)
             for link in list(self.links):
                 self._service_link(link)
             self._remove_forgotten()
@@ -138,9 +142,10 @@ class Daemon(ControllerConnections):
                 return
 
     def _poll_timeout_seconds(self) -> float:
-        if self.leader and self.leader.unsent:
+        if self.backlogged or (self.leader and self.leader.unsent):
             return FLUSH_SECONDS
-        return 0.5 if self.workstation else 2
+        until_deadline = max(self.setup_deadlines.next_at - time.monotonic(), 0)
+        return min(until_deadline, 0.5 if self.workstation else 2)
 
     # Messages from and to the controller
 
@@ -212,12 +217,25 @@ class Daemon(ControllerConnections):
             committed = self.known_attempts.intersection(message["attempts"])
             self.forgotten_attempts |= committed - self.shepherds.keys()
             self.known_attempts -= self.forgotten_attempts
-        elif control_fifo := self.shepherds.get(message["attempt"]):
+        elif message["attempt"] in self.shepherds:
             # Every other type of message is for the attempt's shepherd.
-            with contextlib.suppress(OSError):
-                os.write(control_fifo, encode(message))
+            self._send_to_shepherd(message["attempt"], message)
+            if kind == "stop":
+                self.setup_deadlines.on_stop(message)
             if "frees_cpus" in message:
                 self.allocator.set_cpus_lent(message["attempt"], message["frees_cpus"])
+
+    def _send_to_shepherd(self, attempt: int, message: Message) -> None:
+        if channel := self.shepherds.get(attempt):
+            channel.send(message)
+            if channel.unsent:
+                self.backlogged.add(attempt)
+
+    def _flush_backlogged(self) -> None:
+        for attempt in list(self.backlogged):
+            self.shepherds[attempt].flush()
+            if not self.shepherds[attempt].unsent:
+                self.backlogged.remove(attempt)
 
     def _set_harvest_rules(self, rules: Message | None) -> None:
         """Start, update or stop the monitoring of a workstation's owner."""
@@ -241,8 +259,7 @@ class Daemon(ControllerConnections):
         if self.workstation:
             message.update(state=self.workstation.state, sign=self.workstation.reason)
         for attempt in attempts or self.shepherds:
-            with contextlib.suppress(OSError, KeyError):
-                os.write(self.shepherds[attempt], encode(message))
+            self._send_to_shepherd(attempt, message)
         self._send(message)
 
     def _request_tunnel(self) -> None:
@@ -315,6 +332,7 @@ class Daemon(ControllerConnections):
             "jobdir": f"{tmpdir}.job{request['position'] or ''}",
             "bin": request["commands"] or f"{self.spool.path}/bin",
             "criu": self.has_criu,
+            "setup_seconds": setup_lock.time_limit(request),
             "mark": rlimits.new_mark() if self.cgroup_backend.kind == "none" else 0,
             **self.allocator.choose(request),
         }
@@ -360,18 +378,30 @@ class Daemon(ControllerConnections):
     def _adopt(self, attempt: int, claim: Message) -> None:
         """Start monitoring an attempt's shepherd, which an earlier daemon may have started."""
         try:
-            control_fifo = os.open(self.spool.control_path(attempt), os.O_WRONLY | os.O_NONBLOCK)
-        except OSError:  # The FIFO has no reader, so the shepherd has gone.
+            channel = ShepherdChannel(self.spool.control_path(attempt))
+        except OSError:
             self._finish_attempt(attempt)
             return
-        self.shepherds[attempt] = control_fifo
+        self.shepherds[attempt] = channel
         self.allocator.reserve(attempt, claim)
-        self._watch(control_fifo, select.POLLERR, lambda: self._on_shepherd_done(attempt))
+        self._watch(channel.descriptor, select.POLLERR, lambda: self._on_shepherd_done(attempt))
+        if "setup_seconds" in claim:  # A shepherd of an earlier release never takes the lock.
+            self.setup_deadlines.add(attempt, claim["setup_seconds"])
+
+    def _give_up_if_in_setup(self, attempt: int, result: Message) -> None:
+        """End an attempt with this result, unless its shepherd has finished the set-up."""
+        if setup_lock.revoke(self.shepherds[attempt].descriptor, self.spool.control_path(attempt)):
+            ended = {"type": "ended", "attempt": attempt, "ended_at": time.time(), **result}
+            with contextlib.suppress(OSError):  # It is then cleaned up as an orphan.
+                self.spool.record(attempt, ended)
+            self._on_shepherd_done(attempt)
 
     def _on_shepherd_done(self, attempt: int) -> None:
-        control_fifo = self.shepherds.pop(attempt)
-        self._unwatch(control_fifo)
-        os.close(control_fifo)
+        channel = self.shepherds.pop(attempt)
+        self._unwatch(channel.descriptor)
+        os.close(channel.descriptor)
+        self.backlogged.discard(attempt)
+        self.setup_deadlines.discard(attempt)
         self.allocator.release(attempt)
         self._finish_attempt(attempt)
 
@@ -391,6 +421,7 @@ class Daemon(ControllerConnections):
                 lambda: clean_up_orphan(self.spool, attempt, job_cgroup, reason), control_fifo
             )
         self._adopt(attempt, journal.get("claim", {}))
+        self.setup_deadlines.discard(attempt)  # Only the clean-up knows when the job is dead.
 
     def _resend_reports(self, attempt: int) -> None:
         """Send the controller an attempt's reports again, from its journal."""

@@ -1,7 +1,7 @@
 """Deciding whether a missing path means that the node lacks a file system, or is a user's error.
 
-These functions are called only after a path has turned out to be missing, and only by a process
-that runs as the user.
+The functions that take a path are called only after it has turned out to be missing, and only by a
+process that runs as the user.
 """
 
 from __future__ import annotations
@@ -36,6 +36,21 @@ def is_node_at_fault(path: str) -> bool:
     return not _is_redirected(path) and (
         _looks_unmounted(path, even_if_writable=False) or bool(missing_mount_point(path))
     )
+
+
+def is_node_at_fault_for_hang(pid: int, uid: int) -> bool:
+    """Return whether a user's process waits for a file system, and the user cannot have caused it.
+
+    Users can mount FUSE file systems of their own, and make those hang.
+    """
+    try:
+        is_in_disk_wait = rawfiles.read(f"/proc/{pid}/stat").rpartition(b") ")[2].startswith(b"D")
+        # A wait for a FUSE server can be interrupted, so its state is that of a wait for a pipe.
+        if not is_in_disk_wait and rawfiles.read(f"/proc/{pid}/wchan") != b"request_wait_answer":
+            return False
+        return uid == 0 or f",user_id={uid},".encode() not in rawfiles.read("/proc/self/mounts")
+    except OSError:
+        return False
 
 
 def _looks_unmounted(path: str, *, even_if_writable: bool) -> bool:

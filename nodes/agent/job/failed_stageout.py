@@ -58,6 +58,6 @@ def _remove(record_paths: list[str]) -> None:
         with contextlib.suppress(OSError, ValueError, accounts.AccountError):
             entry = json.loads(rawfiles.read(path))
             account = accounts.look_up(entry["account"], allow_system=True)
-            scratch.remove(entry["tmpdir"], entry["jobdir"], account, [])
+            scratch.remove(entry["tmpdir"], entry["jobdir"], account)
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -167,11 +167,13 @@ class StopFileWatcher:
         self.is_isolated = code not in (_STOP_FILE, _NO_STOP_FILE)
 
     def close(self) -> None:
-        """End any check, and confirm the stop. Call this once the job's processes are gone."""
+        """End any check."""
         if self.pid:
             signal_pids([self.pid], signal.SIGKILL)
-        if self.has_stop_file:
-            self.account.run(lambda: self._acknowledge(_STOPPED), FILE_SECONDS)
+
+    def confirm_stop(self) -> None:
+        """Tell the new attempt that the job's processes are gone. Call this as their user."""
+        self._acknowledge(_STOPPED)
 
     def _check_and_exit(self) -> NoReturn:
         outcome = _NO_ANSWER

@@ -3,10 +3,12 @@
 It needs neither the daemon nor a link. It enforces the walltime itself, and by the time that it
 records the end, every process is dead and the cgroups and TMPDIR are gone.
 
-    prepare -> ready -> go -> run -> stage out -> epilog -> end
+    set up -> prepare -> ready -> go -> run -> stage out -> epilog -> end
 
-To prepare, it creates the cgroup and TMPDIR, runs the prolog, stops any predecessors, and stages
-files in. Any time that the job's owner could prolong counts as walltime.
+To set up, it looks the account up and creates TMPDIR: see setup_lock.py. To prepare, it creates the
+cgroup, runs the prolog, stops any predecessors, and stages files in. Any time that the job's owner
+could prolong counts as walltime. Only its children touch the owner's paths, so it reads its
+messages whatever they are stuck on.
 
 Only a job on several nodes waits for `go`, and only its first node runs the script.
 
@@ -19,7 +21,6 @@ import contextlib
 import json
 import math
 import os
-import select
 import signal
 import socket
 import time
@@ -33,15 +34,21 @@ from ..launch import hooks, job_process, scratch
 from ..launch.errors import LaunchError, LaunchStep
 from ..protocol import Checkpointing, Predecessor
 from ..state.spool import Spool
-from ..util import accounts, rawfiles
-from . import failed_stageout, fencing, shepherd_pool
+from ..util import accounts
+from . import failed_stageout, fencing, setup_lock, shepherd_pool
 from .sessions import MAIN_SESSION, SessionListener, session_group
 from .supervisor import POLL_SECONDS, Supervisor, SuspendReason, adopt_orphans
 
 LAUNCH_SECONDS = 120
-MIN_LAUNCH_SECONDS = 10  # A launch gets this long, however short the walltime is.
+MIN_LAUNCH_SECONDS = 3  # A launch gets this long, however short the walltime is.
 FREE_LAUNCH_SECONDS = 5  # A launch that fails within this time is not charged.
-NOTE_SECONDS = 30
+KILL_SECONDS = 2  # A process that outlives SIGKILL by this long is stuck in the kernel.
+MAX_STUCK_BYTES = 100 * 1024**2  # Stuck processes with more memory than this keep the job open.
+# How long the attempt waits for a small write to its user's files, and for the removal of its
+# directories. After that, the work goes on in the background.
+WRITE_WAIT_SECONDS = 2
+REMOVAL_WAIT_SECONDS = 10
+RECENT_SECONDS = 1  # A scratch directory that answered this recently is taken to answer still.
 MAX_OVERTIME_SECONDS = 3600  # How far staging out may run past the walltime.
 UNLIMITED_STAGING_SECONDS = 86400  # The limit on staging for a job with no walltime.
 # The exit codes of the child that checks a directory.
@@ -93,12 +100,6 @@ def _has_children() -> bool:
     return True
 
 
-def _is_in_disk_wait(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        return rawfiles.read(f"/proc/{pid}/stat").rpartition(b") ")[2].startswith(b"D")
-    return False
-
-
 class Shepherd(Supervisor):
     """Takes one attempt through its steps, from preparation to clean-up."""
 
@@ -109,27 +110,47 @@ class Shepherd(Supervisor):
         # Descriptors of the removed directories. Closing them waits for the disk, so it is done
         # after the end has been reported.
         self.removed_directories: list[int] = []
+        self.has_stuck_processes = False
         try:
-            account, warning = accounts.for_job(self.request)
+            self._set_up()
         except accounts.AccountError as error:
             lacks = "account" if isinstance(error, accounts.MissingAccountError) else ""
             self.result.update(cause="launch", message=str(error), lacks=lacks)
+            is_ours = setup_lock.acquire(self.control_fifo)
         else:
-            node_values = {name: self.claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
-            node_values["cuda_devices"] = self.claim["cuda_devices"]
-            node_values["gpu_numbers"] = ",".join(map(str, self.claim["gpu_numbers"]))
-            self.launcher = job_process.Launcher(
-                self.request, account, self.job_cgroup, node_values
-            )
-            self.launcher.warning = warning
-            self.launcher.mark = self.claim["mark"]
-            self._run_job()
-            self._clean_up(account)
-        self.spool.record_end(self.result)
+            if is_ours := setup_lock.acquire(self.control_fifo):
+                self._run_job()
+                self._clean_up()
+            else:
+                scratch.remove(self.claim["tmpdir"], self.claim["jobdir"], self.launcher.account)
+        if is_ours:
+            self.spool.record_end(self.result)
         os.close(self.control_fifo)  # This makes the daemon report the end.
         self.spool.sync(self.request["attempt"])
         for directory in self.removed_directories:
             os.close(directory)
+        if self.has_stuck_processes:
+            self.job_cgroup.kill()
+            self.job_cgroup.remove()
+
+    def _set_up(self) -> None:
+        """Look the account up, and create the job's directories. `_prepare` reports a fault."""
+        claim = self.claim
+        account, warning = accounts.for_job(self.request)
+        node_values = {name: claim[name] for name in ("tmpdir", "jobdir", "bin", "gpus")}
+        node_values["cuda_devices"] = claim["cuda_devices"]
+        node_values["gpu_numbers"] = ",".join(map(str, claim["gpu_numbers"]))
+        self.launcher = job_process.Launcher(self.request, account, self.job_cgroup, node_values)
+        self.launcher.warning = warning
+        self.launcher.mark = claim["mark"]
+        try:
+            with LaunchStep(f"make {claim['tmpdir']}", NodeFaultError):
+                is_shared = self.request["nodes"] > 1
+                scratch.make(claim["tmpdir"], claim["jobdir"], account, shared=is_shared)
+                self.launcher.write_files()
+        except NodeFaultError as error:
+            claim.setdefault("fault", str(error))
+        self.set_up_at = time.monotonic()
 
     def _run_job(self) -> None:
         """Prepare, start and supervise the job, then kill what is left and remove its cgroup."""
@@ -154,12 +175,32 @@ class Shepherd(Supervisor):
             self.session_listener.close()
             self.session_listener = None
             self._kill_and_measure()
-        if self.stop_watcher:
-            self.stop_watcher.close()
+        if stop_watcher := self.stop_watcher:
             self.stop_watcher = None
+            stop_watcher.close()
+            if stop_watcher.has_stop_file:
+                self._write_as(self.launcher.account, stop_watcher.confirm_stop)
         if self.checkpoints:
             self._close_checkpoints(self.checkpoints)
-        self.job_cgroup.remove()
+        if not self.has_stuck_processes:
+            self.job_cgroup.remove()
+
+    def _write_as(self, account: accounts.Account, write: Callable[[], object]) -> None:
+        """Make a small change to a user's files, without letting a hung mount delay the attempt."""
+
+        def write_as_user() -> None:
+            signal.alarm(fencing.FILE_SECONDS)
+            account.become()
+            write()
+
+        self._run_in_background(write_as_user, WRITE_WAIT_SECONDS)
+
+    def _charge(self, seconds: float) -> None:
+        """Count a wait that the job's owner could have prolonged as walltime, unless brief."""
+        if seconds > FREE_LAUNCH_SECONDS:
+            ran = self.result.get("running_seconds", 0) + seconds
+            walltime = self.request["walltime_seconds"]
+            self.result["running_seconds"] = round(min(ran, walltime or ran), 3)
 
     # Before the job starts
 
@@ -175,11 +216,6 @@ class Shepherd(Supervisor):
             limit = request.get("max_processes") or default_process_limit(request["ncpus"])
             self.process_limit = limit
             self.job_cgroup.limit_processes(self.process_limit)
-        with LaunchStep(f"make {claim['tmpdir']}", NodeFaultError):
-            scratch.make(
-                claim["tmpdir"], claim["jobdir"], launcher.account, shared=request["nodes"] > 1
-            )
-            launcher.write_files()
         if problem := self._run_hook("prolog", request["prolog"], interruptible=True):
             raise _EndedEarlyError if self.stopping else NodeFaultError(problem)
         if request.get("predecessors") and request["shared_files"]:
@@ -201,6 +237,7 @@ class Shepherd(Supervisor):
             self.session_listener = SessionListener(path, self._start_session_host)
         if not self.may_go:
             self.spool.announce({"type": "ready", "attempt": request["attempt"]})
+        self._handle_events(0)  # A job that was stopped during its set-up must not start.
         while not self.stopping:
             if self.may_go and SuspendReason.CUT_OFF not in self.suspend_reasons:
                 break
@@ -234,9 +271,7 @@ class Shepherd(Supervisor):
         )
         errors = stopper.output().stderr
         if self.may_proceed:
-            account.run(
-                lambda: fencing.remove_stop_files(predecessors, account), fencing.FILE_SECONDS
-            )
+            self._write_as(account, lambda: fencing.remove_stop_files(predecessors, account))
         elif self.stopping:
             raise _EndedEarlyError
         elif status != 0:
@@ -260,14 +295,62 @@ class Shepherd(Supervisor):
                 os._exit(_DIRECTORY_MAY_BE_UNMOUNTED)
             os._exit(_DIRECTORY_OK)  # It is missing, but nothing suggests a missing mount.
 
-        checker = hooks.Subprocess(check)
-        status = self._wait_for(checker, LAUNCH_SECONDS, interruptible=True)
-        checker.output()
-        if status != 0 and not self.stopping:
+        code = self._run_check(check)
+        if code != _DIRECTORY_OK:
             problem = f"the {kind} directory {path} is missing, or does not answer"
-            code = None if status is None else os.waitstatus_to_exitcode(status)
-            lacks = "" if code == _DIRECTORY_MAY_BE_UNMOUNTED else "directory"
+            lacks = "directory" if code == _NODE_LACKS_DIRECTORY else ""
             raise LaunchError(problem, lacks=lacks, doubtful=True)
+
+    def _run_check(self, check: Callable[[], None]) -> int | None:
+        """Run a check of the user's directories in a child, and return its exit code.
+
+        If it hangs, the code is `_NODE_LACKS_DIRECTORY`, or None if its user may be the cause.
+        """
+        checker = hooks.Subprocess(check)
+        self.statuses[checker.pid] = None
+        self.meter.start(earlier := self.result.get("running_seconds", 0))
+        began = time.monotonic()
+
+        def is_over() -> bool:
+            return self.statuses[checker.pid] is not None or self._is_launch_over(began)
+
+        self._wait_until(is_over, math.inf)
+        status = self.statuses.pop(checker.pid)
+        code = None if status is None else os.waitstatus_to_exitcode(status)
+        if status is None:
+            if mounts.is_node_at_fault_for_hang(checker.pid, self.launcher.account.uid):
+                code = _NODE_LACKS_DIRECTORY
+            checker.kill()
+        checker.output()
+        if code != _NODE_LACKS_DIRECTORY:
+            self._charge(self.meter.running_seconds() - earlier)
+        if self.stopping:
+            raise _EndedEarlyError
+        return code
+
+    def _is_past_walltime(self) -> bool:
+        walltime = self.request["walltime_seconds"] or math.inf
+        return self.meter.running_seconds() >= max(walltime, MIN_LAUNCH_SECONDS)
+
+    def _is_launch_over(self, began: float) -> bool:
+        """Return whether to stop waiting for a step of the launch that `began` at that time."""
+        is_late = time.monotonic() - began >= LAUNCH_SECONDS
+        return self.stopping or is_late or self._is_past_walltime()
+
+    def _wait_until_readable(self, descriptor: int, began: float) -> bool:
+        """Handle events until a child has written to a descriptor, or the launch is over."""
+        while not self._is_launch_over(began):
+            if descriptor in self._handle_events(POLL_SECONDS, descriptor):
+                return True
+        return False
+
+    def _end_if_stopped_or_past_walltime(self, problem: str) -> None:
+        """End an attempt that is still launching, if it was stopped or has used its walltime."""
+        if self._is_past_walltime() and not self.stopping:
+            self._stop("walltime")
+            self.result["message"] = problem
+        if self.stopping:
+            raise _EndedEarlyError
 
     def _lacks_user_files(self) -> bool:
         request = self.request
@@ -278,9 +361,11 @@ class Shepherd(Supervisor):
         def check() -> None:
             launcher.account.become()
             paths = map(launcher.user_path, request["expected_directories"])
-            os._exit(0 if all(map(os.path.isdir, paths)) else 1)
+            os._exit(
+                _DIRECTORY_OK if all(map(os.path.isdir, paths)) else _DIRECTORY_MAY_BE_UNMOUNTED
+            )
 
-        return self._wait_for(hooks.Subprocess(check), LAUNCH_SECONDS, interruptible=True) != 0
+        return self._run_check(check) != _DIRECTORY_OK
 
     def _start_job(self) -> None:
         """Start the clock and, on the first node of a batch job, the script. Report `started`."""
@@ -301,24 +386,27 @@ class Shepherd(Supervisor):
             else:
                 self._start_script()
         except (LaunchError, _EndedEarlyError) as error:
-            ran = self.meter.running_seconds()
-            walltime = self.request["walltime_seconds"]
-            is_nodes_fault = getattr(error, "facts", {}).get("lacks") == "directory"
-            if ran > FREE_LAUNCH_SECONDS and not is_nodes_fault:
-                self.result["running_seconds"] = round(min(ran, walltime or ran), 3)
+            if getattr(error, "facts", {}).get("lacks") != "directory":
+                self._charge(self.meter.running_seconds() - self.result.get("running_seconds", 0))
             raise
 
     def _start_with_checkpoints(self, settings: Checkpointing) -> None:
         def wait_for(restorer: hooks.Subprocess) -> int | None:
-            return self._wait_for(restorer, settings["time_limit_seconds"], interruptible=True)
+            seconds = settings["time_limit_seconds"]
+            return self._wait_for(
+                restorer, seconds, interruptible=True, until=self._is_past_walltime
+            )
 
         checkpoints = Checkpoints(settings, self.launcher, self.spool, has_criu=self.claim["criu"])
         self.checkpoints = checkpoints
-        self.result.update(checkpoints.open())
+        began = time.monotonic()
         try:
+            self.result.update(checkpoints.open(lambda fd: self._wait_until_readable(fd, began)))
+            self._end_if_stopped_or_past_walltime("its checkpoint directory did not answer")
             self.pid, status = checkpoints.restore(wait_for, self.result)
         except LaunchError as error:
-            raise _EndedEarlyError if self.stopping else error from None
+            self._end_if_stopped_or_past_walltime(str(error))
+            raise
         if self.pid:
             self.statuses[self.pid] = status
         else:
@@ -346,33 +434,23 @@ class Shepherd(Supervisor):
         started.
         """
         received = b""
-        walltime = self.request["walltime_seconds"] or math.inf
-        deadline = time.monotonic() + min(max(walltime, MIN_LAUNCH_SECONDS), LAUNCH_SECONDS)
-        was_interrupted = False
-        while True:
-            if self.stopping or time.monotonic() >= deadline:
-                was_interrupted = True
-                break
-            if not select.select([read_end], [], [], POLL_SECONDS)[0]:
-                self._handle_events(0)
-                if received and self.meter.running_seconds() >= walltime:
-                    break
-            elif data := os.read(read_end, 65536):
-                received += data
-            else:
-                break
+        began = time.monotonic()
+        while (is_readable := self._wait_until_readable(read_end, began)) and (
+            data := os.read(read_end, 65536)
+        ):
+            received += data
         *paths, error = received.decode("utf-8", "surrogatepass").split("\0")
         self.result.update(zip(("stdout", "stderr"), paths))
         if error:
             raise LaunchError(**json.loads(error))
-        if paths or not was_interrupted:
+        if paths or (is_readable and not self.stopping):
             return
-        if self.stopping:
-            raise _EndedEarlyError
         problem = "the job's directory, input or output files do not answer"
-        if _is_in_disk_wait(self.pid):
+        if mounts.is_node_at_fault_for_hang(self.pid, self.launcher.account.uid):
             raise LaunchError(problem, lacks="directory")
-        raise LaunchError(f"{problem}; is one of them a named pipe?", final=True)
+        problem += "; is one of them a named pipe?"
+        self._end_if_stopped_or_past_walltime(problem)
+        raise LaunchError(problem, final=True)
 
     def _start_session_host(self, name: str, connections: int) -> int:
         """Fork the session host for a session, and return its pid."""
@@ -406,7 +484,8 @@ class Shepherd(Supervisor):
 
         Beyond the free seconds, the time counts as walltime, except while the controller is
         unreachable. Staging out may run past the walltime by up to another walltime, and an hour at
-        most, so that results are not lost.
+        most, so that results are not lost. A cancelled job gets only the free seconds, or the kill
+        delay if it is cancelled during the copy.
         """
         ran = self.result.get("running_seconds", 0)
         counted = -float(self.request.get("free_staging_seconds") or 0)
@@ -414,7 +493,7 @@ class Shepherd(Supervisor):
         left = max(walltime - ran, 0)
         limit = left
         if direction == "out":
-            limit += min(walltime, MAX_OVERTIME_SECONDS)
+            limit = 0 if self.is_cancelled else left + min(walltime, MAX_OVERTIME_SECONDS)
         polled_at = time.monotonic()
 
         def is_late() -> bool:
@@ -423,7 +502,7 @@ class Shepherd(Supervisor):
             if not fencing.is_cut_off(self.spool.path):
                 counted += now - polled_at
             polled_at = now
-            return bool(counted >= limit)
+            return bool(counted >= limit) or now >= self.abandon_files_at
 
         copier = hooks.Subprocess(lambda: self.launcher.exec_staging(direction))
         status = self._wait_for(copier, math.inf, interruptible=direction == "in", until=is_late)
@@ -434,6 +513,9 @@ class Shepherd(Supervisor):
             copied = json.loads(answer)
             for key in {"stdout", "stderr", "output_host"}.intersection(copied):
                 self.result[key] = copied[key]
+        if status is None and self.is_cancelled:
+            self.result["cause"] = self.result["cause"] or "cancelled"
+            return "the job was cancelled before the copying ended"
         if status is None and counted >= limit:
             return "the copying did not end within the job's walltime"
         if status == 0:
@@ -446,8 +528,8 @@ class Shepherd(Supervisor):
         """Kill the job's remaining processes, and add its exit status and usage to the result."""
         if self.pid and self.status is None:
             os.kill(self.pid, signal.SIGKILL)
-        self.job_cgroup.kill()
-        if self.pid and self.status is None:
+        self._kill_processes()
+        if self.pid and self.status is None and not self.has_stuck_processes:
             self._on_child_ended(*os.wait4(self.pid, 0))
         self._reap()
         if "started_at" not in self.result:
@@ -460,27 +542,51 @@ class Shepherd(Supervisor):
             result.update({"exit_code": code} if code >= 0 else {"signal": -code})
             if self.request["interactive"] and code == -signal.SIGHUP:
                 result["cause"] = result["cause"] or "hangup"
+        elif self.pid:  # It is stuck, and dies of the signal when it wakes.
+            result["signal"] = int(signal.SIGKILL)
         if self.job_cgroup.reached_process_limit():
             result["process_limit"] = self.process_limit
         result.update(self.meter.figures())
 
+    def _kill_processes(self) -> None:
+        """Kill the job's processes, and wait for them as long as they hold memory or GPUs.
+
+        A process that is stuck in the kernel will never run again, so it needs no core. Waiting
+        for it would let a hung mount keep the job, and its cores, for ever.
+        """
+        may_hold_gpus = self.request["ngpus"] and "started_at" in self.result
+        while not self.job_cgroup.kill(KILL_SECONDS):
+            if not may_hold_gpus and self.job_cgroup.resident_bytes() <= MAX_STUCK_BYTES:
+                self.has_stuck_processes = True
+                return
+
     def _close_checkpoints(self, checkpoints: Checkpoints) -> None:
+        def wait_until(is_done: Callable[[], bool]) -> None:
+            self._wait_until(
+                lambda: is_done() or time.monotonic() >= self.abandon_files_at, seconds
+            )
+
+        began = time.monotonic()
+        seconds = checkpoints.settings["time_limit_seconds"]
+        if self.is_cancelled and not self.pending_stop:
+            seconds = min(seconds, max(self.request["kill_delay_seconds"], WRITE_WAIT_SECONDS))
         result = self.result
         count = checkpoints.count
         has_succeeded = not result["cause"] and result.get("exit_code") == 0
-        checkpoints.close(finished=has_succeeded and not self.pending_stop)
+        checkpoints.close(wait_until, finished=has_succeeded and not self.pending_stop)
+        self._charge(time.monotonic() - began)
         # A job that was asked for a last checkpoint may save its state and exit with 0, which does
         # not mean that it has finished.
         if self.pending_stop and not (has_succeeded and checkpoints.count == count):
             result["cause"] = result["cause"] or self.pending_stop["cause"]
         result["finished"] = has_succeeded and not result["cause"]
 
-    def _clean_up(self, account: accounts.Account) -> None:
+    def _clean_up(self) -> None:
         """Stage files out, run the epilog, and remove the job's directories."""
         request = self.request
         claim = self.claim
         result = self.result
-        self._append_end_note(account)
+        self._append_end_note()
         has_output = self.launcher.keeps_output and "stdout" in result
         if has_output or (request["stages_out"] and "started_at" in result):
             directories = [self.launcher.node_values["workdir"]]
@@ -494,13 +600,20 @@ class Shepherd(Supervisor):
         if problem := self._run_hook("epilog", request["epilog"], interruptible=False):
             result.setdefault("drain", problem)
         if "kept" not in result:
-            names = [name.partition("/")[2] for name in request["files"]]
-            self.removed_directories = scratch.open_directories(claim["tmpdir"], claim["jobdir"])
-            scratch.remove(
-                claim["tmpdir"], claim["jobdir"], account, [job_process.SCRIPT_NAME, *names]
-            )
+            self._remove_directories()
 
-    def _append_end_note(self, account: accounts.Account) -> None:
+    def _remove_directories(self) -> None:
+        """Remove the job's directories. A child does so, unless it is sure to be quick."""
+        paths = (self.claim["tmpdir"], self.claim["jobdir"])
+        account = self.launcher.account
+        if time.monotonic() - self.set_up_at < RECENT_SECONDS:
+            names = [name.partition("/")[2] for name in self.request["files"]]
+            self.removed_directories = scratch.open_directories(*paths)
+            if not scratch.remove_if_unused(*paths, account, [job_process.SCRIPT_NAME, *names]):
+                return
+        self._run_in_background(lambda: scratch.remove(*paths, account), REMOVAL_WAIT_SECONDS)
+
+    def _append_end_note(self) -> None:
         """Append to the job's error file why the system ended the job."""
         cause = self.result["cause"]
         note = self.request["notes"].get(cause, "").replace("{now}", time.strftime("%FT%T"))
@@ -518,4 +631,4 @@ class Shepherd(Supervisor):
                 line = note.encode("utf-8", "surrogateescape")
                 os.write(file, (b"\n" if unfinished else b"") + line + b"\n")
 
-            account.run(append, NOTE_SECONDS)
+            self._write_as(self.launcher.account, append)

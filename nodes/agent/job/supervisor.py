@@ -98,6 +98,9 @@ class Supervisor:
         # A `stop` message that is waiting for a last checkpoint.
         self.pending_stop: Message | None = None
         self.kill_at = math.inf
+        self.is_cancelled = False
+        # When a cancel that came during the clean-up ends the wait for the user's files.
+        self.abandon_files_at = math.inf
         self.early_signals = sorted(request["early_signals"], key=lambda s: s["seconds_before"])
 
     @property
@@ -110,9 +113,12 @@ class Supervisor:
         """Whether the job has been asked to stop, and is killed at `kill_at`."""
         return self.kill_at < math.inf
 
-    def _handle_events(self, seconds: float | None) -> None:
-        """Wait up to `seconds` for a message, a session or the end of a child, and handle it."""
-        sources = [self.control_fifo, self.child_ended]
+    def _handle_events(self, seconds: float | None, *others: int) -> list[int]:
+        """Wait up to `seconds` for a message, a session or the end of a child, and handle it.
+
+        The wait also ends when one of the `others` is readable. Returns the readable descriptors.
+        """
+        sources = [self.control_fifo, self.child_ended, *others]
         if self.session_listener and not self.stopping and not self.is_suspended:
             sources.append(self.session_listener.fileno())
         store_worker = self.checkpoints.store_worker if self.checkpoints else None
@@ -133,6 +139,7 @@ class Supervisor:
                 self._handle_message(message)
         if self.stop_watcher:
             self._apply_fencing(self.stop_watcher)
+        return ready
 
     def _apply_fencing(self, stop_watcher: StopFileWatcher) -> None:
         """Kill the job if a stop file was found, and suspend it while none can be checked for."""
@@ -142,6 +149,12 @@ class Supervisor:
             self._kill_now("lost")
         elif stop_watcher.is_isolated != (SuspendReason.CUT_OFF in self.suspend_reasons):
             self._set_suspend_reason(SuspendReason.CUT_OFF, stop_watcher.is_isolated)
+
+    def _wait_until(self, is_done: Callable[[], bool], seconds: float) -> None:
+        """Handle events until `is_done`, which is called at least every second, or `seconds`."""
+        deadline = time.monotonic() + seconds
+        while not is_done() and (left := deadline - time.monotonic()) > 0:
+            self._handle_events(min(left, POLL_SECONDS))
 
     def _wait_for(
         self,
@@ -157,14 +170,28 @@ class Supervisor:
         called every second), or when the job is stopped if the wait is `interruptible`.
         """
         self.statuses[child.pid] = None
-        deadline = time.monotonic() + seconds
-        while self.statuses[child.pid] is None:
-            left = deadline - time.monotonic()
-            if left <= 0 or (interruptible and self.stopping) or until():
-                child.kill()
-                break
-            self._handle_events(min(left, POLL_SECONDS))
+
+        def is_over() -> bool:
+            has_ended = self.statuses[child.pid] is not None
+            return has_ended or (interruptible and self.stopping) or until()
+
+        self._wait_until(is_over, seconds)
+        if self.statuses[child.pid] is None:
+            child.kill()
         return self.statuses.pop(child.pid)
+
+    def _run_in_background(self, action: Callable[[], object], wait_seconds: float) -> None:
+        """Run `action` in a child, which goes on alone if it takes more than `wait_seconds`."""
+
+        def run() -> None:
+            action()
+            os._exit(0)
+
+        child = hooks.Subprocess(run)
+        self.statuses[child.pid] = None
+        self._wait_until(lambda: self.statuses[child.pid] is not None, wait_seconds)
+        del self.statuses[child.pid]
+        child.output()
 
     def _supervise(self) -> None:
         """Handle events and timers until the job has ended, or must be killed.
@@ -249,13 +276,20 @@ class Supervisor:
     def _handle_message(self, message: Message) -> None:
         """Act on a message from the controller or the daemon."""
         kind = message["type"]
+        # The controller repeats a `stop`, so only the first cancel and a forced one are news.
+        is_cancel = kind == "stop" and message["cause"] == "cancelled"
+        is_new_cancel = is_cancel and (message.get("at_once") or not self.is_cancelled)
+        self.is_cancelled |= is_cancel
         # The job has ended, and only the clean-up is left.
         if "started_at" in self.result and not self.session_listener:
+            if is_new_cancel:
+                delay = 0 if message.get("at_once") else self.request["kill_delay_seconds"]
+                self.abandon_files_at = time.monotonic() + delay
             return
         if kind == "stop" and message.get("at_once"):
             self._kill_now(message["cause"])
         elif kind == "stop" and self.status is None and not self.stopping:
-            if self.checkpoints and message.get("checkpoint"):
+            if self.checkpoints and message.get("checkpoint") and "started_at" in self.result:
                 if not self.pending_stop:
                     self.pending_stop = message
                     self._apply_suspension()

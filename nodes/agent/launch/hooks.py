@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from ..util import descriptors
+
 MAX_OUTPUT_BYTES = 1000
 SCRIPT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -38,7 +40,8 @@ class CapturedOutput(NamedTuple):
 class Subprocess:
     """A child that calls `run` in a new process group. `run` must exec or exit.
 
-    The child's output goes to files in memory, so writing it never blocks.
+    The child's output goes to files in memory, so writing it never blocks. It has none of its
+    parent's other descriptors, so a child that hangs does not make a shepherd seem alive.
     """
 
     def __init__(self, run: Callable[[], object]) -> None:
@@ -53,6 +56,7 @@ class Subprocess:
             os.setsid()
             for descriptor, stream in enumerate(self._streams, 1):
                 os.dup2(stream, descriptor)
+            descriptors.close_from(3)
             run()
         except BaseException as error:
             os.write(2, os.fsencode(str(error)))

@@ -53,17 +53,21 @@ def open_directories(*paths: str) -> list[int]:
     return held
 
 
-def remove(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> None:
+def remove(tmpdir: str, jobdir: str, account: Account) -> None:
     """Remove both directories. Their contents are touched with the user's rights alone."""
+    for path in remove_if_unused(tmpdir, jobdir, account, []):
+        remove_as_user(path, account)
+        _try_rmdir(path)
+
+
+def remove_if_unused(tmpdir: str, jobdir: str, account: Account, job_files: list[str]) -> list[str]:
+    """Remove each directory that has only the agent's `job_files`, and return the others."""
     with account.impersonate():
         for name in job_files:
             with contextlib.suppress(OSError):
                 os.unlink(f"{jobdir}/{name}")
     paths = [jobdir] if _is_used_by_first_node(tmpdir, jobdir, account) else [tmpdir, jobdir]
-    for path in paths:
-        if not _try_rmdir(path):
-            remove_as_user(path, account)
-            _try_rmdir(path)
+    return [path for path in paths if not _try_rmdir(path)]
 
 
 def _is_used_by_first_node(tmpdir: str, jobdir: str, account: Account) -> bool:

@@ -6,10 +6,13 @@ from django.db.models import Q
 
 from portal.commands.common.call import Call
 from portal.commands.common.inherited_limits import from_caller
+from portal.server import served_request
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.dialects import mpi
 from scheduling.execution import file_staging
 from scheduling.models import Attempt
+
+STAGING_RETRY_SECONDS = 2
 
 
 def _parse_id(text: str) -> int:
@@ -82,7 +85,11 @@ def stage(call: Call) -> int:
     """
     direction, workdir, jobdir = [*call.arguments, "", "", ""][:3]
     attempt = enclosing_attempt(call)
-    problems, output = file_staging.stage(attempt, call.config, direction, workdir, jobdir)
+    config = call.config
+    # A copy that kept its user's turn would hold up that user's other commands, even a cancel.
+    if not served_request.begin_long_wait():
+        call.call_again("", STAGING_RETRY_SECONDS)
+    problems, output = file_staging.stage(attempt, config, direction, workdir, jobdir)
     call.print(json.dumps(output))
     if not problems:
         return 0

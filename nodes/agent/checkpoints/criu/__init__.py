@@ -18,7 +18,6 @@ from ...launch import hooks
 from ...launch.errors import LaunchError, LaunchStep
 from ...launch.job_process import Launcher
 from ...protocol import Checkpointing, Message
-from ...util import descriptors
 from . import dumping, restoring, tools
 from .archive import CheckpointArchive
 
@@ -136,7 +135,6 @@ class Criu:
 
     def _start(self, task: Callable[[], None]) -> hooks.Subprocess:
         def run_task() -> None:
-            descriptors.close_from(3)
             signal.signal(signal.SIGPIPE, signal.SIG_IGN)
             signal.alarm(self.settings["time_limit_seconds"])
             try:
