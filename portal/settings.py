@@ -78,6 +78,7 @@ MIDDLEWARE = [
     "portal.server.middleware.TurnsMiddleware",
     "portal.pages.middleware.page_middleware",
     "portal.pages.middleware.audit_source_middleware",
+    "portal.monitoring.lock_monitor.RouteMiddleware",
     "portal.pages.idempotency.IdempotencyMiddleware",
     *sign_on.MIDDLEWARE,
 ]

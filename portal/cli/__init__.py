@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from portal.cli.parser import WITH_DJANGO, build
 
@@ -44,6 +44,15 @@ def set_up_django() -> None:
         raise CommandError(f"a FAIRWAY_* variable is wrong: {error}") from None
 
 
+def _watching_lock(module: str) -> AbstractContextManager[None]:
+    """Watch a subcommand's holds of the scheduler lock. A service's processes watch their own."""
+    if module not in WITH_DJANGO or module in ("up", "serve"):
+        return nullcontext()
+    from portal.monitoring import lock_monitor
+
+    return lock_monitor.watching_subcommand(sys.argv[1])
+
+
 def main() -> None:
     """Parse the arguments, then import and run the subcommand's handler."""
     os.environ["DJANGO_SETTINGS_MODULE"] = "portal.settings"
@@ -64,7 +73,8 @@ def main() -> None:
             if module in WITH_DJANGO:
                 set_up_django()
             handler = getattr(importlib.import_module(f"portal.cli.{module}"), function)
-        handler(options)
+        with _watching_lock(module):
+            handler(options)
     except CommandError as error:
         sys.exit(f"fairway: {error}")
     except Exception as error:

@@ -5,15 +5,19 @@ docs/monitoring.md lists them.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import attrgetter
 
-from django.db.models import Count, Min, Sum
+from django.db.models import Count, Max, Min, Sum
 from django.utils import timezone
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from portal.models import LockBucket, LongHold
+from portal.monitoring import lock_monitor
 from scheduling.accounting.waits import BANDS
 from scheduling.cluster import occupancy
+from scheduling.db import lock_holds
 from scheduling.models import Job, Project, Queue, SchedulerState, Usage
 from scheduling.reports.overview import pending_mail
 
@@ -33,12 +37,12 @@ def _gauge(name: str, text: str, label: str, values: Mapping[str, float]) -> Met
 class SiteCollector(Collector):
     """The collector of all of the site's metrics.
 
-    To bound the number of series, labels name only queues, states and the largest projects, and
-    never a job, a user or a node.
+    To bound the number of series, labels name only queues, states, operations and the largest
+    projects. Only the few longest holds of the scheduler lock name a user and a job.
     """
 
-    def __init__(self, *, with_projects: bool) -> None:
-        self.with_projects = with_projects
+    def __init__(self, *, is_for_admin: bool) -> None:
+        self.is_for_admin = is_for_admin
 
     def collect(self) -> Iterator[Metric]:
         queues = dict(Queue.objects.values_list("pk", "name"))
@@ -46,8 +50,10 @@ class SiteCollector(Collector):
         yield from _job_metrics(queues)
         yield _wait_histogram(queues)
         yield from _service_metrics()
-        if self.with_projects:
+        yield from _lock_histograms()
+        if self.is_for_admin:
             yield from _project_metrics()
+            yield _longest_lock_holds()
 
 
 def _node_metrics() -> Iterator[Metric]:
@@ -109,6 +115,33 @@ def _service_metrics() -> Iterator[Metric]:
         ("oldest_pending_mail_seconds", "Since it was written.", age),
     ):
         yield GaugeMetricFamily(f"fairway_{name}", text, value or 0)
+
+
+def _lock_histograms() -> Iterator[Metric]:
+    bounds = [*map(str, lock_holds.BUCKET_SECONDS), "+Inf"]
+    histograms = {
+        kind: HistogramMetricFamily(f"fairway_lock_{kind}_seconds", text, labels=["operation"])
+        for kind, text in (("hold", "Holds of the scheduler lock."), ("wait", "Waits for it."))
+    }
+    rows = LockBucket.objects.order_by("kind", "operation")
+    for (kind, operation), group in groupby(rows, key=attrgetter("kind", "operation")):
+        buckets = {bucket.position: bucket for bucket in group}
+        counts = (buckets[n].count if n in buckets else 0 for n in range(len(bounds)))
+        seconds = sum(bucket.seconds for bucket in buckets.values())
+        cumulative = list(zip(bounds, accumulate(counts), strict=True))
+        histograms[kind].add_metric([operation], cumulative, seconds)
+    yield from histograms.values()
+
+
+def _longest_lock_holds() -> Metric:
+    labels = ["operation", "step", "user", "jobs"]
+    text = "The longest recent holds of the scheduler lock."
+    gauge = GaugeMetricFamily("fairway_lock_longest_hold_seconds", text, labels=labels)
+    recent = LongHold.objects.filter(published_at__gt=timezone.now() - lock_monitor.RECENT)
+    longest = recent.values_list(*labels).annotate(longest=Max("seconds")).order_by("-longest")
+    for *values, seconds in longest[: lock_holds.MAX_LONG_HOLDS]:
+        gauge.add_metric(values, seconds)
+    return gauge
 
 
 def _project_metrics() -> Iterator[Metric]:

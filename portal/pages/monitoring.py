@@ -22,14 +22,14 @@ class _AnyFormat(BaseContentNegotiation):
 
 
 class MetricsView(APIView):
-    """The site's metrics for Prometheus. Only admins get those of projects."""
+    """The site's metrics for Prometheus. Only admins get those that name projects or users."""
 
     schema = None
     content_negotiation_class = _AnyFormat
 
     def get(self, request: Request) -> HttpResponse:
         registry = CollectorRegistry()
-        registry.register(SiteCollector(with_projects=request.user.is_superuser))
+        registry.register(SiteCollector(is_for_admin=request.user.is_superuser))
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return HttpResponse(encode(registry), content_type=content_type)
 

@@ -9,6 +9,7 @@ from gunicorn.workers.gthread import ThreadWorker
 
 from nodes.agent.util import descriptors
 from nodes.user_io import channels
+from portal.monitoring import lock_monitor
 from portal.server import served_request, spare_connections
 from portal.server.worker_pool import RequestThreadPool
 from scheduling import process_records
@@ -24,6 +25,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
     def init_process(self) -> None:
         """Run the worker. gunicorn's method returns only when the worker ends."""
         process_records.register("web")
+        lock_monitor.start()
         descriptors.raise_limit()  # Each request that waits for its turn has a socket open.
         try:
             super().init_process()

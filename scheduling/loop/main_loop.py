@@ -3,6 +3,7 @@
 Between passes the process sleeps until a user's change, an agent's message or a deadline wakes it.
 """
 
+import faulthandler
 import itertools
 import logging
 import os
@@ -11,7 +12,7 @@ import signal
 import time
 
 from scheduling import process_records
-from scheduling.db import election
+from scheduling.db import election, lock_holds
 from scheduling.loop.scheduler import Scheduler
 from scheduling.mail import outbox
 
@@ -30,6 +31,8 @@ def run(stop_fd: int) -> None:
     process_records.register("loop")
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, chain=True)  # It prints the stacks as it ends.
+        lock_holds.set_operation("loop")
         leader_lock = election.open_leader_lock()
         if _wait_for_leadership(leader_lock, stop_fd):
             _lead(leader_lock, stop_fd)

@@ -34,7 +34,7 @@ def test_metrics(as_, client, django_assert_max_num_queries):
     history.submitted("owner", "-c 2", start)
     Node.objects.update(connected=True)
     assert client.get("/metrics").status_code == as_("boss").get("/metrics").status_code == 401
-    with django_assert_max_num_queries(22):
+    with django_assert_max_num_queries(24):
         found = samples(scrape(client, "boss", Accept="text/plain").text)
     expected = {
         ("fairway_nodes", "mixed"): 1,

@@ -15,13 +15,14 @@ from contextlib import ExitStack, suppress
 from django import db
 from django.urls import get_resolver
 from django.utils import timezone
+from django_q.signals import post_spawn
 
 from portal import gateway
 from portal.cli import CommandError, admin, launchers, loading_without_gc
 from portal.cli.services import failure_reports, gunicorn_app, watchdog
 from portal.cli.services.supervisor import Supervisor
 from portal.config import home
-from portal.monitoring import processes
+from portal.monitoring import lock_monitor, processes
 from portal.sign_on import directory_sync
 from scheduling import process_records
 from scheduling.loop import qcluster
@@ -109,6 +110,7 @@ def run(
             readiness_checks["web"] = lambda: gunicorn_app.is_serving(home.SOCKET)
         if scheduler:
             directory_sync.update_schedule()
+            post_spawn.connect(lock_monitor.start)  # In each worker, before one becomes the loop.
             services = {"tasks": _closing_first(qcluster.run_cluster, *listeners), **services}
             readiness_checks["loop"] = SchedulerState.objects.filter(listening_at__gt=began).exists
         with loading_without_gc():  # Load these once, for every process that is forked below.
