@@ -82,7 +82,7 @@ def timed(work: Callable[[], Plan]) -> tuple[float, int]:
 def main() -> None:
     centre = Centre()
     gc.freeze()
-    shapes, job_classes = len(centre.backlog.heads), len(centre.backlog.class_queues)
+    shapes, job_classes = len(centre.backlog.lists), len(centre.backlog.class_queues)
     print(f"{shapes} shapes; {job_classes:,} job classes by shape, owner and walltime")
     print("first pass: {:.0f} ms, {} starts".format(*timed(centre.one_pass)))
     times, starts = zip(*(timed(centre.end_a_job) for _ in range(SINGLE_ENDS)), strict=True)

@@ -89,7 +89,7 @@ def to_job_class(
 
 def _resolve_shape(shape: JobSpec, cluster: Cluster) -> ResolvedRequest:
     """Resolve a job's shape. Like jobs share one shape object, so its id is the cache's key."""
-    key = ("shape", id(shape))
+    key = ("shape", id(shape), cluster.reservations.get(shape.reservation))
     cached: tuple[ResolvedRequest, JobSpec] | None = cluster.cache.get(key)
     if cached:
         return cached[0]

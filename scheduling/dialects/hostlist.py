@@ -4,16 +4,25 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 
+from scheduling.core import host_ranges
+from scheduling.core.host_ranges import HostRange
 from scheduling.indices import IndexSet
 
 MAX_HOSTS = 100_000
+_MIN_KEPT_RANGE = 10  # A range of fewer names is written out.
 _ITEM = r"[\w.-]*(?:\[[\d,-]+\][\w.-]*)?"
 
 
 def expand(text: str) -> list[str]:
     """Return the names in a host list. Raises ValueError if the list is malformed or too long."""
+    return host_ranges.written_out(parse(text))
+
+
+def parse(text: str) -> list[str]:
+    """Return the names in a host list as `expand` does, but each long `HostRange` as one entry."""
     items = re.split(r",(?![\d,-]{0,1000}\])", text)
     hosts: list[str] = []
+    count = 0
     for item in items:
         if not item or not re.fullmatch(_ITEM, item, re.A):
             raise ValueError("expected nodes such as n01,n02 or n[01-04]")
@@ -21,19 +30,41 @@ def expand(text: str) -> list[str]:
         ranges, _, suffix = rest.partition("]")
         if not bracket:
             hosts.append(item)
+            count += 1
             continue
         for part in ranges.split(","):
             numbers = IndexSet.parse(part or "?")  # The "?" makes an empty range an error.
             width = len(part.partition("-")[0])
-            if len(hosts) + len(numbers) > MAX_HOSTS:
+            count += len(numbers)
+            if count > MAX_HOSTS:
                 raise ValueError(f"a list may name {MAX_HOSTS:,} nodes at most")
-            hosts += (f"{prefix}{number:0{width}}{suffix}" for number in numbers)
+            for run in numbers.ranges:
+                found = HostRange(prefix, run, width, suffix)
+                is_kept = len(run) >= _MIN_KEPT_RANGE and HostRange.parse(str(found)) == found
+                hosts += [str(found)] if is_kept else found.names()
     return hosts
 
 
 def fold(hosts: Iterable[str]) -> str:
-    """Return the host list for these names. Only names that are next to each other are merged."""
+    """Return the host list for these names, or for the entries that `parse` returns.
 
+    Only names that are next to each other are merged.
+    """
+    parts: list[str] = []
+    for is_range, entries in groupby(hosts, lambda entry: "{" in entry):
+        parts += (_fold_ranges if is_range else _fold_names)(entries)
+    return ",".join(parts)
+
+
+def _fold_ranges(entries: Iterable[str]) -> list[str]:
+    parts = []
+    for entry in entries:
+        found = HostRange.parse(entry)
+        parts.append(f"{found.prefix}[{'-'.join(found.ends)}]{found.suffix}" if found else entry)
+    return parts
+
+
+def _fold_names(hosts: Iterable[str]) -> list[str]:
     def stem_and_width(host: str) -> tuple[str, int]:
         stem = host.rstrip("0123456789")
         return stem, len(host) - len(stem)
@@ -49,4 +80,4 @@ def fold(hosts: Iterable[str]) -> str:
             ends = (run.start, run[-1]) if len(run) > 1 else (run.start,)
             runs.append("-".join(f"{number:0{width}}" for number in ends))
         parts.append(f"{stem}[{','.join(runs)}]")
-    return ",".join(parts)
+    return parts

@@ -212,7 +212,7 @@ def check_names(spec: JobSpec, node_patterns: list[str], config: ClusterConfig) 
     hosts = config.cluster.hosts
     chunk_hosts = [chunk.host for chunk in spec.chunks if chunk.host]
     for name in (*spec.required_hosts, *chunk_hosts, *node_patterns):
-        if not any(host.is_called(name) for host in hosts):
+        if not config.cluster.index.called([name]):
             hint = did_you_mean(name, (host.name for host in hosts))
             raise RequestError(ErrorCode.HOST, f"there is no node {excerpt(name)}{hint}", name)
     for transfer in spec.staging:

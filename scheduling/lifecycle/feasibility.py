@@ -50,10 +50,10 @@ def explain_unsatisfiable(
 def _explain_no_suitable_node(
     resolved: ResolvedRequest, queue: str, config: ClusterConfig
 ) -> RequestError:
-    for host in config.hosts_of(queue.partition("@")[0]):
-        if requirement := matching.mismatch(host, resolved.request):
-            error_code = ErrorCode.FEATURE if "features" in requirement else ErrorCode.NEVER_FITS
-            return RequestError(error_code, f"no node of the queue {queue} has {requirement}")
+    hosts = config.hosts_of(queue.partition("@")[0])
+    if requirement := matching.first_mismatch(config.cluster, hosts, resolved.request):
+        error_code = ErrorCode.FEATURE if "features" in requirement else ErrorCode.NEVER_FITS
+        return RequestError(error_code, f"no node of the queue {queue} has {requirement}")
     return RequestError(ErrorCode.NEVER_FITS, f"the queue {queue} has no nodes")
 
 

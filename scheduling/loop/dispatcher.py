@@ -85,19 +85,15 @@ class Dispatcher:
         if job.spec_error:
             raise job.spec_error
         arrival = self._effective_arrival(job, job_class.owner, now)
-        self.backlog.put(job_class, PendingJob(arrival, job.id, task_count))
+        self.backlog.put(job_class, PendingJob(arrival, job.id, task_count, job.shape.priority))
         self.accounting.owners.add(job_class.owner)
         self.is_forecast_stale = True
 
     def _effective_arrival(self, job: Job, owner: Owner, now: datetime) -> float:
         """Return the time by which the backlog orders the job. See planner/priority.py."""
         arrival = planner_input.effective_arrival(job, self.config, now)
-        jobs = self.active_jobs.jobs
-        owners_jobs = (
-            ((other.since, jobs[other.job].shape.priority) for other in class_queue.pending_jobs)
-            for class_queue in self.backlog.by_owner.get(owner, ())
-        )
-        return priority.ahead_of_lesser_jobs(arrival, job.shape.priority, owners_jobs)
+        lesser = self.backlog.first_lesser_arrival(owner, job.shape.priority)
+        return priority.ahead_of_lesser_jobs(arrival, lesser)
 
     # Planning
 

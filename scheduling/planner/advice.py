@@ -1,6 +1,6 @@
 """Suggests a shorter or smaller request with which a waiting job would start now."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import replace
 
 from scheduling.core import units
@@ -24,8 +24,11 @@ class Advisor:
 
     def advice(
         self, job_class: JobClass, usable: list[CandidateQueue], allowed: list[CandidateQueue]
-    ) -> str:
-        """Return a sentence, or "". `allowed` is those of `usable` in which limits let it start."""
+    ) -> Generator[None, None, str]:
+        """Return a sentence, or "". `allowed` is those of `usable` in which limits let it start.
+
+        This yields between tries, each of which may examine every node.
+        """
         if job_class.resolved.request.reservation or not usable:
             return ""
         if not self.search.resource_map.hosts_with_free_cores:
@@ -33,13 +36,15 @@ class Advisor:
         options = []
         # The day that a budget must cover for a job with no walltime may be all that keeps it back.
         if allowed or job_class.seconds >= INFINITE_SECONDS:
-            if seconds := self._shorter_walltime(job_class, usable):
+            if seconds := (yield from self._shorter_walltime(job_class, usable)):
                 options.append(f"a walltime of {units.format_duration(seconds)}")
         if allowed and len(job_class.resolved.chunks) == 1:
-            options += self._smaller_sizes(job_class, allowed)
+            options += yield from self._smaller_sizes(job_class, allowed)
         return f"It would start now with {', or with '.join(options)}" if options else ""
 
-    def _shorter_walltime(self, job_class: JobClass, usable: list[CandidateQueue]) -> int:
+    def _shorter_walltime(
+        self, job_class: JobClass, usable: list[CandidateQueue]
+    ) -> Generator[None, None, int]:
         """Return the longest walltime that would start now and that its queue takes, or 0."""
         queues = self.search.cluster.queues
 
@@ -51,13 +56,17 @@ class Advisor:
 
         shortest = min(queues[candidate.queue].min_walltime_seconds for candidate in usable)
         longest = max(min(seconds_to_cover(job_class.seconds), MAX_ADVISED_SECONDS), shortest)
-        minutes = _largest_that_fits(longest // 60, lambda minutes: fits(minutes, usable))
+        minutes = yield from _largest_that_fits(
+            longest // 60, lambda minutes: fits(minutes, usable)
+        )
         if minutes > 48 * 60:  # Whole hours are easier to type.
             minutes -= minutes % 60
         accepting = [c for c in usable if queues[c.queue].min_walltime_seconds <= minutes * 60]
         return minutes * 60 if minutes and fits(minutes, accepting) else 0
 
-    def _smaller_sizes(self, job_class: JobClass, allowed: list[CandidateQueue]) -> list[str]:
+    def _smaller_sizes(
+        self, job_class: JobClass, allowed: list[CandidateQueue]
+    ) -> Generator[None, None, list[str]]:
         """For a job of one kind of chunk, describe the most cores and memory that would do."""
         resolved = job_class.resolved
         copies, chunk = resolved.copies[0], resolved.chunks[0]
@@ -66,10 +75,10 @@ class Advisor:
             return bool(self.starts_now(self._resized(job_class, count, amounts), allowed))
 
         if copies > 1:
-            cores = _largest_that_fits(copies, lambda n: fits(n, {})) * chunk[CPU_DIM]
+            cores = (yield from _largest_that_fits(copies, lambda n: fits(n, {}))) * chunk[CPU_DIM]
         else:
-            cores = _largest_that_fits(chunk[CPU_DIM], lambda n: fits(1, {CPUS: n}))
-        steps = _largest_that_fits(
+            cores = yield from _largest_that_fits(chunk[CPU_DIM], lambda n: fits(1, {CPUS: n}))
+        steps = yield from _largest_that_fits(
             chunk[MEM_DIM] // MEMORY_STEP_BYTES,
             lambda n: fits(copies, {MEM: n * MEMORY_STEP_BYTES}),
         )
@@ -92,12 +101,13 @@ class Advisor:
         return job_class._replace(resolved=resolved)
 
 
-def _largest_that_fits(limit: int, fits: Callable[[int], bool]) -> int:
+def _largest_that_fits(limit: int, fits: Callable[[int], bool]) -> Generator[None, None, int]:
     """Find by bisection the greatest number from 1 to `limit` that fits, or return 0."""
     if limit < 1 or not fits(1):
         return 0
     low, high = 1, limit
     while low < high:
+        yield
         middle = (low + high + 1) // 2
         if fits(middle):
             low = middle

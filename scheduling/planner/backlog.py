@@ -3,17 +3,24 @@
 Jobs with the same request, owner and walltime form a job class, which PBS calls an equivalence
 class. If the first job of a class cannot start, none of the others can. priority.py defines the
 rank by which jobs are sorted.
+
+The classes are kept in sorted lists, which a pass merges. There is a list for each request, so that
+a request which does not fit is passed over at once. An owner with very many classes has the rest in
+a list of their own, so that neither a pass nor a new fair share begins by visiting each of them.
 """
 
 import heapq
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import NamedTuple
 
 from scheduling.planner.cluster import INFINITE_SECONDS, Cluster, Owner
 from scheduling.planner.matching import ResolvedRequest
+from scheduling.planner.prefix_minimum import MAX_KEY, PrefixMinimum
 from scheduling.planner.priority import owner_head_start, request_head_start
+
+MAX_SHARED_CLASSES = 1000  # An owner's further classes go into a list of their own.
 
 
 class JobClass(NamedTuple):
@@ -31,29 +38,74 @@ class PendingJob(NamedTuple):
     since: float  # See `priority.effective_arrival`.
     job: int
     tasks: int  # How many of its tasks may start now.
+    own_priority: int = 0
 
 
-# The first job of a class: its rank, its id, its walltime and the class's queue. This is a plain
-# tuple, because a change of fair share makes a new one for every class.
+# The first job of a class: the key by which its list is sorted, its id, its walltime and the
+# class's queue. It is a plain tuple, because a change of fair share makes a new one for most.
 Head = tuple[float, int, int, "JobClassQueue"]
+
+
+class _OwnersJobs:
+    """What the backlog keeps for one owner."""
+
+    def __init__(self, head_start: float) -> None:
+        self.head_start = head_start
+        self.shared: set[JobClassQueue] = set()  # The classes that are in their requests' lists.
+        # The jobs in order of arrival, by own priority. A negative one is counted as 0.
+        self.by_own_priority: dict[int, list[PendingJob]] = {}
+        self._first_arrivals = PrefixMinimum()  # Of each of those lists but the one for 0.
+
+    def add(self, pending: PendingJob) -> None:
+        level = _level(pending.own_priority)
+        peers = self.by_own_priority.setdefault(level, [])
+        insort(peers, pending)
+        if level:
+            self._first_arrivals.set(level, peers[0].since)
+
+    def remove(self, pending: PendingJob) -> None:
+        level = _level(pending.own_priority)
+        peers = self.by_own_priority[level]
+        del peers[bisect_left(peers, pending)]
+        if level:
+            self._first_arrivals.set(level, peers[0].since if peers else math.inf)
+        if not peers:
+            del self.by_own_priority[level]
+
+    def first_arrival_below(self, own_priority: int) -> float:
+        ordinary = self.by_own_priority.get(0)
+        raised = self._first_arrivals.least_below(_level(own_priority))
+        return min(ordinary[0].since, raised) if ordinary else raised
+
+
+def _level(own_priority: int) -> int:
+    return min(own_priority, MAX_KEY) if own_priority > 0 else 0
 
 
 class JobClassQueue:
     """The pending jobs of one class, in order."""
 
-    __slots__ = ("head_start", "job_class", "pending_jobs")
+    __slots__ = ("head_start", "is_shared", "job_class", "owners_jobs", "pending_jobs")
 
-    def __init__(self, job_class: JobClass, head_start: float) -> None:
+    def __init__(self, job_class: JobClass, head_start: float, owners_jobs: _OwnersJobs) -> None:
         self.job_class = job_class
-        self.head_start = head_start
+        self.head_start = head_start  # That of its request.
+        self.owners_jobs = owners_jobs
+        self.is_shared = len(owners_jobs.shared) < MAX_SHARED_CLASSES
         self.pending_jobs: list[PendingJob] = []
 
+    @property
+    def list_key(self) -> ResolvedRequest | Owner:
+        return self.job_class.resolved if self.is_shared else self.job_class.owner
+
     def rank(self, pending: PendingJob) -> float:
-        return pending.since - self.head_start
+        return pending.since - self.head_start - self.owners_jobs.head_start
 
     def head(self) -> Head:
+        """An owner's own list is sorted without the owner's head start, which may thus change."""
         first = self.pending_jobs[0]
-        return first.since - self.head_start, first.job, self.job_class.seconds, self
+        key = self.rank(first) if self.is_shared else first.since - self.head_start
+        return key, first.job, self.job_class.seconds, self
 
 
 class Backlog:
@@ -62,52 +114,90 @@ class Backlog:
     def __init__(self, cluster: Cluster, factors: Mapping[Owner, float] | None = None) -> None:
         self.cluster = cluster
         self.factors = factors or {}  # Each owner's fair-share factor.
+        self.version = 0  # It rises whenever a job is added, changed or removed.
         self.class_queues: dict[JobClass, JobClassQueue] = {}
-        self.by_owner: dict[Owner, set[JobClassQueue]] = {}
+        self.by_owner: dict[Owner, _OwnersJobs] = {}
         self.by_job: dict[int, tuple[JobClassQueue, PendingJob]] = {}
-        # For each request, the heads of its classes in order, and a lower bound on their walltimes.
-        self.heads: dict[ResolvedRequest, list[Head]] = {}
+        self.lists: dict[ResolvedRequest | Owner, list[Head]] = {}
+        # For each request's list, a lower bound on the walltimes in it.
         self.min_walltime: dict[ResolvedRequest, int] = {}
 
     def put(self, job_class: JobClass, pending: PendingJob) -> None:
         """Add a job, or replace its entry."""
         self.remove(pending.job)
+        self.version += 1
         class_queue = self.class_queues.get(job_class) or self._add_class(job_class)
         is_new_head = not class_queue.pending_jobs or pending < class_queue.pending_jobs[0]
-        if is_new_head:
+        if is_new_head and class_queue.pending_jobs:
             self._remove_head(class_queue)
         insort(class_queue.pending_jobs, pending)
         self.by_job[pending.job] = class_queue, pending
+        class_queue.owners_jobs.add(pending)
         if is_new_head:
-            insort(self.heads.setdefault(job_class.resolved, []), class_queue.head())
+            self._add_head(class_queue)
 
     def remove(self, job: int) -> None:
         """Remove a job, if it is there."""
         if job not in self.by_job:
             return
+        self.version += 1
         class_queue, pending = self.by_job.pop(job)
+        class_queue.owners_jobs.remove(pending)
         self._remove_head(class_queue)
         del class_queue.pending_jobs[bisect_left(class_queue.pending_jobs, pending)]
         if class_queue.pending_jobs:
-            insort(self.heads[class_queue.job_class.resolved], class_queue.head())
+            self._add_head(class_queue)
         else:
             self._remove_class(class_queue)
 
+    def first_lesser_arrival(self, owner: Owner, own_priority: int) -> float:
+        """Return the input to `priority.ahead_of_lesser_jobs`: infinity if there is no such job."""
+        if own_priority <= 0 or owner not in self.by_owner:
+            return math.inf
+        return self.by_owner[owner].first_arrival_below(own_priority)
+
+    def replace_request(self, job_class: JobClass, resolved: ResolvedRequest) -> None:
+        """Give all the jobs of a class a request that was resolved anew, without visiting them."""
+        class_queue = self.class_queues[job_class]
+        new_class = job_class._replace(resolved=resolved)
+        if new_class == job_class:
+            return
+        # Jobs that came after the change of settings are in the new class already.
+        other = self.class_queues.get(new_class)
+        later = list(other.pending_jobs) if other else []
+        for pending in later:
+            self.remove(pending.job)
+        self.version += 1
+        self._remove_head(class_queue)
+        del self.class_queues[job_class]
+        class_queue.job_class = new_class
+        class_queue.head_start = self._request_head_start(resolved)
+        self.class_queues[new_class] = class_queue
+        self._add_head(class_queue)
+        for pending in later:
+            self.put(new_class, pending)
+
+    def set_cluster(self, cluster: Cluster) -> None:
+        """Take new settings with the same points for age. See also `replace_request`."""
+        old_policy = self.cluster.policy
+        self.cluster = cluster
+        if cluster.policy != old_policy:
+            self._renew_owners(list(self.by_owner))
+
     def set_factors(self, factors: Mapping[Owner, float]) -> None:
         """Sort the classes anew, after a change of fair share."""
-        changed = {o for o in {*factors, *self.factors} if factors.get(o) != self.factors.get(o)}
+        changed = [o for o in self.by_owner if factors.get(o) != self.factors.get(o)]
         self.factors = factors
-        if not changed:
-            return
-        by_owner = {owner: self._owner_head_start(owner) for owner in changed}
-        for resolved, heads in self.heads.items():
-            of_request = self._request_head_start(resolved)
-            for position, (_, _, _, class_queue) in enumerate(heads):
-                of_owner = by_owner.get(class_queue.job_class.owner)
-                if of_owner is not None:
-                    class_queue.head_start = of_owner + of_request
-                    heads[position] = class_queue.head()
-            heads.sort()
+        self._renew_owners(changed)
+
+    def _renew_owners(self, owners: list[Owner]) -> None:
+        requests = set()
+        for owner in owners:
+            owners_jobs = self.by_owner[owner]
+            owners_jobs.head_start = self._owner_head_start(owner)
+            requests.update([class_queue.job_class.resolved for class_queue in owners_jobs.shared])
+        for resolved in requests:
+            self.lists[resolved] = sorted([head[3].head() for head in self.lists[resolved]])
 
     def _owner_head_start(self, owner: Owner) -> float:
         return owner_head_start(self.cluster.policy, self.factors.get(owner, 0))
@@ -119,71 +209,98 @@ class Backlog:
         )
 
     def _add_class(self, job_class: JobClass) -> JobClassQueue:
-        resolved, owner = job_class.resolved, job_class.owner
-        head_start = self._owner_head_start(owner) + self._request_head_start(resolved)
-        class_queue = JobClassQueue(job_class, head_start)
+        owner = job_class.owner
+        if owner not in self.by_owner:
+            self.by_owner[owner] = _OwnersJobs(self._owner_head_start(owner))
+        owners_jobs = self.by_owner[owner]
+        head_start = self._request_head_start(job_class.resolved)
+        class_queue = JobClassQueue(job_class, head_start, owners_jobs)
         self.class_queues[job_class] = class_queue
-        self.by_owner.setdefault(owner, set()).add(class_queue)
-        shortest = self.min_walltime.get(resolved, INFINITE_SECONDS)
-        self.min_walltime[resolved] = min(job_class.seconds, shortest)
+        if class_queue.is_shared:
+            owners_jobs.shared.add(class_queue)
         return class_queue
 
     def _remove_class(self, class_queue: JobClassQueue) -> None:
-        resolved, owner = class_queue.job_class.resolved, class_queue.job_class.owner
         del self.class_queues[class_queue.job_class]
-        self.by_owner[owner].remove(class_queue)
-        if not self.by_owner[owner]:
-            del self.by_owner[owner]
-        if not self.heads[resolved]:
-            del self.heads[resolved], self.min_walltime[resolved]
+        owners_jobs = class_queue.owners_jobs
+        owners_jobs.shared.discard(class_queue)
+        if not owners_jobs.by_own_priority:
+            del self.by_owner[class_queue.job_class.owner]
+
+    def _add_head(self, class_queue: JobClassQueue) -> None:
+        insort(self.lists.setdefault(class_queue.list_key, []), class_queue.head())
+        if class_queue.is_shared:
+            resolved, _, seconds, _ = class_queue.job_class
+            self.min_walltime[resolved] = min(seconds, self.min_walltime.get(resolved, seconds))
 
     def _remove_head(self, class_queue: JobClassQueue) -> None:
-        if class_queue.pending_jobs:
-            heads = self.heads[class_queue.job_class.resolved]
-            rank, job, _, _ = class_queue.head()
-            del heads[bisect_left(heads, (rank, job))]
+        heads = self.lists[class_queue.list_key]
+        key, job, _, _ = class_queue.head()
+        del heads[bisect_left(heads, (key, job))]
+        if not heads:
+            del self.lists[class_queue.list_key]
+            if class_queue.is_shared:
+                del self.min_walltime[class_queue.job_class.resolved]
+
+
+# A job that is yet to be visited: its rank, its id, the job itself unless it is the first of its
+# class, the class's position in its list, and that list.
+_Entry = tuple[float, int, PendingJob | None, int, list[Head]]
 
 
 class PriorityOrder:
     """Iterates over the pending jobs in order of priority, skipping those that cannot start.
 
     After a job, the rest of its class is skipped unless the caller calls `continue_in_class`.
+    With `is_lasting` the backlog may change meanwhile, and new jobs may be missed.
     """
 
-    def __init__(self, backlog: Backlog) -> None:
+    def __init__(self, backlog: Backlog, *, is_lasting: bool = False) -> None:
         # The caller sets this to skip all of a request's classes from that walltime upwards.
         self.skip_from: dict[ResolvedRequest, int] = {}
-        self._backlog = backlog
-        # An entry is a rank, a job, its class's queue, the job's index in that queue, and the
-        # class's position among its request's heads.
-        firsts = (heads[0] for heads in backlog.heads.values())
-        self._heap = [(rank, job, class_queue, 0, 0) for rank, job, _, class_queue in firsts]
+        self.rank = 0.0  # Of the current job.
+        self._min_walltime = backlog.min_walltime
+        lists = [*map(list, backlog.lists.values())] if is_lasting else backlog.lists.values()
+        self._heap = [_first_of_class(heads, 0) for heads in lists]
         heapq.heapify(self._heap)
-        self._current: tuple[JobClassQueue, int] | None = None
+        self._current: tuple[PendingJob, int, list[Head]] | None = None
 
-    def __iter__(self) -> Iterator[tuple[JobClass, PendingJob]]:
+    def __iter__(self) -> Iterator[tuple[JobClassQueue, PendingJob]]:
         while self._heap:
-            _, _, class_queue, index, position = heapq.heappop(self._heap)
-            self._current = class_queue, index
-            yield class_queue.job_class, class_queue.pending_jobs[index]
-            if index == 0:
-                self._push_next_class(class_queue.job_class.resolved, position + 1)
+            self.rank, _, follower, position, heads = heapq.heappop(self._heap)
+            class_queue = heads[position][3]
+            if follower or class_queue.pending_jobs:
+                pending = follower or class_queue.pending_jobs[0]
+                self._current = pending, position, heads
+                yield class_queue, pending
+            if not follower:
+                self._push_next_class(class_queue, heads, position + 1)
 
     def continue_in_class(self) -> None:
         """Also visit the job that follows the current one in its class."""
         assert self._current
-        class_queue, index = self._current
-        if index + 1 < len(class_queue.pending_jobs):
-            pending = class_queue.pending_jobs[index + 1]
-            entry = (class_queue.rank(pending), pending.job, class_queue, index + 1, 0)
+        current, position, heads = self._current
+        class_queue = heads[position][3]
+        index = bisect_left(class_queue.pending_jobs, (current.since, current.job + 1))
+        if index < len(class_queue.pending_jobs):
+            pending = class_queue.pending_jobs[index]
+            entry = (class_queue.rank(pending), pending.job, pending, position, heads)
             heapq.heappush(self._heap, entry)
 
-    def _push_next_class(self, resolved: ResolvedRequest, first_position: int) -> None:
-        too_long = self.skip_from.get(resolved, INFINITE_SECONDS + 1)
-        if too_long <= self._backlog.min_walltime[resolved]:
-            return
-        later = islice(self._backlog.heads[resolved], first_position, None)
-        for position, (rank, job, seconds, class_queue) in enumerate(later, first_position):
-            if seconds < too_long:
-                heapq.heappush(self._heap, (rank, job, class_queue, 0, position))
+    def _push_next_class(self, previous: JobClassQueue, heads: list[Head], first: int) -> None:
+        too_long = INFINITE_SECONDS + 1
+        if previous.is_shared:
+            resolved = previous.job_class.resolved
+            too_long = self.skip_from.get(resolved, too_long)
+            if too_long <= self._min_walltime.get(resolved, 0):
                 return
+        for position in range(first, len(heads)):
+            if heads[position][2] < too_long:
+                heapq.heappush(self._heap, _first_of_class(heads, position))
+                return
+
+
+def _first_of_class(heads: list[Head], position: int) -> _Entry:
+    key, job, _, class_queue = heads[position]
+    rank = key if class_queue.is_shared else key - class_queue.owners_jobs.head_start
+    return rank, job, None, position, heads

@@ -24,7 +24,7 @@ def smallest_size(cluster: Cluster, resolved: ResolvedRequest, candidate: Candid
     """Return the least of each resource. Each may come from another choice of nodes."""
     if not resolved.request.exclusive:
         return resolved.size
-    key = ("least", resolved, candidate.rule, candidate.ids)
+    key = ("least", resolved, candidate.rule, candidate.all_ids, candidate.left_out)
     least: Size | None = cluster.cache.get(key)
     if least is None:
         nodes = list(idle_availability(cluster, resolved, candidate))

@@ -3,15 +3,19 @@
 config/cluster_config.py builds these from the database.
 """
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from operator import itemgetter
 from statistics import median_low
 from typing import Any, NamedTuple
 
 from scheduling.core import units
 from scheduling.core.limit_types import LIMIT_TYPES, LimitType
+from scheduling.planner.host_index import HostIndex
 
 # `Amounts` are keyed by these names, and by the names of a site's own resources.
 CPUS, MEM, GPUS, SCRATCH = "cpus", "mem", "gpus", "scratch"
@@ -23,7 +27,10 @@ CPU_DIM, MEM_DIM, GPU_DIM, FIRST_CUSTOM_DIM = range(4)
 UNLIMITED = 2**62
 WEEK = 7 * 86400
 INFINITE_SECONDS = 10**10  # How long a job with no walltime is taken to run.
-_MAX_CACHE_ENTRIES = 20_000
+MAX_CACHE_ENTRIES = 20_000
+# The settings on which `Cluster.cache` depends, and the other values that depend on no more.
+_MATCHED_SETTINGS = {"hosts", "queues", "environments", "resources"}
+_DERIVED_FROM_HOSTS = ("index", "sizes", "scarcity", "scarcity_ranks", "kinds_by_size")
 
 
 class Owner(NamedTuple):
@@ -165,10 +172,8 @@ class AdvanceReservation:
 
     def current(self, now: int) -> Occurrence | None:
         """Return the occurrence that is under way, or else the next."""
-        for start, end in self.times:
-            if end > now:
-                return Occurrence(start, end)
-        return None
+        position = bisect_right(self.times, now, key=itemgetter(1))
+        return Occurrence(*self.times[position]) if position < len(self.times) else None
 
 
 @dataclass(frozen=True)
@@ -213,6 +218,13 @@ class ResourceRule:
         return text.lower()
 
 
+@dataclass
+class Effort:
+    """A running count of the nodes that planning has examined, by which a pass bounds its work."""
+
+    nodes: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Cluster:
     """All the settings that planning needs. A change of settings makes a new one."""
@@ -224,12 +236,38 @@ class Cluster:
     limits: tuple[LimitRule, ...] = ()
     reservations: Mapping[str, AdvanceReservation] = field(default_factory=dict)
     policy: Policy = Policy()
-    # Results that depend only on these settings, such as the nodes that suit a request.
+    # Results such as the nodes that suit a request. They outlive a change of limits, reservations
+    # or policy, so one that depends on a reservation has that in its key.
     cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    effort: Effort = field(default_factory=Effort, init=False, repr=False)
+
+    def revised(self, **settings: Any) -> "Cluster":
+        """Return a cluster with these settings, which keeps what was derived from the others.
+
+        A setting that is equal to the present one stays the same object, and if all are, so does
+        the cluster. Whether a part has changed can thus be told by identity.
+        """
+        changed = {
+            name: value
+            for name, value in settings.items()
+            if value is not getattr(self, name) and value != getattr(self, name)
+        }
+        if not changed:
+            return self
+        other = replace(self, **changed)
+        kept: list[str] = []
+        if not changed.keys() & _MATCHED_SETTINGS:
+            kept.append("cache")
+        if not changed.keys() & {"hosts", "resources"}:
+            kept += _DERIVED_FROM_HOSTS
+        if "limits" not in changed:
+            kept += ("_scope_cache", "_limits_by_user")
+        vars(other).update({name: vars(self)[name] for name in kept if name in vars(self)})
+        return other
 
     def trim_cache(self) -> None:
         """Empty the cache if it has grown large. Call this before adding to it."""
-        if len(self.cache) > _MAX_CACHE_ENTRIES:
+        if len(self.cache) > MAX_CACHE_ENTRIES:
             self.cache.clear()
 
     @cached_property
@@ -256,6 +294,16 @@ class Cluster:
     @cached_property
     def sizes(self) -> dict[int, Vector]:
         return {host.id: self.size(host.capacity) for host in self.hosts}
+
+    @cached_property
+    def index(self) -> HostIndex:
+        return HostIndex(self.hosts)
+
+    @cached_property
+    def kinds_by_size(self) -> list[tuple[Host, Vector]]:
+        """One node of each size, with that size."""
+        kinds = {(self.sizes[host.id], host.cores): host for host in self.hosts}
+        return [(host, size) for (size, _), host in kinds.items()]
 
     @cached_property
     def scarcity(self) -> dict[int, int]:
@@ -293,6 +341,25 @@ class Cluster:
         """The reservations that leads have made. An admin's is free."""
         return {name: each for name, each in self.reservations.items() if each.payer}
 
+    @cached_property
+    def reservation_times(self) -> tuple[list[int], list[int]]:
+        """The starts of all the reservations' occurrences in order, and likewise their ends."""
+        periods = [period for each in self.reservations.values() for period in each.times]
+        return sorted(start for start, _ in periods), sorted(end for _, end in periods)
+
+    def paid_reservations_under(self, scope: Scope) -> dict[str, AdvanceReservation]:
+        """Return the leads' reservations that count against a limit."""
+        return self._paid_reservations_by_scope.get(scope, {})
+
+    @cached_property
+    def _paid_reservations_by_scope(self) -> dict[Scope, dict[str, AdvanceReservation]]:
+        by_scope: defaultdict[Scope, dict[str, AdvanceReservation]] = defaultdict(dict)
+        for name, reservation in self.paid_reservations.items():
+            assert reservation.payer
+            for scope in self.scopes(reservation.payer, reservation.queue):
+                by_scope[scope][name] = reservation
+        return by_scope
+
     def is_prepaid(self, project: str, reservation: str) -> bool:
         """Tell whether a job runs in a reservation that its own project is paying for."""
         paid = self.paid_reservations.get(reservation)
@@ -309,17 +376,25 @@ class Cluster:
     def _scope_cache(self) -> dict[tuple[Owner, str], list[Scope]]:
         return {}
 
+    @cached_property
+    def _limits_by_user(self) -> dict[str, list[int]]:
+        """The positions in `limits` of those that name each user. The rest are under ""."""
+        positions = defaultdict(list)
+        for position, rule in enumerate(self.limits):
+            positions[rule.user].append(position)
+        return dict(positions)
+
     def _find_scopes(self, owner: Owner, queue: str) -> list[Scope]:
+        by_user = self._limits_by_user
+        positions = sorted({*by_user.get("", ()), *by_user.get(owner.user, ())})
         return [
             Scope(
                 rule,
                 owner.user if rule.per == "user" else rule.user,
                 owner.project if rule.per == "project" else rule.project,
             )
-            for rule in self.limits
-            if rule.queue in ("", queue)
-            and rule.project in ("", owner.project)
-            and rule.user in ("", owner.user)
+            for rule in (self.limits[position] for position in positions)
+            if rule.queue in ("", queue) and rule.project in ("", owner.project)
         ]
 
     def describe(self, amounts: Amounts) -> str:

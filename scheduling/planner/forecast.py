@@ -70,7 +70,7 @@ def forecast_in_steps(
     yield from estimator.place_first_jobs()
     if extra and also not in estimator.planned_starts:
         class_queue, pending = extra
-        estimator.place(pending.job, class_queue.job_class)
+        yield from estimator.place(pending.job, class_queue.job_class)
     reasons = {}
     for job_class in job_classes:
         try:
@@ -108,28 +108,28 @@ class _StartTimeEstimator:
         budget = max(self.backfill_depth, min(MAX_PLACED, MAX_NODES_SEARCHED // node_count), 1)
         order = PriorityOrder(self.backlog)
         first_jobs = []
-        for entry in islice(order, budget):
-            first_jobs.append(entry)
+        for class_queue, pending in islice(order, budget):
+            first_jobs.append((class_queue.job_class, pending))
             order.continue_in_class()
         for job_class, pending in first_jobs:
             for _ in range(min(pending.tasks, max(self.backfill_depth, MAX_TASKS_PLACED))):
                 yield
                 budget -= 1
-                if not self.place(pending.job, job_class):
+                if not (yield from self.place(pending.job, job_class)):
                     break
             if budget <= 0:
                 break
 
-    def place(self, job: int, job_class: JobClass) -> bool:
+    def place(self, job: int, job_class: JobClass) -> Generator[None, None, bool]:
         """Place one task, and return whether it got a start. The first task gives the estimate."""
         try:
-            return self._place(job, job_class)
+            return (yield from self._place(job, job_class))
         except Exception as error:
             self.planned_starts.setdefault(job, PlannedStart(None))
             self.errors.append(error)
             return False
 
-    def _place(self, job: int, job_class: JobClass) -> bool:
+    def _place(self, job: int, job_class: JobClass) -> Generator[None, None, bool]:
         usable = list(self.committed.snapshot.usable(job_class.resolved))
         allowed = self.committed.allowed_candidates(job_class, usable)
         if allowed and (start := self._fit_now(job_class, allowed, job)):
@@ -139,14 +139,21 @@ class _StartTimeEstimator:
             return True
 
         is_first_task = job not in self.planned_starts
-        advice = self.advisor.advice(job_class, usable, allowed) if is_first_task else ""
+        advice = ""
+        if is_first_task:
+            advice = yield from self.advisor.advice(job_class, usable, allowed)
         is_reserved = bool(allowed) and self.depth.has_space_for(job_class.resolved)
+        for candidate in allowed or usable[:1]:
+            search = self.committed if is_reserved else self.projected
+            yield from search.prepare_earliest(job_class, candidate)
         if is_reserved:
             start = self._reserve(job, job_class, allowed)
         elif allowed:
             start = earliest_start(self.projected, job, job_class, allowed)
+        elif usable:
+            start = yield from self._start_after_limit(job, job_class, usable[0])
         else:
-            start = self._start_after_limit(job, job_class, usable[0]) if usable else None
+            start = None
         if not start:
             self.planned_starts.setdefault(job, PlannedStart(None, False, advice))
             return False
@@ -185,20 +192,26 @@ class _StartTimeEstimator:
 
     def _start_after_limit(
         self, job: int, job_class: JobClass, candidate: CandidateQueue
-    ) -> Start | None:
+    ) -> Generator[None, None, Start | None]:
         """Place a job that waits at a limit after the end of the first job that fills it."""
         cluster = self.committed.cluster
         scope = self.committed.allowance(job_class, candidate).scope
+        if not scope:
+            return None
         runs = [*self.committed.resource_map.runs.values()]
         runs += (start.to_running_job() for start in self.backfill_reservations)
-        ends = [run.end for run in runs if scope and scope in cluster.scopes(run.owner, run.queue)]
+        ends: list[int] = []
+        for first in range(0, len(runs), JOBS_PER_STEP):
+            some = runs[first : first + JOBS_PER_STEP]
+            ends += (run.end for run in some if scope in cluster.scopes(run.owner, run.queue))
+            yield
         return self.projected.fit_earliest(job, job_class, candidate, min(ends)) if ends else None
 
     def curve(
         self, entries: list[tuple[JobClassQueue, PendingJob]]
     ) -> Generator[None, None, Curve]:
         """Estimate the jobs that were not placed, as if the work ahead kept every core busy."""
-        sizes = self.backlog.cluster.sizes
+        sizes = self.committed.cluster.sizes
         cores = sum(sizes[host][CPU_DIM] for host in self.committed.snapshot.available)
         count = len(entries) - len(self.planned_starts)
         if not cores or not count:

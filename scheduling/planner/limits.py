@@ -70,7 +70,7 @@ def allowance(
     for scope in scopes:
         used = resource_map.usage.get(scope, NO_USAGE)
         idle = NO_USAGE
-        if cluster.paid_reservations:
+        if cluster.paid_reservations_under(scope):
             end = now + job_class.seconds
             idle = reserved_under(resource_map, scope, now, end, except_for=reservation)
         for limit_type, cap in scope.rule.running_caps:
@@ -135,11 +135,9 @@ def reserved_under(
 
     What the limit's own jobs hold inside those reservations is left out, since the jobs count.
     """
-    cluster = resource_map.cluster
     changes: list[tuple[int, Size]] = []
-    for name, reservation in cluster.paid_reservations.items():
-        assert reservation.payer
-        if name == except_for or scope not in cluster.scopes(reservation.payer, reservation.queue):
+    for name, reservation in resource_map.cluster.paid_reservations_under(scope).items():
+        if name == except_for:
             continue
         used = resource_map.usage.get((scope, name), NO_USAGE)
         idle = Size(

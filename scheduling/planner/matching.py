@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import compress
 from operator import add
 from typing import NamedTuple
 
@@ -28,22 +29,46 @@ ATTRIBUTES = {
     "features": "The set of its features.",
 }
 ATTRIBUTE_NAMES = {*ATTRIBUTES, "hostname", "gpus", "swap_total"}
+_MAX_LISTED_HOSTS = 16  # A request for more named nodes marks the others as left out.
+_MAX_NAMES_SHOWN = 10
 
 
 class CandidateQueue(NamedTuple):
-    """One way to run a request: a queue and a parallel environment, with the nodes that suit."""
+    """One way to run a request: a queue and a parallel environment, with the nodes that suit.
+
+    Requests that differ only in the nodes that they name share `all_hosts`, and each marks those
+    that it leaves out. A list of nodes for each would not fit in memory on a large cluster.
+    """
 
     queue: str
     parallel_environment: str
     rule: str  # That of the parallel environment: see `EnvironmentRule`.
-    hosts: tuple[Host, ...]  # The least scarce come first.
-    ids: frozenset[int]  # Of `hosts`.
+    all_hosts: tuple[Host, ...]  # The least scarce come first.
+    all_ids: frozenset[int]  # Of `all_hosts`.
+    left_out: int = 0  # Bit N is set if the node with the id N does not suit after all.
     # Set if the job's limits would forbid some of the sizes that it could get on these nodes.
     is_allowed_size: Callable[[Size], bool] | None = None
 
+    def each_host(self) -> Iterable[Host]:
+        """Go through `hosts` without listing them, for a caller that may stop early."""
+        if not (left_out := self.left_out):
+            return self.all_hosts
+        return (host for host in self.all_hosts if not left_out >> host.id & 1)
+
+    @property
+    def hosts(self) -> tuple[Host, ...]:
+        """The nodes that suit."""
+        return tuple(self.each_host())
+
+    @property
+    def ids(self) -> frozenset[int]:
+        """The ids of `hosts`."""
+        return frozenset(host.id for host in self.each_host()) if self.left_out else self.all_ids
+
     def with_hosts(self, hosts: Iterable[Host]) -> "CandidateQueue":
         kept = tuple(hosts)
-        return self._replace(hosts=kept, ids=frozenset(host.id for host in kept))
+        ids = frozenset(host.id for host in kept)
+        return self._replace(all_hosts=kept, all_ids=ids, left_out=0)
 
 
 class ResolvedRequest:
@@ -58,6 +83,13 @@ class ResolvedRequest:
         self.request = request
         self.candidates = candidates
         self.scarcity = cluster.scarcity
+        self.least_scarcity = cluster.scarcity_ranks[0]
+        self.kinds_by_size = cluster.kinds_by_size
+        self.reservation = cluster.reservations.get(request.reservation)
+        # For each name of a node that it must use, and for each chunk's, the nodes so called.
+        called = cluster.index.called
+        self.required_ids = [called([name]) for name in request.required_hosts]
+        self.chunk_ids = [called([c.host]) if c.host else None for c in request.chunks]
         self.chunks = [cluster.vector(dict(chunk.amounts)) for chunk in request.chunks]
         self.copies = [chunk.copies for chunk in request.chunks]
         # Placement takes the chunks that name a node first, and then the largest.
@@ -75,8 +107,8 @@ class ResolvedRequest:
         self.is_pooled = any(total[name] for name in cluster.pools)
         self.on_one_node = request.max_nodes == 1 or (sum(self.copies) == 1 and not request.slots)
         # The least that a node must have free to be of any use.
-        smallest_chunk = map(min, zip(*self.chunks, strict=True))
-        with_one_chunk = tuple(map(add, smallest_chunk, self.per_node))
+        self.smallest_chunk = tuple(map(min, zip(*self.chunks, strict=True)))
+        with_one_chunk = tuple(map(add, self.smallest_chunk, self.per_node))
         self.min_on_node = self.total if self.on_one_node else with_one_chunk
 
         queue = cluster.queues.get(candidates[0].queue) if candidates else None
@@ -86,37 +118,86 @@ class ResolvedRequest:
 
 def resolve(cluster: Cluster, request: ResourceRequest) -> ResolvedRequest:
     """Return the cluster's shared `ResolvedRequest` for a request."""
-    resolved: ResolvedRequest | None = cluster.cache.get(request)
+    reservation = cluster.reservations.get(request.reservation)
+    resolved: ResolvedRequest | None = cluster.cache.get((request, reservation))
     if resolved is None:
         cluster.trim_cache()
         # Requests that differ only in size suit the same nodes.
         unsized = replace(request, chunks=(), each_node=(), first_node=(), slots=(), min_nodes=1)
-        candidates = cluster.cache.get(unsized)
+        candidates = cluster.cache.get((unsized, reservation))
         if candidates is None:
-            candidates = cluster.cache[unsized] = tuple(_candidate_queues(cluster, unsized))
-        resolved = cluster.cache[request] = ResolvedRequest(cluster, request, candidates)
+            candidates = tuple(_candidate_queues(cluster, unsized))
+            cluster.cache[unsized, reservation] = candidates
+        resolved = ResolvedRequest(cluster, request, candidates)
+        cluster.cache[request, reservation] = resolved
     return resolved
 
 
 def _candidate_queues(cluster: Cluster, request: ResourceRequest) -> Iterator[CandidateQueue]:
-    reservation = cluster.reservations.get(request.reservation)
-    if request.reservation and not reservation:
+    if request.reservation and request.reservation not in cluster.reservations:
         return
-    suitable = [host for host in cluster.hosts if not mismatch(host, request)]
-    suitable.sort(key=lambda host: cluster.scarcity.get(host.id, 0))
+    called = cluster.index.called
+    wanted = called(request.hosts) if request.hosts else None
+    unwanted = called(request.excluded_hosts) | request.avoided
     for entry in request.queues:
         queue, _, pattern = entry.partition("@")
         if queue not in cluster.queues:
             continue
-        allowed = reservation.parts if reservation else cluster.queues[queue].hosts
-        hosts = tuple(
-            host
-            for host in suitable
-            if (allowed is None or host.id in allowed) and (not pattern or host.is_called(pattern))
-        )
-        ids = frozenset(host.id for host in hosts)
+        only = wanted
+        if pattern:
+            only = called([pattern]) if wanted is None else wanted & called([pattern])
+        candidate = _narrowed(cluster, _suitable_nodes(cluster, queue, request), only, unwanted)
         for name, rule in _environments(cluster, queue, request.parallel_environment):
-            yield from _placement_sets(CandidateQueue(queue, name, rule, hosts, ids), request)
+            in_environment = candidate._replace(parallel_environment=name, rule=rule)
+            yield from _placement_sets(in_environment, request)
+
+
+def _suitable_nodes(cluster: Cluster, queue: str, request: ResourceRequest) -> CandidateQueue:
+    """Return a queue's nodes that suit a request, if the names that it lists are ignored.
+
+    One node of each kind is tested, and requests that suit the same kinds share the result.
+    """
+    index = cluster.index
+    names_used = requirements.parse(request.requirements).names if request.requirements else ()
+    if "name" in names_used or "hostname" in names_used:
+        kinds = index.singly
+    elif request.requirements or request.minimums:
+        kinds = index.by_all_but_names
+    else:
+        kinds = index.by_properties
+    suits = bytes(not _mismatch(kind[0], request) for kind in kinds)
+    reservation = cluster.reservations.get(request.reservation)
+    key = ("suitable", queue, reservation, id(kinds), suits)
+    candidate: CandidateQueue | None = cluster.cache.get(key)
+    if candidate is None:
+        ids = {host.id for kind in compress(kinds, suits) for host in kind}
+        allowed = reservation.parts if reservation else cluster.queues[queue].hosts
+        hosts = _in_order(cluster, ids if allowed is None else ids.intersection(allowed))
+        candidate = CandidateQueue(queue, "", "", (), frozenset()).with_hosts(hosts)
+        cluster.cache[key] = candidate
+    return candidate
+
+
+def _in_order(cluster: Cluster, ids: Iterable[int]) -> list[Host]:
+    """Return these nodes, the least scarce first and otherwise in the cluster's order."""
+    scarcity, positions = cluster.scarcity, cluster.index.positions
+    order = sorted((scarcity.get(host, 0), positions[host]) for host in ids)
+    return [cluster.hosts[position] for _, position in order]
+
+
+def _narrowed(
+    cluster: Cluster,
+    candidate: CandidateQueue,
+    only: frozenset[int] | None,
+    unwanted: frozenset[int],
+) -> CandidateQueue:
+    """Leave out the unwanted nodes and, unless `only` is None, those that are not in it."""
+    ids = candidate.all_ids
+    if only is not None:
+        if len(only) <= _MAX_LISTED_HOSTS:
+            return candidate.with_hosts(_in_order(cluster, (only & ids) - unwanted))
+        unwanted |= ids - only
+    return candidate._replace(left_out=sum(1 << host for host in unwanted & ids))
 
 
 def _environments(cluster: Cluster, queue: str, pattern: str) -> list[tuple[str, str]]:
@@ -165,12 +246,23 @@ def _attributes(host: Host) -> dict[str, object]:
     }
 
 
-def mismatch(host: Host, request: ResourceRequest) -> str:
-    """Name the first requirement that a node can never meet, or return ""."""
-    if request.hosts and not any(map(host.is_called, request.hosts)):
-        return f"the name {' or '.join(request.hosts)}"
-    if host.id in request.avoided or any(map(host.is_called, request.excluded_hosts)):
-        return "a name that the job does not exclude"
+def first_mismatch(cluster: Cluster, hosts: Iterable[Host], request: ResourceRequest) -> str:
+    """Name the first requirement that one of these nodes can never meet, or return ""."""
+    wanted = cluster.index.called(request.hosts)
+    unwanted = cluster.index.called(request.excluded_hosts) | request.avoided
+    for host in hosts:
+        if request.hosts and host.id not in wanted:
+            more = " or the like" if len(request.hosts) > _MAX_NAMES_SHOWN else ""
+            return f"the name {' or '.join(request.hosts[:_MAX_NAMES_SHOWN])}{more}"
+        if host.id in unwanted:
+            return "a name that the job does not exclude"
+        if requirement := _mismatch(host, request):
+            return requirement
+    return ""
+
+
+def _mismatch(host: Host, request: ResourceRequest) -> str:
+    """Name the first requirement, other than its lists of names, that a node can never meet."""
     if host.harvested and not request.harvest:
         return "room for a job without --harvest, or that is not rerunnable: they are workstations"
     if request.features and not any(wanted <= host.features for wanted in request.features):

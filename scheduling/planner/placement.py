@@ -1,7 +1,9 @@
 """Places one request on the nodes' free resources, using as few nodes as its rules allow."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from operator import sub
+from itertools import compress, islice
+from operator import ge, sub
 from typing import NamedTuple
 
 from scheduling.core.size import Size
@@ -9,6 +11,7 @@ from scheduling.planner.cluster import CPU_DIM, GPU_DIM, MEM_DIM, UNLIMITED, Clu
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
 
 Copies = list[int]  # A number of copies for each of a request's chunks.
+_MIN_NODES_EXAMINED = 16  # With so few nodes, working out when to stop costs more than it saves.
 
 
 class NodeAvailability(NamedTuple):
@@ -80,13 +83,16 @@ def place(
         return None
 
     tried = []
+    may_span_nodes = max_nodes > 1 and sum(wanted) > 1
+    if may_span_nodes and not request.slots:
+        nodes = _until_enough(resolved, nodes, fixed_slots)
     for node in nodes:
         may_take_all = min_nodes == 1 and (request.slots or node.free[CPU_DIM] >= resolved.cpus)
         if may_take_all and _fill(resolved, node, wanted, fixed_slots, is_first=True) == wanted:
-            if all(map(node.host.is_called, request.required_hosts)):
+            if all(node.host.id in ids for ids in resolved.required_ids):
                 return [_assign(resolved, node, wanted, is_first=True)]
         tried.append(node)
-    if max_nodes == 1 or sum(wanted) == 1:
+    if not may_span_nodes:
         return None
 
     parts = _spread(resolved, tried, wanted, fixed_slots, min_nodes, max_nodes)
@@ -109,12 +115,48 @@ def place(
     ]
 
 
+def _until_enough(
+    resolved: ResolvedRequest, nodes: Iterable[NodeAvailability], fixed_slots: int
+) -> Iterator[NodeAvailability]:
+    """Yield the nodes, and stop once no later one could be chosen over those that came first.
+
+    That is so when enough of the least scarce nodes each take as much as any node can. Otherwise
+    every job on several nodes would examine all the nodes of a large, idle cluster.
+    """
+    request, wanted = resolved.request, resolved.copies
+    remaining = iter(nodes)
+    yield from islice(remaining, _MIN_NODES_EXAMINED)
+    is_simple = len(wanted) == 1 and not request.first_node
+    if not is_simple or resolved.required_ids or request.chunks[0].host:
+        yield from remaining
+        return
+    counts: dict[object, int] = {}
+    most = needed = 0
+    for node in remaining:
+        yield node
+        if not most:
+            idle = (NodeAvailability(host, size, size) for host, size in resolved.kinds_by_size)
+            most = max(1, *(_fill(resolved, each, wanted, fixed_slots)[0] for each in idle))
+            needed = max(request.min_nodes, -(-wanted[0] // most))
+        key = (node.free, node.size, node.host.cores)
+        if key not in counts:
+            counts[key] = _fill(resolved, node, wanted, fixed_slots)[0]
+        if resolved.scarcity.get(node.host.id, 0) > resolved.least_scarcity:
+            yield from remaining
+        elif counts[key] == most:
+            needed -= 1
+            if not needed:
+                return
+
+
 def place_on_idle_cluster(
     cluster: Cluster, resolved: ResolvedRequest, candidates: Iterable[CandidateQueue] | None = None
 ) -> tuple[CandidateQueue, list[NodeAssignment]] | None:
     """Return where a request would go if nothing ran, or None if it can never run."""
-    if any(resolved.request.total()[name] > total for name, total in cluster.pools.items()):
-        return None
+    if resolved.is_pooled:
+        wanted = resolved.request.total()
+        if any(wanted[name] > total for name, total in cluster.pools.items()):
+            return None
     for candidate in resolved.candidates if candidates is None else candidates:
         nodes = idle_availability(cluster, resolved, candidate)
         if assignments := place(resolved, candidate.rule, nodes):
@@ -127,7 +169,9 @@ def idle_availability(
 ) -> Iterator[NodeAvailability]:
     """Yield the candidate's nodes as if idle. A job in a reservation sees only its part."""
     reservation = cluster.reservations.get(resolved.request.reservation)
-    for host in candidate.hosts:
+    effort, kinds_of_chunk = cluster.effort, len(resolved.chunks)
+    for host in candidate.each_host():
+        effort.nodes += kinds_of_chunk
         size = cluster.size(reservation.parts[host.id]) if reservation else cluster.sizes[host.id]
         yield NodeAvailability(host, size, size)
 
@@ -152,14 +196,15 @@ def _spread(
     max_nodes: int,
 ) -> list[_Part]:
     """Fill several nodes: the named ones first, and then those that can take the most."""
-    request = resolved.request
     if sum(node.free[CPU_DIM] for node in nodes) < resolved.cpus:
         return []
-    named = [*request.required_hosts, *(chunk.host for chunk in request.chunks if chunk.host)]
+    named = [*resolved.required_ids, *(ids for ids in resolved.chunk_ids if ids is not None)]
+    named_by_chunks = set[int]().union(*filter(None, resolved.chunk_ids))
     counts: dict[object, int] = {}  # Like nodes take alike, unless a chunk names its node.
 
     def copies_taken(node: NodeAvailability) -> int:
-        key = node.host.id if named else (node.free, node.size, node.host.cores)
+        host = node.host
+        key = host.id if host.id in named_by_chunks else (node.free, node.size, host.cores)
         if key not in counts:
             counts[key] = sum(_fill(resolved, node, wanted, fixed_slots))
         return counts[key]
@@ -168,24 +213,28 @@ def _spread(
     if not any(counts.values()):
         return []
     if named:
-        nodes.sort(key=lambda node: not any(map(node.host.is_called, named)))
+        all_named = set[int]().union(*named)
+        nodes.sort(key=lambda node: node.host.id not in all_named)
     parts: list[_Part] = []
-    left = wanted
-    while nodes and any(left) and len(parts) < max_nodes:
-        max_copies = sum(left) - max(0, min_nodes - len(parts) - 1)  # Later nodes each need one.
+    left, total_left = wanted, sum(wanted)
+    unused = deque(nodes)
+    while unused and total_left and len(parts) < max_nodes:
+        max_copies = total_left - max(0, min_nodes - len(parts) - 1)  # Later nodes each need one.
         if parts:
-            node = nodes.pop(0)
+            node = unused.popleft()
             copies = _fill(resolved, node, left, fixed_slots, False, max_copies)
         elif first := _choose_first_node(resolved, nodes, left, fixed_slots, max_copies):
             node, copies = first
-            nodes.remove(node)
+            unused.remove(node)
         else:
             break
         if any(copies):
             parts.append((node, copies))
             left = list(map(sub, left, copies))
-    has_named = all(any(node.host.is_called(name) for node, _ in parts) for name in named)
-    return parts if has_named and not any(left) else []
+            total_left -= sum(copies)
+    used = {node.host.id for node, _ in parts}
+    has_named = not any(map(used.isdisjoint, named))
+    return parts if has_named and not total_left else []
 
 
 def _choose_first_node(
@@ -252,13 +301,17 @@ def _fill(
     left[CPU_DIM] = min(left[CPU_DIM], host.cores)  # A job never shares a core with itself.
     max_copies = min(max_copies, request.chunks_per_node, fixed_slots or UNLIMITED)
     for position in resolved.chunk_order:
-        chunk, name = resolved.chunks[position], request.chunks[position].host
-        if not name or host.is_called(name):
+        if not wanted[position]:
+            continue
+        chunk, ids = resolved.chunks[position], resolved.chunk_ids[position]
+        if (ids is None or host.id in ids) and all(map(ge, left, chunk)):
             fit = min([has // needs for has, needs in zip(left, chunk, strict=True) if needs])
             count = copies[position] = max(0, min(fit, wanted[position], max_copies))
             if len(wanted) > 1:
                 max_copies -= count
                 left = [has - needs * count for has, needs in zip(left, chunk, strict=True)]
+                if max_copies <= 0 or not all(map(ge, left, resolved.smallest_chunk)):
+                    break
     return copies if sum(copies) >= fixed_slots else [0] * len(wanted)
 
 
@@ -266,7 +319,7 @@ def _assign(
     resolved: ResolvedRequest, node: NodeAvailability, copies: Copies, is_first: bool
 ) -> NodeAssignment:
     amounts = list(resolved.on_first_node if is_first else resolved.per_node)
-    for count, chunk in zip(copies, resolved.chunks, strict=True):
+    for count, chunk in compress(zip(copies, resolved.chunks, strict=True), copies):
         amounts = [total + count * needs for total, needs in zip(amounts, chunk, strict=True)]
     taken_whole: tuple[int, ...] = ()
     if resolved.request.exclusive:

@@ -6,7 +6,7 @@ start on a node that the blocked job could use.
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from scheduling.core.limit_types import LimitUsage
@@ -35,9 +35,14 @@ class Plan(NamedTuple):
 
 def plan(snapshot: Snapshot, backlog: Backlog, now: int) -> Plan:
     """Decide what starts now. An exception in the planning of one job is raised as a `JobError`."""
-    if not (backlog.heads or snapshot.resource_map.suspended or backlog.cluster.reservations):
+    if not has_work(snapshot, backlog):
         return Plan([], [], [], None)
-    return _Pass(snapshot, backlog, now).run()
+    return Pass(snapshot, PriorityOrder(backlog), now).run()
+
+
+def has_work(snapshot: Snapshot, backlog: Backlog) -> bool:
+    """Tell whether a pass could have anything to decide."""
+    return bool(backlog.by_job or snapshot.resource_map.suspended or backlog.cluster.reservations)
 
 
 def earliest_start(
@@ -90,13 +95,16 @@ class _Deferred(NamedTuple):
     candidates: list[CandidateQueue]
 
 
-class _Pass:
-    def __init__(self, snapshot: Snapshot, backlog: Backlog, now: int) -> None:
+class Pass:
+    """The state of one pass. `run` makes it whole, and slicing.py makes it a job at a time."""
+
+    def __init__(self, snapshot: Snapshot, order: PriorityOrder, now: int) -> None:
         self.search = Search(snapshot, now)
-        self.order = PriorityOrder(backlog)
+        self.order = order
         self.preemptor = Preemptor(self.search)
-        self.is_backfill_on = backlog.cluster.policy.backfill_depth > 0
-        self.depth = BackfillDepth(backlog.cluster.policy.backfill_depth)
+        cluster = self.search.cluster
+        self.is_backfill_on = cluster.policy.backfill_depth > 0
+        self.depth = BackfillDepth(cluster.policy.backfill_depth)
         self.deferred: list[_Deferred] = []
         # For each request, the walltime from which it is known not to fit now.
         self.too_long: dict[ResolvedRequest, int] = {}
@@ -105,25 +113,42 @@ class _Pass:
         # A starving job closes its limit to all later jobs.
         self.closed_scopes: set[Scope] = set()
         self.starts: list[Start] = []
+        self.resumes: list[Hashable] | None = None
+        # How many times a job has started, got a backfill reservation or closed something.
+        self.decision_count = 0
+        self.next_pass_at = self.preemptor.for_reservations() if cluster.reservations else None
 
     def run(self) -> Plan:
-        search = self.search
-        next_pass_at = self.preemptor.for_reservations() if search.cluster.reservations else None
-        resumes = None
-        for job_class, pending in self.order:
-            if not job_class.resolved.is_urgent:
-                if resumes is None:  # Suspended jobs come after urgent ones, and before the rest.
-                    resumes = resume_suspended_jobs(search)
-                if not search.resource_map.hosts_with_free_cores:
-                    break
+        """Consider all the jobs, and return the decisions."""
+        for job_class, pending in self.jobs():
             with handling(pending.job):
-                if all(self._consider(pending, job_class) for _ in range(pending.tasks)):
+                if all(self.consider(pending, job_class) for _ in range(pending.tasks)):
                     self.order.continue_in_class()
-        if resumes is None:
-            resumes = resume_suspended_jobs(search)
-        return Plan(self.starts, list(self.preemptor.decided.values()), resumes, next_pass_at)
+        return self.finish()
 
-    def _consider(self, pending: PendingJob, job_class: JobClass) -> bool:
+    def jobs(self) -> Iterator[tuple[JobClass, PendingJob]]:
+        """Yield the jobs in order of priority, until no later one could start."""
+        for class_queue, pending in self.order:
+            if not self.makes_way_for(class_queue.job_class):
+                return
+            yield class_queue.job_class, pending
+
+    def makes_way_for(self, job_class: JobClass) -> bool:
+        """Do what must come before a job, and return whether it could then start at all."""
+        if job_class.resolved.is_urgent:
+            return True
+        if self.resumes is None:  # Suspended jobs come after urgent ones, and before the rest.
+            self.resumes = resume_suspended_jobs(self.search)
+        return bool(self.search.resource_map.hosts_with_free_cores)
+
+    def finish(self, *, may_resume: bool = True) -> Plan:
+        """Return the decisions. Pass false for `may_resume` if urgent jobs may have been missed."""
+        if self.resumes is None and may_resume:
+            self.resumes = resume_suspended_jobs(self.search)
+        preemptions = list(self.preemptor.decided.values())
+        return Plan(self.starts, preemptions, self.resumes or [], self.next_pass_at)
+
+    def consider(self, pending: PendingJob, job_class: JobClass) -> bool:
         """Start one task or reserve for it. Returns whether to try the next of its class."""
         resolved, request = job_class.resolved, job_class.resolved.request
         if resolved not in self.too_long and not self.search.might_fit(resolved):
@@ -133,7 +158,11 @@ class _Pass:
         if cannot_fit and self.is_backfill_on and not may_reserve:
             self.order.skip_from[resolved] = self.too_long[resolved]
             return False
-        usable = self.search.snapshot.usable(resolved)
+        snapshot = self.search.snapshot
+        if snapshot.has_limits and not snapshot.knows_usable(resolved):
+            if self._is_plainly_over_limit(pending, job_class):
+                return False
+        usable = snapshot.usable(resolved)
         if not usable:
             self.order.skip_from[resolved] = 0
             return False
@@ -149,12 +178,21 @@ class _Pass:
         if not (cannot_fit or is_limited or request.exclusive or request.reservation):
             self.too_long[resolved] = job_class.seconds
         if not (self.is_backfill_on or resolved.is_urgent or request.reservation):
-            self.closed_hosts.update(*(candidate.ids for candidate in candidates))
+            self._close_hosts(candidates)
             self.order.skip_from[resolved] = 0
             return False
         if may_reserve:
             self._reserve(pending.job, job_class, candidates)
         return may_reserve
+
+    def _is_plainly_over_limit(self, pending: PendingJob, job_class: JobClass) -> bool:
+        """Rule a job out by its limits alone, which saves looking at its nodes."""
+        is_starving = self.search.now - pending.since > STARVING_SECONDS
+        for queue in {candidate.queue for candidate in job_class.resolved.candidates}:
+            allowance = self.search.least_allowance(job_class, queue)
+            if not allowance.reason or (is_starving and allowance.scope not in self.closed_scopes):
+                return False
+        return True
 
     def _within_limits(
         self, pending: PendingJob, job_class: JobClass, usable: tuple[CandidateQueue, ...]
@@ -189,14 +227,22 @@ class _Pass:
         if self.search.now - pending.since > STARVING_SECONDS:
             least = smallest_size(self.search.cluster, job_class.resolved, candidate)
             if limit_type.amount_in(LimitUsage.of_job(least)) <= scope.rule.caps[limit_type]:
+                self.decision_count += scope not in self.closed_scopes
                 self.closed_scopes.add(scope)
+
+    def _close_hosts(self, candidates: list[CandidateQueue]) -> None:
+        closed_before = len(self.closed_hosts)
+        for candidate in candidates:
+            self.search.cluster.effort.nodes += len(candidate.all_ids)
+            self.closed_hosts |= candidate.ids
+        self.decision_count += len(self.closed_hosts) > closed_before
 
     def _try_to_start(
         self, job: int, job_class: JobClass, allowed: list[tuple[CandidateQueue, Allowance]]
     ) -> bool:
         for candidate, allowance in allowed:
             if self.closed_hosts and not job_class.resolved.request.reservation:
-                candidate = candidate._replace(ids=candidate.ids - self.closed_hosts)
+                candidate = candidate._replace(all_ids=candidate.all_ids - self.closed_hosts)
             start = self.search.fit_now(job, job_class, candidate, allowance)
             if start and self._might_delay_deferred(job_class.resolved, candidate):
                 self._book_deferred()
@@ -204,18 +250,23 @@ class _Pass:
             if start:
                 self.search.add_start(start)
                 self.starts.append(start)
+                self.decision_count += 1
                 return True
         return False
 
     def _might_delay_deferred(self, resolved: ResolvedRequest, candidate: CandidateQueue) -> bool:
         """Tell whether a start has nodes or pools in common with a deferred job."""
+        if not self.deferred:
+            return False
+        own = candidate.ids
         wanted = (other.ids for deferred in self.deferred for other in deferred.candidates)
-        return any(resolved.is_pooled or not candidate.ids.isdisjoint(ids) for ids in wanted)
+        return any(resolved.is_pooled or not own.isdisjoint(ids) for ids in wanted)
 
     def _reserve(self, job: int, job_class: JobClass, candidates: list[CandidateQueue]) -> None:
         """Give a blocked job a backfill reservation. An urgent one preempts others for it."""
         resolved = job_class.resolved
         self.depth.take(resolved)
+        self.decision_count += 1
         self.deferred.append(_Deferred(job, job_class, candidates))
         if resolved.is_urgent:
             if not resolved.request.reservation:

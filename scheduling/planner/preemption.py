@@ -3,19 +3,26 @@
 lifecycle/preemption.py carries the decisions out.
 """
 
+import heapq
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 from scheduling.planner.backlog import JobClass
-from scheduling.planner.cluster import CPU_DIM, AdvanceReservation
+from scheduling.planner.cluster import CPU_DIM, UNLIMITED, AdvanceReservation
 from scheduling.planner.errors import handling
 from scheduling.planner.matching import CandidateQueue
-from scheduling.planner.resource_map import RunningJob, only_cores
-from scheduling.planner.search import Search
+from scheduling.planner.resource_map import POOL, RunningJob, only_cores
+from scheduling.planner.search import Search, Start
 from scheduling.planner.timeline import gap_needed
 
+MAX_VICTIMS_TESTED = 32  # Of a job on several nodes, each with a search of all its nodes.
+MAX_NODES_TRIED = 200  # For cheaper victims, once some have been found.
 _IsEnough = Callable[[Collection[RunningJob]], bool]  # Whether preempting these would do.
+_Spare = Callable[[list[RunningJob]], list[RunningJob]]  # Returns those that are needed.
 
 
 class Preemption(NamedTuple):
@@ -23,6 +30,10 @@ class Preemption(NamedTuple):
 
     run: RunningJob  # With its `stop_at`.
     cause: str  # Such as "job 12" or "the reservation R7".
+
+
+def _is_preemptible(run: RunningJob) -> bool:
+    return bool(run.preempt_mode) and run.stop_at is None and run.seconds_left is None
 
 
 def _loss(runs: Iterable[RunningJob], now: int) -> tuple[int, int]:
@@ -35,11 +46,10 @@ def _loss(runs: Iterable[RunningJob], now: int) -> tuple[int, int]:
     return work, cores
 
 
-def _cheapest(runs: list[RunningJob], is_enough: _IsEnough, now: int) -> list[RunningJob]:
-    """Choose victims: add the cheapest until they are enough, then spare any that is not needed."""
-    if not runs or not is_enough(runs):
+def _fewest_of_cheapest(ordered: list[RunningJob], is_enough: _IsEnough) -> list[RunningJob]:
+    """Return the shortest beginning of `ordered` that is enough, or none if all are too few."""
+    if not ordered or not is_enough(ordered):
         return []
-    ordered = sorted(runs, key=lambda run: _loss([run], now))
     low, high = 1, len(ordered)
     while low < high:
         middle = (low + high) // 2
@@ -47,16 +57,35 @@ def _cheapest(runs: list[RunningJob], is_enough: _IsEnough, now: int) -> list[Ru
             high = middle
         else:
             low = middle + 1
-    chosen = ordered[:low]
-    for run in reversed(chosen[:-1]):
-        others = [other for other in chosen if other is not run]
-        if is_enough(others):
-            chosen = others
+    return ordered[:low]
+
+
+def _cheapest(
+    runs: list[RunningJob], is_enough: _IsEnough, now: int, spare_many: _Spare | None = None
+) -> list[RunningJob]:
+    """Choose victims: add the cheapest until they are enough, then spare any that is not needed.
+
+    Each test may examine every node, so `spare_many` is used instead if there are many victims.
+    """
+    ordered = sorted(runs, key=lambda run: _loss([run], now))
+    chosen = _fewest_of_cheapest(ordered, is_enough)
+    if not chosen:
+        return []
+    dearer = ordered[len(chosen) :]
+    if spare_many and len(chosen) > MAX_VICTIMS_TESTED:
+        chosen = spare_many(chosen)
+    else:
+        for run in reversed(chosen[:-1]):
+            others = [other for other in chosen if other is not run]
+            if is_enough(others):
+                chosen = others
     # One larger job may cost less than those several.
-    for run in ordered[low:]:
-        if _loss([run], now) < _loss(chosen, now) and is_enough([run]):
-            return [run]
-    return chosen
+    loss = _loss(chosen, now)
+    singles = [run for run in dearer if _loss([run], now) < loss]
+    if spare_many and len(singles) > MAX_VICTIMS_TESTED:
+        largest = heapq.nlargest(MAX_VICTIMS_TESTED, singles, key=attrgetter("cores"))
+        singles = sorted(largest, key=lambda run: _loss([run], now))
+    return next(([run] for run in singles if is_enough([run])), chosen)
 
 
 class Preemptor:
@@ -66,45 +95,112 @@ class Preemptor:
         self.search = search
         self.now = search.now
         self.decided: dict[object, Preemption] = {}  # By the run's key.
+        self._supposed: dict[Hashable, RunningJob] = {}  # The runs that are stopped for a test.
 
     def for_job(self, job: int, job_class: JobClass, candidate: CandidateQueue) -> None:
         """Preempt for an urgent job, unless it would start as soon by waiting."""
-        preemptible = self._preemptible_on(candidate.ids)
+        on_nodes = self._runs_on(candidate.ids)
+        self.search.cluster.effort.nodes += len(candidate.all_hosts) + len(on_nodes)
+        preemptible = list(filter(_is_preemptible, on_nodes))
         if not preemptible:
             return
-        under_way = (run.stop_at or 0 for run in self._runs_on(candidate.ids))
+        under_way = (run.stop_at or 0 for run in on_nodes)
         deadline = max(self.now + 1, self.now + max(map(self._grace, preemptible)), *under_way)
 
+        def start_in_time(where: CandidateQueue, runs: Collection[RunningJob]) -> Start | None:
+            self._suppose_stopped(runs, self.now)
+            return self.search.fit_earliest(job, job_class, where, not_after=deadline)
+
         def is_enough(where: CandidateQueue, runs: Collection[RunningJob]) -> bool:
-            def starts_in_time() -> bool:
-                start = self.search.fit_earliest(job, job_class, where)
-                return start is not None and start.at <= deadline
+            return start_in_time(where, runs) is not None
 
-            return self._test_with_stopped(runs, self.now, starts_in_time)
+        def spare_many(runs: list[RunningJob]) -> list[RunningJob]:
+            start = start_in_time(candidate, runs)
+            assert start
+            return self._needed_for(start, runs)
 
-        if is_enough(candidate, []):
-            return
-        options = []
-        for host in candidate.hosts:
-            on_one_node = partial(is_enough, candidate.with_hosts([host]))
-            options.append(_cheapest(self._preemptible_on([host.id]), on_one_node, self.now))
-        if not any(options) and not job_class.resolved.on_one_node:
-            options = [_cheapest(preemptible, partial(is_enough, candidate), self.now)]
-        if chosen := min(filter(None, options), key=lambda runs: _loss(runs, self.now), default=[]):
-            self._decide(chosen, (self.now + self._grace(run) for run in chosen), f"job {job}")
+        try:
+            if is_enough(candidate, []):
+                return
+            chosen = self._cheapest_on_one_node(job_class, candidate, preemptible, is_enough)
+            if not chosen and not job_class.resolved.on_one_node:
+                chosen = _cheapest(preemptible, partial(is_enough, candidate), self.now, spare_many)
+        finally:
+            self._suppose_stopped([], self.now)
+        self._decide(chosen, (self.now + self._grace(run) for run in chosen), f"job {job}")
+
+    def _cheapest_on_one_node(
+        self,
+        job_class: JobClass,
+        candidate: CandidateQueue,
+        preemptible: list[RunningJob],
+        is_enough: Callable[[CandidateQueue, Collection[RunningJob]], bool],
+    ) -> list[RunningJob]:
+        """Return the victims on the node where the least is lost. The first such node wins a tie.
+
+        Nodes are tried in order of a lower bound on their loss, until none can be better.
+        """
+        resolved = job_class.resolved
+        if resolved.request.min_nodes > 1:
+            return []
+        on_host = defaultdict(list)
+        for run in preemptible:
+            for host_id, _ in run.parts:
+                on_host[host_id].append(run)
+        bounds = sorted(
+            (min(_loss([run], self.now) for run in on_host[host.id]), position, host)
+            for position, host in enumerate(candidate.each_host())
+            if host.id in on_host and host.cores >= resolved.cpus
+        )
+        best: list[RunningJob] = []
+        to_beat = ((UNLIMITED, UNLIMITED), 0)
+        for tried, (bound, position, host) in enumerate(bounds):
+            if (bound, position) > to_beat or (best and tried >= MAX_NODES_TRIED):
+                break
+            on_this_node = partial(is_enough, candidate.with_hosts([host]))
+            runs = _cheapest(on_host[host.id], on_this_node, self.now)
+            if runs and (_loss(runs, self.now), position) < to_beat:
+                best, to_beat = runs, (_loss(runs, self.now), position)
+        return best
+
+    def _needed_for(self, start: Start, runs: list[RunningJob]) -> list[RunningJob]:
+        """Spare each of the runs, the dearest first, that leaves room for the job in this place."""
+        resolved = start.job_class.resolved
+        amounts = {assignment.host.id: assignment.amounts for assignment in start.assignments}
+        if resolved.is_pooled:
+            amounts[POOL] = tuple(map(sum, zip(*amounts.values(), strict=True)))
+        end = start.at + gap_needed(start.seconds)
+
+        def has_room(host: int) -> bool:
+            free = self.search.timelines[host].free_during(start.at, end)
+            return all(
+                has >= needs for has, needs in zip(free, amounts[host], strict=True) if needs
+            )
+
+        for run in reversed(runs):
+            self._suppose_running(run.key)
+            hosts = (POOL, *(host for host, _ in run.parts))
+            if not all(has_room(host) for host in hosts if host in amounts):
+                self._suppose_one_stopped(run, self.now)
+        return [run for run in runs if run.key in self._supposed]
 
     def for_reservations(self) -> int | None:
         """Preempt for the reservations that are about to begin. Returns when to check again."""
-        cluster = self.search.cluster
+        cluster, on_host = self.search.cluster, self.search.resource_map.on_host
         notice = max((queue.grace_seconds for queue in cluster.queues.values()), default=0)
-        later: list[int] = []
-        for reservation in cluster.reservations.values():
-            for start, end in reservation.times:
-                later += (time for time in (start - notice, start, end) if time > self.now)
+        is_any_preemptible = any(queue.preemption for queue in cluster.queues.values())
+        for reservation in cluster.reservations.values() if is_any_preemptible else ():
             period = reservation.current(self.now)
             if period and period.start - notice <= self.now:
                 for host in reservation.parts.keys() & self.search.timelines.keys():
-                    self._clear_node(host, max(period.start, self.now), reservation)
+                    if on_host.get(host):
+                        self._clear_node(host, max(period.start, self.now), reservation)
+        starts, ends = cluster.reservation_times
+        later = [
+            times[position] - lead
+            for times, lead in ((starts, notice), (starts, 0), (ends, 0))
+            if (position := bisect_right(times, self.now + lead)) < len(times)
+        ]
         return min(later, default=None)
 
     def _clear_node(self, host: int, at: int, reservation: AdvanceReservation) -> None:
@@ -112,10 +208,13 @@ class Preemptor:
             return min(self.search.timelines[host].free_during(at, at + 1)) >= 0
 
         def is_enough(runs: Collection[RunningJob]) -> bool:
-            return self._test_with_stopped(runs, at, is_clear)
+            self._suppose_stopped(runs, at)
+            return is_clear()
 
         if not is_clear():
-            chosen = _cheapest(self._preemptible_on([host]), is_enough, self.now)
+            preemptible = list(filter(_is_preemptible, self._runs_on([host])))
+            chosen = _cheapest(preemptible, is_enough, self.now)
+            self._suppose_stopped([], at)
             self._decide(chosen, [at] * len(chosen), f"the reservation {reservation.name}")
 
     def _runs_on(self, hosts: Iterable[int]) -> list[RunningJob]:
@@ -123,13 +222,6 @@ class Preemptor:
         keys = {key for host in hosts for key in resource_map.on_host.get(host, ())}
         runs = (self.decided[k].run if k in self.decided else resource_map.runs[k] for k in keys)
         return sorted(runs, key=lambda run: (run.job, run.started, str(run.key)))
-
-    def _preemptible_on(self, hosts: Iterable[int]) -> list[RunningJob]:
-        return [
-            run
-            for run in self._runs_on(hosts)
-            if run.preempt_mode and run.stop_at is None and run.seconds_left is None
-        ]
 
     def _grace(self, run: RunningJob) -> int:
         queue = self.search.cluster.queues.get(run.queue)
@@ -140,16 +232,25 @@ class Preemptor:
             self.search.book(before, undo=True)
             self.search.book(after)
 
-    def _test_with_stopped(
-        self, runs: Collection[RunningJob], at: int, test: Callable[[], bool]
-    ) -> bool:
-        """Run a test on the draft as it would be if these runs were stopped at that time."""
-        stopped = [run._replace(stop_at=at) for run in runs]
-        self._rebook(runs, stopped)
-        try:
-            return test()
-        finally:
-            self._rebook(stopped, runs)
+    def _suppose_stopped(self, runs: Collection[RunningJob], at: int) -> None:
+        """Make the draft as it would be if just these runs were stopped at that time.
+
+        Only the runs that differ from the last call are booked anew.
+        """
+        for key in self._supposed.keys() - {run.key for run in runs}:
+            self._suppose_running(key)
+        for run in runs:
+            if run.key not in self._supposed:
+                self._suppose_one_stopped(run, at)
+
+    def _suppose_one_stopped(self, run: RunningJob, at: int) -> None:
+        stopped = run._replace(stop_at=at)
+        self._rebook([run], [stopped])
+        self._supposed[run.key] = stopped
+
+    def _suppose_running(self, key: Hashable) -> None:
+        stopped = self._supposed.pop(key)
+        self._rebook([stopped], [stopped._replace(stop_at=None)])
 
     def _decide(self, runs: list[RunningJob], times: Iterable[int], cause: str) -> None:
         stopped = [run._replace(stop_at=at) for run, at in zip(runs, times, strict=True)]

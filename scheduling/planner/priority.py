@@ -14,7 +14,6 @@ one of those groups, are 0 when their inputs are, and are linear in age. An inpu
 yet must also be passed by backlog.py and reports/estimates.py.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from scheduling.core.size import Size
@@ -80,17 +79,9 @@ def effective_arrival(policy: Policy, eligible_since: float, own_priority: int) 
     return eligible_since - _as_seconds_of_age(policy, priority(policy, own_priority=own_priority))
 
 
-def ahead_of_lesser_jobs(
-    arrival: float, own_priority: int, owners_jobs: Iterable[Iterable[tuple[float, int]]]
-) -> float:
-    """Move a job with a positive priority just ahead of its owner's jobs that have a lower one.
+def ahead_of_lesser_jobs(arrival: float, first_lesser_arrival: float) -> float:
+    """Move a job just ahead of the first of its owner's jobs that it is meant to overtake.
 
-    `owners_jobs` has, for each job class, the arrivals and own priorities in order of arrival.
+    Only a job with a positive priority overtakes, and then those that have a lower one.
     """
-    for jobs in owners_jobs if own_priority > 0 else ():
-        for other_arrival, other_priority in jobs:
-            if other_arrival > arrival:
-                break
-            if other_priority < own_priority:
-                arrival = other_arrival - 0.001
-    return arrival
+    return first_lesser_arrival - 0.001 if first_lesser_arrival <= arrival else arrival

@@ -45,13 +45,9 @@ def conflicts(
 ) -> tuple[list[tuple[int, int]], list[str]]:
     """Return the running jobs, each with its end, and the reservations that are in the way."""
     first_start, _ = times[0]
-    named = resolved.request.required_hosts
-    hosts = {
-        host.id
-        for candidate in resolved.candidates
-        for host in candidate.hosts
-        if not named or any(map(host.is_called, named))
-    }
+    hosts = set[int]().union(*(candidate.ids for candidate in resolved.candidates))
+    if resolved.required_ids:
+        hosts &= set[int]().union(*resolved.required_ids)
     runs = (resource_map.runs[key] for host in hosts for key in resource_map.on_host.get(host, ()))
     jobs = {(run.job, run.end) for run in runs if run.end > first_start and not run.reservation}
     reservations = [

@@ -2,9 +2,9 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from operator import add, sub
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
+from operator import add, neg, sub
+from typing import NamedTuple, TypeVar
 
 from scheduling.core import charging
 from scheduling.core.charging import NO_COST, OPEN_ENDED_SECONDS, Cost
@@ -28,6 +28,7 @@ from scheduling.planner.timeline import Event, Timeline, booking, release, take
 
 POOL = -1  # The id of a made-up node that has what the whole cluster shares, such as licences.
 NO_RESERVATION = ""
+_Key = TypeVar("_Key")
 
 
 def only_cores(amounts: Vector) -> Vector:
@@ -83,11 +84,25 @@ def seconds_to_cover(walltime_seconds: int, charged_seconds: int = 0) -> int:
     return max(walltime_seconds - charged_seconds, 0)
 
 
+class _Group(NamedTuple):
+    """What decides the limits and budgets against which a run counts."""
+
+    owner: Owner
+    queue: str
+    reservation: str
+
+
+def _usage_and_cost(run: RunningJob) -> tuple[LimitUsage, Cost]:
+    size = run.size
+    return LimitUsage.of_job(size), charging.cost(size, seconds_to_cover(run.seconds, run.charged))
+
+
 class ResourceMap:
     """The running jobs, with the indexes that planning needs."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
+        self.version = 0  # It rises whenever a run is put or removed.
         self.runs: dict[Hashable, RunningJob] = {}
         self.on_host: defaultdict[int, set[Hashable]] = defaultdict(set)
         self.suspended: set[Hashable] = set()  # The runs that preemption has suspended.
@@ -97,7 +112,15 @@ class ResourceMap:
         # What running jobs may yet be charged, by project and for each member who has a cap.
         self.reserved_charges: dict[str | Owner, Cost] = {}
         # Each node's timeline. A reservation has its own set, for the jobs that run inside it.
-        self.timelines = _idle_timelines(cluster)
+        self.timelines = {NO_RESERVATION: {h.id: _idle(cluster, h) for h in cluster.hosts}}
+        if cluster.pools:
+            size = tuple(cluster.pools.get(name, UNLIMITED) for name in cluster.dimensions)
+            self.timelines[NO_RESERVATION][POOL] = Timeline.idle(Host(POOL, "", {}), size)
+        for name in cluster.reservations:
+            self._book_reservation(name)
+        # These two let `set_cluster` find what a change touches. A copy of the map lacks them.
+        self._totals: dict[_Group, tuple[LimitUsage, Cost]] = {}
+        self._in_reservations: defaultdict[str, set[Hashable]] = defaultdict(set)
 
     def draft(self) -> "ResourceMap":
         """Return a copy to plan on with `book` and `count`. It shares `runs` with this map."""
@@ -106,6 +129,7 @@ class ResourceMap:
         other.hosts_with_free_cores = self.hosts_with_free_cores.copy()
         other.usage = self.usage.copy()
         other.reserved_charges = self.reserved_charges.copy()
+        other._totals, other._in_reservations = {}, defaultdict(set)
         return other
 
     def frozen(self) -> "ResourceMap":
@@ -124,38 +148,55 @@ class ResourceMap:
             self.on_host[host].add(run.key)
         if run.seconds_left is not None:
             self.suspended.add(run.key)
+        if run.reservation:
+            self._in_reservations[run.reservation].add(run.key)
         self.book(run)
-        self.count(run)
+        self._count_and_total(run)
 
     def remove(self, key: Hashable) -> None:
         if run := self.runs.pop(key, None):
             for host, _ in run.parts:
                 self.on_host[host].discard(key)
             self.suspended.discard(key)
+            if run.reservation:
+                self._in_reservations[run.reservation].discard(key)
+                if not self._in_reservations[run.reservation]:
+                    del self._in_reservations[run.reservation]
             self.book(run, undo=True)
-            self.count(run, undo=True)
+            self._count_and_total(run, undo=True)
 
-    def count(self, run: RunningJob, *, undo: bool = False) -> None:
+    def count(self, run: RunningJob) -> None:
         """Count a run against its limits and budgets."""
-        size = run.size
+        self._count(_Group(run.owner, run.queue, run.reservation), *_usage_and_cost(run))
+
+    def _count_and_total(self, run: RunningJob, *, undo: bool = False) -> None:
+        self.version += 1
+        group = _Group(run.owner, run.queue, run.reservation)
+        usage, cost = _usage_and_cost(run)
+        if undo:
+            usage, cost = LimitUsage(*map(neg, usage)), NO_COST.minus(cost)
+        self._count(group, usage, cost)
+        total_usage, total_cost = self._totals.pop(group, (NO_USAGE, NO_COST))
+        total_usage = LimitUsage(*map(add, total_usage, usage))
+        if total_usage != NO_USAGE:
+            self._totals[group] = total_usage, total_cost.plus(cost)
+
+    def _count(self, group: _Group, usage: LimitUsage, cost: Cost) -> None:
+        owner, queue, reservation = group
         limits: list[Scope | tuple[Scope, str]] = []
         payers: list[str | Owner] = []
-        if not self.cluster.is_prepaid(run.owner.project, run.reservation):
-            payers.append(run.owner.project)
-        for scope in self.cluster.scopes(run.owner, run.queue):
+        if not self.cluster.is_prepaid(owner.project, reservation):
+            payers.append(owner.project)
+        for scope in self.cluster.scopes(owner, queue):
             limits.append(scope)
-            if run.reservation:
-                limits.append((scope, run.reservation))
+            if reservation:
+                limits.append((scope, reservation))
             if scope.rule.of_member:
-                payers.append(run.owner)
-        apply = sub if undo else add
+                payers.append(owner)
         for limit in limits:
-            used = self.usage.get(limit, NO_USAGE)
-            self.usage[limit] = LimitUsage(*map(apply, used, LimitUsage.of_job(size)))
-        cost = charging.cost(size, seconds_to_cover(run.seconds, run.charged))
+            self.usage[limit] = LimitUsage(*map(add, self.usage.get(limit, NO_USAGE), usage))
         for payer in payers:
-            reserved = self.reserved_charges.get(payer, NO_COST)
-            self.reserved_charges[payer] = reserved.minus(cost) if undo else reserved.plus(cost)
+            self.reserved_charges[payer] = self.reserved_charges.get(payer, NO_COST).plus(cost)
 
     def book(self, run: RunningJob, *, undo: bool = False) -> None:
         """Enter a run on the timelines of its nodes."""
@@ -187,31 +228,83 @@ class ResourceMap:
             if self.cluster.pools and any(amounts[FIRST_CUSTOM_DIM:]):
                 yield NO_RESERVATION, POOL, held, events
 
+    # Changes of settings
 
-def _idle_timelines(cluster: Cluster) -> dict[str, dict[int, Timeline]]:
-    """Make the timelines of a cluster that has its reservations and no jobs."""
-    hosts = {host.id: host for host in cluster.hosts}
-    timelines: dict[str, dict[int, Timeline]] = {}
-    reserved: defaultdict[int, list[Event]] = defaultdict(list)
-    for name, reservation in cluster.reservations.items():
-        timelines[name] = {}
-        for host in reservation.parts.keys() & hosts.keys():
-            amounts = cluster.vector(reservation.parts[host])
-            held = [event for period in reservation.times for event in booking(*period, amounts)]
-            reserved[host] += held
+    def set_cluster(self, cluster: Cluster) -> None:
+        """Take new settings with the same resources, and book anew only what they touch."""
+        old = self.cluster
+        if cluster is old:
+            return
+        hosts = _changed_keys(old.index.by_id, cluster.index.by_id)
+        names = _changed_keys(old.reservations, cluster.reservations)
+        if hosts:
+            names |= {n for n, r in cluster.reservations.items() if not hosts.isdisjoint(r.parts)}
+        keys = {key for host in hosts for key in self.on_host.get(host, ())}
+        keys.update(key for name in names for key in self._in_reservations.get(name, ()))
+        for key in keys:
+            self.book(self.runs[key], undo=True)
+        for name in names & old.reservations.keys():
+            self._book_reservation(name, undo=True)
+        self.cluster = cluster
+        for host in hosts:
+            self._reset_node(host)
+        for name in names & cluster.reservations.keys():
+            self._book_reservation(name)
+        for key in keys:
+            self.book(self.runs[key])
+        if names or cluster.limits is not old.limits:
+            self.usage, self.reserved_charges = {}, {}
+            for group, (usage, cost) in self._totals.items():
+                self._count(group, usage, cost)
+
+    def _reset_node(self, host_id: int) -> None:
+        if host := self.cluster.index.by_id.get(host_id):
+            self.timelines[NO_RESERVATION][host_id] = _idle(self.cluster, host)
+            self.hosts_with_free_cores.add(host_id)
+        else:
+            del self.timelines[NO_RESERVATION][host_id]
+            self.hosts_with_free_cores.discard(host_id)
+
+    def _book_reservation(self, name: str, *, undo: bool = False) -> None:
+        """Enter a reservation on its nodes' timelines, and give it timelines of its own."""
+        cluster, shared = self.cluster, self.timelines[NO_RESERVATION]
+        reservation = cluster.reservations[name]
+        change = Timeline.without_events if undo else Timeline.with_events
+        own = {}
+        in_pools: list[Event] = []
+        events: dict[Vector, tuple[list[Event], list[Event]]] = {}  # Like parts share theirs.
+        for host, part in reservation.parts.items():
+            if host not in shared:
+                continue
+            amounts = cluster.vector(part)
+            if amounts not in events:
+                events[amounts] = (
+                    [event for period in reservation.times for event in booking(*period, amounts)],
+                    [event for gap in _gaps(reservation) for event in booking(*gap, amounts)],
+                )
+            held, closed = events[amounts]
+            shared[host] = change(shared[host], None, held)
             if cluster.pools:
-                reserved[POOL] += held
-            closed = (event for gap in _gaps(reservation) for event in booking(*gap, amounts))
-            size = cluster.size(reservation.parts[host])
-            timelines[name][host] = Timeline.idle(hosts[host], size, closed)
-    timelines[NO_RESERVATION] = {
-        host.id: Timeline.idle(host, cluster.sizes[host.id], reserved[host.id])
-        for host in cluster.hosts
-    }
-    if cluster.pools:
-        size = tuple(cluster.pools.get(name, UNLIMITED) for name in cluster.dimensions)
-        timelines[NO_RESERVATION][POOL] = Timeline.idle(Host(POOL, "", {}), size, reserved[POOL])
-    return timelines
+                in_pools += held
+            if not undo:
+                own[host] = Timeline.idle(shared[host].host, cluster.size(part), closed)
+        if in_pools:
+            shared[POOL] = change(shared[POOL], None, in_pools)
+        if undo:
+            del self.timelines[name]
+        else:
+            self.timelines[name] = own
+
+
+def _idle(cluster: Cluster, host: Host) -> Timeline:
+    return Timeline.idle(host, cluster.sizes[host.id])
+
+
+def _changed_keys(old: Mapping[_Key, object], new: Mapping[_Key, object]) -> set[_Key]:
+    """Return the keys that were added or removed, or whose value is another object."""
+    if old is new:
+        return set()
+    return {key for key in old.keys() | new.keys() if old.get(key) is not new.get(key)}
 
 
 def _gaps(reservation: AdvanceReservation) -> Iterator[tuple[int, int]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from operator import ge, itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scheduling.core.size import Size
 from scheduling.planner.backlog import JobClass
@@ -16,6 +16,7 @@ from scheduling.planner.cluster import (
     CPU_DIM,
     FIRST_CUSTOM_DIM,
     GPU_DIM,
+    MAX_CACHE_ENTRIES,
     UNLIMITED,
     Amounts,
     Vector,
@@ -35,6 +36,8 @@ from scheduling.planner.timeline import Step, gap_needed
 
 MAX_SHORTENING_SECONDS = 60  # Any job may lose this much walltime to end with its reservation.
 MAX_FAILED_PLACEMENTS = 32
+NODES_PER_STEP = 200
+_MAX_AVAILABILITIES = 4  # The sets of available nodes for which results are kept.
 _Preference = tuple[int, float, int]  # A node's scarcity, its fullness or load, and its id.
 
 
@@ -57,34 +60,58 @@ class Snapshot:
         return bool(self.resource_map.cluster.limits or budgets.balances or budgets.non_members)
 
     @cached_property
-    def _available_ids(self) -> frozenset[int]:
-        """The same object for equal sets, so that cache keys which hold it compare quickly."""
-        cluster, ids = self.resource_map.cluster, frozenset(self.available)
-        cluster.trim_cache()
-        shared: frozenset[int] = cluster.cache.setdefault(ids, ids)
-        return shared
+    def _cache(self) -> dict[Any, Any]:
+        """Results that depend on which nodes are available. Snapshots with the same share it."""
+        caches = self.resource_map.cluster.cache.setdefault("by available nodes", {})
+        ids = frozenset(self.available)
+        if len(caches) >= _MAX_AVAILABILITIES and ids not in caches:
+            caches.clear()
+        cache: dict[Any, Any] = caches.setdefault(ids, {})
+        return cache
 
     def usable(self, resolved: ResolvedRequest) -> tuple[CandidateQueue, ...]:
         """Return the candidates that take jobs now, cut down to available nodes, if it fits."""
-        cache, key = self.resource_map.cluster.cache, (resolved, self._available_ids)
-        usable: tuple[CandidateQueue, ...] | None = cache.get(key)
+        if reservation := resolved.reservation:
+            current = self.resource_map.cluster.reservations.get(resolved.request.reservation)
+            if current is not reservation:  # It was deleted, and its jobs are being cancelled.
+                return ()
+        usable: tuple[CandidateQueue, ...] | None = self._cache.get(resolved)
         if usable is None or resolved.request.minimums:  # Free memory changes all the time.
-            usable = cache[key] = tuple(self._find_usable(resolved))
+            if len(self._cache) > MAX_CACHE_ENTRIES:
+                self._cache.clear()
+            usable = tuple(self._find_usable(resolved))
+            if not resolved.request.minimums:
+                self._cache[resolved] = usable
         return usable
+
+    def knows_usable(self, resolved: ResolvedRequest) -> bool:
+        """Tell whether `usable` has its answer without looking at any node."""
+        return resolved in self._cache
 
     def _find_usable(self, resolved: ResolvedRequest) -> Iterator[CandidateQueue]:
         cluster, request = self.resource_map.cluster, resolved.request
-        for candidate in resolved.candidates:
-            if request.minimums or not candidate.ids <= self._available_ids:
+        for candidate in map(self._on_available_nodes, resolved.candidates):
+            if request.minimums:
+                cluster.effort.nodes += len(candidate.all_hosts)
                 candidate = candidate.with_hosts(
                     host
-                    for host in candidate.hosts
-                    if host.id in self._available_ids
-                    and not unmet_minimums(host, self.available[host.id], request)
+                    for host in candidate.each_host()
+                    if not unmet_minimums(host, self.available[host.id], request)
                 )
             is_started = cluster.queues[candidate.queue].started
             if is_started and place_on_idle_cluster(cluster, resolved, [candidate]):
                 yield candidate
+
+    def _on_available_nodes(self, candidate: CandidateQueue) -> CandidateQueue:
+        found = self._cache.get(candidate.all_ids)
+        if found is None:
+            self.resource_map.cluster.effort.nodes += len(candidate.all_hosts)
+            hosts = tuple(host for host in candidate.all_hosts if host.id in self.available)
+            found = self._cache[candidate.all_ids] = hosts, frozenset(host.id for host in hosts)
+        hosts, ids = found
+        if len(ids) == len(candidate.all_ids):
+            return candidate
+        return candidate._replace(all_hosts=hosts, all_ids=ids)
 
 
 class Start(NamedTuple):
@@ -162,6 +189,10 @@ class Search:
     def allowance(self, job_class: JobClass, candidate: CandidateQueue) -> Allowance:
         _, allowed = self.within_limits(job_class, candidate)
         return allowed
+
+    def least_allowance(self, job_class: JobClass, queue: str) -> Allowance:
+        """Check a job's limits at the size that it asks for, which is the least that it can get."""
+        return self._allowance(job_class, queue, job_class.resolved.size)
 
     def allowed_candidates(
         self, job_class: JobClass, candidates: Iterable[CandidateQueue]
@@ -274,11 +305,16 @@ class Search:
         self, resolved: ResolvedRequest, candidate: CandidateQueue, end: int
     ) -> Iterator[NodeAvailability]:
         """Yield the nodes that could take some of the request from now until `end`, best first."""
-        minimum, ids, timelines = resolved.min_on_node, candidate.ids, self.timelines
+        minimum, ids, timelines = resolved.min_on_node, candidate.all_ids, self.timelines
+        effort, kinds_of_chunk = self.cluster.effort, len(resolved.chunks)
+        left_out = candidate.left_out
         own_timelines = self.resource_map.timelines[resolved.request.reservation]
         spread = self.cluster.queues[candidate.queue].spread
         for _, _, host in self._nodes_in_order(spread, minimum[CPU_DIM]):
-            if host in ids and all(map(ge, timelines[host].free, minimum)):
+            effort.nodes += kinds_of_chunk
+            if host not in ids or (left_out and left_out >> host & 1):
+                continue
+            if all(map(ge, timelines[host].free, minimum)):
                 timeline = own_timelines[host]
                 free = timeline.free_from_now(self.now, end)
                 if own_timelines is not timelines:  # Another job may be overrunning into it.
@@ -309,7 +345,12 @@ class Search:
     # Starting later
 
     def fit_earliest(
-        self, job: int, job_class: JobClass, candidate: CandidateQueue, not_before: int = 0
+        self,
+        job: int,
+        job_class: JobClass,
+        candidate: CandidateQueue,
+        not_before: int = 0,
+        not_after: int = UNLIMITED,
     ) -> Start | None:
         """Find the first time after now at which the job fits, with its fewest slots.
 
@@ -326,6 +367,8 @@ class Search:
         wanted = resolved.cpus
         for position, (time, host, cores) in enumerate(self._steps(resolved, candidate, length)):
             if time > at:
+                if at > not_after:
+                    return None
                 # After many failed placements, try only every Nth time and the last, to bound the
                 # cost. The result may then be later than the true earliest start.
                 if total >= wanted and (
@@ -344,14 +387,27 @@ class Search:
             usable[host] = cores
         return None
 
+    def prepare_earliest(self, job_class: JobClass, candidate: CandidateQueue) -> Iterator[None]:
+        """Have the timelines cache what `fit_earliest` will ask, and yield after every few."""
+        resolved = job_class.resolved
+        seconds = job_class.seconds
+        if resolved.reservation:
+            seconds = min(seconds, resolved.reservation.longest_seconds)
+        timelines = self.resource_map.timelines[resolved.request.reservation]
+        whole, length = _needs_one_node(resolved, candidate), gap_needed(seconds)
+        for count, host in enumerate(candidate.each_host(), 1):
+            timelines[host.id].usable_cores(resolved, whole, length)
+            if count % NODES_PER_STEP == 0:
+                yield
+
     def _steps(
         self, resolved: ResolvedRequest, candidate: CandidateQueue, length: int
     ) -> list[Step]:
         """Merge the steps of the candidate's nodes. A last one stands for the end of time."""
         timelines = self.resource_map.timelines[resolved.request.reservation]
-        whole = resolved.on_one_node or candidate.rule == "single"
+        whole = _needs_one_node(resolved, candidate)
         steps: list[Step] = []
-        for host in candidate.hosts:
+        for host in candidate.each_host():
             steps += timelines[host.id].usable_cores(resolved, whole, length)
         if _draws_on_pool(resolved):
             steps += [(time, POOL, 0) for time in self.timelines[POOL].times]
@@ -392,6 +448,10 @@ class Search:
             timelines[host.id] = timelines[host.id].with_booking(start.at, end, amounts)
             if _draws_on_pool(resolved):
                 timelines[POOL] = timelines[POOL].with_booking(start.at, end, amounts)
+
+
+def _needs_one_node(resolved: ResolvedRequest, candidate: CandidateQueue) -> bool:
+    return resolved.on_one_node or candidate.rule == "single"
 
 
 def _draws_on_pool(resolved: ResolvedRequest) -> bool:

@@ -13,6 +13,7 @@ for the nodes where something has changed.
 """
 
 from bisect import bisect_left, bisect_right, insort
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
 from operator import add, itemgetter, neg, sub
@@ -27,6 +28,7 @@ Event = tuple[int, bool, Vector]
 # From a time on, a node could give a request so many cores: (time, node, cores).
 Step = tuple[int, int, int]
 _MAX_CACHE_ENTRIES = 48
+_MAX_SINGLE_EDITS = 100  # More events than this are added or removed in one sweep.
 _Cached = TypeVar("_Cached")
 
 
@@ -74,16 +76,23 @@ class Timeline:
     def with_events(self, held: Vector | None, events: Sequence[Event]) -> "Timeline":
         """Return a timeline that has these events too, and on which `held` is in use now."""
         merged = self.events.copy()
-        for event in events:
-            insort(merged, event)
+        if len(events) > _MAX_SINGLE_EDITS:
+            merged += events
+            merged.sort()
+        else:
+            for event in events:
+                insort(merged, event)
         free = tuple(map(sub, self.free, held)) if held else self.free
         return Timeline(self.host, self.size, free, merged, self.takes + _count_takes(events))
 
     def without_events(self, held: Vector | None, events: Sequence[Event]) -> "Timeline":
         """Undo `with_events`."""
-        rest = self.events.copy()
-        for event in events:
-            del rest[bisect_left(rest, event)]
+        if len(events) > _MAX_SINGLE_EDITS:
+            rest = list((Counter(self.events) - Counter(events)).elements())
+        else:
+            rest = self.events.copy()
+            for event in events:
+                del rest[bisect_left(rest, event)]
         free = tuple(map(add, self.free, held)) if held else self.free
         return Timeline(self.host, self.size, free, rest, self.takes - _count_takes(events))
 

@@ -101,6 +101,6 @@ class StartEstimator:
 
     def _rank(self, job: Job) -> float:
         queue, policy = self._queue(job), self.config.cluster.policy
-        head_start = owner_head_start(policy, self.factor(job))
-        head_start += request_head_start(policy, queue.priority, _size(job), queue.urgent)
-        return planner_input.effective_arrival(job, self.config, timezone.now()) - head_start
+        arrival = planner_input.effective_arrival(job, self.config, timezone.now())
+        of_request = request_head_start(policy, queue.priority, _size(job), queue.urgent)
+        return arrival - of_request - owner_head_start(policy, self.factor(job))

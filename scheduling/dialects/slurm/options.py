@@ -29,7 +29,7 @@ _NO_SUCH_FEATURE = "Fairway has no such feature"
 
 
 def _hosts(text: str) -> list[str]:
-    return hostlist.expand(text) if text else []
+    return hostlist.parse(text) if text else []
 
 
 def _nice(text: str) -> int:

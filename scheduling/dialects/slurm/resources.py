@@ -1,6 +1,6 @@
 """Applies the options by which a Slurm job states its size. Each Slurm task becomes a chunk."""
 
-from scheduling.core import units
+from scheduling.core import host_ranges, units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.dialects.base import Aliases
@@ -84,10 +84,11 @@ def _count_tasks(options: ParsedOptions, submission: Submission) -> None:
     spec = submission.spec
     spec.min_nodes, spec.max_nodes = options.get("nodes", (spec.min_nodes, spec.max_nodes))
     spec.chunks_per_node = options.get("ntasks-per-node", spec.chunks_per_node)
-    if spec.max_nodes and len(spec.required_hosts) > spec.max_nodes:
+    if spec.max_nodes and host_ranges.count(spec.required_hosts) > spec.max_nodes:
         # More nodes are named than the job may use, so any of them will do.
         spec.hosts = spec.required_hosts
         spec.required_hosts = []
+    spec.required_hosts = host_ranges.written_out(spec.required_hosts)  # Each must be a node.
     if "ntasks" in options:
         spec.chunks = spec.chunks[:1]
         spec.slots = []
