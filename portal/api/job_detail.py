@@ -27,7 +27,7 @@ from scheduling.dialects import hostlist
 from scheduling.dialects.job_fields import FIELDS
 from scheduling.execution import output
 from scheduling.indices import MAX_INDEX
-from scheduling.lifecycle import control, job_actions, resubmission
+from scheduling.lifecycle import action_runner, job_actions, resubmission
 from scheduling.models import Job
 
 
@@ -62,7 +62,7 @@ class NewSizeSerializer(serializers.Serializer[None]):
 def get_own_job(request: Request, job_id: int) -> Job:
     """Return a job of the caller's, or anyone's job for an admin."""
     job = get_object_or_404(Job.objects.all(), id=job_id)
-    control.check_owner(job, caller(request))
+    action_runner.check_owner(job, caller(request))
     return job
 
 

@@ -111,10 +111,11 @@ class BulkActionView(APIView):
         refs = [JobRef(number) for number in dict.fromkeys(data["ids"])]
         selections = lookup.find_all(refs)
         known = [selection for selection in selections if selection]
-        results = iter(job_actions.perform_in_bulk(known, data["action"], caller(request)))
+        performed = job_actions.perform_in_bulk(known, data["action"], caller(request))
+        results = {result.selection: result for result in performed}
         outcomes = []
         for ref, selection in zip(refs, selections, strict=True):
-            result = next(results) if selection else None
+            result = results[selection] if selection else None
             refusal = result.refusal if result else lookup.unknown_job_error(ref)
             outcomes.append(
                 {

@@ -28,7 +28,7 @@ from scheduling.core import units
 from scheduling.core.states import WAITING, State
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import control, lookup
+from scheduling.lifecycle import action_runner, control, lookup
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.mail import people
 from scheduling.models import Attempt, Inbox, Mail, SchedulerState, Site, Task
@@ -38,7 +38,6 @@ from scheduling.models.site import random_key
 JOB_NUMBERS_PER_SECOND = 100
 JOB_NUMBER_MARGIN = 10_000
 _MAY_START = WAITING | {State.ERROR, State.EXITING}
-_HOLD_BATCH_SIZE = 2000
 _MAX_JOBS_NAMED = 200
 
 
@@ -226,12 +225,9 @@ def _hold(selections: list[lookup.Selection], reason: str) -> list[int]:
         if is_free:
             changes.transition(task, State.HELD, "restored", reason)
 
-    action = control.Action(_MAY_START, run, "")
-    ids = []
-    for start in range(0, len(selections), _HOLD_BATCH_SIZE):
-        results = control.perform(action, selections[start : start + _HOLD_BATCH_SIZE], Actor())
-        ids += [result.job.id for result in results if result.changes]
-    return ids
+    action = action_runner.Action(_MAY_START, run, "")
+    results = action_runner.results_of(action, selections, Actor())
+    return [result.job.id for result in results if result.changes]
 
 
 def _format_ids(ids: list[int]) -> str:

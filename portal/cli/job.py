@@ -8,7 +8,7 @@ from portal.cli import CommandError, admin
 from scheduling.core import units
 from scheduling.core.errors import RequestError, excerpt, printable
 from scheduling.dialects import hostlist, values
-from scheduling.lifecycle import control, lookup, migration
+from scheduling.lifecycle import action_runner, lookup, migration
 from scheduling.lifecycle.change_set import Actor
 
 
@@ -24,16 +24,16 @@ def migrate(options: Namespace) -> None:
     _perform(migration.migrate(nodes, force=options.force), options.jobs, "Moving")
 
 
-def _perform(action: control.Action, ids: list[str], verb: str) -> None:
+def _perform(action: action_runner.Action, ids: list[str], verb: str) -> None:
     admin.migrate()
     try:
         selections = [lookup.find(values.job_ref(text)) for text in ids]
     except RequestError as error:
         raise CommandError(str(error)) from None
-    report(control.perform(action, selections, Actor()), verb)
+    report(action_runner.perform(action, selections, Actor()), verb)
 
 
-def report(results: Sequence[control.Result], verb: str) -> None:
+def report(results: Sequence[action_runner.Result], verb: str) -> None:
     """Print "`verb` job N" or the error for each result, and exit with status 1 if any failed."""
     for result in results:
         if result.refusal:

@@ -1,6 +1,6 @@
 """The base classes and helpers that the admin's pages share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
@@ -25,8 +25,8 @@ from scheduling.core import units
 from scheduling.db.locking import scheduler_lock
 from scheduling.forms.form_fields import DurationField, SizeField
 from scheduling.forms.form_merging import formset_with_merging, with_merging
+from scheduling.lifecycle.action_runner import Result
 from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.control import Result
 
 MAX_ROWS_LISTED = 100  # On the confirmation page of an action. It is one page of a list.
 
@@ -36,12 +36,17 @@ def request_actor(request: HttpRequest) -> Actor:
     return Actor(cast(User, request.user), "portal")
 
 
-def report_results(request: HttpRequest, results: list[Result], done: str) -> None:
+def report_results(request: HttpRequest, results: Iterable[Result], done: str) -> None:
     """Show how many jobs an action changed, and its first refusals. `done` is a past participle."""
-    for refusal in [result.refusal for result in results if result.refusal][:10]:
-        messages.warning(request, f"Not {done}: {refusal}.")
-    changed = sum(bool(result.changes) for result in results)
-    messages.success(request, f"{units.format_count(changed, 'job')} {done}.")
+    changed = refused = 0
+    try:
+        for result in results:
+            changed += bool(result.changes)
+            if result.refusal and refused < 10:
+                refused += 1
+                messages.warning(request, f"Not {done}: {result.refusal}.")
+    finally:  # If the action fails part way, the next page says how far it got.
+        messages.success(request, f"{units.format_count(changed, 'job')} {done}.")
 
 
 @contextmanager

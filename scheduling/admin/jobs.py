@@ -22,7 +22,7 @@ from scheduling.admin.base import (
 )
 from scheduling.core import units
 from scheduling.core.states import FINISHED, JOB_STATES, State
-from scheduling.lifecycle import control, job_actions
+from scheduling.lifecycle import action_runner, job_actions
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Event, Job, Mail, Task
 
@@ -92,7 +92,9 @@ def _menu_action(
         selections = [Selection(job_id) for job_id in jobs.values_list("id", flat=True)]
         build = item.build or action.build
         report_results(
-            request, control.perform(build(), selections, request_actor(request)), action.past_tense
+            request,
+            action_runner.results_of(build(), selections, request_actor(request)),
+            action.past_tense,
         )
         return None
 

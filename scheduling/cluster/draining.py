@@ -11,7 +11,7 @@ from scheduling.config import audit, cluster_config
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
-from scheduling.lifecycle import control, migration
+from scheduling.lifecycle import action_runner, migration
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Queue, Reservation
@@ -49,11 +49,11 @@ def running_jobs_by_node(nodes: Iterable[Node]) -> dict[int, set[int]]:
     return dict(jobs)
 
 
-def migrate_jobs(nodes: Sequence[Node], actor: Actor) -> list[control.Result]:
+def migrate_jobs(nodes: Sequence[Node], actor: Actor) -> list[action_runner.Result]:
     """Migrate the running jobs off nodes that have been drained."""
     jobs = sorted(set().union(*running_jobs_by_node(nodes).values()))
     action = migration.migrate(off=[node.name for node in nodes])
-    return control.perform(action, [Selection(job_id) for job_id in jobs], actor)
+    return action_runner.perform(action, [Selection(job_id) for job_id in jobs], actor)
 
 
 def explain_not_removable(nodes: Iterable[Node]) -> str:

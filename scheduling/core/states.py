@@ -24,6 +24,7 @@ class State(enum.StrEnum):
 WAITING = frozenset({State.QUEUED, State.DEFERRED, State.BLOCKED, State.HELD})
 ACTIVE = frozenset({State.STARTING, State.RUNNING, State.SUSPENDED, State.EXITING})
 FINISHED = frozenset({State.COMPLETED, State.FAILED, State.CANCELLED})
+UNFINISHED = frozenset(State) - FINISHED
 
 _AFTER_AN_ATTEMPT = WAITING | FINISHED | {State.ERROR}
 TRANSITIONS: dict[str, frozenset[State]] = {

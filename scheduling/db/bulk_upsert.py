@@ -28,11 +28,14 @@ _SIMPLE_CONVERTERS: dict[type, Callable[[Any], object]] = {
 }
 
 
-def write(rows: Iterable[models.Model], sums: tuple[str, ...] = ()) -> None:
+def write(
+    rows: Iterable[models.Model], sums: tuple[str, ...] = (), unchanged: tuple[str, ...] = ()
+) -> None:
     """Insert or update rows of one model, and set the primary keys of the new ones.
 
     The fields named in `sums` are added to the stored row that agrees in all other fields, if there
-    is one. Rows that are written in this way get no primary keys.
+    is one. Rows that are written in this way get no primary keys. The text fields named in
+    `unchanged` keep their stored values, so the rows must be stored already.
     """
     rows = list(rows)
     with_pk = [row for row in rows if row.pk is not None]
@@ -41,7 +44,7 @@ def write(rows: Iterable[models.Model], sums: tuple[str, ...] = ()) -> None:
         if not group:
             continue
         as_json = prepared_queries.on_postgresql()
-        upsert = _cached_upsert(type(group[0]), has_pk, sums, as_json)
+        upsert = _cached_upsert(type(group[0]), has_pk, sums, unchanged, as_json)
         max_values = MAX_VALUES if as_json else min(MAX_VALUES, max_sqlite_parameters(connection))
         batch_size = max_values // len(upsert.columns)
         for start in range(0, len(group), batch_size):
@@ -52,13 +55,21 @@ class _Upsert:
     """The parts of one model's INSERT statement, and a converter for each of its columns."""
 
     def __init__(
-        self, model: type[models.Model], has_pk: bool, sums: tuple[str, ...], as_json: bool
+        self,
+        model: type[models.Model],
+        has_pk: bool,
+        sums: tuple[str, ...],
+        unchanged: tuple[str, ...],
+        as_json: bool,
     ) -> None:
         meta = model._meta
         fields = [field for field in meta.concrete_fields if has_pk or not field.primary_key]
         self.as_json = as_json
         self.sets_pks = not (has_pk or sums)
-        self.columns = [(field.attname, self._converter(field)) for field in fields]
+        self.columns = [
+            (field.attname, _blank if field.name in unchanged else self._converter(field))
+            for field in fields
+        ]
         self.relations = [(field.attname, field.name) for field in fields if field.is_relation]
 
         table = f'"{meta.db_table}"'
@@ -72,7 +83,8 @@ class _Upsert:
             updates = (f'"{name}" = {table}."{name}" + EXCLUDED."{name}"' for name in sums)
             self.last_clause = f"ON CONFLICT ({unique}) DO UPDATE SET {', '.join(updates)}"
         elif has_pk:
-            updates = (f"{name} = EXCLUDED.{name}" for name in names if name != pk)
+            kept = {pk, *(f'"{name}"' for name in unchanged)}
+            updates = (f"{name} = EXCLUDED.{name}" for name in names if name not in kept)
             self.last_clause = f"ON CONFLICT ({pk}) DO UPDATE SET {', '.join(updates)}"
         else:
             self.last_clause = f"RETURNING {pk}" if as_json else ""
@@ -118,6 +130,11 @@ class _Upsert:
         for row in rows:  # Mark the instances as stored, as `save` does.
             row._state.adding = False
             row._state.db = DEFAULT_DB_ALIAS
+
+
+def _blank(_: str) -> str:
+    """Stand in for a text that the statement must have, but does not store."""
+    return ""
 
 
 def _as_text(value: date | UUID | bytes) -> str:

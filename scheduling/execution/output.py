@@ -7,7 +7,7 @@ from nodes.user_io import operations
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.execution import file_staging
-from scheduling.lifecycle.control import check_owner
+from scheduling.lifecycle.action_runner import check_owner
 from scheduling.models import Attempt, Job
 
 

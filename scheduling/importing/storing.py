@@ -213,13 +213,13 @@ class BatchWriter:
             shared = next(row for row in rows if indices.first in row.indices)
             self._adjust_counts(job, shared, -1)
             del self.tasks[job.id, shared.first_index]
-            shared.indices -= indices
-            shared.first_index = shared.indices.first
+            shared.set_indices(shared.indices - indices)
             self.tasks[job.id, shared.first_index] = self.changed_tasks[id(shared)] = shared
             self._adjust_counts(job, shared, 1)
         else:
             self.unmerged_indices[job.id].append(indices.first)
-        task = Task(job=job, indices=indices, first_index=indices.first)
+        task = Task(job=job)
+        task.set_indices(indices)
         self.tasks[job.id, indices.first] = task
         return task
 

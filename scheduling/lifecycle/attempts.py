@@ -15,7 +15,7 @@ from scheduling.core.mail_events import MailEvent
 from scheduling.core.states import State
 from scheduling.dialects import hostlist
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import attempt_outcome, launch_failures
+from scheduling.lifecycle import attempt_outcome, launch_failures, live_tasks
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.models import Attempt, Job, Task
 from scheduling.planner.cluster import GPU_DIM, INFINITE_SECONDS, MEM_DIM
@@ -34,12 +34,8 @@ _CHECKPOINT_OCCASIONS = {
 
 def next_task_to_start(job: Job) -> Task:
     """Return the queued task with the lowest index, preferring moved or checkpointed tasks."""
-
-    def start_order(task: Task) -> tuple[bool, int]:
-        is_fresh = not (task.migration_constraint or task.checkpoint)
-        return is_fresh, task.first_index
-
-    return min((task for task in job.live_tasks if task.state == State.QUEUED), key=start_order)
+    queued = (task for task in live_tasks.representatives(job) if task.state == State.QUEUED)
+    return min(queued, key=lambda task: (live_tasks.is_fresh(task), task.first_index))
 
 
 def dispatch(

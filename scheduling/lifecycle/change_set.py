@@ -21,11 +21,16 @@ from scheduling.core.states import FINISHED, State
 from scheduling.db import prepared_queries
 from scheduling.db.bulk_upsert import write
 from scheduling.indices import IndexSet
+from scheduling.lifecycle import live_tasks
 from scheduling.lifecycle.task_reasons import job_reason, startable_tasks
 from scheduling.models import Attempt, Dependency, Event, Job, Mail, Payload, SchedulerState, Task
 
 # What the indices that are split off a task's row inherit from the row.
 _FIELDS_COPIED_ON_SPLIT = ("state", "holds", "blocked", "cause", "message", "ended_at", "freed_at")
+# These can be megabytes long, so they are written only when the request has changed.
+_LONG_SPEC_FIELDS = ("spec_json", "array")
+# A row is read and written whole, so indices that make more ranges than this get several rows.
+MAX_RANGES_PER_ROW = 500
 
 
 class Actor(NamedTuple):
@@ -33,6 +38,7 @@ class Actor(NamedTuple):
 
     user: User | None = None  # None is Fairway itself.
     host: str = ""
+    attempt_id: int | None = None  # The attempt in which the command runs, if it is in a job.
 
     def __str__(self) -> str:
         return f"{self.user.username}@{self.host}" if self.user else ""
@@ -40,6 +46,10 @@ class Actor(NamedTuple):
     @property
     def is_admin(self) -> bool:
         return self.user is None or self.user.is_superuser
+
+    def as_owner_of(self, job: Job) -> User:
+        """Return the job's owner. If that is the actor, it has the actor's rights, as on a node."""
+        return self.user if self.user and self.user.pk == job.owner_id else job.owner
 
 
 class JobChangeSet:
@@ -59,12 +69,15 @@ class JobChangeSet:
         self.samples: list[tuple[int, usage_samples.Point]] = []  # Each with its attempt's id.
         # Messages for the agents that run a job, each with the job's id.
         self.agent_messages: list[tuple[int, dict[str, Any]]] = []
-        self._first_number = scheduler_state.next_number
+        self._first_counters = self._counters()
         # Keyed by object identity, since a new row has no primary key yet.
         self._rows: dict[int, Task | Attempt | Dependency | Payload] = {}
         self._last_ends: dict[int, datetime] = {}  # When a task last ended, by job id.
         self._events: list[Event] = []
         self._mail: list[Mail] = []
+
+    def _counters(self) -> list[int]:
+        return [self.scheduler_state.next_number, self.scheduler_state.submitted_tasks]
 
     def new_number(self) -> int:
         """Take the next job id."""
@@ -74,7 +87,15 @@ class JobChangeSet:
     def mark_dirty(self, job: Job, *rows: Task | Attempt | Dependency | Payload) -> None:
         """Have the job, and these rows of it, written when the set is saved."""
         self.jobs[job.id] = job
-        self._rows.update((id(row), row) for row in rows)
+        for row in rows:
+            self._rows[id(row)] = row
+            if isinstance(row, Task):
+                live_tasks.note_change(row)
+
+    def changed_tasks(self) -> list[Task]:
+        """Return the rows of tasks that are to be written, or whose attempts are."""
+        rows = (row.task if isinstance(row, Attempt) else row for row in self._rows.values())
+        return list({id(row): row for row in rows if isinstance(row, Task)}.values())
 
     def mark_attempt_dirty(self, attempt: Attempt) -> None:
         """Have an attempt written without its job, which has not changed."""
@@ -108,18 +129,23 @@ class JobChangeSet:
         That is `task` itself if all of its indices are selected or `indices` is None, and None if
         none is selected. Otherwise the selected indices move from `task` to a new row.
         """
-        rest = IndexSet() if indices is None else task.indices - indices
-        if not rest:
+        if indices is None:
             return task
-        selected = task.indices - rest
+        selected = task.indices & indices
         if not selected:
             return None
+        if len(selected) == len(task.indices):
+            return task
+        task.set_indices(task.indices - selected)
+        return self._add_row_like(task, selected)
+
+    def _add_row_like(self, task: Task, indices: IndexSet) -> Task:
+        """Make a new row for indices that have been taken from `task`."""
         inherited = {name: getattr(task, name) for name in _FIELDS_COPIED_ON_SPLIT}
-        new_task = Task(job=task.job, indices=selected, first_index=selected.first, **inherited)
-        task.indices = rest
-        task.first_index = rest.first
+        new_task = Task(job=task.job, **inherited)
+        new_task.set_indices(indices)
         if not task.is_finished:
-            task.job.live_tasks.append(new_task)
+            live_tasks.add(new_task)
         self.mark_dirty(task.job, task, new_task)
         return new_task
 
@@ -129,7 +155,7 @@ class JobChangeSet:
         job = task.job
         if task.is_finished:  # It is being requeued.
             _add_to_finished_count(job, task.state, -len(task.indices))
-            job.live_tasks.append(task)
+            live_tasks.add(task)
         if state == State.QUEUED and task.state in states.WAITING:
             task.freed_at = self.now
         task.state = state
@@ -138,7 +164,7 @@ class JobChangeSet:
         task.ended_at = None
         if state in FINISHED:
             _add_to_finished_count(job, state, len(task.indices))
-            job.live_tasks[:] = [other for other in job.live_tasks if other is not task]
+            live_tasks.remove(task)
             ended_at = (task.attempt and task.attempt.ended_at) or self.now
             task.ended_at = ended_at
             self._last_ends[job.id] = max(ended_at, self._last_ends.get(job.id, ended_at))
@@ -147,17 +173,21 @@ class JobChangeSet:
         self.transitioned.append(task)
         self.mark_dirty(job, task)
 
-    def set_waiting_state(self, task: Task) -> None:
-        """Put a task into the waiting state that fits its holds, dependencies and start time."""
+    def waiting_state(self, task: Task) -> State:
+        """Return the waiting state that fits a task's holds, dependencies and start time."""
         job = task.job
         if task.holds or job.owner_id in self.config.disabled:
-            state = State.HELD
-        elif task.blocked:
-            state = State.BLOCKED
-        elif job.not_before and job.not_before > self.now:
-            state = State.DEFERRED
-        else:
-            state = State.QUEUED
+            return State.HELD
+        if task.blocked:
+            return State.BLOCKED
+        if job.not_before and job.not_before > self.now:
+            return State.DEFERRED
+        return State.QUEUED
+
+    def set_waiting_state(self, task: Task) -> None:
+        """Put a task into its `waiting_state`."""
+        job = task.job
+        state = self.waiting_state(task)
         if state != task.state:
             if task.blocked and task.state in states.WAITING:
                 # What is known of its dependencies must outlast a hold and a release.
@@ -168,21 +198,28 @@ class JobChangeSet:
 
     def save(self) -> None:
         """Write all changes, in the caller's transaction."""
+        for task in [row for row in self._rows.values() if isinstance(row, Task)]:
+            first_part, *other_parts = task.indices.in_parts(MAX_RANGES_PER_ROW)
+            task.set_indices(first_part)
+            for part in other_parts:
+                self._add_row_like(task, part)
         for job in self.jobs.values():
             self._update_job_summary(job)
         ledger.add_to_jobs(self.ended)
-        write(self.jobs.values())
+        jobs = self.jobs.values()
+        write(job for job in jobs if job.has_new_spec)
+        write((job for job in jobs if not job.has_new_spec), unchanged=_LONG_SPEC_FIELDS)
         for model in (Payload, Task, Attempt, Dependency):
             write(row for row in self._rows.values() if isinstance(row, model))
         write(self._events)
         usage_samples.store(self.samples)
         ledger.charge(self.ended)
         mail.enqueue(self._mail)
-        if self.scheduler_state.next_number != self._first_number:
+        if self._counters() != self._first_counters:
             prepared_queries.run(
                 f"UPDATE {SchedulerState._meta.db_table}"
                 " SET next_number = %s, submitted_tasks = %s",
-                [self.scheduler_state.next_number, self.scheduler_state.submitted_tasks],
+                self._counters(),
             )
 
     def only(self, job: Job) -> "JobChangeSet":
@@ -205,7 +242,7 @@ class JobChangeSet:
         elif not job.ageing_since:
             job.ageing_since = self.now
         if job.live_tasks:
-            job.state = states.job_state({task.state for task in job.live_tasks})
+            job.state = states.job_state({task.state for task in live_tasks.representatives(job)})
             job.ended_at = None
             job.reason = job_reason(job)
             return

@@ -1,160 +1,21 @@
 """How holding, releasing, cancelling, requeueing, suspending and signalling change a job's tasks.
 
-Each function such as `hold` or `cancel` builds an `Action`, and `perform` runs one action on many
-jobs in one transaction. job_actions.py lists the actions that pages, the API and the admin offer.
+Each function such as `hold` or `cancel` builds an `Action`, which action_runner.py runs on many
+jobs. job_actions.py lists the actions that pages, the API and the admin offer.
 """
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-from django.contrib.auth.models import User
-from django.db.models import F
 
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.mail_events import MailEvent
-from scheduling.core.states import ACTIVE, FINISHED, WAITING, State
-from scheduling.indices import IndexSet
-from scheduling.lifecycle import (
-    attempt_outcome,
-    attempts,
-    environments,
-    loading,
-    lookup,
-    suspension,
-)
-from scheduling.lifecycle.change_set import Actor, JobChangeSet
-from scheduling.lifecycle.lookup import Selection
-from scheduling.lifecycle.transactions import job_transaction
-from scheduling.models import Attempt, Job, Task
+from scheduling.core.states import ACTIVE, FINISHED, UNFINISHED, WAITING, State
+from scheduling.lifecycle import attempt_outcome, attempts, readmission, suspension
+from scheduling.lifecycle.action_runner import Action
+from scheduling.lifecycle.change_set import JobChangeSet
+from scheduling.models import Task
 
 # `Task.holds` has a letter for each hold, as in PBS: user, operator and system.
 USER_HOLD = "u"
 SYSTEM_HOLD = "s"
 ALL_HOLDS = "uos"
-
-_UNFINISHED = frozenset(State) - FINISHED
-_IDS_PER_QUERY = 400
-
-
-class Change(NamedTuple):
-    """The tasks that an action changed, and the state that they had before."""
-
-    indices: IndexSet
-    old_state: str
-
-
-@dataclass
-class Result:
-    """What an action did to one job, or why it was refused."""
-
-    job: Job
-    changes: list[Change] = field(default_factory=list)
-    refusal: RequestError | None = None
-
-
-@dataclass(frozen=True)
-class Action:
-    """An operation on tasks. `run` is called for each task that is in one of `states` and for
-    which `applies` is true. `applies` may also refuse the request, by raising `RequestError`."""
-
-    states: frozenset[State]
-    run: Callable[[JobChangeSet, Task], None]
-    # Completes the error "job 12 is ...", for a job with no such task. Empty if that is no error.
-    otherwise: str
-    applies: Callable[[JobChangeSet, Task], bool] = lambda changes, task: True
-
-
-def perform(action: Action, selections: Sequence[Selection], actor: Actor) -> list[Result]:
-    """Run an action on the selected jobs in one transaction, and return a result for each."""
-    results: list[Result] = []
-    if not selections:
-        return results
-    with job_transaction(actor) as changes:
-        ids = sorted({selection.job_id for selection in selections})
-        jobs: dict[int, Job] = {}
-        for start in range(0, len(ids), _IDS_PER_QUERY):
-            chunk = ids[start : start + _IDS_PER_QUERY]
-            chosen = Job.objects.filter(id__in=chunk).select_related("owner")
-            jobs |= loading.with_live_tasks(chosen)
-        for job_id, indices in selections:
-            result = Result(jobs[job_id])
-            results.append(result)
-            try:
-                _perform_on(changes, action, result, indices)
-            except RequestError as refusal:
-                result.refusal = refusal
-    return results
-
-
-def _perform_on(
-    changes: JobChangeSet, action: Action, result: Result, indices: IndexSet | None
-) -> None:
-    job = result.job
-    check_actor(changes, job)
-    if not job.live_tasks and job.spec.imported:
-        raise RequestError(
-            ErrorCode.FINISHED, f"job {job.id} was imported, and is history", str(job.id)
-        )
-    rows = _selected_tasks(job, indices, action.states & FINISHED)
-    if not rows:
-        which = f"task {indices} of job {job.id}" if indices and job.array else f"job {job.id}"
-        raise RequestError(ErrorCode.FINISHED, f"{which} has already finished", str(job.id))
-    for row in sorted(rows, key=lambda task: task.first_index):
-        if row.state in action.states and action.applies(changes, row):
-            task = changes.split(row, indices) or row
-            result.changes.append(Change(task.indices, task.state))
-            action.run(changes, task)
-    if any(change.old_state in FINISHED for change in result.changes):
-        _recompute_exit_status(job)
-    if not result.changes and action.otherwise:
-        raise RequestError(ErrorCode.STATE, f"job {job.id} is {action.otherwise}", str(job.id))
-
-
-def _selected_tasks(
-    job: Job, indices: IndexSet | None, finished_states: frozenset[State]
-) -> list[Task]:
-    """Return the task rows that overlap `indices`: unfinished ones, and any in those states."""
-    rows = list(job.live_tasks)
-    # Finished tasks of a live array are touched only if they are named.
-    if finished_states and (indices or not job.live_tasks):
-        live_ids = {task.pk for task in rows}
-        filters: dict[str, object] = {"state__in": finished_states}
-        if indices and len(indices) == 1:  # A large array is not read for the sake of one task.
-            filters["pk"] = getattr(lookup.task_at(job, indices.first), "pk", None)
-        finished = loading.tasks_of({job.id: job}, Job.objects.filter(id=job.id), **filters)
-        rows += [task for task in finished if task.pk not in live_ids]
-    return [row for row in rows if indices is None or row.indices & indices]
-
-
-def _recompute_exit_status(job: Job) -> None:
-    """Base the job's exit status only on the tasks that stay finished after a requeue."""
-    live_ids = {task.pk for task in job.live_tasks}
-    final_attempts = job.attempts.filter(ended_at=F("task__ended_at"))
-    rows = final_attempts.values_list("task", "cause", "signal", "exit_code")
-    ends = {
-        (cause, signal, code) for task_id, cause, signal, code in rows if task_id not in live_ids
-    }
-    statuses = (
-        Attempt(cause=cause, signal=signal, exit_code=code).exit_status
-        for cause, signal, code in ends
-    )
-    job.exit_status = max((status for status in statuses if status is not None), default=None)
-    job.aborted_count = min(job.aborted_count, job.failed_count + job.cancelled_count)
-
-
-def check_actor(changes: JobChangeSet, job: Job) -> None:
-    """Refuse unless the change is made by the job's owner, an admin or Fairway itself."""
-    if changes.actor.user:
-        check_owner(job, changes.actor.user)
-
-
-def check_owner(job: Job, user: User) -> None:
-    """Refuse unless the user is the job's owner or an admin."""
-    if not job.is_open_to(user):
-        raise RequestError(
-            ErrorCode.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id)
-        )
 
 
 def stop(changes: JobChangeSet, task: Task, cause: str, message: str) -> None:
@@ -182,7 +43,7 @@ def _is_being_cancelled(task: Task) -> bool:
     return task.attempt is not None and task.attempt.stop_cause == "cancelled"
 
 
-def cancel(*, force: bool = False, states: frozenset[State] = _UNFINISHED) -> Action:
+def cancel(*, force: bool = False, states: frozenset[State] = UNFINISHED) -> Action:
     """Cancel tasks.
 
     With `force`, a running task ends at once, and its processes are killed when the node next
@@ -208,7 +69,7 @@ def cancel(*, force: bool = False, states: frozenset[State] = _UNFINISHED) -> Ac
     def applies(changes: JobChangeSet, task: Task) -> bool:
         return force or not _is_being_cancelled(task)
 
-    return Action(states, run, "", applies)
+    return Action(states, run, "", applies, ends_tasks=True)
 
 
 def hold(kinds: str = USER_HOLD) -> Action:
@@ -225,7 +86,7 @@ def hold(kinds: str = USER_HOLD) -> Action:
         _check_may_change_holds(changes, task, kinds)
         return not set(kinds) <= set(task.holds)
 
-    return Action(_UNFINISHED, run, "", applies)
+    return Action(UNFINISHED, run, "", applies)
 
 
 def release(kinds: str | None = None) -> Action:
@@ -244,7 +105,7 @@ def release(kinds: str | None = None) -> Action:
         _check_may_change_holds(changes, task, "".join(releasable) or task.holds)
         return bool(releasable)
 
-    return Action(_UNFINISHED, run, "", applies)
+    return Action(UNFINISHED, run, "", applies)
 
 
 def _check_may_change_holds(changes: JobChangeSet, task: Task, kinds: str) -> None:
@@ -270,10 +131,11 @@ def requeue(
     """
 
     def run(changes: JobChangeSet, task: Task) -> None:
+        if task.is_finished:
+            readmission.admit_again(changes, task)
         if held and not task.holds:
             task.holds = USER_HOLD
         if task.is_finished:
-            environments.check_not_erased(task.job)
             task.attempt = None
             task.blocked = False
             if task.cause in attempt_outcome.ABORT_CAUSES and task.job.aborted_count:

@@ -17,7 +17,7 @@ from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import WAITING, State
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import control, job_request, lookup, migration
+from scheduling.lifecycle import action_runner, control, job_request, lookup, migration
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Job, Task
@@ -100,7 +100,7 @@ class AdminMenuItem(NamedTuple):
     label: str
     question: str = ""  # The verb of "Cancel 3 jobs?". If it is empty, nothing is asked.
     consequence: str = ""  # Shown under the question.
-    build: Callable[[], control.Action] | None = None  # If the admin's variant differs.
+    build: Callable[[], action_runner.Action] | None = None  # If the admin's variant differs.
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class JobAction:
     """Something that a job's owner, or an admin, may do to the job."""
 
     verb: str  # In the routes of the job page and the API, and in the admin's form.
-    build: Callable[..., control.Action]  # What it does. The arguments are its options.
+    build: Callable[..., action_runner.Action]  # What it does. The arguments are its options.
     past_tense: str  # Completes "3 jobs ...".
     buttons: Sequence[Button] = ()
     admin: AdminMenuItem | None = None
@@ -120,7 +120,7 @@ class JobAction:
     select_tasks: Callable[[Job, IndexSet | None], IndexSet | None] = lambda job, indices: indices
 
 
-def _rerun_failed() -> control.Action:
+def _rerun_failed() -> action_runner.Action:
     """Requeue failed tasks. The request is explicit, so the job need not be rerunnable."""
     return replace(
         control.requeue(force=True, finished_too=True),
@@ -314,12 +314,12 @@ def buttons_for(target: Target) -> list[OfferedButton]:
 
 def perform(
     job: Job, verb: str, user: User, index: int | None = None, **options: Any
-) -> control.Result:
+) -> action_runner.Result:
     """Do an action to a whole job, or to one task of an array, and raise if it is refused.
 
     `options` are passed to the action's `build`.
     """
-    control.check_owner(job, user)
+    action_runner.check_owner(job, user)
     indices = None
     if index is not None:
         if not (job.array and lookup.task_at(job, index)):
@@ -327,7 +327,7 @@ def perform(
         indices = IndexSet.of(index)
     action = BY_VERB[verb]
     selection = Selection(job.id, action.select_tasks(job, indices))
-    [result] = control.perform(
+    [result] = action_runner.perform(
         action.build(**options), [selection], Actor(user, job_request.SUBMIT_HOST)
     )
     if result.refusal:
@@ -335,8 +335,10 @@ def perform(
     return result
 
 
-def perform_in_bulk(selections: Sequence[Selection], verb: str, user: User) -> list[control.Result]:
+def perform_in_bulk(
+    selections: Sequence[Selection], verb: str, user: User
+) -> list[action_runner.Result]:
     """Do an action to many jobs. A refusal is noted in that job's result, and stops no other."""
-    return control.perform(
+    return action_runner.perform(
         BULK_ACTIONS[verb].build(), selections, Actor(user, job_request.SUBMIT_HOST)
     )

@@ -1,11 +1,14 @@
 """Reading jobs together with their tasks and attempts, in three queries."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from django.db.models import QuerySet
+from django.db.models import Count, Min, QuerySet
 
+from scheduling.core.states import ACTIVE
 from scheduling.db.prepared_queries import prepared
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import lookup
 from scheduling.models import Attempt, Job, Task
 
 _IDS_PER_QUERY = 10_000
@@ -45,6 +48,34 @@ def by_ids(ids: Iterable[int]) -> list[Job]:
         _set_live_tasks(jobs_by_id, tasks)
         jobs += jobs_by_id.values()
     return jobs
+
+
+def with_some_tasks(job: Job, indices: IndexSet, states: Collection[str]) -> list[Task]:
+    """Load part of an array, and return its rows that are in one of `states` and have `indices`.
+
+    Beside those rows, `job.live_tasks` gets only the first other row in each state. That is enough
+    to derive the job's state and reason, so a change to a few tasks need not read them all.
+    """
+    queries = lookup.rows_between(job.id, indices.first, indices.last) if indices else ()
+    nearby = (row for query in queries for row in query.filter(state__in=states))
+    selected = [row for row in nearby if row.indices & indices]
+
+    others = Task.objects.filter(job=job.id, ended_at=None)
+    others = others.exclude(first_index__in=[row.first_index for row in selected])
+    by_state = list(others.values_list("state").annotate(Min("first_index"), Count("state")))
+    firsts = Task.objects.filter(job=job.id, first_index__in=[first for _, first, _ in by_state])
+
+    rows = with_attempts(job, [*selected, *firsts])
+    job.live_tasks = [row for row in rows if not row.is_finished]
+    job.is_partly_loaded = True
+    job.unloaded_active_tasks = sum(count - 1 for state, _, count in by_state if state in ACTIVE)
+    return selected
+
+
+def with_attempts(job: Job, rows: list[Task]) -> list[Task]:
+    """Point some rows of a job at the job and at their open or final attempts, and return them."""
+    attempts = Attempt.objects.filter(task__in=[row.pk for row in rows]).order_by("id")
+    return _link({job.id: job}, rows, attempts.all)
 
 
 def tasks_of(jobs_by_id: dict[int, Job], jobs: QuerySet[Job], **filters: object) -> list[Task]:

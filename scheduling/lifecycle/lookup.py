@@ -1,9 +1,11 @@
 """Finding the job, or the tasks of an array, that an id names in any of the dialects."""
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError
@@ -11,9 +13,10 @@ from scheduling.core.jobspec import JobRef
 from scheduling.db.prepared_queries import prepared
 from scheduling.dialects import values
 from scheduling.indices import IndexSet
-from scheduling.models import Job, Task
+from scheduling.models import Job, SchedulerState, Task
 
 _IDS_PER_QUERY = 10_000
+MAX_SELECTED_RANGES = 1_000_000  # In all the ids of one request.
 
 
 class Selection(NamedTuple):
@@ -43,15 +46,26 @@ def find_all(refs: Sequence[JobRef]) -> list[Selection | None]:
             for number, job_id, indices in rows.values_list("number", "job", "indices"):
                 tasks[number] = Selection(job_id, indices)
 
+    parse_array = cache(IndexSet.parse)
+
     def resolve(ref: JobRef) -> Selection | None:
         if values.is_other_server(ref.server, own_server):
             return None
         if ref.indices is None:
             return Selection(ref.number) if ref.number in arrays else tasks.get(ref.number)
-        indices = IndexSet.parse(arrays.get(ref.number, "")) & ref.indices
+        indices = parse_array(arrays.get(ref.number, "")) & ref.indices
         return Selection(ref.number, indices) if indices else None
 
-    return [resolve(ref) for ref in refs]
+    selections = []
+    range_count = 0
+    for selection in map(resolve, refs):
+        selections.append(selection)
+        if selection and selection.indices:
+            range_count += len(selection.indices.ranges)
+        if range_count > MAX_SELECTED_RANGES:
+            message = f"the ids name over {MAX_SELECTED_RANGES:,} ranges of tasks; name fewer"
+            raise RequestError(ErrorCode.TOO_BIG, message)
+    return selections
 
 
 def _own_server(refs: Sequence[JobRef]) -> str:
@@ -77,13 +91,27 @@ def find(ref: JobRef) -> Selection:
     return selection
 
 
+def next_job_id() -> int:
+    """Return a number above the id of every job so far, and at most that of any later one."""
+    return SchedulerState.objects.values_list("next_number", flat=True).get()
+
+
 def unfinished_jobs() -> QuerySet[Job]:
     return Job.objects.filter(ended_at=None)
 
 
+def rows_between(job_id: int, first: int, last: int) -> tuple[QuerySet[Task], QuerySet[Task]]:
+    """Return queries for the task rows that begin between two indices, and that reach in there."""
+    rows = Task.objects.filter(job=job_id)
+    # The sum keeps the database from using the index on `first_index`, which has every row.
+    shared = rows.filter(last_index__gte=first).alias(start=F("first_index") + 0)
+    return rows.filter(first_index__range=(first, last)), shared.filter(start__lt=first)
+
+
 def task_at(job: Job, index: int) -> Task | None:
     """Return the task row that holds an index. Only indices that have never run share a row."""
-    if task := job.tasks.filter(first_index=index).first():
-        return task
-    shared = job.tasks.filter(runs=0, first_index__lt=index).order_by("-first_index")
-    return next((row for row in shared.iterator() if index in row.indices), None)
+    rows = chain.from_iterable(rows_between(job.id, index, index))
+    task = next((row for row in rows if index in row.indices), None)
+    if task:
+        task.job = job
+    return task

@@ -16,8 +16,8 @@ from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerp
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import checkpointing, hostlist
 from scheduling.lifecycle import control
+from scheduling.lifecycle.action_runner import Action
 from scheduling.lifecycle.change_set import JobChangeSet
-from scheduling.lifecycle.control import Action
 from scheduling.models import Attempt, Task
 from scheduling.planner.resource_map import ResourceMap
 from scheduling.planner.search import Snapshot

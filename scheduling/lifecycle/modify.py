@@ -1,25 +1,30 @@
 """Changing a job after its submission, as `scontrol update` and `qalter` do."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
+from scheduling.config import cluster_config
+from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.charging import OPEN_ENDED_SECONDS
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Origin, Submission
-from scheduling.core.states import ACTIVE, WAITING, State
+from scheduling.core.states import ACTIVE, UNFINISHED, WAITING, State
+from scheduling.db import slices
 from scheduling.dialects import parsing, values
-from scheduling.lifecycle import dependencies, loading, queued_limits
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import action_runner, dependencies, loading, queued_limits
 from scheduling.lifecycle.admission import Admitted, admit
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
-from scheduling.lifecycle.control import check_actor
+from scheduling.lifecycle.lookup import Selection
 from scheduling.lifecycle.submit import start_time
 from scheduling.lifecycle.transactions import job_transaction
-from scheduling.models import Job
+from scheduling.models import Job, Task
 from scheduling.planner.cluster import UNLIMITED
 
 # The fields of `JobSpec` that may change while a job runs. The others have been sent to its nodes,
@@ -29,56 +34,103 @@ _ALTERABLE_WHILE_RUNNING = {
     "array_limit", "rerunnable",
     "mail_events", "mail_each_task", "mail_to",
 }  # fmt: skip
+# The fields that a task's state or its attempt depends on.
+_FIELDS_THAT_TASKS_FOLLOW = {"walltime_seconds", "not_before", "rerunnable"}
+MAX_ROWS_AT_ONCE = 200  # An array with more unfinished rows has them updated in slices.
+
+
+class _NewRequest(NamedTuple):
+    """A job's edited and admitted request."""
+
+    edited: Submission
+    admitted: Admitted
+    changed: set[str]  # The names of the fields of `JobSpec` that differ.
 
 
 def alter(
     job_id: int, edit: Callable[[Submission], None], origin: Origin, actor: Actor
 ) -> list[str]:
-    """Let `edit` change a copy of the job's request, admit the result, and return any warnings."""
+    """Let `edit` change a copy of the job's request, admit the result, and return any warnings.
+
+    Admission can be slow, so it is done before the lock is taken, and again under the lock only if
+    the job or the settings have changed meanwhile.
+    """
+    config = cluster_config.current()
+    seen = Job.objects.get(id=job_id)
+    new = _admit_edit(seen, edit, origin, actor, config)
     with job_transaction(actor) as changes:
-        job = loading.with_live_tasks(Job.objects.filter(id=job_id).select_related("owner"))[job_id]
-        check_actor(changes, job)
-        if not job.live_tasks:
-            message = f"job {job.id} has already finished"
-            raise RequestError(ErrorCode.FINISHED, message, str(job.id))
-        old_spec = job.spec
-        if job.spec_error:
-            message = f"the request of job {job.id} cannot be read"
-            raise RequestError(ErrorCode.STATE, message, str(job.id))
+        job = _load(job_id, with_all_rows=not seen.array or new.edited.conditions is not None)
+        if job.ended_at or job.spec_json != seen.spec_json or changes.config is not config:
+            new = _admit_edit(job, edit, origin, actor, changes.config)
+        update_task = _apply(changes, job, new)
+    if job.is_partly_loaded and new.changed & _FIELDS_THAT_TASKS_FOLLOW:
+        with slices.watching_client(lambda: False):  # Left half done, the change would be uneven.
+            action = action_runner.Action(UNFINISHED, update_task, "")
+            action_runner.perform(action, [Selection(job_id)], actor)
+    return new.edited.warnings
 
-        edited = _edit_request(old_spec, edit, origin, changes.config.site.name)
-        # If the owner is the actor, use the actor's user, who may have fewer rights, as on a node.
-        owner = actor.user if actor.user and actor.user.pk == job.owner_id else job.owner
-        is_new_to_queue = edited.spec.queues != old_spec.queues
-        admitted = admit(edited, owner, changes.config, is_new=is_new_to_queue)
-        changed = {
-            name for name, value in vars(edited.spec).items() if value != getattr(old_spec, name)
-        }
-        if any(task.state in ACTIVE for task in job.live_tasks):
-            _check_running(changes, job, edited, changed)
 
-        if changed <= _ALTERABLE_WHILE_RUNNING:  # The job keeps the size that it was admitted with.
-            job.set_spec(edited.spec)
-        else:
-            _replace_request(changes, job, owner, admitted)
-        if "walltime_seconds" in changed:
-            _update_attempt_walltimes(changes, job)
-        if "not_before" in changed:
-            job.not_before = start_time(job.spec)
-        if edited.conditions is not None:
-            dependencies.record(changes, job, edited.conditions, is_new=False)
-            changed.add("dependencies")
-        for task in job.live_tasks:
-            if task.state in WAITING:
-                changes.set_waiting_state(task)
-        changes.add_event(job, "altered", f"Changed: {_describe_fields(changed)}")
-        return edited.warnings
+def _load(job_id: int, *, with_all_rows: bool) -> Job:
+    live_rows = Task.objects.filter(job=job_id, ended_at=None)
+    if with_all_rows or not live_rows[MAX_ROWS_AT_ONCE:].exists():
+        [job] = loading.by_ids([job_id])
+    else:
+        job = Job.objects.get(id=job_id)
+        loading.with_some_tasks(job, IndexSet(), ())
+    return job
+
+
+def _admit_edit(
+    job: Job,
+    edit: Callable[[Submission], None],
+    origin: Origin,
+    actor: Actor,
+    config: ClusterConfig,
+) -> _NewRequest:
+    if actor.user:
+        action_runner.check_owner(job, actor.user)
+    if job.ended_at:
+        raise RequestError(ErrorCode.FINISHED, f"job {job.id} has already finished", str(job.id))
+    old_spec = job.spec
+    if job.spec_error:
+        message = f"the request of job {job.id} cannot be read"
+        raise RequestError(ErrorCode.STATE, message, str(job.id))
+    edited = _edit_request(old_spec, edit, origin, config.site.name)
+    is_new_to_queue = edited.spec.queues != old_spec.queues
+    admitted = admit(edited, actor.as_owner_of(job), config, is_new=is_new_to_queue)
+    changed = {
+        name for name, value in vars(edited.spec).items() if value != getattr(old_spec, name)
+    }
+    return _NewRequest(edited, admitted, changed)
+
+
+def _apply(
+    changes: JobChangeSet, job: Job, new: _NewRequest
+) -> Callable[[JobChangeSet, Task], None]:
+    """Change the job and its loaded rows, and return the function that updates any other row."""
+    edited, admitted, changed = new
+    if any(task.state in ACTIVE for task in job.live_tasks):
+        _check_running(changes, job, edited, changed)
+    if changed <= _ALTERABLE_WHILE_RUNNING:  # The job keeps the size that it was admitted with.
+        job.set_spec(edited.spec)
+    else:
+        _replace_request(changes, job, changes.actor.as_owner_of(job), admitted)
+    if "not_before" in changed:
+        job.not_before = start_time(job.spec)
+    if edited.conditions is not None:
+        dependencies.record(changes, job, edited.conditions, is_new=False)
+        changed.add("dependencies")
+    update_task = partial(_update_task, has_new_walltime="walltime_seconds" in changed)
+    for task in job.live_tasks:
+        update_task(changes, task)
+    changes.add_event(job, "altered", f"Changed: {_describe_fields(changed)}")
+    return update_task
 
 
 def _edit_request(
     old_spec: JobSpec, edit: Callable[[Submission], None], origin: Origin, site_name: str
 ) -> Submission:
-    edited = Submission(copy.deepcopy(old_spec), origin)
+    edited = Submission(old_spec.copy(), origin)
     edit(edited)
     parsing.check_submission(edited)
     edited.warnings += values.server_warnings(edited.servers, site_name)
@@ -116,15 +168,19 @@ def _earlier_requests(changes: JobChangeSet, job: Job) -> list[tuple[float, JobS
     return [*earlier, (changes.now.timestamp(), dataclasses.replace(job.spec, earlier=[]))]
 
 
-def _update_attempt_walltimes(changes: JobChangeSet, job: Job) -> None:
-    for task in job.live_tasks:
-        if attempt := task.attempt:
+def _update_task(changes: JobChangeSet, task: Task, *, has_new_walltime: bool) -> None:
+    """Bring a task's state, or its attempt's walltime, in line with the job's request."""
+    job = task.job
+    if task.state in WAITING:
+        changes.set_waiting_state(task)
+    elif attempt := task.attempt:
+        if has_new_walltime:
             attempt.walltime_seconds = job.walltime_seconds
             if job.walltime_seconds:
                 # A run is charged no more than its walltime, so that must cover its time so far.
                 elapsed = attempt.elapsed_seconds(changes.now, task.state == State.SUSPENDED)
                 attempt.walltime_seconds = max(job.walltime_seconds, math.ceil(elapsed))
-            changes.mark_dirty(job, attempt)
+        changes.mark_dirty(job, attempt)
 
 
 def _describe_fields(names: set[str]) -> str:

@@ -36,6 +36,7 @@ class Arrival(NamedTuple):
     project: str
     queue: str
     tasks: int
+    jobs: int = 1  # It is 0 for more tasks of a job that is counted already.
 
 
 def check(
@@ -48,9 +49,9 @@ def check(
     """
     cluster = config.cluster
     arriving = defaultdict[Scope, Counter[LimitType]](Counter)
-    for project, queue, tasks in arrivals:
+    for project, queue, tasks, jobs in arrivals:
         for scope in cluster.scopes(Owner(owner.username, project), queue):
-            arriving[scope].update({QUEUED_JOBS: 1, QUEUED_TASKS: tasks})
+            arriving[scope].update({QUEUED_JOBS: jobs, QUEUED_TASKS: tasks})
     if moved:
         old_owner = config.owner(moved.owner_id, moved.project_id)
         for scope in cluster.scopes(old_owner, config.queue_names[moved.queue_id]):

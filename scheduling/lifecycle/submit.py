@@ -14,7 +14,7 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.core.states import State
 from scheduling.db.prepared_queries import prepared
-from scheduling.lifecycle import dependencies, queued_limits
+from scheduling.lifecycle import cancelled_callers, dependencies, queued_limits
 from scheduling.lifecycle.admission import Admitted
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.queued_limits import Arrival
@@ -31,18 +31,24 @@ def account_of(user: User) -> str:
 
 
 def submit(
-    requests: Sequence[tuple[Submission, Admitted]], owner: User, host: str, key: str = ""
+    requests: Sequence[tuple[Submission, Admitted]],
+    owner: User,
+    host: str,
+    key: str = "",
+    attempt_id: int | None = None,
 ) -> list[Job]:
     """Store all of the jobs, or none.
 
     `key` makes the call idempotent: a repeat with the same key returns the first call's jobs.
+    `attempt_id` is the attempt that submits them, if they come from inside a job.
     """
     account = account_of(owner)
     digest = hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()[:32]
     job_keys = [f"{digest}/{position}" if key else "" for position in range(len(requests))]
-    with job_transaction(Actor(owner, host)) as changes:
+    with job_transaction(Actor(owner, host, attempt_id)) as changes:
         if key and _ids_with_key(owner.pk, job_keys[0]):
             return list(_jobs_with_keys(owner.pk).filter(submit_key__in=job_keys).order_by("id"))
+        cancelled_callers.check(changes.actor)
         state = changes.scheduler_state
         new_jobs = [admitted for _, admitted in requests]
         state.submitted_tasks += check_queued_limits(owner, new_jobs, state, changes.config)

@@ -6,8 +6,9 @@ core/wait_reasons.py lists all wait reasons.
 
 from django.utils import timezone
 
-from scheduling.core.states import ACTIVE, State
+from scheduling.core.states import State
 from scheduling.core.wait_reasons import Reason, WaitReason
+from scheduling.lifecycle import live_tasks
 from scheduling.models import Job, Task
 
 
@@ -39,13 +40,13 @@ def task_reason(task: Task, at_array_limit: bool = False) -> Reason:
 
 def startable_tasks(job: Job) -> int:
     """Return how many queued tasks the job's own array limit and order would let start now."""
-    count = sum(len(task.indices) for task in job.live_tasks if task.state == State.QUEUED)
+    count, active = live_tasks.counts(job)
     in_order = bool(job.array) and job.shape.array_in_order
     limit = 1 if in_order else job.array_limit
     if count and limit:
-        count = min(count, limit - sum(task.state in ACTIVE for task in job.live_tasks))
+        count = min(count, limit - active)
     if count > 0 and in_order:
-        next_task = min(job.live_tasks, key=lambda task: task.first_index)
+        next_task = min(live_tasks.representatives(job), key=lambda task: task.first_index)
         return 1 if next_task.state == State.QUEUED else 0
     return max(count, 0)
 
@@ -62,13 +63,14 @@ def job_reason(job: Job) -> str:
             for outcome, count in counts.items()
             if count
         )
+    rows = live_tasks.representatives(job)
     if job.state == "suspended":
-        return next((task.message for task in job.live_tasks if task.state == State.SUSPENDED), "")
+        return next((task.message for task in rows if task.state == State.SUSPENDED), "")
     if job.state == "running":
-        is_stopping = all(task.state == State.EXITING for task in job.live_tasks)
+        is_stopping = all(task.state == State.EXITING for task in rows)
         return "Being stopped" if is_stopping else ""
     if startable_tasks(job):
         return ""
     # A task that is queued here can only be waiting for the array's limit, so that comes first.
-    first = min(job.live_tasks, key=lambda task: (task.state != State.QUEUED, task.first_index))
+    first = min(rows, key=lambda task: (task.state != State.QUEUED, task.first_index))
     return task_reason(first, at_array_limit=True).text

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from nodes.agent.protocol import Message
 from scheduling.config import cluster_config
@@ -26,23 +27,40 @@ def job_transaction(actor: Actor) -> Iterator[JobChangeSet]:
         yield changes
         if changes.jobs:
             changes.save()
-            rows = [Inbox(job_id=job_id) for job_id in changes.jobs]
-            rows += [
-                Inbox(job_id=job_id, order=message) for job_id, message in changes.agent_messages
-            ]
-            write(rows)
+            write(_inbox_rows(changes))
             notify.wake_scheduler()
 
 
-def empty_inbox() -> list[tuple[int, Message | None]]:
-    """Remove and return the inbox's rows, oldest first. The loop calls this under the lock.
+def _inbox_rows(changes: JobChangeSet) -> list[Inbox]:
+    task_ids: dict[int, list[int]] = {
+        job.id: [] for job in changes.jobs.values() if job.is_partly_loaded
+    }
+    for task in changes.changed_tasks() if task_ids else ():
+        if task.job_id in task_ids:
+            task_ids[task.job_id].append(task.pk)
+    rows = [Inbox(job_id=job_id, task_ids=task_ids.get(job_id)) for job_id in changes.jobs]
+    for job_id, message in changes.agent_messages:
+        rows.append(Inbox(job_id=job_id, task_ids=[], order=message))
+    return rows
 
-    Each row has the id of a job that was changed, and may have a message for the job's agents.
-    """
+
+class Notice(NamedTuple):
+    """A row of the inbox: a job has been changed, or has a message for its agents."""
+
+    job_id: int
+    task_ids: list[int] | None  # The task rows that have changed. None if any may have.
+    message: Message | None
+
+
+def empty_inbox() -> list[Notice]:
+    """Remove and return the inbox's rows, oldest first. The loop calls this under the lock."""
     table = Inbox._meta.db_table
-    columns = 'id, job_id, "order"'
+    columns = 'id, job_id, task_ids, "order"'
     if prepared_queries.on_postgresql():
         rows = prepared_queries.run(f"DELETE FROM {table} RETURNING {columns}")
     elif rows := prepared_queries.run(f"SELECT {columns} FROM {table}"):
         prepared_queries.run(f"DELETE FROM {table}")  # SQLite has RETURNING only from 3.35 on.
-    return [(job_id, message and json.loads(message)) for _, job_id, message in sorted(rows)]
+    return [
+        Notice(job_id, task_ids and json.loads(task_ids), message and json.loads(message))
+        for _, job_id, task_ids, message in sorted(rows)
+    ]

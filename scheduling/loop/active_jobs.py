@@ -13,7 +13,8 @@ from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.states import State
 from scheduling.db.prepared_queries import prepared
-from scheduling.models import Attempt, Job, Payload
+from scheduling.lifecycle import live_tasks
+from scheduling.models import Attempt, Job, Payload, Task
 from scheduling.planner.resource_map import ResourceMap
 
 
@@ -44,7 +45,8 @@ class ActiveJobs:
         self.by_run_key: dict[Hashable, Attempt] = {}  # All open attempts.
         self.awaiting_preemption: dict[Hashable, Attempt] = {}  # Attempts in their grace time.
         self.harvesting: dict[Hashable, Attempt] = {}  # Attempts that may be on workstations.
-        self._ids_in_reservations: set[int] = set()
+        # The ids of the jobs that name each advance reservation, as the keys of a dictionary.
+        self.by_reservation: dict[str, dict[int, None]] = {}
         self._array_payloads: dict[int, Payload] = {}
         self._timer_heap: list[_Timer] = []
         self._timers: set[_Timer] = set()  # The same timers, so that none is set twice.
@@ -58,16 +60,40 @@ class ActiveJobs:
 
     def replace(self, job: Job, now: datetime) -> list[Attempt]:
         """Store a newly loaded job, and return its attempts that another process has ended."""
-        old_attempts = []
+        old_tasks = []
         if old_job := self.jobs.get(job.id):
-            old_attempts = [task.attempt for task in old_job.live_tasks if task.attempt]
+            old_tasks = old_job.live_tasks
+            self._remove_from_reservation(old_job)
+        self.jobs[job.id] = job
+        self._add_to_reservation(job)
+        return self._replace_attempts(old_tasks, job.live_tasks, now)
+
+    def replace_rows(self, new_job: Job, tasks: list[Task], now: datetime) -> list[Attempt]:
+        """Do what `replace` does, given only the job's own row and its changed task rows."""
+        job = self.jobs[new_job.id]
+        self._remove_from_reservation(job)
+        job.copy_row_from(new_job)
+        self._add_to_reservation(job)
+        changed_ids = {task.id for task in tasks}
+        old_tasks = [task for task in job.live_tasks if task.id in changed_ids]
+        for task in old_tasks:
+            live_tasks.remove(task)
+        for task in tasks:
+            task.job = job
+            if task.attempt:
+                task.attempt.job = job
+        new_tasks = [task for task in tasks if not task.is_finished]
+        for task in new_tasks:
+            live_tasks.add(task)
+        return self._replace_attempts(old_tasks, new_tasks, now)
+
+    def _replace_attempts(
+        self, old_tasks: list[Task], new_tasks: list[Task], now: datetime
+    ) -> list[Attempt]:
+        old_attempts = [task.attempt for task in old_tasks if task.attempt]
         for attempt in old_attempts:
             self.remove_attempt(attempt)
-        self.jobs[job.id] = job
-        self._ids_in_reservations.discard(job.id)
-        if job.shape.reservation:
-            self._ids_in_reservations.add(job.id)
-        for task in job.live_tasks:
+        for task in new_tasks:
             if task.attempt:
                 self.put_attempt(task.attempt, now)
                 self.attempts[task.attempt.pk] = task.attempt
@@ -75,13 +101,18 @@ class ActiveJobs:
 
     def forget(self, job_id: int) -> None:
         """Drop a job that has finished."""
-        del self.jobs[job_id]
-        self._ids_in_reservations.discard(job_id)
+        self._remove_from_reservation(self.jobs.pop(job_id))
         self.forget_payload(job_id)
 
-    def jobs_in_reservations(self) -> list[Job]:
-        """Return the jobs that name an advance reservation."""
-        return [self.jobs[job_id] for job_id in self._ids_in_reservations]
+    def _add_to_reservation(self, job: Job) -> None:
+        if number := job.shape.reservation:
+            self.by_reservation.setdefault(number, {})[job.id] = None
+
+    def _remove_from_reservation(self, job: Job) -> None:
+        if job_ids := self.by_reservation.get(job.shape.reservation):
+            job_ids.pop(job.id, None)
+            if not job_ids:
+                del self.by_reservation[job.shape.reservation]
 
     def payloads(self, job_ids: set[int]) -> dict[int, Payload]:
         """Return the jobs' scripts and variables. An array's are cached for its later tasks."""
@@ -124,14 +155,13 @@ class ActiveJobs:
 
     # Timers
 
-    def set_timers(self, job: Job) -> None:
-        """Set timers for a deferred job's start time, and for its migration constraints' ends."""
-        times = [
-            datetime.fromtimestamp(task.migration_constraint["until"] + 1, UTC)
-            for task in job.live_tasks
-            if task.migration_constraint and "until" in task.migration_constraint
-        ]
-        if job.not_before and any(task.state == State.DEFERRED for task in job.live_tasks):
+    def set_timers(self, task: Task) -> None:
+        """Set timers for a deferred task's start time, and for its migration constraint's end."""
+        job = task.job
+        times = []
+        if task.migration_constraint and "until" in task.migration_constraint:
+            times.append(datetime.fromtimestamp(task.migration_constraint["until"] + 1, UTC))
+        if job.not_before and task.state == State.DEFERRED:
             times.append(job.not_before)
         for at in times:
             timer = _Timer(at, job.id)
@@ -147,9 +177,11 @@ class ActiveJobs:
             times.append(self._timer_heap[0].at)
         return min((at.timestamp() for at in times if at), default=math.inf)
 
-    def pop_due_jobs(self, now: datetime) -> Iterator[Job]:
-        """Remove the timers that are due, and yield their jobs."""
-        while self._timer_heap and self._timer_heap[0].at <= now:
+    def pop_due_jobs(self, now: datetime, max_timers: int) -> Iterator[Job]:
+        """Remove some of the timers that are due, earliest first, and yield their jobs."""
+        for _ in range(max_timers):
+            if not self._timer_heap or self._timer_heap[0].at > now:
+                return
             timer = heapq.heappop(self._timer_heap)
             self._timers.remove(timer)
             if job := self.jobs.get(timer.job_id):

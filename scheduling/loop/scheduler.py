@@ -11,6 +11,7 @@ exception, that job is first set aside (job_errors.py), so that the next leader 
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -23,7 +24,7 @@ from nodes.models import Node
 from scheduling.config import cluster_config
 from scheduling.db import notify, table_statistics
 from scheduling.db.locking import scheduler_lock
-from scheduling.lifecycle import automatic_actions, loading, lookup
+from scheduling.lifecycle import automatic_actions, loading
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.transactions import empty_inbox
 from scheduling.loop import job_errors, workstations
@@ -33,15 +34,17 @@ from scheduling.loop.agent_reports import AgentReportHandler
 from scheduling.loop.daily_charges import DailyCharger
 from scheduling.loop.dependency_tracker import DependencyTracker
 from scheduling.loop.dispatcher import Dispatcher
+from scheduling.loop.due_actions import DueActions
 from scheduling.loop.fencing import Fencing
 from scheduling.loop.gc_tuning import GarbageCollector
 from scheduling.loop.health_checks import HealthChecker
+from scheduling.loop.job_loader import JobLoader, Loaded
 from scheduling.loop.launcher import Launcher
 from scheduling.loop.load_balancer import LoadBalancer
 from scheduling.loop.node_failure import NodeFailureDetector
 from scheduling.loop.node_manager import NodeManager
 from scheduling.loop.reason_updater import PendingReasonUpdater
-from scheduling.models import Job, SchedulerState
+from scheduling.models import Attempt, Job, SchedulerState, Task
 from scheduling.planner.errors import JobError, handling
 
 log = logging.getLogger(__name__)
@@ -55,6 +58,7 @@ _MAX_DELAY_SECONDS = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "st
 # This many waiting messages cause a pass too. Otherwise, on a large site, the next job's start
 # would wait for thousands of them to be handled.
 MAX_WAITING_MESSAGES = 50
+MAX_MESSAGES_PER_PASS = 300
 
 
 class DeposedError(RuntimeError):
@@ -74,6 +78,8 @@ class Scheduler:
         nodes.apply_config(self.config)
 
         self.active_jobs = jobs = ActiveJobs(self.config)
+        self.job_loader = JobLoader(jobs.jobs)
+        self.due_actions = DueActions(jobs, nodes, self.config)
         self.accounting = AccountingCache()
         self.dependency_tracker = DependencyTracker(jobs.jobs)
         self.dispatcher = Dispatcher(jobs, nodes, self.accounting, self.config)
@@ -90,10 +96,10 @@ class Scheduler:
 
         self._started_at = time.monotonic()
         self._heartbeat_at = 0.0  # In monotonic time, or 0 before the first heartbeat.
-        self._has_loaded_jobs = False
-        self._waiting_messages: list[tuple[int, Message]] = []  # Each with its node's id.
+        self._waiting_messages: deque[tuple[int, Message]] = deque()  # Each with its node's id.
+        self._has_overdue_messages = False  # The last pass could not handle them all.
+        self._immediate_ids: set[int] = set()  # New jobs that are to start at once or never.
         self._changes_being_saved: JobChangeSet | None = None
-        self._disabled_users = self.config.disabled  # The users whose jobs have been held.
         log.info("leading, in epoch %d", self.epoch)
 
     # The pass
@@ -118,27 +124,8 @@ class Scheduler:
             self._reload_config_if_changed(scheduler_state.settings_version)
             changes = JobChangeSet(scheduler_state, self.config, Actor())
             self._read_inbox(changes)
-            self._hold_jobs_of_disabled_users(changes)
-
-            # Take in what has happened on the nodes.
-            has_new_budgets = self.accounting.refresh_budgets(changes.now)
-            self._handle_agent_messages(changes)
-            self._charge_running_jobs(changes, has_new_budgets)
-            self._publish_node_changes(changes)
-            self.launcher.set_aside_unlaunchable_jobs(changes)
-            self.health_checker.request_due_checks(self.config)
-
-            # Act on the time that has passed, and on the condition of the nodes.
-            self._apply_due_times(changes)
-            self._end_attempts_on_failed_nodes(changes)
-            self._cancel_jobs_of_ended_reservations(changes)
-            workstations.yield_to_owners(changes, self.active_jobs, self.node_manager)
-            self._move_jobs_off_overloaded_nodes(changes)
-
-            # Decide what starts.
-            self.dependency_tracker.resolve(changes)
-            self._start_and_preempt_jobs(changes)
-            self._cancel_unstarted_immediate_jobs(changes)
+            if self.job_loader.may_plan:
+                self._decide(changes)
 
             # Save, and prepare the messages for the nodes.
             self._forward_to_agents(message for _, message in changes.agent_messages)
@@ -148,8 +135,32 @@ class Scheduler:
 
         # The pass has committed.
         self.node_manager.flush()
+        for task in changes.changed_tasks():
+            self.active_jobs.set_timers(task)
         for job in changes.jobs.values():
-            self._track_or_forget(job)
+            self._forget_if_finished(job)
+
+    def _decide(self, changes: JobChangeSet) -> None:
+        """Run the steps that need to know every running job. Each does a bounded amount."""
+        # Take in what has happened on the nodes.
+        has_new_budgets = self.accounting.refresh_budgets(changes.now)
+        self._handle_agent_messages(changes)
+        self._charge_running_jobs(changes, has_new_budgets)
+        self._publish_node_changes(changes)
+        self.launcher.set_aside_unlaunchable_jobs(changes)
+        self.health_checker.request_due_checks(self.config)
+
+        # Act on the time that has passed, and on the condition of the nodes.
+        self._update_waiting_tasks(changes)
+        self._end_attempts_on_failed_nodes(changes)
+        self.due_actions.cancel_jobs_of_ended_reservations(changes)
+        workstations.yield_to_owners(changes, self.active_jobs, self.node_manager)
+        self._move_jobs_off_overloaded_nodes(changes)
+
+        # Decide what starts.
+        self.dependency_tracker.resolve(changes)
+        self._start_and_preempt_jobs(changes)
+        self._cancel_unstarted_immediate_jobs(changes)
 
     @contextmanager
     def _lock(self) -> Iterator[SchedulerState]:
@@ -182,53 +193,54 @@ class Scheduler:
         )
 
     def _read_inbox(self, changes: JobChangeSet) -> None:
-        """Reload the jobs that other processes have changed. The first pass loads every job."""
-        inbox = empty_inbox()
-        if not self._has_loaded_jobs:
-            self._adopt_jobs(changes, loading.with_live_tasks(lookup.unfinished_jobs()).values())
-            self._has_loaded_jobs = True
-        elif inbox:
-            self._adopt_jobs(changes, loading.by_ids({job_id for job_id, _ in inbox}))
-        self._forward_to_agents(message for _, message in inbox if message)
+        """Read the jobs that other processes have changed, and some that are not yet in memory."""
+        notices = empty_inbox()
+        if notices or self.job_loader.has_unfinished_work:
+            self._adopt_jobs(changes, self.job_loader.load(notices))
+        self._forward_to_agents(notice.message for notice in notices if notice.message)
 
-    def _adopt_jobs(self, changes: JobChangeSet, loaded: Iterable[Job]) -> None:
-        """Replace the in-memory copies of some jobs by those just loaded from the database."""
+    def _adopt_jobs(self, changes: JobChangeSet, loaded: Loaded) -> None:
+        """Replace the in-memory copies of some jobs and tasks by those just loaded."""
         known = self.active_jobs.jobs
-        jobs = [job for job in loaded if job.id in known or not job_errors.is_set_aside(job)]
+        jobs = [job for job in loaded.whole if job.id in known or not job_errors.is_set_aside(job)]
         for job in jobs:
             with handling(job.id):
-                for ended_attempt in self.active_jobs.replace(job, changes.now):
-                    self.accounting.invalidate()
-                    self.agent_reports.abandon(ended_attempt)
-                for task in job.live_tasks:
-                    if task.attempt:
-                        self.node_manager.send_desired_state(task.attempt)
+                ended_attempts = self.active_jobs.replace(job, changes.now)
+                self._follow_up_tasks(changes, job, job.live_tasks, ended_attempts)
+        for new_job, tasks in loaded.partial:
+            job = known[new_job.id]
+            jobs.append(job)
+            with handling(job.id):
+                ended_attempts = self.active_jobs.replace_rows(new_job, tasks, changes.now)
+                unfinished = [task for task in tasks if not task.is_finished]
+                self._follow_up_tasks(changes, job, unfinished, ended_attempts)
         self.dispatcher.update_backlog(jobs, changes.now)
         self.dependency_tracker.load(changes, jobs)
         for job in jobs:
-            self._track_or_forget(job)
-            if job.shape.immediate and job.live_tasks:
-                changes.mark_dirty(job)  # So that `_cancel_unstarted_immediate_jobs` checks it.
-        for job in jobs:
-            automatic_actions.hold_if_owner_is_disabled(changes, job)
+            self._forget_if_finished(job)
 
-    def _hold_jobs_of_disabled_users(self, changes: JobChangeSet) -> None:
-        """Hold or release the jobs of users who were disabled or enabled since the last pass."""
-        if self._disabled_users is self.config.disabled:
-            return
-        changed_users = self._disabled_users ^ self.config.disabled
-        self._disabled_users = self.config.disabled
-        if changed_users:
-            for job in self.active_jobs.jobs.values():
-                if job.owner_id in changed_users:
-                    automatic_actions.hold_if_owner_is_disabled(changes, job)
+    def _follow_up_tasks(
+        self, changes: JobChangeSet, job: Job, tasks: list[Task], ended_attempts: list[Attempt]
+    ) -> None:
+        """Act on some newly loaded live tasks, and on the attempts that another process ended."""
+        for attempt in ended_attempts:
+            self.accounting.invalidate()
+            self.agent_reports.abandon(attempt)
+        for task in tasks:
+            self.active_jobs.set_timers(task)
+            if task.attempt:
+                self.node_manager.send_desired_state(task.attempt)
+        if any(automatic_actions.is_outdated(changes, task) for task in tasks):
+            self.due_actions.add(job.owner_id, job.id)
+        if job.shape.immediate and tasks:
+            self._immediate_ids.add(job.id)
 
     def _handle_agent_messages(self, changes: JobChangeSet) -> None:
-        messages = self._waiting_messages
-        self._waiting_messages = []
-        for node_id, message in messages:
+        for _ in range(min(len(self._waiting_messages), MAX_MESSAGES_PER_PASS)):
+            node_id, message = self._waiting_messages.popleft()
             if node := self.config.nodes.get(node_id):
                 self._handle_agent_message(changes, node, message)
+        self._has_overdue_messages = bool(self._waiting_messages)
 
     def _handle_agent_message(self, changes: JobChangeSet, node: Node, message: Message) -> None:
         """Route one message. docs/agent-protocol.md lists the types, and the link adds `down`."""
@@ -270,24 +282,14 @@ class Scheduler:
             self._reload_config_if_changed(cluster_config.announce_change())
             changes.config = self.config
 
-    def _apply_due_times(self, changes: JobChangeSet) -> None:
-        for job in self.active_jobs.pop_due_jobs(changes.now):
-            with handling(job.id):
-                automatic_actions.apply_due_times(changes, job)
+    def _update_waiting_tasks(self, changes: JobChangeSet) -> None:
+        toggled = self.due_actions.add_jobs_of_disabled_users(self.config)
+        self.dispatcher.update_backlog(toggled, changes.now)  # None may start before it is held.
+        self.due_actions.update_waiting_tasks(changes)
 
     def _end_attempts_on_failed_nodes(self, changes: JobChangeSet) -> None:
         for node_id in self.failure_detector.find_failed_nodes(self.config):
             self.agent_reports.on_node_failed(changes, node_id)
-
-    def _cancel_jobs_of_ended_reservations(self, changes: JobChangeSet) -> None:
-        resource_map = self.active_jobs.resource_map
-        for job in self.active_jobs.jobs_in_reservations():
-            if not automatic_actions.has_reservation_ended(changes, job):
-                continue
-            with handling(job.id):
-                stopped = automatic_actions.cancel_for_ended_reservation(changes, job, resource_map)
-                for attempt in stopped:
-                    self.node_manager.send_desired_state(attempt)
 
     def _move_jobs_off_overloaded_nodes(self, changes: JobChangeSet) -> None:
         has_availability_changed = self.load_balancer.poll(changes)
@@ -299,7 +301,9 @@ class Scheduler:
             self.launcher.add(attempt, attempt.node_ids)
 
     def _cancel_unstarted_immediate_jobs(self, changes: JobChangeSet) -> None:
-        for job in list(changes.jobs.values()):
+        arrived = map(self.active_jobs.jobs.get, sorted(self._immediate_ids))
+        self._immediate_ids = set()
+        for job in filter(None, [*arrived, *changes.jobs.values()]):
             if automatic_actions.cancel_if_immediate(changes, job):
                 self.dependency_tracker.resolve(changes)
                 self.dispatcher.update_backlog(changes.jobs.values(), changes.now)
@@ -330,10 +334,7 @@ class Scheduler:
             self._heartbeat_at = now
             SchedulerState.objects.update(listening_at=timezone.now())
 
-    def _track_or_forget(self, job: Job) -> None:
-        """Set a changed job's timers, and drop the job from memory if it has finished."""
-        with handling(job.id):
-            self.active_jobs.set_timers(job)
+    def _forget_if_finished(self, job: Job) -> None:
         if not job.live_tasks:
             self.dependency_tracker.forget(job.id)
             self.active_jobs.forget(job.id)
@@ -343,7 +344,12 @@ class Scheduler:
     @property
     def has_unfinished_work(self) -> bool:
         """Whether the next pass is due at once, even if no message comes and no time passes."""
-        return not self._has_loaded_jobs or self.launcher.has_errors
+        return (
+            self.job_loader.has_unfinished_work
+            or self.due_actions.has_unfinished_work
+            or self._has_overdue_messages
+            or self.launcher.has_errors
+        )
 
     def seconds_until_next_pass(self) -> float:
         """Return how long the loop may sleep if no user or node wakes it."""
@@ -374,7 +380,7 @@ class Scheduler:
 
     def do_background_work(self) -> float:
         """Do a little of the work that can wait, and return the seconds until more is due."""
-        if not self._has_loaded_jobs:
+        if not self.job_loader.may_plan:
             return math.inf
         self._garbage_collector.poll()
         self._table_statistics.poll(len(self.active_jobs.jobs))

@@ -122,6 +122,10 @@ class Job(models.Model):
     wait_reason = models.TextField(blank=True)
 
     live_tasks: list["Task"]  # Its unfinished tasks, once lifecycle.loading has read them.
+    # Set if `live_tasks` has only some rows of an array: see `loading.with_some_tasks`.
+    is_partly_loaded = False
+    unloaded_active_tasks = 0
+    has_new_spec = False  # `set_spec` has been called since it was read.
     spec_error: Exception | None = None  # Set if `spec` or `shape` could not be parsed.
 
     class Meta:
@@ -190,6 +194,7 @@ class Job(models.Model):
     def set_spec(self, spec: JobSpec) -> None:
         """Store a spec, and update the columns that are copied from it."""
         self.__dict__.pop("shape", None)
+        self.has_new_spec = True
         self.spec = spec
         self.spec_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
         self.name = spec.name
@@ -204,6 +209,14 @@ class Job(models.Model):
         self.walltime_seconds = spec.walltime_seconds or None
         queue_names = dict.fromkeys(entry.partition("@")[0] for entry in spec.queues)
         self.queue_choices = ",".join(queue_names) if len(queue_names) > 1 else ""
+
+    def copy_row_from(self, other: "Job") -> None:
+        """Take over the stored values of a newer copy of this job."""
+        if other.spec_json != self.spec_json:
+            for name in ("spec", "shape", "spec_error"):
+                vars(self).pop(name, None)
+        for field in self._meta.concrete_fields:
+            setattr(self, field.attname, getattr(other, field.attname))
 
     @property
     def why(self) -> str:
@@ -270,6 +283,7 @@ class Task(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="tasks", db_index=False)
     indices = IndexSetField()
     first_index = models.PositiveIntegerField()
+    last_index = models.PositiveIntegerField(null=True, help_text="Empty if it has one index.")
     number = models.PositiveBigIntegerField(null=True, help_text="A Slurm task's own job id.")
     state = models.CharField(max_length=16, choices=[(state.value, state.value) for state in State])
     holds = models.CharField(max_length=3, blank=True, help_text="u by the user, s by an admin.")
@@ -291,13 +305,28 @@ class Task(models.Model):
 
     class Meta:
         indexes = (
-            models.Index(fields=("job",), name="task_live", condition=models.Q(ended_at=None)),
+            models.Index(
+                fields=("job", "state", "first_index"),
+                name="task_live_by_state",
+                condition=models.Q(ended_at=None),
+            ),
+            models.Index(
+                fields=("job", "last_index"),
+                name="task_shared",
+                condition=models.Q(last_index__isnull=False),
+            ),
             models.Index(fields=("number",), name="task_number", condition=~models.Q(number=None)),
             models.Index(fields=("job", "first_index"), name="task_by_index"),
         )
 
     def __str__(self) -> str:
         return f"{self.job_id}[{self.indices}]"
+
+    def set_indices(self, indices: IndexSet) -> None:
+        """Store the row's indices, and the two columns by which it is found."""
+        self.indices = indices
+        self.first_index = indices.first
+        self.last_index = indices.last if indices.last > indices.first else None
 
     @property
     def is_finished(self) -> bool:

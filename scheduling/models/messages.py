@@ -9,6 +9,7 @@ class Inbox(models.Model):
 
     job_id = models.PositiveBigIntegerField()
     order = models.JSONField(null=True, help_text="For an agent, such as a signal to send.")
+    task_ids = models.JSONField(null=True, help_text="The changed rows, if not all may be.")
 
     def __str__(self) -> str:
         return f"news of job {self.job_id}"

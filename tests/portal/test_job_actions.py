@@ -10,7 +10,7 @@ from django.utils import timezone
 from nodes.models import Node
 from portal.pages.jobs.job_page_context import JobPageContext
 from scheduling.core.errors import RequestError
-from scheduling.lifecycle import control, job_actions
+from scheduling.lifecycle import action_runner, control, job_actions
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Job, Task, Token
@@ -20,7 +20,7 @@ from tests.support import history
 
 def act(job, action, user):
     actor = Actor(User.objects.get(username=user))
-    assert not control.perform(action, [Selection(job)], actor)[0].refusal
+    assert not action_runner.perform(action, [Selection(job)], actor)[0].refusal
 
 
 def start(job, *steps):

@@ -8,7 +8,15 @@ from django.contrib.auth.models import User
 
 from scheduling import planner_input
 from scheduling.config import cluster_config
-from scheduling.lifecycle import attempts, control, loading, migration, preemption, suspension
+from scheduling.lifecycle import (
+    action_runner,
+    attempts,
+    control,
+    loading,
+    migration,
+    preemption,
+    suspension,
+)
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
 from scheduling.lifecycle.transactions import job_transaction
@@ -33,7 +41,7 @@ def running(user="owner"):
 def act(action, job, user, seconds):
     with frozen_at(after(seconds)):
         actor = Actor(User.objects.get(username=user))
-        return control.perform(action, [Selection(job)], actor)[0].refusal
+        return action_runner.perform(action, [Selection(job)], actor)[0].refusal
 
 
 def attempt_of(job):

@@ -147,7 +147,9 @@ class Call:
 
     @property
     def actor(self) -> Actor:
-        return Actor(self.user, self.origin.host)
+        attempt = self.environment.get("FAIRWAY_JOB_ATTEMPT", "")
+        attempt_id = int(attempt) if attempt.isdecimal() and len(attempt) < 19 else None
+        return Actor(self.user, self.origin.host, attempt_id)
 
     @cached_property
     def config(self) -> ClusterConfig:

@@ -16,7 +16,7 @@ from scheduling.core.jobspec import Submission
 from scheduling.dialects import parsing
 from scheduling.dialects.base import Dialect
 from scheduling.dialects.options import ParsedOptions
-from scheduling.lifecycle import control, loading, lookup
+from scheduling.lifecycle import action_runner, control, loading, lookup
 from scheduling.models import Attempt, Job, Task
 
 NEW = "new"  # The job was just submitted.
@@ -100,7 +100,7 @@ def resume(call: Call, hooks: StageHooks) -> int:
     if not job:
         raise RequestError(ErrorCode.UNKNOWN_JOB, f"you have no job {number}", number)
     if stage == GONE:
-        control.perform(control.cancel(), [lookup.Selection(job.id)], call.actor)
+        action_runner.perform(control.cancel(), [lookup.Selection(job.id)], call.actor)
         return 130  # As a shell reports Ctrl-C.
     [task] = loading.tasks_of({job.id: job}, jobs)
     if job.ended_at:

@@ -3,16 +3,21 @@ stop the rest.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from django.db.models import QuerySet
 
 from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
+from scheduling.db import slices
 from scheduling.dialects import values
-from scheduling.lifecycle import control, lookup, modify
+from scheduling.lifecycle import action_runner, control, lookup, modify
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
 
 Report = Callable[[Call, RequestError], int]  # Prints an error, and returns its exit status.
+MAX_ROUNDS = 1000  # Of cancelling the jobs that arrived during the round before.
 
 
 class Targets:
@@ -23,6 +28,8 @@ class Targets:
         self.report = report
         self.status = 0
         self.selections: list[Selection] = []
+        self._filters: list[Callable[[QuerySet[Job]], list[Selection]]] = []
+        self._first_unseen_id = 0  # No job had this id, or a higher one, when a filter was applied.
 
     def refuse(self, error: RequestError) -> None:
         """Report an error for one job, and keep its exit status."""
@@ -43,18 +50,65 @@ class Targets:
                 self.refuse(lookup.unknown_job_error(ref))
         return self
 
-    def perform(self, action: control.Action) -> Iterator[control.Result]:
+    def add_matches(self, select: Callable[[QuerySet[Job]], list[Selection]]) -> int:
+        """Add what `select` finds among the unfinished jobs, and return how many it found.
+
+        An action that ends tasks also applies `select` to the jobs that arrive while it works.
+        """
+        self._first_unseen_id = self._first_unseen_id or lookup.next_job_id()
+        self._filters.append(select)
+        matches = select(lookup.unfinished_jobs())
+        self.selections += matches
+        return len(matches)
+
+    def _rounds(self, action: action_runner.Action) -> Iterator[list[Selection]]:
+        """Yield the selections, and then any new jobs that the filters match, until none is left.
+
+        A job may submit another between its selection and its cancel, but not after that.
+        """
+        selections = self.selections
+        first_unseen_id = self._first_unseen_id
+        for _ in range(MAX_ROUNDS):
+            yield selections
+            if not (selections and self._filters and action.ends_tasks):
+                return
+            later_jobs = lookup.unfinished_jobs().filter(id__gte=first_unseen_id)
+            done = {job_id for job_id, _ in selections if job_id >= first_unseen_id}
+            first_unseen_id = lookup.next_job_id()
+            matches = (match for select in self._filters for match in select(later_jobs))
+            selections = [match for match in matches if match.job_id not in done]
+        message = "new jobs keep arriving; stop what submits them, and repeat the command"
+        raise RequestError(ErrorCode.STATE, message)
+
+    def perform(self, action: action_runner.Action) -> Iterator[action_runner.Result]:
         """Perform the action, report each job that fails, and yield the results of the others."""
-        results = control.perform(action, self.selections, self.call.actor)
-        for selection, result in zip(self.selections, results, strict=True):
-            if error := result.refusal:
-                # PBS names the subjob in every error, and the others only if it has finished.
-                names_task = self.call.system == "pbs" or error.error_code == ErrorCode.FINISHED
-                if result.job.array and names_task:
-                    error.subject = self._array_id(selection)
-                self.refuse(error)
-            else:
-                yield result
+        with self._reporting_progress() as progress:
+            for selections in self._rounds(action):
+                for result in action_runner.results_of(
+                    action, selections, self.call.actor, progress
+                ):
+                    if result.refusal:
+                        self._refuse_result(result, result.refusal)
+                    else:
+                        yield result
+
+    @contextmanager
+    def _reporting_progress(self) -> Iterator[action_runner.Progress]:
+        """Say how far the work in the block had got, if it fails after a part is done."""
+        progress = action_runner.Progress()
+        try:
+            yield progress
+        except Exception:
+            if progress.slices:
+                self.call.print_error(f"{self.call.name}: {progress}")
+            raise
+
+    def _refuse_result(self, result: action_runner.Result, error: RequestError) -> None:
+        # PBS names the subjob in every error, and the others only if it has finished.
+        names_task = self.call.system == "pbs" or error.error_code == ErrorCode.FINISHED
+        if result.job.array and names_task:
+            error.subject = self._array_id(result.selection)
+        self.refuse(error)
 
     def _array_id(self, selection: Selection) -> str:
         job_id, indices = selection
@@ -66,7 +120,7 @@ class Targets:
             return f"{job_id}.{indices}"
         return f"{job_id}_[{indices}]" if len(indices) > 1 else f"{job_id}_{indices}"
 
-    def release(self, kinds: str) -> Iterator[control.Result]:
+    def release(self, kinds: str) -> Iterator[action_runner.Result]:
         """Release these kinds of hold. A dependency shows as a system hold, but is not released."""
         for result in self.perform(control.release(kinds)):
             job = result.job
@@ -83,20 +137,30 @@ class Targets:
             else:
                 yield result
 
-    def perform_quietly(self, action: control.Action) -> int:
+    def perform_quietly(self, action: action_runner.Action) -> int:
         """Perform the action, print only errors, and return the exit status."""
-        list(self.perform(action))
+        for _ in self.perform(action):
+            pass
         return self.status
 
     def alter(self, edit: Callable[[Submission], None]) -> Iterator[int]:
         """Change each job with `edit`, and yield the ids of the jobs that were changed."""
-        for job_id, indices in self.selections:
-            try:
-                if indices and len(indices) < Job.objects.get(id=job_id).task_count:
-                    message = f"an array's tasks share their attributes; change job {job_id} whole"
-                    raise RequestError(ErrorCode.UNSUPPORTED, message)
-                self.call.warn(*modify.alter(job_id, edit, self.call.origin, self.call.actor))
-            except RequestError as error:
-                self.refuse(error)
-            else:
-                yield job_id
+        with self._reporting_progress() as progress:
+            progress.jobs_named = len(self.selections)
+            for [selection] in slices.in_slices(self.selections, 1):
+                try:
+                    self._alter_job(selection, edit)
+                except RequestError as error:
+                    self.refuse(error)
+                else:
+                    progress.tasks_changed += 1
+                    yield selection.job_id
+                progress.slices += 1
+                progress.jobs_done += 1
+
+    def _alter_job(self, selection: Selection, edit: Callable[[Submission], None]) -> None:
+        job_id, indices = selection
+        if indices and Job.objects.filter(id=job_id, task_count__gt=len(indices)).exists():
+            message = f"an array's tasks share their attributes; change job {job_id} whole"
+            raise RequestError(ErrorCode.UNSUPPORTED, message)
+        self.call.warn(*modify.alter(job_id, edit, self.call.origin, self.call.actor))

@@ -8,8 +8,8 @@ from portal.commands.common.call import Call
 from scheduling.core.jobspec import Submission
 from scheduling.core.states import State
 from scheduling.lifecycle import loading
+from scheduling.lifecycle.action_runner import check_owner
 from scheduling.lifecycle.admission import Admitted, admit
-from scheduling.lifecycle.control import check_owner
 from scheduling.lifecycle.submit import submit
 from scheduling.models import Job, Task
 from scheduling.reports import dry_run
@@ -27,7 +27,8 @@ def predict_start(call: Call, submission: Submission) -> tuple[Admitted, dry_run
 
 def submit_job(call: Call, submission: Submission) -> Job:
     admitted = admit(submission, call.user, call.config)
-    job = submit([(submission, admitted)], call.user, call.origin.host, call.key)[0]
+    actor = call.actor
+    [job] = submit([(submission, admitted)], call.user, actor.host, call.key, actor.attempt_id)
     call.warn(*submission.warnings)
     call.check_servers(*submission.servers)
     return job

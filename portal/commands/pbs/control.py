@@ -85,7 +85,8 @@ def qhold(call: Call) -> int:
 def qrls(call: Call) -> int:
     options = call.parse_options(QRLS)
     targets = _targets(call, options)
-    list(targets.release(options.get("h", "u")))
+    for _ in targets.release(options.get("h", "u")):
+        pass
     return targets.status
 
 

@@ -6,7 +6,7 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.execution import output
-from scheduling.lifecycle import control, lookup
+from scheduling.lifecycle import action_runner, lookup
 from scheduling.models import Attempt, Job
 
 _BYTES_PER_CALL = 4 * units.MB
@@ -37,7 +37,7 @@ def _find_attempt(call: Call, options: ParsedOptions) -> Attempt:
     if attempt := output.latest_attempt(job, indices.first if indices else None):
         return attempt
     if "f" in options and not job.spec.interactive:
-        control.check_owner(job, call.user)
+        action_runner.check_owner(job, call.user)
         waiting = job.tasks.filter(ended_at=None).values_list("indices", flat=True)
         if any(not indices or indices & each for each in waiting):
             if not call.resume:

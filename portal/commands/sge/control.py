@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+
+from django.db.models import QuerySet
 
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.sge import errors, formatting
 from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.name_patterns import NamePatterns
 from scheduling.core.states import ACTIVE
 from scheduling.dialects import SGE
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.dialects.sge.options import ALTERABLE, task_range
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import control, lookup
-from scheduling.lifecycle.control import Result
+from scheduling.lifecycle import control
+from scheduling.lifecycle.action_runner import Result
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
 
@@ -64,29 +66,34 @@ def find_targets(call: Call, options: ParsedOptions) -> Targets:
     if not words and not users:
         raise RequestError(ErrorCode.OPTION, "name a job, or users with -u")
     targets = Targets(call, errors.report).add_ids([word for word in words if word[:1].isdigit()])
-    jobs = lookup.unfinished_jobs().order_by("id")
-    if not {"all", "*"} & set(users):
-        jobs = jobs.filter(account__in=users or [call.account])
-    elif not call.user.is_superuser:
+    tasks = options.get("t")
+    if tasks:
+        targets.selections = [Selection(job_id, tasks) for job_id, _ in targets.selections]
+    is_everyone = bool({"all", "*"} & set(users))
+    if is_everyone and not call.user.is_superuser:
         raise RequestError(
             ErrorCode.PERMISSION, f'"{call.account}" must be manager to modify all jobs'
         )
     patterns = [word for word in words if not word[:1].isdigit()] if words else ["*"]
+    if not patterns:
+        return targets
+    names = NamePatterns("*" if pattern == "all" else pattern for pattern in patterns)
+
+    def select(jobs: QuerySet[Job]) -> list[Selection]:
+        if not is_everyone:
+            jobs = jobs.filter(account__in=users or [call.account])
+        rows = jobs.order_by("id").values_list("id", "name").iterator()
+        return [Selection(job_id, tasks) for job_id, name in rows if names.matches(name)]
+
+    targets.add_matches(select)
     for pattern in patterns:
-        matches = [
-            Selection(job_id)
-            for job_id, name in jobs.values_list("id", "name")
-            if pattern == "all" or fnmatchcase(name, pattern)
-        ]
-        if matches:
-            targets.selections += matches
-        elif words:
+        if names.has_matched("*" if pattern == "all" else pattern):
+            continue
+        if words:
             targets.refuse(RequestError(ErrorCode.UNKNOWN_JOB, "", pattern))
         else:
             call.print(f"There is no job registered for the following users: {','.join(users)}")
             targets.status = 1
-    if "t" in options:
-        targets.selections = [Selection(s.job_id, options["t"]) for s in targets.selections]
     return targets
 
 
@@ -111,7 +118,7 @@ def _print_deletion(call: Call, result: Result) -> None:
     running = [change for change in result.changes if change.old_state in ACTIVE]
     waiting = [change for change in result.changes if change.old_state not in ACTIVE]
     if running:
-        for name in changed_names(Result(job, running)):
+        for name in changed_names(Result(result.selection, job, running)):
             call.print(f"{call.account} has registered the {name} for deletion")
     if waiting:
         is_whole_job = all(
@@ -158,7 +165,7 @@ def qalter(call: Call) -> int:
     call.handle_help(options, QALTER)
     targets = find_targets(call, options)
     if options.get("w") in ("p", "v"):
-        for job in Job.objects.filter(id__in=[s.job_id for s in targets.selections]):
+        for job in Job.objects.filter(id__in=[s.job_id for s in targets.selections]).iterator():
             reason = privacy.visible_reason(call.user, job)
             call.print(
                 f"Job {job.id}: {reason}" if reason else "verification: found suitable queue(s)"

@@ -6,7 +6,7 @@ from portal.commands.sge.control import changed_names, find_targets
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
 from scheduling.dialects.options import Option, OptionTable
-from scheduling.lifecycle import control, migration
+from scheduling.lifecycle import action_runner, control, migration
 from scheduling.models import Job
 
 OPTIONS = OptionTable(
@@ -52,11 +52,11 @@ def run(call: Call) -> int:
     return targets.status
 
 
-def _checkpoint_or_clear() -> control.Action:
+def _checkpoint_or_clear() -> action_runner.Action:
     """Return the action of -c: checkpoint a running task, or clear a waiting task's error."""
     checkpoint = migration.checkpoint()
     clear = control.clear_error()
-    return control.Action(
+    return action_runner.Action(
         checkpoint.states | clear.states,
         lambda changes, task: (checkpoint if task.attempt else clear).run(changes, task),
         "neither running nor in error",

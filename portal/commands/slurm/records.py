@@ -75,6 +75,11 @@ REASON_NAMES: dict[str, str] = {
 }
 
 
+def state_name(state: str) -> str:
+    """Return Slurm's name for the state of a task that has not failed."""
+    return _STATES.get(state, "PENDING")
+
+
 def parse_states(words: list[str]) -> set[str]:
     """Return the full names of the states, which may be given as codes, or as `all`."""
     names = {
@@ -179,7 +184,7 @@ class JobRecord:
     def state(self) -> str:
         if self.task.state == State.FAILED:
             return _STATES_BY_FAILURE_CAUSE.get(self.task.cause, "FAILED")
-        return _STATES.get(self.task.state, "PENDING")
+        return state_name(self.task.state)
 
     @property
     def reason(self) -> str:

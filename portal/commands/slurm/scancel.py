@@ -1,18 +1,24 @@
 """scancel cancels or signals the jobs that it names, or that its filters select."""
 
 import re
+from collections.abc import Iterator
 from functools import partial
 
-from portal.commands.common import listing, task_facts
+from django.db.models import QuerySet
+
+from portal.commands.common import task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.slurm import records
-from portal.commands.slurm.records import JobRecord
-from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.errors import ErrorCode, RequestError, printable
+from scheduling.core.states import UNFINISHED, State
+from scheduling.db import slices
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
-from scheduling.lifecycle import control, lookup
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import action_slices, control, loading
 from scheduling.lifecycle.lookup import Selection
+from scheduling.models import Job
 
 OPTIONS = OptionTable(
     "scancel [options] [job[_tasks] ...]",
@@ -36,6 +42,7 @@ OPTIONS = OptionTable(
     Option("--usage --help", help="Print this text."),
 )
 _FILTERS = ("user", "me", "name", "state", "partition", "account", "nodelist")
+_JOBS_PER_QUERY = 1000
 # Slurm's words for a job that is gone. It shows them only with --verbose, and exits with 0.
 _ALREADY_GONE = {
     ErrorCode.UNKNOWN_JOB: "Invalid job id specified",
@@ -57,13 +64,15 @@ def run(call: Call) -> int:
     targets = Targets(call, partial(_report, verbose=verbose))
     targets.add_ids([word.removesuffix(".batch") for word in words])
     if options.has_any(*_FILTERS):
-        targets.selections = _apply_filters(call, options, targets.selections if words else None)
+        named = targets.selections if words else None
+        targets.selections = []
+        targets.add_matches(partial(_select, call, options, named))
     if verbose:
         call.print_error(*(f"scancel: Terminating job {s.job_id}" for s in targets.selections))
 
     signal_name = options.get("signal", "KILL")
     if signal_name == "KILL":
-        action = control.cancel()
+        action = control.cancel(states=_task_states(options))
     elif "full" in options:
         action = control.send_signal(signal_name, "all")
     else:
@@ -87,31 +96,58 @@ def _report(call: Call, error: RequestError, *, verbose: bool) -> int:
     return 1
 
 
-def _apply_filters(
-    call: Call, options: ParsedOptions, named: list[Selection] | None
+def _task_states(options: ParsedOptions) -> frozenset[State]:
+    """Return the states that --state allows. They are checked again as each task is cancelled."""
+    if "state" not in options:
+        return UNFINISHED
+    names = records.parse_states(options.get_list("state"))
+    return frozenset(state for state in UNFINISHED if records.state_name(state) in names)
+
+
+def _select(
+    call: Call, options: ParsedOptions, named: list[Selection] | None, jobs: QuerySet[Job]
 ) -> list[Selection]:
-    """Return the tasks that pass every filter, among the `named` jobs if any ids were given."""
-    jobs = lookup.unfinished_jobs()
+    """Return the tasks of `jobs` that pass every filter, and are among any `named` ones."""
     if "me" in options or not (call.user.is_superuser or "user" in options or named):
         jobs = jobs.filter(owner=call.user)
-    states = records.parse_states(options.get_list("state"))
-    accounts = records.require_accounts(options.get_list("user"))
-    projects = options.get_list("account")
-    queues = options.get_list("partition")
-    tasks = listing.load_tasks(jobs)
-    if named is not None:
-        tasks = list(listing.select(tasks, named))
-    selections = []
-    for task in tasks:
-        job = task.job
-        nodes = set(task.attempt.node_names if task.attempt else ())
-        if (
-            ("user" not in options or job.account in accounts)
-            and ("account" not in options or job.spec.project in projects)
-            and ("name" not in options or job.name == options["name"])
-            and ("nodelist" not in options or nodes.intersection(options["nodelist"]))
-            and ("state" not in options or JobRecord(task, call).state in states)
-            and task_facts.is_in_queues(task, queues, call.config)
-        ):
-            selections.append(Selection(job.id, task.indices if job.array else None))
+    if "user" in options:
+        jobs = jobs.filter(account__in=records.require_accounts(options.get_list("user")))
+    if "account" in options:
+        jobs = jobs.filter(project__name__in=options.get_list("account"))
+    if "name" in options:
+        jobs = jobs.filter(name=printable(options["name"]))
+    if "nodelist" in options:
+        jobs = jobs.filter(state__in=("running", "suspended"))
+    ids = jobs.order_by("id").values_list("id", flat=True)
+    if named is None:
+        selections = [Selection(job_id) for job_id in ids.iterator()]
+    else:
+        matching = set(ids.iterator())
+        selections = [selection for selection in named if selection.job_id in matching]
+    if options.has_any("state", "partition", "nodelist"):
+        return list(_select_tasks(call, options, selections))
     return selections
+
+
+def _select_tasks(
+    call: Call, options: ParsedOptions, selections: list[Selection]
+) -> Iterator[Selection]:
+    """Apply the filters that can differ between the tasks of one array."""
+    states = _task_states(options)
+    queues = options.get_list("partition")
+    nodes = set(options.get("nodelist", ()))
+    for targets in slices.in_slices(action_slices.targets_of(selections), _JOBS_PER_QUERY):
+        jobs = {job.id: job for job in loading.by_ids(target.job_id for target in targets)}
+        for target in targets:
+            job = jobs.get(target.job_id)
+            passing = IndexSet.union(
+                task.indices
+                for task in (job.live_tasks if job else ())
+                if task.state in states
+                and task_facts.is_in_queues(task, queues, call.config)
+                and (not nodes or (task.attempt and nodes.intersection(task.attempt.node_names)))
+            )
+            if target.named:
+                passing &= IndexSet.union(target.named)
+            if job and passing:
+                yield Selection(job.id, passing if job.array else None)

@@ -13,7 +13,7 @@ from portal.commands.slurm.scontrol_arguments import find_targets, parse_hosts, 
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.dialects import values
 from scheduling.dialects.options import Option, OptionTable
-from scheduling.lifecycle import control, lookup, migration
+from scheduling.lifecycle import action_runner, lookup, migration
 from scheduling.lifecycle.job_actions import BY_VERB
 from scheduling.models import Job
 
@@ -35,7 +35,7 @@ OPTIONS = OptionTable(
     Option("-h --usage --help", help="Print this text."),
 )
 # The subcommands that act on jobs and take no options. Only those that Slurm has are offered.
-_ACTIONS: dict[str, Callable[[], control.Action]] = {
+_ACTIONS: dict[str, Callable[[], action_runner.Action]] = {
     **{verb: BY_VERB[verb].build for verb in ("hold", "release", "requeue", "suspend", "resume")},
     "uhold": BY_VERB["hold"].build,
     "requeuehold": partial(BY_VERB["requeue"].build, held=True),
@@ -81,7 +81,7 @@ def run(call: Call) -> int:
     )
 
 
-def _perform(call: Call, jobs: list[str], action: control.Action) -> int:
+def _perform(call: Call, jobs: list[str], action: action_runner.Action) -> int:
     return find_targets(call, ",".join(jobs)).perform_quietly(action)
 
 

@@ -28,12 +28,16 @@ def find_targets(call: Call, text: str) -> Targets:
     if not text.strip(","):
         raise RequestError(ErrorCode.OPTION, "name a job")
     targets = Targets(call, _report)
+    ids = []
+    names = set()
     for key, _, value in (word.rpartition("=") for word in records.split_ids(text)):
         if key.lower() in ("name", "jobname"):
-            named = lookup.unfinished_jobs().filter(owner=call.user, name=printable(value))
-            targets.selections += map(Selection, named.values_list("id", flat=True))
+            names.add(printable(value))
         else:
-            targets.add_ids([value])
+            ids.append(value)
+    targets.add_ids(ids)
+    named = lookup.unfinished_jobs().filter(owner=call.user, name__in=names).order_by("id")
+    targets.selections += map(Selection, named.values_list("id", flat=True))
     return targets
 
 

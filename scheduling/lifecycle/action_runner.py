@@ -1,0 +1,224 @@
+"""Runs an action, such as a cancel or a hold, on the jobs and tasks that a request names.
+
+control.py and migration.py define the actions. A small request is one transaction. A large one is
+done in slices (action_slices.py), so others get the scheduler lock in between. If it is
+interrupted, each task has either been changed or is as it was, and the request can be repeated.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from django.contrib.auth.models import User
+
+from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.states import ACTIVE, FINISHED, State
+from scheduling.db import slices
+from scheduling.indices import IndexSet
+from scheduling.lifecycle import action_slices, exit_status, loading
+from scheduling.lifecycle.action_slices import Part, Target
+from scheduling.lifecycle.change_set import Actor, JobChangeSet
+from scheduling.lifecycle.lookup import Selection
+from scheduling.lifecycle.transactions import job_transaction
+from scheduling.models import Job, Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Action:
+    """An operation on tasks. `run` is called for each task that is in one of `states` and for
+    which `applies` is true. `applies` may also refuse the request, by raising `RequestError`."""
+
+    states: frozenset[State]
+    run: Callable[[JobChangeSet, Task], None]
+    # Completes the error "job 12 is ...", for a job with no such task. Empty if that is no error.
+    otherwise: str
+    applies: Callable[[JobChangeSet, Task], bool] = lambda changes, task: True
+    ends_tasks: bool = False  # Such an action takes waiting tasks first, so that none starts.
+
+
+class Change(NamedTuple):
+    """The tasks that an action changed, and the state that they had before."""
+
+    indices: IndexSet
+    old_state: str
+
+
+@dataclass
+class Result:
+    """What an action did to one selection, or why it was refused."""
+
+    selection: Selection
+    job: Job  # Of a large array, `live_tasks` has only some rows.
+    changes: list[Change] = field(default_factory=list)
+    refusal: RequestError | None = None
+
+
+class Progress:
+    """How far a request has got. It is kept up to date as each slice commits."""
+
+    def __init__(self) -> None:
+        self.slices = 0
+        self.jobs_done = 0
+        self.jobs_named = 0
+        self.tasks_changed = 0
+
+    def __str__(self) -> str:
+        return (
+            f"stopped after {self.jobs_done:,} of {self.jobs_named:,} jobs, with "
+            f"{self.tasks_changed:,} jobs or tasks changed; repeat the request for the rest"
+        )
+
+
+def perform(action: Action, selections: Sequence[Selection], actor: Actor) -> list[Result]:
+    """Run an action on a few jobs, and return all the results."""
+    return list(results_of(action, selections, actor))
+
+
+def results_of(
+    action: Action, selections: Sequence[Selection], actor: Actor, progress: Progress | None = None
+) -> Iterator[Result]:
+    """Run an action slice by slice, and yield each selection's result once it is committed.
+
+    Within a slice, the results are in the order of the selections, gathered by job.
+    """
+    progress = progress or Progress()
+    targets = action_slices.targets_of(selections)
+    progress.jobs_named += len(targets)
+    outcomes: defaultdict[int, _Outcome] = defaultdict(_Outcome)  # By the target's position.
+    try:
+        for parts in action_slices.divide(targets, action.states, waiting_first=action.ends_tasks):
+            if progress.slices:
+                slices.between_slices()
+            with job_transaction(actor) as changes:
+                whole_ids = [part.target.job_id for part in parts if part.indices is None]
+                jobs = {job.id: job for job in loading.by_ids(whole_ids)}
+                changed = sum(
+                    _perform_on(changes, action, part, jobs, outcomes[part.target.position])
+                    for part in parts
+                )
+            finished = [part.target for part in parts if part.is_last]
+            progress.slices += 1
+            progress.tasks_changed += changed
+            progress.jobs_done += len(finished)
+            for target in finished:
+                yield from outcomes.pop(target.position).results(action, target)
+    except Exception as error:
+        if progress.slices:
+            log.warning("a request of %s %s (%r)", str(actor) or "Fairway", progress, error)
+        raise
+
+
+def check_actor(changes: JobChangeSet, job: Job) -> None:
+    """Refuse unless the change is made by the job's owner, an admin or Fairway itself."""
+    if changes.actor.user:
+        check_owner(job, changes.actor.user)
+
+
+def check_owner(job: Job, user: User) -> None:
+    """Refuse unless the user is the job's owner or an admin."""
+    if not job.is_open_to(user):
+        raise RequestError(
+            ErrorCode.PERMISSION, f"job {job.id} belongs to {job.account}", str(job.id)
+        )
+
+
+def _perform_on(
+    changes: JobChangeSet, action: Action, part: Part, jobs: dict[int, Job], outcome: "_Outcome"
+) -> int:
+    """Run the action on one part, record its outcome, and return how many tasks were changed."""
+    job_id = part.target.job_id
+    job = jobs.get(job_id) or Job.objects.filter(id=job_id).first()
+    outcome.job = job or Job(id=job_id)
+    try:
+        if not job:
+            raise RequestError(ErrorCode.UNKNOWN_JOB, f"there is no job {job_id}", str(job_id))
+        check_actor(changes, job)
+        if job.ended_at and job.spec.imported:
+            message = f"job {job_id} was imported, and is history"
+            raise RequestError(ErrorCode.FINISHED, message, str(job_id))
+    except RequestError as refusal:
+        outcome.job_refusal = refusal.with_traceback(None)
+        return 0
+
+    if part.indices is not None:
+        rows = loading.with_some_tasks(job, part.indices, part.states)
+    elif job.ended_at and job.task_count == 1:  # It has ended since the slices were made.
+        rows = loading.with_some_tasks(job, job.spec.indices, action.states)
+    else:
+        rows = list(job.live_tasks)
+    changed: list[Change] = []
+    for row in sorted(rows, key=lambda task: task.first_index):
+        indices = row.indices if part.indices is None else row.indices & part.indices
+        outcome.found.append(indices)
+        try:
+            if row.state in action.states and action.applies(changes, row):
+                task = changes.split(row, part.indices) or row
+                change = Change(indices, task.state)
+                action.run(changes, task)
+                changed.append(change)
+        except RequestError as refusal:
+            outcome.add_refusal(indices, refusal)
+    if any(change.old_state in FINISHED for change in changed):
+        exit_status.recompute(job)
+    outcome.changes += changed
+    return sum(len(change.indices) for change in changed)
+
+
+class _Outcome:
+    """What an action has done to one target, over all of its slices."""
+
+    def __init__(self) -> None:
+        self.job: Job
+        self.job_refusal: RequestError | None = None
+        self.found: list[IndexSet] = []  # The tasks that the action could be offered.
+        self.changes: list[Change] = []
+        self._refusals: dict[str, tuple[RequestError, list[IndexSet]]] = {}  # By message.
+
+    def add_refusal(self, indices: IndexSet, refusal: RequestError) -> None:
+        first = (refusal.with_traceback(None), list[IndexSet]())
+        _, refused = self._refusals.setdefault(refusal.message, first)
+        refused.append(indices)
+
+    def results(self, action: Action, target: Target) -> Iterator[Result]:
+        """Yield a result for the whole job, or one for each set of tasks that was named."""
+        job = self.job
+        found = IndexSet.union(self.found)
+        refusals = [(error, IndexSet.union(sets)) for error, sets in self._refusals.values()]
+        changed = {
+            state: IndexSet.union(each.indices for each in self.changes if each.old_state == state)
+            for state in {change.old_state for change in self.changes}
+        }
+        named_sets: Sequence[IndexSet | None] = target.named or [None]
+        for named in named_sets:
+            result = Result(Selection(job.id, named), job, refusal=self.job_refusal)
+            asked = found if named is None else named
+            for state, indices in changed.items():
+                result.changes += _changes(indices & asked, state)
+            result.changes.sort(key=lambda change: change.indices.first)
+            if not result.refusal:
+                result.refusal = next((error for error, sets in refusals if sets & asked), None)
+            if not (result.refusal or result.changes):
+                result.refusal = _explain_no_change(action, job, named, bool(found & asked))
+            yield result
+
+
+def _changes(indices: IndexSet, old_state: str) -> list[Change]:
+    """Describe changed tasks as users see them: each running task alone, and others together."""
+    if old_state in ACTIVE:
+        return [Change(IndexSet.of(index), old_state) for index in indices]
+    return [Change(indices, old_state)] if indices else []
+
+
+def _explain_no_change(
+    action: Action, job: Job, named: IndexSet | None, has_tasks: bool
+) -> RequestError | None:
+    if not has_tasks:
+        which = f"task {named} of job {job.id}" if named and job.array else f"job {job.id}"
+        return RequestError(ErrorCode.FINISHED, f"{which} has already finished", str(job.id))
+    if action.otherwise:
+        return RequestError(ErrorCode.STATE, f"job {job.id} is {action.otherwise}", str(job.id))
+    return None
