@@ -4,11 +4,13 @@ A reservation that cannot be honoured is refused, with a message that names the 
 works out when a reservation is on, and leads.py has the rules for those that project leads make.
 """
 
+import copy
 import json
 import re
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime, tzinfo
+from functools import partial
 
 from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
@@ -16,7 +18,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from nodes.models import plain_name
-from scheduling import mail, planner_input
+from scheduling import mail
 from scheduling.accounting import reservation_charges
 from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
@@ -36,6 +38,7 @@ from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.resource_map import ResourceMap
 from scheduling.planner.resource_request import to_resource_request
 from scheduling.reservations import leads
+from scheduling.reservations.occupied import Occupied, locked_after
 from scheduling.reservations.times import occurrences
 
 MAX_UNAPPROVED = 20  # Reservations of one lead that wait for approval.
@@ -71,27 +74,37 @@ def cores_or_nodes(cores: int | None, names: Sequence[str]) -> JobSpec:
 
 
 def prepare(
-    reservation: Reservation, spec: JobSpec, zone: tzinfo, invited: Sequence[Project] = ()
+    reservation: Reservation,
+    spec: JobSpec,
+    zone: tzinfo,
+    invited: Sequence[Project] = (),
+    occupied: Occupied | None = None,
 ) -> None:
     """Check a new reservation, and fill in its times, its nodes and the project that pays.
 
-    Hold the scheduler lock from this call until `save`.
+    Hold the scheduler lock from this call until `save`, or call it through `locked_after`.
     """
-    config = cluster_config.current()
     owner = reservation.owner
-    if not owner.is_superuser:
-        if reservation.maintenance:
-            raise RequestError(ErrorCode.PERMISSION, "only admins make maintenance windows")
-        reservation.project = leads.paying_project(owner, invited)
+    _check_owner(reservation, invited)
     if reservation.name:
         _check_name(reservation.name)
+    occupied = occupied or Occupied()
+    config = occupied.config
     reservation.request_json = json.dumps(spec_adapter().dump_python(spec, exclude_defaults=True))
-    _place(reservation, spec, occurrences(reservation, zone), zone, config)
+    _place(reservation, spec, occurrences(reservation, zone), zone, occupied)
     if reservation.project and leads.explain_approval_needed(reservation, config):
         reservation.approved = False
         if unexpired().filter(owner=owner, approved=False).count() >= MAX_UNAPPROVED:
             message = f"you have {MAX_UNAPPROVED} reservations that wait for approval already"
             raise RequestError(ErrorCode.LIMIT, message)
+
+
+def _check_owner(reservation: Reservation, invited: Sequence[Project]) -> None:
+    """Refuse an owner who may not make the reservation. For a lead, set the project that pays."""
+    if not reservation.owner.is_superuser:
+        if reservation.maintenance:
+            raise RequestError(ErrorCode.PERMISSION, "only admins make maintenance windows")
+        reservation.project = leads.paying_project(reservation.owner, invited)
 
 
 def _check_name(name: str) -> None:
@@ -134,17 +147,16 @@ def _place(
     spec: JobSpec,
     times: reservation_placement.Times,
     zone: tzinfo,
-    config: ClusterConfig,
+    occupied: Occupied,
 ) -> None:
     """Choose nodes that are free in every occurrence. A lead's must also keep within the limits."""
+    config, resource_map = occupied.config, occupied.resource_map
     cluster = config.cluster
     first_start, _ = times[0]
     _, last_end = times[-1]
     reservation.times = times
     reservation.ends_at = datetime.fromtimestamp(last_end, UTC)
-    resolved = _resolve_request(reservation, spec, config)
-    running = planner_input.open_attempts()
-    resource_map = planner_input.to_resource_map(running, config, timezone.now())
+    resolved = _resolve_request(reservation, copy.deepcopy(spec), config)
     first_limit_error = ""
     while placement := reservation_placement.find_resources(resource_map, resolved, times):
         candidate, assignments = placement
@@ -251,18 +263,18 @@ def create(
 
     `users_by` is the field of `User` that the names in `users` are values of.
     """
-    with scheduler_lock():
-        invited_users = User.objects.filter(**{f"{users_by}__in": users})
-        invited_projects = list(Project.objects.filter(name__in=projects))
-        invited_projects.sort(key=lambda project: projects.index(project.name))
-        unknown = [
-            *set(users) - set(invited_users.values_list(users_by, flat=True)),
-            *set(projects) - {project.name for project in invited_projects},
-        ]
-        if unknown:
-            message = f"there is no user or project {excerpt(unknown[0])}"
-            raise RequestError(ErrorCode.PROJECT, message)
-        prepare(reservation, spec, zone, invited_projects)
+    invited_users = User.objects.filter(**{f"{users_by}__in": users})
+    invited_projects = list(Project.objects.filter(name__in=projects))
+    invited_projects.sort(key=lambda project: projects.index(project.name))
+    unknown = [
+        *set(users) - set(invited_users.values_list(users_by, flat=True)),
+        *set(projects) - {project.name for project in invited_projects},
+    ]
+    if unknown:
+        message = f"there is no user or project {excerpt(unknown[0])}"
+        raise RequestError(ErrorCode.PROJECT, message)
+    _check_owner(reservation, invited_projects)  # Before the costly reading of all running jobs.
+    with locked_after(partial(prepare, reservation, spec, zone, invited_projects)):
         save(reservation)
         reservation.users.set(invited_users)
         reservation.projects.set(invited_projects)
@@ -272,7 +284,8 @@ def approve(reservation: Reservation, admin: User) -> None:
     """Approve a lead's reservation. Its nodes are chosen anew, for the time that is left."""
     if not admin.is_superuser:
         raise RequestError(ErrorCode.PERMISSION, "only an admin may approve a reservation")
-    with scheduler_lock():
+
+    def place(occupied: Occupied) -> None:
         if not unexpired().filter(pk=reservation.pk, approved=False).exists():
             raise RequestError(ErrorCode.STATE, f"{reservation} does not wait for approval")
         reservation.refresh_from_db()
@@ -280,7 +293,9 @@ def approve(reservation: Reservation, admin: User) -> None:
         zone = timezone.get_current_timezone()
         times = [(max(start, now), end) for start, end in reservation.times if end > now]
         spec = spec_adapter().validate_python(json.loads(reservation.request_json))
-        _place(reservation, spec, times, zone, cluster_config.current())
+        _place(reservation, spec, times, zone, occupied)
+
+    with locked_after(place):
         reservation.approved = True
         reservation.save()
         _mail_owner(reservation, "approved", f"{admin} has approved {_describe(reservation)}.")
