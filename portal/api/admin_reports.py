@@ -87,6 +87,9 @@ class SiteOverviewSerializer(serializers.Serializer[overview.Overview]):
     projects = ProjectPartSerializer(many=True)
     failing_nodes = FailingNodeSerializer(many=True)
     mail = PendingMailSerializer()
+    uncounted_entries = serializers.IntegerField(
+        help_text="About how many ledger entries utilisation and failing nodes still lack."
+    )
 
 
 class SettingChangeSerializer(serializers.Serializer[None]):

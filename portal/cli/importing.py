@@ -32,11 +32,6 @@ def _validate_options(options: Namespace) -> None:
             raise CommandError(f"{flag}: {error.messages[0]}") from None
 
 
-def _show_progress(records: int) -> None:
-    if sys.stderr.isatty():
-        print(f"{records:,} records read", end="\r", file=sys.stderr)
-
-
 def _print_report(report: Report) -> None:
     for title, figure in report.totals.items():
         print(f"{title}: {figure}")
@@ -55,6 +50,14 @@ def _print_report(report: Report) -> None:
 def run(options: Namespace) -> None:
     _validate_options(options)
     migrate()
+    done = 0
+
+    def show_progress(records: int) -> None:
+        nonlocal done
+        done = records
+        if sys.stderr.isatty():
+            print(f"{records:,} records done", end="\r", file=sys.stderr)
+
     try:
         report = importer.run(
             options.kind,
@@ -64,10 +67,11 @@ def run(options: Namespace) -> None:
             project=options.project,
             bind=options.bind,
             author=getpass.getuser(),
-            progress=_show_progress,
+            progress=show_progress,
         )
     except KeyboardInterrupt:
-        raise CommandError("stopped; repeat the command to go on, and nothing is doubled") from None
+        advice = "repeat the command to go on, and nothing is doubled"
+        raise CommandError(f"stopped after {done:,} records; {advice}") from None
     if sys.stderr.isatty():
         print(end="\x1b[K", file=sys.stderr, flush=True)  # Erase the progress line.
     _print_report(report)

@@ -2,7 +2,7 @@
 
 The rollups count what really ran, so refunds and reservations are left out. They follow the ledger,
 which only grows and does so in the order of its ids, so each entry is read once. A task does that
-each minute, and the overview does it first if any entries are still unread.
+each minute, an import does it as it goes, and the overview first reads the few that are left.
 """
 
 from collections import defaultdict
@@ -14,17 +14,14 @@ from django.db import transaction
 from django.db.models import Max
 
 from nodes.models import Node
-from nodes.user_io import channels
 from scheduling.accounting import days
 from scheduling.db.bulk_upsert import write
 from scheduling.models import Attempt, Capacity, Charge, DailyRollup, RollupCursor
 from scheduling.models.ledger import seconds_of_entry
 
 TASK = "scheduling.accounting.daily_rollups.update_rollups"
-BATCH_SIZE = 10_000
-MAX_ENTRIES_PER_UPDATE = (
-    20 * BATCH_SIZE
-)  # A few seconds' work, since the same worker sends the mail.
+BATCH_SIZE = 2000  # Entries whose sums are written in one transaction.
+MAX_ENTRIES_PER_UPDATE = 200_000  # A few seconds' work, since other tasks wait for the worker.
 # Besides a non-zero exit status, these causes may be a node's fault. Limits and users cause others.
 _FAILURE_CAUSES = ("signal", "launch", "stagein", "stageout")
 _WHOLE_SITE = ""  # The `node` of the rollup that has the site's usage.
@@ -62,16 +59,14 @@ def update_rollups() -> None:
     recorded = Capacity.objects.order_by("day").values_list("cores", "gpus").last()
     if current.cores and current != recorded:
         Capacity.objects.update_or_create(day=days.today(), defaults=current._asdict())
-    catch_up(max_id=_last_rolled_up_id() + MAX_ENTRIES_PER_UPDATE)
+    catch_up(MAX_ENTRIES_PER_UPDATE)
 
 
-def catch_up(max_id: int | None = None) -> None:
-    """Add the unread ledger entries to the rollups, up to the entry `max_id` if that is given."""
+def catch_up(max_entries: int) -> int:
+    """Add at most so many unread ledger entries to the rollups. Return about how many are left."""
     newest_id = Charge.objects.aggregate(id=Max("id"))["id"] or 0
-    goal_id = min(newest_id, max_id or newest_id)
+    goal_id = min(newest_id, _last_rolled_up_id() + max_entries)
     while (done_id := _last_rolled_up_id()) < goal_id:
-        if goal_id - done_id > BATCH_SIZE:  # This will take long, so let other requests be served.
-            channels.release_worker_slot()
         last_id = min(done_id + BATCH_SIZE, goal_id)
         rollups = _roll_up(done_id, last_id)
         with transaction.atomic():
@@ -79,6 +74,7 @@ def catch_up(max_id: int | None = None) -> None:
             # If the cursor has moved, another process has added these entries meanwhile.
             if RollupCursor.objects.filter(entry=done_id).update(entry=last_id):
                 write(rollups, sums=tuple(field.name for field in fields(_Totals)))
+    return max(newest_id - done_id, 0)
 
 
 def _last_rolled_up_id() -> int:

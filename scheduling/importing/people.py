@@ -1,13 +1,15 @@
 """Importing users and projects from CSV.
 
-The rows are turned into a site file, which is applied whole or not at all.
+The whole input is checked first, and one bad line stops it. What differs from the site is then
+stored in slices, each as a small site file. So an import that was cut short is finished by
+running it again.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import accumulate, chain
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -16,7 +18,7 @@ from django.db import models
 
 from scheduling.config import user_rules
 from scheduling.core.errors import did_you_mean, excerpt, printable
-from scheduling.db.locking import scheduler_lock
+from scheduling.db import slices
 from scheduling.importing import sheets
 from scheduling.importing.report import Report
 from scheduling.importing.sources import FileError, Source
@@ -25,6 +27,7 @@ from scheduling.sitefile import applying, schema
 
 Values = dict[str, Any]
 Parser = Callable[[str], Any]
+SLICE_SIZE = 10  # Users, or members of one project, for each hold of the scheduler lock.
 
 
 def _field_parser(
@@ -130,6 +133,49 @@ def _violations(changes: Sequence[schema.UserTable]) -> Iterator[str]:
     return user_rules.violations(before, after)
 
 
+def _store(section: str, tables: list[Values]) -> None:
+    file = schema.SiteFile.model_validate({section: tables})
+    applying.apply(file, keep_grants=False)  # The report names each change.
+
+
+def _store_users(users: list[Values]) -> Iterator[int]:
+    """Store the users in slices, and yield the size of each.
+
+    A slice may break a rule that the whole file keeps, as when two users exchange accounts. Such
+    slices are stored together at the end.
+    """
+    postponed = []
+    for tables in slices.in_slices(users, SLICE_SIZE):
+        try:
+            _store("users", tables)
+        except schema.SiteFileError:
+            postponed += tables
+        else:
+            yield len(tables)
+    if postponed:
+        _store("users", postponed)
+        yield len(postponed)
+
+
+def _store_projects(projects: list[Values]) -> Iterator[int]:
+    """Store the projects and their members in slices, and yield the size of each."""
+    for project in projects:
+        own = project | {"members": [], "leads": [], "member_shares": {}}
+        _store("projects", [own])
+        yield 1
+        leads, shares = set(project["leads"]), project["member_shares"]
+        for names in slices.in_slices(project["members"], SLICE_SIZE):
+            table = {
+                "name": project["name"],
+                "members": names,
+                "leads": [name for name in names if name in leads],
+                "member_shares": {name: shares[name] for name in names if name in shares},
+            }
+            _store("projects", [table])
+            yield len(names)
+        slices.check_client()
+
+
 class PeopleImporter:
     """One import of CSV files, whose `kind` is "users" or "projects"."""
 
@@ -146,25 +192,29 @@ class PeopleImporter:
         for known in self.spellings.values():  # Add lower-case keys, but let exact names win.
             known |= {name.lower(): name for name in known} | known
 
-    def run(self, sources: Sequence[Source], *, apply: bool) -> Report:
-        """Read the files, and apply them if `apply` is set and no line is bad."""
+    def run(
+        self, sources: Sequence[Source], *, apply: bool, progress: Callable[[int], None]
+    ) -> Report:
+        """Read the files, and apply them if `apply` is set and no line is bad.
+
+        `progress` gets the number of users, projects and members that have been stored.
+        """
         report = self.report
         count = sum(self._read(source) for source in sources)
         report.totals["Rows"] = f"{count:,}"
-        with scheduler_lock() if apply else nullcontext():
-            file = schema.SiteFile.model_validate(
-                {"users": [*self._changed_users()], "projects": [*self._changed_projects()]}
-            )
-            report.has_news = bool(file.users or file.projects)
-            names = ", ".join(source.name for source in sources)
-            for violation in _violations(file.users):
-                report.add_bad_line(names, None, violation)
-            if apply and report.may_apply:
-                try:
-                    applying.apply(file, keep_grants=False)  # The report names each change.
+        users, projects = [*self._changed_users()], [*self._changed_projects()]
+        file = schema.SiteFile.model_validate({"users": users, "projects": projects})
+        report.has_news = bool(users or projects)
+        names = ", ".join(source.name for source in sources)
+        for violation in _violations(file.users):
+            report.add_bad_line(names, None, violation)
+        if apply and report.may_apply:
+            try:
+                for stored in accumulate(chain(_store_users(users), _store_projects(projects))):
                     report.is_applied = True
-                except schema.SiteFileError as error:
-                    report.add_bad_line(names, None, error)
+                    progress(stored)
+            except schema.SiteFileError as error:
+                report.add_bad_line(names, None, error)
         return report
 
     def _read(self, source: Source) -> int:

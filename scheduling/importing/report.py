@@ -42,12 +42,14 @@ class Report:
     @property
     def verdict(self) -> str:
         """The report's closing sentence."""
-        if self.all_or_nothing and self.bad_count:
+        if self.all_or_nothing and self.bad_count and not self.is_applied:
             return "Nothing was changed. Put the bad lines right, and try again."
         if not self.has_news:
             return "There is nothing new to import."
         if not self.is_applied:
             return "This is a preview: nothing was changed."
+        if self.all_or_nothing and self.bad_count:
+            return "Only a part was imported. Put the fault right, and repeat it to add the rest."
         if self.bad_count:
             return (
                 "Imported, but for the bad lines. Put them right and repeat it: nothing is doubled."

@@ -20,6 +20,7 @@ from scheduling.core import charging
 from scheduling.models import Attempt, Capacity, DailyRollup, Job, Mail, Project, Usage
 
 MAX_DAYS = 3660
+MAX_NEW_ENTRIES = 10_000  # Of the ledger, that one visit adds to the daily sums.
 
 
 @dataclass
@@ -93,6 +94,7 @@ class Overview:
     projects: list[ProjectUse]  # The largest first.
     failing_nodes: list[FailingNode]
     mail: PendingMail
+    uncounted_entries: int  # Of the ledger, which utilisation and failing nodes still lack.
 
     @property
     def mean_wait_seconds(self) -> float:
@@ -102,7 +104,7 @@ class Overview:
 
 def build_overview(since: date, until: date) -> Overview:
     """Return the overview for the days from `since` to `until`, both included."""
-    daily_rollups.catch_up()
+    uncounted_entries = daily_rollups.catch_up(MAX_NEW_ENTRIES)
     now = timezone.now()
     cores, gpus = daily_rollups.capacity()
     days = {day.day: day for day in _empty_days(since, until, cores, gpus, now)}
@@ -128,6 +130,7 @@ def build_overview(since: date, until: date) -> Overview:
         projects=_project_use(since, until, uncharged),
         failing_nodes=failing_nodes(since, until),
         mail=pending_mail(),
+        uncounted_entries=uncounted_entries,
     )
 
 
@@ -155,7 +158,7 @@ def _add_running_attempts(days: dict[date, DayUtilisation], now: datetime) -> di
         *("started_at", "ended_at", "measured_at", "running_seconds"),
         *("suspended_by", "preempted", "displaced", "charged_so_far", "charged_until"),
     )
-    for attempt in running:
+    for attempt in running.iterator():
         seconds = round(ledger.uncharged_seconds(attempt, now))
         for day, part, _ in divide(seconds, ledger.uncharged_since(attempt), now.timestamp()):
             if day in days:

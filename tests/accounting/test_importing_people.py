@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
 
 from portal.cli import importing, parser
-from scheduling.importing import importer, sheets
+from scheduling.importing import importer, people, sheets
 from scheduling.importing.sources import Source
 from scheduling.models import Profile, Project
 
@@ -120,3 +120,34 @@ def test_the_page_previews_and_then_imports_once(as_):
     assert "Imported." in preview.client.post("/admin/import/", confirm).text
     assert Project.objects.get(name="reef").allocations.count() == 2
     assert "out of date" in preview.client.post("/admin/import/", confirm, follow=True).text
+
+
+@pytest.mark.parametrize("stop_after", [2, 6, 8])
+def test_an_import_that_is_cut_short_says_how_far_it_got_and_can_be_repeated(
+    load, monkeypatch, caplog, stop_after
+):
+    def stop(records):
+        if records == stop_after:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(people, "SLICE_SIZE", 2)
+    text = "name,leads,members,core_hours\nreef,u4,u0 u1=3 u2 u3,100\n"
+    with pytest.raises(KeyboardInterrupt):
+        load("projects", text, progress=stop)
+    assert f"stopped after {stop_after} records" in caplog.text
+    assert User.objects.filter(username__startswith="u").count() == min(stop_after, 5)
+
+    assert load("projects", text).verdict == "Imported."
+    reef = Project.objects.get(name="reef")
+    assert reef.allocations.get().core_hours == 100
+    assert reef.memberships.count() == 5
+    assert reef.memberships.get(lead=True).user.username == "u4"
+    assert reef.memberships.get(shares=3).user.username == "u1"
+
+
+def test_users_in_different_slices_can_exchange_accounts(load, monkeypatch):
+    monkeypatch.setattr(people, "SLICE_SIZE", 1)
+    load("users", "name,account\nann,a\nbo,b\n")
+    assert load("users", "name,account\nann,b\ncy,c\nbo,a\n").verdict == "Imported."
+    accounts = dict(Profile.objects.values_list("user__username", "account"))
+    assert [accounts[name] for name in ("ann", "bo", "cy")] == ["b", "a", "c"]

@@ -15,7 +15,8 @@ from nodes.models import Node
 from scheduling.accounting import daily_rollups
 from scheduling.cluster import draining
 from scheduling.loop.node_manager import NodeManager
-from scheduling.models import Attempt, Event, Mail, RollupCursor, Token
+from scheduling.models import Attempt, Charge, Event, Mail, RollupCursor, Token
+from scheduling.reports import overview
 from scheduling.sitefile import applying, schema
 from tests.support import history
 from tests.support.clock import frozen_at
@@ -113,3 +114,14 @@ def test_only_admins(as_):
     User.objects.filter(username="lead").update(is_staff=True)
     for address in ("admin/overview", "admin/what-if", "api/v1/overview", "api/v1/replays"):
         assert as_("lead").get(f"/{address}/", headers=headers).status_code == 403
+
+
+def test_a_visit_adds_up_few_entries_and_says_how_many_are_left(ask, as_, monkeypatch):
+    monkeypatch.setattr(overview, "MAX_NEW_ENTRIES", 2)
+    for _ in range(7):
+        history.ran(history.submitted("owner", "-c 1", BEGIN), BEGIN, 60)
+    RollupCursor.objects.create(pk=1, entry=Charge.objects.earliest("id").pk - 1)
+    assert ask().json()["uncounted_entries"] == 5
+    assert "About 3 ledger entries are still" in as_("boss").get("/admin/overview/").text
+    daily_rollups.update_rollups()
+    assert ask().json()["uncounted_entries"] == 0
