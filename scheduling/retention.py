@@ -21,7 +21,7 @@ from scheduling.models import Event, LoginLink, Mail, Samples, SentForm, Site
 TASK = "scheduling.retention.prune"
 BATCH_SIZE = 500
 PAUSE_SECONDS = 0.03
-WORK_SECONDS = 5  # In each minute, because the same worker also sends the mail.
+WORK_SECONDS = 5  # In each minute, because other tasks wait for the same worker.
 ROUND_INTERVAL_SECONDS = 3600
 
 
@@ -55,17 +55,29 @@ def _delete_old_rows(rule: _Rule, before: datetime) -> Iterator[None]:
         yield
 
 
+def _batches(rows: "models.QuerySet[Any]") -> "Iterator[models.QuerySet[Any]]":
+    """Yield batches of the rows until none is left. The caller must take each out of `rows`."""
+    while keys := list(rows.values_list("pk", flat=True)[:BATCH_SIZE]):
+        yield rows.filter(pk__in=keys)
+
+
 def _prune_all_tables(days: dict[str, int | None]) -> Iterator[None]:
     """Prune every table once, yielding after each batch. `days` has the site's `keep_*` values."""
     now = timezone.now()
     if count := days["keep_environment_days"]:
         yield from environments.erase_ended_before(now - timedelta(days=count))
-    expired = Session.objects.filter(expire_date__lt=now)
-    while keys := list(expired.values_list("pk", flat=True)[:BATCH_SIZE]):
-        expired.filter(pk__in=keys).delete()
+    for expired in (
+        Session.objects.filter(expire_date__lt=now),
+        LoginLink.objects.filter(created_at__lt=now - LoginLink.LIFETIME),
+        SentForm.objects.filter(sent_at__lt=now - SentForm.LIFETIME),
+    ):
+        for batch in _batches(expired):
+            batch.delete()
+            yield
+    answered = SentForm.objects.filter(sent_at__lt=now - SentForm.ANSWER_LIFETIME)
+    for batch in _batches(answered.exclude(answer="")):
+        batch.update(answer="")
         yield
-    LoginLink.objects.filter(created_at__lt=now - LoginLink.LIFETIME).delete()
-    SentForm.prune()
     for name, rule in _RULES.items():
         if count := days[name]:
             yield from _delete_old_rows(rule, now - timedelta(days=count))

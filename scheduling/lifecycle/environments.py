@@ -17,6 +17,7 @@ from scheduling.models import Job, Payload
 from scheduling.models.jobs import read_launch
 
 BATCH_SIZE = 100
+BATCH_CHARACTERS = 2_000_000  # A row is written anew whole, with its script.
 # PBS and Grid Engine give every job these copies of HOME, PATH and the like.
 _KEPT_PREFIXES = ("PBS_O_", "SGE_O_")
 _EXPORT_OPTION = "SLURM_EXPORT_ENV"  # The text of sbatch's --export.
@@ -49,19 +50,22 @@ def without_variables(launch_json: str, script: str) -> str:
 def erase_ended_before(moment: datetime) -> Iterator[None]:
     """Erase the environments of the jobs that ended before `moment`.
 
-    This yields after each `BATCH_SIZE` jobs, so that the caller can pause or stop. It writes under
+    This yields after each batch, so that the caller can pause or stop. It writes under
     the scheduler lock, so that no job is requeued between the check and the write.
     """
     due = Payload.objects.filter(erased_at=None, job__ended_at__lt=moment).order_by("pk")
     last_id = 0
     while ids := list(due.filter(pk__gt=last_id).values_list("pk", flat=True)[:BATCH_SIZE]):
-        last_id = ids[-1]
-        payloads = due.filter(pk__in=ids)
-        new_json = {
-            row.pk: without_variables(row.launch_json, row.script) for row in payloads.all()
-        }
+        new_json = {}
+        characters = 0
+        for last_id in ids:
+            row = Payload.objects.get(pk=last_id)
+            new_json[row.pk] = without_variables(row.launch_json, row.script)
+            characters += len(row.launch_json) + len(row.script)
+            if characters > BATCH_CHARACTERS:
+                break
         with scheduler_lock(), connection.cursor() as cursor:
-            still_due = set(payloads.values_list("pk", flat=True))
+            still_due = set(due.filter(pk__in=new_json).values_list("pk", flat=True))
             now = connection.ops.adapt_datetimefield_value(timezone.now())
             cursor.executemany(
                 f"UPDATE {Payload._meta.db_table} SET erased_at = %s, launch_json = %s"

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from django.utils import timezone
@@ -18,8 +19,9 @@ from scheduling.mail.people import mails_to
 from scheduling.models import Attempt
 from scheduling.planner.errors import handling
 
-POLL_SECONDS = 2  # Between searches for attempts whose nodes had not reported since midnight.
-MAX_CHARGES_PER_PASS = 500
+POLL_SECONDS = 2  # Between tries for attempts whose nodes had not reported since midnight.
+MAX_ATTEMPTS_PER_PASS = 2000  # That are looked at.
+MAX_CHANGES_PER_PASS = 100  # Attempts that are charged, or get another walltime.
 
 
 class DailyCharger:
@@ -31,62 +33,78 @@ class DailyCharger:
         self.active_jobs = active_jobs
         self.node_manager = node_manager
         self.accounting = accounting
-        self._charged_until = -math.inf  # The midnight up to which every attempt has been charged.
-        self._uncharged_ids: list[int] = []  # The attempts that are left from the last search.
-        self._next_search_at = 0.0
+        self._midnight = -math.inf  # The midnight up to which attempts are being charged.
+        self._uncharged_ids: list[int] = []  # The attempts that this round has yet to look at.
+        self._unreported_ids: list[int] = []  # Those that wait for the next round.
+        self._next_round_at = 0.0
+        self._unchecked_ids: list[int] = []  # Those that `limit_open_ended_jobs` has yet to see.
+
+    @property
+    def has_unfinished_work(self) -> bool:
+        return bool(self._uncharged_ids or self._unchecked_ids)
 
     def charge_past_days(self, changes: JobChangeSet) -> bool:
-        """Charge attempts up to the last midnight, and return whether any was charged.
+        """Charge some attempts up to midnight, and return whether `limit_open_ended_jobs` is due.
 
         An attempt is charged only once its node's reports show how long it had run by then.
         """
         midnight = days.midnight(days.day_at(changes.now.timestamp()))
-        if midnight == self._charged_until:
-            return False
-        if not self._uncharged_ids and time.monotonic() >= self._next_search_at:
-            self._find_uncharged_attempts(midnight)
+        if midnight != self._midnight:
+            self._midnight = midnight
+            self._uncharged_ids, self._unreported_ids = list(self.active_jobs.attempts), []
+        elif not self._uncharged_ids and time.monotonic() >= self._next_round_at:
+            self._uncharged_ids, self._unreported_ids = self._unreported_ids, []
+        if not self._uncharged_ids:
+            return bool(self._unchecked_ids)
+        self._next_round_at = time.monotonic() + POLL_SECONDS
         until = datetime.fromtimestamp(midnight, UTC)
         charges: list[tuple[Attempt, int]] = []
-        while self._uncharged_ids and len(charges) < MAX_CHARGES_PER_PASS:
-            attempt = self.active_jobs.attempts.get(self._uncharged_ids.pop())
-            if not attempt:
+        for attempt in self._take_attempts(self._uncharged_ids):
+            if ledger.uncharged_since(attempt) >= midnight:
                 continue
             seconds = _seconds_run_by(attempt, until)
-            if seconds is not None:
-                self.accounting.charge(attempt, seconds, changes.config)
-                changes.mark_attempt_dirty(attempt)
-                charges.append((attempt, seconds))
+            if seconds is None:
+                self._unreported_ids.append(attempt.pk)
+                continue
+            self.accounting.charge(attempt, seconds, changes.config)
+            changes.mark_attempt_dirty(attempt)
+            charges.append((attempt, seconds))
+            if len(charges) == MAX_CHANGES_PER_PASS:
+                break
         ledger.charge_so_far(charges, until)
         for attempt, _ in charges:
             self.active_jobs.put_attempt(attempt, changes.now)
-        return bool(charges)
+        return bool(charges or self._unchecked_ids)
 
-    def _find_uncharged_attempts(self, midnight: float) -> None:
-        self._next_search_at = time.monotonic() + POLL_SECONDS
-        self._uncharged_ids = [
-            attempt_id
-            for attempt_id, attempt in self.active_jobs.attempts.items()
-            if ledger.uncharged_since(attempt) < midnight
-        ]
-        if not self._uncharged_ids:
-            self._charged_until = midnight
+    def _take_attempts(self, ids: list[int]) -> Iterator[Attempt]:
+        """Remove one pass's share of the ids, one at a time, and yield those that still run."""
+        for _ in range(min(len(ids), MAX_ATTEMPTS_PER_PASS)):
+            if attempt := self.active_jobs.attempts.get(ids.pop()):
+                yield attempt
 
     def limit_open_ended_jobs(self, changes: JobChangeSet) -> None:
         """Give each job with no walltime one last day, if its budget cannot cover another.
 
-        The limit is lifted if the budget grows before that day is over.
+        The limit is lifted if the budget grows before that day is over. Each call goes on from
+        where the last one stopped.
         """
         resource_map = self.active_jobs.resource_map
-        for attempt in list(self.active_jobs.attempts.values()):
+        self._unchecked_ids = self._unchecked_ids or list(self.active_jobs.attempts)[::-1]
+        changed = 0
+        for attempt in self._take_attempts(self._unchecked_ids):
             if attempt.job.walltime_seconds or attempt.job.shape.reservation or attempt.stop_cause:
                 continue
             with handling(attempt.job_id, planner_input.run_key(attempt)):
                 shortage = self.accounting.shortage(resource_map, attempt, changes.config)
                 if shortage and not attempt.walltime_seconds:
                     self._limit_to_one_more_day(changes, attempt, shortage)
+                    changed += 1
                 elif attempt.walltime_seconds and not shortage:
                     text = "There are hours for it again, so it may run on"
                     self._set_walltime(changes, attempt, None, text)
+                    changed += 1
+            if changed == MAX_CHANGES_PER_PASS:
+                break
 
     def _limit_to_one_more_day(
         self, changes: JobChangeSet, attempt: Attempt, shortage: str

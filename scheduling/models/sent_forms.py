@@ -25,11 +25,3 @@ class SentForm(models.Model):
 
     def __str__(self) -> str:
         return f"form sent at {self.sent_at}"
-
-    @classmethod
-    def prune(cls) -> None:
-        """Delete the expired rows, and erase the answers that are too old to be shown again."""
-        now = timezone.now()
-        cls.objects.filter(sent_at__lt=now - cls.LIFETIME).delete()
-        answered = cls.objects.filter(sent_at__lt=now - cls.ANSWER_LIFETIME).exclude(answer="")
-        answered.update(answer="")

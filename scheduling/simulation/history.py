@@ -110,9 +110,10 @@ def present_settings() -> SiteSettings:
 
 def settings_with(site_file: SiteFile | None) -> SiteSettings:
     """Return the settings as they would be if a site file were applied. Nothing is saved."""
+    if not site_file:
+        return present_settings()
     with scheduler_lock():
-        if site_file:
-            applying.apply(site_file)
+        applying.apply(site_file)
         settings = present_settings()
         transaction.set_rollback(True)
     return settings

@@ -18,6 +18,7 @@ from nodes.models import Node
 from portal.pages.idempotency import ANSWERED_COOKIE
 from portal.sign_on.models import GroupRule, Identity
 from scheduling import models as m
+from scheduling import retention
 from scheduling.accounting import requests
 from scheduling.admin.base import AuditedAdmin, ReadOnlyMixin
 from tests.portal.test_console import apply, queue, submit, url
@@ -324,7 +325,7 @@ def test_a_form_that_is_sent_twice_acts_once(as_, kind):
     )
     assert second.text == first.text
     time_passes(days=30)
-    m.SentForm.prune()
+    retention.Pruner().work()
     assert "You had sent this already" in client.get(form.send().url).text
     assert model.objects.count() == 1
     if kind in ("reservation", "request"):  # They refuse a twin in any case.
