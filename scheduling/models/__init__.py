@@ -21,7 +21,7 @@ from scheduling.models.queues import ParallelEnvironment, Queue, Route
 from scheduling.models.reports import Capacity, DailyRollup, Replay, RollupCursor
 from scheduling.models.requests import AllocationNotice, AllocationRequest
 from scheduling.models.sent_forms import SentForm
-from scheduling.models.site import Resource, SchedulerState, Site
+from scheduling.models.site import Resource, SchedulerState, SettingsChange, Site
 from scheduling.models.templates import Template
 
 __all__ = [
@@ -59,6 +59,7 @@ __all__ = [
     "Samples",
     "SchedulerState",
     "SentForm",
+    "SettingsChange",
     "Site",
     "Task",
     "Template",

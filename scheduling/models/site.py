@@ -229,3 +229,15 @@ class SchedulerState(models.Model):
 
     def __str__(self) -> str:
         return f"epoch {self.epoch}"
+
+
+class SettingsChange(models.Model):
+    """What one version of the settings changed. See config/settings_log.py."""
+
+    previous = models.CharField(max_length=16)
+    version = models.CharField(max_length=16)
+    part = models.CharField(max_length=16)
+    ids = models.JSONField(default=list)
+
+    def __str__(self) -> str:
+        return f"{self.part} in version {self.version}"
