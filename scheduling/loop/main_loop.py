@@ -12,7 +12,7 @@ import signal
 import time
 
 from scheduling import process_records
-from scheduling.db import election, lock_holds
+from scheduling.db import election, lock_holds, lock_watcher
 from scheduling.loop.scheduler import Scheduler
 from scheduling.mail import outbox
 
@@ -33,6 +33,7 @@ def run(stop_fd: int) -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGALRM, chain=True)  # It prints the stacks as it ends.
         lock_holds.set_operation("loop")
+        lock_watcher.interrupt_hung_jobs()
         leader_lock = election.open_leader_lock()
         if _wait_for_leadership(leader_lock, stop_fd):
             _lead(leader_lock, stop_fd)

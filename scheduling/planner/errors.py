@@ -3,6 +3,15 @@
 from collections.abc import Hashable
 from types import TracebackType
 
+# The jobs in open `handling` blocks, the innermost last. It is exact in the loop's process, where
+# only one thread handles jobs.
+_handled_jobs: list[int] = []
+
+
+def job_being_handled() -> int | None:
+    """Return the job of the innermost `handling` block. Another thread may ask."""
+    return next(iter(_handled_jobs[-1:]), None)
+
 
 class JobError(Exception):
     """An exception in the handling of one job, which is this error's `__cause__`.
@@ -24,8 +33,9 @@ class handling:  # Named as contextlib's are. A class costs a fifth of a generat
         self.job, self.run = job, run
 
     def __enter__(self) -> None:
-        return None
+        _handled_jobs.append(self.job)
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        _handled_jobs.pop()
         if isinstance(error, Exception) and not isinstance(error, JobError | MemoryError):
             raise JobError(self.job, self.run) from error

@@ -1,5 +1,6 @@
 """Admins can see who holds the scheduler lock, in the metrics and in the log."""
 
+import signal
 import threading
 from datetime import timedelta
 
@@ -11,6 +12,8 @@ from portal.monitoring import lock_monitor
 from scheduling.db import lock_holds, lock_watcher
 from scheduling.db.locking import scheduler_lock
 from scheduling.lifecycle.change_set import JobChangeSet
+from scheduling.loop import job_errors
+from scheduling.loop.dispatcher import Dispatcher
 from tests.portal.test_monitoring import samples, scrape
 from tests.support.history import command
 
@@ -104,3 +107,33 @@ def test_a_hold_that_goes_on_is_logged_with_its_step_and_stack(stopwatch, caplog
         assert [message.split()[7] for message in caplog.messages] == ["6.00", "12.00"]
         assert "stuck_step, and is still at:" in caplog.messages[0]
         assert "sampler.sample()" in caplog.messages[0]
+
+
+def test_a_long_pass_names_the_slowest_job_and_its_owner(loop, stopwatch, monkeypatch, caplog):
+    def work_on(_, job, *rest):
+        sampler = new_sampler()
+        stopwatch.spend(1 if job.id == slow else 0.01)
+        sampler.sample()
+
+    _, slow, _ = loop.submit("-c 1"), loop.submit("-c 1", "lead"), loop.submit("-c 1")
+    before_each(monkeypatch, Dispatcher, "_update_job", work_on)
+    with lock_holds.operation("loop"):
+        loop.run_until_idle()
+    message = next(message for message in caplog.messages if message.startswith("loop held"))
+    assert message.endswith(f", user lead, job {slow}")
+
+
+def test_a_job_that_hangs_a_pass_is_set_aside(loop, monkeypatch, caplog, request):
+    def hang(_, job, *rest):
+        sampler = new_sampler()
+        while job.id == hanging and job.live_tasks[0].state == "queued":
+            sampler.sample()
+
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR2, signal.SIG_DFL))
+    lock_watcher.interrupt_hung_jobs()
+    monkeypatch.setattr(lock_watcher, "HUNG_JOB_SECONDS", 0.01)
+    hanging, other = loop.submit("-c 1"), loop.submit("-c 1")
+    before_each(monkeypatch, Dispatcher, "_update_job", hang)
+    assert loop.states(hanging, other) == ["held", "running"]
+    assert job_errors.jobs_set_aside() == [hanging]
+    assert "HungError" in caplog.text
