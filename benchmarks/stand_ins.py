@@ -67,6 +67,7 @@ class _Agent:
         self.name, self.brief_seconds = name, brief_seconds
         self.writer: asyncio.StreamWriter | None = None
         self.reports: dict[int, Message] = {}  # The latest of each attempt that it knows.
+        self.payload_keys: set[str] = set()  # Those that it has asked for.
 
     def send(self, message: Message) -> None:
         if self.writer and not self.writer.is_closing():
@@ -91,11 +92,16 @@ class _Agent:
     def handle(self, request: Message) -> None:
         kind, attempt = request["type"], request.get("attempt", 0)
         load = {"load": random.uniform(0, CORES), "mem_free": 2**35, "swap_free": 0}
+        if (key := request.get("payload_key")) and key not in self.payload_keys:
+            self.payload_keys.add(key)
+            self.send({"type": "fetch", "key": key})
         if kind == "hello":
             found = facts.hardware() | load | {"hostname": self.name, "cpus": CORES, "root": True}
             welcome = {"incarnation": self.name, "facts": found, "attempts": list(self.reports)}
             for message in ({"type": "welcome", **welcome}, *self.reports.values()):
                 self.send(message)
+        elif kind == "payload":
+            self.send({"type": "fetched"})
         elif kind == "ping":
             self.send({"type": "pong", "facts": load})
         elif kind == "start" and request["nodes"] > 1:

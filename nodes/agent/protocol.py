@@ -94,11 +94,24 @@ class Predecessor(TypedDict):
     quiet_seconds_left: float  # The time until those nodes are sure to check for a stop file.
 
 
+class PayloadFields(TypedDict):
+    """The keys of a `LaunchRequest` that come from the job's script, arguments and variables."""
+
+    script: str
+    arguments: list[str]
+    environment: dict[str, str]  # The scheduler's own variables override these.
+    named: dict[str, str]  # The variables that were passed by name, which override all others.
+    named_tmpdir: str
+    submit_dir: str
+    names_submit_dir: bool
+
+
 class LaunchRequest(TypedDict):
     """Everything a node needs to run one attempt. In paths, a leading `~` is the user's home."""
 
     # The attempt
     attempt: int
+    incarnation: str  # The node's, when it was chosen. Any other ignores the request.
     label: str  # The name of the job's TMPDIR, which is the same on all of its nodes.
     number: int  # The job's number, or the task's if it has one of its own.
     runs_once: bool  # The job is not rerunnable.
@@ -130,6 +143,8 @@ class LaunchRequest(TypedDict):
     submit_limits_only_raise: bool
 
     # The command and its environment
+    # If not empty, the `PayloadFields` are left out, and the agent fetches them by this key.
+    payload_key: str
     scratch: str  # The directory in which the job's TMPDIR is created.
     named_tmpdir: str  # If not empty, the value of TMPDIR in place of the job's own directory.
     script: str
@@ -181,6 +196,16 @@ class LaunchRequest(TypedDict):
     # For each cause of an end, a line to add to the job's error file. In that line, {now} becomes
     # the time and {ran} the seconds that the job ran.
     notes: dict[str, str]
+
+
+def add_payload(request: LaunchRequest, fields: PayloadFields) -> None:
+    """Complete a launch request, whose environment has only the scheduler's own variables."""
+    request["script"] = fields["script"]
+    request["arguments"] = fields["arguments"]
+    request["environment"] = {**fields["environment"], **request["environment"], **fields["named"]}
+    request["named_tmpdir"] = fields["named_tmpdir"]
+    request["submit_dir"] = fields["submit_dir"]
+    request["names_submit_dir"] = fields["names_submit_dir"]
 
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"))

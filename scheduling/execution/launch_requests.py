@@ -16,6 +16,8 @@ from nodes.agent.protocol import (
     Message,
     Output,
     Paths,
+    PayloadFields,
+    add_payload,
 )
 from nodes.models import Node
 from scheduling.config.cluster_config import ClusterConfig
@@ -65,10 +67,44 @@ def launch_paths(ended: Attempt, config: ClusterConfig) -> Paths:
     return Paths(workdir=spec.workdir, stdout=_output(stdout), stderr=stderr and _output(stderr))
 
 
+def payload_key(attempt: Attempt, node_id: int) -> str:
+    """Return a name for `payload_fields`, which the tasks of an array share."""
+    part = "first" if node_id == attempt.placement[0]["node"] else "other"
+    return f"{attempt.job_id}.{attempt.epoch}.{part}"
+
+
+def job_id_in(key: str) -> int:
+    """Return the id of the job that a `payload_key` belongs to."""
+    return int(key.partition(".")[0])
+
+
+def payload_fields(attempt: Attempt, node_id: int, payload: Payload) -> PayloadFields:
+    """Return what a node needs of a job's payload. Only the first node gets the script."""
+    if damage := payload.launch.get("damaged"):
+        raise ValueError(f"its arguments and variables cannot be read: {damage}")
+    spec = attempt.job.spec
+    is_first_node = node_id == attempt.placement[0]["node"]
+    names_submit_dir = any(name in payload.script for name in job_environment.SUBMIT_DIR_VARIABLES)
+    may_enter = names_submit_dir or spec.dialect == "pbs"  # A PBS job starts in its owner's home.
+    return PayloadFields(
+        script=payload.script if is_first_node else "",
+        arguments=payload.launch["arguments"] if is_first_node else [],
+        environment=payload.launch["environment"],
+        named=payload.launch["named"],
+        # PBS and Grid Engine replace even a TMPDIR that was passed by name.
+        named_tmpdir=payload.launch["named"].get("TMPDIR", "") if spec.dialect == "slurm" else "",
+        submit_dir=spec.submit_dir if may_enter and spec.submit_dir != spec.workdir else "",
+        names_submit_dir=names_submit_dir,
+    )
+
+
 def launch_message(
-    attempt: Attempt, node_id: int, payload: Payload, config: ClusterConfig
+    attempt: Attempt, node_id: int, payload: Payload | None, config: ClusterConfig
 ) -> Message:
-    """Return the message that starts an attempt on one of its nodes. The first runs the script."""
+    """Return the message that starts an attempt on one of its nodes.
+
+    Without `payload`, the message has the key by which the agent fetches that.
+    """
     job = attempt.job
     spec = job.spec
     site = config.site
@@ -83,10 +119,9 @@ def launch_message(
     setting = job_environment.build(spec, run)
     setting.variables.update(_mpi_workarounds([config.nodes[pk] for pk in attempt.node_ids]))
     stdout, stderr = job_environment.output_paths(spec, run)
-    names_submit_dir = any(name in payload.script for name in job_environment.SUBMIT_DIR_VARIABLES)
-    may_enter = names_submit_dir or spec.dialect == "pbs"  # A PBS job starts in its owner's home.
     request = LaunchRequest(
         attempt=attempt.pk,
+        incarnation=attempt.placement[position]["incarnation"],
         label=f"{label}.{token}",
         number=run.number,
         runs_once=not spec.rerunnable,
@@ -112,17 +147,13 @@ def launch_message(
         rlimits=job_environment.process_limits(spec, run),
         submit_limits=spec.submit_limits,
         submit_limits_only_raise=spec.submit_limits_only_raise,
+        payload_key="" if payload else payload_key(attempt, node_id),
         scratch=node.scratch,
-        # PBS and Grid Engine replace even a TMPDIR that was passed by name.
-        named_tmpdir=payload.launch["named"].get("TMPDIR", "") if spec.dialect == "slurm" else "",
-        script=payload.script if is_first_node else "",
+        named_tmpdir="",
+        script="",
         interpreter=spec.interpreter,
-        arguments=payload.launch["arguments"],
-        environment={
-            **payload.launch["environment"],
-            **setting.variables,
-            **payload.launch["named"],
-        },
+        arguments=[],
+        environment=setting.variables,
         node_environment=setting.node_variables,
         own_variables=[
             *job_environment.PER_NODE_VARIABLES,
@@ -132,8 +163,8 @@ def launch_message(
         commands=str(settings.COMMANDS_DIR) if node.local else "",
         files=setting.files,
         workdir=spec.workdir,
-        submit_dir=spec.submit_dir if may_enter and spec.submit_dir != spec.workdir else "",
-        names_submit_dir=names_submit_dir,
+        submit_dir="",
+        names_submit_dir=False,
         umask=spec.umask,
         stdin=job_environment.fill_path(spec.stdin, spec, run),
         stdout=_output(stdout),
@@ -163,6 +194,8 @@ def launch_message(
         },
         notes=setting.notes,
     )
+    if payload:
+        add_payload(request, payload_fields(attempt, node_id, payload))
     return {"type": "start", **request}
 
 

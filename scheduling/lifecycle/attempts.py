@@ -253,6 +253,8 @@ def _describe_end(attempt: Attempt, detail: str, node: str) -> str:
         case "walltime":
             limit = units.format_duration(attempt.walltime_seconds or attempt.running_seconds)
             advice = ". Requeue it to go on from its checkpoint" if attempt.task.checkpoint else ""
+            if detail and not attempt.started_at:
+                advice = f", before its script could start: {detail}"
             return f"Killed at the end of its walltime, {limit}{advice}"
         case "launch" | "node" | "stagein":
             return f"Could not start on {node}: {detail}"

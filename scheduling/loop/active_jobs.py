@@ -7,20 +7,12 @@ from datetime import UTC, datetime
 from operator import attrgetter
 from typing import NamedTuple
 
-from django.db.models import QuerySet
-
 from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.states import State
-from scheduling.db.prepared_queries import prepared
 from scheduling.lifecycle import live_tasks
-from scheduling.models import Attempt, Job, Payload, Task
+from scheduling.models import Attempt, Job, Task
 from scheduling.planner.resource_map import ResourceMap
-
-
-@prepared
-def _load_payloads(job_ids: list[int]) -> QuerySet[Payload]:
-    return Payload.objects.filter(job__in=job_ids)
 
 
 class _Timer(NamedTuple):
@@ -47,7 +39,6 @@ class ActiveJobs:
         self.harvesting: dict[Hashable, Attempt] = {}  # Attempts that may be on workstations.
         # The ids of the jobs that name each advance reservation, as the keys of a dictionary.
         self.by_reservation: dict[str, dict[int, None]] = {}
-        self._array_payloads: dict[int, Payload] = {}
         self._timer_heap: list[_Timer] = []
         self._timers: set[_Timer] = set()  # The same timers, so that none is set twice.
 
@@ -102,7 +93,6 @@ class ActiveJobs:
     def forget(self, job_id: int) -> None:
         """Drop a job that has finished."""
         self._remove_from_reservation(self.jobs.pop(job_id))
-        self.forget_payload(job_id)
 
     def _add_to_reservation(self, job: Job) -> None:
         if number := job.shape.reservation:
@@ -113,18 +103,6 @@ class ActiveJobs:
             job_ids.pop(job.id, None)
             if not job_ids:
                 del self.by_reservation[job.shape.reservation]
-
-    def payloads(self, job_ids: set[int]) -> dict[int, Payload]:
-        """Return the jobs' scripts and variables. An array's are cached for its later tasks."""
-        cache = self._array_payloads
-        payloads = {job_id: cache[job_id] for job_id in job_ids & cache.keys()}
-        for payload in _load_payloads([*job_ids - payloads.keys()]):
-            payloads[payload.pk] = payload
-        cache.update({job_id: payloads[job_id] for job_id in job_ids if self.jobs[job_id].array})
-        return payloads
-
-    def forget_payload(self, job_id: int) -> None:
-        self._array_payloads.pop(job_id, None)
 
     # Attempts
 

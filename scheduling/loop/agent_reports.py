@@ -82,7 +82,7 @@ class AgentReportHandler:
                 on_agent.remove(attempt.pk)
                 desired_state = launch_requests.desired_state_messages(attempt)
                 self.node_manager.send_to_node(node_id, *desired_state)
-                self._stop_part_if_needed(attempt, node_id)
+                self.stop_part_if_needed(attempt, node_id)
             elif attempt.started_at or incarnation != welcome["incarnation"]:
                 if incarnation:
                     why = "it was restarted, or its spool was emptied"
@@ -107,6 +107,11 @@ class AgentReportHandler:
             if node_id not in self._parts(attempt).ended:
                 report = {"cause": "lost", "message": "it stopped answering"}
                 self._end_part(changes, attempt, node_id, report)
+
+    def is_open_on(self, attempt_id: int, node_id: int) -> bool:
+        """Return whether an attempt is open, and its part on that node has not ended."""
+        attempt = self.active_jobs.attempts.get(attempt_id)
+        return attempt is not None and node_id not in self._parts(attempt).ended
 
     def abandon(self, attempt: Attempt) -> None:
         """Kill an attempt that was ended without its nodes' reports, as by a forced cancel."""
@@ -157,7 +162,7 @@ class AgentReportHandler:
         self._launch_failure_drainer.on_started(attempt, changes.config)
         self.fencing.on_started(attempt.pk)
 
-    def _stop_part_if_needed(self, attempt: Attempt, node_id: int) -> None:
+    def stop_part_if_needed(self, attempt: Attempt, node_id: int) -> None:
         """Stop the attempt on this node, if the end of another part calls for that."""
         if reason := self._parts(attempt).stop_reason():
             message = {"type": "stop", "attempt": attempt.pk, **reason}
@@ -169,12 +174,13 @@ class AgentReportHandler:
         """Record a part's end. The attempt holds its resources until every node has cleaned up."""
         with handling(attempt.job_id, planner_input.run_key(attempt)):
             parts = self._parts(attempt)
-            parts.ended.setdefault(node_id, report)
-            if unfinished := parts.unfinished_nodes:
-                for other_node_id in unfinished:
-                    self._stop_part_if_needed(attempt, other_node_id)
-            else:
+            earlier_reason = parts.stop_reason()
+            parts.add_end(node_id, report)
+            if len(parts.ended) == len(parts.node_names):
                 self._end_attempt(changes, attempt)
+            elif parts.stop_reason() != earlier_reason:
+                for other_node_id in parts.unfinished_nodes:
+                    self.stop_part_if_needed(attempt, other_node_id)
 
     def _end_attempt(self, changes: JobChangeSet, attempt: Attempt) -> None:
         self.active_jobs.remove_attempt(attempt)

@@ -1,8 +1,13 @@
-"""Sends new attempts to their nodes. execution/launch_requests.py decides what a request holds."""
+"""Sends new attempts to their nodes. execution/launch_requests.py decides what a request holds.
+
+Requests are built after the pass has committed, without the scheduler lock. Each pass builds a
+bounded number, for the jobs' owners in rotation, so a large array or a job on many nodes delays
+nobody else's start. Requests that a crash leaves unsent are found by the next leader, as lost ones.
+"""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from nodes.agent.protocol import Message
 from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.states import State
@@ -13,8 +18,21 @@ from scheduling.loop.active_jobs import ActiveJobs
 from scheduling.loop.agent_reports import AgentReportHandler
 from scheduling.loop.fencing import Fencing
 from scheduling.loop.node_manager import NodeManager
+from scheduling.loop.payloads import PayloadTransfers, SmallPayloads
 from scheduling.models import Attempt, Payload
 from scheduling.planner.errors import JobError, handling
+
+# The work of one pass, in nodes. A request lists all of its job's nodes, and its fixed part costs
+# as much as `REQUEST_COST` of them.
+WORK_PER_PASS = 10_000
+REQUEST_COST = 100
+
+
+class _Part(NamedTuple):
+    """An attempt on one of its nodes."""
+
+    attempt_id: int
+    node_id: int
 
 
 class Launcher:
@@ -34,48 +52,88 @@ class Launcher:
         self.node_manager = node_manager
         self.agent_reports = agent_reports
         self.fencing = fencing
-        self._unsent: list[tuple[Attempt, int]] = []  # Each with the id of one of its nodes.
+        self.transfers = PayloadTransfers(active_jobs, node_manager)
+        self._small_payloads = SmallPayloads(active_jobs)
+        self._added: list[tuple[Attempt, list[int]]] = []  # In this pass, each with its node ids.
+        # By owner, with the next to be served first. The parts are the keys of a dictionary.
+        self._unsent: dict[int, dict[_Part, None]] = {}
         self._errors: dict[int, JobError] = {}  # By attempt id.
+        self._unbuilt: list[_Part] = []  # The parts whose requests had such an error.
 
     @property
-    def has_errors(self) -> bool:
-        """Whether `set_aside_unlaunchable_jobs` has work to do."""
-        return bool(self._errors)
+    def has_unfinished_work(self) -> bool:
+        """Whether another pass has something to send, or a job to set aside."""
+        return bool(self._unsent or self._errors) or self.transfers.can_send
 
     def add(self, attempt: Attempt, node_ids: Iterable[int]) -> None:
-        """Have an attempt launched on these nodes at the end of the pass."""
-        self._unsent += [(attempt, node_id) for node_id in node_ids]
+        """Have an attempt launched on these nodes, once the pass has committed."""
+        self._added.append((attempt, list(node_ids)))
 
     def send_launch_requests(self, config: ClusterConfig) -> None:
-        """Send the pass's starts. Call it after the change set's save has given attempts ids."""
-        starts = [(attempt, node_id) for attempt, node_id in self._unsent if not attempt.ended_at]
-        self._unsent = []
-        job_ids = {attempt.job_id for attempt, _ in starts}
-        payloads = self.active_jobs.payloads(job_ids)
+        """Send some of the waiting starts, and one large payload. Call it after the commit."""
+        self._queue_added_attempts()
+        parts = self._take_parts(config)
+        attempts = self.active_jobs.attempts
+        job_ids = {attempts[part.attempt_id].job_id for part in parts}
+        payloads = self._small_payloads.load(job_ids)
         self.fencing.load_dependencies(job_ids)
-        for attempt, node_id in starts:
-            self.active_jobs.attempts[attempt.pk] = attempt
+        for part in parts:
+            attempt = attempts[part.attempt_id]
             try:
                 with handling(attempt.job_id, planner_input.run_key(attempt)):
-                    request = self._build(attempt, node_id, payloads[attempt.job_id], config)
+                    self._send(attempt, part.node_id, payloads[attempt.job_id], config)
             except JobError as error:
                 if job_errors.is_outage(error.__cause__):
                     raise
                 self._errors[attempt.pk] = error
-                continue
-            self.node_manager.send_to_node(node_id, request)
-            if attempt.task.state != State.STARTING:  # It has been stopped or suspended already.
-                desired_state = launch_requests.desired_state_messages(attempt)
-                self.node_manager.send_to_node(node_id, *desired_state)
+                self._unbuilt.append(part)
+        self._errors |= self.transfers.send_next()
 
-    def _build(
-        self, attempt: Attempt, node_id: int, payload: Payload, config: ClusterConfig
-    ) -> Message:
-        if damage := payload.launch.get("damaged"):
-            raise ValueError(f"its arguments and variables cannot be read: {damage}")
+    def _queue_added_attempts(self) -> None:
+        """Queue the pass's attempts, which have got their ids in its save."""
+        for attempt, node_ids in self._added:
+            if not attempt.ended_at:
+                self.active_jobs.attempts[attempt.pk] = attempt
+                parts = (_Part(attempt.pk, node_id) for node_id in node_ids)
+                self._unsent.setdefault(attempt.job.owner_id, {}).update(dict.fromkeys(parts))
+        self._added = []
+
+    def _take_parts(self, config: ClusterConfig) -> list[_Part]:
+        """Take this pass's share of the waiting parts, without those that have ended meanwhile."""
+        parts = []
+        work = 0
+        while self._unsent and work < WORK_PER_PASS:
+            owner_id = next(iter(self._unsent))
+            waiting = self._unsent.pop(owner_id)
+            part = next(iter(waiting))
+            del waiting[part]
+            if waiting:
+                self._unsent[owner_id] = waiting
+            if not self.agent_reports.is_open_on(*part):
+                self._forget_stray(part, config)
+            elif part.node_id in config.nodes:
+                parts.append(part)
+                work += REQUEST_COST + len(self.active_jobs.attempts[part.attempt_id].placement)
+        return parts
+
+    def _send(
+        self, attempt: Attempt, node_id: int, payload: Payload | None, config: ClusterConfig
+    ) -> None:
+        """Send a launch request, and whatever the node has ignored because it came before that."""
         request = launch_requests.launch_message(attempt, node_id, payload, config)
         request["predecessors"] = self.fencing.predecessors(attempt, node_id, config)
-        return request
+        self.node_manager.send_to_node(node_id, request)
+        if attempt.task.state != State.STARTING:  # It has been stopped or suspended already.
+            desired_state = launch_requests.desired_state_messages(attempt)
+            self.node_manager.send_to_node(node_id, *desired_state)
+        self.agent_reports.stop_part_if_needed(attempt, node_id)
+
+    def _forget_stray(self, part: _Part, config: ClusterConfig) -> None:
+        """Stop waiting for a node to kill an attempt that it was never sent."""
+        connection = self.node_manager.connections.get(part.node_id)
+        if connection and part.attempt_id in connection.strays:
+            self.node_manager.remove_stray(part.node_id, part.attempt_id)
+            self.fencing.release_waiting_attempts(config)
 
     def set_aside_unlaunchable_jobs(self, changes: JobChangeSet) -> None:
         """End the attempts whose requests the last pass could not build, and hold their jobs."""
@@ -84,6 +142,8 @@ class Launcher:
         for attempt_id, error in errors.items():
             if attempt := self.active_jobs.attempts.get(attempt_id):
                 self.active_jobs.remove_attempt(attempt)
-                self.active_jobs.forget_payload(attempt.job_id)
+                self._small_payloads.forget(attempt.job_id)
                 self.agent_reports.abandon(attempt)
                 job_errors.set_aside(changes, [attempt.job], error)
+        while self._unbuilt:
+            self._forget_stray(self._unbuilt.pop(), changes.config)

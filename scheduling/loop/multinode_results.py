@@ -23,8 +23,10 @@ class MultinodeResult:
         self.ready: set[int] = set()
         self.ended: dict[int, Message] = {}  # The end reports, in the order of their arrival.
         self._latest_usage: dict[int, Message] = {}
+        self._sums: dict[str, float] = {}  # Of the latest figures.
+        self._first_failure: Message = {}  # The earliest fatal end on a node other than the first.
         self._sampler = Sampler(attempt.peak_mem_bytes)
-        self._reported_since_sample: set[int] = set()
+        self._unreported_since_sample = set(self.node_names)  # Of the unfinished nodes.
 
     @property
     def unfinished_nodes(self) -> list[int]:
@@ -33,29 +35,41 @@ class MultinodeResult:
 
     def add_usage(self, node_id: int, report: Message) -> Message:
         """Record one node's figures, and return those of the whole attempt."""
-        self._latest_usage.setdefault(node_id, {}).update(report)
-        total = dict(self._latest_usage.get(self.first_node, {}))
-        for name in _SUMMED_FIGURES:
-            if values := [usage[name] for usage in self._latest_usage.values() if name in usage]:
-                total[name] = sum(values)
-        return total
+        latest = self._latest_usage.setdefault(node_id, {})
+        for name in report.keys() & _SUMMED_FIGURES:
+            others = self._sums.get(name, 0) - latest.get(name, 0)
+            self._sums[name] = round(others + report[name], 3)
+        latest.update(report)
+        return {**self._latest_usage.get(self.first_node, {}), **self._sums}
+
+    def add_end(self, node_id: int, report: Message) -> None:
+        """Record a node's end. A repeated report changes nothing."""
+        if node_id in self.ended:
+            return
+        self.ended[node_id] = report
+        self._unreported_since_sample.discard(node_id)
+        is_fatal = node_id != self.first_node and report["cause"] in _FATAL_CAUSES
+        if is_fatal and not self._first_failure:
+            failure = {"cause": report["cause"], "message": report.get("message", "")}
+            failure |= {key: report[key] for key in report.keys() & _LAUNCH_FAILURE_KEYS}
+            self._first_failure = failure | {"node": self.node_names[node_id]}
 
     def sample(self, node_id: int, usage: Message) -> Point | None:
         """Return a point for the job's charts, if one is due.
 
         The sums describe a single moment only once every node has reported since the last point.
         """
-        self._reported_since_sample.add(node_id)
-        if not self._reported_since_sample.issuperset(self.unfinished_nodes):
+        self._unreported_since_sample.discard(node_id)
+        if self._unreported_since_sample:
             return None
-        self._reported_since_sample.clear()
+        self._unreported_since_sample.update(self.unfinished_nodes)
         point = Point(*(usage.get(name, 0) for name in Point._fields))
         return self._sampler.take(point, usage.get("peak_mem_bytes", 0))
 
     def stop_reason(self) -> Message:
         """Return the fields of a `stop` for the unfinished nodes, or {} if they may run on."""
         if self.first_node not in self.ended:
-            return self._failure_on_other_node()
+            return self._first_failure
         report = self.ended[self.first_node]
         if report["cause"] != "lost":
             return {"cause": "done"}
@@ -76,19 +90,10 @@ class MultinodeResult:
         first_to_end = next(iter(self.ended))
         if result["cause"] == "lost" and first_to_end == self.first_node:
             return result  # The other nodes only repeat the cause from their `stop` messages.
-        failure = self._failure_on_other_node()
+        failure = self._first_failure
         if failure and _explains_end(failure, result):
             return result | failure
         return result
-
-    def _failure_on_other_node(self) -> Message:
-        """Return the earliest fatal end on a node other than the first, or {} if there is none."""
-        for node_id, report in self.ended.items():
-            if node_id != self.first_node and report["cause"] in _FATAL_CAUSES:
-                failure = {"cause": report["cause"], "message": report.get("message", "")}
-                failure |= {key: report[key] for key in report.keys() & _LAUNCH_FAILURE_KEYS}
-                return failure | {"node": self.node_names[node_id]}
-        return {}
 
 
 def _explains_end(failure: Message, first_node_result: Message) -> bool:

@@ -130,10 +130,10 @@ class Scheduler:
             # Save, and prepare the messages for the nodes.
             self._forward_to_agents(message for _, message in changes.agent_messages)
             self._save(changes)
-            self.launcher.send_launch_requests(self.config)
             self._record_heartbeat()
 
         # The pass has committed.
+        self.launcher.send_launch_requests(self.config)
         self.node_manager.flush()
         for task in changes.changed_tasks():
             self.active_jobs.set_timers(task)
@@ -263,6 +263,10 @@ class Scheduler:
             self.dispatcher.request_forecast()
         elif message_type == "pong":
             self.node_manager.update_facts(node.pk, message["facts"])
+        elif message_type == "fetch":
+            self.launcher.transfers.on_fetch(node.pk, message["key"])
+        elif message_type == "fetched":
+            self.launcher.transfers.on_fetched(node.pk)
         elif message_type == DISK_SPACE_OK:
             self.node_manager.resume_after_full_disk(node.pk)
         else:
@@ -348,7 +352,7 @@ class Scheduler:
             self.job_loader.has_unfinished_work
             or self.due_actions.has_unfinished_work
             or self._has_overdue_messages
-            or self.launcher.has_errors
+            or self.launcher.has_unfinished_work
         )
 
     def seconds_until_next_pass(self) -> float:

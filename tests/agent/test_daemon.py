@@ -25,6 +25,7 @@ PARENTS = "echo $PPID $(cut -d' ' -f4 /proc/$PPID/stat)"  # The shepherd and the
 class Agent:
     def __init__(self, directory):
         self.directory, self.spool = directory, directory / "spool"
+        self.incarnation = None
         directory.chmod(0o1777)
         (self.spool / "code").mkdir(parents=True)
         self.archive = self.spool / "code" / agent_archive().name
@@ -39,7 +40,9 @@ class Agent:
             self.socket.settimeout(60)
             with self.socket.makefile("rb") as self.lines:
                 self.send({"type": "hello", "protocol": VERSION, "owner": "test", "epoch": 1})
-                yield self.receive("welcome")
+                welcome = self.receive("welcome")
+                self.incarnation = welcome["incarnation"]
+                yield welcome
 
     def send(self, *messages):
         self.socket.sendall(b"".join(map(encode, messages)))
@@ -57,6 +60,7 @@ class Agent:
             **{"ncpus": 1, "mem_bytes": 1 << 30, "umask": 0o022, "shared_files": True},
             **{"scratch": str(self.directory), "workdir": str(self.directory), "notes": {}},
             **{"stdin": os.devnull, "stdout": {"path": f"{attempt}.out"}, "append": True},
+            "incarnation": self.incarnation,
             **{"interpreter": ["/bin/sh"], "script": script, **changes},
         }
 

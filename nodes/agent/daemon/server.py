@@ -38,6 +38,7 @@ from ..protocol import (
     Message,
 )
 from ..state import attempt_history
+from ..state.payloads import PayloadStore
 from ..state.spool import FORMAT, WAKEUP_SOCKET, Spool, short_path
 from ..util import descriptors
 from .controller_connections import FLUSH_SECONDS, ControllerConnections, Link
@@ -61,12 +62,14 @@ class Daemon(ControllerConnections):
         self.cgroup_backend = confinement.detect_backend(self._cgroup_name("probe"))
         self.has_criu = self.cgroup_backend.kind != "none" and criu.is_usable()
         self.boot = facts.boot_id()
+        self.incarnation = f"{self.boot}/{self.identity['id']}"
         self.known_attempts: set[int] = set()
         # Attempts whose files are deleted once the messages at hand have been handled.
         self.forgotten_attempts: set[int] = set()
         self.shepherds: dict[int, ShepherdChannel] = {}  # By attempt, for those that are running.
         self.backlogged: set[int] = set()  # The attempts whose channels have unsent messages.
         self.setup_deadlines = setup_lock.Deadlines()
+        self.payloads = PayloadStore(spool.path)
         self.shepherd_pool = ShepherdPool()
         self.allocator = CpuGpuAllocator(self.cgroup_backend.denies_devices)
         self.sweeper = Sweeper(spool.path, self._run_in_child)
@@ -117,6 +120,7 @@ class Daemon(ControllerConnections):
         for attempt in self.spool.attempts():
             self.known_attempts.add(attempt)
             self._adopt(attempt, self.spool.read(attempt).get("claim", {}))
+        self.payloads.remove_unused()
         busy_at = time.monotonic()
         while not self.replaced and time.monotonic() - busy_at < IDLE_SECONDS:
             events = self.poll.poll(1000 * self._poll_timeout_seconds())
@@ -134,6 +138,7 @@ class Daemon(ControllerConnections):
             for link in list(self.links):
                 self._service_link(link)
             self._remove_forgotten()
+            self.payloads.remove_expired()
             self.sweeper.poll()
             self.shepherd_pool.trim(keep=1 if self.leader else 0)
             if self.links or self.shepherds:
@@ -187,13 +192,16 @@ class Daemon(ControllerConnections):
         self._send(
             {
                 "type": "welcome",
-                "incarnation": f"{self.boot}/{self.identity['id']}",
+                "incarnation": self.incarnation,
                 "facts": node_facts,
                 "attempts": sorted(self.known_attempts),
             }
         )
         for attempt in sorted(self.known_attempts):
             self._resend_reports(attempt)
+        self.payloads.remove_unused()
+        for key in self.payloads.missing_keys():
+            self._send({"type": "fetch", "key": key})
 
     def _save_identity(self) -> None:
         if not self.identity_is_saved:
@@ -207,6 +215,8 @@ class Daemon(ControllerConnections):
             fencing.record_contact(self.spool.path)
         elif kind == "start":
             self._start(cast(LaunchRequest, message))
+        elif kind == "payload":
+            self._receive_payload(message["key"], message["data"])
         elif kind == "check":
             self._run_in_child(lambda: self._check_health(message))
         elif kind == "harvest":
@@ -317,7 +327,8 @@ class Daemon(ControllerConnections):
     def _start(self, request: LaunchRequest) -> None:
         """Claim an attempt in the spool, and give it to an idle shepherd or a new one."""
         attempt = request["attempt"]
-        if attempt in self.known_attempts:
+        # The controller counts an attempt of an earlier incarnation as lost.
+        if attempt in self.known_attempts or request["incarnation"] != self.incarnation:
             return
         # A database that was restored by hand reuses attempt numbers.
         if attempt in self.forgotten_attempts:
@@ -332,6 +343,7 @@ class Daemon(ControllerConnections):
             "jobdir": f"{tmpdir}.job{request['position'] or ''}",
             "bin": request["commands"] or f"{self.spool.path}/bin",
             "criu": self.has_criu,
+            "payload_key": request.get("payload_key"),
             "setup_seconds": setup_lock.time_limit(request),
             "mark": rlimits.new_mark() if self.cgroup_backend.kind == "none" else 0,
             **self.allocator.choose(request),
@@ -362,8 +374,24 @@ class Daemon(ControllerConnections):
             self._send({**ended, "message": problem, "drain": drain_reason})
         else:
             self._adopt(attempt, claim)
+            if (key := claim["payload_key"]) and not self.payloads.has(key):
+                self._send({"type": "fetch", "key": key})
             if self.workstation and self.workstation.state != "away":
                 self._send_owner_state(attempt)
+
+    def _receive_payload(self, key: str, data: str) -> None:
+        """Store a payload, and wake the shepherds that wait for it."""
+        self._send({"type": "fetched"})
+        attempts = self.payloads.attempts_using(key)
+        if not attempts or self.payloads.has(key):
+            return
+        news: Message = {"type": "payload"}
+        try:
+            self.payloads.save(key, data)
+        except OSError as error:
+            news["problem"] = f"cannot store the job's script: {error.strerror}"
+        for attempt in attempts:
+            self._send_to_shepherd(attempt, news)
 
     @contextlib.contextmanager
     def _open_control_fifo(self, attempt: int) -> Iterator[int]:
@@ -385,6 +413,8 @@ class Daemon(ControllerConnections):
         self.shepherds[attempt] = channel
         self.allocator.reserve(attempt, claim)
         self._watch(channel.descriptor, select.POLLERR, lambda: self._on_shepherd_done(attempt))
+        if key := claim.get("payload_key"):
+            self.payloads.reserve(attempt, key)
         if "setup_seconds" in claim:  # A shepherd of an earlier release never takes the lock.
             self.setup_deadlines.add(attempt, claim["setup_seconds"])
 
@@ -402,6 +432,7 @@ class Daemon(ControllerConnections):
         os.close(channel.descriptor)
         self.backlogged.discard(attempt)
         self.setup_deadlines.discard(attempt)
+        self.payloads.release(attempt)
         self.allocator.release(attempt)
         self._finish_attempt(attempt)
 

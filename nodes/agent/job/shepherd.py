@@ -6,9 +6,9 @@ records the end, every process is dead and the cgroups and TMPDIR are gone.
     set up -> prepare -> ready -> go -> run -> stage out -> epilog -> end
 
 To set up, it looks the account up and creates TMPDIR: see setup_lock.py. To prepare, it creates the
-cgroup, runs the prolog, stops any predecessors, and stages files in. Any time that the job's owner
-could prolong counts as walltime. Only its children touch the owner's paths, so it reads its
-messages whatever they are stuck on.
+cgroup, waits for a large payload, runs the prolog, stops any predecessors, and stages files in. Any
+time that the job's owner could prolong counts as walltime. Only its children touch the owner's
+paths, so it reads its messages whatever they are stuck on.
 
 Only a job on several nodes waits for `go`, and only its first node runs the script.
 
@@ -32,7 +32,8 @@ from ..confinement.base import default_process_limit
 from ..host import disk_space, mounts
 from ..launch import hooks, job_process, scratch
 from ..launch.errors import LaunchError, LaunchStep
-from ..protocol import Checkpointing, Predecessor
+from ..protocol import Checkpointing, Predecessor, add_payload
+from ..state import payloads
 from ..state.spool import Spool
 from ..util import accounts
 from . import failed_stageout, fencing, setup_lock, shepherd_pool
@@ -216,6 +217,8 @@ class Shepherd(Supervisor):
             limit = request.get("max_processes") or default_process_limit(request["ncpus"])
             self.process_limit = limit
             self.job_cgroup.limit_processes(self.process_limit)
+        if key := request.get("payload_key"):
+            self._add_payload(key)
         if problem := self._run_hook("prolog", request["prolog"], interruptible=True):
             raise _EndedEarlyError if self.stopping else NodeFaultError(problem)
         if request.get("predecessors") and request["shared_files"]:
@@ -244,6 +247,32 @@ class Shepherd(Supervisor):
             self._handle_events(None)
         if self.stopping:
             raise _EndedEarlyError
+
+    def _add_payload(self, key: str) -> None:
+        """Wait until the daemon has fetched a large payload, and complete the request with it."""
+        path = payloads.path(self.spool.path, key)
+        self._wait_until(
+            lambda: self.stopping or bool(self.payload_problem) or os.path.exists(path), math.inf
+        )
+        if self.stopping:
+            raise _EndedEarlyError
+        if self.payload_problem:
+            raise NodeFaultError(self.payload_problem)
+        with LaunchStep("write the job's script", NodeFaultError):
+            fields = payloads.read(self.spool.path, key)
+
+            def write() -> None:
+                self.launcher.write_script(fields["script"])
+                os._exit(0)
+
+            writer = hooks.Subprocess(write)
+        status = self._wait_for(writer, LAUNCH_SECONDS, interruptible=True)
+        if problem := hooks.describe_failure(
+            "writing of the script", writer, status, LAUNCH_SECONDS
+        ):
+            raise _EndedEarlyError if self.stopping else NodeFaultError(problem)
+        fields["script"] = ""  # The shepherd would otherwise hold it as long as the job runs.
+        add_payload(self.request, fields)
 
     def _stop_predecessors(self) -> None:
         """Stop the earlier attempts that may still run on unreachable nodes. See fencing.py."""

@@ -94,6 +94,7 @@ class Supervisor:
         self.stop_watcher: StopFileWatcher | None = None
         # The controller has confirmed that the predecessors have ended.
         self.may_proceed = False
+        self.payload_problem = ""  # Why the daemon could not store a large payload.
         self.checkpoints: Checkpoints | None = None
         # A `stop` message that is waiting for a last checkpoint.
         self.pending_stop: Message | None = None
@@ -300,6 +301,8 @@ class Supervisor:
                 self.result["message"] = message["message"]
         elif kind == "checkpoint" and self.checkpoints and not self.stopping:
             self.checkpoints.request_checkpoint("asked", self.meter.running_seconds())
+        elif kind == "payload":
+            self.payload_problem = message.get("problem", "")
         elif kind == "go":
             self.may_go = True
         elif kind == "proceed":

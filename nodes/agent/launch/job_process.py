@@ -63,7 +63,16 @@ class Launcher:
 
     def write_files(self) -> None:
         """Write the script and the request's other files into the job's directories."""
-        files = {**self.request["files"], f"jobdir/{SCRIPT_NAME}": self.request["script"]}
+        files = self.request["files"]
+        if not self.request.get("payload_key"):
+            files = {**files, f"jobdir/{SCRIPT_NAME}": self.request["script"]}
+        self._write(files)
+
+    def write_script(self, script: str) -> None:
+        """Write a script that was not in the request."""
+        self._write({f"jobdir/{SCRIPT_NAME}": script})
+
+    def _write(self, files: dict[str, str]) -> None:
         with self.account.impersonate():
             for name, content in files.items():
                 directory_key, _, file_name = name.partition("/")

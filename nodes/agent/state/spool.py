@@ -13,6 +13,7 @@
     attempts/N.sock the session listener of N's shepherd
     attempts/N.ctl  a FIFO for messages to N's shepherd, which is alive while the FIFO has a reader
     attempts/N.criu CRIU's images, while a checkpoint of N is taken or restored
+    payloads/       large scripts and environments, while attempts use them: see payloads.py
     kept/           records of files that could not be staged out: see failed_stageout.py
 
 Creating the journal claims the attempt, so no attempt runs twice. The claim is not synced to disk:
