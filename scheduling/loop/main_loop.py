@@ -14,12 +14,10 @@ import time
 from scheduling import process_records
 from scheduling.db import election, lock_holds, lock_watcher
 from scheduling.loop.scheduler import Scheduler
-from scheduling.mail import outbox
 
 log = logging.getLogger(__name__)
 STANDBY_POLL_SECONDS = 0.5  # Between a standby's tries for the leader lock.
 WATCHDOG_SECONDS = 120  # If a pass hangs for this long, SIGALRM ends the process.
-MAIL_SECONDS = 4  # Between checks for mail to retry. Passes are at most a heartbeat apart.
 FAILURE_PAUSE_SECONDS = 0.5  # While the database is down, each new worker would fail at once.
 
 
@@ -61,7 +59,6 @@ def _lead(leader_lock: election.LeaderLock, stop_fd: int) -> None:
     poller = select.poll()
     for descriptor in (stop_fd, leader_lock.fileno(), scheduler.node_manager.links.fileno()):
         poller.register(descriptor, select.POLLIN)
-    next_mail_check_at = 0.0
     is_ready = False
     for passes_done in itertools.count():
         pass_due_at = time.monotonic() + scheduler.seconds_until_next_pass()
@@ -81,6 +78,3 @@ def _lead(leader_lock: election.LeaderLock, stop_fd: int) -> None:
                 break
         leader_lock.drain()
         scheduler.run_pass()
-        if time.monotonic() >= next_mail_check_at:
-            next_mail_check_at = time.monotonic() + MAIL_SECONDS
-            outbox.request_send_if_overdue()

@@ -10,12 +10,10 @@ from django_q.models import Schedule
 from scheduling import retention
 from scheduling.accounting import allocation_alerts, daily_rollups
 from scheduling.db.locking import scheduler_lock
-from scheduling.mail import outbox
 
 # The name of each schedule, and the dotted path of its function. Sites have these names stored, so
 # a renamed schedule would leave the old one behind.
 TASKS = {
-    "retry mail": outbox.TASK,
     "allocation mail": allocation_alerts.TASK,
     "daily sums": daily_rollups.TASK,
     "retention": retention.TASK,
@@ -25,6 +23,7 @@ TASKS = {
 def schedule_all() -> None:
     """Create the schedules, or update them, since an upgrade may have moved a task's function."""
     with scheduler_lock():  # Otherwise two controllers that start together would each create them.
+        Schedule.objects.filter(name="retry mail").delete()  # Release 0.1.0 made it.
         for name, function_path in TASKS.items():
             every_minute = {"func": function_path, "schedule_type": Schedule.MINUTES, "minutes": 1}
             Schedule.objects.update_or_create(name=name, defaults=every_minute)

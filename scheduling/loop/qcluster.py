@@ -1,6 +1,6 @@
 """Runs the django-q2 cluster, one of whose workers hosts the scheduling loop.
 
-django-q2 polls for tasks and leases them, which suits mail but not a loop that must respond in a
+django-q2 polls for tasks and leases them, which suits cleanup but not a loop that must respond in a
 millisecond and run for months. So the loop is not a task: each worker tries a file lock as it
 starts, and the winner runs the loop in place of reading the task queue. If that worker dies, the
 cluster replaces it, and the replacement takes the lock.
@@ -39,7 +39,7 @@ from scheduling import process_records
 from scheduling.core.processes import die_with_parent
 from scheduling.db import lock_holds
 from scheduling.loop import main_loop, periodic_tasks
-from scheduling.mail import outbox
+from scheduling.mail import sender
 
 log = logging.getLogger(__name__)
 STOP_SECONDS = 8  # If an orderly stop takes longer, SIGALRM ends the cluster.
@@ -87,7 +87,8 @@ class _ClusterHooks:
         self._lock_path = f"/proc/self/fd/{lock_fd}"
         self._main_pid = os.getpid()
         self._forks_by_parent: Counter[int] = Counter()
-        # Only the main process keeps the writing end, and it closes that end to stop the loop.
+        # Only the main process keeps the writing end, and it closes that end to stop the loop
+        # and the sending of mail.
         self._stop_reader, self._stop_writer = os.pipe()
 
     def install(self) -> None:
@@ -138,6 +139,7 @@ class _ClusterHooks:
         lock_fd = self._try_loop_lock()
         if lock_fd is None:
             process_records.register("tasks")
+            sender.start(self._stop_reader)
             process_records.record_ready()
         else:
             main_loop.run(self._stop_reader)
@@ -150,7 +152,6 @@ def run_cluster() -> None:
     # 3.14's default would add a process to track the locks, and leave them in /dev/shm if killed.
     multiprocessing.set_start_method("fork", force=True)
     periodic_tasks.schedule_all()
-    outbox.request_send()  # An earlier cluster may have taken a mail task and not finished it.
     db.connections.close_all()
     with tempfile.TemporaryFile() as lock_file:
         hooks = _ClusterHooks(lock_file.fileno())

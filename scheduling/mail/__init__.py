@@ -1,6 +1,6 @@
 """Mail about jobs and to users.
 
-A mail is stored as a row in the same transaction as the change that it reports. A django-q2 task
+A mail is stored as a row in the same transaction as the change that it reports. A django-q2 worker
 sends it later.
 """
 

@@ -94,5 +94,9 @@ def _build_mail(job: Job, subscript: str, lines: list[str], site: Site) -> Mail:
     body = "\n".join([f"PBS Job Id: {job_id}", f"Job Name:   {job.name}", *filter(None, lines)])
     subject = f"PBS JOB {job_id} ({job.name}): {lines[0]}"
     return Mail(
-        job=job, recipients=list(dict.fromkeys(recipients)), subject=subject, body=body + "\n"
+        job=job,
+        fairness_key=str(job.owner_id),
+        recipients=list(dict.fromkeys(recipients)),
+        subject=subject,
+        body=body + "\n",
     )

@@ -1,7 +1,13 @@
-"""The mail queue. A row stays due until a server has accepted it, so an outage loses nothing."""
+"""The mail queue. A row stays due until a server has accepted it, so an outage loses nothing.
+
+Each user has a queue of their own, which is the rows with one `fairness_key`. It is sent in order,
+except that mail which waits for a retry holds back only later mail to the same recipients.
+sender.py gives the users their turns.
+"""
 
 import smtplib
-import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 
 from django.core.mail import EmailMessage, get_connection
@@ -12,57 +18,49 @@ from django.utils import timezone
 from scheduling.core.errors import printable
 from scheduling.models import Mail
 
-TASK = "scheduling.mail.outbox.send_due"
 LEASE = timedelta(minutes=2)  # A row that a killed worker had claimed is due again after this.
 RETRY_PERIOD = timedelta(days=5)  # A mail that is older than this is not tried again.
-WORK_SECONDS = 30  # After this long, `send_due` leaves the remaining mail to a new task.
 
 
 def enqueue(mails: list[Mail]) -> None:
-    """Store the mails, and queue a task to send them.
-
-    Call this inside the transaction of the change that they report. django-q2's queue is in the
-    same database, so all of it commits together.
-    """
-    if mails:
-        for mail in mails:
-            mail.due_at = timezone.now()
-        Mail.objects.bulk_create(mails)
-        request_send()
+    """Store the mails. Call this inside the transaction of the change that they report."""
+    for mail in mails:
+        mail.due_at = timezone.now()
+    Mail.objects.bulk_create(mails)
 
 
-def request_send() -> None:
-    """Queue `send_due` for a django-q2 worker."""
-    from django_q.tasks import async_task  # It reads the settings as it is imported.
-
-    async_task(TASK)
-
-
-def request_send_if_overdue() -> None:
-    """Queue `send_due` if a mail awaits a retry, or if its task was lost with a worker."""
-    if Mail.objects.filter(due_at__lte=timezone.now() - timedelta(seconds=1)).exists():
-        request_send()
+def fairness_keys() -> Iterator[str]:
+    """Yield the key of each queue that has unsent mail, at one look-up in the index for each."""
+    unsent = Mail.objects.exclude(due_at=None).order_by("fairness_key")
+    keys = unsent.values_list("fairness_key", flat=True)
+    key = keys.first()
+    while key is not None:
+        yield key
+        key = keys.filter(fairness_key__gt=key).first()
 
 
-def send_due() -> None:
-    """Send the mail that is due.
+def next_due(key: str) -> Mail | None:
+    """Return the mail of a queue that is to be sent next, or None if it has none to send now."""
+    now = timezone.now()
+    unsent = Mail.objects.exclude(due_at=None).filter(fairness_key=key)
+    # These wait for a retry, or are being sent by another controller.
+    held_back = unsent.filter(due_at__gt=now).values("recipients")
+    return unsent.exclude(recipients__in=held_back).order_by("id").first()
 
-    This django-q2 task runs after each `enqueue`, when mail is overdue, and once a minute.
-    """
-    deadline = time.monotonic() + WORK_SECONDS
+
+def send_due(key: str, should_stop: Callable[[], bool]) -> None:
+    """Send one queue's mail, until none is due, the server fails, or `should_stop` returns true."""
     connection = get_connection()
     try:
-        while mail := Mail.objects.filter(due_at__lte=timezone.now()).order_by("id").first():
-            if time.monotonic() > deadline:
-                request_send()
-                return
+        while not should_stop() and (mail := next_due(key)):
             row = Mail.objects.filter(pk=mail.pk)
             lease = {"due_at": timezone.now() + LEASE, "tries": F("tries") + 1}
             is_claimed = row.filter(tries=mail.tries).update(**lease)  # Or another worker has it.
             if is_claimed and not _send(mail, connection):
                 return
     finally:
-        connection.close()
+        with suppress(OSError):  # The server may fail to say goodbye too.
+            connection.close()
 
 
 def _send(mail: Mail, connection: BaseEmailBackend) -> bool:

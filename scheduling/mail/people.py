@@ -24,7 +24,7 @@ def mails_to(users: Iterable[User], subject: str, *paragraphs: str) -> list[Mail
     """Return one unsaved mail for each address, so that a bad address affects no other user."""
     body = "\n\n".join(filter(None, paragraphs)) + "\n"
     return [
-        Mail(recipients=[address], subject=printable(subject), body=body)
+        Mail(fairness_key=address, recipients=[address], subject=printable(subject), body=body)
         for address in dict.fromkeys(map(_address, users))
     ]
 

@@ -19,6 +19,9 @@ class Mail(models.Model):
     """A mail that is waiting to be sent, or the record of one. See mail/outbox.py."""
 
     job = models.ForeignKey("Job", models.CASCADE, null=True, related_name="+")
+    fairness_key = models.TextField(
+        default="", editable=False, help_text="The id of the job's owner, or else the address."
+    )
     recipients = models.JSONField()
     subject = models.TextField()
     body = models.TextField()
@@ -31,7 +34,14 @@ class Mail(models.Model):
     class Meta:
         verbose_name_plural = "mail"
         indexes = (
-            models.Index(fields=("due_at",), name="mail_due", condition=~models.Q(due_at=None)),
+            models.Index(
+                fields=("fairness_key", "id"), name="mail_queue", condition=~models.Q(due_at=None)
+            ),
+            models.Index(
+                fields=("fairness_key", "due_at"),
+                name="mail_retry",
+                condition=~models.Q(due_at=None),
+            ),
         )
 
     def __str__(self) -> str:

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from django.core import mail
 
-from scheduling.mail import outbox
 from tests.support.clock import all_clocks_frozen_at
 from tests.support.commands import Commands
 from tests.support.loop import Loop
+from tests.support.mail import send_due_mail
 from tests.support.site_rows import apply_to_empty_site
 
 CENTRE = Path(__file__).parents[1] / "support" / "centre.toml"
@@ -22,7 +22,7 @@ SCRIPT = "#!/bin/sh\ntrue\n"
 
 def sent_mail():
     """Send the mail that is due, and return the lines of each message sent so far."""
-    outbox.send_due()
+    send_due_mail()
     return [message.body.splitlines() for message in mail.outbox]
 
 

@@ -12,6 +12,7 @@ from portal.models import Rehearsal
 from scheduling.mail import outbox
 from scheduling.models import Mail
 from tests.backup.support import execute, migrated
+from tests.support.mail import send_due_mail
 from tests.support.servers import Smtp
 
 pytestmark = [
@@ -78,12 +79,12 @@ def test_mail_waits_while_the_certificate_is_not_trusted(
     settings.EMAIL_HOST, settings.EMAIL_PORT = "127.0.0.1", server.port
     setattr(settings, f"EMAIL_USE_{way}", True)
     outbox.enqueue([Mail(subject="Hello", body="there", recipients=["someone@example.org"])])
-    outbox.send_due()
+    send_due_mail()
     mail = Mail.objects.get()
     assert mail.due_at and "CERTIFICATE_VERIFY_FAILED" in mail.error and not server.messages
     monkeypatch.setenv("SSL_CERT_FILE", file)
     Mail.objects.update(due_at=timezone.now())
-    outbox.send_due()
+    send_due_mail()
     assert len(server.messages) == 1
 
 

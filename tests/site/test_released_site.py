@@ -190,7 +190,6 @@ def assert_periodic_tasks_run(site):
         "daily sums",
         "directory",
         "retention",
-        "retry mail",
     ]
     # A task leaves the queue when it succeeds. One that fails stays there for two more tries.
     queued = "SELECT count(*) FROM django_q_ormq"

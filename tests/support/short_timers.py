@@ -22,7 +22,6 @@ SHORT_TIMERS = {
     "portal/cli/services/watchdog.py": {"POLL_SECONDS": 0.5},
     "portal/server/schema_upgrade.py": {"SHUTDOWN_SECONDS": 0.5},
     "scheduling/db/election.py": {"HUNG_SECONDS": 7},
-    "scheduling/loop/main_loop.py": {"MAIL_SECONDS": 0.5},
     "scheduling/loop/scheduler.py": {"HEARTBEAT_SECONDS": 1},
 }
 
