@@ -150,6 +150,26 @@ def resolve_touch_time(text: str, now: datetime) -> datetime:
     raise ValueError("there is no such day")
 
 
+def resolve_past_touch_time(text: str, now: datetime) -> datetime:
+    """Return the time that a `touch_time` names as a bound on past jobs, in any year."""
+    digits, _, seconds = text.partition(".")
+    if len(digits) < len("MMDDhhmm"):
+        return resolve_touch_time(text, now - timedelta(days=1))
+    if len(digits) == len("MMDDhhmm"):
+        digits = f"{now.year}{digits}"
+    form = "%y" if len(digits) == len("YYMMDDhhmm") else "%Y"
+    year = datetime.strptime(digits[:-8], form).year
+    month, day, hour, minute = (int(digits[-8:][i : i + 2]) for i in range(0, 8, 2))
+    moment = datetime(year, month, day, hour, minute, int(seconds or 0), tzinfo=now.tzinfo)
+    return as_search_bound(moment)
+
+
+def as_search_bound(moment: datetime) -> datetime:
+    """Return a time that selects the same jobs, and that can be written in any other zone."""
+    year = min(max(moment.year, 1900), 9000)
+    return moment if year == moment.year else datetime(year, 1, 1, tzinfo=moment.tzinfo)
+
+
 def check_year(moment: datetime) -> datetime:
     if not 1971 <= moment.year <= 2200:
         raise ValueError("the year must be between 1971 and 2200")

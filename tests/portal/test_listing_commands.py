@@ -9,7 +9,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from portal.commands.common import listing
+from portal.commands.common import pending_rows
 from portal.commands.slurm import squeue_fields
 from scheduling.models import Job, Queue
 from tests.support import history
@@ -73,9 +73,7 @@ def test_grouped_rows_read_as_whole_rows_do(backlog, monkeypatch):
         *("sge qstat -u * -f", "sge qstat -u * -j", "sge qstat -u * -q long", "sge qstat 5 6"),
     )
     grouped = {line: run(line) for line in lines}
-    monkeypatch.setattr(
-        listing, "load_grouped", lambda jobs, **options: ([], listing.load_tasks(jobs, **options))
-    )
+    monkeypatch.setattr(pending_rows, "load_groups", lambda jobs: ([], [job.id for job in jobs]))
     assert grouped == {line: run(line) for line in lines}
     assert all(grouped.values())
     assert run("squeue -h -n é%s0,é%s1,é%s4 -o '%P %r 100%'").splitlines() == [

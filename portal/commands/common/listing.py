@@ -1,17 +1,20 @@
-"""Loads and arranges the tasks that qstat, squeue, sacct and the other listings show.
+"""Loads the tasks that qstat, squeue, sacct and the other listings show, a chunk at a time.
 
-A `Task` here is one row of a listing, and may stand for many indices of an array. Rows are for
-display only, and are never saved.
+Each job is read once, so it is listed once even if its state changes while the listing runs.
 """
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from itertools import groupby
+from operator import attrgetter
 
-from django.db.models import QuerySet
+from django.db.models import Count, QuerySet
 
-from portal.commands.common import pending_rows
+from portal.commands.common import chunks, pending_rows
+from portal.commands.common.job_rows import JobRows
 from portal.commands.common.pending_rows import ListedTask, PendingJobGroup
+from portal.server import served_request
 from scheduling.core.states import State
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import loading
@@ -19,114 +22,130 @@ from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Job, Task
 
 MAX_IDS_PER_QUERY = 10_000
-Row = TypeVar("Row", bound=ListedTask)
 
 
-def load_tasks(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[Task]:
-    """Return the jobs' tasks in order of job and index, with `attempt` and `job.live_tasks` set."""
-    by_id = {job.id: job for job in jobs.order_by("id")}
-    filters = {} if finished_too else {"ended_at": None}
-    tasks = loading.tasks_of(by_id, jobs, **filters)
-    for job in by_id.values():
-        job.live_tasks = []
-    for task in tasks:
-        if not task.is_finished:
-            task.job.live_tasks.append(task)
-    return tasks
+def by_job(
+    jobs: QuerySet[Job],
+    selections: Sequence[Selection] | None = None,
+    *,
+    finished_too: bool = False,
+    light: bool = False,
+) -> Iterator[JobRows]:
+    """Yield the rows of each job, in order of id, and only those of `selections` if it is given.
+
+    With `light` it is faster, and waiting jobs have light rows: see pending_rows.py.
+    """
+    indices = None if selections is None else _indices_by_job(selections)
+    for chunk in job_chunks(jobs, None if indices is None else sorted(indices)):
+        loaded: Iterator[JobRows]
+        if light:
+            groups, others = load_grouped(chunk, finished_too=finished_too)
+            waiting = [JobRows(row.job, (row,)) for group in groups for row in group.rows()]
+            by_id = attrgetter("job.id")
+            loaded = heapq.merge(sorted(waiting, key=by_id), others, key=by_id)
+        else:
+            loaded = _load_whole(chunk, finished_too)
+        for rows in loaded:
+            yield rows if indices is None else rows.select(indices[rows.job.id])
 
 
-def load_table_rows(jobs: QuerySet[Job], *, finished_too: bool = False) -> list[ListedTask]:
-    """As `load_tasks`, but faster, with light rows for waiting jobs: see pending_rows.py."""
-    return pending_rows.ungroup(*load_grouped(jobs, finished_too=finished_too))
+def _indices_by_job(selections: Sequence[Selection]) -> dict[int, IndexSet | None]:
+    whole = dict.fromkeys(job_id for job_id, indices in selections if indices is None)
+    parts = defaultdict(list)
+    for job_id, indices in selections:
+        if indices is not None:
+            parts[job_id].append(indices)
+    return {job_id: IndexSet.union(sets) for job_id, sets in parts.items()} | whole
+
+
+def job_chunks(
+    jobs: QuerySet[Job], among: Iterable[int] | None = None, size: int = 0
+) -> Iterator[QuerySet[Job]]:
+    """Yield queries for the jobs, `size` at a time and in order. `among` are ascending ids."""
+    size = size or chunks.ROWS
+    if among is not None:
+        for ids in chunks.split(among, size):
+            yield jobs.filter(id__in=ids)
+    elif not jobs.order_by().values_list("id")[size : size + 1]:
+        yield jobs
+    else:
+        for ids in chunks.split(chunks.ids_of(jobs.order_by("id")), size):
+            yield Job.objects.filter(id__in=ids)
 
 
 def load_grouped(
     jobs: QuerySet[Job], *, finished_too: bool = False
-) -> tuple[list[PendingJobGroup], list[Task]]:
-    """Return the groups of waiting jobs, and the tasks of all other jobs.
-
-    Each job's tasks are in order, but the jobs are not.
-    """
+) -> tuple[list[PendingJobGroup], Iterator[JobRows]]:
+    """Return the groups of one chunk's waiting jobs, and the rows of its other jobs in order."""
     groups, other_ids = pending_rows.load_groups(jobs)
-    tasks = []
-    for start in range(0, len(other_ids), MAX_IDS_PER_QUERY):
-        batch = Job.objects.filter(id__in=other_ids[start : start + MAX_IDS_PER_QUERY])
-        tasks += load_tasks(batch, finished_too=finished_too)
-    return groups, tasks
+    others = job_chunks(Job.objects.all(), sorted(other_ids))
+    return groups, (rows for chunk in others for rows in _load_whole(chunk, finished_too))
 
 
-def with_indices(task: Row, indices: IndexSet) -> Row | Task:
-    """Return a row like `task` that stands for just these indices."""
-    if indices == task.indices:
-        return task
-    original = pending_rows.task_model(task)
-    copy = Task(**{f.attname: getattr(original, f.attname) for f in Task._meta.concrete_fields})
-    copy.job = original.job
-    copy.attempt = original.attempt
-    copy.indices = indices
-    copy.first_index = indices.first
-    return copy
+def _load_whole(chunk: QuerySet[Job], finished_too: bool) -> Iterator[JobRows]:
+    """Yield the rows of one chunk of jobs, and read no more than a chunk of tasks at once."""
+    jobs = list(chunk.order_by("id"))
+    row_counts = _row_counts(jobs, finished_too)
+    batch: list[Job] = []
+    batch_rows = 0
+    for job in jobs:
+        count = row_counts[job.id]
+        if batch and batch_rows + count > chunks.ROWS:
+            yield from _load_batch(batch, finished_too)
+            batch, batch_rows = [], 0
+            served_request.between_chunks()
+        if count > chunks.ROWS:
+            yield JobRows.of_large_array(job, finished_too=finished_too)
+        else:
+            batch.append(job)
+            batch_rows += count
+    yield from _load_batch(batch, finished_too)
 
 
-def with_earlier_runs(tasks: Iterable[Task], jobs: QuerySet[Job]) -> Iterator[Task]:
+def _row_counts(jobs: list[Job], finished_too: bool) -> dict[int, int]:
+    """Return at most how many rows each job has. They are counted only if they may be many."""
+    counts = {job.id: job.task_count for job in jobs}
+    if sum(counts.values()) > chunks.ROWS:
+        arrays = [job for job in jobs if job.array]
+        live = Task.objects.filter(job__in=arrays, ended_at=None).values_list("job")
+        live_counts = dict(live.annotate(Count("job")))
+        for job in arrays:
+            counts[job.id] = live_counts.get(job.id, 0) + finished_too * job.finished_count
+    return counts
+
+
+def _load_batch(jobs: list[Job], finished_too: bool) -> Iterator[JobRows]:
+    by_id = {job.id: job for job in jobs}
+    filters = {} if finished_too else {"ended_at": None}
+    tasks = loading.tasks_of(by_id, Job.objects.filter(id__in=by_id), **filters)
+    for job_id, of_job in groupby(tasks, attrgetter("job_id")):
+        rows = list(of_job)
+        by_id[job_id].live_tasks = [task for task in rows if not task.is_finished]
+        yield JobRows(by_id[job_id], rows)
+
+
+def with_earlier_runs(tasks: Iterable[ListedTask]) -> Iterator[ListedTask]:
     """Yield each task, after a row for each of its attempts that ended in a requeue."""
-    ended = defaultdict(list)
-    for attempt in Attempt.objects.filter(job__in=jobs, ended_at__isnull=False).order_by("id"):
-        ended[attempt.task_id].append(attempt)
-    for task in tasks:
-        for attempt in ended[task.pk]:
-            if attempt == task.attempt:
-                continue
-            earlier = Task(
-                job=task.job,
-                indices=task.indices,
-                first_index=task.first_index,
-                number=task.number,
-                state=State.FAILED,
-                cause="lost" if attempt.cause == "lost" else "requeue",
-                ended_at=attempt.ended_at,
-            )
-            earlier.attempt = attempt
-            attempt.job = task.job
-            yield earlier
-        yield task
+    for chunk in chunks.split(map(pending_rows.task_model, tasks)):
+        attempts = Attempt.objects.filter(task__in={task.pk for task in chunk}).order_by("id")
+        ended = defaultdict(list)
+        for attempt in attempts.filter(ended_at__isnull=False):
+            ended[attempt.task_id].append(attempt)
+        for task in chunk:
+            yield from (_earlier_run(task, each) for each in ended[task.pk] if each != task.attempt)
+            yield task
 
 
-def select(tasks: Iterable[Row], selections: Sequence[Selection]) -> Iterator[Row | Task]:
-    """Yield the rows, or the parts of rows, that the selections name."""
-    indices_by_job: defaultdict[int, list[IndexSet | None]] = defaultdict(list)
-    for job_id, indices in selections:
-        indices_by_job[job_id].append(indices)
-    for task in tasks:
-        unselected = task.indices
-        for indices in indices_by_job.get(task.job_id, ()):
-            unselected = IndexSet() if indices is None else unselected - indices
-        if selected := task.indices - unselected:
-            yield with_indices(task, selected)
-
-
-def expand_arrays(tasks: Iterable[Row]) -> list[Row | Task]:
-    """Return a row for each array index, in order of job and index."""
-    rows = [with_indices(task, IndexSet.of(index)) for task in tasks for index in task.indices]
-    return sorted(rows, key=lambda task: (task.job_id, task.first_index))
-
-
-def fold_arrays(tasks: Iterable[Row]) -> list[Row | Task]:
-    """Merge the rows of an array that have never run and have the same state, holds and cause."""
-    rows: list[Row | Task] = []
-    positions: dict[object, int] = {}
-    merged: defaultdict[int, list[Row]] = defaultdict(list)  # By position in `rows`.
-    for task in tasks:
-        if task.runs or not task.job.array:
-            rows.append(task)
-            continue
-        key = (task.job_id, task.state, task.holds, task.cause)
-        if key not in positions:
-            positions[key] = len(rows)
-            rows.append(task)
-        merged[positions[key]].append(task)
-    for position, alike in merged.items():
-        if len(alike) > 1:
-            indices = IndexSet(piece for task in alike for piece in task.indices.ranges)
-            rows[position] = with_indices(alike[0], indices)
-    return rows
+def _earlier_run(task: Task, attempt: Attempt) -> Task:
+    earlier = Task(
+        job=task.job,
+        indices=task.indices,
+        first_index=task.first_index,
+        number=task.number,
+        state=State.FAILED,
+        cause="lost" if attempt.cause == "lost" else "requeue",
+        ended_at=attempt.ended_at,
+    )
+    earlier.attempt = attempt
+    attempt.job = task.job
+    return earlier

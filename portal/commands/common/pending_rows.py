@@ -10,11 +10,9 @@ attribute that a row lacks, add it here, or call the slower `job_model` or `task
 """
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property, lru_cache
-from operator import attrgetter
 from typing import Any
 
 from django.db.models import Aggregate, F, FilteredRelation, Q, QuerySet, TextField
@@ -219,15 +217,8 @@ def load_groups(jobs: QuerySet[Job]) -> tuple[list[PendingJobGroup], list[int]]:
     return groups, other_ids
 
 
-def ungroup(groups: Iterable[PendingJobGroup], others: Iterable[Task]) -> list[ListedTask]:
-    """Return a row for each job of the groups, together with the other tasks, in order of job."""
-    tasks: list[ListedTask] = [row for group in groups for row in group.rows()]
-    tasks += others
-    return sorted(tasks, key=attrgetter("job_id"))
-
-
 def job_model(job: ListedJob) -> Job:
-    """Return the whole `Job`. The first call for a light row reads all jobs of the listing."""
+    """Return the whole `Job`. The first call for a light row reads all jobs of its chunk."""
     return job.group.loader.model(job.id) if isinstance(job, PendingJobRow) else job
 
 

@@ -4,7 +4,7 @@ import grp
 import pwd
 from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
@@ -19,7 +19,8 @@ from scheduling.core.wait_reasons import Reason
 from scheduling.dialects import job_environment
 from scheduling.execution.launch_requests import run_context
 from scheduling.lifecycle import task_reasons
-from scheduling.models import Dependency, Site
+from scheduling.models import Dependency, Job, Payload, Site
+from scheduling.models.jobs import read_launch
 from scheduling.reports.estimates import StartEstimate, StartEstimator
 
 
@@ -62,13 +63,24 @@ def reason(listed: ListedTask, user: User) -> Reason:
     """Return why the task waits or has ended, without the details that `user` may not see."""
     task = pending_rows.status_model(listed)
     job = task.job
-    at_array_limit = (
-        task.state == State.QUEUED and bool(job.array) and not task_reasons.startable_tasks(job)
-    )
+    at_array_limit = task.state == State.QUEUED and bool(job.array) and _is_at_array_limit(job)
     full = task_reasons.task_reason(task, at_array_limit)
     if task.message and full.text == task.message:
         return full._replace(text=privacy.visible_text(user, job, full.text))
     return full
+
+
+def _is_at_array_limit(job: Job) -> bool:
+    """The answer takes all the array's rows and each row asks, so it is kept on the listed job."""
+    if "is_at_array_limit" not in vars(job):
+        vars(job)["is_at_array_limit"] = not task_reasons.startable_tasks(job)
+    return bool(vars(job)["is_at_array_limit"])
+
+
+def launch(job: Job) -> dict[str, Any]:
+    """Return the job's arguments and variables. Unlike `job.payload`, this reads no script."""
+    texts = Payload.objects.filter(job=job.id).values_list("launch_json", flat=True)
+    return read_launch(texts.get())
 
 
 def start_estimate(task: ListedTask, estimator: StartEstimator) -> StartEstimate:

@@ -216,7 +216,7 @@ def _staging(spec: JobSpec, direction: str) -> str:
 
 
 def _variables(job: Job) -> dict[str, str]:
-    launch = job.payload.launch
+    launch = task_facts.launch(job)
     spec = job.spec
     origin = {"PBS_O_WORKDIR": spec.submit_dir, "PBS_O_HOST": spec.submit_host}
     return {**launch["environment"], **origin, **launch["named"]}

@@ -1,13 +1,16 @@
 """Prints PBS's long format, as of `qstat -f`, as text or as JSON."""
 
 import json
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from portal.commands.common.call import Call
 from scheduling.core.errors import printable
 
-Blocks = Mapping[str, Mapping[str, Any]]  # The attributes of each job, queue or node, by its name.
+Blocks = Iterable[
+    tuple[str, Mapping[str, Any]]
+]  # Each job, queue or node: its name and attributes.
 WIDTH = 78
 
 
@@ -30,14 +33,22 @@ def lines(attributes: Mapping[str, Any], indent: int, *, wrap: bool) -> Iterator
 
 
 def print_text(call: Call, title: str, blocks: Blocks, *, wrap: bool) -> None:
-    for name, attributes in blocks.items():
+    for name, attributes in blocks:
         call.print(f"{title}: {name}", *lines(attributes, 4, wrap=wrap), "")
 
 
 def print_json(call: Call, key: str, blocks: Blocks) -> None:
+    """Print one JSON document, a block at a time. It has `key` only if there is a block."""
     document: dict[str, Any] = {
         "timestamp": int(call.origin.now.timestamp()),
         "pbs_version": "23.06.06",
         "pbs_server": call.config.site.name,
     }
-    call.print(json.dumps(document | ({key: blocks} if blocks else {}), indent=4))
+    unprinted = json.dumps(document, indent=4).removesuffix("\n}")
+    separator = f",\n    {json.dumps(key)}: {{"
+    closing = []
+    for name, attributes in blocks:
+        call.print(unprinted + separator)
+        member = f"{json.dumps(name)}: {json.dumps(attributes, indent=4)}"
+        unprinted, separator, closing = textwrap.indent(member, " " * 8), ",", ["    }"]
+    call.print(unprinted, *closing, "}")

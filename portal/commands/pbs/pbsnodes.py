@@ -33,7 +33,9 @@ def run(call: Call) -> int:
     by_name = {usage.node.name: usage for usage in load_nodes(options.operands).values()}
     unknown = [name for name in options.operands if name not in by_name]
     call.print_error(*(f"Node: {name},  Error: Unknown node " for name in unknown))
-    usages = [by_name[name] for name in options.operands or by_name if name in by_name]
+    usages = [
+        by_name[name] for name in dict.fromkeys(options.operands) or by_name if name in by_name
+    ]
     if options.has_any("o", "r", "C"):
         if not options.operands:
             raise RequestError(ErrorCode.OPTION, "name the nodes")
@@ -45,11 +47,11 @@ def run(call: Call) -> int:
             if usage.node.problem:
                 call.print(f"{usage.node.name:<20} {_state(usage):<20} {_comment(usage)}")
     elif "F" in options:
-        described = {usage.node.name: _attributes(usage, call) for usage in usages}
+        described = ((usage.node.name, _attributes(usage, call)) for usage in usages)
         long_format.print_json(call, "nodes", described)
     elif "S" in options:
         lines = _jobs_table(usages) if "j" in options else _table(usages)
-        call.print(*lines)
+        call.print_each(lines)
     else:
         for usage in usages:
             attributes = _attributes(usage, call)

@@ -80,10 +80,11 @@ def run(call: Call) -> int:
     history = options.has_any("x", "H")
     subjobs = "T" in options
     jobs = Job.objects.filter(qstat.listed_jobs(call, history=history))
-    entries = qstat.to_entries(listing.load_tasks(jobs, finished_too=history), subjobs=subjobs)
+    listed = listing.by_job(jobs, finished_too=history, light=True)
+    entries = (entry for rows in listed for entry in qstat.to_entries(rows, subjobs=subjobs))
     if subjobs:
-        entries = [entry for entry in entries if entry.task]  # Leave out the arrays themselves.
-    call.print(*(entry.id(call) for entry in entries if _matches(entry, options, call)))
+        entries = (entry for entry in entries if entry.task)  # Leave out the arrays themselves.
+    call.print_each(entry.id(call) for entry in entries if _matches(entry, options, call))
     return 0
 
 

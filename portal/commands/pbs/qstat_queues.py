@@ -39,9 +39,9 @@ def show(call: Call, options: ParsedOptions) -> int:
         make_table = _states_table if "Q" in options else _limits_table
         table = make_table(call, queues, counts)
     if "F" in options:
-        long_format.print_json(call, title, described)
+        long_format.print_json(call, title, described.items())
     elif "f" in options:
-        long_format.print_text(call, title, described, wrap="w" not in options)
+        long_format.print_text(call, title, described.items(), wrap="w" not in options)
     else:
         call.print(*table)
     return 0
@@ -57,9 +57,8 @@ def _count_jobs() -> defaultdict[int, Counter[str]]:
     single = Task.objects.filter(ended_at=None, job__ended_at=None, job__array="")
     for queue, state, count in single.values_list("job__queue", "state").annotate(Count("id")):
         counts[queue][ids.task_letter(Task(state=state)).replace("S", "R")] += count
-    arrays = listing.load_tasks(lookup.unfinished_jobs().exclude(array=""))
-    for job in {task.job_id: task.job for task in arrays}.values():
-        counts[job.queue_id][ids.job_letter(job).replace("S", "R")] += 1
+    for rows in listing.by_job(lookup.unfinished_jobs().exclude(array="")):
+        counts[rows.job.queue_id][ids.job_letter(rows.job).replace("S", "R")] += 1
     return counts
 
 

@@ -1,6 +1,6 @@
 """The two tables of jobs that PBS's qstat prints: the default, and the alternative of `-a`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from portal.commands.common import pending_rows, task_facts
@@ -43,13 +43,13 @@ def _fit(text: str, width: int) -> str:
     return text.ljust(width) if len(text) <= width else text[: width - 1] + "*"
 
 
-def default_table(call: Call, entries: Sequence[Entry], options: ParsedOptions) -> list[str]:
+def default_table(call: Call, entries: Iterable[Entry], options: ParsedOptions) -> Iterator[str]:
     wide = "w" in options
     as_percent = "p" in options
     id_width, width = (30, 15) if wide else (17, 16)
     usage_title = "% done" if as_percent else "Time Use"
     queue_rule = "-" * (15 if wide else 5)
-    lines = [
+    yield from [
         f"{'Job id':<{id_width}} {'Name':<{width}} {'User':<{width}}  {usage_title:>8} S Queue",
         f"{'-' * (id_width - 1)}  {'-' * width} {'-' * width}  -------- - {queue_rule}",
     ]
@@ -64,11 +64,10 @@ def default_table(call: Call, entries: Sequence[Entry], options: ParsedOptions) 
         else:
             usage = "0"
         job_id = entry.id(call).removesuffix(server) + short_server
-        lines.append(
+        yield (
             f"{_fit(job_id, id_width)} {_fit(job.name, width)} {_fit(job.account, width)}  "
             f"{usage:>8} {entry.letter} {_fit(call.config.queue_names[job.queue_id], width)}"
         )
-    return lines
 
 
 def _percent_done(entry: Entry, call: Call) -> str:
@@ -86,13 +85,15 @@ def _percent_done(entry: Entry, call: Call) -> str:
     return str(min(int(100 * elapsed / entry.job.walltime_seconds), 100))
 
 
-def alternative_table(call: Call, entries: Sequence[Entry], options: ParsedOptions) -> list[str]:
+def alternative_table(
+    call: Call, entries: Iterable[Entry], options: ParsedOptions
+) -> Iterator[str]:
     columns = [
         (column, column.wide_width if "w" in options else column.width)
         for column in _ALTERNATIVE_COLUMNS
     ]
     titles = " ".join(column.title.ljust(width) for column, width in columns)
-    lines = [
+    yield from [
         "",
         f"{call.config.site.name}: ",
         _UPPER_HEADING.rjust(len(titles)).rstrip(),
@@ -111,9 +112,8 @@ def alternative_table(call: Call, entries: Sequence[Entry], options: ParsedOptio
             extras.append(attributes.comment(entry, call) or " -- ")
         if extras and "1" in options:
             cells.append(extras.pop(0))
-        lines.append(" ".join(cells))
-        lines += [f"   {extra}" for extra in extras]
-    return lines
+        yield " ".join(cells)
+        yield from (f"   {extra}" for extra in extras)
 
 
 def _alternative_values(entry: Entry, call: Call) -> list[str]:

@@ -1,15 +1,13 @@
 """pbs_rsub, pbs_rstat and pbs_rdel, which create, list and delete advance reservations."""
 
-import zoneinfo
-from contextlib import suppress
 from datetime import datetime
 
-from portal.commands.common import reservation_commands
+from portal.commands.common import reservation_commands, time_zones
 from portal.commands.common.call import Call
 from portal.commands.pbs import errors, long_format
 from scheduling import reservations
 from scheduling.core import units
-from scheduling.core.errors import ErrorCode, RequestError, printable
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.dialects import PBS, values
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.models import Reservation
@@ -46,8 +44,10 @@ RDEL = OptionTable("pbs_rdel reservation ...", *_COMMON)
 
 def rsub(call: Call) -> int:
     options = call.parse_options(RSUB)
-    with suppress(KeyError, ValueError, OSError):
-        call.zone = zoneinfo.ZoneInfo(call.environment["PBS_TZID"])
+    if name := call.environment.get("PBS_TZID"):
+        if not (zone := time_zones.parse(name)):
+            raise RequestError(ErrorCode.VALUE, f"PBS_TZID={excerpt(name)} is no known time zone")
+        call.zone = zone
     request = PBS.new_submission(call.origin)
     PBS.apply(ParsedOptions(options.occurrences("l")), request, call.config.aliases)
     if bool(options.operands) != ("hosts" in options):
@@ -113,7 +113,7 @@ def rstat(call: Call) -> int:
         described = {
             f"{reservation}.{server}": _attributes(reservation, call) for reservation in shown
         }
-        long_format.print_text(call, "Resv ID", described, wrap=False)
+        long_format.print_text(call, "Resv ID", described.items(), wrap=False)
     elif "B" in options:
         call.print(*(f"Name: {reservation}.{server}" for reservation in shown))
     elif shown:

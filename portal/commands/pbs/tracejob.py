@@ -2,9 +2,11 @@
 
 import textwrap
 
+from portal.commands.common import chunks
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.pbs import attributes, errors, ids
+from portal.server import served_request
 from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
@@ -34,9 +36,10 @@ def run(call: Call) -> int:
     targets = Targets(call, errors.report).add_ids(options.operands)
     hidden = {log for key, log in (("l", _SCHEDULER_LOG), ("s", _SERVER_LOG)) if key in options}
     for job_id, indices in targets.selections:
+        served_request.between_chunks()
         job = Job.objects.get(id=job_id)
         call.print("", f"Job: {ids.job_id(job, call)}", "")
-        for event in job.events.select_related("attempt"):
+        for event in chunks.read(job.events.all(), Event.objects.select_related("attempt")):
             if indices and event.indices and not IndexSet.parse(event.indices) & indices:
                 continue
             stamp = f"{call.local_time(event.at):%m/%d/%Y %H:%M:%S}"

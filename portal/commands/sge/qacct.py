@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from portal.commands.common import task_facts
+from portal.commands.common import chunks, task_facts
 from portal.commands.common.call import Call
 from portal.commands.sge import formatting
 from scheduling.core import units
@@ -27,12 +27,7 @@ OPTIONS = OptionTable(
     Option("-pe", "[NAME]", "Sum by parallel environment, or only this one."),
     Option("-slots", "[N]", "Sum by number of slots, or only this one."),
     Option("-t", "FIRST[-LAST[:STEP]]", "Only these tasks.", task_range),
-    Option(
-        "-d",
-        "DAYS",
-        "Only jobs started in the last days.",
-        lambda t: units.parse_count(t, 0, 36500),
-    ),
+    Option("-d", "DAYS", "Only jobs started in the last days.", lambda t: units.parse_count(t, 0)),
     Option("-b", "TIME", "Only jobs started from then: [[CC]YY]MMDDhhmm.", values.touch_time),
     Option("-e", "TIME", "Only jobs started before then.", values.touch_time),
     Option("--help -help", help="Print this text."),
@@ -75,6 +70,7 @@ _USAGE_HEADING = (
     "    WALLCLOCK         UTIME         STIME           CPU"
     "             MEMORY                 IO                IOW"
 )
+_MAX_DAYS = 36500  # No job is older.
 _LIMIT = "37  : qmaster enforced h_rt, h_cpu, or h_vmem limit"
 _FAILURES = {
     "walltime": _LIMIT,
@@ -87,15 +83,18 @@ _FAILURES = {
 
 def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
-    candidates = _load_attempts(call, options).iterator(2000)
+    source = Attempt.objects.select_related("job__project", "task").prefetch_related("records")
+    candidates = chunks.read(_select_attempts(call, options), source)
     attempts = (attempt for attempt in candidates if _matches(attempt, options))
     if "j" in options:
-        records = [line for attempt in attempts for line in _record(attempt, call)]
-        if options["j"] and not records:
+        is_found = False
+        for attempt in attempts:
+            is_found = True
+            call.print(*_record(attempt, call))
+        if options["j"] and not is_found:
             kind = "id" if options["j"].isdigit() else "name"
             call.print_error(f"error: job {kind} {options['j']} not found")
             return 1
-        call.print(*records)
         return 0
     groupings = [
         grouping
@@ -110,23 +109,24 @@ def run(call: Call) -> int:
     return 0
 
 
-def _load_attempts(call: Call, options: ParsedOptions) -> QuerySet[Attempt]:
+def _select_attempts(call: Call, options: ParsedOptions) -> QuerySet[Attempt]:
     """Return the ended attempts, filtered by the options that the database can apply."""
-    attempts = Attempt.objects.exclude(ended_at=None).select_related("job__project", "task")
+    attempts = Attempt.objects.exclude(ended_at=None)
     now = call.origin.now
     job = options.get("j", "")
     if job.isdecimal():
         attempts = attempts.filter(job=int(job[:18]))
     if "d" in options:
-        attempts = attempts.filter(dispatched_at__gte=now - timedelta(days=options["d"]))
+        age = timedelta(days=min(options["d"], _MAX_DAYS))
+        attempts = attempts.filter(dispatched_at__gte=now - age)
     for given in options.occurrences("b", "e"):
         with given.quoted_in_errors():
-            moment = values.resolve_touch_time(given.value, now - timedelta(days=1))
+            moment = values.resolve_past_touch_time(given.value, now)
         if given.name == "-b":
             attempts = attempts.filter(dispatched_at__gte=moment)
         else:
             attempts = attempts.filter(dispatched_at__lt=moment)
-    return attempts.prefetch_related("records").order_by("ended_at", "id")
+    return attempts.order_by("ended_at", "id")
 
 
 def _matches(attempt: Attempt, options: ParsedOptions) -> bool:

@@ -1,5 +1,7 @@
 """qhost lists the nodes with their load and memory, and optionally their queues and jobs."""
 
+from collections import defaultdict
+
 from portal.commands.common.call import Call
 from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.sge import formatting, qstat_queues, qstat_rows, xml
@@ -40,11 +42,14 @@ def run(call: Call) -> int:
             raise RequestError(ErrorCode.HOST, f'can\'t resolve hostname "{name}"')
     chosen = [usages[name] for name in options.get_list("h") or usages]
     if "xml" in options:
-        xml.print_document(call, ("qhost", [_element(usage) for usage in chosen]))
+        xml.print_document(call, ("qhost", map(_element, chosen)))
         return 0
     heading = _row("HOSTNAME", "ARCH", [title for title, _ in _COLUMNS.values()])
     call.print(heading, "-" * len(heading), _row("global", "-", ["-"] * len(_COLUMNS)))
-    instances = qstat_queues.instances(call, []) if "q" in options else []
+    instances_on = defaultdict(list)
+    for instance in qstat_queues.instances(call, []) if "q" in options else []:
+        instances_on[instance.usage.node.pk].append(instance)
+    users = set(options.get_list("u"))
     for usage in chosen:
         call.print(_row(usage.node.name, _arch(usage), _values(usage)))
         if "F" in options:
@@ -54,12 +59,10 @@ def run(call: Call) -> int:
                     for line in qstat_queues.resource_lines(usage, options.get_list("F"))
                 )
             )
-        for instance in instances:
-            if instance.usage.node == usage.node:
-                slots = f"0/{instance.used}/{usage.cpus}"
-                call.print(f"   {instance.queue:<20} BIP   {slots:<13} {instance.states}")
+        for instance in instances_on[usage.node.pk]:
+            slots = f"0/{instance.used}/{usage.cpus}"
+            call.print(f"   {instance.queue:<20} BIP   {slots:<13} {instance.states}")
         if options.has_any("j", "u"):
-            users = options.get_list("u")
             for attempt in usage.attempts:
                 if not users or attempt.job.account in users:
                     call.print(f"   {qstat_rows.under_queue(attempt.task, call)}")

@@ -5,13 +5,17 @@ are in qstat_queues.py.
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import cache
+from itertools import chain
 
 from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
+from portal.commands.common.job_rows import JobRows
 from portal.commands.common.pending_rows import ListedTask
+from portal.commands.common.sorted_lines import SortedLines
 from portal.commands.sge import errors, formatting, qstat_details, qstat_queues, qstat_rows, xml
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, State
@@ -67,44 +71,61 @@ def run(call: Call) -> int:
         qstat_queues.print_summary(call, instances, as_xml="xml" in options)
         return 0
     targets = Targets(call, errors.report).add_ids(options.operands)
-    tasks = _load_tasks(call, options, targets, {instance.queue for instance in instances})
-    tasks = listing.expand_arrays(tasks) if "d" in grouping else listing.fold_arrays(tasks)
-    running = [task for task in tasks if task.state in ACTIVE]
-    pending = [task for task in tasks if task.state not in ACTIVE]
+    queues = {instance.queue for instance in instances}
+    tasks = _load_tasks(call, options, targets, queues, each_index="d" in grouping)
     if "j" in options:
-        qstat_details.explain(call, pending)
+        qstat_details.explain(call, (task for task in tasks if task.state not in ACTIVE))
     elif full_format or options.get("q") == "":
-        qstat_queues.show(call, options, instances, running, pending)
+        qstat_queues.show(call, options, instances, tasks)
     elif "xml" in options:
-        running_elements = [qstat_rows.element(task, call) for task in running]
-        pending_elements = [qstat_rows.element(task, call) for task in pending]
-        xml.print_info(call, [("queue_info", running_elements), ("job_info", pending_elements)])
-    elif tasks:
-        by_slot = "t" in grouping or "t" in options
-        lines = qstat_rows.table(call, running + pending, by_slot=by_slot, requests="r" in options)
-        call.print(*lines)
+        _print_xml(call, tasks)
+    else:
+        _print_table(
+            call, tasks, by_slot="t" in grouping or "t" in options, requests="r" in options
+        )
     return targets.status
 
 
+def _print_xml(call: Call, tasks: Iterable[ListedTask]) -> None:
+    with SortedLines() as running, SortedLines() as pending:
+        for task in tasks:
+            text = xml.to_text(qstat_rows.element(task, call), 2)
+            (running if task.state in ACTIVE else pending).add([0], [text])
+        lists = [("queue_info", xml.Written(running)), ("job_info", xml.Written(pending))]
+        xml.print_info(call, lists)
+
+
+def _print_table(call: Call, tasks: Iterable[ListedTask], *, by_slot: bool, requests: bool) -> None:
+    """Print the running tasks, and then the others."""
+    with SortedLines() as lines:
+        for task in tasks:
+            text = qstat_rows.in_table(task, call, by_slot=by_slot, requests=requests)
+            lines.add([task.state not in ACTIVE], [text])
+        if lines:
+            call.print_each(chain(qstat_rows.heading(by_slot=by_slot), lines))
+
+
 def _load_tasks(
-    call: Call, options: ParsedOptions, targets: Targets, queues: set[str]
-) -> list[ListedTask]:
-    """Return the tasks that the operands, -u, -q and -s select. `queues` are those of -q."""
+    call: Call, options: ParsedOptions, targets: Targets, queues: set[str], *, each_index: bool
+) -> Iterator[ListedTask]:
+    """Yield the tasks that the operands, -u, -q and -s select. `queues` are those of -q."""
     users = options.get_list("u") or ["*" if options.operands else call.account]
     jobs = lookup.unfinished_jobs()
     if not re.search(r"[*?[]", "".join(users)):  # With no wildcards, the database can select.
         jobs = jobs.filter(account__in=users)
-    if options.operands:
-        jobs = jobs.filter(id__in=[selection.job_id for selection in targets.selections])
     is_listed = cache(lambda account: any(fnmatchcase(account, user) for user in users))
-    tasks = [task for task in listing.load_table_rows(jobs) if is_listed(task.job.account)]
-    if options.operands:
-        tasks = list(listing.select(tasks, targets.selections))
-    if options.get_list("q"):
-        tasks = [t for t in tasks if queues.intersection(task_facts.queue_names(t, call.config))]
-    if states := options.get("s"):
-        tasks = [task for task in tasks if any(_is_in_state(task, state) for state in states)]
-    return tasks
+    by_queue = bool(options.get_list("q"))
+    states = set(options.get("s", ()))
+    for rows in listing.by_job(jobs, targets.selections if options.operands else None, light=True):
+        tasks = rows.loaded if is_listed(rows.job.account) else []
+        if by_queue:
+            tasks = [
+                t for t in tasks if queues.intersection(task_facts.queue_names(t, call.config))
+            ]
+        if states:
+            tasks = [task for task in tasks if any(_is_in_state(task, state) for state in states)]
+        shown = JobRows(rows.job, tasks)
+        yield from shown.expanded() if each_index else shown.folded()
 
 
 def _is_in_state(task: ListedTask, state: str) -> bool:

@@ -1,14 +1,16 @@
 """Grid Engine's `qstat -j`, which shows everything about some jobs, or why jobs are waiting."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import chain
 
 from django.db.models import Q
 
 from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
-from portal.commands.common.pending_rows import ListedTask
+from portal.commands.common.pending_rows import ListedTask, job_model
 from portal.commands.sge import formatting, xml
 from scheduling import privacy
 from scheduling.core import units
@@ -21,14 +23,16 @@ from scheduling.models import Job
 
 def show(call: Call, words: list[str], *, as_xml: bool) -> int:
     """Print the details of the jobs that the words name, by id or by a pattern for the name."""
-    jobs = _find_jobs(words)
-    if not jobs and as_xml:
+    found = _find_jobs(words)
+    first = next(found, None)
+    jobs = chain([first] if first else [], found)
+    if not first and as_xml:
         xml.print_document(call, ("unknown_jobs ", [("ST_name", word) for word in words]))
-    elif not jobs:
+    elif not first:
         call.print_error("Following jobs do not exist: ", ", ".join(words))
         return 1
     elif as_xml:
-        elements = [_element(job, call) for job in jobs]
+        elements = (_element(job, call) for job in jobs)
         xml.print_info(call, [("djob_info", elements)], "detailed_job_info")
     else:
         for job in jobs:
@@ -38,33 +42,38 @@ def show(call: Call, words: list[str], *, as_xml: bool) -> int:
     return 0
 
 
-def _find_jobs(words: list[str]) -> list[Job]:
+def _find_jobs(words: list[str]) -> Iterator[Job]:
+    names = set(words)
+    numbers = {word.partition(".")[0] for word in names}
+    patterns = [word for word in names if re.search(r"[*?[]", word)]
     candidates = lookup.unfinished_jobs()
-    if not re.search(r"[*?[]", "".join(words)):  # With no wildcards, the database can select.
-        numbers = [match[0] for word in words if (match := re.match(r"[0-9]{1,18}", word))]
-        candidates = candidates.filter(Q(id__in=numbers) | Q(name__in=[*map(printable, words)]))
-    job_ids = [
-        job_id
-        for job_id, name in candidates.values_list("id", "name")
-        if any(word.partition(".")[0] == str(job_id) or fnmatchcase(name, word) for word in words)
-    ]
-    tasks = listing.load_tasks(Job.objects.filter(id__in=job_ids))
-    return list({task.job_id: task.job for task in tasks}.values())
+    if not patterns:  # The database can select.
+        ids = [number for number in numbers if re.fullmatch(r"[0-9]{1,18}", number)]
+        candidates = candidates.filter(Q(id__in=ids) | Q(name__in=[*map(printable, names)]))
+    for chunk in listing.job_chunks(candidates):
+        selections = [
+            lookup.Selection(job_id)
+            for job_id, name in chunk.values_list("id", "name")
+            if str(job_id) in numbers
+            or name in names
+            or any(fnmatchcase(name, p) for p in patterns)
+        ]
+        yield from (job_model(rows.job) for rows in listing.by_job(Job.objects.all(), selections))
 
 
-def explain(call: Call, pending: Sequence[ListedTask]) -> None:
+def explain(call: Call, pending: Iterable[ListedTask]) -> None:
     """Print each reason to wait, with the ids of the jobs that it applies to."""
-    by_reason: dict[str, list[str]] = {}
+    by_reason: defaultdict[str, dict[int, None]] = defaultdict(dict)
     for task in pending:
-        by_reason.setdefault(task_facts.reason(task, call.user).text, []).append(str(task.job_id))
+        by_reason[task_facts.reason(task, call.user).text][task.job_id] = None
     for text, job_ids in by_reason.items():
-        call.print(text or "Not yet considered", "\t" + ",\t".join(dict.fromkeys(job_ids)), "")
+        call.print(text or "Not yet considered", "\t" + ",\t".join(map(str, job_ids)), "")
 
 
 def _job_facts(job: Job, call: Call) -> list[tuple[str, object]]:
     spec = privacy.visible_spec(call.user, job)
     group = task_facts.unix_group(job)
-    launch = job.payload.launch if job.is_open_to(call.user) else {}
+    launch = task_facts.launch(job) if job.is_open_to(call.user) else {}
     origin = launch.get("environment", {})
     successors = job.dependents.filter(job__ended_at=None).values_list("job", flat=True)
     predecessors = [d.target_id for d in job.dependencies.all() if d.target_id and d.unsettled]

@@ -1,15 +1,17 @@
 """Grid Engine's views by queue: `qstat -f`, `qstat -F` and `qstat -g c`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from portal.commands.common.call import Call
 from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.common.pending_rows import ListedTask
+from portal.commands.common.sorted_lines import SortedLines
 from portal.commands.sge import formatting, qstat_rows, xml
 from scheduling.core.errors import printable
+from scheduling.core.states import ACTIVE
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge import arch_name
 
@@ -18,6 +20,7 @@ FULL_FORMAT_OPTIONS = (
     "F",
     "explain",
 )  # The options that put jobs under their queue instances.
+_HEADING = "queuename                      qtype resv/used/tot. load_avg arch          states"
 _PENDING = " - PENDING JOBS" * 5
 
 
@@ -97,35 +100,39 @@ def resource_lines(usage: NodeUsage, names: list[str]) -> list[str]:
 
 
 def show(
-    call: Call,
-    options: ParsedOptions,
-    instances: list[QueueInstance],
-    running: Sequence[ListedTask],
-    pending: Sequence[ListedTask],
+    call: Call, options: ParsedOptions, instances: list[QueueInstance], tasks: Iterable[ListedTask]
 ) -> None:
     """Print the queue instances. In the full format, each is followed by its running jobs."""
     full_format = options.has_any(*FULL_FORMAT_OPTIONS)
-    tasks_on = defaultdict(list)
-    for task in running:
-        if full_format and task.attempt:
-            for node in task.attempt.node_names:
-                tasks_on[f"{task.attempt.queue}@{node}"].append(task)
-    if "ne" in options:
-        instances = [instance for instance in instances if tasks_on[instance.name]]
+    as_xml = "xml" in options
 
-    if "xml" in options:
-        queue_list = [_element(call, instance, tasks_on[instance.name]) for instance in instances]
-        waiting = [qstat_rows.element(task, call) for task in pending]
-        xml.print_info(call, [("queue_info", queue_list), ("job_info", waiting)])
-        return
-    call.print("queuename                      qtype resv/used/tot. load_avg arch          states")
-    for instance in instances:
-        _print_instance(call, options, instance)
-        for task in tasks_on[instance.name]:
-            call.print(qstat_rows.under_queue(task, call, instance.usage.node.name))
-    if pending and full_format:
-        call.print("", "#" * 76, _PENDING, "#" * 76)
-        call.print(*(qstat_rows.under_queue(task, call) for task in pending))
+    def text(task: ListedTask, node: str = "") -> str:
+        if as_xml:
+            return xml.to_text(qstat_rows.element(task, call), 3 if node else 2)
+        return qstat_rows.under_queue(task, call, node)
+
+    running: defaultdict[str, list[str]] = defaultdict(list)  # By queue instance.
+    with SortedLines() as pending:
+        for task in tasks if full_format or as_xml else ():
+            if task.state not in ACTIVE:
+                pending.add([0], [text(task)])
+            elif full_format and task.attempt:
+                for node in task.attempt.node_names:
+                    running[f"{task.attempt.queue}@{node}"].append(text(task, node))
+        if "ne" in options:
+            instances = [instance for instance in instances if running[instance.name]]
+
+        if as_xml:
+            queue_list = (_element(instance, running[instance.name]) for instance in instances)
+            xml.print_info(call, [("queue_info", queue_list), ("job_info", xml.Written(pending))])
+            return
+        call.print(_HEADING)
+        for instance in instances:
+            _print_instance(call, options, instance)
+            call.print(*running[instance.name])
+        if pending:
+            call.print("", "#" * 76, _PENDING, "#" * 76)
+            call.print_each(pending)
 
 
 def _print_instance(call: Call, options: ParsedOptions, instance: QueueInstance) -> None:
@@ -141,7 +148,7 @@ def _print_instance(call: Call, options: ParsedOptions, instance: QueueInstance)
         call.print(*(f"\t{line}" for line in resource_lines(usage, options.get_list("F"))))
 
 
-def _element(call: Call, instance: QueueInstance, tasks: Sequence[ListedTask]) -> xml.Element:
+def _element(instance: QueueInstance, task_texts: list[str]) -> xml.Element:
     facts: list[xml.Element] = [
         ("name", instance.name),
         ("qtype", "BIP"),
@@ -152,7 +159,8 @@ def _element(call: Call, instance: QueueInstance, tasks: Sequence[ListedTask]) -
         ("arch", arch_name(instance.usage.node.facts.get("arch", ""))),
         ("state", instance.states or None),
     ]
-    return "Queue-List", facts + [qstat_rows.element(task, call) for task in tasks]
+    texts = [xml.to_text(fact, 3) for fact in facts if fact[1] is not None]
+    return "Queue-List", xml.Written(texts + task_texts)
 
 
 def print_summary(call: Call, instances: list[QueueInstance], *, as_xml: bool) -> None:

@@ -1,6 +1,5 @@
 """Formats a task as a line of Grid Engine's qstat, or as an element of its XML."""
 
-from collections.abc import Sequence
 from datetime import datetime
 
 from portal.commands.common import task_facts
@@ -47,24 +46,25 @@ def under_queue(task: ListedTask, call: Call, node: str = "") -> str:
     return f"{_common_columns(task, call)} {slots:5} {_task_column(task)}"
 
 
-def table(call: Call, tasks: Sequence[ListedTask], *, by_slot: bool, requests: bool) -> list[str]:
-    """Return qstat's default table, with a line for each slot (-g t) or with requests (-r)."""
-    heading = _HEADING + ("master" if by_slot else "slots") + " ja-task-ID "
-    lines = [heading, "-" * (len(heading) - 1)]
-    for task in tasks:
-        attempt = task.attempt
-        slots = f"{'MASTER' if attempt else '':<6}" if by_slot else f"{_slots(task):5}"
-        lines.append(
-            f"{_common_columns(task, call)} {_queue_instance(task):<30.30} {slots} "
-            f"{_task_column(task)}"
-        )
-        if by_slot and attempt and attempt.parallel_environment:
-            for share in attempt.shares:
-                instance = f"{attempt.queue}@{share.node}"
-                lines += [f"{'':66}{instance:<30.30} {'SLAVE':<14}"] * share.ncpus
-        if requests:
-            lines += _request_lines(task)
-    return lines
+def heading(*, by_slot: bool) -> list[str]:
+    titles = _HEADING + ("master" if by_slot else "slots") + " ja-task-ID "
+    return [titles, "-" * (len(titles) - 1)]
+
+
+def in_table(task: ListedTask, call: Call, *, by_slot: bool, requests: bool) -> str:
+    """Return the task's lines in the default table: also for each slot (-g t) or request (-r)."""
+    attempt = task.attempt
+    slots = f"{'MASTER' if attempt else '':<6}" if by_slot else f"{_slots(task):5}"
+    lines = [
+        f"{_common_columns(task, call)} {_queue_instance(task):<30.30} {slots} {_task_column(task)}"
+    ]
+    if by_slot and attempt and attempt.parallel_environment:
+        for share in attempt.shares:
+            instance = f"{attempt.queue}@{share.node}"
+            lines += [f"{'':66}{instance:<30.30} {'SLAVE':<14}"] * share.ncpus
+    if requests:
+        lines += _request_lines(task)
+    return "\n".join(lines)
 
 
 def _request_lines(task: ListedTask) -> list[str]:

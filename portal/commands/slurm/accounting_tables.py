@@ -1,10 +1,11 @@
 """Lays out the tables of sacct, sacctmgr and sshare, whose format is `Name%width,...`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from portal.commands.common.call import Call
+from portal.commands.slurm.formatting import check_column_count
 from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, printable
 from scheduling.dialects.options import Option, ParsedOptions
 
@@ -31,8 +32,9 @@ class Column(NamedTuple):
 
 def parse_columns(words: Sequence[str], widths: Mapping[str, int]) -> list[Column]:
     """Parse each `Name%width`. `widths` has the known fields, whose names may be abbreviated."""
-    columns = []
+    columns: list[Column] = []
     for word in " ".join(words).split():
+        check_column_count(len(columns) + 1)
         match = re.fullmatch(r"([A-Za-z]+)(?:%(-?\d{1,4}))?", word, re.A)
         prefix = match[1].lower() if match else "?"
         if prefix == "all":
@@ -52,7 +54,7 @@ def print_table(
     call: Call,
     options: ParsedOptions,
     columns: Sequence[Column],
-    rows: Sequence[Mapping[str, object]],
+    rows: Iterable[Mapping[str, object]],
 ) -> None:
     """Print the rows, each of which has its values by field name. A missing value is blank."""
     parsable = options.has_any("parsable", "parsable2")
@@ -69,4 +71,4 @@ def print_table(
         if not parsable:
             call.print(line(["-" * abs(column.width) for column in columns]))
     table = ([printable(str(row.get(column.name, ""))) for column in columns] for row in rows)
-    call.print(*map(line, table))
+    call.print_each(map(line, table))

@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, NamedTuple, TypeVar
 
+from portal.commands.common import chunks
 from portal.commands.common.call import Call
+from portal.commands.common.sorted_lines import SortedLines
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, printable
 
 Row = TypeVar("Row")
+MAX_COLUMNS = 500
+_CHUNK_CHARACTERS = 1_000_000
+_NUMBER = re.compile(r"[0-9]{1,30}")
+_INVERTED_BYTES = bytes(reversed(range(256)))
 
 
 def duration(seconds: float | None, *, full: bool = False) -> str:
@@ -72,11 +78,17 @@ class Column(NamedTuple, Generic[Row]):
         return f"%{size}s{self.suffix.replace('%', '%%')}"
 
 
+def check_column_count(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise RequestError(ErrorCode.VALUE, f"a format may have {MAX_COLUMNS} columns at most")
+
+
 def columns_by_letter(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
     """Parse a format of -o, such as `%.18i %j`."""
     known = {field.letter: field for field in fields if field.letter}
     if text.lower() == "%all":
         text = "|".join(f"%{letter}" for letter in known)
+    check_column_count(text.count("%"))
     start, *parts = text.split("%")
     columns: list[Column[Row]] = [Column(None, suffix=start)]
     for part in parts:
@@ -94,6 +106,7 @@ def columns_by_letter(text: str, fields: Sequence[Field[Row]]) -> list[Column[Ro
 def columns_by_name(text: str, fields: Sequence[Field[Row]]) -> list[Column[Row]]:
     """Parse a format of -O, such as `jobid:.10,state:|`."""
     known: Mapping[str, Field[Row]] = {n: field for field in fields for n in field.names.split()}
+    check_column_count(text.count(",") + 1)
     columns = []
     for item in filter(None, text.split(",")):
         name, colon, rest = item.partition(":")
@@ -118,18 +131,49 @@ def lines(columns: Sequence[Column[Row]], rows: Sequence[Row], *, heading: bool)
     return titles + [pattern % line for line in cells]
 
 
-def sort(rows: list[Row], order: str, fields: Sequence[Field[Row]]) -> None:
-    """Sort in place by a list of letters such as `P,-t`. Digits in a value compare as numbers."""
+def rows_per_chunk(columns: Sequence[Column[Row]], at_most: int = 0) -> int:
+    """Return how many rows to format at once, which is fewer if the lines are very wide."""
+    width = sum(max(column.width, 20) + len(column.suffix) for column in columns)
+    return max(min(_CHUNK_CHARACTERS // (width or 1), at_most or chunks.ROWS), 1)
+
+
+def sort_key(order: str, fields: Sequence[Field[Row]]) -> Callable[[Row], bytes]:
+    """Return the key for a list of letters such as `P,-t`. Digits in a value compare as numbers."""
     known = {field.letter: field for field in fields}
-    for item in reversed([item for item in order.split(",") if item]):
-        field = known.get(item.lstrip("+-#") or "?")
-        if not field:
+    is_descending: dict[str, bool] = {}  # By letter. Only a letter's first use counts.
+    for item in filter(None, order.split(",")):
+        if item.lstrip("+-#") not in known.keys() - {""}:
             raise RequestError(ErrorCode.VALUE, f"Invalid sort specification: {item}")
+        is_descending.setdefault(item.lstrip("+-#"), item.startswith("-"))
 
-        def key(row: Row, field: Field[Row] = field) -> tuple[object, ...]:
-            text = str(field.value(row))
-            parts = re.split(r"([0-9]{1,30})", text)
-            length = len(parts) if field.title.startswith("TIME") else 0  # 59:00 before 1:00:00.
-            return length, [int(part) if i % 2 else part for i, part in enumerate(parts)]
+    def key(row: Row) -> bytes:
+        return b"".join(
+            _sortable(known[letter], row, down) for letter, down in is_descending.items()
+        )
 
-        rows.sort(key=key, reverse=item.startswith("-"))
+    return key
+
+
+def _sortable(field: Field[Row], row: Row, is_descending: bool) -> bytes:
+    """Write a value as bytes that sort as it should, whatever follows them."""
+    text, count = _NUMBER.subn(lambda number: f"\0\1{number[0]:0>30}", str(field.value(row)))
+    length = chr(count) if field.title.startswith("TIME") else ""  # 59:00 before 1:00:00.
+    data = f"{length}{text}\0\0".encode("utf-8", "surrogatepass")
+    return data.translate(_INVERTED_BYTES) if is_descending else data
+
+
+def print_rows(
+    call: Call,
+    columns: Sequence[Column[Row]],
+    rows: Iterable[Row],
+    key: Callable[[Row], object] | None,
+) -> None:
+    """Print a line for each of any number of rows, in order of `key` if there is one."""
+    with SortedLines() as ordered:
+        for chunk in chunks.split(rows, rows_per_chunk(columns)):
+            texts = lines(columns, chunk, heading=False)
+            if key:
+                ordered.add(map(key, chunk), texts)
+            else:
+                call.print_each(texts)
+        call.print_each(ordered)

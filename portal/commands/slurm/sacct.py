@@ -1,14 +1,17 @@
 """sacct lists past and present jobs with their usage. To add a field, add it to `FIELDS`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from django.db.models import Q, QuerySet
 
 from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
+from portal.commands.common.job_rows import JobRows
+from portal.commands.common.pending_rows import ListedTask
 from portal.commands.slurm import accounting_tables, records
 from portal.commands.slurm.formatting import duration, size, timestamp
 from portal.commands.slurm.records import JobRecord
@@ -149,7 +152,7 @@ def run(call: Call) -> int:
     words = options.get_list("format") or layout.split(",")
     columns = accounting_tables.parse_columns(words, widths)
     fields = {column.name: FIELDS[column.name] for column in columns}
-    rows = [_row(record, fields) for record in _load_records(call, options)]
+    rows = (_row(record, fields) for record in _load_records(call, options))
     accounting_tables.print_table(call, options, columns, rows)
     return 0
 
@@ -164,30 +167,32 @@ def _parse_time(call: Call, options: ParsedOptions, key: str) -> datetime:
         return parsers.point_in_time(options[key], call.origin.now, upcoming=False)
 
 
-def _load_records(call: Call, options: ParsedOptions) -> list[JobRecord]:
+def _load_records(call: Call, options: ParsedOptions) -> Iterator[JobRecord]:
+    """Check the options, and return the records, which are read only as they are used."""
     selections = _named_jobs(options)
-    jobs = _filter_jobs(call, options, selections)
-    queues = options.get_list("partition")
-    tasks = listing.load_tasks(jobs, finished_too=True)
-    tasks = [task for task in tasks if task_facts.is_in_queues(task, queues, call.config)]
-    if selections is not None:
-        tasks = list(listing.select(tasks, selections))
-    tasks = listing.expand_arrays(tasks) if "array" in options else listing.fold_arrays(tasks)
+    listed = listing.by_job(_filter_jobs(call, options, selections), selections, finished_too=True)
+    tasks: Iterable[ListedTask]
+    tasks = chain.from_iterable(
+        map(JobRows.expanded if "array" in options else JobRows.folded, listed)
+    )
+    if queues := options.get_list("partition"):
+        tasks = (task for task in tasks if task_facts.is_in_queues(task, queues, call.config))
     if "duplicates" in options:
-        tasks = list(listing.with_earlier_runs(tasks, jobs))
-    states = records.parse_states(options.get_list("state"))
-    rows = []
-    for task in tasks:
-        row = JobRecord(task, call)
-        if states and _state(row) not in states:
-            continue
-        node = task.attempt.node_name if task.attempt else ""
-        if "nodelist" in options and node not in options["nodelist"]:
-            continue
-        rows.append(row)
-        if task.attempt and "allocations" not in options:
-            rows.append(JobRecord(task, call, step="batch"))
-    return rows
+        tasks = listing.with_earlier_runs(tasks)
+    if "nodelist" in options:
+        nodes = set(options["nodelist"])
+        tasks = (task for task in tasks if task.attempt and task.attempt.node_name in nodes)
+    rows = (JobRecord(task, call) for task in tasks)
+    if states := records.parse_states(options.get_list("state")):
+        rows = (row for row in rows if _state(row) in states)
+    return rows if "allocations" in options else _with_batch_steps(rows)
+
+
+def _with_batch_steps(rows: Iterable[JobRecord]) -> Iterator[JobRecord]:
+    for row in rows:
+        yield row
+        if row.attempt:
+            yield JobRecord(row.task, row.call, step="batch")
 
 
 def _named_jobs(options: ParsedOptions) -> list[lookup.Selection] | None:
@@ -209,8 +214,6 @@ def _filter_jobs(
     since = None
     if selections is None:
         since = parsers.point_in_time("today", call.origin.now)
-    else:
-        jobs = jobs.filter(id__in=[selection.job_id for selection in selections])
     if "starttime" in options:
         since = _parse_time(call, options, "starttime")
     if since:

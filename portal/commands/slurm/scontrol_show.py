@@ -1,10 +1,11 @@
 """`scontrol show`, which prints jobs, partitions, nodes and the configuration as Key=Value."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from django.db.models import Q
 
-from portal.commands.common import listing, task_facts
+from portal.commands.common import job_rows, listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.common.pending_rows import job_model, task_model
@@ -12,6 +13,7 @@ from portal.commands.slurm import formatting, records, reservations, sinfo
 from portal.commands.slurm.formatting import duration, timestamp
 from portal.commands.slurm.records import JobRecord
 from portal.commands.slurm.scontrol_arguments import parse_hosts
+from portal.server import served_request
 from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.units import MB
@@ -41,10 +43,13 @@ def run(call: Call, words: list[str], *, one_line: bool) -> int:
 
 
 def _show(call: Call, entity: str, name: str, one_line: bool) -> None:
-    blocks = []
+    served_request.begin_listing()
+    blocks: Iterable[Block] = []
     if entity in ("job", "jobs", "jobid"):
-        blocks = list(_job_blocks(call, name))
-        if not blocks:
+        jobs = _job_blocks(call, name)
+        if first := next(jobs, None):
+            blocks = chain([first], jobs)
+        else:
             call.print("No jobs in the system")
     elif entity.startswith("part"):
         blocks = list(_partition_blocks(call, name))
@@ -73,14 +78,14 @@ def _show(call: Call, entity: str, name: str, one_line: bool) -> None:
 def _job_blocks(call: Call, name: str) -> Iterator[Block]:
     """Yield the named job or, with no name, every job that is unfinished or has just ended."""
     if name:
-        selection = lookup.find(values.job_ref(name))
-        rows = listing.load_tasks(Job.objects.filter(id=selection.job_id), finished_too=True)
-        rows = list(listing.select(rows, [selection]))
+        jobs, selections = Job.objects.all(), [lookup.find(values.job_ref(name))]
     else:
         recent = Q(ended_at=None) | Q(ended_at__gt=call.origin.now - records.MIN_JOB_AGE)
-        rows = listing.load_tasks(Job.objects.filter(recent), finished_too=True)
-    for task in sorted(listing.fold_arrays(rows), key=lambda task: (task.job_id, bool(task.runs))):
-        yield _job_block(JobRecord(task, call), call)
+        jobs, selections = Job.objects.filter(recent), None
+    for rows in listing.by_job(jobs, selections, finished_too=True):
+        never_run = job_rows.fold(task for task in rows.loaded if not task.runs)
+        for task in chain(never_run, (task for task in rows if task.runs)):
+            yield _job_block(JobRecord(task, call), call)
 
 
 def _job_block(row: JobRecord, call: Call) -> Block:

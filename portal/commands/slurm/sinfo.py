@@ -207,11 +207,12 @@ def run(call: Call) -> int:
             key += (single.usage.node.pk, single.queue.pk)
         groups.setdefault(key, NodeGroup(call, single.queue, [])).usages.append(single.usage)
     rows = list(groups.values())
-    formatting.sort(rows, options.get("sort", "N" if by_node else ""), FIELDS)
+    rows.sort(key=formatting.sort_key(options.get("sort", "N" if by_node else ""), FIELDS))
     heading = "noheader" not in options
     if heading and "long" in options:
         call.print(call.origin.now.ctime())
-    call.print(*formatting.lines(columns, rows, heading=heading))
+    call.print(*formatting.lines(columns, [], heading=heading))
+    formatting.print_rows(call, columns, rows, None)
     return 0
 
 
@@ -219,6 +220,7 @@ def _select_nodes(call: Call, options: ParsedOptions) -> list[NodeGroup]:
     """Return a group of one for each pair of queue and node that the options select."""
     states = [word.lower() for word in options.get_list("states")]
     queues = options.get_list("partition")
+    names = set(options.get("nodes", ()))
     usages = load_nodes()
     singles = []
     for name, queue in call.config.queues.items():
@@ -226,7 +228,7 @@ def _select_nodes(call: Call, options: ParsedOptions) -> list[NodeGroup]:
             continue
         for host in call.config.hosts_of(name):
             usage = usages[host.id]
-            if "nodes" in options and usage.node.name not in options["nodes"]:
+            if "nodes" in options and usage.node.name not in names:
                 continue
             if states and not _is_in_states(usage, states):
                 continue

@@ -1,5 +1,8 @@
 """sprio shows the parts that make up each waiting job's priority."""
 
+import re
+from collections.abc import Iterator
+
 from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.pending_rows import job_model
@@ -53,22 +56,25 @@ def run(call: Call) -> int:
     layout = options.get("format", f"%.15i %-9r {owner}%.10Y {factors} %.10P %.10N")
     columns = formatting.columns_by_letter(layout, FIELDS)
     rows = _load_records(call, options)
-    formatting.sort(rows, options.get("sort", ""), FIELDS)
-    call.print(*formatting.lines(columns, rows, heading="noheader" not in options))
+    key = formatting.sort_key(options["sort"], FIELDS) if "sort" in options else None
+    call.print(*formatting.lines(columns, [], heading="noheader" not in options))
+    formatting.print_rows(call, columns, rows, key)
     return 0
 
 
-def _load_records(call: Call, options: ParsedOptions) -> list[JobRecord]:
+def _load_records(call: Call, options: ParsedOptions) -> Iterator[JobRecord]:
     """Return a record for each selected job that has a waiting task."""
-    job_ids = options.get_list("jobs")
+    selections = None
+    if words := options.get_list("jobs"):
+        selections = [lookup.Selection(int(w)) for w in words if re.fullmatch(r"[0-9]{1,18}", w)]
     jobs = lookup.unfinished_jobs()
     if accounts := records.require_accounts(options.get_list("user")):
         jobs = jobs.filter(account__in=accounts)
     queues = options.get_list("partition")
-    waiting = {t.job_id: t for t in listing.load_table_rows(jobs) if t.state not in ACTIVE}
-    return [
-        JobRecord(task, call)
-        for job_id, task in waiting.items()
-        if not job_ids or str(job_id) in job_ids
-        if task_facts.is_in_queues(task, queues, call.config)
-    ]
+    listed = listing.by_job(jobs, selections, light=True)
+    waiting = ([task for task in rows if task.state not in ACTIVE] for rows in listed)
+    return (
+        JobRecord(tasks[-1], call)
+        for tasks in waiting
+        if tasks and task_facts.is_in_queues(tasks[-1], queues, call.config)
+    )

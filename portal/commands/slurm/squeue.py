@@ -3,14 +3,17 @@
 To add a column, start at squeue_fields.py.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from django.db.models import Q, QuerySet
 
-from portal.commands.common import listing, pending_rows, task_facts
+from portal.commands.common import chunks, listing, task_facts
 from portal.commands.common.call import Call
-from portal.commands.common.pending_rows import ListedTask
+from portal.commands.common.job_rows import JobRows
+from portal.commands.common.pending_rows import ListedTask, PendingJobGroup
+from portal.commands.common.sorted_lines import SortedLines
 from portal.commands.slurm import formatting, records, squeue_grouped
 from portal.commands.slurm.records import JobRecord
 from portal.commands.slurm.squeue_fields import FIELDS
@@ -54,6 +57,7 @@ _LAYOUTS = {
     "long": "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
 }
 _DEFAULT_LAYOUT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
+GROUPED_JOBS = 5000  # In a chunk, if the columns need only the groups, which take little memory.
 _UNFINISHED_STATES = {"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"}
 
 
@@ -72,23 +76,76 @@ def run(call: Call) -> int:
         return 1
     selections = [match for match in matches if match] if words else None
 
+    default_states = ["PENDING"] if "start" in options else []
+    states = records.parse_states(options.get_list("states") or default_states)
+    jobs = _filter_jobs(call, options, selections, states)
     order = options.get("sort", call.environment.get("SQUEUE_SORT", ""))
+    table = _Table(call, options, columns, states, formatting.sort_key(order, FIELDS))
+    finished_too = bool(states - _UNFINISHED_STATES)
     # The jobs of a group may differ in a sort key, and in the routing queue that they came by.
     by_route = any(queue in call.config.routes for queue in options.get_list("partition"))
-    grouped = not (order or words or by_route)
-    sections = _sections(_load_records(call, options, selections, grouped=grouped))
-    if grouped:
-        lines = [line for section in sections for line in squeue_grouped.lines(columns, section)]
-    else:
-        rows = [row for section in sections for row in section]
-        formatting.sort(rows, order, FIELDS)
-        lines = formatting.lines(columns, rows, heading=False)
-
-    heading = "noheader" not in options
-    if heading and "long" in options:
-        call.print(call.origin.now.ctime())
-    call.print(*formatting.lines(columns, [], heading=heading), *lines)
+    with table.lines:
+        if order or words or by_route:
+            table.add_jobs(listing.by_job(jobs, selections, finished_too=finished_too, light=True))
+        else:
+            at_most = GROUPED_JOBS if squeue_grouped.is_fast(columns) else chunks.ROWS
+            for chunk in listing.job_chunks(jobs, size=formatting.rows_per_chunk(columns, at_most)):
+                groups, others = listing.load_grouped(chunk, finished_too=finished_too)
+                table.add_groups(groups)
+                table.add_jobs(others)
+        heading = "noheader" not in options
+        if heading and "long" in options:
+            call.print(call.origin.now.ctime())
+        call.print(*formatting.lines(columns, [], heading=heading))
+        call.print_each(table.lines)
     return 0
+
+
+@dataclass
+class _Table:
+    """The lines of the tasks that the options select.
+
+    After any order of -S, they are in order of partition, with pending jobs before the others.
+    """
+
+    call: Call
+    options: ParsedOptions
+    columns: list[formatting.Column[JobRecord]]
+    states: set[str]
+    sort_key: Callable[[JobRecord], bytes]
+    lines: SortedLines = field(default_factory=SortedLines)
+
+    def add_groups(self, groups: list[PendingJobGroup]) -> None:
+        group_of = {group.ids[0]: group for group in groups}
+        firsts = list(self._records(group.first_row() for group in groups))
+        shown = [group_of[record.job.id] for record in firsts]
+        sections = zip(map(self._section, firsts), shown, strict=True)
+        keys = [(section, job_id) for section, group in sections for job_id in group.ids]
+        self.lines.add(keys, squeue_grouped.lines(self.columns, firsts, shown))
+
+    def add_jobs(self, jobs: Iterable[JobRows]) -> None:
+        arrange = JobRows.expanded if "array" in self.options else JobRows.folded
+        rows = self._records(chain.from_iterable(map(arrange, jobs)))
+        for chunk in chunks.split(rows, formatting.rows_per_chunk(self.columns)):
+            keys = [(self._section(row), row.task.job_id) for row in chunk]
+            self.lines.add(keys, formatting.lines(self.columns, chunk, heading=False))
+
+    def _section(self, row: JobRecord) -> bytes:
+        return self.sort_key(row) + f"{row.partition}\0{row.state != 'PENDING'}".encode()
+
+    def _records(self, tasks: Iterable[ListedTask]) -> Iterator[JobRecord]:
+        """Apply the options that the database cannot."""
+        call = self.call
+        if queues := self.options.get_list("partition"):
+            tasks = (task for task in tasks if task_facts.is_in_queues(task, queues, call.config))
+        if "nodelist" in self.options:
+            nodes = set(self.options["nodelist"])
+            tasks = (t for t in tasks if t.attempt and nodes.intersection(t.attempt.node_names))
+        if "steps" in self.options:
+            rows = (JobRecord(task, call, step="batch") for task in tasks if task.attempt)
+        else:
+            rows = (JobRecord(task, call) for task in tasks)
+        return (row for row in rows if row.state in self.states) if self.states else rows
 
 
 def _columns(call: Call, options: ParsedOptions) -> list[formatting.Column[JobRecord]]:
@@ -104,41 +161,12 @@ def _columns(call: Call, options: ParsedOptions) -> list[formatting.Column[JobRe
     return formatting.columns_by_letter(letters, fields)
 
 
-def _load_records(
-    call: Call, options: ParsedOptions, selections: list[lookup.Selection] | None, *, grouped: bool
-) -> list[JobRecord]:
-    """Return the records that the options select: if `grouped`, one for each waiting group."""
-    default_states = ["PENDING"] if "start" in options else []
-    states = records.parse_states(options.get_list("states") or default_states)
-    jobs = _filter_jobs(call, options, selections, states)
-    groups, others = listing.load_grouped(jobs, finished_too=bool(states - _UNFINISHED_STATES))
-    tasks: Sequence[ListedTask]
-    if grouped:
-        tasks = [*(group.first_row() for group in groups), *others]
-    else:
-        tasks = pending_rows.ungroup(groups, others)
-
-    if queues := options.get_list("partition"):
-        tasks = [task for task in tasks if task_facts.is_in_queues(task, queues, call.config)]
-    if selections is not None:
-        tasks = list(listing.select(tasks, selections))
-    tasks = listing.expand_arrays(tasks) if "array" in options else listing.fold_arrays(tasks)
-    if "nodelist" in options:
-        nodes = set(options["nodelist"])
-        tasks = [t for t in tasks if t.attempt and nodes.intersection(t.attempt.node_names)]
-    if "steps" in options:
-        rows = [JobRecord(task, call, step="batch") for task in tasks if task.attempt]
-    else:
-        rows = [JobRecord(task, call) for task in tasks]
-    return [row for row in rows if row.state in states] if states else rows
-
-
 def _filter_jobs(
     call: Call, options: ParsedOptions, selections: list[lookup.Selection] | None, states: set[str]
 ) -> QuerySet[Job]:
     """Apply the options that the database can."""
     if selections is not None:
-        jobs = Job.objects.filter(id__in=[selection.job_id for selection in selections])
+        jobs = Job.objects.all()
     elif states - _UNFINISHED_STATES:
         since = call.origin.now - records.MIN_JOB_AGE
         jobs = Job.objects.filter(Q(ended_at=None) | Q(ended_at__gt=since))
@@ -156,11 +184,3 @@ def _filter_jobs(
     return records.filter_jobs(
         jobs, accounts, names=options.get_list("name"), projects=options.get_list("account")
     )
-
-
-def _sections(rows: list[JobRecord]) -> list[list[JobRecord]]:
-    """Split the rows in squeue's default order: by partition, and pending jobs before others."""
-    sections: dict[tuple[str, bool], list[JobRecord]] = {}
-    for row in rows:
-        sections.setdefault((row.partition, row.state != "PENDING"), []).append(row)
-    return [sections[key] for key in sorted(sections)]

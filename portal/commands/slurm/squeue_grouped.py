@@ -6,35 +6,25 @@ This is what keeps squeue fast on a long backlog. See ../common/pending_rows.py 
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import chain, repeat
-from operator import itemgetter
 
-from portal.commands.common.pending_rows import PendingJobGroup, PendingTaskRow
-from portal.commands.slurm import formatting
+from portal.commands.common.pending_rows import PendingJobGroup
 from portal.commands.slurm.formatting import Column
 from portal.commands.slurm.records import JobRecord
 from portal.commands.slurm.squeue_fields import InGroup, SqueueField
 from scheduling.core.errors import printable
 
 
-def lines(columns: Sequence[Column[JobRecord]], records: Sequence[JobRecord]) -> list[str]:
-    """Return the lines in order of job. The record of a light row stands for its whole group."""
-    grouped = []
-    groups = []
-    others = []
-    for record in records:
-        if isinstance(record.task, PendingTaskRow):
-            grouped.append(record)
-            groups.append(record.task.job.group)
-        else:
-            others.append(record)
-    job_ids = [job_id for group in groups for job_id in group.ids]
-    job_ids += [record.task.job_id for record in others]
-    texts = _group_lines(columns, grouped, groups)
-    texts += formatting.lines(columns, others, heading=False)
-    return [text for _, text in sorted(zip(job_ids, texts, strict=True), key=itemgetter(0))]
+def is_fast(columns: Sequence[Column[JobRecord]]) -> bool:
+    """Return whether the columns show nothing but what the groups hold themselves."""
+    return InGroup.PER_JOB not in map(_in_group, columns)
 
 
-def _group_lines(
+def _in_group(column: Column[JobRecord]) -> InGroup:
+    field = column.field  # None for the literal text between fields.
+    return field.in_group if isinstance(field, SqueueField) else InGroup.SHARED
+
+
+def lines(
     columns: Sequence[Column[JobRecord]],
     first_records: Sequence[JobRecord],
     groups: Sequence[PendingJobGroup],
@@ -51,8 +41,7 @@ def _group_lines(
 
     def cells(column: Column[JobRecord]) -> Iterable[str]:
         pad = column.pattern().__mod__
-        field = column.field  # None for the literal text between fields.
-        match field.in_group if isinstance(field, SqueueField) else InGroup.SHARED:
+        match _in_group(column):
             case InGroup.SHARED:
                 once_per_group = map(pad, column.texts(first_records))
                 return chain.from_iterable(map(repeat, once_per_group, sizes))

@@ -206,7 +206,8 @@ def point_in_time(text: str, now: datetime, *, upcoming: bool = True) -> datetim
         except ValueError:
             continue
         if form not in times:
-            return values.check_year(parsed.replace(tzinfo=now.tzinfo))
+            parsed = parsed.replace(tzinfo=now.tzinfo)
+            return values.check_year(parsed) if upcoming else values.as_search_bound(parsed)
         parsed = datetime.combine(now.date(), parsed.time(), now.tzinfo)
         return parsed + timedelta(days=1) if upcoming and parsed < now else parsed
     raise ValueError("expected a time such as 16:00, now+1hour, tomorrow or 2030-01-31T08:00")
