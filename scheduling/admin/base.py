@@ -178,9 +178,11 @@ class AuditedAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 class SettingsAdmin(AuditedAdmin):
     """The base of the pages for settings that the scheduler reads.
 
-    A POST takes the scheduler lock first, as every other writer does. A change that brings a
-    contradiction (see config/change_checks.py) is undone, and the form is shown again with the
-    reasons. The admin object is shared between requests, so the check is kept on the request.
+    Saving or deleting takes the scheduler lock first, as every other writer does. A change that
+    brings a contradiction (see config/change_checks.py) is undone, and the form is shown again with
+    the reasons. The admin object is shared between requests, so the check is kept on the request.
+
+    The actions of a list take the lock themselves, so that long ones can work in slices.
     """
 
     form = SettingsForm
@@ -228,10 +230,6 @@ class SettingsAdmin(AuditedAdmin):
         super().save_related(request, form, formsets, change)
         for text in vars(request)["check"].finish():
             messages.warning(request, text)
-
-    def changelist_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
-        with scheduler_lock() if request.method == "POST" else nullcontext():
-            return super().changelist_view(request, *args, **kwargs)
 
     def delete_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         with scheduler_lock() if request.method == "POST" else nullcontext():

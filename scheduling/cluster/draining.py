@@ -9,12 +9,15 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling.config import audit, cluster_config
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
+from scheduling.db import slices
 from scheduling.db.locking import scheduler_lock
 from scheduling.dialects import hostlist
 from scheduling.lifecycle import action_runner, migration
 from scheduling.lifecycle.change_set import Actor
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Queue, Reservation
+
+NODES_PER_SLICE = 25  # That are drained or resumed in one hold of the scheduler lock.
 
 
 def set_state_as_user(
@@ -34,9 +37,10 @@ def set_drained(node_ids: Iterable[int], drained: bool | None, comment: str | No
     changes: dict[str, object] = {} if drained is None else {"drained": drained}
     if comment is not None or drained is False:
         changes["comment"] = printable(comment or "")[:300]
-    with scheduler_lock():
-        audit.update(Node.objects.filter(pk__in=list(node_ids)), **changes)
-        cluster_config.announce_change()
+    for some_ids in slices.in_slices(list(node_ids), NODES_PER_SLICE):
+        with scheduler_lock():
+            audit.update(Node.objects.filter(pk__in=some_ids), **changes)
+            cluster_config.announce_change()
 
 
 def running_jobs_by_node(nodes: Iterable[Node]) -> dict[int, set[int]]:

@@ -275,8 +275,8 @@ class Scheduler:
             self.agent_reports.handle(changes, node.pk, message)
 
     def _charge_running_jobs(self, changes: JobChangeSet, has_new_budgets: bool) -> None:
-        has_charged = self.daily_charger.charge_past_days(changes)
-        if has_charged or has_new_budgets:
+        is_limit_check_due = self.daily_charger.charge_past_days(changes)
+        if is_limit_check_due or has_new_budgets:
             self.daily_charger.limit_open_ended_jobs(changes)
 
     def _publish_node_changes(self, changes: JobChangeSet) -> None:
@@ -351,6 +351,7 @@ class Scheduler:
         return (
             self.job_loader.has_unfinished_work
             or self.due_actions.has_unfinished_work
+            or self.daily_charger.has_unfinished_work
             or self._has_overdue_messages
             or self.launcher.has_unfinished_work
         )

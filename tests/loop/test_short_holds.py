@@ -5,8 +5,10 @@ import threading
 import pytest
 from django.utils import timezone
 
+from nodes.models import Node
 from scheduling import planner_input, reservations
-from scheduling.db import lock_holds
+from scheduling.cluster import draining
+from scheduling.db import lock_holds, slices
 from scheduling.lifecycle import environments
 from scheduling.loop import daily_charges
 from scheduling.models import Charge, Payload, Reservation
@@ -67,8 +69,7 @@ def test_midnight_charges_a_bounded_number_of_runs_in_each_pass(loop, monkeypatc
     )
     loop.submit("-a 1-4 -t 1500")
     loop.advance(86400)
-    for _ in range(4):
-        loop.advance(1)
+    loop.advance(daily_charges.POLL_SECONDS)
     assert (max(counts), Charge.objects.count()) == (1, 4)
 
 
@@ -79,3 +80,15 @@ def test_large_payloads_are_erased_few_at_a_time(loop, monkeypatch):
     loop.advance(1)
     erased = Payload.objects.exclude(erased_at=None)
     assert [erased.count() for _ in environments.erase_ended_before(timezone.now())] == [2, 4, 5]
+
+
+def test_the_admins_evacuation_works_in_slices_with_no_lock_around_them(loop, as_, monkeypatch):
+    loop.apply(nodes=[{"name": f"more{n}", "ssh": f"more{n}", "cpus": 1} for n in range(4)])
+    monkeypatch.setattr(draining, "NODES_PER_SLICE", 2)
+    seen = []
+    monkeypatch.setattr(slices, "between_slices", lambda: seen.append(is_locked()))
+    monkeypatch.setattr(draining, "migrate_jobs", lambda *_: seen.append(is_locked()) or [])
+    ids = [str(pk) for pk in Node.objects.values_list("pk", flat=True)]
+    form = {"action": "evacuate", "_selected_action": ids, "confirmed": ",".join(ids)}
+    assert as_("boss").post("/admin/nodes/node/", form).status_code == 302
+    assert (seen, Node.objects.filter(drained=True).count()) == ([False] * 3, 5)
