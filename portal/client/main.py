@@ -35,7 +35,7 @@ def run(sockets: ServerSockets, request: wire.Fields) -> int:
     sent in its place if the user gives up, so that the server can cancel the job.
     """
     name = command_name()
-    resume = resume_to_cancel = b""
+    resume = resume_to_cancel = progress = b""
     status = 0
     try:
         while True:
@@ -49,6 +49,8 @@ def run(sockets: ServerSockets, request: wire.Fields) -> int:
                     request += _read_script(value)
                 elif field == "resume":
                     resume = value
+                elif field == "progress":
+                    progress = value
                 elif field == "farewell":
                     resume_to_cancel = value
                     _set_hang_up_handlers(interrupt=True)
@@ -61,6 +63,8 @@ def run(sockets: ServerSockets, request: wire.Fields) -> int:
                 elif field == "exit":
                     return int(value or status)
     except (KeyboardInterrupt, BrokenPipeError) as error:  # As in `qstat | head`.
+        if progress:
+            print_error(progress.decode())
         if resume_to_cancel:
             _set_hang_up_handlers(interrupt=False)  # A second signal must not cut this short.
             list(sockets.ask(wire.pack([*request, ("resume", resume_to_cancel)]), False))

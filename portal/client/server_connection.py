@@ -103,13 +103,18 @@ class ServerSockets:
         """Make a call, with retries, and yield the fields of the answer. Exit if that fails."""
         began = time.monotonic()
         has_warned = has_yielded = False
+        progress = b""  # How far a long command has got.
         while True:
             try:
-                for field in self.ask_once(body, is_slow):
+                for name, value in self.ask_once(body, is_slow):
                     has_yielded = True
-                    yield field
+                    if name == "progress":
+                        progress = value
+                    yield name, value
                 return
             except (OSError, ValueError) as error:
+                if progress:
+                    print_error(progress.decode())
                 if has_yielded:  # Another call would repeat the output.
                     fail(CUT_SHORT)
                 waited = time.monotonic() - began

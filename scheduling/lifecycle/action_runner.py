@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
+from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, FINISHED, State
 from scheduling.db import slices
@@ -58,19 +59,26 @@ class Result:
 
 
 class Progress:
-    """How far a request has got. It is kept up to date as each slice commits."""
+    """How far a request has got. `on_slice` is called with it as each slice commits."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_slice: Callable[["Progress"], None] = lambda progress: None) -> None:
+        self._on_slice = on_slice
         self.slices = 0
         self.jobs_done = 0
         self.jobs_named = 0
         self.tasks_changed = 0
 
+    def add_slice(self, jobs_done: int, tasks_changed: int) -> None:
+        self.slices += 1
+        self.jobs_done += jobs_done
+        self.tasks_changed += tasks_changed
+        self._on_slice(self)
+
     def __str__(self) -> str:
-        return (
-            f"stopped after {self.jobs_done:,} of {self.jobs_named:,} jobs, with "
-            f"{self.tasks_changed:,} jobs or tasks changed; repeat the request for the rest"
-        )
+        jobs = f"{self.jobs_done:,} of {units.format_count(self.jobs_named, 'job')}"
+        if self.tasks_changed > self.jobs_done:
+            return f"{jobs}, with {units.format_count(self.tasks_changed, 'task')} changed"
+        return jobs
 
 
 def perform(action: Action, selections: Sequence[Selection], actor: Actor) -> list[Result]:
@@ -101,14 +109,14 @@ def results_of(
                     for part in parts
                 )
             finished = [part.target for part in parts if part.is_last]
-            progress.slices += 1
-            progress.tasks_changed += changed
-            progress.jobs_done += len(finished)
+            progress.add_slice(len(finished), changed)
             for target in finished:
                 yield from outcomes.pop(target.position).results(action, target)
     except Exception as error:
         if progress.slices:
-            log.warning("a request of %s %s (%r)", str(actor) or "Fairway", progress, error)
+            log.warning(
+                "a request of %s stopped after %s (%r)", str(actor) or "Fairway", progress, error
+            )
         raise
 
 

@@ -242,6 +242,11 @@ class Call:
         self.send("stderr", "".join(f"{printable(line)}\n" for line in lines))
         self._flush_if_due()
 
+    def report_progress(self, text: str) -> None:
+        """Give the client a message that it prints only if the command is interrupted."""
+        self.send("progress", text)
+        self._flush_if_due()
+
     def _flush_if_due(self) -> None:
         # A client that has acted on a part cannot repeat its call, as it must after an outage.
         is_late = time.monotonic() - self._written_at > FLUSH_SECONDS and not self.retries_on_outage

@@ -17,6 +17,7 @@ from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job
 
 Report = Callable[[Call, RequestError], int]  # Prints an error, and returns its exit status.
+_REPEAT = "repeat the command for the rest"
 MAX_ROUNDS = 1000  # Of cancelling the jobs that arrived during the round before.
 
 
@@ -94,13 +95,18 @@ class Targets:
 
     @contextmanager
     def _reporting_progress(self) -> Iterator[action_runner.Progress]:
-        """Say how far the work in the block had got, if it fails after a part is done."""
-        progress = action_runner.Progress()
+        """Say how far the work in the block had got, if it fails or the user interrupts it."""
+
+        def report(progress: action_runner.Progress) -> None:
+            if progress.jobs_done < progress.jobs_named:
+                self.call.report_progress(f"stopped after at least {progress}; {_REPEAT}")
+
+        progress = action_runner.Progress(report)
         try:
             yield progress
         except Exception:
             if progress.slices:
-                self.call.print_error(f"{self.call.name}: {progress}")
+                self.call.print_error(f"{self.call.name}: stopped after {progress}; {_REPEAT}")
             raise
 
     def _refuse_result(self, result: action_runner.Result, error: RequestError) -> None:
@@ -152,11 +158,10 @@ class Targets:
                     self._alter_job(selection, edit)
                 except RequestError as error:
                     self.refuse(error)
+                    progress.add_slice(jobs_done=1, tasks_changed=0)
                 else:
-                    progress.tasks_changed += 1
+                    progress.add_slice(jobs_done=1, tasks_changed=1)
                     yield selection.job_id
-                progress.slices += 1
-                progress.jobs_done += 1
 
     def _alter_job(self, selection: Selection, edit: Callable[[Submission], None]) -> None:
         job_id, indices = selection
