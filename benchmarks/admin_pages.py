@@ -18,6 +18,8 @@ PAGES = ("/admin/overview/", f"/admin/overview/?{EVERYTHING}", "/metrics", "/hea
 def main(count: int) -> None:
     with long_history.site_with(count, node='cpus = 128\nmem = "512GB"') as (site, session):
         session.headers["Authorization"] = f"Bearer {site.fairway('token', ME).stdout.strip()}"
+        while session.get(f"{site.url}/api/v1/overview/").json()["uncounted_entries"]:
+            pass  # The history was not imported, so its daily sums are still being made.
         for page in PAGES:
             answers = [session.get(site.url + page) for _ in range(11)]
             assert all(answer.ok for answer in answers), site.log()

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 _Item = TypeVar("_Item")
 
-# Long enough for a process that waits for the lock to wake up and take it.
+# The lock is fair without a pause. This one lets the process's other threads run.
 PAUSE_SECONDS = 0.002
 
 _has_client_gone: ContextVar[Callable[[], bool]] = ContextVar("has_client_gone")

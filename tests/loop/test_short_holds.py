@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from django.db import connection
 from django.utils import timezone
 
 from nodes.models import Node
@@ -11,7 +12,8 @@ from scheduling.cluster import draining
 from scheduling.db import lock_holds, slices
 from scheduling.lifecycle import environments
 from scheduling.loop import daily_charges
-from scheduling.models import Charge, Payload, Reservation
+from scheduling.models import Charge, Payload, Reservation, Template
+from tests.support.forms import form_with
 from tests.support.history import command
 
 RESERVE = "scontrol create reservation StartTime=now+30minutes Duration=60 CoreCnt={}"
@@ -92,3 +94,18 @@ def test_the_admins_evacuation_works_in_slices_with_no_lock_around_them(loop, as
     form = {"action": "evacuate", "_selected_action": ids, "confirmed": ",".join(ids)}
     assert as_("boss").post("/admin/nodes/node/", form).status_code == 302
     assert (seen, Node.objects.filter(drained=True).count()) == ([False] * 3, 5)
+
+
+def test_a_template_is_checked_outside_its_transaction_and_keeps_a_change_made_meanwhile(
+    loop, as_, monkeypatch
+):
+    def clean(template):
+        depths.append(len(connection.savepoint_ids))
+        Template.objects.update(description="Theirs")
+
+    address = as_("owner").post("/templates/new/", {"name": "old", "script": "true"}).url
+    form, depths = form_with(as_("owner").get(f"{address}edit/"), "script"), []
+    monkeypatch.setattr(Template, "clean", clean)
+    assert form.send(name="new").status_code == 302
+    assert depths == [len(connection.savepoint_ids)] * 2
+    assert Template.objects.values_list("name", "description").get() == ("new", "Theirs")

@@ -1,7 +1,7 @@
 """The pages that list, show, edit and delete job templates."""
 
 import shlex
-from contextlib import nullcontext
+from copy import deepcopy
 from typing import Any
 
 from django import forms
@@ -131,17 +131,37 @@ def _from_composer(request: SignedInRequest) -> HttpResponse:
 
 @login_required
 def edit_template(request: SignedInRequest, key: str = "") -> HttpResponse:
-    """Show or save a template's form. Its row is locked while the form is merged and saved."""
+    """Show or save a template's form."""
     data = request.POST if request.method == "POST" else None
     if data and not key and "shown" in data:
         return _from_composer(request)
-    with transaction.atomic() if data else nullcontext():
-        if data and key.isdecimal() and len(key) < 19:
-            list(Template.objects.select_for_update().filter(pk=key).only("pk"))
-        return _show_or_save(request, key, data)
+    while not (response := _show_or_save(request, key, data)):
+        pass  # Someone else has saved it meanwhile, so the form is merged again.
+    return response
 
 
-def _show_or_save(request: SignedInRequest, key: str, data: QueryDict | None) -> HttpResponse:
+def _column_values(template: Template) -> dict[str, Any]:
+    fields = Template._meta.concrete_fields
+    return {field.attname: deepcopy(field.value_from_object(template)) for field in fields}
+
+
+def _save_if_unchanged(template: Template, stored: dict[str, Any] | None, user: User) -> bool:
+    """Save a template unless its row differs from `stored`, and return whether it was saved.
+
+    The form is checked and shown outside this transaction, which on SQLite stops all other writers.
+    """
+    with transaction.atomic():
+        rows = Template.objects.select_for_update().filter(pk=template.pk)
+        if stored and [*map(_column_values, rows)] != [stored]:
+            return False
+        templates.save(template, user)
+    return True
+
+
+def _show_or_save(
+    request: SignedInRequest, key: str, data: QueryDict | None
+) -> HttpResponse | None:
+    """Return the response, or None if the row has changed since the form was merged with it."""
     user = request.user
     was_deleted = False
     template = Template(owner=user, script=STARTER_SCRIPT)
@@ -154,12 +174,14 @@ def _show_or_save(request: SignedInRequest, key: str, data: QueryDict | None) ->
         data.pop(BASELINE)
         key = ""
         was_deleted = True
+    stored = _column_values(template) if key else None
     form = TemplateForm(data, template, user)
     if was_deleted:
         form.add_error(None, "The template is no longer there. Save again to make it anew.")
     if form.is_valid():
         try:
-            templates.save(template, user)
+            if not _save_if_unchanged(template, stored, user):
+                return None
         except RequestError as refusal:
             form.add_error(None, as_sentence(refusal))
         else:

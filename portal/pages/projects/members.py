@@ -87,24 +87,25 @@ def change_member(request: SignedInRequest, name: str, member_id: int) -> HttpRe
     """Save a member's shares and caps, or remove the member."""
     project = check_access(request.user, name, to_lead=True).project
     with scheduler_lock():
-        return _remove_or_save(
-            request, project, get_object_or_404(project.memberships, pk=member_id)
-        )
+        member = get_object_or_404(project.memberships, pk=member_id)
+        terms = MemberTermsForm(request.POST, initial=vars(member).copy())
+        if "remove" in request.POST or terms.is_valid():
+            return _remove_or_save(request, project, member, terms)
+    return _render(request, project, NewMemberForm(label_suffix=""), {member.pk: terms})
 
 
-def _remove_or_save(request: SignedInRequest, project: Project, member: Membership) -> HttpResponse:
-    terms = MemberTermsForm(request.POST, initial=vars(member).copy())
+def _remove_or_save(
+    request: SignedInRequest, project: Project, member: Membership, terms: MemberTermsForm
+) -> HttpResponse:
     try:
         if "remove" in request.POST:
             members.remove(member)
             messages.success(request, f"Removed {member.user} from {project}.")
             if member.user == request.user:
                 return redirect("projects")
-        elif terms.is_valid():
+        else:
             members.change(member, **terms.cleaned_data)
             messages.success(request, f"Saved the shares and caps of {member.user}.")
-        else:
-            return _render(request, project, NewMemberForm(label_suffix=""), {member.pk: terms})
     except RequestError as refusal:
         messages.error(request, f"Nothing was changed: {refusal}.")
     return redirect("project-members", project.name)
