@@ -9,9 +9,9 @@ class SchedulingConfig(AppConfig):
     name = "scheduling"
 
     def ready(self) -> None:
-        from scheduling.config import audit, cluster_config
+        from scheduling.config import audit, watching
         from scheduling.db import connections
 
         connections.configure_new_connections()
-        cluster_config.watch_for_changes()
+        watching.watch_for_changes()
         audit.register_models()

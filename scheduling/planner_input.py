@@ -1,5 +1,6 @@
 """Converts jobs and attempts from the database into the planner's plain data."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -47,6 +48,23 @@ def to_running_job(attempt: Attempt, config: ClusterConfig, now: datetime) -> Ru
             seconds_left=seconds_left if attempt.preempted else None,
             charged=attempt.charged_so_far,
         )
+
+
+def described_otherwise(
+    attempts: Iterable[Attempt], old: ClusterConfig, new: ClusterConfig
+) -> list[Attempt]:
+    """Return the attempts for which `to_running_job` reads a queue or site setting that changed."""
+
+    def preemption(config: ClusterConfig) -> set[tuple[str, bool, str]]:
+        return {(q.name, q.urgent, q.preemption) for q in config.cluster.queues.values()}
+
+    queues = {name for name, _, _ in preemption(old) ^ preemption(new)}
+    has_new_delay = old.site.kill_delay_seconds != new.site.kill_delay_seconds
+    return [
+        attempt
+        for attempt in (attempts if queues or has_new_delay else ())
+        if attempt.queue in queues or (has_new_delay and attempt.task.state == State.EXITING)
+    ]
 
 
 def _seconds_until_end(attempt: Attempt, walltime_left: int, config: ClusterConfig) -> int:

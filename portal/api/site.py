@@ -61,8 +61,7 @@ class SiteSettingsView(APIView):
         """
         try:
             file = schema.parse(request.data)
-            with checked_change():
-                applying.apply(file, keep_grants=False)
+            applying.apply(file, keep_grants=False, lock=checked_change)
         except schema.SiteFileError as error:
             raise RequestError(ErrorCode.VALUE, str(error)) from None
         return Response(

@@ -7,6 +7,7 @@ from django.db.models import Max, QuerySet, Sum
 
 from scheduling.accounting import days, ledger
 from scheduling.config import cluster_config
+from scheduling.config.settings_log import Part
 from scheduling.core import charging
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.db.locking import scheduler_lock
@@ -56,7 +57,7 @@ def correct(
     )
     with scheduler_lock():
         ledger.write_entries([entry])
-        cluster_config.announce_change()  # This makes the loop reread its budgets.
+        cluster_config.announce_change(Part.BUDGETS)  # This makes the loop reread its budgets.
     return entry
 
 
@@ -85,7 +86,7 @@ def refund(job: Job, *, reason: str, author: User) -> list[Charge]:
             message = f"job {job.id} has no charge to give back"
             raise RequestError(ErrorCode.STATE, message, str(job.id))
         ledger.write_entries(entries)
-        cluster_config.announce_change()
+        cluster_config.announce_change(Part.BUDGETS)
     return entries
 
 

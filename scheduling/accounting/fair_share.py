@@ -4,7 +4,7 @@ planner/fair_tree.py ranks projects and members by them, and ledger.py gives eac
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Generator, Hashable, Iterable
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -13,10 +13,13 @@ from django.db.models import F, Q
 from scheduling.accounting.ledger import uncharged_seconds, weight_at, weight_time
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import charging
+from scheduling.core.steps import run_all
 from scheduling.models import Attempt, Membership, Project, Usage
 from scheduling.planner import fair_tree
 from scheduling.planner.cluster import Owner
 
+ATTEMPTS_PER_STEP = 2000
+ROWS_PER_STEP = 3000
 _MAX_AGE = timedelta(days=730)  # Far enough back for the start of the longest job.
 _RECENT = timedelta(weeks=12)  # Older usage has decayed to less than a thousandth.
 
@@ -41,27 +44,45 @@ def load(
     `waiting` has the owners of waiting jobs. An owner who is not a member of the job's project, as
     in an open project, has one share in it.
     """
+    return run_all(load_in_steps(config, running, waiting, now))
+
+
+def load_in_steps(
+    config: ClusterConfig, running: Iterable[Attempt], waiting: Iterable[Owner], now: datetime
+) -> Generator[None, None, Shares]:
+    """Do what `load` does, and yield after each part of a long ledger or of many attempts."""
     timestamp = now.timestamp()
-    usage = _charged_usage(config, now)
-    for attempt in running:
+    usage = yield from _charged_usage(config, now)
+    for count, attempt in enumerate(running, 1):
         owner = config.owner(attempt.job.owner_id, attempt.job.project_id)
         seconds = uncharged_seconds(attempt, now)
         cost = charging.cost(attempt.size, seconds)
         usage[owner] = usage.get(owner, 0.0) + weight_at(timestamp, cost, seconds, timestamp)
+        if count % ATTEMPTS_PER_STEP == 0:
+            yield
     member_shares = dict.fromkeys((*usage, *waiting), 1)
     for user_id, project_id, count in Membership.objects.values_list("user", "project", "shares"):
         member_shares[config.owner(user_id, project_id)] = count
     return Shares(dict(Project.objects.values_list("name", "shares")), member_shares, usage)
 
 
-def _charged_usage(config: ClusterConfig, now: datetime) -> dict[Owner, float]:
+def _charged_usage(
+    config: ClusterConfig, now: datetime
+) -> Generator[None, None, dict[Owner, float]]:
     """Return the weight of each owner's ledger entries, decayed to now."""
     # An older day is read only if its weight shows that it holds a run that went on for weeks.
     is_significant = Q(day__gt=now.date() - _RECENT) | Q(weight__gt=4 * F("core_seconds") + 1)
-    rows = Usage.objects.filter(is_significant, day__gt=now.date() - _MAX_AGE)
+    rows = Usage.objects.filter(is_significant, day__gt=now.date() - _MAX_AGE).order_by("pk")
     usage = defaultdict[Owner, float](float)
-    for user_id, project_id, day, weight in rows.values_list("user", "project", "day", "weight"):
-        age_seconds = now.timestamp() - weight_time(day)
-        usage[config.owner(user_id, project_id)] += weight * fair_tree.decay(age_seconds)
-    # Corrections may have taken back more than was charged.
-    return {owner: max(weight, 0) for owner, weight in usage.items()}
+    last_pk = 0
+    while True:
+        later = rows.filter(pk__gt=last_pk).values_list("pk", "user", "project", "day", "weight")
+        batch = list(later[:ROWS_PER_STEP])
+        for _, user_id, project_id, day, weight in batch:
+            age_seconds = now.timestamp() - weight_time(day)
+            usage[config.owner(user_id, project_id)] += weight * fair_tree.decay(age_seconds)
+        if len(batch) < ROWS_PER_STEP:
+            # Corrections may have taken back more than was charged.
+            return {owner: max(weight, 0) for owner, weight in usage.items()}
+        last_pk = batch[-1][0]
+        yield

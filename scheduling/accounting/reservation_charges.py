@@ -135,12 +135,12 @@ def _uncharged_runs(only: Project | None) -> Iterator[tuple[str, Cost]]:
             yield str(reservation.project), charging.cost(attempt.size, max(round(seconds), 0))
 
 
-def unreserved_balances(today: date) -> dict[str, Cost]:
+def unreserved_balances(today: date, only: Project | None = None) -> dict[str, Cost]:
     """Return what each project has left for jobs outside its own reservations."""
-    reserved = reserved_charges(today)
+    reserved = reserved_charges(today, only)
     return {
         project: balance.minus(reserved.get(project, NO_COST))
-        for project, balance in balances.by_project(today).items()
+        for project, balance in balances.by_project(today, only).items()
     }
 
 

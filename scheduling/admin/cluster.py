@@ -20,7 +20,8 @@ from scheduling.admin.base import (
     request_actor,
 )
 from scheduling.cluster import draining
-from scheduling.config import audit, cluster_config
+from scheduling.config import audit, cluster_config, conversion
+from scheduling.config.settings_log import Part
 from scheduling.core import units
 from scheduling.models import ParallelEnvironment, Resource, Site
 
@@ -75,7 +76,9 @@ class NodeForm(SettingsForm):
     def clean_resources(self) -> Any:
         values = self.cleaned_data["resources"] or {}
         try:
-            cluster_config.check_node_resources(values if isinstance(values, dict) else {})
+            conversion.check_node_resources(
+                values if isinstance(values, dict) else {}, Resource.objects.all()
+            )
         except ValueError as error:
             raise ValidationError(str(error)) from None
         return values
@@ -221,7 +224,7 @@ class NodeAdmin(SettingsAdmin):
         offering = list(nodes.exclude(offered_key=""))
         for node in offering:
             audit.update(Node.objects.filter(pk=node.pk), host_key=node.offered_key, offered_key="")
-        cluster_config.announce_change()
+        cluster_config.announce_change(Part.NODES, (node.pk for node in offering))
         messages.success(
             request, f"{units.format_count(len(offering), 'node')} given the key offered."
         )

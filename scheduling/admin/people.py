@@ -12,7 +12,7 @@ from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 
 from scheduling.admin.base import AuditedAdmin, LabelledInline, SettingsAdmin
-from scheduling.config import cluster_config, user_rules
+from scheduling.config import user_rules
 from scheduling.config.change_checks import Contradiction
 from scheduling.models import Allocation, Membership, Profile, Project, Token
 
@@ -124,7 +124,6 @@ class PersonAdmin(SettingsAdmin, UserAdmin):  # type: ignore[type-arg]
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
         vars(request)["users_before"] = user_rules.snapshot()
         super().save_model(request, obj, form, change)
-        cluster_config.announce_change()  # Limits and queues refer to users by name.
 
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         # Check the user rules first, or the general check would also show the same fault as a

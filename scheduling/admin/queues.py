@@ -11,6 +11,7 @@ from django.utils.html import format_html
 from scheduling.admin.base import LabelledInline, SettingsAdmin
 from scheduling.config import audit, cluster_config
 from scheduling.config.change_checks import Contradiction, checked_change
+from scheduling.config.settings_log import Part
 from scheduling.core import units
 from scheduling.dialects import hostlist
 from scheduling.models import Job, Queue, Route
@@ -146,10 +147,10 @@ class QueueAdmin(SettingsAdmin):
         try:
             with checked_change() as warnings:
                 count = audit.update(Queue.objects.filter(pk__in=[q.pk for q in queues]), **flags)
+                cluster_config.announce_change(Part.QUEUES)
         except Contradiction as contradiction:
             messages.error(request, f"Nothing was {done}. {contradiction}.")
         else:
-            cluster_config.announce_change()
             for text in warnings:
                 messages.warning(request, text)
             messages.success(request, f"{units.format_count(count, 'queue')} {done}.")

@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from nodes.models import Node
 from scheduling.config import audit, cluster_config
+from scheduling.config.settings_log import Part
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.db import slices
 from scheduling.db.locking import scheduler_lock
@@ -40,7 +41,7 @@ def set_drained(node_ids: Iterable[int], drained: bool | None, comment: str | No
     for some_ids in slices.in_slices(list(node_ids), NODES_PER_SLICE):
         with scheduler_lock():
             audit.update(Node.objects.filter(pk__in=some_ids), **changes)
-            cluster_config.announce_change()
+            cluster_config.announce_change(Part.NODES, some_ids)
 
 
 def running_jobs_by_node(nodes: Iterable[Node]) -> dict[int, set[int]]:

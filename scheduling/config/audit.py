@@ -8,21 +8,23 @@ record, so a pass of the scheduler writes no entry.
 import os
 import pwd
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from auditlog.diff import model_instance_diff
 from auditlog.models import LogEntry
 from auditlog.registry import auditlog
 from auditlog.signals import post_log, pre_log
 from django.contrib.auth.models import Group, User
+from django.contrib.contenttypes.models import ContentType
 from django.db import models, transaction
 
 from nodes.models import Node
 from scheduling import models as tables
 from scheduling.core.errors import printable
-from scheduling.db import lock_holds
+from scheduling.db import bulk_upsert, lock_holds
 
 SYSTEM_ACTOR = "Fairway"
 _current_source = ContextVar[tuple[str, Callable[[], object]] | None]("audit_source", default=None)
@@ -79,6 +81,28 @@ def update(rows: "models.QuerySet[Any]", **values: Any) -> int:
     return changed
 
 
+def new_entry(old: models.Model | None, new: models.Model) -> LogEntry | None:
+    """Return the entry that saving a row would make, if any. The row need not be stored yet."""
+    if not (changes := model_instance_diff(old, new)):
+        return None
+    entry = LogEntry(
+        content_type=ContentType.objects.get_for_model(new),
+        object_repr=str(new),
+        action=LogEntry.Action.UPDATE if old else LogEntry.Action.CREATE,
+        changes=changes,
+    )
+    _set_author(entry)
+    return entry
+
+
+def write_entries(entries: Sequence[tuple[models.Model, LogEntry]]) -> None:
+    """Store entries from `new_entry`, each given with its row, once the rows are stored."""
+    for row, entry in entries:
+        entry.object_id, entry.object_pk = row.pk, str(row.pk)
+        entry.additional_data |= _parent_ids(row)
+    bulk_upsert.write(entry for _, entry in entries)
+
+
 def history(row: models.Model) -> "models.QuerySet[Any]":
     """Return the entries about a row and about the rows that are edited on its page."""
     child_entries = LogEntry.objects.filter(
@@ -116,11 +140,13 @@ def _set_author(instance: LogEntry, **_: Any) -> None:
         instance.additional_data = {"who": str(author), "through": source}
 
 
+def _parent_ids(row: models.Model) -> dict[str, int]:
+    return {f"{name}_id": getattr(row, f"{name}_id") for name in _PARENT_FIELDS.get(type(row), ())}
+
+
 def _link_to_parents(instance: models.Model, log_entry: LogEntry | None, **_: Any) -> None:
-    if log_entry and (parents := _PARENT_FIELDS.get(type(instance))):
-        log_entry.additional_data |= {
-            f"{name}_id": getattr(instance, f"{name}_id") for name in parents
-        }
+    if log_entry and (parent_ids := _parent_ids(instance)):
+        log_entry.additional_data |= parent_ids
         log_entry.save(update_fields=["additional_data"])
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from django.db.models import Model
 
-from scheduling.config import validation
+from scheduling.config import cluster_config, validation
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.db.locking import scheduler_lock
 from scheduling.models import Limit, ParallelEnvironment, Queue, Resource, Route, Site
@@ -84,6 +84,7 @@ def checked_change(*, is_site_file: bool = False) -> Iterator[list[str]]:
 
     The yielded list is filled with the warnings when the block ends.
     """
+    cluster_config.current()  # A process that has no config yet reads it without the lock.
     with scheduler_lock():
         check = ChangeCheck(is_site_file=is_site_file)
         warnings: list[str] = []

@@ -1,28 +1,27 @@
 """`ClusterConfig`, each process's cached copy of the site's settings, queues and nodes.
 
-Any change to them stores a new version in the database, and `current` then reads them all again.
-This is also where the models are converted to the planner's own types.
+Any change to them stores a new version in the database, and settings_log.py notes what it touched.
+`current` then reads just that again. conversion.py makes the planner's types of the models.
 """
 
+import copy
 import re
-from collections import defaultdict
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any, TypeVar
 
 from django.contrib.auth.models import User
-from django.db.models import QuerySet, signals
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from nodes.models import Node
+from scheduling.config import conversion, settings_log
+from scheduling.config.settings_log import Changes, Part
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
-from scheduling.core.limit_types import CORES
-from scheduling.db import locking, notify
+from scheduling.db import notify
 from scheduling.db.prepared_queries import prepared
 from scheduling.models import (
-    Allocation,
-    Limit,
     Membership,
-    ParallelEnvironment,
     Project,
     Queue,
     Reservation,
@@ -31,59 +30,165 @@ from scheduling.models import (
     SchedulerState,
     Site,
 )
-from scheduling.models.site import random_key
 from scheduling.planner import cluster as planning
-from scheduling.planner.cluster import UNLIMITED, Cluster, Host, ResourceRule
+from scheduling.planner.cluster import Cluster, Host
+
+MAX_ROWS_BY_ID = 500  # If more rows of a table have changed, all of it is read.
+_Value = TypeVar("_Value")
 
 
 class ClusterConfig:
     """The site's settings at one version. `cluster` is the planner's form of them.
 
     Threads share it, so never change it. The load and connection state of its nodes may be out of
-    date.
+    date. A later version shares with it every part that has not changed.
     """
 
     def __init__(self, version: str) -> None:
         self.version = version
-        self.site = Site.objects.get()
+        resources = list(Resource.objects.all())
+        self.aliases = {resource.name: resource.means for resource in resources if resource.means}
+        self.cluster = Cluster((), {}, resources=conversion.resource_rules(resources))
+        self.nodes: dict[int, Node] = {}
+        self._reservations: dict[int, Reservation] = {}
+        self._site_limits: list[planning.LimitRule] = []
+        self._member_limits: dict[int, planning.LimitRule] = {}  # By the membership's id.
+        self._empty_caches()
+        self._read_site()
+        self._read_queues()
+        self._read_nodes()
+        self._read_site_limits()
+        self._read_member_limits()
+        self._read_reservations()
+        self._read_users()
+        self._read_projects()
+
+    def updated(self, version: str, changes: Changes) -> "ClusterConfig":
+        """Return the config of a later version, after reading only the parts that have changed."""
+        if Part.EVERYTHING in changes:
+            return ClusterConfig(version)
+        new = copy.copy(self)
+        new.version = version
+        if Part.SITE in changes:
+            new._read_site()
+        if Part.QUEUES in changes:
+            new._read_queues()
+        if Part.NODES in changes:
+            new._read_nodes(changes[Part.NODES])
+        if Part.LIMITS in changes or Part.QUEUES in changes:  # A limit holds its queue's name.
+            new._read_site_limits()
+        if Part.MEMBERS in changes:
+            new._read_member_limits(changes[Part.MEMBERS])
+        new._read_reservations(changes.get(Part.RESERVATIONS, set()))
+        if Part.USERS in changes:
+            new._read_users()
+        if Part.PROJECTS in changes:
+            new._read_projects()
+        new._empty_caches()
+        if new.routes is self.routes and new.cluster.hosts is self.cluster.hosts:
+            new._hosts_by_queue, new._hosts_by_size = self._hosts_by_queue, self._hosts_by_size
+        return new
+
+    # Reading. Each method replaces attributes, and changes nothing that an earlier version shares.
+
+    def _empty_caches(self) -> None:
+        """These are filled on demand."""
+        self._user_names: dict[int, str] = {}
+        self._project_names: dict[int, str] = {}
+        self._projects_by_user: dict[int, list[Project]] = {}
+        self._hosts_by_queue: dict[str, tuple[Host, ...]] = {}
+        self._hosts_by_size: dict[str, list[Host]] = {}
+
+    def _read_site(self) -> None:
+        self.site = site = Site.objects.get()
+        policy = planning.Policy(site.backfill_depth, site.fair_share_points, site.age_points)
+        self.cluster = self.cluster.revised(policy=policy)
+
+    def _read_queues(self) -> None:
         self.queues = {q.name: q for q in Queue.objects.prefetch_related("users", "projects")}
         self.access_lists = {
             name: (set(queue.users.all()), set(queue.projects.all()))
             for name, queue in self.queues.items()
         }
-        unexpired = Reservation.objects.filter(ends_at__gt=timezone.now())
-        unexpired = unexpired.select_related("owner", "project").prefetch_related(
-            "users", "projects"
-        )
-        self.reservations = [each for each in unexpired if each.approved]
-        self._unapproved = [each for each in unexpired if not each.approved]
-        # The ids of disabled users, whose jobs are held.
-        self.disabled = set(User.objects.filter(is_active=False).values_list("id", flat=True))
-        # These four caches are filled on demand.
-        self._user_names: dict[int, str] = {}
-        self._project_names: dict[int, str] = {}
-        self._projects_by_user: dict[int, list[Project]] = {}
-        self._hosts_by_size: dict[str, list[Host]] = {}
-        self.nodes = {node.pk: node for node in Node.objects.all()}
-        self.open_projects = list(Project.objects.filter(open=True).order_by("id"))
         self.queue_names = {queue.pk: name for name, queue in self.queues.items()}
         self.routes = Route.by_name()
-        resources = list(Resource.objects.all())
-        # A resource that `means` another is only an alias for it.
-        self.aliases = {resource.name: resource.means for resource in resources if resource.means}
-        rules = {r.name: ResourceRule(r.kind, r.total) for r in resources if not r.means}
-        rules[planning.SCRATCH] = ResourceRule("size")
-        self.cluster = Cluster(
-            hosts=tuple(_to_host(node, rules) for node in self.nodes.values() if node.cpus != 0),
-            queues=self._queue_rules(),
-            environments=_environment_rules(),
-            resources=rules,
-            limits=_limit_rules() + _member_rules(),
-            reservations={str(r.id): _advance_reservation(r) for r in self.reservations},
-            policy=planning.Policy(
-                self.site.backfill_depth, self.site.fair_share_points, self.site.age_points
-            ),
+        running = (queue for name, queue in self.queues.items() if name not in self.routes)
+        self.cluster = self.cluster.revised(
+            queues=conversion.queue_rules(running), environments=conversion.environment_rules()
         )
+
+    def _read_nodes(self, ids: set[int] | None = None) -> None:
+        """Read the nodes with these ids, or all of them."""
+        rows = Node.objects.all()
+        if ids is None or len(ids) > MAX_ROWS_BY_ID:
+            self.nodes = read = {node.pk: node for node in rows}
+            has_same_order = False
+        else:
+            read = {node.pk: node for node in rows.filter(pk__in=ids)}
+            old_names = {pk: self.nodes[pk].name for pk in ids if pk in self.nodes}
+            has_same_order = old_names == {pk: node.name for pk, node in read.items()}
+            self.nodes = known = self.nodes | read
+            if not has_same_order:
+                order = rows.values_list("pk", flat=True)
+                self.nodes = {pk: known[pk] for pk in order if pk in known}
+        old_hosts, rules = self.cluster.index.by_id, self.cluster.resources
+        hosts = {
+            pk: _old_if_equal(old_hosts.get(pk), conversion.to_host(node, rules))
+            for pk, node in read.items()
+            if node.cpus != 0
+        }
+        if not has_same_order or any(hosts.get(pk) is not old_hosts.get(pk) for pk in read):
+            in_order = (hosts.get(pk) if pk in read else old_hosts.get(pk) for pk in self.nodes)
+            self.cluster = self.cluster.revised(hosts=tuple(filter(None, in_order)))
+
+    def _read_site_limits(self) -> None:
+        old = {rule.name: rule for rule in self._site_limits}
+        self._site_limits = [_old_if_equal(old.get(r.name), r) for r in conversion.limit_rules()]
+        self._join_limits()
+
+    def _read_member_limits(self, ids: set[int] | None = None) -> None:
+        """Read the caps of the memberships with these ids, or of all."""
+        old = self._member_limits
+        rows, kept = Membership.objects.all(), {}
+        if ids is not None and len(ids) <= MAX_ROWS_BY_ID:
+            rows, kept = rows.filter(pk__in=ids), {pk: old[pk] for pk in old.keys() - ids}
+        read = conversion.member_rules(rows)
+        self._member_limits = kept | {pk: _old_if_equal(old.get(pk), read[pk]) for pk in read}
+        self._join_limits()
+
+    def _join_limits(self) -> None:
+        of_members = (self._member_limits[pk] for pk in sorted(self._member_limits))
+        self.cluster = self.cluster.revised(limits=(*self._site_limits, *of_members))
+
+    def _read_reservations(self, ids: set[int] | None = None) -> None:
+        """Read the reservations with these ids, or all of them, and drop those that have ended."""
+        now = timezone.now()
+        rows, kept = Reservation.objects.filter(ends_at__gt=now), {}
+        if ids is not None and len(ids) <= MAX_ROWS_BY_ID:
+            rows = rows.filter(pk__in=ids)
+            kept = {pk: r for pk, r in self._reservations.items() if pk not in ids}
+        rows = rows.select_related("owner", "project").prefetch_related("users", "projects")
+        known = kept | {each.pk: each for each in rows}
+        self._reservations = {pk: known[pk] for pk in sorted(known) if known[pk].ends_at > now}
+        self.reservations = [each for each in self._reservations.values() if each.approved]
+        old = self.cluster.reservations
+        self.cluster = self.cluster.revised(
+            reservations={
+                str(each.pk): old[str(each.pk)]
+                if each.pk in kept
+                else _old_if_equal(old.get(str(each.pk)), conversion.advance_reservation(each))
+                for each in self.reservations
+            }
+        )
+
+    def _read_users(self) -> None:
+        # The ids of disabled users, whose jobs are held.
+        self.disabled = set(User.objects.filter(is_active=False).values_list("id", flat=True))
+
+    def _read_projects(self) -> None:
+        self.open_projects = list(Project.objects.filter(open=True).order_by("id"))
+
+    # Looking up
 
     def owner(self, user_id: int, project_id: int) -> planning.Owner:
         """Return the names of a job's user and project, by which the planner knows its owner."""
@@ -110,7 +215,7 @@ class ClusterConfig:
     def reservation(self, text: str, *, approved_or_not: bool = False) -> Reservation:
         """Find a reservation by its name, its number, or an id such as `R12.server`."""
         number = re.sub(r"\A[RSM]?(\d+)(\..*)?\Z", r"\1", text)
-        for candidate in (*self.reservations, *self._unapproved):
+        for candidate in sorted(self._reservations.values(), key=lambda r: not r.approved):
             is_match = text == candidate.name or number == str(candidate.id)
             if is_match and candidate.ends_at > timezone.now():
                 if candidate.approved or approved_or_not:
@@ -138,8 +243,12 @@ class ClusterConfig:
 
     def hosts_of(self, queue: str) -> list[Host]:
         """Return the nodes on which a queue's jobs may run."""
-        sets = [self.cluster.queues[name].hosts for name in self.destinations(queue)]
-        return [h for h in self.cluster.hosts if any(ids is None or h.id in ids for ids in sets)]
+        if queue not in self._hosts_by_queue:
+            sets = [self.cluster.queues[name].hosts for name in self.destinations(queue)]
+            self._hosts_by_queue[queue] = tuple(
+                h for h in self.cluster.hosts if any(ids is None or h.id in ids for ids in sets)
+            )
+        return list(self._hosts_by_queue[queue])
 
     def one_of_each_size(self, queue: str) -> list[Host]:
         """Return one of the queue's nodes for each distinct size that they have."""
@@ -148,113 +257,18 @@ class ClusterConfig:
             self._hosts_by_size[queue] = list(by_size.values())
         return self._hosts_by_size[queue]
 
-    def _queue_rules(self) -> dict[str, planning.QueueRule]:
-        """Convert the queues that run jobs. A queue setting reaches the planner here."""
-        members = defaultdict(set)
-        for queue, node in Queue.nodes.through.objects.values_list("queue_id", "node_id"):
-            members[queue].add(node)
-        return {
-            name: planning.QueueRule(
-                name,
-                hosts=frozenset(members[queue.pk]) or None,
-                started=queue.started,
-                priority=queue.priority,
-                spread=queue.placement == "spread",
-                urgent=queue.urgent,
-                preemption=queue.preemption,
-                grace_seconds=queue.preemption_grace_seconds,
-                min_walltime_seconds=queue.min_walltime_seconds or 0,
-            )
-            for name, queue in self.queues.items()
-            if name not in self.routes
-        }
+
+def _old_if_equal(old: _Value | None, new: _Value) -> _Value:
+    """Keep a dataclass that has not changed. The planner compares these by identity."""
+    value: Any = new
+    names = (field.name for field in fields(value))
+    if old is not None and all(getattr(old, name) == getattr(new, name) for name in names):
+        return old
+    return new
 
 
-def _environment_rules() -> tuple[planning.EnvironmentRule, ...]:
-    return tuple(
-        planning.EnvironmentRule(e.name, e.rule, frozenset(q.name for q in e.queues.all()))
-        for e in ParallelEnvironment.objects.prefetch_related("queues")
-    )
-
-
-def _limit_rules() -> tuple[planning.LimitRule, ...]:
-    def rule(limit: Limit) -> planning.LimitRule:
-        queue, project, user = (str(row or "") for row in (limit.queue, limit.project, limit.user))
-        return planning.LimitRule(limit.name, queue, project, user, limit.per, limit.caps)
-
-    return tuple(map(rule, Limit.objects.select_related("queue", "project", "user")))
-
-
-def _member_rules() -> tuple[planning.LimitRule, ...]:
-    """Convert the caps that leads set on members into limits, which apply beside the admins'."""
-    capped = Membership.objects.exclude(max_cores=None, max_core_hours=None)
-    rows = capped.values_list("project__name", "user__username", "max_cores", "max_core_hours")
-    return tuple(
-        planning.LimitRule(
-            f"{user} in {project}",
-            project=project,
-            user=user,
-            caps={} if cores is None else {CORES: cores},
-            of_member=True,
-            core_seconds=UNLIMITED if hours is None else hours * 3600,
-        )
-        for project, user, cores, hours in rows
-    )
-
-
-def _advance_reservation(reservation: Reservation) -> planning.AdvanceReservation:
-    times = tuple((start, end) for start, end in reservation.times)
-    parts = {part["node"]: part["amounts"] for part in reservation.placement}
-    project = reservation.project
-    payer = planning.Owner(reservation.owner.username, project.name) if project else None
-    return planning.AdvanceReservation(str(reservation), times, parts, payer, reservation.queue)
-
-
-def _to_host(node: Node, rules: dict[str, ResourceRule]) -> Host:
-    """Convert a node. Until it has connected, any size that it does not declare is unlimited."""
-    capacity = {
-        planning.CPUS: node.schedulable_cpus or UNLIMITED,
-        planning.MEM: node.total_mem_bytes or UNLIMITED,
-        planning.GPUS: node.total_gpus,
-        planning.SCRATCH: UNLIMITED,
-    }
-    attributes = {}
-    for name, value in node.resources.items():
-        with suppress(KeyError, ValueError):  # Its resource has been removed or changed since.
-            if rules[name].is_consumed:
-                capacity[name] = rules[name].amount(str(value))
-            else:
-                attributes[name] = rules[name].attribute(str(value))
-    return Host(
-        node.pk,
-        node.name,
-        capacity,
-        hostname=node.facts.get("hostname", ""),
-        arch=node.facts.get("arch", ""),
-        features=frozenset(feature.lower() for feature in node.features),
-        attributes=attributes,
-        swap_bytes=node.facts.get("swap_total", UNLIMITED),
-        jobs_per_core=node.jobs_per_core,
-        facts={
-            "kernel": node.facts.get("kernel", "").lower(),
-            "criu": bool(node.facts.get("criu")),
-        },
-        harvested=node.harvest,
-    )
-
-
-def check_node_resources(values: dict[str, Any]) -> None:
-    """Raise ValueError unless each name is a resource of nodes, with a value of its kind."""
-    rules = {r.name: ResourceRule(r.kind) for r in Resource.objects.filter(means="", total=None)}
-    rules[planning.SCRATCH] = ResourceRule("size")
-    for name, value in values.items():
-        if name not in rules:
-            raise ValueError(f"{name} is not one of the resources of nodes: {', '.join(rules)}")
-        if rules[name].is_consumed:
-            rules[name].amount(str(value))
-
-
-_cached: ClusterConfig | None = None
+# The latest config, and the one before. That one is of use if the latest was rolled back.
+_cached: tuple[ClusterConfig, ...] = ()
 
 
 @prepared
@@ -267,43 +281,25 @@ def current(version: str | None = None) -> ClusterConfig:
     global _cached
     if not version:
         [(version,)] = _settings_version()
-    config = _cached
-    if config is None or config.version != version:
-        config = _cached = ClusterConfig(version)
+    cached = _cached
+    if cached and cached[0].version == version:
+        return cached[0]
+    for old in cached:
+        if (changes := settings_log.between(old.version, version)) is not None:
+            config = old.updated(version, changes)
+            _cached = config, old
+            return config
+    config = ClusterConfig(version)
+    _cached = (config,)
     return config
 
 
-def announce_change(**_: Any) -> str:
-    """Make every process read the settings again, and return their new version.
+def announce_change(part: Part = Part.EVERYTHING, ids: Iterable[int] = ()) -> str:
+    """Make every process read a part of the settings again, and return their new version.
 
-    Saving or deleting a model calls this by a signal. Call it yourself after a queryset's `update`.
+    Saving or deleting a model calls this: see watching.py. Call it yourself after a queryset's
+    `update`.
     """
-    version = random_key()
-    locking.state_row().update(settings_version=version)
+    version = settings_log.record(part, ids)
     notify.wake_scheduler()
     return version
-
-
-def _before_saving_user(instance: User, **_: Any) -> None:
-    """Note whether the name or `is_active` changes. Other saves, as at sign-in, do not matter."""
-    unchanged = User.objects.filter(is_active=instance.is_active, username=instance.username)
-    instance.__dict__["_changes_cluster_config"] = (
-        instance.pk and not unchanged.filter(pk=instance.pk).exists()
-    )
-
-
-def _after_saving_user(instance: User, **_: Any) -> None:
-    if instance.__dict__.pop("_changes_cluster_config", False):
-        announce_change()
-
-
-def watch_for_changes() -> None:
-    """Connect the signals that call `announce_change`. The app calls this at start-up."""
-    signals.pre_save.connect(_before_saving_user, User)
-    signals.post_save.connect(_after_saving_user, User)
-    of_cluster = (Site, Queue, Route, Node, Resource, ParallelEnvironment, Limit, Reservation)
-    for model in (*of_cluster, Project, Membership, Allocation):
-        signals.post_save.connect(announce_change, model)
-        signals.post_delete.connect(announce_change, model)
-        for field in model._meta.many_to_many:
-            signals.m2m_changed.connect(announce_change, field.remote_field.through)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from django.db.models import Model
 
-from scheduling.config import user_rules
+from scheduling.config import cluster_config, user_rules
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.models import Job, Limit, Membership, ParallelEnvironment, Queue, Resource, Site
@@ -27,7 +27,7 @@ class Finding(NamedTuple):
 
 def find_contradictions() -> list[Finding]:
     """Return every contradiction in the settings as the current transaction sees them."""
-    config = ClusterConfig("")
+    config = cluster_config.current()
     checks = (
         _check_queues,
         _check_routes,

@@ -20,6 +20,7 @@ from django.utils import timezone
 from scheduling.accounting import balances, days
 from scheduling.accounting.days import divide
 from scheduling.config import cluster_config
+from scheduling.config.settings_log import Part
 from scheduling.core import charging
 from scheduling.core.charging import COST_UNITS, Cost
 from scheduling.core.size import Size
@@ -97,7 +98,7 @@ class HistoryImporter:
                 if self.report.is_applied:
                     with scheduler_lock():
                         # This makes the scheduler read the ledger again.
-                        cluster_config.announce_change()
+                        cluster_config.announce_change(Part.BUDGETS)
         self._fill_report()
         unstored_charges = []
         if not apply:

@@ -1,7 +1,8 @@
 """The loop's in-memory copy of budgets and fair share, which it rereads from time to time."""
 
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from datetime import datetime, timedelta
 
 from scheduling.accounting import (
@@ -12,17 +13,20 @@ from scheduling.accounting import (
     reservation_charges,
 )
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.config.settings_log import Changes, Part
 from scheduling.core import charging
 from scheduling.core.charging import NO_COST
 from scheduling.models import Attempt
 from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog
 from scheduling.planner.budgets import Budgets
-from scheduling.planner.cluster import Owner
+from scheduling.planner.cluster import Cluster, Owner
 from scheduling.planner.resource_map import ResourceMap
 
 BUDGET_REFRESH_SECONDS = 60
+MAX_PROJECTS_READ_SINGLY = 10
 MIN_FAIR_SHARE_REFRESH_SECONDS = 1
+MAX_FAIR_SHARE_SECONDS = 60
 FAIR_SHARE_TIME_FRACTION = 1 / 50  # The most of the loop's time that fair share may take.
 
 
@@ -34,23 +38,54 @@ class AccountingCache:
         self._budgets = Budgets()
         self._checked_members: set[Owner] = set()
         self._budgets_due = 0.0
+        self._stale_projects: set[str] = set()  # Their budgets must be read before that.
         self._fair_share_due = 0.0
+        self._fair_share_steps: Generator[None, None, None] | None = None  # While it is being read.
+
+    @property
+    def has_unfinished_work(self) -> bool:
+        return self._fair_share_steps is not None
 
     def invalidate(self) -> None:
         """Have the next pass read everything again."""
         self._budgets_due = self._fair_share_due = 0
 
+    def apply_config(self, old: Cluster, new: Cluster, changes: Changes) -> None:
+        """Have the next pass read again what a change of settings touches.
+
+        A change of shares needs nothing, since fair share is read every few seconds.
+        """
+        if Part.EVERYTHING in changes:
+            self._fair_share_steps = None  # It may hold names that have changed.
+        if changes.keys() & {Part.EVERYTHING, Part.BUDGETS}:
+            self.invalidate()
+        if changes.keys() & {Part.MEMBERS, Part.PROJECTS, Part.USERS}:
+            self._budgets.non_members = set()
+            self._checked_members = set()
+        if new.limits is not old.limits:
+            changed_rules = set(old.limits) ^ set(new.limits)
+            self._stale_projects |= {rule.project for rule in changed_rules if rule.of_member}
+        if new.reservations is not old.reservations:
+            changed = set(old.reservations.values()) ^ set(new.reservations.values())
+            self._stale_projects |= {each.payer.project for each in changed if each.payer}
+
     def refresh_budgets(self, now: datetime) -> bool:
         """Reread the budgets if that is due, and say so. Call before the pass ends any attempt."""
-        if time.monotonic() < self._budgets_due:
+        is_due = time.monotonic() >= self._budgets_due
+        if not (is_due or self._stale_projects):
             return False
         stamp = now.timestamp()
         today = days.day_at(stamp)
         next_reservation_end = reservation_charges.charge_finished_periods(stamp)
         next_change = min(next_reservation_end, days.midnight(today + timedelta(days=1)))
-        self._budgets = budget_loader.load(today)
-        self._checked_members = set()
-        self._budgets_due = time.monotonic() + min(BUDGET_REFRESH_SECONDS, next_change - stamp)
+        if is_due or len(self._stale_projects) > MAX_PROJECTS_READ_SINGLY:
+            self._budgets = budget_loader.load(today)
+            self._checked_members = set()
+            self._budgets_due = time.monotonic() + BUDGET_REFRESH_SECONDS
+        else:
+            budget_loader.reload_projects(self._budgets, self._stale_projects, today)
+        self._budgets_due = min(self._budgets_due, time.monotonic() + next_change - stamp)
+        self._stale_projects = set()
         return True
 
     def budgets(self) -> Budgets:
@@ -86,13 +121,24 @@ class AccountingCache:
     def refresh_fair_share(
         self, backlog: Backlog, uncharged: Iterable[Attempt], config: ClusterConfig, now: datetime
     ) -> None:
-        """Give the backlog new fair-share factors, if they are due or an owner has none."""
-        if not backlog.class_queues:
-            return
+        """Give the backlog new fair-share factors, if they are due or an owner has none.
+
+        On a large site the reading takes several calls, and the old factors apply until its end.
+        """
+        if not self._fair_share_steps and backlog.class_queues:
+            if time.monotonic() >= self._fair_share_due or self.owners - backlog.factors.keys():
+                self.owners = set(backlog.by_owner)
+                self._fair_share_steps = self._read_fair_share(backlog, [*uncharged], config, now)
+        if self._fair_share_steps and next(self._fair_share_steps, True):
+            self._fair_share_steps = None
+
+    def _read_fair_share(
+        self, backlog: Backlog, uncharged: list[Attempt], config: ClusterConfig, now: datetime
+    ) -> Generator[None, None, None]:
         began = time.monotonic()
-        if began >= self._fair_share_due or self.owners - backlog.factors.keys():
-            self.owners = set(backlog.by_owner)
-            standings = fair_share.load(config, uncharged, self.owners, now).ranks()
-            backlog.set_factors(fair_tree.factors(standings))
-            pause = (time.monotonic() - began) / FAIR_SHARE_TIME_FRACTION
-            self._fair_share_due = began + max(MIN_FAIR_SHARE_REFRESH_SECONDS, pause)
+        self._fair_share_due = math.inf
+        shares = yield from fair_share.load_in_steps(config, uncharged, set(self.owners), now)
+        backlog.set_factors(fair_tree.factors(shares.ranks()))
+        pause = min((time.monotonic() - began) / FAIR_SHARE_TIME_FRACTION, MAX_FAIR_SHARE_SECONDS)
+        due = time.monotonic() + max(MIN_FAIR_SHARE_REFRESH_SECONDS, pause)
+        self._fair_share_due = min(self._fair_share_due, due)  # `invalidate` may have been called.

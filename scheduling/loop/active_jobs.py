@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.config.settings_log import Changes, Part
 from scheduling.core.states import State
 from scheduling.lifecycle import live_tasks
 from scheduling.models import Attempt, Job, Task
@@ -42,10 +43,16 @@ class ActiveJobs:
         self._timer_heap: list[_Timer] = []
         self._timers: set[_Timer] = set()  # The same timers, so that none is set twice.
 
-    def apply_config(self, config: ClusterConfig, now: datetime) -> None:
-        """Rebuild the resource map for a new cluster config."""
-        self.config = config
-        self.resource_map = planner_input.to_resource_map([*self.by_run_key.values()], config, now)
+    def apply_config(self, config: ClusterConfig, changes: Changes, now: datetime) -> None:
+        """Bring the resource map up to date with a new cluster config."""
+        old, self.config = self.config, config
+        if Part.EVERYTHING in changes:
+            attempts = list(self.by_run_key.values())
+            self.resource_map = planner_input.to_resource_map(attempts, config, now)
+            return
+        self.resource_map.set_cluster(config.cluster)
+        for attempt in planner_input.described_otherwise(self.by_run_key.values(), old, config):
+            self.put_attempt(attempt, now)
 
     # Jobs
 

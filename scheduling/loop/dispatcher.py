@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterable
 from datetime import datetime
-from itertools import chain
-
-from django.utils import timezone
+from itertools import chain, islice
 
 from scheduling import planner_input
 from scheduling.config.cluster_config import ClusterConfig
+from scheduling.config.settings_log import Changes, Part
 from scheduling.lifecycle import attempts, migration, preemption
 from scheduling.lifecycle.change_set import JobChangeSet
 from scheduling.lifecycle.task_reasons import startable_tasks
@@ -21,15 +20,18 @@ from scheduling.planner import priority
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob
 from scheduling.planner.cluster import Owner
 from scheduling.planner.errors import JobError, handling
-from scheduling.planner.plan import Plan, plan
+from scheduling.planner.matching import resolve
+from scheduling.planner.plan import Plan
 from scheduling.planner.search import Snapshot, Start
+from scheduling.planner.slicing import SlicedPlanner
+
+# The most of each that one pass does. planner/slicing.py bounds the planning and the starts.
+RENEWALS_PER_PASS = 500  # Job classes or jobs, after a change of settings.
+PREEMPTIONS_PER_PASS = 200
 
 
 class Dispatcher:
-    """Keeps the planner's backlog in step with the jobs, and turns each plan into attempts.
-
-    A backlog is valid for one cluster config, so a new config gets a new dispatcher.
-    """
+    """Keeps the planner's backlog in step with the jobs, and turns each plan into attempts."""
 
     def __init__(
         self,
@@ -46,7 +48,38 @@ class Dispatcher:
         self.next_plan_at = math.inf  # The Unix time at which to plan again if nothing happens.
         self.is_forecast_stale = True  # `PendingReasonUpdater` reads and clears it.
         self._errors: dict[int, JobError] = {}  # The jobs that are to be set aside, by id.
-        self.update_backlog(active_jobs.jobs.values(), timezone.now())
+        self._planner = SlicedPlanner(self.backlog)
+        self._preemptions_left = PREEMPTIONS_PER_PASS  # In the present pass.
+        self._constrained_jobs: set[int] = set()  # Their next task has a migration constraint.
+        # What a change of settings has outdated in the backlog. Nothing starts until it is renewed.
+        self._stale_classes: list[JobClass] = []
+        self._stale_jobs: list[int] = []  # The oldest last.
+        # Jobs whose own priority is still valued at the old points for age. Starts go on meanwhile.
+        self._jobs_to_rank: list[int] = []
+
+    @property
+    def has_unfinished_work(self) -> bool:
+        """Whether the last pass was cut short, so that the next is due at once."""
+        return (
+            self._planner.has_unfinished_work
+            or not self._preemptions_left
+            or self.is_renewing_backlog
+            or bool(self._jobs_to_rank)
+            or self.accounting.has_unfinished_work
+        )
+
+    @property
+    def is_renewing_backlog(self) -> bool:
+        return bool(self._stale_classes or self._stale_jobs)
+
+    @property
+    def next_plan_number(self) -> int:
+        """The number of the next plan, which is the first to see the jobs that wait now."""
+        return self._planner.slice_number + 1
+
+    def has_decided(self, plan_number: int) -> bool:
+        """Tell whether all the jobs that waited for that plan have had their chance to start."""
+        return self._planner.decided_until >= plan_number
 
     def request_forecast(self) -> None:
         """Have the waiting jobs' reasons and start estimates computed again."""
@@ -58,6 +91,54 @@ class Dispatcher:
         return Snapshot(self.active_jobs.resource_map, available, self.accounting.budgets())
 
     # The backlog
+
+    def apply_config(self, config: ClusterConfig, changes: Changes) -> None:
+        """Take new settings, and note what they have outdated in the backlog."""
+        old, new = self.config.cluster, config.cluster
+        self.config = config
+        self.request_forecast()
+        edited = [
+            name
+            for name, reservation in new.reservations.items()
+            if reservation is not old.reservations.get(name)
+        ]
+        has_new_ageing = new.policy.age_points != old.policy.age_points
+        if Part.EVERYTHING in changes:
+            self._stale_jobs += self.backlog.by_job
+            self._stale_classes = []
+            self.backlog.clear()
+        elif new.cache is not old.cache:  # The nodes, queues or parallel environments differ.
+            self._stale_classes = list(self.backlog.class_queues)
+            self._stale_jobs += self._constrained_jobs
+        elif has_new_ageing:
+            self._stale_classes = list(self.backlog.class_queues)
+        if has_new_ageing:
+            self._jobs_to_rank = sorted(self.backlog.jobs_ranked_by_points(), reverse=True)
+        for name in edited:
+            self._stale_jobs += self.active_jobs.by_reservation.get(name, ())
+        # A job with a raised priority is placed by its owner's earlier jobs, so those go first.
+        self._stale_jobs.sort(reverse=True)
+        self.backlog.set_cluster(new)
+        if new.cache is not old.cache or self.is_renewing_backlog:
+            self._planner.forget_scans()
+
+    def _renew_backlog(self, now: datetime) -> None:
+        """Renew some of the outdated classes or, once those are done, some of the jobs."""
+        classes = self._stale_classes[-RENEWALS_PER_PASS:]
+        del self._stale_classes[-RENEWALS_PER_PASS:]
+        for job_class in classes:
+            if class_queue := self.backlog.class_queues.get(job_class):
+                try:
+                    resolved = resolve(self.config.cluster, job_class.resolved.request)
+                except Exception:  # Renewing its jobs one by one sets them aside.
+                    self._stale_jobs += (pending.job for pending in class_queue.pending_jobs)
+                else:
+                    self.backlog.replace_request(job_class, resolved)
+        waiting = self._stale_jobs or self._jobs_to_rank
+        job_ids = [
+            waiting.pop() for _ in range(min(RENEWALS_PER_PASS - len(classes), len(waiting)))
+        ]
+        self.update_backlog(filter(None, map(self.active_jobs.jobs.get, job_ids)), now)
 
     def update_backlog(self, jobs: Iterable[Job], now: datetime) -> None:
         """Add, update or remove these jobs, according to whether they have tasks that may start."""
@@ -75,17 +156,25 @@ class Dispatcher:
         if self.backlog.by_job:  # Any change to a job may affect those that wait.
             self.is_forecast_stale = True
         task_count = startable_tasks(job)
+        self._constrained_jobs.discard(job.id)
         if not task_count:
             self.backlog.remove(job.id)
             return
         constraint = migration.constraint_of(attempts.next_task_to_start(job), self.config)
         if constraint:  # It applies only to the next task, so that task is planned alone.
             task_count = 1
+            self._constrained_jobs.add(job.id)
         job_class = planner_input.to_job_class(job, self.config, constraint)
         if job.spec_error:
             raise job.spec_error
         arrival = self._effective_arrival(job, job_class.owner, now)
+        old_queue, old = self.backlog.by_job.get(job.id, (None, None))
+        is_known = (
+            old_queue and old and old_queue.job_class == job_class and old.tasks >= task_count
+        )
         self.backlog.put(job_class, PendingJob(arrival, job.id, task_count, job.shape.priority))
+        if not is_known:
+            self._planner.note_arrival(job.id)
         self.accounting.owners.add(job_class.owner)
         self.is_forecast_stale = True
 
@@ -100,9 +189,14 @@ class Dispatcher:
     def start_jobs(self, changes: JobChangeSet) -> list[Attempt]:
         """Plan, carry out the plan, and return the new attempts, which are not yet saved."""
         self.update_backlog(changes.jobs.values(), changes.now)
+        self._preemptions_left = PREEMPTIONS_PER_PASS
+        if self.is_renewing_backlog or self._jobs_to_rank:
+            self._renew_backlog(changes.now)
+        self._enforce_due_preemptions(changes)
+        if self.is_renewing_backlog:
+            return []
         uncharged = chain(self.active_jobs.attempts.values(), changes.ended)
         self.accounting.refresh_fair_share(self.backlog, uncharged, self.config, changes.now)
-        self._enforce_due_preemptions(changes)
         started: list[Attempt] = []
         while True:
             decided = self._plan(changes)
@@ -122,10 +216,12 @@ class Dispatcher:
         failed_classes: set[JobClass] = set()
         while True:
             try:
-                return plan(self.snapshot(), self.backlog, int(changes.now.timestamp()))
+                return self._planner.plan(self.snapshot(), int(changes.now.timestamp()))
             except JobError as error:
                 if not job_errors.is_recoverable(error):
                     raise
+                if error.job not in self.backlog.by_job:  # It left the backlog during a scan.
+                    continue
                 class_queue, _ = self.backlog.by_job[error.job]
                 job_ids = [error.job]
                 # The jobs of a class are planned alike, so after a second failure all are removed.
@@ -188,12 +284,14 @@ class Dispatcher:
                 self.active_jobs.put_attempt(attempt, changes.now)
 
     def _enforce_due_preemptions(self, changes: JobChangeSet) -> bool:
-        """Preempt the attempts whose grace time is over, and return whether there were any."""
-        due = [
+        """Preempt attempts whose grace time is over, and return whether there were any."""
+        all_due = (
             attempt
             for attempt in self.active_jobs.awaiting_preemption.values()
             if attempt.preempt_at and attempt.preempt_at <= changes.now
-        ]
+        )
+        due = list(islice(all_due, self._preemptions_left))
+        self._preemptions_left -= len(due)
         for attempt in due:
             with handling(attempt.job_id, planner_input.run_key(attempt)):
                 preemption.enforce(changes, attempt)

@@ -9,6 +9,7 @@ import math
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from nodes.agent.protocol import CHECK_DISK_SPACE, DISK_FULL_SUFFIX
@@ -37,23 +38,27 @@ class HealthChecker:
     def __init__(self, node_manager: NodeManager, config: ClusterConfig) -> None:
         self.node_manager = node_manager
         self._health: defaultdict[int, _NodeHealth] = defaultdict(_NodeHealth)  # By node id.
+        self._nodes_with_full_disks: dict[int, Node] = {}
+        self._changed: set[int] = set()  # The nodes that the next pass must reconsider.
         self.apply_config(config)
 
-    def apply_config(self, config: ClusterConfig) -> None:
-        """Have the next pass reconsider every node under a new cluster config."""
-        self._next_poll_at = 0.0
-        self._nodes_with_full_disks = [
-            node
-            for node in config.nodes.values()
-            if node.drained and node.comment.endswith(DISK_FULL_SUFFIX)
-        ]
-        for node_id in self._health.keys() - config.nodes.keys():
-            del self._health[node_id]
+    def apply_config(self, config: ClusterConfig, changed: Collection[int] | None = None) -> None:
+        """Have the next pass reconsider the nodes that a new config has changed, or all of them."""
+        if changed is None:
+            self._next_poll_at = 0.0
+            changed = {*config.nodes, *self._health, *self._nodes_with_full_disks}
+        self._changed.update(changed)
+        for node_id in changed:
+            self._nodes_with_full_disks.pop(node_id, None)
+            if not (node := config.nodes.get(node_id)):
+                self._health.pop(node_id, None)
+            elif node.drained and node.comment.endswith(DISK_FULL_SUFFIX):
+                self._nodes_with_full_disks[node_id] = node
 
     def on_connected(self, node_id: int) -> None:
         """Have a newly connected node checked afresh."""
         self._health[node_id] = _NodeHealth()
-        self._next_poll_at = 0
+        self._changed.add(node_id)
 
     def on_check_passed(self, node_id: int, check_id: str) -> None:
         """Let a node take jobs, unless the reply is to a check that has since been replaced."""
@@ -65,13 +70,16 @@ class HealthChecker:
     def request_due_checks(self, config: ClusterConfig) -> None:
         """Send the checks that are due. Call it before jobs start, since it marks nodes too."""
         now = time.monotonic()
-        for node in self._nodes_with_full_disks:
+        for node in self._nodes_with_full_disks.values():
             self._request_disk_check(node, now)
-        if now < self._next_poll_at:
-            return
-        self._next_poll_at = now + POLL_SECONDS if config.site.health_check else math.inf
-        for node_id, connection in self.node_manager.connections.items():
-            if connection.incarnation:
+        connections = self.node_manager.connections
+        node_ids = sorted(self._changed)
+        self._changed.clear()
+        if now >= self._next_poll_at:
+            self._next_poll_at = now + POLL_SECONDS if config.site.health_check else math.inf
+            node_ids = list(connections)
+        for node_id in node_ids:
+            if node_id in connections and connections[node_id].incarnation:
                 self._request_health_check(config.nodes[node_id], config, now)
 
     def unchecked_nodes(self, config: ClusterConfig) -> frozenset[int]:

@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from django.db.models import QuerySet
@@ -17,6 +17,7 @@ from django.db.models import QuerySet
 from nodes.agent.protocol import DISK_FULL_SUFFIX, Message
 from nodes.control.links import Links
 from nodes.models import Node
+from nodes.ssh.transport import Target
 from scheduling.config import audit
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import printable
@@ -62,25 +63,43 @@ class NodeManager:
         self.links = links
         self.connections: dict[int, NodeConnection] = {}  # By node id, for every node.
         self.disconnected: set[int] = set()
-        # Set when a node's row no longer matches the cluster config. The scheduler clears it.
-        self.is_config_stale = False
+        # The nodes whose rows no longer match the cluster config. The scheduler empties it.
+        self.changed_nodes: set[int] = set()
+        self._targets: dict[int, Target] = {}
         self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
-        self._available: dict[int, Amounts] | None = None  # Cached until a node's state changes.
+        self._available: dict[int, Amounts] = {}
+        self._unsure: set[int] = set()  # The nodes whose entry in that may be out of date.
         Node.objects.update(connected=False)
 
     # Connections
 
-    def apply_config(self, config: ClusterConfig) -> None:
-        """Keep a link to each node of the cluster config, and close any other link."""
-        targets = {pk: node.target(config.site.key) for pk, node in config.nodes.items()}
-        closed = self.links.set_targets(targets)
+    def apply_config(self, config: ClusterConfig, changed: Collection[int] | None = None) -> None:
+        """Keep a link to each node of the cluster config, and close any other link.
+
+        If `changed` is given, only the nodes with those ids differ from the last config.
+        """
+        if changed is None or len(config.nodes) != len(self._targets):
+            changed = self._targets.keys() | config.nodes.keys()
+        have_targets_changed = False
+        for node_id in changed:
+            if node := config.nodes.get(node_id):
+                target = node.target(config.site.key)
+                have_targets_changed |= target != self._targets.get(node_id)
+                self._targets[node_id] = target
+            elif self._targets.pop(node_id, None):
+                have_targets_changed = True
+        if have_targets_changed:
+            self._set_links(config)
+        self._unsure.update(changed)
+        for node_id in sorted(config.nodes.keys() & changed):
+            self._send_harvest_rules(config.nodes[node_id])
+
+    def _set_links(self, config: ClusterConfig) -> None:
+        closed = self.links.set_targets(self._targets)
         Node.objects.filter(pk__in=closed).update(connected=False)
         kept = {pk: connection for pk, connection in self.connections.items() if pk not in closed}
         self.connections = {pk: kept.get(pk) or NodeConnection() for pk in config.nodes}
         self.disconnected = {pk for pk in config.nodes if not self.connections[pk].incarnation}
-        self._available = None
-        for node in config.nodes.values():
-            self._send_harvest_rules(node)
 
     def on_connected(self, node: Node, welcome: Message) -> None:
         """Start a new connection from an agent's `welcome` message."""
@@ -88,13 +107,13 @@ class NodeManager:
         connection = NodeConnection(welcome["incarnation"], facts, has_been_tried=True)
         self.connections[node.pk] = connection
         self.disconnected.discard(node.pk)
-        self._available = None
+        self._unsure.add(node.pk)
         row = Node.objects.filter(pk=node.pk)
         row.update(connected=True, facts=facts, last_error="", offered_key="")
         log.info("node %s is connected", node, extra={"node": node})
         self._send_harvest_rules(node)
         if any(facts[name] != node.facts.get(name) for name in facts.keys() - _VOLATILE_FACTS):
-            self.is_config_stale = True
+            self.changed_nodes.add(node.pk)
 
     def on_disconnected(self, node: Node, message: Message) -> None:
         """Record that a link was lost, or that another try to connect has failed."""
@@ -103,7 +122,7 @@ class NodeManager:
             connection.incarnation = ""
             connection.silent_since = time.monotonic()
             self.disconnected.add(node.pk)
-            self._available = None
+            self._unsure.add(node.pk)
         if message.get("is_led"):
             # Another leader has the node. It is not silent, so it is neither fenced nor given up.
             connection.silent_since = math.inf
@@ -137,18 +156,22 @@ class NodeManager:
         if connection.incarnation and rules != connection.harvest_rules:
             connection.harvest_rules = rules
             connection.facts.pop("owner", None)
+            self._unsure.add(node.pk)
             self.send_to_node(node.pk, {"type": "harvest", "rules": rules})
 
     # Availability
 
     def available(self, config: ClusterConfig) -> dict[int, Amounts]:
         """Return the facts of the nodes that can take jobs now, by node id."""
-        if self._available is None:
-            self._available = {
-                node_id: connection.facts
-                for node_id, connection in self.connections.items()
-                if connection.incarnation and _can_take_jobs(node_id, connection, config)
-            }
+        if self._unsure:
+            self._available = self._available.copy()  # A forecast may be using the old one.
+            for node_id in self._unsure:
+                connection = self.connections.get(node_id)
+                if connection and _can_take_jobs(node_id, connection, config):
+                    self._available[node_id] = connection.facts
+                else:
+                    self._available.pop(node_id, None)
+            self._unsure.clear()
         return self._available
 
     def update_facts(self, node_id: int, facts: Message) -> None:
@@ -161,7 +184,7 @@ class NodeManager:
     def publish_facts(self, node_id: int, facts: Message) -> None:
         """Record and save at once some facts that affect whether a node can take jobs."""
         self.connections[node_id].facts.update(facts)
-        self._available = None
+        self._unsure.add(node_id)
         self._save_facts(node_id)
 
     def _save_facts(self, node_id: int) -> None:
@@ -175,27 +198,27 @@ class NodeManager:
         in_service = Node.objects.filter(pk=node_id, drained=False)
         if _update_with_audit(in_service, drained=True, comment=comment, last_fault=comment):
             log.warning("node %s is drained: %s", Node.objects.get(pk=node_id), comment)
-            self.is_config_stale = True
+            self.changed_nodes.add(node_id)
 
     def resume_after_full_disk(self, node_id: int) -> None:
         """Resume a node, if a full disk is still the reason why it is drained."""
         drained = Node.objects.filter(pk=node_id, drained=True, comment__endswith=DISK_FULL_SUFFIX)
         if _update_with_audit(drained, drained=False, comment=""):
             log.info("node %s has disk space again", Node.objects.get(pk=node_id))
-            self.is_config_stale = True
+            self.changed_nodes.add(node_id)
 
     def add_stray(self, node_id: int, attempt_id: int) -> None:
         """Record that a node may still be running an attempt that the scheduler has ended."""
         if connection := self.connections.get(node_id):
             connection.strays.add(attempt_id)
-            self._available = None
+            self._unsure.add(node_id)
 
     def remove_stray(self, node_id: int, attempt_id: int) -> None:
         """Record that a node has reported the end of such an attempt."""
         strays = self.connections[node_id].strays
         if attempt_id in strays:
             strays.remove(attempt_id)
-            self._available = None
+            self._unsure.add(node_id)
 
     # Messages
 
@@ -222,7 +245,7 @@ class NodeManager:
 
 
 def _can_take_jobs(node_id: int, connection: NodeConnection, config: ClusterConfig) -> bool:
-    if node_id not in config.cluster.sizes:
+    if not connection.incarnation or node_id not in config.cluster.sizes:
         return False
     node = config.nodes[node_id]
     if connection.strays and node.total_gpus:  # The strays may still hold the GPUs.

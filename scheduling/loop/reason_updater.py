@@ -39,7 +39,6 @@ class PendingReasonUpdater:
     ) -> None:
         self._lock = lock
         self._health_checker = health_checker
-        self._dispatcher: Dispatcher | None = None
         self._due_at = math.inf  # When the next forecast is needed.
         self._allowed_at = 0.0  # When the next forecast may begin, given what the last one cost.
         self._steps: Iterator[None] | None = None  # The rest of the forecast in progress.
@@ -51,9 +50,9 @@ class PendingReasonUpdater:
     def run_slice(self, dispatcher: Dispatcher) -> float:
         """Run a slice of a forecast if one is due, and return the seconds until the next is."""
         now = time.monotonic()
-        if dispatcher is not self._dispatcher:  # The cluster config has changed.
-            self._dispatcher = dispatcher
-            self._allowed_at = 0
+        if dispatcher.is_renewing_backlog:  # The pass that ends this is due at once.
+            self._steps = None
+            return math.inf
         if dispatcher.is_forecast_stale:
             dispatcher.is_forecast_stale = False
             self._due_at = min(self._due_at, now + DELAY_SECONDS)
@@ -135,7 +134,7 @@ class PendingReasonUpdater:
 
 def _mention_health_check(reason: Reason, job_class: JobClass, unchecked: frozenset[int]) -> Reason:
     """Reword "nodes unavailable" if some of the job's nodes only await their health check."""
-    if reason.code == WaitReason.NODES_UNAVAILABLE:
+    if unchecked and reason.code == WaitReason.NODES_UNAVAILABLE:
         if any(candidate.ids & unchecked for candidate in job_class.resolved.candidates):
             return Reason(reason.code, "Waiting for nodes to pass their health check")
     return reason

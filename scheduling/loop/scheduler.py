@@ -21,7 +21,8 @@ from django.utils import timezone
 from nodes.agent.protocol import DISK_SPACE_OK, TUNNEL_REQUEST, Message
 from nodes.control.links import Links
 from nodes.models import Node
-from scheduling.config import cluster_config
+from scheduling.config import cluster_config, settings_log
+from scheduling.config.settings_log import Part
 from scheduling.db import notify, table_statistics
 from scheduling.db.locking import scheduler_lock
 from scheduling.lifecycle import automatic_actions, loading
@@ -38,6 +39,7 @@ from scheduling.loop.due_actions import DueActions
 from scheduling.loop.fencing import Fencing
 from scheduling.loop.gc_tuning import GarbageCollector
 from scheduling.loop.health_checks import HealthChecker
+from scheduling.loop.immediate_jobs import ImmediateJobs
 from scheduling.loop.job_loader import JobLoader, Loaded
 from scheduling.loop.launcher import Launcher
 from scheduling.loop.load_balancer import LoadBalancer
@@ -70,6 +72,7 @@ class Scheduler:
 
     def __init__(self, open_links: Callable[[int], Links] = Links) -> None:
         """Take over as leader. `open_links` makes the links to the nodes for the new epoch."""
+        cluster_config.current()  # The settings are thus read without the lock.
         with scheduler_lock() as scheduler_state:
             SchedulerState.objects.update(epoch=F("epoch") + 1)
             self.epoch = scheduler_state.epoch + 1
@@ -83,6 +86,7 @@ class Scheduler:
         self.accounting = AccountingCache()
         self.dependency_tracker = DependencyTracker(jobs.jobs)
         self.dispatcher = Dispatcher(jobs, nodes, self.accounting, self.config)
+        self.immediate_jobs = ImmediateJobs(self.dispatcher)
         fencing = Fencing(nodes)
         self.agent_reports = AgentReportHandler(jobs, nodes, self.accounting, fencing)
         self.launcher = Launcher(jobs, nodes, self.agent_reports, fencing)
@@ -98,7 +102,6 @@ class Scheduler:
         self._heartbeat_at = 0.0  # In monotonic time, or 0 before the first heartbeat.
         self._waiting_messages: deque[tuple[int, Message]] = deque()  # Each with its node's id.
         self._has_overdue_messages = False  # The last pass could not handle them all.
-        self._immediate_ids: set[int] = set()  # New jobs that are to start at once or never.
         self._changes_being_saved: JobChangeSet | None = None
         log.info("leading, in epoch %d", self.epoch)
 
@@ -119,6 +122,7 @@ class Scheduler:
             raise
 
     def _run_pass(self) -> None:
+        cluster_config.current()  # A large change of settings is thus read without the lock.
         with self._lock() as scheduler_state:
             # Take in what users and admins have changed.
             self._reload_config_if_changed(scheduler_state.settings_version)
@@ -180,17 +184,18 @@ class Scheduler:
     # The steps of the pass, in order
 
     def _reload_config_if_changed(self, version: str) -> None:
-        """Load a new cluster config, and rebuild the resource map and the backlog from it."""
-        if version == self.config.version:
+        """Load a new cluster config, and bring up to date whatever its changes touch."""
+        old = self.config
+        if version == old.version:
             return
-        self.config = cluster_config.current(version)
-        self.node_manager.apply_config(self.config)
-        self.health_checker.apply_config(self.config)
-        self.active_jobs.apply_config(self.config, timezone.now())
-        self.accounting.invalidate()
-        self.dispatcher = Dispatcher(
-            self.active_jobs, self.node_manager, self.accounting, self.config
-        )
+        self.config = config = cluster_config.current(version)
+        changes = settings_log.between(old.version, version) or {Part.EVERYTHING: set()}
+        node_ids = None if Part.EVERYTHING in changes else changes.get(Part.NODES, set())
+        self.node_manager.apply_config(config, node_ids)
+        self.health_checker.apply_config(config, None if Part.SITE in changes else node_ids)
+        self.active_jobs.apply_config(config, changes, timezone.now())
+        self.accounting.apply_config(old.cluster, config.cluster, changes)
+        self.dispatcher.apply_config(config, changes)
 
     def _read_inbox(self, changes: JobChangeSet) -> None:
         """Read the jobs that other processes have changed, and some that are not yet in memory."""
@@ -233,7 +238,7 @@ class Scheduler:
         if any(automatic_actions.is_outdated(changes, task) for task in tasks):
             self.due_actions.add(job.owner_id, job.id)
         if job.shape.immediate and tasks:
-            self._immediate_ids.add(job.id)
+            self.immediate_jobs.add(job.id)
 
     def _handle_agent_messages(self, changes: JobChangeSet) -> None:
         for _ in range(min(len(self._waiting_messages), MAX_MESSAGES_PER_PASS)):
@@ -280,10 +285,10 @@ class Scheduler:
             self.daily_charger.limit_open_ended_jobs(changes)
 
     def _publish_node_changes(self, changes: JobChangeSet) -> None:
-        """Make every process reload the cluster config, if the loop has changed a node in it."""
-        if self.node_manager.is_config_stale:
-            self.node_manager.is_config_stale = False
-            self._reload_config_if_changed(cluster_config.announce_change())
+        """Make every process read again the nodes that the loop has changed."""
+        if node_ids := self.node_manager.changed_nodes:
+            self.node_manager.changed_nodes = set()
+            self._reload_config_if_changed(cluster_config.announce_change(Part.NODES, node_ids))
             changes.config = self.config
 
     def _update_waiting_tasks(self, changes: JobChangeSet) -> None:
@@ -301,16 +306,14 @@ class Scheduler:
             self.dispatcher.request_forecast()
 
     def _start_and_preempt_jobs(self, changes: JobChangeSet) -> None:
+        self.immediate_jobs.add_changed(changes)
         for attempt in self.dispatcher.start_jobs(changes):
             self.launcher.add(attempt, attempt.node_ids)
 
     def _cancel_unstarted_immediate_jobs(self, changes: JobChangeSet) -> None:
-        arrived = map(self.active_jobs.jobs.get, sorted(self._immediate_ids))
-        self._immediate_ids = set()
-        for job in filter(None, [*arrived, *changes.jobs.values()]):
-            if automatic_actions.cancel_if_immediate(changes, job):
-                self.dependency_tracker.resolve(changes)
-                self.dispatcher.update_backlog(changes.jobs.values(), changes.now)
+        if self.immediate_jobs.cancel_unstarted(changes):
+            self.dependency_tracker.resolve(changes)
+            self.dispatcher.update_backlog(changes.jobs.values(), changes.now)
 
     def _forward_to_agents(self, messages: Iterable[Message]) -> None:
         """Send one-off messages, such as signals, to the nodes of the attempts that they name."""
@@ -352,6 +355,8 @@ class Scheduler:
             self.job_loader.has_unfinished_work
             or self.due_actions.has_unfinished_work
             or self.daily_charger.has_unfinished_work
+            or self.dispatcher.has_unfinished_work
+            or self.immediate_jobs.has_unfinished_work
             or self._has_overdue_messages
             or self.launcher.has_unfinished_work
         )

@@ -122,6 +122,12 @@ class Backlog:
         # For each request's list, a lower bound on the walltimes in it.
         self.min_walltime: dict[ResolvedRequest, int] = {}
 
+    def clear(self) -> None:
+        """Remove all the jobs."""
+        self.version += 1
+        self.class_queues, self.by_owner, self.by_job = {}, {}, {}
+        self.lists, self.min_walltime = {}, {}
+
     def put(self, job_class: JobClass, pending: PendingJob) -> None:
         """Add a job, or replace its entry."""
         self.remove(pending.job)
@@ -156,15 +162,22 @@ class Backlog:
             return math.inf
         return self.by_owner[owner].first_arrival_below(own_priority)
 
+    def jobs_ranked_by_points(self) -> list[int]:
+        """Return the jobs whose arrivals depend on the points for age.
+
+        Those are the jobs with a lowered priority, and the raised ones that may have overtaken one.
+        """
+        special = [(queue, each) for queue, each in self.by_job.values() if each.own_priority]
+        owners = {queue.owners_jobs for queue, each in special if each.own_priority < 0}
+        return [each.job for queue, each in special if queue.owners_jobs in owners]
+
     def replace_request(self, job_class: JobClass, resolved: ResolvedRequest) -> None:
-        """Give all the jobs of a class a request that was resolved anew, without visiting them."""
+        """Resolve and rank a class by new settings, without visiting its jobs."""
         class_queue = self.class_queues[job_class]
         new_class = job_class._replace(resolved=resolved)
-        if new_class == job_class:
-            return
         # Jobs that came after the change of settings are in the new class already.
         other = self.class_queues.get(new_class)
-        later = list(other.pending_jobs) if other else []
+        later = list(other.pending_jobs) if other and other is not class_queue else []
         for pending in later:
             self.remove(pending.job)
         self.version += 1
@@ -178,7 +191,7 @@ class Backlog:
             self.put(new_class, pending)
 
     def set_cluster(self, cluster: Cluster) -> None:
-        """Take new settings with the same points for age. See also `replace_request`."""
+        """Take new settings. The caller renews the classes, with `replace_request`."""
         old_policy = self.cluster.policy
         self.cluster = cluster
         if cluster.policy != old_policy:

@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from scheduling.core.steps import run_all
 from scheduling.core.wait_reasons import Reason
 from scheduling.planner.advice import Advisor
 from scheduling.planner.backlog import Backlog, JobClass, JobClassQueue, PendingJob, PriorityOrder
@@ -49,13 +50,7 @@ class Forecast(NamedTuple):
 
 def forecast(snapshot: Snapshot, backlog: Backlog, now: int, also: int | None = None) -> Forecast:
     """Make a whole forecast. The job `also` is placed however far back in the queue it is."""
-    steps = forecast_in_steps(snapshot, backlog, now, also)
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        result: Forecast = end.value
-    return result
+    return run_all(forecast_in_steps(snapshot, backlog, now, also))
 
 
 def forecast_in_steps(

@@ -88,8 +88,8 @@ class ResolvedRequest:
         self.reservation = cluster.reservations.get(request.reservation)
         # For each name of a node that it must use, and for each chunk's, the nodes so called.
         called = cluster.index.called
-        self.required_ids = [called([name]) for name in request.required_hosts]
-        self.chunk_ids = [called([c.host]) if c.host else None for c in request.chunks]
+        self.required_ids = tuple(called([name]) for name in request.required_hosts)
+        self.chunk_ids = tuple(called([c.host]) if c.host else None for c in request.chunks)
         self.chunks = [cluster.vector(dict(chunk.amounts)) for chunk in request.chunks]
         self.copies = [chunk.copies for chunk in request.chunks]
         # Placement takes the chunks that name a node first, and then the largest.

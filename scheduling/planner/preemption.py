@@ -48,9 +48,11 @@ def _loss(runs: Iterable[RunningJob], now: int) -> tuple[int, int]:
 
 def _fewest_of_cheapest(ordered: list[RunningJob], is_enough: _IsEnough) -> list[RunningJob]:
     """Return the shortest beginning of `ordered` that is enough, or none if all are too few."""
-    if not ordered or not is_enough(ordered):
-        return []
-    low, high = 1, len(ordered)
+    low, high = 1, min(MAX_VICTIMS_TESTED, len(ordered))
+    while not (high and is_enough(ordered[:high])):
+        if high == len(ordered):
+            return []
+        low, high = high + 1, min(2 * high, len(ordered))
     while low < high:
         middle = (low + high) // 2
         if is_enough(ordered[:middle]):

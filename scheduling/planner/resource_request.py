@@ -22,7 +22,7 @@ class ChunkRequest(NamedTuple):
     host: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ResourceRequest:
     """The fields of a `JobSpec` that bear on placement, whichever dialect they came from."""
 

@@ -1,19 +1,25 @@
-"""Applying a site file to the database: all or nothing, and without removing anything."""
+"""Applying a site file to the database: all or nothing, and without removing anything.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+The file is compared with the database first, and the scheduler lock is held only to write what
+differs. A change that another makes in between is kept, as if it had come after the file.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from itertools import chain
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple
 
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
 from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
-from django.db import models
+from django.db import IntegrityError, models
 
 from nodes.models import Node
-from scheduling.config import cluster_config, user_rules
+from scheduling.config import conversion, settings_log, user_rules
 from scheduling.config.change_checks import Contradiction, checked_change
-from scheduling.core.errors import did_you_mean, printable
+from scheduling.config.settings_log import Part
+from scheduling.core.errors import printable
 from scheduling.db.locking import scheduler_lock
 from scheduling.models import (
     Allocation,
@@ -26,62 +32,66 @@ from scheduling.models import (
     Queue,
     Resource,
     Route,
+    SchedulerState,
     Site,
 )
 from scheduling.sitefile import schema
 from scheduling.sitefile.schema import SiteFile, SiteFileError
+from scheduling.sitefile.staging import Row, StagedRows
 
-Row = TypeVar("Row", bound=models.Model)
+TRIES_WITHOUT_LOCK = 2
+# Changes to these parts are frequent, and leave a comparison with a file valid.
+_INDEPENDENT_PARTS = {Part.NODES, Part.MEMBERS, Part.RESERVATIONS, Part.USERS}
+# The fields that identify a row of each model. A model comes after those that it refers to.
+_KEY_FIELDS: dict[type[models.Model], tuple[str, ...]] = {
+    Resource: ("name",),
+    Node: ("name",),
+    User: ("username",),
+    Profile: ("user",),
+    Project: ("name",),
+    Allocation: ("project", "starts_on", "ends_on"),
+    Membership: ("project", "user"),
+    Queue: ("name",),
+    ParallelEnvironment: ("name",),
+    Limit: ("name",),
+    Site: (),
+}
+_QUEUE_LINKS = ("nodes", "users", "projects")
 
 
 def apply_file(file: SiteFile) -> list[str]:
     """Apply a site file as `apply` does, and refuse it if it brings a contradiction."""
     try:
-        with checked_change(is_site_file=True):
-            return apply(file)
+        return apply(file, lock=partial(checked_change, is_site_file=True))
     except Contradiction as contradiction:
         raise SiteFileError(str(contradiction)) from None
 
 
-def apply(file: SiteFile, *, keep_grants: bool = True) -> list[str]:
+def apply(
+    file: SiteFile,
+    *,
+    keep_grants: bool = True,
+    lock: Callable[[], AbstractContextManager[object]] = scheduler_lock,
+) -> list[str]:
     """Create or update everything that the file gives, and return any warnings.
 
     A file may be older than an approved request for hours. So with `keep_grants`, an allocation
     that such a request has enlarged is not lowered, and a warning names the figure that was not
-    taken.
+    taken. `lock` takes the scheduler lock, and is called only if the file changes something.
     """
-    warnings = []
-    with scheduler_lock():
-        users_before = user_rules.snapshot()
-        for resource in file.resources:
-            with _locating_errors("resources", resource):
-                _update_or_create(Resource, {"name": resource.name}, resource.given())
-        for node in file.nodes:
-            with _locating_errors("nodes", node):
-                _apply_node(node)
-        for user in file.users:
-            with _locating_errors("users", user):
-                _apply_user(user)
-        for project in file.projects:
-            with _locating_errors("projects", project):
-                warnings += _apply_project(project, keep_grants)
-        if violation := next(user_rules.violations(users_before, user_rules.snapshot()), ""):
-            raise SiteFileError(printable(f"users: {violation}"))
-        _apply_queues(file.queues)
-        for environment in file.parallel_environments:
-            with _locating_errors("parallel_environments", environment):
-                _apply_parallel_environment(environment)
-        for limit in file.limits:
-            with _locating_errors("limits", limit):
-                _apply_limit(limit)
-        with _locating_errors("defaults", file.defaults):
-            _update_or_create(Site, {}, file.defaults.given())
-        with _locating_errors("site", file.site):
-            settings = file.site.given()
-            if file.site.default_queue is not None:
-                settings["default_queue"] = _rows_named(Queue, [file.site.default_queue])[0]
-            _update_or_create(Site, {}, settings)
-    return warnings
+    for _ in range(TRIES_WITHOUT_LOCK):
+        differences = _Differences(file, keep_grants)
+        if not differences.exist:
+            return differences.warnings
+        # Another process may have added or deleted one of the rows since they were compared.
+        with suppress(IntegrityError), lock():
+            if not differences.may_be_outdated():
+                differences.write()
+                return differences.warnings
+    with lock():
+        differences = _Differences(file, keep_grants)
+        differences.write()
+    return differences.warnings
 
 
 @contextmanager
@@ -101,136 +111,189 @@ def _locating_errors(section: str, table: schema.Table) -> Iterator[None]:
         raise SiteFileError(printable(f"{place}: {error}")) from None
 
 
-def _update_or_create(model: type[Row], key: dict[str, Any], values: dict[str, Any]) -> Row:
-    """Set the values on the row with this key, or on a new row, then validate and save it."""
-    row = model._default_manager.filter(**key).first() or model(**key)
-    for name, value in values.items():
-        if value is None:  # The API's JSON has null, which TOML lacks.
-            field = cast(Any, model._meta.get_field(name))
-            value = None if field.null else field.get_default()
-        setattr(row, name, value)
-    row.full_clean()
-    row.save()
-    return row
+class _Links(NamedTuple):
+    """The rows to which one many-to-many field of a row is to refer."""
+
+    row: models.Model
+    field: str
+    others: Sequence[models.Model]
 
 
-def _rows_named(model: type[Row], names: Sequence[str]) -> list[Row]:
-    """Return the rows with these names, in order, or raise ValueError for an unknown name."""
-    rows = {str(row): row for row in model._default_manager.all()}
-    for name in names:
-        if name not in rows:
-            raise ValueError(
-                f"there is no {model._meta.verbose_name} {name}{did_you_mean(name, rows)}"
+class _Differences:
+    """What a site file changes. Creating this reads and validates, and writes nothing."""
+
+    def __init__(self, file: SiteFile, keep_grants: bool) -> None:
+        self.warnings: list[str] = []
+        self._file = file
+        self._keep_grants = keep_grants
+        self._version = SchedulerState.objects.get().settings_version
+        self._tables: dict[type[models.Model], StagedRows[Any]] = {}
+        self._links: list[_Links] = []
+        self._routes: list[tuple[Queue, list[Queue]]] = []
+        for resource in file.resources:
+            with _locating_errors("resources", resource):
+                self._rows(Resource).put(resource.name, **resource.given())
+        for node in file.nodes:
+            with _locating_errors("nodes", node):
+                self._put_node(node)
+        for user in file.users:
+            with _locating_errors("users", user):
+                self._put_user(user)
+        for project in file.projects:
+            with _locating_errors("projects", project):
+                self._put_project(project)
+        self._put_queues(file.queues)
+        for environment in file.parallel_environments:
+            with _locating_errors("parallel_environments", environment):
+                self._put_parallel_environment(environment)
+        for limit in file.limits:
+            with _locating_errors("limits", limit):
+                self._put_limit(limit)
+        self._put_site(file)
+        changed_tables = [table for table in self._tables.values() if table.finish()]
+        self.exist = bool(changed_tables or self._links or self._routes)
+
+    def _rows(self, model: type[Row]) -> StagedRows[Row]:
+        if model not in self._tables:
+            self._tables[model] = StagedRows(model, *_KEY_FIELDS[model])
+        return self._tables[model]
+
+    def _put_node(self, node: schema.NodeTable) -> None:
+        values = node.given()
+        if node.local or node.ssh:  # Either way of reaching it replaces the other.
+            values = {"local": False, "ssh": "", **values}
+        if node.resources:
+            conversion.check_node_resources(node.resources, self._rows(Resource))
+        self._rows(Node).put(node.name, **values)
+
+    def _put_user(self, entry: schema.UserTable) -> User:
+        is_new = not self._rows(User).get(entry.name)
+        values: dict[str, Any] = {"password": make_password(None)} if is_new else {}
+        given = {"email": entry.email, "is_active": entry.active}
+        given |= {"is_staff": entry.admin, "is_superuser": entry.admin}
+        values |= {name: value for name, value in given.items() if value is not None}
+        user = self._rows(User).put(entry.name, **values)
+        if entry.account or (is_new and entry.account is None):
+            self._rows(Profile).put(user, account=entry.account or entry.name)
+        return user
+
+    def _put_project(self, entry: schema.ProjectTable) -> None:
+        # For each field of a membership, its values by user name.
+        member_values = {
+            "shares": entry.member_shares,
+            "max_cores": entry.member_cores,
+            "max_core_hours": entry.member_core_hours,
+        }
+        member_keys = ("leads", "members", "member_shares", "member_cores", "member_core_hours")
+        project_values = entry.given("core_hours", "allocations", *member_keys)
+        project = self._rows(Project).put(entry.name, **project_values)
+        allocations = entry.allocations
+        if entry.core_hours is not None:
+            allocations = [schema.AllocationTable(core_hours=entry.core_hours), *allocations]
+        for allocation in allocations:
+            self._put_allocation(project, allocation)
+        leads = set(entry.leads)
+        for name in dict.fromkeys(chain(entry.members, entry.leads, *member_values.values())):
+            user = self._put_user(schema.UserTable(name=name))
+            values: dict[str, Any] = {"lead": True} if name in leads else {}
+            values |= {
+                field: by_name[name] for field, by_name in member_values.items() if name in by_name
+            }
+            self._rows(Membership).put(project, user, **values)
+
+    def _put_allocation(self, project: Project, entry: schema.AllocationTable) -> None:
+        key = (project, entry.starts_on, entry.ends_on)
+        values = entry.given()
+        stored = self._rows(Allocation).get(*key)
+        if self._keep_grants and stored and stored.pk:
+            dates = {"starts_on": entry.starts_on, "ends_on": entry.ends_on}
+            approved = project.requests.filter(
+                models.Q(enlarges=stored) | models.Q(enlarges=None, **dates),
+                state=AllocationRequest.State.APPROVED,
             )
-    return [rows[name] for name in dict.fromkeys(names)]
-
-
-def _apply_node(node: schema.NodeTable) -> None:
-    values = node.given()
-    if node.local or node.ssh:  # Either way of reaching it replaces the other.
-        values = {"local": False, "ssh": "", **values}
-    cluster_config.check_node_resources(node.resources or {})
-    _update_or_create(Node, {"name": node.name}, values)
-
-
-def _apply_queues(queues: list[schema.QueueTable]) -> None:
-    """Save all the queues before their routes, which may name a queue further down the file."""
-    rows = {}
-    for queue in queues:
-        with _locating_errors("queues", queue):
-            rows[queue.name] = _update_or_create(
-                Queue, {"name": queue.name}, queue.given("route_to", "nodes", "users", "projects")
-            )
-    for queue in queues:
-        with _locating_errors("queues", queue):
-            row = rows[queue.name]
-            for key, model in {"nodes": Node, "users": User, "projects": Project}.items():
-                if (names := getattr(queue, key)) is not None:
-                    getattr(row, key).set(_rows_named(model, names))
-            if queue.route_to is not None:
-                destinations = _rows_named(Queue, queue.route_to)
-                row.routes.exclude(destination__in=destinations).delete()
-                for position, destination in enumerate(destinations):
-                    _update_or_create(
-                        Route, {"queue": row, "destination": destination}, {"position": position}
+            for field, noun in {"core_hours": "core", "gpu_hours": "GPU"}.items():
+                current = getattr(stored, field)
+                wanted = values.get(field)
+                is_lower = current is not None and wanted is not None and wanted < current
+                if is_lower and (grant := approved.filter(**{f"granted_{field}__gt": 0}).first()):
+                    del values[field]
+                    self.warnings.append(
+                        f"{project} keeps {current:,} {noun}-hours, not the file's {wanted:,}, "
+                        f"since {grant.closed_by} approved request {grant.pk}. Put {current} in "
+                        "the file, or lower the allocation in the admin."
                     )
-    routes = Route.by_name()
-    for queue in queues:
-        with _locating_errors("queues", queue):
-            Route.refuse_loop(queue.name, routes)
+        self._rows(Allocation).put(*key, **values)
 
+    def _put_queues(self, queues: list[schema.QueueTable]) -> None:
+        """Put all the queues before their routes, which may name a queue further down the file."""
+        for queue in queues:
+            with _locating_errors("queues", queue):
+                self._rows(Queue).put(queue.name, **queue.given("route_to", *_QUEUE_LINKS))
+        routes = Route.by_name() if queues else {}
+        for queue in queues:
+            with _locating_errors("queues", queue):
+                [row] = self._rows(Queue).named([queue.name])
+                for field, model in zip(_QUEUE_LINKS, (Node, User, Project), strict=True):
+                    if (names := getattr(queue, field)) is not None:
+                        self._put_links(row, field, self._rows(model).named(names))
+                if queue.route_to is not None:
+                    destinations = self._rows(Queue).named(queue.route_to)
+                    names = [destination.name for destination in destinations]
+                    if names != routes.get(queue.name, []):
+                        routes[queue.name] = names
+                        self._routes.append((row, destinations))
 
-def _apply_parallel_environment(entry: schema.EnvironmentTable) -> None:
-    row = _update_or_create(ParallelEnvironment, {"name": entry.name}, entry.given("queues"))
-    if entry.queues is not None:
-        row.queues.set(_rows_named(Queue, entry.queues))
+    def _put_links(self, row: models.Model, field: str, others: Sequence[models.Model]) -> None:
+        stored = set(getattr(row, field).values_list("pk", flat=True)) if row.pk else set()
+        is_put_twice = any(links.row is row and links.field == field for links in self._links)
+        if is_put_twice or stored != {other.pk for other in others}:
+            self._links.append(_Links(row, field, others))
 
+    def _put_parallel_environment(self, entry: schema.EnvironmentTable) -> None:
+        row = self._rows(ParallelEnvironment).put(entry.name, **entry.given("queues"))
+        if entry.queues is not None:
+            self._put_links(row, "queues", self._rows(Queue).named(entry.queues))
 
-def _apply_limit(entry: schema.LimitTable) -> None:
-    values = entry.given()
-    for key, model in {"queue": Queue, "project": Project, "user": User}.items():
-        if key in values:
-            values[key] = _rows_named(model, [values[key]])[0] if values[key] else None
-    _update_or_create(Limit, {"name": entry.name}, values)
+    def _put_limit(self, entry: schema.LimitTable) -> None:
+        values = entry.given()
+        for key, model in {"queue": Queue, "project": Project, "user": User}.items():
+            if key in values:
+                values[key] = self._rows(model).named([values[key]])[0] if values[key] else None
+        self._rows(Limit).put(entry.name, **values)
 
+    def _put_site(self, file: SiteFile) -> None:
+        with _locating_errors("defaults", file.defaults):
+            self._rows(Site).put(**file.defaults.given())
+        with _locating_errors("site", file.site):
+            settings = file.site.given()
+            if file.site.default_queue is not None:
+                [settings["default_queue"]] = self._rows(Queue).named([file.site.default_queue])
+            self._rows(Site).put(**settings)
 
-def _apply_user(entry: schema.UserTable) -> User:
-    is_new = not User.objects.filter(username=entry.name).exists()
-    values: dict[str, Any] = {"password": make_password(None)} if is_new else {}
-    given = {"email": entry.email, "is_active": entry.active}
-    given |= {"is_staff": entry.admin, "is_superuser": entry.admin}
-    values |= {name: value for name, value in given.items() if value is not None}
-    user = _update_or_create(User, {"username": entry.name}, values)
-    if entry.account or (is_new and entry.account is None):
-        _update_or_create(Profile, {"user": user}, {"account": entry.account or entry.name})
-    return user
+    def may_be_outdated(self) -> bool:
+        """Tell whether another admin has changed settings since. Hold the scheduler lock."""
+        changes = settings_log.between(self._version, SchedulerState.objects.get().settings_version)
+        return changes is None or not changes.keys() <= _INDEPENDENT_PARTS
 
-
-def _apply_allocation(
-    project: Project, entry: schema.AllocationTable, keep_grants: bool
-) -> list[str]:
-    dates = {"starts_on": entry.starts_on, "ends_on": entry.ends_on}
-    values = entry.given()
-    warnings = []
-    if keep_grants and (stored := project.allocations.filter(**dates).first()):
-        approved = project.requests.filter(
-            models.Q(enlarges=stored) | models.Q(enlarges=None, **dates),
-            state=AllocationRequest.State.APPROVED,
-        )
-        for field, noun in {"core_hours": "core", "gpu_hours": "GPU"}.items():
-            current = getattr(stored, field)
-            wanted = values.get(field)
-            is_lower = current is not None and wanted is not None and wanted < current
-            if is_lower and (grant := approved.filter(**{f"granted_{field}__gt": 0}).first()):
-                del values[field]
-                warnings.append(
-                    f"{project} keeps {current:,} {noun}-hours, not the file's {wanted:,}, since "
-                    f"{grant.closed_by} approved request {grant.pk}. Put {current} in the file, or "
-                    "lower the allocation in the admin."
+    def write(self) -> None:
+        """Store the differences, and check the rules that others' changes could help to break."""
+        has_users = User in self._tables
+        users_before = user_rules.snapshot() if has_users else {}
+        for model in _KEY_FIELDS:
+            if model in self._tables:
+                self._tables[model].write()
+        users_after = user_rules.snapshot() if has_users else {}
+        if violation := next(user_rules.violations(users_before, users_after), ""):
+            raise SiteFileError(printable(f"users: {violation}"))
+        for row, field, others in self._links:
+            getattr(row, field).set(others)
+        for queue, destinations in self._routes:
+            queue.routes.exclude(destination__in=destinations).delete()
+            for position, destination in enumerate(destinations):
+                queue.routes.update_or_create(
+                    destination=destination, defaults={"position": position}
                 )
-    _update_or_create(Allocation, {"project": project, **dates}, values)
-    return warnings
-
-
-def _apply_project(entry: schema.ProjectTable, keep_grants: bool) -> list[str]:
-    # For each field of a membership, its values by user name.
-    member_values = {
-        "shares": entry.member_shares,
-        "max_cores": entry.member_cores,
-        "max_core_hours": entry.member_core_hours,
-    }
-    member_keys = ("leads", "members", "member_shares", "member_cores", "member_core_hours")
-    project_values = entry.given("core_hours", "allocations", *member_keys)
-    project = _update_or_create(Project, {"name": entry.name}, project_values)
-    warnings = []
-    allocations = entry.allocations
-    if entry.core_hours is not None:
-        allocations = [schema.AllocationTable(core_hours=entry.core_hours), *allocations]
-    for allocation in allocations:
-        warnings += _apply_allocation(project, allocation, keep_grants)
-    for name in dict.fromkeys(chain(entry.members, entry.leads, *member_values.values())):
-        user = _apply_user(schema.UserTable(name=name))
-        values: dict[str, Any] = {"lead": True} if name in entry.leads else {}
-        values |= {field: table[name] for field, table in member_values.items() if name in table}
-        _update_or_create(Membership, {"project": project, "user": user}, values)
-    return warnings
+        routes = Route.by_name() if self._routes else {}
+        for entry in self._file.queues:
+            with _locating_errors("queues", entry):
+                Route.refuse_loop(entry.name, routes)

@@ -1,6 +1,7 @@
 """The admin: contradictions, the audit log, deleting, lesser staff. No loop runs here."""
 
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 from auditlog.models import LogEntry
@@ -151,7 +152,7 @@ def test_the_audit_log_names_the_source_of_every_change(as_):
     call = {"name": b"scontrol", "arguments": b"update\0NodeName=n01\0State=RESUME\0"}
     server.respond(Call(wire.unpack(wire.pack(list(call.items()))), boss))
     assert last_entry()[:2] == ("boss", "scontrol")
-    NodeManager.drain(NodeManager.__new__(NodeManager), node.pk, "the prolog failed")
+    NodeManager.drain(Mock(changed_nodes=set()), node.pk, "the prolog failed")
     changes = {"drained": ["False", "True"], "comment": ["", "The prolog failed"]}
     assert last_entry() == ("Fairway", "scheduler", changes)
     headers = {"Authorization": f"Bearer {m.Token.issue(boss)}"}

@@ -5,6 +5,7 @@ import random
 import re
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -79,7 +80,7 @@ def test_failing_nodes_and_mail_and_their_links(ask, as_):
     Event.objects.filter(text__startswith="Lost").update(text="Lost on the node lossy: silent")
     Node.objects.exclude(name__in=("off", "serviced")).update(connected=True)
     NodeManager.drain(
-        NodeManager.__new__(NodeManager), Node.objects.get(name="sick").pk, "its check failed"
+        Mock(changed_nodes=set()), Node.objects.get(name="sick").pk, "its check failed"
     )
     draining.set_drained([Node.objects.get(name="serviced").pk], True, "New disks")
     Mail.objects.create(recipients=[], due_at=start, error="refused")
