@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from django.http import HttpResponseBase
 from django.urls import path
 from django.utils import timezone
 from drf_spectacular.utils import extend_schema
@@ -11,6 +12,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from portal.api.errors import validated
+from portal.api.streaming import list_response
 from scheduling.cluster import occupancy
 from scheduling.config import cluster_config
 
@@ -62,9 +64,9 @@ class NodeListView(APIView):
     """The cluster's nodes."""
 
     @extend_schema(responses=NodeSerializer(many=True))
-    def get(self, request: Request) -> Response:
+    def get(self, request: Request) -> HttpResponseBase:
         """Every node that runs jobs, with what is in use on it."""
-        return Response([NodeSerializer(node).data for node in occupancy.node_usage()])
+        return list_response(occupancy.node_usage(), NodeSerializer())
 
 
 class QueueListView(APIView):
@@ -81,12 +83,12 @@ class TimelineView(APIView):
     """What is booked on the nodes."""
 
     @extend_schema(parameters=[TimelineQuerySerializer], responses=BookingSerializer(many=True))
-    def get(self, request: Request) -> Response:
+    def get(self, request: Request) -> HttpResponseBase:
         """Running jobs, and the reservations and protected starts of the next hours."""
         query = validated(TimelineQuerySerializer(data=request.query_params))
         until = timezone.now() + timedelta(hours=query["hours"])
         bookings = occupancy.bookings(cluster_config.current(), until)
-        return Response(serializers.ListSerializer(bookings, child=BookingSerializer()).data)
+        return list_response(bookings, BookingSerializer())
 
 
 urlpatterns = [

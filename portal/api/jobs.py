@@ -9,7 +9,6 @@ from rest_framework.views import APIView
 
 from portal.api.access import caller
 from portal.api.errors import validated
-from portal.api.paging import IndexOnlyPagination
 from portal.api.serializers import JobSummarySerializer, NewJobSerializer, start_estimate_data
 from portal.jobs.filters import JOB_SUMMARIES, JobFilter
 from scheduling.config import cluster_config
@@ -44,7 +43,6 @@ class JobListView(generics.ListAPIView[Job]):
     queryset = JOB_SUMMARIES
     serializer_class = JobSummarySerializer
     filterset_class = JobFilter
-    pagination_class = IndexOnlyPagination
 
     @extend_schema(
         request=NewJobSerializer,

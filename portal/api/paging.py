@@ -1,8 +1,10 @@
 """The API's pagination. Lists are plain arrays, newest first, and `Link` gives the next page."""
 
+from itertools import accumulate
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import QuerySet, TextField
+from django.db.models.functions import Cast, Length
 from rest_framework import serializers
 from rest_framework.pagination import BasePagination
 from rest_framework.request import Request
@@ -11,8 +13,18 @@ from rest_framework.utils.urls import replace_query_param
 from rest_framework.views import APIView
 
 from portal.api.errors import validated
+from scheduling.models import Attempt, Event, Job, Reservation, Task, Template
 
 MAX_ROWS = 1000
+MAX_CHARACTERS = 8_000_000  # A page ends early if its rows would have more in these columns.
+_LONG_COLUMNS = {
+    Attempt: ("placement",),
+    Event: ("indices", "text"),
+    Job: ("spec_json",),
+    Reservation: ("placement", "times"),
+    Task: ("indices",),
+    Template: ("script", "arguments", "parameters"),
+}
 
 
 class PageQuerySerializer(serializers.Serializer[None]):
@@ -24,11 +36,20 @@ class PageQuerySerializer(serializers.Serializer[None]):
     )
 
 
+def _count_that_fits(model: Any, ids: list[int]) -> int:
+    """Return how many of the rows, newest first, fit into a page. The first always does."""
+    if model not in _LONG_COLUMNS:
+        return len(ids)
+    lengths = (Length(Cast(name, TextField())) for name in _LONG_COLUMNS[model])
+    rows = model.objects.filter(pk__in=ids).order_by("-pk").values_list(*lengths)
+    for count, total in enumerate(accumulate(map(sum, rows))):
+        if count and total > MAX_CHARACTERS:
+            return count
+    return len(ids)
+
+
 class IdPagination(BasePagination):
     """Pages by id and not by offset, so that a page costs the same however far back it is."""
-
-    def first_rows(self, queryset: QuerySet[Any], count: int) -> list[Any]:
-        return list(queryset[:count])
 
     def paginate_queryset(  # type: ignore[override]
         self, queryset: QuerySet[Any], request: Request, view: APIView | None = None
@@ -36,13 +57,15 @@ class IdPagination(BasePagination):
         query = validated(PageQuerySerializer(data=request.query_params))
         limit = query["limit"]
         before = query.get("before")
-        rest = queryset.filter(pk__lt=before) if before else queryset
-        rows = self.first_rows(rest.order_by("-pk"), limit + 1)
+        rest = (queryset.filter(pk__lt=before) if before else queryset).order_by("-pk")
+        # The ids come first, since an index can give them without reading a long table's rows.
+        ids = list(rest.values_list("pk", flat=True)[: limit + 1])
+        count = _count_that_fits(queryset.model, ids[:limit])
         self.headers = {}
-        if len(rows) > limit:
-            url = replace_query_param(request.build_absolute_uri(), "before", rows[limit - 1].pk)
+        if len(ids) > count:
+            url = replace_query_param(request.build_absolute_uri(), "before", ids[count - 1])
             self.headers["Link"] = f'<{url}>; rel="next"'
-        return rows[:limit]
+        return list(rest.filter(pk__in=ids[:count]))
 
     def get_paginated_response(self, data: Any) -> Response:
         return Response(data, headers=self.headers)
@@ -54,11 +77,3 @@ class IdPagination(BasePagination):
             for name, field in PageQuerySerializer().fields.items()
             if isinstance(field, serializers.IntegerField)
         ]
-
-
-class IndexOnlyPagination(IdPagination):
-    """Finds a page's ids first, which an index can give without reading a long table's rows."""
-
-    def first_rows(self, queryset: QuerySet[Any], count: int) -> list[Any]:
-        ids = list(queryset.values_list("pk", flat=True)[:count])
-        return list(queryset.filter(pk__in=ids))

@@ -1,7 +1,7 @@
 """The layout of the Cluster page's timeline: a row for each node, time across and cores down."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from scheduling.cluster.occupancy import Booking, NodeUsage
 ROW_HEIGHT = 44
 LABEL_HEIGHT = 13  # A lower box has no room for text.
 MAX_BOXES = 40  # In a row. Beyond that, a job's tasks on the node are drawn as one.
+MAX_DRAWN = 256  # In a row. Beyond that, the bookings that begin last are left out.
+MIN_WIDTH = 0.3  # Of a box, in per cent.
 
 
 class Box(NamedTuple):
@@ -38,6 +40,7 @@ class Timeline:
         self.start = self.now - timedelta(hours=hours / 7)
         self.end = self.now + timedelta(hours=hours)
         self.now_at = self.position(self.now)
+        self.is_whole = True  # Until `rows` leaves a booking out.
 
     def position(self, moment: datetime | None) -> float:
         """Return how far across a moment lies, in per cent. None means the end."""
@@ -57,14 +60,31 @@ class Timeline:
     def rows(
         self, nodes: list[NodeUsage], bookings: list[Booking]
     ) -> list[tuple[NodeUsage, list[Box]]]:
-        on_node = defaultdict(list)
+        """Return each node with its boxes."""
+        bookings = self._merge_occurrences(bookings)
+        rows = []
+        for node in nodes:
+            name = node.name
+            parts = _merge_tasks([(b, b.cores[name]) for b in bookings if name in b.cores])
+            if len(parts) > MAX_DRAWN:
+                parts = sorted(parts, key=lambda part: part[0].starts_at)[:MAX_DRAWN]
+                self.is_whole = False
+            rows.append((node, self._stack(parts, node.total.cores)))
+        return rows
+
+    def _merge_occurrences(self, bookings: list[Booking]) -> list[Booking]:
+        """Join the occurrences of a reservation between which no gap could be seen."""
+        smallest_gap = (self.end - self.start) * MIN_WIDTH / 100
+        merged: list[Booking] = []
         for booking in bookings:
-            for name, cores in booking.cores.items():
-                on_node[name].append((booking, cores))
-        return [
-            (node, self._stack(_merge_tasks(on_node[node.name]), node.total.cores))
-            for node in nodes
-        ]
+            if merged and booking.kind == merged[-1].kind == "reservation":
+                last = merged[-1]
+                gap = booking.starts_at - (last.ends_at or self.end)
+                if last.id == booking.id and gap < smallest_gap:
+                    merged[-1] = replace(last, ends_at=booking.ends_at)
+                    continue
+            merged.append(booking)
+        return merged
 
     def _drawing_order(self, part: tuple[Booking, int]) -> tuple[int, float]:
         booking, _ = part
@@ -89,7 +109,7 @@ class Timeline:
                     if other.top < top + height - 0.01:
                         top = max(top, other.top + other.height)
             top = min(top, ROW_HEIGHT - height)
-            boxes.append(Box(booking, cores, left, max(right - left, 0.3), top, height))
+            boxes.append(Box(booking, cores, left, max(right - left, MIN_WIDTH), top, height))
         return boxes
 
 

@@ -8,13 +8,19 @@ from typing import Literal, NamedTuple
 from django.db.models import Min, QuerySet, Sum
 from django.utils import timezone
 
-from scheduling import planner_input
-from scheduling.accounting import balances, days, fair_share, ledger, reservation_charges
+from scheduling.accounting import (
+    balances,
+    days,
+    fair_share,
+    ledger,
+    open_attempts,
+    reservation_charges,
+)
 from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import charging
 from scheduling.core.charging import NO_COST, Cost
-from scheduling.models import Allocation, Attempt, Project, Usage
+from scheduling.models import Allocation, Project, Usage
 from scheduling.planner.cluster import INFINITE_SECONDS
 from scheduling.planner.resource_map import seconds_to_cover
 
@@ -93,18 +99,18 @@ def budget_status(project: Project) -> BudgetStatus:
 def _running_attempts(project: Project, today: date) -> _RunningAttempts:
     now = timezone.now()
     cluster = cluster_config.current().cluster
-    attempts = Attempt.objects.filter(ended_at=None, job__project=project).select_related("task")
     uncharged = []
     reserved = NO_COST
-    first_day = today
-    for attempt in attempts:
+    oldest = now
+    for attempt in open_attempts.read(project):
         uncharged.append((attempt.size, ledger.uncharged_seconds(attempt, now)))
         # In the project's own reservation, the reserved charge is the reservation's.
         if not cluster.is_prepaid(project.name, str(attempt.reservation)):
             walltime = attempt.walltime_seconds or INFINITE_SECONDS
             seconds = seconds_to_cover(walltime, attempt.charged_so_far)
             reserved = reserved.plus(charging.cost(attempt.size, seconds))
-        first_day = min(first_day, days.day_at(attempt.dispatched_at.timestamp()))
+        oldest = min(oldest, attempt.dispatched_at)
+    first_day = min(today, days.day_at(oldest.timestamp()))
     return _RunningAttempts(charging.total_cost(uncharged), reserved, first_day)
 
 
@@ -151,7 +157,7 @@ class FairShare:
 
 def fair_share_status(project: Project, config: ClusterConfig) -> FairShare:
     """Return the project's place in fair share now, counting its running jobs."""
-    shares = fair_share.load(config, planner_input.open_attempts(), (), timezone.now())
+    shares = fair_share.load(config, open_attempts.read(), (), timezone.now())
     ranked = shares.ranks()
     used = sum(usage for owner, usage in shares.usage.items() if owner.project == project.name)
     level = ranked[project.name].level

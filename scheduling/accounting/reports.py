@@ -7,12 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
-from itertools import groupby
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from django.contrib.auth.models import User
-from django.db.models import QuerySet, Sum
+from django.db.models import Count, Min, QuerySet, Sum
 from django.utils import timezone
 
 from scheduling.accounting.waits import BANDS, Band
@@ -139,7 +137,8 @@ def most_wasteful(query: UsageQuery, count: int = 10) -> list[Job]:
         jobs = jobs.filter(owner__username=query.user)
     if query.queue:
         jobs = jobs.filter(queue__name=query.queue)
-    return list(jobs.select_related("owner").order_by("-idle_core_seconds")[:count])
+    jobs = jobs.select_related("owner").defer("spec_json")
+    return list(jobs.order_by("-idle_core_seconds")[:count])
 
 
 def _start_of(day: date) -> datetime:
@@ -168,50 +167,56 @@ class JobRow(NamedTuple):
 def job_rows(query: UsageQuery) -> Iterator[JobRow]:
     """Yield a row for each job, and then one for each entry that belongs to no job.
 
-    Jobs are read a few at a time, so that memory stays flat and no transaction is held open.
+    Rows are read a few at a time, so that memory stays flat and no transaction is held open.
     """
-    entries = query.charges.values_list(
-        "job",
-        "user__username",
-        "job__name",
-        "job__state",
-        "queue",
-        "day",
-        "attempt",
-        "core_seconds",
-        "gpu_seconds",
-        "reason",
-        named=True,
-    )
-    after_job = 0
-    while True:
-        ids = query.charges.filter(job__gt=after_job).order_by("job").values_list("job", flat=True)
-        last_job = next(iter(ids[JOBS_PER_QUERY : JOBS_PER_QUERY + 1]), None)
-        page = entries.filter(job__gt=after_job).order_by("job", "id")
-        if last_job:
-            page = page.filter(job__lte=last_job)
-        for _, of_one_job in groupby(page, attrgetter("job")):
-            yield _to_row(query.project, list(of_one_job))
-        if not last_job:
-            break
-        after_job = last_job
-    for entry in entries.filter(job=None).order_by("id"):
-        yield _to_row(query.project, [entry])
+    for entries in _in_batches(query.charges, "job"):
+        yield from _rows(query.project, entries, "job")
+    for entries in _in_batches(query.charges.filter(job=None), "id"):
+        yield from _rows(query.project, entries, "id")
 
 
-def _to_row(project: Project, entries: list[Any]) -> JobRow:
-    """Add up the entries of one row. Its queue and day are those of the first entry."""
-    first = entries[0]
-    return JobRow(
-        project=project.name,
-        job=first.job,
-        user=first.user__username,
-        name=first.job__name or "",
-        queue=first.queue,
-        state=first.job__state or "",
-        day=first.day,
-        runs=len({entry.attempt for entry in entries} - {None}),
-        core_seconds=sum(entry.core_seconds for entry in entries),
-        gpu_seconds=sum(entry.gpu_seconds for entry in entries),
-        note="; ".join(dict.fromkeys(entry.reason for entry in entries if entry.reason)),
+def _in_batches(entries: QuerySet[Charge], column: str) -> Iterator[QuerySet[Charge]]:
+    """Split the entries by ranges of a column. Those with the same value stay together."""
+    rest = entries.filter(**{f"{column}__gt": 0})
+    while ends := list(rest.order_by(column).values_list(column)[JOBS_PER_QUERY:][:1]):
+        [(last,)] = ends
+        yield rest.filter(**{f"{column}__lte": last})
+        rest = entries.filter(**{f"{column}__gt": last})
+    yield rest
+
+
+def _rows(project: Project, entries: QuerySet[Charge], column: str) -> list[JobRow]:
+    """Return a row for each value of the column, with the queue and day of its first entry.
+
+    The database adds the entries up, since one array can have millions.
+    """
+    groups = entries.values_list(column).order_by(column)
+    sums = Min("id"), Count("attempt", distinct=True), Sum("core_seconds"), Sum("gpu_seconds")
+    totals = list(groups.annotate(*sums))
+    firsts = Charge.objects.filter(id__in=[first_id for _, first_id, *_ in totals]).values_list(
+        "id", "job", "user__username", "job__name", "queue", "job__state", "day"
     )
+    facts = {entry_id: rest for entry_id, *rest in firsts}
+    notes = defaultdict(list)
+    reasons = entries.exclude(reason="").values_list(column, "reason").annotate(first=Min("id"))
+    for key, reason, _ in reasons.order_by("first"):
+        notes[key].append(reason)
+    rows = []
+    for key, first_id, runs, core_seconds, gpu_seconds in totals:
+        job, user, name, queue, state, day = facts[first_id]
+        rows.append(
+            JobRow(
+                project=project.name,
+                job=job,
+                user=user,
+                name=name or "",
+                queue=queue,
+                state=state or "",
+                day=day,
+                runs=runs,
+                core_seconds=core_seconds,
+                gpu_seconds=gpu_seconds,
+                note="; ".join(notes[key]),
+            )
+        )
+    return rows

@@ -29,7 +29,8 @@ from scheduling.models import Attempt, Event, Job, Mail, Task
 NAMES_SEARCHED = 100_000  # A search by name has no index, so it covers only the newest jobs.
 
 
-def _parse_id(text: str) -> int | None:
+def parse_id(text: str) -> int | None:
+    """Return the job id that was typed into a search box, or None if the text is not one."""
     return int(text) if text.isdecimal() and len(text) < 19 else None
 
 
@@ -58,6 +59,10 @@ class JobRecordAdmin(ReadOnlyMixin, LargeTableAdmin):
 
     summarised_field = ""  # Such staff see `summary` in place of this field.
     private_fields: tuple[str, ...] = ()  # Such staff do not see these fields.
+    long_fields: tuple[str, ...] = ()  # These can be a megabyte, so they are read only if shown.
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return super().get_queryset(request).defer(*self.long_fields)
 
     def _visible_fields(self, request: HttpRequest, names: Any) -> list[Any]:
         if request.user.is_superuser:
@@ -107,6 +112,7 @@ class JobAdmin(JobRecordAdmin):
     """All jobs, searchable by id, owner or name."""
 
     summarised_field = "why"
+    long_fields = ("spec_json", "array")
     list_display = ("id", "name", "owner", "project", "queue", "state", "why", "submitted_at")
     list_filter = (StateFilter, "queue", "project")
     list_select_related = ("owner", "project", "queue")
@@ -126,7 +132,7 @@ class JobAdmin(JobRecordAdmin):
     ) -> tuple[QuerySet[Job], bool]:
         if not (text := search_term.strip()):
             return queryset, False
-        if number := _parse_id(text):
+        if number := parse_id(text):
             return queryset.filter(id=number), False
         if user := User.objects.filter(username=text).first():
             return queryset.filter(owner=user), False
@@ -146,12 +152,13 @@ class HistoryAdmin(JobRecordAdmin):
     search_fields = ("=job__id",)
     search_help_text = "A job's id"
     list_select_related: ClassVar[tuple[str, ...]] = ("job",)
+    long_fields: tuple[str, ...] = ("job__spec_json", "job__array")
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
         text = search_term.strip()
-        return queryset.filter(job=_parse_id(text) or 0) if text else queryset, False
+        return queryset.filter(job=parse_id(text) or 0) if text else queryset, False
 
 
 @admin.register(Task)
@@ -171,6 +178,7 @@ class AttemptAdmin(HistoryAdmin):
     list_display = ("id", "job", "node", "started_at", "ended_at", "cause", "exit_code")
     list_filter = ("node",)
     list_select_related = ("job", "node")
+    long_fields = (*HistoryAdmin.long_fields, "placement")
     exclude = ("stdout", "stderr")
 
 

@@ -5,12 +5,14 @@ from typing import Any, cast
 from django import forms
 from django.contrib import admin
 from django.contrib.auth.models import User
+from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from scheduling.accounting import corrections
-from scheduling.admin.base import ReadOnlyMixin, SettingsAdmin, rolled_back
+from scheduling.admin.base import LargeTableAdmin, ReadOnlyMixin, SettingsAdmin, rolled_back
+from scheduling.admin.jobs import parse_id
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.models import Charge, Job
+from scheduling.models import Charge, Job, Project
 
 _MAX_HOURS = corrections.MAX_SECONDS // 3600
 
@@ -73,7 +75,7 @@ class CorrectionForm(forms.ModelForm):  # type: ignore[type-arg]
 
 
 @admin.register(Charge)
-class ChargeAdmin(ReadOnlyMixin, SettingsAdmin):
+class ChargeAdmin(ReadOnlyMixin, SettingsAdmin, LargeTableAdmin):
     """Lists the ledger's entries. Its "add" page enters a correction."""
 
     list_display = (
@@ -91,7 +93,18 @@ class ChargeAdmin(ReadOnlyMixin, SettingsAdmin):
     autocomplete_fields = ("project", "user")
     search_fields = ("=job__id",)
     search_help_text = "A job's id"
-    show_full_result_count = False
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Charge]:
+        return super().get_queryset(request).defer("job__spec_json", "job__array")
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Charge], search_term: str
+    ) -> tuple[QuerySet[Charge], bool]:
+        """Find a job's entries. Every project is named, since the index by job begins with it."""
+        if not (text := search_term.strip()):
+            return queryset, False
+        projects = list(Project.objects.values_list("pk", flat=True))
+        return queryset.filter(project__in=projects, job=parse_id(text) or 0), False
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.is_superuser

@@ -15,6 +15,12 @@ from scheduling.planner.cluster import CPUS, GPUS, INFINITE_SECONDS, MEM
 
 _MAX_IDS = 10_000  # In one query.
 BACKFILL_RESERVATION = "protected"  # The API's name for this kind of booking.
+# What a running job's booking is made from. A job's spec and its list of indices can be large.
+_BOOKING_COLUMNS = (
+    *("placement", "walltime_seconds", "dispatched_at", "started_at", "ended_at", "measured_at"),
+    *("running_seconds", "suspended_by", "preempted", "displaced"),
+    *("task__state", "job__name", "job__owner__username"),
+)
 
 
 @dataclass
@@ -112,7 +118,7 @@ def used_by_node(attempts: QuerySet[Attempt]) -> defaultdict[int, Counter[str]]:
     """Return the resources that the attempts hold, by node id. A preempted one holds no cores."""
     used = defaultdict[int, Counter[str]](Counter)
     alike = attempts.values_list("placement", "preempted").annotate(Count("id"))
-    for placement, preempted, count in alike:
+    for placement, preempted, count in alike.iterator():
         for part in placement:
             for name, amount in part["amounts"].items():
                 used[part["node"]][name] += 0 if preempted and name == CPUS else amount * count
@@ -124,7 +130,7 @@ def node_usage() -> list[NodeUsage]:
     used = used_by_node(open_attempts())
     return [
         _node_usage(node, Amounts.from_resources(used[node.pk]))
-        for node in Node.objects.exclude(cpus=0)
+        for node in Node.objects.exclude(cpus=0).iterator()
     ]
 
 
@@ -189,7 +195,7 @@ def bookings(
 def _running_jobs(now: datetime, near: Collection[str] | None) -> Iterator[Booking]:
     """Book each running job for its whole walltime, as the planner does."""
     running = open_attempts(near).filter(preempted=False, task__ended_at=None)
-    for attempt in running.select_related("job__owner", "task").defer("job__spec_json"):
+    for attempt in running.select_related("job__owner", "task").only(*_BOOKING_COLUMNS).iterator():
         job = attempt.job
         end = None
         if attempt.walltime_seconds:
@@ -215,6 +221,7 @@ def _advance_reservations(
 def _backfill_reservations(until: datetime) -> Iterator[Booking]:
     planned = ForecastCache.objects.values_list("protected", flat=True).get()
     unfinished = Job.objects.filter(ended_at=None).select_related("owner")
+    unfinished = unfinished.only("name", "owner__username")
     jobs = unfinished.in_bulk([start["job"] for start in planned])
     for start in planned:
         job = jobs.get(start["job"])

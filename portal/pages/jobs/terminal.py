@@ -83,7 +83,8 @@ def terminal_list(request: SignedInRequest) -> HttpResponse:
     others = terminals.live_jobs(request.user).filter(state="running").exclude(id__in=own)
     context = {
         "form": form,
-        "terminals": own,
+        "terminals": own[:ROWS_SHOWN],
+        "unlisted": own[ROWS_SHOWN:].count(),
         "others": others[:ROWS_SHOWN],
         "minutes": UNATTACHED_MINUTES,
     }

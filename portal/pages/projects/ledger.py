@@ -29,10 +29,11 @@ from scheduling.accounting import (
 from scheduling.accounting.reports import Figures, UsageQuery
 from scheduling.accounting.waits import BANDS
 from scheduling.config import cluster_config
-from scheduling.models import Attempt, Usage
+from scheduling.models import Attempt, Charge, Usage
 from scheduling.planner.cluster import UNLIMITED
 
 ENTRIES_SHOWN = 100
+CORRECTIONS_SHOWN = 1000  # In a statement.
 MONTHS_DRAWN = 36
 BARS_DRAWN = 12
 
@@ -154,7 +155,8 @@ def statement(request: SignedInRequest, name: str) -> HttpResponse:
     corrections = access.restrict(query).charges.filter(attempt=None).select_related("user")
     context |= _report_context(access, query)
     context |= {
-        "corrections": corrections.order_by("day", "id"),
+        "corrections": corrections.order_by("day", "id")[:CORRECTIONS_SHOWN],
+        "unlisted": corrections[CORRECTIONS_SHOWN:].count(),
         "site": cluster_config.current().site,
     }
     return render(request, "projects/statement.html", context)
@@ -173,15 +175,18 @@ def ledger_entries(request: SignedInRequest, name: str) -> HttpResponse:
         charges = charges.filter(
             wait_seconds__gte=band.min_seconds, wait_seconds__lt=band.max_seconds
         )
-    charges = charges.select_related("job", "user", "attempt__task").order_by("-day", "-id")
-    rows = list(charges[(number - 1) * ENTRIES_SHOWN : number * ENTRIES_SHOWN + 1])
+    # The ids come first, since an index can give them without reading the earlier pages' rows.
+    all_ids = charges.order_by("-day", "-id").values_list("id", flat=True)
+    ids = list(all_ids[(number - 1) * ENTRIES_SHOWN : number * ENTRIES_SHOWN + 1])
+    entries = Charge.objects.filter(id__in=ids[:ENTRIES_SHOWN]).order_by("-day", "-id")
+    entries = entries.select_related("job", "user", "attempt__task")
     context |= {
         "query": query,
         "band": band,
         "report": reports.report(query),
-        "entries": rows[:ENTRIES_SHOWN],
+        "entries": entries.defer("job__spec_json", "attempt__placement"),
         "number": number,
-        "has_more": len(rows) > ENTRIES_SHOWN,
+        "has_more": len(ids) > ENTRIES_SHOWN,
     }
     return render(request, "projects/entries.html", context)
 
