@@ -1,0 +1,169 @@
+"""The jobs that users ask for, and how each dialect spells them."""
+
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+NODE_CORES = 32
+NODE_GPUS = 4
+LICENCES = 4
+SINGLETON_NAME = "chain"
+
+
+class Script(NamedTuple):
+    """What a job's script does when a node runs it."""
+
+    seconds: float
+    fails_every: int = 0  # Tasks whose index is a multiple of this exit with 1.
+    ignores_stop: bool = False
+    generations: int = 0  # It submits a job, which submits another, so many times.
+
+    def result(self, index):
+        return {"exit_code": int(bool(self.fails_every) and index % self.fails_every == 0)}
+
+
+class Dependency(NamedTuple):
+    kind: str  # As Slurm names it.
+    target_id: int = 0
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    owner: str
+    dialect: str
+    project: str
+    queue: str
+    script: Script
+    name: str = "job"
+    cores: int = 1  # On each node.
+    nodes: int = 1
+    gpus: int = 0
+    licences: int = 0
+    minutes: int = 0  # The walltime, if it has one.
+    tasks: int = 0  # If it is an array.
+    tasks_at_once: int = 0
+    is_rerunnable: bool = True
+    hold: bool = False
+    immediate: bool = False
+    not_before: float = 0
+    dependency: Dependency | None = None
+    reservation_id: int = 0
+
+    @property
+    def indices(self):
+        return range(1, self.tasks + 1) if self.tasks else range(1)
+
+    @property
+    def command(self):
+        return "sbatch" if self.dialect == "slurm" else "qsub"
+
+    @property
+    def text(self):
+        """The job script, with the whole request in its directives."""
+        prefix, options = _DIALECTS[self.dialect]
+        directives = "".join(f"{prefix} {option}\n" for option in options(self) if option)
+        return f"#!/bin/sh\n{directives}./work\n"
+
+
+def _start_time(request, form):
+    return datetime.fromtimestamp(request.not_before, UTC).strftime(form)
+
+
+def _slurm_options(request):
+    yield f"-J {request.name} -A {request.project} -p {request.queue}"
+    yield f"-N {request.nodes} --ntasks-per-node=1 -c {request.cores}"
+    yield "--requeue" if request.is_rerunnable else "--no-requeue"
+    yield request.gpus and f"--gres=gpu:{request.gpus}"
+    yield request.licences and f"--licenses=licence:{request.licences}"
+    yield request.minutes and f"-t {request.minutes}"
+    throttle = f"%{request.tasks_at_once}" if request.tasks_at_once else ""
+    yield request.tasks and f"--array=1-{request.tasks}{throttle}"
+    yield request.hold and "--hold"
+    yield request.immediate and "--immediate"
+    yield request.not_before and f"--begin={_start_time(request, '%FT%T')}"
+    yield request.reservation_id and f"--reservation={request.reservation_id}"
+    if dependency := request.dependency:
+        yield f"-d {dependency.kind}" + (f":{dependency.target_id}" if dependency.target_id else "")
+
+
+def _pbs_options(request):
+    queue = f"R{request.reservation_id}" if request.reservation_id else request.queue
+    yield f"-N {request.name} -P {request.project} -q {queue}"
+    yield f"-l select={request.nodes}:ncpus={request.cores}:ngpus={request.gpus} -l place=scatter"
+    yield "-r y" if request.is_rerunnable else "-r n"
+    yield request.licences and f"-l licence={request.licences}"
+    yield request.minutes and f"-l walltime={request.minutes * 60}"
+    throttle = f"%{request.tasks_at_once}" if request.tasks_at_once else ""
+    yield request.tasks and f"-J 1-{request.tasks}{throttle}"
+    yield request.hold and "-h"
+    yield request.not_before and f"-a {_start_time(request, '%Y%m%d%H%M.%S')}"
+    yield request.dependency and "-W depend={}:{}".format(*request.dependency)
+
+
+def _sge_options(request):
+    yield f"-N {request.name} -P {request.project} -q {request.queue}"
+    yield f"-pe {'smp' if request.nodes == 1 else 'mpi'} {request.cores * request.nodes}"
+    yield "-r y" if request.is_rerunnable else "-r n"
+    yield request.minutes and f"-l h_rt={request.minutes * 60}"
+    yield request.tasks and f"-t 1-{request.tasks}"
+    yield request.tasks_at_once and f"-tc {request.tasks_at_once}"
+    yield request.hold and "-h"
+    yield request.not_before and f"-a {_start_time(request, '%Y%m%d%H%M.%S')}"
+    yield request.reservation_id and f"-ar {request.reservation_id}"
+    yield request.dependency and f"-hold_jid {request.dependency.target_id}"
+
+
+_DIALECTS = {
+    "slurm": ("#SBATCH", _slurm_options),
+    "pbs": ("#PBS", _pbs_options),
+    "sge": ("#$", _sge_options),
+}
+DEPENDENCY_KINDS = {
+    "slurm": ("after", "afterany", "afterok", "afternotok", "aftercorr"),
+    "pbs": ("after", "afterany", "afterok", "afternotok"),
+    "sge": ("afterany",),
+}
+_QUEUES = ("batch",) * 6 + ("urgent", "suspends", "requeues", "cancels")
+
+
+def random_request(world, owner, variety):
+    """Make up a request. `variety`, from 0 to 1, scales the chance of each special feature."""
+    random = world.random
+
+    def sometimes(chance):
+        return random.random() < chance * variety
+
+    dialect = random.choice(list(_DIALECTS))
+    script = Script(
+        seconds=random.choice((0.5, 3, 20, 45, 400 if sometimes(1) else 10)),
+        fails_every=random.choice((1, 3)) if sometimes(0.2) else 0,
+        ignores_stop=sometimes(0.3),
+        generations=random.randint(1, 3) if sometimes(0.05) else 0,
+    )
+    fields = {
+        "cores": random.choice((2, 4, 8, 16, NODE_CORES)) if sometimes(0.8) else 1,
+        "nodes": random.choice((2, 3)) if sometimes(0.15) else 1,
+        "minutes": 0 if sometimes(0.1) else random.choice((1, 5, 10, 30)),
+        "is_rerunnable": random.random() < 0.7,
+        "hold": sometimes(0.08),
+        "immediate": dialect == "slurm" and sometimes(0.1),
+    }
+    if dialect != "sge":
+        fields["gpus"] = random.randint(1, NODE_GPUS) if sometimes(0.15) else 0
+        fields["licences"] = random.randint(1, 2) if sometimes(0.1) else 0
+    if sometimes(0.25):
+        fields["tasks"] = random.randint(2, 12)
+        fields["tasks_at_once"] = random.choice((0, 0, 1, 3))
+        fields["is_rerunnable"] |= dialect == "pbs"
+    if sometimes(0.1):
+        fields["not_before"] = int(time.time()) + random.choice((5, 60, 600))
+    if world.reservation_ids and sometimes(0.15):
+        fields["reservation_id"] = random.choice(world.reservation_ids[-3:])
+    if dialect == "slurm" and sometimes(0.2):
+        fields |= {"name": SINGLETON_NAME, "dependency": Dependency("singleton")}
+    elif sometimes(0.25) and (target := world.pick_job()):
+        fields["dependency"] = Dependency(random.choice(DEPENDENCY_KINDS[dialect]), target.id)
+    project = random.choice(world.projects_of(owner))
+    queue = random.choice(_QUEUES) if sometimes(1) else "batch"
+    return JobRequest(owner, dialect, project, queue, script, **fields)

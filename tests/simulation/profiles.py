@@ -1,0 +1,63 @@
+"""The kinds of seed: how large the site is, how much is submitted, and how often things fail."""
+
+from typing import NamedTuple
+
+
+class Profile(NamedTuple):
+    name: str
+    steps: int
+    nodes: int
+    max_live_jobs: int  # Users submit no more while this many jobs are unfinished.
+    burst_jobs: int  # The most jobs that one call of the API submits.
+    burst_variety: float  # See `job_requests.random_request`.
+    slice_sizes: tuple  # Each of `SLICE_CONSTANTS` gets one of these. None is its real value.
+    weights: dict  # How often each kind of step is taken: see `simulation.STEPS`.
+
+
+SMALL = Profile(
+    name="small",
+    steps=400,
+    nodes=4,
+    max_live_jobs=40,
+    burst_jobs=6,
+    burst_variety=1,
+    slice_sizes=(1, 2, 3, 5, None),
+    weights={
+        "pass": 25,
+        "messages": 22,
+        "time": 12,
+        "background": 2,
+        "submit": 10,
+        "burst": 2,
+        "control": 12,
+        "admin": 5,
+        "fault": 10,
+    },
+)
+LARGE = Profile(
+    name="large",
+    steps=600,
+    nodes=16,
+    max_live_jobs=400,
+    burst_jobs=400,
+    burst_variety=0.08,
+    slice_sizes=(50, 200, None, None),
+    weights={
+        "pass": 22,
+        "messages": 22,
+        "time": 14,
+        "background": 1,
+        "submit": 4,
+        "burst": 22,
+        "control": 5,
+        "admin": 2,
+        "fault": 8,
+    },
+)
+PROFILES = {profile.name: profile for profile in (SMALL, LARGE)}
+
+# The counts that bound a pass or a slice of long work. Seeds shrink them, so that work is split.
+SLICE_CONSTANTS = (
+    "scheduling.loop.daily_charges.MAX_CHARGES_PER_PASS",
+    "scheduling.loop.reason_updater.JOBS_PER_WRITE",
+)

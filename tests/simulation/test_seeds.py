@@ -1,0 +1,116 @@
+"""A few short seeds, the faults that the checks must catch, and the replay of a seed."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from scheduling.accounting import ledger
+from scheduling.lifecycle import transactions
+from scheduling.loop import scheduler
+from scheduling.loop.agent_reports import AgentReportHandler
+from scheduling.loop.launcher import Launcher
+from scheduling.planner import limits
+from tests.simulation import admins, faults
+from tests.simulation.profiles import LARGE, SMALL
+from tests.simulation.simulation import SeedFailedError, Simulation
+
+SHORT_SMALL = SMALL._replace(steps=150)
+SHORT_LARGE = LARGE._replace(steps=30, burst_jobs=90)
+
+
+@pytest.mark.parametrize(
+    ("profile", "seed"), [(SHORT_SMALL, 1), (SHORT_SMALL, 2), (SHORT_LARGE, 1)]
+)
+def test_every_check_holds_through_a_short_seed(db, profile, seed):
+    outcome = Simulation(seed, profile).run()
+
+    assert outcome.totals["attempts"] > 10
+    assert outcome.faults.total() > 0
+
+
+def send_before_the_commit(patch):
+    send = Launcher.send_launch_requests
+
+    def send_at_once(launcher, *arguments):
+        send(launcher, *arguments)
+        launcher.node_manager.flush()
+
+    patch.setattr(Launcher, "send_launch_requests", send_at_once)
+    patch.setattr(faults, "FAULTS", {faults.crash_loop: 1})
+
+
+def miss_the_charge_of_a_failed_run(patch):
+    charge = ledger.charge
+    patch.setattr(ledger, "charge", lambda ended: charge([a for a in ended if not a.exit_code]))
+
+
+def relaunch_what_a_rebooted_node_lacks(patch):
+    reconcile = AgentReportHandler.reconcile
+
+    def ignore_the_reboot(handler, changes, node_id, welcome):
+        lacking = handler.active_jobs.attempts_on_node(node_id)
+        lacking = [attempt for attempt in lacking if attempt.pk not in welcome["attempts"]]
+        as_if_present = [*welcome["attempts"], *(attempt.pk for attempt in lacking)]
+        return reconcile(handler, changes, node_id, welcome | {"attempts": as_if_present}) + lacking
+
+    patch.setattr(AgentReportHandler, "reconcile", ignore_the_reboot)
+    patch.setattr(faults, "FAULTS", {faults.reboot_node: 1})
+
+
+def allow_one_job_too_many(patch):
+    of_job = limits.LimitUsage.of_job
+
+    class WithoutTheNewJob(limits.LimitUsage):
+        @classmethod
+        def of_job(cls, size):
+            return of_job(size)._replace(jobs=0)
+
+    patch.setattr(limits, "LimitUsage", WithoutTheNewJob)
+    limit = {"name": "two", "running_jobs": 2}
+    patch.setattr(admins, "CHANGES", {lambda world: admins.apply(world, limits=[limit]): 1})
+
+
+def lose_a_row_of_the_inbox(patch):
+    patch.setattr(scheduler, "empty_inbox", lambda *a: transactions.empty_inbox(*a)[1:])
+
+
+def run_seeds(profile, seeds):
+    for seed in seeds:
+        Simulation(seed, profile).run()
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (send_before_the_commit, "never committed|launched twice"),
+        (miss_the_charge_of_a_failed_run, "has been charged"),
+        (relaunch_what_a_rebooted_node_lacks, "launched twice"),
+        (allow_one_job_too_many, "is over Limit"),
+        (lose_a_row_of_the_inbox, "in memory and in the database differ"),
+    ],
+)
+def test_a_planted_fault_is_caught(db, monkeypatch, plant, complaint):
+    plant(monkeypatch)
+    busy = SMALL._replace(weights=SMALL.weights | {"burst": 10, "control": 2, "fault": 20})
+
+    with pytest.raises(SeedFailedError, match=complaint) as failure:
+        run_seeds(busy, range(5))
+
+    assert re.search(r"fails at step \d+.*Its last actions.*--seed \d", str(failure.value), re.S)
+
+
+@pytest.mark.slow
+def test_a_seed_replays_exactly_in_another_process():
+    def actions(hash_seed):
+        command = [sys.executable, "-m", "tests.simulation", "--profile=small", "--seeds=2", "-v"]
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed, "FAIRWAY_TEST_DATABASE": ""}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+        return [line for line in done.stdout.splitlines() if "CPU time" not in line]
+
+    first = actions("1")
+
+    assert sum("trace" in line for line in first) == 2
+    assert first == actions("2")
