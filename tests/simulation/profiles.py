@@ -21,7 +21,7 @@ SMALL = Profile(
     max_live_jobs=40,
     burst_jobs=6,
     burst_variety=1,
-    slice_sizes=(1, 2, 3, 5, None),
+    slice_sizes=(1, 2, 3, 5, None, None, None),
     weights={
         "pass": 25,
         "messages": 22,
@@ -41,7 +41,7 @@ LARGE = Profile(
     max_live_jobs=400,
     burst_jobs=400,
     burst_variety=0.08,
-    slice_sizes=(50, 200, None, None),
+    slice_sizes=(200, None, None, None),
     weights={
         "pass": 22,
         "messages": 22,
@@ -57,7 +57,19 @@ LARGE = Profile(
 PROFILES = {profile.name: profile for profile in (SMALL, LARGE)}
 
 # The counts that bound a pass or a slice of long work. Seeds shrink them, so that work is split.
-SLICE_CONSTANTS = (
-    "scheduling.loop.daily_charges.MAX_CHARGES_PER_PASS",
-    "scheduling.loop.reason_updater.JOBS_PER_WRITE",
-)
+# Each has the factor by which a profile's slice size is multiplied.
+SLICE_CONSTANTS = {
+    "scheduling.lifecycle.action_slices.SLICE_WEIGHT": 1,
+    "scheduling.lifecycle.change_set.MAX_RANGES_PER_ROW": 1,
+    "scheduling.lifecycle.live_tasks.INDEX_FROM": 1,
+    "scheduling.lifecycle.modify.MAX_ROWS_AT_ONCE": 1,
+    "scheduling.loop.daily_charges.MAX_ATTEMPTS_PER_PASS": 1,
+    "scheduling.loop.daily_charges.MAX_CHANGES_PER_PASS": 1,
+    "scheduling.loop.due_actions.ROWS_PER_PASS": 1,
+    "scheduling.loop.due_actions.TIMERS_PER_PASS": 1,
+    "scheduling.loop.job_loader.ROWS_PER_PASS": 1,
+    "scheduling.loop.scheduler.MAX_MESSAGES_PER_PASS": 1,
+    "scheduling.loop.reason_updater.JOBS_PER_WRITE": 1,
+    "scheduling.loop.launcher.WORK_PER_PASS": 100,
+    "scheduling.planner.backlog.MAX_SHARED_CLASSES": 1,
+}

@@ -100,9 +100,9 @@ class Simulation:
             stack.enter_context(world.processes.installed())
             stack.enter_context(_collecting_errors(world.checks.logged_errors))
             stack.enter_context(mock.patch.object(admin_commands, "migrate"))
-            for name in SLICE_CONSTANTS:
+            for name, factor in SLICE_CONSTANTS.items():
                 if size := self._random.choice(self.profile.slice_sizes):
-                    stack.enter_context(mock.patch(name, size))
+                    stack.enter_context(mock.patch(name, size * factor))
             try:
                 self._run_steps()
             except (Exception, _FailedMeanwhile) as error:

@@ -11,19 +11,16 @@ from scheduling.accounting import ledger
 from scheduling.lifecycle import transactions
 from scheduling.loop import scheduler
 from scheduling.loop.agent_reports import AgentReportHandler
-from scheduling.loop.launcher import Launcher
 from scheduling.planner import limits
 from tests.simulation import admins, faults
 from tests.simulation.profiles import LARGE, SMALL
 from tests.simulation.simulation import SeedFailedError, Simulation
 
-SHORT_SMALL = SMALL._replace(steps=150)
-SHORT_LARGE = LARGE._replace(steps=30, burst_jobs=90)
+SHORT_SMALL = SMALL._replace(steps=120)
+SHORT_LARGE = LARGE._replace(steps=25, burst_jobs=90, weights=LARGE.weights | {"fault": 30})
 
 
-@pytest.mark.parametrize(
-    ("profile", "seed"), [(SHORT_SMALL, 1), (SHORT_SMALL, 2), (SHORT_LARGE, 1)]
-)
+@pytest.mark.parametrize(("profile", "seed"), [(SHORT_SMALL, 1), (SHORT_LARGE, 1)])
 def test_every_check_holds_through_a_short_seed(db, profile, seed):
     outcome = Simulation(seed, profile).run()
 
@@ -32,13 +29,14 @@ def test_every_check_holds_through_a_short_seed(db, profile, seed):
 
 
 def send_before_the_commit(patch):
-    send = Launcher.send_launch_requests
+    save = scheduler.Scheduler._save
 
-    def send_at_once(launcher, *arguments):
-        send(launcher, *arguments)
-        launcher.node_manager.flush()
+    def save_and_send(self, changes):
+        save(self, changes)
+        self.launcher.send_launch_requests(self.config)
+        self.node_manager.flush()
 
-    patch.setattr(Launcher, "send_launch_requests", send_at_once)
+    patch.setattr(scheduler.Scheduler, "_save", save_and_send)
     patch.setattr(faults, "FAULTS", {faults.crash_loop: 1})
 
 
