@@ -149,7 +149,7 @@ class ResubmitView(APIView):
         job = get_own_job(request, job_id)
         size = validated(NewSizeSerializer(data=request.data))
         key = request.headers.get("Idempotency-Key", "")
-        new = resubmission.resubmit_once(
+        new = resubmission.resubmit(
             job, caller(request), size.get("memory"), size.get("walltime"), key
         )
         return Response(

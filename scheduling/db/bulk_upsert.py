@@ -8,7 +8,7 @@ so that the statement is the same for any number of rows. No model signals are s
 import json
 from collections.abc import Callable, Iterable, Sequence
 from datetime import date
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -16,15 +16,18 @@ from django.db import DEFAULT_DB_ALIAS, connection, models
 
 from scheduling.db import prepared_queries
 from scheduling.db.connections import max_sqlite_parameters
+from scheduling.models.fields import IndexSetField
 
 MAX_VALUES = 30_000  # In one statement.
 # Values of these field types need only a Python conversion, which is faster than Django's.
 _SIMPLE_CONVERTERS: dict[type, Callable[[Any], object]] = {
     models.ForeignKey: int,
+    models.BooleanField: bool,
     models.IntegerField: int,
     models.FloatField: float,
     models.CharField: str,
     models.TextField: str,
+    IndexSetField: str,
 }
 
 
@@ -95,7 +98,12 @@ class _Upsert:
                 return convert
         if self.as_json:
             return field.get_prep_value
-        return lambda value: field.get_db_prep_save(value, connection)
+
+        def for_sqlite(value: object) -> object:
+            return field.get_db_prep_save(value, connection)
+
+        # The rows of one change set nearly all have the same time.
+        return lru_cache(1)(for_sqlite) if isinstance(field, models.DateTimeField) else for_sqlite
 
     def _values(self, row: models.Model) -> dict[str, object]:
         attributes = vars(row)

@@ -7,7 +7,7 @@ can take minutes.
 
 from django.db import connection
 
-from scheduling.models import Job, Task
+from scheduling.models import Dependency, Job, Task
 
 TASK = "scheduling.db.table_statistics.analyse"
 GROWTH_FACTOR = 4
@@ -15,13 +15,14 @@ MIN_JOBS = 500  # With no more unfinished jobs than this, any query plan is fast
 
 
 def analyse() -> None:
-    """Have PostgreSQL sample the job and task tables. This is a django-q2 task."""
+    """Have PostgreSQL sample the tables that grow with the backlog. This is a django-q2 task."""
     with connection.cursor() as cursor:
-        cursor.execute(f"ANALYZE {Job._meta.db_table}, {Task._meta.db_table}")
+        tables = ", ".join(model._meta.db_table for model in (Job, Task, Dependency))
+        cursor.execute(f"ANALYZE {tables}")
 
 
 class GrowthWatcher:
-    """Queues `analyse` whenever the number of unfinished jobs has grown by `GROWTH_FACTOR`."""
+    """Queues `analyse` whenever the unfinished jobs and dependencies grow by `GROWTH_FACTOR`."""
 
     def __init__(self) -> None:
         # The lowest count since the last `analyse`. PostgreSQL may have taken its own sample then.

@@ -5,10 +5,12 @@ mail, in a few statements however many changes there are. Use it only under the 
 """
 
 import copy
+from collections import defaultdict
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.contrib.auth.models import User
+from django.db.models import Max
 from django.utils import timezone
 
 from scheduling import mail
@@ -23,7 +25,17 @@ from scheduling.db.bulk_upsert import write
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import live_tasks
 from scheduling.lifecycle.task_reasons import job_reason, startable_tasks
-from scheduling.models import Attempt, Dependency, Event, Job, Mail, Payload, SchedulerState, Task
+from scheduling.models import (
+    Attempt,
+    Dependency,
+    EarlierEnd,
+    Event,
+    Job,
+    Mail,
+    Payload,
+    SchedulerState,
+    Task,
+)
 
 # What the indices that are split off a task's row inherit from the row.
 _FIELDS_COPIED_ON_SPLIT = ("state", "holds", "blocked", "cause", "message", "ended_at", "freed_at")
@@ -71,8 +83,10 @@ class JobChangeSet:
         self.agent_messages: list[tuple[int, dict[str, Any]]] = []
         self._first_counters = self._counters()
         # Keyed by object identity, since a new row has no primary key yet.
-        self._rows: dict[int, Task | Attempt | Dependency | Payload] = {}
+        self._rows: dict[int, Task | Attempt | Payload] = {}
         self._last_ends: dict[int, datetime] = {}  # When a task last ended, by job id.
+        # The finished tasks that have been requeued, by job id and former state.
+        self._requeued = defaultdict[tuple[int, str], list[IndexSet]](list)
         self._events: list[Event] = []
         self._mail: list[Mail] = []
 
@@ -84,7 +98,7 @@ class JobChangeSet:
         self.scheduler_state.next_number += 1
         return self.scheduler_state.next_number - 1
 
-    def mark_dirty(self, job: Job, *rows: Task | Attempt | Dependency | Payload) -> None:
+    def mark_dirty(self, job: Job, *rows: Task | Attempt | Payload) -> None:
         """Have the job, and these rows of it, written when the set is saved."""
         self.jobs[job.id] = job
         for row in rows:
@@ -156,6 +170,7 @@ class JobChangeSet:
         if task.is_finished:  # It is being requeued.
             _add_to_finished_count(job, task.state, -len(task.indices))
             live_tasks.add(task)
+            self._requeued[job.id, task.state].append(task.indices)
         if state == State.QUEUED and task.state in states.WAITING:
             task.freed_at = self.now
         task.state = state
@@ -209,8 +224,9 @@ class JobChangeSet:
         jobs = self.jobs.values()
         write(job for job in jobs if job.has_new_spec)
         write((job for job in jobs if not job.has_new_spec), unchanged=_LONG_SPEC_FIELDS)
-        for model in (Payload, Task, Attempt, Dependency):
+        for model in (Payload, Task, Attempt):
             write(row for row in self._rows.values() if isinstance(row, model))
+        self._keep_earlier_ends()
         write(self._events)
         usage_samples.store(self.samples)
         ledger.charge(self.ended)
@@ -220,6 +236,19 @@ class JobChangeSet:
                 f"UPDATE {SchedulerState._meta.db_table}"
                 " SET next_number = %s, submitted_tasks = %s",
                 self._counters(),
+            )
+
+    def _keep_earlier_ends(self) -> None:
+        """Store how requeued tasks had ended, for dependencies that have not yet observed it."""
+        if self._requeued and (last_id := Dependency.objects.aggregate(id=Max("id"))["id"]):
+            write(
+                EarlierEnd(
+                    job_id=job_id,
+                    indices=IndexSet.union(sets),
+                    state=state,
+                    last_dependency_id=last_id,
+                )
+                for (job_id, state), sets in self._requeued.items()
             )
 
     def only(self, job: Job) -> "JobChangeSet":

@@ -1,210 +1,179 @@
-"""Job dependencies: when one is met, and recording those that a job asks for.
+"""Finding the jobs that a request's conditions name, and storing its dependencies.
 
-A dependency is about some tasks of its target job (`awaited`). As each task's outcome becomes known
-it leaves `unsettled`, and joins `contrary` if the outcome is not the one that was asked for. The
-kinds `on` and `singleton` have no target, and count as having the single task 0. A dependency is
-`mirrored` if the target asked for it, as with PBS's `before`.
-
-loop/dependency_tracker.py applies these rules as tasks change state.
+`prepare` does the searching, and needs no lock. `record` then only writes. dependency_rules.py says
+when a dependency is met.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime, timedelta
+import dataclasses
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
-from django.db.models import QuerySet
+from django.db.models import Max
 
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Condition
-from scheduling.core.states import FINISHED, WAITING, State
-from scheduling.db.prepared_queries import prepared
+from scheduling.core.states import WAITING
+from scheduling.db.bulk_insert import insert_values
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import loading, lookup
+from scheduling.lifecycle import dependency_graph, loading, lookup
 from scheduling.lifecycle.change_set import JobChangeSet
-from scheduling.models import Dependency, Job, Task
+from scheduling.lifecycle.dependency_rules import ONLY_TASK
+from scheduling.models import Dependency, Job
 
-NO_TASKS = IndexSet()
-ONLY_TASK = IndexSet.of(0)  # The task of a job that is not an array.
-# For each kind of dependency, what its target did if the dependency can never be met.
-_FAILURE_TEXTS = {
-    "after": "never started",
-    "afterany": "never ran",
-    "afterok": "did not succeed",
-    "afternotok": "did not fail",
-}
-
-
-class TaskOutcome(NamedTuple):
-    """The state of some tasks of a target job, and how often they have run."""
-
-    indices: IndexSet
-    state: str
-    runs: int
+# These bound one request, which is stored in one hold of the scheduler lock.
+MAX_DEPENDENCIES = 20_000  # After names have been replaced by the jobs that have them.
+MAX_MIRRORED = 200  # Each of them changes another job.
+MAX_INDEX_CHARACTERS = 4_000_000  # In the lists of the awaited tasks.
+MAX_NAME_COMPARISONS = 2_000_000
+_IDS_PER_QUERY = 10_000
+_WILDCARD = re.compile(r"[*?\[]")
 
 
-class Verdict(NamedTuple):
-    """Which tasks of a job must go on waiting for its dependencies."""
+class NewDependency(NamedTuple):
+    """The columns of a dependency that has yet to be stored, without the id of its job."""
 
-    unmet: IndexSet
-    unsatisfiable: IndexSet  # The tasks among `unmet` that would wait for ever.
+    kind: str
+    target_id: int | None
+    task_by_task: bool
+    alternative: bool
+    needs_run: bool
+    count: int  # type: ignore[assignment]  # The column has the name of a tuple's method.
+    awaited: str
 
-
-class _Target(NamedTuple):
-    """A condition that a job gave, with one job that the condition refers to."""
-
-    condition: Condition
-    selection: lookup.Selection | None  # None for `on` and `singleton`.
-
-
-def observe(dependency: Dependency, outcomes: Iterable[TaskOutcome]) -> bool:
-    """Update a dependency from the states of its target's tasks. Return whether it changed."""
-    decided: list[range] = []
-    contrary: list[range] = []
-    for outcome in outcomes:
-        if not _is_decisive(dependency, outcome):
-            continue
-        if indices := outcome.indices & dependency.unsettled:
-            decided += indices.ranges
-            if _is_contrary(dependency, outcome):
-                contrary += indices.ranges
-    dependency.unsettled -= IndexSet(decided)
-    dependency.contrary |= IndexSet(contrary)
-    return bool(decided)
+    def to_model(self) -> Dependency:
+        awaited = IndexSet.parse(self.awaited)
+        return Dependency(**self._asdict() | {"awaited": awaited, "unsettled": awaited})
 
 
-def _is_decisive(dependency: Dependency, outcome: TaskOutcome) -> bool:
-    """`after` waits only for its target to start. Every other kind waits for the end."""
-    if dependency.kind == "after" and outcome.state in (State.RUNNING, State.SUSPENDED):
-        return True
-    return outcome.state in FINISHED
+_COLUMNS = (*NewDependency._fields, "unsettled", "contrary", "mirrored", "job_id")
+_Row = tuple[object, ...]  # The values of those columns.
 
 
-def _is_contrary(dependency: Dependency, outcome: TaskOutcome) -> bool:
-    if dependency.needs_run and not outcome.runs:
-        return True
-    if dependency.kind == "afterok":
-        return outcome.state != State.COMPLETED
-    if dependency.kind == "afternotok":
-        return outcome.state == State.COMPLETED
-    return False
+class _CycleSearch(NamedTuple):
+    """The jobs that a job would wait for, directly or not, when this dependency was the latest."""
+
+    reached: set[int]
+    last_dependency_id: int
 
 
-def status(dependency: Dependency) -> Literal["open", "met", "failed"]:
-    """Return whether the dependency is undecided, is met, or can never be met."""
-    if dependency.kind == "afternotok":  # In an array, one failed task is enough.
-        if dependency.unsettled:
-            return "open"
-        return "failed" if dependency.contrary == dependency.awaited else "met"
-    if dependency.contrary:
-        return "failed"
-    return "open" if dependency.unsettled else "met"
+class Prepared(NamedTuple):
+    """The dependencies that one job asks for."""
+
+    own: list[NewDependency]
+    mirrored: list[tuple[int, Condition]]  # Each with the id of the job that is to wait.
+    cycle_search: _CycleSearch | None  # None if no cycle can arise.
 
 
-def evaluate(dependencies: Sequence[Dependency], indices: IndexSet) -> Verdict:
-    """Evaluate the dependencies of a job whose tasks have these indices.
+class Resolver:
+    """Looks up the targets of one request, and refuses it once it passes a limit.
 
-    A task needs one of the dependencies that are marked `alternative`, and all of the others.
+    The request may have several jobs, all of one owner.
     """
-    required = [_evaluate_one(each, indices) for each in dependencies if not each.alternative]
-    alternatives = [_evaluate_one(each, indices) for each in dependencies if each.alternative]
-    unmet = unsatisfiable = indices if alternatives else NO_TASKS
-    for result in alternatives:
-        unmet &= result.unmet
-        unsatisfiable &= result.unsatisfiable
-    for result in required:
-        unmet |= result.unmet
-        unsatisfiable |= result.unsatisfiable
-    return Verdict(unmet, unsatisfiable)
+
+    def __init__(self, owner_id: int) -> None:
+        self._owner_id = owner_id
+        self._dependencies = self._mirrored = self._characters = self._comparisons = 0
+
+    def prepare(self, job: Job, conditions: Sequence[Condition]) -> Prepared:
+        """Find what the conditions refer to. A new job has no id yet."""
+        own: list[NewDependency] = []
+        mirrored: list[tuple[int, Condition]] = []
+        for condition, target_id, awaited in self._targets(job, conditions):
+            if condition.mirrored and target_id:
+                mirrored.append((target_id, condition))
+                self._mirrored += 1
+                self._characters += len(job.array)
+            else:
+                own.append(_new_dependency(job, condition, target_id, awaited))
+                self._characters += len(own[-1].awaited)
+            self._check_limits()
+        # Nothing waits for a new job, unless the job asks for that.
+        cycle_search = _search_from(job, own) if mirrored or (job.id and own) else None
+        return Prepared(own, mirrored, cycle_search)
+
+    def _check_limits(self) -> None:
+        for amount, limit, what in (
+            (self._dependencies, MAX_DEPENDENCIES, "dependencies, counting each job of a name"),
+            (self._mirrored, MAX_MIRRORED, "dependencies of the kinds `before`"),
+            (self._characters, MAX_INDEX_CHARACTERS, "characters in the indices that it awaits"),
+            (self._comparisons, MAX_NAME_COMPARISONS, "comparisons of patterns with jobs' names"),
+        ):
+            if amount > limit:
+                raise RequestError(ErrorCode.TOO_BIG, f"one request may have {limit:,} {what}")
+
+    def _targets(
+        self, job: Job, conditions: Sequence[Condition]
+    ) -> Iterator[tuple[Condition, int | None, str]]:
+        """Yield each condition with each job that it names, and that job's indices as text."""
+        named = [*_targets_by_id(conditions), *self._targets_by_name(job, conditions)]
+        named = _without_repeats(named)
+        self._dependencies += len(named)
+        self._check_limits()
+        for start in range(0, len(named), _IDS_PER_QUERY):
+            part = named[start : start + _IDS_PER_QUERY]
+            arrays = dict(lookup.arrays_of([each.job_id for _, each in part if not each.indices]))
+            for condition, (job_id, indices) in part:
+                yield condition, job_id, str(indices) if indices else arrays[job_id]
+        # Of several `on`, the highest count includes the others.
+        without_target = (each for each in conditions if not (each.job or each.name))
+        by_kind = {each.kind: each for each in sorted(without_target, key=lambda each: each.count)}
+        for condition in by_kind.values():
+            yield condition, None, ""
+
+    def _targets_by_name(
+        self, job: Job, conditions: Sequence[Condition]
+    ) -> Iterator[tuple[Condition, lookup.Selection]]:
+        """A name is a pattern, which is matched against the owner's other unfinished jobs."""
+        matches: dict[tuple[int, Condition], None] = {}
+        for condition in dict.fromkeys(each for each in conditions if each.name):
+            unnamed = dataclasses.replace(condition, name="")
+            for other_id in self._ids_matching(condition.name):
+                if other_id != job.id:
+                    matches[other_id, unnamed] = None
+            self._check_limits()
+            if len(matches) > MAX_DEPENDENCIES:
+                break  # The request will be refused.
+        for other_id, condition in sorted(matches, key=lambda match: match[0]):
+            yield condition, lookup.Selection(other_id)
+
+    def _ids_matching(self, pattern: str) -> list[int]:
+        """Compare the pattern only with the names that begin as it does."""
+        prefix = _WILDCARD.split(pattern, maxsplit=1)[0]
+        if prefix == pattern:
+            jobs = lookup.unfinished_jobs().filter(owner=self._owner_id, name=pattern)
+            return list(jobs.values_list("id", flat=True)[: MAX_DEPENDENCIES + 2])
+        names = self._sorted_names
+        ids: list[int] = []
+        position = bisect_left(names, prefix)
+        while position < len(names) and names[position].startswith(prefix):
+            if fnmatchcase(names[position], pattern):
+                ids += self._ids_by_name[names[position]]
+            position += 1
+            self._comparisons += 1
+        self._comparisons += len(ids)
+        return ids
+
+    @cached_property
+    def _ids_by_name(self) -> dict[str, list[int]]:
+        ids = defaultdict(list)
+        jobs = lookup.unfinished_jobs().filter(owner=self._owner_id)
+        for job_id, name in jobs.values_list("id", "name").iterator():
+            ids[name].append(job_id)
+        return ids
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self._ids_by_name)
 
 
-def _evaluate_one(dependency: Dependency, indices: IndexSet) -> Verdict:
-    if dependency.task_by_task:
-        return Verdict(dependency.unsettled | dependency.contrary, dependency.contrary)
-    match status(dependency):
-        case "met":
-            return Verdict(unmet=NO_TASKS, unsatisfiable=NO_TASKS)
-        case "open":
-            return Verdict(unmet=indices, unsatisfiable=NO_TASKS)
-        case "failed":
-            return Verdict(unmet=indices, unsatisfiable=indices)
-
-
-@prepared
-def dependencies_of(job_ids: list[int]) -> QuerySet[Dependency]:
-    return Dependency.objects.filter(job__in=job_ids)
-
-
-@prepared
-def _task_states(job_id: int) -> QuerySet[Task, tuple[IndexSet, str, int]]:
-    return Task.objects.filter(job=job_id).values_list("indices", "state", "runs")
-
-
-def outcomes_of(job_id: int) -> list[TaskOutcome]:
-    """Read the current states of all of a job's tasks."""
-    return [TaskOutcome(*row) for row in _task_states(job_id)]
-
-
-def record(
-    changes: JobChangeSet, job: Job, conditions: Sequence[Condition], *, is_new: bool
-) -> None:
-    """Replace the job's dependencies, except those that other jobs have put on it.
-
-    The job's waiting tasks are blocked until the loop has evaluated the dependencies.
-    """
-    has_mirrored = False
-    if not is_new:
-        job.dependencies.filter(mirrored=False).delete()
-        has_mirrored = job.dependencies.exists()
-    created: list[Dependency] = []
-    dependent_ids: set[int] = set()
-    for condition, selection in _find_targets(job, conditions):
-        if condition.mirrored and selection:
-            _add_mirrored(changes, job, condition, selection)
-            dependent_ids.add(selection.job_id)
-        else:
-            created.append(_build_dependency(job, condition, selection))
-    # A new job can close a cycle only by making other jobs wait for it.
-    if dependent_ids or not is_new:
-        target_ids = {dependency.target_id for dependency in created if dependency.target_id}
-        if _leads_to(target_ids, dependent_ids | {job.id}):
-            raise RequestError(ErrorCode.DEPENDENCY, "the jobs would wait for each other for ever")
-    changes.mark_dirty(job, *created)
-    _set_blocked(changes, job, blocked=bool(created) or has_mirrored)
-
-
-def preview(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
-    """Return the unsaved, up-to-date dependencies that a job would have if it were submitted."""
-    dependencies = [
-        _build_dependency(job, condition, selection)
-        for condition, selection in _find_targets(job, conditions)
-        if not condition.mirrored
-    ]
-    for dependency in dependencies:
-        if dependency.target_id:
-            observe(dependency, outcomes_of(dependency.target_id))
-        elif dependency.kind == "singleton":
-            if not lookup.unfinished_jobs().filter(owner=job.owner_id, name=job.name).exists():
-                dependency.unsettled = NO_TASKS
-    return dependencies
-
-
-def explain_unsatisfiable(dependencies: Sequence[Dependency]) -> str:
-    """Describe the first dependency that has failed. There must be one."""
-    failed = next(dependency for dependency in dependencies if status(dependency) == "failed")
-    return f"Its dependency can never be met: job {failed.target_id} {_FAILURE_TEXTS[failed.kind]}"
-
-
-def _find_targets(job: Job, conditions: Sequence[Condition]) -> list[_Target]:
-    """Pair each condition with each job that it names. An array is given with its indices."""
-    named = [*_targets_by_id(conditions), *_targets_by_name(job, conditions)]
-    whole_jobs = [selection.job_id for _, selection in named if not selection.indices]
-    arrays = dict(lookup.arrays_of(whole_jobs))
-    targets = []
-    for condition, (job_id, indices) in named:
-        indices = indices or IndexSet.parse(arrays[job_id]) or None
-        targets.append(_Target(condition, lookup.Selection(job_id, indices)))
-    return targets + [_Target(each, None) for each in conditions if not (each.job or each.name)]
+def prepare(job: Job, conditions: Sequence[Condition]) -> Prepared:
+    """Prepare the dependencies of a request that has only this job."""
+    return Resolver(job.owner_id).prepare(job, conditions)
 
 
 def _targets_by_id(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, lookup.Selection]]:
@@ -217,48 +186,81 @@ def _targets_by_id(conditions: Sequence[Condition]) -> Iterator[tuple[Condition,
         yield condition, selection
 
 
-def _targets_by_name(
-    job: Job, conditions: Sequence[Condition]
-) -> Iterator[tuple[Condition, lookup.Selection]]:
-    """A name is a pattern, which is matched against the owner's other unfinished jobs."""
-    with_names = [condition for condition in conditions if condition.name]
-    if not with_names:
-        return
-    others = lookup.unfinished_jobs().filter(owner=job.owner_id).exclude(id=job.id)
-    for other_id, name in others.values_list("id", "name"):
-        for condition in with_names:
-            if fnmatchcase(name, condition.name):
-                yield condition, lookup.Selection(other_id)
+def _without_repeats(
+    named: list[tuple[Condition, lookup.Selection]],
+) -> list[tuple[Condition, lookup.Selection]]:
+    """Keep the first of the conditions that ask the same of the same tasks."""
+    unique: dict[object, tuple[Condition, lookup.Selection]] = {}
+    for each, selection in named:
+        tasks = selection.indices and selection.indices.ranges
+        asked = (each.kind, each.task_by_task, each.mirrored, each.count)
+        unique.setdefault((selection.job_id, tasks, asked), (each, selection))
+    return list(unique.values())
 
 
-def _build_dependency(
-    job: Job, condition: Condition, target: lookup.Selection | None
-) -> Dependency:
-    awaited = (target and target.indices) or ONLY_TASK
+def _new_dependency(
+    job: Job, condition: Condition, target_id: int | None, awaited: str
+) -> NewDependency:
+    """`awaited` has the target's indices, and is empty unless the target is an array."""
     # Between jobs that are not both arrays, "task by task" can only mean the whole job.
-    by_task = bool(condition.task_by_task and job.array and target and target.indices)
+    by_task = bool(condition.task_by_task and job.array and awaited)
     if by_task:
-        awaited &= job.spec.indices
-    return Dependency(
-        job=job,
-        kind=condition.kind,
-        target_id=target.job_id if target else None,
-        task_by_task=by_task,
-        alternative=condition.alternative,
-        needs_run=condition.needs_run,
-        count=condition.count,
-        awaited=awaited,
-        unsettled=awaited,
+        awaited = str(IndexSet.parse(awaited) & job.spec.indices)
+    return NewDependency(
+        condition.kind,
+        target_id,
+        by_task,
+        condition.alternative,
+        condition.needs_run,
+        condition.count,
+        awaited if awaited or by_task else str(ONLY_TASK),
     )
 
 
-def _add_mirrored(
-    changes: JobChangeSet, job: Job, condition: Condition, selection: lookup.Selection
-) -> None:
-    """Make the selected job wait for `job`."""
-    dependent = changes.jobs.get(selection.job_id)
-    if not dependent:
-        [dependent] = loading.with_live_tasks(Job.objects.filter(id=selection.job_id)).values()
+def record(changes: JobChangeSet, jobs: Iterable[tuple[Job, Prepared]]) -> None:
+    """Add the dependencies that these jobs ask for.
+
+    The jobs' waiting tasks are blocked until the loop has evaluated the dependencies.
+    """
+    rows: list[_Row] = []
+    for job, prepared in jobs:
+        if prepared.cycle_search:  # It must see the dependencies of the jobs before this one.
+            insert_values(Dependency, _COLUMNS, rows)
+            rows = []
+        _check_for_cycle(job, prepared)
+        rows += (_row(job, each, mirrored=False) for each in prepared.own)
+        job.dependency_count += len(prepared.own)
+        rows += _mirrored_rows(changes, job, prepared)
+        changes.mark_dirty(job)
+        _set_blocked(changes, job, blocked=job.dependency_count > 0)
+    insert_values(Dependency, _COLUMNS, rows)
+
+
+def replace(changes: JobChangeSet, job: Job, prepared: Prepared) -> None:
+    """Replace a job's dependencies, except those that other jobs have put on it."""
+    deleted, _ = job.dependencies.filter(mirrored=False).delete()
+    job.dependency_count -= deleted
+    job.dependency_version += 1
+    record(changes, [(job, prepared)])
+
+
+def _row(job: Job, new: NewDependency, *, mirrored: bool) -> _Row:
+    return (*new, new.awaited, "", mirrored, job.id)
+
+
+def _mirrored_rows(changes: JobChangeSet, job: Job, prepared: Prepared) -> Iterator[_Row]:
+    """Make other jobs wait for this one, and yield their new dependencies."""
+    unloaded_ids = {each for each, _ in prepared.mirrored if each not in changes.jobs}
+    loaded = {each.id: each for each in loading.by_ids(unloaded_ids)}
+    for dependent_id, condition in prepared.mirrored:
+        dependent = changes.jobs.get(dependent_id) or loaded[dependent_id]
+        _make_wait(changes, dependent, job)
+        new = _new_dependency(dependent, condition, job.id, job.array)
+        yield _row(dependent, new, mirrored=True)
+
+
+def _make_wait(changes: JobChangeSet, dependent: Job, job: Job) -> None:
+    """Check that a job may be given a mirrored dependency on `job`, and block it."""
     if not dependent.is_open_to(job.owner):
         message = f"job {dependent.id} is not yours"
         raise RequestError(ErrorCode.PERMISSION, message, str(dependent.id))
@@ -266,23 +268,45 @@ def _add_mirrored(
     if dependent.started_at or not tasks or any(task.runs for task in tasks):
         message = f"job {dependent.id} has already started or ended, so it cannot be made to wait"
         raise RequestError(ErrorCode.DEPENDENCY, message)
-    dependency = _build_dependency(dependent, condition, lookup.Selection(job.id, job.spec.indices))
-    dependency.target = job
-    dependency.mirrored = True
-    changes.mark_dirty(dependent, dependency)
+    dependent.dependency_count += 1
     changes.add_event(dependent, "altered", f"Made to wait for job {job.id}")
     _set_blocked(changes, dependent, blocked=True)
 
 
-def _leads_to(start_ids: set[int], goal_ids: set[int]) -> bool:
-    """Return whether any goal is among the starting jobs, or the jobs that those wait for."""
-    seen = set(start_ids)
-    frontier = start_ids
-    while frontier and not frontier & goal_ids:
-        rows = Dependency.objects.filter(job__in=frontier, job__ended_at=None).exclude(target=None)
-        frontier = set(rows.values_list("target", flat=True)) - seen
-        seen |= frontier
-    return bool(frontier)
+def _search_from(job: Job, own: list[NewDependency]) -> _CycleSearch:
+    """Find all that a job would wait for, with these dependencies and those put on it by others."""
+    last_id = _last_dependency_id()
+    target_ids = {each.target_id for each in own if each.target_id}
+    if job.id:
+        mirrored = Dependency.objects.filter(job=job.id, mirrored=True)
+        target_ids.update(mirrored.values_list("target", flat=True))
+    return _CycleSearch(_awaited_by(target_ids), last_id)
+
+
+def _check_for_cycle(job: Job, prepared: Prepared) -> None:
+    """Refuse a job that would wait for itself, or for one that it makes wait.
+
+    The search was made without the lock, so it goes on along any dependency that has come since.
+    """
+    dependent_ids = {dependent_id for dependent_id, _ in prepared.mirrored}
+    reached: set[int] = set()
+    if search := prepared.cycle_search:
+        reached = search.reached
+        since = Dependency.objects.filter(id__gt=search.last_dependency_id).exclude(target=None)
+        links = since.values_list("job", "target")
+        while reached and (new_ids := {to for start, to in links if start in reached} - reached):
+            reached |= _awaited_by(new_ids)
+    if job.id in dependent_ids or not reached.isdisjoint({job.id, *dependent_ids}):
+        raise RequestError(ErrorCode.DEPENDENCY, "the jobs would wait for each other for ever")
+
+
+def _awaited_by(job_ids: Collection[int]) -> set[int]:
+    return set(dependency_graph.awaited_by_unfinished(job_ids).values_list("id", flat=True))
+
+
+def _last_dependency_id() -> int:
+    """Dependencies are stored under the lock, so any that is committed later has a higher id."""
+    return int(Dependency.objects.aggregate(last=Max("id", default=0))["last"])
 
 
 def _set_blocked(changes: JobChangeSet, job: Job, *, blocked: bool) -> None:
@@ -291,10 +315,3 @@ def _set_blocked(changes: JobChangeSet, job: Job, *, blocked: bool) -> None:
             task.blocked = blocked
             task.cause = task.message = ""
             changes.set_waiting_state(task)
-
-
-def defer_after_start(job: Job, target_id: int, seconds: int, now: datetime) -> None:
-    """Keep a job from starting until some time after its target did, as `after:ID+TIME` asks."""
-    target_started_at = Job.objects.get(id=target_id).started_at or now
-    earliest_start = target_started_at + timedelta(seconds=seconds)
-    job.not_before = max(earliest_start, job.not_before or earliest_start)

@@ -45,6 +45,7 @@ class _NewRequest(NamedTuple):
     edited: Submission
     admitted: Admitted
     changed: set[str]  # The names of the fields of `JobSpec` that differ.
+    new_dependencies: dependencies.Prepared | None  # None keeps the job's own.
 
 
 def alter(
@@ -101,14 +102,16 @@ def _admit_edit(
     changed = {
         name for name, value in vars(edited.spec).items() if value != getattr(old_spec, name)
     }
-    return _NewRequest(edited, admitted, changed)
+    conditions = edited.conditions
+    prepared = None if conditions is None else dependencies.prepare(job, conditions)
+    return _NewRequest(edited, admitted, changed, prepared)
 
 
 def _apply(
     changes: JobChangeSet, job: Job, new: _NewRequest
 ) -> Callable[[JobChangeSet, Task], None]:
     """Change the job and its loaded rows, and return the function that updates any other row."""
-    edited, admitted, changed = new
+    edited, admitted, changed, prepared = new
     if any(task.state in ACTIVE for task in job.live_tasks):
         _check_running(changes, job, edited, changed)
     if changed <= _ALTERABLE_WHILE_RUNNING:  # The job keeps the size that it was admitted with.
@@ -117,8 +120,8 @@ def _apply(
         _replace_request(changes, job, changes.actor.as_owner_of(job), admitted)
     if "not_before" in changed:
         job.not_before = start_time(job.spec)
-    if edited.conditions is not None:
-        dependencies.record(changes, job, edited.conditions, is_new=False)
+    if prepared:
+        dependencies.replace(changes, job, prepared)
         changed.add("dependencies")
     update_task = partial(_update_task, has_new_walltime="walltime_seconds" in changed)
     for task in job.live_tasks:
@@ -148,7 +151,9 @@ def _replace_request(changes: JobChangeSet, job: Job, owner: User, admitted: Adm
     """Give the job its newly admitted request, queue and project, within the queued limits."""
     unfinished_tasks = job.task_count - job.finished_count
     arrival = queued_limits.Arrival(admitted.project.name, admitted.queue.name, unfinished_tasks)
-    queued_limits.check(owner, [arrival], changes.config, moved=job)
+    queued_limits.check(owner, [arrival], changes.config, changes.scheduler_state, moved=job)
+    if (admitted.queue.pk, admitted.project.pk) != (job.queue_id, job.project_id):
+        changes.scheduler_state.submitted_tasks += unfinished_tasks
     admitted.spec.earlier = _earlier_requests(changes, job)
     job.set_spec(admitted.spec)
     job.queue = admitted.queue

@@ -77,7 +77,6 @@ def _check_queued_limits(changes: JobChangeSet, task: Task, arrivals: dict[int, 
     with_this = [*(arrivals | {job.id: arrival}).values()]
     owner = changes.actor.as_owner_of(job)
     state = changes.scheduler_state
-    queued_limits.check(owner, with_this, config)
-    queued_limits.check_site_limit(owner, len(task.indices), state.submitted_tasks, config)
+    queued_limits.check(owner, with_this, config, state)
     state.submitted_tasks += len(task.indices)
     arrivals[job.id] = arrival

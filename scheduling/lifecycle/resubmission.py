@@ -10,13 +10,11 @@ from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Origin, Submission
-from scheduling.db.locking import scheduler_lock
-from scheduling.lifecycle import environments, job_request, loading
-from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.change_set import Actor
-from scheduling.lifecycle.submit import submit
-from scheduling.lifecycle.transactions import job_transaction
-from scheduling.models import Job
+from scheduling.lifecycle import environments, job_request
+from scheduling.lifecycle.admission import Admitted, admit
+from scheduling.lifecycle.change_set import Actor, JobChangeSet
+from scheduling.lifecycle.submit import store, stored_already
+from scheduling.models import Event, Job
 
 
 def as_submitted(job: Job, user: User, config: ClusterConfig) -> Submission:
@@ -67,10 +65,9 @@ def as_submitted(job: Job, user: User, config: ClusterConfig) -> Submission:
     )
 
 
-def resubmit(
-    job: Job, user: User, *, memory: int | None = None, walltime: int | None = None
-) -> Job:
-    """Submit a job again, optionally with other `memory` (bytes in all) or `walltime` (seconds)."""
+def _admit_resized(
+    job: Job, user: User, memory: int | None, walltime: int | None
+) -> tuple[Submission, Admitted]:
     config = cluster_config.current()
     submission = as_submitted(job, user, config)
     environments.check_not_erased(job)
@@ -83,27 +80,30 @@ def resubmit(
                 warning.seconds = max(warning.seconds + walltime - spec.walltime_seconds, 1)
         spec.walltime_seconds = walltime
         spec.walltime_is_default = False
-    return submit([(submission, admit(submission, user, config))], user, job_request.SUBMIT_HOST)[0]
+    return submission, admit(submission, user, config)
 
 
-def resubmit_once(job: Job, user: User, memory: int | None, walltime: int | None, key: str) -> Job:
-    """Resubmit a job, and note that in the history of both jobs.
+def resubmit(
+    job: Job, user: User, memory: int | None = None, walltime: int | None = None, key: str = ""
+) -> Job:
+    """Submit a job again, optionally with other `memory` (bytes in all) or `walltime` (seconds).
 
     A repeated request with the same idempotency `key` and size returns the same new job.
     """
     if job.owner_id != user.pk:
         raise RequestError(ErrorCode.PERMISSION, f"only {job.account} may resubmit job {job.id}")
     digest = hashlib.sha256(f"{memory} {walltime} {key}".encode(errors="replace")).hexdigest()
-    submit_key = f"again/{job.id}/{digest[:32]}"
-    with scheduler_lock():
-        same_key = Job.objects.exclude(submit_key="").filter(owner=user, submit_key=submit_key)
-        if key and (earlier := same_key.first()):
-            return earlier
-        new = resubmit(job, user, memory=memory, walltime=walltime)
-        if key:
-            Job.objects.filter(id=new.id).update(submit_key=submit_key)
-        with job_transaction(Actor(user, job_request.SUBMIT_HOST)) as changes:
-            jobs = loading.with_live_tasks(Job.objects.filter(id__in=(job.id, new.id)))
-            changes.add_event(jobs[job.id], "resubmitted", f"Resubmitted as job {new.id}")
-            changes.add_event(jobs[new.id], "resubmitted", f"Made from job {job.id}")
-    return new
+    submit_key = f"again/{job.id}/{digest[:32]}" if key else ""
+    if earlier := stored_already(user, [submit_key]):  # It may no longer be admissible.
+        return earlier[0]
+
+    def note_in_histories(changes: JobChangeSet, new: Job) -> None:
+        changes.add_event(new, "resubmitted", f"Made from job {job.id}")
+        # The old job does not change, so its tasks need not be loaded into the change set.
+        text = f"Resubmitted as job {new.id}"
+        actor = str(changes.actor)
+        Event.objects.create(job=job, at=changes.now, kind="resubmitted", actor=actor, text=text)
+
+    request = _admit_resized(job, user, memory, walltime)
+    actor = Actor(user, job_request.SUBMIT_HOST)
+    return store([request], [submit_key], user, actor, note_in_histories)[0]

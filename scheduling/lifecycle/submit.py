@@ -1,15 +1,20 @@
-"""Storing new jobs, once admission.py has accepted them."""
+"""Storing new jobs, once admission.py has accepted them.
+
+All that can be is done before the scheduler lock is taken, so that the hold has only the writing.
+"""
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from django.contrib.auth.models import User
 from django.db.models import BooleanField, QuerySet
 from django.db.models.expressions import RawSQL
 
-from scheduling.config.cluster_config import ClusterConfig
+from scheduling.config import cluster_config
+from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.core.states import State
@@ -19,7 +24,22 @@ from scheduling.lifecycle.admission import Admitted
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.queued_limits import Arrival
 from scheduling.lifecycle.transactions import job_transaction
-from scheduling.models import Job, Payload, SchedulerState, Task
+from scheduling.models import Job, Payload, Task
+
+MAX_BYTES = 16 * 1024**2  # Of all the scripts, variables and requests of one submission.
+
+
+class _NewJob(NamedTuple):
+    """A job with its rows, which lack only its id and the time."""
+
+    job: Job
+    task: Task
+    payload: Payload
+    prepared: dependencies.Prepared | None
+
+    @property
+    def size(self) -> int:
+        return len(self.job.spec_json) + len(self.payload.script) + len(self.payload.launch_json)
 
 
 def account_of(user: User) -> str:
@@ -42,22 +62,48 @@ def submit(
     `key` makes the call idempotent: a repeat with the same key returns the first call's jobs.
     `attempt_id` is the attempt that submits them, if they come from inside a job.
     """
-    account = account_of(owner)
     digest = hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()[:32]
     job_keys = [f"{digest}/{position}" if key else "" for position in range(len(requests))]
-    with job_transaction(Actor(owner, host, attempt_id)) as changes:
-        if key and _ids_with_key(owner.pk, job_keys[0]):
-            return list(_jobs_with_keys(owner.pk).filter(submit_key__in=job_keys).order_by("id"))
+    return store(requests, job_keys, owner, Actor(owner, host, attempt_id))
+
+
+def store(
+    requests: Sequence[tuple[Submission, Admitted]],
+    job_keys: list[str],
+    owner: User,
+    actor: Actor,
+    on_added: Callable[[JobChangeSet, Job], None] | None = None,
+) -> list[Job]:
+    """Store jobs under these idempotency keys. `on_added` may add to each one's transaction."""
+    account = account_of(owner)
+    arrivals = [arrival_of(admitted) for _, admitted in requests]
+    try:
+        counts = queued_limits.check(owner, arrivals, cluster_config.current())
+        new_jobs = _prepare(requests, job_keys, owner, account)
+    except RequestError:
+        if earlier := stored_already(owner, job_keys):  # They may be what has reached a limit.
+            return earlier
+        raise
+    with job_transaction(actor) as changes:
+        if earlier := stored_already(owner, job_keys):
+            return earlier
         cancelled_callers.check(changes.actor)
         state = changes.scheduler_state
-        new_jobs = [admitted for _, admitted in requests]
-        state.submitted_tasks += check_queued_limits(owner, new_jobs, state, changes.config)
-        jobs = []
-        for (submission, admitted), job_key in zip(requests, job_keys, strict=True):
-            job = Job(owner=owner, account=account, submit_key=job_key)
-            _add_job(changes, job, submission, admitted)
-            jobs.append(job)
-        return jobs
+        queued_limits.check(owner, arrivals, changes.config, state, counts=counts)
+        state.submitted_tasks += sum(arrival.tasks for arrival in arrivals)
+        for new_job in new_jobs:
+            _add_job(changes, new_job)
+            if on_added:
+                on_added(changes, new_job.job)
+        dependencies.record(changes, ((new.job, new.prepared) for new in new_jobs if new.prepared))
+    return [new_job.job for new_job in new_jobs]
+
+
+def stored_already(owner: User, job_keys: list[str]) -> list[Job]:
+    """Return the jobs of an earlier call with the same key, if there was one."""
+    if not (job_keys[0] and _ids_with_key(owner.pk, job_keys[0])):
+        return []
+    return list(_jobs_with_keys(owner.pk).filter(submit_key__in=job_keys).order_by("id"))
 
 
 def _jobs_with_keys(owner_id: int) -> QuerySet[Job]:
@@ -70,15 +116,8 @@ def _ids_with_key(owner_id: int, key: str) -> QuerySet[Job, tuple[int]]:
     return _jobs_with_keys(owner_id).filter(submit_key=key).values_list("id")
 
 
-def check_queued_limits(
-    owner: User, jobs: Sequence[Admitted], scheduler_state: SchedulerState, config: ClusterConfig
-) -> int:
-    """Refuse jobs that would pass a limit on queued jobs. Return the number of their tasks."""
-    arrivals = [Arrival(job.project.name, job.queue.name, len(job.spec.indices)) for job in jobs]
-    tasks = sum(arrival.tasks for arrival in arrivals)
-    queued_limits.check(owner, arrivals, config)
-    queued_limits.check_site_limit(owner, tasks, scheduler_state.submitted_tasks, config)
-    return tasks
+def arrival_of(admitted: Admitted) -> Arrival:
+    return Arrival(admitted.project.name, admitted.queue.name, len(admitted.spec.indices))
 
 
 def start_time(spec: JobSpec) -> datetime | None:
@@ -86,22 +125,33 @@ def start_time(spec: JobSpec) -> datetime | None:
     return datetime.fromtimestamp(spec.not_before, UTC) if spec.not_before else None
 
 
-def _add_job(changes: JobChangeSet, job: Job, submission: Submission, admitted: Admitted) -> None:
-    """Fill in a new job, and add it to the change set with its payload and one row of tasks."""
+def _prepare(
+    requests: Sequence[tuple[Submission, Admitted]], job_keys: list[str], owner: User, account: str
+) -> list[_NewJob]:
+    """Build the jobs' rows and find their targets, unless that is too much to store at once."""
+    resolver = dependencies.Resolver(owner.pk)
+    new_jobs = []
+    size = 0
+    for (submission, admitted), job_key in zip(requests, job_keys, strict=True):
+        job = Job(owner=owner, account=account, submit_key=job_key)
+        new_jobs.append(_prepare_job(job, submission, admitted, resolver))
+        size += new_jobs[-1].size
+        if size > MAX_BYTES:
+            message = f"the jobs of one request may take {units.format_size(MAX_BYTES)} in all"
+            raise RequestError(ErrorCode.TOO_BIG, message)
+    return new_jobs
+
+
+def _prepare_job(
+    job: Job, submission: Submission, admitted: Admitted, resolver: dependencies.Resolver
+) -> _NewJob:
     spec = admitted.spec
-    job.id = changes.new_number()
-    job.submitted_at = changes.now
     job.not_before = start_time(spec)
     job.queue = admitted.queue
     job.project = admitted.project
     job.set_spec(spec)
-    task = Task(
-        job=job,
-        indices=spec.indices,
-        first_index=spec.indices.first,
-        state=State.QUEUED,
-        holds="u" if submission.hold else "",
-    )
+    task = Task(job=job, state=State.QUEUED, holds="u" if submission.hold else "")
+    task.set_indices(spec.indices)
     job.live_tasks = [task]
     launch = {
         "arguments": submission.arguments,
@@ -109,11 +159,19 @@ def _add_job(changes: JobChangeSet, job: Job, submission: Submission, admitted: 
         "named": submission.variables,
     }
     payload = Payload(job=job, script=submission.script, launch_json=json.dumps(launch))
+    prepared = resolver.prepare(job, submission.conditions) if submission.conditions else None
+    return _NewJob(job, task, payload, prepared)
+
+
+def _add_job(changes: JobChangeSet, new_job: _NewJob) -> None:
+    """Give a job its id, and add it to the change set."""
+    job, task, payload, _ = new_job
+    job.id = changes.new_number()
+    job.submitted_at = changes.now
+    task.job = payload.job = job
     changes.mark_dirty(job, task, payload)
     text = f"Submitted to the queue {job.queue}, for the project {job.project}"
     changes.add_event(job, "submitted", text)
-    if submission.hold:
+    if task.holds:
         changes.add_event(job, "held", "Holds u set")
-    if submission.conditions:
-        dependencies.record(changes, job, submission.conditions, is_new=True)
     changes.set_waiting_state(task)

@@ -11,18 +11,20 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from nodes.agent.protocol import CUT_OFF_SECONDS, Predecessor
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.db.prepared_queries import prepared
 from scheduling.execution import launch_requests
+from scheduling.lifecycle import dependency_graph
 from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt, Dependency, Job
 
 MAX_CACHED_QUERIES = 1024
 MAX_EARLIER_ATTEMPTS = 100  # How far back a task's own attempts are searched.
+MANY_DEPENDENCIES = 1000  # From here on, it is quicker to start from the unconfirmed attempts.
 
 
 class _WaitingAttempt(NamedTuple):
@@ -42,13 +44,26 @@ class Fencing:
         # Each task of an array would otherwise read all the attempts of the array before it.
         self._unconfirmed_of_job = lru_cache(MAX_CACHED_QUERIES)(_unconfirmed_of_job)
         self._unconfirmed_of_name = lru_cache(MAX_CACHED_QUERIES)(_unconfirmed_of_name)
-        self._dependencies: dict[int, list[tuple[str, int | None]]] = {}  # Kinds and targets.
+        self._unconfirmed_behind = lru_cache(MAX_CACHED_QUERIES)(_unconfirmed_behind)
+        # For each job, the targets that may lead to predecessors. None stands for `singleton`.
+        self._doubtful_targets: dict[int, set[int | None]] = {}
 
-    def load_dependencies(self, job_ids: Iterable[int]) -> None:
-        """Read the dependencies of the jobs for which `predecessors` is about to be called."""
-        self._dependencies = {}
-        for job_id, kind, target_id in _dependency_rows(list(job_ids)):
-            self._dependencies.setdefault(job_id, []).append((kind, target_id))
+    def load_dependencies(self, jobs: Iterable[Job], config: ClusterConfig) -> None:
+        """Search the dependencies of the jobs for which `predecessors` is about to be called."""
+        self._doubtful_targets = {}
+        counts = {job.id: job.dependency_count for job in jobs if job.dependency_count}
+        if sum(counts.values()) >= MANY_DEPENDENCIES and not self._may_any_be_running(config):
+            rows = _singletons([*counts])
+        else:
+            rows = _doubtful_dependencies([*counts])
+        for job_id, target_id in rows:
+            self._doubtful_targets.setdefault(job_id, set()).add(target_id)
+
+    def _may_any_be_running(self, config: ClusterConfig) -> bool:
+        """Return whether any job that has dependents may have an attempt that is still running."""
+        has_dependents = Exists(Dependency.objects.filter(target=OuterRef("job")))
+        attempts = Attempt.objects.filter(has_dependents, unconfirmed=True).only("placement")
+        return any(self._unsafe_positions(old, config) for old in attempts)
 
     def predecessors(
         self, attempt: Attempt, node_id: int, config: ClusterConfig
@@ -78,6 +93,7 @@ class Fencing:
         """Clear the caches, because an attempt has been ended without a report from some node."""
         self._unconfirmed_of_job.cache_clear()
         self._unconfirmed_of_name.cache_clear()
+        self._unconfirmed_behind.cache_clear()
 
     def on_started(self, attempt_id: int) -> None:
         """Record that an attempt's predecessors have stopped, so other dependents need not wait."""
@@ -100,11 +116,11 @@ class Fencing:
         attempts: list[Attempt] = []
         if job.spec.array_in_order:
             attempts += self._unconfirmed_of_job(job.id)
-        for kind, target_id in self._dependencies.get(job.id, ()):
-            if kind == "singleton":
-                attempts += self._unconfirmed_of_name(job.owner_id, job.name)
-            elif target_id and kind != "after":
-                attempts += self._unconfirmed_of_job(target_id)
+        targets = self._doubtful_targets.get(job.id, ())
+        if None in targets:
+            attempts += self._unconfirmed_of_name(job.owner_id, job.name)
+        if target_ids := frozenset(filter(None, targets)):
+            attempts += self._unconfirmed_behind(target_ids)
         return [old for old in attempts if old.pk not in self._stopped_ids]
 
     def _unsafe_positions(self, old: Attempt, config: ClusterConfig) -> list[int]:
@@ -120,34 +136,36 @@ class Fencing:
 
 
 @prepared
-def _dependency_rows(job_ids: list[int]) -> QuerySet[Dependency, tuple[int, str, int | None]]:
-    return Dependency.objects.filter(job__in=job_ids).values_list("job", "kind", "target")
+def _doubtful_dependencies(job_ids: list[int]) -> QuerySet[Dependency, tuple[int, int | None]]:
+    """Leave out the usual dependency, whose target has run and has had all its ends reported."""
+    unconfirmed = Attempt.objects.filter(job=OuterRef("target"), unconfirmed=True)
+    unstarted = Job.objects.filter(id=OuterRef("target"), started_at=None)
+    is_doubtful = Q(kind="singleton") | Exists(unconfirmed) | Exists(unstarted)
+    dependencies = Dependency.objects.filter(is_doubtful, job__in=job_ids).exclude(kind="after")
+    return dependencies.values_list("job", "target")
 
 
 @prepared
-def _unconfirmed_ids(job_ids: list[int]) -> QuerySet[Attempt, tuple[int]]:
-    return Attempt.objects.filter(job__in=job_ids, unconfirmed=True).values_list("pk")
-
-
-@prepared
-def _targets_of_unstarted(job_ids: list[int]) -> QuerySet[Dependency, tuple[int | None]]:
-    return Dependency.objects.filter(job__in=job_ids, job__started_at=None).values_list("target")
+def _singletons(job_ids: list[int]) -> QuerySet[Dependency, tuple[int, int | None]]:
+    return Dependency.objects.filter(job__in=job_ids, target=None, kind="singleton").values_list(
+        "job", "target"
+    )
 
 
 def _unconfirmed_of_job(job_id: int) -> list[Attempt]:
-    """Return a job's unconfirmed attempts.
+    return _without_restarted(Attempt.objects.filter(job=job_id, unconfirmed=True))
+
+
+def _unconfirmed_behind(target_ids: frozenset[int]) -> list[Attempt]:
+    """Return the targets' unconfirmed attempts.
 
     A job that never started has stopped no predecessors, so its own targets' attempts count too.
     """
-    job_ids: set[int] = set()
-    new_ids = {job_id}
-    while new_ids:
-        job_ids |= new_ids
-        new_ids = {target for (target,) in _targets_of_unstarted([*new_ids]) if target} - job_ids
-    attempt_ids = [pk for (pk,) in _unconfirmed_ids([*job_ids])]
-    if not attempt_ids:
+    unconfirmed = Attempt.objects.filter(unconfirmed=True)
+    if not unconfirmed.exists():
         return []
-    return _without_restarted(Attempt.objects.filter(pk__in=attempt_ids))
+    jobs = dependency_graph.awaited_by_unstarted(target_ids)
+    return _without_restarted(unconfirmed.filter(job__in=jobs))
 
 
 def _unconfirmed_of_name(owner_id: int, name: str) -> list[Attempt]:

@@ -76,7 +76,7 @@ class Launcher:
         attempts = self.active_jobs.attempts
         job_ids = {attempts[part.attempt_id].job_id for part in parts}
         payloads = self._small_payloads.load(job_ids)
-        self.fencing.load_dependencies(job_ids)
+        self.fencing.load_dependencies((attempts[part.attempt_id].job for part in parts), config)
         for part in parts:
             attempt = attempts[part.attempt_id]
             try:

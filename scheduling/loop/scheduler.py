@@ -33,7 +33,7 @@ from scheduling.loop.accounting_cache import AccountingCache
 from scheduling.loop.active_jobs import ActiveJobs
 from scheduling.loop.agent_reports import AgentReportHandler
 from scheduling.loop.daily_charges import DailyCharger
-from scheduling.loop.dependency_tracker import DependencyTracker
+from scheduling.loop.dependencies.tracker import DependencyTracker
 from scheduling.loop.dispatcher import Dispatcher
 from scheduling.loop.due_actions import DueActions
 from scheduling.loop.fencing import Fencing
@@ -86,7 +86,7 @@ class Scheduler:
         self.accounting = AccountingCache()
         self.dependency_tracker = DependencyTracker(jobs.jobs)
         self.dispatcher = Dispatcher(jobs, nodes, self.accounting, self.config)
-        self.immediate_jobs = ImmediateJobs(self.dispatcher)
+        self.immediate_jobs = ImmediateJobs(self.dispatcher, self.dependency_tracker)
         fencing = Fencing(nodes)
         self.agent_reports = AgentReportHandler(jobs, nodes, self.accounting, fencing)
         self.launcher = Launcher(jobs, nodes, self.agent_reports, fencing)
@@ -165,6 +165,7 @@ class Scheduler:
         self.dependency_tracker.resolve(changes)
         self._start_and_preempt_jobs(changes)
         self._cancel_unstarted_immediate_jobs(changes)
+        self.dependency_tracker.note_transitions(changes)  # For the next pass.
 
     @contextmanager
     def _lock(self) -> Iterator[SchedulerState]:
@@ -220,8 +221,10 @@ class Scheduler:
                 unfinished = [task for task in tasks if not task.is_finished]
                 self._follow_up_tasks(changes, job, unfinished, ended_attempts)
         self.dispatcher.update_backlog(jobs, changes.now)
-        self.dependency_tracker.load(changes, jobs)
+        self.dependency_tracker.load(jobs)
         for job in jobs:
+            if job.shape.immediate and job.live_tasks:
+                self.immediate_jobs.add(job)
             self._forget_if_finished(job)
 
     def _follow_up_tasks(
@@ -237,8 +240,6 @@ class Scheduler:
                 self.node_manager.send_desired_state(task.attempt)
         if any(automatic_actions.is_outdated(changes, task) for task in tasks):
             self.due_actions.add(job.owner_id, job.id)
-        if job.shape.immediate and tasks:
-            self.immediate_jobs.add(job.id)
 
     def _handle_agent_messages(self, changes: JobChangeSet) -> None:
         for _ in range(min(len(self._waiting_messages), MAX_MESSAGES_PER_PASS)):
@@ -312,7 +313,6 @@ class Scheduler:
 
     def _cancel_unstarted_immediate_jobs(self, changes: JobChangeSet) -> None:
         if self.immediate_jobs.cancel_unstarted(changes):
-            self.dependency_tracker.resolve(changes)
             self.dispatcher.update_backlog(changes.jobs.values(), changes.now)
 
     def _forward_to_agents(self, messages: Iterable[Message]) -> None:
@@ -343,7 +343,7 @@ class Scheduler:
 
     def _forget_if_finished(self, job: Job) -> None:
         if not job.live_tasks:
-            self.dependency_tracker.forget(job.id)
+            self.dependency_tracker.forget(job)
             self.active_jobs.forget(job.id)
 
     # Between passes
@@ -358,6 +358,7 @@ class Scheduler:
             or self.dispatcher.has_unfinished_work
             or self.immediate_jobs.has_unfinished_work
             or self._has_overdue_messages
+            or self.dependency_tracker.has_unfinished_work
             or self.launcher.has_unfinished_work
         )
 
@@ -393,5 +394,6 @@ class Scheduler:
         if not self.job_loader.may_plan:
             return math.inf
         self._garbage_collector.poll()
-        self._table_statistics.poll(len(self.active_jobs.jobs))
+        unfinished = len(self.active_jobs.jobs) + self.dependency_tracker.unsettled_count
+        self._table_statistics.poll(unfinished)
         return self._reason_updater.run_slice(self.dispatcher)

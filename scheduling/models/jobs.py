@@ -521,7 +521,7 @@ class Samples(models.Model):
 
 
 class Dependency(models.Model):
-    """One condition that `job` waits for. lifecycle/dependencies.py gives the rules."""
+    """One condition that `job` waits for. lifecycle/dependency_rules.py gives the rules."""
 
     # PostgreSQL would check each row's keys in turn, which costs more than storing the row.
     job = models.ForeignKey(

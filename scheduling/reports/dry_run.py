@@ -1,6 +1,8 @@
 """Works out when a job would start if it were submitted now, for previews and `--test-only`."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -11,11 +13,19 @@ from django.utils import timezone
 from scheduling import planner_input
 from scheduling.accounting import budget_loader, days, fair_share
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.core.jobspec import Submission
-from scheduling.lifecycle import dependencies, loading, task_reasons
+from scheduling.core.jobspec import Condition, Submission
+from scheduling.lifecycle import (
+    dependencies,
+    dependency_rules,
+    loading,
+    lookup,
+    queued_limits,
+    task_reasons,
+)
 from scheduling.lifecycle.admission import Admitted
-from scheduling.lifecycle.submit import check_queued_limits, start_time
-from scheduling.models import Dependency, Job, SchedulerState
+from scheduling.lifecycle.dependency_rules import DECISIVE, TaskOutcome
+from scheduling.lifecycle.submit import arrival_of, start_time
+from scheduling.models import Dependency, Job, Task
 from scheduling.planner import fair_tree
 from scheduling.planner.backlog import Backlog, PendingJob
 from scheduling.planner.forecast import forecast
@@ -36,11 +46,11 @@ def estimate_start(
     submission: Submission, admitted: Admitted, owner: User, config: ClusterConfig
 ) -> DryRun:
     """Say what would become of a job. Raises `RequestError` where a submission would."""
-    check_queued_limits(owner, [admitted], SchedulerState.objects.get(), config)
+    queued_limits.check(owner, [arrival_of(admitted)], config)
     not_before = start_time(admitted.spec)
     job = Job(id=_NEW_JOB_ID, owner=owner, project=admitted.project, not_before=not_before)
     job.set_spec(admitted.spec)
-    awaited = dependencies.preview(job, submission.conditions or ())
+    awaited = _dependencies_of(job, submission.conditions or ())
     try:
         if blocked := _why_ineligible(job, awaited, is_held=bool(submission.hold)):
             return blocked
@@ -53,15 +63,33 @@ def estimate_start(
         return DryRun("Fairway could not work out when it would start")
 
 
+def _dependencies_of(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
+    """Return the unsaved, up-to-date dependencies that the job would have."""
+    awaited = [new.to_model() for new in dependencies.prepare(job, conditions).own]
+    outcomes = defaultdict(list)
+    tasks = Task.objects.filter(job__in={each.target_id for each in awaited}, state__in=DECISIVE)
+    for job_id, indices, state, runs in tasks.values_list("job", "indices", "state", "runs"):
+        outcomes[job_id].append(TaskOutcome(indices, state, runs > 0))
+    merged = {job_id: dependency_rules.merge(each) for job_id, each in outcomes.items()}
+    namesakes = lookup.unfinished_jobs().filter(owner=job.owner_id, name=job.name)
+    for dependency in awaited:
+        if dependency.target_id:
+            dependency_rules.observe(dependency, merged.get(dependency.target_id, ()))
+        elif dependency.kind == "singleton" and not namesakes.exists():
+            dependency.unsettled = dependency_rules.NO_TASKS
+    return awaited
+
+
 def _why_ineligible(job: Job, awaited: list[Dependency], *, is_held: bool) -> DryRun | None:
     """Find what would keep all of the job's tasks out of the backlog."""
     indices = job.spec.indices
-    unmet, hopeless = dependencies.evaluate(awaited, indices)
+    tally = dependency_rules.Tally(awaited)
+    met, hopeless = tally.verdict(indices)
     if not indices - hopeless:
-        return DryRun(dependencies.explain_unsatisfiable(awaited), StartEstimate(is_hopeless=True))
+        return DryRun(tally.failure_text, StartEstimate(is_hopeless=True))
     if is_held:
         return DryRun("Once you release it")
-    if not indices - unmet:
+    if not met:
         targets = sorted({d.target_id for d in awaited if d.target_id and d.unsettled})[:5]
         names = ", ".join(map(str, targets))
         return DryRun(f"After job {names}" if targets else "Once its dependencies are met")
@@ -70,11 +98,11 @@ def _why_ineligible(job: Job, awaited: list[Dependency], *, is_held: bool) -> Dr
 
 def _add_dependency_delays(job: Job, awaited: list[Dependency]) -> None:
     """Apply Slurm's `after:ID+MINUTES`, which waits for some time after another job's start."""
-    for dependency in awaited:
-        if dependency.target_id and dependency.count:
-            dependencies.defer_after_start(
-                job, dependency.target_id, dependency.count, timezone.now()
-            )
+    delays = [(each.target_id, each.count) for each in awaited if each.target_id and each.count]
+    targets = Job.objects.filter(id__in={target_id for target_id, _ in delays})
+    starts = dict(targets.values_list("id", "started_at"))
+    for target_id, seconds in delays:
+        dependency_rules.defer_after_start(job, starts[target_id] or timezone.now(), seconds)
 
 
 def _forecast_with(job: Job, config: ClusterConfig) -> DryRun:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
-from django.db.models import Q
 
 from scheduling.models import Dependency, Job
 
@@ -38,16 +37,15 @@ def connected_jobs(job: Job, user: User) -> Workflow:
     frontier = {job.id}
     links: dict[Link, None] = {}  # An ordered set.
     is_whole = True
-    dependencies = Dependency.objects.exclude(target=None).order_by("id")
+    dependencies = Dependency.objects.exclude(target=None)
     for _ in range(MAX_STEPS):
         reached: set[int] = set()
         # The jobs that are waited for come first, so that a thousand dependents cannot push them
         # out.
-        for side in (Q(job__in=frontier), Q(target__in=frontier)):
-            rows = dependencies.filter(side).values_list(
-                *Link._fields, "job__owner", "target__owner"
-            )
-            rows = rows[:MAX_LINKS]
+        for side in ("job", "target"):
+            # In the order of an index, so that the database need not sort all of a job's rows.
+            of_frontier = dependencies.filter(**{f"{side}__in": frontier}).order_by(side, "id")
+            rows = of_frontier.values_list(*Link._fields, "job__owner", "target__owner")[:MAX_LINKS]
             if len(rows) == MAX_LINKS:
                 is_whole = False
             for *fields, job_owner, target_owner in rows:

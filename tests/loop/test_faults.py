@@ -9,7 +9,7 @@ from portal.composer.preview import preview
 from scheduling.config import cluster_config
 from scheduling.lifecycle import attempts, environments
 from scheduling.loop import job_errors, reason_updater
-from scheduling.loop.dependency_tracker import DependencyTracker
+from scheduling.loop.dependencies import unblocking
 from scheduling.models import Charge, Event, Job, Mail, Payload, SchedulerState
 from scheduling.planner import forecast, search
 from scheduling.planner.errors import JobError
@@ -133,11 +133,7 @@ def test_after_any_other_error_the_next_leader_goes_on_without_the_job(loop, mon
 
     places = {
         "dispatch": (attempts, "dispatch", lambda _, job, *rest: job.id == bad),
-        "dependencies": (
-            DependencyTracker,
-            "_evaluate",
-            lambda _, changes, job, rest: job.id == bad,
-        ),
+        "dependencies": (unblocking, "apply_verdict", lambda _, job, *rest: job.id == bad),
         "start": (attempts, "record_start", lambda _, attempt, report: attempt.job_id == bad),
         "end": (attempts, "record_end", lambda _, attempt, report: attempt.job_id == bad),
         "save": (attempts, "_describe_restore", spoil),

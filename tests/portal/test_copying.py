@@ -42,5 +42,5 @@ def test_a_job_is_resubmitted_at_another_size_without_its_dependencies(as_):
     assert (new.payload.script, new.payload.launch) == (old.payload.script, old.payload.launch)
     assert (old.dependencies.count(), new.dependencies.count()) == (1, 0)
     assert resubmission.resubmit(first, first.owner).spec == first.spec
-    with pytest.raises(RequestError, match="only your own"):
+    with pytest.raises(RequestError, match="only owner may"):
         resubmission.resubmit(old, User.objects.get(username="boss"))

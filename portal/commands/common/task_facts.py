@@ -7,7 +7,6 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.contrib.auth.models import User
-from django.db.models import QuerySet
 
 from nodes.agent.util import accounts
 from portal.commands.common import pending_rows
@@ -19,7 +18,7 @@ from scheduling.core.wait_reasons import Reason
 from scheduling.dialects import job_environment
 from scheduling.execution.launch_requests import run_context
 from scheduling.lifecycle import task_reasons
-from scheduling.models import Dependency, Job, Payload, Site
+from scheduling.models import Job, Payload, Site
 from scheduling.models.jobs import read_launch
 from scheduling.reports.estimates import StartEstimate, StartEstimator
 
@@ -94,10 +93,6 @@ def explanation(task: ListedTask, estimator: StartEstimator, user: User) -> str:
     """Return the task's reason, followed by any advice on what smaller request would start now."""
     sentences = (reason(task, user).text, start_estimate(task, estimator).advice)
     return ". ".join(filter(None, sentences))
-
-
-def dependencies(job: ListedJob) -> QuerySet[Dependency]:
-    return Dependency.objects.filter(job=job.id)
 
 
 def elapsed(task: ListedTask, now: datetime) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from portal.commands.common import task_facts
+from portal.commands.common import dependency_lists, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.pending_rows import ListedJob, ListedTask, job_model, task_model
 from portal.commands.pbs import ids
@@ -157,10 +157,7 @@ def job_attributes(entry: Entry, call: Call) -> Attributes:
         "Account_Name": spec.labels.get("account"),
         "Checkpoint": _checkpoint(spec),
         "ctime": date(job.submitted_at),
-        "depend": ",".join(
-            f"{d}.{call.config.site.name}" if d.target_id else str(d)
-            for d in job.dependencies.all()
-        ),
+        "depend": dependency_lists.pbs_depend(job.id, call) if job.dependency_count else None,
         "Error_Path": f"{spec.submit_host}:{stderr}",
         "exec_host": attempt and exec_host(attempt),
         "exec_vnode": attempt and exec_vnode(attempt),

@@ -8,7 +8,7 @@ from itertools import chain
 
 from django.db.models import Q
 
-from portal.commands.common import listing, task_facts
+from portal.commands.common import dependency_lists, listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.pending_rows import ListedTask, job_model
 from portal.commands.sge import formatting, xml
@@ -76,7 +76,6 @@ def _job_facts(job: Job, call: Call) -> list[tuple[str, object]]:
     launch = task_facts.launch(job) if job.is_open_to(call.user) else {}
     origin = launch.get("environment", {})
     successors = job.dependents.filter(job__ended_at=None).values_list("job", flat=True)
-    predecessors = [d.target_id for d in job.dependencies.all() if d.target_id and d.unsettled]
     checkpoint_object = checkpoint_interval = parallel_environment = ""
     if checkpointing.is_requested(spec):
         checkpoint_object = spec.checkpoint_method or spec.checkpoint
@@ -115,7 +114,7 @@ def _job_facts(job: Job, call: Call) -> list[tuple[str, object]]:
         ("job_args", ",".join(launch.get("arguments", ()))),
         ("script_file", spec.command),
         ("parallel environment", parallel_environment),
-        ("jid_predecessor_list", ",".join(map(str, predecessors))),
+        ("jid_predecessor_list", dependency_lists.unsettled_target_ids(job.id, call)),
         ("jid_successor_list", ",".join(map(str, successors))),
         ("project", spec.project),
         ("context", spec.labels.get("context", "")),

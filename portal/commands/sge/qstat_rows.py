@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from portal.commands.common import task_facts
+from portal.commands.common import dependency_lists
 from portal.commands.common.call import Call
 from portal.commands.common.pending_rows import ListedTask
 from portal.commands.sge import formatting
@@ -63,11 +63,11 @@ def in_table(task: ListedTask, call: Call, *, by_slot: bool, requests: bool) -> 
             instance = f"{attempt.queue}@{share.node}"
             lines += [f"{'':66}{instance:<30.30} {'SLAVE':<14}"] * share.ncpus
     if requests:
-        lines += _request_lines(task)
+        lines += _request_lines(task, call)
     return "\n".join(lines)
 
 
-def _request_lines(task: ListedTask) -> list[str]:
+def _request_lines(task: ListedTask, call: Call) -> list[str]:
     job = task.job
     spec = task.request.spec
     facts = {"Full jobname:": job.name}
@@ -77,12 +77,11 @@ def _request_lines(task: ListedTask) -> list[str]:
         f"{name}={value} (0.000000)" for name, value in formatting.requests(task.request).items()
     )
     facts["Soft Resources:"] = ""
-    awaited = [d for d in task_facts.dependencies(job) if d.target_id]
-    requested = job.spec.labels.get("hold_jid") or ", ".join(str(d.target_id) for d in awaited)
-    if requested:
+    awaited = dependency_lists.target_ids(job.id, call).replace(",", ", ")
+    if requested := job.spec.labels.get("hold_jid") or awaited:
         facts["Predecessor Jobs (request):"] = requested
-    if unfinished := ", ".join(str(d.target_id) for d in awaited if d.unsettled):
-        facts["Predecessor Jobs:"] = unfinished
+    if awaited and (unfinished := dependency_lists.unsettled_target_ids(job.id, call)):
+        facts["Predecessor Jobs:"] = unfinished.replace(",", ", ")
     facts["Binding:"] = "NONE"
     return [f"       {name:<17} {value}" for name, value in facts.items()]
 

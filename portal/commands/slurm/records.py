@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
 
-from portal.commands.common import pending_rows, task_facts
+from portal.commands.common import dependency_lists, pending_rows, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.pending_rows import ListedJob, ListedTask
 from portal.commands.slurm import formatting
@@ -20,7 +20,6 @@ from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.states import ACTIVE, State
 from scheduling.core.wait_reasons import WaitReason
 from scheduling.dialects import hostlist
-from scheduling.lifecycle import dependencies
 from scheduling.models import Attempt, Job
 from scheduling.planner.priority import Priority
 
@@ -280,16 +279,7 @@ class JobRecord:
         """The dependencies that are not met, as in `afterok:12(unfulfilled)`."""
         if not self.task.blocked:
             return "(null)"
-        words = {"open": "unfulfilled", "failed": "failed"}
-        conditions = list(task_facts.dependencies(self.job).order_by("id"))
-        parts = []
-        for condition in conditions:
-            status = dependencies.status(condition)
-            if status in words:
-                text = f"aftercorr:{condition.target_id}" if condition.task_by_task else condition
-                parts.append(f"{text}({words[status]})")
-        separator = "?" if any(condition.alternative for condition in conditions) else ","
-        return separator.join(parts) or "(null)"
+        return dependency_lists.slurm_unmet(self.job.id, self.call) or "(null)"
 
     @property
     def restarts(self) -> int:

@@ -226,7 +226,7 @@ def perform_action(request: SignedInRequest, job_id: int, verb: str) -> HttpResp
     try:
         if verb == "resubmit":
             size = _cleaned_or_404(ResubmitForm({**request.GET.dict(), **request.POST.dict()}))
-            return redirect(resubmission.resubmit_once(job, user, **size))
+            return redirect(resubmission.resubmit(job, user, **size))
         job_actions.perform(job, verb, user, page_context.index)
         if message := job_actions.BY_VERB[verb].success_message:
             messages.success(request, message)
