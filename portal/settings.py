@@ -48,7 +48,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 TIME_ZONE = env("FAIRWAY_TIME_ZONE", default="") or tzlocal.get_localzone_name() or "UTC"
 USE_I18N = False
 DATA_UPLOAD_MAX_MEMORY_SIZE = 32 * 1024**2
-DATA_UPLOAD_MAX_NUMBER_FIELDS = 50_000  # A project's page in the admin has seven for each member.
+DATA_UPLOAD_MAX_NUMBER_FIELDS = 50_000  # A queue's page in the admin has one for each of its nodes.
 
 INSTALLED_APPS = [
     "portal",

@@ -10,11 +10,15 @@ from django.contrib.auth.models import Group, User
 from django.core.exceptions import PermissionDenied, ValidationError
 from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
+from django.utils.html import format_html
 
 from scheduling.admin.base import AuditedAdmin, LabelledInline, SettingsAdmin
 from scheduling.config import user_rules
 from scheduling.config.change_checks import Contradiction
 from scheduling.models import Allocation, Membership, Profile, Project, Token
+
+MAX_INLINE_MEMBERS = 100  # Each is a row of inputs, and all rows are validated under the lock.
 
 
 class ProfileInline(admin.StackedInline):  # type: ignore[type-arg]
@@ -151,6 +155,28 @@ class ProjectAdmin(SettingsAdmin):
     @admin.display(ordering="member_count")
     def members(self, project: Any) -> int:
         return int(project.member_count)
+
+    def _lists_members(self, request: HttpRequest, project: Any) -> bool:
+        """Whether the page has a row for each member. A POST has them if its page had."""
+        if request.method == "POST" and project:
+            return "memberships-TOTAL_FORMS" in request.POST
+        return not project or project.member_count <= MAX_INLINE_MEMBERS
+
+    def get_inlines(self, request: HttpRequest, obj: Any = None) -> Any:
+        return self.inlines if self._lists_members(request, obj) else (AllocationInline,)
+
+    def get_readonly_fields(self, request: HttpRequest, obj: Any = None) -> tuple[str, ...]:
+        link = () if self._lists_members(request, obj) else ("members_link",)
+        return (*super().get_readonly_fields(request, obj), *link)
+
+    @admin.display(description="members")
+    def members_link(self, project: Any) -> str:
+        return format_html(
+            'Edit its {} members on <a href="{}">its Members page</a>, and name a lead on that '
+            "user's own page.",
+            f"{project.member_count:,}",
+            reverse("project-members", args=[project.name]),
+        )
 
 
 @admin.register(Allocation)

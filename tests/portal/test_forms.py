@@ -423,6 +423,6 @@ def test_a_confirmed_action_spares_older_jobs_that_have_come_to_match_its_filter
     assert [job.state for job in m.Job.objects.order_by("id")] == ["held", "cancelled"]
 
 
-def test_a_form_may_have_as_many_fields_as_a_project_of_2000_members(as_):
+def test_a_form_may_have_as_many_fields_as_a_large_site_has_nodes(as_):
     form = opened(as_("boss"), m.Project.objects.get())
-    assert form.send({f"field-{n}": "" for n in range(2000 * 8)}, shares=2).status_code == 302
+    assert form.send({f"field-{n}": "" for n in range(16_000)}, shares=2).status_code == 302

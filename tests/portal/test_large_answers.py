@@ -14,12 +14,14 @@ from portal.api import paging, streaming
 from portal.jobs import terminals
 from portal.pages import timeline
 from portal.pages.jobs import terminal
-from portal.pages.projects import ledger
+from portal.pages.projects import ledger, members
 from scheduling.accounting import corrections, reports
+from scheduling.admin import people
 from scheduling.cluster.occupancy import Amounts, Booking, NodeUsage
-from scheduling.models import Job, Project
+from scheduling.models import Job, Membership, Project
 from tests.portal.conftest import NOW
 from tests.support import history
+from tests.support.forms import form_with
 
 EARLIER = NOW - timedelta(hours=1)
 
@@ -176,3 +178,53 @@ def test_the_ledger_in_the_admin_is_searched_by_exact_id(as_, array):
 
     assert [found(text) for text in (array, "", "x", "9" * 30)] == [1, 2, 0, 0]
     assert not any("LIKE" in sql for sql in queries_of(client, "/admin/scheduling/charge/?q=1"))
+
+
+@pytest.fixture
+def crowd(as_):
+    """The project has five more members, user0 to user4."""
+    project = Project.objects.get()
+    for number in range(5):
+        Membership.objects.create(
+            project=project, user=User.objects.create(username=f"user{number}")
+        )
+
+
+def members_on(answer):
+    return [member.user.username for member, *_ in answer.context["rows"]]
+
+
+def test_members_are_paged_and_searched(as_, crowd, monkeypatch):
+    monkeypatch.setattr(members, "MEMBERS_SHOWN", 3)
+    client, page = as_("lead"), "/projects/ocean/members/"
+
+    assert members_on(client.get(page)) == ["lead", "owner", "user0"]
+    assert members_on(client.get(page, {"page": 99})) == ["user4"]
+    assert members_on(client.get(page, {"q": "USER", "page": 2})) == ["user3", "user4"]
+    assert members_on(client.get(page, {"q": "\0"})) == ["lead", "owner", "user0"]
+    assert "No member has such a name" in client.get(page, {"q": "%"}).text
+
+
+def test_a_change_to_a_member_returns_to_the_same_page(as_, crowd, monkeypatch):
+    monkeypatch.setattr(members, "MEMBERS_SHOWN", 3)
+    client, page = as_("lead"), "/projects/ocean/members/"
+    address = f"{page}{Membership.objects.get(user__username='user4').pk}/"
+    assert f'action="{address}?page=3"' in client.get(page, {"page": 3}).text
+
+    assert client.post(f"{address}?page=3", {"shares": 7}).url == f"{page}?page=3"
+    assert Membership.objects.get(user__username="user4").shares == 7
+    assert "user4" in members_on(client.post(f"{address}?page=1", {"shares": -1}))
+
+
+def test_the_admin_links_to_the_members_of_a_large_project(as_, crowd, monkeypatch):
+    client = as_("boss")
+    address = f"/admin/scheduling/project/{Project.objects.get().pk}/change/"
+    assert "user4" in client.get(address).text
+    monkeypatch.setattr(people, "MAX_INLINE_MEMBERS", 6)
+
+    page = client.get(address)
+
+    assert "user4" not in page.text
+    assert "Edit its 7 members" in page.text
+    assert form_with(page, "shares").send(shares=9).status_code == 302
+    assert (Project.objects.get().shares, Membership.objects.count()) == (9, 7)

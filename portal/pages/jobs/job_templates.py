@@ -77,7 +77,7 @@ def _get_changeable(request: SignedInRequest, key: str) -> Template:
 
 @login_required
 def template_list(request: SignedInRequest) -> HttpResponse:
-    stored = list(Template.open_to(request.user).defer("script"))
+    stored = list(Template.open_to(request.user).defer("script", "arguments", "parameters"))
     groups = {
         "Yours": [template for template in stored if template.owner_id == request.user.pk],
         "Shared with you": [

@@ -3,9 +3,10 @@
 from django import forms
 from django.contrib import messages
 from django.contrib.auth.decorators import login_required
+from django.core.paginator import Paginator
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
-from django.urls import path
+from django.urls import path, reverse
 from django.views.decorators.http import require_POST
 
 from portal.pages.requests import SignedInRequest
@@ -17,6 +18,8 @@ from scheduling.core.errors import RequestError
 from scheduling.db.locking import scheduler_lock
 from scheduling.forms.form_merging import with_merging
 from scheduling.models import Membership, Project
+
+MEMBERS_SHOWN = 50
 
 
 def _cap(label: str, max_value: int) -> forms.IntegerField:
@@ -46,6 +49,16 @@ class NewMemberForm(forms.Form):
     )
 
 
+class MemberSearchForm(forms.Form):
+    """Narrows the list to the members with a text in their names."""
+
+    q = forms.CharField(
+        required=False,
+        max_length=150,
+        widget=forms.SearchInput({"placeholder": "Find a member", "aria-label": "Find a member"}),
+    )
+
+
 def _render(
     request: SignedInRequest,
     project: Project,
@@ -56,14 +69,25 @@ def _render(
     today = days.today()
     rows = []
     used = member_caps.used_by_members(project, today)
-    for member in project.memberships.select_related("user").order_by("-lead", "user__username"):
+    search = MemberSearchForm(request.GET)
+    everyone = project.memberships.select_related("user").order_by("-lead", "user__username")
+    found = everyone.filter(
+        user__username__icontains=search.cleaned_data["q"] if search.is_valid() else ""
+    )
+    shown = Paginator(found, MEMBERS_SHOWN).get_page(request.GET.get("page"))
+    # A member whose form has errors is shown even if they have moved to another page meanwhile.
+    moved = everyone.filter(pk__in=invalid_forms.keys() - {member.pk for member in shown})
+    for member in (*moved, *shown):
         terms = invalid_forms.get(member.pk) or MemberTermsForm(initial=vars(member))
         terms.auto_id = f"member-{member.pk}-%s"
         terms.label_suffix = ""
         rows.append((member, used.get(member.user.username, 0), terms))
     since = member_caps.period_start(project.allocations.all(), today)
     context = {"project": project, "leads": True, "rows": rows, "new_member_form": new_member_form}
-    return render(request, "projects/members.html", context | {"since": since.year > 1 and since})
+    count = everyone.count()
+    context |= {"count": count, "shown": shown, "since": since.year > 1 and since}
+    context["search"] = search if count > MEMBERS_SHOWN or "q" in request.GET else None
+    return render(request, "projects/members.html", context)
 
 
 @login_required
@@ -108,7 +132,7 @@ def _remove_or_save(
             messages.success(request, f"Saved the shares and caps of {member.user}.")
     except RequestError as refusal:
         messages.error(request, f"Nothing was changed: {refusal}.")
-    return redirect("project-members", project.name)
+    return redirect(reverse("project-members", args=[project.name], query=request.GET))
 
 
 urlpatterns = [
