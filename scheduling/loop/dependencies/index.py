@@ -6,6 +6,7 @@ There may be millions, so each is only an id in two arrays. Its row is read when
 from array import array
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from itertools import chain
 
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import dependency_rules as rules
@@ -101,6 +102,10 @@ class DependencyIndex:
             _remove_watch(self._task_watches[watch.target_id], watch.index, watch)
             if not self._task_watches[watch.target_id]:
                 del self._task_watches[watch.target_id]
+
+    def all_watches_on(self, target_id: int) -> list[Watch]:
+        by_index = self._task_watches.get(target_id, {})
+        return [*self._watches.get(target_id, ()), *chain.from_iterable(by_index.values())]
 
     def watches_on(self, target_id: int, indices: IndexSet) -> Iterator[Watch]:
         """Yield the watches that may be about any of these tasks of a target."""

@@ -5,6 +5,8 @@ which are too many to parse and format again at each end. Such a row stays in me
 only when its status changes. Nothing is lost with it, since a new leader reads the array's tasks.
 """
 
+from collections.abc import Iterable
+
 from django.db.models import QuerySet
 
 from scheduling.db.bulk_upsert import write
@@ -27,7 +29,7 @@ class RowStore:
         kept = [self._kept[pk] for pk in ids if pk in self._kept]
         return kept + with_ids([pk for pk in ids if pk not in self._kept])
 
-    def save(self, changed: list[tuple[Dependency, str]]) -> None:
+    def save(self, changed: Iterable[tuple[Dependency, str]]) -> None:
         """Write or keep dependencies that have changed. Each comes with its former status."""
         just_read = []
         for dependency, old_status in changed:

@@ -47,9 +47,10 @@ class DependencyTracker:
         """Take in jobs that were just read from the database, whether new, changed or finished."""
         for job in jobs:
             self._context.targets.forget(job.id)
-            for watch in self._context.index.watches_on(job.id, rules.ALL_TASKS):
-                self._work[watch.owner_id].on_outcome(watch, None)
-                self._give_turn(watch.owner_id)
+            for watch in self._context.index.all_watches_on(job.id):
+                if watch.outcomes is not None:
+                    self._work[watch.owner_id].on_outcome(watch, None)
+                    self._give_turn(watch.owner_id)
             if unblocking.is_blocked(job):
                 if job.owner_id not in self._work:
                     self._work[job.owner_id] = UserWork(self._context, job.owner_id)

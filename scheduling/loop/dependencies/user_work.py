@@ -313,7 +313,7 @@ class UserWork:
 
     def _describe_jobs(self) -> Steps:
         job_ids = list(islice(self._to_describe, JOBS_PER_STEP))
-        first_ids = []
+        first_ids: list[int] = []
         for job_id in job_ids:
             del self._to_describe[job_id]
             if dependent := self._current_dependent(job_id):
