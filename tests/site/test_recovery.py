@@ -178,6 +178,14 @@ def test_a_restart_of_postgresql_loses_nothing(world, new_site):
         postgres.stop()
 
 
+def test_every_kind_of_process_publishes_its_holds_of_the_lock(start):
+    site, sh = start("sqlite-local", short_timers=True)
+    sh.submit("sbatch -H --wrap true")
+    site.fairway("node", "drain", "n01")
+    expected = {("loop",), ("sbatch",), ("fairway node",)}
+    until(lambda: set(execute(site, "SELECT operation FROM portal_lockbucket")) >= expected)
+
+
 def test_mail_waits_for_a_server_that_is_away(start):
     smtp = Smtp()
     site, sh = start("sqlite-local", smtp=smtp, short_timers=True)

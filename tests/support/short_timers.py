@@ -20,6 +20,7 @@ SHORT_TIMERS = {
     "nodes/control/links.py": {"MAX_RETRY_SECONDS": 1},
     "portal/cli/doctor.py": {"RECHECK_SECONDS": 0.5},
     "portal/cli/services/watchdog.py": {"POLL_SECONDS": 0.5},
+    "portal/monitoring/lock_monitor.py": {"PUBLISH_SECONDS": 1},
     "portal/server/schema_upgrade.py": {"SHUTDOWN_SECONDS": 0.5},
     "scheduling/db/election.py": {"HUNG_SECONDS": 7},
     "scheduling/loop/scheduler.py": {"HEARTBEAT_SECONDS": 1},
