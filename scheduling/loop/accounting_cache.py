@@ -26,7 +26,6 @@ from scheduling.planner.resource_map import ResourceMap
 BUDGET_REFRESH_SECONDS = 60
 MAX_PROJECTS_READ_SINGLY = 10
 MIN_FAIR_SHARE_REFRESH_SECONDS = 1
-MAX_FAIR_SHARE_SECONDS = 60
 FAIR_SHARE_TIME_FRACTION = 1 / 50  # The most of the loop's time that fair share may take.
 
 
@@ -40,7 +39,9 @@ class AccountingCache:
         self._budgets_due = 0.0
         self._stale_projects: set[str] = set()  # Their budgets must be read before that.
         self._fair_share_due = 0.0
-        self._fair_share_steps: Generator[None, None, None] | None = None  # While it is being read.
+        # The rest of a reading of fair share, and the time that it has taken so far.
+        self._fair_share_steps: Generator[None, None, fair_share.Shares] | None = None
+        self._fair_share_seconds = 0.0
 
     @property
     def has_unfinished_work(self) -> bool:
@@ -48,7 +49,8 @@ class AccountingCache:
 
     def invalidate(self) -> None:
         """Have the next pass read everything again."""
-        self._budgets_due = self._fair_share_due = 0
+        self._budgets_due = 0
+        self._fair_share_due = -math.inf  # Even a reading that is under way does not put it off.
 
     def apply_config(self, old: Cluster, new: Cluster, changes: Changes) -> None:
         """Have the next pass read again what a change of settings touches.
@@ -125,20 +127,23 @@ class AccountingCache:
 
         On a large site the reading takes several calls, and the old factors apply until its end.
         """
-        if not self._fair_share_steps and backlog.class_queues:
-            if time.monotonic() >= self._fair_share_due or self.owners - backlog.factors.keys():
-                self.owners = set(backlog.by_owner)
-                self._fair_share_steps = self._read_fair_share(backlog, [*uncharged], config, now)
-        if self._fair_share_steps and next(self._fair_share_steps, True):
-            self._fair_share_steps = None
-
-    def _read_fair_share(
-        self, backlog: Backlog, uncharged: list[Attempt], config: ClusterConfig, now: datetime
-    ) -> Generator[None, None, None]:
         began = time.monotonic()
-        self._fair_share_due = math.inf
-        shares = yield from fair_share.load_in_steps(config, uncharged, set(self.owners), now)
-        backlog.set_factors(fair_tree.factors(shares.ranks()))
-        pause = min((time.monotonic() - began) / FAIR_SHARE_TIME_FRACTION, MAX_FAIR_SHARE_SECONDS)
-        due = time.monotonic() + max(MIN_FAIR_SHARE_REFRESH_SECONDS, pause)
-        self._fair_share_due = min(self._fair_share_due, due)  # `invalidate` may have been called.
+        if not self._fair_share_steps:
+            is_due = began >= self._fair_share_due or self.owners - backlog.factors.keys()
+            if not (backlog.class_queues and is_due):
+                return
+            self.owners = set(backlog.by_owner)
+            self._fair_share_steps = fair_share.load_in_steps(
+                config, list(uncharged), set(self.owners), now
+            )
+            self._fair_share_due = began
+        try:
+            next(self._fair_share_steps)
+        except StopIteration as end:
+            self._fair_share_steps = None
+            backlog.set_factors(fair_tree.factors(end.value.ranks()))
+        self._fair_share_seconds += time.monotonic() - began
+        if not self._fair_share_steps:
+            pause = self._fair_share_seconds / FAIR_SHARE_TIME_FRACTION
+            self._fair_share_due += max(MIN_FAIR_SHARE_REFRESH_SECONDS, pause)
+            self._fair_share_seconds = 0

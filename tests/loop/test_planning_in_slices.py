@@ -6,6 +6,7 @@ from scheduling.accounting import fair_share
 from scheduling.loop import dispatcher
 from scheduling.models import Attempt
 from scheduling.planner import slicing
+from tests.support.history import command
 
 
 @pytest.fixture(autouse=True)
@@ -83,3 +84,13 @@ def test_a_raised_priority_overtakes_only_the_owners_lesser_jobs(loop):
     waiting = [job for _, job in loop.scheduler.dispatcher.backlog.by_job.values()]
     order = [jobs[pending.job] for pending in sorted(waiting)]
     assert order == ["other", "highest", "between", "raised", "also raised", "plain"]
+
+
+def test_a_long_host_list_is_stored_as_a_range_and_is_obeyed(loop):
+    loop.apply(nodes=[{"name": "n100001", "local": True, "cpus": 4, "mem": "8GB"}])
+    avoiding, choosing = loop.submit("-x n[01-100000]"), loop.submit("-N 1 -w n[02-100001]")
+    loop.run_until_idle()
+    for job in map(loop.job, (avoiding, choosing)):
+        assert job.attempts.get().node_names == ["n100001"]
+        assert len(job.spec_json) < 1000
+    assert "ExcNodeList=n[01-100000]" in command("owner", f"scontrol show job {avoiding}")
