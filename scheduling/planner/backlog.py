@@ -210,7 +210,10 @@ class Backlog:
             owners_jobs.head_start = self._owner_head_start(owner)
             requests.update([class_queue.job_class.resolved for class_queue in owners_jobs.shared])
         for resolved in requests:
-            self.lists[resolved] = sorted([head[3].head() for head in self.lists[resolved]])
+            heads = self.lists[resolved]
+            for position, (_, job, seconds, queue) in enumerate(heads):
+                heads[position] = queue.rank(queue.pending_jobs[0]), job, seconds, queue
+            heads.sort()
 
     def _owner_head_start(self, owner: Owner) -> float:
         return owner_head_start(self.cluster.policy, self.factors.get(owner, 0))

@@ -142,7 +142,9 @@ def test_a_later_job_does_not_take_what_was_freed_from_one_that_no_slice_has_rea
 
 def test_a_new_fair_share_does_not_visit_each_class_of_one_owner(small_slices, monkeypatch):
     cluster, _ = with_jobs_that_all_differ(50)
-    heads, head = [], backlog.JobClassQueue.head
-    monkeypatch.setattr(backlog.JobClassQueue, "head", lambda self: heads.append(1) or head(self))
+    ranked, rank = [], backlog.JobClassQueue.rank
+    monkeypatch.setattr(
+        backlog.JobClassQueue, "rank", lambda *args: ranked.append(1) or rank(*args)
+    )
     cluster.backlog.set_factors({HOG: 0.5})
-    assert len(heads) == 3
+    assert len(ranked) == 3
