@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from scheduling.loop.payloads import MAX_SMALL_BYTES
+
 NODE_CORES = 32
 NODE_GPUS = 4
 LICENCES = 4
@@ -17,6 +19,7 @@ class Script(NamedTuple):
     seconds: float
     fails_every: int = 0  # Tasks whose index is a multiple of this exit with 1.
     ignores_stop: bool = False
+    is_large: bool = False  # Nodes must fetch it.
     generations: int = 0  # It submits a job, which submits another, so many times.
 
     def result(self, index):
@@ -63,7 +66,8 @@ class JobRequest:
         """The job script, with the whole request in its directives."""
         prefix, options = _DIALECTS[self.dialect]
         directives = "".join(f"{prefix} {option}\n" for option in options(self) if option)
-        return f"#!/bin/sh\n{directives}./work\n"
+        data = " " * MAX_SMALL_BYTES if self.script.is_large else ""
+        return f"#!/bin/sh\n{directives}./work{data}\n"
 
 
 def _start_time(request, form):
@@ -139,6 +143,7 @@ def random_request(world, owner, variety):
         seconds=random.choice((0.5, 3, 20, 45, 400 if sometimes(1) else 10)),
         fails_every=random.choice((1, 3)) if sometimes(0.2) else 0,
         ignores_stop=sometimes(0.3),
+        is_large=sometimes(0.1),
         generations=random.randint(1, 3) if sometimes(0.05) else 0,
     )
     fields = {

@@ -20,13 +20,28 @@ class SimulatedRun(Run):
         self.index = int(index or 0)
         self.is_first = request["position"] == 0
         self.lends_cores = False  # It is suspended, and other jobs may have its cores.
+        self.is_ready = False
         self.result = None
         self._is_suspended_by_choice = False
         self._stop_cause = ""
         self._kill_at = math.inf
 
+    def prepare(self):
+        """Stop the predecessors, and then start or wait for `go`."""
+        records = self.node.records
+        if records.has_stop_file(self):
+            self.end("lost")
+            return
+        for predecessor in self.request["predecessors"]:
+            records.write_stop_file(predecessor["token"], predecessor["positions"])
+        self.is_ready = True
+        if self.request["nodes"] == 1:
+            self.start()
+        else:
+            self.node.report("ready", attempt=self.attempt_id)
+
     def start(self):
-        if self.started_at is None:
+        if self.is_ready and self.started_at is None:
             super().start()
             if self.is_suspended:
                 self._set_counting(self._is_suspended_by_choice)
@@ -86,6 +101,7 @@ class SimulatedNode(StandInNode):
         self.cut_off_until = -math.inf  # In monotonic time.
         self.launch_failure = None  # The fields of the `ended` that answers the next launch.
         self.on_launch_failure = None
+        self._payload_keys = set()  # Of the large payloads that it has fetched.
 
     @property
     def is_cut_off(self):
@@ -98,8 +114,13 @@ class SimulatedNode(StandInNode):
         self.connection = connection
         self.epoch = epoch
         self.connect()
+        self._payload_keys &= {run.request["payload_key"] for run in self.runs.values()}
+        for run in filter(self._lacks_payload, self.runs.values()):
+            self.report("fetch", key=run.request["payload_key"])
 
     def report(self, message_type, **fields):
+        if message_type == "ready" and not self.runs[fields["attempt"]].is_ready:
+            return  # `connect` reports every run that has not started as ready.
         if self.connection:
             self.connection.to_leader.send({"type": message_type, **fields})
 
@@ -121,11 +142,14 @@ class SimulatedNode(StandInNode):
         self._boots += 1
 
     def receive(self, message):
+        if message["type"] == "payload":
+            self._receive_payload(message["key"])
         super().receive(message)
         self.received.clear()
 
     def _launch(self, request):
-        if request["attempt"] in self.runs or request["attempt"] in self.results:
+        is_known = request["attempt"] in self.runs or request["attempt"] in self.results
+        if is_known or request["incarnation"] != self.incarnation:
             return
         run = self.runs[request["attempt"]] = SimulatedRun(self, request)
         self.records.on_launched(run)
@@ -133,15 +157,20 @@ class SimulatedNode(StandInNode):
             self.launch_failure = None
             self.on_launch_failure()
             run.end(**failure)
-        elif self.records.has_stop_file(run):
-            run.end("lost")
+        elif self._lacks_payload(run):
+            self.report("fetch", key=request["payload_key"])
         else:
-            for predecessor in request["predecessors"]:
-                self.records.write_stop_file(predecessor["token"], predecessor["positions"])
-            if request["nodes"] == 1:
-                run.start()
-            else:
-                self.report("ready", attempt=run.attempt_id)
+            run.prepare()
+
+    def _lacks_payload(self, run):
+        return run.request["payload_key"] not in ("", *self._payload_keys)
+
+    def _receive_payload(self, key):
+        self.report("fetched")
+        self._payload_keys.add(key)
+        for run in list(self.runs.values()):
+            if run.request["payload_key"] == key and not (run.is_ready or run.result):
+                run.prepare()
 
     def _control(self, run, message):
         if message["type"] == "stop":

@@ -28,7 +28,7 @@ class Process:
     def __init__(self, name):
         self.name = name
         self.planned_crash = None
-        self.config = None  # Each process has its own cached cluster config.
+        self.configs = ()  # Each process has its own cached cluster config.
 
 
 class Processes:
@@ -54,7 +54,7 @@ class Processes:
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(self._connection, "commit", self._commit))
             stack.enter_context(mock.patch.object(slices, "PAUSE_SECONDS", 0))
-            stack.enter_context(mock.patch.object(cluster_config, "_cached", None))
+            stack.enter_context(mock.patch.object(cluster_config, "_cached", ()))
             _replace_lock(self._real_lock, lock := self._lock)
             stack.callback(_replace_lock, lock, self._real_lock)
             yield
@@ -62,14 +62,14 @@ class Processes:
     @contextmanager
     def running(self, process):
         """Run the block as this process. If that crashes, the block raises `Crash`."""
-        outer, outer_config = self._current, cluster_config._cached
+        outer, outer_configs = self._current, cluster_config._cached
         self._current = process
-        cluster_config._cached = process.config
+        cluster_config._cached = process.configs
         try:
             yield
         finally:
-            process.config = None if self._has_crashed else cluster_config._cached
-            self._current, cluster_config._cached = outer, outer_config
+            process.configs = () if self._has_crashed else cluster_config._cached
+            self._current, cluster_config._cached = outer, outer_configs
             self._has_crashed = False
 
     def _lock(self, *arguments, **options):

@@ -13,6 +13,7 @@ from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import submit
 from tests.simulation.job_requests import SINGLETON_NAME, Dependency, random_request
 from tests.simulation.processes import Crash
+from tests.simulation.records import Violation
 from tests.simulation.world import ADMIN, QUEUES, USERS
 
 # For each action, the commands that ask for it. `{job}` is a job, or one of its tasks.
@@ -58,16 +59,19 @@ def submit_by_command(world):
     """Submit one job with sbatch or qsub, from a login host or from within a running job."""
     parents = world.records.parents
     parent = parents.pop() if parents else None
-    variables = {}
+    variables, was_cancelled = {}, False
     if parent and not parent.result:
         script = parent.job.script._replace(generations=parent.job.script.generations - 1)
         request = dataclasses.replace(parent.job.request, script=script, tasks=0, tasks_at_once=0)
-        variables = parent.request["environment"]
+        variables = {**parent.request["environment"], "FAIRWAY_JOB_ATTEMPT": parent.attempt_id}
+        was_cancelled = parent.index in parent.job.cancelled
     else:
         request = random_request(world, world.random.choice(USERS), variety=1)
     arguments = (request.owner, request.command, request.text, _new_key(world))
     done = world.until_answered(lambda: world.command(*arguments, **variables))
     if done.returncode == 0:
+        if was_cancelled and parent.request["script_environment"]["FAIRWAY_JOB_QUEUE"] != "cancels":
+            raise Violation(f"job {parent.job.id} was cancelled, and has submitted another")
         world.records.accept(int(re.search(r"\d+", done.stdout)[0]), request)
 
 
@@ -78,7 +82,9 @@ def submit_burst(world):
     kinds = [random_request(world, owner, profile.burst_variety) for _ in range(3)]
     most = max(profile.burst_jobs // len(kinds), 1)
     counts = [random.randint(1, max(most // _weight(request), 1)) for request in kinds]
-    world.note(f"{owner} submits {[*zip(counts, (each.text for each in kinds), strict=True)]}")
+    world.note(
+        f"{owner} submits {[*zip(counts, (each.text.rstrip() for each in kinds), strict=True)]}"
+    )
     requests = [request for request, count in zip(kinds, counts, strict=True) for _ in range(count)]
     key = _new_key(world)
 

@@ -65,7 +65,7 @@ class World:
         self.faults = Counter()
         self.last_actions = deque(maxlen=40)
         self.verbose = False
-        self.has_made_pass = False  # Since the last checks.
+        self.passes = 0
         self.is_repeating_call = False
         self.trace = hashlib.sha256()  # Of all that has happened.
         self._idle_workers = list(self.workers)
@@ -133,7 +133,7 @@ class World:
 
     def command(self, user, line, script="", key="", **variables):
         """Run a command. Return it as a `CompletedProcess`, or None if its worker crashed."""
-        self.note(f"{user}$ {line} {script!r}" if script else f"{user}$ {line}")
+        self.note(f"{user}$ {line} {script.rstrip()!r}" if script else f"{user}$ {line}")
         commands = Commands(user, **variables)
         commands.fields = {"key": key}
         with suppress(Crash):
@@ -166,7 +166,7 @@ class World:
                 if leader.scheduler:
                     leader.scheduler.receive_messages()
                     leader.scheduler.run_pass()
-                    self.has_made_pass = True
+                    self.passes += 1
                 else:
                     leader.scheduler = Scheduler(self._open_links)
         except Crash:

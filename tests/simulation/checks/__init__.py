@@ -4,10 +4,12 @@ snapshot   Reads what is live or has changed in the database.
 jobs       No job is lost, and each task's state is one that the records explain.
 starts     Each new attempt was allowed to start, and fits its nodes, limits and budgets.
 ledger     The charges match the attempts, and the attempts match what the nodes ran.
+history    A finished job shows the runs that ended its tasks, as they were asked for.
 memory     The loop's memory agrees with the database.
 """
 
 from tests.simulation.checks import memory
+from tests.simulation.checks.history import HistoryChecks
 from tests.simulation.checks.jobs import JobChecks
 from tests.simulation.checks.ledger import LedgerChecks
 from tests.simulation.checks.snapshot import Snapshot
@@ -22,9 +24,11 @@ class Checks:
         self.attempt_count = 0
         self.logged_errors = []
         self.jobs = JobChecks(world)
+        self._history = HistoryChecks()
         self._ledger = LedgerChecks(world.records)
         self._starts = StartChecks(world.records, self._ledger)
         self._commits = 0
+        self._passes = 0
 
     def run(self):
         world = self.world
@@ -36,9 +40,9 @@ class Checks:
             self._check_database()
         self.jobs.check_cancels(self.snapshot)
         self._starts.check_launches()
-        if world.has_made_pass:
-            world.has_made_pass = False
-            memory.check(world.leader.scheduler, self.snapshot)
+        if world.passes != self._passes:
+            self._passes = world.passes
+            memory.check(world.leader.scheduler, self.snapshot, world.passes)
 
     def _check_database(self):
         snapshot = self.snapshot = self.snapshot.read_next()
@@ -47,9 +51,11 @@ class Checks:
         self.jobs.check(snapshot)
         self._ledger.check(snapshot)
         self._starts.check(snapshot)
+        self._history.check(snapshot)
 
     def audit_history(self):
         """Check once, at the end of a seed, that no step has changed the finished jobs."""
         everything = Snapshot().read_next()
         self.jobs.audit(everything)
         self._ledger.audit(everything)
+        self._history.audit()

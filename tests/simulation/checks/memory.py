@@ -15,21 +15,28 @@ from scheduling import planner_input
 from scheduling.accounting import budget_loader, days
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.charging import Cost
-from scheduling.planner.cluster import INFINITE_SECONDS
-from tests.simulation.checks.snapshot import AttemptRow, JobRow, indices_of, query
+from scheduling.planner.cluster import CPU_DIM, GPU_DIM, INFINITE_SECONDS
+from scheduling.planner.resource_map import NO_RESERVATION
+from tests.simulation.checks.snapshot import AttemptRow, JobRow, indices_of, parts_of, query
 from tests.simulation.records import Violation
 
+# Building a large resource map afresh costs as much as a pass. What that finds is a drift, which
+# lasts, so with more attempts than this it is done only after some of the passes.
+MAX_ATTEMPTS_TO_REBUILD = 50
+PASSES_PER_REBUILD = 10
 _JOB_FIELDS = JobRow._fields[1:]
 _ATTEMPT_FIELDS = [name for name in AttemptRow._fields[1:] if name != "placement"]
 _checked_configs = WeakSet()
 
 
-def check(scheduler, snapshot):
+def check(scheduler, snapshot, passes):
     if not scheduler.has_unfinished_work:
         _check_jobs(scheduler.active_jobs, snapshot)
         _check_backlog(scheduler.dispatcher.backlog, snapshot)
         _check_config(scheduler.config)
-        _check_resource_map(scheduler.active_jobs, scheduler.config)
+        _check_free_resources(scheduler.active_jobs.resource_map, snapshot)
+        if len(snapshot.attempts) <= MAX_ATTEMPTS_TO_REBUILD or passes % PASSES_PER_REBUILD == 0:
+            _check_resource_map(scheduler.active_jobs, scheduler.config)
         _check_budgets(scheduler.accounting)
 
 
@@ -100,6 +107,20 @@ def _settings(config):
         },
         "policy": cluster.policy,
     }
+
+
+def _check_free_resources(resource_map, snapshot):
+    held = Counter()
+    for attempt in snapshot.attempts.values():
+        for part in parts_of(attempt.placement):
+            held[part["node"], CPU_DIM] += 0 if attempt.preempted else part["cores"]
+            held[part["node"], GPU_DIM] += part["amounts"].get("gpus", 0)
+    in_memory = Counter()
+    for host in resource_map.cluster.hosts:
+        timeline = resource_map.timelines[NO_RESERVATION][host.id]
+        for dimension in (CPU_DIM, GPU_DIM):
+            in_memory[host.id, dimension] = timeline.size[dimension] - timeline.free[dimension]
+    _compare("the nodes' cores and GPUs in use", +in_memory, +held)
 
 
 def _check_resource_map(active_jobs, config):
