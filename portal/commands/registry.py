@@ -146,6 +146,7 @@ def run(call: Call) -> int:
         call.print_error(f"{call.name}: Fairway has no such command")
         return 127
     call.system = next(iter(tables))
+    call.check_zone()
     try:
         if len(tables) > 1:
             call.system = flavours.choose_system(call, tables)

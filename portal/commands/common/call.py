@@ -11,9 +11,7 @@ So a command must not print while it reads from a database cursor.
 import json
 import pwd
 import time
-import zoneinfo
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from datetime import datetime, tzinfo
 from functools import cached_property
 from typing import NoReturn
@@ -25,10 +23,11 @@ from django.utils import timezone
 from nodes.agent.launch import rlimits
 from portal import VERSION
 from portal.client import wire
+from portal.commands.common import time_zones
 from portal.commands.common.callers import Caller
 from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.core.errors import ErrorCode, RequestError, printable
+from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.jobspec import Origin
 from scheduling.core.units import KB, MB, format_size
 from scheduling.dialects import paths, script, values
@@ -112,9 +111,14 @@ class Call:
     @cached_property
     def zone(self) -> tzinfo:
         """The caller's time zone, from TZ, or else the site's."""
-        with suppress(KeyError, ValueError, OSError):
-            return zoneinfo.ZoneInfo(self.environment["TZ"].removeprefix(":"))
-        return timezone.get_default_timezone()
+        named = time_zones.parse(self.environment["TZ"]) if "TZ" in self.environment else None
+        return named or timezone.get_default_timezone()
+
+    def check_zone(self) -> None:
+        """Warn if TZ cannot be understood, unless an earlier call of this command has done so."""
+        text = self.environment.get("TZ", "")
+        if not (time_zones.parse(text) or self.resume or self.has_script):
+            self.warn(f"TZ={excerpt(text)} is no known time zone, so times are in {self.zone}")
 
     @cached_property
     def origin(self) -> Origin:
