@@ -64,30 +64,39 @@ def correct(
 def refund(job: Job, *, reason: str, author: User) -> list[Charge]:
     """Give back all of a job's charges that are not yet refunded, on the days they were made."""
     signature = _checked_signature(author, reason)
+    # A large array has too many entries to add up under the lock. That is done again there only if
+    # the job has got another meanwhile.
+    last_id = Charge.objects.aggregate(id=Max("id"))["id"] or 0
+    entries = _refund_entries(job, signature)
     with scheduler_lock():
-        charges = Charge.objects.filter(project=job.project_id, job=job)
-        sums = charges.values_list("day", "queue").annotate(Sum("core_seconds"), Sum("gpu_seconds"))
-        entries = [
-            Charge(
-                project_id=job.project_id,
-                user_id=job.owner_id,
-                job=job,
-                day=day,
-                queue=queue,
-                core_seconds=-core_seconds,
-                gpu_seconds=-gpu_seconds,
-                weight=-_net_weight(charges.filter(day=day, queue=queue)),
-                **signature,
-            )
-            for day, queue, core_seconds, gpu_seconds in sums.order_by("day", "queue")
-            if core_seconds or gpu_seconds
-        ]
+        if Charge.objects.filter(id__gt=last_id, project=job.project_id, job=job).exists():
+            entries = _refund_entries(job, signature)
         if not entries:
             message = f"job {job.id} has no charge to give back"
             raise RequestError(ErrorCode.STATE, message, str(job.id))
         ledger.write_entries(entries)
         cluster_config.announce_change(Part.BUDGETS)
     return entries
+
+
+def _refund_entries(job: Job, signature: dict[str, str]) -> list[Charge]:
+    charges = Charge.objects.filter(project=job.project_id, job=job)
+    sums = charges.values_list("day", "queue").annotate(Sum("core_seconds"), Sum("gpu_seconds"))
+    return [
+        Charge(
+            project_id=job.project_id,
+            user_id=job.owner_id,
+            job=job,
+            day=day,
+            queue=queue,
+            core_seconds=-core_seconds,
+            gpu_seconds=-gpu_seconds,
+            weight=-_net_weight(charges.filter(day=day, queue=queue)),
+            **signature,
+        )
+        for day, queue, core_seconds, gpu_seconds in sums.order_by("day", "queue")
+        if core_seconds or gpu_seconds
+    ]
 
 
 def _net_weight(charges: QuerySet[Charge]) -> float:

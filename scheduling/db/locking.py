@@ -26,23 +26,15 @@ from scheduling.models import SchedulerState
 QUEUE_LOCK = 0x5455524E  # The key of the advisory lock: "TURN" in ASCII.
 # PostgreSQL gives a free row to whoever asks first, which may be the one that has just released it.
 # It hands an advisory lock to the longest waiter, so writers take that on their way to the row.
+# Update the row only under the scheduler lock: going round the queue could deadlock with it.
 _AFTER_QUEUEING = RawSQL(f"pg_advisory_xact_lock({QUEUE_LOCK}) IS NOT NULL", [], BooleanField())
 _deferred_signals: set[signal.Signals] = set()
 
 
-def state_row() -> QuerySet[SchedulerState]:
-    """Return the lock's row, as a queryset that waits its turn.
-
-    Use it to update the row where the lock may not be held. A plain update would take the row ahead
-    of the queue, and could then deadlock with the first waiter.
-    """
-    rows = SchedulerState.objects.all()
-    return rows.filter(_AFTER_QUEUEING) if on_postgresql() else rows
-
-
 @prepared
 def _select_state_for_update() -> QuerySet[SchedulerState]:
-    return state_row().select_for_update()
+    rows = SchedulerState.objects.select_for_update()
+    return rows.filter(_AFTER_QUEUEING) if on_postgresql() else rows
 
 
 def defer_ctrl_z() -> None:

@@ -5,7 +5,6 @@ short is finished by running it again.
 """
 
 import sqlite3
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -14,7 +13,6 @@ from itertools import islice
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from django.db import connection
 from django.utils import timezone
 
 from scheduling.accounting import balances, days
@@ -40,11 +38,8 @@ READERS: dict[str, tuple[str, Reader]] = {
     "pbs": ("pbs", pbs.read),
     "sge": ("sge", sge.read),
 }
-BATCH_SIZE = 200
+BATCH_SIZE = 100  # Records for each hold of the scheduler lock.
 MAX_BAD_AT_START = 100  # A file that starts with this many bad lines is of another kind.
-# The pause between batches lets other writers in. SQLite has no queue for its lock: a writer that
-# waits tries again ten times a second.
-_PAUSE_SECONDS = 0.11
 _NEW_NAME_TITLES = {
     "users": "New users, with no Unix account and no sign-in",
     "projects": "New projects, with no members",
@@ -153,8 +148,6 @@ class HistoryImporter:
 
     def _store(self, entries: list[ImportEntry]) -> list[ImportEntry]:
         """Store a batch, and return those of its entries that were still new."""
-        if self.report.is_applied and connection.vendor == "sqlite":
-            time.sleep(_PAUSE_SECONDS)
         with scheduler_lock() as scheduler_state:
             # Another import may have stored some of them meanwhile.
             stored = self._stored_keys([entry.keys for entry in entries])

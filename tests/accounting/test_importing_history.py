@@ -92,7 +92,6 @@ def test_grid_engine_history_gives_qacct_its_sums_and_charges_slots_once(load):
 @pytest.mark.parametrize("seed", range(3))
 def test_overlapping_files_in_any_order_give_the_same(load, monkeypatch, seed):
     monkeypatch.setattr(history, "BATCH_SIZE", 2)
-    monkeypatch.setattr(history, "_PAUSE_SECONDS", 0)
     lines = random.Random(seed).sample(GRID, len(GRID))
     load("sge", lines[:7] + lines[:2])
     load("sge", lines[3:])

@@ -3,12 +3,15 @@
 import threading
 
 import pytest
+from django.contrib.auth.models import User
 from django.db import connection
 from django.utils import timezone
 
 from nodes.models import Node
 from scheduling import planner_input, reservations
+from scheduling.accounting import corrections
 from scheduling.cluster import draining
+from scheduling.core.errors import RequestError
 from scheduling.db import lock_holds, slices
 from scheduling.lifecycle import environments
 from scheduling.loop import daily_charges
@@ -109,3 +112,25 @@ def test_a_template_is_checked_outside_its_transaction_and_keeps_a_change_made_m
     assert form.send(name="new").status_code == 302
     assert depths == [len(connection.savepoint_ids)] * 2
     assert Template.objects.values_list("name", "description").get() == ("new", "Theirs")
+
+
+def test_two_refunds_at_once_give_a_charge_back_once(loop, monkeypatch):
+    def after_another_refund(*arguments):
+        entries = real(*arguments)
+        assert not is_locked()
+        monkeypatch.setattr(corrections, "_refund_entries", real)
+        corrections.refund(job, reason="first", author=boss)
+        return entries
+
+    job_id = loop.submit("-t 60")
+    loop.advance(60)
+    loop.end(job_id)
+    job, boss, real = (
+        loop.job(job_id),
+        User.objects.get(username="boss"),
+        corrections._refund_entries,
+    )
+    monkeypatch.setattr(corrections, "_refund_entries", after_another_refund)
+    with pytest.raises(RequestError, match="no charge to give back"):
+        corrections.refund(job, reason="second", author=boss)
+    assert sorted(Charge.objects.values_list("core_seconds", flat=True)) == [-60, 60]
