@@ -1,6 +1,6 @@
 """Converts jobs and attempts from the database into the planner's plain data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -18,6 +18,8 @@ from scheduling.planner.errors import handling
 from scheduling.planner.matching import ResolvedRequest, resolve
 from scheduling.planner.resource_map import ResourceMap, RunningJob
 from scheduling.planner.resource_request import to_resource_request
+
+ATTEMPTS_PER_READ = 500
 
 
 def run_key(attempt: Attempt) -> tuple[int, int]:
@@ -129,11 +131,19 @@ def effective_arrival(job: Job, config: ClusterConfig, now: datetime) -> float:
     return priority.effective_arrival(config.cluster.policy, eligible_since, job.shape.priority)
 
 
-def open_attempts() -> list[Attempt]:
-    return list(Attempt.objects.filter(ended_at=None).select_related("job", "task"))
+def open_attempts(after_id: int = 0) -> Iterator[Attempt]:
+    """Yield the open attempts with higher ids, a few at a time.
+
+    Neighbouring tasks of an array share one `Job`, so its spec is not read and parsed for each.
+    """
+    attempts = Attempt.objects.filter(ended_at=None)
+    attempts = attempts.filter(id__gt=after_id) if after_id else attempts.order_by("job")
+    return attempts.select_related("task").prefetch_related("job").iterator(ATTEMPTS_PER_READ)
 
 
-def to_resource_map(attempts: list[Attempt], config: ClusterConfig, now: datetime) -> ResourceMap:
+def to_resource_map(
+    attempts: Iterable[Attempt], config: ClusterConfig, now: datetime
+) -> ResourceMap:
     resource_map = ResourceMap(config.cluster)
     for attempt in attempts:
         resource_map.put(to_running_job(attempt, config, now))

@@ -196,7 +196,7 @@ def _rows(project: Project, entries: QuerySet[Charge], column: str) -> list[JobR
     firsts = Charge.objects.filter(id__in=[first_id for _, first_id, *_ in totals]).values_list(
         "id", "job", "user__username", "job__name", "queue", "job__state", "day"
     )
-    facts = {entry_id: rest for entry_id, *rest in firsts}
+    facts = {entry[0]: entry[1:] for entry in firsts}
     notes = defaultdict(list)
     reasons = entries.exclude(reason="").values_list(column, "reason").annotate(first=Min("id"))
     for key, reason, _ in reasons.order_by("first"):

@@ -2,22 +2,24 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import chain
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
 from django.db import DatabaseError
+from django.db.models import Count
 from django.utils import timezone
 
 from scheduling import planner_input
-from scheduling.accounting import budget_loader, days, fair_share
+from scheduling.accounting import budget_loader, days, fair_share, open_attempts
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.jobspec import Condition, Submission
+from scheduling.core.states import ACTIVE
 from scheduling.lifecycle import (
     dependencies,
     dependency_rules,
-    loading,
     lookup,
     queued_limits,
     task_reasons,
@@ -34,6 +36,8 @@ from scheduling.reports.estimates import StartEstimate
 
 log = logging.getLogger(__name__)
 MAX_COMPETING_JOBS = 2000  # Only this many of the oldest unfinished jobs are taken into account.
+MAX_COMPETING_ROWS = 10_000  # Likewise, of the rows of their waiting tasks.
+_JOBS_PER_READ = 50  # A spec can be a megabyte.
 _NEW_JOB_ID = 0
 
 
@@ -124,20 +128,39 @@ def _forecast_with(job: Job, config: ClusterConfig) -> DryRun:
 
 def _planner_state_with(new: Job, config: ClusterConfig, now: datetime) -> tuple[Snapshot, Backlog]:
     """Read from the database what the loop has in memory, and add the new job to the backlog."""
-    unfinished = Job.objects.filter(ended_at=None, state__in=("queued", "running")).order_by("id")
-    competing = loading.with_live_tasks(unfinished[:MAX_COMPETING_JOBS]).values()
-    startable = {job: task_reasons.startable_tasks(job) for job in competing} | {new: 1}
-    owners = {config.owner(job.owner_id, job.project_id) for job in startable}
-    running = planner_input.open_attempts()
-    factors = fair_tree.factors(fair_share.load(config, running, owners, now).ranks())
-    backlog = Backlog(config.cluster, factors)
-    for job, tasks in startable.items():
+    waiting = []
+    owners = set()
+    for job, tasks in chain(_competing_jobs(), [(new, 1)]):
+        owners.add(config.owner(job.owner_id, job.project_id))
         if tasks:
             pending = PendingJob(planner_input.effective_arrival(job, config, now), job.id, tasks)
-            backlog.put(planner_input.to_job_class(job, config), pending)
+            waiting.append((planner_input.to_job_class(job, config), pending))
+    shares = fair_share.load(config, open_attempts.read(), owners, now)
+    backlog = Backlog(config.cluster, fair_tree.factors(shares.ranks()))
+    for job_class, pending in waiting:
+        backlog.put(job_class, pending)
     snapshot = Snapshot(
-        planner_input.to_resource_map(running, config, now),
+        planner_input.to_resource_map(planner_input.open_attempts(), config, now),
         planner_input.available_nodes(),
         budget_loader.load(days.today(), owners),
     )
     return snapshot, backlog
+
+
+def _competing_jobs() -> Iterator[tuple[Job, int]]:
+    """Yield the oldest unfinished jobs, each with how many of its tasks could start.
+
+    Running tasks are only counted, since one array may have tens of thousands.
+    """
+    unfinished = Job.objects.filter(ended_at=None, state__in=("queued", "running")).order_by("id")
+    ids = list(unfinished.values_list("id", flat=True)[:MAX_COMPETING_JOBS])
+    live = Task.objects.filter(job__in=ids, ended_at=None)
+    active = dict(live.filter(state__in=ACTIVE).values_list("job").annotate(Count("id")))
+    rows = defaultdict(list)
+    # Only tasks that have never run share a row, so those rows come first.
+    for row in live.exclude(state__in=ACTIVE).order_by("runs", "first_index")[:MAX_COMPETING_ROWS]:
+        rows[row.job_id].append(row)
+    for job in unfinished.filter(id__in=ids).iterator(_JOBS_PER_READ):
+        job.live_tasks = rows[job.id]
+        job.unloaded_active_tasks = active.get(job.id, 0)
+        yield job, task_reasons.startable_tasks(job)

@@ -31,13 +31,12 @@ class Occupied:
     def add_new_runs(self) -> bool:
         """Add the runs that have started since the last call, and return whether there were any."""
         newest_id = Attempt.objects.aggregate(id=Max("id"))["id"] or 0
-        attempts = Attempt.objects.filter(ended_at=None).select_related("job", "task")
-        if self._last_attempt_id:  # Attempts are made under the lock, so their ids come in order.
-            attempts = attempts.filter(id__gt=self._last_attempt_id)
+        # Attempts are made under the lock, so their ids come in order.
+        attempts = planner_input.open_attempts(after_id=self._last_attempt_id)
         self._last_attempt_id = newest_id
         now = timezone.now()
         has_new_runs = False
-        for attempt in attempts.iterator():
+        for attempt in attempts:
             self.resource_map.put(planner_input.to_running_job(attempt, self.config, now))
             has_new_runs = True
         return has_new_runs

@@ -18,7 +18,7 @@ from portal.pages.projects import ledger, members
 from scheduling.accounting import corrections, reports
 from scheduling.admin import people
 from scheduling.cluster.occupancy import Amounts, Booking, NodeUsage
-from scheduling.models import Job, Membership, Project
+from scheduling.models import Job, Membership, Project, jobs
 from tests.portal.conftest import NOW
 from tests.support import history
 from tests.support.forms import form_with
@@ -228,3 +228,23 @@ def test_the_admin_links_to_the_members_of_a_large_project(as_, crowd, monkeypat
     assert "Edit its 7 members" in page.text
     assert form_with(page, "shares").send(shares=9).status_code == 302
     assert (Project.objects.get().shares, Membership.objects.count()) == (9, 7)
+
+
+def test_a_preview_reads_an_array_once_however_many_tasks_run(api, array, monkeypatch):
+    history.ran(array, EARLIER, None)
+    history.ran(array, EARLIER, None)
+    parsed = []
+    parse = jobs.spec_adapter
+    monkeypatch.setattr(jobs, "spec_adapter", lambda: parsed.append(1) or parse())
+
+    def parses():
+        parsed.clear()
+        answer = api("post", "jobs/estimate/", {"script": "#!/bin/sh\n"}, user="owner")
+        assert answer.status_code == 200
+        return len(parsed)
+
+    parses()
+    with_three = parses()
+    history.ran(array, EARLIER, None)
+
+    assert parses() == with_three

@@ -2,8 +2,7 @@
 
 from portal.commands.common.call import Call
 from portal.commands.slurm import accounting_tables
-from scheduling import planner_input
-from scheduling.accounting import fair_share
+from scheduling.accounting import fair_share, open_attempts
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.lifecycle import lookup
 from scheduling.lifecycle.admission import chargeable_projects
@@ -50,7 +49,7 @@ def _rows(call: Call, options: ParsedOptions) -> list[dict[str, object]]:
     user = call.user
     waiting = lookup.unfinished_jobs().values_list("owner", "project").distinct()
     owners = {config.owner(*pair) for pair in waiting}
-    shares = fair_share.load(config, planner_input.open_attempts(), owners, call.origin.now)
+    shares = fair_share.load(config, open_attempts.read(), owners, call.origin.now)
     factors = fair_tree.factors(shares.ranks())
     # The caller's unused projects are shown too, but must not change anyone else's factor.
     for project in chargeable_projects(user, config):
