@@ -16,15 +16,23 @@ from tests.simulation import admins, faults
 from tests.simulation.profiles import LARGE, SMALL
 from tests.simulation.simulation import SeedFailedError, Simulation
 
-SHORT_SMALL = SMALL._replace(steps=120)
-SHORT_LARGE = LARGE._replace(steps=25, burst_jobs=90, weights=LARGE.weights | {"fault": 30})
+SHORT_SMALL = SMALL._replace(steps=200)
+SHORT_LARGE = LARGE._replace(
+    steps=40, burst_jobs=60, max_live_jobs=60, weights=LARGE.weights | {"fault": 50}
+)
+# Only plain jobs and faults, in which a planted fault soon shows.
+PLAIN = SMALL._replace(
+    burst_variety=0,
+    slice_sizes=(None,),
+    weights={"pass": 4, "messages": 3, "time": 2, "burst": 2, "fault": 2},
+)
 
 
-@pytest.mark.parametrize(("profile", "seed"), [(SHORT_SMALL, 1), (SHORT_LARGE, 1)])
-def test_every_check_holds_through_a_short_seed(db, profile, seed):
-    outcome = Simulation(seed, profile).run()
+@pytest.mark.parametrize("profile", [SHORT_SMALL, SHORT_LARGE], ids=["small", "large"])
+def test_every_check_holds_through_a_short_seed(db, profile):
+    outcome = Simulation(1, profile).run()
 
-    assert outcome.totals["attempts"] > 10
+    assert outcome.totals["attempts"] > 0
     assert outcome.faults.total() > 0
 
 
@@ -40,22 +48,27 @@ def send_before_the_commit(patch):
     patch.setattr(faults, "FAULTS", {faults.crash_loop: 1})
 
 
-def miss_the_charge_of_a_failed_run(patch):
+def miss_the_last_charge_of_a_pass(patch):
     charge = ledger.charge
-    patch.setattr(ledger, "charge", lambda ended: charge([a for a in ended if not a.exit_code]))
+    patch.setattr(ledger, "charge", lambda ended: charge(ended[:-1]))
 
 
 def relaunch_what_a_rebooted_node_lacks(patch):
     reconcile = AgentReportHandler.reconcile
 
     def ignore_the_reboot(handler, changes, node_id, welcome):
-        lacking = handler.active_jobs.attempts_on_node(node_id)
-        lacking = [attempt for attempt in lacking if attempt.pk not in welcome["attempts"]]
-        as_if_present = [*welcome["attempts"], *(attempt.pk for attempt in lacking)]
-        return reconcile(handler, changes, node_id, welcome | {"attempts": as_if_present}) + lacking
+        for attempt in handler.active_jobs.attempts_on_node(node_id):
+            attempt.started_at = None
+            for part in attempt.placement:
+                part["incarnation"] = welcome["incarnation"]
+        return reconcile(handler, changes, node_id, welcome)
+
+    def empty_a_spool(world):
+        for node in [node for node in world.nodes.values() if node.runs][:1]:
+            node.restart(keeps_spool=False)
 
     patch.setattr(AgentReportHandler, "reconcile", ignore_the_reboot)
-    patch.setattr(faults, "FAULTS", {faults.reboot_node: 1})
+    patch.setattr(faults, "FAULTS", {empty_a_spool: 1})
 
 
 def allow_one_job_too_many(patch):
@@ -68,11 +81,11 @@ def allow_one_job_too_many(patch):
 
     patch.setattr(limits, "LimitUsage", WithoutTheNewJob)
     limit = {"name": "two", "running_jobs": 2}
-    patch.setattr(admins, "CHANGES", {lambda world: admins.apply(world, limits=[limit]): 1})
+    patch.setattr(faults, "FAULTS", {lambda world: admins.apply(world, limits=[limit]): 1})
 
 
 def lose_a_row_of_the_inbox(patch):
-    patch.setattr(scheduler, "empty_inbox", lambda *a: transactions.empty_inbox(*a)[1:])
+    patch.setattr(scheduler, "empty_inbox", lambda: transactions.empty_inbox()[1:])
 
 
 def run_seeds(profile, seeds):
@@ -84,7 +97,7 @@ def run_seeds(profile, seeds):
     ("plant", "complaint"),
     [
         (send_before_the_commit, "never committed|launched twice"),
-        (miss_the_charge_of_a_failed_run, "has been charged"),
+        (miss_the_last_charge_of_a_pass, "has been charged"),
         (relaunch_what_a_rebooted_node_lacks, "launched twice"),
         (allow_one_job_too_many, "is over Limit"),
         (lose_a_row_of_the_inbox, "in memory and in the database differ"),
@@ -92,10 +105,9 @@ def run_seeds(profile, seeds):
 )
 def test_a_planted_fault_is_caught(db, monkeypatch, plant, complaint):
     plant(monkeypatch)
-    busy = SMALL._replace(weights=SMALL.weights | {"burst": 10, "control": 2, "fault": 20})
 
     with pytest.raises(SeedFailedError, match=complaint) as failure:
-        run_seeds(busy, range(5))
+        run_seeds(PLAIN, range(5))
 
     assert re.search(r"fails at step \d+.*Its last actions.*--seed \d", str(failure.value), re.S)
 

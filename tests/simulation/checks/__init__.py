@@ -42,7 +42,7 @@ class Checks:
         self._starts.check_launches()
         if world.passes != self._passes:
             self._passes = world.passes
-            memory.check(world.leader.scheduler, self.snapshot, world.passes)
+            memory.check(world.leader.scheduler, self.snapshot, self._ledger.spent, world.passes)
 
     def _check_database(self):
         snapshot = self.snapshot = self.snapshot.read_next()

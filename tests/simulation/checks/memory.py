@@ -12,10 +12,8 @@ from weakref import WeakSet
 from django.utils import timezone
 
 from scheduling import planner_input
-from scheduling.accounting import budget_loader, days
 from scheduling.config.cluster_config import ClusterConfig
-from scheduling.core.charging import Cost
-from scheduling.planner.cluster import CPU_DIM, GPU_DIM, INFINITE_SECONDS
+from scheduling.planner.cluster import CPU_DIM, GPU_DIM, INFINITE_SECONDS, Owner
 from scheduling.planner.resource_map import NO_RESERVATION
 from tests.simulation.checks.snapshot import AttemptRow, JobRow, indices_of, parts_of, query
 from tests.simulation.records import Violation
@@ -29,7 +27,7 @@ _ATTEMPT_FIELDS = [name for name in AttemptRow._fields[1:] if name != "placement
 _checked_configs = WeakSet()
 
 
-def check(scheduler, snapshot, passes):
+def check(scheduler, snapshot, spent, passes):
     if not scheduler.has_unfinished_work:
         _check_jobs(scheduler.active_jobs, snapshot)
         _check_backlog(scheduler.dispatcher.backlog, snapshot)
@@ -37,7 +35,7 @@ def check(scheduler, snapshot, passes):
         _check_free_resources(scheduler.active_jobs.resource_map, snapshot)
         if len(snapshot.attempts) <= MAX_ATTEMPTS_TO_REBUILD or passes % PASSES_PER_REBUILD == 0:
             _check_resource_map(scheduler.active_jobs, scheduler.config)
-        _check_budgets(scheduler.accounting)
+        _check_budgets(scheduler.accounting, spent)
 
 
 def _compare(what, in_memory, expected):
@@ -144,17 +142,24 @@ def _holdings(resource_map):
     }
 
 
-def _check_budgets(accounting):
+def _check_budgets(accounting, spent):
     if not accounting._budgets_due:  # The next pass reads them again.
         return
-    budgets, fresh = accounting._budgets, budget_loader.load(days.today())
-    # What jobs use of a lead's reservation is given back to its project only at the next reading.
-    for (project,) in query(
-        "SELECT p.name FROM scheduling_project AS p, scheduling_reservation WHERE p.id = project_id"
+    budgets = accounting._budgets
+    for project_id, name, hours, reservations in query(
+        "SELECT p.id, p.name, core_hours,"
+        " (SELECT COUNT(*) FROM scheduling_reservation WHERE project_id = p.id)"
+        " FROM scheduling_project AS p JOIN scheduling_allocation ON project_id = p.id"
     ):
-        fresh.balances[project] = Cost(
-            *map(min, fresh.balances[project], budgets.balances[project])
-        )
-    _compare("the balances", budgets.balances, fresh.balances)
-    spent = {owner: budgets.spent.get(owner, 0) for owner in fresh.spent}
-    _compare("the members' spending", spent, fresh.spent)
+        in_memory = budgets.balances[name].core_seconds
+        balance = hours * 3600 - spent[project_id, None]
+        # What a lead's reservation may still cost is set aside too.
+        balance = min(balance, in_memory) if reservations else balance
+        _compare("a balance", {name: in_memory}, {name: balance})
+    for project_id, project, user_id, user in query(
+        "SELECT p.id, p.name, u.id, username FROM scheduling_membership"
+        " JOIN scheduling_project AS p ON p.id = project_id JOIN auth_user AS u ON u.id = user_id"
+        " WHERE max_core_hours IS NOT NULL"
+    ):
+        in_memory = budgets.spent.get(Owner(user, project), 0)
+        _compare("a member's spending", {user: in_memory}, {user: spent[project_id, user_id]})
