@@ -8,7 +8,7 @@ import json
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -67,6 +67,8 @@ class NodeManager:
         self.changed_nodes: set[int] = set()
         self._targets: dict[int, Target] = {}
         self._unsent: defaultdict[int, list[Message]] = defaultdict(list)
+        # By node id, the `welcome` messages that have arrived and still wait for a pass.
+        self._unhandled_welcomes: Counter[int] = Counter()
         self._available: dict[int, Amounts] = {}
         self._unsure: set[int] = set()  # The nodes whose entry in that may be out of date.
         Node.objects.update(connected=False)
@@ -146,7 +148,8 @@ class NodeManager:
         cutoff = time.monotonic() - seconds
         for node_id in self.disconnected:
             connection = self.connections[node_id]
-            if connection.has_been_tried and connection.silent_since <= cutoff:
+            is_silent = connection.has_been_tried and not self._unhandled_welcomes[node_id]
+            if is_silent and connection.silent_since <= cutoff:
                 yield node_id
 
     def _send_harvest_rules(self, node: Node) -> None:
@@ -222,6 +225,17 @@ class NodeManager:
 
     # Messages
 
+    def receive(self) -> Iterator[tuple[int, Message]]:
+        """Yield the new messages, each with its node's id. Call `mark_handled` for each in turn."""
+        for node_id, message in self.links.messages():
+            if message["type"] == "welcome":
+                self._unhandled_welcomes[node_id] += 1
+            yield node_id, message
+
+    def mark_handled(self, node_id: int, message: Message) -> None:
+        if message["type"] == "welcome":
+            self._unhandled_welcomes[node_id] -= 1
+
     def send_to_node(self, node_id: int, *messages: Message) -> None:
         """Buffer messages for a node until `flush`."""
         self._unsent[node_id] += messages
@@ -236,8 +250,14 @@ class NodeManager:
         self.send_to_job_nodes(attempt, *launch_requests.desired_state_messages(attempt))
 
     def flush(self) -> None:
-        """Send the buffered messages. Call it only after the pass has committed."""
+        """Send the buffered messages. Call it only after the pass has committed.
+
+        Messages are dropped if the node has a new connection that no pass has seen yet. They are
+        meant for the old one, and a launch would make the new one's list of attempts untrue.
+        """
         for node_id, messages in self._unsent.items():
+            if self._unhandled_welcomes[node_id]:
+                continue
             # `forget` goes last, so that no start waits while the agent deletes old results.
             messages.sort(key=lambda message: message["type"] == "forget")
             self.links.send(node_id, messages)

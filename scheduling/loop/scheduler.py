@@ -244,6 +244,7 @@ class Scheduler:
     def _handle_agent_messages(self, changes: JobChangeSet) -> None:
         for _ in range(min(len(self._waiting_messages), MAX_MESSAGES_PER_PASS)):
             node_id, message = self._waiting_messages.popleft()
+            self.node_manager.mark_handled(node_id, message)
             if node := self.config.nodes.get(node_id):
                 self._handle_agent_message(changes, node, message)
         self._has_overdue_messages = bool(self._waiting_messages)
@@ -379,7 +380,7 @@ class Scheduler:
     def receive_messages(self) -> float:
         """Buffer the agents' new messages, and return how many seconds they may wait for a pass."""
         max_delay = math.inf
-        for node_id, message in self.node_manager.links.messages():
+        for node_id, message in self.node_manager.receive():
             if message["type"] == TUNNEL_REQUEST:  # It is for the gateway, and needs no pass.
                 notify.request_tunnel(node_id)
             else:
