@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 _SCHEDULE_NAME = "directory"
 _TASK_PATH = f"{__name__}.in_background"
 EVERY_MINUTES = 15
-# The time limit of a background run, during which mail waits. The next run starts with the users
-# who were left.
+# The time limit of a background run, during which other tasks wait. The next run starts with the
+# users who were left.
 WORK_SECONDS = 20
 
 

@@ -12,9 +12,11 @@ from django.utils import timezone
 from nodes.models import Node
 from scheduling import reservations
 from scheduling.admin.base import SettingsAdmin
+from scheduling.config import cluster_config
 from scheduling.core import units
 from scheduling.core.errors import RequestError
 from scheduling.models import Limit, Reservation
+from scheduling.reservations.occupied import Occupied
 
 
 @admin.register(Limit)
@@ -30,6 +32,7 @@ class NewReservationForm(forms.ModelForm):  # type: ignore[type-arg]
     """Describes a new reservation. Validating it also chooses the reservation's nodes."""
 
     owner: User
+    occupied: Occupied | None  # As it was before the scheduler lock was taken.
     nodes = forms.ModelMultipleChoiceField(
         Node.objects.exclude(cpus=0),
         required=False,
@@ -51,9 +54,16 @@ class NewReservationForm(forms.ModelForm):  # type: ignore[type-arg]
         invited = list(self.cleaned_data.get("projects", ()))
         try:
             spec = reservations.cores_or_nodes(cores, node_names)
-            reservations.prepare(self.instance, spec, timezone.get_current_timezone(), invited)
+            zone = timezone.get_current_timezone()
+            reservations.prepare(self.instance, spec, zone, invited, self._occupied_now())
         except RequestError as error:
             self.add_error(None, f"It cannot be made: {error}.")
+
+    def _occupied_now(self) -> Occupied:
+        if self.occupied and self.occupied.config.version == cluster_config.current().version:
+            self.occupied.add_new_runs()
+            return self.occupied
+        return Occupied()
 
 
 @admin.register(Reservation)
@@ -118,13 +128,17 @@ class ReservationAdmin(SettingsAdmin):
         )
         return (*(self.get_readonly_fields(request, obj) or fields_when_new), "users", "projects")
 
+    def add_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        if request.method == "POST" and self.has_add_permission(request):
+            vars(request)["occupied"] = Occupied()
+        return super().add_view(request, *args, **kwargs)
+
     def get_form(
         self, request: HttpRequest, obj: Any = None, change: bool = False, **kwargs: Any
     ) -> Any:
         if obj is None:
-            kwargs["form"] = type(
-                "Form", (NewReservationForm,), {"owner": cast(User, request.user)}
-            )
+            given = {"owner": request.user, "occupied": vars(request).get("occupied")}
+            kwargs["form"] = type("Form", (NewReservationForm,), given)
         return super().get_form(request, obj, change, **kwargs)
 
     def save_model(self, request: HttpRequest, obj: Reservation, form: Any, change: bool) -> None:

@@ -18,7 +18,7 @@ from scheduling.config import user_rules
 from scheduling.config.change_checks import Contradiction
 from scheduling.models import Allocation, Membership, Profile, Project, Token
 
-MAX_INLINE_MEMBERS = 100  # Each is a row of inputs, and all rows are validated under the lock.
+MAX_INLINE_MEMBERS = 50  # Each is a row of inputs, and all rows are validated under the lock.
 
 
 class ProfileInline(admin.StackedInline):  # type: ignore[type-arg]

@@ -160,7 +160,7 @@ def _store_users(users: list[Values]) -> Iterator[int]:
 def _store_projects(projects: list[Values]) -> Iterator[int]:
     """Store the projects and their members in slices, and yield the size of each."""
     for project in projects:
-        own = project | {"members": [], "leads": [], "member_shares": {}}
+        own: Values = project | {"members": [], "leads": [], "member_shares": {}}
         _store("projects", [own])
         yield 1
         leads, shares = set(project["leads"]), project["member_shares"]

@@ -11,6 +11,7 @@ import pytest
 from django.db import OperationalError, connection, connections, transaction
 
 from scheduling.config import cluster_config
+from scheduling.db import locking
 from scheduling.db.locking import QUEUE_LOCK, scheduler_lock
 from scheduling.db.sqlite import writer_queue
 from scheduling.db.sqlite.base import DatabaseWrapper
@@ -110,6 +111,19 @@ def test_sqlite_passes_a_stopped_waiter_and_a_killed_holder(sqlite, monkeypatch)
             finally:
                 waiter.kill()
     assert sqlite.turns() == ["passed"]
+
+
+def test_ctrl_z_stops_a_subcommand_only_between_its_holds(db, monkeypatch):
+    def is_blocked():
+        return signal.SIGTSTP in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    monkeypatch.setattr(locking, "_deferred_signals", set())
+    locking.defer_ctrl_z()
+    with scheduler_lock():
+        with scheduler_lock():
+            pass
+        assert is_blocked()
+    assert not is_blocked()
 
 
 if connection.vendor == "postgresql":  # As under `make test-postgresql`.

@@ -1,6 +1,7 @@
 """Work that grows with the site is done outside the scheduler lock, or a bounded part at a time."""
 
 import threading
+from datetime import timedelta
 
 import pytest
 from django.contrib.auth.models import User
@@ -38,13 +39,19 @@ def once_after_placing(monkeypatch, action):
     monkeypatch.setattr(reservations, "_place", place)
 
 
-def test_a_reservation_reads_the_running_jobs_before_it_takes_the_lock(loop, monkeypatch):
+@pytest.mark.parametrize("way", ["command", "admin"])
+def test_a_reservation_reads_the_running_jobs_before_it_takes_the_lock(loop, as_, monkeypatch, way):
     assert loop.states(loop.submit("-a 1-3 -t 600")) == ["running"]
     real, reads = planner_input.to_running_job, []
     monkeypatch.setattr(
         planner_input, "to_running_job", lambda *given: reads.append(is_locked()) or real(*given)
     )
-    command("boss", RESERVE.format(1))
+    if way == "command":
+        command("boss", RESERVE.format(1))
+    else:
+        start = {"starts_at_0": loop.now.date() + timedelta(days=2), "starts_at_1": "12:00"}
+        form = start | {"cores": 1, "duration_seconds": "01:00:00"}
+        as_("boss").post("/admin/scheduling/reservation/add/", form)
     assert (reads, Reservation.objects.count()) == ([False] * 3, 1)
 
 
