@@ -24,9 +24,8 @@ from scheduling.lifecycle import lookup
 from scheduling.models import Job, SchedulerState
 from scheduling.planner.cluster import Owner, Scope
 
-MAX_RECENT_JOBS = (
-    1000  # If no more have come since a count, they are looked at before it is redone.
-)
+# If no more jobs than this have come since a count, they are looked at before it is taken again.
+MAX_RECENT_JOBS = 1000
 _TASKS_LEFT = F("task_count") - F("completed_count") - F("failed_count") - F("cancelled_count")
 
 

@@ -40,11 +40,10 @@ def admit_again(changes: JobChangeSet, task: Task) -> None:
             raise refusal
         _check_queued_limits(changes, task, admitted.arrivals.setdefault(job.owner_id, {}))
     except RequestError as error:
-        code = error.error_code
         message = error.message
         if error.subject != str(job.id):
             message = f"job {job.id} cannot run again: {message}"
-        raise RequestError(code, message, str(job.id)) from None
+        raise RequestError(error.error_code, message, str(job.id)) from None
 
 
 def _refusal_of_request(changes: JobChangeSet, job: Job) -> RequestError | None:

@@ -155,7 +155,7 @@ class Dispatcher:
     def _update_job(self, job: Job, now: datetime) -> None:
         if self.backlog.by_job:  # Any change to a job may affect those that wait.
             self.is_forecast_stale = True
-        task_count = startable_tasks(job)
+        task_count = 0 if job.owner_id in self.config.disabled else startable_tasks(job)
         self._constrained_jobs.discard(job.id)
         if not task_count:
             self.backlog.remove(job.id)
