@@ -173,8 +173,8 @@ class JobSpec:
 
     imported: str = ""  # For a job that another system ran, its name there: "Slurm job 12".
 
-    # For each change that was made after a start, its time and the spec as it was before.
-    earlier: list[tuple[float, "JobSpec"]] = field(default_factory=list)
+    # For each change made after a start: the id of the last attempt before it, and the old spec.
+    earlier: list[tuple[int, "JobSpec"]] = field(default_factory=list)
 
     @property
     def indices(self) -> IndexSet:

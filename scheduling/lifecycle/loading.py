@@ -108,8 +108,7 @@ def _link(
     if any(task.runs or task.is_finished for task in tasks.values()):
         for attempt in read_attempts():
             its_task = tasks.get(attempt.task_id)
-            # The times are both None for an open attempt, and equal for a task's final attempt.
-            if its_task and attempt.ended_at == its_task.ended_at:
+            if its_task and attempt.accounts_for(its_task):
                 attempt.task = its_task
                 attempt.job = its_task.job
                 its_task.attempt = attempt

@@ -154,23 +154,19 @@ def _replace_request(changes: JobChangeSet, job: Job, owner: User, admitted: Adm
     queued_limits.check(owner, [arrival], changes.config, changes.scheduler_state, moved=job)
     if (admitted.queue.pk, admitted.project.pk) != (job.queue_id, job.project_id):
         changes.scheduler_state.submitted_tasks += unfinished_tasks
-    admitted.spec.earlier = _earlier_requests(changes, job)
+    admitted.spec.earlier = _earlier_requests(job)
     job.set_spec(admitted.spec)
     job.queue = admitted.queue
     job.project = admitted.project
 
 
-def _earlier_requests(changes: JobChangeSet, job: Job) -> list[tuple[float, JobSpec]]:
-    """Return the replaced requests that tasks have started with, each with when it was replaced."""
+def _earlier_requests(job: Job) -> list[tuple[int, JobSpec]]:
+    """Return the replaced requests that tasks have started with: see `JobSpec.earlier`."""
     earlier = job.spec.earlier
-    last_dispatch = job.attempts.order_by("id").values_list("dispatched_at", flat=True).last()
-    if not last_dispatch:
+    last_attempt_id = job.attempts.order_by("id").values_list("id", flat=True).last()
+    if not last_attempt_id or any(last_attempt_id == listed_id for listed_id, _ in earlier):
         return earlier
-    if earlier:
-        last_replaced_at, _ = earlier[-1]
-        if last_dispatch.timestamp() <= last_replaced_at:
-            return earlier
-    return [*earlier, (changes.now.timestamp(), dataclasses.replace(job.spec, earlier=[]))]
+    return [*earlier, (last_attempt_id, dataclasses.replace(job.spec, earlier=[]))]
 
 
 def _update_task(changes: JobChangeSet, task: Task, *, has_new_walltime: bool) -> None:

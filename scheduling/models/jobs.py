@@ -442,14 +442,24 @@ class Attempt(models.Model):
     def request(self) -> Job:
         """The job with the resources that it asked for when this run began. Never save it."""
         job = self.job
-        began = self.dispatched_at.timestamp()
-        spec = next((spec for until, spec in job.spec.earlier if began <= until), None)
+        earlier = job.spec.earlier if self.pk else []
+        spec = next((spec for last_attempt_id, spec in earlier if self.pk <= last_attempt_id), None)
         if spec or job.array:
             job = copy.copy(job)
             if spec:
                 job.set_spec(spec)
             job.walltime_seconds = self.walltime_seconds
         return job
+
+    def accounts_for(self, task: Task) -> bool:
+        """Return whether this is the task's open attempt, or one whose end matches the task's.
+
+        Of a finished task's attempts, the last that matches is the one that ended it. The time
+        alone is not enough, since one pass can end a run and then cancel the task that it requeued.
+        """
+        if self.ended_at != task.ended_at:
+            return False
+        return not self.ended_at or self.cause == task.cause or self.stop_cause == "cancelled"
 
     @property
     def node_ids(self) -> list[int]:

@@ -40,6 +40,6 @@ def test_a_node_is_not_given_up_while_its_welcome_waits(loop, fall_behind):
     fall_behind(node)
     node.reconnect()
 
-    loop._clock.shift(2)  # Past the grace time, with no pass.
+    loop.step_clock(2)  # Past the grace time.
 
     assert loop.states(job) == ["running"]

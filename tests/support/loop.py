@@ -92,6 +92,10 @@ class Loop:
             self.links.report_usage()
             self.run_until_idle()
 
+    def step_clock(self, seconds):
+        """Move the clocks forward or back, with no pass."""
+        self._clock.shift(seconds)
+
     def update_estimates(self):
         """Give the waiting jobs their reasons and start estimates. This takes two seconds."""
         self.run_until_idle()
