@@ -203,7 +203,8 @@ def random_changes(loop, rng):
         loop.submit(f"{rng.choice(options)} -t {rng.choice([10, 20])}", owner.username)
 
     def delete_idle_node():
-        if not draining.explain_not_removable([victim := some_node()]):
+        victim = some_node()
+        if Node.objects.count() > 1 and not draining.explain_not_removable([victim]):
             victim.delete()
 
     def set_queue():
