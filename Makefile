@@ -39,7 +39,7 @@ test-fast: $(VENV)/has-requirements-dev
 # The scheduler reads and writes with different code on each database.
 test-postgresql: $(VENV)/has-requirements-dev
 	$(BIN)/python -m tests.support.with_postgresql $(BIN)/pytest -m "not live and not slow" \
-		--numprocesses=2 --dist=worksteal tests/loop tests/compat tests/commands $(ARGS)
+		--numprocesses=2 --dist=worksteal tests/loop tests/compat tests/commands tests/simulation $(ARGS)
 
 check: $(VENV)/has-requirements-dev
 	$(BIN)/ruff check .
