@@ -1,14 +1,23 @@
 """A script that is being edited in the composer, and the fields that its directives give."""
 
 import re
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import RequestError
-from scheduling.dialects import DIALECTS, job_fields, parsing, script, script_editing
+from scheduling.core.units import format_size
+from scheduling.db.slices import check_client
+from scheduling.dialects import (
+    DIALECTS,
+    job_fields,
+    parsing,
+    script,
+    script_editing,
+    shell_words,
+    variables,
+)
 from scheduling.dialects.base import Dialect
 from scheduling.dialects.script_editing.fields import SiteNames
 
@@ -28,7 +37,11 @@ def parse_arguments(text: str) -> list[str]:
     """Split a script's arguments as a shell would. Raise ValueError if that fails."""
     if re.search(r"[\0\ud800-\udfff]", text):
         raise ValueError("arguments must be text")
-    return shlex.split(text)
+    if len(text) > variables.MAX_ENVIRONMENT_BYTES:
+        raise ValueError(
+            f"arguments may fill {format_size(variables.MAX_ENVIRONMENT_BYTES)} at most"
+        )
+    return shell_words.split(text)
 
 
 @dataclass
@@ -92,6 +105,7 @@ class Draft:
         size = {name: changes[name] for name in _SIZE_FIELDS if name in changes}
         others = [{name: value} for name, value in changes.items() if name not in size]
         for group in filter(None, (size, *others)):
+            check_client()
             try:
                 self.script = script_editing.write(self.script, dialect, group, self.site_names)
             except RequestError as refusal:

@@ -19,6 +19,10 @@ from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerp
 # What word processors and web pages make of a hyphen.
 DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
 PLAIN_DASHES = str.maketrans(dict.fromkeys(DASHES, "-"))
+# For one command line, or all of a script's directives.
+MAX_OPTIONS = 20_000
+MAX_LIST_ITEMS = 200_000
+_LIST_SEPARATORS = ",:+?&|"
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,24 @@ class ParsedOptions:
         return [word for item in self.occurrences(key) for word in item.text.split(",") if word]
 
 
+class OptionBudget:
+    """Counts options and the items of their values, so that too many are refused unparsed."""
+
+    def __init__(self) -> None:
+        self._options = 0
+        self._items = 0
+
+    def spend(self, given: GivenOption) -> None:
+        self._options += 1
+        self._items += sum(map(given.text.count, _LIST_SEPARATORS))
+        if self._options > MAX_OPTIONS or self._items > MAX_LIST_ITEMS:
+            message = (
+                f"there may be {MAX_OPTIONS:,} options at most, "
+                f"with {MAX_LIST_ITEMS:,} items in their lists"
+            )
+            raise RequestError(ErrorCode.TOO_BIG, message, given.name, given.line)
+
+
 class OptionTable:
     """A command's usage line and options.
 
@@ -156,9 +178,15 @@ class OptionTable:
         self.by_name = {name: option for option in options for name in option.names}
 
     def scan(
-        self, words: Sequence[str], *, anywhere: bool = False, line: int | None = None
+        self,
+        words: Sequence[str],
+        *,
+        anywhere: bool = False,
+        line: int | None = None,
+        budget: OptionBudget | None = None,
     ) -> ParsedOptions:
         """Parse the words. Options end at the first operand, unless they may be `anywhere`."""
+        budget = budget or OptionBudget()
         rest = deque(words)
         given = []
         operands = []
@@ -167,7 +195,9 @@ class OptionTable:
             if word == "--" and not self.whole_words:
                 break
             if word.startswith("-") and word != "-":
-                given += self._read_word(word, rest, line)
+                for unparsed in self._read_word(word, rest, line):
+                    budget.spend(unparsed)
+                    given.append(_with_parsed_value(unparsed))
             else:
                 operands.append(word)
                 if not anywhere:
@@ -186,26 +216,26 @@ class OptionTable:
             plain = "-" + name[1:]  # The rest may be a value.
         return plain + equals + value
 
-    def _read_word(self, word: str, rest: deque[str], line: int | None) -> list[GivenOption]:
-        """Parse a word that starts with a dash. It may hold several options, as `-xvf` does."""
+    def _read_word(self, word: str, rest: deque[str], line: int | None) -> Iterator[GivenOption]:
+        """Read a word that starts with a dash. It may hold several options, as `-xvf` does."""
         if self.whole_words:
-            return [self._read_option(self._require_known(word, word, line), None, rest, line)]
+            yield self._read_option(self._require_known(word, word, line), None, rest, line)
+            return
         if word.startswith("--"):
             name, equals, value = word.partition("=")
             name = self._expand_abbreviation(name, word, line)
-            return [self._read_option(name, value if equals else None, rest, line)]
+            yield self._read_option(name, value if equals else None, rest, line)
+            return
         if f"-{word.partition('=')[0]}" in self.by_name and "=" in word:
             raise RequestError(
                 ErrorCode.OPTION, f"{excerpt(word)}: write two dashes: -{word}", word, line
             )
-        given = []
         for position in range(1, len(word)):
             name = self._require_known(f"-{word[position]}", word, line)
             if self.by_name[name].argument:
-                given.append(self._read_option(name, word[position + 1 :] or None, rest, line))
-                break
-            given.append(self._read_option(name, None, rest, line))
-        return given
+                yield self._read_option(name, word[position + 1 :] or None, rest, line)
+                return
+            yield self._read_option(name, None, rest, line)
 
     def _require_known(self, name: str, word: str, line: int | None) -> str:
         """Return `name` if it is an option, and otherwise raise an error with a suggestion."""
@@ -237,7 +267,7 @@ class OptionTable:
     def _read_option(
         self, name: str, attached: str | None, rest: deque[str], line: int | None
     ) -> GivenOption:
-        """Parse one option. Its value is `attached` to its name, or is taken from `rest`."""
+        """Read one option. Its value is `attached` to its name, or is taken from `rest`."""
         option = self.by_name[name]
         values = [] if attached is None else [attached]
         if option.argument.startswith("["):
@@ -250,11 +280,7 @@ class OptionTable:
                 raise RequestError(ErrorCode.OPTION, f"{name} needs {option.argument}", name, line)
         elif values:
             raise RequestError(ErrorCode.OPTION, f"{name} takes no value", name, line)
-        given = GivenOption(option, name, " ".join(values), True, line)
-        if not option.argument:
-            return given
-        with given.quoted_in_errors():
-            return given._replace(value=option.parse(given.text))
+        return GivenOption(option, name, " ".join(values), True, line)
 
     def help(self) -> str:
         """Return the text of --help."""
@@ -271,6 +297,13 @@ class OptionTable:
             note = f"Accepted with a warning, and without effect: {', '.join(ignored)}"
             lines += ["", *textwrap.wrap(note, 98, break_on_hyphens=False)]
         return "\n".join(lines)
+
+
+def _with_parsed_value(given: GivenOption) -> GivenOption:
+    if not given.option.argument:
+        return given
+    with given.quoted_in_errors():
+        return given._replace(value=given.option.parse(given.text))
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

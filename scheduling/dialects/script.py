@@ -1,16 +1,18 @@
 """Cleans a job script's text, and finds its directives and its interpreter."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.units import KB, MB, format_size
-from scheduling.dialects.options import DASHES, OptionTable, ParsedOptions
+from scheduling.dialects import shell_words
+from scheduling.dialects.options import DASHES, OptionBudget, OptionTable, ParsedOptions
 
 MAX_SCRIPT_BYTES = 4 * MB
 MAX_HEADER_CHARACTERS = 256 * KB
+_PREFIX_CHARACTERS = 8  # What a directive's prefix counts as, so that empty ones are bounded too.
 
 _TYPOGRAPHIC = str.maketrans(
     dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " ")
@@ -18,10 +20,15 @@ _TYPOGRAPHIC = str.maketrans(
     | dict.fromkeys("\u201c\u201d\u201e", '"')
     | dict.fromkeys("\u2018\u2019", "'")
 )
-_TYPOGRAPHIC_MARK = re.compile(f"[{''.join(map(chr, _TYPOGRAPHIC))}]")
 _BEFORE_COMMENT = re.compile(r"""(?:[^#"'\\]+|\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<=\S)#)*""")
 _QUOTING = re.compile(r"""[#"'\\]""")
-_OPTION_START = rf"\s*[-{DASHES}]"
+_BLANK = r"[^\S\n]"
+_OPTION_START = rf"{_BLANK}*+[-{DASHES}]"
+_LINE = re.compile(r"[^\n]*")
+# A line and those that continue it. The bound keeps the pattern's memory small.
+_LINES = re.compile(rf"(?:[^\n]*\\{_BLANK}*+\n){{0,{MAX_HEADER_CHARACTERS}}}[^\n]*")
+_COMMAND = re.compile(rf"^{_BLANK}*+[^\s#]", re.M)
+_CONTINUATION = re.compile(rf"\\{_BLANK}*+(?:\n|\Z)")
 
 
 def decode(data: bytes) -> str:
@@ -69,57 +76,67 @@ class HeaderRules:
 
     def found_in(self, script: str) -> bool:
         """Return whether the script has a directive of this system with an option in it."""
-        return any(re.match(_OPTION_START, text) for _, text in self.directives(script, []))
+        directives = islice(
+            self.directives(script, []), MAX_HEADER_CHARACTERS // _PREFIX_CHARACTERS
+        )
+        return any(re.match(_OPTION_START, text) for _, text in directives)
 
     def directives(self, script: str, warnings: list[str]) -> Iterator[tuple[int, str]]:
         """Yield each directive's line number, and its text after the prefix.
 
-        A warning is added for the first directive that is skipped because of where it stands.
+        A warning is added for the first directive that is skipped because of where it stands. A
+        script may have millions of lines, so regular expressions pass over those of no interest.
         """
-        if not self.prefix:
+        script = "\n" + plain_punctuation(script)  # Each line then follows a line break.
+        if not self.prefix or self.prefix.lower() not in script.lower():
             return
-        marker = re.compile(rf"(\s*)({re.escape(self.prefix)})(?=\s|[-{DASHES}]|$)", re.I)
-        lines = enumerate(plain_punctuation(script).split("\n"), 1)
-        first_command = 0
+        position = number = first_command = 0
         has_warned = False
-        for number, line in lines:
-            if not (match := marker.match(line)):
-                if not first_command and line.strip()[:1] not in ("", "#", ":"):
-                    first_command = number
-                continue
-            indent, prefix = match.groups()
-            text = line[match.end() :]
-            skip_reason = ""
-            if first_command and not self.may_follow_commands:
-                skip_reason = f"it comes after the first command, on line {first_command}"
-            elif indent and not self.may_be_indented:
-                skip_reason = "it is indented"
-            elif prefix != self.prefix and not re.match(_OPTION_START, text):
-                continue  # Prose, such as "#pbs settings".
-            if skip_reason:
-                if not has_warned and re.match(_OPTION_START, text):
-                    has_warned = True
-                    warnings.append(f"line {number}: this {self.prefix} is not read: {skip_reason}")
-                continue
-            parts = [text]
-            while self.may_continue and parts[-1].rstrip().endswith("\\"):
-                parts[-1] = parts[-1].rstrip()[:-1]
-                _, continuation = next(lines, (0, ""))
-                parts.append(continuation)
-            yield number, "".join(parts)
+        while match := self._next_line(bool(first_command), has_warned).search(script, position):
+            number += script.count("\n", position, match.start() + 1)
+            position = match.end()
+            if match.lastgroup == "command":
+                first_command = number
+            elif match.lastgroup == "skipped":
+                has_warned = True
+                reason = "it is indented"
+                if first_command:
+                    reason = f"it comes after the first command, on line {first_command}"
+                warnings.append(f"line {number}: this {self.prefix} is not read: {reason}")
+            elif rest := (_LINES if self.may_continue else _LINE).match(script, position):
+                yield number, _CONTINUATION.sub("", rest[0]) if self.may_continue else rest[0]
+                number += rest[0].count("\n")
+                position = rest.end()
+
+    def _next_line(self, is_after_command: bool, has_warned: bool) -> re.Pattern[str]:
+        """Return a pattern that finds a `directive`, a `skipped` one, or the first `command`."""
+        prefix = re.escape(self.prefix)
+        marker = rf"(?i:{prefix})(?=\s|[-{DASHES}]|\Z)"
+        # In another letter case and with no option, it is prose, such as "#pbs settings".
+        with_option = rf"(?i:{prefix})(?={_OPTION_START})"
+        kinds = []
+        if not is_after_command:
+            indent = f"{_BLANK}*+" if self.may_be_indented else ""
+            kinds.append(f"(?P<directive>{indent}(?:(?={prefix}){marker}|{with_option}))")
+        if not has_warned:
+            kinds.append(f"(?P<skipped>{_BLANK}*+{with_option})")
+        if not (is_after_command or self.may_follow_commands):
+            kinds.append(rf"(?P<command>{_BLANK}*+(?!{marker})[^\s#:])")
+        return re.compile(f"\n(?:{'|'.join(kinds) or '(?!)'})")
 
     def read(self, script: str, table: OptionTable, warnings: list[str]) -> ParsedOptions:
         """Parse all of the script's directives with this option table."""
         given = []
         size = 0
+        budget = OptionBudget()
         for number, text in self.directives(script, warnings):
-            size += len(text) + 8  # The prefix counts too, so that empty directives are bounded.
+            size += len(text) + _PREFIX_CHARACTERS
             if size > MAX_HEADER_CHARACTERS:
                 limit = format_size(MAX_HEADER_CHARACTERS)
                 raise RequestError(
                     ErrorCode.TOO_BIG, f"directives may fill {limit} at most", line=number
                 )
-            options = table.scan(split_words(text, number), line=number)
+            options = table.scan(split_words(text, number), line=number, budget=budget)
             if options.operands:
                 stray = excerpt(" ".join(options.operands))
                 raise RequestError(
@@ -135,7 +152,16 @@ class HeaderRules:
 
 def plain_punctuation(text: str) -> str:
     """Replace typographic quotes and blanks, as pasted from a web page, with ASCII ones."""
-    return _TYPOGRAPHIC_MARK.sub(lambda mark: mark[0].translate(_TYPOGRAPHIC), text)
+    if not text.isascii():
+        for code, plain in _TYPOGRAPHIC.items():  # This is far quicker than `str.translate`.
+            text = text.replace(chr(code), str(plain))
+    return text
+
+
+def first_command_offset(script: str) -> int:
+    """Return where the first line that is neither blank nor a comment starts, or else the end."""
+    match = _COMMAND.search(script)
+    return match.start() if match else len(script)
 
 
 def trailing_comment(directive: str) -> str:
@@ -147,10 +173,10 @@ def trailing_comment(directive: str) -> str:
 
 def split_words(text: str, line: int) -> list[str]:
     """Split a directive into words as a shell would, without its comment."""
-    if text.isprintable() and not _QUOTING.search(text):  # The usual case; shlex is slow.
+    if text.isprintable() and not _QUOTING.search(text):  # The usual case.
         return text.split()
     try:
-        return shlex.split(text.removesuffix(trailing_comment(text)))
+        return shell_words.split(text.removesuffix(trailing_comment(text)))
     except ValueError:
         shown = excerpt(text.strip())
         message = f"{shown}: a quote is not closed, or the line ends in a backslash"

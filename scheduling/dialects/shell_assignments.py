@@ -8,14 +8,21 @@ script's grammar.
 import re
 from typing import NamedTuple
 
-_BETWEEN_WORDS = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
-_HERE_DOCUMENT = re.compile(r"""[0-9]*<<(-?)[ \t]*((?:[^\s;&|()<>'"]|'[^']*'|"[^"]*")+)""")
+# The scanner's work, in tries of a pattern. A word takes about ten, and a here document few.
+MAX_STEPS = 1_000_000
+# A pattern needs memory for each repeat of a group, so the repeats are bounded.
+_MORE = "{1,100000}"
+_ANY = "{0,100000}"
+_BETWEEN_WORDS = re.compile(rf"(?:[ \t]++|\\\n){_ANY}(?:#[^\n]*)?")
+_HERE_DOCUMENT = re.compile(rf"""[0-9]*<<(-?)[ \t]*((?:[^\s;&|()<>'"]++|'[^']*'|"[^"]*"){_MORE})""")
 _REDIRECTION = re.compile(r"[0-9]*(?:<<<|&>>?|[<>]&|>[>|]?|<>?)(?!\()")
-_PLAIN = re.compile(r"""(?:[^\s;&|()<>'"`$\\]|\\.)+|'[^']*'|\$'(?:[^'\\]|\\.)*'""", re.S)
-_BACKQUOTED = re.compile(r"`(?:[^`\\]|\\.)*`", re.S)
-_IN_QUOTES = re.compile(r"""(?:[^"`$\\]|\\.)+""", re.S)
-_IN_BRACES = re.compile(r"""(?:[^}'"`$\\]|\\.)+|'[^']*'""", re.S)
-_ARITHMETIC = re.compile(r"\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\)")
+_PLAIN = re.compile(
+    rf"""(?:[^\s;&|()<>'"`$\\]++|\\.){_MORE}|'[^']*'|\$'(?:[^'\\]++|\\.){_ANY}'""", re.S
+)
+_BACKQUOTED = re.compile(rf"`(?:[^`\\]++|\\.){_ANY}`", re.S)
+_IN_QUOTES = re.compile(rf"""(?:[^"`$\\]++|\\.){_MORE}""", re.S)
+_IN_BRACES = re.compile(rf"""(?:[^}}'"`$\\]++|\\.){_MORE}|'[^']*'""", re.S)
+_ARITHMETIC = re.compile(r"\(\((?:[^()]++|\((?:[^()]++|\([^()]*\)){0,300}\)){0,300}\)\)")
 _ASSIGNMENT = re.compile(r"""(["']?)([A-Za-z_][A-Za-z0-9_]*)=""")
 _NAMES = re.compile(r"(?<![\w$])([A-Za-z_]\w*)[ \t]*=(?!=)")
 # A command can follow each of these directly.
@@ -51,9 +58,16 @@ class _Scanner:
         self.text = text
         self.position = 0
         self.assignments: list[Assignment] = []
+        self.steps = 0
+
+    def _count(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            raise ValueError("the script has too many commands to find its variables")
 
     def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         """Match the pattern at the current position, and move past the match."""
+        self._count(1)
         if match := pattern.match(self.text, self.position):
             self.position = match.end()
         return match
@@ -92,8 +106,10 @@ class _Scanner:
                     depth -= 1
                 if is_nested and depth < 0:
                     return
-                while character == "\n" and documents:
-                    self._skip_document(documents.pop(0))
+                if character == "\n":
+                    for opening in documents:
+                        self._skip_document(opening)
+                    documents = []
             else:
                 self._skip_word()
                 if not is_redirection_target:
@@ -103,6 +119,7 @@ class _Scanner:
 
     def _skip_document(self, opening: re.Match[str]) -> None:
         delimiter = re.escape(re.sub(r"""['"\\]""", "", opening[2]))
+        self._count(100 + 10 * len(delimiter))  # For compiling the pattern.
         indent = "\t*" if opening[1] else ""
         end = re.compile(f"^{indent}{delimiter}$", re.M).search(self.text, self.position)
         self.position = end.end() if end else len(self.text)
@@ -138,8 +155,9 @@ class _Scanner:
 
     def _record_names(self, start: int, end: int) -> None:
         """Record each `NAME=` in a span of arithmetic, or in the arguments of `eval` or `let`."""
-        for match in _NAMES.finditer(self.text, start, end):
-            self.assignments.append(Assignment(match[1], start, end, is_plain=False))
+        self._count(end - start)
+        for name in dict.fromkeys(_NAMES.findall(self.text, start, end)):
+            self.assignments.append(Assignment(name, start, end, is_plain=False))
 
     def _read_command(self, words: list[tuple[int, int]]) -> None:
         """Record the assignments of one simple command. Each word is a span of the text."""

@@ -9,17 +9,19 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from scheduling.core.errors import excerpt
-from scheduling.dialects import script, shell_assignments
-from scheduling.dialects.script_editing.header import first_command
+from scheduling.core.units import format_size
+from scheduling.dialects import script, shell_assignments, shell_words
 
 MAX_PARAMETERS = 50
 MAX_LENGTH = 4000
+MAX_CONSTANT_LENGTH = 10 * MAX_LENGTH  # A longer line is not taken for a plain assignment.
 _SHELLS = {"sh", "bash", "dash", "ksh", "zsh"}
 _NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
 _CHOSEN_SHELL = re.compile(
     r"""^[ \t]*#(?:PBS|\$)(?:[ \t][^#\n]*)?[ \t]-S[ \t]*["']?([\w./-]+)""", re.M
 )
-_CONSTANT = re.compile(rf"""(?:export )?({_NAME})=(?:[\w@%+=:,./-]|'[^']*'|"[^"$`\\]*")*""")
+_CONSTANT = re.compile(rf"""(?:export )?({_NAME})=(?:[\w@%+=:,./-]++|'[^']*'|"[^"$`\\]*")*""")
+_CODE_LINE = re.compile(r"^[^\S\n]*+[^\s#].*", re.M)
 Parameter = dict[str, str]  # The keys are name, default and label.
 
 
@@ -55,11 +57,13 @@ def check(parameters: Any, text: str) -> None:
 
 def from_lines(text: str) -> list[Parameter]:
     """Parse lines of the form `NAME=default # label`. A default may be quoted as in the shell."""
+    if len(text) > MAX_PARAMETERS * 3 * MAX_LENGTH:
+        raise ValueError(f"a template has {MAX_PARAMETERS} parameters at most, each on a line")
     parameters = []
     for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
         comment = script.trailing_comment(line)
         try:
-            words = " ".join(shlex.split(line.removesuffix(comment)))
+            words = " ".join(shell_words.split(line.removesuffix(comment)))
         except ValueError:
             raise ValueError(f"line {number}: a quote is not closed") from None
         if words:
@@ -98,8 +102,7 @@ def _assignments_to_replace(
         value = text[assignment.start : assignment.end].partition("=")[2]
         is_default = re.fullmatch(rf'"?\$\{{{assignment.name}:?[-=][^}}]*\}}"?', value)
         unquoted = value if '"' in value else re.sub(r"'[^']*'", "", value)
-        uses_value = re.search(rf"(?<!\\)\$(\{{#?|\(\(.*?\b)?{assignment.name}\b", unquoted)
-        if uses_value and not is_default:
+        if _uses_variable(unquoted, assignment.name) and not is_default:
             continue
         if not assignment.is_plain:
             line = text.count("\n", 0, assignment.start) + 1
@@ -109,6 +112,13 @@ def _assignments_to_replace(
             )
         replaced.append(assignment)
     return replaced
+
+
+def _uses_variable(value: str, name: str) -> bool:
+    """Return whether a value expands the variable, or names it after the start of arithmetic."""
+    if re.search(rf"(?<!\\)\$(\{{#?)?{name}\b", value):
+        return True
+    return any(re.search(rf"\b{name}\b", rest) for rest in re.findall(r"(?<!\\)\$\(\((.*)", value))
 
 
 def fill(text: str, parameters: list[Parameter], given: Mapping[str, str]) -> str:
@@ -130,14 +140,20 @@ def fill(text: str, parameters: list[Parameter], given: Mapping[str, str]) -> st
     for assignment in _assignments_to_replace(text, values):
         pieces += [text[end : assignment.start], statements[assignment.name]]
         end = assignment.end
-    lines = "".join([*pieces, text[end:]]).split("\n")
-    start = first_command(lines)
+    pieces.append(text[end:])
+    if sum(map(len, pieces)) > script.MAX_SCRIPT_BYTES:
+        limit = format_size(script.MAX_SCRIPT_BYTES)
+        raise ValueError(f"with these values the script would be over {limit}")
+    text = "".join(pieces)
+    start = script.first_command_offset(text)
     # A variable that is among the script's opening assignments is already set early enough.
-    for line in lines[start:]:
-        code = line.removesuffix(script.trailing_comment(line)).rstrip()
-        if match := _CONSTANT.fullmatch(code):
-            statements.pop(match[1], None)
-        elif code.strip():
+    for line in _CODE_LINE.finditer(text, start):
+        if len(line[0]) > MAX_CONSTANT_LENGTH:
             break
-    lines[start:start] = statements.values()
-    return "\n".join(lines)
+        code = line[0].removesuffix(script.trailing_comment(line[0])).rstrip()
+        if not (match := _CONSTANT.fullmatch(code)):
+            break
+        statements.pop(match[1], None)
+    if start == len(text):
+        return "\n".join([text, *statements.values()])
+    return text[:start] + "\n".join([*statements.values(), text[start:]])

@@ -12,11 +12,14 @@ from datetime import datetime, timedelta
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.jobspec import JobRef
-from scheduling.dialects.options import PLAIN_DASHES
+from scheduling.dialects.options import MAX_LIST_ITEMS, PLAIN_DASHES
 from scheduling.indices import MAX_INDEX, MAX_TASKS, IndexSet
 
 MAX_NAME_LENGTH = 230
 MAX_RECIPIENTS = 50
+MAX_FEATURES = 1000  # In one alternative.
+MAX_FEATURES_IN_ALL = 20_000
+MAX_LIST_CHARACTERS = 1 * units.MB  # For an array's indices, and for dependencies.
 _JOB_REF = re.compile(
     r"""(?P<number>\d{1,18})
         (?: (?!_\[\])_?\[(?P<bracketed>[\d,:-]*)(?:%\d+)?\] | [_.](?P<bare>\d[\d,:-]*) | _\* )?
@@ -51,6 +54,24 @@ def word(text: str) -> str:
 def words(text: str) -> list[str]:
     """Parse a comma-separated list of names."""
     return [word(part.strip()) for part in text.split(",")]
+
+
+def check_features(alternatives: list[list[str]]) -> None:
+    """Refuse a request for so many features that matching it to nodes would be slow."""
+    counts = list(map(len, alternatives))
+    if max(counts) > MAX_FEATURES or sum(counts) > MAX_FEATURES_IN_ALL:
+        raise ValueError(
+            f"a job may need {MAX_FEATURES:,} features at most, "
+            f"and {MAX_FEATURES_IN_ALL:,} over all of its alternatives"
+        )
+
+
+def check_list_size(text: str) -> None:
+    """Refuse a very long list before it is parsed."""
+    if len(text) > MAX_LIST_CHARACTERS or sum(map(text.count, ",:?")) > MAX_LIST_ITEMS:
+        limit = units.format_size(MAX_LIST_CHARACTERS)
+        message = f"a list may fill {limit} at most, with {MAX_LIST_ITEMS:,} items"
+        raise RequestError(ErrorCode.TOO_BIG, message)
 
 
 def path(text: str) -> str:
@@ -99,6 +120,7 @@ def server_warnings(named: Iterable[str], site_name: str) -> list[str]:
 
 def array(text: str) -> tuple[IndexSet, int | None]:
     """Parse `1-9:2,20%4` into indices and the limit on running tasks. No range is expanded."""
+    check_list_size(text)
     ranges, percent, limit = text.translate(PLAIN_DASHES).partition("%")
     try:
         indices = IndexSet.parse(ranges.removeprefix("[").removesuffix("]") or "?")

@@ -13,7 +13,7 @@ MAX_VARIABLE_BYTES = 127 * KB  # Linux starts no program with a longer variable 
 _NAME = r"[A-Za-z_]\w*"
 _NEXT = rf"(?:,\s*(?={_NAME}(?:[=,]|\Z))|,?\Z)"
 _ITEM = re.compile(
-    rf"""({_NAME}) (?: = (?: "([^"]*)" | '([^']*)' | ((?:\\,|.)*?) ) )? {_NEXT}""",
+    rf"""({_NAME}) (?: = (?: "([^"]*)" | '([^']*)' | (.*?) (?!(?<=\\),) ) )? {_NEXT}""",
     re.X | re.S | re.A,
 )
 # Variables that describe a running job, which a job that it submits must not inherit. Slurm's

@@ -28,6 +28,7 @@ from scheduling.planner.cluster import INFINITE_SECONDS, UNLIMITED, Owner
 from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.resource_request import can_group_by, to_resource_request
 
+MAX_NAMED_QUEUES = 1000  # Each `queue@node` counts, and each match of a pattern.
 _PBS_RESERVATION_ID = re.compile(r"[RSM]\d+(\.[\w.-]+)?")
 
 
@@ -114,15 +115,18 @@ def named_queues(spec: JobSpec, config: ClusterConfig) -> list[NamedQueue]:
     """Return the queues that the job asks for, with wildcards expanded, or the default queue."""
     if not config.default_queue:
         raise RequestError(ErrorCode.QUEUE, "this site has no queues yet")
-    named: list[NamedQueue] = []
-    for entry in spec.queues or [config.default_queue.name]:
+    named: dict[NamedQueue, None] = {}
+    for count, entry in enumerate(dict.fromkeys(spec.queues or [config.default_queue.name]), 1):
         pattern, _, node_pattern = entry.partition("@")
-        named += [NamedQueue(name, node_pattern) for name in _queues_matching(pattern, config)]
+        for name in _queues_matching(pattern, config):
+            named[NamedQueue(name, node_pattern)] = None
+        if max(count, len(named)) > max(MAX_NAMED_QUEUES, len(config.queues)):
+            message = f"a job may name {MAX_NAMED_QUEUES:,} queues at most"
+            raise RequestError(ErrorCode.TOO_BIG, message)
     # As in Grid Engine, a parallel environment leads to the queues that offer it.
     if spec.parallel_environment and not spec.queues:
-        every_queue = [NamedQueue(name, "") for name in config.cluster.queues]
-        named += [queue for queue in every_queue if queue not in named]
-    return named
+        named |= dict.fromkeys(NamedQueue(name, "") for name in config.cluster.queues)
+    return list(named)
 
 
 def _queues_matching(pattern: str, config: ClusterConfig) -> list[str]:
@@ -163,6 +167,7 @@ def route(
     """
     named = named_queues(requested, config)
     check_names(requested, [queue.node_pattern for queue in named if queue.node_pattern], config)
+    requested = dataclasses.replace(requested, queues=[])  # So that no copy repeats a long list.
     first: Routed | None = None
     admitting_queues: list[str] = []
     errors: list[RequestError] = []
@@ -211,12 +216,12 @@ def check_names(spec: JobSpec, node_patterns: list[str], config: ClusterConfig) 
     """
     hosts = config.cluster.hosts
     chunk_hosts = [chunk.host for chunk in spec.chunks if chunk.host]
-    for name in (*spec.required_hosts, *chunk_hosts, *node_patterns):
+    for name in dict.fromkeys((*spec.required_hosts, *chunk_hosts, *node_patterns)):
         if not config.cluster.index.called([name]):
             hint = did_you_mean(name, (host.name for host in hosts))
             raise RequestError(ErrorCode.HOST, f"there is no node {excerpt(name)}{hint}", name)
-    for transfer in spec.staging:
-        staging_hosts.check_host(transfer.host, config)
+    for host in dict.fromkeys(transfer.host for transfer in spec.staging):
+        staging_hosts.check_host(host, config)
     if spec.requirements:
         known = {*matching.ATTRIBUTE_NAMES, *config.cluster.resources}
         if unknown := requirements.parse(spec.requirements).names - known:

@@ -1,10 +1,9 @@
 """The PBS dialect: OpenPBS and PBS Professional, with the Torque forms that scripts still use."""
 
-import shlex
 from posixpath import basename
 
 from scheduling.core.jobspec import JobSpec, Origin, Submission
-from scheduling.dialects import checkpointing, mpi, paths, script, values, variables
+from scheduling.dialects import checkpointing, mpi, paths, script, shell_words, values, variables
 from scheduling.dialects.base import Aliases, Dialect, JobEnvironment, RunContext
 from scheduling.dialects.options import GivenOption, ParsedOptions
 from scheduling.dialects.pbs import attributes, resources
@@ -86,7 +85,7 @@ class Pbs(Dialect):
             case "d" | "w":
                 spec.workdir = spec.submit_dir = paths.join(origin.directory, given.value)
             case "F":
-                submission.arguments = shlex.split(given.value)
+                submission.arguments = shell_words.split(given.value)
 
     def finish(self, submission: Submission) -> None:
         spec = submission.spec

@@ -238,7 +238,9 @@ def _torque_chunk(text: str, spec: JobSpec, aliases: Aliases) -> Chunk:
             with _named_in_errors(part.partition("=")[0]):
                 _set_in_chunk(chunk, name, value)
         else:
-            spec.features = [[*(spec.features[0] if spec.features else ()), values.word(part)]]
+            spec.features = spec.features[:1] or [[]]
+            spec.features[0].append(values.word(part))
+            values.check_features(spec.features)
     chunk.ncpus = chunk.mpiprocs = chunk.ncpus or 1
     return chunk
 

@@ -104,10 +104,10 @@ def write(text: str, dialect: Dialect, changes: Mapping[str, Any], site_names: S
     if dialect is SLURM and new != text and not script.shebang(new):
         new = f"#!/bin/bash\n{new}"
     known = {error.message for error in before.errors}
-    old_lines = set(text.split("\n"))
-    lines = new.split("\n")
     for error in read(new, dialect, site_names).errors:
-        if error.message not in known and lines[(error.line or 1) - 1] not in old_lines:
+        number = error.line or 1
+        line = new.split("\n", number)[number - 1]
+        if error.message not in known and f"\n{line}\n" not in f"\n{text}\n":
             raise RequestError(error.error_code, error.message)
     return new
 

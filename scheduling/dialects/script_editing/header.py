@@ -4,8 +4,9 @@ Only the lines whose options change are written anew, so the user's layout and c
 """
 
 import dataclasses
+import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +16,8 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.dialects import script
 from scheduling.dialects.base import Dialect
 from scheduling.dialects.options import OptionTable
+
+_SHEBANG = re.compile(r"^[^\S\n]*+#![^\n]*", re.M)
 
 
 class HeaderOption(NamedTuple):
@@ -27,9 +30,9 @@ class HeaderOption(NamedTuple):
 
 @dataclass
 class _Line:
-    """A line of the script."""
+    """A directive with the lines that continue it, or a run of other lines."""
 
-    text: str  # With the lines that continue it.
+    text: str
     items: list[HeaderOption] | None = None  # None if the line is not a directive.
     comment: str = ""
     is_changed: bool = False
@@ -42,70 +45,58 @@ def _lenient_options(dialect: Dialect) -> OptionTable:
     return OptionTable("", *options, whole_words=dialect.options.whole_words)
 
 
-def first_command(lines: list[str]) -> int:
-    """Return the position of the first line that is neither blank nor a comment."""
-    commands = (n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#"))
-    return next(commands, len(lines))
-
-
 class Header:
     """A script whose directives can be changed. `str()` gives the script's new text."""
 
     def __init__(self, text: str, dialect: Dialect) -> None:
         self.dialect = dialect
-        self._lines = []
-        directives = dict(dialect.header.directives(text, []))
-        rows = enumerate(text.split("\n"), 1)
-        for number, row in rows:
-            line = _Line(row)
+        self._lines: list[_Line] = []
+        rows = text.split("\n")
+        start = 0  # The first of the rows that are in no `_Line` yet.
+        for number, directive in dialect.header.directives(text, []):
+            if start < number - 1:
+                self._lines.append(_Line("\n".join(rows[start : number - 1])))
+            start = number
+            while dialect.header.may_continue and start < len(rows):
+                if not rows[start - 1].rstrip().endswith("\\"):
+                    break
+                start += 1
+            line = _Line(
+                "\n".join(rows[number - 1 : start]), [], script.trailing_comment(directive)
+            )
             self._lines.append(line)
-            if number not in directives:
-                continue
-            while dialect.header.may_continue and row.rstrip().endswith("\\"):
-                _, row = next(rows, (0, ""))
-                line.text += f"\n{row}"
-            line.items = []
-            line.comment = script.trailing_comment(directives[number])
             with suppress(RequestError):  # What cannot be read stays as it is.
-                scanned = _lenient_options(dialect).scan(
-                    script.split_words(directives[number], number)
-                )
+                scanned = _lenient_options(dialect).scan(script.split_words(directive, number))
                 if not scanned.operands:
                     line.items = [
                         HeaderOption(given.option.key, given.name, given.text)
                         for given in scanned.given
                     ]
+        if start < len(rows):
+            self._lines.append(_Line("\n".join(rows[start:])))
         # After Grid Engine's -soft, -l and -q are only preferences. They get another key, so
         # that no field edits them.
         self._is_soft = False
-        for _, items, item in self._find(("soft", "hard", "l", "q")):
-            if item.key in ("soft", "hard"):
-                self._is_soft = item.key == "soft"
-            elif self._is_soft:
-                items[items.index(item)] = item._replace(key="soft request")
+        for items in (line.items for line in self._lines if line.items):
+            for position, item in enumerate(items):
+                if item.key in ("soft", "hard"):
+                    self._is_soft = item.key == "soft"
+                elif self._is_soft and item.key in ("l", "q"):
+                    items[position] = item._replace(key="soft request")
 
     def texts(self, *keys: str) -> list[str]:
         """Return the value of every option that has one of these keys."""
-        return [item.text for _, _, item in self._find(keys)]
-
-    def _find(
-        self, keys: tuple[str, ...]
-    ) -> Iterator[tuple[_Line, list[HeaderOption], HeaderOption]]:
-        for line in self._lines:
-            for item in list(line.items or ()):
-                if item.key in keys:
-                    yield line, line.items or [], item
+        return [item.text for line in self._lines for item in line.items or () if item.key in keys]
 
     def edit(
         self, keys: tuple[str, ...], change: Callable[[HeaderOption], HeaderOption | None]
     ) -> None:
         """Replace each option that has one of the keys with `change(option)`. None removes it."""
-        for line, items, item in self._find(keys):
-            new = change(item)
-            if new != item:
-                position = items.index(item)
+        for line in self._lines:
+            new = [change(item) if item.key in keys else item for item in line.items or ()]
+            if line.items and new != line.items:
                 line.is_changed = True
-                items[position : position + 1] = [new] if new else []
+                line.items = [item for item in new if item]
 
     def put(self, name: str, text: str | bool, *others: str) -> None:
         """Set an option where it first appears, and remove its repeats and the keys in `others`.
@@ -129,16 +120,33 @@ class Header:
 
     def add(self, name: str, text: str) -> None:
         """Add a directive after the last one that precedes the commands, or else after `#!`."""
-        top = self._lines[: first_command([line.text for line in self._lines])]
-        directives = [n for n, line in enumerate(top) if line.items is not None]
-        shebangs = [n for n, line in enumerate(top) if line.text.lstrip().startswith("#!")][:1]
         item = HeaderOption(self.dialect.options.by_name[name].key, name, text)
-        preceding = directives or shebangs
-        position = preceding[-1] + 1 if preceding else 0
+        position = self._make_place_for_directive()
         hard = (
             [HeaderOption("hard", "-hard", "")] if self._is_soft and item.key in ("l", "q") else []
         )
         self._lines.insert(position, _Line("", [*hard, item], is_changed=True))
+
+    def _make_place_for_directive(self) -> int:
+        """Return where `add` inserts. To insert after `#!`, this splits the lines around it."""
+        after_directive = 0
+        shebang = None
+        for position, line in enumerate(self._lines):
+            if line.items is not None:
+                after_directive = position + 1
+                continue
+            end = script.first_command_offset(line.text)
+            if not shebang and (match := _SHEBANG.search(line.text, 0, end)):
+                shebang = (position, match.end())
+            if end < len(line.text):
+                break
+        if after_directive or not shebang:
+            return after_directive
+        position, end = shebang
+        text = self._lines[position].text
+        if end < len(text):
+            self._lines[position : position + 1] = [_Line(text[:end]), _Line(text[end + 1 :])]
+        return position + 1
 
     def disable(self) -> list[str]:
         """Turn the directives into comments, and return them as they were."""

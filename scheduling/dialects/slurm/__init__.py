@@ -42,6 +42,10 @@ class Slurm(Dialect):
         for given in options.given:
             with given.quoted_in_errors():
                 self._apply_option(given, submission)
+        if "begin" in options:  # Only the last counts, and a time is slow to parse.
+            with options.last("begin").quoted_in_errors():
+                moment = parsers.point_in_time(options["begin"], submission.origin.now)
+                spec.not_before = moment.timestamp()
         if "mail-type" in options:
             # Scripts often give one line for each type, so they add up; NONE starts afresh.
             letters = ""
@@ -75,8 +79,6 @@ class Slurm(Dialect):
                 submission.conditions = [
                     condition for condition in given.value if condition.kind != "same"
                 ]
-            case "begin":
-                spec.not_before = parsers.point_in_time(given.value, origin.now).timestamp()
             case "chdir":
                 spec.workdir = paths.join(origin.directory, given.value)
             case "export":

@@ -88,6 +88,7 @@ def constraint(text: str) -> list[list[str]]:
             if len(result) * len(other) > MAX_ALTERNATIVES:
                 raise ValueError(f"it has more than {MAX_ALTERNATIVES} alternatives")
             result = result + other if is_or else [a + b for a in result for b in other]
+            values.check_features(result)
         return result
 
     def term(depth: int) -> list[list[str]]:
@@ -132,6 +133,7 @@ def warning_signal(text: str) -> list[WarningSignal]:
 
 def dependencies(text: str) -> list[Condition]:
     """Parse --dependency. Conditions are joined by `,` (all must hold) or `?` (any one)."""
+    values.check_list_size(text)
     if "," in text and "?" in text:
         raise RequestError(
             ErrorCode.DEPENDENCY, "join conditions by , (all) or by ? (any), not by both"

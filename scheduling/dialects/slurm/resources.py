@@ -3,6 +3,7 @@
 from scheduling.core import host_ranges, units
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import JobSpec, Submission
+from scheduling.dialects import values
 from scheduling.dialects.base import Aliases
 from scheduling.dialects.options import GivenOption, ParsedOptions
 from scheduling.dialects.slurm import parsers
@@ -77,6 +78,7 @@ def _set_gpus(spec: JobSpec, key: str, kind: str, count: int) -> None:
         setattr(spec, "gpus_per_job" if key == "gpus" else "gpus_per_node", count)
     if kind:
         spec.features = [[*features, kind] for features in spec.features or [[]]]
+        values.check_features(spec.features)
 
 
 def _count_tasks(options: ParsedOptions, submission: Submission) -> None:
