@@ -29,6 +29,9 @@ from scheduling.planner.placement import place_on_idle_cluster
 from scheduling.planner.resource_request import can_group_by, to_resource_request
 
 MAX_NAMED_QUEUES = 1000  # Each `queue@node` counts, and each match of a pattern.
+# Each of these is compared with every node.
+MAX_NODE_WILDCARDS = 100
+MAX_STAGING_HOSTS = 100
 _PBS_RESERVATION_ID = re.compile(r"[RSM]\d+(\.[\w.-]+)?")
 
 
@@ -215,12 +218,20 @@ def check_names(spec: JobSpec, node_patterns: list[str], config: ClusterConfig) 
     `node_patterns` are those that the request gives with its queues, as in `queue@node`.
     """
     hosts = config.cluster.hosts
+    staging = dict.fromkeys(transfer.host for transfer in spec.staging)
+    wildcards = {pattern for pattern in node_patterns if re.search(r"[*?\[]", pattern)}
+    for found, limit, what in (
+        (staging, MAX_STAGING_HOSTS, "hosts for staging"),
+        (wildcards, MAX_NODE_WILDCARDS, "patterns of nodes with its queues"),
+    ):
+        if len(found) > limit:
+            raise RequestError(ErrorCode.TOO_BIG, f"a job may name {limit} {what} at most")
     chunk_hosts = [chunk.host for chunk in spec.chunks if chunk.host]
     for name in dict.fromkeys((*spec.required_hosts, *chunk_hosts, *node_patterns)):
         if not config.cluster.index.called([name]):
             hint = did_you_mean(name, (host.name for host in hosts))
             raise RequestError(ErrorCode.HOST, f"there is no node {excerpt(name)}{hint}", name)
-    for host in dict.fromkeys(transfer.host for transfer in spec.staging):
+    for host in staging:
         staging_hosts.check_host(host, config)
     if spec.requirements:
         known = {*matching.ATTRIBUTE_NAMES, *config.cluster.resources}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import compress
 from operator import add
 from typing import NamedTuple
@@ -139,6 +140,8 @@ def _candidate_queues(cluster: Cluster, request: ResourceRequest) -> Iterator[Ca
     called = cluster.index.called
     wanted = called(request.hosts) if request.hosts else None
     unwanted = called(request.excluded_hosts) | request.avoided
+    in_any_queue = replace(request, queues=())
+    suitable_in = cache(lambda queue: _suitable_nodes(cluster, queue, in_any_queue))
     for entry in request.queues:
         queue, _, pattern = entry.partition("@")
         if queue not in cluster.queues:
@@ -146,7 +149,7 @@ def _candidate_queues(cluster: Cluster, request: ResourceRequest) -> Iterator[Ca
         only = wanted
         if pattern:
             only = called([pattern]) if wanted is None else wanted & called([pattern])
-        candidate = _narrowed(cluster, _suitable_nodes(cluster, queue, request), only, unwanted)
+        candidate = _narrowed(cluster, suitable_in(queue), only, unwanted)
         for name, rule in _environments(cluster, queue, request.parallel_environment):
             in_environment = candidate._replace(parallel_environment=name, rule=rule)
             yield from _placement_sets(in_environment, request)
@@ -165,7 +168,10 @@ def _suitable_nodes(cluster: Cluster, queue: str, request: ResourceRequest) -> C
         kinds = index.by_all_but_names
     else:
         kinds = index.by_properties
-    suits = bytes(not _mismatch(kind[0], request) for kind in kinds)
+    suits = cluster.cache.get(("suits", request))
+    if suits is None:  # Admission asks again for each `queue@node` that the job names.
+        suits = bytes(not _mismatch(kind[0], request) for kind in kinds)
+        cluster.cache["suits", request] = suits
     reservation = cluster.reservations.get(request.reservation)
     key = ("suitable", queue, reservation, id(kinds), suits)
     candidate: CandidateQueue | None = cluster.cache.get(key)
