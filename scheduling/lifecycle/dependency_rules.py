@@ -8,7 +8,7 @@ kinds `on` and `singleton` have no target, and count as having the single task 0
 dependencies.py stores them, and loop/dependencies applies these rules as tasks change state.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
@@ -147,7 +147,7 @@ class Tally:
     __slots__ = ("_counts", "_first_failed_id", "failure_text")
 
     def __init__(self, dependencies: Iterable[Dependency] = ()) -> None:
-        self._counts = Counter[Effect]()
+        self._counts: dict[Effect, int] = {}  # A `Counter` takes three times the memory.
         self._first_failed_id = 0
         self.failure_text = ""  # It describes the first dependency that has failed, if any has.
         for dependency in dependencies:
@@ -155,7 +155,7 @@ class Tally:
 
     def add(self, dependency: Dependency) -> None:
         effect = effect_of(dependency)
-        self._counts[effect] += 1
+        self._counts[effect] = self._counts.get(effect, 0) + 1
         dependency_id = dependency.pk or 0
         is_first = not self.failure_text or dependency_id < self._first_failed_id
         if effect.unsatisfiable and is_first:

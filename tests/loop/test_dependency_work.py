@@ -204,6 +204,17 @@ def test_a_cycle_that_closes_while_a_request_is_prepared_is_refused(loop, monkey
     assert not loop.job(first).dependencies.exists()
 
 
+def test_mirrored_dependencies_may_not_close_a_cycle_or_pass_their_limit(loop, monkeypatch):
+    last, other = loop.submit("-H"), loop.submit("-H")
+    first = loop.submit(f"-h -W depend=beforeok:{last}", prefix="#PBS")
+    with pytest.raises(AssertionError, match="wait for each other"):
+        command("owner", f"qalter -W depend=beforeok:{first} {last}")
+    monkeypatch.setattr(dependencies, "MAX_MIRRORED", 1)
+    with pytest.raises(RequestError, match="of the kinds `before`"):
+        loop.submit(f"-W depend=beforeok:{last}:{other}", prefix="#PBS")
+    assert Dependency.objects.count() == 1
+
+
 def test_names_and_patterns_give_one_dependency_on_each_match(loop, monkeypatch):
     jobs = {name: loop.submit(f"-H -J {name}") for name in ("a", "ab", "abc", "b", "cb")}
     loop.submit("-H -J ab", user="lead")

@@ -76,3 +76,12 @@ def test_nothing_is_stopped_after_an_end_that_the_node_reported(loop):
     loop.run_until_idle()
     loop.end(first)
     assert named(loop, second) == []
+
+
+@pytest.mark.parametrize("dependency", ["afterany:{}", "singleton"])
+def test_a_job_with_many_dependencies_has_the_same_predecessors(loop, monkeypatch, dependency):
+    monkeypatch.setattr("scheduling.loop.fencing.MANY_DEPENDENCIES", 1)
+    first = loop.submit("-J same -w n01 --no-requeue")
+    second = loop.submit(f"-J same -w n02 -d {dependency.format(first)}")
+    lose_n01(loop)
+    assert named(loop, second) == [launch_request(loop, first)["stop_token"]]
