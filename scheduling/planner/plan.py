@@ -113,6 +113,7 @@ class Pass:
         # A starving job closes its limit to all later jobs.
         self.closed_scopes: set[Scope] = set()
         self.starts: list[Start] = []
+        self.backfill_reservations: list[Start] = []  # Those that have been computed.
         self.resumes: list[Hashable] | None = None
         # How many times a job has started, got a backfill reservation or closed something.
         self.decision_count = 0
@@ -184,6 +185,15 @@ class Pass:
         if may_reserve:
             self._reserve(pending.job, job_class, candidates)
         return may_reserve
+
+    def start_on(self, pending: PendingJob, job_class: JobClass, host_ids: set[int]) -> None:
+        """Start one task on some of these nodes, if it still fits there and its limits allow."""
+        usable = self.search.snapshot.usable(job_class.resolved)
+        allowed = [
+            (candidate._replace(all_ids=candidate.all_ids & host_ids), allowance)
+            for candidate, allowance in self._within_limits(pending, job_class, usable)
+        ]
+        self._try_to_start(pending.job, job_class, allowed)
 
     def _is_plainly_over_limit(self, pending: PendingJob, job_class: JobClass) -> bool:
         """Rule a job out by its limits alone, which saves looking at its nodes."""
@@ -279,4 +289,5 @@ class Pass:
             with handling(job):
                 if start := earliest_start(self.search, job, job_class, candidates):
                     self.search.add_backfill_reservation(start)
+                    self.backfill_reservations.append(start)
         self.deferred.clear()

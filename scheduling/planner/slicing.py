@@ -2,28 +2,33 @@
 
 Each slice plans afresh from the first job, as `plan.plan` does, and is cut short in two cases.
 
-If it has started many jobs, it stops. The next slice finds the jobs that are left at the front.
-
 If it has spent its work on jobs that did not start, the next slice would only do the same. So a
 *scan* begins: a whole pass on a copy of the resource map, of which each slice does a part. The scan
 carries nothing out. It notes the jobs that it would start, reserve for or hold others back for,
 and from then on a slice that is cut short goes on with just those jobs. A job is thus passed over
 only if a whole pass would have passed over it at the time of the copy, and every start is still
 checked against the present state and the backfill reservations before it.
+
+If it has started many jobs, it stops, and the next slice finds the rest at the front. A stream of
+short tasks could so keep every later job waiting, even beside idle nodes. Scans are therefore made
+then too, and each user's first few starts in a scan are carried out early, on the scan's nodes.
 """
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterator
 
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob, PriorityOrder
 from scheduling.planner.errors import handling
 from scheduling.planner.plan import Pass, Plan, has_work
-from scheduling.planner.search import Snapshot
+from scheduling.planner.search import Snapshot, Start
 
 MAX_STARTS = 64  # In one slice. A task counts once for each of its nodes.
 # The work of a slice, in nodes examined: on jobs that start, on those that do not, and on a scan.
 MAX_WORK = 20_000
+MAX_EARLY_STARTS = 16  # In one slice, beside those.
+EARLY_STARTS_PER_USER = 4  # From one scan of the backlog.
+FULL_SLICES_PER_SCAN = 4  # A scan costs about as much as the slices that it runs beside.
 WORK_PER_JOB = 10  # What it costs to consider a job, apart from its nodes.
 
 
@@ -35,6 +40,8 @@ class _Scan:
         self.state = _state_of(snapshot, backlog)
         # For each job, how many of its tasks had a part in a decision and have not started since.
         self.tasks_of_note = Counter[int]()
+        self.early_starts = deque[Start]()
+        self._early_classes = defaultdict[str, set[JobClass]](set)  # By user.
         self._backlog = backlog
         self._pass = Pass(snapshot.frozen(), PriorityOrder(backlog, is_lasting=True), now)
         self._steps: Iterator[None] | None = self._consider_backlog()
@@ -74,6 +81,7 @@ class _Scan:
             _, job = heapq.heappop(self._arrivals)
             if entry := self._backlog.by_job.get(job):
                 class_queue, pending = entry
+                self._early_classes.pop(class_queue.job_class.owner.user, None)
                 if self._pass.makes_way_for(class_queue.job_class):
                     yield from self._consider(class_queue.job_class, pending)
 
@@ -84,11 +92,32 @@ class _Scan:
                 goes_on = self._pass.consider(pending, job_class)
             if self._pass.decision_count > decisions_before:
                 self.tasks_of_note[pending.job] += 1
-                self._pass.starts.clear()  # They are never carried out, and may be very many.
+            if self._pass.starts:
+                self._note_start(self._pass.starts.pop())  # There may be too many to keep.
             yield
             if not goes_on:
                 return False
         return True
+
+    def _note_start(self, start: Start) -> None:
+        """Keep the first start of each of a user's first few job classes."""
+        classes = self._early_classes[start.job_class.owner.user]
+        if len(classes) < EARLY_STARTS_PER_USER and start.job_class not in classes:
+            classes.add(start.job_class)
+            self.early_starts.append(start)
+
+    def delays_reservation(self, start: Start, now: int) -> bool:
+        """Tell whether one of its starts, if made only now, would reach into a reserved time."""
+        hosts = _host_ids(start)
+        return any(
+            start.at + start.seconds <= reserved.at < now + start.seconds
+            and (start.job_class.resolved.is_pooled or not hosts.isdisjoint(_host_ids(reserved)))
+            for reserved in self._pass.backfill_reservations
+        )
+
+
+def _host_ids(start: Start) -> set[int]:
+    return {assignment.host.id for assignment in start.assignments}
 
 
 def _state_of(snapshot: Snapshot, backlog: Backlog) -> tuple[object, ...]:
@@ -151,6 +180,7 @@ class SlicedPlanner:
         # Every job that waited in the slice with this number has had its chance to start.
         self.decided_until = 0
         self._needs_scan = False
+        self._full_slices = 0  # In a row.
         self._current: _Scan | None = None
         self._last: _Scan | None = None  # The last scan that reached the end of the backlog.
 
@@ -185,6 +215,10 @@ class SlicedPlanner:
             return this_slice.planning.finish()
         if not this_slice.is_full:
             self._consider_jobs_of_note(this_slice, cut_at)
+        self._full_slices = self._full_slices + 1 if this_slice.is_full else 0
+        if this_slice.is_full and len(self.backlog.class_queues) > 1:
+            self._start_early(this_slice.planning, now)
+            self._needs_scan = self._full_slices % FULL_SLICES_PER_SCAN == 0
         self.has_unfinished_work = True
         last = self._last if self._last and self._last.is_done else None
         if not this_slice.is_full:
@@ -202,6 +236,7 @@ class SlicedPlanner:
     def _finish(self) -> None:
         self.forget_scans()
         self.has_unfinished_work = self._needs_scan = False
+        self._full_slices = 0
         self.decided_until = self.slice_number
 
     def _scans(self) -> list[_Scan]:
@@ -218,6 +253,22 @@ class SlicedPlanner:
             return False
         self._last, self._current = self._current, None
         return True
+
+    def _start_early(self, planning: Pass, now: int) -> None:
+        """Carry out some of the scans' starts, in the classes that a full slice has not reached."""
+        served = {start.job_class for start in planning.starts}
+        tries = 0
+        for scan in self._scans():
+            while scan.early_starts and tries < MAX_EARLY_STARTS:
+                start = scan.early_starts.popleft()
+                class_queue, pending = self.backlog.by_job.get(start.job, (None, None))
+                if not (class_queue and pending and class_queue.job_class == start.job_class):
+                    continue
+                if start.job_class not in served and not scan.delays_reservation(start, now):
+                    served.add(start.job_class)
+                    tries += len(start.assignments)
+                    with handling(start.job):
+                        planning.start_on(pending, start.job_class, _host_ids(start))
 
     def _consider_jobs_of_note(self, this_slice: _Slice, cut_at: tuple[float, int]) -> None:
         tasks_of_note = Counter[int]()

@@ -101,6 +101,36 @@ def test_a_large_array_starts_a_few_tasks_in_each_slice(small_slices):
     assert len(all_slices(cluster, planner)) == 13
 
 
+@pytest.mark.parametrize(("tasks", "starts_early"), [(150, True), (200, False)])
+def test_a_later_job_does_not_wait_for_the_starts_of_an_array_that_leaves_room_for_it(
+    monkeypatch, tasks, starts_early
+):
+    monkeypatch.setattr(slicing, "MAX_STARTS", 3)
+    cluster = Scenario(80, 80)
+    cluster.submit(tasks=tasks, owner=HOG, waited=1)
+    later = cluster.submit(owner=BYSTANDER)
+    planner = SlicedPlanner(cluster.backlog)
+    started = [start.job for _ in range(6) for start in one_slice(cluster, planner)]
+    assert (later in started) == starts_early
+    assert len(started + all_slices(cluster, planner)) == min(tasks + 1, 160)
+
+
+def test_an_early_start_that_comes_late_delays_no_backfill_reservation(monkeypatch):
+    monkeypatch.setattr(slicing, "MAX_STARTS", 1)
+    monkeypatch.setattr(slicing, "MAX_EARLY_STARTS", 0)
+    cluster = Scenario(64)
+    cluster.running(2, 2)
+    cluster.submit(tasks=50, walltime=1, owner=HOG, waited=2)
+    cluster.submit(64, owner=HOG, waited=1)
+    later = cluster.submit(walltime=1.5, owner=BYSTANDER)
+    planner = SlicedPlanner(cluster.backlog)
+    for _ in range(6):
+        one_slice(cluster, planner)
+    cluster.now += 3600
+    monkeypatch.setattr(slicing, "MAX_EARLY_STARTS", 1)
+    assert later not in [start.job for start in one_slice(cluster, planner)]
+
+
 def with_jobs_that_all_differ(count):
     """Two of eight cores are free for two hours, and each waiting job needs more."""
     cluster = Scenario(host(0, 8), queues=[QueueRule("urgent", urgent=True)], depth=1)
