@@ -40,9 +40,10 @@ def by_job(
         loaded: Iterator[JobRows]
         if light:
             groups, others = load_grouped(chunk, finished_too=finished_too)
-            waiting = [JobRows(row.job, (row,)) for group in groups for row in group.rows()]
-            by_id = attrgetter("job.id")
-            loaded = heapq.merge(sorted(waiting, key=by_id), others, key=by_id)
+            waiting = [row for group in groups for row in group.rows()]
+            waiting.sort(key=attrgetter("job_id"))
+            light_rows = (JobRows(row.job, (row,)) for row in waiting)
+            loaded = heapq.merge(light_rows, others, key=attrgetter("job.id"))
         else:
             loaded = _load_whole(chunk, finished_too)
         for rows in loaded:
@@ -70,7 +71,10 @@ def job_chunks(
         yield jobs
     else:
         for ids in chunks.split(chunks.ids_of(jobs.order_by("id")), size):
-            yield Job.objects.filter(id__in=ids)
+            if ids[-1] - ids[0] < len(ids):  # With no gaps, a range is much quicker to compile.
+                yield Job.objects.filter(id__range=(ids[0], ids[-1]))
+            else:
+                yield Job.objects.filter(id__in=ids)
 
 
 def load_grouped(

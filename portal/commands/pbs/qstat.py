@@ -121,7 +121,7 @@ def _queue_entries(call: Call, options: ParsedOptions, targets: Targets) -> Iter
             jobs = jobs.filter(account__in=_users(options))
         for rows in listing.by_job(jobs, finished_too=history or subjobs, light=light):
             for entry in to_entries(rows, subjobs=subjobs):
-                if is_in_queue(entry, queue, call):
+                if not queue or is_in_queue(entry, queue, call):
                     yield entry
 
 
