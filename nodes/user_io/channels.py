@@ -35,7 +35,7 @@ _slot_releaser: Callable[[], bool] | None = None
 def register_slot_releaser(releaser: Callable[[], bool]) -> None:
     """Set the function that `release_worker_slot` calls in this process.
 
-    The web server's thread pool is in portal/server/worker_pool.py, a layer above this package, so
+    The web server's thread pool is in portal/server, a layer above this package, so
     it cannot be imported here. Each web worker registers the pool's function as it starts.
     """
     global _slot_releaser

@@ -38,11 +38,18 @@ PBS = (
         "qstat -s -t -J",
         "qstat -Q",
     ),
-    *("qstat -x 5 2[9] 1 2[2] 2[]", "qselect -x -T", "qselect -s H", "tracejob 2[]"),
+    *(
+        "qstat -x 5 2[9] 1 2[2] 2[]",
+        "qselect -x -T",
+        "qselect -s H",
+        "tracejob 2[]",
+        "pbsnodes -a",
+        "pbsnodes -a -S -j",
+    ),
 )
 SGE = (
     *("qstat", "qstat -g d -r", "qstat -xml -g d", "qstat -f", "qstat -f -xml", "qstat -j"),
-    *("qstat -j *", "qstat -xml -j 2,4", "qacct -j", "qacct -o"),
+    *("qstat -j *", "qstat -xml -j 2,4", "qacct -j", "qacct -o", "qhost -j -q"),
 )
 
 

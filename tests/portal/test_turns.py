@@ -9,7 +9,7 @@ import pytest
 from portal.server import served_request, turns
 from portal.server.turns import TurnQueue
 from portal.server.worker_pool import RequestThreadPool
-from scheduling.db.slices import ClientGoneError, check_client
+from scheduling.db.slices import ClientGoneError, check_client, watching_client
 from tests.support.waiting import until
 
 
@@ -118,3 +118,22 @@ def test_a_stopped_reader_gives_way_when_its_user_has_no_place_left(serve, monke
     assert client.recv(1)
     assert serve("user", small_listing)[0].result(10) == "listed"
     assert isinstance(stopped.exception(10), ClientGoneError)
+
+
+def test_pages_and_the_api_take_the_same_users_turn_and_end_quietly(as_, api, monkeypatch):
+    users = []
+
+    def take_turn(user):
+        users.append(user)
+        check_client()
+
+    monkeypatch.setattr(served_request, "take_turn", take_turn)
+    with watching_client(lambda: True):
+        answers = [
+            api("get", "jobs/", user="owner"),
+            as_("owner").get("/jobs/"),
+            api("get", "jobs/"),
+        ]
+        assert as_("owner").get("/health").status_code != 499
+    assert [answer.status_code for answer in answers] == [499] * 3
+    assert users[0] == users[1] != users[2]

@@ -21,8 +21,6 @@ from scheduling.lifecycle import loading
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Attempt, Job, Task
 
-MAX_IDS_PER_QUERY = 10_000
-
 
 def by_job(
     jobs: QuerySet[Job],

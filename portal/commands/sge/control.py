@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from django.db.models import QuerySet
 
+from portal.commands.common import chunks
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
 from portal.commands.sge import errors, formatting
@@ -165,7 +166,8 @@ def qalter(call: Call) -> int:
     call.handle_help(options, QALTER)
     targets = find_targets(call, options)
     if options.get("w") in ("p", "v"):
-        for job in Job.objects.filter(id__in=[s.job_id for s in targets.selections]).iterator():
+        named = Job.objects.filter(id__in=[s.job_id for s in targets.selections]).order_by("id")
+        for job in chunks.read(named, Job.objects.all()):
             reason = privacy.visible_reason(call.user, job)
             call.print(
                 f"Job {job.id}: {reason}" if reason else "verification: found suitable queue(s)"

@@ -38,7 +38,7 @@ class QueueInstance(NamedTuple):
     @property
     def used(self) -> int:
         """The slots that this queue's jobs use on the node."""
-        return sum(attempt.ncpus for attempt in self.usage.attempts if attempt.queue == self.queue)
+        return self.usage.slots(self.queue)
 
     @property
     def states(self) -> str:
