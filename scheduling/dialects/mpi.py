@@ -7,6 +7,7 @@ MPI 4's launcher reads `OMPI_MCA_*`, and Open MPI 5's reads `PRTE_MCA_*`. Intel 
 """
 
 from collections.abc import Collection
+from operator import mul
 
 from scheduling.core.jobspec import JobSpec
 from scheduling.dialects.base import JobEnvironment, RunContext
@@ -77,10 +78,7 @@ ALIAS_PREFIX = "in-job-"
 def ranks_by_node(spec: JobSpec, run: RunContext) -> dict[str, int]:
     """Count each node's ranks: one per PBS chunk (or `mpiprocs`), slot or Slurm task."""
     per_chunk = [1 if chunk.mpiprocs is None else chunk.mpiprocs for chunk in spec.chunks]
-    return {
-        share.node: sum(ranks * count for ranks, count in zip(per_chunk, share.chunks, strict=True))
-        for share in run.shares
-    }
+    return {share.node: sum(map(mul, per_chunk, share.chunks)) for share in run.shares}
 
 
 def add_environment(

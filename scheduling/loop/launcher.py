@@ -26,6 +26,7 @@ from scheduling.planner.errors import JobError, handling
 # as much as `REQUEST_COST` of them.
 WORK_PER_PASS = 10_000
 REQUEST_COST = 100
+CHUNK_KINDS_PER_NODE = 100  # Counting so many kinds of chunk on a node costs as much as listing it.
 
 
 class _Part(NamedTuple):
@@ -33,6 +34,11 @@ class _Part(NamedTuple):
 
     attempt_id: int
     node_id: int
+
+
+def _cost_of_request(attempt: Attempt) -> int:
+    chunk_kinds = len(attempt.placement[0]["chunks"])
+    return REQUEST_COST + len(attempt.placement) * (1 + chunk_kinds // CHUNK_KINDS_PER_NODE)
 
 
 class Launcher:
@@ -113,7 +119,7 @@ class Launcher:
                 self._forget_stray(part, config)
             elif part.node_id in config.nodes:
                 parts.append(part)
-                work += REQUEST_COST + len(self.active_jobs.attempts[part.attempt_id].placement)
+                work += _cost_of_request(self.active_jobs.attempts[part.attempt_id])
         return parts
 
     def _send(

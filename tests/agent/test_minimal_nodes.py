@@ -97,9 +97,9 @@ def test_open_mpi_keeps_to_the_jobs_cpus(sh):
     assert of_rank == of_script
 
 
-def shepherd_of(sh, script="true"):
+def shepherd_of(sh, script="true", **variables):
     """Runs a job. Returns its shepherd's pid, and the record of its attempt."""
-    job_id = sh.finish("sbatch -o out", f"#!/bin/sh\necho $PPID > pid\n{script}")
+    job_id = sh.finish("sbatch -o out", f"#!/bin/sh\necho $PPID > pid\n{script}", **variables)
     return int(sh.read("pid")), sh.site.api("GET", f"jobs/{job_id}/attempts/").json()[0]
 
 
@@ -132,7 +132,8 @@ def test_a_killed_idle_shepherd_costs_no_job_and_none_outlives_the_daemon(sh):
 
 def test_a_request_too_large_for_an_idle_shepherd_gets_a_new_one(sh):
     idle, _ = shepherd_of(sh)
-    shepherd, attempt = shepherd_of(sh, f"# {'x' * shepherd_pool.MAX_BYTES}\necho whole")
+    half = "x" * (shepherd_pool.MAX_BYTES // 2)  # Each half is small enough to go in the request.
+    shepherd, attempt = shepherd_of(sh, f"# {half}\necho whole", HALF=half)
     assert (shepherd != idle, attempt["exit_status"], sh.read("out")) == (True, 0, "whole\n")
 
 
