@@ -1,7 +1,8 @@
 """Finds the resources for a new advance reservation, or what stands in its way."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from operator import ge
+from operator import ge, itemgetter
 
 from scheduling.planner.cluster import Vector
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
@@ -13,7 +14,16 @@ Times = Sequence[tuple[int, int]]  # The start and end of each occurrence, in or
 
 
 def _free_throughout(timeline: Timeline, times: Times) -> Vector:
-    frees = (timeline.free_during(start, end) for start, end in times)
+    """Return what is free in every occurrence.
+
+    Only an event that takes resources can leave an occurrence with less than the one before.
+    So it is enough to look at the first occurrence, and at the first to end after each such event.
+    """
+    # What is cached on a copy is not kept. For thousands of nodes, it could be hundreds of MB.
+    timeline = timeline.with_events(None, ())
+    takes = (time for time, is_take, _ in timeline.events if is_take)
+    positions = {0, *(bisect_right(times, time, key=itemgetter(1)) for time in takes)}
+    frees = (timeline.free_during(*times[n]) for n in positions if n < len(times))
     return tuple(map(min, zip(*frees, strict=True)))
 
 
