@@ -21,6 +21,8 @@ from scheduling.dialects import DIALECTS
 from scheduling.dialects.job_fields import FIELDS
 from scheduling.lifecycle import job_request
 
+MAX_KEYS = 1000  # Far more than a job has fields, or a template has parameters.
+
 
 def _text_dict(**options: Any) -> serializers.DictField:
     child = serializers.CharField(allow_blank=True, trim_whitespace=False)
@@ -32,6 +34,8 @@ class TextDictInput(serializers.DictField):
 
     def run_child_validation(self, data: Any) -> Any:
         """Make the keys printable first, since an error quotes its key."""
+        if len(data) > MAX_KEYS:
+            raise serializers.ValidationError(f"Give {MAX_KEYS:,} keys at most.")
         return super().run_child_validation({printable(key): text for key, text in data.items()})
 
 

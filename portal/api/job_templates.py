@@ -14,11 +14,13 @@ from rest_framework.views import APIView
 from portal.api.access import caller
 from portal.api.composer import ScriptSerializer, script_data, text_dict_input
 from portal.api.errors import validated
+from portal.api.serializers import ListInput
 from portal.composer import templates
 from portal.composer.built_in import BUILT_IN
 from scheduling.config import cluster_config
 from scheduling.core.errors import printable
 from scheduling.dialects import DIALECTS
+from scheduling.dialects.template_parameters import MAX_PARAMETERS
 from scheduling.models import Project, Template
 
 
@@ -31,10 +33,12 @@ class TemplateParameterSerializer(serializers.Serializer[None]):
 class StoredTemplateSerializer(serializers.ModelSerializer[Template]):
     owner = serializers.CharField(source="owner.username", read_only=True)
     script = serializers.CharField(trim_whitespace=False)
-    arguments = serializers.ListField(
+    arguments = ListInput(
         child=serializers.CharField(allow_blank=True, trim_whitespace=False), required=False
     )
-    parameters = serializers.ListField(child=TemplateParameterSerializer(), required=False)
+    parameters = ListInput(
+        child=TemplateParameterSerializer(), required=False, max_length=MAX_PARAMETERS
+    )
     project = serializers.CharField(
         required=False, allow_null=True, help_text="Its members may use the template."
     )

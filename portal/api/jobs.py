@@ -9,7 +9,12 @@ from rest_framework.views import APIView
 
 from portal.api.access import caller
 from portal.api.errors import validated
-from portal.api.serializers import JobSummarySerializer, NewJobSerializer, start_estimate_data
+from portal.api.serializers import (
+    JobSummarySerializer,
+    ListInput,
+    NewJobSerializer,
+    start_estimate_data,
+)
 from portal.jobs.filters import JOB_SUMMARIES, JobFilter
 from scheduling.config import cluster_config
 from scheduling.core.errors import ErrorCode, RequestError, printable
@@ -25,7 +30,7 @@ MAX_JOBS_PER_REQUEST = 5000
 
 class BulkActionSerializer(serializers.Serializer[None]):
     action = serializers.ChoiceField(sorted(job_actions.BULK_ACTIONS))
-    ids = serializers.ListField(
+    ids = ListInput(
         child=serializers.IntegerField(min_value=1, max_value=2**62),
         max_length=MAX_JOBS_PER_REQUEST,
     )

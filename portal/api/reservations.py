@@ -13,7 +13,7 @@ from rest_framework.response import Response
 
 from portal.api.access import caller
 from portal.api.errors import validated
-from portal.api.serializers import ParsedField, StrictSerializer
+from portal.api.serializers import ListInput, ParsedField, StrictSerializer
 from scheduling import reservations
 from scheduling.core import units
 from scheduling.dialects import hostlist, job_fields
@@ -22,11 +22,9 @@ from scheduling.models import Reservation
 MAX_NAMES = 5000
 
 
-def _names(help_text: str) -> serializers.ListField:
+def _names(help_text: str) -> ListInput:
     name = serializers.CharField(max_length=150)
-    return serializers.ListField(
-        child=name, default=list, max_length=MAX_NAMES, help_text=help_text
-    )
+    return ListInput(child=name, default=list, max_length=MAX_NAMES, help_text=help_text)
 
 
 class NewReservationSerializer(StrictSerializer[None]):

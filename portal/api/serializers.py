@@ -58,6 +58,24 @@ class ParsedField(serializers.CharField):
             raise serializers.ValidationError(str(error)) from None
 
 
+class ListInput(serializers.ListField):
+    """A list that is refused for its length, or for its first bad item, before the rest is read.
+
+    DRF's own keeps an error for every item, which takes several hundred times the request's size.
+    """
+
+    def run_child_validation(self, data: Any) -> list[Any]:
+        if self.max_length is not None and len(data) > self.max_length:
+            self.fail("max_length", max_length=self.max_length)
+        items = []
+        for position, item in enumerate(data):
+            try:
+                items.append(self.child.run_validation(item))
+            except serializers.ValidationError as error:
+                raise serializers.ValidationError({str(position): error.detail}) from None
+        return items
+
+
 def serializer_field(field: Field) -> "serializers.Field[Any, Any, Any, Any]":
     """Return the API's form of an entry in the table of job fields."""
     match field.kind:
@@ -85,7 +103,7 @@ class NewJobSerializer(StrictSerializer[JobRequest]):
     subject = "a job"
     script = serializers.CharField(trim_whitespace=False)
     workdir = serializers.CharField(required=False, allow_blank=True, max_length=4000)
-    arguments = serializers.ListField(
+    arguments = ListInput(
         child=serializers.CharField(allow_blank=True, trim_whitespace=False), required=False
     )
 

@@ -9,7 +9,7 @@ from django.db import models
 from django.utils.text import capfirst
 
 from scheduling.core.errors import RequestError
-from scheduling.dialects import script, template_parameters
+from scheduling.dialects import script, template_parameters, variables
 from scheduling.models.projects import Project
 
 
@@ -56,6 +56,10 @@ class Template(models.Model):
         self.arguments = self.arguments or []
         if not isinstance(self.arguments, list) or not all(map(_is_storable_text, self.arguments)):
             raise ValidationError({"arguments": "Give a list of texts."})
+        try:
+            variables.check_size({}, self.arguments)
+        except RequestError as error:
+            raise ValidationError({"arguments": f"{capfirst(str(error))}."}) from None
         try:
             self.script = self.script and script.clean(self.script)
             template_parameters.check(self.parameters, self.script)

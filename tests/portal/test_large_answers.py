@@ -248,3 +248,28 @@ def test_a_preview_reads_an_array_once_however_many_tasks_run(api, array, monkey
     history.ran(array, EARLIER, None)
 
     assert parses() == with_three
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "value", "message"),
+    [
+        ("jobs/", "arguments", ["a"] + [None] * 6000, '{"1":["This field may not be null."]}'),
+        ("jobs/actions/", "ids", [None] * 6000, "no more than 5000"),
+        ("reservations/", "users", [None] * 6000, "no more than 5000"),
+        ("templates/", "parameters", [{}] * 6000, "no more than 50"),
+        ("templates/", "arguments", ["x" * 100_000] * 11, "the limit is 1 MB"),
+        ("compose/", "changes", dict.fromkeys(map(str, range(6000))), "1,000 keys at most"),
+    ],
+)
+def test_a_long_list_of_bad_items_gets_a_short_refusal(api, route, field, value, message):
+    needed = {
+        "jobs/actions/": {"action": "hold"},
+        "reservations/": {"duration": "1:00:00", "cores": 1},
+        "templates/": {"name": "x", "script": "true"},
+    }
+    answer = api("post", route, needed.get(route, {"script": "true"}) | {field: value})
+
+    assert answer.status_code == 400
+    assert list(answer.json()) == [field]
+    assert message in answer.text
+    assert len(answer.content) < 200
