@@ -11,12 +11,13 @@ from nodes.agent.util import descriptors
 from nodes.user_io import channels
 from portal.monitoring import lock_monitor
 from portal.server import served_request, spare_connections
-from portal.server.worker_pool import RequestThreadPool
+from portal.server.worker_pool import RequestThreadPool, leave_slot
 from scheduling import process_records
 
 # The interpreter's switch interval. After each query a thread waits this long for a busy thread to
 # give up the GIL, perhaps while it holds the scheduler lock.
 SWITCH_SECONDS = 0.0005
+REQUEST_SECONDS = 0.005  # How long a thread keeps its slot for a new connection that is silent.
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
@@ -47,6 +48,12 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         channels.register_slot_releaser(served_request.begin_long_wait)
         sys.setswitchinterval(SWITCH_SECONDS)
         return RequestThreadPool(self.cfg.threads)
+
+    def handle(self, connection: Any) -> Any:
+        """Read a request and answer it. gunicorn would wait in a slot for a client to send one."""
+        if not (connection.initialized or connection.wait_for_data(REQUEST_SECONDS)):
+            leave_slot()
+        return super().handle(connection)
 
     def handle_request(self, request: Any, connection: Any) -> bool:
         """Answer one request, and return whether its connection may be used for another."""

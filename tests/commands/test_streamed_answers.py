@@ -1,6 +1,7 @@
 """Long answers on a running site: on the controller, from a node, over HTTP and to old clients."""
 
 import os
+import select
 import signal
 import socket
 import urllib.request
@@ -57,6 +58,16 @@ def test_abandoned_listings_give_up_their_places(sh, routes):
         first_lines = sh(f"for i in $(seq 9); do {prefix}qstat -f -t | head -1 & done; wait")
         assert first_lines.count("Job Id") == 9
     assert sh("squeue -h -t PD").count("\n") == 1
+
+
+def test_clients_that_have_connected_and_not_yet_sent_hold_up_nobody(sh):
+    with ExitStack() as stack, short_path(str(sh.site.home / "run" / "socket")) as address:
+        silent = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(60)]
+        for client in silent:
+            client.connect(address)
+        sh("squeue")
+        # Had it waited behind them, the server would have timed the first ones out by now.
+        assert not select.select(silent, [], [], 0)[0]
 
 
 def test_a_client_that_reads_only_whole_answers_gets_one(sh, routes):
