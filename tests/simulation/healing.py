@@ -2,6 +2,7 @@
 
 from scheduling.models import Task
 from tests.simulation import admins, faults
+from tests.simulation.checks import idle
 from tests.simulation.records import Violation
 from tests.simulation.world import ADMIN
 
@@ -14,7 +15,7 @@ REMEDIES = {"held": "scontrol release", "suspended": "scontrol resume", "error":
 
 def finish_all_jobs(world):
     faults.heal(world)
-    _settle(world)
+    settle(world)
     admins.lift_restrictions(world)
     if world.random.random() < 0.5:
         admins.delete_all_reservations(world)
@@ -24,13 +25,13 @@ def finish_all_jobs(world):
         _remedy_stuck_tasks(world)
         world.note(f"{30 + seconds} s pass")
         world.advance(30 + seconds)
-        _settle(world)
+        settle(world)
         admins.resume_nodes(world)  # A report of a failed prolog may have been on its way.
         seconds = 0 if world.checks.snapshot.tasks != before else 2 * seconds + 30
         if seconds > MAX_SECONDS_WITHOUT_PROGRESS:
             raise Violation(f"these tasks never finish: {list(before.values())[:5]}")
     world.advance(60)
-    _settle(world)
+    settle(world)
     for node in _linked_nodes(world):
         if node.results:
             raise Violation(f"node {node.id} was never told to forget {list(node.results)}")
@@ -40,7 +41,7 @@ def _linked_nodes(world):
     return [world.node(node_id) for node_id in world.leader.links.connections]
 
 
-def _settle(world):
+def settle(world):
     """Run passes until the scheduler and the nodes have no more to do at this moment."""
     for _ in range(MAX_PASSES):
         world.exchange_messages()
@@ -48,7 +49,10 @@ def _settle(world):
         world.run_pass()
         world.check()
         leader = world.leader
-        if not (leader.links.has_messages or leader.scheduler.has_unfinished_work):
+        if leader.scheduler and not (
+            leader.links.has_messages or leader.scheduler.has_unfinished_work
+        ):
+            idle.check(world)
             return
     raise Violation(f"the scheduler is still busy after {MAX_PASSES} passes")
 

@@ -26,6 +26,10 @@ class SimulatedRun(Run):
         self._stop_cause = ""
         self._kill_at = math.inf
 
+    @property
+    def is_stopping(self):
+        return bool(self._stop_cause)
+
     def prepare(self):
         """Stop the predecessors, and then start or wait for `go`."""
         records = self.node.records

@@ -23,7 +23,8 @@ SMALL = Profile(
     burst_variety=1,
     slice_sizes=(1, 2, 3, 5, None, None, None),
     weights={
-        "pass": 25,
+        "pass": 22,
+        "settle": 2,
         "messages": 22,
         "time": 12,
         "background": 2,
@@ -43,8 +44,9 @@ LARGE = Profile(
     burst_variety=0.08,
     slice_sizes=(200, None, None, None),
     weights={
-        "pass": 22,
-        "messages": 22,
+        "pass": 18,
+        "settle": 4,
+        "messages": 18,
         "time": 14,
         "background": 1,
         "submit": 4,

@@ -67,6 +67,7 @@ def _unless_full(submit):
 
 STEPS = {
     "pass": _pass,
+    "settle": healing.settle,
     "background": _background,
     "messages": _messages,
     "time": _time,

@@ -5,6 +5,7 @@ jobs       No job is lost, and each task's state is one that the records explain
 starts     Each new attempt was allowed to start, and fits its nodes, limits and budgets.
 ledger     The charges match the attempts, and the attempts match what the nodes ran.
 history    A finished job shows the runs that ended its tasks, as they were asked for.
+idle       When the loop has nothing to do, no work has been left behind.
 memory     The loop's memory agrees with the database.
 """
 
