@@ -241,5 +241,5 @@ CHANGES = {
 
 
 def change_something(world):
-    [change] = world.random.choices(list(CHANGES), list(CHANGES.values()))
+    change = world.choose(CHANGES)
     change(world)

@@ -142,7 +142,7 @@ FAULTS = {
 
 
 def inject_fault(world):
-    [fault] = world.random.choices(list(FAULTS), list(FAULTS.values()))
+    fault = world.choose(FAULTS)
     fault(world)
 
 

@@ -128,47 +128,47 @@ DEPENDENCY_KINDS = {
     "pbs": ("after", "afterany", "afterok", "afternotok"),
     "sge": ("afterany",),
 }
-_QUEUES = ("batch",) * 6 + ("urgent", "suspends", "requeues", "cancels")
+_OTHER_QUEUES = ("urgent", "suspends", "requeues", "cancels")
 
 
 def random_request(world, owner, variety):
     """Make up a request. `variety`, from 0 to 1, scales the chance of each special feature."""
     random = world.random
 
-    def sometimes(chance):
-        return random.random() < chance * variety
+    def sometimes(feature, chance):
+        return random.random() < chance * variety * world.emphasis(feature)
 
     dialect = random.choice(list(_DIALECTS))
     script = Script(
-        seconds=random.choice((0.5, 3, 20, 45, 400 if sometimes(1) else 10)),
-        fails_every=random.choice((1, 3)) if sometimes(0.2) else 0,
-        ignores_stop=sometimes(0.3),
-        is_large=sometimes(0.1),
-        generations=random.randint(1, 3) if sometimes(0.05) else 0,
+        seconds=random.choice((0.5, 3, 20, 45, 10)) * (30 if sometimes("long", 0.25) else 1),
+        fails_every=random.choice((1, 3)) if sometimes("fails", 0.2) else 0,
+        ignores_stop=sometimes("ignores stop", 0.3),
+        is_large=sometimes("large", 0.1),
+        generations=random.randint(1, 3) if sometimes("submits", 0.05) else 0,
     )
     fields = {
-        "cores": random.choice((2, 4, 8, 16, NODE_CORES)) if sometimes(0.8) else 1,
-        "nodes": random.choice((2, 3)) if sometimes(0.15) else 1,
-        "minutes": 0 if sometimes(0.1) else random.choice((1, 5, 10, 30)),
+        "cores": random.choice((2, 4, 8, 16, NODE_CORES)) if sometimes("cores", 0.8) else 1,
+        "nodes": random.choice((2, 3)) if sometimes("nodes", 0.15) else 1,
+        "minutes": 0 if sometimes("no walltime", 0.1) else random.choice((1, 5, 10, 30)),
         "is_rerunnable": random.random() < 0.7,
-        "hold": sometimes(0.08),
-        "immediate": dialect == "slurm" and sometimes(0.1),
+        "hold": sometimes("hold", 0.08),
+        "immediate": dialect == "slurm" and sometimes("immediate", 0.1),
     }
     if dialect != "sge":
-        fields["gpus"] = random.randint(1, NODE_GPUS) if sometimes(0.15) else 0
-        fields["licences"] = random.randint(1, 2) if sometimes(0.1) else 0
-    if sometimes(0.25):
+        fields["gpus"] = random.randint(1, NODE_GPUS) if sometimes("GPUs", 0.15) else 0
+        fields["licences"] = random.randint(1, 2) if sometimes("licences", 0.1) else 0
+    if sometimes("array", 0.25):
         fields["tasks"] = random.randint(2, 12)
         fields["tasks_at_once"] = random.choice((0, 0, 1, 3))
         fields["is_rerunnable"] |= dialect == "pbs"
-    if sometimes(0.1):
+    if sometimes("deferred", 0.1):
         fields["not_before"] = int(time.time()) + random.choice((5, 60, 600))
-    if world.reservation_ids and sometimes(0.15):
+    if world.reservation_ids and sometimes("reservation", 0.15):
         fields["reservation_id"] = random.choice(world.reservation_ids[-3:])
-    if dialect == "slurm" and sometimes(0.2):
+    if dialect == "slurm" and sometimes("singleton", 0.2):
         fields |= {"name": SINGLETON_NAME, "dependency": Dependency("singleton")}
-    elif sometimes(0.25) and (target := world.pick_job()):
+    elif sometimes("dependency", 0.25) and (target := world.pick_job()):
         fields["dependency"] = Dependency(random.choice(DEPENDENCY_KINDS[dialect]), target.id)
     project = random.choice(world.projects_of(owner))
-    queue = random.choice(_QUEUES) if sometimes(1) else "batch"
+    queue = random.choice(_OTHER_QUEUES) if sometimes("other queue", 0.4) else "batch"
     return JobRequest(owner, dialect, project, queue, script, **fields)

@@ -11,6 +11,7 @@ class Profile(NamedTuple):
     burst_jobs: int  # The most jobs that one call of the API submits.
     burst_variety: float  # See `job_requests.random_request`.
     slice_sizes: tuple  # Each of `SLICE_CONSTANTS` gets one of these. None is its real value.
+    emphases: tuple  # See `World.emphasis`.
     weights: dict  # How often each kind of step is taken: see `simulation.STEPS`.
 
 
@@ -22,6 +23,7 @@ SMALL = Profile(
     burst_jobs=6,
     burst_variety=1,
     slice_sizes=(1, 2, 3, 5, None, None, None),
+    emphases=(0.05, 0.05, 1, 1, 4),
     weights={
         "pass": 22,
         "settle": 2,
@@ -43,6 +45,7 @@ LARGE = Profile(
     burst_jobs=400,
     burst_variety=0.08,
     slice_sizes=(200, None, None, None),
+    emphases=(1,),
     weights={
         "pass": 18,
         "settle": 4,

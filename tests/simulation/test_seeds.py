@@ -24,6 +24,7 @@ SHORT_LARGE = LARGE._replace(
 PLAIN = SMALL._replace(
     burst_variety=0,
     slice_sizes=(None,),
+    emphases=(1,),
     weights={"pass": 4, "messages": 3, "time": 2, "burst": 2, "fault": 2},
 )
 

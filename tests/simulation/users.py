@@ -255,7 +255,7 @@ def control_jobs(world):
         if random.random() < 0.25:
             others = _jobs_of(world, job.request.owner)
             jobs = random.sample(others, min(len(others), random.randint(2, 12))) or jobs
-        [action] = random.choices(list(ACTIONS), list(ACTIONS.values()))
+        action = world.choose(ACTIONS)
         action(Selection(world, jobs))
 
 

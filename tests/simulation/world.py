@@ -68,6 +68,8 @@ class World:
         self.passes = 0
         self.is_repeating_call = False
         self.trace = hashlib.sha256()  # Of all that has happened.
+        self._emphases = {}
+        self._last_picked = None
         self._idle_workers = list(self.workers)
 
     def set_up_site(self):
@@ -96,6 +98,21 @@ class World:
         """The unfinished jobs, as the last checks found them."""
         return list(self.checks.snapshot.jobs)
 
+    def emphasis(self, key):
+        """Return the factor by which this seed makes something more or less likely.
+
+        A seed that leaves some things out and repeats others gets into states that an even mix
+        hardly ever reaches.
+        """
+        if key not in self._emphases:
+            self._emphases[key] = self.random.choice(self.profile.emphases)
+        return self._emphases[key]
+
+    def choose(self, weights):
+        """Choose a key of a table that gives each a weight."""
+        emphasized = [weight * self.emphasis(key) for key, weight in weights.items()]
+        return self.random.choices(list(weights), emphasized)[0]
+
     def note(self, text):
         """Add to the trace, and to the actions that a failure prints."""
         if self.verbose:
@@ -116,7 +133,12 @@ class World:
         return [project for project, users in MEMBERS.items() if user in users]
 
     def pick_job(self):
-        """Choose an unfinished job or, now and then, any recent one. Return None for none."""
+        """Choose an unfinished job, a recent one or the last one again. Return None for none."""
+        if not self._last_picked or self.random.random() > 0.15 * self.emphasis("the same job"):
+            self._last_picked = self._pick_other_job()
+        return self._last_picked
+
+    def _pick_other_job(self):
         jobs = self.records.jobs
         if (live_ids := self.live_job_ids) and self.random.random() < 0.85:
             return jobs[self.random.choice(live_ids)]
