@@ -61,6 +61,7 @@ _MAX_DELAY_SECONDS = {"pong": HEARTBEAT_SECONDS, "usage": HEARTBEAT_SECONDS, "st
 # would wait for thousands of them to be handled.
 MAX_WAITING_MESSAGES = 50
 MAX_MESSAGES_PER_PASS = 300
+CLOCK_STEP_SECONDS = 1  # A smaller step back of the wall clock is ignored.
 
 
 class DeposedError(RuntimeError):
@@ -99,6 +100,7 @@ class Scheduler:
         self._table_statistics = table_statistics.GrowthWatcher()
 
         self._started_at = time.monotonic()
+        self._last_pass_at = time.time()
         self._heartbeat_at = 0.0  # In monotonic time, or 0 before the first heartbeat.
         self._waiting_messages: deque[tuple[int, Message]] = deque()  # Each with its node's id.
         self._has_overdue_messages = False  # The last pass could not handle them all.
@@ -126,6 +128,7 @@ class Scheduler:
         with self._lock() as scheduler_state:
             # Take in what users and admins have changed.
             self._reload_config_if_changed(scheduler_state.settings_version)
+            self._reload_config_if_clock_went_back()
             changes = JobChangeSet(scheduler_state, self.config, Actor())
             self._read_inbox(changes)
             if self.job_loader.may_plan:
@@ -197,6 +200,12 @@ class Scheduler:
         self.active_jobs.apply_config(config, changes, timezone.now())
         self.accounting.apply_config(old.cluster, config.cluster, changes)
         self.dispatcher.apply_config(config, changes)
+
+    def _reload_config_if_clock_went_back(self) -> None:
+        """Have every process read the settings again, since an ended reservation may be back."""
+        last_pass_at, self._last_pass_at = self._last_pass_at, time.time()
+        if self._last_pass_at < last_pass_at - CLOCK_STEP_SECONDS:
+            self._reload_config_if_changed(cluster_config.announce_change())
 
     def _read_inbox(self, changes: JobChangeSet) -> None:
         """Read the jobs that other processes have changed, and some that are not yet in memory."""

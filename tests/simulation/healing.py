@@ -22,7 +22,7 @@ def finish_all_jobs(world):
     seconds = 0
     while world.live_job_ids or any(node.runs for node in _linked_nodes(world)):
         before = world.checks.snapshot.tasks
-        _remedy_stuck_tasks(world)
+        remedy_stuck_tasks(world)
         world.note(f"{30 + seconds} s pass")
         world.advance(30 + seconds)
         settle(world)
@@ -57,7 +57,7 @@ def settle(world):
     raise Violation(f"the scheduler is still busy after {MAX_PASSES} passes")
 
 
-def _remedy_stuck_tasks(world):
+def remedy_stuck_tasks(world):
     live_tasks = Task.objects.filter(ended_at=None)
     for state, command in REMEDIES.items():
         if jobs := _jobs_with(world, live_tasks.filter(state=state)):

@@ -55,12 +55,22 @@ def _time(world):
     world.advance(seconds)
 
 
+def _make_room(world):
+    """Let jobs finish, and clear the way for those that nothing else would let start."""
+    if len(world.checks.snapshot.attempts) < world.profile.nodes and world.random.random() < 0.3:
+        admins.lift_restrictions(world)
+        healing.remedy_stuck_tasks(world)
+    _messages(world)
+    _time(world)
+    _pass(world)
+
+
 def _unless_full(submit):
     def step(world):
         if len(world.checks.snapshot.jobs) < world.profile.max_live_jobs:
             submit(world)
         else:
-            world.random.choice((_pass, _messages, _time))(world)
+            _make_room(world)
 
     return step
 

@@ -1,4 +1,4 @@
-"""A task's runs are told apart even if they share an instant, or the clock steps back."""
+"""The clock steps back, or stands so still that two runs of a task share an instant."""
 
 import json
 from importlib import import_module
@@ -62,3 +62,15 @@ def test_a_request_that_was_stored_with_a_time_is_migrated(loop):
     import_module("scheduling.migrations.0028_earlier_requests").replace_times(apps, None)
 
     assert cores_asked(loop, job) == [1, 2]
+
+
+def test_a_reservation_holds_again_once_a_wrong_clock_is_set_back(loop):
+    admin = Commands("boss", loop)
+    admin("scontrol create reservation StartTime=now Duration=60 Nodes=ALL Flags=maint")
+    loop.step_clock(7200)
+    loop.apply(site={"backfill_depth": 3})
+    loop.run_until_idle()
+
+    loop.step_clock(-7200)
+
+    assert loop.states(loop.submit("-t 10")) == ["queued"]
