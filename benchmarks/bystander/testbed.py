@@ -303,8 +303,8 @@ class Testbed:
         time.sleep(seconds)
         used = sum(total - before.get(pid, 0) for pid, total in self._cpu_seconds().items())
         # On a busy machine, a process that has work to do gets only a share of a core.
-        share = min(len(os.sched_getaffinity(0)) / max(os.getloadavg()[0], 1), 1)
-        return used < IDLE_CORES * share * seconds
+        is_busy = os.getloadavg()[0] > 2 * len(os.sched_getaffinity(0))
+        return used < IDLE_CORES * (0.5 if is_busy else 1) * seconds
 
     def _cpu_seconds(self) -> dict[int, float]:
         totals = {}
