@@ -6,6 +6,7 @@ Run it as root, on an idle machine. It exits with 1 unless every case holds.
 import argparse
 import math
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -163,6 +164,7 @@ def main() -> int:
     options = parse_options()
     trials = choose_trials(options)
     hide_own_profile()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the users are removed.
     failures = 0
     print(_ROW.format(*_HEADINGS))
     with ExitStack() as stack:
