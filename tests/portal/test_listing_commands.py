@@ -90,7 +90,8 @@ def test_queries_do_not_grow_with_the_jobs_and_none_writes(backlog):
         for line in (*TABLES, "qstat -Q", "sinfo", "pbsnodes", "qhost -j", "sge qstat -f -u *"):
             with CaptureQueriesContext(connection) as queries:
                 run(line)
-            assert all(q["sql"].startswith("SELECT") and "UPDATE" not in q["sql"] for q in queries)
+            reads = ("SELECT", "DECLARE")  # On PostgreSQL, `iterator` declares a cursor.
+            assert all(q["sql"].startswith(reads) and "UPDATE" not in q["sql"] for q in queries)
             yield line, len(queries)
 
     run("squeue")
