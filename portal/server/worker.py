@@ -1,5 +1,6 @@
 """The web server's gunicorn worker."""
 
+import gc
 import socket
 import sys
 from contextlib import suppress
@@ -27,6 +28,9 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         """Run the worker. gunicorn's method returns only when the worker ends."""
         process_records.register("web")
         lock_monitor.start()
+        # A listing's jobs, tasks and attempts refer to each other, so only a full collection frees
+        # a finished chunk. At the default of 10, over 100 MB of them would pile up first.
+        gc.set_threshold(*gc.get_threshold()[:2], 1)
         descriptors.raise_limit()  # Each request that waits for its turn has a socket open.
         try:
             super().init_process()
