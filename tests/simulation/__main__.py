@@ -22,8 +22,8 @@ from django.db import connection
 
 from tests.simulation.profiles import PROFILES
 
-# Large seeds bring most of the jobs, and small ones most of the faults and rare combinations.
-MIX = ("large", "small", "small")
+# Large seeds bring most of the jobs, and small ones the rare combinations.
+MIX = ("large", "large", "small")
 
 
 def parse_options():

@@ -139,8 +139,10 @@ def random_request(world, owner, variety):
         return random.random() < chance * variety * world.emphasis(feature)
 
     dialect = random.choice(list(_DIALECTS))
+    is_instant = random.random() < world.profile.instant_jobs
+    is_long = sometimes("long", 0.25)
     script = Script(
-        seconds=random.choice((0.5, 3, 20, 45, 10)) * (30 if sometimes("long", 0.25) else 1),
+        seconds=0 if is_instant else random.choice((0.5, 3, 10, 20, 45)) * (30 if is_long else 1),
         fails_every=random.choice((1, 3)) if sometimes("fails", 0.2) else 0,
         ignores_stop=sometimes("ignores stop", 0.3),
         is_large=sometimes("large", 0.1),

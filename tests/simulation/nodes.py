@@ -50,6 +50,7 @@ class SimulatedRun(Run):
             if self.is_suspended:
                 self._set_counting(self._is_suspended_by_choice)
             self.node.records.on_started(self)
+            self.end_if_due()
 
     def suspend(self, by_choice):
         self._is_suspended_by_choice = by_choice

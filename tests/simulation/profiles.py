@@ -10,6 +10,7 @@ class Profile(NamedTuple):
     max_live_jobs: int  # Users submit no more while this many jobs are unfinished.
     burst_jobs: int  # The most jobs that one call of the API submits.
     burst_variety: float  # See `job_requests.random_request`.
+    instant_jobs: float  # The share of scripts that end as soon as they start.
     slice_sizes: tuple  # Each of `SLICE_CONSTANTS` gets one of these. None is its real value.
     emphases: tuple  # See `World.emphasis`.
     weights: dict  # How often each kind of step is taken: see `simulation.STEPS`.
@@ -22,6 +23,7 @@ SMALL = Profile(
     max_live_jobs=40,
     burst_jobs=6,
     burst_variety=1,
+    instant_jobs=0.1,
     slice_sizes=(1, 2, 3, 5, None, None, None),
     emphases=(0.05, 0.05, 1, 1, 4),
     weights={
@@ -39,11 +41,12 @@ SMALL = Profile(
 )
 LARGE = Profile(
     name="large",
-    steps=600,
+    steps=700,
     nodes=16,
     max_live_jobs=400,
-    burst_jobs=400,
-    burst_variety=0.08,
+    burst_jobs=600,
+    burst_variety=0.05,
+    instant_jobs=0.7,
     slice_sizes=(200, None, None, None),
     emphases=(1,),
     weights={
@@ -56,7 +59,7 @@ LARGE = Profile(
         "burst": 22,
         "control": 5,
         "admin": 2,
-        "fault": 8,
+        "fault": 24,
     },
 )
 PROFILES = {profile.name: profile for profile in (SMALL, LARGE)}

@@ -23,6 +23,7 @@ SHORT_LARGE = LARGE._replace(
 # Only plain jobs and faults, in which a planted fault soon shows.
 PLAIN = SMALL._replace(
     burst_variety=0,
+    instant_jobs=0,
     slice_sizes=(None,),
     emphases=(1,),
     weights={"pass": 4, "messages": 3, "time": 2, "burst": 2, "fault": 2},
