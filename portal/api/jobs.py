@@ -21,7 +21,7 @@ from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import JobRef
 from scheduling.lifecycle import job_actions, job_request, lookup
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.submit import submit
+from scheduling.lifecycle.submit import submit, submitted_already
 from scheduling.models import Job
 from scheduling.reports import dry_run
 
@@ -62,21 +62,28 @@ class JobListView(generics.ListAPIView[Job]):
         if many and not 0 < len(request.data) <= MAX_JOBS_PER_REQUEST:
             raise RequestError(ErrorCode.TOO_BIG, f"a list has 1 to {MAX_JOBS_PER_REQUEST:,} jobs")
         data = validated(NewJobSerializer(data=request.data, many=many))
+        requests = data if many else [data]
+        key = printable(request.headers.get("Idempotency-Key", ""))
         submissions = []
-        for position, fields in enumerate(data if many else [data], 1):
+        for position, fields in enumerate(requests, 1):
             try:
                 submission = job_request.to_submission(job_request.JobRequest(**fields), config)
                 submissions.append((submission, admit(submission, user, config)))
             except RequestError as refusal:
+                if jobs := submitted_already(user, key, len(requests)):
+                    return self._created(jobs, [[] for _ in jobs], many=many)
                 if many:
                     refusal.message += f" (job {position} of the list)"
                 raise
-        key = printable(request.headers.get("Idempotency-Key", ""))
         jobs = submit(submissions, user, job_request.SUBMIT_HOST, key)
+        warnings = [submission.warnings for submission, _ in submissions]
+        return self._created(jobs, warnings, many=many)
+
+    def _created(self, jobs: list[Job], warnings: list[list[str]], *, many: bool) -> Response:
         summaries = self.get_serializer(jobs, many=True).data
         bodies = [
-            {**summary, "warnings": submission.warnings}
-            for summary, (submission, _) in zip(summaries, submissions, strict=False)
+            {**summary, "warnings": its_warnings}
+            for summary, its_warnings in zip(summaries, warnings, strict=False)
         ]
         return Response(bodies if many else bodies[0], status.HTTP_201_CREATED)
 

@@ -62,9 +62,20 @@ def submit(
     `key` makes the call idempotent: a repeat with the same key returns the first call's jobs.
     `attempt_id` is the attempt that submits them, if they come from inside a job.
     """
+    return store(requests, _job_keys(key, len(requests)), owner, Actor(owner, host, attempt_id))
+
+
+def submitted_already(owner: User, key: str, count: int = 1) -> list[Job]:
+    """Return the jobs that `submit` has stored under this key, if any.
+
+    Call it before passing on a refusal, since the settings may have changed since the first call.
+    """
+    return stored_already(owner, _job_keys(key, count))
+
+
+def _job_keys(key: str, count: int) -> list[str]:
     digest = hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()[:32]
-    job_keys = [f"{digest}/{position}" if key else "" for position in range(len(requests))]
-    return store(requests, job_keys, owner, Actor(owner, host, attempt_id))
+    return [f"{digest}/{position}" if key else "" for position in range(count)]
 
 
 def store(

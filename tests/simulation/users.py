@@ -10,7 +10,8 @@ from scheduling.config import cluster_config
 from scheduling.core.errors import RequestError
 from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.submit import submit
+from scheduling.lifecycle.submit import submit, submitted_already
+from tests.simulation.admins import change_something
 from tests.simulation.job_requests import SINGLETON_NAME, Dependency, random_request
 from tests.simulation.processes import Crash
 from tests.simulation.records import Violation
@@ -68,7 +69,7 @@ def submit_by_command(world):
     else:
         request = random_request(world, world.random.choice(USERS), variety=1)
     arguments = (request.owner, request.command, request.text, _new_key(world))
-    done = world.until_answered(lambda: world.command(*arguments, **variables))
+    done = world.until_answered(lambda: world.command(*arguments, **variables), change_something)
     if done.returncode == 0:
         if was_cancelled and parent.request["script_environment"]["FAIRWAY_JOB_QUEUE"] != "cancels":
             raise Violation(f"job {parent.job.id} was cancelled, and has submitted another")
@@ -93,7 +94,7 @@ def submit_burst(world):
             return world.call(_submit_together, owner, requests, key)
 
     try:
-        jobs = world.until_answered(call)
+        jobs = world.until_answered(call, change_something)
     except RequestError as refusal:
         world.note(f"  refused: {refusal}")
     else:
@@ -112,6 +113,8 @@ def _submit_together(owner_name, requests, key):
     owner = User.objects.get(username=owner_name)
     config = cluster_config.current()
     admitted = {}
+    if earlier := submitted_already(owner, key, len(requests)):
+        return earlier
     for request in dict.fromkeys(requests):
         submission = job_request.to_submission(job_request.JobRequest(request.text), config)
         admitted[request] = (submission, admit(submission, owner, config))

@@ -164,15 +164,16 @@ class World:
             return done
         return None
 
-    def until_answered(self, call):
+    def until_answered(self, call, meanwhile):
         """Repeat a submission until `call` returns an answer, as a client does with its key.
 
-        Nothing overtakes a repeat, so that no job starts before its id is in the records.
+        Only `meanwhile` comes before a repeat, so no job starts before its id is in the records.
         """
         answer = call()
         self.is_repeating_call = True
         try:
             while answer is None:
+                meanwhile(self)
                 answer = call()
         finally:
             self.is_repeating_call = False

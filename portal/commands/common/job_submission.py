@@ -5,12 +5,13 @@ from typing import Literal
 from django.utils import timezone
 
 from portal.commands.common.call import Call
+from scheduling.core.errors import RequestError
 from scheduling.core.jobspec import Submission
 from scheduling.core.states import State
 from scheduling.lifecycle import loading
 from scheduling.lifecycle.action_runner import check_owner
 from scheduling.lifecycle.admission import Admitted, admit
-from scheduling.lifecycle.submit import submit
+from scheduling.lifecycle.submit import submit, submitted_already
 from scheduling.models import Job, Task
 from scheduling.reports import dry_run
 
@@ -26,7 +27,12 @@ def predict_start(call: Call, submission: Submission) -> tuple[Admitted, dry_run
 
 
 def submit_job(call: Call, submission: Submission) -> Job:
-    admitted = admit(submission, call.user, call.config)
+    try:
+        admitted = admit(submission, call.user, call.config)
+    except RequestError:
+        if earlier := submitted_already(call.user, call.key):
+            return earlier[0]
+        raise
     actor = call.actor
     [job] = submit([(submission, admitted)], call.user, actor.host, call.key, actor.attempt_id)
     call.warn(*submission.warnings)
