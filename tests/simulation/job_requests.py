@@ -28,7 +28,10 @@ class Script(NamedTuple):
 
 class Dependency(NamedTuple):
     kind: str  # As Slurm names it.
-    target_id: int = 0
+    target_ids: tuple = ()  # It must hold for all of them.
+
+    def __str__(self):
+        return ":".join(map(str, (self.kind, *self.target_ids)))
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,7 @@ def _slurm_options(request):
     yield request.immediate and "--immediate"
     yield request.not_before and f"--begin={_start_time(request, '%FT%T')}"
     yield request.reservation_id and f"--reservation={request.reservation_id}"
-    if dependency := request.dependency:
-        yield f"-d {dependency.kind}" + (f":{dependency.target_id}" if dependency.target_id else "")
+    yield request.dependency and f"-d {request.dependency}"
 
 
 def _pbs_options(request):
@@ -102,7 +104,7 @@ def _pbs_options(request):
     yield request.tasks and f"-J 1-{request.tasks}{throttle}"
     yield request.hold and "-h"
     yield request.not_before and f"-a {_start_time(request, '%Y%m%d%H%M.%S')}"
-    yield request.dependency and "-W depend={}:{}".format(*request.dependency)
+    yield request.dependency and f"-W depend={request.dependency}"
 
 
 def _sge_options(request):
@@ -115,7 +117,7 @@ def _sge_options(request):
     yield request.hold and "-h"
     yield request.not_before and f"-a {_start_time(request, '%Y%m%d%H%M.%S')}"
     yield request.reservation_id and f"-ar {request.reservation_id}"
-    yield request.dependency and f"-hold_jid {request.dependency.target_id}"
+    yield request.dependency and f"-hold_jid {','.join(map(str, request.dependency.target_ids))}"
 
 
 _DIALECTS = {
@@ -129,6 +131,11 @@ DEPENDENCY_KINDS = {
     "sge": ("afterany",),
 }
 _OTHER_QUEUES = ("urgent", "suspends", "requeues", "cancels")
+
+
+def random_targets(world):
+    jobs = [world.pick_job() for _ in range(world.random.choice((1, 1, 2, 5)))]
+    return tuple(sorted({job.id for job in jobs if job}))
 
 
 def random_request(world, owner, variety):
@@ -160,7 +167,7 @@ def random_request(world, owner, variety):
         fields["gpus"] = random.randint(1, NODE_GPUS) if sometimes("GPUs", 0.15) else 0
         fields["licences"] = random.randint(1, 2) if sometimes("licences", 0.1) else 0
     if sometimes("array", 0.25):
-        fields["tasks"] = random.randint(2, 12)
+        fields["tasks"] = random.choice((2, 3, 5, 8, 12, 30))
         fields["tasks_at_once"] = random.choice((0, 0, 1, 3))
         fields["is_rerunnable"] |= dialect == "pbs"
     if sometimes("deferred", 0.1):
@@ -169,8 +176,8 @@ def random_request(world, owner, variety):
         fields["reservation_id"] = random.choice(world.reservation_ids[-3:])
     if dialect == "slurm" and sometimes("singleton", 0.2):
         fields |= {"name": SINGLETON_NAME, "dependency": Dependency("singleton")}
-    elif sometimes("dependency", 0.25) and (target := world.pick_job()):
-        fields["dependency"] = Dependency(random.choice(DEPENDENCY_KINDS[dialect]), target.id)
+    elif sometimes("dependency", 0.25) and (target_ids := random_targets(world)):
+        fields["dependency"] = Dependency(random.choice(DEPENDENCY_KINDS[dialect]), target_ids)
     project = random.choice(world.projects_of(owner))
     queue = random.choice(_OTHER_QUEUES) if sometimes("other queue", 0.4) else "batch"
     return JobRequest(owner, dialect, project, queue, script, **fields)

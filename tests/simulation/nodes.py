@@ -125,7 +125,7 @@ class SimulatedNode(StandInNode):
 
     def report(self, message_type, **fields):
         if message_type == "ready" and not self.runs[fields["attempt"]].is_ready:
-            return  # `connect` reports every run that has not started as ready.
+            return  # It still waits for its payload.
         if self.connection:
             self.connection.to_leader.send({"type": message_type, **fields})
 

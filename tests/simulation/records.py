@@ -74,6 +74,9 @@ class Records:
             raise Violation(f"job {job_id} exists, but nobody was told that it was accepted")
         return self.jobs[job_id]
 
+    def targets_of(self, job):
+        return [self.jobs[job_id] for job_id in job.dependency.target_ids]
+
     # Nodes
 
     def on_launched(self, run):
@@ -98,9 +101,9 @@ class Records:
         if run.index in job.started and not (job.request.is_rerunnable or job.may_be_forced):
             raise Violation(f"{task} is not rerunnable, and has run twice")
         if job.dependency and job.dependency.kind in ("afterok", "afternotok", "afterany"):
-            target = self.jobs[job.dependency.target_id]
-            if target.running and not target.may_be_requeued and run.index not in job.started:
-                raise Violation(f"{task} has started while job {target.id} still runs")
+            for target in self.targets_of(job):
+                if target.running and not target.may_be_requeued and run.index not in job.started:
+                    raise Violation(f"{task} has started while job {target.id} still runs")
         job.started.add(run.index)
         job.running[run.index] = run
         if job.script.generations:

@@ -12,7 +12,7 @@ from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
 from scheduling.lifecycle.submit import submit, submitted_already
 from tests.simulation.admins import change_something
-from tests.simulation.job_requests import SINGLETON_NAME, Dependency, random_request
+from tests.simulation.job_requests import SINGLETON_NAME, Dependency, random_request, random_targets
 from tests.simulation.processes import Crash
 from tests.simulation.records import Violation
 from tests.simulation.world import ADMIN, QUEUES, USERS
@@ -140,9 +140,10 @@ class Selection:
         self.tasks = {job: set(job.request.indices) for job in jobs}
         self.text = " ".join(str(job.id) for job in jobs)
         if may_name_tasks and len(jobs) == 1 and jobs[0].request.tasks and random.random() < 0.5:
-            index = random.choice(jobs[0].request.indices)
-            self.tasks = {jobs[0]: {index}}
-            self.text += f"_{index}"
+            indices = jobs[0].request.indices
+            chosen = random.sample(indices, random.choice((1, 1, len(indices) // 2)))
+            self.tasks = {jobs[0]: set(chosen)}
+            self.text = " ".join(f"{jobs[0].id}_{index}" for index in chosen)
 
     def run(self, lines, **values):
         """Run one of these commands, and return the tasks for which its success is a promise."""
@@ -226,12 +227,13 @@ def alter(selection):
 
 def alter_dependency(selection):
     world, job = selection.world, selection.jobs[0]
-    target = world.pick_job() or job
-    dependency = Dependency(world.random.choice(("afterok", "afterany")), target.id)
+    dependency = Dependency(
+        world.random.choice(("afterok", "afterany")), random_targets(world) or (job.id,)
+    )
     job.dependency = None
     job.may_be_cancelled = True
-    line = "scontrol update JobId={job} Dependency={kind}:{target_id}"
-    changed = Selection(world, [job], may_name_tasks=False).run([line], **dependency._asdict())
+    line = "scontrol update JobId={job} Dependency={dependency}"
+    changed = Selection(world, [job], may_name_tasks=False).run([line], dependency=dependency)
     if changed and not job.last_attempts:
         job.dependency = dependency
 

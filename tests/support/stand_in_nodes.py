@@ -139,9 +139,9 @@ class StandInNode:
             attempts=[*self.runs, *self.results],
         )
         for run in self.runs.values():
-            if run.started_at is None:
+            if run.request["nodes"] > 1:
                 self.report("ready", attempt=run.attempt_id)
-            else:
+            if run.started_at is not None:
                 self.report("started", attempt=run.attempt_id, started_at=run.started_at)
         for result in self.results.values():
             self.report("ended", **result)

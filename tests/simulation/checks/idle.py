@@ -42,7 +42,7 @@ def _is_dependency_decided(world, job):
         return False
     live_jobs = world.checks.snapshot.jobs
     if job.dependency.kind != "singleton":
-        return job.dependency.target_id not in live_jobs
+        return live_jobs.keys().isdisjoint(job.dependency.target_ids)
     earlier = (world.records.jobs[pk].request for pk in live_jobs if pk < job.id)
     return (job.request.owner, SINGLETON_NAME) not in ((each.owner, each.name) for each in earlier)
 

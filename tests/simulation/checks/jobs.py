@@ -116,11 +116,10 @@ class JobChecks:
             raise Violation(f"nothing explains the end of {task}, whose last attempt is {attempt}")
 
     def check_dependency_has_failed(self, job):
-        """Check that some task of the job's target has ended otherwise than the job needs."""
+        """Check that some task of the job's targets has ended otherwise than the job needs."""
         if job.dependency is not job.request.dependency or job.may_be_cancelled:
             return  # It may have failed before it was changed.
-        target = self._records.jobs[job.dependency.target_id]
-        states = {state for _, state in target.outcomes}
+        states = {state for target in self._records.targets_of(job) for _, state in target.outcomes}
         is_afternotok = job.dependency.kind == "afternotok"
         if not (states - {"completed"} or (is_afternotok and states)):
             raise Violation(f"the dependency of job {job.id} has not failed: {job.dependency}")

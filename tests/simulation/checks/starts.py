@@ -83,26 +83,11 @@ class StartChecks:
                 raise Violation(f"task {index} of job {job.id} {problem}, and yet has started")
 
     def _is_dependency_met(self, job, index):
-        """A dependency stays met if its target is requeued, so any outcome so far counts."""
         if not job.dependency:
             return True
-        kind, target_id = job.dependency
-        if kind == "singleton":
+        if job.dependency.kind == "singleton":
             return all(other.id >= job.id for other in self._singletons[job.request.owner])
-        target = self._records.jobs[target_id]
-        awaited = set(target.request.indices)
-        if kind == "aftercorr" and job.request.tasks and target.request.tasks:
-            awaited &= {index}
-        ended = {each for each, _ in target.outcomes}
-        succeeded = {each for each, state in target.outcomes if state == "completed"}
-        match kind:
-            case "after":  # A task that is suspended on its way to its node counts as started.
-                return awaited <= ended | target.last_attempts.keys()
-            case "afterany":
-                return awaited <= ended
-            case "afternotok":
-                return awaited <= ended and any(s != "completed" for _, s in target.outcomes)
-        return awaited <= succeeded
+        return all(_has_met(target, job, index) for target in self._records.targets_of(job))
 
     # Budgets
 
@@ -135,6 +120,24 @@ class StartChecks:
                 raise Violation(
                     f"{payer} has {hours} hours, and is committed to {committed[payer]} s"
                 )
+
+
+def _has_met(target, job, index):
+    """A dependency stays met if its target is requeued, so any outcome so far counts."""
+    kind = job.dependency.kind
+    awaited = set(target.request.indices)
+    if kind == "aftercorr" and job.request.tasks and target.request.tasks:
+        awaited &= {index}
+    ended = {each for each, _ in target.outcomes}
+    succeeded = {each for each, state in target.outcomes if state == "completed"}
+    match kind:
+        case "after":  # A task that is suspended on its way to its node counts as started.
+            return awaited <= ended | target.last_attempts.keys()
+        case "afterany":
+            return awaited <= ended
+        case "afternotok":
+            return awaited <= ended and any(s != "completed" for _, s in target.outcomes)
+    return awaited <= succeeded
 
 
 def _holder(snapshot, attempt):
