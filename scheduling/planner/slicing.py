@@ -28,6 +28,8 @@ MAX_STARTS = 64  # In one slice. A task counts once for each of its nodes.
 MAX_WORK = 20_000
 MAX_EARLY_STARTS = 16  # In one slice, beside those.
 EARLY_STARTS_PER_USER = 4  # From one scan of the backlog.
+# An early start can change where the jobs before it are packed, so a short burst is left in order.
+FULL_SLICES_BEFORE_EARLY_STARTS = 3
 FULL_SLICES_PER_SCAN = 4  # A scan costs about as much as the slices that it runs beside.
 WORK_PER_JOB = 10  # What it costs to consider a job, apart from its nodes.
 
@@ -53,6 +55,13 @@ class _Scan:
 
     def add_arrival(self, rank: float, job: int) -> None:
         heapq.heappush(self._arrivals, (rank, job))
+
+    def on_started(self, start: Start) -> None:
+        """Take account of a real start. The scan will not meet that task if it has not yet."""
+        if self.tasks_of_note[start.job] > 0:
+            self.tasks_of_note[start.job] -= 1
+        elif self._steps:
+            self._pass.search.add_start(start)
 
     def is_out_of_date(self, snapshot: Snapshot, backlog: Backlog, now: int) -> bool:
         """Tell whether a new scan might decide otherwise."""
@@ -217,8 +226,9 @@ class SlicedPlanner:
             self._consider_jobs_of_note(this_slice, cut_at)
         self._full_slices = self._full_slices + 1 if this_slice.is_full else 0
         if this_slice.is_full and len(self.backlog.class_queues) > 1:
-            self._start_early(this_slice.planning, now)
-            self._needs_scan = self._full_slices % FULL_SLICES_PER_SCAN == 0
+            if self._full_slices >= FULL_SLICES_BEFORE_EARLY_STARTS:
+                self._start_early(this_slice.planning, now)
+            self._needs_scan = not self._last or self._full_slices % FULL_SLICES_PER_SCAN == 0
         self.has_unfinished_work = True
         last = self._last if self._last and self._last.is_done else None
         if not this_slice.is_full:
@@ -230,7 +240,8 @@ class SlicedPlanner:
                 self.decided_until = max(self.decided_until, last.slice_number)
         decided = this_slice.planning.finish(may_resume=bool(last) and not this_slice.is_full)
         for scan in self._scans():
-            scan.tasks_of_note.subtract(start.job for start in decided.starts)
+            for start in decided.starts:
+                scan.on_started(start)
         return decided
 
     def _finish(self) -> None:

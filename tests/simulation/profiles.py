@@ -96,6 +96,7 @@ SLICE_CONSTANTS = {
     "scheduling.loop.reason_updater.JOBS_PER_WRITE": 1,
     "scheduling.loop.scheduler.MAX_MESSAGES_PER_PASS": 1,
     "scheduling.planner.backlog.MAX_SHARED_CLASSES": 1,
+    "scheduling.planner.slicing.FULL_SLICES_BEFORE_EARLY_STARTS": 1,
     "scheduling.planner.slicing.MAX_STARTS": 1,
     "scheduling.planner.slicing.MAX_WORK": 50,
 }
