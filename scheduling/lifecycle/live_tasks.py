@@ -68,6 +68,12 @@ def remove(task: Task) -> None:
         rows[:] = [other for other in rows if other is not task]
 
 
+def discard(job: Job) -> None:
+    """Empty a copy of a job that is no longer used, so that no cycle of references keeps it."""
+    job.live_tasks = []
+    vars(job).pop(_INDEX, None)
+
+
 def note_change(task: Task) -> None:
     """Have the index look at a row again before it is next used."""
     if index := vars(task.job).get(_INDEX):

@@ -62,6 +62,7 @@ class ActiveJobs:
         if old_job := self.jobs.get(job.id):
             old_tasks = old_job.live_tasks
             self._remove_from_reservation(old_job)
+            live_tasks.discard(old_job)
         self.jobs[job.id] = job
         self._add_to_reservation(job)
         return self._replace_attempts(old_tasks, job.live_tasks, now)
@@ -99,7 +100,9 @@ class ActiveJobs:
 
     def forget(self, job_id: int) -> None:
         """Drop a job that has finished."""
-        self._remove_from_reservation(self.jobs.pop(job_id))
+        job = self.jobs.pop(job_id)
+        self._remove_from_reservation(job)
+        live_tasks.discard(job)
 
     def _add_to_reservation(self, job: Job) -> None:
         if number := job.shape.reservation:

@@ -403,7 +403,7 @@ class Scheduler:
         """Do a little of the work that can wait, and return the seconds until more is due."""
         if not self.job_loader.may_plan:
             return math.inf
-        self._garbage_collector.poll()
+        self._garbage_collector.poll(len(self.active_jobs.jobs) + len(self.active_jobs.attempts))
         unfinished = len(self.active_jobs.jobs) + self.dependency_tracker.unsettled_count
         self._table_statistics.poll(unfinished)
         return self._reason_updater.run_slice(self.dispatcher)
