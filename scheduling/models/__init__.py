@@ -1,17 +1,10 @@
 """The database tables of the scheduler. Import the models from this package."""
 
 from scheduling.models.announcements import Announcement
+from scheduling.models.attempts import Attempt, Event, Samples
+from scheduling.models.dependencies import Dependency, EarlierEnd
 from scheduling.models.imports import ImportedJob, ImportedRecord
-from scheduling.models.jobs import (
-    Attempt,
-    Dependency,
-    EarlierEnd,
-    Event,
-    Job,
-    Payload,
-    Samples,
-    Task,
-)
+from scheduling.models.jobs import Job, Payload, Task
 from scheduling.models.ledger import Charge, Usage
 from scheduling.models.limits import Limit, Reservation
 from scheduling.models.messages import ForecastCache, Inbox, Mail

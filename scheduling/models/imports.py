@@ -2,7 +2,8 @@
 
 from django.db import models
 
-from scheduling.models.jobs import Attempt, Job
+from scheduling.models.attempts import Attempt
+from scheduling.models.jobs import Job
 
 
 class ImportedJob(models.Model):

@@ -4,7 +4,8 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
-from scheduling.models.jobs import Attempt, Job
+from scheduling.models.attempts import Attempt
+from scheduling.models.jobs import Job
 from scheduling.models.projects import Project
 
 

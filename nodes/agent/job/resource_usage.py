@@ -6,7 +6,7 @@ reports. It passes through these files (`git grep peak_vmem` shows an example):
     nodes/agent/confinement/                reads the counter, for each kind of cgroup
     scheduling/loop/multinode_results.py    sums it over the job's nodes
     scheduling/lifecycle/attempts.py        copies it from the report to the attempt
-    scheduling/models/jobs.py               stores it, which needs a migration
+    scheduling/models/attempts.py           stores it, which needs a migration
     portal/commands/, scheduling/mail/      show it, as in sacct and qacct
     scheduling/importing/                   reads it from other systems' accounting records
 

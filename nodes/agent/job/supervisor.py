@@ -1,7 +1,7 @@
 """The shepherd's event loop, which waits for child processes, control messages and timers.
 
 It enforces the walltime, sends signals, suspends and stops the job, and reports usage. It has one
-thread. shepherd.py has the steps of an attempt.
+thread. shepherd.py has the sequence of steps.
 """
 
 from __future__ import annotations
