@@ -19,3 +19,7 @@ from portal.settings import *  # noqa: E402, F403
 # Or WhiteNoise would list every static file again for each test client.
 WHITENOISE_AUTOREFRESH = True
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+# pytest-django knows only Django's own engine for SQLite, and would put each process's database in
+# a file.
+if not os.environ["FAIRWAY_DATABASE_URL"]:
+    DATABASES["default"]["TEST"] = {"NAME": ":memory:"}  # noqa: F405
