@@ -41,12 +41,12 @@ SMALL = Profile(
 )
 LARGE = Profile(
     name="large",
-    steps=700,
+    steps=500,
     nodes=16,
-    max_live_jobs=400,
-    burst_jobs=600,
-    burst_variety=0.05,
-    instant_jobs=0.7,
+    max_live_jobs=200,
+    burst_jobs=1200,
+    burst_variety=0.03,
+    instant_jobs=0.85,
     slice_sizes=(200, None, None, None),
     emphases=(1,),
     weights={
@@ -59,7 +59,7 @@ LARGE = Profile(
         "burst": 22,
         "control": 5,
         "admin": 2,
-        "fault": 24,
+        "fault": 36,
     },
 )
 PROFILES = {profile.name: profile for profile in (SMALL, LARGE)}
@@ -96,7 +96,10 @@ SLICE_CONSTANTS = {
     "scheduling.loop.reason_updater.JOBS_PER_WRITE": 1,
     "scheduling.loop.scheduler.MAX_MESSAGES_PER_PASS": 1,
     "scheduling.planner.backlog.MAX_SHARED_CLASSES": 1,
+    "scheduling.planner.search.NODES_PER_STEP": 1,
     "scheduling.planner.slicing.FULL_SLICES_BEFORE_EARLY_STARTS": 1,
+    "scheduling.planner.slicing.FULL_SLICES_PER_SCAN": 1,
+    "scheduling.planner.slicing.MAX_EARLY_STARTS": 1,
     "scheduling.planner.slicing.MAX_STARTS": 1,
     "scheduling.planner.slicing.MAX_WORK": 50,
 }
