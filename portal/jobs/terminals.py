@@ -21,7 +21,7 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import State
 from scheduling.lifecycle import job_request
 from scheduling.lifecycle.admission import admit
-from scheduling.lifecycle.submit import submit
+from scheduling.lifecycle.submit import submit, submitted_already
 from scheduling.models import Attempt, Job
 from scheduling.planner.cluster import GPUS
 
@@ -55,6 +55,8 @@ def start(
     try:
         admitted = admit(submission, user, config)
     except RequestError:
+        if earlier := submitted_already(user, key):
+            return earlier[0]
         # GPUs are often in a queue of their own.
         gpu_queues = [
             name

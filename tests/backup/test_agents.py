@@ -94,7 +94,7 @@ def test_the_controller_takes_the_released_reports(as_):
         for report in reports[1:-1]:
             attempts.record_usage(changes, attempt, usage := parts.add_usage(node, report))
             assert parts.sample(node, usage).mem_bytes > 0
-        parts.ended[node] = reports[-1]
+        parts.add_end(node, reports[-1])
         attempts.record_end(changes, attempt, parts.result())
     assert Job.objects.values_list("state", "exit_status").get() == ("failed", 7)
     assert Charge.objects.get().core_seconds == int(reports[-1]["running_seconds"]) > 0

@@ -23,9 +23,9 @@ def parts():
 @pytest.mark.parametrize("silent", NODES)
 def test_the_node_that_was_given_up_is_the_one_blamed(silent):
     leader = parts()
-    leader.ended[silent] = GIVEN_UP
+    leader.add_end(silent, GIVEN_UP)
     for node in leader.unfinished_nodes:
-        leader.ended[node] = obeyed(leader.stop_reason())
+        leader.add_end(node, obeyed(leader.stop_reason()))
     result = leader.result()
     assert result.items() >= GIVEN_UP.items() and result.get("node", "n1") == f"n{silent}"
 
@@ -34,23 +34,26 @@ def test_the_node_that_was_given_up_is_the_one_blamed(silent):
 @pytest.mark.parametrize("order", list(permutations(NODES)))
 def test_a_job_is_still_lost_under_a_leader_that_never_gave_its_node_up(silent, order):
     old = parts()
-    old.ended[silent] = GIVEN_UP
+    old.add_end(silent, GIVEN_UP)
     stopped = obeyed(old.stop_reason())
 
     came_back_in_time = parts()
-    came_back_in_time.ended = dict.fromkeys(order, stopped)
+    for node in order:
+        came_back_in_time.add_end(node, stopped)
     assert came_back_in_time.result()["cause"] == "lost"
 
     still_at_work = parts()
-    still_at_work.ended = {node: stopped for node in order if node != silent}
+    for node in order:
+        if node != silent:
+            still_at_work.add_end(node, stopped)
     assert still_at_work.stop_reason()["cause"] == "lost"
 
 
 def test_the_others_end_with_the_script_whichever_is_reported_first():
     leader = parts()
-    leader.ended[2] = {"cause": "done"}
+    leader.add_end(2, {"cause": "done"})
     assert leader.stop_reason() == {}
-    leader.ended[1] = {"cause": "", "exit_code": 0}
+    leader.add_end(1, {"cause": "", "exit_code": 0})
     assert leader.stop_reason() == {"cause": "done"}
-    leader.ended[3] = {"cause": "done"}
+    leader.add_end(3, {"cause": "done"})
     assert leader.result() == {"cause": "", "exit_code": 0}

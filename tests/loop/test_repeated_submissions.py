@@ -2,6 +2,7 @@
 
 from django.contrib.auth.models import User
 
+from portal.jobs import terminals
 from scheduling.models import Job, Token
 from tests.support.commands import Commands
 
@@ -35,3 +36,12 @@ def test_a_repeated_request_gets_its_jobs_after_the_queue_has_closed(loop, clien
     assert [job["id"] for job in post("the same").json()] == ids
     assert post("another").status_code >= 400
     assert Job.objects.count() == 2
+
+
+def test_a_repeated_terminal_gets_its_job_after_the_queue_has_closed(loop):
+    owner = User.objects.get(username="owner")
+    job = terminals.start(owner, key="the same")
+
+    loop.apply(queues=CLOSED)
+
+    assert terminals.start(owner, key="the same") == job

@@ -163,7 +163,10 @@ def test_a_full_home_refuses_new_work_and_loses_none(world, small):
     while not (done := sh.run("sbatch --parsable --hold --wrap true")).returncode:
         held.append(done.stdout.strip())
     done = site.fairway("site", "apply", site.site_file(QUEUES), check=False)
-    assert (done.returncode, done.stderr.startswith(f"fairway: {FULL}")) == (1, True), done
+    # A line that has no room in the log comes before it.
+    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith(f"fairway: {FULL}"), (
+        done
+    )
     for service in (services := children_of(site.process.pid)):
         os.kill(service, signal.SIGKILL)
     printed = site.directory / "up.out"

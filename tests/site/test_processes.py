@@ -156,8 +156,8 @@ def test_a_process_whose_record_cannot_be_written_is_ready_once_it_can(
 def test_a_database_is_not_migrated_beneath_a_running_site(new_site, setup):
     site = new_site(setup).with_short_timers().up()
     site.public_key()
-    execute(site, "DROP TABLE portal_rehearsal")
-    execute(site, "DROP TABLE portal_processfault")
+    for table in ("rehearsal", "processfault", "longhold", "lockbucket"):
+        execute(site, f"DROP TABLE portal_{table}")
     execute(site, "DELETE FROM django_migrations WHERE app = 'portal'")  # As in the first release.
     elsewhere = new_site().with_short_timers().join(site) if site.database_url else None
     commands = [("serve", "web"), ("doctor",)] if elsewhere else [("migrate",), ("site", "export")]

@@ -207,5 +207,5 @@ def test_postgresql_analyses_its_tables_when_the_queue_has_grown(new_site):
     site.api("POST", "jobs/", json=held).raise_for_status()
     asked = "SELECT relname FROM pg_stat_user_tables WHERE last_analyze IS NOT NULL ORDER BY 1"
     with psycopg.connect(site.database_url, autocommit=True) as database:
-        tables = [("scheduling_job",), ("scheduling_task",)]
+        tables = [("scheduling_dependency",), ("scheduling_job",), ("scheduling_task",)]
         until(lambda: database.execute(asked).fetchall() == tables, "the samples")

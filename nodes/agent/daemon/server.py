@@ -328,7 +328,8 @@ class Daemon(ControllerConnections):
         """Claim an attempt in the spool, and give it to an idle shepherd or a new one."""
         attempt = request["attempt"]
         # The controller counts an attempt of an earlier incarnation as lost.
-        if attempt in self.known_attempts or request["incarnation"] != self.incarnation:
+        is_for_this_incarnation = request.get("incarnation") in (None, self.incarnation)
+        if attempt in self.known_attempts or not is_for_this_incarnation:
             return
         # A database that was restored by hand reuses attempt numbers.
         if attempt in self.forgotten_attempts:
