@@ -78,6 +78,6 @@ def check_size(environment: dict[str, str], arguments: list[str]) -> None:
     if sum(sizes) > MAX_ENVIRONMENT_BYTES:
         raise RequestError(
             ErrorCode.TOO_BIG,
-            f"the job's environment and arguments fill {format_size(sum(sizes))}; "
-            f"the limit is {format_size(MAX_ENVIRONMENT_BYTES)}",
+            f"the job's environment and arguments fill {sum(sizes):,} bytes; "
+            f"the limit is {format_size(MAX_ENVIRONMENT_BYTES)} ({MAX_ENVIRONMENT_BYTES:,})",
         )

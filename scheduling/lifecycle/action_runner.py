@@ -102,8 +102,7 @@ def results_of(
             if progress.slices:
                 slices.between_slices()
             with job_transaction(actor) as changes:
-                whole_ids = [part.target.job_id for part in parts if part.indices is None]
-                jobs = {job.id: job for job in loading.by_ids(whole_ids)}
+                jobs = _load_whole_jobs(parts, action)
                 changed = sum(
                     _perform_on(changes, action, part, jobs, outcomes[part.target.position])
                     for part in parts
@@ -114,9 +113,9 @@ def results_of(
                 yield from outcomes.pop(target.position).results(action, target)
     except Exception as error:
         if progress.slices:
-            log.warning(
-                "a request of %s stopped after %s (%r)", str(actor) or "Fairway", progress, error
-            )
+            cause = "its client had gone" if isinstance(error, slices.ClientGoneError) else error
+            who = str(actor) or "Fairway"
+            log.warning("a change of jobs by %s stopped after %s: %s", who, progress, cause)
         raise
 
 
@@ -134,12 +133,33 @@ def check_owner(job: Job, user: User) -> None:
         )
 
 
+class _WholeJob(NamedTuple):
+    job: Job
+    rows: list[Task]  # Those that the action is offered.
+
+
+def _load_whole_jobs(parts: list[Part], action: Action) -> dict[int, _WholeJob]:
+    """Read the jobs that a slice takes whole. One that is no array may have its finished row."""
+    jobs = loading.by_ids(part.target.job_id for part in parts if part.indices is None)
+    loaded = {job.id: _WholeJob(job, list(job.live_tasks)) for job in jobs}
+    if states := action.states & FINISHED:
+        finished = {job.id: job for job in jobs if job.ended_at and job.task_count == 1}
+        query = Job.objects.filter(id__in=finished)
+        for task in loading.tasks_of(finished, query, state__in=states):
+            loaded[task.job_id].rows.append(task)
+    return loaded
+
+
 def _perform_on(
-    changes: JobChangeSet, action: Action, part: Part, jobs: dict[int, Job], outcome: "_Outcome"
+    changes: JobChangeSet,
+    action: Action,
+    part: Part,
+    jobs: dict[int, _WholeJob],
+    outcome: "_Outcome",
 ) -> int:
     """Run the action on one part, record its outcome, and return how many tasks were changed."""
     job_id = part.target.job_id
-    job = jobs.get(job_id) or Job.objects.filter(id=job_id).first()
+    job, rows = jobs.get(job_id) or (Job.objects.filter(id=job_id).first(), [])
     outcome.job = job or Job(id=job_id)
     try:
         if not job:
@@ -154,10 +174,6 @@ def _perform_on(
 
     if part.indices is not None:
         rows = loading.with_some_tasks(job, part.indices, part.states)
-    elif job.ended_at and job.task_count == 1:  # It has ended since the slices were made.
-        rows = loading.with_some_tasks(job, job.spec.indices, action.states)
-    else:
-        rows = list(job.live_tasks)
     changed: list[Change] = []
     for row in sorted(rows, key=lambda task: task.first_index):
         indices = row.indices if part.indices is None else row.indices & part.indices

@@ -7,10 +7,11 @@ The *weight* of a part estimates its cost, in rows to read and write.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from typing import NamedTuple
 
-from django.db.models import Count, QuerySet, Sum
+from django.db.models import Count, F, QuerySet, Sum
 from django.db.models.functions import Length
 
 from scheduling.core.errors import ErrorCode, RequestError
@@ -19,17 +20,16 @@ from scheduling.db.prepared_queries import prepared
 from scheduling.indices import MAX_INDEX, IndexSet
 from scheduling.lifecycle import lookup
 from scheduling.lifecycle.lookup import Selection
-from scheduling.models import Job, Task
+from scheduling.models import Dependency, Job, Task
 
 SLICE_WEIGHT = 200
 _JOBS_PER_QUERY = 2000
 _PARTIAL_LOAD_WEIGHT = 10  # Part of an array needs queries of its own.
+_READMISSION_WEIGHT = 10  # Of a finished job that may be requeued.
 _CHARACTERS_PER_WEIGHT = 500  # Of a row's indices.
 _SPEC_CHARACTERS_PER_WEIGHT = 20_000
 _NODES_PER_WEIGHT = 20
 _RANGES_PER_WEIGHT = 50
-# A job that waits must be cancelled before those that it waits for, or it would start.
-_CANCELLING_ORDER = ("held", "queued")
 
 
 class Target(NamedTuple):
@@ -79,8 +79,8 @@ def divide(
 ) -> Iterator[list[Part]]:
     """Yield the slices of an action on tasks in these states. No slice has a job twice.
 
-    With `waiting_first`, waiting jobs come before running ones and later ones before earlier ones,
-    so that what one slice frees does not start what a later slice is to end.
+    With `waiting_first`, blocked jobs come first and running ones last, and later tasks before
+    earlier ones, so that what one slice frees does not start what a later slice is to end.
     """
     if waiting_first and len(targets) > 1:
         targets = _waiting_first(targets)
@@ -103,14 +103,46 @@ def _in_batches(targets: list[Target]) -> Iterator[list[Target]]:
 
 
 def _waiting_first(targets: list[Target]) -> list[Target]:
-    by_state: dict[str, list[Target]] = {state: [] for state in _CANCELLING_ORDER}
+    blocked: list[Target] = []
+    waiting: list[Target] = []
     others: list[Target] = []
     for batch in _in_batches(sorted(targets, key=lambda target: target.job_id, reverse=True)):
-        jobs = Job.objects.filter(id__in=[target.job_id for target in batch])
-        states = dict(jobs.values_list("id", "state"))
+        ids = [target.job_id for target in batch]
+        waiting_jobs = Job.objects.filter(id__in=ids, state__in=("queued", "held"))
+        waiting_ids = set(waiting_jobs.values_list("id", flat=True))
+        blocked_rows = Task.objects.filter(job__in=ids, ended_at=None, blocked=True)
+        blocked_ids = set(blocked_rows.values_list("job", flat=True))
         for target in batch:
-            by_state.get(states.get(target.job_id, ""), others).append(target)
-    return [*chain.from_iterable(by_state.values()), *others]
+            if target.job_id in blocked_ids:
+                blocked.append(target)
+            else:
+                (waiting if target.job_id in waiting_ids else others).append(target)
+    return [*_dependents_first(blocked), *waiting, *others]
+
+
+def _dependents_first(blocked: list[Target]) -> list[Target]:
+    """Put each blocked job before those that it waits for. They are given newest first.
+
+    That order is right already, unless a job has been made to wait for a later one.
+    """
+
+    def dependencies(**filters: object) -> Iterator[tuple[int, int]]:
+        for batch in _in_batches(blocked):
+            rows = Dependency.objects.filter(job__in=[target.job_id for target in batch], **filters)
+            yield from rows.values_list("job", "target").iterator()
+
+    ids = {target.job_id for target in blocked}
+    if not any(later_id in ids for _, later_id in dependencies(target__gt=F("job"))):
+        return blocked
+    sorter = TopologicalSorter[int]({target.job_id: () for target in blocked})
+    for job_id, awaited_id in dependencies():
+        if awaited_id in ids:
+            sorter.add(awaited_id, job_id)
+    try:
+        places = {job_id: place for place, job_id in enumerate(sorter.static_order())}
+    except CycleError:  # The dependencies were changed while they were being read.
+        return blocked
+    return sorted(blocked, key=lambda target: places[target.job_id])
 
 
 def _parts(targets: list[Target], states: frozenset[State], backwards: bool) -> Iterator[Part]:
@@ -133,6 +165,8 @@ def _parts(targets: list[Target], states: frozenset[State], backwards: bool) -> 
             weight = job.weight * row_weights.get(target.job_id, 1)
             if not target.named and wanted == UNFINISHED and weight <= SLICE_WEIGHT:
                 yield Part(target, None, wanted, weight)
+            elif not target.named and job.task_count == 1:
+                yield Part(target, None, wanted, weight + _READMISSION_WEIGHT)
             else:
                 yield from _parts_by_index(target, job, wanted, backwards)
 

@@ -157,7 +157,7 @@ def requeue(
 
     states = ACTIVE if at_once else ACTIVE - {State.EXITING}
     if finished_too:
-        states |= FINISHED
+        return Action(states | FINISHED, run, "not running, and has no run to repeat", applies)
     return Action(states, run, "not running", applies)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import units
 from scheduling.core.charging import OPEN_ENDED_SECONDS
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.core.jobspec import JobSpec, Origin, Submission
+from scheduling.core.jobspec import JobRef, JobSpec, Origin, Submission
 from scheduling.core.states import ACTIVE, UNFINISHED, WAITING, State
 from scheduling.db import slices
 from scheduling.dialects import parsing, values
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import action_runner, dependencies, loading, queued_limits
+from scheduling.lifecycle import action_runner, dependencies, loading, lookup, queued_limits
 from scheduling.lifecycle.admission import Admitted, admit
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.lookup import Selection
@@ -36,49 +36,110 @@ _ALTERABLE_WHILE_RUNNING = {
 }  # fmt: skip
 # The fields that a task's state or its attempt depends on.
 _FIELDS_THAT_TASKS_FOLLOW = {"walltime_seconds", "not_before", "rerunnable"}
+JOBS_PER_SLICE = 50
 MAX_ROWS_AT_ONCE = 200  # An array with more unfinished rows has them updated in slices.
 
 
 class _NewRequest(NamedTuple):
     """A job's edited and admitted request."""
 
+    seen: Job  # The copy of the job from which it was made.
     edited: Submission
     admitted: Admitted
     changed: set[str]  # The names of the fields of `JobSpec` that differ.
     new_dependencies: dependencies.Prepared | None  # None keeps the job's own.
 
+    @property
+    def needs_own_transaction(self) -> bool:
+        """Whether it may be large, may be refused half way, or counts against queued limits."""
+        job = self.seen
+        moves = (self.admitted.queue.pk, self.admitted.project.pk) != (job.queue_id, job.project_id)
+        return bool(job.array or self.new_dependencies or moves)
+
+
+class Outcome(NamedTuple):
+    """The warnings of a job that was changed, or why it was not."""
+
+    job_id: int
+    warnings: Sequence[str] = ()
+    refusal: RequestError | None = None
+
 
 def alter(
-    job_id: int, edit: Callable[[Submission], None], origin: Origin, actor: Actor
-) -> list[str]:
-    """Let `edit` change a copy of the job's request, admit the result, and return any warnings.
+    job_ids: Iterable[int], edit: Callable[[Submission], None], origin: Origin, actor: Actor
+) -> Iterator[list[Outcome]]:
+    """Let `edit` change a copy of each job's request, and admit the result.
 
-    Admission can be slow, so it is done before the lock is taken, and again under the lock only if
-    the job or the settings have changed meanwhile.
+    The outcomes are yielded a slice at a time, in order. Admission can be slow, so it is done
+    before the lock is taken, and again under the lock only if the job or the settings have changed.
     """
-    config = cluster_config.current()
-    seen = Job.objects.get(id=job_id)
-    new = _admit_edit(seen, edit, origin, actor, config)
+
+    def admit_edit(job: Job, config: ClusterConfig) -> _NewRequest:
+        return _admit_edit(job, edit, origin, actor, config)
+
+    for ids in slices.in_slices(job_ids, JOBS_PER_SLICE):
+        config = cluster_config.current()
+        outcomes: dict[int, Outcome] = {}
+        together: list[_NewRequest] = []
+        for job in Job.objects.filter(id__in=ids).order_by("id"):
+            try:
+                new = admit_edit(job, config)
+                if new.needs_own_transaction:
+                    slices.between_slices()
+                    outcomes |= _commit([new], admit_edit, config, actor)
+                else:
+                    together.append(new)
+            except RequestError as refusal:
+                outcomes[job.id] = Outcome(job.id, refusal=refusal)
+        if together:
+            outcomes |= _commit(together, admit_edit, config, actor)
+        yield [
+            outcomes.get(job_id)
+            or Outcome(job_id, refusal=lookup.unknown_job_error(JobRef(job_id)))
+            for job_id in ids
+        ]
+
+
+def _commit(
+    requests: list[_NewRequest],
+    admit_edit: Callable[[Job, ClusterConfig], _NewRequest],
+    config: ClusterConfig,
+    actor: Actor,
+) -> dict[int, Outcome]:
+    """Store new requests in one transaction, and then update the other rows of a large array."""
+    outcomes = {}
+    update_other_rows = None
     with job_transaction(actor) as changes:
-        job = _load(job_id, with_all_rows=not seen.array or new.edited.conditions is not None)
-        if job.ended_at or job.spec_json != seen.spec_json or changes.config is not config:
-            new = _admit_edit(job, edit, origin, actor, changes.config)
-        update_task = _apply(changes, job, new)
-    if job.is_partly_loaded and new.changed & _FIELDS_THAT_TASKS_FOLLOW:
+        jobs = _load(requests)
+        for new in requests:
+            job = jobs[new.seen.id]
+            is_stale = job.spec_json != new.seen.spec_json or changes.config is not config
+            try:
+                current = admit_edit(job, changes.config) if is_stale or job.ended_at else new
+                update_task = _apply(changes, job, current)
+            except RequestError as refusal:
+                if new.needs_own_transaction:
+                    raise
+                outcomes[job.id] = Outcome(job.id, refusal=refusal)
+                continue
+            outcomes[job.id] = Outcome(job.id, current.edited.warnings)
+            if job.is_partly_loaded and current.changed & _FIELDS_THAT_TASKS_FOLLOW:
+                update_other_rows = action_runner.Action(UNFINISHED, update_task, "")
+    if update_other_rows:
         with slices.watching_client(lambda: False):  # Left half done, the change would be uneven.
-            action = action_runner.Action(UNFINISHED, update_task, "")
-            action_runner.perform(action, [Selection(job_id)], actor)
-    return new.edited.warnings
+            action_runner.perform(update_other_rows, [Selection(job.id)], actor)
+    return outcomes
 
 
-def _load(job_id: int, *, with_all_rows: bool) -> Job:
-    live_rows = Task.objects.filter(job=job_id, ended_at=None)
-    if with_all_rows or not live_rows[MAX_ROWS_AT_ONCE:].exists():
-        [job] = loading.by_ids([job_id])
-    else:
-        job = Job.objects.get(id=job_id)
+def _load(requests: list[_NewRequest]) -> dict[int, Job]:
+    """Read the jobs with their rows, or a large array with only a few of them."""
+    first = requests[0]
+    live_rows = Task.objects.filter(job=first.seen.id, ended_at=None)
+    if first.seen.array and not first.new_dependencies and live_rows[MAX_ROWS_AT_ONCE:].exists():
+        job = Job.objects.get(id=first.seen.id)
         loading.with_some_tasks(job, IndexSet(), ())
-    return job
+        return {job.id: job}
+    return {job.id: job for job in loading.by_ids(new.seen.id for new in requests)}
 
 
 def _admit_edit(
@@ -104,14 +165,14 @@ def _admit_edit(
     }
     conditions = edited.conditions
     prepared = None if conditions is None else dependencies.prepare(job, conditions)
-    return _NewRequest(edited, admitted, changed, prepared)
+    return _NewRequest(job, edited, admitted, changed, prepared)
 
 
 def _apply(
     changes: JobChangeSet, job: Job, new: _NewRequest
 ) -> Callable[[JobChangeSet, Task], None]:
     """Change the job and its loaded rows, and return the function that updates any other row."""
-    edited, admitted, changed, prepared = new
+    _, edited, admitted, changed, prepared = new
     if any(task.state in ACTIVE for task in job.live_tasks):
         _check_running(changes, job, edited, changed)
     if changed <= _ALTERABLE_WHILE_RUNNING:  # The job keeps the size that it was admitted with.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nodes.agent.protocol import Message
 from scheduling.config import cluster_config
+from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.db import lock_holds, notify, prepared_queries
 from scheduling.db.bulk_upsert import write
 from scheduling.db.locking import scheduler_lock
@@ -22,6 +23,8 @@ def job_transaction(actor: Actor) -> Iterator[JobChangeSet]:
     """
     with scheduler_lock() as scheduler_state:
         config = cluster_config.current(scheduler_state.settings_version)
+        if actor.user and actor.user.pk in config.disabled:  # Since their request began.
+            raise RequestError(ErrorCode.PERMISSION, f"{actor.user} is disabled; ask an admin")
         changes = JobChangeSet(scheduler_state, config, actor)
         lock_holds.name_jobs(changes.jobs)
         yield changes

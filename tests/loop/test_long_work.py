@@ -122,6 +122,51 @@ def test_nothing_that_is_being_cancelled_starts_between_the_slices(loop, cli, be
     assert not Job.objects.filter(id__in=waiting, attempts__isnull=False).exists()
 
 
+def test_a_job_that_waits_for_a_later_one_is_cancelled_before_it(loop, cli, between_slices):
+    first, second, *_, last = (loop.submit("-H") for _ in range(8))
+    for job, awaited in ((second, last), (first, second)):
+        cli(f"scontrol update job={job} Dependency=afterany:{awaited}")
+        cli(f"scontrol release {job}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(action_slices, "SLICE_WEIGHT", 1)
+        cli("scancel --me")
+    assert not Job.objects.filter(attempts__isnull=False).exists()
+
+
+@pytest.mark.parametrize(
+    "line", ["scontrol update TimeLimit=5 job={}", "scontrol requeue {}", "scancel {}"]
+)
+def test_waiting_and_cancelled_jobs_are_read_a_slice_at_a_time(loop, line):
+    counts = []
+    for size in (2, 2, 12):
+        named = ",".join(str(loop.submit("-H")) for _ in range(size))
+        if "update" not in line:
+            Commands("owner")(f"scancel {named}")
+        with CaptureQueriesContext(connection) as queries:
+            Commands("owner").run(line.format(named))
+        counts.append(len(queries))
+    assert counts[2] <= counts[1]
+
+
+def test_one_refusal_in_a_mass_change_leaves_the_others_changed(loop, cli):
+    running = cli.begin("sbatch --wrap true")
+    waiting = [loop.submit(options) for options in ("-H", "-H -a 1-3", "-H")]
+    done = cli.run(f"scontrol update job={running},{','.join(map(str, waiting))} NumCPUs=2")
+    assert (done.returncode, done.stderr.count("is running")) == (1, 1)
+    assert [loop.job(job).ncpus for job in (running, *waiting)] == [1, 2, 2, 2]
+
+
+def test_a_mass_change_stops_when_its_user_is_disabled(loop, cli, between_slices):
+    for _ in range(6):
+        loop.submit("-H")
+    owner = User.objects.get(username="owner")
+    owner.is_active = False
+    between_slices.append(owner.save)
+    done = cli.run("scancel --me")
+    assert "stopped after 2 of 6 jobs" in done.stderr
+    assert "owner is disabled" in done.stderr
+
+
 def test_a_job_that_starts_meanwhile_is_not_cancelled_as_pending(loop, cli, between_slices):
     blocker = loop.submit("-c 4")
     first, *others = (loop.submit("-c 4") for _ in range(6))

@@ -74,6 +74,7 @@ SLICE_CONSTANTS = {
     "scheduling.lifecycle.action_slices.SLICE_WEIGHT": 1,
     "scheduling.lifecycle.change_set.MAX_RANGES_PER_ROW": 1,
     "scheduling.lifecycle.live_tasks.INDEX_FROM": 1,
+    "scheduling.lifecycle.modify.JOBS_PER_SLICE": 1,
     "scheduling.lifecycle.modify.MAX_ROWS_AT_ONCE": 1,
     "scheduling.loop.daily_charges.MAX_ATTEMPTS_PER_PASS": 1,
     "scheduling.loop.daily_charges.MAX_CHANGES_PER_PASS": 1,

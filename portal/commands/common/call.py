@@ -249,7 +249,8 @@ class Call:
     def report_progress(self, text: str) -> None:
         """Give the client a message that it prints only if the command is interrupted."""
         self.send("progress", text)
-        self._flush_if_due()
+        if not self.retries_on_outage:
+            self.flush()
 
     def _flush_if_due(self) -> None:
         # A client that has acted on a part cannot repeat its call, as it must after an outage.

@@ -10,7 +10,6 @@ from django.db.models import QuerySet
 from portal.commands.common.call import Call
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Submission
-from scheduling.db import slices
 from scheduling.dialects import values
 from scheduling.lifecycle import action_runner, control, lookup, modify
 from scheduling.lifecycle.lookup import Selection
@@ -151,21 +150,23 @@ class Targets:
 
     def alter(self, edit: Callable[[Submission], None]) -> Iterator[int]:
         """Change each job with `edit`, and yield the ids of the jobs that were changed."""
+        job_ids = dict.fromkeys(self._whole_jobs())
         with self._reporting_progress() as progress:
-            progress.jobs_named = len(self.selections)
-            for [selection] in slices.in_slices(self.selections, 1):
-                try:
-                    self._alter_job(selection, edit)
-                except RequestError as error:
-                    self.refuse(error)
-                    progress.add_slice(jobs_done=1, tasks_changed=0)
-                else:
-                    progress.add_slice(jobs_done=1, tasks_changed=1)
-                    yield selection.job_id
+            progress.jobs_named = len(job_ids)
+            for outcomes in modify.alter(job_ids, edit, self.call.origin, self.call.actor):
+                for job_id, warnings, refusal in outcomes:
+                    if refusal:
+                        self.refuse(refusal)
+                    else:
+                        self.call.warn(*warnings)
+                        yield job_id
+                progress.add_slice(jobs_done=len(outcomes), tasks_changed=0)
 
-    def _alter_job(self, selection: Selection, edit: Callable[[Submission], None]) -> None:
-        job_id, indices = selection
-        if indices and Job.objects.filter(id=job_id, task_count__gt=len(indices)).exists():
-            message = f"an array's tasks share their attributes; change job {job_id} whole"
-            raise RequestError(ErrorCode.UNSUPPORTED, message)
-        self.call.warn(*modify.alter(job_id, edit, self.call.origin, self.call.actor))
+    def _whole_jobs(self) -> Iterator[int]:
+        """Yield the ids of the selected jobs, and refuse a selection of only some tasks."""
+        for job_id, indices in self.selections:
+            if indices and Job.objects.filter(id=job_id, task_count__gt=len(indices)).exists():
+                message = f"an array's tasks share their attributes; change job {job_id} whole"
+                self.refuse(RequestError(ErrorCode.UNSUPPORTED, message))
+            else:
+                yield job_id
