@@ -70,6 +70,20 @@ def hold_and_release(testbed: Testbed, size: int) -> None:
         expect(found == size, f"{found:,} jobs are {state} after {command}")
 
 
+def change_all(testbed: Testbed, size: int) -> None:
+    testbed.run(f"{_SGE} qalter -u $USER -l h_rt=1800 > /dev/null")
+    expect((found := testbed.count_jobs("walltime_seconds = 1800")) == size, f"{found:,} changed")
+
+
+def api_list(testbed: Testbed, size: int) -> None:
+    """Each job has a walltime of its own, so that the planner cannot judge any two together."""
+    script = "#!/bin/sh\n#SBATCH -p full -J listed -t {}\ntrue\n"
+    jobs = [{"script": script.format(minutes)} for minutes in range(1, size + 1)]
+    response = testbed.heavy.api("POST", "jobs/", json=jobs)
+    expect(response.status_code == 201, f"the list was refused: {response.text[:200]}")
+    testbed.wait_until_digested()
+
+
 def self_submitting_script(testbed: Testbed, size: int) -> None:
     testbed.heavy.write("again", "#!/bin/sh\nsbatch -p real -t 1 -o /dev/null again\n")
     for _ in range(3):
@@ -254,6 +268,7 @@ CASES = (
     Case(many_wide_dependencies, (10, 100), "jobs", waiting=WIDEST, seconds=400),
     Case(hold_jid, (1_000, 10_000), "namesakes", waiting=None, seconds=300),
     Case(cancel_task_ids, (5_000, 50_000), "ids"),
+    Case(api_list, (500, 5_000), "jobs"),
     Case(array_with_gaps, (100_000, 1_000_000), "tasks"),
     Case(abandoned_listings, (100_000, 1_000_000), "tasks"),
     Case(mail_for_each_task, (1_000, 10_000), "tasks", seconds=300),
@@ -269,6 +284,7 @@ CASES = (
     Case(add_member, (10_000, 100_000), "waiting", waiting=None),
     Case(drain_node, (10_000, 100_000), "waiting", waiting=None),
     Case(takeover, (10_000, 100_000), "waiting", waiting=None),
+    Case(change_all, (10_000,), "jobs", waiting=None),
     Case(hold_and_release, (10_000, 100_000), "jobs", waiting=None, seconds=300),
     Case(cancel_all, (50_000, 500_000), "jobs", waiting=None, seconds=600),
 )
