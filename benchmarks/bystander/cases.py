@@ -79,7 +79,7 @@ def api_list(testbed: Testbed, size: int) -> None:
     """Each job has a walltime of its own, so that the planner cannot judge any two together."""
     script = "#!/bin/sh\n#SBATCH -p full -J listed -t {}\ntrue\n"
     jobs = [{"script": script.format(minutes)} for minutes in range(1, size + 1)]
-    response = testbed.heavy.api("POST", "jobs/", json=jobs)
+    response = testbed.site.api("POST", "jobs/", testbed.heavy.account, json=jobs)
     expect(response.status_code == 201, f"the list was refused: {response.text[:200]}")
     testbed.wait_until_digested()
 
