@@ -371,9 +371,10 @@ _BUSY = """SELECT id FROM scheduling_job WHERE ended_at IS NULL
     UNION ALL SELECT id FROM scheduling_mail WHERE due_at IS NOT NULL"""
 _STATES = "SELECT id, state FROM scheduling_job"
 _ATTEMPTS = "SELECT job_id, id, cause FROM scheduling_attempt ORDER BY id"
+# Each run counts one more, since most last under a second. One that the site lost is refunded.
 _CHARGES = """SELECT (SELECT sum(core_seconds + runs) FROM scheduling_usage),
-    (SELECT sum(ncpus * floor(running_seconds) + 1) FROM scheduling_attempt
-        WHERE started_at IS NOT NULL)"""  # One more for each, since most last under a second.
+    (SELECT sum(CASE WHEN lost_by_site THEN 0 ELSE ncpus * floor(running_seconds) END + 1)
+        FROM scheduling_attempt WHERE started_at IS NOT NULL)"""
 _OCCASIONS = """
     SELECT job_id, 'Begun execution' FROM scheduling_attempt WHERE started_at IS NOT NULL
     UNION ALL SELECT job_id, 'Requeued, to be run again'
