@@ -186,6 +186,8 @@ def cancel_all(selection):
         world.records.owners_cancelling_all.append(selection.owner)
         cancel(Selection(world, jobs, may_name_tasks=False), CANCEL_ALL)
         world.check()
+        for job in _jobs_of(world, selection.owner):  # One that runs ends only later.
+            job.may_be_cancelled = True
         world.records.owners_cancelling_all.pop()
 
 
