@@ -113,7 +113,8 @@ class Campaign:
         self.token = self.sites[0].fairway("token", ME).stdout.strip()
         self.accepted: dict[int, str] = {}  # Each job's options.
         self.asked = {verb: set[int]() for verb in ("hold", "release", "cancel")}
-        self.faults, self._ends_unasked = Counter[str](), 0
+        self.faults = Counter[str]()
+        self._ends_unasked: list[str] = []
         self._pool = stack.enter_context(ThreadPoolExecutor(32))
         self._ongoing: dict[object, Future[None]] = {}
 
@@ -266,7 +267,9 @@ class Campaign:
     def _check_controllers(self) -> None:
         for site in self.sites:
             if self._is_working(site) and site.process.poll() is not None:
-                self._ends_unasked += 1
+                printed = (site.directory / "up.out").read_text()[-3000:]
+                status = site.process.returncode
+                self._ends_unasked.append(f"a controller ended by itself with {status}:\n{printed}")
                 site.up()
 
     def _is_working(self, part: object) -> bool:
@@ -292,7 +295,7 @@ class Campaign:
         return [path for host in self.hosts for path in leftovers(host.spool, host.scratch)]
 
     def broken_promises(self) -> Iterator[str]:
-        yield from ["a controller ended by itself"] * self._ends_unasked
+        yield from self._ends_unasked
         yield from self._about_jobs()
         yield from self._about_mail()
         [(charged, used)] = self.rows(_CHARGES)

@@ -60,7 +60,9 @@ class Supervisor:
         # A timer is used because Python's sigtimedwait returns a false signal if this process is
         # stopped past its timeout.
         signal.setitimer(signal.ITIMER_REAL, seconds)
-        if signal.sigwait(_SIGNALS) not in (signal.SIGCHLD, signal.SIGALRM):
+        received = signal.sigwait(_SIGNALS)
+        if received not in (signal.SIGCHLD, signal.SIGALRM):
+            log.info("stopping, on %s", signal.Signals(received).name)
             return False
         for pid in list(self._running):
             has_ended, status = os.waitpid(pid, os.WNOHANG)
