@@ -277,6 +277,8 @@ def _search_from(job: Job, own: list[NewDependency]) -> _CycleSearch:
     """Find all that a job would wait for, with these dependencies and those put on it by others."""
     last_id = _last_dependency_id()
     target_ids = {each.target_id for each in own if each.target_id}
+    if any(each.kind == "singleton" for each in own):
+        target_ids |= _earlier_namesakes(job.owner_id, job.name, job.id or lookup.next_job_id())
     if job.id:
         mirrored = Dependency.objects.filter(job=job.id, mirrored=True)
         target_ids.update(mirrored.values_list("target", flat=True))
@@ -301,7 +303,22 @@ def _check_for_cycle(job: Job, prepared: Prepared) -> None:
 
 
 def _awaited_by(job_ids: Collection[int]) -> set[int]:
-    return set(dependency_graph.awaited_by_unfinished(job_ids).values_list("id", flat=True))
+    """Return these jobs and all that they wait for. A `singleton` waits for earlier namesakes."""
+    reached: set[int] = set()
+    while job_ids:
+        awaited = dependency_graph.awaited_by_unfinished(job_ids)
+        reached.update(job_ids, awaited.values_list("id", flat=True))
+        singletons = Dependency.objects.filter(
+            job__in=awaited, kind="singleton", unsettled=ONLY_TASK
+        )
+        by_name = singletons.values_list("job__owner", "job__name").annotate(Max("job"))
+        job_ids = set().union(*(_earlier_namesakes(*row) for row in by_name)) - reached
+    return reached
+
+
+def _earlier_namesakes(owner_id: int, name: str, job_id: int) -> set[int]:
+    jobs = lookup.unfinished_jobs().filter(owner=owner_id, name=name, id__lt=job_id)
+    return set(jobs.values_list("id", flat=True))
 
 
 def _last_dependency_id() -> int:

@@ -10,6 +10,7 @@ from scheduling.lifecycle import dependencies
 from scheduling.lifecycle import dependency_rules as rules
 from scheduling.loop.dependencies import rows, targets, tracker, user_work
 from scheduling.models import Dependency, Event, Job
+from tests.support.commands import Commands
 from tests.support.history import command
 
 KILL = "--kill-on-invalid-dep=yes"
@@ -297,3 +298,19 @@ def test_a_row_of_many_ranges_is_not_read_again_at_each_end(loop, monkeypatch, r
     assert loop.states(whole) == ["running"]
     assert loop.job(each).cancelled_count == 2
     assert not loop.job(each).tasks.filter(blocked=True, ended_at=None).exists()
+
+
+def test_a_circle_through_a_singleton_is_refused(loop):
+    cli = Commands("owner", loop)
+    first = cli.submit("sbatch -H -J chain --wrap true")
+    second = cli.submit("sbatch -J chain -d singleton --wrap true")
+    third = cli.submit(f"sbatch -d afterok:{second} --wrap true")
+    for awaited in (second, third):
+        done = cli.run(f"scontrol update job={first} Dependency=afterok:{awaited}")
+        assert "for each other" in done.stderr
+
+    cli(f"scontrol update job={second} Dependency=")
+    cli(f"scontrol hold {third}")
+    last = cli.submit("sbatch -H -J chain --wrap true")
+    cli(f"scontrol update job={first} Dependency=afterok:{last}")
+    assert "for each other" in cli.run(f"scontrol update job={last} Dependency=singleton").stderr
