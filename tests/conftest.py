@@ -227,9 +227,3 @@ def new_site(world):
             return site
 
         yield make
-
-
-@pytest.fixture(autouse=True)
-def no_publishing_thread(monkeypatch):
-    """A subcommand that runs in a test would leave a thread that writes to later tests' data."""
-    monkeypatch.setattr("portal.monitoring.lock_monitor._keep_publishing", lambda: None)

@@ -7,7 +7,6 @@ on every process of every controller.
 
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -27,28 +26,32 @@ PUBLISH_SECONDS = 15
 RECENT = timedelta(minutes=15)  # A long hold is listed for this long.
 
 
-def start(*_: object, **__: object) -> None:
+def start(*_: object, **__: object) -> threading.Event:
     """Start this process's two threads. Call it after the last fork, which they would not survive.
 
     Publishing has a thread of its own because, on SQLite, it waits for the hold that is watched.
+    It stops when the returned event is set.
     """
     lock_holds.take_totals()  # They were inherited, and each child would publish them again.
     # The threads inherit this mask, which leaves every signal to the process's other threads.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     threading.Thread(target=lock_watcher.watch, daemon=True).start()
-    threading.Thread(target=_keep_publishing, daemon=True).start()
+    stop = threading.Event()
+    threading.Thread(target=_keep_publishing, args=[stop], name="publisher", daemon=True).start()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return stop
 
 
 @contextmanager
 def watching_subcommand(name: str) -> Iterator[None]:
     """Watch the holds of a `fairway` subcommand, and publish them when it ends."""
-    start()
+    stop = start()
     locking.defer_ctrl_z()
     try:
         with lock_holds.operation(f"fairway {name}", audit.unix_account):
             yield
     finally:
+        stop.set()
         publish()
 
 
@@ -63,9 +66,8 @@ class RouteMiddleware(MiddlewareMixin):
         lock_holds.set_operation(route, lambda: request.user)  # The API authenticates only later.
 
 
-def _keep_publishing() -> None:
-    while True:
-        time.sleep(PUBLISH_SECONDS)
+def _keep_publishing(stop: threading.Event) -> None:
+    while not stop.wait(PUBLISH_SECONDS):
         publish()
         db.connections.close_all()
 

@@ -137,3 +137,11 @@ def test_a_job_that_hangs_a_pass_is_set_aside(loop, monkeypatch, caplog, request
     assert loop.states(hanging, other) == ["held", "running"]
     assert job_errors.jobs_set_aside() == [hanging]
     assert "HungError" in caplog.text
+
+
+def test_a_subcommand_leaves_no_thread_that_writes(db):
+    earlier = set(threading.enumerate())
+    with lock_monitor.watching_subcommand("doctor"):
+        [publisher] = [t for t in set(threading.enumerate()) - earlier if t.name == "publisher"]
+    publisher.join(lock_monitor.PUBLISH_SECONDS / 2)
+    assert not publisher.is_alive()
