@@ -9,9 +9,9 @@ class SchedulingConfig(AppConfig):
     name = "scheduling"
 
     def ready(self) -> None:
-        from scheduling.config import audit, watching
+        from scheduling.config import audit, change_signals
         from scheduling.db import connections
 
         connections.configure_new_connections()
-        watching.watch_for_changes()
+        change_signals.watch_for_changes()
         audit.register_models()

@@ -13,7 +13,7 @@ from django.db.models import F, Q
 from scheduling.accounting.ledger import uncharged_seconds, weight_at, weight_time
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import charging
-from scheduling.core.steps import run_all
+from scheduling.core.generators import run_all
 from scheduling.models import Attempt, Membership, Project, Usage
 from scheduling.planner import fair_tree
 from scheduling.planner.cluster import Owner

@@ -29,11 +29,6 @@ from scheduling.models import Attempt, Event, Job, Mail, Task
 NAMES_SEARCHED = 100_000  # A search by name has no index, so it covers only the newest jobs.
 
 
-def parse_id(text: str) -> int | None:
-    """Return the job id that was typed into a search box, or None if the text is not one."""
-    return int(text) if text.isdecimal() and len(text) < 19 else None
-
-
 class StateFilter(admin.SimpleListFilter):
     """Filters jobs or tasks by state."""
 
@@ -132,7 +127,7 @@ class JobAdmin(JobRecordAdmin):
     ) -> tuple[QuerySet[Job], bool]:
         if not (text := search_term.strip()):
             return queryset, False
-        if number := parse_id(text):
+        if number := units.id_or_none(text):
             return queryset.filter(id=number), False
         if user := User.objects.filter(username=text).first():
             return queryset.filter(owner=user), False
@@ -158,7 +153,7 @@ class HistoryAdmin(JobRecordAdmin):
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
         text = search_term.strip()
-        return queryset.filter(job=parse_id(text) or 0) if text else queryset, False
+        return queryset.filter(job=units.id_or_none(text) or 0) if text else queryset, False
 
 
 @admin.register(Task)

@@ -10,8 +10,8 @@ from django.http import HttpRequest
 
 from scheduling.accounting import corrections
 from scheduling.admin.base import LargeTableAdmin, ReadOnlyMixin, SettingsAdmin, rolled_back
-from scheduling.admin.jobs import parse_id
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.units import id_or_none
 from scheduling.models import Charge, Job, Project
 
 _MAX_HOURS = corrections.MAX_SECONDS // 3600
@@ -104,7 +104,7 @@ class ChargeAdmin(ReadOnlyMixin, SettingsAdmin, LargeTableAdmin):
         if not (text := search_term.strip()):
             return queryset, False
         projects = list(Project.objects.values_list("pk", flat=True))
-        return queryset.filter(project__in=projects, job=parse_id(text) or 0), False
+        return queryset.filter(project__in=projects, job=id_or_none(text) or 0), False
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return request.user.is_superuser

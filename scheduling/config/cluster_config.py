@@ -297,7 +297,7 @@ def current(version: str | None = None) -> ClusterConfig:
 def announce_change(part: Part = Part.EVERYTHING, ids: Iterable[int] = ()) -> str:
     """Make every process read a part of the settings again, and return their new version.
 
-    Saving or deleting a model calls this: see watching.py. Call it yourself after a queryset's
+    Saving or deleting a row calls this: see change_signals.py. Call it yourself after a queryset's
     `update`.
     """
     version = settings_log.record(part, ids)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from fnmatch import translate
 
+WILDCARD = re.compile(r"[*?\[]")
+
 
 class NamePatterns:
     """Some patterns. A plain name among them costs one lookup, however many there are."""
@@ -13,7 +15,7 @@ class NamePatterns:
         self._wildcards = {
             pattern: re.compile(translate(pattern))
             for pattern in distinct
-            if re.search(r"[*?[]", pattern)
+            if WILDCARD.search(pattern)
         }
         self._plain = distinct - self._wildcards.keys()
         self._matched: set[str] = set()

@@ -74,6 +74,11 @@ def parse_count(text: str, minimum: int = 1, maximum: int = MAX_COUNT) -> int:
     return int(text)
 
 
+def id_or_none(text: str) -> int | None:
+    """Return the number that the text spells, if it is small enough to be the id of a row."""
+    return int(text) if text.isdecimal() and len(text) < 19 else None
+
+
 def format_duration(seconds: float) -> str:
     """Format seconds as HH:MM:SS, with as many hours as it takes."""
     whole = int(seconds)

@@ -18,6 +18,7 @@ from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import requirements, units
 from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerpt
 from scheduling.core.jobspec import JobSpec, Submission
+from scheduling.core.name_patterns import WILDCARD
 from scheduling.dialects import checkpointing, hostlist
 from scheduling.lifecycle import feasibility, unix_groups
 from scheduling.lifecycle.job_defaults import default_walltime, fill_defaults
@@ -219,7 +220,7 @@ def check_names(spec: JobSpec, node_patterns: list[str], config: ClusterConfig) 
     """
     hosts = config.cluster.hosts
     staging = dict.fromkeys(transfer.host for transfer in spec.staging)
-    wildcards = {pattern for pattern in node_patterns if re.search(r"[*?\[]", pattern)}
+    wildcards = {pattern for pattern in node_patterns if WILDCARD.search(pattern)}
     for found, limit, what in (
         (staging, MAX_STAGING_HOSTS, "hosts for staging"),
         (wildcards, MAX_NODE_WILDCARDS, "patterns of nodes with its queues"),

@@ -5,7 +5,6 @@ when a dependency is met.
 """
 
 import dataclasses
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,6 +16,7 @@ from django.db.models import Max
 
 from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.jobspec import Condition
+from scheduling.core.name_patterns import WILDCARD
 from scheduling.core.states import WAITING
 from scheduling.db.bulk_insert import insert_values
 from scheduling.indices import IndexSet
@@ -31,7 +31,6 @@ MAX_MIRRORED = 200  # Each of them changes another job.
 MAX_INDEX_CHARACTERS = 4_000_000  # In the lists of the awaited tasks.
 MAX_NAME_COMPARISONS = 2_000_000
 _IDS_PER_QUERY = 10_000
-_WILDCARD = re.compile(r"[*?\[]")
 
 
 class NewDependency(NamedTuple):
@@ -143,7 +142,7 @@ class Resolver:
 
     def _ids_matching(self, pattern: str) -> list[int]:
         """Compare the pattern only with the names that begin as it does."""
-        prefix = _WILDCARD.split(pattern, maxsplit=1)[0]
+        prefix = WILDCARD.split(pattern, maxsplit=1)[0]
         if prefix == pattern:
             jobs = lookup.unfinished_jobs().filter(owner=self._owner_id, name=pattern)
             return list(jobs.values_list("id", flat=True)[: MAX_DEPENDENCIES + 2])

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from scheduling.core.steps import run_all
+from scheduling.core.generators import run_all
 from scheduling.core.wait_reasons import Reason
 from scheduling.planner.advice import Advisor
 from scheduling.planner.backlog import Backlog, JobClass, JobClassQueue, PendingJob, PriorityOrder

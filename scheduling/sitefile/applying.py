@@ -37,7 +37,7 @@ from scheduling.models import (
 )
 from scheduling.sitefile import schema
 from scheduling.sitefile.schema import SiteFile, SiteFileError
-from scheduling.sitefile.staging import Row, StagedRows
+from scheduling.sitefile.staged_rows import Row, StagedRows
 
 TRIES_WITHOUT_LOCK = 2
 # Changes to these parts are frequent, and leave a comparison with a file valid.

@@ -30,8 +30,8 @@ from ..launch.errors import LaunchError, LaunchStep
 from ..state.spool import Spool
 from ..util import accounts
 from . import fencing, setup_lock, shepherd_pool
+from .shepherd_base import EndedEarlyError, NodeFaultError
 from .startup import StartUp
-from .steps import EndedEarlyError, NodeFaultError
 from .supervisor import adopt_orphans
 from .teardown import Teardown
 

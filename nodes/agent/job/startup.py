@@ -18,7 +18,7 @@ from ..state import payloads
 from ..util import accounts
 from . import fencing
 from .sessions import MAIN_SESSION, SessionListener, session_group
-from .steps import EndedEarlyError, NodeFaultError, Steps
+from .shepherd_base import EndedEarlyError, NodeFaultError, ShepherdBase
 from .supervisor import POLL_SECONDS, SuspendReason
 
 LAUNCH_SECONDS = 120
@@ -29,7 +29,7 @@ _NODE_LACKS_DIRECTORY = 1
 _DIRECTORY_MAY_BE_UNMOUNTED = 3
 
 
-class StartUp(Steps):
+class StartUp(ShepherdBase):
     """Prepares and launches the job. Every wait obeys a cancel."""
 
     def _prepare(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ..checkpoints import Checkpoints
 from ..launch import job_process, scratch
 from . import failed_stageout
-from .steps import WRITE_WAIT_SECONDS, Steps
+from .shepherd_base import WRITE_WAIT_SECONDS, ShepherdBase
 
 KILL_SECONDS = 2  # A process that outlives SIGKILL by this long is stuck in the kernel.
 MAX_STUCK_BYTES = 100 * 1024**2  # Stuck processes with more memory than this keep the job open.
@@ -18,7 +18,7 @@ REMOVAL_WAIT_SECONDS = 10  # Removing the job's directories then goes on in the 
 RECENT_SECONDS = 1  # A scratch directory that answered this recently is taken to answer still.
 
 
-class Teardown(Steps):
+class Teardown(ShepherdBase):
     """Ends what is left of the job, and completes its result."""
 
     has_stuck_processes: bool

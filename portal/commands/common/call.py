@@ -29,7 +29,7 @@ from scheduling.config import cluster_config
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
 from scheduling.core.jobspec import Origin
-from scheduling.core.units import KB, MB, format_size
+from scheduling.core.units import KB, MB, format_size, id_or_none
 from scheduling.dialects import paths, script, values
 from scheduling.dialects.options import OptionTable, ParsedOptions
 from scheduling.dialects.sge import request_files
@@ -56,9 +56,7 @@ class Call:
     """The request that a client sent, and the response that the command builds."""
 
     def __init__(self, fields: wire.Fields, caller: Caller | User) -> None:
-        """`caller` is a `User` if the call came over HTTPS with a token, from
-        outside the cluster.
-        """
+        """`caller` is a `User` if the call came from outside the cluster, over HTTPS."""
         self._fields = dict(fields)
         self._caller = caller
         self.name = self._text("name")[:100]
@@ -150,10 +148,13 @@ class Call:
         return rlimits.parse(self._text("limits"))
 
     @property
+    def attempt_id(self) -> int | None:
+        """The attempt in which the caller says that it runs."""
+        return id_or_none(self.environment.get("FAIRWAY_JOB_ATTEMPT", ""))
+
+    @property
     def actor(self) -> Actor:
-        attempt = self.environment.get("FAIRWAY_JOB_ATTEMPT", "")
-        attempt_id = int(attempt) if attempt.isdecimal() and len(attempt) < 19 else None
-        return Actor(self.user, self.origin.host, attempt_id)
+        return Actor(self.user, self.origin.host, self.attempt_id)
 
     @cached_property
     def config(self) -> ClusterConfig:
@@ -281,9 +282,7 @@ class Call:
         self.send("run", json.dumps(plan))
 
     def exit(self, status: int | None) -> NoReturn:
-        """End the command. With None, the client exits with the status of what it
-        ran in the job.
-        """
+        """End the command. With None, its status is that of what the client ran in the job."""
         self.send("exit", "" if status is None else str(status))
         raise ResponseComplete
 

@@ -8,6 +8,7 @@ from portal.commands.common.call import Call
 from portal.commands.common.inherited_limits import from_caller
 from portal.server import served_request
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
+from scheduling.core.units import id_or_none
 from scheduling.dialects import mpi
 from scheduling.execution import file_staging
 from scheduling.models import Attempt
@@ -15,23 +16,17 @@ from scheduling.models import Attempt
 STAGING_RETRY_SECONDS = 2
 
 
-def _parse_id(text: str) -> int:
-    """Return the number, or 0, which matches no row, if the text is not an id."""
-    return int(text) if text.isdecimal() and len(text) < 19 else 0
-
-
 def own_attempt(call: Call, job_id: str = "") -> Attempt | None:
     """Return the open attempt of the caller's job with that id, by default the enclosing job."""
     attempts = Attempt.objects.filter(ended_at=None, job__owner=call.user)
     attempts = attempts.select_related("job", "task")
     if job_id:
-        number = _parse_id(job_id)
+        number = id_or_none(job_id) or 0
         named = attempts.filter(Q(task__number=number) | Q(job=number))
         # In a Slurm array, prefer the task that has this id as its own.
         attempt = min(named, key=lambda each: each.task.number != number, default=None)
     else:
-        attempt_id = _parse_id(call.environment.get("FAIRWAY_JOB_ATTEMPT", ""))
-        attempt = attempts.filter(pk=attempt_id).first()
+        attempt = attempts.filter(pk=call.attempt_id or 0).first()
     if attempt:
         attempt.task.job = attempt.job
         attempt.task.attempt = attempt
@@ -74,7 +69,7 @@ def remote_shell(call: Call, host: str, words: list[str], *, stdin: bool) -> int
 
 
 def is_attempt_open(attempt: str) -> bool:
-    return Attempt.objects.filter(pk=_parse_id(attempt), ended_at=None).exists()
+    return Attempt.objects.filter(pk=id_or_none(attempt) or 0, ended_at=None).exists()
 
 
 def stage(call: Call) -> int:

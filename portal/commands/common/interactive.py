@@ -1,5 +1,4 @@
-"""Interactive jobs for qsub -I, qrsh, salloc and srun: wait for the job, attach, and report its
-end.
+"""Interactive jobs for qsub -I, qrsh, salloc and srun: wait for the job, attach, report its end.
 
 The client repeats its call at each stage, with `resume` set to `SYSTEM JOB STAGE`.
 """

@@ -18,6 +18,7 @@ from portal.commands.common.pending_rows import ListedTask
 from portal.commands.common.sorted_lines import SortedLines
 from portal.commands.sge import errors, formatting, qstat_details, qstat_queues, qstat_rows, xml
 from scheduling.core.errors import ErrorCode, RequestError
+from scheduling.core.name_patterns import WILDCARD
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions, one_of
 from scheduling.lifecycle import lookup
@@ -111,7 +112,7 @@ def _load_tasks(
     """Yield the tasks that the operands, -u, -q and -s select. `queues` are those of -q."""
     users = options.get_list("u") or ["*" if options.operands else call.account]
     jobs = lookup.unfinished_jobs()
-    if not re.search(r"[*?[]", "".join(users)):  # With no wildcards, the database can select.
+    if not WILDCARD.search("".join(users)):  # With no wildcards, the database can select.
         jobs = jobs.filter(account__in=users)
     is_listed = cache(lambda account: any(fnmatchcase(account, user) for user in users))
     by_queue = bool(options.get_list("q"))

@@ -15,6 +15,7 @@ from portal.commands.sge import formatting, xml
 from scheduling import privacy
 from scheduling.core import units
 from scheduling.core.errors import printable
+from scheduling.core.name_patterns import WILDCARD
 from scheduling.core.states import ACTIVE, State
 from scheduling.dialects import checkpointing
 from scheduling.lifecycle import lookup
@@ -45,7 +46,7 @@ def show(call: Call, words: list[str], *, as_xml: bool) -> int:
 def _find_jobs(words: list[str]) -> Iterator[Job]:
     names = set(words)
     numbers = {word.partition(".")[0] for word in names}
-    patterns = [word for word in names if re.search(r"[*?[]", word)]
+    patterns = [word for word in names if WILDCARD.search(word)]
     candidates = lookup.unfinished_jobs()
     if not patterns:  # The database can select.
         ids = [number for number in numbers if re.fullmatch(r"[0-9]{1,18}", number)]

@@ -29,7 +29,7 @@ class EndedEarlyError(Exception):
     """The attempt ended before the job started. The shepherd's result already has the cause."""
 
 
-class Steps(Supervisor):
+class ShepherdBase(Supervisor):
     """The base of `StartUp` and `Teardown`."""
 
     launcher: job_process.Launcher

@@ -15,7 +15,7 @@ from django.contrib.auth.models import User
 from django.db import models
 
 from scheduling.config import audit, cluster_config
-from scheduling.config.watching import PARTS
+from scheduling.config.change_signals import PARTS
 from scheduling.core.errors import did_you_mean
 from scheduling.db import bulk_upsert
 
