@@ -31,6 +31,7 @@ MAX_MIRRORED = 200  # Each of them changes another job.
 MAX_INDEX_CHARACTERS = 4_000_000  # In the lists of the awaited tasks.
 MAX_NAME_COMPARISONS = 2_000_000
 _IDS_PER_QUERY = 10_000
+_CYCLE = "the jobs would wait for each other for ever"
 
 
 class NewDependency(NamedTuple):
@@ -298,7 +299,28 @@ def _check_for_cycle(job: Job, prepared: Prepared) -> None:
         while reached and (new_ids := {to for start, to in links if start in reached} - reached):
             reached |= _awaited_by(new_ids)
     if job.id in dependent_ids or not reached.isdisjoint({job.id, *dependent_ids}):
-        raise RequestError(ErrorCode.DEPENDENCY, "the jobs would wait for each other for ever")
+        raise RequestError(ErrorCode.DEPENDENCY, _CYCLE)
+
+
+def check_new_name(job: Job, name: str, prepared: Prepared | None) -> None:
+    """Refuse a name by which the job and a `singleton` would wait for each other.
+
+    `prepared` has the dependencies that replace the job's own in the same request, if any do.
+    """
+    if not (job.dependency_count or prepared):
+        return
+    new = prepared.own if prepared else []
+    kept = job.dependencies.filter(mirrored=True) if prepared else job.dependencies.all()
+    singletons = Dependency.objects.filter(kind="singleton", unsettled=ONLY_TASK)
+    later = singletons.filter(job__owner=job.owner_id, job__name=name, job__gt=job.id)
+    dependent_ids = set(later.values_list("job", flat=True))
+    target_ids = {each.target_id for each in new} | set(kept.values_list("target", flat=True))
+    if any(each.kind == "singleton" for each in new) or (singletons & kept).exists():
+        target_ids |= _earlier_namesakes(job.owner_id, name, job.id)
+    elif not dependent_ids:
+        return
+    if not _awaited_by(set(filter(None, target_ids))).isdisjoint({job.id, *dependent_ids}):
+        raise RequestError(ErrorCode.DEPENDENCY, _CYCLE)
 
 
 def _awaited_by(job_ids: Collection[int]) -> set[int]:

@@ -165,6 +165,8 @@ def _admit_edit(
     }
     conditions = edited.conditions
     prepared = None if conditions is None else dependencies.prepare(job, conditions)
+    if "name" in changed:
+        dependencies.check_new_name(job, edited.spec.name, prepared)
     return _NewRequest(job, edited, admitted, changed, prepared)
 
 

@@ -314,3 +314,15 @@ def test_a_circle_through_a_singleton_is_refused(loop):
     last = cli.submit("sbatch -H -J chain --wrap true")
     cli(f"scontrol update job={first} Dependency=afterok:{last}")
     assert "for each other" in cli.run(f"scontrol update job={last} Dependency=singleton").stderr
+
+
+def test_a_new_name_that_closes_a_circle_through_a_singleton_is_refused(loop):
+    cli = Commands("owner", loop)
+    first = cli.submit("sbatch -H -J first --wrap true")
+    cli.submit("sbatch -H -J chain --wrap true")
+    single = cli.submit("sbatch -J chain -d singleton --wrap true")
+    cli(f"scontrol update job={first} Dependency=afterok:{single}")
+    for job, name in ((first, "chain"), (single, "first")):
+        assert "for each other" in cli.run(f"scontrol update job={job} JobName={name}").stderr
+    for job, name in ((first, "one"), (single, "another")):
+        cli(f"scontrol update job={job} JobName={name}")
