@@ -16,7 +16,7 @@ from django.db import models
 from django.utils import timezone
 
 from scheduling.lifecycle import environments
-from scheduling.models import Event, LoginLink, Mail, Samples, SentForm, Site
+from scheduling.models import Event, LoginLink, Mail, Samples, SentForm, Site, Step
 
 TASK = "scheduling.retention.prune"
 BATCH_SIZE = 500
@@ -35,10 +35,13 @@ class _Rule(NamedTuple):
 
 
 _RULES = {
-    "keep_events_days": _Rule(Event, "at", "job__ended_at"),
-    "keep_samples_days": _Rule(Samples, "attempt__dispatched_at", "attempt__job__ended_at"),
-    "keep_mail_days": _Rule(Mail, "created_at", "created_at", models.Q(due_at=None)),
-    "keep_audit_days": _Rule(LogEntry, "timestamp", "timestamp"),
+    "keep_events_days": [
+        _Rule(Event, "at", "job__ended_at"),
+        _Rule(Step, "started_at", "attempt__job__ended_at"),
+    ],
+    "keep_samples_days": [_Rule(Samples, "attempt__dispatched_at", "attempt__job__ended_at")],
+    "keep_mail_days": [_Rule(Mail, "created_at", "created_at", models.Q(due_at=None))],
+    "keep_audit_days": [_Rule(LogEntry, "timestamp", "timestamp")],
 }
 
 
@@ -78,9 +81,10 @@ def _prune_all_tables(days: dict[str, int | None]) -> Iterator[None]:
     for batch in _batches(answered.exclude(answer="")):
         batch.update(answer="")
         yield
-    for name, rule in _RULES.items():
+    for name, rules in _RULES.items():
         if count := days[name]:
-            yield from _delete_old_rows(rule, now - timedelta(days=count))
+            for rule in rules:
+                yield from _delete_old_rows(rule, now - timedelta(days=count))
 
 
 class Pruner:

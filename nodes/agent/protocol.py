@@ -29,6 +29,7 @@ CUT_OFF_SECONDS = 15
 # Within this further time, each such attempt has found its stop file or has been suspended.
 STOP_FILE_SECONDS = 10
 FREE_STAGING_SECONDS = 60
+MAX_RECORDED_STEPS = 40_000  # Of one attempt. Its later steps run, but have no records.
 # A restore raises the epoch by at least this much, whereas a new leader raises it by one.
 RESTORE_ID_GAP = 1_000_000
 # The end of the drain reason for a full disk. The scheduler recognises such a drain by this text.

@@ -1,4 +1,4 @@
-"""The API for a job's records: events, tasks, attempts, usage, script and diagnosis.
+"""The API for a job's records: events, tasks, attempts, steps, usage, script and diagnosis.
 
 Only the job's owner and admins may read them.
 """
@@ -22,7 +22,7 @@ from scheduling.config import cluster_config
 from scheduling.core.states import State
 from scheduling.execution import output
 from scheduling.lifecycle import lookup
-from scheduling.models import Attempt, Event, Job, Task
+from scheduling.models import Attempt, Event, Job, Step, Task
 from scheduling.reports import diagnosis, workflow
 
 
@@ -62,6 +62,22 @@ class JobAttemptSerializer(serializers.ModelSerializer[Attempt]):
 
     def get_stderr(self, attempt: Attempt) -> str:
         return output.displayable(attempt.stderr)
+
+
+class JobStepSerializer(serializers.ModelSerializer[Step]):
+    task = serializers.IntegerField(source="attempt.task.first_index")
+    nodes = serializers.CharField(source="node_list", help_text="Such as n[01-04].")
+    state = serializers.CharField()
+    ended_at = serializers.DateTimeField(source="end", allow_null=True)
+    exit_status = serializers.IntegerField(allow_null=True)
+
+    class Meta:
+        model = Step
+        fields = (
+            *("id", "task", "attempt", "number", "name", "state", "nodes", "ntasks", "ncpus"),
+            *("mem_bytes", "ngpus", "time_limit_seconds", "started_at", "ended_at", "exit_status"),
+            *("cpu_seconds", "max_rss_bytes", "max_rss_rank"),
+        )
 
 
 class JobSampleSerializer(serializers.Serializer[usage_samples.UsageInterval]):
@@ -111,11 +127,13 @@ class SampleQuerySerializer(TaskQuerySerializer):
 
 # The base of lists whose rows belong to the job that the route names.
 class _JobRowsView(generics.ListAPIView[Any]):
+    job_field = "job"
+
     def get_queryset(self) -> QuerySet[Any]:
         rows = super().get_queryset()
         if getattr(self, "swagger_fake_view", False):  # The schema is being generated.
             return rows
-        return rows.filter(job=get_own_job(self.request, self.kwargs["job_id"]))
+        return rows.filter(**{self.job_field: get_own_job(self.request, self.kwargs["job_id"])})
 
 
 class EventListView(_JobRowsView):
@@ -146,6 +164,19 @@ class AttemptListView(_JobRowsView):
     def filter_queryset(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
         index = validated(TaskQuerySerializer(data=self.request.query_params))["task"]
         return queryset if index is None else queryset.filter(task__first_index=index)
+
+
+@extend_schema(parameters=[TaskQuerySerializer])
+class StepListView(_JobRowsView):
+    """The steps that srun has run in a job, newest first."""
+
+    queryset = Step.objects.prefetch_related("attempt__task")
+    serializer_class = JobStepSerializer
+    job_field = "attempt__job"
+
+    def filter_queryset(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        index = validated(TaskQuerySerializer(data=self.request.query_params))["task"]
+        return queryset if index is None else queryset.filter(attempt__task__first_index=index)
 
 
 class SampleListView(APIView):
@@ -210,6 +241,7 @@ urlpatterns = [
     path("jobs/<int:job_id>/events/", EventListView.as_view()),
     path("jobs/<int:job_id>/tasks/", TaskListView.as_view()),
     path("jobs/<int:job_id>/attempts/", AttemptListView.as_view()),
+    path("jobs/<int:job_id>/steps/", StepListView.as_view()),
     path("jobs/<int:job_id>/samples/", SampleListView.as_view()),
     path("jobs/<int:job_id>/dependencies/", DependenciesView.as_view()),
     path("jobs/<int:job_id>/script/", ScriptView.as_view()),

@@ -12,7 +12,7 @@ COMMANDS = (
     *("pbs_rsub", "pbs_rstat", "pbs_rdel", "qrsub", "qrstat", "qrdel", "sshare", "sprio"),
     *("qacct", "qhost", "qmod"),
     *("sbatch", "squeue", "scancel", "sinfo", "sacct", "sacctmgr", "scontrol", "srun"),
-    *("salloc", "qrsh", "qlogin", "qsh", "pbsdsh"),
+    *("salloc", "sstat", "sbcast", "sattach", "qrsh", "qlogin", "qsh", "pbsdsh"),
 )
 # Commands that users do not type: MPI's launchers, the agent and shell completion run them.
 INNER_COMMANDS = ("fairway-rsh", "fairway-stage", "fairway-completion")

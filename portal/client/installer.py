@@ -61,9 +61,14 @@ def _write(path: Path, text: str, mode: int) -> bool:
 
 
 def sources() -> dict[str, str]:
-    """Return the text of each module of the client, by file name."""
-    files = resources.files(__package__).iterdir()
-    return {file.name: file.read_text("utf-8") for file in files if file.name.endswith(".py")}
+    """Return the text of each module of the client, by its path in the package."""
+    package = resources.files(__package__)
+    return {
+        f"{prefix}{file.name}": file.read_text("utf-8")
+        for prefix, directory in (("", package), ("steps/", package / "steps"))
+        for file in directory.iterdir()
+        if file.name.endswith(".py")
+    }
 
 
 def _install_library(root: Path, python: str) -> Path:
@@ -75,7 +80,7 @@ def _install_library(root: Path, python: str) -> Path:
     modules = sources()
     version = hashlib.sha256(ascii(sorted(modules.items())).encode()).hexdigest()[:12]
     package = root / "client" / version / "fairway_client"
-    package.mkdir(parents=True, exist_ok=True)
+    (package / "steps").mkdir(parents=True, exist_ok=True)
     changed = [_write(package / name, text, 0o644) for name, text in modules.items()]
     if any(changed):
         subprocess.call([python, "-IS", "-m", "compileall", "-fq", package])
@@ -101,7 +106,7 @@ def install(root: Path, command_socket: str, stream_socket: str, wakeup_socket: 
 
         for name in (*COMMANDS, *INNER_COMMANDS):
             write_launcher(name, "main", ascii((command_socket, stream_socket, wakeup_socket)))
-        write_launcher(_SESSION_HOST_PROGRAM, "session_host")
+        write_launcher(_SESSION_HOST_PROGRAM, "keeper")
         _write(root / "bin" / "fairway-rank", _RANK_WRAPPER, 0o755)
     finally:
         os.umask(old_umask)

@@ -47,6 +47,8 @@ def run(sockets: ServerSockets, request: wire.Fields) -> int:
                     write(1 if field == "stdout" else 2, value)
                 elif field == "need":
                     request += _read_script(value)
+                elif field == "need_file":
+                    request += _read_named_file(value)
                 elif field == "resume":
                     resume = value
                 elif field == "progress":
@@ -147,6 +149,7 @@ def describe_call(environment: "dict[str, str]", directory: str, host: str = "")
         "host": host or system.uname().nodename,
         "umask": str(umask),
         "terminal": str(int(system.isatty(0))),
+        "version": str(wire.CLIENT_VERSION),
         "key": system.urandom(16).hex(),  # Makes it harmless to send the call again.
     }
     return [(name, text.encode("utf-8", "surrogateescape")) for name, text in texts.items()]
@@ -165,3 +168,19 @@ def _read_script(need: bytes) -> wire.Fields:
             return [("script", file.read(int(limit)))]
     except OSError as error:
         return [("unreadable", str(error.strerror).encode())]
+
+
+def _read_named_file(need: bytes) -> wire.Fields:
+    """Return a file that the server has asked for as "FIELD SIZE_LIMIT PATH".
+
+    It is read only if an argument, or SLURM_HOSTFILE, names it.
+    """
+    field, limit, path = need.decode("utf-8", "surrogateescape").split(" ", 2)
+    names = (*sys.argv[1:], original_environment().get("SLURM_HOSTFILE", ""))
+    if not (path and any(name.endswith(path) for name in names)):
+        fail("the server asked for a file that the command does not name")
+    try:
+        with open(path, "rb") as file:
+            return [(field, file.read(int(limit)))]
+    except OSError as error:
+        fail(f"error: cannot read {path}: {error.strerror}")

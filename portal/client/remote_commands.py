@@ -1,27 +1,55 @@
-"""Carries out the server's "run" instruction: an interactive job, a remote command or a step."""
+"""Carries out the server's "run" instruction: a session, a step, a copy or a listing."""
 
 from __future__ import annotations
 
 import json
 import os
-import signal
 import sys
-import threading
-from typing import Any
 
 from . import wire
 from .server_connection import ServerSockets, fail, original_environment, print_error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import threading
+    from typing import Any
+
+    from .session_client import Server
 
 
 def run(text: bytes, sockets: ServerSockets, request: wire.Fields) -> int:
     """Carry out a plan, which the server sends as JSON, and return the exit status."""
     plan = json.loads(text)
     plan.setdefault("directory", os.fsdecode(dict(request)["directory"]))
-    if "step" in plan:
-        from . import step
+    # Each kind imports only what it needs, since start-up is most of the time of a short step.
+    if "pids_of" in plan:
+        from .steps.listpids import list_pids
 
-        return step.run(plan, sockets, request)
-    from .session_client import RemoteCommand, attach, terminal_size
+        return list_pids(*plan["pids_of"])
+    from .session_client import Server
+
+    server = Server(sockets, request)
+    if "step" in plan:
+        from .steps.reservation import run_step
+
+        return run_step(plan, server)
+    if "attach" in plan:
+        from .steps.sattach import attach
+
+        return attach(plan, server)
+    if "file" in plan:
+        from .broadcast import send
+
+        return send(plan["file"], plan["targets"], server)
+    return _run_sessions(plan, server)
+
+
+def _run_sessions(plan: dict[str, Any], server: Server) -> int:
+    """Run a command on each of the plan's nodes, or join an interactive job."""
+    import signal
+
+    from .relay import Relay, open_x_server, terminal_size
+    from .session_client import RemoteCommand
 
     start_request: dict[str, Any] = {"variables": plan.get("variables", {})}
     if "command" in plan:
@@ -30,7 +58,7 @@ def run(text: bytes, sockets: ServerSockets, request: wire.Fields) -> int:
     if plan.get("terminal"):
         start_request["size"] = terminal_size()
         start_request["variables"]["TERM"] = os.environ.get("TERM", "xterm")
-    x_server = _open_x_server() if plan.get("x11") else None
+    x_server = open_x_server() if plan.get("x11") else None
     if x_server:
         start_request["x11"] = x_server.cookie.hex()
     source = 0 if plan.get("stdin", True) else None
@@ -44,10 +72,10 @@ def run(text: bytes, sockets: ServerSockets, request: wire.Fields) -> int:
         remotes.append(RemoteCommand(plan["attempt"], node, for_node, (source, 1, 2), name))
     remotes[0].open_x11 = x_server.connect if x_server else None
     if plan.get("in_turn"):
-        return max(attach([remote], sockets, request) for remote in remotes)
+        return max(Relay([remote], server).run() for remote in remotes)
     # Under salloc, Ctrl-C is meant for the local command, and must not end the allocation.
     ignored = [signal.SIGINT] if "here" in plan else []
-    status = attach(remotes, sockets, request, ignored=ignored)
+    status = Relay(remotes, server, ignored).run()
     if "here" in plan:
         if not has_ended.is_set():
             print_error(
@@ -57,17 +85,6 @@ def run(text: bytes, sockets: ServerSockets, request: wire.Fields) -> int:
     return status
 
 
-def _open_x_server() -> Any:
-    """Return the user's X server, or warn and return None if DISPLAY names none."""
-    from .x11 import LocalXServer
-
-    try:
-        return LocalXServer(os.environ.get("DISPLAY", ""))
-    except ValueError as error:
-        print_error(f"warning: no X11 forwarding: {error}")
-        return None
-
-
 def _run_salloc_command(plan: dict[str, Any]) -> tuple[int, threading.Event]:
     """Start salloc's command on this host.
 
@@ -75,34 +92,36 @@ def _run_salloc_command(plan: dict[str, Any]) -> tuple[int, threading.Event]:
     job on the node does nothing but wait to read that status.
     """
     import shutil
+    import signal
     import subprocess
     import tempfile
+    import threading
 
     status_reader, status_writer = os.pipe()
-    steps_directory = tempfile.mkdtemp(prefix="fairway-steps-")
+    host_files = tempfile.mkdtemp(prefix="fairway-salloc-")
     # An enclosing job's variables would send steps and ranks to that job.
     outer = original_environment()
     environment = {name: outer[name] for name in outer if not name.startswith("FAIRWAY_JOB_")}
-    environment.update(plan["here_variables"], FAIRWAY_JOB_STEPS=steps_directory)
+    environment.update(plan["here_variables"])
     environment["FAIRWAY_JOB_TMPDIR"] = environment.get("TMPDIR", "")
-    places = {"jobdir": steps_directory, "bin": os.path.dirname(os.path.abspath(sys.argv[0]))}
+    places = {"jobdir": host_files, "bin": os.path.dirname(os.path.abspath(sys.argv[0]))}
     for name, (place, suffix) in plan["here_places"].items():
         environment[name] = places[place] + suffix
     for name, text in plan["here_files"].items():
-        with open(f"{steps_directory}/{os.path.basename(name)}", "w") as file:
+        with open(f"{host_files}/{os.path.basename(name)}", "w") as file:
             file.write(text)
     command = plan["here"]
     try:
         process = subprocess.Popen(command or [os.environ.get("SHELL", "/bin/sh")], env=environment)
     except OSError as error:
-        shutil.rmtree(steps_directory)
+        shutil.rmtree(host_files)
         fail(f"error: cannot run {error.filename}: {error.strerror}")
 
     ended = threading.Event()
 
     def wait() -> None:
         status = process.wait()
-        shutil.rmtree(steps_directory, ignore_errors=True)
+        shutil.rmtree(host_files, ignore_errors=True)
         ended.set()
         os.write(status_writer, b"%d\n" % (status if status >= 0 else 128 - status))
 

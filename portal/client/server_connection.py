@@ -29,6 +29,7 @@ CUT_SHORT = "the answer was cut short"
 TYPE_CHECKING = False  # Importing `typing` would slow every command.
 if TYPE_CHECKING:
     from collections.abc import Generator, Iterable, Iterator
+    from typing import NoReturn
 
 
 class ServerSockets:
@@ -191,7 +192,7 @@ def print_error(message: str, name: str = "") -> None:
     write(2, line.encode("utf-8", "surrogateescape"))
 
 
-def fail(message: str) -> None:
+def fail(message: str) -> "NoReturn":
     """Print an error, and exit with status 1."""
     print_error(message)
     system._exit(1)

@@ -20,10 +20,17 @@ import contextlib
 import json
 import os
 import select
+import stat
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+
+TYPE_CHECKING = False  # Importing `typing` would slow every step.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from typing import Any
+
+    Note = dict[str, Any]
+    Watch = tuple[int, int, Callable[[int], None]]  # A descriptor, poll events, and their handler.
 
 # The kinds of frame. Only NOTE, DATA, END and WRITTEN are counted and sent again.
 HELLO = 0  # Opens a connection, with the sender's count of received frames and its id.
@@ -36,8 +43,10 @@ REPLACED = 6  # The last frame on a connection that a newer one has replaced.
 HEADER = struct.Struct("!BII")  # The kind, the channel's number, and the length of the data.
 COUNT = struct.Struct("!Q")
 WINDOW = 1 << 20
-Note = dict[str, Any]
-Watch = tuple[int, int, Callable[[int], None]]  # A descriptor, poll events, and their handler.
+# The first byte of a connection says what it is for: see keeper.py. A command's has only its HELLO.
+FOR_MANAGER = b"M"
+FOR_STEP = b"S"
+FOR_SATTACH = b"A"
 
 
 def poll_once(watches: Iterable[Watch], seconds: float) -> None:
@@ -67,6 +76,8 @@ class Channel:
         self.credit = WINDOW  # How many more bytes may be sent.
         self.unwritten = bytearray()  # Received, and waiting for the sink.
         self.has_ended = False  # The other side has sent all.
+        self.is_wanted = True  # The other side's sink has not failed.
+        self.write_error: OSError | None = None
 
     def receive(self, data: bytes) -> None:
         """Queue data from the other side for the sink."""
@@ -78,6 +89,10 @@ class Channel:
     def writable_count(self, max_bytes: int) -> int:
         """Return how many of the unwritten bytes to write next."""
         return min(len(self.unwritten), max_bytes)
+
+    def on_written(self, count: int) -> None:
+        """Drop the bytes that the sink has taken."""
+        del self.unwritten[:count]
 
     def close_sink(self) -> None:
         """Close the sink. Called once, when the other side has sent all or a write has failed."""
@@ -108,6 +123,7 @@ class Session:
         # If this is set, a peer with another id is accepted in place of the old one.
         self.on_new_client: Callable[[], None] | None = None
         self._on_note = on_note
+        self._is_direct = False
         self._own_id = os.urandom(8)
         self._peer_id = b""
         self._unacknowledged: deque[bytes] = deque()
@@ -119,16 +135,25 @@ class Session:
         """Whether the peer has acknowledged every frame."""
         return not self._unacknowledged
 
-    def connect(self, connection: _socket.socket, preface: bytes = b"") -> None:
-        """Continue on a new connection. `preface` is sent first, for the gateway to read."""
+    @property
+    def undelivered_frames(self) -> int:
+        return len(self._unacknowledged)
+
+    def connect(
+        self, connection: _socket.socket, preface: bytes = b"", *, is_direct: bool = False
+    ) -> None:
+        """Continue on a new connection. `preface` is sent first, to say where it is to go.
+
+        A connection that `is_direct` passes through no tunnel, so only the peer can close it.
+        """
         if self.connection and self.on_new_client:
             with contextlib.suppress(OSError):
                 self.connection.send(self._outgoing + _frame(REPLACED, 0, b""))
         self.disconnect()
         connection.setblocking(False)
         self.connection = connection
-        # If the peer may be a new client, this side's HELLO depends on the peer's, and waits for
-        # it.
+        self._is_direct = is_direct
+        # If the peer may be a new client, this side's HELLO depends on the peer's.
         if not (self.on_new_client and self._peer_id):
             self._outgoing += preface + self._hello()
 
@@ -149,6 +174,14 @@ class Session:
         """Send data on the channel of that number."""
         self.channels[number].credit -= len(data)
         self._send(DATA, number, data)
+
+    def end(self, number: int) -> None:
+        """Say that a channel with no source will send no more."""
+        self._send(END, number)
+
+    def grant(self, number: int, count: int) -> None:
+        """Let the peer send `count` more bytes on a channel."""
+        self._send(WRITTEN, number, COUNT.pack(count))
 
     def _send(self, kind: int, number: int, data: bytes = b"") -> None:
         frame = _frame(kind, number, data)
@@ -203,19 +236,27 @@ class Session:
         channel = self.channels[number]
         if channel.sink is None:
             return
+        written = 0
         try:
-            # A standard stream is shared with other programs, so it must stay blocking. A write of
-            # PIPE_BUF bytes fits whenever poll reports it writable.
-            max_bytes = select.PIPE_BUF if os.get_blocking(channel.sink) else 1 << 16
-            count = os.write(channel.sink, channel.unwritten[: channel.writable_count(max_bytes)])
+            # A standard stream is shared with other programs, so it must stay blocking. Unless it
+            # is a file, only a write of PIPE_BUF bytes is sure to fit when poll allows one.
+            may_block = os.get_blocking(channel.sink)
+            may_block &= not stat.S_ISREG(os.fstat(channel.sink).st_mode)
+            max_bytes = select.PIPE_BUF if may_block else 2 * WINDOW
+            poll = select.poll()
+            poll.register(channel.sink, select.POLLOUT)
+            while (count := channel.writable_count(max_bytes)) and poll.poll(0):
+                count = os.write(channel.sink, channel.unwritten[:count])
+                channel.on_written(count)
+                written += count
         except BlockingIOError:
-            return
-        except OSError:
+            pass
+        except OSError as error:
+            channel.write_error = error
             self._close_sink(channel)
             self.send_note(unwanted=number)
-            return
-        del channel.unwritten[:count]
-        self._send(WRITTEN, number, COUNT.pack(count))
+        if written:
+            self.grant(number, written)
 
     def _close_sink(self, channel: Channel) -> None:
         channel.close_sink()
@@ -244,7 +285,7 @@ class Session:
             # broke. With no events registered, poll reports only the second.
             poll = select.poll()
             poll.register(self.connection.fileno(), 0)
-            self.has_hung_up = not poll.poll(0)
+            self.has_hung_up = self._is_direct or not poll.poll(0)
             self.disconnect()
 
     def _process_frames(self) -> None:
@@ -299,10 +340,11 @@ class Session:
                 self._on_note(note)
                 return
             # The peer's sink has closed. Close the source, so that its writer gets SIGPIPE.
-            channel = self.channels.get(note["unwanted"])
-            if channel and channel.source is not None:
-                channel.close_source()
-                channel.source = None
+            if channel := self.channels.get(note["unwanted"]):
+                channel.is_wanted = False
+                if channel.source is not None:
+                    channel.close_source()
+                    channel.source = None
         elif channel := self.channels.get(number):
             if kind == WRITTEN:
                 channel.credit += COUNT.unpack(data)[0]

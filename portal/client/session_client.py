@@ -1,38 +1,104 @@
-"""The client's end of sessions: it joins this process's streams to commands that run in a job."""
+"""The client's end of a session: reaching a keeper in a job, and reaching it again if need be."""
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import json
 import os
-import select
-import signal
-import termios
-import threading
+import struct
 import time
-import tty
-from collections.abc import Callable, Iterator, Sequence
 
 from . import wire
-from .ranks import is_from_agent
 from .server_connection import ServerSockets, print_error
-from .session import Channel, LineBufferedChannel, Note, Session, poll_once
+from .session import Channel, Session
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from .session import Note
 
 LOST_STATUS = 255  # The exit status of a command whose job or session host has gone.
-_FORWARDED_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_NAME_BYTES = 32  # A shepherd reads a session's name, padded to this length.
+_CREDENTIALS = struct.Struct("iII")  # The pid, uid and gid of a socket's peer.
 
 
-def _new_session_name(gid: int | None) -> str:
-    """Return a random name. The shepherd reads the group to run as from the name's suffix."""
-    name = os.urandom(10).hex()
-    return name if gid is None else f"{name}.{gid}"
+def session_name(stem: str, gid: int | None) -> str:
+    """Return a session's full name. The shepherd reads the group to run as from the suffix."""
+    return stem if gid is None else f"{stem}.{gid}"
 
 
-class RemoteCommand:
-    """One command on one node.
+class Server:
+    """The server, as the client of a session needs it. `request` is this command's own call."""
 
-    `start_request` is the note that asks the session host to start it.
-    """
+    def __init__(self, sockets: ServerSockets, request: wire.Fields) -> None:
+        self.sockets = sockets
+        self._request = request
+
+    def is_running(self, attempt: int) -> bool:
+        """Ask the server, which answers with exit status 3 for an attempt that has ended."""
+        call = [*self._request, ("name", b"fairway-rsh"), ("resume", b"%d" % attempt)]
+        try:
+            return ("exit", b"3") not in self.sockets.ask_once(wire.pack(call))
+        except (OSError, ValueError):
+            return True
+
+
+class SessionClient:
+    """A session with one keeper on one node. `purpose` is the first byte of each connection."""
+
+    purpose = b""
+
+    def __init__(self, attempt: int, node: str, name: str) -> None:
+        self.attempt = attempt
+        self.node = node
+        self.name = name
+        self.session = Session(self.on_note)
+        self.is_lost = False  # The job has ended, or the keeper has been replaced.
+        self._retry_at = self._retry_delay = 0.0
+
+    def on_note(self, note: Note) -> None:
+        """Handle a note from the keeper."""
+
+    def keep_connected(self, server: Server) -> None:
+        """Connect if there is no connection and a try is due, or give the session up as lost."""
+        if self.session.is_established:
+            self._retry_delay = 0
+        if self.session.connection or self.is_lost or time.monotonic() < self._retry_at:
+            return
+        if self.session.has_peer_changed:
+            self.is_lost = True
+        elif connection := self._connect_to_shepherd():
+            preface = self.name.encode().ljust(_NAME_BYTES)
+            self.session.connect(connection, preface + self.purpose, is_direct=True)
+        elif self._retry_delay and not server.is_running(self.attempt):
+            self.is_lost = True
+        else:
+            address = {"attempt": self.attempt, "node": self.node, "session": self.name}
+            preface = b"SESSION %s\n" % json.dumps(address).encode()
+            with contextlib.suppress(OSError):
+                self.session.connect(server.sockets.open_stream(), preface + self.purpose)
+        self._retry_at = time.monotonic() + self._retry_delay
+        self._retry_delay = min(self._retry_delay * 1.3 + 0.02, 2)
+
+    def _connect_to_shepherd(self) -> _socket.socket | None:
+        """Connect without the gateway, if this process runs in the same job on the same node."""
+        here = [os.environ.get(f"FAIRWAY_JOB_{name}") for name in ("ATTEMPT", "NODE", "SOCKET")]
+        if here[:2] != [str(self.attempt), self.node] or not here[2]:
+            return None
+        connection = _socket.socket(_socket.AF_UNIX)
+        with contextlib.suppress(OSError):
+            connection.connect(f"\0{here[2]}")
+            peer = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _CREDENTIALS.size)
+            if _CREDENTIALS.unpack(peer)[1] in (0, os.getuid()):  # Anyone may bind such a name.
+                return connection
+        connection.close()
+        return None
+
+
+class RemoteCommand(SessionClient):
+    """One command on one node. `start_request` is the note that asks the keeper to start it."""
 
     def __init__(
         self,
@@ -42,25 +108,26 @@ class RemoteCommand:
         streams: Sequence[int | None],
         name: str = "",
     ) -> None:
-        self.attempt = attempt
-        self.node = node
+        gid = start_request.get("caller", {}).get("gid")
+        super().__init__(attempt, node, name or session_name(os.urandom(10).hex(), gid))
         self.start_request = start_request
-        self.name = name or _new_session_name(start_request.get("caller", {}).get("gid"))
         self.status: int | None = None
-        self.retry_at = self.retry_delay = 0.0
         self.open_x11: Callable[[], Channel] | None = None
-        self.session = Session(self._on_note)
         stdin, stdout, stderr = streams
-        if stdin is None:
-            stdin = os.open(os.devnull, os.O_RDONLY)
         self.session.channels = {
             0: Channel(stdin),
-            1: Channel(None, stdout),
-            2: Channel(None, stderr),
+            1: Channel(sink=stdout),
+            2: Channel(sink=stderr),
         }
         self.session.send_note(start=start_request)
+        if stdin is None:
+            self.end_input()
 
-    def _on_note(self, note: Note) -> None:
+    def end_input(self) -> None:
+        """Tell the keeper that the command, which has no stream of ours to read, gets no input."""
+        self.session.end(0)
+
+    def on_note(self, note: Note) -> None:
         if "status" in note:
             self.status = note["status"] if note["status"] >= 0 else 128 - note["status"]
         elif "x11" in note and self.open_x11:
@@ -73,178 +140,16 @@ class RemoteCommand:
             self.session.channels[n].unwritten for n in (1, 2)
         )
 
-    def keep_connected(self, sockets: ServerSockets, is_running: Callable[[int], bool]) -> None:
-        """Reconnect if a retry is due, or give the command up as lost.
-
-        `is_running` asks the server whether an attempt is still running.
-        """
-        if self.session.is_established:
-            self.retry_delay = 0
-        if self.session.connection or self.status is not None or time.monotonic() < self.retry_at:
+    def keep_connected(self, server: Server) -> None:
+        if self.status is not None:
             return
-        if self.session.has_peer_changed:
-            print_error(f"the process that kept this command on {self.node} was killed")
-        if self.session.has_peer_changed or (self.retry_delay and not is_running(self.attempt)):
+        super().keep_connected(server)
+        if self.is_lost:
+            if self.session.has_peer_changed:
+                print_error(self.describe_new_keeper())
             self.status = LOST_STATUS
             for channel in self.session.channels.values():
                 channel.has_ended = True
-            return
-        self.retry_at = time.monotonic() + self.retry_delay
-        self.retry_delay = min(self.retry_delay * 1.3 + 0.02, 2)
-        with contextlib.suppress(OSError):
-            address = {"attempt": self.attempt, "node": self.node, "session": self.name}
-            self.session.connect(
-                sockets.open_stream(), b"SESSION %s\n" % json.dumps(address).encode()
-            )
 
-
-class _RawKeyboard(Channel):
-    """The input channel of a local terminal in raw mode."""
-
-    def close_source(self) -> None:
-        """Hang up, since the terminal's window was closed.
-
-        Passed on as the end of input, that would enter a partly typed line.
-        """
-        raise KeyboardInterrupt
-
-
-def terminal_size() -> list[int]:
-    """Return the rows and columns of the first standard stream that is a terminal."""
-    for descriptor in range(3):
-        with contextlib.suppress(OSError):
-            columns, rows = os.get_terminal_size(descriptor)
-            return [rows, columns]
-    return [24, 80]
-
-
-def _is_in_foreground() -> bool:
-    """Return whether this process may read its terminal, if it has one.
-
-    In the background, reading would stop this process and hold up its job.
-    """
-    try:
-        return os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return True
-
-
-def _only_in_foreground(action: Callable[[int], None]) -> Callable[[int], None]:
-    return lambda events: action(events) if _is_in_foreground() else None
-
-
-@contextlib.contextmanager
-def _raw_terminal(enabled: bool) -> Iterator[None]:
-    """Put the terminal in raw mode, so that every key, Ctrl-C too, goes to the remote terminal."""
-    old_modes = termios.tcgetattr(0) if enabled and os.isatty(0) else None
-    try:
-        if old_modes:
-            tty.setraw(0, termios.TCSADRAIN)
-        yield
-    finally:
-        with contextlib.suppress(termios.error):
-            if old_modes:
-                termios.tcsetattr(0, termios.TCSADRAIN, old_modes)
-
-
-@contextlib.contextmanager
-def _signal_pipe(numbers: set[signal.Signals]) -> Iterator[int]:
-    """Yield a pipe that gives one byte, the signal's number, for each of these signals.
-
-    Signals from the agent are left out, since the agent sends them on every node itself. SIGURG
-    only stops the listening thread.
-    """
-    reader, writer = os.pipe()
-
-    def listen() -> None:
-        while True:
-            received = signal.sigwaitinfo(waited)
-            if received.si_signo == signal.SIGURG:
-                return
-            if "FAIRWAY_JOB_DIR" not in os.environ or not is_from_agent(received.si_pid):
-                os.write(writer, bytes([received.si_signo]))
-
-    waited = {n for n in numbers if signal.getsignal(n) != signal.SIG_IGN} | {signal.SIGURG}
-    old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, waited)
-    listener = threading.Thread(target=listen, daemon=True)
-    listener.start()
-    try:
-        yield reader
-    finally:
-        signal.pthread_kill(listener.ident or 0, signal.SIGURG)
-        listener.join()
-        signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
-
-
-def attach(
-    remotes: list[RemoteCommand],
-    sockets: ServerSockets,
-    request: wire.Fields,
-    *,
-    all_or_none: bool = False,
-    ignored: Sequence[signal.Signals] = (),
-) -> int:
-    """Relay streams and signals until all commands have ended, and return the highest status.
-
-    Raises KeyboardInterrupt on a hang-up. With `all_or_none`, the other commands get SIGTERM when
-    one has failed. The `ignored` signals are not forwarded.
-    """
-
-    def is_running(attempt: int) -> bool:
-        """Ask the server, which answers with exit status 3 for an attempt that has ended."""
-        call = [*request, ("name", b"fairway-rsh"), ("resume", b"%d" % attempt)]
-        try:
-            return ("exit", b"3") not in sockets.ask_once(wire.pack(call))
-        except (OSError, ValueError):
-            return True
-
-    def forward_signals(_: int) -> None:
-        for number in os.read(signals, 256):
-            # The session named "main" runs an interactive job's own command.
-            ends_job = number == signal.SIGTERM and remotes[0].name == "main"
-            if number == signal.SIGHUP or ends_job:
-                raise KeyboardInterrupt
-            if number in ignored:
-                continue
-            is_connected = any(remote.session.is_established for remote in remotes)
-            if number in (signal.SIGINT, signal.SIGTERM) and not is_connected:
-                raise KeyboardInterrupt
-            for remote in remotes:
-                if number == signal.SIGWINCH:
-                    remote.session.send_note(size=terminal_size())
-                else:
-                    remote.session.send_note(signal=number)
-
-    if len(remotes) > 1:  # They share this process's output.
-        for remote in remotes:
-            channels = remote.session.channels
-            for number in (1, 2):
-                channels[number] = LineBufferedChannel(None, channels[number].sink)
-    unfinished = list(remotes)
-    has_terminal = "size" in remotes[0].start_request
-    if has_terminal and remotes[0].session.channels[0].source == 0 and os.isatty(0):
-        remotes[0].session.channels[0] = _RawKeyboard(0)
-    signal_numbers = {*_FORWARDED_SIGNALS, signal.SIGWINCH}
-    with _signal_pipe(signal_numbers) as signals, _raw_terminal(has_terminal):
-        while unfinished:
-            for remote in unfinished:
-                remote.keep_connected(sockets, is_running)
-            in_foreground = _is_in_foreground()
-            watches = []
-            for remote in unfinished:
-                for descriptor, events, handler in remote.session.watches():
-                    if descriptor != 0:
-                        watches.append((descriptor, events, handler))
-                    elif in_foreground:
-                        watches.append((descriptor, events, _only_in_foreground(handler)))
-            watches.append((signals, select.POLLIN, forward_signals))
-            # No event marks the time to reconnect, or a return to the foreground.
-            can_sleep = in_foreground and all(remote.session.connection for remote in unfinished)
-            poll_once(watches, 60 if can_sleep else 0.02)
-            for remote in [remote for remote in unfinished if remote.is_done]:
-                unfinished.remove(remote)
-                remote.session.disconnect()
-                if remote.status and all_or_none:
-                    for other in unfinished:
-                        other.session.send_note(signal=signal.SIGTERM)
-    return max(remote.status or 0 for remote in remotes)
+    def describe_new_keeper(self) -> str:
+        return f"the process that kept this command on {self.node} was killed"

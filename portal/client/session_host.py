@@ -1,35 +1,33 @@
 """The session host: it runs one command inside a job, and relays the command's streams to a client.
 
-A shepherd starts it as `fairway-keeper DIRECTORY [COMMAND ...]`, as the user and within the job's
-limits, and passes it each new connection over descriptor 0. With a COMMAND it is an interactive
-job, and ends when that command does. Without one, the client names the command.
+keeper.py says how it is started. With a command of its own it is an interactive job, and ends when
+that command does. Without one, the client names the command.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import math
 import os
-import select
 import signal
-import socket
-import struct
-import sys
 import termios
 import time
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from . import ranks, task_environment, x11
+from . import task_environment, terminals, x11
+from .keeper import Keeper, restore_signals
 from .server_connection import original_environment, print_error
-from .session import Channel, Note, Session, poll_once
+from .session import Channel, Session, poll_once
+
+if TYPE_CHECKING:
+    from .keeper import Connection
+    from .session import Note
 
 RECONNECT_SECONDS = 600  # How long an interactive job waits for its client to reconnect.
 HANG_UP_SECONDS = 5  # The time between SIGHUP and SIGKILL.
 # The most output that a browser may have unacknowledged, and that is replayed after a reload.
 SCREEN_BYTES = 128 << 10
 IUTF8 = 0o40000  # Python's termios names it only from 3.13.
-_CATCHABLE_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class _Pipe(Channel):
@@ -45,12 +43,12 @@ class _Pipe(Channel):
 class SessionHost:
     """The host of one session. A `status` below 0 is the signal that killed the command."""
 
-    def __init__(self, directory: str, command: list[str]) -> None:
+    def __init__(self, keeper: Keeper, directory: str, command: list[str]) -> None:
+        self.keeper = keeper
         self.directory = directory
         self.command = command
         self.is_job = bool(command)
         self.session = Session(self._on_note)
-        self.shepherd_socket = socket.socket(fileno=os.dup(0))
         self.pid = 0
         self.status: int | None = None
         self.terminal: int | None = None
@@ -62,45 +60,30 @@ class SessionHost:
 
     def run(self) -> NoReturn:
         """Serve the session until the client has the command's status, then exit with it."""
-        # The job's signals reach every process in it, and are not meant for this one.
-        for number in _CATCHABLE_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        wakeup_reader, wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
         # An interactive shell ignores SIGTERM, so it gets SIGHUP instead.
         signal.signal(
             signal.SIGTERM, lambda *_: self._signal(signal.SIGHUP if self.terminal else 0)
         )
-
-        def drain_wakeups(_: int) -> None:
-            os.read(wakeup_reader, 4096)
-
         session = self.session
         connected_at = time.monotonic()
         while not (self.has_sent_status and session.is_delivered):
             watches = [*session.watches(), *(self.display.watches() if self.display else ())]
-            watches.append((wakeup_reader, select.POLLIN, drain_wakeups))
-            watches.append((self.shepherd_socket.fileno(), select.POLLIN, self._accept_connection))
+            watches += self.keeper.watches(self._accept)
             was_connected = bool(session.connection)
             seconds_left = connected_at + self.reconnect_timeout - time.monotonic()
             poll_once(watches, 60 if was_connected else min(seconds_left, 60))
             if was_connected or session.connection:
                 connected_at = time.monotonic()
-            if session.has_hung_up or time.monotonic() - connected_at > self.reconnect_timeout:
+            is_abandoned = time.monotonic() - connected_at > self.reconnect_timeout
+            if session.has_hung_up or is_abandoned or self.keeper.has_lost_shepherd:
                 self._hang_up()
             if not self.has_sent_status and self._has_finished():
                 session.send_note(status=self.status)
                 self.has_sent_status = True
         self._exit(self.status or 0)
 
-    def _accept_connection(self, _: int) -> None:
-        data, descriptors, *_rest = socket.recv_fds(self.shepherd_socket, 1, 1)
-        if not data:  # The shepherd has gone, and the job with it.
-            self._hang_up()
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-            self.session.connect(socket.socket(fileno=descriptor))
+    def _accept(self, connection: Connection) -> None:
+        self.session.connect(connection.socket, is_direct=connection.is_direct)
 
     def _replay_screen(self) -> None:
         """Send the latest output to a new browser, which has none of the session's state."""
@@ -122,7 +105,7 @@ class SessionHost:
         elif "signal" in note:
             self._signal(note["signal"])
         elif "size" in note and self.terminal:
-            _set_size(self.terminal, note["size"])
+            terminals.set_size(self.terminal, note["size"])
 
     def _signal(self, number: int) -> None:
         if self.pid and self.status is None:
@@ -205,10 +188,9 @@ class SessionHost:
         """Make a terminal of that size, or else pipes, and return the command's descriptors."""
         channels = self.session.channels
         if size:
-            self.terminal, child_terminal = os.openpty()
-            _set_size(self.terminal, size)
-            os.set_blocking(self.terminal, False)
-            channels.update({0: _Keyboard(sink=self.terminal), 1: Channel(source=self.terminal)})
+            self.terminal, child_terminal = terminals.open_terminal(size)
+            channels[0] = terminals.Keyboard(sink=self.terminal)
+            channels[1] = Channel(source=self.terminal)
             return [child_terminal] * 3
         stdin_reader, stdin_writer = os.pipe()
         stdout_reader, stdout_writer = os.pipe()
@@ -223,53 +205,42 @@ class SessionHost:
     def _exec_command(
         self, start_request: Note, streams: list[int], environment: dict[str, str]
     ) -> NoReturn:
-        """Turn this forked child into the command, or into the parent of a step's ranks."""
+        """Turn this forked child into the command."""
         try:
-            signal.set_wakeup_fd(-1)
-            for number in _CATCHABLE_SIGNALS:
-                signal.signal(number, signal.SIG_DFL)
+            restore_signals()
             os.setsid()
             for descriptor, stream in enumerate(streams):
                 os.dup2(stream, descriptor)
             os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
             if self.terminal:
-                fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+                terminals.make_controlling(0)
             tmpdir = task_environment.job_tmpdir(os.environ)
-            environment["PWD"] = task_environment.enter_directory(
+            environment["PWD"], moved = task_environment.enter_directory(
                 start_request, self.directory, tmpdir
             )
-            if environment["TMPDIR"] != tmpdir:
-                task_environment.make_tmpdir(environment, tmpdir)
-            if "caller" in start_request:
-                command = start_request.get("step", start_request)["command"]
-                task_environment.prepare_intel_ranks(
-                    command, start_request["environment"], environment
-                )
-                task_environment.set_umask_and_limits(start_request["caller"])
+            for warning in filter(None, (moved, task_environment.make_tmpdir(environment, tmpdir))):
+                print_error(warning, "fairway")
             if "step" in start_request:
-                os._exit(ranks.run(start_request["step"], environment))
-            ranks.execute(self.command or start_request["command"], environment)
+                print_error("error: Fairway was upgraded while this step waited", "srun")
+                os._exit(1)
+            if "caller" in start_request:
+                task_environment.set_umask_and_limits(start_request["caller"])
+            if "file" in start_request:
+                from .broadcast import receive
+
+                node = environment["FAIRWAY_JOB_NODE"]
+                os._exit(receive(start_request["file"], node, start_request["environment"]))
+            command = self.command or start_request["command"]
+            if "caller" in start_request:
+                caller_environment = start_request["environment"]
+                task_environment.prepare_intel_ranks(command, caller_environment, environment)
+            task_environment.execute(command, environment, environment.get("PATH", ""))
         except OSError as error:
             print_error(
                 f"cannot run {error.filename or 'the command'}: {error.strerror}", "fairway"
             )
         finally:
             os._exit(127)
-
-
-class _Keyboard(Channel):
-    """The input channel of the command's terminal."""
-
-    ends_with_line = True
-
-    def close_sink(self) -> None:
-        """Type Ctrl-D, which means the end of input only at the start of a line."""
-        with contextlib.suppress(OSError):
-            os.write(self.sink or 0, b"\x04" if self.ends_with_line else b"\n\x04")
-
-    def receive(self, data: bytes) -> None:
-        super().receive(data)
-        self.ends_with_line = data.endswith(b"\n")
 
 
 class _Screen(Channel):
@@ -295,11 +266,3 @@ def _use_utf8(terminal: int, environment: dict[str, str]) -> None:
     termios.tcsetattr(terminal, termios.TCSANOW, modes)
     if environment.get("LANG", "") in ("", "C", "POSIX"):
         environment["LANG"] = "C.UTF-8"
-
-
-def _set_size(terminal: int, size: list[int]) -> None:
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
-
-
-def main() -> None:
-    SessionHost(sys.argv[1], sys.argv[2:]).run()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 import resource
-from collections.abc import Mapping
-from typing import Any
 
-from .server_connection import print_error
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
 
 _RESTORE = "FAIRWAY_JOB_RESTORE"
 
@@ -31,7 +31,7 @@ def environment(
     # Otherwise the caller's TMPDIR is that of a login session.
     if "FAIRWAY_JOB_TMPDIR" in caller_environment:
         for name in filter(caller_environment.get, ("TMPDIR", "TMP")):
-            merged[name] = _translate_tmpdir(
+            merged[name] = translate_tmpdir(
                 caller_environment[name], caller_environment, job_tmpdir(node_environment)
             )
     return merged
@@ -45,7 +45,7 @@ def job_tmpdir(node_environment: Mapping[str, str]) -> str:
     return node_environment.get("FAIRWAY_JOB_TMPDIR") or node_environment["TMPDIR"]
 
 
-def _translate_tmpdir(path: str, caller_environment: dict[str, str], tmpdir: str) -> str:
+def translate_tmpdir(path: str, caller_environment: dict[str, str], tmpdir: str) -> str:
     """Map a path in the caller's job TMPDIR to the same path in this node's `tmpdir`."""
     caller_tmpdir = caller_environment.get("FAIRWAY_JOB_TMPDIR")
     # The TMPDIR of salloc's shell may be any directory, so paths beneath it are left alone.
@@ -57,34 +57,35 @@ def _translate_tmpdir(path: str, caller_environment: dict[str, str], tmpdir: str
     return path
 
 
-def enter_directory(start_request: dict[str, Any], job_directory: str, tmpdir: str) -> str:
-    """Change to the caller's directory, and return the one entered.
+def enter_directory(
+    start_request: dict[str, Any], job_directory: str, tmpdir: str
+) -> tuple[str, str]:
+    """Change to the caller's directory, and return the one entered and any warning.
 
-    If this node lacks it, warn and use the job's directory, or else the job's TMPDIR.
+    If this node lacks it, use the job's directory, or else the job's TMPDIR.
     """
     wanted = start_request.get("directory") or job_directory
-    equivalents = (wanted, _translate_tmpdir(wanted, start_request.get("environment", {}), tmpdir))
+    equivalents = (wanted, translate_tmpdir(wanted, start_request.get("environment", {}), tmpdir))
     entered = next(filter(os.path.isdir, (*equivalents, job_directory)), tmpdir)
     os.chdir(entered)
-    if entered not in equivalents:
-        instead = "$TMPDIR" if entered == tmpdir else entered
-        print_error(f"this node has no {wanted}; starting in {instead}", "fairway")
-    return entered
+    instead = "$TMPDIR" if entered == tmpdir else entered
+    warning = f"this node has no {wanted}; starting in {instead}"
+    return entered, "" if entered in equivalents else warning
 
 
-def make_tmpdir(variables: dict[str, str], fallback: str) -> None:
-    """Create the inherited TMPDIR, or fall back to the job's own.
+def make_tmpdir(variables: dict[str, str], fallback: str) -> str:
+    """Create the inherited TMPDIR, or fall back to the job's own and return a warning.
 
     The caller may have made its TMPDIR on a disk that this node does not share.
     """
+    wanted = variables["TMPDIR"]
     try:
-        os.makedirs(variables["TMPDIR"], 0o700, exist_ok=True)
+        if wanted != fallback:
+            os.makedirs(wanted, 0o700, exist_ok=True)
     except OSError as error:
-        print_error(
-            f"cannot make TMPDIR {variables['TMPDIR']}: {error.strerror}; using {fallback}",
-            "fairway",
-        )
         variables["TMPDIR"] = fallback
+        return f"cannot make TMPDIR {wanted}: {error.strerror}; using {fallback}"
+    return ""
 
 
 def prepare_intel_ranks(
@@ -98,6 +99,7 @@ def prepare_intel_ranks(
     """
     if not any("hydra_bstrap_proxy" in word for word in command):
         return
+    import re
     from shlex import quote
 
     # The proxy's arguments name Fairway's helper programs by their paths on the caller's node.
@@ -127,6 +129,17 @@ def set_umask_and_limits(caller: dict[str, Any]) -> None:
         limit = getattr(resource, f"RLIMIT_{name}")
         hard = _cap_limit(hard, resource.getrlimit(limit)[1])
         resource.setrlimit(limit, (_cap_limit(soft, hard), hard))
+
+
+def execute(command: list[str], environment: dict[str, str], search_path: str) -> None:
+    """Replace this process with a command.
+
+    As in Slurm, it is looked for in `search_path` and then in the working directory.
+    """
+    directories = [] if "/" in command[0] else [*search_path.split(":"), "."]
+    candidates = (os.path.join(directory, command[0]) for directory in directories)
+    runnable = (path for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK))
+    os.execve(next(runnable, command[0]), command, environment)
 
 
 def _cap_limit(wanted: int | None, ceiling: int) -> int:

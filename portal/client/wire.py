@@ -6,6 +6,8 @@ client acts on a part only when it has all of it, so it can repeat a call whose 
 
 Fields = list[tuple[str, bytes]]
 
+# It rises when the server sends plans that an earlier client cannot carry out.
+CLIENT_VERSION = 2
 # A tunnel has no flow control. So a client on a node sends the field "acknowledges", and then one
 # byte for each time that it has dealt with this many bytes of the answer.
 ACKNOWLEDGED_BYTES = 1 << 17

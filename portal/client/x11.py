@@ -15,9 +15,14 @@ import re
 import select
 import socket
 import struct
-from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from .session import Channel, Session, Watch
+from .session import Channel, Session
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from .session import Watch
 
 SCHEME = b"MIT-MAGIC-COOKIE-1"
 FIRST_PORT = 6000

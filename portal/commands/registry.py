@@ -1,8 +1,8 @@
 """The table of commands: each command's options, and the function that runs it.
 
-To add a command such as `sstat`:
+To add a command such as `sdiag`:
 
-1. Write slurm/sstat.py, with an `OPTIONS` table and `run(call)`. slurm/sprio.py is a short model.
+1. Write slurm/sdiag.py, with an `OPTIONS` table and `run(call)`. slurm/sprio.py is a short model.
 2. Add it to `SLURM` below, and to `LISTINGS` if it reads many jobs or nodes.
 3. Add its name to the commands in portal/client/__init__.py, so that it is installed.
 4. Run `make docs`, which rewrites docs/commands.md from the option tables.
@@ -31,7 +31,9 @@ from portal.commands.slurm import (
     sacct,
     sacctmgr,
     salloc,
+    sattach,
     sbatch,
+    sbcast,
     scancel,
     scontrol,
     sinfo,
@@ -39,6 +41,7 @@ from portal.commands.slurm import (
     squeue,
     srun,
     sshare,
+    sstat,
 )
 from scheduling.core.errors import RequestError
 from scheduling.dialects.options import OptionTable
@@ -89,6 +92,9 @@ SLURM = {
     "sbatch": Command(sbatch.OPTIONS, sbatch.run),
     "srun": Command(srun.OPTIONS, srun.run),
     "salloc": Command(salloc.OPTIONS, salloc.run),
+    "sattach": Command(sattach.OPTIONS, sattach.run),
+    "sbcast": Command(sbcast.OPTIONS, sbcast.run),
+    "sstat": Command(sstat.OPTIONS, sstat.run),
     "squeue": Command(squeue.OPTIONS, squeue.run),
     "scancel": Command(scancel.OPTIONS, scancel.run),
     "scontrol": Command(scontrol.OPTIONS, scontrol.run),
@@ -114,6 +120,7 @@ LISTINGS = frozenset(
         "sacct",
         "sprio",
         "sshare",
+        "sstat",
     }
 )
 SYSTEMS = {"pbs": PBS, "sge": SGE, "slurm": SLURM}

@@ -21,7 +21,8 @@ def run(call: Call) -> int:
         return 0 if in_job.is_attempt_open(call.resume) else 3
     # If a script sets MPICH or Intel MPI to use Slurm, they pass this program srun's options.
     if "--nodelist" in call.arguments[:8] and call.arguments[0].startswith("-"):
-        call.arguments = ["--mpi=none", "--overlap", *call.arguments]
+        call.environment.pop("SLURM_CPU_BIND", None)
+        call.arguments = ["--mpi=none", "--overcommit", "--whole", "--export=ALL", *call.arguments]
         return srun.run(call)
     before_host = OPTIONS.scan(call.arguments)
     after_host = OPTIONS.scan(before_host.operands[1:])  # rsh and ssh take options here too.

@@ -148,6 +148,8 @@ class JobSpec:
     # How the user's client is attached to the job's standard streams.
     interactive: Literal["", "terminal", "pipes", "browser"] = ""
     x11: bool = False
+    # Options of the job that its steps inherit, as srun's variables such as SLURM_DISTRIBUTION.
+    step_defaults: dict[str, str] = field(default_factory=dict)
     login_environment: bool = False
     sandbox: bool = False  # The job starts in its TMPDIR.
     staging: list[Staging] = field(default_factory=list)

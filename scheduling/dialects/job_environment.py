@@ -55,8 +55,8 @@ def output_paths(spec: JobSpec, run: RunContext) -> tuple[OutputPath, OutputPath
     return out, error
 
 
-def build(spec: JobSpec, run: RunContext) -> JobEnvironment:
-    """Build the job's environment on one node, with the variables of each of its dialects."""
+def build(spec: JobSpec, run: RunContext, also: str = "") -> JobEnvironment:
+    """Build the job's environment on one node, with the variables of its dialects and of `also`."""
     memory = format_size(run.shares[0].mem_bytes)
     environment = JobEnvironment(
         variables={"FAIRWAY_JOB_ID": str(run.job), "FAIRWAY_JOB_NODE": run.here.node}
@@ -70,7 +70,9 @@ def build(spec: JobSpec, run: RunContext) -> JobEnvironment:
             f"Job {run.job} was killed at the end of its walltime, "
             f"{format_duration(spec.walltime_seconds)}"
         )
-    for name in filter(None, (spec.second_dialect, spec.dialect)):
+    for name in filter(
+        None, (also if also != spec.dialect else "", spec.second_dialect, spec.dialect)
+    ):
         DIALECTS[name].add_environment(spec, run, environment)
     return environment
 

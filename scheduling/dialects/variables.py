@@ -25,6 +25,11 @@ _NOT_INHERITED = re.compile(
     r"|TASKS?_.*|PROCID|LOCALID|GTIDS|RESTART_COUNT|EXPORT_ENV)"
     r"|JOB_(ID|NAME|SCRIPT)|NSLOTS|NHOSTS|NQUEUES|PE|PE_HOSTFILE|RESTARTED|CUDA_VISIBLE_DEVICES"
 )
+# What srun adds for a task. Outside a step, these are the user's own settings.
+_OF_STEP = re.compile(
+    r"PMI_(FD|RANK|SIZE|JOBID)|PMIX_(?!MCA_|INSTALL_PREFIX).*|OMPI_MCA_schizo|SRUN_DEBUG"
+    r"|SLURM_(CPU_BIND.*|DISTRIBUTION|OVERCOMMIT|LAUNCH_.*|SRUN_.*|TOPOLOGY_.*|UMASK)"
+)
 
 
 def parse_list(text: str) -> dict[str, str | None]:
@@ -61,6 +66,8 @@ def inherited(environment: dict[str, str]) -> dict[str, str]:
     """Return the part of the submitter's environment that `qsub -V` or sbatch passes on."""
     set_for_mpi = mpi.VARIABLES if "FAIRWAY_JOB_ID" in environment else ()
     kept = (name for name in environment if not _NOT_INHERITED.fullmatch(name))
+    if "SLURM_STEP_ID" in environment:
+        kept = (name for name in kept if not _OF_STEP.fullmatch(name))
     return {name: environment[name] for name in kept if name not in set_for_mpi}
 
 

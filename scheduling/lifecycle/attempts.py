@@ -23,7 +23,13 @@ from scheduling.planner.search import Start
 
 # The usage figures that are recorded. Each is a key of the agent's reports, and the field of
 # `Attempt` that it is copied to. nodes/agent/job/resource_usage.py lists the steps to add one.
-USAGE_FIGURES = ("running_seconds", "cpu_seconds", "peak_mem_bytes", "peak_vmem_bytes")
+USAGE_FIGURES = (
+    "running_seconds",
+    "cpu_seconds",
+    "peak_mem_bytes",
+    "peak_vmem_bytes",
+    "script_peak_mem_bytes",
+)
 
 # How a job's history words the occasion of a checkpoint. Other occasions are not mentioned.
 _CHECKPOINT_OCCASIONS = {

@@ -14,7 +14,7 @@ from django.db.models import Max
 from django.utils import timezone
 
 from scheduling import mail
-from scheduling.accounting import ledger, usage_samples
+from scheduling.accounting import ledger, step_records, usage_samples
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import states
 from scheduling.core.errors import printable
@@ -34,6 +34,7 @@ from scheduling.models import (
     Mail,
     Payload,
     SchedulerState,
+    Step,
     Task,
 )
 
@@ -79,6 +80,7 @@ class JobChangeSet:
         self.transitioned: list[Task] = []
         self.ended: list[Attempt] = []  # These attempts are charged when the set is saved.
         self.samples: list[tuple[int, usage_samples.Point]] = []  # Each with its attempt's id.
+        self.steps: list[Step] = []  # In the order of their reports.
         # Messages for the agents that run a job, each with the job's id.
         self.agent_messages: list[tuple[int, dict[str, Any]]] = []
         self._first_counters = self._counters()
@@ -229,6 +231,7 @@ class JobChangeSet:
         self._keep_earlier_ends()
         write(self._events)
         usage_samples.store(self.samples)
+        step_records.store(self.steps)
         ledger.charge(self.ended)
         mail.enqueue(self._mail)
         if self._counters() != self._first_counters:
@@ -260,6 +263,7 @@ class JobChangeSet:
         part._events = [event for event in self._events if event.job_id == job.id]
         part._mail = [message for message in self._mail if message.job_id == job.id]
         part.samples = []
+        part.steps = []
         return part
 
     def _update_job_summary(self, job: Job) -> None:

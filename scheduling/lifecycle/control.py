@@ -72,6 +72,17 @@ def cancel(*, force: bool = False, states: frozenset[State] = UNFINISHED) -> Act
     return Action(states, run, "", applies, ends_tasks=True)
 
 
+def give_up_waiting() -> Action:
+    """Cancel the waiting tasks of a job that was to start within some time or not at all."""
+
+    def run(changes: JobChangeSet, task: Task) -> None:
+        text = "It was to start within a given time or not at all, and could not"
+        changes.add_event(task, "cancelled", text)
+        changes.transition(task, State.CANCELLED, "immediate", text)
+
+    return Action(WAITING, run, "", ends_tasks=True)
+
+
 def hold(kinds: str = USER_HOLD) -> Action:
     """Set holds on tasks. `kinds` has letters from `ALL_HOLDS`.
 
@@ -225,14 +236,19 @@ def clear_error() -> Action:
     return Action(frozenset({State.ERROR}), run, "not in error")
 
 
-def send_signal(name: str, scope: str) -> Action:
-    """Send a signal to running tasks. `scope` tells the agent which of their processes get it."""
+def send_signal(name: str, scope: str, step: int | None = None) -> Action:
+    """Send a signal to running tasks. `scope` tells the agent which of their processes get it.
+
+    In the scope `steps`, a `step` that is given is the only one to get it.
+    """
+    target = {"scope": scope} if step is None else {"scope": scope, "step": step}
+    text = f"Sent the signal {name}{'' if step is None else f' to step {step}'}"
 
     def run(changes: JobChangeSet, task: Task) -> None:
         assert task.attempt
-        message = {"type": "signal", "attempt": task.attempt.pk, "signal": name, "scope": scope}
+        message = {"type": "signal", "attempt": task.attempt.pk, "signal": name, **target}
         changes.agent_messages.append((task.job_id, message))
-        changes.add_event(task, "signalled", f"Sent the signal {name}")
+        changes.add_event(task, "signalled", text)
 
     def applies(changes: JobChangeSet, task: Task) -> bool:
         if name == "CONT" and task.state == State.SUSPENDED:

@@ -1,4 +1,4 @@
-"""Applies the agents' reports to the open attempts: starts, usage, checkpoints and ends.
+"""Applies the agents' reports to the open attempts: starts, usage, steps, checkpoints and ends.
 
 An attempt has one *part* on each of its nodes, and each node reports only on its own part.
 """
@@ -7,6 +7,7 @@ import logging
 
 from nodes.agent.protocol import Message
 from scheduling import planner_input
+from scheduling.accounting import step_records
 from scheduling.execution import launch_requests
 from scheduling.lifecycle import attempts
 from scheduling.lifecycle.change_set import JobChangeSet
@@ -155,6 +156,12 @@ class AgentReportHandler:
                 changes.add_event(attempt.task, "staging", "Its files are being staged out")
             elif point := parts.sample(node_id, usage):
                 changes.samples.append((attempt.pk, point))
+        elif report_type == "step" and node_id == parts.first_node:
+            if step := step_records.read(attempt, report["record"], changes.now):
+                changes.steps.append(step)
+            if "offset" in report:
+                stored = {"type": "steps_stored", "attempt": attempt.pk, "offset": report["offset"]}
+                self.node_manager.send_to_node(node_id, stored)
         elif report_type == "ended":
             self._end_part(changes, attempt, node_id, report)
 

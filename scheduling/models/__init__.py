@@ -15,6 +15,7 @@ from scheduling.models.reports import Capacity, DailyRollup, Replay, RollupCurso
 from scheduling.models.requests import AllocationNotice, AllocationRequest
 from scheduling.models.sent_forms import SentForm
 from scheduling.models.site import Resource, SchedulerState, SettingsChange, Site
+from scheduling.models.steps import Step
 from scheduling.models.templates import Template
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "SentForm",
     "SettingsChange",
     "Site",
+    "Step",
     "Task",
     "Template",
     "Token",

@@ -65,6 +65,9 @@ class Attempt(models.Model):
     cpu_seconds = models.FloatField(default=0)
     peak_mem_bytes = models.PositiveBigIntegerField(default=0)
     peak_vmem_bytes = models.PositiveBigIntegerField(default=0)
+    script_peak_mem_bytes = models.PositiveBigIntegerField(
+        null=True, help_text="Of what ran outside its steps, if it had any."
+    )
     measured_at = models.DateTimeField(null=True)
 
     charged_until = models.DateTimeField(

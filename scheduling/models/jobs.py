@@ -46,7 +46,7 @@ _FIELDS_IGNORED_BY_PLANNER = frozenset(
     {"name", "project", "labels", "walltime_seconds", "array", "array_as_given", "array_limit"}
     | {"not_before", "submit_dir", "submit_host", "command", "workdir", "interpreter", "stdin"}
     | {"stdout", "stderr", "staging", "mail_events", "mail_to", "earlier"}
-    | {"group", "group_is_required", "submit_gid", "submit_limits"}
+    | {"group", "group_is_required", "submit_gid", "submit_limits", "step_defaults"}
 )
 
 

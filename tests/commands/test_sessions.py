@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from portal.client.session import Channel, Session, poll_once
-from portal.client.task_distribution import distribute
+from portal.client.steps.placement import distribute
 
 
 def new_file():

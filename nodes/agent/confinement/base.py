@@ -36,6 +36,18 @@ class JobCgroup(abc.ABC):
         """
 
     @abc.abstractmethod
+    def create_step(self, name: str, may_deny_devices: bool) -> JobCgroup:
+        """Create and return a cgroup inside this one, for a step. It starts with all of the job's.
+
+        A step's processes count as the job's too. One that the kernel kills for memory makes only
+        the step `over_memory`.
+        """
+
+    @abc.abstractmethod
+    def restrict(self, pid: int, cpus: list[int], mem_bytes: int, denied: Sequence[str]) -> None:
+        """Narrow a step's cgroup, which has only the process `pid`. What is empty or 0 stays."""
+
+    @abc.abstractmethod
     def limit_processes(self, max_processes: int) -> None:
         """Limit the number of processes and threads, if possible. Call this after `create`."""
 
@@ -159,6 +171,17 @@ def signal_pids(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def descendants(pid: int) -> list[int]:
+    """Return the ids of a process and of all that descend from it."""
+    found = [pid]
+    for parent in found:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                with open(f"/proc/{parent}/task/{thread}/children") as file:
+                    found += map(int, file.read().split())
+    return found
 
 
 def pids_with_variable(entry: str) -> list[int]:

@@ -61,6 +61,7 @@ class _JobCgroupV1(JobCgroup):
     def __init__(self, name: str, backend: CgroupV1) -> None:
         self.name = name
         self.backend = backend
+        self.shared_paths: list[str] = []  # For a step: those of its job's cgroups that it joins.
 
     @functools.cached_property
     def paths(self) -> dict[str, str]:
@@ -77,22 +78,45 @@ class _JobCgroupV1(JobCgroup):
         parents = self.backend.parents
         denies = denied_devices and self.backend.denies_devices
         used = (*CONTROLLERS, "devices") if denies else CONTROLLERS
-        self.paths = paths = {
-            controller: f"{parents[controller].directory}/{self.name}" for controller in used
-        }
+        paths = {controller: f"{parents[controller].directory}/{self.name}" for controller in used}
+        self._make(paths, ",".join(map(str, cpus)))
+        self.restrict(0, [], mem_bytes, denied_devices if denies else ())
+
+    def _make(self, paths: dict[str, str], cpus: str) -> None:
+        self.paths = paths
+        self.cpus = cpus
         for directory in set(paths.values()):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(directory, 0o755)
         write(f"{paths['cpuset']}/cpuset.mems", self.backend.memory_nodes)
-        write(f"{paths['cpuset']}/cpuset.cpus", ",".join(map(str, cpus)))
-        write(f"{paths['memory']}/memory.limit_in_bytes", mem_bytes)
-        try:
-            write(f"{paths['memory']}/memory.memsw.limit_in_bytes", mem_bytes)
-        except FileNotFoundError:  # The kernel does not account for swap, so allow none.
-            write(f"{paths['memory']}/memory.swappiness", 0)
-        if denies:
-            for major, minor in map(devices.numbers, denied_devices):
-                write(f"{paths['devices']}/devices.deny", f"c {major}:{minor} rwm")
+        write(f"{paths['cpuset']}/cpuset.cpus", cpus)
+
+    def create_step(self, name: str, may_deny_devices: bool) -> JobCgroup:
+        if may_deny_devices and "devices" not in self.paths:  # The job has all of the node's.
+            self.paths["devices"] = f"{self.backend.parents['devices'].directory}/{self.name}"
+            os.makedirs(self.paths["devices"], 0o755, exist_ok=True)
+        with contextlib.suppress(OSError):  # From Linux 5.11 on, it is always so.
+            write(f"{self.paths['memory']}/memory.use_hierarchy", 1)
+        own = {self.paths[c] for c in ("memory", "cpuset", "freezer", "devices") if c in self.paths}
+        step = _JobCgroupV1(name, self.backend)
+        step.shared_paths = list(set(self.paths.values()) - own)
+        step._make(
+            {c: f"{path}/{name}" for c, path in self.paths.items() if path in own}, self.cpus
+        )
+        return step
+
+    def restrict(self, pid: int, cpus: list[int], mem_bytes: int, denied: Sequence[str]) -> None:
+        paths = self.paths
+        if cpus:
+            write(f"{paths['cpuset']}/cpuset.cpus", ",".join(map(str, cpus)))
+        if mem_bytes:
+            write(f"{paths['memory']}/memory.limit_in_bytes", mem_bytes)
+            try:
+                write(f"{paths['memory']}/memory.memsw.limit_in_bytes", mem_bytes)
+            except FileNotFoundError:  # The kernel does not account for swap, so allow none.
+                write(f"{paths['memory']}/memory.swappiness", 0)
+        for major, minor in map(devices.numbers, denied):
+            write(f"{paths['devices']}/devices.deny", f"c {major}:{minor} rwm")
 
     def limit_processes(self, most: int) -> None:
         if self.backend.limits_processes:
@@ -106,11 +130,11 @@ class _JobCgroupV1(JobCgroup):
 
     def enter(self) -> None:
         # Writing 0 to `tasks` avoids a global lock, which costs 10 ms with any other method.
-        for directory in set(self.paths.values()):
+        for directory in {*self.paths.values(), *self.shared_paths}:
             write(f"{directory}/tasks", 0)
 
     def pids(self) -> list[int]:
-        return cgroupfs.member_pids(self.paths["freezer"])
+        return cgroupfs.subtree_pids(self.paths["freezer"])
 
     def cpu_seconds(self) -> float:
         return int(read(f"{self.paths['cpuacct']}/cpuacct.usage")) / 1e9

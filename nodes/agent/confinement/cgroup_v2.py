@@ -5,7 +5,9 @@ daemon that has a delegated scope moves to a leaf in it, and its jobs' cgroups l
 
     fairway-agent-….scope
         fairway-agent        the daemon and its shepherds
-        fairway-SPOOL-N      attempt N
+        fairway-SPOOL-N      attempt N, with the job's limits
+            main             its script, and all else that is in no step
+            stepM-K          a step
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from .base import CgroupBackend, JobCgroup
 from .cgroupfs import CgroupPath, read, read_counters, write
 
 LEAF = "fairway-agent"
+MAIN = "main"
 
 
 def occupy_scope() -> None:
@@ -75,6 +78,7 @@ class _JobCgroupV2(JobCgroup):
     def __init__(self, name: str, backend: CgroupV2) -> None:
         self.name = name
         self.backend = backend
+        self.leaf = MAIN  # Where processes enter. A step's cgroup is itself a leaf.
 
     @functools.cached_property
     def directory(self) -> str:
@@ -83,21 +87,41 @@ class _JobCgroupV2(JobCgroup):
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
         self.directory = f"{self.backend.parent.directory}/{self.name}"
-        self.cpus = cpus
         try:
             os.mkdir(self.directory, 0o755)
         # A killed daemon left it behind, and its device filter must not stay.
         except FileExistsError:
             self.remove()
             os.mkdir(self.directory, 0o755)
+        self.restrict(0, cpus, mem_bytes, denied_devices if self.backend.denies_devices else ())
+        write(f"{self.directory}/cgroup.subtree_control", "+memory")
+        os.mkdir(f"{self.directory}/{MAIN}", 0o755)
+        with contextlib.suppress(FileNotFoundError):  # Not in every kernel.
+            write(f"{self.directory}/{MAIN}/memory.oom.group", 1)
+
+    def create_step(self, name: str, may_deny_devices: bool) -> JobCgroup:
         if self.backend.has_cpuset:
-            write(f"{self.directory}/cpuset.cpus", ",".join(map(str, cpus)))
-        write(f"{self.directory}/memory.max", mem_bytes)
-        for name, value in (("swap.max", 0), ("oom.group", 1)):
-            with contextlib.suppress(FileNotFoundError):  # Not in every kernel.
-                write(f"{self.directory}/memory.{name}", value)
-        if denied_devices and self.backend.denies_devices:
-            devices.deny(self.directory, [devices.numbers(path) for path in denied_devices])
+            write(f"{self.directory}/cgroup.subtree_control", "+cpuset")
+        step = _JobCgroupV2(name, self.backend)
+        step.directory = f"{self.directory}/{name}"
+        step.leaf = "."
+        step.cpus = self.cpus
+        os.mkdir(step.directory, 0o755)
+        return step
+
+    def restrict(self, pid: int, cpus: list[int], mem_bytes: int, denied: Sequence[str]) -> None:
+        if cpus:
+            self.cpus = cpus
+            if self.backend.has_cpuset:
+                write(f"{self.directory}/cpuset.cpus", ",".join(map(str, cpus)))
+            elif pid:
+                os.sched_setaffinity(pid, cpus)
+        if mem_bytes:
+            write(f"{self.directory}/memory.max", mem_bytes)
+            with contextlib.suppress(FileNotFoundError):  # The kernel does not account for swap.
+                write(f"{self.directory}/memory.swap.max", 0)
+        if denied:
+            devices.deny(self.directory, [devices.numbers(path) for path in denied])
 
     def limit_processes(self, most: int) -> None:
         with contextlib.suppress(FileNotFoundError):  # The controller is not delegated.
@@ -107,14 +131,12 @@ class _JobCgroupV2(JobCgroup):
         return cgroupfs.refused_forks(self.directory) > 0
 
     def enter(self) -> None:
-        write(f"{self.directory}/cgroup.procs", 0)
+        write(f"{self.directory}/{self.leaf}/cgroup.procs", 0)
         if not self.backend.has_cpuset:
             os.sched_setaffinity(0, self.cpus)
 
     def pids(self) -> list[int]:
-        return [
-            pid for path in cgroupfs.subtree(self.directory) for pid in cgroupfs.member_pids(path)
-        ]
+        return cgroupfs.subtree_pids(self.directory)
 
     def cpu_seconds(self) -> float:
         return read_counters(f"{self.directory}/cpu.stat")["usage_usec"] / 1e6
@@ -130,7 +152,7 @@ class _JobCgroupV2(JobCgroup):
             return None
 
     def over_memory(self) -> bool:
-        return read_counters(f"{self.directory}/memory.events").get("oom_kill", 0) > 0
+        return read_counters(f"{self.directory}/{self.leaf}/memory.events").get("oom_kill", 0) > 0
 
     def freeze(self) -> None:
         self.suspend()

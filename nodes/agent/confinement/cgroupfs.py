@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import time
@@ -99,20 +100,25 @@ def member_pids(directory: str) -> list[int]:
 
 
 def subtree(directory: str) -> list[str]:
-    """Return a cgroup and any that a privileged job has created inside it, innermost first."""
+    """Return a cgroup and those inside it, innermost first."""
+    with contextlib.suppress(OSError):
+        if os.stat(directory).st_nlink == 2:  # It has no directory in it, and listing it is slow.
+            return [directory]
     return [path for path, _, _ in os.walk(directory, topdown=False)]
+
+
+def subtree_pids(directory: str) -> list[int]:
+    return [pid for path in subtree(directory) for pid in member_pids(path)]
 
 
 def remove(directory: str) -> None:
     """Remove a cgroup if it is there, waiting for dying processes to leave it."""
-    to_remove = [directory]
     for _ in range(500):
         try:
-            for path in to_remove:
+            for path in subtree(directory):
                 os.rmdir(path)
             return
         except OSError as error:
             if error.errno != errno.EBUSY:
                 return
         time.sleep(0.01)
-        to_remove = subtree(directory)

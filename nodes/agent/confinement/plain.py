@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .base import CgroupBackend, JobCgroup, total_memory
+from .base import CgroupBackend, JobCgroup, descendants, total_memory
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 Status = list[bytes]  # The fields of /proc/PID/stat, from the state on.
@@ -103,10 +103,18 @@ class _Descendants(JobCgroup):
 
     def create(self, cpus: list[int], mem_bytes: int, denied_devices: Sequence[str] = ()) -> None:
         self.cpus = cpus
-        self.mem_bytes = mem_bytes
+        self.mem_bytes: float = mem_bytes
         self.slots = mmap.mmap(-1, _SLOTS * _SLOT.size)
         # The CPU time of this shepherd's earlier attempts, more exact than in ticks.
         self.earlier_seconds = _reaped_seconds()
+
+    def create_step(self, name: str, may_deny_devices: bool) -> JobCgroup:
+        return _StepDescendants(self)
+
+    def restrict(self, pid: int, cpus: list[int], mem_bytes: int, denied: Sequence[str]) -> None:
+        if cpus:
+            os.sched_setaffinity(pid, cpus)
+        self.mem_bytes = mem_bytes or self.mem_bytes
 
     def limit_processes(self, max_processes: int) -> None:
         self.max_processes = max_processes
@@ -172,3 +180,26 @@ class _Descendants(JobCgroup):
 
     def remove(self) -> None:
         """There is nothing to undo."""
+
+
+class _StepDescendants(_Descendants):
+    """A step's processes, taken to be its host and what descends from that."""
+
+    def __init__(self, job: _Descendants) -> None:
+        super().__init__()
+        self.job = job
+        self.host_pid = 0
+        self.mem_bytes = math.inf
+
+    def enter(self) -> None:
+        self.job.enter()
+
+    def restrict(self, pid: int, cpus: list[int], mem_bytes: int, denied: Sequence[str]) -> None:
+        super().restrict(pid, cpus, mem_bytes, denied)
+        self.host_pid = pid
+
+    def _job_processes(self) -> dict[int, Status]:
+        host = _status(self.host_pid)
+        if not host or int(host[_PARENT]) != os.getpid():
+            return {}
+        return {pid: status for pid in descendants(self.host_pid) if (status := _status(pid))}

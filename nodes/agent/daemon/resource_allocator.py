@@ -27,9 +27,11 @@ class CpuGpuAllocator:
         """Choose the least used CPUs, and free GPUs. Returns them as entries for the claim."""
         least_used_first = sorted(self._attempts_per_cpu, key=self._attempts_per_cpu.__getitem__)
         cpus = sorted(least_used_first[: request["ncpus"]])
+        # A slot is the CPUs of one of the job's cores, which is what a step asks for.
+        claim = {"cpus": cpus, "slots": [[cpu] for cpu in cpus]}
         if not request["node_gpus"]:
-            return {"cpus": cpus, "gpu_numbers": [], "gpus": "", "cuda_devices": "", "denied": []}
-        return {"cpus": cpus, **self._choose_gpus(request)}
+            return {**claim, "gpu_numbers": [], "gpus": "", "cuda_devices": "", "denied": []}
+        return {**claim, **self._choose_gpus(request)}
 
     def _choose_gpus(self, request: LaunchRequest) -> Message:
         cards = gpus.discover()
@@ -52,6 +54,8 @@ class CpuGpuAllocator:
             "denied": denied,
             "cuda_devices": ",".join(map(str, self._cuda_numbers(chosen, devices, list(uuids)))),
         }
+        if self._denies_devices and all(number < len(devices) for number in chosen):
+            claim["gpu_files"] = [[devices[number]] for number in chosen]  # For confining steps.
         if len(chosen) < request["ngpus"]:
             claim["fault"] = "its GPUs are held by processes that have not ended"
         return claim

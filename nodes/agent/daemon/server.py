@@ -45,6 +45,7 @@ from .controller_connections import FLUSH_SECONDS, ControllerConnections, Link
 from .orphan_cleanup import clean_up_orphan
 from .resource_allocator import CpuGpuAllocator
 from .shepherd_channel import ShepherdChannel
+from .step_reports import StepReports
 from .workstation_activity import POLL_SECONDS, WorkstationActivity
 
 IDLE_SECONDS = 60  # The daemon exits after this long with no link and no attempt.
@@ -70,6 +71,7 @@ class Daemon(ControllerConnections):
         self.backlogged: set[int] = set()  # The attempts whose channels have unsent messages.
         self.setup_deadlines = setup_lock.Deadlines()
         self.payloads = PayloadStore(spool.path)
+        self.step_reports = StepReports(spool)
         self.shepherd_pool = ShepherdPool()
         self.allocator = CpuGpuAllocator(self.cgroup_backend.denies_devices)
         self.sweeper = Sweeper(spool.path, self._run_in_child)
@@ -197,6 +199,7 @@ class Daemon(ControllerConnections):
                 "attempts": sorted(self.known_attempts),
             }
         )
+        self.step_reports.on_new_leader()
         for attempt in sorted(self.known_attempts):
             self._resend_reports(attempt)
         self.payloads.remove_unused()
@@ -223,6 +226,8 @@ class Daemon(ControllerConnections):
             self._set_harvest_rules(message["rules"])
         elif kind == CHECK_DISK_SPACE:
             self._run_in_child(lambda: self._check_disk_space(message["scratch"]))
+        elif kind == "steps_stored":
+            self.step_reports.on_stored(message["attempt"], message["offset"])
         elif kind == "forget":
             committed = self.known_attempts.intersection(message["attempts"])
             self.forgotten_attempts |= committed - self.shepherds.keys()
@@ -322,7 +327,8 @@ class Daemon(ControllerConnections):
 
     def _remove_forgotten(self) -> None:
         while self.forgotten_attempts:
-            self.spool.forget(self.forgotten_attempts.pop())
+            self.spool.forget(attempt := self.forgotten_attempts.pop())
+            self.step_reports.forget(attempt)
 
     def _start(self, request: LaunchRequest) -> None:
         """Claim an attempt in the spool, and give it to an idle shepherd or a new one."""
@@ -440,6 +446,7 @@ class Daemon(ControllerConnections):
     def _finish_attempt(self, attempt: int) -> None:
         """Report the result of an attempt whose shepherd has gone, or clean up if it left none."""
         journal = self.spool.read(attempt)
+        self._send_steps(attempt)
         if "checkpoint" in journal:  # Its report may still be unread in the FIFO.
             self._send(journal["checkpoint"])
         if "ended" in journal:
@@ -461,6 +468,7 @@ class Daemon(ControllerConnections):
             journal = self.spool.read(attempt)
         except FileNotFoundError:  # The claim could not be written.
             journal = {}
+        self._send_steps(attempt)
         if attempt not in self.shepherds:
             if "checkpoint" in journal:
                 self._send(journal["checkpoint"])
@@ -470,11 +478,17 @@ class Daemon(ControllerConnections):
                 if kind in journal:
                     self._send(journal[kind])
 
+    def _send_steps(self, attempt: int) -> None:
+        for report in self.step_reports.unsent(attempt) if self.leader else ():
+            self._send(report)
+
     def _forward_reports(self) -> None:
         for message in self.report_reader.feed(os.read(self.report_fifo, 65536)):
             if "attempt" in message and message["attempt"] not in self.shepherds:
                 continue
             if message["type"] == "reread":
                 self._resend_reports(message["attempt"])
+            elif message["type"] == "new_steps":
+                self._send_steps(message["attempt"])
             else:
                 self._send(message)

@@ -21,6 +21,7 @@ def hardware() -> Message:
     cards = gpus.discover()
     return {
         "hostname": system.nodename,
+        "address": "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3]),  # This node's own.
         "arch": system.machine,
         "kernel": system.release,
         "cpus": len(os.sched_getaffinity(0)),

@@ -19,13 +19,16 @@ import time
 
 from ..confinement import JobCgroup
 from ..protocol import Message
+from .steps import Steps
 
 
 class UsageMeter:
     """The clock of one attempt's running time, and the peaks of its memory samples."""
 
-    def __init__(self, job_cgroup: JobCgroup) -> None:
+    def __init__(self, job_cgroup: JobCgroup, steps: Steps) -> None:
         self.job_cgroup = job_cgroup
+        self._steps = steps
+        self._script_peak = 0  # Of all that is in no step.
         self._paused_at: float | None = None
         self._resident = self._peak_resident = self._peak_virtual = 0
         self.start()
@@ -54,22 +57,29 @@ class UsageMeter:
 
     def sample(self) -> None:
         """Measure the job's memory now, and update the peaks."""
+        in_steps = self._steps.resident_bytes()
         self._resident = self.job_cgroup.resident_bytes()
+        # A step may grow or shrink between two readings, so the higher one is taken off.
+        in_steps = max(in_steps, self._steps.resident_bytes())
+        self._script_peak = max(self._script_peak, self._resident - in_steps)
         self._peak_resident = max(self._peak_resident, self._resident)
         self._peak_virtual = max(self._peak_virtual, self.job_cgroup.virtual_bytes())
 
-    def record_process_peak(self, peak_bytes: int) -> None:
+    def record_process_peak(self, peak_bytes: int, is_in_step: bool) -> None:
         """Count the peak resident memory of a process that has ended."""
         self._peak_resident = max(self._peak_resident, peak_bytes)
+        if not is_in_step:
+            self._script_peak = max(self._script_peak, peak_bytes)
 
     def figures(self) -> Message:
         """Return the usage so far, under the keys that the reports use."""
         # The cgroup's peak includes the page cache, so it is too high. The peak of the largest
-        # process leaves out the others, so it is too low. Samples narrow down the truth between the
-        # two.
+        # process leaves out the others, so it is too low. Samples narrow the gap between the two.
         resident = self._peak_resident
         resident = min(resident, self.job_cgroup.peak_ceiling_bytes() or resident)
+        script = {"script_peak_mem_bytes": min(self._script_peak, resident)}
         return {
+            **(script if self._steps.count else {}),
             "cpu_seconds": round(self.job_cgroup.cpu_seconds(), 3),
             "running_seconds": round(self.running_seconds(), 3),
             "mem_bytes": self._resident,

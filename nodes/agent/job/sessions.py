@@ -1,8 +1,11 @@
-"""The session listener, through which terminals and remote ranks get a process in an attempt.
+"""The session listener, through which terminals, remote commands and steps reach an attempt.
 
-The first connection with a new session name starts a session host (portal/client/session_host.py),
-which runs as the user. The listener passes that connection and every later one of that name to the
-session host, so a session outlives the connections that carry it.
+The first connection with a new session name starts a keeper (portal/client/keeper.py), which runs
+as the user. The listener passes that connection and every later one of that name to the keeper, so
+a session outlives the connections that carry it.
+
+Connections come from the tunnel endpoint, by a socket in the spool. The job's own processes on this
+node use a second socket, which has an abstract name, and so need no gateway.
 """
 
 from __future__ import annotations
@@ -11,64 +14,97 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from ..state.spool import short_path
+from ..util.accounts import peer_uid
 
 NAME_BYTES = 32  # Each connection begins with the session's name, padded to this length.
 MAIN_SESSION = "main"  # The name of an interactive job's own session.
 BROWSER_ATTACH_SECONDS = 300  # How long a terminal waits for a browser to connect or reconnect.
+MAX_UNNAMED = 256  # Connections that have not sent their names. Beyond this, the oldest is closed.
+_TUNNELLED, _DIRECT = b".", b"L"  # A keeper gets one of these with each connection.
 
 
-def session_group(session: str) -> str:
-    """Return the caller's group id from a session name of the form NAME.GID, or "".
-
-    The group is part of the name because only the shepherd, as root, can set it.
-    """
-    return session.partition(".")[2]
-
-
-class _SessionHost(NamedTuple):
-    """A running session host, and the socket on which it is passed connections."""
+class _Keeper(NamedTuple):
+    """A running keeper, and the socket on which it is passed connections."""
 
     pid: int
     channel: socket.socket
 
 
 class SessionListener:
-    """A shepherd's listening socket, and the session hosts that it has started."""
+    """A shepherd's listening sockets, and the keepers that it has started."""
 
-    def __init__(self, path: str, start_host: Callable[[str, int], int]) -> None:
-        """`start_host` takes a session's name and the host's end of a socket, and returns a pid."""
+    def __init__(self, path: str, uid: int, start_keeper: Callable[[str, str, int], int]) -> None:
+        """`start_keeper` takes a session's name, its caller's group and the keeper's socket.
+
+        It returns the keeper's process id, or 0 to refuse the session.
+        """
         self._path = path
-        self._start_host = start_host
-        self._hosts: dict[str, _SessionHost] = {}
-        self._listener = socket.socket(socket.AF_UNIX)
+        self._uid = uid
+        self._start_keeper = start_keeper
+        self._keepers: dict[str, _Keeper] = {}
+        self._unnamed: dict[socket.socket, bytes] = {}
+        self.direct_name = f"fairway-{os.urandom(12).hex()}"
+        self._listeners = {kind: socket.socket(socket.AF_UNIX) for kind in (_TUNNELLED, _DIRECT)}
         with short_path(path) as address:
-            self._listener.bind(address)
-        self._listener.listen(1024)
-        self.fileno = self._listener.fileno
+            self._listeners[_TUNNELLED].bind(address)
+        self._listeners[_DIRECT].bind(f"\0{self.direct_name}")
+        for listener in self._listeners.values():
+            listener.listen(4096)
 
-    def accept(self) -> None:
-        """Accept one connection, and pass it to the host of the session that it names."""
-        with contextlib.suppress(OSError), self._listener.accept()[0] as connection:
-            connection.settimeout(5)
-            name = connection.recv(NAME_BYTES).decode().strip()
-            if not name:
+    def watches(self) -> dict[int, Callable[[], None]]:
+        """Return the descriptors to wait on, each with what to do when it is readable."""
+        watches: dict[int, Callable[[], None]] = {
+            connection.fileno(): partial(self._pass_on, connection) for connection in self._unnamed
+        }
+        for kind, listener in self._listeners.items():
+            watches[listener.fileno()] = partial(self._accept, kind)
+        return watches
+
+    def _accept(self, kind: bytes) -> None:
+        with contextlib.suppress(OSError):
+            connection = self._listeners[kind].accept()[0]
+            if kind == _DIRECT and peer_uid(connection) != self._uid:
+                connection.close()
                 return
-            if name not in self._hosts:
-                ours, theirs = socket.socketpair()
-                ours.setblocking(False)  # The session host may be suspended.
-                with theirs:
-                    self._hosts[name] = _SessionHost(self._start_host(name, theirs.fileno()), ours)
-            socket.send_fds(self._hosts[name].channel, [b"."], [connection.fileno()])
+            if len(self._unnamed) >= MAX_UNNAMED:
+                oldest = next(iter(self._unnamed))
+                del self._unnamed[oldest]
+                oldest.close()
+            self._unnamed[connection] = kind
+
+    def _pass_on(self, connection: socket.socket) -> None:
+        """Pass a connection to the keeper of the session that it names.
+
+        The name may end in `.GID`, because only the shepherd, as root, can set the caller's group.
+        """
+        if not (kind := self._unnamed.pop(connection, None)):
+            return
+        with contextlib.suppress(OSError, ValueError), connection:
+            name, _, group = connection.recv(NAME_BYTES).decode().strip().partition(".")
+            if name and (name in self._keepers or self._add_keeper(name, group)):
+                socket.send_fds(self._keepers[name].channel, [kind], [connection.fileno()])
+
+    def _add_keeper(self, name: str, group: str) -> bool:
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)  # The keeper may be suspended.
+        with theirs:
+            if pid := self._start_keeper(name, group, theirs.fileno()):
+                self._keepers[name] = _Keeper(pid, ours)
+            else:
+                ours.close()
+        return bool(pid)
 
     def forget(self, pid: int) -> None:
-        """Drop the session whose host was this process, if there is one."""
-        for name in [name for name, host in self._hosts.items() if host.pid == pid]:
-            self._hosts.pop(name).channel.close()
+        """Drop the session whose keeper was this process, if there is one."""
+        for name in [name for name, keeper in self._keepers.items() if keeper.pid == pid]:
+            self._keepers.pop(name).channel.close()
 
     def close(self) -> None:
-        self._listener.close()
+        for each in (*self._listeners.values(), *self._unnamed):
+            each.close()
         with contextlib.suppress(OSError):
             os.unlink(self._path)

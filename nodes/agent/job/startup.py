@@ -17,9 +17,10 @@ from ..protocol import Checkpointing, Predecessor, add_payload
 from ..state import payloads
 from ..util import accounts
 from . import fencing
-from .sessions import MAIN_SESSION, SessionListener, session_group
+from .sessions import MAIN_SESSION, SessionListener
 from .shepherd_base import EndedEarlyError, NodeFaultError, ShepherdBase
-from .supervisor import POLL_SECONDS, SuspendReason
+from .steps import is_step_session
+from .supervisor import POLL_SECONDS, SuspendReason, become_subreaper
 
 LAUNCH_SECONDS = 120
 MIN_LAUNCH_SECONDS = 3  # A launch gets this long, however short the walltime is.
@@ -64,7 +65,8 @@ class StartUp(ShepherdBase):
             raise EndedEarlyError
         with LaunchStep("make a socket in the spool", NodeFaultError):
             path = self.spool.session_socket(request["attempt"])
-            self.session_listener = SessionListener(path, self._start_session_host)
+            self.session_listener = SessionListener(path, launcher.account.uid, self._start_keeper)
+            launcher.node_values["socket"] = self.session_listener.direct_name
         if not self.may_go:
             self.spool.announce({"type": "ready", "attempt": request["attempt"]})
         self._handle_events(0)  # A job that was stopped during its set-up must not start.
@@ -308,12 +310,25 @@ class StartUp(ShepherdBase):
         self._end_if_stopped_or_past_walltime(problem)
         raise LaunchError(problem, final=True)
 
-    def _start_session_host(self, name: str, connections: int) -> int:
-        """Fork the session host for a session, and return its pid."""
+    def _start_keeper(self, name: str, group: str, connections: int) -> int:
+        """Fork the keeper of a session, and return its pid.
+
+        A job that is being stopped may still run steps, to save its work, but nothing else.
+        """
+        step = self.steps.new_keeper(name) if is_step_session(name) else None
+        if self.stopping and not step:
+            return 0
         is_main = name == MAIN_SESSION and self.request["interactive"] and not self.pid
         if (pid := os.fork()) == 0:
             os.close(self.control_fifo)
-            self.launcher.exec_session_host(connections, is_main, session_group(name))
+            self.launcher.open_files_limit = self.steps.open_files_limit
+            if not step:
+                self.launcher.exec_keeper(connections, is_main, group)
+            become_subreaper()
+            messages = step.keepers_end.fileno()
+            self.launcher.exec_keeper(connections, False, group, messages, step.cgroup)
+        if step:
+            self.steps.on_started(step, pid)
         if is_main:
             self.pid = pid
             self.statuses[pid] = None

@@ -6,7 +6,6 @@ thread. shepherd.py has the sequence of steps.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import math
@@ -26,6 +25,7 @@ from ..state.spool import Spool
 from .fencing import StopFileWatcher
 from .resource_usage import UsageMeter
 from .sessions import BROWSER_ATTACH_SECONDS, SessionListener
+from .steps import Steps
 
 ATTACH_SECONDS = 30  # How long an interactive job waits for its client.
 POLL_SECONDS = 1.0
@@ -46,12 +46,14 @@ class SuspendReason(enum.Enum):
     CUT_OFF = enum.auto()  # Neither the controller nor the file systems answer: see fencing.py.
 
 
-def adopt_orphans() -> int:
-    """Make this process the parent of its orphaned descendants.
-
-    Returns a descriptor that becomes readable when any child ends.
-    """
+def become_subreaper() -> None:
+    """Make this process the parent of its orphaned descendants, also after an exec."""
     _prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def adopt_orphans() -> int:
+    """Become a subreaper, and return a descriptor that is readable when any child has ended."""
+    become_subreaper()
     child_ended, wakeup_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup_fd, warn_on_full_buffer=False)
     # These signals are caught and not ignored, so that exec resets them at no cost to the child.
@@ -87,7 +89,8 @@ class Supervisor:
         self.statuses: dict[int, int | None] = {}
         self.has_children = False
         self.may_go = request["nodes"] == 1
-        self.meter = UsageMeter(job_cgroup)
+        self.steps = Steps(spool, request, claim, job_cgroup)
+        self.meter = UsageMeter(job_cgroup, self.steps)
         self.suspend_reasons: set[SuspendReason] = set()
         self.is_suspended = False
         self.suspended_cpu_seconds: float | None = None
@@ -119,20 +122,25 @@ class Supervisor:
 
         The wait also ends when one of the `others` is readable. Returns the readable descriptors.
         """
-        sources = [self.control_fifo, self.child_ended, *others]
-        if self.session_listener and not self.stopping and not self.is_suspended:
-            sources.append(self.session_listener.fileno())
+        handlers = self.steps.watches()
+        if self.session_listener and not self.is_suspended:
+            handlers.update(self.session_listener.watches())
+        sources = [self.control_fifo, self.child_ended, *others, *handlers]
         store_worker = self.checkpoints.store_worker if self.checkpoints else None
         if store_worker:
             sources.append(store_worker.fileno())
         if self.stop_watcher:
             seconds = min(math.inf if seconds is None else seconds, self.stop_watcher.seconds_left)
-        ready = select.select(sources, [], [], seconds)[0]
+        poll = select.poll()
+        for source in sources:
+            poll.register(source, select.POLLIN)
+        milliseconds = None if seconds is None else max(seconds, 0) * 1000
+        ready = [source for source, _ in poll.poll(milliseconds)]
         if self.child_ended in ready:
             os.read(self.child_ended, 4096)
         self._reap()
-        if self.session_listener and self.session_listener.fileno() in ready:
-            self.session_listener.accept()
+        for source in handlers.keys() & ready:
+            handlers[source]()
         if self.checkpoints and store_worker and store_worker.fileno() in ready:
             self.checkpoints.read_store_messages()
         if self.control_fifo in ready:
@@ -216,6 +224,7 @@ class Supervisor:
                 self._stop("hangup")
             if ran >= next_sample:
                 next_sample = ran + POLL_SECONDS * (1 if ran < 60 else 5)
+                self.steps.enforce_memory()
                 if self.job_cgroup.over_memory():
                     self.result["cause"] = self.result["cause"] or "memory"
                     return
@@ -310,7 +319,7 @@ class Supervisor:
         elif kind == "walltime":
             self.request["walltime_seconds"] = message["seconds"]
         elif kind == "signal" and self.session_listener:
-            self._signal(message["signal"], message["scope"])
+            self._signal(message["signal"], message["scope"], message.get("step"))
         elif kind in ("suspend", "resume"):
             self.suspend_reasons -= {SuspendReason.CONTROLLER, SuspendReason.USER}
             if kind == "suspend":
@@ -383,11 +392,12 @@ class Supervisor:
             delay = 0 if cause == "done" else self.request["kill_delay_seconds"]
             self.kill_at = time.monotonic() + delay
             if self.session_listener:
+                self.steps.announce_stop(cause)
                 self._signal(self.request["stop_signal"], "all")
                 self._apply_suspension()
 
-    def _signal(self, name: str, scope: str) -> None:
-        """Signal `all` processes, the `script` alone, or the process groups of srun's `steps`."""
+    def _signal(self, name: str, scope: str, step: int | None = None) -> None:
+        """Signal `all` processes, the `script` alone, or those of all `steps` or of one `step`."""
         number = signal.Signals[f"SIG{name}"]
         if scope == "all":
             self.job_cgroup.send_signal(number)
@@ -395,12 +405,7 @@ class Supervisor:
             if self.pid and self.status is None:
                 signal_pids([self.pid], number)
         else:
-            # Each rank creates a file `rank.PGID`. The user can create any such file, so only
-            # processes of the job are signalled.
-            with contextlib.suppress(OSError):
-                names = set(os.listdir(self.claim["jobdir"]))
-                pids = self.job_cgroup.pids()
-                signal_pids([pid for pid in pids if f"rank.{_process_group(pid)}" in names], number)
+            self.steps.send_signal(number, step)
 
     def _reap(self) -> None:
         """Collect every child that has ended, and update `has_children`."""
@@ -418,17 +423,10 @@ class Supervisor:
         if self.stop_watcher and pid == self.stop_watcher.pid:
             self.stop_watcher.on_check_ended(status)
             return
-        self.meter.record_process_peak(usage.ru_maxrss * 1024)
+        self.meter.record_process_peak(usage.ru_maxrss * 1024, self.steps.on_child_ended(pid))
         if pid in self.statuses and self.statuses[pid] is None:
             self.statuses[pid] = status
         if self.session_listener:
             self.session_listener.forget(pid)
         if self.checkpoints:
             self.checkpoints.child_ended(pid, status)
-
-
-def _process_group(pid: int) -> int:
-    try:
-        return os.getpgid(pid)
-    except OSError:
-        return 0

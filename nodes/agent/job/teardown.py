@@ -33,10 +33,12 @@ class Teardown(ShepherdBase):
         if self.pid and self.status is None and not self.has_stuck_processes:
             self._on_child_ended(*os.wait4(self.pid, 0))
         self._reap()
+        self.steps.close()
         if "started_at" not in self.result:
             return
         result = self.result
-        if result["cause"] in ("", "done") and self.job_cgroup.over_memory():
+        is_over_memory = self.steps.passed_job_memory or self.job_cgroup.over_memory()
+        if result["cause"] in ("", "done") and is_over_memory:
             result["cause"] = "memory"
         if self.status is not None:
             code = os.waitstatus_to_exitcode(self.status)

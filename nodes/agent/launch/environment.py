@@ -39,6 +39,7 @@ def build_environment(
         TMPDIR=request.get("named_tmpdir") or node_values["tmpdir"],
         FAIRWAY_JOB_DIR=node_values["jobdir"],
         FAIRWAY_JOB_BIN=node_values["bin"],
+        FAIRWAY_JOB_SOCKET=node_values.get("socket", ""),  # See ../job/sessions.py.
         FAIRWAY_JOB_ATTEMPT=str(request["attempt"]),
         FAIRWAY_JOB_TMPDIR=node_values["tmpdir"],  # Shows whether the job has changed TMPDIR.
     )

@@ -14,6 +14,7 @@ costs. So this code does little, and uses the plainest means.
 from __future__ import annotations
 
 import os
+import resource
 from typing import NoReturn
 
 from ..confinement import JobCgroup
@@ -34,7 +35,7 @@ class Launcher:
     """Turns a child of the shepherd into a process of the job.
 
     `node_values` holds the values that only the node knows, which the request's `node_environment`
-    can refer to. The caller supplies `tmpdir`, `jobdir`, `bin`, `gpus`, `gpu_numbers` and
+    can refer to. The caller supplies `tmpdir`, `jobdir`, `bin`, `socket`, `gpus`, `gpu_numbers` and
     `cuda_devices`. This class adds `home`, `uid`, `gid`, `pid`, `workdir`, `stdin`, `stdout` and
     `stderr`.
     """
@@ -56,6 +57,7 @@ class Launcher:
         self.keeps_output = False
         self.warning = ""  # Written to the error file before the script starts.
         self.mark = 0  # See rlimits.new_mark.
+        self.open_files_limit: tuple[int, int] | None = None  # If the shepherd has raised its own.
 
     def user_path(self, path: str) -> str:
         """Return the absolute form of a path that starts with `~` or is relative to the home."""
@@ -89,7 +91,7 @@ class Launcher:
         """
         try:
             os.setsid()
-            self._enter_job()
+            self._enter_job(self.job_cgroup)
             workdir = self.node_values["workdir"]
             with PathStep(f"enter the working directory {workdir}", workdir):
                 os.chdir(workdir)
@@ -107,17 +109,27 @@ class Launcher:
         finally:
             os._exit(127)
 
-    def exec_session_host(self, connections: int, is_main: bool, group: str) -> NoReturn:
-        """Set this child up, and replace it with a session host.
+    def exec_keeper(
+        self,
+        connections: int,
+        is_main: bool,
+        group: str,
+        messages: int | None = None,
+        step_cgroup: JobCgroup | None = None,
+    ) -> NoReturn:
+        """Set this child up, and replace it with the keeper of a session.
 
-        The main session runs the job's own command. Any other gets its command from its client.
+        The main session runs the job's own command. Any other gets its work from its client. A
+        step's keeper has a socket for `messages` to the shepherd.
         """
         try:
             os.dup2(connections, 0)
             self.account = self.account.with_group(group) or self.account
-            self._enter_job()
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            os.dup2(1, 2)
+            self._enter_job(step_cgroup or self.job_cgroup)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            os.dup2(messages or 2, 1)
+            if self.open_files_limit:
+                resource.setrlimit(resource.RLIMIT_NOFILE, self.open_files_limit)
             command = [
                 f"{self.node_values['bin']}/{SESSION_HOST_PROGRAM}",
                 self.node_values["workdir"],
@@ -144,10 +156,10 @@ class Launcher:
         variables = {"FAIRWAY_JOB_ATTEMPT": str(self.request["attempt"])}
         os.execve(command[0], command, {**variables, "FAIRWAY_JOB_DIR": self.node_values["jobdir"]})
 
-    def _enter_job(self) -> None:
-        """Join the job's cgroup, and take on its priority, account and umask."""
+    def _enter_job(self, cgroup: JobCgroup) -> None:
+        """Join the job's cgroup or a step's, and take on the job's priority, account and umask."""
         with LaunchStep("enter the job's cgroup"):
-            self.job_cgroup.enter()
+            cgroup.enter()
         if self.request["harvested"]:
             os.nice(HARVESTED_NICE)
         if self.mark:

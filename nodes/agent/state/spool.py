@@ -10,6 +10,7 @@
     bin, client     those commands
     code/           the agent's archives
     attempts/N      the journal of attempt N: a claim, then each report other than usage
+    attempts/N.steps  the starts and ends of N's steps: see ../daemon/step_reports.py
     attempts/N.sock the session listener of N's shepherd
     attempts/N.ctl  a FIFO for messages to N's shepherd, which is alive while the FIFO has a reader
     attempts/N.criu CRIU's images, while a checkpoint of N is taken or restored
@@ -99,6 +100,9 @@ class Spool:
     def session_socket(self, attempt: int) -> str:
         return f"{self.journal_path(attempt)}.sock"
 
+    def steps_path(self, attempt: int) -> str:
+        return f"{self.journal_path(attempt)}.steps"
+
     def images_path(self, attempt: int) -> str:
         return f"{self.journal_path(attempt)}.criu"
 
@@ -130,6 +134,21 @@ class Spool:
         with contextlib.suppress(OSError):  # A full disk must not end a running job.
             self.record(report["attempt"], report)
         self.notify_daemon(report)
+
+    def announce_step(self, report: Message) -> None:
+        """Record a step's start or end, and have the daemon send it."""
+        attempt = report["attempt"]
+        try:
+            rawfiles.write(self.steps_path(attempt), b"\n" + encode(report), os.O_APPEND, 0o600)
+        except OSError:
+            self.notify_daemon_if_short(report)
+        else:
+            self.notify_daemon({"type": "new_steps", "attempt": attempt})
+
+    def notify_daemon_if_short(self, message: Message) -> None:
+        """Send the daemon a message that is in no journal, if it fits into one write."""
+        if len(encode(message)) <= select.PIPE_BUF:
+            self.notify_daemon(message)
 
     def notify_daemon(self, message: Message) -> None:
         """Send a message to the daemon, if one is running. A later daemon reads the journal."""
@@ -172,6 +191,7 @@ class Spool:
         for path in (
             self.control_path(attempt),
             self.session_socket(attempt),
+            self.steps_path(attempt),
             self.journal_path(attempt),
         ):
             with contextlib.suppress(FileNotFoundError):

@@ -11,7 +11,7 @@ So a command must not print while it reads from a database cursor.
 import json
 import pwd
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, tzinfo
 from functools import cached_property
 from typing import NoReturn
@@ -171,13 +171,22 @@ class Call:
         """Parse the arguments, handle --help and --version, and check that the user is known."""
         options = table.scan(self.arguments, anywhere=anywhere)
         self.handle_help(options, table)
+        self.check_options(options)
+        return options
+
+    def check_options(self, options: ParsedOptions) -> None:
+        """Refuse, or warn of, options that have no effect, and check that the user is known."""
         for given in options.given:
             if given.option.refused:
                 raise RequestError(ErrorCode.UNSUPPORTED, f"{given.name}: {given.option.refused}")
             if given.option.ignored:
                 self.warn(f"{given.name} has no effect: {given.option.ignored}")
         _ = self.user  # Raises for an unknown or disabled account.
-        return options
+
+    def options_from(self, variables: Mapping[str, str]) -> list[str]:
+        """Return the options that the caller's variables stand for, as words of a command line."""
+        values = ((option, self.environment.get(name)) for name, option in variables.items())
+        return [f"{option}={value}" for option, value in values if value]
 
     def handle_help(self, options: ParsedOptions, table: OptionTable) -> None:
         """If --help or --version was given, print it and end the command."""
@@ -204,6 +213,21 @@ class Call:
             self.send("need", f"{script.MAX_SCRIPT_BYTES + 1} {path}")
             raise ResponseComplete
         return script.clean(self._text("script"))
+
+    def file(self, field: str, path: str) -> str:
+        """Return the text of a file that the command names. It is fetched as `script` does it."""
+        if field not in self._fields:
+            self.send("need_file", f"{field} {script.MAX_SCRIPT_BYTES + 1} {path}")
+            raise ResponseComplete
+        if len(self._fields[field]) > script.MAX_SCRIPT_BYTES:
+            message = f"{excerpt(path)} may be {format_size(script.MAX_SCRIPT_BYTES)} at most"
+            raise RequestError(ErrorCode.TOO_BIG, message)
+        return self._text(field).removeprefix("\ufeff")
+
+    @property
+    def has_old_client(self) -> bool:
+        """Whether the client was started before an upgrade, and has waited through it."""
+        return self._text("version") != str(wire.CLIENT_VERSION)
 
     @property
     def request_files(self) -> dict[str, str]:

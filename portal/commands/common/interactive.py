@@ -39,6 +39,8 @@ class StageHooks(NamedTuple):
     on_wait: Callable[[Job], object] = _do_nothing
     on_start: Callable[[Job, Attempt], dict[str, object] | None] = _do_nothing
     on_end: Callable[[Job, Task], object] = _do_nothing
+    # A job that has waited this long is cancelled, as one that was to start at once would be.
+    max_wait_seconds: int = 0
 
 
 def read_submission(
@@ -110,8 +112,14 @@ def resume(call: Call, hooks: StageHooks) -> int:
     if stage == JOINED:  # The session has closed, so the job is about to end.
         call.call_again(f"{call.system} {job.id} {JOINED}", 0.05)
     if task.attempt and task.attempt.started_at:
+        if not job.spec.interactive:  # It only holds its nodes, as for salloc --no-shell.
+            hooks.on_start(job, task.attempt)
+            return 0
         _attach(call, job, task.attempt, hooks)
     waited = (timezone.now() - job.submitted_at).total_seconds()
+    if 0 < hooks.max_wait_seconds <= waited and not task.attempt:
+        action_runner.perform(control.give_up_waiting(), [lookup.Selection(job.id)], call.actor)
+        call.call_again(call.resume, 0)
     if stage == NEW and waited > REPORT_WAIT_AFTER_SECONDS and not task.attempt:
         hooks.on_wait(job)
         stage = WAITING

@@ -7,6 +7,7 @@ import pwd
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from django.contrib.auth.models import User
 from django.db.models import QuerySet
@@ -17,6 +18,7 @@ from portal.commands.common.pending_rows import ListedJob, ListedTask
 from portal.commands.slurm import formatting
 from scheduling import privacy
 from scheduling.core.errors import ErrorCode, RequestError, excerpt, printable
+from scheduling.core.size import Size
 from scheduling.core.states import ACTIVE, State
 from scheduling.core.wait_reasons import WaitReason
 from scheduling.dialects import hostlist
@@ -135,13 +137,27 @@ def filter_jobs(
     return jobs.filter(**{key: [*map(printable, words)] for key, words in filters.items() if words})
 
 
+class Usage(NamedTuple):
+    """What a row has used. A peak of memory is that of one task, or the sum of all tasks' peaks."""
+
+    tasks: int = 1
+    cpu_seconds: float = 0
+    min_cpu_seconds: float = 0
+    max_rss_bytes: int = 0
+    max_rss_rank: int = 0
+    max_rss_node: str = ""
+    total_rss_bytes: int = 0
+    max_vmem_bytes: int = 0
+    total_vmem_bytes: int = 0
+
+
 @dataclass(slots=True)
 class JobRecord:
-    """One row of a Slurm listing: a job, some tasks of an array, or a job's batch step."""
+    """One row of a Slurm listing: a job, or some tasks of an array. step_rows.py has the steps'."""
 
     task: ListedTask
     call: Call
-    step: str = ""  # "batch" for the row of the script itself.
+    step: str = ""  # A step's number, or "batch" for the row of the script itself.
     _points: Priority | None = None
 
     @property
@@ -180,6 +196,10 @@ class JobRecord:
         return f"{text}.{self.step}" if self.step else text
 
     @property
+    def name(self) -> str:
+        return self.job.name
+
+    @property
     def state(self) -> str:
         if self.task.state == State.FAILED:
             return _STATES_BY_FAILURE_CAUSE.get(self.task.cause, "FAILED")
@@ -195,8 +215,12 @@ class JobRecord:
         return REASON_NAMES.get(task_facts.reason(task, self.call.user).code, "None")
 
     @property
+    def node_names(self) -> list[str]:
+        return self.attempt.node_names if self.attempt else []
+
+    @property
     def nodes(self) -> str:
-        return hostlist.fold(share.node for share in self.attempt.shares) if self.attempt else ""
+        return hostlist.fold(self.node_names) if self.attempt else ""
 
     @property
     def nodes_or_reason(self) -> str:
@@ -217,12 +241,21 @@ class JobRecord:
         return (self.attempt or self.job).walltime_seconds
 
     @property
+    def size(self) -> Size:
+        holder = self.attempt or self.job
+        return Size(holder.ncpus, holder.mem_bytes, holder.ngpus)
+
+    @property
     def cpus(self) -> int:
-        return (self.attempt or self.job).ncpus
+        return self.size.cores
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(cpu_seconds=self.attempt.cpu_seconds if self.attempt else 0)
 
     @property
     def node_count(self) -> int:
-        return len(self.attempt.placement) if self.attempt else self.job.node_count
+        return len(self.node_names) if self.attempt else self.job.node_count
 
     @property
     def elapsed(self) -> float:
@@ -238,9 +271,13 @@ class JobRecord:
         return (self.attempt.started_at or self.attempt.dispatched_at) if self.attempt else None
 
     @property
+    def ended_at(self) -> datetime | None:
+        return self.task.ended_at
+
+    @property
     def ends_at(self) -> datetime | None:
-        if self.task.ended_at or not self.attempt or self.time_left is None:
-            return self.task.ended_at
+        if self.ended_at or not self.attempt or self.time_left is None:
+            return self.ended_at
         return self.call.origin.now + timedelta(seconds=self.time_left)
 
     @property
@@ -260,10 +297,9 @@ class JobRecord:
 
     @property
     def tres(self) -> str:
-        size = self.attempt or self.job
-        text = f"cpu={size.ncpus},mem={formatting.size(size.mem_bytes)},node={self.node_count}"
-        gpus = f",gres/gpu={size.ngpus}" if size.ngpus else ""
-        return f"{text},billing={size.ncpus}{gpus}"
+        cores, mem_bytes, gpus = self.size
+        text = f"cpu={cores},mem={formatting.size(mem_bytes)},node={self.node_count}"
+        return f"{text},billing={cores}{f',gres/gpu={gpus}' if gpus else ''}"
 
     @property
     def gres(self) -> str:

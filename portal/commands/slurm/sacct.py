@@ -1,6 +1,5 @@
 """sacct lists past and present jobs with their usage. To add a field, add it to `FIELDS`."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from itertools import chain
@@ -12,11 +11,11 @@ from portal.commands.common import listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.job_rows import JobRows
 from portal.commands.common.pending_rows import ListedTask
-from portal.commands.slurm import accounting_tables, records
+from portal.commands.slurm import accounting_tables, records, step_ids, step_rows
 from portal.commands.slurm.formatting import duration, size, timestamp
 from portal.commands.slurm.records import JobRecord
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects import hostlist, values
+from scheduling.dialects import hostlist
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.dialects.slurm import parsers
 from scheduling.lifecycle import lookup
@@ -24,7 +23,7 @@ from scheduling.models import Job
 
 OPTIONS = OptionTable(
     "sacct [options]",
-    Option("-j --job --jobs", "JOB,...", "Only these jobs, whenever they ran."),
+    Option("-j --job --jobs", "JOB[.STEP],...", "Only these jobs or steps, whenever they ran."),
     Option("-u --uid --user", "USER,...", "These users' jobs, in place of yours."),
     Option("-a --allusers", help="Everyone's jobs."),
     Option("-S --starttime", "TIME", "Jobs that had not ended by then; by default, by midnight."),
@@ -34,7 +33,7 @@ OPTIONS = OptionTable(
     Option("-r --partition", "QUEUE,...", "Only these queues."),
     Option("-A --account --accounts", "PROJECT,...", "Only these projects."),
     Option("-N --nodelist", "NODES", "Only jobs on these nodes.", hostlist.expand),
-    Option("-X --allocations", help="Leave out the `.batch` line of each job."),
+    Option("-X --allocations", help="Leave out the lines of each job's steps."),
     Option("-o --fields --format", "FIELD[%WIDTH],...", "The columns."),
     Option("-b --brief", help="Only id, state and exit code."),
     Option("-l --long", help="Many columns."),
@@ -55,33 +54,32 @@ OPTIONS = OptionTable(
 
 
 class Field(NamedTuple):
-    """A field of sacct. A job that has run has two rows: the job's, and its batch step's."""
+    """A field of sacct. A job that has run has a row of its own, and one for each step."""
 
     width: int  # Negative for a column that is flush left.
     value: Callable[[JobRecord], object]
     rows: Literal["both", "job", "step"] = "both"  # The rows in which it has a value.
 
 
-def _cpu_time(record: JobRecord) -> str:
-    seconds = record.attempt.cpu_seconds if record.attempt else 0
+def _cpu_time(seconds: float) -> str:
     if seconds >= 3600 or not seconds:
         return duration(seconds, full=True)
     return f"{int(seconds // 60):02}:{seconds % 60:06.3f}"
 
 
-def _kilobytes(name: str) -> Callable[[JobRecord], str]:
-    return lambda record: f"{getattr(record.attempt, name) // 1024}K"
+def _kilobytes(size_bytes: float) -> str:
+    return f"{int(size_bytes) // 1024}K"
 
 
 def _state(record: JobRecord) -> str:
     state = record.state.replace("COMPLETING", "RUNNING")
-    return "CANCELLED" if record.step and state == "TIMEOUT" else state
+    return "CANCELLED" if record.step == "batch" and state == "TIMEOUT" else state
 
 
 FIELDS = {
     "JobID": Field(-12, lambda r: r.id),
     "JobIDRaw": Field(-12, lambda r: f"{r.number}.{r.step}".removesuffix(".")),
-    "JobName": Field(10, lambda r: r.step or r.job.name),
+    "JobName": Field(10, lambda r: r.name),
     "Partition": Field(10, lambda r: r.partition, "job"),
     "Account": Field(10, lambda r: r.job.spec.project),
     "User": Field(9, lambda r: r.job.account, "job"),
@@ -98,7 +96,7 @@ FIELDS = {
     "NNodes": Field(8, lambda r: r.node_count),
     "AllocNodes": Field(10, lambda r: r.node_count if r.attempt else 0),
     "ReqNodes": Field(8, lambda r: r.request.node_count),
-    "NTasks": Field(8, lambda r: 1, "step"),
+    "NTasks": Field(8, lambda r: r.usage.tasks, "step"),
     "NodeList": Field(15, lambda r: r.nodes or "None assigned"),
     "ReqMem": Field(10, lambda r: size(r.request.mem_bytes), "job"),
     "AllocTRES": Field(10, lambda r: r.tres if r.attempt else ""),
@@ -108,18 +106,22 @@ FIELDS = {
     "Start": Field(
         19, lambda r: timestamp(r.call, r.started_at, "None" if r.task.ended_at else "Unknown")
     ),
-    "End": Field(19, lambda r: timestamp(r.call, r.task.ended_at, "Unknown")),
+    "End": Field(19, lambda r: timestamp(r.call, r.ended_at, "Unknown")),
     "Elapsed": Field(10, lambda r: duration(r.elapsed, full=True)),
     "ElapsedRaw": Field(10, lambda r: int(r.elapsed)),
     "Timelimit": Field(10, lambda r: duration(r.time_limit, full=True), "job"),
     "TimelimitRaw": Field(12, lambda r: -(-(r.time_limit or 0) // 60) or "UNLIMITED", "job"),
     "CPUTime": Field(10, lambda r: duration(int(r.elapsed) * r.cpus, full=True)),
     "CPUTimeRAW": Field(10, lambda r: int(r.elapsed) * r.cpus),
-    "TotalCPU": Field(10, _cpu_time),
-    "AveCPU": Field(10, _cpu_time, "step"),
-    "MaxRSS": Field(10, _kilobytes("peak_mem_bytes"), "step"),
-    "AveRSS": Field(10, _kilobytes("peak_mem_bytes"), "step"),
-    "MaxVMSize": Field(10, _kilobytes("peak_vmem_bytes"), "step"),
+    "TotalCPU": Field(10, lambda r: _cpu_time(r.usage.cpu_seconds)),
+    "AveCPU": Field(10, lambda r: _cpu_time(r.usage.cpu_seconds / r.usage.tasks), "step"),
+    "MinCPU": Field(10, lambda r: _cpu_time(r.usage.min_cpu_seconds), "step"),
+    "MaxRSS": Field(10, lambda r: _kilobytes(r.usage.max_rss_bytes), "step"),
+    "MaxRSSNode": Field(10, lambda r: r.usage.max_rss_node, "step"),
+    "MaxRSSTask": Field(10, lambda r: r.usage.max_rss_rank, "step"),
+    "AveRSS": Field(10, lambda r: _kilobytes(r.usage.total_rss_bytes / r.usage.tasks), "step"),
+    "MaxVMSize": Field(10, lambda r: _kilobytes(r.usage.max_vmem_bytes), "step"),
+    "AveVMSize": Field(10, lambda r: _kilobytes(r.usage.total_vmem_bytes / r.usage.tasks), "step"),
     "Comment": Field(14, lambda r: r.label("comment", ""), "job"),
     "WCKey": Field(10, lambda r: r.label("wckey", ""), "job"),
     "Constraints": Field(19, lambda r: r.features.replace("(null)", ""), "job"),
@@ -127,7 +129,7 @@ FIELDS = {
     "WorkDir": Field(20, lambda r: r.visible_path(r.job.spec.workdir), "job"),
     # Not measured, and so empty, as on a Slurm that does not gather them.
     **dict.fromkeys(
-        ("QOS", "UserCPU", "SystemCPU", "MaxDiskRead", "MaxDiskWrite", "AveVMSize", "MaxPages"),
+        ("QOS", "UserCPU", "SystemCPU", "MaxDiskRead", "MaxDiskWrite", "MaxPages"),
         Field(10, lambda r: ""),
     ),
 }
@@ -169,7 +171,9 @@ def _parse_time(call: Call, options: ParsedOptions, key: str) -> datetime:
 
 def _load_records(call: Call, options: ParsedOptions) -> Iterator[JobRecord]:
     """Check the options, and return the records, which are read only as they are used."""
-    selections = _named_jobs(options)
+    words = records.split_ids(*(given.text for given in options.occurrences("jobs")))
+    named = step_ids.NamedSteps(words)
+    selections = named.selections if words else None
     listed = listing.by_job(_filter_jobs(call, options, selections), selections, finished_too=True)
     tasks: Iterable[ListedTask]
     tasks = chain.from_iterable(
@@ -185,25 +189,7 @@ def _load_records(call: Call, options: ParsedOptions) -> Iterator[JobRecord]:
     rows = (JobRecord(task, call) for task in tasks)
     if states := records.parse_states(options.get_list("state")):
         rows = (row for row in rows if _state(row) in states)
-    return rows if "allocations" in options else _with_batch_steps(rows)
-
-
-def _with_batch_steps(rows: Iterable[JobRecord]) -> Iterator[JobRecord]:
-    for row in rows:
-        yield row
-        if row.attempt:
-            yield JobRecord(row.task, row.call, step="batch")
-
-
-def _named_jobs(options: ParsedOptions) -> list[lookup.Selection] | None:
-    """Return the jobs of -j that exist, or None if -j was not given."""
-    words = records.split_ids(*(given.text for given in options.occurrences("jobs")))
-    if not words:
-        return None
-    # Only a job's batch step is recorded, so an id such as 12.0 matches nothing.
-    kept = [word for word in words if not re.search(r"\.(extern|\d+)\Z", word)]
-    refs = [values.job_ref(word.removesuffix(".batch")) for word in kept]
-    return [selection for selection in lookup.find_all(refs) if selection]
+    return rows if "allocations" in options else filter(named.includes, step_rows.with_steps(rows))
 
 
 def _filter_jobs(

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from portal.commands.common import interactive
+from portal.commands.common import interactive, job_submission
 from portal.commands.common.call import Call
 from scheduling.dialects import SLURM, hostlist, mpi
 from scheduling.dialects.base import JobEnvironment
 from scheduling.dialects.options import Option, OptionTable
-from scheduling.dialects.slurm.options import ALLOCATION_OPTIONS
+from scheduling.dialects.slurm.options import ALLOCATION_OPTIONS, FROM_ENVIRONMENT
 from scheduling.execution.launch_requests import run_context
 from scheduling.models import Attempt, Job, Task
 
@@ -15,7 +15,8 @@ OPTIONS = OptionTable(
     "salloc [options] [command [arguments]]",
     *ALLOCATION_OPTIONS,
     Option("--x11", "[WHICH]", "Accepted; give it to srun."),
-    Option("--no-shell", refused="use sbatch --wrap 'sleep infinity', and srun --jobid"),
+    Option("--no-shell", help="Only hold the nodes, for srun --jobid, until scancel."),
+    Option("--bell --no-bell", help="Accepted; it never rings."),
 )
 # Variables that describe a process on a node, which the command under salloc is not.
 _NODE_VARIABLES = (
@@ -27,6 +28,15 @@ _NODE_VARIABLES = (
 )
 # The job's own command. It waits for the client to send the exit status of the user's command.
 _HOLD_NODES = ["-c", 'read -r status; exit "$status"']
+_HOLD_UNTIL_CANCELLED = "#!/bin/sh\nwhile sleep 86400; do :; done\n"
+_FROM_ENVIRONMENT = {
+    "SALLOC_IMMEDIATE": "--immediate",
+    **{
+        name.replace("SBATCH_", "SALLOC_"): option
+        for name, option in FROM_ENVIRONMENT.items()
+        if option in OPTIONS.by_name
+    },
+}
 
 
 def report_if_busy(call: Call) -> Callable[[Job, Task], None]:
@@ -41,7 +51,7 @@ def report_if_busy(call: Call) -> Callable[[Job, Task], None]:
 
 
 def run(call: Call) -> int:
-    options = OPTIONS.scan(call.arguments)
+    options = OPTIONS.scan([*call.options_from(_FROM_ENVIRONMENT), *call.arguments])
     call.handle_help(options, OPTIONS)
 
     def report(*lines: str) -> None:
@@ -62,10 +72,19 @@ def run(call: Call) -> int:
             report(f"Relinquishing job allocation {job.id}")
 
     if call.resume:
-        return interactive.resume(call, interactive.StageHooks(on_wait, on_start, on_end))
+        hooks = interactive.StageHooks(on_wait, on_start, on_end, options.get("immediate", 0))
+        return interactive.resume(call, hooks)
     name = options.operands[0] if options.operands else "interactive"
     submission = interactive.read_submission(call, SLURM, [options], name)
-    job = interactive.submit(call, submission, ["/bin/sh"], _HOLD_NODES, terminal=False)
+    if "no-shell" in options:
+        spec = submission.spec
+        spec.name = options.get("job-name", "no-shell")
+        spec.stdout = "/dev/null"
+        spec.rerunnable = False
+        submission.script = _HOLD_UNTIL_CANCELLED
+        job = job_submission.submit_job(call, submission)
+    else:
+        job = interactive.submit(call, submission, ["/bin/sh"], _HOLD_NODES, terminal=False)
     return interactive.start_waiting(call, job)
 
 

@@ -69,17 +69,12 @@ def _read_submission(call: Call) -> Submission:
     else:
         text = call.script("" if path == "-" else path)
         header = SLURM if "ignore-pbs" in options else parsing.detect_dialect(text, SLURM) or SLURM
-    from_environment = [
-        f"{option}={call.environment[name]}"
-        for name, option in FROM_ENVIRONMENT.items()
-        if call.environment.get(name)
-    ]
     return parsing.parse_submission(
         text,
         call.origin,
         SLURM,
         header=header,
-        options=[OPTIONS.scan(from_environment), options],
+        options=[OPTIONS.scan(call.options_from(FROM_ENVIRONMENT)), options],
         arguments=arguments,
         path="sbatch" if path == "-" else path,
         aliases=call.config.aliases,

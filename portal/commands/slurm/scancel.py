@@ -1,6 +1,5 @@
 """scancel cancels or signals the jobs that it names, or that its filters select."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,7 +8,7 @@ from django.db.models import QuerySet
 from portal.commands.common import task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.job_control import Targets
-from portal.commands.slurm import records
+from portal.commands.slurm import records, step_ids
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.states import UNFINISHED, State
 from scheduling.db import slices
@@ -18,10 +17,10 @@ from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.indices import IndexSet
 from scheduling.lifecycle import action_slices, control, loading
 from scheduling.lifecycle.lookup import Selection
-from scheduling.models import Job
+from scheduling.models import Job, Step
 
 OPTIONS = OptionTable(
-    "scancel [options] [job[_tasks] ...]",
+    "scancel [options] [job[_tasks][.step] ...]",
     Option("-u --user", "USER", "This user's jobs."),
     Option("--me", help="Your jobs."),
     Option("-n --jobname --name", "NAME", "Jobs with this name."),
@@ -56,13 +55,14 @@ def run(call: Call) -> int:
         raise RequestError(ErrorCode.VALUE, "No job identification provided")
     options.refuse_empty(*_FILTERS)
     words = records.split_ids(*options.operands)
-    if steps := [word for word in words if re.fullmatch(r"[\d_]+\.(\d+|extern)", word)]:
-        raise RequestError(
-            ErrorCode.UNSUPPORTED, f"{steps[0]} names a step; cancel the job, or use --signal"
-        )
     verbose = "verbose" in options
+    ids = [step_ids.split(word) for word in words]
+    status = _signal_steps(call, options, [(job, step) for job, step in ids if step.isdigit()])
+    for job, step in ids:
+        if step in ("extern", "interactive"):
+            status |= _report(call, _no_such_step(f"{job}.{step}"), verbose=verbose)
     targets = Targets(call, partial(_report, verbose=verbose))
-    targets.add_ids([word.removesuffix(".batch") for word in words])
+    targets.add_ids([job for job, step in ids if step in ("", "batch")])
     if options.has_any(*_FILTERS):
         named = targets.selections if words else None
         targets.selections = []
@@ -76,8 +76,32 @@ def run(call: Call) -> int:
     elif "full" in options:
         action = control.send_signal(signal_name, "all")
     else:
-        action = control.send_signal(signal_name, "script" if "batch" in options else "steps")
-    return targets.perform_quietly(action)
+        to_script = "batch" in options or any(step == "batch" for _, step in ids)
+        action = control.send_signal(signal_name, "script" if to_script else "steps")
+    return targets.perform_quietly(action) or status
+
+
+def _no_such_step(step_id: str) -> RequestError:
+    return RequestError(ErrorCode.UNKNOWN_JOB, f"no step {step_id} is running", step_id)
+
+
+def _signal_steps(call: Call, options: ParsedOptions, steps: list[tuple[str, str]]) -> int:
+    """Kill or signal each of these steps, given by their jobs' ids and their numbers."""
+    if steps and options.has_any(*_FILTERS):
+        raise RequestError(ErrorCode.UNSUPPORTED, "the ids of steps cannot be filtered")
+    status = 0
+    for job, number in steps:
+        slices.check_client()
+        targets = Targets(call, partial(_report, verbose="verbose" in options)).add_ids([job])
+        job_ids = [selection.job_id for selection in targets.selections]
+        running = Step.objects.filter(attempt__job__in=job_ids, attempt__ended_at=None)
+        if running.filter(number=number, ended_at=None).exists():
+            action = control.send_signal(options.get("signal", "KILL"), "steps", int(number))
+            targets.perform_quietly(action)
+        elif job_ids:
+            targets.refuse(_no_such_step(f"{job}.{number}"))
+        status = targets.status or status
+    return status
 
 
 def _report(call: Call, error: RequestError, *, verbose: bool) -> int:

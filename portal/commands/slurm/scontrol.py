@@ -8,7 +8,7 @@ from functools import partial
 
 from portal.commands.common import reservation_commands
 from portal.commands.common.call import Call
-from portal.commands.slurm import reservations, scontrol_show, scontrol_update
+from portal.commands.slurm import reservations, scontrol_show, scontrol_update, step_ids
 from portal.commands.slurm.scontrol_arguments import find_targets, parse_hosts, parse_pairs
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.dialects import values
@@ -18,7 +18,7 @@ from scheduling.lifecycle.job_actions import BY_VERB
 from scheduling.models import Job
 
 OPTIONS = OptionTable(
-    "scontrol [options] show job|partition|node|reservation|config|hostnames|hostlist [NAME]\n"
+    "scontrol [options] show job|step|partition|node|reservation|config|hostnames|hostlist [NAME]\n"
     "       scontrol hold|uhold|release|requeue|requeuehold|suspend|resume JOB,...\n"
     "       scontrol checkpoint create JOB,...\n"
     "       scontrol migrate JOB,... [NodeList=NODES]\n"
@@ -27,6 +27,7 @@ OPTIONS = OptionTable(
     "       scontrol create reservation StartTime=TIME Duration=TIME Nodes=NODES|CoreCnt=N ...\n"
     "       scontrol delete ReservationName=NAME\n"
     "       scontrol write batch_script JOB -\n"
+    "       scontrol listpids [JOB[.STEP]]\n"
     "       scontrol ping",
     Option("-o --oneliner", help="A line for each record."),
     Option("-a --all -d --details -Q --quiet -v --verbose", help="Accepted."),
@@ -69,6 +70,10 @@ def run(call: Call) -> int:
         return 0
     if verb == "write" and words[:1] == ["batch_script"]:
         return _write_script(call, words[1:])
+    if verb == "listpids":
+        job, step = step_ids.split("".join(words[:1]).removesuffix(".*").replace("*", ""))
+        call.run_in_job(pids_of=[job, step])
+        call.exit(None)
     if verb == "top":
         raise RequestError(
             ErrorCode.UNSUPPORTED, "there is no top; put your other jobs behind with Nice=N"

@@ -1,4 +1,4 @@
-"""`scontrol show`, which prints jobs, partitions, nodes and the configuration as Key=Value."""
+"""`scontrol show`, which prints jobs, steps, partitions, nodes and settings as Key=Value."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -9,7 +9,7 @@ from portal.commands.common import job_rows, listing, task_facts
 from portal.commands.common.call import Call
 from portal.commands.common.node_usage import NodeUsage, load_nodes
 from portal.commands.common.pending_rows import job_model, task_model
-from portal.commands.slurm import formatting, records, reservations, sinfo
+from portal.commands.slurm import formatting, records, reservations, sinfo, step_ids, step_rows
 from portal.commands.slurm.formatting import duration, timestamp
 from portal.commands.slurm.records import JobRecord
 from portal.commands.slurm.scontrol_arguments import parse_hosts
@@ -67,7 +67,13 @@ def _show(call: Call, entity: str, name: str, one_line: bool) -> None:
         hosts = parse_hosts(name)
         call.print(hostlist.fold(sorted(hosts) if "sorted" in entity else hosts))
     elif entity.startswith("step"):
-        raise RequestError(ErrorCode.UNSUPPORTED, "steps are not recorded; use `scontrol show job`")
+        steps = map(_step_block, _running_steps(call, name))
+        if first := next(steps, None):
+            blocks = chain([first], steps)
+        elif name:
+            raise RequestError(ErrorCode.HOST, f"Job step {printable(name)} not found")
+        else:
+            call.print("No job steps in the system")
     else:
         raise RequestError(ErrorCode.OPTION, f"invalid entity: {entity} for keyword: show")
     for block in blocks:
@@ -136,6 +142,27 @@ def _job_block(row: JobRecord, call: Call) -> Block:
         f"StdOut={output.stdout}",
         *([f"TresPerNode={row.gres}"] if row.request.ngpus else []),
         *([f"MailUser={','.join(spec.mail_to)}"] if spec.mail_to else []),
+    ]
+
+
+def _running_steps(call: Call, name: str) -> Iterator[JobRecord]:
+    named = step_ids.NamedSteps([name] if name else [])
+    jobs = Job.objects.filter(state__in=("running", "suspended"))
+    listed = listing.by_job(jobs, named.selections if name else None, finished_too=False)
+    rows = (JobRecord(task, call) for job in listed for task in job.folded())
+    return filter(named.includes, step_rows.running_steps(rows))
+
+
+def _step_block(row: JobRecord) -> Block:
+    uid = task_facts.unix_uid(row.job.account)
+    limit = duration(None if row.step == "batch" else row.time_limit, full=True)
+    started = timestamp(row.call, row.started_at)
+    return [
+        f"StepId={row.id} UserId={uid} StartTime={started} TimeLimit={limit}",
+        f"State={row.state} Partition={row.partition} NodeList={row.nodes}",
+        f"Nodes={row.node_count} CPUs={row.cpus} Tasks={row.usage.tasks} Name={row.name} "
+        "Network=(null)",
+        f"TRES={row.tres}",
     ]
 
 

@@ -14,11 +14,11 @@ from portal.commands.common.call import Call
 from portal.commands.common.job_rows import JobRows
 from portal.commands.common.pending_rows import ListedTask, PendingJobGroup
 from portal.commands.common.sorted_lines import SortedLines
-from portal.commands.slurm import formatting, records, squeue_grouped
+from portal.commands.slurm import formatting, records, squeue_grouped, step_ids, step_rows
 from portal.commands.slurm.records import JobRecord
 from portal.commands.slurm.squeue_fields import FIELDS
 from scheduling.core.errors import RequestError
-from scheduling.dialects import hostlist, values
+from scheduling.dialects import hostlist
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.lifecycle import lookup
 from scheduling.models import Job
@@ -39,7 +39,8 @@ OPTIONS = OptionTable(
     Option("-l --long", help="More columns."),
     Option("--start", help="Pending jobs, with their expected start."),
     Option("-r --array", help="A line for each task of an array."),
-    Option("-s --steps", help="The scripts that are running, as steps."),
+    Option("-s", help="The running steps, in place of jobs."),
+    Option("--steps", "[JOB.STEP,...]", "The same, or only these steps."),
     Option("-h --noheader", help="No heading."),
     Option("--only-job-state", help="Only ids and states."),
     Option("-i --iterate", "SECONDS", refused="use `watch squeue`"),
@@ -52,7 +53,7 @@ OPTIONS = OptionTable(
 )
 _LAYOUTS = {
     "only-job-state": "%.18i %.2t",
-    "steps": "%.15i %.8j %.9P %.8u %.9M %N",
+    **dict.fromkeys(("s", "steps"), "%.15i %.8j %.9P %.8u %.9M %N"),
     "start": "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
     "long": "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
 }
@@ -65,22 +66,23 @@ def run(call: Call) -> int:
     options = call.parse_options(OPTIONS)
     columns = _columns(call, options)
     texts = [given.text for given in options.occurrences("jobs")]
+    texts += [given.text for given in options.occurrences("steps") if given.text]
     words = records.split_ids(*texts, *options.operands)
     try:
-        matches = lookup.find_all([values.job_ref(word.removesuffix(".batch")) for word in words])
+        named = step_ids.NamedSteps(words)
     except RequestError as error:
         call.print_error(f"squeue: error: Invalid job id: {error.subject}")
         return 1
-    if matches == [None] and "_" not in words[0]:
+    if named.matches == [None] and "_" not in words[0]:
         call.print_error("slurm_load_jobs error: Invalid job id specified")
         return 1
-    selections = [match for match in matches if match] if words else None
+    selections = named.selections if words else None
 
     default_states = ["PENDING"] if "start" in options else []
     states = records.parse_states(options.get_list("states") or default_states)
     jobs = _filter_jobs(call, options, selections, states)
     order = options.get("sort", call.environment.get("SQUEUE_SORT", ""))
-    table = _Table(call, options, columns, states, formatting.sort_key(order, FIELDS))
+    table = _Table(call, options, columns, states, named, formatting.sort_key(order, FIELDS))
     finished_too = bool(states - _UNFINISHED_STATES)
     # The jobs of a group may differ in a sort key, and in the routing queue that they came by.
     by_route = any(queue in call.config.routes for queue in options.get_list("partition"))
@@ -112,6 +114,7 @@ class _Table:
     options: ParsedOptions
     columns: list[formatting.Column[JobRecord]]
     states: set[str]
+    named: step_ids.NamedSteps
     sort_key: Callable[[JobRecord], bytes]
     lines: SortedLines = field(default_factory=SortedLines)
 
@@ -141,17 +144,16 @@ class _Table:
         if "nodelist" in self.options:
             nodes = set(self.options["nodelist"])
             tasks = (t for t in tasks if t.attempt and nodes.intersection(t.attempt.node_names))
-        if "steps" in self.options:
-            rows = (JobRecord(task, call, step="batch") for task in tasks if task.attempt)
-        else:
-            rows = (JobRecord(task, call) for task in tasks)
+        rows: Iterator[JobRecord] = (JobRecord(task, call) for task in tasks)
+        if self.options.has_any("s", "steps"):
+            rows = filter(self.named.includes, step_rows.running_steps(rows))
         return (row for row in rows if row.state in self.states) if self.states else rows
 
 
 def _columns(call: Call, options: ParsedOptions) -> list[formatting.Column[JobRecord]]:
     """Return the columns of -O, or else of -o, of an option such as -l, or of the environment."""
     fields = FIELDS
-    if "steps" in options:
+    if options.has_any("s", "steps"):
         fields = [replace(f, title="STEPID") if f.letter == "i" else f for f in FIELDS]
     letters = next((text for key, text in _LAYOUTS.items() if key in options), None)
     letters = options.get("format", letters)

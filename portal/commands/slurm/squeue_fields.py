@@ -51,7 +51,7 @@ FIELDS = [
     _job_id("A", "jobid", "JOBID", lambda r: r.number),
     _job_id("F", "arrayjobid", "ARRAY_JOB_ID", lambda r: r.job.id),
     _shared("K", "arraytaskid", "ARRAY_TASK_ID", lambda r: r.array_tasks if r.job.array else "N/A"),
-    _job_name("j", "name", "NAME", lambda r: r.step or r.job.name),
+    _job_name("j", "name", "NAME", lambda r: r.name),
     _shared("P", "partition", "PARTITION", lambda r: r.partition),
     _shared("u", "username", "USER", lambda r: r.job.account),
     _shared("U", "userid", "UID", lambda r: task_facts.unix_uid(r.job.account)),

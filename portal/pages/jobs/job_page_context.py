@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.db.models import Max, Q
+from django.db.models import Count, Max, Q, Sum
 from django.utils import timezone
 
 from portal.pages.jobs import job_charts, job_graph, job_logs
@@ -25,11 +25,12 @@ from scheduling.dialects import DIALECTS, hostlist
 from scheduling.execution import output
 from scheduling.indices import MAX_INDEX
 from scheduling.lifecycle import environments, job_actions, lookup
-from scheduling.models import Attempt, Event, Job, Task
+from scheduling.models import Attempt, Event, Job, Step, Task
 from scheduling.reports import diagnosis, task_grid, workflow
 from scheduling.reports.estimates import StartEstimate, StartEstimator
 
 EVENTS_SHOWN = 50
+STEPS_SHOWN = 50
 
 
 @dataclass
@@ -99,6 +100,15 @@ class JobPageContext:
         jobs = Job.objects.filter(id__in=self.workflow_ids).order_by("id")
         return list(jobs.values_list("id", "state", "ended_at"))
 
+    @cached_property
+    def step_summary(self) -> dict[str, Any]:
+        """The `count` of the shown attempt's steps, and sums that change whenever one does."""
+        if not self.measured_attempt:
+            return {}
+        return self.measured_attempt.steps.aggregate(
+            Count("ended_at"), Sum("cpu_seconds"), Sum("max_rss_bytes"), count=Count("id")
+        )
+
     def stamps(self) -> dict[str, str]:
         """Return the stamp of each part that the user may see."""
         job = self.job
@@ -128,6 +138,7 @@ class JobPageContext:
             inputs["buttons"] = (job_state, task_state)
             inputs["diagnosis"] = (job.state, job.reason, job.failed_count, task and task_state)
             inputs["charts"] = measured
+            inputs["steps"] = (measured, self.step_summary)
             inputs["workflow"] = (self.neighbours, job.dependents.count(), job.reason)
             if job.array:
                 inputs["tasks"] = (job_state, last_event, task_state)
@@ -189,6 +200,21 @@ class JobPageContext:
         if self.job.array and self.task:
             events = events.filter(Q(indices=str(self.index)) | Q(indices=""))
         return list(events[:EVENTS_SHOWN])[::-1] if self.may_see_details else []
+
+    @property
+    def steps(self) -> list[tuple[Step, float]]:
+        """Some steps, each with its time. Those that succeeded are left out first."""
+        if not (self.measured_attempt and self.step_summary["count"]):
+            return []
+        latest = self.measured_attempt.steps.order_by("-number")
+        succeeded = Q(cause="exit", exit_code=0)
+        steps = list(latest.exclude(succeeded)[:STEPS_SHOWN])
+        steps += latest.filter(succeeded)[: STEPS_SHOWN - len(steps)]
+        now = timezone.now()
+        return [
+            (step, step.elapsed_seconds(now))
+            for step in sorted(steps, key=lambda step: step.number)
+        ]
 
     @property
     def history_days(self) -> int | None:

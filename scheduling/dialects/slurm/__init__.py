@@ -10,7 +10,7 @@ from scheduling.dialects import hostlist, paths, script, variables
 from scheduling.dialects.base import Aliases, Dialect, JobEnvironment, RunContext
 from scheduling.dialects.options import GivenOption, ParsedOptions
 from scheduling.dialects.slurm import parsers, resources
-from scheduling.dialects.slurm.options import SBATCH
+from scheduling.dialects.slurm.options import SBATCH, STEP_DEFAULTS
 
 MAX_LABEL_LENGTH = 1024
 _MODULE_COMMAND = re.compile(r"\b(module|ml) ")
@@ -64,7 +64,11 @@ class Slurm(Dialect):
         if key in ("output", "error", "input", "chdir"):
             for variable in re.findall(r"\$\{?\w+\}?", given.text)[:1]:
                 paths.warn_of_variable(variable, given, submission)
+        if key in STEP_DEFAULTS:
+            spec.step_defaults = {**spec.step_defaults, STEP_DEFAULTS[key]: given.text}
         match key:
+            case "immediate":  # The command itself gives up after a longer time.
+                spec.immediate = not given.value
             case "constraint":
                 spec.same_features = "[" in given.text and len(given.value) > 1
                 if "*" in given.text:
@@ -171,6 +175,7 @@ class Slurm(Dialect):
         environment.variables.update(
             SLURMD_NODENAME=here.node, HOSTNAME=here.node, ENVIRONMENT="BATCH"
         )
+        environment.variables.update(spec.step_defaults)
         environment.set_path("SLURM_SUBMIT_DIR", spec.submit_dir)
         environment.node_variables.update(
             SLURM_JOB_UID=("uid", ""), SLURM_JOB_GID=("gid", ""), SLURM_TASK_PID=("pid", "")

@@ -20,7 +20,7 @@ from nodes.agent.launch import rlimits
 from scheduling.core import units
 from scheduling.dialects import checkpointing, hostlist, values
 from scheduling.dialects.options import REQUIREMENTS, Option, OptionTable, one_of, yes_or_no
-from scheduling.dialects.slurm import parsers
+from scheduling.dialects.slurm import parsers, step_parsers
 
 _count = units.parse_count
 _TOPOLOGY = "Fairway counts cores, and knows no sockets, threads or switches"
@@ -96,9 +96,9 @@ _IGNORED_OPTIONS = (
         _TOPOLOGY, "-B --extra-node-info=S:C:T", "--sockets-per-node=N", "--cores-per-socket=N",
         "--threads-per-core=N", "--ntasks-per-core=N", "--ntasks-per-socket=N", "--hint=HINT",
         "--gpus-per-socket=N", "--switches=N", "--contiguous", "-S --core-spec=N",
-        "--thread-spec=N", "-m --distribution=METHOD", "--spread-job", "--use-min-nodes",
+        "--thread-spec=N", "--spread-job", "--use-min-nodes",
     ),
-    *_ignored(_ALWAYS_BOUND, "--mem-bind=TYPE", "--gpu-bind=TYPE", "--gres-flags=FLAG"),
+    *_ignored(_ALWAYS_BOUND, "--mem-bind=TYPE", "--gres-flags=FLAG"),
     *_ignored(
         _NO_SUCH_FEATURE, "--prefer=FEATURES", "--cpu-freq=F", "--gpu-freq=F", "--network=TYPE",
         "--profile=TYPE", "--acctg-freq=N", "--power=FLAGS", "--reboot", "--delay-boot=MINUTES",
@@ -116,6 +116,12 @@ SBATCH = OptionTable(
     Option("-t --time", "TIME", "The time limit: minutes, H:M:S or D-H:M:S.", parsers.time_limit,
            sets="walltime_seconds"),
     *_RESOURCE_OPTIONS,
+    Option("-m --distribution", "NODES[:SOCKETS][,Pack]",
+           "How srun lays tasks out: block, cyclic, plane=N or arbitrary.",
+           step_parsers.distribution),
+    Option("--gpu-bind", "TYPE",
+           "The GPUs of srun's tasks: closest, single:N, per_task:N, map_gpu:, mask_gpu: or none.",
+           step_parsers.gpu_binding),
     Option("-a --array", "LIST[%MAX]", "Run an array, at most MAX tasks at once.", values.array),
     Option("-d --dependency", "TYPE:ID,...",
            "after, afterok, afternotok, afterany, aftercorr, singleton or same.",
@@ -177,8 +183,11 @@ _ONLY_FOR_SCRIPTS = (
 )  # fmt: skip
 ALLOCATION_OPTIONS = (  # The options that salloc and srun share.
     *(option for option in SBATCH.options if option.key not in _ONLY_FOR_SCRIPTS),
-    Option("-I --immediate", help="Start at once or not at all.", sets="immediate"),
-)
+    Option("-I --immediate", "[SECONDS]", "Start at once, or within that time, or not at all.",
+           step_parsers.patience),
+)  # fmt: skip
+# The options of a job that its steps inherit, with the variables by which srun learns of them.
+STEP_DEFAULTS = {"distribution": "SLURM_DISTRIBUTION", "gpu-bind": "SLURM_GPU_BIND"}
 
 # The variables that stand for options. They override directives, but not the command line.
 FROM_ENVIRONMENT = {
@@ -188,8 +197,10 @@ FROM_ENVIRONMENT = {
         "ARRAY_INX": "array",
         "CONSTRAINT": "constraint",
         "CPUS_PER_GPU": "cpus-per-gpu",
+        "DISTRIBUTION": "distribution",
         "ERROR": "error",
         "EXPORT": "export",
+        "GPU_BIND": "gpu-bind",
         "GPUS": "gpus",
         "GPUS_PER_NODE": "gpus-per-node",
         "GPUS_PER_TASK": "gpus-per-task",

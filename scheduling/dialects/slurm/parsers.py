@@ -219,7 +219,7 @@ def path_template(text: str, *, in_step: bool = False) -> str:
     """Make a template (see ../paths.py) from a file name with `%j` and the like.
 
     In a step, the fields that only srun's client knows, such as the rank, are left for the client
-    between two NULs: see portal/client/ranks.py.
+    between two NULs: see portal/client/steps/paths.py.
     """
     if "\\" in values.path(text):
         return literal(text.replace("\\", ""))

@@ -11,6 +11,7 @@ import contextlib
 import os
 import shutil
 
+from ...confinement.base import descendants
 from ...launch.job_process import Launcher
 from ...protocol import Message
 from . import tools
@@ -96,15 +97,7 @@ def _start_criu(work_dir: str, script_pid: int, init_pid: int) -> tuple[int, int
 
 def _require_single_tree(launcher: Launcher, script_pid: int) -> None:
     """Refuse a job that has a process outside its script's tree, which CRIU would not save."""
-    descendants = set()
-    unvisited = [script_pid]
-    while unvisited:
-        pid = unvisited.pop()
-        descendants.add(pid)
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with open(f"/proc/{pid}/task/{thread}/children") as file:
-                unvisited += map(int, file.read().split())
-    for pid in set(launcher.job_cgroup.pids()) - descendants:
+    for pid in set(launcher.job_cgroup.pids()) - set(descendants(script_pid)):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
             name = file.read().strip()
             raise RefusedError(f"the job's process {name!r} does not descend from its script")
