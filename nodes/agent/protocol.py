@@ -157,6 +157,7 @@ class LaunchRequest(TypedDict):
     own_variables: list[str]  # Variables that a remote rank must not inherit from another node.
     login: bool  # Start from a login shell's variables, which the job's variables override.
     commands: str  # The directory of qsub and the other commands. Empty means the agent's copy.
+    container: str  # The Apptainer image in which the command runs, if any.
     files: dict[str, str]  # Files to create: "jobdir/NAME" or "tmpdir/NAME", and the content.
 
     # Directories, input and output
@@ -171,6 +172,11 @@ class LaunchRequest(TypedDict):
     stderr: Output | None  # None joins it to stdout.
     append: bool
     sandbox: bool  # The job starts in its TMPDIR.
+    private_tmp: bool  # The job has a /tmp and a /dev/shm of its own: see launch/private_tmp.py.
+    # With that: further paths that the job names, which it must still reach if they lie in those.
+    named_paths: list[str]
+    # If ssh needs a job, each node's name and address, to tell which job a connection comes from.
+    node_addresses: dict[str, str]
     # The node sees the user's files. If not, the job starts in its TMPDIR, and its output is kept
     # on the node until it is staged out.
     shared_files: bool

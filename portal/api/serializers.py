@@ -23,7 +23,8 @@ Instance = TypeVar("Instance")
 _DOCUMENTED_ORDER = (
     *("script", "workdir", "name", "project", "queue", "cores", "tasks", "nodes", "gpus"),
     *("memory", "walltime", "mail", "mail_to", "requirements", "reservation", "array"),
-    *("dependencies", "checkpoint", "checkpoint_every", "harvest", "arguments", "hold"),
+    *("dependencies", "checkpoint", "checkpoint_every", "harvest", "container"),
+    *("arguments", "hold"),
 )
 
 

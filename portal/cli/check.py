@@ -101,6 +101,7 @@ def _summary(spec: JobSpec) -> str:
         "GPUs": spec.total_gpus,
         "walltime": units.format_duration(walltime) if walltime else "the queue's default",
         "array": spec.array and f"{spec.array} ({units.format_count(len(spec.indices), 'task')})",
+        "container": spec.container,
         "saved by": _describe_checkpoints(spec),
         "harvest": spec.harvest and spec.rerunnable and "it may run on idle workstations",
     }

@@ -19,7 +19,7 @@ from scheduling.admin.base import (
     report_results,
     request_actor,
 )
-from scheduling.cluster import draining
+from scheduling.cluster import draining, node_access
 from scheduling.config import audit, cluster_config, conversion
 from scheduling.config.settings_log import Part
 from scheduling.core import units
@@ -33,7 +33,7 @@ class SiteAdmin(SettingsAdmin):
     list_display = ("name", "flavour", "default_queue")
     for_superusers = (
         *("prolog", "epilog", "health_check", "fence", "checkpoint_directory"),
-        "keep_environment_days",
+        *("private_tmp", "ssh_needs_job", "ssh_always_allowed", "keep_environment_days"),
         *("keep_events_days", "keep_samples_days", "keep_mail_days", "keep_audit_days"),
     )
 
@@ -46,6 +46,7 @@ class SiteAdmin(SettingsAdmin):
             ),
             "Scripts": ("prolog", "epilog", "health", "fence", "script"),
             "Failures and checkpoints": ("node_grace", "kill", "max_proc", "checkpoint"),
+            "Access to nodes": ("private_tmp", "ssh_"),
             "Retention": ("keep_",),
         }
         names = [f.name for f in Site._meta.fields if f.editable and not f.primary_key]
@@ -117,6 +118,7 @@ class NodeAdmin(SettingsAdmin):
         "last_fault",
         "fingerprint",
         "confinement",
+        "ssh_access",
         "key_offered",
     )
     actions = ("drain", "evacuate", "resume", "trust_key")
@@ -130,6 +132,7 @@ class NodeAdmin(SettingsAdmin):
                     "last_error",
                     "last_fault",
                     "confinement",
+                    "ssh_access",
                     "drained",
                     "comment",
                 )
@@ -189,6 +192,10 @@ class NodeAdmin(SettingsAdmin):
     def confinement(self, node: Node) -> str:
         backend = str(node.facts.get("confinement", "-"))
         return "no cgroups: CPU affinity and a memory watchdog" if backend == "none" else backend
+
+    @admin.display(description="users' ssh")
+    def ssh_access(self, node: Node) -> str:
+        return node_access.describe_ssh(node, Site.objects.get())
 
     def key_offered(self, node: Node) -> str:
         return keys.parse_host_key(node.offered_key).fingerprint if node.offered_key else "-"

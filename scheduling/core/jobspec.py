@@ -152,6 +152,8 @@ class JobSpec:
     step_defaults: dict[str, str] = field(default_factory=dict)
     login_environment: bool = False
     sandbox: bool = False  # The job starts in its TMPDIR.
+    container: str = ""  # An Apptainer image, as it was given: see dialects/containers.py.
+    container_is_for_steps: bool = False  # The job's own command only holds nodes, or is srun.
     staging: list[Staging] = field(default_factory=list)
     # The value of PBS's -c or Grid Engine's -ckpt. Any text enables checkpoints.
     checkpoint: str = ""

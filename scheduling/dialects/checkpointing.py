@@ -87,6 +87,8 @@ def _choose_method(spec: JobSpec, queue_method: str) -> str:
     if _TRANSPARENT.search(spec.checkpoint):
         return "criu"
     default = parse_method(queue_method or "none")
+    if default == "criu" and spec.container:  # CRIU cannot save one.
+        default = "none"
     return "signal" if default == "none" and is_requested(spec) else default
 
 

@@ -15,7 +15,7 @@ from typing import Annotated, Any, get_type_hints
 from scheduling.core import requirements as node_requirements
 from scheduling.core import units
 from scheduling.core.errors import RequestError
-from scheduling.dialects import checkpointing, values
+from scheduling.dialects import checkpointing, containers, values
 
 MAIL_CHOICES = [("b", "begins"), ("e", "ends"), ("a", "is aborted")]
 
@@ -163,6 +163,16 @@ class JobFields:
         str,
         Field(
             "Node requirements", node_requirements.validated, form_help='Such as arch == "x86_64".'
+        ),
+    ] = ""
+    container: Annotated[
+        str,
+        Field(
+            "Container",
+            containers.parse_image,
+            placeholder="e.g. ~/images/tools.sif",
+            form_help="An Apptainer image to run the script in: a file, a directory or a URI.",
+            api_help="An Apptainer image to run the script in: a file, a directory or a URI.",
         ),
     ] = ""
     mail: Annotated[str, Field("Mail me when it", _parse_mail_events, Kind.MAIL_EVENTS)] = ""

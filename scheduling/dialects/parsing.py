@@ -11,7 +11,7 @@ from nodes.agent.launch import rlimits
 from scheduling.core.errors import ErrorCode, RequestError, printable
 from scheduling.core.jobspec import Origin, Submission
 from scheduling.core.units import MAX_COUNT
-from scheduling.dialects import DIALECTS, SLURM, values, variables
+from scheduling.dialects import DIALECTS, SLURM, checkpointing, values, variables
 from scheduling.dialects.base import Aliases, Dialect
 from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.sge import request_files
@@ -102,6 +102,10 @@ def check_submission(submission: Submission) -> None:
     if spec.array_in_order and not spec.array:
         raise RequestError(
             ErrorCode.DEPENDENCY, "the dependency `same` orders an array's tasks; add --array"
+        )
+    if spec.container and (plan := checkpointing.choose(spec, "", None)) and plan.method == "criu":
+        raise RequestError(
+            ErrorCode.UNSUPPORTED, "CRIU cannot save a container; use --checkpoint signal"
         )
     if spec.mem_per_gpu_bytes and not spec.total_gpus:
         raise RequestError(ErrorCode.GPUS, "--mem-per-gpu needs GPUs; ask for some, or use --mem")

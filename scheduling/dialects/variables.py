@@ -28,7 +28,7 @@ _NOT_INHERITED = re.compile(
 # What srun adds for a task. Outside a step, these are the user's own settings.
 _OF_STEP = re.compile(
     r"PMI_(FD|RANK|SIZE|JOBID)|PMIX_(?!MCA_|INSTALL_PREFIX).*|OMPI_MCA_schizo|SRUN_DEBUG"
-    r"|SLURM_(CPU_BIND.*|DISTRIBUTION|OVERCOMMIT|LAUNCH_.*|SRUN_.*|TOPOLOGY_.*|UMASK)"
+    r"|SLURM_(CONTAINER|CPU_BIND.*|DISTRIBUTION|OVERCOMMIT|LAUNCH_.*|SRUN_.*|TOPOLOGY_.*|UMASK)"
 )
 
 

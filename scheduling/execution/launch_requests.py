@@ -4,6 +4,7 @@
 """
 
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from django.conf import settings
 from django.utils.crypto import salted_hmac
@@ -23,7 +24,7 @@ from nodes.models import Node
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core.jobspec import JobSpec
 from scheduling.core.states import State
-from scheduling.dialects import job_environment, mpi
+from scheduling.dialects import containers, job_environment, mpi
 from scheduling.dialects.base import RunContext
 from scheduling.lifecycle import launch_failures, migration
 from scheduling.models import Attempt, Payload, Site, Task
@@ -161,6 +162,7 @@ def launch_message(
         ],
         login=spec.login_environment,
         commands=str(settings.COMMANDS_DIR) if node.local else "",
+        container=containers.image_of_script(spec),
         files=setting.files,
         workdir=spec.workdir,
         submit_dir="",
@@ -171,6 +173,9 @@ def launch_message(
         stderr=stderr and _output(stderr),
         append=spec.append or run.restarts > 0,
         sandbox=spec.sandbox,
+        private_tmp=site.private_tmp,
+        named_paths=_named_paths(spec) if site.private_tmp else [],
+        node_addresses=_node_addresses(attempt, config) if site.ssh_needs_job else {},
         shared_files=node.shared_files,
         expected_directories=[spec.workdir, spec.submit_dir] if directions else [],
         cautious=launch_failures.is_cautious(attempt.task),
@@ -197,6 +202,21 @@ def launch_message(
     if payload:
         add_payload(request, payload_fields(attempt, node_id, payload))
     return {"type": "start", **request}
+
+
+def _named_paths(spec: JobSpec) -> list[str]:
+    """Return the paths that a job with a private /tmp must still reach.
+
+    Staging copies files from outside the job, so the job must share every directory above them.
+    """
+    staged = {str(path) for each in spec.staging for path in PurePosixPath(each.job_path).parents}
+    paths = [spec.submit_dir, containers.image_of(spec), *sorted(staged)]
+    return [path for path in paths if path.startswith(("/", "~"))]
+
+
+def _node_addresses(attempt: Attempt, config: ClusterConfig) -> dict[str, str]:
+    nodes = (config.nodes[pk] for pk in attempt.node_ids)
+    return {node.name: node.facts.get("address", "") for node in nodes}
 
 
 def _mpi_workarounds(nodes: list[Node]) -> dict[str, str]:

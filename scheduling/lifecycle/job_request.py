@@ -98,6 +98,7 @@ def _apply_fields(request: JobRequest, spec: JobSpec) -> None:
     spec.checkpoint_method = request.checkpoint or spec.checkpoint_method
     spec.checkpoint_seconds = request.checkpoint_every or spec.checkpoint_seconds
     spec.harvest |= request.harvest
+    spec.container = request.container or spec.container
     if request.tasks or request.nodes:
         _set_tasks(request, spec)
     elif request.cores and request.cores != spec.total_cpus:

@@ -47,6 +47,7 @@ _FIELDS_IGNORED_BY_PLANNER = frozenset(
     | {"not_before", "submit_dir", "submit_host", "command", "workdir", "interpreter", "stdin"}
     | {"stdout", "stderr", "staging", "mail_events", "mail_to", "earlier"}
     | {"group", "group_is_required", "submit_gid", "submit_limits", "step_defaults"}
+    | {"container", "container_is_for_steps"}
 )
 
 

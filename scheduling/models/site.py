@@ -17,6 +17,10 @@ def random_key() -> str:
     return secrets.token_hex(6)
 
 
+def _is_account_or_group(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and bool(name.removeprefix("@").strip())
+
+
 def _retention_field(
     label: str, what: str, **options: Any
 ) -> "models.PositiveIntegerField[int | None, int | None]":
@@ -101,6 +105,23 @@ class Site(models.Model):
         validators=[MinValueValidator(16), MaxValueValidator(4_000_000)],
         help_text="Processes and threads of one job on one node. Empty: by its cores.",
     )
+    private_tmp = models.BooleanField(
+        "private /tmp",
+        default=False,
+        help_text="Give each job a /tmp and a /dev/shm of its own, on nodes whose agent is root.",
+    )
+    ssh_needs_job = models.BooleanField(
+        "ssh needs a job",
+        default=False,
+        help_text="Only users with a job on a node may log in there, and their sessions join it."
+        " Each node's PAM must be set up for this.",
+    )
+    ssh_always_allowed = models.JSONField(
+        "ssh is always allowed for",
+        default=list,
+        blank=True,
+        help_text='Besides root and the agent\'s login: Unix accounts and groups, as ["ada", "@ops"].',
+    )
     prolog = models.TextField(
         blank=True, help_text="A shell command that each node of a job runs before it."
     )
@@ -166,6 +187,10 @@ class Site(models.Model):
     def clean(self) -> None:
         for name in ("prolog", "epilog", "health_check", "fence"):  # Browsers send CR LF.
             setattr(self, name, getattr(self, name).replace("\r\n", "\n"))
+        names = self.ssh_always_allowed = self.ssh_always_allowed or []
+        if not (isinstance(names, list) and all(map(_is_account_or_group, names))):
+            problem = 'Give a list of Unix accounts and groups, such as ["ada", "@ops"].'
+            raise ValidationError({"ssh_always_allowed": problem})
 
 
 class Resource(models.Model):

@@ -38,6 +38,7 @@ def some_fields(rng, system):
         "checkpoint": ["criu", "signal:USR2"],
         "checkpoint_every": [1800],
         "harvest": [True],
+        "container": ["~/my images/a#1 $(x) 'q'.sif", "docker://alpine:3", "-x"],
         "hold": [True],
     }
     groups += [{name: rng.choice([EMPTY[name], *some])} for name, some in choices.items()]

@@ -76,6 +76,7 @@ def run(call: Call) -> int:
         return interactive.resume(call, hooks)
     name = options.operands[0] if options.operands else "interactive"
     submission = interactive.read_submission(call, SLURM, [options], name)
+    submission.spec.container_is_for_steps = bool(submission.spec.container)
     if "no-shell" in options:
         spec = submission.spec
         spec.name = options.get("job-name", "no-shell")

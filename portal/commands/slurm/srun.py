@@ -92,6 +92,7 @@ def _submit_new_job(call: Call, programs: list[ParsedOptions]) -> int:
         call, SLURM, [ParsedOptions(for_job)], options.operands[0]
     )
     submission.spec.x11 = "x11" in options
+    submission.spec.container_is_for_steps = bool(submission.spec.container)
     for_step = [given for given in options.given if given.option in _STEP_OPTIONS]
     for_step += [*counts, *options.occurrences(*_ALSO_FOR_THE_STEP)]
     if step_request.is_arbitrary(options):

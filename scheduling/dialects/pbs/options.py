@@ -7,7 +7,7 @@ resources.py (`-l`) and attributes.py (`-W`).
 import re
 
 from scheduling.core import units
-from scheduling.dialects import checkpointing, values, variables
+from scheduling.dialects import checkpointing, containers, values, variables
 from scheduling.dialects.options import REQUIREMENTS, Option, OptionTable, one_of, yes_or_no
 
 
@@ -72,6 +72,7 @@ ALTERABLE = (
     ),
     REQUIREMENTS,
     *checkpointing.OPTIONS,
+    containers.OPTION,
     Option("-R", "oe", ignored="output files are always kept"),
     Option("-u", "USER", ignored="a job always runs as its owner"),
 )

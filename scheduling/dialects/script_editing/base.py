@@ -16,6 +16,7 @@ _FAIRWAY_OPTIONS = {
     "requirements": "--requirements",
     "checkpoint_every": "--checkpoint-every",
     "harvest": "--harvest",
+    "container": "--container",
 }
 # The parts of a list such as `-l a=1,b=2`: each part's name, and the part as it is written.
 NamedParts = list[tuple[str, str]]

@@ -60,6 +60,7 @@ def fields_of(spec: JobSpec, site_names: SiteNames) -> ScriptFields:
         checkpoint=spec.checkpoint_method or (chosen.method if chosen else ""),
         checkpoint_every=spec.checkpoint_seconds or (chosen and chosen.interval_seconds) or None,
         harvest=spec.harvest,
+        container=spec.container,
         cwd=spec.workdir != "~",
     )
 

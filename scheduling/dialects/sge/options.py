@@ -8,7 +8,7 @@ import re
 
 from scheduling.core import units
 from scheduling.core.errors import ErrorCode, RequestError
-from scheduling.dialects import checkpointing, values, variables
+from scheduling.dialects import checkpointing, containers, values, variables
 from scheduling.dialects.options import (
     PLAIN_DASHES,
     REQUIREMENTS,
@@ -109,6 +109,7 @@ ALTERABLE = (
     Option("-ar", "ID", "The reservation to run in.", values.word, sets="reservation"),
     REQUIREMENTS,
     *checkpointing.OPTIONS,
+    containers.OPTION,
     Option(
         "-ckpt",
         "NAME",

@@ -154,6 +154,7 @@ class Slurm(Dialect):
             "GPUS_PER_NODE": spec.gpus_per_node or None,
             "GPUS_PER_TASK": first_chunk.ngpus or None,
             "GPUS_ON_NODE": here.ngpus or None,
+            "CONTAINER": spec.container or None,
             "NODE_ALIASES": "(null)",
             "NODEID": run.position,
             **dict.fromkeys(("PROCID", "LOCALID", "GTIDS", "PRIO_PROCESS"), 0),

@@ -14,11 +14,12 @@ on the node then passes through these files:
 An option that only sets a variable for the job needs step 1, and `Slurm.add_environment`.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from nodes.agent.launch import rlimits
 from scheduling.core import units
-from scheduling.dialects import checkpointing, hostlist, values
+from scheduling.dialects import checkpointing, containers, hostlist, values
 from scheduling.dialects.options import REQUIREMENTS, Option, OptionTable, one_of, yes_or_no
 from scheduling.dialects.slurm import parsers, step_parsers
 
@@ -146,6 +147,7 @@ SBATCH = OptionTable(
     Option("--propagate", "[LIMIT,...]",
            "Your ulimits to pass on, or ALL or NONE (CORE,FSIZE,NOFILE,STACK).", _limit_names),
     Option("--gid", "GROUP", "Run with this Unix group of yours.", values.word),
+    replace(containers.OPTION, extension=False),
     Option("--wrap", "COMMAND", "Run this command in place of a script."),
     Option("--mail-type", "TYPE,...", "BEGIN, END, FAIL, REQUEUE, TIME_LIMIT, ARRAY_TASKS, ALL.",
            parsers.mail_types),
@@ -167,7 +169,6 @@ SBATCH = OptionTable(
     Option("-M --cluster --clusters", "NAME", "Accepted; there is one cluster."),
     *_IGNORED_OPTIONS,
     Option("--uid", "USER", refused="a job always runs as its owner"),
-    Option("--container", "PATH", refused="start the container in the script"),
     Option("--bb", "SPEC", refused="there are no burst buffers"),
     Option("--bbf", "FILE", refused="there are no burst buffers"),
     Option("--export-file", "FILE", refused="set the variables, and use --export"),
@@ -196,6 +197,7 @@ FROM_ENVIRONMENT = {
         "ACCOUNT": "account",
         "ARRAY_INX": "array",
         "CONSTRAINT": "constraint",
+        "CONTAINER": "container",
         "CPUS_PER_GPU": "cpus-per-gpu",
         "DISTRIBUTION": "distribution",
         "ERROR": "error",
