@@ -8,7 +8,7 @@ import importlib
 import subprocess
 import sys
 
-PARTS = ("versus_slurm", "submission_rate", "size", "links", "leaks")
+PARTS = ("versus_slurm", "steps", "submission_rate", "size", "links", "leaks")
 
 
 def main() -> int:

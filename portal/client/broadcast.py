@@ -6,6 +6,7 @@ Each node gets the file as the input of a session, and moves it into place only 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
@@ -62,7 +63,7 @@ def receive(copy: dict[str, Any], node: str, caller_environment: dict[str, str])
     path = translate_tmpdir(copy["path"], caller_environment, job_tmpdir(os.environ))
     try:
         if os.path.lexists(path) and not copy["replaces"]:
-            raise OSError(0, "File exists; give --force to replace it")
+            raise OSError(errno.EEXIST, "File exists; give --force to replace it")
         with tempfile.TemporaryDirectory(prefix=".sbcast-", dir=os.path.dirname(path)) as drafts:
             with open(f"{drafts}/file", "wb") as draft:
                 shutil.copyfileobj(sys.stdin.buffer, draft)
@@ -74,5 +75,5 @@ def receive(copy: dict[str, Any], node: str, caller_environment: dict[str, str])
             os.replace(draft.name, path)
     except OSError as error:
         print_error(f"error: {node}: cannot write {path}: {error.strerror}", "sbcast")
-        return 1
+        return error.errno or 1
     return 0

@@ -137,6 +137,8 @@ def _exchange(connection: _socket.socket, body: bytes, acknowledges: bool) -> "I
     if acknowledges:
         body += wire.pack([("acknowledges", b"")])
     connection.sendall(b"POST / HTTP/1.0\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+    if command_name() == "srun":  # This takes about as long as the server needs to answer.
+        from .steps import reservation  # noqa: F401
     received = b""
     while b"\r\n\r\n" not in received and (data := connection.recv(1 << 18)):
         received += data

@@ -25,7 +25,7 @@ from .task_output import TaskOutput
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import NoReturn
 
     from ..keeper import Connection, Keeper
@@ -36,6 +36,7 @@ FIRST_SAMPLE_SECONDS = 0.2  # The interval then doubles.
 SAMPLE_SECONDS = 5
 REPORT_SECONDS = 30
 NEWSWORTHY_GROWTH = 1.1  # A peak of memory that has grown by this factor is reported at once.
+EXITS_SECONDS = 0.05  # Tasks that end within this time are reported together, after their output.
 WATCHER_SECONDS = 2  # How long the last output waits for a client of sattach.
 _NEVER = float("inf")
 # Slurm's words for the causes of a stop. `limit` is the step's own time limit.
@@ -66,7 +67,7 @@ class StepHost:
         self._terminal: int | None = None
         self._stop_cause = ""
         self._clock = 0.0
-        self._timers = dict.fromkeys(("sample", "warning", "limit", "kill", "exit"), _NEVER)
+        self._timers: dict[Callable[[], None], float] = {}  # When each is due, by its method.
         self._reported: Note = {"at": 0, "total_rss": 0}
         self._has_ended = self._has_finished = False
         keeper.on_message = self._on_shepherd_message
@@ -77,7 +78,7 @@ class StepHost:
         session = self._session
         while not (session.has_hung_up or self._keeper.has_lost_shepherd):
             watches = list(self._watches())
-            seconds = min(min(self._timers.values()) - self._clock, SAMPLE_SECONDS)
+            seconds = min(min(self._timers.values(), default=_NEVER) - self._clock, SAMPLE_SECONDS)
             began = time.monotonic()
             poll_once(watches, seconds)
             # A wait that took far longer than it should have was a suspension.
@@ -143,12 +144,14 @@ class StepHost:
         except OSError as error:
             what = f"cannot write to {error.filename}" if error.filename else "cannot start a task"
             self._fail(f"{what}: {error.strerror}")
-        self._timers["sample"] = self._clock + FIRST_SAMPLE_SECONDS
+        self._schedule(self._sample, FIRST_SAMPLE_SECONDS)
         if limit := settings["time_limit_seconds"]:
-            self._timers["limit"] = self._clock + limit
-            if settings["warning"]:
-                due = max(limit - settings["warning"]["seconds"], limit / 2)
-                self._timers["warning"] = self._clock + due
+            self._schedule(self._on_time_limit, limit)
+            if warning := settings["warning"]:
+                number = signal.Signals[f"SIG{warning['signal']}"]
+                self._schedule(
+                    lambda: self._signal(number), max(limit - warning["seconds"], limit / 2)
+                )
 
     def _start_tasks(self) -> None:
         request, session = self._request, self._session
@@ -234,8 +237,7 @@ class StepHost:
         self._signal(first)
         if self._terminal:  # An interactive shell ignores the gentler signals.
             self._signal(signal.SIGHUP)
-        due = self._clock + self._request["settings"]["kill_delay_seconds"]
-        self._timers["kill"] = min(self._timers["kill"], due)
+        self._schedule(self._kill, self._request["settings"]["kill_delay_seconds"])
 
     def _fail(self, problem: str) -> None:
         self._session.send_note(problem=problem, exit_code=1)
@@ -265,24 +267,22 @@ class StepHost:
 
     # Timers
 
+    def _schedule(self, action: Callable[[], None], seconds: float) -> None:
+        """Have an action done after this long, unless it is scheduled already."""
+        self._timers.setdefault(action, self._clock + seconds)
+
     def _run_timers(self) -> None:
-        for name in [name for name, due in self._timers.items() if due <= self._clock]:
-            self._timers[name] = _NEVER
-            if name == "sample":
-                self._sample()
-            elif name == "warning":
-                self._signal(signal.Signals[f"SIG{self._request['settings']['warning']['signal']}"])
-            elif name == "limit":
-                self._on_stopped("limit")
-                self._terminate(signal.SIGTERM)
-            elif name == "kill":
-                self._kill()
-            else:
-                self._watchers = Watchers(self._pass_typed_input, self._on_note)
+        for action in [action for action, due in self._timers.items() if due <= self._clock]:
+            del self._timers[action]
+            action()
         for source in (self._input, self._output):
             if source and source.problem:
                 self._fail(source.problem)
                 source.problem = ""
+
+    def _on_time_limit(self) -> None:
+        self._on_stopped("limit")
+        self._terminate(signal.SIGTERM)
 
     def _sample(self) -> None:
         if not self._running:
@@ -290,7 +290,7 @@ class StepHost:
         for pid, task in self._running.items():
             if pid == task.pid:
                 task.usage.sample(pid)
-        self._timers["sample"] = self._clock + min(self._clock, SAMPLE_SECONDS)
+        self._schedule(self._sample, min(self._clock, SAMPLE_SECONDS))
         figures = usage.summarise(task.usage for task in self._tasks)
         is_due = self._clock >= min(2 * self._reported["at"], self._reported["at"] + REPORT_SECONDS)
         has_grown = figures["total_rss"] > self._reported["total_rss"] * NEWSWORTHY_GROWTH
@@ -324,9 +324,15 @@ class StepHost:
             self._unreported_exits.append({"rank": task.rank, "code": task.code, "mpi": state})
             if self._request["settings"]["task_epilog"]:
                 self._running[task.start_epilog()] = task
+        self._schedule(self._report_exits, EXITS_SECONDS)
+
+    def _report_exits(self) -> None:
+        if self._unreported_exits:
+            self._session.send_note(exits=self._unreported_exits)
+            self._unreported_exits = []
 
     def _finish_if_done(self) -> None:
-        """Report the tasks that have ended. After the last, pass on its output and finish."""
+        """Once the last task has ended, pass on the rest of the output, and finish."""
         if not self._request or self._has_finished:
             return
         if not (self._running or self._has_ended):
@@ -334,17 +340,13 @@ class StepHost:
             self._kill()
         if self._output and self._has_ended:
             self._output.drain()
-        if self._unreported_exits:
-            if self._output and not self._has_ended:  # A task's last words come before srun's.
-                poll_once(self._output.watches(), 0)
-            self._session.send_note(exits=self._unreported_exits)
-            self._unreported_exits = []
         if self._has_ended and (not self._output or self._output.is_drained):
+            self._report_exits()
             if self._tasks:
                 self._session.send_note(usage=usage.summarise(task.usage for task in self._tasks))
             codes = (task.code or 0 for task in self._tasks)
             status = max((code if code >= 0 else 128 - code for code in codes), default=1)
             self._session.send_note(status=status)
             self._watchers.finish(status)
-            self._timers["exit"] = self._clock + WATCHER_SECONDS
+            self._schedule(self._watchers.dismiss, WATCHER_SECONDS)
             self._has_finished = True

@@ -345,7 +345,7 @@ class _Launcher(Relay):
             self.update_records()
         if now >= self._stop_due_at and not self._is_terminating:
             print_error(f"First task exited {self._step['wait_seconds']}s ago", "srun")
-            self._terminate()
+            self._terminate(signal.SIGKILL)
         seconds = self._record_due_at - now
         if not self._is_terminating:
             seconds = min(seconds, self._stop_due_at - now)

@@ -22,9 +22,9 @@ def _say(message: str) -> None:
         pass
 
 
-def _shell_status(code: int) -> int:
-    """Return the status of a task whose `code` is its exit code, or minus its signal."""
-    return code if code >= 0 else 128 - code
+def _severity(code: int) -> tuple[bool, int]:
+    """Order a task's exit code, or minus its signal. As in Slurm, any signal is the worse."""
+    return code < 0, abs(code)
 
 
 class Outcome:
@@ -41,8 +41,8 @@ class Outcome:
 
     @property
     def exit_status(self) -> int:
-        """The highest status of any task, unless something else ended the step."""
-        return _shell_status(self._worst_code)
+        """The status of the task that ended worst, unless something else ended the step."""
+        return self._worst_code if self._worst_code >= 0 else 128 - self._worst_code
 
     def record_fields(self) -> Note:
         code = self._worst_code
@@ -60,7 +60,7 @@ class Outcome:
             code = each["code"]
             self.ended_ranks.add(each["rank"])
             if not self._is_final:
-                self._worst_code = max(self._worst_code, code, key=_shell_status)
+                self._worst_code = max(self._worst_code, code, key=_severity)
             if each["mpi"] == "unused" or (code and each["mpi"] == "joined"):
                 self._left_mpi = self._left_mpi or each
             if code:

@@ -109,6 +109,9 @@ class Watchers:
                 data = labelled(data, label_of(rank, request["task_count"]), is_within_line=False)
             session.send(number, data)
 
+    def dismiss(self) -> None:
+        self._requests.clear()
+
     def finish(self, status: int) -> None:
         self._status = status
         for session, request in self._requests.items():

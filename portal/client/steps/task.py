@@ -171,7 +171,7 @@ class Task:
             for first, last in ranges:
                 if first <= index <= last:
                     rank, place = str(index), str(offset + index - first)
-                    filled = [word.replace("%t", rank).replace("%o", place) for word in words]
+                    filled = [word.replace("\0t", rank).replace("\0o", place) for word in words]
                     self.application += line
                     return filled + command[1:]
                 offset += last - first + 1

@@ -29,11 +29,14 @@ def of_step(plan: Note, nodes: list[str], counts: list[int]) -> dict[str, str]:
     is_whole_job = nodes == [node["name"] for node in first_job["request"]["nodes"]]
     umask = os.umask(0)
     os.umask(umask)
+    address, port = _own_address(plan["address"])
     values = {
         **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), sum(counts)),
         **dict.fromkeys(("TASKS_PER_NODE", "STEP_TASKS_PER_NODE"), counts_text(counts)),
         **dict.fromkeys(("NNODES", "STEP_NUM_NODES"), len(nodes)),
-        **dict.fromkeys(("LAUNCH_NODE_IPADDR", "SRUN_COMM_HOST"), _own_address(plan["address"])),
+        **dict.fromkeys(("LAUNCH_NODE_IPADDR", "SRUN_COMM_HOST"), address),
+        **dict.fromkeys(("SRUN_COMM_PORT", "STEP_LAUNCHER_PORT"), port),
+        "DISTRIBUTION": "block",
         "STEP_NODELIST": first_job["node_list"] if is_whole_job else ",".join(nodes),
         "UMASK": f"{umask:04o}",
         "PRIO_PROCESS": os.nice(0),
@@ -43,17 +46,19 @@ def of_step(plan: Note, nodes: list[str], counts: list[int]) -> dict[str, str]:
     return {f"SLURM_{name}": str(value) for name, value in values.items()} | {"SRUN_DEBUG": "3"}
 
 
-def _own_address(node_address: str) -> str:
-    """Return this host's address on the way to a node. Connecting by UDP sends nothing."""
+def _own_address(node_address: str) -> tuple[str, int]:
+    """Return this host's address on the way to a node, and a port that no other srun here has.
+
+    Connecting by UDP sends nothing. Nothing is served on the port, but programs use it as a key.
+    """
     family = _socket.AF_INET6 if ":" in node_address else _socket.AF_INET
     with contextlib.suppress(OSError):
         probe = _socket.socket(family, _socket.SOCK_DGRAM)
-        try:
-            probe.connect((node_address.encode() or b"127.0.0.1", 9))
-            return str(probe.getsockname()[0])
-        finally:
-            probe.close()
-    return "127.0.0.1"
+        probe.connect((node_address.encode() or b"127.0.0.1", 9))
+        address, port, *_ = probe.getsockname()
+        probe.detach()
+        return address, port
+    return "127.0.0.1", 0
 
 
 def of_node(request: Note, program: Note, node_environment: dict[str, str]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """The file of `srun --multi-prog`, each line of which has some ranks and their command."""
 
 import re
-import shlex
 
 from portal.commands.common.call import Call
 from scheduling.core import units
@@ -11,6 +10,7 @@ from scheduling.dialects.slurm.options import SBATCH
 from scheduling.indices import IndexSet
 
 Line = tuple[list[tuple[int, int]], list[str]]  # Ranges of ranks, with both ends, and a command.
+_QUOTED = r"'[^']*'|\\."
 _OTHER_RANKS = (0, units.MAX_COUNT)  # What `*` stands for. A rank takes the first line that has it.
 
 
@@ -49,9 +49,18 @@ def parse(text: str, path: str) -> list[Line]:
     return lines
 
 
+def _unquote(match: re.Match[str]) -> str:
+    text = match[0]
+    return {"'": text[1:-1], "\\": text[1:], "%": f"\0{text[1:]}"}[text[0]]
+
+
 def _parse_line(line: str) -> Line:
-    ranks, *command = shlex.split(line)
-    if not (command and re.fullmatch(r"\*|\d+(-\d+)?(,\d+(-\d+)?)*", ranks, re.A)) or "\0" in line:
+    """As in Slurm, only single quotes and backslashes quote. In `%t` and `%o`, `%` becomes NUL."""
+    if "\0" in line or "'" in re.sub(_QUOTED, "", line):
+        raise ValueError("a quote is not closed, or the line is not text")
+    words = re.findall(rf"(?:{_QUOTED}|\S)+", line)
+    ranks, *command = (re.sub(f"{_QUOTED}|%[to]", _unquote, word) for word in words)
+    if not (command and re.fullmatch(r"\*|\d+(-\d+)?(,\d+(-\d+)?)*", ranks, re.A)):
         raise ValueError("expected ranks and a command, such as `0,2-3 ./worker %t`")
     if ranks == "*":
         return [_OTHER_RANKS], command

@@ -57,10 +57,9 @@ def run(call: Call) -> int:
     words = records.split_ids(*options.operands)
     verbose = "verbose" in options
     ids = [step_ids.split(word) for word in words]
-    status = _signal_steps(call, options, [(job, step) for job, step in ids if step.isdigit()])
-    for job, step in ids:
-        if step in ("extern", "interactive"):
-            status |= _report(call, _no_such_step(f"{job}.{step}"), verbose=verbose)
+    status = _signal_steps(
+        call, options, [(job, step) for job, step in ids if step not in ("", "batch")]
+    )
     targets = Targets(call, partial(_report, verbose=verbose))
     targets.add_ids([job for job, step in ids if step in ("", "batch")])
     if options.has_any(*_FILTERS):
@@ -81,10 +80,6 @@ def run(call: Call) -> int:
     return targets.perform_quietly(action) or status
 
 
-def _no_such_step(step_id: str) -> RequestError:
-    return RequestError(ErrorCode.UNKNOWN_JOB, f"no step {step_id} is running", step_id)
-
-
 def _signal_steps(call: Call, options: ParsedOptions, steps: list[tuple[str, str]]) -> int:
     """Kill or signal each of these steps, given by their jobs' ids and their numbers."""
     if steps and options.has_any(*_FILTERS):
@@ -94,12 +89,14 @@ def _signal_steps(call: Call, options: ParsedOptions, steps: list[tuple[str, str
         slices.check_client()
         targets = Targets(call, partial(_report, verbose="verbose" in options)).add_ids([job])
         job_ids = [selection.job_id for selection in targets.selections]
-        running = Step.objects.filter(attempt__job__in=job_ids, attempt__ended_at=None)
-        if running.filter(number=number, ended_at=None).exists():
+        of_job = Step.objects.filter(attempt__job__in=job_ids, attempt__ended_at=None)
+        if number.isdigit() and of_job.filter(number=number).exists():
             action = control.send_signal(options.get("signal", "KILL"), "steps", int(number))
             targets.perform_quietly(action)
-        elif job_ids:
-            targets.refuse(_no_such_step(f"{job}.{number}"))
+        elif Job.objects.filter(id__in=job_ids, ended_at=None).exists():
+            problem = f"Kill job error on job step id {job}.{number}: Invalid job id specified"
+            call.print_error(f"scancel: error: {problem}")
+            status = 1
         status = targets.status or status
     return status
 
