@@ -21,6 +21,7 @@ RELEASE = "f41474f"  # The commit of the last release, whose sites the tests upg
 CACHE = Path("/var/cache/fairway-tests")  # Filled by tests/install-system-packages.
 OLD_SQLITE = CACHE / "sqlite/lib/libsqlite3.so.0"
 NEW_SSHD = CACHE / "openssh/bin/sshd"
+LIBPMI2 = "/usr/lib/*/libpmi2.so.0"
 PGBOUNCER = "/usr/sbin/pgbouncer"
 _FROM_CONDA = "install micromamba and run tests/install-system-packages as root"
 MPIS = ["openmpi5", *["intelmpi"] * (platform.machine() == "x86_64")]  # Those in CACHE.
@@ -107,6 +108,7 @@ PARTS = {
         lambda: programs("mpicc.openmpi", "mpicc.mpich"),
         "install openmpi-bin libopenmpi-dev mpich libmpich-dev gcc",
     ),
+    "libpmi2": (lambda: glob.glob(LIBPMI2), "install libpmi2-0"),
     "xvfb": (lambda: programs("Xvfb", "xauth", "xdpyinfo"), "install xvfb xauth x11-utils"),
     "modules": (lambda: os.path.exists("/etc/profile.d/modules.sh"), "install environment-modules"),
     "namespaces": (namespaces, "run as root where `ip netns` and `unshare` work"),
