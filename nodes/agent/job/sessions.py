@@ -6,6 +6,9 @@ a session outlives the connections that carry it.
 
 Connections come from the tunnel endpoint, by a socket in the spool. The job's own processes on this
 node use a second socket, which has an abstract name, and so need no gateway.
+
+A keeper's start is most of the time of a short step. So while the job has a step manager, one step
+host is started ahead of its step, whenever no other is running.
 """
 
 from __future__ import annotations
@@ -19,11 +22,13 @@ from typing import NamedTuple
 
 from ..state.spool import short_path
 from ..util.accounts import peer_uid
+from .steps import MANAGER_SESSION, is_step_session
 
 NAME_BYTES = 32  # Each connection begins with the session's name, padded to this length.
 MAIN_SESSION = "main"  # The name of an interactive job's own session.
 BROWSER_ATTACH_SECONDS = 300  # How long a terminal waits for a browser to connect or reconnect.
 MAX_UNNAMED = 256  # Connections that have not sent their names. Beyond this, the oldest is closed.
+_SPARE_HOST = "step00"  # No step has this name.
 _TUNNELLED, _DIRECT = b".", b"L"  # A keeper gets one of these with each connection.
 
 
@@ -32,6 +37,11 @@ class _Keeper(NamedTuple):
 
     pid: int
     channel: socket.socket
+    group: str
+
+
+def _is_step_host(name: str) -> bool:
+    return name != MANAGER_SESSION and is_step_session(name)
 
 
 class SessionListener:
@@ -89,19 +99,35 @@ class SessionListener:
                 socket.send_fds(self._keepers[name].channel, [kind], [connection.fileno()])
 
     def _add_keeper(self, name: str, group: str) -> bool:
+        spare = self._keepers.get(_SPARE_HOST)
+        if spare and spare.group == group and _is_step_host(name):
+            self._keepers[name] = self._keepers.pop(_SPARE_HOST)
+            return True
         ours, theirs = socket.socketpair()
         ours.setblocking(False)  # The keeper may be suspended.
         with theirs:
             if pid := self._start_keeper(name, group, theirs.fileno()):
-                self._keepers[name] = _Keeper(pid, ours)
+                self._keepers[name] = _Keeper(pid, ours, group)
             else:
                 ours.close()
+        if name == MANAGER_SESSION:
+            self._add_spare_host(group)
         return bool(pid)
+
+    def _add_spare_host(self, group: str) -> None:
+        if MANAGER_SESSION in self._keepers and not any(map(_is_step_host, self._keepers)):
+            with contextlib.suppress(OSError):
+                self._add_keeper(_SPARE_HOST, group)
 
     def forget(self, pid: int) -> None:
         """Drop the session whose keeper was this process, if there is one."""
         for name in [name for name, keeper in self._keepers.items() if keeper.pid == pid]:
-            self._keepers.pop(name).channel.close()
+            keeper = self._keepers.pop(name)
+            keeper.channel.close()
+            if name == MANAGER_SESSION and _SPARE_HOST in self._keepers:
+                self._keepers.pop(_SPARE_HOST).channel.close()  # It then exits.
+            elif _is_step_host(name) and name != _SPARE_HOST:
+                self._add_spare_host(keeper.group)
 
     def close(self) -> None:
         for each in (*self._listeners.values(), *self._unnamed):

@@ -10,7 +10,7 @@ import time
 
 from ..server_connection import print_error
 from ..session import FOR_MANAGER, Session, poll_once
-from ..session_client import SessionClient
+from ..session_client import SessionClient, session_name
 from . import MANAGER_SESSION
 
 TYPE_CHECKING = False
@@ -30,7 +30,8 @@ class Reservation(SessionClient):
     purpose = FOR_MANAGER
 
     def __init__(self, job: Note) -> None:
-        super().__init__(job["attempt"], job["request"]["nodes"][0]["name"], MANAGER_SESSION)
+        name = session_name(MANAGER_SESSION, job["caller"]["gid"])
+        super().__init__(job["attempt"], job["request"]["nodes"][0]["name"], name)
         self.job = job
         self.grant: Note = {}
         self.record: Note = {}
