@@ -1,10 +1,12 @@
 """A site of several hosts: n1 to n3, `island`, which cannot see users' files, and `login`."""
 
+import functools
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.support import mpis
 from tests.support.hosts import Network
 from tests.support.site import Shell
 
@@ -103,3 +105,23 @@ def shell_on(cluster, user):
         return shell
 
     return make
+
+
+@pytest.fixture(scope="session")
+def built(world):
+    return functools.cache(lambda name: mpis.build(name, world.directory()))
+
+
+@pytest.fixture(params=mpis.OF_DEBIAN)
+def mpi(request, built):
+    return built(request.param)
+
+
+@pytest.fixture(
+    params=[
+        name if name in mpis.OF_DEBIAN else pytest.param(name, marks=pytest.mark.needs("more mpis"))
+        for name in mpis.ALL
+    ]
+)
+def any_mpi(request, built):
+    return built(request.param)

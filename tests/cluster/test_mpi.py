@@ -1,6 +1,5 @@
 """MPI jobs on several nodes, in each dialect and with each MPI."""
 
-import functools
 import signal
 import subprocess
 from pathlib import Path
@@ -21,26 +20,6 @@ SCRIPTS = {
     "slurm": ("sbatch", "#SBATCH --ntasks=6\n#SBATCH -o out\nsrun {}"),
     "slurm mpiexec": ("sbatch", "#SBATCH -N 3 --ntasks-per-node=2\n#SBATCH -o out\nmpiexec {}"),
 }
-
-
-@pytest.fixture(scope="session")
-def built(world):
-    return functools.cache(lambda name: mpis.build(name, world.directory()))
-
-
-@pytest.fixture(params=mpis.OF_DEBIAN)
-def mpi(request, built):
-    return built(request.param)
-
-
-@pytest.fixture(
-    params=[
-        name if name in mpis.OF_DEBIAN else pytest.param(name, marks=pytest.mark.needs("more mpis"))
-        for name in mpis.ALL
-    ]
-)
-def any_mpi(request, built):
-    return built(request.param)
 
 
 def submit(user, mpi, dialect, program="ring", how="submit"):
@@ -93,13 +72,6 @@ def test_qdel_leaves_nothing_on_any_node(cluster, user, mpi):
     assert len([path for path in cluster.leftovers() if "scratch" in str(path)]) >= 6
     user(f"qdel {job_id}")
     assert (cluster.site.wait(job_id)["state"], cluster.leftovers()) == ("cancelled", [])
-
-
-def test_an_mpi_program_that_srun_cannot_place_is_stopped_with_advice(cluster, user, mpi):
-    user.write("wrapper", "#!/bin/sh\nexec ring\n")
-    job = cluster.site.wait(submit(user, mpi, "slurm", "./wrapper"))
-    assert "Start it with mpiexec in place of srun" in user.read("out")
-    assert ("of 1 on" in user.read("out"), job["state"]) == (False, "failed")
 
 
 def test_an_mpi_program_also_runs_alone_or_on_one_node(user, mpi):

@@ -25,7 +25,7 @@ def test_srun_starts_its_tasks_across_the_nodes(user):
         f"srun: error: Unable to create step for job {job_id}: "
         "Requested node configuration is not available",
     ]
-    assert (user.read("all.txt"), user.read("n3_02.txt")) == ("piped\n", "n3\n")
+    assert (user.read("all.txt"), user.read("n3_02.txt")) == ("piped\n" * 5, "n3\n")
 
 
 def test_steps_side_by_side_fill_all_the_nodes(user):

@@ -92,12 +92,19 @@ def test_pipes_carry_any_bytes_and_keep_the_streams_apart(sh, command):
     assert sh(f"{command} yes | head -1") == "y\n"
 
 
-def test_srun_passes_on_ctrl_c_and_names_a_missing_program(sh):
+def test_srun_passes_on_a_second_ctrl_c_and_names_a_missing_program(sh):
     terminal = Terminal(
         sh, "srun -n 2 sh -c 'trap \"echo caught; exit 3\" INT; echo set; sleep 99'"
     )
     terminal.expect(r"set\s+set")
     terminal.type("\x03")
+    terminal.expect(r"(?s)one more within 1 sec to abort.*tasks 0-1: running")
+
+    def has_ended():  # On a busy machine, a second one may come too late.
+        terminal.type("\x03")
+        return "sending" in terminal.expect("one more|sending Ctrl-C")[0]
+
+    until(has_ended)
     terminal.expect(r"(?s)caught.*caught")
     assert (terminal.process.wait(60), terminal.close()) == (3, 3)
     assert "nope: No such file or directory" in sh.run("srun nope").stderr

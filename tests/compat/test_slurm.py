@@ -167,7 +167,7 @@ def test_steps_labels_files_and_statuses(sh):
         f"srun: error: Unable to create step for job {job_id}: "
         "More processors requested than permitted",
     ]
-    assert (sh.read("r_0_3.txt"), sh.read("r_1_3.txt")) == ("in\n", "")
+    assert (sh.read("r_0_3.txt"), sh.read("r_1_3.txt")) == ("in\n", "in\n")
     assert "not a running job of yours" in sh.run(f"srun --jobid {job_id} hostname").stderr
 
 
