@@ -23,6 +23,7 @@ from typing import Literal
 from scheduling.indices import IndexSet
 
 UNLIMITED_WALLTIME = 0  # A walltime of None means that the job gave none.
+MAX_COMPONENTS = 32  # Of a heterogeneous job.
 
 
 @dataclass
@@ -245,6 +246,7 @@ class JobRef:
     indices: IndexSet | None = None
     text: str = field(default="", compare=False)
     server: str = field(default="", compare=False)
+    het_offset: int | None = None  # The component of a heterogeneous job, as in `12+1`.
 
 
 @dataclass(frozen=True)
@@ -298,6 +300,12 @@ class Submission:
     test_only: bool = False
     warnings: list[str] = field(default_factory=list)
     lines: dict[str, int] = field(default_factory=dict)  # The script line that gave each value.
+    # If the job is heterogeneous, this submission is its first component, and these are the rest.
+    later_components: list["Submission"] = field(default_factory=list)
+
+    @property
+    def components(self) -> list["Submission"]:
+        return [self, *self.later_components]
 
     @property
     def servers(self) -> list[str]:

@@ -90,6 +90,12 @@ class Job(models.Model):
         blank=True, default="", db_default="", help_text="With commas, if it names several queues."
     )
 
+    # The components of a heterogeneous job are jobs with consecutive ids: see lifecycle/hetjobs.py.
+    het_size = models.PositiveSmallIntegerField(
+        default=0, db_default=0, help_text="How many components there are, or 0."
+    )
+    het_offset = models.PositiveSmallIntegerField(default=0, db_default=0)
+
     # By these the loop sees whether it must read the job's dependencies again.
     dependency_count = models.PositiveIntegerField(default=0, db_default=0)
     dependency_version = models.PositiveIntegerField(
@@ -216,6 +222,21 @@ class Job(models.Model):
                 vars(self).pop(name, None)
         for field in self._meta.concrete_fields:
             setattr(self, field.attname, getattr(other, field.attname))
+
+    @property
+    def leader_id(self) -> int:
+        """The id of the first component of a heterogeneous job. Any other job is its own leader."""
+        return self.id - self.het_offset
+
+    @property
+    def component_ids(self) -> range:
+        """The ids of all the components of a heterogeneous job, or else just the job's own."""
+        return range(self.leader_id, self.leader_id + (self.het_size or 1))
+
+    @property
+    def slurm_id(self) -> str:
+        """The id as Slurm writes it, which is such as `12+1` for a component."""
+        return f"{self.leader_id}+{self.het_offset}" if self.het_size else str(self.id)
 
     @property
     def why(self) -> str:
