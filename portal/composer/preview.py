@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from django.contrib.auth.models import User
 
@@ -9,7 +10,8 @@ from scheduling.accounting import days, reservation_charges
 from scheduling.config.cluster_config import ClusterConfig
 from scheduling.core import charging
 from scheduling.core.jobspec import JobSpec, Submission
-from scheduling.lifecycle.admission import admit
+from scheduling.core.size import Size
+from scheduling.lifecycle.admission import Admitted, admit
 from scheduling.lifecycle.submit import account_of
 from scheduling.planner.bounds import largest_size, longest_run, smallest_size
 from scheduling.planner.cluster import UNLIMITED
@@ -22,8 +24,9 @@ from scheduling.reports import dry_run
 class Preview:
     """What a job would get and cost.
 
-    The size is the most that one task can be granted. The cost is that of all tasks if they use
-    their whole walltime, and is None if it has no bound. A balance of None is unlimited.
+    The size is the most that one task, or all the components, can be granted. The cost is that of
+    all tasks if they use their whole walltime, and is None if it has no bound. A balance of None is
+    unlimited.
     """
 
     queue: str
@@ -59,16 +62,15 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
         directive = "#$ -cwd" if spec.dialect == "sge" else "#PBS -d ."
         warnings.append(f"it starts in your home; add {directive} to start in {spec.submit_dir}")
     cluster = config.cluster
-    resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
-    largest = largest_size(cluster, resolved)
-    seconds = longest_run(cluster, resolved, spec.walltime_seconds)
-    smallest = [smallest_size(cluster, resolved, candidate) for candidate in resolved.candidates]
-    hours = len(spec.indices) * seconds / 3600 if seconds else None
-    if largest.mem_bytes >= UNLIMITED / 2:  # The size of its nodes is not known yet.
-        largest = largest._replace(mem_bytes=spec.total_mem_bytes)
-    if largest.cores >= UNLIMITED / 2**20:
-        largest = largest._replace(cores=spec.total_cpus)
-        hours = None
+    quotes = [_quote(component, config) for component in admitted.components]
+    largest = Size(*map(sum, zip(*(quote.largest for quote in quotes), strict=True)))
+    seconds = quotes[0].seconds
+    is_bounded = all(quote.is_known for quote in quotes)
+    hours = len(spec.indices) * seconds / 3600 if seconds and is_bounded else None
+    if len(quotes) > 1:
+        warnings.append(
+            f"it has {len(quotes)} components: the fields show the first, and the size is of all"
+        )
     rate = charging.rate(largest)
     core_hours = hours and hours * rate.cores
     gpu_hours = hours and hours * rate.gpus
@@ -87,10 +89,10 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
         if cost and left is not None and cost > left and not is_prepaid:
             warnings.append(f"it may cost more {unit}-hours than {project} has left")
     return Preview(
-        queue=admitted.queue.name,
+        queue=", ".join(dict.fromkeys(each.queue.name for each in admitted.components)),
         project=project,
         ncpus=largest.cores,
-        size_may_be_less=any((s.cores, s.gpus) != (largest.cores, largest.gpus) for s in smallest),
+        size_may_be_less=any(quote.may_be_less for quote in quotes),
         mem_bytes=largest.mem_bytes,
         ngpus=largest.gpus,
         walltime_seconds=seconds,
@@ -106,6 +108,29 @@ def preview(submission: Submission, user: User, config: ClusterConfig) -> Previe
         advice=expected.advice,
         warnings=warnings,
     )
+
+
+class _Quote(NamedTuple):
+    """The most that one task or component can get, and for how long."""
+
+    largest: Size
+    seconds: int | None
+    may_be_less: bool
+    is_known: bool  # False while its nodes have not reported their cores.
+
+
+def _quote(admitted: Admitted, config: ClusterConfig) -> _Quote:
+    spec, cluster = admitted.spec, config.cluster
+    resolved = resolve(cluster, to_resource_request(spec, cluster.resources))
+    largest = largest_size(cluster, resolved)
+    if largest.mem_bytes >= UNLIMITED / 2:  # The size of its nodes is not known yet.
+        largest = largest._replace(mem_bytes=spec.total_mem_bytes)
+    if not (is_known := largest.cores < UNLIMITED / 2**20):
+        largest = largest._replace(cores=spec.total_cpus)
+    smallest = [smallest_size(cluster, resolved, candidate) for candidate in resolved.candidates]
+    may_be_less = any((s.cores, s.gpus) != (largest.cores, largest.gpus) for s in smallest)
+    seconds = longest_run(cluster, resolved, spec.walltime_seconds)
+    return _Quote(largest, seconds, may_be_less, is_known)
 
 
 def _may_lose_work(spec: JobSpec, config: ClusterConfig) -> bool:

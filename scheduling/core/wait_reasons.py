@@ -40,6 +40,12 @@ class WaitReason(enum.StrEnum):
 # Time alone does not end these, so a job that waits for one of them gets no start estimate.
 WITHOUT_ESTIMATE = frozenset(
     {
+        # A queued job has these only from another component of its heterogeneous job.
+        WaitReason.USER_HOLD,
+        WaitReason.ADMIN_HOLD,
+        WaitReason.DEPENDENCY,
+        WaitReason.DEPENDENCY_FAILED,
+        WaitReason.START_TIME,
         WaitReason.ALLOCATION,
         WaitReason.NOT_A_MEMBER,
         WaitReason.QUEUE_STOPPED,

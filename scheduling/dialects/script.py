@@ -6,9 +6,16 @@ from dataclasses import dataclass
 from itertools import islice
 
 from scheduling.core.errors import ErrorCode, RequestError, excerpt
+from scheduling.core.jobspec import MAX_COMPONENTS
 from scheduling.core.units import KB, MB, format_size
 from scheduling.dialects import shell_words
-from scheduling.dialects.options import DASHES, OptionBudget, OptionTable, ParsedOptions
+from scheduling.dialects.options import (
+    DASHES,
+    GivenOption,
+    OptionBudget,
+    OptionTable,
+    ParsedOptions,
+)
 
 MAX_SCRIPT_BYTES = 4 * MB
 MAX_HEADER_CHARACTERS = 256 * KB
@@ -73,13 +80,17 @@ class HeaderRules:
     may_be_indented: bool = False
     may_follow_commands: bool = False
     may_continue: bool = False  # After a backslash at the end of the line.
+    separators: tuple[str, ...] = ()  # These words begin the next component of a heterogeneous job.
 
     def found_in(self, script: str) -> bool:
         """Return whether the script has a directive of this system with an option in it."""
         directives = islice(
             self.directives(script, []), MAX_HEADER_CHARACTERS // _PREFIX_CHARACTERS
         )
-        return any(re.match(_OPTION_START, text) for _, text in directives)
+        return any(
+            re.match(_OPTION_START, text) or text.strip().lower() in self.separators
+            for _, text in directives
+        )
 
     def directives(self, script: str, warnings: list[str]) -> Iterator[tuple[int, str]]:
         """Yield each directive's line number, and its text after the prefix.
@@ -125,8 +136,15 @@ class HeaderRules:
         return re.compile(f"\n(?:{'|'.join(kinds) or '(?!)'})")
 
     def read(self, script: str, table: OptionTable, warnings: list[str]) -> ParsedOptions:
-        """Parse all of the script's directives with this option table."""
-        given = []
+        """Parse the directives of a script that has one component."""
+        [options] = self.read_components(script, table, warnings)
+        return options
+
+    def read_components(
+        self, script: str, table: OptionTable, warnings: list[str]
+    ) -> list[ParsedOptions]:
+        """Parse all of the script's directives, and return the options of each component."""
+        components: list[list[GivenOption]] = [[]]
         size = 0
         budget = OptionBudget()
         for number, text in self.directives(script, warnings):
@@ -137,7 +155,11 @@ class HeaderRules:
                     ErrorCode.TOO_BIG, f"directives may fill {limit} at most", line=number
                 )
             options = table.scan(split_words(text, number), line=number, budget=budget)
-            if options.operands:
+            components[-1] += options.given
+            if len(options.operands) == 1 and options.operands[0].lower() in self.separators:
+                components.append([])
+                check_component_count(len(components), number)
+            elif options.operands:
                 stray = excerpt(" ".join(options.operands))
                 raise RequestError(
                     ErrorCode.DIRECTIVE,
@@ -146,8 +168,13 @@ class HeaderRules:
                     stray,
                     number,
                 )
-            given += options.given
-        return ParsedOptions(given)
+        return [ParsedOptions(given) for given in components]
+
+
+def check_component_count(count: int, line: int | None = None) -> None:
+    if count > MAX_COMPONENTS:
+        message = f"a heterogeneous job may have {MAX_COMPONENTS} components at most"
+        raise RequestError(ErrorCode.TOO_BIG, message, line=line)
 
 
 def plain_punctuation(text: str) -> str:

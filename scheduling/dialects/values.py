@@ -22,7 +22,8 @@ MAX_FEATURES_IN_ALL = 20_000
 MAX_LIST_CHARACTERS = 1 * units.MB  # For an array's indices, and for dependencies.
 _JOB_REF = re.compile(
     r"""(?P<number>\d{1,18})
-        (?: (?!_\[\])_?\[(?P<bracketed>[\d,:-]*)(?:%\d+)?\] | [_.](?P<bare>\d[\d,:-]*) | _\* )?
+        (?: (?!_\[\])_?\[(?P<bracketed>[\d,:-]*)(?:%\d+)?\] | [_.](?P<bare>\d[\d,:-]*) | _\*
+          | \+(?P<het_offset>\d{1,9}) )?
         (?P<suffix> \.[A-Za-z_][\w.-]* | (?<=\])\.[\w.-]+ )? (?P<at>@[\w.-]+)?""",
     re.X | re.A,
 )
@@ -92,13 +93,14 @@ def addresses(text: str) -> list[str]:
 
 
 def job_ref(text: str) -> JobRef:
-    """Parse any system's id: `12`, `12.server`, `12[].server`, `12[3]`, `12_[1-3]`, `12.1-9:2`."""
+    """Parse an id: `12`, `12.server`, `12[].server`, `12[3]`, `12_[1-3]`, `12.1-9:2`, `12+1`."""
     if match := _JOB_REF.fullmatch(text):
         try:
             indices = IndexSet.parse(match["bracketed"] or match["bare"] or "")
             server = (match["at"] or match["suffix"] or "")[1:]
             server = "" if server in ("batch", "extern") else server  # Slurm's steps.
-            return JobRef(int(match["number"]), indices or None, text, server)
+            offset = int(match["het_offset"]) if match["het_offset"] else None
+            return JobRef(int(match["number"]), indices or None, text, server, offset)
         except ValueError:
             pass
     raise RequestError(ErrorCode.BAD_ID, f"{excerpt(text)} is not a job id", excerpt(text))

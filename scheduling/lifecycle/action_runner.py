@@ -7,8 +7,8 @@ interrupted, each task has either been changed or is as it was, and the request 
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
@@ -18,7 +18,7 @@ from scheduling.core.errors import ErrorCode, RequestError
 from scheduling.core.states import ACTIVE, FINISHED, State
 from scheduling.db import slices
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import action_slices, exit_status, loading
+from scheduling.lifecycle import action_slices, exit_status, loading, readmission
 from scheduling.lifecycle.action_slices import Part, Target
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.lookup import Selection
@@ -39,6 +39,7 @@ class Action:
     otherwise: str
     applies: Callable[[JobChangeSet, Task], bool] = lambda changes, task: True
     ends_tasks: bool = False  # Such an action takes waiting tasks first, so that none starts.
+    spans_components: bool = True  # It acts on all of a heterogeneous job, whichever part is named.
 
 
 class Change(NamedTuple):
@@ -97,6 +98,7 @@ def results_of(
     targets = action_slices.targets_of(selections)
     progress.jobs_named += len(targets)
     outcomes: defaultdict[int, _Outcome] = defaultdict(_Outcome)  # By the target's position.
+    by_leader: dict[int, _Outcome] = {}  # Of the heterogeneous jobs that have been acted on.
     try:
         for parts in action_slices.divide(targets, action.states, waiting_first=action.ends_tasks):
             if progress.slices:
@@ -104,7 +106,9 @@ def results_of(
             with job_transaction(actor) as changes:
                 jobs = _load_whole_jobs(parts, action)
                 changed = sum(
-                    _perform_on(changes, action, part, jobs, outcomes[part.target.position])
+                    _perform_on(
+                        changes, action, part, jobs, outcomes[part.target.position], by_leader
+                    )
                     for part in parts
                 )
             finished = [part.target for part in parts if part.is_last]
@@ -140,7 +144,11 @@ class _WholeJob(NamedTuple):
 
 def _load_whole_jobs(parts: list[Part], action: Action) -> dict[int, _WholeJob]:
     """Read the jobs that a slice takes whole. One that is no array may have its finished row."""
-    jobs = loading.by_ids(part.target.job_id for part in parts if part.indices is None)
+    return _load_jobs([part.target.job_id for part in parts if part.indices is None], action)
+
+
+def _load_jobs(job_ids: Iterable[int], action: Action) -> dict[int, _WholeJob]:
+    jobs = loading.by_ids(job_ids)
     loaded = {job.id: _WholeJob(job, list(job.live_tasks)) for job in jobs}
     if states := action.states & FINISHED:
         finished = {job.id: job for job in jobs if job.ended_at and job.task_count == 1}
@@ -156,6 +164,7 @@ def _perform_on(
     part: Part,
     jobs: dict[int, _WholeJob],
     outcome: "_Outcome",
+    by_leader: dict[int, "_Outcome"],
 ) -> int:
     """Run the action on one part, record its outcome, and return how many tasks were changed."""
     job_id = part.target.job_id
@@ -172,6 +181,12 @@ def _perform_on(
         outcome.job_refusal = refusal.with_traceback(None)
         return 0
 
+    if job.het_size and action.spans_components:
+        if is_first := job.leader_id not in by_leader:
+            by_leader[job.leader_id] = _perform_on_components(changes, action, job)
+        outcome.take_over(by_leader[job.leader_id])
+        outcome.job = changes.jobs.get(job_id, job)
+        return len(outcome.changes) if is_first else 0
     if part.indices is not None:
         rows = loading.with_some_tasks(job, part.indices, part.states)
     changed: list[Change] = []
@@ -192,6 +207,46 @@ def _perform_on(
     return sum(len(change.indices) for change in changed)
 
 
+def _perform_on_components(changes: JobChangeSet, action: Action, job: Job) -> "_Outcome":
+    """Run the action on all the components of a heterogeneous job, unless it is refused for one."""
+    reruns = bool(action.states & FINISHED)
+    # The components of a job that is run again need not have ended in the same state.
+    wanted = replace(action, states=action.states | FINISHED) if reruns else action
+    components = _load_jobs(job.component_ids, wanted)
+    tasks = [row for job_id in sorted(components) for row in components[job_id].rows]
+    outcome = _Outcome()
+    outcome.found = [task.indices for task in tasks]
+    try:
+        if reruns and any(task.is_finished for task in tasks):
+            _check_all_finished(job, tasks)
+            is_wanted = any(t.state in action.states and action.applies(changes, t) for t in tasks)
+            chosen = tasks if is_wanted else []
+            readmission.admit_together(changes, chosen)
+        else:
+            chosen = [t for t in tasks if t.state in action.states and action.applies(changes, t)]
+    except RequestError as refusal:
+        outcome.add_refusal(tasks[0].indices, refusal)
+        return outcome
+    outcome.changes = [Change(task.indices, task.state) for task in chosen[:1]]
+    for task in chosen:
+        was_finished = task.is_finished
+        action.run(changes, task)
+        if was_finished:
+            exit_status.recompute(task.job)
+    return outcome
+
+
+def _check_all_finished(job: Job, tasks: list[Task]) -> None:
+    problem = ""
+    if len(tasks) < job.het_size:
+        problem = "the records of some of its components are gone"
+    elif not all(task.is_finished for task in tasks):
+        problem = "some of its components are still being stopped"
+    if problem:
+        message = f"job {job.leader_id} cannot run again: {problem}"
+        raise RequestError(ErrorCode.STATE, message, str(job.id))
+
+
 class _Outcome:
     """What an action has done to one target, over all of its slices."""
 
@@ -201,6 +256,9 @@ class _Outcome:
         self.found: list[IndexSet] = []  # The tasks that the action could be offered.
         self.changes: list[Change] = []
         self._refusals: dict[str, tuple[RequestError, list[IndexSet]]] = {}  # By message.
+
+    def take_over(self, other: "_Outcome") -> None:
+        self.found, self.changes, self._refusals = other.found, other.changes, other._refusals
 
     def add_refusal(self, indices: IndexSet, refusal: RequestError) -> None:
         first = (refusal.with_traceback(None), list[IndexSet]())

@@ -20,7 +20,7 @@ from scheduling.core.errors import ErrorCode, RequestError, did_you_mean, excerp
 from scheduling.core.jobspec import JobSpec, Submission
 from scheduling.core.name_patterns import WILDCARD
 from scheduling.dialects import checkpointing, hostlist
-from scheduling.lifecycle import feasibility, unix_groups
+from scheduling.lifecycle import feasibility, het_admission, unix_groups
 from scheduling.lifecycle.job_defaults import default_walltime, fill_defaults
 from scheduling.models import Project, Queue
 from scheduling.planner import limits, matching
@@ -43,6 +43,11 @@ class Admitted(NamedTuple):
     queue: Queue  # The first of those queues.
     project: Project
     nodes: str  # Where the job would run on an idle cluster.
+    later_components: tuple["Admitted", ...] = ()  # Of a heterogeneous job.
+
+    @property
+    def components(self) -> tuple["Admitted", ...]:
+        return (self, *self.later_components)
 
 
 class NamedQueue(NamedTuple):
@@ -67,6 +72,32 @@ def admit(
     `is_new` is false for a job that is in its queue already. Such a job may stay in a queue that
     has been closed, or whose limit on the size of arrays has been lowered.
     """
+    if not submission.later_components:
+        return _admit_one(submission, owner, config, is_new)
+    het_admission.prepare(submission)
+    components = _admit_components(submission, owner, config)
+    if het_admission.share_walltime(submission, [each.spec for each in components]):
+        components = _admit_components(submission, owner, config)
+    het_admission.check_together([each.spec for each in components], owner.username, config)
+    warnings = (warning for each in submission.components for warning in each.warnings)
+    submission.warnings = list(dict.fromkeys(warnings))
+    return components[0]._replace(later_components=tuple(components[1:]))
+
+
+def _admit_components(leader: Submission, owner: User, config: ClusterConfig) -> list[Admitted]:
+    admitted = []
+    for offset, component in enumerate(leader.components):
+        try:
+            admitted.append(_admit_one(component, owner, config, is_new=True))
+        except RequestError as error:
+            error.message += f" (component {offset})"
+            raise
+    return admitted
+
+
+def _admit_one(
+    submission: Submission, owner: User, config: ClusterConfig, is_new: bool
+) -> Admitted:
     try:
         if submission.spec.group:
             unix_groups.check(submission, owner, chargeable_projects(owner, config))

@@ -10,9 +10,11 @@ The decision follows from `Attempt.cause`:
     launch      The script could not be launched, and launch_failures.py has no further node to try.
                 The task fails, or is put in error if the job asks for that.
     cancelled   The task is cancelled, as it is after `hangup`, when its client was closed.
+    done        The script of its heterogeneous job has succeeded, so this component is completed.
 
-Any other cause fails the task: signal, memory, walltime, stagein and stageout. Automatic requeueing
-has the limits below, and a task that has been cancelled meanwhile is never run again.
+Any other cause fails the task: signal, memory, walltime, stagein, stageout, and `failed` for the
+failure of another component. Automatic requeueing has the limits below, and a task that has been
+cancelled meanwhile is never run again.
 """
 
 import enum
@@ -32,7 +34,7 @@ MAX_RUNS_BY_EXIT_CODE = 100
 MIGRATION_CONSTRAINT_SECONDS = 600
 
 # The causes for which the batch system, and not the job or a user, ended an attempt.
-ABORT_CAUSES = ("memory", "walltime", "launch", "lost", "node", "stagein", "stageout")
+ABORT_CAUSES = ("memory", "walltime", "launch", "lost", "node", "stagein", "stageout", "failed")
 
 _DID_NOT_EXIT = -1  # Stands for the exit code of an attempt whose cause is not `exit`.
 
@@ -48,7 +50,7 @@ class _Outcome(enum.Enum):
 def apply(changes: JobChangeSet, attempt: Attempt, text: str) -> None:
     """Move the task of an ended attempt to its next state. `text` describes the end to users."""
     task = attempt.task
-    if _is_node_fault_before_start(attempt):
+    if _is_node_fault_before_start(attempt) or _is_component_called_back(attempt):
         task.runs -= 1  # Nothing of the job ran.
     outcome = _decide(attempt)
     if outcome is _Outcome.ERROR and _asks_for_requeue(attempt):
@@ -101,6 +103,8 @@ def _decide(attempt: Attempt) -> _Outcome:
 
 
 def _exit_code(attempt: Attempt) -> int | None:
+    if attempt.cause == "done":
+        return 0
     return attempt.exit_code if attempt.cause == "exit" else _DID_NOT_EXIT
 
 
@@ -110,6 +114,11 @@ def _asks_for_requeue(attempt: Attempt) -> bool:
 
 def _is_node_fault_before_start(attempt: Attempt) -> bool:
     return attempt.cause == "node" and not attempt.started_at
+
+
+def _is_component_called_back(attempt: Attempt) -> bool:
+    """Tell whether a component is requeued before its start, as when another cannot be launched."""
+    return bool(attempt.job.het_size) and attempt.cause == "requeue" and not attempt.started_at
 
 
 def _is_within_loss_limits(attempt: Attempt) -> bool:

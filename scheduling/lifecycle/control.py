@@ -247,6 +247,10 @@ def send_signal(name: str, scope: str, step: int | None = None) -> Action:
     def run(changes: JobChangeSet, task: Task) -> None:
         assert task.attempt
         message = {"type": "signal", "attempt": task.attempt.pk, "signal": name, **target}
+        if task.job.het_offset:  # A later component has only steps, and no script of the user's.
+            if scope == "script":
+                return
+            message["scope"] = "steps"
         changes.agent_messages.append((task.job_id, message))
         changes.add_event(task, "signalled", text)
 
@@ -256,4 +260,4 @@ def send_signal(name: str, scope: str, step: int | None = None) -> Action:
             raise RequestError(ErrorCode.UNSUPPORTED, message, str(task.job_id))
         return True
 
-    return Action(ACTIVE, run, "not running", applies)
+    return Action(ACTIVE, run, "not running", applies, spans_components=False)

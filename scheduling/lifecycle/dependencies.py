@@ -179,10 +179,13 @@ def prepare(job: Job, conditions: Sequence[Condition]) -> Prepared:
 def _targets_by_id(conditions: Sequence[Condition]) -> Iterator[tuple[Condition, lookup.Selection]]:
     with_refs = [(condition, condition.job) for condition in conditions if condition.job]
     selections = lookup.find_all([ref for _, ref in with_refs])
+    components = lookup.components_among(each.job_id for each in selections if each)
     for (condition, ref), selection in zip(with_refs, selections, strict=True):
         if selection is None:
             message = f"the job depends on {ref.text}, but there is no such job"
             raise RequestError(ErrorCode.UNKNOWN_JOB, message, ref.text)
+        if selection.job_id in components:  # They all start and end with the first.
+            selection = lookup.Selection(components[selection.job_id][0])
         yield condition, selection
 
 

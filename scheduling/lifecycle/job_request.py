@@ -16,6 +16,7 @@ from scheduling.dialects.job_fields import JobFields
 from scheduling.dialects.slurm import parsers
 
 SUBMIT_HOST = "portal"  # Recorded as the submit host of such a job.
+_SIZE_FIELDS = ("tasks", "nodes", "cores", "gpus", "memory")
 
 
 @dataclass
@@ -52,11 +53,17 @@ def to_submission(request: JobRequest, config: ClusterConfig) -> Submission:
         spec.workdir = directory
         spec.interpreter = script.shebang(text) or ["/bin/bash"]
         submission.warnings = _misplaced_directive_warnings(text)
-    _apply_fields(request, spec)
+    if submission.later_components and any(getattr(request, name) for name in _SIZE_FIELDS):
+        message = "the job has several components; give the size of each in the script"
+        raise RequestError(ErrorCode.UNSUPPORTED, message)
+    for component in submission.components:
+        _apply_fields(request, component.spec)
     submission.hold = submission.hold or request.hold
     if request.dependencies:
         conditions = parsers.dependencies(request.dependencies)
         spec.array_in_order = any(condition.kind == "same" for condition in conditions)
+        for component in submission.later_components:
+            component.conditions = None
         submission.conditions = [condition for condition in conditions if condition.kind != "same"]
         spec.labels.pop("hold_jid", None)
     if request.arguments:

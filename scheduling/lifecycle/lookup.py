@@ -1,6 +1,6 @@
 """Finding the job, or the tasks of an array, that an id names in any of the dialects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import chain
 from typing import NamedTuple
@@ -32,6 +32,37 @@ def arrays_of(job_ids: list[int]) -> QuerySet[Job, tuple[int, str]]:
     return Job.objects.filter(id__in=job_ids).values_list("id", "array")
 
 
+@prepared
+def _components_among(job_ids: list[int]) -> QuerySet[Job, tuple[int, int, int]]:
+    return Job.objects.filter(id__in=job_ids, het_size__gt=0).values_list(
+        "id", "het_offset", "het_size"
+    )
+
+
+def components_among(job_ids: Iterable[int]) -> dict[int, range]:
+    """Return those of the jobs that are heterogeneous, each with the ids of all its components."""
+    ids = list(job_ids)
+    return {
+        job_id: range(job_id - offset, job_id - offset + size)
+        for start in range(0, len(ids), _IDS_PER_QUERY)
+        for job_id, offset, size in _components_among(ids[start : start + _IDS_PER_QUERY])
+    }
+
+
+def with_components(
+    refs: Sequence[JobRef], found: Sequence[Selection | None]
+) -> list[list[Selection]]:
+    """Return all that each id stands for in a listing. A leader's id names every component."""
+    components = components_among(each.job_id for each in found if each)
+
+    def expand(ref: JobRef, each: Selection) -> list[Selection]:
+        ids = components.get(each.job_id)
+        is_whole = ids and ids[0] == each.job_id and ref.het_offset is None
+        return [*map(Selection, ids)] if ids and is_whole else [each]
+
+    return [expand(ref, each) if each else [] for ref, each in zip(refs, found, strict=True)]
+
+
 def find_all(refs: Sequence[JobRef]) -> list[Selection | None]:
     """Return what each id names, or None if there is no such job on this server."""
     own_server = _own_server(refs)
@@ -47,10 +78,15 @@ def find_all(refs: Sequence[JobRef]) -> list[Selection | None]:
                 tasks[number] = Selection(job_id, indices)
 
     parse_array = cache(IndexSet.parse)
+    components = components_among(ref.number for ref in refs if ref.het_offset is not None)
 
     def resolve(ref: JobRef) -> Selection | None:
         if values.is_other_server(ref.server, own_server):
             return None
+        if ref.het_offset is not None:
+            ids = components.get(ref.number, range(0))
+            is_known = ref.het_offset < len(ids) and ids[0] == ref.number
+            return Selection(ids[ref.het_offset]) if is_known else None
         if ref.indices is None:
             return Selection(ref.number) if ref.number in arrays else tasks.get(ref.number)
         indices = parse_array(arrays.get(ref.number, "")) & ref.indices

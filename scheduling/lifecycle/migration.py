@@ -32,9 +32,10 @@ def checkpointing_of(
         chosen = checkpointing.choose(spec, queue.checkpoint, queue.checkpoint_interval_seconds)
     else:
         chosen = checkpointing.choose(spec, "", None)
-    if chosen and chosen.method == "criu" and len(attempt.placement) > 1:
+    job = attempt.job
+    if chosen and chosen.method == "criu" and (len(attempt.placement) > 1 or job.het_size):
         return None  # CRIU cannot checkpoint a job on several nodes.
-    return chosen
+    return None if job.het_offset else chosen
 
 
 def constraint_of(task: Task, config: ClusterConfig) -> dict[str, Any] | None:
@@ -60,6 +61,8 @@ def checkpoint() -> Action:
         changes.add_event(task, "checkpoint", "Asked for a checkpoint")
 
     def applies(changes: JobChangeSet, task: Task) -> bool:
+        if task.job.het_offset:  # Only the first component has the script.
+            return False
         if task.attempt and not checkpointing_of(task.attempt, changes.config):
             message = f"job {task.job_id} takes no checkpoints: submit it with --checkpoint"
             raise RequestError(ErrorCode.UNSUPPORTED, message, str(task.job_id))

@@ -17,8 +17,16 @@ from scheduling.core.jobspec import JobRef, JobSpec, Origin, Submission
 from scheduling.core.states import ACTIVE, UNFINISHED, WAITING, State
 from scheduling.db import slices
 from scheduling.dialects import parsing, values
+from scheduling.dialects.slurm import components
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import action_runner, dependencies, loading, lookup, queued_limits
+from scheduling.lifecycle import (
+    action_runner,
+    dependencies,
+    het_admission,
+    loading,
+    lookup,
+    queued_limits,
+)
 from scheduling.lifecycle.admission import Admitted, admit
 from scheduling.lifecycle.change_set import Actor, JobChangeSet
 from scheduling.lifecycle.lookup import Selection
@@ -158,8 +166,14 @@ def _admit_edit(
         message = f"the request of job {job.id} cannot be read"
         raise RequestError(ErrorCode.STATE, message, str(job.id))
     edited = _edit_request(old_spec, edit, origin, config.site.name)
+    if job.het_size:
+        _check_component(job, edited)
     is_new_to_queue = edited.spec.queues != old_spec.queues
     admitted = admit(edited, actor.as_owner_of(job), config, is_new=is_new_to_queue)
+    if job.het_size and not job.attempts.filter(ended_at=None).exists():
+        others = Job.objects.filter(id__in=job.component_ids).exclude(id=job.id)
+        specs = [admitted.spec, *(other.spec for other in others)]
+        het_admission.check_together(specs, job.owner.username, config)
     changed = {
         name for name, value in vars(edited.spec).items() if value != getattr(old_spec, name)
     }
@@ -168,6 +182,18 @@ def _admit_edit(
     if "name" in changed:
         dependencies.check_new_name(job, edited.spec.name, prepared)
     return _NewRequest(job, edited, admitted, changed, prepared)
+
+
+def _check_component(job: Job, edited: Submission) -> None:
+    components.check(edited.spec)
+    if edited.spec.reservation != job.spec.reservation:
+        message = "the reservation of a heterogeneous job cannot change"
+        raise RequestError(ErrorCode.UNSUPPORTED, message, str(job.id))
+    if job.het_offset:
+        if edited.conditions is not None:
+            edited.warnings.append(f"only the dependencies of {job.leader_id}+0 count")
+        edited.conditions = None
+        het_admission.leave_only_resources(edited.spec)
 
 
 def _apply(

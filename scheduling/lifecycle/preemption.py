@@ -16,11 +16,18 @@ _PAST_TENSE = {"suspend": "suspended", "requeue": "requeued", "cancel": "cancell
 
 def give_notice(changes: JobChangeSet, attempt: Attempt, preemption: Preemption) -> None:
     """Record when and how the attempt will be preempted, and send its job's warning signals."""
+    at = datetime.fromtimestamp(preemption.run.stop_at or 0, UTC)
+    reason = f"Preempted for {preemption.cause}"
+    set_notice(changes, attempt, at, preemption.run.preempt_mode, reason)
+
+
+def set_notice(
+    changes: JobChangeSet, attempt: Attempt, at: datetime, mode: str, reason: str
+) -> None:
     task = attempt.task
-    mode = preemption.run.preempt_mode
-    attempt.preempt_at = datetime.fromtimestamp(preemption.run.stop_at or 0, UTC)
+    attempt.preempt_at = at
     attempt.preempt_how = mode
-    task.message = f"Preempted for {preemption.cause}"
+    task.message = reason
     changes.mark_dirty(attempt.job, attempt, task)
     grace_seconds = max(round((attempt.preempt_at - changes.now).total_seconds()), 0)
     text = f"{task.message}: to be {_PAST_TENSE[mode]} in {grace_seconds} s"

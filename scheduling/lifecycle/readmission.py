@@ -33,6 +33,8 @@ def admit_again(changes: JobChangeSet, task: Task) -> None:
     """Raise `RequestError` unless a finished task may go back into the queue."""
     job = task.job
     admitted = _admitted.setdefault(changes, _Admitted())
+    if job.het_size and job.id in admitted.arrivals.get(job.owner_id, {}):
+        return  # `admit_together` has done it.
     try:
         if job.id not in admitted.verdicts:
             admitted.verdicts[job.id] = _refusal_of_request(changes, job)
@@ -44,6 +46,12 @@ def admit_again(changes: JobChangeSet, task: Task) -> None:
         if error.subject != str(job.id):
             message = f"job {job.id} cannot run again: {message}"
         raise RequestError(error.error_code, message, str(job.id)) from None
+
+
+def admit_together(changes: JobChangeSet, tasks: list[Task]) -> None:
+    """Admit all the components of a heterogeneous job, before any of them is changed."""
+    for task in tasks:
+        admit_again(changes, task)
 
 
 def _refusal_of_request(changes: JobChangeSet, job: Job) -> RequestError | None:

@@ -33,6 +33,9 @@ def as_submitted(job: Job, user: User, config: ClusterConfig) -> Submission:
         raise RequestError(
             ErrorCode.UNSUPPORTED, f"job {job.id} was interactive, so it cannot be copied"
         )
+    if job.het_size:
+        message = f"job {job.id} is part of a heterogeneous job; submit its script again"
+        raise RequestError(ErrorCode.UNSUPPORTED, message)
     spec = copy.deepcopy(job.spec)
     launch = copy.deepcopy(job.payload.launch)
     if job.spec_error or "damaged" in launch:

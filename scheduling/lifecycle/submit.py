@@ -57,7 +57,7 @@ def submit(
     key: str = "",
     attempt_id: int | None = None,
 ) -> list[Job]:
-    """Store all of the jobs, or none.
+    """Store all of the jobs, or none. Of a heterogeneous job, the first component is returned.
 
     `key` makes the call idempotent: a repeat with the same key returns the first call's jobs.
     `attempt_id` is the attempt that submits them, if they come from inside a job.
@@ -87,7 +87,7 @@ def store(
 ) -> list[Job]:
     """Store jobs under these idempotency keys. `on_added` may add to each one's transaction."""
     account = account_of(owner)
-    arrivals = [arrival_of(admitted) for _, admitted in requests]
+    arrivals = [arrival_of(each) for _, admitted in requests for each in admitted.components]
     try:
         counts = queued_limits.check(owner, arrivals, cluster_config.current())
         new_jobs = _prepare(requests, job_keys, owner, account)
@@ -107,7 +107,7 @@ def store(
             if on_added:
                 on_added(changes, new_job.job)
         dependencies.record(changes, ((new.job, new.prepared) for new in new_jobs if new.prepared))
-    return [new_job.job for new_job in new_jobs]
+    return [new_job.job for new_job in new_jobs if not new_job.job.het_offset]
 
 
 def stored_already(owner: User, job_keys: list[str]) -> list[Job]:
@@ -144,9 +144,12 @@ def _prepare(
     new_jobs = []
     size = 0
     for (submission, admitted), job_key in zip(requests, job_keys, strict=True):
-        job = Job(owner=owner, account=account, submit_key=job_key)
-        new_jobs.append(_prepare_job(job, submission, admitted, resolver))
-        size += new_jobs[-1].size
+        components = list(zip(submission.components, admitted.components, strict=True))
+        for offset, component in enumerate(components):
+            job = Job(owner=owner, account=account, submit_key="" if offset else job_key)
+            job.het_size, job.het_offset = len(components) if len(components) > 1 else 0, offset
+            new_jobs.append(_prepare_job(job, *component, resolver))
+            size += new_jobs[-1].size
         if size > MAX_BYTES:
             message = f"the jobs of one request may take {units.format_size(MAX_BYTES)} in all"
             raise RequestError(ErrorCode.TOO_BIG, message)
@@ -182,6 +185,8 @@ def _add_job(changes: JobChangeSet, new_job: _NewJob) -> None:
     task.job = payload.job = job
     changes.mark_dirty(job, task, payload)
     text = f"Submitted to the queue {job.queue}, for the project {job.project}"
+    if job.het_size:
+        text += f", as the component {job.slurm_id} of a heterogeneous job"
     changes.add_event(job, "submitted", text)
     if task.holds:
         changes.add_event(job, "held", "Holds u set")

@@ -136,6 +136,11 @@ class ActiveJobs:
         self.harvesting.pop(key, None)
         self.resource_map.remove(key)
 
+    def component_attempts(self, job: Job) -> list[Attempt]:
+        """Return the open attempts of the components of a heterogeneous job, in order."""
+        attempts = (self.by_run_key.get((job_id, 0)) for job_id in job.component_ids)
+        return list(filter(None, attempts))
+
     def attempts_on_node(self, node_id: int) -> list[Attempt]:
         """Return the saved attempts on a node, oldest first."""
         attempts = (self.by_run_key[key] for key in self.resource_map.on_host.get(node_id, ()))

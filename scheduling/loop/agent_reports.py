@@ -142,8 +142,7 @@ class AgentReportHandler:
         parts = self._parts(attempt)
         if report_type == "ready":
             parts.ready.add(node_id)
-            if len(parts.ready) == len(parts.node_names) and not parts.ended:
-                self.node_manager.send_to_job_nodes(attempt, {"type": "go", "attempt": attempt.pk})
+            self._go_if_all_ready(attempt)
         elif report_type == "started" and node_id == parts.first_node:
             self._on_started(changes, attempt)
             attempts.record_start(changes, attempt, report)
@@ -164,6 +163,18 @@ class AgentReportHandler:
                 self.node_manager.send_to_node(node_id, stored)
         elif report_type == "ended":
             self._end_part(changes, attempt, node_id, report)
+
+    def _go_if_all_ready(self, attempt: Attempt) -> None:
+        """Let the script start once every node is ready, in every component of the job."""
+        job, together = attempt.job, [attempt]
+        if job.het_size:
+            together = self.active_jobs.component_attempts(job)
+            if len(together) < job.het_size or any(each.stop_cause for each in together):
+                return
+        all_parts = map(self._parts, together)
+        if all(len(p.ready) == len(p.node_names) and not p.ended for p in all_parts):
+            for each in together:
+                self.node_manager.send_to_job_nodes(each, {"type": "go", "attempt": each.pk})
 
     def _on_started(self, changes: JobChangeSet, attempt: Attempt) -> None:
         self._launch_failure_drainer.on_started(attempt, changes.config)

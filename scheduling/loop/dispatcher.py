@@ -14,9 +14,10 @@ from scheduling.lifecycle.task_reasons import startable_tasks
 from scheduling.loop import job_errors
 from scheduling.loop.accounting_cache import AccountingCache
 from scheduling.loop.active_jobs import ActiveJobs
+from scheduling.loop.heterogeneous_jobs import HeterogeneousJobs
 from scheduling.loop.node_manager import NodeManager
 from scheduling.models import Attempt, Job
-from scheduling.planner import priority
+from scheduling.planner import hetjobs, priority
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob
 from scheduling.planner.cluster import Owner
 from scheduling.planner.errors import JobError, handling
@@ -45,12 +46,15 @@ class Dispatcher:
         self.accounting = accounting
         self.config = config
         self.backlog = Backlog(config.cluster)
+        self.heterogeneous_jobs = HeterogeneousJobs(active_jobs)
         self.next_plan_at = math.inf  # The Unix time at which to plan again if nothing happens.
         self.is_forecast_stale = True  # `PendingReasonUpdater` reads and clears it.
         self._errors: dict[int, JobError] = {}  # The jobs that are to be set aside, by id.
         self._planner = SlicedPlanner(self.backlog)
         self._preemptions_left = PREEMPTIONS_PER_PASS  # In the present pass.
-        self._constrained_jobs: set[int] = set()  # Their next task has a migration constraint.
+        # The jobs whose classes do not follow from one request alone: the next task has a
+        # migration constraint, or the job is heterogeneous.
+        self._constrained_jobs: set[int] = set()
         # What a change of settings has outdated in the backlog. Nothing starts until it is renewed.
         self._stale_classes: list[JobClass] = []
         self._stale_jobs: list[int] = []  # The oldest last.
@@ -149,12 +153,15 @@ class Dispatcher:
             except JobError as error:
                 if not job_errors.is_recoverable(error):
                     raise
-                self.backlog.remove(job.id)
-                self._errors[job.id] = error
+                self.backlog.remove(job.leader_id)
+                self._errors[error.job] = error
 
     def _update_job(self, job: Job, now: datetime) -> None:
         if self.backlog.by_job:  # Any change to a job may affect those that wait.
             self.is_forecast_stale = True
+        if job.het_size:
+            self._update_heterogeneous_job(job, now)
+            return
         task_count = 0 if job.owner_id in self.config.disabled else startable_tasks(job)
         self._constrained_jobs.discard(job.id)
         if not task_count:
@@ -167,7 +174,30 @@ class Dispatcher:
         job_class = planner_input.to_job_class(job, self.config, constraint)
         if job.spec_error:
             raise job.spec_error
-        arrival = self._effective_arrival(job, job_class.owner, now)
+        self._put(job, job_class, self._effective_arrival(job, job_class.owner, now), task_count)
+
+    def _update_heterogeneous_job(self, changed: Job, now: datetime) -> None:
+        """Have the job in the backlog once, and only while all of its components may start."""
+        jobs = list(filter(None, map(self.active_jobs.jobs.get, changed.component_ids)))
+        self._constrained_jobs.discard(changed.leader_id)
+        is_startable = len(jobs) == changed.het_size and all(map(startable_tasks, jobs))
+        if not is_startable or changed.owner_id in self.config.disabled:
+            self.backlog.remove(changed.leader_id)
+            return
+        self._constrained_jobs.add(changed.leader_id)
+        classes = []
+        for job in jobs:
+            with handling(job.id):
+                constraint = migration.constraint_of(attempts.next_task_to_start(job), self.config)
+                classes.append(planner_input.to_job_class(job, self.config, constraint))
+                if job.spec_error:
+                    raise job.spec_error
+        self.accounting.owners.update(each.owner for each in classes)
+        whole = hetjobs.whole_class(classes)
+        arrival = max(self._effective_arrival(job, whole.owner, now) for job in jobs)
+        self._put(jobs[0], whole, arrival, task_count=1)
+
+    def _put(self, job: Job, job_class: JobClass, arrival: float, task_count: int) -> None:
         old_queue, old = self.backlog.by_job.get(job.id, (None, None))
         is_known = (
             old_queue and old and old_queue.job_class == job_class and old.tasks >= task_count
@@ -188,6 +218,7 @@ class Dispatcher:
 
     def start_jobs(self, changes: JobChangeSet) -> list[Attempt]:
         """Plan, carry out the plan, and return the new attempts, which are not yet saved."""
+        self.keep_components_in_step(changes)
         self.update_backlog(changes.jobs.values(), changes.now)
         self._preemptions_left = PREEMPTIONS_PER_PASS
         if self.is_renewing_backlog or self._jobs_to_rank:
@@ -209,6 +240,11 @@ class Dispatcher:
             has_preempted = self._enforce_due_preemptions(changes)
             if not (has_preempted or self._errors):
                 return started
+
+    def keep_components_in_step(self, changes: JobChangeSet) -> None:
+        """Pass on to all of a heterogeneous job what has befallen one of its components."""
+        for attempt in self.heterogeneous_jobs.keep_in_step(changes):
+            self._on_attempt_changed(changes, attempt)
 
     def _plan(self, changes: JobChangeSet) -> Plan:
         """Call the planner. If a job makes it fail, set that job aside and call it again."""
@@ -264,7 +300,8 @@ class Dispatcher:
         job = self.active_jobs.jobs[start.job]
         # A waiting job has only its shape parsed, so reading `spec` here may be what reveals that
         # the spec is damaged. `update_backlog` then has the job set aside.
-        if job.spec and job.spec_error:
+        together = map(self.active_jobs.jobs.__getitem__, job.component_ids)
+        if any(each.spec and each.spec_error for each in together):
             return None
         if start.job_class.resolved.request.avoided:
             # This task had a migration constraint, so the job's other tasks were not planned.
@@ -282,6 +319,8 @@ class Dispatcher:
                 attempt = self.active_jobs.by_run_key[victim.run.key]
                 preemption.give_notice(changes, attempt, victim)
                 self.active_jobs.put_attempt(attempt, changes.now)
+        if decided.preemptions:
+            self.keep_components_in_step(changes)
 
     def _enforce_due_preemptions(self, changes: JobChangeSet) -> bool:
         """Preempt attempts whose grace time is over, and return whether there were any."""

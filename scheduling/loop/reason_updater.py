@@ -100,8 +100,11 @@ class PendingReasonUpdater:
             if not class_queue:
                 continue
             reason = _mention_health_check(class_reason, job_class, unchecked)
-            for pending in list(class_queue.pending_jobs):
-                job = dispatcher.active_jobs.jobs.get(pending.job)
+            job_ids = [pending.job for pending in class_queue.pending_jobs]
+            if size := len(job_class.components):
+                job_ids = [leader + offset for leader in job_ids for offset in range(size)]
+            for job_id in job_ids:
+                job = dispatcher.active_jobs.jobs.get(job_id)
                 if job and (job.wait_code, job.wait_reason) != (reason.code, reason.text):
                     new_reasons[job.id] = reason
                     if len(new_reasons) == JOBS_PER_WRITE:
@@ -116,9 +119,9 @@ class PendingReasonUpdater:
     ) -> None:
         """Save the forecast if it has changed, and the reasons of the jobs that still wait."""
         job_ids_by_reason = defaultdict(list)
-        for job_id in reasons.keys() & dispatcher.backlog.by_job.keys():
-            if job := dispatcher.active_jobs.jobs.get(job_id):
-                reason = reasons[job_id]
+        for job_id, reason in reasons.items():
+            job = dispatcher.active_jobs.jobs.get(job_id)
+            if job and job.leader_id in dispatcher.backlog.by_job:
                 job.wait_code = reason.code
                 job.wait_reason = reason.text
                 job_ids_by_reason[reason].append(job_id)

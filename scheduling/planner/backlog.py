@@ -30,6 +30,8 @@ class JobClass(NamedTuple):
     owner: Owner
     seconds: int = INFINITE_SECONDS  # The walltime.
     may_be_shortened: bool = False  # The walltime is a default, and yields to a reservation's end.
+    # Those of a heterogeneous job, which is in the backlog once, under its first component's id.
+    components: tuple["JobClass", ...] = ()
 
 
 class PendingJob(NamedTuple):
@@ -246,7 +248,7 @@ class Backlog:
     def _add_head(self, class_queue: JobClassQueue) -> None:
         insort(self.lists.setdefault(class_queue.list_key, []), class_queue.head())
         if class_queue.is_shared:
-            resolved, _, seconds, _ = class_queue.job_class
+            resolved, seconds = class_queue.job_class.resolved, class_queue.job_class.seconds
             self.min_walltime[resolved] = min(seconds, self.min_walltime.get(resolved, seconds))
 
     def _remove_head(self, class_queue: JobClassQueue) -> None:

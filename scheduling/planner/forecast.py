@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from scheduling.core.generators import run_all
 from scheduling.core.wait_reasons import Reason
+from scheduling.planner import hetjobs
 from scheduling.planner.advice import Advisor
 from scheduling.planner.backlog import Backlog, JobClass, JobClassQueue, PendingJob, PriorityOrder
 from scheduling.planner.cluster import CPU_DIM, INFINITE_SECONDS
 from scheduling.planner.matching import CandidateQueue
 from scheduling.planner.pending_reasons import UNEXPLAINED, ReasonFinder
-from scheduling.planner.plan import BackfillDepth, count_as_running, earliest_start
+from scheduling.planner.plan import BackfillDepth, earliest_start
 from scheduling.planner.preemption import Preemptor, resume_suspended_jobs
 from scheduling.planner.resource_map import seconds_to_cover
 from scheduling.planner.search import Search, Snapshot, Start
@@ -97,6 +98,7 @@ class _StartTimeEstimator:
         self.planned_starts: dict[int, PlannedStart] = {}
         self.errors: list[Exception] = []
         self.latest_start = now
+        self._later_components_placed = 0  # These have planned starts, and are not in the backlog.
 
     def place_first_jobs(self) -> Iterator[None]:
         node_count = len(self.backlog.cluster.hosts) or 1
@@ -118,6 +120,8 @@ class _StartTimeEstimator:
     def place(self, job: int, job_class: JobClass) -> Generator[None, None, bool]:
         """Place one task, and return whether it got a start. The first task gives the estimate."""
         try:
+            if job_class.components:
+                return self._place_heterogeneous(job, job_class)
             return (yield from self._place(job, job_class))
         except Exception as error:
             self.planned_starts.setdefault(job, PlannedStart(None))
@@ -158,6 +162,41 @@ class _StartTimeEstimator:
         self.planned_starts.setdefault(job, PlannedStart(at, is_reserved, advice))
         return True
 
+    def _place_heterogeneous(self, leader: int, whole: JobClass) -> bool:
+        """Place all the components for one time. A job that waits at a limit gets no estimate."""
+        committed, resolved = self.committed, whole.resolved
+        usable = hetjobs.usable_components(committed.snapshot, leader, whole)
+        components = hetjobs.within_limits(committed, usable)
+        planned = PlannedStart(None)
+        starts = []
+        if components and not self._is_behind_blocked_job:
+            starts = hetjobs.fit_now(committed, components)
+        if starts:
+            planned = PlannedStart(self.now)
+            for start in starts:
+                committed.add_start(start)
+                self.projected.add_start(start)
+        elif components:
+            if is_reserved := self.depth.has_space_for(resolved):
+                self.depth.take(resolved)
+                if resolved.is_urgent and not resolved.request.reservation:
+                    self.preemptor.for_components(components)
+            starts = hetjobs.fit_earliest(committed if is_reserved else self.projected, components)
+            for start in starts:
+                if is_reserved:
+                    self._commit_to(start)
+                self.projected.add_backfill_reservation(start)
+                self.latest_start = max(self.latest_start, start.at)
+                planned = PlannedStart(start.at if self._is_finite(start.at) else None, is_reserved)
+        self._later_components_placed += len(whole.components) - 1
+        for job in range(leader, leader + len(whole.components)):
+            self.planned_starts.setdefault(job, planned)
+        return bool(starts)
+
+    @property
+    def _is_behind_blocked_job(self) -> bool:
+        return not self.backfill_depth and self.latest_start > self.now
+
     def _is_finite(self, time: int) -> bool:
         """Tell whether a time does not depend on the end of a job that has no walltime."""
         return time < self.now + INFINITE_SECONDS // 2
@@ -165,8 +204,7 @@ class _StartTimeEstimator:
     def _fit_now(
         self, job_class: JobClass, candidates: list[CandidateQueue], job: int = 0
     ) -> Start | None:
-        is_behind_blocked_job = not self.backfill_depth and self.latest_start > self.now
-        if is_behind_blocked_job or not self.committed.might_fit(job_class.resolved):
+        if self._is_behind_blocked_job or not self.committed.might_fit(job_class.resolved):
             return None
         starts = (self.committed.fit_now(job, job_class, candidate) for candidate in candidates)
         return next(filter(None, starts), None)
@@ -180,10 +218,13 @@ class _StartTimeEstimator:
             self.preemptor.for_job(job, job_class, allowed[0])
         start = earliest_start(self.committed, job, job_class, allowed)
         if start:
-            self.committed.add_backfill_reservation(start)
-            count_as_running(self.committed, job, job_class, start.candidate.queue)
-            self.backfill_reservations.append(start)
+            self._commit_to(start)
         return start
+
+    def _commit_to(self, start: Start) -> None:
+        self.committed.add_backfill_reservation(start)
+        self.committed.count_as_running(start.job, start.job_class, start.candidate.queue)
+        self.backfill_reservations.append(start)
 
     def _start_after_limit(
         self, job: int, job_class: JobClass, candidate: CandidateQueue
@@ -208,7 +249,7 @@ class _StartTimeEstimator:
         """Estimate the jobs that were not placed, as if the work ahead kept every core busy."""
         sizes = self.committed.cluster.sizes
         cores = sum(sizes[host][CPU_DIM] for host in self.committed.snapshot.available)
-        count = len(entries) - len(self.planned_starts)
+        count = len(entries) - len(self.planned_starts) + self._later_components_placed
         if not cores or not count:
             return []
         sorted_parts = []
@@ -233,4 +274,6 @@ class _StartTimeEstimator:
 
 def _core_seconds(job_class: JobClass) -> int:
     """Return the work in one task. One with no walltime counts as a day's."""
+    if job_class.components:
+        return sum(map(_core_seconds, job_class.components))
     return job_class.resolved.cpus * seconds_to_cover(job_class.seconds)

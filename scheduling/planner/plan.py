@@ -6,18 +6,19 @@ start on a node that the blocked job could use.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from scheduling.core.limit_types import LimitUsage
+from scheduling.planner import hetjobs
 from scheduling.planner.backlog import Backlog, JobClass, PendingJob, PriorityOrder
 from scheduling.planner.bounds import smallest_size
 from scheduling.planner.cluster import INFINITE_SECONDS, Scope
 from scheduling.planner.errors import handling
+from scheduling.planner.hetjobs import Component
 from scheduling.planner.limits import Allowance
 from scheduling.planner.matching import CandidateQueue, ResolvedRequest
 from scheduling.planner.preemption import Preemption, Preemptor, resume_suspended_jobs
-from scheduling.planner.resource_map import RunningJob
 from scheduling.planner.search import Search, Snapshot, Start
 
 MAX_URGENT_JOBS = 50  # One pass preempts for this many at most.
@@ -53,25 +54,6 @@ def earliest_start(
     return min(filter(None, starts), key=lambda start: start.at, default=None)
 
 
-def count_as_running(search: Search, job: int, job_class: JobClass, queue: str) -> None:
-    """Count a job with a backfill reservation against its limits, so no later job fills them."""
-    if search.snapshot.has_limits:
-        resolved = job_class.resolved
-        run = RunningJob(
-            key=None,
-            job=job,
-            owner=job_class.owner,
-            queue=queue,
-            parts=((0, resolved.total),),
-            cores=resolved.cpus,
-            seconds=job_class.seconds,
-            started=0,
-            end=0,
-            reservation=resolved.request.reservation,
-        )
-        search.resource_map.count(run)
-
-
 class BackfillDepth:
     """Counts backfill reservations. Urgent jobs and each advance reservation have their own."""
 
@@ -92,7 +74,8 @@ class _Deferred(NamedTuple):
 
     job: int
     job_class: JobClass
-    candidates: list[CandidateQueue]
+    candidates: list[CandidateQueue]  # Of a heterogeneous job, those of all its `components`.
+    components: Sequence[Component] = ()
 
 
 class Pass:
@@ -159,6 +142,8 @@ class Pass:
         if cannot_fit and self.is_backfill_on and not may_reserve:
             self.order.skip_from[resolved] = self.too_long[resolved]
             return False
+        if job_class.components:
+            return self._consider_heterogeneous(pending, job_class, cannot_fit, may_reserve)
         snapshot = self.search.snapshot
         if snapshot.has_limits and not snapshot.knows_usable(resolved):
             if self._is_plainly_over_limit(pending, job_class):
@@ -186,6 +171,60 @@ class Pass:
             self._reserve(pending.job, job_class, candidates)
         return may_reserve
 
+    def _consider_heterogeneous(
+        self, pending: PendingJob, whole: JobClass, cannot_fit: bool, may_reserve: bool
+    ) -> bool:
+        """Do what `consider` does, for all the components together."""
+        search, resolved = self.search, whole.resolved
+        usable = hetjobs.usable_components(search.snapshot, pending.job, whole)
+        if search.snapshot.has_limits and hetjobs.explain_over_limit(search.cluster, usable):
+            return False  # A limit has been lowered, so holding others back would be in vain.
+
+        def allowed(component: Component) -> list[CandidateQueue]:
+            pairs = self._within_limits(pending, component.job_class, component.candidates)
+            return [candidate for candidate, _ in pairs]
+
+        components = hetjobs.within_limits(search, usable, allowed)
+        if not components:
+            return False
+        if not cannot_fit and self._try_to_start_together(components):
+            return True
+
+        candidates = [candidate for each in components for candidate in each.candidates]
+        if not (self.is_backfill_on or resolved.is_urgent or resolved.request.reservation):
+            self._close_hosts(candidates)
+            return False
+        if may_reserve:
+            self.depth.take(resolved)
+            self.decision_count += 1
+            self.deferred.append(_Deferred(pending.job, whole, candidates, components))
+            if resolved.is_urgent:
+                if not resolved.request.reservation:
+                    self.preemptor.for_components(components)
+                self._book_deferred()
+            for job, job_class, queues in components:
+                search.count_as_running(job, job_class, queues[0].queue)
+        return may_reserve
+
+    def _try_to_start_together(self, components: list[Component]) -> bool:
+        if self.closed_hosts and not components[0].job_class.resolved.request.reservation:
+            components = [
+                each._replace(candidates=[*map(self._without_closed_hosts, each.candidates)])
+                for each in components
+            ]
+        starts = hetjobs.fit_now(self.search, components)
+        if any(self._might_delay_deferred(s.job_class.resolved, s.candidate) for s in starts):
+            self._book_deferred()
+            starts = hetjobs.fit_now(self.search, components)
+        for start in starts:
+            self.search.add_start(start)
+        self.starts += starts
+        self.decision_count += bool(starts)
+        return bool(starts)
+
+    def _without_closed_hosts(self, candidate: CandidateQueue) -> CandidateQueue:
+        return candidate._replace(all_ids=candidate.all_ids - self.closed_hosts)
+
     def start_on(self, pending: PendingJob, job_class: JobClass, host_ids: set[int]) -> None:
         """Start one task on some of these nodes, if it still fits there and its limits allow."""
         usable = self.search.snapshot.usable(job_class.resolved)
@@ -205,7 +244,7 @@ class Pass:
         return True
 
     def _within_limits(
-        self, pending: PendingJob, job_class: JobClass, usable: tuple[CandidateQueue, ...]
+        self, pending: PendingJob, job_class: JobClass, usable: Sequence[CandidateQueue]
     ) -> list[tuple[CandidateQueue, Allowance]]:
         """Return the candidates in which the job's limits let it start."""
         allowed = []
@@ -252,7 +291,7 @@ class Pass:
     ) -> bool:
         for candidate, allowance in allowed:
             if self.closed_hosts and not job_class.resolved.request.reservation:
-                candidate = candidate._replace(all_ids=candidate.all_ids - self.closed_hosts)
+                candidate = self._without_closed_hosts(candidate)
             start = self.search.fit_now(job, job_class, candidate, allowance)
             if start and self._might_delay_deferred(job_class.resolved, candidate):
                 self._book_deferred()
@@ -282,12 +321,17 @@ class Pass:
             if not resolved.request.reservation:
                 self.preemptor.for_job(job, job_class, candidates[0])
             self._book_deferred()
-        count_as_running(self.search, job, job_class, candidates[0].queue)
+        self.search.count_as_running(job, job_class, candidates[0].queue)
 
     def _book_deferred(self) -> None:
-        for job, job_class, candidates in self.deferred:
+        for job, job_class, candidates, components in self.deferred:
             with handling(job):
-                if start := earliest_start(self.search, job, job_class, candidates):
+                starts: Sequence[Start | None]
+                if components:
+                    starts = hetjobs.fit_earliest(self.search, components)
+                else:
+                    starts = [earliest_start(self.search, job, job_class, candidates)]
+                for start in filter(None, starts):
                     self.search.add_backfill_reservation(start)
                     self.backfill_reservations.append(start)
         self.deferred.clear()

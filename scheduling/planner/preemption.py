@@ -6,13 +6,14 @@ lifecycle/preemption.py carries the decisions out.
 import heapq
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import NamedTuple
 
+from scheduling.planner import hetjobs
 from scheduling.planner.backlog import JobClass
-from scheduling.planner.cluster import CPU_DIM, UNLIMITED, AdvanceReservation
+from scheduling.planner.cluster import CPU_DIM, UNLIMITED, AdvanceReservation, Vector
 from scheduling.planner.errors import handling
 from scheduling.planner.matching import CandidateQueue
 from scheduling.planner.resource_map import POOL, RunningJob, only_cores
@@ -130,6 +131,30 @@ class Preemptor:
         finally:
             self._suppose_stopped([], self.now)
         self._decide(chosen, (self.now + self._grace(run) for run in chosen), f"job {job}")
+
+    def for_components(self, components: Sequence[hetjobs.Component]) -> None:
+        """Preempt for an urgent heterogeneous job, but only if that makes room for all of it."""
+        search = Search(self.search.snapshot, self.now, self.search.resource_map)
+        trial = Preemptor(search)
+        trial.decided = dict(self.decided)
+        grace = max(queue.grace_seconds for queue in search.cluster.queues.values())
+        deadline = self.now + max(grace, 1)
+        booked = []
+        for job, job_class, candidates in sorted(
+            components, key=lambda c: len(c.candidates[0].ids)
+        ):
+            trial.for_job(job, job_class, candidates[0])
+            if not (start := search.fit_earliest(job, job_class, candidates[0], 0, deadline)):
+                return
+            # It holds its place past the deadline, so that the next component needs other room.
+            booked.append(start._replace(at=deadline).to_running_job())
+            search.book(booked[-1])
+        for run in booked:
+            search.book(run, undo=True)
+        if hetjobs.fit_earliest(search, components, deadline):
+            victims = [each.run for key, each in trial.decided.items() if key not in self.decided]
+            runs = [run._replace(stop_at=None) for run in victims]
+            self._decide(runs, [run.stop_at or 0 for run in victims], f"job {components[0].job}")
 
     def _cheapest_on_one_node(
         self,
@@ -266,26 +291,32 @@ def resume_suspended_jobs(search: Search) -> list[Hashable]:
     Returns the keys of the runs that resume now.
     """
     suspended = [search.resource_map.runs[key] for key in search.resource_map.suspended]
-    resumed = []
+    together = defaultdict[Hashable, list[RunningJob]](list)  # A heterogeneous job resumes whole.
     for run in sorted(suspended, key=lambda run: (run.started, run.job)):
-        with handling(run.job, run.key):
-            is_being_stopped = not run.preempt_mode
-            if not is_being_stopped and _resume_or_book(search, run):
-                resumed.append(run.key)
+        together[(run.leader,) if run.leader else run.key].append(run)
+    resumed = []
+    for runs in together.values():
+        with handling(runs[0].job, runs[0].key):
+            is_being_stopped = not all(run.preempt_mode for run in runs)
+            if not is_being_stopped and _resume_or_book(search, runs):
+                resumed += [run.key for run in runs]
     return resumed
 
 
-def _resume_or_book(search: Search, run: RunningJob) -> bool:
-    now, seconds_left = search.now, run.seconds_left or 0
+def _resume_or_book(search: Search, runs: list[RunningJob]) -> bool:
+    now, seconds_left = search.now, max(run.seconds_left or 0 for run in runs)
     length = gap_needed(seconds_left)
-    parts = [
-        (search.timelines[host], only_cores(amounts))
-        for host, amounts in run.parts
-        if host in search.timelines  # An admin may have set a node's cores to 0 since.
-    ]
+    by_host: dict[int, Vector] = {}
+    for host, amounts in (part for run in runs for part in run.parts):
+        if host in search.timelines:  # An admin may have set a node's cores to 0 since.
+            cores = only_cores(amounts)
+            by_host[host] = tuple(map(add, by_host[host], cores)) if host in by_host else cores
+    parts = [(search.timelines[host], cores) for host, cores in by_host.items()]
     if all(t.free_from_now(now, now + length)[CPU_DIM] >= cores[CPU_DIM] for t, cores in parts):
-        search.book(run, undo=True)
-        search.book(run._replace(seconds_left=None, stop_at=None, end=now + seconds_left))
+        for run in runs:
+            search.book(run, undo=True)
+            end = now + (run.seconds_left or 0)
+            search.book(run._replace(seconds_left=None, stop_at=None, end=end))
         return True
     for at in sorted({max(time, now + 1) for timeline, _ in parts for time in timeline.times}):
         if all(t.free_during(at, at + length)[CPU_DIM] >= cores[CPU_DIM] for t, cores in parts):

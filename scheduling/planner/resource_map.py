@@ -53,6 +53,7 @@ class RunningJob(NamedTuple):
     stop_at: int | None = None  # When it will be preempted, if that has been decided.
     seconds_left: int | None = None  # Its remaining walltime, while it is suspended by preemption.
     charged: int = 0  # How many of its seconds are in the ledger already.
+    leader: int = 0  # If it is a component of a heterogeneous job, the id of the first one.
 
     @property
     def size(self) -> Size:

@@ -60,7 +60,7 @@ class Snapshot:
         return bool(self.resource_map.cluster.limits or budgets.balances or budgets.non_members)
 
     @cached_property
-    def _cache(self) -> dict[Any, Any]:
+    def cache(self) -> dict[Any, Any]:
         """Results that depend on which nodes are available. Snapshots with the same share it."""
         caches = self.resource_map.cluster.cache.setdefault("by available nodes", {})
         ids = frozenset(self.available)
@@ -75,18 +75,18 @@ class Snapshot:
             current = self.resource_map.cluster.reservations.get(resolved.request.reservation)
             if current is not reservation:  # It was deleted, and its jobs are being cancelled.
                 return ()
-        usable: tuple[CandidateQueue, ...] | None = self._cache.get(resolved)
+        usable: tuple[CandidateQueue, ...] | None = self.cache.get(resolved)
         if usable is None or resolved.request.minimums:  # Free memory changes all the time.
-            if len(self._cache) > MAX_CACHE_ENTRIES:
-                self._cache.clear()
+            if len(self.cache) > MAX_CACHE_ENTRIES:
+                self.cache.clear()
             usable = tuple(self._find_usable(resolved))
             if not resolved.request.minimums:
-                self._cache[resolved] = usable
+                self.cache[resolved] = usable
         return usable
 
     def knows_usable(self, resolved: ResolvedRequest) -> bool:
         """Tell whether `usable` has its answer without looking at any node."""
-        return resolved in self._cache
+        return resolved in self.cache
 
     def _find_usable(self, resolved: ResolvedRequest) -> Iterator[CandidateQueue]:
         cluster, request = self.resource_map.cluster, resolved.request
@@ -103,11 +103,11 @@ class Snapshot:
                 yield candidate
 
     def _on_available_nodes(self, candidate: CandidateQueue) -> CandidateQueue:
-        found = self._cache.get(candidate.all_ids)
+        found = self.cache.get(candidate.all_ids)
         if found is None:
             self.resource_map.cluster.effort.nodes += len(candidate.all_hosts)
             hosts = tuple(host for host in candidate.all_hosts if host.id in self.available)
-            found = self._cache[candidate.all_ids] = hosts, frozenset(host.id for host in hosts)
+            found = self.cache[candidate.all_ids] = hosts, frozenset(host.id for host in hosts)
         hosts, ids = found
         if len(ids) == len(candidate.all_ids):
             return candidate
@@ -208,7 +208,25 @@ class Search:
             job_class = job_class._replace(seconds=min(job_class.seconds, seconds_left))
         return allowance(self.resource_map, self.snapshot.budgets, job_class, queue, size, self.now)
 
-    def _is_allowed(self, start: Start) -> bool:
+    def count_as_running(self, job: int, job_class: JobClass, queue: str) -> None:
+        """Count a job that has yet to start against its limits, so that no later job fills them."""
+        if self.snapshot.has_limits:
+            resolved = job_class.resolved
+            run = RunningJob(
+                key=None,
+                job=job,
+                owner=job_class.owner,
+                queue=queue,
+                parts=((0, resolved.total),),
+                cores=resolved.cpus,
+                seconds=job_class.seconds,
+                started=0,
+                end=0,
+                reservation=resolved.request.reservation,
+            )
+            self.resource_map.count(run)
+
+    def is_allowed(self, start: Start) -> bool:
         """Check the limits again for a job that may have got more than it asked for."""
         resolved = start.job_class.resolved
         request = resolved.request
@@ -272,12 +290,12 @@ class Search:
         if resolved.is_pooled:
             shared = self.timelines[POOL]
             pool = shared.free if reservation else shared.free_from_now(now, now + length)
-        nodes = self._free_nodes(resolved, candidate, now + length)
+        nodes = self.free_nodes(resolved, candidate, now + length)
         assignments = place(resolved, candidate.rule, nodes, _max_slots(resolved, allowed, pool))
-        if not assignments or (pool and not _fits_in_pool(assignments, pool)):
+        if not assignments or (pool and not fits_in_pool(assignments, pool)):
             return None
         start = Start(job, job_class, candidate, assignments, now, seconds)
-        return start if self._is_allowed(start) else None
+        return start if self.is_allowed(start) else None
 
     def _preference(self, host: int, spread: bool) -> _Preference:
         timeline, scarcity = self.timelines[host], self.cluster.scarcity.get(host, 0)
@@ -301,7 +319,7 @@ class Search:
             for rank in self.cluster.scarcity_ranks
         )
 
-    def _free_nodes(
+    def free_nodes(
         self, resolved: ResolvedRequest, candidate: CandidateQueue, end: int
     ) -> Iterator[NodeAvailability]:
         """Yield the nodes that could take some of the request from now until `end`, best first."""
@@ -376,10 +394,10 @@ class Search:
                     or position % failures == 0
                     or time == UNLIMITED
                 ):
-                    pool = self._pool_during(resolved, at, at + length)
+                    pool = self.pool_during(resolved, at, at + length)
                     if not pool or all(map(ge, pool, resolved.total)):
                         assignments = self._place_at(resolved, candidate, usable, at, at + length)
-                        if assignments and (not pool or _fits_in_pool(assignments, pool)):
+                        if assignments and (not pool or fits_in_pool(assignments, pool)):
                             return Start(job, job_class, candidate, assignments, at, seconds)
                         failures += 1
                 at = time
@@ -415,7 +433,7 @@ class Search:
         steps.append((UNLIMITED, POOL, 0))
         return steps
 
-    def _pool_during(self, resolved: ResolvedRequest, start: int, end: int) -> Vector | None:
+    def pool_during(self, resolved: ResolvedRequest, start: int, end: int) -> Vector | None:
         return self.timelines[POOL].free_during(start, end) if _draws_on_pool(resolved) else None
 
     def _place_at(
@@ -471,6 +489,6 @@ def _max_slots(resolved: ResolvedRequest, allowed: Allowance, pool: Vector | Non
     return min([by_limits, *by_pools])
 
 
-def _fits_in_pool(assignments: list[NodeAssignment], pool: Vector) -> bool:
+def fits_in_pool(assignments: list[NodeAssignment], pool: Vector) -> bool:
     totals = map(sum, zip(*(assignment.amounts for assignment in assignments), strict=True))
     return all(has >= needs for has, needs in zip(pool, totals, strict=True) if needs)

@@ -101,8 +101,9 @@ class _Scan:
                 goes_on = self._pass.consider(pending, job_class)
             if self._pass.decision_count > decisions_before:
                 self.tasks_of_note[pending.job] += 1
-            if self._pass.starts:
-                self._note_start(self._pass.starts.pop())  # There may be too many to keep.
+            if self._pass.starts and not job_class.components:
+                self._note_start(self._pass.starts[0])
+            self._pass.starts.clear()  # There may be too many to keep.
             yield
             if not goes_on:
                 return False
@@ -170,7 +171,7 @@ class _Slice:
                 goes_on = self.planning.consider(pending, job_class)
                 work = WORK_PER_JOB + self._effort.nodes - nodes_before
                 if len(starts) > starts_before:
-                    self._nodes_started += len(starts[-1].assignments)
+                    self._nodes_started += sum(len(s.assignments) for s in starts[starts_before:])
                     self._work_on_starts += work
                 else:
                     self._other_work += work

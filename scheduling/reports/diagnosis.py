@@ -60,6 +60,10 @@ _ADVICE_BY_CAUSE = {
         "Its results could not be staged out",
         "The work is done. Fetch the files from where they are kept, and do not run it again.",
     ),
+    "failed": (
+        "Another component of its job failed",
+        "The components of a heterogeneous job end together. That component's page says more.",
+    ),
     "dependency": (
         "A job that it depends on did not end as required",
         "Put that job right and submit it again, then submit a copy of this one to follow it.",
@@ -88,9 +92,12 @@ def diagnose(job: Job, config: ClusterConfig, task: Task | None = None) -> Diagn
     if job.spec.imported:  # Advice would be about another system, and a script that is not here.
         return None
     if job.state == "completed":
-        return None if job.spec.interactive else _oversized(job, config)
+        return None if job.spec.interactive or job.het_size else _oversized(job, config)
     if task or not job.array:
-        return _diagnose_failure(task or job.tasks.get(), config)
+        found = _diagnose_failure(task or job.tasks.get(), config)
+        if found and job.het_size:  # One component cannot be resubmitted with another size.
+            return replace(found, mem_bytes=None, walltime_seconds=None)
+        return found
     if not (job.failed_count or job.cancelled_count or job.state == "held"):
         return None
     failed = job.tasks.exclude(cause__in=("", "cancelled")).exclude(state=State.COMPLETED)

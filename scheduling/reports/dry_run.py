@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from itertools import chain
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
@@ -28,8 +28,9 @@ from scheduling.lifecycle.admission import Admitted
 from scheduling.lifecycle.dependency_rules import DECISIVE, TaskOutcome
 from scheduling.lifecycle.submit import arrival_of, start_time
 from scheduling.models import Dependency, Job, Task
-from scheduling.planner import fair_tree
+from scheduling.planner import fair_tree, hetjobs
 from scheduling.planner.backlog import Backlog, PendingJob
+from scheduling.planner.cluster import Owner
 from scheduling.planner.forecast import forecast
 from scheduling.planner.search import Snapshot
 from scheduling.reports.estimates import StartEstimate
@@ -50,21 +51,27 @@ def estimate_start(
     submission: Submission, admitted: Admitted, owner: User, config: ClusterConfig
 ) -> DryRun:
     """Say what would become of a job. Raises `RequestError` where a submission would."""
-    queued_limits.check(owner, [arrival_of(admitted)], config)
-    not_before = start_time(admitted.spec)
-    job = Job(id=_NEW_JOB_ID, owner=owner, project=admitted.project, not_before=not_before)
-    job.set_spec(admitted.spec)
+    queued_limits.check(owner, [*map(arrival_of, admitted.components)], config)
+    components = [_new_job(each, owner) for each in admitted.components]
+    job = components[0]
+    job.not_before = max(filter(None, (start_time(each.spec) for each in components)), default=None)
     awaited = _dependencies_of(job, submission.conditions or ())
     try:
         if blocked := _why_ineligible(job, awaited, is_held=bool(submission.hold)):
             return blocked
         _add_dependency_delays(job, awaited)
-        return _forecast_with(job, config)
+        return _forecast_with(components, config)
     except DatabaseError:
         raise
     except Exception:
         log.exception("the start of a job of %s could not be estimated", owner)
         return DryRun("Fairway could not work out when it would start")
+
+
+def _new_job(admitted: Admitted, owner: User) -> Job:
+    job = Job(id=_NEW_JOB_ID, owner=owner, project=admitted.project)
+    job.set_spec(admitted.spec)
+    return job
 
 
 def _dependencies_of(job: Job, conditions: Sequence[Condition]) -> list[Dependency]:
@@ -109,9 +116,11 @@ def _add_dependency_delays(job: Job, awaited: list[Dependency]) -> None:
         dependency_rules.defer_after_start(job, starts[target_id] or timezone.now(), seconds)
 
 
-def _forecast_with(job: Job, config: ClusterConfig) -> DryRun:
+def _forecast_with(components: list[Job], config: ClusterConfig) -> DryRun:
     now = timezone.now()
-    snapshot, backlog = _planner_state_with(job, config, now)
+    job = components[0]
+    job.id = _NEW_JOB_ID + 1 - len(components)  # So no component has the id of a real job.
+    snapshot, backlog = _planner_state_with(components, config, now)
     result = forecast(snapshot, backlog, int(now.timestamp()), also=job.id)
     if result.errors:
         log.error("some reasons or estimates could not be worked out", exc_info=result.errors[0])
@@ -126,15 +135,19 @@ def _forecast_with(job: Job, config: ClusterConfig) -> DryRun:
     return DryRun(text, StartEstimate.from_planned(planned, job.not_before))
 
 
-def _planner_state_with(new: Job, config: ClusterConfig, now: datetime) -> tuple[Snapshot, Backlog]:
+def _planner_state_with(
+    new: list[Job], config: ClusterConfig, now: datetime
+) -> tuple[Snapshot, Backlog]:
     """Read from the database what the loop has in memory, and add the new job to the backlog."""
     waiting = []
-    owners = set()
-    for job, tasks in chain(_competing_jobs(), [(new, 1)]):
-        owners.add(config.owner(job.owner_id, job.project_id))
+    owners: set[Owner] = set()
+    for jobs, tasks in chain(_by_leader(_competing_jobs()), [(new, 1)]):
+        owners.update(config.owner(job.owner_id, job.project_id) for job in jobs)
         if tasks:
-            pending = PendingJob(planner_input.effective_arrival(job, config, now), job.id, tasks)
-            waiting.append((planner_input.to_job_class(job, config), pending))
+            arrival = max(planner_input.effective_arrival(job, config, now) for job in jobs)
+            classes = [planner_input.to_job_class(job, config) for job in jobs]
+            job_class = hetjobs.whole_class(classes) if len(jobs) > 1 else classes[0]
+            waiting.append((job_class, PendingJob(arrival, jobs[0].id, tasks)))
     shares = fair_share.load(config, open_attempts.read(), owners, now)
     backlog = Backlog(config.cluster, fair_tree.factors(shares.ranks()))
     for job_class, pending in waiting:
@@ -145,6 +158,14 @@ def _planner_state_with(new: Job, config: ClusterConfig, now: datetime) -> tuple
         budget_loader.load(days.today(), owners),
     )
     return snapshot, backlog
+
+
+def _by_leader(jobs: Iterator[tuple[Job, int]]) -> Iterator[tuple[list[Job], int]]:
+    """Yield each job as a list of its components, which can start only if all of them can."""
+    for _, group in groupby(jobs, lambda pair: pair[0].leader_id):
+        components, counts = zip(*group, strict=True)
+        is_whole = len(components) == len(components[0].component_ids)
+        yield list(components), min(counts) if is_whole else 0
 
 
 def _competing_jobs() -> Iterator[tuple[Job, int]]:

@@ -28,6 +28,7 @@ class Targets:
         self.report = report
         self.status = 0
         self.selections: list[Selection] = []
+        self._named_as_components: set[int] = set()  # By an id such as `12+0`.
         self._filters: list[Callable[[QuerySet[Job]], list[Selection]]] = []
         self._first_unseen_id = 0  # No job had this id, or a higher one, when a filter was applied.
 
@@ -46,9 +47,18 @@ class Targets:
         for ref, selection in zip(refs, lookup.find_all(refs), strict=True):
             if selection:
                 self.selections.append(selection)
+                if ref.het_offset is not None:
+                    self._named_as_components.add(selection.job_id)
             else:
                 self.refuse(lookup.unknown_job_error(ref))
         return self
+
+    def add_later_components(self) -> None:
+        """Add the rest of each heterogeneous job that is selected by its first component's id."""
+        selected = {selection.job_id for selection in self.selections}
+        for job_id, ids in lookup.components_among(selected - self._named_as_components).items():
+            if job_id == ids[0]:
+                self.selections += (Selection(each) for each in ids if each not in selected)
 
     def add_matches(self, select: Callable[[QuerySet[Job]], list[Selection]]) -> int:
         """Add what `select` finds among the unfinished jobs, and return how many it found.
@@ -150,6 +160,7 @@ class Targets:
 
     def alter(self, edit: Callable[[Submission], None]) -> Iterator[int]:
         """Change each job with `edit`, and yield the ids of the jobs that were changed."""
+        self.add_later_components()
         job_ids = dict.fromkeys(self._whole_jobs())
         with self._reporting_progress() as progress:
             progress.jobs_named = len(job_ids)

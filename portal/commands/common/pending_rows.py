@@ -1,6 +1,6 @@
 """Light rows for waiting jobs, so that listing a long backlog builds no Django model per job.
 
-Only a job that is no array and has never run gets such a row: it has one task and no attempt.
+Only a plain job that has never run gets such a row: it has one task, no attempt and no components.
 The database returns these jobs in groups, with one result row for all the jobs that have the same
 owner, size, queue and reason to wait. squeue formats the shared columns once for each group.
 
@@ -110,6 +110,10 @@ class PendingJobRow:
         self.walltime_seconds = group.walltime_seconds
 
     @property
+    def slurm_id(self) -> str:
+        return str(self.id)
+
+    @property
     def spec(self) -> JobSpec:
         return self.group.loader.spec(self.id)
 
@@ -182,8 +186,8 @@ class _JsonArray(Aggregate):
 
 def load_groups(jobs: QuerySet[Job]) -> tuple[list[PendingJobGroup], list[int]]:
     """Return the groups of the jobs that can have a light row, and the ids of the other jobs."""
-    # The outer join returns every job once. An array, or a job that has run, comes without a task.
-    never_run = Q(array="", tasks__ended_at=None, tasks__runs=0)
+    # The outer join returns every job once. One that gets no light row comes without a task.
+    never_run = Q(array="", het_size=0, tasks__ended_at=None, tasks__runs=0)
     with_task = jobs.alias(task=FilteredRelation("tasks", condition=never_run)).order_by()
     results = with_task.values(
         "owner_id",

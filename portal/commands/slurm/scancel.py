@@ -15,7 +15,7 @@ from scheduling.db import slices
 from scheduling.dialects import hostlist, values
 from scheduling.dialects.options import Option, OptionTable, ParsedOptions
 from scheduling.indices import IndexSet
-from scheduling.lifecycle import action_slices, control, loading
+from scheduling.lifecycle import action_slices, control, loading, lookup
 from scheduling.lifecycle.lookup import Selection
 from scheduling.models import Job, Step
 
@@ -62,6 +62,11 @@ def run(call: Call) -> int:
     )
     targets = Targets(call, partial(_report, verbose=verbose))
     targets.add_ids([job for job, step in ids if step in ("", "batch")])
+    signal_name = options.get("signal", "KILL")
+    if signal_name == "KILL":
+        _refuse_lone_components(targets)
+    else:
+        targets.add_later_components()
     if options.has_any(*_FILTERS):
         named = targets.selections if words else None
         targets.selections = []
@@ -69,7 +74,6 @@ def run(call: Call) -> int:
     if verbose:
         call.print_error(*(f"scancel: Terminating job {s.job_id}" for s in targets.selections))
 
-    signal_name = options.get("signal", "KILL")
     if signal_name == "KILL":
         action = control.cancel(states=_task_states(options))
     elif "full" in options:
@@ -99,6 +103,20 @@ def _signal_steps(call: Call, options: ParsedOptions, steps: list[tuple[str, str
             status = 1
         status = targets.status or status
     return status
+
+
+def _refuse_lone_components(targets: Targets) -> None:
+    """Keep the id of a later component from ending a whole job, which it never does in Slurm."""
+    named = {selection.job_id for selection in targets.selections}
+    lone = {n: ids for n, ids in lookup.components_among(named).items() if ids[0] not in named}
+    for job_id in lookup.unfinished_jobs().filter(id__in=lone).values_list("id", flat=True):
+        leader = lone[job_id][0]
+        message = (
+            "Operation not permitted on individual component of heterogeneous job; "
+            f"`scancel {leader}` cancels all of it"
+        )
+        targets.refuse(RequestError(ErrorCode.UNSUPPORTED, message, f"{leader}+{job_id - leader}"))
+    targets.selections = [each for each in targets.selections if each.job_id not in lone]
 
 
 def _report(call: Call, error: RequestError, *, verbose: bool) -> int:

@@ -32,12 +32,14 @@ class NamedSteps:
 
     def __init__(self, words: Sequence[str]) -> None:
         pairs = [split(word) for word in words]
-        self.matches = lookup.find_all([values.job_ref(job) for job, _ in pairs])
-        self.selections = [match for match in self.matches if match]
+        refs = [values.job_ref(job) for job, _ in pairs]
+        self.matches = lookup.find_all(refs)
+        found = lookup.with_components(refs, self.matches)
+        self.selections = [match for matches in found for match in matches]
         self.has_steps = any(step for _, step in pairs)
         self._by_job = defaultdict[int, list[tuple[lookup.Selection, str]]](list)
-        for match, (_, step) in zip(self.matches, pairs, strict=True):
-            if match and self.has_steps:
+        for matches, (_, step) in zip(found, pairs, strict=True):
+            for match in matches if self.has_steps else ():
                 self._by_job[match.job_id].append((match, step))
 
     def includes(self, row: JobRecord) -> bool:

@@ -117,7 +117,8 @@ def with_steps(jobs: Iterable[JobRecord], *, only_running: bool = False) -> Iter
                 continue
             totals = steps.totals(job.attempt)
             # The script of a job that srun or salloc made only starts the steps.
-            if not (totals.steps and job.job.spec.interactive and job.job.spec.dialect == "slurm"):
+            is_srun = totals.steps and job.job.spec.interactive and job.job.spec.dialect == "slurm"
+            if not (is_srun or job.attempt.job.het_offset):
                 yield BatchRecord(job.task, job.call, "batch", steps=totals)
             for step in steps.of(job.attempt):
                 yield StepRecord(job.task, job.call, str(step.number), stored=step)

@@ -14,6 +14,7 @@ from scheduling.core.errors import ErrorCode, RequestError, excerpt
 from scheduling.core.jobspec import JobSpec, Origin
 from scheduling.dialects import SGE, SLURM, script
 from scheduling.dialects.base import Dialect
+from scheduling.dialects.options import ParsedOptions
 from scheduling.dialects.script_editing.base import Writer
 from scheduling.dialects.script_editing.fields import EMPTY, ScriptFields, SiteNames, fields_of
 from scheduling.dialects.script_editing.header import Header
@@ -42,6 +43,13 @@ class ParsedScript(NamedTuple):
     fields: ScriptFields
     spec: JobSpec
     errors: list[RequestError]
+    is_heterogeneous: bool = False  # The fields are then those of its first component.
+
+
+def _refuse_heterogeneous(parsed: ParsedScript) -> None:
+    if parsed.is_heterogeneous:
+        message = "the job has several components; change its directives in the script"
+        raise RequestError(ErrorCode.UNSUPPORTED, message)
 
 
 def _has_too_many(errors: list[RequestError]) -> bool:
@@ -57,10 +65,11 @@ def read(text: str, dialect: Dialect, site_names: SiteNames) -> ParsedScript:
     """
     origin = Origin(datetime.now(UTC), _SUBMIT_DIR)
     errors: list[RequestError] = []
+    later: list[ParsedOptions] = []
     while True:
         submission = dialect.new_submission(origin)
         try:
-            settings = dialect.header.read(text, dialect.options, [])
+            settings, *later = dialect.header.read_components(text, dialect.options, [])
             dialect.apply(settings, submission, site_names.aliases)
             break
         except RequestError as refusal:
@@ -72,7 +81,8 @@ def read(text: str, dialect: Dialect, site_names: SiteNames) -> ParsedScript:
     fields = fields_of(submission.spec, site_names)
     fields.hold = bool(submission.hold)
     fields.dependencies = _WRITERS[dialect.name].dependencies(Header(text, dialect))
-    return ParsedScript(fields, submission.spec, sorted(errors, key=lambda error: error.line or 0))
+    errors.sort(key=lambda error: error.line or 0)
+    return ParsedScript(fields, submission.spec, errors, is_heterogeneous=bool(later))
 
 
 def _blank_directive(text: str, line_number: int, dialect: Dialect) -> str:
@@ -93,6 +103,7 @@ def write(text: str, dialect: Dialect, changes: Mapping[str, Any], site_names: S
     A change that the dialect cannot express is refused.
     """
     before = read(text, dialect, site_names)
+    _refuse_heterogeneous(before)
     if any(not error.line for error in before.errors) or _has_too_many(before.errors):
         raise RequestError(
             before.errors[0].error_code, "the directives have errors; mend those first"
@@ -114,7 +125,8 @@ def write(text: str, dialect: Dialect, changes: Mapping[str, Any], site_names: S
 
 def convert(text: str, old: Dialect, new: Dialect, site_names: SiteNames) -> tuple[str, list[str]]:
     """Return the script in another dialect, and a note on each thing that was not carried over."""
-    fields, spec, errors = read(text, old, site_names)
+    fields, spec, errors, _ = parsed = read(text, old, site_names)
+    _refuse_heterogeneous(parsed)
     if errors:
         raise RequestError(errors[0].error_code, f"mend line {errors[0].line} first")
     header = Header(text, old)
